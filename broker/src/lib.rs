@@ -1,0 +1,1 @@
+//! Horizons, their reconciliation, and the produce and read paths.

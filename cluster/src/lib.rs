@@ -1,0 +1,1 @@
+//! Rangelog's control plane: metadata on Raft, liveness, placement and sealing.

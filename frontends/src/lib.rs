@@ -1,0 +1,1 @@
+//! Thin translations from gRPC and HTTP onto the broker's operations.

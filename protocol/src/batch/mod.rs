@@ -1,0 +1,118 @@
+//! Kafka's record batch (magic 2): the unit that is produced, replicated, stored and read, without re-encoding.
+
+mod records;
+
+use bytes::Bytes;
+pub use records::{BatchBuilder, Header, Record};
+
+use crate::{Error, ErrorKind, Offset, Result, checksum};
+
+/// The bytes of a batch before its first record.
+pub const HEADER_LEN: usize = 61;
+
+const MAGIC: u8 = 2;
+
+/// Where each field of the header starts.
+mod at {
+    pub const BASE_OFFSET: usize = 0;
+    pub const LENGTH: usize = 8;
+    pub const LEADER_EPOCH: usize = 12;
+    pub const MAGIC: usize = 16;
+    pub const CRC: usize = 17;
+    pub const ATTRIBUTES: usize = 21;
+    pub const LAST_OFFSET_DELTA: usize = 23;
+    pub const BASE_TIMESTAMP: usize = 27;
+    pub const MAX_TIMESTAMP: usize = 35;
+    pub const PRODUCER_ID: usize = 43;
+    pub const PRODUCER_EPOCH: usize = 51;
+    pub const BASE_SEQUENCE: usize = 53;
+    pub const RECORD_COUNT: usize = 57;
+}
+
+/// Who wrote a batch, and where it stands among their batches: what makes a retry recognisable (R6).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sequence {
+    /// The producer's id, which is never negative.
+    pub producer: i64,
+    /// A higher epoch fences the producer's lower ones, and starts its numbering again.
+    pub epoch: i16,
+    /// The number of the batch's first record.
+    pub first: i32,
+}
+
+/// One encoded batch, whose header is known to be whole.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch(Bytes);
+
+impl Batch {
+    /// Takes bytes that a checksum of ours has covered, or that a peer has validated. Only the header is checked.
+    pub fn from_trusted(bytes: Bytes) -> Result<Self> {
+        if bytes.len() < HEADER_LEN {
+            return Err(corrupt(format_args!("its {} bytes are fewer than a header", bytes.len())));
+        }
+        let batch = Self(bytes);
+        if batch.0[at::MAGIC] != MAGIC {
+            return Err(corrupt(format_args!("its magic is {}, and only {MAGIC} is read", batch.0[at::MAGIC])));
+        }
+        if u32::from_be_bytes(batch.field(at::LENGTH)) as usize != batch.0.len() - at::LEADER_EPOCH {
+            return Err(corrupt("its length field does not match its size"));
+        }
+        if i32::from_be_bytes(batch.field(at::LAST_OFFSET_DELTA)) < 0 {
+            return Err(corrupt("it spans no offsets"));
+        }
+        Ok(batch)
+    }
+
+    /// Takes a producer's bytes, once the checksum, the count and every record's offset have been checked.
+    pub fn validate(bytes: Bytes) -> Result<Self> {
+        let batch = Self::from_trusted(bytes)?;
+        if u32::from_be_bytes(batch.field(at::CRC)) != checksum(&batch.0[at::ATTRIBUTES..]) {
+            return Err(corrupt("its checksum does not match"));
+        }
+        records::validate(&batch)?;
+        Ok(batch)
+    }
+
+    /// The encoded batch.
+    pub fn bytes(&self) -> &Bytes {
+        &self.0
+    }
+
+    /// The offset of the first record. It is 0 until the batch has been sequenced.
+    pub fn base_offset(&self) -> Offset {
+        Offset(u64::from_be_bytes(self.field(at::BASE_OFFSET)))
+    }
+
+    /// How many offsets the batch takes up: at least one.
+    pub fn span(&self) -> u32 {
+        u32::from_be_bytes(self.field(at::LAST_OFFSET_DELTA)) + 1
+    }
+
+    /// The offset after the last record.
+    pub fn end_offset(&self) -> Offset {
+        self.base_offset() + u64::from(self.span())
+    }
+
+    /// The newest timestamp among the records, in milliseconds since the Unix epoch.
+    pub fn max_timestamp(&self) -> i64 {
+        i64::from_be_bytes(self.field(at::MAX_TIMESTAMP))
+    }
+
+    /// `None` unless an idempotent producer wrote the batch.
+    pub fn sequence(&self) -> Option<Sequence> {
+        let producer = i64::from_be_bytes(self.field(at::PRODUCER_ID));
+        (producer >= 0).then(|| Sequence {
+            producer,
+            epoch: i16::from_be_bytes(self.field(at::PRODUCER_EPOCH)),
+            first: i32::from_be_bytes(self.field(at::BASE_SEQUENCE)),
+        })
+    }
+
+    fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+        *self.0[at..].first_chunk().expect("the header's length was checked")
+    }
+}
+
+fn corrupt(fault: impl std::fmt::Display) -> Error {
+    ErrorKind::CorruptBatch.error(format!("not a valid record batch: {fault}"))
+}

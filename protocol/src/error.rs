@@ -1,0 +1,118 @@
+//! The one error that crosses nodes and reaches clients: a kind for programs, and a message for people.
+
+use std::fmt;
+
+/// A result whose error is Rangelog's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:ident = $name:literal,)*) => {
+        /// What went wrong, in terms that a program can act on.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ErrorKind {
+            $($(#[$doc])* $kind,)*
+        }
+
+        impl ErrorKind {
+            /// The name that stands for this kind on the wire.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$kind => $name,)*
+                }
+            }
+
+            /// The kind with this name. One that a later version added reads as [`ErrorKind::Internal`].
+            pub fn from_name(name: &str) -> Self {
+                match name {
+                    $($name => Self::$kind,)*
+                    _ => Self::Internal,
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    /// The request is wrong in itself, and would be wrong again.
+    InvalidArgument = "INVALID_ARGUMENT",
+    /// No topic has that name.
+    UnknownTopic = "UNKNOWN_TOPIC",
+    /// A topic has that name already.
+    TopicExists = "TOPIC_EXISTS",
+    /// The topic has no range with that number.
+    UnknownRange = "UNKNOWN_RANGE",
+    /// The cursor is damaged, or belongs to another topic or cluster.
+    InvalidCursor = "INVALID_CURSOR",
+    /// The offset lies before the range's start or past its end.
+    OffsetOutOfRange = "OFFSET_OUT_OF_RANGE",
+    /// The batch is larger than the topic's `max.message.bytes`.
+    RecordTooLarge = "RECORD_TOO_LARGE",
+    /// The bytes are not a valid record batch.
+    CorruptBatch = "CORRUPT_BATCH",
+    /// The batch does not follow its producer's last one, and was not stored.
+    OutOfSequence = "OUT_OF_SEQUENCE",
+    /// The range does not know this producer, whose batch is not its first. It was not stored.
+    UnknownProducer = "UNKNOWN_PRODUCER",
+    /// The producer has since written with a higher epoch. The batch was not stored.
+    ProducerFenced = "PRODUCER_FENCED",
+    /// The cluster's state does not allow the change.
+    Conflict = "CONFLICT",
+    /// The request had no effect, and may succeed later or through another node.
+    Unavailable = "UNAVAILABLE",
+    /// The request was refused to bound memory. It had no effect.
+    Overloaded = "OVERLOADED",
+    /// The request may or may not have taken effect. Only an idempotent one is safe to repeat.
+    OutcomeUnknown = "OUTCOME_UNKNOWN",
+    /// Too little disk is free. The batch was not stored.
+    DiskFull = "DISK_FULL",
+    /// Stored data fails its checksum, and no good copy could be read.
+    Damaged = "DAMAGED",
+    /// A fault in Rangelog itself.
+    Internal = "INTERNAL",
+}
+
+impl ErrorKind {
+    /// Whether the same request may succeed if it is simply made again.
+    pub const fn is_transient(self) -> bool {
+        matches!(self, Self::Unavailable | Self::Overloaded | Self::OutcomeUnknown)
+    }
+
+    /// An error of this kind. The message names the cause and, where there is one, the remedy.
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error { kind: self, message: message.into() }
+    }
+}
+
+/// A failed operation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The cause and the remedy, for a person.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The same error, with what was being done put in front of its message.
+    #[must_use]
+    pub fn context(self, doing: impl fmt::Display) -> Self {
+        self.kind.error(format!("{doing}: {}", self.message))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,19 @@
+//! The vocabulary that every part of Rangelog shares: ids, errors, record formats and wire messages.
+//!
+//! Nothing here touches a clock, a socket or a file.
+
+pub mod batch;
+mod error;
+pub mod frame;
+mod ids;
+pub mod peer;
+pub mod topic;
+pub mod units;
+
+pub use error::{Error, ErrorKind, Result};
+pub use ids::{ClusterId, Mark, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, majority};
+
+/// The CRC-32C of `bytes`: the one checksum of every Rangelog format.
+pub fn checksum(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}

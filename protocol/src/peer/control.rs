@@ -1,0 +1,1 @@
+//! Calls of the control plane. Their methods are numbered from 1 to 39.

@@ -1,0 +1,6 @@
+//! Calls on stored copies. Their methods are numbered from 40 to 59.
+
+calls! {
+    40: FenceRequest -> FenceReply on Query;
+    41: CopyRequest -> CopyReply on Query;
+}

@@ -1,0 +1,154 @@
+//! What a topic may be called, and the settings that it carries.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::{
+    ErrorKind, Result,
+    units::{format_duration, format_size, nearest, parse_duration, parse_size},
+};
+
+const MAX_NAME_LEN: usize = 249;
+const MIN_SEGMENT_BYTES: u64 = 64 << 10;
+
+/// The most that `max.message.bytes` may be set to. Every buffer that holds a batch is sized by it.
+pub const MAX_BATCH_BYTES: usize = 32 << 20;
+
+/// How long a range remembers an idempotent producer that has stopped writing to it (R6).
+pub const PRODUCER_EXPIRY: Duration = Duration::from_secs(3600);
+
+/// Checks a name against Kafka's rules, so that both protocols can reach every topic.
+pub fn check_name(name: &str) -> Result<()> {
+    let fault = if name.is_empty() {
+        "it is empty".to_owned()
+    } else if name == "." || name == ".." {
+        "it names a directory".to_owned()
+    } else if let Some(c) = name.chars().find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '_' | '-')) {
+        format!("it contains {c:?}")
+    } else if name.len() > MAX_NAME_LEN {
+        format!("it is {} characters long", name.len())
+    } else {
+        return Ok(());
+    };
+    let shown: String = name.chars().take(60).collect();
+    Err(ErrorKind::InvalidArgument.error(format!(
+        "{shown:?} is not a legal topic name: {fault}; use 1 to {MAX_NAME_LEN} ASCII letters, digits, '.', '_' or '-'"
+    )))
+}
+
+/// A topic's settings, with defaults filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicSettings {
+    /// `segment.bytes`: a segment rolls once it holds this much.
+    pub segment_bytes: u64,
+    /// `segment.ms`: a segment rolls this long after its first record.
+    pub segment_age: Duration,
+    /// `retention.ms`, or `None` to keep records for ever.
+    pub retention_age: Option<Duration>,
+    /// `retention.bytes`, per range, or `None` for no limit.
+    pub retention_bytes: Option<u64>,
+    /// `max.message.bytes`: the largest batch that a producer may send.
+    pub max_message_bytes: u64,
+}
+
+impl Default for TopicSettings {
+    fn default() -> Self {
+        Self {
+            segment_bytes: 256 << 20,
+            segment_age: Duration::from_secs(6 * 3600),
+            retention_age: Some(Duration::from_secs(7 * 86_400)),
+            retention_bytes: None,
+            max_message_bytes: 8 << 20,
+        }
+    }
+}
+
+impl TopicSettings {
+    /// The defaults, changed by `overrides`. Values take units, or Kafka's plain milliseconds and bytes.
+    pub fn from_overrides(overrides: &BTreeMap<String, String>) -> Result<Self> {
+        let mut settings = Self::default();
+        for (key, value) in overrides {
+            settings.set(key, value.trim()).map_err(|error| error.context(format_args!("topic setting {key:?}")))?;
+        }
+        Ok(settings)
+    }
+
+    /// Every setting with its value, as [`TopicSettings::from_overrides`] reads them.
+    pub fn entries(&self) -> Vec<(&'static str, String)> {
+        let unlimited = || "-1".to_owned();
+        vec![
+            ("max.message.bytes", format_size(self.max_message_bytes)),
+            ("retention.bytes", self.retention_bytes.map_or_else(unlimited, format_size)),
+            ("retention.ms", self.retention_age.map_or_else(unlimited, format_duration)),
+            ("segment.bytes", format_size(self.segment_bytes)),
+            ("segment.ms", format_duration(self.segment_age)),
+        ]
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let limit = (value != "-1").then_some(value);
+        match key {
+            "segment.bytes" => self.segment_bytes = size_within(value, MIN_SEGMENT_BYTES, 4 << 30)?,
+            "segment.ms" => self.segment_age = positive_age(value)?,
+            "retention.ms" => self.retention_age = limit.map(age).transpose()?,
+            "retention.bytes" => self.retention_bytes = limit.map(parse_size).transpose()?,
+            "max.message.bytes" => self.max_message_bytes = size_within(value, 128, MAX_BATCH_BYTES as u64)?,
+            _ => {
+                let known = nearest(key, self.entries().into_iter().map(|(key, _)| key)).unwrap_or_default();
+                return Err(ErrorKind::InvalidArgument.error(format!("no such setting; did you mean {known}?")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn age(value: &str) -> Result<Duration> {
+    value.parse().map(Duration::from_millis).or_else(|_| parse_duration(value))
+}
+
+fn positive_age(value: &str) -> Result<Duration> {
+    Some(age(value)?)
+        .filter(|age| age.as_millis() > 0)
+        .ok_or_else(|| ErrorKind::InvalidArgument.error(format!("{value:?} is too short; use at least 1ms")))
+}
+
+fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
+    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| {
+        let (least, most) = (format_size(least), format_size(most));
+        ErrorKind::InvalidArgument.error(format!("{value:?} is out of bounds; use {least} to {most}"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(key: &str, value: &str) -> Result<TopicSettings> {
+        TopicSettings::from_overrides(&[(key.to_owned(), value.to_owned())].into())
+    }
+
+    #[test]
+    fn names_follow_kafkas_rules() {
+        for legal in ["a", "Orders.v2_eu-west", "...", &"x".repeat(249)] {
+            assert_eq!(check_name(legal), Ok(()));
+        }
+        for illegal in ["", ".", "..", "a b", "a/b", "é", "a\n", &"x".repeat(250)] {
+            assert_eq!(check_name(illegal).map_err(|error| error.kind()), Err(ErrorKind::InvalidArgument));
+        }
+    }
+
+    #[test]
+    fn settings_take_units_and_kafkas_plain_numbers() {
+        assert_eq!(with("retention.ms", "60000"), with("retention.ms", "1m"));
+        assert_eq!(with("segment.bytes", "1048576").unwrap().segment_bytes, 1 << 20);
+        assert_eq!(with("retention.ms", "-1").unwrap().retention_age, None);
+    }
+
+    #[test]
+    fn a_bad_setting_is_named_with_its_remedy() {
+        let message = |key, value| with(key, value).unwrap_err().to_string();
+        assert!(message("retension.ms", "1d").contains("did you mean retention.ms?"));
+        assert!(message("segment.bytes", "1KiB").contains("use 64KiB to 4GiB"));
+        assert!(message("segment.ms", "0").contains("at least 1ms"));
+    }
+}

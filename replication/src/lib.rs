@@ -1,0 +1,1 @@
+//! Rangelog's data plane: stored copies of segments, and the primary that writes them.

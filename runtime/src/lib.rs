@@ -1,0 +1,148 @@
+//! Everything that a node takes from the world: disk, network, wall clock, randomness and tasks.
+//!
+//! The rest of Rangelog reaches these only through a [`Runtime`], so that a whole cluster can run in one thread from
+//! a seed. Monotonic time is `tokio::time`, which a simulation pauses. For the same reason, no code may depend on the
+//! iteration order of a randomly seeded hash map.
+
+mod backoff;
+mod coalesce;
+pub mod disk;
+pub mod network;
+mod peers;
+mod sabotage;
+#[cfg(feature = "simulation")]
+pub mod simulation;
+mod tasks;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+pub use backoff::Backoff;
+pub use coalesce::Coalescer;
+use parking_lot::Mutex;
+pub use peers::Peers;
+use rand::{RngExt, rngs::StdRng};
+use rangelog_protocol::NodeLabel;
+pub use sabotage::Sabotage;
+
+use crate::{disk::Disk, network::Network, tasks::Tasks};
+
+/// The wall clock. It may jump, so it dates records and never times anything.
+pub trait Clock: Send + Sync {
+    /// Milliseconds since the Unix epoch.
+    fn now_ms(&self) -> i64;
+}
+
+struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now_ms(&self) -> i64 {
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64)
+    }
+}
+
+/// One run of one node's view of the world. Clones share it.
+#[derive(Clone)]
+pub struct Runtime(Arc<Parts>);
+
+struct Parts {
+    label: NodeLabel,
+    disk: Arc<dyn Disk>,
+    network: Arc<dyn Network>,
+    clock: Arc<dyn Clock>,
+    random: Mutex<StdRng>,
+    tasks: Tasks,
+    #[cfg_attr(not(feature = "simulation"), expect(dead_code))]
+    sabotage: Option<Sabotage>,
+}
+
+impl Runtime {
+    /// The real network and clock, over `disk`.
+    pub fn real(label: NodeLabel, disk: Arc<dyn Disk>) -> Self {
+        Self(Arc::new(Parts {
+            label,
+            disk,
+            network: Arc::new(network::Tcp),
+            clock: Arc::new(SystemClock),
+            random: Mutex::new(rand::make_rng()),
+            tasks: Tasks::default(),
+            sabotage: None,
+        }))
+    }
+
+    /// The label of the node that this runtime serves.
+    pub fn label(&self) -> NodeLabel {
+        self.0.label
+    }
+
+    /// The node's data directory. Its calls block, so make them inside [`Runtime::blocking`].
+    pub fn disk(&self) -> &Arc<dyn Disk> {
+        &self.0.disk
+    }
+
+    /// Runs disk work where it cannot stall other tasks. Dropping the future may or may not cancel the work.
+    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        if let Some(delay) = self.0.disk.simulated_delay() {
+            tokio::time::sleep(delay).await;
+            return work();
+        }
+        self.0.tasks.blocking(work).await
+    }
+
+    /// The network.
+    pub fn network(&self) -> &Arc<dyn Network> {
+        &self.0.network
+    }
+
+    /// The wall clock, in milliseconds since the Unix epoch.
+    pub fn now_ms(&self) -> i64 {
+        self.0.clock.now_ms()
+    }
+
+    /// A random number.
+    pub fn random(&self) -> u64 {
+        self.0.random.lock().random()
+    }
+
+    /// Between half of `duration` and all of it, so that nodes do not retry in step.
+    pub fn jitter(&self, duration: Duration) -> Duration {
+        duration.mul_f64(self.0.random.lock().random_range(0.5..=1.0))
+    }
+
+    /// Runs `task` until it ends or the node stops. If it panics, the node fails: see [`Runtime::failed`].
+    pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.tasks.spawn(self.label(), name, task);
+    }
+
+    /// Declares that the node cannot go on. The first reason is kept.
+    pub fn fail(&self, reason: impl Into<String>) {
+        self.0.tasks.fail(reason.into());
+    }
+
+    /// Waits until the node cannot go on, and says why.
+    pub async fn failed(&self) -> String {
+        self.0.tasks.failed().await
+    }
+
+    /// Ends every task, and waits for them and for disk work in progress.
+    pub async fn stop(&self) {
+        self.0.tasks.stop().await;
+    }
+
+    /// A counter of this node. Metrics are labelled by node because several may share a process.
+    pub fn counter(&self, name: &'static str) -> metrics::Counter {
+        metrics::counter!(name, "node" => self.label().to_string())
+    }
+
+    /// A gauge of this node.
+    pub fn gauge(&self, name: &'static str) -> metrics::Gauge {
+        metrics::gauge!(name, "node" => self.label().to_string())
+    }
+
+    /// A histogram of this node.
+    pub fn histogram(&self, name: &'static str) -> metrics::Histogram {
+        metrics::histogram!(name, "node" => self.label().to_string())
+    }
+}

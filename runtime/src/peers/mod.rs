@@ -1,0 +1,223 @@
+//! Calls between nodes: protobuf messages, multiplexed over one connection per pair of nodes and [`Lane`].
+//!
+//! The framing is our own rather than gRPC's, because replication needs two things that unary gRPC does not give:
+//! calls that are handled in the order in which they were made, and failures that say whether the call was sent.
+
+mod link;
+mod server;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Either, ready},
+};
+use parking_lot::{Mutex, RwLock};
+use rangelog_protocol::{
+    ClusterId, ErrorKind, NodeId, Result,
+    peer::{Call, Empty, Hello, Lane},
+};
+use rustc_hash::FxHashMap;
+use tokio::{
+    sync::{Notify, broadcast},
+    time::{Instant, timeout_at},
+};
+
+use self::{link::Link, wire::Packet};
+use crate::{Runtime, network::Listener};
+
+/// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
+const LOSSES_KEPT: usize = 64;
+
+type Handler = Arc<dyn Fn(NodeId, Packet) -> BoxFuture<'static, Bytes> + Send + Sync>;
+
+/// This node's connections to the others, and its handlers for their calls. Clones share them.
+#[derive(Clone)]
+pub struct Peers(Arc<Inner>);
+
+struct Inner {
+    runtime: Runtime,
+    me: NodeId,
+    cluster: OnceLock<ClusterId>,
+    book: Mutex<FxHashMap<NodeId, Peer>>,
+    handlers: RwLock<FxHashMap<u16, Handler>>,
+    callers: Mutex<FxHashMap<(NodeId, u32), Arc<Notify>>>,
+    losses: broadcast::Sender<NodeId>,
+}
+
+struct Peer {
+    address: String,
+    links: FxHashMap<Lane, Arc<Link>>,
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.links.values().for_each(|link| link.abandon());
+    }
+}
+
+impl Peers {
+    /// Starts to answer the calls that arrive on `listener`, until the runtime stops.
+    pub fn start(runtime: &Runtime, me: NodeId, listener: Box<dyn Listener>) -> Self {
+        /// Handlers hold the components that hold `Peers`, a cycle that must be cut when the node stops.
+        struct Serving(Peers);
+        impl Drop for Serving {
+            fn drop(&mut self) {
+                let handlers = std::mem::take(&mut *self.0.0.handlers.write());
+                drop(handlers);
+            }
+        }
+
+        let peers = Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            me,
+            cluster: OnceLock::new(),
+            book: Mutex::default(),
+            handlers: RwLock::default(),
+            callers: Mutex::default(),
+            losses: broadcast::Sender::new(LOSSES_KEPT),
+        }));
+        let serving = Serving(peers.clone());
+        runtime.spawn("peer listener", async move {
+            let serving = serving;
+            server::accept(&serving.0, listener).await;
+        });
+        peers
+    }
+
+    /// This node's identity.
+    pub fn me(&self) -> NodeId {
+        self.0.me
+    }
+
+    /// The cluster that this node belongs to, once it does.
+    pub fn cluster(&self) -> Option<ClusterId> {
+        self.0.cluster.get().copied()
+    }
+
+    /// From now on, refuses connections with the members of any other cluster.
+    pub fn set_cluster(&self, cluster: ClusterId) {
+        assert_eq!(*self.0.cluster.get_or_init(|| cluster), cluster, "a node belongs to one cluster for life");
+    }
+
+    /// Notes where a node listens. If that has changed, connections to the old address are closed.
+    pub fn learn(&self, node: NodeId, address: &str) {
+        let mut book = self.0.book.lock();
+        if book.get(&node).is_none_or(|peer| peer.address != address) {
+            book.insert(node, Peer { address: address.to_owned(), links: FxHashMap::default() });
+        }
+    }
+
+    /// Closes the connections to a node that has left for good.
+    pub fn forget(&self, node: NodeId) {
+        self.0.book.lock().remove(&node);
+    }
+
+    /// Names each node whose established connection breaks: a reason to check on it at once.
+    pub fn losses(&self) -> broadcast::Receiver<NodeId> {
+        self.0.losses.subscribe()
+    }
+
+    /// Answers calls of type `C` with `handler`, which is also told who calls.
+    ///
+    /// The handler is called in each lane's order of arrival, and must not block. What it does before it returns its
+    /// future therefore happens in order; the future itself is dropped if the caller's connection ends.
+    pub fn handle<C: Call, F>(&self, handler: impl Fn(NodeId, C) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<C::Reply>> + Send + 'static,
+    {
+        let handler: Handler = Arc::new(move |caller, call: Packet| {
+            let id = call.id;
+            let answer = call.decode().map(|request| handler(caller, request));
+            Box::pin(async move { Packet::encode_answer(id, async { answer?.await }.await) })
+        });
+        let earlier = self.0.handlers.write().insert(C::METHOD, handler);
+        assert!(earlier.is_none(), "method {} has two handlers", C::METHOD);
+    }
+
+    /// Calls `node`, which may be this one. The call is queued before this returns, so calls keep their order.
+    ///
+    /// It fails with the handler's error; with `Unavailable` or `Overloaded` if it was never sent; and with
+    /// `OutcomeUnknown` if it was sent, and the connection broke or `timeout` passed.
+    pub fn call<C: Call>(
+        &self,
+        node: NodeId,
+        request: &C,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<C::Reply>> + Send + use<C> {
+        let deadline = Instant::now() + timeout;
+        if node == self.me() {
+            let answer = self.dispatch(node, Packet::parse(Packet::encode(0, C::METHOD, request)));
+            return Either::Left(timeout_at(deadline, answer).map(|answer| match answer {
+                Ok(answer) => Packet::parse(answer).decode(),
+                Err(_) => Err(ErrorKind::OutcomeUnknown.error("this node did not answer itself in time")),
+            }));
+        }
+        let pending = self.link(node, C::LANE).and_then(|link| link.send(C::METHOD, request));
+        Either::Right(async move { pending?.answer(deadline).await?.decode() })
+    }
+
+    /// Calls whichever node listens at `address`, on a connection of its own. For finding a cluster.
+    pub async fn call_address<C: Call>(&self, address: &str, request: &C, timeout: Duration) -> Result<C::Reply> {
+        let link = Arc::new(Link::default());
+        let answer = link.send(C::METHOD, request)?.answer(Instant::now() + timeout);
+        let connection = link.run(&self.0.runtime, address, self.hello(None, C::LANE));
+        let connection = connection.then(|_| std::future::pending());
+        tokio::select! {
+            biased;
+            answer = answer => answer?.decode(),
+            never = connection => never,
+        }
+    }
+
+    fn link(&self, node: NodeId, lane: Lane) -> Result<Arc<Link>> {
+        let mut book = self.0.book.lock();
+        let unknown = || ErrorKind::Unavailable.error(format!("member {node} has no known address"));
+        let peer = book.get_mut(&node).ok_or_else(unknown)?;
+        if let Some(link) = peer.links.get(&lane).filter(|link| !link.is_broken()) {
+            return Ok(link.clone());
+        }
+        let link = Arc::new(Link::default());
+        peer.links.insert(lane, link.clone());
+        let (address, hello) = (peer.address.clone(), self.hello(Some(node), lane));
+        drop(book);
+
+        let (running, runtime, losses) = (link.clone(), self.0.runtime.clone(), self.0.losses.clone());
+        self.0.runtime.spawn("peer link", async move {
+            if running.run(&runtime, &address, hello).await {
+                _ = losses.send(node);
+            }
+        });
+        Ok(link)
+    }
+
+    fn hello(&self, callee: Option<NodeId>, lane: Lane) -> Bytes {
+        let hello = Hello {
+            oldest_version: wire::VERSION,
+            newest_version: wire::VERSION,
+            cluster: self.cluster().map(|cluster| cluster.0),
+            caller: self.me().0,
+            callee: callee.map(|node| node.0),
+            lane: lane as u32,
+        };
+        Packet::encode(0, wire::HELLO, &hello)
+    }
+
+    fn dispatch(&self, caller: NodeId, call: Packet) -> BoxFuture<'static, Bytes> {
+        let handler = self.0.handlers.read().get(&call.method).cloned();
+        match handler {
+            Some(handler) => handler(caller, call),
+            None => {
+                let why = format!("node {} is starting, or too old for call {}", self.0.runtime.label(), call.method);
+                ready(Packet::encode_answer(call.id, Err::<Empty, _>(ErrorKind::Unavailable.error(why)))).boxed()
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The answering end of peer connections.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use rangelog_protocol::{
+    ClusterId, ErrorKind, NodeId, Result,
+    peer::{Hello, Welcome},
+};
+use tokio::{
+    io::AsyncReadExt,
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use super::{
+    Peers,
+    wire::{self, MAX_BODY_LEN, Packet, PacketReader, VERSION},
+};
+use crate::network::{Listener, Stream};
+
+/// Past either limit a connection is not read until some of its calls have been answered.
+const MAX_CALLS_IN_PROGRESS: usize = 16_384;
+const MAX_BYTES_IN_PROGRESS: usize = 64 << 20;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+/// Lets a shortage of file descriptors pass, where retrying at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub(super) async fn accept(peers: &Peers, listener: Box<dyn Listener>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, from)) => {
+                let connection = converse(peers.clone(), stream).map(move |ended| {
+                    if let Err(error) = ended {
+                        tracing::debug!(%from, %error, "a peer's connection ended");
+                    }
+                });
+                peers.0.runtime.spawn("peer connection", connection);
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a peer's connection");
+                sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
+    let hello = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
+    let verdict = admit(&hello, peers.me(), peers.cluster());
+    wire::write_all(&mut stream, [Packet::encode_answer(0, verdict.clone())].iter()).await?;
+    verdict.map_err(io::Error::other)?;
+
+    let caller = NodeId(hello.caller);
+    if hello.callee.is_none() {
+        return answer_calls(&peers, caller, stream).await;
+    }
+    // A caller has one connection per lane. Ending the one that it gave up frees it even where no reset arrives.
+    let (key, superseded) = ((caller, hello.lane), Arc::new(Notify::new()));
+    if let Some(earlier) = peers.0.callers.lock().insert(key, superseded.clone()) {
+        earlier.notify_one();
+    }
+    let ended = tokio::select! {
+        biased;
+        () = superseded.notified() => Ok(()),
+        ended = answer_calls(&peers, caller, stream) => ended,
+    };
+    peers.0.callers.lock().retain(|_, current| !Arc::ptr_eq(current, &superseded));
+    ended
+}
+
+async fn read_hello(stream: &mut Stream) -> io::Result<Hello> {
+    let mut magic = [0; wire::MAGIC.len()];
+    stream.read_exact(&mut magic).await?;
+    if magic != wire::MAGIC {
+        return Err(io::Error::other("it does not speak the peer protocol"));
+    }
+    // The caller waits for the answer, so this reader has no bytes left when it is dropped.
+    PacketReader::new(stream).next(4096).await?.decode().map_err(io::Error::other)
+}
+
+/// Decides whether to talk to a caller. A node never answers for another identity, such as its own before a wipe (R1).
+fn admit(hello: &Hello, me: NodeId, cluster: Option<ClusterId>) -> Result<Welcome> {
+    let refuse = |why: String| Err(ErrorKind::Unavailable.error(why));
+    if !(hello.oldest_version..=hello.newest_version).contains(&VERSION) {
+        return refuse(format!("it speaks peer protocol {VERSION} only; run the same release on every node"));
+    }
+    if let (Some(theirs), Some(ours)) = (hello.cluster.map(ClusterId), cluster)
+        && theirs != ours
+    {
+        return refuse(format!("it belongs to cluster {ours}, not {theirs}; check --peers and --data-dir"));
+    }
+    match hello.callee.map(NodeId) {
+        Some(meant) if meant != me => refuse(format!("it is now member {me}, not {meant}")),
+        _ => Ok(Welcome { version: VERSION }),
+    }
+}
+
+async fn answer_calls(peers: &Peers, caller: NodeId, stream: Stream) -> io::Result<()> {
+    let (reader, mut writer) = tokio::io::split(stream);
+    let mut reader = PacketReader::new(reader);
+    let mut in_progress = FuturesUnordered::new();
+    let mut bytes_in_progress = 0;
+    loop {
+        let has_room = in_progress.len() < MAX_CALLS_IN_PROGRESS && bytes_in_progress < MAX_BYTES_IN_PROGRESS;
+        tokio::select! {
+            biased;
+            Some(first) = in_progress.next() => {
+                let mut done: Vec<(bytes::Bytes, usize)> = vec![first];
+                done.extend(std::iter::from_fn(|| in_progress.next().now_or_never().flatten()));
+                bytes_in_progress -= done.iter().map(|(_, size)| size).sum::<usize>();
+                wire::write_all(&mut writer, done.iter().map(|(answer, _)| answer)).await?;
+            }
+            call = reader.next(MAX_BODY_LEN), if has_room => {
+                let call = call?;
+                let size = call.body.len();
+                bytes_in_progress += size;
+                in_progress.push(peers.dispatch(caller, call).map(move |answer| (answer, size)));
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Deliberate bugs, with which a simulation proves that its checker would notice each of them.
+
+use crate::Runtime;
+
+/// A safeguard that a simulated node can be told to leave out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sabotage {
+    /// A replica acknowledges what it has not synced (R3).
+    AcknowledgeBeforeSync,
+    /// A seal commits without copying the tail to a majority.
+    SkipCopy,
+    /// A replica does not remember a fence on a segment that it has never heard of.
+    NoFenceOnEmptyReplica,
+    /// A node with an empty disk takes its old identity (R1).
+    WipedNodeKeepsIdentity,
+    /// A copy whose tail was cut still reports itself sound (R4).
+    CutTailCountsAsSound,
+    /// Reads of a sealed segment run on past its end (R5).
+    ServeDeadBytes,
+    /// A new primary starts from an empty producer table (R6).
+    DropProducerTable,
+    /// A new primary's producer table includes batches past the sealed end (R6).
+    ProducerTablePastSealedEnd,
+    /// A primary answers a probe without confirming that it is not fenced (R9).
+    UnconfirmedProbe,
+}
+
+impl Runtime {
+    /// Whether this node was told to leave out a safeguard.
+    #[cfg(feature = "simulation")]
+    pub fn sabotaged(&self, sabotage: Sabotage) -> bool {
+        self.0.sabotage == Some(sabotage)
+    }
+
+    /// Always false outside the simulation's build, so the compiler removes every deliberate bug.
+    #[cfg(not(feature = "simulation"))]
+    #[inline(always)]
+    pub const fn sabotaged(&self, _: Sabotage) -> bool {
+        false
+    }
+}

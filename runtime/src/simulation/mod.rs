@@ -1,0 +1,111 @@
+//! The simulated world: turmoil's network and time, a disk that can lose power, and a clock that can jump.
+
+mod disk;
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering},
+    },
+};
+
+pub use disk::SimDisk;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use rand::{SeedableRng, rngs::StdRng};
+use rangelog_protocol::NodeLabel;
+use tokio::time::Instant;
+use turmoil::net::{TcpListener, TcpStream};
+
+use crate::{
+    Clock, Parts, Runtime, Sabotage,
+    network::{Listener, Network, Stream},
+    tasks::Tasks,
+};
+
+/// What the wall clock shows when a simulation starts.
+const EPOCH_MS: i64 = 1_800_000_000_000;
+
+/// What a simulated node keeps from one run to the next, and the handles by which a test does harm to it.
+#[derive(Clone)]
+pub struct Machine {
+    /// The label of the node on this machine.
+    pub label: NodeLabel,
+    /// Its disk.
+    pub disk: SimDisk,
+    /// Its network: turmoil's, unless a test puts another in its place.
+    pub network: Arc<dyn Network>,
+    /// The safeguard that its runs leave out.
+    pub sabotage: Option<Sabotage>,
+    skew_ms: Arc<AtomicI64>,
+    seeds: Arc<Mutex<StdRng>>,
+}
+
+impl Machine {
+    /// A machine with an empty disk. All that is random about it follows from `seed`.
+    pub fn new(label: NodeLabel, seed: u64) -> Self {
+        Self {
+            label,
+            disk: SimDisk::new(seed),
+            network: Arc::new(Turmoil),
+            sabotage: None,
+            skew_ms: Arc::default(),
+            seeds: Arc::new(Mutex::new(StdRng::seed_from_u64(seed))),
+        }
+    }
+
+    /// Moves the wall clock, forwards or back.
+    pub fn jump_clock(&self, by_ms: i64) {
+        self.skew_ms.fetch_add(by_ms, Ordering::Relaxed);
+    }
+
+    /// The runtime of a new run. Call it on a turmoil host or, if no network is needed, in any tokio test.
+    pub fn boot(&self) -> Runtime {
+        let booted_ms = EPOCH_MS + turmoil::sim_elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64);
+        Runtime(Arc::new(Parts {
+            label: self.label,
+            disk: self.disk.mount(),
+            network: self.network.clone(),
+            clock: Arc::new(SimClock { booted: Instant::now(), booted_ms, skew_ms: self.skew_ms.clone() }),
+            random: Mutex::new(StdRng::from_rng(&mut *self.seeds.lock())),
+            tasks: Tasks::default(),
+            sabotage: self.sabotage,
+        }))
+    }
+}
+
+struct SimClock {
+    booted: Instant,
+    booted_ms: i64,
+    skew_ms: Arc<AtomicI64>,
+}
+
+impl Clock for SimClock {
+    fn now_ms(&self) -> i64 {
+        self.booted_ms + self.booted.elapsed().as_millis() as i64 + self.skew_ms.load(Ordering::Relaxed)
+    }
+}
+
+struct Turmoil;
+
+impl Network for Turmoil {
+    fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Stream>> {
+        Box::pin(async move { Ok(Box::new(TcpStream::connect(address).await?) as _) })
+    }
+
+    fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
+        Box::pin(async move { Ok(Box::new(TcpListener::bind(address).await?) as _) })
+    }
+}
+
+impl Listener for TcpListener {
+    fn accept(&self) -> BoxFuture<'_, io::Result<(Stream, SocketAddr)>> {
+        Box::pin(async move { TcpListener::accept(self).await.map(|(stream, from)| (Box::new(stream) as _, from)) })
+    }
+
+    fn local_address(&self) -> io::Result<SocketAddr> {
+        self.local_addr()
+    }
+}

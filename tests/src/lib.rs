@@ -1,0 +1,1 @@
+//! Whole-cluster tests: processes, containers and simulation.
