@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-pub use disk::SimDisk;
+pub use disk::{Counts, SimDisk};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rand::{SeedableRng, rngs::StdRng};
