@@ -1,1 +1,3 @@
 //! Thin translations from gRPC and HTTP onto the broker's operations.
+
+pub mod http;

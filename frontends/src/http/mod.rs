@@ -1,0 +1,110 @@
+//! What orchestrators and monitoring ask of a node: `/healthz`, `/readyz` and `/metrics`.
+//!
+//! No route waits for the disk or for a peer, so all of them answer while the node recovers or is cut off.
+
+mod recorder;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use rangelog_protocol::Result;
+use rangelog_runtime::{
+    Backoff, Runtime,
+    network::{Listener, Stream},
+};
+use tokio::sync::Semaphore;
+
+/// Connections served at once. Further ones wait in the kernel's backlog.
+const MAX_CONNECTIONS: usize = 256;
+/// The longest request head.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// How long a connection may hold its place without sending a whole request.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a connection may hold its place at all, so that one that never reads its answer gives it up.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
+
+const ROUTES: &str = "/healthz  whether the process lives\n\
+                      /readyz   whether the node can serve, or why not\n\
+                      /metrics  metrics, for Prometheus\n";
+
+/// Answers HTTP on `listener` until the runtime stops. `readiness` decides `/readyz`.
+///
+/// This installs the process's metrics recorder, and a metric made before that records nothing: call it first.
+pub fn serve(
+    runtime: &Runtime,
+    listener: Box<dyn Listener>,
+    readiness: impl Fn() -> Result<()> + Send + Sync + 'static,
+) {
+    recorder::start(runtime);
+    let readiness = Arc::new(readiness);
+    let routes = Router::new()
+        .route("/", get(async || ROUTES))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(move || std::future::ready(readyz(readiness()))))
+        .route("/metrics", get(async || metrics()))
+        .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")));
+    runtime.spawn("HTTP listener", accept(runtime.clone(), listener, routes));
+}
+
+fn readyz(readiness: Result<()>) -> (StatusCode, String) {
+    match readiness {
+        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+    }
+}
+
+fn metrics() -> Response {
+    match recorder::render() {
+        Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
+        None => {
+            (StatusCode::NOT_FOUND, "the program that runs this node collects its metrics itself\n").into_response()
+        }
+    }
+}
+
+async fn accept(runtime: Runtime, listener: Box<dyn Listener>, routes: Router) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                backoff.reset();
+                let routes = routes.clone();
+                runtime.spawn("HTTP connection", async move {
+                    _ = tokio::time::timeout(CONNECTION_TIMEOUT, answer(stream, routes)).await;
+                    drop(place);
+                });
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept an HTTP connection");
+                backoff.wait().await;
+            }
+        }
+    }
+}
+
+/// Answers one request. Probes and scrapes are seconds apart, so a connection kept alive would only hold a place.
+async fn answer(stream: Stream, routes: Router) {
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .keep_alive(false)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+    if let Err(error) = connection.await {
+        tracing::debug!(%error, "an HTTP connection failed");
+    }
+}
