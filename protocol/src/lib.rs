@@ -2,11 +2,14 @@
 //!
 //! Nothing here touches a clock, a socket or a file.
 
+pub mod api;
 pub mod batch;
+pub mod cursor;
 mod error;
 pub mod frame;
 mod ids;
 pub mod peer;
+pub mod routing;
 pub mod topic;
 pub mod units;
 

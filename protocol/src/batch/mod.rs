@@ -1,9 +1,15 @@
 //! Kafka's record batch (magic 2): the unit that is produced, replicated, stored and read, without re-encoding.
 
+mod builder;
+mod compression;
 mod records;
+#[cfg(test)]
+mod tests;
 
+pub use builder::BatchBuilder;
 use bytes::Bytes;
-pub use records::{BatchBuilder, Header, Record};
+pub use compression::{Compression, MAX_INFLATED_BYTES};
+pub use records::{Header, MAX_HEADERS, Record, Records};
 
 use crate::{Error, ErrorKind, Offset, Result, checksum};
 
@@ -27,6 +33,14 @@ mod at {
     pub const PRODUCER_EPOCH: usize = 51;
     pub const BASE_SEQUENCE: usize = 53;
     pub const RECORD_COUNT: usize = 57;
+}
+
+/// The bits of the attributes field.
+mod attribute {
+    pub const COMPRESSION: u16 = 0b111;
+    pub const LOG_APPEND_TIME: u16 = 1 << 3;
+    pub const TRANSACTIONAL: u16 = 1 << 4;
+    pub const CONTROL: u16 = 1 << 5;
 }
 
 /// Who wrote a batch, and where it stands among their batches: what makes a retry recognisable (R6).
@@ -63,11 +77,25 @@ impl Batch {
         Ok(batch)
     }
 
-    /// Takes a producer's bytes, once the checksum, the count and every record's offset have been checked.
+    /// Takes a producer's bytes, once all that the broker and its readers rely on has been checked: the checksum, the
+    /// attributes, the sequence, every record, and what the header says about them. Only inflating allocates.
     pub fn validate(bytes: Bytes) -> Result<Self> {
         let batch = Self::from_trusted(bytes)?;
         if u32::from_be_bytes(batch.field(at::CRC)) != checksum(&batch.0[at::ATTRIBUTES..]) {
             return Err(corrupt("its checksum does not match"));
+        }
+        let fault = match u16::from_be_bytes(batch.field(at::ATTRIBUTES)) & !attribute::COMPRESSION {
+            0 => None,
+            bits if bits & attribute::CONTROL != 0 => Some("it is a control batch, which no producer may write"),
+            bits if bits & attribute::TRANSACTIONAL != 0 => Some("it is transactional; produce without transactions"),
+            attribute::LOG_APPEND_TIME => Some("it asks for the broker's time; give each record a timestamp"),
+            _ => Some("it has attributes that no producer may set"),
+        };
+        if let Some(fault) = fault {
+            return Err(corrupt(fault));
+        }
+        if batch.sequence().is_some_and(|sequence| sequence.epoch < 0 || sequence.first < 0) {
+            return Err(corrupt("it has a producer id, but a negative epoch or sequence"));
         }
         records::validate(&batch)?;
         Ok(batch)
@@ -106,6 +134,11 @@ impl Batch {
             epoch: i16::from_be_bytes(self.field(at::PRODUCER_EPOCH)),
             first: i32::from_be_bytes(self.field(at::BASE_SEQUENCE)),
         })
+    }
+
+    /// How the records are compressed.
+    pub fn compression(&self) -> Result<Compression> {
+        Compression::from_code(u16::from_be_bytes(self.field(at::ATTRIBUTES)) & attribute::COMPRESSION)
     }
 
     fn field<const N: usize>(&self, at: usize) -> [u8; N] {

@@ -1,9 +1,12 @@
-//! The records inside a batch: building a batch from them, and reading them back.
+//! Reads the records inside a batch. Nothing is allocated from a length that the bytes only claim.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
-use super::{Batch, HEADER_LEN, MAGIC, Sequence, at, corrupt};
-use crate::{Offset, Result, checksum};
+use super::{Batch, HEADER_LEN, at, corrupt};
+use crate::{Error, Offset, Result};
+
+/// The most headers that a record may have. A decoded header is far larger than an encoded one.
+pub const MAX_HEADERS: usize = 65_536;
 
 /// A named value that travels with a record. Names may repeat.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,171 +30,120 @@ pub struct Record {
     pub headers: Vec<Header>,
 }
 
-/// Encodes records into one batch.
+/// A batch's records with their offsets, which rise but may have gaps. The first error ends the iteration.
 #[derive(Debug)]
-pub struct BatchBuilder {
-    buffer: Vec<u8>,
-    count: u32,
+pub struct Records {
+    body: Bytes,
+    read: usize,
+    base_offset: Offset,
     base_timestamp: i64,
-    max_timestamp: i64,
-}
-
-impl BatchBuilder {
-    /// An empty batch, with room for about `bytes` of records.
-    pub fn with_capacity(bytes: usize) -> Self {
-        let mut buffer = Vec::with_capacity(HEADER_LEN + bytes);
-        buffer.resize(HEADER_LEN, 0);
-        Self { buffer, count: 0, base_timestamp: 0, max_timestamp: i64::MIN }
-    }
-
-    /// Adds a record after those pushed so far.
-    pub fn push(&mut self, record: &Record) {
-        if self.count == 0 {
-            self.base_timestamp = record.timestamp;
-        }
-        self.max_timestamp = self.max_timestamp.max(record.timestamp);
-        let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
-        let headers = record.headers.iter().flat_map(|header| [Some(header.name.as_bytes()), header.value.as_deref()]);
-        let len = 1
-            + varint_len(timestamp_delta)
-            + varint_len(self.count.into())
-            + field_len(record.key.as_deref())
-            + field_len(record.value.as_deref())
-            + varint_len(record.headers.len() as i64)
-            + headers.clone().map(field_len).sum::<usize>();
-
-        let out = &mut self.buffer;
-        put_varint(out, len as i64);
-        out.put_u8(0); // A record has no attributes of its own.
-        put_varint(out, timestamp_delta);
-        put_varint(out, self.count.into());
-        put_field(out, record.key.as_deref());
-        put_field(out, record.value.as_deref());
-        put_varint(out, record.headers.len() as i64);
-        headers.for_each(|field| put_field(out, field));
-        self.count += 1;
-    }
-
-    /// The size that the batch has so far.
-    pub fn encoded_len(&self) -> usize {
-        self.buffer.len()
-    }
-
-    /// The finished batch.
-    ///
-    /// # Panics
-    ///
-    /// If no record was pushed: a batch takes up at least one offset.
-    pub fn finish(mut self, sequence: Option<Sequence>) -> Batch {
-        assert!(self.count > 0, "a batch needs a record");
-        let sequence = sequence.unwrap_or(Sequence { producer: -1, epoch: -1, first: -1 });
-        let len = (self.buffer.len() - at::LEADER_EPOCH) as u32;
-        let mut header = &mut self.buffer[at::LENGTH..HEADER_LEN];
-        header.put_u32(len);
-        header.put_i32(-1);
-        header.put_u8(MAGIC);
-        header.put_u32(0); // The checksum, which covers all that follows.
-        header.put_u16(0);
-        header.put_u32(self.count - 1);
-        header.put_i64(self.base_timestamp);
-        header.put_i64(self.max_timestamp);
-        header.put_i64(sequence.producer);
-        header.put_i16(sequence.epoch);
-        header.put_i32(sequence.first);
-        header.put_u32(self.count);
-        let crc = checksum(&self.buffer[at::ATTRIBUTES..]);
-        (&mut self.buffer[at::CRC..]).put_u32(crc);
-        Batch(self.buffer.into())
-    }
 }
 
 impl Batch {
-    /// A batch of these records, of which there must be at least one.
-    pub fn of<'a>(records: impl IntoIterator<Item = &'a Record>, sequence: Option<Sequence>) -> Self {
-        let mut builder = BatchBuilder::with_capacity(0);
-        records.into_iter().for_each(|record| builder.push(record));
-        builder.finish(sequence)
-    }
-
-    /// Each record with its offset. Offsets rise, but may have gaps. The first error ends the iteration.
-    pub fn records(&self) -> Result<impl Iterator<Item = Result<(Offset, Record)>> + use<>> {
-        let (base_offset, base_timestamp) = (self.base_offset(), i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)));
-        let mut body = Reader(self.0.slice(HEADER_LEN..));
-        Ok(std::iter::from_fn(move || {
-            let record = (!body.0.is_empty()).then(|| body.record(base_offset, base_timestamp))?;
-            Some(record.ok_or_else(|| {
-                body.0.clear();
-                corrupt("a record is malformed")
-            }))
-        }))
+    /// The records, inflated if need be. Their keys and values share one buffer.
+    pub fn records(&self) -> Result<Records> {
+        let body = self.compression()?.inflate(&self.0[HEADER_LEN..])?;
+        Ok(Records {
+            body: body.map_or_else(|| self.0.slice(HEADER_LEN..), Bytes::from),
+            read: 0,
+            base_offset: self.base_offset(),
+            base_timestamp: i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)),
+        })
     }
 }
 
+impl Iterator for Records {
+    type Item = Result<(Offset, Record)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut rest = Fields(self.body.get(self.read..).filter(|rest| !rest.is_empty())?);
+        let share = |field: Option<&[u8]>| field.map(|bytes| self.body.slice_ref(bytes));
+        let mut headers = Vec::new();
+        let parsed = rest.record(|name, value| {
+            headers.push(Header { name: String::from_utf8_lossy(name).into_owned(), value: share(value) });
+        });
+        let Some(parsed) = parsed else {
+            self.read = self.body.len();
+            return Some(Err(malformed()));
+        };
+        self.read = self.body.len() - rest.0.len();
+        let timestamp = self.base_timestamp.wrapping_add(parsed.timestamp_delta);
+        let record = Record { timestamp, key: share(parsed.key), value: share(parsed.value), headers };
+        Some(Ok((self.base_offset + parsed.offset_delta.into(), record)))
+    }
+}
+
+/// Checks that every record is well formed, and that the header describes them truly.
 pub(super) fn validate(batch: &Batch) -> Result<()> {
-    let mut next = batch.base_offset();
-    for record in batch.records()? {
-        if record?.0 != next {
+    let encoded = &batch.0[HEADER_LEN..];
+    let inflated = batch.compression()?.inflate(encoded)?;
+    let mut rest = Fields(inflated.as_deref().unwrap_or(encoded));
+    let base_timestamp = i64::from_be_bytes(batch.field(at::BASE_TIMESTAMP));
+    let (mut count, mut max_timestamp) = (0, i64::MIN);
+    while !rest.0.is_empty() {
+        let record = rest.record(|_, _| ()).ok_or_else(malformed)?;
+        if record.offset_delta != count {
             return Err(corrupt("its records' offsets are not consecutive"));
         }
-        next = next + 1;
+        max_timestamp = max_timestamp.max(base_timestamp.wrapping_add(record.timestamp_delta));
+        count += 1;
     }
-    if next != batch.end_offset() || u32::from_be_bytes(batch.field(at::RECORD_COUNT)) != batch.span() {
+    if count != batch.span() || count != u32::from_be_bytes(batch.field(at::RECORD_COUNT)) {
         return Err(corrupt("its header does not count its records"));
+    }
+    // Retention and seeking by time trust the header, so a wrong one could delete or hide records.
+    if max_timestamp != batch.max_timestamp() {
+        return Err(corrupt("its max timestamp is not that of its newest record"));
     }
     Ok(())
 }
 
-/// Takes fields off the front of a buffer. Nothing is allocated from a length that the buffer only claims.
-struct Reader(Bytes);
+fn malformed() -> Error {
+    corrupt(format_args!("a record is malformed, or has more than {MAX_HEADERS} headers"))
+}
 
-impl Reader {
-    fn record(&mut self, base_offset: Offset, base_timestamp: i64) -> Option<(Offset, Record)> {
-        let mut body = Reader(self.field()??);
-        body.take(1)?;
-        let timestamp = base_timestamp.wrapping_add(body.varint()?);
-        let offset = base_offset + u64::try_from(body.varint()?).ok()?;
-        let (key, value) = (body.field()?, body.field()?);
-        let headers = (0..u32::try_from(body.varint()?).ok()?)
-            .map(|_| Some(Header { name: String::from_utf8_lossy(&body.field()??).into_owned(), value: body.field()? }))
-            .collect::<Option<_>>()?;
-        body.0.is_empty().then_some((offset, Record { timestamp, key, value, headers }))
+struct Parsed<'a> {
+    timestamp_delta: i64,
+    offset_delta: u32,
+    key: Option<&'a [u8]>,
+    value: Option<&'a [u8]>,
+}
+
+/// Takes fields off the front of a buffer. `None` means malformed.
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn record(&mut self, mut on_header: impl FnMut(&'a [u8], Option<&'a [u8]>)) -> Option<Parsed<'a>> {
+        let mut body = Fields(self.field()??);
+        body.0.split_off_first()?; // The record's attributes, which are unused.
+        let parsed = Parsed {
+            timestamp_delta: body.varlong()?,
+            offset_delta: u32::try_from(body.varint()?).ok()?,
+            key: body.field()?,
+            value: body.field()?,
+        };
+        for _ in 0..usize::try_from(body.varint()?).ok().filter(|&headers| headers <= MAX_HEADERS)? {
+            on_header(body.field()??, body.field()?);
+        }
+        body.0.is_empty().then_some(parsed)
     }
 
-    /// `None` if malformed, and `Some(None)` for a missing field.
-    fn field(&mut self) -> Option<Option<Bytes>> {
+    /// `Some(None)` is a missing field.
+    fn field(&mut self) -> Option<Option<&'a [u8]>> {
         match self.varint()? {
             -1 => Some(None),
-            len => self.take(usize::try_from(len).ok()?).map(Some),
+            len => self.0.split_off(..usize::try_from(len).ok()?).map(Some),
         }
     }
 
-    fn take(&mut self, len: usize) -> Option<Bytes> {
-        (len <= self.0.len()).then(|| self.0.split_to(len))
+    /// Kafka's readers refuse a 32-bit number that is padded past five bytes, so it must not be stored.
+    fn varint(&mut self) -> Option<i32> {
+        let before = self.0.len();
+        i32::try_from(self.varlong()?).ok().filter(|_| before - self.0.len() <= 5)
     }
 
-    fn varint(&mut self) -> Option<i64> {
+    fn varlong(&mut self) -> Option<i64> {
         let zigzag = prost::encoding::decode_varint(&mut self.0).ok()?;
         Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
-}
-
-fn zigzag(value: i64) -> u64 {
-    ((value << 1) ^ (value >> 63)) as u64
-}
-
-fn varint_len(value: i64) -> usize {
-    prost::encoding::encoded_len_varint(zigzag(value))
-}
-
-fn put_varint(out: &mut Vec<u8>, value: i64) {
-    prost::encoding::encode_varint(zigzag(value), out);
-}
-
-fn field_len(field: Option<&[u8]>) -> usize {
-    field.map_or(1, |bytes| varint_len(bytes.len() as i64) + bytes.len())
-}
-
-fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
-    put_varint(out, field.map_or(-1, |bytes| bytes.len() as i64));
-    out.put_slice(field.unwrap_or_default());
 }

@@ -1,0 +1,99 @@
+//! The one place where errors become gRPC statuses, and statuses become errors again.
+
+use std::{error::Error as _, iter};
+
+use tonic::{Code, ConnectError, Status, metadata::MetadataValue};
+
+use crate::{Error, ErrorKind, api};
+
+const KIND_TRAILER: &str = "rangelog-error-kind";
+
+/// Clients drop trailers of more than 8 KiB, and escaping may triple a message.
+const MAX_MESSAGE_BYTES: usize = 2048;
+
+fn code(kind: ErrorKind) -> Code {
+    use ErrorKind::*;
+    match kind {
+        InvalidArgument | InvalidCursor | RecordTooLarge | CorruptBatch => Code::InvalidArgument,
+        UnknownTopic | UnknownRange => Code::NotFound,
+        TopicExists => Code::AlreadyExists,
+        OffsetOutOfRange => Code::OutOfRange,
+        OutOfSequence | UnknownProducer | ProducerFenced | Conflict => Code::FailedPrecondition,
+        Unavailable => Code::Unavailable,
+        Overloaded | DiskFull => Code::ResourceExhausted,
+        // Not `Unavailable`, which proxies and libraries repeat by themselves.
+        OutcomeUnknown => Code::Unknown,
+        Damaged => Code::DataLoss,
+        Internal => Code::Internal,
+    }
+}
+
+fn shortened(message: &str) -> &str {
+    &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let mut status = Self::new(code(error.kind()), shortened(error.message()));
+        status.metadata_mut().insert(KIND_TRAILER, MetadataValue::from_static(error.kind().name()));
+        status
+    }
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        if let Some(kind) = status.metadata().get(KIND_TRAILER).and_then(|name| name.to_str().ok()) {
+            return ErrorKind::from_name(kind).error(status.message());
+        }
+        let causes = || iter::successors(status.source(), |&cause| cause.source());
+        let cause = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);
+        match status.code() {
+            _ if causes().any(|cause| cause.is::<ConnectError>()) => {
+                ErrorKind::Unavailable.error(format!("cannot connect: {cause}"))
+            }
+            Code::Unimplemented => ErrorKind::Unavailable
+                .error("the server does not know this call; check that it is the gRPC port of a recent Rangelog"),
+            // The gRPC library's own refusal of a message that is too large.
+            Code::OutOfRange => ErrorKind::InvalidArgument.error(cause),
+            _ => ErrorKind::OutcomeUnknown.error(format!("the connection failed: {cause}")),
+        }
+    }
+}
+
+impl From<Error> for api::Error {
+    fn from(error: Error) -> Self {
+        Self { kind: error.kind().name().to_owned(), message: shortened(error.message()).to_owned() }
+    }
+}
+
+impl From<api::Error> for Error {
+    fn from(error: api::Error) -> Self {
+        ErrorKind::from_name(&error.kind).error(error.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kinds_that_share_a_status_are_told_apart_by_the_trailer() {
+        for kind in [ErrorKind::Overloaded, ErrorKind::DiskFull] {
+            let status = Status::from(kind.error("why"));
+            assert_eq!(status.code(), Code::ResourceExhausted);
+            assert_eq!(Error::from(status), kind.error("why"));
+        }
+    }
+
+    #[test]
+    fn only_a_failure_to_connect_is_known_to_have_had_no_effect() {
+        let refused = Status::from_error(Box::new(ConnectError("refused".into())));
+        assert_eq!(Error::from(refused).kind(), ErrorKind::Unavailable);
+        assert_eq!(Error::from(Status::unavailable("reset")).kind(), ErrorKind::OutcomeUnknown);
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        assert_eq!(Status::from(ErrorKind::Internal.error("€".repeat(1000))).message(), "€".repeat(682));
+    }
+}

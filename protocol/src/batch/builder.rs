@@ -1,0 +1,159 @@
+//! Encodes records into a batch.
+
+use bytes::BufMut;
+
+use super::{Batch, Compression, HEADER_LEN, MAGIC, Record, Sequence, at};
+use crate::checksum;
+
+/// Encodes records into one batch.
+#[derive(Debug)]
+pub struct BatchBuilder {
+    buffer: Vec<u8>,
+    count: u32,
+    base_timestamp: i64,
+    max_timestamp: i64,
+}
+
+impl BatchBuilder {
+    /// An empty batch, with room for about `bytes` of records.
+    pub fn with_capacity(bytes: usize) -> Self {
+        let mut buffer = Vec::with_capacity(HEADER_LEN + bytes);
+        buffer.resize(HEADER_LEN, 0);
+        Self { buffer, count: 0, base_timestamp: 0, max_timestamp: i64::MIN }
+    }
+
+    /// Adds a record after those pushed so far.
+    pub fn push(&mut self, record: &Record) {
+        if self.count == 0 {
+            self.base_timestamp = record.timestamp;
+        }
+        self.max_timestamp = self.max_timestamp.max(record.timestamp);
+        let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
+        let out = &mut self.buffer;
+        put_varint(out, body_len(record, timestamp_delta, self.count) as i64);
+        out.put_u8(0); // A record has no attributes of its own.
+        put_varint(out, timestamp_delta);
+        put_varint(out, self.count.into());
+        put_field(out, record.key.as_deref());
+        put_field(out, record.value.as_deref());
+        put_varint(out, record.headers.len() as i64);
+        header_fields(record).for_each(|field| put_field(out, field));
+        self.count += 1;
+    }
+
+    /// The size of a batch that holds only `record`.
+    pub fn len_alone(record: &Record) -> usize {
+        let len = body_len(record, 0, 0);
+        HEADER_LEN + varint_len(len as i64) + len
+    }
+
+    /// The size that the batch would have with `record` pushed.
+    pub fn len_with(&self, record: &Record) -> usize {
+        let timestamp_delta = if self.count == 0 { 0 } else { record.timestamp.wrapping_sub(self.base_timestamp) };
+        let len = body_len(record, timestamp_delta, self.count);
+        self.buffer.len() + varint_len(len as i64) + len
+    }
+
+    /// How many records have been pushed.
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// The size that the batch has so far.
+    pub fn encoded_len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// The finished batch.
+    ///
+    /// # Panics
+    ///
+    /// If no record was pushed: a batch takes up at least one offset.
+    pub fn finish(self, sequence: Option<Sequence>) -> Batch {
+        self.finish_compressed(sequence, Compression::None)
+    }
+
+    /// As [`BatchBuilder::finish`], compressed unless that would not make it smaller.
+    pub fn finish_compressed(mut self, sequence: Option<Sequence>, mut compression: Compression) -> Batch {
+        assert!(self.count > 0, "a batch needs a record");
+        match compression.deflate(&self.buffer[HEADER_LEN..]) {
+            Some(deflated) if HEADER_LEN + deflated.len() < self.buffer.len() => {
+                self.buffer = [&self.buffer[..HEADER_LEN], &deflated].concat();
+            }
+            _ => compression = Compression::None,
+        }
+        let len = (self.buffer.len() - at::LEADER_EPOCH) as u32;
+        let mut header = &mut self.buffer[at::LENGTH..HEADER_LEN];
+        header.put_u32(len);
+        header.put_i32(-1);
+        header.put_u8(MAGIC);
+        header.put_u32(0); // The checksum, which covers all that follows.
+        header.put_u16(compression as u16);
+        header.put_u32(self.count - 1);
+        header.put_i64(self.base_timestamp);
+        header.put_i64(self.max_timestamp);
+        (&mut self.buffer[at::RECORD_COUNT..]).put_u32(self.count);
+        signed(self.buffer, sequence)
+    }
+}
+
+impl Batch {
+    /// A batch of these records, of which there must be at least one.
+    pub fn of<'a>(records: impl IntoIterator<Item = &'a Record>, sequence: Option<Sequence>) -> Self {
+        let mut builder = BatchBuilder::with_capacity(0);
+        records.into_iter().for_each(|record| builder.push(record));
+        builder.finish(sequence)
+    }
+
+    /// A copy with another sequence.
+    pub fn renumbered(&self, sequence: Sequence) -> Self {
+        signed(self.0.to_vec(), Some(sequence))
+    }
+}
+
+/// Fills in the sequence, and then the checksum that covers it.
+fn signed(mut buffer: Vec<u8>, sequence: Option<Sequence>) -> Batch {
+    let sequence = sequence.unwrap_or(Sequence { producer: -1, epoch: -1, first: -1 });
+    let mut fields = &mut buffer[at::PRODUCER_ID..];
+    fields.put_i64(sequence.producer);
+    fields.put_i16(sequence.epoch);
+    fields.put_i32(sequence.first);
+    let crc = checksum(&buffer[at::ATTRIBUTES..]);
+    (&mut buffer[at::CRC..]).put_u32(crc);
+    Batch(buffer.into())
+}
+
+fn header_fields(record: &Record) -> impl Iterator<Item = Option<&[u8]>> {
+    record.headers.iter().flat_map(|header| [Some(header.name.as_bytes()), header.value.as_deref()])
+}
+
+/// The bytes of a record after its length.
+fn body_len(record: &Record, timestamp_delta: i64, offset_delta: u32) -> usize {
+    1 + varint_len(timestamp_delta)
+        + varint_len(offset_delta.into())
+        + field_len(record.key.as_deref())
+        + field_len(record.value.as_deref())
+        + varint_len(record.headers.len() as i64)
+        + header_fields(record).map(field_len).sum::<usize>()
+}
+
+fn zigzag(value: i64) -> u64 {
+    ((value << 1) ^ (value >> 63)) as u64
+}
+
+fn varint_len(value: i64) -> usize {
+    prost::encoding::encoded_len_varint(zigzag(value))
+}
+
+fn put_varint(out: &mut Vec<u8>, value: i64) {
+    prost::encoding::encode_varint(zigzag(value), out);
+}
+
+fn field_len(field: Option<&[u8]>) -> usize {
+    field.map_or(1, |bytes| varint_len(bytes.len() as i64) + bytes.len())
+}
+
+fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    put_varint(out, field.map_or(-1, |bytes| bytes.len() as i64));
+    out.put_slice(field.unwrap_or_default());
+}
