@@ -1,0 +1,89 @@
+//! Answers other nodes' calls on this node's copies.
+
+use futures::{StreamExt, stream};
+use rangelog_protocol::{
+    NodeId, Offset, Result, SegmentRef,
+    peer::{
+        self, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply, FetchRequest,
+        LastTableRequest, SeekTimeRequest, SoughtReply, named,
+    },
+};
+use rangelog_runtime::Peers;
+
+use super::{Completion, Replica};
+use crate::store::{Health, Record};
+
+/// How many of one request's segments are copied at a time. They share syncs, and each holds one fetch in memory.
+const CONCURRENT_COPIES: usize = 64;
+
+pub(super) fn register(peers: &Peers, replica: &Replica) {
+    let store = replica.store.clone();
+    peers.handle(move |_, request: FenceRequest| {
+        let fenced = store.fence(request.segments.into_iter().map(SegmentRef::from).collect());
+        async move { Ok(FenceReply { copies: fenced.await?.iter().map(report).collect() }) }
+    });
+
+    let copier = replica.clone();
+    peers.handle(move |_, request| copy(copier.clone(), request));
+
+    let store = replica.store.clone();
+    peers.handle(move |_, request: FetchRequest| {
+        let (store, max_bytes) = (store.clone(), request.max_bytes.try_into().unwrap_or(usize::MAX));
+        async move {
+            Ok(
+                match store.read(named(request.segment)?, Offset(request.from), Offset(request.until), max_bytes).await
+                {
+                    Ok(frames) => FetchReply { frames, failure: None },
+                    Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
+                },
+            )
+        }
+    });
+
+    let store = replica.store.clone();
+    peers.handle(move |_, request: LastTableRequest| {
+        let store = store.clone();
+        async move { Ok(sought(store.last_table(named(request.segment)?, Offset(request.end)).await.map(Some))) }
+    });
+
+    let store = replica.store.clone();
+    peers.handle(move |_, request: SeekTimeRequest| {
+        let (store, from, until) = (store.clone(), Offset(request.from), Offset(request.until));
+        async move { Ok(sought(store.seek_time(named(request.segment)?, from, until, request.timestamp).await)) }
+    });
+}
+
+/// An unknown copy reports only the part that it can still serve.
+fn report(copy: &Record) -> CopyReport {
+    let health = match copy.health {
+        Health::Sound => peer::Health::Sound,
+        Health::Doubtful => peer::Health::Doubtful,
+        Health::Unknown => peer::Health::Unknown,
+    };
+    let end = copy.intact();
+    CopyReport { health: health.into(), end: end.offset.0, bytes: end.position, max_timestamp: copy.max_timestamp }
+}
+
+async fn copy(replica: Replica, request: CopyRequest) -> Result<CopyReply> {
+    let segments = request.orders.iter().map(|order| named(order.segment)).collect::<Result<Vec<_>>>()?;
+    // A spare has seen no fence, and neither has a replica that was out of reach when the others were fenced.
+    replica.store.fence(segments.clone()).await?;
+    let copies = segments.into_iter().zip(request.orders).map(|(segment, order)| {
+        let (replica, sources) = (replica.clone(), order.sources.into_iter().map(NodeId).collect::<Vec<_>>());
+        async move {
+            while replica.complete(segment, Offset(order.end), &sources).await? != Completion::Done {}
+            Result::<()>::Ok(())
+        }
+    });
+    let outcomes = stream::iter(copies).buffered(CONCURRENT_COPIES);
+    Ok(CopyReply {
+        outcomes: outcomes.map(|copied| CopyOutcome { failure: copied.err().map(Into::into) }).collect().await,
+    })
+}
+
+fn sought(found: Result<Option<Offset>>) -> SoughtReply {
+    match found {
+        Ok(offset) => SoughtReply { offset: offset.map(|offset| offset.0), failure: None },
+        Err(error) => SoughtReply { offset: None, failure: Some(error.into()) },
+    }
+}

@@ -1,0 +1,84 @@
+//! The list of every copy, as of one position of the journal.
+//!
+//! Invariant: whatever the catalog counts is synced in the segment files, and whatever happened since is in the
+//! journal. A start therefore reads these two and no stored data, and knows which files ought to exist.
+
+use std::io;
+
+use rangelog_protocol::SegmentId;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    copy::{Health, Record},
+    envelope::{Format, Unreadable},
+    files::Files,
+    journal::Ring,
+};
+
+pub(super) const PATH: &str = "catalog";
+
+/// Its version stands for the journal and the segment files too: it rises whenever one of theirs does.
+pub(super) const FORMAT: Format = Format { magic: *b"RLCATLOG", version: 1 };
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Catalog {
+    /// Where replay starts. Absent while the journal is being made ready, and holds nothing.
+    pub replay: Option<(Ring, u64)>,
+    pub suspicion: Suspicion,
+    pub copies: Vec<Record>,
+}
+
+impl Catalog {
+    /// The file holds the catalog twice, so that damage to one half costs nothing.
+    pub fn save(&self, files: &Files) -> io::Result<()> {
+        files.replace(PATH, &FORMAT.encode(self).repeat(2))
+    }
+
+    pub fn decode(file: &[u8]) -> Result<Self, Unreadable> {
+        match FORMAT.decode(file) {
+            Err(Unreadable::Damaged) => FORMAT.decode(&file[file.len() / 2..]),
+            first => first,
+        }
+    }
+}
+
+/// What to think of a segment that this node has no record of.
+///
+/// Damaged bytes of the journal may have held its first append, or its fence. Only segments that existed at the time
+/// can be affected, but which those are is not known until fresh metadata says so.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Suspicion {
+    doubtful_below: SegmentId,
+    unknown_below: SegmentId,
+}
+
+const UNBOUNDED: SegmentId = SegmentId(u64::MAX);
+
+impl Suspicion {
+    pub fn raise(&mut self, health: Health) {
+        match health {
+            Health::Sound => {}
+            Health::Doubtful => self.doubtful_below = UNBOUNDED,
+            Health::Unknown => self.unknown_below = UNBOUNDED,
+        }
+    }
+
+    pub fn bound(&mut self, next: SegmentId) {
+        self.doubtful_below = self.doubtful_below.min(next);
+        self.unknown_below = self.unknown_below.min(next);
+    }
+
+    pub fn is_unbounded(&self) -> bool {
+        self.doubtful_below == UNBOUNDED || self.unknown_below == UNBOUNDED
+    }
+
+    pub fn of(&self, segment: SegmentId) -> Health {
+        if segment < self.unknown_below {
+            Health::Unknown
+        } else if segment < self.doubtful_below {
+            Health::Doubtful
+        } else {
+            Health::Sound
+        }
+    }
+}

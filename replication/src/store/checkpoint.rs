@@ -1,0 +1,83 @@
+//! The two tasks that move data from the journal's care to the segment files', while rounds go on.
+//!
+//! A flush writes what has gathered in memory to the files, which frees the memory. A checkpoint syncs the files and
+//! replaces the catalog, which frees the journal. They are apart so that thousands of syncs hold up no flush.
+
+use std::{io, mem, sync::Arc};
+
+use rangelog_protocol::SegmentRef;
+use tokio::time::timeout;
+
+use super::{Inner, catalog::Catalog, copy::Cursor, files::Change, journal::Ring, state::State};
+
+/// An index is saved once it covers this much more than its file does. The rest is quick to scan.
+const UNSAVED_INDEX_BYTES: u64 = 1 << 20;
+
+/// Also measures the free space, which others may be using up too.
+pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
+    loop {
+        let wanted = timeout(store.config.space_interval, store.wants_flush.notified()).await.is_ok();
+        let (changes, head) = {
+            let mut state = store.state.lock();
+            if wanted { (mem::take(&mut state.backlog), state.head) } else { (Vec::new(), store.positions().0) }
+        };
+        let files = store.files.clone();
+        let write = move || io::Result::Ok((files.apply(changes)?, files.disk.space()));
+        let (vanished, space) = store.runtime.blocking(write).await?;
+        for segment in vanished {
+            store.found_damage(segment, Cursor::start(segment));
+        }
+        {
+            let mut state = store.state.lock();
+            state.evict(head, store.config.memory_bytes / 2);
+            if let Ok(space) = space {
+                state.free_bytes = space.free.saturating_sub(state.head - head);
+            }
+        }
+        if wanted {
+            store.progress.send_modify(|progress| progress.flushed = head);
+        }
+    }
+}
+
+pub(super) async fn checkpoint(store: Arc<Inner>, ring: Ring) -> io::Result<()> {
+    loop {
+        store.wants_checkpoint.notified().await;
+        let (catalog, head, dirty, trimmed) = {
+            let mut state = store.state.lock();
+            let copies = state.copies.values().map(|copy| copy.record).collect();
+            let catalog = Catalog { replay: Some((ring, state.head)), suspicion: state.suspicion, copies };
+            let dirty: Vec<SegmentRef> = mem::take(&mut state.dirty).into_iter().collect();
+            let trimmed = state.copies.iter().filter(|(_, copy)| copy.has_dead_bytes).map(|(&segment, _)| segment);
+            (catalog, state.head, dirty, trimmed.collect())
+        };
+        store.flushed(head).await;
+        store.files.sync_copies(&store.runtime, dirty).await?;
+        let files = store.files.clone();
+        store.runtime.blocking(move || catalog.save(&files)).await?;
+        store.progress.send_modify(|progress| progress.checkpointed = head);
+
+        tidy(&mut store.state.lock(), trimmed, store.config.index_bytes);
+        store.wants_flush.notify_one();
+    }
+}
+
+/// Cuts the files of copies that the catalog now knows to be shorter, and saves the indexes that have grown.
+fn tidy(state: &mut State, trimmed: Vec<SegmentRef>, index_bytes: usize) {
+    for segment in trimmed {
+        if let Some(copy) = state.copies.get_mut(&segment)
+            && mem::take(&mut copy.has_dead_bytes)
+        {
+            state.backlog.push((segment, Change::Truncate { position: copy.record.end.position }));
+        }
+    }
+    for (&segment, copy) in &mut state.copies {
+        if let Some(index) = &mut copy.index
+            && index.covered.position >= index.saved + UNSAVED_INDEX_BYTES
+        {
+            index.saved = index.covered.position;
+            state.backlog.push((segment, Change::SaveIndex(index.encode())));
+        }
+    }
+    state.trim_indexes(index_bytes);
+}

@@ -1,0 +1,213 @@
+//! Segment files and their indexes, behind a bounded cache of open files. Every call but `sync_copies` blocks.
+//!
+//! A segment file is a header that names the segment, and then its frames.
+
+use std::{
+    io::{self, ErrorKind},
+    num::NonZeroUsize,
+    sync::Arc,
+};
+
+use bytes::{BufMut, Bytes};
+use futures::future::try_join_all;
+use lru::LruCache;
+use parking_lot::Mutex;
+use rangelog_protocol::{Offset, RangeId, SegmentId, SegmentRef};
+use rangelog_runtime::{
+    Runtime,
+    disk::{Disk, File},
+};
+
+use super::{
+    envelope::{self, Format},
+    index::Index,
+};
+
+pub(super) const DIRECTORY: &str = "segments";
+pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
+
+const FORMAT: Format = Format { magic: *b"RLSEGMNT", version: 1 };
+/// Frames are gathered into writes of about this size; a piece that is larger by itself is not copied.
+const WRITE_BYTES: usize = 256 << 10;
+/// Syncs that overlap share the file system's commits, which matters when thousands of files are dirty.
+const CONCURRENT_SYNCS: usize = 16;
+/// Keeps each piece of blocking work short, so that a node can stop in the middle of a checkpoint.
+const SYNCS_PER_JOB: usize = 32;
+
+/// Something to be done to a copy's files. One copy's changes are made in order.
+pub(super) enum Change {
+    /// At position zero, the header is written too.
+    Write {
+        position: u64,
+        bytes: Bytes,
+    },
+    Truncate {
+        position: u64,
+    },
+    SaveIndex(Vec<u8>),
+    Remove,
+}
+
+pub(super) struct Files {
+    pub disk: Arc<dyn Disk>,
+    /// Files are opened and removed under this lock, so that it never holds one whose name is gone.
+    open: Mutex<LruCache<SegmentRef, Arc<dyn File>>>,
+    syncs: metrics::Counter,
+}
+
+pub(super) fn log_path(segment: SegmentRef) -> String {
+    format!("{DIRECTORY}/{}-{}-{}.log", segment.range, segment.id, segment.base)
+}
+
+pub(super) fn index_path(segment: SegmentRef) -> String {
+    format!("{DIRECTORY}/{}-{}-{}.index", segment.range, segment.id, segment.base)
+}
+
+/// The segment that a file of [`DIRECTORY`] belongs to, and the file's extension.
+pub(super) fn parse_name(name: &str) -> Option<(SegmentRef, &str)> {
+    let (stem, extension) = name.split_once('.')?;
+    let mut numbers = stem.splitn(3, '-').map(|number| number.parse().ok());
+    let (range, id, base) = (numbers.next()??, numbers.next()??, numbers.next()??);
+    Some((SegmentRef { range: RangeId(range), id: SegmentId(id), base: Offset(base) }, extension))
+}
+
+fn header(segment: SegmentRef) -> Vec<u8> {
+    FORMAT.wrap([segment.range.0, segment.id.0, segment.base.0].map(u64::to_le_bytes).as_flattened())
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl Files {
+    pub fn new(runtime: &Runtime, open_files: usize) -> Self {
+        let open = Mutex::new(LruCache::new(NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN)));
+        Self { disk: runtime.disk().clone(), open, syncs: runtime.counter("rangelog_disk_syncs_total") }
+    }
+
+    pub fn sync(&self, file: &dyn File) -> io::Result<()> {
+        self.syncs.increment(1);
+        file.sync()
+    }
+
+    pub fn sync_dir(&self, directory: &str) -> io::Result<()> {
+        self.syncs.increment(1);
+        self.disk.sync_dir(directory)
+    }
+
+    pub fn replace(&self, path: &str, bytes: &[u8]) -> io::Result<()> {
+        self.syncs.increment(2);
+        self.disk.replace(path, bytes)
+    }
+
+    /// Makes these copies' files durable, names and all. One that has been removed meanwhile is passed over.
+    pub async fn sync_copies(self: &Arc<Self>, runtime: &Runtime, copies: Vec<SegmentRef>) -> io::Result<()> {
+        let lanes = copies.chunks(copies.len().div_ceil(CONCURRENT_SYNCS).max(1)).map(|lane| async move {
+            for job in lane.chunks(SYNCS_PER_JOB) {
+                let (files, job) = (self.clone(), job.to_vec());
+                let sync = move |segment| files.open(segment)?.map_or(Ok(()), |file| files.sync(&*file));
+                runtime.blocking(move || job.into_iter().try_for_each(sync)).await?;
+            }
+            io::Result::Ok(())
+        });
+        try_join_all(lanes).await?;
+        let files = self.clone();
+        runtime.blocking(move || files.sync_dir(DIRECTORY)).await
+    }
+
+    /// The bytes of frames that a copy's file has room for, if there is a file.
+    pub fn len(&self, segment: SegmentRef) -> io::Result<Option<u64>> {
+        self.open(segment)?.map(|file| Ok(file.size()?.saturating_sub(HEADER_LEN))).transpose()
+    }
+
+    /// Up to `len` bytes from `position`: fewer, or none, where the file is short, missing or unreadable. An error says
+    /// nothing about the file, only that it could not be opened just now.
+    pub fn read(&self, segment: SegmentRef, position: u64, len: usize) -> io::Result<Bytes> {
+        let Some(file) = self.open(segment)? else { return Ok(Bytes::new()) };
+        let (at, mut bytes) = (HEADER_LEN + position, vec![0; len]);
+        let read = file.read_at(&mut bytes, at).or_else(|_| {
+            bytes.truncate(file.size()?.saturating_sub(at) as usize);
+            file.read_at(&mut bytes, at)
+        });
+        Ok(read.map_or(Bytes::new(), |()| bytes.into()))
+    }
+
+    /// Whether the file begins as it should. It is opened afresh, to notice if its name is gone.
+    pub fn has_header(&self, segment: SegmentRef) -> io::Result<bool> {
+        self.open.lock().pop(&segment);
+        let mut found = [0; HEADER_LEN as usize];
+        Ok(self.open(segment)?.is_some_and(|file| file.read_at(&mut found, 0).is_ok() && found[..] == header(segment)))
+    }
+
+    pub fn load_index(&self, segment: SegmentRef) -> Option<Index> {
+        Index::decode(segment, &self.disk.read_whole(&index_path(segment)).ok()??)
+    }
+
+    /// Makes the changes, without syncing. Returns the copies whose file had vanished from under them.
+    pub fn apply(&self, mut changes: Vec<(SegmentRef, Change)>) -> io::Result<Vec<SegmentRef>> {
+        changes.sort_by_key(|(segment, _)| *segment);
+        let (mut changes, mut vanished, mut gathered) = (changes.into_iter().peekable(), Vec::new(), Vec::new());
+        while let Some((segment, change)) = changes.next() {
+            match change {
+                Change::Write { position, bytes } => {
+                    let (file, created) = self.open_or_create(segment)?;
+                    vanished.extend((created && position > 0).then_some(segment));
+                    if position == 0 || created {
+                        file.write_at(&header(segment), 0)?;
+                    }
+                    if bytes.len() >= WRITE_BYTES {
+                        file.write_at(&bytes, HEADER_LEN + position)?;
+                        continue;
+                    }
+                    gathered.clear();
+                    gathered.put_slice(&bytes);
+                    while let Some((_, Change::Write { bytes, .. })) = changes.next_if(|(owner, next)| {
+                        let end = position + gathered.len() as u64;
+                        matches!(next, Change::Write { position, bytes }
+                            if *owner == segment && *position == end && gathered.len() + bytes.len() <= WRITE_BYTES)
+                    }) {
+                        gathered.put_slice(&bytes);
+                    }
+                    file.write_at(&gathered, HEADER_LEN + position)?;
+                }
+                Change::Truncate { position } => {
+                    self.open(segment)?.map_or(Ok(()), |file| file.resize(HEADER_LEN + position))?;
+                }
+                Change::SaveIndex(bytes) => {
+                    if let Err(error) = self.disk.create(&index_path(segment)).and_then(|file| file.write_at(&bytes, 0))
+                    {
+                        tracing::warn!(segment = %segment.id, %error, "cannot save an index; it will be rebuilt");
+                    }
+                }
+                Change::Remove => self.remove(segment)?,
+            }
+        }
+        Ok(vanished)
+    }
+
+    fn remove(&self, segment: SegmentRef) -> io::Result<()> {
+        unless_missing(self.disk.remove(&index_path(segment)))?;
+        // Freeing a large file's blocks is slow. While this handle lives, that waits until the lock is released.
+        let _handle = self.open(segment)?;
+        let mut open = self.open.lock();
+        open.pop(&segment);
+        unless_missing(self.disk.remove(&log_path(segment))).map(drop)
+    }
+
+    fn open(&self, segment: SegmentRef) -> io::Result<Option<Arc<dyn File>>> {
+        let mut open = self.open.lock();
+        unless_missing(open.try_get_or_insert(segment, || self.disk.open(&log_path(segment))).cloned())
+    }
+
+    fn open_or_create(&self, segment: SegmentRef) -> io::Result<(Arc<dyn File>, bool)> {
+        if let Some(file) = self.open(segment)? {
+            return Ok((file, false));
+        }
+        let file = self.disk.create(&log_path(segment))?;
+        self.open.lock().put(segment, file.clone());
+        Ok((file, true))
+    }
+}

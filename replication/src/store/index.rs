@@ -1,0 +1,97 @@
+//! A sparse index of one copy: by offset, by time, and of the frames that carry a producer table.
+//!
+//! It describes a prefix of the segment's stream, which never changes, so an old index is merely short. That is why
+//! index files are never synced: one that is missing, stale or damaged costs a scan of what it does not cover.
+
+use rangelog_protocol::{Offset, SegmentRef};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    copy::{Cursor, Run},
+    envelope::Format,
+};
+
+/// Every frame starts less than this many bytes after the start of its span.
+pub(super) const SPAN_BYTES: u64 = 32 << 10;
+
+const FORMAT: Format = Format { magic: *b"RLINDEX\0", version: 1 };
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Index {
+    segment: SegmentRef,
+    pub covered: Cursor,
+    spans: Vec<Span>,
+    tables: Vec<Offset>,
+    /// The position that its file covers.
+    #[serde(skip)]
+    pub saved: u64,
+    /// When it was last used, by the store's count of uses.
+    #[serde(skip)]
+    pub used: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Span {
+    from: Cursor,
+    max_timestamp: i64,
+}
+
+impl Index {
+    pub fn new(segment: SegmentRef) -> Self {
+        Self { segment, covered: Cursor::start(segment), spans: Vec::new(), tables: Vec::new(), saved: 0, used: 0 }
+    }
+
+    pub fn decode(segment: SegmentRef, file: &[u8]) -> Option<Self> {
+        let index = FORMAT.decode::<Self>(file).ok().filter(|index| index.segment == segment)?;
+        Some(Self { saved: index.covered.position, ..index })
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        FORMAT.encode(self)
+    }
+
+    pub fn memory(&self) -> usize {
+        size_of::<Self>() + self.spans.capacity() * size_of::<Span>() + self.tables.capacity() * size_of::<Offset>()
+    }
+
+    /// Takes in the frames of `run` that continue what is covered.
+    pub fn extend(&mut self, run: &Run) {
+        let mut at = run.from;
+        for frame in &run.frames {
+            if at == self.covered {
+                let max_timestamp = frame.batch.max_timestamp();
+                match self.spans.last_mut().filter(|span| at.position - span.from.position < SPAN_BYTES) {
+                    Some(span) => span.max_timestamp = span.max_timestamp.max(max_timestamp),
+                    None => self.spans.push(Span { from: at, max_timestamp }),
+                }
+                if !frame.table.is_empty() {
+                    self.tables.push(at.offset);
+                }
+                self.covered = at.after(frame);
+            }
+            at = at.after(frame);
+        }
+    }
+
+    /// The last known boundary at or before `offset`.
+    pub fn before(&self, offset: Offset) -> Cursor {
+        if offset >= self.covered.offset {
+            return self.covered;
+        }
+        self.spans.get(self.span_of(offset)).map_or(self.covered, |span| span.from)
+    }
+
+    /// The first offset from `from` on whose span has a record at or after `timestamp`.
+    pub fn first_candidate(&self, from: Offset, timestamp: i64) -> Option<Offset> {
+        let span = self.spans[self.span_of(from)..].iter().find(|span| span.max_timestamp >= timestamp)?;
+        Some(span.from.offset.max(from))
+    }
+
+    pub fn last_table(&self, end: Offset) -> Option<Offset> {
+        self.tables[..self.tables.partition_point(|&table| table < end)].last().copied()
+    }
+
+    fn span_of(&self, offset: Offset) -> usize {
+        self.spans.partition_point(|span| span.from.offset <= offset).saturating_sub(1)
+    }
+}

@@ -1,0 +1,232 @@
+//! The journal's format: a ring of rounds in one file, shared by all segments.
+//!
+//! ```text
+//! round:  header | directory | frames | zeros up to a multiple of 512 bytes
+//! stamp:  a header with no directory, in the sector after the last round. The next round overwrites it.
+//! header: checksum u32 | version u32 | generation u64 | position u64 | synced u64 | directory length u32 | frames length u32
+//! ```
+//!
+//! Positions only grow, and wrap onto the file; the generation is drawn at random at each start. Bytes of an earlier
+//! lap or run, or inside somebody's record, therefore never pass for a header. The checksum covers the header and the
+//! directory. Frames have their own, so damage to them is pinned to one copy.
+
+use std::{io, sync::Arc};
+
+use bytes::{Buf, BufMut, Bytes};
+use rangelog_protocol::{SegmentRef, checksum};
+use rangelog_runtime::disk::File;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    copy::{Cursor, Health},
+    files::Files,
+};
+
+pub(super) const PATH: &str = "journal";
+/// Rounds start on a multiple of this, so that none rewrites a sector that holds acknowledged bytes.
+pub(super) const SECTOR: u64 = 512;
+pub(super) const HEADER_LEN: usize = 40;
+/// No entry takes more of the directory.
+pub(super) const MAX_ENTRY_LEN: usize = 84;
+
+const VERSION: u32 = 1;
+/// A sync is several times quicker over blocks that have been written before, so on its first lap the journal is
+/// filled with zeros this far ahead of small rounds. Filling all of it at once would hold up the start.
+const FILL_AHEAD: u64 = 1 << 20;
+
+/// One change to one copy. The order of the variants is part of the format. The fourth is reserved for frames that
+/// were written straight to their segment file, and synced there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Entry {
+    /// The round carries the frames between two boundaries: an append, or a patch over damage.
+    Write {
+        segment: SegmentRef,
+        from: Cursor,
+        to: Cursor,
+        max_timestamp: i64,
+    },
+    /// The copy refuses its primary, and this is what is known against it.
+    Fence {
+        segment: SegmentRef,
+        health: Health,
+        damage: Option<Cursor>,
+    },
+    Delete {
+        segment: SegmentRef,
+    },
+}
+
+impl Entry {
+    pub fn frames_len(&self) -> usize {
+        match self {
+            Self::Write { from, to, .. } => (to.position - from.position) as usize,
+            Self::Fence { .. } | Self::Delete { .. } => 0,
+        }
+    }
+}
+
+/// One run's use of the journal file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Ring {
+    pub generation: u64,
+    pub capacity: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    pub position: u64,
+    /// Everything before this position was known to be synced when the header was written.
+    pub synced: u64,
+    pub directory_len: usize,
+    pub frames_len: usize,
+}
+
+impl Header {
+    pub fn is_stamp(&self) -> bool {
+        self.directory_len == 0
+    }
+
+    /// Where the next header is.
+    pub fn end(&self) -> u64 {
+        self.position + round_len(self.directory_len + self.frames_len)
+    }
+}
+
+/// The room taken by a round with `contents` bytes of directory and frames, without its stamp.
+pub(super) fn round_len(contents: usize) -> u64 {
+    ((HEADER_LEN + contents) as u64).next_multiple_of(SECTOR)
+}
+
+/// A round as it is written, with its stamp.
+pub(super) struct Round {
+    pub header: Header,
+    pub bytes: Bytes,
+}
+
+impl Round {
+    /// The frames of all entries, in order.
+    pub fn frames(&self) -> Bytes {
+        self.bytes.slice(HEADER_LEN + self.header.directory_len..).split_to(self.header.frames_len)
+    }
+}
+
+impl Ring {
+    /// Rounds are synced one at a time, so everything before `position` is known to be.
+    pub fn round<'a>(&self, position: u64, entries: &[Entry], frames: impl Iterator<Item = &'a Bytes>) -> Round {
+        let directory = postcard::to_stdvec(entries).expect("plain data can be encoded");
+        let frames_len = entries.iter().map(Entry::frames_len).sum();
+        let header = Header { position, synced: position, directory_len: directory.len(), frames_len };
+        let len = (header.end() - position) as usize;
+        let mut out = Vec::with_capacity(len + HEADER_LEN);
+        self.put(&mut out, header, &directory);
+        frames.for_each(|frames| out.put_slice(frames));
+        out.resize(len, 0);
+        out.put_slice(&self.stamp(header.end(), position));
+        Round { header, bytes: out.into() }
+    }
+
+    pub fn stamp(&self, position: u64, synced: u64) -> Vec<u8> {
+        let mut out = Vec::with_capacity(HEADER_LEN);
+        self.put(&mut out, Header { position, synced, directory_len: 0, frames_len: 0 }, &[]);
+        out
+    }
+
+    fn put(&self, out: &mut Vec<u8>, header: Header, directory: &[u8]) {
+        out.put_u32_le(0);
+        out.put_u32_le(VERSION);
+        out.put_u64_le(self.generation);
+        out.put_u64_le(header.position);
+        out.put_u64_le(header.synced);
+        out.put_u32_le(header.directory_len as u32);
+        out.put_u32_le(header.frames_len as u32);
+        out.put_slice(directory);
+        let crc = checksum(&out[4..]);
+        (&mut out[..]).put_u32_le(crc);
+    }
+
+    /// The header in `bytes`, if they claim to be the one at `position`. Its checksum is yet to be verified.
+    pub fn claim(&self, position: u64, mut bytes: &[u8]) -> Option<Header> {
+        bytes.advance(4);
+        if (bytes.get_u32_le(), bytes.get_u64_le(), bytes.get_u64_le()) != (VERSION, self.generation, position) {
+            return None;
+        }
+        let synced = bytes.get_u64_le();
+        let (directory_len, frames_len) = (bytes.get_u32_le() as usize, bytes.get_u32_le() as usize);
+        Some(Header { position, synced, directory_len, frames_len })
+            .filter(|header| header.end() - position <= self.capacity)
+    }
+}
+
+/// The entries of a header and its directory, if they are intact.
+pub(super) fn entries(mut bytes: &[u8]) -> Option<Vec<Entry>> {
+    if bytes.get_u32_le() != checksum(bytes) {
+        return None;
+    }
+    match &bytes[HEADER_LEN - 4..] {
+        [] => Some(Vec::new()),
+        directory => postcard::from_bytes(directory).ok(),
+    }
+}
+
+/// The journal file, seen as an endless one.
+#[derive(Clone)]
+pub(super) struct Journal {
+    pub ring: Ring,
+    file: Arc<dyn File>,
+}
+
+impl Journal {
+    pub fn new(ring: Ring, file: Arc<dyn File>) -> Self {
+        Self { ring, file }
+    }
+
+    /// Durably begins a generation, with a stamp at position zero. An existing file is reused for its blocks.
+    pub fn begin(files: &Files, ring: Ring) -> io::Result<Self> {
+        let file = match files.disk.open(PATH) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => files.disk.create(PATH)?,
+            opened => opened?,
+        };
+        file.resize(ring.capacity)?;
+        let journal = Self { ring, file };
+        journal.write(0, &ring.stamp(0, 0))?;
+        journal.sync(files)?;
+        files.sync_dir("")?;
+        Ok(journal)
+    }
+
+    /// Fills the blocks after `round` if it has reached `filled`, and says how far they are filled now.
+    pub fn fill_ahead(&self, round: &Round, filled: u64) -> io::Result<u64> {
+        let end = round.header.position + round.bytes.len() as u64;
+        if end <= filled || end >= self.ring.capacity || round.bytes.len() as u64 > FILL_AHEAD / 4 {
+            return Ok(filled);
+        }
+        let len = FILL_AHEAD.min(self.ring.capacity - end);
+        self.file.write_at(&vec![0; len as usize], end)?;
+        Ok(end + len)
+    }
+
+    pub fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
+        let (at, before_wrap) = self.place(position, bytes.len());
+        let (first, second) = bytes.split_at(before_wrap);
+        self.file.write_at(first, at)?;
+        if second.is_empty() { Ok(()) } else { self.file.write_at(second, 0) }
+    }
+
+    pub fn read(&self, position: u64, len: usize) -> io::Result<Bytes> {
+        let mut bytes = vec![0; len];
+        let (at, before_wrap) = self.place(position, len);
+        let (first, second) = bytes.split_at_mut(before_wrap);
+        self.file.read_at(first, at)?;
+        self.file.read_at(second, 0)?;
+        Ok(bytes.into())
+    }
+
+    pub fn sync(&self, files: &Files) -> io::Result<()> {
+        files.sync(&*self.file)
+    }
+
+    fn place(&self, position: u64, len: usize) -> (u64, usize) {
+        let at = position % self.ring.capacity;
+        (at, len.min((self.ring.capacity - at) as usize))
+    }
+}

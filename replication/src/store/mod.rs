@@ -1,0 +1,339 @@
+//! This node's copies of segments.
+//!
+//! Promise: what the store has acknowledged it either still holds, or it says that it may not (R3, R4).
+//!
+//! Every change goes through one journal, where it is synced together with whatever else was waiting. From there it
+//! reaches the copy's own file in the background, and a catalog then records how far the files can be relied on.
+
+mod catalog;
+mod checkpoint;
+mod copy;
+mod envelope;
+mod files;
+mod index;
+mod journal;
+mod read;
+mod recovery;
+mod repair;
+mod replay;
+mod scrub;
+mod state;
+#[cfg(test)]
+pub(crate) mod tests;
+mod upkeep;
+mod writer;
+
+use std::{
+    io,
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, SegmentRef};
+use rangelog_runtime::{Runtime, Sabotage};
+use tokio::sync::{Notify, Semaphore, watch};
+
+pub(crate) use self::{
+    copy::{Cursor, Health, Record, Run},
+    repair::Need,
+};
+use self::{files::Files, state::State};
+pub use self::{scrub::Scrubber, upkeep::CopyStatus};
+
+const MIN_JOURNAL_BYTES: u64 = 8 << 10;
+const MAX_ROUND_BYTES: u64 = 8 << 20;
+/// Reads of files beyond this many wait their turn, which bounds their threads and their buffers.
+const CONCURRENT_FILE_READS: usize = 16;
+
+/// The store's limits. Any of them may change from one start to the next.
+#[derive(Clone, Debug)]
+pub struct StoreConfig {
+    /// The journal's size, which bounds the work of a restart. A batch must fit in half of it.
+    pub journal_bytes: u64,
+    /// How much of the journal may be waiting in memory for the segment files. Half as much stays there for readers.
+    pub memory_bytes: u64,
+    /// The memory for indexes. One that does not fit is loaded again when a read needs it.
+    pub index_bytes: usize,
+    /// How many segment files are kept open.
+    pub open_files: usize,
+    /// With less free than this, produces are refused; with less than half of it, so are frames from other nodes.
+    pub min_free_bytes: u64,
+    /// How often the free space is measured.
+    pub space_interval: Duration,
+    /// After this long without a write, the memory is given back. After five times as long, the journal is emptied.
+    pub quiet_period: Duration,
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        Self {
+            journal_bytes: 128 << 20,
+            memory_bytes: 32 << 20,
+            index_bytes: 16 << 20,
+            open_files: 256,
+            min_free_bytes: 512 << 20,
+            space_interval: Duration::from_secs(1),
+            quiet_period: Duration::from_secs(1),
+        }
+    }
+}
+
+impl StoreConfig {
+    /// Limits that suit a simulated disk, and are small enough for a test to reach. Batches may have up to 128 KiB.
+    pub fn small() -> Self {
+        Self {
+            journal_bytes: 256 << 10,
+            memory_bytes: 64 << 10,
+            index_bytes: 4 << 10,
+            open_files: 4,
+            min_free_bytes: 1 << 20,
+            ..Self::default()
+        }
+    }
+
+    fn capacity(&self) -> u64 {
+        self.journal_bytes.max(MIN_JOURNAL_BYTES).next_multiple_of(journal::SECTOR)
+    }
+
+    fn round_bytes(&self) -> usize {
+        (self.capacity() / 4).min(MAX_ROUND_BYTES) as usize
+    }
+}
+
+/// Frames from a segment's primary.
+#[derive(Clone, Debug)]
+pub struct Append {
+    /// The segment that they belong to.
+    pub segment: SegmentRef,
+    /// Where the copy must end for them to be taken.
+    pub at: Offset,
+    /// The encoded frames. There may be none, to ask for an acknowledgement of `at`.
+    pub frames: Bytes,
+}
+
+/// Why an append is not acknowledged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The copy ends here instead, counting appends that are not yet synced.
+    EndsAt(Offset),
+    /// The copy takes nothing more from its primary.
+    Fenced,
+    /// Anything else. Only after `OutcomeUnknown` may the frames have been stored.
+    Failed(Error),
+}
+
+/// This node's copies of segments. Clones share them.
+#[derive(Clone)]
+pub struct Store(Arc<Inner>);
+
+struct Inner {
+    runtime: Runtime,
+    config: StoreConfig,
+    files: Arc<Files>,
+    state: Mutex<State>,
+    progress: watch::Sender<Progress>,
+    queued: Notify,
+    changed: Notify,
+    wants_flush: Notify,
+    wants_checkpoint: Notify,
+    file_reads: Semaphore,
+    /// The memory of the indexes loaded since they were last trimmed.
+    index_growth: AtomicUsize,
+    stored_records: metrics::Counter,
+    repairs: metrics::Counter,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// How many entries have been synced.
+    synced: u64,
+    /// The journal position up to which the segment files have been written.
+    flushed: u64,
+    /// The journal position of the durable catalog.
+    checkpointed: u64,
+    /// Why nothing more will be acknowledged.
+    stopped: Option<String>,
+}
+
+impl Store {
+    /// Recovers what is on disk (R4) and syncs it. Changes nothing if it is in a newer format.
+    pub async fn open(runtime: &Runtime, config: StoreConfig) -> Result<Self> {
+        let files = Arc::new(Files::new(runtime, config.open_files));
+        let (catalog, journal) = recovery::recover(runtime, &files, config.capacity()).await?;
+        let (mut state, disk) = (State::new(catalog), runtime.disk().clone());
+        state.free_bytes = runtime.blocking(move || disk.space()).await.map_or(u64::MAX, |space| space.free);
+        let store = Arc::new(Inner {
+            runtime: runtime.clone(),
+            config,
+            files,
+            state: Mutex::new(state),
+            progress: watch::Sender::default(),
+            queued: Notify::new(),
+            changed: Notify::new(),
+            wants_flush: Notify::new(),
+            wants_checkpoint: Notify::new(),
+            file_reads: Semaphore::new(CONCURRENT_FILE_READS),
+            index_growth: AtomicUsize::new(0),
+            stored_records: runtime.counter("rangelog_stored_records_total"),
+            repairs: runtime.counter("rangelog_scrub_repairs_total"),
+        });
+        runtime.spawn("store", store.clone().work(journal));
+        Ok(Self(store))
+    }
+
+    /// Stores frames at the ends of copies (R3). A segment that is new here starts empty, at its base.
+    ///
+    /// They are queued before this returns, so calls keep their order and may be pipelined, and dropping the future
+    /// cancels nothing. Each append has its own outcome: the copy's new end, once everything below it is synced.
+    pub fn append(&self, appends: Vec<Append>) -> impl Future<Output = Vec<Result<Offset, Refusal>>> + Send + use<> {
+        // Verified before the lock is taken, and so before the frames' position is known.
+        let verify =
+            |append: &Append| Run::whole(append.segment, Cursor { position: 0, offset: append.at }, &append.frames);
+        let runs: Vec<Option<Run>> = appends.iter().map(verify).collect();
+        let mut outcomes = Vec::with_capacity(appends.len());
+        let synced = self.0.queue(|state| {
+            outcomes.extend(appends.iter().zip(runs).map(|(&Append { segment, at, .. }, run)| {
+                let from = state.admit(segment, at)?;
+                let run = run.ok_or_else(|| Refusal::Failed(not_frames(segment, at)))?;
+                let to = Cursor { position: from.position + run.to.position, offset: run.to.offset };
+                if from < to {
+                    self.0.write(state, segment, Run { from, to, ..run }, false).map_err(Refusal::Failed)?;
+                }
+                Ok(to.offset)
+            }));
+        });
+        let waits = outcomes.iter().any(Result::is_ok) && !self.0.runtime.sabotaged(Sabotage::AcknowledgeBeforeSync);
+        async move {
+            if waits && let Err(error) = synced.await {
+                outcomes.iter_mut().filter(|outcome| outcome.is_ok()).for_each(|outcome| {
+                    *outcome = Err(Refusal::Failed(error.clone()));
+                });
+            }
+            outcomes
+        }
+    }
+
+    /// Whether the copy refuses its primary: from the moment that a fence is asked for, and if it is sealed, doubtful
+    /// or unknown.
+    pub fn is_fenced(&self, segment: SegmentRef) -> bool {
+        self.0.state.lock().is_fenced(segment)
+    }
+
+    /// Fails with `DiskFull` while the disk is nearly full. Appends are still taken, down to a lower floor.
+    pub fn check_room(&self) -> Result<()> {
+        let free = self.0.state.lock().free_bytes;
+        if free < self.0.config.min_free_bytes { Err(self.0.disk_full(free)) } else { Ok(()) }
+    }
+}
+
+impl Inner {
+    /// Runs until the first write or sync fails. That one is never tried again, for the system may have dropped what
+    /// it could not write, and would report success (R4).
+    async fn work(self: Arc<Self>, journal: journal::Journal) {
+        /// Also tells those who wait when the task is dropped, as the node stops.
+        struct Stopping(Arc<Inner>, String);
+        impl Drop for Stopping {
+            fn drop(&mut self) {
+                self.0.progress.send_modify(|progress| progress.stopped = Some(std::mem::take(&mut self.1)));
+            }
+        }
+
+        let mut stopping = Stopping(self.clone(), "the node is stopping".to_owned());
+        let ring = journal.ring;
+        let ended: io::Result<_> = futures::future::try_join3(
+            writer::run(self.clone(), journal),
+            checkpoint::flush(self.clone()),
+            checkpoint::checkpoint(self.clone(), ring),
+        )
+        .await;
+        if let Err(error) = ended {
+            stopping.1 =
+                format!("writing to the disk failed: {error}; check the disk, and restart the node to recover");
+            tracing::error!("{}", stopping.1);
+            self.runtime.fail(stopping.1.clone());
+        }
+    }
+
+    /// Makes a change to the state. The future is ready once that, and all that was queued before it, is synced.
+    fn queue<F: FnOnce(&mut State)>(&self, change: F) -> Synced {
+        let mut state = self.state.lock();
+        let before = state.tickets;
+        change(&mut state);
+        let (ticket, changed) = (state.tickets, !state.changed.is_empty());
+        drop(state);
+        if ticket > before {
+            self.queued.notify_one();
+        }
+        if changed {
+            self.changed.notify_one();
+        }
+        let mut progress = self.progress.subscribe();
+        Box::pin(async move {
+            let progress = progress.wait_for(|progress| progress.synced >= ticket || progress.stopped.is_some()).await;
+            let stopped = progress.map_or(Some("the node has stopped".to_owned()), |progress| progress.stopped.clone());
+            stopped.map_or(Ok(()), |why| Err(ErrorKind::OutcomeUnknown.error(why)))
+        })
+    }
+
+    /// Queues frames if the limits allow it. A patch takes no more room on the disk.
+    fn write(&self, state: &mut State, segment: SegmentRef, run: Run, is_patch: bool) -> Result<()> {
+        let largest = self.config.capacity() as usize / 2;
+        if let Some(frame) = run.frames.iter().find(|frame| frame.encoded_len() > largest) {
+            let len = frame.encoded_len();
+            let why = format!("a batch of {len} bytes needs a journal of twice that size; give this node a larger one");
+            return Err(ErrorKind::RecordTooLarge.error(why));
+        }
+        if !is_patch && state.free_bytes < self.config.min_free_bytes / 2 + run.bytes.len() as u64 {
+            return Err(self.disk_full(state.free_bytes));
+        }
+        if state.is_overloaded() {
+            let why = format!("node {}'s disk is not keeping up; try again", self.runtime.label());
+            return Err(ErrorKind::Overloaded.error(why));
+        }
+        state.write(segment, run, self.config.round_bytes());
+        Ok(())
+    }
+
+    fn found_damage(&self, segment: SegmentRef, at: Cursor) {
+        let mut is_news = false;
+        drop(self.queue(|state| is_news = state.damage(segment, at)));
+        if is_news {
+            tracing::error!(file = files::log_path(segment), offset = %at.offset, "found damage; the copy will be repaired");
+        }
+    }
+
+    /// The journal positions that the segment files, and the catalog, have reached.
+    fn positions(&self) -> (u64, u64) {
+        let progress = self.progress.borrow();
+        (progress.flushed, progress.checkpointed)
+    }
+
+    /// Waits until the segment files have been written up to a position of the journal, or the store has stopped.
+    async fn flushed(&self, position: u64) {
+        if self.positions().0 < position {
+            self.wants_flush.notify_one();
+            self.reached(|progress| progress.flushed >= position).await;
+        }
+    }
+
+    async fn reached(&self, goal: impl Fn(&Progress) -> bool) {
+        _ = self.progress.subscribe().wait_for(|progress| goal(progress) || progress.stopped.is_some()).await;
+    }
+
+    fn disk_full(&self, free: u64) -> Error {
+        let (node, free, wanted) = (self.runtime.label(), free >> 20, self.config.min_free_bytes >> 20);
+        ErrorKind::DiskFull.error(format!(
+            "node {node} has {free} MiB of disk free, and stores new records only with {wanted} MiB; \
+             delete a topic, shorten its retention or add disk"
+        ))
+    }
+}
+
+type Synced = futures::future::BoxFuture<'static, Result<()>>;
+
+fn not_frames(segment: SegmentRef, at: Offset) -> Error {
+    ErrorKind::CorruptBatch
+        .error(format!("the bytes sent are not intact frames of segment {} from {at} on", segment.id))
+}

@@ -1,0 +1,246 @@
+//! Reads of the local copy.
+//!
+//! Invariant: every frame returned has just passed its checksum, is synced, and lies below the sealed end if there is
+//! one (R5). Damage is an error and marks the copy; it is never taken for the end.
+
+use std::{io, sync::atomic::Ordering};
+
+use bytes::{Buf, Bytes};
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result, SegmentRef,
+    frame::{self, Frame, FrameError},
+    topic::MAX_BATCH_BYTES,
+};
+
+use super::{
+    Store,
+    copy::{Cursor, Health, Run},
+    files::Files,
+    index::{Index, SPAN_BYTES},
+};
+
+/// No read returns more, unless its one frame is larger.
+const MAX_READ_BYTES: usize = 16 << 20;
+/// A frame that claims to be larger is damaged: no peer's message could have carried it.
+const MAX_FRAME_BYTES: usize = 2 * MAX_BATCH_BYTES;
+/// How much is read at a time to rebuild an index, or to verify a copy.
+pub(super) const SCAN_BYTES: usize = 1 << 20;
+/// An answer that is smaller gets a buffer of its own, so that it cannot keep a large one alive.
+const SHARE_FROM_BYTES: usize = 128 << 10;
+
+impl Store {
+    /// Verified, whole, synced frames of the local copy, from the one that contains `from`: only those that start
+    /// below `until`, up to `max_bytes` but at least one.
+    ///
+    /// It fails with `Damaged`, or with `Unavailable` if the copy does not reach `from`. The answer is never empty.
+    pub async fn read(&self, segment: SegmentRef, from: Offset, until: Offset, max_bytes: usize) -> Result<Bytes> {
+        Ok(self.read_run(segment, from, until, max_bytes).await?.bytes)
+    }
+
+    pub(crate) async fn read_run(&self, segment: SegmentRef, from: Offset, until: Offset, max: usize) -> Result<Run> {
+        if from < segment.base || from >= until {
+            let why = format!("{from}..{until} is no part of segment {}, which starts at {}", segment.id, segment.base);
+            return Err(ErrorKind::InvalidArgument.error(why));
+        }
+        let (until, max_bytes) = (until.min(self.reach(segment, from + 1)?), max.min(MAX_READ_BYTES));
+        let (mut at, mut past_damage) = (self.boundary_before(segment, from).await?, false);
+        loop {
+            let lead_in = if at.offset == from { 0 } else { SPAN_BYTES as usize };
+            let mut run = self.scan(segment, at, lead_in + max_bytes).await?;
+            if run.frames.is_empty() {
+                // A boundary that was guessed must never be recorded: a repair would write at it.
+                if !past_damage {
+                    self.0.found_damage(segment, at);
+                }
+                let next =
+                    self.step_over(segment, at).await?.filter(|next| at.offset < next.offset && next.offset <= from);
+                (at, past_damage) = (next.ok_or_else(|| damaged(segment, from))?, true);
+            } else if run.to.offset <= from {
+                at = run.to;
+            } else {
+                let scanned = run.bytes.len();
+                run.split_to(run.frames.partition_point(|frame| frame.batch.end_offset() <= from));
+                let run = run.split_to(run.fitting(max_bytes)).below(until);
+                if run.bytes.len() < SHARE_FROM_BYTES || run.bytes.len() < scanned / 2 {
+                    return Ok(Run::longest(segment, run.from, &Bytes::copy_from_slice(&run.bytes)));
+                }
+                return Ok(run);
+            }
+        }
+    }
+
+    /// The base offset of the last frame below `end` that carries a producer table.
+    pub(crate) async fn last_table(&self, segment: SegmentRef, end: Offset) -> Result<Offset> {
+        let end = self.0.state.lock().live(segment).and_then(|copy| copy.record.sealed).map_or(end, |e| e.min(end));
+        self.reach(segment, end)?;
+        self.with_index(segment, end, |index| index.last_table(end)).await?.ok_or_else(|| {
+            ErrorKind::InvalidArgument.error(format!("segment {} has no producer table below {end}", segment.id))
+        })
+    }
+
+    /// The base offset of the first batch in `from..until` with a record at or after `timestamp`.
+    pub(crate) async fn seek_time(
+        &self,
+        segment: SegmentRef,
+        from: Offset,
+        until: Offset,
+        timestamp: i64,
+    ) -> Result<Option<Offset>> {
+        let mut from = from.max(segment.base);
+        while from < until {
+            self.reach(segment, until)?;
+            let candidate = self.with_index(segment, until, |index| index.first_candidate(from, timestamp)).await?;
+            let Some(candidate) = candidate.filter(|&candidate| candidate < until) else { break };
+            let run = self.read_run(segment, candidate, until, SPAN_BYTES as usize).await?;
+            if let Some(frame) = run.frames.iter().find(|frame| frame.batch.max_timestamp() >= timestamp) {
+                return Ok(Some(frame.batch.base_offset()));
+            }
+            from = run.to.offset;
+        }
+        Ok(None)
+    }
+
+    /// Where the copy's live records end, provided that this is not before `needed`.
+    fn reach(&self, segment: SegmentRef, needed: Offset) -> Result<Offset> {
+        let record = self.0.state.lock().live(segment).ok_or_else(|| absent(segment))?.record;
+        let end = record.sealed.map_or(record.end.offset, |sealed| sealed.min(record.end.offset));
+        if end >= needed {
+            Ok(end)
+        } else if record.health == Health::Unknown && record.sealed.is_some_and(|sealed| sealed >= needed) {
+            Err(damaged(segment, end))
+        } else {
+            Err(ErrorKind::Unavailable.error(format!("this copy of segment {} ends at {end}", segment.id)))
+        }
+    }
+
+    /// A boundary at or shortly before the frame that holds `offset`.
+    pub(super) async fn boundary_before(&self, segment: SegmentRef, offset: Offset) -> Result<Cursor> {
+        if offset == segment.base {
+            return Ok(Cursor::start(segment));
+        }
+        if let Some(recent) = self.0.state.lock().live(segment).and_then(|copy| copy.recent_before(offset)) {
+            return Ok(recent);
+        }
+        match self.with_index(segment, offset, |index| index.before(offset)).await {
+            // The index stops at the damage, and the reader may be able to step over it.
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                self.with_index(segment, segment.base, |index| index.before(offset)).await
+            }
+            found => found,
+        }
+    }
+
+    /// Asks a question of the index, once it covers everything below `end`.
+    async fn with_index<T>(&self, segment: SegmentRef, end: Offset, ask: impl FnOnce(&Index) -> T) -> Result<T> {
+        // The index is built here and then handed over, so that a full cache cannot take it away half-done.
+        let loaded = match self.0.state.lock().index(segment) {
+            Some(index) if index.covered.offset >= end => return Ok(ask(index)),
+            partial => partial.cloned(),
+        };
+        let mut index = match loaded {
+            Some(index) => index,
+            None => {
+                let (_turn, files) = (self.0.file_reads.acquire().await, self.0.files.clone());
+                self.0.runtime.blocking(move || files.load_index(segment)).await.unwrap_or_else(|| Index::new(segment))
+            }
+        };
+        let mut outcome = Ok(());
+        while index.covered.offset < end && outcome.is_ok() {
+            outcome = self.verify(segment, index.covered, SCAN_BYTES).await.map(|run| index.extend(&run));
+        }
+        let answer = outcome.map(|()| ask(&index));
+        self.keep_index(segment, index);
+        answer
+    }
+
+    fn keep_index(&self, segment: SegmentRef, index: Index) {
+        let (limit, memory) = (self.0.config.index_bytes, index.memory());
+        let mut state = self.0.state.lock();
+        if let Some(copy) = state.live(segment)
+            && copy.index.as_ref().is_none_or(|kept| kept.covered < index.covered)
+        {
+            copy.index = Some(Box::new(index));
+        }
+        state.index(segment);
+        if self.0.index_growth.fetch_add(memory, Ordering::Relaxed) + memory > limit / 2 {
+            self.0.index_growth.store(0, Ordering::Relaxed);
+            state.trim_indexes(limit);
+        }
+    }
+
+    /// As `scan` from a true boundary, but a bad first frame marks the copy and is an error.
+    pub(super) async fn verify(&self, segment: SegmentRef, at: Cursor, wanted: usize) -> Result<Run> {
+        let run = self.scan(segment, at, wanted).await?;
+        if run.frames.is_empty() {
+            self.0.found_damage(segment, at);
+            return Err(damaged(segment, at.offset));
+        }
+        Ok(run)
+    }
+
+    /// About `wanted` bytes of good frames from `at`. There are none only if the first is bad.
+    pub(super) async fn scan(&self, segment: SegmentRef, at: Cursor, wanted: usize) -> Result<Run> {
+        let (file_end, recent) = {
+            let mut state = self.0.state.lock();
+            let copy = state.live(segment).ok_or_else(|| absent(segment))?;
+            let in_memory = at.position >= copy.file_end();
+            (copy.file_end(), in_memory.then(|| copy.recent_from(at.position, wanted)))
+        };
+        match recent.as_deref() {
+            Some([only]) => Ok(Run::about(segment, at, only, wanted)),
+            Some(parts) => Ok(Run::longest(segment, at, &parts.concat().into())),
+            None => self.with_files(move |files| read_frames(files, segment, at, wanted, file_end)).await,
+        }
+    }
+
+    /// Guesses the boundary after the bad frame at `at`, from the lengths that it claims.
+    async fn step_over(&self, segment: SegmentRef, at: Cursor) -> Result<Option<Cursor>> {
+        self.with_files(move |files| {
+            let lengths = |position| {
+                let mut header = files.read(segment, position, frame::HEADER_LEN)?;
+                let mut field = || header.try_get_u32_le().map(u64::from).ok();
+                io::Result::Ok(
+                    field().and(field()).zip(field()).map(|(table, batch)| (frame::HEADER_LEN as u64 + table, batch)),
+                )
+            };
+            let Some((lead, batch)) = lengths(at.position)? else { return Ok(None) };
+            let position = at.position + lead + batch;
+            let Some((lead, _)) = lengths(position)? else { return Ok(None) };
+            let base = files.read(segment, position + lead, size_of::<u64>())?.try_get_u64();
+            Ok(base.ok().map(|base| Cursor { position, offset: Offset(base) }))
+        })
+        .await
+    }
+
+    pub(super) async fn with_files<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (_turn, files) = (self.0.file_reads.acquire().await, self.0.files.clone());
+        let outcome = self.0.runtime.blocking(move || read(&files)).await;
+        outcome.map_err(|error| ErrorKind::Unavailable.error(format!("cannot open a segment file: {error}")))
+    }
+}
+
+/// About `wanted` bytes of the good frames that the file has between `at` and position `end`, and the whole of the
+/// first frame however large it is.
+pub(super) fn read_frames(files: &Files, segment: SegmentRef, at: Cursor, wanted: usize, end: u64) -> io::Result<Run> {
+    let available = (end - at.position) as usize;
+    let mut bytes = files.read(segment, at.position, wanted.max(frame::HEADER_LEN).min(available))?;
+    let run = Run::longest(segment, at, &bytes);
+    if run.frames.is_empty()
+        && let Err(FrameError::Incomplete { needed }) = Frame::take(&mut bytes, segment.id)
+        && needed <= available.min(MAX_FRAME_BYTES)
+    {
+        return Ok(Run::longest(segment, at, &files.read(segment, at.position, needed)?));
+    }
+    Ok(run)
+}
+
+pub(super) fn absent(segment: SegmentRef) -> Error {
+    ErrorKind::Unavailable.error(format!("this node has no copy of segment {}", segment.id))
+}
+
+fn damaged(segment: SegmentRef, offset: Offset) -> Error {
+    ErrorKind::Damaged.error(format!("this copy of segment {} is damaged at offset {offset}", segment.id))
+}

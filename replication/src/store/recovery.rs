@@ -1,0 +1,251 @@
+//! Brings the store from whatever is on disk to an empty journal and a catalog that is true (R4).
+//!
+//! All that is kept of the journal is written to the segment files again and synced, even if it seems to be there:
+//! after a failed sync, the page cache shows bytes that the disk does not hold. Until the new catalog is durable
+//! neither the old one nor the journal is touched, so recovery can be cut short any number of times.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use rangelog_protocol::{Error, ErrorKind, Result, SegmentRef};
+use rangelog_runtime::{Runtime, Sabotage};
+
+use super::{
+    catalog::{self, Catalog, Suspicion},
+    copy::{Cursor, Health, Record, Run},
+    envelope::Unreadable,
+    files::{self, Change, Files},
+    journal::{self, Entry, Journal, Ring},
+    read::read_frames,
+    replay::{Piece, Replay},
+};
+
+/// How much replayed data is gathered before it is written.
+const BATCH_BYTES: usize = 8 << 20;
+
+pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64) -> Result<(Catalog, Journal)> {
+    let recovery = Recovery {
+        runtime: runtime.clone(),
+        files: files.clone(),
+        copies: BTreeMap::new(),
+        suspicion: Suspicion::default(),
+        changes: Vec::new(),
+        written: BTreeSet::new(),
+    };
+    let (mut catalog, written) = runtime.blocking(|| recovery.run()).await?;
+    files.sync_copies(runtime, written).await.map_err(cannot)?;
+
+    let (files, ring) = (files.clone(), Ring { generation: runtime.random(), capacity });
+    let begin = move || {
+        catalog.save(&files)?;
+        let journal = Journal::begin(&files, ring)?;
+        catalog.replay = Some((ring, 0));
+        catalog.save(&files)?;
+        Ok((catalog, journal))
+    };
+    runtime.blocking(begin).await.map_err(cannot)
+}
+
+fn cannot(error: io::Error) -> Error {
+    if error.kind() == io::ErrorKind::StorageFull {
+        return ErrorKind::DiskFull
+            .error("the disk is too full to recover the stored data; free some space and restart");
+    }
+    ErrorKind::Unavailable.error(format!("cannot recover the stored data: {error}; check the disk and restart"))
+}
+
+struct Recovery {
+    runtime: Runtime,
+    files: Arc<Files>,
+    copies: BTreeMap<SegmentRef, Record>,
+    suspicion: Suspicion,
+    changes: Vec<(SegmentRef, Change)>,
+    written: BTreeSet<SegmentRef>,
+}
+
+impl Recovery {
+    fn run(mut self) -> Result<(Catalog, Vec<SegmentRef>)> {
+        let catalog = match self.files.disk.read_whole(catalog::PATH).map_err(cannot)?.as_deref().map(Catalog::decode) {
+            Some(Err(Unreadable::Newer(version))) => {
+                return Err(ErrorKind::InvalidArgument.error(format!(
+                    "the data directory is in storage format {version}, and this release reads up to {}; \
+                     run the newer release that wrote it",
+                    catalog::FORMAT.version
+                )));
+            }
+            decoded => decoded.and_then(Result::ok),
+        };
+        self.restore(catalog).map_err(cannot)?;
+
+        let count = |health| self.copies.values().filter(|copy| copy.health == health).count();
+        let (doubtful, unknown) = (count(Health::Doubtful), count(Health::Unknown));
+        if doubtful + unknown > 0 {
+            tracing::warn!(doubtful, unknown, "some copies may lack data; they will be repaired from other replicas");
+        }
+        let catalog = Catalog { replay: None, suspicion: self.suspicion, copies: self.copies.into_values().collect() };
+        Ok((catalog, self.written.into_iter().collect()))
+    }
+
+    fn restore(&mut self, catalog: Option<Catalog>) -> io::Result<()> {
+        let disk = self.files.disk.clone();
+        disk.create_dir(files::DIRECTORY)?;
+        self.files.sync_dir("")?;
+        let names = disk.list(files::DIRECTORY)?;
+        let named = || names.iter().filter_map(|name| files::parse_name(name));
+        let logs: BTreeSet<SegmentRef> =
+            named().filter(|(_, kind)| *kind == "log").map(|(segment, _)| segment).collect();
+
+        let lost = match catalog {
+            Some(catalog) => {
+                self.suspicion = catalog.suspicion;
+                self.copies = catalog.copies.into_iter().map(|copy| (copy.segment, copy)).collect();
+                self.check_files(&logs)?;
+                catalog.replay.map_or(Ok(Health::Sound), |(ring, start)| self.replay(ring, start))?
+            }
+            // The first catalog is durable before there is a journal, so this directory is new.
+            None if logs.is_empty() && !disk.list("")?.iter().any(|name| name == journal::PATH) => Health::Sound,
+            None => {
+                tracing::error!("the catalog is missing or damaged; reading every segment file to make a new one");
+                Health::Unknown
+            }
+        };
+
+        let strays: BTreeSet<SegmentRef> =
+            named().map(|(segment, _)| segment).filter(|segment| !self.copies.contains_key(segment)).collect();
+        for segment in strays {
+            // Unless its record may be among what was lost, this is a deletion that did not finish.
+            if lost == Health::Sound {
+                self.changes.push((segment, Change::Remove));
+            } else {
+                self.adopt(segment)?;
+            }
+        }
+        if lost != Health::Sound {
+            self.suspicion.raise(lost);
+            self.copies.values_mut().filter(|copy| copy.sealed.is_none()).for_each(|copy| copy.fence(lost));
+        }
+        self.write_out()
+    }
+
+    /// Looks for missing files, and for short ones among the copies that a fence may ask about.
+    fn check_files(&mut self, logs: &BTreeSet<SegmentRef>) -> io::Result<()> {
+        for copy in self.copies.values_mut().filter(|copy| copy.end.position > 0) {
+            if !logs.contains(&copy.segment)
+                || (copy.sealed.is_none() && self.files.len(copy.segment)? < Some(copy.end.position))
+            {
+                copy.damage_at(Cursor::start(copy.segment));
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the journal. Returns what its gaps make of every copy, heard of or not.
+    fn replay(&mut self, ring: Ring, start: u64) -> io::Result<Health> {
+        let file = match self.files.disk.open(journal::PATH) {
+            Ok(file) if file.size()? >= ring.capacity => file,
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {
+                tracing::error!("the journal is missing or cut short");
+                return Ok(Health::Unknown);
+            }
+        };
+        let (mut replay, mut lost, mut gathered) = (Replay::new(Journal::new(ring, file), start)?, Health::Sound, 0);
+        while let Some(piece) = replay.next()? {
+            match piece {
+                Piece::Gap(health) => {
+                    tracing::warn!(?health, "a part of the journal is unreadable");
+                    lost = lost.max(if health == Health::Doubtful { self.after_a_cut() } else { health });
+                }
+                Piece::Round { entries, mut frames, synced } => {
+                    gathered += frames.len();
+                    for entry in entries {
+                        self.apply(entry, frames.split_to(entry.frames_len()), synced)?;
+                    }
+                }
+            }
+            if gathered >= BATCH_BYTES {
+                gathered = 0;
+                self.write_out()?;
+            }
+        }
+        Ok(lost)
+    }
+
+    fn apply(&mut self, entry: Entry, mut bytes: Bytes, synced: bool) -> io::Result<()> {
+        match entry {
+            Entry::Write { segment, from, to, max_timestamp } => {
+                let is_intact = |bytes: &Bytes| Run::longest(segment, from, bytes).to == to;
+                let mut intact = is_intact(&bytes);
+                if !intact {
+                    let flushed = self.files.read(segment, from.position, bytes.len())?;
+                    if is_intact(&flushed) {
+                        (bytes, intact) = (flushed, true);
+                    }
+                }
+                let cut = self.after_a_cut();
+                let copy = self.copy(segment);
+                if !synced && (!intact || from > copy.end) {
+                    if cut != Health::Sound {
+                        copy.fence(cut);
+                    }
+                    return Ok(());
+                }
+                copy.write(from, to, max_timestamp);
+                if !intact {
+                    // The bytes are stored all the same, for the sake of the good frames among them.
+                    copy.damage_at(Run::longest(segment, from, &bytes).to);
+                }
+                self.changes.push((segment, Change::Write { position: from.position, bytes }));
+                self.written.insert(segment);
+            }
+            Entry::Fence { segment, health, damage } => {
+                let copy = self.copy(segment);
+                copy.fence(health);
+                if let Some(at) = damage.filter(|&at| at < copy.end) {
+                    copy.damage_at(at);
+                }
+            }
+            Entry::Delete { segment } => {
+                self.copies.remove(&segment);
+                self.changes.push((segment, Change::Remove));
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the good frames of a file that nothing accounts for: they may be the last of their kind.
+    fn adopt(&mut self, segment: SegmentRef) -> io::Result<()> {
+        self.write_out()?;
+        let Some(len) = self.files.len(segment)? else { return Ok(()) };
+        let mut copy = Record::empty(segment);
+        copy.fence(Health::Unknown);
+        while copy.end.position < len {
+            let run = read_frames(&self.files, segment, copy.end, BATCH_BYTES, len)?;
+            if run.frames.is_empty() {
+                break;
+            }
+            copy.write(run.from, run.to, run.max_timestamp());
+            self.files.apply(vec![(segment, Change::Write { position: run.from.position, bytes: run.bytes })])?;
+        }
+        self.copies.insert(segment, copy);
+        self.written.insert(segment);
+        Ok(())
+    }
+
+    fn after_a_cut(&self) -> Health {
+        if self.runtime.sabotaged(Sabotage::CutTailCountsAsSound) { Health::Sound } else { Health::Doubtful }
+    }
+
+    fn copy(&mut self, segment: SegmentRef) -> &mut Record {
+        self.copies.entry(segment).or_insert_with(|| Record::empty(segment))
+    }
+
+    /// A file that has vanished is known about already, from the catalog or from the gap before its next write.
+    fn write_out(&mut self) -> io::Result<()> {
+        self.files.apply(std::mem::take(&mut self.changes)).map(drop)
+    }
+}

@@ -1,0 +1,147 @@
+//! Fencing a copy, and making it whole below an end.
+//!
+//! Invariant: nothing here loses a good byte. Frames from another replica go after the copy's end, or over damage with
+//! the very bytes that belong there, and the only cut is to an end that Raft has committed (R5). Each step is decided
+//! and queued under one lock, so any number of callers may work on a copy at once, and stop at any point.
+
+use bytes::Bytes;
+use rangelog_protocol::{ErrorKind, Offset, Result, SegmentRef};
+use rangelog_runtime::Sabotage;
+
+use super::{
+    Store,
+    copy::{Cursor, Health, Record, Run},
+    read::{SCAN_BYTES, absent},
+};
+
+/// What stands between a copy and being whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    Nothing,
+    /// This many bytes were verified, and there is more to look at.
+    Time(usize),
+    /// The frames from this boundary on, from another replica.
+    Frames(Cursor),
+}
+
+impl Store {
+    /// Durably refuses these segments' primaries, and reports on each copy once its writes in flight are synced.
+    pub(crate) fn fence(&self, segments: Vec<SegmentRef>) -> impl Future<Output = Result<Vec<Record>>> + Send + use<> {
+        let forgetful = self.0.runtime.sabotaged(Sabotage::NoFenceOnEmptyReplica);
+        let synced = self.0.queue(|state| {
+            for &segment in &segments {
+                if !forgetful || state.copies.contains_key(&segment) {
+                    state.fence(segment);
+                }
+            }
+        });
+        let store = self.0.clone();
+        async move {
+            synced.await?;
+            // One that has been deleted meanwhile is closed, and nothing can be said for it.
+            let health = if forgetful { Health::Sound } else { Health::Unknown };
+            let gone = |segment| Record { health, ..Record::empty(segment) };
+            let mut copies = Vec::new();
+            let synced = store.queue(|state| {
+                copies.extend(segments.iter().map(|&segment| state.live(segment).map_or(gone(segment), |c| c.record)));
+            });
+            // Damage may have been found since, and what is reported must still be so after a crash.
+            if copies.iter().any(|copy| copy.damage.is_some()) {
+                synced.await?;
+            }
+            Ok(copies)
+        }
+    }
+
+    /// Takes the next step that a fenced copy can take by itself towards holding everything below `end`.
+    pub(crate) async fn need(&self, segment: SegmentRef, end: Offset) -> Result<Need> {
+        let (record, queued) =
+            self.0.state.lock().live(segment).map(|copy| (copy.record, copy.queued)).ok_or_else(|| absent(segment))?;
+        if queued != record.end {
+            return self.0.queue(|_| ()).await.map(|()| Need::Time(0));
+        }
+        if let Some(sealed) = record.sealed.filter(|&sealed| sealed < end) {
+            return Err(ErrorKind::Conflict.error(format!("segment {} has been sealed at {sealed}", segment.id)));
+        }
+        match record.damage {
+            Some(at) if at.offset < end => {
+                let run = self.scan(segment, at, SCAN_BYTES).await?.below(end);
+                if run.frames.is_empty() {
+                    return Ok(Need::Frames(at));
+                }
+                self.cleared(segment, &run);
+                Ok(Need::Time(run.bytes.len()))
+            }
+            _ if record.end.offset < end => Ok(Need::Frames(record.end)),
+            _ if record.sealed == Some(end) && !record.is_final() => self.trim(segment, record, end).await,
+            _ => Ok(Need::Nothing),
+        }
+    }
+
+    /// Stores frames that [`Need::Frames`] asked for, unless somebody else has been quicker.
+    pub(crate) async fn supply(&self, segment: SegmentRef, at: Cursor, frames: &Bytes) -> Result<()> {
+        let run = Run::whole(segment, at, frames).ok_or_else(|| super::not_frames(segment, at.offset))?;
+        let (mut outcome, mut patches) = (Ok(()), false);
+        let synced = self.0.queue(|state| {
+            let Some(copy) = state.live(segment) else { return };
+            patches = copy.record.damage == Some(at);
+            let limit = if patches { Some(copy.record.end.offset) } else { None };
+            let run = limit.into_iter().chain(copy.record.sealed).fold(run, Run::below);
+            if (patches || copy.queued == at) && !run.frames.is_empty() {
+                outcome = self.0.write(state, segment, run, patches);
+            }
+        });
+        outcome?;
+        synced.await?;
+        if patches {
+            // The damage stays on record until the patch has been read back from the file.
+            let head = self.0.state.lock().head;
+            self.0.flushed(head).await;
+            let run = self.verify(segment, at, frames.len()).await?;
+            self.cleared(segment, &run);
+        }
+        Ok(())
+    }
+
+    /// Moves the mark of damage past frames that have been read back and found good.
+    fn cleared(&self, segment: SegmentRef, run: &Run) {
+        if let Some(copy) = self.0.state.lock().live(segment)
+            && copy.record.damage == Some(run.from)
+        {
+            copy.record.damage = Some(run.to).filter(|&next| next < copy.record.end);
+        }
+    }
+
+    /// Cuts a copy that is good up to the sealed `end` to just that.
+    async fn trim(&self, segment: SegmentRef, record: Record, end: Offset) -> Result<Need> {
+        let mut at = record.intact();
+        if at.offset > end {
+            at = self.boundary_before(segment, end).await?;
+        }
+        while at.offset < end {
+            match self.verify(segment, at, SCAN_BYTES).await {
+                Err(error) if error.kind() == ErrorKind::Damaged => return Ok(Need::Time(0)),
+                run => at = run?.below(end).to,
+            }
+        }
+        if at.offset != end {
+            return Err(
+                ErrorKind::Internal.error(format!("segment {} was sealed inside a batch, at {end}", segment.id))
+            );
+        }
+        let mut state = self.0.state.lock();
+        let Some(copy) = state.live(segment).filter(|copy| copy.record == record && copy.queued == record.end) else {
+            return Ok(Need::Time(0));
+        };
+        copy.has_dead_bytes |= at < record.end;
+        copy.queued = at;
+        copy.record = Record { end: at, damage: None, health: Health::Sound, ..record };
+        if record.health == Health::Unknown {
+            tracing::info!(segment = %segment.id, "repaired a damaged copy");
+            self.0.repairs.increment(1);
+        }
+        // Queues nothing, but ends the writer's rest, so that a checkpoint follows.
+        self.0.queued.notify_one();
+        Ok(Need::Nothing)
+    }
+}

@@ -1,0 +1,73 @@
+//! Finds damage before a reader does, by walking round all the stored frames a little at a time.
+
+use bytes::Bytes;
+use rangelog_protocol::{Result, SegmentRef};
+
+use super::{
+    Store,
+    copy::{Cursor, Run},
+    read::SCAN_BYTES,
+};
+
+/// What looking at a copy is reckoned to cost at least, so that a step over many small ones is bounded too.
+const VISIT_BYTES: u64 = 16 << 10;
+
+/// A walk over the segment files. What it finds shows in [`Store::changes`].
+pub struct Scrubber {
+    store: Store,
+    finished: Option<SegmentRef>,
+    current: Option<(SegmentRef, Cursor)>,
+    scrubbed: metrics::Counter,
+}
+
+impl Scrubber {
+    /// Starts at a random copy, so that a node that restarts often still gets round to all of them.
+    pub fn new(store: &Store) -> Self {
+        let finished = {
+            let state = store.0.state.lock();
+            state.copies.keys().nth(store.0.runtime.random() as usize % (state.copies.len() + 1)).copied()
+        };
+        let scrubbed = store.0.runtime.counter("rangelog_scrub_bytes_total");
+        Self { store: store.clone(), finished, current: None, scrubbed }
+    }
+
+    /// Verifies about `budget` more bytes, or up to the end of the last copy if that comes first.
+    pub async fn step(&mut self, mut budget: u64) {
+        while budget > 0 {
+            let next = || self.store.segments_after(self.finished, 1).pop().map(|next| (next, Cursor::start(next)));
+            let Some((segment, at)) = self.current.take().or_else(next) else {
+                self.finished = None;
+                return;
+            };
+            // Damage has been noted by the read, and a copy that is gone needs nothing.
+            let reached = self.verify(segment, at, budget).await.ok().flatten();
+            let verified = reached.map_or(0, |reached| reached.position - at.position);
+            self.scrubbed.increment(verified);
+            budget = budget.saturating_sub(verified.max(VISIT_BYTES));
+            (self.finished, self.current) = (Some(segment), reached.map(|reached| (segment, reached)));
+        }
+    }
+
+    /// Verifies some frames from `at`. `None` if the file has no more, or is waiting for repair anyway.
+    async fn verify(&self, segment: SegmentRef, at: Cursor, budget: u64) -> Result<Option<Cursor>> {
+        let store = &self.store;
+        if store
+            .0
+            .state
+            .lock()
+            .live(segment)
+            .is_none_or(|copy| at.position >= copy.file_end().min(copy.record.intact().position))
+        {
+            return Ok(None);
+        }
+        if at.position == 0 && !store.with_files(move |files| files.has_header(segment)).await? {
+            // Writing no frames at the start writes the header. If the whole file is gone, the read below says so.
+            drop(store.0.queue(|state| {
+                if state.live(segment).is_some() {
+                    state.write(segment, Run::longest(segment, at, &Bytes::new()), SCAN_BYTES);
+                }
+            }));
+        }
+        Ok(Some(store.verify(segment, at, SCAN_BYTES.min(budget as usize)).await?.to))
+    }
+}

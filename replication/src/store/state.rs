@@ -1,0 +1,253 @@
+//! All that the store keeps in memory, and the decisions that it makes there. Nothing here waits or touches a file.
+//!
+//! A change is decided when it is queued, and shows in a copy's end once its round is synced. A fence shows at once.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use bytes::Bytes;
+use rangelog_protocol::{ErrorKind, Offset, SegmentRef};
+
+use super::{
+    Refusal,
+    catalog::{Catalog, Suspicion},
+    copy::{Chunk, Cursor, Health, LocalCopy, Record, Run},
+    files::Change,
+    index::Index,
+    journal::{self, Entry, Round},
+};
+
+/// Past this many bytes waiting for the journal, frames are refused.
+const MAX_QUEUED_BYTES: usize = 64 << 20;
+
+pub(super) struct Queued {
+    pub entry: Entry,
+    pub frames: Bytes,
+}
+
+impl Queued {
+    fn cost(&self) -> usize {
+        journal::MAX_ENTRY_LEN + self.frames.len()
+    }
+}
+
+/// A synced round whose buffer is kept alive by the chunks of these copies.
+struct Held {
+    start: u64,
+    end: u64,
+    copies: Vec<SegmentRef>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub copies: BTreeMap<SegmentRef, LocalCopy>,
+    pub suspicion: Suspicion,
+    queue: VecDeque<Queued>,
+    queued_bytes: usize,
+    /// How many entries have ever been queued. An entry is synced once that many have been.
+    pub tickets: u64,
+    /// Where the last synced round ends in the journal.
+    pub head: u64,
+    /// What is synced in the journal, and yet to be done to the files.
+    pub backlog: Vec<(SegmentRef, Change)>,
+    /// The copies written to since the last checkpoint began.
+    pub dirty: BTreeSet<SegmentRef>,
+    held: VecDeque<Held>,
+    /// The free space last measured, less what has been taken in since.
+    pub free_bytes: u64,
+    /// The copies that have been created, fenced or found damaged since the custodian last asked.
+    pub changed: BTreeSet<SegmentRef>,
+    index_uses: u64,
+}
+
+impl State {
+    pub fn new(catalog: Catalog) -> Self {
+        let copies = catalog.copies.into_iter().map(|record| (record.segment, LocalCopy::new(record))).collect();
+        Self { copies, suspicion: catalog.suspicion, ..Self::default() }
+    }
+
+    /// The copy, unless there is none or it is being deleted.
+    pub fn live(&mut self, segment: SegmentRef) -> Option<&mut LocalCopy> {
+        self.copies.get_mut(&segment).filter(|copy| !copy.doomed)
+    }
+
+    /// The copy, which is made if there is none. It inherits any suspicion.
+    pub fn copy(&mut self, segment: SegmentRef) -> &mut LocalCopy {
+        self.copies.entry(segment).or_insert_with(|| {
+            self.changed.insert(segment);
+            let record = Record { health: self.suspicion.of(segment.id), ..Record::empty(segment) };
+            LocalCopy { index: Some(Box::new(Index::new(segment))), ..LocalCopy::new(record) }
+        })
+    }
+
+    pub fn is_fenced(&self, segment: SegmentRef) -> bool {
+        match self.copies.get(&segment) {
+            Some(copy) => copy.record.fenced || copy.doomed,
+            None => self.suspicion.of(segment.id) != Health::Sound,
+        }
+    }
+
+    /// The boundary at which a primary's append at `at` would go (R3).
+    pub fn admit(&self, segment: SegmentRef, at: Offset) -> Result<Cursor, Refusal> {
+        let copy = self.copies.get(&segment);
+        if copy.is_none() && self.suspicion.is_unbounded() {
+            // The segment may be a new one, so the refusal is not for good.
+            let why = "this node's journal was damaged, and it has yet to learn which segments that may concern";
+            return Err(Refusal::Failed(ErrorKind::Unavailable.error(why)));
+        }
+        if self.is_fenced(segment) {
+            return Err(Refusal::Fenced);
+        }
+        let end = copy.map_or(Cursor::start(segment), |copy| copy.queued);
+        if at == end.offset { Ok(end) } else { Err(Refusal::EndsAt(end.offset)) }
+    }
+
+    pub fn is_overloaded(&self) -> bool {
+        self.queued_bytes >= MAX_QUEUED_BYTES
+    }
+
+    /// Queues frames that start at or before the copy's end, in entries of about `max_bytes`.
+    pub fn write(&mut self, segment: SegmentRef, mut run: Run, max_bytes: usize) {
+        let uses = self.index_uses;
+        let copy = self.copy(segment);
+        assert!(run.from <= copy.queued, "{:?} would leave a hole after {:?}", run.from, copy.queued);
+        let added = run.to.position.saturating_sub(copy.queued.position);
+        copy.queued = copy.queued.max(run.to);
+        if let Some(index) = &mut copy.index {
+            index.extend(&run);
+            index.used = uses;
+        }
+        self.free_bytes = self.free_bytes.saturating_sub(added);
+        while run.bytes.len() > max_bytes && run.frames.len() > 1 {
+            let front = run.split_to(run.fitting(max_bytes));
+            self.push_write(segment, front);
+        }
+        self.push_write(segment, run);
+    }
+
+    fn push_write(&mut self, segment: SegmentRef, run: Run) {
+        self.push(Entry::Write { segment, from: run.from, to: run.to, max_timestamp: run.max_timestamp() }, run.bytes);
+    }
+
+    /// Refuses the primary from now on, and queues whatever makes that durable.
+    pub fn fence(&mut self, segment: SegmentRef) {
+        let copy = self.copy(segment);
+        if !copy.record.fenced && !copy.doomed {
+            copy.record.fenced = true;
+            self.push_fence(segment);
+        }
+    }
+
+    /// Notes that the frame at `at` is bad. Returns whether that is news.
+    pub fn damage(&mut self, segment: SegmentRef, at: Cursor) -> bool {
+        // The reader may have been overtaken by a truncation or a deletion.
+        if self.live(segment).is_none_or(|copy| at >= copy.record.intact()) {
+            return false;
+        }
+        self.copy(segment).record.damage_at(at);
+        self.push_fence(segment);
+        true
+    }
+
+    fn push_fence(&mut self, segment: SegmentRef) {
+        let Record { health, damage, .. } = self.copy(segment).record;
+        self.changed.insert(segment);
+        self.push(Entry::Fence { segment, health, damage }, Bytes::new());
+    }
+
+    pub fn delete(&mut self, segment: SegmentRef) {
+        if let Some(copy) = self.live(segment) {
+            copy.doomed = true;
+            self.push(Entry::Delete { segment }, Bytes::new());
+        }
+    }
+
+    fn push(&mut self, entry: Entry, frames: Bytes) {
+        let queued = Queued { entry, frames };
+        self.queued_bytes += queued.cost();
+        self.tickets += 1;
+        self.queue.push_back(queued);
+    }
+
+    /// Takes the oldest entries that fit in `max_bytes`, and at least one. Also says how much room they may need.
+    pub fn take_round(&mut self, max_bytes: usize) -> (Vec<Queued>, u64) {
+        let (mut round, mut bytes) = (Vec::new(), 0);
+        while let Some(next) = self.queue.pop_front_if(|next| bytes == 0 || bytes + next.cost() <= max_bytes) {
+            bytes += next.cost();
+            round.push(next);
+        }
+        self.queued_bytes -= bytes;
+        (round, journal::round_len(bytes + journal::MAX_ENTRY_LEN) + journal::SECTOR)
+    }
+
+    /// Applies a round that has been synced. Returns how many records it added, and whether it holds anything but
+    /// appends for the files: a patch or a deletion, which should not wait for company.
+    pub fn apply(&mut self, entries: &[Entry], round: &Round) -> (u64, bool) {
+        let (mut frames, mut records, mut urgent) = (round.frames(), 0, false);
+        let mut held = Held { start: self.head, end: round.header.end(), copies: Vec::new() };
+        for entry in entries {
+            match *entry {
+                Entry::Write { segment, from, to, max_timestamp } => {
+                    let bytes = frames.split_to(entry.frames_len());
+                    let copy = self.copies.get_mut(&segment).expect("a copy outlives its queued writes");
+                    if from == copy.record.end && from < to && to <= copy.queued {
+                        copy.record.write(from, to, max_timestamp);
+                        records += to.offset.0 - from.offset.0;
+                        copy.recent.push_back(Chunk { round: held.end, from, bytes: bytes.clone() });
+                        held.copies.push(segment);
+                    } else {
+                        urgent = true;
+                    }
+                    self.dirty.insert(segment);
+                    self.backlog.push((segment, Change::Write { position: from.position, bytes }));
+                }
+                Entry::Fence { .. } => {}
+                Entry::Delete { segment } => {
+                    self.copies.remove(&segment);
+                    self.dirty.remove(&segment);
+                    self.changed.insert(segment);
+                    self.backlog.push((segment, Change::Remove));
+                    urgent = true;
+                }
+            }
+        }
+        self.head = held.end;
+        self.held.push_back(held);
+        (records, urgent)
+    }
+
+    /// Lets go of the oldest rounds until at most `keep_bytes` are held, but of none that ends after `flushed`.
+    pub fn evict(&mut self, flushed: u64, keep_bytes: u64) {
+        while let Some(held) = self.held.pop_front_if(|held| held.end <= flushed && self.head - held.start > keep_bytes)
+        {
+            for segment in held.copies {
+                if let Some(copy) = self.copies.get_mut(&segment) {
+                    copy.recent.pop_front_if(|chunk| chunk.round <= held.end);
+                    if copy.recent.len() * 4 < copy.recent.capacity() {
+                        copy.recent.shrink_to(copy.recent.len() * 2);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The copy's index, if it is in memory.
+    pub fn index(&mut self, segment: SegmentRef) -> Option<&mut Index> {
+        self.index_uses += 1;
+        let index = self.copies.get_mut(&segment)?.index.as_mut()?;
+        index.used = self.index_uses;
+        Some(index)
+    }
+
+    /// Drops the indexes that have gone unused longest, until the rest fit in `max_bytes`.
+    pub fn trim_indexes(&mut self, max_bytes: usize) {
+        let mut loaded: Vec<_> = self.copies.values_mut().map(|copy| &mut copy.index).filter(|i| i.is_some()).collect();
+        loaded.sort_by_key(|index| index.as_ref().map(|index| std::cmp::Reverse(index.used)));
+        let mut bytes = 0;
+        for index in loaded.into_iter().skip(1) {
+            bytes += index.as_ref().map_or(0, |index| index.memory());
+            if bytes > max_bytes {
+                *index = None;
+            }
+        }
+    }
+}

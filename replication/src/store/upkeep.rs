@@ -1,0 +1,76 @@
+//! What the custodian sees of the store, and the changes that only committed metadata can justify.
+
+use std::{collections::BTreeSet, ops::Bound};
+
+use rangelog_protocol::{Offset, SegmentId, SegmentRef};
+
+use super::{Store, copy::Health};
+
+/// How a local copy stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyStatus {
+    /// Everything below this is synced, and has no known damage.
+    pub intact_end: Offset,
+    /// The size of that part.
+    pub intact_bytes: u64,
+    /// It takes no more appends from its primary.
+    pub fenced: bool,
+    /// It has been told of its segment's sealed end, holds everything below it, and nothing more.
+    pub is_final: bool,
+}
+
+impl Store {
+    /// `None` if this node has neither a copy of the segment nor a fence on it.
+    pub fn status(&self, segment: SegmentRef) -> Option<CopyStatus> {
+        let record = self.0.state.lock().live(segment)?.record;
+        let intact = record.intact();
+        let (fenced, is_final) = (record.fenced, record.is_final());
+        Some(CopyStatus { intact_end: intact.offset, intact_bytes: intact.position, fenced, is_final })
+    }
+
+    /// The next `limit` segments that have a status, in order.
+    pub fn segments_after(&self, after: Option<SegmentRef>, limit: usize) -> Vec<SegmentRef> {
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        self.0.state.lock().copies.range((start, Bound::Unbounded)).take(limit).map(|(&segment, _)| segment).collect()
+    }
+
+    /// Waits until copies have been created, fenced, found damaged or deleted, and names them. For one caller only.
+    pub async fn changes(&self) -> BTreeSet<SegmentRef> {
+        loop {
+            let changed = std::mem::take(&mut self.0.state.lock().changed);
+            if !changed.is_empty() {
+                return changed;
+            }
+            self.0.changed.notified().await;
+        }
+    }
+
+    /// Tells the copy, which is made if there is none, of the end that Raft has committed. Nothing past it is served
+    /// from now on (R5). A crash may undo this, so the caller repeats it until the status is final.
+    pub fn seal(&self, segment: SegmentRef, end: Offset) {
+        let mut state = self.0.state.lock();
+        let copy = state.copy(segment);
+        (copy.record.sealed, copy.record.fenced) = (Some(end), true);
+        // What a torn write may have taken is now known: whatever is missing below the end.
+        if copy.record.health == Health::Doubtful || copy.record.end.offset == segment.base {
+            copy.record.health = Health::Sound;
+        }
+    }
+
+    /// Deletes a copy and its fence. The caller has durable metadata that rules the copy out for ever (R7).
+    pub fn delete(&self, segment: SegmentRef) {
+        drop(self.0.queue(|state| state.delete(segment)));
+    }
+
+    /// Whether every segment that this node has no record of is suspect, for want of [`Store::bound_suspicion`].
+    pub fn suspects_everything(&self) -> bool {
+        self.0.state.lock().suspicion.is_unbounded()
+    }
+
+    /// Clears the segments from `next` on of suspicion. It must come from metadata that was refreshed since the
+    /// store was opened, so that none of them existed when the journal was damaged.
+    pub fn bound_suspicion(&self, next: SegmentId) {
+        self.0.state.lock().suspicion.bound(next);
+        self.0.wants_checkpoint.notify_one();
+    }
+}
