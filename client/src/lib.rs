@@ -1,1 +1,45 @@
 //! The Rust client for Rangelog.
+//!
+//! A [`Client`] knows the addresses of some nodes and fails over among them. It manages topics and nodes, and makes
+//! [`Producer`]s and [`Reader`]s. All of them need a Tokio runtime.
+//!
+//! ```no_run
+//! use rangelog_client::{Client, Record};
+//!
+//! # async fn example() -> rangelog_client::Result<()> {
+//! let client = Client::new(["127.0.0.1:7400", "127.0.0.1:7410"])?;
+//!
+//! let producer = client.producer("orders").open().await?;
+//! producer.send(Record::new("two coffees").key("table-4")).await?;
+//! producer.flush().await?;
+//!
+//! let mut reader = client.reader("orders").open().await?;
+//! while let Some(record) = reader.next().await? {
+//!     println!("{:?} at offset {}", record.value, record.offset);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! What can be retried safely is retried inside the client, until the timeout has passed without progress. Of the
+//! errors that come out, only [`ErrorKind::OutcomeUnknown`] leaves open whether a request took effect.
+
+mod admin;
+mod client;
+mod connection;
+mod producer;
+mod reader;
+mod record;
+
+pub use admin::{
+    ClusterStatus, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport, SegmentDescription,
+    State, Topic, TopicDescription, TopicOptions,
+};
+pub use client::{Client, ClientBuilder};
+pub use producer::{Delivery, Producer, ProducerBuilder};
+pub use rangelog_protocol::{
+    Error, ErrorKind, Result,
+    batch::{Compression, Header},
+};
+pub use reader::{Reader, ReaderBuilder, Start};
+pub use record::{Position, Record, StoredRecord};

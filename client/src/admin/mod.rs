@@ -1,0 +1,114 @@
+//! Managing topics and nodes.
+
+mod types;
+
+use std::time::Duration;
+
+use rangelog_protocol::{ErrorKind, Result, api, topic::TopicSettings};
+pub use types::*;
+
+use crate::{Client, client::Called};
+
+/// One try of `method`, on the stub that `service` makes from a connection.
+macro_rules! attempt {
+    ($service:ident.$method:ident($request:expr)) => {
+        |connection: crate::connection::Connection| {
+            let request = $request.clone();
+            async move { connection.$service().$method(request).await }
+        }
+    };
+}
+pub(crate) use attempt;
+
+impl Client {
+    /// Creates a topic. Fails with [`ErrorKind::TopicExists`] if the name is taken.
+    pub async fn create_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
+        let TopicOptions { ranges, replicas, settings } = options.clone();
+        let request = api::CreateTopicRequest { topic: name.to_owned(), ranges, replicas, settings };
+        match self.change(attempt!(admin.create_topic(request))).await {
+            // The topic may be the work of a try whose answer was lost.
+            Called { result: Err(error), in_doubt: true } if error.kind() == ErrorKind::TopicExists => {
+                let topics = self.list_topics().await?;
+                topics.into_iter().find(|topic| topic.name == name && was_made_with(topic, &options)).ok_or(error)
+            }
+            called => called.result.map(Topic::from_api),
+        }
+    }
+
+    /// Every topic, by name.
+    pub async fn list_topics(&self) -> Result<Vec<Topic>> {
+        let response = self.query(Duration::ZERO, attempt!(admin.list_topics(api::ListTopicsRequest {}))).await?;
+        Ok(response.topics.into_iter().map(Topic::from_api).collect())
+    }
+
+    /// A topic with its ranges and their segments.
+    pub async fn describe_topic(&self, name: &str) -> Result<TopicDescription> {
+        let request = api::DescribeTopicRequest { topic: name.to_owned() };
+        self.query(Duration::ZERO, attempt!(admin.describe_topic(request))).await.map(TopicDescription::from_api)
+    }
+
+    /// Changes what `options` names. The number of ranges can only rise, and keys then go to other ranges than before.
+    pub async fn alter_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
+        let TopicOptions { ranges, replicas, settings } = options;
+        let request = api::AlterTopicRequest { topic: name.to_owned(), ranges, replicas, settings };
+        self.change(attempt!(admin.alter_topic(request))).await.result.map(Topic::from_api)
+    }
+
+    /// Deletes a topic and its records for good.
+    pub async fn delete_topic(&self, name: &str) -> Result<()> {
+        let request = api::DeleteTopicRequest { topic: name.to_owned() };
+        match self.change(attempt!(admin.delete_topic(request))).await {
+            Called { result: Err(error), in_doubt: true } if error.kind() == ErrorKind::UnknownTopic => Ok(()),
+            called => called.result.map(drop),
+        }
+    }
+
+    /// Where each range of a topic starts and ends. The ends are past every record acknowledged before the call.
+    pub async fn offsets(&self, topic: &str) -> Result<Vec<RangeOffsets>> {
+        let request = api::GetOffsetsRequest { topic: topic.to_owned(), range: None };
+        let response = self.query(Duration::ZERO, attempt!(log.get_offsets(request))).await?;
+        Ok(response.ranges.into_iter().map(RangeOffsets::from_api).collect())
+    }
+
+    /// Deletes a range's records below `start` for good, and returns where the range starts now.
+    pub async fn advance_start(&self, topic: &str, range: u32, start: u64) -> Result<u64> {
+        let request = api::AdvanceStartRequest { topic: topic.to_owned(), range, start };
+        Ok(self.change(attempt!(admin.advance_start(request))).await.result?.start)
+    }
+
+    /// The nodes and their health.
+    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
+        let attempt = attempt!(admin.get_cluster_status(api::GetClusterStatusRequest {}));
+        let mut status = self.query(Duration::ZERO, attempt).await?;
+        if status.leader.is_none() {
+            // The node that answered may be the one that is cut off.
+            let others = self.connections().iter().map(|to| tokio::time::timeout(SECOND_OPINION, attempt(to.clone())));
+            let mut answers = futures::future::join_all(others).await.into_iter().flatten().flatten();
+            status = answers.find(|answer| answer.get_ref().leader.is_some()).map_or(status, |led| led.into_inner());
+        }
+        Ok(ClusterStatus::from_api(status))
+    }
+
+    /// Starts moving everything off a node. It may be switched off once [`Client::cluster_status`] no longer lists it.
+    pub async fn decommission(&self, node: u32) -> Result<()> {
+        self.change(attempt!(admin.decommission(api::DecommissionRequest { node }))).await.result.map(drop)
+    }
+
+    /// The way out when a majority of the nodes, or of a range's copies, is gone for good.
+    pub async fn recover(&self, recovery: Recovery) -> Result<RecoveryReport> {
+        let called = self.slow_change(RECOVERY_TIME, attempt!(admin.recover(recovery.0))).await;
+        called.result.map(RecoveryReport::from_api)
+    }
+}
+
+/// How long the other nodes have to answer, when the first one knows of no leader.
+const SECOND_OPINION: Duration = Duration::from_millis(500);
+
+/// How long a node may work on a recovery before it counts as slow.
+const RECOVERY_TIME: Duration = Duration::from_secs(30);
+
+fn was_made_with(topic: &Topic, options: &TopicOptions) -> bool {
+    topic.ranges == options.ranges.unwrap_or(1)
+        && options.replicas.is_none_or(|replicas| replicas == topic.replicas)
+        && TopicSettings::from_overrides(&options.settings) == TopicSettings::from_overrides(&topic.settings)
+}

@@ -1,0 +1,101 @@
+//! The connection to one address. It opens on first use, reopens by itself, and fails soon after the node goes silent.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use hyper_util::rt::TokioIo;
+use rangelog_protocol::{
+    ErrorKind, Result,
+    api::{admin_client::AdminClient, log_client::LogClient},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
+use tonic::transport::{Channel, Endpoint};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A node that has been silent this long is pinged, and has as long again to answer.
+const PING_AFTER: Duration = Duration::from_secs(1);
+
+const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
+const FRAME_BYTES: u32 = 256 << 10;
+
+/// Above any read, and any description of a topic.
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
+
+pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// Opens a byte stream to `HOST:PORT`.
+pub(crate) type Connector = Arc<dyn Fn(String) -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>;
+
+pub(crate) fn tcp() -> Connector {
+    Arc::new(|address| {
+        Box::pin(async move {
+            let stream = TcpStream::connect(address).await?;
+            stream.set_nodelay(true)?;
+            Ok(Box::new(stream) as _)
+        })
+    })
+}
+
+#[derive(Clone)]
+pub(crate) struct Connection {
+    pub(crate) address: Arc<str>,
+    channel: Channel,
+}
+
+impl Connection {
+    pub(crate) fn new(address: &str, connector: Connector) -> Result<Self> {
+        let endpoint = endpoint(address)?
+            .http2_keep_alive_interval(PING_AFTER)
+            .keep_alive_timeout(PING_AFTER)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES);
+        let target = address.to_owned();
+        let channel = endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
+            let connecting = timeout(CONNECT_TIMEOUT, connector(target.clone()));
+            async move { connecting.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map(TokioIo::new) }
+        }));
+        Ok(Self { address: address.into(), channel })
+    }
+
+    pub(crate) fn log(&self) -> LogClient<Channel> {
+        LogClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn admin(&self) -> AdminClient<Channel> {
+        AdminClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+}
+
+fn endpoint(address: &str) -> Result<Endpoint> {
+    let is_host_and_port = |endpoint: &Endpoint| {
+        let uri = endpoint.uri();
+        uri.host().zip(uri.port()).is_some_and(|(host, port)| !host.is_empty() && format!("{host}:{port}") == address)
+    };
+    Endpoint::from_shared(format!("http://{address}")).ok().filter(is_host_and_port).ok_or_else(|| {
+        ErrorKind::InvalidArgument.error(format!("{address:?} is not an address; write HOST:PORT, like 127.0.0.1:7400"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port_and_nothing_else() {
+        for address in ["localhost:7400", "127.0.0.1:1", "[::1]:7400", "node_1:7400"] {
+            assert!(endpoint(address).is_ok(), "{address}");
+        }
+        for address in ["", "localhost", ":7400", "http://localhost:7400", "a:7400/b", "a:99999", "a b:1", "u@a:1"] {
+            assert!(endpoint(address).is_err(), "{address}");
+        }
+    }
+}

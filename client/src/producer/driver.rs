@@ -1,0 +1,224 @@
+//! The task behind a producer: it joins the outbox, the lanes and the links, and owns all of their I/O and timing.
+//!
+//! Invariant: the tries that a lane is waiting for all went over one link. Two links could overtake each other.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::poll_fn,
+    mem,
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use rangelog_protocol::{Error, ErrorKind, Offset, api, batch::Compression};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Shared,
+    lane::{Lane, not_stored},
+    link::{self, Link},
+    outbox::Ticket,
+};
+use crate::{Client, client::gave_up};
+
+/// How often deadlines are looked at, while anything is unsettled.
+const TICK: Duration = Duration::from_millis(20);
+
+/// How long a node may sit on a range's batches before another is tried.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+pub(super) struct Driver {
+    shared: Arc<Shared>,
+    routes: api::Routes,
+    links: Vec<Link>,
+    /// By range, with the link that each last used.
+    lanes: BTreeMap<u32, (Lane<Ticket>, usize)>,
+    /// Ranges whose lanes hold batches.
+    busy: BTreeSet<u32>,
+    /// Ranges whose lanes may have something to do.
+    stirred: Vec<u32>,
+    producer: i64,
+    compression: Compression,
+    timeout: Duration,
+}
+
+impl Driver {
+    pub(super) fn new(client: &Client, shared: Arc<Shared>, routes: api::Routes, compression: Compression) -> Self {
+        Self {
+            links: client.connections().iter().map(|to| Link::new(to.clone(), shared.topic.clone())).collect(),
+            shared,
+            routes,
+            lanes: BTreeMap::new(),
+            busy: BTreeSet::new(),
+            stirred: Vec::new(),
+            producer: (client.random() >> 1) as i64,
+            compression,
+            timeout: client.timeout(),
+        }
+    }
+
+    pub(super) async fn run(mut self) {
+        let shared = self.shared.clone();
+        let mut tick = pin!(sleep(TICK));
+        while !shared.outbox.lock().is_finished() {
+            let mut woken = pin!(shared.wake.notified());
+            poll_fn(|context| {
+                let mut acted = self.poll_links(context) | woken.as_mut().poll(context).is_ready();
+                if !self.busy.is_empty() && tick.as_mut().poll(context).is_ready() {
+                    let now = Instant::now();
+                    tick.as_mut().reset(now + TICK);
+                    self.check_deadlines(now);
+                    acted = true;
+                }
+                if acted { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+            self.advance_lanes(Instant::now());
+        }
+    }
+
+    /// Takes in all that the links have to say, and tells whether there was anything.
+    fn poll_links(&mut self, context: &mut Context<'_>) -> bool {
+        let mut acted = false;
+        for index in 0..self.links.len() {
+            while let Poll::Ready(response) = self.links[index].poll_response(context) {
+                acted = true;
+                match response {
+                    Ok(response) => self.on_response(index, response, Instant::now()),
+                    Err(error) => self.reopen(index, error),
+                }
+            }
+        }
+        acted
+    }
+
+    fn on_response(&mut self, link: usize, response: api::ProduceBatchesResponse, now: Instant) {
+        if let Some(routes) = response.routes {
+            if routes.cluster_id != self.routes.cluster_id {
+                let fault = format!("it is in cluster {}, not {}", routes.cluster_id, self.routes.cluster_id);
+                return self.reopen(link, ErrorKind::Unavailable.error(fault));
+            }
+            self.links[link].standing.node = Some(routes.node);
+            // A node that lags must not take back ranges that another has shown, or keys would move to and fro.
+            if (routes.topic_id, routes.primaries.len()) >= (self.routes.topic_id, self.routes.primaries.len()) {
+                self.shared.outbox.lock().follow(&routes);
+                self.routes = routes;
+            }
+            self.stirred.extend(&self.busy);
+        }
+        for result in response.results {
+            let (range, try_number) = ((result.request_id >> 32) as u32, result.request_id as u32);
+            let Some((lane, _)) = self.lanes.get_mut(&range) else { continue };
+            let outcome = result.error.map_or(Ok(Offset(result.offset)), |error| Err(Error::from(error)));
+            match &outcome {
+                Ok(_) => self.links[link].last_error = None,
+                Err(error) if error.kind().is_transient() => {
+                    if error.kind() != ErrorKind::Overloaded {
+                        self.links[link].shun(now);
+                    }
+                    self.links[link].blame(error.clone());
+                }
+                Err(_) => {}
+            }
+            if let Some(error) = lane.answer(try_number, outcome, now) {
+                self.fail_waiting(range, &error);
+            }
+            self.stirred.push(range);
+        }
+    }
+
+    fn reopen(&mut self, link: usize, cause: Error) {
+        self.links[link].reopen(cause);
+        for range in &self.busy {
+            let (lane, used) = self.lanes.get_mut(range).expect("a busy range has a lane");
+            if *used == link && lane.is_waiting_for_answers() {
+                lane.start_round();
+                self.stirred.push(*range);
+            }
+        }
+    }
+
+    fn check_deadlines(&mut self, now: Instant) {
+        let has_choice = self.links.iter().filter(|link| link.standing.open).count() > 1;
+        for range in Vec::from_iter(self.busy.iter().copied()) {
+            self.stirred.push(range);
+            let (lane, link) = self.lanes.get_mut(&range).expect("a busy range has a lane");
+            let link = *link;
+            if lane.stuck_for(now) >= self.timeout {
+                let error = gave_up(self.timeout, self.links.iter().filter_map(|link| link.last_error.clone()));
+                lane.fail(&error);
+                self.fail_waiting(range, &error);
+            } else if has_choice && lane.is_stalled(PATIENCE, now) {
+                lane.start_round();
+                self.links[link].shun(now);
+            } else {
+                continue;
+            }
+            // What the link still holds no longer counts against the buffer, so it must not be left to pile up.
+            if self.links[link].is_clogged() {
+                self.reopen(link, ErrorKind::Unavailable.error("the node has stopped reading"));
+            }
+        }
+    }
+
+    /// Fails the batches that wait behind a lane that has failed.
+    fn fail_waiting(&mut self, range: u32, cause: &Error) {
+        let mut outbox = self.shared.outbox.lock();
+        let settled = self.lanes.get_mut(&range).into_iter().flat_map(|(lane, _)| lane.take_settled());
+        let mut permits: usize = settled.map(|(ticket, outcome)| outbox.settle(ticket, outcome)).sum();
+        while let Some((_, ticket)) = outbox.take(range) {
+            permits += outbox.settle(ticket, Err(not_stored(cause)));
+        }
+        self.shared.room.add_permits(permits);
+    }
+
+    fn advance_lanes(&mut self, now: Instant) {
+        let mut ranges = mem::take(&mut self.stirred);
+        ranges.extend(self.shared.outbox.lock().take_fresh());
+        ranges.sort_unstable();
+        ranges.dedup();
+        ranges.drain(..).for_each(|range| self.advance(range, now));
+        self.stirred = ranges;
+        self.links.iter_mut().for_each(Link::flush);
+    }
+
+    /// Reports what the range's lane has settled, refills it, and sends what is due.
+    fn advance(&mut self, range: u32, now: Instant) {
+        let Shared { outbox, room, .. } = &*self.shared;
+        let home = self.producer as usize % self.links.len();
+        let (lane, used) = self.lanes.entry(range).or_insert_with(|| (Lane::new(self.producer, now), home));
+        for (ticket, outcome) in lane.take_settled() {
+            room.add_permits(outbox.lock().settle(ticket, outcome));
+        }
+
+        let primary = self.routes.primaries.get(range as usize).and_then(|&node| u32::try_from(node).ok());
+        let best = link::choose(self.links.iter().map(|link| link.standing), primary, *used, now);
+        if best != Some(*used) && lane.is_waiting_for_answers() {
+            return;
+        }
+        while lane.has_room() {
+            let Some((builder, ticket)) = outbox.lock().take(range) else { break };
+            lane.push(builder, self.compression, ticket, now);
+        }
+        if let Some(best) = best {
+            *used = best;
+            lane.send_due(now, |try_number, batch| {
+                let request_id = u64::from(range) << 32 | u64::from(try_number);
+                self.links[best].gather(api::RangeBatch { request_id, range, batch: batch.bytes().clone() });
+            });
+        }
+        if lane.is_idle() {
+            self.busy.remove(&range);
+        } else {
+            self.busy.insert(range);
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.shared.outbox.lock().abandon();
+    }
+}
