@@ -1,1 +1,5 @@
 //! Whole-cluster tests: processes, containers and simulation.
+
+pub mod checker;
+pub mod history;
+pub mod workload;
