@@ -164,7 +164,8 @@ impl Peers {
         Either::Right(async move { pending?.answer(deadline).await?.decode() })
     }
 
-    /// Calls whichever node listens at `address`, on a connection of its own. For finding a cluster.
+    /// Calls whichever node listens at `address`, on a connection of its own and whatever cluster it is in.
+    /// This is for finding a cluster, so the call itself must establish which one answers.
     pub async fn call_address<C: Call>(&self, address: &str, request: &C, timeout: Duration) -> Result<C::Reply> {
         let link = Arc::new(Link::default());
         let answer = link.send(C::METHOD, request)?.answer(Instant::now() + timeout);
@@ -202,7 +203,7 @@ impl Peers {
         let hello = Hello {
             oldest_version: wire::VERSION,
             newest_version: wire::VERSION,
-            cluster: self.cluster().map(|cluster| cluster.0),
+            cluster: callee.and(self.cluster()).map(|cluster| cluster.0),
             caller: self.me().0,
             callee: callee.map(|node| node.0),
             lane: lane as u32,

@@ -1,6 +1,7 @@
 //! The simulated world: turmoil's network and time, a disk that can lose power, and a clock that can jump.
 
 mod disk;
+mod loopback;
 
 use std::{
     io,
@@ -13,6 +14,7 @@ use std::{
 
 pub use disk::{Counts, SimDisk};
 use futures::future::BoxFuture;
+pub use loopback::Loopback;
 use parking_lot::Mutex;
 use rand::{SeedableRng, rngs::StdRng};
 use rangelog_protocol::NodeLabel;
