@@ -40,7 +40,9 @@ impl Network for Loopback {
     fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Stream>> {
         let (near, far) = tokio::io::duplex(BUFFER_BYTES);
         let accepted = self.0.lock().get(address).is_some_and(|backlog| backlog.try_send(Box::new(far)).is_ok());
-        Box::pin(async move { if accepted { Ok(Box::new(near) as _) } else { Err(io::ErrorKind::ConnectionRefused.into()) } })
+        Box::pin(async move {
+            if accepted { Ok(Box::new(near) as _) } else { Err(io::ErrorKind::ConnectionRefused.into()) }
+        })
     }
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {

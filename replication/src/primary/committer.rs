@@ -1,0 +1,44 @@
+//! Holds each sequenced request until the commit point has passed it.
+
+use std::collections::VecDeque;
+
+use rangelog_protocol::{Error, Mark, Offset};
+use tokio::time::Instant;
+
+use super::request::{Answer, Committed};
+
+pub(super) struct Waiter {
+    pub offset: Offset,
+    pub end: Offset,
+    pub duplicate: bool,
+    pub answer: Answer,
+}
+
+#[derive(Default)]
+pub(super) struct Committer {
+    /// In the order of their ends.
+    waiters: VecDeque<Waiter>,
+    /// Since when somebody has waited and nothing has been committed.
+    pub stalled_since: Option<Instant>,
+}
+
+impl Committer {
+    /// A duplicate takes its place beside the original, and so shares its outcome (R6).
+    pub fn wait(&mut self, waiter: Waiter, now: Instant) {
+        self.stalled_since.get_or_insert(now);
+        let place = self.waiters.partition_point(|earlier| earlier.end <= waiter.end);
+        self.waiters.insert(place, waiter);
+    }
+
+    pub fn answer_up_to(&mut self, mark: Mark, now: Instant) {
+        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.end <= mark.commit) {
+            waiter.answer.send(Ok(Committed { offset: waiter.offset, duplicate: waiter.duplicate, mark }));
+        }
+        self.stalled_since = (!self.waiters.is_empty()).then_some(now);
+    }
+
+    pub fn fail_all(&mut self, why: &Error) {
+        self.waiters.drain(..).for_each(|waiter| waiter.answer.send(Err(why.clone())));
+        self.stalled_since = None;
+    }
+}

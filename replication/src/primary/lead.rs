@@ -1,0 +1,181 @@
+//! One active segment, as its primary sees it: what may be appended, and when it must end.
+//!
+//! Invariant: once a lead has left [`Phase::Appending`] it never returns. A live seal needs no fence only because of
+//! this.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use bytes::BytesMut;
+use rangelog_protocol::{ErrorKind, Mark, NodeId, Offset, SegmentRef};
+use tokio::time::Instant;
+
+use super::{
+    committer::{Committer, Waiter},
+    producers::{ProducerTable, Verdict},
+    quorum::Quorum,
+    replicator::Feed,
+    request::{Committed, Request},
+    sequencer::{Extent, Sequencer},
+};
+
+/// The metadata's word that this run is the primary of a segment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assignment {
+    /// The active segment.
+    pub segment: SegmentRef,
+    /// Its replicas, this node among them.
+    pub replicas: Arc<[NodeId]>,
+    /// The range's last sealed segment, from which the producer table is rebuilt.
+    pub predecessor: Option<Predecessor>,
+    /// The segment rolls at this size.
+    pub max_bytes: u64,
+    /// The segment rolls this long after its first record.
+    pub max_age: Duration,
+    /// The segment is to be sealed now.
+    pub retiring: bool,
+}
+
+/// A sealed segment, and where to read it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Predecessor {
+    /// The segment.
+    pub segment: SegmentRef,
+    /// Its sealed end.
+    pub end: Offset,
+    /// The nodes that hold it, best first.
+    pub sources: Vec<NodeId>,
+}
+
+/// A segment that its primary has stopped for good, with everything committed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finished {
+    /// The segment.
+    pub segment: SegmentRef,
+    /// What it holds.
+    pub extent: Extent,
+    /// The replicas that have synced all of it: a majority at least.
+    pub holders: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Appending,
+    /// Stopped, and waiting for what was sequenced to be committed.
+    Draining,
+    /// Its own seal has been proposed.
+    Sealing,
+    /// Fenced, or without a majority. Only a full seal can tell where the segment ends.
+    Deposed(&'static str),
+}
+
+pub(super) struct Lead {
+    pub assignment: Assignment,
+    pub assigned: Instant,
+    pub phase: Phase,
+    pub sequencer: Sequencer,
+    pub quorum: Quorum,
+    pub committer: Committer,
+    /// One for each follower.
+    pub feeds: Vec<(NodeId, Feed)>,
+    /// Requests that wait for the producer table or for the next segment, oldest first.
+    pub parked: VecDeque<Request>,
+    pub rebuilding_table: bool,
+    pub awaits_rebuild: bool,
+    first_append: Option<Instant>,
+}
+
+impl Lead {
+    /// `earlier` is this node's lead of an earlier segment of the same range, whose producer table may still be good.
+    pub fn new(assignment: Assignment, me: NodeId, earlier: Option<&mut Lead>, now: Instant) -> Self {
+        let SegmentRef { id, base, .. } = assignment.segment;
+        let inherited = earlier.filter(|earlier| earlier.ends_where_starts(&assignment));
+        let producers = inherited.and_then(|earlier| earlier.sequencer.producers.take());
+        let followers = assignment.replicas.iter().filter(|&&replica| replica != me);
+        Self {
+            phase: Phase::Appending,
+            sequencer: Sequencer::new(id, base, producers),
+            quorum: Quorum::new(&assignment.replicas, base),
+            committer: Committer::default(),
+            feeds: followers.map(|&follower| (follower, Feed::At(base))).collect(),
+            parked: VecDeque::new(),
+            rebuilding_table: false,
+            awaits_rebuild: false,
+            first_append: None,
+            assigned: now,
+            assignment,
+        }
+    }
+
+    /// Whether all that this lead sequenced, and nothing else, comes before `next`. Equal offsets do not prove it:
+    /// this lead's tail may have died, and another primary have written as many records in its place.
+    fn ends_where_starts(&self, next: &Assignment) -> bool {
+        let sealed_as_written = |it: &Predecessor| it.segment == self.segment() && it.end == self.end();
+        self.end() == next.segment.base
+            && (self.first_append.is_none() || next.predecessor.as_ref().is_some_and(sealed_as_written))
+    }
+
+    pub fn segment(&self) -> SegmentRef {
+        self.assignment.segment
+    }
+
+    /// The offset after the last record sequenced.
+    pub fn end(&self) -> Offset {
+        self.sequencer.extent.end
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { segment: self.segment().id, commit: self.quorum.commit() }
+    }
+
+    pub fn feed(&mut self, follower: NodeId) -> Option<&mut Feed> {
+        self.feeds.iter_mut().find(|(node, _)| *node == follower).map(|(_, feed)| feed)
+    }
+
+    /// Sequences a request into `out`, answers it, or parks it. Whatever happens to it affects no other request.
+    pub fn admit(&mut self, request: Request, out: &mut BytesMut, now: Instant) {
+        if self.assignment.predecessor.is_none() {
+            self.sequencer.producers.get_or_insert_with(ProducerTable::default);
+        }
+        let is_open = self.phase == Phase::Appending && !self.is_due_to_roll(now);
+        if !is_open || self.sequencer.producers.is_none() || !self.parked.is_empty() {
+            return self.parked.push_back(request);
+        }
+        let Request { produce, answer, .. } = request;
+        let (offset, verdict) = match self.sequencer.sequence(&produce.batch, produce.numbering, out, now) {
+            Ok(sequenced) => sequenced,
+            Err(refusal) => return answer.send(Err(refusal)),
+        };
+        let (end, duplicate) = (offset + produce.batch.span().into(), verdict != Verdict::New);
+        if end <= self.quorum.commit() {
+            return answer.send(Ok(Committed { offset, duplicate, mark: self.mark() }));
+        }
+        self.first_append.get_or_insert(now);
+        self.committer.wait(Waiter { offset, end, duplicate, answer }, now);
+    }
+
+    pub fn is_due_to_roll(&self, now: Instant) -> bool {
+        self.assignment.retiring
+            || self.sequencer.extent.bytes >= self.assignment.max_bytes
+            || self.first_append.is_some_and(|first| now - first >= self.assignment.max_age)
+    }
+
+    /// The seal to propose, once the lead is draining and everything is committed.
+    pub fn finished(&self) -> Option<Finished> {
+        (self.phase == Phase::Draining && self.quorum.commit() == self.end()).then(|| Finished {
+            segment: self.segment(),
+            extent: self.sequencer.extent,
+            holders: self.quorum.holders(self.end()).collect(),
+        })
+    }
+
+    /// Gives up on what is not committed. A seal may yet keep it, so its producers are told that nobody knows.
+    pub fn depose(&mut self, why: &'static str) {
+        self.phase = Phase::Deposed(why);
+        let unknown = format!("the primary stopped before a majority had synced the batch, because {why}");
+        self.committer.fail_all(&ErrorKind::OutcomeUnknown.error(unknown));
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.phase == Phase::Appending && self.parked.is_empty() && self.committer.stalled_since.is_none()
+    }
+}

@@ -1,0 +1,173 @@
+//! The write path of every segment that this run is the primary of.
+//!
+//! Promise: a batch is answered with an offset only once a majority of its segment's replicas has synced it.
+
+mod accumulator;
+mod board;
+mod committer;
+mod lead;
+mod pipeline;
+mod producers;
+mod quorum;
+mod rebuild;
+mod replicator;
+mod request;
+mod sequencer;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use accumulator::AccumulateConfig;
+use futures::{FutureExt, future::BoxFuture};
+pub use lead::{Assignment, Finished, Predecessor};
+pub use producers::{BATCHES_REMEMBERED, Numbering};
+use rangelog_protocol::{
+    ErrorKind, Mark, NodeId, RangeId, Result, SegmentId, SegmentRef,
+    peer::{CommitPoints, ProbeRequest},
+};
+use rangelog_runtime::{Peers, Runtime, Sabotage};
+pub use request::{Committed, Produce};
+pub use sequencer::Extent;
+use tokio::{
+    sync::{Semaphore, mpsc, oneshot},
+    time::Instant,
+};
+
+use self::{
+    board::Board,
+    pipeline::{Command, Edges, Pipeline},
+    request::{Answer, Request},
+};
+use crate::{Replica, Store, follower, pump::Pumps};
+
+/// What unanswered requests may hold. Frontends slow their clients long before; this stops what they cannot see.
+const MAX_HELD_BYTES: usize = 128 << 20;
+/// What a request is charged beyond its batch, which also bounds how many there can be.
+const REQUEST_OVERHEAD: usize = 512;
+
+/// What the data plane needs of the control plane and of the frontend on its own node. No call may block.
+pub trait Control: Send + Sync + 'static {
+    /// Whether durably applied metadata says that `segment` will never take another append.
+    fn is_closed(&self, segment: SegmentRef) -> bool;
+
+    /// A commit point has moved.
+    fn committed(&self, range: RangeId, mark: Mark);
+
+    /// Proposes the seals of segments that this primary has finished.
+    fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>>;
+
+    /// Asks for these segments to be fenced and sealed. It is repeated until they are.
+    fn request_seal(&self, segments: Vec<SegmentRef>);
+}
+
+/// What a step in the metadata means for this run.
+#[derive(Clone, Debug, Default)]
+pub struct Assignments {
+    /// The ranges that changed, each with its assignment if this run is now its primary.
+    pub changes: Vec<(RangeId, Option<Assignment>)>,
+    /// The id that the next new segment will get.
+    pub next_segment: SegmentId,
+    /// Every member of the cluster.
+    pub members: Vec<NodeId>,
+}
+
+/// This node in its role as a primary. Clones are the same one.
+#[derive(Clone)]
+pub struct Primary(Arc<Inner>);
+
+struct Inner {
+    edges: Edges,
+    commands: mpsc::Sender<Command>,
+    room: Arc<Semaphore>,
+}
+
+impl Primary {
+    /// Starts the pipeline, and answers probes and other primaries' appends from now on.
+    pub fn start(
+        runtime: &Runtime,
+        peers: &Peers,
+        store: &Store,
+        replica: &Replica,
+        control: Arc<dyn Control>,
+        config: AccumulateConfig,
+    ) -> Self {
+        follower::serve(peers, store, &control);
+        let edges = Edges {
+            runtime: runtime.clone(),
+            peers: peers.clone(),
+            store: store.clone(),
+            replica: replica.clone(),
+            control,
+            board: Arc::new(Board::new(runtime, peers)),
+            pumps: Pumps::over(runtime, peers),
+        };
+        let (commands, inbox) = mpsc::channel(MAX_HELD_BYTES / REQUEST_OVERHEAD);
+        runtime.spawn("write pipeline", Pipeline::new(edges.clone(), config).run(inbox));
+
+        let primary = Self(Arc::new(Inner { edges, commands, room: Arc::new(Semaphore::new(MAX_HELD_BYTES)) }));
+        let probed = primary.clone();
+        peers.handle(move |caller, request| probed.clone().answer_probe(caller, request).map(Ok));
+        primary
+    }
+
+    /// Tells the primary what it leads. Calls must follow the metadata's order.
+    pub async fn assign(&self, assignments: Assignments) {
+        _ = self.0.commands.send(Command::Assign(assignments)).await;
+    }
+
+    /// Appends a batch. It is queued before this returns, so calls keep their order, and dropping the future
+    /// cancels nothing. Any error but `OutcomeUnknown` means that this call stored nothing.
+    pub fn append(&self, produce: Produce) -> impl Future<Output = Result<Committed>> + Send + use<> {
+        let (primary, range) = (self.clone(), produce.range);
+        let queued = self.enqueue(produce);
+        async move {
+            let stopping = |_| ErrorKind::OutcomeUnknown.error("the primary is stopping");
+            let (segment, outcome) = queued?;
+            match outcome.await.map_err(stopping)? {
+                // A primary that was replaced without knowing it has a stale table. Were its word taken, the producer
+                // would begin again under a new epoch, and store a second time what the successor already has.
+                Err(refusal) if matches!(refusal.kind(), ErrorKind::OutOfSequence | ErrorKind::UnknownProducer) => {
+                    let confirmed = primary.confirm([range].into_iter()).await;
+                    let is_current = confirmed.marks().any(|(_, mark)| mark.segment == segment);
+                    Err(if is_current { refusal } else { ErrorKind::Unavailable.error("the primary may have changed") })
+                }
+                outcome => outcome,
+            }
+        }
+    }
+
+    fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
+        self.0.edges.store.check_room()?;
+        let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
+        let charge = produce.batch.bytes().len() + REQUEST_OVERHEAD;
+        let room = self.0.room.clone().try_acquire_many_owned(charge as u32).map_err(|_| overloaded())?;
+        let ((reply, outcome), segment) = (oneshot::channel(), produce.segment);
+        let request = Request { produce, arrived: Instant::now(), answer: Answer { reply, _room: room } };
+        self.0.commands.try_send(Command::Produce(request)).map_err(|_| overloaded())?;
+        Ok((segment, outcome))
+    }
+
+    async fn answer_probe(self, caller: NodeId, request: ProbeRequest) -> CommitPoints {
+        let Edges { runtime, peers, board, pumps, .. } = &self.0.edges;
+        // Watched before the commit points are read, so that a commit in between is notified rather than missed.
+        if caller != peers.me() {
+            pumps.watch(caller, request.watch.into_iter().map(RangeId), |range| board.postings.contains_key(&range));
+        }
+        let ranges = request.ranges.into_iter().map(RangeId);
+        if request.confirm && !runtime.sabotaged(Sabotage::UnconfirmedProbe) {
+            self.confirm(ranges).await
+        } else {
+            board.glance(ranges)
+        }
+    }
+
+    async fn confirm(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
+        let (confirmed, fenced) = self.0.edges.board.confirm(ranges).await;
+        if !fenced.is_empty() {
+            // Only a hint: if the queue is full, the next append meets the same fences.
+            _ = self.0.commands.try_send(Command::Fenced(fenced));
+        }
+        confirmed
+    }
+}

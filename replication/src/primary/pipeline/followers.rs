@@ -1,0 +1,188 @@
+//! Carries rounds to followers, and catches up those that have missed some from the primary's own copy.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use rangelog_protocol::{
+    ErrorKind, NodeId, Offset, Result, SegmentRef, frame,
+    peer::{AppendRequest, SegmentAppend},
+};
+use tokio::time::Instant;
+
+use super::{Event, Pipeline, lead_of};
+use crate::{
+    Refusal, Store, follower,
+    primary::{lead::Phase, replicator::Feed},
+};
+
+const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
+/// What one turn of catching up covers.
+const CATCH_UP_RANGES: usize = 1024;
+const CATCH_UP_BYTES: usize = 2 << 20;
+
+/// The frames of a segment from `at` to `end`. With none, it asks a follower whether its copy ends there.
+#[derive(Clone)]
+pub(super) struct Stretch {
+    pub segment: SegmentRef,
+    pub at: Offset,
+    pub end: Offset,
+    pub frames: Bytes,
+}
+
+/// What is remembered of a call to a follower until it is answered.
+pub(super) struct Sent {
+    bytes: usize,
+    /// Each segment, and whether the append was only a question.
+    appends: Vec<(SegmentRef, bool)>,
+}
+
+impl Pipeline {
+    /// Sends each follower, in one message, the parts of the round that it is ready for.
+    pub(super) fn replicate(&mut self, round: &[Stretch], now: Instant) {
+        let mut messages: BTreeMap<NodeId, Vec<Stretch>> = BTreeMap::new();
+        for stretch in round {
+            let Some(lead) = lead_of(&mut self.leads, stretch.segment) else { continue };
+            for (follower, feed) in &mut lead.feeds {
+                let replicator = self.replicators.entry(*follower).or_default();
+                if *feed == Feed::At(stretch.at) && replicator.may_send(now) {
+                    *feed = Feed::At(stretch.end);
+                    messages.entry(*follower).or_default().push(stretch.clone());
+                } else {
+                    replicator.mark_lagging(stretch.segment.range);
+                }
+            }
+        }
+        messages.into_iter().for_each(|(follower, stretches)| self.send(follower, stretches));
+    }
+
+    fn send(&mut self, follower: NodeId, stretches: Vec<Stretch>) {
+        if stretches.is_empty() {
+            return;
+        }
+        let sent = Sent {
+            bytes: stretches.iter().map(|stretch| stretch.frames.len()).sum(),
+            appends: stretches.iter().map(|stretch| (stretch.segment, stretch.frames.is_empty())).collect(),
+        };
+        self.replicators.entry(follower).or_default().on_sent(sent.bytes);
+        let appends = stretches.into_iter();
+        let appends =
+            appends.map(|it| SegmentAppend { segment: Some(it.segment.into()), at: it.at.0, frames: it.frames });
+        let reply = self.edges.peers.call(follower, &AppendRequest { appends: appends.collect() }, APPEND_TIMEOUT);
+        self.events
+            .push(reply.map(move |reply| Event::Replicated(follower, sent, reply.map(follower::outcomes))).boxed());
+    }
+
+    pub(super) fn on_replicated(
+        &mut self,
+        follower: NodeId,
+        sent: Sent,
+        outcomes: Result<Vec<Result<Offset, Refusal>>>,
+        now: Instant,
+    ) {
+        let mut outcomes = outcomes.inspect_err(|error| tracing::debug!(%follower, %error, "an append failed")).ok();
+        let mut outcomes = outcomes.iter_mut().flat_map(|outcomes| outcomes.drain(..));
+        let mut failed = false;
+        for (segment, asked) in sent.appends {
+            let outcome = outcomes.next();
+            failed |= matches!(outcome, None | Some(Err(Refusal::Failed(_))));
+            let Some(lead) = lead_of(&mut self.leads, segment) else { continue };
+            let plausible = lead.quorum.synced(follower).unwrap_or_default()..=lead.end();
+            let Some(feed) = lead.feed(follower) else { continue };
+            match outcome {
+                Some(Ok(end)) if asked => *feed = Feed::At(end),
+                Some(Ok(_)) => {}
+                Some(Err(Refusal::Fenced)) => self.depose(segment, "it was fenced"),
+                // A refusal says where to go on, but is never an acknowledgement (R3).
+                Some(Err(Refusal::EndsAt(end))) if asked && plausible.contains(&end) => *feed = Feed::At(end),
+                Some(Err(Refusal::EndsAt(_))) if asked => self.depose(segment, "a replica lost what it had synced"),
+                // The answer to the question under way will say what became of this append too.
+                _ if *feed == Feed::Asked && !asked => {}
+                _ => *feed = Feed::Lost,
+            }
+            if asked || !matches!(outcome, Some(Ok(_))) {
+                self.replicators.entry(follower).or_default().mark_lagging(segment.range);
+            }
+            if let Some(Ok(end)) = outcome {
+                self.on_synced(segment, follower, end, now);
+            }
+        }
+        self.replicators.entry(follower).or_default().on_answered(sent.bytes, failed, now);
+    }
+
+    /// Gives each follower that is behind, and has room, its next turn.
+    pub(super) fn catch_up(&mut self, now: Instant) {
+        let me = self.edges.peers.me();
+        let mut questions = Vec::new();
+        for (&follower, replicator) in &mut self.replicators {
+            if replicator.reading || !replicator.may_send(now) {
+                continue;
+            }
+            let (mut asks, mut wanted) = (Vec::new(), Vec::new());
+            for range in replicator.take_lagging(CATCH_UP_RANGES) {
+                let Some(lead) = self.leads.get_mut(&range) else { continue };
+                if matches!(lead.phase, Phase::Deposed(_)) {
+                    continue;
+                }
+                let (segment, end, on_disk) = (lead.segment(), lead.end(), lead.quorum.synced(me).unwrap_or_default());
+                match lead.feed(follower) {
+                    Some(feed @ Feed::Lost) => {
+                        *feed = Feed::Asked;
+                        asks.push(Stretch { segment, at: end, end, frames: Bytes::new() });
+                    }
+                    Some(&mut Feed::At(at)) if at < on_disk => wanted.push((segment, at, on_disk)),
+                    Some(&mut Feed::At(at)) if at < end => replicator.mark_lagging(range),
+                    _ => {}
+                }
+            }
+            questions.push((follower, asks));
+            if !wanted.is_empty() {
+                replicator.reading = true;
+                let read = read_stretches(self.edges.store.clone(), wanted);
+                self.events.push(read.map(move |stretches| Event::ReadForCatchUp(follower, stretches)).boxed());
+            }
+        }
+        questions.into_iter().for_each(|(follower, asks)| self.send(follower, asks));
+    }
+
+    pub(super) fn on_read_for_catch_up(&mut self, follower: NodeId, read: Vec<(SegmentRef, Result<Stretch>)>) {
+        let mut stretches = Vec::new();
+        for (segment, stretch) in read {
+            self.replicators.entry(follower).or_default().mark_lagging(segment.range);
+            let Some(feed) = lead_of(&mut self.leads, segment).and_then(|lead| lead.feed(follower)) else { continue };
+            match stretch {
+                Ok(stretch) if *feed == Feed::At(stretch.at) && !stretch.frames.is_empty() => {
+                    *feed = Feed::At(stretch.end);
+                    stretches.push(stretch);
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    tracing::warn!(segment = %segment.id, %error, "the primary cannot read its own copy");
+                    self.depose(segment, "it could not read its own copy");
+                }
+            }
+        }
+        self.replicators.entry(follower).or_default().reading = false;
+        self.send(follower, stretches);
+    }
+}
+
+/// Reads each span in turn. Those that the turn's bytes do not reach come back empty, and first, to be next in line.
+async fn read_stretches(store: Store, wanted: Vec<(SegmentRef, Offset, Offset)>) -> Vec<(SegmentRef, Result<Stretch>)> {
+    let (mut skipped, mut read, mut room) = (Vec::new(), Vec::new(), CATCH_UP_BYTES);
+    for (segment, at, until) in wanted {
+        if room == 0 {
+            skipped.push((segment, Ok(Stretch { segment, at, end: at, frames: Bytes::new() })));
+            continue;
+        }
+        let stretch = store.read(segment, at, until, room).await.and_then(|frames| {
+            room = room.saturating_sub(frames.len());
+            let last = frame::frames(frames.clone(), segment.id).last().and_then(Result::ok);
+            let last = last.ok_or_else(|| ErrorKind::Damaged.error("its frames fail their checksum"))?;
+            Ok(Stretch { segment, at, end: last.batch.end_offset(), frames })
+        });
+        read.push((segment, stretch));
+    }
+    skipped.append(&mut read);
+    skipped
+}

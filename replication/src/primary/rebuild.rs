@@ -1,0 +1,43 @@
+//! Rebuilds a range's producer table as of a sealed end (R6).
+//!
+//! With less than that, a retry would be stored twice. With more, the retry of a batch that died past the sealed end
+//! would be acknowledged as a duplicate, and lost.
+
+use rangelog_protocol::{Offset, Result, frame::Frame};
+use rangelog_runtime::{Runtime, Sabotage};
+use tokio::time::Instant;
+
+use super::{lead::Predecessor, producers::ProducerTable};
+use crate::Replica;
+
+const READ_BYTES: usize = 1 << 20;
+
+pub(super) async fn rebuild(runtime: &Runtime, replica: &Replica, from: &Predecessor) -> Result<ProducerTable> {
+    let Predecessor { segment, end, ref sources } = *from;
+    let mut table = ProducerTable::default();
+    if runtime.sabotaged(Sabotage::DropProducerTable) {
+        return Ok(table);
+    }
+    let mut next = replica.last_table(segment, end, sources).await?;
+    while next < end {
+        next = replay(&mut table, replica.read(segment, next, end, READ_BYTES, sources).await?, next)?;
+    }
+    if runtime.sabotaged(Sabotage::ProducerTablePastSealedEnd) {
+        let dead = replica.read(segment, end, Offset(u64::MAX), READ_BYTES, sources).await;
+        replay(&mut table, dead.unwrap_or_default(), end)?;
+    }
+    Ok(table)
+}
+
+/// Carries `table` forward from `next` over `frames`, and returns the offset after them.
+fn replay(table: &mut ProducerTable, frames: Vec<Frame>, mut next: Offset) -> Result<Offset> {
+    let now = Instant::now();
+    for frame in frames {
+        if !frame.table.is_empty() {
+            *table = ProducerTable::decode(&frame.table, now)?;
+        }
+        table.record(&frame.batch, frame.batch.base_offset(), now);
+        next = frame.batch.end_offset();
+    }
+    Ok(next)
+}

@@ -1,0 +1,93 @@
+//! Decides what to send to each follower.
+//!
+//! A follower that keeps up gets each round as it is sequenced. One that does not is dropped from the rounds and fed
+//! from the primary's own copy, so a slow follower costs one window of memory and delays nobody.
+
+use std::{collections::VecDeque, time::Duration};
+
+use rangelog_protocol::{Offset, RangeId};
+use rangelog_runtime::Backoff;
+use rustc_hash::FxHashSet;
+use tokio::time::Instant;
+
+/// What may be unanswered on one follower's connection.
+const WINDOW_BYTES: usize = 16 << 20;
+const WINDOW_CALLS: usize = 256;
+const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+
+/// Where one follower stands in one segment's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Feed {
+    /// Everything below this offset has been sent.
+    At(Offset),
+    /// An append was refused or lost, so the follower must be asked where its copy ends.
+    Lost,
+    /// It has been asked.
+    Asked,
+}
+
+/// The traffic to one follower, which all segments share.
+pub(super) struct Replicator {
+    calls: usize,
+    bytes: usize,
+    backoff: Backoff,
+    /// While the last call has failed: when to try again.
+    retry_at: Option<Instant>,
+    /// The ranges in which the follower is behind, in the order of their turns.
+    lagging: VecDeque<RangeId>,
+    is_lagging: FxHashSet<RangeId>,
+    /// Frames for it are being read.
+    pub reading: bool,
+}
+
+impl Default for Replicator {
+    fn default() -> Self {
+        let (lagging, is_lagging) = Default::default();
+        Self { calls: 0, bytes: 0, backoff: RETRY, retry_at: None, lagging, is_lagging, reading: false }
+    }
+}
+
+impl Replicator {
+    pub fn is_failing(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.calls == 0 && self.lagging.is_empty() && !self.reading
+    }
+
+    /// A failing follower gets one call at a time, after its backoff; a healthy one gets a window's worth.
+    pub fn may_send(&self, now: Instant) -> bool {
+        match self.retry_at {
+            Some(retry_at) => self.calls == 0 && now >= retry_at,
+            None => self.calls < WINDOW_CALLS && self.bytes < WINDOW_BYTES,
+        }
+    }
+
+    pub fn on_sent(&mut self, bytes: usize) {
+        self.calls += 1;
+        self.bytes += bytes;
+    }
+
+    pub fn on_answered(&mut self, bytes: usize, failed: bool, now: Instant) {
+        self.calls -= 1;
+        self.bytes -= bytes;
+        if !failed {
+            self.backoff.reset();
+        }
+        self.retry_at = failed.then(|| now + self.backoff.fail());
+    }
+
+    pub fn mark_lagging(&mut self, range: RangeId) {
+        if self.is_lagging.insert(range) {
+            self.lagging.push_back(range);
+        }
+    }
+
+    /// The ranges whose turn it is to catch up. Those that stay behind must be marked again, and so go last.
+    pub fn take_lagging(&mut self, limit: usize) -> Vec<RangeId> {
+        let turn: Vec<RangeId> = self.lagging.drain(..limit.min(self.lagging.len())).collect();
+        turn.iter().for_each(|range| _ = self.is_lagging.remove(range));
+        turn
+    }
+}

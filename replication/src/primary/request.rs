@@ -1,0 +1,70 @@
+//! A producer's batch on its way through the primary, and the answer that it is owed.
+
+use rangelog_protocol::{Error, Mark, Offset, RangeId, Result, SegmentId, batch::Batch};
+use tokio::{
+    sync::{OwnedSemaphorePermit, oneshot},
+    time::Instant,
+};
+
+use super::{Numbering, accumulator::Weighed};
+
+/// A batch to append.
+#[derive(Clone, Debug)]
+pub struct Produce {
+    /// Where it goes.
+    pub range: RangeId,
+    /// The segment that the sender believes active. If that is news to the primary, it waits to hear of it too.
+    pub segment: SegmentId,
+    /// The batch, already validated.
+    pub batch: Batch,
+    /// How its producer numbers batches, if it is idempotent.
+    pub numbering: Numbering,
+}
+
+/// A batch that a majority has synced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Committed {
+    /// The offset of its first record.
+    pub offset: Offset,
+    /// It had been stored before, and was not stored again.
+    pub duplicate: bool,
+    /// The commit point that covers it.
+    pub mark: Mark,
+}
+
+pub(super) struct Request {
+    pub produce: Produce,
+    pub arrived: Instant,
+    pub answer: Answer,
+}
+
+pub(super) struct Answer {
+    pub reply: oneshot::Sender<Result<Committed>>,
+    /// The request's share of the primary's memory, which it keeps until it is answered.
+    pub _room: OwnedSemaphorePermit,
+}
+
+impl Answer {
+    pub fn send(self, outcome: Result<Committed>) {
+        // A client that has hung up changes nothing about what is stored, or who is notified.
+        _ = self.reply.send(outcome);
+    }
+}
+
+pub(super) fn refuse(requests: impl IntoIterator<Item = Request>, why: &Error) {
+    requests.into_iter().for_each(|request| request.answer.send(Err(why.clone())));
+}
+
+impl Weighed for Request {
+    fn records(&self) -> usize {
+        self.produce.batch.span() as usize
+    }
+
+    fn bytes(&self) -> usize {
+        self.produce.batch.bytes().len()
+    }
+
+    fn arrived(&self) -> Instant {
+        self.arrived
+    }
+}
