@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Bound};
 
-use rangelog_protocol::{Offset, SegmentId, SegmentRef};
+use rangelog_protocol::{Offset, RangeId, SegmentId, SegmentRef};
 
 use super::{Store, copy::Health};
 
@@ -13,6 +13,8 @@ pub struct CopyStatus {
     pub intact_end: Offset,
     /// The size of that part.
     pub intact_bytes: u64,
+    /// A frame past that part is known to be bad.
+    pub damaged: bool,
     /// It takes no more appends from its primary.
     pub fenced: bool,
     /// It has been told of its segment's sealed end, holds everything below it, and nothing more.
@@ -24,14 +26,21 @@ impl Store {
     pub fn status(&self, segment: SegmentRef) -> Option<CopyStatus> {
         let record = self.0.state.lock().live(segment)?.record;
         let intact = record.intact();
-        let (fenced, is_final) = (record.fenced, record.is_final());
-        Some(CopyStatus { intact_end: intact.offset, intact_bytes: intact.position, fenced, is_final })
+        let (damaged, fenced, is_final) = (record.damage.is_some(), record.fenced, record.is_final());
+        Some(CopyStatus { intact_end: intact.offset, intact_bytes: intact.position, damaged, fenced, is_final })
     }
 
     /// The next `limit` segments that have a status, in order.
     pub fn segments_after(&self, after: Option<SegmentRef>, limit: usize) -> Vec<SegmentRef> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         self.0.state.lock().copies.range((start, Bound::Unbounded)).take(limit).map(|(&segment, _)| segment).collect()
+    }
+
+    /// The segments of one range that have a status.
+    pub fn segments_of(&self, range: RangeId) -> Vec<SegmentRef> {
+        let first = SegmentRef { range, id: SegmentId(0), base: Offset(0) };
+        let state = self.0.state.lock();
+        state.copies.range(first..).map(|(&segment, _)| segment).take_while(|segment| segment.range == range).collect()
     }
 
     /// Waits until copies have been created, fenced, found damaged or deleted, and names them. For one caller only.
