@@ -30,6 +30,7 @@ pub(super) const HEADER_LEN: usize = 40;
 pub(super) const MAX_ENTRY_LEN: usize = 84;
 
 const VERSION: u32 = 1;
+const PAGE: u64 = 4096;
 /// A sync is several times quicker over blocks that have been written before, so on its first lap the journal is
 /// filled with zeros this far ahead of small rounds. Filling all of it at once would hold up the start.
 const FILL_AHEAD: u64 = 1 << 20;
@@ -203,6 +204,19 @@ impl Journal {
         let len = FILL_AHEAD.min(self.ring.capacity - end);
         self.file.write_at(&vec![0; len as usize], end)?;
         Ok(end + len)
+    }
+
+    /// A process that is killed may leave a write half done, though never in the middle of a page. A round that
+    /// crosses one therefore overwrites the old stamp last, and the journal ends cleanly wherever the process dies.
+    pub fn write_round(&self, round: &Round) -> io::Result<()> {
+        let position = round.header.position;
+        let (at, before_wrap) = self.place(position, round.bytes.len());
+        if round.bytes.len() <= before_wrap.min((PAGE - at % PAGE) as usize) {
+            return self.write(position, &round.bytes);
+        }
+        let (first, rest) = round.bytes.split_at(SECTOR as usize);
+        self.write(position + SECTOR, rest)?;
+        self.write(position, first)
     }
 
     pub fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()> {

@@ -90,8 +90,12 @@ impl Recovery {
         Ok((catalog, self.written.into_iter().collect()))
     }
 
-    fn restore(&mut self, catalog: Option<Catalog>) -> io::Result<()> {
+    fn restore(&mut self, mut catalog: Option<Catalog>) -> io::Result<()> {
         let disk = self.files.disk.clone();
+        // The catalog is the first thing to be made, so any other trace of a store shows that one has been lost.
+        if !disk.list("")?.iter().any(|name| [catalog::PATH, journal::PATH, files::DIRECTORY].contains(&&**name)) {
+            catalog.insert(Catalog::default()).save(&self.files)?;
+        }
         disk.create_dir(files::DIRECTORY)?;
         self.files.sync_dir("")?;
         let names = disk.list(files::DIRECTORY)?;
@@ -106,8 +110,6 @@ impl Recovery {
                 self.check_files(&logs)?;
                 catalog.replay.map_or(Ok(Health::Sound), |(ring, start)| self.replay(ring, start))?
             }
-            // The first catalog is durable before there is a journal, so this directory is new.
-            None if logs.is_empty() && !disk.list("")?.iter().any(|name| name == journal::PATH) => Health::Sound,
             None => {
                 tracing::error!("the catalog is missing or damaged; reading every segment file to make a new one");
                 Health::Unknown

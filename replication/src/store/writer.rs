@@ -1,4 +1,4 @@
-//! The task that turns queued entries into rounds: one write and one sync each, however many segments they are for.
+//! The task that turns queued entries into rounds: one buffer and one sync each, however many segments they are for.
 //!
 //! Invariant: an entry counts as synced only after its round's sync has succeeded (R3), and a round never reaches the
 //! part of the ring that the durable catalog still needs.
@@ -64,7 +64,7 @@ impl Writer {
                 let round = journal.ring.round(head, &entries, queued.iter().map(|queued| &queued.frames));
                 drop(queued);
                 let filled = journal.fill_ahead(&round, filled)?;
-                journal.write(head, &round.bytes)?;
+                journal.write_round(&round)?;
                 journal.sync(&store.files)?;
                 io::Result::Ok((entries, round, filled))
             };

@@ -14,7 +14,7 @@ async fn an_append_is_taken_only_at_the_end_even_for_bytes_already_held() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn pipelined_appends_to_many_segments_share_one_write_and_one_sync() {
+async fn pipelined_appends_to_many_segments_share_one_round() {
     let node = Node::new().await;
     node.write(A, 0, 1).await;
     let before = node.machine.disk.counts();
@@ -22,7 +22,8 @@ async fn pipelined_appends_to_many_segments_share_one_write_and_one_sync() {
     let outcomes = join_all(appends.map(|append| node.store.append(vec![append]))).await;
     assert!(outcomes.iter().flatten().all(Result::is_ok));
     let after = node.machine.disk.counts();
-    assert_eq!((after.syncs - before.syncs, after.changes - before.changes), (1, 2));
+    assert_eq!(after.syncs - before.syncs, 1);
+    assert_eq!(after.changes - before.changes, 3, "the round, the sector that commits it, and the sync");
 }
 
 #[tokio::test(start_paused = true)]

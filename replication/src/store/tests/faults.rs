@@ -32,6 +32,15 @@ async fn a_clean_end_leaves_every_copy_sound_and_open() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_process_that_dies_half_way_through_writing_a_round_leaves_a_clean_end() {
+    let (mut node, ..) = two_rounds().await;
+    node.machine.disk.fail_next_write(journal::PATH);
+    node.try_write(A, 3, 50).await.unwrap_err();
+    node.restart().await;
+    assert_eq!(healths(&node).await, [Health::Sound; 3]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn damage_to_the_last_rounds_frames_makes_just_their_copy_doubtful_for_good() {
     let (mut node, _, last) = two_rounds().await;
     node.flip_journal(last + IN_FRAMES);

@@ -191,7 +191,7 @@ impl History {
                 let sector = tail + self.below((head - tail) / 512 + 1) * 512;
                 self.node.flip_journal((sector + self.below([64, 512][self.below(2) as usize])) % capacity);
             }
-            4 => disk.lose_file(&files[self.below(files.len() as u64) as usize].0),
+            4 if !files.is_empty() => disk.lose_file(&files[self.below(files.len() as u64) as usize].0),
             _ => drop(disk.flip_random_bit("")),
         }
         self.harmed = true;
