@@ -45,7 +45,7 @@ macro_rules! calls {
     )*};
 }
 
-mod control;
+pub mod control;
 mod copies;
 mod data;
 

@@ -1,0 +1,193 @@
+//! Turns metadata into its stored form, and back.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rangelog_protocol::{
+    ClusterId, ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
+    peer::control as stored,
+};
+
+use super::{ActiveSegment, FormerMember, Member, Metadata, Range, SealedSegment, Topic, topics::settings_with};
+
+pub(crate) fn to_ids(nodes: &[u64]) -> Vec<NodeId> {
+    nodes.iter().copied().map(NodeId).collect()
+}
+
+pub(crate) fn from_ids(nodes: &[NodeId]) -> Vec<u64> {
+    nodes.iter().map(|node| node.0).collect()
+}
+
+pub(crate) fn to_settings(settings: &BTreeMap<String, String>) -> Vec<stored::Setting> {
+    settings.iter().map(|(key, value)| stored::Setting { key: key.clone(), value: value.clone() }).collect()
+}
+
+impl Metadata {
+    /// All but what [`Metadata::follow`] sets, which Raft stores itself.
+    pub(crate) fn to_stored(&self) -> stored::State {
+        let member = |member: &Member| stored::Member {
+            card: Some(member.into()),
+            alive: member.alive,
+            disk_full: member.disk_full,
+            draining: member.draining,
+            leaving: member.leaving,
+            present_since: member.present_since.0,
+        };
+        let topic = |topic: &Arc<Topic>| stored::Topic {
+            id: topic.id.0,
+            name: topic.name.clone(),
+            replicas: topic.replicas,
+            settings: to_settings(&topic.overrides),
+            ranges: topic.ranges.iter().map(|id| store_range(&self.ranges[id])).collect(),
+        };
+        stored::State {
+            cluster: self.cluster.unwrap_or_default().0,
+            next_topic: self.next_topic.0,
+            next_range: self.next_range.0,
+            next_segment: self.next_segment.0,
+            members: self.members().map(member).collect(),
+            former_members: self.former_members().map(|&former| former.into()).collect(),
+            topics: self.topics.values().map(topic).collect(),
+            requests: self.requests.iter().copied().collect(),
+        }
+    }
+
+    pub(crate) fn from_stored(state: stored::State) -> Result<Self> {
+        let member = |stored: stored::Member| Member {
+            alive: stored.alive,
+            disk_full: stored.disk_full,
+            draining: stored.draining,
+            leaving: stored.leaving,
+            present_since: SegmentId(stored.present_since),
+            ..Member::from(&stored.card.unwrap_or_default())
+        };
+        let mut metadata = Self {
+            cluster: Some(ClusterId(state.cluster)),
+            members: state.members.into_iter().map(member).map(|member| (member.id, member)).collect(),
+            former_members: state.former_members.into_iter().map(FormerMember::from).collect(),
+            next_topic: TopicId(state.next_topic),
+            next_range: RangeId(state.next_range),
+            next_segment: SegmentId(state.next_segment),
+            requests: state.requests.into_iter().collect(),
+            ..Self::default()
+        };
+        for topic in state.topics {
+            let (id, ranges) = (TopicId(topic.id), topic.ranges.iter().map(|range| RangeId(range.id)).collect());
+            for (range, number) in topic.ranges.into_iter().zip(0..) {
+                let range = load_range(id, number, range)?;
+                metadata.loads.count_range(&range, 1);
+                metadata.ranges.insert(range.id, Arc::new(range));
+            }
+            let (overrides, settings) = settings_with(BTreeMap::new(), &topic.settings)?;
+            metadata.names.insert(topic.name.clone(), id);
+            let topic = Topic { id, name: topic.name, replicas: topic.replicas, ranges, settings, overrides };
+            metadata.topics.insert(id, Arc::new(topic));
+        }
+        Ok(metadata)
+    }
+}
+
+fn store_range(range: &Range) -> stored::Range {
+    let sealed = |sealed: &Arc<SealedSegment>| stored::SealedSegment {
+        id: sealed.segment.id.0,
+        base: sealed.segment.base.0,
+        end: sealed.end.0,
+        bytes: sealed.bytes,
+        max_timestamp: sealed.max_timestamp,
+        sealed_at: sealed.sealed_at,
+        generation: sealed.generation,
+        replicas: from_ids(&sealed.replicas),
+        holders: from_ids(&sealed.holders),
+        revision: sealed.revision,
+    };
+    let active = |active: &ActiveSegment| stored::ActiveSegment {
+        id: active.segment.id.0,
+        base: active.segment.base.0,
+        placement: Some(stored::Placement { replicas: from_ids(&active.replicas), run: active.run.0 }),
+        retiring: active.retiring,
+        stuck: active.stuck.as_deref().map(str::to_owned),
+        forfeited: active.forfeited,
+    };
+    stored::Range {
+        id: range.id.0,
+        start: range.start.0,
+        sealed: range.sealed.iter().map(sealed).collect(),
+        active: range.active.as_ref().map(active),
+    }
+}
+
+fn load_range(topic: TopicId, number: u32, range: stored::Range) -> Result<Range> {
+    let id = RangeId(range.id);
+    let segment = |segment, base| SegmentRef { range: id, id: SegmentId(segment), base: Offset(base) };
+    let sealed = |sealed: stored::SealedSegment| SealedSegment {
+        segment: segment(sealed.id, sealed.base),
+        end: Offset(sealed.end),
+        bytes: sealed.bytes,
+        max_timestamp: sealed.max_timestamp,
+        sealed_at: sealed.sealed_at,
+        generation: sealed.generation,
+        replicas: to_ids(&sealed.replicas),
+        holders: to_ids(&sealed.holders),
+        revision: sealed.revision,
+    };
+    let active = |active: stored::ActiveSegment| {
+        let placement = active.placement.unwrap_or_default();
+        let replicas = to_ids(&placement.replicas);
+        Ok(ActiveSegment {
+            segment: segment(active.id, active.base),
+            primary: *replicas.first().ok_or_else(|| ErrorKind::Damaged.error("a segment has no primary"))?,
+            run: RunId(placement.run),
+            replicas,
+            retiring: active.retiring,
+            stuck: active.stuck.map(Arc::from),
+            forfeited: active.forfeited,
+        })
+    };
+    let active: Result<_> = range.active.map(active).transpose();
+    let sealed = range.sealed.into_iter().map(sealed).map(Arc::new).collect();
+    Ok(Range { id, topic, number, start: Offset(range.start), sealed, active: active? })
+}
+
+impl From<&stored::Card> for Member {
+    fn from(card: &stored::Card) -> Self {
+        Self {
+            id: NodeId(card.node),
+            label: NodeLabel(card.label),
+            run: RunId(card.run),
+            rack: card.rack.clone(),
+            peer_address: card.peer_address.clone(),
+            client_address: card.client_address.clone(),
+            format: card.format,
+            alive: true,
+            disk_full: false,
+            draining: false,
+            leaving: false,
+            present_since: SegmentId(0),
+        }
+    }
+}
+
+impl From<&Member> for stored::Card {
+    fn from(member: &Member) -> Self {
+        Self {
+            node: member.id.0,
+            label: member.label.0,
+            run: member.run.0,
+            rack: member.rack.clone(),
+            peer_address: member.peer_address.clone(),
+            client_address: member.client_address.clone(),
+            format: member.format,
+        }
+    }
+}
+
+impl From<stored::FormerMember> for FormerMember {
+    fn from(former: stored::FormerMember) -> Self {
+        Self { id: NodeId(former.node), label: NodeLabel(former.label), decommissioned: former.decommissioned }
+    }
+}
+
+impl From<FormerMember> for stored::FormerMember {
+    fn from(former: FormerMember) -> Self {
+        Self { node: former.id.0, label: former.label.0, decommissioned: former.decommissioned }
+    }
+}

@@ -1,0 +1,60 @@
+//! Judges whether everything has the copies that it should.
+
+use rangelog_protocol::{NodeId, NodeLabel};
+
+use super::{ActiveSegment, MAX_VOTERS, Metadata, Range, SealedSegment};
+
+impl Metadata {
+    /// The segments that lack a sound copy on a live member, plus the Raft voters that are dead or yet to be replaced.
+    /// At 0, any one node may be restarted. It looks at every segment.
+    pub fn under_replicated(&self) -> u64 {
+        self.ranges().map(|range| self.under_replicated_in(range)).sum::<u64>() + self.missing_voters()
+    }
+
+    /// How many segments still name a node, or `None` if it is no member. A decommission counts this down.
+    pub fn remaining(&self, node: NodeLabel) -> Option<u64> {
+        self.member_labelled(node).map(|member| self.load(member.id)).map(|load| load.active + load.sealed)
+    }
+
+    pub(crate) fn under_replicated_in(&self, range: &Range) -> u64 {
+        let wanted = self.topics[&range.topic].replicas as usize;
+        let whole = |sealed: &SealedSegment| {
+            sealed.replicas.len() >= wanted
+                && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
+        };
+        let in_step = |active: &ActiveSegment| {
+            active.replicas.len() >= wanted
+                && active.replicas.iter().all(|&node| self.is_alive(node))
+                && !self.needs_fence(active)
+                && !self.may_lag(active)
+        };
+        let sealed = range.sealed.iter().filter(|sealed| !whole(sealed)).count();
+        sealed as u64 + u64::from(range.active.as_ref().is_some_and(|active| !in_step(active)))
+    }
+
+    pub(crate) fn missing_voters(&self) -> u64 {
+        let live = self.voters.iter().filter(|&&voter| self.is_alive(voter)).count();
+        (self.voters.len().max(self.staying().min(MAX_VOTERS)) - live) as u64
+    }
+
+    pub(crate) fn is_alive(&self, node: NodeId) -> bool {
+        self.member(node).is_some_and(|member| member.alive)
+    }
+
+    /// Whether only a full seal can end the segment, because the run that wrote it cannot (R2).
+    pub(crate) fn needs_fence(&self, active: &ActiveSegment) -> bool {
+        let writing = self.member(active.primary).is_some_and(|primary| primary.alive && primary.run == active.run);
+        !writing || active.stuck.is_some() || active.forfeited
+    }
+
+    /// Whether a replica has been away during the segment's life. Only a seal tells how much of it that replica has.
+    pub(crate) fn may_lag(&self, active: &ActiveSegment) -> bool {
+        let mut replicas = active.replicas.iter().filter_map(|&node| self.member(node));
+        replicas.any(|member| member.alive && member.present_since > active.segment.id)
+    }
+
+    /// Whether no member, dead or alive, has a complete copy.
+    pub(crate) fn is_lost(&self, sealed: &SealedSegment) -> bool {
+        sealed.holders.iter().all(|&node| self.member(node).is_none())
+    }
+}

@@ -1,0 +1,267 @@
+//! What the cluster has agreed on, as an immutable snapshot.
+//!
+//! Invariant: a snapshot is a function of the commands applied to it and of nothing else, so every node that has
+//! applied the same entries has the same one. Copying a snapshot, and comparing two, cost what changed between them.
+
+mod codec;
+mod health;
+mod members;
+mod model;
+mod ranges;
+mod sketch;
+#[cfg(test)]
+mod tests;
+mod topics;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use imbl::{OrdMap, Vector, ordmap::DiffItem};
+pub(crate) use model::FormerMember;
+pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
+use rangelog_protocol::{
+    ClusterId, Error, ErrorKind, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
+    peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
+};
+pub use sketch::Sketch;
+
+pub(crate) use self::codec::{from_ids, to_ids, to_settings};
+
+/// The newest format of commands, snapshots and files that this release reads, and the one that it writes.
+pub(crate) const FORMAT: u32 = 1;
+
+/// The most members that vote.
+pub(crate) const MAX_VOTERS: usize = 5;
+
+/// How many requests are remembered, so that their retries do nothing.
+const REQUESTS_KEPT: usize = 4096;
+
+/// The cluster's members, topics, ranges and segments, as of one entry of the Raft log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Metadata {
+    cluster: Option<ClusterId>,
+    index: u64,
+    members: OrdMap<NodeId, Member>,
+    former_members: Vector<FormerMember>,
+    voters: BTreeSet<NodeId>,
+    topics: OrdMap<TopicId, Arc<Topic>>,
+    ranges: OrdMap<RangeId, Arc<Range>>,
+    next_topic: TopicId,
+    next_range: RangeId,
+    next_segment: SegmentId,
+    requests: Vector<u64>,
+    // These two follow from the rest, and are not stored.
+    names: OrdMap<String, TopicId>,
+    loads: Loads,
+}
+
+impl Metadata {
+    /// The cluster's id, once this node has found it.
+    pub fn cluster_id(&self) -> Option<ClusterId> {
+        self.cluster
+    }
+
+    /// The last entry applied. Of two snapshots, the one with the higher index is the later.
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    /// The topic with this name.
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.names.get(name)?)
+    }
+
+    /// The topic with this id.
+    pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics.get(&id)
+    }
+
+    /// Every topic, by name.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.names.values().map(|id| &self.topics[id])
+    }
+
+    /// The range with this id.
+    pub fn range(&self, id: RangeId) -> Option<&Arc<Range>> {
+        self.ranges.get(&id)
+    }
+
+    /// Every range, by id.
+    pub fn ranges(&self) -> impl Iterator<Item = &Arc<Range>> {
+        self.ranges.values()
+    }
+
+    /// The ranges whose id is `first` or higher, by id.
+    pub fn ranges_from(&self, first: RangeId) -> impl Iterator<Item = &Arc<Range>> {
+        self.ranges.range(first..).map(|(_, range)| range)
+    }
+
+    /// Every range so far has a lower id.
+    pub fn next_range_id(&self) -> RangeId {
+        self.next_range
+    }
+
+    /// Every segment so far has a lower id.
+    pub fn next_segment_id(&self) -> SegmentId {
+        self.next_segment
+    }
+
+    /// The member with this identity. Segments may still name one that has been replaced.
+    pub fn member(&self, id: NodeId) -> Option<&Member> {
+        self.members.get(&id)
+    }
+
+    /// The member with this label.
+    pub fn member_labelled(&self, label: NodeLabel) -> Option<&Member> {
+        self.members().find(|member| member.label == label)
+    }
+
+    /// Every member, dead or alive.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.members.values()
+    }
+
+    /// The label of a member, present or former.
+    pub fn label_of(&self, id: NodeId) -> Option<NodeLabel> {
+        self.member(id).map(|member| member.label).or_else(|| self.former_member(id).map(|former| former.label))
+    }
+
+    /// Whether a node votes in Raft.
+    pub fn is_voter(&self, id: NodeId) -> bool {
+        self.voters.contains(&id)
+    }
+
+    /// How many segments name a node.
+    pub fn load(&self, id: NodeId) -> Load {
+        self.loads.0.get(&id).copied().unwrap_or_default()
+    }
+
+    /// The ranges that were added, changed or removed between `since` and this snapshot, by id.
+    pub fn changed_ranges(&self, since: &Metadata) -> Vec<RangeId> {
+        changed(&since.ranges, &self.ranges)
+    }
+
+    /// The topics that were added, changed or removed between `since` and this snapshot, by id.
+    pub fn changed_topics(&self, since: &Metadata) -> Vec<TopicId> {
+        changed(&since.topics, &self.topics)
+    }
+
+    /// Whether a segment will never take an append again. A snapshot too old to know the segment says no (R7).
+    pub fn is_closed(&self, segment: SegmentRef) -> bool {
+        segment.id < self.next_segment && self.active(segment.range, segment.id).is_none()
+    }
+
+    pub(crate) fn active(&self, range: RangeId, segment: SegmentId) -> Option<&ActiveSegment> {
+        self.range(range)?.active_segment(segment)
+    }
+
+    pub(crate) fn former_members(&self) -> impl Iterator<Item = &FormerMember> {
+        self.former_members.iter()
+    }
+
+    pub(crate) fn former_member(&self, id: NodeId) -> Option<&FormerMember> {
+        self.former_members().find(|former| former.id == id)
+    }
+
+    /// "node 3", for a message.
+    pub(crate) fn name_of(&self, id: NodeId) -> String {
+        self.label_of(id).map_or_else(|| format!("member {id}"), |label| format!("node {label}"))
+    }
+
+    /// The state in which a cluster starts.
+    pub(crate) fn founded(charter: &Charter) -> Self {
+        Self {
+            cluster: Some(ClusterId(charter.cluster)),
+            members: charter.founders.iter().map(|card| (NodeId(card.node), Member::from(card))).collect(),
+            voters: charter.founders.iter().take(MAX_VOTERS).map(|card| NodeId(card.node)).collect(),
+            next_topic: TopicId(1),
+            next_range: RangeId(1),
+            next_segment: SegmentId(1),
+            ..Self::default()
+        }
+    }
+
+    /// Notes what Raft itself has decided: how far the log is applied, and who votes.
+    pub(crate) fn follow(&mut self, index: u64, voters: impl IntoIterator<Item = NodeId>) {
+        self.index = index;
+        self.voters = voters.into_iter().collect();
+    }
+
+    /// Carries out a command, or refuses it and changes nothing.
+    pub(crate) fn apply(&mut self, command: &Command) -> Result<()> {
+        let once = command.request != 0;
+        if once && self.requests.contains(&command.request) {
+            return Ok(());
+        }
+        match command.kind.as_ref().ok_or_else(unknown_command)? {
+            Kind::CreateTopic(create) => self.create_topic(create)?,
+            Kind::AlterTopic(alter) => self.alter_topic(alter)?,
+            Kind::DeleteTopic(delete) => self.delete_topic(&delete.name)?,
+            Kind::Range(change) => self.change_range(change)?,
+            Kind::Register(card) => self.register(card)?,
+            Kind::SetStatus(status) => self.set_status(status),
+            Kind::Drain(drain) => self.drain(drain),
+            Kind::Decommission(label) => self.decommission(NodeLabel(*label))?,
+            Kind::Remove(node) => self.remove(NodeId(*node)),
+            Kind::Abandon(abandon) => self.abandon(abandon),
+        }
+        if once {
+            self.requests.push_back(command.request);
+            if self.requests.len() > REQUESTS_KEPT {
+                self.requests.pop_front();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Range {
+    /// The command that makes `change` to one of this range's segments.
+    pub(crate) fn command(&self, segment: SegmentId, change: Change) -> Command {
+        let (topic, range) = (self.topic.0, self.id.0);
+        command(Kind::Range(RangeCommand { topic, range, segment: segment.0, change: Some(change) }))
+    }
+}
+
+/// A command that is harmless to repeat.
+pub(crate) fn command(kind: Kind) -> Command {
+    Command { request: 0, kind: Some(kind) }
+}
+
+fn unknown_command() -> Error {
+    ErrorKind::InvalidArgument.error("the command is unknown to this release; run the same release on every node")
+}
+
+fn changed<K: Ord + Copy, V: PartialEq>(before: &OrdMap<K, V>, after: &OrdMap<K, V>) -> Vec<K> {
+    let key = |item| match item {
+        DiffItem::Add(key, _) | DiffItem::Remove(key, _) | DiffItem::Update { new: (key, _), .. } => key,
+    };
+    before.diff(after).map(key).copied().collect()
+}
+
+/// Each node's [`Load`], kept in step with the segments so that placement need not count them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Loads(OrdMap<NodeId, Load>);
+
+impl Loads {
+    fn count_range(&mut self, range: &Range, by: i64) {
+        range.active.iter().for_each(|active| self.count_active(active, by));
+        range.sealed.iter().for_each(|sealed| self.count_sealed(sealed, by));
+    }
+
+    fn count_active(&mut self, active: &ActiveSegment, by: i64) {
+        self.count(active.primary, by, |load| &mut load.primaries);
+        active.replicas.iter().for_each(|&node| self.count(node, by, |load| &mut load.active));
+    }
+
+    fn count_sealed(&mut self, sealed: &SealedSegment, by: i64) {
+        sealed.nodes().for_each(|node| self.count(node, by, |load| &mut load.sealed));
+    }
+
+    fn count(&mut self, node: NodeId, by: i64, field: fn(&mut Load) -> &mut u64) {
+        let load = self.0.entry(node).or_default();
+        *field(load) = field(load).strict_add_signed(by);
+        if *load == Load::default() {
+            self.0.remove(&node);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The things that metadata describes: members, topics, ranges and segments.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rangelog_protocol::{
+    NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, topic::TopicSettings,
+};
+
+/// A node that belongs to the cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Member {
+    /// Its identity, which a wipe does not survive (R1).
+    pub id: NodeId,
+    /// Its `--node-id`. No two members share one.
+    pub label: NodeLabel,
+    /// Its latest run to have registered.
+    pub run: RunId,
+    /// Members of one rack may fail together.
+    pub rack: Option<String>,
+    /// Where other nodes reach it.
+    pub peer_address: String,
+    /// Where clients reach it.
+    pub client_address: String,
+    /// The newest metadata format that it reads.
+    pub format: u32,
+    /// Whether it answers the leader's heartbeats.
+    pub alive: bool,
+    /// Whether its disk is nearly full.
+    pub disk_full: bool,
+    /// Whether this run is shutting down.
+    pub draining: bool,
+    /// Whether it is being decommissioned.
+    pub leaving: bool,
+    /// It has not been away since this segment was opened. It may have missed appends to earlier ones.
+    pub(crate) present_since: SegmentId,
+}
+
+/// A node that was a member, and can never be one again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FormerMember {
+    pub id: NodeId,
+    pub label: NodeLabel,
+    /// It left in good order, and was neither replaced nor given up as lost.
+    pub decommissioned: bool,
+}
+
+/// How many segments name a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// Active segments of which it is the primary.
+    pub primaries: u64,
+    /// Active segments of which it is a replica, those included.
+    pub active: u64,
+    /// Sealed segments that it holds, or should.
+    pub sealed: u64,
+}
+
+/// A name, its settings, and its ranges.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Topic {
+    /// Tells it from an earlier topic of the same name.
+    pub id: TopicId,
+    /// Its name.
+    pub name: String,
+    /// How many copies each segment should have.
+    pub replicas: u32,
+    /// Its ranges. A range's position is its number.
+    pub ranges: Vec<RangeId>,
+    /// Its settings, with defaults filled in.
+    pub settings: TopicSettings,
+    /// The settings that were given, as they were given.
+    pub overrides: BTreeMap<String, String>,
+}
+
+/// An ordered log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Range {
+    /// Unique in the cluster.
+    pub id: RangeId,
+    /// Its topic.
+    pub topic: TopicId,
+    /// Its number within the topic.
+    pub number: u32,
+    /// No record before this offset may be read.
+    pub start: Offset,
+    /// In order, and none empty. Offsets may be missing between them where a loss was accepted. The last may lie wholly
+    /// before `start`, because a new primary takes the producer table from it (R6).
+    pub sealed: imbl::Vector<Arc<SealedSegment>>,
+    /// The segment that takes appends.
+    pub active: Option<ActiveSegment>,
+}
+
+impl Range {
+    /// The sealed segment with this id.
+    pub fn sealed_segment(&self, id: SegmentId) -> Option<&SealedSegment> {
+        self.position_of(id).map(|position| &*self.sealed[position])
+    }
+
+    /// The active segment, if it has this id.
+    pub fn active_segment(&self, id: SegmentId) -> Option<&ActiveSegment> {
+        self.active.as_ref().filter(|active| active.segment.id == id)
+    }
+
+    pub(super) fn position_of(&self, id: SegmentId) -> Option<usize> {
+        self.sealed.binary_search_by_key(&id, |sealed| sealed.segment.id).ok()
+    }
+}
+
+/// A segment whose end is not yet decided.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ActiveSegment {
+    /// Which segment.
+    pub segment: SegmentRef,
+    /// The node that writes it.
+    pub primary: NodeId,
+    /// The only run of that node that may (R2).
+    pub run: RunId,
+    /// The primary, and then its followers.
+    pub replicas: Vec<NodeId>,
+    /// The coordinator wants the primary to seal it.
+    pub retiring: bool,
+    /// Why it cannot be sealed, although it must be. Its range is unavailable meanwhile.
+    pub stuck: Option<Arc<str>>,
+    /// An operator has accepted that its tail may be lost.
+    pub(crate) forfeited: bool,
+}
+
+/// A segment that will never change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SealedSegment {
+    /// Which segment.
+    pub segment: SegmentRef,
+    /// Bytes from this offset on are dead (R5).
+    pub end: Offset,
+    /// Its size.
+    pub bytes: u64,
+    /// Its newest record timestamp, or -1.
+    pub max_timestamp: i64,
+    /// The leader's wall clock when it was sealed.
+    pub sealed_at: i64,
+    /// Tells it from a rewritten segment that takes its place.
+    pub generation: u32,
+    /// The nodes that should hold it.
+    pub replicas: Vec<NodeId>,
+    /// The nodes that have a complete, sound copy.
+    pub holders: Vec<NodeId>,
+    /// Rises whenever a node may have been told to delete its copy, so that an older report of that copy is ignored.
+    pub revision: u64,
+}
+
+impl SealedSegment {
+    /// Every node that holds it or should, once each.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.replicas.iter().chain(self.holders.iter().filter(|node| !self.replicas.contains(node))).copied()
+    }
+}

@@ -1,0 +1,149 @@
+//! Applies the commands on one range.
+//!
+//! Each names the segment that it expects, and does nothing once that segment has moved on. So the first seal wins,
+//! and a command may be repeated or arrive late.
+
+use std::sync::Arc;
+
+use rangelog_protocol::{
+    Error, ErrorKind, NodeId, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
+    peer::control::{Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
+};
+
+use super::{ActiveSegment, Metadata, Range, SealedSegment, to_ids, unknown_command};
+
+/// Offsets and ids skipped after an accepted loss, so that none that was ever handed out can be handed out again.
+pub(super) const LOSS_GAP: u64 = 1 << 32;
+
+impl Metadata {
+    pub(super) fn change_range(&mut self, command: &RangeCommand) -> Result<()> {
+        let change = command.change.as_ref().ok_or_else(unknown_command)?;
+        let Some(before) = self.range(RangeId(command.range)).filter(|range| range.topic.0 == command.topic).cloned()
+        else {
+            return Ok(());
+        };
+        let (mut range, segment) = (Range::clone(&before), SegmentId(command.segment));
+        let active = range.active.as_mut().filter(|active| active.segment.id == segment);
+        match change {
+            Change::Seal(seal) => self.seal(&mut range, segment, seal)?,
+            Change::Retire(_) => active.into_iter().for_each(|active| active.retiring = true),
+            Change::Stuck(why) => active.into_iter().for_each(|active| active.stuck = Some(why.as_str().into())),
+            Change::Forfeit(_) => active.into_iter().for_each(|active| active.forfeited = true),
+            Change::SetReplicas(set) => self.edit_sealed(&mut range, segment, |sealed| set_replicas(sealed, set)),
+            Change::ReportCopy(report) => self.edit_sealed(&mut range, segment, |sealed| report_copy(sealed, report)),
+            Change::Expire(_) => {
+                let expired = range.sealed_segment(segment).is_some_and(|sealed| sealed.end <= range.start);
+                self.drop_sealed(&mut range, expired.then_some(segment));
+            }
+            Change::WriteOff(_) => {
+                let lost = range.sealed_segment(segment).is_some_and(|sealed| self.is_lost(sealed));
+                self.drop_sealed(&mut range, lost.then_some(segment));
+            }
+            Change::AdvanceStart(start) => range.start = range.start.max(Offset(*start)),
+        }
+        // The last segment stays behind the start, for its producer table (R6).
+        while range.sealed.len() > 1 && range.sealed[0].end <= range.start {
+            let first = range.sealed[0].segment.id;
+            self.drop_sealed(&mut range, Some(first));
+        }
+        if range != *before {
+            self.ranges.insert(range.id, Arc::new(range));
+        }
+        Ok(())
+    }
+
+    /// Whether a placement names distinct members. One may have left since the leader chose it.
+    pub(super) fn can_open(&self, placement: &Placement) -> bool {
+        let nodes = &placement.replicas;
+        let fits = |(at, node): (usize, &u64)| self.member(NodeId(*node)).is_some() && !nodes[..at].contains(node);
+        !nodes.is_empty() && nodes.iter().enumerate().all(fits)
+    }
+
+    pub(super) fn open_segment(&mut self, range: RangeId, base: Offset, placement: &Placement) -> ActiveSegment {
+        let segment = SegmentRef { range, id: self.next_segment, base };
+        self.next_segment = SegmentId(segment.id.0 + 1);
+        let (replicas, run) = (to_ids(&placement.replicas), RunId(placement.run));
+        let primary = replicas[0];
+        let active = ActiveSegment { segment, primary, run, replicas, retiring: false, stuck: None, forfeited: false };
+        self.loads.count_active(&active, 1);
+        active
+    }
+
+    fn seal(&mut self, range: &mut Range, segment: SegmentId, seal: &Seal) -> Result<()> {
+        let Some(active) = range.active.take_if(|active| active.segment.id == segment) else { return Ok(()) };
+        let (base, end) = (active.segment.base, Offset(seal.end));
+        if end < base || (end > base && seal.holders.is_empty()) {
+            let why = format!("segment {segment} starts at {base}, and cannot end at {end} on {:?}", seal.holders);
+            return Err(ErrorKind::Internal.error(why));
+        }
+        let next = seal.next.as_ref().filter(|next| self.can_open(next)).ok_or_else(replan)?;
+        self.loads.count_active(&active, -1);
+        let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
+        range.active = Some(self.open_segment(range.id, next_base, next));
+        if end > base {
+            let mut holders = to_ids(&seal.holders);
+            holders.sort_unstable();
+            holders.dedup();
+            let sealed = SealedSegment {
+                segment: active.segment,
+                end,
+                bytes: seal.bytes,
+                max_timestamp: seal.max_timestamp,
+                sealed_at: seal.sealed_at,
+                generation: 0,
+                replicas: active.replicas,
+                holders,
+                revision: 0,
+            };
+            self.loads.count_sealed(&sealed, 1);
+            range.sealed.push_back(Arc::new(sealed));
+        }
+        Ok(())
+    }
+
+    fn edit_sealed(&mut self, range: &mut Range, segment: SegmentId, edit: impl FnOnce(&mut SealedSegment)) {
+        let Some(position) = range.position_of(segment) else { return };
+        let sealed = Arc::make_mut(&mut range.sealed[position]);
+        self.loads.count_sealed(sealed, -1);
+        edit(sealed);
+        self.loads.count_sealed(sealed, 1);
+    }
+
+    fn drop_sealed(&mut self, range: &mut Range, segment: Option<SegmentId>) {
+        if let Some(position) = segment.and_then(|segment| range.position_of(segment)) {
+            self.loads.count_sealed(&range.sealed.remove(position), -1);
+        }
+    }
+}
+
+fn set_replicas(sealed: &mut SealedSegment, set: &SetReplicas) {
+    if sealed.revision != set.revision || set.replicas.is_empty() {
+        return;
+    }
+    sealed.revision += 1;
+    sealed.replicas = to_ids(&set.replicas);
+    // Checked here, because a replica may have reported damage since the leader looked.
+    if set.release && sealed.replicas.iter().all(|node| sealed.holders.contains(node)) {
+        sealed.holders.retain(|node| sealed.replicas.contains(node));
+    }
+}
+
+fn report_copy(sealed: &mut SealedSegment, report: &ReportCopy) {
+    let node = NodeId(report.node);
+    let (wanted, held) = (sealed.replicas.contains(&node), sealed.holders.contains(&node));
+    if report.held && !held && wanted && report.revision == sealed.revision {
+        sealed.holders.push(node);
+    } else if !report.held && held {
+        sealed.holders.retain(|&holder| holder != node);
+        // What is left of the last copy must not be deleted as unwanted.
+        if !wanted && sealed.holders.is_empty() {
+            sealed.replicas.push(node);
+            sealed.revision += 1;
+        }
+    }
+}
+
+/// The refusal of a placement that no longer fits. Its proposer tries again.
+pub(super) fn replan() -> Error {
+    ErrorKind::Unavailable.error("the cluster changed while segments were being placed; try again")
+}

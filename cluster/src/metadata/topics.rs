@@ -1,0 +1,152 @@
+//! Applies the commands that create, alter and delete topics.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rangelog_protocol::{
+    ErrorKind, Offset, RangeId, Result, TopicId,
+    peer::control::{AlterTopic, CreateTopic, Placement, Setting},
+    topic::{TopicSettings, check_name},
+};
+
+use super::{Metadata, Range, Topic, ranges::replan};
+
+const MAX_TOPICS: usize = 50_000;
+const MAX_RANGES_PER_TOPIC: u32 = 50_000;
+const MAX_RANGES: usize = 200_000;
+const MAX_REPLICAS: u32 = 9;
+const DEFAULT_REPLICAS: u32 = 3;
+const MAX_SETTING_LEN: usize = 64;
+
+/// The ranges that a command adds, each of which needs a placement.
+pub(crate) struct Growth {
+    pub ranges: usize,
+    pub replicas: u32,
+}
+
+impl Metadata {
+    /// What creating a topic would add, or why it is refused.
+    pub(crate) fn check_create(&self, create: &CreateTopic) -> Result<Growth> {
+        check_name(&create.name)?;
+        settings_with(BTreeMap::new(), &create.settings)?;
+        if self.topic(&create.name).is_some() {
+            let why = format!("topic {:?} exists already; alter it, or choose another name", create.name);
+            return Err(ErrorKind::TopicExists.error(why));
+        }
+        if self.topics.len() >= MAX_TOPICS {
+            return Err(ErrorKind::Conflict.error(format!("a cluster has at most {MAX_TOPICS} topics; delete some")));
+        }
+        let replicas = create.replicas.unwrap_or(DEFAULT_REPLICAS.min(self.staying() as u32));
+        self.check_replicas(replicas)?;
+        Ok(Growth { ranges: self.check_ranges(0, create.ranges)?, replicas })
+    }
+
+    /// What altering a topic would add, or why it is refused.
+    pub(crate) fn check_alter(&self, alter: &AlterTopic) -> Result<Growth> {
+        let topic = self.existing(&alter.name)?;
+        settings_with(topic.overrides.clone(), &alter.settings)?;
+        alter.replicas.map_or(Ok(()), |replicas| self.check_replicas(replicas))?;
+        let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.len(), wanted))?;
+        Ok(Growth { ranges, replicas: alter.replicas.unwrap_or(topic.replicas) })
+    }
+
+    /// The topic with this name, or the error for a user who named it.
+    pub(crate) fn existing(&self, name: &str) -> Result<&Arc<Topic>> {
+        check_name(name)?;
+        let why = || format!("topic {name:?} does not exist; `rangelog topic list` shows those that do");
+        self.topic(name).ok_or_else(|| ErrorKind::UnknownTopic.error(why()))
+    }
+
+    pub(super) fn create_topic(&mut self, create: &CreateTopic) -> Result<()> {
+        let growth = self.check_create(create)?;
+        self.check_placements(&growth, &create.placements)?;
+        let (overrides, settings) = settings_with(BTreeMap::new(), &create.settings)?;
+        let (id, name) = (self.next_topic, create.name.clone());
+        self.next_topic = TopicId(id.0 + 1);
+        self.names.insert(name.clone(), id);
+        let topic = Topic { id, name, replicas: growth.replicas, ranges: Vec::new(), settings, overrides };
+        self.store_topic(topic, &create.placements);
+        Ok(())
+    }
+
+    pub(super) fn alter_topic(&mut self, alter: &AlterTopic) -> Result<()> {
+        let growth = self.check_alter(alter)?;
+        self.check_placements(&growth, &alter.placements)?;
+        let topic = Topic::clone(self.existing(&alter.name)?);
+        let (overrides, settings) = settings_with(topic.overrides, &alter.settings)?;
+        self.store_topic(Topic { replicas: growth.replicas, settings, overrides, ..topic }, &alter.placements);
+        Ok(())
+    }
+
+    pub(super) fn delete_topic(&mut self, name: &str) -> Result<()> {
+        let topic = self.existing(name)?.clone();
+        self.names.remove(name);
+        self.topics.remove(&topic.id);
+        for range in topic.ranges.iter().filter_map(|id| self.ranges.remove(id)) {
+            self.loads.count_range(&range, -1);
+        }
+        Ok(())
+    }
+
+    /// Stores `topic`, with one more range for each placement.
+    fn store_topic(&mut self, mut topic: Topic, placements: &[Placement]) {
+        for placement in placements {
+            let (id, number) = (self.next_range, topic.ranges.len() as u32);
+            self.next_range = RangeId(id.0 + 1);
+            let active = Some(self.open_segment(id, Offset(0), placement));
+            let range = Range { id, topic: topic.id, number, start: Offset(0), sealed: imbl::Vector::new(), active };
+            self.ranges.insert(id, Arc::new(range));
+            topic.ranges.push(id);
+        }
+        self.topics.insert(topic.id, Arc::new(topic));
+    }
+
+    fn check_replicas(&self, replicas: u32) -> Result<()> {
+        let members = self.staying();
+        let why = if !(1..=MAX_REPLICAS).contains(&replicas) {
+            format!("a topic cannot have {replicas} replicas; use 1 to {MAX_REPLICAS}")
+        } else if replicas as usize > members {
+            format!("{replicas} replicas need as many nodes, and the cluster has {members}; add nodes, or use fewer")
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::InvalidArgument.error(why))
+    }
+
+    /// How many ranges a topic that has `present` must gain to have `wanted`.
+    fn check_ranges(&self, present: usize, wanted: u32) -> Result<usize> {
+        if !(1..=MAX_RANGES_PER_TOPIC).contains(&wanted) {
+            let why = format!("a topic cannot have {wanted} ranges; use 1 to {MAX_RANGES_PER_TOPIC}");
+            return Err(ErrorKind::InvalidArgument.error(why));
+        }
+        let Some(added) = (wanted as usize).checked_sub(present) else {
+            let why = format!("the topic has {present} ranges, and can only gain more; for fewer, create a new topic");
+            return Err(ErrorKind::InvalidArgument.error(why));
+        };
+        if self.ranges.len() + added > MAX_RANGES {
+            let used = self.ranges.len();
+            let why = format!("the cluster has {used} of at most {MAX_RANGES} ranges; use fewer, or delete a topic");
+            return Err(ErrorKind::Conflict.error(why));
+        }
+        Ok(added)
+    }
+
+    fn check_placements(&self, growth: &Growth, placements: &[Placement]) -> Result<()> {
+        let fit = placements.len() == growth.ranges && placements.iter().all(|placement| self.can_open(placement));
+        if fit { Ok(()) } else { Err(replan()) }
+    }
+}
+
+pub(super) fn settings_with(
+    mut overrides: BTreeMap<String, String>,
+    changes: &[Setting],
+) -> Result<(BTreeMap<String, String>, TopicSettings)> {
+    for Setting { key, value } in changes {
+        if key.len().max(value.len()) > MAX_SETTING_LEN {
+            let key: String = key.chars().take(MAX_SETTING_LEN).collect();
+            let why = format!("topic setting {key:?}: a key or a value has at most {MAX_SETTING_LEN} bytes");
+            return Err(ErrorKind::InvalidArgument.error(why));
+        }
+        overrides.insert(key.clone(), value.trim().to_owned());
+    }
+    TopicSettings::from_overrides(&overrides).map(|settings| (overrides, settings))
+}
