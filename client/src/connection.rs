@@ -75,6 +75,11 @@ impl Connection {
     }
 }
 
+/// Checks that `address` is written `HOST:PORT`, without looking it up.
+pub fn check_address(address: &str) -> Result<()> {
+    endpoint(address).map(drop)
+}
+
 fn endpoint(address: &str) -> Result<Endpoint> {
     let is_host_and_port = |endpoint: &Endpoint| {
         let uri = endpoint.uri();

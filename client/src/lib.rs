@@ -30,12 +30,15 @@ mod connection;
 mod producer;
 mod reader;
 mod record;
+#[cfg(test)]
+mod tests;
 
 pub use admin::{
     ClusterStatus, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport, SegmentDescription,
     State, Topic, TopicDescription, TopicOptions,
 };
 pub use client::{Client, ClientBuilder};
+pub use connection::check_address;
 pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use rangelog_protocol::{
     Error, ErrorKind, Result,

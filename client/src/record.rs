@@ -3,7 +3,10 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use rangelog_protocol::batch::{self, Header};
+use rangelog_protocol::{
+    ErrorKind, Result,
+    batch::{self, BatchBuilder, Header, MAX_HEADERS},
+};
 
 /// A record to send. A missing key or value differs from an empty one; the default record has neither.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,11 +55,21 @@ impl Record {
         Self { range: Some(range), ..self }
     }
 
+    /// The size that counts against a topic's `max.message.bytes`. Fails if no topic would take the record.
+    pub fn stored_len(&self) -> Result<usize> {
+        Ok(BatchBuilder::len_alone(&self.clone().checked()?))
+    }
+
     /// The record as a batch holds it.
-    pub(crate) fn dated(self) -> batch::Record {
+    pub(crate) fn checked(self) -> Result<batch::Record> {
         let now = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64);
         let Self { key, value, headers, timestamp, range: _ } = self;
-        batch::Record { timestamp: timestamp.unwrap_or_else(now), key, value, headers }
+        let invalid = |message| Err(ErrorKind::InvalidArgument.error(message));
+        match timestamp.unwrap_or_else(now) {
+            early @ ..0 => invalid(format!("the timestamp {early} is negative; give milliseconds since 1970, or none")),
+            _ if headers.len() > MAX_HEADERS => invalid(format!("a record may have at most {MAX_HEADERS} headers")),
+            timestamp => Ok(batch::Record { timestamp, key, value, headers }),
+        }
     }
 }
 

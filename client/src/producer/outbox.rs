@@ -8,7 +8,7 @@ use std::{
 use futures::{FutureExt, channel::oneshot, future::Shared};
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result, api,
-    batch::{self, BatchBuilder, HEADER_LEN, MAX_HEADERS},
+    batch::{self, BatchBuilder, HEADER_LEN},
     routing::range_for_key,
 };
 
@@ -27,16 +27,7 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub(super) fn new(record: Record) -> Result<Self> {
-        let (range, record) = (record.range, record.dated());
-        if record.timestamp < 0 {
-            return Err(ErrorKind::InvalidArgument.error(format!(
-                "the timestamp {} is negative; give milliseconds since 1970, or none",
-                record.timestamp
-            )));
-        }
-        if record.headers.len() > MAX_HEADERS {
-            return Err(ErrorKind::InvalidArgument.error(format!("a record may have at most {MAX_HEADERS} headers")));
-        }
+        let (range, record) = (record.range, record.checked()?);
         Ok(Self { len_alone: BatchBuilder::len_alone(&record), record, range })
     }
 
