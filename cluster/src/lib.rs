@@ -1,5 +1,28 @@
 //! Rangelog's control plane: metadata on Raft, liveness, placement and sealing.
+//!
+//! Every node runs a [`Cluster`], which applies the Raft log and publishes it as immutable [`Metadata`]. The Raft
+//! leader also places segments and runs the coordinator. Records never pass through here.
 
+mod admission;
+mod cluster;
+mod config;
+mod context;
+mod coordinator;
+mod envelope;
+mod identity;
+mod leader;
+mod liveness;
 mod metadata;
+mod placement;
+mod raft;
+mod recovery;
+mod seal;
+#[cfg(test)]
+mod tests;
+mod watchers;
 
+pub use cluster::{Cluster, CopyChange, NewTopic, Seal, TopicChange};
+pub use config::ClusterConfig;
+pub use identity::Identity;
 pub use metadata::{ActiveSegment, Load, Member, Metadata, Range, SealedSegment, Sketch, Topic};
+pub use recovery::{Loss, Recovery, RecoveryReport};

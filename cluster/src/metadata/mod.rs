@@ -24,7 +24,10 @@ use rangelog_protocol::{
 };
 pub use sketch::Sketch;
 
-pub(crate) use self::codec::{from_ids, to_ids, to_settings};
+pub(crate) use self::{
+    codec::{from_ids, to_ids, to_settings},
+    topics::check_settings,
+};
 
 /// The newest format of commands, snapshots and files that this release reads, and the one that it writes.
 pub(crate) const FORMAT: u32 = 1;

@@ -150,3 +150,8 @@ pub(super) fn settings_with(
     }
     TopicSettings::from_overrides(&overrides).map(|settings| (overrides, settings))
 }
+
+/// Refuses bad settings before they are proposed, so that they never reach the log.
+pub(crate) fn check_settings(settings: Vec<Setting>) -> Result<Vec<Setting>> {
+    settings_with(BTreeMap::new(), &settings).map(|_| settings)
+}

@@ -1,0 +1,282 @@
+//! The control plane, as the rest of a node sees it.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use rangelog_protocol::{
+    ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
+    peer::control::{self as wire, Command, command::Kind, range_command::Change},
+    topic::check_name,
+};
+use rangelog_runtime::{Coalescer, Peers, Runtime};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, Topic, admission,
+    context::Context,
+    coordinator, leader,
+    metadata::{check_settings, command, from_ids, to_settings},
+    placement::is_fit,
+    raft::Regroup,
+    recovery, watchers,
+};
+
+const SEAL_REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
+const RETIRE_TIMEOUT: Duration = Duration::from_secs(5);
+const PASS_LEAD_TIMEOUT: Duration = Duration::from_secs(1);
+const HAND_OVER_POLL: Duration = Duration::from_millis(5);
+
+/// A topic to create.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NewTopic {
+    /// Its name.
+    pub name: String,
+    /// How many ranges it has. By default, one.
+    pub ranges: Option<u32>,
+    /// How many copies each segment has. By default three, or one per member if there are fewer.
+    pub replicas: Option<u32>,
+    /// Settings other than the defaults.
+    pub settings: BTreeMap<String, String>,
+}
+
+/// A change to a topic. What it does not mention stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TopicChange {
+    /// How many ranges it is to have, which cannot be fewer than it has.
+    pub ranges: Option<u32>,
+    /// How many copies each segment is to have, old ones included.
+    pub replicas: Option<u32>,
+    /// Settings to change.
+    pub settings: BTreeMap<String, String>,
+}
+
+/// How a live primary ends its segment, once all of it is committed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seal {
+    /// The segment.
+    pub segment: SegmentRef,
+    /// Its commit point, after which nothing is ever appended.
+    pub end: Offset,
+    /// Its size.
+    pub bytes: u64,
+    /// Its newest record timestamp, or -1.
+    pub max_timestamp: i64,
+    /// The replicas that have synced all of it.
+    pub holders: Vec<NodeId>,
+}
+
+/// News of this node's copy of a sealed segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyChange {
+    /// The segment.
+    pub segment: SegmentRef,
+    /// The revision under which the copy was completed. If it is no longer current, the copy is not recorded.
+    pub revision: u64,
+    /// Whether the copy is complete and sound.
+    pub held: bool,
+}
+
+/// One node's part in the control plane. Clones share it.
+///
+/// Every change goes to the leader, waits out an election, and returns once this node has applied it.
+#[derive(Clone)]
+pub struct Cluster {
+    context: Arc<Context>,
+    refreshes: Coalescer<(), Result<Arc<Metadata>>>,
+    seal_requests: Coalescer<BTreeMap<RangeId, SegmentId>, ()>,
+}
+
+impl Cluster {
+    /// Loads what this node has stored, without waiting for any peer. Founding or joining goes on in the background.
+    pub async fn start(runtime: &Runtime, peers: &Peers, identity: Identity, config: ClusterConfig) -> Result<Cluster> {
+        config.check()?;
+        let context = Context::new(runtime, peers, &identity, config);
+        admission::start(&context, identity).await?;
+        context.handle(watchers::answer_ping);
+        leader::serve(&context);
+        recovery::serve(&context);
+
+        let (refresher, requester) = (context.clone(), context.clone());
+        let refreshes = Coalescer::new(runtime, move |()| {
+            let context = refresher.clone();
+            async move { context.refresh().await }
+        });
+        let seal_requests = Coalescer::new(runtime, move |wanted: BTreeMap<RangeId, SegmentId>| {
+            let (ranges, segments) = wanted.into_iter().map(|(range, segment)| (range.0, segment.0)).unzip();
+            let request = wire::SealRequest { ranges, segments };
+            let call = requester.route().map(|leader| requester.peers.call(leader, &request, SEAL_REQUEST_TIMEOUT));
+            async move { _ = futures::future::OptionFuture::from(call).await }
+        });
+        Ok(Self { context, refreshes, seal_requests })
+    }
+
+    /// This node's identity.
+    pub fn me(&self) -> NodeId {
+        self.context.me()
+    }
+
+    /// This run of this node.
+    pub fn run(&self) -> RunId {
+        self.context.run()
+    }
+
+    /// The Raft leader, if this node is in touch with one.
+    pub fn leader(&self) -> Option<NodeId> {
+        self.context.leader()
+    }
+
+    /// The latest metadata that this node has durably applied. It never moves back, not even across a restart.
+    pub fn metadata(&self) -> Arc<Metadata> {
+        self.context.metadata()
+    }
+
+    /// Follows [`Cluster::metadata`].
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Metadata>> {
+        self.context.published.subscribe()
+    }
+
+    /// Metadata that includes all that was committed before the call. Concurrent callers share one round trip.
+    pub async fn refresh(&self) -> Result<Arc<Metadata>> {
+        self.refreshes.ask(|()| ()).await
+    }
+
+    /// `Ok` if this run is registered and in touch with a leader, and otherwise why it is not.
+    pub fn readiness(&self) -> Result<()> {
+        self.context.standing.lock().clone()?;
+        self.leader().map(drop).ok_or_else(|| self.context.leaderless())
+    }
+
+    /// Creates a topic.
+    pub async fn create_topic(&self, spec: NewTopic) -> Result<Arc<Topic>> {
+        check_name(&spec.name)?;
+        let (name, settings) = (spec.name.clone(), check_settings(to_settings(&spec.settings))?);
+        let (ranges, replicas) = (spec.ranges.unwrap_or(1), spec.replicas);
+        self.once(Kind::CreateTopic(wire::CreateTopic { name, ranges, replicas, settings, placements: vec![] }))
+            .await?;
+        self.changed_topic(&spec.name)
+    }
+
+    /// Changes a topic. Its segments follow a new replica count in the background.
+    pub async fn alter_topic(&self, name: &str, change: TopicChange) -> Result<Arc<Topic>> {
+        check_name(name)?;
+        let (ranges, replicas, settings) =
+            (change.ranges, change.replicas, check_settings(to_settings(&change.settings))?);
+        let alter = wire::AlterTopic { name: name.to_owned(), ranges, replicas, settings, placements: vec![] };
+        self.once(Kind::AlterTopic(alter)).await?;
+        self.changed_topic(name)
+    }
+
+    /// Deletes a topic and its records.
+    pub async fn delete_topic(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        self.once(Kind::DeleteTopic(wire::DeleteTopic { name: name.to_owned() })).await
+    }
+
+    /// Discards a range's records before `start`, which the caller has checked to be at most a commit point.
+    pub async fn advance_start(&self, range: RangeId, start: Offset) -> Result<()> {
+        let gone = || ErrorKind::UnknownTopic.error("the range's topic has been deleted");
+        let command =
+            self.metadata().range(range).ok_or_else(gone)?.command(SegmentId(0), Change::AdvanceStart(start.0));
+        self.context.propose(vec![command]).await
+    }
+
+    /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.
+    pub async fn decommission(&self, node: NodeLabel) -> Result<()> {
+        self.once(Kind::Decommission(node.0)).await
+    }
+
+    /// Waits until this node has been decommissioned, and holds nothing that the cluster needs.
+    pub async fn decommissioned(&self) {
+        _ = self.context.decommissioned.subscribe().wait_for(|&done| done).await;
+    }
+
+    /// Commits a live primary's own seals, and opens what follows them. It is no error if another seal came first.
+    pub async fn seal(&self, seals: Vec<Seal>) -> Result<()> {
+        let seal = |Seal { segment, end, bytes, max_timestamp, holders }| {
+            let seal =
+                wire::Seal { end: end.0, bytes, max_timestamp, holders: from_ids(&holders), ..Default::default() };
+            (segment, Change::Seal(seal))
+        };
+        self.change_segments(seals.into_iter().map(seal)).await
+    }
+
+    /// Asks the coordinator to fence, copy and seal these segments. It may be lost, so repeat it while it is needed.
+    pub fn request_seal(&self, segments: Vec<SegmentRef>) {
+        let metadata = self.metadata();
+        let active = segments.iter().filter(|segment| metadata.active(segment.range, segment.id).is_some());
+        let active: Vec<_> = active.map(|segment| (segment.range, segment.id)).collect();
+        if !active.is_empty() {
+            drop(self.seal_requests.ask(|wanted| wanted.extend(active)));
+        }
+    }
+
+    /// Records which sealed segments this node now holds, or no longer does.
+    pub async fn report_copies(&self, reports: Vec<CopyChange>) -> Result<()> {
+        let report = |CopyChange { segment, revision, held }| {
+            (segment, Change::ReportCopy(wire::ReportCopy { node: self.me().0, revision, held }))
+        };
+        self.change_segments(reports.into_iter().map(report)).await
+    }
+
+    /// Says whether this node's disk is nearly full, so that segments are placed elsewhere.
+    pub fn set_disk_full(&self, full: bool) {
+        self.context.disk_full.store(full, Ordering::Relaxed);
+    }
+
+    /// Reports what giving up the named nodes and ranges would lose and, if the request accepts that, gives them up.
+    pub async fn recover(&self, request: Recovery) -> Result<RecoveryReport> {
+        recovery::recover(&self.context, request).await
+    }
+
+    /// Before a shutdown: moves this run's primaries to other nodes, and then passes on the lead if it has it.
+    /// It takes a few seconds at most, and does what it can in them.
+    pub async fn hand_over(&self) {
+        let (context, me) = (&self.context, self.me());
+        let (Ok(()), Ok(consensus)) = (self.readiness(), context.consensus()) else { return };
+        let retired = || {
+            let metadata = self.metadata();
+            metadata.load(me).primaries == 0 || !metadata.members().any(is_fit)
+        };
+        let retire = async {
+            if context.propose(vec![command(Kind::Drain(wire::Drain { node: me.0, run: self.run().0 }))]).await.is_ok()
+            {
+                until(|| retired() || self.leader().is_none()).await;
+            }
+        };
+        _ = timeout(RETIRE_TIMEOUT, retire).await;
+
+        let heir = coordinator::heir(&self.metadata(), &consensus.group(), me);
+        if let (Some(heir), Some(_)) = (heir, context.leading_term()) {
+            _ = consensus.regroup(Regroup::PassLead(heir)).await;
+            _ = timeout(PASS_LEAD_TIMEOUT, until(|| context.route().is_some_and(|leader| leader != me))).await;
+        }
+    }
+
+    /// Proposes a command that must not take effect twice, nor be refused because it already has.
+    async fn once(&self, kind: Kind) -> Result<()> {
+        self.context.propose(vec![Command { request: self.context.runtime.random().max(1), kind: Some(kind) }]).await
+    }
+
+    async fn change_segments(&self, changes: impl Iterator<Item = (SegmentRef, Change)>) -> Result<()> {
+        let metadata = self.metadata();
+        let commands = changes.filter_map(|(at, change)| Some(metadata.range(at.range)?.command(at.id, change)));
+        self.context.propose(commands.collect()).await
+    }
+
+    fn changed_topic(&self, name: &str) -> Result<Arc<Topic>> {
+        let why = || format!("topic {name:?} was deleted right after this change");
+        self.metadata().topic(name).cloned().ok_or_else(|| ErrorKind::UnknownTopic.error(why()))
+    }
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        sleep(HAND_OVER_POLL).await;
+    }
+}

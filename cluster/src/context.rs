@@ -1,0 +1,211 @@
+//! What every part of a node's control plane shares, and how any of them reaches the leader.
+
+use std::{
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use rangelog_protocol::{
+    Error, ErrorKind, NodeId, Result, RunId, majority,
+    peer::{
+        Call,
+        control::{Card, Command, ProposeRequest, ReadIndexRequest},
+    },
+};
+use rangelog_runtime::{Backoff, Peers, Runtime};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout_at},
+};
+
+use crate::{
+    ClusterConfig, Identity, Metadata,
+    liveness::Liveness,
+    metadata::FORMAT,
+    raft::{Consensus, Reign},
+};
+
+/// The most commands that one proposal may carry.
+pub(crate) const MAX_PROPOSAL_LEN: usize = 4096;
+/// How long a proposal may take, while a leader is to be had.
+const PROPOSE_TIMEOUT: Duration = Duration::from_secs(15);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+/// How soon a call to a leader that has been replaced is given up.
+const REROUTE_INTERVAL: Duration = Duration::from_millis(50);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(50));
+
+pub(crate) struct Context {
+    pub runtime: Runtime,
+    pub peers: Peers,
+    pub config: ClusterConfig,
+    pub card: Card,
+    pub liveness: Liveness,
+    pub published: watch::Sender<Arc<Metadata>>,
+    pub reign: watch::Sender<Reign>,
+    /// Set once the node has found its cluster.
+    pub consensus: OnceLock<Consensus>,
+    /// `Ok` while this run is a registered member, and otherwise why it is not.
+    pub standing: Mutex<Result<()>>,
+    pub decommissioned: watch::Sender<bool>,
+    pub disk_full: AtomicBool,
+}
+
+impl Context {
+    pub fn new(runtime: &Runtime, peers: &Peers, identity: &Identity, config: ClusterConfig) -> Arc<Self> {
+        let card = Card {
+            node: identity.node.0,
+            label: runtime.label().0,
+            run: identity.run.0,
+            rack: config.rack.clone(),
+            peer_address: config.peer_address.clone(),
+            client_address: config.client_address.clone(),
+            format: FORMAT,
+        };
+        Arc::new(Self {
+            runtime: runtime.clone(),
+            peers: peers.clone(),
+            liveness: Liveness::start(runtime, peers, &card, config.liveness_timeout),
+            standing: Mutex::new(Err(ErrorKind::Unavailable.error(format!("node {} is starting", card.label)))),
+            config,
+            card,
+            published: watch::Sender::default(),
+            reign: watch::Sender::default(),
+            consensus: OnceLock::new(),
+            decommissioned: watch::Sender::new(false),
+            disk_full: AtomicBool::new(false),
+        })
+    }
+
+    pub fn me(&self) -> NodeId {
+        NodeId(self.card.node)
+    }
+
+    pub fn run(&self) -> RunId {
+        RunId(self.card.run)
+    }
+
+    pub fn metadata(&self) -> Arc<Metadata> {
+        self.published.borrow().clone()
+    }
+
+    pub fn consensus(&self) -> Result<&Consensus> {
+        self.consensus.get().ok_or_else(|| self.standing.lock().clone().err().unwrap_or_else(|| self.leaderless()))
+    }
+
+    pub fn leading_term(&self) -> Option<u64> {
+        self.consensus.get()?.leading_term()
+    }
+
+    /// The leader, if this node is in touch with one that has a majority behind it.
+    pub fn leader(&self) -> Option<NodeId> {
+        let mine = self.leading_term().map(|term| (term, self.me()));
+        mine.max(self.liveness.claimant()).map(|(_, leader)| leader)
+    }
+
+    /// The best guess at the leader. Raft hears of an election first, but tells a node only once it is in the group.
+    pub fn route(&self) -> Option<NodeId> {
+        let Reign { term, leader } = *self.reign.borrow();
+        let elected = leader.filter(|&leader| !self.liveness.is_down(leader)).map(|leader| (term, leader));
+        elected.max(self.liveness.claimant()).map(|(_, leader)| leader)
+    }
+
+    /// Why no leader is to be had.
+    pub fn leaderless(&self) -> Error {
+        let (metadata, label) = (self.metadata(), self.card.label);
+        let mut voters: Vec<_> = metadata.members().filter(|member| metadata.is_voter(member.id)).collect();
+        voters.sort_by_key(|voter| voter.label);
+        let down = voters.iter().filter(|voter| self.liveness.is_down(voter.id));
+        let down: Vec<String> = down.map(|voter| voter.label.to_string()).collect();
+        ErrorKind::Unavailable.error(if !down.is_empty() && voters.len() - down.len() < majority(voters.len()) {
+            format!(
+                "node {label} is cut off from a majority of the cluster (no answer from node {}); use another node, \
+                 or bring those back; if they are gone for good, see `rangelog cluster recover`",
+                down.join(", ")
+            )
+        } else {
+            format!("node {label} is not in touch with a leader; try again once one has been elected")
+        })
+    }
+
+    /// Commits `commands`, in several entries if need be, and waits until they are applied here.
+    /// They are sent again whenever their outcome is unknown, so each must be safe to repeat.
+    pub async fn propose(&self, commands: Vec<Command>) -> Result<()> {
+        self.consensus()?;
+        let mut commands = commands.into_iter().peekable();
+        while commands.peek().is_some() {
+            self.commit(&ProposeRequest { commands: commands.by_ref().take(MAX_PROPOSAL_LEN).collect() }).await?;
+        }
+        Ok(())
+    }
+
+    async fn commit(&self, request: &ProposeRequest) -> Result<()> {
+        let (started, mut retry, mut in_doubt) = (Instant::now(), RETRY, false);
+        let deadline = started + PROPOSE_TIMEOUT;
+        loop {
+            let error = match self.ask_leader(request, deadline).await {
+                Ok(reply) => match reply.refusal.map(|why| ErrorKind::from_name(&why.kind).error(why.message)) {
+                    Some(refusal) if refusal.kind().is_transient() => refusal,
+                    // A refusal waits too: whoever hears that a topic exists will look it up next.
+                    Some(refusal) => {
+                        self.applied(reply.index, deadline.min(Instant::now() + REFRESH_TIMEOUT)).await;
+                        return Err(refusal);
+                    }
+                    None if self.applied(reply.index, deadline).await.is_some() => return Ok(()),
+                    None => ErrorKind::OutcomeUnknown.error("the change was made, but has not reached this node"),
+                },
+                Err(error) => error,
+            };
+            in_doubt |= error.kind() == ErrorKind::OutcomeUnknown;
+            let hopeless = self.leader().is_none() && started.elapsed() >= 2 * self.config.liveness_timeout;
+            if hopeless || Instant::now() >= deadline || !error.kind().is_transient() {
+                let error = if hopeless { self.leaderless() } else { error };
+                return Err(if in_doubt { ErrorKind::OutcomeUnknown.error(error.message()) } else { error });
+            }
+            retry.wait().await;
+        }
+    }
+
+    /// Metadata that includes all that was committed before the call.
+    pub async fn refresh(&self) -> Result<Arc<Metadata>> {
+        self.consensus()?;
+        let (deadline, mut retry) = (Instant::now() + REFRESH_TIMEOUT, RETRY);
+        while Instant::now() < deadline {
+            if let Ok(reply) = self.ask_leader(&ReadIndexRequest {}, deadline).await {
+                let behind = format!("node {} is behind the leader; try again, or use another node", self.card.label);
+                return self.applied(reply.index, deadline).await.ok_or_else(|| ErrorKind::Unavailable.error(behind));
+            }
+            retry.wait().await;
+        }
+        Err(self.leaderless())
+    }
+
+    async fn ask_leader<C: Call>(&self, request: &C, deadline: Instant) -> Result<C::Reply> {
+        let leader = self.route().ok_or_else(|| self.leaderless())?;
+        let replaced = async {
+            while self.route() == Some(leader) {
+                sleep(REROUTE_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = self.peers.call(leader, request, deadline - Instant::now()) => reply,
+            () = replaced => Err(ErrorKind::OutcomeUnknown.error("the leader was lost before it answered")),
+        }
+    }
+
+    async fn applied(&self, index: u64, deadline: Instant) -> Option<Arc<Metadata>> {
+        let mut published = self.published.subscribe();
+        let reached = timeout_at(deadline, published.wait_for(|metadata| metadata.index() >= index)).await;
+        Some(reached.ok()?.ok()?.clone())
+    }
+
+    /// Answers calls of type `C`.
+    pub fn handle<C: Call, F>(self: &Arc<Self>, answer: impl Fn(Arc<Self>, NodeId, C) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<C::Reply>> + Send + 'static,
+    {
+        let context = self.clone();
+        self.peers.handle(move |caller, request| answer(context.clone(), caller, request));
+    }
+}

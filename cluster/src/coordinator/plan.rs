@@ -1,0 +1,117 @@
+//! Decides what should move: which active segments to retire, and who should hold each sealed one.
+//!
+//! Invariant: a segment is retired only if placement would do better for its successor, so these plans come to rest.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use rangelog_protocol::{NodeId, peer::control::SetReplicas};
+
+use crate::{
+    ActiveSegment, Member, Metadata, Range, SealedSegment,
+    metadata::from_ids,
+    placement::{is_fit, next_replica},
+};
+
+/// What the coordinator knows beyond the metadata.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Outlook {
+    /// The members that have been dead for longer than the grace period.
+    pub overdue: BTreeSet<NodeId>,
+    /// No member has changed lately.
+    pub calm: bool,
+}
+
+/// The active segment, if its primary could be asked to seal it.
+pub(super) fn retirable<'a>(metadata: &Metadata, range: &'a Range) -> Option<&'a ActiveSegment> {
+    range.active.as_ref().filter(|active| !active.retiring && !metadata.needs_fence(active))
+}
+
+/// Whether a range's active segment is in the wrong place.
+pub(super) fn should_retire(metadata: &Metadata, outlook: &Outlook, range: &Range) -> bool {
+    let Some(active) = retirable(metadata, range) else { return false };
+    let outsiders = || metadata.members().filter(|member| !active.replicas.contains(&member.id));
+    let misplaced = |&node: &NodeId| match metadata.member(node) {
+        None => true,
+        Some(primary) if node == active.primary => !is_fit(primary) && metadata.members().any(is_fit),
+        Some(follower) if follower.leaving => outsiders().any(|member| !member.leaving),
+        Some(follower) => (follower.disk_full || outlook.overdue.contains(&node)) && outsiders().any(is_fit),
+    };
+    active.replicas.len() != wanted(metadata, range)
+        || active.replicas.iter().any(misplaced)
+        || outlook.calm && metadata.may_lag(active)
+}
+
+/// Up to `limit` ranges to retire, so that no fit member is the primary of two more than another.
+pub(super) fn uneven(metadata: &Metadata, limit: usize) -> Vec<&Range> {
+    let mut fit: Vec<_> = metadata.members().filter(|member| is_fit(member)).map(|member| member.id).collect();
+    fit.sort_by_key(|&node| Reverse(metadata.load(node).primaries));
+    let (total, nodes) = (fit.iter().map(|&node| metadata.load(node).primaries).sum::<u64>(), fit.len() as u64);
+    let mut moves = Vec::new();
+    for (&node, rank) in fit.iter().zip(0..) {
+        let share = total / nodes + u64::from(rank < total % nodes);
+        let surplus = (metadata.load(node).primaries.saturating_sub(share) as usize).min(limit - moves.len());
+        if surplus > 0 {
+            let led = metadata.ranges().filter(|range| retirable(metadata, range).is_some_and(|a| a.primary == node));
+            let led: Vec<&Range> = led.map(|range| &**range).collect();
+            // Spread out, so that every topic gives up its part.
+            moves.extend(led.iter().step_by((led.len() / surplus).max(1)).take(surplus));
+        }
+    }
+    moves
+}
+
+/// A better set of replicas for a sealed segment, if there is one. Custodians do the copying.
+pub(super) fn repair(
+    metadata: &Metadata,
+    outlook: &Outlook,
+    range: &Range,
+    sealed: &SealedSegment,
+) -> Option<SetReplicas> {
+    // With nothing to copy from, the lists are the only record of where parts of it may be.
+    if !sealed.holders.iter().any(|&holder| metadata.is_alive(holder)) {
+        return None;
+    }
+    let (wanted, holds) = (wanted(metadata, range), |member: &Member| sealed.holders.contains(&member.id));
+    let expendable =
+        |member: &Member| member.leaving || outlook.overdue.contains(&member.id) || member.disk_full && !holds(member);
+    let named = || sealed.replicas.iter().filter_map(|&node| metadata.member(node));
+    let mut chosen: Vec<&Member> = named().filter(|member| !expendable(member)).collect();
+    if chosen.len() > wanted {
+        let kept = std::mem::take(&mut chosen);
+        fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied().filter(|member| holds(member)));
+        fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied());
+    }
+    let able = |member: &&Member| is_fit(member) || holds(member) && member.alive && !member.leaving;
+    fill(metadata, sealed, &mut chosen, wanted, metadata.members().filter(able));
+    // A replica that should go stays until another can take its place.
+    fill(metadata, sealed, &mut chosen, wanted, named());
+
+    let replicas: Vec<NodeId> = chosen.iter().map(|member| member.id).collect();
+    let same = replicas.len() == sealed.replicas.len() && replicas.iter().all(|node| sealed.replicas.contains(node));
+    let complete = chosen.len() == wanted && chosen.iter().all(|member| member.alive && holds(member));
+    let release = complete && sealed.holders.len() > replicas.len();
+    (!same || release).then(|| SetReplicas { revision: sealed.revision, replicas: from_ids(&replicas), release })
+}
+
+fn fill<'a>(
+    metadata: &Metadata,
+    sealed: &SealedSegment,
+    chosen: &mut Vec<&'a Member>,
+    wanted: usize,
+    candidates: impl Iterator<Item = &'a Member>,
+) {
+    if chosen.len() >= wanted {
+        return;
+    }
+    let candidates: Vec<&Member> = candidates.collect();
+    let preference = |member: &Member| (!sealed.holders.contains(&member.id), metadata.load(member.id).sealed);
+    while chosen.len() < wanted {
+        let Some(next) = next_replica(candidates.iter().copied(), chosen, preference) else { return };
+        chosen.push(next);
+    }
+}
+
+/// How many replicas a range's segments can and should have.
+fn wanted(metadata: &Metadata, range: &Range) -> usize {
+    metadata.topic_by_id(range.topic).map_or(0, |topic| topic.replicas as usize).min(metadata.members().count())
+}

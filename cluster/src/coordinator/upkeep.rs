@@ -1,0 +1,117 @@
+//! Carries out the plans: retires segments, has copies made and released, and removes members that hold nothing.
+//!
+//! It looks only at ranges that have changed, and at all of them when the members have.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use rangelog_protocol::{
+    RangeId,
+    peer::control::{Command, Mark, command::Kind, range_command::Change},
+};
+use tokio::time::{Instant, timeout};
+
+use super::{
+    Coordinator, TICK,
+    plan::{self, Outlook},
+    to_review,
+};
+use crate::{Load, Metadata, Range, context::MAX_PROPOSAL_LEN, metadata::command};
+
+/// How many segments may be retiring at once. Producers wait through each roll, so they go a part at a time.
+const MAX_RETIRING: usize = 2048;
+const RANGES_PER_ROUND: usize = 4096;
+/// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
+const DEPOSED_DELAY_FACTOR: u32 = 5;
+
+pub(super) async fn run(coordinator: &Coordinator) {
+    let (context, delay) = (&coordinator.context, coordinator.context.config.rebalance_delay);
+    let (mut published, mut upkeep) = (context.published.subscribe(), Upkeep::default());
+    let mut steady_since = Instant::now();
+    loop {
+        let metadata = published.borrow_and_update().clone();
+        if !metadata.members().eq(upkeep.seen.members()) {
+            steady_since = Instant::now();
+        }
+        let calm = steady_since.elapsed() >= delay;
+        let trusting = coordinator.deposed_at.lock().is_none_or(|at| at.elapsed() >= delay * DEPOSED_DELAY_FACTOR);
+        upkeep.review(metadata.clone(), Outlook { overdue: coordinator.overdue(&metadata), calm });
+        if !coordinator.propose(upkeep.plan(calm && trusting)).await {
+            upkeep.backlog.extend(metadata.ranges().map(|range| range.id));
+        }
+        if upkeep.backlog.is_empty() {
+            _ = timeout(TICK, published.changed()).await;
+        } else {
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    seen: Arc<Metadata>,
+    outlook: Outlook,
+    /// Ranges to look at.
+    backlog: BTreeSet<RangeId>,
+    /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
+    retiring: BTreeSet<RangeId>,
+    waiting: BTreeSet<RangeId>,
+}
+
+impl Upkeep {
+    pub fn review(&mut self, metadata: Arc<Metadata>, outlook: Outlook) {
+        for id in to_review(&metadata, &self.seen) {
+            match metadata.range(id).and_then(|range| range.active.as_ref()) {
+                Some(active) if active.retiring && !metadata.needs_fence(active) => self.retiring.insert(id),
+                _ => self.retiring.remove(&id),
+            };
+            self.backlog.insert(id);
+        }
+        let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
+        self.backlog.extend(altered.flat_map(|topic| &topic.ranges));
+        if outlook != self.outlook {
+            self.backlog.extend(metadata.ranges().map(|range| range.id));
+        }
+        (self.seen, self.outlook) = (metadata, outlook);
+    }
+
+    /// The next commands, which are a bounded part of all that is to be done.
+    pub fn plan(&mut self, may_rebalance: bool) -> Vec<Command> {
+        let (metadata, mut commands) = (&*self.seen, Vec::new());
+        // Each repair counts against the next, so that they do not all go to one node.
+        let mut planned = metadata.clone();
+        for _ in 0..RANGES_PER_ROUND {
+            let Some(id) = self.backlog.pop_first() else { break };
+            let Some(range) = metadata.range(id) else { continue };
+            if plan::should_retire(metadata, &self.outlook, range) {
+                self.waiting.insert(id);
+            }
+            for sealed in &range.sealed {
+                if let Some(set) = plan::repair(&planned, &self.outlook, range, sealed) {
+                    let repair = range.command(sealed.segment.id, Change::SetReplicas(set));
+                    _ = planned.apply(&repair);
+                    commands.push(repair);
+                }
+            }
+            if commands.len() >= MAX_PROPOSAL_LEN {
+                break;
+            }
+        }
+
+        let idle = self.backlog.is_empty() && self.waiting.is_empty() && self.retiring.is_empty();
+        if idle && may_rebalance {
+            commands.extend(plan::uneven(metadata, MAX_RETIRING).into_iter().filter_map(retire));
+        }
+        let waiting = std::iter::from_fn(|| self.waiting.pop_first()).filter_map(|id| metadata.range(id));
+        let due = waiting.filter(|range| plan::should_retire(metadata, &self.outlook, range));
+        commands.extend(due.take(MAX_RETIRING.saturating_sub(self.retiring.len())).filter_map(|range| retire(range)));
+
+        let leaving = metadata.members().filter(|member| member.leaving && !metadata.is_voter(member.id));
+        let emptied = leaving.filter(|member| metadata.load(member.id) == Load::default());
+        commands.extend(emptied.map(|member| command(Kind::Remove(member.id.0))));
+        commands
+    }
+}
+
+fn retire(range: &Range) -> Option<Command> {
+    Some(range.command(range.active.as_ref()?.segment.id, Change::Retire(Mark {})))
+}

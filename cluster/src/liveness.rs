@@ -1,0 +1,202 @@
+//! Who answers. Every node sends heartbeats to every other, so a new leader knows at once who is dead.
+//!
+//! A heartbeat is a round trip, so a cut in either direction counts. Being wrong here is always safe: it costs a seal.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rangelog_protocol::{
+    NodeId, RunId,
+    peer::control::{Card, PingReply, PingRequest},
+};
+use rangelog_runtime::{Peers, Runtime};
+use tokio::{
+    sync::{Notify, broadcast::error::RecvError, watch},
+    time::{Instant, sleep, timeout},
+};
+
+const HEARTBEATS_PER_TIMEOUT: u32 = 10;
+/// A node is down after this many failures in a row, however quickly they came: nothing listens there.
+const STRIKES: u32 = 3;
+const STRIKE_DELAY: Duration = Duration::from_millis(15);
+
+/// What the latest heartbeats to a node showed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sighting {
+    /// The node's latest run that was known when they were sent.
+    pub run: RunId,
+    /// Its answer, or `None` if it is down.
+    pub answer: Option<PingReply>,
+}
+
+pub(crate) type Sightings = BTreeMap<NodeId, Sighting>;
+
+#[derive(Clone)]
+pub(crate) struct Liveness(Arc<Inner>);
+
+struct Inner {
+    runtime: Runtime,
+    peers: Peers,
+    ping: PingRequest,
+    timeout: Duration,
+    contacts: Mutex<BTreeMap<NodeId, Contact>>,
+    sightings: watch::Sender<Sightings>,
+}
+
+#[derive(Clone, Default)]
+struct Contact {
+    run: RunId,
+    wake: Arc<Notify>,
+}
+
+impl Liveness {
+    pub fn start(runtime: &Runtime, peers: &Peers, me: &Card, timeout: Duration) -> Self {
+        let liveness = Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            peers: peers.clone(),
+            ping: PingRequest { run: me.run, peer_address: me.peer_address.clone() },
+            timeout,
+            contacts: Mutex::default(),
+            sightings: watch::Sender::default(),
+        }));
+        let (checker, mut losses) = (liveness.clone(), peers.losses());
+        runtime.spawn("connection watcher", async move {
+            loop {
+                match losses.recv().await {
+                    Ok(node) => checker.check(node),
+                    Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => return,
+                }
+            }
+        });
+        liveness
+    }
+
+    /// Notes where a run of a node listens, unless a later run is known, and watches the node from now on.
+    pub fn meet(&self, node: NodeId, run: RunId, address: &str) {
+        let mut contacts = self.0.contacts.lock();
+        let known = contacts.get(&node).map(|contact| contact.run);
+        if node == self.0.peers.me() || known >= Some(run) {
+            return;
+        }
+        let contact = contacts.entry(node).or_default();
+        contact.run = run;
+        contact.wake.notify_one();
+        self.0.peers.learn(node, address);
+        self.0.sightings.send_if_modified(|sightings| sightings.remove(&node).is_some());
+        if known.is_none() {
+            self.0.runtime.spawn("heartbeat", self.clone().beat(node));
+        }
+    }
+
+    pub fn forget(&self, node: NodeId) {
+        let mut contacts = self.0.contacts.lock();
+        if contacts.remove(&node).is_some() {
+            self.0.peers.forget(node);
+            self.0.sightings.send_if_modified(|sightings| sightings.remove(&node).is_some());
+        }
+    }
+
+    /// Sends a node its next heartbeat now.
+    pub fn check(&self, node: NodeId) {
+        if let Some(contact) = self.0.contacts.lock().get(&node) {
+            contact.wake.notify_one();
+        }
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Sightings> {
+        self.0.sightings.subscribe()
+    }
+
+    pub fn is_down(&self, node: NodeId) -> bool {
+        is_down(&self.0.sightings.borrow(), node)
+    }
+
+    /// Waits until a node is down.
+    pub async fn down(&self, node: NodeId) {
+        _ = self.subscribe().wait_for(|sightings| is_down(sightings, node)).await;
+    }
+
+    /// The other node that claims to lead in the highest term, and that term.
+    pub fn claimant(&self) -> Option<(u64, NodeId)> {
+        let sightings = self.0.sightings.borrow();
+        sightings.iter().filter_map(|(&node, sighting)| Some((sighting.answer?.leading_term?, node))).max()
+    }
+
+    async fn beat(self, node: NodeId) {
+        let (limit, mut suspicion) = (self.0.timeout, Suspicion::default());
+        let mut watched = RunId::default();
+        while let Some(Contact { run, wake }) = self.contact(node) {
+            if std::mem::replace(&mut watched, run) != run {
+                suspicion = Suspicion::default();
+            }
+            let sent = Instant::now();
+            let answer = self.0.peers.call(node, &self.0.ping, limit).await.ok();
+            if answer.is_some() {
+                suspicion = Suspicion::default();
+            } else if !suspicion.confirmed_by(sent.elapsed(), limit) {
+                sleep(STRIKE_DELAY).await;
+                continue;
+            }
+            self.record(node, Sighting { run, answer });
+            _ = timeout(limit / HEARTBEATS_PER_TIMEOUT, wake.notified()).await;
+        }
+    }
+
+    fn contact(&self, node: NodeId) -> Option<Contact> {
+        self.0.contacts.lock().get(&node).cloned()
+    }
+
+    fn record(&self, node: NodeId, sighting: Sighting) {
+        let contacts = self.0.contacts.lock();
+        if contacts.get(&node).is_some_and(|contact| contact.run == sighting.run) {
+            self.0.sightings.send_if_modified(|sightings| sightings.insert(node, sighting) != Some(sighting));
+        }
+    }
+}
+
+fn is_down(sightings: &Sightings, node: NodeId) -> bool {
+    sightings.get(&node).is_some_and(|sighting| sighting.answer.is_none())
+}
+
+/// The heartbeats that have failed in a row.
+#[derive(Default)]
+struct Suspicion {
+    strikes: u32,
+    silence: Duration,
+}
+
+impl Suspicion {
+    /// Counts a heartbeat that failed after `waited`, and says whether the node is now down.
+    fn confirmed_by(&mut self, waited: Duration, limit: Duration) -> bool {
+        self.strikes = self.strikes.saturating_add(1);
+        // A timer that fires this late means that this node stood still, and the answer may be waiting to be read.
+        if waited < limit + limit / 10 {
+            self.silence += waited;
+        }
+        self.strikes >= STRIKES || self.silence >= limit
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_secs(1);
+
+    fn verdicts<const N: usize>(waits_ms: [u64; N]) -> [bool; N] {
+        let mut suspicion = Suspicion::default();
+        waits_ms.map(|waited| suspicion.confirmed_by(Duration::from_millis(waited), LIMIT))
+    }
+
+    #[test]
+    fn a_node_is_down_after_one_full_silence_or_a_few_refusals() {
+        assert_eq!(verdicts([1000]), [true]);
+        assert_eq!(verdicts([0, 0, 0]), [false, false, true]);
+    }
+
+    #[test]
+    fn a_node_that_stood_still_does_not_blame_the_others() {
+        assert_eq!(verdicts([5000, 1000]), [false, true]);
+    }
+}

@@ -1,0 +1,120 @@
+//! Chooses the nodes for segments: by health first, then across racks, then by load.
+//!
+//! Invariant: a placement has as many replicas as its topic asks for, if the cluster has that many members, dead ones
+//! included. A node that is down is a follower that will catch up; one that was never named is a copy that is missing.
+
+#[cfg(test)]
+mod tests;
+
+use rangelog_protocol::{
+    NodeId, RangeId, SegmentId,
+    peer::control::{Command, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
+};
+
+use crate::{Load, Member, Metadata, Range, metadata::from_ids};
+
+/// Fills in what a command leaves to the leader. One that is going to be refused is left as it is.
+pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) {
+    let (growth, placements) = match &mut command.kind {
+        Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &mut create.placements),
+        Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &mut alter.placements),
+        Some(Kind::Range(RangeCommand { range, segment, change: Some(Change::Seal(seal)), .. })) => {
+            let range = metadata.range(RangeId(*range));
+            seal.next = range.and_then(|range| successor(metadata, range, SegmentId(*segment), seal));
+            seal.sealed_at = now_ms;
+            return;
+        }
+        _ => return,
+    };
+    if let Ok(growth) = growth {
+        let mut placer = Placer::new(metadata);
+        let mut place = || placer.place(growth.replicas, &[], |_, load| load.primaries);
+        *placements = (0..growth.ranges).map_while(|_| place()).collect();
+    }
+}
+
+/// Whether a member may be given anything.
+pub(crate) fn is_fit(member: &Member) -> bool {
+    member.alive && !(member.draining || member.leaving || member.disk_full)
+}
+
+/// Where the segment after `segment` goes.
+fn successor(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Seal) -> Option<Placement> {
+    let active = range.active_segment(segment)?;
+    // The next primary reads the producer table from the last segment that has any records.
+    let holders = match range.sealed.back() {
+        _ if seal.end > active.segment.base.0 => seal.holders.clone(),
+        Some(last) => from_ids(&last.holders),
+        None => metadata.members().map(|member| member.id.0).collect(),
+    };
+    let failover = seal.depose || metadata.needs_fence(active) || !metadata.member(active.primary).is_some_and(is_fit);
+
+    let mut placer = Placer::new(metadata);
+    placer.count(&active.replicas, -1);
+    placer.place(metadata.topic_by_id(range.topic)?.replicas, &active.replicas, |member, load| {
+        let (incumbent, stranger) = (member.id == active.primary, !holders.contains(&member.id.0));
+        // Writes are waiting on a failover, so it goes where the data is. A roll can afford to even out the load.
+        (seal.depose && incumbent, failover && stranger, load.primaries, !incumbent, stranger)
+    })
+}
+
+/// The candidate that best joins `chosen`: the fittest, then in the rack least used, then by `preference`.
+pub(crate) fn next_replica<'a, K: Ord>(
+    candidates: impl Iterator<Item = &'a Member>,
+    chosen: &[&Member],
+    preference: impl Fn(&Member) -> K,
+) -> Option<&'a Member> {
+    candidates.filter(|member| chosen.iter().all(|other| other.id != member.id)).min_by_key(|member| {
+        let fitness = (member.leaving, !member.alive, member.draining, member.disk_full);
+        let in_rack = chosen.iter().filter(|other| other.rack.is_some() && other.rack == member.rack).count();
+        (fitness, in_rack, preference(member), member.label)
+    })
+}
+
+/// Places one segment after another, and counts each against the next.
+struct Placer<'a> {
+    members: Vec<(&'a Member, Load)>,
+}
+
+impl<'a> Placer<'a> {
+    fn new(metadata: &'a Metadata) -> Self {
+        Self { members: metadata.members().map(|member| (member, metadata.load(member.id))).collect() }
+    }
+
+    fn place<K: Ord>(
+        &mut self,
+        replicas: u32,
+        previous: &[NodeId],
+        preference: impl Fn(&Member, Load) -> K,
+    ) -> Option<Placement> {
+        let &(primary, _) = self.members.iter().min_by_key(|&&(member, load)| {
+            let fitness = (!member.alive, member.draining, member.disk_full, member.leaving);
+            (fitness, preference(member, load), load.active, member.label)
+        })?;
+        let mut chosen = vec![primary];
+        while chosen.len() < replicas as usize {
+            let candidates = self.members.iter().map(|&(member, _)| member);
+            let by_load = |member: &Member| (self.load(member.id).active, !previous.contains(&member.id));
+            let Some(follower) = next_replica(candidates, &chosen, by_load) else { break };
+            chosen.push(follower);
+        }
+        let chosen: Vec<NodeId> = chosen.iter().map(|member| member.id).collect();
+        self.count(&chosen, 1);
+        Some(Placement { replicas: from_ids(&chosen), run: primary.run.0 })
+    }
+
+    fn load(&self, node: NodeId) -> Load {
+        let position = self.members.binary_search_by_key(&node, |(member, _)| member.id);
+        position.map_or_else(|_| Load::default(), |position| self.members[position].1)
+    }
+
+    /// Counts a segment whose primary is the first of `replicas`.
+    fn count(&mut self, replicas: &[NodeId], by: i64) {
+        for (member, load) in self.members.iter_mut().filter(|(member, _)| replicas.contains(&member.id)) {
+            load.active = load.active.strict_add_signed(by);
+            if replicas[0] == member.id {
+                load.primaries = load.primaries.strict_add_signed(by);
+            }
+        }
+    }
+}

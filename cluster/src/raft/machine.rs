@@ -1,0 +1,196 @@
+//! Applies committed entries to the metadata, publishes it, and keeps its snapshot.
+//!
+//! Invariant: metadata is published only once a restart would arrive at it again. Copies and fence markers are deleted
+//! on its word (R7), so it must never move back.
+
+use std::{io, sync::Arc};
+
+use futures::{Stream, TryStreamExt};
+use openraft::{
+    EntryPayload, RaftSnapshotBuilder,
+    storage::{EntryResponder, RaftStateMachine},
+};
+use prost::Message;
+use rangelog_protocol::{
+    ErrorKind, NodeId, Result,
+    peer::control::{self as stored, Charter, Commands, Refusal, Refusals},
+};
+use rangelog_runtime::Runtime;
+use tokio::sync::{Mutex, watch};
+
+use super::{
+    count_syncs,
+    log::Log,
+    types::{self, Encoded, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
+};
+use crate::{
+    Metadata,
+    envelope::{Envelope, newer},
+    metadata::{FORMAT, MAX_VOTERS},
+};
+
+pub(super) const FILE: Envelope = Envelope { path: "raft/snapshot", magic: *b"RLSNAPSH" };
+
+/// The state machine. A clone is frozen at the time of cloning, and can write itself out as a snapshot.
+#[derive(Clone)]
+pub(crate) struct Machine {
+    runtime: Runtime,
+    log: Log,
+    now: Snapshot,
+    saved: Arc<Mutex<Option<Snapshot>>>,
+    published: watch::Sender<Arc<Metadata>>,
+}
+
+impl Machine {
+    pub(super) fn new(
+        runtime: &Runtime,
+        log: Log,
+        saved: Option<Snapshot>,
+        published: watch::Sender<Arc<Metadata>>,
+    ) -> Self {
+        let now = saved.clone().unwrap_or(Snapshot { meta: SnapshotMeta::default(), snapshot: Metadata::default() });
+        published.send_replace(Arc::new(now.snapshot.clone()));
+        Self { runtime: runtime.clone(), log, now, saved: Arc::new(Mutex::new(saved)), published }
+    }
+
+    async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
+        // Held while writing, so that a snapshot being built cannot overwrite a later one from the leader.
+        let mut saved = self.saved.lock().await;
+        if saved.as_ref().is_some_and(|saved| saved.meta.last_log_id > snapshot.meta.last_log_id) {
+            return Ok(());
+        }
+        // A snapshot must not be ahead of the log's own vote and truncations.
+        self.log.flush().await?;
+        count_syncs(&self.runtime, 2);
+        let (disk, copy) = (self.runtime.disk().clone(), snapshot.clone());
+        if let Err(error) = self.runtime.blocking(move || disk.replace(FILE.path, &encode(&copy))).await {
+            let error = FILE.failed(error);
+            self.runtime.fail(error.message());
+            return Err(io::Error::other(error));
+        }
+        *saved = Some(snapshot);
+        Ok(())
+    }
+
+    fn publish(&mut self) {
+        let Snapshot { meta, snapshot: metadata } = &mut self.now;
+        follow(metadata, meta);
+        self.published.send_replace(Arc::new(metadata.clone()));
+    }
+}
+
+/// The stored snapshot or, if none has been taken yet, the state that `charter` founds.
+pub(super) async fn load(runtime: &Runtime, charter: &Charter) -> Result<Snapshot> {
+    let disk = runtime.disk().clone();
+    let read = move || disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))?.map(decode).transpose();
+    let snapshot = runtime.blocking(read).await?.unwrap_or_else(|| founded(charter));
+    if snapshot.snapshot.cluster_id().is_some_and(|cluster| cluster.0 != charter.cluster) {
+        return Err(FILE.damaged("it is another cluster's"));
+    }
+    Ok(snapshot)
+}
+
+/// Entry 0, which every member derives from the charter, so that founding needs no election.
+fn founded(charter: &Charter) -> Snapshot {
+    let nodes: Vec<u64> = charter.founders.iter().map(|founder| founder.node).collect();
+    let voters = vec![stored::Nodes { nodes: nodes.iter().copied().take(MAX_VOTERS).collect() }];
+    let first = Some(types::log_id(stored::LogId::default()));
+    let last_membership = StoredMembership::new(first, types::membership(stored::Membership { voters, nodes }));
+    Snapshot { meta: SnapshotMeta { last_log_id: first, last_membership }, snapshot: Metadata::founded(charter) }
+}
+
+pub(super) fn encode(Snapshot { meta, snapshot }: &Snapshot) -> Vec<u8> {
+    let stored = stored::Snapshot {
+        last: meta.last_log_id.map(types::stored_log_id),
+        membership_id: meta.last_membership.log_id().map(types::stored_log_id),
+        membership: Some(types::stored_membership(meta.last_membership.membership())),
+        state: Some(snapshot.to_stored()),
+    };
+    FILE.wrap(&stored.encode_to_vec())
+}
+
+pub(super) fn decode(bytes: Vec<u8>) -> Result<Snapshot> {
+    let stored: stored::Snapshot = FILE.decode(&bytes)?;
+    let membership = types::membership(stored.membership.unwrap_or_default());
+    let last_membership = StoredMembership::new(stored.membership_id.map(types::log_id), membership);
+    let meta = SnapshotMeta { last_log_id: stored.last.map(types::log_id), last_membership };
+    let mut metadata = Metadata::from_stored(stored.state.unwrap_or_default())?;
+    follow(&mut metadata, &meta);
+    Ok(Snapshot { meta, snapshot: metadata })
+}
+
+fn follow(metadata: &mut Metadata, meta: &SnapshotMeta) {
+    metadata.follow(meta.last_log_id.map_or(0, |last| last.index), meta.last_membership.voter_ids().map(NodeId));
+}
+
+/// Applies one entry's commands. One that this release cannot read is an error, because skipping it would diverge.
+fn apply(metadata: &mut Metadata, entry: &Encoded) -> Result<Refusals> {
+    let unreadable = |error| ErrorKind::Internal.error(format!("a committed entry cannot be decoded: {error}"));
+    let Commands { format, commands } = Commands::decode(&*entry.0).map_err(unreadable)?;
+    if format > FORMAT {
+        return Err(newer("the cluster's log", format));
+    }
+    let refusals = commands.iter().zip(0..).filter_map(|(command, position)| {
+        let error = metadata.apply(command).err()?;
+        Some(Refusal { kind: error.kind().name().to_owned(), message: error.message().to_owned(), position })
+    });
+    Ok(Refusals { refusals: refusals.collect() })
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Metadata;
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.now.meta.last_log_id, self.now.meta.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let mut answers = Vec::new();
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let mut refusals = Refusals::default();
+            self.now.meta.last_log_id = Some(entry.log_id);
+            match entry.payload {
+                EntryPayload::Blank => {}
+                EntryPayload::Normal(commands) => {
+                    refusals = apply(&mut self.now.snapshot, &commands).map_err(io::Error::other)?;
+                }
+                EntryPayload::Membership(membership) => {
+                    self.now.meta.last_membership = StoredMembership::new(Some(entry.log_id), membership);
+                }
+            }
+            answers.extend(responder.map(|responder| (responder, refusals)));
+        }
+        self.log.flush().await?;
+        self.publish();
+        answers.into_iter().for_each(|(responder, refusals)| responder.send(Encoded::new(&refusals)));
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, metadata: Metadata) -> io::Result<()> {
+        self.now = Snapshot { meta: meta.clone(), snapshot: metadata };
+        self.save(self.now.clone()).await?;
+        self.publish();
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.saved.lock().await.clone())
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    type SnapshotData = Metadata;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        self.save(self.now.clone()).await?;
+        Ok(self.now.clone())
+    }
+}

@@ -1,0 +1,255 @@
+//! Consensus on the metadata. This is the only module that knows openraft.
+
+mod executor;
+mod log;
+mod log_file;
+mod machine;
+mod network;
+#[cfg(test)]
+mod tests;
+mod types;
+
+use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::Duration};
+
+use openraft::{
+    ChangeMembers, Config, EmptyNode, Instant as _, RaftMetrics, ReadPolicy, SnapshotPolicy,
+    async_runtime::WatchReceiver,
+    errors::{ClientWriteError, RaftError},
+};
+use prost::Message;
+use rangelog_protocol::{
+    Error, ErrorKind, NodeId, Result,
+    peer::control::{
+        self as wire, Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload,
+    },
+};
+use rangelog_runtime::{Peers, Runtime, Sabotage};
+use tokio::sync::watch;
+
+use self::{
+    log::Log,
+    machine::Machine,
+    network::Network,
+    types::{Encoded, Types},
+};
+use crate::{ClusterConfig, Metadata, metadata::FORMAT};
+
+pub(crate) const DIRECTORY: &str = "raft";
+
+/// A log with more than this many bytes of commands is cut, however few its entries.
+const MAX_LOG_BYTES: usize = 16 << 20;
+/// A node that is no more than this many entries behind may vote or lead.
+const MAX_LAG: u64 = 8;
+
+type Raft = openraft::Raft<Types, Machine>;
+
+/// This node's part in the Raft group.
+#[derive(Clone)]
+pub(crate) struct Consensus {
+    raft: Raft,
+    log: Log,
+    lease: Duration,
+}
+
+/// Who leads, as far as Raft knows. A leader that is cut off goes on naming itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Reign {
+    pub term: u64,
+    pub leader: Option<NodeId>,
+}
+
+/// The Raft group, as the latest entry in this node's log has it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Group {
+    pub nodes: BTreeSet<NodeId>,
+    /// While the voters are being changed, both the old and the new.
+    pub voters: BTreeSet<NodeId>,
+    pub changing: bool,
+    /// The nodes that have nearly all of the log. Only the leader knows.
+    pub caught_up: BTreeSet<NodeId>,
+}
+
+/// A change to the Raft group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Regroup {
+    AddLearners(BTreeSet<NodeId>),
+    SetVoters(BTreeSet<NodeId>),
+    RemoveLearners(BTreeSet<NodeId>),
+    PassLead(NodeId),
+}
+
+impl Consensus {
+    /// Durably creates an empty store. From then on, a missing one is damage.
+    pub async fn create(runtime: &Runtime) -> Result<()> {
+        Log::create(runtime).await
+    }
+
+    /// Replays the store into `published`, and takes part from then on. A damaged store takes part in nothing.
+    pub async fn start(
+        runtime: &Runtime,
+        peers: &Peers,
+        config: &ClusterConfig,
+        charter: &Charter,
+        published: watch::Sender<Arc<Metadata>>,
+    ) -> Result<Self> {
+        let (snapshot, log) = (machine::load(runtime, charter).await?, Log::open(runtime).await?);
+        if log.purged() > snapshot.meta.last_log_id {
+            return Err(machine::FILE.damaged("it is missing, or older than the log"));
+        }
+        let (metadata, network) = (published.subscribe(), Network { runtime: runtime.clone(), peers: peers.clone() });
+        let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
+        let raft = Raft::new(peers.me().0, Arc::new(tuning(runtime, config)), network.clone(), log.clone(), machine);
+        let raft = executor::within(runtime, Box::pin(raft)).await;
+        let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;
+        network::serve(&network, &raft, metadata);
+        Ok(Self { raft, log, lease: config.liveness_timeout })
+    }
+
+    /// Keeps `reign` current and the log short. Returns, with the reason, only if Raft stops.
+    pub async fn supervise(&self, reign: &watch::Sender<Reign>) -> String {
+        let (mut metrics, mut checked) = (self.raft.metrics(), (None, None));
+        loop {
+            let (now, progress, state) = {
+                let metrics = metrics.borrow_watched();
+                let now = Reign { term: metrics.current_term, leader: metrics.current_leader.map(NodeId) };
+                (now, (metrics.last_applied, metrics.snapshot), metrics.running_state.clone())
+            };
+            if let Err(fatal) = state {
+                return format!("Raft has stopped: {fatal}");
+            }
+            reign.send_if_modified(|reign| std::mem::replace(reign, now) != now);
+            if std::mem::replace(&mut checked, progress) != progress && self.log.bytes() > MAX_LOG_BYTES {
+                let (applied, snapshot) = progress;
+                _ = self.raft.trigger().purge_log(snapshot.map_or(0, |last| last.index)).await;
+                if applied > snapshot {
+                    _ = self.raft.trigger().snapshot().await;
+                }
+            }
+            if metrics.changed().await.is_err() {
+                return "Raft has stopped".to_owned();
+            }
+        }
+    }
+
+    /// This node's term, if it leads and a majority has lately said so. Good for routing; never a proof.
+    pub fn leading_term(&self) -> Option<u64> {
+        self.with_metrics(|metrics| {
+            let alone = metrics.membership_config.voter_ids().eq([metrics.id]);
+            let confirmed = alone || metrics.last_quorum_acked.is_some_and(|acked| acked.elapsed() < self.lease);
+            (metrics.state.is_leader() && confirmed).then_some(metrics.current_term)
+        })
+    }
+
+    pub fn group(&self) -> Group {
+        self.with_metrics(|metrics| {
+            let (membership, last) = (metrics.membership_config.membership(), metrics.last_log_index.unwrap_or(0));
+            let progress = metrics.replication.iter().flatten();
+            let caught_up = progress.filter(|(_, matched)| matched.is_some_and(|at| at.index + MAX_LAG >= last));
+            Group {
+                nodes: membership.nodes().map(|(&node, _)| NodeId(node)).collect(),
+                voters: membership.voter_ids().map(NodeId).collect(),
+                changing: membership.get_joint_config().len() > 1,
+                caught_up: caught_up.map(|(&node, _)| NodeId(node)).collect(),
+            }
+        })
+    }
+
+    /// Commits one entry, and gives its index once it is published here.
+    pub async fn write(&self, commands: Vec<Command>) -> Result<(u64, Refusals)> {
+        match self.raft.client_write(Encoded::new(&Commands { format: FORMAT, commands })).await {
+            Ok(done) => Ok((done.log_id.index, Refusals::decode(&*done.data.0).expect("this node encoded it"))),
+            Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => Err(not_leading()),
+            Err(_) => Err(ErrorKind::OutcomeUnknown.error("the leader lost its lead while it was committing")),
+        }
+    }
+
+    /// An index that covers all that was committed before the call.
+    pub async fn read_index(&self) -> Result<u64> {
+        let read = self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await;
+        read.map(|read| read.read_log_id().index()).map_err(|_| not_leading())
+    }
+
+    pub async fn regroup(&self, change: Regroup) -> Result<()> {
+        let ids = |nodes: BTreeSet<NodeId>| nodes.into_iter().map(|node| node.0);
+        let change = match change {
+            Regroup::AddLearners(nodes) => ChangeMembers::AddNodes(ids(nodes).map(|id| (id, EmptyNode {})).collect()),
+            Regroup::SetVoters(nodes) => ChangeMembers::ReplaceAllVoters(ids(nodes).collect()),
+            Regroup::RemoveLearners(nodes) => ChangeMembers::RemoveNodes(ids(nodes).collect()),
+            Regroup::PassLead(node) => return self.raft.trigger().transfer_leader(node.0).await.map_err(stopped),
+        };
+        let changed = self.raft.change_membership(change, true).await;
+        changed.map(drop).map_err(|error| ErrorKind::OutcomeUnknown.error(error.to_string()))
+    }
+
+    /// Stands for election, unless a majority has lately heard from a leader.
+    pub async fn campaign(&self) {
+        _ = self.raft.trigger().elect(true).await;
+    }
+
+    /// This node's term, last entry and group.
+    pub fn survey(&self) -> wire::SurveyReply {
+        let last = self.log.last().map(types::stored_log_id);
+        self.with_metrics(|metrics| wire::SurveyReply {
+            term: metrics.current_term,
+            last,
+            membership: Some(types::stored_membership(metrics.membership_config.membership())),
+            members: Vec::new(),
+        })
+    }
+
+    /// Commits this node's whole log, then `command`, then a group in which only this node votes, without a majority.
+    ///
+    /// The entries come as if from a leader of `term`, so Raft's own code stores and applies them.
+    pub async fn take_over(&self, term: u64, command: Command) -> Result<()> {
+        let previous = self.log.last().map(types::stored_log_id);
+        let id = |nth| Some(wire::LogId { term, leader: 0, index: previous.map_or(0, |last| last.index) + nth });
+        let commands = Commands { format: FORMAT, commands: vec![command] }.encode_to_vec().into();
+        let voters = vec![wire::Nodes { nodes: vec![*self.raft.node_id()] }];
+        let entries = vec![
+            wire::Entry { id: id(1), payload: Some(Payload::Commands(commands)) },
+            wire::Entry { id: id(2), payload: Some(Payload::Membership(wire::Membership { voters, nodes: vec![] })) },
+        ];
+        let vote = Some(wire::Vote { term, leader: 0, committed: true });
+        let request = wire::AppendEntriesRequest { vote, previous, entries, committed: id(2) };
+        match network::append(&self.raft, request).await?.outcome {
+            Some(Outcome::Accepted(_)) => Ok(()),
+            _ => Err(ErrorKind::Conflict.error("the cluster changed while it was being recovered; try again")),
+        }
+    }
+
+    fn with_metrics<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
+        read(&self.raft.metrics().borrow_watched())
+    }
+}
+
+/// A voter refuses candidates for `election_timeout_max` after it last heard from a leader, and stands itself an
+/// election timeout later. Both together fit in the liveness timeout.
+fn tuning(runtime: &Runtime, config: &ClusterConfig) -> Config {
+    let timeout_ms = config.liveness_timeout.as_millis() as u64;
+    let snapshot_entries = config.snapshot_entries.min(1 << 20);
+    let tuning = Config {
+        heartbeat_interval: timeout_ms / 8,
+        election_timeout_min: timeout_ms / 3,
+        election_timeout_max: timeout_ms / 2,
+        enable_pre_vote: Some(true),
+        enable_leader_restore: Some(false),
+        install_snapshot_timeout: network::SNAPSHOT_TIMEOUT.as_millis() as u64,
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_entries),
+        max_in_snapshot_log_to_keep: snapshot_entries / 4,
+        allow_log_reversion: Some(runtime.sabotaged(Sabotage::WipedNodeKeepsIdentity)),
+        ..Config::default()
+    };
+    tuning.validate().expect("the liveness timeout was checked")
+}
+
+pub(crate) fn count_syncs(runtime: &Runtime, syncs: u64) {
+    runtime.counter("rangelog_disk_syncs_total").increment(syncs);
+}
+
+pub(crate) fn not_leading() -> Error {
+    ErrorKind::Unavailable.error("the node that was asked does not lead a majority")
+}
+
+fn stopped(cause: impl Display) -> Error {
+    ErrorKind::OutcomeUnknown.error(format!("Raft has stopped: {cause}"))
+}

@@ -1,0 +1,113 @@
+//! The small loops that every node runs once it has a cluster, whether or not it leads.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use rangelog_protocol::{
+    ErrorKind, NodeId, Result, RunId,
+    peer::control::{PingReply, PingRequest},
+};
+use tokio::time::sleep;
+
+use crate::{Metadata, context::Context, metadata::FormerMember, raft::Consensus};
+
+const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
+const CAMPAIGNS_PER_TIMEOUT: u32 = 15;
+
+pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
+    let runtime = &context.runtime;
+    let (node, raft) = (context.clone(), consensus.clone());
+    runtime.spawn("raft supervisor", async move { node.runtime.fail(raft.supervise(&node.reign).await) });
+    runtime.spawn("election watcher", hasten_elections(context.clone(), consensus.clone()));
+    runtime.spawn("member watcher", follow_members(context.clone()));
+    runtime.spawn("replication gauge", gauge_under_replication(context.clone()));
+}
+
+pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: PingRequest) -> Result<PingReply> {
+    let metadata = context.metadata();
+    if metadata.member(caller).is_some() {
+        context.liveness.meet(caller, RunId(ping.run), &ping.peer_address);
+    }
+    Ok(PingReply {
+        disk_full: context.disk_full.load(Ordering::Relaxed),
+        leading_term: context.leading_term(),
+        removed: metadata.former_member(caller).map(|&former| former.into()),
+    })
+}
+
+/// Keeps the address book current, and notices when this node has been removed.
+async fn follow_members(context: Arc<Context>) {
+    let (mut published, mut sightings) = (context.published.subscribe(), context.liveness.subscribe());
+    loop {
+        let metadata = published.borrow_and_update().clone();
+        metadata.members().for_each(|member| context.liveness.meet(member.id, member.run, &member.peer_address));
+        metadata.former_members().for_each(|former| context.liveness.forget(former.id));
+        // The leader stops sending to a node that it removes, so the news may come only with a heartbeat.
+        let told = sightings.borrow_and_update().values().find_map(|sighting| sighting.answer?.removed);
+        if let Some(former) = metadata.former_member(context.me()).copied().or(told.map(FormerMember::from)) {
+            *context.standing.lock() = Err(ErrorKind::Unavailable.error(former.explain()));
+            if former.decommissioned {
+                context.decommissioned.send_replace(true);
+                return tracing::info!("{}", former.explain());
+            }
+            return context.runtime.fail(former.explain());
+        }
+        tokio::select! {
+            biased;
+            _ = published.changed() => {}
+            _ = sightings.changed() => {}
+        }
+    }
+}
+
+/// Stands for election as soon as the leader is known to be gone, which is sooner than Raft's own timer would.
+async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
+    if consensus.group().voters.iter().eq([&context.me()]) {
+        consensus.campaign().await;
+    }
+    let (mut reign, mut sightings) = (context.reign.subscribe(), context.liveness.subscribe());
+    let mut announced = None;
+    loop {
+        let leader = reign.borrow_and_update().leader;
+        if let Some(leader) = leader.filter(|&leader| announced.replace(leader) != Some(leader)) {
+            tracing::info!("{} leads the cluster", context.metadata().name_of(leader));
+            context.liveness.check(leader);
+        }
+        let sighting = leader.and_then(|leader| sightings.borrow_and_update().get(&leader).copied());
+        if sighting.is_some_and(|sighting| sighting.answer.is_none_or(|answer| answer.leading_term.is_none())) {
+            consensus.campaign().await;
+            sleep(context.runtime.jitter(context.config.liveness_timeout / CAMPAIGNS_PER_TIMEOUT)).await;
+            continue;
+        }
+        tokio::select! {
+            biased;
+            _ = reign.changed() => {}
+            _ = sightings.changed() => {}
+        }
+    }
+}
+
+/// Counts again only the ranges that changed, unless members or topics did.
+async fn gauge_under_replication(context: Arc<Context>) {
+    let (gauge, mut published) =
+        (context.runtime.gauge("rangelog_under_replicated_segments"), context.published.subscribe());
+    let (mut seen, mut segments) = (Arc::<Metadata>::default(), 0);
+    loop {
+        let metadata = published.borrow_and_update().clone();
+        if metadata.members().eq(seen.members()) && metadata.changed_topics(&seen).is_empty() {
+            let changed = metadata.changed_ranges(&seen);
+            let count = |of: &Metadata| -> u64 {
+                changed.iter().filter_map(|&id| of.range(id)).map(|range| of.under_replicated_in(range)).sum()
+            };
+            segments = segments - count(&seen) + count(&metadata);
+        } else {
+            segments = metadata.under_replicated() - metadata.missing_voters();
+        }
+        gauge.set((segments + metadata.missing_voters()) as f64);
+        seen = metadata;
+        sleep(GAUGE_INTERVAL).await;
+        _ = published.changed().await;
+    }
+}
