@@ -1,1 +1,180 @@
-//! Horizons, their reconciliation, and the produce and read paths.
+//! A node as a frontend: the operations that every protocol translates onto, for any range, wherever it is stored.
+//!
+//! At the centre are the [`Horizons`], which say how far each range is known to be committed. Produces and reads
+//! consult and advance them; the `BrokerServer` actor (in `server`) keeps them in step when nothing else does.
+
+mod duties;
+mod horizon;
+mod probe;
+mod produce;
+mod read;
+mod retry;
+mod server;
+mod topics;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{FutureExt, future::ready};
+pub use horizon::{Horizons, Source, Sources};
+pub use produce::{Appended, Session};
+use rangelog_cluster::Cluster;
+use rangelog_protocol::{
+    RangeId, Result,
+    peer::{NotifyReply, NotifyRequest, ProbeRequest},
+};
+pub use rangelog_replication::{AccumulateConfig, Numbering};
+use rangelog_replication::{Primary, Replica, Store};
+use rangelog_runtime::{Peers, Runtime};
+pub use read::{RangeRead, Read, ReadRequest};
+pub use server::{RECONCILE_SPAN, ReconcileConfig};
+use tokio::sync::Semaphore;
+
+use crate::{
+    duties::ControlPlane,
+    probe::Prober,
+    server::{BrokerServer, Probe},
+};
+
+/// A broker's settings.
+#[derive(Clone, Debug)]
+pub struct BrokerConfig {
+    /// The pace of the reconcile cycle.
+    pub reconcile: ReconcileConfig,
+    /// When the primary flushes a round.
+    pub accumulate: AccumulateConfig,
+    /// Whether a produce creates its topic.
+    pub auto_create_topics: bool,
+    /// What feeds the horizons.
+    pub sources: Sources,
+}
+
+impl Default for BrokerConfig {
+    fn default() -> Self {
+        Self {
+            reconcile: ReconcileConfig::default(),
+            accumulate: AccumulateConfig::default(),
+            auto_create_topics: true,
+            sources: Sources::default(),
+        }
+    }
+}
+
+/// One node's broker. Clones are the same one.
+#[derive(Clone)]
+pub struct Broker(Arc<Inner>);
+
+struct Inner {
+    runtime: Runtime,
+    peers: Peers,
+    cluster: Cluster,
+    replica: Replica,
+    primary: Primary,
+    horizons: Arc<Horizons>,
+    prober: Prober,
+    produce_room: Arc<Semaphore>,
+    read_room: Semaphore,
+    probe_timeout: Duration,
+    auto_create_topics: bool,
+}
+
+impl Broker {
+    /// Starts the data plane over `store`, and the tasks that keep it in step with `cluster`.
+    pub async fn start(
+        runtime: &Runtime,
+        peers: &Peers,
+        cluster: &Cluster,
+        store: &Store,
+        config: BrokerConfig,
+    ) -> Result<Self> {
+        let metadata = cluster.metadata();
+        let horizons = Arc::new(Horizons::new(&metadata, config.sources));
+
+        let replica = Replica::start(runtime, peers, store);
+        let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
+        let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);
+        runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
+        produce::accept_forwarded(peers, &primary);
+        accept_notifications(peers, cluster, &horizons);
+
+        let server = BrokerServer {
+            runtime: runtime.clone(),
+            config: config.reconcile,
+            me: peers.me(),
+            metadata: cluster.subscribe(),
+            horizons: horizons.clone(),
+            probe: reconcile_probe(peers.clone(), config.reconcile.probe_timeout),
+        };
+        server.start(metadata).await?;
+
+        Ok(Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            peers: peers.clone(),
+            cluster: cluster.clone(),
+            replica,
+            primary,
+            prober: Prober::new(runtime, peers, &horizons),
+            horizons,
+            produce_room: Arc::new(Semaphore::new(produce::NODE_BYTES)),
+            read_room: Semaphore::new(read::NODE_BYTES),
+            probe_timeout: config.reconcile.probe_timeout,
+            auto_create_topics: config.auto_create_topics,
+        })))
+    }
+
+    /// The node's runtime.
+    pub fn runtime(&self) -> &Runtime {
+        &self.0.runtime
+    }
+
+    /// The node's connections to the others.
+    pub fn peers(&self) -> &Peers {
+        &self.0.peers
+    }
+
+    /// The control plane, for administration.
+    pub fn cluster(&self) -> &Cluster {
+        &self.0.cluster
+    }
+
+    /// How far each range is known here to be committed.
+    pub fn horizons(&self) -> &Arc<Horizons> {
+        &self.0.horizons
+    }
+
+    /// Whether this node can serve, or why not.
+    pub fn readiness(&self) -> Result<()> {
+        self.cluster().readiness()
+    }
+
+    /// A new stream of batches, for one client.
+    pub fn session(&self) -> Session {
+        Session::new(self.clone())
+    }
+}
+
+/// A low answer cannot harm a horizon, so the reconcile cycle asks for no confirmation.
+fn reconcile_probe(peers: Peers, timeout: Duration) -> Probe {
+    Arc::new(move |primary, ranges: Vec<RangeId>| {
+        let request = ProbeRequest { ranges: ranges.into_iter().map(|range| range.0).collect(), ..Default::default() };
+        peers.call(primary, &request, timeout).boxed()
+    })
+}
+
+/// The receiving end of other nodes' notify pumps.
+fn accept_notifications(peers: &Peers, cluster: &Cluster, horizons: &Arc<Horizons>) {
+    let (cluster, horizons) = (cluster.clone(), horizons.clone());
+    peers.handle(move |_, request: NotifyRequest| {
+        let (metadata, mut reply) = (cluster.metadata(), NotifyReply::default());
+        for (range, mark) in request.points.unwrap_or_default().marks() {
+            if metadata.range(range).is_none() {
+                reply.rejected.push(range.0);
+                continue;
+            }
+            if !horizons.is_watched(range) {
+                reply.unwatched.push(range.0);
+            }
+            horizons.advance(Source::Notification, range, mark);
+        }
+        ready(Ok(reply))
+    });
+}

@@ -1,0 +1,82 @@
+//! Joins the two planes, which do not know each other: the metadata tells the primary what it leads, and the primary
+//! proposes its seals.
+
+use std::sync::Arc;
+
+use futures::{FutureExt, future::BoxFuture};
+use rangelog_cluster::{Cluster, Metadata, Range, Seal};
+use rangelog_protocol::{Mark, NodeId, RangeId, Result, RunId, SegmentRef};
+use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Predecessor, Primary};
+
+use crate::{
+    horizon::{Horizons, Source},
+    read::live_first,
+};
+
+pub(crate) struct ControlPlane {
+    pub cluster: Cluster,
+    pub horizons: Arc<Horizons>,
+}
+
+impl Control for ControlPlane {
+    fn is_closed(&self, segment: SegmentRef) -> bool {
+        self.cluster.metadata().is_closed(segment)
+    }
+
+    fn committed(&self, range: RangeId, mark: Mark) {
+        self.horizons.advance(Source::Local, range, mark);
+    }
+
+    fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>> {
+        let seals = finished.into_iter().map(|Finished { segment, extent, holders }| {
+            let Extent { end, bytes, max_timestamp } = extent;
+            Seal { segment, end, bytes, max_timestamp, holders }
+        });
+        let (cluster, seals) = (self.cluster.clone(), seals.collect());
+        async move { cluster.seal(seals).await }.boxed()
+    }
+
+    fn request_seal(&self, segments: Vec<SegmentRef>) {
+        self.cluster.request_seal(segments);
+    }
+}
+
+/// Keeps `primary` told of what this run leads, at the cost of what changes.
+pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
+    let (mut changes, mut old) = (cluster.subscribe(), Arc::new(Metadata::default()));
+    loop {
+        let new = changes.borrow_and_update().clone();
+        let altered = new.changed_topics(&old).into_iter().filter_map(|topic| new.topic_by_id(topic));
+        let ranges = new.changed_ranges(&old).into_iter().chain(altered.flat_map(|topic| topic.ranges.iter().copied()));
+        let assignment = |range| assignment(&new, new.range(range)?, cluster.me(), cluster.run());
+        let assignments = Assignments {
+            changes: ranges.map(|range| (range, assignment(range))).collect(),
+            next_segment: new.next_segment_id(),
+            members: new.members().map(|member| member.id).collect(),
+        };
+        primary.assign(assignments).await;
+        old = new;
+        if changes.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+/// A segment given to an earlier run of this node is not ours: only that run knew its commit point (R2).
+fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: RunId) -> Option<Assignment> {
+    let active = range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run))?;
+    let settings = metadata.topic_by_id(range.topic)?.settings;
+    Some(Assignment {
+        segment: active.segment,
+        replicas: active.replicas.as_slice().into(),
+        predecessor: range.sealed.last().map(|sealed| Predecessor {
+            segment: sealed.segment,
+            end: sealed.end,
+            sources: live_first(metadata, sealed.holders.iter().copied()),
+        }),
+        max_bytes: settings.segment_bytes,
+        // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.
+        max_age: settings.retention_age.map_or(settings.segment_age, |kept| kept.min(settings.segment_age)),
+        retiring: active.retiring || range.start > active.segment.base,
+    })
+}

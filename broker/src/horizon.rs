@@ -1,0 +1,188 @@
+//! The horizon: for each range, the furthest commit point that this frontend has heard of.
+//!
+//! Invariant: a horizon never moves back. Every source goes through the one `max` in [`Horizons::advance`], so news
+//! may come late, twice or out of order. And it holds only commit points and sealed ends, never a replica's local
+//! end (R8), so whatever lies below it can no longer be lost.
+//!
+//! Readers and producers consult it directly, never through the actor's mailbox.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
+
+use dashmap::{DashMap, Entry, mapref::one::RefMut};
+use rangelog_cluster::{Metadata, Range};
+use rangelog_protocol::{Mark, RangeId};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use tokio::{sync::Notify, time::Instant};
+
+/// Where news of a commit point came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// This frontend handled the write.
+    Acknowledgement,
+    /// The primary's notify pump, because a reader here waits on the range.
+    Notification,
+    /// A probe on demand, because a read or an end-offset query reached the horizon.
+    Probe,
+    /// The reconcile cycle: the safety net under the other three.
+    Reconcile,
+    /// This node's own knowledge: a seal in the metadata, or a commit of which it is the primary.
+    Local,
+}
+
+/// Which sources are heeded. All are, except in a test or benchmark of one of them alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sources {
+    /// See [`Source::Acknowledgement`].
+    pub acknowledgements: bool,
+    /// See [`Source::Notification`].
+    pub notifications: bool,
+    /// See [`Source::Probe`].
+    pub probes: bool,
+    /// See [`Source::Reconcile`].
+    pub reconcile: bool,
+}
+
+impl Default for Sources {
+    fn default() -> Self {
+        Self { acknowledgements: true, notifications: true, probes: true, reconcile: true }
+    }
+}
+
+/// The horizons of all ranges.
+pub struct Horizons {
+    /// A guard of this map must never be held across an `await`.
+    ranges: DashMap<RangeId, Horizon, FxBuildHasher>,
+    /// Every range below this id has been seen in the metadata. One of them with no entry was deleted, and late news
+    /// must not bring it back.
+    seen_below: AtomicU64,
+    next_watch: AtomicU64,
+    sources: Sources,
+}
+
+#[derive(Default)]
+struct Horizon {
+    mark: Mark,
+    /// When a source other than the reconcile cycle last brought the primary's word.
+    refreshed: Option<Instant>,
+    watches: FxHashMap<u64, Arc<Notify>>,
+}
+
+impl Horizon {
+    fn wake(&self) {
+        self.watches.values().for_each(|signal| signal.notify_one());
+    }
+}
+
+impl Horizons {
+    pub(crate) fn new(metadata: &Metadata, sources: Sources) -> Self {
+        let ranges = metadata.ranges_from(RangeId::default());
+        Self {
+            ranges: ranges.map(|range| (range.id, Horizon { mark: floor(range), ..Horizon::default() })).collect(),
+            seen_below: metadata.next_range_id().0.into(),
+            next_watch: AtomicU64::default(),
+            sources,
+        }
+    }
+
+    /// The horizon of `range`, unless nothing is known of it.
+    pub fn get(&self, range: RangeId) -> Option<Mark> {
+        self.ranges.get(&range).map(|horizon| horizon.mark)
+    }
+
+    /// Merges news of a commit point, and wakes the range's readers if it is an advance.
+    pub fn advance(&self, source: Source, range: RangeId, mark: Mark) {
+        let Some(mut horizon) = self.heeds(source).then(|| self.entry(range)).flatten() else { return };
+        if mark > horizon.mark {
+            horizon.mark = mark;
+            horizon.wake();
+        }
+        if matches!(source, Source::Acknowledgement | Source::Notification | Source::Probe) {
+            horizon.refreshed = Some(Instant::now());
+        }
+    }
+
+    pub(crate) fn heeds(&self, source: Source) -> bool {
+        match source {
+            Source::Acknowledgement => self.sources.acknowledgements,
+            Source::Notification => self.sources.notifications,
+            Source::Probe => self.sources.probes,
+            Source::Reconcile => self.sources.reconcile,
+            Source::Local => true,
+        }
+    }
+
+    pub(crate) fn refreshed(&self, range: RangeId) -> Option<Instant> {
+        self.ranges.get(&range)?.refreshed
+    }
+
+    pub(crate) fn is_watched(&self, range: RangeId) -> bool {
+        self.ranges.get(&range).is_some_and(|horizon| !horizon.watches.is_empty())
+    }
+
+    /// Arms a wake-up for `ranges`. A reader does this before it reads, so a commit in between is never missed.
+    pub(crate) fn watch(self: &Arc<Self>, ranges: Vec<RangeId>) -> Watch {
+        let (id, signal) = (self.next_watch.fetch_add(1, SeqCst), Arc::new(Notify::new()));
+        for mut horizon in ranges.iter().filter_map(|&range| self.entry(range)) {
+            horizon.watches.insert(id, signal.clone());
+        }
+        Watch { horizons: self.clone(), id, ranges, signal }
+    }
+
+    /// Takes in the step from `old` metadata to `new`, at the cost of what changed.
+    pub(crate) fn follow(&self, old: &Metadata, new: &Metadata) {
+        let changed = new.changed_ranges(old);
+        for range in changed.iter().filter_map(|&range| new.range(range)) {
+            self.advance(Source::Local, range.id, floor(range));
+        }
+        self.seen_below.store(new.next_range_id().0, SeqCst);
+
+        // A range that came and went between the two is in neither, but a reader may have given it an entry.
+        let created = (old.next_range_id().0..new.next_range_id().0).map(RangeId);
+        let deleted = changed.into_iter().chain(created).filter(|&range| new.range(range).is_none());
+        deleted.filter_map(|range| self.ranges.remove(&range)).for_each(|(_, horizon)| horizon.wake());
+
+        // A topic may have gained ranges, which its waiting readers do not watch yet.
+        let altered = new.changed_topics(old).into_iter().filter_map(|topic| old.topic_by_id(topic));
+        altered.flat_map(|topic| &topic.ranges).filter_map(|range| self.ranges.get(range)).for_each(|it| it.wake());
+    }
+
+    fn entry(&self, range: RangeId) -> Option<RefMut<'_, RangeId, Horizon>> {
+        match self.ranges.entry(range) {
+            Entry::Vacant(_) if range.0 < self.seen_below.load(SeqCst) => None,
+            entry => Some(entry.or_default()),
+        }
+    }
+}
+
+/// What the metadata alone proves to be committed.
+fn floor(range: &Range) -> Mark {
+    let opened = range.active.as_ref().map(|active| Mark { segment: active.segment.id, commit: active.segment.base });
+    let sealed = || range.sealed.last().map(|sealed| Mark { segment: sealed.segment.id, commit: sealed.end });
+    opened.or_else(sealed).unwrap_or_default()
+}
+
+/// A reader's armed wake-up.
+pub(crate) struct Watch {
+    horizons: Arc<Horizons>,
+    id: u64,
+    ranges: Vec<RangeId>,
+    signal: Arc<Notify>,
+}
+
+impl Watch {
+    /// Returns once any of the ranges has changed since the watch was armed, or since this last returned.
+    pub async fn changed(&self) {
+        self.signal.notified().await;
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        for mut horizon in self.ranges.iter().filter_map(|range| self.horizons.ranges.get_mut(range)) {
+            horizon.watches.remove(&self.id);
+        }
+    }
+}

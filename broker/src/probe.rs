@@ -1,0 +1,81 @@
+//! Probes on demand: asking primaries where their ranges end right now.
+//!
+//! Promise (R9): an answer comes from a call that was sent after the question was asked, and that a majority
+//! confirmed. Everyone who asks one primary at about the same time shares one call.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{FutureExt, future::BoxFuture, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{ErrorKind, Mark, NodeId, RangeId, Result, peer::ProbeRequest};
+use rangelog_runtime::{Coalescer, Peers, Runtime};
+use rustc_hash::FxHashMap;
+
+use crate::horizon::{Horizons, Source};
+
+/// Covers the primary's own round trip to its followers.
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Each range, and whether a reader wants to be notified of its later commits.
+type Question = FxHashMap<RangeId, bool>;
+type Answer = Result<Arc<FxHashMap<RangeId, Mark>>>;
+type Ends = Vec<(RangeId, Result<Mark>)>;
+
+pub(crate) struct Prober {
+    runtime: Runtime,
+    peers: Peers,
+    horizons: Arc<Horizons>,
+    primaries: Mutex<FxHashMap<NodeId, Coalescer<Question, Answer>>>,
+}
+
+impl Prober {
+    pub fn new(runtime: &Runtime, peers: &Peers, horizons: &Arc<Horizons>) -> Self {
+        Self { runtime: runtime.clone(), peers: peers.clone(), horizons: horizons.clone(), primaries: Mutex::default() }
+    }
+
+    /// Yields, primary by primary as they answer, the end of each range or why it is not known. The horizons have
+    /// been advanced by then. Ranges with no active segment in `metadata` are left out.
+    pub fn probe(
+        &self,
+        metadata: &Metadata,
+        ranges: impl Iterator<Item = RangeId>,
+        watch: bool,
+    ) -> FuturesUnordered<BoxFuture<'static, Ends>> {
+        let mut by_primary: BTreeMap<NodeId, Vec<RangeId>> = BTreeMap::new();
+        for active in ranges.filter_map(|range| metadata.range(range)?.active.as_ref()) {
+            by_primary.entry(active.primary).or_default().push(active.segment.range);
+        }
+        let mut primaries = self.primaries.lock();
+        primaries.retain(|&primary, _| metadata.member(primary).is_some());
+        let calls = by_primary.into_iter().map(|(primary, ranges)| {
+            let shared = primaries.entry(primary).or_insert_with(|| self.calls_to(primary));
+            let answer = shared.ask(|question| ranges.iter().for_each(|&it| *question.entry(it).or_default() |= watch));
+            answer.map(move |answer| ranges.into_iter().map(|range| (range, end_of(range, &answer))).collect()).boxed()
+        });
+        calls.collect()
+    }
+
+    fn calls_to(&self, primary: NodeId) -> Coalescer<Question, Answer> {
+        let (peers, horizons) = (self.peers.clone(), self.horizons.clone());
+        Coalescer::new(&self.runtime, move |question: Question| {
+            let request = ProbeRequest {
+                ranges: question.keys().map(|range| range.0).collect(),
+                watch: question.iter().filter(|(_, watch)| **watch).map(|(range, _)| range.0).collect(),
+                confirm: true,
+            };
+            let (reply, horizons) = (peers.call(primary, &request, TIMEOUT), horizons.clone());
+            async move {
+                let points = reply.await?;
+                points.marks().for_each(|(range, mark)| horizons.advance(Source::Probe, range, mark));
+                Ok(Arc::new(points.marks().collect()))
+            }
+        })
+    }
+}
+
+fn end_of(range: RangeId, answer: &Answer) -> Result<Mark> {
+    let unknown = |why: &str| ErrorKind::Unavailable.error(format!("cannot tell where the range ends: {why}"));
+    let marks = answer.as_ref().map_err(|error| unknown(error.message()))?;
+    marks.get(&range).copied().ok_or_else(|| unknown("its primary is being replaced, or cannot reach a majority"))
+}

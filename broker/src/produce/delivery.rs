@@ -1,0 +1,218 @@
+//! One batch, from its first attempt to its outcome.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use rangelog_cluster::{ActiveSegment, Metadata};
+use rangelog_protocol::{
+    Error, ErrorKind, Mark, Offset, RangeId, Result, SegmentId,
+    batch::Batch,
+    majority,
+    peer::{ForwardReply, ForwardRequest},
+};
+use rangelog_replication::{BATCHES_REMEMBERED, Committed, Numbering, Produce};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout_at},
+};
+
+use super::{
+    Appended,
+    lane::{Lane, Route, Ticket},
+};
+use crate::{Broker, horizon::Source, retry::Retry, topics::deleted};
+
+/// How long a batch waits for its range to have a working primary. It outlasts any one failover.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a primary may take to answer. It gives up on a stalled segment sooner.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a replaced primary's answer is still waited for, where the batch could not safely be sent again.
+const LAST_WORD: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct SharedLane {
+    lane: Mutex<Lane>,
+    moved: Notify,
+}
+
+impl SharedLane {
+    fn update<T>(&self, change: impl FnOnce(&mut Lane) -> T) -> T {
+        let mut lane = self.lane.lock();
+        let result = change(&mut lane);
+        if lane.has_unsent() {
+            self.moved.notify_waiters();
+        }
+        result
+    }
+}
+
+pub(super) struct Delivery {
+    broker: Broker,
+    lane: Arc<SharedLane>,
+    ticket: Ticket,
+    range: RangeId,
+    batch: Batch,
+    numbering: Numbering,
+    first_attempt: Option<Attempt>,
+    /// An attempt is in flight, or ended without saying that it stored nothing.
+    maybe_stored: bool,
+}
+
+struct Attempt {
+    route: Route,
+    /// It followed another batch, whose failure would make the primary see a gap.
+    pipelined: bool,
+    answer: BoxFuture<'static, Result<Committed>>,
+}
+
+impl Delivery {
+    /// Takes the next place in `lane` and, if nothing stands in the way, sends the batch at once.
+    pub fn begin(broker: Broker, lane: Arc<SharedLane>, range: RangeId, batch: Batch, numbering: Numbering) -> Self {
+        let ticket = lane.lane.lock().enter();
+        let mut delivery =
+            Self { broker, lane, ticket, range, batch, numbering, first_attempt: None, maybe_stored: false };
+        delivery.first_attempt = delivery.try_send().ok().flatten();
+        delivery.maybe_stored = delivery.first_attempt.is_some();
+        delivery
+    }
+
+    pub async fn finish(mut self) -> Result<Appended> {
+        let mut retry = Retry::within(PATIENCE, self.broker.cluster());
+        let mut in_doubt: Option<Error> = None;
+        loop {
+            let (outcome, pipelined) = match self.next_attempt().await {
+                Ok(attempt) => {
+                    self.maybe_stored = true;
+                    let pipelined = attempt.pipelined;
+                    (self.answer_to(attempt).await, pipelined)
+                }
+                Err(error) => (Err(error), false),
+            };
+            let error = match outcome {
+                Ok(Committed { offset, duplicate, mark }) => {
+                    self.broker.horizons().advance(Source::Acknowledgement, self.range, mark);
+                    return Ok(Appended { offset, duplicate });
+                }
+                Err(error) => error,
+            };
+            if error.kind() == ErrorKind::OutcomeUnknown {
+                in_doubt = Some(error.clone());
+            }
+            self.maybe_stored = in_doubt.is_some();
+            if may_retry(error.kind(), self.is_idempotent(), pipelined) {
+                self.lane.update(|lane| lane.on_failed(self.ticket));
+                if retry.pause().await {
+                    continue;
+                }
+            }
+            // A later refusal says nothing about an earlier attempt.
+            return Err(match in_doubt {
+                Some(doubt) if doubt != error => doubt.kind().error(format!("{doubt}; then {error}")),
+                _ => error,
+            });
+        }
+    }
+
+    fn is_idempotent(&self) -> bool {
+        self.batch.sequence().is_some()
+    }
+
+    /// Waits for the batch's turn, which comes because every batch before it has a deadline.
+    async fn next_attempt(&mut self) -> Result<Attempt> {
+        if let Some(attempt) = self.first_attempt.take() {
+            return Ok(attempt);
+        }
+        loop {
+            let moved = self.lane.moved.notified();
+            match self.try_send()? {
+                Some(attempt) => return Ok(attempt),
+                None => moved.await,
+            }
+        }
+    }
+
+    fn try_send(&self) -> Result<Option<Attempt>> {
+        let metadata = self.broker.cluster().metadata();
+        let active = self.destination(&metadata)?;
+        let route = (active.primary, active.run);
+        // With more in flight, the retry of the oldest might no longer be recognised.
+        let window = if self.is_idempotent() { BATCHES_REMEMBERED as u64 } else { u64::MAX };
+        // Sent under the lane's lock, so that the order of turns is the order on the connection.
+        let mut lane = self.lane.lane.lock();
+        if !self.is_idempotent() && lane.is_overtaken(self.ticket) {
+            return Err(ErrorKind::Conflict.error("the batch was refused, and a later one has been stored since"));
+        }
+        if !lane.try_send(self.ticket, route, window) {
+            return Ok(None);
+        }
+        if lane.has_unsent() {
+            self.lane.moved.notify_waiters();
+        }
+        Ok(Some(Attempt { route, pipelined: lane.has_flight_before(self.ticket), answer: self.send(active) }))
+    }
+
+    fn destination<'a>(&self, metadata: &'a Metadata) -> Result<&'a ActiveSegment> {
+        let range = metadata.range(self.range).ok_or_else(deleted)?;
+        let active = range.active.as_ref().ok_or_else(|| ErrorKind::Unavailable.error("the range is sealed"))?;
+        if self.broker.horizons().get(self.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
+            return Err(ErrorKind::Unavailable.error("the range has a newer segment than this node's metadata shows"));
+        }
+        let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
+        if active.replicas.iter().filter(has_room).count() < majority(active.replicas.len()) {
+            return Err(
+                ErrorKind::DiskFull.error("its replicas' disks are nearly full; free some space, or add a node")
+            );
+        }
+        Ok(active)
+    }
+
+    fn send(&self, to: &ActiveSegment) -> BoxFuture<'static, Result<Committed>> {
+        let (range, segment, batch, numbering) = (self.range, to.segment.id, self.batch.clone(), self.numbering);
+        let inner = &self.broker.0;
+        if to.primary == inner.peers.me() {
+            let answer = inner.primary.append(Produce { range, segment, batch, numbering });
+            let late = |_| Err(ErrorKind::OutcomeUnknown.error("the primary did not answer in time"));
+            return timeout_at(Instant::now() + ANSWER_TIMEOUT, answer).map(move |it| it.unwrap_or_else(late)).boxed();
+        }
+        let sparse = numbering == Numbering::Sparse;
+        let request = ForwardRequest { range: range.0, segment: segment.0, batch: batch.bytes().clone(), sparse };
+        let committed = |ForwardReply { offset, duplicate, segment, commit }| Committed {
+            offset: Offset(offset),
+            duplicate,
+            mark: Mark { segment: SegmentId(segment), commit: Offset(commit) },
+        };
+        inner.peers.call(to.primary, &request, ANSWER_TIMEOUT).map_ok(committed).boxed()
+    }
+
+    /// A frozen primary never answers, so the wait also ends when the metadata names another.
+    async fn answer_to(&mut self, attempt: Attempt) -> Result<Committed> {
+        let (range, grace) = (self.range, if self.is_idempotent() { Duration::ZERO } else { LAST_WORD });
+        let mut changes = self.broker.cluster().subscribe();
+        let replaced = pin!(async move {
+            let route = |metadata: &Metadata| metadata.range(range)?.active.as_ref().map(|it| (it.primary, it.run));
+            _ = changes.wait_for(|metadata| route(metadata) != Some(attempt.route)).await;
+            sleep(grace).await;
+        });
+        tokio::select! {
+            biased;
+            answer = attempt.answer => answer,
+            () = replaced => Err(ErrorKind::OutcomeUnknown.error("the primary was replaced before it answered")),
+        }
+    }
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        self.lane.update(|lane| lane.leave(self.ticket, self.maybe_stored));
+    }
+}
+
+fn may_retry(failure: ErrorKind, idempotent: bool, pipelined: bool) -> bool {
+    match failure {
+        ErrorKind::Unavailable | ErrorKind::Overloaded => true,
+        ErrorKind::OutcomeUnknown => idempotent,
+        ErrorKind::OutOfSequence | ErrorKind::UnknownProducer => pipelined,
+        _ => false,
+    }
+}

@@ -1,0 +1,100 @@
+//! Decides which stored bytes a read at some offset may be served from.
+//!
+//! Invariant: a span ends at a sealed end or a commit point of its own segment. A copy may hold more than that, but
+//! those bytes may yet be lost, or are already dead (R5, R8).
+
+use rangelog_cluster::{Metadata, Range};
+use rangelog_protocol::{Mark, NodeId, Offset, SegmentRef};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    /// Retention has removed it; the range now begins here.
+    BeforeStart(Offset),
+    Stored(Span),
+    /// Nothing at or after it is known to be committed.
+    AtHorizon,
+    /// The horizon names a segment that the metadata does not, so the active one has been sealed at an unknown end.
+    MetadataIsStale,
+}
+
+/// Committed records of one segment.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub segment: SegmentRef,
+    pub from: Offset,
+    pub until: Offset,
+    /// The nodes to ask, best first.
+    pub sources: Vec<NodeId>,
+}
+
+pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: Offset) -> Location {
+    if offset < range.start {
+        return Location::BeforeStart(range.start);
+    }
+    // Offsets may have gaps, so a read goes on at the next segment's base.
+    let span = |segment: SegmentRef, until, sources: &mut dyn Iterator<Item = NodeId>| {
+        Location::Stored(Span {
+            segment,
+            from: offset.max(segment.base),
+            until,
+            sources: live_first(metadata, sources),
+        })
+    };
+    let first_beyond =
+        range.sealed.binary_search_by(|sealed| sealed.end.cmp(&offset)).map_or_else(|at| at, |at| at + 1);
+    if let Some(sealed) = range.sealed.get(first_beyond) {
+        // A replica that is not yet a holder has a prefix, which may be enough.
+        let others = sealed.replicas.iter().filter(|replica| !sealed.holders.contains(replica));
+        return span(sealed.segment, sealed.end, &mut sealed.holders.iter().chain(others).copied());
+    }
+    match &range.active {
+        Some(active) if horizon.segment > active.segment.id => Location::MetadataIsStale,
+        Some(active) if horizon.segment == active.segment.id && offset.max(active.segment.base) < horizon.commit => {
+            let followers = active.replicas.iter().copied().filter(|&replica| replica != active.primary);
+            span(active.segment, horizon.commit, &mut [active.primary].into_iter().chain(followers))
+        }
+        _ => Location::AtHorizon,
+    }
+}
+
+/// The nodes in their order, but with those believed dead last.
+pub(crate) fn live_first(metadata: &Metadata, nodes: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
+    let mut nodes: Vec<NodeId> = nodes.collect();
+    nodes.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
+    nodes
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_cluster::Sketch;
+    use rangelog_protocol::SegmentId;
+
+    use super::*;
+
+    /// A range with one segment sealed at 10, and where a read at `offset` ends under a horizon that is `ahead`
+    /// segments newer than the active one.
+    fn until(offset: u64, ahead: i64, commit: u64) -> Result<u64, Location> {
+        let mut sketch = Sketch::new(3);
+        let range = sketch.create_topic("t", &[NodeId(1)]).ranges[0];
+        sketch.seal(range, Offset(10), NodeId(2));
+        let metadata = sketch.metadata();
+        let range = metadata.range(range).unwrap();
+        let segment = SegmentId(range.active.as_ref().unwrap().segment.id.0.strict_add_signed(ahead));
+        match locate(&metadata, range, Mark { segment, commit: Offset(commit) }, Offset(offset)) {
+            Location::Stored(span) => Ok(span.until.0),
+            other => Err(other),
+        }
+    }
+
+    #[test]
+    fn a_sealed_segment_is_read_to_its_sealed_end_whatever_the_horizon_says() {
+        assert_eq!([until(9, -1, 3), until(0, 0, 20), until(9, 1, 30)], [Ok(10), Ok(10), Ok(10)]);
+    }
+
+    #[test]
+    fn a_horizon_bounds_reads_of_its_own_segment_only() {
+        assert_eq!([until(10, 0, 20), until(20, 0, 20)], [Ok(20), Err(Location::AtHorizon)]);
+        assert_eq!(until(10, -1, 20), Err(Location::AtHorizon));
+        assert_eq!(until(10, 1, 20), Err(Location::MetadataIsStale));
+    }
+}

@@ -1,0 +1,94 @@
+//! Questions about offsets: where a range ends, where a time falls, and moving its start.
+
+use futures::StreamExt;
+use rangelog_cluster::Topic;
+use rangelog_protocol::{ErrorKind, Mark, Offset, RangeId, Result};
+use rustc_hash::FxHashMap;
+
+use super::{
+    PATIENCE,
+    locate::{Location, Span, locate},
+};
+use crate::{
+    Broker,
+    retry::Retry,
+    topics::{deleted, in_range, range_id},
+};
+
+impl Broker {
+    /// Where each of these ranges ends. Every record acknowledged before the call lies below its answer (R9).
+    pub async fn end_offsets(&self, topic: &Topic, numbers: &[u32]) -> Vec<Result<Offset>> {
+        let ends = self.ends(numbers.iter().filter_map(|&number| range_id(topic, number).ok())).await;
+        let metadata = self.cluster().metadata();
+        let end_of = |range| ends[&range].clone().map_err(|error| in_range(error, &metadata, range));
+        numbers.iter().map(|&number| Ok(end_of(range_id(topic, number)?)?.commit)).collect()
+    }
+
+    /// The offset of the first record whose timestamp is at or after `timestamp`, or else the range's end.
+    pub async fn offset_for_time(&self, topic: &Topic, number: u32, timestamp: i64) -> Result<Offset> {
+        let range = range_id(topic, number)?;
+        self.seek_time(range, timestamp).await.map_err(|error| in_range(error, &self.cluster().metadata(), range))
+    }
+
+    /// Removes the records before `start`, which may be the range's end at most.
+    pub async fn advance_start(&self, topic: &Topic, number: u32, start: Offset) -> Result<()> {
+        let range = range_id(topic, number)?;
+        let named = |error| in_range(error, &self.cluster().metadata(), range);
+        let end = self.end(range).await.map_err(named)?.commit;
+        if start > end {
+            let past = ErrorKind::OffsetOutOfRange.error(format!("offset {start} is past the end, which is {end}"));
+            return Err(named(past));
+        }
+        self.cluster().advance_start(range, start).await
+    }
+
+    async fn end(&self, range: RangeId) -> Result<Mark> {
+        self.ends([range].into_iter()).await[&range].clone()
+    }
+
+    async fn ends(&self, ranges: impl Iterator<Item = RangeId>) -> FxHashMap<RangeId, Result<Mark>> {
+        let unasked = Err(ErrorKind::Unavailable.error("the range has no active segment"));
+        let mut ends: FxHashMap<_, _> = ranges.map(|range| (range, unasked.clone())).collect();
+        let is_open = |end: &Result<Mark>| end.as_ref().is_err_and(|error| error.kind().is_transient());
+        let mut retry = Retry::within(PATIENCE, self.cluster());
+        loop {
+            let metadata = self.cluster().metadata();
+            ends.iter_mut()
+                .filter(|(range, _)| metadata.range(**range).is_none())
+                .for_each(|(_, end)| *end = Err(deleted()));
+            let open = ends.iter().filter(|(_, end)| is_open(end)).map(|(&range, _)| range);
+            let answers = self.0.prober.probe(&metadata, open, false);
+            ends.extend(answers.concat().await);
+            if !ends.values().any(is_open) || !retry.pause().await {
+                return ends;
+            }
+        }
+    }
+
+    async fn seek_time(&self, range: RangeId, timestamp: i64) -> Result<Offset> {
+        let end = self.end(range).await?;
+        // Fresh, so that it knows the segment that the probe named (R8).
+        let metadata = self.fresh_metadata(PATIENCE).await?;
+        let range = metadata.range(range).ok_or_else(deleted)?;
+        let too_old = range.sealed.iter().take_while(|sealed| sealed.max_timestamp < timestamp);
+        let mut next = too_old.last().map_or(range.start, |sealed| sealed.end.max(range.start));
+        while let Location::Stored(span) = locate(&metadata, range, end, next) {
+            let Span { segment, from, until, ref sources } = span;
+            let Some(base) = self.0.replica.seek_time(segment, from, until, timestamp, sources).await? else {
+                next = until;
+                continue;
+            };
+            for frame in self.fetch(&Span { from: base.max(from), ..span }, 1).await? {
+                for record in frame.batch.records()? {
+                    let (offset, record) = record?;
+                    if offset >= from && record.timestamp >= timestamp {
+                        return Ok(offset);
+                    }
+                }
+                // Its late records all lie before the range's start.
+                next = frame.batch.end_offset();
+            }
+        }
+        Ok(next.max(end.commit))
+    }
+}

@@ -1,0 +1,264 @@
+//! The actor, tested through its mailbox. The test plays the metadata and the primaries.
+
+use std::collections::BTreeSet;
+
+use futures::{FutureExt, future::pending};
+use parking_lot::Mutex;
+use proptest::{
+    collection::vec,
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+use rangelog_cluster::Sketch;
+use rangelog_protocol::{Mark, NodeLabel, Offset, RangeId, SegmentId};
+use rangelog_runtime::simulation::Machine;
+use tokio::time::sleep;
+
+use super::*;
+use crate::Sources;
+
+const ME: NodeId = NodeId(1);
+const B: NodeId = NodeId(2);
+const C: NodeId = NodeId(3);
+const TICK: Duration = Duration::from_secs(1);
+const MOMENT: Duration = Duration::from_millis(10);
+const CONFIG: ReconcileConfig = ReconcileConfig { interval: TICK, batch: 4, probe_timeout: Duration::from_millis(250) };
+/// What a healthy primary answers for every range.
+const NEWS: Mark = Mark { segment: SegmentId(1 << 40), commit: Offset(7) };
+
+#[derive(Clone, Copy, PartialEq)]
+enum Conduct {
+    Answers,
+    Hangs,
+    Panics,
+}
+
+#[derive(Clone, Debug)]
+struct Call {
+    primary: NodeId,
+    ranges: Vec<RangeId>,
+    tick: u64,
+}
+
+struct Rig {
+    runtime: Runtime,
+    sketch: Sketch,
+    publish: watch::Sender<Arc<Metadata>>,
+    horizons: Arc<Horizons>,
+    calls: Arc<Mutex<Vec<Call>>>,
+}
+
+impl Rig {
+    /// An actor over one topic with a range for each of `primaries`. Returns just before its first tick is due.
+    async fn start(
+        config: ReconcileConfig,
+        primaries: &[NodeId],
+        conduct: fn(&Call) -> Conduct,
+    ) -> (Self, Vec<RangeId>) {
+        let mut sketch = Sketch::new(40);
+        let ranges = sketch.create_topic("t", primaries).ranges.clone();
+        let rig = Self {
+            runtime: Machine::new(NodeLabel(1), 0).boot(),
+            publish: watch::Sender::new(sketch.metadata()),
+            horizons: Arc::new(Horizons::new(&sketch.metadata(), Sources::default())),
+            calls: Arc::default(),
+            sketch,
+        };
+        let (calls, started) = (rig.calls.clone(), Instant::now());
+        let probe: Probe = Arc::new(move |primary, ranges| {
+            let call = Call { primary, ranges, tick: started.elapsed().as_secs() };
+            calls.lock().push(call.clone());
+            match conduct(&call) {
+                Conduct::Answers => futures::future::ok(call.ranges.iter().map(|&it| (it, NEWS)).collect()).boxed(),
+                Conduct::Hangs => pending().boxed(),
+                Conduct::Panics => panic!("a bug in the pass"),
+            }
+        });
+        let (runtime, metadata, horizons) = (rig.runtime.clone(), rig.publish.subscribe(), rig.horizons.clone());
+        BrokerServer { runtime, config, me: ME, metadata, horizons, probe }.start(rig.sketch.metadata()).await.unwrap();
+        sleep(MOMENT).await;
+        (rig, ranges)
+    }
+
+    fn change<T>(&mut self, change: impl FnOnce(&mut Sketch) -> T) -> T {
+        let result = change(&mut self.sketch);
+        self.publish.send_replace(self.sketch.metadata());
+        result
+    }
+
+    fn has_news(&self, range: RangeId) -> bool {
+        self.horizons.get(range) == Some(NEWS)
+    }
+
+    fn ticks_that_called(&self, primary: NodeId) -> Vec<u64> {
+        self.calls.lock().iter().filter(|call| call.primary == primary).map(|call| call.tick).collect()
+    }
+
+    fn probed_in(&self, tick: u64) -> Vec<RangeId> {
+        let calls = self.calls.lock();
+        let mut ranges: Vec<_> = calls.iter().filter(|it| it.tick == tick).flat_map(|it| it.ranges.clone()).collect();
+        ranges.sort_unstable();
+        ranges
+    }
+}
+
+fn b_hangs(call: &Call) -> Conduct {
+    if call.primary == B { Conduct::Hangs } else { Conduct::Answers }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tick_probes_one_batch_with_one_call_per_primary() {
+    let (rig, ranges) = Rig::start(CONFIG, &[B, C].repeat(5), |_| Conduct::Answers).await;
+    sleep(4 * TICK).await;
+    assert_eq!([1, 2, 3, 4].map(|tick| rig.probed_in(tick)), [&ranges[..4], &ranges[4..8], &ranges[8..], &ranges[..4]]);
+    assert_eq!(rig.ticks_that_called(B), [1, 2, 3, 4]);
+    assert!(ranges.iter().all(|&range| rig.has_news(range)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn ranges_that_it_leads_or_has_just_heard_of_need_no_probe() {
+    let (rig, ranges) = Rig::start(CONFIG, &[ME, B, B], |_| Conduct::Answers).await;
+    rig.horizons.advance(Source::Notification, ranges[1], Mark::default());
+    sleep(2 * TICK).await;
+    assert_eq!([rig.probed_in(1), rig.probed_in(2)], [&ranges[2..], &ranges[1..]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn passes_never_overlap_and_the_ticks_that_they_outlast_are_not_made_up_for() {
+    let slow = ReconcileConfig { probe_timeout: 3 * TICK + TICK / 2, ..CONFIG };
+    let hangs_once = |call: &Call| if call.tick == 1 { b_hangs(call) } else { Conduct::Answers };
+    let (rig, _) = Rig::start(slow, &[B, C], hangs_once).await;
+    sleep(7 * TICK).await;
+    assert_eq!(rig.ticks_that_called(C), [1, 5, 6, 7]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_primary_delays_neither_the_actor_nor_other_primaries_ranges() {
+    let (mut rig, ranges) = Rig::start(CONFIG, &[B, C], b_hangs).await;
+    let doomed = rig.change(|sketch| sketch.create_topic("doomed", &[C])).ranges[0];
+    sleep(TICK).await;
+    assert!(!rig.has_news(ranges[0]) && rig.has_news(ranges[1]) && rig.has_news(doomed));
+
+    rig.change(|sketch| sketch.delete_topic("doomed"));
+    sleep(MOMENT).await;
+    assert_eq!(rig.horizons.get(doomed), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unreachable_primary_is_backed_off_until_it_answers_and_starves_nobody() {
+    let returns = |call: &Call| if call.tick < 12 { b_hangs(call) } else { Conduct::Answers };
+    let (rig, _) = Rig::start(CONFIG, &[B, C], returns).await;
+    sleep(22 * TICK).await;
+    assert_eq!(rig.ticks_that_called(B), [1, 3, 6, 11, 20, 21, 22]);
+    assert_eq!(rig.ticks_that_called(C), Vec::from_iter(1..=22));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_so_many_primaries_are_called_at_once() {
+    let primaries = Vec::from_iter((2..40).map(NodeId));
+    let (rig, _) = Rig::start(ReconcileConfig { batch: 100, ..CONFIG }, &primaries, |_| Conduct::Hangs).await;
+    sleep(TICK).await;
+    assert_eq!(rig.calls.lock().len(), pass::MAX_CALLS_AT_ONCE);
+    sleep(3 * CONFIG.probe_timeout).await;
+    assert_eq!(rig.calls.lock().len(), primaries.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_panics_costs_one_pass() {
+    let panics_once = |call: &Call| if call.tick == 1 { Conduct::Panics } else { Conduct::Answers };
+    let (rig, ranges) = Rig::start(CONFIG, &[B; 8], panics_once).await;
+    sleep(2 * TICK).await;
+    assert!(!rig.has_news(ranges[0]) && rig.has_news(ranges[4]));
+    sleep(TICK).await;
+    assert!(rig.has_news(ranges[0]));
+    assert_eq!(rig.runtime.failed().now_or_never(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_range_wakes_its_readers_and_late_news_does_not_bring_it_back() {
+    let (mut rig, ranges) = Rig::start(CONFIG, &[B], |_| Conduct::Answers).await;
+    // This one comes and goes between two of the actor's looks, but a reader has heard of it.
+    let fleeting = rig.sketch.create_topic("fleeting", &[B]).ranges[0];
+    let readers = [ranges[0], fleeting].map(|range| rig.horizons.watch(vec![range]));
+    rig.change(|sketch| ["t", "fleeting"].map(|topic| sketch.delete_topic(topic)));
+    sleep(MOMENT).await;
+    for (range, reader) in [ranges[0], fleeting].into_iter().zip(readers) {
+        assert_eq!(reader.changed().now_or_never(), Some(()));
+        rig.horizons.advance(Source::Reconcile, range, NEWS);
+        assert_eq!(rig.horizons.get(range), None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seal_in_the_metadata_advances_the_horizon_without_a_probe() {
+    let (mut rig, ranges) = Rig::start(CONFIG, &[B], |_| Conduct::Hangs).await;
+    rig.change(|sketch| sketch.seal(ranges[0], Offset(10), C));
+    sleep(MOMENT).await;
+    assert_eq!(rig.horizons.get(ranges[0]).map(|mark| mark.commit), Some(Offset(10)));
+}
+
+fn mark() -> impl Strategy<Value = Mark> {
+    (100..104u64, 0..50u64).prop_map(|(segment, commit)| Mark { segment: SegmentId(segment), commit: Offset(commit) })
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: 64, failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn late_repeated_and_reordered_probe_results_never_rewind_a_horizon(
+        answers in vec(mark(), 1..12).prop_flat_map(|marks| Just(marks.repeat(2)).prop_shuffle()),
+    ) {
+        let executor = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        executor.block_on(async {
+            let mut sketch = Sketch::new(2);
+            let range = sketch.create_topic("t", &[B]).ranges[0];
+            let horizons = Arc::new(Horizons::new(&sketch.metadata(), Sources::default()));
+            let script = Mutex::new(answers.clone().into_iter());
+            let server = BrokerServer {
+                runtime: Machine::new(NodeLabel(1), 0).boot(),
+                config: CONFIG,
+                me: ME,
+                metadata: watch::channel(sketch.metadata()).1,
+                horizons: horizons.clone(),
+                probe: Arc::new(move |_, _| {
+                    futures::future::ok(script.lock().next().map(|mark| (range, mark)).into_iter().collect()).boxed()
+                }),
+            };
+            server.start(sketch.metadata()).await.unwrap();
+            sleep(MOMENT).await;
+            for heard in 1..=answers.len() {
+                sleep(TICK).await;
+                assert_eq!(horizons.get(range), answers[..heard].iter().max().copied());
+            }
+        });
+    }
+
+    #[test]
+    fn a_cycle_ends_and_covers_every_lasting_range_while_topics_come_and_go(
+        sizes in vec(1..6usize, 1..12),
+        churn in vec((0..12usize, 1..9usize), 64),
+        limit in 1..7usize,
+    ) {
+        let (mut sketch, mut cycle, mut visited) = (Sketch::new(2), Cycle::default(), Vec::new());
+        sizes.iter().enumerate().for_each(|(topic, &size)| _ = sketch.create_topic(&format!("old{topic}"), &vec![B; size]));
+        let ids = |metadata: &Metadata| BTreeSet::from_iter(metadata.ranges_from(RangeId(0)).map(|range| range.id));
+        let at_start = ids(&sketch.metadata());
+
+        for (step, (victim, size)) in churn.into_iter().enumerate() {
+            let metadata = sketch.metadata();
+            let batch = cycle.next_batch(&metadata, limit);
+            prop_assert!(batch.ranges.len() <= limit);
+            visited.extend(batch.ranges.iter().map(|range| range.id));
+            if batch.ends_cycle {
+                break;
+            }
+            prop_assert!((step + 1) * limit < at_start.len(), "new ranges keep the cycle from ending");
+            if metadata.topic(&format!("old{victim}")).is_some() {
+                sketch.delete_topic(&format!("old{victim}"));
+            }
+            sketch.create_topic(&format!("new{step}"), &vec![B; size]);
+        }
+        prop_assert!(visited.is_sorted_by(|earlier, later| earlier < later));
+        prop_assert!(ids(&sketch.metadata()).intersection(&at_start).all(|range| visited.contains(range)));
+    }
+}

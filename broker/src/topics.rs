@@ -1,0 +1,56 @@
+//! Finding topics and ranges by the names that clients use.
+
+use std::sync::Arc;
+
+use rangelog_cluster::{Metadata, NewTopic, Topic};
+use rangelog_protocol::{Error, ErrorKind, RangeId, Result, topic::check_name};
+
+use crate::Broker;
+
+impl Broker {
+    /// The topic of this name. It is called unknown only after fresh metadata says so, since it may have been
+    /// created a moment ago through another node.
+    pub async fn topic(&self, name: &str) -> Result<Arc<Topic>> {
+        if let Some(topic) = self.cluster().metadata().topic(name) {
+            return Ok(topic.clone());
+        }
+        check_name(name)?;
+        let unknown = format!("topic {name} does not exist; create it with `rangelog topic create {name}`");
+        self.cluster().refresh().await?.topic(name).cloned().ok_or_else(|| ErrorKind::UnknownTopic.error(unknown))
+    }
+
+    /// The topic of this name, created with the default settings if `topics.auto_create` allows.
+    pub async fn topic_for_produce(&self, name: &str) -> Result<Arc<Topic>> {
+        match self.topic(name).await {
+            Err(error) if error.kind() == ErrorKind::UnknownTopic && self.0.auto_create_topics => {}
+            found => return found,
+        }
+        match self.cluster().create_topic(NewTopic { name: name.to_owned(), ..NewTopic::default() }).await {
+            Err(error) if error.kind() == ErrorKind::TopicExists => self.topic(name).await,
+            // Whatever became of the topic, no record has been sent to it.
+            Err(error) if error.kind().is_transient() => Err(ErrorKind::Unavailable.error(error.message())),
+            created => created,
+        }
+    }
+}
+
+pub(crate) fn range_id(topic: &Topic, number: u32) -> Result<RangeId> {
+    topic.ranges.get(number as usize).copied().ok_or_else(|| {
+        let last = topic.ranges.len().saturating_sub(1);
+        ErrorKind::UnknownRange.error(format!("topic {} has no range {number}; its ranges are 0 to {last}", topic.name))
+    })
+}
+
+/// Puts the names that the client knows in front of an error, and adds why the range is unavailable if that is known.
+pub(crate) fn in_range(error: Error, metadata: &Metadata, range: RangeId) -> Error {
+    let Some((range, topic)) = metadata.range(range).and_then(|it| Some((it, metadata.topic_by_id(it.topic)?))) else {
+        return error;
+    };
+    let stuck = range.active.as_ref().and_then(|active| active.stuck.as_ref()).filter(|_| error.kind().is_transient());
+    let stuck = stuck.map(|why| format!("; its last segment cannot be sealed: {why}")).unwrap_or_default();
+    error.kind().error(format!("topic {}, range {}: {error}{stuck}", topic.name, range.number))
+}
+
+pub(crate) fn deleted() -> Error {
+    ErrorKind::UnknownTopic.error("the topic has been deleted")
+}
