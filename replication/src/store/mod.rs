@@ -277,7 +277,7 @@ impl Inner {
         })
     }
 
-    /// Queues frames if the limits allow it. A patch takes no more room on the disk.
+    /// Queues frames if the limits allow it. A patch takes more room only if its file is gone, so its floor is lower.
     fn write(&self, state: &mut State, segment: SegmentRef, run: Run, is_patch: bool) -> Result<()> {
         let largest = self.config.capacity() as usize / 2;
         if let Some(frame) = run.frames.iter().find(|frame| frame.encoded_len() > largest) {
@@ -285,7 +285,8 @@ impl Inner {
             let why = format!("a batch of {len} bytes needs a journal of twice that size; give this node a larger one");
             return Err(ErrorKind::RecordTooLarge.error(why));
         }
-        if !is_patch && state.free_bytes < self.config.min_free_bytes / 2 + run.bytes.len() as u64 {
+        let floor = self.config.min_free_bytes / if is_patch { 4 } else { 2 };
+        if state.free_bytes < floor + run.bytes.len() as u64 {
             return Err(self.disk_full(state.free_bytes));
         }
         if state.is_overloaded() {

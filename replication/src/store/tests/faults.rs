@@ -1,5 +1,7 @@
 //! Recovery (R4): what each kind of damage makes of the copies.
 
+use futures::FutureExt;
+
 use super::*;
 use crate::store::envelope::Format;
 
@@ -167,7 +169,7 @@ async fn after_a_failed_sync_nothing_is_acknowledged_and_the_node_fails() {
         assert!(matches!(outcome, Err(Refusal::Failed(error)) if error.kind() == ErrorKind::OutcomeUnknown));
     }
     assert!(node.store.fence(vec![A]).await.is_err());
-    assert!(node.runtime.failed().await.contains("restart"));
+    assert!(node.runtime.failed().now_or_never().unwrap().contains("restart"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -176,7 +178,8 @@ async fn what_recovery_keeps_after_a_failed_sync_is_really_on_disk() {
         let mut node = Node::on(Machine::new(NodeLabel(1), seed), StoreConfig::small()).await.unwrap();
         node.write(A, 0, 20).await;
         node.machine.disk.fail_next_sync(files::DIRECTORY);
-        node.runtime.failed().await;
+        node.rest().await;
+        assert!(node.runtime.failed().now_or_never().is_some());
         node.restart().await;
         node.lose_power().await;
         node.assert_holds(A, 0, 20).await;

@@ -1,0 +1,94 @@
+//! Decides what a node owes one segment, from what the metadata says of it and what the store holds.
+//!
+//! Invariant: a copy or a fence is deleted only if the metadata rules it out for ever, never because the metadata does
+//! not mention it (R7).
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{NodeId, Offset, SegmentRef};
+use rangelog_replication::CopyStatus;
+
+/// What the metadata says of a segment, as far as it concerns one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    /// The metadata is too old to know.
+    Unheard,
+    Active {
+        is_replica: bool,
+    },
+    Sealed(Sealed),
+    /// It was empty, or it has expired, or its topic is deleted.
+    Gone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Sealed {
+    pub end: Offset,
+    pub bytes: u64,
+    pub revision: u64,
+    pub is_replica: bool,
+    pub is_holder: bool,
+    pub has_holders: bool,
+}
+
+impl Fate {
+    pub fn of(metadata: &Metadata, me: NodeId, segment: SegmentRef) -> Self {
+        let range = metadata.range(segment.range);
+        if let Some(active) = range.and_then(|range| range.active_segment(segment.id)) {
+            Self::Active { is_replica: active.replicas.contains(&me) }
+        } else if let Some(sealed) = range.and_then(|range| range.sealed_segment(segment.id)) {
+            Self::Sealed(Sealed {
+                end: sealed.end,
+                bytes: sealed.bytes,
+                revision: sealed.revision,
+                is_replica: sealed.replicas.contains(&me),
+                is_holder: sealed.holders.contains(&me),
+                has_holders: !sealed.holders.is_empty(),
+            })
+        } else if metadata.is_closed(segment) {
+            Self::Gone
+        } else {
+            Self::Unheard
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Duty {
+    Nothing,
+    /// The copy takes no appends, so the segment must make way for one that has all its replicas.
+    AskForSeal,
+    /// Make the copy exactly the sealed segment. If the metadata counts on it meanwhile, take that back.
+    Finish {
+        sealed: Sealed,
+        disclaim: bool,
+    },
+    /// Say that the copy is complete.
+    Claim {
+        revision: u64,
+    },
+    Delete,
+}
+
+/// `suspect` is whether the store would refuse the segment although it has no record of it.
+pub(super) fn decide(fate: Fate, copy: Option<CopyStatus>, suspect: bool) -> Duty {
+    match (fate, copy) {
+        (Fate::Active { .. }, Some(copy)) if copy.fenced => Duty::AskForSeal,
+        (Fate::Active { is_replica: true }, None) if suspect => Duty::AskForSeal,
+        (Fate::Unheard | Fate::Active { .. }, _) | (Fate::Gone, None) => Duty::Nothing,
+        (Fate::Gone, Some(_)) => Duty::Delete,
+        // While nobody has a whole copy, even an unwanted one may hold records that exist nowhere else.
+        (Fate::Sealed(sealed), copy) if !sealed.is_replica && !sealed.is_holder => {
+            if copy.is_some() && sealed.has_holders { Duty::Delete } else { Duty::Nothing }
+        }
+        (Fate::Sealed(sealed), Some(copy)) if copy.is_final => {
+            if sealed.is_holder {
+                Duty::Nothing
+            } else {
+                Duty::Claim { revision: sealed.revision }
+            }
+        }
+        (Fate::Sealed(sealed), copy) => {
+            Duty::Finish { sealed, disclaim: sealed.is_holder && copy.is_none_or(|copy| copy.intact_end < sealed.end) }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Completes sealed copies from other replicas, a few at a time and at a limited rate.
+//!
+//! A follower is often a few rounds short when its segment rolls. Such copies have a lane of their own and do not wait
+//! for the rate, so that a large repair cannot keep every new segment under-replicated.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{NodeId, Result, SegmentRef};
+use rangelog_replication::{Completion, Replica, Store};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+/// A copy that lacks no more than this goes in the quick lane.
+const QUICK_BYTES: u64 = 4 << 20;
+const QUICK_AT_ONCE: usize = 32;
+const BULK_AT_ONCE: usize = 2;
+
+pub(super) struct Repairs {
+    worker: Arc<Worker>,
+    quick: Lane,
+    bulk: Lane,
+}
+
+pub(super) struct Worker {
+    pub me: NodeId,
+    pub store: Store,
+    pub replica: Replica,
+    pub metadata: watch::Receiver<Arc<Metadata>>,
+    pub bytes_per_second: u64,
+    /// When the bytes moved so far will have been paid for.
+    pub paid_until: Mutex<Instant>,
+    pub moved: metrics::Counter,
+}
+
+#[derive(Default)]
+struct Lane {
+    waiting: BTreeSet<SegmentRef>,
+    started: BTreeSet<SegmentRef>,
+    running: FuturesUnordered<BoxFuture<'static, (SegmentRef, Result<()>)>>,
+}
+
+impl Repairs {
+    pub fn new(worker: Worker) -> Self {
+        Self { worker: Arc::new(worker), quick: Lane::default(), bulk: Lane::default() }
+    }
+
+    /// Queues the copy, unless it is being seen to.
+    pub fn add(&mut self, segment: SegmentRef, missing_bytes: u64) {
+        if !self.quick.has(segment) && !self.bulk.has(segment) {
+            if missing_bytes <= QUICK_BYTES { &mut self.quick } else { &mut self.bulk }.waiting.insert(segment);
+        }
+    }
+
+    /// Works until one repair ends. Safe to cancel.
+    pub async fn next(&mut self) -> (SegmentRef, Result<()>) {
+        tokio::select! {
+            biased;
+            ended = self.bulk.next(&self.worker, false) => ended,
+            ended = self.quick.next(&self.worker, true) => ended,
+        }
+    }
+}
+
+impl Lane {
+    fn has(&self, segment: SegmentRef) -> bool {
+        self.waiting.contains(&segment) || self.started.contains(&segment)
+    }
+
+    async fn next(&mut self, worker: &Arc<Worker>, quick: bool) -> (SegmentRef, Result<()>) {
+        while self.started.len() < if quick { QUICK_AT_ONCE } else { BULK_AT_ONCE }
+            && let Some(segment) = self.waiting.pop_first()
+        {
+            self.started.insert(segment);
+            self.running.push(worker.clone().repair(segment, quick).map(move |outcome| (segment, outcome)).boxed());
+        }
+        let Some((segment, outcome)) = self.running.next().await else { return std::future::pending().await };
+        self.started.remove(&segment);
+        (segment, outcome)
+    }
+}
+
+impl Worker {
+    async fn repair(self: Arc<Self>, segment: SegmentRef, quick: bool) -> Result<()> {
+        let Some(copy) = self.store.status(segment) else { return Ok(()) };
+        let catching_up = quick && copy.intact_bytes > 0;
+        loop {
+            if !catching_up {
+                let paid_until = *self.paid_until.lock();
+                sleep_until(paid_until).await;
+                // Mending seldom takes more room; a new copy must not take what is left for producers' last rounds.
+                if !copy.damaged {
+                    self.store.check_room()?;
+                }
+            }
+            let metadata = self.metadata.borrow().clone();
+            let sealed = metadata.range(segment.range).and_then(|range| range.sealed_segment(segment.id));
+            let Some(sealed) = sealed.filter(|s| s.replicas.contains(&self.me) || s.holders.contains(&self.me)) else {
+                return Ok(());
+            };
+            // A replica that is no holder may still have the very frames that the holders have lost.
+            let mut sources: Vec<NodeId> = sealed.holders.iter().chain(&sealed.replicas).copied().collect();
+            sources.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
+            match self.replica.complete(segment, sealed.end, &sources).await? {
+                Completion::Done => return Ok(()),
+                Completion::Advanced(bytes) => self.charge(bytes),
+            }
+        }
+    }
+
+    fn charge(&self, bytes: usize) {
+        self.moved.increment(bytes as u64);
+        let mut paid_until = self.paid_until.lock();
+        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.max(1) as f64);
+        *paid_until = Instant::now().max(*paid_until) + cost;
+    }
+}
