@@ -1,0 +1,155 @@
+//! A record as one line of JSON. What [`write`] writes, [`parse`] reads back byte for byte.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use rangelog_client::{Header, Record, StoredRecord};
+use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
+use serde_json::{Value, json};
+
+#[derive(Serialize)]
+struct Written<'a> {
+    topic: &'a str,
+    range: u32,
+    offset: u64,
+    timestamp: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value_base64: Option<String>,
+    headers: Vec<(&'a str, Value)>,
+    cursor: &'a str,
+}
+
+pub(super) fn write(out: &mut impl Write, topic: &str, record: &StoredRecord, cursor: &str) -> io::Result<()> {
+    let &StoredRecord { range, offset, timestamp, .. } = record;
+    let ((key, key_base64), (value, value_base64)) = (spelled(&record.key), spelled(&record.value));
+    let headers = record.headers.iter().map(|header| match spelled(&header.value) {
+        (_, Some(base64)) => (&*header.name, json!({ "base64": base64 })),
+        (text, None) => (&*header.name, json!(text)),
+    });
+    let headers = headers.collect();
+    let line = Written { topic, range, offset, timestamp, key, key_base64, value, value_base64, headers, cursor };
+    serde_json::to_writer(&mut *out, &line)?;
+    out.write_all(b"\n")
+}
+
+/// Either text (or null, for missing bytes), or base64.
+fn spelled(bytes: &Option<Bytes>) -> (Option<Option<&str>>, Option<String>) {
+    match bytes.as_deref().map(str::from_utf8).transpose() {
+        Ok(text) => (Some(text), None),
+        Err(_) => (None, bytes.as_ref().map(|bytes| BASE64_STANDARD.encode(bytes))),
+    }
+}
+
+/// Unknown fields are refused, since a misspelt `key` would otherwise send the record to the wrong range.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Parsed {
+    #[serde(deserialize_with = "present")]
+    value: Option<Option<String>>,
+    value_base64: Option<String>,
+    key: Option<String>,
+    key_base64: Option<String>,
+    headers: Option<Vec<(String, Option<HeaderValue>)>>,
+    timestamp: Option<i64>,
+    #[serde(rename = "topic")]
+    _topic: IgnoredAny,
+    #[serde(rename = "range")]
+    _range: IgnoredAny,
+    #[serde(rename = "offset")]
+    _offset: IgnoredAny,
+    #[serde(rename = "cursor")]
+    _cursor: IgnoredAny,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a header's value must be a string, null or {\"base64\": \"...\"}")]
+enum HeaderValue {
+    Text(String),
+    Encoded { base64: String },
+}
+
+/// Tells a null from a field that is left out.
+fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
+    Option::deserialize(field).map(Some)
+}
+
+pub(super) fn parse(line: &[u8]) -> anyhow::Result<Record> {
+    const SHAPE: &str = r#"write one object per line, like {"key":"k","value":"text","headers":[["name","text"]]}"#;
+    let line = str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8; put other bytes in value_base64"))?;
+    ensure!(line.trim_start().starts_with('{'), "it is not a JSON object; {SHAPE}");
+    let parsed: Parsed = serde_json::from_str(line).map_err(|error| anyhow!("{}; {SHAPE}", fault(&error)))?;
+    ensure!(parsed.value.is_some() || parsed.value_base64.is_some(), "it has no \"value\"; {SHAPE}");
+
+    let mut record = Record::default();
+    record.key = bytes("key", parsed.key, parsed.key_base64)?;
+    record.value = bytes("value", parsed.value.flatten(), parsed.value_base64)?;
+    record.timestamp = parsed.timestamp;
+    for (name, value) in parsed.headers.unwrap_or_default() {
+        let value = match value {
+            Some(HeaderValue::Text(text)) => Some(text.into()),
+            Some(HeaderValue::Encoded { base64 }) => Some(decoded("a header's base64", &base64)?),
+            None => None,
+        };
+        record.headers.push(Header { name, value });
+    }
+    Ok(record)
+}
+
+/// The parser counts lines from the one it was given, and may quote input of any length, control characters included.
+fn fault(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let what = text.rsplit_once(" at line ").map_or(&*text, |(what, _)| what);
+    format!("{} at column {}", what.chars().filter(|c| !c.is_control()).take(200).collect::<String>(), error.column())
+}
+
+fn bytes(field: &str, text: Option<String>, base64: Option<String>) -> anyhow::Result<Option<Bytes>> {
+    match (text, base64) {
+        (Some(_), Some(_)) => bail!("it has both {field} and {field}_base64; keep one"),
+        (None, Some(base64)) => decoded(&format!("{field}_base64"), &base64).map(Some),
+        (text, None) => Ok(text.map(Bytes::from)),
+    }
+}
+
+fn decoded(field: &str, base64: &str) -> anyhow::Result<Bytes> {
+    BASE64_STANDARD.decode(base64).map(Bytes::from).with_context(|| format!("{field} is not standard, padded base64"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn missing_empty_and_binary_fields_are_told_apart() {
+        let record = parse(br#"{"key":"","value":null,"headers":[["a",null],["a",{"base64":"/w=="}]]}"#).unwrap();
+        assert_eq!((record.key, record.value), (Some(Bytes::new()), None));
+        let values: Vec<_> = record.headers.into_iter().map(|header| header.value).collect();
+        assert_eq!(values, [None, Some(Bytes::from_static(b"\xff"))]);
+        assert_eq!(parse(br#"{"value":null,"value_base64":"/w=="}"#).unwrap(), Record::new(&b"\xff"[..]));
+    }
+
+    #[test]
+    fn a_line_that_could_be_misread_is_refused_with_its_fault() {
+        for (line, fault) in [
+            (&br#"{"key":"k"}"#[..], "no \"value\""),
+            (br#"{"value":"v","Key":"k"}"#, "unknown field `Key`"),
+            (br#"{"value":42}"#, "expected a string at column 11"),
+            (br#"{"value":"a","value":"b"}"#, "duplicate field"),
+            (br#"{"value":"a","value_base64":"YQ=="}"#, "keep one"),
+            (br#"{"value_base64":"!"}"#, "value_base64 is not"),
+            (br#"{"value":"a"} {"value":"b"}"#, "trailing characters"),
+            (br#"["a"]"#, "not a JSON object"),
+            (b"{\"value\":\"\xff\"}", "not UTF-8"),
+        ] {
+            let message = parse(line).unwrap_err().to_string();
+            assert!(message.contains(fault), "{message}");
+        }
+    }
+}

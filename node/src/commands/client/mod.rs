@@ -1,0 +1,83 @@
+//! The commands that talk to a running cluster. Data goes to standard output, and all else to standard error.
+
+mod cluster;
+mod consume;
+mod input;
+mod json;
+mod output;
+mod produce;
+mod start;
+mod topic;
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::{Args, Subcommand, ValueEnum};
+use rangelog_client::Client;
+use rangelog_protocol::units::parse_duration;
+
+#[derive(Subcommand)]
+pub(crate) enum ClientCommand {
+    /// Create, list, describe, alter, trim and delete topics
+    #[command(subcommand)]
+    Topic(topic::TopicCommand),
+    /// Store each line of a file, or of standard input, as a record
+    Produce(produce::Produce),
+    /// Print a topic's records
+    Consume(consume::Consume),
+    /// See the nodes, remove one, or recover from losing most of them
+    #[command(subcommand)]
+    Cluster(cluster::ClusterCommand),
+}
+
+impl ClientCommand {
+    pub(crate) async fn run(self) -> anyhow::Result<ExitCode> {
+        let outcome = match self {
+            Self::Topic(command) => command.run().await,
+            Self::Produce(command) => command.run().await,
+            Self::Consume(command) => command.run().await,
+            Self::Cluster(command) => command.run().await,
+        };
+        match outcome {
+            Err(error) if !output::is_closed_pipe(&error) => Err(error),
+            _ => Ok(ExitCode::SUCCESS),
+        }
+    }
+}
+
+/// The flags that every client command takes.
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub(crate) struct Target {
+    /// Nodes to talk to, separated by commas. If one fails, the next is tried
+    #[arg(long, env = "RANGELOG_SERVER", value_name = "HOST:PORT", value_delimiter = ',')]
+    #[arg(default_value = "127.0.0.1:7400", value_parser = address)]
+    server: Vec<String>,
+    /// Give up after this long without progress
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]
+    timeout: Duration,
+}
+
+impl Target {
+    fn client(&self) -> rangelog_client::Result<Client> {
+        Client::builder(&self.server).timeout(self.timeout).build()
+    }
+}
+
+/// How records are written as lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Format {
+    /// A line is a record's value
+    Lines,
+    /// A line is a JSON object, with key, value, headers and timestamp
+    Json,
+}
+
+fn address(text: &str) -> rangelog_client::Result<String> {
+    rangelog_client::check_address(text.trim()).map(|()| text.to_owned())
+}
+
+fn positive_duration(text: &str) -> anyhow::Result<Duration> {
+    let duration = parse_duration(text)?;
+    anyhow::ensure!(!duration.is_zero(), "it must be more than zero");
+    Ok(duration)
+}
