@@ -3,6 +3,7 @@
 //! At the centre are the [`Horizons`], which say how far each range is known to be committed. Produces and reads
 //! consult and advance them; the `BrokerServer` actor (in `server`) keeps them in step when nothing else does.
 
+mod custodian;
 mod duties;
 mod horizon;
 mod probe;
@@ -14,6 +15,7 @@ mod topics;
 
 use std::{sync::Arc, time::Duration};
 
+pub use custodian::CustodianConfig;
 use futures::{FutureExt, future::ready};
 pub use horizon::{Horizons, Source, Sources};
 pub use produce::{Appended, Session};
@@ -42,6 +44,8 @@ pub struct BrokerConfig {
     pub reconcile: ReconcileConfig,
     /// When the primary flushes a round.
     pub accumulate: AccumulateConfig,
+    /// The pace of scrubbing and repair.
+    pub custodian: CustodianConfig,
     /// Whether a produce creates its topic.
     pub auto_create_topics: bool,
     /// What feeds the horizons.
@@ -53,6 +57,7 @@ impl Default for BrokerConfig {
         Self {
             reconcile: ReconcileConfig::default(),
             accumulate: AccumulateConfig::default(),
+            custodian: CustodianConfig::default(),
             auto_create_topics: true,
             sources: Sources::default(),
         }
@@ -90,6 +95,7 @@ impl Broker {
         let horizons = Arc::new(Horizons::new(&metadata, config.sources));
 
         let replica = Replica::start(runtime, peers, store);
+        custodian::start(runtime, cluster, store, &replica, config.custodian);
         let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
