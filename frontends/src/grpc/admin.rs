@@ -1,0 +1,149 @@
+//! The `Admin` service: the calls that manage topics and nodes.
+
+use std::iter;
+
+use rangelog_cluster::{Member, Metadata, NewTopic, Range, Recovery, Topic, TopicChange};
+use rangelog_protocol::{
+    ErrorKind, NodeId, NodeLabel, Offset, Result,
+    api::{self, admin_server::Admin},
+};
+use tonic::{Request, Response, Status};
+
+use super::{Frontend, cluster_id, range_count, selected_ranges, start_of};
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Admin for Frontend {
+    async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
+        let api::CreateTopicRequest { topic: name, ranges, replicas, settings } = request.into_inner();
+        let topic = self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings }).await?;
+        Ok(Response::new(definition(&topic)))
+    }
+
+    async fn list_topics(&self, _: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
+        let metadata = self.broker.cluster().refresh().await?;
+        let mut topics: Vec<_> = metadata.topics().map(|topic| definition(topic)).collect();
+        topics.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Response::new(api::ListTopicsResponse { topics }))
+    }
+
+    async fn describe_topic(&self, request: Request<api::DescribeTopicRequest>) -> Answer<api::DescribeTopicResponse> {
+        // Without a leader it still answers: that is when an operator most needs it.
+        self.catch_up().await;
+        let topic = self.broker.topic(&request.get_ref().topic).await?;
+        let ends = self.broker.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
+        let metadata = self.broker.cluster().metadata();
+        let ranges =
+            iter::zip(&topic.ranges, ends).map(|(&id, end)| Some(describe(&metadata, metadata.range(id)?, end)));
+        let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
+        let ranges = ranges.collect::<Option<_>>().ok_or_else(deleted)?;
+        Ok(Response::new(api::DescribeTopicResponse { topic: Some(definition(&topic)), ranges }))
+    }
+
+    async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
+        let api::AlterTopicRequest { topic, ranges, replicas, settings } = request.into_inner();
+        let topic = self.broker.cluster().alter_topic(&topic, TopicChange { ranges, replicas, settings }).await?;
+        Ok(Response::new(definition(&topic)))
+    }
+
+    async fn delete_topic(&self, request: Request<api::DeleteTopicRequest>) -> Answer<api::DeleteTopicResponse> {
+        self.broker.cluster().delete_topic(&request.get_ref().topic).await?;
+        Ok(Response::new(api::DeleteTopicResponse {}))
+    }
+
+    async fn advance_start(&self, request: Request<api::AdvanceStartRequest>) -> Answer<api::AdvanceStartResponse> {
+        let api::AdvanceStartRequest { topic, range, start } = request.into_inner();
+        self.broker.cluster().refresh().await?;
+        let topic = self.broker.topic(&topic).await?;
+        self.broker.advance_start(&topic, range, Offset(start)).await?;
+        let start = start_of(&self.broker.cluster().metadata(), &topic, range).0;
+        Ok(Response::new(api::AdvanceStartResponse { start }))
+    }
+
+    async fn get_cluster_status(&self, _: Request<api::GetClusterStatusRequest>) -> Answer<api::ClusterStatus> {
+        let is_confirmed = self.catch_up().await;
+        let metadata = self.broker.cluster().metadata();
+        let leader = self.broker.cluster().leader().filter(|_| is_confirmed).and_then(|id| metadata.label_of(id));
+        let mut nodes: Vec<_> = metadata.members().map(|member| node(&metadata, member)).collect();
+        nodes.sort_by_key(|node| node.id);
+        Ok(Response::new(api::ClusterStatus {
+            cluster_id: cluster_id(&metadata)?.to_string(),
+            leader: leader.map(|label| label.0),
+            // A view that may be out of date must never say that another node may be restarted.
+            under_replicated: metadata.under_replicated().max(leader.is_none().into()),
+            nodes,
+        }))
+    }
+
+    async fn decommission(&self, request: Request<api::DecommissionRequest>) -> Answer<api::DecommissionResponse> {
+        self.broker.cluster().decommission(NodeLabel(request.get_ref().node)).await?;
+        Ok(Response::new(api::DecommissionResponse {}))
+    }
+
+    async fn recover(&self, request: Request<api::RecoverRequest>) -> Answer<api::RecoverResponse> {
+        let api::RecoverRequest { lost_nodes, ranges, accept_loss } = request.into_inner();
+        let lost = lost_nodes.into_iter().map(NodeLabel).collect();
+        let ranges = ranges.into_iter().map(|api::TopicRange { topic, range }| (topic, range)).collect();
+        let report = self.broker.cluster().recover(Recovery { lost, ranges, accept_loss }).await?;
+        let losses = report.losses.into_iter().map(|loss| api::Loss {
+            topic: loss.topic,
+            range: loss.range,
+            start: loss.from.0,
+            end: loss.until.map(|until| until.0),
+        });
+        Ok(Response::new(api::RecoverResponse {
+            survivors: report.survivors.into_iter().map(|label| label.0).collect(),
+            majority_lost: report.majority_lost,
+            losses: losses.collect(),
+            applied: report.applied,
+        }))
+    }
+}
+
+fn definition(topic: &Topic) -> api::Topic {
+    let settings = topic.settings.entries().into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+    api::Topic { name: topic.name.clone(), ranges: range_count(topic), replicas: topic.replicas, settings }
+}
+
+fn describe(metadata: &Metadata, range: &Range, end: Result<Offset>) -> api::Range {
+    let label = |&id: &NodeId| Some(metadata.label_of(id)?.0);
+    let labels = |ids: &[NodeId]| ids.iter().filter_map(label).collect();
+    let sealed = range.sealed.iter().filter(|sealed| sealed.end > range.start).map(|sealed| api::Segment {
+        base: sealed.segment.base.0,
+        end: Some(sealed.end.0),
+        sealed: true,
+        replicas: labels(&sealed.replicas),
+    });
+    // The range may have rolled since its end was probed.
+    let end =
+        end.map(|end| range.active.as_ref().map_or(end, |active| end.max(active.segment.base)).max(range.start).0);
+    let active = range.active.as_ref().map(|active| api::Segment {
+        base: active.segment.base.0,
+        end: end.clone().ok(),
+        sealed: false,
+        replicas: labels(&active.replicas),
+    });
+    api::Range {
+        range: range.number,
+        primary: range.active.as_ref().and_then(|active| label(&active.primary)),
+        start: range.start.0,
+        end: end.clone().ok(),
+        error: end.err().map(Into::into),
+        segments: sealed.chain(active).collect(),
+    }
+}
+
+fn node(metadata: &Metadata, member: &Member) -> api::Node {
+    let load = metadata.load(member.id);
+    api::Node {
+        id: member.label.0,
+        alive: member.alive,
+        rack: member.rack.clone(),
+        address: member.client_address.clone(),
+        primaries: load.primaries,
+        segments: load.active + load.sealed,
+        leaving: member.leaving,
+        disk_full: member.disk_full,
+    }
+}

@@ -1,0 +1,127 @@
+//! The fast path: batches that a client has made are validated and passed on, and its routes are kept up to date.
+
+use std::{future::ready, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
+use rangelog_broker::{Appended, Numbering};
+use rangelog_cluster::{Cluster, Metadata, Topic};
+use rangelog_protocol::{
+    NodeLabel, Result, api,
+    batch::{Batch, Compression},
+};
+use tokio::time::Instant;
+use tonic::{Status, Streaming};
+
+use super::{Frontend, cluster_id, pipeline::Intake};
+
+const RESULTS_PER_RESPONSE: usize = 1024;
+
+/// The least time between two looks at a stream's routes, each of which costs as much as the topic has ranges.
+const ROUTES_INTERVAL: Duration = Duration::from_millis(250);
+
+/// `None` answers a message that had no batches.
+type Answer = Option<api::BatchResult>;
+
+impl Frontend {
+    pub(super) async fn admit_batches(
+        self,
+        first: api::ProduceBatchesRequest,
+        mut requests: Streaming<api::ProduceBatchesRequest>,
+        intake: Intake<Answer>,
+    ) -> Result<(), Status> {
+        let (name, mut batches) = (first.topic, first.batches);
+        let mut session = self.broker.session();
+        loop {
+            let topic = self.topic_with_range(&name, batches.iter().map(|batch| batch.range).max()).await;
+            if batches.is_empty() {
+                intake.reserve(1).await.fill(ready(None));
+            }
+            for api::RangeBatch { request_id, range, batch } in batches {
+                let place = intake.reserve(1).await;
+                let answer = move |outcome| Some(result(request_id, outcome));
+                match (topic.as_ref().map_err(Clone::clone), self.validate(batch).await) {
+                    (Ok(topic), Ok(batch)) => {
+                        place.fill(session.append(topic, range, batch, Numbering::Consecutive).await.map(answer));
+                    }
+                    (Err(error), _) | (_, Err(error)) => place.fill(ready(answer(Err(error)))),
+                }
+            }
+            let Some(next) = requests.message().await? else { return Ok(()) };
+            batches = next.batches;
+        }
+    }
+
+    /// Inflating may take long enough to delay heartbeats, so it is kept off the threads that run tasks.
+    async fn validate(&self, bytes: Bytes) -> Result<Batch> {
+        match Batch::from_trusted(bytes.clone())?.compression()? {
+            Compression::None => Batch::validate(bytes),
+            _ => self.broker.runtime().blocking(|| Batch::validate(bytes)).await,
+        }
+    }
+
+    pub(super) fn batch_responses(
+        &self,
+        topic: String,
+        answers: impl Stream<Item = Result<Answer, Status>> + Send + 'static,
+    ) -> BoxStream<'static, Result<api::ProduceBatchesResponse, Status>> {
+        let (node, cluster) = (self.broker.runtime().label(), self.broker.cluster().clone());
+        let mut news = RouteNews { node, cluster, topic, told: None, looked: None };
+        let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
+            // Only the last item of the stream can be an error.
+            let failure = answers.pop_if(|answer| answer.is_err()).and_then(Result::err);
+            let asked = answers.iter().any(|answer| matches!(answer, Ok(None)));
+            let response = (!answers.is_empty()).then(|| api::ProduceBatchesResponse {
+                results: answers.into_iter().flatten().flatten().collect(),
+                routes: news.next(asked),
+            });
+            futures::stream::iter(response.map(Ok).into_iter().chain(failure.map(Err)))
+        });
+        responses.boxed()
+    }
+}
+
+fn result(request_id: u64, outcome: Result<Appended>) -> api::BatchResult {
+    match outcome {
+        Ok(Appended { offset, duplicate }) => api::BatchResult { request_id, offset: offset.0, duplicate, error: None },
+        Err(error) => api::BatchResult { request_id, error: Some(error.into()), ..Default::default() },
+    }
+}
+
+/// What one stream has been told of its topic's routes.
+struct RouteNews {
+    node: NodeLabel,
+    cluster: Cluster,
+    topic: String,
+    told: Option<api::Routes>,
+    /// When they were last worked out, and from which version of the metadata.
+    looked: Option<(Instant, u64)>,
+}
+
+impl RouteNews {
+    /// The routes, if they were `asked` for or have changed.
+    fn next(&mut self, asked: bool) -> Option<api::Routes> {
+        let now = Instant::now();
+        if !asked && self.looked.is_some_and(|(at, _)| now < at + ROUTES_INTERVAL) {
+            return None;
+        }
+        let metadata = self.cluster.metadata();
+        let seen = self.looked.replace((now, metadata.index())).map(|(_, index)| index);
+        if !asked && seen == Some(metadata.index()) {
+            return None;
+        }
+        let routes = routes(self.node, &metadata, metadata.topic(&self.topic)?).ok()?;
+        (asked || self.told.as_ref() != Some(&routes)).then(|| self.told.insert(routes).clone())
+    }
+}
+
+pub(super) fn routes(node: NodeLabel, metadata: &Metadata, topic: &Arc<Topic>) -> Result<api::Routes> {
+    let primary = |&range| Some(metadata.member(metadata.range(range)?.active.as_ref()?.primary)?.label.0.into());
+    Ok(api::Routes {
+        cluster_id: cluster_id(metadata)?.to_string(),
+        node: node.0,
+        topic_id: topic.id.0,
+        primaries: topic.ranges.iter().map(|range| primary(range).unwrap_or(-1)).collect(),
+        max_batch_bytes: topic.settings.max_message_bytes as u32,
+    })
+}

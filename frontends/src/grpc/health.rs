@@ -1,0 +1,61 @@
+//! The standard health service. A node is serving exactly when it is ready.
+
+use std::time::Duration;
+
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use rangelog_protocol::api::{admin_server, log_server};
+use tonic::{Request, Response, Status};
+use tonic_health::pb::{
+    HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server::Health,
+};
+
+use super::Frontend;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
+impl Frontend {
+    fn health(&self, service: &str) -> ServingStatus {
+        if !["", log_server::SERVICE_NAME, admin_server::SERVICE_NAME].contains(&service) {
+            ServingStatus::ServiceUnknown
+        } else if self.broker.readiness().is_ok() && !self.draining.is_cancelled() {
+            ServingStatus::Serving
+        } else {
+            ServingStatus::NotServing
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Health for Frontend {
+    async fn check(&self, request: Request<HealthCheckRequest>) -> Result<Response<HealthCheckResponse>, Status> {
+        match self.health(&request.get_ref().service) {
+            ServingStatus::ServiceUnknown => Err(Status::not_found("no such service; leave the name empty")),
+            status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
+        }
+    }
+
+    type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
+
+    async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let watching = (self.clone(), request.into_inner().service, None);
+        let changes = stream::unfold(watching, async |(frontend, service, told)| {
+            loop {
+                let status = frontend.health(&service);
+                if told != Some(status) {
+                    return Some((
+                        Ok(HealthCheckResponse { status: status.into() }),
+                        (frontend, service, Some(status)),
+                    ));
+                }
+                if frontend.draining.is_cancelled() {
+                    return None;
+                }
+                frontend.draining.run_until_cancelled(tokio::time::sleep(WATCH_INTERVAL)).await;
+            }
+        });
+        Ok(Response::new(changes.boxed()))
+    }
+}

@@ -1,0 +1,106 @@
+//! The native API of `rangelog.proto`, translated onto the broker and the cluster.
+//!
+//! A request is checked whole before any of it is acted on, so a bad one changes nothing.
+
+mod admin;
+mod batches;
+mod health;
+mod log;
+mod pipeline;
+mod produce;
+mod read;
+mod server;
+
+use std::sync::Arc;
+
+use rangelog_broker::Broker;
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{
+    ClusterId, Error, ErrorKind, Offset, Result,
+    api::{self, admin_server::AdminServer, log_server::LogServer},
+};
+use rangelog_runtime::network::Listener;
+pub use server::Serving;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic_health::pb::health_server::HealthServer;
+
+/// Answers gRPC on `listener` until the broker's runtime stops.
+pub fn serve(broker: Broker, listener: Box<dyn Listener>) -> Serving {
+    let frontend = Frontend { broker, draining: CancellationToken::new() };
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(api::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
+        .add_service(AdminServer::new(frontend.clone()))
+        .add_service(HealthServer::new(frontend.clone()))
+        .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
+        .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"));
+    server::start(frontend.broker.runtime(), listener, routes.prepare(), frontend.draining)
+}
+
+#[derive(Clone)]
+struct Frontend {
+    broker: Broker,
+    /// Cancelled when the node begins to shut down.
+    draining: CancellationToken,
+}
+
+impl Frontend {
+    /// Takes in changes made through other nodes, and says whether it could. Without a leader, requests go on with
+    /// what this node knows.
+    async fn catch_up(&self) -> bool {
+        self.broker.cluster().refresh().await.is_ok()
+    }
+
+    /// The topic, fresh if `range` is not in the local copy: it may have been added through another node just now.
+    async fn topic_with_range(&self, name: &str, range: Option<u32>) -> Result<Arc<Topic>> {
+        let topic = self.broker.topic(name).await?;
+        if range.is_none_or(|range| range < range_count(&topic)) {
+            return Ok(topic);
+        }
+        self.broker.cluster().refresh().await?;
+        self.broker.topic(name).await
+    }
+}
+
+fn range_count(topic: &Topic) -> u32 {
+    topic.ranges.len() as u32
+}
+
+fn check_range(name: &str, range: u32, ranges: u32) -> Result<u32> {
+    if range < ranges {
+        return Ok(range);
+    }
+    Err(ErrorKind::UnknownRange.error(format!("topic {name} has no range {range}; its ranges are 0 to {}", ranges - 1)))
+}
+
+/// The one range that a request names, or else all of them.
+fn selected_ranges(topic: &Topic, range: Option<u32>) -> Result<Vec<u32>> {
+    match range {
+        Some(range) => Ok(vec![check_range(&topic.name, range, range_count(topic))?]),
+        None => Ok((0..range_count(topic)).collect()),
+    }
+}
+
+/// Where a range starts. One that has just been deleted has no start, and whatever is asked of it next will say so.
+fn start_of(metadata: &Metadata, topic: &Topic, range: u32) -> Offset {
+    topic.ranges.get(range as usize).and_then(|&id| metadata.range(id)).map_or(Offset(0), |range| range.start)
+}
+
+fn cluster_id(metadata: &Metadata) -> Result<ClusterId> {
+    metadata.cluster_id().ok_or_else(|| {
+        ErrorKind::Unavailable
+            .error("this node has not yet founded or joined a cluster; start the nodes of its --peers")
+    })
+}
+
+fn shutting_down() -> Error {
+    ErrorKind::Unavailable.error("this node is shutting down; use another")
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    ErrorKind::InvalidArgument.error(message)
+}

@@ -1,0 +1,85 @@
+//! Produces plain records: one batch for each range that a request touches, and one answer for them all.
+
+mod plan;
+
+use std::sync::Arc;
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use rangelog_broker::{Numbering, Session};
+use rangelog_cluster::Topic;
+use rangelog_protocol::{
+    ErrorKind, Result, api,
+    topic::{TopicSettings, check_name},
+};
+use tonic::{Status, Streaming};
+
+use self::plan::Checked;
+use super::{Frontend, pipeline::Intake, range_count};
+
+/// This many records' positions weigh as much as one batch's result.
+const RECORDS_PER_WEIGHT: usize = 16;
+
+impl Frontend {
+    pub(super) async fn admit_stream(
+        self,
+        mut requests: Streaming<api::ProduceRequest>,
+        intake: Intake<api::ProduceResponse>,
+    ) -> Result<(), Status> {
+        let mut session = self.broker.session();
+        while let Some(request) = requests.message().await? {
+            let request_id = request.request_id;
+            let place = intake.reserve(request.records.len() / RECORDS_PER_WEIGHT).await;
+            let admitted = self.admit_records(&mut session, request).await;
+            place.fill(async move { admitted?.await }.map(move |outcome| {
+                outcome.unwrap_or_else(|error: rangelog_protocol::Error| api::ProduceResponse {
+                    request_id,
+                    error: Some(error.into()),
+                    ..Default::default()
+                })
+            }));
+        }
+        Ok(())
+    }
+
+    /// Fixes the records' places in the session's order, and returns their outcome.
+    pub(super) async fn admit_records(
+        &self,
+        session: &mut Session,
+        mut request: api::ProduceRequest,
+    ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
+        let (name, runtime) = (std::mem::take(&mut request.topic), self.broker.runtime());
+        check_name(&name)?;
+        let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
+        let topic = self.topic_to_take(&name, &checked).await?;
+        let (batches, receipt) = checked.divide(&name, range_count(&topic), &topic.settings)?;
+
+        let (mut appending, mut outcomes) = (FuturesUnordered::new(), Vec::with_capacity(batches.len()));
+        for (range, batch) in batches {
+            let mut admitting = std::pin::pin!(session.append(&topic, range, batch, Numbering::Sparse));
+            // The room that this batch waits for may be held by the request's earlier ones.
+            let outcome = loop {
+                tokio::select! {
+                    biased;
+                    outcome = &mut admitting => break outcome,
+                    Some(outcome) = appending.next() => outcomes.push(outcome),
+                }
+            };
+            appending.push(outcome.map(move |outcome| (range, outcome)));
+        }
+        Ok(Box::pin(async move {
+            outcomes.extend(appending.collect::<Vec<_>>().await);
+            receipt.complete(outcomes.into_iter().collect())
+        }))
+    }
+
+    /// A missing topic is created only for a request that it would take.
+    async fn topic_to_take(&self, name: &str, request: &Checked) -> Result<Arc<Topic>> {
+        match self.topic_with_range(name, request.range()).await {
+            Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range().unwrap_or(0) == 0 => {
+                request.divide(name, 1, &TopicSettings::default())?;
+                self.broker.topic_for_produce(name).await
+            }
+            found => found,
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Decides what a read answers. Its cursor moves past exactly the records that the answer holds.
+
+use rangelog_broker::RangeRead;
+use rangelog_protocol::{
+    Offset, Result, api,
+    batch::{Compression, Header, Record},
+    cursor::Cursor,
+};
+
+/// What the broker read of one range, starting at `from`.
+pub(super) struct Part<R> {
+    pub range: u32,
+    pub from: Offset,
+    pub read: R,
+}
+
+pub(in crate::grpc) struct Page {
+    /// Stands before the records of `parts`.
+    cursor: Cursor,
+    /// The ranges that have batches, in serving order.
+    parts: Vec<Part<RangeRead>>,
+    at_end: bool,
+}
+
+impl Page {
+    /// A range that is only unavailable does not hold back the records of the others. Any other failure is reported at
+    /// once, or a busy topic would hide it for ever.
+    pub(super) fn new(
+        cursor: Cursor,
+        parts: impl Iterator<Item = Part<Result<RangeRead>>>,
+        has_unread_ranges: bool,
+    ) -> Result<Self> {
+        let (mut page, mut setback) = (Self { cursor, parts: Vec::new(), at_end: !has_unread_ranges }, None);
+        for Part { range, from, read } in parts {
+            page.cursor.set_position(range, from);
+            page.at_end &= read.as_ref().is_ok_and(|read| read.at_end);
+            match read {
+                Ok(read) if read.batches.is_empty() => page.cursor.set_position(range, read.next),
+                Ok(read) => page.parts.push(Part { range, from, read }),
+                Err(error) if error.kind().is_transient() => _ = setback.get_or_insert(error),
+                Err(error) => return Err(error),
+            }
+        }
+        setback.filter(|_| page.is_empty()).map_or(Ok(page), Err)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    pub(super) fn is_compressed(&self) -> bool {
+        self.parts.iter().flat_map(|part| &part.read.batches).any(|batch| batch.compression() != Ok(Compression::None))
+    }
+
+    pub(in crate::grpc) fn into_batches(mut self) -> api::ReadBatchesResponse {
+        let ranges = self.parts.into_iter().map(|Part { range, from, read }| {
+            self.cursor.served(range, read.next);
+            let batches = read.batches.iter().map(|batch| batch.bytes().clone()).collect();
+            api::RangeBatches { range, offset: from.0, batches }
+        });
+        api::ReadBatchesResponse { ranges: ranges.collect(), cursor: self.cursor.to_string(), at_end: self.at_end }
+    }
+
+    /// Decodes one record, and more while they fit the limits. Records are charged what they take in memory, since
+    /// that may be far more than they took in a batch.
+    pub(super) fn into_records(self, max_bytes: usize, max_records: u32) -> Result<api::ReadResponse> {
+        let Self { mut cursor, parts, at_end } = self;
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        for Part { range, from, read } in parts {
+            for batch in read.batches {
+                let undecodable = |error: rangelog_protocol::Error| {
+                    error.context(format_args!("range {range}, offset {}", batch.base_offset()))
+                };
+                for record in batch.records().map_err(undecodable)? {
+                    let (offset, record) = record.map_err(undecodable)?;
+                    if offset < from {
+                        continue;
+                    }
+                    bytes += decoded_size(&record);
+                    if !records.is_empty() && (bytes > max_bytes || records.len() == max_records as usize) {
+                        return Ok(api::ReadResponse { records, cursor: cursor.to_string(), at_end: false });
+                    }
+                    cursor.served(range, offset + 1);
+                    records.push(stored(range, offset, record));
+                }
+            }
+            cursor.served(range, read.next);
+        }
+        Ok(api::ReadResponse { records, cursor: cursor.to_string(), at_end })
+    }
+}
+
+fn decoded_size(record: &Record) -> usize {
+    let len = |field: &Option<bytes::Bytes>| field.as_ref().map_or(0, |bytes| bytes.len());
+    let headers = record.headers.iter().map(|header| size_of::<api::Header>() + header.name.len() + len(&header.value));
+    size_of::<api::StoredRecord>() + len(&record.key) + len(&record.value) + headers.sum::<usize>()
+}
+
+fn stored(range: u32, Offset(offset): Offset, Record { timestamp, key, value, headers }: Record) -> api::StoredRecord {
+    let headers = headers.into_iter().map(|Header { name, value }| api::Header { name, value }).collect();
+    api::StoredRecord { range, offset, timestamp, key, value, headers }
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_protocol::{ClusterId, ErrorKind, TopicId, batch::Batch};
+
+    use super::*;
+
+    /// A range of three records in one batch, read to its end.
+    fn three(range: u32, from: u64) -> Part<Result<RangeRead>> {
+        let batches = if from < 3 { vec![Batch::of(&vec![Record::default(); 3], None)] } else { Vec::new() };
+        Part { range, from: Offset(from), read: Ok(RangeRead { batches, next: Offset(3), at_end: true }) }
+    }
+
+    fn failed(range: u32, kind: ErrorKind) -> Part<Result<RangeRead>> {
+        Part { range, from: Offset(7), read: Err(kind.error("why")) }
+    }
+
+    fn start() -> Cursor {
+        Cursor::new(ClusterId(1), TopicId(1))
+    }
+
+    #[test]
+    fn small_reads_take_turns_among_ranges_and_return_each_record_once() {
+        let (mut cursor, mut seen) = (start(), Vec::new());
+        loop {
+            let parts = cursor.serving_order(2).map(|range| three(range, cursor.position(range).unwrap_or_default().0));
+            let response = Page::new(cursor.clone(), parts, false).unwrap().into_records(1 << 20, 2).unwrap();
+            seen.extend(response.records.iter().map(|record| (record.range, record.offset)));
+            cursor = response.cursor.parse().unwrap();
+            if response.at_end {
+                break;
+            }
+        }
+        assert_eq!(seen, [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (1, 2)]);
+    }
+
+    #[test]
+    fn a_record_larger_than_the_limit_is_returned_alone() {
+        let response = Page::new(start(), [three(0, 0)].into_iter(), false).unwrap().into_records(1, 0).unwrap();
+        assert_eq!((response.records.len(), response.at_end), (1, false));
+    }
+
+    #[test]
+    fn an_unavailable_range_keeps_its_place_and_delays_no_other() {
+        let page = Page::new(start(), [failed(0, ErrorKind::Unavailable), three(1, 0)].into_iter(), false);
+        let response = page.unwrap().into_batches();
+        assert_eq!((response.ranges.len(), response.at_end), (1, false));
+        assert_eq!(response.cursor.parse::<Cursor>().unwrap().position(0), Some(Offset(7)));
+    }
+
+    #[test]
+    fn a_failure_is_never_an_empty_answer_and_a_lasting_one_is_never_hidden() {
+        let kind = |parts: [_; 2]| Page::new(start(), parts.into_iter(), false).err().map(|error| error.kind());
+        assert_eq!(kind([three(0, 3), failed(1, ErrorKind::Unavailable)]), Some(ErrorKind::Unavailable));
+        assert_eq!(kind([three(0, 0), failed(1, ErrorKind::Damaged)]), Some(ErrorKind::Damaged));
+    }
+}
