@@ -1,1 +1,11 @@
-//! A replicated log broker.
+//! A replicated log broker: its [`Settings`], the [`Node`] that wires its parts together, and its command line.
+
+mod commands;
+mod listeners;
+mod node;
+mod settings;
+
+pub use commands::main;
+pub use listeners::Addresses;
+pub use node::Node;
+pub use settings::Settings;

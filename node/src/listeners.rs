@@ -1,0 +1,106 @@
+//! Binds a node's addresses. That comes before anything else, so that a port in use changes nothing.
+
+use std::{fmt, io, net::SocketAddr};
+
+use rangelog_protocol::{ErrorKind, Result};
+use rangelog_runtime::network::Listener;
+
+use crate::Settings;
+
+/// Where a node listens, with the ports that the system chose for those set to 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Addresses {
+    /// The gRPC API.
+    pub grpc: SocketAddr,
+    /// Calls from other nodes.
+    pub peer: SocketAddr,
+    /// Health checks and metrics, unless they are off.
+    pub http: Option<SocketAddr>,
+}
+
+impl Addresses {
+    /// Writes the chosen ports into `settings`, which keep their hosts as the user spelled them.
+    pub(crate) fn pin(&self, settings: &mut Settings) {
+        let pin = |address: &mut String, bound: SocketAddr| {
+            if let Some((host, _)) = address.rsplit_once(':') {
+                *address = format!("{host}:{}", bound.port());
+            }
+        };
+        pin(&mut settings.listen, self.grpc);
+        pin(&mut settings.peer_listen, self.peer);
+        if let Some((address, bound)) = settings.http_listen.as_mut().zip(self.http) {
+            pin(address, bound);
+        }
+    }
+}
+
+impl fmt::Display for Addresses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "gRPC {}, peers {}", self.grpc, self.peer)?;
+        self.http.map_or(Ok(()), |http| write!(f, ", HTTP {http}"))
+    }
+}
+
+pub(crate) struct Listeners {
+    pub grpc: Box<dyn Listener>,
+    pub peer: Box<dyn Listener>,
+    pub http: Option<Box<dyn Listener>>,
+    pub addresses: Addresses,
+}
+
+/// An address that could not be bound.
+pub(crate) struct Unbound {
+    pub address: String,
+    pub cause: io::Error,
+    flag: &'static str,
+}
+
+impl From<Unbound> for rangelog_protocol::Error {
+    fn from(Unbound { address, cause, flag }: Unbound) -> Self {
+        let (cause, remedy) = match cause.kind() {
+            io::ErrorKind::AddrInUse => {
+                ("the port is in use".to_owned(), "stop the program that has it, or choose another port")
+            }
+            io::ErrorKind::PermissionDenied => (cause.to_string(), "choose a port above 1023"),
+            _ => (cause.to_string(), "name an address of this machine"),
+        };
+        ErrorKind::InvalidArgument.error(format!("cannot listen on {address}: {cause}; {remedy} with {flag}"))
+    }
+}
+
+impl Listeners {
+    /// Binds through the real network, for a node that has no runtime yet because it has not touched its disk.
+    pub(crate) async fn bind_tcp(settings: &Settings) -> Result<Self, Unbound> {
+        Self::bind(settings, |address| async move { Ok(Box::new(tokio::net::TcpListener::bind(address).await?) as _) })
+            .await
+    }
+
+    pub(crate) async fn bind<'a, F>(settings: &'a Settings, listen: impl Fn(&'a str) -> F) -> Result<Self, Unbound>
+    where
+        F: Future<Output = io::Result<Box<dyn Listener>>>,
+    {
+        let (grpc, grpc_address) = bound(listen(&settings.listen).await, &settings.listen, "--listen")?;
+        let (peer, peer_address) = bound(listen(&settings.peer_listen).await, &settings.peer_listen, "--peer-listen")?;
+        let (http, http_address) = match &settings.http_listen {
+            Some(address) => Some(bound(listen(address).await, address, "--http-listen")?),
+            None => None,
+        }
+        .unzip();
+        Ok(Self {
+            grpc,
+            peer,
+            http,
+            addresses: Addresses { grpc: grpc_address, peer: peer_address, http: http_address },
+        })
+    }
+}
+
+fn bound(
+    listener: io::Result<Box<dyn Listener>>,
+    address: &str,
+    flag: &'static str,
+) -> Result<(Box<dyn Listener>, SocketAddr), Unbound> {
+    let bound = listener.and_then(|listener| listener.local_address().map(|address| (listener, address)));
+    bound.map_err(|cause| Unbound { address: address.to_owned(), cause, flag })
+}

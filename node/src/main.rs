@@ -1,0 +1,5 @@
+//! The `rangelog` program.
+
+fn main() -> std::process::ExitCode {
+    rangelog::main()
+}

@@ -1,0 +1,122 @@
+//! Wires one run of one node together, and takes it apart.
+//!
+//! The same code runs under `serve`, `dev`, the benchmarks and the simulation: only the [`Runtime`] differs.
+
+use std::time::Duration;
+
+use rangelog_broker::Broker;
+use rangelog_cluster::{Cluster, ClusterConfig, Identity};
+use rangelog_frontends::{grpc, http};
+use rangelog_protocol::{ErrorKind, Result};
+use rangelog_replication::Store;
+use rangelog_runtime::{Peers, Runtime};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Settings,
+    listeners::{Addresses, Listeners},
+};
+
+/// Readiness depends on time as well as on events, so whoever waits for it asks again.
+const READINESS_POLL: Duration = Duration::from_millis(10);
+/// How long a node that is shutting down lets requests in flight finish. A client retries the rest elsewhere.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// A running node. Dropping it does not stop it: [`Node::shutdown`] or [`Runtime::stop`] does.
+pub struct Node {
+    broker: Broker,
+    addresses: Addresses,
+    grpc: grpc::Serving,
+    phase: watch::Sender<Phase>,
+}
+
+enum Phase {
+    Recovering,
+    Serving(Broker),
+    Stopping,
+}
+
+impl Phase {
+    fn readiness(&self) -> Result<()> {
+        match self {
+            Self::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
+            Self::Serving(broker) => broker.readiness(),
+            Self::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
+        }
+    }
+}
+
+impl Node {
+    /// Binds the node's addresses, recovers its data and starts to serve. It waits for no peer: see [`Node::ready`].
+    ///
+    /// If it fails, it has stopped `runtime`.
+    pub async fn start(runtime: Runtime, settings: Settings) -> Result<Self> {
+        let start = async {
+            settings.check()?;
+            let listeners = Listeners::bind(&settings, |address| runtime.network().listen(address)).await?;
+            Self::start_on(&runtime, settings, listeners).await
+        };
+        let started = start.await;
+        if started.is_err() {
+            runtime.stop().await;
+        }
+        started
+    }
+
+    /// Starts on addresses that are bound already. Whatever the outcome, the caller is to stop `runtime`.
+    pub(crate) async fn start_on(runtime: &Runtime, mut settings: Settings, listeners: Listeners) -> Result<Self> {
+        let Listeners { grpc, peer, http, addresses } = listeners;
+        addresses.pin(&mut settings);
+        let cluster_config = ClusterConfig {
+            rack: settings.rack,
+            peer_address: settings.peer_advertise.unwrap_or(settings.peer_listen),
+            client_address: settings.advertise.unwrap_or(settings.listen),
+            founders: settings.peers,
+            ..settings.cluster
+        };
+
+        // HTTP comes first, so that a long recovery is not taken for a hang, and so that every metric is recorded.
+        let (phase, observed) = watch::channel(Phase::Recovering);
+        if let Some(listener) = http {
+            http::serve(runtime, listener, move || observed.borrow().readiness());
+        }
+        let identity = Identity::open(runtime).await?;
+        let peers = Peers::start(runtime, identity.node, peer);
+        let store = Store::open(runtime, settings.store).await?;
+        let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
+        let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
+        let grpc = grpc::serve(broker.clone(), grpc);
+        phase.send_replace(Phase::Serving(broker.clone()));
+        Ok(Self { broker, addresses, grpc, phase })
+    }
+
+    /// The node's operations, without a network in between.
+    pub fn broker(&self) -> &Broker {
+        &self.broker
+    }
+
+    /// Where the node listens.
+    pub fn addresses(&self) -> &Addresses {
+        &self.addresses
+    }
+
+    /// Waits until the node can serve: it is a member, and in touch with a leader.
+    pub async fn ready(&self) {
+        while self.broker.readiness().is_err() {
+            sleep(READINESS_POLL).await;
+        }
+    }
+
+    /// Hands this node's primaries and leadership to others, lets requests in flight finish, and stops the runtime.
+    ///
+    /// It takes a bounded time, whatever the state of the other nodes.
+    pub async fn shutdown(self) {
+        self.phase.send_replace(Phase::Stopping);
+        self.broker.cluster().hand_over().await;
+        _ = timeout(DRAIN_TIMEOUT, self.grpc.drain()).await;
+        self.broker.runtime().stop().await;
+    }
+}

@@ -1,0 +1,96 @@
+//! Reads a TOML file as keys and text.
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use rangelog_protocol::Result;
+use toml::{Table, Value};
+
+use super::{Settings, find, invalid};
+
+/// Far more than any settings need. It stops a wrong path, such as a device's, from filling memory.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Applies the file at `path`.
+pub(super) fn apply(settings: &mut Settings, path: &Path) -> Result<()> {
+    let applied = read(path).and_then(|bytes| apply_text(settings, &decode(bytes)?));
+    applied.map_err(|error| error.context(format_args!("settings file {path:?}")))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| invalid(format!("{error}; check the path in --config or RANGELOG_CONFIG")))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(invalid("it is larger than 1MiB; check the path in --config or RANGELOG_CONFIG"));
+    }
+    Ok(bytes)
+}
+
+/// TOML is UTF-8, but Windows tools add a byte-order mark or write UTF-16, and a mark leaves no doubt.
+pub(super) fn decode(bytes: Vec<u8>) -> Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (pairs, []) => String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok(),
+        _ => None,
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| invalid("it is not UTF-8; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub(super) fn apply_text(settings: &mut Settings, text: &str) -> Result<()> {
+    let table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        invalid(format!(
+            "line {} is not TOML: {}; write one `key = value` a line, with quotes around text such as \"5s\"",
+            before.matches('\n').count() + 1,
+            error.message()
+        ))
+    })?;
+    let mut entries = BTreeMap::new();
+    flatten("", &table, &mut entries)?;
+    entries.iter().try_for_each(|(key, value)| settings.set(key, value))
+}
+
+/// Gives `[reconcile] batch`, `reconcile.batch` and `"reconcile.batch"` the same key.
+fn flatten(prefix: &str, table: &Table, entries: &mut BTreeMap<&'static str, String>) -> Result<()> {
+    for (name, value) in table {
+        let path = format!("{prefix}{name}");
+        match (find(&path), value) {
+            (Err(_), Value::Table(inner)) => flatten(&format!("{path}."), inner, entries)?,
+            (setting, _) => {
+                let key = setting?.key;
+                let text = if key == "peers" { list(value) } else { scalar(value) };
+                let wrong = || invalid(format!("{key} cannot take this {}; write text in quotes", value.type_str()));
+                if entries.insert(key, text.ok_or_else(wrong)?).is_some() {
+                    return Err(invalid(format!("{key} is set twice; remove one")));
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Integer(number) => Some(number.to_string()),
+        Value::Float(number) => Some(number.to_string()),
+        Value::Boolean(on) => Some(on.to_string()),
+        Value::Datetime(_) | Value::Array(_) | Value::Table(_) => None,
+    }
+}
+
+/// Writes a table or an array as a flag would have it: `1=a:7401,2=b:7401`.
+fn list(value: &Value) -> Option<String> {
+    let items: Option<Vec<String>> = match value {
+        Value::Array(items) => items.iter().map(scalar).collect(),
+        Value::Table(items) => items.iter().map(|(key, item)| Some(format!("{key}={}", scalar(item)?))).collect(),
+        _ => return scalar(value),
+    };
+    Some(items?.join(","))
+}

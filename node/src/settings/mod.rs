@@ -1,0 +1,108 @@
+//! A node's settings, and where they come from: flags, which beat `RANGELOG_*` variables, which beat a TOML file.
+//!
+//! Every source is reduced to keys and text, and goes through the one [`table`]. So a setting is spelled, bounded and
+//! refused in the same way wherever it is written.
+
+mod file;
+pub(crate) mod sources;
+mod table;
+#[cfg(test)]
+mod tests;
+pub(crate) mod values;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use rangelog_broker::BrokerConfig;
+use rangelog_cluster::ClusterConfig;
+use rangelog_protocol::{Error, ErrorKind, NodeLabel, Result, topic::TopicSettings, units::nearest};
+use rangelog_replication::StoreConfig;
+
+use self::table::{Setting, TABLE};
+
+/// All that can be set on a node. The default is a whole cluster of one, on loopback.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Where `serve` keeps the node's data. A [`Node`](crate::Node) uses the disk of the runtime that it is given.
+    pub data_dir: PathBuf,
+    /// The label that `serve` gives the node. A [`Node`](crate::Node) uses the label of the runtime that it is given.
+    pub node_id: NodeLabel,
+    /// The failure domain that the node is in.
+    pub rack: Option<String>,
+    /// Where the gRPC API listens.
+    pub listen: String,
+    /// Where the node listens for other nodes.
+    pub peer_listen: String,
+    /// Where health checks and metrics are served, if anywhere.
+    pub http_listen: Option<String>,
+    /// The address by which clients reach the node, if it is not `listen`.
+    pub advertise: Option<String>,
+    /// The address by which other nodes reach the node, if it is not `peer_listen`.
+    pub peer_advertise: Option<String>,
+    /// The founders' peer addresses. With none, a node with an empty disk founds a cluster by itself.
+    pub peers: BTreeMap<NodeLabel, String>,
+    /// Tunes the journal and the segment files.
+    pub store: StoreConfig,
+    /// Tunes producing, reading and repair.
+    pub broker: BrokerConfig,
+    /// Tunes the control plane. Its rack, addresses and founders are ignored in favour of the fields above.
+    pub cluster: ClusterConfig,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            data_dir: "./rangelog-data".into(),
+            node_id: NodeLabel(1),
+            rack: None,
+            listen: "127.0.0.1:7400".to_owned(),
+            peer_listen: "127.0.0.1:7401".to_owned(),
+            http_listen: Some("127.0.0.1:7402".to_owned()),
+            advertise: None,
+            peer_advertise: None,
+            peers: BTreeMap::new(),
+            store: StoreConfig::default(),
+            broker: BrokerConfig::default(),
+            cluster: ClusterConfig::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// Changes one setting, as `--set KEY=VALUE` does. If it fails, nothing is changed.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let setting = find(key)?;
+        setting.set(self, value).map_err(|error| error.context(setting.key))
+    }
+
+    /// Refuses settings that are each valid, but could not work together.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.peer_advertise.is_none() && values::is_wildcard(&self.peer_listen) {
+            let example = self.peers.get(&self.node_id).map_or("HOST:PORT", String::as_str);
+            return Err(invalid(format!(
+                "this node would tell its peers to reach it at {}, a wildcard that leads each of them to itself; \
+                 name an address of this machine with --peer-advertise {example}",
+                self.peer_listen
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn find(key: &str) -> Result<&'static Setting> {
+    // Flags are written with '-' and keys with '_', and nobody should have to remember which.
+    let wanted = key.trim().replace('-', "_");
+    TABLE.iter().find(|setting| setting.key == wanted).ok_or_else(|| {
+        let shown: String = key.chars().take(60).collect();
+        if TopicSettings::default().entries().iter().any(|(name, _)| *name == wanted) {
+            return invalid(format!(
+                "{shown} is a setting of a topic, not of a node; use `rangelog topic alter --set`"
+            ));
+        }
+        let near = nearest(&shown.to_lowercase(), TABLE.iter().map(|setting| setting.key)).unwrap_or_default();
+        invalid(format!("there is no setting {shown:?}; did you mean {near}?"))
+    })
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    ErrorKind::InvalidArgument.error(message)
+}

@@ -1,0 +1,117 @@
+//! Every node setting, once. Flags, variables, the file, `--help` and the table in `docs/settings.md` follow from it.
+
+use rangelog_protocol::Result;
+
+use super::{
+    Settings,
+    values::{Address, Count, Folder, Founders, Kind, Label, Optional, Rack, Size, Switch, Time},
+};
+
+const SECOND: u64 = 1000;
+const HOUR: u64 = 3600 * SECOND;
+const DAY: u64 = 24 * HOUR;
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+pub(super) struct Setting {
+    pub key: &'static str,
+    /// Its own flag, if it has one, and what `--help` calls the flag's value.
+    pub flag: Option<(&'static str, &'static str)>,
+    pub meaning: &'static str,
+    /// The value that it has, as text.
+    pub get: fn(&Settings) -> String,
+    /// The values that it takes, for a person.
+    pub accepts: fn() -> String,
+    set: fn(&mut Settings, &str) -> Result<()>,
+}
+
+impl Setting {
+    pub(super) fn set(&self, settings: &mut Settings, text: &str) -> Result<()> {
+        (self.set)(settings, text.trim())
+    }
+
+    pub(super) fn variable(&self) -> String {
+        format!("RANGELOG_{}", self.key.replace('.', "_").to_ascii_uppercase())
+    }
+}
+
+macro_rules! table {
+    (@flag) => { None };
+    (@flag $flag:literal $value:literal) => { Some(($flag, $value)) };
+    ($(#[doc = $meaning:literal] $key:literal $(($flag:literal $value:literal))? => $($field:ident).+: $kind:expr;)*) => {
+        pub(super) static TABLE: &[Setting] = &[$(Setting {
+            key: $key,
+            flag: table!(@flag $($flag $value)?),
+            meaning: $meaning.trim_ascii(),
+            get: |settings| $kind.format(&settings.$($field).+),
+            accepts: || accepts(&$kind, |settings| &settings.$($field).+),
+            set: |settings, text| $kind.parse(text).map(|value| settings.$($field).+ = value),
+        }),*];
+    };
+}
+
+/// The field only tells the compiler which `T` is meant.
+fn accepts<T>(kind: &impl Kind<T>, _field: fn(&Settings) -> &T) -> String {
+    kind.accepts()
+}
+
+table! {
+    /// Where the node keeps its data. It is created if need be.
+    "data_dir" ("data-dir" "DIR") => data_dir: Folder;
+    /// The number that people know the node by. A data directory keeps it for life.
+    "node_id" ("node-id" "N") => node_id: Label;
+    /// The node's failure domain. A segment's replicas are spread over racks.
+    "rack" ("rack" "NAME") => rack: Optional(Rack, "");
+    /// Where the gRPC API listens.
+    "listen" ("listen" "HOST:PORT") => listen: Address::Listening;
+    /// Where the node listens for other nodes.
+    "peer_listen" ("peer-listen" "HOST:PORT") => peer_listen: Address::Listening;
+    /// Where health checks and metrics are served.
+    "http_listen" ("http-listen" "HOST:PORT") => http_listen: Optional(Address::Listening, "off");
+    /// The address that clients are told for the node, if it is not the listening one.
+    "advertise" ("advertise" "HOST:PORT") => advertise: Optional(Address::Reachable, "");
+    /// The address by which other nodes reach the node, if it is not the listening one.
+    "peer_advertise" ("peer-advertise" "HOST:PORT") => peer_advertise: Optional(Address::Reachable, "");
+    /// The founders' peer addresses. A node that is not among them joins their cluster.
+    "peers" ("peers" "ID=HOST:PORT,...") => peers: Founders;
+
+    /// How long an append waits for others to share its round. At 0, only until the last round is written.
+    "accumulate.interval" => broker.accumulate.interval: Time(0, SECOND);
+    /// A round leaves at once when it holds this much.
+    "accumulate.max_bytes" => broker.accumulate.max_bytes: Size(KIB, 32 * MIB);
+    /// A round leaves at once when it holds this many records.
+    "accumulate.max_records" => broker.accumulate.max_records: Count(1, 10_000_000);
+    /// Below this much free disk, produces are refused.
+    "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
+    /// The most segment files that are open at once.
+    "disk.open_files" => store.open_files: Count(4, 1_000_000);
+    /// The journal's size, which bounds the work of a restart. The largest batch must fit in half of it.
+    "journal.bytes" => store.journal_bytes: Size(80 * MIB, 16 * GIB);
+    /// The silence after which a node counts as dead, and its primaries are replaced.
+    "liveness.timeout" => cluster.liveness_timeout: Time(100, 600 * SECOND);
+    /// The memory for segments' indexes. One that does not fit is loaded when a read needs it.
+    "memory.index_bytes" => store.index_bytes: Size(64 * KIB, 64 * GIB);
+    /// The memory for journalled records that have not reached their segment files.
+    "memory.journal_bytes" => store.memory_bytes: Size(MIB, 16 * GIB);
+    /// How long the members must have been steady before primaries are evened out.
+    "rebalance.delay" => cluster.rebalance_delay: Time(0, DAY);
+    /// The most ranges that one reconcile pass probes.
+    "reconcile.batch" => broker.reconcile.batch: Count(1, 100_000);
+    /// The time between reconcile passes.
+    "reconcile.interval" => broker.reconcile.interval: Time(1, HOUR);
+    /// How long a reconcile pass waits for one primary.
+    "reconcile.probe_timeout" => broker.reconcile.probe_timeout: Time(1, 60 * SECOND);
+    /// How fast the node fetches the copies that it lacks.
+    "repair.bytes_per_second" => broker.custodian.repair_bytes_per_second: Size(64 * KIB, 64 * GIB);
+    /// How long a node may be dead before its segments are copied elsewhere.
+    "repair.grace" => cluster.repair_grace: Time(0, 30 * DAY);
+    /// How often a part of the ranges is checked for expired segments.
+    "retention.interval" => cluster.retention_interval: Time(10, HOUR);
+    /// How much stored data the scrubber verifies at each tick.
+    "scrub.bytes" => broker.custodian.scrub_bytes: Size(4 * KIB, GIB);
+    /// The time between the scrubber's ticks.
+    "scrub.interval" => broker.custodian.scrub_interval: Time(1, DAY);
+    /// Whether a produce to an unknown topic creates it.
+    "topics.auto_create" => broker.auto_create_topics: Switch;
+}
