@@ -1,0 +1,68 @@
+//! Faults on real containers, under the workload and the checker that judge the simulation.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use rangelog_client::Client;
+use rangelog_tests::workload::{Load, Subject, Workload};
+
+use crate::harness::{
+    PATIENCE,
+    docker::{Containers, EXECUTOR, NODES},
+    eventually,
+};
+
+const RANGES: u32 = 6;
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[test]
+fn kills_freezes_cuts_and_a_rolling_restart_break_no_promise() {
+    let Some(cluster) = Containers::if_docker() else { return };
+    let cli = cluster.script.cli();
+    cli.run(&format!("topic create chaos --ranges {RANGES} --set segment.bytes=64KiB")).success();
+
+    let subject = Subject::new("chaos", RANGES, UNIX_EPOCH.elapsed().unwrap().as_millis() as i64);
+    let workload = EXECUTOR.block_on(async {
+        let views = [cli.clone()].into_iter().chain(NODES.map(|node| cluster.script.via(node)));
+        let clients =
+            views.map(|view| Client::builder(view.servers.split(',')).timeout(CLIENT_TIMEOUT).build().unwrap());
+        Workload::start(&subject, clients.collect(), &Load { seed: rand::random(), ..Load::default() })
+    });
+    let every_range_advances = || {
+        let ends = || Vec::from_iter((0..RANGES).map(|range| subject.history.acknowledged_end(range)));
+        let before = ends();
+        eventually("every range takes writes", || {
+            let after = ends();
+            let advanced = after.iter().zip(&before).all(|(after, before)| *after >= before + 5);
+            if advanced { Ok(()) } else { Err(format!("{before:?}, then {after:?}")) }
+        });
+    };
+    // Each fault hits the Raft leader, which is also a primary, and lasts until the others have taken over.
+    let strike_leader = |harm: &dyn Fn(u32), cure: &dyn Fn(u32)| {
+        cli.wait_until_whole(&NODES);
+        let status = cli.wait_for_status("there is a leader", |status| status["leader"].is_u64());
+        let leader = status["leader"].as_u64().unwrap() as u32;
+        harm(leader);
+        cluster.script.via(leader % 3 + 1).wait_for_status("the others have written it off", |status| {
+            status["nodes"].as_array().unwrap().iter().any(|node| node["id"] == leader && node["alive"] == false)
+        });
+        every_range_advances();
+        cure(leader);
+        cluster.wait_until_ready(leader);
+    };
+
+    every_range_advances();
+    strike_leader(&|node| drop(cluster.end(&[node], "KILL")), &|node| cluster.start(&[node]));
+    strike_leader(&|node| cluster.pause(node), &|node| cluster.resume(node));
+    strike_leader(&|node| cluster.isolate(node), &|node| {
+        cluster.script.via(node).run("consume chaos --from end --timeout 1s").assert_failure(1, &["majority"]);
+        cluster.heal(node);
+    });
+    for node in NODES {
+        cli.wait_until_whole(&NODES);
+        assert_eq!(cluster.end(&[node], "TERM"), [0]);
+        every_range_advances();
+        cluster.start(&[node]);
+    }
+
+    EXECUTOR.block_on(workload.finish(PATIENCE)).unwrap();
+}

@@ -1,0 +1,60 @@
+//! Runs the program under test.
+//!
+//! A test waits only for conditions, uses only ports that the system gave it, and leaves nothing behind. When one
+//! fails, what its processes printed is shown.
+
+mod cli;
+mod cluster;
+pub mod docker;
+mod load;
+mod ports;
+mod process;
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::{Duration, Instant},
+};
+
+pub use cli::Cli;
+pub use cluster::{Cluster, SMALL};
+pub use load::Load;
+pub use ports::{Port, PortOffset};
+pub use process::{Output, PROGRAM, Process, clean_command, rangelog};
+
+/// How long anything may take before it counts as hung. It is generous because the machine may be busy.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+const POLL: Duration = Duration::from_millis(20);
+
+/// Asks until `check` gives a value. Its error says what it saw instead, and the last one is shown if none comes.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T, String>) -> T {
+    let (deadline, mut pause) = (Instant::now() + PATIENCE, POLL / 10);
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(seen) => assert!(Instant::now() < deadline, "gave up waiting until {what}; last saw: {seen}"),
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(POLL * 5);
+    }
+}
+
+/// The status and body of an HTTP GET.
+pub fn http_get(address: &str, path: &str) -> Result<(u16, String), String> {
+    let mut answer = String::new();
+    let exchange = TcpStream::connect(address).and_then(|mut stream| {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+        stream.read_to_string(&mut answer)
+    });
+    exchange.map_err(|error| error.to_string())?;
+    let status = answer.get(9..12).and_then(|code| code.parse().ok());
+    status.zip(answer.split_once("\r\n\r\n").map(|(_, body)| body.to_owned())).ok_or(answer)
+}
+
+/// Ok if the node with this HTTP address says that it is ready.
+pub fn readiness(address: &str) -> Result<(), String> {
+    let (status, reason) = http_get(address, "/readyz")?;
+    if status == 200 { Ok(()) } else { Err(reason) }
+}

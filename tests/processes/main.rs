@@ -1,0 +1,9 @@
+//! Rangelog as its users run it: real processes, disks, sockets, signals and containers.
+
+mod chaos;
+mod containers;
+mod failures;
+mod harness;
+mod membership;
+mod refusals;
+mod serving;
