@@ -2,4 +2,5 @@
 
 pub mod checker;
 pub mod history;
+pub mod simulation;
 pub mod workload;

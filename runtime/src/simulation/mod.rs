@@ -10,6 +10,7 @@ use std::{
         Arc,
         atomic::{AtomicI64, Ordering},
     },
+    time::Duration,
 };
 
 pub use disk::{Counts, SimDisk};
@@ -28,7 +29,7 @@ use crate::{
 };
 
 /// What the wall clock shows when a simulation starts.
-const EPOCH_MS: i64 = 1_800_000_000_000;
+pub const EPOCH_MS: i64 = 1_800_000_000_000;
 
 /// What a simulated node keeps from one run to the next, and the handles by which a test does harm to it.
 #[derive(Clone)]
@@ -65,7 +66,12 @@ impl Machine {
 
     /// The runtime of a new run. Call it on a turmoil host or, if no network is needed, in any tokio test.
     pub fn boot(&self) -> Runtime {
-        let booted_ms = EPOCH_MS + turmoil::sim_elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64);
+        self.boot_at(turmoil::sim_elapsed().unwrap_or_default())
+    }
+
+    /// As [`Machine::boot`], in a simulation that keeps its own time and has run for `elapsed`.
+    pub fn boot_at(&self, elapsed: Duration) -> Runtime {
+        let booted_ms = EPOCH_MS + elapsed.as_millis() as i64;
         Runtime(Arc::new(Parts {
             label: self.label,
             disk: self.disk.mount(),

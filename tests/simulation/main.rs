@@ -1,0 +1,9 @@
+//! Whole clusters in deterministic simulation: random storms from fixed seeds, and directed stories.
+
+mod disks;
+mod failover;
+mod membership;
+mod retention;
+mod seeds;
+mod support;
+mod under_turmoil;

@@ -1,0 +1,92 @@
+//! Old records go, and take nothing else with them.
+
+use rangelog_client::{ErrorKind, Start};
+use rangelog_tests::{
+    history::Action,
+    simulation::{Setup, Simulation, network::CLIENTS},
+};
+
+use crate::support::{SECOND, ms, rolling, settle, stored};
+
+fn cluster() -> Simulation {
+    Setup::nodes(3).tick(ms(4)).start()
+}
+
+#[test]
+fn records_are_kept_for_their_time_and_then_deleted() {
+    let mut sim = cluster();
+    let topic = sim.create_topic("orders", rolling().set("retention.ms", "10s"));
+    sim.fill(&topic, 0, 200).unwrap();
+    sim.run_for(SECOND * 8);
+    assert_eq!(sim.read(&topic, 0), Ok(25));
+
+    sim.run_until("all had expired", |sim| sim.range(&topic, 0).start.0 == 25);
+    sim.run_until("the disks were freed", |sim| sim.nodes().all(|node| stored(sim, node) < 80 << 10));
+    assert_eq!(sim.produce(&topic, 0), Ok(25));
+}
+
+#[test]
+fn a_range_is_cut_back_to_its_size_but_no_further() {
+    let mut sim = cluster();
+    let topic = sim.create_topic("orders", rolling().set("retention.bytes", "200KiB"));
+    sim.fill(&topic, 0, 800).unwrap();
+    settle(&mut sim);
+
+    let start = sim.range(&topic, 0).start.0;
+    assert!((200..200 + 2 * 72).contains(&(800 - start * 8)), "it starts at {start}");
+    assert!(sim.nodes().all(|node| stored(&sim, node) < 400 << 10));
+    topic.history.note(0, topic.history.now(), Action::Trim(start));
+    sim.audit(&topic).unwrap();
+}
+
+#[test]
+fn a_cursor_behind_the_start_is_told_where_the_log_begins() {
+    let mut sim = cluster();
+    let topic = sim.create_topic("orders", rolling());
+    sim.fill(&topic, 0, 200).unwrap();
+
+    let resumed = sim.ask(|client| async move {
+        let mut reader = client.reader("orders").open().await?;
+        reader.next().await?;
+        client.advance_start("orders", 0, 17).await?;
+        client.reader("orders").start(Start::Cursor(reader.cursor())).open().await.map(drop)
+    });
+    let error = resumed.unwrap_err();
+    assert!(error.kind() == ErrorKind::OffsetOutOfRange && error.message().contains("17"), "{error}");
+}
+
+#[test]
+fn a_retry_is_recognised_after_its_record_has_expired_and_its_primary_has_died() {
+    let mut sim = cluster();
+    let topic = sim.create_topic("orders", rolling().set("retention.ms", "1s"));
+    let primary = sim.primary(&topic, 0);
+    let patient = topic.through(sim.client_of(&[primary], SECOND * 60));
+    let mut writer = sim.run(async move { patient.writer().await }).unwrap();
+    sim.run_for(ms(100));
+    sim.network().cut(primary, CLIENTS);
+    let produce = sim.spawn(async move { writer.send(0, 0).await.await });
+    sim.run_until("the record had expired", |sim| sim.range(&topic, 0).start.0 == 1);
+    sim.run_for(SECOND * 3);
+
+    sim.network().reset(primary, CLIENTS);
+    sim.nodes().for_each(|node| sim.restart(node));
+    sim.heal();
+
+    assert_eq!(sim.wait(produce), Ok(0));
+    assert_eq!(sim.produce(&topic, 0), Ok(1));
+}
+
+#[test]
+fn deleting_a_topic_frees_its_disk_also_on_a_node_that_was_down() {
+    let mut sim = cluster();
+    let topic = sim.create_topic("orders", rolling());
+    sim.fill(&topic, 0, 200).unwrap();
+    settle(&mut sim);
+    sim.crash(3);
+
+    sim.ask(|client| async move { client.delete_topic("orders").await }).unwrap();
+    sim.run_until("the others were empty", |sim| stored(sim, 1) + stored(sim, 2) == 0);
+    assert!(stored(&sim, 3) >= 200 << 10);
+    sim.start(3);
+    sim.run_until("it was empty too", |sim| stored(sim, 3) == 0);
+}

@@ -1,0 +1,55 @@
+//! Random storms from fixed seeds.
+
+use std::sync::Arc;
+
+use rangelog_tests::{
+    simulation::{Simulation, storm},
+    workload::Load,
+};
+
+use crate::support::{SECOND, rolling};
+
+/// Every seed that has ever failed. What a seed does drifts as the code changes, so each real bug also has a story.
+const REGRESSIONS: &[u64] = &[];
+
+fn pass(seeds: impl IntoIterator<Item = u64>) {
+    let failures: Vec<String> = seeds.into_iter().filter_map(|seed| storm::run(seed).err()).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+}
+
+#[test]
+fn the_even_fixed_seeds_keep_every_promise() {
+    pass((0..44).step_by(2));
+}
+
+#[test]
+fn the_odd_fixed_seeds_keep_every_promise() {
+    pass((1..44).step_by(2));
+}
+
+#[test]
+fn no_seed_that_once_failed_fails_again() {
+    pass(REGRESSIONS.iter().copied());
+}
+
+#[test]
+fn a_seed_replays_every_message_write_and_answer() {
+    let run = |seed| storm::run(seed).unwrap();
+    let elsewhere = std::thread::spawn(move || [4, 0].map(run));
+    let here = [0, 4].map(run);
+    assert_eq!(elsewhere.join().unwrap(), [here[1], here[0]]);
+    assert_ne!(here[0].digest, here[1].digest);
+}
+
+#[test]
+fn nothing_of_a_node_outlives_its_process() {
+    let mut sim = Simulation::with_nodes(3);
+    let topic = sim.create_topic("orders", rolling().ranges(3));
+    let _workload = sim.start_workload(&topic, &Load::default());
+    sim.run_for(SECOND);
+    for node in sim.nodes() {
+        sim.crash(node);
+        // Every part of a node holds its runtime, and the runtime holds this.
+        assert_eq!(Arc::strong_count(&sim.machine(node).network), 1);
+    }
+}

@@ -1,0 +1,133 @@
+//! One seed's run: a cluster of a random shape, under load and random faults, and then the checker's verdict.
+//!
+//! Within its budget of damage a run must lose nothing, and heal by itself. One run in eight is reckless, and has no
+//! budget: it may end with ranges unavailable, but no client may ever have been told anything wrong.
+
+mod damage;
+mod plan;
+mod weather;
+
+use std::{
+    hash::{Hash, Hasher},
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
+
+pub use plan::Plan;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rustc_hash::FxHasher;
+
+use self::weather::Weather;
+use super::{PATIENCE, Simulation};
+use crate::workload::Subject;
+
+/// How a run that passed went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// A hash of every message, write and answer.
+    pub digest: u64,
+    /// The simulated time that it took.
+    pub elapsed: Duration,
+    /// How many records were acknowledged.
+    pub acknowledged: usize,
+    /// How many segments were opened.
+    pub segments: u64,
+}
+
+struct Storm {
+    sim: Simulation,
+    plan: Plan,
+    subject: Subject,
+    random: StdRng,
+    weather: Weather,
+}
+
+/// Runs a seed. A failure says what went wrong, be it a broken promise or a panic.
+pub fn run(seed: u64) -> Result<Report, String> {
+    let panicked = |panic: Box<dyn std::any::Any + Send>| match panic.downcast::<String>() {
+        Ok(message) => *message,
+        Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
+    };
+    let outcome = catch_unwind(AssertUnwindSafe(|| Storm::new(seed).run())).unwrap_or_else(|it| Err(panicked(it)));
+    outcome.map_err(|why| format!("seed {seed} failed ({}): {why}", Plan::of(seed)))
+}
+
+impl Storm {
+    fn new(seed: u64) -> Self {
+        let plan = Plan::of(seed);
+        let (sim, subject) = plan.start();
+        Self { sim, plan, subject, random: StdRng::seed_from_u64(!seed), weather: Weather::default() }
+    }
+
+    fn run(mut self) -> Result<Report, String> {
+        let workload = self.sim.start_workload(&self.subject, &self.plan.load);
+        for _ in 0..self.plan.strikes {
+            self.pause();
+            if self.plan.damages && self.random.random_ratio(1, 5) {
+                self.damage();
+            } else {
+                let fault = *self.plan.faults.choose(&mut self.random).expect("every plan has faults");
+                self.strike(fault);
+            }
+        }
+        self.pause();
+        self.calm();
+        let verdict = if self.plan.reckless {
+            self.pass(Duration::from_secs(4));
+            self.read_what_is_left();
+            self.sim.stop_workload(workload)
+        } else {
+            self.recover();
+            self.sim.stop_workload(workload).and_then(|()| self.sim.audit(&self.subject))
+        };
+        verdict.map_err(|violations| format!("{violations}\n{}", self.sim.describe()))?;
+
+        let mut digest = FxHasher::default();
+        (self.sim.digest(), self.subject.history.operations()).hash(&mut digest);
+        Ok(Report {
+            digest: digest.finish(),
+            elapsed: self.sim.now(),
+            acknowledged: self.subject.history.acknowledged(),
+            segments: self.sim.metadata().next_segment_id().0,
+        })
+    }
+
+    /// Faults do most harm in each other's wake, so a pause is as likely to last milliseconds as seconds.
+    fn span(&mut self, longest: Duration) -> Duration {
+        let scale = *[1, 1, 4, 32].choose(&mut self.random).expect("not empty");
+        self.random.random_range(Duration::ZERO..longest / scale)
+    }
+
+    fn pause(&mut self) {
+        let pause = self.span(Duration::from_secs(2));
+        self.pass(pause);
+    }
+
+    /// Ends every fault, and waits until the cluster says that it could stand another.
+    fn recover(&mut self) {
+        self.calm();
+        let all_well = |sim: &Simulation| sim.nodes().all(|node| sim.is_up(node)) && sim.is_healthy();
+        self.wait_until("the cluster had healed", all_well);
+    }
+
+    fn wait_until(&mut self, what: &str, goal: impl Fn(&Simulation) -> bool) {
+        let deadline = self.sim.now() + PATIENCE;
+        while !goal(&self.sim) {
+            assert!(self.sim.now() < deadline, "waited in vain until {what}\n{}", self.sim.describe());
+            self.pass(Duration::from_millis(20));
+        }
+    }
+
+    /// Errors are allowed. What the reads do return enters the history.
+    fn read_what_is_left(&mut self) {
+        let mut reads = Vec::new();
+        for node in self.sim.nodes() {
+            let witness = self.subject.through(self.sim.client_of(&[node], Duration::from_secs(1)));
+            for range in 0..self.subject.ranges {
+                let (witness, start) = (witness.clone(), self.subject.history.trimmed(range));
+                reads.push(self.sim.spawn(async move { witness.read(range, start, usize::MAX, 1 << 16).await }));
+            }
+        }
+        self.wait_until("the last reads had ended", |_| reads.iter().all(|read| read.is_finished()));
+    }
+}

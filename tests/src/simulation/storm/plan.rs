@@ -1,0 +1,105 @@
+//! What a seed decides before its run begins.
+
+use std::{fmt, time::Duration};
+
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rangelog_client::TopicOptions;
+
+use super::weather::Fault;
+use crate::{
+    simulation::{Setup, Simulation},
+    workload::{Load, Subject},
+};
+
+/// Nodes and replicas. Seeds take them in turn, so any run of this many seeds has them all.
+const SHAPES: [(u32, u32); 11] =
+    [(3, 3), (1, 1), (5, 5), (2, 2), (4, 3), (3, 3), (3, 1), (5, 3), (3, 2), (3, 3), (6, 5)];
+
+/// The cluster, the load and the kinds of fault of one seed.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    seed: u64,
+    /// How many nodes found the cluster.
+    pub nodes: u32,
+    /// How many copies a segment has.
+    pub replicas: u32,
+    /// Whether disks are wiped and bits are flipped.
+    pub damages: bool,
+    /// Whether that happens without regard to what the cluster can survive.
+    pub reckless: bool,
+    ranges: u32,
+    pub(super) load: Load,
+    pub(super) strikes: u32,
+    /// Leaving some kinds out lets the others pile up, which finds more than always mixing all of them.
+    pub(super) faults: Vec<Fault>,
+}
+
+fn milliseconds(random: &mut StdRng, choices: &[u64]) -> Duration {
+    Duration::from_millis(one_of(random, choices))
+}
+
+fn one_of<T: Copy>(random: &mut StdRng, choices: &[T]) -> T {
+    *choices.choose(random).expect("there are choices")
+}
+
+impl Plan {
+    /// The plan of a seed.
+    pub fn of(seed: u64) -> Self {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let (nodes, replicas) = SHAPES[(seed % SHAPES.len() as u64) as usize];
+        let reckless = seed % 8 == 7;
+        let damages = reckless || (replicas >= 3 && random.random());
+        let mut faults: Vec<_> = Fault::ALL.into_iter().filter(|_| random.random()).collect();
+        faults.retain(|fault| *fault != Fault::AlterReplicas || !damages);
+        faults.push(one_of(random, &[Fault::Crash, Fault::PowerCut, Fault::Partition]));
+        let load = Load {
+            seed,
+            producers: random.random_range(1..=4),
+            pace: milliseconds(random, &[30, 60, 120]),
+            record_bytes: one_of(random, &[256, 2048, 8192]),
+            trims: random.random_ratio(1, 4),
+        };
+        let (ranges, strikes) = (random.random_range(1..=3), random.random_range(8..=20));
+        Self { seed, nodes, replicas, damages, reckless, ranges, load, strikes, faults }
+    }
+
+    /// The healthy cluster and the empty topic with which the run begins.
+    pub(super) fn start(&self) -> (Simulation, Subject) {
+        let random = &mut StdRng::seed_from_u64(self.seed.rotate_left(32));
+        let journal_bytes = one_of(random, &[32 << 10, 64 << 10, 256 << 10]);
+        let accumulate = milliseconds(random, &[0, 0, 5]);
+        let repair_grace = milliseconds(random, &[500, 2000, 60_000]);
+        let snapshot_entries = one_of(random, &[8, 40, 1024]);
+        let racks = one_of(random, &[None, None, Some(2), Some(3)]);
+        let setup = Setup::nodes(self.nodes).seed(self.seed).tick(milliseconds(random, &[1, 2, 4, 4]));
+        let mut sim = setup
+            .configure(move |node, settings| {
+                settings.rack = racks.map(|racks| format!("rack{}", node % racks));
+                (settings.store.journal_bytes, settings.store.memory_bytes) = (journal_bytes, journal_bytes / 4);
+                settings.broker.accumulate.interval = accumulate;
+                (settings.cluster.repair_grace, settings.cluster.snapshot_entries) = (repair_grace, snapshot_entries);
+            })
+            .boot();
+        sim.network().set_latency(Duration::ZERO..=milliseconds(random, &[0, 3, 15]));
+        for node in sim.nodes() {
+            sim.disk(node).set_latency(Duration::ZERO..=milliseconds(random, &[1, 1, 4, 12]));
+        }
+        sim.run_until_healthy();
+
+        let options = TopicOptions::new().ranges(self.ranges).replicas(self.replicas).set("retention.ms", "-1");
+        let options = options.set("segment.bytes", "64KiB").set("segment.ms", one_of(random, &["300ms", "2s", "1h"]));
+        let subject = sim.create_topic("storm", options.set("max.message.bytes", (journal_bytes / 3).to_string()));
+        (sim, subject)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let damage = match (self.reckless, self.damages) {
+            (true, _) => "reckless damage",
+            (false, true) => "damage within budget",
+            (false, false) => "no damage",
+        };
+        write!(f, "{} nodes, {} replicas, {damage}, {:?}", self.nodes, self.replicas, self.faults)
+    }
+}
