@@ -26,9 +26,6 @@ use crate::{Client, client::gave_up};
 /// How often deadlines are looked at, while anything is unsettled.
 const TICK: Duration = Duration::from_millis(20);
 
-/// How long a node may sit on a range's batches before another is tried.
-const PATIENCE: Duration = Duration::from_millis(1500);
-
 pub(super) struct Driver {
     shared: Arc<Shared>,
     routes: api::Routes,
@@ -113,7 +110,7 @@ impl Driver {
             let Some((lane, _)) = self.lanes.get_mut(&range) else { continue };
             let outcome = result.error.map_or(Ok(Offset(result.offset)), |error| Err(Error::from(error)));
             match &outcome {
-                Ok(_) => self.links[link].last_error = None,
+                Ok(_) => self.links[link].credit(now),
                 Err(error) if error.kind().is_transient() => {
                     if error.kind() != ErrorKind::Overloaded {
                         self.links[link].shun(now);
@@ -150,7 +147,7 @@ impl Driver {
                 let error = gave_up(self.timeout, self.links.iter().filter_map(|link| link.last_error.clone()));
                 lane.fail(&error);
                 self.fail_waiting(range, &error);
-            } else if has_choice && lane.is_stalled(PATIENCE, now) {
+            } else if has_choice && lane.is_stalled(self.links[link].standing.patience(now), now) {
                 lane.start_round();
                 self.links[link].shun(now);
             } else {

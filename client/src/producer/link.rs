@@ -32,6 +32,11 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a node that has failed a batch, or sat on one, is passed over.
 const SHUN: Duration = Duration::from_secs(3);
 
+/// How long a node may sit on a range's batches before another is tried.
+const PATIENCE: Duration = Duration::from_millis(1500);
+/// The same, for a node that is storing other batches. It is most likely just busy, and a retry would add to its load.
+const PATIENCE_WHILE_STORING: Duration = Duration::from_secs(5);
+
 pub(super) struct Link {
     connection: Connection,
     topic: String,
@@ -59,7 +64,15 @@ pub(super) struct Standing {
     pub(super) open: bool,
     /// Who answers at this address.
     pub(super) node: Option<u32>,
-    pub(super) shunned_until: Option<Instant>,
+    shunned_until: Option<Instant>,
+    stored_at: Option<Instant>,
+}
+
+impl Standing {
+    /// How long a range should wait for an answer over this link.
+    pub(super) fn patience(&self, now: Instant) -> Duration {
+        if self.stored_at.is_some_and(|at| now - at < PATIENCE) { PATIENCE_WHILE_STORING } else { PATIENCE }
+    }
 }
 
 /// The link for a range: its primary's if that is sound, else `current` to save waiting for answers, else the next
@@ -113,6 +126,11 @@ impl Link {
         self.failures = self.failures.saturating_add(1);
         self.standing = Standing { open: false, node: None, ..self.standing };
         self.blame(cause);
+    }
+
+    /// Notes that the node has stored a batch.
+    pub(super) fn credit(&mut self, now: Instant) {
+        (self.standing.stored_at, self.last_error) = (Some(now), None);
     }
 
     /// Passes the link over for a while.
@@ -173,7 +191,7 @@ mod tests {
     use super::*;
 
     fn three() -> [Standing; 3] {
-        [1, 2, 3].map(|node| Standing { open: true, node: Some(node), shunned_until: None })
+        [1, 2, 3].map(|node| Standing { open: true, node: Some(node), ..Standing::default() })
     }
 
     #[test]
@@ -189,6 +207,13 @@ mod tests {
         links[2].shunned_until = Some(now + SHUN);
         assert_eq!(choose(links.into_iter(), Some(3), 2, now), Some(0));
         assert_eq!(choose(links.into_iter(), Some(3), 0, now + SHUN), Some(2));
+    }
+
+    #[test]
+    fn a_node_is_given_longer_only_while_it_stores_something() {
+        let now = Instant::now();
+        let link = Standing { stored_at: Some(now), ..Standing::default() };
+        assert_eq!([link.patience(now), link.patience(now + PATIENCE)], [PATIENCE_WHILE_STORING, PATIENCE]);
     }
 
     #[test]

@@ -79,8 +79,8 @@ impl Frontend {
         }
         let has_grown = request.range.is_none() && range_count(&read.topic) > range_count(topic);
         let parts = positions.into_iter().zip(read.ranges).map(|((range, from), read)| Part { range, from, read });
-        let page = Page::new(cursor.clone(), parts, has_grown)?;
-        Ok(((!has_grown || !page.is_empty()).then_some(page), read.topic))
+        let page = Page::new(cursor.clone(), parts)?;
+        Ok((if has_grown { page.with_ranges_unread() } else { Some(page) }, read.topic))
     }
 
     async fn starting_place(&self, request: &api::ReadRequest) -> Result<(Arc<Topic>, Cursor)> {

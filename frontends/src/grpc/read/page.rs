@@ -2,7 +2,7 @@
 
 use rangelog_broker::RangeRead;
 use rangelog_protocol::{
-    Offset, Result, api,
+    ErrorKind, Offset, Result, api,
     batch::{Compression, Header, Record},
     cursor::Cursor,
 };
@@ -28,9 +28,8 @@ impl Page {
     pub(super) fn new(
         cursor: Cursor,
         parts: impl Iterator<Item = Part<Result<RangeRead>>>,
-        has_unread_ranges: bool,
     ) -> Result<Self> {
-        let (mut page, mut setback) = (Self { cursor, parts: Vec::new(), at_end: !has_unread_ranges }, None);
+        let (mut page, mut setback) = (Self { cursor, parts: Vec::new(), at_end: true }, None);
         for Part { range, from, read } in parts {
             page.cursor.set_position(range, from);
             page.at_end &= read.as_ref().is_ok_and(|read| read.at_end);
@@ -41,10 +40,19 @@ impl Page {
                 Err(error) => return Err(error),
             }
         }
-        setback.filter(|_| page.is_empty()).map_or(Ok(page), Err)
+        if page.is_empty() && !page.at_end {
+            // A client would ask again at once, and never time out.
+            return Err(setback.unwrap_or_else(|| ErrorKind::Unavailable.error("a range's end cannot be confirmed")));
+        }
+        Ok(page)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    /// The same page, of a topic that turned out to have more ranges: not at the end, and worthless if empty.
+    pub(super) fn with_ranges_unread(self) -> Option<Self> {
+        (!self.is_empty()).then_some(Self { at_end: false, ..self })
+    }
+
+    fn is_empty(&self) -> bool {
         self.parts.is_empty()
     }
 
@@ -103,7 +111,7 @@ fn stored(range: u32, Offset(offset): Offset, Record { timestamp, key, value, he
 
 #[cfg(test)]
 mod tests {
-    use rangelog_protocol::{ClusterId, ErrorKind, TopicId, batch::Batch};
+    use rangelog_protocol::{ClusterId, TopicId, batch::Batch};
 
     use super::*;
 
@@ -126,7 +134,7 @@ mod tests {
         let (mut cursor, mut seen) = (start(), Vec::new());
         loop {
             let parts = cursor.serving_order(2).map(|range| three(range, cursor.position(range).unwrap_or_default().0));
-            let response = Page::new(cursor.clone(), parts, false).unwrap().into_records(1 << 20, 2).unwrap();
+            let response = Page::new(cursor.clone(), parts).unwrap().into_records(1 << 20, 2).unwrap();
             seen.extend(response.records.iter().map(|record| (record.range, record.offset)));
             cursor = response.cursor.parse().unwrap();
             if response.at_end {
@@ -138,13 +146,13 @@ mod tests {
 
     #[test]
     fn a_record_larger_than_the_limit_is_returned_alone() {
-        let response = Page::new(start(), [three(0, 0)].into_iter(), false).unwrap().into_records(1, 0).unwrap();
+        let response = Page::new(start(), [three(0, 0)].into_iter()).unwrap().into_records(1, 0).unwrap();
         assert_eq!((response.records.len(), response.at_end), (1, false));
     }
 
     #[test]
     fn an_unavailable_range_keeps_its_place_and_delays_no_other() {
-        let page = Page::new(start(), [failed(0, ErrorKind::Unavailable), three(1, 0)].into_iter(), false);
+        let page = Page::new(start(), [failed(0, ErrorKind::Unavailable), three(1, 0)].into_iter());
         let response = page.unwrap().into_batches();
         assert_eq!((response.ranges.len(), response.at_end), (1, false));
         assert_eq!(response.cursor.parse::<Cursor>().unwrap().position(0), Some(Offset(7)));
@@ -152,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_failure_is_never_an_empty_answer_and_a_lasting_one_is_never_hidden() {
-        let kind = |parts: [_; 2]| Page::new(start(), parts.into_iter(), false).err().map(|error| error.kind());
+        let kind = |parts: [_; 2]| Page::new(start(), parts.into_iter()).err().map(|error| error.kind());
         assert_eq!(kind([three(0, 3), failed(1, ErrorKind::Unavailable)]), Some(ErrorKind::Unavailable));
         assert_eq!(kind([three(0, 0), failed(1, ErrorKind::Damaged)]), Some(ErrorKind::Damaged));
     }
