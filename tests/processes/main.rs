@@ -1,6 +1,8 @@
 //! Rangelog as its users run it: real processes, disks, sockets, signals and containers.
 
+mod api;
 mod chaos;
+mod commands;
 mod containers;
 mod failures;
 mod harness;

@@ -25,10 +25,7 @@ pub(in crate::grpc) struct Page {
 impl Page {
     /// A range that is only unavailable does not hold back the records of the others. Any other failure is reported at
     /// once, or a busy topic would hide it for ever.
-    pub(super) fn new(
-        cursor: Cursor,
-        parts: impl Iterator<Item = Part<Result<RangeRead>>>,
-    ) -> Result<Self> {
+    pub(super) fn new(cursor: Cursor, parts: impl Iterator<Item = Part<Result<RangeRead>>>) -> Result<Self> {
         let (mut page, mut setback) = (Self { cursor, parts: Vec::new(), at_end: true }, None);
         for Part { range, from, read } in parts {
             page.cursor.set_position(range, from);

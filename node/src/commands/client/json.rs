@@ -9,6 +9,9 @@ use rangelog_client::{Header, Record, StoredRecord};
 use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
+const SHAPE: &str =
+    r#"write one object per line, like {"key":"k","value":"text","headers":[["h","1"]],"timestamp":1769850000000}"#;
+
 #[derive(Serialize)]
 struct Written<'a> {
     topic: &'a str,
@@ -82,7 +85,6 @@ fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<String>>
 }
 
 pub(super) fn parse(line: &[u8]) -> anyhow::Result<Record> {
-    const SHAPE: &str = r#"write one object per line, like {"key":"k","value":"text","headers":[["name","text"]]}"#;
     let line = str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8; put other bytes in value_base64"))?;
     ensure!(line.trim_start().starts_with('{'), "it is not a JSON object; {SHAPE}");
     let parsed: Parsed = serde_json::from_str(line).map_err(|error| anyhow!("{}; {SHAPE}", fault(&error)))?;
