@@ -128,6 +128,14 @@ need_node() {
     nodes | grep -Fx -- "$1" >/dev/null || wrong_call "there is no node '$1'; the nodes are $(nodes | xargs)"
 }
 
+# Checks that nothing listens on a port, unless it is one of this cluster's nodes.
+need_port() {
+    case $(docker ps --filter "label=$label" --format '{{.Ports}}') in *":$1->"*) return ;; esac
+    if (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null; then
+        fail "port $1 is in use; stop the program that has it, or move the cluster's ports with RANGELOG_PORT_OFFSET"
+    fi
+}
+
 # The highest node that has a volume, or 0.
 last_node_with_data() {
     { echo 0 && docker volume ls --filter "label=$label" --format '{{.Label "rangelog.node"}}'; } | sort -n | tail -n 1
@@ -191,21 +199,15 @@ create_node() {
 
 start_node() {
     local said
-    said=$(docker start "$cluster-node$1" 2>&1) ||
-        fail "node $1 did not start: $said"$'\n'"If a port is in use, free it, or run up with RANGELOG_PORT_OFFSET=100."
+    said=$(docker start "$cluster-node$1" 2>&1) || fail "Docker could not start node $1: $said"
 }
 
 remove_containers() {
-    local node
-    for node in $(nodes); do
-        if [ "$(state "$node")" = paused ]; then docker unpause "$cluster-node$node" >/dev/null; fi
-    done
-    docker ps --all --quiet --filter "label=$label" | while read -r container; do
-        docker stop "$container" >/dev/null &
-    done | cat
-    docker ps --all --quiet --filter "label=$label" | while read -r container; do
-        docker rm --force "$container" >/dev/null
-    done
+    local containers
+    containers=$(docker ps --all --quiet --filter "label=$label")
+    [ -n "$containers" ] || return 0
+    # A node that is killed loses nothing, and nodes that all leave at once have nobody to hand over to.
+    echo "$containers" | xargs docker rm --force >/dev/null
 }
 
 up() {
@@ -219,6 +221,11 @@ up() {
         fail "RANGELOG_PORT_OFFSET is '$offset'; use a whole number that keeps the ports within 1 to 65535, such as 100"
     [ "$count" -ge "$before" ] ||
         fail "the cluster's data is on $before nodes; run '$0 up $before', or erase it with '$0 down --volumes'"
+
+    for node in $(seq "$count"); do
+        need_port $((7390 + 10 * node + offset))
+        need_port $((7392 + 10 * node + offset))
+    done
 
     build_image
     remove_containers
@@ -280,12 +287,14 @@ logs() {
 
 # Runs one of the image's programs beside the cluster, as this user and in this directory.
 run_beside() {
-    local program=$1 terminal=--tty=false
+    local program=$1 terminal=--tty=false quote='"' here
     shift
+    # Docker reads a mount as a line of CSV.
+    here="type=bind,${quote}source=${PWD//$quote/$quote$quote}$quote,target=/work"
     # A terminal would mangle piped bytes, so there is one only when nothing is piped.
     if [ -t 0 ] && [ -t 1 ] && [ -t 2 ]; then terminal=--tty; fi
     exec docker run --rm --interactive "$terminal" --init --log-driver none --network "$cluster-clients" \
-        --user "$(id -u):$(id -g)" --volume "$PWD:$PWD" --workdir "$PWD" \
+        --user "$(id -u):$(id -g)" --mount "$here" --workdir /work \
         --env "RANGELOG_SERVER=$(servers container)" --entrypoint "/bin/$program" "$image" "$@"
 }
 
@@ -312,7 +321,7 @@ change() {
         isolate:*) if is_connected "$node"; then docker network disconnect "$cluster-peers" "$cluster-node$node"; fi ;;
         heal:*) is_connected "$node" || connect "$node" ;;
     esac
-    echo "Node $node is $(state "$node")$(is_connected "$node" || echo ', and cut off from its peers')."
+    echo "Node $node: $(state "$node")$(is_connected "$node" || echo ', and cut off from its peers')."
 }
 
 down() {

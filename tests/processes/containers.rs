@@ -36,6 +36,9 @@ fn the_script_runs_a_cluster_keeps_its_data_and_removes_all_that_it_made() {
     let run = |args: &str| script.run(args, "").success();
     script.run("kill 1", "").assert_failure(1, &["is not up"]);
     script.run("up many", "").assert_failure(2, &["not a number of nodes"]);
+    let taken = std::net::TcpListener::bind(script.ports.nodes[1].0.to_string()).unwrap();
+    script.run("up", "").assert_failure(1, &["is in use", "RANGELOG_PORT_OFFSET"]);
+    drop(taken);
 
     assert!(run("up").contains(&script.cli().servers));
     script.run("cli produce orders", "one\ntwo\n").success();

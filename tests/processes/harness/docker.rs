@@ -131,6 +131,8 @@ impl Containers {
              --peers 1=peer1:7401,2=peer2:7401,3=peer3:7401 {SMALL}"
         );
         GenericImage::new(self.script.name.as_str(), "local")
+            .with_exposed_port(7400.into())
+            .with_exposed_port(7402.into())
             .with_cmd(args.split_whitespace())
             .with_labels(self.labels())
             .with_network(self.name("clients"))
