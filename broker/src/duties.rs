@@ -10,7 +10,7 @@ use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, P
 
 use crate::{
     horizon::{Horizons, Source},
-    read::live_first,
+    read::sources_of,
 };
 
 pub(crate) struct ControlPlane {
@@ -72,7 +72,7 @@ fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: RunId) -> Opt
         predecessor: range.sealed.last().map(|sealed| Predecessor {
             segment: sealed.segment,
             end: sealed.end,
-            sources: live_first(metadata, sealed.holders.iter().copied()),
+            sources: sources_of(metadata, sealed),
         }),
         max_bytes: settings.segment_bytes,
         // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.

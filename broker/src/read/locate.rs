@@ -3,7 +3,7 @@
 //! Invariant: a span ends at a sealed end or a commit point of its own segment. A copy may hold more than that, but
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
-use rangelog_cluster::{Metadata, Range};
+use rangelog_cluster::{Metadata, Range, SealedSegment};
 use rangelog_protocol::{Mark, NodeId, Offset, SegmentRef};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -32,34 +32,32 @@ pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: 
         return Location::BeforeStart(range.start);
     }
     // Offsets may have gaps, so a read goes on at the next segment's base.
-    let span = |segment: SegmentRef, until, sources: &mut dyn Iterator<Item = NodeId>| {
-        Location::Stored(Span {
-            segment,
-            from: offset.max(segment.base),
-            until,
-            sources: live_first(metadata, sources),
-        })
+    let span = |segment: SegmentRef, until, sources| {
+        Location::Stored(Span { segment, from: offset.max(segment.base), until, sources })
     };
     let first_beyond =
         range.sealed.binary_search_by(|sealed| sealed.end.cmp(&offset)).map_or_else(|at| at, |at| at + 1);
     if let Some(sealed) = range.sealed.get(first_beyond) {
-        // A replica that is not yet a holder has a prefix, which may be enough.
-        let others = sealed.replicas.iter().filter(|replica| !sealed.holders.contains(replica));
-        return span(sealed.segment, sealed.end, &mut sealed.holders.iter().chain(others).copied());
+        return span(sealed.segment, sealed.end, sources_of(metadata, sealed));
     }
     match &range.active {
         Some(active) if horizon.segment > active.segment.id => Location::MetadataIsStale,
         Some(active) if horizon.segment == active.segment.id && offset.max(active.segment.base) < horizon.commit => {
-            let followers = active.replicas.iter().copied().filter(|&replica| replica != active.primary);
-            span(active.segment, horizon.commit, &mut [active.primary].into_iter().chain(followers))
+            span(active.segment, horizon.commit, best_first(metadata, &[active.primary], &active.replicas))
         }
         _ => Location::AtHorizon,
     }
 }
 
-/// The nodes in their order, but with those believed dead last.
-pub(crate) fn live_first(metadata: &Metadata, nodes: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
-    let mut nodes: Vec<NodeId> = nodes.collect();
+/// Where a sealed segment can be read. A replica that is no holder has a part of it, which may be enough.
+pub(crate) fn sources_of(metadata: &Metadata, sealed: &SealedSegment) -> Vec<NodeId> {
+    best_first(metadata, &sealed.holders, &sealed.replicas)
+}
+
+/// The `likely` nodes and then the `others`, but with those believed dead last.
+fn best_first(metadata: &Metadata, likely: &[NodeId], others: &[NodeId]) -> Vec<NodeId> {
+    let mut nodes: Vec<NodeId> =
+        likely.iter().chain(others.iter().filter(|it| !likely.contains(it))).copied().collect();
     nodes.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
     nodes
 }

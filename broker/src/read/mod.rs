@@ -11,7 +11,7 @@ mod position;
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all};
-pub(crate) use locate::live_first;
+pub(crate) use locate::sources_of;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, RangeId, Result, batch::Batch, frame::Frame};
 use rangelog_runtime::Sabotage;
