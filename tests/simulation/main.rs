@@ -2,7 +2,9 @@
 
 mod disks;
 mod failover;
+mod horizon;
 mod membership;
+mod ordering;
 mod retention;
 mod seeds;
 mod support;
