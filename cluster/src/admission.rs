@@ -14,7 +14,7 @@ use rangelog_protocol::{
 use rangelog_runtime::Backoff;
 use tokio::time::sleep;
 
-use crate::{Identity, context::Context, coordinator, metadata::command, raft::Consensus, watchers};
+use crate::{Identity, Metadata, context::Context, coordinator, metadata::command, raft::Consensus, watchers};
 
 const INTRODUCE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
@@ -138,9 +138,7 @@ async fn look_out(context: &Context, cluster: ClusterId) -> Result<()> {
         if !confirmed || context.leader().is_none() {
             let answers = ask_founders(context).await;
             confirmed |= meet(context, cluster, &answers);
-            let metadata = context.metadata();
-            let is_member = |label| metadata.member_labelled(label).is_some();
-            if let Some((label, theirs)) = outvoted(cluster, context.config.founders.len(), &answers, is_member) {
+            if let Some((label, theirs)) = outvoted(&context.metadata(), context.config.founders.len(), &answers) {
                 return Err(ErrorKind::InvalidArgument.error(format!(
                     "the data directory belongs to cluster {cluster}, but node {label} of --peers belongs to cluster \
                      {theirs}; correct --data-dir or --peers, or use an empty directory to join that cluster"
@@ -152,18 +150,16 @@ async fn look_out(context: &Context, cluster: ClusterId) -> Result<()> {
 }
 
 /// A founder of another cluster, if it is this node that is out of place. One stray node must not stop the others.
-fn outvoted(
-    ours: ClusterId,
-    founders: usize,
-    answers: &Answers,
-    is_member: impl Fn(NodeLabel) -> bool,
-) -> Option<(NodeLabel, ClusterId)> {
-    let clusters = answers
-        .iter()
-        .filter_map(|(&label, answer)| Some((label, ClusterId(answer.as_ref().ok()?.charter.as_ref()?.cluster))));
-    let foreign: Vec<_> = clusters.filter(|&(_, theirs)| theirs != ours).collect();
-    let all_strangers = foreign.len() == answers.len() && !foreign.iter().any(|&(label, _)| is_member(label));
-    foreign.first().copied().filter(|_| foreign.len() >= majority(founders) || all_strangers)
+fn outvoted(ours: &Metadata, founders: usize, answers: &Answers) -> Option<(NodeLabel, ClusterId)> {
+    let cluster_of = |answer: &Result<IntroduceReply>| Some(ClusterId(answer.as_ref().ok()?.charter.as_ref()?.cluster));
+    let clusters = answers.iter().filter_map(|(&label, answer)| Some((label, cluster_of(answer)?)));
+    let foreign: Vec<_> = clusters.filter(|&(_, theirs)| Some(theirs) != ours.cluster_id()).collect();
+    let namesakes = foreign.iter().filter(|&&(label, _)| ours.member_labelled(label).is_some()).count();
+    let out_of_place = match namesakes {
+        0 => foreign.len() >= majority(founders).min(answers.len()),
+        _ => foreign.len() >= majority(founders) && namesakes >= majority(ours.members().count()),
+    };
+    foreign.first().copied().filter(|_| out_of_place)
 }
 
 async fn ask_founders(context: &Context) -> Answers {

@@ -208,11 +208,8 @@ impl Cluster {
 
     /// Asks the coordinator to fence, copy and seal these segments. It may be lost, so repeat it while it is needed.
     pub fn request_seal(&self, segments: Vec<SegmentRef>) {
-        let metadata = self.metadata();
-        let active = segments.iter().filter(|segment| metadata.active(segment.range, segment.id).is_some());
-        let active: Vec<_> = active.map(|segment| (segment.range, segment.id)).collect();
-        if !active.is_empty() {
-            drop(self.seal_requests.ask(|wanted| wanted.extend(active)));
+        if !segments.is_empty() {
+            drop(self.seal_requests.ask(|wanted| wanted.extend(segments.iter().map(|at| (at.range, at.id)))));
         }
     }
 

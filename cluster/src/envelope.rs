@@ -58,7 +58,7 @@ impl Envelope {
         ErrorKind::Damaged.error(format!(
             "{} in the data directory is damaged: {how}. The node will not vote or serve from it. To rejoin, move the \
              directory aside and start with the same flags: the node then replaces its old self, and copies its \
-             segments from the others",
+             segments from the others. A cluster's only node needs a backup of the directory instead",
             self.path
         ))
     }

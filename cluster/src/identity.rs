@@ -13,6 +13,10 @@ use crate::{envelope::Envelope, raft};
 
 pub(crate) const FILE: Envelope = Envelope { path: "identity", magic: *b"RLIDENTY" };
 
+/// A run's number is a count of starts with this many random bits below it. So a directory that is restored from a
+/// backup does not repeat the number of a run that it has forgotten, and cannot be taken for that run (R2).
+const RUN_SALT_BITS: u32 = 20;
+
 /// This node's identity, and this run's number.
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -29,19 +33,24 @@ impl Identity {
     /// It changes nothing in a directory that is damaged, of a newer format, or another label's.
     pub async fn open(runtime: &Runtime) -> Result<Identity> {
         let (disk, label) = (runtime.disk().clone(), runtime.label());
+        let run_after =
+            |last| RunId((starts(RunId(last)) + 1) << RUN_SALT_BITS | runtime.random() >> (64 - RUN_SALT_BITS));
         let identity = match runtime.blocking(move || read(&*disk)).await? {
             Some(found) if found.label != label.0 => {
                 return Err(ErrorKind::InvalidArgument.error(format!(
-                    "the data directory belongs to node {0}, not node {label}; use --node-id {0}, or another --data-dir",
+                    "the data directory belongs to node {0}, not node {label}; \
+                     use --node-id {0}, or another --data-dir",
                     found.label
                 )));
             }
-            Some(found) => Identity { node: NodeId(found.node), run: RunId(found.run + 1), charter: found.charter },
-            None if runtime.sabotaged(Sabotage::WipedNodeKeepsIdentity) => {
-                Identity { node: NodeId(u64::from(label.0) + 1), run: RunId(runtime.now_ms() as u64), charter: None }
-            }
+            Some(found) => Identity { node: NodeId(found.node), run: run_after(found.run), charter: found.charter },
+            None if runtime.sabotaged(Sabotage::WipedNodeKeepsIdentity) => Identity {
+                node: NodeId(u64::from(label.0) + 1),
+                run: run_after((runtime.now_ms() as u64) << RUN_SALT_BITS),
+                charter: None,
+            },
             // Zero is kept for the leader of entries that no node wrote.
-            None => Identity { node: NodeId(runtime.random().max(1)), run: RunId(1), charter: None },
+            None => Identity { node: NodeId(runtime.random().max(1)), run: run_after(0), charter: None },
         };
         identity.save(runtime).await?;
         Ok(identity)
@@ -54,6 +63,11 @@ impl Identity {
         raft::count_syncs(runtime, 2);
         runtime.blocking(move || disk.replace(FILE.path, &bytes)).await.map_err(|error| FILE.failed(error))
     }
+}
+
+/// How often the directory had been started when `run` began.
+pub(crate) fn starts(run: RunId) -> u64 {
+    run.0 >> RUN_SALT_BITS
 }
 
 fn read(disk: &dyn Disk) -> Result<Option<stored::Identity>> {

@@ -17,8 +17,9 @@ use tokio::{
 use crate::{
     Metadata,
     context::{Context, MAX_PROPOSAL_LEN},
+    coordinator::heir,
     placement,
-    raft::not_leading,
+    raft::{Regroup, not_leading},
 };
 
 const MAX_WAITING: usize = 4096;
@@ -85,6 +86,16 @@ async fn commit(context: &Context, mut commands: Vec<Command>) -> Result<(u64, R
             _ = outlook.apply(command);
         }
     }
-    let written = timeout(COMMIT_TIMEOUT, context.consensus()?.write(commands)).await;
-    written.unwrap_or_else(|_| Err(ErrorKind::OutcomeUnknown.error("the leader could not reach a majority in time")))
+    let consensus = context.consensus()?;
+    if let Ok(written) = timeout(COMMIT_TIMEOUT, consensus.write(commands)).await {
+        return written;
+    }
+    // A leader whose disk hangs still sends heartbeats, so nobody else would ever be elected.
+    if consensus.is_stalled(COMMIT_TIMEOUT)
+        && let Some(heir) = heir(&context.metadata(), &consensus.group(), context.me())
+    {
+        tracing::warn!("this node's disk is not answering; passing on the lead");
+        _ = consensus.regroup(Regroup::PassLead(heir)).await;
+    }
+    Err(ErrorKind::OutcomeUnknown.error("the leader could not commit in time"))
 }

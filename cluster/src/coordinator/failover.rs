@@ -40,7 +40,9 @@ pub(super) async fn run(coordinator: &Coordinator) {
         let wake = agenda.next.map(|next| if next > now { next } else { now + TICK });
         tokio::select! {
             biased;
-            setbacks = driver.setbacks() => notices.push(coordinator.propose(agenda.postpone(setbacks, Instant::now()))),
+            setbacks = driver.setbacks() => {
+                notices.push(coordinator.propose(agenda.postpone(setbacks, Instant::now())));
+            }
             Some(_) = notices.next() => {}
             _ = published.changed() => {}
             () = coordinator.requested.notified() => {}

@@ -127,7 +127,7 @@ impl Coordinator {
         let (alive, disk_full) = if member.id == self.context.me() {
             (true, self.context.disk_full.load(Ordering::Relaxed))
         } else {
-            // A later run is left to register itself, and proves that the registered one is over.
+            // The answers of a later run say nothing of the registered one, and it will register itself.
             let sighting = sightings.get(&member.id).filter(|sighting| sighting.run >= member.run)?;
             match sighting.answer {
                 Some(_) if sighting.run > member.run => return None,

@@ -2,7 +2,7 @@
 //!
 //! Invariant: a segment is retired only if placement would do better for its successor, so these plans come to rest.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, num::NonZero};
 
 use rangelog_protocol::{NodeId, peer::control::SetReplicas};
 
@@ -50,11 +50,11 @@ pub(super) fn uneven(metadata: &Metadata, limit: usize) -> Vec<&Range> {
     for (&node, rank) in fit.iter().zip(0..) {
         let share = total / nodes + u64::from(rank < total % nodes);
         let surplus = (metadata.load(node).primaries.saturating_sub(share) as usize).min(limit - moves.len());
-        if surplus > 0 {
+        if let Some(surplus) = NonZero::new(surplus) {
             let led = metadata.ranges().filter(|range| retirable(metadata, range).is_some_and(|a| a.primary == node));
             let led: Vec<&Range> = led.map(|range| &**range).collect();
             // Spread out, so that every topic gives up its part.
-            moves.extend(led.iter().step_by((led.len() / surplus).max(1)).take(surplus));
+            moves.extend(led.iter().step_by((led.len() / surplus).max(1)).take(surplus.get()));
         }
     }
     moves

@@ -10,6 +10,7 @@ use rangelog_protocol::{
 };
 
 use super::{FormerMember, Load, Member, Metadata, ranges::LOSS_GAP};
+use crate::identity::starts;
 
 const MAX_MEMBERS: usize = 128;
 const FORMER_MEMBERS_KEPT: usize = 1024;
@@ -27,15 +28,15 @@ impl Metadata {
             return Err(ErrorKind::InvalidArgument.error(former.explain()));
         }
         if let Some(known) = self.member(arrival.id) {
-            if known.run > arrival.run {
-                return Err(ErrorKind::InvalidArgument.error(format!(
-                    "the data directory is an old copy: it is at run {}, and the cluster has seen run {} of node {}; \
-                     empty it, and the node will rejoin as a new member",
-                    arrival.run, known.run, known.label
-                )));
-            }
             if known.run == arrival.run {
                 return Ok(());
+            }
+            if starts(known.run) >= starts(arrival.run) {
+                return Err(ErrorKind::InvalidArgument.error(format!(
+                    "the data directory is an old copy: node {} has been started since it was made; \
+                     empty it, and the node will rejoin as a new member",
+                    known.label
+                )));
             }
             arrival.leaving = known.leaving;
         } else if let Some(namesake) = self.member_labelled(arrival.label) {
@@ -83,7 +84,8 @@ impl Metadata {
         }
         if let Some(topic) = self.topics().find(|topic| topic.replicas as usize > rest) {
             return refuse(format!(
-                "topic {:?} has {} replicas, and {rest} nodes would remain; add a node, or lower the topic's --replicas",
+                "topic {:?} has {} replicas, and {rest} nodes would remain; \
+                 add a node, or lower the topic's --replicas",
                 topic.name, topic.replicas
             ));
         }

@@ -10,7 +10,7 @@ mod model;
 mod ranges;
 mod sketch;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod topics;
 
 use std::{collections::BTreeSet, sync::Arc};

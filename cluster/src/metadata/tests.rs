@@ -1,1 +1,206 @@
+use std::collections::BTreeSet;
 
+use proptest::{prelude::*, test_runner::RngSeed};
+use prost::Message;
+use rangelog_protocol::{
+    ErrorKind, NodeId, Offset, RangeId, Result,
+    peer::control::{
+        AlterTopic, Card, Command, CreateTopic, DeleteTopic, Mark, ReportCopy, Seal, SetReplicas, SetStatus, Setting,
+        State, command::Kind, range_command::Change,
+    },
+};
+
+use super::{Metadata, Sketch, command, from_ids};
+use crate::placement;
+
+pub(crate) fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() }
+}
+
+/// Places and applies a command, as a leader does.
+pub(crate) fn commit(metadata: &mut Metadata, mut command: Command) -> Result<()> {
+    placement::complete(metadata, &mut command, 0);
+    metadata.apply(&command)
+}
+
+pub(crate) fn create(name: &str, ranges: u32, replicas: u32) -> Command {
+    let create = CreateTopic { name: name.to_owned(), ranges, replicas: Some(replicas), ..CreateTopic::default() };
+    command(Kind::CreateTopic(create))
+}
+
+/// The seal, with that many records and on all its replicas, of a range's active segment.
+pub(crate) fn seal(metadata: &Metadata, range: RangeId, records: u64) -> Command {
+    let range = metadata.range(range).unwrap();
+    let active = range.active.as_ref().unwrap();
+    let (end, holders) = (active.segment.base.0 + records, from_ids(&active.replicas));
+    range.command(active.segment.id, Change::Seal(Seal { end, bytes: records, holders, ..Seal::default() }))
+}
+
+pub(crate) fn status(metadata: &Metadata, node: NodeId, alive: bool, disk_full: bool) -> Command {
+    command(Kind::SetStatus(SetStatus { node: node.0, run: metadata.member(node).unwrap().run.0, alive, disk_full }))
+}
+
+pub(crate) fn register(node: u64, label: u32, rack: Option<&str>) -> Command {
+    command(Kind::Register(Card { node, label, run: 1, rack: rack.map(str::to_owned), ..Card::default() }))
+}
+
+/// A command that makes some sense in this state, chosen by three random numbers.
+pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
+    let name = format!("t{}", a % 3);
+    let member = metadata.members().nth(usize::from(b) % metadata.members.len()).unwrap();
+    let range = metadata.ranges().nth(usize::from(a) % metadata.ranges.len().max(1));
+    let sealed = range.and_then(|range| Some((range, range.sealed.iter().cycle().nth(b.into())?)));
+    match (kind % 14, range, sealed) {
+        (0, ..) => command(Kind::DeleteTopic(DeleteTopic { name })),
+        (1, ..) => {
+            let (ranges, replicas) = ((b % 2 == 0).then_some(u32::from(b % 7)), Some(u32::from(b % 5)));
+            command(Kind::AlterTopic(AlterTopic { name, ranges, replicas, ..AlterTopic::default() }))
+        }
+        (2 | 3, ..) => status(metadata, member.id, a % 2 == 0, a % 5 == 0),
+        (4, ..) => register(u64::from(a) + 10, u32::from(b % 7), [None, Some("x"), Some("y")][usize::from(a % 3)]),
+        (5, ..) => command(Kind::Decommission(member.label.0)),
+        (6, Some(range), _) => {
+            range.command(Default::default(), Change::AdvanceStart(range.active.as_ref().unwrap().segment.base.0 / 2))
+        }
+        (7, _, Some((range, sealed))) => {
+            let report = ReportCopy { node: member.id.0, revision: sealed.revision, held: a % 2 == 0 };
+            range.command(sealed.segment.id, Change::ReportCopy(report))
+        }
+        (8..12, Some(range), _) => seal(metadata, range.id, (b % 4).into()),
+        _ => create(&name, u32::from(b % 5), u32::from(b % 3) + 1),
+    }
+}
+
+fn one_sealed_segment() -> (Metadata, impl Fn(&mut Metadata, Change) -> Vec<u64>) {
+    let mut sketch = Sketch::new(4);
+    let range = sketch.create_topic("t", &[NodeId(1)]).ranges[0];
+    sketch.seal(range, Offset(10), NodeId(1));
+    let segment = sketch.0.ranges[&range].sealed[0].segment.id;
+    // Makes a change to the segment, and gives its holders.
+    let change = move |metadata: &mut Metadata, change| {
+        metadata.apply(&metadata.ranges[&range].command(segment, change)).unwrap();
+        metadata.ranges[&range].sealed_segment(segment).map_or(Vec::new(), |sealed| from_ids(&sealed.holders))
+    };
+    (sketch.0, change)
+}
+
+#[test]
+fn the_first_seal_wins_and_an_empty_segment_leaves_no_trace() {
+    let mut metadata = Sketch::new(3).0;
+    commit(&mut metadata, create("t", 1, 3)).unwrap();
+    let (before, range) = (metadata.clone(), RangeId(1));
+    let first = before.ranges[&range].active.as_ref().unwrap().segment;
+    for records in [5, 9] {
+        commit(&mut metadata, seal(&before, range, records)).unwrap();
+    }
+    let empty = seal(&metadata, range, 0);
+    commit(&mut metadata, empty).unwrap();
+
+    let after = &metadata.ranges[&range];
+    let last = after.active.as_ref().unwrap().segment;
+    assert_eq!((after.sealed.len(), after.sealed[0].end, last.base), (1, Offset(5), Offset(5)));
+    assert!(metadata.is_closed(first) && !metadata.is_closed(last));
+    assert!(!before.is_closed(last), "a snapshot rules out nothing that it has not heard of");
+}
+
+#[test]
+fn a_copy_is_released_only_while_every_replica_has_its_own() {
+    let (mut metadata, change) = one_sealed_segment();
+    let set = |revision, release| Change::SetReplicas(SetReplicas { revision, replicas: vec![2, 3, 4], release });
+    let report = |node, revision, held| Change::ReportCopy(ReportCopy { node, revision, held });
+    assert_eq!(change(&mut metadata, set(0, true)), [1, 2, 3]);
+    assert_eq!(change(&mut metadata, report(4, 0, true)), [1, 2, 3], "that copy may have been deleted since");
+    assert_eq!(change(&mut metadata, report(4, 1, true)), [1, 2, 3, 4]);
+    assert_eq!(change(&mut metadata, set(0, true)), [1, 2, 3, 4], "the plan is out of date");
+    assert_eq!(change(&mut metadata, set(1, true)), [2, 3, 4]);
+    assert_eq!(change(&mut metadata, report(2, 0, false)), [3, 4], "damage always counts");
+}
+
+#[test]
+fn a_segment_is_dropped_only_for_the_reason_given() {
+    let (mut metadata, change) = one_sealed_segment();
+    assert_eq!(change(&mut metadata, Change::WriteOff(Mark {})).len(), 3);
+    assert_eq!(change(&mut metadata, Change::AdvanceStart(9)).len(), 3);
+    assert_eq!(change(&mut metadata, Change::Expire(Mark {})).len(), 3);
+    assert_eq!(change(&mut metadata, Change::AdvanceStart(10)).len(), 3, "it has the producer table");
+    assert_eq!(change(&mut metadata, Change::Expire(Mark {})).len(), 0);
+}
+
+#[test]
+fn a_late_retry_does_not_delete_a_later_topic_of_the_same_name() {
+    let mut metadata = Sketch::new(1).0;
+    let delete = Command { request: 7, ..command(Kind::DeleteTopic(DeleteTopic { name: "t".to_owned() })) };
+    for command in [create("t", 1, 1), delete.clone(), create("t", 1, 1), delete] {
+        commit(&mut metadata, command).unwrap();
+    }
+    assert_eq!(metadata.topic("t").map(|topic| (topic.id.0, topic.ranges[0].0)), Some((2, 2)));
+}
+
+#[test]
+fn a_refusal_names_its_remedy() {
+    let mut metadata = Sketch::new(3).0;
+    commit(&mut metadata, create("t", 4, 3)).unwrap();
+    let alter = |name: &str, ranges, setting: &str| {
+        let settings = vec![Setting { key: "retention.ms".to_owned(), value: setting.to_owned() }];
+        command(Kind::AlterTopic(AlterTopic { name: name.to_owned(), ranges, settings, ..AlterTopic::default() }))
+    };
+    for (command, kind, remedy) in [
+        (create("t", 1, 1), ErrorKind::TopicExists, "choose another name"),
+        (create("u", 0, 1), ErrorKind::InvalidArgument, "use 1 to 50000"),
+        (create("u", u32::MAX, 1), ErrorKind::InvalidArgument, "use 1 to 50000"),
+        (create("u", 1, 4), ErrorKind::InvalidArgument, "add nodes"),
+        (create("a b", 1, 1), ErrorKind::InvalidArgument, "ASCII letters"),
+        (alter("t", Some(3), "1d"), ErrorKind::InvalidArgument, "can only gain more"),
+        (alter("t", None, &"0".repeat(99)), ErrorKind::InvalidArgument, "at most 64 bytes"),
+        (alter("u", None, "1d"), ErrorKind::UnknownTopic, "topic list"),
+        (command(Kind::Decommission(1)), ErrorKind::Conflict, "lower the topic's --replicas"),
+        (Command::default(), ErrorKind::InvalidArgument, "same release"),
+    ] {
+        let error = commit(&mut metadata, command).unwrap_err();
+        assert!(error.kind() == kind && error.message().contains(remedy), "{error}");
+    }
+}
+
+#[test]
+fn a_placement_on_a_member_that_has_since_gone_is_refused() {
+    let (mut metadata, mut late) = (Sketch::new(3).0, create("t", 1, 3));
+    placement::complete(&metadata, &mut late, 0);
+    for command in [status(&metadata, NodeId(3), false, false), register(30, 3, None)] {
+        metadata.apply(&command).unwrap();
+    }
+    assert_eq!(metadata.apply(&late).unwrap_err().kind(), ErrorKind::Unavailable);
+}
+
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    #[test]
+    fn every_history_keeps_the_invariants(steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..80)) {
+        let mut metadata = Sketch::new(3).0;
+        for step in steps {
+            let before = metadata.clone();
+            if commit(&mut metadata, arbitrary(&before, step)).is_err() {
+                prop_assert_eq!(&metadata, &before, "a refusal changes nothing");
+            }
+
+            let ids: BTreeSet<RangeId> = before.ranges().chain(metadata.ranges()).map(|range| range.id).collect();
+            let differing: Vec<_> = ids.into_iter().filter(|&id| before.range(id) != metadata.range(id)).collect();
+            prop_assert_eq!(metadata.changed_ranges(&before), differing);
+            let labels: BTreeSet<_> = metadata.members().map(|member| member.label).collect();
+            prop_assert_eq!(labels.len(), metadata.members().count());
+            for range in metadata.ranges() {
+                let segments = range.sealed.iter().map(|sealed| sealed.segment);
+                let next = segments.skip(1).chain(range.active.as_ref().map(|active| active.segment));
+                for (sealed, next) in range.sealed.iter().zip(next) {
+                    prop_assert!(sealed.segment.base < sealed.end && sealed.end == next.base);
+                    prop_assert!(sealed.segment.id < next.id);
+                }
+            }
+        }
+        // This counts the loads afresh, too.
+        let stored = State::decode(&*metadata.to_stored().encode_to_vec()).unwrap();
+        let mut restored = Metadata::from_stored(stored).unwrap();
+        restored.follow(metadata.index, metadata.voters.clone());
+        prop_assert_eq!(restored, metadata);
+    }
+}

@@ -1,1 +1,89 @@
+use std::collections::BTreeSet;
 
+use proptest::prelude::*;
+use rangelog_protocol::{
+    NodeId, RangeId,
+    peer::control::{Charter, RangeCommand, command::Kind, range_command::Change},
+};
+
+use super::is_fit;
+use crate::{
+    ActiveSegment, Metadata, Sketch,
+    metadata::tests::{arbitrary, commit, create, register, seal, seeded, status},
+};
+
+fn active(metadata: &Metadata, range: u64) -> ActiveSegment {
+    metadata.range(RangeId(range)).unwrap().active.clone().unwrap()
+}
+
+#[test]
+fn ten_thousand_ranges_spread_evenly() {
+    let mut metadata = Sketch::new(5).0;
+    commit(&mut metadata, create("t", 10_000, 3)).unwrap();
+    assert!(metadata.members().map(|member| metadata.load(member.id)).all(|l| (l.primaries, l.active) == (2000, 6000)));
+}
+
+#[test]
+fn replicas_go_to_different_racks_even_if_that_is_uneven() {
+    let mut metadata = Metadata::founded(&Charter::default());
+    for (node, rack) in (1..).zip(["a", "a", "a", "b", "c"]) {
+        commit(&mut metadata, register(node, node as u32, Some(rack))).unwrap();
+    }
+    commit(&mut metadata, create("t", 20, 3)).unwrap();
+    for range in 1..=20 {
+        let racks = active(&metadata, range).replicas.into_iter().map(|node| &metadata.member(node).unwrap().rack);
+        assert_eq!(racks.collect::<BTreeSet<_>>().len(), 3);
+    }
+}
+
+#[test]
+fn a_roll_moves_the_primary_only_if_the_load_is_uneven() {
+    let mut sketch = Sketch::new(3);
+    sketch.create_topic("t", &[3, 3, 3, 2].map(NodeId));
+    let mut metadata = sketch.0;
+    let primaries = [1, 2, 3, 4].map(|range| {
+        let seal = seal(&metadata, RangeId(range), 5);
+        commit(&mut metadata, seal).unwrap();
+        active(&metadata, range).primary.0
+    });
+    assert_eq!(primaries, [1, 3, 3, 2]);
+}
+
+#[test]
+fn a_failover_goes_to_a_node_that_holds_the_segment_however_busy() {
+    let mut sketch = Sketch::new(4);
+    sketch.create_topic("t", &[1, 3, 3].map(NodeId));
+    let mut metadata = sketch.0;
+    let (dies, mut seal) = (status(&metadata, NodeId(1), false, false), seal(&metadata, RangeId(1), 5));
+    if let Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) = &mut seal.kind {
+        seal.holders = vec![1, 3];
+    }
+    for command in [dies, seal] {
+        commit(&mut metadata, command).unwrap();
+    }
+    assert_eq!(active(&metadata, 1).primary, NodeId(3));
+}
+
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    #[test]
+    fn a_new_segment_has_all_its_replicas_and_the_fittest_nodes(
+        steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..80),
+    ) {
+        let mut metadata = Sketch::new(4).0;
+        for step in steps {
+            let before = metadata.clone();
+            _ = commit(&mut metadata, arbitrary(&before, step));
+            for range in metadata.ranges() {
+                let new = range.active.as_ref().filter(|active| active.segment.id >= before.next_segment_id());
+                let Some(new) = new else { continue };
+                let wanted = metadata.topic_by_id(range.topic).unwrap().replicas as usize;
+                prop_assert_eq!(new.replicas.iter().collect::<BTreeSet<_>>().len(), wanted);
+                let fit = metadata.members().filter(|member| is_fit(member)).count().min(wanted);
+                prop_assert!(new.replicas[..fit].iter().all(|&node| is_fit(metadata.member(node).unwrap())));
+                prop_assert_eq!(new.run, metadata.member(new.primary).unwrap().run);
+            }
+        }
+    }
+}

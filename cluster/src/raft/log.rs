@@ -12,6 +12,7 @@ use openraft::{
 use parking_lot::Mutex;
 use rangelog_protocol::{Result, peer::control::log_record::Step};
 use rangelog_runtime::{Coalescer, Runtime};
+use tokio::time::Instant;
 
 use super::{
     DIRECTORY, count_syncs,
@@ -34,6 +35,7 @@ struct State {
     purged: Option<LogId>,
     committed: Option<LogId>,
     unwritten: Vec<Step>,
+    writing_since: Option<Instant>,
     file: Result<LogFile>,
 }
 
@@ -55,7 +57,15 @@ impl Log {
         count_syncs(runtime, 2);
         let (file, steps) = runtime.blocking(move || LogFile::open(&*disk)).await?;
         let (entries, committed) = (BTreeMap::new(), file.head.committed.map(types::log_id));
-        let mut state = State { entries, vote: None, purged: None, committed, unwritten: Vec::new(), file: Ok(file) };
+        let mut state = State {
+            entries,
+            vote: None,
+            purged: None,
+            committed,
+            unwritten: Vec::new(),
+            writing_since: None,
+            file: Ok(file),
+        };
         steps.into_iter().try_for_each(|step| state.replay(step)).map_err(|error| FILE.damaged(error.message()))?;
 
         let state = Arc::new(Mutex::new(state));
@@ -79,6 +89,10 @@ impl Log {
     /// The size of the commands that are kept.
     pub fn bytes(&self) -> usize {
         self.state.lock().entries.values().map(size).sum()
+    }
+
+    pub fn writing_since(&self) -> Option<Instant> {
+        self.state.lock().writing_since
     }
 
     pub fn purged(&self) -> Option<LogId> {
@@ -139,8 +153,10 @@ async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
         true => LogFile::create(&*disk, steps, committed),
         false => file.append(steps, committed).map(|()| file),
     };
+    state.lock().writing_since = Some(Instant::now());
     let written = runtime.blocking(work).await.map_err(|error| FILE.failed(error));
-    state.lock().file = written.clone();
+    let mut state = state.lock();
+    (state.file, state.writing_since) = (written.clone(), None);
     written.map(drop).inspect_err(|error| runtime.fail(error.message()))
 }
 

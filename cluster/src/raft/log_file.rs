@@ -4,7 +4,8 @@
 //! then does the head, which says where they end, take them in, and only once that is synced are they acknowledged.
 //! So whatever lies past the end was never acknowledged, and any fault before it is damage.
 //!
-//! The file is two copies of the head, each in a block of its own, and then records: `length: u32, checksum: u32, body`.
+//! The file is two copies of the head, each in a block of its own, and then the records, each of which is
+//! `length: u32, checksum: u32, body`.
 
 use std::{io, sync::Arc};
 

@@ -23,7 +23,7 @@ use rangelog_protocol::{
         self as wire, Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload,
     },
 };
-use rangelog_runtime::{Peers, Runtime, Sabotage};
+use rangelog_runtime::{Peers, Runtime};
 use tokio::sync::watch;
 
 use self::{
@@ -98,7 +98,7 @@ impl Consensus {
         }
         let (metadata, network) = (published.subscribe(), Network { runtime: runtime.clone(), peers: peers.clone() });
         let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
-        let raft = Raft::new(peers.me().0, Arc::new(tuning(runtime, config)), network.clone(), log.clone(), machine);
+        let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
         let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;
         network::serve(&network, &raft, metadata);
@@ -138,6 +138,11 @@ impl Consensus {
             let confirmed = alone || metrics.last_quorum_acked.is_some_and(|acked| acked.elapsed() < self.lease);
             (metrics.state.is_leader() && confirmed).then_some(metrics.current_term)
         })
+    }
+
+    /// Whether a write to the log has been going on for most of `limit`.
+    pub fn is_stalled(&self, limit: Duration) -> bool {
+        self.log.writing_since().is_some_and(|since| since.elapsed() > limit * 3 / 4)
     }
 
     pub fn group(&self) -> Group {
@@ -224,7 +229,7 @@ impl Consensus {
 
 /// A voter refuses candidates for `election_timeout_max` after it last heard from a leader, and stands itself an
 /// election timeout later. Both together fit in the liveness timeout.
-fn tuning(runtime: &Runtime, config: &ClusterConfig) -> Config {
+fn tuning(config: &ClusterConfig) -> Config {
     let timeout_ms = config.liveness_timeout.as_millis() as u64;
     let snapshot_entries = config.snapshot_entries.min(1 << 20);
     let tuning = Config {
@@ -236,7 +241,10 @@ fn tuning(runtime: &Runtime, config: &ClusterConfig) -> Config {
         install_snapshot_timeout: network::SNAPSHOT_TIMEOUT.as_millis() as u64,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_entries),
         max_in_snapshot_log_to_keep: snapshot_entries / 4,
-        allow_log_reversion: Some(runtime.sabotaged(Sabotage::WipedNodeKeepsIdentity)),
+        // Otherwise a node started on an old copy of its directory panics the leader. It is refused when it registers.
+        allow_log_reversion: Some(true),
+        // Otherwise a leader that can send but not hear keeps its followers from ever electing another.
+        quorum_loss_probe_interval: Some(timeout_ms),
         ..Config::default()
     };
     tuning.validate().expect("the liveness timeout was checked")

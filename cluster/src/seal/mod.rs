@@ -89,9 +89,10 @@ impl Driver {
 
 /// Calls a node, but does not wait out `timeout` for one that is down.
 async fn call_while_up<C: Call>(context: &Context, node: NodeId, request: C, timeout: Duration) -> Result<C::Reply> {
+    let down = sleep(PATIENCE).then(|()| context.liveness.down(node));
     tokio::select! {
         biased;
         reply = context.peers.call(node, &request, timeout) => reply,
-        () = sleep(PATIENCE).then(|()| context.liveness.down(node)) => Err(ErrorKind::OutcomeUnknown.error("it is down")),
+        () = down => Err(ErrorKind::OutcomeUnknown.error("it is down")),
     }
 }
