@@ -56,7 +56,10 @@ impl Frame {
         out.put_u64_le(segment.0);
         out.put_slice(table);
         out.put_u64(offset.0);
-        out.put_slice(&batch.bytes()[size_of::<u64>()..]);
+        // Between the two is Kafka's leader epoch. Producers leave anything there, and readers must find none.
+        out.put_slice(&batch.bytes()[8..12]);
+        out.put_i32(-1);
+        out.put_slice(&batch.bytes()[16..]);
         let crc = checksum(&out[start + CHECKSUM_LEN..]);
         (&mut out[start..]).put_u32_le(crc);
     }

@@ -8,6 +8,7 @@ pub mod cursor;
 mod error;
 pub mod frame;
 mod ids;
+pub mod kafka_settings;
 pub mod peer;
 pub mod routing;
 pub mod topic;

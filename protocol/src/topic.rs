@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     ErrorKind, Result,
+    kafka_settings::KafkaSetting,
     units::{format_duration, format_size, nearest, parse_duration, parse_size},
 };
 
@@ -85,6 +86,11 @@ impl TopicSettings {
         ]
     }
 
+    /// Whether a topic can have a setting of this name.
+    pub fn has(key: &str) -> bool {
+        KafkaSetting::named(key).is_some() || Self::default().entries().iter().any(|(known, _)| *known == key)
+    }
+
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let limit = (value != "-1").then_some(value);
         match key {
@@ -93,6 +99,7 @@ impl TopicSettings {
             "retention.ms" => self.retention_age = limit.map(age).transpose()?,
             "retention.bytes" => self.retention_bytes = limit.map(parse_size).transpose()?,
             "max.message.bytes" => self.max_message_bytes = size_within(value, 128, MAX_BATCH_BYTES as u64)?,
+            _ if let Some(setting) = KafkaSetting::named(key) => setting.check(value)?,
             _ => {
                 let known = nearest(key, self.entries().into_iter().map(|(key, _)| key)).unwrap_or_default();
                 return Err(ErrorKind::InvalidArgument.error(format!("no such setting; did you mean {known}?")));

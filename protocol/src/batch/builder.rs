@@ -112,7 +112,7 @@ impl Batch {
 }
 
 /// Fills in the sequence, and then the checksum that covers it.
-fn signed(mut buffer: Vec<u8>, sequence: Option<Sequence>) -> Batch {
+pub(super) fn signed(mut buffer: Vec<u8>, sequence: Option<Sequence>) -> Batch {
     let sequence = sequence.unwrap_or(Sequence { producer: -1, epoch: -1, first: -1 });
     let mut fields = &mut buffer[at::PRODUCER_ID..];
     fields.put_i64(sequence.producer);

@@ -110,6 +110,10 @@ fn inflate_snappy(deflated: &[u8], limit: usize) -> io::Result<Vec<u8>> {
         if len > limit - at {
             return Err(io::Error::from(io::ErrorKind::FileTooLarge));
         }
+        // Snappy's longest copy makes 64 bytes of three, so a higher claim is false, and is given no memory.
+        if len / 22 > block.len() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
         plain.resize(at + len, 0);
         snap::raw::Decoder::new().decompress(block, &mut plain[at..])?;
         Ok(())

@@ -1,5 +1,6 @@
 //! Kafka's record batch (magic 2): the unit that is produced, replicated, stored and read, without re-encoding.
 
+mod adopt;
 mod builder;
 mod compression;
 mod records;
@@ -11,7 +12,7 @@ use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
 pub use records::{Header, MAX_HEADERS, Record, Records};
 
-use crate::{Error, ErrorKind, Offset, Result, checksum};
+use crate::{Error, ErrorKind, Offset, Result};
 
 /// The bytes of a batch before its first record.
 pub const HEADER_LEN: usize = 61;
@@ -80,8 +81,18 @@ impl Batch {
     /// Takes a producer's bytes, once all that the broker and its readers rely on has been checked: the checksum, the
     /// attributes, the sequence, every record, and what the header says about them. Only inflating allocates.
     pub fn validate(bytes: Bytes) -> Result<Self> {
+        let (batch, max_timestamp) = Self::inspect(bytes)?;
+        // Retention and seeking by time trust the header, so a wrong one could delete or hide records.
+        if max_timestamp != batch.max_timestamp() {
+            return Err(corrupt("its max timestamp is not that of its newest record"));
+        }
+        Ok(batch)
+    }
+
+    /// Checks all but the header's max timestamp, and gives the true one.
+    fn inspect(bytes: Bytes) -> Result<(Self, i64)> {
         let batch = Self::from_trusted(bytes)?;
-        if u32::from_be_bytes(batch.field(at::CRC)) != checksum(&batch.0[at::ATTRIBUTES..]) {
+        if !batch.is_intact() {
             return Err(corrupt("its checksum does not match"));
         }
         let fault = match u16::from_be_bytes(batch.field(at::ATTRIBUTES)) & !attribute::COMPRESSION {
@@ -97,8 +108,7 @@ impl Batch {
         if batch.sequence().is_some_and(|sequence| sequence.epoch < 0 || sequence.first < 0) {
             return Err(corrupt("it has a producer id, but a negative epoch or sequence"));
         }
-        records::validate(&batch)?;
-        Ok(batch)
+        records::validate(&batch).map(|max_timestamp| (batch, max_timestamp))
     }
 
     /// The encoded batch.

@@ -73,8 +73,8 @@ impl Iterator for Records {
     }
 }
 
-/// Checks that every record is well formed, and that the header describes them truly.
-pub(super) fn validate(batch: &Batch) -> Result<()> {
+/// Checks that every record is well formed, and that the header counts them truly. Gives their newest timestamp.
+pub(super) fn validate(batch: &Batch) -> Result<i64> {
     let encoded = &batch.0[HEADER_LEN..];
     let inflated = batch.compression()?.inflate(encoded)?;
     let mut rest = Fields(inflated.as_deref().unwrap_or(encoded));
@@ -91,11 +91,7 @@ pub(super) fn validate(batch: &Batch) -> Result<()> {
     if count != batch.span() || count != u32::from_be_bytes(batch.field(at::RECORD_COUNT)) {
         return Err(corrupt("its header does not count its records"));
     }
-    // Retention and seeking by time trust the header, so a wrong one could delete or hide records.
-    if max_timestamp != batch.max_timestamp() {
-        return Err(corrupt("its max timestamp is not that of its newest record"));
-    }
-    Ok(())
+    Ok(max_timestamp)
 }
 
 fn malformed() -> Error {

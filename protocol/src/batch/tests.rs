@@ -2,6 +2,7 @@ use bytes::BufMut;
 use proptest::{collection::vec, option, prelude::*, sample::Index, test_runner::RngSeed};
 
 use super::*;
+use crate::checksum;
 
 const SEQUENCE: Sequence = Sequence { producer: 7, epoch: 1, first: 40 };
 

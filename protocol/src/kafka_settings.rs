@@ -1,0 +1,152 @@
+//! Kafka's topic settings that have no counterpart here.
+//!
+//! Promise: one is accepted only with a value that Rangelog's behaviour satisfies anyway. It is then stored, so that
+//! tools read back what they wrote. Any other is refused by name, and none is ever accepted and then contradicted.
+
+use std::collections::BTreeMap;
+
+use crate::{ErrorKind, Result, batch::Compression, majority};
+
+const UNLIMITED: &str = "9223372036854775807";
+
+/// One of Kafka's settings.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct KafkaSetting {
+    /// Its name.
+    pub key: &'static str,
+    /// Its value where a topic gives none.
+    pub default: &'static str,
+    /// The values that are accepted.
+    pub takes: Takes,
+}
+
+/// The values that a [`KafkaSetting`] accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Takes {
+    /// Only the default, for this reason.
+    Default(&'static str),
+    /// One of these, in any case.
+    OneOf(&'static [&'static str]),
+    /// A whole number from this one up.
+    From(i64),
+    /// A number from 0 to 1.
+    Ratio,
+}
+
+const SWITCH: Takes = Takes::OneOf(&["true", "false"]);
+const CODECS: Takes = Takes::OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]);
+const ANY_TIME: Takes = Takes::Default("records may have any timestamp");
+
+const fn setting(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
+    KafkaSetting { key, default, takes }
+}
+
+/// Every such setting, by name.
+pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
+    setting("cleanup.policy", "delete", Takes::Default("compaction is not supported")),
+    setting("compression.type", "producer", CODECS),
+    setting("delete.retention.ms", "86400000", Takes::From(0)),
+    setting("file.delete.delay.ms", "60000", Takes::From(0)),
+    setting("flush.messages", "1", Takes::From(1)),
+    setting("flush.ms", "0", Takes::From(0)),
+    setting("index.interval.bytes", "4096", Takes::From(0)),
+    setting("local.retention.bytes", "-2", Takes::From(-2)),
+    setting("local.retention.ms", "-2", Takes::From(-2)),
+    setting("max.compaction.lag.ms", UNLIMITED, Takes::From(1)),
+    setting("message.downconversion.enable", "false", SWITCH),
+    setting("message.timestamp.after.max.ms", UNLIMITED, ANY_TIME),
+    setting("message.timestamp.before.max.ms", UNLIMITED, ANY_TIME),
+    setting("message.timestamp.difference.max.ms", UNLIMITED, ANY_TIME),
+    setting("message.timestamp.type", "CreateTime", Takes::Default("records keep their producers' timestamps")),
+    setting("min.cleanable.dirty.ratio", "0.5", Takes::Ratio),
+    setting("min.compaction.lag.ms", "0", Takes::From(0)),
+    setting(MIN_INSYNC_REPLICAS, "1", Takes::From(1)),
+    setting("preallocate", "false", SWITCH),
+    setting("remote.storage.enable", "false", Takes::Default("there is no tiered storage")),
+    setting("segment.index.bytes", "10485760", Takes::From(4)),
+    setting("segment.jitter.ms", "0", Takes::From(0)),
+    setting("unclean.leader.election.enable", "false", Takes::Default("only `rangelog cluster recover` accepts loss")),
+];
+
+/// The one setting whose limit, and whose true default, depend on the topic: a majority of its replicas.
+pub const MIN_INSYNC_REPLICAS: &str = "min.insync.replicas";
+
+impl KafkaSetting {
+    /// The setting with this name.
+    pub fn named(key: &str) -> Option<&'static Self> {
+        KAFKA_SETTINGS.iter().find(|setting| setting.key == key)
+    }
+
+    pub(crate) fn check(&self, value: &str) -> Result<()> {
+        let remedy = match self.takes {
+            Takes::Default(why) if !value.eq_ignore_ascii_case(self.default) => format!("{why}; use {}", self.default),
+            Takes::OneOf(words) if !words.iter().any(|word| value.eq_ignore_ascii_case(word)) => {
+                format!("use one of {}", words.join(", "))
+            }
+            Takes::From(least) if !value.parse().is_ok_and(|number: i64| number >= least) => {
+                format!("use a whole number from {least}")
+            }
+            Takes::Ratio if !value.parse().is_ok_and(|ratio: f64| (0.0..=1.0).contains(&ratio)) => {
+                "use a number from 0 to 1".to_owned()
+            }
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::InvalidArgument.error(format!("{value:?} is not accepted: {remedy}")))
+    }
+}
+
+/// Refuses a `min.insync.replicas` that promises more than a topic of this many replicas gives.
+pub fn check_quorum(overrides: &BTreeMap<String, String>, replicas: u32) -> Result<()> {
+    let most = majority(replicas as usize);
+    match overrides.get(MIN_INSYNC_REPLICAS).and_then(|wanted| wanted.trim().parse::<usize>().ok()) {
+        Some(wanted) if wanted > most => Err(ErrorKind::InvalidArgument.error(format!(
+            "topic setting {MIN_INSYNC_REPLICAS:?}: {wanted} is not accepted: a write is acknowledged once a majority \
+             has synced it, which is {most} of {replicas}; use at most {most}, or more replicas"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// The codec that `compression.type` asks for, unless it leaves the choice to producers.
+pub fn wanted_compression(overrides: &BTreeMap<String, String>) -> Option<Compression> {
+    let name = overrides.get("compression.type")?;
+    if name.eq_ignore_ascii_case("uncompressed") { Some(Compression::None) } else { name.parse().ok() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::topic::TopicSettings;
+
+    fn one(key: &str, value: &str) -> BTreeMap<String, String> {
+        [(key.to_owned(), value.to_owned())].into()
+    }
+
+    #[test]
+    fn every_default_is_accepted_and_changes_nothing() {
+        for KafkaSetting { key, default, .. } in KAFKA_SETTINGS {
+            assert_eq!(TopicSettings::from_overrides(&one(key, default)), Ok(TopicSettings::default()));
+        }
+    }
+
+    #[test]
+    fn a_value_that_would_be_ignored_is_refused_by_name() {
+        for (key, value) in [
+            ("cleanup.policy", "compact"),
+            ("cleanup.policy", "delete,compact"),
+            ("message.timestamp.type", "LogAppendTime"),
+            ("compression.type", "brotli"),
+            ("flush.ms", "soon"),
+        ] {
+            assert!(TopicSettings::from_overrides(&one(key, value)).unwrap_err().message().contains(key));
+        }
+    }
+
+    #[test]
+    fn min_insync_replicas_goes_up_to_a_majority() {
+        let allowed = |wanted, replicas| check_quorum(&one(MIN_INSYNC_REPLICAS, wanted), replicas).is_ok();
+        assert_eq!([allowed("1", 1), allowed("2", 1), allowed("2", 3), allowed("3", 3)], [true, false, true, false]);
+    }
+}
