@@ -21,13 +21,13 @@ pub use horizon::{Horizons, Source, Sources};
 pub use produce::{Appended, Session};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::{
-    RangeId, Result,
+    RangeId, Result, SegmentRef,
     peer::{NotifyReply, NotifyRequest, ProbeRequest},
 };
 pub use rangelog_replication::{AccumulateConfig, Numbering};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Peers, Runtime};
-pub use read::{RangeRead, Read, ReadRequest};
+pub use read::{Found, Gather, Gathered, RangeRead, Read, ReadRequest, Wanted};
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
 
@@ -72,6 +72,7 @@ struct Inner {
     runtime: Runtime,
     peers: Peers,
     cluster: Cluster,
+    store: Store,
     replica: Replica,
     primary: Primary,
     horizons: Arc<Horizons>,
@@ -116,6 +117,7 @@ impl Broker {
             runtime: runtime.clone(),
             peers: peers.clone(),
             cluster: cluster.clone(),
+            store: store.clone(),
             replica,
             primary,
             prober: Prober::new(runtime, peers, &horizons),
@@ -145,6 +147,16 @@ impl Broker {
     /// How far each range is known here to be committed.
     pub fn horizons(&self) -> &Arc<Horizons> {
         &self.0.horizons
+    }
+
+    /// Whether `topics.auto_create` is on.
+    pub fn creates_topics(&self) -> bool {
+        self.0.auto_create_topics
+    }
+
+    /// The size of this node's copy of a segment.
+    pub fn stored_bytes(&self, segment: SegmentRef) -> u64 {
+        self.0.store.size_of(segment)
     }
 
     /// Whether this node can serve, or why not.

@@ -52,7 +52,7 @@ pub struct TopicChange {
     pub ranges: Option<u32>,
     /// How many copies each segment is to have, old ones included.
     pub replicas: Option<u32>,
-    /// Settings to change.
+    /// Settings to change. An empty value restores the default.
     pub settings: BTreeMap<String, String>,
 }
 

@@ -15,6 +15,8 @@ pub struct ClusterConfig {
     pub peer_address: String,
     /// Where clients are told to reach this node.
     pub client_address: String,
+    /// Where Kafka's clients are told to reach this node, by the name of the listener that they came in by.
+    pub kafka_addresses: BTreeMap<String, String>,
     /// The founders' peer addresses. If there are none, the node founds a cluster alone.
     pub founders: BTreeMap<NodeLabel, String>,
     /// A node that has been silent for this long is dead. Heartbeats and elections are timed by fractions of it.
@@ -35,6 +37,7 @@ impl Default for ClusterConfig {
             rack: None,
             peer_address: "127.0.0.1:7401".to_owned(),
             client_address: "127.0.0.1:7400".to_owned(),
+            kafka_addresses: BTreeMap::new(),
             founders: BTreeMap::new(),
             liveness_timeout: Duration::from_millis(1500),
             repair_grace: Duration::from_secs(300),
@@ -48,6 +51,7 @@ impl Default for ClusterConfig {
 impl ClusterConfig {
     pub(crate) fn check(&self) -> Result<()> {
         let texts = self.rack.iter().chain([&self.peer_address, &self.client_address]);
+        let texts = texts.chain(self.kafka_addresses.values());
         let why = if !(Duration::from_millis(100)..=Duration::from_secs(600)).contains(&self.liveness_timeout) {
             "the liveness timeout is out of bounds; use 100ms to 10m".to_owned()
         } else if self.rebalance_delay.max(self.retention_interval) > Duration::from_secs(365 * 86_400) {

@@ -60,6 +60,7 @@ impl Context {
             rack: config.rack.clone(),
             peer_address: config.peer_address.clone(),
             client_address: config.client_address.clone(),
+            kafka_addresses: crate::metadata::to_settings(&config.kafka_addresses),
             format: FORMAT,
         };
         Arc::new(Self {

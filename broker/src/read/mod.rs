@@ -4,13 +4,16 @@
 //! began, or does not claim to be at the end; and "the end" and "out of range" are said only after a probe sent after
 //! the request arrived (R9). A failure is an error, never an empty answer.
 
+mod gather;
 mod locate;
 mod offsets;
 mod position;
+mod times;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all};
+pub use gather::{Found, Gather, Gathered, Wanted};
 pub(crate) use locate::sources_of;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, RangeId, Result, batch::Batch, frame::Frame};

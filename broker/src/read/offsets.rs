@@ -5,10 +5,7 @@ use rangelog_cluster::Topic;
 use rangelog_protocol::{ErrorKind, Mark, Offset, RangeId, Result};
 use rustc_hash::FxHashMap;
 
-use super::{
-    PATIENCE,
-    locate::{Location, Span, locate},
-};
+use super::PATIENCE;
 use crate::{
     Broker,
     retry::Retry,
@@ -27,7 +24,9 @@ impl Broker {
     /// The offset of the first record whose timestamp is at or after `timestamp`, or else the range's end.
     pub async fn offset_for_time(&self, topic: &Topic, number: u32, timestamp: i64) -> Result<Offset> {
         let range = range_id(topic, number)?;
-        self.seek_time(range, timestamp).await.map_err(|error| in_range(error, &self.cluster().metadata(), range))
+        let found = self.seek_time(range, timestamp).await;
+        let (record, end) = found.map_err(|error| in_range(error, &self.cluster().metadata(), range))?;
+        Ok(record.map_or(end, |(offset, _)| offset))
     }
 
     /// Removes the records before `start`, which may be the range's end at most.
@@ -42,7 +41,7 @@ impl Broker {
         self.cluster().advance_start(range, start).await
     }
 
-    async fn end(&self, range: RangeId) -> Result<Mark> {
+    pub(super) async fn end(&self, range: RangeId) -> Result<Mark> {
         self.ends([range].into_iter()).await[&range].clone()
     }
 
@@ -63,32 +62,5 @@ impl Broker {
                 return ends;
             }
         }
-    }
-
-    async fn seek_time(&self, range: RangeId, timestamp: i64) -> Result<Offset> {
-        let end = self.end(range).await?;
-        // Fresh, so that it knows the segment that the probe named (R8).
-        let metadata = self.fresh_metadata(PATIENCE).await?;
-        let range = metadata.range(range).ok_or_else(deleted)?;
-        let too_old = range.sealed.iter().take_while(|sealed| sealed.max_timestamp < timestamp);
-        let mut next = too_old.last().map_or(range.start, |sealed| sealed.end.max(range.start));
-        while let Location::Stored(span) = locate(&metadata, range, end, next) {
-            let Span { segment, from, until, ref sources } = span;
-            let Some(base) = self.0.replica.seek_time(segment, from, until, timestamp, sources).await? else {
-                next = until;
-                continue;
-            };
-            for frame in self.fetch(&Span { from: base.max(from), ..span }, 1).await? {
-                for record in frame.batch.records()? {
-                    let (offset, record) = record?;
-                    if offset >= from && record.timestamp >= timestamp {
-                        return Ok(offset);
-                    }
-                }
-                // Its late records all lie before the range's start.
-                next = frame.batch.end_offset();
-            }
-        }
-        Ok(next.max(end.commit))
     }
 }

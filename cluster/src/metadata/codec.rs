@@ -156,6 +156,7 @@ impl From<&stored::Card> for Member {
             rack: card.rack.clone(),
             peer_address: card.peer_address.clone(),
             client_address: card.client_address.clone(),
+            kafka_addresses: card.kafka_addresses.iter().map(|it| (it.key.clone(), it.value.clone())).collect(),
             format: card.format,
             alive: true,
             disk_full: false,
@@ -175,6 +176,7 @@ impl From<&Member> for stored::Card {
             rack: member.rack.clone(),
             peer_address: member.peer_address.clone(),
             client_address: member.client_address.clone(),
+            kafka_addresses: to_settings(&member.kafka_addresses),
             format: member.format,
         }
     }

@@ -4,6 +4,7 @@
 //! applied the same entries has the same one. Copying a snapshot, and comparing two, cost what changed between them.
 
 mod codec;
+mod dry_run;
 mod health;
 mod members;
 mod model;

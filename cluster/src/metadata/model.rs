@@ -22,6 +22,8 @@ pub struct Member {
     pub peer_address: String,
     /// Where clients reach it.
     pub client_address: String,
+    /// Where Kafka's clients reach it, by the name of the listener.
+    pub kafka_addresses: BTreeMap<String, String>,
     /// The newest metadata format that it reads.
     pub format: u32,
     /// Whether it answers the leader's heartbeats.

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, TopicId,
+    kafka_settings::check_quorum,
     peer::control::{AlterTopic, CreateTopic, Placement, Setting},
     topic::{TopicSettings, check_name},
 };
@@ -24,10 +25,15 @@ pub(crate) struct Growth {
 }
 
 impl Metadata {
+    /// How many replicas a new topic has, unless it is told otherwise.
+    pub fn default_replicas(&self) -> u32 {
+        DEFAULT_REPLICAS.min(self.staying() as u32)
+    }
+
     /// What creating a topic would add, or why it is refused.
     pub(crate) fn check_create(&self, create: &CreateTopic) -> Result<Growth> {
         check_name(&create.name)?;
-        settings_with(BTreeMap::new(), &create.settings)?;
+        let (overrides, _) = settings_with(BTreeMap::new(), &create.settings)?;
         if self.topic(&create.name).is_some() {
             let why = format!("topic {:?} exists already; alter it, or choose another name", create.name);
             return Err(ErrorKind::TopicExists.error(why));
@@ -35,15 +41,17 @@ impl Metadata {
         if self.topics.len() >= MAX_TOPICS {
             return Err(ErrorKind::Conflict.error(format!("a cluster has at most {MAX_TOPICS} topics; delete some")));
         }
-        let replicas = create.replicas.unwrap_or(DEFAULT_REPLICAS.min(self.staying() as u32));
+        let replicas = create.replicas.unwrap_or(self.default_replicas());
         self.check_replicas(replicas)?;
+        check_quorum(&overrides, replicas)?;
         Ok(Growth { ranges: self.check_ranges(0, create.ranges)?, replicas })
     }
 
     /// What altering a topic would add, or why it is refused.
     pub(crate) fn check_alter(&self, alter: &AlterTopic) -> Result<Growth> {
         let topic = self.existing(&alter.name)?;
-        settings_with(topic.overrides.clone(), &alter.settings)?;
+        let (overrides, _) = settings_with(topic.overrides.clone(), &alter.settings)?;
+        check_quorum(&overrides, alter.replicas.unwrap_or(topic.replicas))?;
         alter.replicas.map_or(Ok(()), |replicas| self.check_replicas(replicas))?;
         let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.len(), wanted))?;
         Ok(Growth { ranges, replicas: alter.replicas.unwrap_or(topic.replicas) })
@@ -146,7 +154,10 @@ pub(super) fn settings_with(
             let why = format!("topic setting {key:?}: a key or a value has at most {MAX_SETTING_LEN} bytes");
             return Err(ErrorKind::InvalidArgument.error(why));
         }
-        overrides.insert(key.clone(), value.trim().to_owned());
+        match value.trim() {
+            "" if TopicSettings::has(key) => overrides.remove(key),
+            value => overrides.insert(key.clone(), value.to_owned()),
+        };
     }
     TopicSettings::from_overrides(&overrides).map(|settings| (overrides, settings))
 }

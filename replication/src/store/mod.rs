@@ -221,6 +221,11 @@ impl Store {
         self.0.state.lock().is_fenced(segment)
     }
 
+    /// The bytes of the copy that are synced.
+    pub fn size_of(&self, segment: SegmentRef) -> u64 {
+        self.0.state.lock().copies.get(&segment).map_or(0, |copy| copy.record.end.position)
+    }
+
     /// Fails with `DiskFull` while the disk is nearly full. Appends are still taken, down to a lower floor.
     pub fn check_room(&self) -> Result<()> {
         let free = self.0.state.lock().free_bytes;

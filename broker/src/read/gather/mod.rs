@@ -1,0 +1,245 @@
+//! A read of ranges of any topics, with a limit for each and a least amount to wait for: what Kafka's Fetch asks.
+//!
+//! Promise (R9): a range comes back with no records and its end at the reader's position only after a probe sent after
+//! the request arrived. One whose end cannot be confirmed fails alone, and delays the others by [`GRACE`] at most.
+
+mod share;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, OptionFuture, join_all},
+    stream::FuturesUnordered,
+};
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{Mark, Offset, RangeId, Result, batch::Batch};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep, sleep_until},
+};
+
+use self::share::Share;
+use super::{FETCHES_AT_ONCE, MAX_READ_BYTES, MAX_WAIT, PATIENCE, locate::Span, position::Need};
+use crate::{Broker, retry::Retry};
+
+/// How long an answer that is otherwise due waits for the ranges that are in doubt.
+const GRACE: Duration = Duration::from_millis(500);
+/// One read takes at most this fraction of the memory that is free, so a few cannot take it all.
+const MEMORY_DIVISOR: usize = 8;
+/// A reader that found no memory is held this long, or it would ask again at once.
+const NO_MEMORY_PAUSE: Duration = Duration::from_millis(100);
+
+/// What to gather.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather<'a> {
+    /// Earlier ones have first claim on `max_bytes`.
+    pub ranges: &'a [Wanted],
+    /// How much is worth an answer before `wait` is over.
+    pub min_bytes: usize,
+    /// How much to return. The first batch is returned whatever its size.
+    pub max_bytes: usize,
+    /// How long to wait for `min_bytes`.
+    pub wait: Duration,
+    /// A permit is taken for each byte that is returned.
+    pub memory: &'a Arc<Semaphore>,
+}
+
+/// One range of a [`Gather`].
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted {
+    /// The range.
+    pub range: RangeId,
+    /// The first offset wanted.
+    pub from: Offset,
+    /// How much of this range to return.
+    pub max_bytes: usize,
+}
+
+/// What was gathered.
+#[derive(Debug)]
+pub struct Gathered {
+    /// One for each range of the request.
+    pub ranges: Vec<Result<Found>>,
+    /// The first range that has records, and was left no room for any.
+    pub passed_over: Option<RangeId>,
+    /// The permits for the batches.
+    pub memory: Option<OwnedSemaphorePermit>,
+}
+
+/// What was gathered of one range.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// Whole batches, so the first may begin before the position.
+    pub batches: Vec<Batch>,
+    /// How far the range is known to be committed: never before the position, or the end of the batches.
+    pub end: Offset,
+}
+
+impl Broker {
+    /// Reads from any number of ranges.
+    pub async fn gather(&self, request: Gather<'_>) -> Gathered {
+        let free = request.memory.available_permits() / MEMORY_DIVISOR;
+        let mut gathering = Gathering {
+            broker: self,
+            shares: request.ranges.iter().copied().map(Share::new).collect(),
+            room: request.max_bytes.min(free).clamp(1, MAX_READ_BYTES),
+            pool: request.memory,
+            taken: None,
+            probes: FuturesUnordered::new(),
+        };
+        gathering.run(request.min_bytes, request.wait.min(MAX_WAIT)).await;
+        if gathering.room == 0 && gathering.taken.is_none() {
+            sleep(NO_MEMORY_PAUSE).await;
+        }
+        let Gathering { shares, taken, .. } = gathering;
+        Gathered {
+            passed_over: shares.iter().find(|share| share.is_passed_over(self.horizons())).map(Share::range),
+            ranges: shares.into_iter().map(|share| share.finish(self.horizons())).collect(),
+            memory: taken,
+        }
+    }
+}
+
+/// A primary's answers, each with the index of the share that asked.
+type Answers = Vec<(usize, Result<Mark>)>;
+
+struct Gathering<'a> {
+    broker: &'a Broker,
+    shares: Vec<Share>,
+    room: usize,
+    pool: &'a Arc<Semaphore>,
+    /// `None` until there is a batch.
+    taken: Option<OwnedSemaphorePermit>,
+    probes: FuturesUnordered<BoxFuture<'static, Answers>>,
+}
+
+impl Gathering<'_> {
+    async fn run(&mut self, min_bytes: usize, wait: Duration) {
+        let (broker, arrived) = (self.broker, Instant::now());
+        let may_wait = min_bytes > 0 && !wait.is_zero();
+        let watch = may_wait.then(|| broker.horizons().watch(self.shares.iter().map(Share::range).collect()));
+        let mut retry = Retry::within(MAX_WAIT + PATIENCE, broker.cluster());
+        let mut due = arrived + wait;
+        loop {
+            let metadata = self.serve().await;
+            self.probe(&metadata, may_wait);
+            let now = Instant::now();
+            if self.has_enough(min_bytes) {
+                due = due.min(now);
+            }
+            let in_doubt = self.shares.iter().filter(|share| share.is_in_doubt()).count();
+            let limit = match in_doubt {
+                0 => due,
+                // With nothing else to say, it is better to sit out a failover than to report it.
+                all if all == self.shares.len() && self.taken.is_none() => (due + GRACE).max(arrived + PATIENCE),
+                _ => due + GRACE,
+            };
+            if now >= limit {
+                return;
+            }
+            let has_setback = self.shares.iter().any(Share::has_setback);
+            tokio::select! {
+                biased;
+                Some(answers) = self.probes.next() => {
+                    answers.into_iter().for_each(|(index, end)| self.shares[index].on_probed(end));
+                }
+                Some(()) = OptionFuture::from(watch.as_ref().map(|watch| watch.changed())) => {}
+                true = retry.pause(), if has_setback => self.shares.iter_mut().for_each(Share::forget_setback),
+                () = sleep_until(limit) => {}
+            }
+        }
+    }
+
+    /// An error that will not pass is reported at once, and more is not waited for where it would not fit.
+    fn has_enough(&self, min_bytes: usize) -> bool {
+        let is_stopped = self.room == 0 || self.shares.iter().all(Share::is_full);
+        is_stopped
+            || self.shares.iter().any(Share::has_failed)
+            || self.shares.iter().map(Share::counted_bytes).sum::<usize>() >= min_bytes
+    }
+
+    /// Fetches what lies below the horizons, until there is no more or no room. Gives the metadata that it went by.
+    async fn serve(&mut self) -> Arc<Metadata> {
+        let (mut metadata, mut first_unserved) = (self.broker.cluster().metadata(), 0);
+        loop {
+            let (mut spans, mut stale) = (Vec::new(), Vec::new());
+            for (index, share) in self.shares.iter_mut().enumerate().skip(first_unserved) {
+                match share.need(&metadata, self.broker.horizons()) {
+                    Need::Fetch(_) | Need::FreshMetadata if self.room == 0 => share.close(),
+                    Need::Fetch(span) => spans.push((index, span)),
+                    Need::FreshMetadata => stale.push(index),
+                    Need::Nothing => {}
+                }
+                if spans.len() == FETCHES_AT_ONCE {
+                    break;
+                }
+            }
+            let Some(&first) = spans.first().map(|(index, _)| index).into_iter().chain(stale.first()).min() else {
+                return metadata;
+            };
+            first_unserved = first;
+            self.fetch(spans).await;
+            if !stale.is_empty() {
+                match self.broker.cluster().refresh().await {
+                    Ok(fresh) => metadata = fresh,
+                    Err(error) => stale.into_iter().for_each(|index| self.shares[index].fail(error.clone())),
+                }
+            }
+        }
+    }
+
+    async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
+        let Some(even) = self.room.checked_div(spans.len()) else { return };
+        let size = |index: usize| self.shares[index].room().min(even).max(1);
+        let reserved: usize = spans.iter().map(|&(index, _)| size(index)).sum();
+        let _reading = self.broker.0.read_room.acquire_many(reserved as u32).await;
+        let fetched = join_all(spans.iter().map(|(index, span)| self.broker.fetch(span, size(*index)))).await;
+        for ((index, span), frames) in spans.into_iter().zip(fetched) {
+            match frames {
+                Ok(frames) => frames.into_iter().for_each(|frame| self.offer(index, frame.batch)),
+                Err(error) => self.shares[index].fail(error.context(format_args!("offset {}", span.from))),
+            }
+            self.shares[index].close_if_next_is_too_large(span.until, self.room);
+        }
+    }
+
+    fn offer(&mut self, index: usize, batch: Batch) {
+        let (share, size) = (&mut self.shares[index], batch.bytes().len());
+        if share.is_full() || (self.taken.is_some() && size > share.room().min(self.room)) {
+            return share.close();
+        }
+        let Ok(permit) = self.pool.clone().try_acquire_many_owned(size as u32) else {
+            self.room = 0;
+            return share.close();
+        };
+        match &mut self.taken {
+            Some(taken) => taken.merge(permit),
+            None => self.taken = Some(permit),
+        }
+        self.room = self.room.saturating_sub(size);
+        share.push(batch);
+    }
+
+    /// Asks about every range whose end is unconfirmed, with one call to each primary.
+    fn probe(&mut self, metadata: &Metadata, watch: bool) {
+        let mut asking: BTreeMap<RangeId, Vec<usize>> = BTreeMap::new();
+        for (index, share) in self.shares.iter_mut().enumerate() {
+            if share.begin_probe(metadata) {
+                asking.entry(share.range()).or_default().push(index);
+            }
+        }
+        if asking.is_empty() {
+            return;
+        }
+        let asking = Arc::new(asking);
+        for call in self.broker.0.prober.probe(metadata, asking.keys().copied(), watch) {
+            let asking = asking.clone();
+            let answers = call.map(move |ends| {
+                let askers = ends.iter().flat_map(|(range, end)| asking[range].iter().map(|&it| (it, end.clone())));
+                askers.collect()
+            });
+            self.probes.push(answers.boxed());
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Says whether a change to a topic would be refused, without proposing it.
+
+use rangelog_protocol::{
+    Result,
+    peer::control::{AlterTopic, CreateTopic},
+};
+
+use super::{Metadata, to_settings};
+use crate::{NewTopic, TopicChange};
+
+impl Metadata {
+    /// How many replicas the topic would have, or why it could not be created.
+    pub fn could_create(&self, spec: &NewTopic) -> Result<u32> {
+        let (name, ranges, settings) = (spec.name.clone(), spec.ranges.unwrap_or(1), to_settings(&spec.settings));
+        let create = CreateTopic { name, ranges, replicas: spec.replicas, settings, ..CreateTopic::default() };
+        self.check_create(&create).map(|growth| growth.replicas)
+    }
+
+    /// Why the topic could not be changed so, if it could not.
+    pub fn could_alter(&self, name: &str, change: &TopicChange) -> Result<()> {
+        let (ranges, replicas, settings) = (change.ranges, change.replicas, to_settings(&change.settings));
+        let alter = AlterTopic { name: name.to_owned(), ranges, replicas, settings, ..AlterTopic::default() };
+        self.check_alter(&alter).map(drop)
+    }
+}
