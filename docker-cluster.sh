@@ -21,7 +21,7 @@ Usage: ./docker-cluster.sh VERB
   image              only build the image
 
 Variables:
-  RANGELOG_PORT_OFFSET     added to every port: node N has gRPC on 7390 + 10N and HTTP on 7392 + 10N
+  RANGELOG_PORT_OFFSET     added to every port: node N has gRPC on 7390 + 10N, HTTP on 7392 + 10N, Kafka on 9091 + N
   RANGELOG_CLUSTER_NAME    names the image, containers, networks and volumes (rangelog)
   RANGELOG_BINARY          a Linux `rangelog` to use in place of a release build
   RANGELOG_BENCH_BINARY    a `rangelog-bench` to go with it (the one beside it, if there is one)
@@ -104,6 +104,7 @@ COPY root /
 COPY --chown=65532:65532 data /data
 USER 65532:65532
 ENV RANGELOG_DATA_DIR=/data RANGELOG_LISTEN=0.0.0.0:7400 RANGELOG_PEER_LISTEN=0.0.0.0:7401 RANGELOG_HTTP_LISTEN=0.0.0.0:7402
+ENV RANGELOG_KAFKA_LISTEN=0.0.0.0:9092
 ENTRYPOINT ["/bin/rangelog"]
 EOF
     docker build --quiet --force-rm --tag "$image" "$context" >/dev/null 2>"$context/errors" ||
@@ -146,11 +147,11 @@ state() { inspect "$1" '{{.State.Status}}'; }
 host_port() { inspect "$1" "{{(index (index .HostConfig.PortBindings \"$2/tcp\") 0).HostPort}}"; }
 is_connected() { [ -n "$(inspect "$1" "{{if index .NetworkSettings.Networks \"$cluster-peers\"}}yes{{end}}")" ]; }
 
-# The nodes' gRPC addresses: as seen from this host, or from a container.
+# The nodes' addresses, as seen from this host or from a container, for gRPC unless another port is given.
 servers() {
-    local node list=
+    local node list='' port=${2:-7400}
     for node in $(nodes); do
-        if [ "$1" = host ]; then list=$list,127.0.0.1:$(host_port "$node" 7400); else list=$list,$cluster-node$node:7400; fi
+        if [ "$1" = host ]; then list=$list,127.0.0.1:$(host_port "$node" "$port"); else list=$list,$cluster-node$node:$port; fi
     done
     echo "${list#,}"
 }
@@ -186,13 +187,15 @@ connect() { docker network connect --alias "peer$1" "$cluster-peers" "$cluster-n
 
 create_node() {
     local node=$1 offset=$2 peers=$3
-    local grpc=$((7390 + 10 * node + offset)) http=$((7392 + 10 * node + offset))
+    local grpc=$((7390 + 10 * node + offset)) http=$((7392 + 10 * node + offset)) kafka=$((9091 + node + offset))
     docker volume create --label "$label" --label "rangelog.node=$node" "$cluster-data$node" >/dev/null
     # With no outer name server, looking up a peer that is gone fails at once.
     docker create --name "$cluster-node$node" --label "$label" --label "rangelog.node=$node" \
         --network "$cluster-clients" --dns 127.0.0.1 --dns-search . --volume "$cluster-data$node:/data" \
-        --publish "127.0.0.1:$grpc:7400" --publish "127.0.0.1:$http:7402" "$image" \
+        --publish "127.0.0.1:$grpc:7400" --publish "127.0.0.1:$http:7402" --publish "127.0.0.1:$kafka:19092" "$image" \
         serve --node-id "$node" --peers "$peers" --peer-advertise "peer$node:7401" --advertise "127.0.0.1:$grpc" \
+        --kafka-listen containers=0.0.0.0:9092 --kafka-advertise "containers=$cluster-node$node:9092" \
+        --kafka-listen host=0.0.0.0:19092 --kafka-advertise "host=127.0.0.1:$kafka" \
         >/dev/null 2>&1 || fail "cannot create the container $cluster-node$node; if that name is taken, set RANGELOG_CLUSTER_NAME"
     connect "$node"
 }
@@ -217,7 +220,7 @@ up() {
     count=${1:-$((before > 0 ? before : 3))}
     [[ $count =~ $number && $count -ge 1 && $count -le $MAX_NODES ]] ||
         wrong_call "'$count' is not a number of nodes; use 1 to $MAX_NODES"
-    [[ $offset =~ $number && $offset -gt -7400 && $offset -le $((65535 - 7392 - 10 * count)) ]] ||
+    [[ $offset =~ $number && $offset -gt -7400 && $offset -le $((65535 - 9091 - count)) ]] ||
         fail "RANGELOG_PORT_OFFSET is '$offset'; use a whole number that keeps the ports within 1 to 65535, such as 100"
     [ "$count" -ge "$before" ] ||
         fail "the cluster's data is on $before nodes; run '$0 up $before', or erase it with '$0 down --volumes'"
@@ -255,20 +258,23 @@ The cluster is ready. Try:
   $me down --volumes
 
 Programs on this host reach it with RANGELOG_SERVER=$(servers host)
+Kafka clients on this host reach it at $(servers host 19092)
+and those in containers on the network $cluster-clients at $(servers container 9092)
 EOF
 }
 
 status() {
-    local node said format='%-5s %-16s %-23s %s\n'
+    local node said format='%-5s %-16s %-16s %-23s %s\n'
     need_nodes
     # shellcheck disable=SC2059
-    printf "$format" NODE GRPC HTTP STATE
+    printf "$format" NODE GRPC KAFKA HTTP STATE
     for node in $(nodes); do
         said=$(state "$node")
         if [ "$said" = running ]; then said=$(readiness "$node"); fi
         is_connected "$node" || said="isolated, $said"
         # shellcheck disable=SC2059
-        printf "$format" "$node" "127.0.0.1:$(host_port "$node" 7400)" "http://127.0.0.1:$(host_port "$node" 7402)" "$said"
+        printf "$format" "$node" "127.0.0.1:$(host_port "$node" 7400)" "127.0.0.1:$(host_port "$node" 19092)" \
+            "http://127.0.0.1:$(host_port "$node" 7402)" "$said"
     done
 }
 

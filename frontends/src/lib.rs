@@ -1,4 +1,5 @@
-//! Thin translations from gRPC and HTTP onto the broker's operations.
+//! Thin translations from gRPC, Kafka's protocol and HTTP onto the broker's operations.
 
 pub mod grpc;
 pub mod http;
+pub mod kafka;

@@ -1,14 +1,14 @@
 //! Binds a node's addresses. That comes before anything else, so that a port in use changes nothing.
 
-use std::{fmt, io, net::SocketAddr};
+use std::{collections::BTreeMap, fmt, io, net::SocketAddr};
 
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::network::Listener;
 
-use crate::Settings;
+use crate::{Settings, settings::listeners::UNNAMED};
 
 /// Where a node listens, with the ports that the system chose for those set to 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Addresses {
     /// The gRPC API.
@@ -17,6 +17,8 @@ pub struct Addresses {
     pub peer: SocketAddr,
     /// Health checks and metrics, unless they are off.
     pub http: Option<SocketAddr>,
+    /// Kafka's protocol, by the name of the listener.
+    pub kafka: BTreeMap<String, SocketAddr>,
 }
 
 impl Addresses {
@@ -32,13 +34,18 @@ impl Addresses {
         if let Some((address, bound)) = settings.http_listen.as_mut().zip(self.http) {
             pin(address, bound);
         }
+        settings.kafka_listen.values_mut().zip(self.kafka.values()).for_each(|(address, &bound)| pin(address, bound));
     }
 }
 
 impl fmt::Display for Addresses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "gRPC {}, peers {}", self.grpc, self.peer)?;
-        self.http.map_or(Ok(()), |http| write!(f, ", HTTP {http}"))
+        self.http.map_or(Ok(()), |http| write!(f, ", HTTP {http}"))?;
+        self.kafka.iter().try_for_each(|(name, address)| match name.as_str() {
+            UNNAMED => write!(f, ", Kafka {address}"),
+            _ => write!(f, ", Kafka {name}={address}"),
+        })
     }
 }
 
@@ -46,6 +53,7 @@ pub(crate) struct Listeners {
     pub grpc: Box<dyn Listener>,
     pub peer: Box<dyn Listener>,
     pub http: Option<Box<dyn Listener>>,
+    pub kafka: Vec<(String, Box<dyn Listener>)>,
     pub addresses: Addresses,
 }
 
@@ -87,11 +95,18 @@ impl Listeners {
             None => None,
         }
         .unzip();
+        let (mut kafka, mut kafka_addresses) = (Vec::new(), BTreeMap::new());
+        for (name, address) in &settings.kafka_listen {
+            let (listener, address) = bound(listen(address).await, address, "--kafka-listen")?;
+            kafka.push((name.clone(), listener));
+            kafka_addresses.insert(name.clone(), address);
+        }
         Ok(Self {
             grpc,
             peer,
             http,
-            addresses: Addresses { grpc: grpc_address, peer: peer_address, http: http_address },
+            kafka,
+            addresses: Addresses { grpc: grpc_address, peer: peer_address, http: http_address, kafka: kafka_addresses },
         })
     }
 }

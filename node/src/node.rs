@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
+use futures::future::join;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
-use rangelog_frontends::{grpc, http};
+use rangelog_frontends::{grpc, http, kafka};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
 use rangelog_runtime::{Peers, Runtime};
@@ -30,6 +31,7 @@ pub struct Node {
     broker: Broker,
     addresses: Addresses,
     grpc: grpc::Serving,
+    kafka: kafka::Serving,
     phase: watch::Sender<Phase>,
 }
 
@@ -68,9 +70,10 @@ impl Node {
 
     /// Starts on addresses that are bound already. Whatever the outcome, the caller is to stop `runtime`.
     pub(crate) async fn start_on(runtime: &Runtime, mut settings: Settings, listeners: Listeners) -> Result<Self> {
-        let Listeners { grpc, peer, http, addresses } = listeners;
+        let Listeners { grpc, peer, http, kafka, addresses } = listeners;
         addresses.pin(&mut settings);
         let cluster_config = ClusterConfig {
+            kafka_addresses: settings.kafka_addresses(),
             rack: settings.rack,
             peer_address: settings.peer_advertise.unwrap_or(settings.peer_listen),
             client_address: settings.advertise.unwrap_or(settings.listen),
@@ -89,8 +92,9 @@ impl Node {
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let grpc = grpc::serve(broker.clone(), grpc);
+        let kafka = kafka::serve(broker.clone(), kafka);
         phase.send_replace(Phase::Serving(broker.clone()));
-        Ok(Self { broker, addresses, grpc, phase })
+        Ok(Self { broker, addresses, grpc, kafka, phase })
     }
 
     /// The node's operations, without a network in between.
@@ -116,7 +120,7 @@ impl Node {
     pub async fn shutdown(self) {
         self.phase.send_replace(Phase::Stopping);
         self.broker.cluster().hand_over().await;
-        _ = timeout(DRAIN_TIMEOUT, self.grpc.drain()).await;
+        _ = timeout(DRAIN_TIMEOUT, join(self.grpc.drain(), self.kafka.drain())).await;
         self.broker.runtime().stop().await;
     }
 }

@@ -47,7 +47,7 @@ fn a_wildcard_is_never_advertised_to_peers() {
 fn a_port_in_use_is_named_with_its_flag() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    for flag in ["--listen", "--peer-listen", "--http-listen"] {
+    for flag in ["--listen", "--peer-listen", "--http-listen", "--kafka-listen"] {
         refused(&format!("{flag} {address}"), &[]).assert_failure(1, &[&address, "in use", &format!("with {flag}")]);
     }
 

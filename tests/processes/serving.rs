@@ -92,6 +92,7 @@ fn dev_runs_a_cluster_on_the_promised_ports_and_leaves_nothing_behind() {
     dev.wait_for_line("The cluster is ready");
 
     Cli::new([&offset.nodes[0].0]).feed("produce orders", "hello\n").success();
+    assert!(offset.kafka.iter().all(|port| std::net::TcpStream::connect(port.to_string()).is_ok()));
     for (grpc, http) in &offset.nodes {
         assert_eq!(Cli::new([grpc]).run("consume orders").success(), "hello\n");
         eventually("the node is ready", || readiness(&http.to_string()));

@@ -11,16 +11,22 @@ use super::process::{self, say};
 use crate::{
     Node, Settings,
     listeners::{Listeners, Unbound},
-    settings::sources::{Assignment, Flags},
+    settings::{
+        listeners::UNNAMED,
+        sources::{Assignment, Flags},
+    },
 };
 
 const MAX_NODES: i64 = 16;
 /// Node N listens ten ports above node N - 1, and node 1 where `serve` does.
 const GRPC_PORT_BASE: i64 = 7390;
 const HTTP_PORT_BASE: i64 = 7392;
+/// Node N listens one port above node N - 1.
+const KAFKA_PORT_BASE: i64 = 9091;
 
 #[derive(clap::Args)]
-#[command(after_help = "Node N has gRPC on 127.0.0.1 at 7390 + 10N and HTTP at 7392 + 10N, plus RANGELOG_PORT_OFFSET.")]
+#[command(after_help = "Node N has gRPC on 127.0.0.1 at 7390 + 10N, HTTP at 7392 + 10N and Kafka at 9091 + N, \
+                        plus RANGELOG_PORT_OFFSET.")]
 pub(super) struct Dev {
     /// How many nodes to run
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=MAX_NODES))]
@@ -59,7 +65,7 @@ impl Dev {
 }
 
 fn port_offset(text: &str, nodes: u32) -> anyhow::Result<i64> {
-    let bounds = 1 - (GRPC_PORT_BASE + 10)..=i64::from(u16::MAX) - (HTTP_PORT_BASE + 10 * i64::from(nodes));
+    let bounds = 1 - (GRPC_PORT_BASE + 10)..=i64::from(u16::MAX) - (KAFKA_PORT_BASE + i64::from(nodes));
     match text.trim() {
         "" => Ok(0),
         digits => digits.parse().ok().filter(|offset| bounds.contains(offset)).with_context(|| {
@@ -73,11 +79,13 @@ async fn bind(shared: &Settings, nodes: u32, offset: i64) -> anyhow::Result<Vec<
     let mut plans = Vec::new();
     for number in 1..=nodes {
         let address = |base: i64| format!("127.0.0.1:{}", base + 10 * i64::from(number) + offset);
+        let kafka = format!("127.0.0.1:{}", KAFKA_PORT_BASE + i64::from(number) + offset);
         let settings = Settings {
             node_id: NodeLabel(number),
             listen: address(GRPC_PORT_BASE),
             peer_listen: "127.0.0.1:0".to_owned(),
             http_listen: Some(address(HTTP_PORT_BASE)),
+            kafka_listen: [(UNNAMED.to_owned(), kafka)].into(),
             store: shared.store.clone(),
             broker: shared.broker.clone(),
             cluster: shared.cluster.clone(),

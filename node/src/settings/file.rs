@@ -63,8 +63,9 @@ fn flatten(prefix: &str, table: &Table, entries: &mut BTreeMap<&'static str, Str
         match (find(&path), value) {
             (Err(_), Value::Table(inner)) => flatten(&format!("{path}."), inner, entries)?,
             (setting, _) => {
-                let key = setting?.key;
-                let text = if key == "peers" { list(value) } else { scalar(value) };
+                let setting = setting?;
+                let key = setting.key;
+                let text = if key == "peers" || setting.is_list() { list(value) } else { scalar(value) };
                 let wrong = || invalid(format!("{key} cannot take this {}; write text in quotes", value.type_str()));
                 if entries.insert(key, text.ok_or_else(wrong)?).is_some() {
                     return Err(invalid(format!("{key} is set twice; remove one")));

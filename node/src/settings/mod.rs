@@ -4,6 +4,7 @@
 //! refused in the same way wherever it is written.
 
 mod file;
+pub(crate) mod listeners;
 pub(crate) mod sources;
 mod table;
 #[cfg(test)]
@@ -38,6 +39,10 @@ pub struct Settings {
     pub advertise: Option<String>,
     /// The address by which other nodes reach the node, if it is not `peer_listen`.
     pub peer_advertise: Option<String>,
+    /// Where Kafka's protocol is served, by the name of the listener.
+    pub kafka_listen: BTreeMap<String, String>,
+    /// The addresses by which Kafka's clients reach those listeners, where they are not the listening ones.
+    pub kafka_advertise: BTreeMap<String, String>,
     /// The founders' peer addresses. With none, a node with an empty disk founds a cluster by itself.
     pub peers: BTreeMap<NodeLabel, String>,
     /// Tunes the journal and the segment files.
@@ -59,6 +64,8 @@ impl Default for Settings {
             http_listen: Some("127.0.0.1:7402".to_owned()),
             advertise: None,
             peer_advertise: None,
+            kafka_listen: [(listeners::UNNAMED.to_owned(), "127.0.0.1:9092".to_owned())].into(),
+            kafka_advertise: BTreeMap::new(),
             peers: BTreeMap::new(),
             store: StoreConfig::default(),
             broker: BrokerConfig::default(),
@@ -84,7 +91,7 @@ impl Settings {
                 self.peer_listen
             )));
         }
-        Ok(())
+        self.check_kafka_listeners()
     }
 }
 

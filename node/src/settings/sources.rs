@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, error::ErrorKind, value_parser};
 use rangelog_protocol::Result;
 
 use super::{Settings, file, find, invalid, table::TABLE};
@@ -78,6 +78,7 @@ impl Args for Flags {
             match setting.flag {
                 Some((flag, value)) => {
                     let flag = Arg::new(setting.key).long(flag).value_name(value).help(help);
+                    let flag = flag.action(if setting.is_list() { ArgAction::Append } else { ArgAction::Set });
                     command = command.arg(flag.value_parser(|text: &str| Assignment::checked(setting.key, text)));
                 }
                 None => tuning += &format!("\n  {:<25}{help} [{}]", setting.key, (setting.accepts)()),
@@ -98,9 +99,15 @@ impl Args for Flags {
 
 impl FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let own_flags = TABLE.iter().filter(|setting| setting.flag.is_some()).map(|setting| setting.key);
-        let given = ["set"].into_iter().chain(own_flags).filter_map(|id| matches.get_many::<Assignment>(id));
-        Ok(Self { config: matches.get_one("config").cloned(), assignments: given.flatten().cloned().collect() })
+        let mut assignments: Vec<_> = matches.get_many::<Assignment>("set").into_iter().flatten().cloned().collect();
+        for (key, (flag, _)) in TABLE.iter().filter_map(|setting| Some((setting.key, setting.flag?))) {
+            let Some(given) = matches.get_many::<Assignment>(key) else { continue };
+            // The values of a repeated flag make one list, and are checked as one.
+            let list = given.map(|given| given.value.as_str()).collect::<Vec<_>>().join(",");
+            let wrong = |error| clap::Error::raw(ErrorKind::ValueValidation, format!("--{flag}: {error}"));
+            assignments.push(Assignment::checked(key, &list).map_err(wrong)?);
+        }
+        Ok(Self { config: matches.get_one("config").cloned(), assignments })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -4,6 +4,7 @@ use rangelog_protocol::Result;
 
 use super::{
     Settings,
+    listeners::Named,
     values::{Address, Count, Folder, Founders, Kind, Label, Optional, Rack, Size, Switch, Time},
 };
 
@@ -29,6 +30,11 @@ pub(super) struct Setting {
 impl Setting {
     pub(super) fn set(&self, settings: &mut Settings, text: &str) -> Result<()> {
         (self.set)(settings, text.trim())
+    }
+
+    /// Whether its flag may be repeated, and the file may give it as an array or a table.
+    pub(super) fn is_list(&self) -> bool {
+        self.key.starts_with("kafka_")
     }
 
     pub(super) fn variable(&self) -> String {
@@ -73,6 +79,10 @@ table! {
     "advertise" ("advertise" "HOST:PORT") => advertise: Optional(Address::Reachable, "");
     /// The address by which other nodes reach the node, if it is not the listening one.
     "peer_advertise" ("peer-advertise" "HOST:PORT") => peer_advertise: Optional(Address::Reachable, "");
+    /// Where Kafka's protocol is served. The flag may be repeated, for listeners with different names.
+    "kafka_listen" ("kafka-listen" "[NAME=]HOST:PORT") => kafka_listen: Named(Address::Listening, "off");
+    /// The address by which Kafka's clients reach the listener of that name, if it is not the listening one.
+    "kafka_advertise" ("kafka-advertise" "[NAME=]HOST:PORT") => kafka_advertise: Named(Address::Reachable, "");
     /// The founders' peer addresses. A node that is not among them joins their cluster.
     "peers" ("peers" "ID=HOST:PORT,...") => peers: Founders;
 

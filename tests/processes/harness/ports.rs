@@ -41,6 +41,8 @@ impl fmt::Display for Port {
 pub struct PortOffset {
     /// Each node's gRPC and HTTP ports.
     pub nodes: Vec<(Port, Port)>,
+    /// Each node's Kafka port.
+    pub kafka: Vec<Port>,
     offset: i32,
 }
 
@@ -49,8 +51,9 @@ impl PortOffset {
         let attempt = || {
             let offset = i32::from(Port::reserve().number()) - 7400;
             let claim = |port: i32| Port::claim(u16::try_from(port + offset).ok()?).ok();
+            let kafka = (1..=nodes).map(|node| claim(9091 + node)).collect::<Option<_>>()?;
             let nodes = (1..=nodes).map(|node| claim(7390 + 10 * node).zip(claim(7392 + 10 * node)));
-            Some(Self { nodes: nodes.collect::<Option<_>>()?, offset })
+            Some(Self { nodes: nodes.collect::<Option<_>>()?, kafka, offset })
         };
         (0..1000).find_map(|_| attempt()).expect("a run of free ports")
     }

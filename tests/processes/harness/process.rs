@@ -30,7 +30,8 @@ pub fn clean_command(program: impl AsRef<OsStr>) -> Command {
 /// `rangelog` with these arguments, which are split at spaces.
 pub fn rangelog(args: &str) -> Command {
     let mut command = clean_command(PROGRAM);
-    command.args(args.split_whitespace());
+    // Only a test that names a port has a Kafka listener, or every node would want the default one.
+    command.args(args.split_whitespace()).env("RANGELOG_KAFKA_LISTEN", "off");
     command
 }
 

@@ -1,0 +1,150 @@
+//! The nodes, as Kafka's clients see them: DescribeCluster and DescribeLogDirs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rangelog_cluster::{Member, Metadata, Range, Topic};
+use rangelog_protocol::NodeId;
+
+use super::{Call, code::Code, names::View, wire::messages};
+
+/// Says that the operations which a client may perform were not asked for.
+const OPERATIONS_OMITTED: i32 = i32::MIN;
+/// Bit sets of Kafka's ACL operations. There are no users, so a client may perform all that apply.
+pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+
+const BROKER_ENDPOINTS: i8 = 1;
+
+pub(super) fn operations(were_asked_for: bool, all: i32) -> i32 {
+    if were_asked_for { all } else { OPERATIONS_OMITTED }
+}
+
+/// Where a client reaches one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Endpoint {
+    pub id: i32,
+    pub host: String,
+    pub port: i32,
+    pub rack: Option<String>,
+}
+
+impl Endpoint {
+    fn of(member: &Member, listener: &str) -> Option<Self> {
+        let (host, port) = member.kafka_addresses.get(listener)?.rsplit_once(':')?;
+        let host = host.trim_matches(['[', ']']).to_owned();
+        Some(Self { id: member.label.0 as i32, host, port: port.parse().ok()?, rack: member.rack.clone() })
+    }
+}
+
+/// The nodes that a client can be sent to: those that are alive, and have the listener that it came in by.
+pub(super) struct Endpoints {
+    me: NodeId,
+    nodes: BTreeMap<NodeId, Endpoint>,
+}
+
+impl Endpoints {
+    pub fn new(call: &Call, metadata: &Metadata) -> Self {
+        let me = call.broker().cluster().me();
+        let live = metadata.members().filter(|member| member.alive || member.id == me);
+        Self { me, nodes: live.filter_map(|it| Some((it.id, Endpoint::of(it, &call.listener)?))).collect() }
+    }
+
+    /// `node` if the client can reach it, and otherwise this one, which forwards. `None` until this one has joined.
+    pub fn or_this_node(&self, node: Option<NodeId>) -> Option<&Endpoint> {
+        node.and_then(|node| self.nodes.get(&node)).or_else(|| self.nodes.get(&self.me))
+    }
+
+    pub fn controller(&self, call: &Call) -> i32 {
+        self.or_this_node(call.broker().cluster().leader()).map_or(-1, |endpoint| endpoint.id)
+    }
+
+    pub fn get(&self, node: NodeId) -> Option<&Endpoint> {
+        self.nodes.get(&node)
+    }
+
+    /// By id.
+    pub fn all(&self) -> Vec<Endpoint> {
+        let mut all: Vec<_> = self.nodes.values().cloned().collect();
+        all.sort_by_key(|endpoint| endpoint.id);
+        all
+    }
+}
+
+messages! { Decode:
+    struct DescribeClusterRequest {
+        with_operations: bool,
+        endpoint_type: i8 [1..] = BROKER_ENDPOINTS,
+        with_fenced: bool [2..],
+    }
+    struct DescribeLogDirsRequest { topics: Option<Vec<WantedTopic>> }
+    struct WantedTopic { name: String, partitions: Vec<i32> }
+}
+
+messages! { Encode:
+    struct DescribeClusterResponse {
+        throttle_ms: i32,
+        error: Code,
+        message: Option<String>,
+        endpoint_type: i8 [1..] = BROKER_ENDPOINTS,
+        cluster_id: String,
+        controller: i32 = -1,
+        brokers: Vec<DescribedBroker>,
+        operations: i32 = OPERATIONS_OMITTED,
+    }
+    struct DescribedBroker { id: i32, host: String, port: i32, rack: Option<String>, is_fenced: bool [2..] }
+
+    struct DescribeLogDirsResponse { throttle_ms: i32, error: Code [3..], directories: Vec<Directory> }
+    struct Directory { error: Code, path: String, topics: Vec<HeldTopic>, total_bytes: i64 [4..], free_bytes: i64 [4..] }
+    struct HeldTopic { name: String, partitions: Vec<HeldPartition> }
+    struct HeldPartition { index: i32, bytes: i64, offset_lag: i64, is_future: bool }
+}
+
+pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterRequest) -> DescribeClusterResponse {
+    if request.endpoint_type != BROKER_ENDPOINTS {
+        let message = Some("there are no separate controllers; connect as to brokers".to_owned());
+        return DescribeClusterResponse { error: Code::UnsupportedEndpointType, message, ..Default::default() };
+    }
+    let metadata = View::fresh(call.broker().cluster()).await.metadata;
+    let endpoints = Endpoints::new(call, &metadata);
+    let describe = |member: &Member| {
+        let Endpoint { id, host, port, rack } = Endpoint::of(member, &call.listener)?;
+        let is_fenced = endpoints.get(member.id).is_none();
+        (request.with_fenced || !is_fenced).then_some(DescribedBroker { id, host, port, rack, is_fenced })
+    };
+    let mut brokers: Vec<_> = metadata.members().filter_map(describe).collect();
+    brokers.sort_by_key(|broker| broker.id);
+    DescribeClusterResponse {
+        cluster_id: metadata.cluster_id().map(|id| id.to_string()).unwrap_or_default(),
+        controller: endpoints.controller(call),
+        brokers,
+        operations: operations(request.with_operations, CLUSTER_OPERATIONS),
+        ..Default::default()
+    }
+}
+
+pub(super) async fn describe_log_dirs(call: &Call, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
+    let (broker, me) = (call.broker(), call.broker().cluster().me());
+    let metadata = View::fresh(broker.cluster()).await.metadata;
+    let wanted: Option<BTreeSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
+        topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| (&*topic.name, index))).collect()
+    });
+    let held = |range: &Range| {
+        let sealed = range.sealed.iter().filter(|sealed| sealed.holders.contains(&me)).map(|sealed| sealed.bytes);
+        let active = range.active.iter().filter(|active| active.replicas.contains(&me));
+        let bytes = sealed.chain(active.map(|active| broker.stored_bytes(active.segment))).reduce(|a, b| a + b)?;
+        Some(HeldPartition { index: range.number as i32, bytes: bytes as i64, ..Default::default() })
+    };
+    let describe = |topic: &Topic| {
+        let ranges = topic.ranges.iter().filter_map(|&range| metadata.range(range));
+        let is_wanted = |number| wanted.as_ref().is_none_or(|it| it.contains(&(&*topic.name, number as i32)));
+        let partitions: Vec<_> = ranges.filter(|range| is_wanted(range.number)).filter_map(|it| held(it)).collect();
+        (!partitions.is_empty()).then(|| HeldTopic { name: topic.name.clone(), partitions })
+    };
+    let topics = metadata.topics().filter_map(|topic| describe(topic)).collect();
+
+    let disk = broker.runtime().disk().clone();
+    let space = broker.runtime().blocking(move || disk.space()).await;
+    let (total_bytes, free_bytes) = space.map_or((-1, -1), |space| (space.total as i64, space.free as i64));
+    let directory = Directory { error: Code::None, path: "segments".to_owned(), topics, total_bytes, free_bytes };
+    DescribeLogDirsResponse { directories: vec![directory], ..Default::default() }
+}

@@ -1,0 +1,109 @@
+//! Kafka's error codes. Clients act on the code alone, so each is chosen for what it makes them do.
+
+use rangelog_protocol::{Error, ErrorKind};
+
+use super::wire::{Encode, Writer};
+
+/// Named as in Kafka's protocol guide.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(i16)]
+pub(super) enum Code {
+    UnknownServerError = -1,
+    #[default]
+    None = 0,
+    OffsetOutOfRange = 1,
+    CorruptMessage = 2,
+    UnknownTopicOrPartition = 3,
+    LeaderNotAvailable = 5,
+    NotLeaderOrFollower = 6,
+    RequestTimedOut = 7,
+    MessageTooLarge = 10,
+    InvalidTopic = 17,
+    InvalidRequiredAcks = 21,
+    UnsupportedVersion = 35,
+    TopicAlreadyExists = 36,
+    InvalidPartitions = 37,
+    InvalidReplicationFactor = 38,
+    InvalidReplicaAssignment = 39,
+    InvalidConfig = 40,
+    NotController = 41,
+    InvalidRequest = 42,
+    PolicyViolation = 44,
+    OutOfOrderSequenceNumber = 45,
+    InvalidProducerEpoch = 47,
+    TransactionalIdAuthorizationFailed = 53,
+    KafkaStorageError = 56,
+    UnknownProducerId = 59,
+    FetchSessionIdNotFound = 70,
+    UnsupportedCompressionType = 76,
+    InvalidRecord = 87,
+    UnknownTopicId = 100,
+    UnsupportedEndpointType = 115,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, message: Some(message.into()) }
+    }
+}
+
+impl Encode for Code {
+    fn encode(&self, writer: &mut Writer) {
+        writer.write(&(*self as i16));
+    }
+}
+
+/// A code, and the explanation that later versions carry beside it. The default is no error.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Refusal {
+    pub code: Code,
+    pub message: Option<String>,
+}
+
+impl From<Code> for Refusal {
+    fn from(code: Code) -> Self {
+        Self { code, message: None }
+    }
+}
+
+/// For an operation on a partition. What may pass gets a code that clients retry, and what may have been stored gets
+/// one that they do not take for proof that it was not.
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::InvalidArgument => Code::InvalidRequest,
+            ErrorKind::UnknownTopic | ErrorKind::UnknownRange => Code::UnknownTopicOrPartition,
+            ErrorKind::TopicExists => Code::TopicAlreadyExists,
+            ErrorKind::OffsetOutOfRange => Code::OffsetOutOfRange,
+            ErrorKind::RecordTooLarge => Code::MessageTooLarge,
+            ErrorKind::CorruptBatch => Code::InvalidRecord,
+            ErrorKind::OutOfSequence => Code::OutOfOrderSequenceNumber,
+            ErrorKind::UnknownProducer => Code::UnknownProducerId,
+            ErrorKind::ProducerFenced => Code::InvalidProducerEpoch,
+            // It also makes the client ask for metadata, which may lead it to a node that is better off.
+            ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::Conflict => Code::NotLeaderOrFollower,
+            ErrorKind::OutcomeUnknown => Code::RequestTimedOut,
+            ErrorKind::DiskFull | ErrorKind::Damaged => Code::KafkaStorageError,
+            _ => Code::UnknownServerError,
+        };
+        code.because(error.message())
+    }
+}
+
+impl Refusal {
+    /// For a change to the metadata. `invalid` is the code for one that is wrong in itself.
+    pub fn of_change(error: Error, invalid: Code) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidArgument => invalid.because(error.message()),
+            ErrorKind::Conflict => Code::PolicyViolation.because(error.message()),
+            ErrorKind::Unavailable | ErrorKind::Overloaded => Code::NotController.because(error.message()),
+            _ => error.into(),
+        }
+    }
+
+    /// Clients too old to know `KafkaStorageError` would take it for final.
+    pub fn for_client(self, knows_storage_error: bool) -> Self {
+        let is_unknown = self.code == Code::KafkaStorageError && !knows_storage_error;
+        Self { code: if is_unknown { Code::NotLeaderOrFollower } else { self.code }, ..self }
+    }
+}

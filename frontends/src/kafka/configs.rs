@@ -1,0 +1,283 @@
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. Values are given as Kafka's plain numbers, however they
+//! were written. A node's settings are read-only.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use rangelog_cluster::{Metadata, Topic, TopicChange};
+use rangelog_protocol::{
+    kafka_settings::{KAFKA_SETTINGS, MIN_INSYNC_REPLICAS, Takes},
+    majority,
+    topic::{TopicSettings, check_name},
+};
+
+use super::{
+    Call,
+    code::{Code, Refusal},
+    names::{Name, View},
+    topics::{find, invalid, once_each},
+    wire::messages,
+};
+
+/// The topics whose settings one response lists. Each takes about a hundred times the bytes that asked for it.
+pub(super) const MAX_DESCRIBED: usize = 20_000;
+
+mod resource {
+    pub const TOPIC: i8 = 2;
+    pub const BROKER: i8 = 4;
+}
+
+mod source {
+    pub const TOPIC: i8 = 1;
+    pub const DEFAULT: i8 = 5;
+}
+
+mod operation {
+    pub const SET: i8 = 0;
+    pub const DELETE: i8 = 1;
+    pub const APPEND: i8 = 2;
+    pub const SUBTRACT: i8 = 3;
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Type {
+    Boolean = 1,
+    Text = 2,
+    Int = 3,
+    Long = 5,
+    Double = 6,
+    List = 7,
+}
+
+/// The one setting that is a list.
+const CLEANUP_POLICY: &str = "cleanup.policy";
+
+messages! { Decode:
+    struct DescribeConfigsRequest { resources: Vec<Asked>, with_synonyms: bool [1..], _with_documentation: bool [3..] }
+    struct Asked { kind: i8, name: String, keys: Vec<String> }
+
+    struct AlterConfigsRequest { resources: Vec<Replacement>, validate_only: bool }
+    struct Replacement { kind: i8, name: String, settings: Vec<Assignment> }
+    struct Assignment { name: String, value: Option<String> }
+
+    struct IncrementalAlterConfigsRequest { resources: Vec<Amendment>, validate_only: bool }
+    struct Amendment { kind: i8, name: String, edits: Vec<Edit> }
+    struct Edit { name: String, operation: i8, value: Option<String> }
+}
+
+messages! { Encode:
+    struct DescribeConfigsResponse { throttle_ms: i32, resources: Vec<Described> }
+    struct Described { error: Code, message: Option<String>, kind: i8, name: String, settings: Vec<SettingRow> }
+    struct SettingRow {
+        name: String,
+        value: String,
+        is_read_only: bool,
+        is_default: bool [..=0],
+        source: i8 [1..],
+        is_sensitive: bool,
+        synonyms: Vec<Synonym> [1..],
+        kind: i8 [3..],
+        documentation: Option<String> [3..],
+    }
+    struct Synonym { name: String, value: String, source: i8 }
+
+    struct AlterConfigsResponse { throttle_ms: i32, resources: Vec<Altered> }
+    struct Altered { error: Code, message: Option<String>, kind: i8, name: String }
+}
+
+pub(super) struct Setting {
+    pub name: &'static str,
+    pub value: String,
+    kind: Type,
+    is_default: bool,
+}
+
+impl Setting {
+    pub fn source(&self) -> i8 {
+        if self.is_default { source::DEFAULT } else { source::TOPIC }
+    }
+}
+
+/// Every setting of a topic with these overrides, by name.
+pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> Vec<Setting> {
+    let settings = TopicSettings::from_overrides(overrides).unwrap_or_default();
+    let ms = |duration: Duration| duration.as_millis().min(i64::MAX as u128).to_string();
+    let own = [
+        ("max.message.bytes", settings.max_message_bytes.to_string(), Type::Int),
+        ("retention.bytes", settings.retention_bytes.map_or("-1".into(), |bytes| bytes.to_string()), Type::Long),
+        ("retention.ms", settings.retention_age.map_or("-1".into(), ms), Type::Long),
+        ("segment.bytes", settings.segment_bytes.to_string(), Type::Long),
+        ("segment.ms", ms(settings.segment_age), Type::Long),
+    ];
+    let kafkas = KAFKA_SETTINGS.iter().map(|setting| {
+        let value = overrides.get(setting.key).cloned().unwrap_or_else(|| match setting.key {
+            MIN_INSYNC_REPLICAS => majority(replicas as usize).to_string(),
+            _ => setting.default.to_owned(),
+        });
+        let kind = match setting.takes {
+            Takes::Ratio => Type::Double,
+            _ if setting.key == CLEANUP_POLICY => Type::List,
+            _ if setting.default.parse::<bool>().is_ok() => Type::Boolean,
+            _ if setting.default.parse::<i64>().is_ok() => Type::Long,
+            _ => Type::Text,
+        };
+        (setting.key, value, kind)
+    });
+    let setting = |(name, value, kind)| Setting { name, value, kind, is_default: !overrides.contains_key(name) };
+    let mut all: Vec<_> = own.into_iter().chain(kafkas).map(setting).collect();
+    all.sort_by_key(|setting| setting.name);
+    all
+}
+
+/// What tools ask of a broker, under Kafka's names. The empty name stands for cluster-wide overrides, and has none.
+fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>, Refusal> {
+    if name.is_empty() {
+        return Ok(Vec::new());
+    }
+    if !metadata.members().any(|member| member.label.to_string() == name) {
+        return Err(Code::InvalidRequest.because("the cluster has no node with that id"));
+    }
+    let replicas = metadata.default_replicas();
+    let own = [
+        ("auto.create.topics.enable", call.broker().creates_topics().to_string(), Type::Boolean),
+        ("broker.id", name.to_owned(), Type::Int),
+        ("default.replication.factor", replicas.to_string(), Type::Int),
+        ("delete.topic.enable", true.to_string(), Type::Boolean),
+        ("node.id", name.to_owned(), Type::Int),
+        ("num.partitions", 1.to_string(), Type::Int),
+    ];
+    let defaults = of_topic(&BTreeMap::new(), replicas).into_iter().filter_map(|setting| {
+        let name = match setting.name {
+            CLEANUP_POLICY => "log.cleanup.policy",
+            "max.message.bytes" => "message.max.bytes",
+            "message.timestamp.type" => "log.message.timestamp.type",
+            "retention.bytes" => "log.retention.bytes",
+            "retention.ms" => "log.retention.ms",
+            "segment.bytes" => "log.segment.bytes",
+            "segment.ms" => "log.roll.ms",
+            same @ ("compression.type" | MIN_INSYNC_REPLICAS) => same,
+            _ => return None,
+        };
+        Some(Setting { name, ..setting })
+    });
+    let own = own.into_iter().map(|(name, value, kind)| Setting { name, value, kind, is_default: true });
+    Ok(own.chain(defaults).collect())
+}
+
+pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+    let mut view = View::fresh(call.broker().cluster()).await;
+    let mut resources = Vec::new();
+    // What is named twice is described once, so that the response is no larger than the cluster makes it.
+    for (Asked { kind, name, keys }, _) in once_each(request.resources, |asked| (asked.kind, asked.name.clone())) {
+        let found = match kind {
+            _ if resources.len() >= MAX_DESCRIBED => Err(Code::InvalidRequest.because("ask for fewer at a time")),
+            resource::BROKER => of_node(call, &view.metadata, &name),
+            _ => topic(&mut view, kind, &name).await.map(|topic| of_topic(&topic.overrides, topic.replicas)),
+        };
+        let row = |setting: Setting| {
+            let (name, source) = (setting.name.to_owned(), setting.source());
+            let synonym = || Synonym { name: name.clone(), value: setting.value.clone(), source };
+            SettingRow {
+                synonyms: request.with_synonyms.then(synonym).into_iter().collect(),
+                name,
+                value: setting.value,
+                is_read_only: kind == resource::BROKER,
+                is_default: setting.is_default,
+                source,
+                kind: setting.kind as i8,
+                ..Default::default()
+            }
+        };
+        let is_wanted = |setting: &Setting| keys.is_empty() || keys.iter().any(|key| key == setting.name);
+        let (settings, Refusal { code, message }) = match found {
+            Ok(settings) => (settings.into_iter().filter(is_wanted).map(row).collect(), Refusal::default()),
+            Err(refusal) => (Vec::new(), refusal),
+        };
+        resources.push(Described { error: code, message, kind, name, settings });
+    }
+    DescribeConfigsResponse { throttle_ms: 0, resources }
+}
+
+async fn topic(view: &mut View<'_>, kind: i8, name: &str) -> Result<std::sync::Arc<Topic>, Refusal> {
+    match kind {
+        resource::TOPIC => {
+            check_name(name).map_err(invalid(Code::InvalidTopic))?;
+            find(view, Name::Text(name)).await
+        }
+        resource::BROKER => Err(Code::InvalidConfig.because("a node's settings are given when it starts; use --set")),
+        _ => Err(Code::InvalidRequest.because("only topics and brokers have settings")),
+    }
+}
+
+/// The settings that a list gives values to.
+pub(super) fn assigned(settings: &[Assignment]) -> Result<BTreeMap<String, String>, Refusal> {
+    distinct(settings.iter().map(|Assignment { name, value }| Ok((name.clone(), given(name, value)?))))
+}
+
+fn distinct(
+    changes: impl Iterator<Item = Result<(String, String), Refusal>>,
+) -> Result<BTreeMap<String, String>, Refusal> {
+    let mut all = BTreeMap::new();
+    for change in changes {
+        let (name, value) = change?;
+        if all.insert(name, value).is_some() {
+            return Err(Code::InvalidRequest.because("a setting is named more than once"));
+        }
+    }
+    Ok(all)
+}
+
+/// To the cluster an empty value means the default, which is not what this client asked for.
+fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
+    let value = value.clone().filter(|value| !value.trim().is_empty());
+    value.ok_or_else(|| Code::InvalidConfig.because(format!("topic setting {name:?} needs a value")))
+}
+
+/// AlterConfigs: a setting that is not named goes back to its default.
+pub(super) async fn replace(call: &Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
+    let changes = request.resources.into_iter().map(|it| (it.kind, it.name, assigned(&it.settings)));
+    alter(call, changes.collect(), request.validate_only, true).await
+}
+
+/// IncrementalAlterConfigs.
+pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) -> AlterConfigsResponse {
+    let edited = |Edit { name, operation, value }: Edit| {
+        let value = match (operation, &*name) {
+            (operation::SET, _) | (operation::APPEND, CLEANUP_POLICY) => given(&name, &value)?,
+            (operation::DELETE, _) => String::new(),
+            (operation::SUBTRACT, CLEANUP_POLICY) if value.as_deref() == Some("compact") => "delete".to_owned(),
+            (operation::APPEND | operation::SUBTRACT, _) => {
+                return Err(Code::InvalidConfig.because(format!("topic setting {name:?} can only be set or deleted")));
+            }
+            _ => return Err(Code::InvalidRequest.because(format!("there is no operation {operation}"))),
+        };
+        Ok((name, value))
+    };
+    let changes =
+        request.resources.into_iter().map(|it| (it.kind, it.name, distinct(it.edits.into_iter().map(edited))));
+    alter(call, changes.collect(), request.validate_only, false).await
+}
+
+type Change = (i8, String, Result<BTreeMap<String, String>, Refusal>);
+
+async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_others: bool) -> AlterConfigsResponse {
+    let cluster = call.broker().cluster();
+    let mut view = View::fresh(cluster).await;
+    let mut resources = Vec::new();
+    for ((kind, name, settings), once) in once_each(changes, |(kind, name, _)| (*kind, name.clone())) {
+        let outcome = async {
+            let topic = once.and(topic(&mut view, kind, &name).await)?;
+            let mut change = TopicChange { settings: settings?, ..TopicChange::default() };
+            for key in topic.overrides.keys().filter(|_| resets_others) {
+                change.settings.entry(key.clone()).or_default();
+            }
+            view.metadata.could_alter(&name, &change).map_err(invalid(Code::InvalidConfig))?;
+            if !validate_only {
+                cluster.alter_topic(&name, change).await.map_err(invalid(Code::InvalidConfig))?;
+            }
+            Ok(())
+        };
+        let Refusal { code, message } = outcome.await.err().unwrap_or_default();
+        resources.push(Altered { error: code, message, kind, name });
+    }
+    AlterConfigsResponse { throttle_ms: 0, resources }
+}

@@ -1,0 +1,102 @@
+//! Cuts a connection's bytes into frames. Memory follows the bytes that have arrived, not the length that they claim.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+
+use super::{Closed, Limits};
+
+/// Kafka's default, so a batch that is merely too large gets an error and not a closed connection.
+pub(super) const MAX_FRAME_BYTES: usize = 100 << 20;
+/// A frame up to this size never waits for room, so heartbeats pass while producers are held back.
+pub(super) const FREE_BYTES: usize = 16 << 10;
+/// A full buffer grows this many times over. Pages that nothing has arrived in are not touched, and cost no memory.
+const GROWTH: usize = 64;
+const BUFFER_BYTES: usize = 8 << 10;
+
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a client may pause in the middle of a frame.
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Frame {
+    pub bytes: Bytes,
+    pub charge: Charge,
+}
+
+/// The node's room that a frame takes up.
+#[derive(Default)]
+pub(super) struct Charge {
+    bytes: Option<OwnedSemaphorePermit>,
+    overdraft: Option<OwnedSemaphorePermit>,
+}
+
+pub(super) struct Incoming<R> {
+    stream: BufReader<R>,
+    room: Arc<Semaphore>,
+    overdraft: Arc<Semaphore>,
+}
+
+impl<R: AsyncRead + Unpin> Incoming<R> {
+    pub fn new(stream: R, limits: &Limits) -> Self {
+        let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
+        Self { stream, room: limits.requests.clone(), overdraft: limits.overdraft.clone() }
+    }
+
+    pub async fn next(&mut self) -> Result<Frame, Closed> {
+        let Ok(Ok(prefix)) = timeout(IDLE_TIMEOUT, self.stream.read_u32()).await else { return Err(Closed::Quietly) };
+        let size = frame_size(prefix).map_err(Closed::Fault)?;
+        let (mut bytes, mut charge) = (Vec::with_capacity(size.min(FREE_BYTES)), Charge::default());
+        while bytes.len() < size {
+            if bytes.len() == bytes.capacity() {
+                // Just past a power of two is a common size, and not worth one more copy.
+                let capacity = if size <= 2 * GROWTH * bytes.len() { size } else { GROWTH * bytes.len() };
+                bytes.reserve_exact(capacity - bytes.len());
+            }
+            let mut rest = (&mut self.stream).take((size - bytes.len()) as u64);
+            match timeout(STALL_TIMEOUT, rest.read_buf(&mut bytes)).await {
+                Ok(Ok(0) | Err(_)) => return Err(Closed::Quietly),
+                Ok(Ok(arrived)) if bytes.len() > FREE_BYTES => self.charge(&mut charge, arrived).await,
+                Ok(Ok(_)) => {}
+                Err(_) => return Err(Closed::Fault(format!("a request stopped at {} of {size} bytes", bytes.len()))),
+            }
+        }
+        Ok(Frame { bytes: bytes.into(), charge })
+    }
+
+    /// Returns when the client has closed its end, with no request left to read.
+    pub async fn closed(&mut self) {
+        if self.stream.fill_buf().await.is_ok_and(|bytes| !bytes.is_empty()) {
+            pending().await
+        }
+    }
+
+    async fn charge(&mut self, charge: &mut Charge, bytes: usize) {
+        if charge.overdraft.is_some() {
+            return;
+        }
+        tokio::select! {
+            biased;
+            Ok(more) = self.room.clone().acquire_many_owned(bytes as u32) => match &mut charge.bytes {
+                Some(held) => held.merge(more),
+                None => charge.bytes = Some(more),
+            },
+            overdraft = self.overdraft.clone().acquire_owned() => charge.overdraft = overdraft.ok(),
+        }
+    }
+}
+
+fn frame_size(prefix: u32) -> Result<usize, String> {
+    match &prefix.to_be_bytes() {
+        _ if prefix as usize <= MAX_FRAME_BYTES => Ok(prefix as usize),
+        [0x16, 0x03, ..] => Err("the client speaks TLS; set its security.protocol to PLAINTEXT".to_owned()),
+        b"GET " | b"HEAD" | b"POST" | b"PUT " | b"PRI " => {
+            Err("the client speaks HTTP or gRPC; point it at the node's other ports".to_owned())
+        }
+        _ => Err(format!("a request of {prefix} bytes is over the limit of {MAX_FRAME_BYTES}")),
+    }
+}

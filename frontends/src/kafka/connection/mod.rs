@@ -1,0 +1,168 @@
+//! One client's connection: requests take effect in the order in which they were sent, and are answered in it.
+//!
+//! Produces overlap, since a session keeps their order. Any other request runs alone, so it sees the effects of all
+//! before it. Outcomes are driven whether or not the client reads them: one that stops reading holds none of the
+//! node's room for batches, and only stops its own requests.
+
+mod incoming;
+mod outgoing;
+
+use std::{future::ready, pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt, future::BoxFuture};
+use rangelog_runtime::network::Stream;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    time::sleep,
+};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use self::{
+    incoming::{Charge, Frame, Incoming},
+    outgoing::Outgoing,
+};
+use super::{
+    Call, produce,
+    requests::Request,
+    wire::{Malformed, Writer},
+};
+
+/// The weight of a connection's unanswered requests. A produce weighs one for each batch, and any other all of it.
+const MAX_UNANSWERED: usize = 4096;
+/// How long a request goes on after its client has closed the connection, which may be for writing only.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// The memory that all of a node's connections share.
+pub(super) struct Limits {
+    /// The bytes of large requests, from their arrival until they have been handled.
+    requests: Arc<Semaphore>,
+    /// Lets one request at a time go past `requests`, which unfinished ones might otherwise hold for ever.
+    overdraft: Arc<Semaphore>,
+    /// The bytes of fetched records, until they have been sent.
+    pub records: Arc<Semaphore>,
+    /// Batches being inflated at once.
+    pub inflations: Semaphore,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            requests: Arc::new(Semaphore::new(128 << 20)),
+            overdraft: Arc::new(Semaphore::new(1)),
+            records: Arc::new(Semaphore::new(256 << 20)),
+            inflations: Semaphore::new(4),
+        }
+    }
+}
+
+/// Why a connection ends.
+#[derive(Debug, PartialEq, Eq)]
+enum Closed {
+    /// The client has gone, or has been idle for long, or the node is stopping.
+    Quietly,
+    Fault(String),
+}
+
+impl From<Malformed> for Closed {
+    fn from(Malformed(why): Malformed) -> Self {
+        Self::Fault(format!("a request is malformed: {why}"))
+    }
+}
+
+/// What to send for one request, and the room to give back once it has been sent.
+struct Reply {
+    pieces: Vec<Bytes>,
+    _room: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+}
+
+type Outcome = BoxFuture<'static, Result<Reply, Closed>>;
+
+pub(super) async fn serve(call: Call, stream: Stream) {
+    let (frontend, client) = (call.frontend.clone(), call.client_address);
+    let (reading, writing) = tokio::io::split(stream);
+    // Each item of these holds some of `MAX_UNANSWERED`.
+    let (outcomes, admitted) = mpsc::unbounded_channel::<Outcome>();
+    let (replies, unsent) = mpsc::unbounded_channel();
+    let stop_taking = frontend.draining.child_token();
+
+    let requests = Requests {
+        incoming: Incoming::new(reading, &frontend.limits),
+        room: Arc::new(Semaphore::new(MAX_UNANSWERED)),
+        call,
+        outcomes,
+    };
+    let taking = stop_taking.run_until_cancelled(requests.take());
+    let driving = UnboundedReceiverStream::new(admitted).buffered(MAX_UNANSWERED).for_each(move |reply| {
+        _ = replies.send(reply);
+        ready(())
+    });
+    let sending = Outgoing::new(writing, &frontend.limits).send(unsent).inspect(|_| stop_taking.cancel());
+
+    let (taken, (), sent) = futures::join!(taking, driving, sending);
+    if let Some(Err(Closed::Fault(why))) = [taken, Some(sent)].into_iter().flatten().find(is_fault) {
+        frontend.broker.runtime().counter("rangelog_kafka_dropped_connections_total").increment(1);
+        tracing::info!(%client, "closed a Kafka connection: {why}");
+    }
+}
+
+fn is_fault(ending: &Result<(), Closed>) -> bool {
+    matches!(ending, Err(Closed::Fault(_)))
+}
+
+struct Requests<R> {
+    call: Call,
+    incoming: Incoming<R>,
+    room: Arc<Semaphore>,
+    outcomes: mpsc::UnboundedSender<Outcome>,
+}
+
+impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
+    async fn take(mut self) -> Result<(), Closed> {
+        loop {
+            let Frame { bytes, charge } = self.incoming.next().await?;
+            let Request { api, version, client_id, mut body, response } =
+                Request::open(bytes).map_err(Closed::Fault)?;
+            (self.call.version, self.call.client_id) = (version, client_id);
+            let Some(handler) = api.handler else {
+                self.produce(body.read()?, response, charge).await;
+                continue;
+            };
+            let room = self.reserve(MAX_UNANSWERED).await;
+            let response = {
+                let mut handling = pin!(handler(&mut self.call, body, response)?);
+                tokio::select! {
+                    biased;
+                    response = &mut handling => response,
+                    () = self.incoming.closed().then(|()| sleep(LINGER)) => return Err(Closed::Quietly),
+                }
+            };
+            let reply = Reply { pieces: response.finish(), _room: (room, self.call.held.take()) };
+            _ = self.outcomes.send(ready(Ok(reply)).boxed());
+        }
+    }
+
+    async fn produce(&mut self, request: produce::ProduceRequest, mut response: Writer, charge: Charge) {
+        let (room, wants_reply) = (self.reserve(request.weight()).await, request.acks != 0);
+        let outcome = produce::admit(&mut self.call, request).await.map(move |produced| {
+            // Until now, its batches kept the whole frame alive.
+            drop(charge);
+            let pieces = if wants_reply {
+                response.write(&produced);
+                response.finish()
+            } else if let Some(why) = produced.first_failure() {
+                // As in Kafka: there is no other way to tell such a client.
+                return Err(Closed::Fault(format!("a produce with acks=0 failed: {why}")));
+            } else {
+                Vec::new()
+            };
+            Ok(Reply { pieces, _room: (room, None) })
+        });
+        _ = self.outcomes.send(outcome.boxed());
+    }
+
+    fn reserve(&self, weight: usize) -> impl Future<Output = OwnedSemaphorePermit> + use<R> {
+        let room = self.room.clone().acquire_many_owned(weight.clamp(1, MAX_UNANSWERED) as u32);
+        room.map(|permit| permit.expect("it is never closed"))
+    }
+}

@@ -1,0 +1,164 @@
+//! Metadata: the nodes, and each partition's leader. The leader is only the shortest way, since any node forwards.
+
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, stream};
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{ErrorKind, NodeId, RangeId, topic::check_name};
+
+use super::{
+    Call,
+    brokers::{CLUSTER_OPERATIONS, Endpoint, Endpoints, TOPIC_OPERATIONS, operations},
+    code::Code,
+    names::{Name, View},
+    wire::{Uuid, messages},
+};
+
+/// The topics that one request creates. The client is told to ask again for the rest.
+const MAX_AUTO_CREATED: usize = 100;
+const CREATIONS_AT_ONCE: usize = 16;
+
+messages! { Decode:
+    struct MetadataRequest {
+        topics: Option<Vec<WantedTopic>>,
+        may_create: bool [4..] = true,
+        with_cluster_operations: bool [8..=10],
+        with_topic_operations: bool [8..],
+    }
+    struct WantedTopic { id: Uuid [10..], name: Option<String> }
+}
+
+messages! { Encode:
+    struct MetadataResponse {
+        throttle_ms: i32 [3..],
+        brokers: Vec<BrokerRow>,
+        cluster_id: Option<String> [2..],
+        controller: i32 [1..],
+        topics: Vec<TopicRow>,
+        cluster_operations: i32 [8..=10],
+        error: Code [13..],
+    }
+    struct BrokerRow { id: i32, host: String, port: i32, rack: Option<String> [1..] }
+    struct TopicRow {
+        error: Code,
+        name: Option<String>,
+        id: Uuid [10..],
+        is_internal: bool [1..],
+        partitions: Vec<PartitionRow>,
+        operations: i32 [8..],
+    }
+    struct PartitionRow {
+        error: Code,
+        index: i32,
+        leader: i32,
+        leader_epoch: i32 [7..] = -1,
+        replicas: Vec<i32>,
+        in_sync: Vec<i32>,
+        offline: Vec<i32> [5..],
+    }
+}
+
+pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataResponse {
+    let mut view = View::fresh(call.broker().cluster()).await;
+    let mut topics = Vec::new();
+    // Version 0 has no null, so there an empty list asks for every topic.
+    let names = request.topics.as_deref().filter(|topics| call.version > 0 || !topics.is_empty()).map(distinct);
+    let may_create = request.may_create && call.broker().creates_topics();
+    let mut failures = Vec::new();
+    if may_create && view.refresh().await.is_ok() {
+        failures = create_missing(call, &mut view, names.as_deref().unwrap_or_default()).await;
+    }
+
+    let endpoints = Endpoints::new(call, &view.metadata);
+    match names {
+        None => topics.extend(view.metadata.topics().map(|topic| topic_row(&view, &endpoints, topic))),
+        Some(names) => {
+            for name in names {
+                let error = match (view.topic(name).await, name) {
+                    (Ok(topic), _) => {
+                        topics.push(topic_row(&view, &endpoints, &topic));
+                        continue;
+                    }
+                    (_, Name::Text(text)) if check_name(text).is_err() => Code::InvalidTopic,
+                    (_, Name::Text(text)) if failures.contains(&text) => Code::PolicyViolation,
+                    (Err(refusal), Name::Text(_)) if refusal.code == Code::UnknownTopicOrPartition && !may_create => {
+                        refusal.code
+                    }
+                    (Err(refusal), Name::Id(_)) if refusal.code == Code::UnknownTopicId => refusal.code,
+                    // Consumers drop the partitions of an unknown topic, so doubt must not be reported as that.
+                    (Err(_), _) => Code::LeaderNotAvailable,
+                };
+                let (name, id) = match name {
+                    Name::Text(text) => (Some(text.to_owned()), Uuid::default()),
+                    Name::Id(id) => ((call.version < 12).then(String::new), id),
+                };
+                topics.push(TopicRow { error, name, id, ..Default::default() });
+            }
+        }
+    }
+    topics.iter_mut().for_each(|topic| topic.operations = operations(request.with_topic_operations, TOPIC_OPERATIONS));
+
+    let broker_row = |Endpoint { id, host, port, rack }| BrokerRow { id, host, port, rack };
+    MetadataResponse {
+        brokers: endpoints.all().into_iter().map(broker_row).collect(),
+        cluster_id: view.metadata.cluster_id().map(|id| id.to_string()),
+        controller: endpoints.controller(call),
+        topics,
+        cluster_operations: operations(request.with_cluster_operations, CLUSTER_OPERATIONS),
+        ..Default::default()
+    }
+}
+
+/// Each once, or a short request could ask for the largest topic's description without end.
+fn distinct(topics: &[WantedTopic]) -> Vec<Name<'_>> {
+    let names = topics.iter().map(|topic| match topic.name.as_deref() {
+        Some(text) if !text.is_empty() || topic.id == Uuid::default() => Name::Text(text),
+        _ => Name::Id(topic.id),
+    });
+    let mut seen = BTreeSet::new();
+    names.filter(|&name| seen.insert(name)).collect()
+}
+
+/// Gives the names that the cluster's limits rule out.
+async fn create_missing<'a>(call: &Call, view: &mut View<'_>, names: &[Name<'a>]) -> Vec<&'a str> {
+    let missing = names.iter().filter_map(|name| match *name {
+        Name::Text(text) if view.metadata.topic(text).is_none() && check_name(text).is_ok() => Some(text),
+        _ => None,
+    });
+    let create = |name| async move { (name, call.broker().topic_for_produce(name).await) };
+    let creations: Vec<_> = missing.take(MAX_AUTO_CREATED).map(create).collect();
+    let mut created: Vec<_> = stream::iter(creations).buffered(CREATIONS_AT_ONCE).collect().await;
+    view.metadata = call.broker().cluster().metadata();
+    created.retain(|(_, outcome)| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Conflict));
+    created.into_iter().map(|(name, _)| name).collect()
+}
+
+fn topic_row(view: &View, endpoints: &Endpoints, topic: &Topic) -> TopicRow {
+    let row = |(&range, index)| PartitionRow { index, ..partition_row(&view.metadata, endpoints, range) };
+    TopicRow {
+        name: Some(topic.name.clone()),
+        id: view.id_of(topic.id),
+        partitions: topic.ranges.iter().zip(0..).map(row).collect(),
+        ..Default::default()
+    }
+}
+
+fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: RangeId) -> PartitionRow {
+    let active = metadata.range(range).and_then(|range| range.active.as_ref());
+    let replicas = active.map_or(&[][..], |active| &active.replicas);
+    let is_alive = |node: &NodeId| metadata.member(*node).is_some_and(|member| member.alive);
+    let label = |node: &NodeId| metadata.label_of(*node).map(|label| label.0 as i32);
+
+    // While a dead primary is replaced, another replica takes requests and holds them, so clients see no error.
+    let nearest = replicas.iter().copied().find(|&node| endpoints.get(node).is_some());
+    let is_served = replicas.iter().any(is_alive) && active.is_some_and(|active| active.stuck.is_none());
+    let leader = endpoints.or_this_node(nearest).filter(|_| is_served);
+    PartitionRow {
+        error: if leader.is_some() { Code::None } else { Code::LeaderNotAvailable },
+        leader: leader.map_or(-1, |leader| leader.id),
+        replicas: replicas.iter().filter_map(label).collect(),
+        in_sync: replicas.iter().filter(|node| is_alive(node)).filter_map(label).collect(),
+        offline: replicas.iter().filter(|node| !is_alive(node)).filter_map(label).collect(),
+        ..Default::default()
+    }
+}

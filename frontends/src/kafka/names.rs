@@ -1,0 +1,103 @@
+//! Finds the topics and partitions that a request names.
+//!
+//! Promise: one is called unknown only on the word of fresh metadata, since it may have been created a moment ago
+//! through another node. However many a request names, that costs one refresh.
+
+use std::sync::Arc;
+
+use rangelog_cluster::{Cluster, Metadata, Topic};
+use rangelog_protocol::{Error, RangeId, TopicId, topic::check_name};
+
+use super::{
+    code::{Code, Refusal},
+    wire::Uuid,
+};
+
+/// How a request names a topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Name<'a> {
+    Text(&'a str),
+    Id(Uuid),
+}
+
+/// The metadata that one request is answered from.
+pub(super) struct View<'a> {
+    pub metadata: Arc<Metadata>,
+    cluster: &'a Cluster,
+    /// How the request's one refresh went, once it has been tried.
+    refreshed: Option<Result<(), Error>>,
+}
+
+impl<'a> View<'a> {
+    /// What this node knows, to be refreshed if something is missing.
+    pub fn new(cluster: &'a Cluster) -> Self {
+        Self { metadata: cluster.metadata(), cluster, refreshed: None }
+    }
+
+    /// All that was changed before the call, or while there is no leader, what this node knows.
+    pub async fn fresh(cluster: &'a Cluster) -> Self {
+        let mut view = Self::new(cluster);
+        _ = view.refresh().await;
+        view
+    }
+
+    pub async fn refresh(&mut self) -> Result<(), Error> {
+        if self.refreshed.is_none() {
+            self.refreshed = Some(self.cluster.refresh().await.map(|fresh| self.metadata = fresh));
+        }
+        self.refreshed.clone().unwrap_or(Ok(()))
+    }
+
+    pub async fn topic(&mut self, name: Name<'_>) -> Result<Arc<Topic>, Refusal> {
+        if let Some(topic) = self.known(name) {
+            return Ok(topic.clone());
+        }
+        let unknown = match name {
+            Name::Text(text) if check_name(text).is_err() => return Err(Code::UnknownTopicOrPartition.into()),
+            Name::Text(text) => Code::UnknownTopicOrPartition.because(format!("topic {text} does not exist")),
+            Name::Id(_) => Code::UnknownTopicId.because("no topic has that id"),
+        };
+        self.refresh().await?;
+        self.known(name).cloned().ok_or(unknown)
+    }
+
+    /// `topic` is what [`View::topic`] gave, and is replaced if it turns out to have gained partitions.
+    pub async fn partition(&mut self, topic: &mut Found, index: i32) -> Result<Partition, Refusal> {
+        let topic = topic.as_mut().map_err(|refusal| refusal.clone())?;
+        if usize::try_from(index).is_ok_and(|index| index >= topic.ranges.len()) {
+            self.refresh().await?;
+            *topic = self.metadata.topic_by_id(topic.id).unwrap_or(topic).clone();
+        }
+        let range = usize::try_from(index).ok().and_then(|index| topic.ranges.get(index).copied());
+        let range = range.ok_or(Code::UnknownTopicOrPartition)?;
+        Ok(Partition { topic: topic.clone(), number: index as u32, range })
+    }
+
+    /// Holds the cluster's id too, so that an id from another cluster names nothing here, and none is zero.
+    pub fn id_of(&self, topic: TopicId) -> Uuid {
+        Uuid(u128::from(self.metadata.cluster_id().unwrap_or_default().0 | 1) << 64 | u128::from(topic.0))
+    }
+
+    fn known(&self, name: Name) -> Option<&Arc<Topic>> {
+        let topic = match name {
+            Name::Text(text) => self.metadata.topic(text),
+            Name::Id(id) => self.metadata.topic_by_id(TopicId(id.0 as u64)).filter(|it| self.id_of(it.id) == id),
+        };
+        // An internal topic has an id, but is not found by its name.
+        topic.filter(|topic| self.metadata.topic(&topic.name).is_some())
+    }
+}
+
+pub(super) type Found = Result<Arc<Topic>, Refusal>;
+
+#[derive(Clone)]
+pub(super) struct Partition {
+    pub topic: Arc<Topic>,
+    pub number: u32,
+    pub range: RangeId,
+}
+
+/// The offset of a range's first record, or -1 if it has been deleted.
+pub(super) fn log_start(metadata: &Metadata, range: RangeId) -> i64 {
+    metadata.range(range).map_or(-1, |range| range.start.0 as i64)
+}

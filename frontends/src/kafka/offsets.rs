@@ -1,0 +1,152 @@
+//! ListOffsets and DeleteRecords. An end is always a confirmed one (R9).
+
+use futures::{StreamExt, stream};
+use rangelog_broker::Broker;
+use rangelog_protocol::Offset;
+
+use super::{
+    Call,
+    code::{Code, Refusal},
+    names::{Name, Partition, View, log_start},
+    wire::messages,
+};
+
+/// What a client may ask for in place of a time.
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const NEWEST_TIMESTAMP: i64 = -3;
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
+
+/// Questions that are asked together share their probes. A search by time reads a batch, so fewer of those are.
+const ENDS_AT_ONCE: usize = 4096;
+const SEARCHES_AT_ONCE: usize = 16;
+
+messages! { Decode:
+    struct ListOffsetsRequest {
+        _replica_id: i32,
+        _isolation_level: i8 [2..],
+        topics: Vec<AskedTopic>,
+        _timeout_ms: i32 [10..],
+    }
+    struct AskedTopic { name: String, partitions: Vec<AskedPartition> }
+    struct AskedPartition { index: i32, _leader_epoch: i32 [4..], timestamp: i64, max_offsets: i32 [..=0] }
+
+    struct DeleteRecordsRequest { topics: Vec<CutTopic>, _timeout_ms: i32 }
+    struct CutTopic { name: String, partitions: Vec<CutPartition> }
+    struct CutPartition { index: i32, offset: i64 }
+}
+
+messages! { Encode:
+    struct ListOffsetsResponse { throttle_ms: i32 [2..], topics: Vec<ListedTopic> }
+    struct ListedTopic { name: String, partitions: Vec<ListedPartition> }
+    struct ListedPartition {
+        index: i32,
+        error: Code,
+        offsets: Vec<i64> [..=0],
+        timestamp: i64 [1..] = -1,
+        offset: i64 [1..] = -1,
+        leader_epoch: i32 [4..] = -1,
+    }
+
+    struct DeleteRecordsResponse { throttle_ms: i32, topics: Vec<TrimmedTopic> }
+    struct TrimmedTopic { name: String, partitions: Vec<TrimmedPartition> }
+    struct TrimmedPartition { index: i32, log_start: i64, error: Code }
+}
+
+pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffsetsResponse {
+    let broker = call.broker();
+    let times = || request.topics.iter().flat_map(|topic| &topic.partitions).map(|asked| asked.timestamp);
+    let mut view = View::new(broker.cluster());
+    if times().any(|time| [EARLIEST, EARLIEST_LOCAL].contains(&time)) {
+        // A start that is stale only makes a client ask again, so this goes on without a leader too.
+        _ = view.refresh().await;
+    }
+    let mut questions = Vec::new();
+    for AskedTopic { name, partitions } in &request.topics {
+        let mut topic = view.topic(Name::Text(name)).await;
+        for asked in partitions {
+            questions.push((asked, view.partition(&mut topic, asked.index).await));
+        }
+    }
+    let searches = times().any(|time| time >= 0 || time == NEWEST_TIMESTAMP);
+    let mut rows = Vec::with_capacity(questions.len());
+    for questions in questions.chunks(if searches { SEARCHES_AT_ONCE } else { ENDS_AT_ONCE }) {
+        let answers = questions.iter().map(|(asked, partition)| list_one(call, asked, partition));
+        rows.extend(futures::future::join_all(answers).await);
+    }
+    let mut rows = rows.into_iter();
+    let listed = |topic: &AskedTopic| ListedTopic {
+        name: topic.name.clone(),
+        partitions: rows.by_ref().take(topic.partitions.len()).collect(),
+    };
+    ListOffsetsResponse { throttle_ms: 0, topics: request.topics.iter().map(listed).collect() }
+}
+
+async fn list_one(call: &Call, asked: &AskedPartition, partition: &Result<Partition, Refusal>) -> ListedPartition {
+    let found = match partition {
+        Ok(partition) => look_up(call.broker(), partition, asked.timestamp).await,
+        Err(refusal) => Err(refusal.clone()),
+    };
+    let row = ListedPartition { index: asked.index, ..Default::default() };
+    match found {
+        Ok(Some((offset, timestamp))) => ListedPartition {
+            offsets: (asked.max_offsets > 0).then_some(offset).into_iter().collect(),
+            offset,
+            timestamp,
+            ..row
+        },
+        Ok(None) => row,
+        Err(refusal) => ListedPartition { error: refusal.for_client(false).code, ..row },
+    }
+}
+
+/// An offset, and the timestamp of its record or -1.
+async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Option<(i64, i64)>, Refusal> {
+    let record = match time {
+        LATEST => Some((end_of(broker, partition).await?, -1)),
+        EARLIEST | EARLIEST_LOCAL => {
+            let start = broker.cluster().metadata().range(partition.range).map(|range| range.start);
+            Some((start.ok_or(Code::UnknownTopicOrPartition)?, -1))
+        }
+        NEWEST_TIMESTAMP => broker.newest_record(partition.range).await?,
+        LATEST_TIERED => None,
+        0.. => broker.first_record_since(partition.range, time).await?,
+        _ => return Err(Code::UnsupportedVersion.into()),
+    };
+    Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))
+}
+
+async fn end_of(broker: &Broker, partition: &Partition) -> Result<Offset, Refusal> {
+    Ok(broker.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?)
+}
+
+pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    let mut view = View::new(call.broker().cluster());
+    let mut topics = Vec::new();
+    for CutTopic { name, partitions } in request.topics {
+        let mut topic = view.topic(Name::Text(&name)).await;
+        let mut cuts = Vec::new();
+        for cut in partitions {
+            cuts.push((view.partition(&mut topic, cut.index).await, cut));
+        }
+        let trims = stream::iter(cuts).map(|(partition, CutPartition { index, offset })| async move {
+            match trim(call.broker(), partition, offset).await {
+                Ok(log_start) => TrimmedPartition { index, log_start, error: Code::None },
+                Err(refusal) => TrimmedPartition { index, log_start: -1, error: refusal.code },
+            }
+        });
+        topics.push(TrimmedTopic { name, partitions: trims.buffered(SEARCHES_AT_ONCE).collect().await });
+    }
+    DeleteRecordsResponse { throttle_ms: 0, topics }
+}
+
+async fn trim(broker: &Broker, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
+    let partition = partition?;
+    let start = match offset {
+        LATEST => end_of(broker, &partition).await?,
+        _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
+    };
+    broker.advance_start(&partition.topic, partition.number, start).await?;
+    Ok(log_start(&broker.cluster().metadata(), partition.range))
+}

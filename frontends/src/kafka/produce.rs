@@ -1,0 +1,167 @@
+//! Produce and InitProducerId. Batches are checked and passed on as they are, and every `acks` waits for a majority.
+
+use std::{future::ready, pin::pin};
+
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use rangelog_broker::Numbering;
+use rangelog_protocol::{
+    ErrorKind, Offset, RangeId,
+    batch::{Batch, Compression},
+    kafka_settings::wanted_compression,
+};
+
+use super::{
+    Call,
+    code::{Code, Refusal},
+    names::{Name, Partition, View, log_start},
+    wire::{Uuid, messages},
+};
+
+/// Checking a larger batch would keep other tasks waiting.
+const CHECKED_IN_PLACE_BYTES: usize = 1 << 20;
+
+messages! { Decode:
+    struct ProduceRequest {
+        transactional_id: Option<String> [3..],
+        acks: i16,
+        _timeout_ms: i32,
+        topics: Vec<TopicData>,
+    }
+    struct TopicData { name: String [..=12], id: Uuid [13..], partitions: Vec<PartitionData> }
+    struct PartitionData { index: i32, records: Bytes }
+
+    struct InitProducerIdRequest {
+        transactional_id: Option<String>,
+        _timeout_ms: i32,
+        _producer_id: i64 [3..],
+        _producer_epoch: i16 [3..],
+    }
+}
+
+messages! { Encode:
+    struct ProduceResponse { topics: Vec<TopicResult>, throttle_ms: i32 [1..] }
+    struct TopicResult { name: String [..=12], id: Uuid [13..], partitions: Vec<PartitionResult> }
+    struct PartitionResult {
+        index: i32,
+        error: Code,
+        base_offset: i64 = -1,
+        append_time: i64 [2..] = -1,
+        log_start: i64 [5..] = -1,
+        record_errors: Vec<i32> [8..],
+        message: Option<String> [8..],
+    }
+
+    struct InitProducerIdResponse { throttle_ms: i32, error: Code, producer_id: i64 = -1, epoch: i16 = -1 }
+}
+
+impl ProduceRequest {
+    /// How many rows its response has.
+    pub fn weight(&self) -> usize {
+        self.topics.iter().map(|topic| topic.partitions.len().max(1)).sum()
+    }
+
+    fn check(&self, version: i16) -> Result<(), Refusal> {
+        if version < 3 {
+            Err(Code::UnsupportedVersion.because("the formats before Kafka 0.11's are not stored; upgrade the client"))
+        } else if !(-1..=1).contains(&self.acks) {
+            Err(Code::InvalidRequiredAcks.because("acks is 0, 1 or all"))
+        } else if self.transactional_id.as_ref().is_some_and(|id| !id.is_empty()) {
+            Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl ProduceResponse {
+    pub fn first_failure(&self) -> Option<String> {
+        let failed = self.topics.iter().flat_map(|topic| &topic.partitions).find(|row| row.error != Code::None)?;
+        Some(failed.message.clone().unwrap_or_else(|| format!("{:?}", failed.error)))
+    }
+}
+
+type Outcome = (Option<RangeId>, Result<Offset, Refusal>);
+
+/// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
+pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture<'static, ProduceResponse> {
+    let (cluster, version) = (call.broker().cluster().clone(), call.version);
+    let (mut view, allowed) = (View::new(&cluster), request.check(version));
+    let (mut response, mut checked) = (ProduceResponse::default(), Vec::new());
+    for TopicData { name, id, partitions } in request.topics {
+        let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
+        topic = allowed.clone().and(topic);
+        let mut rows = Vec::with_capacity(partitions.len());
+        for PartitionData { index, records } in partitions {
+            rows.push(PartitionResult { index, ..Default::default() });
+            checked.push(match view.partition(&mut topic, index).await {
+                Ok(partition) => check_batch(call, &partition, records).await.map(|batch| (partition, batch)),
+                Err(refusal) => Err(refusal),
+            });
+        }
+        response.topics.push(TopicResult { name, id, partitions: rows });
+    }
+
+    let (mut pending, mut outcomes) = (FuturesOrdered::<BoxFuture<Outcome>>::new(), Vec::new());
+    for checked in checked {
+        let (Partition { topic, number, range }, batch) = match checked {
+            Ok(checked) => checked,
+            Err(refusal) => {
+                pending.push_back(ready((None, Err(refusal))).boxed());
+                continue;
+            }
+        };
+        // The room that this batch waits for may be held by the request's own earlier ones.
+        let mut admission = pin!(call.session.append(&topic, number, batch, Numbering::Consecutive));
+        let appended = loop {
+            tokio::select! {
+                biased;
+                appended = &mut admission => break appended,
+                Some(outcome) = pending.next() => outcomes.push(outcome),
+            }
+        };
+        pending.push_back(appended.map(move |it| (Some(range), it.map(|it| it.offset).map_err(Refusal::from))).boxed());
+    }
+
+    Box::pin(async move {
+        outcomes.extend(pending.collect::<Vec<_>>().await);
+        let metadata = cluster.metadata();
+        let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+        for (row, (range, outcome)) in rows.zip(outcomes) {
+            row.log_start = range.map_or(-1, |range| log_start(&metadata, range));
+            match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
+                Ok(offset) => row.base_offset = offset.0 as i64,
+                Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
+            }
+        }
+        response
+    })
+}
+
+async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Result<Batch, Refusal> {
+    let unchecked = Batch::from_trusted(records.clone())?;
+    let (codec, wanted) = (unchecked.compression(), wanted_compression(&partition.topic.overrides));
+    if codec == Ok(Compression::Zstd) && call.version < 7 {
+        return Err(Code::UnsupportedCompressionType.because("zstd needs version 7 of Produce"));
+    }
+    let adopted = if codec == Ok(Compression::None) && wanted.is_none() && records.len() <= CHECKED_IN_PLACE_BYTES {
+        Batch::adopt(records, wanted)
+    } else {
+        let _turn = call.frontend.limits.inflations.acquire().await;
+        call.broker().runtime().blocking(move || Batch::adopt(records, wanted)).await
+    };
+    // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
+    adopted.map_err(|error| match error.kind() {
+        ErrorKind::CorruptBatch if !unchecked.is_intact() => Code::CorruptMessage.because(error.message()),
+        _ => error.into(),
+    })
+}
+
+/// An id is random, so it needs no agreement between nodes, and a producer that asks again gets a new one.
+pub(super) async fn init_producer_id(call: &Call, request: InitProducerIdRequest) -> InitProducerIdResponse {
+    if request.transactional_id.is_some_and(|id| !id.is_empty()) {
+        return InitProducerIdResponse { error: Code::TransactionalIdAuthorizationFailed, ..Default::default() };
+    }
+    let producer_id = (call.broker().runtime().random() >> 1) as i64;
+    InitProducerIdResponse { producer_id, epoch: 0, ..Default::default() }
+}

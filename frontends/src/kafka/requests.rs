@@ -1,0 +1,122 @@
+//! Every request that is served, once: ApiVersions, the dispatch and the test of the documentation follow from it.
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+
+use super::{
+    Call, brokers,
+    code::Code,
+    configs, fetch, metadata, offsets, produce, topics,
+    wire::{Layout, Malformed, Reader, Writer, messages},
+};
+
+/// Decodes a request's body. The future does the work, and encodes the response.
+type Handler = for<'a> fn(&'a mut Call, Reader, Writer) -> Result<BoxFuture<'a, Writer>, Malformed>;
+
+pub(super) struct Api {
+    pub key: i16,
+    pub name: &'static str,
+    pub versions: RangeInclusive<i16>,
+    flexible_from: i16,
+    /// `None` for Produce, which the connection pipelines.
+    pub handler: Option<Handler>,
+}
+
+macro_rules! apis {
+    (@handler) => { None };
+    (@handler $handler:path) => {
+        Some(|call, mut reader, mut writer| {
+            let request = reader.read()?;
+            Ok(Box::pin(async move {
+                writer.write(&$handler(call, request).await);
+                writer
+            }))
+        })
+    };
+    ($($key:literal $name:ident [$versions:expr] flexible $flexible:literal $(=> $handler:path)?;)*) => {
+        pub(super) static APIS: &[Api] = &[$(Api {
+            key: $key,
+            name: stringify!($name),
+            versions: $versions,
+            flexible_from: $flexible,
+            handler: apis!(@handler $($handler)?),
+        }),*];
+    };
+}
+
+// Versions 0 to 2 of Produce are refused, but older librdkafka compresses only for a broker that lists them.
+apis! {
+    0 Produce [0..=13] flexible 9;
+    1 Fetch [4..=18] flexible 12 => fetch::fetch;
+    2 ListOffsets [0..=10] flexible 6 => offsets::list;
+    3 Metadata [0..=13] flexible 9 => metadata::describe;
+    18 ApiVersions [0..=4] flexible 3 => api_versions;
+    19 CreateTopics [0..=7] flexible 5 => topics::create;
+    20 DeleteTopics [0..=6] flexible 4 => topics::delete;
+    21 DeleteRecords [0..=2] flexible 2 => offsets::delete_records;
+    22 InitProducerId [0..=5] flexible 2 => produce::init_producer_id;
+    32 DescribeConfigs [0..=4] flexible 4 => configs::describe;
+    33 AlterConfigs [0..=2] flexible 2 => configs::replace;
+    35 DescribeLogDirs [0..=4] flexible 2 => brokers::describe_log_dirs;
+    37 CreatePartitions [0..=3] flexible 2 => topics::add_partitions;
+    44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
+    60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
+}
+
+const API_VERSIONS: i16 = 18;
+
+/// A request whose header has been read.
+pub(super) struct Request {
+    pub api: &'static Api,
+    pub version: i16,
+    pub client_id: String,
+    pub body: Reader,
+    /// The response's header has been written.
+    pub response: Writer,
+}
+
+impl Request {
+    /// Nothing can be said to a request of an unknown kind or version, since its response's layout is unknown too.
+    pub fn open(frame: Bytes) -> Result<Self, String> {
+        let mut body = Reader::new(frame, Layout { version: 0, flexible: false });
+        let mut header = || Ok((body.read()?, body.read()?, body.read::<i32>()?, body.read()?));
+        let (key, version, correlation_id, client_id) = header().map_err(|Malformed(why)| why)?;
+        let api = APIS.iter().find(|api| api.key == key).ok_or_else(|| format!("request {key} is not served"))?;
+        if api.versions.contains(&version) {
+            body.layout = Layout { version, flexible: version >= api.flexible_from };
+        } else if key != API_VERSIONS {
+            return Err(format!("version {version} of {} is not served; use {:?}", api.name, api.versions));
+        }
+        body.skip_tagged_fields().map_err(|Malformed(why)| why)?;
+
+        let mut response = Writer::new(body.layout);
+        response.write(&correlation_id);
+        // A client reads this response before it knows what the node can do, so its header never changed.
+        if key != API_VERSIONS {
+            response.no_tagged_fields();
+        }
+        Ok(Self { api, version, client_id, body, response })
+    }
+}
+
+messages! { Decode:
+    struct ApiVersionsRequest { _software_name: String [3..], _software_version: String [3..] }
+}
+
+messages! { Encode:
+    struct ApiVersionsResponse { error: Code, apis: Vec<ApiVersions>, throttle_ms: i32 [1..] }
+    struct ApiVersions { key: i16, min: i16, max: i16 }
+}
+
+/// A version that is too new is answered in version 0, with the list from which the client picks another.
+async fn api_versions(call: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
+    let is_known = APIS.iter().any(|api| api.key == API_VERSIONS && api.versions.contains(&call.version));
+    let versions = |api: &Api| ApiVersions { key: api.key, min: *api.versions.start(), max: *api.versions.end() };
+    ApiVersionsResponse {
+        error: if is_known { Code::None } else { Code::UnsupportedVersion },
+        apis: APIS.iter().map(versions).collect(),
+        throttle_ms: 0,
+    }
+}

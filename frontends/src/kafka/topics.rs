@@ -1,0 +1,230 @@
+//! CreateTopics, DeleteTopics and CreatePartitions. Each answers once its change is committed, whatever its timeout.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, stream};
+use rangelog_cluster::{Cluster, Metadata, NewTopic, Topic, TopicChange};
+use rangelog_protocol::{Error, topic::check_name};
+
+use super::{
+    Call,
+    code::{Code, Refusal},
+    configs::{self, Assignment},
+    names::{Found, Name, View},
+    wire::{Uuid, messages},
+};
+
+/// Changes that are proposed together share a Raft round.
+const CHANGES_AT_ONCE: usize = 32;
+
+messages! { Decode:
+    struct CreateTopicsRequest { topics: Vec<WantedTopic>, _timeout_ms: i32, validate_only: bool [1..] }
+    struct WantedTopic {
+        name: String,
+        partitions: i32,
+        replicas: i16,
+        placements: Vec<Placement>,
+        settings: Vec<Assignment>,
+    }
+    struct Placement { index: i32, brokers: Vec<i32> }
+
+    struct DeleteTopicsRequest { topics: Vec<DoomedTopic> [6..], names: Vec<String> [..=5], _timeout_ms: i32 }
+    struct DoomedTopic { name: Option<String>, id: Uuid }
+
+    struct CreatePartitionsRequest { topics: Vec<Growth>, _timeout_ms: i32, validate_only: bool }
+    struct Growth { name: String, count: i32, placements: Vec<NewPlacement> }
+    struct NewPlacement { brokers: Vec<i32> }
+}
+
+messages! { Encode:
+    struct CreateTopicsResponse { throttle_ms: i32 [2..], topics: Vec<Created> }
+    struct Created {
+        name: String,
+        id: Uuid [7..],
+        error: Code,
+        message: Option<String> [1..],
+        partitions: i32 [5..] = -1,
+        replicas: i16 [5..] = -1,
+        settings: Vec<CreatedSetting> [5..],
+    }
+    struct CreatedSetting { name: String, value: String, is_read_only: bool, source: i8, is_sensitive: bool }
+
+    struct DeleteTopicsResponse { throttle_ms: i32 [1..], topics: Vec<Deleted> }
+    struct Deleted { name: Option<String>, id: Uuid [6..], error: Code, message: Option<String> [5..] }
+
+    struct CreatePartitionsResponse { throttle_ms: i32, topics: Vec<Grown> }
+    struct Grown { name: String, error: Code, message: Option<String> }
+}
+
+pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let cluster = call.broker().cluster();
+    let view = &View::fresh(cluster).await;
+    let validate_only = request.validate_only;
+    // A valid topic is described with all its settings, so the rows of a dry run need a limit of their own.
+    let mut descriptions = configs::MAX_DESCRIBED;
+    let creations = stream::iter(once_each(request.topics, |topic| topic.name.clone())).map(|(wanted, once)| {
+        let plan = once.and_then(|()| plan(&view.metadata, &wanted));
+        let is_described = plan.is_ok() && descriptions > 0;
+        descriptions -= usize::from(is_described);
+        async move {
+            let created = async { carry_out(cluster, view, plan?, validate_only, is_described).await }.await;
+            let refused = |Refusal { code, message }| Created { error: code, message, ..Default::default() };
+            Created { name: wanted.name, ..created.unwrap_or_else(refused) }
+        }
+    });
+    CreateTopicsResponse { throttle_ms: 0, topics: creations.buffered(CHANGES_AT_ONCE).collect().await }
+}
+
+/// The cluster refuses with one kind of error and Kafka with four, so the request is put to it a part at a time.
+fn plan(metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
+    check_name(&wanted.name).map_err(invalid(Code::InvalidTopic))?;
+    let mut spec = NewTopic { name: wanted.name.clone(), ..NewTopic::default() };
+    let (mut partitions, mut replicas) = (wanted.partitions, i32::from(wanted.replicas));
+    metadata.could_create(&spec).map_err(invalid(Code::InvalidTopic))?;
+
+    if let Some(first) = wanted.placements.first() {
+        if (partitions, replicas) != (-1, -1) {
+            return Err(Code::InvalidRequest.because("give an assignment, or numbers of partitions and replicas"));
+        }
+        (partitions, replicas) = (wanted.placements.len() as i32, first.brokers.len() as i32);
+        let indexes: BTreeSet<i32> = wanted.placements.iter().map(|placement| placement.index).collect();
+        if !indexes.into_iter().eq(0..partitions) {
+            return Err(Code::InvalidReplicaAssignment.because("number the partitions from 0, each once"));
+        }
+        wanted.placements.iter().try_for_each(|placement| check_placement(metadata, &placement.brokers))?;
+    }
+    spec.ranges = count(partitions);
+    metadata.could_create(&spec).map_err(invalid(Code::InvalidPartitions))?;
+    spec.replicas = count(replicas);
+    metadata.could_create(&spec).map_err(invalid(Code::InvalidReplicationFactor))?;
+    spec.settings = configs::assigned(&wanted.settings)?;
+    spec.replicas = Some(metadata.could_create(&spec).map_err(invalid(Code::InvalidConfig))?);
+    Ok(spec)
+}
+
+/// -1 asks for the default. Any other negative number is as wrong as zero.
+fn count(number: i32) -> Option<u32> {
+    (number != -1).then(|| number.max(0) as u32)
+}
+
+/// Each segment is placed afresh, so the only assignment that can be kept is one that leaves no choice.
+fn check_placement(metadata: &Metadata, brokers: &[i32]) -> Result<(), Refusal> {
+    let members: BTreeSet<i32> = metadata.members().map(|member| member.label.0 as i32).collect();
+    if brokers.len() == members.len() && members == brokers.iter().copied().collect() {
+        return Ok(());
+    }
+    Err(Code::InvalidReplicaAssignment.because("the cluster places replicas itself; give a replication factor"))
+}
+
+async fn carry_out(
+    cluster: &Cluster,
+    view: &View<'_>,
+    spec: NewTopic,
+    validate_only: bool,
+    is_described: bool,
+) -> Result<Created, Refusal> {
+    let (partitions, replicas) = (spec.ranges.unwrap_or(1), spec.replicas.unwrap_or(1));
+    let described = if is_described { configs::of_topic(&spec.settings, replicas) } else { Vec::new() };
+    let settings = described.into_iter().map(|setting| CreatedSetting {
+        name: setting.name.to_owned(),
+        source: setting.source(),
+        value: setting.value,
+        ..Default::default()
+    });
+    let (partitions, replicas, settings) = (partitions as i32, replicas as i16, settings.collect());
+    let mut created = Created { partitions, replicas, settings, ..Default::default() };
+    if !validate_only {
+        created.id = view.id_of(cluster.create_topic(spec).await.map_err(invalid(Code::InvalidRequest))?.id);
+    }
+    Ok(created)
+}
+
+pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let cluster = call.broker().cluster();
+    let mut view = View::fresh(cluster).await;
+    let named = request.names.into_iter().map(|name| DoomedTopic { name: Some(name), id: Uuid::default() });
+    let mut doomed = Vec::new();
+    for (DoomedTopic { name, id }, once) in once_each(named.chain(request.topics), |it| (it.name.clone(), it.id)) {
+        let topic = match (&name, id == Uuid::default()) {
+            (Some(name), true) => find(&mut view, Name::Text(name)).await,
+            (None, false) => find(&mut view, Name::Id(id)).await,
+            _ => Err(Code::InvalidRequest.because("give a topic's name or its id")),
+        };
+        let (name, id) = topic.as_ref().map_or((name, id), |topic| (Some(topic.name.clone()), view.id_of(topic.id)));
+        doomed.push((name, id, once.and(topic)));
+    }
+    let deletions = stream::iter(doomed).map(|(name, id, topic)| async move {
+        let deleted = async { cluster.delete_topic(&topic?.name).await.map_err(invalid(Code::InvalidRequest)) };
+        let Refusal { code, message } = deleted.await.err().unwrap_or_default();
+        Deleted { name, id, error: code, message }
+    });
+    DeleteTopicsResponse { throttle_ms: 0, topics: deletions.buffered(CHANGES_AT_ONCE).collect().await }
+}
+
+pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+    let cluster = call.broker().cluster();
+    let mut view = View::fresh(cluster).await;
+    let mut plans = Vec::new();
+    for (growth, once) in once_each(request.topics, |growth| growth.name.clone()) {
+        let topic = once.and(find(&mut view, Name::Text(&growth.name)).await);
+        plans.push((topic.and_then(|topic| plan_growth(&view.metadata, &topic, &growth)), growth.name));
+    }
+    let validate_only = request.validate_only;
+    let changes = stream::iter(plans).map(|(plan, name)| async move {
+        let outcome = match plan {
+            Ok(change) if !validate_only => {
+                cluster.alter_topic(&name, change).await.map(drop).map_err(invalid(Code::InvalidPartitions))
+            }
+            plan => plan.map(drop),
+        };
+        let Refusal { code, message } = outcome.err().unwrap_or_default();
+        Grown { name, error: code, message }
+    });
+    CreatePartitionsResponse { throttle_ms: 0, topics: changes.buffered(CHANGES_AT_ONCE).collect().await }
+}
+
+fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<TopicChange, Refusal> {
+    let (present, wanted) = (topic.ranges.len(), growth.count.max(0) as usize);
+    if wanted <= present {
+        let why = format!("topic {} already has {present} partitions; ask for more", topic.name);
+        return Err(Code::InvalidPartitions.because(why));
+    }
+    if !growth.placements.is_empty() {
+        let is_whole = |placement: &NewPlacement| placement.brokers.len() == topic.replicas as usize;
+        if growth.placements.len() != wanted - present || !growth.placements.iter().all(is_whole) {
+            return Err(Code::InvalidReplicaAssignment.because("assign all replicas of each new partition, or none"));
+        }
+        growth.placements.iter().try_for_each(|placement| check_placement(metadata, &placement.brokers))?;
+    }
+    let change = TopicChange { ranges: Some(wanted as u32), ..TopicChange::default() };
+    metadata.could_alter(&topic.name, &change).map_err(invalid(Code::InvalidPartitions))?;
+    Ok(change)
+}
+
+/// As [`View::topic`], with the code for doubt that administrative clients retry.
+pub(super) async fn find(view: &mut View<'_>, name: Name<'_>) -> Found {
+    view.topic(name).await.map_err(|refusal| match refusal.code {
+        Code::NotLeaderOrFollower => Refusal { code: Code::NotController, ..refusal },
+        _ => refusal,
+    })
+}
+
+pub(super) fn invalid(code: Code) -> impl Fn(Error) -> Refusal {
+    move |error| Refusal::of_change(error, code)
+}
+
+/// The first item with each key. It is refused if there are others, since it is not clear which was meant.
+pub(super) fn once_each<T, K: Ord>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(T, Result<(), Refusal>)> {
+    let (mut places, mut kept) = (BTreeMap::new(), Vec::new());
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert(kept.len());
+        match kept.get_mut(place) {
+            Some((_, once)) => *once = Err(Code::InvalidRequest.because("the request names it more than once")),
+            None => kept.push((item, Ok(()))),
+        }
+    }
+    kept
+}

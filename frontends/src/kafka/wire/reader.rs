@@ -1,0 +1,141 @@
+//! Takes values off the front of a request.
+
+use bytes::{Buf, Bytes};
+
+use super::{Layout, MAX_STRING_BYTES, Uuid};
+
+/// The elements of all of one request's arrays: enough to name every topic and range that a cluster can have. An
+/// element may take one byte on the wire and a hundred in memory, so the frame's size alone is too weak a limit.
+pub(super) const MAX_ELEMENTS: usize = 256 << 10;
+
+/// Why some bytes are not a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::kafka) struct Malformed(pub &'static str);
+
+const CUT_OFF: Malformed = Malformed("it ends before its last field");
+
+pub(in crate::kafka) trait Decode: Sized {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed>;
+}
+
+pub(in crate::kafka) struct Reader {
+    pub layout: Layout,
+    rest: Bytes,
+    elements_left: usize,
+}
+
+impl Reader {
+    pub fn new(bytes: Bytes, layout: Layout) -> Self {
+        Self { layout, rest: bytes, elements_left: MAX_ELEMENTS }
+    }
+
+    pub fn read<T: Decode>(&mut self) -> Result<T, Malformed> {
+        T::decode(self)
+    }
+
+    pub fn skip_tagged_fields(&mut self) -> Result<(), Malformed> {
+        if self.layout.flexible {
+            for _ in 0..self.varint()? {
+                let (_tag, size) = (self.varint()?, self.varint()?);
+                self.take(size)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, size: usize) -> Result<Bytes, Malformed> {
+        if size <= self.rest.len() { Ok(self.rest.split_to(size)) } else { Err(CUT_OFF) }
+    }
+
+    fn varint(&mut self) -> Result<usize, Malformed> {
+        let mut value = 0;
+        for shift in (0..35).step_by(7) {
+            let byte = self.rest.try_get_u8().map_err(|_| CUT_OFF)?;
+            value |= usize::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(value);
+            }
+        }
+        Err(Malformed("a varint is longer than five bytes"))
+    }
+
+    /// The length of a string, an array or some bytes, which is a `Fixed` in versions that are not flexible.
+    fn length<Fixed: Decode + Into<i32>>(&mut self) -> Result<Option<usize>, Malformed> {
+        let length = if self.layout.flexible {
+            self.varint()?.checked_sub(1)
+        } else {
+            usize::try_from(self.read::<Fixed>()?.into()).ok()
+        };
+        if length.is_some_and(|length| length > self.rest.len()) { Err(CUT_OFF) } else { Ok(length) }
+    }
+}
+
+macro_rules! integers {
+    ($($type:ty => $get:ident),*) => {$(
+        impl Decode for $type {
+            fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+                reader.rest.$get().map_err(|_| CUT_OFF)
+            }
+        }
+    )*};
+}
+
+integers!(i8 => try_get_i8, i16 => try_get_i16, i32 => try_get_i32, i64 => try_get_i64, u128 => try_get_u128);
+
+impl Decode for bool {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        Ok(reader.read::<i8>()? != 0)
+    }
+}
+
+impl Decode for Uuid {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        reader.read().map(Self)
+    }
+}
+
+impl Decode for Option<String> {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        let Some(length) = reader.length::<i16>()? else { return Ok(None) };
+        if length > MAX_STRING_BYTES {
+            return Err(Malformed("a string is longer than 32,767 bytes"));
+        }
+        Ok(Some(String::from_utf8_lossy(&reader.take(length)?).into_owned()))
+    }
+}
+
+/// The bytes share the request's buffer: copy those that outlive it.
+impl Decode for Option<Bytes> {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        reader.length::<i32>()?.map(|length| reader.take(length)).transpose()
+    }
+}
+
+impl<T: Decode> Decode for Option<Vec<T>> {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        let Some(count) = reader.length::<i32>()? else { return Ok(None) };
+        let left = reader.elements_left.checked_sub(count);
+        reader.elements_left = left.ok_or(Malformed("its arrays have more than 262,144 elements"))?;
+        (0..count).map(|_| reader.read()).collect::<Result<_, _>>().map(Some)
+    }
+}
+
+// Some clients write null for what is empty, even where the protocol has no null.
+
+impl Decode for String {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        reader.read().map(Option::<Self>::unwrap_or_default)
+    }
+}
+
+impl Decode for Bytes {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        reader.read().map(Option::<Self>::unwrap_or_default)
+    }
+}
+
+impl<T: Decode> Decode for Vec<T> {
+    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
+        reader.read().map(Option::<Self>::unwrap_or_default)
+    }
+}
