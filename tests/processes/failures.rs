@@ -8,11 +8,18 @@ const NODES: [u32; 3] = [1, 2, 3];
 
 #[test]
 fn a_rolling_restart_under_load_hands_over_and_no_client_sees_an_error() {
-    let mut cluster = Cluster::start(3);
+    // With this much patience, a busy machine causes no failover. Only a node that did not hand over would.
+    let mut cluster = Cluster::plan(3).with("--set liveness.timeout=10s");
+    cluster.start_nodes(NODES);
     let mut load = Load::start(cluster.cli(), "orders");
     for node in NODES {
-        cluster.terminate(node).success();
+        let stopped = cluster.terminate(node);
+        let leader = stopped.stderr.lines().rfind(|line| line.ends_with("leads the cluster")).unwrap();
+        assert!(stopped.code == Some(0) && !leader.contains(&format!("node {node} leads")), "{stopped:#?}");
         load.wait_for_progress();
+        for other in NODES.into_iter().filter(|&other| other != node) {
+            assert_eq!(cluster.metric(other, "rangelog_failovers_total").unwrap_or(0.0), 0.0);
+        }
         cluster.start_nodes([node]);
         cluster.cli().wait_until_whole(&NODES);
     }

@@ -64,21 +64,17 @@ fn the_promised_metrics_exist_from_the_start() {
         "rangelog_under_replicated_segments",
         "rangelog_scrub_repairs_total",
     ];
-    let scrape = || http_get(&cluster.http(1), "/metrics").unwrap().1;
-    let value = |text: &str, name: &str| -> Option<f64> {
-        text.lines().find(|line| line.starts_with(&format!("{name}{{node=\"1\"")))?.rsplit(' ').next()?.parse().ok()
-    };
-    let text = eventually("every metric is there", || {
-        let text = scrape();
-        let missing: Vec<_> = expected.iter().filter(|name| value(&text, name).is_none()).collect();
-        if missing.is_empty() { Ok(text) } else { Err(format!("no {missing:?}")) }
-    });
+    for name in expected {
+        eventually(&format!("{name} exists"), || cluster.metric(1, name).ok_or_else(String::new));
+    }
 
+    let syncs = cluster.metric(1, "rangelog_disk_syncs_total");
     cluster.cli().feed("produce orders", "one\n").success();
-    assert!(value(&scrape(), "rangelog_disk_syncs_total") > value(&text, "rangelog_disk_syncs_total"));
+    assert!(cluster.metric(1, "rangelog_disk_syncs_total") > syncs);
 
+    let (_, text) = http_get(&cluster.http(1), "/metrics").unwrap();
     let manual = include_str!("../../docs/operations.md");
-    for name in scrape().lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+    for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
         assert!(manual.contains(&format!("`{name}`")), "docs/operations.md does not explain {name}");
     }
 }

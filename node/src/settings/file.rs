@@ -45,9 +45,12 @@ pub(super) fn decode(bytes: Vec<u8>) -> Result<String> {
 pub(super) fn apply_text(settings: &mut Settings, text: &str) -> Result<()> {
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        let index = before.matches('\n').count();
+        // Quoting the line reveals what an editor hides, such as a no-break space.
+        let line: String = text.lines().nth(index).unwrap_or_default().chars().take(60).collect();
         invalid(format!(
-            "line {} is not TOML: {}; write one `key = value` a line, with quotes around text such as \"5s\"",
-            before.matches('\n').count() + 1,
+            "line {}, {line:?}, is not TOML: {}; write one `key = value` a line, with text in quotes, like \"5s\"",
+            index + 1,
             error.message()
         ))
     })?;

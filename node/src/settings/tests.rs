@@ -123,7 +123,8 @@ fn every_way_of_writing_a_file_means_the_same() {
 #[test]
 fn a_bad_file_is_refused_with_the_place_of_the_fault() {
     let message = |text| from_file(text).unwrap_err().to_string();
-    assert!(message("node_id = 1\n\nscrub.interval = 5s").starts_with("line 3 is not TOML"));
+    assert!(message("node_id = 1\n\nscrub.interval = 5s").starts_with("line 3, \"scrub.interval = 5s\", is not TOML"));
+    assert!(message("node_id =\u{a0}1").contains("=\\u{a0}1"));
     assert!(message("node_id = 1\nnode-id = 2").starts_with("node_id is set twice"));
     assert!(message("rack = ['a', 'b']").starts_with("rack cannot take this array"));
     assert!(gather(&["--config", "/dev/zero"], &[]).unwrap_err().to_string().contains("larger than 1MiB"));

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, process::Command};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::{Cli, Output, Port, Process, eventually, rangelog, readiness};
+use super::{Cli, Output, Port, Process, eventually, http_get, rangelog, readiness};
 
 /// Lets nodes work on a machine that has little room left.
 pub const SMALL: &str = "--set disk.min_free=1MiB";
@@ -14,7 +14,8 @@ pub struct Cluster {
     /// Every process that a node has had, the latest last. They end before their directory is removed.
     runs: BTreeMap<u32, Vec<Process>>,
     ports: BTreeMap<u32, Ports>,
-    founders: String,
+    /// What every node is started with.
+    flags: String,
     root: TempDir,
 }
 
@@ -35,10 +36,15 @@ impl Cluster {
     /// Nodes 1 to `founders`, none of them started.
     pub fn plan(founders: u32) -> Self {
         let root = TempDir::new().unwrap();
-        let mut cluster = Self { runs: BTreeMap::new(), ports: BTreeMap::new(), founders: String::new(), root };
+        let mut cluster = Self { runs: BTreeMap::new(), ports: BTreeMap::new(), flags: String::new(), root };
         let peers: Vec<_> = (1..=founders).map(|node| format!("{node}={}", cluster.reserve(node).peer)).collect();
-        cluster.founders = peers.join(",");
-        cluster
+        cluster.with(&format!("{SMALL} --peers {}", peers.join(",")))
+    }
+
+    /// Adds flags for every node that is started from now on.
+    pub fn with(mut self, flags: &str) -> Self {
+        self.flags += &format!(" {flags}");
+        self
     }
 
     fn reserve(&mut self, node: u32) -> &Ports {
@@ -50,7 +56,7 @@ impl Cluster {
     pub fn command(&mut self, node: u32) -> Command {
         let Ports { grpc, peer, http } = self.reserve(node);
         let addresses = format!("--listen {grpc} --peer-listen {peer} --http-listen {http}");
-        let mut command = rangelog(&format!("serve --node-id {node} {addresses} --peers {} {SMALL}", self.founders));
+        let mut command = rangelog(&format!("serve --node-id {node} {addresses} {}", self.flags));
         command.arg("--data-dir").arg(self.data_dir(node));
         command
     }
@@ -127,6 +133,12 @@ impl Cluster {
 
     pub fn http(&self, node: u32) -> String {
         self.ports[&node].http.to_string()
+    }
+
+    /// The first sample of a node's metric.
+    pub fn metric(&self, node: u32, name: &str) -> Option<f64> {
+        let (text, start) = (http_get(&self.http(node), "/metrics").unwrap().1, format!("{name}{{node=\"{node}\""));
+        text.lines().find(|line| line.starts_with(&start))?.rsplit(' ').next()?.parse().ok()
     }
 
     /// A client that knows every node.
