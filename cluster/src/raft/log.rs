@@ -36,6 +36,8 @@ struct State {
     committed: Option<LogId>,
     unwritten: Vec<Step>,
     writing_since: Option<Instant>,
+    /// The vote and the last entry, as of the last write to have finished.
+    durable: (Option<Vote>, Option<LogId>),
     file: Result<LogFile>,
 }
 
@@ -64,6 +66,7 @@ impl Log {
             committed,
             unwritten: Vec::new(),
             writing_since: None,
+            durable: (None, None),
             file: Ok(file),
         };
         steps.into_iter().try_for_each(|step| state.replay(step)).map_err(|error| FILE.damaged(error.message()))?;
@@ -100,8 +103,16 @@ impl Log {
     }
 
     pub fn last(&self) -> Option<LogId> {
+        self.state.lock().last()
+    }
+
+    /// Whether this node follows the leader of `vote` and no later one, and durably has that leader's log up to `entry`.
+    pub fn vouches_for(&self, vote: Vote, entry: Option<LogId>) -> bool {
         let state = self.state.lock();
-        state.entries.last_key_value().map(|(_, entry)| entry.log_id).or(state.purged)
+        let (durable_vote, last) = state.durable;
+        let has =
+            |entry: LogId| last.is_some_and(|last| last.leader_id == entry.leader_id && last.index >= entry.index);
+        state.vote == Some(vote) && durable_vote == Some(vote) && entry.is_none_or(has)
     }
 
     fn record(&self, step: Step) -> io::Result<()> {
@@ -112,6 +123,10 @@ impl Log {
 }
 
 impl State {
+    fn last(&self) -> Option<LogId> {
+        self.entries.last_key_value().map(|(_, entry)| entry.log_id).or(self.purged)
+    }
+
     fn replay(&mut self, step: Step) -> Result<()> {
         match step {
             Step::Append(entry) => {
@@ -137,12 +152,12 @@ impl State {
 }
 
 async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
-    let (mut file, steps, committed, compact) = {
+    let (mut file, steps, committed, compact, reached) = {
         let mut state = state.lock();
         let unwritten = std::mem::take(&mut state.unwritten);
         let compact = unwritten.iter().any(|step| matches!(step, Step::Purge(_)));
         let steps = if compact { state.summary() } else { unwritten };
-        (state.file.clone()?, steps, state.committed.map(types::stored_log_id), compact)
+        (state.file.clone()?, steps, state.committed.map(types::stored_log_id), compact, (state.vote, state.last()))
     };
     if steps.is_empty() && committed == file.head.committed {
         return Ok(());
@@ -157,7 +172,7 @@ async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
     let written = runtime.blocking(work).await.map_err(|error| FILE.failed(error));
     let mut state = state.lock();
     (state.file, state.writing_since) = (written.clone(), None);
-    written.map(drop).inspect_err(|error| runtime.fail(error.message()))
+    written.map(|_| state.durable = reached).inspect_err(|error| runtime.fail(error.message()))
 }
 
 fn size(entry: &Entry) -> usize {

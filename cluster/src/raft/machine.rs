@@ -120,7 +120,10 @@ pub(super) fn decode(bytes: Vec<u8>) -> Result<Snapshot> {
 }
 
 fn follow(metadata: &mut Metadata, meta: &SnapshotMeta) {
-    metadata.follow(meta.last_log_id.map_or(0, |last| last.index), meta.last_membership.voter_ids().map(NodeId));
+    // A node that is being given a vote does not count yet: until the change ends, the old voters are needed too.
+    let sets = meta.last_membership.get_joint_config();
+    let voters = meta.last_membership.voter_ids().filter(|voter| sets.iter().all(|set| set.contains(voter)));
+    metadata.follow(meta.last_log_id.map_or(0, |last| last.index), voters.map(NodeId));
 }
 
 /// Applies one entry's commands. One that this release cannot read is an error, because skipping it would diverge.

@@ -101,7 +101,7 @@ impl Consensus {
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
         let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;
-        network::serve(&network, &raft, metadata);
+        network::serve(&network, &raft, &log, metadata);
         Ok(Self { raft, log, lease: config.liveness_timeout })
     }
 

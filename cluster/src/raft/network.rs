@@ -1,6 +1,6 @@
 //! Carries Raft's calls over [`Peers`], in both directions.
 
-use std::{iter, sync::Arc, time::Duration};
+use std::{iter, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use openraft::{
@@ -21,10 +21,12 @@ use rangelog_protocol::{
     },
 };
 use rangelog_runtime::{Peers, Runtime};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 
 use super::{
-    Raft, machine, stopped,
+    Raft,
+    log::Log,
+    machine, stopped,
     types::{self, Snapshot, Types, Vote},
 };
 use crate::Metadata;
@@ -32,6 +34,7 @@ use crate::Metadata;
 /// openraft's own limit is one heartbeat, which a single slow sync would exceed.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
+const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 const SNAPSHOT_PART_LEN: usize = 1 << 20;
 const MAX_SNAPSHOT_LEN: usize = 2 << 30;
@@ -158,9 +161,10 @@ impl RaftNetworkV2<Types> for Connection {
 }
 
 /// Answers the other nodes' Raft calls.
-pub(super) fn serve(network: &Network, raft: &Raft, metadata: watch::Receiver<Arc<Metadata>>) {
-    let server = Server { network: network.clone(), raft: raft.clone(), metadata, arriving: Arc::default() };
-    server.handle(|server, _, request| async move { append(&server.raft, request).await });
+pub(super) fn serve(network: &Network, raft: &Raft, log: &Log, metadata: watch::Receiver<Arc<Metadata>>) {
+    let server =
+        Server { network: network.clone(), raft: raft.clone(), log: log.clone(), metadata, arriving: Arc::default() };
+    server.handle(Server::append);
     server.handle(Server::vote);
     server.handle(Server::snapshot);
     server.handle(Server::transfer);
@@ -170,6 +174,7 @@ pub(super) fn serve(network: &Network, raft: &Raft, metadata: watch::Receiver<Ar
 struct Server {
     network: Network,
     raft: Raft,
+    log: Log,
     metadata: watch::Receiver<Arc<Metadata>>,
     /// The snapshot that is being received, and its sender.
     arriving: Arc<Mutex<(NodeId, Vec<u8>)>>,
@@ -187,6 +192,21 @@ impl Server {
             let answer = (!removed).then(|| answer(server.clone(), caller, request));
             async { answer.ok_or_else(|| ErrorKind::Conflict.error("the caller is no longer a member"))?.await }
         });
+    }
+
+    /// openraft answers a heartbeat only once all earlier writes are synced, so slow disks would cost the leader its
+    /// lease. But a heartbeat's answer claims only the vote and the entry that it names, and those may be durable already.
+    async fn append(self, _: NodeId, request: wire::AppendEntriesRequest) -> Result<wire::AppendEntriesReply> {
+        let (vote, previous) = (types::vote(request.vote)?, request.previous.map(types::log_id));
+        let is_heartbeat = request.entries.is_empty();
+        let mut answer = pin!(append(&self.raft, request));
+        match timeout(HEARTBEAT_PATIENCE, &mut answer).await {
+            Ok(answer) => answer,
+            Err(_) if is_heartbeat && self.log.vouches_for(vote, previous) => {
+                Ok(wire::AppendEntriesReply { outcome: Some(Outcome::Accepted(Done {})) })
+            }
+            Err(_) => answer.await,
+        }
     }
 
     async fn vote(self, _: NodeId, request: wire::VoteRequest) -> Result<wire::VoteReply> {

@@ -1,6 +1,7 @@
+use futures::FutureExt;
 use openraft::{
     EntryPayload, RaftLogReader, StorageError,
-    storage::{RaftLogStorage, RaftLogStorageExt},
+    storage::{IOFlushed, RaftLogStorage, RaftLogStorageExt},
     testing::log::{StoreBuilder, Suite},
 };
 use rangelog_protocol::{ErrorKind, NodeLabel, Result, peer::control as stored};
@@ -113,4 +114,19 @@ async fn what_a_failed_sync_left_in_the_cache_is_durable_once_it_has_been_read()
     let found = contents(&mut Log::open(&machine.boot()).await.unwrap()).await;
     machine.disk.power_cut_losing_all();
     assert!(contents(&mut Log::open(&machine.boot()).await.unwrap()).await == found);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_log_vouches_only_for_what_is_durable_and_for_no_leader_that_it_has_left() {
+    let (_machine, _runtime, mut log) = fresh(0).await;
+    let (reader, vote) = (log.clone(), Vote::new(1, 1));
+    step(&mut log, 0, 3).await.unwrap();
+    log.append([entry(1, 1, 3)], IOFlushed::noop()).await.unwrap();
+    assert!(reader.vouches_for(vote, None) && !reader.vouches_for(vote, Some(id(1, 1))));
+    log.flush().await.unwrap();
+    assert!(reader.vouches_for(vote, Some(id(1, 1))) && !reader.vouches_for(vote, Some(id(2, 1))));
+
+    let later = Vote::new(2, 1);
+    assert!(log.save_vote(&later).now_or_never().is_none());
+    assert!(!reader.vouches_for(vote, None) && !reader.vouches_for(later, None));
 }

@@ -53,14 +53,16 @@ async fn a_killed_leader_is_replaced_within_a_second_and_a_cut_one_within_two() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn slow_disks_cause_no_failover() {
+async fn slow_disks_cause_no_failover_and_no_election() {
     let world = with_ranges(3, 6, 3).await;
-    let before = world.active();
-    (1..=3).for_each(|label| world.disk(label).set_latency(Duration::from_millis(500)..=Duration::from_secs(2)));
-    let leader = world.leader();
-    world.create("u", 1, 3).await;
-    pass(10).await;
-    assert_eq!((world.leader(), &world.active()[..6]), (leader, &before[..]));
+    let (before, leader) = (world.metadata(), world.leader());
+    let active = world.active();
+    (1..=3).for_each(|label| world.disk(label).set_latency(Duration::from_millis(1000)..=Duration::from_millis(1200)));
+    for name in ["a", "b", "c"] {
+        world.node(leader).create_topic(named(name)).await.unwrap();
+    }
+    pass(5).await;
+    assert_eq!((world.metadata().index() - before.index(), &world.active()[..6]), (3, &active[..]));
 }
 
 #[tokio::test(start_paused = true)]
