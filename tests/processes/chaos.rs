@@ -54,7 +54,11 @@ fn kills_freezes_cuts_and_a_rolling_restart_break_no_promise() {
     strike_leader(&|node| drop(cluster.end(&[node], "KILL")), &|node| cluster.start(&[node]));
     strike_leader(&|node| cluster.pause(node), &|node| cluster.resume(node));
     strike_leader(&|node| cluster.isolate(node), &|node| {
-        cluster.script.via(node).run("consume chaos --from end --timeout 1s").assert_failure(1, &["majority"]);
+        cluster.script.via(node).run("consume chaos --from end --timeout 1s").assert_failure(1, &["gave up"]);
+        eventually("it says that it is cut off", || match cluster.script.readiness(node) {
+            Err(reason) if reason.contains("cut off from a majority") => Ok(()),
+            other => Err(format!("{other:?}")),
+        });
         cluster.heal(node);
     });
     for node in NODES {

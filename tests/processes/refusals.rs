@@ -68,7 +68,8 @@ fn a_locked_directory_is_refused_and_its_node_carries_on() {
 #[test]
 fn a_file_is_not_a_data_directory() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    refused("", &[("RANGELOG_DATA_DIR", file.path().to_str().unwrap())]).assert_failure(1, &["writable directory"]);
+    refused("", &[("RANGELOG_DATA_DIR", file.path().to_str().unwrap())])
+        .assert_failure(1, &["not a directory", "--data-dir"]);
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub(super) fn lock(path: &Path) -> anyhow::Result<Directory> {
             "the data directory {path:?} is locked by another process; \
              stop that node, or give this one a directory of its own with --data-dir"
         ),
+        ErrorKind::AlreadyExists => anyhow!("{path:?} is not a directory; name a writable directory with --data-dir"),
         _ => anyhow!("cannot use {path:?} as the data directory: {error}; name a writable directory with --data-dir"),
     })
 }
