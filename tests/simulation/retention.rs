@@ -60,11 +60,9 @@ fn a_retry_is_recognised_after_its_record_has_expired_and_its_primary_has_died()
     let mut sim = cluster();
     let topic = sim.create_topic("orders", rolling().set("retention.ms", "1s"));
     let primary = sim.primary(&topic, 0);
-    let patient = topic.through(sim.client_of(&[primary], SECOND * 60));
-    let mut writer = sim.run(async move { patient.writer().await }).unwrap();
-    sim.run_for(ms(100));
+    let patient = sim.writer(&topic, primary, SECOND * 60);
     sim.network().cut(primary, CLIENTS);
-    let produce = sim.spawn(async move { writer.send(0, 0).await.await });
+    let produce = sim.spawn_send(patient, 0);
     sim.run_until("the record had expired", |sim| sim.range(&topic, 0).start.0 == 1);
     sim.run_for(SECOND * 3);
 

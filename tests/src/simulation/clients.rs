@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     checker::Violations,
-    workload::{Load, Subject, Witness, Workload, audit},
+    workload::{Load, Subject, Witness, Workload, Writer, audit},
 };
 
 /// Long enough for any failover, and short enough for a story to wait for a refusal.
@@ -69,6 +69,20 @@ impl Simulation {
     /// A new client of these nodes, whose doings enter the subject's history.
     pub fn witness(&mut self, subject: &Subject, nodes: &[Host]) -> Witness {
         subject.through(self.client_of(nodes, CLIENT_TIMEOUT))
+    }
+
+    /// A producer that is already connected to one node, for a story that is about to get in its way.
+    #[track_caller]
+    pub fn writer(&mut self, subject: &Subject, node: Host, timeout: Duration) -> Writer {
+        let witness = subject.through(self.client_of(&[node], timeout));
+        let writer = self.run(async move { witness.writer().await }).expect("the node is well");
+        self.run_for(Duration::from_millis(50));
+        writer
+    }
+
+    /// Starts to produce a small record. The outcome is its offset.
+    pub fn spawn_send(&self, mut writer: Writer, range: u32) -> Task<Result<u64>> {
+        self.spawn(async move { writer.send(range, 0).await.await })
     }
 
     /// Starts to produce `records` records of `bytes` each, one after another. The outcome is the last one's offset.
