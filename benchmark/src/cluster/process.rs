@@ -1,0 +1,81 @@
+//! A node in a process of its own. It is this same program, running `rangelog serve`.
+//!
+//! Promise: no node outlives the benchmark, even if the benchmark is killed.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    process::{Child, Command, ExitCode, Stdio},
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Set for a process that is to be a node.
+pub const NODE_VARIABLE: &str = "RANGELOG_BENCH_NODE";
+
+const LOG_TAIL_LINES: usize = 20;
+
+/// What the child runs in place of a benchmark.
+pub fn be_a_node() -> ExitCode {
+    // This ends even a frozen node. It follows the thread that spawned us, which is the benchmark's main one.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
+    // This covers other systems, and a parent that died before the line above.
+    thread::spawn(|| {
+        _ = io::copy(&mut io::stdin(), &mut io::sink());
+        std::process::exit(1);
+    });
+    rangelog::main()
+}
+
+/// Dropping it is `kill -9`.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub(super) fn spawn(settings: &[(String, String)], log: PathBuf) -> Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg("serve").args(settings.iter().map(|(key, value)| format!("--set={key}={value}")));
+        // The report names every setting that is not a default, so none may come in from the environment.
+        for (name, _) in std::env::vars_os() {
+            if name.to_string_lossy().starts_with("RANGELOG_") && name != "RANGELOG_LOG" {
+                command.env_remove(name);
+            }
+        }
+        let output = File::options().create(true).append(true).open(&log)?;
+        command.env(NODE_VARIABLE, "1").stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output);
+        Ok(Self { child: command.spawn().context("cannot start a node")?, log })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        // Once it has been waited for, its id may be another process's.
+        ensure!(!self.has_exited(), "a node has exited by itself; its log ends:\n{}", self.log_tail());
+        kill_process(Pid::from_child(&self.child), signal).context("cannot signal a node")
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
+    pub fn log_tail(&self) -> String {
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        let lines: Vec<&str> = log.lines().collect();
+        lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].join("\n")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}

@@ -1,0 +1,83 @@
+//! A cluster that is written to as fast as it allows must not take a busy node for a dead one.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rangelog_client::{Client, TopicOptions};
+use tokio::time::sleep;
+
+use crate::{
+    Bench,
+    cluster::Cluster,
+    load::Flood,
+    report::{Bound, Figure, Report, Row, Unit},
+    topic::Topic,
+};
+
+const RANGES: u32 = 12;
+/// Small enough to saturate the processors, and large enough to keep the disk busy too.
+const RECORD_BYTES: usize = 256;
+/// The limit where the free space is not known.
+const MAX_BYTES: u64 = 16 << 30;
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) async fn run(bench: &Bench, duration: Duration, report: &mut Report) -> Result<()> {
+    bench.progress.plan(1);
+    bench.progress.step(format!("full load for {duration:?}"));
+    let cluster = Cluster::open(bench, 3).await?;
+    let client = cluster.client()?;
+    let topic = Topic::create(&client, TopicOptions::new().ranges(RANGES), RECORD_BYTES).await?;
+    let flood = Flood::bulk(RECORD_BYTES, duration, cluster.room().unwrap_or(MAX_BYTES));
+
+    let (before, mut upsets) = (failovers(&cluster).await, 0);
+    let flooded = tokio::select! {
+        flooded = flood.run(&cluster, &topic) => flooded?,
+        error = count_upsets(&client, &mut upsets) => return Err(error.into()),
+    };
+    let is_short = flooded.elapsed < duration;
+    let failovers = failovers(&cluster).await.zip(before).map(|(after, before)| after - before);
+    let failovers = Figure::new(Unit::Count, failovers).cut_off(is_short);
+    let bytes_per_second = topic.acknowledged() as f64 * RECORD_BYTES as f64 / flooded.elapsed.as_secs_f64();
+
+    let row = Row::default()
+        .figure("time", Some(flooded.elapsed))
+        .figure("throughput", Figure::new(Unit::BytesPerSecond, bytes_per_second))
+        .figure("longest wait", flooded.latency.max())
+        .figure("segments failed over", failovers)
+        .figure("changes of leader or liveness", upsets)
+        .figure("errors", topic.errors());
+    report.row("Full load", row);
+    report.target("segments failed over at full load", failovers, Bound::AtMost(0.0));
+    report.target(
+        "changes of leader or liveness at full load",
+        Figure::from(upsets).cut_off(is_short),
+        Bound::AtMost(0.0),
+    );
+    report.target("errors at the client at full load", topic.errors().into(), Bound::AtMost(0.0));
+    if is_short {
+        report.note(format!(
+            "The full load ended early: at its limit of {}, or on errors.",
+            Figure::bytes(flood.max_bytes)
+        ));
+    }
+    topic.first_error().into_iter().for_each(|error| report.note(format!("A record failed: {error}")));
+    topic.finish().await
+}
+
+/// How many segments have been sealed over their primaries' heads, if every node tells.
+async fn failovers(cluster: &Cluster) -> Option<f64> {
+    cluster.metrics().await.into_iter().map(|metrics| Some(metrics?.sum("rangelog_failovers_total"))).sum()
+}
+
+/// Counts the changes in who leads and who is alive. It returns only if it cannot tell.
+async fn count_upsets(client: &Client, upsets: &mut u64) -> rangelog_client::Error {
+    let mut earlier = None;
+    loop {
+        let now = match client.cluster_status().await {
+            Ok(status) => (status.leader, Vec::from_iter(status.nodes.iter().map(|node| node.alive))),
+            Err(error) => return error,
+        };
+        *upsets += u64::from(earlier.replace(now.clone()).is_some_and(|earlier| earlier != now));
+        sleep(LOOK_INTERVAL).await;
+    }
+}

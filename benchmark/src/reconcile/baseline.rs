@@ -1,0 +1,136 @@
+//! The design that `BrokerServer` replaces: one probe per range, one after another, inside the actor's loop.
+//!
+//! It differs in nothing else. It has the same connections, probe, timeout and horizons, gets the same notices of
+//! change, leaves out the ranges that its own node leads, and arms a tick only when the last one is done.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::Result;
+use ractor::{Actor, ActorProcessingErr, ActorRef};
+use rangelog_broker::{Broker, ReconcileConfig, Source};
+use rangelog_protocol::{RangeId, peer::ProbeRequest};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::instruments::Instruments;
+
+pub const CUT_OFF: Duration = Duration::from_secs(10);
+
+/// A running baseline. Dropping it stops the actor.
+pub struct Baseline {
+    /// Its own, since the node's idle `BrokerServer` still reports to those of the process.
+    pub instruments: Instruments,
+    was_cut_off: Arc<AtomicBool>,
+    actor: ActorRef<Letter>,
+    _notices: AbortOnDropHandle<()>,
+}
+
+enum Message {
+    Tick,
+    MetadataChanged(oneshot::Sender<()>),
+}
+
+/// A message, with the time at which it was mailed.
+struct Letter(Message, Instant);
+
+struct Sequential {
+    broker: Broker,
+    config: ReconcileConfig,
+    instruments: Instruments,
+    was_cut_off: Arc<AtomicBool>,
+}
+
+impl Baseline {
+    /// Runs on the threads of the caller, which are to be the node's.
+    pub async fn start(broker: Broker, config: ReconcileConfig) -> Result<Self> {
+        let (instruments, was_cut_off) = (Instruments::default(), Arc::<AtomicBool>::default());
+        let mut changes = broker.cluster().subscribe();
+        let sequential =
+            Sequential { broker, config, instruments: instruments.clone(), was_cut_off: was_cut_off.clone() };
+        let (actor, _) = Actor::spawn(None, sequential, ()).await?;
+        let mailbox = actor.clone();
+        let notices = tokio::spawn(async move {
+            while changes.changed().await.is_ok() {
+                let (taken, is_taken) = oneshot::channel();
+                _ = mailbox.cast(Letter(Message::MetadataChanged(taken), Instant::now()));
+                _ = is_taken.await;
+            }
+        });
+        Ok(Self { instruments, was_cut_off, actor, _notices: AbortOnDropHandle::new(notices) })
+    }
+
+    pub fn was_cut_off(&self) -> bool {
+        self.was_cut_off.load(Relaxed)
+    }
+}
+
+impl Drop for Baseline {
+    fn drop(&mut self) {
+        self.actor.kill();
+    }
+}
+
+impl Sequential {
+    async fn probe_every_range(&self, probed: &mut u64) {
+        let (metadata, peers) = (self.broker.cluster().metadata(), self.broker.peers());
+        let active =
+            metadata.ranges_from(RangeId::default()).filter_map(|range| Some((range.id, range.active.as_ref()?)));
+        let remote = active.filter(|(_, active)| active.primary != peers.me());
+        for (range, primary) in remote.map(|(range, active)| (range, active.primary)).collect::<Vec<_>>() {
+            let request = ProbeRequest { ranges: vec![range.0], ..Default::default() };
+            if let Ok(points) = peers.call(primary, &request, self.config.probe_timeout).await {
+                // As `Local`, because the horizons of this node heed no reconcile cycle.
+                points.marks().for_each(|(range, mark)| self.broker.horizons().advance(Source::Local, range, mark));
+            }
+            *probed += 1;
+        }
+    }
+}
+
+impl Actor for Sequential {
+    type Msg = Letter;
+    /// The length of the last pass, and the ranges that it probed.
+    type State = Option<(Duration, u64)>;
+    type Arguments = ();
+
+    async fn pre_start(&self, me: ActorRef<Letter>, (): ()) -> Result<Self::State, ActorProcessingErr> {
+        me.cast(Letter(Message::Tick, Instant::now()))?;
+        Ok(None)
+    }
+
+    async fn handle(
+        &self,
+        me: ActorRef<Letter>,
+        letter: Letter,
+        last: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        let (Letter(message, mailed), Instruments { pass, cycle, probing, mailbox_delay, probed_ranges, .. }) =
+            (letter, &self.instruments);
+        mailbox_delay.push(mailed.elapsed());
+        match message {
+            Message::MetadataChanged(taken) => _ = taken.send(()),
+            Message::Tick => {
+                // Only now has all that waited behind the last pass been handled, and so had its delay counted.
+                if let Some((elapsed, probed)) = last.take() {
+                    probed_ranges.fetch_add(probed, Relaxed);
+                    [pass, probing, cycle].into_iter().for_each(|series| series.push(elapsed));
+                }
+                let (began, mut probed) = (Instant::now(), 0);
+                let is_cut_off = timeout(CUT_OFF, self.probe_every_range(&mut probed)).await.is_err();
+                self.was_cut_off.fetch_or(is_cut_off, Relaxed);
+                *last = Some((began.elapsed(), probed));
+                me.send_after(self.config.interval, || Letter(Message::Tick, Instant::now()));
+            }
+        }
+        Ok(())
+    }
+}
