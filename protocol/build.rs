@@ -4,8 +4,9 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: [&str; 1] = ["rangelog/v1/rangelog.proto"];
-const PEER: [&str; 4] = ["peer/connection.proto", "peer/control.proto", "peer/copies.proto", "peer/data.proto"];
+const PUBLIC: &[&str] = &["rangelog/v1/rangelog.proto"];
+const PEER: &[&str] =
+    &["peer/connection.proto", "peer/control.proto", "peer/copies.proto", "peer/data.proto", "peer/groups.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");

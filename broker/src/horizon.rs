@@ -124,7 +124,12 @@ impl Horizons {
 
     /// Arms a wake-up for `ranges`. A reader does this before it reads, so a commit in between is never missed.
     pub(crate) fn watch(self: &Arc<Self>, ranges: Vec<RangeId>) -> Watch {
-        let (id, signal) = (self.next_watch.fetch_add(1, SeqCst), Arc::new(Notify::new()));
+        self.watch_with(Arc::default(), ranges)
+    }
+
+    /// As [`Horizons::watch`], with a signal that several watches may share.
+    pub(crate) fn watch_with(self: &Arc<Self>, signal: Arc<Notify>, ranges: Vec<RangeId>) -> Watch {
+        let id = self.next_watch.fetch_add(1, SeqCst);
         for mut horizon in ranges.iter().filter_map(|&range| self.entry(range)) {
             horizon.watches.insert(id, signal.clone());
         }

@@ -27,7 +27,7 @@ use rangelog_protocol::{
 pub use rangelog_replication::{AccumulateConfig, Numbering};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Peers, Runtime};
-pub use read::{Found, Gather, Gathered, RangeRead, Read, ReadRequest, Wanted};
+pub use read::{Follower, Found, Gather, Gathered, RangeRead, Read, ReadRequest, Wanted};
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
 
@@ -79,6 +79,7 @@ struct Inner {
     prober: Prober,
     produce_room: Arc<Semaphore>,
     read_room: Semaphore,
+    shared_fetches: read::SharedFetches,
     probe_timeout: Duration,
     auto_create_topics: bool,
 }
@@ -124,6 +125,7 @@ impl Broker {
             horizons,
             produce_room: Arc::new(Semaphore::new(produce::NODE_BYTES)),
             read_room: Semaphore::new(read::NODE_BYTES),
+            shared_fetches: read::SharedFetches::default(),
             probe_timeout: config.reconcile.probe_timeout,
             auto_create_topics: config.auto_create_topics,
         })))

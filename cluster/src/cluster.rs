@@ -21,7 +21,7 @@ use crate::{
     ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, Topic, admission,
     context::Context,
     coordinator, leader,
-    metadata::{check_settings, command, from_ids, to_settings},
+    metadata::{INTERNAL_TOPIC, check_settings, command, from_ids, to_settings},
     placement::is_fit,
     raft::Regroup,
     recovery, watchers,
@@ -160,6 +160,20 @@ impl Cluster {
         self.once(Kind::CreateTopic(wire::CreateTopic { name, ranges, replicas, settings, placements: vec![] }))
             .await?;
         self.changed_topic(&spec.name)
+    }
+
+    /// The internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
+    pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
+        let (name, settings) = (INTERNAL_TOPIC.to_owned(), [("retention.ms".to_owned(), "-1".to_owned())].into());
+        let create = wire::CreateTopic { name, ranges, settings: to_settings(&settings), ..Default::default() };
+        let metadata = match self.once(Kind::CreateTopic(create)).await {
+            Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
+            created => created.map(|()| self.metadata())?,
+        };
+        metadata
+            .internal_topic()
+            .cloned()
+            .ok_or_else(|| ErrorKind::Unavailable.error("its creation is not applied yet"))
     }
 
     /// Changes a topic. Its segments follow a new replica count in the background.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::join;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
+use rangelog_delivery::Delivery;
 use rangelog_frontends::{grpc, http, kafka};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
@@ -29,6 +30,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
 /// A running node. Dropping it does not stop it: [`Node::shutdown`] or [`Runtime::stop`] does.
 pub struct Node {
     broker: Broker,
+    delivery: Delivery,
     addresses: Addresses,
     grpc: grpc::Serving,
     kafka: kafka::Serving,
@@ -91,15 +93,21 @@ impl Node {
         let store = Store::open(runtime, settings.store).await?;
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
-        let grpc = grpc::serve(broker.clone(), grpc);
-        let kafka = kafka::serve(broker.clone(), kafka);
+        let delivery = Delivery::start(&broker);
+        let grpc = grpc::serve(delivery.clone(), grpc);
+        let kafka = kafka::serve(delivery.clone(), kafka);
         phase.send_replace(Phase::Serving(broker.clone()));
-        Ok(Self { broker, addresses, grpc, kafka, phase })
+        Ok(Self { broker, delivery, addresses, grpc, kafka, phase })
     }
 
     /// The node's operations, without a network in between.
     pub fn broker(&self) -> &Broker {
         &self.broker
+    }
+
+    /// The node's groups and subscriptions, without a network in between.
+    pub fn delivery(&self) -> &Delivery {
+        &self.delivery
     }
 
     /// Where the node listens.

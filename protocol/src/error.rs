@@ -42,6 +42,10 @@ kinds! {
     TopicExists = "TOPIC_EXISTS",
     /// The topic has no range with that number.
     UnknownRange = "UNKNOWN_RANGE",
+    /// No group has that name.
+    UnknownGroup = "UNKNOWN_GROUP",
+    /// The member no longer holds the range, so its acknowledgement was refused.
+    RangeLost = "RANGE_LOST",
     /// The cursor is damaged, or belongs to another topic or cluster.
     InvalidCursor = "INVALID_CURSOR",
     /// The offset lies before the range's start or past its end.

@@ -5,6 +5,7 @@
 
 mod delivery;
 mod lane;
+mod local;
 
 use std::sync::Arc;
 

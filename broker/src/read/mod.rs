@@ -4,14 +4,17 @@
 //! began, or does not claim to be at the end; and "the end" and "out of range" are said only after a probe sent after
 //! the request arrived (R9). A failure is an error, never an empty answer.
 
+mod follow;
 mod gather;
 mod locate;
 mod offsets;
 mod position;
+mod shared_fetch;
 mod times;
 
 use std::{sync::Arc, time::Duration};
 
+pub use follow::Follower;
 use futures::{StreamExt, future::join_all};
 pub use gather::{Found, Gather, Gathered, Wanted};
 pub(crate) use locate::sources_of;
@@ -19,6 +22,7 @@ use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, RangeId, Result, batch::Batch, frame::Frame};
 use rangelog_runtime::Sabotage;
 use rustc_hash::FxHashMap;
+pub(crate) use shared_fetch::SharedFetches;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::{

@@ -6,6 +6,7 @@
 mod codec;
 mod dry_run;
 mod health;
+mod internal;
 mod members;
 mod model;
 mod ranges;
@@ -17,6 +18,7 @@ mod topics;
 use std::{collections::BTreeSet, sync::Arc};
 
 use imbl::{OrdMap, Vector, ordmap::DiffItem};
+pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
 use rangelog_protocol::{
@@ -71,7 +73,7 @@ impl Metadata {
 
     /// The topic with this name.
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
-        self.topics.get(self.names.get(name)?)
+        self.topics.get(self.names.get(name)?).filter(|topic| !topic.is_internal())
     }
 
     /// The topic with this id.
@@ -79,9 +81,9 @@ impl Metadata {
         self.topics.get(&id)
     }
 
-    /// Every topic, by name.
+    /// Every topic but the internal one, by name.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
-        self.names.values().map(|id| &self.topics[id])
+        self.names.values().map(|id| &self.topics[id]).filter(|topic| !topic.is_internal())
     }
 
     /// The range with this id.
@@ -208,6 +210,7 @@ impl Metadata {
             Kind::Remove(node) => self.remove(NodeId(*node)),
             Kind::Abandon(abandon) => self.abandon(abandon),
         }
+        self.fit_internal_topic();
         if once {
             self.requests.push_back(command.request);
             if self.requests.len() > REQUESTS_KEPT {

@@ -9,7 +9,7 @@ use rangelog_protocol::{
     topic::{TopicSettings, check_name},
 };
 
-use super::{Metadata, Range, Topic, ranges::replan};
+use super::{INTERNAL_TOPIC, Metadata, Range, Topic, ranges::replan};
 
 const MAX_TOPICS: usize = 50_000;
 const MAX_RANGES_PER_TOPIC: u32 = 50_000;
@@ -32,9 +32,11 @@ impl Metadata {
 
     /// What creating a topic would add, or why it is refused.
     pub(crate) fn check_create(&self, create: &CreateTopic) -> Result<Growth> {
-        check_name(&create.name)?;
+        if create.name != INTERNAL_TOPIC {
+            check_name(&create.name)?;
+        }
         let (overrides, _) = settings_with(BTreeMap::new(), &create.settings)?;
-        if self.topic(&create.name).is_some() {
+        if self.names.contains_key(&create.name) {
             let why = format!("topic {:?} exists already; alter it, or choose another name", create.name);
             return Err(ErrorKind::TopicExists.error(why));
         }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, Topic};
+use rangelog_delivery::Delivery;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Offset, Result,
     api::{self, admin_server::AdminServer, log_server::LogServer},
@@ -26,8 +27,8 @@ use tonic::service::Routes;
 use tonic_health::pb::health_server::HealthServer;
 
 /// Answers gRPC on `listener` until the broker's runtime stops.
-pub fn serve(broker: Broker, listener: Box<dyn Listener>) -> Serving {
-    let frontend = Frontend { broker, draining: CancellationToken::new() };
+pub fn serve(delivery: Delivery, listener: Box<dyn Listener>) -> Serving {
+    let frontend = Frontend { broker: delivery.broker().clone(), delivery, draining: CancellationToken::new() };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
@@ -44,6 +45,7 @@ pub fn serve(broker: Broker, listener: Box<dyn Listener>) -> Serving {
 #[derive(Clone)]
 struct Frontend {
     broker: Broker,
+    delivery: Delivery,
     /// Cancelled when the node begins to shut down.
     draining: CancellationToken,
 }

@@ -19,6 +19,7 @@ mod wire;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use rangelog_broker::{Broker, Session};
+use rangelog_delivery::Delivery;
 use rangelog_protocol::RangeId;
 use rangelog_runtime::{Backoff, network::Listener};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -32,6 +33,7 @@ const MAX_CONNECTIONS: u32 = 10_000;
 /// What all of a node's connections share.
 struct Frontend {
     broker: Broker,
+    delivery: Delivery,
     limits: Limits,
     places: Arc<Semaphore>,
     draining: CancellationToken,
@@ -56,6 +58,10 @@ impl Call {
     fn broker(&self) -> &Broker {
         &self.frontend.broker
     }
+
+    fn delivery(&self) -> &Delivery {
+        &self.frontend.delivery
+    }
 }
 
 /// A running Kafka server. Dropping this changes nothing.
@@ -70,9 +76,10 @@ impl Serving {
 }
 
 /// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops.
-pub fn serve(broker: Broker, listeners: Vec<(String, Box<dyn Listener>)>) -> Serving {
+pub fn serve(delivery: Delivery, listeners: Vec<(String, Box<dyn Listener>)>) -> Serving {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-    let frontend = Arc::new(Frontend { broker, limits: Limits::default(), places, draining: CancellationToken::new() });
+    let (broker, draining) = (delivery.broker().clone(), CancellationToken::new());
+    let frontend = Arc::new(Frontend { broker, delivery, limits: Limits::default(), places, draining });
     for (name, listener) in listeners {
         let accepting = accept(frontend.clone(), name.into(), listener);
         let accepting = frontend.draining.clone().run_until_cancelled_owned(accepting);

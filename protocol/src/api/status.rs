@@ -15,10 +15,10 @@ fn code(kind: ErrorKind) -> Code {
     use ErrorKind::*;
     match kind {
         InvalidArgument | InvalidCursor | RecordTooLarge | CorruptBatch => Code::InvalidArgument,
-        UnknownTopic | UnknownRange => Code::NotFound,
+        UnknownTopic | UnknownRange | UnknownGroup => Code::NotFound,
         TopicExists => Code::AlreadyExists,
         OffsetOutOfRange => Code::OutOfRange,
-        OutOfSequence | UnknownProducer | ProducerFenced | Conflict => Code::FailedPrecondition,
+        OutOfSequence | UnknownProducer | ProducerFenced | Conflict | RangeLost => Code::FailedPrecondition,
         Unavailable => Code::Unavailable,
         Overloaded | DiskFull => Code::ResourceExhausted,
         // Not `Unavailable`, which proxies and libraries repeat by themselves.

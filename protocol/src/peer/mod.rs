@@ -23,6 +23,10 @@ pub enum Lane {
     Forward = 3,
     /// Stored data, for readers and for repair.
     Fetch = 4,
+    /// Requests to a group's owner that it answers promptly.
+    Group = 5,
+    /// Requests that a group's owner may keep waiting. However many there are, they take no room from other calls.
+    Parked = 6,
 }
 
 /// A request, with the number that names it on the wire and the type of its answer.
@@ -48,6 +52,7 @@ macro_rules! calls {
 pub mod control;
 mod copies;
 mod data;
+mod groups;
 
 impl From<SegmentRef> for Segment {
     fn from(segment: SegmentRef) -> Self {

@@ -1,0 +1,34 @@
+//! An append that is never forwarded, for a writer whose authority is that it is the range's primary.
+
+use std::time::Duration;
+
+use rangelog_protocol::{ErrorKind, Offset, RangeId, Result, batch::Batch};
+use rangelog_replication::{Numbering, Produce};
+
+use crate::{Broker, retry::Retry};
+
+/// How long a batch waits for the range's next segment.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+impl Broker {
+    /// Appends a batch to a range that this run leads, waiting through a roll, and gives its offset. The topic's
+    /// `max.message.bytes` does not apply. Any error but `OutcomeUnknown` means that it was not stored.
+    pub async fn append_as_primary(&self, range: RangeId, batch: Batch) -> Result<Offset> {
+        let (cluster, mut retry) = (self.cluster(), Retry::within(PATIENCE, self.cluster()));
+        loop {
+            let active = cluster.metadata().range(range).and_then(|range| range.active.clone());
+            let Some(active) = active.filter(|active| (active.primary, active.run) == (cluster.me(), cluster.run()))
+            else {
+                return Err(ErrorKind::Unavailable.error(format!("node {} is not the primary", self.runtime().label())));
+            };
+            let produce =
+                Produce { range, segment: active.segment.id, batch: batch.clone(), numbering: Numbering::Sparse };
+            match self.0.primary.append(produce).await {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Overloaded)
+                        && retry.pause().await => {}
+                outcome => return outcome.map(|committed| committed.offset),
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Lets followers at the same place share one fetch, and one copy of what it brings.
+//!
+//! A commit wakes every follower of its range at once, and they all want the same bytes. Whatever was fetched from an
+//! offset is committed, and so is a true answer for any of them.
+
+use std::sync::Arc;
+
+use futures::{FutureExt, channel::oneshot, future::Shared};
+use parking_lot::Mutex;
+use rangelog_protocol::{ErrorKind, Offset, Result, SegmentId, batch::Batch};
+use rustc_hash::FxHashMap;
+
+use super::locate::Span;
+use crate::Broker;
+
+type Fetched = Shared<oneshot::Receiver<Result<Arc<[Batch]>>>>;
+
+/// The fetches under way, by where they begin and by the magnitude of their size.
+#[derive(Default)]
+pub(crate) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), Fetched>>);
+
+impl Broker {
+    /// At least one batch, and more while they fit `max_bytes`. The fetch is a task, so that a follower that stalls
+    /// keeps none of the node's room for reads.
+    pub(super) fn fetch_shared(
+        &self,
+        span: Span,
+        max_bytes: usize,
+    ) -> impl Future<Output = Result<Arc<[Batch]>>> + use<> {
+        let magnitude = max_bytes.max(1).ilog2();
+        let key = (span.segment.id, span.from, magnitude);
+        let mut fetches = self.0.shared_fetches.0.lock();
+        let fetched = fetches.entry(key).or_insert_with(|| {
+            let (broker, (reply, fetched)) = (self.clone(), oneshot::channel());
+            self.runtime().spawn("shared fetch", async move {
+                let _room = broker.0.read_room.acquire_many(1 << magnitude).await;
+                let frames = broker.fetch(&span, 1 << magnitude).await;
+                broker.0.shared_fetches.0.lock().remove(&key);
+                _ = reply.send(frames.map(|frames| frames.into_iter().map(|frame| frame.batch).collect()));
+            });
+            fetched.shared()
+        });
+        fetched
+            .clone()
+            .map(|fetched| fetched.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the node is stopping"))))
+    }
+}

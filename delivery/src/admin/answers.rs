@@ -1,0 +1,82 @@
+//! The owner's side of an operator's requests.
+
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, TopicId,
+    peer::{
+        DeleteGroupRequest, DescribeGroupReply, DescribeGroupRequest, Empty, GroupMember, GroupOffset, ListGroupsReply,
+        ListGroupsRequest, ListedGroup, ResetGroupReply, ResetGroupRequest,
+    },
+};
+
+use crate::{
+    Delivery, MemberInfo, Position,
+    table::{POSITION_BYTES, Table},
+};
+
+pub(crate) fn serve(delivery: &Delivery) {
+    delivery.handle(|delivery, _, request| list(delivery, request));
+    delivery.handle(|delivery, _, request| describe(delivery, request));
+    delivery.handle(|delivery, _, request| delete(delivery, request));
+    delivery.handle(|delivery, _, request| reset(delivery, request));
+}
+
+async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGroupsReply> {
+    let metadata = delivery.broker().cluster().metadata();
+    let groups = delivery.survey(request.home, |name, table, kind| ListedGroup {
+        name: name.to_owned(),
+        kind: kind_of(table),
+        members: kind.members(&metadata).len() as u32,
+    });
+    Ok(ListGroupsReply { groups: groups.await? })
+}
+
+async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<DescribeGroupReply> {
+    let (group, metadata) = (delivery.group(&request.group).await?, delivery.broker().cluster().metadata());
+    let member = |MemberInfo { id, host, ranges }| {
+        let (topics, ranges) = ranges.into_iter().map(|(topic, range)| (topic.0, range)).unzip();
+        GroupMember { id, host, topics, ranges }
+    };
+    let position =
+        |(topic, range, at): (TopicId, u32, Position)| GroupOffset { topic: topic.0, range, offset: at.offset.0 };
+    let description = group.inspect(|table, kind| DescribeGroupReply {
+        kind: kind_of(table),
+        topics: table.topics().map(|topic| topic.0).collect(),
+        positions: table.positions().map(position).collect(),
+        members: kind.members(&metadata).into_iter().map(member).collect(),
+    });
+    group.answer(description).await
+}
+
+async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty> {
+    let group = delivery.group(&request.group).await?;
+    // An idle group with an empty table is no group.
+    let deleted = group.with_idle(|_, cx| {
+        cx.clear();
+        Ok(Empty {})
+    });
+    group.answer(deleted).await
+}
+
+async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {
+    let group = delivery.group(&request.group).await?;
+    let reset = group.with_idle(|kind, cx| {
+        if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
+            return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
+        }
+        let earlier = |wanted: &GroupOffset| {
+            cx.position(TopicId(wanted.topic), wanted.range).map(|at| GroupOffset { offset: at.offset.0, ..*wanted })
+        };
+        let earlier = Vec::from_iter(request.positions.iter().filter_map(earlier));
+        cx.check_room((request.positions.len() - earlier.len()) * POSITION_BYTES)?;
+        for &GroupOffset { topic, range, offset } in request.positions.iter().filter(|_| !request.dry_run) {
+            cx.set_position(TopicId(topic), range, Position::at(Offset(offset)));
+            kind.on_reset(cx, TopicId(topic), range);
+        }
+        Ok(ResetGroupReply { earlier })
+    });
+    group.answer(reset).await
+}
+
+fn kind_of(table: &Table) -> u32 {
+    table.kind_number().unwrap_or_default()
+}

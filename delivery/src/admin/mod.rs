@@ -1,0 +1,233 @@
+//! What an operator does to groups of any kind: list, describe, reset and delete them, and watch their lag.
+
+mod answers;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub(crate) use answers::serve;
+use futures::{
+    StreamExt, TryStreamExt,
+    future::{join_all, try_join_all},
+    stream,
+};
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, TopicId,
+    peer::{DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest},
+};
+
+use crate::{
+    Delivery, GroupKind, MemberInfo,
+    forward::{HOMES, Route},
+};
+
+/// Topics asked for their ends, or ranges sought by time, at once. They share their probes.
+const QUESTIONS_AT_ONCE: usize = 64;
+
+/// A line in the list of groups.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupSummary {
+    /// Its name.
+    pub name: String,
+    /// Its kind.
+    pub kind: GroupKind,
+    /// How many members it has.
+    pub members: u32,
+}
+
+/// A group, as it was at one moment of the call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupDescription {
+    /// Its kind.
+    pub kind: GroupKind,
+    /// Its members, those that hold no range too.
+    pub members: Vec<MemberInfo>,
+    /// Every range of its topics, by topic name and number.
+    pub ranges: Vec<GroupRange>,
+}
+
+/// Where a group stands in one range.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupRange {
+    /// The topic's name.
+    pub topic: String,
+    /// The range's number.
+    pub range: u32,
+    /// The group's position, if it has one.
+    pub committed: Option<Offset>,
+    /// Where the range ends, unless it is unavailable.
+    pub end: Option<Offset>,
+    /// The records between the position, or else the range's start, and its end.
+    pub lag: Option<u64>,
+    /// The member that holds it, as an index into the group's members.
+    pub holder: Option<usize>,
+}
+
+/// A request to move a group's positions in one topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reset {
+    /// The group, which must exist and be idle.
+    pub group: String,
+    /// The topic's name.
+    pub topic: String,
+    /// Only this range, rather than all.
+    pub range: Option<u32>,
+    /// Where to.
+    pub to: ResetTo,
+    /// Only say what would be done.
+    pub dry_run: bool,
+}
+
+/// A place in each range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ResetTo {
+    /// The oldest record that is kept.
+    Start,
+    /// Just after the newest record.
+    End,
+    /// The first record with this timestamp or a later one.
+    Time(i64),
+    /// This offset, which must lie within the range.
+    Offset(Offset),
+}
+
+/// What a reset did, or would do, to one range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ResetRange {
+    /// The range's number.
+    pub range: u32,
+    /// The position before, if there was one.
+    pub from: Option<Offset>,
+    /// The position after.
+    pub to: Offset,
+}
+
+/// How far a group is behind in one topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lag {
+    /// The group's name.
+    pub group: String,
+    /// The topic's name.
+    pub topic: String,
+    /// The sum over its ranges.
+    pub records: u64,
+}
+
+impl Delivery {
+    /// Every group of every kind, by name.
+    pub async fn list_groups(&self) -> Result<Vec<GroupSummary>> {
+        let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
+        let lists = homes.map(async |home| self.forward_to(home, &ListGroupsRequest { home }, Route::READ).await);
+        let listed = try_join_all(lists).await?.into_iter().flat_map(|reply| reply.groups);
+        let groups = listed
+            .map(|it| Ok(GroupSummary { kind: GroupKind::from_number(it.kind)?, name: it.name, members: it.members }));
+        let mut groups = groups.collect::<Result<Vec<_>>>()?;
+        groups.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(groups)
+    }
+
+    /// A group's members, and its position and lag in every range of its topics.
+    pub async fn describe_group(&self, group: &str) -> Result<GroupDescription> {
+        let reply = self.forward(group, &DescribeGroupRequest { group: group.to_owned() }, Route::READ).await?;
+        let members = Vec::from_iter(reply.members.into_iter().map(|member| {
+            let ranges = member.topics.into_iter().map(TopicId).zip(member.ranges).collect();
+            MemberInfo { id: member.id, host: member.host, ranges }
+        }));
+        let held =
+            members.iter().enumerate().flat_map(|(index, it)| it.ranges.iter().map(move |&range| (range, index)));
+        let (holders, positions) = (BTreeMap::from_iter(held), by_range(reply.positions));
+
+        let metadata = self.fresh_metadata().await;
+        let mut topics = Vec::from_iter(reply.topics.into_iter().filter_map(|id| metadata.topic_by_id(TopicId(id))));
+        topics.sort_by_key(|topic| &topic.name);
+        let mut ranges = Vec::new();
+        for topics in topics.chunks(QUESTIONS_AT_ONCE) {
+            let ends = topics.iter().map(async |topic| self.broker().end_offsets(topic, &numbers(topic)).await);
+            for (topic, ends) in topics.iter().zip(join_all(ends).await) {
+                ranges.extend((0..).zip(ends).map(|(range, end)| {
+                    let (committed, end) = (positions.get(&(topic.id, range)).copied(), end.ok());
+                    let lag = end.map(|end| lag(committed, start_of(&metadata, topic, range), end));
+                    let holder = holders.get(&(topic.id, range)).copied();
+                    GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder }
+                }));
+            }
+        }
+        Ok(GroupDescription { kind: GroupKind::from_number(reply.kind)?, members, ranges })
+    }
+
+    /// Deletes a group that nobody is using, with its positions.
+    pub async fn delete_group(&self, group: &str) -> Result<()> {
+        let route = Route { repeatable: false, ..Route::READ };
+        self.forward(group, &DeleteGroupRequest { group: group.to_owned() }, route).await.map(drop)
+    }
+
+    /// Moves the positions of a group that nobody is using: all that were asked for, or none.
+    pub async fn reset_group(&self, reset: Reset) -> Result<Vec<ResetRange>> {
+        let Reset { group, topic, range, to, dry_run } = reset;
+        let metadata = self.fresh_metadata().await;
+        let topic = self.broker().topic(&topic).await?;
+        let ranges = range.map_or_else(|| numbers(&topic), |range| vec![range]);
+        let targets = stream::iter(ranges.clone()).map(|range| self.resolve(&metadata, &topic, range, to));
+        let targets: Vec<Offset> = targets.buffered(QUESTIONS_AT_ONCE).try_collect().await?;
+
+        let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
+        let request =
+            ResetGroupRequest { positions: ranges.iter().zip(&targets).map(position).collect(), group, dry_run };
+        let earlier = by_range(self.forward(&request.group, &request, Route::READ).await?.earlier);
+        let moved = |(range, to)| ResetRange { range, from: earlier.get(&(topic.id, range)).copied(), to };
+        Ok(ranges.into_iter().zip(targets).map(moved).collect())
+    }
+
+    /// The lag of the groups that this node owns, by its horizons. It costs no I/O, and may be a little low.
+    pub fn lags(&self) -> Vec<Lag> {
+        let (metadata, horizons, mut lags) = (self.broker().cluster().metadata(), self.broker().horizons(), Vec::new());
+        self.glance(|group, table| {
+            for topic in table.topics().filter_map(|topic| metadata.topic_by_id(topic)) {
+                let ranges = (0..).zip(&topic.ranges).map(|(range, &id)| {
+                    let committed = table.position(topic.id, range).map(|position| position.offset);
+                    lag(committed, start_of(&metadata, topic, range), horizons.get(id).unwrap_or_default().commit)
+                });
+                lags.push(Lag { group: group.to_owned(), topic: topic.name.clone(), records: ranges.sum() });
+            }
+        });
+        lags
+    }
+
+    async fn resolve(&self, metadata: &Metadata, topic: &Topic, range: u32, to: ResetTo) -> Result<Offset> {
+        let start = start_of(metadata, topic, range);
+        let end = self.broker().end_offsets(topic, &[range]).await.remove(0)?;
+        match to {
+            ResetTo::Start => Ok(start),
+            ResetTo::End => Ok(end),
+            ResetTo::Time(timestamp) => self.broker().offset_for_time(topic, range, timestamp).await,
+            ResetTo::Offset(offset) if (start..=end).contains(&offset) => Ok(offset),
+            ResetTo::Offset(offset) => Err(ErrorKind::OffsetOutOfRange.error(format!(
+                "offset {offset} is outside range {range} of topic {}; use {start} to {end}, or name another range",
+                topic.name
+            ))),
+        }
+    }
+
+    /// Without a leader, what this node knows must do.
+    async fn fresh_metadata(&self) -> Arc<Metadata> {
+        let cluster = self.broker().cluster();
+        cluster.refresh().await.unwrap_or_else(|_| cluster.metadata())
+    }
+}
+
+/// Records that retention has removed are not waiting for anybody.
+fn lag(committed: Option<Offset>, start: Offset, end: Offset) -> u64 {
+    end.0.saturating_sub(committed.unwrap_or(start).max(start).0)
+}
+
+fn numbers(topic: &Topic) -> Vec<u32> {
+    (0..topic.ranges.len() as u32).collect()
+}
+
+pub(crate) fn start_of(metadata: &Metadata, topic: &Topic, range: u32) -> Offset {
+    topic.ranges.get(range as usize).and_then(|&id| metadata.range(id)).map_or(Offset(0), |range| range.start)
+}
+
+fn by_range(positions: Vec<GroupOffset>) -> BTreeMap<(TopicId, u32), Offset> {
+    positions.into_iter().map(|it| ((TopicId(it.topic), it.range), Offset(it.offset))).collect()
+}

@@ -1,0 +1,142 @@
+//! Takes a request from any node to the owner of its group, and sees it through a failover.
+
+use std::{sync::Arc, time::Duration};
+
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{Error, ErrorKind, NodeId, Result, RunId, checksum, peer::Call};
+use rangelog_runtime::Backoff;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Delivery;
+
+/// The ranges of the internal topic. With [`home_of`] it says where groups are stored, so it can never change.
+pub(crate) const HOMES: u32 = 16;
+
+const MAX_NAME_BYTES: usize = 255;
+/// How long a request waits for its group to have an owner. It outlasts a failover.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Covers the owner's rebuild, and its round trip to its followers.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a replaced owner may still answer. One that is alive does so at once, and so leaves no doubt.
+const LAST_WORD: Duration = Duration::from_millis(100);
+
+/// How a request may be forwarded.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Route {
+    /// It may create a group, and so the internal topic.
+    pub create: bool,
+    /// It does no harm to make it twice.
+    pub repeatable: bool,
+    /// How long the owner may keep it waiting on purpose.
+    pub wait: Duration,
+}
+
+impl Route {
+    pub const READ: Self = Self { create: false, repeatable: true, wait: Duration::ZERO };
+    pub const WRITE: Self = Self { create: true, ..Self::READ };
+}
+
+/// Checks a group's name. Like Kafka's, it may be any text.
+pub fn check_group_name(name: &str) -> Result<()> {
+    if (1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return Ok(());
+    }
+    let why = format!("a group's name cannot be {} bytes long; use 1 to {MAX_NAME_BYTES}", name.len());
+    Err(ErrorKind::InvalidArgument.error(why))
+}
+
+/// The number of the internal range that a group lives in.
+pub(crate) fn home_of(group: &str) -> u32 {
+    checksum(group.as_bytes()) % HOMES
+}
+
+pub(crate) fn unknown_group(name: &str) -> Error {
+    ErrorKind::UnknownGroup.error(format!("group {name:?} does not exist; `rangelog group list` shows those that do"))
+}
+
+/// The run that owns the groups of `home`.
+pub(crate) fn owner_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
+    let range = metadata.range(*metadata.internal_topic()?.ranges.get(home as usize)?)?;
+    range.active.as_ref().map(|active| (active.primary, active.run))
+}
+
+impl Delivery {
+    /// The node that owns `group` or would, as far as this one knows. There is none until some group has been used.
+    pub fn owner_of(&self, group: &str) -> Option<NodeId> {
+        owner_at(&self.broker().cluster().metadata(), home_of(group)).map(|(node, _)| node)
+    }
+
+    /// Answers calls of type `C`, from whichever node forwards them.
+    pub(crate) fn handle<C: Call, F>(&self, handler: impl Fn(Delivery, NodeId, C) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<C::Reply>> + Send + 'static,
+    {
+        let delivery = self.clone();
+        self.broker().peers().handle(move |caller, request| handler(delivery.clone(), caller, request));
+    }
+
+    /// Calls the owner of `group`, which may be this node.
+    pub(crate) async fn forward<C: Call>(&self, group: &str, request: &C, route: Route) -> Result<C::Reply> {
+        check_group_name(group)?;
+        self.internal_topic(route.create).await?.ok_or_else(|| unknown_group(group))?;
+        self.forward_to(home_of(group), request, route).await
+    }
+
+    /// The internal topic. It is called absent only after fresh metadata says so.
+    pub(crate) async fn internal_topic(&self, create: bool) -> Result<Option<Arc<Topic>>> {
+        let cluster = self.broker().cluster();
+        if let Some(topic) = cluster.metadata().internal_topic() {
+            return Ok(Some(topic.clone()));
+        }
+        let found = if create {
+            cluster.create_internal_topic(HOMES).await.map(Some)
+        } else {
+            cluster.refresh().await.map(|fresh| fresh.internal_topic().cloned())
+        };
+        // Whatever became of the topic, the request has not been sent.
+        found.map_err(|error| ErrorKind::Unavailable.error(format!("cannot find where groups are kept: {error}")))
+    }
+
+    pub(crate) async fn forward_to<C: Call>(&self, home: u32, request: &C, route: Route) -> Result<C::Reply> {
+        let (deadline, mut changes) = (Instant::now() + PATIENCE, self.broker().cluster().subscribe());
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
+        let mut is_in_doubt = false;
+        loop {
+            let owner = owner_at(&changes.borrow_and_update(), home);
+            let error = match self.call_owner(home, owner, request, route.wait).await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => error,
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown && route.repeatable => {
+                    is_in_doubt = true;
+                    error
+                }
+                outcome => return outcome,
+            };
+            if Instant::now() >= deadline {
+                let kind = if is_in_doubt { ErrorKind::OutcomeUnknown } else { ErrorKind::Unavailable };
+                return Err(kind.error(format!("cannot reach the group's owner: {error}")));
+            }
+            _ = timeout(backoff.fail(), changes.changed()).await;
+        }
+    }
+
+    /// A frozen owner never answers, so the wait also ends when the metadata names another.
+    async fn call_owner<C: Call>(
+        &self,
+        home: u32,
+        owner: Option<(NodeId, RunId)>,
+        request: &C,
+        wait: Duration,
+    ) -> Result<C::Reply> {
+        let (node, _) = owner.ok_or_else(|| ErrorKind::Unavailable.error("the group has no owner just now"))?;
+        let mut changes = self.broker().cluster().subscribe();
+        let replaced = async {
+            _ = changes.wait_for(|metadata| owner_at(metadata, home) != owner).await;
+            sleep(LAST_WORD).await;
+        };
+        tokio::select! {
+            biased;
+            answer = self.broker().peers().call(node, request, wait + ANSWER_TIMEOUT) => answer,
+            () = replaced => Err(ErrorKind::OutcomeUnknown.error("the owner was replaced before it answered")),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Delivery: following a topic, sharing its records among consumers, and resuming where they stopped.
+//!
+//! A group lives in one range of an internal topic, and that range's primary is its owner. So a group's state is
+//! batched, replicated, fenced and failed over like any record. `owner` keeps that state, as one `table` per group;
+//! `forward` takes a request to the owner from any node; and each of the `kinds` of group builds on the two.
+
+mod admin;
+mod forward;
+mod kinds;
+mod native;
+mod owner;
+mod table;
+
+use std::sync::Arc;
+
+pub use admin::{GroupDescription, GroupRange, GroupSummary, Lag, Reset, ResetRange, ResetTo};
+pub use forward::check_group_name;
+pub use kinds::{GroupKind, MemberInfo};
+use rangelog_broker::Broker;
+pub use table::Position;
+use tokio::sync::watch;
+
+use crate::owner::Owners;
+
+/// One node's part in delivery: a frontend for every group, and the owner of some. Clones are the same one.
+#[derive(Clone)]
+pub struct Delivery(Arc<Inner>);
+
+struct Inner {
+    broker: Broker,
+    owners: Owners,
+    /// Changes when a topic is created, altered or deleted, which is far rarer than a change of metadata.
+    topic_changes: watch::Sender<()>,
+}
+
+impl Delivery {
+    /// Starts to answer other nodes' calls, and to own the groups of the ranges that `broker` leads.
+    pub fn start(broker: &Broker) -> Self {
+        let (owners, topic_changes) = (Owners::default(), watch::Sender::new(()));
+        let delivery = Self(Arc::new(Inner { broker: broker.clone(), owners, topic_changes }));
+        admin::serve(&delivery);
+        native::serve(&delivery);
+        broker.runtime().spawn("group ownership", delivery.clone().follow_metadata());
+        delivery
+    }
+
+    /// The broker underneath.
+    pub fn broker(&self) -> &Broker {
+        &self.0.broker
+    }
+}

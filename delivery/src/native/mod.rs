@@ -1,0 +1,80 @@
+//! Native groups, whose owner assigns the ranges of a topic to subscriptions.
+//!
+//! Promise: two members never hold one range. A frontend delivers only under a lease, which it counts from before it
+//! asked; the owner gives the range to another only once it is released, or the lease has run out as counted from
+//! after it was asked. An acknowledgement names its grant, so one from an earlier holder is refused.
+
+mod assign;
+mod state;
+
+use std::time::Duration;
+
+pub(crate) use assign::MemberId;
+use rangelog_protocol::{
+    ErrorKind, Result,
+    peer::{AdvanceReply, AdvanceRequest, AttendRequest, Empty, EnlistRequest, Holdings, WithdrawRequest},
+};
+pub(crate) use state::Native;
+use tokio::time::timeout;
+
+use crate::{
+    Delivery,
+    owner::{Context, Group},
+};
+
+/// How long a member keeps its ranges without word from its frontend. It outlasts a failover of the owner.
+pub(crate) const LEASE: Duration = Duration::from_secs(8);
+/// How long the owner keeps a frontend's call when it has no news, and so how often leases are renewed.
+pub(crate) const ATTENDANCE: Duration = Duration::from_secs(2);
+
+pub(crate) fn member_name(id: MemberId) -> String {
+    format!("{id:016x}")
+}
+
+pub(crate) fn serve(delivery: &Delivery) {
+    delivery.handle(|delivery, _, request| enlist(delivery, request));
+    delivery.handle(|delivery, _, request| attend(delivery, request));
+    delivery.handle(|delivery, _, request| advance(delivery, request));
+    delivery.handle(|delivery, _, request| withdraw(delivery, request));
+}
+
+async fn enlist(delivery: Delivery, request: EnlistRequest) -> Result<Holdings> {
+    let group = delivery.group(&request.group).await?;
+    group.answer(group.with_new(|native: &mut Native, cx| native.enlist(cx, &request))).await
+}
+
+async fn attend(delivery: Delivery, request: AttendRequest) -> Result<Holdings> {
+    let group = delivery.group(&request.group).await?;
+    let renewed = as_member(&group, |native, cx| Ok((native.renew(cx, request.member)?, cx.tenure())));
+    if let Ok((mut version, tenure)) = renewed
+        && tenure == request.tenure
+    {
+        _ = timeout(ATTENDANCE, version.wait_for(|&version| version != request.version)).await;
+    }
+    group.answer(as_member(&group, |native, cx| native.holdings(cx, request.member))).await
+}
+
+async fn advance(delivery: Delivery, request: AdvanceRequest) -> Result<AdvanceReply> {
+    let group = delivery.group(&request.group).await?;
+    let refused = group.answer(as_member(&group, |native, cx| native.advance(cx, &request))).await?;
+    Ok(AdvanceReply { refused })
+}
+
+async fn withdraw(delivery: Delivery, request: WithdrawRequest) -> Result<Empty> {
+    let group = delivery.group(&request.group).await?;
+    let withdrawn = as_member(&group, |native, cx| {
+        native.withdraw(cx, request.member);
+        Ok(Empty {})
+    });
+    group.answer(withdrawn).await
+}
+
+/// A member's late request must neither bring back a deleted group, nor take one back from Kafka's clients.
+fn as_member<T>(group: &Group, act: impl FnOnce(&mut Native, &mut Context) -> Result<T>) -> Result<T> {
+    group.with_same(act).map_err(|error| match error.kind() {
+        ErrorKind::UnknownGroup => {
+            ErrorKind::RangeLost.error(format!("the subscription is no longer a member of group {:?}", group.name()))
+        }
+        _ => error,
+    })
+}

@@ -1,0 +1,301 @@
+//! A native group on its owner: its members, their leases, and who holds which range.
+//!
+//! Members and holds are stored, so a new owner carries on where the last one stopped, and nobody pauses. Leases are
+//! not: each begins afresh with a tenure, which is later than any renewal that an earlier owner answered.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bytes::Buf;
+use prost::Message;
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result, TopicId,
+    peer::{AdvanceRequest, EnlistRequest, GrantOffset, Holding, Holdings},
+};
+use tokio::{sync::watch, time::Instant};
+
+use super::{
+    LEASE,
+    assign::{Hold, MemberId, plan},
+};
+use crate::{GroupKind, MemberInfo, Position, kinds::Kind, owner::Context, table::POSITION_BYTES};
+
+const MAX_MEMBERS: usize = 2048;
+/// The owner waits this much longer than a frontend believes in a lease, since their clocks may run differently.
+const LEASE_MARGIN: Duration = Duration::from_millis(500);
+/// About what a member, and a hold, add to the table.
+const MEMBER_BYTES: usize = 512;
+const HOLD_BYTES: usize = 88;
+
+/// The first byte of each key. A member's is followed by its id, and a hold's by a topic's id and a range's number.
+const LAST_GRANT: u8 = 0;
+const MEMBER: u8 = 1;
+const HOLD: u8 = 2;
+
+#[derive(Message)]
+struct StoredMember {
+    #[prost(uint64, tag = "1")]
+    topic: u64,
+    #[prost(string, tag = "2")]
+    host: String,
+}
+
+#[derive(Message)]
+struct StoredHold {
+    #[prost(fixed64, tag = "1")]
+    member: u64,
+    #[prost(uint64, tag = "2")]
+    grant: u64,
+    #[prost(bool, tag = "3")]
+    is_recalled: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Native {
+    members: BTreeMap<MemberId, Member>,
+    /// For each topic that has members, by range number.
+    holds: BTreeMap<TopicId, Vec<Option<Hold>>>,
+    last_grant: u64,
+}
+
+struct Member {
+    topic: TopicId,
+    host: String,
+    expires: Instant,
+    is_short: bool,
+    /// Rises when its holdings change. It is closed when the member is gone.
+    version: watch::Sender<u64>,
+}
+
+impl Member {
+    fn new(topic: TopicId, host: String, cx: &mut Context) -> Self {
+        let expires = cx.now + LEASE + LEASE_MARGIN;
+        cx.wake_at(expires);
+        Self { topic, host, expires, is_short: false, version: watch::Sender::new(0) }
+    }
+}
+
+impl Native {
+    pub(super) fn enlist(&mut self, cx: &mut Context, request: &EnlistRequest) -> Result<Holdings> {
+        let (id, topic) = (request.member, TopicId(request.topic));
+        if self.members.contains_key(&id) {
+            self.renew(cx, id)?;
+            return self.holdings(cx, id);
+        }
+        let ranges = match cx.metadata.topic_by_id(topic) {
+            Some(topic) => topic.ranges.len(),
+            None if cx.is_deleted(topic) => return Err(ErrorKind::UnknownTopic.error("the topic has been deleted")),
+            None => return Err(ErrorKind::Unavailable.error("the group's owner has not heard of the topic yet")),
+        };
+        let replaced = request.replaces.filter(|old| self.members.get(old).is_some_and(|old| old.topic == topic));
+        if self.members.len() >= MAX_MEMBERS && replaced.is_none() {
+            let why = format!("group {:?} has {MAX_MEMBERS} members, and can have no more", cx.name());
+            return Err(ErrorKind::Conflict.error(why));
+        }
+        let unheld = if self.holds.contains_key(&topic) { 0 } else { ranges };
+        let unplaced = if cx.has_topic(topic) { 0 } else { ranges };
+        cx.check_room(MEMBER_BYTES + unheld * HOLD_BYTES + unplaced * POSITION_BYTES)?;
+
+        if !cx.has_topic(topic) {
+            cx.add_topic(topic);
+            request.initial.iter().for_each(|it| cx.set_position(topic, it.range, Position::at(Offset(it.offset))));
+        }
+        cx.put(&member_key(id), StoredMember { topic: topic.0, host: request.host.clone() }.encode_to_vec());
+        self.members.insert(id, Member::new(topic, request.host.clone(), cx));
+        if let Some(old) = replaced {
+            let kept = Vec::from_iter(self.held_by(old).filter(|(_, hold)| !hold.is_recalled).map(|(range, _)| range));
+            self.dismiss(cx, old);
+            kept.into_iter().for_each(|range| self.give(cx, topic, range, id));
+        }
+        self.rebalance(cx, topic);
+        self.holdings(cx, id)
+    }
+
+    /// Extends a lease, and gives the means to wait for the member's holdings to change.
+    pub(super) fn renew(&mut self, cx: &Context, id: MemberId) -> Result<watch::Receiver<u64>> {
+        let member = self.members.get_mut(&id).ok_or_else(|| not_a_member(cx))?;
+        member.expires = cx.now + LEASE + LEASE_MARGIN;
+        Ok(member.version.subscribe())
+    }
+
+    pub(super) fn holdings(&self, cx: &Context, id: MemberId) -> Result<Holdings> {
+        let member = self.members.get(&id).ok_or_else(|| not_a_member(cx))?;
+        let holding = |(range, Hold { grant, is_recalled, .. })| Holding {
+            range,
+            grant,
+            is_recalled,
+            offset: cx.position(member.topic, range).map(|it| it.offset.0),
+        };
+        let (version, ranges) = (*member.version.borrow(), self.held_by(id).map(holding).collect());
+        Ok(Holdings { tenure: cx.tenure(), version, ranges, awaits_more: member.is_short })
+    }
+
+    /// Returns the acknowledged ranges that the member does not hold.
+    pub(super) fn advance(&mut self, cx: &mut Context, request: &AdvanceRequest) -> Result<Vec<u32>> {
+        let topic = self.members.get(&request.member).ok_or_else(|| not_a_member(cx))?.topic;
+        let is_held = |it: &&GrantOffset| {
+            let hold = self.holds.get(&topic).and_then(|holds| *holds.get(it.range as usize)?);
+            hold.is_some_and(|hold| (hold.member, hold.grant) == (request.member, it.grant))
+        };
+        let (held, lost): (Vec<&GrantOffset>, Vec<_>) = request.acknowledged.iter().partition(is_held);
+        let released = Vec::from_iter(request.released.iter().filter(is_held));
+
+        for &GrantOffset { range, offset, .. } in held {
+            // A request that was given up on may still arrive after its successor.
+            if cx.position(topic, range).is_none_or(|position| position.offset.0 < offset) {
+                cx.set_position(topic, range, Position::at(Offset(offset)));
+            }
+        }
+        if !released.is_empty() {
+            released.into_iter().for_each(|it| self.set_hold(cx, topic, it.range, None));
+            self.rebalance(cx, topic);
+        }
+        Ok(lost.into_iter().map(|it| it.range).collect())
+    }
+
+    pub(super) fn withdraw(&mut self, cx: &mut Context, id: MemberId) {
+        if let Some(topic) = self.dismiss(cx, id) {
+            self.rebalance(cx, topic);
+        }
+    }
+
+    /// Removes a member and frees its ranges. Returns the topic that is then to be rebalanced.
+    fn dismiss(&mut self, cx: &mut Context, id: MemberId) -> Option<TopicId> {
+        let held = Vec::from_iter(self.held_by(id));
+        let topic = self.members.remove(&id)?.topic;
+        cx.remove(&member_key(id));
+        held.into_iter().for_each(|(range, _)| self.set_hold(cx, topic, range, None));
+        Some(topic)
+    }
+
+    fn dismiss_all(&mut self, cx: &mut Context, is_gone: impl Fn(&Context, &Member) -> bool) -> Vec<TopicId> {
+        let gone = Vec::from_iter(self.members.iter().filter(|(_, member)| is_gone(cx, member)).map(|(&id, _)| id));
+        let mut topics = Vec::from_iter(gone.into_iter().filter_map(|id| self.dismiss(cx, id)));
+        topics.sort_unstable();
+        topics.dedup();
+        topics
+    }
+
+    fn rebalance(&mut self, cx: &mut Context, topic: TopicId) {
+        let members = Vec::from_iter(self.members.iter().filter(|(_, it)| it.topic == topic).map(|(&id, _)| id));
+        if members.is_empty() {
+            self.holds.remove(&topic);
+            return;
+        }
+        // A new owner's metadata may be older than its predecessor's, so the list never shrinks.
+        let holds = self.holds.entry(topic).or_default();
+        holds.resize(cx.metadata.topic_by_id(topic).map_or(0, |topic| topic.ranges.len()).max(holds.len()), None);
+        let plan = plan(holds, members.into_iter());
+
+        for range in plan.recall {
+            let recalled = self.holds[&topic][range as usize].map(|hold| Hold { is_recalled: true, ..hold });
+            self.set_hold(cx, topic, range, recalled);
+        }
+        plan.give.into_iter().for_each(|(range, member)| self.give(cx, topic, range, member));
+        for (id, member) in self.members.iter_mut().filter(|(_, member)| member.topic == topic) {
+            if std::mem::replace(&mut member.is_short, plan.short.binary_search(id).is_ok()) != member.is_short {
+                member.version.send_modify(|version| *version += 1);
+            }
+        }
+    }
+
+    fn give(&mut self, cx: &mut Context, topic: TopicId, range: u32, member: MemberId) {
+        self.last_grant += 1;
+        cx.put(&[LAST_GRANT], self.last_grant.to_be_bytes().to_vec());
+        self.set_hold(cx, topic, range, Some(Hold { member, grant: self.last_grant, is_recalled: false }));
+    }
+
+    fn set_hold(&mut self, cx: &mut Context, topic: TopicId, range: u32, hold: Option<Hold>) {
+        let key = [&[HOLD][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat();
+        match hold {
+            Some(Hold { member, grant, is_recalled }) => {
+                cx.put(&key, StoredHold { member, grant, is_recalled }.encode_to_vec())
+            }
+            None => cx.remove(&key),
+        }
+        let earlier = std::mem::replace(self.slot(topic, range), hold);
+        let affected = earlier.into_iter().chain(hold).filter_map(|hold| self.members.get(&hold.member));
+        affected.for_each(|member| member.version.send_modify(|version| *version += 1));
+    }
+
+    fn slot(&mut self, topic: TopicId, range: u32) -> &mut Option<Hold> {
+        let holds = self.holds.entry(topic).or_default();
+        holds.resize(holds.len().max(range as usize + 1), None);
+        &mut holds[range as usize]
+    }
+
+    fn held_by(&self, id: MemberId) -> impl Iterator<Item = (u32, Hold)> {
+        let holds = self.members.get(&id).and_then(|member| self.holds.get(&member.topic)).into_iter().flatten();
+        (0..).zip(holds).filter_map(move |(range, hold)| Some((range, hold.filter(|hold| hold.member == id)?)))
+    }
+
+    fn restore_entry(&mut self, cx: &mut Context, mut key: &[u8], mut value: &[u8]) -> Option<()> {
+        match key.try_get_u8().ok()? {
+            LAST_GRANT => self.last_grant = value.try_get_u64().ok()?,
+            MEMBER => {
+                let StoredMember { topic, host } = StoredMember::decode(value).ok()?;
+                self.members.insert(key.try_get_u64().ok()?, Member::new(TopicId(topic), host, cx));
+            }
+            HOLD => {
+                let StoredHold { member, grant, is_recalled } = StoredHold::decode(value).ok()?;
+                // Members sort first. A hold can be without its member only after a loss that an operator accepted.
+                let hold = self.members.contains_key(&member).then_some(Hold { member, grant, is_recalled });
+                *self.slot(TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?) = hold;
+            }
+            _ => {}
+        }
+        Some(())
+    }
+}
+
+impl Kind for Native {
+    fn kind() -> GroupKind {
+        GroupKind::Native
+    }
+
+    fn restore(cx: &mut Context) -> Result<Self> {
+        let mut group = Self::default();
+        for (key, value) in Vec::from_iter(cx.entries(&[]).map(|(key, value)| (key.to_vec(), value.clone()))) {
+            group.restore_entry(cx, &key, &value).ok_or_else(|| ErrorKind::Damaged.error("an entry is malformed"))?;
+        }
+        group.on_topics_changed(cx);
+        Ok(group)
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.members.is_empty()
+    }
+
+    fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
+        let info = |(&id, member): (&MemberId, &Member)| MemberInfo {
+            id: super::member_name(id),
+            host: member.host.clone(),
+            ranges: self.held_by(id).map(|(range, _)| (member.topic, range)).collect(),
+        };
+        self.members.iter().map(info).collect()
+    }
+
+    fn on_timer(&mut self, cx: &mut Context) {
+        for topic in self.dismiss_all(cx, |cx, member| member.expires <= cx.now) {
+            self.rebalance(cx, topic);
+        }
+        self.members.values().for_each(|member| cx.wake_at(member.expires));
+    }
+
+    fn on_topics_changed(&mut self, cx: &mut Context) {
+        self.dismiss_all(cx, |cx, member| cx.is_deleted(member.topic));
+        let topics = Vec::from_iter(self.holds.keys().copied().chain(cx.topics()));
+        topics.into_iter().for_each(|topic| self.rebalance(cx, topic));
+        if cx.topics().next().is_none() && !self.is_busy() {
+            cx.remove_all(&[]);
+        }
+    }
+}
+
+fn member_key(id: MemberId) -> Vec<u8> {
+    [&[MEMBER][..], &id.to_be_bytes()].concat()
+}
+
+fn not_a_member(cx: &Context) -> Error {
+    ErrorKind::RangeLost.error(format!("the subscription is no longer a member of group {:?}", cx.name()))
+}

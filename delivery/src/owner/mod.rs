@@ -1,0 +1,215 @@
+//! Owning groups: for each internal range that this run is the primary of, one task that keeps its groups.
+//!
+//! A range that has never been used has no task, and one whose groups are idle has no timer.
+
+mod ledger;
+mod log;
+mod record;
+mod roster;
+mod tenure;
+#[cfg(test)]
+mod tests;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_runtime::Backoff;
+pub(crate) use roster::Context;
+pub(crate) use tenure::Group;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout, timeout_at},
+};
+
+use self::{
+    log::Log,
+    roster::{Roster, Scene},
+    tenure::Tenure,
+};
+use crate::{
+    Delivery,
+    forward::{HOMES, home_of, owner_at},
+    kinds::Kind,
+    table::Table,
+};
+
+/// How long a request waits for a rebuild before it is refused, and its frontend looks again.
+const REBUILD_WAIT: Duration = Duration::from_secs(2);
+
+/// This node's standing in each range of the internal topic.
+#[derive(Default)]
+pub(crate) struct Owners([watch::Sender<Standing>; HOMES as usize]);
+
+#[derive(Default)]
+enum Standing {
+    /// There is no task.
+    #[default]
+    Absent,
+    /// With the reason why the last tenure ended, or could not begin.
+    Rebuilding(Option<Error>),
+    Serving(Arc<Tenure>),
+}
+
+impl Delivery {
+    /// The handle of a group that this node owns, or would if it existed.
+    pub(crate) async fn group(&self, name: &str) -> Result<Group> {
+        Ok(Group { tenure: self.tenure(home_of(name)).await?, name: name.into() })
+    }
+
+    /// Looks at every group of a range that this node owns, and answers once what it saw is safe to give.
+    pub(crate) async fn survey<T>(&self, home: u32, look: impl Fn(&str, &Table, &dyn Kind) -> T) -> Result<Vec<T>> {
+        let tenure = self.tenure(home).await?;
+        let seen =
+            tenure.act(|roster, _| Ok(roster.iter().map(|(name, table, kind)| look(name, table, kind)).collect()))?;
+        tenure.sync().await.map(|()| seen)
+    }
+
+    /// Looks at every group that this node believes that it owns. What it sees may be stale, or not yet durable.
+    pub(crate) fn glance(&self, mut look: impl FnMut(&str, &Table)) {
+        for standing in &self.0.owners.0 {
+            if let Standing::Serving(tenure) = &*standing.borrow() {
+                tenure.roster.lock().iter().flat_map(Roster::iter).for_each(|(name, table, _)| look(name, table));
+            }
+        }
+    }
+
+    /// Takes over the ranges that fall to this node, and tells those who care when topics change.
+    pub(crate) async fn follow_metadata(self) {
+        let (mut changes, mut old) = (self.broker().cluster().subscribe(), Arc::new(Metadata::default()));
+        loop {
+            let new = changes.borrow_and_update().clone();
+            if !new.changed_topics(&old).is_empty() {
+                self.0.topic_changes.send_replace(());
+            }
+            let ranges =
+                new.internal_topic().into_iter().flat_map(|topic| &topic.ranges).filter_map(|&it| new.range(it));
+            for range in ranges.filter(|range| range.active.as_ref().is_some_and(|it| it.segment.base > Offset(0))) {
+                self.claim(range.number);
+            }
+            old = new;
+            if changes.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn tenure(&self, home: u32) -> Result<Arc<Tenure>> {
+        let not_owner = || format!("node {} does not own the group", self.broker().runtime().label());
+        let standing =
+            self.0.owners.0.get(home as usize).ok_or_else(|| ErrorKind::InvalidArgument.error(not_owner()))?;
+        if let Standing::Serving(tenure) = &*standing.borrow() {
+            return Ok(tenure.clone());
+        }
+        self.claim(home);
+        _ = timeout(REBUILD_WAIT, standing.subscribe().wait_for(|it| !matches!(it, Standing::Rebuilding(_)))).await;
+        Err(ErrorKind::Unavailable.error(match &*standing.borrow() {
+            Standing::Serving(tenure) => return Ok(tenure.clone()),
+            Standing::Absent => not_owner(),
+            Standing::Rebuilding(None) => "the owner is still reading its groups".to_owned(),
+            Standing::Rebuilding(Some(error)) => format!("the owner cannot take over its groups: {error}"),
+        }))
+    }
+
+    fn leads(&self, metadata: &Metadata, home: u32) -> bool {
+        let cluster = self.broker().cluster();
+        owner_at(metadata, home) == Some((cluster.me(), cluster.run()))
+    }
+
+    /// Starts the range's task, if this run leads the range and there is none.
+    fn claim(&self, home: u32) {
+        let is_new = self.0.owners.0[home as usize].send_if_modified(|standing| {
+            let is_new = matches!(standing, Standing::Absent) && self.leads(&self.broker().cluster().metadata(), home);
+            if is_new {
+                *standing = Standing::Rebuilding(None);
+            }
+            is_new
+        });
+        if is_new {
+            self.broker().runtime().spawn("group owner", self.clone().own(home));
+        }
+    }
+
+    /// Serves one tenure after another, for as long as this run leads the range.
+    async fn own(self, home: u32) {
+        let (standing, mut changes) = (&self.0.owners.0[home as usize], self.broker().cluster().subscribe());
+        let tenures = async {
+            let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+            loop {
+                let Err(error) = self.serve_tenure(home).await;
+                tracing::debug!(home, %error, "rebuilding the groups of a range");
+                if matches!(standing.send_replace(Standing::Rebuilding(Some(error))), Standing::Serving(_)) {
+                    backoff.reset();
+                }
+                backoff.wait().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = changes.wait_for(|metadata| !self.leads(metadata, home)) => {}
+            () = tenures => {}
+        }
+        standing.send_replace(Standing::Absent);
+        // The range may have come back, and a claim have been turned away, while this task was ending.
+        self.claim(home);
+    }
+
+    async fn serve_tenure(&self, home: u32) -> Result<Infallible> {
+        struct Ending(Arc<Tenure>);
+        impl Drop for Ending {
+            fn drop(&mut self) {
+                self.0.end();
+            }
+        }
+
+        let broker = self.broker();
+        let topic = broker.cluster().metadata().internal_topic().cloned().expect("this run leads one of its ranges");
+        let (mut log, tables) = Log::read(broker, topic, home).await?;
+        let ending = Ending(Tenure::new(broker, log.take_over().await?));
+        let (tenure, topic_changes, metadata) =
+            (&ending.0, self.0.topic_changes.subscribe(), broker.cluster().metadata());
+        {
+            // Held from the start, since a task that a group spawns as it is restored will ask for it.
+            let mut roster = tenure.roster.lock();
+            *roster = Some(Roster::restore(Scene { now: Instant::now(), metadata: &metadata, tenure }, tables)?);
+        }
+        self.0.owners.0[home as usize].send_replace(Standing::Serving(tenure.clone()));
+        tokio::select! {
+            biased;
+            failed = log.keep(tenure) => failed,
+            failed = run_timers(tenure) => failed,
+            failed = follow_topics(tenure, topic_changes, metadata) => failed,
+        }
+    }
+}
+
+async fn run_timers(tenure: &Arc<Tenure>) -> Result<Infallible> {
+    loop {
+        let next = tenure.act(|roster, scene| {
+            roster.on_timer(scene);
+            Ok(roster.next_timer())
+        })?;
+        match next {
+            Some(next) => _ = timeout_at(next, tenure.has_earlier_timer.notified()).await,
+            None => tenure.has_earlier_timer.notified().await,
+        }
+    }
+}
+
+async fn follow_topics(
+    tenure: &Arc<Tenure>,
+    mut changes: watch::Receiver<()>,
+    mut old: Arc<Metadata>,
+) -> Result<Infallible> {
+    loop {
+        changes.changed().await.expect("the sender outlives every tenure");
+        let new = tenure.broker.cluster().metadata();
+        let changed = new.changed_topics(&old);
+        tenure.act(|roster, scene| {
+            // A topic that came and went between the two snapshots is in neither.
+            roster.on_topics_changed(scene, |cx, topic| changed.binary_search(&topic).is_ok() || cx.is_deleted(topic));
+            Ok(())
+        })?;
+        old = new;
+    }
+}

@@ -1,0 +1,160 @@
+//! One unbroken spell as the owner of a range's groups, and the handle through which a group is used during it.
+//!
+//! Promise: memory runs ahead of the log, but no answer does. [`Group::sync`] succeeds only after a round that was cut
+//! after it was called, and such a round succeeds only if nobody else has written to the range. So a deposed owner can
+//! neither commit nor answer from stale state. After any failure the tenure is over, and its memory is thrown away.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rangelog_broker::Broker;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use super::{
+    Context,
+    roster::{Roster, Scene},
+};
+use crate::{forward::unknown_group, kinds::Kind, table::Table};
+
+pub(super) struct Tenure {
+    pub broker: Broker,
+    /// The offset of the record with which this owner took over.
+    pub began: Offset,
+    /// `None` once the tenure is over.
+    pub roster: Mutex<Option<Roster>>,
+    pub rounds: watch::Sender<Rounds>,
+    /// There is something to write, or somebody waits for a round.
+    pub has_work: Notify,
+    pub has_earlier_timer: Notify,
+}
+
+/// Rounds are numbered from 1.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rounds {
+    pub wanted: u64,
+    pub cut: u64,
+    pub done: u64,
+    pub is_over: bool,
+}
+
+impl Tenure {
+    pub fn new(broker: &Broker, began: Offset) -> Arc<Self> {
+        Arc::new(Self {
+            broker: broker.clone(),
+            began,
+            roster: Mutex::default(),
+            rounds: watch::Sender::default(),
+            has_work: Notify::new(),
+            has_earlier_timer: Notify::new(),
+        })
+    }
+
+    /// Acts on the roster, and wakes whatever that gives work to.
+    pub fn act<T>(self: &Arc<Self>, act: impl FnOnce(&mut Roster, Scene) -> Result<T>) -> Result<T> {
+        let mut roster = self.roster.lock();
+        let roster = roster.as_mut().ok_or_else(no_longer_owner)?;
+        // Taken under the lock, so that a group never sees time or metadata go back.
+        let (now, metadata, timer) = (Instant::now(), self.broker.cluster().metadata(), roster.next_timer());
+        let outcome = act(roster, Scene { now, metadata: &metadata, tenure: self });
+        if roster.ledger.has_work() {
+            self.has_work.notify_one();
+        }
+        if roster.next_timer().is_some_and(|next| timer.is_none_or(|timer| next < timer)) {
+            self.has_earlier_timer.notify_one();
+        }
+        outcome
+    }
+
+    pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (mut rounds, mut round) = (self.rounds.subscribe(), 0);
+        self.rounds.send_if_modified(|rounds| {
+            round = rounds.cut + 1;
+            rounds.wanted = round;
+            false
+        });
+        self.has_work.notify_one();
+        async move {
+            let seen = rounds.wait_for(|rounds| rounds.done >= round || rounds.is_over).await;
+            if seen.is_ok_and(|rounds| rounds.done >= round) {
+                return Ok(());
+            }
+            Err(ErrorKind::OutcomeUnknown.error("the group's owner was replaced, or cannot reach a majority"))
+        }
+    }
+
+    /// Drops every group's state, which also frees the handles that they hold.
+    pub fn end(&self) {
+        let roster = self.roster.lock().take();
+        self.rounds.send_modify(|rounds| rounds.is_over = true);
+        drop(roster);
+    }
+}
+
+/// One group's name, on its owner, during one tenure. The group itself may come and go.
+#[derive(Clone)]
+pub(crate) struct Group {
+    pub(super) tenure: Arc<Tenure>,
+    pub(super) name: Arc<str>,
+}
+
+impl Group {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Runs `act` on the group, which must exist, under a lock. All that it writes is stored together or not at all,
+    /// and stays written even if it fails. Nothing that it found may be answered before a [`Group::sync`].
+    pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+        self.tenure.act(|roster, scene| roster.with(scene, &self.name, false, act))
+    }
+
+    /// As [`Group::with`], but creates the group if need be.
+    pub fn with_new<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+        self.tenure.act(|roster, scene| roster.with(scene, &self.name, true, act))
+    }
+
+    /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
+    pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+        self.tenure.act(|roster, scene| match roster.get(&self.name).and_then(|(table, _)| table.kind()) {
+            Some(kind) if kind == K::kind() => roster.with(scene, &self.name, false, act),
+            _ => Err(unknown_group(&self.name)),
+        })
+    }
+
+    /// As [`Group::with`], for a group of any kind, but only while nobody is using it.
+    pub fn with_idle<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>) -> Result<T> {
+        self.tenure.act(|roster, scene| roster.with_idle(scene, &self.name, act))
+    }
+
+    /// Looks at a group of any kind.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Result<T> {
+        let found = |roster: &mut Roster| roster.get(&self.name).map(|(table, kind)| look(table, kind));
+        self.tenure.act(|roster, _| found(roster).ok_or_else(|| unknown_group(&self.name)))
+    }
+
+    /// Succeeds once all that was written before the call is durable, and this node was still the owner after it.
+    pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.tenure.sync()
+    }
+
+    /// `outcome`, once it is safe to give. A refusal comes from the group's state too, and must wait like the rest.
+    pub async fn answer<T>(&self, outcome: Result<T>) -> Result<T> {
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+            self.sync().await?;
+        }
+        outcome
+    }
+
+    /// Returns when the tenure is over.
+    pub async fn ended(&self) {
+        _ = self.tenure.rounds.subscribe().wait_for(|rounds| rounds.is_over).await;
+    }
+}
+
+fn no_longer_owner() -> Error {
+    ErrorKind::Unavailable.error("this node no longer owns the group")
+}

@@ -1,0 +1,226 @@
+//! A group's durable state: a small ordered map, of which every change is noted for the owner to write.
+//!
+//! A key's first byte says what it is, and the rest sorts as its numbers do. These keys are a stored format.
+
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, ops::Bound};
+
+use bytes::{Buf, Bytes};
+use prost::Message;
+use rangelog_protocol::{Offset, TopicId};
+
+use crate::GroupKind;
+
+/// The group's kind, as one byte.
+const KIND: u8 = 0;
+/// Followed by the id of a topic that the group reads.
+const TOPIC: u8 = 1;
+/// Followed by a topic's id and a range's number.
+const POSITION: u8 = 2;
+/// Followed by a key that belongs to the group's kind.
+const ENTRY: u8 = 3;
+
+/// What an entry is charged beyond its key and value, which also bounds how many there can be.
+const ENTRY_OVERHEAD: usize = 48;
+/// The most that a position with no metadata is charged.
+pub(crate) const POSITION_BYTES: usize = ENTRY_OVERHEAD + 24;
+
+/// How far a group has come in one range.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    /// The next record to deliver.
+    pub offset: Offset,
+    /// What a Kafka client committed with the offset.
+    pub metadata: Option<String>,
+    /// The leader epoch that a Kafka client committed with the offset.
+    pub leader_epoch: Option<i32>,
+}
+
+impl Position {
+    /// A position that is only an offset.
+    pub fn at(offset: Offset) -> Self {
+        Self { offset, ..Self::default() }
+    }
+}
+
+#[derive(Message)]
+struct StoredPosition {
+    #[prost(uint64, tag = "1")]
+    offset: u64,
+    #[prost(string, optional, tag = "2")]
+    metadata: Option<String>,
+    #[prost(int32, optional, tag = "3")]
+    leader_epoch: Option<i32>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    rows: BTreeMap<Bytes, Bytes>,
+    bytes: usize,
+    /// The keys changed since the owner last looked, in order, each with whether it was there before.
+    changes: Vec<(Bytes, bool)>,
+}
+
+/// The entries of the group's kind.
+impl Table {
+    pub fn get(&self, key: &[u8]) -> Option<&Bytes> {
+        self.row(&entry_key(key))
+    }
+
+    pub fn put(&mut self, key: &[u8], value: impl Into<Bytes>) {
+        self.write(&entry_key(key), Some(value.into()));
+    }
+
+    pub fn remove(&mut self, key: &[u8]) {
+        self.write(&entry_key(key), None);
+    }
+
+    /// The entries whose keys begin with `prefix`, in order.
+    pub fn entries<'a>(&'a self, prefix: &[u8]) -> impl Iterator<Item = (&'a [u8], &'a Bytes)> + use<'a> {
+        self.rows_under(entry_key(prefix)).map(|(key, value)| (&key[1..], value))
+    }
+
+    pub fn remove_all(&mut self, prefix: &[u8]) {
+        self.remove_under(entry_key(prefix));
+    }
+}
+
+/// Topics and positions, which outlast a change of kind.
+impl Table {
+    pub fn topics(&self) -> impl Iterator<Item = TopicId> + '_ {
+        self.rows_under(vec![TOPIC]).filter_map(|(key, _)| (&key[1..]).try_get_u64().ok().map(TopicId))
+    }
+
+    pub fn has_topic(&self, topic: TopicId) -> bool {
+        self.row(&topic_key(TOPIC, topic)).is_some()
+    }
+
+    pub fn add_topic(&mut self, topic: TopicId) {
+        self.write(&topic_key(TOPIC, topic), Some(Bytes::new()));
+    }
+
+    /// Removes the topic's positions too.
+    pub fn remove_topic(&mut self, topic: TopicId) {
+        self.write(&topic_key(TOPIC, topic), None);
+        self.remove_under(topic_key(POSITION, topic));
+    }
+
+    pub fn position(&self, topic: TopicId, range: u32) -> Option<Position> {
+        self.row(&position_key(topic, range)).and_then(decode_position)
+    }
+
+    /// By topic id and range number.
+    pub fn positions(&self) -> impl Iterator<Item = (TopicId, u32, Position)> + '_ {
+        self.rows_under(vec![POSITION]).filter_map(|(key, value)| {
+            let mut key = &key[1..];
+            Some((TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?, decode_position(value)?))
+        })
+    }
+
+    /// Adds the topic too.
+    pub fn set_position(&mut self, topic: TopicId, range: u32, position: Position) {
+        let Position { offset: Offset(offset), metadata, leader_epoch } = position;
+        let value = StoredPosition { offset, metadata, leader_epoch }.encode_to_vec();
+        self.add_topic(topic);
+        self.write(&position_key(topic, range), Some(value.into()));
+    }
+
+    pub fn remove_position(&mut self, topic: TopicId, range: u32) {
+        self.write(&position_key(topic, range), None);
+    }
+}
+
+/// The table as its owner sees it: rows, whatever they mean.
+impl Table {
+    /// `None` until the group has been stored.
+    pub fn kind(&self) -> Option<GroupKind> {
+        GroupKind::from_number(self.kind_number()?).ok()
+    }
+
+    pub(crate) fn kind_number(&self) -> Option<u32> {
+        self.row(&[KIND])?.first().copied().map(u32::from)
+    }
+
+    pub(crate) fn set_kind(&mut self, kind: GroupKind) {
+        if self.kind() != Some(kind) {
+            self.write(&[KIND], Some(vec![kind as u8].into()));
+        }
+    }
+
+    /// Whether there is nothing here but the kind.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.rows.last_key_value().is_none_or(|(key, _)| key[..] == [KIND])
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.remove_under(Vec::new());
+    }
+
+    /// What the table is charged against its limit.
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn row(&self, key: &[u8]) -> Option<&Bytes> {
+        self.rows.get(key)
+    }
+
+    /// Each key after `after`, with what its row is charged.
+    pub(crate) fn keys_after<'a>(&'a self, after: &[u8]) -> impl Iterator<Item = (&'a Bytes, usize)> + use<'a> {
+        let rows = self.rows.range::<[u8], _>((Bound::Excluded(after), Bound::Unbounded));
+        rows.map(|(key, value)| (key, charge(key, value)))
+    }
+
+    pub(crate) fn write(&mut self, key: &[u8], value: Option<Bytes>) {
+        if self.row(key) == value.as_ref() {
+            return;
+        }
+        let earlier = self.rows.remove_entry(key);
+        self.bytes -= earlier.as_ref().map_or(0, |(key, value)| charge(key, value));
+        let existed = earlier.is_some();
+        let key = earlier.map_or_else(|| Bytes::copy_from_slice(key), |(key, _)| key);
+        if let Some(value) = value {
+            self.bytes += charge(&key, &value);
+            // Copied, since a slice would keep alive the whole request or batch that it was cut from.
+            self.rows.insert(key.clone(), Bytes::copy_from_slice(&value));
+        }
+        self.changes.push((key, existed));
+    }
+
+    pub(crate) fn take_changes(&mut self) -> Vec<(Bytes, bool)> {
+        std::mem::take(&mut self.changes)
+    }
+
+    fn rows_under(&self, prefix: Vec<u8>) -> impl Iterator<Item = (&Bytes, &Bytes)> {
+        let rows = self.rows.range::<[u8], _>((Bound::Included(&prefix[..]), Bound::Unbounded));
+        rows.take_while(move |(key, _)| key.starts_with(&prefix))
+    }
+
+    fn remove_under(&mut self, prefix: Vec<u8>) {
+        let keys: Vec<Bytes> = self.rows_under(prefix).map(|(key, _)| key.clone()).collect();
+        keys.iter().for_each(|key| self.write(key, None));
+    }
+}
+
+fn charge(key: &[u8], value: &[u8]) -> usize {
+    key.len() + value.len() + ENTRY_OVERHEAD
+}
+
+fn entry_key(key: &[u8]) -> Vec<u8> {
+    [&[ENTRY], key].concat()
+}
+
+fn topic_key(family: u8, topic: TopicId) -> Vec<u8> {
+    [&[family][..], &topic.0.to_be_bytes()].concat()
+}
+
+fn position_key(topic: TopicId, range: u32) -> Vec<u8> {
+    [&[POSITION][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
+}
+
+fn decode_position(value: &Bytes) -> Option<Position> {
+    let StoredPosition { offset, metadata, leader_epoch } = StoredPosition::decode(&value[..]).ok()?;
+    Some(Position { offset: Offset(offset), metadata, leader_epoch })
+}
