@@ -111,7 +111,7 @@ impl Schedule {
     }
 
     /// Yields each record's time once it has come. A thread keeps the time, since tokio's timers round to 1 ms.
-    fn ticks(self) -> mpsc::Receiver<Instant> {
+    pub fn ticks(self) -> mpsc::Receiver<Instant> {
         let (tick, ticks) = mpsc::channel(1024);
         thread::spawn(move || {
             for due in (0..).map(|record| self.due(record)).take_while(|&due| due < self.start + LONGEST_PACED_LOAD) {

@@ -3,11 +3,13 @@
 //! Promise: no figure is printed unless every record that was acknowledged on the way to it has been read back.
 
 mod cluster;
+mod compare;
 mod consume;
 mod failover;
 mod latency;
 mod ledger;
 mod load;
+mod nats;
 mod produce;
 mod progress;
 mod reconcile;
@@ -53,6 +55,8 @@ enum Benchmark {
     Latency(latency::Latency),
     /// How long writes stall when a node fails, and how long a restart takes
     Failover(failover::Failover),
+    /// Fixed workloads on both protocols, beside NATS JetStream, a Kafka cluster and the bare disk
+    Compare(compare::Compare),
 }
 
 /// What every benchmark takes.
@@ -99,16 +103,22 @@ impl Bench {
             Benchmark::Consume(it) => it.run(self, report).await,
             Benchmark::Latency(it) => it.run(self, report).await,
             Benchmark::Failover(it) => it.run(self, report).await,
+            Benchmark::Compare(it) => it.run(self, report).await,
         }
     }
 }
 
 fn main() -> ExitCode {
-    if std::env::var_os(cluster::NODE_VARIABLE).is_some() {
-        return cluster::be_a_node();
+    if let Some(program) = std::env::var_os(cluster::NODE_VARIABLE) {
+        return cluster::be_a_node(&program);
     }
     let cli = Cli::parse();
-    let executor = tokio::runtime::Runtime::new().context("cannot start threads");
+    let mut executor = match cli.benchmark {
+        // On one thread the generator takes least from the brokers.
+        Benchmark::Compare(_) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let executor = executor.enable_all().build().context("cannot start threads");
     match executor.and_then(|executor| executor.block_on(run(cli))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -63,7 +63,7 @@ pub fn describe(options: &Options) -> Result<String> {
     Ok(parts.join("; "))
 }
 
-pub(super) fn free_bytes(dir: &Path) -> Option<u64> {
+pub fn free_bytes(dir: &Path) -> Option<u64> {
     rustix::fs::statvfs(dir).ok().map(|space| space.f_bavail * space.f_frsize)
 }
 

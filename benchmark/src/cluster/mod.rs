@@ -8,7 +8,7 @@ mod scrape;
 use std::{net::TcpListener, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-pub use machine::{Usage, describe};
+pub use machine::{Usage, describe, free_bytes};
 pub use process::{NODE_VARIABLE, Process, be_a_node};
 pub use proxy::Proxies;
 use rangelog_client::Client;
@@ -36,6 +36,8 @@ pub struct Cluster {
 pub struct Node {
     pub grpc: String,
     pub http: String,
+    /// Empty unless the node is a local one.
+    pub kafka: String,
     /// What a local node runs with, by key.
     pub settings: Vec<(String, String)>,
     pub process: Option<Process>,
@@ -54,18 +56,18 @@ impl Cluster {
         let node = |(index, grpc): (usize, &String)| {
             let grpc = grpc.trim().to_owned();
             let http = http.get(index).cloned().or_else(|| usual_http_address(&grpc)).unwrap_or_default();
-            Node { grpc, http, settings: Vec::new(), process: None }
+            Node { grpc, http, kafka: String::new(), settings: Vec::new(), process: None }
         };
         Ok(Self { nodes: servers.iter().enumerate().map(node).collect(), proxies: Proxies::default(), scratch: None })
     }
 
     /// Chooses directories and ports, and starts no node. If `proxied`, nodes reach each other through [`Proxies`].
     pub fn lay_out(bench: &Bench, size: u32, proxied: bool, settings: &[(&str, String)]) -> Result<Self> {
-        let scratch = tempfile::Builder::new().prefix("rangelog-bench-").tempdir_in(&bench.options.dir);
-        let scratch = scratch.context("cannot make a directory for the nodes' data; choose a place with --dir")?;
+        let scratch = scratch(bench)?;
         let (mut proxies, mut reserved, mut nodes, mut founders) = (Proxies::default(), vec![], vec![], vec![]);
         for id in 1..=size {
-            let [grpc, peer, http] = [reserve(&mut reserved)?, reserve(&mut reserved)?, reserve(&mut reserved)?];
+            let mut reserve = || reserve(&mut reserved);
+            let [grpc, peer, http, kafka] = [reserve()?, reserve()?, reserve()?, reserve()?];
             let advertised = if proxied { proxies.put_before(&peer)? } else { peer.clone() };
             founders.push(format!("{id}={advertised}"));
             let own = [
@@ -73,11 +75,12 @@ impl Cluster {
                 ("data_dir", scratch.path().join(format!("node{id}")).display().to_string()),
                 ("listen", grpc.clone()),
                 ("http_listen", http.clone()),
+                ("kafka_listen", kafka.clone()),
                 ("peer_listen", peer),
                 ("peer_advertise", advertised),
             ];
             let ours = settings.iter().cloned().chain(own).map(|(key, value)| (key.to_owned(), value));
-            nodes.push(Node { grpc, http, settings: ours.collect(), process: None });
+            nodes.push(Node { grpc, http, kafka, settings: ours.collect(), process: None });
         }
         for node in &mut nodes {
             node.settings.push(("peers".to_owned(), founders.join(",")));
@@ -164,7 +167,7 @@ impl Cluster {
         Some(machine::free_bytes(&self.scratch()?)? / 4 * 3 / self.nodes.len().min(3) as u64)
     }
 
-    fn scratch(&self) -> Option<PathBuf> {
+    pub fn scratch(&self) -> Option<PathBuf> {
         self.scratch.as_ref().map(|scratch| scratch.path().to_owned())
     }
 }
@@ -208,8 +211,14 @@ impl Node {
     }
 }
 
+/// A directory for nodes' data, which is removed when it is dropped.
+pub fn scratch(bench: &Bench) -> Result<TempDir> {
+    let scratch = tempfile::Builder::new().prefix("rangelog-bench-").tempdir_in(&bench.options.dir);
+    scratch.context("cannot make a directory for the nodes' data; choose a place with --dir")
+}
+
 /// A free address on loopback, which stays free while `reserved` lasts.
-fn reserve(reserved: &mut Vec<TcpListener>) -> Result<String> {
+pub fn reserve(reserved: &mut Vec<TcpListener>) -> Result<String> {
     let mut listeners = (0..1000).map(|_| TcpListener::bind(("127.0.0.1", rand::random_range(PORTS))));
     let listener = listeners.find_map(Result::ok).context("cannot find a free port on 127.0.0.1")?;
     let address = listener.local_addr()?.to_string();

@@ -1,11 +1,13 @@
-//! A node in a process of its own. It is this same program, running `rangelog serve`.
+//! A node in a process of its own. It is this same program, running `rangelog serve` or becoming another broker.
 //!
 //! Promise: no node outlives the benchmark, even if the benchmark is killed.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File},
     io,
-    path::PathBuf,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
     process::{Child, Command, ExitCode, Stdio},
     thread,
 };
@@ -13,16 +15,20 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Set for a process that is to be a node.
+/// Set for a process that is to be a node: to the program that it is to become, or to nothing for Rangelog.
 pub const NODE_VARIABLE: &str = "RANGELOG_BENCH_NODE";
 
 const LOG_TAIL_LINES: usize = 20;
 
 /// What the child runs in place of a benchmark.
-pub fn be_a_node() -> ExitCode {
+pub fn be_a_node(program: &OsStr) -> ExitCode {
     // This ends even a frozen node. It follows the thread that spawned us, which is the benchmark's main one.
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
+    if !program.is_empty() {
+        eprintln!("cannot run {program:?}: {}", Command::new(program).args(std::env::args_os().skip(1)).exec());
+        return ExitCode::FAILURE;
+    }
     // This covers other systems, and a parent that died before the line above.
     thread::spawn(|| {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
@@ -47,8 +53,17 @@ impl Process {
                 command.env_remove(name);
             }
         }
+        Self::start(command.env(NODE_VARIABLE, ""), log)
+    }
+
+    /// A node of another broker.
+    pub fn other(program: &Path, arguments: [&OsStr; 2], log: PathBuf) -> Result<Self> {
+        Self::start(Command::new(std::env::current_exe()?).env(NODE_VARIABLE, program).args(arguments), log)
+    }
+
+    fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let output = File::options().create(true).append(true).open(&log)?;
-        command.env(NODE_VARIABLE, "1").stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output);
+        command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output);
         Ok(Self { child: command.spawn().context("cannot start a node")?, log })
     }
 

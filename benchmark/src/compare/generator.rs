@@ -1,0 +1,170 @@
+//! The one load generator, which drives every system through the same two traits.
+
+use std::{cell::RefCell, collections::VecDeque, ops::Range, time::Duration};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::workload::Workload;
+use crate::{
+    cluster::Usage,
+    ledger::{Ledger, Tallies, Values},
+    load::Schedule,
+    timings::Timings,
+};
+
+/// How long a system has to answer what is in flight when the load ends.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// More at once would overflow a listener's backlog.
+const CONNECTING_AT_ONCE: usize = 32;
+
+/// A topic, made for one run, in any of the systems.
+pub trait Log {
+    type Connection: Connection;
+
+    /// A connection of its own for writing to `range`.
+    async fn connect(&self, range: u32) -> Result<Self::Connection>;
+
+    /// Shows `found` the offset and value of every record of `range`.
+    async fn read(&self, range: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()>;
+
+    async fn delete(self) -> Result<()>;
+}
+
+pub trait Connection {
+    /// Sends the records with these ids as one batch.
+    async fn send(&mut self, ids: Range<u64>, values: &Values) -> Result<()>;
+
+    /// Waits until one more batch of `records` records is acknowledged, and shows `stored` each one's offset and id.
+    async fn receive(&mut self, records: u32, stored: &mut dyn FnMut(u64, u64)) -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub warm_up: Duration,
+    pub measured: Duration,
+    /// The load ends early once it has written this much.
+    pub max_bytes: u64,
+}
+
+/// What one run did after its warm-up.
+pub struct Run {
+    pub records: u64,
+    pub elapsed: Duration,
+    pub latency: Timings,
+    /// Of each of the system's processes: at the start, and at the end.
+    pub usage: Vec<Option<(Usage, Usage)>>,
+    pub generator_cpu: Option<Duration>,
+}
+
+/// Writes to a log, and keeps account of all that was acknowledged.
+pub struct Generator<L> {
+    pub log: L,
+    workload: Workload,
+    values: Values,
+    books: RefCell<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    next_id: u64,
+    ledger: Ledger,
+    /// These three start again when the warm-up ends.
+    records: u64,
+    latency: Timings,
+    last_answer: Option<Instant>,
+}
+
+impl<L: Log> Generator<L> {
+    pub fn new(log: L, workload: Workload) -> Self {
+        Self { log, workload, values: Values::new(workload.record_bytes), books: RefCell::default() }
+    }
+
+    /// `usage` looks at the system's processes.
+    pub async fn run(&self, span: Span, usage: impl Fn() -> Vec<Option<Usage>>) -> Result<Run> {
+        let ranges = (0..self.workload.connections).map(|number| number % self.workload.ranges);
+        let connecting = stream::iter(ranges).map(async |range| anyhow::Ok((range, self.log.connect(range).await?)));
+        let connections: Vec<_> = connecting.buffered(CONNECTING_AT_ONCE).try_collect().await?;
+
+        let warm = Instant::now() + span.warm_up;
+        let last_id = self.books.borrow().next_id + span.max_bytes / self.workload.record_bytes as u64;
+        let goes_on = || Instant::now() < warm + span.measured && self.books.borrow().next_id < last_id;
+        let look = || (Instant::now(), usage(), Usage::of(std::process::id()));
+        let warming = async {
+            if !span.warm_up.is_zero() {
+                sleep_until(warm).await;
+            }
+            let mut books = self.books.borrow_mut();
+            (books.records, books.latency, books.last_answer) = Default::default();
+            Ok(look())
+        };
+        let loads = try_join_all(connections.into_iter().map(|(range, to)| self.load(to, range, &goes_on)));
+        let ended = timeout(span.warm_up + span.measured + PATIENCE, async { futures::try_join!(warming, loads) });
+        let ((began, before, own_before), _) = ended.await.context("some batches were never answered")??;
+
+        let ((_, after, own_after), books) = (look(), self.books.borrow());
+        Ok(Run {
+            records: books.records,
+            elapsed: books.last_answer.context("the load ended within its warm-up; raise --max-bytes")? - began,
+            latency: books.latency.clone(),
+            usage: before.into_iter().zip(after).map(|(before, after)| before.zip(after)).collect(),
+            generator_cpu: own_before.zip(own_after).map(|(before, after)| after.cpu - before.cpu),
+        })
+    }
+
+    /// At a fixed rate a batch is timed from when it was due, so that a stall counts against all that it held up.
+    async fn load(&self, mut connection: L::Connection, range: u32, goes_on: impl Fn() -> bool) -> Result<()> {
+        let Workload { batch, in_flight, rate, .. } = self.workload;
+        let (mut ticks, mut unanswered) = (rate.map(|rate| Schedule::from_now(rate).ticks()), VecDeque::new());
+        loop {
+            while unanswered.len() < in_flight as usize && goes_on() {
+                unanswered.push_back(match &mut ticks {
+                    Some(ticks) => ticks.recv().await.context("the schedule has ended")?,
+                    None => Instant::now(),
+                });
+                connection.send(self.take_ids(batch), &self.values).await?;
+            }
+            let Some(due) = unanswered.pop_front() else { return Ok(()) };
+            let mut stored = |offset, id| self.books.borrow_mut().ledger.acknowledged.count(range, offset, id);
+            connection.receive(batch, &mut stored).await?;
+
+            let (now, mut books) = (Instant::now(), self.books.borrow_mut());
+            books.records += u64::from(batch);
+            books.latency.record(now - due);
+            books.last_answer = Some(now);
+        }
+    }
+
+    fn take_ids(&self, count: u32) -> Range<u64> {
+        let next_id = &mut self.books.borrow_mut().next_id;
+        *next_id += u64::from(count);
+        *next_id - u64::from(count)..*next_id
+    }
+
+    /// The bytes of all values acknowledged so far.
+    pub fn written(&self) -> u64 {
+        self.books.borrow().ledger.acknowledged.records() * self.workload.record_bytes as u64
+    }
+
+    /// Reads the log back, and fails unless it is exactly what was acknowledged.
+    pub async fn verify(&self) -> Result<()> {
+        let ranges = stream::iter(0..self.workload.ranges).map(async |range| {
+            let mut tallies = Tallies::default();
+            let mut found = |offset, value: &[u8]| self.values.id_of(value).map(|id| tallies.count(range, offset, id));
+            self.log.read(range, &mut found).await.with_context(|| format!("cannot read range {range} back"))?;
+            anyhow::Ok(tallies)
+        });
+        let (mut ranges, mut read) = (ranges.buffer_unordered(CONNECTING_AT_ONCE), Tallies::default());
+        while let Some(tallies) = ranges.try_next().await? {
+            read.add(tallies);
+        }
+        self.books.borrow().ledger.check(&read)
+    }
+
+    /// Verifies the log and deletes it. One that fails is kept, as evidence.
+    pub async fn finish(self) -> Result<()> {
+        self.verify().await?;
+        self.log.delete().await
+    }
+}

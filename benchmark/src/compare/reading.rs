@@ -1,0 +1,139 @@
+//! Reading a backlog: how fast it goes, and what it does to writes when it has to come from the disk.
+
+use std::{fs, io, path::Path, thread, time::Duration};
+
+use anyhow::Result;
+use rangelog_client::{Client, TopicOptions};
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{
+    Session,
+    generator::{Generator, Log, Span},
+    limits, settle_disk,
+    summary::{Runs, median, spread},
+    systems::{Route, Running, System, grpc, kafka},
+    workload::{BULK, PACED, Workload},
+};
+use crate::{
+    cluster::Cluster,
+    load::Flood,
+    report::{Bound, Report, Row, Unit},
+    topic::Topic,
+};
+
+impl Session<'_> {
+    pub(super) async fn reading(&mut self) -> Result<()> {
+        self.backlog().await?;
+        self.cold_reader().await
+    }
+
+    /// The timed read is the check itself: every byte is compared.
+    async fn backlog(&mut self) -> Result<()> {
+        let cluster = Cluster::open(self.bench, 3).await?;
+        let grpc = self.filled(grpc::Topic::create(&cluster, BULK.ranges, Route::ToPrimary).await?).await?;
+        let kafka = kafka::Topic::create(&cluster.nodes[0].kafka, BULK.ranges, Route::ToPrimary).await?;
+        let kafka = self.filled(kafka).await?;
+        cluster.settle().await;
+
+        let (mut copies, mut rates) = (Vec::new(), [Vec::new(), Vec::new()]);
+        for _ in 0..self.args.repeats {
+            copies
+                .push(limits::file_to_socket(&self.bench.options.dir, self.span.measured.min(Duration::from_secs(1)))?);
+            rates[0].push(read_rate(&grpc).await?);
+            rates[1].push(read_rate(&kafka).await?);
+        }
+        let limit = self.limit("a cached file, copied to a loopback socket", &copies);
+        for (system, rates) in System::RANGELOG.into_iter().zip(rates) {
+            let rate = report_backlog(self.report, system, rates);
+            let what = format!("backlog: throughput over a plain copy's ({})", system.name());
+            self.report.target(what, rate.over(limit), Bound::AtLeast(0.5));
+        }
+        Ok(())
+    }
+
+    async fn filled<L: Log>(&self, log: L) -> Result<Generator<L>> {
+        let generator = Generator::new(log, BULK);
+        let span = Span { warm_up: Duration::ZERO, measured: crate::LONGEST_DURATION, max_bytes: self.args.backlog };
+        generator.run(span, Vec::new).await?;
+        Ok(generator)
+    }
+
+    async fn cold_reader(&mut self) -> Result<()> {
+        let cluster = Cluster::open(self.bench, 3).await?;
+        let backlog =
+            Topic::create(&cluster.client()?, TopicOptions::new().ranges(BULK.ranges), BULK.record_bytes).await?;
+        Flood::fill(&cluster, &backlog, self.args.backlog).await?;
+        backlog.verify().await?;
+        cluster.settle().await;
+
+        let (data, server) = (cluster.scratch().unwrap_or_default(), cluster.nodes[0].grpc.clone());
+        let running = Running::Grpc(cluster);
+        let [mut alone, mut beside] = ["500/s, alone", "500/s, beside a cold reader"]
+            .map(|name| Runs { workload: Workload { name, ..PACED }, runs: Vec::new() });
+        for _ in 0..self.args.repeats {
+            settle_disk();
+            alone.runs.push(running.measure(PACED, Route::ToPrimary, self.span).await?);
+
+            let (stop, stopped) = oneshot::channel::<()>();
+            let (data, server, topic) = (data.clone(), server.clone(), backlog.name().to_owned());
+            // On the generator's thread, the reader would delay the very answers that are being timed.
+            let reader = thread::spawn(move || {
+                tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+                    tokio::select! {
+                        failed = read_cold(&data, &server, &topic) => failed,
+                        _ = stopped => Ok(()),
+                    }
+                })
+            });
+            let run = running.measure(PACED, Route::ToPrimary, self.span).await;
+            drop(stop);
+            reader.join().expect("the reader does not panic")?;
+            beside.runs.push(run?);
+        }
+        let (workload, p99) = (beside.workload, |runs: &Runs| runs.latency(0.99));
+        let base = p99(&alone);
+        self.keep(System::Grpc, [alone, beside]);
+        self.hold((workload, "p99 over that with no reader"), p99, |_, _| base, Bound::AtMost(2.0));
+        Ok(())
+    }
+}
+
+async fn read_rate(generator: &Generator<impl Log>) -> Result<f64> {
+    let began = Instant::now();
+    generator.verify().await?;
+    Ok(generator.written() as f64 / began.elapsed().as_secs_f64())
+}
+
+fn report_backlog(report: &mut Report, system: System, rates: Vec<f64>) -> crate::report::Figure {
+    let rate = median(Unit::BytesPerSecond, rates.clone());
+    let row = Row::default().text("system", system.name()).figure("throughput", rate);
+    report.row("Reading a backlog", row.figure("spread", spread(rates)));
+    rate
+}
+
+/// Reads the topic as fast as it can, over and over, each time from the disk. It ends only if it fails.
+async fn read_cold(data: &Path, server: &str, topic: &str) -> Result<()> {
+    let client = Client::new([server])?;
+    loop {
+        evict(data)?;
+        let mut reader = client.reader(topic).open().await?;
+        while reader.next().await?.is_some() {}
+    }
+}
+
+/// Drops the segment files under `path` from the page cache. Only Linux can be asked to.
+fn evict(path: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(path)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            evict(&path)?;
+        }
+        #[cfg(target_os = "linux")]
+        if path.extension().is_some_and(|extension| extension == "log")
+            && let Ok(file) = fs::File::open(path)
+        {
+            rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Repeats of one measurement, reduced to a median and a spread.
+
+use super::{generator::Run, workload::Workload};
+use crate::report::{Figure, Row, Unit};
+
+/// The repeats of one workload on one system.
+pub struct Runs {
+    pub workload: Workload,
+    pub runs: Vec<Run>,
+}
+
+impl Runs {
+    pub fn records_per_second(&self) -> Figure {
+        median(Unit::Count, self.rates())
+    }
+
+    pub fn throughput(&self) -> Figure {
+        median(Unit::BytesPerSecond, self.rates().map(|rate| rate * self.workload.record_bytes as f64))
+    }
+
+    pub fn latency(&self, quantile: f64) -> Figure {
+        median(Unit::Seconds, self.runs.iter().filter_map(|run| Some(run.latency.quantile(quantile)?.as_secs_f64())))
+    }
+
+    /// Of all nodes together.
+    pub fn cpu_per_record(&self) -> Figure {
+        let per_record = |run: &Run| {
+            let spent = run.usage.iter().map(|usage| usage.map(|(from, to)| (to.cpu - from.cpu).as_secs_f64()));
+            Some(spent.sum::<Option<f64>>()? / run.records as f64)
+        };
+        median(Unit::Seconds, self.runs.iter().filter_map(per_record))
+    }
+
+    /// Of the node that used most, in any of the repeats.
+    pub fn peak_memory(&self) -> Figure {
+        let usages = self.runs.iter().flat_map(|run| run.usage.iter().flatten());
+        Figure::bytes(usages.map(|(_, to)| to.peak_resident_bytes).max())
+    }
+
+    pub fn to_row(&self, system: &str) -> Row {
+        let generator = |run: &Run| Some(run.generator_cpu?.div_duration_f64(run.elapsed));
+        Row::default()
+            .text("workload", self.workload.name)
+            .text("system", system)
+            .figure("records/s", self.records_per_second())
+            .figure("spread", spread(self.rates()))
+            .figure("throughput", self.throughput())
+            .figure("p50", self.latency(0.5))
+            .figure("p99", self.latency(0.99))
+            .figure("CPU per record", self.cpu_per_record())
+            .figure("peak memory", self.peak_memory())
+            .figure("generator CPU", median(Unit::Cores, self.runs.iter().filter_map(generator)))
+    }
+
+    fn rates(&self) -> impl Iterator<Item = f64> {
+        self.runs.iter().map(|run| run.records as f64 / run.elapsed.as_secs_f64())
+    }
+}
+
+pub fn median(unit: Unit, values: impl IntoIterator<Item = f64>) -> Figure {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    let middle = values.get(values.len().saturating_sub(1) / 2).zip(values.get(values.len() / 2));
+    Figure::new(unit, middle.map(|(low, high)| low.midpoint(*high)))
+}
+
+/// The highest value over the lowest. One value has no spread, rather than a small one.
+pub fn spread(values: impl IntoIterator<Item = f64>) -> Figure {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    Figure::new(Unit::Ratio, if let [low, .., high] = values[..] { Some(high / low) } else { None })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_median_ignores_an_outlier_and_a_spread_shows_it() {
+        let of = |values: &[f64]| (median(Unit::Count, values.to_vec()).value, spread(values.to_vec()).value);
+        assert_eq!(of(&[100.0, 2.0, 3.0]), (Some(3.0), Some(50.0)));
+        assert_eq!(of(&[4.0, 2.0]), (Some(3.0), Some(2.0)));
+        assert_eq!([of(&[2.0]), of(&[])], [(Some(2.0), None), (None, None)]);
+    }
+}

@@ -1,0 +1,122 @@
+//! Any broker that speaks Kafka's protocol, Rangelog included.
+
+use std::{collections::VecDeque, ops::Range, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use rangelog_protocol::batch::Batch;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Route, encode,
+    kafka_wire::{Broker, Layout},
+};
+use crate::{
+    compare::generator::{Connection, Log},
+    ledger::Values,
+    topic::fresh_name,
+};
+
+const LEADERS_TIMEOUT: Duration = Duration::from_secs(60);
+const LEADERS_POLL: Duration = Duration::from_millis(50);
+/// The bytes of a batch up to and including its length.
+const BATCH_PREFIX: usize = 12;
+
+pub struct Topic {
+    bootstrap: String,
+    name: String,
+    /// By partition.
+    leaders: Vec<String>,
+    frontends: Vec<String>,
+}
+
+impl Topic {
+    pub async fn create(bootstrap: &str, partitions: u32, route: Route) -> Result<Self> {
+        let (mut broker, name) = (Broker::connect(bootstrap).await?, fresh_name());
+        let replicas = broker.metadata(None).await?.brokers.len().min(3) as i16;
+        broker.create_topic(&name, partitions, replicas).await.context("cannot create a topic")?;
+
+        let deadline = Instant::now() + LEADERS_TIMEOUT;
+        loop {
+            let Layout { brokers, leaders } = broker.metadata(Some(&name)).await?;
+            let by = |route: Route| (0..partitions).map(|it| route.choose(&brokers, leaders.get(&it)?)).collect();
+            let outcome = match Option::zip(by(Route::ToPrimary), by(route)) {
+                Some((leaders, frontends)) => {
+                    let topic = Self { bootstrap: bootstrap.to_owned(), name: name.clone(), leaders, frontends };
+                    topic.check_leaders().await.map(|()| topic)
+                }
+                None => Err(anyhow::anyhow!("a partition has no leader")),
+            };
+            if outcome.is_ok() || Instant::now() > deadline {
+                return outcome;
+            }
+            sleep(LEADERS_POLL).await;
+        }
+    }
+
+    /// Kafka names a leader before that broker knows of the partition.
+    async fn check_leaders(&self) -> Result<()> {
+        for (partition, leader) in (0..).zip(&self.leaders) {
+            Broker::connect(leader).await?.fetch(&self.name, partition, 0).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Log for Topic {
+    type Connection = Producer;
+
+    async fn connect(&self, partition: u32) -> Result<Producer> {
+        let broker = Broker::connect(&self.frontends[partition as usize]).await?;
+        Ok(Producer { broker, topic: self.name.clone(), partition, first_ids: VecDeque::new() })
+    }
+
+    async fn read(&self, partition: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let (mut broker, mut next) = (Broker::connect(&self.leaders[partition as usize]).await?, 0);
+        loop {
+            let (end, mut batches) = broker.fetch(&self.name, partition, next).await?;
+            if next >= end {
+                return Ok(());
+            }
+            let asked = next;
+            // The last batch may be cut short.
+            while let Some(length) = batches.get(..BATCH_PREFIX).and_then(<[u8]>::last_chunk)
+                && let length = BATCH_PREFIX + u32::from_be_bytes(*length) as usize
+                && length <= batches.len()
+            {
+                let batch = Batch::from_trusted(batches.split_to(length))?;
+                for record in batch.records()? {
+                    let (offset, record) = record?;
+                    found(offset.0, record.value.as_deref().unwrap_or_default())?;
+                }
+                next = batch.end_offset().0;
+            }
+            ensure!(next > asked, "the broker has nothing at offset {asked}, though the partition ends at {end}");
+        }
+    }
+
+    async fn delete(self) -> Result<()> {
+        Broker::connect(&self.bootstrap).await?.delete_topic(&self.name).await.context("cannot delete the topic")
+    }
+}
+
+pub struct Producer {
+    broker: Broker,
+    topic: String,
+    partition: u32,
+    /// Of the batches in flight, which are answered in order.
+    first_ids: VecDeque<u64>,
+}
+
+impl Connection for Producer {
+    async fn send(&mut self, ids: Range<u64>, values: &Values) -> Result<()> {
+        self.first_ids.push_back(ids.start);
+        self.broker.produce(&self.topic, self.partition, encode(ids, values)).await
+    }
+
+    async fn receive(&mut self, records: u32, stored: &mut dyn FnMut(u64, u64)) -> Result<()> {
+        let offset = self.broker.produced().await?;
+        let Some(first_id) = self.first_ids.pop_front() else { bail!("nothing was sent") };
+        (0..records.into()).for_each(|index: u64| stored(offset + index, first_id + index));
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! The five Kafka requests that a comparison needs, each at a version that all brokers since Kafka 1.0 take.
+//!
+//! A client library would batch by its own rules, on threads of its own, and cost more than the other generators.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+/// Each request's key and version.
+const PRODUCE: [i16; 2] = [0, 3];
+const FETCH: [i16; 2] = [1, 4];
+const METADATA: [i16; 2] = [3, 4];
+const CREATE_TOPICS: [i16; 2] = [19, 2];
+const DELETE_TOPICS: [i16; 2] = [20, 1];
+
+const TIMEOUT_MS: i32 = 30_000;
+const FETCH_BYTES: i32 = 1 << 20;
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
+
+pub struct Layout {
+    /// Ids and addresses.
+    pub brokers: Vec<(i32, String)>,
+    /// By partition.
+    pub leaders: BTreeMap<u32, i32>,
+}
+
+/// One connection.
+pub struct Broker {
+    socket: TcpStream,
+    received: BytesMut,
+}
+
+impl Broker {
+    pub async fn connect(address: &str) -> Result<Self> {
+        let socket = TcpStream::connect(address).await.with_context(|| format!("cannot connect to {address}"))?;
+        socket.set_nodelay(true)?;
+        Ok(Self { socket, received: BytesMut::new() })
+    }
+
+    pub async fn metadata(&mut self, topic: Option<&str>) -> Result<Layout> {
+        let request = Request::new(METADATA).i32(topic.is_some().into());
+        let mut reply = self.call(topic.into_iter().fold(request, Request::string).i8(0)).await?;
+        reply.skip(4)?;
+        let mut layout = Layout { brokers: Vec::new(), leaders: BTreeMap::new() };
+        for _ in 0..reply.i32()? {
+            let (id, host, port, _rack) = (reply.i32()?, reply.string()?, reply.i32()?, reply.string()?);
+            layout
+                .brokers
+                .push((id, if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }));
+        }
+        let (_cluster, _controller) = (reply.string()?, reply.i32()?);
+        for _ in 0..reply.i32()? {
+            let (_error, _name, _is_internal) = (reply.take(2)?, reply.string()?, reply.take(1)?);
+            for _ in 0..reply.i32()? {
+                reply.skip(2)?;
+                layout.leaders.insert(reply.i32()? as u32, reply.i32()?);
+                let (_replicas, _in_sync) = (reply.counted(4)?, reply.counted(4)?);
+            }
+        }
+        Ok(layout)
+    }
+
+    /// A write to the topic is acknowledged only when a majority of its replicas has it.
+    pub async fn create_topic(&mut self, name: &str, partitions: u32, replicas: i16) -> Result<()> {
+        let topic = Request::new(CREATE_TOPICS).i32(1).string(name).i32(partitions as i32).i16(replicas).i32(0);
+        let topic = topic.i32(1).string("min.insync.replicas").string(&(replicas / 2 + 1).to_string());
+        self.call(topic.i32(TIMEOUT_MS).i8(0)).await?.skip(4)?.only_topic()?.no_error()
+    }
+
+    pub async fn delete_topic(&mut self, name: &str) -> Result<()> {
+        let request = Request::new(DELETE_TOPICS).i32(1).string(name).i32(TIMEOUT_MS);
+        self.call(request).await?.skip(4)?.only_topic()?.no_error()
+    }
+
+    /// Sends a batch with `acks=all`, and does not wait.
+    pub async fn produce(&mut self, topic: &str, partition: u32, batch: Bytes) -> Result<()> {
+        let request = Request::new(PRODUCE).i16(-1).i16(-1).i32(TIMEOUT_MS).partition(topic, partition);
+        self.send(request.i32(batch.len() as i32), batch).await
+    }
+
+    /// The offset of the oldest batch that has not been answered yet.
+    pub async fn produced(&mut self) -> Result<u64> {
+        let mut reply = self.receive().await?;
+        reply.only_topic()?.skip(8)?.no_error()?;
+        Ok(reply.0.try_get_u64()?)
+    }
+
+    /// The partition's end, and batches from `offset` on.
+    pub async fn fetch(&mut self, topic: &str, partition: u32, offset: u64) -> Result<(u64, Bytes)> {
+        let (replica, max_wait_ms, min_bytes, isolation) = (-1, 0, 0, 0);
+        let request = Request::new(FETCH).i32(replica).i32(max_wait_ms).i32(min_bytes).i32(FETCH_BYTES).i8(isolation);
+        let mut reply = self.call(request.partition(topic, partition).u64(offset).i32(FETCH_BYTES)).await?;
+        reply.skip(4)?.only_topic()?.skip(8)?.no_error()?;
+        let (end, _last_stable, _aborted) = (reply.0.try_get_u64()?, reply.0.try_get_u64()?, reply.counted(16)?);
+        Ok((end, reply.counted(1)?))
+    }
+
+    async fn call(&mut self, request: Request) -> Result<Reply> {
+        self.send(request, Bytes::new()).await?;
+        self.receive().await
+    }
+
+    async fn send(&mut self, Request(mut head): Request, tail: Bytes) -> Result<()> {
+        let length = head.len() - 4 + tail.len();
+        (&mut head[..]).put_u32(length as u32);
+        Ok(self.socket.write_all_buf(&mut Buf::chain(&head[..], tail)).await?)
+    }
+
+    async fn receive(&mut self) -> Result<Reply> {
+        loop {
+            let length = 4 + self.received.first_chunk().map_or(0, |length| u32::from_be_bytes(*length) as usize);
+            ensure!(length <= MAX_RESPONSE_BYTES, "the answer is not in Kafka's protocol");
+            if self.received.len() >= length {
+                let mut reply = Reply(self.received.split_to(length).freeze());
+                reply.skip(8)?;
+                return Ok(reply);
+            }
+            self.received.reserve((length - self.received.len()).max(1024));
+            ensure!(self.socket.read_buf(&mut self.received).await? > 0, "the broker closed the connection");
+        }
+    }
+}
+
+struct Request(Vec<u8>);
+
+impl Request {
+    /// Its length is filled in when it is sent. Answers come in order, so they need no correlation id.
+    fn new([key, version]: [i16; 2]) -> Self {
+        Self(Vec::with_capacity(128)).i32(0).i16(key).i16(version).i32(0).string("rangelog-bench")
+    }
+
+    /// A list of one topic, with a list of one partition.
+    fn partition(self, topic: &str, partition: u32) -> Self {
+        self.i32(1).string(topic).i32(1).i32(partition as i32)
+    }
+
+    fn string(self, text: &str) -> Self {
+        self.i16(text.len() as i16).put(text.as_bytes())
+    }
+
+    fn i8(self, number: i8) -> Self {
+        self.put(&number.to_be_bytes())
+    }
+
+    fn i16(self, number: i16) -> Self {
+        self.put(&number.to_be_bytes())
+    }
+
+    fn i32(self, number: i32) -> Self {
+        self.put(&number.to_be_bytes())
+    }
+
+    fn u64(self, number: u64) -> Self {
+        self.put(&number.to_be_bytes())
+    }
+
+    fn put(mut self, bytes: &[u8]) -> Self {
+        self.0.put_slice(bytes);
+        self
+    }
+}
+
+struct Reply(Bytes);
+
+impl Reply {
+    /// Enters a list of one topic, and passes its name.
+    fn only_topic(&mut self) -> Result<&mut Self> {
+        self.skip(4)?.string()?;
+        Ok(self)
+    }
+
+    fn no_error(&mut self) -> Result<()> {
+        let code = self.0.try_get_i16()?;
+        ensure!(code == 0, "the broker answered with Kafka's error code {code}");
+        Ok(())
+    }
+
+    fn i32(&mut self) -> Result<i32> {
+        Ok(self.0.try_get_i32()?)
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let length = self.0.try_get_i16()?.max(0);
+        Ok(String::from_utf8_lossy(&self.take(length as usize)?).into_owned())
+    }
+
+    /// A list of items that each have `item_bytes`.
+    fn counted(&mut self, item_bytes: usize) -> Result<Bytes> {
+        let count = self.i32()?.max(0);
+        self.take(count as usize * item_bytes)
+    }
+
+    fn skip(&mut self, length: usize) -> Result<&mut Self> {
+        self.take(length).map(|_| self)
+    }
+
+    fn take(&mut self, length: usize) -> Result<Bytes> {
+        ensure!(length <= self.0.len(), "the broker's answer is cut short");
+        Ok(self.0.split_to(length))
+    }
+}

@@ -1,0 +1,122 @@
+//! The systems under comparison, each behind the generator's traits.
+
+pub mod grpc;
+mod jetstream;
+pub mod kafka;
+mod kafka_wire;
+
+use std::{ops::Range, time::SystemTime};
+
+use anyhow::Result;
+use bytes::Bytes;
+use clap::ValueEnum;
+use rangelog_protocol::batch::{BatchBuilder, Record};
+
+use super::{
+    generator::{Generator, Log, Run, Span},
+    workload::Workload,
+};
+use crate::{
+    Bench,
+    cluster::{Cluster, Usage},
+    ledger::Values,
+    nats::Nats,
+};
+
+/// What a record takes in a batch beyond its value, at most.
+const RECORD_OVERHEAD: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum System {
+    /// Rangelog over gRPC
+    Grpc,
+    /// Rangelog over Kafka's protocol
+    Kafka,
+    /// NATS JetStream
+    Nats,
+    #[value(skip)]
+    Given,
+}
+
+impl System {
+    pub const RANGELOG: [Self; 2] = [Self::Grpc, Self::Kafka];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Grpc => "Rangelog, gRPC",
+            Self::Kafka => "Rangelog, Kafka protocol",
+            Self::Nats => "NATS JetStream",
+            Self::Given => "--kafka",
+        }
+    }
+}
+
+/// Which node a range's writes are sent to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    ToPrimary,
+    /// To the node after it, which has to forward them.
+    PastPrimary,
+}
+
+impl Route {
+    fn choose<Id: PartialEq>(self, nodes: &[(Id, String)], primary: &Id) -> Option<String> {
+        let index = nodes.iter().position(|(id, _)| id == primary)? + usize::from(self == Self::PastPrimary);
+        Some(nodes[index % nodes.len()].1.clone())
+    }
+}
+
+/// A system that is up.
+pub enum Running {
+    Grpc(Cluster),
+    Kafka(Cluster),
+    Nats(Box<Nats>),
+    Given(String),
+}
+
+impl Running {
+    pub async fn start(system: System, bench: &Bench, given: &str) -> Result<Self> {
+        Ok(match system {
+            System::Grpc => Self::Grpc(Cluster::open(bench, 3).await?),
+            System::Kafka => Self::Kafka(Cluster::open(bench, 3).await?),
+            System::Nats => Self::Nats(Box::new(Nats::start(bench).await?)),
+            System::Given => Self::Given(given.to_owned()),
+        })
+    }
+
+    /// Runs a workload in a new topic, reads it back and deletes it.
+    pub async fn measure(&self, workload: Workload, route: Route, span: Span) -> Result<Run> {
+        let ranges = workload.ranges;
+        match self {
+            Self::Grpc(cluster) => self.run(grpc::Topic::create(cluster, ranges, route).await?, workload, span).await,
+            Self::Kafka(cluster) => {
+                self.run(kafka::Topic::create(&cluster.nodes[0].kafka, ranges, route).await?, workload, span).await
+            }
+            Self::Nats(nats) => self.run(jetstream::Streams::create(nats, ranges).await?, workload, span).await,
+            Self::Given(address) => self.run(kafka::Topic::create(address, ranges, route).await?, workload, span).await,
+        }
+    }
+
+    async fn run(&self, log: impl Log, workload: Workload, span: Span) -> Result<Run> {
+        let generator = Generator::new(log, workload);
+        let run = generator.run(span, || self.usage()).await?;
+        generator.finish().await?;
+        Ok(run)
+    }
+
+    pub fn usage(&self) -> Vec<Option<Usage>> {
+        match self {
+            Self::Grpc(cluster) | Self::Kafka(cluster) => cluster.usage(),
+            Self::Nats(nats) => nats.usage(),
+            Self::Given(_) => vec![None],
+        }
+    }
+}
+
+/// The records with these ids, as a Kafka batch.
+fn encode(ids: Range<u64>, values: &Values) -> Bytes {
+    let timestamp = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64);
+    let mut batch = BatchBuilder::with_capacity(ids.clone().count() * (values.value_bytes() + RECORD_OVERHEAD));
+    values.make(ids).for_each(|value| batch.push(&Record { timestamp, value: Some(value), ..Record::default() }));
+    batch.finish(None).bytes().clone()
+}
