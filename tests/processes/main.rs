@@ -6,6 +6,7 @@ mod commands;
 mod containers;
 mod failures;
 mod harness;
+mod kafka;
 mod membership;
 mod refusals;
 mod serving;

@@ -23,6 +23,7 @@ struct Ports {
     grpc: Port,
     peer: Port,
     http: Port,
+    kafka: Port,
 }
 
 impl Cluster {
@@ -48,14 +49,15 @@ impl Cluster {
     }
 
     fn reserve(&mut self, node: u32) -> &Ports {
-        let fresh = || Ports { grpc: Port::reserve(), peer: Port::reserve(), http: Port::reserve() };
+        let fresh =
+            || Ports { grpc: Port::reserve(), peer: Port::reserve(), http: Port::reserve(), kafka: Port::reserve() };
         self.ports.entry(node).or_insert_with(fresh)
     }
 
     /// The command that runs a node. One that is not a founder joins.
     pub fn command(&mut self, node: u32) -> Command {
-        let Ports { grpc, peer, http } = self.reserve(node);
-        let addresses = format!("--listen {grpc} --peer-listen {peer} --http-listen {http}");
+        let Ports { grpc, peer, http, kafka } = self.reserve(node);
+        let addresses = format!("--listen {grpc} --peer-listen {peer} --http-listen {http} --kafka-listen {kafka}");
         let mut command = rangelog(&format!("serve --node-id {node} {addresses} {}", self.flags));
         command.arg("--data-dir").arg(self.data_dir(node));
         command
@@ -133,6 +135,11 @@ impl Cluster {
 
     pub fn http(&self, node: u32) -> String {
         self.ports[&node].http.to_string()
+    }
+
+    /// Every node's Kafka address, as `bootstrap.servers` takes them.
+    pub fn kafka(&self) -> String {
+        self.ports.values().map(|ports| ports.kafka.to_string()).collect::<Vec<_>>().join(",")
     }
 
     /// The first sample of a node's metric.

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    io::Write,
     process::{Command, Stdio},
     sync::LazyLock,
 };
@@ -22,7 +21,7 @@ use testcontainers::{
 };
 use tokio::runtime::Runtime;
 
-use super::{Cli, Output, PROGRAM, PortOffset, Process, SMALL, clean_command, eventually, readiness};
+use super::{Cli, Output, PROGRAM, PortOffset, Process, SMALL, clean_command, eventually, readiness, skip};
 
 pub const NODES: [u32; 3] = [1, 2, 3];
 
@@ -44,10 +43,7 @@ impl Script {
             let name = format!("rangelog-test-{:08x}", rand::random::<u32>());
             return Some(Self { name, ports: PortOffset::reserve(NODES.len() as i32) });
         };
-        assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run the container tests, but {lack}");
-        // Straight to the stream: the test runner would hide what `eprintln!` says in a test that passes.
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        _ = writeln!(std::io::stderr(), "\n!!!!!!!! SKIPPED {test}: {lack} !!!!!!!!\n");
+        skip(lack);
         None
     }
 

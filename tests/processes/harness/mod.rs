@@ -9,6 +9,7 @@ pub mod docker;
 mod load;
 mod ports;
 mod process;
+pub mod pytest;
 
 use std::{
     io::{Read, Write},
@@ -38,6 +39,14 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T, String>) -
         std::thread::sleep(pause);
         pause = (pause * 2).min(POLL * 5);
     }
+}
+
+/// Says loudly that this test cannot run, for lack of something. In CI that is a failure.
+fn skip(lack: &str) {
+    assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run every test, but {lack}");
+    // Straight to the stream: the test runner would hide what `eprintln!` says in a test that passes.
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    _ = writeln!(std::io::stderr(), "\n!!!!!!!! SKIPPED {test}: {lack} !!!!!!!!\n");
 }
 
 /// The status and body of an HTTP GET.
