@@ -19,6 +19,7 @@ fn settings(node: u32) -> Settings {
         advertise: Some(format!("node{node}:7400")),
         peer_advertise: Some(format!("node{node}:7401")),
         http_listen: None,
+        kafka_listen: [].into(),
         peers: (1..=3).map(|peer| (NodeLabel(peer), format!("node{peer}:7401"))).collect(),
         store: StoreConfig::small(),
         ..Settings::default()

@@ -280,6 +280,7 @@ impl Simulation {
             listen: client_address(node),
             peer_listen: peer_address(node),
             http_listen: None,
+            kafka_listen: BTreeMap::new(),
             peers: (1..=self.setup.nodes).map(|founder| (NodeLabel(founder), peer_address(founder))).collect(),
             store: StoreConfig::small(),
             ..Settings::default()
