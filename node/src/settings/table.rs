@@ -96,6 +96,8 @@ table! {
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
     /// The most segment files that are open at once.
     "disk.open_files" => store.open_files: Count(4, 1_000_000);
+    /// A range's appends of this size in one round go straight to its segment file, and so are written only once.
+    "journal.bypass_bytes" => store.bypass_bytes: Size(4 * KIB, GIB);
     /// The journal's size, which bounds the work of a restart. The largest batch must fit in half of it.
     "journal.bytes" => store.journal_bytes: Size(80 * MIB, 16 * GIB);
     /// The silence after which a node counts as dead, and its primaries are replaced.

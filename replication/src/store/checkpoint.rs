@@ -17,9 +17,9 @@ const UNSAVED_INDEX_BYTES: u64 = 1 << 20;
 pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
     loop {
         let wanted = timeout(store.config.space_interval, store.wants_flush.notified()).await.is_ok();
-        let (changes, head) = {
+        let (changes, intake) = {
             let mut state = store.state.lock();
-            if wanted { (mem::take(&mut state.backlog), state.head) } else { (Vec::new(), store.positions().0) }
+            if wanted { (mem::take(&mut state.backlog), state.intake) } else { (Vec::new(), store.positions().0) }
         };
         let files = store.files.clone();
         let write = move || io::Result::Ok((files.apply(changes)?, files.disk.space()));
@@ -29,13 +29,13 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
         }
         {
             let mut state = store.state.lock();
-            state.evict(head, store.config.memory_bytes / 2);
+            state.evict(intake, store.config.memory_bytes / 2);
             if let Ok(space) = space {
-                state.free_bytes = space.free.saturating_sub(state.head - head);
+                state.free_bytes = space.free.saturating_sub(state.intake - intake);
             }
         }
         if wanted {
-            store.progress.send_modify(|progress| progress.flushed = head);
+            store.progress.send_modify(|progress| progress.flushed = intake);
         }
     }
 }
@@ -43,19 +43,19 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
 pub(super) async fn checkpoint(store: Arc<Inner>, ring: Ring) -> io::Result<()> {
     loop {
         store.wants_checkpoint.notified().await;
-        let (catalog, head, dirty, trimmed) = {
+        let (catalog, intake, dirty, trimmed) = {
             let mut state = store.state.lock();
             let copies = state.copies.values().map(|copy| copy.record).collect();
             let catalog = Catalog { replay: Some((ring, state.head)), suspicion: state.suspicion, copies };
             let dirty: Vec<SegmentRef> = mem::take(&mut state.dirty).into_iter().collect();
             let trimmed = state.copies.iter().filter(|(_, copy)| copy.has_dead_bytes).map(|(&segment, _)| segment);
-            (catalog, state.head, dirty, trimmed.collect())
+            (catalog, state.intake, dirty, trimmed.collect())
         };
-        store.flushed(head).await;
+        store.flushed(intake).await;
         store.files.sync_copies(&store.runtime, dirty).await?;
         let files = store.files.clone();
         store.runtime.blocking(move || catalog.save(&files)).await?;
-        store.progress.send_modify(|progress| progress.checkpointed = head);
+        store.progress.send_modify(|progress| progress.checkpointed = intake);
 
         tidy(&mut store.state.lock(), trimmed, store.config.index_bytes);
         store.wants_flush.notify_one();

@@ -156,7 +156,7 @@ impl Record {
 
 /// Synced frames that are still in memory.
 pub(super) struct Chunk {
-    /// Where their round ends in the journal.
+    /// The store's intake at the end of their round.
     pub round: u64,
     pub from: Cursor,
     pub bytes: Bytes,
@@ -174,11 +174,20 @@ pub(super) struct LocalCopy {
     pub doomed: bool,
     /// Its file goes on past the sealed end.
     pub has_dead_bytes: bool,
+    /// Its file's name is known to be durable.
+    pub is_named: bool,
 }
 
 impl LocalCopy {
     pub fn new(record: Record) -> Self {
-        Self { record, queued: record.end, recent: VecDeque::new(), index: None, doomed: false, has_dead_bytes: false }
+        let (queued, recent) = (record.end, VecDeque::new());
+        Self { record, queued, recent, index: None, doomed: false, has_dead_bytes: false, is_named: false }
+    }
+
+    /// Whether a primary's appends may go straight to the file. A copy that is fenced may be cut, deleted and made
+    /// again, and one that has nothing in its file yet may be waiting for its predecessor's file to be removed.
+    pub fn takes_bypass(&self) -> bool {
+        !self.record.fenced && !self.doomed && self.file_end() > 0
     }
 
     /// The position up to which frames must be read from the file.

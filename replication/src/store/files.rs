@@ -33,6 +33,7 @@ const WRITE_BYTES: usize = 256 << 10;
 const CONCURRENT_SYNCS: usize = 16;
 /// Keeps each piece of blocking work short, so that a node can stop in the middle of a checkpoint.
 const SYNCS_PER_JOB: usize = 32;
+const SYNC_LOCKS: usize = 256;
 
 /// Something to be done to a copy's files. One copy's changes are made in order.
 pub(super) enum Change {
@@ -52,6 +53,9 @@ pub(super) struct Files {
     pub disk: Arc<dyn Disk>,
     /// Files are opened and removed under this lock, so that it never holds one whose name is gone.
     open: Mutex<LruCache<SegmentRef, Arc<dyn File>>>,
+    /// The system tells only one caller that a file could not be written. So a file's syncs take turns, by these
+    /// locks, and each lock remembers a failure for those who come after (R4).
+    failed: [Mutex<bool>; SYNC_LOCKS],
     syncs: metrics::Counter,
 }
 
@@ -85,12 +89,21 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 impl Files {
     pub fn new(runtime: &Runtime, open_files: usize) -> Self {
         let open = Mutex::new(LruCache::new(NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN)));
-        Self { disk: runtime.disk().clone(), open, syncs: runtime.counter("rangelog_disk_syncs_total") }
+        let failed = std::array::from_fn(|_| Mutex::new(false));
+        Self { disk: runtime.disk().clone(), open, failed, syncs: runtime.counter("rangelog_disk_syncs_total") }
     }
 
     pub fn sync(&self, file: &dyn File) -> io::Result<()> {
         self.syncs.increment(1);
         file.sync()
+    }
+
+    pub fn sync_copy(&self, segment: SegmentRef, file: &dyn File) -> io::Result<()> {
+        let mut failed = self.failed[segment.id.0 as usize % SYNC_LOCKS].lock();
+        if *failed {
+            return Err(io::Error::other("an earlier sync failed"));
+        }
+        self.sync(file).inspect_err(|_| *failed = true)
     }
 
     pub fn sync_dir(&self, directory: &str) -> io::Result<()> {
@@ -108,7 +121,7 @@ impl Files {
         let lanes = copies.chunks(copies.len().div_ceil(CONCURRENT_SYNCS).max(1)).map(|lane| async move {
             for job in lane.chunks(SYNCS_PER_JOB) {
                 let (files, job) = (self.clone(), job.to_vec());
-                let sync = move |segment| files.open(segment)?.map_or(Ok(()), |file| files.sync(&*file));
+                let sync = move |segment| files.open(segment)?.map_or(Ok(()), |file| files.sync_copy(segment, &*file));
                 runtime.blocking(move || job.into_iter().try_for_each(sync)).await?;
             }
             io::Result::Ok(())
@@ -144,6 +157,11 @@ impl Files {
 
     pub fn load_index(&self, segment: SegmentRef) -> Option<Index> {
         Index::decode(segment, &self.disk.read_whole(&index_path(segment)).ok()??)
+    }
+
+    /// Writes frames to a copy's file, and returns that for syncing. Only `apply` makes files, so there may be none.
+    pub fn write_through(&self, segment: SegmentRef, position: u64, bytes: &[u8]) -> io::Result<Option<Arc<dyn File>>> {
+        self.open(segment)?.map(|file| file.write_at(bytes, HEADER_LEN + position).map(|()| file)).transpose()
     }
 
     /// Makes the changes, without syncing. Returns the copies whose file had vanished from under them.

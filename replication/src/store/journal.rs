@@ -35,17 +35,11 @@ const PAGE: u64 = 4096;
 /// filled with zeros this far ahead of small rounds. Filling all of it at once would hold up the start.
 const FILL_AHEAD: u64 = 1 << 20;
 
-/// One change to one copy. The order of the variants is part of the format. The fourth is reserved for frames that
-/// were written straight to their segment file, and synced there.
+/// One change to one copy. The order of the variants is part of the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Entry {
-    /// The round carries the frames between two boundaries: an append, or a patch over damage.
-    Write {
-        segment: SegmentRef,
-        from: Cursor,
-        to: Cursor,
-        max_timestamp: i64,
-    },
+    /// The round carries these frames: an append, or a patch over damage.
+    Write(Extent),
     /// The copy refuses its primary, and this is what is known against it.
     Fence {
         segment: SegmentRef,
@@ -55,13 +49,31 @@ pub(super) enum Entry {
     Delete {
         segment: SegmentRef,
     },
+    /// These frames bypassed the journal. They are in their segment file, which was synced with the round.
+    Filed(Extent),
+}
+
+/// The frames of a copy between two boundaries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Extent {
+    pub segment: SegmentRef,
+    pub from: Cursor,
+    pub to: Cursor,
+    pub max_timestamp: i64,
+}
+
+impl Extent {
+    pub fn len(&self) -> usize {
+        (self.to.position - self.from.position) as usize
+    }
 }
 
 impl Entry {
+    /// What it adds to its round's frames.
     pub fn frames_len(&self) -> usize {
         match self {
-            Self::Write { from, to, .. } => (to.position - from.position) as usize,
-            Self::Fence { .. } | Self::Delete { .. } => 0,
+            Self::Write(extent) => extent.len(),
+            Self::Fence { .. } | Self::Delete { .. } | Self::Filed(_) => 0,
         }
     }
 }
@@ -105,7 +117,7 @@ pub(super) struct Round {
 }
 
 impl Round {
-    /// The frames of all entries, in order.
+    /// The frames that it carries, in the order of their entries.
     pub fn frames(&self) -> Bytes {
         self.bytes.slice(HEADER_LEN + self.header.directory_len..).split_to(self.header.frames_len)
     }

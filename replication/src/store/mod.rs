@@ -4,6 +4,7 @@
 //!
 //! Every change goes through one journal, where it is synced together with whatever else was waiting. From there it
 //! reaches the copy's own file in the background, and a catalog then records how far the files can be relied on.
+//! Large appends go straight to their file, so that bulk data is written once; the journal only takes note of them.
 
 mod catalog;
 mod checkpoint;
@@ -16,6 +17,7 @@ mod read;
 mod recovery;
 mod repair;
 mod replay;
+mod round;
 mod scrub;
 mod state;
 #[cfg(test)]
@@ -52,6 +54,8 @@ const CONCURRENT_FILE_READS: usize = 16;
 pub struct StoreConfig {
     /// The journal's size, which bounds the work of a restart. A batch must fit in half of it.
     pub journal_bytes: u64,
+    /// An append of this size bypasses the journal. It costs a sync of its own, and saves a second write.
+    pub bypass_bytes: usize,
     /// How much of the journal may be waiting in memory for the segment files. Half as much stays there for readers.
     pub memory_bytes: u64,
     /// The memory for indexes. One that does not fit is loaded again when a read needs it.
@@ -70,6 +74,7 @@ impl Default for StoreConfig {
     fn default() -> Self {
         Self {
             journal_bytes: 128 << 20,
+            bypass_bytes: 128 << 10,
             memory_bytes: 32 << 20,
             index_bytes: 16 << 20,
             open_files: 256,
@@ -85,6 +90,7 @@ impl StoreConfig {
     pub fn small() -> Self {
         Self {
             journal_bytes: 256 << 10,
+            bypass_bytes: 1 << 10,
             memory_bytes: 64 << 10,
             index_bytes: 4 << 10,
             open_files: 4,
@@ -149,9 +155,9 @@ struct Inner {
 struct Progress {
     /// How many entries have been synced.
     synced: u64,
-    /// The journal position up to which the segment files have been written.
+    /// The intake up to which the segment files have been written.
     flushed: u64,
-    /// The journal position of the durable catalog.
+    /// The intake as of the durable catalog.
     checkpointed: u64,
     /// Why nothing more will be acknowledged.
     stopped: Option<String>,
@@ -310,17 +316,17 @@ impl Inner {
         }
     }
 
-    /// The journal positions that the segment files, and the catalog, have reached.
+    /// The intake that the segment files, and the catalog, have reached.
     fn positions(&self) -> (u64, u64) {
         let progress = self.progress.borrow();
         (progress.flushed, progress.checkpointed)
     }
 
-    /// Waits until the segment files have been written up to a position of the journal, or the store has stopped.
-    async fn flushed(&self, position: u64) {
-        if self.positions().0 < position {
+    /// Waits until the segment files have been written up to an intake, or the store has stopped.
+    async fn flushed(&self, intake: u64) {
+        if self.positions().0 < intake {
             self.wants_flush.notify_one();
-            self.reached(|progress| progress.flushed >= position).await;
+            self.reached(|progress| progress.flushed >= intake).await;
         }
     }
 

@@ -1,8 +1,9 @@
 //! Brings the store from whatever is on disk to an empty journal and a catalog that is true (R4).
 //!
 //! All that is kept of the journal is written to the segment files again and synced, even if it seems to be there:
-//! after a failed sync, the page cache shows bytes that the disk does not hold. Until the new catalog is durable
-//! neither the old one nor the journal is touched, so recovery can be cut short any number of times.
+//! after a failed sync, the page cache shows bytes that the disk does not hold. Frames that bypassed the journal are
+//! verified where they lie, and written again unless their round is known to have been synced. Until the new catalog
+//! is durable neither the old one nor the journal is touched, so recovery can be cut short any number of times.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +20,7 @@ use super::{
     copy::{Cursor, Health, Record, Run},
     envelope::Unreadable,
     files::{self, Change, Files},
-    journal::{self, Entry, Journal, Ring},
+    journal::{self, Entry, Extent, Journal, Ring},
     read::read_frames,
     replay::{Piece, Replay},
 };
@@ -179,13 +180,15 @@ impl Recovery {
 
     fn apply(&mut self, entry: Entry, mut bytes: Bytes, synced: bool) -> io::Result<()> {
         match entry {
-            Entry::Write { segment, from, to, max_timestamp } => {
+            Entry::Write(extent) | Entry::Filed(extent) => {
+                let Extent { segment, from, to, max_timestamp } = extent;
                 let is_intact = |bytes: &Bytes| Run::longest(segment, from, bytes).to == to;
                 let mut intact = is_intact(&bytes);
                 if !intact {
-                    let flushed = self.files.read(segment, from.position, bytes.len())?;
-                    if is_intact(&flushed) {
-                        (bytes, intact) = (flushed, true);
+                    let filed = self.files.read(segment, from.position, extent.len())?;
+                    intact = is_intact(&filed);
+                    if intact || bytes.is_empty() {
+                        bytes = filed;
                     }
                 }
                 let cut = self.after_a_cut();
@@ -201,8 +204,10 @@ impl Recovery {
                     // The bytes are stored all the same, for the sake of the good frames among them.
                     copy.damage_at(Run::longest(segment, from, &bytes).to);
                 }
-                self.changes.push((segment, Change::Write { position: from.position, bytes }));
-                self.written.insert(segment);
+                if !(synced && matches!(entry, Entry::Filed(_))) {
+                    self.changes.push((segment, Change::Write { position: from.position, bytes }));
+                    self.written.insert(segment);
+                }
             }
             Entry::Fence { segment, health, damage } => {
                 let copy = self.copy(segment);

@@ -95,8 +95,8 @@ impl Store {
         synced.await?;
         if patches {
             // The damage stays on record until the patch has been read back from the file.
-            let head = self.0.state.lock().head;
-            self.0.flushed(head).await;
+            let intake = self.0.state.lock().intake;
+            self.0.flushed(intake).await;
             let run = self.verify(segment, at, frames.len()).await?;
             self.cleared(segment, &run);
         }

@@ -13,11 +13,13 @@ use super::{
     copy::{Chunk, Cursor, Health, LocalCopy, Record, Run},
     files::Change,
     index::Index,
-    journal::{self, Entry, Round},
+    journal::{self, Entry, Extent},
 };
 
 /// Past this many bytes waiting for the journal, frames are refused.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
+/// The most segment files that one round syncs. Frames for further copies go through the journal, however large.
+const MAX_BYPASSES: usize = 16;
 
 pub(super) struct Queued {
     pub entry: Entry,
@@ -30,7 +32,16 @@ impl Queued {
     }
 }
 
-/// A synced round whose buffer is kept alive by the chunks of these copies.
+/// The entries of the next round.
+pub(super) struct Plan {
+    pub queued: Vec<Queued>,
+    /// How much it may add to the intake.
+    pub room: u64,
+    /// It writes to a segment file whose name may not be durable yet.
+    pub syncs_names: bool,
+}
+
+/// A synced round whose buffers are kept alive by the chunks of these copies.
 struct Held {
     start: u64,
     end: u64,
@@ -47,6 +58,9 @@ pub(super) struct State {
     pub tickets: u64,
     /// Where the last synced round ends in the journal.
     pub head: u64,
+    /// The bytes of all synced rounds, with the frames that bypassed the journal. Flushes and checkpoints are paced
+    /// by this and not by `head`, so that memory and the work of a restart have the same bounds on either path.
+    pub intake: u64,
     /// What is synced in the journal, and yet to be done to the files.
     pub backlog: Vec<(SegmentRef, Change)>,
     /// The copies written to since the last checkpoint began.
@@ -125,7 +139,8 @@ impl State {
     }
 
     fn push_write(&mut self, segment: SegmentRef, run: Run) {
-        self.push(Entry::Write { segment, from: run.from, to: run.to, max_timestamp: run.max_timestamp() }, run.bytes);
+        let extent = Extent { segment, from: run.from, to: run.to, max_timestamp: run.max_timestamp() };
+        self.push(Entry::Write(extent), run.bytes);
     }
 
     /// Refuses the primary from now on, and queues whatever makes that durable.
@@ -168,26 +183,38 @@ impl State {
         self.queue.push_back(queued);
     }
 
-    /// Takes the oldest entries that fit in `max_bytes`, and at least one. Also says how much room they may need.
-    pub fn take_round(&mut self, max_bytes: usize) -> (Vec<Queued>, u64) {
-        let (mut round, mut bytes) = (Vec::new(), 0);
-        while let Some(next) = self.queue.pop_front_if(|next| bytes == 0 || bytes + next.cost() <= max_bytes) {
+    /// Takes the oldest entries that fit in `max_bytes`, and at least one. Appends of `bypass_bytes` or more are
+    /// meant for their own files.
+    pub fn take_round(&mut self, max_bytes: usize, bypass_bytes: usize) -> Plan {
+        let (mut queued, mut bytes, mut bypassing, mut syncs_names) = (Vec::new(), 0, BTreeSet::new(), false);
+        while let Some(mut next) = self.queue.pop_front_if(|next| bytes == 0 || bytes + next.cost() <= max_bytes) {
+            if let Entry::Write(extent) = next.entry
+                && extent.len() >= bypass_bytes
+                && let Some(copy) = self.copies.get(&extent.segment).filter(|copy| copy.takes_bypass())
+                && (bypassing.len() < MAX_BYPASSES || bypassing.contains(&extent.segment))
+            {
+                bypassing.insert(extent.segment);
+                syncs_names |= !copy.is_named;
+                next.entry = Entry::Filed(extent);
+            }
             bytes += next.cost();
-            round.push(next);
+            queued.push(next);
         }
         self.queued_bytes -= bytes;
-        (round, journal::round_len(bytes + journal::MAX_ENTRY_LEN) + journal::SECTOR)
+        // One sector for the stamp, and one since a round without the frames that bypass it is padded differently.
+        Plan { queued, room: journal::round_len(bytes + journal::MAX_ENTRY_LEN) + 2 * journal::SECTOR, syncs_names }
     }
 
-    /// Applies a round that has been synced. Returns how many records it added, and whether it holds anything but
-    /// appends for the files: a patch or a deletion, which should not wait for company.
-    pub fn apply(&mut self, entries: &[Entry], round: &Round) -> (u64, bool) {
-        let (mut frames, mut records, mut urgent) = (round.frames(), 0, false);
-        let mut held = Held { start: self.head, end: round.header.end(), copies: Vec::new() };
-        for entry in entries {
-            match *entry {
-                Entry::Write { segment, from, to, max_timestamp } => {
-                    let bytes = frames.split_to(entry.frames_len());
+    /// Applies a round that has been synced, and ends at `head`. Returns how many records it added, and whether it
+    /// holds anything but appends for the files: a patch or a deletion, which should not wait for company.
+    pub fn apply(&mut self, round: Vec<Queued>, head: u64) -> (u64, bool) {
+        let filed = round.iter().filter(|it| matches!(it.entry, Entry::Filed(_))).map(|it| it.frames.len() as u64);
+        let end = self.intake + (head - self.head) + filed.sum::<u64>();
+        let (mut held, mut records, mut urgent) = (Held { start: self.intake, end, copies: Vec::new() }, 0, false);
+        for Queued { entry, frames: bytes } in round {
+            match entry {
+                Entry::Write(extent) | Entry::Filed(extent) => {
+                    let Extent { segment, from, to, max_timestamp } = extent;
                     let copy = self.copies.get_mut(&segment).expect("a copy outlives its queued writes");
                     if from == copy.record.end && from < to && to <= copy.queued {
                         copy.record.write(from, to, max_timestamp);
@@ -197,8 +224,12 @@ impl State {
                     } else {
                         urgent = true;
                     }
-                    self.dirty.insert(segment);
-                    self.backlog.push((segment, Change::Write { position: from.position, bytes }));
+                    if matches!(entry, Entry::Filed(_)) {
+                        copy.is_named = true;
+                    } else {
+                        self.dirty.insert(segment);
+                        self.backlog.push((segment, Change::Write { position: from.position, bytes }));
+                    }
                 }
                 Entry::Fence { .. } => {}
                 Entry::Delete { segment } => {
@@ -210,14 +241,15 @@ impl State {
                 }
             }
         }
-        self.head = held.end;
+        (self.head, self.intake) = (head, held.end);
         self.held.push_back(held);
         (records, urgent)
     }
 
     /// Lets go of the oldest rounds until at most `keep_bytes` are held, but of none that ends after `flushed`.
     pub fn evict(&mut self, flushed: u64, keep_bytes: u64) {
-        while let Some(held) = self.held.pop_front_if(|held| held.end <= flushed && self.head - held.start > keep_bytes)
+        while let Some(held) =
+            self.held.pop_front_if(|held| held.end <= flushed && self.intake - held.start > keep_bytes)
         {
             for segment in held.copies {
                 if let Some(copy) = self.copies.get_mut(&segment) {

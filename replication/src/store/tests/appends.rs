@@ -101,7 +101,7 @@ async fn rounds_go_on_while_a_checkpoint_syncs_many_files() {
     let node = Node::on(Machine::new(NodeLabel(1), 1), config).await.unwrap();
     node.store.append((10..2010).map(|id| append(segment(id), 0, 1)).collect()).await;
     node.store.0.wants_checkpoint.notify_one();
-    let (head, mut rounds) = (node.head(), 0);
+    let (head, mut rounds) = (node.intake(), 0);
     while node.store.0.positions().1 < head {
         node.write(A, rounds, rounds + 1).await;
         rounds += 1;

@@ -94,7 +94,7 @@ async fn after_a_pause_the_last_round_is_known_to_have_been_synced() {
 #[tokio::test(start_paused = true)]
 async fn damaged_frames_in_the_journal_do_not_replace_good_ones_in_the_file() {
     let (mut node, first, _) = two_rounds().await;
-    node.store.0.flushed(node.head()).await;
+    node.store.0.flushed(node.intake()).await;
     node.flip_journal(first + IN_FRAMES);
     node.restart().await;
     assert_eq!(healths(&node).await, [Health::Sound; 3]);

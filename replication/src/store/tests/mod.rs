@@ -1,6 +1,7 @@
 //! The store on a simulated disk, and what its tests share.
 
 mod appends;
+mod bypass;
 mod faults;
 mod model;
 mod reads;
@@ -118,6 +119,10 @@ impl Node {
     /// Where the next round will start.
     fn head(&self) -> u64 {
         self.store.0.state.lock().head
+    }
+
+    fn intake(&self) -> u64 {
+        self.store.0.state.lock().intake
     }
 
     fn flip_journal(&self, position: u64) {

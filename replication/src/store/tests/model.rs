@@ -42,6 +42,7 @@ impl History {
         let config = StoreConfig {
             journal_bytes: [8 << 10, 32 << 10][dice.random() as usize % 2],
             memory_bytes: [1 << 10, 16 << 10][dice.random() as usize % 2],
+            bypass_bytes: [1, 600, usize::MAX][dice.random() as usize % 3],
             open_files: 2,
             ..StoreConfig::small()
         };
@@ -187,7 +188,8 @@ impl History {
         match self.below(8) {
             // Most of the journal is dead, so aim at what is not.
             0..=3 if files.iter().any(|(path, _)| path == journal::PATH) => {
-                let (tail, head) = (self.node.store.0.positions().1, self.node.head());
+                let head = self.node.head();
+                let tail = head.saturating_sub(self.node.intake() - self.node.store.0.positions().1) / 512 * 512;
                 let sector = tail + self.below((head - tail) / 512 + 1) * 512;
                 self.node.flip_journal((sector + self.below([64, 512][self.below(2) as usize])) % capacity);
             }

@@ -1,0 +1,75 @@
+//! Large appends, which go straight to their segment file.
+
+use super::*;
+
+/// A node whose copy of A has one frame in its file, and so takes large appends there.
+async fn settled() -> Node {
+    let node = Node::new().await;
+    node.write(A, 0, 1).await;
+    node.rest().await;
+    node
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_append_is_written_once_and_survives_a_power_cut_between_small_ones() {
+    let mut node = settled().await;
+    node.write(A, 1, 2).await;
+    let head = node.head();
+    node.write(A, 2, 40).await;
+    assert_eq!(node.head() - head, journal::SECTOR, "the journal took more than a note");
+    node.write(A, 40, 41).await;
+    node.assert_holds(A, 0, 41).await;
+
+    node.lose_power().await;
+    node.assert_holds(A, 0, 41).await;
+    assert_eq!(node.fence(A).await, (Health::Sound, offset(41)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_no_checkpoint_has_seen_gets_a_durable_name_with_its_first_large_append() {
+    let mut node = Node::new().await;
+    node.write(A, 0, 1).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let head = node.head();
+    node.write(A, 1, 40).await;
+    assert_eq!((node.head() - head, node.store.0.positions().1), (journal::SECTOR, 0));
+    node.lose_power().await;
+    node.assert_holds(A, 0, 40).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn frames_whose_sync_failed_are_not_acknowledged_and_are_written_again_before_they_count() {
+    let mut node = settled().await;
+    node.machine.disk.fail_next_sync(files::DIRECTORY);
+    node.try_write(A, 1, 40).await.unwrap_err();
+    node.restart().await;
+    assert_eq!(node.fence(A).await, (Health::Sound, offset(40)));
+    node.lose_power().await;
+    node.assert_holds(A, 0, 40).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn damage_to_them_is_doubt_in_the_last_round_and_certain_before_it() {
+    for (is_last, expected) in [(true, (Health::Doubtful, offset(1))), (false, (Health::Unknown, offset(20)))] {
+        let mut node = settled().await;
+        node.write(A, 1, 40).await;
+        if !is_last {
+            node.write(B, 0, 1).await;
+        }
+        node.rot(A, 20);
+        node.lose_power().await;
+        assert_eq!(node.fence(A).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_round_syncs_a_bounded_number_of_files_however_many_copies_take_bulk() {
+    let config = StoreConfig { journal_bytes: 4 << 20, ..StoreConfig::small() };
+    let node = Node::on(Machine::new(NodeLabel(1), 7), config).await.unwrap();
+    let to_all = |from, to| node.store.append((1..=100).map(|id| append(segment(id), from, to)).collect());
+    to_all(0, 1).await;
+    node.rest().await;
+    let before = node.machine.disk.counts().syncs;
+    assert!(to_all(1, 5).await.iter().all(Result::is_ok));
+    assert_eq!(node.machine.disk.counts().syncs - before, 16 + 2, "16 files, their directory and the journal");
+}
