@@ -6,7 +6,7 @@ use futures::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use rangelog_protocol::{
     ErrorKind, Result,
-    api::{admin_client::AdminClient, log_client::LogClient},
+    api::{admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient},
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -68,6 +68,10 @@ impl Connection {
 
     pub(crate) fn log(&self) -> LogClient<Channel> {
         LogClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn groups(&self) -> GroupsClient<Channel> {
+        GroupsClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn admin(&self) -> AdminClient<Channel> {

@@ -27,6 +27,7 @@
 mod admin;
 mod client;
 mod connection;
+mod groups;
 mod producer;
 mod reader;
 mod record;
@@ -39,6 +40,7 @@ pub use admin::{
 };
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
+pub use groups::{GroupDescription, GroupKind, GroupMember, GroupRange, GroupReset, GroupSummary, ResetRange, ResetTo};
 pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use rangelog_protocol::{
     Error, ErrorKind, Result,

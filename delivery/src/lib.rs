@@ -4,6 +4,8 @@
 //! batched, replicated, fenced and failed over like any record. `owner` keeps that state, as one `table` per group;
 //! `forward` takes a request to the owner from any node; and each of the `kinds` of group builds on the two.
 
+#![allow(dead_code, reason = "the kinds of group that use all of the framework are not all here yet")]
+
 mod admin;
 mod forward;
 mod kinds;

@@ -4,6 +4,7 @@
 
 mod admin;
 mod batches;
+mod groups;
 mod health;
 mod log;
 mod pipeline;
@@ -18,7 +19,7 @@ use rangelog_cluster::{Metadata, Topic};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Offset, Result,
-    api::{self, admin_server::AdminServer, log_server::LogServer},
+    api::{self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer},
 };
 use rangelog_runtime::network::Listener;
 pub use server::Serving;
@@ -36,6 +37,7 @@ pub fn serve(delivery: Delivery, listener: Box<dyn Listener>) -> Serving {
     };
     let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(frontend.clone()))
+        .add_service(GroupsServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"));

@@ -24,6 +24,11 @@ const MAX_PARTS: usize = 500_000;
 /// Headers repeat within records, which repeat within a request. Nothing repeats deeper.
 const REPEATING_LEVELS: u32 = 2;
 
+/// Buffers grow to fit a message. The usual 8 KiB each way would be most of what an idle subscription costs.
+fn buffers() -> BufferSettings {
+    BufferSettings::new(256, 32 << 10)
+}
+
 /// Protobuf, for a server that answers with `T` and is asked with `U`.
 #[derive(Default)]
 pub(super) struct BoundedCodec<T, U>(PhantomData<(T, U)>);
@@ -35,7 +40,7 @@ impl<T: Message + 'static, U: Message + Default + 'static> Codec for BoundedCode
     type Decoder = Self;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::new(BufferSettings::default())
+        ProstEncoder::new(buffers())
     }
 
     fn decoder(&mut self) -> Self {
@@ -49,6 +54,10 @@ impl<T, U: Message + Default> Decoder for BoundedCodec<T, U> {
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         Ok(Some(decode(buffer.copy_to_bytes(buffer.remaining()))?))
+    }
+
+    fn buffer_settings(&self) -> BufferSettings {
+        buffers()
     }
 }
 

@@ -42,6 +42,12 @@ impl Cursor {
         Self { cluster, topic, turn: 0, positions: Vec::new() }
     }
 
+    /// A cursor at the start of every range of the same topic.
+    #[must_use]
+    pub fn at_start(&self) -> Self {
+        Self::new(self.cluster, self.topic)
+    }
+
     /// The next offset to read in `range`, or `None` for its start.
     pub fn position(&self, range: u32) -> Option<Offset> {
         self.positions.get(range as usize).copied().flatten()

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod consume;
+mod group;
 mod input;
 mod json;
 mod output;
@@ -24,6 +25,9 @@ pub(crate) enum ClientCommand {
     Produce(produce::Produce),
     /// Print a topic's records
     Consume(consume::Consume),
+    /// List, describe, reset and delete groups
+    #[command(subcommand)]
+    Group(group::GroupCommand),
     /// See the nodes, remove one, or recover from losing most of them
     #[command(subcommand)]
     Cluster(cluster::ClusterCommand),
@@ -35,6 +39,7 @@ impl ClientCommand {
             Self::Topic(command) => command.run().await,
             Self::Produce(command) => command.run().await,
             Self::Consume(command) => command.run().await,
+            Self::Group(command) => command.run().await,
             Self::Cluster(command) => command.run().await,
         };
         match outcome {

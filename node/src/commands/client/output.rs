@@ -45,7 +45,7 @@ pub(super) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<
 }
 
 /// Keeps text that came from elsewhere from breaking a line or steering the terminal.
-fn printable(text: &str) -> String {
+pub(super) fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 

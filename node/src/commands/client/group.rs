@@ -1,0 +1,128 @@
+//! `rangelog group`.
+
+use anyhow::bail;
+use clap::Subcommand;
+use rangelog_client::{GroupDescription, GroupReset, GroupSummary, ResetRange, ResetTo, Start};
+use serde_json::json;
+
+use super::{
+    output::{Report, counted, or_dash, printable, table},
+    start,
+};
+
+#[derive(Subcommand)]
+pub(crate) enum GroupCommand {
+    /// List every group: native ones, those of Kafka's clients, and queues
+    List(Report),
+    /// Show a group's members, and its position and lag in each range
+    Describe {
+        /// The group
+        group: String,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Move the positions of a group that has no members
+    #[command(after_help = "Examples:
+  rangelog group reset billing --topic orders --to 2h --dry-run
+  rangelog group reset billing --topic orders --range 3 --to 1000")]
+    Reset {
+        /// The group
+        group: String,
+        /// The topic
+        #[arg(long)]
+        topic: String,
+        /// Only this range
+        #[arg(long, value_name = "N")]
+        range: Option<u32>,
+        /// Where to. A time is written 2026-01-31T09:00:00Z, 2026-01-31 or 15m (ago); a plain number is an offset
+        #[arg(long, value_name = "start|end|TIME|OFFSET", value_parser = destination)]
+        to: ResetTo,
+        /// Only show what would be done
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Delete a group that has no members, with its positions
+    Delete {
+        /// The group
+        group: String,
+        #[command(flatten)]
+        report: Report,
+    },
+}
+
+fn destination(text: &str) -> anyhow::Result<ResetTo> {
+    match (text.trim().parse(), start::parse(text)) {
+        (Ok(offset), _) => Ok(ResetTo::Offset(offset)),
+        (_, Ok(Start::Beginning)) => Ok(ResetTo::Beginning),
+        (_, Ok(Start::End)) => Ok(ResetTo::End),
+        (_, Ok(Start::Time(timestamp))) => Ok(ResetTo::Time(timestamp)),
+        _ => {
+            bail!("write start, end, an offset, or a time like 2026-01-31T09:00:00Z, 2026-01-31 or 15m (that long ago)")
+        }
+    }
+}
+
+impl GroupCommand {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::List(report) => report.print(&report.target.client()?.list_groups().await?, |groups| listing(groups)),
+            Self::Describe { group, report } => {
+                report.print(&report.target.client()?.describe_group(&group).await?, description)
+            }
+            Self::Reset { group, topic, range, to, dry_run, report } => {
+                let reset = range.into_iter().fold(GroupReset::new(&group, &topic, to), GroupReset::range);
+                let ranges = report.target.client()?.reset_group(reset.dry_run(dry_run)).await?;
+                let done = json!({ "group": group, "topic": topic, "dry_run": dry_run, "ranges": ranges });
+                let note = if dry_run { "\nThis was a dry run, and changed nothing." } else { "" };
+                report.print(&done, |_| moves(&ranges) + note)
+            }
+            Self::Delete { group, report } => {
+                report.target.client()?.delete_group(&group).await?;
+                let deleted = json!({ "group": group, "deleted": true });
+                report.print(&deleted, |_| format!("Deleted group {}.", printable(&group)))
+            }
+        }
+    }
+}
+
+fn listing(groups: &[GroupSummary]) -> String {
+    let row = |it: &GroupSummary| [it.group.clone(), it.kind.to_string(), it.members.to_string()];
+    table(["GROUP", "KIND", "MEMBERS"], groups.iter().map(row))
+}
+
+fn description(group: &GroupDescription) -> String {
+    let ranges = group.ranges.iter().map(|range| {
+        [
+            range.topic.clone(),
+            range.range.to_string(),
+            or_dash(range.committed),
+            or_dash(range.end),
+            or_dash(range.lag),
+            or_dash(range.member.as_ref()),
+            or_dash(range.host.as_ref()),
+        ]
+    });
+    let ranges = table(["TOPIC", "RANGE", "COMMITTED", "END", "LAG", "MEMBER", "HOST"], ranges);
+    let members = counted(group.members.len() as u64, "member");
+    let lag = or_dash(group.ranges.iter().map(|range| range.lag).sum::<Option<u64>>());
+    format!("Group {}: {}, {members}, lag {lag}\n\n{ranges}", printable(&group.group), group.kind)
+}
+
+fn moves(ranges: &[ResetRange]) -> String {
+    let row = |it: &ResetRange| [it.range.to_string(), or_dash(it.before), it.after.to_string()];
+    table(["RANGE", "BEFORE", "AFTER"], ranges.iter().map(row))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plain_number_is_an_offset_and_a_misspelt_word_is_refused() {
+        assert_eq!(destination("1000").ok(), Some(ResetTo::Offset(1000)));
+        assert_eq!(destination("1970-01-02").ok(), Some(ResetTo::Time(86_400_000)));
+        assert!(["begin", "-1", "1.5", ""].into_iter().all(|text| destination(text).is_err()));
+    }
+}
