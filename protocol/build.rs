@@ -5,8 +5,14 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const PUBLIC: &[&str] = &["rangelog/v1/rangelog.proto"];
-const PEER: &[&str] =
-    &["peer/connection.proto", "peer/control.proto", "peer/copies.proto", "peer/data.proto", "peer/groups.proto"];
+const PEER: &[&str] = &[
+    "peer/classic.proto",
+    "peer/connection.proto",
+    "peer/control.proto",
+    "peer/copies.proto",
+    "peer/data.proto",
+    "peer/groups.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");

@@ -82,6 +82,7 @@ pub(crate) fn restore(kind: GroupKind, cx: &mut Context) -> Result<Box<dyn Kind>
     }
     let kinds = [
         // One line for each kind.
+        known::<crate::classic::Classic>(),
         known::<native::Native>(),
     ];
     kinds.into_iter().find(|&(known, _)| known == kind).ok_or_else(too_new)?.1(cx)

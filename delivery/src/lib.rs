@@ -7,6 +7,7 @@
 #![allow(dead_code, reason = "the kinds of group that use all of the framework are not all here yet")]
 
 mod admin;
+mod classic;
 mod forward;
 mod kinds;
 mod native;
@@ -41,6 +42,7 @@ impl Delivery {
         let (owners, topic_changes) = (Owners::default(), watch::Sender::new(()));
         let delivery = Self(Arc::new(Inner { broker: broker.clone(), owners, topic_changes }));
         admin::serve(&delivery);
+        classic::serve(&delivery);
         native::serve(&delivery);
         broker.runtime().spawn("group ownership", delivery.clone().follow_metadata());
         delivery

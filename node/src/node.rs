@@ -95,7 +95,7 @@ impl Node {
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let delivery = Delivery::start(&broker);
         let grpc = grpc::serve(delivery.clone(), grpc);
-        let kafka = kafka::serve(delivery.clone(), kafka);
+        let kafka = kafka::serve(delivery.clone(), settings.kafka_groups, kafka);
         phase.send_replace(Phase::Serving(broker.clone()));
         Ok(Self { broker, delivery, addresses, grpc, kafka, phase })
     }

@@ -3,12 +3,12 @@
 use crate::harness::{Cluster, pytest::Pytest};
 
 /// The cases that hold for a cluster of any size.
-const ANY_CLUSTER: &[&str] = &["test_wire.py", "test_clients.py", "-k", NO_GROUPS];
-const NO_GROUPS: &str = "not group and not members and not no_commit and not reads_what and not null_and_empty";
+const ANY_CLUSTER: &[&str] = &["test_wire.py", "test_clients.py"];
 
 fn assert_passes(nodes: u32, cases: &[&str]) {
     let Some(pytest) = Pytest::if_installed() else { return };
-    let mut cluster = Cluster::start(nodes);
+    let mut cluster = Cluster::plan(nodes).with("--set group.initial_rebalance_delay=0ms");
+    cluster.start_nodes(1..=nodes);
     pytest.assert_passes(&mut pytest.command(&cluster, cases));
     assert!((1..=nodes).all(|node| cluster.process(node).is_running()), "a node has exited");
 }

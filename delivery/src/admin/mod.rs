@@ -2,7 +2,10 @@
 
 mod answers;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub(crate) use answers::serve;
 use futures::{
@@ -138,7 +141,9 @@ impl Delivery {
         let (holders, positions) = (BTreeMap::from_iter(held), by_range(reply.positions));
 
         let metadata = self.fresh_metadata().await;
-        let mut topics = Vec::from_iter(reply.topics.into_iter().filter_map(|id| metadata.topic_by_id(TopicId(id))));
+        // Kafka's clients may hold ranges of a topic in which they have not committed yet.
+        let ids = reply.topics.into_iter().map(TopicId).chain(holders.keys().map(|&(topic, _)| topic));
+        let mut topics = Vec::from_iter(BTreeSet::from_iter(ids).into_iter().filter_map(|id| metadata.topic_by_id(id)));
         topics.sort_by_key(|topic| &topic.name);
         let mut ranges = Vec::new();
         for topics in topics.chunks(QUESTIONS_AT_ONCE) {

@@ -8,6 +8,7 @@ mod code;
 mod configs;
 mod connection;
 mod fetch;
+mod groups;
 mod metadata;
 mod names;
 mod offsets;
@@ -26,6 +27,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use self::connection::Limits;
+pub use self::groups::GroupSettings;
 
 /// Connections served at once, over all listeners. Further ones wait in the kernel's backlog.
 const MAX_CONNECTIONS: u32 = 10_000;
@@ -34,6 +36,7 @@ const MAX_CONNECTIONS: u32 = 10_000;
 struct Frontend {
     broker: Broker,
     delivery: Delivery,
+    groups: GroupSettings,
     limits: Limits,
     places: Arc<Semaphore>,
     draining: CancellationToken,
@@ -76,10 +79,10 @@ impl Serving {
 }
 
 /// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops.
-pub fn serve(delivery: Delivery, listeners: Vec<(String, Box<dyn Listener>)>) -> Serving {
+pub fn serve(delivery: Delivery, groups: GroupSettings, listeners: Vec<(String, Box<dyn Listener>)>) -> Serving {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     let (broker, draining) = (delivery.broker().clone(), CancellationToken::new());
-    let frontend = Arc::new(Frontend { broker, delivery, limits: Limits::default(), places, draining });
+    let frontend = Arc::new(Frontend { broker, delivery, groups, limits: Limits::default(), places, draining });
     for (name, listener) in listeners {
         let accepting = accept(frontend.clone(), name.into(), listener);
         let accepting = frontend.draining.clone().run_until_cancelled_owned(accepting);

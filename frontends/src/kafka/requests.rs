@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use super::{
     Call, brokers,
     code::Code,
-    configs, fetch, metadata, offsets, produce, topics,
+    configs, fetch, groups, metadata, offsets, produce, topics,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -52,6 +52,15 @@ apis! {
     1 Fetch [4..=18] flexible 12 => fetch::fetch;
     2 ListOffsets [0..=10] flexible 6 => offsets::list;
     3 Metadata [0..=13] flexible 9 => metadata::describe;
+    8 OffsetCommit [0..=10] flexible 8 => groups::commit::commit;
+    9 OffsetFetch [0..=10] flexible 6 => groups::committed::fetch;
+    10 FindCoordinator [0..=6] flexible 3 => groups::coordinator::find;
+    11 JoinGroup [0..=9] flexible 6 => groups::membership::join;
+    12 Heartbeat [0..=4] flexible 4 => groups::membership::heartbeat;
+    13 LeaveGroup [0..=5] flexible 4 => groups::membership::leave;
+    14 SyncGroup [0..=5] flexible 4 => groups::membership::sync;
+    15 DescribeGroups [0..=6] flexible 5 => groups::admin::describe;
+    16 ListGroups [0..=5] flexible 3 => groups::admin::list;
     18 ApiVersions [0..=4] flexible 3 => api_versions;
     19 CreateTopics [0..=7] flexible 5 => topics::create;
     20 DeleteTopics [0..=6] flexible 4 => topics::delete;
@@ -61,7 +70,9 @@ apis! {
     33 AlterConfigs [0..=2] flexible 2 => configs::replace;
     35 DescribeLogDirs [0..=4] flexible 2 => brokers::describe_log_dirs;
     37 CreatePartitions [0..=3] flexible 2 => topics::add_partitions;
+    42 DeleteGroups [0..=2] flexible 2 => groups::admin::delete;
     44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
+    47 OffsetDelete [0..=0] flexible 1 => groups::commit::delete;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
 }
 

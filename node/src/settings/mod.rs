@@ -15,6 +15,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use rangelog_broker::BrokerConfig;
 use rangelog_cluster::ClusterConfig;
+use rangelog_frontends::kafka::GroupSettings;
 use rangelog_protocol::{Error, ErrorKind, NodeLabel, Result, topic::TopicSettings, units::nearest};
 use rangelog_replication::StoreConfig;
 
@@ -43,6 +44,8 @@ pub struct Settings {
     pub kafka_listen: BTreeMap<String, String>,
     /// The addresses by which Kafka's clients reach those listeners, where they are not the listening ones.
     pub kafka_advertise: BTreeMap<String, String>,
+    /// What the members of Kafka's consumer groups are allowed.
+    pub kafka_groups: GroupSettings,
     /// The founders' peer addresses. With none, a node with an empty disk founds a cluster by itself.
     pub peers: BTreeMap<NodeLabel, String>,
     /// Tunes the journal and the segment files.
@@ -66,6 +69,7 @@ impl Default for Settings {
             peer_advertise: None,
             kafka_listen: [(listeners::UNNAMED.to_owned(), "127.0.0.1:9092".to_owned())].into(),
             kafka_advertise: BTreeMap::new(),
+            kafka_groups: GroupSettings::default(),
             peers: BTreeMap::new(),
             store: StoreConfig::default(),
             broker: BrokerConfig::default(),

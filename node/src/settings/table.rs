@@ -96,6 +96,12 @@ table! {
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
     /// The most segment files that are open at once.
     "disk.open_files" => store.open_files: Count(4, 1_000_000);
+    /// How long an empty group of Kafka clients waits after each newcomer for another, before it assigns.
+    "group.initial_rebalance_delay" => kafka_groups.initial_rebalance_delay: Time(0, 600 * SECOND);
+    /// The longest session timeout that a Kafka client may ask for.
+    "group.max_session_timeout" => kafka_groups.max_session_timeout: Time(60 * SECOND, 7 * DAY);
+    /// The shortest session timeout that a Kafka client may ask for.
+    "group.min_session_timeout" => kafka_groups.min_session_timeout: Time(1, 60 * SECOND);
     /// A range's appends of this size in one round go straight to its segment file, and so are written only once.
     "journal.bypass_bytes" => store.bypass_bytes: Size(4 * KIB, GIB);
     /// The journal's size, which bounds the work of a restart. The largest batch must fit in half of it.

@@ -49,6 +49,7 @@ macro_rules! calls {
     )*};
 }
 
+mod classic;
 pub mod control;
 mod copies;
 mod data;

@@ -1,0 +1,101 @@
+//! A frontend's side of Kafka's group requests. Each goes to the group's owner, from any node and through a failover.
+//!
+//! A request fails with `UnknownGroup`, or is given that verdict, when there is no such group.
+
+use futures::future::try_join_all;
+use rangelog_protocol::{
+    ErrorKind, NodeId, Result,
+    peer::{
+        Call, ClassicChangeReply, ClassicCommitRequest, ClassicDescribeRequest, ClassicDescription,
+        ClassicHeartbeatReply, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest, ClassicLeaveReply,
+        ClassicLeaveRequest, ClassicListRequest, ClassicPosition, ClassicPositionsRequest, ClassicRemoveRequest,
+        ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
+    },
+    units::format_size,
+};
+
+use super::PARKING;
+use crate::{
+    Delivery,
+    forward::{HOMES, Route, owner_at},
+};
+
+/// More than a group can store, and less than a call can carry.
+const MAX_REQUEST_BYTES: usize = 16 << 20;
+
+impl Delivery {
+    /// Makes the place where groups are kept, if need be, so that [`Delivery::owner_of`] has an answer.
+    pub async fn prepare_groups(&self) -> Result<()> {
+        self.internal_topic(true).await.map(drop)
+    }
+
+    /// Joins a group, and waits for its next generation.
+    pub async fn classic_join(&self, mut request: ClassicJoinRequest) -> Result<ClassicJoinReply> {
+        loop {
+            let route = Route { create: request.member.is_empty(), wait: PARKING, ..Route::READ };
+            let reply = self.ask(&request.group, &request, route).await?;
+            if reply.verdict() != Verdict::Undecided {
+                return Ok(reply);
+            }
+            // As a newcomer it would come back after being removed, or fence the static member that replaced it.
+            request.member = reply.member;
+        }
+    }
+
+    /// Gives the leader's assignments, or waits for them.
+    pub async fn classic_sync(&self, request: ClassicSyncRequest) -> Result<ClassicSyncReply> {
+        loop {
+            let reply = self.ask(&request.group, &request, Route { wait: PARKING, ..Route::READ }).await?;
+            if reply.verdict() != Verdict::Undecided {
+                return Ok(reply);
+            }
+        }
+    }
+
+    /// Renews a member's session.
+    pub async fn classic_heartbeat(&self, request: ClassicHeartbeatRequest) -> Result<ClassicHeartbeatReply> {
+        self.ask(&request.group, &request, Route::READ).await
+    }
+
+    /// Removes members.
+    pub async fn classic_leave(&self, request: ClassicLeaveRequest) -> Result<ClassicLeaveReply> {
+        self.ask(&request.group, &request, Route::READ).await
+    }
+
+    /// Sets positions, forward or back. They are durable when this returns.
+    pub async fn classic_commit(&self, request: ClassicCommitRequest) -> Result<ClassicChangeReply> {
+        self.ask(&request.group, &request, Route { create: request.generation < 0, ..Route::READ }).await
+    }
+
+    /// Removes positions in topics that no member reads.
+    pub async fn classic_remove(&self, request: ClassicRemoveRequest) -> Result<ClassicChangeReply> {
+        self.ask(&request.group, &request, Route::READ).await
+    }
+
+    /// The positions of a group of any kind, by topic and range.
+    pub async fn classic_positions(&self, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>> {
+        Ok(self.ask(&request.group, &request, Route::READ).await?.positions)
+    }
+
+    /// A consumer group of either kind.
+    pub async fn classic_describe(&self, group: &str) -> Result<ClassicDescription> {
+        self.ask(group, &ClassicDescribeRequest { group: group.to_owned() }, Route::READ).await
+    }
+
+    /// The consumer groups whose owner, or lack of one, `is_wanted`.
+    pub async fn classic_list(&self, is_wanted: impl Fn(Option<NodeId>) -> bool) -> Result<Vec<ClassicDescription>> {
+        let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
+        let metadata = self.broker().cluster().metadata();
+        let homes = Vec::from_iter(homes.filter(|&home| is_wanted(owner_at(&metadata, home).map(|(node, _)| node))));
+        let list = |home| async move { self.forward_to(home, &ClassicListRequest { home }, Route::READ).await };
+        Ok(try_join_all(homes.into_iter().map(list)).await?.into_iter().flat_map(|reply| reply.groups).collect())
+    }
+
+    async fn ask<C: Call>(&self, group: &str, request: &C, route: Route) -> Result<C::Reply> {
+        if request.encoded_len() > MAX_REQUEST_BYTES {
+            let limit = format_size(MAX_REQUEST_BYTES as u64);
+            return Err(ErrorKind::RecordTooLarge.error(format!("a request to a group cannot be over {limit}")));
+        }
+        self.forward(group, request, route).await
+    }
+}

@@ -1,0 +1,60 @@
+//! Groups as Kafka's tools see them. A native group looks like one of consumers, so their lag monitors cover it too.
+
+use std::any::Any;
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{
+    Result,
+    peer::{
+        ClassicDescribeRequest, ClassicDescription, ClassicListReply, ClassicListRequest, ClassicMember, ClassicPhase,
+    },
+};
+
+use super::{Classic, consumer};
+use crate::{Delivery, GroupKind, MemberInfo, forward::unknown_group, kinds::Kind, table::Table};
+
+/// The protocol, and each member's client id, of a native group.
+const NATIVE: &str = "rangelog";
+
+pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> Result<ClassicDescription> {
+    let (group, metadata) = (delivery.group(&request.group).await?, delivery.broker().cluster().metadata());
+    let description = group.inspect(|table, kind| match as_classic(kind) {
+        Some(classic) => Some(classic.coordinator.description()),
+        None => native_summary(table, kind).map(|summary| ClassicDescription {
+            protocol: if kind.is_busy() { NATIVE.to_owned() } else { String::new() },
+            members: kind.members(&metadata).into_iter().map(|member| native_member(member, &metadata)).collect(),
+            ..summary
+        }),
+    });
+    let description = group.answer(description).await?.ok_or_else(|| unknown_group(&request.group))?;
+    Ok(ClassicDescription { group: request.group, ..description })
+}
+
+pub(super) async fn list(delivery: Delivery, request: ClassicListRequest) -> Result<ClassicListReply> {
+    let groups = delivery.survey(request.home, |name, table, kind| {
+        let summary = as_classic(kind).map(|it| it.coordinator.summary()).or_else(|| native_summary(table, kind))?;
+        Some(ClassicDescription { group: name.to_owned(), ..summary })
+    });
+    Ok(ClassicListReply { groups: groups.await?.into_iter().flatten().collect() })
+}
+
+fn as_classic(kind: &dyn Kind) -> Option<&Classic> {
+    (kind as &dyn Any).downcast_ref()
+}
+
+fn native_summary(table: &Table, kind: &dyn Kind) -> Option<ClassicDescription> {
+    let phase = if kind.is_busy() { ClassicPhase::Stable } else { ClassicPhase::Empty };
+    (table.kind() == Some(GroupKind::Native)).then(|| ClassicDescription {
+        phase: phase.into(),
+        protocol_type: consumer::PROTOCOL_TYPE.to_owned(),
+        ..Default::default()
+    })
+}
+
+fn native_member(MemberInfo { id, host, ranges }: MemberInfo, metadata: &Metadata) -> ClassicMember {
+    let held = ranges.chunk_by(|a, b| a.0 == b.0).filter_map(|ranges| {
+        Some((&*metadata.topic_by_id(ranges[0].0)?.name, ranges.iter().map(|&(_, number)| number).collect()))
+    });
+    let [metadata, assignment] = consumer::encode(&Vec::from_iter(held));
+    ClassicMember { id, instance: None, metadata, assignment, client_id: NATIVE.to_owned(), host }
+}

@@ -1,0 +1,150 @@
+//! Groups of Kafka clients, which assign ranges among themselves. They have the same positions as native groups.
+//!
+//! `coordinator` is the protocol. `calls` is a frontend's side of it, and `membership`, `positions` and `describe` are
+//! the owner's. Every answer waits until the state that it came from is durable.
+
+mod calls;
+mod consumer;
+mod coordinator;
+mod describe;
+mod membership;
+mod positions;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{ErrorKind, Result, TopicId, peer::ClassicVerdict as Verdict};
+use tokio::time::Instant;
+
+use self::coordinator::Coordinator;
+use crate::{
+    Delivery, GroupKind, MemberInfo,
+    kinds::Kind,
+    owner::{Context, Group},
+};
+
+/// How long the owner keeps a join or a sync that is undecided. The frontend then asks again, if its client is there.
+const PARKING: Duration = Duration::from_secs(3);
+/// How long a group with neither members nor positions is still listed. Clients with made-up names leave many.
+const AFTERLIFE: Duration = Duration::from_secs(600);
+
+pub(crate) fn serve(delivery: &Delivery) {
+    delivery.handle(|delivery, _, request| membership::join(delivery, request));
+    delivery.handle(|delivery, _, request| membership::sync(delivery, request));
+    delivery.handle(|delivery, _, request| membership::heartbeat(delivery, request));
+    delivery.handle(|delivery, _, request| membership::leave(delivery, request));
+    delivery.handle(|delivery, _, request| positions::commit(delivery, request));
+    delivery.handle(|delivery, _, request| positions::remove(delivery, request));
+    delivery.handle(|delivery, _, request| positions::read(delivery, request));
+    delivery.handle(|delivery, _, request| describe::one(delivery, request));
+    delivery.handle(|delivery, _, request| describe::list(delivery, request));
+}
+
+pub(crate) struct Classic {
+    coordinator: Coordinator,
+    forget_at: Option<Instant>,
+}
+
+impl Classic {
+    /// Follows whatever may have changed the members: does what is due, stores it, and sets the timer.
+    fn settle(&mut self, cx: &mut Context) {
+        self.coordinator.advance(cx.now);
+        self.coordinator.store(cx);
+        if let Some(cause) = self.coordinator.cause.take() {
+            tracing::info!(group = ?cx.name(), "rebalancing: {cause}");
+        }
+        let is_used = self.is_busy() || self.coordinator.expects_members() || cx.topics().next().is_some();
+        self.forget_at = (!is_used).then(|| self.forget_at.unwrap_or(cx.now + AFTERLIFE));
+        if self.forget_at.is_some_and(|at| at <= cx.now) {
+            cx.remove_all(&[]);
+        }
+        self.coordinator.next_deadline().into_iter().chain(self.forget_at).for_each(|at| cx.wake_at(at));
+    }
+
+    /// The topics that members read, unless that cannot be told.
+    fn subscriptions(&self) -> Option<BTreeSet<&str>> {
+        let mut topics = BTreeSet::new();
+        for protocol in self.coordinator.profiles().flat_map(|(_, profile)| &profile.protocols) {
+            topics.extend(consumer::subscription(&protocol.metadata)?);
+        }
+        Some(topics)
+    }
+
+    fn has_consumers(&self) -> bool {
+        self.coordinator.protocol_type() == consumer::PROTOCOL_TYPE
+    }
+}
+
+impl Kind for Classic {
+    fn kind() -> GroupKind {
+        GroupKind::Classic
+    }
+
+    fn restore(cx: &mut Context) -> Result<Self> {
+        let mut group = Self { coordinator: Coordinator::restore(cx, cx.now)?, forget_at: None };
+        group.settle(cx);
+        Ok(group)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.coordinator.has_members()
+    }
+
+    fn members(&self, metadata: &Metadata) -> Vec<MemberInfo> {
+        let members = self.coordinator.profiles().map(|(id, profile)| {
+            let ranges = if self.has_consumers() { ranges_of(&profile.assignment, metadata) } else { Vec::new() };
+            MemberInfo { id: id.clone(), host: profile.host.clone(), ranges }
+        });
+        members.collect()
+    }
+
+    fn on_timer(&mut self, cx: &mut Context) {
+        self.settle(cx);
+    }
+
+    fn on_topics_changed(&mut self, cx: &mut Context) {
+        self.settle(cx);
+    }
+}
+
+/// The ranges in an assignment that exist.
+fn ranges_of(assignment: &[u8], metadata: &Metadata) -> Vec<(TopicId, u32)> {
+    let topics = consumer::assignment(assignment).into_iter().flatten();
+    let topics = topics.filter_map(|(name, numbers)| Some((metadata.topic(name)?, numbers)));
+    let ranges = topics.flat_map(|(topic, numbers)| {
+        numbers.into_iter().filter(|&number| (number as usize) < topic.ranges.len()).map(|number| (topic.id, number))
+    });
+    ranges.collect()
+}
+
+/// Acts on the group for a client. Only one that claims no membership may `create` it, or take it over from native
+/// consumers: a member's late request must not bring back what was deleted.
+fn act<T>(
+    group: &Group,
+    create: bool,
+    act: impl FnOnce(&mut Classic, &mut Context) -> Result<T, Verdict>,
+) -> Result<Result<T, Verdict>> {
+    let act = |classic: &mut Classic, cx: &mut Context| Ok(act(classic, cx));
+    let outcome = if create { group.with_new(act) } else { group.with_same(act) };
+    outcome.or_else(|error| match error.kind() {
+        ErrorKind::UnknownGroup => Ok(Err(Verdict::UnknownGroup)),
+        ErrorKind::Conflict => {
+            log_refusal(&error);
+            Ok(Err(if group.inspect(|_, _| ()).is_ok() { Verdict::OtherKind } else { Verdict::Full }))
+        }
+        _ => Err(error),
+    })
+}
+
+fn has_room(cx: &Context, bytes: usize) -> bool {
+    cx.check_room(bytes).inspect_err(log_refusal).is_ok()
+}
+
+/// Kafka's responses have no place for the reason.
+fn log_refusal(error: &rangelog_protocol::Error) {
+    tracing::info!("refused a Kafka client: {error}");
+}
+
+fn verdict_of<T>(outcome: &Result<T, Verdict>) -> i32 {
+    outcome.as_ref().err().copied().unwrap_or(Verdict::Accepted).into()
+}

@@ -1,0 +1,131 @@
+//! The owner's side of committing, reading and removing positions for Kafka's clients.
+
+use std::collections::BTreeSet;
+
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, TopicId,
+    peer::{
+        ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest,
+        ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict,
+    },
+};
+
+use super::{Classic, act, coordinator::Sender, has_room, verdict_of};
+use crate::{
+    Delivery, GroupKind, Position,
+    kinds::Kind,
+    owner::Context,
+    table::{POSITION_BYTES, Table},
+};
+
+/// The topics that a change left alone.
+type Refused = BTreeSet<u64>;
+
+pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) -> Result<ClassicChangeReply> {
+    let ClassicCommitRequest { group, member, instance, generation, positions } = request;
+    let group = delivery.group(&group).await?;
+    let outcome = act(&group, generation < 0, |classic, cx| {
+        let sender = Sender { member: &member, instance: instance.as_deref(), generation };
+        classic.coordinator.allow_commit(cx.now, sender)?;
+        let refused = write(cx, positions)?;
+        // Settling costs a look at every member, and has nothing to do while there are some.
+        if !classic.is_busy() {
+            classic.settle(cx);
+        }
+        Ok(refused)
+    });
+    group.answer(outcome).await.map(reply)
+}
+
+/// A group that is full can still move the positions that it has.
+fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, Verdict> {
+    let size = |metadata: &Option<String>| POSITION_BYTES + metadata.as_ref().map_or(0, String::len);
+    let growth = |new: &ClassicPosition| {
+        size(&new.metadata)
+            .saturating_sub(cx.position(TopicId(new.topic), new.range).map_or(0, |it| size(&it.metadata)))
+    };
+    let growth = positions.iter().map(growth).sum();
+    if growth > 0 && !has_room(cx, growth) {
+        return Err(Verdict::Full);
+    }
+    let (mut deleted, mut removed) = (Refused::new(), Vec::new());
+    for ClassicPosition { topic, range, offset, metadata, leader_epoch } in positions {
+        match offset.map(Offset) {
+            _ if cx.is_deleted(TopicId(topic)) => _ = deleted.insert(topic),
+            Some(offset) => cx.set_position(TopicId(topic), range, Position { offset, metadata, leader_epoch }),
+            None => removed.push(ClassicRange { topic, range }),
+        }
+    }
+    forget(cx, &removed);
+    Ok(deleted)
+}
+
+pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) -> Result<ClassicChangeReply> {
+    let group = delivery.group(&request.group).await?;
+    let outcome = match act(&group, false, |classic, cx| remove_unread(classic, cx, &request.ranges))? {
+        // It may be a native group, which stays one.
+        Err(Verdict::UnknownGroup) => group.with_idle(|_, cx| {
+            if cx.kind() == Some(GroupKind::Queue) {
+                return Ok(Err(Verdict::UnknownGroup));
+            }
+            forget(cx, &request.ranges);
+            Ok(Ok(Refused::new()))
+        }),
+        outcome => Ok(outcome),
+    };
+    let outcome = outcome.or_else(|error| match error.kind() {
+        ErrorKind::Conflict => Ok(Err(Verdict::InUse)),
+        _ => Err(error),
+    });
+    group.answer(outcome).await.map(reply)
+}
+
+fn remove_unread(classic: &mut Classic, cx: &mut Context, ranges: &[ClassicRange]) -> Result<Refused, Verdict> {
+    if classic.is_busy() && !classic.has_consumers() {
+        return Err(Verdict::InUse);
+    }
+    let subscriptions = classic.subscriptions();
+    let is_read = |range: &&ClassicRange| match (&subscriptions, cx.metadata.topic_by_id(TopicId(range.topic))) {
+        (Some(subscriptions), Some(topic)) => subscriptions.contains(&*topic.name),
+        _ => classic.is_busy(),
+    };
+    let (read, unread): (Vec<ClassicRange>, Vec<_>) = ranges.iter().partition(is_read);
+    forget(cx, &unread);
+    classic.settle(cx);
+    Ok(read.iter().map(|range| range.topic).collect())
+}
+
+/// Removes positions, and each topic that is then left without any.
+fn forget(table: &mut Table, ranges: &[ClassicRange]) {
+    if ranges.is_empty() {
+        return;
+    }
+    ranges.iter().for_each(|it| table.remove_position(TopicId(it.topic), it.range));
+    let mut emptied = BTreeSet::from_iter(ranges.iter().map(|it| TopicId(it.topic)));
+    table.positions().for_each(|(topic, ..)| _ = emptied.remove(&topic));
+    emptied.into_iter().for_each(|topic| table.remove_topic(topic));
+}
+
+pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -> Result<ClassicPositionsReply> {
+    let group = delivery.group(&request.group).await?;
+    let wanted = BTreeSet::from_iter(request.ranges.iter().map(|it| (TopicId(it.topic), it.range)));
+    let to_wire = |(topic, range, at): (TopicId, u32, Position)| ClassicPosition {
+        topic: topic.0,
+        range,
+        offset: Some(at.offset.0),
+        metadata: at.metadata,
+        leader_epoch: at.leader_epoch,
+    };
+    let positions = group.inspect(|table, _| {
+        if request.all {
+            return table.positions().map(to_wire).collect();
+        }
+        let found = wanted.into_iter().filter_map(|(topic, range)| Some((topic, range, table.position(topic, range)?)));
+        found.map(to_wire).collect()
+    });
+    Ok(ClassicPositionsReply { positions: group.answer(positions).await? })
+}
+
+fn reply(outcome: Result<Refused, Verdict>) -> ClassicChangeReply {
+    ClassicChangeReply { verdict: verdict_of(&outcome), refused_topics: outcome.into_iter().flatten().collect() }
+}

@@ -1,0 +1,156 @@
+//! ListGroups, DescribeGroups and DeleteGroups.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use prost::Message;
+use rangelog_protocol::{
+    NodeId,
+    peer::{ClassicDescription, ClassicMember, ClassicPhase},
+};
+
+use super::{Codes, GROUPS_AT_ONCE, RESPONSE_BYTES, is_absent};
+use crate::kafka::{
+    Call,
+    brokers::{Endpoints, operations},
+    code::Code,
+    names::View,
+    wire::messages,
+};
+
+/// Read, delete and describe, as a bit set of Kafka's ACL operations.
+const GROUP_OPERATIONS: i32 = 0b1_0100_1000;
+const GROUP_TYPE: &str = "classic";
+
+messages! { Decode:
+    struct ListGroupsRequest { states: Vec<String> [4..], types: Vec<String> [5..] }
+    struct DescribeGroupsRequest { groups: Vec<String>, with_operations: bool [3..] }
+    struct DeleteGroupsRequest { groups: Vec<String> }
+}
+
+messages! { Encode:
+    struct ListGroupsResponse { throttle_ms: i32 [1..], error: Code, groups: Vec<ListedGroup> }
+    struct ListedGroup { group: String, protocol_type: String, state: String [4..], group_type: String [5..] }
+
+    struct DescribeGroupsResponse { throttle_ms: i32 [1..], groups: Vec<DescribedGroup> }
+    struct DescribedGroup {
+        error: Code,
+        message: Option<String> [6..],
+        group: String,
+        state: String,
+        protocol_type: String,
+        protocol: String,
+        members: Vec<DescribedMember>,
+        operations: i32 [3..],
+    }
+    struct DescribedMember {
+        id: String,
+        instance: Option<String> [4..],
+        client_id: String,
+        host: String,
+        metadata: Bytes,
+        assignment: Bytes,
+    }
+
+    struct DeleteGroupsResponse { throttle_ms: i32, results: Vec<DeletedGroup> }
+    struct DeletedGroup { group: String, error: Code }
+}
+
+/// Clients ask every node and join the answers, so each group is in one: its owner's, or else the first node's.
+pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
+    let cluster = call.broker().cluster();
+    let endpoints = Endpoints::new(call, &View::fresh(cluster).await.metadata);
+    let (me, first) = (endpoints.get(cluster.me()).map(|it| it.id), endpoints.all().first().map(|it| it.id));
+    let is_mine = |owner: Option<NodeId>| owner.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
+    let groups = match call.delivery().classic_list(is_mine).await {
+        Ok(groups) => groups,
+        Err(error) => return ListGroupsResponse { error: Codes::OPERATOR.of_error(&error), ..Default::default() },
+    };
+    let passes = |filter: &[String], name: &str| {
+        filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(name))
+    };
+    let mut phases = vec![ClassicPhase::Empty, ClassicPhase::Joining, ClassicPhase::Syncing, ClassicPhase::Stable];
+    phases.retain(|&phase| passes(&request.types, GROUP_TYPE) && passes(&request.states, state(phase)));
+    let listed = groups.into_iter().filter(|it| phases.contains(&it.phase())).map(|it| ListedGroup {
+        state: state(it.phase()).to_owned(),
+        group: it.group,
+        protocol_type: it.protocol_type,
+        group_type: GROUP_TYPE.to_owned(),
+    });
+    ListGroupsResponse { groups: listed.collect(), ..Default::default() }
+}
+
+pub(in crate::kafka) async fn describe(call: &Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+    let (mut groups, mut bytes) = (Vec::new(), 0);
+    let operations = operations(request.with_operations, GROUP_OPERATIONS);
+    let blank = |group: &String| DescribedGroup { group: group.clone(), operations, ..Default::default() };
+    for names in request.groups.chunks(GROUPS_AT_ONCE) {
+        if bytes > RESPONSE_BYTES {
+            groups
+                .extend(names.iter().map(|it| DescribedGroup { error: Code::CoordinatorLoadInProgress, ..blank(it) }));
+            continue;
+        }
+        let found = join_all(names.iter().map(|name| call.delivery().classic_describe(name))).await;
+        bytes += found.iter().flatten().map(Message::encoded_len).sum::<usize>();
+        groups.extend(names.iter().map(blank).zip(found).map(|(blank, found)| match found {
+            Ok(description) => described(description, blank),
+            Err(error) if is_absent(&error) => dead(call, blank),
+            Err(error) => DescribedGroup {
+                error: Codes::OPERATOR.of_error(&error),
+                message: Some(error.message().to_owned()),
+                ..blank
+            },
+        }));
+    }
+    DescribeGroupsResponse { throttle_ms: 0, groups }
+}
+
+fn described(description: ClassicDescription, blank: DescribedGroup) -> DescribedGroup {
+    let member = |ClassicMember { id, instance, metadata, assignment, client_id, host }| {
+        // As Java prints an address, which tools have come to expect.
+        DescribedMember { id, instance, client_id, host: format!("/{host}"), metadata, assignment }
+    };
+    DescribedGroup {
+        state: state(description.phase()).to_owned(),
+        protocol_type: description.protocol_type,
+        protocol: description.protocol,
+        members: description.members.into_iter().map(member).collect(),
+        ..blank
+    }
+}
+
+/// That a group does not exist is an error only from version 6 on (KIP-1043).
+fn dead(call: &Call, blank: DescribedGroup) -> DescribedGroup {
+    let error = if call.version >= 6 { Code::GroupIdNotFound } else { Code::None };
+    DescribedGroup {
+        error,
+        message: Some("there is no such consumer group".to_owned()),
+        state: "Dead".to_owned(),
+        ..blank
+    }
+}
+
+fn state(phase: ClassicPhase) -> &'static str {
+    match phase {
+        ClassicPhase::Empty => "Empty",
+        ClassicPhase::Joining => "PreparingRebalance",
+        ClassicPhase::Syncing => "CompletingRebalance",
+        ClassicPhase::Stable => "Stable",
+    }
+}
+
+pub(in crate::kafka) async fn delete(call: &Call, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
+    let mut groups = request.groups;
+    let mut seen = BTreeSet::new();
+    groups.retain(|group| seen.insert(group.clone()));
+    let mut results = Vec::new();
+    for groups in groups.chunks(GROUPS_AT_ONCE) {
+        let outcomes = join_all(groups.iter().map(|group| call.delivery().delete_group(group))).await;
+        results.extend(groups.iter().zip(outcomes).map(|(group, outcome)| DeletedGroup {
+            group: group.clone(),
+            error: outcome.err().map(|error| Codes::OPERATOR.of_error(&error)).unwrap_or_default(),
+        }));
+    }
+    DeleteGroupsResponse { throttle_ms: 0, results }
+}

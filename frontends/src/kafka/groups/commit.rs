@@ -1,0 +1,135 @@
+//! OffsetCommit and OffsetDelete. A partition that does not exist is refused alone, before the group is asked.
+
+use rangelog_protocol::{
+    Error, TopicId,
+    peer::{ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest},
+};
+
+use super::{Codes, name_of, unresolved};
+use crate::kafka::{
+    Call,
+    code::Code,
+    names::{Name, View},
+    wire::{Uuid, messages},
+};
+
+/// Kafka's `offset.metadata.max.bytes`, which counts as Java does: in UTF-16 units.
+const MAX_METADATA_LEN: usize = 4096;
+
+messages! { Decode:
+    struct OffsetCommitRequest {
+        group: String,
+        generation: i32 [1..] = -1,
+        member: String [1..],
+        instance: Option<String> [7..],
+        _retention_ms: i64 [2..=4],
+        topics: Vec<CommitTopic>,
+    }
+    struct CommitTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<CommitPartition> }
+    struct CommitPartition { index: i32, offset: i64, leader_epoch: i32 [6..] = -1, _timestamp: i64 [1..=1], metadata: String }
+
+    struct OffsetDeleteRequest { group: String, topics: Vec<DeleteTopic> }
+    struct DeleteTopic { name: String, partitions: Vec<i32> }
+}
+
+messages! { Encode:
+    struct OffsetCommitResponse { throttle_ms: i32 [3..], topics: Vec<ChangedTopic> }
+    struct OffsetDeleteResponse { error: Code, throttle_ms: i32, topics: Vec<ChangedTopic> }
+    struct ChangedTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<ChangedPartition> }
+    struct ChangedPartition { index: i32, error: Code }
+}
+
+/// One topic of a request, while the group is being asked.
+struct Asked {
+    name: String,
+    id: Uuid,
+    partitions: Vec<(i32, Standing)>,
+}
+
+#[derive(Clone, Copy)]
+enum Standing {
+    Sent(TopicId),
+    Unknown(Code),
+    TooLarge,
+}
+
+pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
+    let OffsetCommitRequest { group, generation, member, instance, topics, .. } = request;
+    let (mut view, mut asked, mut positions) = (View::new(call.broker().cluster()), Vec::new(), Vec::new());
+    for CommitTopic { name, id, partitions } in topics {
+        let (mut topic, mut standings) = (view.topic(name_of(call, &name, id)).await, Vec::new());
+        for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
+            let standing = match view.partition(&mut topic, index).await {
+                Err(refusal) => Standing::Unknown(unresolved(&refusal)),
+                Ok(_) if metadata.encode_utf16().count() > MAX_METADATA_LEN => Standing::TooLarge,
+                Ok(partition) => {
+                    positions.push(ClassicPosition {
+                        topic: partition.topic.id.0,
+                        range: partition.number,
+                        offset: offset.try_into().ok(),
+                        metadata: Some(metadata).filter(|metadata| !metadata.is_empty()),
+                        leader_epoch: Some(leader_epoch).filter(|&epoch| epoch >= 0),
+                    });
+                    Standing::Sent(partition.topic.id)
+                }
+            };
+            standings.push((index, standing));
+        }
+        asked.push(Asked { name, id, partitions: standings });
+    }
+    let codes = Codes {
+        unknown_group: if call.version >= 9 { Code::GroupIdNotFound } else { Code::IllegalGeneration },
+        // What Kafka says to an outsider that commits for a group with members.
+        other_kind: Code::UnknownMemberId,
+        too_large: Code::InvalidCommitOffsetSize,
+    };
+    let reply = call.delivery().classic_commit(ClassicCommitRequest { group, member, instance, generation, positions });
+    let deleted = if call.version >= 10 { Code::UnknownTopicId } else { Code::UnknownTopicOrPartition };
+    OffsetCommitResponse { throttle_ms: 0, topics: rows(asked, &refused_topics(codes, reply.await), deleted) }
+}
+
+pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+    let (mut view, mut asked, mut ranges) = (View::new(call.broker().cluster()), Vec::new(), Vec::new());
+    for DeleteTopic { name, partitions } in request.topics {
+        let (mut topic, mut standings) = (view.topic(Name::Text(&name)).await, Vec::new());
+        for index in partitions {
+            let standing = match view.partition(&mut topic, index).await {
+                Err(refusal) => Standing::Unknown(unresolved(&refusal)),
+                Ok(partition) => {
+                    ranges.push(ClassicRange { topic: partition.topic.id.0, range: partition.number });
+                    Standing::Sent(partition.topic.id)
+                }
+            };
+            standings.push((index, standing));
+        }
+        asked.push(Asked { name, id: Uuid::default(), partitions: standings });
+    }
+    let reply = call.delivery().classic_remove(ClassicRemoveRequest { group: request.group, ranges }).await;
+    match refused_topics(Codes::OPERATOR, reply) {
+        Err(error) => OffsetDeleteResponse { error, ..Default::default() },
+        read => OffsetDeleteResponse { topics: rows(asked, &read, Code::GroupSubscribedToTopic), ..Default::default() },
+    }
+}
+
+fn refused_topics(codes: Codes, reply: Result<ClassicChangeReply, Error>) -> Result<Vec<u64>, Code> {
+    codes.accepted(reply, |reply| reply.verdict).map(|reply| reply.refused_topics)
+}
+
+/// `refusal` is the code for the topics that the group left alone.
+fn rows(asked: Vec<Asked>, outcome: &Result<Vec<u64>, Code>, refusal: Code) -> Vec<ChangedTopic> {
+    let row = |(index, standing)| {
+        let error = match (standing, outcome) {
+            (Standing::Unknown(code), _) | (_, &Err(code)) => code,
+            (Standing::TooLarge, _) => Code::OffsetMetadataTooLarge,
+            (Standing::Sent(topic), Ok(refused)) if refused.binary_search(&topic.0).is_ok() => refusal,
+            (Standing::Sent(_), Ok(_)) => Code::None,
+        };
+        ChangedPartition { index, error }
+    };
+    let topic = |Asked { name, id, partitions }| ChangedTopic {
+        name,
+        id,
+        partitions: partitions.into_iter().map(row).collect(),
+    };
+    asked.into_iter().map(topic).collect()
+}

@@ -1,0 +1,145 @@
+//! OffsetFetch.
+//!
+//! Promise: "nothing is committed" makes a client reset its position, so it is said only on the word of the group's
+//! owner or of fresh metadata. Any doubt is an error that the client retries.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rangelog_protocol::{
+    TopicId,
+    peer::{ClassicPosition, ClassicPositionsRequest, ClassicRange},
+};
+
+use super::{Codes, RESPONSE_BYTES, is_absent, name_of, unresolved};
+use crate::kafka::{
+    Call,
+    code::Code,
+    names::View,
+    wire::{Uuid, messages},
+};
+
+/// About what a row takes in memory, beside its metadata.
+const ROW_BYTES: usize = 64;
+
+messages! { Decode:
+    struct OffsetFetchRequest {
+        group: String [..=7],
+        topics: Option<Vec<WantedTopic>> [..=7],
+        groups: Vec<WantedGroup> [8..],
+        _require_stable: bool [7..],
+    }
+    struct WantedGroup { group: String, _member: String [9..], _epoch: i32 [9..], topics: Option<Vec<WantedTopic>> }
+    struct WantedTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<i32> }
+}
+
+messages! { Encode:
+    struct OffsetFetchResponse {
+        throttle_ms: i32 [3..],
+        topics: Vec<FetchedTopic> [..=7],
+        error: Code [2..=7],
+        groups: Vec<FetchedGroup> [8..],
+    }
+    struct FetchedGroup { group: String, topics: Vec<FetchedTopic>, error: Code }
+    struct FetchedTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<FetchedPartition> }
+    struct FetchedPartition { index: i32, offset: i64 = -1, leader_epoch: i32 [5..] = -1, metadata: String, error: Code }
+}
+
+pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    // A topic may have been deleted and made again, and positions go by its id.
+    let mut view = View::fresh(call.broker().cluster()).await;
+    if call.version < 8 {
+        return match fetch_group(call, &mut view, &request.group, request.topics.as_deref()).await {
+            Ok(topics) => OffsetFetchResponse { topics, ..Default::default() },
+            Err(error) => {
+                // Before version 2, only partitions had errors.
+                let topics = request.topics.iter().flatten().filter(|_| call.version < 2);
+                let failed = |index| Some(FetchedPartition { index, error, ..Default::default() });
+                OffsetFetchResponse { topics: topics.map(|it| rows(it, failed)).collect(), error, ..Default::default() }
+            }
+        };
+    }
+    let (mut groups, mut bytes) = (Vec::new(), 0);
+    for WantedGroup { group, topics, .. } in request.groups {
+        let found = match bytes {
+            ..RESPONSE_BYTES => fetch_group(call, &mut view, &group, topics.as_deref()).await,
+            _ => Err(Code::CoordinatorLoadInProgress),
+        };
+        let partitions = found.iter().flatten().flat_map(|topic| &topic.partitions);
+        bytes += partitions.map(|row| ROW_BYTES + row.metadata.len()).sum::<usize>();
+        let error = found.as_ref().err().copied().unwrap_or_default();
+        groups.push(FetchedGroup { group, topics: found.unwrap_or_default(), error });
+    }
+    OffsetFetchResponse { groups, ..Default::default() }
+}
+
+async fn fetch_group(
+    call: &Call,
+    view: &mut View<'_>,
+    group: &str,
+    wanted: Option<&[WantedTopic]>,
+) -> Result<Vec<FetchedTopic>, Code> {
+    let Some(wanted) = wanted else { return fetch_all(call, view, group).await };
+    let (mut ids, mut ranges) = (Vec::new(), Vec::new());
+    for topic in wanted {
+        let found = view.topic(name_of(call, &topic.name, topic.id)).await;
+        let id = match found.map_err(|refusal| unresolved(&refusal)) {
+            Ok(found) => Some(found.id.0),
+            Err(Code::UnknownTopicOrPartition | Code::UnknownTopicId) => None,
+            Err(code) => return Err(code),
+        };
+        let numbers = topic.partitions.iter().filter_map(|&index| u32::try_from(index).ok());
+        ranges.extend(numbers.filter_map(|range| Some(ClassicRange { topic: id?, range })));
+        ids.push(id);
+    }
+    let found = positions(call, ClassicPositionsRequest { group: group.to_owned(), all: false, ranges }).await?;
+    let found = BTreeMap::from_iter(found.iter().map(|it| ((it.topic, it.range as i32), it)));
+
+    let mut given = BTreeSet::new();
+    let topics = wanted.iter().zip(ids).map(|(topic, id)| {
+        // A name that is no topic's merely has no positions.
+        let error = if id.is_none() && call.version >= 10 { Code::UnknownTopicId } else { Code::None };
+        rows(topic, |index| match id.and_then(|id| found.get_key_value(&(id, index))) {
+            // Once only, or naming a partition over and over would multiply its metadata.
+            Some((key, position)) => given.insert(key).then(|| row(position)),
+            None => Some(FetchedPartition { index, error, ..Default::default() }),
+        })
+    });
+    Ok(topics.collect())
+}
+
+async fn fetch_all(call: &Call, view: &mut View<'_>, group: &str) -> Result<Vec<FetchedTopic>, Code> {
+    let request = ClassicPositionsRequest { group: group.to_owned(), all: true, ranges: Vec::new() };
+    let mut topics = Vec::new();
+    for positions in positions(call, request).await?.chunk_by(|a, b| a.topic == b.topic) {
+        let Some(topic) = view.metadata.topic_by_id(TopicId(positions[0].topic)) else {
+            // It has been deleted, unless this node's metadata is old.
+            view.refresh().await.map_err(|_| Code::CoordinatorNotAvailable)?;
+            continue;
+        };
+        let (name, id) = (topic.name.clone(), view.id_of(topic.id));
+        topics.push(FetchedTopic { name, id, partitions: positions.iter().map(row).collect() });
+    }
+    Ok(topics)
+}
+
+async fn positions(call: &Call, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {
+    match call.delivery().classic_positions(request).await {
+        Err(error) if is_absent(&error) => Ok(Vec::new()),
+        found => found.map_err(|error| Codes::OPERATOR.of_error(&error)),
+    }
+}
+
+fn rows(topic: &WantedTopic, row: impl FnMut(i32) -> Option<FetchedPartition>) -> FetchedTopic {
+    let partitions = topic.partitions.iter().copied().filter_map(row).collect();
+    FetchedTopic { name: topic.name.clone(), id: topic.id, partitions }
+}
+
+fn row(position: &ClassicPosition) -> FetchedPartition {
+    FetchedPartition {
+        index: position.range as i32,
+        offset: position.offset.map_or(-1, |offset| offset as i64),
+        leader_epoch: position.leader_epoch.unwrap_or(-1),
+        metadata: position.metadata.clone().unwrap_or_default(),
+        error: Code::None,
+    }
+}

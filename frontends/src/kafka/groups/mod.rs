@@ -1,0 +1,123 @@
+//! Consumer groups, in Kafka's classic protocol. The coordinator is the group's owner, and any node forwards to it.
+//!
+//! The requests of KIP-848 are not advertised, which clients that are set to use it take as final.
+
+pub(super) mod admin;
+pub(super) mod commit;
+pub(super) mod committed;
+pub(super) mod coordinator;
+pub(super) mod membership;
+
+use std::time::Duration;
+
+use rangelog_protocol::{Error, ErrorKind, peer::ClassicVerdict as Verdict};
+
+use super::{
+    Call,
+    code::{Code, Refusal},
+    names::Name,
+    wire::Uuid,
+};
+
+/// Groups that one request names are asked about together, so that they share their owners' rounds.
+const GROUPS_AT_ONCE: usize = 8;
+/// Groups that come after this much of a response are told to ask again. A few bytes can name a large group.
+const RESPONSE_BYTES: usize = 32 << 20;
+
+/// What a node allows the members of Kafka's groups that join through it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupSettings {
+    /// How long an empty group waits after each newcomer for another, before it forms a generation.
+    pub initial_rebalance_delay: Duration,
+    /// The shortest session that a member may ask for.
+    pub min_session_timeout: Duration,
+    /// The longest.
+    pub max_session_timeout: Duration,
+}
+
+/// Kafka's.
+impl Default for GroupSettings {
+    fn default() -> Self {
+        Self {
+            initial_rebalance_delay: Duration::from_secs(3),
+            min_session_timeout: Duration::from_secs(6),
+            max_session_timeout: Duration::from_secs(1800),
+        }
+    }
+}
+
+/// The codes that depend on which request was refused.
+#[derive(Clone, Copy)]
+struct Codes {
+    unknown_group: Code,
+    /// The group is a queue, or has native members.
+    other_kind: Code,
+    too_large: Code,
+}
+
+impl Codes {
+    const MEMBER: Self = Self {
+        unknown_group: Code::UnknownMemberId,
+        other_kind: Code::InconsistentGroupProtocol,
+        too_large: Code::GroupMaxSizeReached,
+    };
+    const OPERATOR: Self =
+        Self { unknown_group: Code::GroupIdNotFound, other_kind: Code::NonEmptyGroup, too_large: Code::InvalidRequest };
+
+    fn of_verdict(self, verdict: i32) -> Code {
+        match Verdict::try_from(verdict) {
+            Ok(Verdict::Accepted) => Code::None,
+            Ok(Verdict::UnknownGroup) => self.unknown_group,
+            Ok(Verdict::UnknownMember) => Code::UnknownMemberId,
+            Ok(Verdict::Fenced) => Code::FencedInstanceId,
+            Ok(Verdict::WrongGeneration) => Code::IllegalGeneration,
+            Ok(Verdict::Rebalancing | Verdict::Undecided) => Code::RebalanceInProgress,
+            Ok(Verdict::Invited) => Code::MemberIdRequired,
+            Ok(Verdict::WrongProtocol) => Code::InconsistentGroupProtocol,
+            Ok(Verdict::Full) => self.too_large,
+            Ok(Verdict::OtherKind) => self.other_kind,
+            Ok(Verdict::InUse) => Code::NonEmptyGroup,
+            // A newer owner's refusal must not pass for consent.
+            Err(_) => Code::UnknownServerError,
+        }
+    }
+
+    fn of_error(self, error: &Error) -> Code {
+        match error.kind() {
+            ErrorKind::InvalidArgument => Code::InvalidGroupId,
+            ErrorKind::UnknownGroup => self.unknown_group,
+            ErrorKind::Conflict => self.other_kind,
+            ErrorKind::RecordTooLarge => self.too_large,
+            // Clients keep their membership, look for the coordinator again, and repeat the request.
+            kind if kind.is_transient() => Code::CoordinatorNotAvailable,
+            _ => Code::UnknownServerError,
+        }
+    }
+
+    /// The reply, if it accepts the request.
+    fn accepted<T>(self, reply: Result<T, Error>, verdict: impl FnOnce(&T) -> i32) -> Result<T, Code> {
+        let reply = reply.map_err(|error| self.of_error(&error))?;
+        match self.of_verdict(verdict(&reply)) {
+            Code::None => Ok(reply),
+            code => Err(code),
+        }
+    }
+}
+
+/// A name that no group can have is, to a question, one that no group has.
+fn is_absent(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::UnknownGroup | ErrorKind::InvalidArgument)
+}
+
+/// Commits and their fetches name topics by id from version 10 on.
+fn name_of<'a>(call: &Call, name: &'a str, id: Uuid) -> Name<'a> {
+    if call.version >= 10 { Name::Id(id) } else { Name::Text(name) }
+}
+
+/// The code for a partition that was not found. To a group's request, clients retry only a coordinator's errors.
+fn unresolved(refusal: &Refusal) -> Code {
+    match refusal.code {
+        code @ (Code::UnknownTopicOrPartition | Code::UnknownTopicId) => code,
+        _ => Code::CoordinatorNotAvailable,
+    }
+}
