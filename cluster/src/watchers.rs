@@ -11,10 +11,17 @@ use rangelog_protocol::{
 };
 use tokio::time::sleep;
 
-use crate::{Metadata, context::Context, metadata::FormerMember, raft::Consensus};
+use crate::{
+    Metadata,
+    context::Context,
+    metadata::FormerMember,
+    raft::{Consensus, Reign},
+};
 
 const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
 const CAMPAIGNS_PER_TIMEOUT: u32 = 15;
+/// A long liveness timeout asks for patience with a silent node, not for slow elections.
+const LONGEST_CAMPAIGN_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
     let runtime = &context.runtime;
@@ -63,22 +70,28 @@ async fn follow_members(context: Arc<Context>) {
 }
 
 /// Stands for election as soon as the leader is known to be gone, which is sooner than Raft's own timer would.
+/// A new cluster has no leader to wait for, so there the lowest founder stands at once.
 async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
     if consensus.group().voters.iter().eq([&context.me()]) {
         consensus.campaign().await;
     }
     let (mut reign, mut sightings) = (context.reign.subscribe(), context.liveness.subscribe());
+    let pause = (context.config.liveness_timeout / CAMPAIGNS_PER_TIMEOUT).min(LONGEST_CAMPAIGN_PAUSE);
+    let is_lowest = context.metadata().members().min_by_key(|it| it.label).is_some_and(|it| it.id == context.me());
     let mut announced = None;
     loop {
-        let leader = reign.borrow_and_update().leader;
+        let Reign { term, leader } = *reign.borrow_and_update();
         if let Some(leader) = leader.filter(|&leader| announced.replace(leader) != Some(leader)) {
             tracing::info!("{} leads the cluster", context.metadata().name_of(leader));
             context.liveness.check(leader);
         }
         let sighting = leader.and_then(|leader| sightings.borrow_and_update().get(&leader).copied());
-        if sighting.is_some_and(|sighting| sighting.answer.is_none_or(|answer| answer.leading_term.is_none())) {
+        let is_gone = sighting.is_some_and(|it| it.answer.is_none_or(|answer| answer.leading_term.is_none()));
+        if is_gone || (term == 0 && is_lowest) {
             consensus.campaign().await;
-            sleep(context.runtime.jitter(context.config.liveness_timeout / CAMPAIGNS_PER_TIMEOUT)).await;
+            // One that has just been elected may not have heard from its majority when it last answered.
+            leader.into_iter().for_each(|leader| context.liveness.check(leader));
+            sleep(context.runtime.jitter(pause)).await;
             continue;
         }
         tokio::select! {

@@ -20,6 +20,17 @@ async fn a_lone_node_is_ready_without_waiting_for_an_election_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn founders_are_ready_at_once_however_long_the_liveness_timeout_is() {
+    for seed in 0..4 {
+        let mut world = World::seeded(3, seed);
+        world.config.liveness_timeout = Duration::from_secs(600);
+        let began = Instant::now();
+        world.founded().await;
+        assert!(began.elapsed() < Duration::from_millis(700), "{:?}", began.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn founders_may_start_in_any_order_and_are_all_counted_at_once() {
     for order in [[1, 2, 3], [1, 3, 2], [2, 1, 3], [2, 3, 1], [3, 1, 2], [3, 2, 1]] {
         let mut world = World::new(3);
