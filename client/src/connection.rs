@@ -6,7 +6,7 @@ use futures::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use rangelog_protocol::{
     ErrorKind, Result,
-    api::{admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient},
+    api::{admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient},
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -72,6 +72,10 @@ impl Connection {
 
     pub(crate) fn groups(&self) -> GroupsClient<Channel> {
         GroupsClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn queues(&self) -> QueuesClient<Channel> {
+        QueuesClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn admin(&self) -> AdminClient<Channel> {

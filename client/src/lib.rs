@@ -29,6 +29,7 @@ mod client;
 mod connection;
 mod groups;
 mod producer;
+mod queue;
 mod reader;
 mod record;
 #[cfg(test)]
@@ -42,6 +43,7 @@ pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
 pub use groups::{GroupDescription, GroupKind, GroupMember, GroupRange, GroupReset, GroupSummary, ResetRange, ResetTo};
 pub use producer::{Delivery, Producer, ProducerBuilder};
+pub use queue::{Job, Queue, RefusedReceipt, Taken};
 pub use rangelog_protocol::{
     Error, ErrorKind, Result,
     batch::{Compression, Header},

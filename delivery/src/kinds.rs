@@ -84,6 +84,7 @@ pub(crate) fn restore(kind: GroupKind, cx: &mut Context) -> Result<Box<dyn Kind>
         // One line for each kind.
         known::<crate::classic::Classic>(),
         known::<native::Native>(),
+        known::<crate::queue::Queue>(),
     ];
     kinds.into_iter().find(|&(known, _)| known == kind).ok_or_else(too_new)?.1(cx)
 }

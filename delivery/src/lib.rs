@@ -12,6 +12,7 @@ mod forward;
 mod kinds;
 mod native;
 mod owner;
+mod queue;
 mod table;
 
 use std::sync::Arc;
@@ -32,6 +33,7 @@ pub struct Delivery(Arc<Inner>);
 struct Inner {
     broker: Broker,
     owners: Owners,
+    prefetched: queue::Prefetched,
     /// Changes when a topic is created, altered or deleted, which is far rarer than a change of metadata.
     topic_changes: watch::Sender<()>,
 }
@@ -40,10 +42,12 @@ impl Delivery {
     /// Starts to answer other nodes' calls, and to own the groups of the ranges that `broker` leads.
     pub fn start(broker: &Broker) -> Self {
         let (owners, topic_changes) = (Owners::default(), watch::Sender::new(()));
-        let delivery = Self(Arc::new(Inner { broker: broker.clone(), owners, topic_changes }));
+        let delivery =
+            Self(Arc::new(Inner { broker: broker.clone(), owners, prefetched: Default::default(), topic_changes }));
         admin::serve(&delivery);
         classic::serve(&delivery);
         native::serve(&delivery);
+        queue::serve(&delivery);
         broker.runtime().spawn("group ownership", delivery.clone().follow_metadata());
         delivery
     }

@@ -46,6 +46,10 @@ kinds! {
     UnknownGroup = "UNKNOWN_GROUP",
     /// The member no longer holds the range, so its acknowledgement was refused.
     RangeLost = "RANGE_LOST",
+    /// The text is not a receipt, or is one of another queue.
+    InvalidReceipt = "INVALID_RECEIPT",
+    /// The receipt's lease has run out or been settled, so it had no effect.
+    LeaseExpired = "LEASE_EXPIRED",
     /// The cursor is damaged, or belongs to another topic or cluster.
     InvalidCursor = "INVALID_CURSOR",
     /// The offset lies before the range's start or past its end.

@@ -36,6 +36,12 @@ pub fn check_name(name: &str) -> Result<()> {
     )))
 }
 
+/// The topic that a queue moves a record of `topic` to, once it has had all its attempts.
+pub fn dead_letter_name(topic: &str) -> String {
+    const SUFFIX: &str = ".dead-letter";
+    format!("{}{SUFFIX}", &topic[..topic.floor_char_boundary(MAX_NAME_LEN - SUFFIX.len())])
+}
+
 /// A topic's settings, with defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,6 +56,8 @@ pub struct TopicSettings {
     pub retention_bytes: Option<u64>,
     /// `max.message.bytes`: the largest batch that a producer may send.
     pub max_message_bytes: u64,
+    /// `queue.max_attempts`: how often a queue hands out a record before it gives up, or `None` for no limit.
+    pub queue_max_attempts: Option<u32>,
 }
 
 impl Default for TopicSettings {
@@ -60,6 +68,7 @@ impl Default for TopicSettings {
             retention_age: Some(Duration::from_secs(7 * 86_400)),
             retention_bytes: None,
             max_message_bytes: 8 << 20,
+            queue_max_attempts: Some(5),
         }
     }
 }
@@ -79,6 +88,7 @@ impl TopicSettings {
         let unlimited = || "-1".to_owned();
         vec![
             ("max.message.bytes", format_size(self.max_message_bytes)),
+            ("queue.max_attempts", self.queue_max_attempts.map_or_else(unlimited, |most| most.to_string())),
             ("retention.bytes", self.retention_bytes.map_or_else(unlimited, format_size)),
             ("retention.ms", self.retention_age.map_or_else(unlimited, format_duration)),
             ("segment.bytes", format_size(self.segment_bytes)),
@@ -99,6 +109,7 @@ impl TopicSettings {
             "retention.ms" => self.retention_age = limit.map(age).transpose()?,
             "retention.bytes" => self.retention_bytes = limit.map(parse_size).transpose()?,
             "max.message.bytes" => self.max_message_bytes = size_within(value, 128, MAX_BATCH_BYTES as u64)?,
+            "queue.max_attempts" => self.queue_max_attempts = limit.map(attempts).transpose()?,
             _ if let Some(setting) = KafkaSetting::named(key) => setting.check(value)?,
             _ => {
                 let known = nearest(key, self.entries().into_iter().map(|(key, _)| key)).unwrap_or_default();
@@ -117,6 +128,12 @@ fn positive_age(value: &str) -> Result<Duration> {
     Some(age(value)?)
         .filter(|age| age.as_millis() > 0)
         .ok_or_else(|| ErrorKind::InvalidArgument.error(format!("{value:?} is too short; use at least 1ms")))
+}
+
+fn attempts(value: &str) -> Result<u32> {
+    value.parse().ok().filter(|&attempts| attempts > 0).ok_or_else(|| {
+        ErrorKind::InvalidArgument.error(format!("{value:?} is not a number of attempts; use 1 or more, or -1"))
+    })
 }
 
 fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
@@ -157,5 +174,6 @@ mod tests {
         assert!(message("retension.ms", "1d").contains("did you mean retention.ms?"));
         assert!(message("segment.bytes", "1KiB").contains("use 64KiB to 4GiB"));
         assert!(message("segment.ms", "0").contains("at least 1ms"));
+        assert!(message("queue.max_attempts", "0").contains("use 1 or more"));
     }
 }

@@ -106,6 +106,10 @@ impl Group {
         &self.name
     }
 
+    pub fn broker(&self) -> &Broker {
+        &self.tenure.broker
+    }
+
     /// Runs `act` on the group, which must exist, under a lock. All that it writes is stored together or not at all,
     /// and stays written even if it fails. Nothing that it found may be answered before a [`Group::sync`].
     pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {

@@ -9,6 +9,7 @@ mod health;
 mod log;
 mod pipeline;
 mod produce;
+mod queues;
 mod read;
 mod server;
 
@@ -19,7 +20,10 @@ use rangelog_cluster::{Metadata, Topic};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Offset, Result,
-    api::{self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer},
+    api::{
+        self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer,
+        queues_server::QueuesServer,
+    },
 };
 use rangelog_runtime::network::Listener;
 pub use server::Serving;
@@ -38,6 +42,7 @@ pub fn serve(delivery: Delivery, listener: Box<dyn Listener>) -> Serving {
     let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(frontend.clone()))
         .add_service(GroupsServer::new(frontend.clone()))
+        .add_service(QueuesServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"));

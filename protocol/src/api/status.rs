@@ -14,11 +14,13 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 fn code(kind: ErrorKind) -> Code {
     use ErrorKind::*;
     match kind {
-        InvalidArgument | InvalidCursor | RecordTooLarge | CorruptBatch => Code::InvalidArgument,
+        InvalidArgument | InvalidCursor | InvalidReceipt | RecordTooLarge | CorruptBatch => Code::InvalidArgument,
         UnknownTopic | UnknownRange | UnknownGroup => Code::NotFound,
         TopicExists => Code::AlreadyExists,
         OffsetOutOfRange => Code::OutOfRange,
-        OutOfSequence | UnknownProducer | ProducerFenced | Conflict | RangeLost => Code::FailedPrecondition,
+        OutOfSequence | UnknownProducer | ProducerFenced | Conflict | RangeLost | LeaseExpired => {
+            Code::FailedPrecondition
+        }
         Unavailable => Code::Unavailable,
         Overloaded | DiskFull => Code::ResourceExhausted,
         // Not `Unavailable`, which proxies and libraries repeat by themselves.

@@ -54,6 +54,7 @@ pub mod control;
 mod copies;
 mod data;
 mod groups;
+mod queues;
 
 impl From<SegmentRef> for Segment {
     fn from(segment: SegmentRef) -> Self {

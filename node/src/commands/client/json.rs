@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use rangelog_client::{Header, Record, StoredRecord};
+use rangelog_client::{Header, Job, Record, StoredRecord};
 use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
@@ -27,10 +27,27 @@ struct Written<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     value_base64: Option<String>,
     headers: Vec<(&'a str, Value)>,
-    cursor: &'a str,
+    #[serde(flatten)]
+    tail: Tail<'a>,
+}
+
+/// What follows the record, which depends on how it was read.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Tail<'a> {
+    Consumed { cursor: &'a str },
+    Taken { receipt: &'a str, attempt: u32 },
 }
 
 pub(super) fn write(out: &mut impl Write, topic: &str, record: &StoredRecord, cursor: &str) -> io::Result<()> {
+    write_line(out, topic, record, Tail::Consumed { cursor })
+}
+
+pub(super) fn write_job(out: &mut impl Write, job: &Job) -> io::Result<()> {
+    write_line(out, &job.topic, &job.record, Tail::Taken { receipt: &job.receipt, attempt: job.attempt })
+}
+
+fn write_line(out: &mut impl Write, topic: &str, record: &StoredRecord, tail: Tail) -> io::Result<()> {
     let &StoredRecord { range, offset, timestamp, .. } = record;
     let ((key, key_base64), (value, value_base64)) = (spelled(&record.key), spelled(&record.value));
     let headers = record.headers.iter().map(|header| match spelled(&header.value) {
@@ -38,7 +55,7 @@ pub(super) fn write(out: &mut impl Write, topic: &str, record: &StoredRecord, cu
         (text, None) => (&*header.name, json!(text)),
     });
     let headers = headers.collect();
-    let line = Written { topic, range, offset, timestamp, key, key_base64, value, value_base64, headers, cursor };
+    let line = Written { topic, range, offset, timestamp, key, key_base64, value, value_base64, headers, tail };
     serde_json::to_writer(&mut *out, &line)?;
     out.write_all(b"\n")
 }
@@ -70,6 +87,10 @@ struct Parsed {
     _offset: IgnoredAny,
     #[serde(rename = "cursor")]
     _cursor: IgnoredAny,
+    #[serde(rename = "receipt")]
+    _receipt: IgnoredAny,
+    #[serde(rename = "attempt")]
+    _attempt: IgnoredAny,
 }
 
 #[derive(Deserialize)]

@@ -7,6 +7,7 @@ mod input;
 mod json;
 mod output;
 mod produce;
+mod queue;
 mod start;
 mod topic;
 
@@ -28,6 +29,9 @@ pub(crate) enum ClientCommand {
     /// List, describe, reset and delete groups
     #[command(subcommand)]
     Group(group::GroupCommand),
+    /// Take records as a worker of a queue, and acknowledge them
+    #[command(subcommand)]
+    Queue(queue::QueueCommand),
     /// See the nodes, remove one, or recover from losing most of them
     #[command(subcommand)]
     Cluster(cluster::ClusterCommand),
@@ -40,6 +44,7 @@ impl ClientCommand {
             Self::Produce(command) => command.run().await,
             Self::Consume(command) => command.run().await,
             Self::Group(command) => command.run().await,
+            Self::Queue(command) => return command.run().await,
             Self::Cluster(command) => command.run().await,
         };
         match outcome {

@@ -1,0 +1,160 @@
+//! The owner's side of a queue's calls. Nothing is answered before the round that stores it.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, future::join, stream::FuturesOrdered};
+use rangelog_broker::Broker;
+use rangelog_cluster::Topic;
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result, TopicId,
+    peer::{
+        AbandonTakeRequest, Empty, LeaseRecordsReply, LeaseRecordsRequest, SettleLeasesReply, SettleLeasesRequest,
+        TakeTry, settle_leases_request as settle,
+    },
+};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until, timeout, timeout_at},
+};
+
+use super::{Queue, claim::Claim, millis, shelf::Verdict, state::Ticket};
+use crate::{Delivery, owner::Group};
+
+/// How long past its wait a take may spend on finding out whether its topics are empty.
+const LOOK_TIMEOUT: Duration = Duration::from_secs(3);
+/// Without a leader, the ranges that this node knows of must do.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(crate) fn serve(delivery: &Delivery) {
+    delivery.handle(|delivery, _, request| take(delivery, request));
+    delivery.handle(|delivery, _, request| settle(delivery, request));
+    delivery.handle(|delivery, _, request| abandon(delivery, request));
+}
+
+async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseRecordsReply> {
+    let (deadline, mut topics) = (Instant::now() + millis(request.wait_ms), Vec::new());
+    for name in &request.topics {
+        topics.push(delivery.broker().topic(name).await?);
+    }
+    let (group, ids) = (delivery.group(&request.group).await?, Vec::from_iter(topics.iter().map(|topic| topic.id)));
+    let entered =
+        group.with_new(|queue: &mut Queue, cx| queue.enter(cx, &request, ids.clone(), &delivery.0.prefetched));
+    let Ticket { arrival, claim, mut served, found_nothing, refused } = match entered {
+        Ok(ticket) => ticket,
+        Err(refusal) => return group.answer(Err(refusal)).await,
+    };
+    let take = request.take.unwrap_or_default();
+    let mut presence = Presence { group: &group, arrival, claim, take, topics: &ids, is_answered: false };
+
+    let outcome = tokio::select! {
+        biased;
+        outcome = &mut served => outcome,
+        waited = wait_out(&group, arrival, &topics, found_nothing, deadline) => {
+            if presence.claim.give_up() {
+                Ok(waited.and(presence.leave()).map(|()| LeaseRecordsReply::default()))
+            } else {
+                served.await
+            }
+        }
+    };
+    let outcome = outcome.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the queue's owner was replaced")));
+    let reply = group.answer(outcome).await;
+    presence.is_answered = true;
+    reply.map(|reply| LeaseRecordsReply { refused, ..reply }).map_err(in_doubt)
+}
+
+/// A take that has entered its queue. If it is dropped unanswered, its connection has closed (R11).
+struct Presence<'a> {
+    group: &'a Group,
+    arrival: u64,
+    claim: Arc<Claim>,
+    take: TakeTry,
+    topics: &'a [TopicId],
+    is_answered: bool,
+}
+
+impl Presence<'_> {
+    fn leave(&self) -> Result<()> {
+        self.group.with_same(|queue: &mut Queue, cx| queue.leave(cx, self.arrival, self.topics))
+    }
+}
+
+impl Drop for Presence<'_> {
+    fn drop(&mut self) {
+        if !self.is_answered {
+            _ = if self.claim.give_up() { self.leave() } else { abandon_now(self.group, self.take) };
+        }
+    }
+}
+
+/// Returns once the wait is over and every topic has been found empty, which is what it takes to say so (R9).
+async fn wait_out(
+    group: &Group,
+    arrival: u64,
+    topics: &[Arc<Topic>],
+    found_nothing: oneshot::Receiver<()>,
+    deadline: Instant,
+) -> Result<()> {
+    // With no order among topics to keep, a take that is served in time needs no probe.
+    if topics.len() == 1 {
+        sleep_until(deadline).await;
+    }
+    let look = async {
+        let mut ends = FuturesOrdered::from_iter(topics.iter().map(|topic| confirmed_ends(group.broker(), topic)));
+        while let Some(ends) = ends.next().await.transpose()? {
+            group.with_same(|queue: &mut Queue, cx| {
+                queue.confirm(cx, arrival, &ends);
+                Ok(())
+            })?;
+        }
+        found_nothing.await.map_err(|_| ErrorKind::Unavailable.error("the queue's owner was replaced"))
+    };
+    timeout_at(deadline + LOOK_TIMEOUT, look).await.unwrap_or_else(|_| {
+        Err(ErrorKind::Unavailable.error("cannot tell whether there is a record, since a range does not answer"))
+    })?;
+    sleep_until(deadline).await;
+    Ok(())
+}
+
+/// The ends of all the ranges that the topic had when this was called, some of which may be news to this node.
+async fn confirmed_ends(broker: &Broker, topic: &Arc<Topic>) -> Result<Vec<Offset>> {
+    let ends_from = async |topic: &Topic, first: usize| {
+        broker.end_offsets(topic, &Vec::from_iter(first as u32..topic.ranges.len() as u32)).await
+    };
+    let (mut ends, _) = join(ends_from(topic, 0), timeout(REFRESH_TIMEOUT, broker.cluster().refresh())).await;
+    let grown = broker.cluster().metadata().topic_by_id(topic.id).filter(|it| it.ranges.len() > ends.len()).cloned();
+    if let Some(grown) = grown {
+        ends.extend(ends_from(&grown, ends.len()).await);
+    }
+    ends.into_iter().collect()
+}
+
+async fn settle(delivery: Delivery, request: SettleLeasesRequest) -> Result<SettleLeasesReply> {
+    let verdict = match request.verdict {
+        Some(settle::Verdict::Ack(_)) => Verdict::Ack,
+        Some(settle::Verdict::Nack(nacked)) => Verdict::Nack(nacked.delay_ms.map(millis)),
+        Some(settle::Verdict::ExtendMs(length)) => Verdict::Extend(millis(length)),
+        None => return Err(ErrorKind::Unavailable.error("the queue's owner is too old for this call; upgrade it")),
+    };
+    let group = delivery.group(&request.group).await?;
+    let refused =
+        group.with_same(|queue: &mut Queue, cx| Ok(queue.settle(cx, &request.leases, verdict, request.is_retry)));
+    group.answer(refused).await.map(|refused| SettleLeasesReply { refused })
+}
+
+async fn abandon(delivery: Delivery, request: AbandonTakeRequest) -> Result<Empty> {
+    let group = delivery.group(&request.group).await?;
+    group.answer(abandon_now(&group, request.take.unwrap_or_default())).await.map(|()| Empty {})
+}
+
+fn abandon_now(group: &Group, take: TakeTry) -> Result<()> {
+    group.with_same(|queue: &mut Queue, cx| {
+        queue.abandon(cx, take);
+        Ok(())
+    })
+}
+
+/// A take that has entered has acknowledged records and used up some of its wait, so it cannot just be sent again.
+fn in_doubt(error: Error) -> Error {
+    if error.kind() == ErrorKind::Unavailable { ErrorKind::OutcomeUnknown.error(error.message()) } else { error }
+}

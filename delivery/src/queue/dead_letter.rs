@@ -1,0 +1,130 @@
+//! The task that moves records which have had all their attempts to the dead-letter topic.
+//!
+//! Promise: a record is finished with only after its letter is stored. A failover in between stores the letter twice.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use rangelog_broker::{Broker, Numbering, ReadRequest};
+use rangelog_cluster::{NewTopic, Topic};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result,
+    batch::{BatchBuilder, Compression, Header, MAX_HEADERS, Record},
+    routing::range_for_key,
+    topic::{MAX_BATCH_BYTES, dead_letter_name},
+    units::format_size,
+};
+
+use super::{Place, Queue, shelf::Slot};
+use crate::owner::Group;
+
+const LETTERS_AT_ONCE: usize = 8;
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+struct Letter {
+    place: Place,
+    slot: Slot,
+    offset: Offset,
+    attempts: u32,
+}
+
+/// Starts a task that ends when the queue has no dying record left.
+pub(super) fn start(group: Group) {
+    let runtime = group.broker().runtime().clone();
+    runtime.spawn("dead letters", async move { _ = send_all(&group).await });
+}
+
+async fn send_all(group: &Group) -> Result<()> {
+    loop {
+        let letters = group.with_same(|queue: &mut Queue, _| {
+            let dying = queue.stock.shelves().flat_map(|(place, shelf)| {
+                shelf.dying().map(move |(slot, line)| Letter {
+                    place,
+                    slot,
+                    offset: line.from,
+                    attempts: line.attempts,
+                })
+            });
+            let letters = Vec::from_iter(dying.take(LETTERS_AT_ONCE));
+            queue.is_sending_dead_letters = !letters.is_empty();
+            Ok(letters)
+        })?;
+        if letters.is_empty() {
+            return Ok(());
+        }
+        // A deposed owner must not give up on a record that its successor has seen acknowledged.
+        group.sync().await?;
+        let outcomes = join_all(letters.iter().map(|letter| send(group, letter))).await;
+        group.with_same(|queue: &mut Queue, cx| {
+            for (Letter { place, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
+                let retry = outcome.err().map(|error| {
+                    tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
+                    cx.now + RETRY_PAUSE
+                });
+                queue.stock.edit(place, |shelf| shelf.on_dead_letter(slot, offset, retry));
+            }
+            queue.reconsider(cx);
+            Ok(())
+        })?;
+    }
+}
+
+async fn send(group: &Group, letter: &Letter) -> Result<()> {
+    let (broker, (topic, range)) = (group.broker(), letter.place);
+    let origin = broker.cluster().metadata().topic_by_id(topic).cloned();
+    let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
+    let Some(mut record) = read(broker, origin.clone(), range, letter.offset).await? else { return Ok(()) };
+
+    let headers = [
+        ("rangelog.queue", group.name().to_owned()),
+        ("rangelog.topic", origin.name.clone()),
+        ("rangelog.range", range.to_string()),
+        ("rangelog.offset", letter.offset.to_string()),
+        ("rangelog.timestamp", record.timestamp.to_string()),
+        ("rangelog.attempts", letter.attempts.to_string()),
+    ];
+    record.headers.truncate(MAX_HEADERS - headers.len());
+    record.headers.extend(headers.map(|(name, value)| Header { name: name.to_owned(), value: Some(value.into()) }));
+    // Retention goes by this, and must not count the time that the record spent in its queue.
+    record.timestamp = broker.runtime().now_ms();
+
+    let topic = dead_letter_topic(broker, &origin).await?;
+    let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.len() as u32));
+    let mut batch = BatchBuilder::with_capacity(0);
+    batch.push(&record);
+    // The record may have fitted its own topic only because it was compressed.
+    let fits = batch.encoded_len() as u64 <= topic.settings.max_message_bytes;
+    let batch = batch.finish_compressed(None, if fits { Compression::None } else { Compression::Zstd });
+    let stored = broker.session().append(&topic, range, batch, Numbering::Sparse).await;
+    stored.await.map(|_| broker.runtime().counter("rangelog_queue_dead_letters_total").increment(1))
+}
+
+/// The record, unless retention has removed it.
+async fn read(broker: &Broker, topic: Arc<Topic>, range: u32, offset: Offset) -> Result<Option<Record>> {
+    let request = ReadRequest { topic, positions: vec![(range, offset)], max_bytes: 1, wait: Duration::ZERO };
+    let read = match broker.read(request).await?.ranges.remove(0) {
+        Err(error) if error.kind() == ErrorKind::OffsetOutOfRange => return Ok(None),
+        read => read?,
+    };
+    for batch in &read.batches {
+        if let Some(found) = batch.records()?.find(|record| !matches!(record, Ok((at, _)) if *at != offset)) {
+            return found.map(|(_, record)| Some(record));
+        }
+    }
+    let unread = || ErrorKind::Unavailable.error(format!("offset {offset} cannot be read yet"));
+    (read.next > offset).then_some(None).ok_or_else(unread)
+}
+
+/// It is created whatever `topics.auto_create` says, since the record has nowhere else to go.
+async fn dead_letter_topic(broker: &Broker, origin: &Topic) -> Result<Arc<Topic>> {
+    let name = dead_letter_name(&origin.name);
+    match broker.topic(&name).await {
+        Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
+        found => return found,
+    }
+    let settings = [("max.message.bytes".to_owned(), format_size(MAX_BATCH_BYTES as u64))].into();
+    match broker.cluster().create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await {
+        Err(error) if error.kind() == ErrorKind::TopicExists => broker.topic(&name).await,
+        created => created,
+    }
+}

@@ -1,0 +1,211 @@
+//! The task that reads for a queue: ahead of its workers within a bound, and again where a shelf needs it.
+//!
+//! It is told of commits, so a queue with nothing to read does no I/O. What it reads is committed, so a chunk is true
+//! whenever it arrives, and a shelf takes from it whatever it still needs.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use prost::Message;
+use rangelog_broker::Follower;
+use rangelog_cluster::{Metadata, Range};
+use rangelog_protocol::{
+    ErrorKind, Offset, RangeId, Result, api,
+    batch::{Batch, Header, Record},
+    units::format_size,
+};
+use tokio::sync::watch;
+
+use super::{
+    Place, Queue,
+    shelf::{Chunk, Item, Shelf},
+    stock::range_of,
+};
+use crate::owner::{Context, Group};
+
+/// Past either, a queue reads only for takes that are waiting.
+const QUEUE_BYTES: usize = 32 << 20;
+const NODE_BYTES: usize = 128 << 20;
+const READ_AHEAD_BYTES: usize = 512 << 10;
+const READ_AGAIN_BYTES: usize = 128 << 10;
+/// A chunk ends here even within a batch, whose rest is read again later.
+const CHUNK_BYTES: usize = 2 << 20;
+/// With the others of its take, a record must fit one message between nodes.
+const MAX_RECORD_BYTES: usize = 60 << 20;
+
+/// What the records that all of a node's queues keep in memory are charged.
+#[derive(Clone, Default)]
+pub(crate) struct Prefetched(Arc<AtomicUsize>);
+
+/// One queue's part of [`Prefetched`].
+struct Share(Prefetched, usize);
+
+impl Share {
+    /// Sets it, and says whether there is room for more.
+    fn set(&mut self, bytes: usize) -> bool {
+        let Self(Prefetched(total), held) = self;
+        total.fetch_add(bytes, Relaxed);
+        total.fetch_sub(std::mem::replace(held, bytes), Relaxed);
+        bytes < QUEUE_BYTES && total.load(Relaxed) < NODE_BYTES
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+/// Where each range is to be read.
+type Reads = BTreeMap<RangeId, (Place, Offset)>;
+
+/// Starts a feeder, which looks at the shelves again on each send, and ends when the sender is dropped.
+pub(super) fn start(group: Group, prefetched: Prefetched) -> watch::Sender<()> {
+    let (wake, woken) = watch::channel(());
+    let runtime = group.broker().runtime().clone();
+    runtime.spawn("queue feeder", async move { _ = feed(group, Share(prefetched, 0), woken).await });
+    wake
+}
+
+async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) -> Result<()> {
+    let reader = |max_bytes| Reader { follower: group.broker().follow(), reads: Reads::new(), max_bytes };
+    let (mut ahead, mut behind) = (reader(READ_AHEAD_BYTES), reader(READ_AGAIN_BYTES));
+    while woken.has_changed().is_ok() {
+        woken.mark_unchanged();
+        let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut share)))?;
+        let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
+        behind.aim(rereads);
+        let ((place, chunk), stock): (_, fn(&mut Shelf, Chunk)) = tokio::select! {
+            biased;
+            read = behind.next(&group) => (read, Shelf::on_reread),
+            read = ahead.next(&group), if !is_paused => (read, Shelf::on_read),
+            _ = woken.changed() => continue,
+        };
+        group.with_same(|queue: &mut Queue, cx| {
+            match chunk {
+                Ok(chunk) => _ = queue.stock.edit(place, |shelf| stock(shelf, chunk)),
+                Err(error) => {
+                    let topic = cx.metadata.topic_by_id(place.0).map_or("that was deleted", |topic| &topic.name);
+                    let error = error.context(format_args!("topic {topic}, range {}", place.1));
+                    queue.stock.on_fault(cx, place, error);
+                }
+            }
+            queue.reconsider(cx);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// What to read ahead, unless that is to pause, and what to read again.
+fn plan(queue: &mut Queue, cx: &mut Context, share: &mut Share) -> (Option<Reads>, Reads) {
+    let has_room = share.set(queue.stock.shelves().map(|(_, shelf)| shelf.bytes()).sum());
+    let awaited = (!has_room).then(|| queue.awaited(cx));
+    let (mut ahead, mut behind) = (Reads::new(), Reads::new());
+    for (place, shelf) in queue.stock.shelves().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
+        let (Some(range), wants) = (range_of(cx.metadata, place), shelf.wants()) else { continue };
+        let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&place.0));
+        ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (place, from))));
+        behind.extend(wants.behind.map(|from| (range.id, (place, from))));
+    }
+    // A pause keeps the fetches that are under way, so ranges that are slower to read still get their turn.
+    ((has_room || !ahead.is_empty()).then_some(ahead), behind)
+}
+
+struct Reader {
+    follower: Follower,
+    reads: Reads,
+    max_bytes: usize,
+}
+
+impl Reader {
+    fn aim(&mut self, reads: Reads) {
+        self.reads.keys().filter(|range| !reads.contains_key(range)).for_each(|&range| self.follower.remove(range));
+        for (&range, &(_, from)) in reads.iter().filter(|&(range, read)| self.reads.get(range) != Some(read)) {
+            self.follower.seek(range, from);
+        }
+        self.reads = reads;
+    }
+
+    /// Dropping the future loses nothing.
+    async fn next(&mut self, group: &Group) -> (Place, Result<Chunk>) {
+        let metadata = || group.broker().cluster().metadata();
+        if let Some(gap) = self.gap(&metadata()) {
+            return gap;
+        }
+        let (range, batches) = self.follower.next(self.max_bytes).await;
+        let (place, from) = self.reads[&range];
+        match batches {
+            Ok(batches) => {
+                self.reads.insert(range, (place, batches.last().map_or(from, Batch::end_offset)));
+                (place, decode(place.1, from, &batches))
+            }
+            Err(error) => {
+                let gap = self.gap(&metadata()).filter(|_| error.kind() == ErrorKind::OffsetOutOfRange);
+                self.reads.remove(&range);
+                gap.unwrap_or((place, Err(error)))
+            }
+        }
+    }
+
+    /// Offsets that are wanted and have no records, because of retention or of a loss that an operator accepted.
+    fn gap(&self, metadata: &Metadata) -> Option<(Place, Result<Chunk>)> {
+        self.reads.iter().find_map(|(&range, &(place, from))| {
+            let to = first_stored(metadata.range(range)?, from);
+            (to > from).then(|| (place, Ok(Chunk { from, to, items: Vec::new() })))
+        })
+    }
+}
+
+fn first_stored(range: &Range, from: Offset) -> Offset {
+    let from = from.max(range.start);
+    let sealed = range.sealed.iter().rev().take_while(|sealed| sealed.end > from).last().map(|it| it.segment.base);
+    sealed.or(range.active.as_ref().map(|active| active.segment.base)).map_or(from, |base| base.max(from))
+}
+
+fn decode(range: u32, from: Offset, batches: &[Batch]) -> Result<Chunk> {
+    let mut chunk = Chunk { from, to: from, items: Vec::new() };
+    match fill(&mut chunk, range, batches) {
+        Err(error) if chunk.to == from => Err(error.context(format_args!("cannot take the record at offset {from}"))),
+        // What came before an error is good, and the next read meets the error again.
+        _ => Ok(chunk),
+    }
+}
+
+fn fill(chunk: &mut Chunk, range: u32, batches: &[Batch]) -> Result<()> {
+    let mut bytes = 0;
+    for batch in batches {
+        for record in batch.records()? {
+            let (offset, record) = record?;
+            if offset < chunk.from {
+                continue;
+            }
+            let item = item(range, offset, record)?;
+            (chunk.to, bytes) = (offset + 1, bytes + item.charge());
+            chunk.items.push(item);
+            if bytes >= CHUNK_BYTES {
+                return Ok(());
+            }
+        }
+        chunk.to = batch.end_offset();
+    }
+    Ok(())
+}
+
+/// Encoding copies the record, so it keeps no batch alive, and is charged what it costs.
+fn item(range: u32, offset: Offset, Record { timestamp, key, value, headers }: Record) -> Result<Item> {
+    // The hash is stored, so it can never change. Keys that share one are merely served in one line.
+    let hash = key.as_deref().map(crc_fast::crc64_nvme);
+    let headers = headers.into_iter().map(|Header { name, value }| api::Header { name, value }).collect();
+    let record = api::StoredRecord { range, offset: offset.0, timestamp, key, value, headers };
+    if record.encoded_len() > MAX_RECORD_BYTES {
+        let limit = format_size(MAX_RECORD_BYTES as u64);
+        return Err(ErrorKind::RecordTooLarge.error(format!("it inflates to over {limit}; reset the group past it")));
+    }
+    Ok(Item { offset, key: hash, record: record.encode_to_vec().into() })
+}

@@ -1,0 +1,33 @@
+//! Work queues, which hand single records to competing workers under a lease.
+//!
+//! Promises: no record is skipped, and none comes again once its acknowledgement has been answered. A record, or in an
+//! ordered queue a key, is with one worker at a time. Leases are stored before they are answered, so all of this holds
+//! across a failover; a take and the acknowledgements that it carries share one round with every other worker's.
+//!
+//! `requests` is the frontend's side of a call and `answers` the owner's. On the owner, `state` matches waiting takes
+//! with the `stock`, which is a `shelf` for each range. The `feeder` and `dead_letter` tasks do the I/O.
+
+mod answers;
+mod claim;
+mod dead_letter;
+mod feeder;
+mod receipt;
+mod requests;
+mod rows;
+mod shelf;
+mod state;
+mod stock;
+
+use std::time::Duration;
+
+pub(crate) use answers::serve;
+pub(crate) use feeder::Prefetched;
+use rangelog_protocol::TopicId;
+pub(crate) use state::Queue;
+
+/// A range, by its topic and number.
+type Place = (TopicId, u32);
+
+fn millis(milliseconds: u32) -> Duration {
+    Duration::from_millis(milliseconds.into())
+}

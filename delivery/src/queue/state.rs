@@ -1,0 +1,356 @@
+//! A queue on its owner: the takes that wait, and which of them gets what.
+//!
+//! Invariant: between steps, no waiting take could be served. So a new one never passes an older one, and n records
+//! serve the n oldest (R11). A take passes over a topic only when a probe made after it arrived, and a read up to that
+//! end, have shown that the topic has nothing (R9, R10).
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result, TopicId,
+    peer::{LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, TakeTry},
+};
+use tokio::{
+    sync::{oneshot, watch},
+    time::Instant,
+};
+
+use super::{
+    claim::Claim,
+    dead_letter,
+    feeder::{self, Prefetched},
+    millis, rows,
+    shelf::{self, Lease, Slot, Supply, Verdict},
+    stock::{Stock, terms},
+};
+use crate::{GroupKind, MemberInfo, kinds::Kind, owner::Context};
+
+const MAX_WAITERS: usize = 16_384;
+/// A queue that has had no take for this long stops reading, and lets go of what it has read.
+const IDLE: Duration = Duration::from_secs(10);
+
+/// Takes are numbered as they arrive.
+type Arrival = u64;
+
+pub(crate) struct Queue {
+    pub(super) stock: Stock,
+    waiters: BTreeMap<Arrival, Waiter>,
+    by_topic: BTreeSet<(TopicId, Arrival)>,
+    /// The takes that wait for a read to tell whether a topic has a record.
+    undecided: BTreeSet<Arrival>,
+    arrivals: Arrival,
+    last_used: Instant,
+    /// Wakes the feeder, and ends it when dropped.
+    feeder: Option<watch::Sender<()>>,
+    pub(super) is_sending_dead_letters: bool,
+}
+
+struct Waiter {
+    take: TakeTry,
+    topics: Vec<TopicId>,
+    /// How many of the topics have had their ends confirmed since it arrived.
+    confirmed: usize,
+    max_records: usize,
+    lease: Duration,
+    claim: Arc<Claim>,
+    served: oneshot::Sender<Result<LeaseRecordsReply>>,
+    found_nothing: Option<oneshot::Sender<()>>,
+}
+
+/// A waiting take's end of its [`Waiter`].
+pub(super) struct Ticket {
+    pub arrival: Arrival,
+    pub claim: Arc<Claim>,
+    /// Sent to only under the claim.
+    pub served: oneshot::Receiver<Result<LeaseRecordsReply>>,
+    /// Sent to once all of its topics have been found empty.
+    pub found_nothing: oneshot::Receiver<()>,
+    /// Those of its acknowledgements that were refused.
+    pub refused: Vec<u32>,
+}
+
+impl Queue {
+    /// Registers a take for all of its topics in one step, or fails before anything has changed (R10).
+    pub(super) fn enter(
+        &mut self,
+        cx: &mut Context,
+        request: &LeaseRecordsRequest,
+        topics: Vec<TopicId>,
+        prefetched: &Prefetched,
+    ) -> Result<Ticket> {
+        self.admit(cx, request, &topics)?;
+        let take = request.take.unwrap_or_default();
+        let refused = self.apply(cx, &request.acknowledged, Verdict::Ack, take.number > 0);
+        if let Some(number) = take.number.checked_sub(1) {
+            self.abandon(cx, TakeTry { number, ..take });
+        }
+        if self.feeder.is_none() {
+            self.feeder = Some(feeder::start(cx.group(), prefetched.clone()));
+        }
+        cx.wake_at(cx.now + IDLE);
+
+        let (arrival, claim) = (self.arrivals, Arc::<Claim>::default());
+        let (served, found_nothing) = (oneshot::channel(), oneshot::channel());
+        (self.arrivals, self.last_used) = (arrival + 1, cx.now);
+        self.by_topic.extend(topics.iter().map(|&topic| (topic, arrival)));
+        let waiter = Waiter {
+            take,
+            topics,
+            confirmed: 0,
+            max_records: request.max_records.max(1) as usize,
+            lease: millis(request.lease_ms),
+            claim: claim.clone(),
+            served: served.0,
+            found_nothing: Some(found_nothing.0),
+        };
+        self.waiters.insert(arrival, waiter);
+        self.offer(cx, arrival);
+        self.conclude(cx);
+        Ok(Ticket { arrival, claim, served: served.1, found_nothing: found_nothing.1, refused })
+    }
+
+    /// Takes the ends of the ranges of a take's next topic, from a probe made after it arrived.
+    pub(super) fn confirm(&mut self, cx: &mut Context, arrival: Arrival, ends: &[Offset]) {
+        let Some(waiter) = self.waiters.get_mut(&arrival) else { return };
+        let topic = waiter.topics[waiter.confirmed];
+        waiter.confirmed += 1;
+        if let Err(error) = self.follow_topic(cx, topic) {
+            return self.refuse(arrival, error);
+        }
+        (0..).zip(ends).for_each(|(range, &end)| _ = self.stock.edit((topic, range), |shelf| shelf.on_end(end)));
+        self.offer(cx, arrival);
+        self.conclude(cx);
+    }
+
+    /// Forgets a take that has been given up. It fails if there may be records that the take could not be given.
+    pub(super) fn leave(&mut self, cx: &mut Context, arrival: Arrival, topics: &[TopicId]) -> Result<()> {
+        self.remove(arrival);
+        self.last_used = cx.now;
+        self.stock.obstacle(cx, topics)
+    }
+
+    /// Acts on a worker's word, and gives the indexes of the leases that it did not hold.
+    pub(super) fn settle(&mut self, cx: &mut Context, leases: &[LeaseRef], verdict: Verdict, retry: bool) -> Vec<u32> {
+        let refused = self.apply(cx, leases, verdict, retry);
+        self.conclude(cx);
+        refused
+    }
+
+    /// Ends a take's tries up to `last`, and puts back what they were served.
+    pub(super) fn abandon(&mut self, cx: &mut Context, last: TakeTry) {
+        self.refuse_all(|waiter| shelf::ends(last, waiter.take), ErrorKind::Conflict.error("the take was cancelled"));
+        let mut returned = 0;
+        self.stock.edit_all(|_, shelf| returned += shelf.abandon(last));
+        if returned > 0 {
+            cx.runtime.counter("rangelog_queue_returned_records_total").increment(returned as u64);
+            self.reconsider(cx);
+        }
+    }
+
+    /// Serves whoever can be served, after a change to any shelf.
+    pub(super) fn reconsider(&mut self, cx: &mut Context) {
+        self.serve(cx, Vec::from_iter(self.stock.topics()));
+        mem::take(&mut self.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
+        self.conclude(cx);
+    }
+
+    /// The topics that some take waits for a read of.
+    pub(super) fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
+        let topics = Vec::from_iter(self.stock.topics().filter(|&topic| self.next_waiter(topic, 0).is_some()));
+        let awaited = topics.into_iter().filter(|&topic| self.stock.supply(cx, topic) != Supply::Ready).collect();
+        self.conclude(cx);
+        awaited
+    }
+
+    fn admit(&mut self, cx: &mut Context, request: &LeaseRecordsRequest, topics: &[TopicId]) -> Result<()> {
+        let (name, is_ordered) = (&request.group, rows::is_ordered(cx));
+        if let Some((is, _)) = is_ordered.zip(request.ordered).filter(|(is, wanted)| is != wanted) {
+            let is = if is { "ordered" } else { "not ordered" };
+            let why = format!("queue {name:?} is {is}, and that cannot change; use another name, or delete the queue");
+            return Err(ErrorKind::Conflict.error(why));
+        }
+        if self.waiters.len() >= MAX_WAITERS {
+            return Err(ErrorKind::Overloaded.error(format!("queue {name:?} has {MAX_WAITERS} takes waiting already")));
+        }
+        let metadata = cx.metadata;
+        let topics = topics.iter().map(|&topic| metadata.topic_by_id(topic).map(|it| &**it).ok_or_else(deleted));
+        let topics = topics.collect::<Result<Vec<_>>>()?;
+        if is_ordered.is_some() {
+            return self.stock.add_topics(cx, &topics);
+        }
+        rows::set_ordered(cx, request.ordered == Some(true));
+        self.stock.add_topics(cx, &topics).inspect_err(|_| cx.remove_all(&[]))
+    }
+
+    fn follow_topic(&mut self, cx: &mut Context, topic: TopicId) -> Result<()> {
+        let metadata = cx.metadata;
+        self.stock.add_topics(cx, &[metadata.topic_by_id(topic).ok_or_else(deleted)?])
+    }
+
+    fn apply(&mut self, cx: &mut Context, leases: &[LeaseRef], verdict: Verdict, is_retry: bool) -> Vec<u32> {
+        let (had_room, mut refused) = (self.stock.has_room(cx), Vec::new());
+        for (index, lease) in (0..).zip(leases) {
+            let (topic, offset) = (TopicId(lease.topic), Offset(lease.offset));
+            let (slot, terms) = (Slot::new(offset, lease.key), terms(cx, topic));
+            let is_settled = self.stock.edit((topic, lease.range), |shelf| {
+                shelf.settle(slot, offset, lease.nonce, verdict, terms)
+                    || match verdict {
+                        Verdict::Ack => is_retry && shelf.is_finished(slot, offset),
+                        Verdict::Nack(_) => is_retry,
+                        Verdict::Extend(_) => false,
+                    }
+            });
+            refused.extend((is_settled != Some(true)).then_some(index));
+        }
+        if had_room {
+            self.serve(cx, BTreeSet::from_iter(leases.iter().map(|lease| TopicId(lease.topic))));
+        } else {
+            self.conclude(cx);
+            self.reconsider(cx);
+        }
+        refused
+    }
+
+    /// Offers each topic's records to its takes, oldest first.
+    fn serve(&mut self, cx: &mut Context, topics: impl IntoIterator<Item = TopicId>) {
+        for topic in topics {
+            let mut from = 0;
+            while let Some(arrival) = self.next_waiter(topic, from)
+                && self.stock.supply(cx, topic) == Supply::Ready
+            {
+                self.offer(cx, arrival);
+                from = arrival + 1;
+            }
+        }
+    }
+
+    /// Serves a take from its first topic that has a record, if it is known which that is.
+    fn offer(&mut self, cx: &mut Context, arrival: Arrival) {
+        let Some(waiter) = self.waiters.get_mut(&arrival) else { return };
+        for (index, &topic) in waiter.topics.iter().enumerate() {
+            match self.stock.supply(cx, topic) {
+                Supply::Empty if index < waiter.confirmed => continue,
+                Supply::Empty => {}
+                Supply::Loading => _ = self.undecided.insert(arrival),
+                Supply::Ready => return self.hand_out(cx, arrival, index),
+            }
+            // A feeder that is short of memory reads only what is waited for.
+            self.stock.has_new_wants |= self.by_topic.range((topic, 0)..(topic, arrival)).next().is_none();
+            return;
+        }
+        waiter.found_nothing.take().map(|found_nothing| found_nothing.send(()));
+    }
+
+    fn hand_out(&mut self, cx: &mut Context, arrival: Arrival, index: usize) {
+        let Some(Waiter { take, topics, max_records, lease, claim, served, .. }) = self.remove(arrival) else { return };
+        // Records are picked under the claim, so a dead take leaves them where they are.
+        claim.serve(|| {
+            let lease = Lease { nonce: cx.runtime.random(), take, length: lease };
+            let records = self.stock.hand_out(cx, topics[index], lease, max_records);
+            // A take that is gone by now has found its token claimed, and abandons these.
+            _ = served.send(Ok(LeaseRecordsReply { topic: index as u32, records, refused: Vec::new() }));
+        });
+    }
+
+    fn refuse(&mut self, arrival: Arrival, error: Error) {
+        self.remove(arrival).and_then(|waiter| waiter.claim.serve(|| waiter.served.send(Err(error))));
+    }
+
+    fn refuse_all(&mut self, is_refused: impl Fn(&Waiter) -> bool, error: Error) {
+        let refused = self.waiters.iter().filter(|(_, waiter)| is_refused(waiter)).map(|(&arrival, _)| arrival);
+        Vec::from_iter(refused).into_iter().for_each(|arrival| self.refuse(arrival, error.clone()));
+    }
+
+    fn remove(&mut self, arrival: Arrival) -> Option<Waiter> {
+        let waiter = self.waiters.remove(&arrival)?;
+        waiter.topics.iter().for_each(|&topic| _ = self.by_topic.remove(&(topic, arrival)));
+        self.undecided.remove(&arrival);
+        Some(waiter)
+    }
+
+    fn next_waiter(&self, topic: TopicId, from: Arrival) -> Option<Arrival> {
+        self.by_topic.range((topic, from)..=(topic, Arrival::MAX)).next().map(|&(_, arrival)| arrival)
+    }
+
+    /// Ends a step: stores it, and sets to work the tasks that it calls for.
+    fn conclude(&mut self, cx: &mut Context) {
+        if self.stock.save(cx) && !mem::replace(&mut self.is_sending_dead_letters, true) {
+            dead_letter::start(cx.group());
+        }
+        if mem::take(&mut self.stock.has_new_wants) {
+            self.feeder.iter().for_each(|feeder| feeder.send_replace(()));
+        }
+    }
+}
+
+impl Kind for Queue {
+    fn kind() -> GroupKind {
+        GroupKind::Queue
+    }
+
+    fn restore(cx: &mut Context) -> Result<Self> {
+        let mut queue = Self {
+            stock: Stock::restore(cx)?,
+            waiters: BTreeMap::new(),
+            by_topic: BTreeSet::new(),
+            undecided: BTreeSet::new(),
+            // A take of a queue that was deleted must not be mistaken for one of this.
+            arrivals: cx.runtime.random() >> 1,
+            last_used: cx.now,
+            feeder: None,
+            is_sending_dead_letters: false,
+        };
+        queue.on_timer(cx);
+        Ok(queue)
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+
+    fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
+        let member = |waiter: &Waiter| MemberInfo { id: format!("{:016x}", waiter.take.id), ..MemberInfo::default() };
+        self.waiters.values().map(member).collect()
+    }
+
+    fn on_timer(&mut self, cx: &mut Context) {
+        self.stock.on_timer(cx);
+        self.reconsider(cx);
+        if self.is_busy() {
+            self.last_used = cx.now;
+        }
+        if self.feeder.take_if(|_| self.last_used + IDLE <= cx.now).is_some() {
+            self.stock.edit_all(|_, shelf| shelf.unload());
+        } else if self.feeder.is_some() {
+            cx.wake_at(self.last_used + IDLE);
+        }
+    }
+
+    fn on_topics_changed(&mut self, cx: &mut Context) {
+        self.refuse_all(|waiter| waiter.topics.iter().any(|&topic| !cx.has_topic(topic)), deleted());
+        self.stock.drop_deleted(cx);
+        for topic in Vec::from_iter(self.stock.topics()) {
+            if let Err(error) = self.follow_topic(cx, topic) {
+                self.refuse_all(|waiter| waiter.topics.contains(&topic), error);
+            }
+        }
+        self.reconsider(cx);
+    }
+
+    fn on_reset(&mut self, cx: &mut Context, topic: TopicId, range: u32) {
+        if let Err(error) = self.stock.reset(cx, (topic, range)) {
+            tracing::error!(queue = ?cx.name(), %error, "cannot reset a range");
+        }
+        self.conclude(cx);
+    }
+}
+
+fn deleted() -> Error {
+    ErrorKind::UnknownTopic.error("one of the take's topics has been deleted")
+}

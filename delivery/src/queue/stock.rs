@@ -1,0 +1,246 @@
+//! A queue's shelves, one for each range of its topics, and the limits that they share.
+//!
+//! Invariant: a shelf is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::Duration,
+};
+
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{
+    Error, ErrorKind, Result, TopicId,
+    peer::{LeaseRef, RecordOnLease},
+};
+use tokio::time::Instant;
+
+use super::{
+    Place,
+    rows::{self, LINE_BYTES, Moment, SHELF_BYTES},
+    shelf::{Lease, Shelf, Supply, Terms},
+};
+use crate::owner::Context;
+
+/// The records that may be leased, delayed or dying at once. Past it, only those that come again are handed out.
+const MAX_LINES: usize = 32_768;
+const MAX_SHELVES: usize = 16_384;
+/// What all lines together keep in memory.
+const CACHE_BYTES: usize = 8 << 20;
+/// A take is given no further record once it has this much.
+const TAKE_BYTES: usize = 1 << 20;
+/// How long a range that cannot be read is left alone.
+const FAULT_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Stock {
+    topics: BTreeMap<TopicId, Shelves>,
+    shelf_count: usize,
+    lines: usize,
+    unsaved: BTreeSet<Place>,
+    /// The ranges that cannot be read, with why and until when.
+    faults: BTreeMap<Place, (Error, Instant)>,
+    /// The feeder should look again.
+    pub has_new_wants: bool,
+}
+
+#[derive(Default)]
+struct Shelves {
+    by_range: Vec<Shelf>,
+    /// The range that is served first.
+    turn: u32,
+}
+
+impl Stock {
+    pub fn restore(cx: &Context) -> Result<Self> {
+        let mut stock = Self::default();
+        for (topic, range, _) in cx.positions() {
+            stock.grow(cx, topic, range + 1)?;
+        }
+        Ok(stock)
+    }
+
+    /// Makes sure that there is a shelf for each range of these topics: for all of them, or none.
+    pub fn add_topics(&mut self, cx: &mut Context, topics: &[&Topic]) -> Result<()> {
+        let missing = |topic: &&Topic| topic.ranges.len().saturating_sub(self.ranges(topic.id) as usize);
+        let missing: usize = topics.iter().map(missing).sum();
+        if missing == 0 {
+            return Ok(());
+        }
+        if self.shelf_count + missing > MAX_SHELVES {
+            let why = format!("queue {:?} would read more than {MAX_SHELVES} ranges; use several queues", cx.name());
+            return Err(ErrorKind::Conflict.error(why));
+        }
+        cx.check_room(missing * SHELF_BYTES)?;
+        for topic in topics {
+            cx.add_topic(topic.id);
+            self.grow(cx, topic.id, topic.ranges.len() as u32)?;
+        }
+        Ok(())
+    }
+
+    /// Forgets the topics that have left the table.
+    pub fn drop_deleted(&mut self, cx: &mut Context) {
+        for (topic, shelves) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
+            self.lines -= shelves.by_range.iter().map(Shelf::line_count).sum::<usize>();
+            self.shelf_count -= shelves.by_range.len();
+            rows::remove_topic(cx, topic);
+        }
+        self.faults.retain(|&(topic, _), _| cx.has_topic(topic));
+        self.has_new_wants = true;
+    }
+
+    /// Starts a range afresh from the group's position.
+    pub fn reset(&mut self, cx: &mut Context, place: Place) -> Result<()> {
+        rows::remove_shelf(cx, place);
+        let fresh = rows::load(cx, place, moment(cx))?;
+        self.edit(place, |shelf| *shelf = fresh);
+        self.faults.remove(&place);
+        self.grow(cx, place.0, place.1 + 1)
+    }
+
+    pub fn topics(&self) -> impl Iterator<Item = TopicId> {
+        self.topics.keys().copied()
+    }
+
+    pub fn shelves(&self) -> impl Iterator<Item = (Place, &Shelf)> {
+        let topics = self.topics.iter();
+        topics.flat_map(|(&topic, it)| (0..).zip(&it.by_range).map(move |(range, shelf)| ((topic, range), shelf)))
+    }
+
+    pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut Shelf) -> T) -> Option<T> {
+        let shelf = self.topics.get_mut(&place.0)?.by_range.get_mut(place.1 as usize)?;
+        let (lines, wants) = (shelf.line_count(), shelf.wants());
+        shelf.limit_cache(CACHE_BYTES / self.shelf_count);
+        let outcome = act(shelf);
+        self.lines = self.lines + shelf.line_count() - lines;
+        self.has_new_wants |= shelf.wants() != wants;
+        self.unsaved.extend(shelf.has_changes().then_some(place));
+        Some(outcome)
+    }
+
+    pub fn edit_all(&mut self, mut act: impl FnMut(Place, &mut Shelf)) {
+        for place in Vec::from_iter(self.shelves().map(|(place, _)| place)) {
+            self.edit(place, |shelf| act(place, shelf));
+        }
+    }
+
+    /// Whether there may be another line.
+    pub fn has_room(&self, cx: &Context) -> bool {
+        self.lines < MAX_LINES && cx.check_room(LINE_BYTES).is_ok()
+    }
+
+    /// The best that any of a topic's ranges has. If that is a record, it is that range's turn.
+    pub fn supply(&mut self, cx: &Context, topic: TopicId) -> Supply {
+        let (ranges, has_room, mut best) = (self.ranges(topic), self.has_room(cx), Supply::Empty);
+        let turn = self.topics.get(&topic).map_or(0, |shelves| shelves.turn);
+        for range in (0..ranges).map(|step| (turn + step) % ranges) {
+            let supply = self.edit((topic, range), |shelf| {
+                if shelf.bytes() > 0 {
+                    shelf.on_start(range_of(cx.metadata, (topic, range)).map(|it| it.start).unwrap_or_default());
+                }
+                shelf.supply(has_room)
+            });
+            match supply {
+                Some(Supply::Ready) => {
+                    self.topics.entry(topic).and_modify(|shelves| shelves.turn = range);
+                    return Supply::Ready;
+                }
+                Some(Supply::Loading) if !self.is_faulty((topic, range)) => best = Supply::Loading,
+                _ => {}
+            }
+        }
+        best
+    }
+
+    /// Leases up to `most` of the records that are at hand. Ranges take turns, so a busy one starves no other.
+    pub fn hand_out(&mut self, cx: &Context, topic: TopicId, lease: Lease, most: usize) -> Vec<RecordOnLease> {
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        while records.len() < most && bytes < TAKE_BYTES && self.supply(cx, topic) == Supply::Ready {
+            let shelves = self.topics.get_mut(&topic).expect("it has a supply");
+            let range = shelves.turn;
+            shelves.turn += 1;
+            while records.len() < most && bytes < TAKE_BYTES {
+                let has_room = self.has_room(cx);
+                let next = self.edit((topic, range), |shelf| shelf.hand_out(lease, cx.now, has_room));
+                let Some((slot, attempt, item)) = next.flatten() else { break };
+                let (offset, key, nonce) = (item.offset.0, slot.key(), lease.nonce);
+                bytes += item.record.len();
+                let lease = Some(LeaseRef { topic: topic.0, range, offset, key, nonce });
+                records.push(RecordOnLease { lease, attempt, record: item.record });
+            }
+        }
+        records
+    }
+
+    pub fn on_fault(&mut self, cx: &mut Context, place: Place, error: Error) {
+        self.faults.insert(place, (error, cx.now + FAULT_PAUSE));
+        cx.wake_at(cx.now + FAULT_PAUSE);
+    }
+
+    pub fn is_faulty(&self, place: Place) -> bool {
+        self.faults.contains_key(&place)
+    }
+
+    /// Why these topics may seem empty though they are not.
+    pub fn obstacle(&self, cx: &Context, topics: &[TopicId]) -> Result<()> {
+        if let Some((_, (error, _))) = self.faults.iter().find(|((topic, _), _)| topics.contains(topic)) {
+            return Err(error.clone());
+        }
+        if self.lines >= MAX_LINES {
+            let why = format!("queue {:?} has {MAX_LINES} records leased or delayed; acknowledge some", cx.name());
+            return Err(ErrorKind::Overloaded.error(why));
+        }
+        cx.check_room(LINE_BYTES)
+    }
+
+    pub fn on_timer(&mut self, cx: &mut Context) {
+        self.has_new_wants |= self.faults.extract_if(.., |_, (_, until)| *until <= cx.now).count() > 0;
+        self.edit_all(|(topic, _), shelf| shelf.on_timer(terms(cx, topic)));
+        let faults = self.faults.values().map(|&(_, until)| until);
+        if let Some(next) = self.shelves().filter_map(|(_, shelf)| shelf.next_timer()).chain(faults).min() {
+            cx.wake_at(next);
+        }
+    }
+
+    /// Writes what has changed to the table, and says whether any of it is bound for the dead-letter topic.
+    pub fn save(&mut self, cx: &mut Context) -> bool {
+        let mut has_dying = false;
+        for place @ (topic, range) in mem::take(&mut self.unsaved) {
+            let Some(shelf) = self.topics.get_mut(&topic).map(|it| &mut it.by_range[range as usize]) else { continue };
+            let moment = moment(cx);
+            rows::save(cx, place, shelf, moment);
+            shelf.next_timer().inspect(|&next| cx.wake_at(next));
+            has_dying |= shelf.dying().next().is_some();
+        }
+        has_dying
+    }
+
+    fn ranges(&self, topic: TopicId) -> u32 {
+        self.topics.get(&topic).map_or(0, |shelves| shelves.by_range.len() as u32)
+    }
+
+    fn grow(&mut self, cx: &Context, topic: TopicId, ranges: u32) -> Result<()> {
+        for range in self.ranges(topic)..ranges {
+            let shelf = rows::load(cx, (topic, range), moment(cx))?;
+            self.lines += shelf.line_count();
+            self.shelf_count += 1;
+            self.topics.entry(topic).or_default().by_range.push(shelf);
+        }
+        self.has_new_wants = true;
+        Ok(())
+    }
+}
+
+/// Nothing dies by the settings of a topic that this node has not heard of yet.
+pub(super) fn terms(cx: &Context, topic: TopicId) -> Terms {
+    Terms { now: cx.now, max_attempts: cx.metadata.topic_by_id(topic).and_then(|it| it.settings.queue_max_attempts) }
+}
+
+pub(super) fn range_of(metadata: &Metadata, (topic, range): Place) -> Option<&rangelog_cluster::Range> {
+    metadata.range(*metadata.topic_by_id(topic)?.ranges.get(range as usize)?).map(|range| &**range)
+}
+
+fn moment(cx: &Context) -> Moment {
+    Moment { now: cx.now, wall_ms: cx.runtime.now_ms() }
+}

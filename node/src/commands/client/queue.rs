@@ -1,0 +1,147 @@
+//! `rangelog queue`. A record is acknowledged only after it has been written out.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use clap::{Args, Subcommand};
+use rangelog_client::{Client, Job};
+use rangelog_protocol::units::{format_duration, parse_duration};
+use serde_json::json;
+
+use super::{
+    json,
+    output::{Report, counted},
+    positive_duration,
+};
+
+const WAIT_RAN_OUT: u8 = 3;
+
+#[derive(Subcommand)]
+pub(crate) enum QueueCommand {
+    /// Lease the next record of the first topic that has one, and print it as JSON
+    Take(Take),
+    /// Finish with records, so that they never come again
+    Ack(Receipts),
+    /// Give records back as failed. After the topic's queue.max_attempts, one goes to TOPIC.dead-letter
+    Nack {
+        /// How long until they come again [default: 100ms, doubling with each attempt up to 1m]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        delay: Option<Duration>,
+        #[command(flatten)]
+        receipts: Receipts,
+    },
+    /// Keep records for longer
+    Extend {
+        /// How long from now
+        #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]
+        lease: Duration,
+        #[command(flatten)]
+        receipts: Receipts,
+    },
+}
+
+#[derive(Args)]
+#[command(after_help = "Exits 3 if the wait ran out. A record comes again unless it is acknowledged within its lease.
+
+Examples:
+  rangelog queue take mailers urgent newsletters
+  rangelog queue take mailers urgent --wait 0s --count 10 --ack
+  rangelog queue take ledger payments --ordered --lease 2m")]
+pub(crate) struct Take {
+    /// The queue's name. Its first take creates it, at the start of each topic
+    group: String,
+    /// The topics, most urgent first
+    #[arg(value_name = "TOPIC", required = true)]
+    topics: Vec<String>,
+    /// If there is no record, how long to wait for one
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
+    wait: Duration,
+    /// How long the record is yours
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]
+    lease: Duration,
+    /// Take up to this many records of one topic, and print a line for each
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    count: u32,
+    /// Serve each key to one worker at a time, in order. A queue's first take decides this for good
+    #[arg(long)]
+    ordered: bool,
+    /// Acknowledge the record once it is printed
+    #[arg(long)]
+    ack: bool,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(Args)]
+pub(crate) struct Receipts {
+    /// The `receipt` that `queue take` printed
+    #[arg(value_name = "RECEIPT", required = true)]
+    receipts: Vec<String>,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl QueueCommand {
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Take(take) => take.run().await,
+            Self::Ack(receipts) => receipts.settle("acknowledged", async |client, it| client.ack(it).await).await,
+            Self::Nack { delay, receipts } => {
+                receipts.settle("returned", async |client, it| client.nack(it, delay).await).await
+            }
+            Self::Extend { lease, receipts } => {
+                receipts.settle("extended", async |client, it| client.extend(it, lease).await).await
+            }
+        }
+    }
+}
+
+impl Take {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        let client = self.report.target.client()?;
+        let queue = client.queue(&self.group, &self.topics).lease(self.lease);
+        let jobs = if self.ordered { queue.ordered(true) } else { queue }.take_up_to(self.count, self.wait).await?;
+        if jobs.is_empty() {
+            _ = writeln!(io::stderr(), "no record came within {}", format_duration(self.wait));
+            return Ok(ExitCode::from(WAIT_RAN_OUT));
+        }
+        // Not even a closed pipe is a success here: the records are leased, and nobody has seen them.
+        print(&jobs).map_err(|error| anyhow!("cannot write to standard output, so the record comes again: {error}"))?;
+        if self.ack
+            && let Some(refusal) = client.ack_all(jobs.into_iter().map(|job| job.receipt)).await?.pop()
+        {
+            return Err(refusal.error).context("cannot acknowledge");
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn print(jobs: &[Job]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    jobs.iter().try_for_each(|job| json::write_job(&mut out, job))?;
+    out.flush()
+}
+
+impl Receipts {
+    /// A receipt that is refused does not keep the others from being tried.
+    async fn settle(
+        self,
+        done: &str,
+        settle: impl AsyncFn(&Client, &str) -> rangelog_client::Result<()>,
+    ) -> anyhow::Result<ExitCode> {
+        let (client, mut settled) = (self.report.target.client()?, 0_u32);
+        for (number, receipt) in (1..).zip(&self.receipts) {
+            match settle(&client, receipt).await {
+                Ok(()) => settled += 1,
+                Err(error) if self.receipts.len() == 1 || error.kind().is_transient() => return Err(error.into()),
+                Err(error) => _ = writeln!(io::stderr(), "error: receipt {number}: {error}"),
+            }
+        }
+        self.report.print(&json!({ done: settled }), |_| format!("{done} {}", counted(settled, "record")))?;
+        Ok(if settled as usize == self.receipts.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

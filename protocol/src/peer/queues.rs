@@ -1,0 +1,7 @@
+//! Calls to the owner of a queue. Their methods are numbered from 160 to 169.
+
+calls! {
+    160: LeaseRecordsRequest -> LeaseRecordsReply on Parked;
+    161: SettleLeasesRequest -> SettleLeasesReply on Group;
+    162: AbandonTakeRequest -> Empty on Group;
+}
