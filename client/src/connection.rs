@@ -6,7 +6,10 @@ use futures::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use rangelog_protocol::{
     ErrorKind, Result,
-    api::{admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient},
+    api::{
+        admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient,
+        subscriptions_client::SubscriptionsClient,
+    },
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -68,6 +71,10 @@ impl Connection {
 
     pub(crate) fn log(&self) -> LogClient<Channel> {
         LogClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn subscriptions(&self) -> SubscriptionsClient<Channel> {
+        SubscriptionsClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn groups(&self) -> GroupsClient<Channel> {

@@ -1,7 +1,7 @@
 //! The Rust client for Rangelog.
 //!
 //! A [`Client`] knows the addresses of some nodes and fails over among them. It manages topics and nodes, and makes
-//! [`Producer`]s and [`Reader`]s. All of them need a Tokio runtime.
+//! [`Producer`]s, [`Reader`]s and [`Subscription`]s. All of them need a Tokio runtime.
 //!
 //! ```no_run
 //! use rangelog_client::{Client, Record};
@@ -32,6 +32,7 @@ mod producer;
 mod queue;
 mod reader;
 mod record;
+mod subscription;
 #[cfg(test)]
 mod tests;
 
@@ -50,3 +51,4 @@ pub use rangelog_protocol::{
 };
 pub use reader::{Reader, ReaderBuilder, Start};
 pub use record::{Position, Record, StoredRecord};
+pub use subscription::{Subscription, SubscriptionBuilder};

@@ -100,3 +100,10 @@ pub struct StoredRecord {
     /// As produced.
     pub headers: Vec<Header>,
 }
+
+impl StoredRecord {
+    /// Where it is stored.
+    pub fn position(&self) -> Position {
+        Position { range: self.range, offset: self.offset }
+    }
+}

@@ -4,8 +4,6 @@
 //! batched, replicated, fenced and failed over like any record. `owner` keeps that state, as one `table` per group;
 //! `forward` takes a request to the owner from any node; and each of the `kinds` of group builds on the two.
 
-#![allow(dead_code, reason = "the kinds of group that use all of the framework are not all here yet")]
-
 mod admin;
 mod classic;
 mod forward;
@@ -13,6 +11,7 @@ mod kinds;
 mod native;
 mod owner;
 mod queue;
+mod subscription;
 mod table;
 
 use std::sync::Arc;
@@ -21,6 +20,7 @@ pub use admin::{GroupDescription, GroupRange, GroupSummary, Lag, Reset, ResetRan
 pub use forward::check_group_name;
 pub use kinds::{GroupKind, MemberInfo};
 use rangelog_broker::Broker;
+pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window};
 pub use table::Position;
 use tokio::sync::watch;
 
@@ -36,19 +36,21 @@ struct Inner {
     prefetched: queue::Prefetched,
     /// Changes when a topic is created, altered or deleted, which is far rarer than a change of metadata.
     topic_changes: watch::Sender<()>,
+    /// Changes again and again while this node has long been out of touch with its cluster.
+    cut_off: watch::Sender<()>,
 }
 
 impl Delivery {
     /// Starts to answer other nodes' calls, and to own the groups of the ranges that `broker` leads.
     pub fn start(broker: &Broker) -> Self {
-        let (owners, topic_changes) = (Owners::default(), watch::Sender::new(()));
-        let delivery =
-            Self(Arc::new(Inner { broker: broker.clone(), owners, prefetched: Default::default(), topic_changes }));
+        let (owners, prefetched, topic_changes, cut_off) = Default::default();
+        let delivery = Self(Arc::new(Inner { broker: broker.clone(), owners, prefetched, topic_changes, cut_off }));
         admin::serve(&delivery);
         classic::serve(&delivery);
         native::serve(&delivery);
         queue::serve(&delivery);
         broker.runtime().spawn("group ownership", delivery.clone().follow_metadata());
+        broker.runtime().spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery
     }
 

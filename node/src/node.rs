@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
-use rangelog_delivery::Delivery;
+use rangelog_delivery::{Delivery, Lag};
 use rangelog_frontends::{grpc, http, kafka};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
@@ -39,7 +39,7 @@ pub struct Node {
 
 enum Phase {
     Recovering,
-    Serving(Broker),
+    Serving(Delivery),
     Stopping,
 }
 
@@ -47,9 +47,13 @@ impl Phase {
     fn readiness(&self) -> Result<()> {
         match self {
             Self::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
-            Self::Serving(broker) => broker.readiness(),
+            Self::Serving(delivery) => delivery.broker().readiness(),
             Self::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
         }
+    }
+
+    fn lags(&self) -> Vec<Lag> {
+        if let Self::Serving(delivery) = self { delivery.lags() } else { Vec::new() }
     }
 }
 
@@ -86,7 +90,8 @@ impl Node {
         // HTTP comes first, so that a long recovery is not taken for a hang, and so that every metric is recorded.
         let (phase, observed) = watch::channel(Phase::Recovering);
         if let Some(listener) = http {
-            http::serve(runtime, listener, move || observed.borrow().readiness());
+            let scraped = observed.clone();
+            http::serve(runtime, listener, move || observed.borrow().readiness(), move || scraped.borrow().lags());
         }
         let identity = Identity::open(runtime).await?;
         let peers = Peers::start(runtime, identity.node, peer);
@@ -96,7 +101,7 @@ impl Node {
         let delivery = Delivery::start(&broker);
         let grpc = grpc::serve(delivery.clone(), grpc);
         let kafka = kafka::serve(delivery.clone(), settings.kafka_groups, kafka);
-        phase.send_replace(Phase::Serving(broker.clone()));
+        phase.send_replace(Phase::Serving(delivery.clone()));
         Ok(Self { broker, delivery, addresses, grpc, kafka, phase })
     }
 

@@ -11,6 +11,7 @@ use rangelog_protocol::{
 use tokio_util::task::AbortOnDropHandle;
 
 use self::page::Page;
+pub(crate) use self::page::Unread;
 use crate::{Client, StoredRecord, admin::attempt};
 
 /// How long a node holds a following reader's request, if no record comes.

@@ -19,8 +19,8 @@ pub(super) struct Page {
 }
 
 /// What is left of one range.
-struct Unread {
-    range: u32,
+pub(crate) struct Unread {
+    pub range: u32,
     next: Offset,
     batches: VecDeque<Bytes>,
     /// The rest of the first batch, once it has been opened.
@@ -29,23 +29,14 @@ struct Unread {
 
 impl Page {
     pub(super) fn new(response: api::ReadBatchesResponse) -> Result<Self> {
-        let unread = response.ranges.into_iter().map(|api::RangeBatches { range, offset, batches }| Unread {
-            range,
-            next: Offset(offset),
-            batches: batches.into(),
-            records: None,
-        });
+        let unread = response.ranges.into_iter().map(|it| Unread::new(it.range, it.offset, it.batches));
         Ok(Self { unread: unread.collect(), end: response.cursor.parse()?, at_end: response.at_end })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<StoredRecord>> {
         while let Some(unread) = self.unread.front_mut() {
-            let (range, at) = (unread.range, unread.next);
-            let record = unread.next().map_err(|error| {
-                error.context(format_args!("cannot decode the record at offset {at} of range {range}"))
-            })?;
-            if let Some((Offset(offset), Record { timestamp, key, value, headers })) = record {
-                return Ok(Some(StoredRecord { range, offset, timestamp, key, value, headers }));
+            if let Some(record) = unread.next_record()? {
+                return Ok(Some(record));
             }
             self.unread.pop_front();
         }
@@ -65,6 +56,20 @@ impl Page {
 }
 
 impl Unread {
+    /// The records of `batches` from `offset` on.
+    pub fn new(range: u32, offset: u64, batches: Vec<Bytes>) -> Self {
+        Self { range, next: Offset(offset), batches: batches.into(), records: None }
+    }
+
+    pub fn next_record(&mut self) -> Result<Option<StoredRecord>> {
+        let (range, at) = (self.range, self.next);
+        let record = self
+            .next()
+            .map_err(|error| error.context(format_args!("cannot decode the record at offset {at} of range {range}")))?;
+        let Some((Offset(offset), Record { timestamp, key, value, headers })) = record else { return Ok(None) };
+        Ok(Some(StoredRecord { range, offset, timestamp, key, value, headers }))
+    }
+
     fn next(&mut self) -> Result<Option<(Offset, Record)>> {
         while let Some(batch) = self.batches.front() {
             let records = match &mut self.records {

@@ -5,11 +5,14 @@
 //! after it was asked. An acknowledgement names its grant, so one from an earlier holder is refused.
 
 mod assign;
+mod holds;
+mod member;
 mod state;
 
 use std::time::Duration;
 
 pub(crate) use assign::MemberId;
+pub(crate) use member::Member;
 use rangelog_protocol::{
     ErrorKind, Result,
     peer::{AdvanceReply, AdvanceRequest, AttendRequest, Empty, EnlistRequest, Holdings, WithdrawRequest},
@@ -23,7 +26,7 @@ use crate::{
 };
 
 /// How long a member keeps its ranges without word from its frontend. It outlasts a failover of the owner.
-pub(crate) const LEASE: Duration = Duration::from_secs(8);
+pub(crate) const LEASE: Duration = Duration::from_secs(10);
 /// How long the owner keeps a frontend's call when it has no news, and so how often leases are renewed.
 pub(crate) const ATTENDANCE: Duration = Duration::from_secs(2);
 
@@ -40,7 +43,9 @@ pub(crate) fn serve(delivery: &Delivery) {
 
 async fn enlist(delivery: Delivery, request: EnlistRequest) -> Result<Holdings> {
     let group = delivery.group(&request.group).await?;
-    group.answer(group.with_new(|native: &mut Native, cx| native.enlist(cx, &request))).await
+    let enlist = |native: &mut Native, cx: &mut Context| native.enlist(cx, &request);
+    // A subscriber that comes back only to repeat its acknowledgements must not bring back a deleted group.
+    group.answer(if request.replaces.is_some() { group.with(enlist) } else { group.with_new(enlist) }).await
 }
 
 async fn attend(delivery: Delivery, request: AttendRequest) -> Result<Holdings> {

@@ -21,8 +21,9 @@ use super::{
 use crate::{GroupKind, MemberInfo, Position, kinds::Kind, owner::Context, table::POSITION_BYTES};
 
 const MAX_MEMBERS: usize = 2048;
-/// The owner waits this much longer than a frontend believes in a lease, since their clocks may run differently.
-const LEASE_MARGIN: Duration = Duration::from_millis(500);
+/// The owner waits this much longer than a frontend believes in a lease. Their clocks may run differently, and a client
+/// takes two seconds to notice that its frontend has fallen silent.
+const LEASE_MARGIN: Duration = Duration::from_secs(3);
 /// About what a member, and a hold, add to the table.
 const MEMBER_BYTES: usize = 512;
 const HOLD_BYTES: usize = 88;
@@ -103,9 +104,10 @@ impl Native {
         cx.put(&member_key(id), StoredMember { topic: topic.0, host: request.host.clone() }.encode_to_vec());
         self.members.insert(id, Member::new(topic, request.host.clone(), cx));
         if let Some(old) = replaced {
-            let kept = Vec::from_iter(self.held_by(old).filter(|(_, hold)| !hold.is_recalled).map(|(range, _)| range));
+            for (range, hold) in Vec::from_iter(self.held_by(old)) {
+                self.set_hold(cx, topic, range, Some(Hold { member: id, ..hold }));
+            }
             self.dismiss(cx, old);
-            kept.into_iter().for_each(|range| self.give(cx, topic, range, id));
         }
         self.rebalance(cx, topic);
         self.holdings(cx, id)
@@ -254,7 +256,8 @@ impl Kind for Native {
     }
 
     fn restore(cx: &mut Context) -> Result<Self> {
-        let mut group = Self::default();
+        // Grants begin at random, so that one from a deleted group means nothing to a new one of the same name.
+        let mut group = Self { last_grant: cx.runtime.random() >> 16, ..Self::default() };
         for (key, value) in Vec::from_iter(cx.entries(&[]).map(|(key, value)| (key.to_vec(), value.clone()))) {
             group.restore_entry(cx, &key, &value).ok_or_else(|| ErrorKind::Damaged.error("an entry is malformed"))?;
         }

@@ -6,7 +6,7 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use rangelog_protocol::api::{admin_server, log_server};
+use rangelog_protocol::api::{admin_server, groups_server, log_server, queues_server, subscriptions_server};
 use tonic::{Request, Response, Status};
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server::Health,
@@ -14,11 +14,19 @@ use tonic_health::pb::{
 
 use super::Frontend;
 
+const SERVICES: &[&str] = &[
+    "",
+    log_server::SERVICE_NAME,
+    subscriptions_server::SERVICE_NAME,
+    groups_server::SERVICE_NAME,
+    queues_server::SERVICE_NAME,
+    admin_server::SERVICE_NAME,
+];
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Frontend {
     fn health(&self, service: &str) -> ServingStatus {
-        if !["", log_server::SERVICE_NAME, admin_server::SERVICE_NAME].contains(&service) {
+        if !SERVICES.contains(&service) {
             ServingStatus::ServiceUnknown
         } else if self.broker.readiness().is_ok() && !self.draining.is_cancelled() {
             ServingStatus::Serving

@@ -12,6 +12,7 @@ mod produce;
 mod queues;
 mod read;
 mod server;
+mod subscribe;
 
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Offset, Result,
     api::{
         self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer,
-        queues_server::QueuesServer,
+        queues_server::QueuesServer, subscriptions_server::SubscriptionsServer,
     },
 };
 use rangelog_runtime::network::Listener;
@@ -41,6 +42,7 @@ pub fn serve(delivery: Delivery, listener: Box<dyn Listener>) -> Serving {
     };
     let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(frontend.clone()))
+        .add_service(SubscriptionsServer::new(frontend.clone()))
         .add_service(GroupsServer::new(frontend.clone()))
         .add_service(QueuesServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()))

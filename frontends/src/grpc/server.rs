@@ -1,8 +1,13 @@
 //! HTTP/2 for the gRPC services. Every connection and call is a task of the runtime, and so ends with the node.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use hyper::server::conn::http2;
+use hyper::{
+    Request,
+    body::Incoming,
+    server::conn::http2,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -28,6 +33,10 @@ const FRAME_BYTES: u32 = 256 << 10;
 
 /// A client that has been silent this long is pinged, and has as long again to answer.
 const PING_AFTER: Duration = Duration::from_secs(30);
+
+/// Where a request came from. Each has one among its extensions.
+#[derive(Clone, Copy)]
+pub(super) struct Caller(pub SocketAddr);
 
 /// A running gRPC server. Dropping this changes nothing.
 pub struct Serving {
@@ -66,9 +75,9 @@ async fn accept(
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
-            Ok((stream, _)) => {
+            Ok((stream, from)) => {
                 backoff.reset();
-                let answering = answer(runtime.clone(), stream, routes.clone(), draining.child_token());
+                let answering = answer(runtime.clone(), stream, Caller(from), routes.clone(), draining.child_token());
                 runtime.spawn("gRPC connection", async move {
                     _ = answering.await.inspect_err(|error| tracing::debug!(%error, "a gRPC connection failed"));
                     drop(place);
@@ -82,7 +91,18 @@ async fn accept(
     }
 }
 
-async fn answer(runtime: Runtime, stream: Stream, routes: Routes, draining: CancellationToken) -> hyper::Result<()> {
+async fn answer(
+    runtime: Runtime,
+    stream: Stream,
+    caller: Caller,
+    routes: Routes,
+    draining: CancellationToken,
+) -> hyper::Result<()> {
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(caller);
+        routes.call(request)
+    });
     let connection = http2::Builder::new(Calls(runtime))
         .timer(TokioTimer::new())
         .auto_date_header(false)
@@ -92,7 +112,7 @@ async fn answer(runtime: Runtime, stream: Stream, routes: Routes, draining: Canc
         .max_frame_size(FRAME_BYTES)
         .keep_alive_interval(PING_AFTER)
         .keep_alive_timeout(PING_AFTER)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+        .serve_connection(TokioIo::new(stream), service);
     let mut connection = pin!(connection);
     if let Some(ended) = draining.run_until_cancelled(connection.as_mut()).await {
         return ended;

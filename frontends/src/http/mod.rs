@@ -2,6 +2,7 @@
 //!
 //! No route waits for the disk or for a peer, so all of them answer while the node recovers or is cut off.
 
+mod lag;
 mod recorder;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,8 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use rangelog_protocol::Result;
+use rangelog_delivery::Lag;
+use rangelog_protocol::{NodeLabel, Result};
 use rangelog_runtime::{
     Backoff, Runtime,
     network::{Listener, Stream},
@@ -39,21 +41,22 @@ const ROUTES: &str = "/healthz  whether the process lives\n\
                       /readyz   whether the node can serve, or why not\n\
                       /metrics  metrics, for Prometheus\n";
 
-/// Answers HTTP on `listener` until the runtime stops. `readiness` decides `/readyz`.
+/// Answers HTTP on `listener` until the runtime stops. `readiness` decides `/readyz`; `lags` is asked at each scrape.
 ///
 /// This installs the process's metrics recorder, and a metric made before that records nothing: call it first.
 pub fn serve(
     runtime: &Runtime,
     listener: Box<dyn Listener>,
     readiness: impl Fn() -> Result<()> + Send + Sync + 'static,
+    lags: impl Fn() -> Vec<Lag> + Send + Sync + 'static,
 ) {
     recorder::start(runtime);
-    let readiness = Arc::new(readiness);
+    let (readiness, lags, node) = (Arc::new(readiness), Arc::new(lags), runtime.label());
     let routes = Router::new()
         .route("/", get(async || ROUTES))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(move || std::future::ready(readyz(readiness()))))
-        .route("/metrics", get(async || metrics()))
+        .route("/metrics", get(move || std::future::ready(metrics(node, &lags()))))
         .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")));
     runtime.spawn("HTTP listener", accept(runtime.clone(), listener, routes));
 }
@@ -65,8 +68,8 @@ fn readyz(readiness: Result<()>) -> (StatusCode, String) {
     }
 }
 
-fn metrics() -> Response {
-    match recorder::render() {
+fn metrics(node: NodeLabel, lags: &[Lag]) -> Response {
+    match recorder::render().map(|text| text + &lag::render(node, lags)) {
         Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         None => {
             (StatusCode::NOT_FOUND, "the program that runs this node collects its metrics itself\n").into_response()

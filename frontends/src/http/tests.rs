@@ -37,9 +37,9 @@ impl Server {
         let (pipes, incoming) = mpsc::unbounded_channel();
         let ready = Arc::new(AtomicBool::new(false));
         let flag = ready.clone();
-        serve(&runtime, Box::new(Pipes(Mutex::new(incoming))), move || {
-            flag.load(Ordering::Relaxed).then_some(()).ok_or_else(|| ErrorKind::Unavailable.error("no leader"))
-        });
+        let readiness =
+            move || flag.load(Ordering::Relaxed).then_some(()).ok_or_else(|| ErrorKind::Unavailable.error("no leader"));
+        serve(&runtime, Box::new(Pipes(Mutex::new(incoming))), readiness, Vec::new);
         Self { runtime, ready, pipes }
     }
 

@@ -32,8 +32,7 @@ pub(super) fn prepare(level: tracing::Level) -> anyhow::Result<StopRequests> {
     let files = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
-    let listen = |kind| signal(kind).context("cannot listen for signals");
-    Ok(StopRequests { terminate: listen(SignalKind::terminate())?, interrupt: listen(SignalKind::interrupt())? })
+    StopRequests::listen()
 }
 
 /// SIGTERM and Ctrl-C.
@@ -43,6 +42,12 @@ pub(super) struct StopRequests {
 }
 
 impl StopRequests {
+    /// From now on, neither signal ends the process by itself.
+    pub(super) fn listen() -> anyhow::Result<Self> {
+        let listen = |kind| signal(kind).context("cannot listen for signals");
+        Ok(Self { terminate: listen(SignalKind::terminate())?, interrupt: listen(SignalKind::interrupt())? })
+    }
+
     /// Waits for a request. One that came while nobody waited is not lost.
     pub(super) async fn next(&mut self) {
         tokio::select! {

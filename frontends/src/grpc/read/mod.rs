@@ -14,6 +14,7 @@ use rangelog_protocol::{
 };
 use tokio::time::Instant;
 
+pub(super) use self::page::stored;
 use self::page::{Page, Part};
 use super::{Frontend, check_range, cluster_id, invalid, range_count, selected_ranges, shutting_down, start_of};
 
@@ -83,7 +84,7 @@ impl Frontend {
         Ok((if has_grown { page.with_ranges_unread() } else { Some(page) }, read.topic))
     }
 
-    async fn starting_place(&self, request: &api::ReadRequest) -> Result<(Arc<Topic>, Cursor)> {
+    pub(super) async fn starting_place(&self, request: &api::ReadRequest) -> Result<(Arc<Topic>, Cursor)> {
         if let Some(From::Cursor(text)) = &request.from {
             return self.resume(request, text.parse()?).await;
         }

@@ -101,7 +101,11 @@ fn decoded_size(record: &Record) -> usize {
     size_of::<api::StoredRecord>() + len(&record.key) + len(&record.value) + headers.sum::<usize>()
 }
 
-fn stored(range: u32, Offset(offset): Offset, Record { timestamp, key, value, headers }: Record) -> api::StoredRecord {
+pub(in crate::grpc) fn stored(
+    range: u32,
+    Offset(offset): Offset,
+    Record { timestamp, key, value, headers }: Record,
+) -> api::StoredRecord {
     let headers = headers.into_iter().map(|Header { name, value }| api::Header { name, value }).collect();
     api::StoredRecord { range, offset, timestamp, key, value, headers }
 }

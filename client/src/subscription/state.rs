@@ -1,0 +1,312 @@
+//! What a subscription has been sent, has handed out, and owes its node. It has no I/O, and outlasts any one stream.
+//!
+//! Invariant: a record is handed out only while its range is held and not recalled. Whatever has not been handed out
+//! is dropped when that ends, or when the stream does, and the next stream resumes just after what has.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result,
+    api::{self, subscribe_response::Event, subscription::From},
+    cursor::Cursor,
+};
+
+use crate::{Position, StoredRecord, reader::Unread};
+
+/// Credit goes back once it is this fraction of the window.
+const CREDIT_STEPS: u64 = 4;
+
+pub(super) struct State {
+    /// As the user asked, until the subscription has opened.
+    request: api::Subscription,
+    inbox: VecDeque<(Unread, api::Credit)>,
+    /// Just after the records that were handed out.
+    cursor: Option<Cursor>,
+    holds: BTreeMap<u32, Hold>,
+    owed: api::Credit,
+    /// Whether there may be something to say.
+    is_dirty: bool,
+    pub is_caught_up: bool,
+    pub skipped: u64,
+    /// The first acknowledgement that failed, since the user was last told of one.
+    refusal: Option<Error>,
+    pub is_closing: bool,
+    /// How the last stream ended, if there will be no other.
+    pub outcome: Option<Result<()>>,
+}
+
+/// Each offset is the first that has not reached its stage.
+struct Hold {
+    grant: u64,
+    handed: u64,
+    acknowledged: u64,
+    reported: u64,
+    committed: u64,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Active,
+    Recalled,
+    Released,
+}
+
+impl State {
+    pub fn new(request: api::Subscription) -> Self {
+        Self {
+            request,
+            inbox: VecDeque::new(),
+            cursor: None,
+            holds: BTreeMap::new(),
+            owed: api::Credit::default(),
+            is_dirty: false,
+            is_caught_up: false,
+            skipped: 0,
+            refusal: None,
+            is_closing: false,
+            outcome: None,
+        }
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.request.membership.is_some()
+    }
+
+    pub fn cursor(&self) -> Option<&Cursor> {
+        self.cursor.as_ref()
+    }
+
+    /// The first message of a new stream.
+    pub fn opening(&self) -> api::Subscription {
+        let mut request = self.request.clone();
+        if let Some(cursor) = &self.cursor {
+            (request.from, request.wait_for_topic) = (Some(From::Cursor(cursor.to_string())), false);
+        }
+        if let Some(membership) = &mut request.membership {
+            let place =
+                |(&range, hold): (&u32, &Hold)| api::HeldOffset { range, grant: hold.grant, offset: hold.handed };
+            membership.resume = self.holds.iter().map(place).collect();
+        }
+        request
+    }
+
+    pub fn on_event(&mut self, event: Event) -> Result<()> {
+        match event {
+            // The topic may be created between two streams, and must then still be read from its start.
+            Event::Waiting(_) => self.request.from = None,
+            Event::Opened(opened) => self.on_opened(opened)?,
+            Event::Records(api::Pushed { range, offset, batches, cost, .. }) => {
+                self.inbox.push_back((Unread::new(range, offset, batches), cost.unwrap_or_default()));
+            }
+            Event::CaughtUp(_) => self.is_caught_up = true,
+            Event::Assigned(api::HeldOffset { range, grant, offset }) => {
+                let (handed, acknowledged, reported, committed) = (offset, offset, offset, offset);
+                self.holds.entry(range).or_insert(Hold {
+                    grant,
+                    handed,
+                    acknowledged,
+                    reported,
+                    committed,
+                    phase: Phase::Active,
+                });
+                self.cursor.iter_mut().for_each(|cursor| cursor.set_position(range, Offset(offset)));
+            }
+            Event::Recalled(held) => {
+                self.holds.entry(held.range).and_modify(|hold| hold.phase = Phase::Recalled);
+                self.discard(held.range);
+            }
+            Event::Revoked(held) => {
+                if self.holds.remove(&held.range).is_some_and(|hold| hold.acknowledged > held.offset) {
+                    self.refuse(lost(held.range));
+                }
+                self.discard(held.range);
+            }
+            Event::Committed(held) => _ = self.holds.entry(held.range).and_modify(|hold| hold.committed = held.offset),
+            // Its range is revoked too, which reports it.
+            Event::Refused(refusal) => tracing::debug!(?refusal, "an acknowledgement was refused"),
+            Event::Skipped(api::Skipped { range, start, end }) => {
+                tracing::warn!(
+                    self.request.topic,
+                    range,
+                    start,
+                    end,
+                    "records were deleted before the group read them"
+                );
+                self.skipped += end.saturating_sub(start);
+            }
+        }
+        Ok(())
+    }
+
+    fn on_opened(&mut self, api::Opened { cursor, member, resumed }: api::Opened) -> Result<()> {
+        if self.cursor.is_none() {
+            self.cursor = Some(cursor.parse()?);
+        }
+        self.request.membership.iter_mut().for_each(|membership| membership.replaces.clone_from(&member));
+        let gone = Vec::from_iter(self.holds.extract_if(.., |range, _| resumed.binary_search(range).is_err()));
+        if let Some((range, _)) = gone.into_iter().find(|(_, hold)| hold.acknowledged > hold.committed) {
+            let why =
+                format!("range {range} was lost with its stream; what was acknowledged last may be delivered again");
+            self.refuse(ErrorKind::OutcomeUnknown.error(why));
+        }
+        self.holds.values_mut().for_each(|hold| (hold.reported, hold.phase) = (hold.committed, Phase::Active));
+        self.is_dirty = true;
+        Ok(())
+    }
+
+    /// The stream has ended, and its window with it.
+    pub fn on_broken(&mut self) {
+        self.inbox.clear();
+        (self.owed, self.is_caught_up) = (api::Credit::default(), false);
+    }
+
+    /// Hands out a record, if there is one. After an error, the next call fails in the same place.
+    pub fn take(&mut self) -> Result<Option<StoredRecord>> {
+        while let Some((unread, cost)) = self.inbox.front_mut() {
+            if let Some(record) = unread.next_record()? {
+                self.holds.entry(record.range).and_modify(|hold| hold.handed = record.offset + 1);
+                self.cursor.iter_mut().for_each(|cursor| cursor.set_position(record.range, Offset(record.offset + 1)));
+                return Ok(Some(record));
+            }
+            let cost = *cost;
+            self.inbox.pop_front();
+            self.owe(cost);
+        }
+        Ok(None)
+    }
+
+    pub fn acknowledge(&mut self, Position { range, offset }: Position) {
+        match self.holds.get_mut(&range).filter(|hold| offset < hold.handed) {
+            Some(hold) => (hold.acknowledged, self.is_dirty) = (hold.acknowledged.max(offset + 1), true),
+            None if self.request.membership.is_some() => self.refuse(lost(range)),
+            None => self.refuse(ErrorKind::InvalidArgument.error("only a member of a group can acknowledge a record")),
+        }
+    }
+
+    /// What has come of the acknowledgements so far, once that is known.
+    pub fn take_verdict(&mut self) -> Option<Result<()>> {
+        if self.holds.values().all(|hold| hold.committed >= hold.acknowledged) {
+            return Some(self.refusal.take().map_or(Ok(()), Err));
+        }
+        let cause = self.outcome.clone()?.err().map_or("the stream ended".to_owned(), |error| error.to_string());
+        Some(
+            Err(ErrorKind::OutcomeUnknown.error(format!("what was acknowledged last may be delivered again: {cause}"))),
+        )
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.is_dirty
+    }
+
+    /// All that the node has not been told yet.
+    pub fn take_news(&mut self) -> Option<api::SubscribeRequest> {
+        let credit = Some(std::mem::take(&mut self.owed)).filter(|credit| *credit != api::Credit::default());
+        let mut news = api::SubscribeRequest { credit, ..Default::default() };
+        for (&range, hold) in &mut self.holds {
+            let held = api::HeldOffset { range, grant: hold.grant, offset: hold.acknowledged };
+            if std::mem::replace(&mut hold.reported, hold.acknowledged) < hold.acknowledged {
+                news.acknowledge.push(held);
+            }
+            if hold.phase == Phase::Recalled && hold.acknowledged == hold.handed {
+                hold.phase = Phase::Released;
+                news.release.push(held);
+            }
+        }
+        self.is_dirty = false;
+        (news != api::SubscribeRequest::default()).then_some(news)
+    }
+
+    fn discard(&mut self, range: u32) {
+        for (unread, cost) in std::mem::take(&mut self.inbox) {
+            if unread.range == range { self.owe(cost) } else { self.inbox.push_back((unread, cost)) }
+        }
+        self.is_dirty = true;
+    }
+
+    fn owe(&mut self, cost: api::Credit) {
+        self.owed = api::Credit { records: self.owed.records + cost.records, bytes: self.owed.bytes + cost.bytes };
+        let is_due = |owed: u64, window: u32| owed * CREDIT_STEPS >= u64::from(window);
+        self.is_dirty |= is_due(self.owed.records, self.request.window_records())
+            || is_due(self.owed.bytes, self.request.window_bytes());
+    }
+
+    fn refuse(&mut self, error: Error) {
+        self.refusal.get_or_insert(error);
+    }
+}
+
+fn lost(range: u32) -> Error {
+    let why = format!("range {range} was taken from this member before its records were acknowledged; they come again");
+    ErrorKind::RangeLost.error(why)
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_protocol::{
+        ClusterId, TopicId,
+        batch::{Batch, Record},
+    };
+
+    use super::*;
+
+    fn held(offset: u64) -> api::HeldOffset {
+        api::HeldOffset { range: 0, grant: 7, offset }
+    }
+
+    fn opened(resumed: Vec<u32>) -> Event {
+        let cursor = Cursor::new(ClusterId(1), TopicId(1)).to_string();
+        Event::Opened(api::Opened { cursor, member: "m".to_owned(), resumed })
+    }
+
+    /// A member that has been sent three records, which `edit` may have changed, and has handed out the first.
+    fn member(edit: impl FnOnce(&mut Vec<u8>)) -> State {
+        let mut batch = Batch::of(&vec![Record::default(); 3], None).bytes().to_vec();
+        edit(&mut batch);
+        let mut state = State::new(api::Subscription { membership: Some(Default::default()), ..Default::default() });
+        let records = Event::Records(api::Pushed { batches: vec![batch.into()], ..Default::default() });
+        [opened(vec![]), Event::Assigned(held(0)), records].into_iter().for_each(|it| state.on_event(it).unwrap());
+        assert_eq!(state.take().unwrap().unwrap().offset, 0);
+        state
+    }
+
+    const FIRST: Position = Position { range: 0, offset: 0 };
+
+    #[test]
+    fn a_recalled_range_yields_nothing_more_and_is_released_once_its_records_are_acknowledged() {
+        let mut state = member(|_| ());
+        state.on_event(Event::Recalled(held(3))).unwrap();
+        assert_eq!((state.take(), state.take_news()), (Ok(None), None));
+        state.acknowledge(FIRST);
+        let news = state.take_news().unwrap();
+        assert_eq!((news.acknowledge, news.release), (vec![held(1)], vec![held(1)]));
+    }
+
+    #[test]
+    fn an_unanswered_acknowledgement_is_repeated_on_the_next_stream_or_else_reported() {
+        for resumed in [vec![0], vec![]] {
+            let mut state = member(|_| ());
+            state.acknowledge(FIRST);
+            state.take_news();
+            state.on_broken();
+            assert_eq!((state.take(), state.opening().membership.unwrap().resume), (Ok(None), vec![held(1)]));
+            state.on_event(opened(resumed.clone())).unwrap();
+            let verdict = state.take_verdict().map(|verdict| verdict.map_err(|error| error.kind()));
+            let expected = match resumed.len() {
+                0 => (None, Some(Err(ErrorKind::OutcomeUnknown))),
+                _ => (Some(vec![held(1)]), None),
+            };
+            assert_eq!((state.take_news().map(|news| news.acknowledge), verdict), expected);
+        }
+    }
+
+    #[test]
+    fn a_record_that_cannot_be_decoded_names_its_place_and_is_never_skipped() {
+        // The third record now claims headers that it lacks.
+        let mut state = member(|batch| *batch.last_mut().unwrap() = 0x7e);
+        assert_eq!(state.take().unwrap().unwrap().offset, 1);
+        for _ in 0..2 {
+            assert!(state.take().unwrap_err().message().contains("offset 2 of range 0"));
+        }
+    }
+}

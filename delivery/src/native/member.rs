@@ -1,0 +1,185 @@
+//! A member of a native group, on its frontend: it keeps its lease, hears what it holds, and stores acknowledgements.
+//!
+//! One call waits at the owner for news, and one at a time carries whatever has been acknowledged since the last.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
+use rangelog_cluster::Topic;
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result,
+    cursor::Cursor,
+    peer::{AdvanceReply, AdvanceRequest, AttendRequest, EnlistRequest, GroupOffset, Holdings, WithdrawRequest},
+};
+use tokio::time::{Instant, sleep_until};
+
+use super::{ATTENDANCE, LEASE, MemberId, holds::Holds, member_name};
+use crate::{Delivery, Event, HeldOffset, Joining, admin::start_of, forward::Route};
+
+const MAX_HOST_BYTES: usize = 255;
+
+pub(crate) struct Member {
+    delivery: Delivery,
+    group: String,
+    id: MemberId,
+    /// It has every range that the member holds.
+    pub topic: Arc<Topic>,
+    pub holds: Holds,
+    lease_ends: Instant,
+    awaits_more: bool,
+    /// Holdings wait here while acknowledgements are being stored, so that those are answered before a range is lost.
+    unheeded: Option<Holdings>,
+    attending: BoxFuture<'static, Result<News>>,
+    advancing: Option<BoxFuture<'static, (AdvanceRequest, Result<AdvanceReply>)>>,
+}
+
+struct News {
+    asked: Instant,
+    holdings: Holdings,
+    topic: Arc<Topic>,
+}
+
+impl Member {
+    /// Joins a group, and gives the first events of the stream.
+    pub async fn join(
+        delivery: &Delivery,
+        topic: &Arc<Topic>,
+        start: &Cursor,
+        joining: Joining,
+    ) -> Result<(Self, Vec<Event>)> {
+        let Joining { group, host, replaces, resume } = joining;
+        if host.len() > MAX_HOST_BYTES {
+            return Err(ErrorKind::InvalidArgument.error(format!("a host may have at most {MAX_HOST_BYTES} bytes")));
+        }
+        let replaces = replaces.map(|name| MemberId::from_str_radix(&name, 16)).transpose().map_err(|_| {
+            ErrorKind::InvalidArgument.error("that is no member to replace; give the name that its stream opened with")
+        })?;
+        let position = |range| Some(GroupOffset { topic: topic.id.0, range, offset: start.position(range)?.0 });
+        let (id, initial) = (delivery.broker().runtime().random(), (0..topic.ranges.len() as u32).filter_map(position));
+        let request =
+            EnlistRequest { group, member: id, topic: topic.id.0, host, replaces, initial: initial.collect() };
+
+        let asked = Instant::now();
+        let holdings = delivery.forward(&request.group, &request, Route::WRITE).await?;
+        let topic = covering(delivery, topic.clone(), &holdings).await?;
+        let mut member = Self {
+            attending: attend(delivery, &request.group, id, &topic, &holdings),
+            delivery: delivery.clone(),
+            group: request.group,
+            id,
+            topic,
+            holds: Holds::default(),
+            lease_ends: asked + LEASE,
+            awaits_more: false,
+            unheeded: None,
+            advancing: None,
+        };
+        let resume = BTreeMap::from_iter(resume.into_iter().map(|held| ((held.range, held.grant), held.offset)));
+        let resumed = holdings.ranges.iter().filter(|it| resume.contains_key(&(it.range, it.grant))).map(|it| it.range);
+        let mut events = vec![Event::Opened { member: Some(member_name(id)), resumed: resumed.collect() }];
+        let begin = |at: HeldOffset| resume.get(&(at.range, at.grant)).map_or(at.offset, |&sent| sent.max(at.offset));
+        events.extend(member.heed(&holdings, begin));
+        Ok((member, events))
+    }
+
+    /// Does the member's work until something has changed. An error ends the membership, as far as this node goes.
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Vec<Event>> {
+        let now = Instant::now();
+        // Not left to the timer, which may not have fired yet in a process that was paused.
+        if now >= self.lease_ends {
+            return Err(self.lease_ran_out());
+        }
+        self.holds.expire(now);
+        if self.advancing.is_none() {
+            if let Some(holdings) = self.unheeded.take() {
+                return Ok(self.heed(&holdings, |position| position.offset));
+            }
+            self.advancing = self.holds.request().map(|request| self.advance(request));
+        }
+        let wake_at = self.holds.deadline().map_or(self.lease_ends, |deadline| deadline.min(self.lease_ends));
+        tokio::select! {
+            biased;
+            Some((request, reply)) = OptionFuture::from(self.advancing.as_mut()) => {
+                self.advancing = None;
+                return Ok(self.holds.on_answer(&request, &reply?.refused));
+            }
+            news = &mut self.attending => {
+                let News { asked, holdings, topic } = news?;
+                self.attending = attend(&self.delivery, &self.group, self.id, &topic, &holdings);
+                (self.lease_ends, self.topic, self.unheeded) = (asked + LEASE, topic, Some(holdings));
+            }
+            () = sleep_until(wake_at) => {}
+        }
+        Ok(Vec::new())
+    }
+
+    /// Whether it waits for no range that another member has yet to release.
+    pub fn has_its_share(&self) -> bool {
+        !self.awaits_more
+    }
+
+    /// Whether it can withdraw without leaving an acknowledgement unanswered.
+    pub fn is_settled(&self) -> bool {
+        self.holds.is_settled(Instant::now())
+    }
+
+    /// Frees its ranges at once. If that fails, the end of its lease will.
+    pub async fn withdraw(self: Box<Self>) {
+        let Self { delivery, group, id, .. } = *self;
+        let request = WithdrawRequest { group, member: id };
+        if let Err(error) = Box::pin(delivery.forward(&request.group, &request, Route::READ)).await {
+            tracing::debug!(%error, "a member cannot leave its group");
+        }
+    }
+
+    fn heed(&mut self, holdings: &Holdings, begin: impl Fn(HeldOffset) -> Offset) -> Vec<Event> {
+        let metadata = self.delivery.broker().cluster().metadata();
+        self.awaits_more = holdings.awaits_more;
+        self.holds.reconcile(&holdings.ranges, Instant::now(), |range| start_of(&metadata, &self.topic, range), begin)
+    }
+
+    fn advance(&self, request: AdvanceRequest) -> BoxFuture<'static, (AdvanceRequest, Result<AdvanceReply>)> {
+        let (delivery, request) =
+            (self.delivery.clone(), AdvanceRequest { group: self.group.clone(), member: self.id, ..request });
+        Box::pin(async move {
+            let reply = delivery.forward(&request.group, &request, Route::READ).await;
+            (request, reply)
+        })
+    }
+
+    fn lease_ran_out(&self) -> Error {
+        let why =
+            format!("this node has lost touch with the owner of group {:?}; subscribe through another", self.group);
+        ErrorKind::Unavailable.error(why)
+    }
+}
+
+fn attend(
+    delivery: &Delivery,
+    group: &str,
+    member: MemberId,
+    topic: &Arc<Topic>,
+    known: &Holdings,
+) -> BoxFuture<'static, Result<News>> {
+    let request = AttendRequest { group: group.to_owned(), member, tenure: known.tenure, version: known.version };
+    let (delivery, topic, asked) = (delivery.clone(), topic.clone(), Instant::now());
+    async move {
+        let holdings = delivery.forward(&request.group, &request, Route { wait: ATTENDANCE, ..Route::READ }).await?;
+        Ok(News { asked, topic: covering(&delivery, topic, &holdings).await?, holdings })
+    }
+    .boxed()
+}
+
+/// The topic with every range of `holdings`. The owner may have heard of new ranges before this node.
+async fn covering(delivery: &Delivery, topic: Arc<Topic>, holdings: &Holdings) -> Result<Arc<Topic>> {
+    if holdings.ranges.iter().all(|held| (held.range as usize) < topic.ranges.len()) {
+        return Ok(topic);
+    }
+    let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
+    delivery.broker().cluster().refresh().await?.topic_by_id(topic.id).cloned().ok_or_else(deleted)
+}

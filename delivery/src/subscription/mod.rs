@@ -1,0 +1,268 @@
+//! Subscriptions: pushing a topic's records to one subscriber, under its window.
+//!
+//! Promises: each range's records are sent in order, and none is left out unsaid. A subscription with nothing to send
+//! does no I/O and, outside a group, has no timer. One whose subscriber stalls stops fetching, and delays nobody.
+
+mod feed;
+mod terms;
+mod window;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{Stream, StreamExt, future::OptionFuture};
+use rangelog_cluster::Topic;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+pub use terms::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep},
+};
+pub use window::Window;
+
+use self::feed::{Feed, IfDeleted};
+use crate::{Delivery, native::Member};
+
+/// Events that may wait for a subscriber that does not read, beyond a few for each range.
+const MAX_UNREAD: usize = 1024;
+const UNREAD_PER_RANGE: usize = 4;
+
+const READINESS_CHECK: Duration = Duration::from_secs(1);
+/// Checks that a node may fail in a row before it ends its subscriptions. An election takes fewer.
+const CHECKS_FORGIVEN: u32 = 3;
+
+/// One subscriber's stream of a topic's records.
+pub struct Subscription {
+    delivery: Delivery,
+    feed: Feed,
+    window: Window,
+    wants_batches: bool,
+    follows_new_ranges: bool,
+    member: Option<Box<Member>>,
+    /// Where the ranges ended at first, until the subscriber has been told that it has reached that.
+    ends: Option<BTreeMap<u32, Offset>>,
+    unread: VecDeque<Event>,
+    /// Whether the subscriber may still say something.
+    is_listening: bool,
+    /// How the stream is to end, once that is decided. No more records are sent.
+    ending: Option<Result<()>>,
+    topic_changes: watch::Receiver<()>,
+    cut_off: watch::Receiver<()>,
+}
+
+impl Delivery {
+    /// Waits until there is a topic of this name.
+    pub async fn await_topic(&self, name: &str) -> Result<Arc<Topic>> {
+        let (mut changes, mut cut_off) = (self.0.topic_changes.subscribe(), self.0.cut_off.subscribe());
+        loop {
+            if let Some(topic) = self.broker().cluster().metadata().topic(name) {
+                return Ok(topic.clone());
+            }
+            tokio::select! {
+                biased;
+                _ = changes.changed() => {}
+                _ = cut_off.changed() => return Err(out_of_touch()),
+            }
+        }
+    }
+
+    /// Opens a subscription. In a group it is then a member, and leaves only by being [run](Subscription::run).
+    pub async fn subscribe(&self, request: Subscribe) -> Result<Subscription> {
+        let Subscribe { topic, start, share, window, wants_batches, reports_end } = request;
+        let (mut topic_changes, cut_off) = (self.0.topic_changes.subscribe(), self.0.cut_off.subscribe());
+        // The topic may have changed since the caller looked it up.
+        topic_changes.mark_changed();
+        let numbers = match share {
+            Share::Range(number) => vec![number],
+            _ => (0..topic.ranges.len() as u32).collect(),
+        };
+        let mut ends = None;
+        if reports_end {
+            let found = numbers.iter().zip(self.broker().end_offsets(&topic, &numbers).await);
+            ends = Some(found.map(|(&number, end)| Ok((number, end?))).collect::<Result<_>>()?);
+        }
+        let mut subscription = Subscription {
+            delivery: self.clone(),
+            feed: Feed::new(self.broker(), topic.clone()),
+            window,
+            wants_batches,
+            follows_new_ranges: matches!(share, Share::All),
+            member: None,
+            ends,
+            unread: VecDeque::new(),
+            is_listening: true,
+            ending: None,
+            topic_changes,
+            cut_off,
+        };
+        if let Share::Group(joining) = share {
+            let (member, events) = Member::join(self, &topic, &start, joining).await?;
+            subscription.member = Some(Box::new(member));
+            subscription.tell(events)?;
+        } else {
+            numbers.into_iter().for_each(|number| subscription.feed.follow_alone(number, start.position(number)));
+            subscription.tell([Event::Opened { member: None, resumed: Vec::new() }])?;
+        }
+        Ok(subscription)
+    }
+
+    /// A node that is cut off hears of no commit, and its subscribers would take the silence for a quiet topic.
+    pub(crate) async fn watch_readiness(self) {
+        let mut failures = 0;
+        loop {
+            sleep(READINESS_CHECK).await;
+            failures = if self.broker().readiness().is_ok() { 0 } else { failures + 1 };
+            if failures > CHECKS_FORGIVEN {
+                self.0.cut_off.send_replace(());
+            }
+        }
+    }
+}
+
+impl Subscription {
+    /// Obeys `commands`, and sends what `translate` makes of each event, until the stream is over.
+    ///
+    /// After an error that may pass, or if the future is dropped, a member keeps its ranges for the rest of its lease,
+    /// so that its subscriber can take them over on another stream. Otherwise it leaves its group.
+    pub async fn run<T>(
+        &mut self,
+        mut commands: impl Stream<Item = Result<Command>> + Unpin,
+        out: &mpsc::Sender<T>,
+        mut translate: impl FnMut(Event) -> T,
+    ) -> Result<()> {
+        loop {
+            self.prepare().await?;
+            if let Some(outcome) = self.ending.take_if(|_| self.member.as_ref().is_none_or(|it| it.is_settled())) {
+                if let Some(member) = self.member.take() {
+                    member.withdraw().await;
+                }
+                while let Some(event) = self.unread.pop_front() {
+                    _ = out.send(translate(event)).await;
+                }
+                return outcome;
+            }
+            let (may_fetch, is_heard) = (self.may_send(), self.is_listening && self.unread.len() < MAX_UNREAD);
+            let is_awaited = self.is_listening || self.ending.is_none();
+            tokio::select! {
+                biased;
+                // First, so that nothing is sent under a lease that has run out.
+                Some(events) = OptionFuture::from(self.member.as_mut().map(|member| member.next())) => self.tell(events?)?,
+                _ = self.cut_off.changed() => return Err(out_of_touch()),
+                () = out.closed(), if is_awaited => self.hang_up(Ok(())),
+                Ok(room) = out.reserve(), if !self.unread.is_empty() => {
+                    room.send(translate(self.unread.pop_front().expect("it is not empty")));
+                }
+                command = commands.next(), if is_heard => match command {
+                    Some(Ok(command)) => self.obey(command)?,
+                    Some(Err(error)) => self.hang_up(Err(error)),
+                    None if self.member.is_some() => self.hang_up(Ok(())),
+                    None => self.is_listening = false,
+                },
+                _ = self.topic_changes.changed() => self.follow_topic(),
+                fetched = self.feed.fetch(self.window.fetch_bytes()), if may_fetch => match fetched {
+                    Ok(event) => self.tell(event)?,
+                    Err(error) => self.fail(error),
+                },
+            }
+        }
+    }
+
+    /// Makes the events that need no waiting.
+    async fn prepare(&mut self) -> Result<()> {
+        if self.may_send() && self.feed.has_unsent() {
+            match self.feed.cut(self.window, self.wants_batches).await {
+                Ok(mut pushed) => {
+                    self.window.charge(pushed.cost);
+                    if let Some(member) = &mut self.member {
+                        pushed.grant = member.holds.on_sent(pushed.range, pushed.next);
+                    }
+                    self.tell([Event::Pushed(pushed)])?;
+                }
+                Err(error) => self.fail(error),
+            }
+        }
+        let has_its_share = self.ending.is_none() && self.member.as_ref().is_none_or(|member| member.has_its_share());
+        if self.ends.take_if(|ends| has_its_share && self.feed.has_reached(ends)).is_some() {
+            self.tell([Event::CaughtUp])?;
+        }
+        if !self.is_listening && !self.window.is_open() {
+            self.ending.get_or_insert(Ok(()));
+        }
+        Ok(())
+    }
+
+    fn may_send(&self) -> bool {
+        self.ending.is_none() && self.unread.is_empty() && self.window.is_open()
+    }
+
+    fn obey(&mut self, Command { credit, acknowledge, release }: Command) -> Result<()> {
+        self.window.credit(credit);
+        for acknowledged in acknowledge {
+            let answer = match &mut self.member {
+                Some(member) => member.holds.acknowledge(acknowledged),
+                None => {
+                    let why = "only a member of a group can acknowledge; keep the cursor, or subscribe with a group";
+                    Some(Event::Refused(acknowledged, ErrorKind::InvalidArgument.error(why)))
+                }
+            };
+            self.tell(answer)?;
+        }
+        if let Some(member) = &mut self.member {
+            release.into_iter().for_each(|held| member.holds.release(held));
+        }
+        Ok(())
+    }
+
+    /// Queues events for the subscriber, and follows the ranges that they say it holds.
+    fn tell(&mut self, events: impl IntoIterator<Item = Event>) -> Result<()> {
+        if let Some(member) = &self.member {
+            self.feed.topic = member.topic.clone();
+        }
+        for event in events {
+            match event {
+                Event::Assigned(held) => self.feed.follow(held.range, held.offset, IfDeleted::SkipAndTell),
+                Event::Recalled(held) | Event::Revoked(held) => self.feed.stop(held.range),
+                _ => {}
+            }
+            self.unread.push_back(event);
+        }
+        if self.unread.len() > 2 * MAX_UNREAD + UNREAD_PER_RANGE * self.feed.topic.ranges.len() {
+            return Err(ErrorKind::Overloaded.error("too many answers are unread; keep reading while you send"));
+        }
+        Ok(())
+    }
+
+    fn follow_topic(&mut self) {
+        match self.delivery.broker().cluster().metadata().topic_by_id(self.feed.topic.id) {
+            None => {
+                let why = format!("topic {} has been deleted", self.feed.topic.name);
+                self.hang_up(Err(ErrorKind::UnknownTopic.error(why)));
+            }
+            Some(topic) if self.follows_new_ranges => {
+                let known = std::mem::replace(&mut self.feed.topic, topic.clone()).ranges.len();
+                (known..topic.ranges.len()).for_each(|number| self.feed.follow_alone(number as u32, None));
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// Ends the stream once the acknowledgements that have come are stored.
+    fn hang_up(&mut self, outcome: Result<()>) {
+        self.is_listening = false;
+        self.ending.get_or_insert(outcome);
+        self.member.iter_mut().for_each(|member| member.holds.give_up_all());
+    }
+
+    /// Ends the stream, but lets a member first acknowledge the records that it was sent before the failure.
+    fn fail(&mut self, error: Error) {
+        self.ending.get_or_insert(Err(error));
+        self.member.iter_mut().for_each(|member| member.holds.wind_down(Instant::now()));
+    }
+}
+
+fn out_of_touch() -> Error {
+    ErrorKind::Unavailable.error("this node is out of touch with its cluster; subscribe through another")
+}

@@ -1,0 +1,199 @@
+//! The `Subscriptions` service. Each stream has a task of its own, so that a member keeps its lease, and gives up a
+//! recalled range, whether or not its client is reading.
+
+use futures::{StreamExt, stream::BoxStream};
+use rangelog_delivery::{
+    Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
+};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result,
+    api::{
+        self, read_request, subscribe_response::Event as Wire, subscription::From, subscriptions_server::Subscriptions,
+    },
+    cursor::Cursor,
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Frontend, check_range, invalid, range_count, read::stored, server::Caller, shutting_down};
+
+/// Boxed, since a channel makes room for 32 at once.
+type Outgoing = Box<Result<Wire>>;
+
+#[tonic::async_trait]
+impl Subscriptions for Frontend {
+    type SubscribeStream = BoxStream<'static, Result<api::SubscribeResponse, Status>>;
+
+    async fn subscribe(
+        &self,
+        request: Request<Streaming<api::SubscribeRequest>>,
+    ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let caller = request.extensions().get::<Caller>().copied();
+        let (frontend, requests, (out, events)) = (self.clone(), Box::new(request.into_inner()), mpsc::channel(1));
+        self.broker.runtime().spawn("subscription", async move {
+            let draining = frontend.draining.child_token();
+            let ended = tokio::select! {
+                biased;
+                () = draining.cancelled() => Err(shutting_down()),
+                ended = Box::pin(frontend.serve_subscription(requests, caller, &out)) => ended,
+            };
+            if let Err(error) = ended {
+                _ = out.send(Box::new(Err(error))).await;
+            }
+        });
+        let respond = |event: Outgoing| Ok(api::SubscribeResponse { event: Some((*event)?) });
+        Ok(Response::new(ReceiverStream::new(events).map(respond).boxed()))
+    }
+}
+
+impl Frontend {
+    async fn serve_subscription(
+        &self,
+        mut requests: Box<Streaming<api::SubscribeRequest>>,
+        caller: Option<Caller>,
+        out: &mpsc::Sender<Outgoing>,
+    ) -> Result<()> {
+        // Boxed, so that an idle stream does not keep the memory that opening it took.
+        let Some((mut subscription, mut speaker)) = Box::pin(self.open(&mut requests, caller, out)).await? else {
+            return Ok(());
+        };
+        let commands = requests.map(|request| command(request?));
+        subscription.run(commands, out, |event| Box::new(Ok(speaker.say(event)))).await
+    }
+
+    /// Nothing, if the client went away while it waited for the topic.
+    async fn open(
+        &self,
+        requests: &mut Streaming<api::SubscribeRequest>,
+        caller: Option<Caller>,
+        out: &mpsc::Sender<Outgoing>,
+    ) -> Result<Option<(Box<Subscription>, Speaker)>> {
+        let open = requests.message().await?.and_then(|first| first.open);
+        let mut open = open.ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
+        let window = Window::new(open.window_records, open.window_bytes)?;
+        let share = share(open.membership.take(), open.range, caller)?;
+        self.broker.readiness()?;
+
+        // A cursor can only be of a topic that has existed.
+        if open.wait_for_topic && !matches!(open.from, Some(From::Cursor(_))) && self.lacks(&open.topic).await? {
+            _ = out.send(Box::new(Ok(Wire::Waiting(api::Notice {})))).await;
+            tokio::select! {
+                biased;
+                () = out.closed() => return Ok(None),
+                created = self.delivery.await_topic(&open.topic) => created?,
+            };
+            open.from = None;
+        }
+        let from = open.from.map(|from| match from {
+            From::Cursor(cursor) => read_request::From::Cursor(cursor),
+            From::Edge(edge) => read_request::From::Edge(edge),
+            From::Timestamp(timestamp) => read_request::From::Timestamp(timestamp),
+            From::Offset(offset) => read_request::From::Offset(offset),
+        });
+        let place = api::ReadRequest { topic: open.topic, from, range: open.range, ..Default::default() };
+        let (topic, start) = Box::pin(self.starting_place(&place)).await?;
+        if let Some(range) = open.range {
+            check_range(&topic.name, range, range_count(&topic))?;
+        }
+        if let (Some(range), Some(read_request::From::Offset(offset))) = (open.range, place.from) {
+            let end = Box::pin(self.broker.end_offsets(&topic, &[range])).await.remove(0)?;
+            if offset > end.0 {
+                let why =
+                    format!("topic {}, range {range}: offset {offset} is past the end, which is {end}", topic.name);
+                return Err(ErrorKind::OffsetOutOfRange.error(why));
+            }
+        }
+
+        // A group's own positions count, and are learnt range by range.
+        let cursor = if matches!(share, Share::Group(_)) { start.at_start() } else { start.clone() };
+        let request =
+            Subscribe { topic, start, share, window, wants_batches: open.batches, reports_end: open.report_end };
+        let subscription = Box::new(Box::pin(self.delivery.subscribe(request)).await?);
+        Ok(Some((subscription, Speaker { cursor, omits_cursors: open.omit_cursors })))
+    }
+
+    async fn lacks(&self, topic: &str) -> Result<bool> {
+        // It may have been deleted, or created, through another node just now.
+        Box::pin(self.catch_up()).await;
+        match Box::pin(self.broker.topic(topic)).await {
+            Err(error) if error.kind() == ErrorKind::UnknownTopic => Ok(true),
+            found => found.map(|_| false),
+        }
+    }
+}
+
+fn share(membership: Option<api::Membership>, range: Option<u32>, caller: Option<Caller>) -> Result<Share> {
+    let Some(api::Membership { group, replaces, resume, host }) = membership else {
+        return Ok(range.map_or(Share::All, Share::Range));
+    };
+    check_group_name(&group)?;
+    if range.is_some() {
+        return Err(invalid("a group assigns ranges itself; name either a range or a group"));
+    }
+    let host = caller.filter(|_| host.is_empty()).map_or(host, |Caller(address)| address.to_string());
+    let (replaces, resume) = (Some(replaces).filter(|name| !name.is_empty()), resume.into_iter().map(held).collect());
+    Ok(Share::Group(Joining { group, host, replaces, resume }))
+}
+
+fn command(api::SubscribeRequest { open, credit, acknowledge, release }: api::SubscribeRequest) -> Result<Command> {
+    if open.is_some() {
+        return Err(invalid("only a subscription's first message may have `open`; use another stream"));
+    }
+    let api::Credit { records, bytes } = credit.unwrap_or_default();
+    let [acknowledge, release] = [acknowledge, release].map(|list| list.into_iter().map(held).collect());
+    Ok(Command { credit: Credit { records, bytes }, acknowledge, release })
+}
+
+fn held(api::HeldOffset { range, grant, offset }: api::HeldOffset) -> HeldOffset {
+    HeldOffset { range, grant, offset: Offset(offset) }
+}
+
+/// Words events for the client, and keeps the cursor that follows all that it has worded.
+struct Speaker {
+    cursor: Cursor,
+    omits_cursors: bool,
+}
+
+impl Speaker {
+    fn say(&mut self, event: Event) -> Wire {
+        let held = |HeldOffset { range, grant, offset }| api::HeldOffset { range, grant, offset: offset.0 };
+        match event {
+            Event::Opened { member, resumed } => Wire::Opened(api::Opened {
+                cursor: self.cursor.to_string(),
+                member: member.unwrap_or_default(),
+                resumed,
+            }),
+            Event::Pushed(pushed) => Wire::Records(self.records(pushed)),
+            Event::CaughtUp => Wire::CaughtUp(api::Notice {}),
+            Event::Assigned(at) => {
+                self.cursor.set_position(at.range, at.offset);
+                Wire::Assigned(held(at))
+            }
+            Event::Recalled(at) => Wire::Recalled(held(at)),
+            Event::Revoked(at) => Wire::Revoked(held(at)),
+            Event::Committed(at) => Wire::Committed(held(at)),
+            Event::Refused(at, error) => {
+                Wire::Refused(api::Refusal { acknowledgement: Some(held(at)), error: Some(error.into()) })
+            }
+            Event::Skipped(range, offsets) => {
+                self.cursor.set_position(range, offsets.end);
+                Wire::Skipped(api::Skipped { range, start: offsets.start.0, end: offsets.end.0 })
+            }
+        }
+    }
+
+    fn records(&mut self, Pushed { range, grant, from, next, batches, records, cost }: Pushed) -> api::Pushed {
+        self.cursor.set_position(range, next);
+        api::Pushed {
+            range,
+            grant,
+            offset: from.0,
+            next: next.0,
+            records: records.into_iter().map(|(offset, record)| stored(range, offset, record)).collect(),
+            batches: batches.iter().map(|batch| batch.bytes().clone()).collect(),
+            cost: Some(api::Credit { records: cost.records, bytes: cost.bytes }),
+            cursor: if self.omits_cursors { String::new() } else { self.cursor.to_string() },
+        }
+    }
+}

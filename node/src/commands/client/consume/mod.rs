@@ -1,0 +1,173 @@
+//! `rangelog consume`. Whatever has been read is written out before it waits, and before it fails. In a group it
+//! commits exactly what it has written, however it ends.
+
+mod sink;
+
+use std::io::{self, Write};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use rangelog_client::{Reader, Start, StoredRecord, Subscription};
+
+use self::sink::Sink;
+use super::{Format, Target, json, output::counted, start};
+use crate::commands::process::StopRequests;
+
+const WRITING: &str = "cannot write to standard output";
+const WINDOW_RECORDS: u32 = 100_000;
+const WINDOW_BYTES: u32 = 4 << 20;
+
+#[derive(Args)]
+#[command(after_help = "Records are in order within each range. In JSON, each has a cursor that resumes just after it.
+
+Examples:
+  rangelog consume orders
+  rangelog consume orders --from end --follow
+  rangelog consume orders --group billing --follow
+  rangelog consume orders --from 15m --format json
+  rangelog consume orders --range 2 --offset 1000 --count 10")]
+pub(crate) struct Consume {
+    /// The topic
+    topic: String,
+    /// Where to begin. A time is written 2026-01-31T09:00:00Z, 2026-01-31, 15m (ago), or in milliseconds since 1970
+    #[arg(long, value_name = "start|end|CURSOR|TIME", default_value = "start", value_parser = start::parse)]
+    from: Start,
+    /// Read only this range
+    #[arg(long, value_name = "N")]
+    range: Option<u32>,
+    /// Begin at this offset of --range
+    #[arg(long, value_name = "N", requires = "range", conflicts_with = "from")]
+    offset: Option<u64>,
+    /// Share the topic with this group's other members, and commit what is printed. Only a new group heeds --from
+    #[arg(long, short, conflicts_with = "range")]
+    group: Option<String>,
+    /// At the end, wait for more
+    #[arg(long, short)]
+    follow: bool,
+    /// If the topic does not exist, wait until it does
+    #[arg(long, requires = "follow")]
+    wait_for_topic: bool,
+    /// Stop after this many records
+    #[arg(long, short = 'n', value_name = "N")]
+    count: Option<u64>,
+    /// What a line is
+    #[arg(long, value_enum, default_value_t = Format::Lines)]
+    format: Format,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Consume {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
+        let (mut source, mut sink) = (self.open().await?, Sink::open().context(WRITING)?);
+        // Nothing has been printed yet. Without a group there is nothing to commit, and a signal may end the process.
+        let mut stops = self.group.as_ref().map(|_| StopRequests::listen()).transpose()?;
+        let copied = tokio::select! {
+            biased;
+            () = stop_requested(&mut stops) => Ok(()),
+            () = sink::closed() => Ok(()),
+            copied = self.copy(&mut source, &mut sink) => copied,
+        };
+        tokio::select! {
+            // Its failure comes first, since a closed pipe is no error.
+            closed = source.close() => closed.context("not all that was printed has been committed")?,
+            () = stop_requested(&mut stops) => bail!("stopped before the last commit; some records may come again"),
+        }
+        copied
+    }
+
+    async fn open(&self) -> rangelog_client::Result<Source> {
+        let (client, start) = (self.target.client()?, self.offset.map_or_else(|| self.from.clone(), Start::Offset));
+        if !self.follow && self.group.is_none() {
+            let builder = self.range.into_iter().fold(client.reader(&self.topic), |it, range| it.range(range));
+            return Ok(Source::Read(Box::new(builder.start(start).open().await?)));
+        }
+        let builder = client.subscription(&self.topic).start(start).window(WINDOW_RECORDS, WINDOW_BYTES);
+        let builder = self.range.into_iter().fold(builder, |builder, range| builder.range(range));
+        let builder = self.group.iter().fold(builder, |builder, group| builder.group(group));
+        let subscription = builder.follow(self.follow).wait_for_topic(self.wait_for_topic).open().await?;
+        Ok(Source::Pushed { subscription, acknowledges: self.group.is_some(), skips_told: 0 })
+    }
+
+    async fn copy(&self, source: &mut Source, sink: &mut Sink) -> anyhow::Result<()> {
+        for _ in 0..self.count.unwrap_or(u64::MAX) {
+            // An error is met again below, once the records before it have been written.
+            let mut next = if sink.is_full() { None } else { source.next_buffered().unwrap_or_default() };
+            if next.is_none() {
+                source.flush(sink).await?;
+                // A file takes all that it is given without a wait, in which alone a signal would be heard.
+                tokio::task::yield_now().await;
+                next = source.next().await?;
+            }
+            let Some(record) = next else { break };
+            sink.push(record.position(), |out| self.write(out, &record, source))?;
+        }
+        source.flush(sink).await
+    }
+
+    fn write(&self, out: &mut impl Write, record: &StoredRecord, source: &Source) -> io::Result<()> {
+        match self.format {
+            Format::Lines => {
+                out.write_all(record.value.as_deref().unwrap_or_default()).and_then(|()| out.write_all(b"\n"))
+            }
+            Format::Json => json::write(out, &self.topic, record, &source.cursor()),
+        }
+    }
+}
+
+async fn stop_requested(stops: &mut Option<StopRequests>) {
+    match stops {
+        Some(stops) => stops.next().await,
+        None => std::future::pending().await,
+    }
+}
+
+enum Source {
+    Read(Box<Reader>),
+    Pushed { subscription: Subscription, acknowledges: bool, skips_told: u64 },
+}
+
+impl Source {
+    async fn next(&mut self) -> rangelog_client::Result<Option<StoredRecord>> {
+        match self {
+            Self::Read(reader) => reader.next().await,
+            Self::Pushed { subscription, .. } => subscription.next().await,
+        }
+    }
+
+    fn next_buffered(&mut self) -> rangelog_client::Result<Option<StoredRecord>> {
+        match self {
+            Self::Read(reader) => reader.next_buffered(),
+            Self::Pushed { subscription, .. } => subscription.next_buffered(),
+        }
+    }
+
+    fn cursor(&self) -> String {
+        match self {
+            Self::Read(reader) => reader.cursor(),
+            Self::Pushed { subscription, .. } => subscription.cursor().unwrap_or_default(),
+        }
+    }
+
+    async fn flush(&mut self, sink: &mut Sink) -> anyhow::Result<()> {
+        let Self::Pushed { subscription, acknowledges: true, skips_told } = self else {
+            return sink.flush(drop).await.context(WRITING);
+        };
+        if let skipped @ 1.. = subscription.skipped() - *skips_told {
+            *skips_told += skipped;
+            _ = writeln!(
+                io::stderr(),
+                "warning: skipped {}, deleted before the group read them",
+                counted(skipped, "record")
+            );
+        }
+        sink.flush(|written| subscription.acknowledge(written)).await.context(WRITING)
+    }
+
+    async fn close(self) -> rangelog_client::Result<()> {
+        match self {
+            Self::Read(_) => Ok(()),
+            Self::Pushed { subscription, .. } => subscription.close().await,
+        }
+    }
+}
