@@ -204,7 +204,9 @@ impl Scope {
             scope.lost.extend(nodes);
         }
         for (name, number) in &request.ranges {
-            let ranges = &metadata.existing(name)?.ranges;
+            // The groups' ranges can be stuck like any other, and a report shows them under their topic's name.
+            let internal = metadata.internal_topic().filter(|topic| topic.name == *name);
+            let ranges = &internal.map_or_else(|| metadata.existing(name), Ok)?.ranges;
             let unknown = || format!("topic {name:?} has no range {number}; it has 0 to {}", ranges.len() - 1);
             scope.ranges.insert(*ranges.get(*number as usize).ok_or_else(|| ErrorKind::UnknownRange.error(unknown()))?);
         }
