@@ -14,6 +14,7 @@ mod produce;
 mod progress;
 mod reconcile;
 mod report;
+mod subscribe;
 mod timings;
 mod topic;
 
@@ -53,6 +54,8 @@ enum Benchmark {
     Consume(consume::Consume),
     /// The time to an acknowledgement and to a reader, at fixed rates
     Latency(latency::Latency),
+    /// The time from an acknowledgement to a subscriber on another node, and the memory that subscribers take
+    Subscribe(subscribe::Subscribe),
     /// How long writes stall when a node fails, and how long a restart takes
     Failover(failover::Failover),
     /// Fixed workloads on both protocols, beside NATS JetStream, a Kafka cluster and the bare disk
@@ -102,6 +105,7 @@ impl Bench {
             Benchmark::Produce(it) => it.run(self, report).await,
             Benchmark::Consume(it) => it.run(self, report).await,
             Benchmark::Latency(it) => it.run(self, report).await,
+            Benchmark::Subscribe(it) => it.run(self, report).await,
             Benchmark::Failover(it) => it.run(self, report).await,
             Benchmark::Compare(it) => it.run(self, report).await,
         }

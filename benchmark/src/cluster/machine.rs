@@ -16,6 +16,7 @@ const CLOCK_TICK: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
     pub cpu: Duration,
+    pub resident_bytes: u64,
     pub peak_resident_bytes: u64,
 }
 
@@ -34,7 +35,11 @@ impl Usage {
         // The program's name comes first, in brackets, and may hold anything. User and system time are fields 14 and 15.
         let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
         let ticks: u32 = times.map(|ticks| ticks.parse::<u32>().ok()).sum::<Option<u32>>()?;
-        Some(Self { cpu: CLOCK_TICK * ticks, peak_resident_bytes: kibibytes(status, "VmHWM")? })
+        Some(Self {
+            cpu: CLOCK_TICK * ticks,
+            resident_bytes: kibibytes(status, "VmRSS")?,
+            peak_resident_bytes: kibibytes(status, "VmHWM")?,
+        })
     }
 }
 
@@ -92,7 +97,10 @@ mod tests {
     fn usage_is_user_plus_system_time_whatever_the_program_is_called() {
         let stat = "41 (a) b c) S 1 41 41 0 -1 4194304 900 0 7 0 120 35 8 9 20 0 5 0 100";
         let usage = Usage::parse(stat, "VmPeak:\t 9000 kB\nVmHWM:\t    2048 kB\nVmRSS:\t 1000 kB\n");
-        assert_eq!(usage, Some(Usage { cpu: Duration::from_millis(1550), peak_resident_bytes: 2 << 20 }));
+        assert_eq!(
+            usage,
+            Some(Usage { cpu: Duration::from_millis(1550), resident_bytes: 1000 << 10, peak_resident_bytes: 2 << 20 })
+        );
     }
 
     #[test]
