@@ -80,6 +80,7 @@ struct Inner {
     produce_room: Arc<Semaphore>,
     read_room: Semaphore,
     shared_fetches: read::SharedFetches,
+    fetches: metrics::Counter,
     probe_timeout: Duration,
     auto_create_topics: bool,
 }
@@ -126,6 +127,7 @@ impl Broker {
             produce_room: Arc::new(Semaphore::new(produce::NODE_BYTES)),
             read_room: Semaphore::new(read::NODE_BYTES),
             shared_fetches: read::SharedFetches::default(),
+            fetches: runtime.counter("rangelog_fetches_total"),
             probe_timeout: config.reconcile.probe_timeout,
             auto_create_topics: config.auto_create_topics,
         })))

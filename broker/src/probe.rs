@@ -58,7 +58,9 @@ impl Prober {
 
     fn calls_to(&self, primary: NodeId) -> Coalescer<Question, Answer> {
         let (peers, horizons) = (self.peers.clone(), self.horizons.clone());
+        let calls = self.runtime.counter("rangelog_demand_probe_calls_total");
         Coalescer::new(&self.runtime, move |question: Question| {
+            calls.increment(1);
             let request = ProbeRequest {
                 ranges: question.keys().map(|range| range.0).collect(),
                 watch: question.iter().filter(|(_, watch)| **watch).map(|(range, _)| range.0).collect(),

@@ -5,6 +5,7 @@ mod chaos;
 mod commands;
 mod containers;
 mod failures;
+mod groups;
 mod harness;
 mod kafka;
 mod membership;

@@ -2,6 +2,7 @@
 
 mod disks;
 mod failover;
+mod groups;
 mod horizon;
 mod membership;
 mod ordering;
@@ -9,5 +10,7 @@ mod repair;
 mod retention;
 mod sabotage;
 mod seeds;
+mod subscribers;
+mod subscriptions;
 mod support;
 mod under_turmoil;

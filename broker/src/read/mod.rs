@@ -93,6 +93,7 @@ impl Broker {
     }
 
     async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<Vec<Frame>> {
+        self.0.fetches.increment(1);
         let until = if self.runtime().sabotaged(Sabotage::ServeDeadBytes)
             && self.cluster().metadata().is_closed(span.segment)
         {

@@ -149,7 +149,8 @@ impl Subscription {
 
     /// Commits, and leaves the group. Dropping a subscription leaves it too, but may lose the last acknowledgements.
     pub async fn close(mut self) -> Result<()> {
-        if self.with(|state| state.is_member()) {
+        // One that still waits for its topic has joined nothing.
+        if self.with(|state| state.is_member() && state.cursor().is_some()) {
             self.with(|state| state.is_closing = true);
             self.shared.wake_driver.notify_one();
             self.wait_for(|state| state.outcome.as_ref().map(drop)).await;

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use rangelog_broker::{Broker, Follower};
 use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{
-    Error, ErrorKind, Offset, RangeId, Result,
+    Error, Offset, RangeId, Result,
     batch::{Batch, Compression},
 };
 
@@ -89,7 +89,7 @@ impl Feed {
         let Place { number, next, if_deleted } = self.places[&id];
         match batches {
             Ok(batches) => self.unsent = Some((id, batches)),
-            Err(error) if error.kind() == ErrorKind::OffsetOutOfRange && if_deleted != IfDeleted::Fail => {
+            Err(_) if if_deleted != IfDeleted::Fail && self.start_of(number) > next => {
                 let start = self.start_of(number);
                 self.follow(number, start, if_deleted);
                 return Ok((if_deleted == IfDeleted::SkipAndTell).then_some(Event::Skipped(number, next..start)));

@@ -1,0 +1,114 @@
+//! `consume --group` and `group`, against a real node: what is committed is exactly what was written out.
+
+use std::{
+    io::{BufRead, BufReader, Read},
+    process::{Child, Stdio},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::harness::{Cli, Cluster, Process, eventually, http_get};
+
+/// Far more than a pipe holds.
+const MANY: u64 = 40_000;
+
+fn lines(numbers: std::ops::Range<u64>) -> String {
+    numbers.map(|number| format!("record {number}\n")).collect()
+}
+
+fn with_records(count: u64) -> (Cluster, Cli) {
+    let cluster = Cluster::start(1);
+    let cli = cluster.cli();
+    cli.feed("produce orders", lines(0..count)).success();
+    (cluster, cli)
+}
+
+fn committed(cli: &Cli) -> Result<u64, String> {
+    let described = cli.json("group describe billing")?;
+    described["ranges"][0]["committed"].as_u64().ok_or_else(|| described.to_string())
+}
+
+/// A consumer that nobody reads from, once it has written something. It ends by itself when its pipe is dropped.
+fn unread_consumer(cli: &Cli) -> Child {
+    let child = cli.command("consume orders --group billing").stdout(Stdio::piped()).spawn().unwrap();
+    eventually("it has written and committed something", || committed(cli));
+    child
+}
+
+fn exit_code(mut child: Child) -> Option<i32> {
+    eventually("it exits", || child.try_wait().unwrap().ok_or_else(String::new)).code()
+}
+
+#[test]
+fn a_group_commits_what_count_let_it_print_and_is_described_reset_and_deleted() {
+    let (cluster, cli) = with_records(10);
+    let lag = || {
+        let metrics = http_get(&cluster.http(1), "/metrics").unwrap().1;
+        metrics.lines().find(|line| line.starts_with("rangelog_group_lag{")).map(str::to_owned)
+    };
+    assert_eq!(cli.run("consume orders --group billing --count 3").success(), lines(0..3));
+    let row = json!({"topic": "orders", "range": 0, "committed": 3, "end": 10, "lag": 7, "member": null, "host": null});
+    assert_eq!(cli.json("group describe billing").unwrap()["ranges"], json!([row]));
+    assert_eq!(lag().as_deref(), Some(r#"rangelog_group_lag{node="1",group="billing",topic="orders"} 7"#));
+    assert_eq!(cli.run("consume orders --group billing").success(), lines(3..10));
+    assert_eq!(cli.run("consume orders --group billing").success(), "");
+
+    cli.run("group reset billing --topic orders --to start --dry-run").success();
+    cli.run("group reset billing --topic orders --to 11").assert_failure(1, &["use 0 to 10"]);
+    assert_eq!(committed(&cli), Ok(10));
+    cli.run("group reset billing --topic orders --to 8").success();
+    assert_eq!(cli.run("consume orders --group billing").success(), lines(8..10));
+
+    assert_eq!(cli.run("group list").success(), "GROUP    KIND    MEMBERS\nbilling  native  0\n");
+    cli.run("group delete billing").success();
+    cli.run("group describe billing").assert_failure(1, &["does not exist"]);
+    cli.run("consume nothing --group billing").assert_failure(1, &["does not exist"]);
+    assert_eq!((cli.json("group list"), lag()), (Ok(json!([])), None));
+}
+
+#[test]
+fn ctrl_c_commits_exactly_what_was_written_even_while_the_pipe_is_full() {
+    let (_cluster, cli) = with_records(MANY);
+    let mut consumer = unread_consumer(&cli);
+    let (mut pipe, mut printed) = (consumer.stdout.take().unwrap(), String::new());
+    kill_process(Pid::from_child(&consumer), Signal::INT).unwrap();
+    assert_eq!(exit_code(consumer), Some(0));
+
+    pipe.read_to_string(&mut printed).unwrap();
+    let committed = committed(&cli).unwrap();
+    assert!(committed < MANY && printed == lines(0..committed), "{committed} committed, {} bytes", printed.len());
+    assert!(cli.run("consume orders --group billing").success() == lines(committed..MANY));
+}
+
+#[test]
+fn a_closed_pipe_commits_only_what_the_pipe_took() {
+    let (_cluster, cli) = with_records(MANY);
+    let mut consumer = unread_consumer(&cli);
+    let pipe = consumer.stdout.take().unwrap();
+    // Stopped, so that what the pipe holds is all that it will ever have taken.
+    let id = Pid::from_child(&consumer);
+    kill_process(id, Signal::STOP).unwrap();
+    rustix::process::waitpid(Some(id), rustix::process::WaitOptions::UNTRACED).unwrap();
+    let held = rustix::io::ioctl_fionread(&pipe).unwrap();
+    let taken = BufReader::new(pipe.take(held)).lines().count() as u64;
+    kill_process(id, Signal::CONT).unwrap();
+
+    assert_eq!((exit_code(consumer), committed(&cli)), (Some(0), Ok(taken)));
+}
+
+#[test]
+fn a_follower_waits_for_its_topic_and_is_an_active_member_until_it_is_stopped() {
+    let cluster = Cluster::start(1);
+    let cli = cluster.cli();
+    let mut follower = Process::spawn(&mut cli.command("consume orders --group billing --follow --wait-for-topic"));
+    cli.feed("produce orders", lines(0..2)).success();
+    follower.wait_for_line("record 1");
+    let host = cli.json("group describe billing").unwrap()["ranges"][0]["host"].clone();
+    assert!(host.as_str().is_some_and(|host| host.starts_with("127.0.0.1:")), "{host}");
+    cli.run("group reset billing --topic orders --to start").assert_failure(1, &["active members"]);
+
+    follower.signal(Signal::TERM);
+    assert_eq!((follower.wait().success(), committed(&cli)), (lines(0..2), Ok(2)));
+    cli.run("group delete billing").success();
+}
