@@ -3,6 +3,7 @@
 //! A history is safe if each range could be one log that only grows, in which every operation takes effect between
 //! its beginning and its end.
 
+pub mod deliveries;
 #[cfg(test)]
 mod tests;
 
@@ -37,6 +38,12 @@ pub enum Anomaly {
     Stale,
     /// A client was told of an end that the log never reached.
     FalseEnd,
+    /// A subscriber went past a record that was never handed out, or never acknowledged.
+    Skipped,
+    /// A group was handed a record that it had committed.
+    Redelivered,
+    /// Two members of a group were handed records of one range by turns.
+    Shared,
     /// After the faults, a range took no record or could not be read to its end.
     Stalled,
 }

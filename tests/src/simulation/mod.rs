@@ -17,6 +17,7 @@
 //! ```
 
 mod clients;
+mod consumers;
 mod faults;
 mod logging;
 pub mod network;

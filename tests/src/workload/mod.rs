@@ -2,10 +2,12 @@
 //!
 //! They take every error in their stride. What matters is the history that they leave, which the checker judges.
 
+mod consumers;
 mod witness;
 
 use std::time::Duration;
 
+pub use consumers::Consumers;
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_client::{Client, Result};

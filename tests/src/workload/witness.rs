@@ -162,7 +162,7 @@ fn value(id: RecordId, length: usize) -> Vec<u8> {
 }
 
 /// The record that these bytes are, if a [`Writer`] could have made them.
-fn recognise(record: &StoredRecord) -> Option<RecordId> {
+pub(super) fn recognise(record: &StoredRecord) -> Option<RecordId> {
     let bytes = record.value.as_deref()?;
     let mut header = bytes.get(..HEADER_LEN)?;
     let id = RecordId { producer: header.get_u32(), number: header.get_u64() };

@@ -30,6 +30,8 @@ pub struct Report {
     pub elapsed: Duration,
     /// How many records were acknowledged.
     pub acknowledged: usize,
+    /// How many were handed to subscribers.
+    pub delivered: usize,
     /// How many segments were opened.
     pub segments: u64,
 }
@@ -61,6 +63,7 @@ impl Storm {
 
     fn run(mut self) -> Result<Report, String> {
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
+        let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for _ in 0..self.plan.strikes {
             self.pause();
             if self.plan.damages && self.random.random_ratio(1, 5) {
@@ -80,7 +83,9 @@ impl Storm {
             self.recover();
             self.sim.stop_workload(workload).and_then(|()| self.sim.audit(&self.subject))
         };
-        verdict.map_err(|violations| format!("{violations}\n{}", self.sim.describe()))?;
+        let stop = |consumers| self.sim.stop_consumers(consumers, !self.plan.reckless);
+        let verdict = verdict.and_then(|()| consumers.map_or(Ok(0), stop));
+        let delivered = verdict.map_err(|violations| format!("{violations}\n{}", self.sim.describe()))?;
 
         let mut digest = FxHasher::default();
         (self.sim.digest(), self.subject.history.operations()).hash(&mut digest);
@@ -88,6 +93,7 @@ impl Storm {
             digest: digest.finish(),
             elapsed: self.sim.now(),
             acknowledged: self.subject.history.acknowledged(),
+            delivered,
             segments: self.sim.metadata().next_segment_id().0,
         })
     }

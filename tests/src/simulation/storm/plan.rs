@@ -27,6 +27,8 @@ pub struct Plan {
     pub damages: bool,
     /// Whether that happens without regard to what the cluster can survive.
     pub reckless: bool,
+    /// Whether a group and a lone subscriber follow the topic.
+    pub consumers: bool,
     ranges: u32,
     pub(super) load: Load,
     pub(super) strikes: u32,
@@ -60,7 +62,9 @@ impl Plan {
             trims: random.random_ratio(1, 4),
         };
         let (ranges, strikes) = (random.random_range(1..=3), random.random_range(8..=20));
-        Self { seed, nodes, replicas, damages, reckless, ranges, load, strikes, faults }
+        // Groups have three copies, so the damage that five can stand is beyond their budget.
+        let consumers = random.random() && !(damages && replicas > 3);
+        Self { seed, nodes, replicas, damages, reckless, consumers, ranges, load, strikes, faults }
     }
 
     /// The healthy cluster and the empty topic with which the run begins.
@@ -100,6 +104,7 @@ impl fmt::Display for Plan {
             (false, true) => "damage within budget",
             (false, false) => "no damage",
         };
-        write!(f, "{} nodes, {} replicas, {damage}, {:?}", self.nodes, self.replicas, self.faults)
+        let consumers = if self.consumers { "consumers, " } else { "" };
+        write!(f, "{} nodes, {} replicas, {consumers}{damage}, {:?}", self.nodes, self.replicas, self.faults)
     }
 }
