@@ -152,11 +152,6 @@ impl Group {
         }
         outcome
     }
-
-    /// Returns when the tenure is over.
-    pub async fn ended(&self) {
-        _ = self.tenure.rounds.subscribe().wait_for(|rounds| rounds.is_over).await;
-    }
 }
 
 fn no_longer_owner() -> Error {
