@@ -170,15 +170,19 @@ impl Ring {
     }
 }
 
-/// The entries of a header and its directory, if they are intact.
+/// The entries of a header and its directory, if they are intact and agree on the length of the frames.
 pub(super) fn entries(mut bytes: &[u8]) -> Option<Vec<Entry>> {
     if bytes.get_u32_le() != checksum(bytes) {
         return None;
     }
-    match &bytes[HEADER_LEN - 4..] {
-        [] => Some(Vec::new()),
-        directory => postcard::from_bytes(directory).ok(),
-    }
+    bytes.advance(HEADER_LEN - 8);
+    let frames_len = u64::from(bytes.get_u32_le());
+    let entries: Vec<Entry> = if bytes.is_empty() { Vec::new() } else { postcard::from_bytes(bytes).ok()? };
+    let unclaimed = entries.iter().try_fold(frames_len, |left, entry| match entry {
+        Entry::Write(extent) | Entry::Filed(extent) if extent.to.position < extent.from.position => None,
+        entry => left.checked_sub(entry.frames_len() as u64),
+    });
+    (unclaimed == Some(0)).then_some(entries)
 }
 
 /// The journal file, seen as an endless one.

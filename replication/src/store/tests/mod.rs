@@ -4,6 +4,7 @@ mod appends;
 mod bypass;
 mod faults;
 mod model;
+mod parsing;
 mod reads;
 
 use std::time::Duration;
