@@ -48,6 +48,8 @@ pub struct BrokerConfig {
     pub custodian: CustodianConfig,
     /// Whether a produce creates its topic.
     pub auto_create_topics: bool,
+    /// How many ranges a new topic has, unless its creator says.
+    pub default_ranges: u32,
     /// What feeds the horizons.
     pub sources: Sources,
 }
@@ -59,6 +61,7 @@ impl Default for BrokerConfig {
             accumulate: AccumulateConfig::default(),
             custodian: CustodianConfig::default(),
             auto_create_topics: true,
+            default_ranges: 1,
             sources: Sources::default(),
         }
     }
@@ -83,6 +86,7 @@ struct Inner {
     fetches: metrics::Counter,
     probe_timeout: Duration,
     auto_create_topics: bool,
+    default_ranges: u32,
 }
 
 impl Broker {
@@ -130,6 +134,7 @@ impl Broker {
             fetches: runtime.counter("rangelog_fetches_total"),
             probe_timeout: config.reconcile.probe_timeout,
             auto_create_topics: config.auto_create_topics,
+            default_ranges: config.default_ranges,
         })))
     }
 
@@ -156,6 +161,11 @@ impl Broker {
     /// Whether `topics.auto_create` is on.
     pub fn creates_topics(&self) -> bool {
         self.0.auto_create_topics
+    }
+
+    /// The value of `topics.default_ranges`.
+    pub fn default_ranges(&self) -> u32 {
+        self.0.default_ranges
     }
 
     /// The size of this node's copy of a segment.

@@ -25,7 +25,8 @@ impl Broker {
             Err(error) if error.kind() == ErrorKind::UnknownTopic && self.0.auto_create_topics => {}
             found => return found,
         }
-        match self.cluster().create_topic(NewTopic { name: name.to_owned(), ..NewTopic::default() }).await {
+        let spec = NewTopic { name: name.to_owned(), ranges: Some(self.default_ranges()), ..NewTopic::default() };
+        match self.cluster().create_topic(spec).await {
             Err(error) if error.kind() == ErrorKind::TopicExists => self.topic(name).await,
             // Whatever became of the topic, no record has been sent to it.
             Err(error) if error.kind().is_transient() => Err(ErrorKind::Unavailable.error(error.message())),

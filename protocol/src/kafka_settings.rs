@@ -1,6 +1,6 @@
-//! Kafka's topic settings that have no counterpart here.
+//! Kafka's topic settings, beyond those that are also Rangelog's own.
 //!
-//! Promise: one is accepted only with a value that Rangelog's behaviour satisfies anyway. It is then stored, so that
+//! Promise: one is accepted only with a value that is honoured, or that cannot matter. It is then stored, so that
 //! tools read back what they wrote. Any other is refused by name, and none is ever accepted and then contradicted.
 
 use std::collections::BTreeMap;
@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use crate::{ErrorKind, Result, batch::Compression, majority};
 
 const UNLIMITED: &str = "9223372036854775807";
+pub(crate) const TIMESTAMP_TYPE: &str = "message.timestamp.type";
+pub(crate) const LOG_APPEND_TIME: &str = "LogAppendTime";
 
 /// One of Kafka's settings.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,8 @@ pub enum Takes {
     From(i64),
     /// A number from 0 to 1.
     Ratio,
+    /// Any text, which Kafka itself has ignored since 3.0.
+    Anything,
 }
 
 const SWITCH: Takes = Takes::OneOf(&["true", "false"]);
@@ -56,10 +60,11 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting("local.retention.ms", "-2", Takes::From(-2)),
     setting("max.compaction.lag.ms", UNLIMITED, Takes::From(1)),
     setting("message.downconversion.enable", "false", SWITCH),
+    setting("message.format.version", "3.0-IV1", Takes::Anything),
     setting("message.timestamp.after.max.ms", UNLIMITED, ANY_TIME),
     setting("message.timestamp.before.max.ms", UNLIMITED, ANY_TIME),
     setting("message.timestamp.difference.max.ms", UNLIMITED, ANY_TIME),
-    setting("message.timestamp.type", "CreateTime", Takes::Default("records keep their producers' timestamps")),
+    setting(TIMESTAMP_TYPE, "CreateTime", Takes::OneOf(&["CreateTime", LOG_APPEND_TIME])),
     setting("min.cleanable.dirty.ratio", "0.5", Takes::Ratio),
     setting("min.compaction.lag.ms", "0", Takes::From(0)),
     setting(MIN_INSYNC_REPLICAS, "1", Takes::From(1)),
@@ -136,7 +141,7 @@ mod tests {
         for (key, value) in [
             ("cleanup.policy", "compact"),
             ("cleanup.policy", "delete,compact"),
-            ("message.timestamp.type", "LogAppendTime"),
+            ("message.timestamp.after.max.ms", "3600000"),
             ("compression.type", "brotli"),
             ("flush.ms", "soon"),
         ] {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     ErrorKind, Result,
-    kafka_settings::KafkaSetting,
+    kafka_settings::{KafkaSetting, LOG_APPEND_TIME, TIMESTAMP_TYPE},
     units::{format_duration, format_size, nearest, parse_duration, parse_size},
 };
 
@@ -58,6 +58,8 @@ pub struct TopicSettings {
     pub max_message_bytes: u64,
     /// `queue.max_attempts`: how often a queue hands out a record before it gives up, or `None` for no limit.
     pub queue_max_attempts: Option<u32>,
+    /// `message.timestamp.type` is `LogAppendTime`: the time of arrival replaces each record's own timestamp.
+    pub stamps_records: bool,
 }
 
 impl Default for TopicSettings {
@@ -69,6 +71,7 @@ impl Default for TopicSettings {
             retention_bytes: None,
             max_message_bytes: 8 << 20,
             queue_max_attempts: Some(5),
+            stamps_records: false,
         }
     }
 }
@@ -110,7 +113,10 @@ impl TopicSettings {
             "retention.bytes" => self.retention_bytes = limit.map(parse_size).transpose()?,
             "max.message.bytes" => self.max_message_bytes = size_within(value, 128, MAX_BATCH_BYTES as u64)?,
             "queue.max_attempts" => self.queue_max_attempts = limit.map(attempts).transpose()?,
-            _ if let Some(setting) = KafkaSetting::named(key) => setting.check(value)?,
+            _ if let Some(setting) = KafkaSetting::named(key) => {
+                setting.check(value)?;
+                self.stamps_records |= key == TIMESTAMP_TYPE && value.eq_ignore_ascii_case(LOG_APPEND_TIME);
+            }
             _ => {
                 let known = nearest(key, self.entries().into_iter().map(|(key, _)| key)).unwrap_or_default();
                 return Err(ErrorKind::InvalidArgument.error(format!("no such setting; did you mean {known}?")));

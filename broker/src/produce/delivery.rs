@@ -20,6 +20,7 @@ use tokio::{
 use super::{
     Appended,
     lane::{Lane, Route, Ticket},
+    resumption::Resumption,
 };
 use crate::{Broker, horizon::Source, retry::Retry, topics::deleted};
 
@@ -30,13 +31,18 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a replaced primary's answer is still waited for, where the batch could not safely be sent again.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(super) struct SharedLane {
     lane: Mutex<Lane>,
     moved: Notify,
+    /// The session's.
+    resumption: Option<Arc<Resumption>>,
 }
 
 impl SharedLane {
+    pub fn new(resumption: Option<Arc<Resumption>>) -> Self {
+        Self { lane: Mutex::default(), moved: Notify::new(), resumption }
+    }
+
     fn update<T>(&self, change: impl FnOnce(&mut Lane) -> T) -> T {
         let mut lane = self.lane.lock();
         let result = change(&mut lane);
@@ -92,7 +98,7 @@ impl Delivery {
             let error = match outcome {
                 Ok(Committed { offset, duplicate, mark }) => {
                     self.broker.horizons().advance(Source::Acknowledgement, self.range, mark);
-                    return Ok(Appended { offset, duplicate });
+                    return Ok(Appended { offset, duplicate, stamp: self.batch.stamp().filter(|_| !duplicate) });
                 }
                 Err(error) => error,
             };
@@ -100,11 +106,20 @@ impl Delivery {
                 in_doubt = Some(error.clone());
             }
             self.maybe_stored = in_doubt.is_some();
-            if may_retry(error.kind(), self.is_idempotent(), pipelined) {
+            let is_unknown = error.kind() == ErrorKind::UnknownProducer;
+            let resumes = is_unknown && !pipelined && self.lane.resumption.as_ref().is_some_and(|it| it.is_allowed());
+            if resumes {
+                self.numbering = Numbering::Sparse;
+            }
+            if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
                 self.lane.update(|lane| lane.on_failed(self.ticket));
                 if retry.pause().await {
                     continue;
                 }
+            }
+            // Being barred must not prolong the bar, or a client that goes on regardless would never get through.
+            if let Some(resumption) = self.lane.resumption.as_ref().filter(|it| !is_unknown || it.is_allowed()) {
+                resumption.on_failure();
             }
             // A later refusal says nothing about an earlier attempt.
             return Err(match in_doubt {

@@ -6,6 +6,7 @@
 mod delivery;
 mod lane;
 mod local;
+mod resumption;
 
 use std::sync::Arc;
 
@@ -25,7 +26,10 @@ use rangelog_runtime::Peers;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use self::delivery::{Delivery, SharedLane};
+use self::{
+    delivery::{Delivery, SharedLane},
+    resumption::Resumption,
+};
 use crate::{
     Broker,
     topics::{in_range, range_id},
@@ -45,6 +49,8 @@ pub struct Appended {
     pub offset: Offset,
     /// It had been stored before, and was not stored again.
     pub duplicate: bool,
+    /// The timestamp that its records were given, if the topic gives them one and the batch is no duplicate.
+    pub stamp: Option<i64>,
 }
 
 /// One client's ordered stream of batches.
@@ -52,11 +58,23 @@ pub struct Session {
     broker: Broker,
     room: Arc<Semaphore>,
     lanes: FxHashMap<RangeId, Arc<SharedLane>>,
+    resumption: Option<Arc<Resumption>>,
 }
 
 impl Session {
     pub(crate) fn new(broker: Broker) -> Self {
-        Self { broker, room: Arc::new(Semaphore::new(SESSION_BYTES)), lanes: FxHashMap::default() }
+        Self { broker, room: Arc::new(Semaphore::new(SESSION_BYTES)), lanes: FxHashMap::default(), resumption: None }
+    }
+
+    /// Lets a producer that a range does not know begin at any sequence, as in Kafka, unless a batch has just failed.
+    #[must_use]
+    pub fn resuming(self) -> Self {
+        Self { resumption: Some(Arc::default()), ..self }
+    }
+
+    /// Tells a [resuming](Session::resuming) session that one of its client's batches was refused before it got here.
+    pub fn note_refusal(&self) {
+        self.resumption.iter().for_each(|resumption| resumption.on_failure());
     }
 
     /// Waits for room, and fixes the batch's place in its range's order. The returned future gives the outcome, and
@@ -70,7 +88,10 @@ impl Session {
     ) -> BoxFuture<'static, Result<Appended>> {
         let range = match range_id(topic, number).and_then(|range| check_size(topic, &batch).map(|()| range)) {
             Ok(range) => range,
-            Err(refusal) => return ready(Err(refusal)).boxed(),
+            Err(refusal) => {
+                self.note_refusal();
+                return ready(Err(refusal)).boxed();
+            }
         };
         let charge = batch.bytes().len() + BATCH_OVERHEAD;
         let session_room = take(&self.room, charge.min(SESSION_BYTES)).await;
@@ -79,7 +100,9 @@ impl Session {
         if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
             self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
         }
-        let lane = self.lanes.entry(range).or_default().clone();
+        let lane =
+            self.lanes.entry(range).or_insert_with(|| Arc::new(SharedLane::new(self.resumption.clone()))).clone();
+        let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
         let delivery = Delivery::begin(self.broker.clone(), lane, range, batch, numbering);
         let broker = self.broker.clone();
         Box::pin(async move {

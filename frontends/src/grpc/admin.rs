@@ -17,6 +17,7 @@ type Answer<T> = Result<Response<T>, Status>;
 impl Admin for Frontend {
     async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
         let api::CreateTopicRequest { topic: name, ranges, replicas, settings } = request.into_inner();
+        let ranges = ranges.or(Some(self.broker.default_ranges()));
         let topic = self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings }).await?;
         Ok(Response::new(definition(&topic)))
     }

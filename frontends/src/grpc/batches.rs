@@ -83,7 +83,9 @@ impl Frontend {
 
 fn result(request_id: u64, outcome: Result<Appended>) -> api::BatchResult {
     match outcome {
-        Ok(Appended { offset, duplicate }) => api::BatchResult { request_id, offset: offset.0, duplicate, error: None },
+        Ok(Appended { offset, duplicate, .. }) => {
+            api::BatchResult { request_id, offset: offset.0, duplicate, error: None }
+        }
         Err(error) => api::BatchResult { request_id, error: Some(error.into()), ..Default::default() },
     }
 }

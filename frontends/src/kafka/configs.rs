@@ -19,7 +19,7 @@ use super::{
 };
 
 /// The topics whose settings one response lists. Each takes about a hundred times the bytes that asked for it.
-pub(super) const MAX_DESCRIBED: usize = 20_000;
+const MAX_DESCRIBED: usize = 20_000;
 
 mod resource {
     pub const TOPIC: i8 = 2;
@@ -143,7 +143,7 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
         ("default.replication.factor", replicas.to_string(), Type::Int),
         ("delete.topic.enable", true.to_string(), Type::Boolean),
         ("node.id", name.to_owned(), Type::Int),
-        ("num.partitions", 1.to_string(), Type::Int),
+        ("num.partitions", call.broker().default_ranges().to_string(), Type::Int),
     ];
     let defaults = of_topic(&BTreeMap::new(), replicas).into_iter().filter_map(|setting| {
         let name = match setting.name {

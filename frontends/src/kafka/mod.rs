@@ -103,7 +103,7 @@ async fn accept(frontend: Arc<Frontend>, name: Arc<str>, listener: Box<dyn Liste
                     client_address,
                     client_id: String::new(),
                     version: 0,
-                    session: frontend.broker.session(),
+                    session: frontend.broker.session().resuming(),
                     passed_over: None,
                     held: None,
                 };

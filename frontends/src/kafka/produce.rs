@@ -4,7 +4,7 @@ use std::{future::ready, pin::pin};
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
-use rangelog_broker::Numbering;
+use rangelog_broker::{Appended, Numbering};
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId,
     batch::{Batch, Compression},
@@ -81,7 +81,7 @@ impl ProduceResponse {
     }
 }
 
-type Outcome = (Option<RangeId>, Result<Offset, Refusal>);
+type Outcome = (Option<RangeId>, Result<Appended, Refusal>);
 
 /// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
 pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture<'static, ProduceResponse> {
@@ -107,6 +107,7 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
         let (Partition { topic, number, range }, batch) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
+                call.session.note_refusal();
                 pending.push_back(ready((None, Err(refusal))).boxed());
                 continue;
             }
@@ -120,7 +121,7 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
                 Some(outcome) = pending.next() => outcomes.push(outcome),
             }
         };
-        pending.push_back(appended.map(move |it| (Some(range), it.map(|it| it.offset).map_err(Refusal::from))).boxed());
+        pending.push_back(appended.map(move |it| (Some(range), it.map_err(Refusal::from))).boxed());
     }
 
     Box::pin(async move {
@@ -130,7 +131,7 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
         for (row, (range, outcome)) in rows.zip(outcomes) {
             row.log_start = range.map_or(-1, |range| log_start(&metadata, range));
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
-                Ok(offset) => row.base_offset = offset.0 as i64,
+                Ok(stored) => (row.base_offset, row.append_time) = (stored.offset.0 as i64, stored.stamp.unwrap_or(-1)),
                 Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
             }
         }
@@ -144,11 +145,15 @@ async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Resu
     if codec == Ok(Compression::Zstd) && call.version < 7 {
         return Err(Code::UnsupportedCompressionType.because("zstd needs version 7 of Produce"));
     }
+    if unchecked.base_offset() != Offset(0) {
+        return Err(Code::InvalidRecord.because("a producer's batch must have the base offset 0"));
+    }
     let adopted = if codec == Ok(Compression::None) && wanted.is_none() && records.len() <= CHECKED_IN_PLACE_BYTES {
         Batch::adopt(records, wanted)
     } else {
-        let _turn = call.frontend.limits.inflations.acquire().await;
-        call.broker().runtime().blocking(move || Batch::adopt(records, wanted)).await
+        // The work keeps its turn, since it goes on even if the client hangs up.
+        let turn = call.frontend.limits.inflations.clone().acquire_owned().await;
+        call.broker().runtime().blocking(move || (Batch::adopt(records, wanted), turn).0).await
     };
     // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
     adopted.map_err(|error| match error.kind() {

@@ -16,6 +16,8 @@ use super::{
 
 /// Changes that are proposed together share a Raft round.
 const CHANGES_AT_ONCE: usize = 32;
+/// The new topics whose settings one response lists. In a dry run, each takes a hundred times the bytes that asked.
+const MAX_DESCRIBED: usize = 1000;
 
 messages! { Decode:
     struct CreateTopicsRequest { topics: Vec<WantedTopic>, _timeout_ms: i32, validate_only: bool [1..] }
@@ -59,11 +61,10 @@ messages! { Encode:
 pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let cluster = call.broker().cluster();
     let view = &View::fresh(cluster).await;
-    let validate_only = request.validate_only;
-    // A valid topic is described with all its settings, so the rows of a dry run need a limit of their own.
-    let mut descriptions = configs::MAX_DESCRIBED;
+    let (validate_only, default_ranges) = (request.validate_only, call.broker().default_ranges());
+    let mut descriptions = MAX_DESCRIBED;
     let creations = stream::iter(once_each(request.topics, |topic| topic.name.clone())).map(|(wanted, once)| {
-        let plan = once.and_then(|()| plan(&view.metadata, &wanted));
+        let plan = once.and_then(|()| plan(&view.metadata, &wanted, default_ranges));
         let is_described = plan.is_ok() && descriptions > 0;
         descriptions -= usize::from(is_described);
         async move {
@@ -76,7 +77,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
 }
 
 /// The cluster refuses with one kind of error and Kafka with four, so the request is put to it a part at a time.
-fn plan(metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
+fn plan(metadata: &Metadata, wanted: &WantedTopic, default_ranges: u32) -> Result<NewTopic, Refusal> {
     check_name(&wanted.name).map_err(invalid(Code::InvalidTopic))?;
     let mut spec = NewTopic { name: wanted.name.clone(), ..NewTopic::default() };
     let (mut partitions, mut replicas) = (wanted.partitions, i32::from(wanted.replicas));
@@ -93,7 +94,7 @@ fn plan(metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> 
         }
         wanted.placements.iter().try_for_each(|placement| check_placement(metadata, &placement.brokers))?;
     }
-    spec.ranges = count(partitions);
+    spec.ranges = count(partitions).or(Some(default_ranges));
     metadata.could_create(&spec).map_err(invalid(Code::InvalidPartitions))?;
     spec.replicas = count(replicas);
     metadata.could_create(&spec).map_err(invalid(Code::InvalidReplicationFactor))?;

@@ -130,6 +130,8 @@ table! {
     "scrub.bytes" => broker.custodian.scrub_bytes: Size(4 * KIB, GIB);
     /// The time between the scrubber's ticks.
     "scrub.interval" => broker.custodian.scrub_interval: Time(1, DAY);
-    /// Whether a produce to an unknown topic creates it.
+    /// Whether a produce to an unknown topic creates it, as does a Kafka metadata request that allows it.
     "topics.auto_create" => broker.auto_create_topics: Switch;
+    /// How many ranges a topic that is created through this node has, unless its creator says.
+    "topics.default_ranges" => broker.default_ranges: Count(1, 1000);
 }

@@ -1,8 +1,8 @@
-//! Takes a batch from one of Kafka's clients, some of which count on the broker to finish the header.
+//! What a broker changes in a batch: a header that its producer left unfinished, and what its topic's settings ask for.
 
 use bytes::{BufMut, Bytes};
 
-use super::{Batch, Compression, HEADER_LEN, at, builder::signed};
+use super::{Batch, Compression, HEADER_LEN, at, attribute, builder::signed};
 use crate::{Result, checksum};
 
 impl Batch {
@@ -31,6 +31,21 @@ impl Batch {
         (&mut buffer[at::ATTRIBUTES..]).put_u16(codec as u16);
         (&mut buffer[at::MAX_TIMESTAMP..]).put_i64(max_timestamp);
         Ok(signed(buffer, batch.sequence()))
+    }
+
+    /// A copy in which every record has this timestamp. As in Kafka, the header says so and the records are untouched.
+    pub fn stamped(&self, timestamp: i64) -> Self {
+        let mut buffer = self.0.to_vec();
+        let attributes = u16::from_be_bytes(self.field(at::ATTRIBUTES)) | attribute::LOG_APPEND_TIME;
+        (&mut buffer[at::ATTRIBUTES..]).put_u16(attributes);
+        (&mut buffer[at::MAX_TIMESTAMP..]).put_i64(timestamp);
+        signed(buffer, self.sequence())
+    }
+
+    /// The timestamp of every record, if the batch was [stamped](Batch::stamped).
+    pub fn stamp(&self) -> Option<i64> {
+        let attributes = u16::from_be_bytes(self.field(at::ATTRIBUTES));
+        (attributes & attribute::LOG_APPEND_TIME != 0).then(|| self.max_timestamp())
     }
 
     /// Whether the batch's own checksum matches.

@@ -37,6 +37,7 @@ pub struct Records {
     read: usize,
     base_offset: Offset,
     base_timestamp: i64,
+    stamp: Option<i64>,
 }
 
 impl Batch {
@@ -48,6 +49,7 @@ impl Batch {
             read: 0,
             base_offset: self.base_offset(),
             base_timestamp: i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)),
+            stamp: self.stamp(),
         })
     }
 }
@@ -67,7 +69,7 @@ impl Iterator for Records {
             return Some(Err(malformed()));
         };
         self.read = self.body.len() - rest.0.len();
-        let timestamp = self.base_timestamp.wrapping_add(parsed.timestamp_delta);
+        let timestamp = self.stamp.unwrap_or(self.base_timestamp.wrapping_add(parsed.timestamp_delta));
         let record = Record { timestamp, key: share(parsed.key), value: share(parsed.value), headers };
         Some(Ok((self.base_offset + parsed.offset_delta.into(), record)))
     }

@@ -74,9 +74,10 @@ impl Frontend {
 
     /// A missing topic is created only for a request that it would take.
     async fn topic_to_take(&self, name: &str, request: &Checked) -> Result<Arc<Topic>> {
+        let ranges = self.broker.default_ranges();
         match self.topic_with_range(name, request.range()).await {
-            Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range().unwrap_or(0) == 0 => {
-                request.divide(name, 1, &TopicSettings::default())?;
+            Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range().unwrap_or(0) < ranges => {
+                request.divide(name, ranges, &TopicSettings::default())?;
                 self.broker.topic_for_produce(name).await
             }
             found => found,

@@ -109,7 +109,7 @@ impl Receipt {
         }
         let mut response = api::ProduceResponse { duplicate: true, ..self.0 };
         for position in &mut response.positions {
-            let Appended { offset, duplicate } = outcomes[&position.range].clone()?;
+            let Appended { offset, duplicate, .. } = outcomes[&position.range].clone()?;
             position.offset += offset.0;
             response.duplicate &= duplicate;
         }
@@ -136,7 +136,9 @@ mod tests {
     fn answer(range_107: Result<u64, ErrorKind>, range_340: Result<u64, ErrorKind>) -> Result<api::ProduceResponse> {
         let (_, receipt) = divided(request(&[Some("21"), Some("abc"), Some("21")]), 0).unwrap();
         let outcome = |outcome: Result<u64, ErrorKind>| {
-            outcome.map(|base| Appended { offset: Offset(base), duplicate: false }).map_err(|kind| kind.error("why"))
+            outcome
+                .map(|base| Appended { offset: Offset(base), duplicate: false, stamp: None })
+                .map_err(|kind| kind.error("why"))
         };
         receipt.complete([(107, outcome(range_107)), (340, outcome(range_340))].into())
     }

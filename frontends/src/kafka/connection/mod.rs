@@ -42,7 +42,7 @@ pub(super) struct Limits {
     /// The bytes of fetched records, until they have been sent.
     pub records: Arc<Semaphore>,
     /// Batches being inflated at once.
-    pub inflations: Semaphore,
+    pub inflations: Arc<Semaphore>,
 }
 
 impl Default for Limits {
@@ -51,7 +51,7 @@ impl Default for Limits {
             requests: Arc::new(Semaphore::new(128 << 20)),
             overdraft: Arc::new(Semaphore::new(1)),
             records: Arc::new(Semaphore::new(256 << 20)),
-            inflations: Semaphore::new(4),
+            inflations: Arc::new(Semaphore::new(4)),
         }
     }
 }
