@@ -228,6 +228,7 @@ up() {
     for node in $(seq "$count"); do
         need_port $((7390 + 10 * node + offset))
         need_port $((7392 + 10 * node + offset))
+        need_port $((9091 + node + offset))
     done
 
     build_image

@@ -29,6 +29,8 @@ pub const NODES: [u32; 3] = [1, 2, 3];
 pub struct Script {
     pub name: String,
     pub ports: PortOffset,
+    /// What the image is made of.
+    pub program: String,
 }
 
 impl Script {
@@ -41,7 +43,7 @@ impl Script {
             "Docker is not installed, or does not answer"
         } else {
             let name = format!("rangelog-test-{:08x}", rand::random::<u32>());
-            return Some(Self { name, ports: PortOffset::reserve(NODES.len() as i32) });
+            return Some(Self { name, ports: PortOffset::reserve(NODES.len() as i32), program: PROGRAM.to_owned() });
         };
         skip(lack);
         None
@@ -50,7 +52,7 @@ impl Script {
     /// Runs the script with these arguments, which are split at spaces.
     pub fn run(&self, args: &str, input: &str) -> Output {
         let mut command = clean_command(concat!(env!("CARGO_MANIFEST_DIR"), "/../docker-cluster.sh"));
-        command.env("RANGELOG_BINARY", PROGRAM).env("RANGELOG_CLUSTER_NAME", &self.name);
+        command.env("RANGELOG_BINARY", &self.program).env("RANGELOG_CLUSTER_NAME", &self.name);
         Process::run(command.env("RANGELOG_PORT_OFFSET", self.ports.to_string()).args(args.split_whitespace()), input)
     }
 

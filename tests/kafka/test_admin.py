@@ -1,0 +1,108 @@
+"""Topics and their settings, and what is not supported, as librdkafka's users meet them."""
+
+import time
+
+import pytest
+from confluent_kafka import (
+    TIMESTAMP_LOG_APPEND_TIME,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import ConfigResource, NewPartitions, NewTopic
+
+
+def refusal(futures):
+    with pytest.raises(KafkaException) as raised:
+        next(iter(futures.values())).result(20)
+    return raised.value.args[0]
+
+
+def settings_of(admin, topic):
+    [described] = admin.describe_configs([ConfigResource("topic", topic)]).values()
+    return {name: entry.value for name, entry in described.result(20).items() if not entry.is_default}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("cleanup.policy", "compact"),
+        ("cleanup.policy", "compact,delete"),
+        ("min.insync.replicas", "2"),
+        ("retention.ms", "soon"),
+        ("unclean.leader.election.enable", "true"),
+        ("no.such.setting", "1"),
+    ],
+)
+def test_a_setting_that_would_not_be_honoured_is_refused_by_name(admin, node, group, name, value):
+    error = refusal(admin.create_topics([NewTopic(group, 1, 1, config={name: value})]))
+    assert error.code() == KafkaError.INVALID_CONFIG and name in error.str()
+    assert group not in node.metadata(None).topics
+
+
+def test_each_fault_in_a_new_topic_has_its_own_code(node):
+    def codes(*topics):
+        wanted = [{"Name": "never-created", "NumPartitions": 1, "ReplicationFactor": 1} | it for it in topics]
+        return [row.ErrorCode for row in node.ask("CreateTopics", 7, Topics=wanted).Topics]
+
+    assert codes({"Name": "a/b"}, {"Name": ""}, {"Name": "x" * 250}) == [KafkaError.TOPIC_EXCEPTION] * 3
+    assert codes({"NumPartitions": 0}) == codes({"NumPartitions": 2**31 - 1}) == [KafkaError.INVALID_PARTITIONS]
+    assert codes({"ReplicationFactor": 0}) == [KafkaError.INVALID_REPLICATION_FACTOR]
+    assert codes({}, {}) == [KafkaError.INVALID_REQUEST]
+    placed = {"NumPartitions": -1, "ReplicationFactor": -1, "Assignments": [{"BrokerIds": [99]}]}
+    assert codes(placed) == [KafkaError.INVALID_REPLICA_ASSIGNMENT]
+
+
+def test_validating_changes_nothing(admin, node, topic, group):
+    change = ConfigResource("topic", topic, set_config={"retention.ms": "1"})
+    for futures in [
+        admin.create_topics([NewTopic(group, 1, 1)], validate_only=True),
+        admin.create_partitions([NewPartitions(topic, 5)], validate_only=True),
+        admin.alter_configs([change], validate_only=True),
+    ]:
+        next(iter(futures.values())).result(20)
+    topics = node.metadata(None).topics
+    assert (group in topics, len(topics[topic][1]), settings_of(admin, topic)) == (False, 1, {})
+
+
+def test_replacing_settings_resets_those_that_are_not_named(admin, new_topic):
+    topic = new_topic(config={"retention.ms": "1h", "flush.ms": "5"})
+    assert settings_of(admin, topic) == {"retention.ms": "3600000", "flush.ms": "5"}
+    [replaced] = admin.alter_configs([ConfigResource("topic", topic, set_config={"segment.ms": "9000"})]).values()
+    replaced.result(20)
+    assert settings_of(admin, topic) == {"segment.ms": "9000"}
+
+
+def test_a_topic_that_metadata_creates_is_at_once_known_to_every_node(nodes, group):
+    [made] = nodes[0].ask("Metadata", 12, Topics=[{"Name": group}], AllowAutoTopicCreation=True).Topics
+    assert (made.ErrorCode, len(made.Partitions)) == (0, 1)
+    assert {node.topic_id(group) for node in nodes} == {made.TopicId}
+
+
+def test_a_recreated_topic_is_not_reached_by_the_old_ones_id(admin, node, new_topic):
+    topic = new_topic()
+    old = node.topic_id(topic)
+    admin.delete_topics([topic])[topic].result(20)
+    assert node.topic_id(new_topic(name=topic)) != old
+    [row] = node.ask("Fetch", 13, Topics=[{"TopicId": old, "Partitions": [{}]}]).Responses[0].Partitions
+    assert row.ErrorCode == KafkaError.UNKNOWN_TOPIC_ID
+
+
+def test_log_append_time_replaces_the_producers_timestamps(bootstrap, node, new_topic, new_consumer, poll):
+    topic, before, reports = new_topic(config={"message.timestamp.type": "LogAppendTime"}), time.time() * 1000 - 1, []
+    producer = Producer({"bootstrap.servers": bootstrap, "compression.type": "lz4"})
+    producer.produce(topic, b"v" * 500, timestamp=1234, on_delivery=lambda _, sent: reports.append(sent.timestamp()))
+    assert producer.flush(20) == 0
+    consumer = new_consumer({"check.crcs": True})
+    consumer.assign([TopicPartition(topic, 0, 0)])
+    [(kind, stamp)] = reports
+    assert kind == TIMESTAMP_LOG_APPEND_TIME and before <= stamp <= time.time() * 1000
+    assert poll(consumer, 1)[0].timestamp() == (kind, stamp)
+    assert node.list_offset(topic, 5000) == (0, stamp, 0)
+
+
+def test_transactions_fail_for_good(bootstrap):
+    with pytest.raises(KafkaException) as raised:
+        Producer({"bootstrap.servers": bootstrap, "transactional.id": "payments"}).init_transactions(20)
+    assert raised.value.args[0].fatal()

@@ -1,0 +1,181 @@
+"""Every advertised version of every request, held against Kafka's specifications and against the manual."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import specs
+from wire import EARLIEST, LATEST, batch, batches
+
+TOPIC, BROKER = 2, 4
+MANUAL = Path(__file__).parents[2] / "docs" / "kafka.md"
+
+
+@pytest.fixture
+def versions(node):
+    return node.advertised()
+
+
+def holds(row, **expected):
+    """Whether each of these fields has its value, if the row's version has the field."""
+    return all(getattr(row, name, value) == value for name, value in expected.items())
+
+
+def manuals_table():
+    """The cells of each row. A setting's name is in backquotes, and a request's is not."""
+    rows = MANUAL.read_text().split("\n| Request or topic setting |")[1].split("\n\n")[0].splitlines()[2:]
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+
+
+def test_the_manual_lists_exactly_the_versions_that_are_advertised(versions):
+    listed = {name: [int(it) for it in span.split("–")] for name, span, _ in manuals_table() if "`" not in name}
+    assert {name: range(span[0], span[-1] + 1) for name, span in listed.items()} == versions
+
+
+def test_the_manual_lists_exactly_the_topic_settings_that_are_described(node, topic):
+    [described] = node.ask("DescribeConfigs", 4, Resources=[{"ResourceType": TOPIC, "ResourceName": topic}]).Results
+    listed = [name for names, _, _ in manuals_table() for name in re.findall("`(.+?)`", names)]
+    assert sorted(listed) == [setting.Name for setting in described.Configs]
+
+
+def test_all_requests_are_advertised_and_none_beyond_its_specification(node, versions):
+    assert sorted(versions) == specs.REQUESTS
+    for api, served in versions.items():
+        assert specs.includes(specs.spec(f"{api}Request")["validVersions"], served[-1]), api
+    for version in versions["ApiVersions"]:
+        reply = node.ask("ApiVersions", version, ClientSoftwareName="cases", ClientSoftwareVersion="1")
+        assert (reply.ErrorCode, len(reply.ApiKeys)) == (0, len(versions))
+
+
+def test_metadata(node, nodes, versions, new_topic):
+    topic = new_topic(2)
+    topic_id, ids = node.topic_id(topic), sorted(node.metadata([]).brokers)
+    assert len(ids) == len(nodes)
+    for version in versions["Metadata"]:
+        reply = node.ask("Metadata", version, Topics=[{"Name": topic}, {"Name": "not legal"}])
+        assert [broker.NodeId for broker in reply.Brokers] == ids
+        found, illegal = reply.Topics
+        assert holds(found, ErrorCode=0, Name=topic, TopicId=topic_id, IsInternal=False), version
+        assert holds(illegal, ErrorCode=17, Name="not legal", Partitions=[]), version
+        for index, row in enumerate(found.Partitions):
+            assert holds(row, ErrorCode=0, PartitionIndex=index, LeaderEpoch=-1, OfflineReplicas=[]), version
+            assert row.LeaderId in ids and sorted(row.ReplicaNodes) == sorted(row.IsrNodes) == ids
+        everything = node.ask("Metadata", version, Topics=[] if version == 0 else None)
+        assert topic in [row.Name for row in everything.Topics]
+    by_id = [{"TopicId": topic_id, "Name": None}, {"TopicId": b"\1" * 16, "Name": None}]
+    assert [(it.Name, it.ErrorCode) for it in node.ask("Metadata", 12, Topics=by_id).Topics] == [
+        (topic, 0),
+        (None, 100),
+    ]
+
+
+def test_describe_cluster(node, versions):
+    known = node.metadata([])
+    for version in versions["DescribeCluster"]:
+        reply = node.ask("DescribeCluster", version)
+        assert holds(reply, ErrorCode=0, ClusterId=known.cluster_id, EndpointType=1), version
+        assert {it.BrokerId: (it.Host, it.Port) for it in reply.Brokers} == known.brokers
+        assert reply.ControllerId in known.brokers
+
+
+def test_produce(node, versions, topic):
+    named = {"Name": topic, "TopicId": node.topic_id(topic)}
+    data = [named | {"PartitionData": [{"Index": index, "Records": batch([b"x"])} for index in (0, 1)]}]
+    for version in versions["Produce"]:
+        [result] = node.ask("Produce", version, Acks=-1, TimeoutMs=10_000, TopicData=data).Responses
+        stored, missing = result.PartitionResponses
+        assert holds(result, **named), version
+        if version < 3:
+            assert (stored.ErrorCode, missing.ErrorCode) == (35, 35)
+        else:
+            assert holds(stored, ErrorCode=0, BaseOffset=version - 3, LogAppendTimeMs=-1, LogStartOffset=0), version
+            assert holds(missing, Index=1, ErrorCode=3, BaseOffset=-1), version
+
+
+def test_fetch(node, versions, topic):
+    node.produce(topic, batch([b"a", b"b"]))
+    named = {"Topic": topic, "TopicId": node.topic_id(topic)}
+    wanted = [named | {"Partitions": [{"Partition": index, "PartitionMaxBytes": 1000} for index in (0, 1)]}]
+    for version in versions["Fetch"]:
+        reply = node.ask("Fetch", version, IsolationLevel=1, SessionEpoch=0, Topics=wanted, RackId="rack")
+        found, missing = reply.Responses[0].Partitions
+        assert holds(reply, ErrorCode=0, SessionId=0) and holds(reply.Responses[0], **named), version
+        assert holds(found, ErrorCode=0, HighWatermark=2, LastStableOffset=2, LogStartOffset=0), version
+        assert holds(found, PreferredReadReplica=-1) and batches(found.Records) == [(0, 2, 0)], version
+        assert holds(missing, PartitionIndex=1, ErrorCode=3, Records=b""), version
+
+
+def test_list_offsets(node, versions, new_topic):
+    topic = new_topic(config={"retention.ms": "-1"})
+    node.produce(topic, batch([b"v"] * 3, [10, 30, 20]))
+    # What is asked, the version that introduced it, and the offset and timestamp that answer it.
+    cases = [(LATEST, 0, 3, -1), (EARLIEST, 0, 0, -1), (15, 1, 1, 30), (31, 1, -1, -1), (-3, 7, 1, 30), (-4, 8, 0, -1)]
+    for version in versions["ListOffsets"]:
+        for asked, _, offset, timestamp in (case for case in cases if case[1] <= version):
+            wanted = [{"Name": topic, "Partitions": [{"Timestamp": asked}]}]
+            [row] = node.ask("ListOffsets", version, ReplicaId=-1, Topics=wanted).Topics[0].Partitions
+            expected = {"OldStyleOffsets": [offset], "Offset": offset, "Timestamp": timestamp, "LeaderEpoch": -1}
+            assert holds(row, ErrorCode=0, **expected), (version, asked)
+
+
+def test_init_producer_id(node, versions):
+    given = [node.ask("InitProducerId", version, TransactionalId=None) for version in versions["InitProducerId"]]
+    assert all(it.ErrorCode == 0 and it.ProducerId >= 0 and it.ProducerEpoch == 0 for it in given)
+    assert len({it.ProducerId for it in given}) == len(given)
+
+
+def test_create_and_delete_topics(node, versions, group):
+    deletions = versions["DeleteTopics"]
+    for version in versions["CreateTopics"]:
+        name, settings = f"{group}-{version}", [{"Name": "retention.ms", "Value": "1000"}]
+        wanted = [{"Name": name, "NumPartitions": 2, "ReplicationFactor": 1, "Configs": settings}]
+        [made] = node.ask("CreateTopics", version, Topics=wanted, timeoutMs=10_000).Topics
+        topic_id = node.topic_id(name)
+        assert holds(made, Name=name, ErrorCode=0, TopicId=topic_id, NumPartitions=2, ReplicationFactor=1), version
+        if version >= 5:
+            assert [(it.Name, it.Value) for it in made.Configs if it.ConfigSource == 1] == [("retention.ms", "1000")]
+
+        version = deletions[version % len(deletions)]
+        doomed = {"TopicNames": [name], "Topics": [{"TopicId": topic_id}]}
+        [deleted] = node.ask("DeleteTopics", version, **doomed).Responses
+        assert holds(deleted, Name=name, TopicId=topic_id, ErrorCode=0), version
+        assert node.ask("DeleteTopics", version, **doomed).Responses[0].ErrorCode == (100 if version >= 6 else 3)
+
+
+def test_create_partitions(node, versions, topic):
+    for version in versions["CreatePartitions"]:
+        wanted = [{"Name": topic, "Count": version + 2, "Assignments": None}]
+        errors = [node.ask("CreatePartitions", version, Topics=wanted).Results[0].ErrorCode for _ in range(2)]
+        assert (errors, len(node.metadata([topic]).topics[topic][1])) == ([0, 37], version + 2)
+
+
+def test_delete_records(node, versions, topic):
+    node.produce(topic, batch([b"v"] * 10))
+    for version in versions["DeleteRecords"]:
+        wanted = [{"Name": topic, "Partitions": [{"Offset": version + 1}]}]
+        [row] = node.ask("DeleteRecords", version, Topics=wanted).Topics[0].Partitions
+        assert (row.ErrorCode, row.LowWatermark) == (0, version + 1)
+
+
+def test_configs(node, versions, topic):
+    resource = {"ResourceType": TOPIC, "ResourceName": topic}
+    broker = {"ResourceType": BROKER, "ResourceName": str(min(node.metadata([]).brokers))}
+    keys = {"ConfigurationKeys": ["retention.ms", "num.partitions"]}
+    changes = [(api, version) for api in ("AlterConfigs", "IncrementalAlterConfigs") for version in versions[api]]
+    for value, (api, version) in enumerate(changes, 1000):
+        change = resource | {"Configs": [{"Name": "retention.ms", "Value": str(value)}]}
+        assert holds(node.ask(api, version, Resources=[change]).Responses[0], ErrorCode=0, **resource)
+        for version in versions["DescribeConfigs"]:
+            ours, its = node.ask("DescribeConfigs", version, Resources=[resource | keys, broker | keys]).Results
+            assert holds(ours.Configs[0], Value=str(value), IsDefault=False, ConfigSource=1, ConfigType=5), version
+            assert holds(its.Configs[0], Name="num.partitions", Value="1", ReadOnly=True), version
+
+
+def test_describe_log_dirs(leader, versions, topic):
+    leader.produce(topic, batch([b"x" * 5000]))
+    for version in versions["DescribeLogDirs"]:
+        [directory] = leader.ask("DescribeLogDirs", version, Topics=[{"Topic": topic, "Partitions": [0]}]).Results
+        [held] = directory.Topics
+        assert (directory.ErrorCode, held.Name) == (0, topic) and 5000 < held.Partitions[0].PartitionSize < 6000
+        assert version < 4 or 0 < directory.UsableBytes <= directory.TotalBytes
