@@ -103,6 +103,7 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> V
     let ms = |duration: Duration| duration.as_millis().min(i64::MAX as u128).to_string();
     let own = [
         ("max.message.bytes", settings.max_message_bytes.to_string(), Type::Int),
+        ("queue.max_attempts", settings.queue_max_attempts.map_or("-1".into(), |most| most.to_string()), Type::Int),
         ("retention.bytes", settings.retention_bytes.map_or("-1".into(), |bytes| bytes.to_string()), Type::Long),
         ("retention.ms", settings.retention_age.map_or("-1".into(), ms), Type::Long),
         ("segment.bytes", settings.segment_bytes.to_string(), Type::Long),
