@@ -68,9 +68,7 @@ impl Nats {
 
         let ready = persist(async || {
             let client = async_nats::connect(&addresses[0]).await?;
-            let (version, jetstream) = (format!("NATS {}", client.server_info().version), jetstream::new(client));
-            jetstream.query_account().await?;
-            Ok((version, jetstream))
+            Ok((format!("NATS {}", client.server_info().version), jetstream::new(client)))
         });
         let failure = || format!("NATS did not become ready; its log ends:\n{}", processes[0].log_tail());
         let (version, jetstream) = ready.await.with_context(failure)?;
