@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: &[&str] = &["rangelog/v1/rangelog.proto", "rangelog/v1/queue.proto"];
+const PUBLIC: &[&str] = &["rangelog/v1/rangelog.proto"];
 const PEER: &[&str] = &[
     "peer/classic.proto",
     "peer/connection.proto",

@@ -7,6 +7,7 @@ use std::{
 
 use rangelog_protocol::{Error, ErrorKind, Result, api, batch::Header};
 use tokio::{runtime::Handle, time::Instant};
+use tonic::Status;
 
 use crate::{Client, StoredRecord};
 
@@ -86,7 +87,8 @@ impl Client {
     pub async fn ack_all(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Result<Vec<RefusedReceipt>> {
         let (receipts, tries) = (&Vec::from_iter(receipts.into_iter().map(Into::into)), &Tries::default());
         let called = self.change(|to| async move {
-            to.queues().ack(api::AckRequest { receipts: receipts.clone(), retry: tries.next() > 0 }).await
+            let request = api::AckRequest { receipts: receipts.clone(), retry: tries.count() > 0 };
+            tries.make(to.queues().ack(request)).await
         });
         Ok(refusals(called.await.result?.refused))
     }
@@ -96,8 +98,8 @@ impl Client {
     pub async fn nack(&self, receipt: &str, delay: Option<Duration>) -> Result<()> {
         let (delay_ms, tries) = (delay.map(millis), &Tries::default());
         let called = self.change(|to| async move {
-            let receipts = vec![receipt.to_owned()];
-            to.queues().nack(api::NackRequest { receipts, retry: tries.next() > 0, delay_ms }).await
+            let request = api::NackRequest { receipts: vec![receipt.to_owned()], retry: tries.count() > 0, delay_ms };
+            tries.make(to.queues().nack(request)).await
         });
         only(refusals(called.await.result?.refused))
     }
@@ -173,7 +175,7 @@ impl Queue {
         let mut unanswered = Unanswered(Some((self, request.take_id)));
         let called = self.client.slow_change(wait, |to| async move {
             let wait_ms = millis(deadline.saturating_duration_since(Instant::now()));
-            to.queues().take(api::TakeRequest { wait_ms, retries: tries.next(), ..request.clone() }).await
+            tries.make(to.queues().take(api::TakeRequest { wait_ms, retries: tries.count(), ..request.clone() })).await
         });
         let called = called.await;
         unanswered.0.take_if(|_| called.result.is_ok() || !called.in_doubt);
@@ -181,14 +183,20 @@ impl Queue {
     }
 }
 
-/// Counts the tries of one call.
+/// Counts the tries of one call that may have had an effect. Only after one of them is a used receipt excused.
 #[derive(Default)]
 struct Tries(AtomicU32);
 
 impl Tries {
-    /// How many there have been before this one.
-    fn next(&self) -> u32 {
-        self.0.fetch_add(1, Relaxed)
+    fn count(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    async fn make<T>(&self, attempt: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+        self.0.fetch_add(1, Relaxed);
+        attempt.await.inspect_err(|status| {
+            self.0.fetch_sub(u32::from(Error::from(status.clone()).kind() == ErrorKind::Unavailable), Relaxed);
+        })
     }
 }
 
