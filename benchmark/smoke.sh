@@ -15,3 +15,4 @@ run consume --nodes 1 --bytes 1MiB --record-bytes 1KiB
 run latency --nodes 3 --rates 100 --duration 200ms
 run reconcile --only cycle,baseline,probe --primaries healthy,frozen --ranges 10 --duration 200ms
 run failover --only faults,restart --faults kill --ranges 6 --trials 1 --restart-bytes 1MiB
+run queue --workers 4 --take 2 --records 200 --no-nats

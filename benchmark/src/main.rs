@@ -12,6 +12,7 @@ mod load;
 mod nats;
 mod produce;
 mod progress;
+mod queue;
 mod reconcile;
 mod report;
 mod subscribe;
@@ -56,6 +57,8 @@ enum Benchmark {
     Latency(latency::Latency),
     /// The time from an acknowledgement to a subscriber on another node, and the memory that subscribers take
     Subscribe(subscribe::Subscribe),
+    /// How fast workers drain a queue, beside a NATS JetStream work queue
+    Queue(queue::Queue),
     /// How long writes stall when a node fails, and how long a restart takes
     Failover(failover::Failover),
     /// Fixed workloads on both protocols, beside NATS JetStream, a Kafka cluster and the bare disk
@@ -106,6 +109,7 @@ impl Bench {
             Benchmark::Consume(it) => it.run(self, report).await,
             Benchmark::Latency(it) => it.run(self, report).await,
             Benchmark::Subscribe(it) => it.run(self, report).await,
+            Benchmark::Queue(it) => it.run(self, report).await,
             Benchmark::Failover(it) => it.run(self, report).await,
             Benchmark::Compare(it) => it.run(self, report).await,
         }
@@ -119,7 +123,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let mut executor = match cli.benchmark {
         // On one thread the generator takes least from the brokers.
-        Benchmark::Compare(_) => tokio::runtime::Builder::new_current_thread(),
+        Benchmark::Compare(_) | Benchmark::Queue(_) => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let executor = executor.enable_all().build().context("cannot start threads");
