@@ -9,5 +9,6 @@ mod groups;
 mod harness;
 mod kafka;
 mod membership;
+mod queues;
 mod refusals;
 mod serving;

@@ -1,11 +1,13 @@
 //! Whole clusters in deterministic simulation: random storms from fixed seeds, and directed stories.
 
+mod counters;
 mod disks;
 mod failover;
 mod groups;
 mod horizon;
 mod membership;
 mod ordering;
+mod queues;
 mod repair;
 mod retention;
 mod sabotage;

@@ -1,15 +1,7 @@
 //! Subscriptions outside a group: records are pushed at once, under a window, through any failure of another node.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::sync::atomic::Ordering::Relaxed;
 
-use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
-use parking_lot::Mutex;
 use rangelog_broker::Sources;
 use rangelog_client::{ErrorKind, Start, TopicOptions};
 use rangelog_protocol::api::{self, subscription::From};
@@ -19,6 +11,7 @@ use rangelog_tests::{
 };
 
 use crate::{
+    counters::Counters,
     subscribers::{Bare, EVENTUALLY, PROMPTLY, Subscriber, offsets, produce, pushed},
     support::{SECOND, ms},
 };
@@ -66,36 +59,6 @@ fn a_commit_at_any_moment_of_subscribing_is_not_missed() {
         sim.wait(sim.spawn_send(writer, 0)).unwrap();
         assert!(sim.run_until_or(PROMPTLY, |_| first.is_finished()), "{gap:?} after it began");
         assert_eq!(sim.wait(first).unwrap().unwrap().offset, offset);
-    }
-}
-
-/// Keeps counters by name, summed over the nodes.
-#[derive(Default)]
-struct Counters(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
-
-impl Counters {
-    fn named(&self, name: &str) -> Arc<AtomicU64> {
-        self.0.lock().entry(name.to_owned()).or_default().clone()
-    }
-}
-
-impl Recorder for Counters {
-    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-
-    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-
-    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-
-    fn register_counter(&self, key: &Key, _: &Metadata) -> Counter {
-        Counter::from_arc(self.named(key.name()))
-    }
-
-    fn register_gauge(&self, _: &Key, _: &Metadata) -> Gauge {
-        Gauge::noop()
-    }
-
-    fn register_histogram(&self, _: &Key, _: &Metadata) -> Histogram {
-        Histogram::noop()
     }
 }
 

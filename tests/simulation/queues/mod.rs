@@ -1,0 +1,90 @@
+//! Work queues, through the real client.
+
+mod leases;
+mod races;
+mod refusals;
+mod takes;
+
+use std::time::Duration;
+
+use rangelog_client::{ErrorKind, Job, Queue, Record, Result, TopicOptions};
+use rangelog_protocol::checksum;
+use rangelog_runtime::simulation::EPOCH_MS;
+use rangelog_tests::simulation::{Simulation, network::Host};
+
+const NOW: Duration = Duration::ZERO;
+
+/// Three nodes, with a topic `jobs` that holds these records.
+fn stage(options: TopicOptions, records: &[&str]) -> Simulation {
+    let mut sim = Simulation::with_nodes(3);
+    sim.create_topic("jobs", options);
+    produce(&mut sim, "jobs", records);
+    sim
+}
+
+/// It is written `value` or `key:value`. Its time is the simulation's, or retention would take it for old.
+fn record(text: &str) -> Record {
+    let record = Record::new(text.to_owned()).timestamp(EPOCH_MS);
+    text.split_once(':').into_iter().fold(record, |record, (key, _)| record.key(key.to_owned()))
+}
+
+fn produce(sim: &mut Simulation, topic: &str, records: &[&str]) {
+    let (topic, records) = (topic.to_owned(), Vec::from_iter(records.iter().copied().map(record)));
+    let produced = sim.ask(|client| async move {
+        let producer = client.producer(topic).open().await?;
+        producer.send_all(records).await?;
+        producer.flush().await
+    });
+    produced.unwrap();
+}
+
+/// The queue `workers`, through any node.
+fn workers(sim: &mut Simulation, topics: &[&str]) -> Queue {
+    sim.client().queue("workers", topics.iter().copied())
+}
+
+fn take(sim: &mut Simulation, queue: &Queue, wait: Duration) -> Result<Option<Job>> {
+    let queue = queue.clone();
+    sim.run(async move { queue.take(wait).await })
+}
+
+fn ack(sim: &mut Simulation, receipt: &str) -> Result<()> {
+    let receipt = receipt.to_owned();
+    sim.ask(|client| async move { client.ack(&receipt).await })
+}
+
+fn nack(sim: &mut Simulation, job: &Job, delay: Option<Duration>) -> Result<()> {
+    let receipt = job.receipt.clone();
+    sim.ask(|client| async move { client.nack(&receipt, delay).await })
+}
+
+/// A job as `value`, or `value#attempt` after the first; or else `-`.
+fn shown<'a>(job: impl Into<Option<&'a Job>>) -> String {
+    let Some(job) = job.into() else { return "-".to_owned() };
+    let value = String::from_utf8_lossy(job.record.value.as_deref().unwrap_or_default());
+    if job.attempt == 1 { value.into_owned() } else { format!("{value}#{}", job.attempt) }
+}
+
+#[track_caller]
+fn expect(sim: &mut Simulation, queue: &Queue, wait: Duration, wanted: &str) -> Job {
+    let job = take(sim, queue, wait).unwrap();
+    assert_eq!(shown(&job), wanted);
+    job.unwrap()
+}
+
+#[track_caller]
+fn expect_none(sim: &mut Simulation, queue: &Queue, wait: Duration) {
+    assert_eq!(take(sim, queue, wait), Ok(None));
+}
+
+/// The node that owns a group, or would. Some group must have been used.
+fn owner(sim: &Simulation, group: &str) -> Host {
+    let metadata = sim.metadata();
+    let homes = &metadata.internal_topic().expect("a group has been used").ranges;
+    let home = metadata.range(homes[checksum(group.as_bytes()) as usize % homes.len()]).unwrap();
+    sim.label(home.active.as_ref().unwrap().primary)
+}
+
+fn kind<T>(outcome: Result<T>) -> Option<ErrorKind> {
+    outcome.err().map(|error| error.kind())
+}
