@@ -24,6 +24,7 @@ pub mod network;
 mod process;
 pub mod storm;
 mod views;
+mod workers;
 
 use std::{
     collections::BTreeMap,

@@ -32,6 +32,8 @@ pub struct Report {
     pub acknowledged: usize,
     /// How many were handed to subscribers.
     pub delivered: usize,
+    /// How many times a record was handed to a queue's worker.
+    pub jobs: usize,
     /// How many segments were opened.
     pub segments: u64,
 }
@@ -62,6 +64,7 @@ impl Storm {
     }
 
     fn run(mut self) -> Result<Report, String> {
+        let workers = self.plan.has_workers().then(|| self.sim.start_workers(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for _ in 0..self.plan.strikes {
@@ -86,6 +89,8 @@ impl Storm {
         let stop = |consumers| self.sim.stop_consumers(consumers, !self.plan.reckless);
         let verdict = verdict.and_then(|()| consumers.map_or(Ok(0), stop));
         let delivered = verdict.map_err(|violations| format!("{violations}\n{}", self.sim.describe()))?;
+        let jobs = workers.map_or(Ok(0), |workers| self.sim.stop_workers(workers, !self.plan.reckless));
+        let jobs = jobs.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
 
         let mut digest = FxHasher::default();
         (self.sim.digest(), self.subject.history.operations()).hash(&mut digest);
@@ -94,6 +99,7 @@ impl Storm {
             elapsed: self.sim.now(),
             acknowledged: self.subject.history.acknowledged(),
             delivered,
+            jobs,
             segments: self.sim.metadata().next_segment_id().0,
         })
     }

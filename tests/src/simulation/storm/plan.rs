@@ -67,6 +67,11 @@ impl Plan {
         Self { seed, nodes, replicas, damages, reckless, consumers, ranges, load, strikes, faults }
     }
 
+    /// Whether a queue has workers. It has three copies, so the damage that five can stand is beyond its budget.
+    pub fn has_workers(&self) -> bool {
+        self.seed % 5 == 4 && !(self.damages && self.replicas > 3)
+    }
+
     /// The healthy cluster and the empty topic with which the run begins.
     pub(super) fn start(&self) -> (Simulation, Subject) {
         let random = &mut StdRng::seed_from_u64(self.seed.rotate_left(32));

@@ -1,0 +1,260 @@
+//! The workers of a queue, and a producer that keeps them busy, through the real client.
+//!
+//! They acknowledge, fail, stall, extend, vanish and give up waiting at random, and take every error in their stride.
+//! What matters is the [`Diary`] that they leave, which the checker judges.
+
+mod checker;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rangelog_client::{Client, ErrorKind, Job, Queue, Record, Result, StoredRecord, TopicOptions};
+use rangelog_protocol::topic::dead_letter_name;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+
+use self::checker::{Delivery, Diary, Entry, Logs, Place};
+
+const GROUP: &str = "workers";
+const TOPICS: [&str; 2] = ["urgent", "routine"];
+const MAX_ATTEMPTS: u32 = 3;
+const KEYS: u8 = 4;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Running workers. Dropping it stops them.
+pub struct Workers {
+    client: Client,
+    diary: Arc<Mutex<Diary>>,
+    began: Instant,
+    actors: JoinSet<()>,
+}
+
+impl Workers {
+    /// Creates the queue's topics, and starts a worker for each client. The first client should know every node.
+    pub async fn start(clients: Vec<Client>, replicas: u32, seed: u64) -> Result<Self> {
+        let (mut random, client) = (StdRng::seed_from_u64(seed), clients[0].clone());
+        for (topic, ranges) in TOPICS.into_iter().zip([1, 2]) {
+            let options = TopicOptions::new().ranges(ranges).replicas(replicas).set("retention.ms", "-1");
+            client.create_topic(topic, options.set("queue.max_attempts", MAX_ATTEMPTS.to_string())).await?;
+        }
+        let diary = Diary { is_ordered: random.random_ratio(2, 3), max_attempts: MAX_ATTEMPTS, ..Diary::default() };
+        let (diary, began, mut actors) = (Arc::new(Mutex::new(diary)), Instant::now(), JoinSet::new());
+        let mut actor = |client| Actor { client, diary: diary.clone(), began, random: StdRng::from_rng(&mut random) };
+        for topic in TOPICS {
+            actors.spawn(actor(client.clone()).produce(topic));
+        }
+        for client in clients {
+            actors.spawn(actor(client).work());
+        }
+        Ok(Self { client, diary, began, actors })
+    }
+
+    /// Stops them, and judges what they were handed. No progress is asked of the cluster. Gives how many records that was.
+    pub async fn stop(mut self) -> Result<usize, String> {
+        self.halt().await;
+        self.diary.lock().check(None)
+    }
+
+    /// Call it once the faults are over. As [`Workers::stop`], but every record must first be finished with.
+    pub async fn finish(mut self, limit: Duration) -> Result<usize, String> {
+        self.halt().await;
+        let (client, diary, random) = (self.client.clone(), self.diary.clone(), StdRng::seed_from_u64(0));
+        let (actor, mut why) = (Actor { client, diary, began: self.began, random }, "there was no answer".to_owned());
+        let drained = timeout(limit, async {
+            loop {
+                match actor.drain().await {
+                    Ok(Ok(logs)) => return logs,
+                    Ok(Err(lag)) => why = format!("the lag stayed at {lag:?}"),
+                    Err(error) => why = error.to_string(),
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        });
+        let logs = drained.await.map_err(|_| format!("the queue could not be drained: {why}"))?;
+        self.diary.lock().check(Some(&logs))
+    }
+
+    async fn halt(&mut self) {
+        self.actors.abort_all();
+        while let Some(ended) = self.actors.join_next().await {
+            assert!(ended.is_err_and(|error| error.is_cancelled()), "a worker or its producer died");
+        }
+    }
+}
+
+struct Actor {
+    client: Client,
+    diary: Arc<Mutex<Diary>>,
+    began: Instant,
+    random: StdRng,
+}
+
+/// A job, and its place in the diary.
+type Held = (usize, Job);
+
+impl Actor {
+    fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    fn one_of(&mut self, milliseconds: &[u64]) -> Duration {
+        Duration::from_millis(*milliseconds.choose(&mut self.random).expect("there are choices"))
+    }
+
+    async fn produce(mut self, topic: &'static str) {
+        let producer = loop {
+            match self.client.producer(topic).open().await {
+                Ok(producer) => break producer,
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        };
+        for serial in (0_u64..).step_by(4) {
+            sleep(self.one_of(&[20, 300, 900])).await;
+            let records = (serial..serial + self.random.random_range(1..=4)).map(|serial| {
+                let record = Record::new(serial.to_string()).timestamp(0);
+                Some(self.random.random_range(0..=KEYS)).filter(|&key| key < KEYS).into_iter().fold(record, keyed)
+            });
+            for delivery in producer.send_all(Vec::from_iter(records)).await.into_iter().flatten() {
+                _ = delivery.await;
+            }
+        }
+    }
+
+    async fn work(mut self) {
+        let mut done = Vec::new();
+        loop {
+            let (lease, wait) = (self.one_of(&[150, 600, 2500]), self.one_of(&[0, 200, 1000, 1000]));
+            let topics = *[&TOPICS[..], &TOPICS[..], &TOPICS[1..]].choose(&mut self.random).expect("there are choices");
+            let (most, patience) = (self.random.random_range(1..=3), self.one_of(&[8, 40, 60_000, 60_000, 60_000]));
+            let taken = timeout(patience, self.take(topics, lease, std::mem::take(&mut done), most, wait)).await;
+            let Ok(Ok(held)) = taken else {
+                sleep(RETRY_PAUSE).await;
+                continue;
+            };
+            for held in held {
+                sleep(self.one_of(&[0, 0, 0, 10, 10, 200])).await;
+                done.extend(self.handle(held).await);
+            }
+            sleep(self.one_of(&[0, 30])).await;
+        }
+    }
+
+    /// Gives back the job if it is to be acknowledged with the next take.
+    async fn handle(&mut self, (index, job): Held) -> Option<Held> {
+        match self.random.random_range(0..12) {
+            0 => {}
+            1..3 => {
+                self.diary.lock().deliveries[index].let_go(self.now());
+                let delay = self.random.random::<bool>().then(|| self.one_of(&[0, 400]));
+                _ = self.client.nack(&job.receipt, delay).await;
+            }
+            3 => {
+                let (asked, lease) = (self.now(), Duration::from_secs(3));
+                if self.client.extend(&job.receipt, lease).await.is_ok() {
+                    self.diary.lock().deliveries[index].held_until = asked + lease;
+                }
+                sleep(self.one_of(&[0, 700])).await;
+                return Some((index, job));
+            }
+            4..8 => {
+                self.diary.lock().deliveries[index].send_ack(self.now());
+                if self.client.ack(&job.receipt).await.is_ok() {
+                    self.diary.lock().deliveries[index].acked = Some(self.now());
+                }
+            }
+            _ => return Some((index, job)),
+        }
+        None
+    }
+
+    async fn take(
+        &self,
+        topics: &[&str],
+        lease: Duration,
+        done: Vec<Held>,
+        most: u32,
+        wait: Duration,
+    ) -> Result<Vec<Held>> {
+        let (asked, is_ordered) = (self.now(), self.diary.lock().is_ordered);
+        let queue: Queue = self.client.queue(GROUP, topics.iter().copied()).lease(lease).ordered(is_ordered);
+        done.iter().for_each(|&(index, _)| self.diary.lock().deliveries[index].send_ack(asked));
+        let taken = queue.ack_and_take(done.iter().map(|(_, job)| &job.receipt), most, wait).await?;
+
+        let (mut diary, received) = (self.diary.lock(), self.now());
+        for (number, &(index, _)) in done.iter().enumerate() {
+            diary.deliveries[index].acked = taken.refused.iter().all(|it| it.index != number).then_some(received);
+        }
+        let note = |job: Job| {
+            let (entry, attempt, held_until) = (entry(&job.topic, &job.record), job.attempt, asked + lease);
+            diary.deliveries.push(Delivery {
+                entry,
+                attempt,
+                asked,
+                received,
+                held_until,
+                ack_sent: None,
+                acked: None,
+            });
+            (diary.deliveries.len() - 1, job)
+        };
+        Ok(taken.jobs.into_iter().map(note).collect())
+    }
+
+    /// Acknowledges all that can be taken. Gives the logs if the queue then says that it is through them, or else its lag.
+    async fn drain(&self) -> Result<Result<Logs, Option<u64>>> {
+        let mut done = Vec::new();
+        loop {
+            done = self.take(&TOPICS, Duration::from_secs(5), done, 100, RETRY_PAUSE).await?;
+            if done.is_empty() {
+                break;
+            }
+        }
+        let mut entries = Vec::new();
+        for topic in TOPICS {
+            entries.extend(self.read(topic).await?.iter().map(|record| entry(topic, record)));
+        }
+        let lag = self.client.describe_group(GROUP).await?.ranges.iter().map(|range| range.lag).sum();
+        if lag != Some(0) {
+            return Ok(Err(lag));
+        }
+        let mut dead = BTreeSet::new();
+        for topic in TOPICS {
+            match self.read(&dead_letter_name(topic)).await {
+                Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
+                letters => dead.extend(letters?.iter().map(origin)),
+            }
+        }
+        Ok(Ok(Logs { entries, dead }))
+    }
+
+    async fn read(&self, topic: &str) -> Result<Vec<StoredRecord>> {
+        let (mut reader, mut records) = (self.client.reader(topic).open().await?, Vec::new());
+        while let Some(record) = reader.next().await? {
+            records.push(record);
+        }
+        Ok(records)
+    }
+}
+
+fn keyed(record: Record, key: u8) -> Record {
+    record.key(vec![b'a' + key])
+}
+
+fn entry(topic: &str, record: &StoredRecord) -> Entry {
+    let place = Place { topic: topic.to_owned(), range: record.range, offset: record.offset };
+    Entry { place, key: record.key.clone(), value: record.value.clone() }
+}
+
+fn origin(letter: &StoredRecord) -> Place {
+    let header = |name: &str| {
+        let value = letter.headers.iter().find(|header| header.name == name).and_then(|header| header.value.as_deref());
+        String::from_utf8_lossy(value.expect("a dead letter names its origin")).into_owned()
+    };
+    let number = |name| header(name).parse::<u64>().expect("it is a number");
+    Place { topic: header("rangelog.topic"), range: number("rangelog.range") as u32, offset: number("rangelog.offset") }
+}
