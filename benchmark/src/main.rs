@@ -150,7 +150,7 @@ async fn run(Cli { benchmark, options }: Cli) -> anyhow::Result<()> {
     drop(bench);
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot print the report"),
-        _ => Ok(()),
+        _ => report.outcome(),
     }
 }
 

@@ -57,7 +57,7 @@ impl Produce {
                 errors += self.measure(&Cluster::open(bench, size).await?, flood, record_bytes, report).await?;
             }
         }
-        report.target("errors at the client", errors.into(), Bound::AtMost(0.0));
+        report.no_errors("errors at the client", errors);
         if bench.is_remote() {
             report.note("A node's CPU time and memory cannot be seen from outside. Its syncs include other clients'.");
         }

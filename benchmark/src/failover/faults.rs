@@ -117,7 +117,7 @@ pub(super) async fn run(
             report.target(format!("stall after {}, {ranges} ranges", fault.name()), worst.into(), Bound::AtMost(bound));
         }
     }
-    report.target("errors at the client during faults", all_errors.into(), Bound::AtMost(0.0));
+    report.no_errors("errors at the client during faults", all_errors);
     Ok(())
 }
 
@@ -171,7 +171,7 @@ pub(super) async fn watch(bench: &Bench, ranges: u32, duration: Duration, report
 
     let row = Row::default().figure("ranges", ranges).figure("p50", waits.p50()).figure("worst stall", waits.max());
     report.row("Steady writes", row.figure("errors", topic.errors()));
-    report.target("errors at the client during faults", topic.errors().into(), Bound::AtMost(0.0));
+    report.no_errors("errors at the client during faults", topic.errors());
     report.note("With --server no fault is caused. The stall is that of whatever you did to the cluster meanwhile.");
     topic.first_error().into_iter().for_each(|error| report.note(format!("A record failed: {error}")));
     topic.finish().await

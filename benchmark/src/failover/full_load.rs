@@ -53,7 +53,7 @@ pub(super) async fn run(bench: &Bench, duration: Duration, report: &mut Report) 
         Figure::from(upsets).cut_off(is_short),
         Bound::AtMost(0.0),
     );
-    report.target("errors at the client at full load", topic.errors().into(), Bound::AtMost(0.0));
+    report.no_errors("errors at the client at full load", topic.errors());
     if is_short {
         report.note(format!(
             "The full load ended early: at its limit of {}, or on errors.",

@@ -16,6 +16,7 @@ pub struct Report {
     tables: Vec<Table>,
     targets: Vec<Target>,
     notes: Vec<String>,
+    failed_records: u64,
 }
 
 struct Table {
@@ -49,7 +50,7 @@ struct Target {
 
 impl Report {
     pub fn new(machine: String) -> Self {
-        Self { machine, tables: Vec::new(), targets: Vec::new(), notes: Vec::new() }
+        Self { machine, tables: Vec::new(), targets: Vec::new(), notes: Vec::new(), failed_records: 0 }
     }
 
     /// Adds a row to the table with this title, which its first row creates.
@@ -63,6 +64,18 @@ impl Report {
     /// Holds `measured` against a bound in the same unit.
     pub fn target(&mut self, what: impl Into<String>, measured: Figure, bound: Bound) {
         self.targets.push(Target { what: what.into(), measured, bound });
+    }
+
+    /// The target of no errors. Unlike a time, a slow machine is no excuse for missing it: see [`Report::outcome`].
+    pub fn no_errors(&mut self, what: &str, failed_records: u64) {
+        self.target(what, failed_records.into(), Bound::AtMost(0.0));
+        self.failed_records += failed_records;
+    }
+
+    /// Whether the run that this reports on succeeded.
+    pub fn outcome(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.failed_records == 0, "{} records failed; the report says why", self.failed_records);
+        Ok(())
     }
 
     pub fn note(&mut self, note: impl Into<String>) {

@@ -35,6 +35,17 @@ fn a_target_is_met_only_when_the_measurement_shows_it() {
     assert_eq!(is_met(Figure::from(None::<Duration>), Bound::AtMost(1.0)), None);
 }
 
+#[test]
+fn a_failed_record_fails_the_run_and_a_missed_time_does_not() {
+    let mut report = Report::new(String::new());
+    report.target("stall", seconds(2.0), Bound::AtMost(1.0));
+    report.no_errors("errors", 0);
+    assert!(report.outcome().is_ok());
+    report.no_errors("errors", 3);
+    report.no_errors("errors", 0);
+    assert!(report.outcome().unwrap_err().to_string().starts_with("3 records failed"));
+}
+
 fn example() -> Report {
     let mut report = Report::new("2 cores".to_owned());
     let row = |name, p99| Row::default().text("load", name).figure("p99.9", p99);
