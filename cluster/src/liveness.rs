@@ -16,8 +16,10 @@ use tokio::{
 };
 
 const HEARTBEATS_PER_TIMEOUT: u32 = 10;
-/// A node is down after this many failures in a row, however quickly they came: nothing listens there.
+/// A node is down after this many quick failures in a row: nothing listens there.
 const STRIKES: u32 = 3;
+/// A failure that takes this long is a connection that was given up. That is silence, which only the timeout judges.
+const SLOW_FAILURE: Duration = Duration::from_millis(500);
 const STRIKE_DELAY: Duration = Duration::from_millis(15);
 
 /// What the latest heartbeats to a node showed.
@@ -169,11 +171,10 @@ struct Suspicion {
 impl Suspicion {
     /// Counts a heartbeat that failed after `waited`, and says whether the node is now down.
     fn confirmed_by(&mut self, waited: Duration, limit: Duration) -> bool {
-        self.strikes = self.strikes.saturating_add(1);
         // A timer that fires this late means that this node stood still, and the answer may be waiting to be read.
-        if waited < limit + limit / 10 {
-            self.silence += waited;
-        }
+        let silence = if waited < limit + limit / 10 { waited } else { Duration::ZERO };
+        self.silence += silence;
+        self.strikes = if silence < SLOW_FAILURE { self.strikes.saturating_add(1) } else { 0 };
         self.strikes >= STRIKES || self.silence >= limit
     }
 }
@@ -193,6 +194,13 @@ mod tests {
     fn a_node_is_down_after_one_full_silence_or_a_few_refusals() {
         assert_eq!(verdicts([1000]), [true]);
         assert_eq!(verdicts([0, 0, 0]), [false, false, true]);
+    }
+
+    #[test]
+    fn a_frozen_node_has_its_whole_timeout_though_connections_to_it_fail_sooner() {
+        let mut suspicion = Suspicion::default();
+        let seconds = (1..).find(|_| suspicion.confirmed_by(Duration::from_secs(1), Duration::from_secs(30)));
+        assert_eq!(seconds, Some(30));
     }
 
     #[test]
