@@ -6,6 +6,8 @@
 
 mod incoming;
 mod outgoing;
+#[cfg(test)]
+mod tests;
 
 use std::{future::ready, pin::pin, sync::Arc, time::Duration};
 

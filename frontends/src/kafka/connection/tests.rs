@@ -1,0 +1,79 @@
+//! What slow, silent and crowding clients cost, in virtual time.
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
+    time::Instant,
+};
+
+use super::{incoming::FREE_BYTES, *};
+
+const LARGE: usize = 8 * FREE_BYTES;
+
+fn framed(size: usize) -> Vec<u8> {
+    [&(size as u32).to_be_bytes()[..], &vec![7; size]].concat()
+}
+
+/// A connection on which these bytes have arrived, and its client's end.
+async fn having_sent(bytes: &[u8], limits: &Limits) -> (Incoming<DuplexStream>, DuplexStream) {
+    let (mut client, server) = duplex(2 * LARGE);
+    client.write_all(bytes).await.unwrap();
+    (Incoming::new(server, limits), client)
+}
+
+fn replies(pieces: &[&[&[u8]]]) -> mpsc::UnboundedReceiver<Result<Reply, Closed>> {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    for pieces in pieces {
+        let room = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
+        let pieces = pieces.iter().map(|piece| Bytes::copy_from_slice(piece)).collect();
+        _ = sender.send(Ok(Reply { pieces, _room: (room, None) }));
+    }
+    receiver
+}
+
+#[tokio::test(start_paused = true)]
+async fn silence_closes_a_connection_and_is_a_fault_only_within_a_request() {
+    let (limits, started) = (Limits::default(), Instant::now());
+    let (mut stalled, _client) = having_sent(&framed(LARGE)[..LARGE / 2], &limits).await;
+    assert!(matches!(stalled.next().await, Err(Closed::Fault(why)) if why.contains("stopped at")));
+    assert_eq!(started.elapsed(), incoming::STALL_TIMEOUT);
+    assert_eq!(limits.requests.available_permits(), Limits::default().requests.available_permits());
+
+    let (mut idle, _client) = having_sent(&[], &limits).await;
+    assert_eq!(idle.next().await.err(), Some(Closed::Quietly));
+    assert_eq!(started.elapsed(), incoming::STALL_TIMEOUT + incoming::IDLE_TIMEOUT);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_room_one_large_request_passes_at_a_time_and_small_ones_always() {
+    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    let (mut first, _client) = having_sent(&framed(LARGE), &limits).await;
+    let (mut second, _client) = having_sent(&framed(LARGE), &limits).await;
+    let (mut small, _client) = having_sent(&framed(FREE_BYTES), &limits).await;
+
+    let being_handled = first.next().await.unwrap();
+    let mut waiting = pin!(second.next());
+    assert!(tokio::time::timeout(Duration::from_secs(3600), &mut waiting).await.is_err());
+    assert_eq!(small.next().await.unwrap().bytes.len(), FREE_BYTES);
+    drop(being_handled);
+    assert_eq!(waiting.await.unwrap().bytes.len(), LARGE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn replies_arrive_whole_and_in_order_however_little_the_client_takes_at_once() {
+    let (mut client, server) = duplex(3);
+    let sending = Outgoing::new(server, &Limits::default()).send(replies(&[&[b"one", b" and "], &[], &[b"another"]]));
+    let mut received = String::new();
+    let (sent, _) = futures::join!(sending, client.read_to_string(&mut received));
+    assert_eq!((sent, &*received), (Ok(()), "one and another"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_never_reads_is_dropped_and_sooner_if_others_need_its_memory() {
+    let crowded = Limits { records: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    for (limits, patience) in [(Limits::default(), outgoing::STALL_TIMEOUT), (crowded, outgoing::CROWDED_STALL_TIMEOUT)]
+    {
+        let ((_client, server), started) = (duplex(3), Instant::now());
+        assert!(is_fault(&Outgoing::new(server, &limits).send(replies(&[&[b"unread"]])).await));
+        assert_eq!(started.elapsed(), patience);
+    }
+}
