@@ -145,13 +145,23 @@ impl Horizons {
         self.seen_below.store(new.next_range_id().0, SeqCst);
 
         // A range that came and went between the two is in neither, but a reader may have given it an entry.
-        let created = (old.next_range_id().0..new.next_range_id().0).map(RangeId);
+        let created = self.among(old.next_range_id().0..new.next_range_id().0);
         let deleted = changed.into_iter().chain(created).filter(|&range| new.range(range).is_none());
         deleted.filter_map(|range| self.ranges.remove(&range)).for_each(|(_, horizon)| horizon.wake());
 
         // A topic may have gained ranges, which its waiting readers do not watch yet.
         let altered = new.changed_topics(old).into_iter().filter_map(|topic| old.topic_by_id(topic));
         altered.flat_map(|topic| &topic.ranges).filter_map(|range| self.ranges.get(range)).for_each(|it| it.wake());
+    }
+
+    /// Some of `ids`, with all that have an entry. A recovery skips billions of ids, so it walks whichever are fewer.
+    fn among(&self, ids: std::ops::Range<u64>) -> Vec<RangeId> {
+        if ids.end.saturating_sub(ids.start) <= self.ranges.len() as u64 {
+            return ids.map(RangeId).collect();
+        }
+        let mut found: Vec<RangeId> = self.ranges.iter().map(|it| *it.key()).filter(|it| ids.contains(&it.0)).collect();
+        found.sort_unstable();
+        found
     }
 
     fn entry(&self, range: RangeId) -> Option<RefMut<'_, RangeId, Horizon>> {
