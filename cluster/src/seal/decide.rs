@@ -38,20 +38,18 @@ pub(crate) fn decide(base: Offset, answers: &[Answer]) -> Option<Verdict> {
     let (sound, doubtful) = (counted(Health::Sound), counted(Health::Doubtful));
     // A doubtful copy may have lost what it acknowledged, but only damage to a majority hides that from everyone.
     let all_heard = sound + doubtful == answers.len();
-    (all_heard || sound >= quorum(answers.len())).then(|| longest(base, answers, all_heard))
+    let counts = |health| health == Health::Sound || all_heard;
+    (all_heard || sound >= quorum(answers.len())).then(|| longest(base, answers, counts))
 }
 
-/// The best end that is left, for a segment whose loss has been accepted.
+/// The best end that is left, for a segment whose loss has been accepted. An unknown copy reports the part that
+/// comes before its damage, and that is better than nothing.
 pub(crate) fn salvage(base: Offset, answers: &[Answer]) -> Verdict {
-    longest(base, answers, true)
+    longest(base, answers, |_| true)
 }
 
-fn longest(base: Offset, answers: &[Answer], trust_doubtful: bool) -> Verdict {
-    let counts = |report: &CopyReport| match report.health() {
-        Health::Sound => true,
-        Health::Doubtful => trust_doubtful,
-        Health::Unknown => false,
-    };
+fn longest(base: Offset, answers: &[Answer], counts: impl Fn(Health) -> bool) -> Verdict {
+    let counts = |report: &CopyReport| counts(report.health());
     let mut reports: Vec<(NodeId, CopyReport)> = answers.iter().filter_map(|&(node, r)| Some((node, r?))).collect();
     reports.sort_by_key(|(_, report)| Reverse((counts(report), report.end, report.health() == Health::Sound)));
     let empty = CopyReport { end: base.0, max_timestamp: -1, ..CopyReport::default() };

@@ -31,10 +31,10 @@ fn a_doubtful_copy_counts_only_when_all_have_answered_and_none_is_unknown() {
 }
 
 #[test]
-fn a_salvage_takes_the_longest_copy_that_can_be_read_from_its_start() {
+fn a_salvage_takes_the_longest_copy_whatever_its_health() {
     let salvaged = |copies| salvage(BASE, &answers(copies)).end;
-    assert_eq!(salvaged(&[None, Some((Health::Unknown, 20)), Some((Health::Doubtful, 12))]), Offset(12));
-    assert_eq!(salvaged(&[None, Some((Health::Unknown, 20)), None]), BASE);
+    assert_eq!(salvaged(&[None, Some((Health::Unknown, 20)), Some((Health::Doubtful, 12))]), Offset(20));
+    assert_eq!(salvaged(&[None, Some((Health::Unknown, 10)), None]), BASE);
 }
 
 proptest! {
