@@ -56,6 +56,11 @@ impl Identity {
         Ok(identity)
     }
 
+    /// Whether the directory has joined a cluster, and so may have acknowledged records.
+    pub fn has_cluster(&self) -> bool {
+        self.charter.is_some()
+    }
+
     pub(crate) async fn save(&self, runtime: &Runtime) -> Result<()> {
         let (node, run, charter) = (self.node.0, self.run.0, self.charter.clone());
         let bytes = FILE.wrap(&stored::Identity { node, label: runtime.label().0, run, charter }.encode_to_vec());

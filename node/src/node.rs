@@ -95,7 +95,11 @@ impl Node {
         }
         let identity = Identity::open(runtime).await?;
         let peers = Peers::start(runtime, identity.node, peer);
-        let store = Store::open(runtime, settings.store).await?;
+        let store = if identity.has_cluster() {
+            Store::reopen(runtime, settings.store).await?
+        } else {
+            Store::open(runtime, settings.store).await?
+        };
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let delivery = Delivery::start(&broker);

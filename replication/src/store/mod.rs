@@ -189,6 +189,14 @@ impl Store {
         Ok(Self(store))
     }
 
+    /// As [`Store::open`], for a directory that is known to have had a store. If no trace of one is left, it has been
+    /// lost, and must not pass for a new one that never acknowledged anything (R4).
+    pub async fn reopen(runtime: &Runtime, config: StoreConfig) -> Result<Self> {
+        let disk = runtime.disk().clone();
+        runtime.blocking(move || disk.create_dir(files::DIRECTORY)).await.map_err(recovery::cannot)?;
+        Self::open(runtime, config).await
+    }
+
     /// Stores frames at the ends of copies (R3). A segment that is new here starts empty, at its base.
     ///
     /// They are queued before this returns, so calls keep their order and may be pipelined, and dropping the future

@@ -51,7 +51,7 @@ pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64
     runtime.blocking(begin).await.map_err(cannot)
 }
 
-fn cannot(error: io::Error) -> Error {
+pub(super) fn cannot(error: io::Error) -> Error {
     if error.kind() == io::ErrorKind::StorageFull {
         return ErrorKind::DiskFull
             .error("the disk is too full to recover the stored data; free some space and restart");
