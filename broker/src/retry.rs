@@ -3,13 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use rangelog_cluster::{Cluster, Metadata};
+use rangelog_protocol::RangeId;
 use rangelog_runtime::Backoff;
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
 
+/// How long a request waits for a range that is stuck. Clients try another node soon after, and would never hear why.
+const PATIENCE_WHILE_STUCK: Duration = Duration::from_secs(1);
+
 pub(crate) struct Retry {
+    began: Instant,
     deadline: Instant,
     backoff: Backoff,
     changes: watch::Receiver<Arc<Metadata>>,
@@ -19,7 +24,15 @@ impl Retry {
     /// Made before the first attempt, so that a change during it is not missed.
     pub fn within(patience: Duration, cluster: &Cluster) -> Self {
         let backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
-        Self { deadline: Instant::now() + patience, backoff, changes: cluster.subscribe() }
+        let began = Instant::now();
+        Self { began, deadline: began + patience, backoff, changes: cluster.subscribe() }
+    }
+
+    /// Whether to stop waiting for a range, because the cluster has found that it cannot fail over.
+    pub fn is_in_vain(&self, range: RangeId) -> bool {
+        let is_stuck =
+            || self.changes.borrow().range(range).is_some_and(|it| it.active.iter().any(|it| it.stuck.is_some()));
+        self.began.elapsed() >= PATIENCE_WHILE_STUCK && is_stuck()
     }
 
     /// Waits for new metadata or for the backoff, whichever is first. Returns false, at once, if time has run out.

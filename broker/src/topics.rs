@@ -48,7 +48,7 @@ pub(crate) fn in_range(error: Error, metadata: &Metadata, range: RangeId) -> Err
         return error;
     };
     let stuck = range.active.as_ref().and_then(|active| active.stuck.as_ref()).filter(|_| error.kind().is_transient());
-    let stuck = stuck.map(|why| format!("; its last segment cannot be sealed: {why}")).unwrap_or_default();
+    let stuck = stuck.map(|why| format!("; {why}")).unwrap_or_default();
     error.kind().error(format!("topic {}, range {}: {error}{stuck}", topic.name, range.number))
 }
 

@@ -113,7 +113,7 @@ impl Delivery {
             }
             if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
                 self.lane.update(|lane| lane.on_failed(self.ticket));
-                if retry.pause().await {
+                if !retry.is_in_vain(self.range) && retry.pause().await {
                     continue;
                 }
             }

@@ -135,7 +135,9 @@ impl Reading<'_> {
                     in_time = retry.pause() => in_time,
                     () = watch.changed() => true,
                 },
-                None if self.has_setback() => retry.pause().await,
+                None if self.positions.iter().any(|it| it.has_setback() && !retry.is_in_vain(it.range)) => {
+                    retry.pause().await
+                }
                 Some(watch) => timeout_at(deadline, watch.changed()).await.is_ok(),
                 None => false,
             };

@@ -58,7 +58,7 @@ impl Broker {
             let open = ends.iter().filter(|(_, end)| is_open(end)).map(|(&range, _)| range);
             let answers = self.0.prober.probe(&metadata, open, false);
             ends.extend(answers.concat().await);
-            if !ends.values().any(is_open) || !retry.pause().await {
+            if !ends.iter().any(|(&range, end)| is_open(end) && !retry.is_in_vain(range)) || !retry.pause().await {
                 return ends;
             }
         }
