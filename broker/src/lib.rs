@@ -6,6 +6,7 @@
 mod custodian;
 mod duties;
 mod horizon;
+mod laggards;
 mod probe;
 mod produce;
 mod read;
@@ -106,6 +107,7 @@ impl Broker {
         let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
+        runtime.spawn("laggards", laggards::report(cluster.clone(), primary.clone()));
         produce::accept_forwarded(peers, &primary);
         accept_notifications(peers, cluster, &horizons);
 

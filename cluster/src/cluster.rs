@@ -237,6 +237,11 @@ impl Cluster {
         self.change_segments(reports.into_iter().map(report)).await
     }
 
+    /// Records, of active segments that this run leads, whether a live replica is not keeping up.
+    pub async fn report_lagging(&self, reports: Vec<(SegmentRef, bool)>) -> Result<()> {
+        self.change_segments(reports.into_iter().map(|(segment, lagging)| (segment, Change::Lagging(lagging)))).await
+    }
+
     /// Says whether this node's disk is nearly full, so that segments are placed elsewhere.
     pub fn set_disk_full(&self, full: bool) {
         self.context.disk_full.store(full, Ordering::Relaxed);

@@ -104,11 +104,10 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
 
 /// Counts again only the ranges that changed, unless members or topics did.
 async fn gauge_under_replication(context: Arc<Context>) {
-    let (gauge, mut published) =
-        (context.runtime.gauge("rangelog_under_replicated_segments"), context.published.subscribe());
+    let gauge = context.runtime.gauge("rangelog_under_replicated_segments");
     let (mut seen, mut segments) = (Arc::<Metadata>::default(), 0);
     loop {
-        let metadata = published.borrow_and_update().clone();
+        let metadata = context.metadata();
         if metadata.members().eq(seen.members()) && metadata.changed_topics(&seen).is_empty() {
             let changed = metadata.changed_ranges(&seen);
             let count = |of: &Metadata| -> u64 {
@@ -118,9 +117,9 @@ async fn gauge_under_replication(context: Arc<Context>) {
         } else {
             segments = metadata.under_replicated() - metadata.missing_voters();
         }
-        gauge.set((segments + metadata.missing_voters()) as f64);
+        // Without a leader nothing is recorded, not even the deaths that cost the cluster its majority.
+        gauge.set((segments + metadata.missing_voters()).max(context.leader().is_none().into()) as f64);
         seen = metadata;
         sleep(GAUGE_INTERVAL).await;
-        _ = published.changed().await;
     }
 }

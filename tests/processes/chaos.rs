@@ -8,7 +8,7 @@ use rangelog_tests::workload::{Load, Subject, Workload};
 use crate::harness::{
     PATIENCE,
     docker::{Containers, EXECUTOR, NODES},
-    eventually,
+    eventually, http_get,
 };
 
 const RANGES: u32 = 6;
@@ -58,6 +58,11 @@ fn kills_freezes_cuts_and_a_rolling_restart_break_no_promise() {
         eventually("it says that it is cut off", || match cluster.script.readiness(node) {
             Err(reason) if reason.contains("cut off from a majority") => Ok(()),
             other => Err(format!("{other:?}")),
+        });
+        eventually("its metrics do not say that all is well", || {
+            let (_, metrics) = http_get(&cluster.script.ports.nodes[node as usize - 1].1.to_string(), "/metrics")?;
+            let gauge = metrics.lines().find(|line| line.starts_with("rangelog_under_replicated_segments"));
+            gauge.filter(|line| !line.ends_with(" 0")).map(drop).ok_or_else(|| format!("{gauge:?}"))
         });
         cluster.heal(node);
     });

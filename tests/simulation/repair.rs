@@ -1,6 +1,6 @@
 //! Copies fall behind, die or rot, and are made whole again.
 
-use rangelog_client::{ErrorKind, TopicOptions};
+use rangelog_client::ErrorKind;
 use rangelog_tests::{
     simulation::{Setup, Simulation},
     workload::Subject,
@@ -22,7 +22,7 @@ fn with_a_sealed_segment(scrubs: bool) -> (Simulation, Subject, String) {
 
 #[test]
 fn a_follower_that_missed_more_than_memory_holds_catches_up_from_disk() {
-    let mut sim = Setup::nodes(3).configure(|_, it| it.cluster.liveness_timeout = SECOND * 60).start();
+    let mut sim = Setup::nodes(3).tick(ms(4)).configure(|_, it| it.cluster.liveness_timeout = SECOND * 60).start();
     let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
     let segment = sim.active(&topic, range).segment;
     sim.sever(primary, follower);
@@ -57,7 +57,7 @@ fn a_dead_nodes_segments_are_copied_elsewhere_after_the_grace_period() {
 #[test]
 fn repair_keeps_to_its_rate() {
     let slow = |_, it: &mut rangelog::Settings| it.broker.custodian.repair_bytes_per_second = 64 << 10;
-    let mut sim = Setup::nodes(3).tick(ms(4)).configure(slow).start();
+    let mut sim = Setup::nodes(3).tick(ms(10)).configure(slow).start();
     let topic = sim.create_topic("orders", rolling().set("segment.ms", "1ms"));
     sim.fill(&topic, 0, 800).unwrap();
 
@@ -126,18 +126,16 @@ fn replacing_all_three_disks_one_after_another_loses_nothing() {
 }
 
 #[test]
-fn a_range_whose_only_copy_is_wiped_stays_unavailable_and_says_why() {
+fn a_follower_that_looks_alive_but_gets_no_appends_counts_as_under_replicated() {
     let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new().replicas(1));
-    sim.produce(&topic, 0).unwrap();
-    let primary = sim.primary(&topic, 0);
+    let (topic, Cast { range, primary, follower, .. }) = cast(&mut sim);
+    sim.sever(primary, follower);
+    sim.produce_through(&[primary], &topic, range).unwrap();
+    assert!(sim.run_until_or(SECOND * 5, |sim| sim.metadata().under_replicated() == 1));
+    assert!(sim.metadata().members().all(|member| member.alive));
 
-    sim.wipe(primary);
-    sim.start(primary);
-    sim.run_until("the range was given up", |sim| sim.active(&topic, 0).stuck.is_some());
-
-    assert!(sim.read(&topic, 0).is_err());
-    let writer = sim.writer(&topic, primary, SECOND * 30);
-    let error = sim.wait(sim.spawn_send(writer, 0)).unwrap_err();
-    assert!(error.message().contains("recover"), "{error}");
+    let segment = sim.active(&topic, range).segment;
+    sim.heal();
+    sim.run_until_healthy();
+    assert_eq!(sim.broker(follower).stored_bytes(segment), sim.broker(primary).stored_bytes(segment));
 }

@@ -104,6 +104,7 @@ fn store_range(range: &Range) -> stored::Range {
         base: active.segment.base.0,
         placement: Some(stored::Placement { replicas: from_ids(&active.replicas), run: active.run.0 }),
         retiring: active.retiring,
+        lagging: active.lagging,
         stuck: active.stuck.as_deref().map(str::to_owned),
         forfeited: active.forfeited,
     };
@@ -138,6 +139,7 @@ fn load_range(topic: TopicId, number: u32, range: stored::Range) -> Result<Range
             run: RunId(placement.run),
             replicas,
             retiring: active.retiring,
+            lagging: active.lagging,
             stuck: active.stuck.map(Arc::from),
             forfeited: active.forfeited,
         })

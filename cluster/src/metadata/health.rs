@@ -27,6 +27,7 @@ impl Metadata {
                 && active.replicas.iter().all(|&node| self.is_alive(node))
                 && !self.needs_fence(active)
                 && !self.may_lag(active)
+                && !active.lagging
         };
         let sealed = range.sealed.iter().filter(|sealed| !whole(sealed)).count();
         sealed as u64 + u64::from(range.active.as_ref().is_some_and(|active| !in_step(active)))

@@ -126,6 +126,8 @@ pub struct ActiveSegment {
     pub replicas: Vec<NodeId>,
     /// The coordinator wants the primary to seal it.
     pub retiring: bool,
+    /// Its primary has said that a live replica is not keeping up.
+    pub lagging: bool,
     /// Why it cannot be sealed, although it must be. Its range is unavailable meanwhile.
     pub stuck: Option<Arc<str>>,
     /// An operator has accepted that its tail may be lost.

@@ -27,6 +27,7 @@ impl Metadata {
         match change {
             Change::Seal(seal) => self.seal(&mut range, segment, seal)?,
             Change::Retire(_) => active.into_iter().for_each(|active| active.retiring = true),
+            Change::Lagging(lagging) => active.into_iter().for_each(|active| active.lagging = *lagging),
             Change::Stuck(why) => active.into_iter().for_each(|active| active.stuck = Some(why.as_str().into())),
             Change::Forfeit(_) => active.into_iter().for_each(|active| active.forfeited = true),
             Change::SetReplicas(set) => self.edit_sealed(&mut range, segment, |sealed| set_replicas(sealed, set)),
@@ -64,7 +65,16 @@ impl Metadata {
         self.next_segment = SegmentId(segment.id.0 + 1);
         let (replicas, run) = (to_ids(&placement.replicas), RunId(placement.run));
         let primary = replicas[0];
-        let active = ActiveSegment { segment, primary, run, replicas, retiring: false, stuck: None, forfeited: false };
+        let active = ActiveSegment {
+            segment,
+            primary,
+            run,
+            replicas,
+            retiring: false,
+            lagging: false,
+            stuck: None,
+            forfeited: false,
+        };
         self.loads.count_active(&active, 1);
         active
     }

@@ -57,6 +57,19 @@ pub struct Finished {
     pub holders: Vec<NodeId>,
 }
 
+/// A replica that has not acknowledged all that is committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lag {
+    /// The active segment.
+    pub segment: SegmentRef,
+    /// The replica.
+    pub replica: NodeId,
+    /// What it has acknowledged.
+    pub synced: Offset,
+    /// The commit point.
+    pub commit: Offset,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     Appending,
@@ -125,6 +138,14 @@ impl Lead {
 
     pub fn mark(&self) -> Mark {
         Mark { segment: self.segment().id, commit: self.quorum.commit() }
+    }
+
+    pub fn lags(&self) -> impl Iterator<Item = Lag> {
+        let (segment, commit) = (self.segment(), self.quorum.commit());
+        self.assignment.replicas.iter().filter_map(move |&replica| {
+            let synced = self.quorum.synced(replica).filter(|&synced| synced < commit)?;
+            Some(Lag { segment, replica, synced, commit })
+        })
     }
 
     pub fn feed(&mut self, follower: NodeId) -> Option<&mut Feed> {

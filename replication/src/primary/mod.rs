@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 pub use accumulator::AccumulateConfig;
 use futures::{FutureExt, future::BoxFuture};
-pub use lead::{Assignment, Finished, Predecessor};
+pub use lead::{Assignment, Finished, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
 use rangelog_protocol::{
     ErrorKind, Mark, NodeId, RangeId, Result, SegmentId, SegmentRef,
@@ -114,6 +114,13 @@ impl Primary {
     /// Tells the primary what it leads. Calls must follow the metadata's order.
     pub async fn assign(&self, assignments: Assignments) {
         _ = self.0.commands.send(Command::Assign(assignments)).await;
+    }
+
+    /// The replicas that are behind a commit point at this moment.
+    pub async fn lags(&self) -> Vec<Lag> {
+        let (reply, lags) = oneshot::channel();
+        _ = self.0.commands.send(Command::Lags(reply)).await;
+        lags.await.unwrap_or_default()
     }
 
     /// Appends a batch. It is queued before this returns, so calls keep their order, and dropping the future

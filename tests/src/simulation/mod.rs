@@ -176,6 +176,11 @@ impl Simulation {
         (site.run, site.exit) = (Some(Run { process, main, broker, terminate }), None);
     }
 
+    /// Changes [`Setup::tick`], for a story whose exact moments are over.
+    pub fn set_tick(&mut self, tick: Duration) {
+        self.setup.tick = tick;
+    }
+
     /// How much time has passed.
     pub fn now(&self) -> Duration {
         self.now

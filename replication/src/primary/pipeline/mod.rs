@@ -24,7 +24,7 @@ use rangelog_protocol::{Error, ErrorKind, NodeId, Offset, RangeId, Result, Segme
 use rangelog_runtime::{Peers, Runtime};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, oneshot},
     time::{Instant, MissedTickBehavior, interval, sleep_until},
 };
 
@@ -33,7 +33,7 @@ use super::{
     AccumulateConfig, Assignments, Control, Finished,
     accumulator::{Accumulator, Weighed},
     board::Board,
-    lead::Lead,
+    lead::{Lag, Lead},
     producers::ProducerTable,
     replicator::Replicator,
     request::Request,
@@ -49,6 +49,7 @@ pub(super) enum Command {
     Assign(Assignments),
     /// A probe has met these fences.
     Fenced(FxHashSet<SegmentRef>),
+    Lags(oneshot::Sender<Vec<Lag>>),
 }
 
 /// The outcome of work that the pipeline started.
@@ -161,6 +162,7 @@ impl Pipeline {
             Command::Produce(request) => self.accumulator.push(request),
             Command::Assign(assignments) => self.on_assignments(assignments, now),
             Command::Fenced(segments) => segments.into_iter().for_each(|segment| self.depose(segment, "it was fenced")),
+            Command::Lags(reply) => _ = reply.send(self.leads.values().flat_map(Lead::lags).collect()),
         }
     }
 

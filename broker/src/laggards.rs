@@ -1,0 +1,39 @@
+//! Tells the metadata which of this run's active segments have a live replica that is not keeping up.
+//!
+//! Heartbeats cannot show that: a follower may answer the leader while its disk hangs or is full, or while it is cut off
+//! from the primary alone. Only the primary knows, and without its word `under_replicated` would say that all is well.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use rangelog_cluster::Cluster;
+use rangelog_protocol::{NodeId, Offset, SegmentRef};
+use rangelog_replication::{Lag, Primary};
+use tokio::time::sleep;
+
+/// A replica lags if it lacks what was committed this long ago. A node that has died is known to be dead sooner.
+const INTERVAL: Duration = Duration::from_secs(2);
+
+pub(crate) async fn report(cluster: Cluster, primary: Primary) {
+    let mut owed = BTreeMap::<(SegmentRef, NodeId), Offset>::new();
+    loop {
+        sleep(INTERVAL).await;
+        let lags = primary.lags().await;
+        let metadata = cluster.metadata();
+        let is_overdue = |lag: &&Lag| {
+            owed.get(&(lag.segment, lag.replica)).is_some_and(|&commit| lag.synced < commit)
+                && metadata.member(lag.replica).is_some_and(|member| member.alive)
+        };
+        let lagging: BTreeSet<SegmentRef> = lags.iter().filter(is_overdue).map(|lag| lag.segment).collect();
+        owed = lags.iter().map(|lag| ((lag.segment, lag.replica), lag.commit)).collect();
+
+        let active = metadata.ranges().filter_map(|range| range.active.as_ref());
+        let led = active.filter(|active| (active.primary, active.run) == (cluster.me(), cluster.run()));
+        let misjudged = led.filter(|active| active.lagging != lagging.contains(&active.segment));
+        let changes = misjudged.map(|active| (active.segment, !active.lagging)).collect();
+        // A report that fails leaves the metadata wrong, and so is made again.
+        _ = cluster.report_lagging(changes).await;
+    }
+}
