@@ -13,7 +13,7 @@ use crate::support::{Cast, SECOND, cast, ms, run_until_sealed};
 
 /// Strikes a primary under load, and returns how long a producer then waited. No client may be told anything wrong.
 fn outage(strike: impl Fn(&mut Simulation, Cast)) -> Duration {
-    let mut sim = Simulation::with_nodes(3);
+    let mut sim = Setup::nodes(3).tick(ms(4)).start();
     let (topic, cast) = cast(&mut sim);
     let workload = sim.start_workload(&topic, &Load::default());
     sim.run_for(ms(300));
@@ -121,7 +121,7 @@ fn of_two_leaders_that_seal_at_once_only_one_succeeds() {
 
 #[test]
 fn a_node_on_the_minority_side_refuses_and_says_why() {
-    let mut sim = Simulation::with_nodes(3);
+    let mut sim = Setup::nodes(3).tick(ms(4)).start();
     let (topic, Cast { range, primary, leader, .. }) = cast(&mut sim);
     sim.isolate(primary);
     sim.produce_through(&[leader], &topic, range).unwrap();
@@ -138,7 +138,7 @@ fn a_node_on_the_minority_side_refuses_and_says_why() {
 
 #[test]
 fn every_acknowledged_record_outlives_a_power_cut_of_all_nodes_in_mid_write() {
-    let mut sim = Simulation::with_nodes(3);
+    let mut sim = Setup::nodes(3).tick(ms(4)).start();
     let (topic, _) = cast(&mut sim);
     let workload = sim.start_workload(&topic, &Load::default());
     for changes in 0..6 {
@@ -155,7 +155,7 @@ fn every_acknowledged_record_outlives_a_power_cut_of_all_nodes_in_mid_write() {
 
 #[test]
 fn a_rolling_restart_shows_a_producer_no_error() {
-    let mut sim = Simulation::with_nodes(3);
+    let mut sim = Setup::nodes(3).tick(ms(4)).start();
     let (topic, _) = cast(&mut sim);
     let workload = sim.start_workload(&topic, &Load { producers: 1, ..Load::default() });
     for node in sim.nodes() {

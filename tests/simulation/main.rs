@@ -8,6 +8,7 @@ mod horizon;
 mod membership;
 mod ordering;
 mod queues;
+mod recovery;
 mod repair;
 mod retention;
 mod sabotage;

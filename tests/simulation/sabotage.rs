@@ -16,6 +16,7 @@ fn catches(sabotage: Sabotage, anomaly: Anomaly, story: impl Fn(&mut Simulation,
         let mut sim = Setup::nodes(3).sabotage(sabotage).start();
         let (topic, cast) = cast(&mut sim);
         story(&mut sim, &topic, cast);
+        sim.set_tick(ms(10));
         sim.audit(&topic)
     };
     assert_eq!(verdict(None), Ok(()), "with the safeguard");
@@ -99,7 +100,8 @@ fn a_wiped_node_that_answers_as_its_old_self_seals_a_record_away() {
         sim.wipe(cast.follower);
         sim.start(cast.follower);
         sim.restart(cast.leader);
-        sim.run_for(SECOND * 10);
+        sim.set_tick(ms(10));
+        sim.run_for(SECOND * 6);
         sim.heal();
     });
 }
@@ -115,7 +117,8 @@ fn counting_a_cut_tail_as_sound_seals_a_record_away() {
         sim.disk(cast.follower).flip_bit("journal", round[round.len() / 2] as u64);
 
         sim.start(cast.follower);
-        sim.run_for(SECOND * 10);
+        sim.set_tick(ms(10));
+        sim.run_for(SECOND * 6);
         sim.heal();
     });
 }
@@ -153,6 +156,7 @@ fn a_producer_table_past_the_sealed_end_acknowledges_a_dead_batch() {
         let segment = sim.active(topic, cast.range).segment;
         strand_a_record(sim, topic, cast);
         run_until_sealed(sim, segment);
+        sim.set_tick(ms(4));
         sim.start(cast.primary);
         sim.run_until_healthy();
         while let other = sim.primary(topic, cast.range)

@@ -8,7 +8,7 @@ use rand::{
 };
 use rangelog_protocol::majority;
 
-use super::Storm;
+use super::{Storm, departure::HAS_LEFT};
 use crate::simulation::{Simulation, network::Host};
 
 const MOST_VOTERS: usize = 5;
@@ -50,7 +50,9 @@ impl Storm {
             self.harass();
         }
         self.recover();
-        self.wait_until("the scrubber had mended the damage", |sim| rot.iter().all(|it| it.byte_now(sim) != it.byte));
+        self.wait_until("the scrubber had mended the damage", |storm| {
+            rot.iter().all(|it| it.byte_now(&storm.sim) != it.byte)
+        });
         self.recover();
     }
 
@@ -107,9 +109,9 @@ impl Storm {
         self.sim.heal();
     }
 
-    /// Does what the message of a node with a damaged Raft store or identity tells its operator to.
+    /// Does what the message of a node that has left, or has a damaged Raft store or identity, tells its operator to.
     pub(super) fn wipe_if_told_to(&mut self, node: Host, why: &str) -> bool {
-        let told = self.plan.damages && why.contains("move the directory aside");
+        let told = self.plan.damages && why.contains("move the directory aside") || why.contains(HAS_LEFT);
         if told {
             self.sim.wipe(node);
         }

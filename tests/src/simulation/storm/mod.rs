@@ -4,6 +4,7 @@
 //! budget: it may end with ranges unavailable, but no client may ever have been told anything wrong.
 
 mod damage;
+mod departure;
 mod plan;
 mod weather;
 
@@ -17,7 +18,7 @@ pub use plan::Plan;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rustc_hash::FxHasher;
 
-use self::weather::Weather;
+use self::{departure::Departure, weather::Weather};
 use super::{PATIENCE, Simulation};
 use crate::workload::Subject;
 
@@ -44,6 +45,7 @@ struct Storm {
     subject: Subject,
     random: StdRng,
     weather: Weather,
+    departure: Option<Departure>,
 }
 
 /// Runs a seed. A failure says what went wrong, be it a broken promise or a panic.
@@ -60,7 +62,7 @@ impl Storm {
     fn new(seed: u64) -> Self {
         let plan = Plan::of(seed);
         let (sim, subject) = plan.start();
-        Self { sim, plan, subject, random: StdRng::seed_from_u64(!seed), weather: Weather::default() }
+        Self { sim, plan, subject, random: StdRng::seed_from_u64(!seed), weather: Weather::default(), departure: None }
     }
 
     fn run(mut self) -> Result<Report, String> {
@@ -118,13 +120,15 @@ impl Storm {
     /// Ends every fault, and waits until the cluster says that it could stand another.
     fn recover(&mut self) {
         self.calm();
-        let all_well = |sim: &Simulation| sim.nodes().all(|node| sim.is_up(node)) && sim.is_healthy();
+        let all_well = |storm @ Self { sim, .. }: &Self| {
+            sim.nodes().all(|node| sim.is_up(node)) && sim.is_healthy() && storm.is_complete()
+        };
         self.wait_until("the cluster had healed", all_well);
     }
 
-    fn wait_until(&mut self, what: &str, goal: impl Fn(&Simulation) -> bool) {
+    fn wait_until(&mut self, what: &str, goal: impl Fn(&Self) -> bool) {
         let deadline = self.sim.now() + PATIENCE;
-        while !goal(&self.sim) {
+        while !goal(self) {
             assert!(self.sim.now() < deadline, "waited in vain until {what}\n{}", self.sim.describe());
             self.pass(Duration::from_millis(20));
         }

@@ -76,15 +76,17 @@ impl Plan {
     pub(super) fn start(&self) -> (Simulation, Subject) {
         let random = &mut StdRng::seed_from_u64(self.seed.rotate_left(32));
         let journal_bytes = one_of(random, &[32 << 10, 64 << 10, 256 << 10]);
+        let bypass_bytes = one_of(random, &[1, 1024, usize::MAX]);
         let accumulate = milliseconds(random, &[0, 0, 5]);
         let repair_grace = milliseconds(random, &[500, 2000, 60_000]);
         let snapshot_entries = one_of(random, &[8, 40, 1024]);
         let racks = one_of(random, &[None, None, Some(2), Some(3)]);
-        let setup = Setup::nodes(self.nodes).seed(self.seed).tick(milliseconds(random, &[1, 2, 4, 4]));
+        let setup = Setup::nodes(self.nodes).seed(self.seed).tick(milliseconds(random, &[2, 4, 4, 4]));
         let mut sim = setup
             .configure(move |node, settings| {
                 settings.rack = racks.map(|racks| format!("rack{}", node % racks));
                 (settings.store.journal_bytes, settings.store.memory_bytes) = (journal_bytes, journal_bytes / 4);
+                settings.store.bypass_bytes = bypass_bytes;
                 settings.broker.accumulate.interval = accumulate;
                 (settings.cluster.repair_grace, settings.cluster.snapshot_entries) = (repair_grace, snapshot_entries);
             })

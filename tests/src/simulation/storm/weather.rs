@@ -36,13 +36,14 @@ pub(super) enum Fault {
     Reset,
     ClockJump,
     Join,
+    Decommission,
     AlterReplicas,
     /// Another topic comes or goes.
     Churn,
 }
 
 impl Fault {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::Crash,
         Self::PowerCut,
         Self::TornWrite,
@@ -57,6 +58,7 @@ impl Fault {
         Self::Reset,
         Self::ClockJump,
         Self::Join,
+        Self::Decommission,
         Self::AlterReplicas,
         Self::Churn,
     ];
@@ -101,7 +103,7 @@ impl Storm {
         for (from, to) in links.into_iter().map(|(node, other)| if inbound { (other, node) } else { (node, other) }) {
             self.strike_link(fault, from, to, until);
         }
-        self.administer(fault);
+        self.administer(fault, victims[0]);
     }
 
     /// Most often one node, and then most often one that has a part to play.
@@ -172,8 +174,9 @@ impl Storm {
     }
 
     /// An operator's changes are not waited for, and may fail.
-    fn administer(&mut self, fault: Fault) {
+    fn administer(&mut self, fault: Fault, node: Host) {
         match fault {
+            Fault::Decommission => self.decommission(node),
             Fault::Join if *self.sim.nodes().end() < MOST_NODES => _ = self.sim.add_node(),
             Fault::AlterReplicas => {
                 let options = TopicOptions::new().replicas(self.random.random_range(1..=self.plan.nodes));
@@ -194,6 +197,7 @@ impl Storm {
 
     /// Lets time pass, while faults end as they fall due and a supervisor starts whatever is down.
     pub(super) fn pass(&mut self, duration: Duration) {
+        self.wipe_if_departed();
         let end = self.sim.now() + duration;
         loop {
             let unattended = |sim: &Simulation, agenda: &[(Duration, Relief)]| {
