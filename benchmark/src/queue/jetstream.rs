@@ -22,6 +22,8 @@ use crate::{cluster::Usage, ledger::Values, nats::Nats, topic::fresh_name};
 
 const CONSUMER: &str = "workers";
 const RECORDS_PER_SEND: u64 = 1000;
+/// Without one, a pull that others beat to the last messages is never answered, though it asked not to wait.
+const PULL_EXPIRY: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct Filled<'a> {
@@ -131,7 +133,7 @@ impl Worker for Puller {
         if self.acks == Acks::Apart {
             ids = self.receive(mem::take(&mut unconfirmed), 0).await?;
         }
-        let request = format!(r#"{{"batch":{most},"no_wait":true}}"#);
+        let request = format!(r#"{{"batch":{most},"no_wait":true,"expires":{}}}"#, PULL_EXPIRY.as_nanos());
         self.client.publish_with_reply(self.pull.clone(), self.inbox.clone(), request.into()).await?;
         ids.extend(self.receive(unconfirmed, most).await?);
         Ok(ids)

@@ -36,7 +36,7 @@ pub struct Queue {
     #[arg(long, value_delimiter = ',', default_value = "1,10", value_parser = up_to(1000))]
     take: Vec<u32>,
     /// The backlog of each measurement
-    #[arg(long, default_value = "100000", value_parser = up_to(100_000_000))]
+    #[arg(long, default_value = "40000", value_parser = up_to(100_000_000))]
     records: u32,
     /// The size of a record
     #[arg(long, value_name = "SIZE", default_value = "100", value_parser = crate::record_size)]
@@ -77,6 +77,8 @@ struct Tally {
     is_taken: Vec<bool>,
     left: usize,
     exchanges: Timings,
+    /// The clock stops here, so that how a broker says that it is empty does not count.
+    last_served: Instant,
 }
 
 impl Queue {
@@ -121,14 +123,14 @@ impl Queue {
         report: &mut Report,
     ) -> Result<f64> {
         let workers = try_join_all((0..self.workers as usize).map(|number| backlog.worker(number, acks))).await?;
-        let left = self.records as usize;
-        let tally = Arc::new(Mutex::new(Tally { is_taken: vec![false; left], left, exchanges: Timings::default() }));
         let usage = || [backlog.usage(), vec![Usage::of(std::process::id())]].concat();
 
-        let (before, began) = (usage(), Instant::now());
+        let (left, before, began) = (self.records as usize, usage(), Instant::now());
+        let tally = Tally { is_taken: vec![false; left], left, exchanges: Timings::default(), last_served: began };
+        let tally = Arc::new(Mutex::new(tally));
         let spawn = |worker| AbortOnDropHandle::new(tokio::spawn(work(worker, most, tally.clone())));
         try_join_all(workers.into_iter().map(spawn).map(async |task| task.await?)).await?;
-        let seconds = began.elapsed().as_secs_f64();
+        let seconds = (tally.lock().last_served - began).as_secs_f64();
         let mut cores = Vec::from_iter(before.into_iter().zip(usage()).map(|(a, b)| Usage::cores(a, b, seconds)));
         backlog.finish().await?;
 
@@ -160,20 +162,21 @@ impl Acks {
 }
 
 async fn work(mut worker: impl Worker, most: u32, tally: Arc<Mutex<Tally>>) -> Result<()> {
-    let mut last_served = Instant::now();
     loop {
         let began = Instant::now();
-        let taken = timeout(STALL, worker.exchange(most)).await.context("a worker got no answer")??;
+        let taken = timeout(STALL, worker.exchange(most)).await;
+        let taken =
+            taken.with_context(|| format!("a worker got no answer, with {} records left", tally.lock().left))??;
         let mut tally = tally.lock();
         if taken.is_empty() {
             if tally.left == 0 {
                 return Ok(());
             }
-            ensure!(last_served.elapsed() < STALL, "{} records were never handed out", tally.left);
+            ensure!(tally.last_served.elapsed() < STALL, "{} records were never handed out", tally.left);
             continue;
         }
-        last_served = Instant::now();
-        tally.exchanges.record(last_served - began);
+        tally.last_served = Instant::now();
+        tally.exchanges.record(began.elapsed());
         for id in taken {
             let is_taken =
                 tally.is_taken.get_mut(id as usize).with_context(|| format!("record {id} was never sent"))?;
