@@ -18,7 +18,10 @@ use tokio::{
 };
 
 use super::{Queue, claim::Claim, millis, shelf::Verdict, state::Ticket};
-use crate::{Delivery, owner::Group};
+use crate::{
+    Delivery,
+    owner::{Context, Group},
+};
 
 /// How long past its wait a take may spend on finding out whether its topics are empty.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,8 +40,9 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
         topics.push(delivery.broker().topic(name).await?);
     }
     let (group, ids) = (delivery.group(&request.group).await?, Vec::from_iter(topics.iter().map(|topic| topic.id)));
-    let entered =
-        group.with_new(|queue: &mut Queue, cx| queue.enter(cx, &request, ids.clone(), &delivery.0.prefetched));
+    let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone(), &delivery.0.prefetched);
+    // A late acknowledgement must not bring back a deleted queue.
+    let entered = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };
     let Ticket { arrival, claim, mut served, found_nothing, refused } = match entered {
         Ok(ticket) => ticket,
         Err(refusal) => return group.answer(Err(refusal)).await,
@@ -99,6 +103,7 @@ async fn wait_out(
     if topics.len() == 1 {
         sleep_until(deadline).await;
     }
+    let mut confirmed = 0;
     let look = async {
         let mut ends = FuturesOrdered::from_iter(topics.iter().map(|topic| confirmed_ends(group.broker(), topic)));
         while let Some(ends) = ends.next().await.transpose()? {
@@ -106,11 +111,15 @@ async fn wait_out(
                 queue.confirm(cx, arrival, &ends);
                 Ok(())
             })?;
+            confirmed += 1;
         }
         found_nothing.await.map_err(|_| ErrorKind::Unavailable.error("the queue's owner was replaced"))
     };
-    timeout_at(deadline + LOOK_TIMEOUT, look).await.unwrap_or_else(|_| {
-        Err(ErrorKind::Unavailable.error("cannot tell whether there is a record, since a range does not answer"))
+    let looked = timeout_at(deadline + LOOK_TIMEOUT, look).await;
+    looked.unwrap_or_else(|_| {
+        let doubted = topics.get(confirmed..=confirmed).unwrap_or(topics);
+        let names = Vec::from_iter(doubted.iter().map(|topic| &*topic.name)).join(" or ");
+        Err(ErrorKind::Unavailable.error(format!("a range of topic {names} does not answer, and may have a record")))
     })?;
     sleep_until(deadline).await;
     Ok(())

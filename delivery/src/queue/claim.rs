@@ -24,10 +24,13 @@ impl Word for AtomicU8 {
 #[derive(Default)]
 pub(super) struct Claim<W = AtomicU8>(W);
 
+/// Proof of a claim, without which no record is handed out. Only [`Claim::serve`] makes one.
+pub(super) struct Claimed(());
+
 impl<W: Word> Claim<W> {
     /// Runs `serve`, unless the take has been served or given up.
-    pub fn serve<T>(&self, serve: impl FnOnce() -> T) -> Option<T> {
-        (self.0.compare_and_set(WAITING, CLAIMED) == WAITING).then(serve)
+    pub fn serve<T>(&self, serve: impl FnOnce(Claimed) -> T) -> Option<T> {
+        (self.0.compare_and_set(WAITING, CLAIMED) == WAITING).then(|| serve(Claimed(())))
     }
 
     /// Whether the take is dead. If not, it has been served or is being served, and must use or return what it gets.
@@ -92,7 +95,7 @@ mod tests {
             let (claim, served) = (Arc::new(Claim::<W>::default()), Arc::new(Mutex::new(Vec::new())));
             let servers = ['a', 'b'].map(|record| {
                 let (claim, served) = (claim.clone(), served.clone());
-                thread::spawn(move || claim.serve(|| served.lock().unwrap().push(record)))
+                thread::spawn(move || claim.serve(|_| served.lock().unwrap().push(record)))
             });
             let (timed_out, dropped) = (claim.give_up(), claim.give_up());
             servers.into_iter().for_each(|server| _ = server.join().unwrap());

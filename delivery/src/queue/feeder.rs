@@ -16,7 +16,7 @@ use rangelog_broker::Follower;
 use rangelog_cluster::{Metadata, Range};
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, api,
-    batch::{Batch, Header, Record},
+    batch::{Batch, Compression, Header, Record},
     units::format_size,
 };
 use tokio::sync::watch;
@@ -80,11 +80,18 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
         let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut share)))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
-        let ((place, chunk), stock): (_, fn(&mut Shelf, Chunk)) = tokio::select! {
+        let ((place, fetched), stock): (_, fn(&mut Shelf, Chunk)) = tokio::select! {
             biased;
             read = behind.next(&group) => (read, Shelf::on_reread),
             read = ahead.next(&group), if !is_paused => (read, Shelf::on_read),
             _ = woken.changed() => continue,
+        };
+        let chunk = match fetched {
+            // Inflating may take long enough to delay a heartbeat.
+            Ok(fetched) if fetched.is_compressed() => {
+                group.broker().runtime().blocking(move || fetched.decode(place.1)).await
+            }
+            fetched => fetched.and_then(|fetched| fetched.decode(place.1)),
         };
         group.with_same(|queue: &mut Queue, cx| {
             match chunk {
@@ -133,7 +140,7 @@ impl Reader {
     }
 
     /// Dropping the future loses nothing.
-    async fn next(&mut self, group: &Group) -> (Place, Result<Chunk>) {
+    async fn next(&mut self, group: &Group) -> (Place, Result<Fetched>) {
         let metadata = || group.broker().cluster().metadata();
         if let Some(gap) = self.gap(&metadata()) {
             return gap;
@@ -143,7 +150,7 @@ impl Reader {
         match batches {
             Ok(batches) => {
                 self.reads.insert(range, (place, batches.last().map_or(from, Batch::end_offset)));
-                (place, decode(place.1, from, &batches))
+                (place, Ok(Fetched { from, first: from, batches }))
             }
             Err(error) => {
                 let gap = self.gap(&metadata()).filter(|_| error.kind() == ErrorKind::OffsetOutOfRange);
@@ -154,10 +161,10 @@ impl Reader {
     }
 
     /// Offsets that are wanted and have no records, because of retention or of a loss that an operator accepted.
-    fn gap(&self, metadata: &Metadata) -> Option<(Place, Result<Chunk>)> {
+    fn gap(&self, metadata: &Metadata) -> Option<(Place, Result<Fetched>)> {
         self.reads.iter().find_map(|(&range, &(place, from))| {
             let to = first_stored(metadata.range(range)?, from);
-            (to > from).then(|| (place, Ok(Chunk { from, to, items: Vec::new() })))
+            (to > from).then(|| (place, Ok(Fetched { from, first: to, batches: Vec::new() })))
         })
     }
 }
@@ -168,12 +175,29 @@ fn first_stored(range: &Range, from: Offset) -> Offset {
     sealed.or(range.active.as_ref().map(|active| active.segment.base)).map_or(from, |base| base.max(from))
 }
 
-fn decode(range: u32, from: Offset, batches: &[Batch]) -> Result<Chunk> {
-    let mut chunk = Chunk { from, to: from, items: Vec::new() };
-    match fill(&mut chunk, range, batches) {
-        Err(error) if chunk.to == from => Err(error.context(format_args!("cannot take the record at offset {from}"))),
-        // What came before an error is good, and the next read meets the error again.
-        _ => Ok(chunk),
+/// What a range holds from an offset on.
+struct Fetched {
+    from: Offset,
+    /// There is no record before this.
+    first: Offset,
+    batches: Vec<Batch>,
+}
+
+impl Fetched {
+    fn is_compressed(&self) -> bool {
+        self.batches.iter().any(|batch| batch.compression() != Ok(Compression::None))
+    }
+
+    fn decode(self, range: u32) -> Result<Chunk> {
+        let Self { from, first, batches } = self;
+        let mut chunk = Chunk { from, to: first, items: Vec::new() };
+        match fill(&mut chunk, range, &batches) {
+            Err(error) if chunk.to == from => {
+                Err(error.context(format_args!("cannot take the record at offset {from}")))
+            }
+            // What came before an error is good, and the next read meets the error again.
+            _ => Ok(chunk),
+        }
     }
 }
 

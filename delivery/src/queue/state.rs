@@ -160,8 +160,11 @@ impl Queue {
         self.conclude(cx);
     }
 
-    /// The topics that some take waits for a read of.
+    /// The topics that some take waits for a read of. No read helps while there is no room for another line.
     pub(super) fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
+        if !self.stock.has_room(cx) {
+            return BTreeSet::new();
+        }
         let topics = Vec::from_iter(self.stock.topics().filter(|&topic| self.next_waiter(topic, 0).is_some()));
         let awaited = topics.into_iter().filter(|&topic| self.stock.supply(cx, topic) != Supply::Ready).collect();
         self.conclude(cx);
@@ -211,6 +214,7 @@ impl Queue {
         if had_room {
             self.serve(cx, BTreeSet::from_iter(leases.iter().map(|lease| TopicId(lease.topic))));
         } else {
+            self.stock.has_new_wants = true;
             self.conclude(cx);
             self.reconsider(cx);
         }
@@ -250,16 +254,16 @@ impl Queue {
     fn hand_out(&mut self, cx: &mut Context, arrival: Arrival, index: usize) {
         let Some(Waiter { take, topics, max_records, lease, claim, served, .. }) = self.remove(arrival) else { return };
         // Records are picked under the claim, so a dead take leaves them where they are.
-        claim.serve(|| {
+        claim.serve(|claimed| {
             let lease = Lease { nonce: cx.runtime.random(), take, length: lease };
-            let records = self.stock.hand_out(cx, topics[index], lease, max_records);
+            let records = self.stock.hand_out(cx, claimed, topics[index], lease, max_records);
             // A take that is gone by now has found its token claimed, and abandons these.
             _ = served.send(Ok(LeaseRecordsReply { topic: index as u32, records, refused: Vec::new() }));
         });
     }
 
     fn refuse(&mut self, arrival: Arrival, error: Error) {
-        self.remove(arrival).and_then(|waiter| waiter.claim.serve(|| waiter.served.send(Err(error))));
+        self.remove(arrival).and_then(|waiter| waiter.claim.serve(|_| waiter.served.send(Err(error))));
     }
 
     fn refuse_all(&mut self, is_refused: impl Fn(&Waiter) -> bool, error: Error) {
@@ -311,18 +315,19 @@ impl Kind for Queue {
     }
 
     fn is_busy(&self) -> bool {
-        !self.waiters.is_empty()
+        !self.waiters.is_empty() || self.stock.has_leases()
     }
 
     fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
-        let member = |waiter: &Waiter| MemberInfo { id: format!("{:016x}", waiter.take.id), ..MemberInfo::default() };
-        self.waiters.values().map(member).collect()
+        let holding = self.stock.shelves().flat_map(|(_, shelf)| shelf.leases()).map(|lease| lease.take.id);
+        let takes = BTreeSet::from_iter(self.waiters.values().map(|waiter| waiter.take.id).chain(holding));
+        takes.into_iter().map(|id| MemberInfo { id: format!("{id:016x}"), ..MemberInfo::default() }).collect()
     }
 
     fn on_timer(&mut self, cx: &mut Context) {
         self.stock.on_timer(cx);
         self.reconsider(cx);
-        if self.is_busy() {
+        if !self.waiters.is_empty() {
             self.last_used = cx.now;
         }
         if self.feeder.take_if(|_| self.last_used + IDLE <= cx.now).is_some() {
@@ -335,6 +340,10 @@ impl Kind for Queue {
     fn on_topics_changed(&mut self, cx: &mut Context) {
         self.refuse_all(|waiter| waiter.topics.iter().any(|&topic| !cx.has_topic(topic)), deleted());
         self.stock.drop_deleted(cx);
+        // Like any group, a queue goes with its last topic.
+        if cx.topics().next().is_none() {
+            cx.remove_all(&[]);
+        }
         for topic in Vec::from_iter(self.stock.topics()) {
             if let Err(error) = self.follow_topic(cx, topic) {
                 self.refuse_all(|waiter| waiter.topics.contains(&topic), error);

@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     Place,
+    claim::Claimed,
     rows::{self, LINE_BYTES, Moment, SHELF_BYTES},
     shelf::{Lease, Shelf, Supply, Terms},
 };
@@ -37,6 +38,7 @@ pub(super) struct Stock {
     topics: BTreeMap<TopicId, Shelves>,
     shelf_count: usize,
     lines: usize,
+    leases: usize,
     unsaved: BTreeSet<Place>,
     /// The ranges that cannot be read, with why and until when.
     faults: BTreeMap<Place, (Error, Instant)>,
@@ -83,6 +85,7 @@ impl Stock {
     pub fn drop_deleted(&mut self, cx: &mut Context) {
         for (topic, shelves) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
             self.lines -= shelves.by_range.iter().map(Shelf::line_count).sum::<usize>();
+            self.leases -= shelves.by_range.iter().map(Shelf::lease_count).sum::<usize>();
             self.shelf_count -= shelves.by_range.len();
             rows::remove_topic(cx, topic);
         }
@@ -110,10 +113,11 @@ impl Stock {
 
     pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut Shelf) -> T) -> Option<T> {
         let shelf = self.topics.get_mut(&place.0)?.by_range.get_mut(place.1 as usize)?;
-        let (lines, wants) = (shelf.line_count(), shelf.wants());
+        let (lines, leases, wants) = (shelf.line_count(), shelf.lease_count(), shelf.wants());
         shelf.limit_cache(CACHE_BYTES / self.shelf_count);
         let outcome = act(shelf);
         self.lines = self.lines + shelf.line_count() - lines;
+        self.leases = self.leases + shelf.lease_count() - leases;
         self.has_new_wants |= shelf.wants() != wants;
         self.unsaved.extend(shelf.has_changes().then_some(place));
         Some(outcome)
@@ -123,6 +127,10 @@ impl Stock {
         for place in Vec::from_iter(self.shelves().map(|(place, _)| place)) {
             self.edit(place, |shelf| act(place, shelf));
         }
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.leases > 0
     }
 
     /// Whether there may be another line.
@@ -154,7 +162,14 @@ impl Stock {
     }
 
     /// Leases up to `most` of the records that are at hand. Ranges take turns, so a busy one starves no other.
-    pub fn hand_out(&mut self, cx: &Context, topic: TopicId, lease: Lease, most: usize) -> Vec<RecordOnLease> {
+    pub fn hand_out(
+        &mut self,
+        cx: &Context,
+        _: Claimed,
+        topic: TopicId,
+        lease: Lease,
+        most: usize,
+    ) -> Vec<RecordOnLease> {
         let (mut records, mut bytes) = (Vec::new(), 0);
         while records.len() < most && bytes < TAKE_BYTES && self.supply(cx, topic) == Supply::Ready {
             let shelves = self.topics.get_mut(&topic).expect("it has a supply");
@@ -224,6 +239,7 @@ impl Stock {
         for range in self.ranges(topic)..ranges {
             let shelf = rows::load(cx, (topic, range), moment(cx))?;
             self.lines += shelf.line_count();
+            self.leases += shelf.lease_count();
             self.shelf_count += 1;
             self.topics.entry(topic).or_default().by_range.push(shelf);
         }

@@ -106,14 +106,20 @@ fn a_waiting_take_outlasts_its_owner() {
 }
 
 #[test]
-fn a_reset_ends_leases_and_serves_from_the_new_position() {
+fn a_reset_is_refused_while_a_lease_runs_and_then_serves_from_the_new_position() {
     let mut sim = stage(TopicOptions::new(), &["J1", "J2", "J3"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let queue = workers(&mut sim, &["jobs"]).lease(SECOND);
     let [_, second, third] = ["J1", "J2", "J3"].map(|wanted| expect(&mut sim, &queue, NOW, wanted));
     ack(&mut sim, &second.receipt).unwrap();
 
-    let reset = GroupReset::new("workers", "jobs", ResetTo::Offset(1));
-    sim.ask(|client| async move { client.reset_group(reset).await }).unwrap();
+    let reset = |sim: &mut Simulation| {
+        sim.ask(
+            |client| async move { client.reset_group(GroupReset::new("workers", "jobs", ResetTo::Offset(1))).await },
+        )
+    };
+    assert_eq!(kind(reset(&mut sim)), Some(ErrorKind::Conflict));
+    sim.run_for(SECOND);
+    reset(&mut sim).unwrap();
     assert_eq!(kind(ack(&mut sim, &third.receipt)), Some(ErrorKind::LeaseExpired));
     sim.crash(owner(&sim, "workers"));
     expect(&mut sim, &queue, NOW, "J2");

@@ -62,9 +62,15 @@ fn a_receipt_that_is_garbled_used_or_of_another_queue_is_refused_alone() {
 fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_successor() {
     let mut sim = stage(TopicOptions::new(), &["J1"]);
     let queue = workers(&mut sim, &["jobs"]);
-    let old = expect(&mut sim, &queue, NOW, "J1");
-    sim.ask(|client| async move { client.delete_group("workers").await }).unwrap();
+    let old = expect(&mut sim, &queue.clone().lease(ms(300)), NOW, "J1");
+    let delete = |sim: &mut Simulation| sim.ask(|client| async move { client.delete_group("workers").await });
+    assert_eq!(kind(delete(&mut sim)), Some(ErrorKind::Conflict));
+    sim.run_for(ms(300));
+    delete(&mut sim).unwrap();
     assert_eq!(kind(ack(&mut sim, &old.receipt)), Some(ErrorKind::UnknownGroup));
+    let (worker, receipt) = (queue.clone(), old.receipt.clone());
+    let taken = sim.run(async move { worker.ack_and_take([receipt], 1, NOW).await });
+    assert_eq!(kind(taken), Some(ErrorKind::UnknownGroup));
     assert_eq!(groups(&mut sim), [""; 0]);
 
     let new = expect(&mut sim, &queue, NOW, "J1");
@@ -77,12 +83,14 @@ fn a_waiting_take_keeps_its_queue_from_being_deleted_and_fails_when_its_topic_is
     let mut sim = stage(TopicOptions::new(), &["J1"]);
     let queue = workers(&mut sim, &["jobs"]);
     let (old, waiter) = (expect(&mut sim, &queue, NOW, "J1"), queue.clone());
+    nack(&mut sim, &old, Some(SECOND * 60)).unwrap();
     let waiting = sim.spawn(async move { waiter.take(SECOND * 4).await });
     sim.run_for(ms(100));
     assert_eq!(kind(sim.ask(|client| async move { client.delete_group("workers").await })), Some(ErrorKind::Conflict));
 
     sim.ask(|client| async move { client.delete_topic("jobs").await }).unwrap();
     assert_eq!(kind(sim.wait(waiting)), Some(ErrorKind::UnknownTopic));
+    assert_eq!(groups(&mut sim), [""; 0]);
     sim.create_topic("jobs", TopicOptions::new());
     produce(&mut sim, "jobs", &["N1"]);
     expect(&mut sim, &queue, NOW, "N1");

@@ -94,6 +94,10 @@ impl Line {
         self.head.as_ref().map_or(0, Item::charge) + self.rest_bytes
     }
 
+    pub(super) fn lease(&self) -> Option<Lease> {
+        if let Status::Leased(lease, _) = self.status { Some(lease) } else { None }
+    }
+
     pub(super) fn due(&self) -> Option<Instant> {
         match self.status {
             Status::Leased(_, due) | Status::Delayed(due) => Some(due),

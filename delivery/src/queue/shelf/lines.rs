@@ -22,6 +22,7 @@ pub(super) struct Lines {
     pub seeking: ByOffset,
     pub dying: ByOffset,
     pub timers: BTreeSet<(Instant, Slot)>,
+    pub leases: usize,
     /// What the records that lines keep in memory are charged.
     pub bytes: usize,
     pub cache_bytes: usize,
@@ -46,6 +47,7 @@ impl Lines {
         self.all.insert((line.from, slot));
         self.order_of(line.status).map(|order| order.insert((line.from, slot)));
         self.timers.extend(line.due().map(|due| (due, slot)));
+        self.leases += usize::from(line.lease().is_some());
         self.bytes += line.bytes();
         self.changed.insert(slot);
         assert!(self.by_slot.insert(slot, line).is_none(), "{slot:?} has two lines");
@@ -56,6 +58,7 @@ impl Lines {
         self.all.remove(&(line.from, slot));
         self.order_of(line.status).map(|order| order.remove(&(line.from, slot)));
         line.due().map(|due| self.timers.remove(&(due, slot)));
+        self.leases -= usize::from(line.lease().is_some());
         self.bytes -= line.bytes();
         self.changed.insert(slot);
         line

@@ -120,6 +120,14 @@ impl Shelf {
         self.lines.all.len()
     }
 
+    pub fn lease_count(&self) -> usize {
+        self.lines.leases
+    }
+
+    pub fn leases(&self) -> impl Iterator<Item = Lease> {
+        self.lines.iter().filter_map(|(_, line)| line.lease())
+    }
+
     /// What its records in memory are charged.
     pub fn bytes(&self) -> usize {
         self.fresh_bytes + self.lines.bytes
@@ -167,8 +175,14 @@ impl Shelf {
         }
     }
 
-    /// Drops what was read ahead and has since been deleted from the log.
+    /// Drops what would be served next, and has been deleted from the log since it was read.
     pub fn on_start(&mut self, start: Offset) {
+        if let Some(&(from, slot)) = self.lines.ready.first()
+            && from < start
+            && self.front().is_some_and(|line| line.head.is_some())
+        {
+            self.lines.change(slot, Line::unload);
+        }
         while self.fresh.front().is_some_and(|next| next.offset < start) {
             self.pop_fresh();
         }
@@ -195,7 +209,7 @@ impl Shelf {
         }
         match self.fresh.is_empty() {
             false if has_room => Supply::Ready,
-            true if self.read_to < self.end => Supply::Loading,
+            true if has_room && self.read_to < self.end => Supply::Loading,
             _ if self.lines.seeking.is_empty() => Supply::Empty,
             _ => Supply::Loading,
         }
@@ -245,7 +259,7 @@ impl Shelf {
 
     /// Puts back what a take's tries up to this one were served, with no attempt counted (R11). Says how many.
     pub fn abandon(&mut self, last: TakeTry) -> usize {
-        let is_abandoned = |line: &Line| matches!(line.status, Status::Leased(lease, _) if ends(last, lease.take));
+        let is_abandoned = |line: &Line| line.lease().is_some_and(|lease| ends(last, lease.take));
         let slots = Vec::from_iter(self.lines.iter().filter(|(_, line)| is_abandoned(line)).map(|(slot, _)| slot));
         for &slot in &slots {
             self.lines.change(slot, |line| {

@@ -221,3 +221,16 @@ fn a_record_that_retention_has_removed_is_not_waited_for() {
     bench.finished.extend([Offset(0), Offset(1)]);
     assert_eq!(bench.drain(), [2]);
 }
+
+#[test]
+fn a_record_that_was_removed_while_it_waited_behind_its_key_is_not_served_from_memory() {
+    let mut bench = Bench::new(true, vec![Some(1); 5], 1 << 20, None);
+    let first = bench.take().unwrap();
+    assert_eq!(bench.take(), None);
+    bench.settle(first, Verdict::Ack);
+    bench.shelf.on_start(Offset(4));
+    assert_eq!(bench.shelf.supply(true), Supply::Loading);
+    bench.shelf.on_reread(Chunk { from: Offset(1), to: Offset(4), items: Vec::new() });
+    bench.finished.extend((1..4).map(Offset));
+    assert_eq!(bench.drain(), [4]);
+}

@@ -141,7 +141,7 @@ impl Receipts {
                 Err(error) => _ = writeln!(io::stderr(), "error: receipt {number}: {error}"),
             }
         }
-        self.report.print(&json!({ done: settled }), |_| format!("{done} {}", counted(settled, "record")))?;
+        self.report.print(&json!({ done: settled }), |_| format!("{} {done}.", counted(settled, "record")))?;
         Ok(if settled as usize == self.receipts.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
