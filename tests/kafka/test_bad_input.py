@@ -161,6 +161,8 @@ class Fuzzer:
 
     def value(self, layout, field, kind):
         pick = self.random.choice
+        if field["name"] == "SessionTimeoutMs" and layout.version > 0:
+            return pick([-1, 6000, 6000])
         if kind in specs.INTEGERS:
             most = 1 if kind == "bool" else 2 ** (int(kind[3:]) - 1) - 1
             is_wait = re.search("wait|timeout", field["name"], re.IGNORECASE)

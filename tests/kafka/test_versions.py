@@ -9,6 +9,7 @@ import specs
 from wire import EARLIEST, LATEST, batch, batches
 
 TOPIC, BROKER = 2, 4
+MEMBER_ID_REQUIRED = 79
 MANUAL = Path(__file__).parents[2] / "docs" / "kafka.md"
 
 
@@ -179,3 +180,57 @@ def test_describe_log_dirs(leader, versions, topic):
         [held] = directory.Topics
         assert (directory.ErrorCode, held.Name) == (0, topic) and 5000 < held.Partitions[0].PartitionSize < 6000
         assert version < 4 or 0 < directory.UsableBytes <= directory.TotalBytes
+
+
+@pytest.mark.parametrize("newest", range(11))
+def test_a_groups_whole_life(node, versions, topic, group, newest):
+    def ask(api, **request):
+        return node.ask(api, min(newest, versions[api][-1]), **request)
+
+    assert max(served[-1] for api, served in versions.items() if "Group" in api or api.startswith("Offset")) <= 10
+    found = ask("FindCoordinator", Key=group, CoordinatorKeys=[group])
+    [found] = getattr(found, "Coordinators", [found])
+    assert found.ErrorCode == 0 and node.metadata([]).brokers[found.NodeId] == (found.Host, found.Port)
+
+    offer = {"ProtocolType": "cases", "Protocols": [{"Name": "plain", "Metadata": b"wish"}]}
+    offer |= {"GroupId": group, "SessionTimeoutMs": 60_000, "RebalanceTimeoutMs": 60_000}
+    joined = ask("JoinGroup", **offer)
+    if newest >= 4:
+        assert joined.ErrorCode == MEMBER_ID_REQUIRED
+        joined = ask("JoinGroup", **offer, MemberId=joined.MemberId)
+    me, generation = {"MemberId": joined.MemberId}, joined.GenerationId
+    assert holds(joined, ErrorCode=0, ProtocolType="cases", ProtocolName="plain", Leader=joined.MemberId)
+    assert holds(joined.Members[0], **me, GroupInstanceId=None, Metadata=b"wish")
+
+    shares = [me | {"Assignment": b"share"}]
+    agreed = {"ProtocolType": "cases", "ProtocolName": "plain"}
+    synced = ask("SyncGroup", GroupId=group, GenerationId=generation, **me, **agreed, Assignments=shares)
+    assert holds(synced, ErrorCode=0, **agreed, Assignment=b"share")
+    assert ask("Heartbeat", GroupId=group, GenerationId=generation, **me).ErrorCode == 0
+    [described] = ask("DescribeGroups", Groups=[group]).Groups
+    assert holds(described, ErrorCode=0, GroupId=group, GroupState="Stable", ProtocolType="cases", ProtocolData="plain")
+    assert holds(described.Members[0], **me, ClientId="cases", MemberMetadata=b"wish", MemberAssignment=b"share")
+    assert holds(ask("LeaveGroup", GroupId=group, **me, Members=[me]), ErrorCode=0)
+
+    named, position = (
+        {"Name": topic, "TopicId": node.topic_id(topic)},
+        {"CommittedOffset": 7, "CommittedLeaderEpoch": 3},
+    )
+    commit = [named | {"Partitions": [position | {"CommittedMetadata": "note"}]}]
+    assert ask("OffsetCommit", GroupId=group, Topics=commit).Topics[0].Partitions[0].ErrorCode == 0
+    wanted = {"GroupId": group, "Topics": [named | {"PartitionIndexes": [0]}]}
+    fetched = ask("OffsetFetch", GroupId=group, Topics=[{"Name": topic, "PartitionIndexes": [0]}], Groups=[wanted])
+    [[row]] = [it.Partitions for it in getattr(fetched, "Groups", [fetched])[0].Topics]
+    assert holds(row, ErrorCode=0, CommittedOffset=7, CommittedLeaderEpoch=3 if newest >= 6 else -1, Metadata="note")
+
+    doomed = [{"Name": topic, "Partitions": [{"PartitionIndex": 0}]}]
+    assert ask("OffsetDelete", GroupId=group, Topics=doomed).Topics[0].Partitions[0].ErrorCode == 0
+    assert holds(ask("DeleteGroups", GroupsNames=[group]).Results[0], GroupId=group, ErrorCode=0)
+
+
+def test_list_groups(nodes, versions, topic, group):
+    assert nodes[0].coordinator(group).commit(group, topic, 1, "") == 0
+    for version in versions["ListGroups"]:
+        # Tools ask every node, and join the answers.
+        [listed] = [it for node in nodes for it in node.ask("ListGroups", version).Groups if it.GroupId == group]
+        assert holds(listed, GroupState="Empty", GroupType="classic"), version
