@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     ErrorKind, Result,
-    kafka_settings::{KafkaSetting, LOG_APPEND_TIME, TIMESTAMP_TYPE},
+    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, LOG_APPEND_TIME, TIMESTAMP_TYPE},
     units::{format_duration, format_size, nearest, parse_duration, parse_size},
 };
 
@@ -118,7 +118,8 @@ impl TopicSettings {
                 self.stamps_records |= key == TIMESTAMP_TYPE && value.eq_ignore_ascii_case(LOG_APPEND_TIME);
             }
             _ => {
-                let known = nearest(key, self.entries().into_iter().map(|(key, _)| key)).unwrap_or_default();
+                let own = self.entries().into_iter().map(|(key, _)| key);
+                let known = nearest(key, own.chain(KAFKA_SETTINGS.iter().map(|it| it.key))).unwrap_or_default();
                 return Err(ErrorKind::InvalidArgument.error(format!("no such setting; did you mean {known}?")));
             }
         }

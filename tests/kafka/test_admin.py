@@ -80,6 +80,11 @@ def test_a_topic_that_metadata_creates_is_at_once_known_to_every_node(nodes, gro
     assert {node.topic_id(group) for node in nodes} == {made.TopicId}
 
 
+def test_metadata_does_not_create_kafkas_internal_topics(node):
+    [row] = node.ask("Metadata", 12, Topics=[{"Name": "__consumer_offsets"}], AllowAutoTopicCreation=True).Topics
+    assert row.ErrorCode == KafkaError.UNKNOWN_TOPIC_OR_PART and row.Name not in node.metadata(None).topics
+
+
 def test_a_recreated_topic_is_not_reached_by_the_old_ones_id(admin, node, new_topic):
     topic = new_topic()
     old = node.topic_id(topic)

@@ -145,6 +145,12 @@ def test_clients_that_never_read_hold_bounded_memory_and_stop_nobody(connect, no
         eventually(lambda: batches(node.fetch(topic, 7).records), 60)
 
 
+def test_a_refusal_is_not_explained_once_for_every_partition(node):
+    data = [{"Name": "x" * 249, "PartitionData": [{"Records": None}] * 5000}]
+    request = Layout("Produce", 8).encode({"Acks": -1, "TopicData": data})
+    assert len(answer_to(node, framed(key_of("Produce"), 8, request))) < 6 * len(request)
+
+
 class Fuzzer:
     """Makes requests that are laid out rightly but hold odd values, and batches that are nearly right."""
 

@@ -34,13 +34,15 @@ const LAST_WORD: Duration = Duration::from_secs(1);
 pub(super) struct SharedLane {
     lane: Mutex<Lane>,
     moved: Notify,
+    /// The range's number within its topic.
+    number: u32,
     /// The session's.
     resumption: Option<Arc<Resumption>>,
 }
 
 impl SharedLane {
-    pub fn new(resumption: Option<Arc<Resumption>>) -> Self {
-        Self { lane: Mutex::default(), moved: Notify::new(), resumption }
+    pub fn new(number: u32, resumption: Option<Arc<Resumption>>) -> Self {
+        Self { lane: Mutex::default(), moved: Notify::new(), number, resumption }
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Lane) -> T) -> T {
@@ -107,7 +109,7 @@ impl Delivery {
             }
             self.maybe_stored = in_doubt.is_some();
             let is_unknown = error.kind() == ErrorKind::UnknownProducer;
-            let resumes = is_unknown && !pipelined && self.lane.resumption.as_ref().is_some_and(|it| it.is_allowed());
+            let resumes = is_unknown && !pipelined && self.may_resume();
             if resumes {
                 self.numbering = Numbering::Sparse;
             }
@@ -118,8 +120,10 @@ impl Delivery {
                 }
             }
             // Being barred must not prolong the bar, or a client that goes on regardless would never get through.
-            if let Some(resumption) = self.lane.resumption.as_ref().filter(|it| !is_unknown || it.is_allowed()) {
-                resumption.on_failure();
+            if let Some((resumption, sequence)) = self.lane.resumption.as_ref().zip(self.batch.sequence())
+                && (!is_unknown || self.may_resume())
+            {
+                resumption.on_failure(self.lane.number, sequence);
             }
             // A later refusal says nothing about an earlier attempt.
             return Err(match in_doubt {
@@ -127,6 +131,11 @@ impl Delivery {
                 _ => error,
             });
         }
+    }
+
+    fn may_resume(&self) -> bool {
+        let asking = self.lane.resumption.as_ref().zip(self.batch.sequence());
+        asking.is_some_and(|(resumption, sequence)| resumption.allows(self.lane.number, sequence))
     }
 
     fn is_idempotent(&self) -> bool {

@@ -17,7 +17,7 @@ use futures::{
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, SegmentId,
-    batch::Batch,
+    batch::{Batch, Sequence},
     peer::{ForwardReply, ForwardRequest},
     units::format_size,
 };
@@ -66,15 +66,15 @@ impl Session {
         Self { broker, room: Arc::new(Semaphore::new(SESSION_BYTES)), lanes: FxHashMap::default(), resumption: None }
     }
 
-    /// Lets a producer that a range does not know begin at any sequence, as in Kafka, unless a batch has just failed.
+    /// Lets a producer that a range does not know begin at any sequence, as in Kafka, unless it would leave a hole.
     #[must_use]
     pub fn resuming(self) -> Self {
         Self { resumption: Some(Arc::default()), ..self }
     }
 
-    /// Tells a [resuming](Session::resuming) session that one of its client's batches was refused before it got here.
-    pub fn note_refusal(&self) {
-        self.resumption.iter().for_each(|resumption| resumption.on_failure());
+    /// Tells a [resuming](Session::resuming) session of a batch that failed before it got here, and may be sent again.
+    pub fn note_failure(&self, number: u32, sequence: Sequence) {
+        self.resumption.iter().for_each(|resumption| resumption.on_failure(number, sequence));
     }
 
     /// Waits for room, and fixes the batch's place in its range's order. The returned future gives the outcome, and
@@ -88,10 +88,7 @@ impl Session {
     ) -> BoxFuture<'static, Result<Appended>> {
         let range = match range_id(topic, number).and_then(|range| check_size(topic, &batch).map(|()| range)) {
             Ok(range) => range,
-            Err(refusal) => {
-                self.note_refusal();
-                return ready(Err(refusal)).boxed();
-            }
+            Err(refusal) => return ready(Err(refusal)).boxed(),
         };
         let charge = batch.bytes().len() + BATCH_OVERHEAD;
         let session_room = take(&self.room, charge.min(SESSION_BYTES)).await;
@@ -100,8 +97,11 @@ impl Session {
         if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
             self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
         }
-        let lane =
-            self.lanes.entry(range).or_insert_with(|| Arc::new(SharedLane::new(self.resumption.clone()))).clone();
+        let lane = self
+            .lanes
+            .entry(range)
+            .or_insert_with(|| Arc::new(SharedLane::new(number, self.resumption.clone())))
+            .clone();
         let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
         let delivery = Delivery::begin(self.broker.clone(), lane, range, batch, numbering);
         let broker = self.broker.clone();

@@ -17,6 +17,8 @@ use super::{
 /// The topics that one request creates. The client is told to ask again for the rest.
 const MAX_AUTO_CREATED: usize = 100;
 const CREATIONS_AT_ONCE: usize = 16;
+/// Kafka's own topics. A tool that reads one must not be given an empty one, and conclude that there are no groups.
+const NEVER_AUTO_CREATED: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
 
 messages! { Decode:
     struct MetadataRequest {
@@ -81,6 +83,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
                     }
                     (_, Name::Text(text)) if check_name(text).is_err() => Code::InvalidTopic,
                     (_, Name::Text(text)) if failures.contains(&text) => Code::PolicyViolation,
+                    (_, Name::Text(text)) if NEVER_AUTO_CREATED.contains(&text) => Code::UnknownTopicOrPartition,
                     (Err(refusal), Name::Text(_)) if refusal.code == Code::UnknownTopicOrPartition && !may_create => {
                         refusal.code
                     }
@@ -122,6 +125,7 @@ fn distinct(topics: &[WantedTopic]) -> Vec<Name<'_>> {
 /// Gives the names that the cluster's limits rule out.
 async fn create_missing<'a>(call: &Call, view: &mut View<'_>, names: &[Name<'a>]) -> Vec<&'a str> {
     let missing = names.iter().filter_map(|name| match *name {
+        Name::Text(text) if NEVER_AUTO_CREATED.contains(&text) => None,
         Name::Text(text) if view.metadata.topic(text).is_none() && check_name(text).is_ok() => Some(text),
         _ => None,
     });

@@ -20,6 +20,8 @@ use super::{
 
 /// Checking a larger batch would keep other tasks waiting.
 const CHECKED_IN_PLACE_BYTES: usize = 1 << 20;
+/// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
+const MAX_EXPLAINED: usize = 100;
 
 messages! { Decode:
     struct ProduceRequest {
@@ -87,17 +89,22 @@ type Outcome = (Option<RangeId>, Result<Appended, Refusal>);
 pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture<'static, ProduceResponse> {
     let (cluster, version) = (call.broker().cluster().clone(), call.version);
     let (mut view, allowed) = (View::new(&cluster), request.check(version));
-    let (mut response, mut checked) = (ProduceResponse::default(), Vec::new());
+    let (mut response, mut checked, mut refusals) = (ProduceResponse::default(), Vec::new(), 0);
     for TopicData { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
         topic = allowed.clone().and(topic);
         let mut rows = Vec::with_capacity(partitions.len());
         for PartitionData { index, records } in partitions {
             rows.push(PartitionResult { index, ..Default::default() });
-            checked.push(match view.partition(&mut topic, index).await {
-                Ok(partition) => check_batch(call, &partition, records).await.map(|batch| (partition, batch)),
+            let outcome = match view.partition(&mut topic, index).await {
+                Ok(partition) => check_batch(call, &partition, records.clone()).await.map(|batch| (partition, batch)),
                 Err(refusal) => Err(refusal),
-            });
+            };
+            checked.push(outcome.map_err(|refusal| {
+                note_refusal(call, index, records, refusal.code);
+                refusals += 1;
+                if refusals <= MAX_EXPLAINED { refusal } else { refusal.code.into() }
+            }));
         }
         response.topics.push(TopicResult { name, id, partitions: rows });
     }
@@ -107,7 +114,6 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
         let (Partition { topic, number, range }, batch) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
-                call.session.note_refusal();
                 pending.push_back(ready((None, Err(refusal))).boxed());
                 continue;
             }
@@ -139,6 +145,15 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
     })
 }
 
+/// A client does not send a batch again that is wrong in itself, so the ones behind it have no place to keep for it.
+fn note_refusal(call: &Call, index: i32, records: Bytes, code: Code) {
+    if !matches!(code, Code::MessageTooLarge | Code::InvalidRecord)
+        && let Some(sequence) = Batch::from_trusted(records).ok().and_then(|batch| batch.sequence())
+    {
+        call.session.note_failure(index as u32, sequence);
+    }
+}
+
 async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Result<Batch, Refusal> {
     let unchecked = Batch::from_trusted(records.clone())?;
     let (codec, wanted) = (unchecked.compression(), wanted_compression(&partition.topic.overrides));
@@ -147,6 +162,10 @@ async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Resu
     }
     if unchecked.base_offset() != Offset(0) {
         return Err(Code::InvalidRecord.because("a producer's batch must have the base offset 0"));
+    }
+    // The session sees only the size after the topic's codec, and the limit holds for the size before it too.
+    if wanted.is_some() && records.len() as u64 > partition.topic.settings.max_message_bytes {
+        return Err(Code::MessageTooLarge.because("the batch is larger than the topic's max.message.bytes"));
     }
     let adopted = if codec == Ok(Compression::None) && wanted.is_none() && records.len() <= CHECKED_IN_PLACE_BYTES {
         Batch::adopt(records, wanted)

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
+    time::{Instant, sleep, timeout},
 };
 
 use super::{Closed, Limits};
@@ -20,8 +20,12 @@ const GROWTH: usize = 64;
 const BUFFER_BYTES: usize = 8 << 10;
 
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a client may pause in the middle of a frame.
+/// How long a client may pause in the middle of a frame, and take over a whole one while others need its room.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A request that waits for long, as a fetch or a join may, is seldom larger than this.
+pub(super) const PARKED_BYTES: usize = 1 << 20;
+/// How long a larger one may go on while others need its room.
+pub(super) const CROWDED_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Frame {
     pub bytes: Bytes,
@@ -33,6 +37,20 @@ pub(super) struct Frame {
 pub(super) struct Charge {
     bytes: Option<OwnedSemaphorePermit>,
     overdraft: Option<OwnedSemaphorePermit>,
+}
+
+impl Charge {
+    /// Holds the room of a request of `size` bytes that is being handled, and returns if it must be given up.
+    pub async fn hold(mut self, size: usize, limits: &Limits) {
+        if size <= PARKED_BYTES {
+            self.overdraft = None;
+            return pending().await;
+        }
+        sleep(CROWDED_PATIENCE).await;
+        while limits.overdraft.available_permits() > 0 {
+            sleep(CROWDED_PATIENCE).await;
+        }
+    }
 }
 
 pub(super) struct Incoming<R> {
@@ -51,14 +69,22 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         let Ok(Ok(prefix)) = timeout(IDLE_TIMEOUT, self.stream.read_u32()).await else { return Err(Closed::Quietly) };
         let size = frame_size(prefix).map_err(Closed::Fault)?;
         let (mut bytes, mut charge) = (Vec::with_capacity(size.min(FREE_BYTES)), Charge::default());
+        // Waiting for room is not the client's fault, and does not count.
+        let mut waited = Duration::ZERO;
         while bytes.len() < size {
+            if waited > STALL_TIMEOUT && bytes.len() > FREE_BYTES && self.overdraft.available_permits() == 0 {
+                return Err(Closed::Fault(format!("a request took {waited:?} for {} of {size} bytes", bytes.len())));
+            }
             if bytes.len() == bytes.capacity() {
                 // Just past a power of two is a common size, and not worth one more copy.
                 let capacity = if size <= 2 * GROWTH * bytes.len() { size } else { GROWTH * bytes.len() };
                 bytes.reserve_exact(capacity - bytes.len());
             }
             let mut rest = (&mut self.stream).take((size - bytes.len()) as u64);
-            match timeout(STALL_TIMEOUT, rest.read_buf(&mut bytes)).await {
+            let asked = Instant::now();
+            let read = timeout(STALL_TIMEOUT, rest.read_buf(&mut bytes)).await;
+            waited += asked.elapsed();
+            match read {
                 Ok(Ok(0) | Err(_)) => return Err(Closed::Quietly),
                 Ok(Ok(arrived)) if bytes.len() > FREE_BYTES => self.charge(&mut charge, arrived).await,
                 Ok(Ok(_)) => {}

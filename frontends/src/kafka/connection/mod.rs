@@ -34,6 +34,9 @@ use super::{
 const MAX_UNANSWERED: usize = 4096;
 /// How long a request goes on after its client has closed the connection, which may be for writing only.
 const LINGER: Duration = Duration::from_secs(5);
+const REPLY_BYTES: usize = 128 << 20;
+/// A response up to this size is always sent.
+const FREE_REPLY_BYTES: usize = 64 << 10;
 
 /// The memory that all of a node's connections share.
 pub(super) struct Limits {
@@ -43,6 +46,8 @@ pub(super) struct Limits {
     overdraft: Arc<Semaphore>,
     /// The bytes of fetched records, until they have been sent.
     pub records: Arc<Semaphore>,
+    /// All other bytes of large responses, until they have been sent.
+    replies: Arc<Semaphore>,
     /// Batches being inflated at once.
     pub inflations: Arc<Semaphore>,
 }
@@ -53,6 +58,7 @@ impl Default for Limits {
             requests: Arc::new(Semaphore::new(128 << 20)),
             overdraft: Arc::new(Semaphore::new(1)),
             records: Arc::new(Semaphore::new(256 << 20)),
+            replies: Arc::new(Semaphore::new(REPLY_BYTES)),
             inflations: Arc::new(Semaphore::new(4)),
         }
     }
@@ -75,7 +81,25 @@ impl From<Malformed> for Closed {
 /// What to send for one request, and the room to give back once it has been sent.
 struct Reply {
     pieces: Vec<Bytes>,
-    _room: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+    _room: [Option<OwnedSemaphorePermit>; 3],
+}
+
+impl Reply {
+    /// `records` covers those of its bytes. To wait for room for the rest would be to hold them, so that is a fault.
+    fn new(
+        pieces: Vec<Bytes>,
+        place: OwnedSemaphorePermit,
+        records: Option<OwnedSemaphorePermit>,
+        limits: &Limits,
+    ) -> Result<Self, Closed> {
+        let covered = records.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let size = pieces.iter().map(Bytes::len).sum::<usize>().saturating_sub(covered);
+        let take = || limits.replies.clone().try_acquire_many_owned(size.min(REPLY_BYTES) as u32);
+        let rest = (size > FREE_REPLY_BYTES).then(take).transpose();
+        let rest =
+            rest.map_err(|_| Closed::Fault(format!("unread responses leave no room for one of {size} bytes")))?;
+        Ok(Self { pieces, _room: [Some(place), records, rest] })
+    }
 }
 
 type Outcome = BoxFuture<'static, Result<Reply, Closed>>;
@@ -123,6 +147,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     async fn take(mut self) -> Result<(), Closed> {
         loop {
             let Frame { bytes, charge } = self.incoming.next().await?;
+            let size = bytes.len();
             let Request { api, version, client_id, mut body, response } =
                 Request::open(bytes).map_err(Closed::Fault)?;
             (self.call.version, self.call.client_id) = (version, client_id);
@@ -130,22 +155,32 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                 self.produce(body.read()?, response, charge).await;
                 continue;
             };
-            let room = self.reserve(MAX_UNANSWERED).await;
+            let frontend = self.call.frontend.clone();
+            let mut evicted = pin!(charge.hold(size, &frontend.limits).map(|()| {
+                Err(Closed::Fault(format!("a request of {size} bytes waited while others needed its room")))
+            }));
+            let room = tokio::select! {
+                biased;
+                room = self.reserve(MAX_UNANSWERED) => room,
+                fault = &mut evicted => return fault,
+            };
             let response = {
                 let mut handling = pin!(handler(&mut self.call, body, response)?);
                 tokio::select! {
                     biased;
                     response = &mut handling => response,
+                    fault = &mut evicted => return fault,
                     () = self.incoming.closed().then(|()| sleep(LINGER)) => return Err(Closed::Quietly),
                 }
             };
-            let reply = Reply { pieces: response.finish(), _room: (room, self.call.held.take()) };
+            let reply = Reply::new(response.finish(), room, self.call.held.take(), &frontend.limits)?;
             _ = self.outcomes.send(ready(Ok(reply)).boxed());
         }
     }
 
     async fn produce(&mut self, request: produce::ProduceRequest, mut response: Writer, charge: Charge) {
         let (room, wants_reply) = (self.reserve(request.weight()).await, request.acks != 0);
+        let frontend = self.call.frontend.clone();
         let outcome = produce::admit(&mut self.call, request).await.map(move |produced| {
             // Until now, its batches kept the whole frame alive.
             drop(charge);
@@ -158,7 +193,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             } else {
                 Vec::new()
             };
-            Ok(Reply { pieces, _room: (room, None) })
+            Reply::new(pieces, room, None, &frontend.limits)
         });
         _ = self.outcomes.send(outcome.boxed());
     }

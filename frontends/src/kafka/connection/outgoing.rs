@@ -19,14 +19,15 @@ pub(super) const CROWDED_STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Outgoing<W> {
     stream: W,
-    records: Arc<Semaphore>,
+    /// The memory that unsent replies take up.
+    pools: [Arc<Semaphore>; 2],
     /// Each with its pieces reversed, so that the next to be sent is the last.
     queue: VecDeque<Reply>,
 }
 
 impl<W: AsyncWrite + Unpin> Outgoing<W> {
     pub fn new(stream: W, limits: &Limits) -> Self {
-        Self { stream, records: limits.records.clone(), queue: VecDeque::new() }
+        Self { stream, pools: [limits.records.clone(), limits.replies.clone()], queue: VecDeque::new() }
     }
 
     /// Sends every reply up to the first error.
@@ -59,7 +60,7 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
                 return sent.ok().filter(|&sent| sent > 0).ok_or(Closed::Quietly);
             }
             stalled += CROWDED_STALL_TIMEOUT;
-            if stalled >= STALL_TIMEOUT || self.records.available_permits() < MAX_BATCH_BYTES {
+            if stalled >= STALL_TIMEOUT || self.pools.iter().any(|pool| pool.available_permits() < MAX_BATCH_BYTES) {
                 return Err(Closed::Fault(format!("the client has read nothing for {stalled:?}")));
             }
         }

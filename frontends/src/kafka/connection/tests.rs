@@ -20,12 +20,15 @@ async fn having_sent(bytes: &[u8], limits: &Limits) -> (Incoming<DuplexStream>, 
     (Incoming::new(server, limits), client)
 }
 
+fn place() -> OwnedSemaphorePermit {
+    Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap()
+}
+
 fn replies(pieces: &[&[&[u8]]]) -> mpsc::UnboundedReceiver<Result<Reply, Closed>> {
     let (sender, receiver) = mpsc::unbounded_channel();
     for pieces in pieces {
-        let room = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
         let pieces = pieces.iter().map(|piece| Bytes::copy_from_slice(piece)).collect();
-        _ = sender.send(Ok(Reply { pieces, _room: (room, None) }));
+        _ = sender.send(Reply::new(pieces, place(), None, &Limits::default()));
     }
     receiver
 }
@@ -76,4 +79,39 @@ async fn a_client_that_never_reads_is_dropped_and_sooner_if_others_need_its_memo
         assert!(is_fault(&Outgoing::new(server, &limits).send(replies(&[&[b"unread"]])).await));
         assert_eq!(started.elapsed(), patience);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_drips_is_dropped_once_others_need_its_room() {
+    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    let (mut dripping, mut client) = having_sent(&framed(LARGE)[..LARGE / 2], &limits).await;
+    let drip = async {
+        for _ in 0..10 {
+            sleep(incoming::STALL_TIMEOUT / 2).await;
+            client.write_all(&[7]).await.unwrap();
+        }
+    };
+    let (taken, ()) = futures::join!(dripping.next(), drip);
+    assert!(matches!(taken, Err(Closed::Fault(why)) if why.contains("took 45s")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_request_gives_up_the_overdraft_if_it_is_small_and_its_turn_if_it_is_large() {
+    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    for (size, is_evicted) in [(incoming::PARKED_BYTES, false), (incoming::PARKED_BYTES + 1, true)] {
+        let (mut incoming, _client) = having_sent(&framed(LARGE), &limits).await;
+        let mut holding = pin!(incoming.next().await.unwrap().charge.hold(size, &limits));
+        assert_eq!(tokio::time::timeout(2 * incoming::CROWDED_PATIENCE, &mut holding).await.is_ok(), is_evicted);
+        assert_eq!(limits.overdraft.available_permits(), 1);
+    }
+}
+
+#[test]
+fn unsent_responses_share_a_limit_that_small_ones_are_free_of() {
+    let limits = Limits { replies: Arc::new(Semaphore::new(3 * FREE_REPLY_BYTES)), ..Limits::default() };
+    let reply = |size| Reply::new(vec![vec![0; size].into()], place(), None, &limits);
+    let unsent = reply(2 * FREE_REPLY_BYTES).unwrap();
+    assert!(reply(2 * FREE_REPLY_BYTES).is_err() && reply(FREE_REPLY_BYTES).is_ok());
+    drop(unsent);
+    assert!(reply(2 * FREE_REPLY_BYTES).is_ok());
 }
