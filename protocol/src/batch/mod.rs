@@ -55,6 +55,11 @@ pub struct Sequence {
     pub first: i32,
 }
 
+impl Sequence {
+    /// The epoch of batches that a node has made by dividing a request among ranges. Kafka's stop short of it.
+    pub const DIVIDED_EPOCH: i16 = i16::MAX;
+}
+
 /// One encoded batch, whose header is known to be whole.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch(Bytes);

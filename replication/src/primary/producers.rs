@@ -4,7 +4,8 @@
 //! front of a batch, so the table as of any sealed end is the last one stored before it plus the batches between.
 //!
 //! ```text
-//! version u8 | per producer: id i64, epoch i16, idle ms u32, count u8 | per batch: first i32, span u32, offset u64
+//! version u8 | per producer: id i64, epoch i16, idle ms u32, count u8 | per batch:
+//!              first i32, span u32, digest u32, offset u64
 //! ```
 
 use std::{collections::VecDeque, time::Duration};
@@ -12,7 +13,8 @@ use std::{collections::VecDeque, time::Duration};
 use bytes::{Buf, BufMut};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    batch::{Batch, Sequence},
+    batch::{Batch, Compression, Sequence},
+    checksum,
     topic::PRODUCER_EXPIRY,
 };
 use rustc_hash::FxHashMap;
@@ -57,6 +59,7 @@ struct Producer {
 struct Written {
     first: i32,
     span: u32,
+    digest: u32,
     offset: Offset,
 }
 
@@ -92,6 +95,11 @@ impl ProducerTable {
             };
         }
         if let Some(written) = producer.batches.iter().find(|it| it.first == first && it.span == batch.span()) {
+            if written.digest != digest(batch) {
+                let why = "other records are stored under that number; a retry must have the same records, and \
+                           cannot be recognised if the topic has gained ranges since";
+                return refuse(ErrorKind::OutOfSequence, why.into());
+            }
             return Ok(Verdict::Duplicate(written.offset));
         }
         let last = producer.batches.back().expect("a producer is recorded with a batch");
@@ -116,7 +124,7 @@ impl ProducerTable {
         } else if producer.batches.len() == BATCHES_REMEMBERED {
             producer.batches.pop_front();
         }
-        producer.batches.push_back(Written { first, span: batch.span(), offset });
+        producer.batches.push_back(Written { first, span: batch.span(), digest: digest(batch), offset });
         (producer.epoch, producer.expires) = (epoch, expires);
     }
 
@@ -137,6 +145,7 @@ impl ProducerTable {
             for written in &producer.batches {
                 out.put_i32_le(written.first);
                 out.put_u32_le(written.span);
+                out.put_u32_le(written.digest);
                 out.put_u64_le(written.offset.0);
             }
         }
@@ -155,13 +164,31 @@ impl ProducerTable {
     }
 }
 
+/// Once a topic has gained ranges, a retry of a request is divided differently, and its number alone would pass other
+/// records for the stored ones. Timestamps are left out, since a node may have set them anew.
+fn digest(batch: &Batch) -> u32 {
+    let is_divided = batch.sequence().is_some_and(|sequence| sequence.epoch == Sequence::DIVIDED_EPOCH);
+    if !is_divided || batch.compression() != Ok(Compression::None) {
+        return 0;
+    }
+    let fields = batch.records().into_iter().flatten().flatten().flat_map(|(_, record)| [record.key, record.value]);
+    fields.fold(0, |digest, field| {
+        checksum([digest, field.map_or(u32::MAX, |bytes| checksum(&bytes))].map(u32::to_le_bytes).as_flattened())
+    })
+}
+
 fn decode_producer(bytes: &mut &[u8], now: Instant) -> Option<(i64, Producer)> {
     let (id, epoch) = (bytes.try_get_i64_le().ok()?, bytes.try_get_i16_le().ok()?);
     let idle = Duration::from_millis(bytes.try_get_u32_le().ok()?.into());
     let count = bytes.try_get_u8().ok().filter(|&count| (1..=BATCHES_REMEMBERED).contains(&count.into()))?;
     let batches = (0..count).map(|_| {
         let (first, span) = (bytes.try_get_i32_le().ok()?, bytes.try_get_u32_le().ok()?);
-        Some(Written { first, span, offset: Offset(bytes.try_get_u64_le().ok()?) })
+        Some(Written {
+            first,
+            span,
+            digest: bytes.try_get_u32_le().ok()?,
+            offset: Offset(bytes.try_get_u64_le().ok()?),
+        })
     });
     let batches = batches.collect::<Option<_>>()?;
     Some((id, Producer { epoch, expires: now + PRODUCER_EXPIRY.saturating_sub(idle), batches }))
@@ -197,6 +224,21 @@ mod tests {
             assert_eq!(judge(&table, batch(7, 1, 2), numbering), Ok(Verdict::Duplicate(Offset(102))));
             assert_eq!(judge(&table, batch(7, 1, 0), numbering), Err(ErrorKind::OutOfSequence));
             assert_eq!(judge(&table, batch(7, 1, 12), numbering), Ok(Verdict::New));
+        }
+    }
+
+    #[test]
+    fn a_divided_request_is_a_duplicate_only_with_the_same_keys_and_values_whatever_its_timestamps() {
+        let divided = |key: &'static str, value: &'static str, timestamp| {
+            let record = Record { key: Some(key.into()), value: Some(value.into()), timestamp, headers: Vec::new() };
+            Batch::of([&record], Some(Sequence { producer: 7, epoch: Sequence::DIVIDED_EPOCH, first: 3 }))
+        };
+        let (mut table, now) = (ProducerTable::default(), Instant::now());
+        table.record(&divided("a", "b", 1), Offset(5), now);
+        let table = ProducerTable::decode(&table.encode(now), now).unwrap();
+        assert_eq!(judge(&table, divided("a", "b", 2), Sparse), Ok(Verdict::Duplicate(Offset(5))));
+        for other in [divided("c", "b", 1), divided("a", "c", 1), divided("b", "a", 1)] {
+            assert_eq!(judge(&table, other, Sparse), Err(ErrorKind::OutOfSequence));
         }
     }
 

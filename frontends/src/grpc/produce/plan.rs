@@ -92,7 +92,7 @@ fn checked_sequence(api::Sequence { producer_id, number }: api::Sequence) -> Res
             "a sequence needs a producer_id drawn at random from 1 to 2^63 - 1, and a number from 0 up",
         ));
     }
-    Ok(Sequence { producer: producer_id, epoch: 0, first: number })
+    Ok(Sequence { producer: producer_id, epoch: Sequence::DIVIDED_EPOCH, first: number })
 }
 
 impl Receipt {
