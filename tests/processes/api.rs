@@ -69,6 +69,38 @@ async fn a_request_repeated_through_another_node_is_stored_once() {
 }
 
 #[tokio::test]
+async fn a_retry_that_is_divided_differently_is_never_acknowledged_for_other_records() {
+    let cluster = Cluster::start(1);
+    cluster.cli().run("topic create t --ranges 2").success();
+    let mut log = LogClient::new(channel(&cluster, 1));
+    let in_ranges = |before, after| {
+        let mut keys = (0..).map(|number: u32| bytes::Bytes::from(number.to_string()));
+        let key = keys
+            .find(|key| [2, 3].map(|ranges| rangelog_protocol::routing::range_for_key(key, ranges)) == [before, after]);
+        api::Record { key, ..Default::default() }
+    };
+    let sequence = Some(api::Sequence { producer_id: 77, number: 0 });
+    let request = api::ProduceRequest { sequence, records: vec![in_ranges(0, 1), in_ranges(1, 0)], ..keyed(0) };
+    answer(async || log.produce(request.clone()).await).await.unwrap();
+    cluster.cli().run("topic alter t --ranges 3").success();
+    let refusal = answer(async || log.produce(request.clone()).await).await.unwrap_err();
+    assert!(refusal.message().contains("other records are stored under that number"), "{refusal}");
+}
+
+#[tokio::test]
+async fn large_requests_that_cannot_be_stored_are_refused_rather_than_kept_without_limit() {
+    let mut cluster = Cluster::start(3);
+    cluster.cli().run("topic create t").success();
+    let log = LogClient::new(channel(&cluster, 1));
+    [2, 3].into_iter().for_each(|node| cluster.process(node).signal(rustix::process::Signal::STOP));
+    let records = vec![api::Record { value: Some(vec![0; 4 << 20].into()), ..Default::default() }];
+    let produce = async |_| log.clone().produce(api::ProduceRequest { records: records.clone(), ..keyed(0) }).await;
+    let outcomes = futures::future::join_all((0..60).map(produce));
+    let codes = Vec::from_iter(outcomes.await.into_iter().map(|outcome| outcome.unwrap_err().code()));
+    assert!(codes.contains(&Code::ResourceExhausted), "{codes:?}");
+}
+
+#[tokio::test]
 async fn a_bad_request_names_its_kind_and_creates_no_topic() {
     let cluster = Cluster::start(1);
     let mut log = LogClient::new(channel(&cluster, 1));

@@ -4,6 +4,7 @@
 
 mod admin;
 mod batches;
+mod budget;
 mod groups;
 mod health;
 mod log;

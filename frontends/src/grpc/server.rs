@@ -2,16 +2,8 @@
 
 use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use hyper::{
-    Request,
-    body::Incoming,
-    server::conn::http2,
-    service::{Service, service_fn},
-};
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    service::TowerToHyperService,
-};
+use hyper::{Request, body::Incoming, server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use rangelog_runtime::{
     Backoff, Runtime,
     network::{Listener, Stream},
@@ -19,6 +11,8 @@ use rangelog_runtime::{
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
+
+use super::budget::{self, Budget};
 
 /// Connections served at once. Further ones wait in the kernel's backlog.
 const MAX_CONNECTIONS: u32 = 10_000;
@@ -73,11 +67,19 @@ async fn accept(
     draining: CancellationToken,
 ) {
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+    let requests = Budget::new(budget::REQUEST_BYTES);
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, from)) => {
                 backoff.reset();
-                let answering = answer(runtime.clone(), stream, Caller(from), routes.clone(), draining.child_token());
+                let answering = answer(
+                    runtime.clone(),
+                    stream,
+                    Caller(from),
+                    routes.clone(),
+                    requests.clone(),
+                    draining.child_token(),
+                );
                 runtime.spawn("gRPC connection", async move {
                     _ = answering.await.inspect_err(|error| tracing::debug!(%error, "a gRPC connection failed"));
                     drop(place);
@@ -96,12 +98,13 @@ async fn answer(
     stream: Stream,
     caller: Caller,
     routes: Routes,
+    requests: Budget,
     draining: CancellationToken,
 ) -> hyper::Result<()> {
-    let routes = TowerToHyperService::new(routes);
+    let responses = Budget::new(budget::RESPONSE_BYTES);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(caller);
-        routes.call(request)
+        budget::call(routes.clone(), request, requests.clone(), responses.clone())
     });
     let connection = http2::Builder::new(Calls(runtime))
         .timer(TokioTimer::new())

@@ -52,6 +52,8 @@ impl Frontend {
         let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
         let topic = self.topic_to_take(&name, &checked).await?;
         let (batches, receipt) = checked.divide(&name, range_count(&topic), &topic.settings)?;
+        // The batches may have to wait for room, and the request need not be kept meanwhile.
+        drop(checked);
 
         let (mut appending, mut outcomes) = (FuturesUnordered::new(), Vec::with_capacity(batches.len()));
         for (range, batch) in batches {

@@ -1,0 +1,229 @@
+//! Bounds the memory of large messages, of which tonic limits each one but not how many there are.
+//!
+//! A call that does not fit is refused rather than made to wait: calls that wait would fill their connection's window,
+//! and so stop the ones that they are waiting for.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use hyper::{
+    HeaderMap, Request, Response,
+    body::{Body, Frame},
+};
+use rangelog_protocol::ErrorKind;
+use tonic::{Status, service::Routes};
+use tower::ServiceExt;
+
+/// Of all a node's requests that are being received, or have not been admitted yet.
+pub(super) const REQUEST_BYTES: usize = 96 << 20;
+/// Of one connection's answers to reads that have not been sent yet. It is not shared, since a client may stall.
+pub(super) const RESPONSE_BYTES: usize = 64 << 20;
+/// A call is never refused for this much, so that small ones get through an overload.
+const FREE_BYTES: usize = 64 << 10;
+/// A flag and a length.
+const PREFIX_LEN: usize = 5;
+
+#[derive(Clone)]
+pub(super) struct Budget {
+    used: Arc<AtomicUsize>,
+    limit: usize,
+}
+
+/// One call's part of a budget, until it is dropped.
+struct Charge {
+    budget: Budget,
+    bytes: AtomicUsize,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self { used: Arc::default(), limit }
+    }
+
+    fn charge(&self) -> Charge {
+        Charge { budget: self.clone(), bytes: AtomicUsize::new(0) }
+    }
+}
+
+impl Charge {
+    /// Says whether they fit. They do if the call has the budget to itself.
+    fn add(&self, bytes: usize) -> bool {
+        let (own, all) =
+            (self.bytes.fetch_add(bytes, Relaxed) + bytes, self.budget.used.fetch_add(bytes, Relaxed) + bytes);
+        own <= FREE_BYTES || all <= self.budget.limit.max(own)
+    }
+
+    fn reduce_to(&self, bytes: usize) {
+        let before = self.bytes.fetch_min(bytes, Relaxed);
+        self.budget.used.fetch_sub(before.saturating_sub(bytes), Relaxed);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.reduce_to(0);
+    }
+}
+
+/// Answers one call, within the node's budget for `requests` and its connection's for `responses`.
+pub(super) async fn call<B: Body<Data = Bytes, Error = hyper::Error> + Send + Unpin + 'static>(
+    routes: Routes,
+    request: Request<B>,
+    requests: Budget,
+    responses: Budget,
+) -> Result<Response<tonic::body::Body>, Infallible> {
+    // Any other call has had its effect by the time that it is answered.
+    let is_read = request.uri().path().starts_with("/rangelog.v1.Log/Read");
+    // A call with one answer keeps its charge until then, although its body is dropped as soon as it is read.
+    let account = Arc::new(Account { charge: requests.charge(), is_stream: AtomicBool::new(false) });
+    let response = routes
+        .oneshot(request.map(|body| Incoming { body, account: account.clone(), framing: Framing::default() }))
+        .await?;
+    account.is_stream.store(true, Relaxed);
+    Ok(if is_read {
+        response.map(|body| tonic::body::Body::new(Outgoing { body: Some(body), responses }))
+    } else {
+        response
+    })
+}
+
+struct Account {
+    charge: Charge,
+    /// The answer has begun. From then on, a further message is asked for only when the last has been admitted.
+    is_stream: AtomicBool,
+}
+
+struct Incoming<B> {
+    body: B,
+    account: Arc<Account>,
+    framing: Framing,
+}
+
+impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Body for Incoming<B> {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if self.account.is_stream.load(Relaxed) {
+            self.account.charge.reduce_to(self.framing.partial);
+        }
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
+            self.framing.advance(data);
+            if !self.account.charge.add(data.len()) {
+                let why = "this node is receiving too many large requests at once; send fewer, and try again";
+                return Poll::Ready(Some(Err(ErrorKind::Overloaded.error(why).into())));
+            }
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(|error| Status::from_error(error.into()))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
+
+/// Follows the boundaries between messages.
+#[derive(Default)]
+struct Framing {
+    /// How much has come of a message that is not whole yet.
+    partial: usize,
+    /// Its length, once its prefix has come.
+    length: u32,
+}
+
+impl Framing {
+    fn advance(&mut self, mut data: &[u8]) {
+        while !data.is_empty() {
+            if self.partial < PREFIX_LEN {
+                // The flag is shifted out by the four bytes after it.
+                (self.length, self.partial) = (self.length << 8 | u32::from(data.get_u8()), self.partial + 1);
+            } else {
+                let taken = data.len().min(PREFIX_LEN + self.length as usize - self.partial);
+                data.advance(taken);
+                self.partial += taken;
+            }
+            if self.partial == PREFIX_LEN + self.length as usize {
+                *self = Self::default();
+            }
+        }
+    }
+}
+
+/// The one message that answers a read.
+struct Outgoing {
+    /// `None` once it has been refused.
+    body: Option<tonic::body::Body>,
+    responses: Budget,
+}
+
+/// Bytes that are charged until the connection has written them.
+struct Unsent {
+    bytes: Bytes,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Body for Outgoing {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Some(body) = &mut self.body else { return Poll::Ready(None) };
+        let Some(frame) = ready!(Pin::new(body).poll_frame(context)?) else { return Poll::Ready(None) };
+        let charge = self.responses.charge();
+        if charge.add(frame.data_ref().map_or(0, Bytes::len)) {
+            return Poll::Ready(Some(Ok(frame.map_data(|bytes| Bytes::from_owner(Unsent { bytes, _charge: charge })))));
+        }
+        self.body = None;
+        let why = "this connection has too many large answers unread; read less at once, and try again";
+        let mut trailers = HeaderMap::new();
+        Status::from(ErrorKind::Overloaded.error(why)).add_header(&mut trailers)?;
+        Poll::Ready(Some(Ok(Frame::trailers(trailers))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_large_call_is_refused_and_only_while_others_use_the_budget() {
+        let budget = Budget::new(1 << 20);
+        let alone = budget.charge();
+        assert!(alone.add(2 << 20));
+        assert_eq!([budget.charge().add(FREE_BYTES), budget.charge().add(FREE_BYTES + 1)], [true, false]);
+        alone.reduce_to(1 << 19);
+        assert!(budget.charge().add(1 << 19));
+        drop(alone);
+        assert_eq!(budget.used.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn boundaries_are_found_however_the_bytes_are_cut() {
+        let message = |len: u32| [&[1][..], &len.to_be_bytes(), &vec![7; len as usize]].concat();
+        let bytes = [message(300), message(0), message(2), message(9)[..8].to_vec()].concat();
+        for size in 1..bytes.len() {
+            let mut framing = Framing::default();
+            bytes.chunks(size).for_each(|chunk| framing.advance(chunk));
+            assert_eq!((framing.partial, framing.length), (8, 9), "in chunks of {size}");
+        }
+    }
+}
