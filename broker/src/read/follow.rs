@@ -126,7 +126,10 @@ impl Follower {
             match locate(&metadata, range, broker.horizons().get(id).unwrap_or_default(), place.next) {
                 _ if place.is_fetching => {}
                 Location::BeforeStart(start) => {
-                    let why = format!("offset {} has been removed; the log begins at {start}", place.next);
+                    let why = format!(
+                        "offset {} has been removed; the log begins at {start}, so read from there",
+                        place.next
+                    );
                     return Some((id, ErrorKind::OffsetOutOfRange.error(why)));
                 }
                 Location::AtHorizon => {}

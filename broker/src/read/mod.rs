@@ -9,6 +9,7 @@ mod gather;
 mod locate;
 mod offsets;
 mod position;
+mod room;
 mod shared_fetch;
 mod times;
 
@@ -21,6 +22,7 @@ pub(crate) use locate::sources_of;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, RangeId, Result, batch::Batch, frame::Frame};
 use rangelog_runtime::Sabotage;
+pub(crate) use room::ReadRoom;
 use rustc_hash::FxHashMap;
 pub(crate) use shared_fetch::SharedFetches;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -36,8 +38,7 @@ use crate::{
     topics::{deleted, in_range, range_id},
 };
 
-/// What all of a node's reads may be fetching at once, and what one of them may return.
-pub(crate) const NODE_BYTES: usize = 64 << 20;
+/// What one read may return.
 const MAX_READ_BYTES: usize = 16 << 20;
 const FETCHES_AT_ONCE: usize = 8;
 const MAX_WAIT: Duration = Duration::from_secs(300);
@@ -93,6 +94,9 @@ impl Broker {
     }
 
     async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<Vec<Frame>> {
+        let me = self.peers().me();
+        let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
+        let _room = self.0.read_room.take(source, max_bytes).await;
         self.0.fetches.increment(1);
         let until = if self.runtime().sabotaged(Sabotage::ServeDeadBytes)
             && self.cluster().metadata().is_closed(span.segment)
@@ -179,7 +183,6 @@ impl Reading<'_> {
 
     async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
         let Some(share) = self.room.checked_div(spans.len()) else { return };
-        let _room = self.broker.0.read_room.acquire_many(self.room as u32).await;
         let fetched = join_all(spans.iter().map(|(_, span)| self.broker.fetch(span, share.max(1)))).await;
         for ((index, span), frames) in spans.into_iter().zip(fetched) {
             let position = &mut self.positions[index];

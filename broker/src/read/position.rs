@@ -41,7 +41,9 @@ impl Position {
         match locate(metadata, range, horizons.get(self.range).unwrap_or_default(), self.next) {
             Location::Stored(span) => return Need::Fetch(span),
             Location::MetadataIsStale => return Need::FreshMetadata,
-            Location::BeforeStart(start) => self.out_of_range(format!("has been removed; the log begins at {start}")),
+            Location::BeforeStart(start) => {
+                self.out_of_range(format!("has been removed; the log begins at {start}, so read from there"))
+            }
             // Offsets may have a gap before the active segment.
             Location::AtHorizon => {
                 self.next = range.active.as_ref().map_or(self.next, |it| it.segment.base.max(self.next))

@@ -33,7 +33,6 @@ impl Broker {
         let fetched = fetches.entry(key).or_insert_with(|| {
             let (broker, (reply, fetched)) = (self.clone(), oneshot::channel());
             self.runtime().spawn("shared fetch", async move {
-                let _room = broker.0.read_room.acquire_many(1 << magnitude).await;
                 let frames = broker.fetch(&span, 1 << magnitude).await;
                 broker.0.shared_fetches.0.lock().remove(&key);
                 _ = reply.send(frames.map(|frames| frames.into_iter().map(|frame| frame.batch).collect()));

@@ -192,8 +192,6 @@ impl Gathering<'_> {
     async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
         let Some(even) = self.room.checked_div(spans.len()) else { return };
         let size = |index: usize| self.shares[index].room().min(even).max(1);
-        let reserved: usize = spans.iter().map(|&(index, _)| size(index)).sum();
-        let _reading = self.broker.0.read_room.acquire_many(reserved as u32).await;
         let fetched = join_all(spans.iter().map(|(index, span)| self.broker.fetch(span, size(*index)))).await;
         for ((index, span), frames) in spans.into_iter().zip(fetched) {
             match frames {
