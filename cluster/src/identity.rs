@@ -82,6 +82,16 @@ fn read(disk: &dyn Disk) -> Result<Option<stored::Identity>> {
     match disk.list(raft::DIRECTORY) {
         Ok(files) if !files.is_empty() => Err(FILE.damaged("it is missing, although the directory has been used")),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(FILE.failed(error)),
-        _ => Ok(None),
+        _ => check_unused(disk).map(|()| None),
     }
+}
+
+/// A node makes its identity before any other file. So these belong to somebody else, or to an identity that is lost.
+fn check_unused(disk: &dyn Disk) -> Result<()> {
+    let names = disk.list("").map_err(|error| FILE.failed(error))?;
+    names.iter().find(|name| ["catalog", "journal", "segments"].contains(&name.as_str())).map_or(Ok(()), |name| {
+        Err(rangelog_protocol::ErrorKind::InvalidArgument.error(format!(
+            "the data directory holds {name:?}, which a new node would overwrite; give --data-dir an empty directory"
+        )))
+    })
 }

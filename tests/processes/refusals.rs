@@ -66,6 +66,16 @@ fn a_locked_directory_is_refused_and_its_node_carries_on() {
 }
 
 #[test]
+fn somebody_elses_file_is_not_overwritten() {
+    let directory = TempDir::new().unwrap();
+    let journal = directory.path().join("journal");
+    fs::write(&journal, "mine").unwrap();
+    refused("", &[("RANGELOG_DATA_DIR", directory.path().to_str().unwrap())])
+        .assert_failure(1, &["journal", "--data-dir"]);
+    assert_eq!((fs::read_to_string(journal).unwrap().as_str(), fs::read_dir(&directory).unwrap().count()), ("mine", 1));
+}
+
+#[test]
 fn a_file_is_not_a_data_directory() {
     let file = tempfile::NamedTempFile::new().unwrap();
     refused("", &[("RANGELOG_DATA_DIR", file.path().to_str().unwrap())])
