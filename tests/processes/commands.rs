@@ -101,7 +101,12 @@ fn every_records_cursor_resumes_exactly_until_what_follows_is_deleted() {
     let cli = cluster.cli();
     cli.run("topic create t --ranges 3").success();
     let input: String = (0..9)
-        .map(|n| format!("{}\n", json!({"key": n.to_string(), "value": n.to_string(), "timestamp": n})))
+        .map(|n| {
+            format!(
+                "{}\n",
+                json!({"key": n.to_string(), "value": n.to_string(), "timestamp": 1_000_000_000_000_i64 + i64::from(n)})
+            )
+        })
         .collect();
     cli.feed("produce t --format json", input).success();
     let all = records(&cli, "t");
@@ -109,7 +114,7 @@ fn every_records_cursor_resumes_exactly_until_what_follows_is_deleted() {
     for index in 0..9 {
         assert_eq!(values(&records(&cli, &format!("t --from {}", cursor(index)))), values(&all[index + 1..]));
     }
-    assert_eq!(values(&records(&cli, "t --from 7")), ["7", "8"]);
+    assert_eq!(values(&records(&cli, "t --from 1000000000007")), ["7", "8"]);
     assert_eq!(values(&records(&cli, "t --range 0 --offset 1 --count 1")), values(&all[1..2]));
 
     cli.run("topic alter t --ranges 4").success();

@@ -135,7 +135,8 @@ async fn watch_leaving(client: &Client, node: u32, timeout: Duration) -> anyhow:
         ensure!(
             shown_at.elapsed() < timeout,
             "node {node} has had {left} left for {}, and is still leaving; check with `rangelog cluster status` that \
-             the other nodes are alive and have room, or watch on with a longer --timeout",
+             the other nodes are alive and have room, or watch on with a longer --timeout; if it is dead and has the \
+             only copy of something, start it, or give that up with `rangelog cluster recover`",
             format_duration(timeout)
         );
         sleep(PROGRESS_INTERVAL).await;

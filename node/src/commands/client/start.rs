@@ -2,8 +2,11 @@
 
 use std::time::SystemTime;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use rangelog_client::Start;
+
+/// A smaller number would be a time before 1973. It is more likely an offset, a date or a count of seconds.
+const EARLIEST_NUMBER: i64 = 100_000_000_000;
 
 pub(super) fn parse(text: &str) -> anyhow::Result<Start> {
     parse_at(text.trim(), epoch_ms(SystemTime::now()).unwrap_or(0))
@@ -13,6 +16,12 @@ fn parse_at(text: &str, now_ms: i64) -> anyhow::Result<Start> {
     match text {
         "start" => Ok(Start::Beginning),
         "end" => Ok(Start::End),
+        "beginning" | "earliest" | "oldest" => bail!("write start"),
+        "latest" | "newest" | "now" => bail!("write end"),
+        _ if text.parse().is_ok_and(|number: i64| (1..EARLIEST_NUMBER).contains(&number)) => bail!(
+            "a plain number is milliseconds since 1970, and this one is too small for that; write a date like \
+             2026-01-31, or name an offset with --range and --offset"
+        ),
         // A cursor never begins with a digit.
         _ if text.starts_with(|c: char| c.is_ascii_digit()) => time(text, now_ms).map(Start::Time).context(
             "not a time; write it like 2026-01-31T09:00:00Z, 2026-01-31, 15m (that long ago), or milliseconds since 1970",
@@ -68,7 +77,17 @@ mod tests {
 
     #[test]
     fn a_time_that_could_mean_several_things_is_refused() {
-        for text in ["01/02/2026", "2026-13-01", "12:00", "2026-12-25T12:00:00+5", "2026-12-25T12:00:00é"] {
+        for text in [
+            "3",
+            "20261226",
+            "1798200000",
+            "beginning",
+            "01/02/2026",
+            "2026-13-01",
+            "12:00",
+            "2026-12-25T12:00:00+5",
+            "2026-12-25T12:00:00é",
+        ] {
             assert!(parse_at(text, NOON).is_err(), "{text}");
         }
     }
