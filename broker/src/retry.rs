@@ -17,6 +17,7 @@ pub(crate) struct Retry {
     began: Instant,
     deadline: Instant,
     backoff: Backoff,
+    cluster: Cluster,
     changes: watch::Receiver<Arc<Metadata>>,
 }
 
@@ -25,14 +26,16 @@ impl Retry {
     pub fn within(patience: Duration, cluster: &Cluster) -> Self {
         let backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let began = Instant::now();
-        Self { began, deadline: began + patience, backoff, changes: cluster.subscribe() }
+        Self { began, deadline: began + patience, backoff, cluster: cluster.clone(), changes: cluster.subscribe() }
     }
 
-    /// Whether to stop waiting for a range, because the cluster has found that it cannot fail over.
+    /// Whether to stop waiting for a range, because the cluster has found that it cannot fail over, or because this
+    /// node is on the minority side.
     pub fn is_in_vain(&self, range: RangeId) -> bool {
-        let is_stuck =
-            || self.changes.borrow().range(range).is_some_and(|it| it.active.iter().any(|it| it.stuck.is_some()));
-        self.began.elapsed() >= PATIENCE_WHILE_STUCK && is_stuck()
+        let metadata = self.cluster.metadata();
+        let active = metadata.range(range).and_then(|range| range.active.as_ref());
+        self.began.elapsed() >= PATIENCE_WHILE_STUCK
+            && active.is_some_and(|it| it.stuck.is_some() || self.cluster.cut_off_from(&it.replicas).is_some())
     }
 
     /// Waits for new metadata or for the backoff, whichever is first. Returns false, at once, if time has run out.

@@ -152,6 +152,13 @@ impl Cluster {
         self.leader().map(drop).ok_or_else(|| self.context.leaderless())
     }
 
+    /// Why not to try a segment with these replicas, if this node has no leader and cannot reach a majority of them.
+    pub fn cut_off_from(&self, replicas: &[NodeId]) -> Option<rangelog_protocol::Error> {
+        let in_reach = || replicas.iter().filter(|&&node| !self.context.liveness.is_down(node)).count();
+        (self.leader().is_none() && in_reach() < rangelog_protocol::majority(replicas.len()))
+            .then(|| self.context.leaderless())
+    }
+
     /// Creates a topic.
     pub async fn create_topic(&self, spec: NewTopic) -> Result<Arc<Topic>> {
         check_name(&spec.name)?;

@@ -128,9 +128,10 @@ fn a_node_on_the_minority_side_refuses_and_says_why() {
     sim.run_until("it was no longer ready", |sim| !sim.is_ready(primary));
 
     let read = sim.read_through(&[primary], &topic, range).unwrap_err();
-    assert!(read.kind() == ErrorKind::Unavailable && read.message().contains("majority"), "{read}");
     let produce = sim.produce_through(&[primary], &topic, range).unwrap_err();
-    assert!(produce.kind().is_transient() && produce.message().contains("majority"), "{produce}");
+    for refusal in [read, produce] {
+        assert!(refusal.kind() == ErrorKind::Unavailable && refusal.message().contains("is cut off"), "{refusal}");
+    }
 
     sim.heal();
     sim.audit(&topic).unwrap();

@@ -24,13 +24,8 @@ fn the_even_fixed_seeds_keep_every_promise() {
 }
 
 #[test]
-fn the_odd_fixed_seeds_keep_every_promise() {
-    pass((3..11).step_by(2));
-}
-
-#[test]
-fn no_seed_that_once_failed_fails_again() {
-    pass(REGRESSIONS.iter().copied());
+fn the_odd_fixed_seeds_and_all_that_once_failed_keep_every_promise() {
+    pass((3..11).step_by(2).chain(REGRESSIONS.iter().copied()));
 }
 
 #[test]

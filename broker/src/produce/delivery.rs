@@ -182,6 +182,9 @@ impl Delivery {
         if self.broker.horizons().get(self.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
             return Err(ErrorKind::Unavailable.error("the range has a newer segment than this node's metadata shows"));
         }
+        if let Some(refusal) = self.broker.cluster().cut_off_from(&active.replicas) {
+            return Err(refusal);
+        }
         let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
         if active.replicas.iter().filter(has_room).count() < majority(active.replicas.len()) {
             return Err(
