@@ -1,7 +1,8 @@
 //! How a node finds its cluster, and how each run registers with it (R1).
 //!
 //! Invariant: a node takes part in Raft only under a charter that it has stored, and it stores only one. Only the
-//! lowest of the founders writes a charter, and only when every other founder says that it has none.
+//! lowest of the founders writes a charter, and only when every other founder says that it has none, and no
+//! member of a cluster is looking for a node that used to be here.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -12,7 +13,7 @@ use rangelog_protocol::{
     peer::control::{Card, Charter, IntroduceReply, IntroduceRequest, command::Kind},
 };
 use rangelog_runtime::Backoff;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::{Identity, Metadata, context::Context, coordinator, metadata::command, raft::Consensus, watchers};
 
@@ -20,6 +21,9 @@ const INTRODUCE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
 /// How often a node that has no leader asks the founders where everyone is.
 const LOOKOUT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long a founder listens for heartbeats that are meant for its former self. By default, several fit.
+pub(crate) const LISTEN: Duration = Duration::from_millis(300);
 
 /// What each of the other founders' addresses answered.
 type Answers = BTreeMap<NodeLabel, Result<IntroduceReply>>;
@@ -58,11 +62,24 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
 
 /// Founds a cluster or finds one, and ties the data directory to it.
 async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option<Charter>>) -> Result<u64> {
-    let mut retry = RETRY;
+    let (mut retry, began) = (RETRY, Instant::now());
     let (charter, answers) = loop {
         let answers = ask_founders(context).await;
         match choose(&context.card, &context.config.founders, &answers, context.runtime.random()) {
-            Ok(charter) => break (charter, answers),
+            Ok(charter) if answers.values().flatten().any(|reply| reply.charter.is_some()) => break (charter, answers),
+            Ok(_) if began.elapsed() < LISTEN => {
+                sleep_until(began + LISTEN).await;
+                continue;
+            }
+            Ok(charter) => match context.peers.sought_by() {
+                Some((cluster, at)) if at.elapsed() < 5 * context.config.liveness_timeout => wait_because(
+                    context,
+                    &format!(
+                        "cluster {cluster} has a member at this address; to rejoin, name its other nodes in --peers"
+                    ),
+                ),
+                _ => break (charter, answers),
+            },
             Err(reason) => wait_because(context, &reason),
         }
         retry.wait().await;
@@ -106,7 +123,12 @@ fn choose(
         match answer.as_ref().map(|reply| reply.card.clone().unwrap_or_default()) {
             Ok(card) if card.label == label.0 => cards.push(card),
             Ok(card) => return Err(format!("{address:?} is node {}, not node {label}; correct --peers", card.label)),
-            Err(error) => return Err(format!("node {label} of --peers must be started too ({error})")),
+            Err(error) => {
+                return Err(format!(
+                    "node {label} of --peers must be started too ({error}); or, if the cluster exists already, name one of \
+                 its running nodes in --peers"
+                ));
+            }
         }
     }
     match founders.keys().next() {

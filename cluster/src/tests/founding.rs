@@ -7,16 +7,30 @@ use rangelog_protocol::{ErrorKind, NodeLabel};
 use tokio::time::{Instant, sleep};
 
 use super::world::{World, named, pass};
-use crate::{Identity, identity};
+use crate::{Identity, admission::LISTEN, identity};
 
 #[tokio::test(start_paused = true)]
 async fn a_lone_node_is_ready_without_waiting_for_an_election_timeout() {
     let mut world = World::new(0);
-    for _ in 0..2 {
+    for listens in [LISTEN, Duration::ZERO] {
         world.start(1).await;
-        assert!(world.ready().await < Duration::from_millis(100));
+        assert!(world.ready().await < listens + Duration::from_millis(100));
         world.kill(1).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wiped_founder_that_knows_no_other_member_founds_no_second_cluster() {
+    let mut world = World::of(1).await;
+    for joiner in [2, 3] {
+        world.start(joiner).await;
+    }
+    world.whole().await;
+    world.wipe(1).await;
+    world.start(1).await;
+    pass(20).await;
+    assert!(world.reason(1).contains("has a member at this address"), "{}", world.reason(1));
+    assert_eq!(world.node(1).metadata().cluster_id(), None);
 }
 
 #[tokio::test(start_paused = true)]
@@ -26,7 +40,7 @@ async fn founders_are_ready_at_once_however_long_the_liveness_timeout_is() {
         world.config.liveness_timeout = Duration::from_secs(600);
         let began = Instant::now();
         world.founded().await;
-        assert!(began.elapsed() < Duration::from_millis(700), "{:?}", began.elapsed());
+        assert!(began.elapsed() < LISTEN + Duration::from_millis(700), "{:?}", began.elapsed());
     }
 }
 
@@ -69,7 +83,7 @@ async fn a_founder_that_is_wiped_half_way_founds_no_second_cluster() {
         for label in [2, 3, 1] {
             world.start(label).await;
         }
-        sleep(Duration::from_millis(millis)).await;
+        sleep(LISTEN + Duration::from_millis(millis)).await;
         world.wipe(1).await;
         world.start(1).await;
         world.whole().await;

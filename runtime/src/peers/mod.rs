@@ -50,6 +50,7 @@ struct Inner {
     handlers: RwLock<FxHashMap<u16, Handler>>,
     callers: Mutex<FxHashMap<(NodeId, u32), Arc<Notify>>>,
     losses: broadcast::Sender<NodeId>,
+    sought: Mutex<Option<(ClusterId, Instant)>>,
 }
 
 struct Peer {
@@ -83,6 +84,7 @@ impl Peers {
             handlers: RwLock::default(),
             callers: Mutex::default(),
             losses: broadcast::Sender::new(LOSSES_KEPT),
+            sought: Mutex::default(),
         }));
         let serving = Serving(peers.clone());
         runtime.spawn("peer listener", async move {
@@ -100,6 +102,11 @@ impl Peers {
     /// The cluster that this node belongs to, once it does.
     pub fn cluster(&self) -> Option<ClusterId> {
         self.0.cluster.get().copied()
+    }
+
+    /// The cluster whose member last looked for another node at this address, and when.
+    pub fn sought_by(&self) -> Option<(ClusterId, Instant)> {
+        *self.0.sought.lock()
     }
 
     /// From now on, refuses connections with the members of any other cluster.

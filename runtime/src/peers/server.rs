@@ -10,7 +10,7 @@ use rangelog_protocol::{
 use tokio::{
     io::AsyncReadExt,
     sync::Notify,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -47,6 +47,9 @@ pub(super) async fn accept(peers: &Peers, listener: Box<dyn Listener>) {
 
 async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
     let hello = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
+    if let Some(cluster) = hello.cluster.filter(|_| hello.callee.is_some_and(|meant| meant != peers.me().0)) {
+        *peers.0.sought.lock() = Some((ClusterId(cluster), Instant::now()));
+    }
     let verdict = admit(&hello, peers.me(), peers.cluster());
     wire::write_all(&mut stream, [Packet::encode_answer(0, verdict.clone())].iter()).await?;
     verdict.map_err(io::Error::other)?;
