@@ -13,6 +13,7 @@ pub const MAX_INFLATED_BYTES: usize = 64 << 20;
 
 /// What Java's snappy library writes before its two version numbers and its length-prefixed blocks.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const LZ4_MAGIC: &[u8] = b"\x04\x22\x4d\x18";
 
 /// How a batch's records are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +76,9 @@ impl Compression {
             Self::None => return Ok(None),
             Self::Gzip => read_within(flate2::bufread::MultiGzDecoder::new(deflated), limit),
             Self::Snappy => inflate_snappy(deflated, limit),
+            Self::Lz4 if after_lz4_frame(deflated).is_none_or(|rest| !rest.is_empty()) => {
+                Err(io::Error::other("it is not one whole frame"))
+            }
             Self::Lz4 => read_within(lz4_flex::frame::FrameDecoder::new(deflated), limit),
             Self::Zstd => zstd::Decoder::with_buffer(deflated).and_then(|decoder| read_within(decoder, limit)),
         };
@@ -101,6 +105,24 @@ fn read_within(decoder: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut plain = Vec::new();
     decoder.take(limit as u64 + 1).read_to_end(&mut plain)?;
     if plain.len() > limit { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(plain) }
+}
+
+/// What follows the first frame, if that is whole. The decoder takes a frame that is cut off between blocks, and stops
+/// at an empty block or at the frame's end. Kafka's readers do not, and could never get past such a batch.
+fn after_lz4_frame(deflated: &[u8]) -> Option<&[u8]> {
+    let flags = *deflated.strip_prefix(LZ4_MAGIC)?.first()?;
+    let optional = |bit: u8, len: usize| if flags & (1 << bit) == 0 { 0 } else { len };
+    let (dictionary, checksum, size, block_checksum) = (optional(0, 4), optional(2, 4), optional(3, 8), optional(4, 4));
+    let mut blocks = deflated.get(LZ4_MAGIC.len() + 3 + size + dictionary..)?;
+    loop {
+        let (header, rest) = blocks.split_first_chunk()?;
+        // The top bit says whether the block is compressed.
+        match (u32::from_le_bytes(*header), u32::from_le_bytes(*header) & (u32::MAX >> 1)) {
+            (0, _) => return rest.get(checksum..),
+            (_, 0) => return None,
+            (_, len) => blocks = rest.get(len as usize + block_checksum..)?,
+        }
+    }
 }
 
 fn inflate_snappy(deflated: &[u8], limit: usize) -> io::Result<Vec<u8>> {

@@ -88,6 +88,17 @@ fn snappy_is_also_read_in_the_blocks_that_java_writes() {
 }
 
 #[test]
+fn compressed_records_that_are_cut_off_or_followed_by_anything_are_refused() {
+    for codec in [Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd] {
+        let batch = compressed(&[text("repetitive", 1)], codec);
+        for change in (-8..=8_isize).filter(|&change| change != 0) {
+            let resized = tampered(&batch, |bytes| bytes.resize(bytes.len().saturating_add_signed(change), 0x7f));
+            assert!(Batch::validate(resized).is_err(), "{codec:?}, {change} bytes");
+        }
+    }
+}
+
+#[test]
 fn a_renumbered_batch_is_valid_and_holds_the_same_records() {
     let (records, sequence) = ([text("a", 1)], Sequence { producer: 8, epoch: 2, first: 0 });
     let batch = Batch::validate(compressed(&records, Compression::Lz4).renumbered(sequence).0).unwrap();
