@@ -86,6 +86,7 @@ async fn bind(shared: &Settings, nodes: u32, offset: i64) -> anyhow::Result<Vec<
             peer_listen: "127.0.0.1:0".to_owned(),
             http_listen: Some(address(HTTP_PORT_BASE)),
             kafka_listen: [(UNNAMED.to_owned(), kafka)].into(),
+            kafka_groups: shared.kafka_groups,
             store: shared.store.clone(),
             broker: shared.broker.clone(),
             cluster: shared.cluster.clone(),
