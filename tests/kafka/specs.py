@@ -5,6 +5,8 @@ and is read strictly: a byte too many, or a null where none is allowed, fails th
 """
 
 import functools
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import crc32c
@@ -18,13 +20,18 @@ NO_ID = bytes(16)
 UNKNOWN_TAG = b"\x01\x63\x02xy"
 
 REQUESTS = """
-    AlterConfigs ApiVersions CreatePartitions CreateTopics DeleteGroups DeleteRecords DeleteTopics DescribeCluster
-    DescribeConfigs DescribeGroups DescribeLogDirs Fetch FindCoordinator Heartbeat IncrementalAlterConfigs
-    InitProducerId JoinGroup LeaveGroup ListGroups ListOffsets Metadata OffsetCommit OffsetDelete OffsetFetch Produce
-    SyncGroup
+    AlterConfigs ApiVersions ConsumerGroupHeartbeat CreatePartitions CreateTopics DeleteGroups DeleteRecords
+    DeleteTopics DescribeCluster DescribeConfigs DescribeGroups DescribeLogDirs Fetch FindCoordinator Heartbeat
+    IncrementalAlterConfigs InitProducerId JoinGroup LeaveGroup ListGroups ListOffsets Metadata OffsetCommit
+    OffsetDelete OffsetFetch Produce SyncGroup
 """.split()
 
-spec = functools.cache(load_json)
+
+@functools.cache
+def spec(name):
+    """kafka-python lacks the messages of KIP-848, so the one that is advertised is outlined in a file here."""
+    own = Path(__file__).with_name(f"{name}.json")
+    return json.loads(own.read_text()) if own.exists() else load_json(name)
 
 
 def key_of(api):

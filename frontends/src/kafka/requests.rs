@@ -74,6 +74,7 @@ apis! {
     44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
     47 OffsetDelete [0..=0] flexible 1 => groups::commit::delete;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
+    68 ConsumerGroupHeartbeat [0..=1] flexible 0 => groups::next_protocol::refuse;
 }
 
 const API_VERSIONS: i16 = 18;

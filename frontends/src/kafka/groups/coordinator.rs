@@ -9,6 +9,8 @@ use crate::kafka::{
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
+/// Further keys go unanswered. One takes a byte in the request, and a host's name or a message in the response.
+const MAX_KEYS: usize = 10_000;
 
 messages! { Decode:
     struct FindCoordinatorRequest { key: String [..=3], key_type: i8 [1..], keys: Vec<String> [4..] }
@@ -45,6 +47,6 @@ pub(in crate::kafka) async fn find(call: &Call, request: FindCoordinatorRequest)
         }
     };
     let Coordinator { node, host, port, error, message, .. } = find(request.key);
-    let coordinators = request.keys.into_iter().map(find).collect();
+    let coordinators = request.keys.into_iter().take(MAX_KEYS).map(find).collect();
     FindCoordinatorResponse { throttle_ms: 0, error, message, node, host, port, coordinators }
 }

@@ -1,12 +1,11 @@
 //! Consumer groups, in Kafka's classic protocol. The coordinator is the group's owner, and any node forwards to it.
-//!
-//! The requests of KIP-848 are not advertised, which clients that are set to use it take as final.
 
 pub(super) mod admin;
 pub(super) mod commit;
 pub(super) mod committed;
 pub(super) mod coordinator;
 pub(super) mod membership;
+pub(super) mod next_protocol;
 
 use std::time::Duration;
 
