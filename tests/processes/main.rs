@@ -8,6 +8,7 @@ mod failures;
 mod groups;
 mod harness;
 mod kafka;
+mod kafka_groups;
 mod membership;
 mod queues;
 mod refusals;

@@ -37,6 +37,7 @@ use futures::FutureExt;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog::{Node, Settings};
 use rangelog_broker::Broker;
+use rangelog_delivery::Delivery;
 use rangelog_protocol::NodeLabel;
 use rangelog_replication::StoreConfig;
 use rangelog_runtime::{Runtime, Sabotage, simulation::Machine};
@@ -130,7 +131,7 @@ struct Site {
 struct Run {
     process: Process,
     main: Task<Result<(), String>>,
-    broker: Arc<OnceLock<Broker>>,
+    delivery: Arc<OnceLock<Delivery>>,
     terminate: Arc<Notify>,
 }
 
@@ -170,10 +171,10 @@ impl Simulation {
         tracing::info!(node, "starting");
         self.network.power_on(node);
         let (process, settings, now) = (Process::new(self.random.random()), self.settings(node), self.now);
-        let (broker, terminate, site) = (Arc::default(), Arc::default(), self.site(node));
-        let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&broker), Arc::clone(&terminate));
+        let (delivery, terminate, site) = (Arc::default(), Arc::default(), self.site(node));
+        let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&delivery), Arc::clone(&terminate));
         let main = Task(process.spawn(main));
-        (site.run, site.exit) = (Some(Run { process, main, broker, terminate }), None);
+        (site.run, site.exit) = (Some(Run { process, main, delivery, terminate }), None);
     }
 
     /// Changes [`Setup::tick`], for a story whose exact moments are over.
@@ -306,11 +307,11 @@ fn client_address(node: Host) -> String {
 async fn serve(
     runtime: Runtime,
     settings: Settings,
-    broker: Arc<OnceLock<Broker>>,
+    delivery: Arc<OnceLock<Delivery>>,
     terminate: Arc<Notify>,
 ) -> Result<(), String> {
     let node = Node::start(runtime.clone(), settings).await.map_err(|error| error.to_string())?;
-    broker.get_or_init(|| node.broker().clone());
+    delivery.get_or_init(|| node.delivery().clone());
     tokio::select! {
         biased;
         why = runtime.failed() => return Err(why),

@@ -4,6 +4,7 @@ use std::{fmt::Write, ops::RangeInclusive, sync::Arc};
 
 use rangelog_broker::Broker;
 use rangelog_cluster::{ActiveSegment, Metadata, Range};
+use rangelog_delivery::Delivery;
 use rangelog_protocol::NodeId;
 
 use super::{Simulation, network::Host};
@@ -49,13 +50,19 @@ impl Simulation {
     /// A node's broker. Whatever awaits or reads the clock belongs in [`Simulation::on`].
     #[track_caller]
     pub fn broker(&self, node: Host) -> &Broker {
+        self.delivery(node).broker()
+    }
+
+    /// A node's groups, of which the same holds.
+    #[track_caller]
+    pub fn delivery(&self, node: Host) -> &Delivery {
         self.serving(node).unwrap_or_else(|| panic!("node {node} is not serving\n{}", self.describe()))
     }
 
     /// Looks at a node's broker on the node's own clock. `None` if it has no broker now.
     pub fn look<T>(&self, node: Host, look: impl FnOnce(&Broker) -> T) -> Option<T> {
         let run = self.sites[&node].run.as_ref()?;
-        run.broker.get().map(|broker| run.process.enter(|| look(broker)))
+        run.delivery.get().map(|delivery| run.process.enter(|| look(delivery.broker())))
     }
 
     /// The metadata as one node has it.
@@ -141,7 +148,7 @@ impl Simulation {
         text
     }
 
-    fn serving(&self, node: Host) -> Option<&Broker> {
-        self.sites[&node].run.as_ref()?.broker.get()
+    fn serving(&self, node: Host) -> Option<&Delivery> {
+        self.sites[&node].run.as_ref()?.delivery.get()
     }
 }

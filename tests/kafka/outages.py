@@ -1,0 +1,160 @@
+"""An idempotent producer and a consumer group of librdkafka, while the nodes that they depend on are killed.
+
+`python3 outages.py KILLS` prints `kill N` and `start N`, and waits for a line in reply: its caller owns the nodes.
+"""
+
+import os
+import select
+import sys
+import time
+
+from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
+
+import wire
+
+TOPIC, GROUP, PARTITIONS = "orders", "billing", range(6)
+PATIENCE = 90
+# The producer stops by itself when it is this far ahead of its acknowledgements.
+MAX_UNACKNOWLEDGED = 3000
+CLIENT = {
+    "bootstrap.servers": os.environ["KAFKA_BOOTSTRAP"],
+    "reconnect.backoff.max.ms": 200,
+    "retry.backoff.max.ms": 200,
+    "log_level": 2,
+}
+
+
+def numbered(number):
+    return b"%0200d" % number
+
+
+class Run:
+    """Each partition's records are numbered from 0, so one that is lost, doubled or reordered is not at its offset."""
+
+    def __init__(self):
+        self.sent, self.acknowledged, self.read, self.committed = ([0 for _ in PARTITIONS] for _ in range(4))
+        self.reassigned, self.assignments, self.is_producing = set(), 0, True
+        self.producer = Producer(CLIENT | {"enable.idempotence": True, "linger.ms": 1})
+        self.members = [Member(self), Member(self)]
+
+    def on_delivery(self, error, message):
+        assert error is None, error
+        assert message.value() == numbered(self.acknowledged[message.partition()]), "acknowledged out of order"
+        self.acknowledged[message.partition()] += 1
+
+    def on_record(self, message):
+        partition, offset = message.partition(), message.offset()
+        assert message.value() == numbered(offset), f"offset {offset} of {partition} is record {int(message.value())}"
+        # Only a partition's new holder may read anything again, and only what was not committed.
+        earliest = self.committed[partition] if partition in self.reassigned else self.read[partition]
+        assert earliest <= offset <= self.read[partition], f"{partition} went to {offset}: {self}"
+        self.reassigned.discard(partition)
+        self.read[partition] = offset + 1
+
+    def step(self):
+        if self.is_producing and sum(self.sent) - sum(self.acknowledged) < MAX_UNACKNOWLEDGED:
+            for partition in PARTITIONS:
+                value = numbered(self.sent[partition])
+                self.producer.produce(TOPIC, value, partition=partition, on_delivery=self.on_delivery)
+                self.sent[partition] += 1
+        self.producer.poll(0)
+        for member in self.members:
+            member.step()
+
+    def until(self, what, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, f"gave up waiting until {what}: {self}"
+            self.step()
+
+    def until_all_advance(self):
+        wanted = [sent + 10 for sent in self.sent]
+        self.until("new records are committed", lambda: all(a >= b for a, b in zip(self.committed, wanted)))
+
+    def until_shared(self):
+        share = len(PARTITIONS) // len(self.members)
+        self.until("all have a share", lambda: all(len(it.consumer.assignment()) == share for it in self.members))
+
+    def order(self, command):
+        print(command, flush=True)
+        self.until(command, lambda: select.select([sys.stdin], [], [], 0)[0])
+        assert sys.stdin.readline(), "the caller has gone"
+
+    def __str__(self):
+        return f"sent {self.sent}, acknowledged {self.acknowledged}, read {self.read}, committed {self.committed}"
+
+
+class Member:
+    def __init__(self, run):
+        self.run, self.is_committing = run, False
+        settings = {"group.id": GROUP, "enable.auto.commit": False, "on_commit": self.on_commit}
+        timing = {"heartbeat.interval.ms": 200, "session.timeout.ms": PATIENCE * 1000, "fetch.error.backoff.ms": 100}
+        self.consumer = Consumer(CLIENT | settings | timing | {"auto.offset.reset": "earliest"})
+        self.consumer.subscribe([TOPIC], on_assign=self.on_assign)
+
+    def on_assign(self, _, partitions):
+        self.run.assignments += 1
+        self.run.reassigned |= {it.partition for it in partitions}
+
+    def on_commit(self, error, partitions):
+        self.is_committing = False
+        for it in partitions:
+            if not error and not it.error:
+                self.run.committed[it.partition] = max(self.run.committed[it.partition], it.offset)
+
+    def step(self):
+        for message in self.consumer.consume(1000, 0.005):
+            assert not message.error(), message.error()
+            self.run.on_record(message)
+        held = {it.partition for it in self.consumer.assignment()} - self.run.reassigned
+        ahead = [
+            TopicPartition(TOPIC, it, self.run.read[it]) for it in held if self.run.read[it] > self.run.committed[it]
+        ]
+        # One at a time, or the client's own retry of an older commit could overtake a newer one.
+        if ahead and not self.is_committing:
+            self.is_committing = True
+            self.consumer.commit(offsets=ahead)
+
+
+def main(kills):
+    admin = AdminClient(CLIENT)
+    admin.create_topics([NewTopic(TOPIC, len(PARTITIONS), 3, config={"segment.bytes": "65536"})])[TOPIC].result(
+        PATIENCE
+    )
+    run = Run()
+    run.until_shared()
+    run.until_all_advance()
+    assignments = run.assignments
+
+    def any_node():
+        return wire.Connection(*CLIENT["bootstrap.servers"].split(",")[0].rsplit(":", 1))
+
+    def owner():
+        return any_node().call(wire.FIND_COORDINATOR, 0, wire.string(GROUP)).take("hi")[1]
+
+    def primary():
+        return any_node().metadata([TOPIC]).topics[TOPIC][1][0]
+
+    for kill in range(1, kills + 1):
+        victim = owner() if (kills - kill) % 2 == 0 else primary()
+        if kill == kills:
+            assert run.assignments == assignments, "a failover cost the members their generation"
+            run.members.append(Member(run))
+        run.order(f"kill {victim}")
+        run.until_shared()
+        run.until_all_advance()
+        run.order(f"start {victim}")
+
+    run.is_producing = False
+    run.until("all is committed", lambda: run.sent == run.acknowledged == run.committed)
+    partitions, consumer = [TopicPartition(TOPIC, it) for it in PARTITIONS], run.members[0].consumer
+    assert [it.offset for it in consumer.committed(partitions, PATIENCE)] == run.sent
+    assert [consumer.get_watermark_offsets(it, PATIENCE) for it in partitions] == [(0, sent) for sent in run.sent]
+    for member in run.members:
+        member.consumer.close()
+    print(f"{sum(run.sent)} records came through {kills} kills", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

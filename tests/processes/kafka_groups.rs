@@ -1,0 +1,51 @@
+//! Kafka's consumer groups on three nodes. The clients and the cases are in `tests/kafka`.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::Stdio,
+};
+
+use crate::harness::{Cluster, clean_command, pytest::Pytest};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka/outages.py");
+
+fn start(flags: &str) -> Cluster {
+    let mut cluster = Cluster::plan(3).with("--set group.initial_rebalance_delay=0ms").with(flags);
+    cluster.start_nodes(1..=3);
+    cluster
+}
+
+#[test]
+fn any_node_serves_a_group_as_kafkas_coordinator_would() {
+    let Some(pytest) = Pytest::if_installed() else { return };
+    // No node dies here, so a busy machine must not be taken for a reason to fail over.
+    let cluster = start("--set liveness.timeout=1m");
+    let cases = ["test_group_requests.py", "test_groups.py", "test_native_groups.py"];
+    pytest.assert_passes(&mut pytest.command(&cluster, &cases));
+}
+
+/// The script is librdkafka's clients and their judge, and names each victim. `KAFKA_KILLS=40` makes it longer.
+#[test]
+fn kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_nothing() {
+    let Some(_) = Pytest::if_installed() else { return };
+    let mut cluster = start("");
+    let kills = std::env::var("KAFKA_KILLS").unwrap_or_else(|_| "4".to_owned());
+    let mut command = clean_command("python3");
+    command.args(["-B", SCRIPT, &kills]).env("KAFKA_BOOTSTRAP", cluster.kafka());
+    // The script limits each of its waits, and ends when its input does.
+    let mut clients = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut replies, orders) = (clients.stdin.take().unwrap(), BufReader::new(clients.stdout.take().unwrap()));
+
+    for order in orders.lines().map(Result::unwrap) {
+        match order.split_once(' ').and_then(|(verb, node)| Some((verb, node.parse().ok()?))) {
+            Some(("kill", node)) => cluster.kill([node]),
+            Some(("start", node)) => {
+                cluster.start_nodes([node]);
+                cluster.cli().wait_until_whole(&[1, 2, 3]);
+            }
+            _ => panic!("the script ordered {order:?}"),
+        }
+        _ = writeln!(replies);
+    }
+    assert!(clients.wait().unwrap().success(), "the clients found a fault");
+}

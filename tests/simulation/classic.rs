@@ -1,0 +1,143 @@
+//! Groups of Kafka clients, through failures of their owner. The protocol itself is tested with its coordinator.
+
+use rangelog_client::TopicOptions;
+use rangelog_delivery::Delivery;
+use rangelog_protocol::{
+    Result,
+    peer::{
+        ClassicAssignment, ClassicCommitRequest, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest,
+        ClassicPosition, ClassicPositionsRequest, ClassicProtocol, ClassicSyncRequest, ClassicVerdict as Verdict,
+    },
+};
+use rangelog_tests::simulation::{Setup, Simulation, Task, network::Host};
+
+use crate::support::{SECOND, ms};
+
+const GROUP: &str = "billing";
+
+fn spawn<F>(sim: &Simulation, node: Host, work: impl FnOnce(Delivery) -> F) -> Task<F::Output>
+where
+    F: Future<Output: Send + 'static> + Send + 'static,
+{
+    sim.spawn_on(node, |_| work(sim.delivery(node).clone()))
+}
+
+fn ask<F>(sim: &mut Simulation, node: Host, work: impl FnOnce(Delivery) -> F) -> F::Output
+where
+    F: Future<Output: Send + 'static> + Send + 'static,
+{
+    sim.wait(spawn(sim, node, work))
+}
+
+/// `member` is empty for a newcomer, which gets `id`.
+fn join(sim: &Simulation, node: Host, member: &str, id: &str) -> Task<Result<ClassicJoinReply>> {
+    let request = ClassicJoinRequest {
+        group: GROUP.to_owned(),
+        member: member.to_owned(),
+        fresh_id: id.to_owned(),
+        session_timeout_ms: 20_000,
+        rebalance_timeout_ms: 60_000,
+        protocol_type: "consumer".to_owned(),
+        protocols: vec![ClassicProtocol::default()],
+        ..Default::default()
+    };
+    spawn(sim, node, async move |it| it.classic_join(request).await)
+}
+
+/// Member a's assignment in generation 1.
+fn sync(sim: &mut Simulation, node: Host, assigns: &'static str) -> String {
+    let assignments = vec![ClassicAssignment { member: "a".to_owned(), assignment: assigns.into() }];
+    let (group, member) = (GROUP.to_owned(), "a".to_owned());
+    let request = ClassicSyncRequest { group, member, generation: 1, assignments, ..Default::default() };
+    String::from_utf8(ask(sim, node, async move |it| it.classic_sync(request).await).unwrap().assignment.into())
+        .unwrap()
+}
+
+fn heartbeat(sim: &mut Simulation, node: Host) -> Result<Verdict> {
+    let request = ClassicHeartbeatRequest { group: GROUP.into(), member: "a".into(), instance: None, generation: 1 };
+    ask(sim, node, async move |it| Ok(it.classic_heartbeat(request).await?.verdict()))
+}
+
+fn commit(sim: &mut Simulation, node: Host, offset: u64) -> Result<Verdict> {
+    let topic = sim.metadata().topic("orders").unwrap().id.0;
+    let positions = vec![ClassicPosition { topic, offset: Some(offset), ..Default::default() }];
+    let (group, member) = (GROUP.to_owned(), "a".to_owned());
+    let request = ClassicCommitRequest { group, member, instance: None, generation: 1, positions };
+    ask(sim, node, async move |it| Ok(it.classic_commit(request).await?.verdict()))
+}
+
+fn committed(sim: &mut Simulation, node: Host) -> Option<u64> {
+    let request = ClassicPositionsRequest { group: GROUP.to_owned(), all: true, ranges: Vec::new() };
+    ask(sim, node, async move |it| it.classic_positions(request).await).unwrap().first()?.offset
+}
+
+/// Makes a the only member of a stable generation 1. Returns the group's owner.
+fn form_group(sim: &mut Simulation) -> Host {
+    sim.create_topic("orders", TopicOptions::new());
+    assert_eq!(sim.wait(join(sim, 1, "", "a")).unwrap().generation, 1);
+    assert_eq!(sync(sim, 1, "all"), "all");
+    sim.label(sim.delivery(1).owner_of(GROUP).unwrap())
+}
+
+#[test]
+fn a_commit_and_its_generation_outlast_a_power_cut_of_every_node_right_after_the_answer() {
+    let mut sim = Simulation::with_nodes(3);
+    let owner = form_group(&mut sim);
+    assert_eq!(commit(&mut sim, owner, 7), Ok(Verdict::Accepted));
+    sim.nodes().for_each(|node| sim.power_cut(node));
+    sim.nodes().for_each(|node| sim.start(node));
+    sim.run_until_healthy();
+
+    assert_eq!((committed(&mut sim, 1), heartbeat(&mut sim, 2)), (Some(7), Ok(Verdict::Accepted)));
+    assert_eq!(sync(&mut sim, 3, "too late"), "all");
+}
+
+#[test]
+fn an_owner_that_is_cut_off_accepts_neither_heartbeats_nor_commits() {
+    let mut sim = Simulation::with_nodes(3);
+    let owner = form_group(&mut sim);
+    let other = sim.others(&[owner])[0];
+    sim.isolate(owner);
+    assert!(heartbeat(&mut sim, owner).unwrap_err().kind().is_transient());
+    assert_eq!(commit(&mut sim, other, 7), Ok(Verdict::Accepted));
+    assert!(commit(&mut sim, owner, 3).unwrap_err().kind().is_transient());
+
+    sim.heal();
+    sim.run_until_healthy();
+    assert_eq!(committed(&mut sim, owner), Some(7));
+}
+
+#[test]
+fn a_join_that_has_waited_long_sees_no_error_when_the_owner_dies() {
+    let mut sim = Simulation::with_nodes(3);
+    let owner = form_group(&mut sim);
+    let other = sim.others(&[owner])[0];
+    let newcomer = join(&sim, other, "", "b");
+    sim.run_for(SECOND * 12);
+    sim.power_cut(owner);
+
+    assert_eq!(heartbeat(&mut sim, other), Ok(Verdict::Rebalancing));
+    let leader = sim.wait(join(&sim, other, "a", "")).unwrap();
+    assert_eq!((leader.generation, leader.members.len()), (2, 2));
+    assert_eq!(sim.wait(newcomer).map(|it| (it.member, it.generation)), Ok(("b".to_owned(), 2)));
+}
+
+#[test]
+fn a_group_whose_members_fell_silent_is_forgotten_after_a_while_unless_it_has_positions() {
+    for has_positions in [false, true] {
+        let mut sim = Setup::nodes(1).tick(ms(50)).start();
+        form_group(&mut sim);
+        if has_positions {
+            commit(&mut sim, 1, 7).unwrap();
+        }
+        let mut members_after = |seconds| {
+            // A frozen node's time passes at no cost.
+            sim.freeze(1);
+            sim.run_for(SECOND * seconds);
+            sim.thaw(1);
+            sim.run_for(SECOND);
+            ask(&mut sim, 1, async |it| it.list_groups().await).unwrap().first().map(|group| group.members)
+        };
+        assert_eq!([10, 15, 570, 40].map(&mut members_after), [Some(1), Some(0), Some(0), has_positions.then_some(0)]);
+    }
+}
