@@ -117,6 +117,24 @@ fn a_crashed_owners_groups_move_and_their_members_carry_on() {
 }
 
 #[test]
+fn an_owner_that_is_cut_off_answers_no_acknowledgement() {
+    let (mut sim, _) = stage(1, 2);
+    let (owner, _) = owner_and_others(&mut sim);
+    let mut member = join_bare(&mut sim, owner);
+    let sent = member.hear(&mut sim).unwrap();
+    let &api::Pushed { range, grant, .. } = pushed(&sent).last().unwrap();
+    let [first, second] = [1, 2].map(|offset| api::HeldOffset { range, grant, offset });
+    member.acknowledge(first);
+    assert_eq!(member.hear(&mut sim), Ok(vec![Event::Committed(first)]));
+
+    sim.isolate(owner);
+    member.acknowledge(second);
+    assert_eq!(member.hear(&mut sim), Ok(vec![]));
+    sim.power_cut(owner);
+    assert_eq!(committed(&mut sim), [Some(1)]);
+}
+
+#[test]
 fn a_member_whose_node_crashes_keeps_its_range_and_is_handed_nothing_twice() {
     let (mut sim, _) = stage(1, 5);
     let (owner, [frontend, other]) = owner_and_others(&mut sim);

@@ -1,7 +1,10 @@
 //! The `Subscriptions` service. Each stream has a task of its own, so that a member keeps its lease, and gives up a
 //! recalled range, whether or not its client is reading.
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use rangelog_delivery::{
     Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
 };
@@ -54,23 +57,26 @@ impl Frontend {
         caller: Option<Caller>,
         out: &mpsc::Sender<Outgoing>,
     ) -> Result<()> {
-        // Boxed, so that an idle stream does not keep the memory that opening it took.
-        let Some((mut subscription, mut speaker)) = Box::pin(self.open(&mut requests, caller, out)).await? else {
+        let (opening, rest) = {
+            let mut first = requests.message().await?.unwrap_or_default();
+            let open = first.open.take().ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
+            // Boxed, so that an idle stream does not keep the memory that opening it took.
+            (Box::pin(self.open(open, caller, out)), command(first))
+        };
+        let Some((mut subscription, mut speaker)) = opening.await? else {
             return Ok(());
         };
-        let commands = requests.map(|request| command(request?));
+        let commands = stream::iter([rest]).chain(requests.map(|request| command(request?)));
         subscription.run(commands, out, |event| Box::new(Ok(speaker.say(event)))).await
     }
 
     /// Nothing, if the client went away while it waited for the topic.
     async fn open(
         &self,
-        requests: &mut Streaming<api::SubscribeRequest>,
+        mut open: api::Subscription,
         caller: Option<Caller>,
         out: &mpsc::Sender<Outgoing>,
     ) -> Result<Option<(Box<Subscription>, Speaker)>> {
-        let open = requests.message().await?.and_then(|first| first.open);
-        let mut open = open.ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
         let window = Window::new(open.window_records, open.window_bytes)?;
         let share = share(open.membership.take(), open.range, caller)?;
         self.broker.readiness()?;
