@@ -19,6 +19,8 @@ impl Tasks {
     pub(crate) fn spawn(&self, node: NodeLabel, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         // A token of its own, so that polling this task never contends with the others.
         let (stop, failure) = (self.stop.child_token(), self.failure.clone());
+        // Each async layer below would otherwise keep room of its own for the task, which triples its size.
+        let task = Box::pin(task);
         let supervised = async move {
             if let Some(Err(_)) = stop.run_until_cancelled(AssertUnwindSafe(task).catch_unwind()).await {
                 keep_first(&failure, format!("the {name} task panicked; this is a bug in Rangelog"));

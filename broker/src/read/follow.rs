@@ -22,7 +22,8 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_mil
 /// Reads any ranges, of any topics, as they grow.
 pub struct Follower {
     broker: Broker,
-    places: BTreeMap<RangeId, Place>,
+    /// Boxed, since a map makes room for eleven at once and most followers have one.
+    places: BTreeMap<RangeId, Box<Place>>,
     /// Shared by the watches of all ranges.
     signal: Arc<Notify>,
     /// The range that is served first.
@@ -74,14 +75,16 @@ impl Follower {
     /// Follows `range` from `next`, in place of wherever it was followed from.
     pub fn seek(&mut self, range: RangeId, next: Offset) {
         self.seeks += 1;
-        let place = self.places.entry(range).or_insert_with(|| Place {
-            next,
-            seek: 0,
-            announced: None,
-            is_probing: false,
-            is_fetching: false,
-            backoff: RETRY,
-            _watch: self.broker.horizons().watch_with(self.signal.clone(), vec![range]),
+        let place = self.places.entry(range).or_insert_with(|| {
+            Box::new(Place {
+                next,
+                seek: 0,
+                announced: None,
+                is_probing: false,
+                is_fetching: false,
+                backoff: RETRY,
+                _watch: self.broker.horizons().watch_with(self.signal.clone(), vec![range]),
+            })
         });
         (place.next, place.seek, place.is_fetching) = (next, self.seeks, false);
     }
@@ -198,6 +201,6 @@ impl Follower {
     }
 
     fn place_of(&mut self, (range, seek): Errand) -> Option<&mut Place> {
-        self.places.get_mut(&range).filter(|place| place.seek == seek)
+        self.places.get_mut(&range).map(Box::as_mut).filter(|place| place.seek == seek)
     }
 }

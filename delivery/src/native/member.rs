@@ -129,10 +129,10 @@ impl Member {
     }
 
     /// Frees its ranges at once. If that fails, the end of its lease will.
-    pub async fn withdraw(self: Box<Self>) {
-        let Self { delivery, group, id, .. } = *self;
+    pub async fn withdraw(self) {
+        let Self { delivery, group, id, .. } = self;
         let request = WithdrawRequest { group, member: id };
-        if let Err(error) = Box::pin(delivery.forward(&request.group, &request, Route::READ)).await {
+        if let Err(error) = delivery.forward(&request.group, &request, Route::READ).await {
             tracing::debug!(%error, "a member cannot leave its group");
         }
     }

@@ -2,6 +2,8 @@
 //!
 //! Promises: each range's records are sent in order, and none is left out unsaid. A subscription with nothing to send
 //! does no I/O and, outside a group, has no timer. One whose subscriber stalls stops fetching, and delays nobody.
+//!
+//! A node may have many thousands that are idle, so what is needed only now and then is boxed, and freed after use.
 
 mod feed;
 mod terms;
@@ -137,7 +139,7 @@ impl Subscription {
             self.prepare().await?;
             if let Some(outcome) = self.ending.take_if(|_| self.member.as_ref().is_none_or(|it| it.is_settled())) {
                 if let Some(member) = self.member.take() {
-                    member.withdraw().await;
+                    Box::pin(member.withdraw()).await;
                 }
                 while let Some(event) = self.unread.pop_front() {
                     _ = out.send(translate(event)).await;
@@ -149,11 +151,16 @@ impl Subscription {
             tokio::select! {
                 biased;
                 // First, so that nothing is sent under a lease that has run out.
-                Some(events) = OptionFuture::from(self.member.as_mut().map(|member| member.next())) => self.tell(events?)?,
+                Some(events) = OptionFuture::from(self.member.as_mut().map(|it| Box::pin(it.next()))) => {
+                    self.tell(events?)?;
+                }
                 _ = self.cut_off.changed() => return Err(out_of_touch()),
                 () = out.closed(), if is_awaited => self.hang_up(Ok(())),
                 Ok(room) = out.reserve(), if !self.unread.is_empty() => {
                     room.send(translate(self.unread.pop_front().expect("it is not empty")));
+                    if self.unread.is_empty() {
+                        self.unread.shrink_to_fit();
+                    }
                 }
                 command = commands.next(), if is_heard => match command {
                     Some(Ok(command)) => self.obey(command)?,
@@ -173,7 +180,7 @@ impl Subscription {
     /// Makes the events that need no waiting.
     async fn prepare(&mut self) -> Result<()> {
         if self.may_send() && self.feed.has_unsent() {
-            match self.feed.cut(self.window, self.wants_batches).await {
+            match Box::pin(self.feed.cut(self.window, self.wants_batches)).await {
                 Ok(mut pushed) => {
                     self.window.charge(pushed.cost);
                     if let Some(member) = &mut self.member {

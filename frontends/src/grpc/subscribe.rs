@@ -39,7 +39,7 @@ impl Subscriptions for Frontend {
             let ended = tokio::select! {
                 biased;
                 () = draining.cancelled() => Err(shutting_down()),
-                ended = Box::pin(frontend.serve_subscription(requests, caller, &out)) => ended,
+                ended = frontend.serve_subscription(requests, caller, &out) => ended,
             };
             if let Err(error) = ended {
                 _ = out.send(Box::new(Err(error))).await;
@@ -57,13 +57,13 @@ impl Frontend {
         caller: Option<Caller>,
         out: &mpsc::Sender<Outgoing>,
     ) -> Result<()> {
-        let (opening, rest) = {
+        let opening = async {
             let mut first = requests.message().await?.unwrap_or_default();
             let open = first.open.take().ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
-            // Boxed, so that an idle stream does not keep the memory that opening it took.
-            (Box::pin(self.open(open, caller, out)), command(first))
+            self.open(open, caller, out).await.map(|opened| (opened, command(first)))
         };
-        let Some((mut subscription, mut speaker)) = opening.await? else {
+        // Boxed, so that an idle stream does not keep the memory that opening it took.
+        let (Some((mut subscription, mut speaker)), rest) = Box::pin(opening).await? else {
             return Ok(());
         };
         let commands = stream::iter([rest]).chain(requests.map(|request| command(request?)));
