@@ -108,7 +108,9 @@ fn a_follower_waits_for_its_topic_and_is_an_active_member_until_it_is_stopped() 
     assert!(host.as_str().is_some_and(|host| host.starts_with("127.0.0.1:")), "{host}");
     cli.run("group reset billing --topic orders --to start").assert_failure(1, &["active members"]);
 
-    follower.signal(Signal::TERM);
+    // Two at once, as from `timeout`, are one request.
+    follower.signal(Signal::STOP);
+    [Signal::TERM, Signal::INT, Signal::CONT].into_iter().for_each(|signal| follower.signal(signal));
     assert_eq!((follower.wait().success(), committed(&cli)), (lines(0..2), Ok(2)));
     cli.run("group delete billing").success();
 }

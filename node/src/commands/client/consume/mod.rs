@@ -3,7 +3,10 @@
 
 mod sink;
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, bail};
 use clap::Args;
@@ -14,6 +17,8 @@ use super::{Format, Target, json, output::counted, start};
 use crate::commands::process::StopRequests;
 
 const WRITING: &str = "cannot write to standard output";
+/// `timeout` and its like send one request twice: to the process, and to its group.
+const ECHO: Duration = Duration::from_secs(1);
 const WINDOW_RECORDS: u32 = 100_000;
 const WINDOW_BYTES: u32 = 4 << 20;
 
@@ -71,7 +76,7 @@ impl Consume {
         tokio::select! {
             // Its failure comes first, since a closed pipe is no error.
             closed = source.close() => closed.context("not all that was printed has been committed")?,
-            () = stop_requested(&mut stops) => bail!("stopped before the last commit; some records may come again"),
+            () = stop_insisted(&mut stops) => bail!("stopped before the last commit; some records may come again"),
         }
         copied
     }
@@ -119,6 +124,13 @@ async fn stop_requested(stops: &mut Option<StopRequests>) {
     match stops {
         Some(stops) => stops.next().await,
         None => std::future::pending().await,
+    }
+}
+
+async fn stop_insisted(stops: &mut Option<StopRequests>) {
+    let began = Instant::now();
+    while began.elapsed() < ECHO {
+        stop_requested(stops).await;
     }
 }
 
