@@ -264,6 +264,24 @@ fn a_group_that_trimming_overtakes_goes_on_from_the_start_and_says_so() {
 
     let mut member = join(&mut sim, &[1]);
     assert_eq!((offsets(&member.drain(&mut sim)), member.client().skipped()), (vec![4, 5], 3));
+    member.close(&mut sim).unwrap();
+    assert_eq!(committed(&mut sim), [Some(4)]);
+}
+
+#[test]
+fn a_position_past_the_end_is_refused_rather_than_waited_for() {
+    let (mut sim, _) = stage(1, 2);
+    let mut first = join_bare(&mut sim, 1);
+    let heard = first.hear(&mut sim).unwrap();
+    let [Event::Opened(opened), Event::Assigned(held), ..] = &heard[..] else { panic!("{heard:?}") };
+    let forged = api::HeldOffset { offset: 1000, ..*held };
+    let (group, replaces) = (GROUP.to_owned(), opened.member.clone());
+    let membership = Some(api::Membership { group, replaces, resume: vec![forged], ..Default::default() });
+    let open = api::Subscription { topic: "orders".to_owned(), membership, ..Default::default() };
+
+    let mut second = Bare::open(&mut sim, 2, open);
+    second.acknowledge(forged);
+    assert_eq!((kind(second.hear(&mut sim)), committed(&mut sim)), (Some(ErrorKind::OffsetOutOfRange), vec![None]));
 }
 
 #[test]

@@ -63,11 +63,16 @@ impl Unread {
 
     pub fn next_record(&mut self) -> Result<Option<StoredRecord>> {
         let (range, at) = (self.range, self.next);
-        let record = self
-            .next()
-            .map_err(|error| error.context(format_args!("cannot decode the record at offset {at} of range {range}")))?;
+        let record = self.next().map_err(|error| {
+            error.context(format_args!("cannot decode the record at offset {at} of range {range}{}", self.way_past()))
+        })?;
         let Some((Offset(offset), Record { timestamp, key, value, headers })) = record else { return Ok(None) };
         Ok(Some(StoredRecord { range, offset, timestamp, key, value, headers }))
+    }
+
+    fn way_past(&self) -> String {
+        let batch = self.batches.front().and_then(|batch| Batch::from_trusted(batch.clone()).ok());
+        batch.map_or_else(String::new, |batch| format!(" (the next batch is at {})", batch.end_offset()))
     }
 
     fn next(&mut self) -> Result<Option<(Offset, Record)>> {

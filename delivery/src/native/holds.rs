@@ -100,6 +100,13 @@ impl Holds {
         held.grant
     }
 
+    /// Moves the position past deleted records, so that they are reported once, unless earlier ones are still out.
+    pub fn on_skipped(&mut self, range: u32, start: Offset) {
+        if let Some(held) = self.held.get_mut(&range).filter(|held| held.acknowledged == held.sent) {
+            (held.acknowledged, held.sent) = (start, start);
+        }
+    }
+
     /// Gives the answer, unless that must wait for the owner.
     pub fn acknowledge(&mut self, wanted: HeldOffset) -> Option<Event> {
         let HeldOffset { range, grant, offset } = wanted;

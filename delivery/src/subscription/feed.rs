@@ -2,17 +2,21 @@
 //!
 //! Invariant: it holds one fetch at most that has not been sent, and asks for no other until that has.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use rangelog_broker::{Broker, Follower};
 use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{
-    Error, Offset, RangeId, Result,
+    Error, ErrorKind, Offset, RangeId, Result,
     batch::{Batch, Compression},
 };
+use tokio::time::timeout;
 
-use super::{Event, Pushed, Window};
+use super::{Event, HeldOffset, Pushed, Window};
 use crate::admin::start_of;
+
+/// How long a check of positions may hold up a member's other work.
+const CHECK_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Feed {
     broker: Broker,
@@ -68,6 +72,27 @@ impl Feed {
         self.unsent.take_if(|(range, _)| *range == id);
         self.follower.remove(id);
         self.places.remove(&id);
+    }
+
+    pub fn is_past_horizon(&self, at: HeldOffset) -> bool {
+        at.offset > self.broker.horizons().get(self.topic.ranges[at.range as usize]).unwrap_or_default().commit
+    }
+
+    /// Refuses a position past its range's end, which would skip the records that are yet to come before it. Kafka's
+    /// clients may commit any offset. A range whose end cannot be found out is given the benefit of the doubt.
+    pub async fn check_reached(&mut self, positions: Vec<HeldOffset>) -> Result<()> {
+        let numbers = Vec::from_iter(positions.iter().map(|at| at.range));
+        let ends = timeout(CHECK_PATIENCE, self.broker.end_offsets(&self.topic, &numbers)).await.unwrap_or_default();
+        for (at, end) in positions.into_iter().zip(ends) {
+            if let Some(end) = end.ok().filter(|&end| at.offset > end) {
+                let why = format!(
+                    "the group's position, {}, is past the end, which is {end}; move it with `rangelog group reset`",
+                    at.offset
+                );
+                return Err(self.in_range(at.range, ErrorKind::OffsetOutOfRange.error(why)));
+            }
+        }
+        Ok(())
     }
 
     pub fn has_unsent(&self) -> bool {

@@ -47,6 +47,8 @@ pub struct Subscription {
     /// Where the ranges ended at first, until the subscriber has been told that it has reached that.
     ends: Option<BTreeMap<u32, Offset>>,
     unread: VecDeque<Event>,
+    /// Ranges that were assigned at an offset which they are not known to have reached.
+    unchecked: Vec<HeldOffset>,
     /// Whether the subscriber may still say something.
     is_listening: bool,
     /// How the stream is to end, once that is decided. No more records are sent.
@@ -95,6 +97,7 @@ impl Delivery {
             member: None,
             ends,
             unread: VecDeque::new(),
+            unchecked: Vec::new(),
             is_listening: true,
             ending: None,
             topic_changes,
@@ -177,8 +180,13 @@ impl Subscription {
         }
     }
 
-    /// Makes the events that need no waiting.
+    /// Does what is due before anything more is heard or sent.
     async fn prepare(&mut self) -> Result<()> {
+        if !self.unchecked.is_empty()
+            && let Err(error) = Box::pin(self.feed.check_reached(std::mem::take(&mut self.unchecked))).await
+        {
+            self.hang_up(Err(error));
+        }
         if self.may_send() && self.feed.has_unsent() {
             match Box::pin(self.feed.cut(self.window, self.wants_batches)).await {
                 Ok(mut pushed) => {
@@ -230,7 +238,13 @@ impl Subscription {
         }
         for event in events {
             match event {
-                Event::Assigned(held) => self.feed.follow(held.range, held.offset, IfDeleted::SkipAndTell),
+                Event::Assigned(held) => {
+                    self.feed.follow(held.range, held.offset, IfDeleted::SkipAndTell);
+                    self.unchecked.extend(self.feed.is_past_horizon(held).then_some(held));
+                }
+                Event::Skipped(range, ref offsets) => {
+                    self.member.iter_mut().for_each(|member| member.holds.on_skipped(range, offsets.end));
+                }
                 Event::Recalled(held) | Event::Revoked(held) => self.feed.stop(held.range),
                 _ => {}
             }

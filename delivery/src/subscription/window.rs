@@ -80,7 +80,10 @@ impl Window {
         let mut pushed = Pushed { from, next: from, ..Pushed::default() };
         match self.decode(batches, &mut pushed) {
             Err(error) if pushed.records.is_empty() => {
-                Err(error.context(format_args!("cannot decode the record at offset {}", pushed.next)))
+                let at = pushed.next;
+                let after = batches.iter().map(Batch::end_offset).find(|&end| end > at).unwrap_or(at);
+                Err(error
+                    .context(format_args!("cannot decode the record at offset {at} (the next batch is at {after})")))
             }
             _ => Ok(pushed),
         }
