@@ -1,7 +1,7 @@
 //! The workers of a queue, and a producer that keeps them busy, through the real client.
 //!
 //! They acknowledge, fail, stall, extend, vanish and give up waiting at random, and take every error in their stride.
-//! What matters is the [`Diary`] that they leave, which the checker judges.
+//! What matters is the diary that they leave, which the checker judges.
 
 mod checker;
 #[cfg(test)]
