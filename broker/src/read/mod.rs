@@ -20,7 +20,7 @@ use futures::{StreamExt, future::join_all};
 pub use gather::{Found, Gather, Gathered, Wanted};
 pub(crate) use locate::sources_of;
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{Offset, RangeId, Result, batch::Batch, frame::Frame};
+use rangelog_protocol::{Error, Offset, RangeId, Result, batch::Batch, frame::Frame};
 use rangelog_runtime::Sabotage;
 pub(crate) use room::ReadRoom;
 use rustc_hash::FxHashMap;
@@ -247,7 +247,14 @@ impl Reading<'_> {
         let topic = metadata.topic_by_id(topic.id).ok_or_else(|| deleted().context(&topic.name))?.clone();
         let ranges = positions.into_iter().map(|position| {
             let range = position.range;
-            position.into_read(vouch, has_records).map_err(|error| in_range(error, &metadata, range))
+            let replicas = metadata.range(range).and_then(|range| Some(&range.active.as_ref()?.replicas));
+            // That this node is on the minority side says more than what then failed.
+            let explained = |error: Error| {
+                let cause =
+                    replicas.filter(|_| error.kind().is_transient()).and_then(|it| broker.cluster().cut_off_from(it));
+                in_range(cause.unwrap_or(error), &metadata, range)
+            };
+            position.into_read(vouch, has_records).map_err(explained)
         });
         Ok(Read { ranges: ranges.collect(), topic })
     }
