@@ -197,13 +197,13 @@ mod tests {
     #[test]
     fn a_call_that_could_not_be_measured_is_refused_before_anything_starts() {
         let parse = |line: &str| Cli::try_parse_from(["rangelog-bench"].into_iter().chain(line.split(' ')));
-        assert!(parse("produce --nodes 1,3 --duration 2s --set journal.bytes=8MiB --json").is_ok());
+        assert!(parse("produce --nodes 1,3 --duration 2s --set journal.bytes=96MiB --json").is_ok());
         for line in [
             "produce --nodes 0",
             "produce --duration 0s",
             "produce --producers 1 --record-bytes 7",
             "produce --set journal.byte=8MiB",
-            "produce --server a:1 --set journal.bytes=8MiB",
+            "produce --server a:1 --set journal.bytes=96MiB",
             "latency --rates 0",
             "reconcile --ranges 2",
         ] {
