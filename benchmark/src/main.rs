@@ -5,6 +5,7 @@
 mod cluster;
 mod compare;
 mod consume;
+mod elastic;
 mod failover;
 mod latency;
 mod ledger;
@@ -61,6 +62,8 @@ enum Benchmark {
     Queue(queue::Queue),
     /// How long writes stall when a node fails, and how long a restart takes
     Failover(failover::Failover),
+    /// How an elastic topic follows a rising and falling load, and what a split costs its writers
+    Elastic(elastic::Elastic),
     /// Fixed workloads on both protocols, beside NATS JetStream, a Kafka cluster and the bare disk
     Compare(compare::Compare),
 }
@@ -111,6 +114,7 @@ impl Bench {
             Benchmark::Subscribe(it) => it.run(self, report).await,
             Benchmark::Queue(it) => it.run(self, report).await,
             Benchmark::Failover(it) => it.run(self, report).await,
+            Benchmark::Elastic(it) => it.run(self, report).await,
             Benchmark::Compare(it) => it.run(self, report).await,
         }
     }

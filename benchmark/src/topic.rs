@@ -94,9 +94,22 @@ impl Topic {
         range: u32,
         records: u32,
     ) -> Result<impl Future<Output = Instant> + Send + use<>> {
+        self.send_to(producer, Some(range), records).await
+    }
+
+    /// As [`Topic::send`]. Without a range, each record has its id for a key, as little-endian bytes.
+    pub async fn send_to(
+        &self,
+        producer: &Producer,
+        range: Option<u32>,
+        records: u32,
+    ) -> Result<impl Future<Output = Instant> + Send + use<>> {
         let first = self.0.next_id.fetch_add(records.into(), Relaxed);
         let ids: Range<u64> = first..first + u64::from(records);
-        let records = self.0.values.make(ids.clone()).map(|value| Record::new(value).range(range));
+        let records = self.0.values.make(ids.clone()).zip(ids.clone()).map(|(value, id)| match range {
+            Some(range) => Record::new(value).range(range),
+            None => Record::new(value).key(id.to_le_bytes().to_vec()),
+        });
         let (deliveries, topic) = (producer.send_all(records).await.context("a record was refused")?, self.clone());
         Ok(async move {
             let mut outcomes = Vec::with_capacity(deliveries.len());

@@ -1,12 +1,12 @@
 //! Joins the two planes, which do not know each other: the metadata tells the primary what it leads, and the primary
 //! proposes its seals.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
-use rangelog_cluster::{Cluster, Metadata, Range, Seal};
+use rangelog_cluster::{Cluster, Metadata, Range, Seal, SealedSegment};
 use rangelog_protocol::{Mark, NodeId, RangeId, Result, RunId, SegmentRef};
-use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Predecessor, Primary};
+use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Predecessor, Primary};
 
 use crate::{
     horizon::{Horizons, Source},
@@ -46,8 +46,12 @@ pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
     let (mut changes, mut old) = (cluster.subscribe(), Arc::new(Metadata::default()));
     loop {
         let new = changes.borrow_and_update().clone();
-        let altered = new.changed_topics(&old).into_iter().filter_map(|topic| new.topic_by_id(topic));
-        let ranges = new.changed_ranges(&old).into_iter().chain(altered.flat_map(|topic| topic.ranges.iter().copied()));
+        let changed = new.changed_ranges(&old);
+        // A sealed range's segments may have moved, and its heirs must know where to read them.
+        let bereft = changed.iter().filter_map(|&id| new.range(id)).filter(|it| it.active.is_none()).map(|it| it.topic);
+        let altered = BTreeSet::from_iter(bereft.chain(new.changed_topics(&old)));
+        let altered = altered.into_iter().filter_map(|topic| new.topic_by_id(topic));
+        let ranges = changed.into_iter().chain(altered.flat_map(|topic| topic.ranges.ids()));
         let assignment = |range| assignment(&new, new.range(range)?, cluster.me(), cluster.run());
         let assignments = Assignments {
             changes: ranges.map(|range| (range, assignment(range))).collect(),
@@ -64,16 +68,23 @@ pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
 
 /// A segment given to an earlier run of this node is not ours: only that run knew its commit point (R2).
 fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: RunId) -> Option<Assignment> {
-    let active = range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run))?;
-    let settings = metadata.topic_by_id(range.topic)?.settings;
+    let active =
+        range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run) && !active.is_held())?;
+    let topic = metadata.topic_by_id(range.topic)?;
+    let (settings, span) = (topic.settings, |number| Some(topic.lineage.as_ref()?.get(number)?.span));
+    let stored = |sealed: &Arc<SealedSegment>| Predecessor {
+        segment: sealed.segment,
+        end: sealed.end,
+        sources: sources_of(metadata, sealed),
+    };
+    let donors = metadata.donors(range).into_iter();
+    let donors =
+        Vec::from_iter(donors.filter_map(|it| Some(((it.number, span(it.number)?), stored(it.sealed.last()?)))));
     Some(Assignment {
         segment: active.segment,
         replicas: active.replicas.as_slice().into(),
-        predecessor: range.sealed.last().map(|sealed| Predecessor {
-            segment: sealed.segment,
-            end: sealed.end,
-            sources: sources_of(metadata, sealed),
-        }),
+        predecessor: range.sealed.last().map(stored),
+        inheritance: span(range.number).filter(|_| !donors.is_empty()).map(|span| Inheritance { span, donors }),
         max_bytes: settings.segment_bytes,
         // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.
         max_age: settings.retention_age.map_or(settings.segment_age, |kept| kept.min(settings.segment_age)),

@@ -13,7 +13,7 @@ use std::sync::{
 
 use dashmap::{DashMap, Entry, mapref::one::RefMut};
 use rangelog_cluster::{Metadata, Range};
-use rangelog_protocol::{Mark, RangeId};
+use rangelog_protocol::{Mark, RangeId, SegmentId};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::Instant};
 
@@ -151,7 +151,10 @@ impl Horizons {
 
         // A topic may have gained ranges, which its waiting readers do not watch yet.
         let altered = new.changed_topics(old).into_iter().filter_map(|topic| old.topic_by_id(topic));
-        altered.flat_map(|topic| &topic.ranges).filter_map(|range| self.ranges.get(range)).for_each(|it| it.wake());
+        altered
+            .flat_map(|topic| topic.ranges.ids())
+            .filter_map(|range| self.ranges.get(&range))
+            .for_each(|it| it.wake());
     }
 
     /// Some of `ids`, with all that have an entry. A recovery skips billions of ids, so it walks whichever are fewer.
@@ -173,10 +176,10 @@ impl Horizons {
 }
 
 /// What the metadata alone proves to be committed.
-fn floor(range: &Range) -> Mark {
+pub(crate) fn floor(range: &Range) -> Mark {
     let opened = range.active.as_ref().map(|active| Mark { segment: active.segment.id, commit: active.segment.base });
-    let sealed = || range.sealed.last().map(|sealed| Mark { segment: sealed.segment.id, commit: sealed.end });
-    opened.or_else(sealed).unwrap_or_default()
+    // No segment will follow, so no news is later than this.
+    opened.unwrap_or_else(|| Mark { segment: SegmentId(u64::MAX), commit: range.sealed_end() })
 }
 
 /// A reader's armed wake-up.

@@ -19,10 +19,11 @@ use std::{sync::Arc, time::Duration};
 pub use custodian::CustodianConfig;
 use futures::{FutureExt, future::ready};
 pub use horizon::{Horizons, Source, Sources};
-pub use produce::{Appended, Session};
+pub use produce::{Addressee, Appended, Placed, Session};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::{
     RangeId, Result, SegmentRef,
+    batch::{Batch, Compression},
     peer::{NotifyReply, NotifyRequest, ProbeRequest},
 };
 pub use rangelog_replication::{AccumulateConfig, Numbering};
@@ -31,12 +32,17 @@ use rangelog_runtime::{Peers, Runtime};
 pub use read::{Follower, Found, Gather, Gathered, RangeRead, Read, ReadRequest, Wanted};
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
+pub use topics::range_id;
 
 use crate::{
     duties::ControlPlane,
     probe::Prober,
     server::{BrokerServer, Probe},
 };
+
+const INFLATIONS_AT_ONCE: usize = 4;
+/// Going through the records of more than this would keep other tasks waiting.
+const DECODED_IN_PLACE_BYTES: usize = 1 << 20;
 
 /// A broker's settings.
 #[derive(Clone, Debug)]
@@ -82,6 +88,8 @@ struct Inner {
     horizons: Arc<Horizons>,
     prober: Prober,
     produce_room: Arc<Semaphore>,
+    traffic: Arc<produce::Traffic>,
+    inflations: Arc<Semaphore>,
     read_room: read::ReadRoom,
     shared_fetches: read::SharedFetches,
     fetches: metrics::Counter,
@@ -131,6 +139,8 @@ impl Broker {
             prober: Prober::new(runtime, peers, &horizons),
             horizons,
             produce_room: Arc::new(Semaphore::new(produce::NODE_BYTES)),
+            traffic: produce::Traffic::serve(peers),
+            inflations: Arc::new(Semaphore::new(INFLATIONS_AT_ONCE)),
             read_room: read::ReadRoom::default(),
             shared_fetches: read::SharedFetches::default(),
             fetches: runtime.counter("rangelog_fetches_total"),
@@ -178,6 +188,18 @@ impl Broker {
     /// Whether this node can serve, or why not.
     pub fn readiness(&self) -> Result<()> {
         self.cluster().readiness()
+    }
+
+    /// Does `work` on the records of these batches. If that may take long, or inflate them, it takes its turn with
+    /// other such work, off the threads that run tasks.
+    pub async fn decoding<T: Send + 'static>(&self, batches: &[Batch], work: impl FnOnce() -> T + Send + 'static) -> T {
+        let size: usize = batches.iter().map(|batch| batch.bytes().len()).sum();
+        if size <= DECODED_IN_PLACE_BYTES && batches.iter().all(|batch| batch.compression() == Ok(Compression::None)) {
+            return work();
+        }
+        // The work keeps its turn, since it goes on even if its caller does not.
+        let turn = self.0.inflations.clone().acquire_owned().await;
+        self.runtime().blocking(move || (work(), turn).0).await
     }
 
     /// A new stream of batches, for one client.

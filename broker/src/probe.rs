@@ -5,14 +5,18 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture, stream::FuturesUnordered};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, ready},
+    stream::FuturesUnordered,
+};
 use parking_lot::Mutex;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{ErrorKind, Mark, NodeId, RangeId, Result, peer::ProbeRequest};
 use rangelog_runtime::{Coalescer, Peers, Runtime};
 use rustc_hash::FxHashMap;
 
-use crate::horizon::{Horizons, Source};
+use crate::horizon::{Horizons, Source, floor};
 
 /// Covers the primary's own round trip to its followers.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,7 +39,7 @@ impl Prober {
     }
 
     /// Yields, primary by primary as they answer, the end of each range or why it is not known. The horizons have
-    /// been advanced by then. Ranges with no active segment in `metadata` are left out.
+    /// been advanced by then. A range that `metadata` lacks is left out, and a sealed one needs no call.
     pub fn probe(
         &self,
         metadata: &Metadata,
@@ -43,8 +47,15 @@ impl Prober {
         watch: bool,
     ) -> FuturesUnordered<BoxFuture<'static, Ends>> {
         let mut by_primary: BTreeMap<NodeId, Vec<RangeId>> = BTreeMap::new();
-        for active in ranges.filter_map(|range| metadata.range(range)?.active.as_ref()) {
-            by_primary.entry(active.primary).or_default().push(active.segment.range);
+        let mut sealed = Ends::new();
+        for range in ranges.filter_map(|range| metadata.range(range)) {
+            match &range.active {
+                Some(active) => by_primary.entry(active.primary).or_default().push(range.id),
+                None => {
+                    self.horizons.advance(Source::Local, range.id, floor(range));
+                    sealed.push((range.id, Ok(floor(range))));
+                }
+            }
         }
         let mut primaries = self.primaries.lock();
         primaries.retain(|&primary, _| metadata.member(primary).is_some());
@@ -53,7 +64,7 @@ impl Prober {
             let answer = shared.ask(|question| ranges.iter().for_each(|&it| *question.entry(it).or_default() |= watch));
             answer.map(move |answer| ranges.into_iter().map(|range| (range, end_of(range, &answer))).collect()).boxed()
         });
-        calls.collect()
+        calls.chain((!sealed.is_empty()).then(|| ready(sealed).boxed())).collect()
     }
 
     fn calls_to(&self, primary: NodeId) -> Coalescer<Question, Answer> {

@@ -37,8 +37,8 @@ mod subscription;
 mod tests;
 
 pub use admin::{
-    ClusterStatus, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport, SegmentDescription,
-    State, Topic, TopicDescription, TopicOptions,
+    ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport,
+    SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
 };
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;

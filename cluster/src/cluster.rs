@@ -43,6 +43,8 @@ pub struct NewTopic {
     pub replicas: Option<u32>,
     /// Settings other than the defaults.
     pub settings: BTreeMap<String, String>,
+    /// Whether its ranges split and merge.
+    pub elastic: bool,
 }
 
 /// A change to a topic. What it does not mention stays as it is.
@@ -163,9 +165,16 @@ impl Cluster {
     pub async fn create_topic(&self, spec: NewTopic) -> Result<Arc<Topic>> {
         check_name(&spec.name)?;
         let (name, settings) = (spec.name.clone(), check_settings(to_settings(&spec.settings))?);
-        let (ranges, replicas) = (spec.ranges.unwrap_or(1), spec.replicas);
-        self.once(Kind::CreateTopic(wire::CreateTopic { name, ranges, replicas, settings, placements: vec![] }))
-            .await?;
+        let (ranges, replicas, elastic) = (spec.ranges.unwrap_or(1), spec.replicas, spec.elastic);
+        self.once(Kind::CreateTopic(wire::CreateTopic {
+            name,
+            ranges,
+            replicas,
+            settings,
+            elastic,
+            placements: vec![],
+        }))
+        .await?;
         self.changed_topic(&spec.name)
     }
 
@@ -284,7 +293,7 @@ impl Cluster {
     }
 
     /// Proposes a command that must not take effect twice, nor be refused because it already has.
-    async fn once(&self, kind: Kind) -> Result<()> {
+    pub(crate) async fn once(&self, kind: Kind) -> Result<()> {
         self.context.propose(vec![Command { request: self.context.runtime.random().max(1), kind: Some(kind) }]).await
     }
 

@@ -16,6 +16,7 @@ mod metadata;
 mod placement;
 mod raft;
 mod recovery;
+mod reshape;
 mod seal;
 #[cfg(test)]
 mod tests;
@@ -24,5 +25,6 @@ mod watchers;
 pub use cluster::{Cluster, CopyChange, NewTopic, Seal, TopicChange};
 pub use config::ClusterConfig;
 pub use identity::Identity;
-pub use metadata::{ActiveSegment, Load, Member, Metadata, Range, SealedSegment, Sketch, Topic};
+pub use metadata::{ActiveSegment, Load, Member, Metadata, Range, Ranges, SealedSegment, Sketch, Topic};
 pub use recovery::{Loss, Recovery, RecoveryReport};
+pub use reshape::Succession;

@@ -207,8 +207,8 @@ impl Scope {
             // The groups' ranges can be stuck like any other, and a report shows them under their topic's name.
             let internal = metadata.internal_topic().filter(|topic| topic.name == *name);
             let ranges = &internal.map_or_else(|| metadata.existing(name), Ok)?.ranges;
-            let unknown = || format!("topic {name:?} has no range {number}; it has 0 to {}", ranges.len() - 1);
-            scope.ranges.insert(*ranges.get(*number as usize).ok_or_else(|| ErrorKind::UnknownRange.error(unknown()))?);
+            let unknown = || format!("topic {name:?} has no range {number}; it has 0 to {}", ranges.made() - 1);
+            scope.ranges.insert(ranges.get(*number).ok_or_else(|| ErrorKind::UnknownRange.error(unknown()))?);
         }
         Ok(scope)
     }

@@ -56,7 +56,7 @@ pub(crate) fn unknown_group(name: &str) -> Error {
 
 /// The run that owns the groups of `home`.
 pub(crate) fn owner_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
-    let range = metadata.range(*metadata.internal_topic()?.ranges.get(home as usize)?)?;
+    let range = metadata.range_of(metadata.internal_topic()?, home)?;
     range.active.as_ref().map(|active| (active.primary, active.run))
 }
 

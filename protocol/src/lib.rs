@@ -5,6 +5,7 @@
 pub mod api;
 pub mod batch;
 pub mod cursor;
+pub mod elastic;
 mod error;
 pub mod frame;
 mod ids;

@@ -7,6 +7,17 @@ pub fn range_for_key(key: &[u8], ranges: u32) -> u32 {
     (murmur2(key) & 0x7fff_ffff) % ranges
 }
 
+/// Where a key lies among the spans of an elastic topic.
+pub fn key_hash(key: &[u8]) -> u32 {
+    // Kafka's partitioner goes by the lowest bits and a span by the highest, so that each partition is one span.
+    murmur2(key).reverse_bits()
+}
+
+/// The same for a request's keyless records, which a retry must send the same way.
+pub fn sequence_hash(sequence: Sequence) -> u32 {
+    key_hash(&(sequence.producer ^ i64::from(sequence.first)).to_le_bytes())
+}
+
 /// The range that takes a request's keyless records. It depends only on the sequence, so a retry goes the same way.
 pub fn range_for_sequence(sequence: Sequence, ranges: u32) -> u32 {
     // Hashed, because a producer that counts its records would otherwise step over the same ranges for ever.

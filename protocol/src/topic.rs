@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     ErrorKind, Result,
+    elastic::Elasticity,
     kafka_settings::{KAFKA_SETTINGS, KafkaSetting, LOG_APPEND_TIME, TIMESTAMP_TYPE},
     units::{format_duration, format_size, nearest, parse_duration, parse_size},
 };
@@ -60,6 +61,8 @@ pub struct TopicSettings {
     pub queue_max_attempts: Option<u32>,
     /// `message.timestamp.type` is `LogAppendTime`: the time of arrival replaces each record's own timestamp.
     pub stamps_records: bool,
+    /// What matters only if the topic is elastic.
+    pub elasticity: Elasticity,
 }
 
 impl Default for TopicSettings {
@@ -72,6 +75,7 @@ impl Default for TopicSettings {
             max_message_bytes: 8 << 20,
             queue_max_attempts: Some(5),
             stamps_records: false,
+            elasticity: Elasticity::default(),
         }
     }
 }
@@ -83,10 +87,15 @@ impl TopicSettings {
         for (key, value) in overrides {
             settings.set(key, value.trim()).map_err(|error| error.context(format_args!("topic setting {key:?}")))?;
         }
+        let Elasticity { min_ranges, max_ranges, .. } = settings.elasticity;
+        if min_ranges > max_ranges {
+            let why = format!("split.min_ranges, {min_ranges}, is above split.max_ranges, {max_ranges}; change one");
+            return Err(ErrorKind::InvalidArgument.error(why));
+        }
         Ok(settings)
     }
 
-    /// Every setting with its value, as [`TopicSettings::from_overrides`] reads them.
+    /// Every setting of a partitioned topic with its value, as [`TopicSettings::from_overrides`] reads them.
     pub fn entries(&self) -> Vec<(&'static str, String)> {
         let unlimited = || "-1".to_owned();
         vec![
@@ -101,7 +110,12 @@ impl TopicSettings {
 
     /// Whether a topic can have a setting of this name.
     pub fn has(key: &str) -> bool {
-        KafkaSetting::named(key).is_some() || Self::default().entries().iter().any(|(known, _)| *known == key)
+        Self::keys().any(|known| known == key)
+    }
+
+    fn keys() -> impl Iterator<Item = &'static str> {
+        let own = Self::default().entries().into_iter().chain(Elasticity::default().entries());
+        own.map(|(key, _)| key).chain(KAFKA_SETTINGS.iter().map(|it| it.key))
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<()> {
@@ -117,9 +131,9 @@ impl TopicSettings {
                 setting.check(value)?;
                 self.stamps_records |= key == TIMESTAMP_TYPE && value.eq_ignore_ascii_case(LOG_APPEND_TIME);
             }
+            _ if self.elasticity.set(key, value)? => {}
             _ => {
-                let own = self.entries().into_iter().map(|(key, _)| key);
-                let known = nearest(key, own.chain(KAFKA_SETTINGS.iter().map(|it| it.key))).unwrap_or_default();
+                let known = nearest(key, Self::keys()).unwrap_or_default();
                 return Err(ErrorKind::InvalidArgument.error(format!("no such setting; did you mean {known}?")));
             }
         }
@@ -131,7 +145,7 @@ fn age(value: &str) -> Result<Duration> {
     value.parse().map(Duration::from_millis).or_else(|_| parse_duration(value))
 }
 
-fn positive_age(value: &str) -> Result<Duration> {
+pub(crate) fn positive_age(value: &str) -> Result<Duration> {
     Some(age(value)?)
         .filter(|age| age.as_millis() > 0)
         .ok_or_else(|| ErrorKind::InvalidArgument.error(format!("{value:?} is too short; use at least 1ms")))
@@ -143,7 +157,7 @@ fn attempts(value: &str) -> Result<u32> {
     })
 }
 
-fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
+pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
     Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| {
         let (least, most) = (format_size(least), format_size(most));
         ErrorKind::InvalidArgument.error(format!("{value:?} is out of bounds; use {least} to {most}"))
@@ -181,6 +195,8 @@ mod tests {
         assert!(message("retension.ms", "1d").contains("did you mean retention.ms?"));
         assert!(message("segment.bytes", "1KiB").contains("use 64KiB to 4GiB"));
         assert!(message("segment.ms", "0").contains("at least 1ms"));
+        assert!(message("kafka.partitions", "48").contains("a power of two"));
+        assert!(message("split.min_ranges", "65").contains("above split.max_ranges"));
         assert!(message("queue.max_attempts", "0").contains("use 1 or more"));
     }
 }

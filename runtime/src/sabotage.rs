@@ -23,6 +23,10 @@ pub enum Sabotage {
     ProducerTablePastSealedEnd,
     /// A primary answers a probe without confirming that it is not fenced (R9).
     UnconfirmedProbe,
+    /// The children of a split or a merge start from empty producer tables (R6).
+    InheritNoProducers,
+    /// A group is given a range before it has finished the parents.
+    ChildrenBeforeParents,
 }
 
 impl Runtime {

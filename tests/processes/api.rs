@@ -144,7 +144,8 @@ async fn a_compressed_batch_wakes_a_plain_reader_and_a_corrupt_one_fails_alone()
     builder.push(&record);
     let batch = builder.finish_compressed(None, Compression::Gzip).bytes().clone();
     let batches = [(1, batch.slice(..batch.len() - 1)), (2, batch)];
-    let batches = batches.map(|(request_id, batch)| api::RangeBatch { request_id, range: 0, batch }).into();
+    let batches =
+        batches.map(|(request_id, batch)| api::RangeBatch { request_id, range: 0, batch, keyless_hash: 0 }).into();
     let producing = async {
         let responses =
             writer.produce_batches(stream::iter([api::ProduceBatchesRequest { topic: "t".into(), batches }]));

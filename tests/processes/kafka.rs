@@ -44,6 +44,11 @@ fn records_cross_between_the_protocols_unchanged() {
 }
 
 #[test]
+fn kafkas_clients_keep_key_order_across_splits_and_merges() {
+    assert_passes(3, &["test_elastic.py"]);
+}
+
+#[test]
 fn kcat_and_sarama_produce_and_consume_in_groups() {
     if has_kcat() && has_sarama() {
         assert_passes(3, &["test_tools.py"]);

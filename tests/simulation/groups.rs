@@ -56,7 +56,7 @@ fn holders(sim: &mut Simulation) -> Vec<Option<String>> {
 /// The range of the internal topic that the group lives in. The rule is a stored format.
 fn home(sim: &Simulation) -> Range {
     let metadata = sim.metadata();
-    let id = metadata.internal_topic().unwrap().ranges[checksum(GROUP.as_bytes()) as usize % 16];
+    let id = metadata.internal_topic().unwrap().ranges[checksum(GROUP.as_bytes()) % 16];
     Range::clone(metadata.range(id).unwrap())
 }
 

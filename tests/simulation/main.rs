@@ -3,6 +3,7 @@
 mod classic;
 mod counters;
 mod disks;
+mod elastic;
 mod failover;
 mod groups;
 mod horizon;

@@ -2,6 +2,7 @@
 
 pub mod checker;
 pub mod history;
+pub mod keyed;
 pub mod simulation;
 pub mod workers;
 pub mod workload;

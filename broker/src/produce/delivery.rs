@@ -8,6 +8,7 @@ use rangelog_cluster::{ActiveSegment, Metadata};
 use rangelog_protocol::{
     Error, ErrorKind, Mark, Offset, RangeId, Result, SegmentId,
     batch::Batch,
+    elastic::Piece,
     majority,
     peer::{ForwardReply, ForwardRequest},
 };
@@ -22,7 +23,7 @@ use super::{
     lane::{Lane, Route, Ticket},
     resumption::Resumption,
 };
-use crate::{Broker, horizon::Source, retry::Retry, topics::deleted};
+use crate::{Broker, horizon::Source, retry::Retry};
 
 /// How long a batch waits for its range to have a working primary. It outlasts any one failover.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -67,6 +68,15 @@ pub(super) struct Delivery {
     maybe_stored: bool,
 }
 
+/// How a delivery ended, unless it failed.
+pub(super) enum Outcome {
+    Stored(Appended),
+    /// The range's ancestors have these parts of the batch, and it has stored nothing.
+    Earlier(Vec<Piece>),
+    /// The range will take no more. It may have the batch only if there is this doubt.
+    Gone(Option<Error>),
+}
+
 struct Attempt {
     route: Route,
     /// It followed another batch, whose failure would make the primary see a gap.
@@ -85,7 +95,7 @@ impl Delivery {
         delivery
     }
 
-    pub async fn finish(mut self) -> Result<Appended> {
+    pub async fn finish(mut self) -> Result<Outcome> {
         let mut retry = Retry::within(PATIENCE, self.broker.cluster());
         let mut in_doubt: Option<Error> = None;
         loop {
@@ -98,9 +108,11 @@ impl Delivery {
                 Err(error) => (Err(error), false),
             };
             let error = match outcome {
-                Ok(Committed { offset, duplicate, mark }) => {
+                Ok(Committed { earlier, .. }) if !earlier.is_empty() => return Ok(Outcome::Earlier(earlier)),
+                Ok(Committed { offset, duplicate, mark, .. }) => {
                     self.broker.horizons().advance(Source::Acknowledgement, self.range, mark);
-                    return Ok(Appended { offset, duplicate, stamp: self.batch.stamp().filter(|_| !duplicate) });
+                    let stamp = self.batch.stamp().filter(|_| !duplicate);
+                    return Ok(Outcome::Stored(Appended { offset, duplicate, stamp }));
                 }
                 Err(error) => error,
             };
@@ -114,6 +126,9 @@ impl Delivery {
                 self.numbering = Numbering::Sparse;
             }
             if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
+                if self.broker.cluster().metadata().range(self.range).is_none_or(|range| range.active.is_none()) {
+                    return Ok(Outcome::Gone(in_doubt));
+                }
                 self.lane.update(|lane| lane.on_failed(self.ticket));
                 if !retry.is_in_vain(self.range) && retry.pause().await {
                     continue;
@@ -177,8 +192,9 @@ impl Delivery {
     }
 
     fn destination<'a>(&self, metadata: &'a Metadata) -> Result<&'a ActiveSegment> {
-        let range = metadata.range(self.range).ok_or_else(deleted)?;
-        let active = range.active.as_ref().ok_or_else(|| ErrorKind::Unavailable.error("the range is sealed"))?;
+        let active = metadata.range(self.range).and_then(|range| range.active.as_ref());
+        let closed = || ErrorKind::Unavailable.error("the range is being split or merged");
+        let active = active.filter(|active| !active.is_held()).ok_or_else(closed)?;
         if self.broker.horizons().get(self.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
             return Err(ErrorKind::Unavailable.error("the range has a newer segment than this node's metadata shows"));
         }
@@ -202,9 +218,11 @@ impl Delivery {
             let late = |_| Err(ErrorKind::OutcomeUnknown.error("the primary did not answer in time"));
             return timeout_at(Instant::now() + ANSWER_TIMEOUT, answer).map(move |it| it.unwrap_or_else(late)).boxed();
         }
-        let sparse = numbering == Numbering::Sparse;
-        let request = ForwardRequest { range: range.0, segment: segment.0, batch: batch.bytes().clone(), sparse };
-        let committed = |ForwardReply { offset, duplicate, segment, commit }| Committed {
+        let (sparse, remainder) = (numbering != Numbering::Consecutive, numbering == Numbering::Remainder);
+        let request =
+            ForwardRequest { range: range.0, segment: segment.0, batch: batch.bytes().clone(), sparse, remainder };
+        let committed = |ForwardReply { offset, duplicate, segment, commit, earlier }| Committed {
+            earlier: earlier.into_iter().map(Piece::from).collect(),
             offset: Offset(offset),
             duplicate,
             mark: Mark { segment: SegmentId(segment), commit: Offset(commit) },

@@ -4,6 +4,7 @@
 //! again only where that cannot store it twice; and an error other than `OutcomeUnknown` means that it was not stored.
 
 mod delivery;
+mod elastic;
 mod lane;
 mod local;
 mod resumption;
@@ -26,13 +27,16 @@ use rangelog_runtime::Peers;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub(crate) use self::elastic::Traffic;
+pub use self::elastic::{Addressee, Placed};
 use self::{
-    delivery::{Delivery, SharedLane},
+    delivery::{Delivery, Outcome, SharedLane},
+    elastic::Streams,
     resumption::Resumption,
 };
 use crate::{
     Broker,
-    topics::{in_range, range_id},
+    topics::{deleted, in_range, range_id},
 };
 
 /// The unanswered batches of all of a node's clients, and of one of them. Past either, a client is made to wait.
@@ -58,27 +62,32 @@ pub struct Session {
     broker: Broker,
     room: Arc<Semaphore>,
     lanes: FxHashMap<RangeId, Arc<SharedLane>>,
-    resumption: Option<Arc<Resumption>>,
+    streams: Streams,
+    failures: Arc<Resumption>,
+    resumes: bool,
 }
 
 impl Session {
     pub(crate) fn new(broker: Broker) -> Self {
-        Self { broker, room: Arc::new(Semaphore::new(SESSION_BYTES)), lanes: FxHashMap::default(), resumption: None }
+        let (lanes, streams, failures) = Default::default();
+        Self { broker, room: Arc::new(Semaphore::new(SESSION_BYTES)), lanes, streams, failures, resumes: false }
     }
 
     /// Lets a producer that a range does not know begin at any sequence, as in Kafka, unless it would leave a hole.
     #[must_use]
     pub fn resuming(self) -> Self {
-        Self { resumption: Some(Arc::default()), ..self }
+        Self { resumes: true, ..self }
     }
 
-    /// Tells a [resuming](Session::resuming) session of a batch that failed before it got here, and may be sent again.
+    /// Tells the session of a batch that failed before it got here, and may be sent again.
     pub fn note_failure(&self, number: u32, sequence: Sequence) {
-        self.resumption.iter().for_each(|resumption| resumption.on_failure(number, sequence));
+        self.failures.on_failure(number, sequence);
     }
 
     /// Waits for room, and fixes the batch's place in its range's order. The returned future gives the outcome, and
     /// waits through rolls and failovers; poll it concurrently with the session's others, and with later calls.
+    ///
+    /// It is for a partitioned topic. [`Session::append_by_key`] is for an elastic one.
     pub async fn append(
         &mut self,
         topic: &Topic,
@@ -90,26 +99,32 @@ impl Session {
             Ok(range) => range,
             Err(refusal) => return ready(Err(refusal)).boxed(),
         };
-        let charge = batch.bytes().len() + BATCH_OVERHEAD;
-        let session_room = take(&self.room, charge.min(SESSION_BYTES)).await;
-        let room = (session_room, take(&self.broker.0.produce_room, charge).await);
-
-        if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
-            self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
-        }
-        let lane = self
-            .lanes
-            .entry(range)
-            .or_insert_with(|| Arc::new(SharedLane::new(number, self.resumption.clone())))
-            .clone();
+        debug_assert!(topic.lineage.is_none());
+        let room = self.reserve(batch.bytes().len()).await;
         let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
-        let delivery = Delivery::begin(self.broker.clone(), lane, range, batch, numbering);
+        let delivery = Delivery::begin(self.broker.clone(), self.lane(range, number), range, batch, numbering);
         let broker = self.broker.clone();
         Box::pin(async move {
             let outcome = delivery.finish().await;
             drop(room);
-            outcome.map_err(|error| in_range(error, &broker.cluster().metadata(), range))
+            match outcome.map_err(|error| in_range(error, &broker.cluster().metadata(), range))? {
+                Outcome::Stored(appended) => Ok(appended),
+                Outcome::Earlier(_) | Outcome::Gone(_) => Err(deleted()),
+            }
         })
+    }
+
+    async fn reserve(&self, bytes: usize) -> [OwnedSemaphorePermit; 2] {
+        let charge = (bytes + BATCH_OVERHEAD).min(NODE_BYTES);
+        [take(&self.room, charge.min(SESSION_BYTES)).await, take(&self.broker.0.produce_room, charge).await]
+    }
+
+    fn lane(&mut self, range: RangeId, number: u32) -> Arc<SharedLane> {
+        if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
+            self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+        }
+        let resumption = || self.resumes.then(|| self.failures.clone());
+        self.lanes.entry(range).or_insert_with(|| Arc::new(SharedLane::new(number, resumption()))).clone()
     }
 }
 
@@ -134,12 +149,17 @@ pub(crate) fn accept_forwarded(peers: &Peers, primary: &Primary) {
     let primary = primary.clone();
     peers.handle(move |_, request: ForwardRequest| {
         let (range, segment) = (RangeId(request.range), SegmentId(request.segment));
-        let numbering = if request.sparse { Numbering::Sparse } else { Numbering::Consecutive };
+        let numbering = match (request.remainder, request.sparse) {
+            (true, _) => Numbering::Remainder,
+            (false, true) => Numbering::Sparse,
+            (false, false) => Numbering::Consecutive,
+        };
         let batch = Batch::from_trusted(request.batch);
         let queued = batch.map(|batch| primary.append(Produce { range, segment, batch, numbering }));
         async move {
-            let Committed { offset, duplicate, mark } = queued?.await?;
-            Ok(ForwardReply { offset: offset.0, duplicate, segment: mark.segment.0, commit: mark.commit.0 })
+            let Committed { offset, duplicate, mark, earlier } = queued?.await?;
+            let earlier = earlier.into_iter().map(Into::into).collect();
+            Ok(ForwardReply { offset: offset.0, duplicate, segment: mark.segment.0, commit: mark.commit.0, earlier })
         }
     });
 }

@@ -82,7 +82,7 @@ impl Broker {
     /// Reads from any number of a topic's ranges.
     pub async fn read(&self, request: ReadRequest) -> Result<Read> {
         let ReadRequest { mut topic, positions, max_bytes, wait } = request;
-        if positions.iter().any(|&(number, _)| range_id(&topic, number).is_err()) {
+        if positions.iter().any(|&(number, _)| number >= topic.ranges.made()) {
             // The range may have been added through another node a moment ago.
             topic = self.cluster().refresh().await?.topic_by_id(topic.id).ok_or_else(deleted)?.clone();
         }
@@ -227,7 +227,7 @@ impl Reading<'_> {
 
     fn topic_has_changed(&self) -> bool {
         let metadata = self.broker.cluster().metadata();
-        metadata.topic_by_id(self.topic.id).is_none_or(|topic| topic.ranges.len() != self.topic.ranges.len())
+        metadata.topic_by_id(self.topic.id).is_none_or(|topic| topic.ranges.made() != self.topic.ranges.made())
     }
 
     async fn finish(self) -> Result<Read> {

@@ -1,8 +1,13 @@
 //! Questions about offsets: where a range ends, where a time falls, and moving its start.
 
-use futures::StreamExt;
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, TryStreamExt, stream};
 use rangelog_cluster::Topic;
-use rangelog_protocol::{ErrorKind, Mark, Offset, RangeId, Result};
+use rangelog_protocol::{
+    ErrorKind, Mark, Offset, RangeId, Result,
+    elastic::{Frontier, Lineage},
+};
 use rustc_hash::FxHashMap;
 
 use super::PATIENCE;
@@ -11,6 +16,9 @@ use crate::{
     retry::Retry,
     topics::{deleted, in_range, range_id},
 };
+
+/// Seeks by time that one request makes at once. They share their probes.
+const SEEKS_AT_ONCE: usize = 64;
 
 impl Broker {
     /// Where each of these ranges ends. Every record acknowledged before the call lies below its answer (R9).
@@ -27,6 +35,34 @@ impl Broker {
         let found = self.seek_time(range, timestamp).await;
         let (record, end) = found.map_err(|error| in_range(error, &self.cluster().metadata(), range))?;
         Ok(record.map_or(end, |(offset, _)| offset))
+    }
+
+    /// The place in an elastic topic after every record that was acknowledged before the call, if `topic` is fresh.
+    pub async fn frontier_at_end(&self, topic: &Topic, lineage: &Lineage) -> Result<Frontier> {
+        let active = Vec::from_iter(lineage.active().map(|(number, _)| number));
+        active.iter().zip(self.end_offsets(topic, &active).await).map(|(&number, end)| Ok((number, end?))).collect()
+    }
+
+    /// The place in an elastic topic before each key's first record with `timestamp` or a later one.
+    pub async fn frontier_at_time(&self, topic: &Topic, lineage: &Lineage, timestamp: i64) -> Result<Frontier> {
+        let (mut frontier, mut sought) = (lineage.beginning(|_| Offset(0)), BTreeSet::new());
+        loop {
+            let unsought =
+                frontier.keys().copied().filter(|&number| topic.ranges.get(number).is_some() && sought.insert(number));
+            let numbers = Vec::from_iter(unsought);
+            if numbers.is_empty() {
+                return Ok(frontier);
+            }
+            let found = self.offsets_for_time(topic, &numbers, timestamp).await?;
+            frontier.extend(numbers.into_iter().zip(found));
+            lineage.advance(&mut frontier)?;
+        }
+    }
+
+    /// [`Broker::offset_for_time`] in each of these ranges.
+    pub async fn offsets_for_time(&self, topic: &Topic, numbers: &[u32], timestamp: i64) -> Result<Vec<Offset>> {
+        let seeks = stream::iter(numbers.to_vec()).map(|number| self.offset_for_time(topic, number, timestamp));
+        seeks.buffered(SEEKS_AT_ONCE).try_collect().await
     }
 
     /// Removes the records before `start`, which may be the range's end at most.
@@ -46,7 +82,7 @@ impl Broker {
     }
 
     async fn ends(&self, ranges: impl Iterator<Item = RangeId>) -> FxHashMap<RangeId, Result<Mark>> {
-        let unasked = Err(ErrorKind::Unavailable.error("the range has no active segment"));
+        let unasked = Err(ErrorKind::Unavailable.error("its primary has not been asked yet"));
         let mut ends: FxHashMap<_, _> = ranges.map(|range| (range, unasked.clone())).collect();
         let is_open = |end: &Result<Mark>| end.as_ref().is_err_and(|error| error.kind().is_transient());
         let mut retry = Retry::within(PATIENCE, self.cluster());

@@ -7,7 +7,10 @@ use super::{
     RangeRead,
     locate::{Location, Span, locate},
 };
-use crate::{horizon::Horizons, topics::deleted};
+use crate::{
+    horizon::{Horizons, floor},
+    topics::deleted,
+};
 
 pub(super) struct Position {
     pub range: RangeId,
@@ -59,8 +62,8 @@ impl Position {
 
     /// A new segment calls for a new probe, since its primary does not know that a reader waits here.
     pub fn needs_probe(&self, metadata: &Metadata) -> bool {
-        let active = metadata.range(self.range).and_then(|range| range.active.as_ref());
-        self.error.is_none() && active.is_some_and(|it| self.confirmed.is_none_or(|end| end.segment < it.segment.id))
+        let newest = metadata.range(self.range).map(|range| floor(range).segment);
+        self.error.is_none() && self.confirmed.map(|end| end.segment) < newest
     }
 
     /// Takes a probe's answer, and says whether it shows more to read.

@@ -56,7 +56,7 @@ impl Rig {
         conduct: fn(&Call) -> Conduct,
     ) -> (Self, Vec<RangeId>) {
         let mut sketch = Sketch::new(40);
-        let ranges = sketch.create_topic("t", primaries).ranges.clone();
+        let ranges = sketch.create_topic("t", primaries).ranges.ids().collect();
         let rig = Self {
             runtime: Machine::new(NodeLabel(1), 0).boot(),
             publish: watch::Sender::new(sketch.metadata()),

@@ -23,8 +23,8 @@ pub(crate) use attempt;
 impl Client {
     /// Creates a topic. Fails with [`ErrorKind::TopicExists`] if the name is taken.
     pub async fn create_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
-        let TopicOptions { ranges, replicas, settings } = options.clone();
-        let request = api::CreateTopicRequest { topic: name.to_owned(), ranges, replicas, settings };
+        let TopicOptions { ranges, replicas, settings, elastic } = options.clone();
+        let request = api::CreateTopicRequest { topic: name.to_owned(), ranges, replicas, settings, elastic };
         match self.change(attempt!(admin.create_topic(request))).await {
             // The topic may be the work of a try whose answer was lost.
             Called { result: Err(error), in_doubt: true } if error.kind() == ErrorKind::TopicExists => {
@@ -49,9 +49,48 @@ impl Client {
 
     /// Changes what `options` names. The number of ranges can only rise, and keys then go to other ranges than before.
     pub async fn alter_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
-        let TopicOptions { ranges, replicas, settings } = options;
+        let TopicOptions { ranges, replicas, settings, elastic } = options;
+        if elastic {
+            return Err(ErrorKind::InvalidArgument.error("a topic is made elastic only when it is created"));
+        }
         let request = api::AlterTopicRequest { topic: name.to_owned(), ranges, replicas, settings };
         self.change(attempt!(admin.alter_topic(request))).await.result.map(Topic::from_api)
+    }
+
+    /// Splits a range of an elastic topic in two.
+    pub async fn split_range(&self, topic: &str, range: u32) -> Result<Succession> {
+        let request = api::TopicRange { topic: topic.to_owned(), range };
+        self.confirm(self.slow_change(SEAL_TIME, attempt!(admin.split_range(request))).await, &request, 2).await
+    }
+
+    /// Merges a range of an elastic topic with its other half.
+    pub async fn merge_range(&self, topic: &str, range: u32) -> Result<Succession> {
+        let request = api::TopicRange { topic: topic.to_owned(), range };
+        self.confirm(self.slow_change(SEAL_TIME, attempt!(admin.merge_range(request))).await, &request, 1).await
+    }
+
+    /// What refused a split or a merge may be the work of a try whose answer was lost.
+    async fn confirm(
+        &self,
+        called: Called<api::Succession>,
+        asked: &api::TopicRange,
+        count: usize,
+    ) -> Result<Succession> {
+        let refusal = match called {
+            Called { result: Err(error), in_doubt: true } if error.kind() == ErrorKind::Conflict => error,
+            called => {
+                return called.result.map(|api::Succession { parents, children }| Succession { parents, children });
+            }
+        };
+        let ranges = self.describe_topic(&asked.topic).await?.ranges.into_iter();
+        let heirs = ranges.filter_map(|it| Some((it.range, it.lineage?.parents)));
+        let (children, mut parents): (Vec<_>, Vec<_>) =
+            heirs.filter(|(_, parents)| parents.contains(&asked.range)).unzip();
+        match parents.pop() {
+            Some(parents) if children.len() == count => Ok(Succession { parents, children }),
+            Some(_) => Err(refusal),
+            None => Err(ErrorKind::OutcomeUnknown.error(refusal.message())),
+        }
     }
 
     /// Deletes a topic and its records for good.
@@ -104,11 +143,15 @@ impl Client {
 /// How long the other nodes have to answer, when the first one knows of no leader.
 const SECOND_OPINION: Duration = Duration::from_millis(500);
 
+/// How long a node may wait for a range to be sealed before it counts as slow.
+const SEAL_TIME: Duration = Duration::from_secs(10);
+
 /// How long a node may work on a recovery before it counts as slow.
 const RECOVERY_TIME: Duration = Duration::from_secs(30);
 
 fn was_made_with(topic: &Topic, options: &TopicOptions) -> bool {
-    topic.ranges == options.ranges.unwrap_or(1)
+    let entries = |overrides| TopicSettings::from_overrides(overrides).map(|settings| settings.entries());
+    (topic.ranges, topic.elastic) == (options.ranges.unwrap_or(1), options.elastic)
         && options.replicas.is_none_or(|replicas| replicas == topic.replicas)
-        && TopicSettings::from_overrides(&options.settings) == TopicSettings::from_overrides(&topic.settings)
+        && entries(&options.settings) == entries(&topic.settings)
 }

@@ -12,6 +12,7 @@ pub struct TopicOptions {
     pub(super) ranges: Option<u32>,
     pub(super) replicas: Option<u32>,
     pub(super) settings: BTreeMap<String, String>,
+    pub(super) elastic: bool,
 }
 
 impl TopicOptions {
@@ -30,6 +31,11 @@ impl TopicOptions {
         Self { replicas: Some(replicas), ..self }
     }
 
+    /// Whether a new topic's ranges split and merge to follow its load. By default they do not.
+    pub fn elastic(self, elastic: bool) -> Self {
+        Self { elastic, ..self }
+    }
+
     /// A topic setting, such as `retention.ms` with the value `7d`.
     pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.insert(key.into(), value.into());
@@ -43,7 +49,9 @@ impl TopicOptions {
 pub struct Topic {
     /// Its name.
     pub name: String,
-    /// How many ranges it has.
+    /// Whether its ranges split and merge.
+    pub elastic: bool,
+    /// How many ranges take records.
     pub ranges: u32,
     /// How many copies each segment should have.
     pub replicas: u32,
@@ -52,8 +60,8 @@ pub struct Topic {
 }
 
 impl Topic {
-    pub(super) fn from_api(api::Topic { name, ranges, replicas, settings }: api::Topic) -> Self {
-        Self { name, ranges, replicas, settings }
+    pub(super) fn from_api(api::Topic { name, ranges, replicas, settings, elastic }: api::Topic) -> Self {
+        Self { name, elastic, ranges, replicas, settings }
     }
 }
 
@@ -63,7 +71,7 @@ impl Topic {
 pub struct TopicDescription {
     /// Its name.
     pub name: String,
-    /// Whether its ranges split and merge. This release has no such topics.
+    /// Whether its ranges split and merge.
     pub elastic: bool,
     /// How many copies each segment should have.
     pub replicas: u32,
@@ -75,9 +83,9 @@ pub struct TopicDescription {
 
 impl TopicDescription {
     pub(super) fn from_api(response: api::DescribeTopicResponse) -> Self {
-        let api::Topic { name, replicas, settings, ranges: _ } = response.topic.unwrap_or_default();
+        let api::Topic { name, replicas, settings, elastic, ranges: _ } = response.topic.unwrap_or_default();
         let ranges = response.ranges.into_iter().map(RangeDescription::from_api).collect();
-        Self { name, elastic: false, replicas, settings, ranges }
+        Self { name, elastic, replicas, settings, ranges }
     }
 }
 
@@ -109,15 +117,43 @@ pub struct RangeDescription {
     /// Why the end could not be found out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// In an elastic topic: its keys, and the ranges before and after it.
+    #[serde(flatten)]
+    pub lineage: Option<Lineage>,
     /// Oldest first.
     pub segments: Vec<SegmentDescription>,
 }
 
 impl RangeDescription {
-    fn from_api(api::Range { range, primary, start, end, error, segments }: api::Range) -> Self {
+    fn from_api(described: api::Range) -> Self {
+        let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children } = described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
-        Self { range, state: State::Active, primary, start, end, error: error.map(|error| error.message), segments }
+        let (state, error) = (if sealed { State::Sealed } else { State::Active }, error.map(|error| error.message));
+        let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
+        Self { range, state, primary, start, end, error, lineage, segments }
     }
+}
+
+/// A range's place in an elastic topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Lineage {
+    /// The lowest and the highest hash of its keys.
+    pub span: [u32; 2],
+    /// The ranges that it came from. Retention may have removed them.
+    pub parents: Vec<u32>,
+    /// The ranges that follow it, once it is sealed.
+    pub children: Vec<u32>,
+}
+
+/// What a split or a merge did.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Succession {
+    /// The ranges that it sealed.
+    pub parents: Vec<u32>,
+    /// The ranges that follow them.
+    pub children: Vec<u32>,
 }
 
 /// A stretch of a range that is replicated as one.

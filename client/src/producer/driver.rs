@@ -19,19 +19,20 @@ use super::{
     Shared,
     lane::{Lane, not_stored},
     link::{self, Link},
-    outbox::Ticket,
+    outbox::{Stored, Ticket},
+    routes::Routes,
 };
-use crate::{Client, client::gave_up};
+use crate::{Client, Position, client::gave_up};
 
 /// How often deadlines are looked at, while anything is unsettled.
 const TICK: Duration = Duration::from_millis(20);
 
 pub(super) struct Driver {
     shared: Arc<Shared>,
-    routes: api::Routes,
+    routes: Routes,
     links: Vec<Link>,
     /// By range, with the link that each last used.
-    lanes: BTreeMap<u32, (Lane<Ticket>, usize)>,
+    lanes: BTreeMap<u32, (Lane<Ticket, Stored>, usize)>,
     /// Ranges whose lanes hold batches.
     busy: BTreeSet<u32>,
     /// Ranges whose lanes may have something to do.
@@ -42,7 +43,7 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(client: &Client, shared: Arc<Shared>, routes: api::Routes, compression: Compression) -> Self {
+    pub(super) fn new(client: &Client, shared: Arc<Shared>, routes: Routes, compression: Compression) -> Self {
         Self {
             links: client.connections().iter().map(|to| Link::new(to.clone(), shared.topic.clone())).collect(),
             shared,
@@ -93,22 +94,29 @@ impl Driver {
 
     fn on_response(&mut self, link: usize, response: api::ProduceBatchesResponse, now: Instant) {
         if let Some(routes) = response.routes {
-            if routes.cluster_id != self.routes.cluster_id {
-                let fault = format!("it is in cluster {}, not {}", routes.cluster_id, self.routes.cluster_id);
+            if routes.cluster_id != self.routes.cluster() {
+                let fault = format!("it is in cluster {}, not {}", routes.cluster_id, self.routes.cluster());
                 return self.reopen(link, ErrorKind::Unavailable.error(fault));
             }
             self.links[link].standing.node = Some(routes.node);
             // A node that lags must not take back ranges that another has shown, or keys would move to and fro.
-            if (routes.topic_id, routes.primaries.len()) >= (self.routes.topic_id, self.routes.primaries.len()) {
-                self.shared.outbox.lock().follow(&routes);
+            let routes = Routes::new(routes);
+            if routes.age() >= self.routes.age() {
+                self.shared.outbox.lock().follow(routes.clone());
                 self.routes = routes;
+                self.forget_sealed_ranges();
             }
             self.stirred.extend(&self.busy);
         }
         for result in response.results {
             let (range, try_number) = ((result.request_id >> 32) as u32, result.request_id as u32);
             let Some((lane, _)) = self.lanes.get_mut(&range) else { continue };
-            let outcome = result.error.map_or(Ok(Offset(result.offset)), |error| Err(Error::from(error)));
+            let positions = result.positions.iter().map(|&api::Position { range, offset }| Position { range, offset });
+            let outcome = match result.error {
+                Some(error) => Err(Error::from(error)),
+                None if result.positions.is_empty() => Ok(Stored::At(Offset(result.offset))),
+                None => Ok(Stored::Divided(positions.collect())),
+            };
             match &outcome {
                 Ok(_) => self.links[link].credit(now),
                 Err(error) if error.kind().is_transient() => {
@@ -124,6 +132,13 @@ impl Driver {
             }
             self.stirred.push(range);
         }
+    }
+
+    /// No record is routed to a sealed range again, so its lane is not needed once its batches are settled.
+    fn forget_sealed_ranges(&mut self) {
+        let (outbox, routes) = (self.shared.outbox.lock(), &self.routes);
+        let is_needed = |range| routes.check(range).is_ok() || routes.span(range).or(outbox.span(range)).is_some();
+        self.lanes.retain(|&range, _| is_needed(range) || self.busy.contains(&range));
     }
 
     fn reopen(&mut self, link: usize, cause: Error) {
@@ -164,9 +179,12 @@ impl Driver {
     fn fail_waiting(&mut self, range: u32, cause: &Error) {
         let mut outbox = self.shared.outbox.lock();
         let settled = self.lanes.get_mut(&range).into_iter().flat_map(|(lane, _)| lane.take_settled());
+        let heirs = outbox.span(range).map(|span| outbox.heirs(range, span)).unwrap_or_default();
         let mut permits: usize = settled.map(|(ticket, outcome)| outbox.settle(ticket, outcome)).sum();
-        while let Some((_, ticket)) = outbox.take(range) {
-            permits += outbox.settle(ticket, Err(not_stored(cause)));
+        for range in [range].into_iter().chain(heirs) {
+            for ticket in outbox.take_all(range) {
+                permits += outbox.settle(ticket, Err(not_stored(cause)));
+            }
         }
         self.shared.room.add_permits(permits);
     }
@@ -177,6 +195,10 @@ impl Driver {
         ranges.sort_unstable();
         ranges.dedup();
         ranges.drain(..).for_each(|range| self.advance(range, now));
+        // Settling a range's last batch lets its heirs go.
+        if self.shared.outbox.lock().has_fresh() {
+            self.shared.wake.notify_one();
+        }
         self.stirred = ranges;
         self.links.iter_mut().for_each(Link::flush);
     }
@@ -190,7 +212,7 @@ impl Driver {
             room.add_permits(outbox.lock().settle(ticket, outcome));
         }
 
-        let primary = self.routes.primaries.get(range as usize).and_then(|&node| u32::try_from(node).ok());
+        let primary = self.routes.primary(range);
         let best = link::choose(self.links.iter().map(|link| link.standing), primary, *used, now);
         if best != Some(*used) && lane.is_waiting_for_answers() {
             return;
@@ -201,9 +223,15 @@ impl Driver {
         }
         if let Some(best) = best {
             *used = best;
+            let keyless_hash = outbox.lock().span(range).map_or(0, |span| span.first());
             lane.send_due(now, |try_number, batch| {
                 let request_id = u64::from(range) << 32 | u64::from(try_number);
-                self.links[best].gather(api::RangeBatch { request_id, range, batch: batch.bytes().clone() });
+                self.links[best].gather(api::RangeBatch {
+                    request_id,
+                    range,
+                    batch: batch.bytes().clone(),
+                    keyless_hash,
+                });
             });
         }
         if lane.is_idle() {

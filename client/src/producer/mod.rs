@@ -1,4 +1,4 @@
-//! Sending records: stored once each, and in order within a range, through failovers of any node.
+//! Sending records: stored once each, and in order for each key, through failovers, splits and merges.
 //!
 //! Senders encode records into the [`outbox`]. One task, the [`driver`], moves its batches into a [`lane`] per range,
 //! and sends them over a [`link`] per address. A batch leaves as soon as its lane has room, so an idle producer adds no
@@ -8,6 +8,7 @@ mod driver;
 mod lane;
 mod link;
 mod outbox;
+mod routes;
 
 use std::{
     fmt,
@@ -19,12 +20,13 @@ use std::{
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use rangelog_protocol::{ErrorKind, Offset, Result, api, batch::Compression};
+use rangelog_protocol::{ErrorKind, Result, api, batch::Compression};
 use tokio::sync::{Notify, Semaphore};
 
 use self::{
     driver::Driver,
-    outbox::{Outbox, Outcome, Outgoing},
+    outbox::{Outbox, Outcome, Outgoing, Stored},
+    routes::Routes,
 };
 use crate::{Client, Position, Record, admin::attempt};
 
@@ -81,9 +83,9 @@ impl ProducerBuilder {
     /// Looks the topic up, and starts the producer.
     pub async fn open(self) -> Result<Producer> {
         let request = api::GetRoutesRequest { topic: self.topic.clone(), create: self.create };
-        let routes = self.client.query(Duration::ZERO, attempt!(log.get_routes(request))).await?;
+        let routes = Routes::new(self.client.query(Duration::ZERO, attempt!(log.get_routes(request))).await?);
         let shared = Arc::new(Shared {
-            outbox: Mutex::new(Outbox::new(&routes, self.batch_bytes, self.client.random() as u32)),
+            outbox: Mutex::new(Outbox::new(routes.clone(), self.batch_bytes, self.client.random() as u32)),
             room: Semaphore::new(self.buffer_bytes as usize),
             wake: Notify::new(),
             buffer_bytes: self.buffer_bytes,
@@ -199,13 +201,15 @@ impl Future for Delivery {
     type Output = Result<Position>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.outcome.poll_unpin(context).map(|outcome| {
-            settled(outcome).map(|base| Position { range: self.range, offset: (base + self.index.into()).0 })
+        let unplaced = || ErrorKind::Internal.error("the node stored the record, and did not say where");
+        self.outcome.poll_unpin(context).map(|outcome| match settled(outcome)? {
+            Stored::At(base) => Ok(Position { range: self.range, offset: (base + self.index.into()).0 }),
+            Stored::Divided(positions) => positions.get(self.index as usize).copied().ok_or_else(unplaced),
         })
     }
 }
 
-fn settled<E>(outcome: Result<Result<Offset>, E>) -> Result<Offset> {
+fn settled<E>(outcome: Result<Result<Stored>, E>) -> Result<Stored> {
     outcome.unwrap_or_else(|_| {
         Err(ErrorKind::OutcomeUnknown.error("the runtime shut down, so the record may or may not have been stored"))
     })

@@ -3,20 +3,30 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     mem,
+    sync::Arc,
 };
 
 use futures::{FutureExt, channel::oneshot, future::Shared};
 use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, api,
+    Error, ErrorKind, Offset, Result,
     batch::{self, BatchBuilder, HEADER_LEN},
-    routing::range_for_key,
+    elastic::KeySpan,
 };
 
-use super::Delivery;
-use crate::Record;
+use super::{Delivery, routes::Routes};
+use crate::{Position, Record};
 
-/// The offset of a batch's first record, for everyone who has a record in it.
-pub(super) type Outcome = Shared<oneshot::Receiver<Result<Offset>>>;
+/// Where a batch's records are stored.
+#[derive(Clone, Debug)]
+pub(super) enum Stored {
+    /// In the range that it was sent to, from this offset on.
+    At(Offset),
+    /// Each in its own place, because that range had been split or merged.
+    Divided(Arc<[Position]>),
+}
+
+/// What became of a batch, for everyone who has a record in it.
+pub(super) type Outcome = Shared<oneshot::Receiver<Result<Stored>>>;
 
 /// A record on its way into a batch.
 pub(super) struct Outgoing {
@@ -41,8 +51,9 @@ impl Outgoing {
 #[derive(Debug)]
 pub(super) struct Ticket {
     serial: u64,
+    range: u32,
     permits: usize,
-    outcome: oneshot::Sender<Result<Offset>>,
+    outcome: oneshot::Sender<Result<Stored>>,
 }
 
 struct Open {
@@ -52,26 +63,27 @@ struct Open {
 }
 
 pub(super) struct Outbox {
-    ranges: u32,
-    max_batch_bytes: usize,
+    routes: Routes,
     batch_bytes: usize,
-    /// Where keyless records go. It moves on with each batch, which spreads them without making batches small.
+    /// Which of the ranges keyless records go to. It moves on with each batch, which spreads them without making batches small.
     keyless: u32,
     /// By range, oldest first. None of the queues is empty.
     open: BTreeMap<u32, VecDeque<Open>>,
-    /// Ranges that have had nothing waiting and now do.
+    /// Ranges that have had nothing to give, and now may have.
     fresh: Vec<u32>,
     unsettled: BTreeMap<u64, Outcome>,
+    /// In an elastic topic: the keys of each range that has unsettled batches, and how many it has.
+    spans: BTreeMap<u32, (KeySpan, usize)>,
     next_serial: u64,
     failure: Option<Error>,
     pub(super) closed: bool,
 }
 
 impl Outbox {
-    pub(super) fn new(routes: &api::Routes, batch_bytes: usize, keyless: u32) -> Self {
-        let mut outbox = Self {
-            ranges: 1,
-            max_batch_bytes: 0,
+    pub(super) fn new(routes: Routes, batch_bytes: usize, keyless: u32) -> Self {
+        Self {
+            routes,
+            spans: BTreeMap::new(),
             batch_bytes,
             keyless,
             open: BTreeMap::new(),
@@ -80,40 +92,51 @@ impl Outbox {
             next_serial: 0,
             failure: None,
             closed: false,
-        };
-        outbox.follow(routes);
-        outbox
+        }
     }
 
-    pub(super) fn follow(&mut self, routes: &api::Routes) {
-        self.ranges = routes.primaries.len().max(1) as u32;
-        self.max_batch_bytes = routes.max_batch_bytes as usize;
-        self.keyless %= self.ranges;
+    pub(super) fn follow(&mut self, routes: Routes) {
+        self.routes = routes;
     }
 
     /// Refuses what the node would, so that a bad record fails alone.
     pub(super) fn check(&self, record: &Outgoing) -> Result<()> {
-        match record.range {
-            Some(range) if range >= self.ranges => Err(ErrorKind::UnknownRange
-                .error(format!("the topic has no range {range}; its ranges are 0 to {}", self.ranges - 1))),
-            _ if record.len_alone > self.max_batch_bytes => Err(ErrorKind::RecordTooLarge.error(format!(
-                "the record takes {} bytes, and the topic's max.message.bytes is {}; raise that or send less",
-                record.len_alone, self.max_batch_bytes
+        record.range.map_or(Ok(()), |range| self.routes.check(range))?;
+        match self.routes.max_batch_bytes() {
+            limit if record.len_alone > limit => Err(ErrorKind::RecordTooLarge.error(format!(
+                "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",
+                record.len_alone
             ))),
             _ => Ok(()),
         }
     }
 
+    /// The keys of a range of an elastic topic, while it has unsettled batches.
+    pub(super) fn span(&self, range: u32) -> Option<KeySpan> {
+        self.spans.get(&range).map(|&(span, _)| span)
+    }
+
+    /// The ranges with unsettled batches that came after `range` for some of its keys, and so wait for it.
+    pub(super) fn heirs(&self, range: u32, span: KeySpan) -> Vec<u32> {
+        self.spans.range(range + 1..).filter(|(_, (other, _))| other.overlaps(span)).map(|(&heir, _)| heir).collect()
+    }
+
+    fn must_wait(&self, range: u32) -> bool {
+        self.span(range).is_some_and(|span| self.spans.range(..range).any(|(_, (earlier, _))| earlier.overlaps(span)))
+    }
+
     /// Adds a checked record, for which `permits` were taken from the buffer.
     pub(super) fn push(&mut self, outgoing: Outgoing, permits: usize) -> Delivery {
         let record = &outgoing.record;
-        let limit = self.batch_bytes.min(self.max_batch_bytes);
+        let limit = self.batch_bytes.min(self.routes.max_batch_bytes());
         let is_full = |open: &Open| open.builder.len_with(record) > limit;
-        let chosen = outgoing.range.or_else(|| Some(range_for_key(record.key.as_ref()?, self.ranges)));
-        if chosen.is_none() && self.open.get(&self.keyless).and_then(VecDeque::back).is_some_and(is_full) {
-            self.keyless = (self.keyless + 1) % self.ranges;
+        let chosen = outgoing.range.or_else(|| Some(self.routes.for_key(record.key.as_ref()?)));
+        if chosen.is_none()
+            && self.open.get(&self.routes.nth(self.keyless)).and_then(VecDeque::back).is_some_and(is_full)
+        {
+            self.keyless = self.keyless.wrapping_add(1);
         }
-        let range = chosen.unwrap_or(self.keyless);
+        let range = chosen.unwrap_or_else(|| self.routes.nth(self.keyless));
 
         let queue = self.open.entry(range).or_insert_with(|| {
             self.fresh.push(range);
@@ -124,7 +147,8 @@ impl Outbox {
             let (serial, outcome) = (self.next_serial, receiver.shared());
             self.next_serial += 1;
             self.unsettled.insert(serial, outcome.clone());
-            let ticket = Ticket { serial, permits: 0, outcome: sender };
+            self.routes.span(range).inspect(|&span| self.spans.entry(range).or_insert((span, 0)).1 += 1);
+            let ticket = Ticket { serial, range, permits: 0, outcome: sender };
             queue.push_back(Open { builder: BatchBuilder::with_capacity(outgoing.cost()), ticket, outcome });
         }
         let open = queue.back_mut().expect("one was just added");
@@ -134,30 +158,49 @@ impl Outbox {
         delivery
     }
 
+    pub(super) fn has_fresh(&self) -> bool {
+        !self.fresh.is_empty()
+    }
+
+    /// Gives up all the batches that wait for `range`.
+    pub(super) fn take_all(&mut self, range: u32) -> Vec<Ticket> {
+        self.open.remove(&range).into_iter().flatten().map(|open| open.ticket).collect()
+    }
+
     pub(super) fn take_fresh(&mut self) -> Vec<u32> {
         mem::take(&mut self.fresh)
     }
 
-    /// The oldest batch that waits for `range`.
+    /// The oldest batch that waits for `range`, unless earlier records with its keys are still on their way.
     pub(super) fn take(&mut self, range: u32) -> Option<(BatchBuilder, Ticket)> {
+        if self.must_wait(range) {
+            return None;
+        }
         let queue = self.open.get_mut(&range)?;
         let Open { builder, ticket, .. } = queue.pop_front()?;
         if queue.is_empty() {
             self.open.remove(&range);
-            if range == self.keyless {
-                self.keyless = (range + 1) % self.ranges;
+            if range == self.routes.nth(self.keyless) {
+                self.keyless = self.keyless.wrapping_add(1);
             }
         }
         Some((builder, ticket))
     }
 
     /// Tells a batch's senders what became of it, and returns the permits that it held.
-    pub(super) fn settle(&mut self, ticket: Ticket, outcome: Result<Offset>) -> usize {
+    pub(super) fn settle(&mut self, ticket: Ticket, outcome: Result<Stored>) -> usize {
         if let Err(error) = &outcome {
             self.failure.get_or_insert_with(|| error.clone());
         }
         _ = ticket.outcome.send(outcome);
         self.unsettled.remove(&ticket.serial);
+        if let Some((span, batches)) = self.spans.get_mut(&ticket.range) {
+            *batches -= 1;
+            if let (span, 0) = (*span, *batches) {
+                self.spans.remove(&ticket.range);
+                self.fresh.extend(self.heirs(ticket.range, span));
+            }
+        }
         ticket.permits
     }
 

@@ -95,7 +95,8 @@ impl SubscriptionBuilder {
 /// A topic's records, as they are committed. Order holds within each range. If a node fails, it goes on through
 /// another from just after the last record that it returned.
 ///
-/// In a group, a record is delivered again, to this member or another, until it has been acknowledged:
+/// In a group, a record is delivered again, to this member or another, until it has been acknowledged. In an elastic
+/// topic, a range's records come only once all those of its parents have been acknowledged:
 ///
 /// ```no_run
 /// # async fn example(client: rangelog_client::Client) -> rangelog_client::Result<()> {

@@ -19,7 +19,7 @@ const CREDIT_STEPS: u64 = 4;
 pub(super) struct State {
     /// As the user asked, until the subscription has opened.
     request: api::Subscription,
-    inbox: VecDeque<(Unread, api::Credit)>,
+    inbox: VecDeque<Letter>,
     /// Just after the records that were handed out.
     cursor: Option<Cursor>,
     holds: BTreeMap<u32, Hold>,
@@ -33,6 +33,13 @@ pub(super) struct State {
     pub is_closing: bool,
     /// How the last stream ended, if there will be no other.
     pub outcome: Option<Result<()>>,
+}
+
+/// What has come and not been handed out.
+enum Letter {
+    Records(Unread, api::Credit),
+    /// The cursor takes this step only after the records before it.
+    Moved(api::Moved),
 }
 
 /// Each offset is the first that has not reached its stage.
@@ -97,8 +104,9 @@ impl State {
             Event::Waiting(_) => self.request.from = None,
             Event::Opened(opened) => self.on_opened(opened)?,
             Event::Records(api::Pushed { range, offset, batches, cost, .. }) => {
-                self.inbox.push_back((Unread::new(range, offset, batches), cost.unwrap_or_default()));
+                self.inbox.push_back(Letter::Records(Unread::new(range, offset, batches), cost.unwrap_or_default()));
             }
+            Event::Moved(moved) => self.inbox.push_back(Letter::Moved(moved)),
             Event::CaughtUp(_) => self.is_caught_up = true,
             Event::Assigned(api::HeldOffset { range, grant, offset }) => {
                 let (handed, acknowledged, reported, committed) = (offset, offset, offset, offset);
@@ -163,7 +171,18 @@ impl State {
 
     /// Hands out a record, if there is one. After an error, the next call fails in the same place.
     pub fn take(&mut self) -> Result<Option<StoredRecord>> {
-        while let Some((unread, cost)) = self.inbox.front_mut() {
+        while let Some(letter) = self.inbox.front_mut() {
+            let (unread, cost) = match letter {
+                Letter::Records(unread, cost) => (unread, cost),
+                Letter::Moved(api::Moved { left, entered }) => {
+                    if let Some(frontier) = self.cursor.as_mut().and_then(Cursor::frontier_mut) {
+                        left.iter().for_each(|range| _ = frontier.remove(range));
+                        frontier.extend(entered.iter().map(|at| (at.range, Offset(at.offset))));
+                    }
+                    self.inbox.pop_front();
+                    continue;
+                }
+            };
             if let Some(record) = unread.next_record()? {
                 self.holds.entry(record.range).and_modify(|hold| hold.handed = record.offset + 1);
                 self.cursor.iter_mut().for_each(|cursor| cursor.set_position(record.range, Offset(record.offset + 1)));
@@ -218,8 +237,11 @@ impl State {
     }
 
     fn discard(&mut self, range: u32) {
-        for (unread, cost) in std::mem::take(&mut self.inbox) {
-            if unread.range == range { self.owe(cost) } else { self.inbox.push_back((unread, cost)) }
+        for letter in std::mem::take(&mut self.inbox) {
+            match letter {
+                Letter::Records(unread, cost) if unread.range == range => self.owe(cost),
+                letter => self.inbox.push_back(letter),
+            }
         }
         self.is_dirty = true;
     }

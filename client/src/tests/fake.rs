@@ -103,7 +103,7 @@ impl Node {
                 _ => self.store(Batch::validate(batch).unwrap()),
             };
             let (offset, error) = (stored.clone().unwrap_or(0), stored.err().map(Into::into));
-            (fault != Some(Fault::Mute)).then_some(api::BatchResult { request_id, offset, error, duplicate: false })
+            (fault != Some(Fault::Mute)).then_some(api::BatchResult { request_id, offset, error, ..Default::default() })
         });
         api::ProduceBatchesResponse { results: results.collect(), routes: Some(self.routes()) }
     }

@@ -3,11 +3,13 @@
 //! Its loops remember nothing that matters, and their commands are compare-and-set. So a new leader simply starts
 //! them again, and an old one that has not noticed its fall does no harm.
 
+mod elastic;
 mod failover;
 mod plan;
 mod retention;
 #[cfg(test)]
 mod tests;
+mod thermostat;
 mod upkeep;
 mod voters;
 
@@ -83,6 +85,7 @@ impl Coordinator {
             failover::run(self),
             upkeep::run(self),
             retention::run(self),
+            elastic::run(self),
             voters::run(self),
         );
     }

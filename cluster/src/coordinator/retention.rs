@@ -2,12 +2,18 @@
 //!
 //! The last sealed segment outlives its records, because a new primary takes the producer table from it (R6). It goes
 //! once the active segment has committed a table of its own, or once every producer in it has expired.
+//!
+//! An elastic topic's ranges are trimmed oldest first, as if each went on in its children. The last segment of a sealed
+//! range goes once no active range has its table still to take, and the range goes with it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use futures::future::join_all;
 use rangelog_protocol::{
-    NodeId, Offset, RangeId, SegmentId,
+    NodeId, Offset, RangeId, SegmentId, TopicId,
     peer::{
         ProbeRequest,
         control::{Command, Mark, range_command::Change},
@@ -17,7 +23,7 @@ use rangelog_protocol::{
 use tokio::time::{Instant, sleep};
 
 use super::Coordinator;
-use crate::{Metadata, Range, SealedSegment, context::Context};
+use crate::{Metadata, Range, SealedSegment, Topic, context::Context};
 
 const RANGES_PER_PASS: usize = 4096;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -29,47 +35,107 @@ pub(super) async fn run(coordinator: &Coordinator) {
     loop {
         sleep(context.config.retention_interval).await;
         let (metadata, now_ms) = (context.metadata(), context.runtime.now_ms());
-        let (mut commands, mut probes) = (Vec::new(), BTreeMap::<NodeId, Vec<u64>>::new());
+        let (mut commands, mut kept) = (Vec::new(), Vec::new());
+        let mut families = BTreeMap::<TopicId, Family>::new();
         for range in metadata.ranges_from(next).take(RANGES_PER_PASS) {
             next = RangeId(range.id.0 + 1);
             let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
-            if let Some(start) = new_start(range, &topic.settings, now_ms) {
-                commands.push(range.command(SegmentId(0), Change::AdvanceStart(start.0)));
-            }
-            let (Some(spent), Some(active)) = (spent(range), &range.active) else { continue };
+            let family = topic
+                .lineage
+                .is_some()
+                .then(|| &*families.entry(topic.id).or_insert_with(|| Family::of(&metadata, topic)));
+            let start = match family {
+                Some(family) => family.new_start(topic, range, now_ms),
+                None => new_start(range, &topic.settings, 0, now_ms),
+            };
+            commands.extend(start.map(|start| range.command(SegmentId(0), Change::AdvanceStart(start.0))));
+
+            let Some(spent) = spent(range) else { continue };
             let since = spent_since.get(&range.id).filter(|(segment, _)| *segment == spent.segment.id);
             let since = since.map_or_else(Instant::now, |&(_, since)| since);
             spent_since.insert(range.id, (spent.segment.id, since));
-            if since.elapsed() >= PRODUCER_EXPIRY {
-                commands.extend(expire(range));
-            } else if metadata.is_alive(active.primary) {
-                probes.entry(active.primary).or_default().push(range.id.0);
-            }
+            let heirs = match family.filter(|_| range.active.is_none()) {
+                _ if since.elapsed() >= PRODUCER_EXPIRY => Vec::new(),
+                Some(family) => family.heirs.get(&range.id).cloned().unwrap_or_default(),
+                None => vec![range.id],
+            };
+            kept.push((range, heirs));
         }
         if metadata.ranges_from(next).next().is_none() {
             next = RangeId(0);
             spent_since.retain(|&id, _| metadata.range(id).is_some_and(|range| spent(range).is_some()));
         }
-        let probes = probes.into_iter().map(|(primary, ranges)| superseded(context, &metadata, primary, ranges));
         tokio::join!(biased; coordinator.propose(commands), async {
-            coordinator.propose(join_all(probes).await.concat()).await
+            let written = written(context, &metadata, kept.iter().flat_map(|(_, heirs)| heirs).copied()).await;
+            let superseded = kept.iter().filter(|(_, heirs)| heirs.iter().all(|heir| written.contains(heir)));
+            coordinator.propose(superseded.filter_map(|(range, _)| expire(range)).collect()).await
         });
     }
 }
 
-/// Where a range should start, if that is later than where it does.
-pub(super) fn new_start(range: &Range, settings: &TopicSettings, now_ms: i64) -> Option<Offset> {
+/// What the retention of an elastic topic's ranges depends on, beyond each range itself.
+#[derive(Default)]
+pub(super) struct Family {
+    /// By number: the most sealed bytes in any one line of the range's descendants.
+    newer_bytes: BTreeMap<u32, u64>,
+    /// The ranges that have an ancestor with records.
+    waiting: BTreeSet<u32>,
+    /// The active ranges that may have to take their producer tables from each sealed one.
+    heirs: BTreeMap<RangeId, Vec<RangeId>>,
+}
+
+impl Family {
+    pub fn of(metadata: &Metadata, topic: &Topic) -> Self {
+        let (mut family, ranges) = (Self::default(), || topic.lineage.iter().flat_map(|lineage| lineage.iter()));
+        for (number, kin) in ranges().rev() {
+            let Some(range) = metadata.range_of(topic, number) else { continue };
+            let bytes = sealed_bytes(range) + family.newer_bytes.get(&number).unwrap_or(&0);
+            for parent in &kin.parents {
+                let most = family.newer_bytes.entry(parent.number).or_default();
+                *most = bytes.max(*most);
+            }
+            for donor in range.active.iter().flat_map(|_| metadata.donors(range)) {
+                family.heirs.entry(donor.id).or_default().push(range.id);
+            }
+        }
+        for (number, kin) in ranges() {
+            if family.waiting.contains(&number) || !kin.is_drained && kin.end > Some(Offset(0)) {
+                family.waiting.extend(&kin.children);
+            }
+        }
+        family
+    }
+
+    pub fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64) -> Option<Offset> {
+        let kin = topic.lineage.as_ref()?.get(range.number).filter(|_| !self.waiting.contains(&range.number))?;
+        // With no records to expire, it is kept for as long as they would be: cursors find their way through it.
+        if kin.end == Some(range.start) && !kin.is_drained {
+            return is_too_old(kin.sealed_at, &topic.settings, now_ms).then_some(range.start);
+        }
+        new_start(range, &topic.settings, self.newer_bytes.get(&range.number).copied().unwrap_or(0), now_ms)
+    }
+}
+
+fn sealed_bytes(range: &Range) -> u64 {
+    range.sealed.iter().map(|sealed| sealed.bytes).sum()
+}
+
+fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
+    let age = u64::try_from(now_ms.saturating_sub(time_ms)).map(Duration::from_millis);
+    settings.retention_age.is_some_and(|limit| age.is_ok_and(|age| age > limit))
+}
+
+/// Where a range that `newer_bytes` follow should start, if that is later than where it does.
+pub(super) fn new_start(range: &Range, settings: &TopicSettings, newer_bytes: u64, now_ms: i64) -> Option<Offset> {
     let too_old = |sealed: &SealedSegment| {
         // Records without a time, or dated in the future, age from their seal.
         let newest =
             if sealed.max_timestamp < 0 { sealed.sealed_at } else { sealed.max_timestamp.min(sealed.sealed_at) };
-        let age = u64::try_from(now_ms.saturating_sub(newest)).map(Duration::from_millis);
-        settings.retention_age.is_some_and(|limit| age.is_ok_and(|age| age > limit))
+        is_too_old(newest, settings, now_ms)
     };
     // A segment goes only if the sealed ones after it fill the limit by themselves.
-    let mut spare_bytes = settings
-        .retention_bytes
-        .and_then(|limit| range.sealed.iter().map(|sealed| sealed.bytes).sum::<u64>().checked_sub(limit));
+    let mut spare_bytes =
+        settings.retention_bytes.and_then(|limit| (sealed_bytes(range) + newer_bytes).checked_sub(limit));
     let expired = range.sealed.iter().take_while(|sealed| {
         spare_bytes = spare_bytes.and_then(|spare| spare.checked_sub(sealed.bytes));
         spare_bytes.is_some() || too_old(sealed)
@@ -86,12 +152,19 @@ fn expire(range: &Range) -> Option<Command> {
     Some(range.command(spent(range)?.segment.id, Change::Expire(Mark {})))
 }
 
-/// Commands that drop the spent segments of those `ranges` whose active segments have committed anything.
-async fn superseded(context: &Context, metadata: &Metadata, primary: NodeId, ranges: Vec<u64>) -> Vec<Command> {
-    let request = ProbeRequest { ranges, ..ProbeRequest::default() };
-    let points = context.peers.call(primary, &request, PROBE_TIMEOUT).await.unwrap_or_default();
-    let written = points.marks().filter(|&(range, mark)| {
+/// Those of `ranges` whose active segments have committed anything.
+async fn written(context: &Context, metadata: &Metadata, ranges: impl Iterator<Item = RangeId>) -> BTreeSet<RangeId> {
+    let mut by_primary = BTreeMap::<NodeId, Vec<u64>>::new();
+    for active in ranges.filter_map(|id| metadata.range(id)?.active.as_ref()).filter(|it| metadata.is_alive(it.primary))
+    {
+        by_primary.entry(active.primary).or_default().push(active.segment.range.0);
+    }
+    let probes = by_primary.into_iter().map(|(primary, ranges)| {
+        context.peers.call(primary, &ProbeRequest { ranges, ..ProbeRequest::default() }, PROBE_TIMEOUT)
+    });
+    let answers = join_all(probes).await;
+    let written = answers.iter().flatten().flat_map(|points| points.marks()).filter(|&(range, mark)| {
         metadata.active(range, mark.segment).is_some_and(|active| mark.commit > active.segment.base)
     });
-    written.filter_map(|(range, _)| expire(metadata.range(range)?)).collect()
+    written.map(|(range, _)| range).collect()
 }

@@ -38,7 +38,7 @@ fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
     let start = |bytes, age_ms: Option<u64>, now_ms| {
         let mut settings = TopicSettings::default();
         (settings.retention_bytes, settings.retention_age) = (bytes, age_ms.map(Duration::from_millis));
-        new_start(metadata.range(RangeId(1)).unwrap(), &settings, now_ms).map_or(0, |start| start.0)
+        new_start(metadata.range(RangeId(1)).unwrap(), &settings, 0, now_ms).map_or(0, |start| start.0)
     };
     assert_eq!([31, 21, 20, 11, 10, 0].map(|bytes| start(Some(bytes), None, i64::MAX)), [0, 0, 10, 10, 20, 30]);
     assert_eq!([i64::MIN, 150, 151, 251, 351].map(|now| start(None, Some(50), now)), [0, 0, 10, 20, 30]);

@@ -67,7 +67,7 @@ impl Upkeep {
             self.backlog.insert(id);
         }
         let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
-        self.backlog.extend(altered.flat_map(|topic| &topic.ranges));
+        self.backlog.extend(altered.flat_map(|topic| topic.ranges.ids()));
         if outlook != self.outlook {
             self.backlog.extend(metadata.ranges().map(|range| range.id));
         }

@@ -4,10 +4,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
     ClusterId, ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
+    elastic::{KeySpan, Kin, Lineage, Parent},
     peer::control as stored,
 };
 
-use super::{ActiveSegment, FormerMember, Member, Metadata, Range, SealedSegment, Topic, topics::settings_with};
+use super::{
+    ActiveSegment, FormerMember, Member, Metadata, Range, Ranges, SealedSegment, Topic, topics::settings_with,
+};
 
 pub(crate) fn to_ids(nodes: &[u64]) -> Vec<NodeId> {
     nodes.iter().copied().map(NodeId).collect()
@@ -37,7 +40,7 @@ impl Metadata {
             name: topic.name.clone(),
             replicas: topic.replicas,
             settings: to_settings(&topic.overrides),
-            ranges: topic.ranges.iter().map(|id| store_range(&self.ranges[id])).collect(),
+            ranges: topic.ranges.ids().map(|id| store_range(&self.ranges[&id], topic.lineage.as_deref())).collect(),
         };
         stored::State {
             cluster: self.cluster.unwrap_or_default().0,
@@ -71,22 +74,25 @@ impl Metadata {
             ..Self::default()
         };
         for topic in state.topics {
-            let (id, ranges) = (TopicId(topic.id), topic.ranges.iter().map(|range| RangeId(range.id)).collect());
-            for (range, number) in topic.ranges.into_iter().zip(0..) {
-                let range = load_range(id, number, range)?;
+            let id = TopicId(topic.id);
+            let ranges = Ranges(topic.ranges.iter().map(|range| (range.number, RangeId(range.id))).collect());
+            let kin = topic.ranges.iter().map(|range| Some((range.number, load_kin(range.kin.clone()?))));
+            let lineage = kin.collect::<Option<Lineage>>().map(Arc::new);
+            for range in topic.ranges {
+                let range = load_range(id, range)?;
                 metadata.loads.count_range(&range, 1);
                 metadata.ranges.insert(range.id, Arc::new(range));
             }
             let (overrides, settings) = settings_with(BTreeMap::new(), &topic.settings)?;
             metadata.names.insert(topic.name.clone(), id);
-            let topic = Topic { id, name: topic.name, replicas: topic.replicas, ranges, settings, overrides };
+            let topic = Topic { id, name: topic.name, replicas: topic.replicas, ranges, lineage, settings, overrides };
             metadata.topics.insert(id, Arc::new(topic));
         }
         Ok(metadata)
     }
 }
 
-fn store_range(range: &Range) -> stored::Range {
+fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
     let sealed = |sealed: &Arc<SealedSegment>| stored::SealedSegment {
         id: sealed.segment.id.0,
         base: sealed.segment.base.0,
@@ -107,17 +113,47 @@ fn store_range(range: &Range) -> stored::Range {
         lagging: active.lagging,
         stuck: active.stuck.as_deref().map(str::to_owned),
         forfeited: active.forfeited,
+        fate: active.fate.into(),
     };
     stored::Range {
         id: range.id.0,
         start: range.start.0,
         sealed: range.sealed.iter().map(sealed).collect(),
         active: range.active.as_ref().map(active),
+        number: range.number,
+        kin: lineage.and_then(|lineage| lineage.get(range.number)).map(store_kin),
     }
 }
 
-fn load_range(topic: TopicId, number: u32, range: stored::Range) -> Result<Range> {
-    let id = RangeId(range.id);
+fn store_kin(kin: &Kin) -> stored::Kin {
+    stored::Kin {
+        first_hash: kin.span.first(),
+        last_hash: kin.span.last(),
+        parents: kin.parents.iter().map(|it| stored::Parent { number: it.number, end: it.end.0 }).collect(),
+        children: kin.children.clone(),
+        end: kin.end.map(|end| end.0),
+        sealed_at: kin.sealed_at,
+        drained: kin.is_drained,
+        shift: kin.shift,
+        by_hand: kin.is_by_hand,
+    }
+}
+
+fn load_kin(kin: stored::Kin) -> Kin {
+    Kin {
+        span: KeySpan::between(kin.first_hash, kin.last_hash),
+        parents: kin.parents.into_iter().map(|it| Parent { number: it.number, end: Offset(it.end) }).collect(),
+        children: kin.children,
+        end: kin.end.map(Offset),
+        sealed_at: kin.sealed_at,
+        is_drained: kin.drained,
+        shift: kin.shift,
+        is_by_hand: kin.by_hand,
+    }
+}
+
+fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
+    let (id, number) = (RangeId(range.id), range.number);
     let segment = |segment, base| SegmentRef { range: id, id: SegmentId(segment), base: Offset(base) };
     let sealed = |sealed: stored::SealedSegment| SealedSegment {
         segment: segment(sealed.id, sealed.base),
@@ -131,7 +167,7 @@ fn load_range(topic: TopicId, number: u32, range: stored::Range) -> Result<Range
         revision: sealed.revision,
     };
     let active = |active: stored::ActiveSegment| {
-        let placement = active.placement.unwrap_or_default();
+        let (fate, placement) = (active.fate(), active.placement.unwrap_or_default());
         let replicas = to_ids(&placement.replicas);
         Ok(ActiveSegment {
             segment: segment(active.id, active.base),
@@ -142,6 +178,7 @@ fn load_range(topic: TopicId, number: u32, range: stored::Range) -> Result<Range
             lagging: active.lagging,
             stuck: active.stuck.map(Arc::from),
             forfeited: active.forfeited,
+            fate,
         })
     };
     let active: Result<_> = range.active.map(active).transpose();

@@ -5,10 +5,12 @@
 
 mod codec;
 mod dry_run;
+mod elastic;
 mod health;
 mod internal;
 mod members;
 mod model;
+mod numbering;
 mod ranges;
 mod sketch;
 #[cfg(test)]
@@ -21,6 +23,7 @@ use imbl::{OrdMap, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
+pub use numbering::Ranges;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
     peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
@@ -203,6 +206,7 @@ impl Metadata {
             Kind::AlterTopic(alter) => self.alter_topic(alter)?,
             Kind::DeleteTopic(delete) => self.delete_topic(&delete.name)?,
             Kind::Range(change) => self.change_range(change)?,
+            Kind::Reshape(request) => self.reshape(request)?,
             Kind::Register(card) => self.register(card)?,
             Kind::SetStatus(status) => self.set_status(status),
             Kind::Drain(drain) => self.drain(drain),

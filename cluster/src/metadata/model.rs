@@ -3,8 +3,11 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
-    NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, topic::TopicSettings,
+    NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, elastic::Lineage, peer::control::Fate,
+    topic::TopicSettings,
 };
+
+use super::Ranges;
 
 /// A node that belongs to the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,12 +72,21 @@ pub struct Topic {
     pub name: String,
     /// How many copies each segment should have.
     pub replicas: u32,
-    /// Its ranges. A range's position is its number.
-    pub ranges: Vec<RangeId>,
+    /// Its ranges.
+    pub ranges: Ranges,
+    /// Their spans and descent, if it is elastic.
+    pub lineage: Option<Arc<Lineage>>,
     /// Its settings, with defaults filled in.
     pub settings: TopicSettings,
     /// The settings that were given, as they were given.
     pub overrides: BTreeMap<String, String>,
+}
+
+impl Topic {
+    /// Whether its ranges split and merge by themselves.
+    pub fn follows_load(&self) -> bool {
+        self.lineage.is_some() && self.settings.elasticity.hot_bytes_per_second.is_some()
+    }
 }
 
 /// An ordered log.
@@ -92,7 +104,7 @@ pub struct Range {
     /// In order, and none empty. Offsets may be missing between them where a loss was accepted. The last may lie wholly
     /// before `start`, because a new primary takes the producer table from it (R6).
     pub sealed: imbl::Vector<Arc<SealedSegment>>,
-    /// The segment that takes appends.
+    /// The segment that takes appends. A range that has been split or merged has none.
     pub active: Option<ActiveSegment>,
 }
 
@@ -105,6 +117,11 @@ impl Range {
     /// The active segment, if it has this id.
     pub fn active_segment(&self, id: SegmentId) -> Option<&ActiveSegment> {
         self.active.as_ref().filter(|active| active.segment.id == id)
+    }
+
+    /// Where its sealed segments end: once there is no active one, that is where it ends for good.
+    pub fn sealed_end(&self) -> Offset {
+        self.sealed.last().map_or(self.start, |last| last.end.max(self.start))
     }
 
     pub(super) fn position_of(&self, id: SegmentId) -> Option<usize> {
@@ -132,6 +149,15 @@ pub struct ActiveSegment {
     pub stuck: Option<Arc<str>>,
     /// An operator has accepted that its tail may be lost.
     pub(crate) forfeited: bool,
+    /// What follows it.
+    pub(crate) fate: Fate,
+}
+
+impl ActiveSegment {
+    /// Whether it only stands in until its range is merged. Nothing may be appended to it meanwhile.
+    pub fn is_held(&self) -> bool {
+        self.fate == Fate::Held
+    }
 }
 
 /// A segment that will never change.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rangelog_protocol::{
     Error, ErrorKind, NodeId, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
-    peer::control::{Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
+    peer::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
 };
 
 use super::{ActiveSegment, Metadata, Range, SealedSegment, to_ids, unknown_command};
@@ -30,6 +30,10 @@ impl Metadata {
             Change::Lagging(lagging) => active.into_iter().for_each(|active| active.lagging = *lagging),
             Change::Stuck(why) => active.into_iter().for_each(|active| active.stuck = Some(why.as_str().into())),
             Change::Forfeit(_) => active.into_iter().for_each(|active| active.forfeited = true),
+            Change::CallOffMerge(_) if active.as_ref().is_some_and(|it| it.is_held()) => {
+                self.call_off_merge(&mut range)
+            }
+            Change::CallOffMerge(_) => {}
             Change::SetReplicas(set) => self.edit_sealed(&mut range, segment, |sealed| set_replicas(sealed, set)),
             Change::ReportCopy(report) => self.edit_sealed(&mut range, segment, |sealed| report_copy(sealed, report)),
             Change::Expire(_) => {
@@ -40,15 +44,24 @@ impl Metadata {
                 let lost = range.sealed_segment(segment).is_some_and(|sealed| self.is_lost(sealed));
                 self.drop_sealed(&mut range, lost.then_some(segment));
             }
-            Change::AdvanceStart(start) => range.start = range.start.max(Offset(*start)),
+            Change::AdvanceStart(start) => {
+                self.check_trim(&range)?;
+                range.start = range.start.max(Offset(*start));
+            }
         }
         // The last segment stays behind the start, for its producer table (R6).
         while range.sealed.len() > 1 && range.sealed[0].end <= range.start {
             let first = range.sealed[0].segment.id;
             self.drop_sealed(&mut range, Some(first));
         }
-        if range != *before {
-            self.ranges.insert(range.id, Arc::new(range));
+        let range = Arc::new(range);
+        if range != before {
+            self.ranges.insert(range.id, range.clone());
+        }
+        match change {
+            Change::AdvanceStart(_) => self.tidy_lineage(&range, range.start > Offset(0) || range.active.is_none()),
+            Change::Expire(_) | Change::WriteOff(_) => self.tidy_lineage(&range, false),
+            _ => {}
         }
         Ok(())
     }
@@ -74,6 +87,7 @@ impl Metadata {
             lagging: false,
             stuck: None,
             forfeited: false,
+            fate: Fate::Roll,
         };
         self.loads.count_active(&active, 1);
         active
@@ -87,9 +101,19 @@ impl Metadata {
             return Err(ErrorKind::Internal.error(why));
         }
         let next = seal.next.as_ref().filter(|next| self.can_open(next)).ok_or_else(replan)?;
+        let children = match active.fate {
+            Fate::Split | Fate::SplitByHand => {
+                vec![next, seal.upper.as_ref().filter(|upper| self.can_open(upper)).ok_or_else(replan)?]
+            }
+            Fate::Merge if self.completes_merge(range) => vec![next],
+            Fate::Roll | Fate::Merge | Fate::Held => Vec::new(),
+        };
         self.loads.count_active(&active, -1);
-        let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
-        range.active = Some(self.open_segment(range.id, next_base, next));
+        if children.is_empty() {
+            let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
+            let fate = if active.fate == Fate::Roll { Fate::Roll } else { Fate::Held };
+            range.active = Some(ActiveSegment { fate, ..self.open_segment(range.id, next_base, next) });
+        }
         if end > base {
             let mut holders = to_ids(&seal.holders);
             holders.sort_unstable();
@@ -107,6 +131,9 @@ impl Metadata {
             };
             self.loads.count_sealed(&sealed, 1);
             range.sealed.push_back(Arc::new(sealed));
+        }
+        if !children.is_empty() {
+            self.open_children(range, &children, active.fate, seal.sealed_at);
         }
         Ok(())
     }

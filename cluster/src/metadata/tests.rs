@@ -10,6 +10,8 @@ use rangelog_protocol::{
     },
 };
 
+use rangelog_protocol::peer::control::{Fate, Reshape};
+
 use super::{Metadata, Sketch, command, from_ids};
 use crate::placement;
 
@@ -48,7 +50,8 @@ pub(crate) fn register(node: u64, label: u32, rack: Option<&str>) -> Command {
 pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
     let name = format!("t{}", a % 3);
     let member = metadata.members().nth(usize::from(b) % metadata.members.len()).unwrap();
-    let range = metadata.ranges().nth(usize::from(a) % metadata.ranges.len().max(1));
+    let active = Vec::from_iter(metadata.ranges().filter(|range| range.active.is_some()));
+    let range = active.get(usize::from(a) % active.len().max(1)).copied();
     let sealed = range.and_then(|range| Some((range, range.sealed.iter().cycle().nth(b.into())?)));
     match (kind % 14, range, sealed) {
         (0, ..) => command(Kind::DeleteTopic(DeleteTopic { name })),
@@ -171,8 +174,47 @@ fn a_placement_on_a_member_that_has_since_gone_is_refused() {
     assert_eq!(metadata.apply(&late).unwrap_err().kind(), ErrorKind::Unavailable);
 }
 
+/// A command on an elastic topic: any step of a split or a merge, in any order, or of retention.
+fn reshaping(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
+    let range = metadata.ranges().nth(usize::from(a) % metadata.ranges.len()).unwrap();
+    let ask = |fate: Fate| command(Kind::Reshape(Reshape { topic: 1, range: range.number, fate: fate.into() }));
+    match (kind % 8, &range.active, range.sealed.last()) {
+        (0, ..) => ask(Fate::Split),
+        (1 | 2, ..) => ask(Fate::Merge),
+        (3, Some(active), _) => range.command(active.segment.id, Change::CallOffMerge(Mark {})),
+        (_, Some(_), _) => {
+            seal(metadata, range.id, if range.active.as_ref().unwrap().is_held() { 0 } else { (b % 3).into() })
+        }
+        (3..6, None, Some(last)) => range.command(last.segment.id, Change::Expire(Mark {})),
+        _ => range.command(Default::default(), Change::AdvanceStart(range.sealed_end().0)),
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(64))]
+
+    #[test]
+    fn every_hash_has_exactly_one_active_segment_at_every_step_of_any_splits_and_merges(
+        steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..200),
+    ) {
+        let mut metadata = Sketch::new(3).0;
+        let create = CreateTopic { name: "t".to_owned(), ranges: 3, elastic: true, ..CreateTopic::default() };
+        commit(&mut metadata, command(Kind::CreateTopic(create))).unwrap();
+        for step in steps {
+            let before = metadata.clone();
+            if commit(&mut metadata, reshaping(&before, step)).is_err() {
+                prop_assert_eq!(&metadata, &before, "a refusal changes nothing");
+            }
+            let lineage = metadata.topic("t").unwrap().lineage.as_ref().unwrap();
+            let active = metadata.ranges().filter(|range| range.active.is_some());
+            let spans = BTreeSet::from_iter(active.map(|range| lineage.get(range.number).unwrap().span));
+            let end = spans.iter().try_fold(0, |next, span| (u64::from(span.first()) == next).then(|| u64::from(span.last()) + 1));
+            prop_assert_eq!((end, lineage.iter().count()), (Some(1 << 32), metadata.ranges.len()));
+        }
+        let mut restored = Metadata::from_stored(metadata.to_stored()).unwrap();
+        restored.follow(metadata.index, metadata.voters.clone());
+        prop_assert_eq!(restored, metadata);
+    }
 
     #[test]
     fn every_history_keeps_the_invariants(steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..80)) {

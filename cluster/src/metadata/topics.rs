@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, TopicId,
+    elastic::Lineage,
     kafka_settings::check_quorum,
     peer::control::{AlterTopic, CreateTopic, Placement, Setting},
     topic::{TopicSettings, check_name},
 };
 
-use super::{INTERNAL_TOPIC, Metadata, Range, Topic, ranges::replan};
+use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Topic, ranges::replan};
 
 const MAX_TOPICS: usize = 50_000;
 const MAX_RANGES_PER_TOPIC: u32 = 50_000;
@@ -35,7 +36,7 @@ impl Metadata {
         if create.name != INTERNAL_TOPIC {
             check_name(&create.name)?;
         }
-        let (overrides, _) = settings_with(BTreeMap::new(), &create.settings)?;
+        let (overrides, _) = settings_with(implied_settings(create), &create.settings)?;
         if self.names.contains_key(&create.name) {
             let why = format!("topic {:?} exists already; alter it, or choose another name", create.name);
             return Err(ErrorKind::TopicExists.error(why));
@@ -52,10 +53,18 @@ impl Metadata {
     /// What altering a topic would add, or why it is refused.
     pub(crate) fn check_alter(&self, alter: &AlterTopic) -> Result<Growth> {
         let topic = self.existing(&alter.name)?;
-        let (overrides, _) = settings_with(topic.overrides.clone(), &alter.settings)?;
+        let (overrides, settings) = settings_with(topic.overrides.clone(), &alter.settings)?;
+        if topic.lineage.is_some() {
+            let refuse = |why| Err(ErrorKind::InvalidArgument.error(format!("topic {} is elastic: {why}", topic.name)));
+            if alter.ranges.is_some() {
+                return refuse("split or merge its ranges, or set split.min_ranges and split.max_ranges");
+            } else if settings.elasticity.partitions != topic.settings.elasticity.partitions {
+                return refuse("its kafka.partitions cannot change, since that would reorder keys; create another");
+            }
+        }
         check_quorum(&overrides, alter.replicas.unwrap_or(topic.replicas))?;
         alter.replicas.map_or(Ok(()), |replicas| self.check_replicas(replicas))?;
-        let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.len(), wanted))?;
+        let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.iter().len(), wanted))?;
         Ok(Growth { ranges, replicas: alter.replicas.unwrap_or(topic.replicas) })
     }
 
@@ -69,11 +78,12 @@ impl Metadata {
     pub(super) fn create_topic(&mut self, create: &CreateTopic) -> Result<()> {
         let growth = self.check_create(create)?;
         self.check_placements(&growth, &create.placements)?;
-        let (overrides, settings) = settings_with(BTreeMap::new(), &create.settings)?;
+        let (overrides, settings) = settings_with(implied_settings(create), &create.settings)?;
         let (id, name) = (self.next_topic, create.name.clone());
         self.next_topic = TopicId(id.0 + 1);
         self.names.insert(name.clone(), id);
-        let topic = Topic { id, name, replicas: growth.replicas, ranges: Vec::new(), settings, overrides };
+        let (ranges, lineage) = (Ranges::default(), create.elastic.then(|| Arc::new(Lineage::new(create.ranges))));
+        let topic = Topic { id, name, replicas: growth.replicas, ranges, lineage, settings, overrides };
         self.store_topic(topic, &create.placements);
         Ok(())
     }
@@ -91,21 +101,21 @@ impl Metadata {
         let topic = self.existing(name)?.clone();
         self.names.remove(name);
         self.topics.remove(&topic.id);
-        for range in topic.ranges.iter().filter_map(|id| self.ranges.remove(id)) {
+        for range in topic.ranges.ids().filter_map(|id| self.ranges.remove(&id)) {
             self.loads.count_range(&range, -1);
         }
         Ok(())
     }
 
     /// Stores `topic`, with one more range for each placement.
-    fn store_topic(&mut self, mut topic: Topic, placements: &[Placement]) {
+    pub(super) fn store_topic<'a>(&mut self, mut topic: Topic, placements: impl IntoIterator<Item = &'a Placement>) {
         for placement in placements {
-            let (id, number) = (self.next_range, topic.ranges.len() as u32);
+            let (id, number) = (self.next_range, topic.ranges.made());
             self.next_range = RangeId(id.0 + 1);
             let active = Some(self.open_segment(id, Offset(0), placement));
             let range = Range { id, topic: topic.id, number, start: Offset(0), sealed: imbl::Vector::new(), active };
             self.ranges.insert(id, Arc::new(range));
-            topic.ranges.push(id);
+            topic.ranges.0.push((number, id));
         }
         self.topics.insert(topic.id, Arc::new(topic));
     }
@@ -132,18 +142,37 @@ impl Metadata {
             let why = format!("the topic has {present} ranges, and can only gain more; for fewer, create a new topic");
             return Err(ErrorKind::InvalidArgument.error(why));
         };
-        if self.ranges.len() + added > MAX_RANGES {
-            let used = self.ranges.len();
-            let why = format!("the cluster has {used} of at most {MAX_RANGES} ranges; use fewer, or delete a topic");
-            return Err(ErrorKind::Conflict.error(why));
-        }
-        Ok(added)
+        self.check_room(wanted as usize, added).map(|()| added)
+    }
+
+    /// Whether a topic may gain `added` ranges, and so have `total`.
+    pub(super) fn check_room(&self, total: usize, added: usize) -> Result<()> {
+        let why = match self.ranges.len() {
+            used if used + added > MAX_RANGES => {
+                format!("the cluster has {used} of at most {MAX_RANGES} ranges; use fewer, or delete a topic")
+            }
+            _ if total > MAX_RANGES_PER_TOPIC as usize => {
+                format!(
+                    "a topic has at most {MAX_RANGES_PER_TOPIC} ranges, sealed ones included; shorten its retention"
+                )
+            }
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::Conflict.error(why))
     }
 
     fn check_placements(&self, growth: &Growth, placements: &[Placement]) -> Result<()> {
         let fit = placements.len() == growth.ranges && placements.iter().all(|placement| self.can_open(placement));
         if fit { Ok(()) } else { Err(replan()) }
     }
+}
+
+/// Whoever asks for an elastic topic with several ranges does not want them merged for being idle.
+fn implied_settings(create: &CreateTopic) -> BTreeMap<String, String> {
+    let ceiling = TopicSettings::default().elasticity.max_ranges;
+    let bounds = [("split.min_ranges", 1), ("split.max_ranges", ceiling)].into_iter();
+    let passed = bounds.filter(|&(_, default)| create.elastic && create.ranges > default);
+    passed.map(|(key, _)| (key.to_owned(), create.ranges.to_string())).collect()
 }
 
 pub(super) fn settings_with(
@@ -166,5 +195,7 @@ pub(super) fn settings_with(
 
 /// Refuses bad settings before they are proposed, so that they never reach the log.
 pub(crate) fn check_settings(settings: Vec<Setting>) -> Result<Vec<Setting>> {
-    settings_with(BTreeMap::new(), &settings).map(|_| settings)
+    // The ceiling that the floor must be under may be one that the topic has already.
+    let unbounded = [("split.max_ranges".to_owned(), u32::MAX.to_string())];
+    settings_with(unbounded.into(), &settings).map(|_| settings)
 }

@@ -8,7 +8,7 @@ mod tests;
 
 use rangelog_protocol::{
     NodeId, RangeId, SegmentId,
-    peer::control::{Command, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
+    peer::control::{Command, Fate, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
 };
 
 use crate::{Load, Member, Metadata, Range, metadata::from_ids};
@@ -20,7 +20,11 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
         Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &mut alter.placements),
         Some(Kind::Range(RangeCommand { range, segment, change: Some(Change::Seal(seal)), .. })) => {
             let range = metadata.range(RangeId(*range));
-            seal.next = range.and_then(|range| successor(metadata, range, SegmentId(*segment), seal));
+            let mut placed = range
+                .and_then(|range| successors(metadata, range, SegmentId(*segment), seal))
+                .unwrap_or_default()
+                .into_iter();
+            (seal.next, seal.upper) = (placed.next(), placed.next());
             seal.sealed_at = now_ms;
             return;
         }
@@ -38,8 +42,8 @@ pub(crate) fn is_fit(member: &Member) -> bool {
     member.alive && !(member.draining || member.leaving || member.disk_full)
 }
 
-/// Where the segment after `segment` goes.
-fn successor(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Seal) -> Option<Placement> {
+/// Where the segment after `segment` goes, or the two after a split.
+fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Seal) -> Option<Vec<Placement>> {
     let active = range.active_segment(segment)?;
     // The next primary reads the producer table from the last segment that has any records.
     let holders = match range.sealed.back() {
@@ -51,11 +55,31 @@ fn successor(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Seal
 
     let mut placer = Placer::new(metadata);
     placer.count(&active.replicas, -1);
-    placer.place(metadata.topic_by_id(range.topic)?.replicas, &active.replicas, |member, load| {
+    let topic = metadata.topic_by_id(range.topic)?;
+    if matches!(active.fate, Fate::Split | Fate::SplitByHand) {
+        // The point of a split is to have more nodes write this topic, however many idle ranges they have of others.
+        let others =
+            topic.ranges.ids().filter(|&id| id != range.id).filter_map(|id| metadata.range(id)?.active.as_ref());
+        let mut writers = Vec::from_iter(others.map(|other| other.primary));
+        let mut place = || {
+            let placement = placer.place(topic.replicas, &active.replicas, |member, load| {
+                let led = writers.iter().filter(|&&writer| writer == member.id).count();
+                (seal.depose && member.id == active.primary, led, load.primaries, !holders.contains(&member.id.0))
+            })?;
+            writers.push(NodeId(placement.replicas[0]));
+            Some(placement)
+        };
+        return Some(vec![place()?, place()?]);
+    }
+    if active.fate == Fate::Merge && metadata.completes_merge(range) {
+        placer.count(&metadata.other_half(range)?.active.as_ref()?.replicas, -1);
+    }
+    let next = placer.place(topic.replicas, &active.replicas, |member, load| {
         let (incumbent, stranger) = (member.id == active.primary, !holders.contains(&member.id.0));
         // Writes are waiting on a failover, so it goes where the data is. A roll can afford to even out the load.
         (seal.depose && incumbent, failover && stranger, load.primaries, !incumbent, stranger)
-    })
+    });
+    Some(vec![next?])
 }
 
 /// The candidate that best joins `chosen`: the fittest, then in the rack least used, then by `preference`.

@@ -172,7 +172,7 @@ impl World {
 
     pub fn range(&self, topic: &str, number: usize) -> Arc<Range> {
         let metadata = self.metadata();
-        metadata.range(metadata.topic(topic).unwrap().ranges[number]).unwrap().clone()
+        metadata.range(metadata.topic(topic).unwrap().ranges[number as u32]).unwrap().clone()
     }
 
     pub fn active(&self) -> Vec<ActiveSegment> {

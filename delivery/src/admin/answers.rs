@@ -9,7 +9,7 @@ use rangelog_protocol::{
 };
 
 use crate::{
-    Delivery, MemberInfo, Position,
+    Delivery, MemberInfo, Position, partitions,
     table::{POSITION_BYTES, Table},
 };
 
@@ -68,6 +68,11 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
         };
         let earlier = Vec::from_iter(request.positions.iter().filter_map(earlier));
         cx.check_room((request.positions.len() - earlier.len()) * POSITION_BYTES)?;
+        match request.positions.first().map(|first| TopicId(first.topic)) {
+            Some(topic) if !request.is_whole => partitions::check_unused(cx, topic)?,
+            Some(topic) if !request.dry_run => partitions::remove(cx, topic),
+            _ => {}
+        }
         for &GroupOffset { topic, range, offset } in request.positions.iter().filter(|_| !request.dry_run) {
             cx.set_position(TopicId(topic), range, Position::at(Offset(offset)));
             kind.on_reset(cx, TopicId(topic), range);

@@ -22,6 +22,7 @@ use rangelog_protocol::{
 use crate::{
     Delivery, GroupKind, MemberInfo,
     forward::{HOMES, Route},
+    partitions::furthest,
 };
 
 /// Topics asked for their ends, or ranges sought by time, at once. They share their probes.
@@ -149,9 +150,10 @@ impl Delivery {
         for topics in topics.chunks(QUESTIONS_AT_ONCE) {
             let ends = topics.iter().map(async |topic| self.broker().end_offsets(topic, &numbers(topic)).await);
             for (topic, ends) in topics.iter().zip(join_all(ends).await) {
-                ranges.extend((0..).zip(ends).map(|(range, end)| {
-                    let (committed, end) = (positions.get(&(topic.id, range)).copied(), end.ok());
-                    let lag = end.map(|end| lag(committed, start_of(&metadata, topic, range), end));
+                ranges.extend(topic.ranges.numbers().zip(ends).map(|(range, end)| {
+                    let (committed, end) =
+                        (furthest(topic, range, |it| positions.get(&(topic.id, it)).copied()), end.ok());
+                    let lag = end.map(|end| lag(committed, metadata.start_of(topic, range), end));
                     let holder = holders.get(&(topic.id, range)).copied();
                     GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder }
                 }));
@@ -176,8 +178,8 @@ impl Delivery {
         let targets: Vec<Offset> = targets.buffered(QUESTIONS_AT_ONCE).try_collect().await?;
 
         let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
-        let request =
-            ResetGroupRequest { positions: ranges.iter().zip(&targets).map(position).collect(), group, dry_run };
+        let positions = ranges.iter().zip(&targets).map(position).collect();
+        let request = ResetGroupRequest { positions, group, dry_run, is_whole: range.is_none() };
         let earlier = by_range(self.forward(&request.group, &request, Route::READ).await?.earlier);
         let moved = |(range, to)| ResetRange { range, from: earlier.get(&(topic.id, range)).copied(), to };
         Ok(ranges.into_iter().zip(targets).map(moved).collect())
@@ -188,9 +190,9 @@ impl Delivery {
         let (metadata, horizons, mut lags) = (self.broker().cluster().metadata(), self.broker().horizons(), Vec::new());
         self.glance(|group, table| {
             for topic in table.topics().filter_map(|topic| metadata.topic_by_id(topic)) {
-                let ranges = (0..).zip(&topic.ranges).map(|(range, &id)| {
-                    let committed = table.position(topic.id, range).map(|position| position.offset);
-                    lag(committed, start_of(&metadata, topic, range), horizons.get(id).unwrap_or_default().commit)
+                let ranges = topic.ranges.iter().map(|(range, id)| {
+                    let committed = furthest(topic, range, |it| Some(table.position(topic.id, it)?.offset));
+                    lag(committed, metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
                 });
                 lags.push(Lag { group: group.to_owned(), topic: topic.name.clone(), records: ranges.sum() });
             }
@@ -199,7 +201,7 @@ impl Delivery {
     }
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, range: u32, to: ResetTo) -> Result<Offset> {
-        let start = start_of(metadata, topic, range);
+        let start = metadata.start_of(topic, range);
         let end = self.broker().end_offsets(topic, &[range]).await.remove(0)?;
         match to {
             ResetTo::Start => Ok(start),
@@ -226,11 +228,7 @@ fn lag(committed: Option<Offset>, start: Offset, end: Offset) -> u64 {
 }
 
 fn numbers(topic: &Topic) -> Vec<u32> {
-    (0..topic.ranges.len() as u32).collect()
-}
-
-pub(crate) fn start_of(metadata: &Metadata, topic: &Topic, range: u32) -> Offset {
-    topic.ranges.get(range as usize).and_then(|&id| metadata.range(id)).map_or(Offset(0), |range| range.start)
+    topic.ranges.numbers().collect()
 }
 
 fn by_range(positions: Vec<GroupOffset>) -> BTreeMap<(TopicId, u32), Offset> {

@@ -13,7 +13,7 @@ mod positions;
 use std::{collections::BTreeSet, time::Duration};
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, Result, TopicId, peer::ClassicVerdict as Verdict};
+use rangelog_protocol::{ErrorKind, Result, TopicId, elastic::Kin, peer::ClassicVerdict as Verdict};
 use tokio::time::Instant;
 
 use self::coordinator::Coordinator;
@@ -112,7 +112,15 @@ fn ranges_of(assignment: &[u8], metadata: &Metadata) -> Vec<(TopicId, u32)> {
     let topics = consumer::assignment(assignment).into_iter().flatten();
     let topics = topics.filter_map(|(name, numbers)| Some((metadata.topic(name)?, numbers)));
     let ranges = topics.flat_map(|(topic, numbers)| {
-        numbers.into_iter().filter(|&number| (number as usize) < topic.ranges.len()).map(|number| (topic.id, number))
+        let ranges = match &topic.lineage {
+            None => Vec::from_iter(numbers.into_iter().filter(|&number| number < topic.ranges.made())),
+            Some(lineage) => {
+                let (partitions, held) = (topic.settings.elasticity.partitions, BTreeSet::from_iter(numbers));
+                let is_read = |kin: &Kin| partitions.overlapping(kin.span).any(|partition| held.contains(&partition));
+                lineage.active().filter(|(_, kin)| is_read(kin)).map(|(number, _)| number).collect()
+            }
+        };
+        ranges.into_iter().map(|number| (topic.id, number))
     });
     ranges.collect()
 }

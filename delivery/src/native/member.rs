@@ -17,7 +17,7 @@ use rangelog_protocol::{
 use tokio::time::{Instant, sleep_until};
 
 use super::{ATTENDANCE, LEASE, MemberId, holds::Holds, member_name};
-use crate::{Delivery, Event, HeldOffset, Joining, admin::start_of, forward::Route};
+use crate::{Delivery, Event, HeldOffset, Joining, forward::Route};
 
 const MAX_HOST_BYTES: usize = 255;
 
@@ -57,8 +57,13 @@ impl Member {
         let replaces = replaces.map(|name| MemberId::from_str_radix(&name, 16)).transpose().map_err(|_| {
             ErrorKind::InvalidArgument.error("that is no member to replace; give the name that its stream opened with")
         })?;
-        let position = |range| Some(GroupOffset { topic: topic.id.0, range, offset: start.position(range)?.0 });
-        let (id, initial) = (delivery.broker().runtime().random(), (0..topic.ranges.len() as u32).filter_map(position));
+        let initial = match topic.lineage.as_ref().zip(start.frontier()) {
+            Some((lineage, frontier)) => lineage.positions(frontier),
+            None => topic.ranges.numbers().filter_map(|range| Some((range, start.position(range)?))).collect(),
+        };
+        let initial =
+            initial.into_iter().map(|(range, Offset(offset))| GroupOffset { topic: topic.id.0, range, offset });
+        let id = delivery.broker().runtime().random();
         let request =
             EnlistRequest { group, member: id, topic: topic.id.0, host, replaces, initial: initial.collect() };
 
@@ -140,7 +145,7 @@ impl Member {
     fn heed(&mut self, holdings: &Holdings, begin: impl Fn(HeldOffset) -> Offset) -> Vec<Event> {
         let metadata = self.delivery.broker().cluster().metadata();
         self.awaits_more = holdings.awaits_more;
-        self.holds.reconcile(&holdings.ranges, Instant::now(), |range| start_of(&metadata, &self.topic, range), begin)
+        self.holds.reconcile(&holdings.ranges, Instant::now(), |range| metadata.start_of(&self.topic, range), begin)
     }
 
     fn advance(&self, request: AdvanceRequest) -> BoxFuture<'static, (AdvanceRequest, Result<AdvanceReply>)> {
@@ -177,7 +182,7 @@ fn attend(
 
 /// The topic with every range of `holdings`. The owner may have heard of new ranges before this node.
 async fn covering(delivery: &Delivery, topic: Arc<Topic>, holdings: &Holdings) -> Result<Arc<Topic>> {
-    if holdings.ranges.iter().all(|held| (held.range as usize) < topic.ranges.len()) {
+    if holdings.ranges.iter().all(|held| held.range < topic.ranges.made()) {
         return Ok(topic);
     }
     let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));

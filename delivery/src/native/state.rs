@@ -12,13 +12,14 @@ use rangelog_protocol::{
     Error, ErrorKind, Offset, Result, TopicId,
     peer::{AdvanceRequest, EnlistRequest, GrantOffset, Holding, Holdings},
 };
+use rangelog_runtime::Sabotage;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
     LEASE,
     assign::{Hold, MemberId, plan},
 };
-use crate::{GroupKind, MemberInfo, Position, kinds::Kind, owner::Context, table::POSITION_BYTES};
+use crate::{GroupKind, MemberInfo, Position, kinds::Kind, owner::Context, partitions, table::POSITION_BYTES};
 
 const MAX_MEMBERS: usize = 2048;
 /// The owner waits this much longer than a frontend believes in a lease. Their clocks may run differently, and a client
@@ -55,7 +56,7 @@ struct StoredHold {
 pub(crate) struct Native {
     members: BTreeMap<MemberId, Member>,
     /// For each topic that has members, by range number.
-    holds: BTreeMap<TopicId, Vec<Option<Hold>>>,
+    holds: BTreeMap<TopicId, BTreeMap<u32, Hold>>,
     last_grant: u64,
 }
 
@@ -84,10 +85,11 @@ impl Native {
             return self.holdings(cx, id);
         }
         let ranges = match cx.metadata.topic_by_id(topic) {
-            Some(topic) => topic.ranges.len(),
+            Some(topic) => topic.ranges.iter().len(),
             None if cx.is_deleted(topic) => return Err(ErrorKind::UnknownTopic.error("the topic has been deleted")),
             None => return Err(ErrorKind::Unavailable.error("the group's owner has not heard of the topic yet")),
         };
+        partitions::check_unused(cx, topic)?;
         let replaced = request.replaces.filter(|old| self.members.get(old).is_some_and(|old| old.topic == topic));
         if self.members.len() >= MAX_MEMBERS && replaced.is_none() {
             let why = format!("group {:?} has {MAX_MEMBERS} members, and can have no more", cx.name());
@@ -136,19 +138,23 @@ impl Native {
     pub(super) fn advance(&mut self, cx: &mut Context, request: &AdvanceRequest) -> Result<Vec<u32>> {
         let topic = self.members.get(&request.member).ok_or_else(|| not_a_member(cx))?.topic;
         let is_held = |it: &&GrantOffset| {
-            let hold = self.holds.get(&topic).and_then(|holds| *holds.get(it.range as usize)?);
+            let hold = self.holds.get(&topic).and_then(|holds| holds.get(&it.range));
             hold.is_some_and(|hold| (hold.member, hold.grant) == (request.member, it.grant))
         };
         let (held, lost): (Vec<&GrantOffset>, Vec<_>) = request.acknowledged.iter().partition(is_held);
         let released = Vec::from_iter(request.released.iter().filter(is_held));
 
+        let lineage = cx.metadata.topic_by_id(topic).and_then(|topic| topic.lineage.as_ref());
+        let finishes =
+            |it: &&GrantOffset| lineage.is_some_and(|lineage| !lineage.has_more(it.range, Offset(it.offset)));
+        let has_finished = held.iter().any(finishes);
         for &GrantOffset { range, offset, .. } in held {
             // A request that was given up on may still arrive after its successor.
             if cx.position(topic, range).is_none_or(|position| position.offset.0 < offset) {
                 cx.set_position(topic, range, Position::at(Offset(offset)));
             }
         }
-        if !released.is_empty() {
+        if has_finished || !released.is_empty() {
             released.into_iter().for_each(|it| self.set_hold(cx, topic, it.range, None));
             self.rebalance(cx, topic);
         }
@@ -184,16 +190,20 @@ impl Native {
             self.holds.remove(&topic);
             return;
         }
-        // A new owner's metadata may be older than its predecessor's, so the list never shrinks.
-        let holds = self.holds.entry(topic).or_default();
-        holds.resize(cx.metadata.topic_by_id(topic).map_or(0, |topic| topic.ranges.len()).max(holds.len()), None);
-        let plan = plan(holds, members.into_iter());
+        let (due, holds) = (due_ranges(cx, topic), self.holds.entry(topic).or_default());
+        // A new owner's metadata may be older than its predecessor's, so a range that is news to it stays where it is.
+        let made = cx.metadata.topic_by_id(topic).map_or(0, |topic| topic.ranges.made());
+        let finished =
+            holds.range(..made).filter(|(range, hold)| !hold.is_recalled && due.binary_search(range).is_err());
+        let mut recall = Vec::from_iter(finished.map(|(&range, _)| range));
+        let due = Vec::from_iter(due.into_iter().chain(holds.range(made..).map(|(&range, _)| range)));
+        let plan = plan(&Vec::from_iter(due.iter().map(|range| holds.get(range).copied())), members.into_iter());
 
-        for range in plan.recall {
-            let recalled = self.holds[&topic][range as usize].map(|hold| Hold { is_recalled: true, ..hold });
-            self.set_hold(cx, topic, range, recalled);
+        recall.extend(plan.recall.into_iter().map(|index| due[index as usize]));
+        for range in recall {
+            self.set_hold(cx, topic, range, Some(Hold { is_recalled: true, ..self.holds[&topic][&range] }));
         }
-        plan.give.into_iter().for_each(|(range, member)| self.give(cx, topic, range, member));
+        plan.give.into_iter().for_each(|(index, member)| self.give(cx, topic, due[index as usize], member));
         for (id, member) in self.members.iter_mut().filter(|(_, member)| member.topic == topic) {
             if std::mem::replace(&mut member.is_short, plan.short.binary_search(id).is_ok()) != member.is_short {
                 member.version.send_modify(|version| *version += 1);
@@ -215,20 +225,16 @@ impl Native {
             }
             None => cx.remove(&key),
         }
-        let earlier = std::mem::replace(self.slot(topic, range), hold);
+        let holds = self.holds.entry(topic).or_default();
+        let earlier = holds.remove(&range);
+        holds.extend(hold.map(|hold| (range, hold)));
         let affected = earlier.into_iter().chain(hold).filter_map(|hold| self.members.get(&hold.member));
         affected.for_each(|member| member.version.send_modify(|version| *version += 1));
     }
 
-    fn slot(&mut self, topic: TopicId, range: u32) -> &mut Option<Hold> {
-        let holds = self.holds.entry(topic).or_default();
-        holds.resize(holds.len().max(range as usize + 1), None);
-        &mut holds[range as usize]
-    }
-
     fn held_by(&self, id: MemberId) -> impl Iterator<Item = (u32, Hold)> {
         let holds = self.members.get(&id).and_then(|member| self.holds.get(&member.topic)).into_iter().flatten();
-        (0..).zip(holds).filter_map(move |(range, hold)| Some((range, hold.filter(|hold| hold.member == id)?)))
+        holds.filter(move |(_, hold)| hold.member == id).map(|(&range, &hold)| (range, hold))
     }
 
     fn restore_entry(&mut self, cx: &mut Context, mut key: &[u8], mut value: &[u8]) -> Option<()> {
@@ -242,7 +248,8 @@ impl Native {
                 let StoredHold { member, grant, is_recalled } = StoredHold::decode(value).ok()?;
                 // Members sort first. A hold can be without its member only after a loss that an operator accepted.
                 let hold = self.members.contains_key(&member).then_some(Hold { member, grant, is_recalled });
-                *self.slot(TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?) = hold;
+                let (topic, range) = (TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?);
+                self.holds.entry(topic).or_default().extend(hold.map(|hold| (range, hold)));
             }
             _ => {}
         }
@@ -293,6 +300,17 @@ impl Kind for Native {
             cx.remove_all(&[]);
         }
     }
+}
+
+/// The ranges that members should hold, in order. In an elastic topic, a range is due once the group has committed the
+/// ends of its parents, whoever held them, and until it has committed its own.
+fn due_ranges(cx: &Context, id: TopicId) -> Vec<u32> {
+    let Some(topic) = cx.metadata.topic_by_id(id) else { return Vec::new() };
+    let Some(lineage) = topic.lineage.as_ref().filter(|_| !cx.runtime.sabotaged(Sabotage::ChildrenBeforeParents))
+    else {
+        return topic.ranges.numbers().collect();
+    };
+    lineage.ready(|range, kin| kin.is_drained || Some(cx.position(id, range).unwrap_or_default().offset) >= kin.end)
 }
 
 fn member_key(id: MemberId) -> Vec<u8> {

@@ -129,7 +129,7 @@ impl Log {
     }
 
     fn id(&self) -> RangeId {
-        self.topic.ranges[self.home as usize]
+        self.topic.ranges[self.home]
     }
 
     fn range(&self) -> Result<Arc<Range>> {

@@ -83,7 +83,7 @@ impl Delivery {
                 self.0.topic_changes.send_replace(());
             }
             let ranges =
-                new.internal_topic().into_iter().flat_map(|topic| &topic.ranges).filter_map(|&it| new.range(it));
+                new.internal_topic().into_iter().flat_map(|topic| topic.ranges.ids()).filter_map(|it| new.range(it));
             for range in ranges.filter(|range| range.active.as_ref().is_some_and(|it| it.segment.base > Offset(0))) {
                 self.claim(range.number);
             }

@@ -24,6 +24,7 @@ use crate::{
     GroupKind,
     forward::unknown_group,
     kinds::{self, Kind},
+    partitions,
     table::Table,
 };
 
@@ -226,6 +227,8 @@ impl Roster {
                 for &topic in &changed {
                     if cx.is_deleted(topic) {
                         cx.remove_topic(topic);
+                    } else if let Some(topic) = scene.metadata.topic_by_id(topic) {
+                        partitions::prune(cx, topic);
                     }
                 }
                 state.iter_mut().filter(|_| !changed.is_empty()).for_each(|(_, state)| state.on_topics_changed(cx));

@@ -126,16 +126,17 @@ async fn wait_out(
 }
 
 /// The ends of all the ranges that the topic had when this was called, some of which may be news to this node.
-async fn confirmed_ends(broker: &Broker, topic: &Arc<Topic>) -> Result<Vec<Offset>> {
-    let ends_from = async |topic: &Topic, first: usize| {
-        broker.end_offsets(topic, &Vec::from_iter(first as u32..topic.ranges.len() as u32)).await
+async fn confirmed_ends(broker: &Broker, topic: &Arc<Topic>) -> Result<Vec<(u32, Offset)>> {
+    let ends_from = async |topic: &Topic, first: u32| {
+        let numbers = Vec::from_iter(topic.ranges.numbers().filter(|&number| number >= first));
+        Vec::from_iter(numbers.iter().copied().zip(broker.end_offsets(topic, &numbers).await))
     };
     let (mut ends, _) = join(ends_from(topic, 0), timeout(REFRESH_TIMEOUT, broker.cluster().refresh())).await;
-    let grown = broker.cluster().metadata().topic_by_id(topic.id).filter(|it| it.ranges.len() > ends.len()).cloned();
-    if let Some(grown) = grown {
-        ends.extend(ends_from(&grown, ends.len()).await);
+    if let Some(newer) = broker.cluster().metadata().topic_by_id(topic.id).cloned() {
+        ends.retain(|&(number, _)| newer.ranges.get(number).is_some());
+        ends.extend(ends_from(&newer, topic.ranges.made()).await);
     }
-    ends.into_iter().collect()
+    ends.into_iter().map(|(number, end)| Ok((number, end?))).collect()
 }
 
 async fn settle(delivery: Delivery, request: SettleLeasesRequest) -> Result<SettleLeasesReply> {

@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use rangelog_broker::{Broker, Numbering, ReadRequest};
+use rangelog_broker::{Addressee, Broker, Numbering, ReadRequest};
 use rangelog_cluster::{NewTopic, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
@@ -89,14 +89,17 @@ async fn send(group: &Group, letter: &Letter) -> Result<()> {
     record.timestamp = broker.runtime().now_ms();
 
     let topic = dead_letter_topic(broker, &origin).await?;
-    let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.len() as u32));
+    let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.made()));
     let mut batch = BatchBuilder::with_capacity(0);
     batch.push(&record);
     // The record may have fitted its own topic only because it was compressed.
     let fits = batch.encoded_len() as u64 <= topic.settings.max_message_bytes;
     let batch = batch.finish_compressed(None, if fits { Compression::None } else { Compression::Zstd });
-    let stored = broker.session().append(&topic, range, batch, Numbering::Sparse).await;
-    stored.await.map(|_| broker.runtime().counter("rangelog_queue_dead_letters_total").increment(1))
+    let stored = match topic.lineage {
+        Some(_) => broker.session().append_by_key(&topic, Addressee::Topic, batch).await.await.map(drop),
+        None => broker.session().append(&topic, range, batch, Numbering::Sparse).await.await.map(drop),
+    };
+    stored.map(|()| broker.runtime().counter("rangelog_queue_dead_letters_total").increment(1))
 }
 
 /// The record, unless retention has removed it.

@@ -114,7 +114,7 @@ fn plan(queue: &mut Queue, cx: &mut Context, share: &mut Share) -> (Option<Reads
     let has_room = share.set(queue.stock.shelves().map(|(_, shelf)| shelf.bytes()).sum());
     let awaited = (!has_room).then(|| queue.awaited(cx));
     let (mut ahead, mut behind) = (Reads::new(), Reads::new());
-    for (place, shelf) in queue.stock.shelves().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
+    for (place, shelf) in queue.stock.open_shelves().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
         let (Some(range), wants) = (range_of(cx.metadata, place), shelf.wants()) else { continue };
         let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&place.0));
         ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (place, from))));

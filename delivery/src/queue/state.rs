@@ -116,14 +116,14 @@ impl Queue {
     }
 
     /// Takes the ends of the ranges of a take's next topic, from a probe made after it arrived.
-    pub(super) fn confirm(&mut self, cx: &mut Context, arrival: Arrival, ends: &[Offset]) {
+    pub(super) fn confirm(&mut self, cx: &mut Context, arrival: Arrival, ends: &[(u32, Offset)]) {
         let Some(waiter) = self.waiters.get_mut(&arrival) else { return };
         let topic = waiter.topics[waiter.confirmed];
         waiter.confirmed += 1;
         if let Err(error) = self.follow_topic(cx, topic) {
             return self.refuse(arrival, error);
         }
-        (0..).zip(ends).for_each(|(range, &end)| _ = self.stock.edit((topic, range), |shelf| shelf.on_end(end)));
+        ends.iter().for_each(|&(range, end)| _ = self.stock.edit((topic, range), |shelf| shelf.on_end(end)));
         self.offer(cx, arrival);
         self.conclude(cx);
     }

@@ -5,12 +5,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
+    sync::Arc,
     time::Duration,
 };
 
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
     Error, ErrorKind, Result, TopicId,
+    elastic::Lineage,
     peer::{LeaseRef, RecordOnLease},
 };
 use tokio::time::Instant;
@@ -48,27 +50,62 @@ pub(super) struct Stock {
 
 #[derive(Default)]
 struct Shelves {
-    by_range: Vec<Shelf>,
+    by_range: BTreeMap<u32, Shelf>,
+    /// The ranges that may be served, in order.
+    open: Vec<u32>,
     /// The range that is served first.
     turn: u32,
+    /// How many ranges the topic had had when it was last looked at, and their lineage.
+    seen: (u32, Option<Arc<Lineage>>),
+}
+
+impl Shelves {
+    /// An ordered queue finishes with a range's parents before it starts on the range, or a key could be with two workers.
+    fn reopen(&mut self) {
+        let is_finished = |range| self.is_finished(range);
+        self.open = match &self.seen.1 {
+            Some(lineage) if self.by_range.values().any(Shelf::is_ordered) => {
+                lineage.ready(|range, _| is_finished(range))
+            }
+            _ => self.by_range.keys().copied().filter(|&range| !is_finished(range)).collect(),
+        };
+    }
+
+    fn is_finished(&self, range: u32) -> bool {
+        let kin = self.seen.1.as_ref().and_then(|lineage| lineage.get(range));
+        kin.zip(self.by_range.get(&range)).is_some_and(|(kin, shelf)| {
+            kin.end.is_some_and(|end| shelf.floor() >= end) || kin.is_drained && shelf.line_count() == 0
+        })
+    }
 }
 
 impl Stock {
-    pub fn restore(cx: &Context) -> Result<Self> {
+    pub fn restore(cx: &mut Context) -> Result<Self> {
         let mut stock = Self::default();
         for (topic, range, _) in cx.positions() {
-            stock.grow(cx, topic, range + 1)?;
+            stock.add_shelf(cx, (topic, range))?;
+        }
+        let metadata = cx.metadata;
+        for topic in Vec::from_iter(cx.topics().filter_map(|topic| metadata.topic_by_id(topic))) {
+            stock.follow(cx, topic)?;
         }
         Ok(stock)
     }
 
     /// Makes sure that there is a shelf for each range of these topics: for all of them, or none.
     pub fn add_topics(&mut self, cx: &mut Context, topics: &[&Topic]) -> Result<()> {
-        let missing = |topic: &&Topic| topic.ranges.len().saturating_sub(self.ranges(topic.id) as usize);
-        let missing: usize = topics.iter().map(missing).sum();
-        if missing == 0 {
+        let is_seen = |topic: &Topic| {
+            self.topics.get(&topic.id).is_some_and(|Shelves { seen: (made, lineage), .. }| {
+                *made == topic.ranges.made()
+                    && lineage.as_ref().map(Arc::as_ptr) == topic.lineage.as_ref().map(Arc::as_ptr)
+            })
+        };
+        let topics = Vec::from_iter(topics.iter().filter(|topic| !is_seen(topic)));
+        if topics.is_empty() {
             return Ok(());
         }
+        let places = topics.iter().flat_map(|topic| topic.ranges.numbers().map(|range| (topic.id, range)));
+        let missing = places.filter(|&place| self.shelf(place).is_none()).count();
         if self.shelf_count + missing > MAX_SHELVES {
             let why = format!("queue {:?} would read more than {MAX_SHELVES} ranges; use several queues", cx.name());
             return Err(ErrorKind::Conflict.error(why));
@@ -76,7 +113,7 @@ impl Stock {
         cx.check_room(missing * SHELF_BYTES)?;
         for topic in topics {
             cx.add_topic(topic.id);
-            self.grow(cx, topic.id, topic.ranges.len() as u32)?;
+            self.follow(cx, topic)?;
         }
         Ok(())
     }
@@ -84,9 +121,7 @@ impl Stock {
     /// Forgets the topics that have left the table.
     pub fn drop_deleted(&mut self, cx: &mut Context) {
         for (topic, shelves) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
-            self.lines -= shelves.by_range.iter().map(Shelf::line_count).sum::<usize>();
-            self.leases -= shelves.by_range.iter().map(Shelf::lease_count).sum::<usize>();
-            self.shelf_count -= shelves.by_range.len();
+            shelves.by_range.values().for_each(|shelf| self.uncount(shelf));
             rows::remove_topic(cx, topic);
         }
         self.faults.retain(|&(topic, _), _| cx.has_topic(topic));
@@ -99,7 +134,9 @@ impl Stock {
         let fresh = rows::load(cx, place, moment(cx))?;
         self.edit(place, |shelf| *shelf = fresh);
         self.faults.remove(&place);
-        self.grow(cx, place.0, place.1 + 1)
+        self.add_shelf(cx, place)?;
+        self.topics.values_mut().for_each(Shelves::reopen);
+        Ok(())
     }
 
     pub fn topics(&self) -> impl Iterator<Item = TopicId> {
@@ -108,11 +145,18 @@ impl Stock {
 
     pub fn shelves(&self) -> impl Iterator<Item = (Place, &Shelf)> {
         let topics = self.topics.iter();
-        topics.flat_map(|(&topic, it)| (0..).zip(&it.by_range).map(move |(range, shelf)| ((topic, range), shelf)))
+        topics.flat_map(|(&topic, it)| it.by_range.iter().map(move |(&range, shelf)| ((topic, range), shelf)))
+    }
+
+    /// The shelves that may be served, and so are worth reading for.
+    pub fn open_shelves(&self) -> impl Iterator<Item = (Place, &Shelf)> {
+        let places = self.topics.iter().flat_map(|(&topic, it)| it.open.iter().map(move |&range| (topic, range)));
+        places.filter_map(|place| Some((place, self.shelf(place)?)))
     }
 
     pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut Shelf) -> T) -> Option<T> {
-        let shelf = self.topics.get_mut(&place.0)?.by_range.get_mut(place.1 as usize)?;
+        let shelves = self.topics.get_mut(&place.0)?;
+        let (was_finished, shelf) = (shelves.is_finished(place.1), shelves.by_range.get_mut(&place.1)?);
         let (lines, leases, wants) = (shelf.line_count(), shelf.lease_count(), shelf.wants());
         shelf.limit_cache(CACHE_BYTES / self.shelf_count);
         let outcome = act(shelf);
@@ -120,6 +164,10 @@ impl Stock {
         self.leases = self.leases + shelf.lease_count() - leases;
         self.has_new_wants |= shelf.wants() != wants;
         self.unsaved.extend(shelf.has_changes().then_some(place));
+        if shelves.is_finished(place.1) != was_finished {
+            shelves.reopen();
+            self.has_new_wants = true;
+        }
         Some(outcome)
     }
 
@@ -140,9 +188,21 @@ impl Stock {
 
     /// The best that any of a topic's ranges has. If that is a record, it is that range's turn.
     pub fn supply(&mut self, cx: &Context, topic: TopicId) -> Supply {
-        let (ranges, has_room, mut best) = (self.ranges(topic), self.has_room(cx), Supply::Empty);
-        let turn = self.topics.get(&topic).map_or(0, |shelves| shelves.turn);
-        for range in (0..ranges).map(|step| (turn + step) % ranges) {
+        let (has_room, mut best) = (self.has_room(cx), Supply::Empty);
+        let Some(turn) = self.topics.get(&topic).map(|shelves| shelves.turn) else { return best };
+        // A look at one range may finish it and open its children, which have higher numbers.
+        let (mut from, mut has_wrapped) = (turn, turn == 0);
+        loop {
+            let open = &self.topics[&topic].open;
+            let next = open.get(open.partition_point(|&range| range < from));
+            let Some(&range) = next else {
+                if mem::replace(&mut has_wrapped, true) {
+                    return best;
+                }
+                from = 0;
+                continue;
+            };
+            from = range + 1;
             let supply = self.edit((topic, range), |shelf| {
                 if shelf.bytes() > 0 {
                     shelf.on_start(range_of(cx.metadata, (topic, range)).map(|it| it.start).unwrap_or_default());
@@ -158,7 +218,6 @@ impl Stock {
                 _ => {}
             }
         }
-        best
     }
 
     /// Leases up to `most` of the records that are at hand. Ranges take turns, so a busy one starves no other.
@@ -222,7 +281,7 @@ impl Stock {
     pub fn save(&mut self, cx: &mut Context) -> bool {
         let mut has_dying = false;
         for place @ (topic, range) in mem::take(&mut self.unsaved) {
-            let Some(shelf) = self.topics.get_mut(&topic).map(|it| &mut it.by_range[range as usize]) else { continue };
+            let Some(shelf) = self.topics.get_mut(&topic).and_then(|it| it.by_range.get_mut(&range)) else { continue };
             let moment = moment(cx);
             rows::save(cx, place, shelf, moment);
             shelf.next_timer().inspect(|&next| cx.wake_at(next));
@@ -231,20 +290,44 @@ impl Stock {
         has_dying
     }
 
-    fn ranges(&self, topic: TopicId) -> u32 {
-        self.topics.get(&topic).map_or(0, |shelves| shelves.by_range.len() as u32)
+    fn shelf(&self, (topic, range): Place) -> Option<&Shelf> {
+        self.topics.get(&topic)?.by_range.get(&range)
     }
 
-    fn grow(&mut self, cx: &Context, topic: TopicId, ranges: u32) -> Result<()> {
-        for range in self.ranges(topic)..ranges {
-            let shelf = rows::load(cx, (topic, range), moment(cx))?;
-            self.lines += shelf.line_count();
-            self.leases += shelf.lease_count();
-            self.shelf_count += 1;
-            self.topics.entry(topic).or_default().by_range.push(shelf);
+    /// Gives each of a topic's ranges a shelf, and drops those of ranges that retention has removed.
+    fn follow(&mut self, cx: &mut Context, topic: &Topic) -> Result<()> {
+        topic.ranges.numbers().try_for_each(|range| self.add_shelf(cx, (topic.id, range)))?;
+        let shelves = self.topics.entry(topic.id).or_default();
+        let is_removed = |range: u32| topic.lineage.as_ref().is_some_and(|lineage| lineage.has_forgotten(range));
+        let removed = Vec::from_iter(shelves.by_range.extract_if(.., |&range, _| is_removed(range)));
+        shelves.seen = (topic.ranges.made(), topic.lineage.clone());
+        shelves.reopen();
+        for (range, shelf) in removed {
+            self.uncount(&shelf);
+            self.faults.remove(&(topic.id, range));
+            rows::remove_shelf(cx, (topic.id, range));
+            cx.remove_position(topic.id, range);
         }
         self.has_new_wants = true;
         Ok(())
+    }
+
+    fn add_shelf(&mut self, cx: &Context, place: Place) -> Result<()> {
+        if self.shelf(place).is_none() {
+            let shelf = rows::load(cx, place, moment(cx))?;
+            self.lines += shelf.line_count();
+            self.leases += shelf.lease_count();
+            self.shelf_count += 1;
+            self.topics.entry(place.0).or_default().by_range.insert(place.1, shelf);
+            self.has_new_wants = true;
+        }
+        Ok(())
+    }
+
+    fn uncount(&mut self, shelf: &Shelf) {
+        self.lines -= shelf.line_count();
+        self.leases -= shelf.lease_count();
+        self.shelf_count -= 1;
     }
 }
 
@@ -254,7 +337,7 @@ pub(super) fn terms(cx: &Context, topic: TopicId) -> Terms {
 }
 
 pub(super) fn range_of(metadata: &Metadata, (topic, range): Place) -> Option<&rangelog_cluster::Range> {
-    metadata.range(*metadata.topic_by_id(topic)?.ranges.get(range as usize)?).map(|range| &**range)
+    metadata.range_of(metadata.topic_by_id(topic)?, range).map(|range| &**range)
 }
 
 fn moment(cx: &Context) -> Moment {

@@ -9,11 +9,12 @@ use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{
     Error, ErrorKind, Offset, RangeId, Result,
     batch::{Batch, Compression},
+    cursor::Cursor,
+    elastic::Frontier,
 };
 use tokio::time::timeout;
 
 use super::{Event, HeldOffset, Pushed, Window};
-use crate::admin::start_of;
 
 /// How long a check of positions may hold up a member's other work.
 const CHECK_PATIENCE: Duration = Duration::from_secs(1);
@@ -25,6 +26,10 @@ pub(super) struct Feed {
     places: BTreeMap<RangeId, Place>,
     /// Never with an empty list.
     unsent: Option<(RangeId, Vec<Batch>)>,
+    /// If it finds its own way through an elastic topic. Ranges that wait for their other halves are here too.
+    frontier: Option<Frontier>,
+    /// Whether the frontier may be able to move on.
+    may_advance: bool,
 }
 
 struct Place {
@@ -45,11 +50,61 @@ pub(super) enum IfDeleted {
 
 impl Feed {
     pub fn new(broker: &Broker, topic: Arc<Topic>) -> Self {
-        Self { broker: broker.clone(), topic, follower: broker.follow(), places: BTreeMap::new(), unsent: None }
+        let (broker, follower) = (broker.clone(), broker.follow());
+        Self { broker, topic, follower, places: BTreeMap::new(), unsent: None, frontier: None, may_advance: false }
     }
 
     pub fn start_of(&self, number: u32) -> Offset {
-        start_of(&self.broker.cluster().metadata(), &self.topic, number)
+        self.broker.cluster().metadata().start_of(&self.topic, number)
+    }
+
+    /// Follows all of the topic on the subscriber's own account. In an elastic one, [`Feed::advance`] begins that.
+    pub fn follow_all(&mut self, start: &Cursor) {
+        (self.frontier, self.may_advance) = (start.frontier().cloned(), true);
+        if self.frontier.is_none() {
+            self.topic.clone().ranges.numbers().for_each(|number| self.follow_alone(number, start.position(number)));
+        }
+    }
+
+    /// Takes a newer state of a topic that it follows all of.
+    pub fn follow_changes(&mut self, topic: Arc<Topic>) {
+        let known = std::mem::replace(&mut self.topic, topic).ranges.made();
+        self.may_advance = true;
+        if self.frontier.is_none() {
+            (known..self.topic.ranges.made()).for_each(|number| self.follow_alone(number, None));
+        }
+    }
+
+    /// Moves on from the ranges that have been sent to their ends, and tells of it.
+    pub fn advance(&mut self) -> Result<Option<Event>> {
+        let is_due = std::mem::take(&mut self.may_advance);
+        let Some((lineage, before)) = self.topic.lineage.clone().zip(self.frontier.take_if(|_| is_due)) else {
+            return Ok(None);
+        };
+        let mut frontier =
+            if before.is_empty() { lineage.beginning(|number| self.start_of(number)) } else { before.clone() };
+        lineage.advance(&mut frontier).map_err(|error| error.context(format_args!("topic {}", self.topic.name)))?;
+
+        let has_more = |number: u32| frontier.get(&number).is_some_and(|&next| lineage.has_more(number, next));
+        let finished = Vec::from_iter(self.places.values().map(|place| place.number).filter(|&it| !has_more(it)));
+        finished.into_iter().for_each(|number| self.stop(number));
+        for (&number, &next) in frontier.iter().filter(|(number, _)| has_more(**number)) {
+            if !self.places.contains_key(&self.topic.ranges[number]) {
+                self.follow(number, next, if before.is_empty() { IfDeleted::BeginLater } else { IfDeleted::Fail });
+            }
+        }
+        let left = Vec::from_iter(before.keys().copied().filter(|number| !frontier.contains_key(number)));
+        let entered = frontier.iter().filter(|(number, _)| !before.contains_key(number));
+        let entered = Vec::from_iter(entered.map(|(&number, &next)| (number, next)));
+        self.frontier = Some(frontier);
+        Ok((!entered.is_empty()).then_some(Event::Moved { left, entered }))
+    }
+
+    fn note_progress(&mut self, number: u32, next: Offset) {
+        if let Some((frontier, lineage)) = self.frontier.as_mut().zip(self.topic.lineage.as_ref()) {
+            frontier.insert(number, next);
+            self.may_advance |= !lineage.has_more(number, next);
+        }
     }
 
     /// Follows a range on the subscriber's own account: from `position`, or else from its start.
@@ -61,21 +116,24 @@ impl Feed {
     }
 
     pub fn follow(&mut self, number: u32, next: Offset, if_deleted: IfDeleted) {
-        let id = self.topic.ranges[number as usize];
+        // Retention may have removed it since the group's owner gave it out, and the owner will hear of that too.
+        let Some(id) = self.topic.ranges.get(number) else { return };
         self.unsent.take_if(|(range, _)| *range == id);
         self.follower.seek(id, next);
         self.places.insert(id, Place { number, next, if_deleted });
     }
 
     pub fn stop(&mut self, number: u32) {
-        let id = self.topic.ranges[number as usize];
+        let forgotten = || self.places.iter().find(|(_, place)| place.number == number).map(|(&id, _)| id);
+        let Some(id) = self.topic.ranges.get(number).or_else(forgotten) else { return };
         self.unsent.take_if(|(range, _)| *range == id);
         self.follower.remove(id);
         self.places.remove(&id);
     }
 
     pub fn is_past_horizon(&self, at: HeldOffset) -> bool {
-        at.offset > self.broker.horizons().get(self.topic.ranges[at.range as usize]).unwrap_or_default().commit
+        let horizon = |id| self.broker.horizons().get(id).unwrap_or_default();
+        self.topic.ranges.get(at.range).is_some_and(|id| at.offset > horizon(id).commit)
     }
 
     /// Refuses a position past its range's end, which would skip the records that are yet to come before it. Kafka's
@@ -99,25 +157,38 @@ impl Feed {
         self.unsent.is_some()
     }
 
-    /// Whether everything below `ends`, which are by range number, has been sent.
-    pub fn has_reached(&self, ends: &BTreeMap<u32, Offset>) -> bool {
+    /// Whether everything below `ends`, which are by range number, has been sent. If it `goes_on` to children, that
+    /// includes what they have.
+    pub fn has_reached(&self, ends: &BTreeMap<u32, Offset>, goes_on: bool) -> bool {
         let metadata = self.broker.cluster().metadata();
         self.places.iter().all(|(&id, place)| {
             let is_gap = |end| metadata.range(id).is_some_and(|range| is_gap(range, place.next, end));
-            ends.get(&place.number).is_none_or(|&end| place.next >= end || is_gap(end))
+            let kin = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(place.number)).filter(|_| goes_on);
+            !kin.is_some_and(|kin| kin.children.iter().any(|child| ends.contains_key(child)))
+                && ends.get(&place.number).is_none_or(|&end| place.next >= end || is_gap(end))
         })
     }
 
     /// Waits until there is something to send, or to tell. Dropping the future loses nothing.
     pub async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
         let (id, batches) = self.follower.next(max_bytes).await;
-        let Place { number, next, if_deleted } = self.places[&id];
+        let (&Place { number, next, if_deleted }, metadata) = (&self.places[&id], self.broker.cluster().metadata());
+        let forgetful = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
         match batches {
             Ok(batches) => self.unsent = Some((id, batches)),
             Err(_) if if_deleted != IfDeleted::Fail && self.start_of(number) > next => {
                 let start = self.start_of(number);
                 self.follow(number, start, if_deleted);
+                self.note_progress(number, start);
                 return Ok((if_deleted == IfDeleted::SkipAndTell).then_some(Event::Skipped(number, next..start)));
+            }
+            Err(_) if let Some(topic) = forgetful.filter(|_| self.frontier.is_some()) => {
+                self.follow_changes(topic.clone())
+            }
+            Err(_) if forgetful.is_some() && if_deleted == IfDeleted::SkipAndTell => {
+                self.stop(number);
+                let end = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(number)?.end);
+                return Ok(end.filter(|&end| end > next).map(|end| Event::Skipped(number, next..end)));
             }
             Err(error) => return Err(self.in_range(number, error)),
         }
@@ -144,6 +215,7 @@ impl Feed {
         if place.if_deleted == IfDeleted::BeginLater {
             place.if_deleted = IfDeleted::Fail;
         }
+        self.note_progress(number, pushed.next);
         batches.retain(|batch| batch.end_offset() > pushed.next);
         self.unsent = (!batches.is_empty()).then_some((id, batches));
         Ok(pushed)

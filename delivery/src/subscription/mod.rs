@@ -81,7 +81,7 @@ impl Delivery {
         topic_changes.mark_changed();
         let numbers = match share {
             Share::Range(number) => vec![number],
-            _ => (0..topic.ranges.len() as u32).collect(),
+            _ => topic.ranges.numbers().collect(),
         };
         let mut ends = None;
         if reports_end {
@@ -103,15 +103,17 @@ impl Delivery {
             topic_changes,
             cut_off,
         };
-        if let Share::Group(joining) = share {
-            let (member, events) = Member::join(self, &topic, &start, joining).await?;
-            subscription.member = Some(Box::new(member));
-            subscription.tell(events)?;
-        } else {
-            numbers.into_iter().for_each(|number| subscription.feed.follow_alone(number, start.position(number)));
-            subscription.tell([Event::Opened { member: None, resumed: Vec::new() }])?;
+        let mut events = vec![Event::Opened { member: None, resumed: Vec::new() }];
+        match share {
+            Share::All => subscription.feed.follow_all(&start),
+            Share::Range(number) => subscription.feed.follow_alone(number, start.position(number)),
+            Share::Group(joining) => {
+                let (member, first) = Member::join(self, &topic, &start, joining).await?;
+                (subscription.member, events) = (Some(Box::new(member)), first);
+            }
         }
-        Ok(subscription)
+        events.extend(subscription.feed.advance()?);
+        subscription.tell(events).map(|()| subscription)
     }
 
     /// A node that is cut off hears of no commit, and its subscribers would take the silence for a quiet topic.
@@ -199,8 +201,13 @@ impl Subscription {
                 Err(error) => self.fail(error),
             }
         }
+        match self.feed.advance() {
+            Ok(moved) => self.tell(moved)?,
+            Err(error) => self.fail(error),
+        }
+        let goes_on = self.follows_new_ranges || self.member.is_some();
         let has_its_share = self.ending.is_none() && self.member.as_ref().is_none_or(|member| member.has_its_share());
-        if self.ends.take_if(|ends| has_its_share && self.feed.has_reached(ends)).is_some() {
+        if self.ends.take_if(|ends| has_its_share && self.feed.has_reached(ends, goes_on)).is_some() {
             self.tell([Event::CaughtUp])?;
         }
         if !self.is_listening && !self.window.is_open() {
@@ -233,7 +240,7 @@ impl Subscription {
 
     /// Queues events for the subscriber, and follows the ranges that they say it holds.
     fn tell(&mut self, events: impl IntoIterator<Item = Event>) -> Result<()> {
-        if let Some(member) = &self.member {
+        if let Some(member) = self.member.as_ref().filter(|it| it.topic.ranges.made() > self.feed.topic.ranges.made()) {
             self.feed.topic = member.topic.clone();
         }
         for event in events {
@@ -250,7 +257,7 @@ impl Subscription {
             }
             self.unread.push_back(event);
         }
-        if self.unread.len() > 2 * MAX_UNREAD + UNREAD_PER_RANGE * self.feed.topic.ranges.len() {
+        if self.unread.len() > 2 * MAX_UNREAD + UNREAD_PER_RANGE * self.feed.topic.ranges.iter().len() {
             return Err(ErrorKind::Overloaded.error("too many answers are unread; keep reading while you send"));
         }
         Ok(())
@@ -262,11 +269,8 @@ impl Subscription {
                 let why = format!("topic {} has been deleted", self.feed.topic.name);
                 self.hang_up(Err(ErrorKind::UnknownTopic.error(why)));
             }
-            Some(topic) if self.follows_new_ranges => {
-                let known = std::mem::replace(&mut self.feed.topic, topic.clone()).ranges.len();
-                (known..topic.ranges.len()).for_each(|number| self.feed.follow_alone(number as u32, None));
-            }
-            Some(_) => {}
+            Some(topic) if self.follows_new_ranges => self.feed.follow_changes(topic.clone()),
+            Some(topic) => self.feed.topic = topic.clone(),
         }
     }
 

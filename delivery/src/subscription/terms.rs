@@ -109,6 +109,13 @@ pub enum Event {
     Refused(HeldOffset, Error),
     /// These offsets of this range were deleted before the group came to them.
     Skipped(u32, std::ops::Range<Offset>),
+    /// Outside a group, the subscription has gone on from some ranges of an elastic topic to others.
+    Moved {
+        /// The ranges that have been sent to their ends.
+        left: Vec<u32>,
+        /// The ranges that follow, and from where.
+        entered: Vec<(u32, Offset)>,
+    },
 }
 
 /// Consecutive records of one range.

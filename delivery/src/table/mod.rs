@@ -119,6 +119,12 @@ impl Table {
         })
     }
 
+    /// The numbers from `first` on under which a topic has positions.
+    pub fn positions_from(&self, topic: TopicId, first: u32) -> impl Iterator<Item = u32> + '_ {
+        let rows = self.rows_under(topic_key(POSITION, topic));
+        rows.filter_map(|(key, _)| key.last_chunk().copied().map(u32::from_be_bytes)).filter(move |&it| it >= first)
+    }
+
     /// Adds the topic too.
     pub fn set_position(&mut self, topic: TopicId, range: u32, position: Position) {
         let Position { offset: Offset(offset), metadata, leader_epoch } = position;

@@ -1,24 +1,25 @@
 //! The `Admin` service: the calls that manage topics and nodes.
 
-use std::iter;
+use std::collections::BTreeMap;
 
-use rangelog_cluster::{Member, Metadata, NewTopic, Range, Recovery, Topic, TopicChange};
+use rangelog_cluster::{Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
 use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, Result,
     api::{self, admin_server::Admin},
+    elastic::Kin,
 };
 use tonic::{Request, Response, Status};
 
-use super::{Frontend, cluster_id, range_count, selected_ranges, start_of};
+use super::{Frontend, cluster_id, key_span, selected_ranges};
 
 type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Admin for Frontend {
     async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
-        let api::CreateTopicRequest { topic: name, ranges, replicas, settings } = request.into_inner();
-        let ranges = ranges.or(Some(self.broker.default_ranges()));
-        let topic = self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings }).await?;
+        let api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic } = request.into_inner();
+        let ranges = ranges.or((!elastic).then(|| self.broker.default_ranges()));
+        let topic = self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings, elastic }).await?;
         Ok(Response::new(definition(&topic)))
     }
 
@@ -35,17 +36,36 @@ impl Admin for Frontend {
         let topic = self.broker.topic(&request.get_ref().topic).await?;
         let ends = self.broker.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
         let metadata = self.broker.cluster().metadata();
-        let ranges =
-            iter::zip(&topic.ranges, ends).map(|(&id, end)| Some(describe(&metadata, metadata.range(id)?, end)));
         let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
-        let ranges = ranges.collect::<Option<_>>().ok_or_else(deleted)?;
-        Ok(Response::new(api::DescribeTopicResponse { topic: Some(definition(&topic)), ranges }))
+        let mut ends = BTreeMap::from_iter(topic.ranges.numbers().zip(ends));
+        let topic = metadata.topic_by_id(topic.id).ok_or_else(deleted)?;
+        let ranges = topic.ranges.ids().filter_map(|id| metadata.range(id)).filter_map(|range| {
+            // One that was made meanwhile had no records when the call began.
+            let end = ends.remove(&range.number).unwrap_or(Ok(Offset(0)));
+            let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
+            // What retention has passed is kept only for its producer table.
+            kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, range, kin, end))
+        });
+        let ranges = ranges.collect();
+        Ok(Response::new(api::DescribeTopicResponse { topic: Some(definition(topic)), ranges }))
     }
 
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
         let api::AlterTopicRequest { topic, ranges, replicas, settings } = request.into_inner();
         let topic = self.broker.cluster().alter_topic(&topic, TopicChange { ranges, replicas, settings }).await?;
         Ok(Response::new(definition(&topic)))
+    }
+
+    async fn split_range(&self, request: Request<api::TopicRange>) -> Answer<api::Succession> {
+        let api::TopicRange { topic, range } = request.into_inner();
+        let Succession { parents, children } = self.broker.cluster().split(&topic, range).await?;
+        Ok(Response::new(api::Succession { parents, children }))
+    }
+
+    async fn merge_range(&self, request: Request<api::TopicRange>) -> Answer<api::Succession> {
+        let api::TopicRange { topic, range } = request.into_inner();
+        let Succession { parents, children } = self.broker.cluster().merge(&topic, range).await?;
+        Ok(Response::new(api::Succession { parents, children }))
     }
 
     async fn delete_topic(&self, request: Request<api::DeleteTopicRequest>) -> Answer<api::DeleteTopicResponse> {
@@ -58,7 +78,7 @@ impl Admin for Frontend {
         self.broker.cluster().refresh().await?;
         let topic = self.broker.topic(&topic).await?;
         self.broker.advance_start(&topic, range, Offset(start)).await?;
-        let start = start_of(&self.broker.cluster().metadata(), &topic, range).0;
+        let start = self.broker.cluster().metadata().start_of(&topic, range).0.max(start);
         Ok(Response::new(api::AdvanceStartResponse { start }))
     }
 
@@ -103,11 +123,18 @@ impl Admin for Frontend {
 }
 
 fn definition(topic: &Topic) -> api::Topic {
-    let settings = topic.settings.entries().into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-    api::Topic { name: topic.name.clone(), ranges: range_count(topic), replicas: topic.replicas, settings }
+    let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
+    let settings = topic.settings.entries().into_iter().chain(elasticity).map(|(key, value)| (key.to_owned(), value));
+    api::Topic {
+        name: topic.name.clone(),
+        ranges: topic.lineage.as_ref().map_or(topic.ranges.made(), |lineage| lineage.active().len() as u32),
+        replicas: topic.replicas,
+        settings: settings.collect(),
+        elastic: topic.lineage.is_some(),
+    }
 }
 
-fn describe(metadata: &Metadata, range: &Range, end: Result<Offset>) -> api::Range {
+fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<Offset>) -> api::Range {
     let label = |&id: &NodeId| Some(metadata.label_of(id)?.0);
     let labels = |ids: &[NodeId]| ids.iter().filter_map(label).collect();
     let sealed = range.sealed.iter().filter(|sealed| sealed.end > range.start).map(|sealed| api::Segment {
@@ -117,8 +144,10 @@ fn describe(metadata: &Metadata, range: &Range, end: Result<Offset>) -> api::Ran
         replicas: labels(&sealed.replicas),
     });
     // The range may have rolled since its end was probed.
-    let end =
-        end.map(|end| range.active.as_ref().map_or(end, |active| end.max(active.segment.base)).max(range.start).0);
+    let end = match &range.active {
+        Some(active) => end.map(|end| end.max(active.segment.base).max(range.start).0),
+        None => Ok(range.sealed_end().0),
+    };
     let active = range.active.as_ref().map(|active| api::Segment {
         base: active.segment.base.0,
         end: end.clone().ok(),
@@ -132,6 +161,10 @@ fn describe(metadata: &Metadata, range: &Range, end: Result<Offset>) -> api::Ran
         end: end.clone().ok(),
         error: end.err().map(Into::into),
         segments: sealed.chain(active).collect(),
+        sealed: range.active.is_none(),
+        span: kin.map(|kin| key_span(kin.span)),
+        parents: kin.into_iter().flat_map(|kin| &kin.parents).map(|parent| parent.number).collect(),
+        children: kin.map(|kin| kin.children.clone()).unwrap_or_default(),
     }
 }
 

@@ -4,16 +4,21 @@ use std::{future::ready, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
-use rangelog_broker::{Appended, Numbering};
+use rangelog_broker::{Addressee, Appended, Numbering, Placed};
 use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_protocol::{
-    NodeLabel, Result, api,
+    Error, NodeLabel, Result, api,
     batch::{Batch, Compression},
+    elastic::Kin,
 };
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 
-use super::{Frontend, cluster_id, pipeline::Intake};
+use super::{
+    Frontend, check_range, cluster_id, key_span,
+    pipeline::{Intake, RECORDS_PER_WEIGHT},
+    positions,
+};
 
 const RESULTS_PER_RESPONSE: usize = 1024;
 
@@ -37,14 +42,33 @@ impl Frontend {
             if batches.is_empty() {
                 intake.reserve(1).await.fill(ready(None));
             }
-            for api::RangeBatch { request_id, range, batch } in batches {
-                let place = intake.reserve(1).await;
-                let answer = move |outcome| Some(result(request_id, outcome));
+            for api::RangeBatch { request_id, range, batch, keyless_hash } in batches {
+                let failed = move |error: Error| api::BatchResult {
+                    request_id,
+                    error: Some(error.into()),
+                    ..Default::default()
+                };
                 match (topic.as_ref().map_err(Clone::clone), self.validate(batch).await) {
-                    (Ok(topic), Ok(batch)) => {
-                        place.fill(session.append(topic, range, batch, Numbering::Consecutive).await.map(answer));
+                    (Ok(topic), Ok(batch)) if topic.lineage.is_none() => {
+                        let place = intake.reserve(1).await;
+                        let appended = session.append(topic, range, batch, Numbering::Consecutive).await;
+                        place.fill(appended.map(move |it| Some(it.map_or_else(failed, |it| stored(request_id, it)))));
                     }
-                    (Err(error), _) | (_, Err(error)) => place.fill(ready(answer(Err(error)))),
+                    (Ok(topic), Ok(batch)) => {
+                        let place = intake.reserve(batch.span() as usize / RECORDS_PER_WEIGHT).await;
+                        let placed = match check_range(&name, range, topic.ranges.made()) {
+                            Ok(_) => session.append_by_key(topic, Addressee::Range(range, keyless_hash), batch).await,
+                            Err(error) => ready(Err(error)).boxed(),
+                        };
+                        place.fill(
+                            placed.map(move |it| Some(it.map_or_else(failed, |it| routed(request_id, range, &it)))),
+                        );
+                    }
+                    (Err(error), Ok(batch)) => {
+                        batch.sequence().inspect(|&sequence| session.note_failure(range, sequence));
+                        intake.reserve(1).await.fill(ready(Some(failed(error))));
+                    }
+                    (Err(error), _) | (_, Err(error)) => intake.reserve(1).await.fill(ready(Some(failed(error)))),
                 }
             }
             let Some(next) = requests.message().await? else { return Ok(()) };
@@ -70,7 +94,9 @@ impl Frontend {
         let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
             // Only the last item of the stream can be an error.
             let failure = answers.pop_if(|answer| answer.is_err()).and_then(Result::err);
-            let asked = answers.iter().any(|answer| matches!(answer, Ok(None)));
+            // A client whose batch had to be divided is using old routes, at a cost.
+            let asked =
+                answers.iter().flatten().any(|answer| answer.as_ref().is_none_or(|it| !it.positions.is_empty()));
             let response = (!answers.is_empty()).then(|| api::ProduceBatchesResponse {
                 results: answers.into_iter().flatten().flatten().collect(),
                 routes: news.next(asked),
@@ -81,12 +107,15 @@ impl Frontend {
     }
 }
 
-fn result(request_id: u64, outcome: Result<Appended>) -> api::BatchResult {
-    match outcome {
-        Ok(Appended { offset, duplicate, .. }) => {
-            api::BatchResult { request_id, offset: offset.0, duplicate, error: None }
-        }
-        Err(error) => api::BatchResult { request_id, error: Some(error.into()), ..Default::default() },
+fn stored(request_id: u64, Appended { offset, duplicate, .. }: Appended) -> api::BatchResult {
+    api::BatchResult { request_id, offset: offset.0, duplicate, ..Default::default() }
+}
+
+fn routed(request_id: u64, range: u32, placed: &Placed) -> api::BatchResult {
+    let result = api::BatchResult { request_id, duplicate: placed.duplicate, ..Default::default() };
+    match placed.whole() {
+        Some((only, offset)) if only == range => api::BatchResult { offset: offset.0, ..result },
+        _ => api::BatchResult { positions: positions(placed), ..result },
     }
 }
 
@@ -118,12 +147,17 @@ impl RouteNews {
 }
 
 pub(super) fn routes(node: NodeLabel, metadata: &Metadata, topic: &Arc<Topic>) -> Result<api::Routes> {
-    let primary = |&range| Some(metadata.member(metadata.range(range)?.active.as_ref()?.primary)?.label.0.into());
+    let primary = |number| Some(metadata.member(metadata.range_of(topic, number)?.active.as_ref()?.primary)?.label.0);
+    let listed = topic.ranges.numbers().filter(|_| topic.lineage.is_none());
+    let spans = topic.lineage.iter().flat_map(|lineage| lineage.active());
+    let span =
+        |(range, kin): (u32, &Kin)| api::SpanRoute { range, span: Some(key_span(kin.span)), primary: primary(range) };
     Ok(api::Routes {
         cluster_id: cluster_id(metadata)?.to_string(),
         node: node.0,
         topic_id: topic.id.0,
-        primaries: topic.ranges.iter().map(|range| primary(range).unwrap_or(-1)).collect(),
+        primaries: listed.map(|number| primary(number).map_or(-1, i64::from)).collect(),
+        spans: spans.map(span).collect(),
         max_batch_bytes: topic.settings.max_message_bytes as u32,
     })
 }

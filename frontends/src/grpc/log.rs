@@ -4,7 +4,7 @@ use futures::{StreamExt, stream::BoxStream};
 use rangelog_protocol::api::{self, log_server::Log};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Frontend, batches::routes, pipeline::pipeline, selected_ranges, start_of};
+use super::{Frontend, batches::routes, pipeline::pipeline, selected_ranges};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -58,7 +58,7 @@ impl Log for Frontend {
         let numbers = selected_ranges(&topic, range)?;
         let ends = self.broker.end_offsets(&topic, &numbers).await;
         let ranges = numbers.into_iter().zip(ends).map(|(range, end)| {
-            Ok(api::RangeOffsets { range, start: start_of(&metadata, &topic, range).0, end: end?.0 })
+            Ok(api::RangeOffsets { range, start: metadata.start_of(&topic, range).0, end: end?.0 })
         });
         Ok(Response::new(api::GetOffsetsResponse { ranges: ranges.collect::<Result<_, Status>>()? }))
     }

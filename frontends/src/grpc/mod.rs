@@ -17,15 +17,16 @@ mod subscribe;
 
 use std::sync::Arc;
 
-use rangelog_broker::Broker;
+use rangelog_broker::{Broker, Placed, range_id};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{
-    ClusterId, Error, ErrorKind, Offset, Result,
+    ClusterId, Error, ErrorKind, Result,
     api::{
         self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer,
         queues_server::QueuesServer, subscriptions_server::SubscriptionsServer,
     },
+    elastic::KeySpan,
 };
 use rangelog_runtime::network::Listener;
 pub use server::Serving;
@@ -78,8 +79,9 @@ impl Frontend {
     }
 }
 
+/// How many ranges a topic has ever had.
 fn range_count(topic: &Topic) -> u32 {
-    topic.ranges.len() as u32
+    topic.ranges.made()
 }
 
 fn check_range(name: &str, range: u32, ranges: u32) -> Result<u32> {
@@ -92,14 +94,17 @@ fn check_range(name: &str, range: u32, ranges: u32) -> Result<u32> {
 /// The one range that a request names, or else all of them.
 fn selected_ranges(topic: &Topic, range: Option<u32>) -> Result<Vec<u32>> {
     match range {
-        Some(range) => Ok(vec![check_range(&topic.name, range, range_count(topic))?]),
-        None => Ok((0..range_count(topic)).collect()),
+        Some(range) => range_id(topic, range).map(|_| vec![range]),
+        None => Ok(topic.ranges.numbers().collect()),
     }
 }
 
-/// Where a range starts. One that has just been deleted has no start, and whatever is asked of it next will say so.
-fn start_of(metadata: &Metadata, topic: &Topic, range: u32) -> Offset {
-    topic.ranges.get(range as usize).and_then(|&id| metadata.range(id)).map_or(Offset(0), |range| range.start)
+fn key_span(span: KeySpan) -> api::KeySpan {
+    api::KeySpan { first: span.first(), last: span.last() }
+}
+
+fn positions(placed: &Placed) -> Vec<api::Position> {
+    placed.positions().map(|(range, offset)| api::Position { range, offset: offset.0 }).collect()
 }
 
 fn cluster_id(metadata: &Metadata) -> Result<ClusterId> {

@@ -16,6 +16,9 @@ use super::shutting_down;
 /// The weight of the requests that a stream has admitted and whose answers it has not yet sent.
 const MAX_UNREAD: usize = 16_384;
 
+/// This many records' positions weigh as much as one batch's result.
+pub(super) const RECORDS_PER_WEIGHT: usize = 16;
+
 type Weighed<T> = (T, Option<OwnedSemaphorePermit>);
 
 /// Where a stream's admitted requests go.

@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Frontend, check_range, invalid, range_count, read::stored, server::Caller, shutting_down};
+use super::{Frontend, invalid, read::stored, server::Caller, shutting_down};
 
 /// Boxed, since a channel makes room for 32 at once.
 type Outgoing = Box<Result<Wire>>;
@@ -100,7 +100,7 @@ impl Frontend {
         let place = api::ReadRequest { topic: open.topic, from, range: open.range, ..Default::default() };
         let (topic, start) = Box::pin(self.starting_place(&place)).await?;
         if let Some(range) = open.range {
-            check_range(&topic.name, range, range_count(&topic))?;
+            rangelog_broker::range_id(&topic, range)?;
         }
         if let (Some(range), Some(read_request::From::Offset(offset))) = (open.range, place.from) {
             let end = Box::pin(self.broker.end_offsets(&topic, &[range])).await.remove(0)?;
@@ -171,6 +171,14 @@ impl Speaker {
                 resumed,
             }),
             Event::Pushed(pushed) => Wire::Records(self.records(pushed)),
+            Event::Moved { left, entered } => {
+                if let Some(frontier) = self.cursor.frontier_mut() {
+                    left.iter().for_each(|range| _ = frontier.remove(range));
+                    frontier.extend(entered.iter().copied());
+                }
+                let entered = entered.into_iter().map(|(range, offset)| api::Position { range, offset: offset.0 });
+                Wire::Moved(api::Moved { left, entered: entered.collect() })
+            }
             Event::CaughtUp => Wire::CaughtUp(api::Notice {}),
             Event::Assigned(at) => {
                 self.cursor.set_position(at.range, at.offset);

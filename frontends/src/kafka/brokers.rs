@@ -131,13 +131,22 @@ pub(super) async fn describe_log_dirs(call: &Call, request: DescribeLogDirsReque
     let held = |range: &Range| {
         let sealed = range.sealed.iter().filter(|sealed| sealed.holders.contains(&me)).map(|sealed| sealed.bytes);
         let active = range.active.iter().filter(|active| active.replicas.contains(&me));
-        let bytes = sealed.chain(active.map(|active| broker.stored_bytes(active.segment))).reduce(|a, b| a + b)?;
-        Some(HeldPartition { index: range.number as i32, bytes: bytes as i64, ..Default::default() })
+        sealed.chain(active.map(|active| broker.stored_bytes(active.segment))).reduce(|a, b| a + b)
     };
     let describe = |topic: &Topic| {
-        let ranges = topic.ranges.iter().filter_map(|&range| metadata.range(range));
-        let is_wanted = |number| wanted.as_ref().is_none_or(|it| it.contains(&(&*topic.name, number as i32)));
-        let partitions: Vec<_> = ranges.filter(|range| is_wanted(range.number)).filter_map(|it| held(it)).collect();
+        let mut sizes = BTreeMap::new();
+        for range in topic.ranges.ids().filter_map(|range| metadata.range(range)) {
+            // A range of an elastic topic counts for the first of its partitions.
+            let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
+            let index = kin.map_or(range.number, |kin| topic.settings.elasticity.partitions.of_hash(kin.span.first()));
+            held(range).inspect(|bytes| *sizes.entry(index as i32).or_default() += *bytes as i64);
+        }
+        sizes.retain(|&index, _| wanted.as_ref().is_none_or(|it| it.contains(&(&*topic.name, index))));
+        let partitions = Vec::from_iter(sizes.into_iter().map(|(index, bytes)| HeldPartition {
+            index,
+            bytes,
+            ..Default::default()
+        }));
         (!partitions.is_empty()).then(|| HeldTopic { name: topic.name.clone(), partitions })
     };
     let topics = metadata.topics().filter_map(|topic| describe(topic)).collect();

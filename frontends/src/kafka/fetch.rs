@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use rangelog_broker::{Gather, Gathered, Wanted};
-use rangelog_protocol::Offset;
+use rangelog_broker::{Found, Gather, Gathered, Wanted};
+use rangelog_protocol::{Error, Offset, batch::Batch};
+use tokio::time::Instant;
 
 use super::{
     Call,
-    code::{Code, Refusal},
-    names::{Name, View, log_start},
+    code::Code,
+    elastic::Scans,
+    names::{Name, Partition, View, log_start},
     wire::{Records, Uuid, messages},
 };
 
@@ -55,57 +57,101 @@ messages! { Encode:
     }
 }
 
+/// What is wanted of one partition.
+pub(super) struct Ask {
+    pub partition: Partition,
+    pub from: u64,
+    pub max_bytes: usize,
+}
+
+/// What one partition has to give.
+pub(super) struct Answer {
+    pub batches: Vec<Batch>,
+    pub start: i64,
+    pub end: i64,
+}
+
+impl Answer {
+    fn of(Found { batches, end }: Found, start: i64) -> Self {
+        Self { batches, start, end: end.0 as i64 }
+    }
+}
+
 pub(super) async fn fetch(call: &mut Call, request: FetchRequest) -> FetchResponse {
     if !FULL_EPOCHS.contains(&request.session_epoch) {
         return FetchResponse { error: Code::FetchSessionIdNotFound, ..Default::default() };
     }
     let (broker, version) = (call.broker().clone(), call.version);
     let mut view = View::new(broker.cluster());
-    let (mut response, mut ranges) = (FetchResponse::default(), Vec::new());
+    let (mut response, mut asks) = (FetchResponse::default(), Vec::new());
     for WantedTopic { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
         let mut rows = Vec::with_capacity(partitions.len());
         for WantedPartition { index, offset, max_bytes, .. } in partitions {
-            let wanted =
-                view.partition(&mut topic, index).await.map_err(|refusal| refusal.code).and_then(|partition| {
-                    let from = Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?);
-                    Ok(Wanted { range: partition.range, from, max_bytes: size(max_bytes) })
-                });
-            rows.push(FetchedPartition { index, error: wanted.err().unwrap_or_default(), ..Default::default() });
-            ranges.extend(wanted);
+            let ask = view.partition(&mut topic, index).await.map_err(|refusal| refusal.code).and_then(|partition| {
+                let from = offset.try_into().map_err(|_| Code::OffsetOutOfRange)?;
+                Ok(Ask { partition, from, max_bytes: size(max_bytes) })
+            });
+            rows.push(FetchedPartition {
+                index,
+                error: ask.as_ref().err().copied().unwrap_or_default(),
+                ..Default::default()
+            });
+            asks.extend(ask);
         }
         response.topics.push(FetchedTopic { name, id, partitions: rows });
     }
 
-    // Earlier partitions have first claim on the room, and not every client takes turns by itself.
-    let first = ranges.iter().position(|wanted| Some(wanted.range) == call.passed_over).unwrap_or(0);
-    ranges.rotate_left(first);
     let has_refusal = response.topics.iter().flat_map(|topic| &topic.partitions).any(|row| row.error != Code::None);
-    let gather = Gather {
-        ranges: &ranges,
-        min_bytes: if has_refusal { 0 } else { size(request.min_bytes) },
-        max_bytes: size(request.max_bytes),
-        wait: Duration::from_millis(size(request.max_wait_ms) as u64),
-        memory: &call.frontend.limits.records,
+    let (min_bytes, max_bytes) = (if has_refusal { 0 } else { size(request.min_bytes) }, size(request.max_bytes));
+    let deadline = Instant::now() + Duration::from_millis(size(request.max_wait_ms) as u64);
+    let answers = loop {
+        let scans = Scans::plan(&broker.cluster().metadata(), &asks);
+        let whole = |ask: &Ask| {
+            Some(Wanted { range: ask.partition.range()?, from: Offset(ask.from), max_bytes: ask.max_bytes })
+        };
+        let ranges = Vec::from_iter(asks.iter().filter_map(whole).chain(scans.wanted()));
+        let mut found = gather(call, ranges, min_bytes, max_bytes, deadline).await;
+        let scanned = found.split_off(found.len() - scans.wanted().len());
+        if let Some(shown) = scans.show(&broker, scanned, max_bytes).await {
+            let (metadata, mut found, mut shown) = (broker.cluster().metadata(), found.into_iter(), shown.into_iter());
+            let answer = |ask: &Ask| match ask.partition.range() {
+                Some(range) => found.next().map(|found| Ok(Answer::of(found?, log_start(&metadata, range)))),
+                None => shown.next(),
+            };
+            break Vec::from_iter(asks.iter().filter_map(answer));
+        }
     };
-    let Gathered { ranges: mut found, passed_over, memory } = broker.gather(gather).await;
-    (call.passed_over, call.held) = (passed_over, memory);
-    ranges.rotate_right(first);
-    found.rotate_right(first);
 
-    let metadata = broker.cluster().metadata();
     let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|row| row.error == Code::None);
-    for ((row, wanted), found) in rows.zip(ranges).zip(found) {
-        match found {
-            Ok(found) => {
-                (row.high_watermark, row.last_stable_offset) = (found.end.0 as i64, found.end.0 as i64);
-                row.log_start = log_start(&metadata, wanted.range).min(row.high_watermark);
-                row.records = Records(found.batches.iter().map(|batch| batch.bytes().clone()).collect());
+    for (row, answer) in rows.zip(answers) {
+        match answer {
+            Ok(Answer { batches, start, end }) => {
+                (row.high_watermark, row.last_stable_offset, row.log_start) = (end, end, start.min(end));
+                row.records = Records(batches.iter().map(|batch| batch.bytes().clone()).collect());
             }
-            Err(error) => row.error = Refusal::from(error).for_client(version >= 6).code,
+            Err(refusal) => row.error = refusal.for_client(version >= 6).code,
         }
     }
     response
+}
+
+async fn gather(
+    call: &mut Call,
+    mut ranges: Vec<Wanted>,
+    min_bytes: usize,
+    max_bytes: usize,
+    deadline: Instant,
+) -> Vec<Result<Found, Error>> {
+    // Earlier partitions have first claim on the room, and not every client takes turns by itself.
+    let first = ranges.iter().position(|wanted| Some(wanted.range) == call.passed_over).unwrap_or(0);
+    ranges.rotate_left(first);
+    let (wait, memory) = (deadline.saturating_duration_since(Instant::now()), &call.frontend.limits.records);
+    let gathered = call.broker().gather(Gather { ranges: &ranges, min_bytes, max_bytes, wait, memory }).await;
+    let Gathered { ranges: mut found, passed_over, memory } = gathered;
+    (call.passed_over, call.held) = (passed_over, memory);
+    found.rotate_right(first);
+    found
 }
 
 fn size(number: i32) -> usize {

@@ -10,7 +10,8 @@ use super::{
     Call,
     brokers::{CLUSTER_OPERATIONS, Endpoint, Endpoints, TOPIC_OPERATIONS, operations},
     code::Code,
-    names::{Name, View},
+    elastic,
+    names::{Name, View, partition_count},
     wire::{Uuid, messages},
 };
 
@@ -138,11 +139,15 @@ async fn create_missing<'a>(call: &Call, view: &mut View<'_>, names: &[Name<'a>]
 }
 
 fn topic_row(view: &View, endpoints: &Endpoints, topic: &Topic) -> TopicRow {
-    let row = |(&range, index)| PartitionRow { index, ..partition_row(&view.metadata, endpoints, range) };
+    let nodes = Vec::from_iter(endpoints.all().into_iter().map(|endpoint| endpoint.id));
+    let row = |number| match topic.lineage {
+        Some(_) => elastic::partition_row(topic, number, &nodes),
+        None => PartitionRow { index: number as i32, ..partition_row(&view.metadata, endpoints, topic.ranges[number]) },
+    };
     TopicRow {
         name: Some(topic.name.clone()),
         id: view.id_of(topic.id),
-        partitions: topic.ranges.iter().zip(0..).map(row).collect(),
+        partitions: (0..partition_count(topic)).map(row).collect(),
         ..Default::default()
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! `connection` frames and orders requests, `requests` lists those that are served, and each has a module with its
 //! messages and its handler. A partition is a range, its leader is the primary, and leader epochs are always -1.
+//! `elastic` shows the topics for which the first is not so.
 
 mod brokers;
 mod code;
 mod configs;
 mod connection;
+mod elastic;
 mod fetch;
 mod groups;
 mod metadata;

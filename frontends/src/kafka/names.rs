@@ -64,13 +64,13 @@ impl<'a> View<'a> {
     /// `topic` is what [`View::topic`] gave, and is replaced if it turns out to have gained partitions.
     pub async fn partition(&mut self, topic: &mut Found, index: i32) -> Result<Partition, Refusal> {
         let topic = topic.as_mut().map_err(|refusal| refusal.clone())?;
-        if usize::try_from(index).is_ok_and(|index| index >= topic.ranges.len()) {
+        let number = u32::try_from(index).map_err(|_| Code::UnknownTopicOrPartition)?;
+        if number >= partition_count(topic) {
             self.refresh().await?;
             *topic = self.metadata.topic_by_id(topic.id).unwrap_or(topic).clone();
         }
-        let range = usize::try_from(index).ok().and_then(|index| topic.ranges.get(index).copied());
-        let range = range.ok_or(Code::UnknownTopicOrPartition)?;
-        Ok(Partition { topic: topic.clone(), number: index as u32, range })
+        let is_known = number < partition_count(topic);
+        is_known.then(|| Partition { topic: topic.clone(), number }).ok_or(Code::UnknownTopicOrPartition.into())
     }
 
     /// Holds the cluster's id too, so that an id from another cluster names nothing here, and none is zero.
@@ -94,7 +94,17 @@ pub(super) type Found = Result<Arc<Topic>, Refusal>;
 pub(super) struct Partition {
     pub topic: Arc<Topic>,
     pub number: u32,
-    pub range: RangeId,
+}
+
+impl Partition {
+    /// The range that it is, unless the topic is elastic.
+    pub fn range(&self) -> Option<RangeId> {
+        self.topic.ranges.get(self.number).filter(|_| self.topic.lineage.is_none())
+    }
+}
+
+pub(super) fn partition_count(topic: &Topic) -> u32 {
+    if topic.lineage.is_some() { topic.settings.elasticity.partitions.count() } else { topic.ranges.made() }
 }
 
 /// The offset of a range's first record, or -1 if it has been deleted.

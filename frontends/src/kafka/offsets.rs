@@ -7,16 +7,17 @@ use rangelog_protocol::Offset;
 use super::{
     Call,
     code::{Code, Refusal},
+    elastic,
     names::{Name, Partition, View, log_start},
     wire::messages,
 };
 
 /// What a client may ask for in place of a time.
-const LATEST: i64 = -1;
-const EARLIEST: i64 = -2;
-const NEWEST_TIMESTAMP: i64 = -3;
-const EARLIEST_LOCAL: i64 = -4;
-const LATEST_TIERED: i64 = -5;
+pub(super) const LATEST: i64 = -1;
+pub(super) const EARLIEST: i64 = -2;
+pub(super) const NEWEST_TIMESTAMP: i64 = -3;
+pub(super) const EARLIEST_LOCAL: i64 = -4;
+pub(super) const LATEST_TIERED: i64 = -5;
 
 /// Questions that are asked together share their probes. A search by time reads a batch, so fewer of those are.
 const ENDS_AT_ONCE: usize = 4096;
@@ -103,15 +104,16 @@ async fn list_one(call: &Call, asked: &AskedPartition, partition: &Result<Partit
 
 /// An offset, and the timestamp of its record or -1.
 async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Option<(i64, i64)>, Refusal> {
+    let Some(range) = partition.range() else { return elastic::look_up(broker, partition, time).await };
     let record = match time {
         LATEST => Some((end_of(broker, partition).await?, -1)),
         EARLIEST | EARLIEST_LOCAL => {
-            let start = broker.cluster().metadata().range(partition.range).map(|range| range.start);
+            let start = broker.cluster().metadata().range(range).map(|range| range.start);
             Some((start.ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
-        NEWEST_TIMESTAMP => broker.newest_record(partition.range).await?,
+        NEWEST_TIMESTAMP => broker.newest_record(range).await?,
         LATEST_TIERED => None,
-        0.. => broker.first_record_since(partition.range, time).await?,
+        0.. => broker.first_record_since(range, time).await?,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))
@@ -143,10 +145,12 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
 
 async fn trim(broker: &Broker, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
     let partition = partition?;
+    let shared = "an elastic topic's partitions share its ranges; trim those with `rangelog topic trim`";
+    let range = partition.range().ok_or_else(|| Code::PolicyViolation.because(shared))?;
     let start = match offset {
         LATEST => end_of(broker, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
     broker.advance_start(&partition.topic, partition.number, start).await?;
-    Ok(log_start(&broker.cluster().metadata(), partition.range))
+    Ok(log_start(&broker.cluster().metadata(), range))
 }

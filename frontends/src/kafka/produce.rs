@@ -14,6 +14,7 @@ use rangelog_protocol::{
 use super::{
     Call,
     code::{Code, Refusal},
+    elastic,
     names::{Name, Partition, View, log_start},
     wire::{Uuid, messages},
 };
@@ -83,7 +84,13 @@ impl ProduceResponse {
     }
 }
 
-type Outcome = (Option<RangeId>, Result<Appended, Refusal>);
+type Outcome = (Option<RangeId>, Result<Stored, Refusal>);
+
+pub(super) struct Stored {
+    /// That of the first record, or -1 if the others do not follow it.
+    pub offset: i64,
+    pub stamp: Option<i64>,
+}
 
 /// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
 pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture<'static, ProduceResponse> {
@@ -111,7 +118,7 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
 
     let (mut pending, mut outcomes) = (FuturesOrdered::<BoxFuture<Outcome>>::new(), Vec::new());
     for checked in checked {
-        let (Partition { topic, number, range }, batch) = match checked {
+        let (partition, batch) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
                 pending.push_back(ready((None, Err(refusal))).boxed());
@@ -119,7 +126,7 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
             }
         };
         // The room that this batch waits for may be held by the request's own earlier ones.
-        let mut admission = pin!(call.session.append(&topic, number, batch, Numbering::Consecutive));
+        let mut admission = pin!(append(call, &partition, batch));
         let appended = loop {
             tokio::select! {
                 biased;
@@ -127,7 +134,8 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
                 Some(outcome) = pending.next() => outcomes.push(outcome),
             }
         };
-        pending.push_back(appended.map(move |it| (Some(range), it.map_err(Refusal::from))).boxed());
+        let range = partition.range();
+        pending.push_back(appended.map(move |outcome| (range, outcome)).boxed());
     }
 
     Box::pin(async move {
@@ -137,12 +145,21 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
         for (row, (range, outcome)) in rows.zip(outcomes) {
             row.log_start = range.map_or(-1, |range| log_start(&metadata, range));
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
-                Ok(stored) => (row.base_offset, row.append_time) = (stored.offset.0 as i64, stored.stamp.unwrap_or(-1)),
+                Ok(Stored { offset, stamp }) => (row.base_offset, row.append_time) = (offset, stamp.unwrap_or(-1)),
                 Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
             }
         }
         response
     })
+}
+
+async fn append(call: &mut Call, partition: &Partition, batch: Batch) -> BoxFuture<'static, Result<Stored, Refusal>> {
+    if partition.range().is_none() {
+        return elastic::append(call, partition, batch).await;
+    }
+    let appended = call.session.append(&partition.topic, partition.number, batch, Numbering::Consecutive).await;
+    let stored = |Appended { offset, stamp, .. }| Stored { offset: offset.0 as i64, stamp };
+    appended.map(move |outcome| Ok(stored(outcome?))).boxed()
 }
 
 /// A client does not send a batch again that is wrong in itself, so the ones behind it have no place to keep for it.

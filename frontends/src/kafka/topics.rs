@@ -10,7 +10,7 @@ use super::{
     Call,
     code::{Code, Refusal},
     configs::{self, Assignment},
-    names::{Found, Name, View},
+    names::{Found, Name, View, partition_count},
     wire::{Uuid, messages},
 };
 
@@ -185,7 +185,7 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
 }
 
 fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<TopicChange, Refusal> {
-    let (present, wanted) = (topic.ranges.len(), growth.count.max(0) as usize);
+    let (present, wanted) = (partition_count(topic) as usize, growth.count.max(0) as usize);
     if wanted <= present {
         let why = format!("topic {} already has {present} partitions; ask for more", topic.name);
         return Err(Code::InvalidPartitions.because(why));

@@ -24,16 +24,21 @@ impl BatchBuilder {
 
     /// Adds a record after those pushed so far.
     pub fn push(&mut self, record: &Record) {
+        self.push_at(self.count, record);
+    }
+
+    /// Adds a record that lies `offset_delta` after the batch's base. For [`BatchBuilder::finish_spanning`].
+    pub fn push_at(&mut self, offset_delta: u32, record: &Record) {
         if self.count == 0 {
             self.base_timestamp = record.timestamp;
         }
         self.max_timestamp = self.max_timestamp.max(record.timestamp);
         let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
         let out = &mut self.buffer;
-        put_varint(out, body_len(record, timestamp_delta, self.count) as i64);
+        put_varint(out, body_len(record, timestamp_delta, offset_delta) as i64);
         out.put_u8(0); // A record has no attributes of its own.
         put_varint(out, timestamp_delta);
-        put_varint(out, self.count.into());
+        put_varint(out, offset_delta.into());
         put_field(out, record.key.as_deref());
         put_field(out, record.value.as_deref());
         put_varint(out, record.headers.len() as i64);
@@ -82,6 +87,21 @@ impl BatchBuilder {
             }
             _ => compression = Compression::None,
         }
+        let span = self.count;
+        self.close(span, compression, sequence)
+    }
+
+    /// A batch that takes up `span` offsets from `base`, with records at some of them or at none, as compaction leaves
+    /// it. It is for readers only.
+    pub fn finish_spanning(mut self, base: u64, span: u32) -> Batch {
+        (&mut self.buffer[at::BASE_OFFSET..]).put_u64(base);
+        if self.count == 0 {
+            (self.base_timestamp, self.max_timestamp) = (-1, -1);
+        }
+        self.close(span, Compression::None, None)
+    }
+
+    fn close(mut self, span: u32, compression: Compression, sequence: Option<Sequence>) -> Batch {
         let len = (self.buffer.len() - at::LEADER_EPOCH) as u32;
         let mut header = &mut self.buffer[at::LENGTH..HEADER_LEN];
         header.put_u32(len);
@@ -89,7 +109,7 @@ impl BatchBuilder {
         header.put_u8(MAGIC);
         header.put_u32(0); // The checksum, which covers all that follows.
         header.put_u16(compression as u16);
-        header.put_u32(self.count - 1);
+        header.put_u32(span - 1);
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);
         (&mut self.buffer[at::RECORD_COUNT..]).put_u32(self.count);

@@ -58,6 +58,20 @@ pub struct Sequence {
 impl Sequence {
     /// The epoch of batches that a node has made by dividing a request among ranges. Kafka's stop short of it.
     pub const DIVIDED_EPOCH: i16 = i16::MAX;
+
+    /// That of the batch which follows this one, if this one has `records`.
+    #[must_use]
+    pub fn after(self, records: u32) -> Self {
+        Self { first: self.first.wrapping_add_unsigned(records) & i32::MAX, ..self }
+    }
+
+    /// Whether it comes after the batch numbered `first`. Counts of records wrap around, and those of requests do not.
+    pub fn follows(self, first: i32) -> bool {
+        match self.epoch {
+            Self::DIVIDED_EPOCH => self.first > first,
+            _ => (1..1 << 30).contains(&(self.first.wrapping_sub(first) & i32::MAX)),
+        }
+    }
 }
 
 /// One encoded batch, whose header is known to be whole.

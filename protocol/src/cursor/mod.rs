@@ -2,22 +2,25 @@
 //!
 //! A cursor is either read exactly as it was written or refused: it never resumes somewhere else.
 //!
-//! The text is URL-safe base64 of a layout byte, a body, and the CRC-32C of both. The body of layout 1 is the cluster
-//! id and then varints: the topic id, the turn, and the positions by range number, with equal neighbours folded into
-//! runs. A topic whose ranges split and merge needs lineage in place of that list, and so takes another layout byte.
+//! The text is URL-safe base64 of a layout byte, a body, and the CRC-32C of both. A body is the cluster id and then
+//! varints: the topic id, the turn, and the positions, which `listed` and `lineal` lay out.
 
+mod lineal;
+mod listed;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, iter, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use bytes::{Buf, BufMut};
 use prost::encoding::{decode_varint, encode_varint};
 
-use crate::{ClusterId, Error, ErrorKind, Offset, Result, TopicId, checksum};
+use crate::{ClusterId, Error, ErrorKind, Offset, Result, TopicId, checksum, elastic::Frontier};
 
-const LAYOUT: u8 = 1;
+const LISTED: u8 = 1;
+const LINEAL: u8 = 2;
+const ALONE: u8 = 3;
 
 /// More than any topic has. It bounds what a few bytes of runs can make a node allocate.
 const MAX_RANGES: usize = 1 << 18;
@@ -32,40 +35,83 @@ pub struct Cursor {
     topic: TopicId,
     /// The range that the next read serves first.
     turn: u32,
-    /// By range number. `None`, as for every range past the last, stands for wherever the range starts.
-    positions: Vec<Option<Offset>>,
+    positions: Positions,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Positions {
+    /// In a partitioned topic, by number. `None`, as for every range past the last, stands for wherever it starts.
+    Listed(Vec<Option<Offset>>),
+    /// In an elastic topic. An empty one stands for wherever the topic starts.
+    Lineal(Frontier),
+    /// In one range of an elastic topic, which was read without regard to its ancestors.
+    Alone(u32, Offset),
 }
 
 impl Cursor {
-    /// A cursor at the start of every range.
+    /// A cursor at the start of every range of a partitioned topic.
     pub fn new(cluster: ClusterId, topic: TopicId) -> Self {
-        Self { cluster, topic, turn: 0, positions: Vec::new() }
+        Self { cluster, topic, turn: 0, positions: Positions::Listed(Vec::new()) }
     }
 
-    /// A cursor at the start of every range of the same topic.
+    /// A cursor in an elastic topic: at its start, if the frontier is empty.
+    pub fn lineal(cluster: ClusterId, topic: TopicId, frontier: Frontier) -> Self {
+        Self { cluster, topic, turn: 0, positions: Positions::Lineal(frontier) }
+    }
+
+    /// A cursor that can read only one range of an elastic topic.
+    pub fn alone(cluster: ClusterId, topic: TopicId, range: u32, offset: Offset) -> Self {
+        Self { cluster, topic, turn: 0, positions: Positions::Alone(range, offset.min(MAX_OFFSET)) }
+    }
+
+    /// A cursor at the start of the same topic.
     #[must_use]
     pub fn at_start(&self) -> Self {
-        Self::new(self.cluster, self.topic)
+        match self.positions {
+            Positions::Listed(_) => Self::new(self.cluster, self.topic),
+            _ => Self::lineal(self.cluster, self.topic, Frontier::new()),
+        }
+    }
+
+    /// The ranges that it is in, if it can read all of an elastic topic.
+    pub fn frontier(&self) -> Option<&Frontier> {
+        if let Positions::Lineal(frontier) = &self.positions { Some(frontier) } else { None }
+    }
+
+    /// The same, to move it from parents to their children.
+    pub fn frontier_mut(&mut self) -> Option<&mut Frontier> {
+        if let Positions::Lineal(frontier) = &mut self.positions { Some(frontier) } else { None }
     }
 
     /// The next offset to read in `range`, or `None` for its start.
     pub fn position(&self, range: u32) -> Option<Offset> {
-        self.positions.get(range as usize).copied().flatten()
-    }
-
-    /// Makes `offset` the next to read in `range`.
-    pub fn set_position(&mut self, range: u32, offset: Offset) {
-        let index = range as usize;
-        if self.positions.len() <= index {
-            self.positions.resize(index + 1, None);
+        match self.positions {
+            Positions::Listed(ref list) => list.get(range as usize).copied().flatten(),
+            Positions::Lineal(ref frontier) => frontier.get(&range).copied(),
+            Positions::Alone(only, offset) => (only == range).then_some(offset),
         }
-        self.positions[index] = Some(offset.min(MAX_OFFSET));
     }
 
-    /// The numbers of a topic's `ranges`, in the order that the next read serves them.
-    pub fn serving_order(&self, ranges: u32) -> impl Iterator<Item = u32> + use<> {
-        let turn = self.turn.min(ranges);
-        (turn..ranges).chain(0..turn)
+    /// Makes `offset` the next to read in `range`. In an elastic topic, the cursor must be in that range already.
+    pub fn set_position(&mut self, range: u32, offset: Offset) {
+        let offset = offset.min(MAX_OFFSET);
+        match &mut self.positions {
+            Positions::Listed(list) => {
+                list.resize(list.len().max(range as usize + 1), None);
+                list[range as usize] = Some(offset);
+            }
+            Positions::Lineal(frontier) => _ = frontier.entry(range).and_modify(|next| *next = offset),
+            Positions::Alone(only, next) if *only == range => *next = offset,
+            Positions::Alone(..) => {}
+        }
+    }
+
+    /// `ranges`, which are sorted, in the order that the next read serves them.
+    pub fn serving_order(&self, ranges: impl IntoIterator<Item = u32>) -> Vec<u32> {
+        let mut ranges = Vec::from_iter(ranges);
+        let first = ranges.partition_point(|&range| range < self.turn);
+        ranges.rotate_left(first);
+        ranges
     }
 
     /// Records that `range` was read up to `next`, and sends it to the back of the serving order.
@@ -74,33 +120,49 @@ impl Cursor {
         self.turn = range + 1;
     }
 
-    /// Checks that the cursor was made for the topic called `name`, which has this id and this many ranges.
+    /// Checks that the cursor was made for the topic called `name`, which has this id and has had this many ranges.
     pub fn check(&self, cluster: ClusterId, topic: TopicId, name: &str, ranges: usize) -> Result<()> {
+        let named = match &self.positions {
+            Positions::Listed(list) => list.len(),
+            Positions::Lineal(frontier) => frontier.last_key_value().map_or(0, |(&last, _)| last as usize + 1),
+            Positions::Alone(only, _) => *only as usize + 1,
+        };
         if self.cluster != cluster {
             Err(invalid(format_args!("belongs to cluster {}, and this is cluster {cluster}", self.cluster)))
         } else if self.topic != topic {
             Err(invalid(format_args!("belongs to another topic than {name:?}, or to a deleted one of that name")))
-        } else if self.positions.len() > ranges {
-            Err(invalid(format_args!("names {} ranges, and topic {name:?} has {ranges}", self.positions.len())))
+        } else if named > ranges {
+            Err(invalid(format_args!("names {named} ranges, and topic {name:?} has {ranges}")))
         } else {
             Ok(())
         }
     }
 
-    fn decode_body(mut body: &[u8]) -> Option<Self> {
+    /// Checks that the cursor can read one `range`, or else all, of a topic that is elastic or not.
+    pub fn check_scope(&self, is_elastic: bool, range: Option<u32>) -> Result<()> {
+        match (&self.positions, range) {
+            (Positions::Listed(_), _) if !is_elastic => Ok(()),
+            (Positions::Alone(only, _), None) => {
+                Err(invalid(format_args!("is of range {only} alone; name that range")))
+            }
+            (_, Some(range)) if self.position(range).is_none() => Err(invalid(format_args!("is not in range {range}"))),
+            (Positions::Lineal(_) | Positions::Alone(..), _) if is_elastic => Ok(()),
+            _ => Err(invalid("is of another kind of topic")),
+        }
+    }
+
+    fn decode_body(layout: u8, mut body: &[u8]) -> Option<Self> {
         let cluster = ClusterId(body.try_get_u64().ok()?);
         let topic = TopicId(decode_varint(&mut body).ok()?);
         let turn = decode_varint(&mut body).ok()?.try_into().ok()?;
-        let mut positions = Vec::new();
-        while !body.is_empty() {
-            let token = decode_varint(&mut body).ok()?;
-            let run = if token & 1 == 1 { decode_varint(&mut body).ok()?.try_into().ok()? } else { 1 };
-            let position = (token >> 1).checked_sub(1).map(Offset);
-            if run > MAX_RANGES - positions.len() || position > Some(MAX_OFFSET) {
-                return None;
-            }
-            positions.extend(iter::repeat_n(position, run));
-        }
+        let positions = match layout {
+            LISTED => Positions::Listed(listed::decode(body)?),
+            LINEAL => Positions::Lineal(lineal::decode(body)?),
+            _ => match Vec::from_iter(lineal::decode(body)?)[..] {
+                [(only, offset)] => Positions::Alone(only, offset),
+                _ => return None,
+            },
+        };
         Some(Self { cluster, topic, turn, positions })
     }
 }
@@ -108,16 +170,18 @@ impl Cursor {
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut bytes = Vec::with_capacity(64);
-        bytes.put_u8(LAYOUT);
+        bytes.put_u8(match self.positions {
+            Positions::Listed(_) => LISTED,
+            Positions::Lineal(_) => LINEAL,
+            Positions::Alone(..) => ALONE,
+        });
         bytes.put_u64(self.cluster.0);
         encode_varint(self.topic.0, &mut bytes);
         encode_varint(self.turn.into(), &mut bytes);
-        for run in self.positions.chunk_by(|a, b| a == b) {
-            let position = run[0].map_or(0, |offset| offset.0 + 1);
-            encode_varint(position << 1 | u64::from(run.len() > 1), &mut bytes);
-            if run.len() > 1 {
-                encode_varint(run.len() as u64, &mut bytes);
-            }
+        match self.positions {
+            Positions::Listed(ref list) => listed::encode(list, &mut bytes),
+            Positions::Lineal(ref frontier) => lineal::encode(frontier, &mut bytes),
+            Positions::Alone(only, offset) => lineal::encode(&[(only, offset)].into(), &mut bytes),
         }
         bytes.put_u32(checksum(&bytes));
         f.write_str(&BASE64_URL_SAFE_NO_PAD.encode(bytes))
@@ -133,7 +197,7 @@ impl FromStr for Cursor {
         let (covered, crc) = bytes.split_last_chunk().ok_or_else(damaged)?;
         match covered.split_first() {
             _ if u32::from_be_bytes(*crc) != checksum(covered) => Err(damaged()),
-            Some((&LAYOUT, body)) => Self::decode_body(body).ok_or_else(damaged),
+            Some((layout @ LISTED..=ALONE, body)) => Self::decode_body(*layout, body).ok_or_else(damaged),
             Some(_) => Err(invalid("was made by a newer release of Rangelog")),
             None => Err(damaged()),
         }

@@ -30,7 +30,7 @@ fn idle_ranges_take_next_to_no_room() {
 fn a_range_added_later_is_read_from_its_start_and_takes_its_turn() {
     let cursor = cursor(&[(1, 5), (0, 9)]);
     assert_eq!((cursor.position(1), cursor.position(2)), (Some(Offset(5)), None));
-    assert_eq!(Vec::from_iter(cursor.serving_order(3)), [1, 2, 0]);
+    assert_eq!(cursor.serving_order(0..3), [1, 2, 0]);
 }
 
 #[test]
@@ -41,12 +41,12 @@ fn a_foreign_cursor_is_refused_with_the_reason() {
     assert!(fault(ClusterId(9), cursor.topic, 2).unwrap_err().contains("belongs to cluster 0123456789abcdef"));
     assert!(fault(cursor.cluster, TopicId(4), 2).unwrap_err().contains("another topic"));
     assert!(fault(cursor.cluster, cursor.topic, 1).unwrap_err().contains("names 2 ranges"));
-    assert!(signed(vec![LAYOUT + 1]).parse::<Cursor>().unwrap_err().message().contains("newer release"));
+    assert!(signed(vec![ALONE + 1]).parse::<Cursor>().unwrap_err().message().contains("newer release"));
 }
 
 #[test]
 fn a_run_of_absurd_length_is_refused_before_it_is_allocated() {
-    let mut bytes = [&[LAYOUT][..], &[0; 10], &[1]].concat();
+    let mut bytes = [&[LISTED][..], &[0; 10], &[1]].concat();
     encode_varint(1 << 60, &mut bytes);
     assert!(signed(bytes).parse::<Cursor>().is_err());
 }
@@ -75,9 +75,20 @@ proptest! {
 
     #[test]
     fn a_forged_body_is_refused_or_is_a_cursor_like_any_other(body in vec(any::<u8>(), 0..24)) {
-        if let Ok(cursor) = signed([&[LAYOUT][..], &body].concat()).parse::<Cursor>() {
-            prop_assert_eq!(cursor.serving_order(3).count(), 3);
+        for cursor in (LISTED..=ALONE).flat_map(|layout| signed([&[layout][..], &body].concat()).parse::<Cursor>()) {
+            prop_assert_eq!(cursor.serving_order(0..3).len(), 3);
             prop_assert_eq!(cursor.to_string().parse::<Cursor>()?, cursor);
         }
+    }
+}
+
+#[test]
+fn an_elastic_cursor_stays_small_however_long_the_history_and_reads_back() {
+    let frontier = (0..8).map(|range| (1_000_000 + 3 * range, Offset(123_456))).collect();
+    for cursor in
+        [Cursor::lineal(ClusterId(1), TopicId(1), frontier), Cursor::alone(ClusterId(1), TopicId(1), 9, Offset(4))]
+    {
+        assert!(cursor.to_string().len() < 70);
+        assert_eq!(cursor.to_string().parse(), Ok(cursor));
     }
 }

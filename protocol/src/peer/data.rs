@@ -1,7 +1,10 @@
 //! Calls to and from primaries. Their methods are numbered from 60 to 79.
 
-use super::CommitPoints;
-use crate::{Mark, Offset, RangeId, SegmentId};
+use super::{CommitPoints, StoredPiece};
+use crate::{
+    Mark, Offset, RangeId, SegmentId,
+    elastic::{KeySpan, Piece},
+};
 
 calls! {
     60: AppendRequest -> AppendReply on Replication;
@@ -9,6 +12,7 @@ calls! {
     62: ProbeRequest -> CommitPoints on Query;
     63: NotifyRequest -> NotifyReply on Query;
     64: ForwardRequest -> ForwardReply on Forward;
+    65: TrafficRequest -> TrafficReply on Query;
 }
 
 impl CommitPoints {
@@ -25,5 +29,17 @@ impl FromIterator<(RangeId, Mark)> for CommitPoints {
         let (ranges, segments, commits) =
             marks.into_iter().map(|(range, mark)| (range.0, mark.segment.0, mark.commit.0)).collect();
         Self { ranges, segments, commits }
+    }
+}
+
+impl From<Piece> for StoredPiece {
+    fn from(Piece { range, span, offset }: Piece) -> Self {
+        Self { range, first_hash: span.first(), last_hash: span.last(), offset: offset.0 }
+    }
+}
+
+impl From<StoredPiece> for Piece {
+    fn from(StoredPiece { range, first_hash, last_hash, offset }: StoredPiece) -> Self {
+        Self { range, span: KeySpan::between(first_hash, last_hash), offset: Offset(offset) }
     }
 }

@@ -32,7 +32,8 @@ impl Committer {
 
     pub fn answer_up_to(&mut self, mark: Mark, now: Instant) {
         while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.end <= mark.commit) {
-            waiter.answer.send(Ok(Committed { offset: waiter.offset, duplicate: waiter.duplicate, mark }));
+            let Waiter { offset, duplicate, answer, .. } = waiter;
+            answer.send(Ok(Committed { offset, duplicate, mark, earlier: Vec::new() }));
         }
         self.stalled_since = (!self.waiters.is_empty()).then_some(now);
     }

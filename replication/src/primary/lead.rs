@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::BytesMut;
-use rangelog_protocol::{ErrorKind, Mark, NodeId, Offset, SegmentRef};
+use rangelog_protocol::{ErrorKind, Mark, NodeId, Offset, SegmentRef, elastic::KeySpan};
 use tokio::time::Instant;
 
 use super::{
@@ -27,12 +27,29 @@ pub struct Assignment {
     pub replicas: Arc<[NodeId]>,
     /// The range's last sealed segment, from which the producer table is rebuilt.
     pub predecessor: Option<Predecessor>,
+    /// Where the table comes from instead, in a range that a split or a merge has made and that has no records yet.
+    pub inheritance: Option<Inheritance>,
     /// The segment rolls at this size.
     pub max_bytes: u64,
     /// The segment rolls this long after its first record.
     pub max_age: Duration,
     /// The segment is to be sealed now.
     pub retiring: bool,
+}
+
+impl Assignment {
+    pub(super) fn has_earlier_producers(&self) -> bool {
+        self.predecessor.is_some() || self.inheritance.is_some()
+    }
+}
+
+/// The producer tables that a new range of an elastic topic starts with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Inheritance {
+    /// The range's span.
+    pub span: KeySpan,
+    /// Its nearest ancestors that have had records: each one's number and span, and its last segment.
+    pub donors: Vec<((u32, KeySpan), Predecessor)>,
 }
 
 /// A sealed segment, and where to read it.
@@ -154,7 +171,7 @@ impl Lead {
 
     /// Sequences a request into `out`, answers it, or parks it. Whatever happens to it affects no other request.
     pub fn admit(&mut self, request: Request, out: &mut BytesMut, now: Instant) {
-        if self.assignment.predecessor.is_none() {
+        if !self.assignment.has_earlier_producers() {
             self.sequencer.producers.get_or_insert_with(ProducerTable::default);
         }
         let is_open = self.phase == Phase::Appending && !self.is_due_to_roll(now);
@@ -167,8 +184,9 @@ impl Lead {
             Err(refusal) => return answer.send(Err(refusal)),
         };
         let (end, duplicate) = (offset + produce.batch.span().into(), verdict != Verdict::New);
-        if end <= self.quorum.commit() {
-            return answer.send(Ok(Committed { offset, duplicate, mark: self.mark() }));
+        let earlier = if let Verdict::Earlier(pieces) = verdict { pieces } else { Vec::new() };
+        if end <= self.quorum.commit() || !earlier.is_empty() {
+            return answer.send(Ok(Committed { offset, duplicate, mark: self.mark(), earlier }));
         }
         self.first_append.get_or_insert(now);
         self.committer.wait(Waiter { offset, end, duplicate, answer }, now);

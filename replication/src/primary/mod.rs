@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 pub use accumulator::AccumulateConfig;
 use futures::{FutureExt, future::BoxFuture};
-pub use lead::{Assignment, Finished, Lag, Predecessor};
+pub use lead::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
 use rangelog_protocol::{
     ErrorKind, Mark, NodeId, RangeId, Result, SegmentId, SegmentRef,

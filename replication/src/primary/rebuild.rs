@@ -7,12 +7,30 @@ use rangelog_protocol::{Offset, Result, frame::Frame};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::Instant;
 
-use super::{lead::Predecessor, producers::ProducerTable};
+use super::{
+    lead::{Assignment, Inheritance, Predecessor},
+    producers::ProducerTable,
+};
 use crate::Replica;
 
 const READ_BYTES: usize = 1 << 20;
 
-pub(super) async fn rebuild(runtime: &Runtime, replica: &Replica, from: &Predecessor) -> Result<ProducerTable> {
+pub(super) async fn rebuild(runtime: &Runtime, replica: &Replica, assignment: &Assignment) -> Result<ProducerTable> {
+    if let Some(predecessor) = &assignment.predecessor {
+        return read(runtime, replica, predecessor).await;
+    }
+    let mut table = ProducerTable::default();
+    if let Some(Inheritance { span, donors }) = &assignment.inheritance
+        && !runtime.sabotaged(Sabotage::InheritNoProducers)
+    {
+        for (ancestor, last) in donors {
+            table.inherit(*span, *ancestor, read(runtime, replica, last).await?);
+        }
+    }
+    Ok(table)
+}
+
+async fn read(runtime: &Runtime, replica: &Replica, from: &Predecessor) -> Result<ProducerTable> {
     let Predecessor { segment, end, ref sources } = *from;
     let mut table = ProducerTable::default();
     if runtime.sabotaged(Sabotage::DropProducerTable) {

@@ -1,6 +1,6 @@
 //! A producer's batch on its way through the primary, and the answer that it is owed.
 
-use rangelog_protocol::{Error, Mark, Offset, RangeId, Result, SegmentId, batch::Batch};
+use rangelog_protocol::{Error, Mark, Offset, RangeId, Result, SegmentId, batch::Batch, elastic::Piece};
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
     time::Instant,
@@ -22,7 +22,7 @@ pub struct Produce {
 }
 
 /// A batch that a majority has synced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Committed {
     /// The offset of its first record.
     pub offset: Offset,
@@ -30,6 +30,8 @@ pub struct Committed {
     pub duplicate: bool,
     /// The commit point that covers it.
     pub mark: Mark,
+    /// The parts of it that the range's ancestors have. If there are any, this range has stored nothing for the call.
+    pub earlier: Vec<Piece>,
 }
 
 pub(super) struct Request {

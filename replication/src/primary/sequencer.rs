@@ -36,7 +36,7 @@ impl Sequencer {
         Self { segment, extent: Extent { end: base, bytes: 0, max_timestamp: -1 }, producers, next_table_at: 0 }
     }
 
-    /// Appends `batch`'s frame to `out`, unless it is refused or a duplicate. Returns its offset, and which it was.
+    /// Appends `batch`'s frame to `out`, unless it is refused or was stored before. Returns its offset, and which it was.
     pub fn sequence(
         &mut self,
         batch: &Batch,
@@ -45,8 +45,10 @@ impl Sequencer {
         now: Instant,
     ) -> Result<(Offset, Verdict)> {
         let producers = self.producers.as_mut().expect("requests are parked until the table is rebuilt");
-        if let verdict @ Verdict::Duplicate(offset) = producers.judge(batch, numbering)? {
-            return Ok((offset, verdict));
+        match producers.judge(batch, numbering)? {
+            Verdict::New => {}
+            verdict @ Verdict::Duplicate(offset) => return Ok((offset, verdict)),
+            verdict @ Verdict::Earlier(_) => return Ok((self.extent.end, verdict)),
         }
         let mut table = Vec::new();
         if self.extent.bytes >= self.next_table_at {

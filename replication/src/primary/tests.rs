@@ -96,7 +96,15 @@ impl Node {
 
 fn assignment(segment: SegmentRef) -> Assignment {
     let replicas = [1, 2, 3].map(NodeId).into();
-    Assignment { segment, replicas, predecessor: None, max_bytes: u64::MAX, max_age: Duration::MAX, retiring: false }
+    Assignment {
+        segment,
+        replicas,
+        predecessor: None,
+        inheritance: None,
+        max_bytes: u64::MAX,
+        max_age: Duration::MAX,
+        retiring: false,
+    }
 }
 
 /// The segment after [`FIRST`], which was sealed at `end`.

@@ -81,7 +81,7 @@ fn expect_none(sim: &mut Simulation, queue: &Queue, wait: Duration) {
 fn owner(sim: &Simulation, group: &str) -> Host {
     let metadata = sim.metadata();
     let homes = &metadata.internal_topic().expect("a group has been used").ranges;
-    let home = metadata.range(homes[checksum(group.as_bytes()) as usize % homes.len()]).unwrap();
+    let home = metadata.range(homes[checksum(group.as_bytes()) % homes.made()]).unwrap();
     sim.label(home.active.as_ref().unwrap().primary)
 }
 

@@ -19,6 +19,7 @@
 mod clients;
 mod consumers;
 mod faults;
+mod keyed;
 mod logging;
 pub mod network;
 mod process;

@@ -105,7 +105,7 @@ impl Simulation {
     #[track_caller]
     pub fn range(&self, subject: &Subject, range: u32) -> Arc<Range> {
         let metadata = self.metadata();
-        let id = metadata.topic(&subject.topic).expect("the topic exists").ranges[range as usize];
+        let id = metadata.topic(&subject.topic).expect("the topic exists").ranges[range];
         metadata.range(id).expect("a topic's ranges exist").clone()
     }
 

@@ -68,8 +68,8 @@ pub(super) struct Diary {
     pub deliveries: Vec<Delivery>,
 }
 
-/// What may be with only one worker at a time: a key of a range, or else a record.
-type Line<'a> = (&'a str, u32, Result<&'a Bytes, u64>);
+/// What may be with only one worker at a time: a key of a topic, or else a record.
+type Line<'a> = (&'a str, Result<&'a Bytes, (u32, u64)>);
 
 impl Diary {
     /// Gives the number of deliveries, or the broken promises.
@@ -111,7 +111,7 @@ impl Diary {
     }
 
     fn line_of<'a>(&self, Entry { place, key, .. }: &'a Entry) -> Line<'a> {
-        (&place.topic, place.range, key.as_ref().filter(|_| self.is_ordered).ok_or(place.offset))
+        (&place.topic, key.as_ref().filter(|_| self.is_ordered).ok_or((place.range, place.offset)))
     }
 }
 

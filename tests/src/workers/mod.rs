@@ -38,12 +38,17 @@ impl Workers {
     /// Creates the queue's topics, and starts a worker for each client. The first client should know every node.
     pub async fn start(clients: Vec<Client>, replicas: u32, seed: u64) -> Result<Self> {
         let (mut random, client) = (StdRng::seed_from_u64(seed), clients[0].clone());
-        for (topic, ranges) in TOPICS.into_iter().zip([1, 2]) {
-            let options = TopicOptions::new().ranges(ranges).replicas(replicas).set("retention.ms", "-1");
+        let is_elastic = random.random();
+        for (topic, (ranges, is_elastic)) in TOPICS.into_iter().zip([(1, false), (2, is_elastic)]) {
+            let options =
+                TopicOptions::new().elastic(is_elastic).ranges(ranges).replicas(replicas).set("retention.ms", "-1");
             client.create_topic(topic, options.set("queue.max_attempts", MAX_ATTEMPTS.to_string())).await?;
         }
         let diary = Diary { is_ordered: random.random_ratio(2, 3), max_attempts: MAX_ATTEMPTS, ..Diary::default() };
         let (diary, began, mut actors) = (Arc::new(Mutex::new(diary)), Instant::now(), JoinSet::new());
+        if is_elastic {
+            actors.spawn(crate::keyed::reshape(client.clone(), TOPICS[1], StdRng::from_rng(&mut random)));
+        }
         let mut actor = |client| Actor { client, diary: diary.clone(), began, random: StdRng::from_rng(&mut random) };
         for topic in TOPICS {
             actors.spawn(actor(client.clone()).produce(topic));

@@ -85,7 +85,8 @@ pub struct Stream {
 
 impl Connection for Stream {
     async fn send(&mut self, ids: Range<u64>, values: &Values) -> Result<()> {
-        let batch = api::RangeBatch { request_id: ids.start, range: self.range, batch: encode(ids, values) };
+        let batch =
+            api::RangeBatch { request_id: ids.start, range: self.range, batch: encode(ids, values), keyless_hash: 0 };
         Ok(self.requests.unbounded_send(api::ProduceBatchesRequest { topic: String::new(), batches: vec![batch] })?)
     }
 

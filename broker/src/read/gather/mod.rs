@@ -125,7 +125,8 @@ impl Gathering<'_> {
             let metadata = self.serve().await;
             self.probe(&metadata, may_wait);
             let now = Instant::now();
-            if self.has_enough(min_bytes) {
+            // What follows a sealed range is in others, which its reader must now ask for.
+            if self.has_enough(min_bytes) || self.shares.iter().any(|share| share.is_finished(&metadata)) {
                 due = due.min(now);
             }
             let in_doubt = self.shares.iter().filter(|share| share.is_in_doubt()).count();

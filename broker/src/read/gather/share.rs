@@ -5,7 +5,7 @@ use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, batch::
 
 use super::{Found, Wanted};
 use crate::{
-    horizon::Horizons,
+    horizon::{Horizons, floor},
     read::{
         locate::{Location, locate},
         position::Need,
@@ -84,18 +84,23 @@ impl Share {
         self.is_full |= self.next() < stored_until && self.batches.last().is_some_and(is_too_large);
     }
 
+    /// Whether it has come to the end of a range that has been split or merged.
+    pub fn is_finished(&self, metadata: &Metadata) -> bool {
+        metadata.range(self.range()).is_some_and(|range| range.active.is_none() && self.next() >= range.sealed_end())
+    }
+
     pub fn is_full(&self) -> bool {
         self.is_full
     }
 
     /// Says whether to ask its primary. A new segment's must be asked again, to learn that a reader waits here.
     pub fn begin_probe(&mut self, metadata: &Metadata) -> bool {
-        let active = || metadata.range(self.range())?.active.as_ref();
+        let newest = || metadata.range(self.range()).map(|range| floor(range).segment);
         let is_needed = match self.end {
             _ if self.is_full || self.error.is_some() => false,
-            End::Unasked => active().is_some(),
+            End::Unasked => newest().is_some(),
             End::Asked => false,
-            End::Confirmed(end) => active().is_some_and(|active| end.segment < active.segment.id),
+            End::Confirmed(end) => Some(end.segment) < newest(),
         };
         if is_needed {
             self.end = End::Asked;

@@ -9,7 +9,7 @@ mod tests;
 use std::{collections::VecDeque, time::Duration};
 
 use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result,
+    Error, ErrorKind, Result,
     batch::{Batch, BatchBuilder, Compression, Sequence},
     topic::PRODUCER_EXPIRY,
 };
@@ -19,11 +19,11 @@ use crate::client::pause_after;
 
 const WINDOW: usize = 5;
 
-/// `T` is whatever the caller needs in order to report a batch's outcome.
-pub(super) struct Lane<T> {
+/// `T` is whatever the caller needs in order to report a batch's outcome, and `S` says where a batch is stored.
+pub(super) struct Lane<T, S> {
     next: Sequence,
-    window: VecDeque<Flight<T>>,
-    settled: Vec<(T, Result<Offset>)>,
+    window: VecDeque<Flight<T, S>>,
+    settled: Vec<(T, Result<S>)>,
     next_try: u32,
     /// When a batch was last stored, or the lane last had nothing to do.
     progress_at: Instant,
@@ -34,24 +34,24 @@ pub(super) struct Lane<T> {
     failures: u32,
 }
 
-struct Flight<T> {
+struct Flight<T, S> {
     batch: Batch,
     ticket: T,
-    state: State,
+    state: State<S>,
     /// Whether some try may have stored it.
     in_doubt: bool,
     /// Whether every earlier batch was known to be stored when this one was last sent.
     led: bool,
 }
 
-enum State {
+enum State<S> {
     Due,
     Sent(u32),
     Refused(Error),
-    Stored(Offset),
+    Stored(S),
 }
 
-impl<T> Lane<T> {
+impl<T, S> Lane<T, S> {
     pub(super) fn new(producer: i64, now: Instant) -> Self {
         Self {
             next: Sequence { producer, epoch: 0, first: 0 },
@@ -119,15 +119,17 @@ impl<T> Lane<T> {
     }
 
     /// Takes a node's answer to one try. Returns the error if it was final and ended the lane's whole window.
-    pub(super) fn answer(&mut self, try_number: u32, result: Result<Offset>, now: Instant) -> Option<Error> {
+    pub(super) fn answer(&mut self, try_number: u32, result: Result<S>, now: Instant) -> Option<Error> {
         let flight = self.window.iter_mut().find(|flight| matches!(flight.state, State::Sent(n) if n == try_number))?;
         // A fault in the node says nothing about what it had done by then.
         flight.in_doubt |=
             result.as_ref().is_err_and(|e| matches!(e.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Internal));
         flight.state = result.map_or_else(State::Refused, State::Stored);
         self.heard_at = now;
-        while let Some(&Flight { state: State::Stored(offset), .. }) = self.window.front() {
-            self.settled.extend(self.window.pop_front().map(|flight| (flight.ticket, Ok(offset))));
+        while let Some(Flight { state: State::Stored(place), ticket, .. }) =
+            self.window.pop_front_if(|it| matches!(it.state, State::Stored(_)))
+        {
+            self.settled.push((ticket, Ok(place)));
             (self.progress_at, self.failures) = (now, 0);
         }
         if self.is_waiting_for_answers() { None } else { self.recover(now) }
@@ -166,7 +168,7 @@ impl<T> Lane<T> {
     pub(super) fn fail(&mut self, cause: &Error) {
         for flight in self.window.drain(..) {
             let outcome = match flight.state {
-                State::Stored(offset) => Ok(offset),
+                State::Stored(place) => Ok(place),
                 _ if flight.is_not_stored() => Err(not_stored(cause)),
                 _ => {
                     Err(ErrorKind::OutcomeUnknown.error(format!("the record may or may not have been stored: {cause}")))
@@ -179,7 +181,7 @@ impl<T> Lane<T> {
     }
 
     /// The outcomes that have become known, oldest first.
-    pub(super) fn take_settled(&mut self) -> impl Iterator<Item = (T, Result<Offset>)> {
+    pub(super) fn take_settled(&mut self) -> impl Iterator<Item = (T, Result<S>)> {
         self.settled.drain(..)
     }
 
@@ -205,12 +207,12 @@ impl<T> Lane<T> {
 
     fn number(&mut self, records: u32) -> Sequence {
         let sequence = self.next;
-        self.next.first = sequence.first.wrapping_add_unsigned(records) & i32::MAX;
+        self.next = sequence.after(records);
         sequence
     }
 }
 
-impl<T> Flight<T> {
+impl<T, S> Flight<T, S> {
     fn is_not_stored(&self) -> bool {
         !self.in_doubt && matches!(self.state, State::Due | State::Refused(_))
     }

@@ -1,11 +1,11 @@
 use ErrorKind::{DiskFull, OutOfSequence, OutcomeUnknown, Unavailable, UnknownProducer};
-use rangelog_protocol::batch::Record;
+use rangelog_protocol::{Offset, batch::Record};
 
 use super::*;
 
 /// A lane whose batches have two records each, and are known by letters.
 struct Story {
-    lane: Lane<char>,
+    lane: Lane<char, Offset>,
     now: Instant,
     tries: Vec<u32>,
 }

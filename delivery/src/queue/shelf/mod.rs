@@ -103,6 +103,10 @@ impl Shelf {
         self.lines.cache_bytes = bytes;
     }
 
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
+    }
+
     pub fn frontier(&self) -> Offset {
         self.frontier
     }

@@ -5,7 +5,7 @@ mod plan;
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_broker::{Numbering, Session};
+use rangelog_broker::{Addressee, Numbering, Session};
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     ErrorKind, Result, api,
@@ -14,10 +14,11 @@ use rangelog_protocol::{
 use tonic::{Status, Streaming};
 
 use self::plan::Checked;
-use super::{Frontend, pipeline::Intake, range_count};
-
-/// This many records' positions weigh as much as one batch's result.
-const RECORDS_PER_WEIGHT: usize = 16;
+use super::{
+    Frontend, invalid,
+    pipeline::{Intake, RECORDS_PER_WEIGHT},
+    positions, range_count,
+};
 
 impl Frontend {
     pub(super) async fn admit_stream(
@@ -51,6 +52,9 @@ impl Frontend {
         check_name(&name)?;
         let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
         let topic = self.topic_to_take(&name, &checked).await?;
+        if topic.lineage.is_some() {
+            return admit_by_key(session, &topic, checked).await;
+        }
         let (batches, receipt) = checked.divide(&name, range_count(&topic), &topic.settings)?;
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
@@ -85,4 +89,23 @@ impl Frontend {
             found => found,
         }
     }
+}
+
+async fn admit_by_key(
+    session: &mut Session,
+    topic: &Topic,
+    request: Checked,
+) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
+    if request.range().is_some() {
+        return Err(invalid(format!("topic {} is elastic, so keys choose the ranges; name none", topic.name)));
+    }
+    let (request_id, batch) = request.into_batch();
+    let placed = session.append_by_key(topic, Addressee::Topic, batch).await;
+    let answer = move |placed| api::ProduceResponse {
+        request_id,
+        positions: positions(&placed),
+        duplicate: placed.duplicate,
+        error: None,
+    };
+    Ok(placed.map(move |placed| placed.map(answer)).boxed())
 }

@@ -42,6 +42,11 @@ impl Checked {
         self.range
     }
 
+    /// The request's id, and all of its records as one batch.
+    pub(super) fn into_batch(self) -> (u64, Batch) {
+        (self.request_id, Batch::of(&self.records, self.sequence))
+    }
+
     /// A batch for each range that takes a record. It fails if the topic would refuse any of them.
     pub(super) fn divide(
         &self,

@@ -4,26 +4,23 @@ mod page;
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, TryStreamExt, stream};
 use rangelog_broker::ReadRequest;
-use rangelog_cluster::Topic;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     api::{self, read_request::From},
     cursor::Cursor,
+    elastic::Frontier,
 };
 use tokio::time::Instant;
 
 pub(super) use self::page::stored;
 use self::page::{Page, Part};
-use super::{Frontend, check_range, cluster_id, invalid, range_count, selected_ranges, shutting_down, start_of};
+use super::{Frontend, cluster_id, invalid, range_count, selected_ranges, shutting_down};
 
 const DEFAULT_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
-
-/// Seeks by time that one request makes at once. They share their probes.
-const SEEKS_AT_ONCE: usize = 64;
 
 impl Frontend {
     pub(super) async fn read_records(&self, request: api::ReadRequest) -> Result<api::ReadResponse> {
@@ -57,31 +54,34 @@ impl Frontend {
         cursor: &Cursor,
         deadline: Instant,
     ) -> Result<(Option<Page>, Arc<Topic>)> {
-        let metadata = self.broker.cluster().metadata();
-        let order: Vec<u32> = match request.range {
-            Some(range) => vec![check_range(&topic.name, range, range_count(topic))?],
-            None => cursor.serving_order(range_count(topic)).collect(),
-        };
-        let position = |range| cursor.position(range).unwrap_or_else(|| start_of(&metadata, topic, range));
-        let positions: Vec<_> = order.into_iter().map(|range| (range, position(range))).collect();
+        let Plan { cursor: advanced, positions, is_complete } =
+            plan(&self.broker.cluster().metadata(), topic, cursor, request.range)?;
         let wait = deadline.saturating_duration_since(Instant::now());
         let read =
             ReadRequest { topic: topic.clone(), positions: positions.clone(), max_bytes: max_bytes(request), wait };
         let read = self.broker.read(read).await?;
 
         let metadata = self.broker.cluster().metadata();
-        let lost_a_race_with_retention = positions.iter().zip(&read.ranges).any(|(&(range, from), read)| {
-            read.as_ref().is_err_and(|error| error.kind() == ErrorKind::OffsetOutOfRange)
-                && cursor.position(range).is_none()
-                && from < start_of(&metadata, topic, range)
+        let is_at_start = |range| cursor.frontier().map_or(cursor.position(range).is_none(), Frontier::is_empty);
+        let lost_a_race_with_retention = positions.iter().zip(&read.ranges).any(|(&(range, from), outcome)| {
+            let is_trimmed = is_at_start(range) && from < metadata.start_of(topic, range);
+            outcome.is_err() && (is_trimmed || read.topic.ranges.get(range).is_none())
         });
         if lost_a_race_with_retention {
             return Ok((None, read.topic));
         }
         let has_grown = request.range.is_none() && range_count(&read.topic) > range_count(topic);
         let parts = positions.into_iter().zip(read.ranges).map(|((range, from), read)| Part { range, from, read });
-        let page = Page::new(cursor.clone(), parts)?;
-        Ok((if has_grown { page.with_ranges_unread() } else { Some(page) }, read.topic))
+        let page = Page::new(advanced, parts)?;
+        if has_grown || !is_complete {
+            // Only a forged cursor stays short of the active ranges with nothing to read.
+            let stuck = || ErrorKind::InvalidCursor.error("the cursor leaves out some keys; read from the start");
+            return match page.with_ranges_unread() {
+                None if read.topic.lineage == topic.lineage && !has_grown => Err(stuck()),
+                page => Ok((page, read.topic)),
+            };
+        }
+        Ok((Some(page), read.topic))
     }
 
     pub(super) async fn starting_place(&self, request: &api::ReadRequest) -> Result<(Arc<Topic>, Cursor)> {
@@ -91,33 +91,51 @@ impl Frontend {
         // The start and the end are those of the topic as it is now, whichever node changed it last.
         self.catch_up().await;
         let topic = self.topic_with_range(&request.topic, request.range).await?;
-        let ranges = selected_ranges(&topic, request.range)?;
-        let offsets = match request.from {
-            Some(From::Edge(edge)) if edge == api::Edge::End as i32 => {
-                self.broker.end_offsets(&topic, &ranges).await.into_iter().collect::<Result<_>>()?
-            }
-            Some(From::Edge(edge)) if api::Edge::try_from(edge).is_err() => {
+        let (metadata, ranges) = (self.broker.cluster().metadata(), selected_ranges(&topic, request.range)?);
+        let lineage = topic.lineage.as_ref().filter(|_| request.range.is_none());
+        let at = |offsets: Vec<Offset>| Frontier::from_iter(ranges.iter().copied().zip(offsets));
+        let positions = match (&request.from, lineage) {
+            (&Some(From::Edge(edge)), _) if api::Edge::try_from(edge).is_err() => {
                 return Err(invalid(format!("edge {edge} is unknown; use EDGE_START or EDGE_END")));
             }
-            Some(From::Timestamp(timestamp)) => {
-                let seeks =
-                    stream::iter(ranges.clone()).map(|range| self.broker.offset_for_time(&topic, range, timestamp));
-                seeks.buffered(SEEKS_AT_ONCE).try_collect().await?
+            (&Some(From::Edge(edge)), lineage) if edge == api::Edge::End as i32 => match lineage {
+                Some(lineage) => self.broker.frontier_at_end(&topic, lineage).await?,
+                None => at(self.broker.end_offsets(&topic, &ranges).await.into_iter().collect::<Result<_>>()?),
+            },
+            (&Some(From::Timestamp(time)), Some(lineage)) => {
+                self.broker.frontier_at_time(&topic, lineage, time).await?
             }
-            Some(From::Offset(_)) if request.range.is_none() => {
+            (&Some(From::Timestamp(time)), None) => at(self.broker.offsets_for_time(&topic, &ranges, time).await?),
+            (Some(From::Offset(_)), _) if request.range.is_none() => {
                 return Err(invalid("an offset means something only within one range; name the range too"));
             }
-            Some(From::Offset(offset)) => vec![Offset(offset)],
-            _ => Vec::new(),
+            (&Some(From::Offset(offset)), _) => at(vec![Offset(offset)]),
+            _ => Frontier::new(),
         };
-        let mut cursor = Cursor::new(cluster_id(&self.broker.cluster().metadata())?, topic.id);
-        ranges.into_iter().zip(offsets).for_each(|(range, offset)| cursor.set_position(range, offset));
+        let cluster = cluster_id(&metadata)?;
+        let cursor = match (topic.lineage.is_some(), request.range) {
+            (true, None) => Cursor::lineal(cluster, topic.id, positions),
+            (true, Some(range)) => {
+                let next = positions.get(&range).copied().unwrap_or_else(|| metadata.start_of(&topic, range));
+                Cursor::alone(cluster, topic.id, range, next)
+            }
+            (false, _) => {
+                let mut cursor = Cursor::new(cluster, topic.id);
+                positions.into_iter().for_each(|(range, offset)| cursor.set_position(range, offset));
+                cursor
+            }
+        };
         Ok((topic, cursor))
     }
 
     async fn resume(&self, request: &api::ReadRequest, cursor: Cursor) -> Result<(Arc<Topic>, Cursor)> {
         let check = |topic: &Topic| {
-            cursor.check(cluster_id(&self.broker.cluster().metadata())?, topic.id, &topic.name, topic.ranges.len())
+            cursor.check(
+                cluster_id(&self.broker.cluster().metadata())?,
+                topic.id,
+                &topic.name,
+                range_count(topic) as usize,
+            )
         };
         let mut topic = self.topic_with_range(&request.topic, request.range).await?;
         if check(&topic).is_err() {
@@ -126,8 +144,35 @@ impl Frontend {
             topic = self.broker.topic(&request.topic).await?;
             check(&topic)?;
         }
+        cursor.check_scope(topic.lineage.is_some(), request.range)?;
         Ok((topic, cursor))
     }
+}
+
+/// What one read asks the broker for.
+struct Plan {
+    /// In an elastic topic, it has moved on from the ranges that it had finished.
+    cursor: Cursor,
+    positions: Vec<(u32, Offset)>,
+    /// Whether no range that the request covers comes after these.
+    is_complete: bool,
+}
+
+fn plan(metadata: &Metadata, topic: &Topic, cursor: &Cursor, range: Option<u32>) -> Result<Plan> {
+    let (mut cursor, mut is_complete) = (cursor.clone(), true);
+    let ranges = match topic.lineage.as_ref().zip(cursor.frontier_mut()).filter(|_| range.is_none()) {
+        Some((lineage, frontier)) => {
+            if frontier.is_empty() {
+                *frontier = lineage.beginning(|range| metadata.start_of(topic, range));
+            }
+            lineage.advance(frontier).map_err(|error| error.context(format_args!("topic {}", topic.name)))?;
+            is_complete = lineage.active().all(|(range, _)| frontier.contains_key(&range));
+            frontier.iter().filter(|&(&range, &next)| lineage.has_more(range, next)).map(|(&range, _)| range).collect()
+        }
+        None => selected_ranges(topic, range)?,
+    };
+    let position = |range| (range, cursor.position(range).unwrap_or_else(|| metadata.start_of(topic, range)));
+    Ok(Plan { positions: cursor.serving_order(ranges).into_iter().map(position).collect(), cursor, is_complete })
 }
 
 fn max_bytes(request: &api::ReadRequest) -> usize {

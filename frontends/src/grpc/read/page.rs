@@ -134,7 +134,10 @@ mod tests {
     fn small_reads_take_turns_among_ranges_and_return_each_record_once() {
         let (mut cursor, mut seen) = (start(), Vec::new());
         loop {
-            let parts = cursor.serving_order(2).map(|range| three(range, cursor.position(range).unwrap_or_default().0));
+            let parts = cursor
+                .serving_order(0..2)
+                .into_iter()
+                .map(|range| three(range, cursor.position(range).unwrap_or_default().0));
             let response = Page::new(cursor.clone(), parts).unwrap().into_records(1 << 20, 2).unwrap();
             seen.extend(response.records.iter().map(|record| (record.range, record.offset)));
             cursor = response.cursor.parse().unwrap();

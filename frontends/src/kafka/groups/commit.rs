@@ -1,5 +1,6 @@
 //! OffsetCommit and OffsetDelete. A partition that does not exist is refused alone, before the group is asked.
 
+use rangelog_delivery::position_number;
 use rangelog_protocol::{
     Error, TopicId,
     peer::{ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest},
@@ -65,7 +66,7 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
                 Ok(partition) => {
                     positions.push(ClassicPosition {
                         topic: partition.topic.id.0,
-                        range: partition.number,
+                        range: position_number(&partition.topic, partition.number),
                         offset: offset.try_into().ok(),
                         metadata: Some(metadata).filter(|metadata| !metadata.is_empty()),
                         leader_epoch: Some(leader_epoch).filter(|&epoch| epoch >= 0),
@@ -96,7 +97,10 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
             let standing = match view.partition(&mut topic, index).await {
                 Err(refusal) => Standing::Unknown(unresolved(&refusal)),
                 Ok(partition) => {
-                    ranges.push(ClassicRange { topic: partition.topic.id.0, range: partition.number });
+                    ranges.push(ClassicRange {
+                        topic: partition.topic.id.0,
+                        range: position_number(&partition.topic, partition.number),
+                    });
                     Standing::Sent(partition.topic.id)
                 }
             };

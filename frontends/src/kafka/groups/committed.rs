@@ -3,10 +3,15 @@
 //! Promise: "nothing is committed" makes a client reset its position, so it is said only on the word of the group's
 //! owner or of fresh metadata. Any doubt is an error that the client retries.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
+use rangelog_cluster::Topic;
+use rangelog_delivery::{inherited_position, position_number};
 use rangelog_protocol::{
-    TopicId,
+    Offset, TopicId,
     peer::{ClassicPosition, ClassicPositionsRequest, ClassicRange},
 };
 
@@ -14,7 +19,7 @@ use super::{Codes, RESPONSE_BYTES, is_absent, name_of, unresolved};
 use crate::kafka::{
     Call,
     code::Code,
-    names::View,
+    names::{View, partition_count},
     wire::{Uuid, messages},
 };
 
@@ -79,11 +84,14 @@ async fn fetch_group(
     wanted: Option<&[WantedTopic]>,
 ) -> Result<Vec<FetchedTopic>, Code> {
     let Some(wanted) = wanted else { return fetch_all(call, view, group).await };
-    let (mut ids, mut ranges) = (Vec::new(), Vec::new());
+    let (mut ids, mut ranges, mut all) = (Vec::new(), Vec::new(), false);
     for topic in wanted {
         let found = view.topic(name_of(call, &topic.name, topic.id)).await;
         let id = match found.map_err(|refusal| unresolved(&refusal)) {
-            Ok(found) => Some(found.id.0),
+            Ok(found) => {
+                all |= found.lineage.is_some();
+                Some(found.id.0)
+            }
             Err(Code::UnknownTopicOrPartition | Code::UnknownTopicId) => None,
             Err(code) => return Err(code),
         };
@@ -91,7 +99,10 @@ async fn fetch_group(
         ranges.extend(numbers.filter_map(|range| Some(ClassicRange { topic: id?, range })));
         ids.push(id);
     }
-    let found = positions(call, ClassicPositionsRequest { group: group.to_owned(), all: false, ranges }).await?;
+    let found = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
+    let by_topic = found.chunk_by(|a, b| a.topic == b.topic);
+    let found =
+        Vec::from_iter(by_topic.flat_map(|it| by_partition(view.metadata.topic_by_id(TopicId(it[0].topic)), it)));
     let found = BTreeMap::from_iter(found.iter().map(|it| ((it.topic, it.range as i32), it)));
 
     let mut given = BTreeSet::new();
@@ -117,9 +128,25 @@ async fn fetch_all(call: &Call, view: &mut View<'_>, group: &str) -> Result<Vec<
             continue;
         };
         let (name, id) = (topic.name.clone(), view.id_of(topic.id));
-        topics.push(FetchedTopic { name, id, partitions: positions.iter().map(row).collect() });
+        topics.push(FetchedTopic {
+            name,
+            id,
+            partitions: by_partition(Some(topic), positions).iter().map(row).collect(),
+        });
     }
     Ok(topics)
+}
+
+/// A group's positions in one topic, with those in an elastic one put as Kafka's clients see them.
+fn by_partition(topic: Option<&Arc<Topic>>, positions: &[ClassicPosition]) -> Vec<ClassicPosition> {
+    let Some(topic) = topic.filter(|topic| topic.lineage.is_some()) else { return positions.to_vec() };
+    let stored = |number| positions.binary_search_by_key(&number, |it| it.range).ok().map(|at| &positions[at]);
+    let position = |range| match stored(position_number(topic, range)) {
+        Some(own) => Some(ClassicPosition { range, ..own.clone() }),
+        None => inherited_position(topic, range, |number| stored(number)?.offset.map(Offset))
+            .map(|offset| ClassicPosition { topic: topic.id.0, range, offset: Some(offset), ..Default::default() }),
+    };
+    (0..partition_count(topic)).filter_map(position).collect()
 }
 
 async fn positions(call: &Call, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {

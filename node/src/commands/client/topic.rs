@@ -1,7 +1,7 @@
 //! `rangelog topic`.
 
 use clap::{ArgGroup, Args, Subcommand};
-use rangelog_client::{Topic, TopicDescription, TopicOptions};
+use rangelog_client::{RangeDescription, State, Succession, Topic, TopicDescription, TopicOptions};
 use serde_json::json;
 
 use super::output::{Report, counted, list, or_dash, table};
@@ -12,15 +12,27 @@ Settings, with their defaults:
   retention.bytes=-1      how much each range keeps; -1 for no limit
   segment.ms=6h           a segment rolls at this age
   segment.bytes=256MiB    a segment rolls at this size
-  max.message.bytes=8MiB  the largest batch of records";
+  max.message.bytes=8MiB  the largest batch of records
+  queue.max_attempts=5    how often a queue hands out a record; -1 for no limit
+
+Of an elastic topic:
+  split.bytes_per_second=16MiB  a range that takes more is split; -1 to split and merge only by hand
+  split.after.ms=3s             how long it must take that much
+  merge.after.ms=30s            how long two halves must take less than a quarter of that
+  split.min_ranges=1            the floor
+  split.max_ranges=64           the ceiling
+  kafka.partitions=64           how many partitions Kafka's clients see; it cannot change";
 
 #[derive(Subcommand)]
 pub(crate) enum TopicCommand {
     /// Create a topic
-    #[command(after_help = format!("{SETTINGS}\n\nExample:\n  rangelog topic create orders --ranges 6 --set retention.ms=30d"))]
+    #[command(after_help = format!("{SETTINGS}\n\nExamples:\n  rangelog topic create orders --ranges 6 --set retention.ms=30d\n  rangelog topic create clicks --elastic"))]
     Create {
         /// 1 to 249 ASCII letters, digits, '.', '_' or '-'
         name: String,
+        /// Let its ranges split and merge to follow its load. Each key keeps its order
+        #[arg(long)]
+        elastic: bool,
         #[command(flatten)]
         options: Options,
         #[command(flatten)]
@@ -47,6 +59,12 @@ pub(crate) enum TopicCommand {
         #[command(flatten)]
         report: Report,
     },
+    /// Split a range of an elastic topic in two
+    #[command(after_help = "Example:\n  rangelog topic split clicks --range 0")]
+    Split(Reshaping),
+    /// Merge a range of an elastic topic with its other half
+    #[command(after_help = "Example:\n  rangelog topic merge clicks --range 1")]
+    Merge(Reshaping),
     /// Advance a range's start, deleting the records before it for good
     #[command(after_help = "Example:\n  rangelog topic trim orders --range 0 --before 1000")]
     Trim {
@@ -68,6 +86,17 @@ pub(crate) enum TopicCommand {
         #[command(flatten)]
         report: Report,
     },
+}
+
+#[derive(Args)]
+pub(crate) struct Reshaping {
+    /// The topic
+    name: String,
+    /// The range, as `rangelog topic describe` numbers it
+    #[arg(long, value_name = "N")]
+    range: u32,
+    #[command(flatten)]
+    report: Report,
 }
 
 #[derive(Args)]
@@ -99,9 +128,12 @@ fn setting(text: &str) -> Result<(String, String), &'static str> {
 impl TopicCommand {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Create { name, options, report } => {
-                let topic = report.target.client()?.create_topic(&name, options.into()).await?;
-                report.print(&topic, |topic| format!("Created topic {name}: {}.", shape(topic.ranges, topic.replicas)))
+            Self::Create { name, elastic, options, report } => {
+                let topic =
+                    report.target.client()?.create_topic(&name, TopicOptions::from(options).elastic(elastic)).await?;
+                report.print(&topic, |topic| {
+                    format!("Created topic {name}: {}.", shape(topic.elastic, topic.ranges, topic.replicas))
+                })
             }
             Self::List(report) => report.print(&report.target.client()?.list_topics().await?, |topics| listing(topics)),
             Self::Describe { name, report } => {
@@ -109,7 +141,19 @@ impl TopicCommand {
             }
             Self::Alter { name, options, report } => {
                 let topic = report.target.client()?.alter_topic(&name, options.into()).await?;
-                report.print(&topic, |topic| format!("Altered topic {name}: {}.", shape(topic.ranges, topic.replicas)))
+                report.print(&topic, |topic| {
+                    format!("Altered topic {name}: {}.", shape(topic.elastic, topic.ranges, topic.replicas))
+                })
+            }
+            Self::Split(Reshaping { name, range, report }) => {
+                let split = report.target.client()?.split_range(&name, range).await?;
+                report.print(&split, |it| format!("Split range {range} of topic {name} into {}.", both(&it.children)))
+            }
+            Self::Merge(Reshaping { name, range, report }) => {
+                let merged = report.target.client()?.merge_range(&name, range).await?;
+                report.print(&merged, |Succession { parents, children, .. }| {
+                    format!("Merged ranges {} of topic {name} into {}.", both(parents), both(children))
+                })
             }
             Self::Trim { name, range, before, report } => {
                 let start = report.target.client()?.advance_start(&name, range, before).await?;
@@ -124,13 +168,18 @@ impl TopicCommand {
     }
 }
 
-fn shape(ranges: u32, replicas: u32) -> String {
-    format!("{}, {}", counted(ranges, "range"), counted(replicas, "replica"))
+fn shape(elastic: bool, ranges: u32, replicas: u32) -> String {
+    format!("{}{}, {}", if elastic { "elastic, " } else { "" }, counted(ranges, "range"), counted(replicas, "replica"))
+}
+
+fn both(ranges: &[u32]) -> String {
+    list(ranges).replace(',', " and ")
 }
 
 fn listing(topics: &[Topic]) -> String {
-    let row = |topic: &Topic| [topic.name.clone(), topic.ranges.to_string(), topic.replicas.to_string()];
-    table(["TOPIC", "RANGES", "REPLICAS"], topics.iter().map(row))
+    let kind = |topic: &Topic| if topic.elastic { "elastic" } else { "partitioned" }.to_owned();
+    let row = |topic: &Topic| [topic.name.clone(), topic.ranges.to_string(), topic.replicas.to_string(), kind(topic)];
+    table(["TOPIC", "RANGES", "REPLICAS", "KIND"], topics.iter().map(row))
 }
 
 fn description(topic: &TopicDescription) -> String {
@@ -145,9 +194,23 @@ fn description(topic: &TopicDescription) -> String {
             range.segments.len().to_string(),
         ]
     });
-    let ranges = table(["RANGE", "PRIMARY", "REPLICAS", "START", "END", "SEGMENTS"], ranges);
+    let mut ranges = table(["RANGE", "PRIMARY", "REPLICAS", "START", "END", "SEGMENTS"], ranges);
+    if topic.elastic {
+        ranges = format!(
+            "{ranges}\n{}",
+            table(["RANGE", "STATE", "SPAN", "PARENTS", "CHILDREN"], topic.ranges.iter().filter_map(descent))
+        );
+    }
     let problems: String =
         topic.ranges.iter().filter_map(|range| Some(format!("{}\n", range.error.as_ref()?))).collect();
-    let shape = shape(topic.ranges.len() as u32, topic.replicas);
+    let active = topic.ranges.iter().filter(|range| range.state == State::Active).count();
+    let shape = shape(topic.elastic, active as u32, topic.replicas);
     format!("Topic {}: {shape}\n\n{settings}\n{ranges}\n{problems}", topic.name)
+}
+
+fn descent(range: &RangeDescription) -> Option<[String; 5]> {
+    let (lineage, state) = (range.lineage.as_ref()?, if range.state == State::Active { "active" } else { "sealed" });
+    let ([first, last], numbers) = (lineage.span, |ranges: &[u32]| or_dash((!ranges.is_empty()).then(|| list(ranges))));
+    let span = format!("{first:08x}-{last:08x}");
+    Some([range.range.to_string(), state.to_owned(), span, numbers(&lineage.parents), numbers(&lineage.children)])
 }

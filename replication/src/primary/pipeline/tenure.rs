@@ -74,7 +74,9 @@ impl Pipeline {
         } else if !lead.parked.is_empty() && !lead.rebuilding_table {
             // After that long without an append, every producer in the table would have expired.
             let is_needed = lead.sequencer.producers.is_none() && now - lead.assigned < PRODUCER_EXPIRY;
-            let Some(predecessor) = lead.assignment.predecessor.clone().filter(|_| is_needed) else {
+            let Some(assignment) =
+                (is_needed && lead.assignment.has_earlier_producers()).then(|| lead.assignment.clone())
+            else {
                 lead.sequencer.producers.get_or_insert_with(ProducerTable::default);
                 return self.accumulator.put_back(std::mem::take(&mut lead.parked));
             };
@@ -84,7 +86,7 @@ impl Pipeline {
                 let (segment, runtime, replica) =
                     (lead.segment(), self.edges.runtime.clone(), self.edges.replica.clone());
                 let rebuilt =
-                    async move { Event::TableRebuilt(segment, rebuild(&runtime, &replica, &predecessor).await) };
+                    async move { Event::TableRebuilt(segment, rebuild(&runtime, &replica, &assignment).await) };
                 self.events.push(rebuilt.boxed());
             } else if !std::mem::replace(&mut lead.awaits_rebuild, true) {
                 self.rebuild_queue.push_back(range);

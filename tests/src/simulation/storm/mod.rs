@@ -35,6 +35,8 @@ pub struct Report {
     pub delivered: usize,
     /// How many times a record was handed to a queue's worker.
     pub jobs: usize,
+    /// How many times a record of the elastic topic was read.
+    pub keyed: usize,
     /// How many segments were opened.
     pub segments: u64,
 }
@@ -67,6 +69,7 @@ impl Storm {
 
     fn run(mut self) -> Result<Report, String> {
         let workers = self.plan.has_workers().then(|| self.sim.start_workers(self.plan.replicas));
+        let keyed = self.plan.has_keyed().then(|| self.sim.start_keyed(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for _ in 0..self.plan.strikes {
@@ -93,6 +96,8 @@ impl Storm {
         let delivered = verdict.map_err(|violations| format!("{violations}\n{}", self.sim.describe()))?;
         let jobs = workers.map_or(Ok(0), |workers| self.sim.stop_workers(workers, !self.plan.reckless));
         let jobs = jobs.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        let keyed = keyed.map_or(Ok(0), |keyed| self.sim.stop_keyed(keyed, !self.plan.reckless));
+        let keyed = keyed.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
 
         let mut digest = FxHasher::default();
         (self.sim.digest(), self.subject.history.operations()).hash(&mut digest);
@@ -102,6 +107,7 @@ impl Storm {
             acknowledged: self.subject.history.acknowledged(),
             delivered,
             jobs,
+            keyed,
             segments: self.sim.metadata().next_segment_id().0,
         })
     }

@@ -72,6 +72,11 @@ impl Plan {
         self.seed % 5 == 4 && !(self.damages && self.replicas > 3)
     }
 
+    /// Whether an elastic topic is split and merged under producers and readers. Its group has three copies too.
+    pub fn has_keyed(&self) -> bool {
+        self.seed % 3 == 2 && !(self.damages && self.replicas > 3)
+    }
+
     /// The healthy cluster and the empty topic with which the run begins.
     pub(super) fn start(&self) -> (Simulation, Subject) {
         let random = &mut StdRng::seed_from_u64(self.seed.rotate_left(32));
@@ -112,6 +117,7 @@ impl fmt::Display for Plan {
             (false, false) => "no damage",
         };
         let consumers = if self.consumers { "consumers, " } else { "" };
-        write!(f, "{} nodes, {} replicas, {consumers}{damage}, {:?}", self.nodes, self.replicas, self.faults)
+        let keyed = if self.has_keyed() { "an elastic topic, " } else { "" };
+        write!(f, "{} nodes, {} replicas, {consumers}{keyed}{damage}, {:?}", self.nodes, self.replicas, self.faults)
     }
 }

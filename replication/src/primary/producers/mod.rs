@@ -4,9 +4,15 @@
 //! front of a batch, so the table as of any sealed end is the last one stored before it plus the batches between.
 //!
 //! ```text
-//! version u8 | per producer: id i64, epoch i16, idle ms u32, count u8 | per batch:
-//!              first i32, span u32, digest u32, offset u64
+//! version u8 | per producer: id i64, epoch i16, idle ms u32, count u32 | per batch:
+//!              first i32, span u32, digest u32, offset u64, inherited u8 | if so: range u32, first and last hash u32
 //! ```
+//!
+//! A range of an elastic topic starts with its parents' tables. An inherited entry says where that batch's records with
+//! keys in the ancestor's span are, and nothing about its others.
+
+#[cfg(test)]
+mod tests;
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -15,6 +21,7 @@ use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Compression, Sequence},
     checksum,
+    elastic::{KeySpan, Piece},
     topic::PRODUCER_EXPIRY,
 };
 use rustc_hash::FxHashMap;
@@ -34,13 +41,17 @@ pub enum Numbering {
     Consecutive,
     /// Each batch has any higher number than the last, because the producer counts requests that span ranges.
     Sparse,
+    /// As `Sparse`, and the records that the range's ancestors have stored under this number have been left out.
+    Remainder,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     New,
     /// It was sequenced before, at this offset.
     Duplicate(Offset),
+    /// Ancestors have these parts of it. Whatever is left must be sent as a [`Numbering::Remainder`].
+    Earlier(Vec<Piece>),
 }
 
 #[derive(Default)]
@@ -51,7 +62,7 @@ pub(super) struct ProducerTable {
 struct Producer {
     epoch: i16,
     expires: Instant,
-    /// Oldest first, and never empty.
+    /// Oldest first, and never empty. Several may be parts of one batch.
     batches: VecDeque<Written>,
 }
 
@@ -61,9 +72,20 @@ struct Written {
     span: u32,
     digest: u32,
     offset: Offset,
+    /// The ancestor that has it, unless it is in this range.
+    origin: Option<(u32, KeySpan)>,
 }
 
 impl Producer {
+    fn forget_old_batches(&mut self) {
+        let firsts = || self.batches.iter().map(|written| written.first);
+        let batches = 1 + firsts().zip(firsts().skip(1)).filter(|(earlier, later)| earlier != later).count();
+        for _ in BATCHES_REMEMBERED..batches {
+            let oldest = self.batches[0].first;
+            while self.batches.pop_front_if(|written| written.first == oldest).is_some() {}
+        }
+    }
+
     fn idle(&self, now: Instant) -> Duration {
         PRODUCER_EXPIRY.saturating_sub(self.expires.saturating_duration_since(now))
     }
@@ -72,8 +94,10 @@ impl Producer {
 impl ProducerTable {
     /// Decides whether `batch` may be appended.
     pub fn judge(&self, batch: &Batch, numbering: Numbering) -> Result<Verdict> {
-        let Some(Sequence { producer: id, epoch, first }) = batch.sequence() else { return Ok(Verdict::New) };
-        let may_begin = first == 0 || numbering == Numbering::Sparse;
+        let Some(sequence @ Sequence { producer: id, epoch, first }) = batch.sequence() else {
+            return Ok(Verdict::New);
+        };
+        let may_begin = first == 0 || numbering != Numbering::Consecutive;
         let refuse = |kind: ErrorKind, why: String| Err(kind.error(format!("producer {id}, sequence {first}: {why}")));
         let Some(producer) = self.producers.get(&id) else {
             return if !may_begin {
@@ -94,7 +118,14 @@ impl ProducerTable {
                 refuse(ErrorKind::OutOfSequence, "a new epoch must begin at 0".into())
             };
         }
-        if let Some(written) = producer.batches.iter().find(|it| it.first == first && it.span == batch.span()) {
+        let parts = || producer.batches.iter().filter(|it| it.first == first);
+        let inherited =
+            parts().filter_map(|it| it.origin.map(|(range, span)| Piece { range, span, offset: it.offset }));
+        let earlier = Vec::from_iter(inherited);
+        if !earlier.is_empty() && numbering != Numbering::Remainder {
+            return Ok(Verdict::Earlier(earlier));
+        }
+        if let Some(written) = parts().find(|it| it.origin.is_none() && it.span == batch.span()) {
             if written.digest != digest(batch) {
                 let why = "other records are stored under that number; a retry must have the same records, and \
                            cannot be recognised if the topic has gained ranges since";
@@ -103,10 +134,11 @@ impl ProducerTable {
             return Ok(Verdict::Duplicate(written.offset));
         }
         let last = producer.batches.back().expect("a producer is recorded with a batch");
-        let next = last.first.wrapping_add_unsigned(last.span) & i32::MAX;
+        let next = Sequence { first: last.first, ..sequence }.after(last.span).first;
         match numbering {
             Numbering::Consecutive if first != next => refuse(ErrorKind::OutOfSequence, format!("{next} comes next")),
-            Numbering::Sparse if first <= last.first => refuse(
+            Numbering::Remainder if first == last.first && last.origin.is_some() => Ok(Verdict::New),
+            Numbering::Sparse | Numbering::Remainder if !sequence.follows(last.first) => refuse(
                 ErrorKind::OutOfSequence,
                 format!("{} is stored already, and only the last {BATCHES_REMEMBERED} can be retried", last.first),
             ),
@@ -121,11 +153,35 @@ impl ProducerTable {
         let producer = self.producers.entry(producer).or_insert(Producer { epoch, expires, batches: VecDeque::new() });
         if producer.epoch != epoch {
             producer.batches.clear();
-        } else if producer.batches.len() == BATCHES_REMEMBERED {
-            producer.batches.pop_front();
         }
-        producer.batches.push_back(Written { first, span: batch.span(), digest: digest(batch), offset });
+        producer.batches.push_back(Written { first, span: batch.span(), digest: digest(batch), offset, origin: None });
+        producer.forget_old_batches();
         (producer.epoch, producer.expires) = (epoch, expires);
+    }
+
+    /// Takes in what the table of an ancestor, which has this number and span, says of the keys in `own`.
+    pub fn inherit(&mut self, own: KeySpan, ancestor: (u32, KeySpan), table: Self) {
+        for (id, Producer { epoch, expires, mut batches }) in table.producers {
+            batches.retain_mut(|written| written.origin.get_or_insert(ancestor).1.overlaps(own));
+            if batches.is_empty() {
+                continue;
+            }
+            let producer = self.producers.entry(id).or_insert(Producer { epoch, expires, batches: VecDeque::new() });
+            if epoch < producer.epoch {
+                continue;
+            } else if epoch > producer.epoch {
+                producer.batches.clear();
+            }
+            for written in batches {
+                if !producer.batches.iter().any(|it| (it.first, it.origin) == (written.first, written.origin)) {
+                    let sequence = Sequence { producer: id, epoch, first: written.first };
+                    let is_before = |it: &&Written| it.first == written.first || sequence.follows(it.first);
+                    producer.batches.insert(producer.batches.iter().take_while(is_before).count(), written);
+                }
+            }
+            producer.forget_old_batches();
+            (producer.epoch, producer.expires) = (epoch, producer.expires.max(expires));
+        }
     }
 
     /// Forgets the producers that have been idle for too long.
@@ -141,12 +197,16 @@ impl ProducerTable {
             out.put_i64_le(id);
             out.put_i16_le(producer.epoch);
             out.put_u32_le(producer.idle(now).as_millis() as u32);
-            out.put_u8(producer.batches.len() as u8);
+            out.put_u32_le(producer.batches.len() as u32);
             for written in &producer.batches {
                 out.put_i32_le(written.first);
                 out.put_u32_le(written.span);
                 out.put_u32_le(written.digest);
                 out.put_u64_le(written.offset.0);
+                out.put_u8(written.origin.is_some().into());
+                if let Some((range, span)) = written.origin {
+                    [range, span.first(), span.last()].into_iter().for_each(|field| out.put_u32_le(field));
+                }
             }
         }
         out
@@ -180,120 +240,14 @@ fn digest(batch: &Batch) -> u32 {
 fn decode_producer(bytes: &mut &[u8], now: Instant) -> Option<(i64, Producer)> {
     let (id, epoch) = (bytes.try_get_i64_le().ok()?, bytes.try_get_i16_le().ok()?);
     let idle = Duration::from_millis(bytes.try_get_u32_le().ok()?.into());
-    let count = bytes.try_get_u8().ok().filter(|&count| (1..=BATCHES_REMEMBERED).contains(&count.into()))?;
+    let count = bytes.try_get_u32_le().ok().filter(|&count| count > 0)?;
     let batches = (0..count).map(|_| {
         let (first, span) = (bytes.try_get_i32_le().ok()?, bytes.try_get_u32_le().ok()?);
-        Some(Written {
-            first,
-            span,
-            digest: bytes.try_get_u32_le().ok()?,
-            offset: Offset(bytes.try_get_u64_le().ok()?),
-        })
+        let (digest, offset) = (bytes.try_get_u32_le().ok()?, Offset(bytes.try_get_u64_le().ok()?));
+        let (is_inherited, mut field) = (bytes.try_get_u8().ok()? != 0, || bytes.try_get_u32_le().ok());
+        let origin = if is_inherited { Some((field()?, KeySpan::between(field()?, field()?))) } else { None };
+        Some(Written { first, span, digest, offset, origin })
     });
     let batches = batches.collect::<Option<_>>()?;
     Some((id, Producer { epoch, expires: now + PRODUCER_EXPIRY.saturating_sub(idle), batches }))
-}
-
-#[cfg(test)]
-mod tests {
-    use rangelog_protocol::batch::Record;
-
-    use super::{Numbering::*, *};
-
-    /// Two records.
-    fn batch(producer: i64, epoch: i16, first: i32) -> Batch {
-        Batch::of(&[Record::default(), Record::default()], Some(Sequence { producer, epoch, first }))
-    }
-
-    /// Producer 7 has written these batches in epoch 1, each at 100 plus its sequence.
-    fn table(firsts: impl IntoIterator<Item = i32>, now: Instant) -> ProducerTable {
-        let mut table = ProducerTable::default();
-        firsts.into_iter().for_each(|first| table.record(&batch(7, 1, first), Offset(100 + first as u64), now));
-        table
-    }
-
-    fn judge(table: &ProducerTable, batch: Batch, numbering: Numbering) -> Result<Verdict, ErrorKind> {
-        table.judge(&batch, numbering).map_err(|error| error.kind())
-    }
-
-    #[test]
-    fn the_last_five_batches_are_duplicates_also_after_storage_and_older_ones_are_refused() {
-        let now = Instant::now();
-        let table = ProducerTable::decode(&table([0, 2, 4, 6, 8, 10], now).encode(now), now).unwrap();
-        for numbering in [Consecutive, Sparse] {
-            assert_eq!(judge(&table, batch(7, 1, 2), numbering), Ok(Verdict::Duplicate(Offset(102))));
-            assert_eq!(judge(&table, batch(7, 1, 0), numbering), Err(ErrorKind::OutOfSequence));
-            assert_eq!(judge(&table, batch(7, 1, 12), numbering), Ok(Verdict::New));
-        }
-    }
-
-    #[test]
-    fn a_divided_request_is_a_duplicate_only_with_the_same_keys_and_values_whatever_its_timestamps() {
-        let divided = |key: &'static str, value: &'static str, timestamp| {
-            let record = Record { key: Some(key.into()), value: Some(value.into()), timestamp, headers: Vec::new() };
-            Batch::of([&record], Some(Sequence { producer: 7, epoch: Sequence::DIVIDED_EPOCH, first: 3 }))
-        };
-        let (mut table, now) = (ProducerTable::default(), Instant::now());
-        table.record(&divided("a", "b", 1), Offset(5), now);
-        let table = ProducerTable::decode(&table.encode(now), now).unwrap();
-        assert_eq!(judge(&table, divided("a", "b", 2), Sparse), Ok(Verdict::Duplicate(Offset(5))));
-        for other in [divided("c", "b", 1), divided("a", "c", 1), divided("b", "a", 1)] {
-            assert_eq!(judge(&table, other, Sparse), Err(ErrorKind::OutOfSequence));
-        }
-    }
-
-    #[test]
-    fn only_sparse_numbering_may_skip() {
-        let table = table([0], Instant::now());
-        for (skipping, refusal) in [
-            (batch(7, 1, 4), ErrorKind::OutOfSequence),
-            (batch(7, 2, 4), ErrorKind::OutOfSequence),
-            (batch(8, 0, 4), ErrorKind::UnknownProducer),
-        ] {
-            assert_eq!(judge(&table, skipping.clone(), Consecutive), Err(refusal));
-            assert_eq!(judge(&table, skipping, Sparse), Ok(Verdict::New));
-        }
-    }
-
-    #[test]
-    fn sequences_wrap_to_zero() {
-        assert_eq!(judge(&table([i32::MAX], Instant::now()), batch(7, 1, 1), Consecutive), Ok(Verdict::New));
-    }
-
-    #[test]
-    fn a_new_epoch_fences_the_old_and_forgets_its_batches() {
-        let now = Instant::now();
-        let mut table = table([0, 2], now);
-        table.record(&batch(7, 2, 0), Offset(500), now);
-        assert_eq!(judge(&table, batch(7, 1, 4), Consecutive), Err(ErrorKind::ProducerFenced));
-        assert_eq!(judge(&table, batch(7, 2, 2), Consecutive), Ok(Verdict::New));
-    }
-
-    #[test]
-    fn idleness_survives_storage_and_ends_in_expiry() {
-        let (now, half) = (Instant::now(), PRODUCER_EXPIRY / 2);
-        let mut table = ProducerTable::decode(&table([0], now).encode(now + half), now).unwrap();
-        table.expire(now + half - Duration::from_secs(1));
-        assert_eq!(judge(&table, batch(7, 1, 2), Consecutive), Ok(Verdict::New));
-        table.expire(now + half);
-        assert_eq!(judge(&table, batch(7, 1, 2), Consecutive), Err(ErrorKind::UnknownProducer));
-    }
-
-    #[test]
-    fn a_full_table_refuses_newcomers_rather_than_forget_a_producer_that_may_retry() {
-        let (mut table, now) = (ProducerTable::default(), Instant::now());
-        (0..MAX_PRODUCERS as i64).for_each(|id| table.record(&batch(id, 0, 0), Offset(0), now));
-        table.expire(now + CROWDED_EXPIRY / 2);
-        assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Err(ErrorKind::Overloaded));
-        table.expire(now + CROWDED_EXPIRY);
-        assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Ok(Verdict::New));
-    }
-
-    #[test]
-    fn a_cut_or_newer_table_is_refused() {
-        let now = Instant::now();
-        let stored = table([0], now).encode(now);
-        assert!((2..stored.len()).all(|len| ProducerTable::decode(&stored[..len], now).is_err()));
-        assert!(ProducerTable::decode(&[VERSION + 1], now).is_err());
-    }
 }

@@ -1,0 +1,49 @@
+//! Draws the ramp: three panels over one axis of time.
+
+use super::ramp::Sample;
+use crate::report::Figure;
+
+const WIDTH: f64 = 720.0;
+const LEFT: f64 = 90.0;
+const PLOT: f64 = 610.0;
+const PANEL: f64 = 130.0;
+const LINES: f64 = 90.0;
+
+type Panel = (&'static str, fn(&Sample) -> Figure);
+
+const PANELS: [Panel; 3] =
+    [("Throughput", |it| it.throughput), ("Active ranges", |it| it.ranges.into()), ("Produce p99", |it| it.p99)];
+
+pub(super) fn draw(samples: &[Sample]) -> String {
+    let (mut parts, whole) = (Vec::new(), samples.last().map(|sample| sample.at).unwrap_or_default());
+    let label = |x: f64, y: f64, text: Figure| format!(r#"<text x="{x}" y="{y}" text-anchor="end">{text}</text>"#);
+    for ((title, of), index) in PANELS.into_iter().zip(1..) {
+        let (floor, values) = (f64::from(index) * PANEL, samples.iter().filter_map(|it| Some((it.at, of(it).value?))));
+        let Some(most) = values.clone().map(|(_, value)| value).reduce(f64::max).filter(|&most| most > 0.0) else {
+            continue;
+        };
+        let points = values.map(|(at, value)| {
+            format!("{:.1},{:.1}", LEFT + PLOT * at.div_duration_f64(whole), floor - LINES * value / most)
+        });
+        let (points, unit, top) = (Vec::from_iter(points).join(" "), of(&samples[0]).unit, floor - LINES);
+        parts.extend([
+            format!(r#"<text x="{LEFT}" y="{}" font-weight="bold">{title}</text>"#, top - 10.0),
+            format!(r##"<path d="M{LEFT} {floor}h{PLOT}M{LEFT} {top}h{PLOT}" stroke="#d8dee4"/>"##),
+            format!(r##"<polyline points="{points}" fill="none" stroke="#0969da" stroke-width="2"/>"##),
+            label(LEFT - 8.0, top + 4.0, Figure::new(unit, most)),
+            label(LEFT - 8.0, floor + 4.0, 0_u32.into()),
+        ]);
+    }
+    let height = 3.0 * PANEL + 30.0;
+    parts.extend(
+        (1..=4).map(|part| label(LEFT + PLOT * f64::from(part) / 4.0, height - 10.0, Some(whole * part / 4).into())),
+    );
+    format!(
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#24292f">
+<rect width="{WIDTH}" height="{height}" fill="white"/>
+{}
+</svg>
+"##,
+        parts.join("\n")
+    )
+}

@@ -1,0 +1,86 @@
+//! Splits one range after another under a steady load, and merges each again before the next.
+
+use std::{cell::Cell, ops::Range, time::Duration};
+
+use anyhow::{Context, Result};
+use rangelog_client::{Client, State, TopicOptions};
+use rangelog_protocol::{elastic::KeySpan, routing::key_hash};
+use tokio::time::{Instant, sleep};
+
+use super::{RECORD_BYTES, Write, offer};
+use crate::{
+    cluster::Cluster,
+    report::{Bound, Figure, Report, Row},
+    timings::Timings,
+    topic::Topic,
+};
+
+const RANGES: u32 = 4;
+const RECORDS_PER_SECOND: u32 = 2000;
+/// Writes count as meeting a split until this long after it is reported done: producers have yet to hear of it then.
+const WAKE: Duration = Duration::from_millis(50);
+const REST: Duration = Duration::from_millis(300);
+
+/// A split or a merge.
+struct Change {
+    span: KeySpan,
+    during: Range<Instant>,
+}
+
+pub(super) async fn measure(cluster: &Cluster, count: u32, report: &mut Report) -> Result<()> {
+    let client = cluster.client()?;
+    let options = TopicOptions::new().elastic(true).ranges(RANGES).set("split.bytes_per_second", "-1");
+    let (topic, is_over) = (Topic::create(&client, options, RECORD_BYTES).await?, Cell::new(false));
+    let changing = async {
+        let changes = reshape(&client, topic.name(), count).await;
+        is_over.set(true);
+        changes
+    };
+    let (writes, changes) =
+        tokio::join!(offer(cluster, &topic, RECORDS_PER_SECOND, |_| (!is_over.get()).then_some(1)), changing);
+    let (writes, [splits, merges]) = (writes?, changes?);
+
+    let wait = |write: &Write| write.answered - write.due;
+    let is_calm = |write: &&Write| splits.iter().chain(&merges).all(|change| !change.during.contains(&write.due));
+    let usual = Figure::from(Timings::from_iter(writes.iter().filter(is_calm).map(wait)).p99());
+    for (name, changes) in [("split", &splits), ("merge", &merges)] {
+        let meeting = |change: &Change, is_own: bool| {
+            let is_meant = |write: &&Write| change.span.contains(key_hash(&write.first_id.to_le_bytes())) == is_own;
+            Vec::from_iter(writes.iter().filter(|write| change.during.contains(&write.due)).filter(is_meant).map(wait))
+        };
+        let longest = Timings::from_iter(changes.iter().filter_map(|change| meeting(change, true).into_iter().max()));
+        let others = Figure::from(Timings::from_iter(changes.iter().flat_map(|change| meeting(change, false))).p99());
+        let row = Row::default().text("change", name).figure("times", count).figure("usual p99", usual);
+        let row =
+            row.figure("own longest wait, median", longest.p50()).figure("own longest wait, worst", longest.max());
+        report.row("Splits and merges", row.figure("others' p99", others));
+        if name == "split" {
+            let worst = Figure::from(longest.max()).over(usual);
+            report.target("a splitting range's longest wait, over the usual p99", worst, Bound::AtMost(10.0));
+            report.target("other ranges' p99 meanwhile, over the usual p99", others.over(usual), Bound::AtMost(1.5));
+        }
+    }
+    topic.finish().await
+}
+
+/// Gives the splits, and the merges.
+async fn reshape(client: &Client, topic: &str, count: u32) -> Result<[Vec<Change>; 2]> {
+    let (mut splits, mut merges) = (Vec::new(), Vec::new());
+    for _ in 0..count {
+        let mut ranges = client.describe_topic(topic).await?.ranges.into_iter();
+        let oldest = ranges.find(|range| range.state == State::Active).context("the topic has no active range")?;
+        let [first, last] = oldest.lineage.context("the topic is not elastic")?.span;
+        let change = |began| Change { span: KeySpan::between(first, last), during: began..Instant::now() + WAKE };
+
+        sleep(REST).await;
+        let began = Instant::now();
+        let halves = client.split_range(topic, oldest.range).await?.children;
+        splits.push(change(began));
+        sleep(REST).await;
+        let began = Instant::now();
+        client.merge_range(topic, halves[0]).await?;
+        merges.push(change(began));
+    }
+    sleep(REST).await;
+    Ok([splits, merges])
+}

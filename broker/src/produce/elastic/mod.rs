@@ -1,0 +1,168 @@
+//! Producing to an elastic topic: a batch goes wherever its keys belong by the time that it is stored.
+//!
+//! A client's batches for one [`Addressee`] are a *stream*. While they are addressed to an active range, they are
+//! pipelined to it as in any topic, and its primary sees a gap in their numbers. Any other batch is divided by key, so
+//! no primary sees all the numbers; it is sent only once the batch before it is wholly stored.
+
+mod dispatch;
+mod keyed;
+mod order;
+mod traffic;
+
+use std::sync::Arc;
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture, ready},
+};
+use parking_lot::Mutex;
+use rangelog_cluster::Topic;
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, TopicId,
+    batch::{Batch, Sequence},
+    elastic::{KeySpan, Piece},
+    routing::sequence_hash,
+};
+use rangelog_replication::Numbering;
+use rustc_hash::FxHashMap;
+use tokio::{sync::oneshot, time::Instant};
+pub(crate) use traffic::Traffic;
+
+use self::{dispatch::Dispatch, keyed::Keyed, order::Order};
+use super::{Delivery, LANES_KEPT, Session, check_size};
+
+/// What a client sent a batch to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addressee {
+    /// The topic. Its producer numbers requests, and may skip.
+    Topic,
+    /// A range, active or not, whose span has the batch's keys and this hash for its keyless records.
+    Range(u32, u32),
+    /// One of the partitions that Kafka's clients see, whatever the batch's keys.
+    Partition(u32),
+}
+
+/// Where a batch's records are stored.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    keyed: Keyed,
+    /// By range number.
+    pieces: Vec<Piece>,
+    /// All of them had been stored before.
+    pub duplicate: bool,
+    /// The timestamp that they were given, if the topic gives them one and they are no duplicates.
+    pub stamp: Option<i64>,
+}
+
+impl Placed {
+    /// The range and the first offset, if they are all in one range.
+    pub fn whole(&self) -> Option<(u32, Offset)> {
+        if let [only] = self.pieces[..] { Some((only.range, only.offset)) } else { None }
+    }
+
+    /// The range and the offset of each, in the batch's order.
+    pub fn positions(&self) -> impl Iterator<Item = (u32, Offset)> {
+        self.keyed.positions(self.pieces.clone())
+    }
+}
+
+/// A session's streams, by topic and by the number that they address.
+pub(super) type Streams = FxHashMap<(TopicId, Option<u32>), Stream>;
+
+#[derive(Default)]
+pub(super) struct Stream {
+    order: Arc<Mutex<Order>>,
+    /// Closes when the newest batch has its outcome.
+    last: Option<oneshot::Receiver<()>>,
+}
+
+impl Session {
+    /// As [`Session::append`], for an elastic topic. A key's records are stored in the order in which they were given
+    /// for one addressee, and a retry is stored once, whatever has been split or merged in between.
+    pub async fn append_by_key(
+        &mut self,
+        topic: &Topic,
+        to: Addressee,
+        batch: Batch,
+    ) -> BoxFuture<'static, Result<Placed>> {
+        let (broker, sequence) = (self.broker.clone(), batch.sequence());
+        let (label, keyless) = match to {
+            Addressee::Topic => (None, sequence.map_or_else(|| broker.runtime().random() as u32, sequence_hash)),
+            Addressee::Range(number, keyless) => (Some(number), keyless),
+            Addressee::Partition(index) => (Some(index), topic.settings.elasticity.partitions.span(index).first()),
+        };
+        let kin =
+            label.filter(|_| matches!(to, Addressee::Range(..))).and_then(|number| topic.lineage.as_ref()?.get(number));
+        let keyed = match self.admit(topic, label, batch, keyless, kin.map(|kin| kin.span)).await {
+            Ok(keyed) => keyed,
+            Err(refusal) => return ready(Err(refusal)).boxed(),
+        };
+        let room = self.reserve(keyed.size()).await;
+        broker.0.traffic.count(topic, &keyed);
+
+        let counted = sequence.filter(|_| label.is_some()).map(|sequence| (sequence, keyed.batch.span()));
+        let stamp = topic.settings.stamps_records.then(|| broker.runtime().now_ms());
+        let mut dispatch = Dispatch::new(broker.clone(), topic.id, keyed, label.zip(sequence).map(own_sequence), stamp);
+        let direct = label.zip(kin.filter(|kin| kin.end.is_none())).map(|(number, kin)| {
+            let (range, lane) = (topic.ranges[number], self.lane(topic.ranges[number], number));
+            (number, kin.span, Delivery::begin(broker, lane, range, dispatch.whole(), Numbering::Consecutive))
+        });
+        let (stream, (done, last)) = (self.stream(topic.id, label), oneshot::channel());
+        let (order, earlier) = (stream.order.clone(), stream.last.replace(last));
+        let ticket = order.lock().enter();
+
+        Box::pin(async move {
+            let _held = (room, done);
+            let mut outcome = Ok(());
+            if let Some((number, span, delivery)) = direct {
+                outcome = dispatch.note(number, span, delivery.finish().await);
+            }
+            OptionFuture::from(earlier).await;
+            if outcome.is_ok() && !dispatch.is_done() {
+                let turn = order.lock().check(ticket, counted.map(|(sequence, _)| sequence), Instant::now());
+                turn.map_err(|refusal| dispatch.explain(refusal))?;
+                outcome = dispatch.run().await;
+            }
+            order.lock().leave(counted, outcome.is_ok(), Instant::now());
+            dispatch.finish(outcome)
+        })
+    }
+
+    /// Refuses what is wrong in itself, and finds the batch's keys.
+    async fn admit(
+        &self,
+        topic: &Topic,
+        label: Option<u32>,
+        batch: Batch,
+        keyless: u32,
+        span: Option<KeySpan>,
+    ) -> Result<Keyed> {
+        check_size(topic, &batch)?;
+        let is_first = !self.streams.contains_key(&(topic.id, label));
+        if is_first && label.zip(batch.sequence()).is_some_and(|(number, it)| !self.failures.allows(number, it)) {
+            return Err(order::out_of_turn());
+        }
+        let work = batch.clone();
+        let keyed = self.broker.decoding(&[batch], move || Keyed::of(work, keyless)).await?;
+        match span.filter(|&span| !keyed.lies_within(span)) {
+            Some(span) => Err(ErrorKind::InvalidArgument
+                .error(format!("the batch has a hash outside its range's span, {span}; divide it by the routes"))),
+            None => Ok(keyed),
+        }
+    }
+
+    fn stream(&mut self, topic: TopicId, label: Option<u32>) -> &mut Stream {
+        if self.streams.len() >= LANES_KEPT && self.streams.len() == self.streams.capacity() {
+            let now = Instant::now();
+            self.streams.retain(|_, it| Arc::strong_count(&it.order) > 1 || it.order.lock().expects(now).is_some());
+        }
+        self.streams.entry((topic, label)).or_default()
+    }
+}
+
+/// A producer numbers each addressee's batches from 0, and those of several meet in one range. So each stream is a
+/// producer of its own there.
+fn own_sequence((label, sequence): (u32, Sequence)) -> Sequence {
+    let salt = (u64::from(label) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1;
+    Sequence { producer: sequence.producer ^ salt as i64, ..sequence }
+}

@@ -1,0 +1,48 @@
+//! Counts what this frontend is offered for each elastic topic, and by which keys, until the coordinator asks.
+
+use std::{collections::BTreeMap, future::ready, sync::Arc};
+
+use parking_lot::Mutex;
+use rangelog_cluster::Topic;
+use rangelog_protocol::{
+    TopicId,
+    peer::{TopicTraffic, TrafficReply, TrafficRequest},
+};
+use rangelog_runtime::Peers;
+use tokio::time::Instant;
+
+use super::keyed::Keyed;
+
+pub(crate) struct Traffic(Mutex<(Instant, BTreeMap<TopicId, TopicTraffic>)>);
+
+impl Traffic {
+    pub fn serve(peers: &Peers) -> Arc<Self> {
+        let traffic = Arc::new(Self(Mutex::new((Instant::now(), BTreeMap::new()))));
+        let asked = traffic.clone();
+        peers.handle(move |_, TrafficRequest {}| {
+            let (since, topics) = std::mem::replace(&mut *asked.0.lock(), (Instant::now(), BTreeMap::new()));
+            ready(Ok(TrafficReply {
+                elapsed_ms: since.elapsed().as_millis() as u64,
+                topics: topics.into_values().collect(),
+            }))
+        });
+        traffic
+    }
+
+    pub(super) fn count(&self, topic: &Topic, Keyed { batch, hashes, keyless, .. }: &Keyed) {
+        if !topic.follows_load() {
+            return;
+        }
+        let (partitions, each) = (topic.settings.elasticity.partitions, batch.bytes().len().div_ceil(hashes.len()));
+        let (none, mut counts) = (|| vec![0; partitions.count() as usize], self.0.lock());
+        let traffic = counts.1.entry(topic.id).or_insert_with(|| TopicTraffic {
+            topic: topic.id.0,
+            keyed: none(),
+            keyless: none(),
+        });
+        for hash in hashes.iter() {
+            let bytes = if hash == keyless { &mut traffic.keyless } else { &mut traffic.keyed };
+            bytes[partitions.of_hash(*hash) as usize] += each as u64;
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Which range takes a record, and which node writes it, as far as the producer has been told.
+
+use rangelog_protocol::{
+    ErrorKind, Result, api,
+    elastic::KeySpan,
+    routing::{key_hash, range_for_key},
+};
+
+#[derive(Clone, Debug)]
+pub(super) struct Routes(api::Routes);
+
+impl Routes {
+    pub fn new(routes: api::Routes) -> Self {
+        Self(routes)
+    }
+
+    pub fn cluster(&self) -> &str {
+        &self.0.cluster_id
+    }
+
+    pub fn max_batch_bytes(&self) -> usize {
+        self.0.max_batch_bytes as usize
+    }
+
+    /// Of two routes, the later have the higher age.
+    pub fn age(&self) -> (u64, usize) {
+        let newest = self.0.spans.iter().map(|route| route.range as usize + 1).max();
+        (self.0.topic_id, newest.unwrap_or(self.0.primaries.len()))
+    }
+
+    /// How many ranges take records.
+    pub fn count(&self) -> u32 {
+        self.0.spans.len().max(self.0.primaries.len()).max(1) as u32
+    }
+
+    /// One of those, counted round and round.
+    pub fn nth(&self, index: u32) -> u32 {
+        self.0.spans.get((index % self.count()) as usize).map_or(index % self.count(), |route| route.range)
+    }
+
+    pub fn for_key(&self, key: &[u8]) -> u32 {
+        if self.0.spans.is_empty() {
+            return range_for_key(key, self.count());
+        }
+        let hash = key_hash(key);
+        self.nth(self.0.spans.partition_point(|route| route.span.unwrap_or_default().last < hash) as u32)
+    }
+
+    /// The keys of an active range of an elastic topic.
+    pub fn span(&self, range: u32) -> Option<KeySpan> {
+        let span = self.0.spans.iter().find(|route| route.range == range)?.span?;
+        Some(KeySpan::between(span.first, span.last))
+    }
+
+    pub fn primary(&self, range: u32) -> Option<u32> {
+        let listed = self.0.primaries.get(range as usize).and_then(|&node| u32::try_from(node).ok());
+        listed.or_else(|| self.0.spans.iter().find(|route| route.range == range)?.primary)
+    }
+
+    /// Whether a record may name this range.
+    pub fn check(&self, range: u32) -> Result<()> {
+        if !self.0.spans.is_empty() {
+            Err(ErrorKind::InvalidArgument.error("the topic is elastic, so keys choose the ranges; name none"))
+        } else if range >= self.count() {
+            let last = self.count() - 1;
+            Err(ErrorKind::UnknownRange.error(format!("the topic has no range {range}; its ranges are 0 to {last}")))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! A topic's ranges, by the numbers that clients know them by.
+
+use std::ops::Index;
+
+use rangelog_protocol::RangeId;
+
+/// Those of a partitioned topic have every number from 0. Retention leaves gaps among those of an elastic one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ranges(pub(super) Vec<(u32, RangeId)>);
+
+impl Ranges {
+    /// The range with this number.
+    pub fn get(&self, number: u32) -> Option<RangeId> {
+        let in_place = self.0.get(number as usize).filter(|(found, _)| *found == number);
+        let sought = || self.0.binary_search_by_key(&number, |&(number, _)| number).ok().map(|at| &self.0[at]);
+        in_place.or_else(sought).map(|&(_, id)| id)
+    }
+
+    /// How many ranges the topic has ever had, which is also the number of the next.
+    pub fn made(&self) -> u32 {
+        self.0.last().map_or(0, |(number, _)| number + 1)
+    }
+
+    /// Each number with its range, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, RangeId)> {
+        self.0.iter().copied()
+    }
+
+    /// The numbers, in order.
+    pub fn numbers(&self) -> impl ExactSizeIterator<Item = u32> {
+        self.iter().map(|(number, _)| number)
+    }
+
+    /// The ranges, in the order of their numbers.
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = RangeId> {
+        self.iter().map(|(_, id)| id)
+    }
+}
+
+impl Index<u32> for Ranges {
+    type Output = RangeId;
+
+    fn index(&self, number: u32) -> &RangeId {
+        &self.0[self.0.binary_search_by_key(&number, |&(number, _)| number).expect("the topic has the range")].1
+    }
+}

@@ -1,0 +1,122 @@
+use rangelog_protocol::batch::Record;
+
+use super::{Numbering::*, *};
+
+/// Two records.
+fn batch(producer: i64, epoch: i16, first: i32) -> Batch {
+    Batch::of(&[Record::default(), Record::default()], Some(Sequence { producer, epoch, first }))
+}
+
+/// Producer 7 has written these batches in epoch 1, each at 100 plus its sequence.
+fn table(firsts: impl IntoIterator<Item = i32>, now: Instant) -> ProducerTable {
+    let mut table = ProducerTable::default();
+    firsts.into_iter().for_each(|first| table.record(&batch(7, 1, first), Offset(100 + first as u64), now));
+    table
+}
+
+fn judge(table: &ProducerTable, batch: Batch, numbering: Numbering) -> Result<Verdict, ErrorKind> {
+    table.judge(&batch, numbering).map_err(|error| error.kind())
+}
+
+#[test]
+fn the_last_five_batches_are_duplicates_also_after_storage_and_older_ones_are_refused() {
+    let now = Instant::now();
+    let table = ProducerTable::decode(&table([0, 2, 4, 6, 8, 10], now).encode(now), now).unwrap();
+    for numbering in [Consecutive, Sparse] {
+        assert_eq!(judge(&table, batch(7, 1, 2), numbering), Ok(Verdict::Duplicate(Offset(102))));
+        assert_eq!(judge(&table, batch(7, 1, 0), numbering), Err(ErrorKind::OutOfSequence));
+        assert_eq!(judge(&table, batch(7, 1, 12), numbering), Ok(Verdict::New));
+    }
+}
+
+#[test]
+fn a_divided_request_is_a_duplicate_only_with_the_same_keys_and_values_whatever_its_timestamps() {
+    let divided = |key: &'static str, value: &'static str, timestamp| {
+        let record = Record { key: Some(key.into()), value: Some(value.into()), timestamp, headers: Vec::new() };
+        Batch::of([&record], Some(Sequence { producer: 7, epoch: Sequence::DIVIDED_EPOCH, first: 3 }))
+    };
+    let (mut table, now) = (ProducerTable::default(), Instant::now());
+    table.record(&divided("a", "b", 1), Offset(5), now);
+    let table = ProducerTable::decode(&table.encode(now), now).unwrap();
+    assert_eq!(judge(&table, divided("a", "b", 2), Sparse), Ok(Verdict::Duplicate(Offset(5))));
+    for other in [divided("c", "b", 1), divided("a", "c", 1), divided("b", "a", 1)] {
+        assert_eq!(judge(&table, other, Sparse), Err(ErrorKind::OutOfSequence));
+    }
+}
+
+#[test]
+fn a_merged_range_knows_which_half_has_a_batch_and_takes_the_rest_once() {
+    let (now, [lower, upper]) = (Instant::now(), KeySpan::ALL.halves().unwrap());
+    let mut merged = ProducerTable::default();
+    merged.inherit(KeySpan::ALL, (1, lower), table([0, 2], now));
+    merged.inherit(KeySpan::ALL, (2, upper), table([0], now));
+    let mut merged = ProducerTable::decode(&merged.encode(now), now).unwrap();
+    let piece = |range, span, offset| Piece { range, span, offset: Offset(offset) };
+    let both = vec![piece(1, lower, 100), piece(2, upper, 100)];
+    assert_eq!(judge(&merged, batch(7, 1, 0), Sparse), Ok(Verdict::Earlier(both)));
+    assert_eq!(judge(&merged, batch(7, 1, 2), Sparse), Ok(Verdict::Earlier(vec![piece(1, lower, 102)])));
+    assert_eq!(judge(&merged, batch(7, 1, 2), Remainder), Ok(Verdict::New));
+    merged.record(&batch(7, 1, 2), Offset(0), now);
+    assert_eq!(judge(&merged, batch(7, 1, 2), Remainder), Ok(Verdict::Duplicate(Offset(0))));
+
+    let mut child = ProducerTable::default();
+    child.inherit(upper, (3, KeySpan::ALL), merged);
+    assert_eq!(judge(&child, batch(7, 1, 2), Sparse), Ok(Verdict::Earlier(vec![piece(3, KeySpan::ALL, 0)])));
+}
+
+#[test]
+fn only_sparse_numbering_may_skip() {
+    let table = table([0], Instant::now());
+    for (skipping, refusal) in [
+        (batch(7, 1, 4), ErrorKind::OutOfSequence),
+        (batch(7, 2, 4), ErrorKind::OutOfSequence),
+        (batch(8, 0, 4), ErrorKind::UnknownProducer),
+    ] {
+        assert_eq!(judge(&table, skipping.clone(), Consecutive), Err(refusal));
+        assert_eq!(judge(&table, skipping, Sparse), Ok(Verdict::New));
+    }
+}
+
+#[test]
+fn sequences_wrap_to_zero() {
+    for numbering in [Consecutive, Sparse] {
+        assert_eq!(judge(&table([i32::MAX], Instant::now()), batch(7, 1, 1), numbering), Ok(Verdict::New));
+    }
+}
+
+#[test]
+fn a_new_epoch_fences_the_old_and_forgets_its_batches() {
+    let now = Instant::now();
+    let mut table = table([0, 2], now);
+    table.record(&batch(7, 2, 0), Offset(500), now);
+    assert_eq!(judge(&table, batch(7, 1, 4), Consecutive), Err(ErrorKind::ProducerFenced));
+    assert_eq!(judge(&table, batch(7, 2, 2), Consecutive), Ok(Verdict::New));
+}
+
+#[test]
+fn idleness_survives_storage_and_ends_in_expiry() {
+    let (now, half) = (Instant::now(), PRODUCER_EXPIRY / 2);
+    let mut table = ProducerTable::decode(&table([0], now).encode(now + half), now).unwrap();
+    table.expire(now + half - Duration::from_secs(1));
+    assert_eq!(judge(&table, batch(7, 1, 2), Consecutive), Ok(Verdict::New));
+    table.expire(now + half);
+    assert_eq!(judge(&table, batch(7, 1, 2), Consecutive), Err(ErrorKind::UnknownProducer));
+}
+
+#[test]
+fn a_full_table_refuses_newcomers_rather_than_forget_a_producer_that_may_retry() {
+    let (mut table, now) = (ProducerTable::default(), Instant::now());
+    (0..MAX_PRODUCERS as i64).for_each(|id| table.record(&batch(id, 0, 0), Offset(0), now));
+    table.expire(now + CROWDED_EXPIRY / 2);
+    assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Err(ErrorKind::Overloaded));
+    table.expire(now + CROWDED_EXPIRY);
+    assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Ok(Verdict::New));
+}
+
+#[test]
+fn a_cut_or_newer_table_is_refused() {
+    let now = Instant::now();
+    let stored = table([0], now).encode(now);
+    assert!((2..stored.len()).all(|len| ProducerTable::decode(&stored[..len], now).is_err()));
+    assert!(ProducerTable::decode(&[VERSION + 1], now).is_err());
+}

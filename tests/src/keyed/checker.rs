@@ -1,0 +1,137 @@
+//! Judges the order in which each key's records were seen. It knows nothing of spans or lineage.
+//!
+//! A *view* is all that one reader was handed, or one group. In each, an acknowledged record must come after the one
+//! that its producer sent before it with the same key, which covers both skipping and reordering.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::history::RecordId;
+
+/// Violations shown in a report. One fault tends to cause hundreds.
+const SHOWN: usize = 6;
+
+/// A range's number and an offset.
+pub(super) type Place = (u32, u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Stored(Place),
+    Refused,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Seen(RecordId, Place),
+    Acknowledged(RecordId),
+    Committed(RecordId),
+}
+
+/// The one view that may be handed a record again, until it is committed.
+pub(super) const GROUP: &str = "the group";
+
+#[derive(Default)]
+pub(super) struct Diary {
+    /// Each record's key, and what its producer was told.
+    pub sent: BTreeMap<RecordId, (u8, Fate)>,
+    pub views: BTreeMap<&'static str, Vec<Step>>,
+}
+
+impl Diary {
+    /// Gives the number of records that were seen, or the broken promises.
+    pub fn check(&self) -> Result<usize, String> {
+        let (mut latest, mut previous) = (BTreeMap::new(), BTreeMap::new());
+        for (&id, &(key, _)) in self.sent.iter().filter(|(_, (_, fate))| matches!(fate, Fate::Stored(_))) {
+            previous.extend(latest.insert((id.producer, key), id).map(|before| (id, before)));
+        }
+        let stored = self
+            .sent
+            .iter()
+            .filter_map(|(&id, it)| if let Fate::Stored(place) = it.1 { Some((id, place)) } else { None });
+        let (mut places, mut broken, mut count) = (BTreeMap::from_iter(stored), Vec::new(), 0);
+        for (&view, steps) in &self.views {
+            let (mut seen, mut acknowledged, mut committed) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+            for &step in steps {
+                let (id, place) = match step {
+                    Step::Seen(id, place) => (id, place),
+                    Step::Acknowledged(id) => {
+                        acknowledged.insert(id);
+                        continue;
+                    }
+                    Step::Committed(id) => {
+                        committed.insert(id);
+                        continue;
+                    }
+                };
+                count += 1;
+                let (known, is_repeat) = (*places.entry(id).or_insert(place), !seen.insert(id));
+                let fault = match previous.get(&id) {
+                    _ if self.sent.get(&id).is_none_or(|it| it.1 == Fate::Refused) => {
+                        "was refused or never sent".to_owned()
+                    }
+                    _ if known != place => format!("is duplicated, at {known:?} too"),
+                    _ if is_repeat && (view != GROUP || committed.contains(&id)) => "came again".to_owned(),
+                    Some(before) if !seen.contains(before) => format!("overtook {before}"),
+                    Some(before) if view == GROUP && places[before].0 != place.0 && !acknowledged.contains(before) => {
+                        format!("overtook the acknowledgement of {before}")
+                    }
+                    _ => continue,
+                };
+                broken.push(format!("for {view}, {id} at {place:?} {fault}"));
+            }
+        }
+        if broken.is_empty() {
+            return Ok(count);
+        }
+        Err(format!(
+            "the elastic topic broke {} promises:\n  {}",
+            broken.len(),
+            broken[..broken.len().min(SHOWN)].join("\n  ")
+        ))
+    }
+
+    /// An acknowledged record that one of these views has not seen yet.
+    pub fn unseen(&self, views: &[&str]) -> Option<String> {
+        views.iter().find_map(|view| {
+            let steps = self.views.get(view).into_iter().flatten();
+            let seen = BTreeSet::from_iter(
+                steps.filter_map(|step| if let Step::Seen(id, _) = step { Some(id) } else { None }),
+            );
+            let (id, (_, fate)) =
+                self.sent.iter().find(|(id, it)| matches!(it.1, Fate::Stored(_)) && !seen.contains(id))?;
+            Some(format!("{view} never got {id}, {fate:?}"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: RecordId = RecordId { producer: 0, number: 0 };
+    const SECOND: RecordId = RecordId { producer: 0, number: 1 };
+    const PARENT: Step = Step::Seen(FIRST, (0, 5));
+    const CHILD: Step = Step::Seen(SECOND, (1, 0));
+
+    fn verdict(view: &'static str, steps: &[Step]) -> String {
+        let sent = [(FIRST, (7, Fate::Stored((0, 5)))), (SECOND, (7, Fate::Stored((1, 0))))].into();
+        let diary = Diary { sent, views: [(view, steps.to_vec())].into() };
+        diary.check().err().or_else(|| diary.unseen(&[view])).unwrap_or_default()
+    }
+
+    #[test]
+    fn each_broken_promise_is_named() {
+        assert_eq!(verdict("a reader", &[PARENT, CHILD]), "");
+        assert_eq!(verdict(GROUP, &[PARENT, PARENT, Step::Acknowledged(FIRST), CHILD]), "");
+        for (view, steps, fault) in [
+            ("a reader", &[CHILD, PARENT][..], "overtook record 0"),
+            ("a reader", &[PARENT, PARENT], "came again"),
+            ("a reader", &[PARENT, Step::Seen(FIRST, (1, 1))], "is duplicated"),
+            ("a reader", &[PARENT], "never got record 1"),
+            (GROUP, &[PARENT, CHILD], "overtook the acknowledgement"),
+            (GROUP, &[PARENT, Step::Committed(FIRST), PARENT], "came again"),
+        ] {
+            assert!(verdict(view, steps).contains(fault), "{steps:?}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Keyed records through an elastic topic that is split and merged at random, and every kind of reader behind them.
+//!
+//! They take every error in their stride. What matters is the diary that they leave, which the checker judges.
+
+mod checker;
+mod producers;
+mod readers;
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rangelog_client::{Client, Result, State, TopicOptions};
+use rangelog_protocol::api::log_client::LogClient;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
+use tonic::transport::Channel;
+
+use self::checker::{Diary, GROUP};
+
+const TOPIC: &str = "elastic";
+const CURSOR: &str = "the reader by cursor";
+const LONER: &str = "the lone subscriber";
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// More would only make each run slower.
+const MOST_RANGES: usize = 4;
+
+/// Running producers, readers and an operator. Dropping it stops them.
+pub struct Keyed {
+    diary: Arc<Mutex<Diary>>,
+    writers: JoinSet<()>,
+    readers: JoinSet<()>,
+}
+
+struct Actor {
+    diary: Arc<Mutex<Diary>>,
+    random: StdRng,
+}
+
+impl Keyed {
+    /// The first client should know every node. `nodes` are for a producer that uses nothing but the `.proto`.
+    pub async fn start(clients: Vec<Client>, nodes: Vec<LogClient<Channel>>, replicas: u32, seed: u64) -> Result<Self> {
+        let (mut random, diary) = (StdRng::seed_from_u64(seed), Arc::<Mutex<Diary>>::default());
+        let options = TopicOptions::new().elastic(true).replicas(replicas).set("retention.ms", "-1");
+        let options = options.set("segment.ms", *["700ms", "1h"].choose(&mut random).expect("there are choices"));
+        let options =
+            options.set("split.bytes_per_second", *["-1", "512"].choose(&mut random).expect("there are choices"));
+        let options = options.set("split.after.ms", "1s").set("split.max_ranges", MOST_RANGES.to_string());
+        clients[0].create_topic(TOPIC, options).await?;
+
+        let mut actor = || Actor { diary: diary.clone(), random: StdRng::from_rng(&mut random) };
+        let (mut writers, mut readers, last) = (JoinSet::new(), JoinSet::new(), clients.len() - 1);
+        writers.spawn(reshape(clients[0].clone(), TOPIC, actor().random));
+        writers.spawn(actor().produce(0, clients[0].clone()));
+        writers.spawn(actor().produce(1, clients[last].clone()));
+        writers.spawn(actor().produce_plainly(2, nodes));
+        readers.spawn(actor().read_by_cursor(clients.clone()));
+        readers.spawn(actor().follow_alone(clients.clone()));
+        for client in &clients[..2] {
+            readers.spawn(actor().come_and_go(client.clone()));
+        }
+        Ok(Self { diary, writers, readers })
+    }
+
+    /// Stops them, and judges what was read. Gives how many records that was. With a `limit`, which is for when the
+    /// faults are over, every reader must first get every record.
+    pub async fn stop(mut self, limit: Option<Duration>) -> Result<usize, String> {
+        halt(&mut self.writers).await;
+        let (deadline, diary) = (limit.map(|limit| Instant::now() + limit), self.diary);
+        let unseen = || deadline.and_then(|_| diary.lock().unseen(&[CURSOR, LONER, GROUP]));
+        while unseen().is_some() && Some(Instant::now()) < deadline {
+            sleep(RETRY_PAUSE * 3).await;
+        }
+        halt(&mut self.readers).await;
+        let seen = diary.lock().check()?;
+        unseen().map_or(Ok(seen), Err)
+    }
+}
+
+async fn halt(actors: &mut JoinSet<()>) {
+    actors.abort_all();
+    while let Some(ended) = actors.join_next().await {
+        assert!(ended.is_err_and(|error| error.is_cancelled()), "an actor of the elastic topic died");
+    }
+}
+
+/// Splits and merges a topic's ranges for ever. Its requests are not waited for, and may be refused.
+pub(crate) async fn reshape(client: Client, topic: &'static str, mut random: StdRng) {
+    let mut requests = JoinSet::new();
+    loop {
+        sleep(Duration::from_millis(*[0, 100, 600, 2500].choose(&mut random).expect("there are choices"))).await;
+        let Ok(described) = client.describe_topic(topic).await else { continue };
+        let active = Vec::from_iter(described.ranges.iter().filter(|range| range.state == State::Active));
+        let (client, range) = (client.clone(), active.choose(&mut random).expect("every key has a range").range);
+        let splits = random.random_range(1..MOST_RANGES) >= active.len();
+        requests.spawn(async move {
+            _ = if splits { client.split_range(topic, range).await } else { client.merge_range(topic, range).await };
+        });
+    }
+}
+
+impl Actor {
+    async fn rest(&mut self, longest_ms: u64) {
+        sleep(Duration::from_millis(self.random.random_range(0..longest_ms))).await;
+    }
+}
