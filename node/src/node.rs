@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
-use rangelog_delivery::{Delivery, Lag};
+use rangelog_delivery::Delivery;
 use rangelog_frontends::{grpc, http, kafka};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
@@ -43,17 +43,19 @@ enum Phase {
     Stopping,
 }
 
-impl Phase {
+struct Observer(watch::Receiver<Phase>);
+
+impl http::Observed for Observer {
     fn readiness(&self) -> Result<()> {
-        match self {
-            Self::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
-            Self::Serving(delivery) => delivery.broker().readiness(),
-            Self::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
+        match &*self.0.borrow() {
+            Phase::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
+            Phase::Serving(delivery) => delivery.broker().readiness(),
+            Phase::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
         }
     }
 
-    fn lags(&self) -> Vec<Lag> {
-        if let Self::Serving(delivery) = self { delivery.lags() } else { Vec::new() }
+    fn delivery(&self) -> Option<Delivery> {
+        if let Phase::Serving(delivery) = &*self.0.borrow() { Some(delivery.clone()) } else { None }
     }
 }
 
@@ -90,8 +92,7 @@ impl Node {
         // HTTP comes first, so that a long recovery is not taken for a hang, and so that every metric is recorded.
         let (phase, observed) = watch::channel(Phase::Recovering);
         if let Some(listener) = http {
-            let scraped = observed.clone();
-            http::serve(runtime, listener, move || observed.borrow().readiness(), move || scraped.borrow().lags());
+            http::serve(runtime, listener, Observer(observed));
         }
         let identity = Identity::open(runtime).await?;
         let peers = Peers::start(runtime, identity.node, peer);

@@ -1,9 +1,13 @@
-//! What orchestrators and monitoring ask of a node: `/healthz`, `/readyz` and `/metrics`.
+//! What orchestrators, monitoring and people ask of a node: `/healthz`, `/readyz`, `/metrics` and the dashboard.
 //!
-//! No route waits for the disk or for a peer, so all of them answer while the node recovers or is cut off.
+//! Only `api` waits for the disk or for a peer, so the rest answers while the node recovers or is cut off.
 
-mod lag;
+mod api;
+mod catalog;
+mod dashboard;
+mod history;
 mod recorder;
+mod standing;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +15,11 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{
+        StatusCode,
+        header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
+    },
+    middleware::map_response,
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -20,7 +28,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use rangelog_delivery::Lag;
+use rangelog_delivery::Delivery;
 use rangelog_protocol::{NodeLabel, Result};
 use rangelog_runtime::{
     Backoff, Runtime,
@@ -37,28 +45,46 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a connection may hold its place at all, so that one that never reads its answer gives it up.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
-const ROUTES: &str = "/healthz  whether the process lives\n\
+const ROUTES: &str = "/         the dashboard\n\
+                      /healthz  whether the process lives\n\
                       /readyz   whether the node can serve, or why not\n\
                       /metrics  metrics, for Prometheus\n";
 
-/// Answers HTTP on `listener` until the runtime stops. `readiness` decides `/readyz`; `lags` is asked at each scrape.
+/// The node that is reported on. HTTP is served before the rest of it has started.
+pub trait Observed: Send + Sync + 'static {
+    /// Whether the node can serve, or why not.
+    fn readiness(&self) -> Result<()>;
+
+    /// The node's operations, while it has any.
+    fn delivery(&self) -> Option<Delivery>;
+}
+
+/// Answers HTTP on `listener` until the runtime stops.
 ///
 /// This installs the process's metrics recorder, and a metric made before that records nothing: call it first.
-pub fn serve(
-    runtime: &Runtime,
-    listener: Box<dyn Listener>,
-    readiness: impl Fn() -> Result<()> + Send + Sync + 'static,
-    lags: impl Fn() -> Vec<Lag> + Send + Sync + 'static,
-) {
+pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed) {
     recorder::start(runtime);
-    let (readiness, lags, node) = (Arc::new(readiness), Arc::new(lags), runtime.label());
+    let (node, label): (Arc<dyn Observed>, _) = (Arc::new(node), runtime.label());
+    let (probed, scraped) = (node.clone(), node.clone());
     let routes = Router::new()
-        .route("/", get(async || ROUTES))
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(move || std::future::ready(readyz(readiness()))))
-        .route("/metrics", get(move || std::future::ready(metrics(node, &lags()))))
-        .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")));
+        .route("/readyz", get(move || std::future::ready(readyz(probed.readiness()))))
+        .route("/metrics", get(move || std::future::ready(metrics(label, &*scraped))))
+        .merge(dashboard::routes())
+        .merge(api::routes(node, history::start(runtime)))
+        .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")))
+        .layer(map_response(confined));
     runtime.spawn("HTTP listener", accept(runtime.clone(), listener, routes));
+}
+
+/// Answers hold what clients wrote, so a browser must neither take one for a page nor keep it.
+async fn confined(response: Response) -> impl IntoResponse {
+    let headers = [
+        (CONTENT_SECURITY_POLICY, dashboard::POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    (headers, response)
 }
 
 fn readyz(readiness: Result<()>) -> (StatusCode, String) {
@@ -68,8 +94,9 @@ fn readyz(readiness: Result<()>) -> (StatusCode, String) {
     }
 }
 
-fn metrics(node: NodeLabel, lags: &[Lag]) -> Response {
-    match recorder::render().map(|text| text + &lag::render(node, lags)) {
+fn metrics(label: NodeLabel, node: &dyn Observed) -> Response {
+    let standing = standing::render(label, node.readiness().is_ok(), node.delivery().as_ref());
+    match recorder::render().map(|text| text + &standing) {
         Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         None => {
             (StatusCode::NOT_FOUND, "the program that runs this node collects its metrics itself\n").into_response()

@@ -28,6 +28,7 @@ static RECORDER: LazyLock<Option<PrometheusHandle>> = LazyLock::new(|| {
 /// Installs the recorder unless that is done, and keeps it up while `runtime` runs.
 pub(super) fn start(runtime: &Runtime) {
     let Some(recorder) = RECORDER.as_ref() else { return };
+    super::catalog::announce(runtime);
     runtime.spawn("metrics upkeep", async move {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;

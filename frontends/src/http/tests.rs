@@ -25,6 +25,16 @@ impl Listener for Pipes {
     }
 }
 
+impl Observed for Arc<AtomicBool> {
+    fn readiness(&self) -> Result<()> {
+        self.load(Ordering::Relaxed).then_some(()).ok_or_else(|| ErrorKind::Unavailable.error("no leader"))
+    }
+
+    fn delivery(&self) -> Option<Delivery> {
+        None
+    }
+}
+
 struct Server {
     runtime: Runtime,
     ready: Arc<AtomicBool>,
@@ -36,10 +46,7 @@ impl Server {
         let runtime = Machine::new(NodeLabel(7), 0).boot();
         let (pipes, incoming) = mpsc::unbounded_channel();
         let ready = Arc::new(AtomicBool::new(false));
-        let flag = ready.clone();
-        let readiness =
-            move || flag.load(Ordering::Relaxed).then_some(()).ok_or_else(|| ErrorKind::Unavailable.error("no leader"));
-        serve(&runtime, Box::new(Pipes(Mutex::new(incoming))), readiness, Vec::new);
+        serve(&runtime, Box::new(Pipes(Mutex::new(incoming))), ready.clone());
         Self { runtime, ready, pipes }
     }
 
@@ -63,6 +70,8 @@ async fn a_node_that_cannot_serve_is_healthy_and_says_why_it_is_not_ready() {
     let server = Server::start();
     assert_eq!(server.get("/healthz").await, (200, "ok\n".to_owned()));
     assert_eq!(server.get("/readyz").await, (503, "no leader\n".to_owned()));
+    assert_eq!(server.get("/").await.0, 200);
+    assert!(matches!(server.get("/api/topics").await, (503, why) if why.contains("no leader")));
 
     server.ready.store(true, Ordering::Relaxed);
     assert_eq!(server.get("/readyz").await, (200, "ready\n".to_owned()));

@@ -1,0 +1,50 @@
+//! A request's parameters, and the page of a list that they choose.
+
+use std::{collections::BTreeMap, str::FromStr};
+
+use rangelog_protocol::{ErrorKind, Result};
+use serde_json::{Value, json};
+
+const PAGE_ROWS: usize = 100;
+
+pub(super) struct Query(BTreeMap<String, String>);
+
+impl Query {
+    /// An empty parameter counts as missing, as a form sends it for an empty field.
+    pub fn parse(text: &str) -> Self {
+        Self(form_urlencoded::parse(text.as_bytes()).into_owned().filter(|(_, value)| !value.is_empty()).collect())
+    }
+
+    pub fn name(&self, key: &str) -> Result<&str> {
+        let missing = || ErrorKind::InvalidArgument.error(format!("no {key} is named; add ?{key}=NAME"));
+        self.0.get(key).map(String::as_str).ok_or_else(missing)
+    }
+
+    pub fn number<T: FromStr>(&self, key: &str) -> Result<Option<T>> {
+        let wrong = |_| ErrorKind::InvalidArgument.error(format!("{key} is not a number here; use 0 or more"));
+        self.0.get(key).map(|text| text.trim().parse().map_err(wrong)).transpose()
+    }
+
+    /// What a listed name must contain.
+    pub fn filter(&self) -> &str {
+        self.0.get("filter").map_or("", String::as_str)
+    }
+
+    pub fn page(&self) -> Result<Page> {
+        Ok(Page(self.number("page")?.unwrap_or(0)))
+    }
+}
+
+/// A page's number, from 0.
+#[derive(Clone, Copy)]
+pub(super) struct Page(usize);
+
+impl Page {
+    /// This page's rows, and where they stand among all. Past the end it is the last page, since lists shrink.
+    pub fn of<T>(self, rows: &[T]) -> (&[T], Value) {
+        let pages = rows.len().div_ceil(PAGE_ROWS).max(1);
+        let page = self.0.min(pages - 1);
+        let paging = json!({ "page": page, "pages": pages, "size": PAGE_ROWS, "total": rows.len() });
+        (rows.chunks(PAGE_ROWS).nth(page).unwrap_or_default(), paging)
+    }
+}

@@ -1,0 +1,118 @@
+//! Topics, with their ranges, segments and replicas.
+//!
+//! Ends come from this node's horizons, so that a range without a primary is still shown, as it was last heard of.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use rangelog_broker::Broker;
+use rangelog_cluster::{Metadata, Range, Topic};
+use rangelog_protocol::{NodeId, Offset, Result};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::query::Page;
+
+/// How long primaries have to bring the horizons up to date.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// A list asks about no more of a topic's ranges than this, and leaves the rest to the reconcile cycle.
+const PROBED_PER_TOPIC: usize = 64;
+/// Only the newest are drawn.
+const SEGMENTS_SHOWN: usize = 16;
+
+/// The one place that says which topics exist.
+pub(super) async fn list(broker: &Broker, filter: &str, page: Page) -> Value {
+    let metadata = broker.cluster().metadata();
+    let topics = Vec::from_iter(metadata.topics().filter(|topic| topic.name.contains(filter)));
+    let (shown, paging) = page.of(&topics);
+    let ranges = Vec::from_iter(shown.iter().map(|topic| ranges_of(&metadata, topic)));
+    let probes =
+        shown.iter().zip(&ranges).map(|(topic, all)| probe(broker, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
+    join_all(Vec::from_iter(probes)).await;
+    let rows = shown.iter().zip(&ranges).map(|(topic, ranges)| {
+        json!({
+            "name": topic.name,
+            "replicas": topic.replicas,
+            "ranges": ranges.len(),
+            "records": ranges.iter().map(|range| end_of(broker, range).0 - range.start.0).fold(0, u64::saturating_add),
+            "under_replicated": ranges.iter().map(|range| metadata.under_replicated_in(range)).sum::<u64>(),
+        })
+    });
+    json!({ "topics": Vec::from_iter(rows), "paging": paging })
+}
+
+pub(super) async fn describe(broker: &Broker, name: &str, page: Page) -> Result<Value> {
+    let topic = broker.topic(name).await?;
+    let metadata = broker.cluster().metadata();
+    let ranges = ranges_of(&metadata, &topic);
+    let (shown, paging) = page.of(&ranges);
+    probe(broker, &topic, shown).await;
+    Ok(json!({
+        "name": topic.name,
+        "replicas": topic.replicas,
+        "settings": BTreeMap::from_iter(topic.settings.entries()),
+        // A few bytes for each of all the ranges, from which the map is drawn.
+        "primaries": Vec::from_iter(ranges.iter().map(|range| primary(&metadata, range))),
+        "states": String::from_iter(ranges.iter().filter_map(|range| state(&metadata, range).chars().next())),
+        "ranges": Vec::from_iter(shown.iter().map(|range| row(&metadata, range, end_of(broker, range)))),
+        "paging": paging,
+    }))
+}
+
+/// By number.
+pub(super) fn ranges_of(metadata: &Metadata, topic: &Topic) -> Vec<Arc<Range>> {
+    topic.ranges.iter().filter_map(|&id| metadata.range(id).cloned()).collect()
+}
+
+pub(super) async fn probe(broker: &Broker, topic: &Topic, ranges: &[Arc<Range>]) {
+    let numbers = Vec::from_iter(ranges.iter().map(|range| range.number));
+    _ = timeout(PROBE_TIMEOUT, broker.end_offsets(topic, &numbers)).await;
+}
+
+pub(super) fn end_of(broker: &Broker, range: &Range) -> Offset {
+    let base = range.active.as_ref().map_or(range.start, |active| active.segment.base);
+    broker.horizons().get(range.id).unwrap_or_default().commit.max(base).max(range.start)
+}
+
+fn primary(metadata: &Metadata, range: &Range) -> Option<u32> {
+    Some(metadata.label_of(range.active.as_ref()?.primary)?.0)
+}
+
+/// No two begin with the same letter.
+fn state(metadata: &Metadata, range: &Range) -> &'static str {
+    match &range.active {
+        Some(active) if active.stuck.is_some() || !is_alive(metadata, active.primary) => "down",
+        _ if metadata.under_replicated_in(range) > 0 => "under-replicated",
+        Some(_) => "active",
+        None => "sealed",
+    }
+}
+
+fn is_alive(metadata: &Metadata, node: NodeId) -> bool {
+    metadata.member(node).is_some_and(|member| member.alive)
+}
+
+fn row(metadata: &Metadata, range: &Range, end: Offset) -> Value {
+    let replicas = |nodes: &[NodeId], holders: &[NodeId]| {
+        let is_sound = |node| is_alive(metadata, node) && holders.contains(&node);
+        Vec::from_iter(nodes.iter().map(|&node| json!({ "node": metadata.label_of(node), "sound": is_sound(node) })))
+    };
+    let kept = Vec::from_iter(range.sealed.iter().filter(|sealed| sealed.end > range.start));
+    let (older, newest) = kept.split_at(kept.len().saturating_sub(SEGMENTS_SHOWN));
+    let sealed = newest.iter().map(|it| {
+        json!({ "base": it.segment.base, "end": it.end, "bytes": it.bytes, "replicas": replicas(&it.replicas, &it.holders) })
+    });
+    let active = range.active.iter().map(|it| {
+        json!({ "base": it.segment.base, "end": end, "active": true, "replicas": replicas(&it.replicas, &it.replicas) })
+    });
+    json!({
+        "range": range.number,
+        "state": state(metadata, range),
+        "stuck": range.active.as_ref().and_then(|active| active.stuck.as_deref()),
+        "primary": primary(metadata, range),
+        "start": range.start,
+        "end": end,
+        "older_segments": older.len(),
+        "segments": Vec::from_iter(sealed.chain(active)),
+    })
+}

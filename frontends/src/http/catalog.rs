@@ -1,0 +1,54 @@
+//! Every metric, once, with the help that a scrape gives for it. Tests hold the code and the manual to this list.
+//!
+//! A name's ending says what it is: `_total` a counter, `_seconds` a histogram, and anything else a gauge.
+
+pub(super) const METRICS: &[(&str, &str)] = &[
+    ("rangelog_ready", "1 while the node can serve, else 0."),
+    ("rangelog_under_replicated_segments", "Segments that lack a sound copy, plus Raft voters that are missing."),
+    ("rangelog_dead_nodes", "Members that the leader does not hear from."),
+    ("rangelog_disk_full", "1 while the node has less than disk.min_free, else 0."),
+    ("rangelog_primaries", "Ranges that the node writes."),
+    ("rangelog_failovers_total", "Segments that the node, as leader, sealed because their primaries could not."),
+    ("rangelog_produced_records_total", "Records acknowledged to the node's own clients."),
+    ("rangelog_produced_bytes_total", "The size of those records, as stored."),
+    ("rangelog_produce_failures_total", "Batches that the node admitted and could not acknowledge."),
+    ("rangelog_produce_seconds", "From a batch's admission to its acknowledgement."),
+    ("rangelog_fetches_total", "Reads of stored records for the node's readers and subscribers."),
+    ("rangelog_fetched_bytes_total", "The bytes that those reads returned."),
+    ("rangelog_group_lag", "Records that a group has yet to commit in a topic."),
+    ("rangelog_queue_dead_letters_total", "Records that a queue moved to a dead-letter topic."),
+    ("rangelog_queue_returned_records_total", "Records that went back to a queue because their taker had gone."),
+    ("rangelog_kafka_dropped_connections_total", "Kafka connections closed for what the client sent."),
+    ("rangelog_stored_records_total", "Records synced to the node's disk, as primary or follower."),
+    ("rangelog_disk_syncs_total", "Syncs of files and directories."),
+    ("rangelog_repair_bytes_total", "Bytes fetched or verified to complete the node's copies."),
+    ("rangelog_scrub_bytes_total", "Bytes verified by the scrubber."),
+    ("rangelog_scrub_repairs_total", "Damaged copies on the node that were mended."),
+    ("rangelog_reconcile_pass_seconds", "One tick's probing."),
+    ("rangelog_reconcile_cycle_seconds", "A walk over all ranges, with the waits between ticks."),
+    ("rangelog_reconcile_cycle_probing_seconds", "The part of a cycle spent probing."),
+    ("rangelog_reconcile_probed_ranges_total", "Ranges probed by passes."),
+    ("rangelog_reconcile_probe_calls_total", "Calls to primaries that passes made."),
+    ("rangelog_reconcile_probe_failures_total", "Those calls that failed or timed out."),
+    ("rangelog_demand_probe_calls_total", "Calls that asked a primary where its ranges end, for a reader or a group."),
+    ("rangelog_broker_mailbox_delay_seconds", "How long a message waits for the broker's actor."),
+    ("rangelog_notifications_dropped_total", "Notices of commits that a peer kept rejecting."),
+];
+
+pub(super) fn help(name: &str) -> &'static str {
+    METRICS.iter().find(|(known, _)| *known == name).map_or("", |(_, help)| help)
+}
+
+/// Gives the recorder the help, and starts each counter at 0: a rate cannot show the rise with which a series begins.
+pub(super) fn announce(runtime: &rangelog_runtime::Runtime) {
+    for &(name, help) in METRICS {
+        if name.ends_with("_total") {
+            metrics::describe_counter!(name, help);
+            runtime.counter(name).increment(0);
+        } else if name.ends_with("_seconds") {
+            metrics::describe_histogram!(name, help);
+        } else {
+            metrics::describe_gauge!(name, help);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+// The cluster's nodes, and what this one has been doing.
+
+import { api, badge, brief, card, chip, el, meter, size, table, tiles, time, visible, whole } from "./parts.js";
+import { plot } from "./plot.js";
+
+export function overview() {
+  return {
+    tab: "overview",
+    head: [],
+    load: (signal) => Promise.all([api("cluster", {}, signal), api("history", {}, signal)]),
+    draw: ([cluster, { samples }]) => [summary(cluster, samples.at(-1)), plots(cluster, samples), nodes(cluster)],
+  };
+}
+
+function summary(cluster, latest) {
+  const alive = cluster.nodes.filter((node) => node.alive).length;
+  return tiles([
+    ["Nodes alive", `${alive} of ${cluster.nodes.length}`, alive < cluster.nodes.length ? "bad" : "plain"],
+    ["Under-replicated", whole(cluster.under_replicated), cluster.under_replicated ? "warn" : "plain"],
+    ["Active ranges", whole(cluster.nodes.reduce((sum, node) => sum + node.primaries, 0))],
+    ["Records stored here", `${brief(latest?.stored_records)}/s`],
+    ["Produce here, p99", time(latest?.produce_p99)],
+  ]);
+}
+
+function plots({ node }, samples) {
+  const of = (title, format, ...series) => plot(`${title} · node ${node}`, samples, format, series);
+  return el(
+    "div.plots",
+    of("Records per second", brief, ["produced", "produced_records"], ["stored", "stored_records"]),
+    of("Bytes per second", size, ["produced", "produced_bytes"], ["read", "fetched_bytes"]),
+    of("Produce latency", time, ["median", "produce_p50"], ["p99", "produce_p99"]),
+    of("Reconcile pass", time, ["mean", "reconcile_pass"]),
+    of("Reconcile cycle", time, ["mean", "reconcile_cycle"]),
+  );
+}
+
+function nodes(cluster) {
+  const most = Math.max(...cluster.nodes.map((node) => node.primaries));
+  const state = (node) => [
+    node.alive ? badge("good", "alive") : badge("bad", "dead"),
+    node.leaving && badge("warn", "leaving"),
+    node.disk_full && badge("bad", "disk full"),
+  ];
+  const columns = [
+    ["Node", (node) => chip(node.id)],
+    ["State", state],
+    ["Role", (node) => (node.id === cluster.leader ? "leader" : node.voter ? "voter" : "learner")],
+    ["Address", (node) => el("code", node.address)],
+    ["Rack", (node) => node.rack && visible(node.rack)],
+    ["#Primaries", (node) => [whole(node.primaries), meter(node.primaries, most)]],
+    ["#Segments", (node) => whole(node.segments)],
+  ];
+  const title = cluster.cluster_id ? `Nodes of cluster ${cluster.cluster_id}` : "Nodes";
+  return card(title, table(columns, cluster.nodes, "This node has not yet founded or joined a cluster."));
+}

@@ -1,0 +1,97 @@
+// What the pages are built from. A string only ever becomes a text node, so no name or record can become markup.
+
+const NONE = "–";
+const COLOURS = 6;
+
+/** An element such as `el("td.number", { title }, "text", child)`. Missing children are left out. */
+export function el(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  if (children[0]?.constructor === Object) Object.assign(element, children.shift());
+  element.append(...children.flat().filter((child) => child != null && child !== false));
+  return element;
+}
+
+function query(parameters) {
+  return new URLSearchParams(Object.entries(parameters).filter(([, value]) => value != null && value !== ""));
+}
+
+export async function api(route, parameters = {}, signal = undefined) {
+  const response = await fetch(`api/${route}?${query(parameters)}`, { signal }).catch(() => {
+    throw new Error("This node does not answer");
+  });
+  const answer = await response.json().catch(() => ({ error: `This node answered with status ${response.status}` }));
+  if (!response.ok) throw new Error(answer.error);
+  return answer;
+}
+
+export const address = (page, parameters) => `#${page}?${query(parameters)}`;
+export const link = (page, parameters, ...children) => el("a", { href: address(page, parameters) }, ...children);
+export const badge = (mood, text) => el(`span.badge.${mood}`, { title: text }, text);
+export const card = (title, ...children) => el("section.card", title && el("h2", title), ...children);
+export const colourOf = (node) => `c${(node + COLOURS - 1) % COLOURS}`;
+export const chip = (node) => (node == null ? NONE : el(`span.chip.${colourOf(node)}`, node));
+
+export const whole = (number) => (number == null ? NONE : number.toLocaleString("en"));
+export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+function scaled(number, base, units) {
+  if (number == null) return NONE;
+  const power = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log(number) / Math.log(base) + 1e-9)));
+  return `${Number((number / base ** power).toPrecision(3))}${units[power]}`;
+}
+
+export const brief = (number) => scaled(number, 1000, ["", "k", "M", "G"]);
+export const size = (bytes) => scaled(bytes, 1000, [" B", " kB", " MB", " GB", " TB"]);
+export const time = (seconds) => (seconds === 0 ? "0" : scaled(seconds && seconds * 1e6, 1000, [" µs", " ms", " s"]));
+
+/** Control characters and those that reverse text are spelled out, so that they cannot hide or disguise anything. */
+export function visible(text) {
+  const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  return text.replace(/[^\P{Cc}\n\t]|\p{Bidi_Control}/gu, spell);
+}
+
+/** Columns are [heading, cell]. A heading that starts with "#" is that of a column of numbers. */
+export function table(columns, rows, ifEmpty) {
+  if (rows.length === 0) return el("p.empty", ifEmpty);
+  const cell = (tag, heading, content) => el(heading.startsWith("#") ? `${tag}.number` : tag, content);
+  const headings = columns.map(([heading]) => cell("th", heading, heading.replace("#", "")));
+  const line = (row) => el("tr", columns.map(([heading, content]) => cell("td", heading, content(row) ?? NONE)));
+  return el("div.scroll", el("table", el("thead", el("tr", headings)), el("tbody", rows.map(line))));
+}
+
+export function pager(page, parameters, paging) {
+  if (paging.pages < 2) return null;
+  const to = (text, number) =>
+    number === paging.page || number < 0 || number >= paging.pages
+      ? el("span.faint", text)
+      : link(page, { ...parameters, page: number }, text);
+  const first = paging.page * paging.size;
+  const shown = `${whole(first + 1)} to ${whole(Math.min(first + paging.size, paging.total))} of ${whole(paging.total)}`;
+  const [back, on] = [to("Previous", paging.page - 1), to("Next", paging.page + 1)];
+  return el("p.pager", to("First", 0), back, el("span", shown), on, to("Last", paging.pages - 1));
+}
+
+/** Goes to `page` with `fixed` and what was typed. Fields are [name, placeholder, value]. */
+export function form(page, fixed, button, fields) {
+  const inputs = fields.map(([name, placeholder, value]) =>
+    el("input", { name, placeholder, ariaLabel: placeholder, value: value ?? "" }),
+  );
+  const onsubmit = (event) => {
+    event.preventDefault();
+    location.hash = address(page, { ...fixed, ...Object.fromEntries(inputs.map((it) => [it.name, it.value])) });
+  };
+  return el("form", { onsubmit }, inputs, el("button", button));
+}
+
+export function meter(value, most) {
+  const filled = el("span");
+  filled.style.width = `${most ? (100 * (value ?? 0)) / most : 0}%`;
+  return el("span.meter", filled);
+}
+
+export function tiles(figures) {
+  const tile = ([name, value, mood = "plain"]) => el("div.card", el("h2", name), el(`strong.${mood}`, value));
+  return el("div.tiles", figures.map(tile));
+}

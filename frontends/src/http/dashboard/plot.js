@@ -1,0 +1,50 @@
+// Lines over time, in SVG that stretches to its card. The labels are HTML, so that they do not stretch with it.
+
+import { card, el } from "./parts.js";
+
+const [WIDTH, HEIGHT] = [600, 100];
+const SHORTEST_SPAN_MS = 30_000;
+
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+/** The least round number that is no lower. */
+function ceiling(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return [1, 2, 4, 6, 8, 10].find((step) => step * power >= value) * power;
+}
+
+/** Series are [name, field of a sample]. Samples that lack the field are passed over. */
+export function plot(title, samples, format, series) {
+  const now = samples.at(-1)?.at_ms ?? 0;
+  const span = Math.max(SHORTEST_SPAN_MS, now - (samples[0]?.at_ms ?? 0));
+  const lines = series.map(([, field]) => samples.filter((it) => it[field] != null).map((it) => [it.at_ms, it[field]]));
+  const top = ceiling(Math.max(0, ...lines.flat().map(([, value]) => value)) || 1);
+
+  const shapes = lines.flatMap((line, index) => {
+    if (line.length === 0) return [];
+    const points = line.map(([at, value]) => [WIDTH * (1 - (now - at) / span), HEIGHT * (1 - value / top)]);
+    const path = `M${points.join("L")}h0`;
+    return [
+      svg("path", { class: `area c${index}`, d: `${path}V${HEIGHT}H${points[0][0]}Z` }),
+      svg("path", { class: `line c${index}`, d: path }),
+    ];
+  });
+  const grid = svg("path", { class: "grid", d: [0, 0.5, 1].map((share) => `M0 ${HEIGHT * share}H${WIDTH}`).join("") });
+  const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": title };
+  const key = ([name], index) => el("span", el(`i.c${index}`), `${name} `, el("b", format(lines[index].at(-1)?.[1])));
+  return card(
+    title,
+    el("p.legend", series.map(key)),
+    el(
+      "div.plot",
+      el("div.scale", [top, top / 2, 0].map((value) => el("span", format(value)))),
+      svg("svg", frame, grid, ...shapes),
+      el("div.span", el("span", `${Math.round(span / 1000)} s ago`), el("span", "now")),
+    ),
+  );
+}

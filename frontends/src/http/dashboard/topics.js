@@ -1,0 +1,100 @@
+// The list of topics, and one topic: a map of all its ranges, and a page of them with their segments and replicas.
+
+import { address, api, badge, card, chip, colourOf, counted, el, form, link } from "./parts.js";
+import { pager, size, table, tiles, whole } from "./parts.js";
+
+const MOODS = { active: "good", sealed: "plain", "under-replicated": "warn", down: "bad" };
+
+export function topics(parameters) {
+  const [filter, page] = [parameters.get("filter"), parameters.get("page")];
+  const copies = (it) =>
+    it.under_replicated ? badge("warn", `${whole(it.under_replicated)} under-replicated`) : badge("good", "whole");
+  const columns = [
+    ["Topic", (it) => link("topic", { topic: it.name }, it.name)],
+    ["Copies", copies],
+    ["#Ranges", (it) => whole(it.ranges)],
+    ["#Replicas", (it) => whole(it.replicas)],
+    ["#Records", (it) => link("records", { topic: it.name }, whole(it.records))],
+  ];
+  const ifEmpty = filter ? "No topic has such a name." : "No topics yet. Try: rangelog topic create orders";
+  return {
+    tab: "topics",
+    head: [el("h1", "Topics"), form("topics", {}, "Filter", [["filter", "Name contains", filter]])],
+    load: (signal) => api("topics", { filter, page }, signal),
+    draw: (data) => [card(null, table(columns, data.topics, ifEmpty), pager("topics", { filter }, data.paging))],
+  };
+}
+
+export function topic(parameters) {
+  const [topic, page] = [parameters.get("topic"), parameters.get("page")];
+  const columns = [
+    ["#Range", (it) => link("records", { topic, range: it.range }, it.range)],
+    ["State", (it) => [badge(MOODS[it.state], it.state), it.stuck && el("p.bad", it.stuck)]],
+    ["Primary", (it) => chip(it.primary)],
+    ["#Start", (it) => whole(it.start)],
+    ["#End", (it) => whole(it.end)],
+    ["Segments and their replicas, oldest first", segments],
+  ];
+  return {
+    tab: "topics",
+    head: [el("h1", topic), el("a.button", { href: address("records", { topic }) }, "Browse records")],
+    load: (signal) => api("topic", { topic, page }, signal),
+    draw: (data) => [
+      tiles([["Ranges", whole(data.paging.total)], ["Replicas", data.replicas], ...Object.entries(data.settings)]),
+      card("Ranges by primary", legend(data), map(data)),
+      card(null, table(columns, data.ranges, "The topic has been deleted."), pager("topic", { topic }, data.paging)),
+    ],
+  };
+}
+
+function segments(range) {
+  const replica = ({ node, sound }) => (sound ? chip(node) : el("span.chip.lacking", node ?? "?"));
+  const segment = ({ base, end, bytes, active, replicas }) => {
+    const title = `Offsets ${whole(base)} to ${whole(end)}, ${active ? "active" : `sealed, ${size(bytes)}`}`;
+    const box = el(active ? "span.segment.active" : "span.segment", { title }, replicas.map(replica));
+    box.style.flexGrow = Math.max(1, end - base);
+    return box;
+  };
+  const older = range.older_segments > 0 && el("span.faint", `${whole(range.older_segments)} older`);
+  return el("div.segments", older, range.segments.map(segment));
+}
+
+/** The class that colours a range: trouble if it has any, else its primary. */
+function colourAt({ states, primaries }, index) {
+  return { d: "bad", u: "warn", s: "faint" }[states[index]] ?? colourOf(primaries[index]);
+}
+
+function legend({ states, primaries }) {
+  const counts = new Map();
+  for (const node of primaries.filter((it) => it != null)) counts.set(node, (counts.get(node) ?? 0) + 1);
+  const key = (colour, name, count) => count > 0 && el("span", el(`i.${colour}`), `${name} `, el("b", whole(count)));
+  const state = (colour, name) => key(colour, name, states.split(name[0]).length - 1);
+  const nodes = [...counts].sort(([a], [b]) => a - b).map(([node, count]) => key(colourOf(node), `node ${node}`, count));
+  return el("p.legend", nodes, state("warn", "under-replicated"), state("bad", "down"), state("faint", "sealed"));
+}
+
+/** A cell for every range, on a canvas because there may be 50,000. A click turns to the range's page. */
+function map(data) {
+  const [count, width] = [data.states.length, document.getElementById("body").clientWidth - 34];
+  const cell = Math.max(4, Math.min(28, Math.floor(Math.sqrt((width * 240) / count))));
+  const across = Math.max(1, Math.floor(width / cell));
+  const height = cell * Math.ceil(count / across);
+  const canvas = el("canvas", { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  Object.assign(canvas, { role: "img", ariaLabel: counted(count, "range") }).style.width = `${width}px`;
+
+  const [pen, theme] = [canvas.getContext("2d"), getComputedStyle(document.documentElement)];
+  const [side, colours] = [cell - Math.ceil(cell / 10), {}];
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  for (let index = 0; index < count; index++) {
+    const colour = colourAt(data, index);
+    pen.fillStyle = colours[colour] ??= theme.getPropertyValue(`--${colour}`);
+    pen.globalAlpha = Math.floor(index / data.paging.size) === data.paging.page || "du".includes(data.states[index]) ? 1 : 0.55;
+    pen.fillRect((index % across) * cell, Math.floor(index / across) * cell, side, side);
+  }
+  const at = (event) => Math.floor(event.offsetY / cell) * across + Math.floor(event.offsetX / cell);
+  canvas.onmousemove = (event) => (canvas.title = at(event) < count ? `Range ${at(event)}` : "");
+  canvas.onclick = (event) => {
+    location.hash = address("topic", { topic: data.name, page: Math.floor(at(event) / data.paging.size) });
+  };
+  return canvas;
+}

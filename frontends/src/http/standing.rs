@@ -1,0 +1,62 @@
+//! The gauges that are written out afresh for each scrape. The recorder can never forget a series, and a group that is
+//! deleted, or has moved to another owner, must leave none behind.
+
+use std::{cmp::Reverse, fmt::Write};
+
+use rangelog_delivery::{Delivery, Lag};
+use rangelog_protocol::NodeLabel;
+
+use super::catalog;
+
+/// Clients choose how many groups there are, and must not be able to swamp the monitoring.
+const MAX_LAG_SERIES: usize = 2000;
+
+pub(super) fn render(node: NodeLabel, is_ready: bool, delivery: Option<&Delivery>) -> String {
+    let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
+    let ready = gauge("rangelog_ready", is_ready.into());
+    let Some(delivery) = delivery else { return ready };
+    let cluster = delivery.broker().cluster();
+    let (metadata, me) = (cluster.metadata(), cluster.me());
+    [
+        ready,
+        gauge("rangelog_dead_nodes", metadata.members().filter(|member| !member.alive).count() as u64),
+        gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
+        gauge("rangelog_primaries", metadata.load(me).primaries),
+        lag(node, delivery.lags()),
+    ]
+    .concat()
+}
+
+fn heading(name: &str) -> String {
+    format!("# HELP {name} {}\n# TYPE {name} gauge\n", catalog::help(name))
+}
+
+fn lag(node: NodeLabel, mut lags: Vec<Lag>) -> String {
+    let mut text = heading("rangelog_group_lag");
+    lags.sort_by_key(|lag| Reverse(lag.records));
+    for Lag { group, topic, records } in lags.iter().take(MAX_LAG_SERIES) {
+        let group = group.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        _ = writeln!(text, r#"rangelog_group_lag{{node="{node}",group="{group}",topic="{topic}"}} {records}"#);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_groups_name_stays_inside_its_label() {
+        let odd = Lag { group: "a\\\"} 1\nb".to_owned(), topic: "orders".to_owned(), records: 3 };
+        let line = r#"rangelog_group_lag{node="2",group="a\\\"} 1\nb",topic="orders"} 3"#;
+        assert_eq!(Vec::from_iter(lag(NodeLabel(2), vec![odd]).lines().skip(2)), [line]);
+    }
+
+    #[test]
+    fn of_too_many_groups_those_that_lag_most_are_reported() {
+        let of = |records| Lag { group: format!("g{records}"), topic: "orders".to_owned(), records };
+        let text = lag(NodeLabel(2), (0..=MAX_LAG_SERIES as u64).map(of).collect());
+        assert_eq!(text.lines().skip(2).count(), MAX_LAG_SERIES);
+        assert!(!text.contains("\"g0\""));
+    }
+}
