@@ -8,4 +8,4 @@ mod settings;
 pub use commands::main;
 pub use listeners::Addresses;
 pub use node::Node;
-pub use settings::Settings;
+pub use settings::{LogFormat, Settings};

@@ -26,7 +26,8 @@ const KAFKA_PORT_BASE: i64 = 9091;
 
 #[derive(clap::Args)]
 #[command(after_help = "Node N has gRPC on 127.0.0.1 at 7390 + 10N, HTTP at 7392 + 10N and Kafka at 9091 + N, \
-                        plus RANGELOG_PORT_OFFSET.")]
+                        plus RANGELOG_PORT_OFFSET.\n\n\
+                        Example:\n  rangelog dev --nodes 5 --set reconcile.interval=200ms")]
 pub(super) struct Dev {
     /// How many nodes to run
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=MAX_NODES))]
@@ -40,7 +41,7 @@ impl Dev {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         let shared = Flags { config: None, assignments: self.set }.settings(|name| std::env::var_os(name))?;
         let offset = port_offset(&std::env::var("RANGELOG_PORT_OFFSET").unwrap_or_default(), self.nodes)?;
-        let mut stop = process::prepare(tracing::Level::WARN)?;
+        let mut stop = process::prepare(tracing::Level::WARN, shared.log_format)?;
         let plans = bind(&shared, self.nodes, offset).await?;
 
         let root = tempfile::Builder::new().prefix("rangelog-dev-").tempdir();
@@ -121,9 +122,11 @@ async fn serve(runtimes: &[Runtime], plans: Vec<(Settings, Listeners)>, root: &P
          export RANGELOG_SERVER={}\n  \
          echo hello | rangelog produce orders\n  \
          rangelog consume orders\n  \
-         rangelog cluster status",
+         rangelog cluster status\n\n\
+         The dashboard is at http://{}/",
         root.display(),
-        servers.join(",")
+        servers.join(","),
+        nodes[0].addresses().http.expect("every node was given an HTTP address")
     ));
     std::future::pending().await
 }

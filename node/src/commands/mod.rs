@@ -2,7 +2,10 @@
 
 mod client;
 mod dev;
+mod inspect;
+mod log;
 mod process;
+mod progress;
 mod serve;
 
 use std::{
@@ -11,9 +14,9 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use self::client::ClientCommand;
+use self::client::{ClientCommand, output::is_closed_pipe};
 use crate::settings::sources::Flags;
 
 /// A replicated log broker.
@@ -32,6 +35,17 @@ enum Command {
     Dev(dev::Dev),
     #[command(flatten)]
     Client(ClientCommand),
+    /// Verify a stopped node's data directory, and show what it holds
+    Inspect(inspect::Inspect),
+    /// Print the script that completes commands and flags in a shell
+    #[command(after_help = "Examples:
+  rangelog completions bash > ~/.local/share/bash-completion/completions/rangelog
+  rangelog completions zsh > ~/.zfunc/_rangelog
+  rangelog completions fish > ~/.config/fish/completions/rangelog.fish")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Command {
@@ -40,7 +54,22 @@ impl Command {
             Self::Serve(flags) => serve::run(&flags).await.map(|()| ExitCode::SUCCESS),
             Self::Dev(dev) => dev.run().await.map(|()| ExitCode::SUCCESS),
             Self::Client(command) => command.run().await,
+            Self::Inspect(inspect) => printed(inspect.run().await),
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write, as to a pipe that has been closed.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "rangelog", &mut script);
+                printed(io::stdout().write_all(&script).map_err(Into::into))
+            }
         }
+    }
+}
+
+/// The outcome of a command that prints. A reader that goes away is no error.
+fn printed(outcome: anyhow::Result<()>) -> anyhow::Result<ExitCode> {
+    match outcome {
+        Err(error) if !is_closed_pipe(&error) => Err(error),
+        _ => Ok(ExitCode::SUCCESS),
     }
 }
 
@@ -61,10 +90,26 @@ pub fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use super::*;
 
     #[test]
     fn no_two_flags_or_commands_collide() {
-        super::Cli::command().debug_assert();
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn every_command_shows_an_example_and_every_example_is_a_right_call() {
+        let mut commands = vec![("rangelog".to_owned(), Cli::command())];
+        while let Some((path, command)) = commands.pop() {
+            commands.extend(command.get_subcommands().map(|it| (format!("{path} {}", it.get_name()), it.clone())));
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            // A call ends at a pipe, at a redirection, or at the gap before a remark.
+            let parts = help.lines().flat_map(|line| line.split(['|', '>'])).flat_map(|part| part.split("  "));
+            let calls = Vec::from_iter(parts.map(str::trim).filter(|part| part.starts_with("rangelog ")));
+            assert!(command.has_subcommands() || calls.iter().any(|call| call.starts_with(&path)), "{path} has none");
+            for call in calls {
+                assert_eq!(Cli::try_parse_from(call.split(' ')).err().map(|error| error.to_string()), None, "{call}");
+            }
+        }
     }
 }

@@ -2,31 +2,18 @@
 
 use std::{
     fmt,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
-/// openraft logs every failed call to a dead peer as an error, which would bury all else.
-const QUIET_LIBRARIES: &str = "warn,openraft=off";
+use crate::LogFormat;
 
 /// Prepares the process, with Rangelog's own log at `level` unless `RANGELOG_LOG` says otherwise.
-pub(super) fn prepare(level: tracing::Level) -> anyhow::Result<StopRequests> {
-    let chosen = std::env::var("RANGELOG_LOG").ok().filter(|filter| !filter.is_empty());
-    // Every line is to name its node, and the span that does so is the runtime's.
-    let filter = chosen.unwrap_or_else(|| format!("{QUIET_LIBRARIES},rangelog={level},rangelog_runtime::tasks=info"));
-    let filter = EnvFilter::try_new(&filter)
-        .map_err(|error| anyhow!("RANGELOG_LOG: {error}; write it like debug, or warn,rangelog_cluster=debug"))?;
-    // A program that embeds this one may have a log of its own, and a log that cannot be written must not stop a node.
-    _ = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .try_init();
+pub(super) fn prepare(level: tracing::Level, format: LogFormat) -> anyhow::Result<StopRequests> {
+    super::log::start(level, format)?;
 
     // The usual soft limit of 1024 is for programs that use select(2). If it cannot be raised, it still holds.
     let files = getrlimit(Resource::Nofile);

@@ -34,7 +34,7 @@ pub struct Settings {
     pub listen: String,
     /// Where the node listens for other nodes.
     pub peer_listen: String,
-    /// Where health checks and metrics are served, if anywhere.
+    /// Where the dashboard, health checks and metrics are served, if anywhere.
     pub http_listen: Option<String>,
     /// The address by which clients reach the node, if it is not `listen`.
     pub advertise: Option<String>,
@@ -54,6 +54,19 @@ pub struct Settings {
     pub broker: BrokerConfig,
     /// Tunes the control plane. Its rack, addresses and founders are ignored in favour of the fields above.
     pub cluster: ClusterConfig,
+    /// How `serve` and `dev` write their log. A [`Node`](crate::Node) leaves the log to the program that runs it.
+    pub log_format: LogFormat,
+}
+
+/// How the log is written. In either format an event is one line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LogFormat {
+    /// For people.
+    #[default]
+    Text,
+    /// An object for each event.
+    Json,
 }
 
 impl Default for Settings {
@@ -74,6 +87,7 @@ impl Default for Settings {
             store: StoreConfig::default(),
             broker: BrokerConfig::default(),
             cluster: ClusterConfig::default(),
+            log_format: LogFormat::default(),
         }
     }
 }

@@ -7,6 +7,12 @@ use rangelog_protocol::Result;
 
 use super::{Settings, file, find, invalid, table::TABLE};
 
+const EXAMPLES: &str = "
+
+Examples:
+  rangelog serve
+  rangelog serve --config /etc/rangelog/rangelog.toml --set log.format=json";
+
 /// A `KEY=VALUE` of `--set`, known to be valid.
 #[derive(Clone, Debug)]
 pub(crate) struct Assignment {
@@ -89,7 +95,7 @@ impl Args for Flags {
         command
             .arg(config.help("A file of settings. Flags beat RANGELOG_* variables, which beat the file"))
             .arg(set.value_parser(Assignment::any).help("Any setting; may be repeated"))
-            .after_help(tuning)
+            .after_help(tuning + EXAMPLES)
     }
 
     fn augment_args_for_update(command: Command) -> Command {

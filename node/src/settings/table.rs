@@ -5,7 +5,7 @@ use rangelog_protocol::Result;
 use super::{
     Settings,
     listeners::Named,
-    values::{Address, Count, Folder, Founders, Kind, Label, Optional, Rack, Size, Switch, Time},
+    values::{Address, Count, Folder, Founders, Kind, Notation, Optional, OwnLabel, Rack, Size, Switch, Time},
 };
 
 const SECOND: u64 = 1000;
@@ -66,14 +66,14 @@ table! {
     /// Where the node keeps its data. It is created if need be.
     "data_dir" ("data-dir" "DIR") => data_dir: Folder;
     /// The number that people know the node by. A data directory keeps it for life.
-    "node_id" ("node-id" "N") => node_id: Label;
+    "node_id" ("node-id" "N") => node_id: OwnLabel;
     /// The node's failure domain. A segment's replicas are spread over racks.
     "rack" ("rack" "NAME") => rack: Optional(Rack, "");
     /// Where the gRPC API listens.
     "listen" ("listen" "HOST:PORT") => listen: Address::Listening;
     /// Where the node listens for other nodes.
     "peer_listen" ("peer-listen" "HOST:PORT") => peer_listen: Address::Listening;
-    /// Where health checks and metrics are served.
+    /// Where the dashboard, health checks and metrics are served.
     "http_listen" ("http-listen" "HOST:PORT") => http_listen: Optional(Address::Listening, "off");
     /// The address that clients are told for the node, if it is not the listening one.
     "advertise" ("advertise" "HOST:PORT") => advertise: Optional(Address::Reachable, "");
@@ -108,6 +108,8 @@ table! {
     "journal.bytes" => store.journal_bytes: Size(80 * MIB, 16 * GIB);
     /// The silence after which a node counts as dead, and its primaries are replaced.
     "liveness.timeout" => cluster.liveness_timeout: Time(100, 600 * SECOND);
+    /// How the log on standard error is written.
+    "log.format" => log_format: Notation;
     /// The memory for segments' indexes. One that does not fit is loaded when a read needs it.
     "memory.index_bytes" => store.index_bytes: Size(64 * KIB, 64 * GIB);
     /// The memory for journalled records that have not reached their segment files.

@@ -75,6 +75,9 @@ fn a_bad_value_changes_nothing_and_is_told_what_would_do() {
         ("journal.bytes", "1KiB", "use 80MiB to 16GiB"),
         ("topics.auto_create", "maybe", "use true or false"),
         ("node_id", "2147483648", "use 0 to 2147483647"),
+        ("node_id", "-1", "use 0 to 2147483647"),
+        ("node_id", "broker.eu-1", "a host name like rangelog-2"),
+        ("log.format", "xml", "use text or json"),
         ("data_dir", "~/data", "in full"),
         ("rack", "a\nb", "printable"),
         ("listen", "7400", "use HOST:PORT"),
@@ -91,6 +94,13 @@ fn a_bad_value_changes_nothing_and_is_told_what_would_do() {
     ] {
         let message = refusal(key, value);
         assert!(message.starts_with(key) && message.contains(remedy), "{message}");
+    }
+}
+
+#[test]
+fn a_node_takes_its_id_from_the_end_of_a_host_name() {
+    for host in ["rangelog-12", "eu-1-log-12.zone-3.example.com"] {
+        assert_eq!(gather(&["--node-id", host], &[]).unwrap().node_id, NodeLabel(12));
     }
 }
 

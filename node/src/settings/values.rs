@@ -12,7 +12,7 @@ use rangelog_protocol::{
     units::{format_duration, format_size, parse_duration, parse_size},
 };
 
-use super::invalid;
+use super::{LogFormat, invalid};
 
 const MAX_HOST_LEN: usize = 253;
 const MAX_RACK_LEN: usize = 64;
@@ -106,6 +106,50 @@ impl Kind<NodeLabel> for Label {
 
     fn accepts(&self) -> String {
         Kind::<u32>::accepts(&LABELS)
+    }
+}
+
+/// A node's own label. It may be given as a host name such as `rangelog-2`, so that all nodes can share their settings.
+pub(super) struct OwnLabel;
+
+impl Kind<NodeLabel> for OwnLabel {
+    fn parse(&self, text: &str) -> Result<NodeLabel> {
+        if !text.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            return Label.parse(text);
+        }
+        let host = text.split('.').next().unwrap_or_default();
+        let (_, number) = host.rsplit_once('-').unwrap_or_default();
+        Label.parse(number).map_err(|_| self.refuse(text, "does not end in a node's number"))
+    }
+
+    fn format(&self, label: &NodeLabel) -> String {
+        label.to_string()
+    }
+
+    fn accepts(&self) -> String {
+        format!("{}, or a host name like rangelog-2", Label.accepts())
+    }
+}
+
+pub(super) struct Notation;
+
+impl Kind<LogFormat> for Notation {
+    fn parse(&self, text: &str) -> Result<LogFormat> {
+        let known =
+            [LogFormat::Text, LogFormat::Json].into_iter().find(|it| self.format(it).eq_ignore_ascii_case(text));
+        known.ok_or_else(|| self.refuse(text, "is not a format"))
+    }
+
+    fn format(&self, format: &LogFormat) -> String {
+        match format {
+            LogFormat::Text => "text",
+            LogFormat::Json => "json",
+        }
+        .to_owned()
+    }
+
+    fn accepts(&self) -> String {
+        "text or json".to_owned()
     }
 }
 

@@ -30,6 +30,11 @@ impl Store {
         Some(CopyStatus { intact_end: intact.offset, intact_bytes: intact.position, damaged, fenced, is_final })
     }
 
+    /// Whether the copy is doubtful or unknown, and so may lack what it acknowledged (R4).
+    pub fn is_suspect(&self, segment: SegmentRef) -> bool {
+        self.0.state.lock().live(segment).is_some_and(|copy| copy.record.health != Health::Sound)
+    }
+
     /// The next `limit` segments that have a status, in order.
     pub fn segments_after(&self, after: Option<SegmentRef>, limit: usize) -> Vec<SegmentRef> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);

@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::ensure;
 use clap::{ArgGroup, Subcommand};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rangelog_client::{Client, ClusterStatus, NodeStatus, Recovery, RecoveryReport};
 use rangelog_protocol::units::format_duration;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::output::{Report, counted, list, or_dash, table};
+use crate::commands::progress;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -119,8 +119,7 @@ fn state(node: &NodeStatus) -> String {
 
 /// Shows what is left on `node` until it is no longer a member.
 async fn watch_leaving(client: &Client, node: u32, timeout: Duration) -> anyhow::Result<()> {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} segments moved")?;
-    let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = progress::of_count(0, "segments moved");
     let (mut shown, mut shown_at, mut most) = (None, Instant::now(), 0);
     while let Some(leaving) = client.cluster_status().await?.nodes.into_iter().find(|member| member.id == node) {
         let left = counted(leaving.segments, "segment");

@@ -13,8 +13,10 @@ use super::{
 #[derive(Subcommand)]
 pub(crate) enum GroupCommand {
     /// List every group: native ones, those of Kafka's clients, and queues
+    #[command(after_help = "Example:\n  rangelog group list --json")]
     List(Report),
     /// Show a group's members, and its position and lag in each range
+    #[command(after_help = "Example:\n  rangelog group describe billing")]
     Describe {
         /// The group
         group: String,
@@ -44,6 +46,7 @@ pub(crate) enum GroupCommand {
         report: Report,
     },
     /// Delete a group that has no members, with its positions
+    #[command(after_help = "Example:\n  rangelog group delete billing")]
     Delete {
         /// The group
         group: String,

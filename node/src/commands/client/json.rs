@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use rangelog_client::{Header, Job, Record, StoredRecord};
+use rangelog_protocol::batch;
 use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
@@ -37,6 +38,7 @@ struct Written<'a> {
 enum Tail<'a> {
     Consumed { cursor: &'a str },
     Taken { receipt: &'a str, attempt: u32 },
+    Plain {},
 }
 
 pub(super) fn write(out: &mut impl Write, topic: &str, record: &StoredRecord, cursor: &str) -> io::Result<()> {
@@ -47,10 +49,37 @@ pub(super) fn write_job(out: &mut impl Write, job: &Job) -> io::Result<()> {
     write_line(out, &job.topic, &job.record, Tail::Taken { receipt: &job.receipt, attempt: job.attempt })
 }
 
+/// Writes a record that no reader can resume from.
+pub(crate) fn write_plain(
+    out: &mut impl Write,
+    topic: &str,
+    range: u32,
+    offset: u64,
+    record: &batch::Record,
+) -> io::Result<()> {
+    let batch::Record { timestamp, key, value, headers } = record;
+    write_fields(out, Fields { topic, range, offset, timestamp: *timestamp, key, value, headers }, Tail::Plain {})
+}
+
 fn write_line(out: &mut impl Write, topic: &str, record: &StoredRecord, tail: Tail) -> io::Result<()> {
-    let &StoredRecord { range, offset, timestamp, .. } = record;
-    let ((key, key_base64), (value, value_base64)) = (spelled(&record.key), spelled(&record.value));
-    let headers = record.headers.iter().map(|header| match spelled(&header.value) {
+    let &StoredRecord { range, offset, timestamp, ref key, ref value, ref headers, .. } = record;
+    write_fields(out, Fields { topic, range, offset, timestamp, key, value, headers }, tail)
+}
+
+struct Fields<'a> {
+    topic: &'a str,
+    range: u32,
+    offset: u64,
+    timestamp: i64,
+    key: &'a Option<Bytes>,
+    value: &'a Option<Bytes>,
+    headers: &'a [Header],
+}
+
+fn write_fields(out: &mut impl Write, fields: Fields, tail: Tail) -> io::Result<()> {
+    let Fields { topic, range, offset, timestamp, key, value, headers } = fields;
+    let ((key, key_base64), (value, value_base64)) = (spelled(key), spelled(value));
+    let headers = headers.iter().map(|header| match spelled(&header.value) {
         (_, Some(base64)) => (&*header.name, json!({ "base64": base64 })),
         (text, None) => (&*header.name, json!(text)),
     });

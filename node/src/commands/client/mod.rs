@@ -4,12 +4,13 @@ mod cluster;
 mod consume;
 mod group;
 mod input;
-mod json;
-mod output;
+pub(super) mod json;
+pub(super) mod output;
 mod produce;
 mod queue;
 mod start;
 mod topic;
+mod transfer;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -47,10 +48,7 @@ impl ClientCommand {
             Self::Queue(command) => return command.run().await,
             Self::Cluster(command) => command.run().await,
         };
-        match outcome {
-            Err(error) if !output::is_closed_pipe(&error) => Err(error),
-            _ => Ok(ExitCode::SUCCESS),
-        }
+        super::printed(outcome)
     }
 }
 

@@ -25,6 +25,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{Format, Target, input::Input, output::counted};
+use crate::commands::progress;
 
 /// Records move between the stages in chunks of at most this many.
 const CHUNK_RECORDS: usize = 4096;
@@ -116,7 +117,13 @@ impl Produce {
 
     fn open_input(&self) -> anyhow::Result<Box<dyn Read + Send>> {
         Ok(match self.file.as_ref().filter(|path| path.as_os_str() != "-") {
-            Some(path) => Box::new(File::open(path).with_context(|| format!("cannot open {path:?}"))?),
+            Some(path) => {
+                let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
+                match file.metadata().ok().filter(|found| found.is_file()) {
+                    Some(found) => Box::new(progress::of_bytes(found.len(), "producing").wrap_read(file)),
+                    None => Box::new(file),
+                }
+            }
             None => Box::new(io::stdin()),
         })
     }

@@ -25,8 +25,10 @@ pub(crate) enum QueueCommand {
     /// Lease the next record of the first topic that has one, and print it as JSON
     Take(Take),
     /// Finish with records, so that they never come again
+    #[command(after_help = "Example:\n  rangelog queue ack $RECEIPT")]
     Ack(Receipts),
     /// Give records back as failed. After the topic's queue.max_attempts, one goes to TOPIC.dead-letter
+    #[command(after_help = "Example:\n  rangelog queue nack $RECEIPT --delay 1m")]
     Nack {
         /// How long until they come again [default: 100ms, doubling with each attempt up to 1m]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
@@ -35,6 +37,7 @@ pub(crate) enum QueueCommand {
         receipts: Receipts,
     },
     /// Keep records for longer
+    #[command(after_help = "Example:\n  rangelog queue extend $RECEIPT --lease 5m")]
     Extend {
         /// How long from now
         #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]

@@ -19,7 +19,7 @@ use crate::{Node, Settings, listeners::Listeners, settings::sources::Flags};
 pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut settings = flags.settings(|name| std::env::var_os(name))?;
     settings.check()?;
-    let mut stop = process::prepare(tracing::Level::INFO)?;
+    let mut stop = process::prepare(tracing::Level::INFO, settings.log_format)?;
     let mut listeners = bind(&settings).await?;
     listeners.addresses.pin(&mut settings);
     // The lock is held from run to run, so that no other process can slip in between two.

@@ -1,0 +1,118 @@
+//! `rangelog topic export`. The file appears only once it is whole and durable.
+
+use std::{
+    fs::File,
+    io::{BufWriter, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use rangelog_client::{Client, ErrorKind, Start, StoredRecord};
+use rangelog_protocol::{batch::BatchBuilder, topic::MAX_BATCH_BYTES};
+use serde_json::json;
+
+use super::file::{Group, Manifest, Writer};
+use crate::commands::{
+    client::{
+        json,
+        output::{Report, counted},
+    },
+    process::StopRequests,
+    progress,
+};
+
+const WITHOUT_OFFSETS: &str = "to save its records without their offsets, use `rangelog consume --format json`";
+
+#[derive(Args)]
+#[command(after_help = "The topic may be in use. The file holds all that was acknowledged before the command began.
+
+Example:
+  rangelog topic export orders orders.export")]
+pub(crate) struct Export {
+    /// The topic
+    name: String,
+    /// The file to write. One that exists is replaced, once the new one is whole
+    file: PathBuf,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Export {
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        let (client, path) = (self.report.target.client()?, &self.file);
+        let is_file = path.as_os_str() != "-" && path.metadata().map_or(true, |found| found.is_file());
+        ensure!(is_file, "{path:?} is not a regular file; name one");
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let cannot_write = || format!("cannot write {path:?}; name a file in a writable directory that has room");
+        // A signal must not end the process before the draft is removed.
+        let mut stop = StopRequests::listen()?;
+        let draft = tempfile::Builder::new().suffix(".partial").tempfile_in(folder).with_context(cannot_write)?;
+
+        let manifest = tokio::select! {
+            copied = copy(&client, &self.name, BufWriter::new(draft.as_file()), cannot_write) => copied?,
+            () = stop.next() => anyhow::bail!("stopped; {path:?} is unchanged"),
+        };
+        let keep = || {
+            draft.as_file().sync_all()?;
+            draft.persist(path)?;
+            File::open(folder)?.sync_all()
+        };
+        keep().with_context(cannot_write)?;
+
+        let (records, groups) = (manifest.records(), manifest.groups.len() as u64);
+        self.report.print(&json!({ "name": self.name, "records": records, "groups": groups }), |_| {
+            format!("Exported {} and the positions of {}.", counted(records, "record"), counted(groups, "group"))
+        })
+    }
+}
+
+async fn copy(
+    client: &Client,
+    topic: &str,
+    out: impl Write,
+    cannot_write: impl Fn() -> String,
+) -> anyhow::Result<Manifest> {
+    let manifest = survey(client, topic).await?;
+    let mut writer = Writer::begin(out, &manifest).with_context(&cannot_write)?;
+    let (bar, mut line) = (progress::of_count(manifest.records(), "records"), Vec::new());
+    for (number, range) in (0..).zip(&manifest.ranges).filter(|(_, range)| !range.is_empty()) {
+        let mut reader = client.reader(topic).range(number).start(Start::Offset(range.start)).open().await?;
+        for offset in range.clone() {
+            let found = reader.next().await?.filter(|record| record.offset == offset).with_context(|| {
+                format!("range {number} has a gap at offset {offset}, which an import cannot make; {WITHOUT_OFFSETS}")
+            })?;
+            let StoredRecord { timestamp, key, value, headers, .. } = found;
+            let record = rangelog_protocol::batch::Record { timestamp, key, value, headers };
+            ensure!(
+                BatchBuilder::len_alone(&record) <= MAX_BATCH_BYTES,
+                "offset {offset} of range {number} is too large to be imported once inflated; {WITHOUT_OFFSETS}"
+            );
+            line.clear();
+            json::write_plain(&mut line, topic, number, offset, &record)?;
+            writer.line(&line).with_context(&cannot_write)?;
+            bar.inc(1);
+        }
+    }
+    writer.finish().with_context(&cannot_write)?;
+    Ok(manifest)
+}
+
+async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
+    let topic = client.describe_topic(name).await?;
+    ensure!(!topic.elastic, "topic {name} is elastic, and an import cannot make its ranges again; {WITHOUT_OFFSETS}");
+    // Positions are taken before ends, so that none lies past the records in the file.
+    let mut groups = Vec::new();
+    for listed in client.list_groups().await? {
+        let ranges = match client.describe_group(&listed.group).await {
+            Err(error) if error.kind() == ErrorKind::UnknownGroup => continue,
+            described => described?.ranges.into_iter().filter(|range| range.topic == name),
+        };
+        let positions = Vec::from_iter(ranges.filter_map(|range| Some((range.range, range.committed?))));
+        if !positions.is_empty() {
+            groups.push(Group { name: listed.group, kind: listed.kind.to_string(), positions });
+        }
+    }
+    let ranges = client.offsets(name).await?.into_iter().map(|range| range.start..range.end).collect();
+    Ok(Manifest { topic: topic.name, replicas: topic.replicas, settings: topic.settings, ranges, groups })
+}

@@ -1,0 +1,8 @@
+//! `rangelog topic export` and `import`: a topic in one file, with its settings, its offsets and its groups' positions.
+
+mod export;
+mod file;
+mod import;
+
+pub(super) use export::Export;
+pub(super) use import::Import;
