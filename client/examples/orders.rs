@@ -1,4 +1,4 @@
-//! Stores a few records and reads them back. Start a node with `rangelog serve`, then:
+//! Stores a few records, reads them back, and handles them in a group. Start a node with `rangelog serve`, then:
 //!
 //! ```text
 //! cargo run -p rangelog-client --example orders -- 127.0.0.1:7400
@@ -28,5 +28,12 @@ async fn main() -> Result<()> {
     while let Some(record) = resumed.next().await? {
         println!("then: {:?} for {:?}", record.value, record.key);
     }
-    Ok(())
+
+    // A group remembers its place, so a second run bills only the new orders. With `follow`, it would wait for more.
+    let mut billing = client.subscription("orders").group("billing").follow(false).open().await?;
+    while let Some(order) = billing.next().await? {
+        println!("billed {:?}", order.key);
+        billing.acknowledge(order.position());
+    }
+    billing.close().await
 }

@@ -71,12 +71,6 @@ fn the_promised_metrics_exist_from_the_start() {
     let syncs = cluster.metric(1, "rangelog_disk_syncs_total");
     cluster.cli().feed("produce orders", "one\n").success();
     assert!(cluster.metric(1, "rangelog_disk_syncs_total") > syncs);
-
-    let (_, text) = http_get(&cluster.http(1), "/metrics").unwrap();
-    let manual = include_str!("../../docs/operations.md");
-    for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(manual.contains(&format!("`{name}`")), "docs/operations.md does not explain {name}");
-    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! A test waits only for conditions, uses only ports that the system gave it, and leaves nothing behind. When one
 //! fails, what its processes printed is shown.
 
+pub mod browser;
 mod cli;
 mod cluster;
 pub mod docker;
@@ -23,6 +24,8 @@ pub use load::Load;
 pub use ports::{Port, PortOffset};
 pub use process::{Output, PROGRAM, Process, clean_command, rangelog};
 
+/// The top of the source.
+pub const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// How long anything may take before it counts as hung. It is generous because the machine may be busy.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(20);

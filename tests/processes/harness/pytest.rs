@@ -14,7 +14,7 @@ pub fn is_installed(program: &str, args: &[&str], install: &str) -> bool {
     let status = Command::new(program).args(args).stdout(Stdio::null()).stderr(Stdio::null()).status();
     let runs = status.is_ok_and(|status| status.success());
     if !runs {
-        skip(&format!("a Kafka client is missing; run `{install}`"));
+        skip(&format!("{program}, or something that it needs, is missing; run `{install}`"));
     }
     runs
 }

@@ -69,10 +69,11 @@ impl Inspect {
             None => self.report(&stored, &store, &mut copies).await?,
         }
 
-        let mut faults = copies.iter().filter_map(|copy| Some(format!("{}: {}", copy.file, copy.fault.as_ref()?)));
+        let faults = copies.iter().filter_map(|copy| Some(format!("{}: {}", copy.file, copy.fault.as_ref()?)));
         let lost = || "the journal or the catalog is damaged, so any copy may be missing".to_owned();
         let has_lost = store.suspects_everything() && stored.metadata.cluster_id().is_some();
-        let Some(first) = faults.next().or_else(|| has_lost.then(lost)) else { return Ok(()) };
+        let mut faults = has_lost.then(lost).into_iter().chain(faults);
+        let Some(first) = faults.next() else { return Ok(()) };
         Err(anyhow!(
             "{first}, and {}; start the node to have it mended from other replicas, \
              and if there are none, see `rangelog cluster recover`",

@@ -1,0 +1,69 @@
+# Alert rules for Prometheus. They expect each cluster to be one job, whose name starts with "rangelog".
+groups:
+  - name: rangelog
+    rules:
+      - alert: RangelogNodeUnreachable
+        expr: up{job=~"rangelog.*"} == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes. Start it, or mend the network."
+      - alert: RangelogNodeNotReady
+        expr: rangelog_ready == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} cannot serve. Its /readyz says why."
+      - alert: RangelogUnavailable
+        expr: max by (job) (rangelog_ready) == 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "No node can serve. Bring back a majority of them."
+      - alert: RangelogUnderReplicated
+        expr: max by (job) (rangelog_under_replicated_segments) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Some segments lack a copy. Stop no other node, and see `rangelog cluster status`."
+      - alert: RangelogDiskFull
+        expr: rangelog_disk_full == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Node {{ $labels.node }} refuses new records. Shorten retention, or add disk."
+      - alert: RangelogProducesFail
+        expr: rate(rangelog_produce_failures_total[2m]) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Produces through node {{ $labels.node }} keep failing. The dashboard shows which ranges are down."
+      - alert: RangelogProducesSlow
+        expr: histogram_quantile(0.99, rate(rangelog_produce_seconds_bucket[5m])) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Produces through node {{ $labels.node }} take over a second. Look at disks, network and CPU."
+      - alert: RangelogFailoversRecur
+        expr: sum by (job) (increase(rangelog_failovers_total[10m])) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Primaries keep being replaced. Find the node that stalls, or raise liveness.timeout."
+      - alert: RangelogDiskDamagesData
+        expr: increase(rangelog_scrub_repairs_total[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} had damaged copies mended. If that recurs, replace its disk."
+      - alert: RangelogGroupFallsBehind
+        expr: |
+          max by (job, group, topic) (rangelog_group_lag) > 1000
+          and max by (job, group, topic) (deriv(rangelog_group_lag[10m])) >= 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "A group is behind in {{ $labels.topic }}, and is not catching up. See `rangelog group describe`."
+      - alert: RangelogDeadLetters
+        expr: increase(rangelog_queue_dead_letters_total[15m]) > 0
+        labels: { severity: info }
+        annotations:
+          summary: "A queue has given up on records. They are in a topic whose name ends in .dead-letter."

@@ -1,0 +1,78 @@
+//! `rangelog topic export` and `import`.
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::{Cli, Cluster};
+
+/// Everything that an export is to keep.
+fn contents(cli: &Cli) -> Value {
+    let records = |range| {
+        let text = cli.run(&format!("consume orders --range {range} --format json")).success();
+        Vec::from_iter(text.lines().map(|line| line.split_once(",\"cursor\"").unwrap().0.to_owned()))
+    };
+    let topic = cli.json("topic describe orders").unwrap();
+    let ranges = Vec::from_iter(topic["ranges"].as_array().unwrap().iter().map(|it| [&it["start"], &it["end"]]));
+    let groups = ["billing", "workers"].map(|group| cli.json(&format!("group describe {group}")).unwrap());
+    json!([topic["settings"], ranges, [0, 1, 2].map(records), groups])
+}
+
+#[test]
+fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_groups() {
+    let (old, mut new, folder) = (Cluster::start(1), Cluster::start(3), TempDir::new().unwrap());
+    let (from, to, file) = (old.cli(), new.cli(), folder.path().join("orders.export").display().to_string());
+    from.run("topic create orders --ranges 3 --set retention.ms=30d --set message.timestamp.type=LogAppendTime")
+        .success();
+    from.feed("produce orders --range 0", String::from_iter((0..500).map(|number| format!("{number}\n")))).success();
+    let odd = r#"{"key":"","value":null}
+                 {"key_base64":"/w==","value_base64":"AP8K","headers":[["h",null],["h",{"base64":"/g=="}]]}"#;
+    from.feed("produce orders --range 0 --format json", odd).success();
+    from.feed("produce orders --range 1", "gone\ngone\n").success();
+    from.run("topic trim orders --range 0 --before 100").success();
+    from.run("topic trim orders --range 1 --before 2").success();
+    from.run("consume orders --group billing --count 150").success();
+    from.run("queue take workers orders --count 3 --ack").success();
+
+    assert_eq!(
+        from.json(&format!("topic export orders {file}")),
+        Ok(json!({"name": "orders", "records": 402, "groups": 2}))
+    );
+    to.run(&format!("topic import {file} --replicas 3")).success();
+    assert_eq!(contents(&to), contents(&from));
+    assert_eq!(to.json("topic describe orders").unwrap()["settings"]["message.timestamp.type"], "LogAppendTime");
+
+    new.kill([1, 2, 3]);
+    new.start_nodes([1, 2, 3]);
+    to.feed("produce orders --range 1", "next\n").success();
+    assert!(to.run("consume orders --range 1 --format json").success().contains("\"offset\":2,"));
+    assert!(to.run("consume orders --group billing").success().lines().any(|line| line == "250"));
+    assert!(to.run("queue take workers orders --count 2").success().contains("\"offset\":103,"));
+    to.run(&format!("topic import {file}")).assert_failure(1, &["exists already", "--name"]);
+}
+
+#[test]
+fn a_bad_file_creates_nothing_and_a_failed_export_replaces_nothing() {
+    let (cluster, folder) = (Cluster::start(1), TempDir::new().unwrap());
+    let (cli, file) = (cluster.cli(), folder.path().join("orders.export").display().to_string());
+    cli.feed("produce orders", "one\ntwo\n").success();
+    cli.run(&format!("topic export orders {file}")).success();
+    let sound = std::fs::read_to_string(&file).unwrap();
+
+    cli.run("topic create elastic --elastic").success();
+    cli.run(&format!("topic export elastic {file}")).assert_failure(1, &["is elastic", "rangelog consume"]);
+    cli.run(&format!("topic export missing {file}")).assert_failure(1, &["does not exist"]);
+    assert_eq!(
+        (std::fs::read_to_string(&file).unwrap(), folder.path().read_dir().unwrap().count()),
+        (sound.clone(), 1)
+    );
+
+    for (text, words) in [
+        (sound.replace("two", "too"), "fails its checksum"),
+        (sound.split_inclusive('\n').take(2).collect(), "cut short at line 3"),
+        ("one\ntwo\n".to_owned(), "rangelog produce"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        cli.run(&format!("topic import {file} --name copy")).assert_failure(1, &[words]);
+    }
+    cli.run("topic describe copy").assert_failure(1, &["does not exist"]);
+}
