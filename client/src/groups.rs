@@ -172,12 +172,23 @@ impl GroupReset {
             ResetTo::Time(timestamp) => To::Timestamp(timestamp),
             ResetTo::Offset(offset) => To::Offset(offset),
         });
-        Self(api::ResetGroupRequest { group: group.into(), topic: topic.into(), to, range: None, dry_run: false })
+        Self(api::ResetGroupRequest { group: group.into(), topic: topic.into(), to, ..Default::default() })
     }
 
     /// Only in this range.
     pub fn range(self, range: u32) -> Self {
         Self(api::ResetGroupRequest { range: Some(range), ..self.0 })
+    }
+
+    /// If the group does not exist, creates it as one of this kind.
+    pub fn create(self, kind: GroupKind) -> Self {
+        let create = match kind {
+            GroupKind::Native => api::GroupKind::Native,
+            GroupKind::Kafka => api::GroupKind::Kafka,
+            GroupKind::Queue => api::GroupKind::Queue,
+            GroupKind::Unknown => api::GroupKind::Unspecified,
+        };
+        Self(api::ResetGroupRequest { create: create.into(), ..self.0 })
     }
 
     /// Whether only to say what would be done.

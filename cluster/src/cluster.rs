@@ -45,6 +45,8 @@ pub struct NewTopic {
     pub settings: BTreeMap<String, String>,
     /// Whether its ranges split and merge.
     pub elastic: bool,
+    /// The first offset of each range, or none if all start at 0.
+    pub starts: Vec<u64>,
 }
 
 /// A change to a topic. What it does not mention stays as it is.
@@ -172,6 +174,7 @@ impl Cluster {
             replicas,
             settings,
             elastic,
+            starts: spec.starts,
             placements: vec![],
         }))
         .await?;

@@ -75,7 +75,7 @@ pub(crate) fn starts(run: RunId) -> u64 {
     run.0 >> RUN_SALT_BITS
 }
 
-fn read(disk: &dyn Disk) -> Result<Option<stored::Identity>> {
+pub(crate) fn read(disk: &dyn Disk) -> Result<Option<stored::Identity>> {
     if let Some(bytes) = disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))? {
         return FILE.decode(&bytes).map(Some);
     }

@@ -18,6 +18,7 @@ mod raft;
 mod recovery;
 mod reshape;
 mod seal;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod watchers;
@@ -28,3 +29,4 @@ pub use identity::Identity;
 pub use metadata::{ActiveSegment, Load, Member, Metadata, Range, Ranges, SealedSegment, Sketch, Topic};
 pub use recovery::{Loss, Recovery, RecoveryReport};
 pub use reshape::Succession;
+pub use stored::Stored;

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use crate::{ErrorKind, Result, batch::Compression, majority};
 
 const UNLIMITED: &str = "9223372036854775807";
-pub(crate) const TIMESTAMP_TYPE: &str = "message.timestamp.type";
+/// The setting that says whose clock dates a record.
+pub const TIMESTAMP_TYPE: &str = "message.timestamp.type";
 pub(crate) const LOG_APPEND_TIME: &str = "LogAppendTime";
 
 /// One of Kafka's settings.

@@ -51,9 +51,19 @@ fn an_operator_finds_a_lagging_group_tails_its_topic_and_sees_a_node_die() {
     let refusal = browser.evaluate("document.body.innerHTML = '<b>markup</b>'").unwrap_err();
     assert!(refusal.contains("TrustedHTML"), "{refusal}");
 
+    cli.run("topic create clicks --elastic").success();
+    cli.feed("produce clicks", "before\n").success();
+    cli.run("topic split clicks --range 0").success();
+    cli.feed("produce clicks", "after\n").success();
+    browser.open(&format!("http://{}/#topic?topic=clicks", cluster.http(1)));
+    browser.wait_for(&["Followed by", "sealed", "1, 2"]);
+    browser.photograph("elastic");
+    browser.click("//a[.='Browse records']");
+    browser.wait_for(&["before", "after"]);
+
     cluster.kill([3]);
     browser.prefer("dark");
-    browser.click("//h1/a");
+    browser.open(&format!("http://{}/#topic?topic=orders", cluster.http(1)));
     browser.wait_for(&["1 node down", "under-replicated"]);
     browser.photograph("topic");
     cluster.kill([1]);

@@ -7,6 +7,7 @@ mod delivery;
 mod elastic;
 mod lane;
 mod local;
+mod meter;
 mod resumption;
 
 use std::sync::Arc;
@@ -27,13 +28,13 @@ use rangelog_runtime::Peers;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub(crate) use self::elastic::Traffic;
 pub use self::elastic::{Addressee, Placed};
 use self::{
     delivery::{Delivery, Outcome, SharedLane},
     elastic::Streams,
     resumption::Resumption,
 };
+pub(crate) use self::{elastic::Traffic, meter::Meters};
 use crate::{
     Broker,
     topics::{deleted, in_range, range_id},
@@ -102,16 +103,18 @@ impl Session {
         debug_assert!(topic.lineage.is_none());
         let room = self.reserve(batch.bytes().len()).await;
         let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
+        let meter = meter::start(&self.broker, &batch);
         let delivery = Delivery::begin(self.broker.clone(), self.lane(range, number), range, batch, numbering);
         let broker = self.broker.clone();
-        Box::pin(async move {
+        let appended = async move {
             let outcome = delivery.finish().await;
             drop(room);
             match outcome.map_err(|error| in_range(error, &broker.cluster().metadata(), range))? {
                 Outcome::Stored(appended) => Ok(appended),
                 Outcome::Earlier(_) | Outcome::Gone(_) => Err(deleted()),
             }
-        })
+        };
+        appended.inspect(meter).boxed()
     }
 
     async fn reserve(&self, bytes: usize) -> [OwnedSemaphorePermit; 2] {

@@ -105,7 +105,9 @@ impl Broker {
         } else {
             span.until
         };
-        self.0.replica.read(span.segment, span.from, until, max_bytes, &span.sources).await
+        let frames = self.0.replica.read(span.segment, span.from, until, max_bytes, &span.sources).await?;
+        self.0.fetched_bytes.increment(frames.iter().map(|frame| frame.batch.bytes().len() as u64).sum());
+        Ok(frames)
     }
 }
 

@@ -23,8 +23,8 @@ pub(crate) use attempt;
 impl Client {
     /// Creates a topic. Fails with [`ErrorKind::TopicExists`] if the name is taken.
     pub async fn create_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
-        let TopicOptions { ranges, replicas, settings, elastic } = options.clone();
-        let request = api::CreateTopicRequest { topic: name.to_owned(), ranges, replicas, settings, elastic };
+        let TopicOptions { ranges, replicas, settings, elastic, starts } = options.clone();
+        let request = api::CreateTopicRequest { topic: name.to_owned(), ranges, replicas, settings, elastic, starts };
         match self.change(attempt!(admin.create_topic(request))).await {
             // The topic may be the work of a try whose answer was lost.
             Called { result: Err(error), in_doubt: true } if error.kind() == ErrorKind::TopicExists => {
@@ -49,7 +49,12 @@ impl Client {
 
     /// Changes what `options` names. The number of ranges can only rise, and keys then go to other ranges than before.
     pub async fn alter_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
-        let TopicOptions { ranges, replicas, settings, elastic } = options;
+        let TopicOptions { ranges, replicas, settings, elastic, starts } = options;
+        if !starts.is_empty() {
+            return Err(
+                ErrorKind::InvalidArgument.error("start offsets are given only to a new topic; use advance_start")
+            );
+        }
         if elastic {
             return Err(ErrorKind::InvalidArgument.error("a topic is made elastic only when it is created"));
         }

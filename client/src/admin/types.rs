@@ -13,6 +13,7 @@ pub struct TopicOptions {
     pub(super) replicas: Option<u32>,
     pub(super) settings: BTreeMap<String, String>,
     pub(super) elastic: bool,
+    pub(super) starts: Vec<u64>,
 }
 
 impl TopicOptions {
@@ -24,6 +25,12 @@ impl TopicOptions {
     /// The number of ranges. The default is 1.
     pub fn ranges(self, ranges: u32) -> Self {
         Self { ranges: Some(ranges), ..self }
+    }
+
+    /// Gives a new, partitioned topic a range for each of these offsets, which starts there instead of at 0.
+    pub fn starts(self, starts: impl IntoIterator<Item = u64>) -> Self {
+        let starts = Vec::from_iter(starts);
+        Self { ranges: Some(starts.len() as u32), starts, ..self }
     }
 
     /// The number of copies. The default is 3, or the number of nodes if there are fewer.

@@ -12,8 +12,15 @@ impl Metadata {
     /// How many replicas the topic would have, or why it could not be created.
     pub fn could_create(&self, spec: &NewTopic) -> Result<u32> {
         let (name, ranges, settings) = (spec.name.clone(), spec.ranges.unwrap_or(1), to_settings(&spec.settings));
-        let create =
-            CreateTopic { name, ranges, replicas: spec.replicas, settings, elastic: spec.elastic, placements: vec![] };
+        let create = CreateTopic {
+            name,
+            ranges,
+            replicas: spec.replicas,
+            settings,
+            elastic: spec.elastic,
+            starts: spec.starts.clone(),
+            placements: vec![],
+        };
         self.check_create(&create).map(|growth| growth.replicas)
     }
 

@@ -127,7 +127,7 @@ impl Metadata {
         for parent in parents.iter().filter(|it| it.start > Offset(0) && it.start == it.sealed_end()) {
             lineage.note_trimmed(parent.number, true);
         }
-        self.store_topic(topic, placements.iter().copied());
+        self.store_topic(topic, placements.iter().copied(), &[]);
     }
 
     /// Records are deleted oldest first, so that a reader from the start meets no hole.

@@ -16,7 +16,8 @@ impl Metadata {
         self.member_labelled(node).map(|member| self.load(member.id)).map(|load| load.active + load.sealed)
     }
 
-    pub(crate) fn under_replicated_in(&self, range: &Range) -> u64 {
+    /// The segments of one range that lack a sound copy on a live member.
+    pub fn under_replicated_in(&self, range: &Range) -> u64 {
         let wanted = self.topics[&range.topic].replicas as usize;
         let whole = |sealed: &SealedSegment| {
             sealed.replicas.len() >= wanted

@@ -18,6 +18,8 @@ const MAX_RANGES: usize = 200_000;
 const MAX_REPLICAS: u32 = 9;
 const DEFAULT_REPLICAS: u32 = 3;
 const MAX_SETTING_LEN: usize = 64;
+/// It leaves room to grow within Kafka's signed offsets.
+const MAX_START: u64 = (1 << 62) - 1;
 
 /// The ranges that a command adds, each of which needs a placement.
 pub(crate) struct Growth {
@@ -47,6 +49,7 @@ impl Metadata {
         let replicas = create.replicas.unwrap_or(self.default_replicas());
         self.check_replicas(replicas)?;
         check_quorum(&overrides, replicas)?;
+        check_starts(create)?;
         Ok(Growth { ranges: self.check_ranges(0, create.ranges)?, replicas })
     }
 
@@ -84,7 +87,7 @@ impl Metadata {
         self.names.insert(name.clone(), id);
         let (ranges, lineage) = (Ranges::default(), create.elastic.then(|| Arc::new(Lineage::new(create.ranges))));
         let topic = Topic { id, name, replicas: growth.replicas, ranges, lineage, settings, overrides };
-        self.store_topic(topic, &create.placements);
+        self.store_topic(topic, &create.placements, &create.starts);
         Ok(())
     }
 
@@ -93,7 +96,7 @@ impl Metadata {
         self.check_placements(&growth, &alter.placements)?;
         let topic = Topic::clone(self.existing(&alter.name)?);
         let (overrides, settings) = settings_with(topic.overrides, &alter.settings)?;
-        self.store_topic(Topic { replicas: growth.replicas, settings, overrides, ..topic }, &alter.placements);
+        self.store_topic(Topic { replicas: growth.replicas, settings, overrides, ..topic }, &alter.placements, &[]);
         Ok(())
     }
 
@@ -107,13 +110,19 @@ impl Metadata {
         Ok(())
     }
 
-    /// Stores `topic`, with one more range for each placement.
-    pub(super) fn store_topic<'a>(&mut self, mut topic: Topic, placements: impl IntoIterator<Item = &'a Placement>) {
+    /// Stores `topic`, with one more range for each placement. One whose number is not in `starts` starts at 0.
+    pub(super) fn store_topic<'a>(
+        &mut self,
+        mut topic: Topic,
+        placements: impl IntoIterator<Item = &'a Placement>,
+        starts: &[u64],
+    ) {
         for placement in placements {
             let (id, number) = (self.next_range, topic.ranges.made());
             self.next_range = RangeId(id.0 + 1);
-            let active = Some(self.open_segment(id, Offset(0), placement));
-            let range = Range { id, topic: topic.id, number, start: Offset(0), sealed: imbl::Vector::new(), active };
+            let start = Offset(starts.get(number as usize).copied().unwrap_or(0));
+            let active = Some(self.open_segment(id, start, placement));
+            let range = Range { id, topic: topic.id, number, start, sealed: imbl::Vector::new(), active };
             self.ranges.insert(id, Arc::new(range));
             topic.ranges.0.push((number, id));
         }
@@ -165,6 +174,15 @@ impl Metadata {
         let fit = placements.len() == growth.ranges && placements.iter().all(|placement| self.can_open(placement));
         if fit { Ok(()) } else { Err(replan()) }
     }
+}
+
+fn check_starts(CreateTopic { starts, ranges, elastic, .. }: &CreateTopic) -> Result<()> {
+    let fit = !elastic && starts.len() == *ranges as usize && starts.iter().all(|&start| start <= MAX_START);
+    if fit || starts.is_empty() {
+        return Ok(());
+    }
+    let why = "start offsets are for a partitioned topic; give one for each range, below 2^62, or give none";
+    Err(ErrorKind::InvalidArgument.error(why))
 }
 
 /// Whoever asks for an elastic topic with several ranges does not want them merged for being idle.

@@ -102,6 +102,12 @@ impl Log {
         self.state.lock().purged
     }
 
+    /// The entries that are known to be committed, of those that are kept.
+    pub fn committed(&self) -> Vec<Entry> {
+        let state = self.state.lock();
+        state.entries.values().filter(|entry| Some(entry.log_id) <= state.committed).cloned().collect()
+    }
+
     pub fn last(&self) -> Option<LogId> {
         self.state.lock().last()
     }

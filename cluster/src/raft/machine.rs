@@ -79,6 +79,30 @@ impl Machine {
     }
 }
 
+/// The stored snapshot, and the log that goes on from it.
+pub(super) async fn open(runtime: &Runtime, charter: &Charter) -> Result<(Snapshot, Log)> {
+    let (snapshot, log) = (load(runtime, charter).await?, Log::open(runtime).await?);
+    if log.purged() > snapshot.meta.last_log_id {
+        return Err(FILE.damaged("it is missing, or older than the log"));
+    }
+    Ok((snapshot, log))
+}
+
+/// The metadata that a start would arrive at, worked out without starting Raft.
+pub(crate) async fn replay(runtime: &Runtime, charter: &Charter) -> Result<Metadata> {
+    let (Snapshot { mut meta, snapshot: mut metadata }, log) = open(runtime, charter).await?;
+    for entry in log.committed() {
+        if Some(entry.log_id) > meta.last_log_id {
+            meta.last_log_id = Some(entry.log_id);
+            if let EntryPayload::Normal(commands) = entry.payload {
+                apply(&mut metadata, &commands)?;
+            }
+        }
+    }
+    follow(&mut metadata, &meta);
+    Ok(metadata)
+}
+
 /// The stored snapshot or, if none has been taken yet, the state that `charter` founds.
 pub(super) async fn load(runtime: &Runtime, charter: &Charter) -> Result<Snapshot> {
     let disk = runtime.disk().clone();

@@ -26,6 +26,7 @@ use rangelog_protocol::{
 use rangelog_runtime::{Peers, Runtime};
 use tokio::sync::watch;
 
+pub(crate) use self::machine::replay;
 use self::{
     log::Log,
     machine::Machine,
@@ -92,10 +93,7 @@ impl Consensus {
         charter: &Charter,
         published: watch::Sender<Arc<Metadata>>,
     ) -> Result<Self> {
-        let (snapshot, log) = (machine::load(runtime, charter).await?, Log::open(runtime).await?);
-        if log.purged() > snapshot.meta.last_log_id {
-            return Err(machine::FILE.damaged("it is missing, or older than the log"));
-        }
+        let (snapshot, log) = machine::open(runtime, charter).await?;
         let (metadata, network) = (published.subscribe(), Network { runtime: runtime.clone(), peers: peers.clone() });
         let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);

@@ -9,7 +9,13 @@ use rangelog_protocol::{
 };
 
 use crate::{
-    Delivery, MemberInfo, Position, partitions,
+    Delivery, GroupKind, MemberInfo, Position,
+    classic::Classic,
+    kinds::Kind,
+    native::Native,
+    owner::Context,
+    partitions,
+    queue::Queue,
     table::{POSITION_BYTES, Table},
 };
 
@@ -59,7 +65,7 @@ async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty
 
 async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {
     let group = delivery.group(&request.group).await?;
-    let reset = group.with_idle(|kind, cx| {
+    let reset = |kind: &mut dyn Kind, cx: &mut Context| {
         if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
             return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
         }
@@ -78,8 +84,16 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
             kind.on_reset(cx, TopicId(topic), range);
         }
         Ok(ResetGroupReply { earlier })
-    });
-    group.answer(reset).await
+    };
+    let moved = match (group.with_idle(reset), request.create) {
+        (Err(error), Some(kind)) if error.kind() == ErrorKind::UnknownGroup => match GroupKind::from_number(kind)? {
+            GroupKind::Native => group.with_new(|kind: &mut Native, cx| reset(kind, cx)),
+            GroupKind::Classic => group.with_new(|kind: &mut Classic, cx| reset(kind, cx)),
+            GroupKind::Queue => group.with_new(|kind: &mut Queue, cx| reset(kind, cx)),
+        },
+        (moved, _) => moved,
+    };
+    group.answer(moved).await
 }
 
 fn kind_of(table: &Table) -> u32 {

@@ -70,7 +70,7 @@ pub struct GroupRange {
 /// A request to move a group's positions in one topic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reset {
-    /// The group, which must exist and be idle.
+    /// The group, which must be idle.
     pub group: String,
     /// The topic's name.
     pub topic: String,
@@ -80,6 +80,8 @@ pub struct Reset {
     pub to: ResetTo,
     /// Only say what would be done.
     pub dry_run: bool,
+    /// The kind of group to make if there is none. Without it, the group must exist.
+    pub create: Option<GroupKind>,
 }
 
 /// A place in each range.
@@ -170,7 +172,7 @@ impl Delivery {
 
     /// Moves the positions of a group that nobody is using: all that were asked for, or none.
     pub async fn reset_group(&self, reset: Reset) -> Result<Vec<ResetRange>> {
-        let Reset { group, topic, range, to, dry_run } = reset;
+        let Reset { group, topic, range, to, dry_run, create } = reset;
         let metadata = self.fresh_metadata().await;
         let topic = self.broker().topic(&topic).await?;
         let ranges = range.map_or_else(|| numbers(&topic), |range| vec![range]);
@@ -179,8 +181,10 @@ impl Delivery {
 
         let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
         let positions = ranges.iter().zip(&targets).map(position).collect();
-        let request = ResetGroupRequest { positions, group, dry_run, is_whole: range.is_none() };
-        let earlier = by_range(self.forward(&request.group, &request, Route::READ).await?.earlier);
+        let create = create.filter(|_| !dry_run).map(|kind| kind as u32);
+        let request = ResetGroupRequest { positions, group, dry_run, is_whole: range.is_none(), create };
+        let route = Route { create: create.is_some(), ..Route::READ };
+        let earlier = by_range(self.forward(&request.group, &request, route).await?.earlier);
         let moved = |(range, to)| ResetRange { range, from: earlier.get(&(topic.id, range)).copied(), to };
         Ok(ranges.into_iter().zip(targets).map(moved).collect())
     }

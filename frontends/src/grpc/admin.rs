@@ -7,6 +7,7 @@ use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, Result,
     api::{self, admin_server::Admin},
     elastic::Kin,
+    kafka_settings::KafkaSetting,
 };
 use tonic::{Request, Response, Status};
 
@@ -17,9 +18,10 @@ type Answer<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl Admin for Frontend {
     async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
-        let api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic } = request.into_inner();
+        let api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic, starts } = request.into_inner();
         let ranges = ranges.or((!elastic).then(|| self.broker.default_ranges()));
-        let topic = self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings, elastic }).await?;
+        let topic =
+            self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings, elastic, starts }).await?;
         Ok(Response::new(definition(&topic)))
     }
 
@@ -125,11 +127,13 @@ impl Admin for Frontend {
 fn definition(topic: &Topic) -> api::Topic {
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
     let settings = topic.settings.entries().into_iter().chain(elasticity).map(|(key, value)| (key.to_owned(), value));
+    // Kafka's own settings have no entries, and are shown where they were given.
+    let given = topic.overrides.iter().filter(|(key, _)| KafkaSetting::named(key).is_some());
     api::Topic {
         name: topic.name.clone(),
         ranges: topic.lineage.as_ref().map_or(topic.ranges.made(), |lineage| lineage.active().len() as u32),
         replicas: topic.replicas,
-        settings: settings.collect(),
+        settings: settings.chain(given.map(|(key, value)| (key.clone(), value.clone()))).collect(),
         elastic: topic.lineage.is_some(),
     }
 }

@@ -35,8 +35,10 @@ impl Groups for Frontend {
     }
 
     async fn reset_group(&self, request: Request<api::ResetGroupRequest>) -> Answer<api::ResetGroupResponse> {
-        let api::ResetGroupRequest { group, topic, range, to, dry_run } = request.into_inner();
-        let moved = self.delivery.reset_group(Reset { group, topic, range, to: target(to)?, dry_run }).await?;
+        let api::ResetGroupRequest { group, topic, range, to, dry_run, create } = request.into_inner();
+        let create =
+            [GroupKind::Native, GroupKind::Classic, GroupKind::Queue].into_iter().find(|&it| kind(it) == create);
+        let moved = self.delivery.reset_group(Reset { group, topic, range, to: target(to)?, dry_run, create }).await?;
         let ranges = moved.into_iter().map(|moved| api::ResetRange {
             range: moved.range,
             before: moved.from.map(|offset| offset.0),

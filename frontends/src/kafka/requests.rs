@@ -93,7 +93,7 @@ impl Request {
     /// Nothing can be said to a request of an unknown kind or version, since its response's layout is unknown too.
     pub fn open(frame: Bytes) -> Result<Self, String> {
         let mut body = Reader::new(frame, Layout { version: 0, flexible: false });
-        let mut header = || Ok((body.read()?, body.read()?, body.read::<i32>()?, body.read()?));
+        let mut header = || Ok((body.read::<i16>()?, body.read()?, body.read::<i32>()?, body.read()?));
         let (key, version, correlation_id, client_id) = header().map_err(|Malformed(why)| why)?;
         let api = APIS.iter().find(|api| api.key == key).ok_or_else(|| format!("request {key} is not served"))?;
         if api.versions.contains(&version) {

@@ -99,6 +99,7 @@ impl Session {
         };
         let room = self.reserve(keyed.size()).await;
         broker.0.traffic.count(topic, &keyed);
+        let meter = super::meter::start(&broker, &keyed.batch);
 
         let counted = sequence.filter(|_| label.is_some()).map(|sequence| (sequence, keyed.batch.span()));
         let stamp = topic.settings.stamps_records.then(|| broker.runtime().now_ms());
@@ -111,7 +112,7 @@ impl Session {
         let (order, earlier) = (stream.order.clone(), stream.last.replace(last));
         let ticket = order.lock().enter();
 
-        Box::pin(async move {
+        let placed = async move {
             let _held = (room, done);
             let mut outcome = Ok(());
             if let Some((number, span, delivery)) = direct {
@@ -125,7 +126,8 @@ impl Session {
             }
             order.lock().leave(counted, outcome.is_ok(), Instant::now());
             dispatch.finish(outcome)
-        })
+        };
+        placed.inspect(meter).boxed()
     }
 
     /// Refuses what is wrong in itself, and finds the batch's keys.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::topics::{end_of, probe, ranges_of};
 
 const RECORDS_SHOWN: usize = 50;
-/// Of a topic with more ranges that have records, the newest are sought in this many.
+/// A topic's newest records are sought in no more than this many of its ranges.
 const RANGES_READ: usize = 16;
 const READ_BYTES: usize = 512 << 10;
 const FIELD_BYTES: usize = 1024;
@@ -33,8 +33,8 @@ pub(super) async fn browse(broker: &Broker, name: &str, range: Option<u32>, offs
         return Ok(json!({ "records": records, "next": next, "ranges_left_out": 0 }));
     }
 
-    // Those that are known to have records come first, and the probe brings to light any others that fit.
-    ranges.sort_by_cached_key(|range| end_of(broker, range) == range.start);
+    // Those that can still grow, and are known to have records, come first. The probe reveals any others that fit.
+    ranges.sort_by_cached_key(|range| (range.active.is_none(), end_of(broker, range) == range.start));
     let left_out = ranges.split_off(ranges.len().min(RANGES_READ)).len();
     probe(broker, &topic, &ranges).await;
     let mut records = Vec::new();

@@ -33,7 +33,8 @@ pub(super) async fn list(broker: &Broker, filter: &str, page: Page) -> Value {
         json!({
             "name": topic.name,
             "replicas": topic.replicas,
-            "ranges": ranges.len(),
+            "elastic": topic.lineage.is_some(),
+            "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
             "records": ranges.iter().map(|range| end_of(broker, range).0 - range.start.0).fold(0, u64::saturating_add),
             "under_replicated": ranges.iter().map(|range| metadata.under_replicated_in(range)).sum::<u64>(),
         })
@@ -50,18 +51,20 @@ pub(super) async fn describe(broker: &Broker, name: &str, page: Page) -> Result<
     Ok(json!({
         "name": topic.name,
         "replicas": topic.replicas,
+        "elastic": topic.lineage.is_some(),
         "settings": BTreeMap::from_iter(topic.settings.entries()),
         // A few bytes for each of all the ranges, from which the map is drawn.
         "primaries": Vec::from_iter(ranges.iter().map(|range| primary(&metadata, range))),
+        "numbers": topic.lineage.as_ref().map(|_| Vec::from_iter(ranges.iter().map(|range| range.number))),
         "states": String::from_iter(ranges.iter().filter_map(|range| state(&metadata, range).chars().next())),
-        "ranges": Vec::from_iter(shown.iter().map(|range| row(&metadata, range, end_of(broker, range)))),
+        "ranges": Vec::from_iter(shown.iter().map(|range| row(&metadata, &topic, range, end_of(broker, range)))),
         "paging": paging,
     }))
 }
 
 /// By number.
 pub(super) fn ranges_of(metadata: &Metadata, topic: &Topic) -> Vec<Arc<Range>> {
-    topic.ranges.iter().filter_map(|&id| metadata.range(id).cloned()).collect()
+    topic.ranges.ids().filter_map(|id| metadata.range(id).cloned()).collect()
 }
 
 pub(super) async fn probe(broker: &Broker, topic: &Topic, ranges: &[Arc<Range>]) {
@@ -70,7 +73,7 @@ pub(super) async fn probe(broker: &Broker, topic: &Topic, ranges: &[Arc<Range>])
 }
 
 pub(super) fn end_of(broker: &Broker, range: &Range) -> Offset {
-    let base = range.active.as_ref().map_or(range.start, |active| active.segment.base);
+    let base = range.active.as_ref().map_or(range.sealed_end(), |active| active.segment.base);
     broker.horizons().get(range.id).unwrap_or_default().commit.max(base).max(range.start)
 }
 
@@ -92,7 +95,7 @@ fn is_alive(metadata: &Metadata, node: NodeId) -> bool {
     metadata.member(node).is_some_and(|member| member.alive)
 }
 
-fn row(metadata: &Metadata, range: &Range, end: Offset) -> Value {
+fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset) -> Value {
     let replicas = |nodes: &[NodeId], holders: &[NodeId]| {
         let is_sound = |node| is_alive(metadata, node) && holders.contains(&node);
         Vec::from_iter(nodes.iter().map(|&node| json!({ "node": metadata.label_of(node), "sound": is_sound(node) })))
@@ -105,8 +108,11 @@ fn row(metadata: &Metadata, range: &Range, end: Offset) -> Value {
     let active = range.active.iter().map(|it| {
         json!({ "base": it.segment.base, "end": end, "active": true, "replicas": replicas(&it.replicas, &it.replicas) })
     });
+    let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
     json!({
         "range": range.number,
+        "span": kin.map(|kin| [kin.span.first(), kin.span.last()]),
+        "children": kin.map(|kin| &kin.children),
         "state": state(metadata, range),
         "stuck": range.active.as_ref().and_then(|active| active.stuck.as_deref()),
         "primary": primary(metadata, range),

@@ -1,7 +1,7 @@
 // The list of topics, and one topic: a map of all its ranges, and a page of them with their segments and replicas.
 
 import { address, api, badge, card, chip, colourOf, counted, el, form, link } from "./parts.js";
-import { pager, size, table, tiles, whole } from "./parts.js";
+import { meter, pager, size, table, tiles, whole } from "./parts.js";
 
 const MOODS = { active: "good", sealed: "plain", "under-replicated": "warn", down: "bad" };
 
@@ -11,6 +11,7 @@ export function topics(parameters) {
     it.under_replicated ? badge("warn", `${whole(it.under_replicated)} under-replicated`) : badge("good", "whole");
   const columns = [
     ["Topic", (it) => link("topic", { topic: it.name }, it.name)],
+    ["Kind", (it) => (it.elastic ? "elastic" : "partitioned")],
     ["Copies", copies],
     ["#Ranges", (it) => whole(it.ranges)],
     ["#Replicas", (it) => whole(it.replicas)],
@@ -35,6 +36,11 @@ export function topic(parameters) {
     ["#End", (it) => whole(it.end)],
     ["Segments and their replicas, oldest first", segments],
   ];
+  const lineage = [
+    ["Keys", keys],
+    ["Followed by", (it) => it.children.join(", ") || null],
+  ];
+  const columnsOf = (data) => (data.elastic ? [...columns.slice(0, 2), ...lineage, ...columns.slice(2)] : columns);
   return {
     tab: "topics",
     head: [el("h1", topic), el("a.button", { href: address("records", { topic }) }, "Browse records")],
@@ -42,9 +48,17 @@ export function topic(parameters) {
     draw: (data) => [
       tiles([["Ranges", whole(data.paging.total)], ["Replicas", data.replicas], ...Object.entries(data.settings)]),
       card("Ranges by primary", legend(data), map(data)),
-      card(null, table(columns, data.ranges, "The topic has been deleted."), pager("topic", { topic }, data.paging)),
+      card(null, table(columnsOf(data), data.ranges, "It has been deleted."), pager("topic", { topic }, data.paging)),
     ],
   };
+}
+
+/** The part of the key hash that a range of an elastic topic takes. */
+function keys({ span: [first, last] }) {
+  const bar = meter(last - first + 1, 2 ** 32);
+  Object.assign(bar.firstChild.style, { marginLeft: `${(100 * first) / 2 ** 32}%`, minWidth: "2px" });
+  bar.title = [first, last].map((hash) => hash.toString(16).padStart(8, "0")).join(" to ");
+  return bar;
 }
 
 function segments(range) {
@@ -92,7 +106,7 @@ function map(data) {
     pen.fillRect((index % across) * cell, Math.floor(index / across) * cell, side, side);
   }
   const at = (event) => Math.floor(event.offsetY / cell) * across + Math.floor(event.offsetX / cell);
-  canvas.onmousemove = (event) => (canvas.title = at(event) < count ? `Range ${at(event)}` : "");
+  canvas.onmousemove = (event) => (canvas.title = at(event) < count ? `Range ${data.numbers?.[at(event)] ?? at(event)}` : "");
   canvas.onclick = (event) => {
     location.hash = address("topic", { topic: data.name, page: Math.floor(at(event) / data.paging.size) });
   };

@@ -20,7 +20,7 @@ use rangelog_protocol::units::parse_duration;
 
 #[derive(Subcommand)]
 pub(crate) enum ClientCommand {
-    /// Create, list, describe, alter, trim and delete topics
+    /// Create, list, describe, alter, export, import and delete topics
     #[command(subcommand)]
     Topic(topic::TopicCommand),
     /// Store each line of a file, or of standard input, as a record

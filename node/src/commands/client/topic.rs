@@ -4,7 +4,10 @@ use clap::{ArgGroup, Args, Subcommand};
 use rangelog_client::{RangeDescription, State, Succession, Topic, TopicDescription, TopicOptions};
 use serde_json::json;
 
-use super::output::{Report, counted, list, or_dash, table};
+use super::{
+    output::{Report, counted, list, or_dash, table},
+    transfer,
+};
 
 const SETTINGS: &str = "\
 Settings, with their defaults:
@@ -39,6 +42,7 @@ pub(crate) enum TopicCommand {
         report: Report,
     },
     /// List every topic
+    #[command(after_help = "Example:\n  rangelog topic list --json")]
     List(Report),
     /// Show a topic's settings and ranges. With --json, its segments too
     #[command(after_help = "Example:\n  rangelog topic describe orders --json")]
@@ -79,7 +83,12 @@ pub(crate) enum TopicCommand {
         #[command(flatten)]
         report: Report,
     },
+    /// Write a topic to a file, with its settings and its groups' positions
+    Export(transfer::Export),
+    /// Create a topic from an exported file, with the same offsets
+    Import(transfer::Import),
     /// Delete a topic and its records for good
+    #[command(after_help = "Example:\n  rangelog topic delete orders")]
     Delete {
         /// The topic
         name: String,
@@ -120,7 +129,7 @@ impl From<Options> for TopicOptions {
     }
 }
 
-fn setting(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn setting(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE, like retention.ms=7d")?;
     Ok((key.trim().to_owned(), value.to_owned()))
 }
@@ -160,6 +169,8 @@ impl TopicCommand {
                 let trimmed = json!({ "name": name, "range": range, "start": start });
                 report.print(&trimmed, |_| format!("Range {range} of topic {name} starts at offset {start}."))
             }
+            Self::Export(export) => export.run().await,
+            Self::Import(import) => import.run().await,
             Self::Delete { name, report } => {
                 report.target.client()?.delete_topic(&name).await?;
                 report.print(&json!({ "name": name, "deleted": true }), |_| format!("Deleted topic {name}."))

@@ -110,7 +110,7 @@ impl Inspect {
     async fn dump(&self, topic: &str, stored: &Stored, store: &Store, copies: &mut Vec<Copy>) -> anyhow::Result<()> {
         let found = stored.metadata.topic(topic);
         let found = found.with_context(|| format!("there is no topic {topic:?}; leave out --records to list them"))?;
-        let has = |number| stored.metadata.ranges().any(|range| (range.topic, range.number) == (found.id, number));
+        let has = |number| found.ranges.get(number).is_some();
         ensure!(self.range.is_none_or(has), "topic {topic} has no such range; leave out --records to list them");
         copies
             .retain(|copy| copy.topic.as_deref() == Some(topic) && (self.range.is_none() || copy.range == self.range));
