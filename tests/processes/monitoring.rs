@@ -62,8 +62,9 @@ fn promtool_passes_the_metrics_the_alerts_and_grafanas_queries() {
     if !is_installed("promtool", &["--version"], "apt-get install prometheus") {
         return;
     }
-    let check = |what, input: &str| Process::run(clean_command("promtool").arg("check").args(what), input).success();
-    check(&["metrics"][..], &scrape());
+    let check =
+        |what: &[&str], input: &str| Process::run(clean_command("promtool").arg("check").args(what), input).success();
+    check(&["metrics"], &scrape());
 
     let grafana: Value = GRAFANA.parse().unwrap();
     let targets = grafana["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
