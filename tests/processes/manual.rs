@@ -6,10 +6,10 @@ use tempfile::TempDir;
 
 use crate::harness::{Cluster, PROGRAM, PortOffset, Process, SOURCE, clean_command, http_get, pytest::is_installed};
 
-/// The shell blocks of a page that begin with a call of `rangelog`.
+/// The shell blocks of a page that use a running cluster: all but the one that installs and starts it.
 fn sessions(page: &str) -> impl Iterator<Item = &str> {
     let blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-    blocks.filter(|block| block.starts_with("rangelog ") || block.contains("| rangelog "))
+    blocks.filter(|block| !block.contains("cargo install"))
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_grou
     from.run("topic trim orders --range 0 --before 100").success();
     from.run("topic trim orders --range 1 --before 2").success();
     from.run("consume orders --group billing --count 150").success();
-    from.run("queue take workers orders --count 3 --ack").success();
+    from.run("queue take workers orders --ack").success();
 
     assert_eq!(
         from.json(&format!("topic export orders {file}")),
@@ -44,10 +44,10 @@ fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_grou
 
     new.kill([1, 2, 3]);
     new.start_nodes([1, 2, 3]);
+    assert!(to.run("queue take workers orders").success().contains("\"offset\":101,"));
     to.feed("produce orders --range 1", "next\n").success();
     assert!(to.run("consume orders --range 1 --format json").success().contains("\"offset\":2,"));
     assert!(to.run("consume orders --group billing").success().lines().any(|line| line == "250"));
-    assert!(to.run("queue take workers orders --count 2").success().contains("\"offset\":103,"));
     to.run(&format!("topic import {file}")).assert_failure(1, &["exists already", "--name"]);
 }
 

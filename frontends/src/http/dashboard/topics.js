@@ -81,7 +81,7 @@ function colourAt({ states, primaries }, index) {
 function legend({ states, primaries }) {
   const counts = new Map();
   for (const node of primaries.filter((it) => it != null)) counts.set(node, (counts.get(node) ?? 0) + 1);
-  const key = (colour, name, count) => count > 0 && el("span", el(`i.${colour}`), `${name} `, el("b", whole(count)));
+  const key = (colour, name, count) => count > 0 && el("span", el(`i.${colour}`), `${name}: `, el("b", whole(count)));
   const state = (colour, name) => key(colour, name, states.split(name[0]).length - 1);
   const nodes = [...counts].sort(([a], [b]) => a - b).map(([node, count]) => key(colourOf(node), `node ${node}`, count));
   return el("p.legend", nodes, state("warn", "under-replicated"), state("bad", "down"), state("faint", "sealed"));
@@ -102,7 +102,8 @@ function map(data) {
   for (let index = 0; index < count; index++) {
     const colour = colourAt(data, index);
     pen.fillStyle = colours[colour] ??= theme.getPropertyValue(`--${colour}`);
-    pen.globalAlpha = Math.floor(index / data.paging.size) === data.paging.page || "du".includes(data.states[index]) ? 1 : 0.55;
+    const isListed = Math.floor(index / data.paging.size) === data.paging.page;
+    pen.globalAlpha = isListed || "du".includes(data.states[index]) ? 1 : 0.55;
     pen.fillRect((index % across) * cell, Math.floor(index / across) * cell, side, side);
   }
   const at = (event) => Math.floor(event.offsetY / cell) * across + Math.floor(event.offsetX / cell);
