@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures::future::join;
-use rangelog_client::{Client, ErrorKind, Record, Result, Start, State, TopicOptions};
+use rangelog_client::{Client, ErrorKind, Record, Recovery, Result, Start, State, TopicOptions};
 use rangelog_protocol::{api, routing::key_hash};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
@@ -201,6 +201,37 @@ fn retention_removes_a_drained_ancestor_and_only_a_cursor_that_had_not_finished_
         |start| sim.ask(|client| async move { read(&client, start).await }).map(|it| it.0).map_err(|it| it.kind());
     let expected = [Err(ErrorKind::OffsetOutOfRange), Ok("33".to_owned()), Ok("33".to_owned())];
     assert_eq!([behind, through, Start::Beginning].map(from), expected);
+}
+
+#[test]
+fn a_cursor_in_ranges_that_a_recovery_gave_up_does_not_resume_in_later_ones() {
+    let (mut sim, _) = start(by_hand());
+    sim.ask(|client| async move { write(&client, 1).await }).unwrap();
+    sim.run_until_healthy();
+    let survivor = sim.others(&[sim.leader().unwrap()])[0];
+    let lost = sim.others(&[survivor]);
+    sim.crash(survivor);
+    let client = sim.client_of(&lost, SECOND * 30);
+    let cursor = sim.run(async move {
+        client.split_range(TOPIC, 0).await?;
+        write(&client, 2).await?;
+        read(&client, Start::Beginning).await
+    });
+    lost.iter().for_each(|&node| sim.crash(node));
+    sim.start(survivor);
+    sim.run_for(SECOND * 2);
+
+    let named = lost.iter().copied().fold(Recovery::new(), Recovery::lost_node);
+    let (client, cursor) = (sim.client_of(&[survivor], SECOND * 30), cursor.unwrap().1);
+    let (resumed, afresh) = sim.run(async move {
+        client.recover(named.accept_loss(true)).await.unwrap();
+        write(&client, 3).await.unwrap();
+        client.split_range(TOPIC, 0).await.unwrap();
+        write(&client, 4).await.unwrap();
+        join(read(&client, cursor), read(&client, Start::Beginning)).await
+    });
+    assert_eq!(resumed.map(|it| it.0).map_err(|it| it.kind()), Err(ErrorKind::OffsetOutOfRange));
+    assert_eq!(afresh.unwrap().0, "113344");
 }
 
 #[test]

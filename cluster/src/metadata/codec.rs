@@ -41,6 +41,7 @@ impl Metadata {
             replicas: topic.replicas,
             settings: to_settings(&topic.overrides),
             ranges: topic.ranges.ids().map(|id| store_range(&self.ranges[&id], topic.lineage.as_deref())).collect(),
+            next_number: topic.ranges.made(),
         };
         stored::State {
             cluster: self.cluster.unwrap_or_default().0,
@@ -75,9 +76,13 @@ impl Metadata {
         };
         for topic in state.topics {
             let id = TopicId(topic.id);
-            let ranges = Ranges(topic.ranges.iter().map(|range| (range.number, RangeId(range.id))).collect());
+            let made = topic.ranges.last().map_or(0, |last| last.number + 1).max(topic.next_number);
+            let ranges = Ranges { listed: topic.ranges.iter().map(|it| (it.number, RangeId(it.id))).collect(), made };
             let kin = topic.ranges.iter().map(|range| Some((range.number, load_kin(range.kin.clone()?))));
-            let lineage = kin.collect::<Option<Lineage>>().map(Arc::new);
+            let lineage = kin.collect::<Option<Lineage>>().map(|mut lineage| {
+                lineage.skip_to(made);
+                Arc::new(lineage)
+            });
             for range in topic.ranges {
                 let range = load_range(id, range)?;
                 metadata.loads.count_range(&range, 1);

@@ -15,6 +15,9 @@ use rangelog_protocol::{
 
 use super::{Metadata, Range, Topic};
 
+/// Range numbers skipped after a loss of the log.
+const NUMBER_GAP: u32 = 1_000_000;
+
 impl Metadata {
     /// The range of a topic that has this number.
     pub fn range_of(&self, topic: &Topic, number: u32) -> Option<&Arc<Range>> {
@@ -110,11 +113,22 @@ impl Metadata {
     }
 
     /// Opens a child on each placement, after a range whose last segment has been sealed. One child makes it a merge.
-    pub(super) fn open_children(&mut self, range: &Range, placements: &[&Placement], fate: Fate, now_ms: i64) {
-        let mut parents = vec![range.clone()];
+    /// `unused` is where the range would have gone on, past any offsets that were handed out and then lost.
+    pub(super) fn open_children(
+        &mut self,
+        range: &Range,
+        unused: Offset,
+        placements: &[&Placement],
+        fate: Fate,
+        now_ms: i64,
+    ) {
+        let (mut parents, mut unused) = (vec![range.clone()], vec![(range.number, unused)]);
         if let ([_], Some(other)) = (placements, self.other_half(range)) {
             let mut other = Range::clone(other);
-            other.active.take().inspect(|held| self.loads.count_active(held, -1));
+            if let Some(held) = other.active.take() {
+                self.loads.count_active(&held, -1);
+                unused.push((other.number, held.segment.base));
+            }
             self.ranges.insert(other.id, Arc::new(other.clone()));
             parents.push(other);
         }
@@ -124,10 +138,21 @@ impl Metadata {
         let mut topic = Topic::clone(&self.topics[&range.topic]);
         let lineage = Arc::make_mut(topic.lineage.as_mut().expect("only an elastic topic's segments have a fate"));
         lineage.succeed(&ends, fate == Fate::SplitByHand, now_ms);
+        unused.into_iter().for_each(|(number, offset)| lineage.shift_children_past(number, offset));
         for parent in parents.iter().filter(|it| it.start > Offset(0) && it.start == it.sealed_end()) {
             lineage.note_trimmed(parent.number, true);
         }
         self.store_topic(topic, placements.iter().copied(), &[]);
+    }
+
+    /// Entries that are gone may have opened ranges, which cursors and groups still name. If later ranges had the same
+    /// numbers, those readers would skip records unawares.
+    pub(super) fn skip_range_numbers(&mut self) {
+        for id in Vec::from_iter(self.topics.values().filter(|it| it.lineage.is_some()).map(|it| it.id)) {
+            let Topic { ranges, lineage, .. } = Arc::make_mut(&mut self.topics[&id]);
+            ranges.made += NUMBER_GAP;
+            lineage.iter_mut().for_each(|lineage| Arc::make_mut(lineage).skip_to(ranges.made));
+        }
     }
 
     /// Records are deleted oldest first, so that a reader from the start meets no hole.
@@ -151,7 +176,7 @@ impl Metadata {
         let forgotten = lineage.forget(|number| self.range_of(topic, number).is_some_and(|it| it.sealed.is_empty()));
         if lineage != *before {
             let mut topic = Topic { lineage: Some(Arc::new(lineage)), ..Topic::clone(topic) };
-            for (_, id) in topic.ranges.0.extract_if(.., |(number, _)| forgotten.contains(number)) {
+            for (_, id) in topic.ranges.listed.extract_if(.., |(number, _)| forgotten.contains(number)) {
                 self.ranges.remove(&id);
             }
             self.topics.insert(topic.id, Arc::new(topic));

@@ -113,6 +113,7 @@ impl Metadata {
         self.next_topic.0 += LOSS_GAP;
         self.next_range.0 += LOSS_GAP;
         self.next_segment.0 += LOSS_GAP;
+        self.skip_range_numbers();
         for id in self.ranges.keys().copied().collect::<Vec<RangeId>>() {
             Arc::make_mut(&mut self.ranges[&id]).active.iter_mut().for_each(|active| active.forfeited = true);
         }

@@ -4,26 +4,30 @@ use std::ops::Index;
 
 use rangelog_protocol::RangeId;
 
-/// Those of a partitioned topic have every number from 0. Retention leaves gaps among those of an elastic one.
+/// Those of a partitioned topic have every number from 0. Retention and recovery leave gaps in an elastic one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ranges(pub(super) Vec<(u32, RangeId)>);
+pub struct Ranges {
+    pub(super) listed: Vec<(u32, RangeId)>,
+    pub(super) made: u32,
+}
 
 impl Ranges {
     /// The range with this number.
     pub fn get(&self, number: u32) -> Option<RangeId> {
-        let in_place = self.0.get(number as usize).filter(|(found, _)| *found == number);
-        let sought = || self.0.binary_search_by_key(&number, |&(number, _)| number).ok().map(|at| &self.0[at]);
+        let in_place = self.listed.get(number as usize).filter(|(found, _)| *found == number);
+        let sought =
+            || self.listed.binary_search_by_key(&number, |&(number, _)| number).ok().map(|at| &self.listed[at]);
         in_place.or_else(sought).map(|&(_, id)| id)
     }
 
-    /// How many ranges the topic has ever had, which is also the number of the next.
+    /// How many ranges the topic may ever have had, which is also the number of the next.
     pub fn made(&self) -> u32 {
-        self.0.last().map_or(0, |(number, _)| number + 1)
+        self.made
     }
 
     /// Each number with its range, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, RangeId)> {
-        self.0.iter().copied()
+        self.listed.iter().copied()
     }
 
     /// The numbers, in order.
@@ -41,6 +45,7 @@ impl Index<u32> for Ranges {
     type Output = RangeId;
 
     fn index(&self, number: u32) -> &RangeId {
-        &self.0[self.0.binary_search_by_key(&number, |&(number, _)| number).expect("the topic has the range")].1
+        &self.listed[self.listed.binary_search_by_key(&number, |&(number, _)| number).expect("the topic has the range")]
+            .1
     }
 }

@@ -109,8 +109,8 @@ impl Metadata {
             Fate::Roll | Fate::Merge | Fate::Held => Vec::new(),
         };
         self.loads.count_active(&active, -1);
+        let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
         if children.is_empty() {
-            let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
             let fate = if active.fate == Fate::Roll { Fate::Roll } else { Fate::Held };
             range.active = Some(ActiveSegment { fate, ..self.open_segment(range.id, next_base, next) });
         }
@@ -133,7 +133,7 @@ impl Metadata {
             range.sealed.push_back(Arc::new(sealed));
         }
         if !children.is_empty() {
-            self.open_children(range, &children, active.fate, seal.sealed_at);
+            self.open_children(range, next_base, &children, active.fate, seal.sealed_at);
         }
         Ok(())
     }

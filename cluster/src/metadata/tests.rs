@@ -5,12 +5,10 @@ use prost::Message;
 use rangelog_protocol::{
     ErrorKind, NodeId, Offset, RangeId, Result,
     peer::control::{
-        AlterTopic, Card, Command, CreateTopic, DeleteTopic, Mark, ReportCopy, Seal, SetReplicas, SetStatus, Setting,
-        State, command::Kind, range_command::Change,
+        Abandon, AlterTopic, Card, Command, CreateTopic, DeleteTopic, Fate, Mark, ReportCopy, Reshape, Seal,
+        SetReplicas, SetStatus, Setting, State, command::Kind, range_command::Change,
     },
 };
-
-use rangelog_protocol::peer::control::{Fate, Reshape};
 
 use super::{Metadata, Sketch, command, from_ids};
 use crate::placement;
@@ -174,6 +172,44 @@ fn a_placement_on_a_member_that_has_since_gone_is_refused() {
     assert_eq!(metadata.apply(&late).unwrap_err().kind(), ErrorKind::Unavailable);
 }
 
+fn create_elastic(ranges: u32) -> Metadata {
+    let mut metadata = Sketch::new(3).0;
+    let create = CreateTopic { name: "t".to_owned(), ranges, elastic: true, ..CreateTopic::default() };
+    commit(&mut metadata, command(Kind::CreateTopic(create))).unwrap();
+    metadata
+}
+
+#[test]
+fn after_a_loss_of_the_log_no_range_number_or_shifted_offset_is_used_again() {
+    // The ranges that are sealed before the loss, and after it. A half that was held is sealed again.
+    let cases: [(Fate, &[u64], &[u64]); 4] = [
+        (Fate::Split, &[], &[1]),
+        (Fate::Merge, &[], &[1, 2]),
+        (Fate::Merge, &[1], &[1, 2]),
+        (Fate::Merge, &[2], &[2, 1]),
+    ];
+    for (fate, before, after) in cases {
+        let mut metadata = create_elastic(2);
+        let seal_each = |metadata: &mut Metadata, ranges: &[u64]| {
+            for &range in ranges {
+                let sealing = seal(metadata, RangeId(range), 5);
+                commit(metadata, sealing).unwrap();
+            }
+        };
+        commit(&mut metadata, command(Kind::Reshape(Reshape { topic: 1, range: 0, fate: fate.into() }))).unwrap();
+        seal_each(&mut metadata, before);
+        commit(&mut metadata, command(Kind::Abandon(Abandon { nodes: vec![], log_lost: true }))).unwrap();
+        let mut metadata = Metadata::from_stored(metadata.to_stored()).unwrap();
+        seal_each(&mut metadata, after);
+
+        let topic = metadata.topic("t").unwrap();
+        let lineage = topic.lineage.as_ref().unwrap();
+        let child = lineage.route(0);
+        assert!(child > 1000 && lineage.has_forgotten(2) && metadata.range_of(topic, child).is_some());
+        assert_eq!(lineage.get(child).unwrap().shift, (1 << 32) + 5 + 5 * before.len() as u64);
+    }
+}
+
 /// A command on an elastic topic: any step of a split or a merge, in any order, or of retention.
 fn reshaping(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
     let range = metadata.ranges().nth(usize::from(a) % metadata.ranges.len()).unwrap();
@@ -197,9 +233,7 @@ proptest! {
     fn every_hash_has_exactly_one_active_segment_at_every_step_of_any_splits_and_merges(
         steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..200),
     ) {
-        let mut metadata = Sketch::new(3).0;
-        let create = CreateTopic { name: "t".to_owned(), ranges: 3, elastic: true, ..CreateTopic::default() };
-        commit(&mut metadata, command(Kind::CreateTopic(create))).unwrap();
+        let mut metadata = create_elastic(3);
         for step in steps {
             let before = metadata.clone();
             if commit(&mut metadata, reshaping(&before, step)).is_err() {

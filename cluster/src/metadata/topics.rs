@@ -124,7 +124,8 @@ impl Metadata {
             let active = Some(self.open_segment(id, start, placement));
             let range = Range { id, topic: topic.id, number, start, sealed: imbl::Vector::new(), active };
             self.ranges.insert(id, Arc::new(range));
-            topic.ranges.0.push((number, id));
+            topic.ranges.listed.push((number, id));
+            topic.ranges.made += 1;
         }
         self.topics.insert(topic.id, Arc::new(topic));
     }

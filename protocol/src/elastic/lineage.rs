@@ -45,13 +45,15 @@ pub struct Lineage {
     ranges: BTreeMap<u32, Kin>,
     /// The numbers of the active ranges, by their first hashes.
     active: BTreeMap<u32, u32>,
+    next_number: u32,
 }
 
 impl FromIterator<(u32, Kin)> for Lineage {
     fn from_iter<I: IntoIterator<Item = (u32, Kin)>>(ranges: I) -> Self {
         let ranges = BTreeMap::from_iter(ranges);
         let active = ranges.iter().filter(|(_, kin)| kin.end.is_none());
-        Self { active: active.map(|(&number, kin)| (kin.span.first(), number)).collect(), ranges }
+        let next_number = ranges.last_key_value().map_or(0, |(number, _)| number + 1);
+        Self { active: active.map(|(&number, kin)| (kin.span.first(), number)).collect(), ranges, next_number }
     }
 }
 
@@ -83,10 +85,15 @@ impl Lineage {
 
     /// The number that the next range will get.
     pub fn next_number(&self) -> u32 {
-        self.ranges.last_key_value().map_or(0, |(number, _)| number + 1)
+        self.next_number
     }
 
-    /// Whether there was such a range, and retention has removed it.
+    /// Has the numbers below `next` count as used, and those that no range has as forgotten.
+    pub fn skip_to(&mut self, next: u32) {
+        self.next_number = self.next_number.max(next);
+    }
+
+    /// Whether there may have been such a range, and retention or an accepted loss has removed it.
     pub fn has_forgotten(&self, number: u32) -> bool {
         number < self.next_number() && self.get(number).is_none()
     }
@@ -162,7 +169,16 @@ impl Lineage {
             self.ranges.insert(number, Kin { span, parents: parents.to_vec(), shift, is_by_hand, ..Kin::default() });
             self.active.insert(span.first(), number);
         }
+        self.next_number = children.end;
         children
+    }
+
+    /// Shifts the new children of a range past `offset` in it. After an accepted loss, that may lie beyond its end.
+    pub fn shift_children_past(&mut self, number: u32, offset: Offset) {
+        let Kin { shift, children, .. } = self.ranges[&number].clone();
+        for child in children {
+            self.ranges.entry(child).and_modify(|kin| kin.shift = kin.shift.max(shift + offset.0));
+        }
     }
 
     /// Notes that retention has come to a range, and so is through with its ancestors; and with it, if `is_drained`.
