@@ -52,6 +52,7 @@ impl Sequencer {
         }
         let mut table = Vec::new();
         if self.extent.bytes >= self.next_table_at {
+            producers.check_size()?;
             table = producers.encode(now);
             self.next_table_at = self.extent.bytes + TABLE_SPACING.max(table.len() as u64 * TABLE_SHARE);
         }

@@ -31,6 +31,11 @@ const VERSION: u8 = 1;
 /// How many of a producer's latest batches are recognised, and so how many it may have in flight.
 pub const BATCHES_REMEMBERED: usize = 5;
 const MAX_PRODUCERS: usize = 32_768;
+/// Only merges can make a table this large. With the largest batch, it must fit a frame that can be read back.
+const MAX_STORED_BYTES: usize = 16 << 20;
+/// What a producer takes when stored, and the most that one of its batches does.
+const PRODUCER_BYTES: usize = 18;
+const WRITTEN_BYTES: usize = 33;
 /// In a full table, a producer idle for this long makes room. Clients have stopped retrying well before.
 const CROWDED_EXPIRY: Duration = Duration::from_secs(300);
 
@@ -186,8 +191,20 @@ impl ProducerTable {
 
     /// Forgets the producers that have been idle for too long.
     pub fn expire(&mut self, now: Instant) {
-        let limit = if self.producers.len() >= MAX_PRODUCERS { CROWDED_EXPIRY } else { PRODUCER_EXPIRY };
+        let is_full = self.producers.len() >= MAX_PRODUCERS || self.check_size().is_err();
+        let limit = if is_full { CROWDED_EXPIRY } else { PRODUCER_EXPIRY };
         self.producers.retain(|_, producer| producer.idle(now) < limit);
+    }
+
+    /// Refuses to go on with a table that is too large to store. Leaving producers out would store their retries twice.
+    pub fn check_size(&self) -> Result<()> {
+        let sizes = self.producers.values().map(|producer| PRODUCER_BYTES + producer.batches.len() * WRITTEN_BYTES);
+        if sizes.sum::<usize>() <= MAX_STORED_BYTES {
+            return Ok(());
+        }
+        let why = "merges have left the range too many producers to remember; it goes on once some have been idle for \
+                   five minutes";
+        Err(ErrorKind::Overloaded.error(why))
     }
 
     /// Never empty, so that a frame with a table of no producers differs from a frame with no table.

@@ -1,6 +1,8 @@
-use rangelog_protocol::batch::Record;
+use bytes::BytesMut;
+use rangelog_protocol::{SegmentId, batch::Record};
 
 use super::{Numbering::*, *};
+use crate::primary::sequencer::Sequencer;
 
 /// Two records.
 fn batch(producer: i64, epoch: i16, first: i32) -> Batch {
@@ -111,6 +113,23 @@ fn a_full_table_refuses_newcomers_rather_than_forget_a_producer_that_may_retry()
     assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Err(ErrorKind::Overloaded));
     table.expire(now + CROWDED_EXPIRY);
     assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Ok(Verdict::New));
+}
+
+#[test]
+fn no_batch_is_stored_behind_a_table_too_large_to_read_back() {
+    let (mut merged, now) = (ProducerTable::default(), Instant::now());
+    merged.inherit(KeySpan::ALL, (1, KeySpan::ALL), table([0], now));
+    assert_eq!(merged.encode(now).len(), 1 + PRODUCER_BYTES + WRITTEN_BYTES);
+    let parts = &mut merged.producers.get_mut(&7).unwrap().batches;
+    let part = parts[0];
+    parts.resize(MAX_STORED_BYTES / WRITTEN_BYTES + 1, part);
+
+    let mut sequencer = Sequencer::new(SegmentId(1), Offset(0), Some(merged));
+    let outcomes = [CROWDED_EXPIRY / 2, CROWDED_EXPIRY].map(|idle| {
+        sequencer.producers.as_mut().unwrap().expire(now + idle);
+        sequencer.sequence(&batch(8, 0, 0), Consecutive, &mut BytesMut::new(), now + idle).map_err(|it| it.kind())
+    });
+    assert_eq!(outcomes, [Err(ErrorKind::Overloaded), Ok((Offset(0), Verdict::New))]);
 }
 
 #[test]
