@@ -8,7 +8,7 @@ import uuid
 import kafka
 import pytest
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import NewPartitions
+from confluent_kafka.admin import ConfigResource, NewPartitions
 
 from test_native_groups import command, rangelog
 
@@ -134,6 +134,20 @@ def test_a_consumer_goes_on_from_where_a_native_group_stopped_and_not_the_revers
     assert "rangelog group reset" in rangelog("consume", elastic, "--group", group).stderr
     succeed("group", "reset", group, "--topic", elastic, "--to", "start")
     assert len(succeed("consume", elastic, "--group", group).split()) == 3 * len(KEYS)
+
+
+def test_the_settings_are_listed_and_can_be_replaced(elastic, admin):
+    def described():
+        [entries] = admin.describe_configs([ConfigResource("topic", elastic)]).values()
+        return entries.result(20)
+
+    before = described()
+    assert (before["split.bytes_per_second"].value, before["merge.after.ms"].value) == ("-1", "30000")
+    assert [name for name, entry in before.items() if entry.is_read_only] == ["kafka.partitions"]
+    change = ConfigResource("topic", elastic, set_config={"split.after.ms": "9s"})
+    admin.alter_configs([change])[change].result(20)
+    given = {name: entry.value for name, entry in described().items() if not entry.is_default}
+    assert given == {"kafka.partitions": "8", "split.after.ms": "9000"}
 
 
 def test_what_cannot_be_made_safe_is_refused(bootstrap, elastic, admin, new_consumer):

@@ -85,6 +85,8 @@ fn what_an_elastic_topic_cannot_do_is_refused_with_the_reason() {
             (client.merge_range(TOPIC, 1).await.err(), "has split further, into ranges 3, 4"),
             (client.alter_topic(TOPIC, TopicOptions::new().ranges(9)).await.err(), "split or merge its ranges"),
             (client.alter_topic(TOPIC, TopicOptions::new().set("kafka.partitions", "8")).await.err(), "cannot change"),
+            (client.create_topic("views", by_hand().elastic(false)).await.err(), "created with --elastic"),
+            (client.alter_topic("orders", TopicOptions::new().set("split.max_ranges", "8")).await.err(), "--elastic"),
             (client.advance_start(TOPIC, 1, 1).await.err(), "follows range 0, which still has records"),
             (read(&client, Start::Cursor(alone)).await.err(), "is of range 1 alone"),
             (producer.send(Record::new("x").range(1)).await.err(), "keys choose the ranges"),

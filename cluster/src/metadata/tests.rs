@@ -180,6 +180,17 @@ fn create_elastic(ranges: u32) -> Metadata {
 }
 
 #[test]
+fn kafkas_clients_can_read_every_range_that_a_topic_is_created_with() {
+    for (ranges, partitions) in [(1, 64), (64, 64), (65, 128), (1024, 1024)] {
+        let metadata = create_elastic(ranges);
+        let topic = metadata.topic("t").unwrap();
+        let shown = topic.settings.elasticity.partitions;
+        assert_eq!(shown.count(), partitions);
+        assert!(topic.lineage.as_ref().unwrap().active().all(|(_, kin)| shown.can_show(kin.span)));
+    }
+}
+
+#[test]
 fn after_a_loss_of_the_log_no_range_number_or_shifted_offset_is_used_again() {
     // The ranges that are sealed before the loss, and after it. A half that was held is sealed again.
     let cases: [(Fate, &[u64], &[u64]); 4] = [

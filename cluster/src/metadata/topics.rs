@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, TopicId,
-    elastic::Lineage,
+    elastic::{Elasticity, Lineage, Partitions},
     kafka_settings::check_quorum,
     peer::control::{AlterTopic, CreateTopic, Placement, Setting},
     topic::{TopicSettings, check_name},
@@ -50,6 +50,7 @@ impl Metadata {
         self.check_replicas(replicas)?;
         check_quorum(&overrides, replicas)?;
         check_starts(create)?;
+        check_kind(&overrides, create.elastic)?;
         Ok(Growth { ranges: self.check_ranges(0, create.ranges)?, replicas })
     }
 
@@ -65,6 +66,7 @@ impl Metadata {
                 return refuse("its kafka.partitions cannot change, since that would reorder keys; create another");
             }
         }
+        check_kind(&overrides, topic.lineage.is_some())?;
         check_quorum(&overrides, alter.replicas.unwrap_or(topic.replicas))?;
         alter.replicas.map_or(Ok(()), |replicas| self.check_replicas(replicas))?;
         let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.iter().len(), wanted))?;
@@ -186,12 +188,26 @@ fn check_starts(CreateTopic { starts, ranges, elastic, .. }: &CreateTopic) -> Re
     Err(ErrorKind::InvalidArgument.error(why))
 }
 
-/// Whoever asks for an elastic topic with several ranges does not want them merged for being idle.
+/// A topic cannot become elastic later, so whoever forgot to ask for that must hear of it now.
+fn check_kind(overrides: &BTreeMap<String, String>, is_elastic: bool) -> Result<()> {
+    let mut keys = Elasticity::default().entries().into_iter().map(|(key, _)| key);
+    keys.find(|&key| !is_elastic && overrides.contains_key(key)).map_or(Ok(()), |key| {
+        let why = format!("topic setting {key:?} is only for a topic that is created with --elastic");
+        Err(ErrorKind::InvalidArgument.error(why))
+    })
+}
+
+/// Whoever asks for an elastic topic with several ranges does not want them merged for being idle, or too narrow for
+/// Kafka's clients to read.
 fn implied_settings(create: &CreateTopic) -> BTreeMap<String, String> {
-    let ceiling = TopicSettings::default().elasticity.max_ranges;
-    let bounds = [("split.min_ranges", 1), ("split.max_ranges", ceiling)].into_iter();
-    let passed = bounds.filter(|&(_, default)| create.elastic && create.ranges > default);
-    passed.map(|(key, _)| (key.to_owned(), create.ranges.to_string())).collect()
+    let (defaults, ranges) = (Elasticity::default(), create.ranges);
+    let bounds = [
+        ("split.min_ranges", defaults.min_ranges, ranges),
+        ("split.max_ranges", defaults.max_ranges, ranges),
+        (Elasticity::PARTITIONS, defaults.partitions.count(), ranges.min(Partitions::MAX).next_power_of_two()),
+    ];
+    let passed = bounds.into_iter().filter(|&(_, default, _)| create.elastic && ranges > default);
+    passed.map(|(key, _, value)| (key.to_owned(), value.to_string())).collect()
 }
 
 pub(super) fn settings_with(

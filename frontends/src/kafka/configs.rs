@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_cluster::{Metadata, Topic, TopicChange};
 use rangelog_protocol::{
+    elastic::Elasticity,
     kafka_settings::{KAFKA_SETTINGS, MIN_INSYNC_REPLICAS, Takes},
     majority,
     topic::{TopicSettings, check_name},
@@ -97,10 +98,13 @@ impl Setting {
     }
 }
 
-/// Every setting of a topic with these overrides, by name.
+fn ms(duration: Duration) -> String {
+    duration.as_millis().min(i64::MAX as u128).to_string()
+}
+
+/// Every setting of a partitioned topic with these overrides, by name.
 pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> Vec<Setting> {
     let settings = TopicSettings::from_overrides(overrides).unwrap_or_default();
-    let ms = |duration: Duration| duration.as_millis().min(i64::MAX as u128).to_string();
     let own = [
         ("max.message.bytes", settings.max_message_bytes.to_string(), Type::Int),
         ("queue.max_attempts", settings.queue_max_attempts.map_or("-1".into(), |most| most.to_string()), Type::Int),
@@ -125,6 +129,25 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> V
     });
     let setting = |(name, value, kind)| Setting { name, value, kind, is_default: !overrides.contains_key(name) };
     let mut all: Vec<_> = own.into_iter().chain(kafkas).map(setting).collect();
+    all.sort_by_key(|setting| setting.name);
+    all
+}
+
+/// Every setting of a topic of either kind, by name.
+fn of_existing(topic: &Topic) -> Vec<Setting> {
+    let elasticity = topic.settings.elasticity;
+    let hot = elasticity.hot_bytes_per_second.map_or("-1".into(), |bytes| bytes.to_string());
+    let elastic = [
+        (Elasticity::PARTITIONS, elasticity.partitions.count().to_string(), Type::Int),
+        ("merge.after.ms", ms(elasticity.merge_after), Type::Long),
+        ("split.after.ms", ms(elasticity.split_after), Type::Long),
+        ("split.bytes_per_second", hot, Type::Long),
+        ("split.max_ranges", elasticity.max_ranges.to_string(), Type::Long),
+        ("split.min_ranges", elasticity.min_ranges.to_string(), Type::Long),
+    ];
+    let setting = |(name, value, kind)| Setting { name, value, kind, is_default: !topic.overrides.contains_key(name) };
+    let mut all = of_topic(&topic.overrides, topic.replicas);
+    all.extend(elastic.into_iter().filter(|_| topic.lineage.is_some()).map(setting));
     all.sort_by_key(|setting| setting.name);
     all
 }
@@ -172,7 +195,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
         let found = match kind {
             _ if resources.len() >= MAX_DESCRIBED => Err(Code::InvalidRequest.because("ask for fewer at a time")),
             resource::BROKER => of_node(call, &view.metadata, &name),
-            _ => topic(&mut view, kind, &name).await.map(|topic| of_topic(&topic.overrides, topic.replicas)),
+            _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic)),
         };
         let row = |setting: Setting| {
             let (name, source) = (setting.name.to_owned(), setting.source());
@@ -181,7 +204,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
                 synonyms: request.with_synonyms.then(synonym).into_iter().collect(),
                 name,
                 value: setting.value,
-                is_read_only: kind == resource::BROKER,
+                is_read_only: kind == resource::BROKER || setting.name == Elasticity::PARTITIONS,
                 is_default: setting.is_default,
                 source,
                 kind: setting.kind as i8,
@@ -233,7 +256,7 @@ fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
     value.ok_or_else(|| Code::InvalidConfig.because(format!("topic setting {name:?} needs a value")))
 }
 
-/// AlterConfigs: a setting that is not named goes back to its default.
+/// AlterConfigs: a setting that is not named goes back to its default, unless it is read-only.
 pub(super) async fn replace(call: &Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let changes = request.resources.into_iter().map(|it| (it.kind, it.name, assigned(&it.settings)));
     alter(call, changes.collect(), request.validate_only, true).await
@@ -268,7 +291,7 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
         let outcome = async {
             let topic = once.and(topic(&mut view, kind, &name).await)?;
             let mut change = TopicChange { settings: settings?, ..TopicChange::default() };
-            for key in topic.overrides.keys().filter(|_| resets_others) {
+            for key in topic.overrides.keys().filter(|key| resets_others && *key != Elasticity::PARTITIONS) {
                 change.settings.entry(key.clone()).or_default();
             }
             view.metadata.could_alter(&name, &change).map_err(invalid(Code::InvalidConfig))?;

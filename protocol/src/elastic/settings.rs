@@ -41,10 +41,13 @@ impl Default for Elasticity {
 }
 
 impl Elasticity {
+    /// The name of the setting that never changes.
+    pub const PARTITIONS: &str = "kafka.partitions";
+
     /// Every setting with its value, as a topic's overrides spell them.
     pub fn entries(&self) -> [(&'static str, String); 6] {
         [
-            ("kafka.partitions", self.partitions.count().to_string()),
+            (Self::PARTITIONS, self.partitions.count().to_string()),
             ("merge.after.ms", format_duration(self.merge_after)),
             ("split.after.ms", format_duration(self.split_after)),
             ("split.bytes_per_second", self.hot_bytes_per_second.map_or_else(|| "-1".to_owned(), format_size)),
@@ -66,7 +69,7 @@ impl Elasticity {
             "merge.after.ms" => self.merge_after = positive_age(value)?,
             "split.min_ranges" => self.min_ranges = count()?,
             "split.max_ranges" => self.max_ranges = count()?,
-            "kafka.partitions" => {
+            Self::PARTITIONS => {
                 let wrong = || invalid(&format!("a power of two from 1 to {}", Partitions::MAX));
                 self.partitions = value.parse().ok().and_then(Partitions::new).ok_or_else(wrong)?;
             }
