@@ -43,11 +43,12 @@ impl Actor {
             let ((key, value), diary) = (self.compose(id), self.diary.clone());
             let delivery = producer.send(Record::new(value).key(key).timestamp(0)).await.expect("it is a valid record");
             unanswered.spawn(async move {
-                let fate = match delivery.await {
-                    Ok(position) => Fate::Stored((position.range, position.offset)),
-                    Err(error) if error.kind() == ErrorKind::OutcomeUnknown => Fate::Unknown,
-                    Err(_) => Fate::Refused,
-                };
+                let fate =
+                    match delivery.await.inspect_err(|error| tracing::debug!(%id, %error, "a keyed produce failed")) {
+                        Ok(position) => Fate::Stored((position.range, position.offset)),
+                        Err(error) if error.kind() == ErrorKind::OutcomeUnknown => Fate::Unknown,
+                        Err(_) => Fate::Refused,
+                    };
                 diary.lock().sent.entry(id).and_modify(|sent| sent.1 = fate);
             });
         }

@@ -56,7 +56,10 @@ impl Simulation {
     /// SIGTERM. The node is down once it has handed over.
     pub fn terminate(&mut self, node: Host) {
         tracing::info!(node, "SIGTERM");
-        self.site(node).run.iter().for_each(|run| run.terminate.notify_one());
+        if let Some(run) = &mut self.site(node).run {
+            run.terminate.notify_one();
+            run.is_stopping = true;
+        }
     }
 
     /// SIGSTOP: the node does nothing, while its kernel accepts connections and buffers what arrives.

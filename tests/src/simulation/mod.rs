@@ -134,6 +134,7 @@ struct Run {
     main: Task<Result<(), String>>,
     delivery: Arc<OnceLock<Delivery>>,
     terminate: Arc<Notify>,
+    is_stopping: bool,
 }
 
 /// Work that goes on inside the simulation.
@@ -175,7 +176,7 @@ impl Simulation {
         let (delivery, terminate, site) = (Arc::default(), Arc::default(), self.site(node));
         let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&delivery), Arc::clone(&terminate));
         let main = Task(process.spawn(main));
-        (site.run, site.exit) = (Some(Run { process, main, delivery, terminate }), None);
+        (site.run, site.exit) = (Some(Run { process, main, delivery, terminate, is_stopping: false }), None);
     }
 
     /// Changes [`Setup::tick`], for a story whose exact moments are over.

@@ -26,6 +26,11 @@ impl Simulation {
         self.sites[&node].run.is_some()
     }
 
+    /// Whether a node is up, and has been sent no SIGTERM. One that has may look well for seconds yet.
+    pub fn stays_up(&self, node: Host) -> bool {
+        self.sites[&node].run.as_ref().is_some_and(|run| !run.is_stopping)
+    }
+
     /// Whether a node has recovered its data, and so has a broker.
     pub fn is_serving(&self, node: Host) -> bool {
         self.serving(node).is_some()

@@ -18,7 +18,10 @@ pub use plan::Plan;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rustc_hash::FxHasher;
 
-use self::{departure::Departure, weather::Weather};
+use self::{
+    departure::Departure,
+    weather::{Fault, Weather},
+};
 use super::{PATIENCE, Simulation};
 use crate::workload::Subject;
 
@@ -68,6 +71,9 @@ impl Storm {
     }
 
     fn run(mut self) -> Result<Report, String> {
+        if self.plan.has_workers() && self.plan.faults.contains(&Fault::ClockJump) {
+            self.sim.keep_dead_letters();
+        }
         let workers = self.plan.has_workers().then(|| self.sim.start_workers(self.plan.replicas));
         let keyed = self.plan.has_keyed().then(|| self.sim.start_keyed(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
@@ -127,7 +133,7 @@ impl Storm {
     fn recover(&mut self) {
         self.calm();
         let all_well = |storm @ Self { sim, .. }: &Self| {
-            sim.nodes().all(|node| sim.is_up(node)) && sim.is_healthy() && storm.is_complete()
+            sim.nodes().all(|node| sim.stays_up(node)) && sim.is_healthy() && storm.is_complete()
         };
         self.wait_until("the cluster had healed", all_well);
     }
