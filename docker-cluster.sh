@@ -189,11 +189,12 @@ create_node() {
     local node=$1 offset=$2 peers=$3
     local grpc=$((7390 + 10 * node + offset)) http=$((7392 + 10 * node + offset)) kafka=$((9091 + node + offset))
     docker volume create --label "$label" --label "rangelog.node=$node" "$cluster-data$node" >/dev/null
+    # The networks are private and the ports are on loopback, so the nodes need no passwords or certificates.
     # With no outer name server, looking up a peer that is gone fails at once.
     docker create --name "$cluster-node$node" --label "$label" --label "rangelog.node=$node" \
         --network "$cluster-clients" --dns 127.0.0.1 --dns-search . --volume "$cluster-data$node:/data" \
         --publish "127.0.0.1:$grpc:7400" --publish "127.0.0.1:$http:7402" --publish "127.0.0.1:$kafka:19092" "$image" \
-        serve --node-id "$node" --peers "$peers" --peer-advertise "peer$node:7401" --advertise "127.0.0.1:$grpc" \
+        serve --insecure --node-id "$node" --peers "$peers" --peer-advertise "peer$node:7401" --advertise "127.0.0.1:$grpc" \
         --kafka-listen containers=0.0.0.0:9092 --kafka-advertise "containers=$cluster-node$node:9092" \
         --kafka-listen host=0.0.0.0:19092 --kafka-advertise "host=127.0.0.1:$kafka" \
         >/dev/null 2>&1 || fail "cannot create the container $cluster-node$node; if that name is taken, set RANGELOG_CLUSTER_NAME"

@@ -67,3 +67,8 @@ groups:
         labels: { severity: info }
         annotations:
           summary: "A queue has given up on records. They are in a topic whose name ends in .dead-letter."
+      - alert: RangelogRefusingConnections
+        expr: increase(rangelog_refused_connections_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} is at a limit on connections. Its log says which."

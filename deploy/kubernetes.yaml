@@ -79,6 +79,8 @@ spec:
             - { name: RANGELOG_PEERS, value: "0=rangelog-0.rangelog-nodes:7401,1=rangelog-1.rangelog-nodes:7401,2=rangelog-2.rangelog-nodes:7401" }
             - { name: RANGELOG_PEER_ADVERTISE, value: "$(POD).rangelog-nodes:7401" }
             - { name: RANGELOG_ADVERTISE, value: "$(POD).rangelog-nodes.$(NAMESPACE).svc:7400" }
+            # Every pod that can reach these may do anything. docs/deploying.md says what to put here instead.
+            - { name: RANGELOG_INSECURE, value: "true" }
             - { name: RANGELOG_LOG_FORMAT, value: "json" }
           ports:
             - { name: grpc, containerPort: 7400 }

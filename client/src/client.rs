@@ -18,7 +18,10 @@ use tokio::{
 };
 use tonic::{Response, Status};
 
-use crate::connection::{self, Connection, Connector};
+use crate::{
+    connection::{self, Connection, Connector},
+    security::{Credentials, over_tls},
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -54,6 +57,8 @@ pub struct ClientBuilder {
     addresses: Vec<String>,
     timeout: Duration,
     connector: Connector,
+    authorities: Option<Vec<u8>>,
+    credentials: Credentials,
     seed: Option<u64>,
 }
 
@@ -61,6 +66,17 @@ impl ClientBuilder {
     /// How long to keep trying without progress. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+    }
+
+    /// Uses TLS, and trusts the authorities whose certificates are in this PEM text. A node's certificate must name
+    /// the host of its address.
+    pub fn tls(self, authorities: impl Into<Vec<u8>>) -> Self {
+        Self { authorities: Some(authorities.into()), ..self }
+    }
+
+    /// Logs in as this user. Without [`ClientBuilder::tls`], the password travels as it is.
+    pub fn credentials(self, user: &str, password: &str) -> Self {
+        Self { credentials: Credentials::new(user, password), ..self }
     }
 
     /// Opens connections with `connect` in place of TCP, for simulations.
@@ -92,7 +108,11 @@ impl ClientBuilder {
         if self.addresses.is_empty() {
             return Err(ErrorKind::InvalidArgument.error("no address was given; name at least one node as HOST:PORT"));
         }
-        let connect = |address: &String| Connection::new(address, self.connector.clone());
+        let connector = match &self.authorities {
+            Some(authorities) => over_tls(self.connector, authorities)?,
+            None => self.connector,
+        };
+        let connect = |address: &String| Connection::new(address, connector.clone(), self.credentials.clone());
         Ok(Client(Arc::new(Inner {
             connections: self.addresses.iter().map(connect).collect::<Result<_>>()?,
             preferred: AtomicUsize::new(0),
@@ -118,7 +138,15 @@ impl Client {
     /// As [`Client::new`], with options.
     pub fn builder(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> ClientBuilder {
         let addresses = addresses.into_iter().map(|address| address.as_ref().trim().to_owned()).collect();
-        ClientBuilder { addresses, timeout: DEFAULT_TIMEOUT, connector: connection::tcp(), seed: None }
+        let (authorities, credentials, seed) = Default::default();
+        ClientBuilder {
+            addresses,
+            timeout: DEFAULT_TIMEOUT,
+            connector: connection::tcp(),
+            authorities,
+            credentials,
+            seed,
+        }
     }
 
     pub(crate) fn connections(&self) -> &[Connection] {
@@ -214,7 +242,8 @@ pub(crate) fn gave_up(timeout: Duration, failures: impl Iterator<Item = Error>) 
     let failures: Vec<_> = failures.map(|error| error.to_string()).collect();
     let causes = if failures.is_empty() { "no answer".to_owned() } else { failures.join("; ") };
     ErrorKind::Unavailable.error(format!(
-        "gave up after {} without progress ({causes}); check the addresses, and that a majority of the nodes is up",
+        "gave up after {} without progress ({causes}); check the addresses, whether the nodes use TLS, \
+         and that a majority of them is up",
         format_duration(timeout)
     ))
 }

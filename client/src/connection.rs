@@ -8,7 +8,7 @@ use rangelog_protocol::{
     ErrorKind, Result,
     api::{
         admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient,
-        subscriptions_client::SubscriptionsClient,
+        subscriptions_client::SubscriptionsClient, users_client::UsersClient,
     },
 };
 use tokio::{
@@ -16,7 +16,14 @@ use tokio::{
     net::TcpStream,
     time::timeout,
 };
-use tonic::transport::{Channel, Endpoint};
+use tonic::{
+    service::interceptor::InterceptedService,
+    transport::{self, Endpoint},
+};
+
+use crate::security::Credentials;
+
+type Channel = InterceptedService<transport::Channel, Credentials>;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -54,7 +61,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(address: &str, connector: Connector) -> Result<Self> {
+    pub(crate) fn new(address: &str, connector: Connector, credentials: Credentials) -> Result<Self> {
         let endpoint = endpoint(address)?
             .http2_keep_alive_interval(PING_AFTER)
             .keep_alive_timeout(PING_AFTER)
@@ -66,7 +73,7 @@ impl Connection {
             let connecting = timeout(CONNECT_TIMEOUT, connector(target.clone()));
             async move { connecting.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map(TokioIo::new) }
         }));
-        Ok(Self { address: address.into(), channel })
+        Ok(Self { address: address.into(), channel: Channel::new(channel, credentials) })
     }
 
     pub(crate) fn log(&self) -> LogClient<Channel> {
@@ -83,6 +90,10 @@ impl Connection {
 
     pub(crate) fn queues(&self) -> QueuesClient<Channel> {
         QueuesClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn users(&self) -> UsersClient<Channel> {
+        UsersClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn admin(&self) -> AdminClient<Channel> {

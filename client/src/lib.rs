@@ -32,9 +32,11 @@ mod producer;
 mod queue;
 mod reader;
 mod record;
+mod security;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod users;
 
 pub use admin::{
     ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport,
@@ -47,8 +49,10 @@ pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use queue::{Job, Queue, RefusedReceipt, Taken};
 pub use rangelog_protocol::{
     Error, ErrorKind, Result,
+    access::{Grant, Permission, Scope},
     batch::{Compression, Header},
 };
 pub use reader::{Reader, ReaderBuilder, Start};
 pub use record::{Position, Record, StoredRecord};
 pub use subscription::{Subscription, SubscriptionBuilder};
+pub use users::User;

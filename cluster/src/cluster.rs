@@ -8,6 +8,7 @@ use std::{
 
 use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
+    access::check_user_name,
     peer::control::{self as wire, Command, command::Kind, range_command::Change},
     topic::check_name,
 };
@@ -219,6 +220,12 @@ impl Cluster {
         let command =
             self.metadata().range(range).ok_or_else(gone)?.command(SegmentId(0), Change::AdvanceStart(start.0));
         self.context.propose(vec![command]).await
+    }
+
+    /// Adds, changes or deletes a user.
+    pub async fn change_user(&self, name: &str, change: wire::user_command::Change) -> Result<()> {
+        check_user_name(name)?;
+        self.once(Kind::User(wire::UserCommand { name: name.to_owned(), change: Some(change) })).await
     }
 
     /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.

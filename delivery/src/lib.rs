@@ -21,6 +21,7 @@ pub use admin::{GroupDescription, GroupRange, GroupSummary, Lag, Reset, ResetRan
 pub use forward::check_group_name;
 pub use kinds::{GroupKind, MemberInfo};
 pub use partitions::{inherited_position, position_number};
+pub use queue::queue_of;
 use rangelog_broker::Broker;
 pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window};
 pub use table::Position;

@@ -3,3 +3,4 @@
 pub mod grpc;
 pub mod http;
 pub mod kafka;
+mod shared;

@@ -3,9 +3,10 @@
 mod commands;
 mod listeners;
 mod node;
+mod secrets;
 mod settings;
 
 pub use commands::main;
 pub use listeners::Addresses;
 pub use node::Node;
-pub use settings::{LogFormat, Settings};
+pub use settings::{LogFormat, Security, Settings};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, io, net::SocketAddr};
 
 use rangelog_protocol::{ErrorKind, Result};
-use rangelog_runtime::network::Listener;
+use rangelog_runtime::{network::Listener, tls::Tls};
 
 use crate::{Settings, settings::listeners::UNNAMED};
 
@@ -78,6 +78,21 @@ impl From<Unbound> for rangelog_protocol::Error {
 }
 
 impl Listeners {
+    /// Puts TLS on those that have a certificate.
+    pub(crate) fn secured(self, for_clients: Option<&Tls>, for_peers: Option<&Tls>) -> Self {
+        let secure = |tls: Option<&Tls>, listener, protocol| match tls {
+            Some(tls) => tls.listener(listener, protocol),
+            None => listener,
+        };
+        Self {
+            grpc: secure(for_clients, self.grpc, Some("h2")),
+            peer: secure(for_peers, self.peer, None),
+            http: self.http.map(|listener| secure(for_clients, listener, Some("http/1.1"))),
+            kafka: self.kafka.into_iter().map(|(name, listener)| (name, secure(for_clients, listener, None))).collect(),
+            addresses: self.addresses,
+        }
+    }
+
     /// Binds through the real network, for a node that has no runtime yet because it has not touched its disk.
     pub(crate) async fn bind_tcp(settings: &Settings) -> Result<Self, Unbound> {
         Self::bind(settings, |address| async move { Ok(Box::new(tokio::net::TcpListener::bind(address).await?) as _) })

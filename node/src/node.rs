@@ -4,14 +4,15 @@
 
 use std::time::Duration;
 
-use futures::future::join;
+use futures::future::join_all;
+use rangelog_access::{Gate, Policy};
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
 use rangelog_delivery::Delivery;
 use rangelog_frontends::{grpc, http, kafka};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_runtime::{Door, Peers, Runtime};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -20,6 +21,7 @@ use tokio::{
 use crate::{
     Settings,
     listeners::{Addresses, Listeners},
+    secrets::Secrets,
 };
 
 /// Readiness depends on time as well as on events, so whoever waits for it asks again.
@@ -32,30 +34,41 @@ pub struct Node {
     broker: Broker,
     delivery: Delivery,
     addresses: Addresses,
-    grpc: grpc::Serving,
-    kafka: kafka::Serving,
+    gate: Gate,
+    doors: [Door; 2],
     phase: watch::Sender<Phase>,
 }
 
 enum Phase {
     Recovering,
-    Serving(Delivery),
+    Serving(Delivery, Gate),
     Stopping,
 }
 
-struct Observer(watch::Receiver<Phase>);
+struct Observer {
+    phase: watch::Receiver<Phase>,
+    is_open: bool,
+}
 
 impl http::Observed for Observer {
     fn readiness(&self) -> Result<()> {
-        match &*self.0.borrow() {
+        match &*self.phase.borrow() {
             Phase::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
-            Phase::Serving(delivery) => delivery.broker().readiness(),
+            Phase::Serving(delivery, gate) => delivery.broker().readiness().and(gate.readiness()),
             Phase::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
         }
     }
 
     fn delivery(&self) -> Option<Delivery> {
-        if let Phase::Serving(delivery) = &*self.0.borrow() { Some(delivery.clone()) } else { None }
+        if let Phase::Serving(delivery, _) = &*self.phase.borrow() { Some(delivery.clone()) } else { None }
+    }
+
+    fn gate(&self) -> Option<Gate> {
+        if let Phase::Serving(_, gate) = &*self.phase.borrow() { Some(gate.clone()) } else { None }
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_open
     }
 }
 
@@ -78,7 +91,11 @@ impl Node {
 
     /// Starts on addresses that are bound already. Whatever the outcome, the caller is to stop `runtime`.
     pub(crate) async fn start_on(runtime: &Runtime, mut settings: Settings, listeners: Listeners) -> Result<Self> {
-        let Listeners { grpc, peer, http, kafka, addresses } = listeners;
+        let Secrets { policy, for_clients, for_peers } = Secrets::load(&settings.security)?;
+        for_clients.iter().chain(&for_peers).for_each(|tls| tls.follow_files(runtime));
+        let Listeners { grpc, peer, http, kafka, addresses } =
+            listeners.secured(for_clients.as_ref(), for_peers.as_ref());
+        let peer_network = for_peers.map_or(runtime.network().clone(), |tls| tls.network(runtime.network().clone()));
         addresses.pin(&mut settings);
         let cluster_config = ClusterConfig {
             kafka_addresses: settings.kafka_addresses(),
@@ -92,10 +109,10 @@ impl Node {
         // HTTP comes first, so that a long recovery is not taken for a hang, and so that every metric is recorded.
         let (phase, observed) = watch::channel(Phase::Recovering);
         if let Some(listener) = http {
-            http::serve(runtime, listener, Observer(observed));
+            http::serve(runtime, listener, Observer { phase: observed, is_open: matches!(policy, Policy::Open) });
         }
         let identity = Identity::open(runtime).await?;
-        let peers = Peers::start(runtime, identity.node, peer);
+        let peers = Peers::start_over(runtime, peer_network, identity.node, peer);
         let store = if identity.has_cluster() {
             Store::reopen(runtime, settings.store).await?
         } else {
@@ -104,10 +121,12 @@ impl Node {
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let delivery = Delivery::start(&broker);
-        let grpc = grpc::serve(delivery.clone(), grpc);
-        let kafka = kafka::serve(delivery.clone(), settings.kafka_groups, kafka);
-        phase.send_replace(Phase::Serving(delivery.clone()));
-        Ok(Self { broker, delivery, addresses, grpc, kafka, phase })
+        let gate = Gate::start(runtime, &cluster, policy);
+        let doors = ["gRPC", "Kafka"].map(|protocol| Door::new(runtime, protocol, settings.max_connections));
+        grpc::serve(delivery.clone(), gate.clone(), &doors[0], grpc);
+        kafka::serve(delivery.clone(), gate.clone(), settings.kafka_groups, &doors[1], kafka);
+        phase.send_replace(Phase::Serving(delivery.clone(), gate.clone()));
+        Ok(Self { broker, delivery, addresses, gate, doors, phase })
     }
 
     /// The node's operations, without a network in between.
@@ -125,9 +144,9 @@ impl Node {
         &self.addresses
     }
 
-    /// Waits until the node can serve: it is a member, and in touch with a leader.
+    /// Waits until the node can serve: it is a member, in touch with a leader, and has someone to let in.
     pub async fn ready(&self) {
-        while self.broker.readiness().is_err() {
+        while self.broker.readiness().and(self.gate.readiness()).is_err() {
             sleep(READINESS_POLL).await;
         }
     }
@@ -138,7 +157,7 @@ impl Node {
     pub async fn shutdown(self) {
         self.phase.send_replace(Phase::Stopping);
         self.broker.cluster().hand_over().await;
-        _ = timeout(DRAIN_TIMEOUT, join(self.grpc.drain(), self.kafka.drain())).await;
+        _ = timeout(DRAIN_TIMEOUT, join_all(self.doors.map(Door::drain))).await;
         self.broker.runtime().stop().await;
     }
 }

@@ -44,6 +44,12 @@ kinds! {
     UnknownRange = "UNKNOWN_RANGE",
     /// No group has that name.
     UnknownGroup = "UNKNOWN_GROUP",
+    /// No user has that name.
+    UnknownUser = "UNKNOWN_USER",
+    /// The node needs a user and a password, and these were missing or wrong. The request had no effect.
+    Unauthenticated = "UNAUTHENTICATED",
+    /// The user has not been granted what the request needs. It had no effect.
+    PermissionDenied = "PERMISSION_DENIED",
     /// The member no longer holds the range, so its acknowledgement was refused.
     RangeLost = "RANGE_LOST",
     /// The text is not a receipt, or is one of another queue.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches a clock, a socket or a file.
 
+pub mod access;
 pub mod api;
 pub mod batch;
 pub mod cursor;

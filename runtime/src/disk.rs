@@ -6,7 +6,7 @@
 use std::{
     fs,
     io::{self, ErrorKind},
-    os::unix::fs::FileExt,
+    os::unix::fs::{DirBuilderExt, FileExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -101,7 +101,8 @@ pub struct Directory {
 impl Directory {
     /// Creates `root` if need be, and locks it. Fails with [`ErrorKind::WouldBlock`] if it is locked already.
     pub fn lock(root: &Path) -> io::Result<Self> {
-        fs::create_dir_all(root)?;
+        // It will hold records and the hashes of passwords, which are not for other users of the machine.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(root)?;
         let root = root.canonicalize()?;
         // The directory may be new, and every acknowledgement depends on its name surviving a power cut. An ancestor
         // that cannot be opened is not one that this process made.

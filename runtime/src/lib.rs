@@ -7,12 +7,14 @@
 mod backoff;
 mod coalesce;
 pub mod disk;
+mod door;
 pub mod network;
 mod peers;
 mod sabotage;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 mod tasks;
+pub mod tls;
 
 use std::{
     sync::Arc,
@@ -21,6 +23,7 @@ use std::{
 
 pub use backoff::Backoff;
 pub use coalesce::Coalescer;
+pub use door::{Door, Visitor};
 use parking_lot::Mutex;
 pub use peers::Peers;
 use rand::{RngExt, rngs::StdRng};

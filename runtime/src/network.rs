@@ -34,6 +34,11 @@ pub trait Listener: Send + Sync {
     /// The next connection, and where it came from.
     fn accept(&self) -> BoxFuture<'_, io::Result<(Stream, SocketAddr)>>;
 
+    /// Makes an accepted connection ready for use. It is apart from `accept`, so that no client can hold up the next.
+    fn handshake(&self, stream: Stream, _from: SocketAddr) -> BoxFuture<'static, io::Result<Stream>> {
+        Box::pin(std::future::ready(Ok(stream)))
+    }
+
     /// The address that was bound, with the port that the system chose if it was 0.
     fn local_address(&self) -> io::Result<SocketAddr>;
 }

@@ -23,7 +23,7 @@ REQUESTS = """
     AlterConfigs ApiVersions ConsumerGroupHeartbeat CreatePartitions CreateTopics DeleteGroups DeleteRecords
     DeleteTopics DescribeCluster DescribeConfigs DescribeGroups DescribeLogDirs Fetch FindCoordinator Heartbeat
     IncrementalAlterConfigs InitProducerId JoinGroup LeaveGroup ListGroups ListOffsets Metadata OffsetCommit
-    OffsetDelete OffsetFetch Produce SyncGroup
+    OffsetDelete OffsetFetch Produce SaslAuthenticate SaslHandshake SyncGroup
 """.split()
 
 

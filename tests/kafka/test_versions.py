@@ -71,6 +71,11 @@ def test_metadata(node, nodes, versions, new_topic):
     ]
 
 
+def test_a_node_without_logins_says_that_sasl_is_out_of_place(node, versions):
+    for api in ("SaslHandshake", "SaslAuthenticate"):
+        assert {node.ask(api, version).ErrorCode for version in versions[api]} == {34}
+
+
 def test_describe_cluster(node, versions):
     known = node.metadata([])
     for version in versions["DescribeCluster"]:

@@ -36,7 +36,10 @@ fn a_topic_is_created_altered_trimmed_and_deleted() {
     let added = json!({"range": 1, "state": "active", "primary": 1, "start": 0, "end": 0,
         "segments": [{"base": 0, "end": 0, "state": "active", "replicas": [1]}]});
     assert_eq!((&described["ranges"][0]["start"], &described["ranges"][1]), (&json!(1), &added));
-    assert_eq!(cli.run("topic list").success(), "TOPIC   RANGES  REPLICAS\norders  2       1\n");
+    assert_eq!(
+        cli.run("topic list").success(),
+        "TOPIC   RANGES  REPLICAS  KIND\norders  2       1         partitioned\n"
+    );
     assert_eq!(cli.run("consume orders").success(), "b\nc\n");
 
     cli.run("topic delete orders").success();

@@ -36,16 +36,20 @@ fn the_data_directory_of_every_release_opens_and_holds_what_it_held() {
 
         let addresses = "--listen 127.0.0.1:0 --peer-listen 127.0.0.1:0 --http-listen off";
         let mut node =
-            Process::spawn(rangelog(&format!("serve --data-dir data {addresses} {SMALL}")).current_dir(&home));
+            Process::spawn(rangelog(&format!("serve --auth --data-dir data {addresses} {SMALL}")).current_dir(&home));
         let cli = Cli::new(node.wait_for_line("listens on").split_once("gRPC ").unwrap().1.split(',').take(1));
         node.wait_for_line("is ready");
+        let run = |args: &str, input| {
+            let login = [("RANGELOG_USER", "admin"), ("RANGELOG_PASSWORD", "a fixture password")];
+            Process::run(cli.command(args).envs(login), input).success()
+        };
         for path in files(home.path().join("expected")) {
             let noted = fs::read_to_string(path).unwrap();
             let (args, expected) = noted.split_once('\n').unwrap();
-            let found = cli.run(args).success();
+            let found = run(args, "");
             let parse = |text: &str| Value::from_iter(text.lines().map(|line| line.parse::<Value>().unwrap()));
             assert!(still_says(&parse(&found), &parse(expected)), "{fixture:?}: {args} now prints\n{found}");
         }
-        cli.feed("produce orders", "new\n").success();
+        run("produce orders", "new\n");
     }
 }

@@ -18,5 +18,6 @@ mod monitoring;
 mod pods;
 mod queues;
 mod refusals;
+mod security;
 mod serving;
 mod transfer;

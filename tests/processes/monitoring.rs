@@ -44,7 +44,7 @@ fn scrape() -> String {
 #[test]
 fn the_code_the_manual_the_alerts_and_grafana_agree_on_which_metrics_exist() {
     let scraped = scrape();
-    let crates = ["broker", "cluster", "delivery", "frontends", "node", "replication", "runtime"];
+    let crates = ["access", "broker", "cluster", "delivery", "frontends", "node", "replication", "runtime"];
     let recorded = names(&crates.map(|name| code(&Path::new(SOURCE).join(name).join("src"))).concat(), "(\"");
     let series = names(&scraped, "\n");
     let metrics = names(&scraped, "# TYPE ");
@@ -84,4 +84,24 @@ fn a_json_log_has_an_object_for_each_line() {
     let events = Vec::from_iter(cluster.terminate(1).stderr.lines().map(|line| line.parse::<Value>().unwrap()));
     assert!(events.iter().all(|event| ["timestamp", "level", "message"].iter().all(|key| event[key].is_string())));
     assert!(events.iter().any(|event| event["spans"][0] == json!({ "name": "node", "id": 1 })), "{events:?}");
+}
+
+#[test]
+fn a_forwarded_batch_has_spans_of_one_name_on_both_nodes() {
+    let mut cluster = Cluster::plan(2).with("--set log.format=json --set liveness.timeout=1m");
+    for node in [1, 2] {
+        let mut command = cluster.command(node);
+        cluster.spawn_with(node, command.env("RANGELOG_LOG", "rangelog_broker::produce::trace=debug"));
+    }
+    [1, 2].into_iter().for_each(|node| cluster.wait_until_ready(node));
+    cluster.cli().run("topic create t").success();
+    let primary = cluster.cli().json("topic describe t").unwrap()["ranges"][0]["primary"].as_u64().unwrap() as u32;
+    cluster.via(3 - primary).feed("produce t", "one\n").success();
+
+    let [sent, stored] = [3 - primary, primary].map(|node| {
+        let line: serde_json::Value = cluster.process(node).wait_for_line("ended").parse().unwrap();
+        line["spans"].as_array().unwrap().last().unwrap().clone()
+    });
+    assert_eq!([&sent["name"], &stored["name"]], ["forward", "append"]);
+    assert!(sent["batch"].is_u64() && sent["batch"] == stored["batch"], "{sent} {stored}");
 }

@@ -44,6 +44,11 @@ fn a_wildcard_is_never_advertised_to_peers() {
 }
 
 #[test]
+fn a_node_is_not_exposed_by_accident() {
+    refused("--listen 0.0.0.0:0", &[]).assert_failure(1, &["0.0.0.0:0", "--auth", "--insecure"]);
+}
+
+#[test]
 fn a_port_in_use_is_named_with_its_flag() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();

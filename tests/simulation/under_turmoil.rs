@@ -12,7 +12,7 @@ use rangelog_tests::workload::{Load, Subject, Workload};
 use crate::support::SECOND;
 
 fn settings(node: u32) -> Settings {
-    Settings {
+    let mut settings = Settings {
         node_id: NodeLabel(node),
         listen: "0.0.0.0:7400".to_owned(),
         peer_listen: "0.0.0.0:7401".to_owned(),
@@ -23,7 +23,9 @@ fn settings(node: u32) -> Settings {
         peers: (1..=3).map(|peer| (NodeLabel(peer), format!("node{peer}:7401"))).collect(),
         store: StoreConfig::small(),
         ..Settings::default()
-    }
+    };
+    settings.security.insecure = true;
+    settings
 }
 
 #[test]

@@ -22,6 +22,7 @@ use super::{
     Appended,
     lane::{Lane, Route, Ticket},
     resumption::Resumption,
+    trace,
 };
 use crate::{Broker, horizon::Source, retry::Retry};
 
@@ -227,7 +228,8 @@ impl Delivery {
             duplicate,
             mark: Mark { segment: SegmentId(segment), commit: Offset(commit) },
         };
-        inner.peers.call(to.primary, &request, ANSWER_TIMEOUT).map_ok(committed).boxed()
+        let call = inner.peers.call(to.primary, &request, ANSWER_TIMEOUT);
+        trace::within(trace::sending(&batch, range, to.primary), call).map_ok(committed).boxed()
     }
 
     /// A frozen primary never answers, so the wait also ends when the metadata names another.

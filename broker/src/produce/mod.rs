@@ -9,6 +9,7 @@ mod lane;
 mod local;
 mod meter;
 mod resumption;
+mod trace;
 
 use std::sync::Arc;
 
@@ -150,7 +151,7 @@ fn check_size(topic: &Topic, batch: &Batch) -> Result<()> {
 /// Takes the batches that other frontends forward to this node's primary.
 pub(crate) fn accept_forwarded(peers: &Peers, primary: &Primary) {
     let primary = primary.clone();
-    peers.handle(move |_, request: ForwardRequest| {
+    peers.handle(move |frontend, request: ForwardRequest| {
         let (range, segment) = (RangeId(request.range), SegmentId(request.segment));
         let numbering = match (request.remainder, request.sparse) {
             (true, _) => Numbering::Remainder,
@@ -158,7 +159,10 @@ pub(crate) fn accept_forwarded(peers: &Peers, primary: &Primary) {
             (false, false) => Numbering::Consecutive,
         };
         let batch = Batch::from_trusted(request.batch);
-        let queued = batch.map(|batch| primary.append(Produce { range, segment, batch, numbering }));
+        let queued = batch.map(|batch| {
+            let span = trace::receiving(&batch, range, frontend);
+            trace::within(span, primary.append(Produce { range, segment, batch, numbering }))
+        });
         async move {
             let Committed { offset, duplicate, mark, earlier } = queued?.await?;
             let earlier = earlier.into_iter().map(Into::into).collect();

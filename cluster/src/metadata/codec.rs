@@ -9,7 +9,7 @@ use rangelog_protocol::{
 };
 
 use super::{
-    ActiveSegment, FormerMember, Member, Metadata, Range, Ranges, SealedSegment, Topic, topics::settings_with,
+    ActiveSegment, FormerMember, Member, Metadata, Range, Ranges, SealedSegment, Topic, User, topics::settings_with,
 };
 
 pub(crate) fn to_ids(nodes: &[u64]) -> Vec<NodeId> {
@@ -52,6 +52,7 @@ impl Metadata {
             former_members: self.former_members().map(|&former| former.into()).collect(),
             topics: self.topics.values().map(topic).collect(),
             requests: self.requests.iter().copied().collect(),
+            users: self.users().map(|user| user.to_stored()).collect(),
         }
     }
 
@@ -74,6 +75,9 @@ impl Metadata {
             requests: state.requests.into_iter().collect(),
             ..Self::default()
         };
+        for user in state.users {
+            metadata.users.insert(user.name.clone(), Arc::new(User::from_stored(user)?));
+        }
         for topic in state.topics {
             let id = TopicId(topic.id);
             let made = topic.ranges.last().map_or(0, |last| last.number + 1).max(topic.next_number);

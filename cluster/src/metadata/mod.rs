@@ -16,6 +16,7 @@ mod sketch;
 #[cfg(test)]
 pub(crate) mod tests;
 mod topics;
+mod users;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -29,6 +30,7 @@ use rangelog_protocol::{
     peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
 };
 pub use sketch::Sketch;
+pub use users::User;
 
 pub(crate) use self::{
     codec::{from_ids, to_ids, to_settings},
@@ -44,7 +46,7 @@ pub(crate) const MAX_VOTERS: usize = 5;
 /// How many requests are remembered, so that their retries do nothing.
 const REQUESTS_KEPT: usize = 4096;
 
-/// The cluster's members, topics, ranges and segments, as of one entry of the Raft log.
+/// The cluster's members, users, topics, ranges and segments, as of one entry of the Raft log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metadata {
     cluster: Option<ClusterId>,
@@ -58,6 +60,7 @@ pub struct Metadata {
     next_range: RangeId,
     next_segment: SegmentId,
     requests: Vector<u64>,
+    users: OrdMap<String, Arc<User>>,
     // These two follow from the rest, and are not stored.
     names: OrdMap<String, TopicId>,
     loads: Loads,
@@ -212,6 +215,7 @@ impl Metadata {
             Kind::Drain(drain) => self.drain(drain),
             Kind::Decommission(label) => self.decommission(NodeLabel(*label))?,
             Kind::Remove(node) => self.remove(NodeId(*node)),
+            Kind::User(change) => self.change_user(change)?,
             Kind::Abandon(abandon) => self.abandon(abandon),
         }
         self.fit_internal_topic();

@@ -18,6 +18,7 @@ mod shelf;
 mod state;
 mod stock;
 
+pub use receipt::queue_of;
 use std::time::Duration;
 
 pub(crate) use answers::serve;

@@ -23,6 +23,12 @@ pub(super) fn write(group: &str, lease: &LeaseRef) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(bytes)
 }
 
+/// The queue that a call's receipts are of. A call whose receipts are not all of one queue is refused when it is made.
+pub fn queue_of(receipts: &[String]) -> Result<String> {
+    let none = || ErrorKind::InvalidArgument.error("the call names no receipts; give at least one");
+    Ok(read(receipts.first().ok_or_else(none)?)?.0)
+}
+
 /// The queue's name, and the lease.
 pub(super) fn read(text: &str) -> Result<(String, LeaseRef)> {
     parse(text).ok_or_else(|| {

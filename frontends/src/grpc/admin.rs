@@ -2,40 +2,45 @@
 
 use std::collections::BTreeMap;
 
+use rangelog_access::Need;
 use rangelog_cluster::{Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
 use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, Result,
+    access::Permission,
     api::{self, admin_server::Admin},
     elastic::Kin,
     kafka_settings::KafkaSetting,
 };
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
-use super::{Frontend, cluster_id, key_span, selected_ranges};
-
-type Answer<T> = Result<Response<T>, Status>;
+use super::{Answer, Frontend, cluster_id, key_span, opened, selected_ranges};
+use crate::shared;
 
 #[tonic::async_trait]
 impl Admin for Frontend {
     async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
-        let api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic, starts } = request.into_inner();
+        let (who, api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic, starts }) =
+            opened(request);
         let ranges = ranges.or((!elastic).then(|| self.broker.default_ranges()));
-        let topic =
-            self.broker.cluster().create_topic(NewTopic { name, ranges, replicas, settings, elastic, starts }).await?;
+        let spec = NewTopic { name, ranges, replicas, settings, elastic, starts };
+        let topic = shared::create_topic(&self.broker, &who, spec).await?;
         Ok(Response::new(definition(&topic)))
     }
 
-    async fn list_topics(&self, _: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
-        let metadata = self.broker.cluster().refresh().await?;
-        let mut topics: Vec<_> = metadata.topics().map(|topic| definition(topic)).collect();
+    async fn list_topics(&self, request: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
+        let (who, metadata) = (opened(request).0, self.broker.cluster().refresh().await?);
+        let mut topics: Vec<_> =
+            metadata.topics().filter(|topic| who.sees_topic(&topic.name)).map(|topic| definition(topic)).collect();
         topics.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Response::new(api::ListTopicsResponse { topics }))
     }
 
     async fn describe_topic(&self, request: Request<api::DescribeTopicRequest>) -> Answer<api::DescribeTopicResponse> {
+        let (who, request) = opened(request);
+        who.check(Need::Topic(Permission::Describe, &request.topic)).await?;
         // Without a leader it still answers: that is when an operator most needs it.
         self.catch_up().await;
-        let topic = self.broker.topic(&request.get_ref().topic).await?;
+        let topic = self.broker.topic(&request.topic).await?;
         let ends = self.broker.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
         let metadata = self.broker.cluster().metadata();
         let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
@@ -53,33 +58,40 @@ impl Admin for Frontend {
     }
 
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
-        let api::AlterTopicRequest { topic, ranges, replicas, settings } = request.into_inner();
-        let topic = self.broker.cluster().alter_topic(&topic, TopicChange { ranges, replicas, settings }).await?;
+        let (who, api::AlterTopicRequest { topic, ranges, replicas, settings }) = opened(request);
+        let topic = shared::alter_topic(&self.broker, &who, &topic, TopicChange { ranges, replicas, settings }).await?;
         Ok(Response::new(definition(&topic)))
     }
 
     async fn split_range(&self, request: Request<api::TopicRange>) -> Answer<api::Succession> {
-        let api::TopicRange { topic, range } = request.into_inner();
-        let Succession { parents, children } = self.broker.cluster().split(&topic, range).await?;
+        let (who, api::TopicRange { topic, range }) = opened(request);
+        let (need, what) = (Need::Topic(Permission::Admin, &topic), format!("split range {range} of topic {topic:?}"));
+        let Succession { parents, children } =
+            who.change(need, what, self.broker.cluster().split(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
     }
 
     async fn merge_range(&self, request: Request<api::TopicRange>) -> Answer<api::Succession> {
-        let api::TopicRange { topic, range } = request.into_inner();
-        let Succession { parents, children } = self.broker.cluster().merge(&topic, range).await?;
+        let (who, api::TopicRange { topic, range }) = opened(request);
+        let (need, what) = (Need::Topic(Permission::Admin, &topic), format!("merge range {range} of topic {topic:?}"));
+        let Succession { parents, children } =
+            who.change(need, what, self.broker.cluster().merge(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
     }
 
     async fn delete_topic(&self, request: Request<api::DeleteTopicRequest>) -> Answer<api::DeleteTopicResponse> {
-        self.broker.cluster().delete_topic(&request.get_ref().topic).await?;
+        let (who, request) = opened(request);
+        shared::delete_topic(&self.broker, &who, &request.topic).await?;
         Ok(Response::new(api::DeleteTopicResponse {}))
     }
 
     async fn advance_start(&self, request: Request<api::AdvanceStartRequest>) -> Answer<api::AdvanceStartResponse> {
-        let api::AdvanceStartRequest { topic, range, start } = request.into_inner();
+        let (who, api::AdvanceStartRequest { topic, range, start }) = opened(request);
+        // Before it is looked up, so that the answer does not tell whether it exists.
+        who.check(Need::Topic(Permission::Admin, &topic)).await?;
         self.broker.cluster().refresh().await?;
         let topic = self.broker.topic(&topic).await?;
-        self.broker.advance_start(&topic, range, Offset(start)).await?;
+        shared::trim(&self.broker, &who, &topic, range, Offset(start)).await?;
         let start = self.broker.cluster().metadata().start_of(&topic, range).0.max(start);
         Ok(Response::new(api::AdvanceStartResponse { start }))
     }
@@ -100,15 +112,19 @@ impl Admin for Frontend {
     }
 
     async fn decommission(&self, request: Request<api::DecommissionRequest>) -> Answer<api::DecommissionResponse> {
-        self.broker.cluster().decommission(NodeLabel(request.get_ref().node)).await?;
+        let (who, api::DecommissionRequest { node }) = opened(request);
+        let leaving = self.broker.cluster().decommission(NodeLabel(node));
+        who.change(Need::Administrator, format!("decommission node {node}"), leaving).await?;
         Ok(Response::new(api::DecommissionResponse {}))
     }
 
     async fn recover(&self, request: Request<api::RecoverRequest>) -> Answer<api::RecoverResponse> {
-        let api::RecoverRequest { lost_nodes, ranges, accept_loss } = request.into_inner();
+        let (who, api::RecoverRequest { lost_nodes, ranges, accept_loss }) = opened(request);
+        let what = format!("recover without nodes {lost_nodes:?} and ranges {ranges:?}, accepting loss: {accept_loss}");
         let lost = lost_nodes.into_iter().map(NodeLabel).collect();
         let ranges = ranges.into_iter().map(|api::TopicRange { topic, range }| (topic, range)).collect();
-        let report = self.broker.cluster().recover(Recovery { lost, ranges, accept_loss }).await?;
+        let recovering = self.broker.cluster().recover(Recovery { lost, ranges, accept_loss });
+        let report = who.change(Need::Administrator, what, recovering).await?;
         let losses = report.losses.into_iter().map(|loss| api::Loss {
             topic: loss.topic,
             range: loss.range,

@@ -4,10 +4,13 @@ use std::{future::ready, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
+use rangelog_access::{Need, Principal};
 use rangelog_broker::{Addressee, Appended, Numbering, Placed};
 use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_protocol::{
-    Error, NodeLabel, Result, api,
+    Error, NodeLabel, Result,
+    access::Permission::Write,
+    api,
     batch::{Batch, Compression},
     elastic::Kin,
 };
@@ -31,6 +34,7 @@ type Answer = Option<api::BatchResult>;
 impl Frontend {
     pub(super) async fn admit_batches(
         self,
+        who: Principal,
         first: api::ProduceBatchesRequest,
         mut requests: Streaming<api::ProduceBatchesRequest>,
         intake: Intake<Answer>,
@@ -38,8 +42,10 @@ impl Frontend {
         let (name, mut batches) = (first.topic, first.batches);
         let mut session = self.broker.session();
         loop {
+            let allowed = who.check_now(Need::Topic(Write, &name));
             let topic = self.topic_with_range(&name, batches.iter().map(|batch| batch.range).max()).await;
-            if batches.is_empty() {
+            let topic = allowed.clone().and(topic);
+            if batches.is_empty() && allowed.is_ok() {
                 intake.reserve(1).await.fill(ready(None));
             }
             for api::RangeBatch { request_id, range, batch, keyless_hash } in batches {
@@ -71,6 +77,8 @@ impl Frontend {
                     (Err(error), _) | (_, Err(error)) => intake.reserve(1).await.fill(ready(Some(failed(error)))),
                 }
             }
+            // Each batch has had its own answer, so the client knows that none of them was stored.
+            allowed?;
             let Some(next) = requests.message().await? else { return Ok(()) };
             batches = next.batches;
         }

@@ -1,26 +1,28 @@
 //! The `Groups` service: the calls that manage groups of every kind.
 
+use rangelog_access::Need;
 use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo};
 use rangelog_protocol::{
     Offset, Result,
+    access::Permission::{Read, Write},
     api::{self, groups_server::Groups, reset_group_request::To},
 };
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
-use super::{Frontend, invalid};
-
-type Answer<T> = Result<Response<T>, Status>;
+use super::{Answer, Frontend, invalid, opened};
+use crate::shared;
 
 #[tonic::async_trait]
 impl Groups for Frontend {
-    async fn list_groups(&self, _: Request<api::ListGroupsRequest>) -> Answer<api::ListGroupsResponse> {
-        let groups = self.delivery.list_groups().await?.into_iter();
+    async fn list_groups(&self, request: Request<api::ListGroupsRequest>) -> Answer<api::ListGroupsResponse> {
+        let groups = shared::list_groups(&self.delivery, &opened(request).0).await?.into_iter();
         let groups = groups.map(|it| api::GroupSummary { group: it.name, kind: kind(it.kind), members: it.members });
         Ok(Response::new(api::ListGroupsResponse { groups: groups.collect() }))
     }
 
     async fn describe_group(&self, request: Request<api::DescribeGroupRequest>) -> Answer<api::DescribeGroupResponse> {
-        let group = self.delivery.describe_group(&request.get_ref().group).await?;
+        let (who, request) = opened(request);
+        let group = shared::describe_group(&self.delivery, &who, &request.group).await?;
         let member = |MemberInfo { id, host, .. }| api::GroupMember { member: id, host };
         let members = Vec::from_iter(group.members.into_iter().map(member));
         let ranges = Vec::from_iter(group.ranges.into_iter().map(|range| api::GroupRange {
@@ -35,10 +37,15 @@ impl Groups for Frontend {
     }
 
     async fn reset_group(&self, request: Request<api::ResetGroupRequest>) -> Answer<api::ResetGroupResponse> {
-        let api::ResetGroupRequest { group, topic, range, to, dry_run, create } = request.into_inner();
+        let (who, api::ResetGroupRequest { group, topic, range, to, dry_run, create }) = opened(request);
+        who.check(Need::Topic(Read, &topic)).await?;
         let create =
             [GroupKind::Native, GroupKind::Classic, GroupKind::Queue].into_iter().find(|&it| kind(it) == create);
-        let moved = self.delivery.reset_group(Reset { group, topic, range, to: target(to)?, dry_run, create }).await?;
+        let reset = Reset { group: group.clone(), topic, range, to: target(to)?, dry_run, create };
+        let part = range.map(|range| format!("range {range} of ")).unwrap_or_default();
+        let verb = if dry_run { "rehearse a reset of" } else { "reset" };
+        let what = format!("{verb} group {group:?} in {part}topic {:?} to {:?}", reset.topic, reset.to);
+        let moved = who.change(Need::Group(Write, &group), what, self.delivery.reset_group(reset)).await?;
         let ranges = moved.into_iter().map(|moved| api::ResetRange {
             range: moved.range,
             before: moved.from.map(|offset| offset.0),
@@ -48,7 +55,8 @@ impl Groups for Frontend {
     }
 
     async fn delete_group(&self, request: Request<api::DeleteGroupRequest>) -> Answer<api::DeleteGroupResponse> {
-        self.delivery.delete_group(&request.get_ref().group).await?;
+        let (who, request) = opened(request);
+        shared::delete_group(&self.delivery, &who, &request.group).await?;
         Ok(Response::new(api::DeleteGroupResponse {}))
     }
 }

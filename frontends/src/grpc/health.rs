@@ -6,7 +6,9 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use rangelog_protocol::api::{admin_server, groups_server, log_server, queues_server, subscriptions_server};
+use rangelog_protocol::api::{
+    admin_server, groups_server, log_server, queues_server, subscriptions_server, users_server,
+};
 use tonic::{Request, Response, Status};
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server::Health,
@@ -21,6 +23,7 @@ const SERVICES: &[&str] = &[
     groups_server::SERVICE_NAME,
     queues_server::SERVICE_NAME,
     admin_server::SERVICE_NAME,
+    users_server::SERVICE_NAME,
 ];
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -28,7 +31,7 @@ impl Frontend {
     fn health(&self, service: &str) -> ServingStatus {
         if !SERVICES.contains(&service) {
             ServingStatus::ServiceUnknown
-        } else if self.broker.readiness().is_ok() && !self.draining.is_cancelled() {
+        } else if self.broker.readiness().and(self.gate.readiness()).is_ok() && !self.draining.is_cancelled() {
             ServingStatus::Serving
         } else {
             ServingStatus::NotServing

@@ -1,17 +1,23 @@
 //! The `Log` service: the calls that write and read records.
 
+use std::pin::pin;
+
 use futures::{StreamExt, stream::BoxStream};
-use rangelog_protocol::api::{self, log_server::Log};
+use rangelog_access::Need;
+use rangelog_protocol::{
+    access::Permission::{Describe, Read, Write},
+    api::{self, log_server::Log},
+};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Frontend, batches::routes, pipeline::pipeline, selected_ranges};
-
-type Answer<T> = Result<Response<T>, Status>;
+use super::{Answer, Frontend, batches::routes, opened, pipeline::pipeline, selected_ranges};
+use crate::shared::topic_or_new;
 
 #[tonic::async_trait]
 impl Log for Frontend {
     async fn produce(&self, request: Request<api::ProduceRequest>) -> Answer<api::ProduceResponse> {
-        let outcome = self.admit_records(&mut self.broker.session(), request.into_inner()).await?;
+        let (who, request) = opened(request);
+        let outcome = self.admit_records(&who, &mut self.broker.session(), request).await?;
         Ok(Response::new(outcome.await?))
     }
 
@@ -21,8 +27,9 @@ impl Log for Frontend {
         &self,
         request: Request<Streaming<api::ProduceRequest>>,
     ) -> Answer<Self::ProduceStreamStream> {
-        let (frontend, requests) = (self.clone(), request.into_inner());
-        let (task, answers) = pipeline(self.draining.child_token(), |intake| frontend.admit_stream(requests, intake));
+        let (frontend, (who, requests)) = (self.clone(), opened(request));
+        let (task, answers) =
+            pipeline(self.draining.child_token(), |intake| frontend.admit_stream(who, requests, intake));
         self.broker.runtime().spawn("produce stream", task);
         Ok(Response::new(answers.boxed()))
     }
@@ -33,26 +40,33 @@ impl Log for Frontend {
         &self,
         request: Request<Streaming<api::ProduceBatchesRequest>>,
     ) -> Answer<Self::ProduceBatchesStream> {
-        let mut requests = request.into_inner();
+        let (who, mut requests) = opened(request);
         let first = requests.message().await?.unwrap_or_default();
         rangelog_protocol::topic::check_name(&first.topic)?;
+        who.check(Need::Topic(Write, &first.topic)).await?;
         let (frontend, topic) = (self.clone(), first.topic.clone());
         let (task, results) =
-            pipeline(self.draining.child_token(), |intake| frontend.admit_batches(first, requests, intake));
+            pipeline(self.draining.child_token(), |intake| frontend.admit_batches(who, first, requests, intake));
         self.broker.runtime().spawn("batch stream", task);
         Ok(Response::new(self.batch_responses(topic, results)))
     }
 
     async fn read(&self, request: Request<api::ReadRequest>) -> Answer<api::ReadResponse> {
-        Ok(Response::new(self.read_records(request.into_inner()).await?))
+        let (who, request) = opened(request);
+        Ok(Response::new(
+            who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.read_records(&request))).await?,
+        ))
     }
 
     async fn read_batches(&self, request: Request<api::ReadRequest>) -> Answer<api::ReadBatchesResponse> {
-        Ok(Response::new(self.fetch(request.get_ref()).await?.into_batches()))
+        let (who, request) = opened(request);
+        let page = who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.fetch(&request))).await?;
+        Ok(Response::new(page.into_batches()))
     }
 
     async fn get_offsets(&self, request: Request<api::GetOffsetsRequest>) -> Answer<api::GetOffsetsResponse> {
-        let api::GetOffsetsRequest { topic, range } = request.into_inner();
+        let (who, api::GetOffsetsRequest { topic, range }) = opened(request);
+        who.check(Need::Topic(Describe, &topic)).await?;
         self.catch_up().await;
         let (metadata, topic) = (self.broker.cluster().metadata(), self.topic_with_range(&topic, range).await?);
         let numbers = selected_ranges(&topic, range)?;
@@ -64,10 +78,12 @@ impl Log for Frontend {
     }
 
     async fn get_routes(&self, request: Request<api::GetRoutesRequest>) -> Answer<api::Routes> {
-        let api::GetRoutesRequest { topic, create } = request.into_inner();
+        let (who, api::GetRoutesRequest { topic, create }) = opened(request);
+        who.check(Need::Topic(if create { Write } else { Describe }, &topic)).await?;
         // A producer that starts after ranges were added must route its keys by the new number.
         self.catch_up().await;
-        let topic = if create { self.broker.topic_for_produce(&topic).await } else { self.broker.topic(&topic).await }?;
+        let topic =
+            if create { topic_or_new(&self.broker, &who, &topic).await } else { self.broker.topic(&topic).await }?;
         Ok(Response::new(routes(self.broker.runtime().label(), &self.broker.cluster().metadata(), &topic)?))
     }
 }

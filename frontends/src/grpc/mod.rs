@@ -14,9 +14,11 @@ mod queues;
 mod read;
 mod server;
 mod subscribe;
+mod users;
 
 use std::sync::Arc;
 
+use rangelog_access::{Gate, Principal};
 use rangelog_broker::{Broker, Placed, range_id};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_delivery::Delivery;
@@ -24,19 +26,18 @@ use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Result,
     api::{
         self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer,
-        queues_server::QueuesServer, subscriptions_server::SubscriptionsServer,
+        queues_server::QueuesServer, subscriptions_server::SubscriptionsServer, users_server::UsersServer,
     },
     elastic::KeySpan,
 };
-use rangelog_runtime::network::Listener;
-pub use server::Serving;
+use rangelog_runtime::{Door, network::Listener};
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
+use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::pb::health_server::HealthServer;
 
-/// Answers gRPC on `listener` until the broker's runtime stops.
-pub fn serve(delivery: Delivery, listener: Box<dyn Listener>) -> Serving {
-    let frontend = Frontend { broker: delivery.broker().clone(), delivery, draining: CancellationToken::new() };
+/// Answers gRPC on `listener` until the broker's runtime stops. Draining the door lets the calls in flight finish.
+pub fn serve(delivery: Delivery, gate: Gate, door: &Door, listener: Box<dyn Listener>) {
+    let frontend = Frontend { broker: delivery.broker().clone(), delivery, gate, draining: door.closing().clone() };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
@@ -47,16 +48,26 @@ pub fn serve(delivery: Delivery, listener: Box<dyn Listener>) -> Serving {
         .add_service(SubscriptionsServer::new(frontend.clone()))
         .add_service(GroupsServer::new(frontend.clone()))
         .add_service(QueuesServer::new(frontend.clone()))
+        .add_service(UsersServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"));
-    server::start(frontend.broker.runtime(), listener, routes.prepare(), frontend.draining)
+    server::start(&frontend, door, listener, routes.prepare());
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+
+/// Who makes a call, and its message.
+fn opened<T>(request: Request<T>) -> (Principal, T) {
+    let (_, mut extensions, message) = request.into_parts();
+    (extensions.remove().expect("the server lets no call in without a principal"), message)
 }
 
 #[derive(Clone)]
 struct Frontend {
     broker: Broker,
     delivery: Delivery,
+    gate: Gate,
     /// Cancelled when the node begins to shut down.
     draining: CancellationToken,
 }

@@ -1,21 +1,37 @@
 //! HTTP/2 for the gRPC services. Every connection and call is a task of the runtime, and so ends with the node.
 
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use hyper::{Request, body::Incoming, server::conn::http2, service::service_fn};
+use hyper::{Request, Response, body::Incoming, header::AUTHORIZATION, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rangelog_access::{Gate, Need, Principal};
+use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{
-    Backoff, Runtime,
+    Door, Runtime, Visitor,
     network::{Listener, Stream},
 };
-use tokio::sync::Semaphore;
+use subtle::ConstantTimeEq;
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
+use tonic::{Status, body::Body, service::Routes};
 
-use super::budget::{self, Budget};
+use super::{
+    Frontend,
+    budget::{self, Budget},
+};
 
-/// Connections served at once. Further ones wait in the kernel's backlog.
-const MAX_CONNECTIONS: u32 = 10_000;
 /// Calls at once on one connection. A client queues further ones.
 const MAX_STREAMS: u32 = 1024;
 
@@ -27,108 +43,154 @@ const FRAME_BYTES: u32 = 256 << 10;
 
 /// A client that has been silent this long is pinged, and has as long again to answer.
 const PING_AFTER: Duration = Duration::from_secs(30);
+/// How long a connection may wait before its first call, and between two. A client's library opens another.
+const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long one that is being closed has to end its calls.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Where a request came from. Each has one among its extensions.
-#[derive(Clone, Copy)]
-pub(super) struct Caller(pub SocketAddr);
+/// What needs no login. Neither says anything of the cluster but whether this node is ready.
+const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 
-/// A running gRPC server. Dropping this changes nothing.
-pub struct Serving {
-    draining: CancellationToken,
-    places: Arc<Semaphore>,
+pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener>, routes: Routes) {
+    let (runtime, gate, draining) =
+        (frontend.broker.runtime().clone(), frontend.gate.clone(), frontend.draining.clone());
+    let requests = Budget::new(budget::REQUEST_BYTES);
+    door.serve(listener, move |Visitor { stream, from, is_refused }| {
+        let connection = Connection {
+            routes: routes.clone(),
+            requests: requests.clone(),
+            responses: Budget::new(budget::RESPONSE_BYTES),
+            gate: gate.clone(),
+            from,
+            is_refused,
+            anyone: gate.anonymous(from),
+            login: Mutex::default(),
+        };
+        connection.serve(stream, Calls { runtime: runtime.clone(), activity: Arc::default() }, draining.child_token())
+    });
 }
 
-impl Serving {
-    /// Takes no more connections or requests, and waits until those that were taken have been answered.
-    pub async fn drain(self) {
-        self.draining.cancel();
-        _ = self.places.acquire_many(MAX_CONNECTIONS).await;
+struct Connection {
+    routes: Routes,
+    requests: Budget,
+    responses: Budget,
+    gate: Gate,
+    from: SocketAddr,
+    is_refused: bool,
+    /// Whom every call is from, on an open node.
+    anyone: Option<Principal>,
+    /// The last `authorization` that was right. Every call repeats it, and hashing it again would take milliseconds.
+    login: Mutex<Option<(Vec<u8>, Principal)>>,
+}
+
+impl Connection {
+    async fn serve(self, stream: Stream, calls: Calls, draining: CancellationToken) {
+        let (shared, activity) = (Arc::new(self), calls.activity.clone());
+        let connection = http2::Builder::new(calls)
+            .timer(TokioTimer::new())
+            .auto_date_header(false)
+            .max_concurrent_streams(MAX_STREAMS)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES)
+            .keep_alive_interval(PING_AFTER)
+            .keep_alive_timeout(PING_AFTER)
+            .serve_connection(TokioIo::new(stream), service_fn(move |request| shared.clone().call(request)));
+        let mut connection = pin!(connection);
+        let ended = tokio::select! {
+            biased;
+            ended = connection.as_mut() => ended,
+            _ = draining.run_until_cancelled(activity.ceased()) => {
+                connection.as_mut().graceful_shutdown();
+                timeout(CLOSE_TIMEOUT, connection).await.unwrap_or(Ok(()))
+            }
+        };
+        _ = ended.inspect_err(|error| tracing::debug!(%error, "a gRPC connection failed"));
+    }
+
+    async fn call(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+        if !PUBLIC_SERVICES.iter().any(|service| request.uri().path().starts_with(service)) {
+            match self.principal(request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
+                Ok(principal) => drop(request.extensions_mut().insert(principal)),
+                Err(error) => return Ok(Status::from(error).into_http()),
+            }
+        }
+        budget::call(self.routes.clone(), request, self.requests.clone(), self.responses.clone()).await
+    }
+
+    async fn principal(&self, header: Option<&[u8]>) -> Result<Principal> {
+        if self.is_refused {
+            let why = "this node has as many connections as its connections.max allows; close some, or raise that";
+            return Err(ErrorKind::Overloaded.error(why));
+        }
+        if let Some(anyone) = &self.anyone {
+            return Ok(anyone.clone());
+        }
+        let mut login = self.login.lock().await;
+        if let Some(((known, principal), header)) = login.as_ref().zip(header)
+            && known.ct_eq(header).into()
+            && principal.may(Need::Login)
+        {
+            return Ok(principal.clone());
+        }
+        let principal = Box::pin(self.gate.log_in_by_header(self.from, header)).await?;
+        *login = header.map(|header| (header.to_vec(), principal.clone()));
+        Ok(principal)
     }
 }
 
-pub(super) fn start(
-    runtime: &Runtime,
-    listener: Box<dyn Listener>,
-    routes: Routes,
-    draining: CancellationToken,
-) -> Serving {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-    let accepting = accept(runtime.clone(), listener, routes, places.clone(), draining.clone());
-    let accepting = draining.clone().run_until_cancelled_owned(accepting);
-    runtime.spawn("gRPC listener", async move { _ = accepting.await });
-    Serving { draining, places }
+/// Runs one connection's calls.
+#[derive(Clone)]
+struct Calls {
+    runtime: Runtime,
+    activity: Arc<Activity>,
 }
 
-async fn accept(
-    runtime: Runtime,
-    listener: Box<dyn Listener>,
-    routes: Routes,
-    places: Arc<Semaphore>,
-    draining: CancellationToken,
-) {
-    let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
-    let requests = Budget::new(budget::REQUEST_BYTES);
-    while let Ok(place) = places.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, from)) => {
-                backoff.reset();
-                let answering = answer(
-                    runtime.clone(),
-                    stream,
-                    Caller(from),
-                    routes.clone(),
-                    requests.clone(),
-                    draining.child_token(),
-                );
-                runtime.spawn("gRPC connection", async move {
-                    _ = answering.await.inspect_err(|error| tracing::debug!(%error, "a gRPC connection failed"));
-                    drop(place);
-                });
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a gRPC connection");
-                backoff.wait().await;
-            }
+#[derive(Default)]
+struct Activity {
+    /// Each call that is in progress has a clone.
+    in_progress: Arc<()>,
+    /// A call has begun since the last look.
+    is_fresh: AtomicBool,
+}
+
+impl Activity {
+    /// Returns when a whole timeout has passed with no call begun, and none is in progress.
+    async fn ceased(&self) {
+        sleep(FIRST_CALL_TIMEOUT).await;
+        while self.is_fresh.swap(false, Relaxed) || Arc::strong_count(&self.in_progress) > 1 {
+            sleep(IDLE_TIMEOUT).await;
         }
     }
 }
 
-async fn answer(
-    runtime: Runtime,
-    stream: Stream,
-    caller: Caller,
-    routes: Routes,
-    requests: Budget,
-    draining: CancellationToken,
-) -> hyper::Result<()> {
-    let responses = Budget::new(budget::RESPONSE_BYTES);
-    let service = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(caller);
-        budget::call(routes.clone(), request, requests.clone(), responses.clone())
-    });
-    let connection = http2::Builder::new(Calls(runtime))
-        .timer(TokioTimer::new())
-        .auto_date_header(false)
-        .max_concurrent_streams(MAX_STREAMS)
-        .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .keep_alive_interval(PING_AFTER)
-        .keep_alive_timeout(PING_AFTER)
-        .serve_connection(TokioIo::new(stream), service);
-    let mut connection = pin!(connection);
-    if let Some(ended) = draining.run_until_cancelled(connection.as_mut()).await {
-        return ended;
-    }
-    connection.as_mut().graceful_shutdown();
-    connection.await
-}
-
-#[derive(Clone)]
-struct Calls(Runtime);
-
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Calls {
     fn execute(&self, call: F) {
-        self.0.spawn("gRPC call", call);
+        self.activity.is_fresh.store(true, Relaxed);
+        let token = self.activity.in_progress.clone();
+        self.runtime.spawn("gRPC call", futures::FutureExt::map(call, move |()| drop(token)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::rt::Executor;
+    use rangelog_protocol::NodeLabel;
+    use rangelog_runtime::simulation::Machine;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_idle_soon_if_it_never_calls_and_never_during_a_call() {
+        let calls = Calls { runtime: Machine::new(NodeLabel(1), 0).boot(), activity: Arc::default() };
+        let began = Instant::now();
+        calls.activity.ceased().await;
+        assert_eq!(began.elapsed(), FIRST_CALL_TIMEOUT);
+
+        calls.execute(sleep(5 * IDLE_TIMEOUT));
+        calls.activity.ceased().await;
+        assert_eq!(began.elapsed(), 2 * FIRST_CALL_TIMEOUT + 5 * IDLE_TIMEOUT);
     }
 }

@@ -1,15 +1,19 @@
 //! The `Subscriptions` service. Each stream has a task of its own, so that a member keeps its lease, and gives up a
 //! recalled range, whether or not its client is reading.
 
+use std::pin::pin;
+
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
+use rangelog_access::{Need, Principal};
 use rangelog_delivery::{
     Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
 };
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
+    access::Permission::Read,
     api::{
         self, read_request, subscribe_response::Event as Wire, subscription::From, subscriptions_server::Subscriptions,
     },
@@ -19,7 +23,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Frontend, invalid, read::stored, server::Caller, shutting_down};
+use super::{Frontend, invalid, opened, read::stored, shutting_down};
 
 /// Boxed, since a channel makes room for 32 at once.
 type Outgoing = Box<Result<Wire>>;
@@ -32,14 +36,14 @@ impl Subscriptions for Frontend {
         &self,
         request: Request<Streaming<api::SubscribeRequest>>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
-        let caller = request.extensions().get::<Caller>().copied();
-        let (frontend, requests, (out, events)) = (self.clone(), Box::new(request.into_inner()), mpsc::channel(1));
+        let (who, requests) = opened(request);
+        let (frontend, requests, (out, events)) = (self.clone(), Box::new(requests), mpsc::channel(1));
         self.broker.runtime().spawn("subscription", async move {
             let draining = frontend.draining.child_token();
             let ended = tokio::select! {
                 biased;
                 () = draining.cancelled() => Err(shutting_down()),
-                ended = frontend.serve_subscription(requests, caller, &out) => ended,
+                ended = frontend.serve_subscription(requests, &who, &out) => ended,
             };
             if let Err(error) = ended {
                 _ = out.send(Box::new(Err(error))).await;
@@ -54,31 +58,30 @@ impl Frontend {
     async fn serve_subscription(
         &self,
         mut requests: Box<Streaming<api::SubscribeRequest>>,
-        caller: Option<Caller>,
+        who: &Principal,
         out: &mpsc::Sender<Outgoing>,
     ) -> Result<()> {
-        let opening = async {
-            let mut first = requests.message().await?.unwrap_or_default();
-            let open = first.open.take().ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
-            self.open(open, caller, out).await.map(|opened| (opened, command(first)))
-        };
-        // Boxed, so that an idle stream does not keep the memory that opening it took.
-        let (Some((mut subscription, mut speaker)), rest) = Box::pin(opening).await? else {
-            return Ok(());
-        };
-        let commands = stream::iter([rest]).chain(requests.map(|request| command(request?)));
-        subscription.run(commands, out, |event| Box::new(Ok(speaker.say(event)))).await
+        // Boxed, as is the opening, so that an idle stream does not keep the memory that it took.
+        let mut first = Box::new(Box::pin(requests.message()).await?.unwrap_or_default());
+        let open = first.open.as_ref().ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
+        let (topic, group) = (open.topic.clone(), open.membership.as_ref().map(|it| it.group.clone()));
+        let needs = [Need::Topic(Read, &topic), group.as_ref().map_or(Need::Login, |group| Need::Group(Read, group))];
+
+        let opening = Box::pin(self.open(first.open.take().unwrap_or_default(), who, out));
+        let Some((mut subscription, mut speaker)) = who.while_allowed(&needs, opening).await? else { return Ok(()) };
+        let commands = stream::iter([command(*first)]).chain(requests.map(|request| command(request?)));
+        who.while_allowed(&needs, pin!(subscription.run(commands, out, |event| Box::new(Ok(speaker.say(event)))))).await
     }
 
     /// Nothing, if the client went away while it waited for the topic.
     async fn open(
         &self,
         mut open: api::Subscription,
-        caller: Option<Caller>,
+        who: &Principal,
         out: &mpsc::Sender<Outgoing>,
     ) -> Result<Option<(Box<Subscription>, Speaker)>> {
         let window = Window::new(open.window_records, open.window_bytes)?;
-        let share = share(open.membership.take(), open.range, caller)?;
+        let share = share(open.membership.take(), open.range, who)?;
         self.broker.readiness()?;
 
         // A cursor can only be of a topic that has existed.
@@ -129,7 +132,7 @@ impl Frontend {
     }
 }
 
-fn share(membership: Option<api::Membership>, range: Option<u32>, caller: Option<Caller>) -> Result<Share> {
+fn share(membership: Option<api::Membership>, range: Option<u32>, who: &Principal) -> Result<Share> {
     let Some(api::Membership { group, replaces, resume, host }) = membership else {
         return Ok(range.map_or(Share::All, Share::Range));
     };
@@ -137,7 +140,7 @@ fn share(membership: Option<api::Membership>, range: Option<u32>, caller: Option
     if range.is_some() {
         return Err(invalid("a group assigns ranges itself; name either a range or a group"));
     }
-    let host = caller.filter(|_| host.is_empty()).map_or(host, |Caller(address)| address.to_string());
+    let host = if host.is_empty() { who.address().to_string() } else { host };
     let (replaces, resume) = (Some(replaces).filter(|name| !name.is_empty()), resume.into_iter().map(held).collect());
     Ok(Share::Group(Joining { group, host, replaces, resume }))
 }

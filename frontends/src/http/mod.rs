@@ -6,6 +6,7 @@ mod api;
 mod catalog;
 mod dashboard;
 mod history;
+mod login;
 mod recorder;
 mod standing;
 #[cfg(test)]
@@ -14,12 +15,12 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    Extension, Router,
     http::{
         StatusCode,
         header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
     },
-    middleware::map_response,
+    middleware::{from_fn_with_state, map_response},
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -28,16 +29,17 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use rangelog_access::{Gate, Principal};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{NodeLabel, Result};
-use rangelog_runtime::{
-    Backoff, Runtime,
-    network::{Listener, Stream},
-};
-use tokio::sync::Semaphore;
+use rangelog_runtime::{Door, Runtime, Visitor, network::Listener};
+use tokio::time::timeout;
+use tower::Layer;
 
-/// Connections served at once. Further ones wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 256;
+use self::login::Caller;
+
+/// Connections served at once.
+const MAX_CONNECTIONS: u32 = 256;
 /// The longest request head.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// How long a connection may hold its place without sending a whole request.
@@ -57,6 +59,12 @@ pub trait Observed: Send + Sync + 'static {
 
     /// The node's operations, while it has any.
     fn delivery(&self) -> Option<Delivery>;
+
+    /// What checks logins, while the node has operations.
+    fn gate(&self) -> Option<Gate>;
+
+    /// Whether the node serves anyone, and so needs no gate to show its metrics and pages.
+    fn is_open(&self) -> bool;
 }
 
 /// Answers HTTP on `listener` until the runtime stops.
@@ -69,13 +77,17 @@ pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(move || std::future::ready(readyz(probed.readiness()))))
-        .route("/metrics", get(move || std::future::ready(metrics(label, &*scraped))))
+        .route("/metrics", get(move |who: Who| std::future::ready(metrics(label, &*scraped, who))))
         .merge(dashboard::routes())
-        .merge(api::routes(node, history::start(runtime)))
+        .merge(api::routes(node.clone(), history::start(runtime)))
         .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")))
+        .layer(from_fn_with_state(node, login::admit))
         .layer(map_response(confined));
-    runtime.spawn("HTTP listener", accept(runtime.clone(), listener, routes));
+    Door::new(runtime, "HTTP", MAX_CONNECTIONS).serve(listener, move |visitor| answer(visitor, routes.clone()));
 }
+
+/// What [`login::admit`] found.
+type Who = Option<Extension<Principal>>;
 
 /// Answers hold what clients wrote, so a browser must neither take one for a page nor keep it.
 async fn confined(response: Response) -> impl IntoResponse {
@@ -94,8 +106,8 @@ fn readyz(readiness: Result<()>) -> (StatusCode, String) {
     }
 }
 
-fn metrics(label: NodeLabel, node: &dyn Observed) -> Response {
-    let standing = standing::render(label, node.readiness().is_ok(), node.delivery().as_ref());
+fn metrics(label: NodeLabel, node: &dyn Observed, who: Who) -> Response {
+    let standing = standing::render(label, node.readiness().is_ok(), node.delivery().as_ref().zip(who.as_deref()));
     match recorder::render().map(|text| text + &standing) {
         Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         None => {
@@ -104,29 +116,9 @@ fn metrics(label: NodeLabel, node: &dyn Observed) -> Response {
     }
 }
 
-async fn accept(runtime: Runtime, listener: Box<dyn Listener>, routes: Router) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                backoff.reset();
-                let routes = routes.clone();
-                runtime.spawn("HTTP connection", async move {
-                    _ = tokio::time::timeout(CONNECTION_TIMEOUT, answer(stream, routes)).await;
-                    drop(place);
-                });
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept an HTTP connection");
-                backoff.wait().await;
-            }
-        }
-    }
-}
-
 /// Answers one request. Probes and scrapes are seconds apart, so a connection kept alive would only hold a place.
-async fn answer(stream: Stream, routes: Router) {
+async fn answer(Visitor { stream, from, is_refused }: Visitor, routes: Router) {
+    let routes = Extension(Caller { from, is_refused }).layer(routes);
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)
@@ -134,7 +126,7 @@ async fn answer(stream: Stream, routes: Router) {
         .keep_alive(false)
         .half_close(true)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
-    if let Err(error) = connection.await {
+    if let Ok(Err(error)) = timeout(CONNECTION_TIMEOUT, connection).await {
         tracing::debug!(%error, "an HTTP connection failed");
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{cmp::Reverse, fmt::Write};
 
+use rangelog_access::Principal;
 use rangelog_delivery::{Delivery, Lag};
 use rangelog_protocol::NodeLabel;
 
@@ -11,18 +12,19 @@ use super::catalog;
 /// Clients choose how many groups there are, and must not be able to swamp the monitoring.
 const MAX_LAG_SERIES: usize = 2000;
 
-pub(super) fn render(node: NodeLabel, is_ready: bool, delivery: Option<&Delivery>) -> String {
+pub(super) fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery, &Principal)>) -> String {
     let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
     let ready = gauge("rangelog_ready", is_ready.into());
-    let Some(delivery) = delivery else { return ready };
+    let Some((delivery, who)) = serving else { return ready };
     let cluster = delivery.broker().cluster();
     let (metadata, me) = (cluster.metadata(), cluster.me());
+    let is_seen = |lag: &Lag| who.sees_group(&lag.group) && who.sees_topic(&lag.topic);
     [
         ready,
         gauge("rangelog_dead_nodes", metadata.members().filter(|member| !member.alive).count() as u64),
         gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
         gauge("rangelog_primaries", metadata.load(me).primaries),
-        lag(node, delivery.lags()),
+        lag(node, delivery.lags().into_iter().filter(is_seen).collect()),
     ]
     .concat()
 }

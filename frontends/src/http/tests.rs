@@ -1,11 +1,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rangelog_protocol::{ErrorKind, NodeLabel};
-use rangelog_runtime::simulation::Machine;
+use rangelog_runtime::{network::Stream, simulation::Machine};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream},
     sync::{Mutex, mpsc},
-    time::Instant,
+    time::sleep,
 };
 
 use super::*;
@@ -32,6 +32,14 @@ impl Observed for Arc<AtomicBool> {
 
     fn delivery(&self) -> Option<Delivery> {
         None
+    }
+
+    fn gate(&self) -> Option<Gate> {
+        None
+    }
+
+    fn is_open(&self) -> bool {
+        true
     }
 }
 
@@ -92,9 +100,10 @@ async fn silent_connections_are_limited_and_lose_their_places() {
     let server = Server::start();
     let _silent: Vec<_> = (0..MAX_CONNECTIONS).map(|_| server.connect()).collect();
 
-    let asked = Instant::now();
+    assert!(matches!(server.get("/").await, (503, why) if why.contains("too many")));
     assert_eq!(server.get("/healthz").await.0, 200);
-    assert_eq!(asked.elapsed().as_secs(), HEAD_TIMEOUT.as_secs());
+    sleep(2 * HEAD_TIMEOUT).await;
+    assert_eq!(server.get("/").await.0, 200);
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,21 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangelog_cluster::{Member, Metadata, Range, Topic};
-use rangelog_protocol::NodeId;
+use rangelog_protocol::{NodeId, access::Permission};
 
-use super::{Call, code::Code, names::View, wire::messages};
-
-/// Says that the operations which a client may perform were not asked for.
-const OPERATIONS_OMITTED: i32 = i32::MIN;
-/// Bit sets of Kafka's ACL operations. There are no users, so a client may perform all that apply.
-pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
-pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+use super::{Call, code::Code, names::View, operations, wire::messages};
 
 const BROKER_ENDPOINTS: i8 = 1;
-
-pub(super) fn operations(were_asked_for: bool, all: i32) -> i32 {
-    if were_asked_for { all } else { OPERATIONS_OMITTED }
-}
 
 /// Where a client reaches one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,7 +79,7 @@ messages! { Encode:
         cluster_id: String,
         controller: i32 = -1,
         brokers: Vec<DescribedBroker>,
-        operations: i32 = OPERATIONS_OMITTED,
+        operations: i32 = operations::OMITTED,
     }
     struct DescribedBroker { id: i32, host: String, port: i32, rack: Option<String>, is_fenced: bool [2..] }
 
@@ -104,7 +94,7 @@ pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterReques
         let message = Some("there are no separate controllers; connect as to brokers".to_owned());
         return DescribeClusterResponse { error: Code::UnsupportedEndpointType, message, ..Default::default() };
     }
-    let metadata = View::fresh(call.broker().cluster()).await.metadata;
+    let metadata = View::fresh(call, Permission::Describe).await.metadata;
     let endpoints = Endpoints::new(call, &metadata);
     let describe = |member: &Member| {
         let Endpoint { id, host, port, rack } = Endpoint::of(member, &call.listener)?;
@@ -117,14 +107,14 @@ pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterReques
         cluster_id: metadata.cluster_id().map(|id| id.to_string()).unwrap_or_default(),
         controller: endpoints.controller(call),
         brokers,
-        operations: operations(request.with_operations, CLUSTER_OPERATIONS),
+        operations: operations::on_cluster(&call.who, request.with_operations),
         ..Default::default()
     }
 }
 
 pub(super) async fn describe_log_dirs(call: &Call, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
     let (broker, me) = (call.broker(), call.broker().cluster().me());
-    let metadata = View::fresh(broker.cluster()).await.metadata;
+    let metadata = View::fresh(call, Permission::Describe).await.metadata;
     let wanted: Option<BTreeSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
         topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| (&*topic.name, index))).collect()
     });
@@ -149,7 +139,11 @@ pub(super) async fn describe_log_dirs(call: &Call, request: DescribeLogDirsReque
         }));
         (!partitions.is_empty()).then(|| HeldTopic { name: topic.name.clone(), partitions })
     };
-    let topics = metadata.topics().filter_map(|topic| describe(topic)).collect();
+    let topics = metadata
+        .topics()
+        .filter(|topic| call.who.sees_topic(&topic.name))
+        .filter_map(|topic| describe(topic))
+        .collect();
 
     let disk = broker.runtime().disk().clone();
     let space = broker.runtime().blocking(move || disk.space()).await;

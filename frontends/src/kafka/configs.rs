@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_cluster::{Metadata, Topic, TopicChange};
 use rangelog_protocol::{
+    access::Permission,
     elastic::Elasticity,
     kafka_settings::{KAFKA_SETTINGS, MIN_INSYNC_REPLICAS, Takes},
     majority,
@@ -18,6 +19,7 @@ use super::{
     topics::{find, invalid, once_each},
     wire::messages,
 };
+use crate::shared;
 
 /// The topics whose settings one response lists. Each takes about a hundred times the bytes that asked for it.
 const MAX_DESCRIBED: usize = 20_000;
@@ -188,7 +190,7 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
 }
 
 pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
-    let mut view = View::fresh(call.broker().cluster()).await;
+    let mut view = View::fresh(call, Permission::Describe).await;
     let mut resources = Vec::new();
     // What is named twice is described once, so that the response is no larger than the cluster makes it.
     for (Asked { kind, name, keys }, _) in once_each(request.resources, |asked| (asked.kind, asked.name.clone())) {
@@ -221,7 +223,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
     DescribeConfigsResponse { throttle_ms: 0, resources }
 }
 
-async fn topic(view: &mut View<'_>, kind: i8, name: &str) -> Result<std::sync::Arc<Topic>, Refusal> {
+async fn topic(view: &mut View, kind: i8, name: &str) -> Result<std::sync::Arc<Topic>, Refusal> {
     match kind {
         resource::TOPIC => {
             check_name(name).map_err(invalid(Code::InvalidTopic))?;
@@ -284,8 +286,7 @@ pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) 
 type Change = (i8, String, Result<BTreeMap<String, String>, Refusal>);
 
 async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_others: bool) -> AlterConfigsResponse {
-    let cluster = call.broker().cluster();
-    let mut view = View::fresh(cluster).await;
+    let mut view = View::fresh(call, Permission::Admin).await;
     let mut resources = Vec::new();
     for ((kind, name, settings), once) in once_each(changes, |(kind, name, _)| (*kind, name.clone())) {
         let outcome = async {
@@ -296,7 +297,8 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             }
             view.metadata.could_alter(&name, &change).map_err(invalid(Code::InvalidConfig))?;
             if !validate_only {
-                cluster.alter_topic(&name, change).await.map_err(invalid(Code::InvalidConfig))?;
+                let altered = shared::alter_topic(call.broker(), &call.who, &name, change).await;
+                altered.map_err(invalid(Code::InvalidConfig))?;
             }
             Ok(())
         };

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use rangelog_access::Need;
 use rangelog_broker::{Found, Gather, Gathered, Wanted};
-use rangelog_protocol::{Error, Offset, batch::Batch};
+use rangelog_protocol::{Error, Offset, access::Permission, batch::Batch};
 use tokio::time::Instant;
 
 use super::{
@@ -82,7 +83,7 @@ pub(super) async fn fetch(call: &mut Call, request: FetchRequest) -> FetchRespon
         return FetchResponse { error: Code::FetchSessionIdNotFound, ..Default::default() };
     }
     let (broker, version) = (call.broker().clone(), call.version);
-    let mut view = View::new(broker.cluster());
+    let mut view = View::new(call, Permission::Read);
     let (mut response, mut asks) = (FetchResponse::default(), Vec::new());
     for WantedTopic { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
@@ -124,8 +125,10 @@ pub(super) async fn fetch(call: &mut Call, request: FetchRequest) -> FetchRespon
     };
 
     let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions).filter(|row| row.error == Code::None);
-    for (row, answer) in rows.zip(answers) {
-        match answer {
+    for ((row, answer), ask) in rows.zip(answers).zip(&asks) {
+        // The permission may have been revoked during the wait.
+        let allowed = call.who.check_now(Need::Topic(Permission::Read, &ask.partition.topic.name));
+        match allowed.map_err(Into::into).and(answer) {
             Ok(Answer { batches, start, end }) => {
                 (row.high_watermark, row.last_stable_offset, row.log_start) = (end, end, start.min(end));
                 row.records = Records(batches.iter().map(|batch| batch.bytes().clone()).collect());

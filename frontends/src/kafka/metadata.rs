@@ -3,17 +3,20 @@
 use std::collections::BTreeSet;
 
 use futures::{StreamExt, stream};
+use rangelog_access::Need;
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{ErrorKind, NodeId, RangeId, topic::check_name};
+use rangelog_protocol::{ErrorKind, NodeId, RangeId, access::Permission, topic::check_name};
 
 use super::{
     Call,
-    brokers::{CLUSTER_OPERATIONS, Endpoint, Endpoints, TOPIC_OPERATIONS, operations},
+    brokers::{Endpoint, Endpoints},
     code::Code,
     elastic,
     names::{Name, View, partition_count},
+    operations,
     wire::{Uuid, messages},
 };
+use crate::shared::topic_or_new;
 
 /// The topics that one request creates. The client is told to ask again for the rest.
 const MAX_AUTO_CREATED: usize = 100;
@@ -62,7 +65,7 @@ messages! { Encode:
 }
 
 pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataResponse {
-    let mut view = View::fresh(call.broker().cluster()).await;
+    let mut view = View::fresh(call, Permission::Describe).await;
     let mut topics = Vec::new();
     // Version 0 has no null, so there an empty list asks for every topic.
     let names = request.topics.as_deref().filter(|topics| call.version > 0 || !topics.is_empty()).map(distinct);
@@ -74,7 +77,10 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
 
     let endpoints = Endpoints::new(call, &view.metadata);
     match names {
-        None => topics.extend(view.metadata.topics().map(|topic| topic_row(&view, &endpoints, topic))),
+        None => {
+            let seen = view.metadata.topics().filter(|topic| call.who.sees_topic(&topic.name));
+            topics.extend(seen.map(|topic| topic_row(&view, &endpoints, topic)));
+        }
         Some(names) => {
             for name in names {
                 let error = match (view.topic(name).await, name) {
@@ -83,9 +89,12 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
                         continue;
                     }
                     (_, Name::Text(text)) if check_name(text).is_err() => Code::InvalidTopic,
+                    (Err(refusal), _) if refusal.code == Code::TopicAuthorizationFailed => refusal.code,
                     (_, Name::Text(text)) if failures.contains(&text) => Code::PolicyViolation,
                     (_, Name::Text(text)) if NEVER_AUTO_CREATED.contains(&text) => Code::UnknownTopicOrPartition,
-                    (Err(refusal), Name::Text(_)) if refusal.code == Code::UnknownTopicOrPartition && !may_create => {
+                    (Err(refusal), Name::Text(text))
+                        if refusal.code == Code::UnknownTopicOrPartition && !(may_create && is_creator(call, text)) =>
+                    {
                         refusal.code
                     }
                     (Err(refusal), Name::Id(_)) if refusal.code == Code::UnknownTopicId => refusal.code,
@@ -100,7 +109,10 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
             }
         }
     }
-    topics.iter_mut().for_each(|topic| topic.operations = operations(request.with_topic_operations, TOPIC_OPERATIONS));
+    for TopicRow { name, operations, .. } in &mut topics {
+        *operations =
+            operations::on_topic(&call.who, request.with_topic_operations, name.as_deref().unwrap_or_default());
+    }
 
     let broker_row = |Endpoint { id, host, port, rack }| BrokerRow { id, host, port, rack };
     MetadataResponse {
@@ -108,7 +120,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
         cluster_id: view.metadata.cluster_id().map(|id| id.to_string()),
         controller: endpoints.controller(call),
         topics,
-        cluster_operations: operations(request.with_cluster_operations, CLUSTER_OPERATIONS),
+        cluster_operations: operations::on_cluster(&call.who, request.with_cluster_operations),
         ..Default::default()
     }
 }
@@ -123,14 +135,18 @@ fn distinct(topics: &[WantedTopic]) -> Vec<Name<'_>> {
     names.filter(|&name| seen.insert(name)).collect()
 }
 
+fn is_creator(call: &Call, topic: &str) -> bool {
+    call.who.may(Need::Topic(Permission::Admin, topic))
+}
+
 /// Gives the names that the cluster's limits rule out.
-async fn create_missing<'a>(call: &Call, view: &mut View<'_>, names: &[Name<'a>]) -> Vec<&'a str> {
+async fn create_missing<'a>(call: &Call, view: &mut View, names: &[Name<'a>]) -> Vec<&'a str> {
     let missing = names.iter().filter_map(|name| match *name {
-        Name::Text(text) if NEVER_AUTO_CREATED.contains(&text) => None,
+        Name::Text(text) if NEVER_AUTO_CREATED.contains(&text) || !is_creator(call, text) => None,
         Name::Text(text) if view.metadata.topic(text).is_none() && check_name(text).is_ok() => Some(text),
         _ => None,
     });
-    let create = |name| async move { (name, call.broker().topic_for_produce(name).await) };
+    let create = |name| async move { (name, topic_or_new(call.broker(), &call.who, name).await) };
     let creations: Vec<_> = missing.take(MAX_AUTO_CREATED).map(create).collect();
     let mut created: Vec<_> = stream::iter(creations).buffered(CREATIONS_AT_ONCE).collect().await;
     view.metadata = call.broker().cluster().metadata();

@@ -14,33 +14,33 @@ mod groups;
 mod metadata;
 mod names;
 mod offsets;
+mod operations;
 mod produce;
 mod requests;
+mod sasl;
 mod topics;
 mod wire;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::sync::Arc;
 
+use rangelog_access::{Gate, Need, Principal};
 use rangelog_broker::{Broker, Session};
 use rangelog_delivery::Delivery;
-use rangelog_protocol::RangeId;
-use rangelog_runtime::{Backoff, network::Listener};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use rangelog_protocol::{RangeId, Result, access::Permission};
+use rangelog_runtime::{Door, Visitor, network::Listener};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
-use self::connection::Limits;
+use self::connection::{Closed, Limits};
 pub use self::groups::GroupSettings;
-
-/// Connections served at once, over all listeners. Further ones wait in the kernel's backlog.
-const MAX_CONNECTIONS: u32 = 10_000;
 
 /// What all of a node's connections share.
 struct Frontend {
     broker: Broker,
     delivery: Delivery,
+    gate: Gate,
     groups: GroupSettings,
     limits: Limits,
-    places: Arc<Semaphore>,
     draining: CancellationToken,
 }
 
@@ -49,7 +49,7 @@ struct Call {
     frontend: Arc<Frontend>,
     /// The name of the listener, which decides the addresses that the client is given.
     listener: Arc<str>,
-    client_address: SocketAddr,
+    who: Principal,
     client_id: String,
     version: i16,
     session: Session,
@@ -67,57 +67,45 @@ impl Call {
     fn delivery(&self) -> &Delivery {
         &self.frontend.delivery
     }
-}
 
-/// A running Kafka server. Dropping this changes nothing.
-pub struct Serving(Arc<Frontend>);
-
-impl Serving {
-    /// Takes no more connections or requests, and waits until the produces that were taken have been answered.
-    pub async fn drain(self) {
-        self.0.draining.cancel();
-        _ = self.0.places.acquire_many(MAX_CONNECTIONS).await;
+    /// The operations on groups, if the client has `permission` on this one.
+    async fn group(&self, permission: Permission, group: &str) -> Result<&Delivery> {
+        self.who.check(Need::Group(permission, group)).await.map(|()| self.delivery())
     }
 }
 
-/// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops.
-pub fn serve(delivery: Delivery, groups: GroupSettings, listeners: Vec<(String, Box<dyn Listener>)>) -> Serving {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-    let (broker, draining) = (delivery.broker().clone(), CancellationToken::new());
-    let frontend = Arc::new(Frontend { broker, delivery, groups, limits: Limits::default(), places, draining });
+/// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops. Draining the door
+/// lets the produces that were taken be answered.
+pub fn serve(
+    delivery: Delivery,
+    gate: Gate,
+    groups: GroupSettings,
+    door: &Door,
+    listeners: Vec<(String, Box<dyn Listener>)>,
+) {
+    let (broker, draining) = (delivery.broker().clone(), door.closing().clone());
+    let frontend = Arc::new(Frontend { broker, delivery, gate, groups, limits: Limits::default(), draining });
     for (name, listener) in listeners {
-        let accepting = accept(frontend.clone(), name.into(), listener);
-        let accepting = frontend.draining.clone().run_until_cancelled_owned(accepting);
-        frontend.broker.runtime().spawn("Kafka listener", async move { _ = accepting.await });
+        let (frontend, name) = (frontend.clone(), Arc::<str>::from(name));
+        door.serve(listener, move |visitor| answer(frontend.clone(), name.clone(), visitor));
     }
-    Serving(frontend)
 }
 
-async fn accept(frontend: Arc<Frontend>, name: Arc<str>, listener: Box<dyn Listener>) {
-    let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
-    while let Ok(place) = frontend.places.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, client_address)) => {
-                backoff.reset();
-                let call = Call {
-                    frontend: frontend.clone(),
-                    listener: name.clone(),
-                    client_address,
-                    client_id: String::new(),
-                    version: 0,
-                    session: frontend.broker.session().resuming(),
-                    passed_over: None,
-                    held: None,
-                };
-                frontend.broker.runtime().spawn("Kafka connection", async move {
-                    connection::serve(call, stream).await;
-                    drop(place);
-                });
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a Kafka connection");
-                backoff.wait().await;
-            }
-        }
+async fn answer(frontend: Arc<Frontend>, listener: Arc<str>, Visitor { mut stream, from, is_refused }: Visitor) {
+    let serving = async {
+        let who = match frontend.gate.anonymous(from) {
+            // The protocol has no way to say why.
+            _ if is_refused => return Err(Closed::Quietly),
+            Some(anyone) => anyone,
+            None => Box::pin(sasl::log_in(&frontend, &mut stream, from)).await?,
+        };
+        let (frontend, session) = (frontend.clone(), frontend.broker.session().resuming());
+        let (client_id, version, passed_over, held) = Default::default();
+        connection::serve(Call { frontend, listener, who, client_id, version, session, passed_over, held }, stream)
+            .await
+    };
+    if let Err(Closed::Fault(why)) = serving.await {
+        frontend.broker.runtime().counter("rangelog_kafka_dropped_connections_total").increment(1);
+        tracing::info!(client = %from, "closed a Kafka connection: {why}");
     }
 }

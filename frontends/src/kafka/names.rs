@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 
-use rangelog_cluster::{Cluster, Metadata, Topic};
-use rangelog_protocol::{Error, RangeId, TopicId, topic::check_name};
+use rangelog_access::{Need, Principal};
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{Error, RangeId, TopicId, access::Permission, topic::check_name};
 
 use super::{
+    Call, Frontend,
     code::{Code, Refusal},
     wire::Uuid,
 };
@@ -20,35 +22,58 @@ pub(super) enum Name<'a> {
     Id(Uuid),
 }
 
-/// The metadata that one request is answered from.
-pub(super) struct View<'a> {
+/// The metadata that one request is answered from. It gives out only topics on which the client has its permission.
+pub(super) struct View {
     pub metadata: Arc<Metadata>,
-    cluster: &'a Cluster,
+    frontend: Arc<Frontend>,
+    who: Principal,
+    permission: Permission,
     /// How the request's one refresh went, once it has been tried.
     refreshed: Option<Result<(), Error>>,
 }
 
-impl<'a> View<'a> {
+impl View {
     /// What this node knows, to be refreshed if something is missing.
-    pub fn new(cluster: &'a Cluster) -> Self {
-        Self { metadata: cluster.metadata(), cluster, refreshed: None }
+    pub fn new(call: &Call, permission: Permission) -> Self {
+        let (metadata, frontend, who) = (call.broker().cluster().metadata(), call.frontend.clone(), call.who.clone());
+        Self { metadata, frontend, who, permission, refreshed: None }
     }
 
     /// All that was changed before the call, or while there is no leader, what this node knows.
-    pub async fn fresh(cluster: &'a Cluster) -> Self {
-        let mut view = Self::new(cluster);
+    pub async fn fresh(call: &Call, permission: Permission) -> Self {
+        let mut view = Self::new(call, permission);
         _ = view.refresh().await;
         view
     }
 
     pub async fn refresh(&mut self) -> Result<(), Error> {
         if self.refreshed.is_none() {
-            self.refreshed = Some(self.cluster.refresh().await.map(|fresh| self.metadata = fresh));
+            self.refreshed = Some(self.frontend.broker.cluster().refresh().await.map(|fresh| self.metadata = fresh));
         }
         self.refreshed.clone().unwrap_or(Ok(()))
     }
 
-    pub async fn topic(&mut self, name: Name<'_>) -> Result<Arc<Topic>, Refusal> {
+    /// A name is refused before it is looked up, so that the answer does not tell whether it exists.
+    pub async fn topic(&mut self, name: Name<'_>) -> Found {
+        if let Name::Text(text) = name {
+            self.permit(text).await?;
+            return self.find(name).await;
+        }
+        let topic = self.find(name).await?;
+        // The message would give its name away.
+        self.permit(&topic.name).await.map(|()| topic).map_err(|refusal| refusal.code.into())
+    }
+
+    pub async fn permit(&mut self, topic: &str) -> Result<(), Refusal> {
+        let need = Need::Topic(self.permission, topic);
+        if self.who.may(need) {
+            return Ok(());
+        }
+        _ = self.refresh().await;
+        Ok(self.who.check_now(need)?)
+    }
+
+    async fn find(&mut self, name: Name<'_>) -> Found {
         if let Some(topic) = self.known(name) {
             return Ok(topic.clone());
         }

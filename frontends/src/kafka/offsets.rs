@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use rangelog_broker::Broker;
-use rangelog_protocol::Offset;
+use rangelog_protocol::{Offset, access::Permission};
 
 use super::{
     Call,
@@ -56,9 +56,8 @@ messages! { Encode:
 }
 
 pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffsetsResponse {
-    let broker = call.broker();
     let times = || request.topics.iter().flat_map(|topic| &topic.partitions).map(|asked| asked.timestamp);
-    let mut view = View::new(broker.cluster());
+    let mut view = View::new(call, Permission::Describe);
     if times().any(|time| [EARLIEST, EARLIEST_LOCAL].contains(&time)) {
         // A start that is stale only makes a client ask again, so this goes on without a leader too.
         _ = view.refresh().await;
@@ -124,7 +123,7 @@ async fn end_of(broker: &Broker, partition: &Partition) -> Result<Offset, Refusa
 }
 
 pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
-    let mut view = View::new(call.broker().cluster());
+    let mut view = View::new(call, Permission::Admin);
     let mut topics = Vec::new();
     for CutTopic { name, partitions } in request.topics {
         let mut topic = view.topic(Name::Text(&name)).await;
@@ -133,7 +132,7 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
             cuts.push((view.partition(&mut topic, cut.index).await, cut));
         }
         let trims = stream::iter(cuts).map(|(partition, CutPartition { index, offset })| async move {
-            match trim(call.broker(), partition, offset).await {
+            match trim(call, partition, offset).await {
                 Ok(log_start) => TrimmedPartition { index, log_start, error: Code::None },
                 Err(refusal) => TrimmedPartition { index, log_start: -1, error: refusal.code },
             }
@@ -143,14 +142,14 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
     DeleteRecordsResponse { throttle_ms: 0, topics }
 }
 
-async fn trim(broker: &Broker, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
-    let partition = partition?;
+async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
+    let (broker, partition) = (call.broker(), partition?);
     let shared = "an elastic topic's partitions share its ranges; trim those with `rangelog topic trim`";
     let range = partition.range().ok_or_else(|| Code::PolicyViolation.because(shared))?;
     let start = match offset {
         LATEST => end_of(broker, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
-    broker.advance_start(&partition.topic, partition.number, start).await?;
+    crate::shared::trim(broker, &call.who, &partition.topic, partition.number, start).await?;
     Ok(log_start(&broker.cluster().metadata(), range))
 }

@@ -7,6 +7,7 @@ use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
 use rangelog_broker::{Appended, Numbering};
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId,
+    access::Permission,
     batch::{Batch, Compression},
     kafka_settings::wanted_compression,
 };
@@ -95,7 +96,7 @@ pub(super) struct Stored {
 /// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
 pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture<'static, ProduceResponse> {
     let (cluster, version) = (call.broker().cluster().clone(), call.version);
-    let (mut view, allowed) = (View::new(&cluster), request.check(version));
+    let (mut view, allowed) = (View::new(call, Permission::Write), request.check(version));
     let (mut response, mut checked, mut refusals) = (ProduceResponse::default(), Vec::new(), 0);
     for TopicData { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;

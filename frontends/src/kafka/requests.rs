@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use super::{
     Call, brokers,
     code::Code,
-    configs, fetch, groups, metadata, offsets, produce, topics,
+    configs, fetch, groups, metadata, offsets, produce, sasl, topics,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -61,6 +61,7 @@ apis! {
     14 SyncGroup [0..=5] flexible 4 => groups::membership::sync;
     15 DescribeGroups [0..=6] flexible 5 => groups::admin::describe;
     16 ListGroups [0..=5] flexible 3 => groups::admin::list;
+    17 SaslHandshake [0..=1] flexible 2 => sasl::late_handshake;
     18 ApiVersions [0..=4] flexible 3 => api_versions;
     19 CreateTopics [0..=7] flexible 5 => topics::create;
     20 DeleteTopics [0..=6] flexible 4 => topics::delete;
@@ -69,6 +70,7 @@ apis! {
     32 DescribeConfigs [0..=4] flexible 4 => configs::describe;
     33 AlterConfigs [0..=2] flexible 2 => configs::replace;
     35 DescribeLogDirs [0..=4] flexible 2 => brokers::describe_log_dirs;
+    36 SaslAuthenticate [0..=2] flexible 2 => sasl::late_token;
     37 CreatePartitions [0..=3] flexible 2 => topics::add_partitions;
     42 DeleteGroups [0..=2] flexible 2 => groups::admin::delete;
     44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
@@ -77,7 +79,7 @@ apis! {
     68 ConsumerGroupHeartbeat [0..=1] flexible 0 => groups::next_protocol::refuse;
 }
 
-const API_VERSIONS: i16 = 18;
+pub(super) const API_VERSIONS: i16 = 18;
 
 /// A request whose header has been read.
 pub(super) struct Request {
@@ -122,9 +124,13 @@ messages! { Encode:
     struct ApiVersions { key: i16, min: i16, max: i16 }
 }
 
-/// A version that is too new is answered in version 0, with the list from which the client picks another.
 async fn api_versions(call: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
-    let is_known = APIS.iter().any(|api| api.key == API_VERSIONS && api.versions.contains(&call.version));
+    listed_versions(call.version)
+}
+
+/// A version that is too new is answered in version 0, with the list from which the client picks another.
+pub(super) fn listed_versions(version: i16) -> ApiVersionsResponse {
+    let is_known = APIS.iter().any(|api| api.key == API_VERSIONS && api.versions.contains(&version));
     let versions = |api: &Api| ApiVersions { key: api.key, min: *api.versions.start(), max: *api.versions.end() };
     ApiVersionsResponse {
         error: if is_known { Code::None } else { Code::UnsupportedVersion },

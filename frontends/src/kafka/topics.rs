@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
-use rangelog_cluster::{Cluster, Metadata, NewTopic, Topic, TopicChange};
-use rangelog_protocol::{Error, topic::check_name};
+use rangelog_cluster::{Metadata, NewTopic, Topic, TopicChange};
+use rangelog_protocol::{Error, access::Permission, topic::check_name};
 
 use super::{
     Call,
@@ -13,6 +13,7 @@ use super::{
     names::{Found, Name, View, partition_count},
     wire::{Uuid, messages},
 };
+use crate::shared;
 
 /// Changes that are proposed together share a Raft round.
 const CHANGES_AT_ONCE: usize = 32;
@@ -59,16 +60,19 @@ messages! { Encode:
 }
 
 pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let cluster = call.broker().cluster();
-    let view = &View::fresh(cluster).await;
+    let (mut view, mut wanted) = (View::fresh(call, Permission::Admin).await, Vec::new());
+    for (topic, once) in once_each(request.topics, |topic| topic.name.clone()) {
+        wanted.push((once.and(view.permit(&topic.name).await), topic));
+    }
+    let view = &view;
     let (validate_only, default_ranges) = (request.validate_only, call.broker().default_ranges());
     let mut descriptions = MAX_DESCRIBED;
-    let creations = stream::iter(once_each(request.topics, |topic| topic.name.clone())).map(|(wanted, once)| {
-        let plan = once.and_then(|()| plan(&view.metadata, &wanted, default_ranges));
+    let creations = stream::iter(wanted).map(|(allowed, wanted)| {
+        let plan = allowed.and_then(|()| plan(&view.metadata, &wanted, default_ranges));
         let is_described = plan.is_ok() && descriptions > 0;
         descriptions -= usize::from(is_described);
         async move {
-            let created = async { carry_out(cluster, view, plan?, validate_only, is_described).await }.await;
+            let created = async { carry_out(call, view, plan?, validate_only, is_described).await }.await;
             let refused = |Refusal { code, message }| Created { error: code, message, ..Default::default() };
             Created { name: wanted.name, ..created.unwrap_or_else(refused) }
         }
@@ -118,8 +122,8 @@ fn check_placement(metadata: &Metadata, brokers: &[i32]) -> Result<(), Refusal> 
 }
 
 async fn carry_out(
-    cluster: &Cluster,
-    view: &View<'_>,
+    call: &Call,
+    view: &View,
     spec: NewTopic,
     validate_only: bool,
     is_described: bool,
@@ -135,14 +139,14 @@ async fn carry_out(
     let (partitions, replicas, settings) = (partitions as i32, replicas as i16, settings.collect());
     let mut created = Created { partitions, replicas, settings, ..Default::default() };
     if !validate_only {
-        created.id = view.id_of(cluster.create_topic(spec).await.map_err(invalid(Code::InvalidRequest))?.id);
+        let topic = shared::create_topic(call.broker(), &call.who, spec).await;
+        created.id = view.id_of(topic.map_err(invalid(Code::InvalidRequest))?.id);
     }
     Ok(created)
 }
 
 pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
-    let cluster = call.broker().cluster();
-    let mut view = View::fresh(cluster).await;
+    let mut view = View::fresh(call, Permission::Admin).await;
     let named = request.names.into_iter().map(|name| DoomedTopic { name: Some(name), id: Uuid::default() });
     let mut doomed = Vec::new();
     for (DoomedTopic { name, id }, once) in once_each(named.chain(request.topics), |it| (it.name.clone(), it.id)) {
@@ -155,7 +159,9 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
         doomed.push((name, id, once.and(topic)));
     }
     let deletions = stream::iter(doomed).map(|(name, id, topic)| async move {
-        let deleted = async { cluster.delete_topic(&topic?.name).await.map_err(invalid(Code::InvalidRequest)) };
+        let deleted = async {
+            shared::delete_topic(call.broker(), &call.who, &topic?.name).await.map_err(invalid(Code::InvalidRequest))
+        };
         let Refusal { code, message } = deleted.await.err().unwrap_or_default();
         Deleted { name, id, error: code, message }
     });
@@ -163,8 +169,7 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
 }
 
 pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
-    let cluster = call.broker().cluster();
-    let mut view = View::fresh(cluster).await;
+    let mut view = View::fresh(call, Permission::Admin).await;
     let mut plans = Vec::new();
     for (growth, once) in once_each(request.topics, |growth| growth.name.clone()) {
         let topic = once.and(find(&mut view, Name::Text(&growth.name)).await);
@@ -174,7 +179,8 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
     let changes = stream::iter(plans).map(|(plan, name)| async move {
         let outcome = match plan {
             Ok(change) if !validate_only => {
-                cluster.alter_topic(&name, change).await.map(drop).map_err(invalid(Code::InvalidPartitions))
+                let grown = shared::alter_topic(call.broker(), &call.who, &name, change).await;
+                grown.map(drop).map_err(invalid(Code::InvalidPartitions))
             }
             plan => plan.map(drop),
         };
@@ -203,7 +209,7 @@ fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<To
 }
 
 /// As [`View::topic`], with the code for doubt that administrative clients retry.
-pub(super) async fn find(view: &mut View<'_>, name: Name<'_>) -> Found {
+pub(super) async fn find(view: &mut View, name: Name<'_>) -> Found {
     view.topic(name).await.map_err(|refusal| match refusal.code {
         Code::NotLeaderOrFollower => Refusal { code: Code::NotController, ..refusal },
         _ => refusal,

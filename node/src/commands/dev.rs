@@ -40,8 +40,11 @@ pub(super) struct Dev {
 impl Dev {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         let shared = Flags { config: None, assignments: self.set }.settings(|name| std::env::var_os(name))?;
+        if shared.security.auth || shared.security.tls_cert.is_some() {
+            bail!("`dev` has neither logins nor TLS; unset RANGELOG_AUTH and RANGELOG_TLS_CERT, or use `serve`");
+        }
         let offset = port_offset(&std::env::var("RANGELOG_PORT_OFFSET").unwrap_or_default(), self.nodes)?;
-        let mut stop = process::prepare(tracing::Level::WARN, shared.log_format)?;
+        let mut stop = process::prepare(tracing::Level::WARN, &shared)?;
         let plans = bind(&shared, self.nodes, offset).await?;
 
         let root = tempfile::Builder::new().prefix("rangelog-dev-").tempdir();
@@ -88,6 +91,7 @@ async fn bind(shared: &Settings, nodes: u32, offset: i64) -> anyhow::Result<Vec<
             http_listen: Some(address(HTTP_PORT_BASE)),
             kafka_listen: [(UNNAMED.to_owned(), kafka)].into(),
             kafka_groups: shared.kafka_groups,
+            max_connections: shared.max_connections,
             store: shared.store.clone(),
             broker: shared.broker.clone(),
             cluster: shared.cluster.clone(),

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::anyhow;
+use rangelog_access::AUDIT_TARGET;
 use tracing::field::Field;
 use tracing_subscriber::{
     EnvFilter,
@@ -14,21 +15,25 @@ use tracing_subscriber::{
 };
 
 use super::client::output::printable;
-use crate::LogFormat;
+use crate::{LogFormat, Settings};
 
 /// openraft logs every failed call to a dead peer as an error, which would bury all else.
 const QUIET_LIBRARIES: &str = "warn,openraft=off";
 
 /// Starts the log, with Rangelog's own events at `level` unless `RANGELOG_LOG` says otherwise.
-pub(super) fn start(level: tracing::Level, format: LogFormat) -> anyhow::Result<()> {
+pub(super) fn start(level: tracing::Level, settings: &Settings) -> anyhow::Result<()> {
     let chosen = std::env::var("RANGELOG_LOG").ok().filter(|filter| !filter.is_empty());
     // Every line is to name its node, and the span that does so is the runtime's.
     let filter = chosen.unwrap_or_else(|| format!("{QUIET_LIBRARIES},rangelog={level},rangelog_runtime::tasks=info"));
-    let filter = EnvFilter::try_new(&filter)
+    let mut filter = EnvFilter::try_new(&filter)
         .map_err(|error| anyhow!("RANGELOG_LOG: {error}; write it like debug, or warn,rangelog_cluster=debug"))?;
+    if settings.security.auth {
+        // Whoever makes the log quieter does not mean to lose the audit log.
+        filter = filter.add_directive(format!("{AUDIT_TARGET}=info").parse()?);
+    }
     // A program that embeds this one may have a log of its own, and a log that cannot be written must not stop a node.
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
-    _ = match format {
+    _ = match settings.log_format {
         LogFormat::Text => {
             log.with_ansi(io::stderr().is_terminal()).fmt_fields(debug_fn(write_field).delimited(" ")).try_init()
         }

@@ -9,11 +9,11 @@ use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::LogFormat;
+use crate::Settings;
 
 /// Prepares the process, with Rangelog's own log at `level` unless `RANGELOG_LOG` says otherwise.
-pub(super) fn prepare(level: tracing::Level, format: LogFormat) -> anyhow::Result<StopRequests> {
-    super::log::start(level, format)?;
+pub(super) fn prepare(level: tracing::Level, settings: &Settings) -> anyhow::Result<StopRequests> {
+    super::log::start(level, settings)?;
 
     // The usual soft limit of 1024 is for programs that use select(2). If it cannot be raised, it still holds.
     let files = getrlimit(Resource::Nofile);

@@ -82,7 +82,7 @@ mod tests {
     fn advertised(assignments: &[(&str, &str)]) -> Result<String> {
         let mut settings = Settings::default();
         assignments.iter().try_for_each(|(key, value)| settings.set(key, value))?;
-        settings.check().map(|()| Named(Address::Reachable, "").format(&settings.kafka_addresses()))
+        settings.check_kafka_listeners().map(|()| Named(Address::Reachable, "").format(&settings.kafka_addresses()))
     }
 
     #[test]

@@ -5,6 +5,7 @@
 
 mod file;
 pub(crate) mod listeners;
+mod security;
 pub(crate) mod sources;
 mod table;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use rangelog_frontends::kafka::GroupSettings;
 use rangelog_protocol::{Error, ErrorKind, NodeLabel, Result, topic::TopicSettings, units::nearest};
 use rangelog_replication::StoreConfig;
 
+pub use self::security::Security;
 use self::table::{Setting, TABLE};
 
 /// All that can be set on a node. The default is a whole cluster of one, on loopback.
@@ -48,6 +50,10 @@ pub struct Settings {
     pub kafka_groups: GroupSettings,
     /// The founders' peer addresses. With none, a node with an empty disk founds a cluster by itself.
     pub peers: BTreeMap<NodeLabel, String>,
+    /// Who may use the node, and how its connections are protected.
+    pub security: Security,
+    /// The most gRPC connections, and the most Kafka connections.
+    pub max_connections: u32,
     /// Tunes the journal and the segment files.
     pub store: StoreConfig,
     /// Tunes producing, reading and repair.
@@ -84,6 +90,8 @@ impl Default for Settings {
             kafka_advertise: BTreeMap::new(),
             kafka_groups: GroupSettings::default(),
             peers: BTreeMap::new(),
+            security: Security::default(),
+            max_connections: 10_000,
             store: StoreConfig::default(),
             broker: BrokerConfig::default(),
             cluster: ClusterConfig::default(),
@@ -109,7 +117,8 @@ impl Settings {
                 self.peer_listen
             )));
         }
-        self.check_kafka_listeners()
+        self.check_kafka_listeners()?;
+        self.check_security()
     }
 }
 

@@ -3,10 +3,11 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, error::ErrorKind, value_parser};
-use rangelog_protocol::Result;
+use rangelog_protocol::{Result, access::Password};
 
 use super::{Settings, file, find, invalid, table::TABLE};
 
+const ADMIN_PASSWORD: &str = "RANGELOG_ADMIN_PASSWORD";
 const EXAMPLES: &str = "
 
 Examples:
@@ -67,6 +68,10 @@ impl Flags {
             let text = value.to_str().ok_or_else(|| invalid(format!("{value:?} is not UTF-8")));
             text.and_then(|text| setting.set(&mut settings, text)).map_err(|error| error.context(name))?;
         }
+        if let Some(value) = variable(ADMIN_PASSWORD) {
+            let password = value.into_string().map_err(|_| invalid("it is not UTF-8")).and_then(Password::new);
+            settings.security.admin_password = Some(password.map_err(|error| error.context(ADMIN_PASSWORD))?);
+        }
         self.assignments.iter().try_for_each(|Assignment { key, value }| settings.set(key, value))?;
         Ok(settings)
     }
@@ -83,7 +88,13 @@ impl Args for Flags {
             let help = format!("{}{default}", setting.meaning.trim_end_matches('.'));
             match setting.flag {
                 Some((flag, value)) => {
-                    let flag = Arg::new(setting.key).long(flag).value_name(value).help(help);
+                    let flag = Arg::new(setting.key).long(flag).help(help);
+                    let flag = match value {
+                        "" => {
+                            flag.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true")
+                        }
+                        _ => flag.value_name(value),
+                    };
                     let flag = flag.action(if setting.is_list() { ArgAction::Append } else { ArgAction::Set });
                     command = command.arg(flag.value_parser(|text: &str| Assignment::checked(setting.key, text)));
                 }

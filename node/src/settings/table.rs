@@ -5,7 +5,7 @@ use rangelog_protocol::Result;
 use super::{
     Settings,
     listeners::Named,
-    values::{Address, Count, Folder, Founders, Kind, Notation, Optional, OwnLabel, Rack, Size, Switch, Time},
+    values::{Address, Count, Founders, Kind, Notation, Optional, OwnLabel, PathOf, Rack, Size, Switch, Time},
 };
 
 const SECOND: u64 = 1000;
@@ -14,10 +14,11 @@ const DAY: u64 = 24 * HOUR;
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+const FILE: Optional<PathOf> = Optional(PathOf("file"), "");
 
 pub(super) struct Setting {
     pub key: &'static str,
-    /// Its own flag, if it has one, and what `--help` calls the flag's value.
+    /// Its own flag, if it has one, and what `--help` calls the flag's value. A switch has no such word.
     pub flag: Option<(&'static str, &'static str)>,
     pub meaning: &'static str,
     /// The value that it has, as text.
@@ -64,7 +65,7 @@ fn accepts<T>(kind: &impl Kind<T>, _field: fn(&Settings) -> &T) -> String {
 
 table! {
     /// Where the node keeps its data. It is created if need be.
-    "data_dir" ("data-dir" "DIR") => data_dir: Folder;
+    "data_dir" ("data-dir" "DIR") => data_dir: PathOf("directory");
     /// The number that people know the node by. A data directory keeps it for life.
     "node_id" ("node-id" "N") => node_id: OwnLabel;
     /// The node's failure domain. A segment's replicas are spread over racks.
@@ -85,6 +86,22 @@ table! {
     "kafka_advertise" ("kafka-advertise" "[NAME=]HOST:PORT") => kafka_advertise: Named(Address::Reachable, "");
     /// The founders' peer addresses. A node that is not among them joins their cluster.
     "peers" ("peers" "ID=HOST:PORT,...") => peers: Founders;
+    /// Whether clients must log in, and may do only what they have been granted.
+    "auth" ("auth" "") => security.auth: Switch;
+    /// Holds the password of the user admin, who is added if the cluster has no administrator.
+    "admin_password_file" ("admin-password-file" "FILE") => security.admin_password_file: FILE;
+    /// The certificate, in PEM, with which the gRPC, Kafka and HTTP listeners speak TLS.
+    "tls_cert" ("tls-cert" "FILE") => security.tls_cert: FILE;
+    /// That certificate's private key, in PEM.
+    "tls_key" ("tls-key" "FILE") => security.tls_key: FILE;
+    /// The authority that signs the nodes' certificates and no others. With it, nodes use mutual TLS.
+    "tls_peer_ca" ("tls-peer-ca" "FILE") => security.tls_peer_ca: FILE;
+    /// The certificate that is shown to other nodes, if it is not the one for clients.
+    "tls_peer_cert" ("tls-peer-cert" "FILE") => security.tls_peer_cert: FILE;
+    /// That certificate's private key.
+    "tls_peer_key" ("tls-peer-key" "FILE") => security.tls_peer_key: FILE;
+    /// Whether the node may listen beyond loopback without logins or TLS.
+    "insecure" ("insecure" "") => security.insecure: Switch;
 
     /// How long an append waits for others to share its round. At 0, only until the last round is written.
     "accumulate.interval" => broker.accumulate.interval: Time(0, SECOND);
@@ -92,6 +109,8 @@ table! {
     "accumulate.max_bytes" => broker.accumulate.max_bytes: Size(KIB, 32 * MIB);
     /// A round leaves at once when it holds this many records.
     "accumulate.max_records" => broker.accumulate.max_records: Count(1, 10_000_000);
+    /// The most gRPC connections, and the most Kafka connections. Further ones are refused.
+    "connections.max" => max_connections: Count(1, 1_000_000);
     /// Below this much free disk, produces are refused.
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
     /// The most segment files that are open at once.

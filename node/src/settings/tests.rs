@@ -109,6 +109,7 @@ fn listening_to_peers_on_a_wildcard_needs_an_address_to_advertise() {
     let mut settings = gather(&["--peer-listen", "0.0.0.0:7401", "--peers", "1=a:7401,2=b:7401"], &[]).unwrap();
     assert!(settings.check().unwrap_err().to_string().ends_with("--peer-advertise a:7401"));
     settings.set("peer_advertise", "a:7401").unwrap();
+    settings.set("insecure", "true").unwrap();
     assert_eq!(settings.check(), Ok(()));
 }
 

@@ -173,9 +173,10 @@ impl Kind<bool> for Switch {
     }
 }
 
-pub(super) struct Folder;
+/// The path of what the word says: a file or a directory.
+pub(super) struct PathOf(pub &'static str);
 
-impl Kind<PathBuf> for Folder {
+impl Kind<PathBuf> for PathOf {
     fn parse(&self, text: &str) -> Result<PathBuf> {
         match text {
             "" => Err(self.refuse(text, "is empty")),
@@ -190,7 +191,7 @@ impl Kind<PathBuf> for Folder {
     }
 
     fn accepts(&self) -> String {
-        "a directory's path".to_owned()
+        format!("a {}'s path", self.0)
     }
 }
 

@@ -15,7 +15,9 @@ fn code(kind: ErrorKind) -> Code {
     use ErrorKind::*;
     match kind {
         InvalidArgument | InvalidCursor | InvalidReceipt | RecordTooLarge | CorruptBatch => Code::InvalidArgument,
-        UnknownTopic | UnknownRange | UnknownGroup => Code::NotFound,
+        UnknownTopic | UnknownRange | UnknownGroup | UnknownUser => Code::NotFound,
+        Unauthenticated => Code::Unauthenticated,
+        PermissionDenied => Code::PermissionDenied,
         TopicExists => Code::AlreadyExists,
         OffsetOutOfRange => Code::OutOfRange,
         OutOfSequence | UnknownProducer | ProducerFenced | Conflict | RangeLost | LeaseExpired => {

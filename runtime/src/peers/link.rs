@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::wire::{self, MAX_BODY_LEN, Packet, PacketReader};
-use crate::{Runtime, network::Stream};
+use crate::network::{Network, Stream};
 
 /// Bytes that may wait to be written before further calls are refused.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
@@ -94,8 +94,8 @@ impl Link {
     }
 
     /// Connects, and carries calls until the connection fails. Returns whether it had been established.
-    pub async fn run(&self, runtime: &Runtime, address: &str, hello: Bytes) -> bool {
-        let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(runtime, address, hello)).await {
+    pub async fn run(&self, network: &dyn Network, address: &str, hello: Bytes) -> bool {
+        let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(network, address, hello)).await {
             Ok(Ok(stream)) => (true, self.carry(stream).await.to_string()),
             Ok(Err(refusal)) => (false, refusal.to_string()),
             Err(_) => (false, "it does not answer".to_owned()),
@@ -187,8 +187,8 @@ impl Drop for Pending {
     }
 }
 
-async fn greet(runtime: &Runtime, address: &str, hello: Bytes) -> io::Result<Stream> {
-    let mut stream = runtime.network().connect(address).await?;
+async fn greet(network: &dyn Network, address: &str, hello: Bytes) -> io::Result<Stream> {
+    let mut stream = network.connect(address).await?;
     wire::write_all(&mut stream, [Bytes::from_static(&wire::MAGIC), hello].iter()).await?;
     // Nothing follows the answer until a call is made, so this reader has no bytes left when it is dropped.
     let answer = PacketReader::new(&mut stream).next(4096).await;

@@ -31,7 +31,10 @@ use tokio::{
 };
 
 use self::{link::Link, wire::Packet};
-use crate::{Runtime, network::Listener};
+use crate::{
+    Runtime,
+    network::{Listener, Network},
+};
 
 /// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
 const LOSSES_KEPT: usize = 64;
@@ -44,6 +47,7 @@ pub struct Peers(Arc<Inner>);
 
 struct Inner {
     runtime: Runtime,
+    network: Arc<dyn Network>,
     me: NodeId,
     cluster: OnceLock<ClusterId>,
     book: Mutex<FxHashMap<NodeId, Peer>>,
@@ -67,6 +71,11 @@ impl Drop for Peer {
 impl Peers {
     /// Starts to answer the calls that arrive on `listener`, until the runtime stops.
     pub fn start(runtime: &Runtime, me: NodeId, listener: Box<dyn Listener>) -> Self {
+        Self::start_over(runtime, runtime.network().clone(), me, listener)
+    }
+
+    /// As [`Peers::start`], and makes its own connections over `network`.
+    pub fn start_over(runtime: &Runtime, network: Arc<dyn Network>, me: NodeId, listener: Box<dyn Listener>) -> Self {
         /// Handlers hold the components that hold `Peers`, a cycle that must be cut when the node stops.
         struct Serving(Peers);
         impl Drop for Serving {
@@ -78,6 +87,7 @@ impl Peers {
 
         let peers = Self(Arc::new(Inner {
             runtime: runtime.clone(),
+            network,
             me,
             cluster: OnceLock::new(),
             book: Mutex::default(),
@@ -87,9 +97,9 @@ impl Peers {
             sought: Mutex::default(),
         }));
         let serving = Serving(peers.clone());
-        runtime.spawn("peer listener", async move {
-            let serving = serving;
-            server::accept(&serving.0, listener).await;
+        server::door(runtime).serve(listener, move |visitor| {
+            let serving = &serving;
+            server::answer(serving.0.clone(), visitor)
         });
         peers
     }
@@ -176,7 +186,7 @@ impl Peers {
     pub async fn call_address<C: Call>(&self, address: &str, request: &C, timeout: Duration) -> Result<C::Reply> {
         let link = Arc::new(Link::default());
         let answer = link.send(C::METHOD, request)?.answer(Instant::now() + timeout);
-        let connection = link.run(&self.0.runtime, address, self.hello(None, C::LANE));
+        let connection = link.run(&*self.0.network, address, self.hello(None, C::LANE));
         let connection = connection.then(|_| std::future::pending());
         tokio::select! {
             biased;
@@ -197,9 +207,9 @@ impl Peers {
         let (address, hello) = (peer.address.clone(), self.hello(Some(node), lane));
         drop(book);
 
-        let (running, runtime, losses) = (link.clone(), self.0.runtime.clone(), self.0.losses.clone());
+        let (running, network, losses) = (link.clone(), self.0.network.clone(), self.0.losses.clone());
         self.0.runtime.spawn("peer link", async move {
-            if running.run(&runtime, &address, hello).await {
+            if running.run(&*network, &address, hello).await {
                 _ = losses.send(node);
             }
         });

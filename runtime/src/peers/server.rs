@@ -10,38 +10,29 @@ use rangelog_protocol::{
 use tokio::{
     io::AsyncReadExt,
     sync::Notify,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
 use super::{
     Peers,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader, VERSION},
 };
-use crate::network::{Listener, Stream};
+use crate::{Door, Runtime, Visitor, network::Stream};
 
 /// Past either limit a connection is not read until some of its calls have been answered.
 const MAX_CALLS_IN_PROGRESS: usize = 16_384;
 const MAX_BYTES_IN_PROGRESS: usize = 64 << 20;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
-/// Lets a shortage of file descriptors pass, where retrying at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// Each node has one for each lane, so this is room for hundreds of nodes.
+const MAX_CONNECTIONS: u32 = 4096;
 
-pub(super) async fn accept(peers: &Peers, listener: Box<dyn Listener>) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, from)) => {
-                let connection = converse(peers.clone(), stream).map(move |ended| {
-                    if let Err(error) = ended {
-                        tracing::debug!(%from, %error, "a peer's connection ended");
-                    }
-                });
-                peers.0.runtime.spawn("peer connection", connection);
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a peer's connection");
-                sleep(ACCEPT_PAUSE).await;
-            }
-        }
+pub(super) fn door(runtime: &Runtime) -> Door {
+    Door::new(runtime, "peer", MAX_CONNECTIONS)
+}
+
+pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused }: Visitor) {
+    if !is_refused && let Err(error) = converse(peers, stream).await {
+        tracing::debug!(%from, %error, "a peer's connection ended");
     }
 }
 

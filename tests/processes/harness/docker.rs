@@ -125,7 +125,7 @@ impl Containers {
             })
             .into();
         let args = format!(
-            "serve --node-id {node} --advertise {grpc} --peer-advertise peer{node}:7401 \
+            "serve --insecure --node-id {node} --advertise {grpc} --peer-advertise peer{node}:7401 \
              --peers 1=peer1:7401,2=peer2:7401,3=peer3:7401 {SMALL}"
         );
         GenericImage::new(self.script.name.as_str(), "local")

@@ -11,6 +11,7 @@ mod load;
 mod ports;
 mod process;
 pub mod pytest;
+pub mod secured;
 
 use std::{
     io::{Read, Write},

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use super::{Cluster, PROGRAM, clean_command, skip};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka");
-const IMPORTS: &str = "import aiokafka, confluent_kafka, crc32c, kafka, pytest, snappy";
+const IMPORTS: &str = "import aiokafka, confluent_kafka, crc32c, grpc_tools, kafka, pytest, snappy";
 
 /// Whether a program runs with these arguments. If not, the test is reported as skipped, with how to `install` it.
 pub fn is_installed(program: &str, args: &[&str], install: &str) -> bool {

@@ -295,7 +295,7 @@ impl Simulation {
             store: StoreConfig::small(),
             ..Settings::default()
         };
-        settings.broker.auto_create_topics = false;
+        (settings.broker.auto_create_topics, settings.security.insecure) = (false, true);
         self.setup.configure.iter().for_each(|configure| configure(node, &mut settings));
         settings
     }

@@ -5,10 +5,13 @@ mod plan;
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use rangelog_access::{Need, Principal};
 use rangelog_broker::{Addressee, Numbering, Session};
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
-    ErrorKind, Result, api,
+    ErrorKind, Result,
+    access::Permission::Write,
+    api,
     topic::{TopicSettings, check_name},
 };
 use tonic::{Status, Streaming};
@@ -19,10 +22,12 @@ use super::{
     pipeline::{Intake, RECORDS_PER_WEIGHT},
     positions, range_count,
 };
+use crate::shared::topic_or_new;
 
 impl Frontend {
     pub(super) async fn admit_stream(
         self,
+        who: Principal,
         mut requests: Streaming<api::ProduceRequest>,
         intake: Intake<api::ProduceResponse>,
     ) -> Result<(), Status> {
@@ -30,7 +35,7 @@ impl Frontend {
         while let Some(request) = requests.message().await? {
             let request_id = request.request_id;
             let place = intake.reserve(request.records.len() / RECORDS_PER_WEIGHT).await;
-            let admitted = self.admit_records(&mut session, request).await;
+            let admitted = self.admit_records(&who, &mut session, request).await;
             place.fill(async move { admitted?.await }.map(move |outcome| {
                 outcome.unwrap_or_else(|error: rangelog_protocol::Error| api::ProduceResponse {
                     request_id,
@@ -45,13 +50,15 @@ impl Frontend {
     /// Fixes the records' places in the session's order, and returns their outcome.
     pub(super) async fn admit_records(
         &self,
+        who: &Principal,
         session: &mut Session,
         mut request: api::ProduceRequest,
     ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
         let (name, runtime) = (std::mem::take(&mut request.topic), self.broker.runtime());
         check_name(&name)?;
+        who.check(Need::Topic(Write, &name)).await?;
         let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
-        let topic = self.topic_to_take(&name, &checked).await?;
+        let topic = self.topic_to_take(who, &name, &checked).await?;
         if topic.lineage.is_some() {
             return admit_by_key(session, &topic, checked).await;
         }
@@ -79,12 +86,12 @@ impl Frontend {
     }
 
     /// A missing topic is created only for a request that it would take.
-    async fn topic_to_take(&self, name: &str, request: &Checked) -> Result<Arc<Topic>> {
+    async fn topic_to_take(&self, who: &Principal, name: &str, request: &Checked) -> Result<Arc<Topic>> {
         let ranges = self.broker.default_ranges();
         match self.topic_with_range(name, request.range()).await {
             Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range().unwrap_or(0) < ranges => {
                 request.divide(name, ranges, &TopicSettings::default())?;
-                self.broker.topic_for_produce(name).await
+                Box::pin(topic_or_new(&self.broker, who, name)).await
             }
             found => found,
         }

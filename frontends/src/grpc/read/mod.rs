@@ -23,10 +23,10 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 impl Frontend {
-    pub(super) async fn read_records(&self, request: api::ReadRequest) -> Result<api::ReadResponse> {
-        let page = self.fetch(&request).await?;
-        let is_compressed = page.is_compressed();
-        let decode = move || page.into_records(max_bytes(&request), request.max_records);
+    pub(super) async fn read_records(&self, request: &api::ReadRequest) -> Result<api::ReadResponse> {
+        let page = self.fetch(request).await?;
+        let (is_compressed, max_bytes, max_records) = (page.is_compressed(), max_bytes(request), request.max_records);
+        let decode = move || page.into_records(max_bytes, max_records);
         // Inflating may take long enough to delay heartbeats.
         if is_compressed { self.broker.runtime().blocking(decode).await } else { decode() }
     }

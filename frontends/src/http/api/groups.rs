@@ -3,31 +3,33 @@
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
 use futures::{StreamExt, stream};
+use rangelog_access::Principal;
 use rangelog_delivery::{Delivery, GroupDescription, GroupSummary};
 use rangelog_protocol::Result;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::query::Page;
+use crate::shared::{describe_group, list_groups};
 
 const DESCRIBED_AT_ONCE: usize = 8;
 /// After this long, the groups that have not been described are listed without their lag.
 const LAG_TIMEOUT: Duration = Duration::from_secs(3);
 const TOPICS_SHOWN: usize = 8;
 
-/// The one place that says which groups exist. Pages go by name, and each is sorted by lag.
-pub(super) async fn list(delivery: &Delivery, filter: &str, page: Page) -> Result<Value> {
-    let mut groups = delivery.list_groups().await?;
+/// Pages go by name, and each is sorted by lag.
+pub(super) async fn list(delivery: &Delivery, who: &Principal, filter: &str, page: Page) -> Result<Value> {
+    let mut groups = list_groups(delivery, who).await?;
     groups.retain(|group| group.name.contains(filter));
     let ((shown, paging), deadline) = (page.of(&groups), Instant::now() + LAG_TIMEOUT);
-    let rows = Vec::from_iter(shown.iter().map(|group| row(delivery, group, deadline)));
+    let rows = Vec::from_iter(shown.iter().map(|group| row(delivery, who, group, deadline)));
     let mut rows: Vec<_> = stream::iter(rows).buffered(DESCRIBED_AT_ONCE).collect().await;
     rows.sort_by_key(|row| Reverse(row["lag"].as_u64()));
     Ok(json!({ "groups": rows, "paging": paging }))
 }
 
-async fn row(delivery: &Delivery, group: &GroupSummary, deadline: Instant) -> Value {
-    let described = timeout_at(deadline, delivery.describe_group(&group.name)).await.ok().and_then(Result::ok);
+async fn row(delivery: &Delivery, who: &Principal, group: &GroupSummary, deadline: Instant) -> Value {
+    let described = timeout_at(deadline, describe_group(delivery, who, &group.name)).await.ok().and_then(Result::ok);
     let topics = BTreeSet::from_iter(described.iter().flat_map(|group| &group.ranges).map(|range| &range.topic));
     json!({
         "name": group.name,
@@ -39,8 +41,8 @@ async fn row(delivery: &Delivery, group: &GroupSummary, deadline: Instant) -> Va
 }
 
 /// The ranges that lag most come first.
-pub(super) async fn describe(delivery: &Delivery, name: &str, page: Page) -> Result<Value> {
-    let mut group = delivery.describe_group(name).await?;
+pub(super) async fn describe(delivery: &Delivery, who: &Principal, name: &str, page: Page) -> Result<Value> {
+    let mut group = describe_group(delivery, who, name).await?;
     group.ranges.sort_by_key(|range| Reverse(range.lag.unwrap_or(u64::MAX)));
     let (shown, paging) = page.of(&group.ranges);
     let rows = shown.iter().map(|range| {

@@ -16,13 +16,16 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
-use rangelog_delivery::Delivery;
-use rangelog_protocol::{Error, ErrorKind, Result};
+use rangelog_access::{Need, Principal};
+use rangelog_protocol::{
+    Error, ErrorKind, Result,
+    access::Permission::{Describe, Read},
+};
 use serde_json::{Value, json};
 use tokio::{sync::Semaphore, time::timeout};
 
 use self::query::Query;
-use super::{Observed, history::History};
+use super::{Observed, Who, history::History};
 
 /// Answers that are being made at once. One may hold an inflated batch, so this bounds their memory.
 const AT_ONCE: usize = 4;
@@ -60,23 +63,24 @@ pub(super) fn routes(node: Arc<dyn Observed>, history: History) -> Router {
     let api = Arc::new(Api { node, history, turns: Semaphore::new(AT_ONCE) });
     ROUTES.into_iter().fold(Router::new(), |router, (path, route)| {
         let api = api.clone();
-        router.route(path, get(move |uri: Uri| async move { api.respond(route, &uri).await }))
+        router.route(path, get(move |who: Who, uri: Uri| async move { api.respond(who, route, &uri).await }))
     })
 }
 
 impl Api {
-    async fn respond(&self, route: Route, uri: &Uri) -> Response {
+    async fn respond(&self, who: Who, route: Route, uri: &Uri) -> Response {
         let late = |_| Err(ErrorKind::Unavailable.error("the cluster did not answer in time; check its nodes"));
         let query = Query::parse(uri.query().unwrap_or_default());
-        let (status, body) = match timeout(PATIENCE, self.answer(route, &query)).await.unwrap_or_else(late) {
-            Ok(answer) => (StatusCode::OK, answer),
-            Err(error) => (status(&error), json!({ "kind": error.kind().name(), "error": error.message() })),
-        };
+        let (status, body) =
+            match timeout(PATIENCE, self.answer(who.as_deref(), route, &query)).await.unwrap_or_else(late) {
+                Ok(answer) => (StatusCode::OK, answer),
+                Err(error) => (status(&error), json!({ "kind": error.kind().name(), "error": error.message() })),
+            };
         (status, [(CONTENT_TYPE, "application/json")], body.to_string()).into_response()
     }
 
-    async fn answer(&self, route: Route, query: &Query) -> Result<Value> {
-        let delivery = self.delivery()?;
+    async fn answer(&self, who: Option<&Principal>, route: Route, query: &Query) -> Result<Value> {
+        let (delivery, who) = self.node.delivery().zip(who).ok_or_else(|| self.unready())?;
         let broker = delivery.broker();
         // The first two wait for nothing, and must answer while the others are stuck.
         let waits = !matches!(route, Route::Cluster | Route::History);
@@ -84,19 +88,22 @@ impl Api {
         match route {
             Route::Cluster => Ok(cluster::describe(broker, self.node.readiness())),
             Route::History => Ok(json!({ "samples": *self.history.borrow() })),
-            Route::Topics => Ok(topics::list(broker, query.filter(), query.page()?).await),
-            Route::Topic => topics::describe(broker, query.name("topic")?, query.page()?).await,
+            Route::Topics => Ok(topics::list(broker, who, query.filter(), query.page()?).await),
+            Route::Topic => {
+                who.check(Need::Topic(Describe, query.name("topic")?)).await?;
+                topics::describe(broker, query.name("topic")?, query.page()?).await
+            }
             Route::Records => {
+                who.check(Need::Topic(Read, query.name("topic")?)).await?;
                 records::browse(broker, query.name("topic")?, query.number("range")?, query.number("offset")?).await
             }
-            Route::Groups => groups::list(&delivery, query.filter(), query.page()?).await,
-            Route::Group => groups::describe(&delivery, query.name("group")?, query.page()?).await,
+            Route::Groups => groups::list(&delivery, who, query.filter(), query.page()?).await,
+            Route::Group => groups::describe(&delivery, who, query.name("group")?, query.page()?).await,
         }
     }
 
-    fn delivery(&self) -> Result<Delivery> {
-        let unready = || self.node.readiness().err().unwrap_or(ErrorKind::Unavailable.error("this node is starting"));
-        self.node.delivery().ok_or_else(unready)
+    fn unready(&self) -> Error {
+        self.node.readiness().err().unwrap_or(ErrorKind::Unavailable.error("this node is starting"))
     }
 }
 
@@ -104,6 +111,7 @@ fn status(error: &Error) -> StatusCode {
     match error.kind() {
         ErrorKind::InvalidArgument | ErrorKind::OffsetOutOfRange => StatusCode::BAD_REQUEST,
         ErrorKind::UnknownTopic | ErrorKind::UnknownRange | ErrorKind::UnknownGroup => StatusCode::NOT_FOUND,
+        ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => StatusCode::FORBIDDEN,
         kind if kind.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }

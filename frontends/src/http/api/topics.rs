@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
+use rangelog_access::Principal;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, Range, Topic};
 use rangelog_protocol::{NodeId, Offset, Result};
@@ -20,10 +21,10 @@ const PROBED_PER_TOPIC: usize = 64;
 /// Only the newest are drawn.
 const SEGMENTS_SHOWN: usize = 16;
 
-/// The one place that says which topics exist.
-pub(super) async fn list(broker: &Broker, filter: &str, page: Page) -> Value {
+pub(super) async fn list(broker: &Broker, who: &Principal, filter: &str, page: Page) -> Value {
     let metadata = broker.cluster().metadata();
-    let topics = Vec::from_iter(metadata.topics().filter(|topic| topic.name.contains(filter)));
+    let topics =
+        Vec::from_iter(metadata.topics().filter(|topic| topic.name.contains(filter) && who.sees_topic(&topic.name)));
     let (shown, paging) = page.of(&topics);
     let ranges = Vec::from_iter(shown.iter().map(|topic| ranges_of(&metadata, topic)));
     let probes =

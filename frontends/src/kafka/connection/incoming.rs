@@ -67,7 +67,7 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
 
     pub async fn next(&mut self) -> Result<Frame, Closed> {
         let Ok(Ok(prefix)) = timeout(IDLE_TIMEOUT, self.stream.read_u32()).await else { return Err(Closed::Quietly) };
-        let size = frame_size(prefix).map_err(Closed::Fault)?;
+        let size = frame_size(prefix, MAX_FRAME_BYTES).map_err(Closed::Fault)?;
         let (mut bytes, mut charge) = (Vec::with_capacity(size.min(FREE_BYTES)), Charge::default());
         // Waiting for room is not the client's fault, and does not count.
         let mut waited = Duration::ZERO;
@@ -116,13 +116,15 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
     }
 }
 
-fn frame_size(prefix: u32) -> Result<usize, String> {
+pub(in crate::kafka) fn frame_size(prefix: u32, limit: usize) -> Result<usize, String> {
     match &prefix.to_be_bytes() {
-        _ if prefix as usize <= MAX_FRAME_BYTES => Ok(prefix as usize),
-        [0x16, 0x03, ..] => Err("the client speaks TLS; set its security.protocol to PLAINTEXT".to_owned()),
+        _ if prefix as usize <= limit => Ok(prefix as usize),
+        [0x16, 0x03, ..] => {
+            Err("the client speaks TLS, and this node has no --tls-cert; change one of them".to_owned())
+        }
         b"GET " | b"HEAD" | b"POST" | b"PUT " | b"PRI " => {
             Err("the client speaks HTTP or gRPC; point it at the node's other ports".to_owned())
         }
-        _ => Err(format!("a request of {prefix} bytes is over the limit of {MAX_FRAME_BYTES}")),
+        _ => Err(format!("a request of {prefix} bytes is over the limit of {limit}")),
     }
 }

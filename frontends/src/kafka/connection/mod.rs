@@ -13,6 +13,7 @@ use std::{future::ready, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture};
+use rangelog_access::Need;
 use rangelog_runtime::network::Stream;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
@@ -20,6 +21,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
+pub(super) use self::incoming::frame_size;
 use self::{
     incoming::{Charge, Frame, Incoming},
     outgoing::Outgoing,
@@ -66,7 +68,7 @@ impl Default for Limits {
 
 /// Why a connection ends.
 #[derive(Debug, PartialEq, Eq)]
-enum Closed {
+pub(super) enum Closed {
     /// The client has gone, or has been idle for long, or the node is stopping.
     Quietly,
     Fault(String),
@@ -104,8 +106,8 @@ impl Reply {
 
 type Outcome = BoxFuture<'static, Result<Reply, Closed>>;
 
-pub(super) async fn serve(call: Call, stream: Stream) {
-    let (frontend, client) = (call.frontend.clone(), call.client_address);
+pub(super) async fn serve(call: Call, stream: Stream) -> Result<(), Closed> {
+    let frontend = call.frontend.clone();
     let (reading, writing) = tokio::io::split(stream);
     // Each item of these holds some of `MAX_UNANSWERED`.
     let (outcomes, admitted) = mpsc::unbounded_channel::<Outcome>();
@@ -126,10 +128,7 @@ pub(super) async fn serve(call: Call, stream: Stream) {
     let sending = Outgoing::new(writing, &frontend.limits).send(unsent).inspect(|_| stop_taking.cancel());
 
     let (taken, (), sent) = futures::join!(taking, driving, sending);
-    if let Some(Err(Closed::Fault(why))) = [taken, Some(sent)].into_iter().flatten().find(is_fault) {
-        frontend.broker.runtime().counter("rangelog_kafka_dropped_connections_total").increment(1);
-        tracing::info!(%client, "closed a Kafka connection: {why}");
-    }
+    [taken, Some(sent)].into_iter().flatten().find(is_fault).unwrap_or(Ok(()))
 }
 
 fn is_fault(ending: &Result<(), Closed>) -> bool {
@@ -147,6 +146,8 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     async fn take(mut self) -> Result<(), Closed> {
         loop {
             let Frame { bytes, charge } = self.incoming.next().await?;
+            // The client connects again, and learns from its login what has happened.
+            self.call.who.check_now(Need::Login).map_err(|_| Closed::Quietly)?;
             let size = bytes.len();
             let Request { api, version, client_id, mut body, response } =
                 Request::open(bytes).map_err(Closed::Fault)?;

@@ -1,6 +1,12 @@
 //! Sends a connection's replies, as many at a time as are ready, and gives up on a client that does not take them.
 
-use std::{collections::VecDeque, io::IoSlice, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    io::{self, IoSlice},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Buf;
 use rangelog_protocol::topic::MAX_BATCH_BYTES;
@@ -39,6 +45,8 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
                 let sent = self.write().await?;
                 self.advance(sent);
             }
+            // TLS keeps what the socket had no room for.
+            unless_stalled(&self.pools, self.stream.flush()).await?;
             queued?;
         }
         Ok(())
@@ -54,16 +62,8 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
     async fn write(&mut self) -> Result<usize, Closed> {
         let pieces = self.queue.iter().flat_map(|reply| reply.pieces.iter().rev());
         let slices: Vec<_> = pieces.take(PIECES_PER_WRITE).map(|piece| IoSlice::new(piece)).collect();
-        let mut stalled = Duration::ZERO;
-        loop {
-            if let Ok(sent) = timeout(CROWDED_STALL_TIMEOUT, self.stream.write_vectored(&slices)).await {
-                return sent.ok().filter(|&sent| sent > 0).ok_or(Closed::Quietly);
-            }
-            stalled += CROWDED_STALL_TIMEOUT;
-            if stalled >= STALL_TIMEOUT || self.pools.iter().any(|pool| pool.available_permits() < MAX_BATCH_BYTES) {
-                return Err(Closed::Fault(format!("the client has read nothing for {stalled:?}")));
-            }
-        }
+        let writing = self.stream.write_vectored(&slices);
+        Some(unless_stalled(&self.pools, writing).await?).filter(|&sent| sent > 0).ok_or(Closed::Quietly)
     }
 
     fn advance(&mut self, mut sent: usize) {
@@ -75,6 +75,19 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
                 return piece.advance(sent);
             }
             self.queue.pop_front();
+        }
+    }
+}
+
+async fn unless_stalled<T>(pools: &[Arc<Semaphore>], io: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
+    let (mut io, mut stalled) = (pin!(io), Duration::ZERO);
+    loop {
+        if let Ok(done) = timeout(CROWDED_STALL_TIMEOUT, &mut io).await {
+            return done.map_err(|_| Closed::Quietly);
+        }
+        stalled += CROWDED_STALL_TIMEOUT;
+        if stalled >= STALL_TIMEOUT || pools.iter().any(|pool| pool.available_permits() < MAX_BATCH_BYTES) {
+            return Err(Closed::Fault(format!("the client has read nothing for {stalled:?}")));
         }
     }
 }

@@ -7,20 +7,16 @@ use futures::future::join_all;
 use prost::Message;
 use rangelog_protocol::{
     NodeId,
+    access::Permission,
     peer::{ClassicDescription, ClassicMember, ClassicPhase},
 };
 
 use super::{Codes, GROUPS_AT_ONCE, RESPONSE_BYTES, is_absent};
-use crate::kafka::{
-    Call,
-    brokers::{Endpoints, operations},
-    code::Code,
-    names::View,
-    wire::messages,
+use crate::{
+    kafka::{Call, brokers::Endpoints, code::Code, names::View, operations, wire::messages},
+    shared,
 };
 
-/// Read, delete and describe, as a bit set of Kafka's ACL operations.
-const GROUP_OPERATIONS: i32 = 0b1_0100_1000;
 const GROUP_TYPE: &str = "classic";
 
 messages! { Decode:
@@ -60,7 +56,7 @@ messages! { Encode:
 /// Clients ask every node and join the answers, so each group is in one: its owner's, or else the first node's.
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let cluster = call.broker().cluster();
-    let endpoints = Endpoints::new(call, &View::fresh(cluster).await.metadata);
+    let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);
     let (me, first) = (endpoints.get(cluster.me()).map(|it| it.id), endpoints.all().first().map(|it| it.id));
     let is_mine = |owner: Option<NodeId>| owner.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
     let groups = match call.delivery().classic_list(is_mine).await {
@@ -72,7 +68,8 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> L
     };
     let mut phases = vec![ClassicPhase::Empty, ClassicPhase::Joining, ClassicPhase::Syncing, ClassicPhase::Stable];
     phases.retain(|&phase| passes(&request.types, GROUP_TYPE) && passes(&request.states, state(phase)));
-    let listed = groups.into_iter().filter(|it| phases.contains(&it.phase())).map(|it| ListedGroup {
+    let listed = groups.into_iter().filter(|it| phases.contains(&it.phase()) && call.who.sees_group(&it.group));
+    let listed = listed.map(|it| ListedGroup {
         state: state(it.phase()).to_owned(),
         group: it.group,
         protocol_type: it.protocol_type,
@@ -83,15 +80,18 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> L
 
 pub(in crate::kafka) async fn describe(call: &Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let (mut groups, mut bytes) = (Vec::new(), 0);
-    let operations = operations(request.with_operations, GROUP_OPERATIONS);
-    let blank = |group: &String| DescribedGroup { group: group.clone(), operations, ..Default::default() };
+    let blank = |group: &String| DescribedGroup {
+        group: group.clone(),
+        operations: operations::on_group(&call.who, request.with_operations, group),
+        ..Default::default()
+    };
     for names in request.groups.chunks(GROUPS_AT_ONCE) {
         if bytes > RESPONSE_BYTES {
             groups
                 .extend(names.iter().map(|it| DescribedGroup { error: Code::CoordinatorLoadInProgress, ..blank(it) }));
             continue;
         }
-        let found = join_all(names.iter().map(|name| call.delivery().classic_describe(name))).await;
+        let found = join_all(names.iter().map(|name| description(call, name))).await;
         bytes += found.iter().flatten().map(Message::encoded_len).sum::<usize>();
         groups.extend(names.iter().map(blank).zip(found).map(|(blank, found)| match found {
             Ok(description) => described(description, blank),
@@ -104,6 +104,10 @@ pub(in crate::kafka) async fn describe(call: &Call, request: DescribeGroupsReque
         }));
     }
     DescribeGroupsResponse { throttle_ms: 0, groups }
+}
+
+async fn description(call: &Call, group: &str) -> rangelog_protocol::Result<ClassicDescription> {
+    call.group(Permission::Describe, group).await?.classic_describe(group).await
 }
 
 fn described(description: ClassicDescription, blank: DescribedGroup) -> DescribedGroup {
@@ -146,7 +150,8 @@ pub(in crate::kafka) async fn delete(call: &Call, request: DeleteGroupsRequest) 
     groups.retain(|group| seen.insert(group.clone()));
     let mut results = Vec::new();
     for groups in groups.chunks(GROUPS_AT_ONCE) {
-        let outcomes = join_all(groups.iter().map(|group| call.delivery().delete_group(group))).await;
+        let outcomes =
+            join_all(groups.iter().map(|group| shared::delete_group(call.delivery(), &call.who, group))).await;
         results.extend(groups.iter().zip(outcomes).map(|(group, outcome)| DeletedGroup {
             group: group.clone(),
             error: outcome.err().map(|error| Codes::OPERATOR.of_error(&error)).unwrap_or_default(),

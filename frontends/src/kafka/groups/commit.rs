@@ -1,8 +1,10 @@
 //! OffsetCommit and OffsetDelete. A partition that does not exist is refused alone, before the group is asked.
 
+use rangelog_access::Need;
 use rangelog_delivery::position_number;
 use rangelog_protocol::{
     Error, TopicId,
+    access::Permission,
     peer::{ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest},
 };
 
@@ -56,7 +58,7 @@ enum Standing {
 
 pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let OffsetCommitRequest { group, generation, member, instance, topics, .. } = request;
-    let (mut view, mut asked, mut positions) = (View::new(call.broker().cluster()), Vec::new(), Vec::new());
+    let (mut view, mut asked, mut positions) = (View::new(call, Permission::Read), Vec::new(), Vec::new());
     for CommitTopic { name, id, partitions } in topics {
         let (mut topic, mut standings) = (view.topic(name_of(call, &name, id)).await, Vec::new());
         for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
@@ -84,13 +86,14 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
         other_kind: Code::UnknownMemberId,
         too_large: Code::InvalidCommitOffsetSize,
     };
-    let reply = call.delivery().classic_commit(ClassicCommitRequest { group, member, instance, generation, positions });
+    let request = ClassicCommitRequest { group, member, instance, generation, positions };
+    let reply = async { call.group(Permission::Read, &request.group).await?.classic_commit(request).await };
     let deleted = if call.version >= 10 { Code::UnknownTopicId } else { Code::UnknownTopicOrPartition };
     OffsetCommitResponse { throttle_ms: 0, topics: rows(asked, &refused_topics(codes, reply.await), deleted) }
 }
 
 pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
-    let (mut view, mut asked, mut ranges) = (View::new(call.broker().cluster()), Vec::new(), Vec::new());
+    let (mut view, mut asked, mut ranges) = (View::new(call, Permission::Read), Vec::new(), Vec::new());
     for DeleteTopic { name, partitions } in request.topics {
         let (mut topic, mut standings) = (view.topic(Name::Text(&name)).await, Vec::new());
         for index in partitions {
@@ -108,7 +111,10 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
         }
         asked.push(Asked { name, id: Uuid::default(), partitions: standings });
     }
-    let reply = call.delivery().classic_remove(ClassicRemoveRequest { group: request.group, ranges }).await;
+    let (group, topics) = (&request.group, Vec::from_iter(asked.iter().map(|topic| &topic.name)));
+    let what = format!("delete positions of group {group:?} in topics {topics:?}");
+    let removing = call.delivery().classic_remove(ClassicRemoveRequest { group: group.clone(), ranges });
+    let reply = call.who.change(Need::Group(Permission::Write, group), what, removing).await;
     match refused_topics(Codes::OPERATOR, reply) {
         Err(error) => OffsetDeleteResponse { error, ..Default::default() },
         read => OffsetDeleteResponse { topics: rows(asked, &read, Code::GroupSubscribedToTopic), ..Default::default() },

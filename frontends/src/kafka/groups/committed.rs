@@ -12,6 +12,7 @@ use rangelog_cluster::Topic;
 use rangelog_delivery::{inherited_position, position_number};
 use rangelog_protocol::{
     Offset, TopicId,
+    access::Permission,
     peer::{ClassicPosition, ClassicPositionsRequest, ClassicRange},
 };
 
@@ -51,7 +52,7 @@ messages! { Encode:
 
 pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) -> OffsetFetchResponse {
     // A topic may have been deleted and made again, and positions go by its id.
-    let mut view = View::fresh(call.broker().cluster()).await;
+    let mut view = View::fresh(call, Permission::Describe).await;
     if call.version < 8 {
         return match fetch_group(call, &mut view, &request.group, request.topics.as_deref()).await {
             Ok(topics) => OffsetFetchResponse { topics, ..Default::default() },
@@ -79,10 +80,11 @@ pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) ->
 
 async fn fetch_group(
     call: &Call,
-    view: &mut View<'_>,
+    view: &mut View,
     group: &str,
     wanted: Option<&[WantedTopic]>,
 ) -> Result<Vec<FetchedTopic>, Code> {
+    call.group(Permission::Describe, group).await.map_err(|error| Codes::OPERATOR.of_error(&error))?;
     let Some(wanted) = wanted else { return fetch_all(call, view, group).await };
     let (mut ids, mut ranges, mut all) = (Vec::new(), Vec::new(), false);
     for topic in wanted {
@@ -90,13 +92,15 @@ async fn fetch_group(
         let id = match found.map_err(|refusal| unresolved(&refusal)) {
             Ok(found) => {
                 all |= found.lineage.is_some();
-                Some(found.id.0)
+                Ok(found.id.0)
             }
-            Err(Code::UnknownTopicOrPartition | Code::UnknownTopicId) => None,
+            // A name that is no topic's merely has no positions.
+            Err(Code::UnknownTopicOrPartition) => Err(Code::None),
+            Err(code @ (Code::UnknownTopicId | Code::TopicAuthorizationFailed)) => Err(code),
             Err(code) => return Err(code),
         };
         let numbers = topic.partitions.iter().filter_map(|&index| u32::try_from(index).ok());
-        ranges.extend(numbers.filter_map(|range| Some(ClassicRange { topic: id?, range })));
+        ranges.extend(numbers.filter_map(|range| Some(ClassicRange { topic: id.ok()?, range })));
         ids.push(id);
     }
     let found = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
@@ -107,9 +111,8 @@ async fn fetch_group(
 
     let mut given = BTreeSet::new();
     let topics = wanted.iter().zip(ids).map(|(topic, id)| {
-        // A name that is no topic's merely has no positions.
-        let error = if id.is_none() && call.version >= 10 { Code::UnknownTopicId } else { Code::None };
-        rows(topic, |index| match id.and_then(|id| found.get_key_value(&(id, index))) {
+        let error = id.err().unwrap_or_default();
+        rows(topic, |index| match id.ok().and_then(|id| found.get_key_value(&(id, index))) {
             // Once only, or naming a partition over and over would multiply its metadata.
             Some((key, position)) => given.insert(key).then(|| row(position)),
             None => Some(FetchedPartition { index, error, ..Default::default() }),
@@ -118,7 +121,7 @@ async fn fetch_group(
     Ok(topics.collect())
 }
 
-async fn fetch_all(call: &Call, view: &mut View<'_>, group: &str) -> Result<Vec<FetchedTopic>, Code> {
+async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<FetchedTopic>, Code> {
     let request = ClassicPositionsRequest { group: group.to_owned(), all: true, ranges: Vec::new() };
     let mut topics = Vec::new();
     for positions in positions(call, request).await?.chunk_by(|a, b| a.topic == b.topic) {
@@ -127,6 +130,9 @@ async fn fetch_all(call: &Call, view: &mut View<'_>, group: &str) -> Result<Vec<
             view.refresh().await.map_err(|_| Code::CoordinatorNotAvailable)?;
             continue;
         };
+        if !call.who.sees_topic(&topic.name) {
+            continue;
+        }
         let (name, id) = (topic.name.clone(), view.id_of(topic.id));
         topics.push(FetchedTopic {
             name,

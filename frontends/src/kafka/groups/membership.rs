@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rangelog_delivery::check_group_name;
-use rangelog_protocol::peer::{
-    ClassicAssignment, ClassicHeartbeatRequest, ClassicIdentity, ClassicJoinReply, ClassicJoinRequest,
-    ClassicLeaveRequest, ClassicMember, ClassicProtocol, ClassicSyncRequest,
+use rangelog_protocol::{
+    access::Permission::Read,
+    peer::{
+        ClassicAssignment, ClassicHeartbeatRequest, ClassicIdentity, ClassicJoinReply, ClassicJoinRequest,
+        ClassicLeaveRequest, ClassicMember, ClassicProtocol, ClassicSyncRequest,
+    },
 };
 
 use super::Codes;
@@ -83,7 +86,10 @@ pub(in crate::kafka) async fn join(call: &Call, request: JoinGroupRequest) -> Jo
     };
     let claimed = request.member.clone();
     let reply = match translate_join(call, request) {
-        Ok(request) => call.delivery().classic_join(request).await.map_err(|error| Codes::MEMBER.of_error(&error)),
+        Ok(request) => {
+            let reply = async { call.group(Read, &request.group).await?.classic_join(request).await };
+            reply.await.map_err(|error| Codes::MEMBER.of_error(&error))
+        }
         Err(code) => Err(code),
     };
     let ClassicJoinReply { verdict, member, generation, protocol_type, protocol, leader, skip_assignment, members } =
@@ -122,7 +128,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
         member: request.member,
         instance: request.instance,
         client_id: call.client_id.clone(),
-        host: call.client_address.ip().to_canonical().to_string(),
+        host: call.who.address().ip().to_canonical().to_string(),
         session_timeout_ms,
         // Before version 1, one timeout was both.
         rebalance_timeout_ms: rebalance_timeout_ms.unwrap_or(session_timeout_ms),
@@ -157,7 +163,8 @@ pub(in crate::kafka) async fn sync(call: &Call, request: SyncGroupRequest) -> Sy
     let assignments = assignments.collect();
     let request = ClassicSyncRequest { group, member, instance, generation, protocol_type, protocol, assignments };
     let codes = Codes { too_large: Code::UnknownServerError, ..Codes::MEMBER };
-    match codes.accepted(call.delivery().classic_sync(request).await, |reply| reply.verdict) {
+    let reply = async { call.group(Read, &request.group).await?.classic_sync(request).await };
+    match codes.accepted(reply.await, |reply| reply.verdict) {
         Ok(reply) => SyncGroupResponse {
             protocol_type: Some(reply.protocol_type),
             protocol: Some(reply.protocol),
@@ -170,8 +177,8 @@ pub(in crate::kafka) async fn sync(call: &Call, request: SyncGroupRequest) -> Sy
 
 pub(in crate::kafka) async fn heartbeat(call: &Call, request: HeartbeatRequest) -> HeartbeatResponse {
     let HeartbeatRequest { group, generation, member, instance } = request;
-    let reply =
-        call.delivery().classic_heartbeat(ClassicHeartbeatRequest { group, member, instance, generation }).await;
+    let request = ClassicHeartbeatRequest { group, member, instance, generation };
+    let reply = async { call.group(Read, &request.group).await?.classic_heartbeat(request).await }.await;
     let error = Codes::MEMBER.accepted(reply, |reply| reply.verdict).err().unwrap_or_default();
     HeartbeatResponse { throttle_ms: 0, error }
 }
@@ -188,7 +195,8 @@ pub(in crate::kafka) async fn leave(call: &Call, request: LeaveGroupRequest) -> 
             .collect(),
         reason: leavers.first().map_or("", |leaver| quote(&leaver.reason)).to_owned(),
     };
-    let errors = match call.delivery().classic_leave(request).await.map_err(|error| Codes::MEMBER.of_error(&error)) {
+    let reply = async { call.group(Read, &request.group).await?.classic_leave(request).await };
+    let errors = match reply.await.map_err(|error| Codes::MEMBER.of_error(&error)) {
         Ok(reply) => reply.verdicts.into_iter().map(|verdict| Codes::MEMBER.of_verdict(verdict)).collect(),
         Err(Code::UnknownMemberId) => vec![Code::UnknownMemberId; leavers.len()],
         Err(error) => return LeaveGroupResponse { error, ..Default::default() },

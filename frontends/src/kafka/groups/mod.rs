@@ -84,6 +84,7 @@ impl Codes {
     fn of_error(self, error: &Error) -> Code {
         match error.kind() {
             ErrorKind::InvalidArgument => Code::InvalidGroupId,
+            ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => Code::GroupAuthorizationFailed,
             ErrorKind::UnknownGroup => self.unknown_group,
             ErrorKind::Conflict => self.other_kind,
             ErrorKind::RecordTooLarge => self.too_large,
@@ -116,7 +117,7 @@ fn name_of<'a>(call: &Call, name: &'a str, id: Uuid) -> Name<'a> {
 /// The code for a partition that was not found. To a group's request, clients retry only a coordinator's errors.
 fn unresolved(refusal: &Refusal) -> Code {
     match refusal.code {
-        code @ (Code::UnknownTopicOrPartition | Code::UnknownTopicId) => code,
+        code @ (Code::UnknownTopicOrPartition | Code::UnknownTopicId | Code::TopicAuthorizationFailed) => code,
         _ => Code::CoordinatorNotAvailable,
     }
 }

@@ -1,5 +1,6 @@
 //! The commands that talk to a running cluster. Data goes to standard output, and all else to standard error.
 
+mod acl;
 mod cluster;
 mod consume;
 mod group;
@@ -11,12 +12,16 @@ mod queue;
 mod start;
 mod topic;
 mod transfer;
+mod user;
 
-use std::{process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
+use anyhow::{Context, bail};
 use clap::{Args, Subcommand, ValueEnum};
 use rangelog_client::Client;
 use rangelog_protocol::units::parse_duration;
+
+use crate::secrets::password_in;
 
 #[derive(Subcommand)]
 pub(crate) enum ClientCommand {
@@ -36,6 +41,12 @@ pub(crate) enum ClientCommand {
     /// See the nodes, remove one, or recover from losing most of them
     #[command(subcommand)]
     Cluster(cluster::ClusterCommand),
+    /// Add, list and delete users, and change their passwords
+    #[command(subcommand)]
+    User(user::UserCommand),
+    /// Grant, revoke and list what users may do
+    #[command(subcommand)]
+    Acl(acl::AclCommand),
 }
 
 impl ClientCommand {
@@ -47,6 +58,8 @@ impl ClientCommand {
             Self::Group(command) => command.run().await,
             Self::Queue(command) => return command.run().await,
             Self::Cluster(command) => command.run().await,
+            Self::User(command) => command.run().await,
+            Self::Acl(command) => command.run().await,
         };
         super::printed(outcome)
     }
@@ -63,11 +76,36 @@ pub(crate) struct Target {
     /// Give up after this long without progress
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]
     timeout: Duration,
+    /// Log in as this user, with the password in --password-file or in RANGELOG_PASSWORD
+    #[arg(id = "login", long = "user", env = "RANGELOG_USER", value_name = "NAME")]
+    user: Option<String>,
+    /// A file with that user's password
+    #[arg(long, env = "RANGELOG_PASSWORD_FILE", value_name = "FILE")]
+    password_file: Option<PathBuf>,
+    /// Use TLS, and trust the authorities in this PEM file
+    #[arg(long, env = "RANGELOG_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 impl Target {
-    fn client(&self) -> rangelog_client::Result<Client> {
-        Client::builder(&self.server).timeout(self.timeout).build()
+    fn client(&self) -> anyhow::Result<Client> {
+        let mut builder = Client::builder(&self.server).timeout(self.timeout);
+        if let Some(path) = &self.tls_ca {
+            builder = builder.tls(std::fs::read(path).with_context(|| format!("cannot read {path:?} for --tls-ca"))?);
+        }
+        let password = match &self.password_file {
+            Some(path) => Some(password_in(path)?.reveal().to_owned()),
+            None => std::env::var("RANGELOG_PASSWORD").ok().filter(|password| !password.is_empty()),
+        };
+        match (self.user.as_ref().filter(|user| !user.is_empty()), password) {
+            (Some(user), Some(password)) => builder = builder.credentials(user, &password),
+            (Some(user), None) => {
+                bail!("user {user:?} needs a password; give --password-file, or set RANGELOG_PASSWORD")
+            }
+            (None, Some(_)) => bail!("a password is given, but no user; give --user, or set RANGELOG_USER"),
+            (None, None) => {}
+        }
+        Ok(builder.build()?)
     }
 }
 

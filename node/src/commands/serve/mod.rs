@@ -14,12 +14,14 @@ use tokio::time::{Instant, sleep};
 
 use self::{disk::Watched, restarts::Restarts};
 use super::process::{self, StopRequests, say};
-use crate::{Node, Settings, listeners::Listeners, settings::sources::Flags};
+use crate::{Node, Settings, listeners::Listeners, secrets::Secrets, settings::sources::Flags};
 
 pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut settings = flags.settings(|name| std::env::var_os(name))?;
     settings.check()?;
-    let mut stop = process::prepare(tracing::Level::INFO, settings.log_format)?;
+    // Each run reads them for itself. This is so that a bad file stops the node before it has touched anything.
+    Secrets::load(&settings.security)?;
+    let mut stop = process::prepare(tracing::Level::INFO, &settings)?;
     let mut listeners = bind(&settings).await?;
     listeners.addresses.pin(&mut settings);
     // The lock is held from run to run, so that no other process can slip in between two.

@@ -81,7 +81,7 @@ impl Consume {
         copied
     }
 
-    async fn open(&self) -> rangelog_client::Result<Source> {
+    async fn open(&self) -> anyhow::Result<Source> {
         let (client, start) = (self.target.client()?, self.offset.map_or_else(|| self.from.clone(), Start::Offset));
         if !self.follow && self.group.is_none() {
             let builder = self.range.into_iter().fold(client.reader(&self.topic), |it, range| it.range(range));

@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use rangelog_client::{Client, ErrorKind, GroupKind, GroupReset, ResetTo, TopicOptions};
@@ -60,17 +60,18 @@ impl Import {
         manifest.settings.extend(self.set.clone());
         manifest.groups.retain(|_| !self.no_groups);
         rangelog_protocol::topic::TopicSettings::from_overrides(&manifest.settings)?;
+        let name = &manifest.topic;
+        let exists = || anyhow!("topic {name} exists already; delete it, or give the imported one another --name");
+        // First, since it is the likely reason for a group to have members.
+        ensure!(client.list_topics().await?.iter().all(|topic| topic.name != *name), exists());
         check_idle(&client, &manifest.groups).await?;
 
-        let name = &manifest.topic;
         let mut interim = manifest.settings.clone();
         interim.extend(WHILE_IMPORTING.map(|(key, value)| (key.to_owned(), value.to_owned())));
         interim.retain(|_, value| !value.is_empty());
         let options = options(&interim).replicas(self.replicas.unwrap_or(manifest.replicas));
         match client.create_topic(name, options.starts(manifest.ranges.iter().map(|range| range.start))).await {
-            Err(error) if error.kind() == ErrorKind::TopicExists => {
-                bail!("topic {name} exists already; delete it, or give the imported one another --name")
-            }
+            Err(error) if error.kind() == ErrorKind::TopicExists => return Err(exists()),
             created => drop(created?),
         }
         self.fill(&client, &manifest).await.with_context(|| {

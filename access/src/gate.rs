@@ -1,0 +1,222 @@
+//! Logins. Whatever went wrong with one, the client hears the same and after the same time.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rangelog_cluster::Cluster;
+use rangelog_protocol::{
+    Error, ErrorKind, Result,
+    access::Password,
+    peer::control::{Secret, user_command::Change},
+};
+use rangelog_runtime::{Backoff, Runtime};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::timeout,
+};
+
+use crate::{Challenge, Hash, Principal, audit::Audit, scram::Opening, secret, throttle::Throttle};
+
+const FIRST_ADMINISTRATOR: &str = "admin";
+/// Strangers can ask for hashing, and must not be able to take every core with it.
+const HASHES_AT_ONCE: usize = 1;
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Whom a node serves.
+#[derive(Clone, Debug, Default)]
+pub enum Policy {
+    /// Anyone, with every permission.
+    #[default]
+    Open,
+    /// Only users. If the cluster has no administrator, `admin` is added with this password.
+    Users(Option<Password>),
+}
+
+/// A node's one way in. Clones share it.
+#[derive(Clone)]
+pub struct Gate(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    runtime: Runtime,
+    pub cluster: Cluster,
+    pub audit: Audit,
+    /// Wakes open streams, which would otherwise have to look at every change to the metadata.
+    pub users_changed: watch::Sender<()>,
+    is_open: bool,
+    throttle: Throttle,
+    hashing: Arc<Semaphore>,
+}
+
+impl Gate {
+    /// Serves until the runtime stops.
+    pub fn start(runtime: &Runtime, cluster: &Cluster, policy: Policy) -> Self {
+        let gate = Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            cluster: cluster.clone(),
+            audit: Audit::new(runtime),
+            users_changed: watch::Sender::default(),
+            is_open: matches!(policy, Policy::Open),
+            throttle: Throttle::new(),
+            hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
+        }));
+        if let Policy::Users(first_password) = policy {
+            runtime.spawn("user watch", gate.clone().watch_users());
+            runtime.spawn("first administrator", gate.clone().ensure_administrator(first_password));
+        }
+        gate
+    }
+
+    /// `Ok` unless the node needs logins and nobody could make one.
+    pub fn readiness(&self) -> Result<()> {
+        let why = "the cluster has no administrator yet; start a node with --admin-password-file to add one";
+        (self.0.is_open || self.0.cluster.metadata().has_administrator())
+            .then_some(())
+            .ok_or_else(|| ErrorKind::Unavailable.error(why))
+    }
+
+    /// The principal of a client that has not logged in, if the node serves such clients.
+    pub fn anonymous(&self, from: SocketAddr) -> Option<Principal> {
+        self.0.is_open.then(|| Principal::anonymous(self.clone(), from))
+    }
+
+    /// Records that a client was turned away before it named a user, and gives the error for it.
+    pub fn turn_away(&self, from: SocketAddr, why: &str) -> Error {
+        self.0.audit.refusal(None, from, why);
+        ErrorKind::Unauthenticated.error(why)
+    }
+
+    /// Logs in by the `authorization` header of HTTP or gRPC. An open node does not look at it.
+    pub async fn log_in_by_header(&self, from: SocketAddr, header: Option<&[u8]>) -> Result<Principal> {
+        if let Some(anyone) = self.anonymous(from) {
+            return Ok(anyone);
+        }
+        let missing = || self.turn_away(from, "this node needs a login; give a user and a password");
+        let malformed = || self.turn_away(from, "the authorization header is not `Basic BASE64(USER:PASSWORD)`");
+        let (name, password) = basic_credentials(header.ok_or_else(missing)?).ok_or_else(malformed)?;
+        self.log_in(from, &name, password.as_bytes()).await
+    }
+
+    /// Logs in by a password that was sent as it is.
+    pub async fn log_in(&self, from: SocketAddr, name: &str, password: &[u8]) -> Result<Principal> {
+        let secret = self.secret_of(name).await?;
+        let (known, password) = (secret.clone(), password.to_vec());
+        let verify = self.hash(move || secret::matches(&known, &password).then_some(()));
+        self.conclude(from, name, &secret, verify).await.map(|(principal, ())| principal)
+    }
+
+    /// Answers the first message of a SCRAM login.
+    pub async fn challenge(&self, from: SocketAddr, hash: Hash, message: &[u8]) -> Result<Challenge> {
+        let malformed = || self.turn_away(from, "the first SCRAM message is malformed, or asks for an extension");
+        let opening = Opening::parse(message).ok_or_else(malformed)?;
+        let secret = self.secret_of(opening.name).await?;
+        Ok(opening.challenge(hash, secret, &BASE64_STANDARD.encode(secret::unpredictable())))
+    }
+
+    /// Ends a SCRAM login, and gives the last message for the client.
+    pub async fn prove(&self, from: SocketAddr, challenge: Challenge, answer: &[u8]) -> Result<(Principal, String)> {
+        self.conclude(from, &challenge.name, &challenge.secret, async { challenge.verify(answer) }).await
+    }
+
+    async fn conclude<T>(
+        &self,
+        from: SocketAddr,
+        name: &str,
+        secret: &Secret,
+        verify: impl Future<Output = Option<T>>,
+    ) -> Result<(Principal, T)> {
+        let verify = async {
+            let verified = verify.await;
+            // Before the delay, which the client need not wait for. A name that is nobody's may be a misplaced password.
+            if verified.is_none() {
+                self.0.audit.refusal(self.0.cluster.metadata().user(name).map(|_| name), from, "a login failed");
+            }
+            verified
+        };
+        match self.0.throttle.attempt(from.ip(), name, verify).await? {
+            Some(verified) => Ok((Principal::user(self.clone(), from, name, secret), verified)),
+            None => Err(ErrorKind::Unauthenticated.error("the user's name or password is wrong")),
+        }
+    }
+
+    async fn secret_of(&self, name: &str) -> Result<Secret> {
+        self.catch_up().await;
+        self.readiness()?;
+        let metadata = self.0.cluster.metadata();
+        // The same on every node and after a restart, as a real salt is.
+        let decoy = || secret::decoy(&metadata.cluster_id().unwrap_or_default().0.to_le_bytes(), name);
+        Ok(metadata.user(name).map_or_else(decoy, |user| user.secret.clone()))
+    }
+
+    /// Takes in changes made through other nodes. Without a leader it goes by what it knows, so that operators get in.
+    pub(crate) async fn catch_up(&self) {
+        if self.0.cluster.leader().is_some() {
+            _ = timeout(CATCH_UP_TIMEOUT, self.0.cluster.refresh()).await;
+        }
+    }
+
+    pub(crate) async fn new_secret(&self, password: Password) -> Secret {
+        self.hash(move || secret::fresh(password.reveal().as_bytes())).await
+    }
+
+    async fn hash<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        // The work keeps its turn, since it goes on even if the client hangs up.
+        let turn = self.0.hashing.clone().acquire_owned().await;
+        self.0.runtime.blocking(move || (work(), turn).0).await
+    }
+
+    async fn watch_users(self) {
+        let mut changes = self.0.cluster.subscribe();
+        let mut seen = changes.borrow_and_update().clone();
+        self.0.users_changed.send_replace(());
+        while changes.changed().await.is_ok() {
+            let before = std::mem::replace(&mut seen, changes.borrow_and_update().clone());
+            if seen.has_changed_users(&before) {
+                self.0.users_changed.send_replace(());
+            }
+        }
+    }
+
+    async fn ensure_administrator(self, password: Option<Password>) {
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(1));
+        while let Err(lack) = self.readiness() {
+            let is_sure = self.0.cluster.refresh().await.is_ok_and(|fresh| !fresh.has_administrator());
+            match password.clone().filter(|_| is_sure) {
+                Some(password) => {
+                    let add = Change::AddFirstAdministrator(self.new_secret(password).await);
+                    match self.0.cluster.change_user(FIRST_ADMINISTRATOR, add).await {
+                        Ok(()) => {
+                            tracing::info!(target: crate::AUDIT_TARGET, "the cluster has its first administrator")
+                        }
+                        Err(error) if error.kind().is_transient() => backoff.wait().await,
+                        Err(error) => {
+                            return self.0.runtime.fail(format!("cannot add the first administrator: {error}"));
+                        }
+                    }
+                }
+                None if is_sure => return tracing::warn!("{lack}"),
+                None => backoff.wait().await,
+            }
+        }
+    }
+}
+
+/// The name and the password in a header of HTTP's Basic scheme (RFC 7617).
+fn basic_credentials(header: &[u8]) -> Option<(String, String)> {
+    let (_, encoded) = str::from_utf8(header).ok()?.split_once(' ').filter(|it| it.0.eq_ignore_ascii_case("basic"))?;
+    let text = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
+    text.split_once(':').map(|(name, password)| (name.to_owned(), password.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_in_a_header_may_hold_colons() {
+        let header = format!("basic {}", BASE64_STANDARD.encode("app:a:b é"));
+        assert_eq!(basic_credentials(header.as_bytes()), Some(("app".to_owned(), "a:b é".to_owned())));
+        for header in ["", "Basic", "Basic !", "Basic YXBw", "Bearer YTpi"] {
+            assert_eq!(basic_credentials(header.as_bytes()), None, "{header}");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Who a client is, and what it may do. Every frontend asks here, and none decides for itself.
+//!
+//! The [`Gate`] turns credentials into a [`Principal`], which is asked before each operation. A principal remembers no
+//! answer: it looks at the newest metadata every time, so a revocation holds as soon as this node has applied it.
+
+mod audit;
+mod gate;
+mod principal;
+mod scram;
+mod secret;
+mod throttle;
+mod users;
+
+pub use audit::AUDIT_TARGET;
+pub use gate::{Gate, Policy};
+pub use principal::{Need, Principal};
+pub use scram::Challenge;
+pub use secret::Hash;

@@ -1,0 +1,111 @@
+//! The server's side of SCRAM (RFC 5802), without channel binding, which Kafka's clients do not use.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rangelog_protocol::peer::control::Secret;
+use subtle::ConstantTimeEq;
+
+use crate::Hash;
+
+/// A client's first message.
+pub(crate) struct Opening<'a> {
+    pub name: &'a str,
+    /// What says that there is no channel binding. The last message repeats it.
+    header: &'a str,
+    bare: &'a str,
+    nonce: &'a str,
+}
+
+impl<'a> Opening<'a> {
+    pub fn parse(message: &'a [u8]) -> Option<Self> {
+        let message = str::from_utf8(message).ok()?;
+        let (acting_as, bare) = message.strip_prefix("n,").or_else(|| message.strip_prefix("y,"))?.split_once(',')?;
+        let mut attributes = bare.split(',');
+        let (name, nonce) = (attributes.next()?.strip_prefix("n=")?, attributes.next()?.strip_prefix("r=")?);
+        let is_itself = acting_as.is_empty() || acting_as.strip_prefix("a=") == Some(name);
+        is_itself.then_some(Self { name, header: &message[..message.len() - bare.len()], bare, nonce })
+    }
+
+    pub fn challenge(self, hash: Hash, secret: Secret, own_nonce: &str) -> Challenge {
+        let nonce = format!("{}{own_nonce}", self.nonce);
+        let message = format!("r={nonce},s={},i={}", BASE64_STANDARD.encode(&secret.salt), secret.iterations);
+        let (binding, opening) = (BASE64_STANDARD.encode(self.header), self.bare.to_owned());
+        Challenge { name: self.name.to_owned(), secret, hash, binding, nonce, opening, message }
+    }
+}
+
+/// A SCRAM login that awaits the client's proof.
+pub struct Challenge {
+    pub(crate) name: String,
+    pub(crate) secret: Secret,
+    hash: Hash,
+    binding: String,
+    nonce: String,
+    opening: String,
+    message: String,
+}
+
+impl Challenge {
+    /// What the client is to be sent.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The server's own proof, if the client's is right.
+    pub(crate) fn verify(&self, answer: &[u8]) -> Option<String> {
+        let (signed, proof) = str::from_utf8(answer).ok()?.rsplit_once(",p=")?;
+        let mut attributes = signed.split(',');
+        let (binding, nonce) = (attributes.next()?.strip_prefix("c=")?, attributes.next()?.strip_prefix("r=")?);
+        // Older librdkafka puts its own nonce in front once more.
+        if binding != self.binding || !nonce.ends_with(&self.nonce) {
+            return None;
+        }
+        let (keys, transcript) = (self.hash.keys_of(&self.secret), [&self.opening, &self.message, signed].join(","));
+        let mask = self.hash.sign(&keys.stored_key, transcript.as_bytes());
+        let proof = BASE64_STANDARD.decode(proof).ok().filter(|proof| proof.len() == mask.as_ref().len())?;
+        let client_key = Vec::from_iter(proof.iter().zip(mask.as_ref()).map(|(proof, mask)| proof ^ mask));
+        bool::from(self.hash.digest(&client_key).as_ref().ct_eq(&keys.stored_key))
+            .then(|| format!("v={}", BASE64_STANDARD.encode(self.hash.sign(&keys.server_key, transcript.as_bytes()))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::secret;
+
+    // The exchange in section 3 of RFC 7677.
+    const OWN_NONCE: &str = "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
+    const ANSWER: &str =
+        "c=biws,r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=";
+
+    fn challenge(password: &str, own_nonce: &str) -> Challenge {
+        let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
+        let opening = Opening::parse(b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO").unwrap();
+        opening.challenge(Hash::Sha256, secret::salted(password.as_bytes(), &salt, 4096), own_nonce)
+    }
+
+    #[test]
+    fn the_published_exchange_succeeds_and_no_change_to_it_does() {
+        let right = challenge("pencil", OWN_NONCE);
+        assert_eq!(right.verify(ANSWER.as_bytes()).unwrap(), "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
+        for at in 0..ANSWER.len() {
+            let mut changed = ANSWER.as_bytes().to_vec();
+            changed[at] ^= 1;
+            assert_eq!((right.verify(&changed), right.verify(&ANSWER.as_bytes()[..at])), (None, None), "{at}");
+        }
+    }
+
+    #[test]
+    fn a_proof_is_good_for_one_password_and_one_exchange() {
+        assert_eq!(challenge("crayon", OWN_NONCE).verify(ANSWER.as_bytes()), None);
+        assert_eq!(challenge("pencil", "later").verify(ANSWER.as_bytes()), None);
+    }
+
+    #[test]
+    fn nobody_logs_in_on_behalf_of_another_or_with_what_is_not_supported() {
+        assert_eq!(Opening::parse(b"y,a=app,n=app,r=1,extension=x").map(|it| it.name), Some("app"));
+        for message in ["n,a=admin,n=app,r=1", "p=tls-unique,,n=app,r=1", "n,,m=must,n=app,r=1", "n,,n=app", ""] {
+            assert!(Opening::parse(message.as_bytes()).is_none(), "{message}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Slows the guessing of passwords.
+//!
+//! Attempts on one name from one address take turns, and each failure delays the next turn. So neither many
+//! connections nor hanging up early gain anything, and no stranger elsewhere can lock a user out.
+
+use std::{net::IpAddr, num::NonZeroUsize, sync::Arc, time::Duration};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rangelog_protocol::{ErrorKind, Result};
+use tokio::time::{Instant, sleep_until, timeout};
+
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+/// Short enough that a client hears why it failed before it tries another node.
+const LONGEST_DELAY: Duration = Duration::from_millis(1600);
+/// How long an attempt waits for its turn.
+const PATIENCE: Duration = Duration::from_secs(10);
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
+
+type Records = LruCache<(IpAddr, u32), Arc<tokio::sync::Mutex<Record>>>;
+
+pub(crate) struct Throttle(Mutex<Records>);
+
+struct Record {
+    delay: Duration,
+    not_before: Instant,
+}
+
+impl Throttle {
+    pub fn new() -> Self {
+        Self(Mutex::new(LruCache::sparse(REMEMBERED)))
+    }
+
+    /// Runs `verify` in its turn. If that gives nothing, this returns only after the delay.
+    pub async fn attempt<T>(
+        &self,
+        from: IpAddr,
+        name: &str,
+        verify: impl Future<Output = Option<T>>,
+    ) -> Result<Option<T>> {
+        // A stranger chooses the name, so only its checksum is kept.
+        let key = (from.to_canonical(), rangelog_protocol::checksum(name.as_bytes()));
+        let blank = || Arc::new(Record { delay: FIRST_DELAY, not_before: Instant::now() }.into());
+        let record = self.0.lock().get_or_insert(key, blank).clone();
+        let crowded = |_| ErrorKind::Overloaded.error("too many logins of this user from this address wait; try later");
+        let mut record = timeout(PATIENCE, record.lock()).await.map_err(crowded)?;
+        if Instant::now() < record.not_before {
+            sleep_until(record.not_before).await;
+        }
+
+        let verified = verify.await;
+        if verified.is_some() {
+            record.delay = FIRST_DELAY;
+        } else {
+            *record = Record { not_before: Instant::now() + record.delay, delay: LONGEST_DELAY.min(2 * record.delay) };
+            sleep_until(record.not_before).await;
+        }
+        Ok(verified)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use futures::{FutureExt, future::join_all};
+
+    use super::*;
+
+    const HERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
+    const THERE: IpAddr = IpAddr::V6(std::net::Ipv6Addr::LOCALHOST);
+
+    #[tokio::test(start_paused = true)]
+    async fn guesses_made_at_once_are_tried_ever_more_slowly_and_the_rest_refused() {
+        let (throttle, began) = (Throttle::new(), Instant::now());
+        let guess = |_| throttle.attempt(HERE, "admin", ready(None::<()>)).map(|it| it.map(|_| began.elapsed()));
+        let answered =
+            Vec::from_iter(join_all((0..100).map(guess)).await.into_iter().flatten().map(|it| it.as_millis()));
+        assert_eq!(answered, [100, 300, 700, 1500, 3100, 4700, 6300, 7900, 9500, 11_100]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn hanging_up_spares_no_delay_and_others_have_none() {
+        let (throttle, began) = (Throttle::new(), Instant::now());
+        assert_eq!(throttle.attempt(HERE, "admin", ready(None::<()>)).now_or_never(), None);
+        for (from, name, waited) in
+            [(THERE, "admin", Duration::ZERO), (HERE, "app", Duration::ZERO), (HERE, "admin", FIRST_DELAY)]
+        {
+            assert_eq!(throttle.attempt(from, name, ready(Some(()))).await, Ok(Some(())));
+            assert_eq!(began.elapsed(), waited);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What a secured node asks of a client: TLS, and a password with every call.
+
+use std::{io, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rangelog_protocol::{ErrorKind, Result};
+use tokio_rustls::{
+    TlsConnector,
+    rustls::{
+        ClientConfig, RootCertStore,
+        crypto::ring,
+        pki_types::{CertificateDer, ServerName, pem::PemObject},
+    },
+};
+use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
+
+use crate::connection::Connector;
+
+/// The `authorization` header, if there is one.
+#[derive(Clone, Default)]
+pub(crate) struct Credentials(Option<AsciiMetadataValue>);
+
+impl Credentials {
+    pub(crate) fn new(user: &str, password: &str) -> Self {
+        let header = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+        let mut header = AsciiMetadataValue::try_from(header).expect("base64 is ASCII");
+        header.set_sensitive(true);
+        Self(Some(header))
+    }
+}
+
+impl Interceptor for Credentials {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(header) = &self.0 {
+            request.metadata_mut().insert("authorization", header.clone());
+        }
+        Ok(request)
+    }
+}
+
+/// Speaks TLS over what `connector` opens, to nodes that one of the `authorities` has certified for their host.
+pub(crate) fn over_tls(connector: Connector, authorities: &[u8]) -> Result<Connector> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authorities).map_while(Result::ok));
+    if roots.is_empty() {
+        return Err(ErrorKind::InvalidArgument.error("the authority for TLS holds no certificate in PEM"));
+    }
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but the alternative is minutes of C to build"
+    )]
+    let provider = Arc::new(ring::default_provider());
+    let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let mut config = config.expect("ring supports TLS 1.2 and 1.3").with_root_certificates(roots).with_no_client_auth();
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    let tls = TlsConnector::from(Arc::new(config));
+    Ok(Arc::new(move |address| {
+        let host = address.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
+        let (name, tls) = (ServerName::try_from(host.to_owned()), tls.clone());
+        let connecting = connector(address);
+        Box::pin(
+            async move { Ok(Box::new(tls.connect(name.map_err(io::Error::other)?, connecting.await?).await?) as _) },
+        )
+    }))
+}

@@ -1,0 +1,82 @@
+//! Managing users and their grants. All of it is for administrators, except where a method says otherwise.
+
+use std::time::Duration;
+
+use rangelog_protocol::{ErrorKind, Result, access::Grant, api};
+use serde::Serialize;
+
+use crate::{Client, admin::attempt, client::Called};
+
+/// Someone who can log in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct User {
+    /// Its name.
+    pub user: String,
+    /// Whether it may do everything, which includes managing users and nodes.
+    pub administrator: bool,
+    /// What it may do otherwise. Kinds of grant that a later release adds are left out.
+    pub grants: Vec<Grant>,
+}
+
+impl Client {
+    /// Adds a user who may do nothing yet. Fails with [`ErrorKind::Conflict`] if the name is taken.
+    pub async fn add_user(&self, user: &str, password: &str) -> Result<()> {
+        self.add(user, password, false).await
+    }
+
+    /// As [`Client::add_user`], for one who may do everything.
+    pub async fn add_administrator(&self, user: &str, password: &str) -> Result<()> {
+        self.add(user, password, true).await
+    }
+
+    async fn add(&self, user: &str, password: &str, administrator: bool) -> Result<()> {
+        let request = api::AddUserRequest { user: user.to_owned(), password: password.to_owned(), administrator };
+        doubting(self.change(attempt!(users.add_user(request))).await, ErrorKind::Conflict)
+    }
+
+    /// Every user, by name. One who is no administrator gets only itself.
+    pub async fn list_users(&self) -> Result<Vec<User>> {
+        let response = self.query(Duration::ZERO, attempt!(users.list_users(api::ListUsersRequest {}))).await?;
+        let user = |api::User { user, administrator, grants }| User {
+            user,
+            administrator,
+            grants: grants.into_iter().flat_map(Grant::try_from).collect(),
+        };
+        Ok(response.users.into_iter().map(user).collect())
+    }
+
+    /// Replaces a password, which ends all that was begun with the old one. Every user may change its own.
+    pub async fn change_password(&self, user: &str, password: &str) -> Result<()> {
+        let request = api::ChangePasswordRequest { user: user.to_owned(), password: password.to_owned() };
+        doubting(self.change(attempt!(users.change_password(request))).await, ErrorKind::Unauthenticated)
+    }
+
+    /// Deletes a user and its grants. Fails with [`ErrorKind::Conflict`] for the last administrator.
+    pub async fn delete_user(&self, user: &str) -> Result<()> {
+        let request = api::DeleteUserRequest { user: user.to_owned() };
+        doubting(self.change(attempt!(users.delete_user(request))).await, ErrorKind::UnknownUser)
+    }
+
+    /// Adds up to 16 grants. One that the user has already is no error.
+    pub async fn grant(&self, user: &str, grants: &[Grant]) -> Result<()> {
+        let request = api::GrantsRequest { user: user.to_owned(), grants: grants.iter().map(Into::into).collect() };
+        self.change(attempt!(users.add_grants(request))).await.result.map(drop)
+    }
+
+    /// Removes up to 16 grants. Fails with [`ErrorKind::Conflict`], and removes none, if the user lacks one of them.
+    pub async fn revoke(&self, user: &str, grants: &[Grant]) -> Result<()> {
+        let request = api::GrantsRequest { user: user.to_owned(), grants: grants.iter().map(Into::into).collect() };
+        doubting(self.change(attempt!(users.revoke_grants(request))).await, ErrorKind::Conflict)
+    }
+}
+
+/// `echo` is how a second try is refused if the first took effect and its answer was lost.
+fn doubting(called: Called<api::UserChanged>, echo: ErrorKind) -> Result<()> {
+    match called {
+        Called { result: Err(error), in_doubt: true } if error.kind() == echo => {
+            Err(ErrorKind::OutcomeUnknown.error(format!("an earlier try may have made the change: {error}")))
+        }
+        called => called.result.map(drop),
+    }
+}

@@ -1,0 +1,177 @@
+//! Users, with the hashes of their passwords and their grants. A cluster that has had an administrator keeps one.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use rangelog_protocol::{
+    Error, ErrorKind, Result,
+    access::{Grant, check_user_name},
+    peer::control::{self as stored, Secret, UserCommand, user_command::Change},
+};
+
+use super::{Metadata, unknown_command};
+
+const MAX_USERS: usize = 10_000;
+/// Of one user. Each request that the user makes may be held against all of them.
+const MAX_GRANTS: usize = 1000;
+
+/// Someone who can log in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    /// Its name.
+    pub name: String,
+    /// Whether it may do everything.
+    pub is_administrator: bool,
+    /// What is kept of its password. Each new password has a new salt.
+    pub secret: Secret,
+    /// What it may do, unless it is an administrator.
+    pub grants: BTreeSet<Grant>,
+}
+
+impl Metadata {
+    /// The user with this name.
+    pub fn user(&self, name: &str) -> Option<&Arc<User>> {
+        self.users.get(name)
+    }
+
+    /// Every user, by name.
+    pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
+        self.users.values()
+    }
+
+    /// Whether a user was added, changed or deleted between `since` and this snapshot.
+    pub fn has_changed_users(&self, since: &Metadata) -> bool {
+        since.users.diff(&self.users).next().is_some()
+    }
+
+    /// Whether anyone could manage users.
+    pub fn has_administrator(&self) -> bool {
+        self.users().any(|user| user.is_administrator)
+    }
+
+    pub(super) fn change_user(&mut self, UserCommand { name, change }: &UserCommand) -> Result<()> {
+        check_user_name(name)?;
+        let existing = || self.user(name).map(|user| User::clone(user)).ok_or_else(|| unknown(name));
+        let user = match change.as_ref().ok_or_else(unknown_command)? {
+            Change::AddFirstAdministrator(_) if self.has_administrator() => return Ok(()),
+            Change::Add(secret) => self.newcomer(name, false, secret)?,
+            Change::AddAdministrator(secret) | Change::AddFirstAdministrator(secret) => {
+                self.newcomer(name, true, secret)?
+            }
+            Change::SetSecret(secret) => User { secret: secret.clone(), ..existing()? },
+            Change::Grant(added) => existing()?.with(loaded(&added.grants)?)?,
+            Change::Revoke(removed) => existing()?.without(&loaded(&removed.grants)?)?,
+            Change::Delete(_) => {
+                if existing()?.is_administrator && self.users().filter(|user| user.is_administrator).count() == 1 {
+                    return Err(conflict(format!("user {name} is the last administrator; add another first")));
+                }
+                self.users.remove(name);
+                return Ok(());
+            }
+        };
+        self.users.insert(name.clone(), Arc::new(user));
+        Ok(())
+    }
+
+    fn newcomer(&self, name: &str, is_administrator: bool, secret: &Secret) -> Result<User> {
+        if self.users.contains_key(name) {
+            return Err(conflict(format!("user {name} exists; change its password, or delete it first")));
+        }
+        if self.users.len() >= MAX_USERS {
+            return Err(conflict(format!("a cluster has at most {MAX_USERS} users; delete some")));
+        }
+        Ok(User { name: name.to_owned(), is_administrator, secret: secret.clone(), grants: BTreeSet::new() })
+    }
+}
+
+impl User {
+    fn with(mut self, grants: BTreeSet<Grant>) -> Result<Self> {
+        self.grants.extend(grants);
+        let full = || conflict(format!("a user has at most {MAX_GRANTS} grants; grant on prefixes"));
+        (self.grants.len() <= MAX_GRANTS).then_some(self).ok_or_else(full)
+    }
+
+    /// A grant that is not there is an error, since whoever mistyped it would believe that access has ended.
+    fn without(mut self, grants: &BTreeSet<Grant>) -> Result<Self> {
+        match grants.iter().find(|grant| !self.grants.remove(grant)) {
+            Some(grant) => {
+                Err(conflict(format!("user {} has no grant of {grant}; see `rangelog acl list`", self.name)))
+            }
+            None => Ok(self),
+        }
+    }
+
+    pub(super) fn to_stored(&self) -> stored::User {
+        stored::User {
+            name: self.name.clone(),
+            administrator: self.is_administrator,
+            secret: Some(self.secret.clone()),
+            grants: self.grants.iter().map(Into::into).collect(),
+        }
+    }
+
+    pub(super) fn from_stored(stored::User { name, administrator, secret, grants }: stored::User) -> Result<Self> {
+        Ok(Self { name, is_administrator: administrator, secret: secret.unwrap_or_default(), grants: loaded(&grants)? })
+    }
+}
+
+fn loaded(grants: &[stored::Grant]) -> Result<BTreeSet<Grant>> {
+    grants.iter().cloned().map(Grant::try_from).collect()
+}
+
+fn unknown(name: &str) -> Error {
+    ErrorKind::UnknownUser.error(format!("there is no user {name}; see `rangelog user list`"))
+}
+
+fn conflict(message: String) -> Error {
+    ErrorKind::Conflict.error(message)
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_protocol::access::{Permission, Scope};
+
+    use super::*;
+
+    fn change(metadata: &mut Metadata, name: &str, change: Change) -> Result<(), ErrorKind> {
+        metadata.change_user(&UserCommand { name: name.to_owned(), change: Some(change) }).map_err(|it| it.kind())
+    }
+
+    fn secret(salt: &'static str) -> Secret {
+        Secret { salt: salt.into(), ..Secret::default() }
+    }
+
+    fn reading(topics: &[&str]) -> stored::Grants {
+        let grant = |&name: &&str| (&Grant::new(Permission::Read, Scope::Topic, name)).into();
+        stored::Grants { grants: topics.iter().map(grant).collect() }
+    }
+
+    #[test]
+    fn the_first_administrator_is_made_once_and_the_last_one_stays() {
+        let (mut metadata, delete) = (Metadata::default(), Change::Delete(stored::Mark {}));
+        for salt in ["first", "second"] {
+            assert_eq!(change(&mut metadata, "admin", Change::AddFirstAdministrator(secret(salt))), Ok(()));
+        }
+        assert_eq!(metadata.user("admin").unwrap().secret, secret("first"));
+        assert_eq!(change(&mut metadata, "admin", delete.clone()), Err(ErrorKind::Conflict));
+
+        change(&mut metadata, "heir", Change::AddAdministrator(secret("heir"))).unwrap();
+        change(&mut metadata, "admin", delete).unwrap();
+        change(&mut metadata, "admin", Change::AddFirstAdministrator(secret("restart"))).unwrap();
+        assert_eq!(metadata.user("admin"), None);
+    }
+
+    #[test]
+    fn grants_are_revoked_all_or_none_and_outlive_a_snapshot() {
+        let mut metadata = Metadata::default();
+        change(&mut metadata, "app", Change::Add(secret("salt"))).unwrap();
+        change(&mut metadata, "app", Change::Grant(reading(&["a", "b"]))).unwrap();
+        let before = metadata.clone();
+        assert_eq!(change(&mut metadata, "app", Change::Revoke(reading(&["a", "c"]))), Err(ErrorKind::Conflict));
+        assert!(!metadata.has_changed_users(&before));
+
+        change(&mut metadata, "app", Change::Revoke(reading(&["a"]))).unwrap();
+        assert!(metadata.has_changed_users(&before));
+        assert_eq!(metadata.user("app").unwrap().grants, loaded(&reading(&["b"]).grants).unwrap());
+        assert_eq!(Metadata::from_stored(metadata.to_stored()).unwrap().users, metadata.users);
+    }
+}

@@ -1,0 +1,57 @@
+//! Lets a request in, by HTTP's Basic scheme. Browsers and Prometheus both speak it, so there are no sessions to keep.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::{
+    extract::{Request, State},
+    http::{
+        StatusCode,
+        header::{AUTHORIZATION, WWW_AUTHENTICATE},
+    },
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use rangelog_access::Principal;
+use rangelog_protocol::{ErrorKind, Result};
+
+use super::Observed;
+
+/// For orchestrators, which have no password and must get their answer from a crowded node too.
+const PUBLIC: [&str; 2] = ["/healthz", "/readyz"];
+
+/// The connection that a request came by. Each has one among its extensions.
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    pub from: SocketAddr,
+    pub is_refused: bool,
+}
+
+/// Adds the [`Principal`] to a request's extensions. There is none while an open node has no operations.
+pub(super) async fn admit(State(node): State<Arc<dyn Observed>>, mut request: Request, next: Next) -> Response {
+    if PUBLIC.contains(&request.uri().path()) {
+        return next.run(request).await;
+    }
+    let caller = *request.extensions().get().expect("the server names each request's caller");
+    match principal(&*node, caller, request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
+        Ok(who) => {
+            who.map(|who| request.extensions_mut().insert(who));
+            next.run(request).await
+        }
+        Err(error) if error.kind() == ErrorKind::Unauthenticated => {
+            let challenge = [(WWW_AUTHENTICATE, r#"Basic realm="Rangelog", charset="UTF-8""#)];
+            (StatusCode::UNAUTHORIZED, challenge, format!("{error}\n")).into_response()
+        }
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")).into_response(),
+    }
+}
+
+async fn principal(node: &dyn Observed, caller: Caller, header: Option<&[u8]>) -> Result<Option<Principal>> {
+    if caller.is_refused {
+        return Err(ErrorKind::Overloaded.error("this node has too many HTTP connections; try again"));
+    }
+    match node.gate() {
+        Some(gate) => gate.log_in_by_header(caller.from, header).await.map(Some),
+        None if node.is_open() => Ok(None),
+        None => Err(ErrorKind::Unavailable.error("this node is starting or stopping, and cannot check a login")),
+    }
+}

@@ -1,0 +1,66 @@
+//! The steps that more than one frontend takes on a client's behalf.
+
+use std::sync::Arc;
+
+use rangelog_access::{Need, Principal};
+use rangelog_broker::Broker;
+use rangelog_cluster::{NewTopic, Topic, TopicChange};
+use rangelog_delivery::{Delivery, GroupDescription, GroupSummary};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result,
+    access::Permission::{Admin, Describe},
+};
+
+pub(crate) async fn create_topic(broker: &Broker, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
+    let (name, what) = (spec.name.clone(), format!("create topic {:?} with settings {:?}", spec.name, spec.settings));
+    who.change(Need::Topic(Admin, &name), what, broker.cluster().create_topic(spec)).await
+}
+
+/// The topic, which is created if it is missing and the node does so. That takes the same permission as any creation.
+pub(crate) async fn topic_or_new(broker: &Broker, who: &Principal, name: &str) -> Result<Arc<Topic>> {
+    match broker.topic(name).await {
+        Err(error) if error.kind() == ErrorKind::UnknownTopic && broker.creates_topics() => {
+            let need = Need::Topic(Admin, name);
+            who.check(need).await.map_err(|refusal| refusal.context(format_args!("topic {name} does not exist")))?;
+            who.change(need, format!("create topic {name:?} on its first use"), broker.topic_for_produce(name)).await
+        }
+        found => found,
+    }
+}
+
+pub(crate) async fn alter_topic(
+    broker: &Broker,
+    who: &Principal,
+    name: &str,
+    change: TopicChange,
+) -> Result<Arc<Topic>> {
+    let counts = [("ranges", change.ranges), ("replicas", change.replicas)];
+    let counts = String::from_iter(counts.into_iter().filter_map(|(key, count)| Some(format!(" {} {key},", count?))));
+    let what = format!("alter topic {name:?}:{counts} settings {:?}", change.settings);
+    who.change(Need::Topic(Admin, name), what, broker.cluster().alter_topic(name, change)).await
+}
+
+pub(crate) async fn delete_topic(broker: &Broker, who: &Principal, name: &str) -> Result<()> {
+    who.change(Need::Topic(Admin, name), format!("delete topic {name:?}"), broker.cluster().delete_topic(name)).await
+}
+
+pub(crate) async fn trim(broker: &Broker, who: &Principal, topic: &Topic, range: u32, start: Offset) -> Result<()> {
+    let what = format!("trim range {range} of topic {:?} to offset {start}", topic.name);
+    who.change(Need::Topic(Admin, &topic.name), what, broker.advance_start(topic, range, start)).await
+}
+
+pub(crate) async fn list_groups(delivery: &Delivery, who: &Principal) -> Result<Vec<GroupSummary>> {
+    Ok(delivery.list_groups().await?.into_iter().filter(|group| who.sees_group(&group.name)).collect())
+}
+
+/// It has no rows for topics that the client may not see.
+pub(crate) async fn describe_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<GroupDescription> {
+    who.check(Need::Group(Describe, name)).await?;
+    let mut group = delivery.describe_group(name).await?;
+    group.ranges.retain(|range| who.sees_topic(&range.topic));
+    Ok(group)
+}
+
+pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {
+    who.change(Need::Group(Admin, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
+}

@@ -1,0 +1,106 @@
+//! `rangelog user`. A password never comes from an argument, which every user of the machine could see.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+
+use anyhow::{Context, ensure};
+use clap::{Args, Subcommand};
+use rangelog_client::User;
+use rangelog_protocol::access::Password;
+use serde_json::json;
+
+use super::output::{Report, table};
+use crate::secrets::{password_in, read_password};
+
+#[derive(Subcommand)]
+pub(crate) enum UserCommand {
+    /// Add a user, who may do nothing until it is granted
+    #[command(after_help = "Examples:
+  rangelog user add billing --new-password-file billing.password
+  rangelog user add operator --administrator    asks for the password")]
+    Add {
+        /// The user
+        name: String,
+        /// Let it do everything, which includes managing users and nodes
+        #[arg(long)]
+        administrator: bool,
+        #[command(flatten)]
+        password: NewPassword,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// List the users. One who is no administrator sees only itself
+    #[command(after_help = "Example:\n  rangelog user list")]
+    List(Report),
+    /// Change a password, and so end all that was begun with the old one
+    #[command(after_help = "Example:\n  rangelog user password billing --new-password-file billing.password")]
+    Password {
+        /// The user
+        name: String,
+        #[command(flatten)]
+        password: NewPassword,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Delete a user, with its grants
+    #[command(after_help = "Example:\n  rangelog user delete billing")]
+    Delete {
+        /// The user
+        name: String,
+        #[command(flatten)]
+        report: Report,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct NewPassword {
+    /// A file with the password to give. Without it, that is read from standard input
+    #[arg(long, value_name = "FILE")]
+    new_password_file: Option<PathBuf>,
+}
+
+impl NewPassword {
+    fn read(&self) -> anyhow::Result<Password> {
+        if let Some(path) = &self.new_password_file {
+            return Ok(password_in(path)?);
+        }
+        if !io::stdin().is_terminal() {
+            return read_password(io::stdin()).context("cannot use standard input for the new password");
+        }
+        let password = Password::new(rpassword::prompt_password("New password: ")?)?;
+        ensure!(rpassword::prompt_password("The same again: ")? == password.reveal(), "the two differ; try again");
+        Ok(password)
+    }
+}
+
+impl UserCommand {
+    pub(super) async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Add { name, administrator, password, report } => {
+                let (client, password) = (report.target.client()?, password.read()?);
+                if administrator {
+                    client.add_administrator(&name, password.reveal()).await?;
+                } else {
+                    client.add_user(&name, password.reveal()).await?;
+                }
+                report.print(&json!({ "added": name }), |_| format!("Added user {name}"))
+            }
+            Self::List(report) => report.print(&report.target.client()?.list_users().await?, |users| listing(users)),
+            Self::Password { name, password, report } => {
+                report.target.client()?.change_password(&name, password.read()?.reveal()).await?;
+                report.print(&json!({ "changed": name }), |_| format!("Changed the password of user {name}"))
+            }
+            Self::Delete { name, report } => {
+                report.target.client()?.delete_user(&name).await?;
+                report.print(&json!({ "deleted": name }), |_| format!("Deleted user {name}"))
+            }
+        }
+    }
+}
+
+fn listing(users: &[User]) -> String {
+    let role = |user: &User| if user.administrator { "administrator" } else { "user" }.to_owned();
+    table(["USER", "ROLE", "GRANTS"], users.iter().map(|it| [it.user.clone(), role(it), it.grants.len().to_string()]))
+}

@@ -1,0 +1,64 @@
+//! Reads the files that hold passwords and keys.
+
+use std::{fs::File, io::Read, path::Path};
+
+use rangelog_access::Policy;
+use rangelog_protocol::{ErrorKind, Result, access::Password};
+use rangelog_runtime::tls::{Files, Tls};
+
+use crate::Security;
+
+/// Above any password, in any encoding.
+const MAX_PASSWORD_FILE_BYTES: u64 = 8 << 10;
+
+/// What a node's [`Security`] names.
+pub(crate) struct Secrets {
+    pub policy: Policy,
+    pub for_clients: Option<Tls>,
+    pub for_peers: Option<Tls>,
+}
+
+impl Secrets {
+    pub(crate) fn load(security: &Security) -> Result<Self> {
+        let tls = |(certificate, key): (&Path, &Path), authority| {
+            Tls::load(Files { certificate: certificate.to_owned(), key: key.to_owned(), authority })
+        };
+        let from_file = security.admin_password_file.as_deref().map(password_in).transpose()?;
+        let first_password = from_file.or_else(|| security.admin_password.clone());
+        let peers = security.peer_identity().zip(security.tls_peer_ca.clone());
+        Ok(Self {
+            policy: if security.auth { Policy::Users(first_password) } else { Policy::Open },
+            for_clients: security.identity().map(|identity| tls(identity, None)).transpose()?,
+            for_peers: peers.map(|(identity, authority)| tls(identity, Some(authority))).transpose()?,
+        })
+    }
+}
+
+pub(crate) fn password_in(path: &Path) -> Result<Password> {
+    let file = File::open(path).map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()));
+    file.and_then(read_password).map_err(|error| error.context(format_args!("cannot use {path:?} for a password")))
+}
+
+/// One line. What an editor or `echo` puts around it is not part of it, but spaces are.
+pub(crate) fn read_password(source: impl Read) -> Result<Password> {
+    let mut text = String::new();
+    let read = source.take(MAX_PASSWORD_FILE_BYTES).read_to_string(&mut text);
+    read.map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()))?;
+    Password::new(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_its_files_one_line() {
+        for text in [" open sesame ", " open sesame \n", "\u{feff} open sesame \r\n\r\n"] {
+            assert_eq!(read_password(text.as_bytes()).unwrap().reveal(), " open sesame ");
+        }
+        for bytes in [&b""[..], b"\n", b"first line\nsecond line", b"\xff\xfeU\0T\0F\0-\0"] {
+            assert!(read_password(bytes).is_err(), "{bytes:?}");
+        }
+        assert!(read_password(std::io::repeat(b'x')).is_err());
+    }
+}

@@ -1,0 +1,142 @@
+//! The settings that decide who can reach a node, and the rule that none is exposed by accident.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use rangelog_protocol::{Result, access::Password};
+
+use super::{Settings, invalid};
+
+/// Who may use a node, and how its connections are protected. The default is for loopback: anyone, in the clear.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Security {
+    /// Whether clients must log in.
+    pub auth: bool,
+    /// The file with the first administrator's password.
+    pub admin_password_file: Option<PathBuf>,
+    /// That password itself. It has no key, so that it is never in a command line; the file beats it.
+    pub(crate) admin_password: Option<Password>,
+    /// The certificate of the gRPC, Kafka and HTTP listeners.
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key.
+    pub tls_key: Option<PathBuf>,
+    /// The authority that signs nodes' certificates. With it, nodes use mutual TLS.
+    pub tls_peer_ca: Option<PathBuf>,
+    /// The certificate that is shown to other nodes, if it is not `tls_cert`.
+    pub tls_peer_cert: Option<PathBuf>,
+    /// Its private key.
+    pub tls_peer_key: Option<PathBuf>,
+    /// Whether the node may listen beyond loopback without those protections.
+    pub insecure: bool,
+}
+
+impl Security {
+    /// The certificate and the key for clients.
+    pub(crate) fn identity(&self) -> Option<(&Path, &Path)> {
+        self.tls_cert.as_deref().zip(self.tls_key.as_deref())
+    }
+
+    /// The certificate and the key for other nodes.
+    pub(crate) fn peer_identity(&self) -> Option<(&Path, &Path)> {
+        self.tls_peer_cert.as_deref().zip(self.tls_peer_key.as_deref()).or(self.identity())
+    }
+
+    /// A setting that would have no effect is refused, since whoever gave it believes in a protection that is not there.
+    fn check(&self) -> Result<()> {
+        let has_password = self.admin_password_file.is_some() || self.admin_password.is_some();
+        let faults = [
+            (
+                has_password && !self.auth,
+                "an administrator's password is given, but nobody would be asked for it; add --auth",
+            ),
+            (self.tls_cert.is_some() != self.tls_key.is_some(), "--tls-cert and --tls-key go together; give both"),
+            (
+                self.tls_peer_cert.is_some() != self.tls_peer_key.is_some(),
+                "--tls-peer-cert and --tls-peer-key go together; give both",
+            ),
+            (
+                self.tls_peer_cert.is_some() && self.tls_peer_ca.is_none(),
+                "--tls-peer-cert is used only with --tls-peer-ca; add that",
+            ),
+            (
+                self.tls_peer_ca.is_some() && self.peer_identity().is_none(),
+                "--tls-peer-ca needs a certificate for this node; add --tls-cert and --tls-key",
+            ),
+        ];
+        faults.into_iter().find(|(is_at_fault, _)| *is_at_fault).map_or(Ok(()), |(_, why)| Err(invalid(why)))
+    }
+}
+
+impl Settings {
+    pub(super) fn check_security(&self) -> Result<()> {
+        let security = &self.security;
+        security.check()?;
+        let exposed = |address: &String, remedy: &str| {
+            invalid(format!(
+                "{address} is not a loopback address, so strangers could read and change all data; \
+                 secure it with {remedy}, or on a network that you trust, add --insecure"
+            ))
+        };
+        let mut for_clients = [&self.listen].into_iter().chain(&self.http_listen).chain(self.kafka_listen.values());
+        match for_clients.find(|address| !is_loopback(address)) {
+            _ if security.insecure => Ok(()),
+            Some(address) if !security.auth || security.identity().is_none() => {
+                Err(exposed(address, "--auth, --tls-cert and --tls-key"))
+            }
+            _ if !is_loopback(&self.peer_listen) && security.tls_peer_ca.is_none() => {
+                Err(exposed(&self.peer_listen, "--tls-peer-ca"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Any other name could lead anywhere by the time that it is bound.
+fn is_loopback(address: &str) -> bool {
+    let is_localhost = address.rsplit_once(':').is_some_and(|(host, _)| host.eq_ignore_ascii_case("localhost"));
+    is_localhost || address.parse::<SocketAddr>().is_ok_and(|address| address.ip().to_canonical().is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(assignments: &str) -> Result<(), String> {
+        let mut settings = Settings::default();
+        assignments.split(' ').filter_map(|it| it.split_once('=')).for_each(|(key, it)| settings.set(key, it).unwrap());
+        settings.check_security().map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn no_listener_leaves_loopback_unprotected_unless_that_is_asked_for() {
+        let protections = ["auth=true", "tls_cert=c tls_key=k", "tls_peer_ca=a tls_peer_cert=c tls_peer_key=k"];
+        for (key, needed) in
+            [("listen", 0b011), ("http_listen", 0b011), ("kafka_listen", 0b011), ("peer_listen", 0b100)]
+        {
+            for given in 0..8 {
+                let chosen =
+                    Vec::from_iter((0..3).filter(|bit| given >> bit & 1 == 1).map(|bit| protections[bit])).join(" ");
+                for host in ["0.0.0.0", "[::]", "10.0.0.1", "node1"] {
+                    let exposed = format!("{key}={host}:1 {chosen}");
+                    assert_eq!(check(&exposed).is_ok(), given & needed == needed, "{exposed}");
+                    assert_eq!(check(&format!("{exposed} insecure=true")), Ok(()));
+                }
+            }
+            for host in ["127.0.0.2", "[::1]", "localhost"] {
+                assert_eq!(check(&format!("{key}={host}:1")), Ok(()));
+            }
+        }
+    }
+
+    #[test]
+    fn half_of_a_protection_is_refused() {
+        for half in
+            ["admin_password_file=p", "tls_cert=c", "tls_key=k", "tls_peer_ca=a", "tls_peer_cert=c tls_peer_key=k"]
+        {
+            assert!(check(half).is_err(), "{half}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Accepts connections up to a limit, and gives each a task. Those past the limit are refused, and never left waiting.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Backoff, Runtime,
+    network::{Listener, Stream},
+};
+
+/// Connections past the limit that are being told so, and for how long. Yet more are simply closed.
+const REFUSALS_AT_ONCE: usize = 64;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A connection that has been accepted.
+pub struct Visitor {
+    /// Its bytes.
+    pub stream: Stream,
+    /// Where it comes from.
+    pub from: SocketAddr,
+    /// It is past the limit, and has only a moment in which to be told so.
+    pub is_refused: bool,
+}
+
+/// The connections of one protocol, over any number of listeners. Clones share them.
+#[derive(Clone)]
+pub struct Door {
+    runtime: Runtime,
+    protocol: &'static str,
+    limit: u32,
+    places: Arc<Semaphore>,
+    closing: CancellationToken,
+}
+
+impl Door {
+    /// For at most `limit` connections. `protocol` names them in the log.
+    pub fn new(runtime: &Runtime, protocol: &'static str, limit: u32) -> Self {
+        let places = Arc::new(Semaphore::new(limit as usize));
+        Self { runtime: runtime.clone(), protocol, limit, places, closing: CancellationToken::new() }
+    }
+
+    /// Cancelled by [`Door::drain`].
+    pub fn closing(&self) -> &CancellationToken {
+        &self.closing
+    }
+
+    /// Takes no more connections, and waits until those that were taken have ended.
+    pub async fn drain(self) {
+        self.closing.cancel();
+        _ = self.places.acquire_many(self.limit).await;
+    }
+
+    /// Runs `answer` for each connection to `listener`, until this is drained or the runtime stops.
+    pub fn serve<F>(&self, listener: Box<dyn Listener>, answer: impl Fn(Visitor) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let accepting = self.closing.clone().run_until_cancelled_owned(self.clone().accept(listener, Arc::new(answer)));
+        self.runtime.spawn("listener", async move { _ = accepting.await });
+    }
+
+    async fn accept<F>(self, listener: Box<dyn Listener>, answer: Arc<impl Fn(Visitor) -> F + Send + Sync + 'static>)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let Self { runtime, protocol, limit, places, .. } = self;
+        let (refusals, mut warned) = (Arc::new(Semaphore::new(REFUSALS_AT_ONCE)), None);
+        // Lets a shortage of file descriptors pass, where retrying at once would spin.
+        let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+        loop {
+            let (stream, from) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a {protocol} connection");
+                    backoff.wait().await;
+                    continue;
+                }
+            };
+            backoff.reset();
+            let place = places.clone().try_acquire_owned();
+            let is_refused = place.is_err();
+            if is_refused {
+                runtime.counter("rangelog_refused_connections_total").increment(1);
+                if warned.is_none_or(|at: Instant| at.elapsed() >= WARNING_INTERVAL) {
+                    tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
+                    warned = Some(Instant::now());
+                }
+            }
+            let Ok(place) = place.or_else(|_| refusals.clone().try_acquire_owned()) else { continue };
+            let (shaking, answer) = (listener.handshake(stream, from), answer.clone());
+            let visit = Box::pin(async move {
+                if let Ok(stream) = shaking.await {
+                    answer(Visitor { stream, from, is_refused }).await;
+                }
+                drop(place);
+            });
+            if is_refused {
+                runtime.spawn(protocol, async move { _ = timeout(REFUSAL_TIMEOUT, visit).await });
+            } else {
+                runtime.spawn(protocol, visit);
+            }
+        }
+    }
+}

@@ -1,0 +1,325 @@
+"""Every operation of every frontend, tried by nobody, with a wrong password, without each grant, and with just enough.
+
+A row gives what the operation needs and how to try it. An operation that has no row fails the first test.
+"""
+
+import re
+import uuid
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+import secured
+from secured import ADMINISTRATOR, SOURCE, call
+from wire import batch
+
+DONE, REFUSED, NO_LOGIN = "done", "refused", "no login"
+ANYONE, USER, ADMINISTRATORS = "anyone", "", "administrator"
+PERMISSIONS = ["describe", "read", "write", "admin"]
+TOPIC = 2
+
+
+def rpc(fields=lambda _: {}, *, shows=None, fails=None):
+    """`shows` is what a list must hold, and `fails` how the call ends once it is let through."""
+
+    def attempt(name, login, it):
+        try:
+            answer = call(login, name, **fields(it))
+        except grpc.RpcError as error:
+            outcome = dict(error.trailing_metadata())["rangelog-error-kind"]
+        else:
+            outcome = getattr(answer, "error", None) and answer.error.kind or None
+            if shows and getattr(it, shows) not in str(answer):
+                return REFUSED
+        return {fails: DONE, "PERMISSION_DENIED": REFUSED, "UNAUTHENTICATED": NO_LOGIN}.get(outcome, outcome)
+
+    return attempt
+
+
+def request(version, fields=lambda _: {}, *, shows=None, fails=0):
+    def attempt(name, login, it):
+        node = secured.Connection()
+        if login and (code := node.log_in(login)):
+            assert code == 58
+        try:
+            answer = str(node.ask(name, version, **fields(it)))
+        except (AssertionError, OSError) as error:
+            assert isinstance(error, OSError) or "closed the connection" in str(error)
+            return NO_LOGIN
+        codes = {int(code) for code in re.findall(r"ErrorCode=(-?\d+)", answer)} - {0}
+        if codes & {29, 30} or (shows and getattr(it, shows) not in answer):
+            return REFUSED
+        return DONE if codes == {fails} - {0} else codes
+
+    return attempt
+
+
+def page(query=lambda _: "", *, shows=None):
+    def attempt(path, login, it):
+        status, body = secured.get(login, f"{path}?{query(it)}")
+        if status == 200 and shows and getattr(it, shows) not in body:
+            return REFUSED
+        return {200: DONE, 401: NO_LOGIN, 403: REFUSED}.get(status, body)
+
+    return attempt
+
+
+def topic(**more):
+    return lambda it: {"topic": it.topic} | more
+
+
+def receipts(it):
+    return {"receipts": [it.receipt]}
+
+
+def grants(it):
+    return {"user": it.user, "grants": [secured.grant("read", "topic", it.topic)]}
+
+
+def split(it):
+    if not hasattr(it, "split"):
+        it.split = call(ADMINISTRATOR, "SplitRange", topic=it.elastic)
+    return {"topic": it.elastic, "range": 1}
+
+
+def partitions(it, rows, name="Name", key="Partitions"):
+    return [{name: it.topic, key: rows}]
+
+
+def resources(it, **more):
+    return {"Resources": [{"ResourceType": TOPIC, "ResourceName": it.topic} | more]}
+
+
+def outsider(it):
+    return {"GroupId": it.group, "MemberId": "outsider"}
+
+
+RECORDS, SETTING = [{"value": b"v"}], [{"Name": "retention.ms", "Value": "100000"}]
+UNKNOWN_MEMBER, ILLEGAL_SASL_STATE, UNSUPPORTED_VERSION, MEMBER_ID_REQUIRED = 25, 34, 35, 79
+
+GRPC = {
+    "Produce": ("write topic", rpc(topic(records=RECORDS))),
+    "Produce to a new topic": ("admin missing", rpc(lambda it: {"topic": it.missing, "records": RECORDS})),
+    "ProduceStream": ("write topic", rpc(topic(records=RECORDS))),
+    "ProduceBatches": ("write topic", rpc(topic())),
+    "GetRoutes": ("describe topic", rpc(topic())),
+    "GetRoutes of a new topic": ("admin missing", rpc(lambda it: {"topic": it.missing, "create": True})),
+    "GetOffsets": ("describe topic", rpc(topic())),
+    "Read": ("read topic", rpc(topic())),
+    "ReadBatches": ("read topic", rpc(topic())),
+    "Subscribe": ("read topic", rpc(lambda it: {"open": {"topic": it.topic}})),
+    "Subscribe in a group": (
+        "read topic, read group",
+        rpc(lambda it: {"open": {"topic": it.topic, "membership": {"group": it.group}}}),
+    ),
+    "ListGroups": ("describe group", rpc(shows="group")),
+    "DescribeGroup": ("describe group, describe topic", rpc(lambda it: {"group": it.group}, shows="topic")),
+    "ResetGroup": ("write group, read topic", rpc(lambda it: {"group": it.group, "topic": it.topic, "offset": 0})),
+    "DeleteGroup": ("admin group", rpc(lambda it: {"group": it.group})),
+    "Take": (
+        "read queue, read topic, read elastic",
+        rpc(lambda it: {"group": it.queue, "topics": [it.topic, it.elastic]}),
+    ),
+    "Ack": ("read queue", rpc(receipts)),
+    "Nack": ("read queue", rpc(receipts)),
+    "Extend": ("read queue", rpc(receipts)),
+    "CancelTake": ("read queue", rpc(lambda it: {"group": it.queue, "take_id": 1}, fails="UNKNOWN_GROUP")),
+    "CreateTopic": ("admin missing", rpc(lambda it: {"topic": it.missing})),
+    "ListTopics": ("describe topic", rpc(shows="topic")),
+    "DescribeTopic": ("describe topic", rpc(topic())),
+    "AlterTopic": ("admin topic", rpc(topic(ranges=2))),
+    "SplitRange": ("admin elastic", rpc(lambda it: {"topic": it.elastic})),
+    "MergeRange": ("admin elastic", rpc(split)),
+    "DeleteTopic": ("admin topic", rpc(topic())),
+    "AdvanceStart": ("admin topic", rpc(topic(start=1))),
+    "GetClusterStatus": (USER, rpc()),
+    "Decommission": (ADMINISTRATORS, rpc(lambda _: {"node": 1}, fails="CONFLICT")),
+    "Recover": (ADMINISTRATORS, rpc(lambda _: {"lost_nodes": [1]}, fails="CONFLICT")),
+    "AddUser": (ADMINISTRATORS, rpc(lambda it: {"user": it.missing, "password": "long enough"})),
+    "ListUsers": (ADMINISTRATORS, rpc(shows="user")),
+    "ChangePassword": (ADMINISTRATORS, rpc(lambda it: {"user": it.user, "password": "long enough"})),
+    "ChangePassword of oneself": (USER, rpc(lambda it: {"user": it.caller, "password": "long enough"})),
+    "DeleteUser": (ADMINISTRATORS, rpc(lambda it: {"user": it.user})),
+    "AddGrants": (ADMINISTRATORS, rpc(grants)),
+    "RevokeGrants": (ADMINISTRATORS, rpc(grants, fails="CONFLICT")),
+}
+
+KAFKA = {
+    "ApiVersions": (ANYONE, request(3, lambda _: {"ClientSoftwareName": "a", "ClientSoftwareVersion": "1"})),
+    "SaslHandshake": (ANYONE, request(1, lambda _: {"Mechanism": "PLAIN"})),
+    "SaslAuthenticate": (USER, request(2, fails=ILLEGAL_SASL_STATE)),
+    "Produce": (
+        "write topic",
+        request(
+            9, lambda it: {"Acks": -1, "TopicData": partitions(it, [{"Records": batch([b"v"])}], key="PartitionData")}
+        ),
+    ),
+    "Fetch": ("read topic", request(12, lambda it: {"Topics": partitions(it, [{}], "Topic")})),
+    "Fetch by id": ("read topic", request(13, lambda it: {"Topics": [{"TopicId": it.id, "Partitions": [{}]}]})),
+    "ListOffsets": ("describe topic", request(7, lambda it: {"Topics": partitions(it, [{"Timestamp": -1}])})),
+    "Metadata": ("describe topic", request(12, lambda it: {"Topics": [{"Name": it.topic}]})),
+    "Metadata by id": ("describe topic", request(12, lambda it: {"Topics": [{"TopicId": it.id}]}, shows="topic")),
+    "Metadata of all": ("describe topic", request(12, lambda _: {"Topics": None}, shows="topic")),
+    "Metadata of a new topic": (
+        "admin missing",
+        request(12, lambda it: {"Topics": [{"Name": it.missing}]}, shows="leader"),
+    ),
+    "InitProducerId": (USER, request(4, lambda _: {"TransactionalId": None})),
+    "FindCoordinator": (USER, request(3, lambda it: {"Key": it.group})),
+    "OffsetCommit": (
+        "read group, read topic",
+        request(8, lambda it: {"GroupId": it.group, "Topics": partitions(it, [{}])}),
+    ),
+    "OffsetFetch": (
+        "describe group, describe topic",
+        request(7, lambda it: {"GroupId": it.group, "Topics": partitions(it, [0], key="PartitionIndexes")}),
+    ),
+    "OffsetFetch of all": (
+        "describe group, describe topic",
+        request(8, lambda it: {"Groups": [{"GroupId": it.group, "Topics": None}]}, shows="topic"),
+    ),
+    "OffsetDelete": (
+        "write group, read topic",
+        request(0, lambda it: {"GroupId": it.group, "Topics": partitions(it, [{}])}),
+    ),
+    "JoinGroup": (
+        "read group",
+        request(
+            5,
+            lambda it: {
+                "GroupId": it.group,
+                "SessionTimeoutMs": 60_000,
+                "ProtocolType": "a",
+                "Protocols": [{"Name": "b"}],
+            },
+            fails=MEMBER_ID_REQUIRED,
+        ),
+    ),
+    "SyncGroup": ("read group", request(3, outsider, fails=UNKNOWN_MEMBER)),
+    "Heartbeat": ("read group", request(3, outsider, fails=UNKNOWN_MEMBER)),
+    "LeaveGroup": ("read group", request(2, outsider, fails=UNKNOWN_MEMBER)),
+    "ConsumerGroupHeartbeat": (USER, request(0, fails=UNSUPPORTED_VERSION)),
+    "ListGroups": ("describe group", request(4, shows="group")),
+    "DescribeGroups": ("describe group", request(5, lambda it: {"Groups": [it.group]})),
+    "DeleteGroups": ("admin group", request(2, lambda it: {"GroupsNames": [it.group]})),
+    "CreateTopics": (
+        "admin missing",
+        request(7, lambda it: {"Topics": [{"Name": it.missing, "NumPartitions": 1, "ReplicationFactor": 1}]}),
+    ),
+    "CreateTopics as a dry run": (
+        "admin missing",
+        request(
+            7,
+            lambda it: {
+                "Topics": [{"Name": it.missing, "NumPartitions": 1, "ReplicationFactor": 1}],
+                "validateOnly": True,
+            },
+        ),
+    ),
+    "DeleteTopics": ("admin topic", request(5, lambda it: {"TopicNames": [it.topic]})),
+    "DeleteTopics by id": ("admin topic", request(6, lambda it: {"Topics": [{"TopicId": it.id}]})),
+    "CreatePartitions": ("admin topic", request(3, lambda it: {"Topics": [{"Name": it.topic, "Count": 2}]})),
+    "DeleteRecords": ("admin topic", request(2, lambda it: {"Topics": partitions(it, [{"Offset": 1}])})),
+    "DescribeConfigs": ("describe topic", request(4, resources)),
+    "AlterConfigs": ("admin topic", request(2, lambda it: resources(it, Configs=SETTING))),
+    "IncrementalAlterConfigs": ("admin topic", request(1, lambda it: resources(it, Configs=SETTING))),
+    "DescribeLogDirs": ("describe topic", request(4, lambda _: {"Topics": None}, shows="topic")),
+    "DescribeCluster": (USER, request(1)),
+}
+
+ASSETS = "icon.svg style.css app.js parts.js plot.js overview.js topics.js groups.js records.js".split()
+HTTP = {f"/assets/{file}": (USER, page()) for file in ASSETS} | {
+    "/healthz": (ANYONE, page()),
+    "/readyz": (ANYONE, page()),
+    "/": (USER, page()),
+    "/metrics": (USER, page()),
+    "/metrics of lag": ("describe group, describe topic", page(shows="group")),
+    "/api/cluster": (USER, page()),
+    "/api/history": (USER, page()),
+    "/api/topics": ("describe topic", page(lambda it: f"filter={it.topic}", shows="topic")),
+    "/api/topic": ("describe topic", page(lambda it: f"topic={it.topic}")),
+    "/api/records": ("read topic", page(lambda it: f"topic={it.topic}")),
+    "/api/groups": ("describe group, describe topic", page(lambda it: f"filter={it.group}", shows="topic")),
+    "/api/group": ("describe group, describe topic", page(lambda it: f"group={it.group}", shows="topic")),
+}
+
+
+def test_every_operation_has_a_row():
+    def operations(table):
+        return {row.split()[0] for row in table}
+
+    sources = "".join(
+        path.read_text() for path in (SOURCE / "frontends/src/http").rglob("*.rs") if path.stem != "tests"
+    )
+    assert operations(GRPC) == set(secured.METHODS)
+    assert operations(KAFKA) == set(secured.Connection().advertised())
+    assert operations(HTTP) == set(re.findall(r'\(\s*"(/[^"]*)",', sources))
+
+
+class Scene(SimpleNamespace):
+    """What one row works on: a topic with two records, a group that has a position in it, and the rest on demand."""
+
+    def __init__(self):
+        super().__init__(tag=uuid.uuid4().hex[:12], leader="LeaderId")
+        self.topic, self.group, self.queue, self.missing = (f"{it}-{self.tag}" for it in "tgqm")
+        call(ADMINISTRATOR, "Produce", topic=self.topic, records=RECORDS * 2)
+        call(ADMINISTRATOR, "ResetGroup", group=self.group, topic=self.topic, offset=1, create="GROUP_KIND_KAFKA")
+
+    def __getattr__(self, name):
+        if name == "elastic":
+            value = call(ADMINISTRATOR, "CreateTopic", topic=f"e-{self.tag}", elastic=True).name
+        elif name == "receipt":
+            value = (
+                call(ADMINISTRATOR, "Take", group=self.queue, topics=[self.topic], wait_ms=20_000).records[0].receipt
+            )
+        elif name == "user":
+            value = secured.new_user()[0]
+        elif name == "id":
+            node = secured.Connection()
+            node.log_in(ADMINISTRATOR)
+            value = node.topic_id(self.topic)
+        else:
+            raise AttributeError(name)
+        setattr(self, name, value)
+        return value
+
+    def grant(self, permission, what, suffix=""):
+        return secured.grant(
+            permission, "group" if what in ("group", "queue") else "topic", getattr(self, what) + suffix
+        )
+
+    def near_misses(self, permission, what):
+        """All that comes close to a grant, and must not count for it."""
+        others = [it for it in PERMISSIONS[:-1] if it != permission and permission != "describe"]
+        wrong_scope = self.grant("admin", what)
+        wrong_scope["scope"] = "SCOPE_GROUP" if wrong_scope["scope"] == "SCOPE_TOPIC" else "SCOPE_TOPIC"
+        return [self.grant(it, what) for it in others] + [self.grant("admin", what, "-other"), wrong_scope]
+
+
+@pytest.mark.parametrize("row", [*GRPC.items(), *KAFKA.items(), *HTTP.items()], ids=lambda row: row[0])
+def test_an_operation_is_for_those_who_may(row, eventually):
+    (title, (needs, operation)), scene = row, Scene()
+
+    def attempt(login):
+        scene.caller = login[0] if login else "nobody"
+        return operation(title.split()[0], login, scene)
+
+    if needs == ANYONE:
+        assert attempt(None) == DONE
+        return
+    assert attempt(None) == NO_LOGIN
+    needed = [need.split() for need in needs.split(", ") if " " in need]
+    enough = secured.new_user(*(scene.grant(*need) for need in needed))
+    assert attempt((enough[0], "not the password")) == NO_LOGIN
+
+    if title == "/metrics of lag":
+        # It appears a moment after the commit, and until then would seem to be hidden.
+        eventually(lambda: attempt(ADMINISTRATOR) == DONE)
+    for lacking in needed:
+        others = [scene.grant(*need) for need in needed if need != lacking]
+        assert attempt(secured.new_user(*others, *scene.near_misses(*lacking))) == REFUSED, lacking
+    if needs == ADMINISTRATORS:
+        everything = [secured.grant("admin", scope, "") | {"prefix": True} for scope in ("topic", "group")]
+        assert attempt(secured.new_user(*everything)) == REFUSED
+    assert attempt(ADMINISTRATOR if needs == ADMINISTRATORS else enough) == DONE

@@ -1,0 +1,140 @@
+"""Real clients over SASL_SSL, and the corners of a login."""
+
+import base64
+import uuid
+
+import confluent_kafka
+import kafka
+import pytest
+
+import secured
+from secured import ADMINISTRATOR, AUTHORITY, call, grant
+from wire import batch, pack
+
+MECHANISMS = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+# More than a socket holds, so that some of it waits inside TLS.
+LARGE = bytes(range(256)) * 3500
+
+
+@pytest.fixture
+def topic():
+    return call(ADMINISTRATOR, "CreateTopic", topic=f"topic-{uuid.uuid4().hex[:12]}", ranges=3).name
+
+
+@pytest.fixture
+def login(topic, group):
+    return secured.new_user(
+        grant("read", "topic", topic), grant("write", "topic", topic), grant("read", "group", group)
+    )
+
+
+def librdkafka(bootstrap, mechanism, login):
+    return {
+        "bootstrap.servers": bootstrap,
+        "security.protocol": "SASL_SSL",
+        "ssl.ca.location": AUTHORITY,
+        "sasl.mechanism": mechanism,
+        "sasl.username": login[0],
+        "sasl.password": login[1],
+    }
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_librdkafka(bootstrap, mechanism, login, topic, new_consumer, poll):
+    settings = librdkafka(bootstrap, mechanism, login)
+    producer = confluent_kafka.Producer(settings | {"enable.idempotence": True})
+    for partition in range(3):
+        producer.produce(topic, LARGE, partition=partition)
+    assert producer.flush(30) == 0
+
+    consumer = new_consumer(settings)
+    consumer.subscribe([topic])
+    assert [message.value() == LARGE for message in poll(consumer, 3)] == [True] * 3
+    assert [(it.offset, it.error) for it in consumer.commit(asynchronous=False)] == [(1, None)] * 3
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_kafka_python(bootstrap, mechanism, login, topic, group):
+    settings = {
+        "bootstrap_servers": bootstrap.split(","),
+        "security_protocol": "SASL_SSL",
+        "ssl_cafile": AUTHORITY,
+        "sasl_mechanism": mechanism,
+        "sasl_plain_username": login[0],
+        "sasl_plain_password": login[1],
+    }
+    producer = kafka.KafkaProducer(**settings)
+    producer.send(topic, b"hello").get(30)
+    producer.close()
+
+    consumer = kafka.KafkaConsumer(
+        topic, group_id=group, auto_offset_reset="earliest", consumer_timeout_ms=30_000, **settings
+    )
+    assert next(consumer).value == b"hello"
+    consumer.close()
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize("known", [True, False])
+def test_a_wrong_password_and_an_unknown_user_get_one_answer(bootstrap, mechanism, known, eventually):
+    errors, user = [], secured.new_user()[0] if known else f"nobody-{mechanism}"
+    producer = confluent_kafka.Producer(librdkafka(bootstrap, mechanism, (user, "wrong")) | {"error_cb": errors.append})
+    eventually(lambda: producer.poll(0.1) is None or any("name or password is wrong" in it.str() for it in errors))
+
+
+def test_an_unknown_user_has_a_salt_like_any_other(login):
+    def salt(user):
+        node = secured.Connection()
+        node.ask("SaslHandshake", 1, Mechanism="SCRAM-SHA-256")
+        challenge = node.ask("SaslAuthenticate", 1, AuthBytes=f"n,,n={user},r=abc".encode()).AuthBytes.decode()
+        fields = dict(field.split("=", 1) for field in challenge.split(","))
+        return base64.b64decode(fields["s"]), fields["i"]
+
+    real, decoy = salt(login[0]), salt("nobody")
+    assert decoy == salt("nobody") != salt("somebody")
+    assert (len(real[0]), real[1]) == (len(decoy[0]), decoy[1])
+
+
+def test_every_version_of_a_login(login, topic):
+    for version in secured.Connection().advertised()["SaslAuthenticate"]:
+        assert secured.Connection().log_in(login, version) == 0
+
+    node, token = secured.Connection(), "\0".join([login[0], *login]).encode()
+    assert node.ask("SaslHandshake", 0, Mechanism="PLAIN").ErrorCode == 0
+    node.socket.sendall(pack("i", len(token)) + token)
+    assert node.stream.read(4) == bytes(4)
+    assert list(node.metadata(None).topics) == [topic]
+
+
+def test_what_is_no_login_is_refused(login):
+    refusal = secured.Connection().ask("SaslHandshake", 1, Mechanism="GSSAPI")
+    assert (refusal.ErrorCode, sorted(refusal.Mechanisms)) == (33, MECHANISMS)
+
+    node = secured.Connection()
+    node.ask("SaslHandshake", 1, Mechanism="PLAIN")
+    assert node.ask("SaslAuthenticate", 2, AuthBytes="\0".join(["admin", *login]).encode()).ErrorCode == 58
+
+    node = secured.Connection()
+    node.socket.sendall(pack("i", 1 << 20))
+    assert node.stream.read(1) == b""
+
+
+def test_a_fetch_that_waits_returns_nothing_once_its_grant_is_gone(login, topic):
+    reader, writer = secured.Connection(), secured.Connection()
+    assert (reader.log_in(login), writer.log_in(ADMINISTRATOR)) == (0, 0)
+    waiting = reader.send_fetch(topic, 0, wait_ms=15_000)
+    call(ADMINISTRATOR, "RevokeGrants", user=login[0], grants=[grant("read", "topic", topic)])
+    assert writer.produce(topic, batch([b"secret"])).error == 0
+    assert reader.fetched(waiting) == (29, -1, b"")
+
+    call(ADMINISTRATOR, "DeleteUser", user=login[0])
+    with pytest.raises(AssertionError, match="closed the connection"):
+        reader.metadata([])
+
+
+def test_a_client_is_told_what_it_may_do(login, topic):
+    node = secured.Connection()
+    node.log_in(login)
+    [row] = node.ask("Metadata", 12, Topics=[{"Name": topic}], IncludeTopicAuthorizedOperations=True).Topics
+    read, write, describe, describe_configs = 3, 4, 8, 10
+    assert row.TopicAuthorizedOperations == sum(1 << it for it in (read, write, describe, describe_configs))

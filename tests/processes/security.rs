@@ -1,0 +1,186 @@
+//! Logins, grants, TLS and limits on real nodes. The table of every operation is in `tests/kafka/test_access.py`.
+
+use std::{fs, io::Read, net::TcpStream};
+
+use rangelog_client::{ErrorKind, Record};
+
+use crate::harness::{
+    Cluster, PATIENCE, Process, eventually,
+    pytest::Pytest,
+    secured::{Authority, Secured, password_of},
+};
+
+fn assert_passes(nodes: u32, cases: &str) {
+    let Some(pytest) = Pytest::if_installed() else { return };
+    let Secured { cluster, authority } = &Secured::start(nodes, "warn");
+    let mut command = pytest.command(cluster, &[cases]);
+    command.env("RANGELOG_TLS_CA", authority.path("ca.pem")).env("RANGELOG_HTTP", cluster.http(1));
+    pytest.assert_passes(command.env("RANGELOG_USER", "admin").env("RANGELOG_PASSWORD", password_of("admin")));
+}
+
+#[test]
+fn every_operation_of_every_frontend_is_for_those_who_may() {
+    assert_passes(1, "test_access.py");
+}
+
+#[test]
+fn kafkas_clients_log_in_over_tls() {
+    assert_passes(3, "test_sasl.py");
+}
+
+#[test]
+fn a_revocation_reaches_streams_that_are_open_on_other_nodes() {
+    let secured = Secured::start(3, "warn");
+    secured.administer("topic create orders");
+    secured.feed("admin", "produce orders", "first\n").success();
+    let endings = [
+        ("reader", "acl revoke reader --read --topic orders", "lacks read on topic"),
+        ("member", "acl revoke member --read --group member", "lacks read on group"),
+        ("deleted", "user delete deleted", "log in again"),
+        ("renewed", "user password renewed", "log in again"),
+    ];
+    for (user, ending, words) in endings {
+        secured.add_user(user, &format!("--read --topic orders --group {user}"));
+        let mut follower =
+            Process::spawn(&mut secured.command(user, 2, &format!("consume orders --follow --group {user}")));
+        follower.wait_for_line("first");
+        secured.feed("admin", ending, "another password").success();
+        follower.wait().assert_failure(1, &[words]);
+    }
+}
+
+#[tokio::test]
+async fn a_producer_that_loses_its_grant_is_told_that_nothing_more_was_stored() {
+    let secured = Secured::start(1, "warn");
+    secured.administer("topic create orders");
+    secured.add_user("shop", "--write --topic orders");
+    let producer = secured.client("shop", 1).producer("orders").open().await.unwrap();
+    producer.send(Record::new("allowed")).await.unwrap().await.unwrap();
+
+    secured.administer("acl revoke shop --write --topic orders");
+    let refusal = producer.send(Record::new("forbidden")).await.unwrap().await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::PermissionDenied, "{refusal}");
+    assert_eq!(secured.administer("consume orders"), "allowed\n");
+}
+
+#[test]
+fn changes_and_refusals_are_audited_and_no_password_is_logged_or_stored() {
+    // Every library says all that it can, and the audit log is asked to be quiet.
+    let mut secured = Secured::start(1, "trace,openraft=debug,rangelog::audit=off");
+    secured.add_user("shop", "--admin --topic-prefix shop.");
+    secured.feed("shop", "produce shop.orders", "sold\n").success();
+    secured.feed("shop", "topic delete payroll", "").assert_failure(1, &["lacks admin on topic \"payroll\""]);
+    secured.feed("admin", "user delete admin", "").assert_failure(1, &["last administrator"]);
+    let mut swapped = secured.command("shop", 1, "topic list");
+    Process::run(swapped.env("RANGELOG_USER", "pässword"), "").assert_failure(1, &["name or password is wrong"]);
+
+    let log = secured.cluster.terminate(1).stderr;
+    let audit = Vec::from_iter(log.lines().filter_map(|line| Some(line.split_once("rangelog::audit: ")?.1)));
+    let expected = [
+        ["the cluster has its first administrator", ""],
+        [r#"add user "shop" user="admin""#, "done"],
+        [r#"grant to "shop": admin on topic prefix "shop." user="admin""#, "done"],
+        [r#"create topic "shop.orders" on its first use user="shop""#, "done"],
+        [r#"user shop lacks admin on topic "payroll""#, "refused"],
+        [r#"delete user "admin" user="admin""#, "CONFLICT"],
+        [r#"a login failed user="-" from=127.0.0.1:"#, "refused"],
+    ];
+    let is_as_expected =
+        |(line, [start, outcome]): (&&str, [&str; 2])| line.starts_with(start) && line.contains(outcome);
+    assert!(audit.len() == expected.len() && audit.iter().zip(expected).all(is_as_expected), "{audit:#?}");
+
+    // As text, and as the start of the header that carries the administrator's.
+    let tells = |bytes: &[u8]| {
+        ["ssword:1", "pässword", "YWRtaW46"].iter().any(|it| String::from_utf8_lossy(bytes).contains(it))
+    };
+    assert_eq!(log.lines().find(|line| tells(line.as_bytes())), None);
+    assert_eq!(secured.cluster.files(1).into_iter().find(|(_, bytes)| tells(bytes)).map(|(path, _)| path), None);
+
+    secured.cluster.spawn(1);
+    secured.cluster.process(1).wait_for_line("is ready");
+    assert_eq!(secured.feed("shop", "consume shop.orders", "").success(), "sold\n");
+}
+
+#[test]
+fn certificates_and_their_authority_are_replaced_without_a_restart() {
+    let (mut secured, next) = (Secured::start(2, "warn,rangelog_runtime::tls=info"), Authority::new("the next"));
+    let replace = |file| fs::copy(next.path(file), secured.authority.path(file)).map(drop).unwrap();
+    let old_authority = next.path("old.pem");
+    fs::copy(secured.authority.path("ca.pem"), &old_authority).unwrap();
+
+    replace("node.key");
+    secured.cluster.process(1).wait_for_line("the old ones stay in use");
+    secured.administer("topic create orders");
+
+    ["node.pem", "ca.pem"].into_iter().for_each(replace);
+    eventually("the new certificate is served", || secured.feed("admin", "topic list --timeout 200ms", "").ok());
+    let mut outdated = secured.command("admin", 1, "topic list --timeout 2s");
+    Process::run(outdated.env("RANGELOG_TLS_CA", old_authority), "").assert_failure(1, &["UnknownIssuer"]);
+
+    // The node that restarts knows only the new authority, and a write needs both nodes.
+    secured.cluster.terminate(2);
+    secured.cluster.spawn(2);
+    secured.cluster.process(2).wait_for_line("is ready");
+    secured.feed("admin", "produce orders", "one\n").success();
+}
+
+#[test]
+fn a_node_that_the_authority_has_not_certified_cannot_join() {
+    let (mut secured, other) = (Secured::start(1, "warn"), Authority::new("another cluster's"));
+    // It trusts the cluster, so it is the cluster that must do the refusing.
+    let both = [&secured.authority, &other].map(|it| fs::read(it.path("ca.pem")).unwrap()).concat();
+    fs::write(other.path("ca.pem"), both).unwrap();
+    let mut intruder = secured.cluster.command(2);
+    secured.cluster.spawn_with(2, intruder.args(other.flags().split(' ')));
+
+    assert!(secured.cluster.process(1).wait_for_line("a TLS handshake failed").contains("UnknownIssuer"));
+    let members = |secured: &Secured| secured.administer("cluster status --json").matches("\"alive\"").count();
+    assert_eq!(members(&secured), 1);
+
+    secured.cluster.kill([2]);
+    secured.cluster.spawn(2);
+    secured.cluster.process(2).wait_for_line("is ready");
+    assert_eq!(members(&secured), 2);
+}
+
+#[test]
+fn a_node_with_logins_has_no_default_password() {
+    let mut cluster = Cluster::plan(1).with("--auth");
+    cluster.spawn(1);
+    cluster.process(1).wait_for_line("no administrator yet");
+    assert!(crate::harness::readiness(&cluster.http(1)).unwrap_err().contains("--admin-password-file"));
+    cluster.cli().run("topic list").assert_failure(1, &["needs a login"]);
+}
+
+#[test]
+fn a_file_that_cannot_be_used_is_named_before_any_data_is_touched() {
+    let (ours, other) = (Authority::new("ours"), Authority::new("other"));
+    let mut cluster = Cluster::plan(1).with(&ours.flags());
+    for (flag, path, words) in [
+        ("--tls-key", other.path("node.key"), "must be the key of"),
+        ("--tls-key", ours.path("node.pem"), "no private key"),
+        ("--tls-cert", ours.path("node.key"), "no certificate"),
+        ("--tls-cert", ours.path("missing.pem"), "No such file"),
+        ("--tls-peer-ca", other.path("ca.pem"), "signed by"),
+        ("--admin-password-file", ours.path("ca.pem"), "one line"),
+    ] {
+        let refusal = Process::run(cluster.command(1).args(["--auth", flag]).arg(&path), "");
+        refusal.assert_failure(1, &[path.to_str().unwrap(), words]);
+    }
+    assert!(!cluster.data_dir(1).exists());
+}
+
+#[test]
+fn connections_past_the_limit_are_refused_at_once() {
+    let mut cluster = Cluster::plan(1).with("--set connections.max=1");
+    cluster.start_nodes([1]);
+    let holders = [cluster.cli().servers, cluster.kafka()].map(|address| TcpStream::connect(address).unwrap());
+
+    cluster.cli().run("topic list --timeout 2s").assert_failure(1, &["connections.max"]);
+    let mut late = TcpStream::connect(cluster.kafka()).unwrap();
+    late.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(late.read(&mut [0]).unwrap(), 0);
+
+    drop(holders);
+    cluster.cli().run("topic list").success();
+}
