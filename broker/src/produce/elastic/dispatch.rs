@@ -14,7 +14,7 @@ use rangelog_protocol::{
 };
 use rangelog_replication::Numbering;
 
-use super::{Addressee, Placed, keyed::Keyed};
+use super::{Placed, keyed::Keyed};
 use crate::{
     Broker,
     produce::delivery::{Delivery, Outcome, SharedLane},
@@ -24,7 +24,6 @@ use crate::{
 pub(super) struct Dispatch {
     broker: Broker,
     topic: TopicId,
-    to: Addressee,
     keyed: Keyed,
     stamp: Option<i64>,
     stored: Vec<Piece>,
@@ -40,7 +39,6 @@ impl Dispatch {
     pub fn new(
         broker: Broker,
         topic: TopicId,
-        to: Addressee,
         mut keyed: Keyed,
         sequence: Option<Sequence>,
         stamp: Option<i64>,
@@ -48,17 +46,7 @@ impl Dispatch {
         if let Some(sequence) = sequence {
             keyed.batch = keyed.batch.renumbered(sequence);
         }
-        Self {
-            broker,
-            topic,
-            to,
-            keyed,
-            stamp,
-            stored: Vec::new(),
-            consulted: BTreeSet::new(),
-            is_new: false,
-            doubt: None,
-        }
+        Self { broker, topic, keyed, stamp, stored: Vec::new(), consulted: BTreeSet::new(), is_new: false, doubt: None }
     }
 
     /// The batch, as a range that takes all of it is to store it.
@@ -129,15 +117,15 @@ impl Dispatch {
         self.stamp.map(|stamp| batch.stamped(stamp)).unwrap_or(batch)
     }
 
-    /// Only a batch of which nothing is stored may be said to be refused, unless no retry could ever complete it. Not
-    /// even then to a client that addresses ranges: it would report the batch as not stored, or number it afresh.
+    /// Only a batch of which nothing is stored may be said to be refused, unless no retry could ever complete it
+    /// and this try has stored none of it. Its client then has had reason to doubt an earlier one.
     pub fn explain(&self, error: Error) -> Error {
-        let is_final = matches!(error.kind(), ErrorKind::OutOfSequence | ErrorKind::ProducerFenced)
-            && !matches!(self.to, Addressee::Range(..));
+        let is_final = matches!(error.kind(), ErrorKind::OutOfSequence | ErrorKind::ProducerFenced);
         if self.stored.is_empty() && self.doubt.is_none() || error.kind() == ErrorKind::OutcomeUnknown {
             return error;
         }
-        let kind = if is_final && self.doubt.is_none() { error.kind() } else { ErrorKind::OutcomeUnknown };
+        let kind =
+            if is_final && !self.is_new && self.doubt.is_none() { error.kind() } else { ErrorKind::OutcomeUnknown };
         kind.error(format!("some of the records may be stored: {error}"))
     }
 

@@ -103,8 +103,7 @@ impl Session {
 
         let counted = sequence.filter(|_| label.is_some()).map(|sequence| (sequence, keyed.batch.span()));
         let stamp = topic.settings.stamps_records.then(|| broker.runtime().now_ms());
-        let mut dispatch =
-            Dispatch::new(broker.clone(), topic.id, to, keyed, label.zip(sequence).map(own_sequence), stamp);
+        let mut dispatch = Dispatch::new(broker.clone(), topic.id, keyed, label.zip(sequence).map(own_sequence), stamp);
         let direct = label.zip(kin.filter(|kin| kin.end.is_none())).map(|(number, kin)| {
             let (range, lane) = (topic.ranges[number], self.lane(topic.ranges[number], number));
             (number, kin.span, Delivery::begin(broker, lane, range, dispatch.whole(), Numbering::Consecutive))
