@@ -54,7 +54,7 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
         };
         if let Err(error) = admitted.await {
             context.runtime.fail(error.message());
-            *context.standing.lock() = Err(ErrorKind::Unavailable.error(error.message()));
+            context.set_standing(Err(ErrorKind::Unavailable.error(error.message())));
         }
     });
     Ok(())
@@ -149,7 +149,7 @@ async fn register(context: &Context) -> Result<()> {
         retry.wait().await;
     }
     tracing::info!(run = %context.run(), "this node has registered with the cluster");
-    *context.standing.lock() = Ok(());
+    context.set_standing(Ok(()));
     Ok(())
 }
 
@@ -206,7 +206,7 @@ fn meet(context: &Context, cluster: ClusterId, answers: &Answers) -> bool {
 
 fn wait_because(context: &Context, reason: &str) {
     let standing = Err(ErrorKind::Unavailable.error(format!("node {} is waiting: {reason}", context.card.label)));
-    if std::mem::replace(&mut *context.standing.lock(), standing.clone()) != standing {
+    if context.set_standing(standing) {
         tracing::info!(reason, "waiting to take part in the cluster");
     }
 }

@@ -94,6 +94,12 @@ impl Context {
         self.consensus.get().ok_or_else(|| self.standing.lock().clone().err().unwrap_or_else(|| self.leaderless()))
     }
 
+    /// Says whether that is news. A decommission is final, however late an answer to the registration comes.
+    pub fn set_standing(&self, new: Result<()>) -> bool {
+        let mut standing = self.standing.lock();
+        !*self.decommissioned.borrow() && std::mem::replace(&mut *standing, new.clone()) != new
+    }
+
     pub fn leading_term(&self) -> Option<u64> {
         self.consensus.get()?.leading_term()
     }

@@ -54,11 +54,14 @@ async fn follow_members(context: Arc<Context>) {
         // The leader stops sending to a node that it removes, so the news may come only with a heartbeat.
         let told = sightings.borrow_and_update().values().find_map(|sighting| sighting.answer?.removed);
         if let Some(former) = metadata.former_member(context.me()).copied().or(told.map(FormerMember::from)) {
-            *context.standing.lock() = Err(ErrorKind::Unavailable.error(former.explain()));
+            // It is held until the decommission is noted, so that no other standing gets in between.
+            let mut standing = context.standing.lock();
+            *standing = Err(ErrorKind::Unavailable.error(former.explain()));
             if former.decommissioned {
                 context.decommissioned.send_replace(true);
                 return tracing::info!("{}", former.explain());
             }
+            drop(standing);
             return context.runtime.fail(former.explain());
         }
         tokio::select! {

@@ -87,3 +87,23 @@ fn a_decommissioned_node_is_emptied_under_load_before_it_leaves() {
     sim.stop_workload(workload).unwrap();
     sim.audit(&topic).unwrap();
 }
+
+#[test]
+fn a_node_that_hears_of_its_decommission_while_it_registers_goes_on_saying_so() {
+    let mut sim = Setup::nodes(4).tick(ms(8)).start();
+    let leader = sim.leader().unwrap();
+    let leaver = sim.others(&[leader])[0];
+    sim.crash(leaver);
+    sim.ask(|client| async move { client.decommission(leaver).await }).unwrap();
+    sim.run_until("it had left", |sim| sim.metadata().remaining(NodeLabel(leaver)).is_none());
+
+    // So the news comes with the others' heartbeats, and its registration has no answer.
+    sim.sever(leader, leaver);
+    sim.start(leaver);
+    let says_so = |sim: &Simulation| {
+        let refusal = sim.look(leaver, |broker| broker.readiness().err()).flatten();
+        refusal.is_some_and(|refusal| refusal.message().contains("has been decommissioned"))
+    };
+    sim.run_until("it had heard", says_so);
+    assert!(!sim.run_until_or(ms(20_000), |sim| !says_so(sim)), "{}", sim.describe());
+}
