@@ -40,6 +40,12 @@ impl Simulation {
         self.site(node).run = None;
     }
 
+    /// A power cut that tears no write: nothing lands that was not synced.
+    pub fn power_cut_losing_all(&mut self, node: Host) {
+        self.disk(node).power_cut_losing_all();
+        self.power_cut(node);
+    }
+
     /// Crashes a node and starts it again.
     pub fn restart(&mut self, node: Host) {
         self.crash(node);

@@ -44,6 +44,7 @@ impl Storm {
         let copies = (self.plan.replicas as usize).min(MOST_VOTERS);
         let count = self.random.random_range(1..=copies - majority(copies));
         let mut rot = Vec::new();
+        self.weather.tears_nothing = true;
         self.harass();
         for node in self.sim.nodes().sample(&mut self.random, count) {
             rot.extend(self.harm(node));
@@ -54,6 +55,7 @@ impl Storm {
             rot.iter().all(|it| it.byte_now(&storm.sim) != it.byte)
         });
         self.recover();
+        self.weather.tears_nothing = false;
     }
 
     fn harass(&mut self) {

@@ -82,6 +82,8 @@ pub(super) struct Weather {
     agenda: Vec<(Duration, Relief)>,
     /// Nodes that have been given a reason to exit with an error.
     excused: BTreeSet<Host>,
+    /// Damage has used up the budget, so a power cut must leave no copy doubtful.
+    pub tears_nothing: bool,
 }
 
 impl Storm {
@@ -127,6 +129,7 @@ impl Storm {
         let disk = self.sim.disk(node).clone();
         match fault {
             Fault::Crash => self.sim.crash(node),
+            Fault::PowerCut if self.weather.tears_nothing => self.sim.power_cut_losing_all(node),
             Fault::PowerCut => self.sim.power_cut(node),
             Fault::TornWrite => disk.power_cut_after(self.random.random_range(0..40)),
             Fault::DiskError => {
