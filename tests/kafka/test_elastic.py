@@ -94,6 +94,16 @@ def test_a_producer_and_two_members_keep_each_keys_order_across_splits_and_merge
     assert {row["lag"] for row in json.loads(succeed("group", "describe", group, "--json"))["ranges"]} == {0}
 
 
+def test_a_quiet_partition_moves_past_the_others_records_without_an_error(bootstrap, elastic, new_consumer, poll):
+    producer = Producer({"bootstrap.servers": bootstrap, "linger.ms": 0})
+    consumer = new_consumer({"fetch.wait.max.ms": 20})
+    consumer.assign([TopicPartition(elastic, number, 0) for number in range(8)])
+    for number in range(40):
+        producer.produce(elastic, b"%d" % number, b"the only key")
+        assert producer.flush(30) == 0
+        assert [message.value() for message in poll(consumer, 1)] == [b"%d" % number]
+
+
 def test_with_javas_partitioner_a_record_is_read_where_its_producer_was_told(bootstrap, elastic):
     told = []
     for number, (verb, which) in enumerate(RESHAPES[:3]):

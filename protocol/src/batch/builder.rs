@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Batch, Compression, HEADER_LEN, MAGIC, Record, Sequence, at};
+use super::{Batch, Compression, HEADER_LEN, MAGIC, Record, Sequence, at, attribute};
 use crate::checksum;
 
 /// Encodes records into one batch.
@@ -93,6 +93,9 @@ impl BatchBuilder {
 
     /// A batch that takes up `span` offsets from `base`, with records at some of them or at none, as compaction leaves
     /// it. It is for readers only.
+    ///
+    /// An empty one is a control batch. librdkafka takes any other for a sign of a record too large to fetch: it
+    /// doubles its limit each time, and from the tenth on it reports an error.
     pub fn finish_spanning(mut self, base: u64, span: u32) -> Batch {
         (&mut self.buffer[at::BASE_OFFSET..]).put_u64(base);
         if self.count == 0 {
@@ -108,7 +111,7 @@ impl BatchBuilder {
         header.put_i32(-1);
         header.put_u8(MAGIC);
         header.put_u32(0); // The checksum, which covers all that follows.
-        header.put_u16(compression as u16);
+        header.put_u16(if self.count == 0 { attribute::CONTROL } else { compression as u16 });
         header.put_u32(span - 1);
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);
