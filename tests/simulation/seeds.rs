@@ -9,8 +9,17 @@ use rangelog_tests::{
 
 use crate::support::{SECOND, rolling};
 
-/// Every seed that has ever failed. What a seed does drifts as the code changes, so each real bug also has a story.
-const REGRESSIONS: &[u64] = &[];
+/// Every seed that has ever failed. What a seed does drifts as the code changes, so each real bug also has a test.
+const REGRESSIONS: &[u64] = &[
+    // A batch of an elastic topic was overtaken, and then reported as not stored though a part of it was.
+    1463594981, // A decommissioned node called itself ready.
+    1463595140, // The storm took a node that was handing over for healed.
+    1079149665, 1079149745, 1463594968, 1463594997,
+    // A clock jump expired the dead letters that the checker counts.
+    1463595014, 1463595029,
+    // A power cut tore a write while another copy was wiped, which is beyond the budget.
+    1463595149,
+];
 
 fn pass(seeds: impl IntoIterator<Item = u64>) {
     let failures: Vec<String> = seeds.into_iter().filter_map(|seed| storm::run(seed).err()).collect();
@@ -24,8 +33,13 @@ fn the_even_fixed_seeds_keep_every_promise() {
 }
 
 #[test]
-fn the_odd_fixed_seeds_and_all_that_once_failed_keep_every_promise() {
-    pass((3..11).step_by(2).chain(REGRESSIONS.iter().copied()));
+fn the_odd_fixed_seeds_keep_every_promise() {
+    pass((3..11).step_by(2));
+}
+
+#[test]
+fn the_seeds_that_once_failed_keep_every_promise() {
+    pass(REGRESSIONS.iter().copied());
 }
 
 #[test]
