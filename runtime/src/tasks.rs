@@ -1,32 +1,58 @@
 //! Owns a node's tasks, so that they end together and none can die unnoticed.
 
-use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::{
+    future::poll_fn,
+    panic::{AssertUnwindSafe, resume_unwind},
+    pin::pin,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::Poll,
+};
 
 use futures::FutureExt;
 use rangelog_protocol::NodeLabel;
-use tokio::sync::watch;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::Instrument;
+use tokio::sync::{Notify, watch};
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span};
 
 #[derive(Default)]
 pub(crate) struct Tasks {
     running: TaskTracker,
-    stop: CancellationToken,
+    stop: Arc<Stop>,
     failure: watch::Sender<Option<String>>,
+    /// Names the node in the log. All tasks share it, as one each would be much of what a small task costs.
+    span: OnceLock<Span>,
+}
+
+/// A `CancellationToken` would take several locks at every poll of every task. This reads one flag.
+#[derive(Default)]
+struct Stop {
+    is_wanted: AtomicBool,
+    wake: Notify,
 }
 
 impl Tasks {
     pub(crate) fn spawn(&self, node: NodeLabel, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        // A token of its own, so that polling this task never contends with the others.
-        let (stop, failure) = (self.stop.child_token(), self.failure.clone());
+        let (stop, failure) = (self.stop.clone(), self.failure.clone());
         // Each async layer below would otherwise keep room of its own for the task, which triples its size.
-        let task = Box::pin(task);
+        let mut task = AssertUnwindSafe(Box::pin(task)).catch_unwind();
         let supervised = async move {
-            if let Some(Err(_)) = stop.run_until_cancelled(AssertUnwindSafe(task).catch_unwind()).await {
+            let (mut woken, mut is_armed) = (pin!(stop.wake.notified()), false);
+            let outcome = poll_fn(|context| {
+                // A spawned task keeps its waker for life. It is left before the flag is read, so no stop is missed.
+                if !std::mem::replace(&mut is_armed, true) {
+                    _ = woken.as_mut().poll(context);
+                }
+                if stop.is_wanted.load(Ordering::SeqCst) { Poll::Ready(Ok(())) } else { task.poll_unpin(context) }
+            });
+            if outcome.await.is_err() {
                 keep_first(&failure, format!("the {name} task panicked; this is a bug in Rangelog"));
             }
         };
-        self.running.spawn(supervised.instrument(tracing::info_span!(parent: None, "node", id = node.0)));
+        let span = self.span.get_or_init(|| tracing::info_span!(parent: None, "node", id = node.0));
+        self.running.spawn(supervised.instrument(span.clone()));
     }
 
     pub(crate) async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -49,7 +75,8 @@ impl Tasks {
     }
 
     pub(crate) async fn stop(&self) {
-        self.stop.cancel();
+        self.stop.is_wanted.store(true, Ordering::SeqCst);
+        self.stop.wake.notify_waiters();
         self.running.close();
         self.running.wait().await;
     }
