@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
+use tokio::runtime::{Builder, Runtime};
 
 use self::client::{ClientCommand, output::is_closed_pipe};
 use crate::settings::sources::Flags;
@@ -49,6 +50,16 @@ enum Command {
 }
 
 impl Command {
+    fn executor(&self) -> io::Result<Runtime> {
+        let mut executor = Builder::new_multi_thread();
+        // A node's disk work has threads of its own. With a worker on every core too, they keep waking and displacing
+        // each other, which slows small records most.
+        if matches!(self, Self::Serve(_)) && std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
+            executor.worker_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1));
+        }
+        executor.enable_all().build()
+    }
+
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Serve(flags) => serve::run(&flags).await.map(|()| ExitCode::SUCCESS),
@@ -76,7 +87,7 @@ fn printed(outcome: anyhow::Result<()>) -> anyhow::Result<ExitCode> {
 /// The whole `rangelog` program, run with this process's arguments.
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let outcome = tokio::runtime::Runtime::new().context("cannot start threads").and_then(|executor| {
+    let outcome = command.executor().context("cannot start threads").and_then(|executor| {
         let outcome = executor.block_on(command.run());
         // A thread may be stuck reading standard input, or looking up a name. Nothing depends on it any more.
         executor.shutdown_background();
