@@ -45,7 +45,9 @@ impl Consume {
             bench.progress.step(format!("{size}-node cluster{copies}, records of {record_bytes} B"));
             self.measure(&Cluster::open(bench, size).await?, replicas, record_bytes, report).await?;
         }
-        report.note("The records were just written, so they come from the page cache if they fit in it.");
+        report.note(
+            "The one reader gets most of the records from the disk, and leaves them in the page cache for the others.",
+        );
         report.note("All readers go through the first node, which fetches from its peers what it does not hold.");
         Ok(())
     }

@@ -28,6 +28,10 @@ pub trait File: Send + Sync {
 
     /// Cuts the file, or extends it with zeros.
     fn resize(&self, size: u64) -> io::Result<()>;
+
+    /// A hint that the system need not cache `len` bytes at `position`. It starts to write those that it has yet to,
+    /// and drops the others. Nothing becomes durable by this, and a failure shows at the next sync.
+    fn release(&self, _position: u64, _len: u64) {}
 }
 
 /// How much of a file system is in use.
@@ -180,5 +184,13 @@ impl File for fs::File {
 
     fn resize(&self, size: u64) -> io::Result<()> {
         self.set_len(size)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn release(&self, position: u64, len: u64) {
+        // With no length, the advice would reach to the end of the file.
+        if let Some(len) = std::num::NonZero::new(len) {
+            _ = rustix::fs::fadvise(self, position, Some(len), rustix::fs::Advice::DontNeed);
+        }
     }
 }

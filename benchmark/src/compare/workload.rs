@@ -37,7 +37,8 @@ impl Workload {
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, record_bytes, batch, connections, in_flight, ranges, .. } = self;
-        write!(f, "{name} is {record_bytes} B × {batch} a batch, {connections} connections × {in_flight} in flight")?;
-        write!(f, ", {ranges} range{}", if *ranges == 1 { "" } else { "s" })
+        let [many_connections, many_ranges] = [connections, ranges].map(|&count| if count == 1 { "" } else { "s" });
+        write!(f, "{name} is {record_bytes} B × {batch} a batch, {connections} connection{many_connections}")?;
+        write!(f, " × {in_flight} in flight, {ranges} range{many_ranges}")
     }
 }

@@ -176,12 +176,23 @@ pub(super) struct LocalCopy {
     pub has_dead_bytes: bool,
     /// Its file's name is known to be durable.
     pub is_named: bool,
+    /// Its range has been read from files and not from memory, so its file is worth the system's cache.
+    pub has_late_readers: bool,
 }
 
 impl LocalCopy {
     pub fn new(record: Record) -> Self {
         let (queued, recent) = (record.end, VecDeque::new());
-        Self { record, queued, recent, index: None, doomed: false, has_dead_bytes: false, is_named: false }
+        Self {
+            record,
+            queued,
+            recent,
+            index: None,
+            doomed: false,
+            has_dead_bytes: false,
+            is_named: false,
+            has_late_readers: false,
+        }
     }
 
     /// Whether a primary's appends may go straight to the file. A copy that is fenced may be cut, deleted and made

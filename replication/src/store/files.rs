@@ -5,6 +5,7 @@
 use std::{
     io::{self, ErrorKind},
     num::NonZeroUsize,
+    ops::Range,
     sync::Arc,
 };
 
@@ -29,6 +30,9 @@ pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
 const FORMAT: Format = Format { magic: *b"RLSEGMNT", version: 1 };
 /// Frames are gathered into writes of about this size; a piece that is larger by itself is not copied.
 const WRITE_BYTES: usize = 256 << 10;
+/// How much of the end of a file stays in the system's cache when the rest is dropped. It is also the step in which
+/// that happens, since the system keeps any unit of its cache that is named only in part.
+const CACHED_BYTES: u64 = 4 << 20;
 /// Syncs that overlap share the file system's commits, which matters when thousands of files are dirty.
 const CONCURRENT_SYNCS: usize = 16;
 /// Keeps each piece of blocking work short, so that a node can stop in the middle of a checkpoint.
@@ -77,6 +81,21 @@ pub(super) fn parse_name(name: &str) -> Option<(SegmentRef, &str)> {
 
 fn header(segment: SegmentRef) -> Vec<u8> {
     FORMAT.wrap([segment.range.0, segment.id.0, segment.base.0].map(u64::to_le_bytes).as_flattened())
+}
+
+/// Sends a large write on its way to the disk at once. Left to the checkpoint, all would go together and stall rounds.
+fn write_early(file: &dyn File, bytes: &[u8], position: u64) -> io::Result<()> {
+    file.write_at(bytes, HEADER_LEN + position)?;
+    if bytes.len() >= WRITE_BYTES / 2 {
+        file.release(HEADER_LEN + position, bytes.len() as u64);
+    }
+    Ok(())
+}
+
+/// What the system may drop from its cache because a copy has grown between these positions.
+pub(super) fn left_behind(from: u64, to: u64) -> Range<u64> {
+    let kept_from = |end: u64| (end / CACHED_BYTES).saturating_sub(1) * CACHED_BYTES;
+    kept_from(from)..kept_from(to)
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -177,7 +196,7 @@ impl Files {
                         file.write_at(&header(segment), 0)?;
                     }
                     if bytes.len() >= WRITE_BYTES {
-                        file.write_at(&bytes, HEADER_LEN + position)?;
+                        write_early(&*file, &bytes, position)?;
                         continue;
                     }
                     gathered.clear();
@@ -189,7 +208,7 @@ impl Files {
                     }) {
                         gathered.put_slice(&bytes);
                     }
-                    file.write_at(&gathered, HEADER_LEN + position)?;
+                    write_early(&*file, &gathered, position)?;
                 }
                 Change::Truncate { position } => {
                     self.open(segment)?.map_or(Ok(()), |file| file.resize(HEADER_LEN + position))?;

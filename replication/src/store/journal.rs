@@ -34,6 +34,9 @@ const PAGE: u64 = 4096;
 /// A sync is several times quicker over blocks that have been written before, so on its first lap the journal is
 /// filled with zeros this far ahead of small rounds. Filling all of it at once would hold up the start.
 const FILL_AHEAD: u64 = 1 << 20;
+/// The zeros go in pieces of this size. Linux caches a file in units as large as its writes, and each sync of a small
+/// round then walks all the blocks of its unit.
+static ZEROS: [u8; 32 << 10] = [0; _];
 
 /// One change to one copy. The order of the variants is part of the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -217,9 +220,11 @@ impl Journal {
         if end <= filled || end >= self.ring.capacity || round.bytes.len() as u64 > FILL_AHEAD / 4 {
             return Ok(filled);
         }
-        let len = FILL_AHEAD.min(self.ring.capacity - end);
-        self.file.write_at(&vec![0; len as usize], end)?;
-        Ok(end + len)
+        let until = (end + FILL_AHEAD).min(self.ring.capacity);
+        for at in (end..until).step_by(ZEROS.len()) {
+            self.file.write_at(&ZEROS[..ZEROS.len().min((until - at) as usize)], at)?;
+        }
+        Ok(until)
     }
 
     /// A process that is killed may leave a write half done, though never in the middle of a page. A round that

@@ -44,6 +44,7 @@ impl Store {
         }
         let (until, max_bytes) = (until.min(self.reach(segment, from + 1)?), max.min(MAX_READ_BYTES));
         let (mut at, mut past_damage) = (self.boundary_before(segment, from).await?, false);
+        self.0.state.lock().note_read(segment, at.position);
         loop {
             let lead_in = if at.offset == from { 0 } else { SPAN_BYTES as usize };
             let mut run = self.scan(segment, at, lead_in + max_bytes).await?;

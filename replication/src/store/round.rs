@@ -41,12 +41,13 @@ impl Rounds {
     /// Writes and syncs a round. Returns its entries as they were stored, and where it ends in the journal.
     pub async fn store(&mut self, plan: Plan) -> io::Result<(Vec<Queued>, u64)> {
         let (files, journal, head, filled) = (self.files.clone(), self.journal.clone(), self.head, self.filled);
-        let written = self.runtime.blocking(move || write(&files, &journal, plan.queued, head, filled)).await?;
+        let syncs_names = plan.syncs_names;
+        let written = self.runtime.blocking(move || write(&files, &journal, plan, head, filled)).await?;
         if !written.bypassed.is_empty() {
             let journal = self.journal.clone();
             let rest = self.sync(move |files| {
                 journal.sync(files)?;
-                if plan.syncs_names { files.sync_dir(files::DIRECTORY) } else { Ok(()) }
+                if syncs_names { files.sync_dir(files::DIRECTORY) } else { Ok(()) }
             });
             let copies = written.bypassed.into_iter();
             let copies = copies.map(|(segment, file)| self.sync(move |files| files.sync_copy(segment, &*file)));
@@ -69,12 +70,19 @@ impl Rounds {
     }
 }
 
-fn write(files: &Files, journal: &Journal, mut queued: Vec<Queued>, head: u64, filled: u64) -> io::Result<Written> {
-    let mut bypassed = BTreeMap::new();
+fn write(files: &Files, journal: &Journal, plan: Plan, head: u64, filled: u64) -> io::Result<Written> {
+    let (mut queued, mut bypassed) = (plan.queued, BTreeMap::new());
     for Queued { entry, frames } in &mut queued {
         if let Entry::Filed(extent) = *entry {
             match files.write_through(extent.segment, extent.from.position, frames)? {
-                Some(file) => _ = bypassed.insert(extent.segment, file),
+                Some(file) => {
+                    // Writing to memory that has just been given back takes a fraction of the time of fresh memory.
+                    let old = files::left_behind(extent.from.position, extent.to.position);
+                    if !old.is_empty() && !plan.cached.contains(&extent.segment) {
+                        file.release(old.start, old.end - old.start);
+                    }
+                    bypassed.insert(extent.segment, file);
+                }
                 // The flush will notice that the file has vanished.
                 None => *entry = Entry::Write(extent),
             }

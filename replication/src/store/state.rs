@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use rangelog_protocol::{ErrorKind, Offset, SegmentRef};
+use rangelog_protocol::{ErrorKind, Offset, SegmentId, SegmentRef};
 
 use super::{
     Refusal,
@@ -39,6 +39,8 @@ pub(super) struct Plan {
     pub room: u64,
     /// It writes to a segment file whose name may not be durable yet.
     pub syncs_names: bool,
+    /// The copies that it writes to directly, and whose readers need the system's cache.
+    pub cached: BTreeSet<SegmentRef>,
 }
 
 /// A synced round whose buffers are kept alive by the chunks of these copies.
@@ -201,8 +203,10 @@ impl State {
             queued.push(next);
         }
         self.queued_bytes -= bytes;
+        bypassing.retain(|segment| self.copies[segment].has_late_readers);
         // One sector for the stamp, and one since a round without the frames that bypass it is padded differently.
-        Plan { queued, room: journal::round_len(bytes + journal::MAX_ENTRY_LEN) + 2 * journal::SECTOR, syncs_names }
+        let room = journal::round_len(bytes + journal::MAX_ENTRY_LEN) + 2 * journal::SECTOR;
+        Plan { queued, room, syncs_names, cached: bypassing }
     }
 
     /// Applies a round that has been synced, and ends at `head`. Returns how many records it added, and whether it
@@ -259,6 +263,17 @@ impl State {
                     }
                 }
             }
+        }
+    }
+
+    /// Notes a read at `position`. One that needs the file is by a reader who will be late for the range's newest
+    /// copy too.
+    pub fn note_read(&mut self, segment: SegmentRef, position: u64) {
+        let last = SegmentRef { id: SegmentId(u64::MAX), base: Offset(u64::MAX), ..segment };
+        if self.copies.get(&segment).is_some_and(|copy| position < copy.file_end())
+            && let Some((_, newest)) = self.copies.range_mut(segment..=last).next_back()
+        {
+            newest.has_late_readers = true;
         }
     }
 

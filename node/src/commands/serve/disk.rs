@@ -109,4 +109,8 @@ impl File for Watched<dyn File> {
     fn resize(&self, size: u64) -> io::Result<()> {
         self.note(self.inner.resize(size))
     }
+
+    fn release(&self, position: u64, len: u64) {
+        self.inner.release(position, len);
+    }
 }

@@ -73,3 +73,24 @@ async fn a_round_syncs_a_bounded_number_of_files_however_many_copies_take_bulk()
     assert!(to_all(1, 5).await.iter().all(Result::is_ok));
     assert_eq!(node.machine.disk.counts().syncs - before, 16 + 2, "16 files, their directory and the journal");
 }
+
+#[test]
+fn the_cache_is_given_up_in_whole_steps_and_never_near_the_end() {
+    const MIB: u64 = 1 << 20;
+    assert!(files::left_behind(0, 7 * MIB).is_empty() && files::left_behind(8 * MIB, 11 * MIB).is_empty());
+    assert_eq!(
+        [files::left_behind(7 * MIB, 8 * MIB), files::left_behind(11 * MIB, 17 * MIB)],
+        [0..4 * MIB, 4 * MIB..12 * MIB]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_read_that_needs_the_file_keeps_it_cached() {
+    let node = settled().await;
+    let is_cached = || node.store.0.state.lock().copies[&A].has_late_readers;
+    node.write(A, 1, 2).await;
+    node.store.read(A, offset(1), offset(2), 1 << 10).await.unwrap();
+    assert!(!is_cached());
+    node.store.read(A, offset(0), offset(1), 1 << 10).await.unwrap();
+    assert!(is_cached());
+}
