@@ -7,7 +7,7 @@ use rangelog_cluster::Cluster;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
     access::Password,
-    peer::control::{Secret, user_command::Change},
+    peer::control::{Secret, UserCommand, user_command::Change},
 };
 use rangelog_runtime::{Backoff, Runtime};
 use tokio::{
@@ -90,7 +90,8 @@ impl Gate {
         if let Some(anyone) = self.anonymous(from) {
             return Ok(anyone);
         }
-        let missing = || self.turn_away(from, "this node needs a login; give a user and a password");
+        let missing =
+            || self.turn_away(from, "this node needs a login; give a user and a password (--user and --password-file)");
         let malformed = || self.turn_away(from, "the authorization header is not `Basic BASE64(USER:PASSWORD)`");
         let (name, password) = basic_credentials(header.ok_or_else(missing)?).ok_or_else(malformed)?;
         self.log_in(from, &name, password.as_bytes()).await
@@ -143,7 +144,7 @@ impl Gate {
         self.readiness()?;
         let metadata = self.0.cluster.metadata();
         // The same on every node and after a restart, as a real salt is.
-        let decoy = || secret::decoy(&metadata.cluster_id().unwrap_or_default().0.to_le_bytes(), name);
+        let decoy = || secret::decoy(metadata.decoy_key(), name);
         Ok(metadata.user(name).map_or_else(decoy, |user| user.secret.clone()))
     }
 
@@ -152,6 +153,11 @@ impl Gate {
         if self.0.cluster.leader().is_some() {
             _ = timeout(CATCH_UP_TIMEOUT, self.0.cluster.refresh()).await;
         }
+    }
+
+    pub(crate) async fn change_user(&self, name: &str, change: Change) -> Result<()> {
+        let decoy_key = secret::unpredictable().to_vec().into();
+        self.0.cluster.change_user(UserCommand { name: name.to_owned(), change: Some(change), decoy_key }).await
     }
 
     pub(crate) async fn new_secret(&self, password: Password) -> Secret {
@@ -183,13 +189,13 @@ impl Gate {
             match password.clone().filter(|_| is_sure) {
                 Some(password) => {
                     let add = Change::AddFirstAdministrator(self.new_secret(password).await);
-                    match self.0.cluster.change_user(FIRST_ADMINISTRATOR, add).await {
+                    match self.change_user(FIRST_ADMINISTRATOR, add).await {
                         Ok(()) => {
                             tracing::info!(target: crate::AUDIT_TARGET, "the cluster has its first administrator")
                         }
                         Err(error) if error.kind().is_transient() => backoff.wait().await,
                         Err(error) => {
-                            return self.0.runtime.fail(format!("cannot add the first administrator: {error}"));
+                            return self.0.runtime.fail(format!("cannot add the first administrator ({error}); start without --auth, and run `rangelog user add --administrator`"));
                         }
                     }
                 }

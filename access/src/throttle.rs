@@ -1,25 +1,36 @@
 //! Slows the guessing of passwords.
 //!
 //! Attempts on one name from one address take turns, and each failure delays the next turn. So neither many
-//! connections nor hanging up early gain anything, and no stranger elsewhere can lock a user out.
+//! connections nor hanging up early gain anything. All attempts from one address take turns too, with a far shorter
+//! delay: that slows the trying of many names, and leaves each address one place in the queue for hashing.
 
-use std::{net::IpAddr, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, Ipv6Addr},
+    num::NonZeroUsize,
+    sync::Arc,
+    time::Duration,
+};
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use rangelog_protocol::{ErrorKind, Result};
-use tokio::time::{Instant, sleep_until, timeout};
+use rangelog_protocol::{ErrorKind, Result, checksum};
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{Instant, sleep_until, timeout},
+};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 /// Short enough that a client hears why it failed before it tries another node.
 const LONGEST_DELAY: Duration = Duration::from_millis(1600);
-/// How long an attempt waits for its turn.
+const ADDRESS_DELAY: Duration = Duration::from_millis(50);
+/// How long an attempt waits for a turn.
 const PATIENCE: Duration = Duration::from_secs(10);
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 
-type Records = LruCache<(IpAddr, u32), Arc<tokio::sync::Mutex<Record>>>;
+/// An address, and the checksum of a name or none. A stranger chooses the name, so it is not kept.
+type Key = (IpAddr, Option<u32>);
 
-pub(crate) struct Throttle(Mutex<Records>);
+pub(crate) struct Throttle(Mutex<LruCache<Key, Arc<tokio::sync::Mutex<Record>>>>);
 
 struct Record {
     delay: Duration,
@@ -38,24 +49,36 @@ impl Throttle {
         name: &str,
         verify: impl Future<Output = Option<T>>,
     ) -> Result<Option<T>> {
-        // A stranger chooses the name, so only its checksum is kept.
-        let key = (from.to_canonical(), rangelog_protocol::checksum(name.as_bytes()));
-        let blank = || Arc::new(Record { delay: FIRST_DELAY, not_before: Instant::now() }.into());
-        let record = self.0.lock().get_or_insert(key, blank).clone();
-        let crowded = |_| ErrorKind::Overloaded.error("too many logins of this user from this address wait; try later");
-        let mut record = timeout(PATIENCE, record.lock()).await.map_err(crowded)?;
-        if Instant::now() < record.not_before {
-            sleep_until(record.not_before).await;
-        }
+        let from = match from.to_canonical() {
+            // Whoever has one such address usually has all 2^64 of its network.
+            IpAddr::V6(from) => Ipv6Addr::from_bits(from.to_bits() >> 64 << 64).into(),
+            from => from,
+        };
+        let mut of_name = self.turn((from, Some(checksum(name.as_bytes())))).await?;
+        let mut of_address = self.turn((from, None)).await?;
 
         let verified = verify.await;
         if verified.is_some() {
-            record.delay = FIRST_DELAY;
+            of_name.delay = FIRST_DELAY;
         } else {
-            *record = Record { not_before: Instant::now() + record.delay, delay: LONGEST_DELAY.min(2 * record.delay) };
-            sleep_until(record.not_before).await;
+            of_address.not_before = Instant::now() + ADDRESS_DELAY;
+            drop(of_address);
+            *of_name =
+                Record { not_before: Instant::now() + of_name.delay, delay: LONGEST_DELAY.min(2 * of_name.delay) };
+            sleep_until(of_name.not_before).await;
         }
         Ok(verified)
+    }
+
+    async fn turn(&self, key: Key) -> Result<OwnedMutexGuard<Record>> {
+        let blank = || Arc::new(Record { delay: FIRST_DELAY, not_before: Instant::now() }.into());
+        let record = self.0.lock().get_or_insert(key, blank).clone();
+        let crowded = |_| ErrorKind::Overloaded.error("too many logins from this address are waiting; try later");
+        let record = timeout(PATIENCE, record.lock_owned()).await.map_err(crowded)?;
+        if Instant::now() < record.not_before {
+            sleep_until(record.not_before).await;
+        }
+        Ok(record)
     }
 }
 
@@ -68,7 +91,7 @@ mod tests {
     use super::*;
 
     const HERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
-    const THERE: IpAddr = IpAddr::V6(std::net::Ipv6Addr::LOCALHOST);
+    const THERE: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
 
     #[tokio::test(start_paused = true)]
     async fn guesses_made_at_once_are_tried_ever_more_slowly_and_the_rest_refused() {
@@ -80,11 +103,11 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn hanging_up_spares_no_delay_and_others_have_none() {
+    async fn hanging_up_spares_no_delay_and_other_addresses_have_none() {
         let (throttle, began) = (Throttle::new(), Instant::now());
         assert_eq!(throttle.attempt(HERE, "admin", ready(None::<()>)).now_or_never(), None);
         for (from, name, waited) in
-            [(THERE, "admin", Duration::ZERO), (HERE, "app", Duration::ZERO), (HERE, "admin", FIRST_DELAY)]
+            [(THERE, "admin", Duration::ZERO), (HERE, "app", ADDRESS_DELAY), (HERE, "admin", FIRST_DELAY)]
         {
             assert_eq!(throttle.attempt(from, name, ready(Some(()))).await, Ok(Some(())));
             assert_eq!(began.elapsed(), waited);

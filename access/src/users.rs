@@ -75,6 +75,6 @@ impl Principal {
         name: &str,
         change: impl Future<Output = Change>,
     ) -> Result<()> {
-        self.change(need, what, async { self.gate().0.cluster.change_user(name, change.await).await }).await
+        self.change(need, what, async { self.gate().change_user(name, change.await).await }).await
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rangelog_protocol::{Error, ErrorKind, Result, units::format_duration};
+use rangelog_protocol::{Error, ErrorKind, Result, access::is_loopback, units::format_duration};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep, timeout},
@@ -59,6 +59,7 @@ pub struct ClientBuilder {
     connector: Connector,
     authorities: Option<Vec<u8>>,
     credentials: Credentials,
+    is_network_trusted: bool,
     seed: Option<u64>,
 }
 
@@ -74,9 +75,14 @@ impl ClientBuilder {
         Self { authorities: Some(authorities.into()), ..self }
     }
 
-    /// Logs in as this user. Without [`ClientBuilder::tls`], the password travels as it is.
+    /// Logs in as this user. Beyond loopback, that needs [`ClientBuilder::tls`] or [`ClientBuilder::insecure`].
     pub fn credentials(self, user: &str, password: &str) -> Self {
         Self { credentials: Credentials::new(user, password), ..self }
+    }
+
+    /// Lets the password travel without TLS, on a network that is trusted.
+    pub fn insecure(self, is_network_trusted: bool) -> Self {
+        Self { is_network_trusted, ..self }
     }
 
     /// Opens connections with `connect` in place of TCP, for simulations.
@@ -108,6 +114,12 @@ impl ClientBuilder {
         if self.addresses.is_empty() {
             return Err(ErrorKind::InvalidArgument.error("no address was given; name at least one node as HOST:PORT"));
         }
+        let is_exposed = self.credentials.is_given() && self.authorities.is_none() && !self.is_network_trusted;
+        if let Some(address) = self.addresses.iter().find(|address| is_exposed && !is_loopback(address)) {
+            return Err(ErrorKind::InvalidArgument.error(format!(
+                "the password would travel to {address} in the clear; use TLS (--tls-ca), or allow that (--insecure)"
+            )));
+        }
         let connector = match &self.authorities {
             Some(authorities) => over_tls(self.connector, authorities)?,
             None => self.connector,
@@ -138,13 +150,14 @@ impl Client {
     /// As [`Client::new`], with options.
     pub fn builder(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> ClientBuilder {
         let addresses = addresses.into_iter().map(|address| address.as_ref().trim().to_owned()).collect();
-        let (authorities, credentials, seed) = Default::default();
+        let (authorities, credentials, is_network_trusted, seed) = Default::default();
         ClientBuilder {
             addresses,
             timeout: DEFAULT_TIMEOUT,
             connector: connection::tcp(),
             authorities,
             credentials,
+            is_network_trusted,
             seed,
         }
     }
@@ -242,7 +255,7 @@ pub(crate) fn gave_up(timeout: Duration, failures: impl Iterator<Item = Error>) 
     let failures: Vec<_> = failures.map(|error| error.to_string()).collect();
     let causes = if failures.is_empty() { "no answer".to_owned() } else { failures.join("; ") };
     ErrorKind::Unavailable.error(format!(
-        "gave up after {} without progress ({causes}); check the addresses, whether the nodes use TLS, \
+        "gave up after {} without progress ({causes}); check the addresses, whether the nodes use TLS (--tls-ca), \
          and that a majority of them is up",
         format_duration(timeout)
     ))

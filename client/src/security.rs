@@ -27,6 +27,10 @@ impl Credentials {
         header.set_sensitive(true);
         Self(Some(header))
     }
+
+    pub(crate) fn is_given(&self) -> bool {
+        self.0.is_some()
+    }
 }
 
 impl Interceptor for Credentials {
@@ -58,8 +62,26 @@ pub(crate) fn over_tls(connector: Connector, authorities: &[u8]) -> Result<Conne
         let host = address.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
         let (name, tls) = (ServerName::try_from(host.to_owned()), tls.clone());
         let connecting = connector(address);
-        Box::pin(
-            async move { Ok(Box::new(tls.connect(name.map_err(io::Error::other)?, connecting.await?).await?) as _) },
-        )
+        Box::pin(async move {
+            let stream = tls.connect(name.map_err(io::Error::other)?, connecting.await?).await.map_err(explained)?;
+            Ok(Box::new(stream) as _)
+        })
     }))
+}
+
+fn explained(error: io::Error) -> io::Error {
+    let remedy = "the node must use TLS, with a certificate for that host from the authority that was given";
+    if error.kind() == io::ErrorKind::InvalidData { io::Error::other(format!("{error}; {remedy}")) } else { error }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Client;
+
+    #[tokio::test]
+    async fn a_password_leaves_the_machine_in_the_clear_only_if_that_is_allowed() {
+        let builder = |address| Client::builder(["127.0.0.1:1", address]).credentials("app", "password");
+        assert!(builder("node1:7400").build().unwrap_err().message().contains("in the clear"));
+        assert!(builder("node1:7400").insecure(true).build().is_ok() && builder("localhost:1").build().is_ok());
+    }
 }

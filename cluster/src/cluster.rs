@@ -223,9 +223,9 @@ impl Cluster {
     }
 
     /// Adds, changes or deletes a user.
-    pub async fn change_user(&self, name: &str, change: wire::user_command::Change) -> Result<()> {
-        check_user_name(name)?;
-        self.once(Kind::User(wire::UserCommand { name: name.to_owned(), change: Some(change) })).await
+    pub async fn change_user(&self, command: wire::UserCommand) -> Result<()> {
+        check_user_name(&command.name)?;
+        self.once(Kind::User(command)).await
     }
 
     /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rangelog_access::{Gate, Policy};
+use rangelog_access::Gate;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
 use rangelog_delivery::Delivery;
@@ -47,7 +47,7 @@ enum Phase {
 
 struct Observer {
     phase: watch::Receiver<Phase>,
-    is_open: bool,
+    audience: http::Audience,
 }
 
 impl http::Observed for Observer {
@@ -67,8 +67,8 @@ impl http::Observed for Observer {
         if let Phase::Serving(_, gate) = &*self.phase.borrow() { Some(gate.clone()) } else { None }
     }
 
-    fn is_open(&self) -> bool {
-        self.is_open
+    fn audience(&self) -> http::Audience {
+        self.audience
     }
 }
 
@@ -109,7 +109,7 @@ impl Node {
         // HTTP comes first, so that a long recovery is not taken for a hang, and so that every metric is recorded.
         let (phase, observed) = watch::channel(Phase::Recovering);
         if let Some(listener) = http {
-            http::serve(runtime, listener, Observer { phase: observed, is_open: matches!(policy, Policy::Open) });
+            http::serve(runtime, listener, Observer { phase: observed, audience: settings.security.audience() });
         }
         let identity = Identity::open(runtime).await?;
         let peers = Peers::start_over(runtime, peer_network, identity.node, peer);

@@ -1,6 +1,6 @@
-//! What users can be granted, and what their names and passwords may be.
+//! What users can be granted, what their names and passwords may be, and where they need none.
 
-use std::fmt;
+use std::{fmt, net::SocketAddr};
 
 use serde::Serialize;
 
@@ -76,7 +76,7 @@ impl Grant {
         let scope = [Scope::Topic, Scope::Group].into_iter().find(|&it| it as i32 == scope);
         let (permission, scope) =
             permission.zip(scope).ok_or_else(|| invalid("a grant needs a permission and a scope"))?;
-        if scope == Scope::Topic && name.contains('*') {
+        if name.ends_with('*') {
             return Err(invalid("'*' is no wildcard; grant on a prefix, which may be empty"));
         }
         match scope {
@@ -148,6 +148,12 @@ pub fn check_user_name(name: &str) -> Result<()> {
         return Ok(());
     }
     Err(invalid(format!("a user's name is 1 to {MAX_USER_BYTES} ASCII letters, digits, '.', '_', '-' or '@'")))
+}
+
+/// Whether `HOST:PORT` can only be this machine. Any other name could lead anywhere by the time that it is used.
+pub fn is_loopback(address: &str) -> bool {
+    let is_localhost = address.rsplit_once(':').is_some_and(|(host, _)| host.eq_ignore_ascii_case("localhost"));
+    is_localhost || address.parse::<SocketAddr>().is_ok_and(|address| address.ip().to_canonical().is_loopback())
 }
 
 /// A password that may be given to a user. It is never printed.

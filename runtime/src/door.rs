@@ -2,21 +2,18 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, timeout},
-};
+use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Backoff, Runtime,
     network::{Listener, Stream},
+    seldom::Seldom,
 };
 
 /// Connections past the limit that are being told so, and for how long. Yet more are simply closed.
 const REFUSALS_AT_ONCE: usize = 64;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A connection that has been accepted.
 pub struct Visitor {
@@ -70,7 +67,7 @@ impl Door {
         F: Future<Output = ()> + Send + 'static,
     {
         let Self { runtime, protocol, limit, places, .. } = self;
-        let (refusals, mut warned) = (Arc::new(Semaphore::new(REFUSALS_AT_ONCE)), None);
+        let (refusals, warning) = (Arc::new(Semaphore::new(REFUSALS_AT_ONCE)), Seldom::default());
         // Lets a shortage of file descriptors pass, where retrying at once would spin.
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
         loop {
@@ -87,9 +84,8 @@ impl Door {
             let is_refused = place.is_err();
             if is_refused {
                 runtime.counter("rangelog_refused_connections_total").increment(1);
-                if warned.is_none_or(|at: Instant| at.elapsed() >= WARNING_INTERVAL) {
+                if warning.is_due() {
                     tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
-                    warned = Some(Instant::now());
                 }
             }
             let Ok(place) = place.or_else(|_| refusals.clone().try_acquire_owned()) else { continue };

@@ -11,6 +11,7 @@ mod door;
 pub mod network;
 mod peers;
 mod sabotage;
+mod seldom;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 mod tasks;

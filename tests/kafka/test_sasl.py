@@ -4,6 +4,7 @@ import base64
 import uuid
 
 import confluent_kafka
+import grpc
 import kafka
 import pytest
 
@@ -130,6 +131,12 @@ def test_a_fetch_that_waits_returns_nothing_once_its_grant_is_gone(login, topic)
     call(ADMINISTRATOR, "DeleteUser", user=login[0])
     with pytest.raises(AssertionError, match="closed the connection"):
         reader.metadata([])
+
+
+def test_a_stranger_cannot_park_a_large_request_in_the_health_service():
+    name = b"\x0a\x80\x10" + b"x" * 2048
+    with pytest.raises(grpc.RpcError, match="too large"):
+        next(secured.channel().unary_stream("/grpc.health.v1.Health/Watch")(name, timeout=60))
 
 
 def test_a_client_is_told_what_it_may_do(login, topic):

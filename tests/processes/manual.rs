@@ -4,7 +4,9 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, PROGRAM, PortOffset, Process, SOURCE, clean_command, http_get, pytest::is_installed};
+use crate::harness::{
+    Cluster, PROGRAM, Port, PortOffset, Process, SOURCE, clean_command, http_get, pytest::is_installed,
+};
 
 /// The shell blocks of a page that use a running cluster: all but the one that installs and starts it.
 fn sessions(page: &str) -> impl Iterator<Item = &str> {
@@ -49,6 +51,38 @@ fn the_quick_start_and_the_tour_work_word_for_word_from_a_release_archive() {
     let shown =
         Vec::from_iter(tour.split("```text\n").skip(1).flat_map(|rest| rest.split("```").next().unwrap().lines()));
     assert!(shown.len() > 5 && shown.iter().all(|line| printed.contains(line)), "{shown:#?}\n{printed}");
+}
+
+#[test]
+fn a_node_is_secured_word_for_word() {
+    let tools = [("kcat", "-V"), ("curl", "--version"), ("openssl", "version")];
+    if !tools.iter().all(|(tool, arg)| is_installed(tool, &[arg], "apt-get install kcat curl openssl")) {
+        return;
+    }
+    let (home, ports) = (TempDir::new().unwrap(), [(); 4].map(|()| Port::reserve()));
+    let [grpc, peer, http, kafka] = ports.each_ref().map(Port::to_string);
+    std::os::unix::fs::symlink(PROGRAM, home.path().join("rangelog")).unwrap();
+    let shell = |script: &str| {
+        let script = script.replace("127.0.0.1:7402", &http).replace("127.0.0.1:9092", &kafka);
+        let mut command = clean_command("bash");
+        command.args(["-euo", "pipefail", "-c", &script]).current_dir(&home).env("no_proxy", "*");
+        command.env("PATH", format!("{}:{}", home.path().display(), std::env::var("PATH").unwrap()));
+        let addresses = [
+            ("SERVER", &grpc),
+            ("LISTEN", &grpc),
+            ("PEER_LISTEN", &peer),
+            ("HTTP_LISTEN", &http),
+            ("KAFKA_LISTEN", &kafka),
+        ];
+        command.envs(addresses.map(|(key, it)| (format!("RANGELOG_{key}"), it))).env("RANGELOG_DISK_MIN_FREE", "1MiB");
+        command
+    };
+    let blocks = Vec::from_iter(sessions(include_str!("../../docs/security.md")));
+    Process::run(&mut shell(blocks[0]), "").success();
+    let mut node = Process::spawn(&mut shell(&format!("exec {}", blocks[1])));
+    node.wait_for_line("is ready");
+    let printed = Process::run(&mut shell(&blocks[2..].concat()), "").success();
+    assert!(printed.matches("hello\n").count() == 2 && printed.contains(r#""name":"orders""#), "{printed}");
 }
 
 #[test]

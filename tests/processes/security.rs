@@ -60,6 +60,11 @@ async fn a_producer_that_loses_its_grant_is_told_that_nothing_more_was_stored() 
     secured.administer("acl revoke shop --write --topic orders");
     let refusal = producer.send(Record::new("forbidden")).await.unwrap().await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::PermissionDenied, "{refusal}");
+
+    secured.administer("acl grant shop --read --topic orders");
+    let producer = secured.client("shop", 1).producer("orders").create_topic(false).open().await.unwrap();
+    let refusal = producer.send(Record::new("from a reader")).await.unwrap().await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::PermissionDenied, "{refusal}");
     assert_eq!(secured.administer("consume orders"), "allowed\n");
 }
 
@@ -141,6 +146,20 @@ fn a_node_that_the_authority_has_not_certified_cannot_join() {
     secured.cluster.spawn(2);
     secured.cluster.process(2).wait_for_line("is ready");
     assert_eq!(members(&secured), 2);
+}
+
+#[test]
+fn an_import_that_could_not_restore_a_group_stores_no_record() {
+    let secured = Secured::start(1, "warn");
+    let file = secured.authority.path("orders.export").display().to_string();
+    secured.feed("admin", "produce orders", "one\n").success();
+    secured.administer("consume orders --group billing");
+    secured.administer(&format!("topic export orders {file}"));
+    secured.add_user("restorer", "--admin --topic copy");
+
+    let import = format!("topic import {file} --name copy");
+    secured.feed("restorer", &import, "").assert_failure(1, &["lacks write on group", "--no-groups"]);
+    secured.feed("restorer", &format!("{import} --no-groups"), "").success();
 }
 
 #[test]

@@ -154,12 +154,14 @@ impl Driver {
 
     fn check_deadlines(&mut self, now: Instant) {
         let has_choice = self.links.iter().filter(|link| link.standing.open).count() > 1;
+        let denial = self.denial();
         for range in Vec::from_iter(self.busy.iter().copied()) {
             self.stirred.push(range);
             let (lane, link) = self.lanes.get_mut(&range).expect("a busy range has a lane");
             let link = *link;
-            if lane.stuck_for(now) >= self.timeout {
-                let error = gave_up(self.timeout, self.links.iter().filter_map(|link| link.last_error.clone()));
+            if denial.is_some() || lane.stuck_for(now) >= self.timeout {
+                let failures = self.links.iter().filter_map(|link| link.last_error.clone());
+                let error = denial.clone().unwrap_or_else(|| gave_up(self.timeout, failures));
                 lane.fail(&error);
                 self.fail_waiting(range, &error);
             } else if has_choice && lane.is_stalled(self.links[link].standing.patience(now), now) {
@@ -173,6 +175,14 @@ impl Driver {
                 self.reopen(link, ErrorKind::Unavailable.error("the node has stopped reading"));
             }
         }
+    }
+
+    /// Why no link is open, if that is the user's fault. Waiting would not mend it.
+    fn denial(&self) -> Option<Error> {
+        let is_denial =
+            |error: &&Error| matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::Unauthenticated);
+        let denial = self.links.iter().filter_map(|link| link.last_error.as_ref()).find(is_denial);
+        denial.filter(|_| self.links.iter().all(|link| !link.standing.open)).cloned()
     }
 
     /// Fails the batches that wait behind a lane that has failed.

@@ -53,6 +53,7 @@ impl Metadata {
             topics: self.topics.values().map(topic).collect(),
             requests: self.requests.iter().copied().collect(),
             users: self.users().map(|user| user.to_stored()).collect(),
+            decoy_key: self.decoy_key.to_vec().into(),
         }
     }
 
@@ -73,6 +74,7 @@ impl Metadata {
             next_range: RangeId(state.next_range),
             next_segment: SegmentId(state.next_segment),
             requests: state.requests.into_iter().collect(),
+            decoy_key: state.decoy_key[..].into(),
             ..Self::default()
         };
         for user in state.users {

@@ -61,6 +61,7 @@ pub struct Metadata {
     next_segment: SegmentId,
     requests: Vector<u64>,
     users: OrdMap<String, Arc<User>>,
+    decoy_key: Arc<[u8]>,
     // These two follow from the rest, and are not stored.
     names: OrdMap<String, TopicId>,
     loads: Loads,

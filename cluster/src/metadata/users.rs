@@ -43,12 +43,17 @@ impl Metadata {
         since.users.diff(&self.users).next().is_some()
     }
 
+    /// A secret that all nodes share and no client is told. It is for making up the salts of users who do not exist.
+    pub fn decoy_key(&self) -> &[u8] {
+        &self.decoy_key
+    }
+
     /// Whether anyone could manage users.
     pub fn has_administrator(&self) -> bool {
         self.users().any(|user| user.is_administrator)
     }
 
-    pub(super) fn change_user(&mut self, UserCommand { name, change }: &UserCommand) -> Result<()> {
+    pub(super) fn change_user(&mut self, UserCommand { name, change, decoy_key }: &UserCommand) -> Result<()> {
         check_user_name(name)?;
         let existing = || self.user(name).map(|user| User::clone(user)).ok_or_else(|| unknown(name));
         let user = match change.as_ref().ok_or_else(unknown_command)? {
@@ -69,6 +74,9 @@ impl Metadata {
             }
         };
         self.users.insert(name.clone(), Arc::new(user));
+        if self.decoy_key.is_empty() {
+            self.decoy_key = decoy_key[..].into();
+        }
         Ok(())
     }
 
@@ -133,7 +141,13 @@ mod tests {
     use super::*;
 
     fn change(metadata: &mut Metadata, name: &str, change: Change) -> Result<(), ErrorKind> {
-        metadata.change_user(&UserCommand { name: name.to_owned(), change: Some(change) }).map_err(|it| it.kind())
+        metadata
+            .change_user(&UserCommand {
+                name: name.to_owned(),
+                change: Some(change),
+                decoy_key: name.to_owned().into(),
+            })
+            .map_err(|it| it.kind())
     }
 
     fn secret(salt: &'static str) -> Secret {
@@ -158,6 +172,7 @@ mod tests {
         change(&mut metadata, "admin", delete).unwrap();
         change(&mut metadata, "admin", Change::AddFirstAdministrator(secret("restart"))).unwrap();
         assert_eq!(metadata.user("admin"), None);
+        assert_eq!(Metadata::from_stored(metadata.to_stored()).unwrap().decoy_key(), b"admin");
     }
 
     #[test]

@@ -35,6 +35,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::pb::health_server::HealthServer;
 
+/// Health and reflection need no login, keep their requests for as long as their streams, and take only names.
+const PUBLIC_REQUEST_BYTES: usize = 512;
+
 /// Answers gRPC on `listener` until the broker's runtime stops. Draining the door lets the calls in flight finish.
 pub fn serve(delivery: Delivery, gate: Gate, door: &Door, listener: Box<dyn Listener>) {
     let frontend = Frontend { broker: delivery.broker().clone(), delivery, gate, draining: door.closing().clone() };
@@ -43,15 +46,16 @@ pub fn serve(delivery: Delivery, gate: Gate, door: &Door, listener: Box<dyn List
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
+    let sound = "the descriptors were compiled with this program";
     let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(frontend.clone()))
         .add_service(SubscriptionsServer::new(frontend.clone()))
         .add_service(GroupsServer::new(frontend.clone()))
         .add_service(QueuesServer::new(frontend.clone()))
         .add_service(UsersServer::new(frontend.clone()))
-        .add_service(HealthServer::new(frontend.clone()))
-        .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
-        .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"));
+        .add_service(HealthServer::new(frontend.clone()).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
+        .add_service(reflection().build_v1().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
+        .add_service(reflection().build_v1alpha().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES));
     server::start(&frontend, door, listener, routes.prepare());
 }
 

@@ -43,11 +43,11 @@ const FRAME_BYTES: u32 = 256 << 10;
 
 /// A client that has been silent this long is pinged, and has as long again to answer.
 const PING_AFTER: Duration = Duration::from_secs(30);
-/// How long a connection may wait before its first call, and between two. A client's library opens another.
+/// How long a connection may wait before the first call that is let in, and between two calls. A client's library opens another.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long one that is being closed has to end its calls.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(90);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What needs no login. Neither says anything of the cluster but whether this node is ready.
 const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
@@ -57,7 +57,9 @@ pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener
         (frontend.broker.runtime().clone(), frontend.gate.clone(), frontend.draining.clone());
     let requests = Budget::new(budget::REQUEST_BYTES);
     door.serve(listener, move |Visitor { stream, from, is_refused }| {
+        let calls = Calls { runtime: runtime.clone(), activity: Arc::default() };
         let connection = Connection {
+            activity: calls.activity.clone(),
             routes: routes.clone(),
             requests: requests.clone(),
             responses: Budget::new(budget::RESPONSE_BYTES),
@@ -67,11 +69,12 @@ pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener
             anyone: gate.anonymous(from),
             login: Mutex::default(),
         };
-        connection.serve(stream, Calls { runtime: runtime.clone(), activity: Arc::default() }, draining.child_token())
+        connection.serve(stream, calls, draining.child_token())
     });
 }
 
 struct Connection {
+    activity: Arc<Activity>,
     routes: Routes,
     requests: Budget,
     responses: Budget,
@@ -110,11 +113,16 @@ impl Connection {
     }
 
     async fn call(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+        let mut is_let_in = self.anyone.is_some();
         if !PUBLIC_SERVICES.iter().any(|service| request.uri().path().starts_with(service)) {
             match self.principal(request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
                 Ok(principal) => drop(request.extensions_mut().insert(principal)),
                 Err(error) => return Ok(Status::from(error).into_http()),
             }
+            is_let_in = true;
+        }
+        if is_let_in {
+            self.activity.is_welcome.store(true, Relaxed);
         }
         budget::call(self.routes.clone(), request, self.requests.clone(), self.responses.clone()).await
     }
@@ -153,13 +161,16 @@ struct Activity {
     in_progress: Arc<()>,
     /// A call has begun since the last look.
     is_fresh: AtomicBool,
+    /// A call has been let in. A stranger cannot keep a connection, whatever it asks.
+    is_welcome: AtomicBool,
 }
 
 impl Activity {
     /// Returns when a whole timeout has passed with no call begun, and none is in progress.
     async fn ceased(&self) {
         sleep(FIRST_CALL_TIMEOUT).await;
-        while self.is_fresh.swap(false, Relaxed) || Arc::strong_count(&self.in_progress) > 1 {
+        let is_used = || self.is_fresh.swap(false, Relaxed) || Arc::strong_count(&self.in_progress) > 1;
+        while self.is_welcome.load(Relaxed) && is_used() {
             sleep(IDLE_TIMEOUT).await;
         }
     }
@@ -183,13 +194,14 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_is_idle_soon_if_it_never_calls_and_never_during_a_call() {
+    async fn a_connection_ends_soon_if_it_is_a_strangers_and_otherwise_never_during_a_call() {
         let calls = Calls { runtime: Machine::new(NodeLabel(1), 0).boot(), activity: Arc::default() };
         let began = Instant::now();
+        calls.execute(sleep(5 * IDLE_TIMEOUT + FIRST_CALL_TIMEOUT));
         calls.activity.ceased().await;
         assert_eq!(began.elapsed(), FIRST_CALL_TIMEOUT);
 
-        calls.execute(sleep(5 * IDLE_TIMEOUT));
+        calls.activity.is_welcome.store(true, Relaxed);
         calls.activity.ceased().await;
         assert_eq!(began.elapsed(), 2 * FIRST_CALL_TIMEOUT + 5 * IDLE_TIMEOUT);
     }

@@ -6,18 +6,29 @@ use axum::{
     extract::{Request, State},
     http::{
         StatusCode,
-        header::{AUTHORIZATION, WWW_AUTHENTICATE},
+        header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE},
     },
     middleware::Next,
     response::{IntoResponse, Response},
 };
 use rangelog_access::Principal;
-use rangelog_protocol::{ErrorKind, Result};
+use rangelog_protocol::{ErrorKind, Result, access::is_loopback};
 
 use super::Observed;
 
 /// For orchestrators, which have no password and must get their answer from a crowded node too.
 const PUBLIC: [&str; 2] = ["/healthz", "/readyz"];
+
+/// Whom a node serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// Anyone, but it listens only on loopback.
+    ThisMachine,
+    /// Anyone who can reach it.
+    Anyone,
+    /// Only users.
+    Users,
+}
 
 /// The connection that a request came by. Each has one among its extensions.
 #[derive(Clone, Copy)]
@@ -30,6 +41,14 @@ pub(super) struct Caller {
 pub(super) async fn admit(State(node): State<Arc<dyn Observed>>, mut request: Request, next: Next) -> Response {
     if PUBLIC.contains(&request.uri().path()) {
         return next.run(request).await;
+    }
+    // A web page can point its own site's name at 127.0.0.1, and the browser would then let it read the answers.
+    let host = request.headers().get(HOST).map(|host| host.to_str().unwrap_or_default());
+    if node.audience() == Audience::ThisMachine
+        && host.is_some_and(|it| !is_loopback(it) && !is_loopback(&format!("{it}:80")))
+    {
+        let why = "this node has no logins, and so answers only as localhost; start it with --auth or --insecure\n";
+        return (StatusCode::FORBIDDEN, why).into_response();
     }
     let caller = *request.extensions().get().expect("the server names each request's caller");
     match principal(&*node, caller, request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
@@ -51,7 +70,7 @@ async fn principal(node: &dyn Observed, caller: Caller, header: Option<&[u8]>) -
     }
     match node.gate() {
         Some(gate) => gate.log_in_by_header(caller.from, header).await.map(Some),
-        None if node.is_open() => Ok(None),
+        None if node.audience() != Audience::Users => Ok(None),
         None => Err(ErrorKind::Unavailable.error("this node is starting or stopping, and cannot check a login")),
     }
 }

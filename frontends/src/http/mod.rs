@@ -36,6 +36,7 @@ use rangelog_runtime::{Door, Runtime, Visitor, network::Listener};
 use tokio::time::timeout;
 use tower::Layer;
 
+pub use self::login::Audience;
 use self::login::Caller;
 
 /// Connections served at once.
@@ -63,8 +64,8 @@ pub trait Observed: Send + Sync + 'static {
     /// What checks logins, while the node has operations.
     fn gate(&self) -> Option<Gate>;
 
-    /// Whether the node serves anyone, and so needs no gate to show its metrics and pages.
-    fn is_open(&self) -> bool;
+    /// Whom the node serves.
+    fn audience(&self) -> Audience;
 }
 
 /// Answers HTTP on `listener` until the runtime stops.

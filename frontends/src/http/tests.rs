@@ -38,8 +38,8 @@ impl Observed for Arc<AtomicBool> {
         None
     }
 
-    fn is_open(&self) -> bool {
-        true
+    fn audience(&self) -> Audience {
+        Audience::ThisMachine
     }
 }
 
@@ -65,8 +65,12 @@ impl Server {
     }
 
     async fn get(&self, path: &str) -> (u16, String) {
+        self.get_from("localhost:7402", path).await
+    }
+
+    async fn get_from(&self, host: &str, path: &str) -> (u16, String) {
         let mut stream = self.connect();
-        stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: node\r\n\r\n").as_bytes()).await.unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n").as_bytes()).await.unwrap();
         let mut answer = String::new();
         stream.read_to_string(&mut answer).await.unwrap();
         (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
@@ -112,4 +116,12 @@ async fn an_oversized_request_is_refused() {
         Server::start().get(&format!("/healthz HTTP/1.1\r\nX: {}", "x".repeat(4 * MAX_HEAD_BYTES))).await.0,
         431
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_for_this_machine_answers_no_page_of_another_site() {
+    let server = Server::start();
+    for (host, status) in [("127.0.0.1", 200), ("[::1]:7402", 200), ("localhost.example:7402", 403)] {
+        assert_eq!(server.get_from(host, "/").await.0, status, "{host}");
+    }
 }

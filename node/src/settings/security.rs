@@ -1,11 +1,12 @@
 //! The settings that decide who can reach a node, and the rule that none is exposed by accident.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use rangelog_protocol::{Result, access::Password};
+use rangelog_frontends::http::Audience;
+use rangelog_protocol::{
+    Result,
+    access::{Password, is_loopback},
+};
 
 use super::{Settings, invalid};
 
@@ -44,13 +45,21 @@ impl Security {
         self.tls_peer_cert.as_deref().zip(self.tls_peer_key.as_deref()).or(self.identity())
     }
 
+    pub(crate) fn audience(&self) -> Audience {
+        match (self.auth, self.insecure) {
+            (true, _) => Audience::Users,
+            (false, true) => Audience::Anyone,
+            (false, false) => Audience::ThisMachine,
+        }
+    }
+
     /// A setting that would have no effect is refused, since whoever gave it believes in a protection that is not there.
     fn check(&self) -> Result<()> {
         let has_password = self.admin_password_file.is_some() || self.admin_password.is_some();
         let faults = [
             (
                 has_password && !self.auth,
-                "an administrator's password is given, but nobody would be asked for it; add --auth",
+                "an administrator's password is given, but nobody would be asked for it; add --auth, or leave it out",
             ),
             (self.tls_cert.is_some() != self.tls_key.is_some(), "--tls-cert and --tls-key go together; give both"),
             (
@@ -92,12 +101,6 @@ impl Settings {
             _ => Ok(()),
         }
     }
-}
-
-/// Any other name could lead anywhere by the time that it is bound.
-fn is_loopback(address: &str) -> bool {
-    let is_localhost = address.rsplit_once(':').is_some_and(|(host, _)| host.eq_ignore_ascii_case("localhost"));
-    is_localhost || address.parse::<SocketAddr>().is_ok_and(|address| address.ip().to_canonical().is_loopback())
 }
 
 #[cfg(test)]

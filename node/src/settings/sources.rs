@@ -98,7 +98,7 @@ impl Args for Flags {
                     let flag = flag.action(if setting.is_list() { ArgAction::Append } else { ArgAction::Set });
                     command = command.arg(flag.value_parser(|text: &str| Assignment::checked(setting.key, text)));
                 }
-                None => tuning += &format!("\n  {:<25}{help} [{}]", setting.key, (setting.accepts)()),
+                None => tuning += &format!("\n  {:<31}{help} [{}]", setting.key, (setting.accepts)()),
             }
         }
         let config = Arg::new("config").long("config").value_name("FILE.toml").value_parser(value_parser!(PathBuf));

@@ -34,6 +34,7 @@ use self::{link::Link, wire::Packet};
 use crate::{
     Runtime,
     network::{Listener, Network},
+    seldom::Seldom,
 };
 
 /// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
@@ -55,6 +56,7 @@ struct Inner {
     callers: Mutex<FxHashMap<(NodeId, u32), Arc<Notify>>>,
     losses: broadcast::Sender<NodeId>,
     sought: Mutex<Option<(ClusterId, Instant)>>,
+    tls_warning: Seldom,
 }
 
 struct Peer {
@@ -95,6 +97,7 @@ impl Peers {
             callers: Mutex::default(),
             losses: broadcast::Sender::new(LOSSES_KEPT),
             sought: Mutex::default(),
+            tls_warning: Seldom::default(),
         }));
         let serving = Serving(peers.clone());
         server::door(runtime).serve(listener, move |visitor| {

@@ -22,6 +22,7 @@ use crate::{Door, Runtime, Visitor, network::Stream};
 /// Past either limit a connection is not read until some of its calls have been answered.
 const MAX_CALLS_IN_PROGRESS: usize = 16_384;
 const MAX_BYTES_IN_PROGRESS: usize = 64 << 20;
+const TLS_HANDSHAKE: &[u8] = &[0x16, 0x03];
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each node has one for each lane, so this is room for hundreds of nodes.
 const MAX_CONNECTIONS: u32 = 4096;
@@ -37,7 +38,7 @@ pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused }: V
 }
 
 async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
-    let hello = timeout(HELLO_TIMEOUT, read_hello(&mut stream)).await??;
+    let hello = timeout(HELLO_TIMEOUT, read_hello(&peers, &mut stream)).await??;
     if let Some(cluster) = hello.cluster.filter(|_| hello.callee.is_some_and(|meant| meant != peers.me().0)) {
         *peers.0.sought.lock() = Some((ClusterId(cluster), Instant::now()));
     }
@@ -63,9 +64,12 @@ async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
     ended
 }
 
-async fn read_hello(stream: &mut Stream) -> io::Result<Hello> {
+async fn read_hello(peers: &Peers, stream: &mut Stream) -> io::Result<Hello> {
     let mut magic = [0; wire::MAGIC.len()];
     stream.read_exact(&mut magic).await?;
+    if magic.starts_with(TLS_HANDSHAKE) && peers.0.tls_warning.is_due() {
+        tracing::warn!("a caller of the peer port speaks TLS; give --tls-peer-ca to every node, or to none");
+    }
     if magic != wire::MAGIC {
         return Err(io::Error::other("it does not speak the peer protocol"));
     }

@@ -10,7 +10,7 @@ pub use files::Files;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rangelog_protocol::Result;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::{
     TlsAcceptor, TlsConnector,
     rustls::{ServerConfig, pki_types::ServerName},
@@ -20,13 +20,12 @@ use self::files::{Configs, Contents};
 use crate::{
     Runtime,
     network::{Listener, Network, Stream},
+    seldom::Seldom,
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Polling sees every way of replacing a file, the swap of a link that Kubernetes makes included.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
-/// Anyone can fail a handshake, and must not be able to fill the log with that.
-const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// One certificate with its key, and perhaps an authority. Clones share them.
 #[derive(Clone)]
@@ -37,7 +36,7 @@ struct Inner {
     /// What the files held at the start.
     first: Contents,
     current: Mutex<Configs>,
-    warned: Mutex<Option<Instant>>,
+    warning: Seldom,
 }
 
 impl Tls {
@@ -45,7 +44,7 @@ impl Tls {
     pub fn load(files: Files) -> Result<Self> {
         let first = files.read()?;
         let current = Mutex::new(files.parse(&first)?);
-        Ok(Self(Arc::new(Inner { files, first, current, warned: Mutex::default() })))
+        Ok(Self(Arc::new(Inner { files, first, current, warning: Seldom::default() })))
     }
 
     /// Takes up changes to the files, until the runtime stops.
@@ -82,12 +81,11 @@ impl Tls {
         Arc::new(Connecting { tls: self.clone(), network })
     }
 
-    fn note_failure(&self, from: SocketAddr, error: &io::Error) {
-        let mut warned = self.0.warned.lock();
+    fn note_failure(&self, with: &dyn std::fmt::Display, error: &io::Error) {
         // Whatever checks that a port is open hangs up without a word.
-        if error.kind() == io::ErrorKind::InvalidData && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
-            *warned = Some(Instant::now());
-            tracing::warn!(%from, %error, "a TLS handshake failed; the other end must use TLS, with matching certificates");
+        if error.kind() == io::ErrorKind::InvalidData && self.0.warning.is_due() {
+            let remedy = "both ends must use TLS, with certificates that name their hosts, from a trusted authority";
+            tracing::warn!(%with, %error, "a TLS handshake failed; {remedy}");
         }
     }
 }
@@ -108,7 +106,7 @@ impl Listener for Accepting {
         config.alpn_protocols = Vec::from_iter(self.protocol.map(Vec::from));
         Box::pin(async move {
             let shaken = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(Arc::new(config)).accept(stream)).await?;
-            Ok(Box::new(shaken.inspect_err(|error| tls.note_failure(from, error))?) as _)
+            Ok(Box::new(shaken.inspect_err(|error| tls.note_failure(&from, error))?) as _)
         })
     }
 
@@ -128,7 +126,8 @@ impl Network for Connecting {
             let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             let connector = TlsConnector::from(self.tls.0.current.lock().client.clone());
-            Ok(Box::new(connector.connect(name, self.network.connect(address).await?).await?) as _)
+            let shaken = connector.connect(name, self.network.connect(address).await?).await;
+            Ok(Box::new(shaken.inspect_err(|error| self.tls.note_failure(&address, error))?) as _)
         })
     }
 

@@ -17,7 +17,7 @@ function summary(cluster, latest) {
   return tiles([
     ["Nodes alive", `${alive} of ${cluster.nodes.length}`, alive < cluster.nodes.length ? "bad" : "plain"],
     ["Under-replicated", whole(cluster.under_replicated), cluster.under_replicated ? "warn" : "plain"],
-    ["Active ranges", whole(cluster.nodes.reduce((sum, node) => sum + node.primaries, 0))],
+    ["Ranges, with internal ones", whole(cluster.nodes.reduce((sum, node) => sum + node.primaries, 0))],
     ["Records stored here", `${brief(latest?.stored_records)}/s`],
     ["Produce here, p99", time(latest?.produce_p99)],
   ]);

@@ -85,17 +85,24 @@ pub(crate) struct Target {
     /// Use TLS, and trust the authorities in this PEM file
     #[arg(long, env = "RANGELOG_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    /// Let the password travel beyond this machine without TLS
+    #[arg(long)]
+    insecure: bool,
 }
 
 impl Target {
     fn client(&self) -> anyhow::Result<Client> {
-        let mut builder = Client::builder(&self.server).timeout(self.timeout);
+        let mut builder = Client::builder(&self.server).timeout(self.timeout).insecure(self.insecure);
         if let Some(path) = &self.tls_ca {
             builder = builder.tls(std::fs::read(path).with_context(|| format!("cannot read {path:?} for --tls-ca"))?);
         }
-        let password = match &self.password_file {
-            Some(path) => Some(password_in(path)?.reveal().to_owned()),
-            None => std::env::var("RANGELOG_PASSWORD").ok().filter(|password| !password.is_empty()),
+        let password = match (&self.password_file, std::env::var("RANGELOG_PASSWORD").ok().filter(|it| !it.is_empty()))
+        {
+            (Some(path), Some(_)) => {
+                bail!("there is a password in {path:?}, and one in RANGELOG_PASSWORD; give only one")
+            }
+            (Some(path), None) => Some(password_in(path)?.reveal().to_owned()),
+            (None, password) => password,
         };
         match (self.user.as_ref().filter(|user| !user.is_empty()), password) {
             (Some(user), Some(password)) => builder = builder.credentials(user, &password),

@@ -74,6 +74,10 @@ impl Import {
             Err(error) if error.kind() == ErrorKind::TopicExists => return Err(exists()),
             created => drop(created?),
         }
+        if let Err(refusal) = rehearse_resets(&client, &manifest).await {
+            client.delete_topic(name).await?;
+            bail!("cannot restore the groups' positions: {refusal}; or import with --no-groups");
+        }
         self.fill(&client, &manifest).await.with_context(|| {
             format!("the import is incomplete; run `rangelog topic delete {name}`, and then import again. The cause")
         })?;
@@ -126,6 +130,18 @@ impl Import {
         }
         Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
     }
+}
+
+/// A group that would refuse its positions must do so before all the records have been copied.
+async fn rehearse_resets(client: &Client, manifest: &Manifest) -> rangelog_client::Result<()> {
+    for group in &manifest.groups {
+        let reset = GroupReset::new(&group.name, &manifest.topic, ResetTo::Beginning);
+        match client.reset_group(reset.dry_run(true)).await {
+            Err(refusal) if refusal.kind() != ErrorKind::UnknownGroup => return Err(refusal),
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 fn options(settings: &BTreeMap<String, String>) -> TopicOptions {
