@@ -18,7 +18,7 @@ const REGRESSIONS: &[u64] = &[
     // A clock jump expired the dead letters that the checker counts.
     1463595014, 1463595029,
     // A power cut tore a write while another copy was wiped, which is beyond the budget.
-    1463595149,
+    1463595149, 4292350148,
 ];
 
 fn pass(seeds: impl IntoIterator<Item = u64>) {

@@ -129,7 +129,7 @@ impl Storm {
         let disk = self.sim.disk(node).clone();
         match fault {
             Fault::Crash => self.sim.crash(node),
-            Fault::PowerCut if self.weather.tears_nothing => self.sim.power_cut_losing_all(node),
+            Fault::PowerCut if self.weather.tears_nothing => self.sim.power_cut_cleanly(node),
             Fault::PowerCut => self.sim.power_cut(node),
             Fault::TornWrite => disk.power_cut_after(self.random.random_range(0..40)),
             Fault::DiskError => {
