@@ -19,6 +19,8 @@ const REGRESSIONS: &[u64] = &[
     1463595014, 1463595029,
     // A power cut tore a write while another copy was wiped, which is beyond the budget.
     1463595149, 4292350148,
+    // A produce that had been given up was stored after the last read, and was taken for a lost one.
+    2271180233,
 ];
 
 fn pass(seeds: impl IntoIterator<Item = u64>) {

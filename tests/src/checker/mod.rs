@@ -241,7 +241,7 @@ impl<'a> Range<'a> {
             self.report(Anomaly::Stalled, "no record was acknowledged after the faults ended");
         }
         let ends = later().filter(|operation| matches!(operation.action, Action::Read { .. }));
-        let Some(end) = ends.filter_map(|read| claimed_end(&read.action)).max() else {
+        let Some((end, asked)) = ends.filter_map(|read| Some((claimed_end(&read.action)?, read.began))).max() else {
             return self.report(Anomaly::Stalled, "no read reached the end after the faults ended");
         };
         let reads = later().filter_map(|operation| match &operation.action {
@@ -253,7 +253,9 @@ impl<'a> Range<'a> {
         if let Some(offset) = (start..end).find(|offset| !read.contains(offset)) {
             self.report(Anomaly::Stalled, format_args!("offset {offset} was not read after the faults ended"));
         }
-        if let Some((offset, id)) = self.log.range(end..).next().map(|(offset, id)| (*offset, *id)) {
+        // A produce that was given up may be stored even after that read, and a subscriber may then see it.
+        let known = self.known_before(asked).max(end);
+        if let Some((offset, id)) = self.log.range(end..known).next().map(|(offset, id)| (*offset, *id)) {
             self.report(Anomaly::Lost, format_args!("{id} was at {offset}, but the log ends at {end}"));
         }
     }

@@ -47,6 +47,8 @@ fn a_record_with_an_unknown_outcome_may_be_stored_or_not_and_may_arrive_late() {
     assert_eq!(unsure().acknowledge(A1, 0).read_to_end(0, &[A1]).anomalies(), []);
     assert_eq!(unsure().acknowledge(A1, 1).read_to_end(0, &[A0, A1]).anomalies(), []);
     assert_eq!(unsure().acknowledge(A1, 0).read_to_end(0, &[A1, A0]).anomalies(), []);
+    let pushed = Action::Read { from: 1, records: vec![(1, Some(A0))], at_end: false };
+    assert_eq!(unsure().acknowledge(A1, 0).read_to_end(0, &[A1]).then(pushed).anomalies(), []);
 }
 
 #[test]
