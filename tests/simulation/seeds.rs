@@ -20,7 +20,7 @@ const REGRESSIONS: &[u64] = &[
     // A power cut tore a write while another copy was wiped, which is beyond the budget.
     1463595149, 4292350148,
     // A produce that had been given up was stored after the last read, and was taken for a lost one.
-    2271180233,
+    2271180233, 498408472,
 ];
 
 fn pass(seeds: impl IntoIterator<Item = u64>) {
