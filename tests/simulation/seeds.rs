@@ -10,10 +10,13 @@ use rangelog_tests::{
 use crate::support::{SECOND, rolling};
 
 /// Every seed that has ever failed. What a seed does drifts as the code changes, so each real bug also has a test.
+#[rustfmt::skip]
 const REGRESSIONS: &[u64] = &[
     // A batch of an elastic topic was overtaken, and then reported as not stored though a part of it was.
-    1463594981, // A decommissioned node called itself ready.
-    1463595140, // The storm took a node that was handing over for healed.
+    1463594981,
+    // A decommissioned node called itself ready.
+    1463595140,
+    // The storm took a node that was handing over for healed.
     1079149665, 1079149745, 1463594968, 1463594997,
     // A clock jump expired the dead letters that the checker counts.
     1463595014, 1463595029,
