@@ -43,7 +43,8 @@ const FRAME_BYTES: u32 = 256 << 10;
 
 /// A client that has been silent this long is pinged, and has as long again to answer.
 const PING_AFTER: Duration = Duration::from_secs(30);
-/// How long a connection may wait before the first call that is let in, and between two calls. A client's library opens another.
+/// How long a connection may wait before the first call that is let in, and between two calls. A client's
+/// library opens another.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long one that is being closed has to end its calls.
@@ -57,9 +58,8 @@ pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener
         (frontend.broker.runtime().clone(), frontend.gate.clone(), frontend.draining.clone());
     let requests = Budget::new(budget::REQUEST_BYTES);
     door.serve(listener, move |Visitor { stream, from, is_refused }| {
-        let calls = Calls { runtime: runtime.clone(), activity: Arc::default() };
         let connection = Connection {
-            activity: calls.activity.clone(),
+            activity: Arc::default(),
             routes: routes.clone(),
             requests: requests.clone(),
             responses: Budget::new(budget::RESPONSE_BYTES),
@@ -69,7 +69,7 @@ pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener
             anyone: gate.anonymous(from),
             login: Mutex::default(),
         };
-        connection.serve(stream, calls, draining.child_token())
+        connection.serve(stream, runtime.clone(), draining.child_token())
     });
 }
 
@@ -88,9 +88,9 @@ struct Connection {
 }
 
 impl Connection {
-    async fn serve(self, stream: Stream, calls: Calls, draining: CancellationToken) {
-        let (shared, activity) = (Arc::new(self), calls.activity.clone());
-        let connection = http2::Builder::new(calls)
+    async fn serve(self, stream: Stream, runtime: Runtime, draining: CancellationToken) {
+        let (activity, shared) = (self.activity.clone(), Arc::new(self));
+        let connection = http2::Builder::new(Calls { runtime, activity: activity.clone() })
             .timer(TokioTimer::new())
             .auto_date_header(false)
             .max_concurrent_streams(MAX_STREAMS)
@@ -113,15 +113,14 @@ impl Connection {
     }
 
     async fn call(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-        let mut is_let_in = self.anyone.is_some();
-        if !PUBLIC_SERVICES.iter().any(|service| request.uri().path().starts_with(service)) {
+        let is_public = PUBLIC_SERVICES.iter().any(|service| request.uri().path().starts_with(service));
+        if !is_public {
             match self.principal(request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
                 Ok(principal) => drop(request.extensions_mut().insert(principal)),
                 Err(error) => return Ok(Status::from(error).into_http()),
             }
-            is_let_in = true;
         }
-        if is_let_in {
+        if !is_public || self.anyone.is_some() {
             self.activity.is_welcome.store(true, Relaxed);
         }
         budget::call(self.routes.clone(), request, self.requests.clone(), self.responses.clone()).await
