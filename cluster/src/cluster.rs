@@ -159,8 +159,8 @@ impl Cluster {
 
     /// Why not to try a segment with these replicas, if this node has no leader and cannot reach a majority of them.
     pub fn cut_off_from(&self, replicas: &[NodeId]) -> Option<rangelog_protocol::Error> {
-        let in_reach = || replicas.iter().filter(|&&node| !self.context.liveness.is_down(node)).count();
-        (self.leader().is_none() && in_reach() < rangelog_protocol::majority(replicas.len()))
+        let in_reach = replicas.iter().filter(|&&node| !self.context.liveness.is_down(node)).count();
+        (in_reach < rangelog_protocol::majority(replicas.len()) && self.leader().is_none())
             .then(|| self.context.leaderless())
     }
 

@@ -3,4 +3,5 @@
 pub mod grpc;
 pub mod http;
 pub mod kafka;
+mod overlap;
 mod shared;

@@ -8,6 +8,8 @@ mod backoff;
 mod coalesce;
 pub mod disk;
 mod door;
+mod flights;
+mod memory;
 pub mod network;
 mod peers;
 mod sabotage;
@@ -16,6 +18,7 @@ mod seldom;
 pub mod simulation;
 mod tasks;
 pub mod tls;
+mod watchdog;
 
 use std::{
     sync::Arc,
@@ -25,11 +28,14 @@ use std::{
 pub use backoff::Backoff;
 pub use coalesce::Coalescer;
 pub use door::{Door, Visitor};
+pub use flights::Flights;
+pub use memory::keep_freed_memory;
 use parking_lot::Mutex;
 pub use peers::Peers;
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::NodeLabel;
 pub use sabotage::Sabotage;
+pub use watchdog::Watchdog;
 
 use crate::{disk::Disk, network::Network, tasks::Tasks};
 

@@ -15,7 +15,7 @@ use rangelog_protocol::{
 use rangelog_replication::{BATCHES_REMEMBERED, Committed, Numbering, Produce};
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout_at},
+    time::{sleep, timeout},
 };
 
 use super::{
@@ -30,6 +30,8 @@ use crate::{Broker, horizon::Source, retry::Retry};
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a primary may take to answer. It gives up on a stalled segment sooner.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Nearly every answer comes within this time, and so spares its batch the cost of watching the metadata.
+const PROMPT: Duration = Duration::from_millis(100);
 /// How long a replaced primary's answer is still waited for, where the batch could not safely be sent again.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
@@ -215,9 +217,7 @@ impl Delivery {
         let (range, segment, batch, numbering) = (self.range, to.segment.id, self.batch.clone(), self.numbering);
         let inner = &self.broker.0;
         if to.primary == inner.peers.me() {
-            let answer = inner.primary.append(Produce { range, segment, batch, numbering });
-            let late = |_| Err(ErrorKind::OutcomeUnknown.error("the primary did not answer in time"));
-            return timeout_at(Instant::now() + ANSWER_TIMEOUT, answer).map(move |it| it.unwrap_or_else(late)).boxed();
+            return inner.primary.append(Produce { range, segment, batch, numbering }).boxed();
         }
         let (sparse, remainder) = (numbering != Numbering::Consecutive, numbering == Numbering::Remainder);
         let request =
@@ -232,8 +232,15 @@ impl Delivery {
         trace::within(trace::sending(&batch, range, to.primary), call).map_ok(committed).boxed()
     }
 
+    async fn answer_to(&mut self, mut attempt: Attempt) -> Result<Committed> {
+        match timeout(PROMPT, &mut attempt.answer).await {
+            Ok(answer) => answer,
+            Err(_) => Box::pin(self.late_answer_to(attempt)).await,
+        }
+    }
+
     /// A frozen primary never answers, so the wait also ends when the metadata names another.
-    async fn answer_to(&mut self, attempt: Attempt) -> Result<Committed> {
+    async fn late_answer_to(&mut self, attempt: Attempt) -> Result<Committed> {
         let (range, grace) = (self.range, if self.is_idempotent() { Duration::ZERO } else { LAST_WORD });
         let mut changes = self.broker.cluster().subscribe();
         let replaced = pin!(async move {
@@ -245,6 +252,7 @@ impl Delivery {
             biased;
             answer = attempt.answer => answer,
             () = replaced => Err(ErrorKind::OutcomeUnknown.error("the primary was replaced before it answered")),
+            () = sleep(ANSWER_TIMEOUT) => Err(ErrorKind::OutcomeUnknown.error("the primary did not answer in time")),
         }
     }
 }

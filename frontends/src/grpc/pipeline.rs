@@ -5,13 +5,14 @@
 
 use std::sync::Arc;
 
-use futures::{FutureExt, Stream, StreamExt, future::BoxFuture};
+use futures::{FutureExt, Stream, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::shutting_down;
+use crate::overlap::{Handover, overlap};
 
 /// The weight of the requests that a stream has admitted and whose answers it has not yet sent.
 const MAX_UNREAD: usize = 16_384;
@@ -24,7 +25,7 @@ type Weighed<T> = (T, Option<OwnedSemaphorePermit>);
 /// Where a stream's admitted requests go.
 pub(super) struct Intake<T> {
     room: Arc<Semaphore>,
-    outcomes: mpsc::UnboundedSender<BoxFuture<'static, Weighed<T>>>,
+    outcomes: Handover<Weighed<T>>,
 }
 
 /// Room for one request's answer.
@@ -43,7 +44,7 @@ impl<T: Send + 'static> Intake<T> {
 
 impl<T: Send + 'static> Place<'_, T> {
     pub(super) fn fill(self, outcome: impl Future<Output = T> + Send + 'static) {
-        _ = self.intake.outcomes.send(outcome.map(|answer| (answer, self.permit)).boxed());
+        self.intake.outcomes.push(outcome.map(|answer| (answer, self.permit)));
     }
 }
 
@@ -55,15 +56,11 @@ pub(super) fn pipeline<T, F>(
 where
     F: Future<Output = Result<(), Status>>,
 {
-    let (outcomes, admitted) = mpsc::unbounded_channel();
     let (answers, unread) = mpsc::unbounded_channel();
-    let admitting = admit(Intake { room: Arc::new(Semaphore::new(MAX_UNREAD)), outcomes });
     let task = async move {
-        let answering = UnboundedReceiverStream::new(admitted).buffer_unordered(MAX_UNREAD).for_each(|answer| {
-            _ = answers.send(Ok(answer));
-            std::future::ready(())
-        });
-        let (admitted, ()) = futures::join!(draining.run_until_cancelled(admitting), answering);
+        let room = Arc::new(Semaphore::new(MAX_UNREAD));
+        let admitting = |outcomes| draining.run_until_cancelled(admit(Intake { room, outcomes }));
+        let admitted = overlap(admitting, |answer| _ = answers.send(Ok(answer))).await;
         // The status has no kind, because a request that draining cut short may have been stored in part.
         if let Err(status) = admitted.unwrap_or_else(|| Err(Status::unavailable(shutting_down().message()))) {
             _ = answers.send(Err(status));

@@ -1,9 +1,9 @@
 //! Produce and InitProducerId. Batches are checked and passed on as they are, and every `acks` waits for a majority.
 
-use std::{future::ready, pin::pin};
+use std::pin::pin;
 
 use bytes::Bytes;
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use futures::{FutureExt, StreamExt, future::BoxFuture};
 use rangelog_broker::{Appended, Numbering};
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId,
@@ -11,6 +11,7 @@ use rangelog_protocol::{
     batch::{Batch, Compression},
     kafka_settings::wanted_compression,
 };
+use rangelog_runtime::Flights;
 
 use super::{
     Call,
@@ -85,7 +86,8 @@ impl ProduceResponse {
     }
 }
 
-type Outcome = (Option<RangeId>, Result<Stored, Refusal>);
+/// Of one batch, with the number of its row in the response.
+type Outcome = (usize, Option<RangeId>, Result<Stored, Refusal>);
 
 pub(super) struct Stored {
     /// That of the first record, or -1 if the others do not follow it.
@@ -117,12 +119,12 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
         response.topics.push(TopicResult { name, id, partitions: rows });
     }
 
-    let (mut pending, mut outcomes) = (FuturesOrdered::<BoxFuture<Outcome>>::new(), Vec::new());
-    for checked in checked {
+    let (mut pending, mut outcomes) = (Flights::default(), Vec::<Outcome>::with_capacity(checked.len()));
+    for (row, checked) in checked.into_iter().enumerate() {
         let (partition, batch) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
-                pending.push_back(ready((None, Err(refusal))).boxed());
+                outcomes.push((row, None, Err(refusal)));
                 continue;
             }
         };
@@ -136,14 +138,17 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
             }
         };
         let range = partition.range();
-        pending.push_back(appended.map(move |outcome| (range, outcome)).boxed());
+        pending.push(appended.map(move |outcome| (row, range, outcome)));
     }
 
     Box::pin(async move {
-        outcomes.extend(pending.collect::<Vec<_>>().await);
+        while let Some(outcome) = pending.next().await {
+            outcomes.push(outcome);
+        }
+        outcomes.sort_unstable_by_key(|&(row, ..)| row);
         let metadata = cluster.metadata();
         let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-        for (row, (range, outcome)) in rows.zip(outcomes) {
+        for (row, (_, range, outcome)) in rows.zip(outcomes) {
             row.log_start = range.map_or(-1, |range| log_start(&metadata, range));
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
                 Ok(Stored { offset, stamp }) => (row.base_offset, row.append_time) = (offset, stamp.unwrap_or(-1)),

@@ -55,7 +55,10 @@ impl Command {
         // A node's disk work has threads of its own. With a worker on every core too, they keep waking and displacing
         // each other, which slows small records most.
         if matches!(self, Self::Serve(_)) && std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
-            executor.worker_threads(std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1));
+            match std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1) {
+                0 | 1 => executor = Builder::new_current_thread(),
+                workers => _ = executor.worker_threads(workers),
+            }
         }
         executor.enable_all().build()
     }
@@ -86,6 +89,7 @@ fn printed(outcome: anyhow::Result<()>) -> anyhow::Result<ExitCode> {
 
 /// The whole `rangelog` program, run with this process's arguments.
 pub fn main() -> ExitCode {
+    rangelog_runtime::keep_freed_memory();
     let command = Cli::parse().command;
     let outcome = command.executor().context("cannot start threads").and_then(|executor| {
         let outcome = executor.block_on(command.run());

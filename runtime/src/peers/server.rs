@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt};
 use rangelog_protocol::{
     ClusterId, ErrorKind, NodeId, Result,
     peer::{Hello, Welcome},
@@ -17,7 +17,7 @@ use super::{
     Peers,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader, VERSION},
 };
-use crate::{Door, Runtime, Visitor, network::Stream};
+use crate::{Door, Flights, Runtime, Visitor, network::Stream};
 
 /// Past either limit a connection is not read until some of its calls have been answered.
 const MAX_CALLS_IN_PROGRESS: usize = 16_384;
@@ -97,7 +97,7 @@ fn admit(hello: &Hello, me: NodeId, cluster: Option<ClusterId>) -> Result<Welcom
 async fn answer_calls(peers: &Peers, caller: NodeId, stream: Stream) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = PacketReader::new(reader);
-    let mut in_progress = FuturesUnordered::new();
+    let mut in_progress = Flights::default();
     let mut bytes_in_progress = 0;
     loop {
         let has_room = in_progress.len() < MAX_CALLS_IN_PROGRESS && bytes_in_progress < MAX_BYTES_IN_PROGRESS;

@@ -4,7 +4,7 @@ mod plan;
 
 use std::sync::Arc;
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, future::BoxFuture};
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{Addressee, Numbering, Session};
 use rangelog_cluster::Topic;
@@ -14,6 +14,7 @@ use rangelog_protocol::{
     api,
     topic::{TopicSettings, check_name},
 };
+use rangelog_runtime::Flights;
 use tonic::{Status, Streaming};
 
 use self::plan::Checked;
@@ -66,7 +67,7 @@ impl Frontend {
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 
-        let (mut appending, mut outcomes) = (FuturesUnordered::new(), Vec::with_capacity(batches.len()));
+        let (mut appending, mut outcomes) = (Flights::default(), Vec::with_capacity(batches.len()));
         for (range, batch) in batches {
             let mut admitting = std::pin::pin!(session.append(&topic, range, batch, Numbering::Sparse));
             // The room that this batch waits for may be held by the request's earlier ones.

@@ -3,6 +3,7 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use rangelog_runtime::Watchdog;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -55,6 +56,7 @@ impl Charge {
 
 pub(super) struct Incoming<R> {
     stream: BufReader<R>,
+    idle: Watchdog,
     room: Arc<Semaphore>,
     overdraft: Arc<Semaphore>,
 }
@@ -62,11 +64,12 @@ pub(super) struct Incoming<R> {
 impl<R: AsyncRead + Unpin> Incoming<R> {
     pub fn new(stream: R, limits: &Limits) -> Self {
         let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
-        Self { stream, room: limits.requests.clone(), overdraft: limits.overdraft.clone() }
+        Self { stream, idle: Watchdog::default(), room: limits.requests.clone(), overdraft: limits.overdraft.clone() }
     }
 
     pub async fn next(&mut self) -> Result<Frame, Closed> {
-        let Ok(Ok(prefix)) = timeout(IDLE_TIMEOUT, self.stream.read_u32()).await else { return Err(Closed::Quietly) };
+        let prefix = self.idle.within(IDLE_TIMEOUT, self.stream.read_u32()).await;
+        let prefix = prefix.and_then(Result::ok).ok_or(Closed::Quietly)?;
         let size = frame_size(prefix, MAX_FRAME_BYTES).map_err(Closed::Fault)?;
         let (mut bytes, mut charge) = (Vec::with_capacity(size.min(FREE_BYTES)), Charge::default());
         // Waiting for room is not the client's fault, and does not count.

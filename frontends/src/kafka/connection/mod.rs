@@ -9,17 +9,16 @@ mod outgoing;
 #[cfg(test)]
 mod tests;
 
-use std::{future::ready, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future::ready, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::FutureExt;
 use rangelog_access::Need;
 use rangelog_runtime::network::Stream;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::sleep,
 };
-use tokio_stream::wrappers::UnboundedReceiverStream;
 
 pub(super) use self::incoming::frame_size;
 use self::{
@@ -31,6 +30,7 @@ use super::{
     requests::Request,
     wire::{Malformed, Writer},
 };
+use crate::overlap::{Handover, overlap};
 
 /// The weight of a connection's unanswered requests. A produce weighs one for each batch, and any other all of it.
 const MAX_UNANSWERED: usize = 4096;
@@ -104,30 +104,28 @@ impl Reply {
     }
 }
 
-type Outcome = BoxFuture<'static, Result<Reply, Closed>>;
+type Outcome = Result<Reply, Closed>;
 
 pub(super) async fn serve(call: Call, stream: Stream) -> Result<(), Closed> {
     let frontend = call.frontend.clone();
     let (reading, writing) = tokio::io::split(stream);
-    // Each item of these holds some of `MAX_UNANSWERED`.
-    let (outcomes, admitted) = mpsc::unbounded_channel::<Outcome>();
+    // Each item of this, and each outcome on its way here, holds some of `MAX_UNANSWERED`.
     let (replies, unsent) = mpsc::unbounded_channel();
     let stop_taking = frontend.draining.child_token();
 
-    let requests = Requests {
-        incoming: Incoming::new(reading, &frontend.limits),
-        room: Arc::new(Semaphore::new(MAX_UNANSWERED)),
-        call,
-        outcomes,
-    };
-    let taking = stop_taking.run_until_cancelled(requests.take());
-    let driving = UnboundedReceiverStream::new(admitted).buffered(MAX_UNANSWERED).for_each(move |reply| {
-        _ = replies.send(reply);
-        ready(())
+    let (incoming, room) = (Incoming::new(reading, &frontend.limits), Arc::new(Semaphore::new(MAX_UNANSWERED)));
+    let take = |outcomes| stop_taking.run_until_cancelled(Requests { call, incoming, room, outcomes, taken: 0 }.take());
+    let (mut early, mut next) = (BTreeMap::new(), 0);
+    let taking = overlap(take, move |(number, outcome)| {
+        early.insert(number, outcome);
+        while let Some(outcome) = early.remove(&next) {
+            _ = replies.send(outcome);
+            next += 1;
+        }
     });
     let sending = Outgoing::new(writing, &frontend.limits).send(unsent).inspect(|_| stop_taking.cancel());
 
-    let (taken, (), sent) = futures::join!(taking, driving, sending);
+    let (taken, sent) = futures::join!(taking, sending);
     [taken, Some(sent)].into_iter().flatten().find(is_fault).unwrap_or(Ok(()))
 }
 
@@ -139,7 +137,9 @@ struct Requests<R> {
     call: Call,
     incoming: Incoming<R>,
     room: Arc<Semaphore>,
-    outcomes: mpsc::UnboundedSender<Outcome>,
+    /// Each with the number of its request.
+    outcomes: Handover<(u64, Outcome)>,
+    taken: u64,
 }
 
 impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
@@ -175,7 +175,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                 }
             };
             let reply = Reply::new(response.finish(), room, self.call.held.take(), &frontend.limits)?;
-            _ = self.outcomes.send(ready(Ok(reply)).boxed());
+            self.answer(ready(Ok(reply)));
         }
     }
 
@@ -196,7 +196,13 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             };
             Reply::new(pieces, room, None, &frontend.limits)
         });
-        _ = self.outcomes.send(outcome.boxed());
+        self.answer(outcome);
+    }
+
+    fn answer(&mut self, outcome: impl Future<Output = Outcome> + Send + 'static) {
+        let number = self.taken;
+        self.taken += 1;
+        self.outcomes.push(outcome.map(move |outcome| (number, outcome)));
     }
 
     fn reserve(&self, weight: usize) -> impl Future<Output = OwnedSemaphorePermit> + use<R> {
