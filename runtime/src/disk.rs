@@ -12,10 +12,21 @@ use std::{
     time::Duration,
 };
 
+use rustix::{
+    buffer::spare_capacity,
+    io::{pread, retry_on_intr},
+};
+
 /// An open file.
 pub trait File: Send + Sync {
     /// Fills `buffer` from `position`, or fails with [`ErrorKind::UnexpectedEof`].
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+
+    /// Up to `len` bytes from `position`: fewer only where the file ends.
+    fn read_up_to(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size()?.saturating_sub(position).min(len as u64) as usize];
+        self.read_at(&mut bytes, position).map(|()| bytes)
+    }
 
     /// Writes all of `bytes` at `position`, growing the file if need be.
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
@@ -68,6 +79,11 @@ pub trait Disk: Send + Sync {
 
     /// The room that is left.
     fn space(&self) -> io::Result<Space>;
+
+    /// How many bytes the calling thread's reads have brought into the system's cache so far, or 0 if that is not known.
+    fn fetched_by_thread(&self) -> u64 {
+        0
+    }
 
     /// For a simulated disk, how long the next piece of work is to take.
     fn simulated_delay(&self) -> Option<Duration> {
@@ -163,11 +179,30 @@ impl Disk for Directory {
         let stats = rustix::fs::statvfs(&self.root)?;
         Ok(Space { free: stats.f_bavail * stats.f_frsize, total: stats.f_blocks * stats.f_frsize })
     }
+
+    #[cfg(target_os = "linux")]
+    fn fetched_by_thread(&self) -> u64 {
+        let counts = fs::read_to_string("/proc/thread-self/io").unwrap_or_default();
+        counts.lines().find_map(|line| line.strip_prefix("read_bytes: ")?.parse().ok()).unwrap_or(0)
+    }
 }
 
 impl File for fs::File {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
         self.read_exact_at(buffer, position)
+    }
+
+    /// Zeroing the buffer first would take almost as long as reading a cached file into it.
+    fn read_up_to(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(len);
+        while bytes.len() < len {
+            let at = position + bytes.len() as u64;
+            if retry_on_intr(|| pread(self, spare_capacity(&mut bytes), at))? == 0 {
+                break;
+            }
+        }
+        bytes.truncate(len);
+        Ok(bytes)
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {

@@ -8,6 +8,7 @@ mod follow;
 mod gather;
 mod locate;
 mod offsets;
+mod pause;
 mod position;
 mod room;
 mod shared_fetch;
@@ -29,6 +30,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use self::{
     locate::Span,
+    pause::Pauses,
     position::{Need, Position},
 };
 use crate::{
@@ -90,10 +92,13 @@ impl Broker {
         let positions = positions.collect::<Result<Vec<_>>>()?;
         let watch = (!wait.is_zero()).then(|| self.horizons().watch(positions.iter().map(|it| it.range).collect()));
         let room = max_bytes.clamp(1, MAX_READ_BYTES);
-        Reading { broker: self, topic, positions, room, has_records: false, watch }.run(wait.min(MAX_WAIT)).await
+        Reading { broker: self, topic, positions, room, has_records: false, watch, pauses: Pauses::default() }
+            .run(wait.min(MAX_WAIT))
+            .await
     }
 
-    async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<Vec<Frame>> {
+    /// With the frames comes a pause, to be taken once the room that other reads need has been given back.
+    async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<(Vec<Frame>, Duration)> {
         let me = self.peers().me();
         let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
         let _room = self.0.read_room.take(source, max_bytes).await;
@@ -105,9 +110,10 @@ impl Broker {
         } else {
             span.until
         };
-        let frames = self.0.replica.read(span.segment, span.from, until, max_bytes, &span.sources).await?;
+        let (frames, pause) =
+            self.0.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
         self.0.fetched_bytes.increment(frames.iter().map(|frame| frame.batch.bytes().len() as u64).sum());
-        Ok(frames)
+        Ok((frames, pause))
     }
 }
 
@@ -119,6 +125,7 @@ struct Reading<'a> {
     has_records: bool,
     /// Armed before the first look at a horizon, if the reader is willing to wait.
     watch: Option<Watch>,
+    pauses: Pauses,
 }
 
 impl Reading<'_> {
@@ -165,7 +172,10 @@ impl Reading<'_> {
                     Need::FreshMetadata => stale.push(index),
                     Need::Nothing => {}
                 }
-                if spans.len() == FETCHES_AT_ONCE {
+                // A backlog fills the answer alone, and whatever was fetched beside it would be thrown away. Finding
+                // that out costs no round trip if it is on this node.
+                let goes_alone = |(_, first): &(_, Span)| first.sources.contains(&self.broker.peers().me());
+                if spans.len() == FETCHES_AT_ONCE || (!self.has_records && spans.first().is_some_and(goes_alone)) {
                     break;
                 }
             }
@@ -174,6 +184,10 @@ impl Reading<'_> {
             };
             first_unserved = first;
             self.fetch(spans).await;
+            // Groups cannot commit until their new owner has read their log, so that read waits for nobody.
+            if !self.topic.is_internal() && !self.pauses.take().await {
+                self.room = 0;
+            }
             if !stale.is_empty() {
                 match self.broker.cluster().refresh().await {
                     Ok(fresh) => metadata = fresh,
@@ -186,12 +200,16 @@ impl Reading<'_> {
     async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
         let Some(share) = self.room.checked_div(spans.len()) else { return };
         let fetched = join_all(spans.iter().map(|(_, span)| self.broker.fetch(span, share.max(1)))).await;
+        let mut next_size = 0;
         for ((index, span), frames) in spans.into_iter().zip(fetched) {
             let position = &mut self.positions[index];
-            let frames = frames.unwrap_or_else(|error| {
+            let (frames, pause) = frames.unwrap_or_else(|error| {
                 position.fail(error.context(format_args!("offset {}", span.from)));
-                Vec::new()
+                Default::default()
             });
+            self.pauses.owe(pause);
+            let last = frames.last().map(|frame| &frame.batch).filter(|last| last.end_offset() < span.until);
+            next_size = next_size.max(last.map_or(0, |last| last.bytes().len()));
             for Frame { batch, .. } in frames {
                 let size = batch.bytes().len();
                 if size > self.room && self.has_records {
@@ -201,6 +219,10 @@ impl Reading<'_> {
                 (self.room, self.has_records) = (self.room.saturating_sub(size), true);
                 position.push(batch);
             }
+        }
+        // A range's next batch is taken to be as large as its last, rather than read only to find that it does not fit.
+        if next_size > self.room {
+            self.room = 0;
         }
     }
 

@@ -33,9 +33,12 @@ impl Broker {
         let fetched = fetches.entry(key).or_insert_with(|| {
             let (broker, (reply, fetched)) = (self.clone(), oneshot::channel());
             self.runtime().spawn("shared fetch", async move {
-                let frames = broker.fetch(&span, 1 << magnitude).await;
+                let fetched = broker.fetch(&span, 1 << magnitude).await;
+                if let Some(&(_, pause)) = fetched.as_ref().ok().filter(|(_, pause)| !pause.is_zero()) {
+                    tokio::time::sleep(pause).await;
+                }
                 broker.0.shared_fetches.0.lock().remove(&key);
-                _ = reply.send(frames.map(|frames| frames.into_iter().map(|frame| frame.batch).collect()));
+                _ = reply.send(fetched.map(|(frames, _)| frames.into_iter().map(|frame| frame.batch).collect()));
             });
             fetched.shared()
         });

@@ -50,7 +50,7 @@ impl Broker {
                 next = until;
                 continue;
             };
-            for frame in self.fetch(&Span { from: base.max(from), ..span }, 1).await? {
+            for frame in self.fetch(&Span { from: base.max(from), ..span }, 1).await?.0 {
                 for record in frame.batch.records()? {
                     let (offset, record) = record?;
                     if offset >= from && record.timestamp >= time {

@@ -115,6 +115,8 @@ table! {
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
     /// The most segment files that are open at once.
     "disk.open_files" => store.open_files: Count(4, 1_000_000);
+    /// What readers may fetch from the disk while the node takes writes, on top of four times what is written.
+    "disk.read_bytes_per_second" => store.read_bytes_per_second: Size(MIB, 1024 * GIB);
     /// How long an empty group of Kafka clients waits after each newcomer for another, before it assigns.
     "group.initial_rebalance_delay" => kafka_groups.initial_rebalance_delay: Time(0, 600 * SECOND);
     /// The longest session timeout that a Kafka client may ask for.

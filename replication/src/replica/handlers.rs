@@ -10,7 +10,7 @@ use rangelog_protocol::{
 };
 use rangelog_runtime::Peers;
 
-use super::{Completion, Replica};
+use super::{Asked, Completion, Replica};
 use crate::store::{Health, Record};
 
 /// How many of one request's segments are copied at a time. They share syncs, and each holds one fetch in memory.
@@ -27,16 +27,17 @@ pub(super) fn register(peers: &Peers, replica: &Replica) {
     peers.handle(move |_, request| copy(copier.clone(), request));
 
     let store = replica.store.clone();
-    peers.handle(move |_, request: FetchRequest| {
-        let (store, max_bytes) = (store.clone(), request.max_bytes.try_into().unwrap_or(usize::MAX));
+    peers.handle(move |_, FetchRequest { segment, from, until, max_bytes, is_patient }| {
+        let (store, max_bytes) = (store.clone(), max_bytes.try_into().unwrap_or(usize::MAX));
         async move {
-            Ok(
-                match store.read(named(request.segment)?, Offset(request.from), Offset(request.until), max_bytes).await
-                {
-                    Ok(frames) => FetchReply { frames, failure: None },
-                    Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
-                },
-            )
+            let (segment, from, until) = (named(segment)?, Offset(from), Offset(until));
+            let read = Asked { segment, from, until, max_bytes, is_patient }.read(&store).await;
+            Ok(match read {
+                Ok((run, pause)) => {
+                    FetchReply { frames: run.bytes, failure: None, pause_micros: pause.as_micros() as u32 }
+                }
+                Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
+            })
         }
     });
 

@@ -8,7 +8,7 @@ mod sources;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rangelog_protocol::{
@@ -40,6 +40,27 @@ pub enum Completion {
     Advanced(usize),
 }
 
+/// One read, of whichever copy.
+#[derive(Clone, Copy)]
+struct Asked {
+    segment: SegmentRef,
+    from: Offset,
+    until: Offset,
+    max_bytes: usize,
+    is_patient: bool,
+}
+
+impl Asked {
+    async fn read(self, store: &Store) -> Result<(Run, Duration)> {
+        let Self { segment, from, until, max_bytes, is_patient } = self;
+        if is_patient {
+            store.read_patiently(segment, from, until, max_bytes).await
+        } else {
+            Ok((store.read_run(segment, from, until, max_bytes).await?, Duration::ZERO))
+        }
+    }
+}
+
 impl Replica {
     /// Starts to answer other nodes' calls to fence, copy and fetch.
     pub fn start(_runtime: &Runtime, peers: &Peers, store: &Store) -> Self {
@@ -59,10 +80,29 @@ impl Replica {
         max_bytes: usize,
         sources: &[NodeId],
     ) -> Result<Vec<Frame>> {
-        match self.store.read_run(segment, from, until, max_bytes).await {
-            Ok(run) => Ok(run.frames),
-            Err(local) => Ok(self.fetch(segment, from, until, max_bytes, sources, local).await?.frames),
-        }
+        self.read_as(Asked { segment, from, until, max_bytes, is_patient: false }, sources)
+            .await
+            .map(|(frames, _)| frames)
+    }
+
+    /// As [`Replica::read`], for a client, which is to pause for the time given so that the disk is left to writes.
+    pub async fn read_patiently(
+        &self,
+        segment: SegmentRef,
+        from: Offset,
+        until: Offset,
+        max_bytes: usize,
+        sources: &[NodeId],
+    ) -> Result<(Vec<Frame>, Duration)> {
+        self.read_as(Asked { segment, from, until, max_bytes, is_patient: true }, sources).await
+    }
+
+    async fn read_as(&self, asked: Asked, sources: &[NodeId]) -> Result<(Vec<Frame>, Duration)> {
+        let (run, pause) = match asked.read(&self.store).await {
+            Ok(read) => read,
+            Err(local) => self.fetch(asked, sources, local).await?,
+        };
+        Ok((run.frames, pause))
     }
 
     /// The base offset of the last frame below `end` that carries a producer table.
@@ -103,27 +143,23 @@ impl Replica {
             Need::Time(verified) => Ok(Completion::Advanced(verified)),
             Need::Frames(at) => {
                 let local = ErrorKind::Unavailable.error("this node lacks it");
-                let run = self.fetch(segment, at.offset, end, COPY_BYTES, sources, local).await?;
+                let asked = Asked { segment, from: at.offset, until: end, max_bytes: COPY_BYTES, is_patient: false };
+                let (run, _) = self.fetch(asked, sources, local).await?;
                 self.store.supply(segment, at, &run.bytes).await?;
                 Ok(Completion::Advanced(run.bytes.len()))
             }
         }
     }
 
-    async fn fetch(
-        &self,
-        segment: SegmentRef,
-        from: Offset,
-        until: Offset,
-        max_bytes: usize,
-        sources: &[NodeId],
-        local: Error,
-    ) -> Result<Run> {
+    async fn fetch(&self, asked: Asked, sources: &[NodeId], local: Error) -> Result<(Run, Duration)> {
+        let Asked { segment, from, until, max_bytes, is_patient } = asked;
         let max_bytes = max_bytes as u64;
-        let request = FetchRequest { segment: Some(segment.into()), from: from.0, until: until.0, max_bytes };
+        let request =
+            FetchRequest { segment: Some(segment.into()), from: from.0, until: until.0, max_bytes, is_patient };
         let accept = |reply: FetchReply| match reply.failure {
             Some(failure) => Err(failure.into()),
             None => answering(segment, from, until, &reply.frames)
+                .map(|run| (run, Duration::from_micros(reply.pause_micros.into())))
                 .ok_or_else(|| ErrorKind::Unavailable.error("it sent other bytes than those asked for")),
         };
         let fetched = self.sources.ask(sources, &request, local, accept).await;

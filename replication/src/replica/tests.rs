@@ -1,7 +1,5 @@
 //! Three replicas on an in-memory network, and a fourth node that never answers.
 
-use std::time::Duration;
-
 use futures::future::{join, pending};
 use rangelog_protocol::peer::{CopyOrder, CopyRequest, FenceRequest, Health};
 use rangelog_runtime::simulation::Loopback;
@@ -184,4 +182,18 @@ async fn a_repair_that_finds_no_source_keeps_every_good_frame() {
     sleep(TIMEOUT).await;
     one.node.assert_holds(A, 0, 5).await;
     one.node.assert_holds(A, 6, 20).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_patient_read_of_a_file_on_a_node_that_takes_writes_is_told_to_pause() {
+    let [one, _, three] = cluster([100, 0, 0]).await;
+    let pauses = async |member: &Member, from| {
+        let read = member.replica.read_patiently(A, offset(from), offset(from + 1), 1 << 20, &ALL).await;
+        !read.unwrap().1.is_zero()
+    };
+    assert!(!pauses(&one, 0).await);
+    one.node.write(A, 100, 101).await;
+    assert_eq!([pauses(&one, 0).await, pauses(&three, 0).await, pauses(&one, 100).await], [true, true, false]);
+    let asked = Asked { segment: A, from: offset(0), until: offset(100), max_bytes: 1 << 20, is_patient: false };
+    assert_eq!(three.replica.read_as(asked, &ALL).await.unwrap().1, Duration::ZERO);
 }

@@ -19,7 +19,7 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
         let wanted = timeout(store.config.space_interval, store.wants_flush.notified()).await.is_ok();
         let (changes, intake) = {
             let mut state = store.state.lock();
-            if wanted { (mem::take(&mut state.backlog), state.intake) } else { (Vec::new(), store.positions().0) }
+            if wanted { (state.take_backlog(), state.intake) } else { (Vec::new(), store.positions().0) }
         };
         let files = store.files.clone();
         let write = move || io::Result::Ok((files.apply(changes)?, files.disk.space()));

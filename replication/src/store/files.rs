@@ -29,7 +29,7 @@ pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
 
 const FORMAT: Format = Format { magic: *b"RLSEGMNT", version: 1 };
 /// Frames are gathered into writes of about this size; a piece that is larger by itself is not copied.
-const WRITE_BYTES: usize = 256 << 10;
+pub(super) const WRITE_BYTES: usize = 256 << 10;
 /// How much of the end of a file stays in the system's cache when the rest is dropped. It is also the step in which
 /// that happens, since the system keeps any unit of its cache that is named only in part.
 const CACHED_BYTES: u64 = 4 << 20;
@@ -159,12 +159,9 @@ impl Files {
     /// nothing about the file, only that it could not be opened just now.
     pub fn read(&self, segment: SegmentRef, position: u64, len: usize) -> io::Result<Bytes> {
         let Some(file) = self.open(segment)? else { return Ok(Bytes::new()) };
-        let (at, mut bytes) = (HEADER_LEN + position, vec![0; len]);
-        let read = file.read_at(&mut bytes, at).or_else(|_| {
-            bytes.truncate(file.size()?.saturating_sub(at) as usize);
-            file.read_at(&mut bytes, at)
-        });
-        Ok(read.map_or(Bytes::new(), |()| bytes.into()))
+        // One failure is too little to condemn a copy for.
+        let read = || file.read_up_to(HEADER_LEN + position, len);
+        Ok(read().or_else(|_| read()).unwrap_or_default().into())
     }
 
     /// Whether the file begins as it should. It is opened afresh, to notice if its name is gone.
@@ -180,7 +177,11 @@ impl Files {
 
     /// Writes frames to a copy's file, and returns that for syncing. Only `apply` makes files, so there may be none.
     pub fn write_through(&self, segment: SegmentRef, position: u64, bytes: &[u8]) -> io::Result<Option<Arc<dyn File>>> {
-        self.open(segment)?.map(|file| file.write_at(bytes, HEADER_LEN + position).map(|()| file)).transpose()
+        let Some(file) = self.open(segment)? else { return Ok(None) };
+        file.write_at(bytes, HEADER_LEN + position)?;
+        // The disk can then work on these while the round's next frames are copied.
+        file.release(HEADER_LEN + position, bytes.len() as u64);
+        Ok(Some(file))
     }
 
     /// Makes the changes, without syncing. Returns the copies whose file had vanished from under them.

@@ -81,6 +81,13 @@ impl Index {
         self.spans.get(self.span_of(offset)).map_or(self.covered, |span| span.from)
     }
 
+    /// A position at or before `position`, with no boundary between the two. To read further would be in vain.
+    pub fn worth_reading_to(&self, position: u64) -> u64 {
+        let span = self.spans[..self.spans.partition_point(|span| span.from.position <= position)].last();
+        let span = span.filter(|_| position < self.covered.position);
+        span.map_or(position, |span| position.min(span.from.position + SPAN_BYTES))
+    }
+
     /// The first offset from `from` on whose span has a record at or after `timestamp`.
     pub fn first_candidate(&self, from: Offset, timestamp: i64) -> Option<Offset> {
         let span = self.spans[self.span_of(from)..].iter().find(|span| span.max_timestamp >= timestamp)?;

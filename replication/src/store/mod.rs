@@ -13,6 +13,7 @@ mod envelope;
 mod files;
 mod index;
 mod journal;
+mod pace;
 mod read;
 mod recovery;
 mod repair;
@@ -41,7 +42,7 @@ pub(crate) use self::{
     copy::{Cursor, Health, Record, Run},
     repair::Need,
 };
-use self::{files::Files, state::State};
+use self::{files::Files, pace::Pace, state::State};
 pub use self::{scrub::Scrubber, upkeep::CopyStatus};
 
 const MIN_JOURNAL_BYTES: u64 = 8 << 10;
@@ -62,6 +63,8 @@ pub struct StoreConfig {
     pub index_bytes: usize,
     /// How many segment files are kept open.
     pub open_files: usize,
+    /// What clients and the scrubber may read from the disk while there are writes, beyond what those pay for.
+    pub read_bytes_per_second: u64,
     /// With less free than this, produces are refused; with less than half of it, so are frames from other nodes.
     pub min_free_bytes: u64,
     /// How often the free space is measured.
@@ -78,6 +81,7 @@ impl Default for StoreConfig {
             memory_bytes: 32 << 20,
             index_bytes: 16 << 20,
             open_files: 256,
+            read_bytes_per_second: 48 << 20,
             min_free_bytes: 512 << 20,
             space_interval: Duration::from_secs(1),
             quiet_period: Duration::from_secs(1),
@@ -145,6 +149,7 @@ struct Inner {
     wants_flush: Notify,
     wants_checkpoint: Notify,
     file_reads: Semaphore,
+    pace: Mutex<Pace>,
     /// The memory of the indexes loaded since they were last trimmed.
     index_growth: AtomicUsize,
     stored_records: metrics::Counter,
@@ -172,6 +177,7 @@ impl Store {
         state.free_bytes = runtime.blocking(move || disk.space()).await.map_or(u64::MAX, |space| space.free);
         let store = Arc::new(Inner {
             runtime: runtime.clone(),
+            pace: Mutex::new(Pace::new(config.read_bytes_per_second)),
             config,
             files,
             state: Mutex::new(state),

@@ -3,7 +3,7 @@
 //! Invariant: every frame returned has just passed its checksum, is synced, and lies below the sealed end if there is
 //! one (R5). Damage is an error and marks the copy; it is never taken for the end.
 
-use std::{io, sync::atomic::Ordering};
+use std::{io, sync::atomic::Ordering, time::Duration};
 
 use bytes::{Buf, Bytes};
 use rangelog_protocol::{
@@ -11,6 +11,7 @@ use rangelog_protocol::{
     frame::{self, Frame, FrameError},
     topic::MAX_BATCH_BYTES,
 };
+use tokio::time::Instant;
 
 use super::{
     Store,
@@ -37,7 +38,31 @@ impl Store {
         Ok(self.read_run(segment, from, until, max_bytes).await?.bytes)
     }
 
+    /// As [`Store::read`], for a reader that gives way to writes. It is to pause for this long before it reads on.
+    pub(crate) async fn read_patiently(
+        &self,
+        segment: SegmentRef,
+        from: Offset,
+        until: Offset,
+        max_bytes: usize,
+    ) -> Result<(Run, Duration)> {
+        let (max_bytes, mut fetched) = (self.0.pace.lock().piece(max_bytes, Instant::now()), 0);
+        let run = self.read_counting(segment, from, until, max_bytes, &mut fetched).await?;
+        Ok((run, self.0.pace.lock().charge(fetched, Instant::now())))
+    }
+
     pub(crate) async fn read_run(&self, segment: SegmentRef, from: Offset, until: Offset, max: usize) -> Result<Run> {
+        self.read_counting(segment, from, until, max, &mut 0).await
+    }
+
+    async fn read_counting(
+        &self,
+        segment: SegmentRef,
+        from: Offset,
+        until: Offset,
+        max: usize,
+        fetched: &mut u64,
+    ) -> Result<Run> {
         if from < segment.base || from >= until {
             let why = format!("{from}..{until} is no part of segment {}, which starts at {}", segment.id, segment.base);
             return Err(ErrorKind::InvalidArgument.error(why));
@@ -47,7 +72,7 @@ impl Store {
         self.0.state.lock().note_read(segment, at.position);
         loop {
             let lead_in = if at.offset == from { 0 } else { SPAN_BYTES as usize };
-            let mut run = self.scan(segment, at, lead_in + max_bytes).await?;
+            let mut run = self.scan_counting(segment, at, lead_in + max_bytes, fetched).await?;
             if run.frames.is_empty() {
                 // A boundary that was guessed must never be recorded: a repair would write at it.
                 if !past_damage {
@@ -181,16 +206,34 @@ impl Store {
 
     /// About `wanted` bytes of good frames from `at`. There are none only if the first is bad.
     pub(super) async fn scan(&self, segment: SegmentRef, at: Cursor, wanted: usize) -> Result<Run> {
-        let (file_end, recent) = {
+        self.scan_counting(segment, at, wanted, &mut 0).await
+    }
+
+    /// Adds to `fetched` what had to come from the disk, if there are writes that this may have held up.
+    async fn scan_counting(&self, segment: SegmentRef, at: Cursor, wanted: usize, fetched: &mut u64) -> Result<Run> {
+        let (file_end, worth_reading, recent) = {
             let mut state = self.0.state.lock();
             let copy = state.live(segment).ok_or_else(|| absent(segment))?;
-            let in_memory = at.position >= copy.file_end();
-            (copy.file_end(), in_memory.then(|| copy.recent_from(at.position, wanted)))
+            let (in_memory, limit) = (at.position >= copy.file_end(), at.position + wanted as u64);
+            let limit = copy.index.as_ref().map_or(limit, |index| index.worth_reading_to(limit));
+            let recent = in_memory.then(|| copy.recent_from(at.position, wanted));
+            (copy.file_end(), limit.saturating_sub(at.position) as usize, recent)
         };
         match recent.as_deref() {
             Some([only]) => Ok(Run::about(segment, at, only, wanted)),
             Some(parts) => Ok(Run::longest(segment, at, &parts.concat().into())),
-            None => self.with_files(move |files| read_frames(files, segment, at, wanted, file_end)).await,
+            None => {
+                let counts = self.0.pace.lock().is_writing(Instant::now());
+                let read = move |files: &Files| {
+                    let so_far = || if counts { files.disk.fetched_by_thread() } else { 0 };
+                    let before = so_far();
+                    let run = read_frames(files, segment, at, worth_reading, file_end)?;
+                    Ok((run, so_far().saturating_sub(before)))
+                };
+                let (run, from_disk) = self.with_files(read).await?;
+                *fetched += from_disk;
+                Ok(run)
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use rangelog_protocol::{Result, SegmentRef};
+use tokio::time::{Instant, sleep};
 
 use super::{
     Store,
@@ -68,6 +69,11 @@ impl Scrubber {
                 }
             }));
         }
-        Ok(Some(store.verify(segment, at, SCAN_BYTES.min(budget as usize)).await?.to))
+        let run = store.verify(segment, at, SCAN_BYTES.min(budget as usize)).await?;
+        let pause = store.0.pace.lock().charge(run.bytes.len() as u64, Instant::now());
+        if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        Ok(Some(run.to))
     }
 }

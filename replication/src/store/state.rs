@@ -11,7 +11,7 @@ use super::{
     Refusal,
     catalog::{Catalog, Suspicion},
     copy::{Chunk, Cursor, Health, LocalCopy, Record, Run},
-    files::Change,
+    files::{Change, WRITE_BYTES},
     index::Index,
     journal::{self, Entry, Extent},
 };
@@ -65,6 +65,8 @@ pub(super) struct State {
     pub intake: u64,
     /// What is synced in the journal, and yet to be done to the files.
     pub backlog: Vec<(SegmentRef, Change)>,
+    /// The frames in that.
+    backlog_bytes: usize,
     /// The copies written to since the last checkpoint began.
     pub dirty: BTreeSet<SegmentRef>,
     held: VecDeque<Held>,
@@ -232,6 +234,7 @@ impl State {
                         copy.is_named = true;
                     } else {
                         self.dirty.insert(segment);
+                        self.backlog_bytes += bytes.len();
                         self.backlog.push((segment, Change::Write { position: from.position, bytes }));
                     }
                 }
@@ -248,6 +251,16 @@ impl State {
         (self.head, self.intake) = (head, held.end);
         self.held.push_back(held);
         (records, urgent)
+    }
+
+    /// Whether there is a good write for each file. To gather more would only make rounds wait behind a longer flush.
+    pub fn is_worth_a_flush(&self) -> bool {
+        self.backlog_bytes >= WRITE_BYTES * self.dirty.len().max(1)
+    }
+
+    pub fn take_backlog(&mut self) -> Vec<(SegmentRef, Change)> {
+        self.backlog_bytes = 0;
+        std::mem::take(&mut self.backlog)
     }
 
     /// Lets go of the oldest rounds until at most `keep_bytes` are held, but of none that ends after `flushed`.

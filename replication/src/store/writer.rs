@@ -6,16 +6,18 @@
 
 use std::{io, sync::Arc};
 
-use tokio::time::timeout;
+use rangelog_runtime::Watchdog;
+use tokio::{task::yield_now, time::Instant};
 
-use super::{Inner, journal::Journal, round::Rounds};
+use super::{Inner, journal::Journal, round::Rounds, state::Queued};
 
 /// With this few files to sync a checkpoint is cheap. Making it early keeps it small, and so keeps the disk from
 /// being busy with it for long.
 const FEW_COPIES: usize = 64;
 
 pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
-    let mut writer = Writer { rounds: Rounds::new(&store, journal), store, intake: 0, synced: 0 };
+    let (rounds, watchdog) = (Rounds::new(&store, journal), Watchdog::default());
+    let mut writer = Writer { store, rounds, watchdog, intake: 0, synced: 0 };
     let quiet = writer.store.config.quiet_period;
     loop {
         writer.store.queued.notified().await;
@@ -41,6 +43,7 @@ pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
 struct Writer {
     store: Arc<Inner>,
     rounds: Rounds,
+    watchdog: Watchdog,
     intake: u64,
     synced: u64,
 }
@@ -55,28 +58,35 @@ impl Writer {
             }
             self.wait_for_room(plan.room).await;
             let (round, head) = self.rounds.store(plan).await?;
-            self.synced += round.len() as u64;
+            self.on_synced(round, head);
+            // Those who waited for this round have the next appends ready. Without this they would just miss a round.
+            yield_now().await;
+        }
+    }
 
-            let (flushed, checkpointed) = self.store.positions();
-            let memory = self.store.config.memory_bytes;
-            let mut state = self.store.state.lock();
-            let (records, urgent) = state.apply(round, head);
-            let before = std::mem::replace(&mut self.intake, state.intake);
-            state.evict(flushed, memory / 2);
-            let share = if state.dirty.len() <= FEW_COPIES { 4 } else { 2 };
-            drop(state);
-            self.store.progress.send_modify(|progress| progress.synced = self.synced);
-            self.store.stored_records.increment(records);
+    fn on_synced(&mut self, round: Vec<Queued>, head: u64) {
+        self.synced += round.len() as u64;
+        let (flushed, checkpointed) = self.store.positions();
+        let memory = self.store.config.memory_bytes;
+        let mut state = self.store.state.lock();
+        let (records, urgent) = state.apply(round, head);
+        let before = std::mem::replace(&mut self.intake, state.intake);
+        state.evict(flushed, memory / 2);
+        let share = if state.dirty.len() <= FEW_COPIES { 4 } else { 2 };
+        let should_flush = urgent || state.is_worth_a_flush();
+        drop(state);
+        self.store.pace.lock().on_round(self.intake - before, Instant::now());
+        self.store.progress.send_modify(|progress| progress.synced = self.synced);
+        self.store.stored_records.increment(records);
 
-            // Only the round that crosses a mark asks, or a flush or checkpoint would be followed by a needless one.
-            let crosses = |step: u64| before / step.max(1) != self.intake / step.max(1);
-            if urgent || crosses(memory / 4) {
-                self.store.wants_flush.notify_one();
-            }
-            let step = self.store.config.capacity() / share;
-            if crosses(step) && self.intake - checkpointed >= step / 2 {
-                self.store.wants_checkpoint.notify_one();
-            }
+        // Only the round that crosses a mark asks, or a flush or checkpoint would be followed by a needless one.
+        let crosses = |step: u64| before / step.max(1) != self.intake / step.max(1);
+        if should_flush || crosses(memory / 4) {
+            self.store.wants_flush.notify_one();
+        }
+        let step = self.store.config.capacity() / share;
+        if crosses(step) && self.intake - checkpointed >= step / 2 {
+            self.store.wants_checkpoint.notify_one();
         }
     }
 
@@ -89,7 +99,7 @@ impl Writer {
         }
     }
 
-    async fn stays_quiet(&self, period: std::time::Duration) -> bool {
-        timeout(period, self.store.queued.notified()).await.is_err()
+    async fn stays_quiet(&mut self, period: std::time::Duration) -> bool {
+        self.watchdog.within(period, self.store.queued.notified()).await.is_none()
     }
 }

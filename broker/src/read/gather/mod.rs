@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use self::share::Share;
-use super::{FETCHES_AT_ONCE, MAX_READ_BYTES, MAX_WAIT, PATIENCE, locate::Span, position::Need};
+use super::{FETCHES_AT_ONCE, MAX_READ_BYTES, MAX_WAIT, PATIENCE, locate::Span, pause::Pauses, position::Need};
 use crate::{Broker, retry::Retry};
 
 /// How long an answer that is otherwise due waits for the ranges that are in doubt.
@@ -86,6 +86,7 @@ impl Broker {
             room: request.max_bytes.min(free).clamp(1, MAX_READ_BYTES),
             pool: request.memory,
             taken: None,
+            pauses: Pauses::default(),
             probes: FuturesUnordered::new(),
         };
         gathering.run(request.min_bytes, request.wait.min(MAX_WAIT)).await;
@@ -111,6 +112,7 @@ struct Gathering<'a> {
     pool: &'a Arc<Semaphore>,
     /// `None` until there is a batch.
     taken: Option<OwnedSemaphorePermit>,
+    pauses: Pauses,
     probes: FuturesUnordered<BoxFuture<'static, Answers>>,
 }
 
@@ -181,6 +183,9 @@ impl Gathering<'_> {
             };
             first_unserved = first;
             self.fetch(spans).await;
+            if !self.pauses.take().await {
+                self.room = 0;
+            }
             if !stale.is_empty() {
                 match self.broker.cluster().refresh().await {
                     Ok(fresh) => metadata = fresh,
@@ -196,7 +201,10 @@ impl Gathering<'_> {
         let fetched = join_all(spans.iter().map(|(index, span)| self.broker.fetch(span, size(*index)))).await;
         for ((index, span), frames) in spans.into_iter().zip(fetched) {
             match frames {
-                Ok(frames) => frames.into_iter().for_each(|frame| self.offer(index, frame.batch)),
+                Ok((frames, pause)) => {
+                    self.pauses.owe(pause);
+                    frames.into_iter().for_each(|frame| self.offer(index, frame.batch));
+                }
                 Err(error) => self.shares[index].fail(error.context(format_args!("offset {}", span.from))),
             }
             self.shares[index].close_if_next_is_too_large(span.until, self.room);

@@ -87,11 +87,19 @@ impl Disk for Watched<dyn Disk> {
     fn space(&self) -> io::Result<Space> {
         self.inner.space()
     }
+
+    fn fetched_by_thread(&self) -> u64 {
+        self.inner.fetched_by_thread()
+    }
 }
 
 impl File for Watched<dyn File> {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
         self.inner.read_at(buffer, position)
+    }
+
+    fn read_up_to(&self, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        self.inner.read_up_to(position, len)
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {

@@ -144,3 +144,18 @@ async fn the_scrubber_mends_a_header_by_itself_and_notices_a_file_that_has_gone(
     assert!(node.store.0.files.has_header(A).unwrap());
     assert_eq!((node.fence(A).await, node.fence(B).await), ((Health::Sound, offset(3)), (Health::Unknown, offset(0))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_large_frame_that_does_not_fit_is_not_read_in_vain() {
+    let config = StoreConfig { journal_bytes: 4 << 20, index_bytes: 1 << 20, ..StoreConfig::small() };
+    let node = Node::on(Machine::new(NodeLabel(1), 7), config).await.unwrap();
+    let (batch, mut bytes) =
+        (Batch::of([&Message { value: Some(vec![7; 200 << 10].into()), ..Message::default() }], None), BytesMut::new());
+    (0..3).for_each(|number| Frame::encode(&mut bytes, A.id, A.base + number, b"", &batch));
+    let frame_len = bytes.len() / 3;
+    node.store.append(vec![Append { segment: A, at: A.base, frames: bytes.freeze() }]).await.remove(0).unwrap();
+    node.rest().await;
+    let before = node.machine.disk.counts().read;
+    assert_eq!(node.store.read(A, A.base, A.base + 3, 2 * frame_len - 1).await.unwrap().len(), frame_len);
+    assert_eq!(node.machine.disk.counts().read - before, frame_len as u64 + index::SPAN_BYTES);
+}

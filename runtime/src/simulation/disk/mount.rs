@@ -114,6 +114,11 @@ impl Disk for Mount {
         Ok(Space { free: state.capacity.saturating_sub(state.used()), total: state.capacity })
     }
 
+    /// Every read counts as one that the cache could not serve.
+    fn fetched_by_thread(&self) -> u64 {
+        self.disk.0.lock().counts.read
+    }
+
     fn simulated_delay(&self) -> Option<Duration> {
         Some(self.disk.0.lock().delay())
     }
