@@ -16,4 +16,4 @@ run latency --nodes 3 --rates 100 --duration 200ms
 run reconcile --only cycle,baseline,probe --primaries healthy,frozen --ranges 10 --duration 200ms
 run failover --only faults,restart --faults kill --ranges 6 --trials 1 --restart-bytes 1MiB
 run queue --workers 4 --take 2 --records 200 --no-nats
-run elastic --step 100ms --splits 2 --peak 1MiB
+run elastic --step 100ms --splits 2 --repeats 1 --peak 1MiB

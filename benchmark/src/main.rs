@@ -124,6 +124,7 @@ fn main() -> ExitCode {
     if let Some(program) = std::env::var_os(cluster::NODE_VARIABLE) {
         return cluster::be_a_node(&program);
     }
+    rangelog_runtime::keep_freed_memory();
     let cli = Cli::parse();
     let mut executor = match cli.benchmark {
         // On one thread the generator takes least from the brokers.
@@ -146,7 +147,7 @@ async fn run(Cli { benchmark, options }: Cli) -> anyhow::Result<()> {
     let bench = Bench { options, progress: Progress::new() };
     // Dropping the benchmark is what ends its nodes and removes their data.
     tokio::select! {
-        outcome = bench.run(benchmark, &mut report) => outcome.with_context(|| bench.progress.current())?,
+        outcome = bench.run(benchmark, &mut report) => outcome.map_err(|error| bench.progress.explain(error))?,
         _ = interrupt.recv() => bail!("interrupted"),
         _ = terminate.recv() => bail!("terminated"),
     }

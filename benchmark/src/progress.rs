@@ -32,7 +32,9 @@ impl Progress {
         self.0.set_message(what);
     }
 
-    pub fn current(&self) -> String {
-        self.0.message()
+    /// Names the step in which `error` came, if one had begun.
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let step = self.0.message();
+        if step.is_empty() { error } else { error.context(step) }
     }
 }

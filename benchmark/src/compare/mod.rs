@@ -11,22 +11,22 @@ mod summary;
 mod systems;
 mod workload;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fs::File, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use self::{
     generator::Span,
-    summary::{Runs, median, spread},
-    systems::{Route, Running, System},
+    summary::Runs,
+    systems::{Route, Running, System, kafka},
     workload::{BATCHED, BULK, LATENCY, NARROW, PACED, SINGLE, WIDE, Workload},
 };
 use crate::{
     Bench,
-    cluster::free_bytes,
+    cluster::{Cluster, free_bytes},
     nats::Nats,
-    report::{Bound, Figure, Report, Row, Unit},
+    report::{Bound, Figure, Report, Row, Unit, median, spread},
     up_to,
 };
 
@@ -37,7 +37,7 @@ pub struct Compare {
     /// The parts to run [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// The systems to start
+    /// The systems to start. Frozen, reading and growth in stored data are Rangelog's own, and ignore this
     #[arg(long, value_delimiter = ',', default_value = "grpc,kafka,nats")]
     systems: Vec<System>,
     /// Also measure the Kafka-protocol cluster that has a broker at this address, in topics named bench-*
@@ -97,6 +97,8 @@ struct Session<'a> {
     report: &'a mut Report,
     span: Span,
     results: Results,
+    /// The most that a node has used outside those, in bytes.
+    other_peak: Option<u64>,
 }
 
 impl Compare {
@@ -105,10 +107,18 @@ impl Compare {
         if self.systems.contains(&System::Nats) {
             Nats::program().context("leave NATS out with --systems grpc,kafka, or install it")?;
         }
+        if let Some(path) = &self.svg {
+            // Found out now, and not when all has been measured.
+            File::options().create(true).append(true).open(path).with_context(|| format!("cannot write {path:?}"))?;
+        }
+        if let Some(address) = &self.kafka {
+            let replicas = kafka::replicas_at(address).await.context("cannot use the cluster of --kafka")?;
+            report.note(format!("The number of replicas in the cluster of --kafka was {replicas}."));
+        }
         // Three copies, in three quarters of the free disk.
         let room = free_bytes(&bench.options.dir).map_or(u64::MAX, |free| free / 4);
         let span = Span { warm_up: self.warm_up, measured: self.duration, max_bytes: self.max_bytes.min(room) };
-        let mut session = Session { args: &self, bench, report, span, results: Results::new() };
+        let mut session = Session { args: &self, bench, report, span, results: Results::new(), other_peak: None };
         let parts = if self.only.is_empty() { Part::value_variants() } else { &self.only };
         bench.progress.plan(parts.len());
         for &part in parts {
@@ -220,6 +230,8 @@ impl Session<'_> {
             }
             settle_disk();
             also()?;
+            // No system is always the one that follows another's clearing up.
+            running.rotate_left(systems.len().min(1));
         }
         for (workload, _) in cases {
             systems.iter().for_each(|&system| self.keep(system, results.remove(&(workload.name, system))));
@@ -269,9 +281,15 @@ impl Session<'_> {
         self.hold((workload, &what), rate, |it, system| it.figure(base, system, rate), Bound::AtLeast(share));
     }
 
+    fn note_memory(&mut self, cluster: &Cluster) {
+        let peak = cluster.usage().into_iter().flatten().map(|usage| usage.peak_resident_bytes).max();
+        self.other_peak = self.other_peak.max(peak);
+    }
+
     fn peak_memory(&self) -> Option<Figure> {
         let ours = self.results.iter().filter(|((_, system), _)| System::RANGELOG.contains(system));
-        Some(Figure::new(Unit::Bytes, ours.filter_map(|(_, runs)| runs.peak_memory().value).reduce(f64::max)?))
+        let peaks = ours.filter_map(|(_, runs)| runs.peak_memory().value).chain(self.other_peak.map(|it| it as f64));
+        Some(Figure::new(Unit::Bytes, peaks.reduce(f64::max)?))
     }
 }
 

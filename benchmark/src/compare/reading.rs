@@ -4,22 +4,28 @@ use std::{fs, io, path::Path, thread, time::Duration};
 
 use anyhow::Result;
 use rangelog_client::{Client, TopicOptions};
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
 
 use super::{
     Session,
     generator::{Generator, Log, Span},
     limits, settle_disk,
-    summary::{Runs, median, spread},
+    summary::Runs,
     systems::{Route, Running, System, grpc, kafka},
     workload::{BULK, PACED, Workload},
 };
 use crate::{
     cluster::Cluster,
     load::Flood,
-    report::{Bound, Report, Row, Unit},
+    report::{Bound, Report, Row, Unit, median, spread},
     topic::Topic,
 };
+
+/// A virtual machine may hand freed memory back to its host, which stalls its disk too. That is no reader's doing.
+const AFTER_EVICTION: Duration = Duration::from_secs(3);
 
 impl Session<'_> {
     pub(super) async fn reading(&mut self) -> Result<()> {
@@ -42,9 +48,10 @@ impl Session<'_> {
             rates[0].push(read_rate(&grpc).await?);
             rates[1].push(read_rate(&kafka).await?);
         }
+        self.note_memory(&cluster);
         let limit = self.limit("a cached file, copied to a loopback socket", &copies);
         for (system, rates) in System::RANGELOG.into_iter().zip(rates) {
-            let rate = report_backlog(self.report, system, rates);
+            let rate = report_reading(self.report, "Reading a backlog", system, rates);
             let what = format!("backlog: throughput over a plain copy's ({})", system.name());
             self.report.target(what, rate.over(limit), Bound::AtLeast(0.5));
         }
@@ -70,8 +77,11 @@ impl Session<'_> {
         let running = Running::Grpc(cluster);
         let [mut alone, mut beside] = ["500/s, alone", "500/s, beside a cold reader"]
             .map(|name| Runs { workload: Workload { name, ..PACED }, runs: Vec::new() });
+        let mut rates = Vec::new();
         for _ in 0..self.args.repeats {
             settle_disk();
+            evict(&data)?;
+            sleep(self.span.measured.min(AFTER_EVICTION)).await;
             alone.runs.push(running.measure(PACED, Route::ToPrimary, self.span).await?);
 
             let (stop, stopped) = oneshot::channel::<()>();
@@ -79,17 +89,20 @@ impl Session<'_> {
             // On the generator's thread, the reader would delay the very answers that are being timed.
             let reader = thread::spawn(move || {
                 tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+                    let (began, mut records) = (Instant::now(), 0);
                     tokio::select! {
-                        failed = read_cold(&data, &server, &topic) => failed,
-                        _ = stopped => Ok(()),
+                        failed = read_cold(&data, &server, &topic, &mut records) => failed?,
+                        _ = stopped => {}
                     }
+                    anyhow::Ok((records * BULK.record_bytes) as f64 / began.elapsed().as_secs_f64())
                 })
             });
             let run = running.measure(PACED, Route::ToPrimary, self.span).await;
             drop(stop);
-            reader.join().expect("the reader does not panic")?;
+            rates.push(reader.join().expect("the reader does not panic")?);
             beside.runs.push(run?);
         }
+        report_reading(self.report, "Reading cold data beside those writes", System::Grpc, rates);
         let (workload, p99) = (beside.workload, |runs: &Runs| runs.latency(0.99));
         let base = p99(&alone);
         self.keep(System::Grpc, [alone, beside]);
@@ -104,20 +117,22 @@ async fn read_rate(generator: &Generator<impl Log>) -> Result<f64> {
     Ok(generator.written() as f64 / began.elapsed().as_secs_f64())
 }
 
-fn report_backlog(report: &mut Report, system: System, rates: Vec<f64>) -> crate::report::Figure {
+fn report_reading(report: &mut Report, table: &'static str, system: System, rates: Vec<f64>) -> crate::report::Figure {
     let rate = median(Unit::BytesPerSecond, rates.clone());
     let row = Row::default().text("system", system.name()).figure("throughput", rate);
-    report.row("Reading a backlog", row.figure("spread", spread(rates)));
+    report.row(table, row.figure("spread", spread(rates)));
     rate
 }
 
-/// Reads the topic as fast as it can, over and over, each time from the disk. It ends only if it fails.
-async fn read_cold(data: &Path, server: &str, topic: &str) -> Result<()> {
+/// Reads the topic as fast as it can, over and over, emptying the cache in between. It ends only if it fails.
+async fn read_cold(data: &Path, server: &str, topic: &str, records: &mut usize) -> Result<()> {
     let client = Client::new([server])?;
     loop {
-        evict(data)?;
         let mut reader = client.reader(topic).open().await?;
-        while reader.next().await?.is_some() {}
+        while reader.next().await?.is_some() {
+            *records += 1;
+        }
+        evict(data)?;
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     cluster::Cluster,
     load::Flood,
-    report::{Bound, Figure},
+    report::{Bound, Figure, Unit},
     topic::Topic,
 };
 
@@ -38,7 +38,8 @@ impl Session<'_> {
         let crowd = Workload { name: "single, 10× connections", connections: SINGLE.connections * 10, ..SINGLE };
         self.measure(&self.rangelog_systems(), &[bulk, deep, many]).await?;
         self.measure(&self.rangelog_systems(), &[single, crowd]).await?;
-        [(deep, bulk), (many, bulk), (crowd, single)].into_iter().for_each(|(it, base)| self.hold_rate(it, base, 0.7));
+        self.hold_to_peak(&[bulk, deep, many]);
+        self.hold_to_peak(&[single, crowd]);
         Ok(())
     }
 
@@ -58,6 +59,7 @@ impl Session<'_> {
                 runs.push(generator.run(self.span, || cluster.usage()).await?);
                 cluster.process(victim)?.signal(Signal::CONT)?;
                 generator.verify().await?;
+                self.note_memory(&cluster);
             }
         }
         let [healthy, frozen] = cases.each_ref().map(|runs| runs.workload);
@@ -97,6 +99,17 @@ impl Session<'_> {
         self.keep(System::Grpc, cases.into_iter().map(|(_, runs)| runs));
         self.hold_cost(large, small);
         Ok(())
+    }
+
+    /// Holds each load after the first, which is the usual one, to a share of the best of them all.
+    fn hold_to_peak(&mut self, loads: &[Workload]) {
+        let peak = |session: &Self, system| {
+            let rates = loads.iter().filter_map(|&load| session.figure(load, system, Runs::records_per_second).value);
+            Figure::new(Unit::Count, rates.reduce(f64::max))
+        };
+        for &load in &loads[1..] {
+            self.hold((load, "rate over the peak"), Runs::records_per_second, peak, Bound::AtLeast(0.7));
+        }
     }
 
     fn hold_cost(&mut self, workload: Workload, base: Workload) {

@@ -1,7 +1,7 @@
 //! Repeats of one measurement, reduced to a median and a spread.
 
 use super::{generator::Run, workload::Workload};
-use crate::report::{Figure, Row, Unit};
+use crate::report::{Figure, Row, Unit, median, spread};
 
 /// The repeats of one workload on one system.
 pub struct Runs {
@@ -54,32 +54,5 @@ impl Runs {
 
     fn rates(&self) -> impl Iterator<Item = f64> {
         self.runs.iter().map(|run| run.records as f64 / run.elapsed.as_secs_f64())
-    }
-}
-
-pub fn median(unit: Unit, values: impl IntoIterator<Item = f64>) -> Figure {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    let middle = values.get(values.len().saturating_sub(1) / 2).zip(values.get(values.len() / 2));
-    Figure::new(unit, middle.map(|(low, high)| low.midpoint(*high)))
-}
-
-/// The highest value over the lowest. One value has no spread, rather than a small one.
-pub fn spread(values: impl IntoIterator<Item = f64>) -> Figure {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    Figure::new(Unit::Ratio, if let [low, .., high] = values[..] { Some(high / low) } else { None })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_median_ignores_an_outlier_and_a_spread_shows_it() {
-        let of = |values: &[f64]| (median(Unit::Count, values.to_vec()).value, spread(values.to_vec()).value);
-        assert_eq!(of(&[100.0, 2.0, 3.0]), (Some(3.0), Some(50.0)));
-        assert_eq!(of(&[4.0, 2.0]), (Some(3.0), Some(2.0)));
-        assert_eq!([of(&[2.0]), of(&[])], [(Some(2.0), None), (None, None)]);
     }
 }

@@ -26,6 +26,9 @@ pub struct Elastic {
     /// How many splits to time
     #[arg(long, default_value = "20", value_parser = up_to(1000))]
     splits: u32,
+    /// How often that is done
+    #[arg(long, default_value = "5", value_parser = up_to(100))]
+    repeats: u32,
     /// Draw the ramp in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -35,7 +38,7 @@ impl Elastic {
     pub async fn run(self, bench: &Bench, report: &mut Report) -> Result<()> {
         bench.progress.plan(2);
         bench.progress.step("splits by hand".to_owned());
-        splits::measure(&Cluster::open(bench, 3).await?, self.splits, report).await?;
+        splits::measure(&Cluster::open(bench, 3).await?, self.splits, self.repeats, report).await?;
         bench.progress.step("the ramp".to_owned());
         let samples = ramp::measure(&Cluster::open(bench, 3).await?, self.peak, self.step, report).await?;
         let draw = |path: &PathBuf| {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::{RECORD_BYTES, Write, offer};
 use crate::{
     cluster::Cluster,
-    report::{Bound, Figure, Report, Row},
+    report::{Bound, Figure, Report, Row, Unit, median},
     timings::Timings,
     topic::Topic,
 };
@@ -27,7 +27,28 @@ struct Change {
     during: Range<Instant>,
 }
 
-pub(super) async fn measure(cluster: &Cluster, count: u32, report: &mut Report) -> Result<()> {
+/// What a kind of change cost, as multiples of the usual p99.
+struct Cost {
+    own: Figure,
+    others: Figure,
+}
+
+/// A p99 of so few writes turns on whether one stall of the machine happens to meet a split, hence the repeats.
+pub(super) async fn measure(cluster: &Cluster, count: u32, repeats: u32, report: &mut Report) -> Result<()> {
+    let mut splits = Vec::new();
+    for _ in 0..repeats {
+        splits.push(measure_once(cluster, count, report).await?);
+    }
+    let all = |of: fn(&Cost) -> Figure| splits.iter().map(|cost| of(cost).value).collect::<Option<Vec<f64>>>();
+    let own = Figure::new(Unit::Ratio, all(|it| it.own).and_then(|own| own.into_iter().reduce(f64::max)));
+    report.target("a splitting range's longest wait, over the usual p99: the worst repeat", own, Bound::AtMost(10.0));
+    let others = median(Unit::Ratio, all(|it| it.others).unwrap_or_default());
+    report.target("other ranges' p99 meanwhile, over the usual p99: the median repeat", others, Bound::AtMost(1.5));
+    Ok(())
+}
+
+/// Reports splits and merges, and gives the cost of the splits.
+async fn measure_once(cluster: &Cluster, count: u32, report: &mut Report) -> Result<Cost> {
     let client = cluster.client()?;
     let options = TopicOptions::new().elastic(true).ranges(RANGES).set("split.bytes_per_second", "-1");
     let (topic, is_over) = (Topic::create(&client, options, RECORD_BYTES).await?, Cell::new(false));
@@ -43,7 +64,7 @@ pub(super) async fn measure(cluster: &Cluster, count: u32, report: &mut Report) 
     let wait = |write: &Write| write.answered - write.due;
     let is_calm = |write: &&Write| splits.iter().chain(&merges).all(|change| !change.during.contains(&write.due));
     let usual = Figure::from(Timings::from_iter(writes.iter().filter(is_calm).map(wait)).p99());
-    for (name, changes) in [("split", &splits), ("merge", &merges)] {
+    let [split, _merge] = [("split", &splits), ("merge", &merges)].map(|(name, changes)| {
         let meeting = |change: &Change, is_own: bool| {
             let is_meant = |write: &&Write| change.span.contains(key_hash(&write.first_id.to_le_bytes())) == is_own;
             Vec::from_iter(writes.iter().filter(|write| change.during.contains(&write.due)).filter(is_meant).map(wait))
@@ -53,14 +74,10 @@ pub(super) async fn measure(cluster: &Cluster, count: u32, report: &mut Report) 
         let row = Row::default().text("change", name).figure("times", count).figure("usual p99", usual);
         let row =
             row.figure("own longest wait, median", longest.p50()).figure("own longest wait, worst", longest.max());
-        report.row("Splits and merges", row.figure("others' p99", others));
-        if name == "split" {
-            let worst = Figure::from(longest.max()).over(usual);
-            report.target("a splitting range's longest wait, over the usual p99", worst, Bound::AtMost(10.0));
-            report.target("other ranges' p99 meanwhile, over the usual p99", others.over(usual), Bound::AtMost(1.5));
-        }
-    }
-    topic.finish().await
+        report.row("Splits and merges", row.figure("others' p99", others).figure("over the usual", others.over(usual)));
+        Cost { own: Figure::from(longest.max()).over(usual), others: others.over(usual) }
+    });
+    topic.finish().await.map(|()| split)
 }
 
 /// Gives the splits, and the merges.

@@ -3,12 +3,14 @@
 //! Promise: what was not measured is shown as missing and meets no target, and a figure that was cut off says so.
 
 mod figure;
+mod repeats;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 
 pub use figure::{Figure, Unit};
+pub use repeats::{median, spread};
 use serde_json::{Map, Value, json};
 
 pub struct Report {

@@ -29,10 +29,15 @@ pub struct Topic {
     frontends: Vec<String>,
 }
 
+/// Three, unless the cluster has fewer brokers.
+pub async fn replicas_at(bootstrap: &str) -> Result<i16> {
+    Ok(Broker::connect(bootstrap).await?.metadata(None).await?.brokers.len().min(3) as i16)
+}
+
 impl Topic {
     pub async fn create(bootstrap: &str, partitions: u32, route: Route) -> Result<Self> {
         let (mut broker, name) = (Broker::connect(bootstrap).await?, fresh_name());
-        let replicas = broker.metadata(None).await?.brokers.len().min(3) as i16;
+        let replicas = replicas_at(bootstrap).await?;
         broker.create_topic(&name, partitions, replicas).await.context("cannot create a topic")?;
 
         let deadline = Instant::now() + LEADERS_TIMEOUT;
