@@ -19,7 +19,7 @@ const MAX_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Pace {
     bytes_per_second: u64,
     last_round: Option<Instant>,
-    /// What writes have paid for.
+    /// What writes have paid for, since they last began.
     credit: u64,
     paid_until: Option<Instant>,
 }
@@ -30,8 +30,9 @@ impl Pace {
     }
 
     pub fn on_round(&mut self, bytes: u64, now: Instant) {
+        let unspent = if self.is_writing(now) { self.credit } else { 0 };
+        self.credit = MAX_CREDIT_BYTES.min(unspent + READ_PER_WRITTEN * bytes);
         self.last_round = Some(now);
-        self.credit = MAX_CREDIT_BYTES.min(self.credit + READ_PER_WRITTEN * bytes);
     }
 
     pub fn is_writing(&self, now: Instant) -> bool {
@@ -92,5 +93,12 @@ mod tests {
     fn writes_pay_for_several_times_their_size() {
         let (mut pace, now) = writing(MB);
         assert_eq!(pauses(&mut pace, [3 * MB, 3 * MB], now), [0, 2]);
+    }
+
+    #[test]
+    fn what_writes_paid_for_lapses_when_they_stop() {
+        let (mut pace, now) = writing(MB);
+        pace.on_round(0, now + WRITING_FOR);
+        assert_eq!(pauses(&mut pace, [3 * MB], now + WRITING_FOR), [3]);
     }
 }
