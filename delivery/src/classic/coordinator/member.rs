@@ -114,15 +114,25 @@ impl Member {
     }
 }
 
+/// A client takes up its invitation at once, unless the answer was lost, as it may be when a node dies. Waiting out the
+/// session for such a guest would stop the whole group for that long.
+pub const EXPECTED_MS: u32 = 3000;
+
 /// An id that was given out, and has not been joined with yet.
 pub struct Invitation {
     pub timeout_ms: u32,
     pub expires: Instant,
+    /// While a rebalance would wait for the guest.
+    pub expected_until: Option<Instant>,
 }
 
 impl Invitation {
     pub fn new(timeout_ms: u32, now: Instant) -> Self {
-        Self { timeout_ms, expires: now + millis(timeout_ms) }
+        Self { timeout_ms, expires: now + millis(timeout_ms), expected_until: Some(now + millis(EXPECTED_MS)) }
+    }
+
+    pub fn deadline(&self) -> Instant {
+        self.expected_until.map_or(self.expires, |until| until.min(self.expires))
     }
 }
 

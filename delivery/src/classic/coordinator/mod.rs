@@ -132,6 +132,7 @@ impl Coordinator {
     pub fn advance(&mut self, now: Instant) {
         let lapsed = self.invitations.extract_if(.., |_, invitation| invitation.expires <= now);
         self.unstored.extend(lapsed.map(|(id, _)| id));
+        self.invitations.values_mut().for_each(|it| _ = it.expected_until.take_if(|until| *until <= now));
         let silent = self.ids(|member| member.deadline().is_some_and(|deadline| deadline <= now));
         for id in silent {
             self.remove(&id, Verdict::UnknownMember);
@@ -140,7 +141,7 @@ impl Coordinator {
         if let Phase::Joining { deadline, gathers_until } = &mut self.phase {
             gathers_until.take_if(|until| *until <= now);
             let expects_more = gathers_until.is_some()
-                || !self.invitations.is_empty()
+                || self.invitations.values().any(|invitation| invitation.expected_until.is_some())
                 || self.members.values().any(|member| !member.join.is_awaited());
             if *deadline <= now || !expects_more || self.members.is_empty() {
                 self.end_joining(now);
@@ -154,7 +155,7 @@ impl Coordinator {
             Phase::Joining { deadline, gathers_until } => Some(gathers_until.map_or(deadline, |it| it.min(deadline))),
             _ => None,
         };
-        let invitations = self.invitations.values().map(|invitation| invitation.expires);
+        let invitations = self.invitations.values().map(Invitation::deadline);
         self.members.values().filter_map(Member::deadline).chain(invitations).chain(joining).min()
     }
 

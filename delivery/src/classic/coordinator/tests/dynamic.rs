@@ -2,7 +2,10 @@
 
 use ClassicPhase::{Empty, Joining, Stable, Syncing};
 
-use super::{super::join::MAX_MEMBERS, *};
+use super::{
+    super::{join::MAX_MEMBERS, member::EXPECTED_MS},
+    *,
+};
 
 fn invited(name: &str) -> ClassicJoinRequest {
     ClassicJoinRequest { takes_invitation: true, ..newcomer(name) }
@@ -56,17 +59,36 @@ fn an_empty_group_gathers_newcomers_but_not_past_the_rebalance_timeout() {
 }
 
 #[test]
-fn an_invitation_starts_no_rebalance_but_holds_one_up_until_it_lapses() {
+fn an_invitation_starts_no_rebalance_but_holds_one_up_for_a_moment() {
     let mut story = Story::stable([newcomer("a")]);
     let invitation = answer(&story.join(invited("b")));
     assert_eq!((invitation.verdict(), &*invitation.member, story.state()), (Verdict::Invited, "b", (Stable, 1)));
     story.join(invited("c"));
     _ = (story.join(again("b")), story.join(again("a")));
-    story.pass(SESSION - 1);
+    story.pass(EXPECTED_MS - 1);
     assert_eq!(story.state(), (Joining, 1));
     story.pass(1);
     assert_eq!((story.state(), story.members()), ((Syncing, 2), vec!["a".into(), "b".into()]));
+}
+
+#[test]
+fn an_invitation_is_good_for_a_session() {
+    let mut story = Story::stable([newcomer("a")]);
+    _ = (story.join(invited("b")), story.join(invited("c")));
+    story.pass_with(SESSION - 1, &["a"]);
+    assert!(waits(&story.join(again("b"))));
+    story.pass(1);
     assert_eq!(story.verdict_on(again("c")), Verdict::UnknownMember);
+}
+
+#[test]
+fn an_invitation_whose_answer_died_with_the_owner_does_not_stop_the_group_for_a_session() {
+    let mut story = Story::stable([newcomer("a")]);
+    story.join(invited("lost"));
+    story.fail_over();
+    _ = (story.join(invited("b")), story.join(again("b")), story.join(again("a")));
+    story.pass(EXPECTED_MS);
+    assert_eq!(story.state(), (Syncing, 2));
 }
 
 #[test]
