@@ -77,7 +77,7 @@ impl Default for StoreConfig {
     fn default() -> Self {
         Self {
             journal_bytes: 128 << 20,
-            bypass_bytes: 16 << 10,
+            bypass_bytes: 128 << 10,
             memory_bytes: 32 << 20,
             index_bytes: 16 << 20,
             open_files: 256,
