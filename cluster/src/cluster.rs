@@ -136,6 +136,11 @@ impl Cluster {
         self.context.leader()
     }
 
+    /// The release that a member runs, if this node is in touch with it.
+    pub fn version_of(&self, member: NodeId) -> Option<String> {
+        self.context.peers.version_of(member)
+    }
+
     /// The latest metadata that this node has durably applied. It never moves back, not even across a restart.
     pub fn metadata(&self) -> Arc<Metadata> {
         self.context.metadata()

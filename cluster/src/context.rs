@@ -22,7 +22,7 @@ use tokio::{
 use crate::{
     ClusterConfig, Identity, Metadata,
     liveness::Liveness,
-    metadata::FORMAT,
+    metadata::level_of,
     raft::{Consensus, Reign},
 };
 
@@ -61,7 +61,7 @@ impl Context {
             peer_address: config.peer_address.clone(),
             client_address: config.client_address.clone(),
             kafka_addresses: crate::metadata::to_settings(&config.kafka_addresses),
-            format: FORMAT,
+            format: runtime.max_format_level().0,
         };
         Arc::new(Self {
             runtime: runtime.clone(),
@@ -139,6 +139,10 @@ impl Context {
     /// They are sent again whenever their outcome is unknown, so each must be safe to repeat.
     pub async fn propose(&self, commands: Vec<Command>) -> Result<()> {
         self.consensus()?;
+        let level = commands.iter().map(level_of).max().unwrap_or_default();
+        if level > self.metadata().format_level() {
+            self.refresh().await?.require_level(level, "this change")?;
+        }
         let mut commands = commands.into_iter().peekable();
         while commands.peek().is_some() {
             self.commit(&ProposeRequest { commands: commands.by_ref().take(MAX_PROPOSAL_LEN).collect() }).await?;

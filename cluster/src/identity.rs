@@ -1,15 +1,18 @@
 //! Who a node is: an id that lives and dies with its data directory (R1), and a number for each start (R2).
+//!
+//! The file is stamped with the cluster's format level before anything of that level is written. Every release reads it
+//! first, so one that is too old stops before it has changed anything (U1).
 
 use std::io;
 
 use prost::Message;
 use rangelog_protocol::{
-    ErrorKind, NodeId, Result, RunId,
+    ErrorKind, FormatLevel, NodeId, Result, RunId,
     peer::control::{self as stored, Charter},
 };
 use rangelog_runtime::{Runtime, Sabotage, disk::Disk};
 
-use crate::{envelope::Envelope, raft};
+use crate::{envelope::Envelope, metadata::too_new, raft};
 
 pub(crate) const FILE: Envelope = Envelope { path: "identity", magic: *b"RLIDENTY" };
 
@@ -35,7 +38,11 @@ impl Identity {
         let (disk, label) = (runtime.disk().clone(), runtime.label());
         let run_after =
             |last| RunId((starts(RunId(last)) + 1) << RUN_SALT_BITS | runtime.random() >> (64 - RUN_SALT_BITS));
-        let identity = match runtime.blocking(move || read(&*disk)).await? {
+        let (level, found) = runtime.blocking(move || read(&*disk)).await?.unzip();
+        let level = level.unwrap_or_default();
+        check_readable(runtime, "the data directory", level)?;
+        runtime.raise_format_level(level);
+        let identity = match found {
             Some(found) if found.label != label.0 => {
                 return Err(ErrorKind::InvalidArgument.error(format!(
                     "the data directory belongs to node {0}, not node {label}; \
@@ -63,11 +70,36 @@ impl Identity {
 
     pub(crate) async fn save(&self, runtime: &Runtime) -> Result<()> {
         let (node, run, charter) = (self.node.0, self.run.0, self.charter.clone());
-        let bytes = FILE.wrap(&stored::Identity { node, label: runtime.label().0, run, charter }.encode_to_vec());
-        let disk = runtime.disk().clone();
-        raft::count_syncs(runtime, 2);
-        runtime.blocking(move || disk.replace(FILE.path, &bytes)).await.map_err(|error| FILE.failed(error))
+        write(runtime, runtime.format_level(), &stored::Identity { node, label: runtime.label().0, run, charter }).await
     }
+}
+
+/// Stamps the data directory with the cluster's level, and only then lets the node write at that level.
+pub(crate) async fn raise_level(runtime: &Runtime, level: FormatLevel) -> Result<()> {
+    if level <= runtime.format_level() {
+        return Ok(());
+    }
+    check_readable(runtime, "the cluster", level)?;
+    let disk = runtime.disk().clone();
+    if let Some((_, identity)) = runtime.blocking(move || read(&*disk)).await? {
+        write(runtime, level, &identity).await?;
+    }
+    runtime.raise_format_level(level);
+    tracing::info!(%level, "every member reads a new format level, and older releases are refused from now on");
+    Ok(())
+}
+
+/// Fails if this node's release is too old for `what`, which is at `level`.
+pub(crate) fn check_readable(runtime: &Runtime, what: &str, level: FormatLevel) -> Result<()> {
+    let readable = runtime.max_format_level();
+    if level > readable { Err(too_new(what, level, readable)) } else { Ok(()) }
+}
+
+async fn write(runtime: &Runtime, level: FormatLevel, identity: &stored::Identity) -> Result<()> {
+    let bytes = FILE.wrap(level, &identity.encode_to_vec());
+    let disk = runtime.disk().clone();
+    raft::count_syncs(runtime, 2);
+    runtime.blocking(move || disk.replace(FILE.path, &bytes)).await.map_err(|error| FILE.failed(error))
 }
 
 /// How often the directory had been started when `run` began.
@@ -75,7 +107,7 @@ pub(crate) fn starts(run: RunId) -> u64 {
     run.0 >> RUN_SALT_BITS
 }
 
-pub(crate) fn read(disk: &dyn Disk) -> Result<Option<stored::Identity>> {
+pub(crate) fn read(disk: &dyn Disk) -> Result<Option<(FormatLevel, stored::Identity)>> {
     if let Some(bytes) = disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))? {
         return FILE.decode(&bytes).map(Some);
     }

@@ -20,7 +20,7 @@ impl Stored {
     /// Reads the runtime's disk, and takes no part in a cluster. `None` if no node has run there.
     pub async fn read(runtime: &Runtime) -> Result<Option<Self>> {
         let disk = runtime.disk().clone();
-        let Some(identity) = runtime.blocking(move || identity::read(&*disk)).await? else { return Ok(None) };
+        let Some((_, identity)) = runtime.blocking(move || identity::read(&*disk)).await? else { return Ok(None) };
         let metadata = match &identity.charter {
             Some(charter) => raft::replay(runtime, charter).await?,
             None => Metadata::default(),

@@ -8,6 +8,7 @@ pub mod batch;
 pub mod cursor;
 pub mod elastic;
 mod error;
+mod format;
 pub mod frame;
 mod ids;
 pub mod kafka_settings;
@@ -17,6 +18,7 @@ pub mod topic;
 pub mod units;
 
 pub use error::{Error, ErrorKind, Result};
+pub use format::{FormatLevel, Undecodable, VERSION, decode_whole};
 pub use ids::{ClusterId, Mark, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, majority};
 
 /// The CRC-32C of `bytes`: the one checksum of every Rangelog format.

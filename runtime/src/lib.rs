@@ -21,7 +21,10 @@ pub mod tls;
 mod watchdog;
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -33,7 +36,7 @@ pub use memory::keep_freed_memory;
 use parking_lot::Mutex;
 pub use peers::Peers;
 use rand::{RngExt, rngs::StdRng};
-use rangelog_protocol::NodeLabel;
+use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;
 pub use watchdog::Watchdog;
 
@@ -64,6 +67,8 @@ struct Parts {
     clock: Arc<dyn Clock>,
     random: Mutex<StdRng>,
     tasks: Tasks,
+    format_level: AtomicU32,
+    max_format_level: FormatLevel,
     #[cfg_attr(not(feature = "simulation"), expect(dead_code))]
     sabotage: Option<Sabotage>,
 }
@@ -78,6 +83,8 @@ impl Runtime {
             clock: Arc::new(SystemClock),
             random: Mutex::new(rand::make_rng()),
             tasks: Tasks::default(),
+            format_level: AtomicU32::new(FormatLevel::ONE.0),
+            max_format_level: FormatLevel::NEWEST,
             sabotage: None,
         }))
     }
@@ -85,6 +92,22 @@ impl Runtime {
     /// The label of the node that this runtime serves.
     pub fn label(&self) -> NodeLabel {
         self.0.label
+    }
+
+    /// The newest format that this node may write to its disk or send: the cluster's level, as far as it has heard.
+    pub fn format_level(&self) -> FormatLevel {
+        FormatLevel(self.0.format_level.load(Ordering::Acquire))
+    }
+
+    /// Raises [`Runtime::format_level`]. The data directory must already turn older releases away.
+    pub fn raise_format_level(&self, level: FormatLevel) {
+        assert!(level <= self.max_format_level(), "this node cannot read level {level}");
+        self.0.format_level.fetch_max(level.0, Ordering::Release);
+    }
+
+    /// The newest format that this node reads. A simulated node may stand for an older release.
+    pub fn max_format_level(&self) -> FormatLevel {
+        self.0.max_format_level
     }
 
     /// The node's data directory. Its calls block, so make them inside [`Runtime::blocking`].

@@ -27,6 +27,10 @@ pub enum Sabotage {
     InheritNoProducers,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
+    /// A leader writes Raft entries at its own format level, and not at the cluster's (U1).
+    WriteNewerLevel,
+    /// A node sends a field of its own format level to one that does not know it (U1).
+    SendNewerField,
 }
 
 impl Runtime {

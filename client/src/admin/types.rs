@@ -211,14 +211,18 @@ pub struct ClusterStatus {
     pub leader: Option<u32>,
     /// 0 only when every segment has all its copies and every voter is alive: then one node may be restarted.
     pub under_replicated: u64,
+    /// The lowest `max_format_level` of any member. A release that reads less cannot run in this cluster any more.
+    pub format_level: u32,
     /// By id.
     pub nodes: Vec<NodeStatus>,
 }
 
 impl ClusterStatus {
     pub(super) fn from_api(status: api::ClusterStatus) -> Self {
-        let api::ClusterStatus { cluster_id, leader, under_replicated, nodes } = status;
-        Self { cluster_id, leader, under_replicated, nodes: nodes.into_iter().map(NodeStatus::from_api).collect() }
+        let api::ClusterStatus { cluster_id, leader, under_replicated, format_level, nodes } = status;
+        let nodes = nodes.into_iter().map(NodeStatus::from_api).collect();
+        // A node of release 0.1 states no level, and answers only in a cluster of the first.
+        Self { cluster_id, leader, under_replicated, format_level: format_level.max(1), nodes }
     }
 }
 
@@ -242,12 +246,17 @@ pub struct NodeStatus {
     pub leaving: bool,
     /// Whether its disk is nearly full.
     pub disk_full: bool,
+    /// The release that it runs, if the answering node can tell.
+    pub version: Option<String>,
+    /// The newest format level that it reads, if the answering node can tell.
+    pub max_format_level: Option<u32>,
 }
 
 impl NodeStatus {
     fn from_api(node: api::Node) -> Self {
-        let api::Node { id, alive, rack, address, primaries, segments, leaving, disk_full } = node;
-        Self { id, alive, rack, primaries, segments, address, leaving, disk_full }
+        let api::Node { id, alive, rack, address, primaries, segments, leaving, disk_full, version, max_format_level } =
+            node;
+        Self { id, alive, rack, primaries, segments, address, leaving, disk_full, version, max_format_level }
     }
 }
 

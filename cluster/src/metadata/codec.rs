@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
+    ClusterId, ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
+    TopicId,
     elastic::{KeySpan, Kin, Lineage, Parent},
     peer::control as stored,
 };
@@ -77,6 +78,7 @@ impl Metadata {
             decoy_key: state.decoy_key[..].into(),
             ..Self::default()
         };
+        metadata.fit_format_level();
         for user in state.users {
             metadata.users.insert(user.name.clone(), Arc::new(User::from_stored(user)?));
         }
@@ -207,7 +209,7 @@ impl From<&stored::Card> for Member {
             peer_address: card.peer_address.clone(),
             client_address: card.client_address.clone(),
             kafka_addresses: card.kafka_addresses.iter().map(|it| (it.key.clone(), it.value.clone())).collect(),
-            format: card.format,
+            max_format_level: FormatLevel(card.format),
             alive: true,
             disk_full: false,
             draining: false,
@@ -227,7 +229,7 @@ impl From<&Member> for stored::Card {
             peer_address: member.peer_address.clone(),
             client_address: member.client_address.clone(),
             kafka_addresses: to_settings(&member.kafka_addresses),
-            format: member.format,
+            format: member.max_format_level.0,
         }
     }
 }

@@ -76,7 +76,7 @@ impl Metadata {
         let parents = match request.fate() {
             Fate::Split | Fate::SplitByHand => lineage.check_split(request.range).map(|()| vec![request.range])?,
             Fate::Merge => vec![request.range, lineage.other_half(request.range)?],
-            Fate::Roll | Fate::Held => return Err(super::unknown_command()),
+            Fate::Roll | Fate::Held => return Err(super::meaningless_command()),
         };
         for &number in &parents {
             match self.range_of(topic, number).and_then(|range| range.active.as_ref()).map(|active| active.fate) {

@@ -27,6 +27,7 @@ impl Metadata {
         if let Some(former) = self.former_member(arrival.id) {
             return Err(ErrorKind::InvalidArgument.error(former.explain()));
         }
+        self.check_level_of(&arrival)?;
         if let Some(known) = self.member(arrival.id) {
             if known.run == arrival.run {
                 return Ok(());
@@ -51,6 +52,7 @@ impl Metadata {
             return Err(ErrorKind::Conflict.error(format!("a cluster has at most {MAX_MEMBERS} nodes")));
         }
         self.members.insert(arrival.id, arrival);
+        self.fit_format_level();
         Ok(())
     }
 
@@ -97,11 +99,13 @@ impl Metadata {
     pub(super) fn remove(&mut self, node: NodeId) {
         if self.member(node).is_some_and(|member| member.leaving) && self.load(node) == Load::default() {
             self.dismiss(node, true);
+            self.fit_format_level();
         }
     }
 
     pub(super) fn abandon(&mut self, abandon: &Abandon) {
         abandon.nodes.iter().for_each(|&node| self.dismiss(NodeId(node), false));
+        self.fit_format_level();
         if self.staying() == 0 {
             self.members =
                 self.members().map(|member| (member.id, Member { leaving: false, ..member.clone() })).collect();

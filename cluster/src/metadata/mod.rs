@@ -8,6 +8,7 @@ mod dry_run;
 mod elastic;
 mod health;
 mod internal;
+mod level;
 mod members;
 mod model;
 mod numbering;
@@ -26,7 +27,7 @@ pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
 pub use numbering::Ranges;
 use rangelog_protocol::{
-    ClusterId, Error, ErrorKind, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
+    ClusterId, Error, ErrorKind, FormatLevel, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
     peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
 };
 pub use sketch::Sketch;
@@ -34,11 +35,9 @@ pub use users::User;
 
 pub(crate) use self::{
     codec::{from_ids, to_ids, to_settings},
+    level::{level_of, too_new},
     topics::check_settings,
 };
-
-/// The newest format of commands, snapshots and files that this release reads, and the one that it writes.
-pub(crate) const FORMAT: u32 = 1;
 
 /// The most members that vote.
 pub(crate) const MAX_VOTERS: usize = 5;
@@ -62,7 +61,8 @@ pub struct Metadata {
     requests: Vector<u64>,
     users: OrdMap<String, Arc<User>>,
     decoy_key: Arc<[u8]>,
-    // These two follow from the rest, and are not stored.
+    // These follow from the rest, and are not stored.
+    format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
     loads: Loads,
 }
@@ -182,7 +182,7 @@ impl Metadata {
 
     /// The state in which a cluster starts.
     pub(crate) fn founded(charter: &Charter) -> Self {
-        Self {
+        let mut founded = Self {
             cluster: Some(ClusterId(charter.cluster)),
             members: charter.founders.iter().map(|card| (NodeId(card.node), Member::from(card))).collect(),
             voters: charter.founders.iter().take(MAX_VOTERS).map(|card| NodeId(card.node)).collect(),
@@ -190,7 +190,9 @@ impl Metadata {
             next_range: RangeId(1),
             next_segment: SegmentId(1),
             ..Self::default()
-        }
+        };
+        founded.fit_format_level();
+        founded
     }
 
     /// Notes what Raft itself has decided: how far the log is applied, and who votes.
@@ -205,7 +207,7 @@ impl Metadata {
         if once && self.requests.contains(&command.request) {
             return Ok(());
         }
-        match command.kind.as_ref().ok_or_else(unknown_command)? {
+        match command.kind.as_ref().ok_or_else(meaningless_command)? {
             Kind::CreateTopic(create) => self.create_topic(create)?,
             Kind::AlterTopic(alter) => self.alter_topic(alter)?,
             Kind::DeleteTopic(delete) => self.delete_topic(&delete.name)?,
@@ -243,8 +245,9 @@ pub(crate) fn command(kind: Kind) -> Command {
     Command { request: 0, kind: Some(kind) }
 }
 
-fn unknown_command() -> Error {
-    ErrorKind::InvalidArgument.error("the command is unknown to this release; run the same release on every node")
+/// Every release refuses these alike. A command of a newer release never gets this far (U2).
+fn meaningless_command() -> Error {
+    ErrorKind::InvalidArgument.error("the command asks for nothing")
 }
 
 fn changed<K: Ord + Copy, V: PartialEq>(before: &OrdMap<K, V>, after: &OrdMap<K, V>) -> Vec<K> {

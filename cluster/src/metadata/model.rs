@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
-    NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, elastic::Lineage, peer::control::Fate,
-    topic::TopicSettings,
+    FormatLevel, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, elastic::Lineage,
+    peer::control::Fate, topic::TopicSettings,
 };
 
 use super::Ranges;
@@ -27,8 +27,8 @@ pub struct Member {
     pub client_address: String,
     /// Where Kafka's clients reach it, by the name of the listener.
     pub kafka_addresses: BTreeMap<String, String>,
-    /// The newest metadata format that it reads.
-    pub format: u32,
+    /// The newest format that its latest run reads.
+    pub max_format_level: FormatLevel,
     /// Whether it answers the leader's heartbeats.
     pub alive: bool,
     /// Whether its disk is nearly full.

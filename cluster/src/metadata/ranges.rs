@@ -10,14 +10,14 @@ use rangelog_protocol::{
     peer::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
 };
 
-use super::{ActiveSegment, Metadata, Range, SealedSegment, to_ids, unknown_command};
+use super::{ActiveSegment, Metadata, Range, SealedSegment, meaningless_command, to_ids};
 
 /// Offsets and ids skipped after an accepted loss, so that none that was ever handed out can be handed out again.
 pub(super) const LOSS_GAP: u64 = 1 << 32;
 
 impl Metadata {
     pub(super) fn change_range(&mut self, command: &RangeCommand) -> Result<()> {
-        let change = command.change.as_ref().ok_or_else(unknown_command)?;
+        let change = command.change.as_ref().ok_or_else(meaningless_command)?;
         let Some(before) = self.range(RangeId(command.range)).filter(|range| range.topic.0 == command.topic).cloned()
         else {
             return Ok(());

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use rangelog_protocol::{
-    NodeId, Offset, RangeId,
+    FormatLevel, NodeId, Offset, RangeId,
     peer::control::{Card, Charter, CreateTopic, DeleteTopic, Placement, Seal, command::Kind, range_command::Change},
 };
 
-use super::{FORMAT, Metadata, Topic, command, from_ids};
+use super::{Metadata, Topic, command, from_ids};
 
 /// Metadata that changes by the real commands, with primaries of the test's choosing. A refusal panics.
 #[doc(hidden)]
@@ -17,7 +17,8 @@ pub struct Sketch(pub(crate) Metadata);
 impl Sketch {
     /// A cluster whose members have the ids and labels `1..=members`, each in its first run.
     pub fn new(members: u32) -> Self {
-        let card = |label: u32| Card { node: label.into(), label, run: 1, format: FORMAT, ..Card::default() };
+        let format = FormatLevel::NEWEST.0;
+        let card = |label: u32| Card { node: label.into(), label, run: 1, format, ..Card::default() };
         Self(Metadata::founded(&Charter { cluster: 1, founders: (1..=members).map(card).collect() }))
     }
 

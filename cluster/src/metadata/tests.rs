@@ -41,7 +41,8 @@ pub(crate) fn status(metadata: &Metadata, node: NodeId, alive: bool, disk_full: 
 }
 
 pub(crate) fn register(node: u64, label: u32, rack: Option<&str>) -> Command {
-    command(Kind::Register(Card { node, label, run: 1, rack: rack.map(str::to_owned), ..Card::default() }))
+    let format = rangelog_protocol::FormatLevel::NEWEST.0;
+    command(Kind::Register(Card { node, label, run: 1, rack: rack.map(str::to_owned), format, ..Card::default() }))
 }
 
 /// A command that makes some sense in this state, chosen by three random numbers.

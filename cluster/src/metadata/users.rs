@@ -8,7 +8,7 @@ use rangelog_protocol::{
     peer::control::{self as stored, Secret, UserCommand, user_command::Change},
 };
 
-use super::{Metadata, unknown_command};
+use super::{Metadata, meaningless_command};
 
 const MAX_USERS: usize = 10_000;
 /// Of one user. Each request that the user makes may be held against all of them.
@@ -56,7 +56,7 @@ impl Metadata {
     pub(super) fn change_user(&mut self, UserCommand { name, change, decoy_key }: &UserCommand) -> Result<()> {
         check_user_name(name)?;
         let existing = || self.user(name).map(|user| User::clone(user)).ok_or_else(|| unknown(name));
-        let user = match change.as_ref().ok_or_else(unknown_command)? {
+        let user = match change.as_ref().ok_or_else(meaningless_command)? {
             Change::AddFirstAdministrator(_) if self.has_administrator() => return Ok(()),
             Change::Add(secret) => self.newcomer(name, false, secret)?,
             Change::AddAdministrator(secret) | Change::AddFirstAdministrator(secret) => {

@@ -12,7 +12,7 @@ use std::{io, sync::Arc};
 use bytes::{Buf, BufMut};
 use prost::Message;
 use rangelog_protocol::{
-    ErrorKind, Result, checksum,
+    ErrorKind, FormatLevel, Result, checksum, decode_whole,
     peer::control::{LogId, LogRecord, log_record::Step},
 };
 use rangelog_runtime::disk::{Disk, File};
@@ -34,13 +34,15 @@ impl Head {
     fn encode(&self) -> Vec<u8> {
         let mut body = self.end.to_le_bytes().to_vec();
         body.extend(self.committed.iter().flat_map(Message::encode_length_delimited_to_vec));
-        let mut block = FILE.wrap(&body);
+        // The file's layout is that of the first level. Each entry states its own.
+        let mut block = FILE.wrap(FormatLevel::ONE, &body);
         block.resize(BLOCK_LEN, 0);
         block.repeat(2)
     }
 
     fn decode(block: &[u8]) -> Result<Self> {
-        let (mut body, bad) = (FILE.unwrap(block)?, || FILE.damaged("its head cannot be decoded"));
+        let (_, mut body) = FILE.unwrap(block)?;
+        let bad = || FILE.damaged("its head cannot be decoded");
         let end = body.try_get_u64_le().map_err(|_| bad())?;
         let committed = body.has_remaining().then(|| LogId::decode_length_delimited(body)).transpose();
         Ok(Self { end, committed: committed.map_err(|_| bad())? })
@@ -107,11 +109,13 @@ fn decode(mut records: &[u8]) -> Result<Vec<Step>> {
     fn next(records: &mut &[u8]) -> Option<Step> {
         let (length, sum) = (records.try_get_u32_le().ok()?, records.try_get_u32_le().ok()?);
         let body = records.split_off(..length as usize).filter(|body| checksum(body) == sum)?;
-        LogRecord::decode(body).ok()?.step
+        decode_whole::<LogRecord>(body).ok()?.step
     }
     let mut steps = Vec::new();
     while !records.is_empty() {
-        steps.push(next(&mut records).ok_or_else(|| FILE.damaged("a record fails its checksum"))?);
+        steps.push(
+            next(&mut records).ok_or_else(|| FILE.damaged("a record fails its checksum, or is of an unknown kind"))?,
+        );
     }
     Ok(steps)
 }

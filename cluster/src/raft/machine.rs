@@ -12,7 +12,7 @@ use openraft::{
 };
 use prost::Message;
 use rangelog_protocol::{
-    ErrorKind, NodeId, Result,
+    ErrorKind, FormatLevel, NodeId, Result, decode_whole,
     peer::control::{self as stored, Charter, Commands, Refusal, Refusals},
 };
 use rangelog_runtime::Runtime;
@@ -23,11 +23,7 @@ use super::{
     log::Log,
     types::{self, Encoded, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
 };
-use crate::{
-    Metadata,
-    envelope::{Envelope, newer},
-    metadata::{FORMAT, MAX_VOTERS},
-};
+use crate::{Metadata, envelope::Envelope, identity, metadata::MAX_VOTERS};
 
 pub(super) const FILE: Envelope = Envelope { path: "raft/snapshot", magic: *b"RLSNAPSH" };
 
@@ -72,6 +68,12 @@ impl Machine {
         Ok(())
     }
 
+    /// Comes before anything of the new state is written or published.
+    async fn follow_level(&self) -> io::Result<()> {
+        let raised = identity::raise_level(&self.runtime, self.now.snapshot.format_level()).await;
+        raised.inspect_err(|error| self.runtime.fail(error.message())).map_err(io::Error::other)
+    }
+
     fn publish(&mut self) {
         let Snapshot { meta, snapshot: metadata } = &mut self.now;
         follow(metadata, meta);
@@ -95,7 +97,7 @@ pub(crate) async fn replay(runtime: &Runtime, charter: &Charter) -> Result<Metad
         if Some(entry.log_id) > meta.last_log_id {
             meta.last_log_id = Some(entry.log_id);
             if let EntryPayload::Normal(commands) = entry.payload {
-                apply(&mut metadata, &commands)?;
+                apply(runtime, &mut metadata, &commands)?;
             }
         }
     }
@@ -130,11 +132,11 @@ pub(super) fn encode(Snapshot { meta, snapshot }: &Snapshot) -> Vec<u8> {
         membership: Some(types::stored_membership(meta.last_membership.membership())),
         state: Some(snapshot.to_stored()),
     };
-    FILE.wrap(&stored.encode_to_vec())
+    FILE.wrap(snapshot.format_level(), &stored.encode_to_vec())
 }
 
 pub(super) fn decode(bytes: Vec<u8>) -> Result<Snapshot> {
-    let stored: stored::Snapshot = FILE.decode(&bytes)?;
+    let (_, stored) = FILE.decode::<stored::Snapshot>(&bytes)?;
     let membership = types::membership(stored.membership.unwrap_or_default());
     let last_membership = StoredMembership::new(stored.membership_id.map(types::log_id), membership);
     let meta = SnapshotMeta { last_log_id: stored.last.map(types::log_id), last_membership };
@@ -150,13 +152,11 @@ fn follow(metadata: &mut Metadata, meta: &SnapshotMeta) {
     metadata.follow(meta.last_log_id.map_or(0, |last| last.index), voters.map(NodeId));
 }
 
-/// Applies one entry's commands. One that this release cannot read is an error, because skipping it would diverge.
-fn apply(metadata: &mut Metadata, entry: &Encoded) -> Result<Refusals> {
+/// Applies one entry's commands. One that this release cannot read is an error, because skipping it would diverge (U2).
+fn apply(runtime: &Runtime, metadata: &mut Metadata, entry: &Encoded) -> Result<Refusals> {
     let unreadable = |error| ErrorKind::Internal.error(format!("a committed entry cannot be decoded: {error}"));
-    let Commands { format, commands } = Commands::decode(&*entry.0).map_err(unreadable)?;
-    if format > FORMAT {
-        return Err(newer("the cluster's log", format));
-    }
+    let Commands { format, commands } = decode_whole(&*entry.0).map_err(unreadable)?;
+    identity::check_readable(runtime, "the cluster's log", FormatLevel(format))?;
     let refusals = commands.iter().zip(0..).filter_map(|(command, position)| {
         let error = metadata.apply(command).err()?;
         Some(Refusal { kind: error.kind().name().to_owned(), message: error.message().to_owned(), position })
@@ -183,7 +183,7 @@ impl RaftStateMachine<Types> for Machine {
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Normal(commands) => {
-                    refusals = apply(&mut self.now.snapshot, &commands).map_err(io::Error::other)?;
+                    refusals = apply(&self.runtime, &mut self.now.snapshot, &commands).map_err(io::Error::other)?;
                 }
                 EntryPayload::Membership(membership) => {
                     self.now.meta.last_membership = StoredMembership::new(Some(entry.log_id), membership);
@@ -191,6 +191,7 @@ impl RaftStateMachine<Types> for Machine {
             }
             answers.extend(responder.map(|responder| (responder, refusals)));
         }
+        self.follow_level().await?;
         self.log.flush().await?;
         self.publish();
         answers.into_iter().for_each(|(responder, refusals)| responder.send(Encoded::new(&refusals)));
@@ -203,6 +204,7 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, metadata: Metadata) -> io::Result<()> {
         self.now = Snapshot { meta: meta.clone(), snapshot: metadata };
+        self.follow_level().await?;
         self.save(self.now.clone()).await?;
         self.publish();
         Ok(())

@@ -18,12 +18,12 @@ use openraft::{
 };
 use prost::Message;
 use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Result,
+    Error, ErrorKind, FormatLevel, NodeId, Result,
     peer::control::{
         self as wire, Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload,
     },
 };
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_runtime::{Peers, Runtime, Sabotage};
 use tokio::sync::watch;
 
 pub(crate) use self::machine::replay;
@@ -33,7 +33,7 @@ use self::{
     network::Network,
     types::{Encoded, Types},
 };
-use crate::{ClusterConfig, Metadata, metadata::FORMAT};
+use crate::{ClusterConfig, Metadata, identity, metadata::level_of};
 
 pub(crate) const DIRECTORY: &str = "raft";
 
@@ -50,6 +50,7 @@ pub(crate) struct Consensus {
     raft: Raft,
     log: Log,
     lease: Duration,
+    runtime: Runtime,
 }
 
 /// Who leads, as far as Raft knows. A leader that is cut off goes on naming itself.
@@ -94,13 +95,14 @@ impl Consensus {
         published: watch::Sender<Arc<Metadata>>,
     ) -> Result<Self> {
         let (snapshot, log) = machine::open(runtime, charter).await?;
+        identity::raise_level(runtime, snapshot.snapshot.format_level()).await?;
         let (metadata, network) = (published.subscribe(), Network { runtime: runtime.clone(), peers: peers.clone() });
         let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
         let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;
         network::serve(&network, &raft, &log, metadata);
-        Ok(Self { raft, log, lease: config.liveness_timeout })
+        Ok(Self { raft, log, lease: config.liveness_timeout, runtime: runtime.clone() })
     }
 
     /// Keeps `reign` current and the log short. Returns, with the reason, only if Raft stops.
@@ -159,7 +161,7 @@ impl Consensus {
 
     /// Commits one entry, and gives its index once it is published here.
     pub async fn write(&self, commands: Vec<Command>) -> Result<(u64, Refusals)> {
-        match self.raft.client_write(Encoded::new(&Commands { format: FORMAT, commands })).await {
+        match self.raft.client_write(Encoded::new(&self.entry(commands))).await {
             Ok(done) => Ok((done.log_id.index, Refusals::decode(&*done.data.0).expect("this node encoded it"))),
             Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => Err(not_leading()),
             Err(_) => Err(ErrorKind::OutcomeUnknown.error("the leader lost its lead while it was committing")),
@@ -206,7 +208,7 @@ impl Consensus {
     pub async fn take_over(&self, term: u64, command: Command) -> Result<()> {
         let previous = self.log.last().map(types::stored_log_id);
         let id = |nth| Some(wire::LogId { term, leader: 0, index: previous.map_or(0, |last| last.index) + nth });
-        let commands = Commands { format: FORMAT, commands: vec![command] }.encode_to_vec().into();
+        let commands = self.entry(vec![command]).encode_to_vec().into();
         let voters = vec![wire::Nodes { nodes: vec![*self.raft.node_id()] }];
         let entries = vec![
             wire::Entry { id: id(1), payload: Some(Payload::Commands(commands)) },
@@ -218,6 +220,17 @@ impl Consensus {
             Some(Outcome::Accepted(_)) => Ok(()),
             _ => Err(ErrorKind::Conflict.error("the cluster changed while it was being recovered; try again")),
         }
+    }
+
+    /// An entry states its level, so that a release that would apply it differently stops instead (U2). A proposer may
+    /// have heard of a rise before this node has, so the commands count too.
+    fn entry(&self, commands: Vec<Command>) -> Commands {
+        let level = match self.runtime.sabotaged(Sabotage::WriteNewerLevel) {
+            true => self.runtime.max_format_level(),
+            false => self.runtime.format_level(),
+        };
+        let FormatLevel(format) = commands.iter().map(level_of).fold(level, Ord::max);
+        Commands { format, commands }
     }
 
     fn with_metrics<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rangelog_protocol::{ErrorKind, NodeLabel};
+use rangelog_protocol::{ErrorKind, FormatLevel, NodeLabel};
 use tokio::time::{Instant, sleep};
 
 use super::world::{World, named, pass};
@@ -238,9 +238,9 @@ async fn a_directory_of_another_label_or_a_newer_format_is_refused_unchanged() {
     assert!(world.try_start(2).await.unwrap_err().message().contains("use --node-id 1"));
     assert_eq!(disk.counts().changes, changes);
 
-    disk.inspect().replace("identity", &identity::FILE.wrap_as(2, &[])).unwrap();
+    disk.inspect().replace("identity", &identity::FILE.wrap(FormatLevel(FormatLevel::NEWEST.0 + 1), &[])).unwrap();
     let changes = disk.counts().changes;
-    assert!(Identity::open(&world.machines[&1].boot()).await.unwrap_err().message().contains("run the newer release"));
+    assert!(Identity::open(&world.machines[&1].boot()).await.unwrap_err().message().contains("run a newer release"));
     assert_eq!(disk.counts().changes, changes);
 }
 

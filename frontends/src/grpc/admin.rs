@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rangelog_access::Need;
-use rangelog_cluster::{Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
+use rangelog_cluster::{Cluster, Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
 use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, Result,
     access::Permission,
@@ -100,13 +100,15 @@ impl Admin for Frontend {
         let is_confirmed = self.catch_up().await;
         let metadata = self.broker.cluster().metadata();
         let leader = self.broker.cluster().leader().filter(|_| is_confirmed).and_then(|id| metadata.label_of(id));
-        let mut nodes: Vec<_> = metadata.members().map(|member| node(&metadata, member)).collect();
+        let mut nodes: Vec<_> =
+            metadata.members().map(|member| node(self.broker.cluster(), &metadata, member)).collect();
         nodes.sort_by_key(|node| node.id);
         Ok(Response::new(api::ClusterStatus {
             cluster_id: cluster_id(&metadata)?.to_string(),
             leader: leader.map(|label| label.0),
             // A view that may be out of date must never say that another node may be restarted.
             under_replicated: metadata.under_replicated().max(leader.is_none().into()),
+            format_level: metadata.format_level().0,
             nodes,
         }))
     }
@@ -188,7 +190,7 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
     }
 }
 
-fn node(metadata: &Metadata, member: &Member) -> api::Node {
+fn node(cluster: &Cluster, metadata: &Metadata, member: &Member) -> api::Node {
     let load = metadata.load(member.id);
     api::Node {
         id: member.label.0,
@@ -199,5 +201,7 @@ fn node(metadata: &Metadata, member: &Member) -> api::Node {
         segments: load.active + load.sealed,
         leaving: member.leaving,
         disk_full: member.disk_full,
+        version: cluster.version_of(member.id),
+        max_format_level: Some(member.max_format_level.0),
     }
 }

@@ -36,6 +36,8 @@ pub(super) struct Link {
 #[derive(Default)]
 struct State {
     broken: bool,
+    /// Present while the connection is established.
+    welcome: Option<Welcome>,
     next_id: u32,
     unsent: VecDeque<(u32, Bytes)>,
     unsent_bytes: usize,
@@ -61,6 +63,11 @@ pub(super) struct Pending {
 impl Link {
     pub fn is_broken(&self) -> bool {
         self.state.lock().broken
+    }
+
+    /// How the callee greeted this connection, if it is established.
+    pub fn welcome(&self) -> Option<Welcome> {
+        self.state.lock().welcome.clone()
     }
 
     /// Ends the connection, and fails its calls.
@@ -96,13 +103,17 @@ impl Link {
     /// Connects, and carries calls until the connection fails. Returns whether it had been established.
     pub async fn run(&self, network: &dyn Network, address: &str, hello: Bytes) -> bool {
         let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(network, address, hello)).await {
-            Ok(Ok(stream)) => (true, self.carry(stream).await.to_string()),
+            Ok(Ok((stream, welcome))) => {
+                self.state.lock().welcome = Some(welcome);
+                (true, self.carry(stream).await.to_string())
+            }
             Ok(Err(refusal)) => (false, refusal.to_string()),
             Err(_) => (false, "it does not answer".to_owned()),
         };
         tracing::debug!(address, established, cause, "a peer connection ended");
         let mut state = self.state.lock();
         state.broken = true;
+        state.welcome = None;
         for (id, _) in std::mem::take(&mut state.unsent) {
             if let Some(reply) = state.waiting.remove(&id) {
                 _ = reply.send(Err(ErrorKind::Unavailable.error(format!("cannot reach {address}: {cause}"))));
@@ -187,12 +198,11 @@ impl Drop for Pending {
     }
 }
 
-async fn greet(network: &dyn Network, address: &str, hello: Bytes) -> io::Result<Stream> {
+async fn greet(network: &dyn Network, address: &str, hello: Bytes) -> io::Result<(Stream, Welcome)> {
     let mut stream = network.connect(address).await?;
     wire::write_all(&mut stream, [Bytes::from_static(&wire::MAGIC), hello].iter()).await?;
     // Nothing follows the answer until a call is made, so this reader has no bytes left when it is dropped.
     let answer = PacketReader::new(&mut stream).next(4096).await;
     let answer = answer.map_err(|error| io::Error::other(format!("{error}; is that a node's peer port?")))?;
-    answer.decode::<Welcome>().map_err(io::Error::other)?;
-    Ok(stream)
+    Ok((stream, answer.decode_greeting().map_err(io::Error::other)?))
 }

@@ -21,7 +21,7 @@ use futures::{
 };
 use parking_lot::{Mutex, RwLock};
 use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeId, Result,
+    ClusterId, ErrorKind, NodeId, Result, VERSION,
     peer::{Call, Empty, Hello, Lane},
 };
 use rustc_hash::FxHashMap;
@@ -39,6 +39,9 @@ use crate::{
 
 /// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
 const LOSSES_KEPT: usize = 64;
+
+/// The only release that does not give its version in the handshake.
+const FIRST_VERSION: &str = "0.1.0";
 
 type Handler = Arc<dyn Fn(NodeId, Packet) -> BoxFuture<'static, Bytes> + Send + Sync>;
 
@@ -140,6 +143,15 @@ impl Peers {
         self.0.book.lock().remove(&node);
     }
 
+    /// The release that a node runs, if this one is in touch with it.
+    pub fn version_of(&self, node: NodeId) -> Option<String> {
+        if node == self.me() {
+            return Some(VERSION.to_owned());
+        }
+        let version = self.0.book.lock().get(&node)?.links.get(&Lane::Control)?.welcome()?.version;
+        Some(if version.is_empty() { FIRST_VERSION.to_owned() } else { version })
+    }
+
     /// Names each node whose established connection breaks: a reason to check on it at once.
     pub fn losses(&self) -> broadcast::Receiver<NodeId> {
         self.0.losses.subscribe()
@@ -221,8 +233,8 @@ impl Peers {
 
     fn hello(&self, callee: Option<NodeId>, lane: Lane) -> Bytes {
         let hello = Hello {
-            oldest_version: wire::VERSION,
-            newest_version: wire::VERSION,
+            format_level: self.0.runtime.format_level().0,
+            max_format_level: self.0.runtime.max_format_level().0,
             cluster: callee.and(self.cluster()).map(|cluster| cluster.0),
             caller: self.me().0,
             callee: callee.map(|node| node.0),

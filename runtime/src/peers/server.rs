@@ -4,7 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt};
 use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeId, Result,
+    ClusterId, ErrorKind, FormatLevel, NodeId, Result, VERSION,
     peer::{Hello, Welcome},
 };
 use tokio::{
@@ -15,9 +15,9 @@ use tokio::{
 
 use super::{
     Peers,
-    wire::{self, MAX_BODY_LEN, Packet, PacketReader, VERSION},
+    wire::{self, MAX_BODY_LEN, Packet, PacketReader},
 };
-use crate::{Door, Flights, Runtime, Visitor, network::Stream};
+use crate::{Door, Flights, Runtime, Sabotage, Visitor, network::Stream};
 
 /// Past either limit a connection is not read until some of its calls have been answered.
 const MAX_CALLS_IN_PROGRESS: usize = 16_384;
@@ -42,13 +42,13 @@ async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
     if let Some(cluster) = hello.cluster.filter(|_| hello.callee.is_some_and(|meant| meant != peers.me().0)) {
         *peers.0.sought.lock() = Some((ClusterId(cluster), Instant::now()));
     }
-    let verdict = admit(&hello, peers.me(), peers.cluster());
+    let verdict = admit(&hello, peers.me(), peers.cluster()).and_then(|()| welcome(&hello, &peers.0.runtime));
     wire::write_all(&mut stream, [Packet::encode_answer(0, verdict.clone())].iter()).await?;
     verdict.map_err(io::Error::other)?;
 
     let caller = NodeId(hello.caller);
     if hello.callee.is_none() {
-        return answer_calls(&peers, caller, stream).await;
+        return answer_calls(&peers, &hello, stream).await;
     }
     // A caller has one connection per lane. Ending the one that it gave up frees it even where no reset arrives.
     let (key, superseded) = ((caller, hello.lane), Arc::new(Notify::new()));
@@ -58,7 +58,7 @@ async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
     let ended = tokio::select! {
         biased;
         () = superseded.notified() => Ok(()),
-        ended = answer_calls(&peers, caller, stream) => ended,
+        ended = answer_calls(&peers, &hello, stream) => ended,
     };
     peers.0.callers.lock().retain(|_, current| !Arc::ptr_eq(current, &superseded));
     ended
@@ -74,15 +74,12 @@ async fn read_hello(peers: &Peers, stream: &mut Stream) -> io::Result<Hello> {
         return Err(io::Error::other("it does not speak the peer protocol"));
     }
     // The caller waits for the answer, so this reader has no bytes left when it is dropped.
-    PacketReader::new(stream).next(4096).await?.decode().map_err(io::Error::other)
+    PacketReader::new(stream).next(4096).await?.decode_greeting().map_err(io::Error::other)
 }
 
 /// Decides whether to talk to a caller. A node never answers for another identity, such as its own before a wipe (R1).
-fn admit(hello: &Hello, me: NodeId, cluster: Option<ClusterId>) -> Result<Welcome> {
+fn admit(hello: &Hello, me: NodeId, cluster: Option<ClusterId>) -> Result<()> {
     let refuse = |why: String| Err(ErrorKind::Unavailable.error(why));
-    if !(hello.oldest_version..=hello.newest_version).contains(&VERSION) {
-        return refuse(format!("it speaks peer protocol {VERSION} only; run the same release on every node"));
-    }
     if let (Some(theirs), Some(ours)) = (hello.cluster.map(ClusterId), cluster)
         && theirs != ours
     {
@@ -90,11 +87,27 @@ fn admit(hello: &Hello, me: NodeId, cluster: Option<ClusterId>) -> Result<Welcom
     }
     match hello.callee.map(NodeId) {
         Some(meant) if meant != me => refuse(format!("it is now member {me}, not {meant}")),
-        _ => Ok(Welcome { version: VERSION }),
+        _ => Ok(()),
     }
 }
 
-async fn answer_calls(peers: &Peers, caller: NodeId, stream: Stream) -> io::Result<()> {
+/// Two nodes talk only if each reads the level that the other may write at (U1).
+fn welcome(hello: &Hello, runtime: &Runtime) -> Result<Welcome> {
+    let level = runtime.format_level().max(FormatLevel(hello.format_level));
+    let shared = runtime.max_format_level().min(FormatLevel(hello.max_format_level));
+    if shared < level {
+        let older = if shared == runtime.max_format_level() { "its" } else { "this node's" };
+        return Err(ErrorKind::Unavailable.error(format!(
+            "the cluster is at format level {level}, and {older} release reads up to {shared}; run a newer release"
+        )));
+    }
+    let knows_version = shared >= FormatLevel::TWO || runtime.sabotaged(Sabotage::SendNewerField);
+    let version = if knows_version { VERSION.to_owned() } else { String::new() };
+    Ok(Welcome { shared_level: shared.0, version })
+}
+
+async fn answer_calls(peers: &Peers, hello: &Hello, stream: Stream) -> io::Result<()> {
+    let caller = NodeId(hello.caller);
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = PacketReader::new(reader);
     let mut in_progress = Flights::default();
@@ -111,6 +124,9 @@ async fn answer_calls(peers: &Peers, caller: NodeId, stream: Stream) -> io::Resu
             }
             call = reader.next(MAX_BODY_LEN), if has_room => {
                 let call = call?;
+                if FormatLevel(hello.max_format_level) < peers.0.runtime.format_level() {
+                    return Err(io::Error::other("the cluster's format level has risen past the caller's"));
+                }
                 let size = call.body.len();
                 bytes_in_progress += size;
                 in_progress.push(peers.dispatch(caller, call).map(move |answer| (answer, size)));

@@ -11,11 +11,10 @@ use std::io::{self, IoSlice};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::Message;
-use rangelog_protocol::{Error, ErrorKind, Result, peer::Failure, topic::MAX_BATCH_BYTES};
+use rangelog_protocol::{Error, ErrorKind, Result, Undecodable, decode_whole, peer::Failure, topic::MAX_BATCH_BYTES};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub(super) const MAGIC: [u8; 8] = *b"RANGELOG";
-pub(super) const VERSION: u32 = 1;
 
 pub(super) const HELLO: u16 = 0;
 const REPLY: u16 = u16::MAX;
@@ -56,16 +55,26 @@ impl Packet {
         Self { id: encoded.get_u32_le(), method: encoded.get_u16_le(), body: encoded }
     }
 
+    /// A call or its answer, of which nothing may be unknown (U2).
     pub fn decode<M: Message + Default>(self) -> Result<M> {
-        if self.method == FAILURE {
-            return Err(Failure::decode(self.body).map_or_else(malformed, Error::from));
+        decode_whole(self.unless_failure()?).map_err(unreadable)
+    }
+
+    /// A message of the handshake, to which a newer release may have added.
+    pub fn decode_greeting<M: Message + Default>(self) -> Result<M> {
+        M::decode(self.unless_failure()?).map_err(unreadable)
+    }
+
+    fn unless_failure(self) -> Result<Bytes> {
+        match self.method {
+            FAILURE => Err(Failure::decode(self.body).map_or_else(unreadable, Error::from)),
+            _ => Ok(self.body),
         }
-        M::decode(self.body).map_err(malformed)
     }
 }
 
-fn malformed(error: prost::DecodeError) -> Error {
-    ErrorKind::Internal.error(format!("a peer sent a malformed message: {error}"))
+fn unreadable(why: impl Into<Undecodable>) -> Error {
+    ErrorKind::Internal.error(format!("a peer's message cannot be read: {}", why.into()))
 }
 
 pub(super) struct PacketReader<R> {

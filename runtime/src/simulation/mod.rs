@@ -8,7 +8,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicI64, Ordering},
+        atomic::{AtomicI64, AtomicU32, Ordering},
     },
     time::Duration,
 };
@@ -18,7 +18,7 @@ use futures::future::BoxFuture;
 pub use loopback::Loopback;
 use parking_lot::Mutex;
 use rand::{SeedableRng, rngs::StdRng};
-use rangelog_protocol::NodeLabel;
+use rangelog_protocol::{FormatLevel, NodeLabel};
 use tokio::time::Instant;
 use turmoil::net::{TcpListener, TcpStream};
 
@@ -42,6 +42,8 @@ pub struct Machine {
     pub network: Arc<dyn Network>,
     /// The safeguard that its runs leave out.
     pub sabotage: Option<Sabotage>,
+    /// The newest format that its runs read. A lower one stands for an older release.
+    pub max_format_level: FormatLevel,
     skew_ms: Arc<AtomicI64>,
     seeds: Arc<Mutex<StdRng>>,
 }
@@ -54,6 +56,7 @@ impl Machine {
             disk: SimDisk::new(seed),
             network: Arc::new(Turmoil),
             sabotage: None,
+            max_format_level: FormatLevel::NEWEST,
             skew_ms: Arc::default(),
             seeds: Arc::new(Mutex::new(StdRng::seed_from_u64(seed))),
         }
@@ -79,6 +82,8 @@ impl Machine {
             clock: Arc::new(SimClock { booted: Instant::now(), booted_ms, skew_ms: self.skew_ms.clone() }),
             random: Mutex::new(StdRng::from_rng(&mut *self.seeds.lock())),
             tasks: Tasks::default(),
+            format_level: AtomicU32::new(FormatLevel::ONE.0),
+            max_format_level: self.max_format_level,
             sabotage: self.sabotage,
         }))
     }

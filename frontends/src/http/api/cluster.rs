@@ -19,6 +19,8 @@ pub(super) fn describe(broker: &Broker, readiness: Result<()>) -> Value {
             "disk_full": member.disk_full,
             "rack": member.rack,
             "address": member.client_address,
+            "version": broker.cluster().version_of(member.id),
+            "max_format_level": member.max_format_level.0,
             "primaries": load.primaries,
             "segments": load.active + load.sealed,
         })
@@ -27,6 +29,7 @@ pub(super) fn describe(broker: &Broker, readiness: Result<()>) -> Value {
         "cluster_id": metadata.cluster_id().map(|id| id.to_string()),
         "node": broker.runtime().label(),
         "version": env!("CARGO_PKG_VERSION"),
+        "format_level": metadata.format_level().0,
         "unready": readiness.err().map(|error| error.to_string()),
         "leader": leader,
         "under_replicated": metadata.under_replicated().max(leader.is_none().into()),

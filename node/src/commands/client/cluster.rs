@@ -105,10 +105,15 @@ fn status(status: &ClusterStatus) -> String {
             address.clone(),
             primaries.to_string(),
             segments.to_string(),
+            or_dash(node.version.as_ref()),
+            or_dash(node.max_format_level),
         ]
     });
-    let nodes = table(["NODE", "STATE", "RACK", "ADDRESS", "PRIMARIES", "SEGMENTS"], rows);
-    format!("Cluster {}: {leader}, {} under-replicated\n\n{nodes}", status.cluster_id, status.under_replicated)
+    let nodes = table(["NODE", "STATE", "RACK", "ADDRESS", "PRIMARIES", "SEGMENTS", "VERSION", "READS LEVEL"], rows);
+    let ClusterStatus { cluster_id, under_replicated, format_level, .. } = status;
+    format!(
+        "Cluster {cluster_id}: {leader}, {under_replicated} under-replicated, format level {format_level}\n\n{nodes}"
+    )
 }
 
 fn state(node: &NodeStatus) -> String {

@@ -1,0 +1,76 @@
+//! The cluster's format level: the newest that every member reads, dead members too (U1).
+//!
+//! Invariant: it never falls. It follows from the members alone, and a node that reads less cannot register. So it needs
+//! no command of its own, which a release that is still in the cluster would have to read.
+
+use rangelog_protocol::{
+    Error, ErrorKind, FormatLevel, Result,
+    peer::control::{Command, command::Kind},
+};
+
+use super::{Member, Metadata};
+
+impl Metadata {
+    /// The newest level whose formats may be written, and whose features may be offered.
+    pub fn format_level(&self) -> FormatLevel {
+        self.format_level
+    }
+
+    /// Refuses `feature` until the cluster is at `level`, and names the members that hold it up.
+    pub fn require_level(&self, level: FormatLevel, feature: &str) -> Result<()> {
+        if self.format_level >= level {
+            return Ok(());
+        }
+        let mut behind = Vec::from_iter(self.members().filter(|it| it.max_format_level < level).map(|it| it.label));
+        behind.sort_unstable();
+        let behind = Vec::from_iter(behind.iter().map(ToString::to_string)).join(", ");
+        Err(ErrorKind::Conflict.error(format!(
+            "{feature} needs format level {level}, and the cluster is at level {}; upgrade or decommission node {behind}",
+            self.format_level
+        )))
+    }
+
+    /// Refuses a node that could not read what the cluster may have written.
+    pub(super) fn check_level_of(&self, arrival: &Member) -> Result<()> {
+        if arrival.max_format_level < self.format_level {
+            return Err(too_new("the cluster", self.format_level, arrival.max_format_level));
+        }
+        Ok(())
+    }
+
+    /// Follows a change of members.
+    pub(super) fn fit_format_level(&mut self) {
+        let level = self.members().map(|member| member.max_format_level).min().unwrap_or(self.format_level);
+        assert!(level >= self.format_level, "the format level fell from {} to {level}", self.format_level);
+        self.format_level = level;
+    }
+}
+
+/// The level at which every node applies `command` in the same way. No command is proposed below its level.
+pub(crate) fn level_of(command: &Command) -> FormatLevel {
+    // No arm is a wildcard, so that a new kind of command cannot be added without its level.
+    match &command.kind {
+        Some(
+            Kind::CreateTopic(_)
+            | Kind::AlterTopic(_)
+            | Kind::DeleteTopic(_)
+            | Kind::Range(_)
+            | Kind::Register(_)
+            | Kind::SetStatus(_)
+            | Kind::Drain(_)
+            | Kind::Decommission(_)
+            | Kind::Remove(_)
+            | Kind::Abandon(_)
+            | Kind::Reshape(_)
+            | Kind::User(_),
+        )
+        | None => FormatLevel::ONE,
+    }
+}
+
+/// The error of a node that reads up to `readable`, and has met `what` at `level`.
+pub(crate) fn too_new(what: &str, level: FormatLevel, readable: FormatLevel) -> Error {
+    ErrorKind::InvalidArgument.error(format!(
+        "{what} is at format level {level}, and this node's release reads up to {readable}; run a newer release"
+    ))
+}
