@@ -25,6 +25,8 @@ pub enum Sabotage {
     UnconfirmedProbe,
     /// The children of a split or a merge start from empty producer tables (R6).
     InheritNoProducers,
+    /// A batch is divided by key without proof that its producer's batch before it is stored (R6).
+    DivideUnproven,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// A leader writes Raft entries at its own format level, and not at the cluster's (U1).

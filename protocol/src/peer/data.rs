@@ -13,6 +13,7 @@ calls! {
     63: NotifyRequest -> NotifyReply on Query;
     64: ForwardRequest -> ForwardReply on Forward;
     65: TrafficRequest -> TrafficReply on Query;
+    66: RecallRequest -> RecallReply on Query;
 }
 
 impl CommitPoints {
