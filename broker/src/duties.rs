@@ -67,7 +67,7 @@ pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
 }
 
 /// A segment given to an earlier run of this node is not ours: only that run knew its commit point (R2).
-fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: RunId) -> Option<Assignment> {
+pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: RunId) -> Option<Assignment> {
     let active =
         range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run) && !active.is_held())?;
     let topic = metadata.topic_by_id(range.topic)?;
