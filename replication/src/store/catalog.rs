@@ -6,13 +6,13 @@
 use std::io;
 
 use rangelog_protocol::SegmentId;
-use serde::{Deserialize, Serialize};
 
 use super::{
     copy::{Health, Record},
     envelope::{Format, Unreadable},
     files::Files,
     journal::Ring,
+    stored,
 };
 
 pub(super) const PATH: &str = "catalog";
@@ -20,7 +20,7 @@ pub(super) const PATH: &str = "catalog";
 /// Its version stands for the journal and the segment files too: it rises whenever one of theirs does.
 pub(super) const FORMAT: Format = Format { magic: *b"RLCATLOG", version: 1 };
 
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Catalog {
     /// Where replay starts. Absent while the journal is being made ready, and holds nothing.
     pub replay: Option<(Ring, u64)>,
@@ -31,14 +31,15 @@ pub(super) struct Catalog {
 impl Catalog {
     /// The file holds the catalog twice, so that damage to one half costs nothing.
     pub fn save(&self, files: &Files) -> io::Result<()> {
-        files.replace(PATH, &FORMAT.encode(self).repeat(2))
+        files.replace(PATH, &FORMAT.wrap(&stored::encode_catalog(self)).repeat(2))
     }
 
     pub fn decode(file: &[u8]) -> Result<Self, Unreadable> {
-        match FORMAT.decode(file) {
-            Err(Unreadable::Damaged) => FORMAT.decode(&file[file.len() / 2..]),
+        let body = match FORMAT.unwrap(file) {
+            Err(Unreadable::Damaged) => FORMAT.unwrap(&file[file.len() / 2..]),
             first => first,
-        }
+        };
+        stored::decode_catalog(body?).map_err(|_| Unreadable::Undecodable)
     }
 }
 
@@ -46,10 +47,10 @@ impl Catalog {
 ///
 /// Damaged bytes of the journal may have held its first append, or its fence. Only segments that existed at the time
 /// can be affected, but which those are is not known until fresh metadata says so.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Suspicion {
-    doubtful_below: SegmentId,
-    unknown_below: SegmentId,
+    pub doubtful_below: SegmentId,
+    pub unknown_below: SegmentId,
 }
 
 const UNBOUNDED: SegmentId = SegmentId(u64::MAX);

@@ -7,12 +7,11 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use rangelog_protocol::{Offset, SegmentRef, frame::Frame};
-use serde::{Deserialize, Serialize};
 
 use super::index::Index;
 
 /// The boundary between two frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Cursor {
     /// The bytes of all the frames before it.
     pub position: u64,
@@ -93,7 +92,7 @@ impl Run {
 }
 
 /// How far a copy can be trusted to hold what it acknowledged (R4). Worse is greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Health {
     Sound,
     /// A damaged tail was cut, which may have been acknowledged.
@@ -102,8 +101,8 @@ pub(crate) enum Health {
     Unknown,
 }
 
-/// The part of a copy's state that outlives the process. Its fields are the catalog's format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The part of a copy's state that outlives the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     pub segment: SegmentRef,
     /// Everything before this has been synced.

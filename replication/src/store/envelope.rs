@@ -7,7 +7,6 @@
 
 use bytes::{Buf, BufMut};
 use rangelog_protocol::checksum;
-use serde::{Serialize, de::DeserializeOwned};
 
 pub(super) const HEADER_LEN: usize = 20;
 
@@ -21,6 +20,8 @@ pub(super) struct Format {
 pub(super) enum Unreadable {
     Damaged,
     Newer(u32),
+    /// The envelope is intact, and its body is nothing that this release writes.
+    Undecodable,
 }
 
 impl Format {
@@ -36,12 +37,8 @@ impl Format {
         out
     }
 
-    pub fn encode(&self, value: &impl Serialize) -> Vec<u8> {
-        self.wrap(&postcard::to_stdvec(value).expect("plain data can be encoded"))
-    }
-
-    /// Reads the value at the front of `bytes`.
-    pub fn decode<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T, Unreadable> {
+    /// The body of the envelope at the front of `bytes`.
+    pub fn unwrap<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], Unreadable> {
         let mut header = bytes.get(..HEADER_LEN).ok_or(Unreadable::Damaged)?;
         let (crc, magic, version) = (header.get_u32_le(), header.get_u64().to_be_bytes(), header.get_u32_le());
         let whole = bytes.get(..HEADER_LEN + header.get_u32_le() as usize).ok_or(Unreadable::Damaged)?;
@@ -51,6 +48,6 @@ impl Format {
         if version > self.version {
             return Err(Unreadable::Newer(version));
         }
-        postcard::from_bytes(&whole[HEADER_LEN..]).map_err(|_| Unreadable::Damaged)
+        Ok(&whole[HEADER_LEN..])
     }
 }

@@ -22,6 +22,7 @@ use rangelog_runtime::{
 use super::{
     envelope::{self, Format},
     index::Index,
+    stored,
 };
 
 pub(super) const DIRECTORY: &str = "segments";
@@ -80,7 +81,7 @@ pub(super) fn parse_name(name: &str) -> Option<(SegmentRef, &str)> {
 }
 
 fn header(segment: SegmentRef) -> Vec<u8> {
-    FORMAT.wrap([segment.range.0, segment.id.0, segment.base.0].map(u64::to_le_bytes).as_flattened())
+    FORMAT.wrap(&stored::encode_segment_header(segment))
 }
 
 /// Sends a large write on its way to the disk at once. Left to the checkpoint, all would go together and stall rounds.

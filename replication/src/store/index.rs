@@ -4,11 +4,11 @@
 //! index files are never synced: one that is missing, stale or damaged costs a scan of what it does not cover.
 
 use rangelog_protocol::{Offset, SegmentRef};
-use serde::{Deserialize, Serialize};
 
 use super::{
     copy::{Cursor, Run},
     envelope::Format,
+    stored,
 };
 
 /// Every frame starts less than this many bytes after the start of its span.
@@ -16,24 +16,22 @@ pub(super) const SPAN_BYTES: u64 = 32 << 10;
 
 const FORMAT: Format = Format { magic: *b"RLINDEX\0", version: 1 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(super) struct Index {
-    segment: SegmentRef,
+    pub segment: SegmentRef,
     pub covered: Cursor,
-    spans: Vec<Span>,
-    tables: Vec<Offset>,
+    pub spans: Vec<Span>,
+    pub tables: Vec<Offset>,
     /// The position that its file covers.
-    #[serde(skip)]
     pub saved: u64,
     /// When it was last used, by the store's count of uses.
-    #[serde(skip)]
     pub used: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Span {
-    from: Cursor,
-    max_timestamp: i64,
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub from: Cursor,
+    pub max_timestamp: i64,
 }
 
 impl Index {
@@ -42,12 +40,11 @@ impl Index {
     }
 
     pub fn decode(segment: SegmentRef, file: &[u8]) -> Option<Self> {
-        let index = FORMAT.decode::<Self>(file).ok().filter(|index| index.segment == segment)?;
-        Some(Self { saved: index.covered.position, ..index })
+        stored::decode_index(FORMAT.unwrap(file).ok()?).ok().filter(|index| index.segment == segment)
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        FORMAT.encode(self)
+        FORMAT.wrap(&stored::encode_index(self))
     }
 
     pub fn memory(&self) -> usize {

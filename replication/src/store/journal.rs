@@ -15,11 +15,11 @@ use std::{io, sync::Arc};
 use bytes::{Buf, BufMut, Bytes};
 use rangelog_protocol::{SegmentRef, checksum};
 use rangelog_runtime::disk::File;
-use serde::{Deserialize, Serialize};
 
 use super::{
     copy::{Cursor, Health},
     files::Files,
+    stored,
 };
 
 pub(super) const PATH: &str = "journal";
@@ -38,8 +38,8 @@ const FILL_AHEAD: u64 = 1 << 20;
 /// round then walks all the blocks of its unit.
 static ZEROS: [u8; 32 << 10] = [0; _];
 
-/// One change to one copy. The order of the variants is part of the format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// One change to one copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Entry {
     /// The round carries these frames: an append, or a patch over damage.
     Write(Extent),
@@ -57,7 +57,7 @@ pub(super) enum Entry {
 }
 
 /// The frames of a copy between two boundaries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Extent {
     pub segment: SegmentRef,
     pub from: Cursor,
@@ -82,7 +82,7 @@ impl Entry {
 }
 
 /// One run's use of the journal file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ring {
     pub generation: u64,
     pub capacity: u64,
@@ -129,7 +129,7 @@ impl Round {
 impl Ring {
     /// Rounds are synced one at a time, so everything before `position` is known to be.
     pub fn round<'a>(&self, position: u64, entries: &[Entry], frames: impl Iterator<Item = &'a Bytes>) -> Round {
-        let directory = postcard::to_stdvec(entries).expect("plain data can be encoded");
+        let directory = stored::encode_directory(entries);
         let frames_len = entries.iter().map(Entry::frames_len).sum();
         let header = Header { position, synced: position, directory_len: directory.len(), frames_len };
         let len = (header.end() - position) as usize;
@@ -173,19 +173,28 @@ impl Ring {
     }
 }
 
-/// The entries of a header and its directory, if they are intact and agree on the length of the frames.
-pub(super) fn entries(mut bytes: &[u8]) -> Option<Vec<Entry>> {
+/// The entries of a header and its directory, or `None` if those fail their checksum.
+///
+/// Bytes that pass it are as they were written. If they make no sense, to skip them would lose what they say (U2).
+pub(super) fn entries(mut bytes: &[u8]) -> io::Result<Option<Vec<Entry>>> {
     if bytes.get_u32_le() != checksum(bytes) {
-        return None;
+        return Ok(None);
     }
     bytes.advance(HEADER_LEN - 8);
     let frames_len = u64::from(bytes.get_u32_le());
-    let entries: Vec<Entry> = if bytes.is_empty() { Vec::new() } else { postcard::from_bytes(bytes).ok()? };
+    let entries = if bytes.is_empty() { Ok(Vec::new()) } else { stored::decode_directory(bytes) };
+    match entries {
+        Ok(entries) if account_for(&entries, frames_len) => Ok(Some(entries)),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "the journal has a round that this release cannot decode")),
+    }
+}
+
+fn account_for(entries: &[Entry], frames_len: u64) -> bool {
     let unclaimed = entries.iter().try_fold(frames_len, |left, entry| match entry {
         Entry::Write(extent) | Entry::Filed(extent) if extent.to.position < extent.from.position => None,
         entry => left.checked_sub(entry.frames_len() as u64),
     });
-    (unclaimed == Some(0)).then_some(entries)
+    unclaimed == Some(0)
 }
 
 /// The journal file, seen as an endless one.

@@ -21,6 +21,7 @@ mod replay;
 mod round;
 mod scrub;
 mod state;
+mod stored;
 #[cfg(test)]
 pub(crate) mod tests;
 mod upkeep;

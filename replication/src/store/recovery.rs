@@ -52,11 +52,19 @@ pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64
 }
 
 pub(super) fn cannot(error: io::Error) -> Error {
-    if error.kind() == io::ErrorKind::StorageFull {
-        return ErrorKind::DiskFull
-            .error("the disk is too full to recover the stored data; free some space and restart");
+    match error.kind() {
+        io::ErrorKind::StorageFull => {
+            ErrorKind::DiskFull.error("the disk is too full to recover the stored data; free some space and restart")
+        }
+        io::ErrorKind::InvalidData => undecodable(&error.to_string()),
+        _ => {
+            ErrorKind::Unavailable.error(format!("cannot recover the stored data: {error}; check the disk and restart"))
+        }
     }
-    ErrorKind::Unavailable.error(format!("cannot recover the stored data: {error}; check the disk and restart"))
+}
+
+fn undecodable(what: &str) -> Error {
+    ErrorKind::InvalidArgument.error(format!("{what}, though its checksum is right; run the release that wrote it"))
 }
 
 struct Recovery {
@@ -78,6 +86,7 @@ impl Recovery {
                     catalog::FORMAT.version
                 )));
             }
+            Some(Err(Unreadable::Undecodable)) => return Err(undecodable("this release cannot decode the catalog")),
             decoded => decoded.and_then(Result::ok),
         };
         self.restore(catalog).map_err(cannot)?;

@@ -77,9 +77,9 @@ impl Replay {
 
     fn entries(&self, header: Header, sector: &[u8]) -> io::Result<Option<Vec<Entry>>> {
         let len = HEADER_LEN + header.directory_len;
-        Ok(match sector.get(..len) {
+        match sector.get(..len) {
             Some(bytes) => journal::entries(bytes),
             None => journal::entries(&self.journal.read(header.position, len)?),
-        })
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod appends;
 mod bypass;
 mod faults;
+mod formats;
 mod model;
 mod parsing;
 mod reads;

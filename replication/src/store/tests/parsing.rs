@@ -25,7 +25,7 @@ fn directory() -> Vec<u8> {
     ];
     let round = RING.round(0, &entries, [&frames].into_iter());
     let bytes = round.bytes[..HEADER_LEN + round.header.directory_len].to_vec();
-    assert_eq!(journal::entries(&bytes).as_deref(), Some(&entries[..]));
+    assert_eq!(journal::entries(&bytes).unwrap().as_deref(), Some(&entries[..]));
     bytes
 }
 
@@ -40,7 +40,7 @@ proptest! {
         changes.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
         let crc = checksum(&bytes[4..]);
         (&mut bytes[..]).put_u32_le(crc);
-        if let Some((header, entries)) = RING.claim(0, &bytes).zip(journal::entries(&bytes)) {
+        if let Some((header, entries)) = RING.claim(0, &bytes).zip(journal::entries(&bytes).ok().flatten()) {
             prop_assert!(header.end() <= RING.capacity);
             prop_assert_eq!(entries.iter().map(Entry::frames_len).sum::<usize>(), header.frames_len);
         }

@@ -1,0 +1,127 @@
+//! The exact bytes of every stored structure, as release 0.1 wrote them, and what a reader makes of any others.
+
+use bytes::BufMut;
+use rangelog_protocol::{Error, checksum};
+
+use super::*;
+use crate::store::{
+    catalog::{Catalog, Suspicion},
+    files::Change,
+    index::Index,
+    journal::{Entry, Extent, Ring},
+};
+
+const SEGMENT: SegmentRef = SegmentRef { range: RangeId(3), id: SegmentId(300), base: Offset(100) };
+const RING: Ring = Ring { generation: 0x0102_0304_0506_0708, capacity: 1 << 20 };
+const FROM: Cursor = Cursor { position: 70_000, offset: Offset(500) };
+const TO: Cursor = Cursor { position: 70_004, offset: Offset(502) };
+
+const CATALOG: &str = "a7ea8784524c4341544c4f47010000003f00000001888e98a8c0e08081018080408020ffffffffff\
+    ffffffff0100020101640064010000000003ac0264f4a204f60380a0abfef962010201d80401f0a2\
+    04f403";
+const ROUND: &str = "68ff053e010000000807060504030201000400000000000000040000000000003700000004000000\
+    050003ac0264f0a204f403f4a204f603010103ac02640101f0a204f4030101016400000202026403\
+    03ac0264f0a204f403f4a204f6030161626364";
+const STAMP: &str = "c4a3c4a2010000000807060504030201000600000000000000040000000000000000000000000000";
+const INDEX: &str = "dedaf2a9524c494e44455800010000001f00000003ac0264cf9c02f001020064cc10f78302e201d8\
+    1005648401a401c401e401";
+const HEADER: &str = "2a0c8914524c5345474d4e54010000001800000003000000000000002c0100000000000064000000\
+    00000000";
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn catalog() -> Catalog {
+    let mut suspicion = Suspicion::default();
+    suspicion.raise(Health::Doubtful);
+    let full = Record {
+        segment: SEGMENT,
+        end: TO,
+        max_timestamp: 1_700_000_000_000,
+        fenced: true,
+        health: Health::Unknown,
+        sealed: Some(Offset(600)),
+        damage: Some(FROM),
+    };
+    Catalog { replay: Some((RING, 4096)), suspicion, copies: vec![Record::empty(A), full] }
+}
+
+fn entries() -> [Entry; 5] {
+    let extent = Extent { segment: SEGMENT, from: FROM, to: TO, max_timestamp: -1 };
+    [
+        Entry::Write(extent),
+        Entry::Fence { segment: SEGMENT, health: Health::Doubtful, damage: Some(FROM) },
+        Entry::Fence { segment: A, health: Health::Sound, damage: None },
+        Entry::Delete { segment: B },
+        Entry::Filed(extent),
+    ]
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_catalog_keeps_its_bytes() {
+    let node = Node::new().await;
+    catalog().save(&node.store.0.files).unwrap();
+    let file = node.machine.disk.inspect().read_whole(catalog::PATH).unwrap().unwrap();
+    assert_eq!(hex(&file), CATALOG.repeat(2));
+    assert_eq!(Catalog::decode(&file), Ok(catalog()));
+}
+
+#[test]
+fn a_round_and_its_stamp_keep_their_bytes() {
+    let round = RING.round(1024, &entries(), [&Bytes::from("abcd")].into_iter());
+    assert_eq!(hex(&round.bytes), format!("{ROUND:0<1024}{STAMP}"));
+    let directory = &round.bytes[..journal::HEADER_LEN + round.header.directory_len];
+    assert_eq!(journal::entries(directory).unwrap(), Some(entries().into()));
+}
+
+#[test]
+fn an_index_keeps_its_bytes() {
+    let mut index = Index::new(SEGMENT);
+    index.extend(&Run::longest(SEGMENT, Cursor::start(SEGMENT), &frames(SEGMENT, 0, 70)));
+    let file = index.encode();
+    assert_eq!(hex(&file), INDEX);
+    assert_eq!(Index::decode(SEGMENT, &file).unwrap().encode(), file);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_segment_files_header_keeps_its_bytes() {
+    let node = Node::new().await;
+    node.store.0.files.apply(vec![(SEGMENT, Change::Write { position: 0, bytes: Bytes::new() })]).unwrap();
+    assert_eq!(hex(&node.machine.disk.inspect().read_whole(&log_path(SEGMENT)).unwrap().unwrap()), HEADER);
+}
+
+/// Makes the checksum at the front of `bytes` right again.
+fn reseal(bytes: &mut [u8]) {
+    let crc = checksum(&bytes[4..]);
+    (&mut bytes[..]).put_u32_le(crc);
+}
+
+async fn refusal(node: &Node) -> Error {
+    Node::on(node.machine.clone(), StoreConfig::small()).await.err().expect("the store opened")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_catalog_with_trailing_bytes_stops_the_start() {
+    let node = Node::new().await;
+    let disk = node.machine.disk.inspect();
+    let file = disk.read_whole(catalog::PATH).unwrap().unwrap();
+    let longer = [&file[envelope::HEADER_LEN..file.len() / 2], &[1]].concat();
+    disk.replace(catalog::PATH, &catalog::FORMAT.wrap(&longer).repeat(2)).unwrap();
+    assert!(refusal(&node).await.message().contains("cannot decode the catalog"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_round_with_an_unknown_entry_or_trailing_bytes_stops_the_start() {
+    // The directory is a count, and then one fence, which begins with its kind.
+    for (place, byte) in [(journal::HEADER_LEN + 1, 4), (journal::HEADER_LEN, 0)] {
+        let node = Node::new().await;
+        node.fence(A).await;
+        let file = node.machine.disk.inspect().open(journal::PATH).unwrap();
+        let mut round = file.read_up_to(0, journal::HEADER_LEN + 7).unwrap();
+        round[place] = byte;
+        reseal(&mut round);
+        file.write_at(&round, 0).unwrap();
+        assert!(refusal(&node).await.message().contains("the journal has a round"));
+    }
+}
