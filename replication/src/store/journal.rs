@@ -3,14 +3,18 @@
 //! ```text
 //! round:  header | directory | frames | zeros up to a multiple of 512 bytes
 //! stamp:  a header with no directory, in the sector after the last round. The next round overwrites it.
+//! blank:  "RLBLANK\0" | generation u64 | position u64 | zeros, in each sector that the next rounds will be written over
 //! header: checksum u32 | version u32 | generation u64 | position u64 | synced u64 | directory length u32 | frames length u32
 //! ```
 //!
 //! Positions only grow, and wrap onto the file; the generation is drawn at random at each start. Bytes of an earlier
 //! lap or run, or inside somebody's record, therefore never pass for a header. The checksum covers the header and the
 //! directory. Frames have their own, so damage to them is pinned to one copy.
+//!
+//! For the same reason no damage can make a blank. One that is found inside a round shows that the round never wholly
+//! reached the disk, and so was never acknowledged.
 
-use std::{io, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
 use bytes::{Buf, BufMut, Bytes};
 use rangelog_protocol::{SegmentRef, checksum};
@@ -30,13 +34,10 @@ pub(super) const HEADER_LEN: usize = 40;
 pub(super) const MAX_ENTRY_LEN: usize = 84;
 
 const VERSION: u32 = 1;
-const PAGE: u64 = 4096;
-/// A sync is several times quicker over blocks that have been written before, so on its first lap the journal is
-/// filled with zeros this far ahead of small rounds. Filling all of it at once would hold up the start.
-const FILL_AHEAD: u64 = 1 << 20;
-/// The zeros go in pieces of this size. Linux caches a file in units as large as its writes, and each sync of a small
-/// round then walks all the blocks of its unit.
-static ZEROS: [u8; 32 << 10] = [0; _];
+const BLANK_MAGIC: [u8; 8] = *b"RLBLANK\0";
+/// Blanks are written in pieces of this size. Linux caches a file in units as large as its writes, and each sync of a
+/// small round then walks all the blocks of its unit.
+const BLANK_PIECE_BYTES: u64 = 32 << 10;
 
 /// One change to one copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,6 +148,17 @@ impl Ring {
         out
     }
 
+    /// How the blank at `position` begins. Whatever is written to a sector covers this much of it.
+    fn blank(&self, position: u64) -> [[u8; 8]; 3] {
+        [BLANK_MAGIC, self.generation.to_le_bytes(), position.to_le_bytes()]
+    }
+
+    /// The part of `bytes`, which start at `position`, that comes before their first blank. `None` if they have none.
+    pub fn before_blank<'a>(&self, position: u64, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let is_blank = |&at: &usize| bytes[at..].starts_with(self.blank(position + at as u64).as_flattened());
+        (0..bytes.len()).step_by(SECTOR as usize).find(is_blank).map(|at| &bytes[..at])
+    }
+
     fn put(&self, out: &mut Vec<u8>, header: Header, directory: &[u8]) {
         out.put_u32_le(0);
         out.put_u32_le(VERSION);
@@ -209,44 +221,47 @@ impl Journal {
         Self { ring, file }
     }
 
-    /// Durably begins a generation, with a stamp at position zero. An existing file is reused for its blocks.
-    pub fn begin(files: &Files, ring: Ring) -> io::Result<Self> {
+    /// Durably makes the journal end at `head`, with a stamp. Nothing before that may be needed any more. An existing
+    /// file is reused for its blocks.
+    pub fn begin(files: &Files, ring: Ring, head: u64) -> io::Result<Self> {
         let file = match files.disk.open(PATH) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => files.disk.create(PATH)?,
             opened => opened?,
         };
         file.resize(ring.capacity)?;
         let journal = Self { ring, file };
-        journal.write(0, &ring.stamp(0, 0))?;
+        journal.write(head, &ring.stamp(head, head))?;
         journal.sync(files)?;
         files.sync_dir("")?;
         Ok(journal)
     }
 
-    /// Fills the blocks after `round` if it has reached `filled`, and says how far they are filled now.
-    pub fn fill_ahead(&self, round: &Round, filled: u64) -> io::Result<u64> {
-        let end = round.header.position + round.bytes.len() as u64;
-        if end <= filled || end >= self.ring.capacity || round.bytes.len() as u64 > FILL_AHEAD / 4 {
-            return Ok(filled);
+    pub fn write_blanks(&self, span: Range<u64>) -> io::Result<()> {
+        let mut piece = Vec::new();
+        for start in span.clone().step_by(BLANK_PIECE_BYTES as usize) {
+            piece.clear();
+            for position in (start..span.end.min(start + BLANK_PIECE_BYTES)).step_by(SECTOR as usize) {
+                piece.put_slice(self.ring.blank(position).as_flattened());
+                piece.resize(piece.len().next_multiple_of(SECTOR as usize), 0);
+            }
+            self.write(start, &piece)?;
         }
-        let until = (end + FILL_AHEAD).min(self.ring.capacity);
-        for at in (end..until).step_by(ZEROS.len()) {
-            self.file.write_at(&ZEROS[..ZEROS.len().min((until - at) as usize)], at)?;
-        }
-        Ok(until)
+        Ok(())
     }
 
-    /// A process that is killed may leave a write half done, though never in the middle of a page. A round that
-    /// crosses one therefore overwrites the old stamp last, and the journal ends cleanly wherever the process dies.
-    pub fn write_round(&self, round: &Round) -> io::Result<()> {
-        let position = round.header.position;
-        let (at, before_wrap) = self.place(position, round.bytes.len());
-        if round.bytes.len() <= before_wrap.min((PAGE - at % PAGE) as usize) {
-            return self.write(position, &round.bytes);
-        }
-        let (first, rest) = round.bytes.split_at(SECTOR as usize);
-        self.write(position + SECTOR, rest)?;
-        self.write(position, first)
+    /// The header at `position` and its entries, if they are intact. `sector` is what the journal has there.
+    pub fn directory(&self, position: u64, sector: &[u8]) -> io::Result<Option<(Header, Vec<Entry>)>> {
+        let Some(header) = self.ring.claim(position, sector) else { return Ok(None) };
+        let len = HEADER_LEN + header.directory_len;
+        let entries = match sector.get(..len) {
+            Some(bytes) => entries(bytes)?,
+            None => entries(&self.read(position, len)?)?,
+        };
+        Ok(entries.map(|entries| (header, entries)))
+    }
+
+    pub fn frames(&self, header: Header) -> io::Result<Bytes> {
+        self.read(header.position + (HEADER_LEN + header.directory_len) as u64, header.frames_len)
     }
 
     pub fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()> {

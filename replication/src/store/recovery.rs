@@ -43,7 +43,7 @@ pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64
     let (files, ring) = (files.clone(), Ring { generation: runtime.random(), capacity });
     let begin = move || {
         catalog.save(&files)?;
-        let journal = Journal::begin(&files, ring)?;
+        let journal = Journal::begin(&files, ring, 0)?;
         catalog.replay = Some((ring, 0));
         catalog.save(&files)?;
         Ok((catalog, journal))

@@ -1,7 +1,7 @@
 //! Reads the journal back, and says of any damage whether it lies before the last known sync (R4).
 //!
-//! Invariant: only a stamp is taken for a clean end. Anything else that stops the reading is reported as a gap, after
-//! the whole ring has been searched for what follows it.
+//! Invariant: only two things are taken for a clean end: a stamp, and a round that still has a blank in it. Anything else
+//! that stops the reading is reported as a gap, after the whole ring has been searched for what follows it.
 
 use std::io;
 
@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::{
     copy::Health,
     journal::{self, Entry, HEADER_LEN, Header, Journal, SECTOR},
+    stored,
 };
 
 const SEARCH_BYTES: u64 = 1 << 20;
@@ -40,17 +41,42 @@ impl Replay {
 
     pub fn next(&mut self) -> io::Result<Option<Piece>> {
         let Some(expected) = self.expected.take() else { return Ok(None) };
-        if self.found.as_ref().is_none_or(|(header, _)| header.position != expected) {
-            self.expected = self.found.as_ref().map(|(header, _)| header.position);
-            return Ok(Some(Piece::Gap(if self.was_synced(expected) { Health::Unknown } else { Health::Doubtful })));
+        let round = self.found.take_if(|(header, _)| header.position == expected);
+        if let Some((header, _)) = &round {
+            if header.is_stamp() {
+                return Ok(None);
+            }
+            self.found = self.search(header.end())?;
         }
-        let Some((header, entries)) = self.found.take().filter(|(header, _)| !header.is_stamp()) else {
+        let synced = self.was_synced(expected);
+        if !synced && self.is_torn(expected)? {
+            tracing::info!("the journal ends in a write that was cut short, and so was never acknowledged");
             return Ok(None);
+        }
+        let Some((header, entries)) = round else {
+            self.expected = self.found.as_ref().map(|(header, _)| header.position);
+            return Ok(Some(Piece::Gap(if synced { Health::Unknown } else { Health::Doubtful })));
         };
-        let frames_at = header.position + (HEADER_LEN + header.directory_len) as u64;
-        let frames = self.journal.read(frames_at, header.frames_len)?;
-        (self.expected, self.found) = (Some(header.end()), self.search(header.end())?);
-        Ok(Some(Piece::Round { entries, frames, synced: self.was_synced(header.position) }))
+        self.expected = Some(header.end());
+        Ok(Some(Piece::Round { entries, frames: self.journal.frames(header)?, synced }))
+    }
+
+    /// Whether the journal proves that no round at `position` was ever wholly on the disk.
+    fn is_torn(&self, position: u64) -> io::Result<bool> {
+        let ring = self.journal.ring;
+        // The least that a round covers is one sector, and another with its stamp.
+        let least = self.journal.read(position, 2 * SECTOR as usize)?;
+        if ring.before_blank(position, &least).is_some() {
+            return Ok(true);
+        }
+        let Some(header) = ring.claim(position, &least) else { return Ok(false) };
+        let claimed = self.journal.read(position, (header.end() + SECTOR - position) as usize)?;
+        let Some(landed) = ring.before_blank(position, &claimed) else { return Ok(false) };
+        // A damaged length could reach into the blanks after a whole round, so the directory must bear the header out.
+        Ok(match landed.get(..HEADER_LEN + header.directory_len) {
+            Some(directory) => journal::entries(directory)?.is_some(),
+            None => stored::is_start_of_directory(&landed[HEADER_LEN..]),
+        })
     }
 
     fn was_synced(&self, position: u64) -> bool {
@@ -63,23 +89,13 @@ impl Replay {
         while position < self.limit {
             let bytes = self.journal.read(position, window.min(self.limit - position) as usize)?;
             for sector in bytes.chunks(SECTOR as usize) {
-                if let Some(header) = self.journal.ring.claim(position, sector)
-                    && let Some(entries) = self.entries(header, sector)?
-                {
-                    return Ok(Some((header, entries)));
+                if let Some(found) = self.journal.directory(position, sector)? {
+                    return Ok(Some(found));
                 }
                 position += SECTOR;
             }
             window = SEARCH_BYTES;
         }
         Ok(None)
-    }
-
-    fn entries(&self, header: Header, sector: &[u8]) -> io::Result<Option<Vec<Entry>>> {
-        let len = HEADER_LEN + header.directory_len;
-        match sector.get(..len) {
-            Some(bytes) => journal::entries(bytes),
-            None => journal::entries(&self.journal.read(header.position, len)?),
-        }
     }
 }

@@ -1,60 +1,105 @@
 //! Puts one round on the disk.
 //!
-//! Invariant: frames that bypass the journal are written before the round that names them, so a process that is killed
-//! leaves no entry without its frames. All syncs then run side by side, and the round counts only if each succeeds.
+//! Invariant: no power cut can leave a round that looks like an acknowledged one with damage in it (R4).
+//!
+//! - A round that lies wholly over synced blanks is written and synced at once. If it is torn, a blank is left in it.
+//! - Of any other round, all but the first sector is synced first. Until that sector follows, the old stamp stands.
+//! - Frames that bypass the journal are synced before the round that names them is written.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
-use futures::future::try_join_all;
+use futures::future::{try_join_all, try_join3};
 use rangelog_protocol::SegmentRef;
 use rangelog_runtime::{Runtime, disk::File};
 
 use super::{
     Inner,
     files::{self, Files},
-    journal::{Entry, Journal},
+    journal::{Entry, Journal, Round, SECTOR},
     state::{Plan, Queued},
 };
+
+/// Blanks double what the journal writes. After a round that is larger, that would cost more than a second sync does.
+const MAX_ROUND_TO_BLANK_AFTER: u64 = 256 << 10;
+/// The least that is kept blank ahead of the rounds, and the step in which more is added.
+const BLANK_STEP: u64 = 32 << 10;
+/// A sync is several times slower if the file system must allocate blocks, so the first lap takes fewer, longer steps.
+const FIRST_LAP_BLANK_STEP: u64 = 1 << 20;
 
 pub(super) struct Rounds {
     runtime: Runtime,
     files: Arc<Files>,
     journal: Journal,
     head: u64,
-    filled: u64,
+    /// The sectors between the stamp and this position are blank, and synced.
+    blank_until: u64,
 }
 
-/// A round that has been written.
-struct Written {
+/// A round of which all has been written that must be synced before its header is.
+struct Staged {
     queued: Vec<Queued>,
-    head: u64,
-    filled: u64,
-    /// The files that frames went straight to. With none, the round has been synced too.
+    round: Round,
+    /// The files that frames went straight to.
     bypassed: BTreeMap<SegmentRef, Arc<dyn File>>,
+    is_over_blanks: bool,
+    /// What is to be made blank for the rounds after it.
+    blanks: Range<u64>,
+}
+
+impl Staged {
+    fn needs_early_syncs(&self) -> bool {
+        !self.is_over_blanks || !self.bypassed.is_empty()
+    }
+
+    fn commit(&self, files: &Files, journal: &Journal) -> io::Result<()> {
+        let Round { header, bytes } = &self.round;
+        journal.write(header.position, if self.is_over_blanks { bytes } else { &bytes[..SECTOR as usize] })?;
+        journal.write_blanks(self.blanks.clone())?;
+        journal.sync(files)
+    }
 }
 
 impl Rounds {
     pub fn new(store: &Inner, journal: Journal) -> Self {
-        Self { runtime: store.runtime.clone(), files: store.files.clone(), journal, head: 0, filled: 0 }
+        Self { runtime: store.runtime.clone(), files: store.files.clone(), journal, head: 0, blank_until: 0 }
     }
 
     /// Writes and syncs a round. Returns its entries as they were stored, and where it ends in the journal.
-    pub async fn store(&mut self, plan: Plan) -> io::Result<(Vec<Queued>, u64)> {
-        let (files, journal, head, filled) = (self.files.clone(), self.journal.clone(), self.head, self.filled);
+    ///
+    /// The durable catalog needs none of the next `free_bytes` of the ring.
+    pub async fn store(&mut self, plan: Plan, free_bytes: u64) -> io::Result<(Vec<Queued>, u64)> {
+        let files = self.files.clone();
+        let journal = self.journal.clone();
         let syncs_names = plan.syncs_names;
-        let written = self.runtime.blocking(move || write(&files, &journal, plan, head, filled)).await?;
-        if !written.bypassed.is_empty() {
+        let ahead = Ahead { head: self.head, blank_until: self.blank_until, free_until: self.head + free_bytes };
+        // Most rounds need one sync, and then one trip to a disk thread.
+        let write = move || {
+            let staged = stage(&files, &journal, plan, ahead)?;
+            if !staged.needs_early_syncs() {
+                staged.commit(&files, &journal)?;
+            }
+            io::Result::Ok(staged)
+        };
+        let mut staged = self.runtime.blocking(write).await?;
+        if staged.needs_early_syncs() {
+            self.sync_early(&staged, syncs_names).await?;
+            let files = self.files.clone();
             let journal = self.journal.clone();
-            let rest = self.sync(move |files| {
-                journal.sync(files)?;
-                if syncs_names { files.sync_dir(files::DIRECTORY) } else { Ok(()) }
-            });
-            let copies = written.bypassed.into_iter();
-            let copies = copies.map(|(segment, file)| self.sync(move |files| files.sync_copy(segment, &*file)));
-            futures::future::try_join(try_join_all(copies), rest).await?;
+            staged = self.runtime.blocking(move || staged.commit(&files, &journal).map(|()| staged)).await?;
         }
-        (self.head, self.filled) = (written.head, written.filled);
-        Ok((written.queued, written.head))
+        self.head = staged.round.header.end();
+        self.blank_until = staged.blanks.end;
+        Ok((staged.queued, self.head))
+    }
+
+    /// Syncs, side by side, all that a round's header will vouch for.
+    async fn sync_early(&self, staged: &Staged, syncs_names: bool) -> io::Result<()> {
+        let copies = staged.bypassed.clone().into_iter();
+        let copies = copies.map(|(segment, file)| self.sync(move |files| files.sync_copy(segment, &*file)));
+        let names = syncs_names.then(|| self.sync(|files| files.sync_dir(files::DIRECTORY)));
+        let journal = self.journal.clone();
+        let body = (!staged.is_over_blanks).then(|| self.sync(move |files| journal.sync(files)));
+        try_join3(try_join_all(copies), try_join_all(names), try_join_all(body)).await.map(drop)
     }
 
     async fn sync(&self, sync: impl FnOnce(&Files) -> io::Result<()> + Send + 'static) -> io::Result<()> {
@@ -70,8 +115,32 @@ impl Rounds {
     }
 }
 
-fn write(files: &Files, journal: &Journal, plan: Plan, head: u64, filled: u64) -> io::Result<Written> {
-    let (mut queued, mut bypassed) = (plan.queued, BTreeMap::new());
+/// The part of the ring that a round is about to be written to.
+#[derive(Clone, Copy)]
+struct Ahead {
+    head: u64,
+    blank_until: u64,
+    free_until: u64,
+}
+
+impl Ahead {
+    /// What to make blank along with a round whose stamp ends at `end`, so that one of twice its size would fit next.
+    fn blanks_after(self, end: u64, capacity: u64) -> Range<u64> {
+        let len = end - self.head;
+        let from = self.blank_until.max(end);
+        let wanted = end + BLANK_STEP.max(2 * len);
+        if from >= wanted || len > MAX_ROUND_TO_BLANK_AFTER {
+            return from..from;
+        }
+        let step = if end < capacity { FIRST_LAP_BLANK_STEP } else { BLANK_STEP };
+        let free_until = self.free_until / SECTOR * SECTOR;
+        from..(wanted + step).min(free_until).max(from)
+    }
+}
+
+fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Result<Staged> {
+    let mut queued = plan.queued;
+    let mut bypassed = BTreeMap::new();
     for Queued { entry, frames } in &mut queued {
         if let Entry::Filed(extent) = *entry {
             match files.write_through(extent.segment, extent.from.position, frames)? {
@@ -92,15 +161,17 @@ fn write(files: &Files, journal: &Journal, plan: Plan, head: u64, filled: u64) -
     let entries: Vec<Entry> = queued.iter().map(|queued| queued.entry).collect();
     let mut carried: Vec<_> =
         queued.iter_mut().filter(|it| it.entry.frames_len() > 0).map(|it| &mut it.frames).collect();
-    let round = journal.ring.round(head, &entries, carried.iter().map(|frames| &**frames));
+    let round = journal.ring.round(ahead.head, &entries, carried.iter().map(|frames| &**frames));
     // The copy frees the buffers that the frames came in, and is what readers are served from.
     let mut copied = round.frames();
     carried.iter_mut().for_each(|frames| **frames = copied.split_to(frames.len()));
 
-    let filled = journal.fill_ahead(&round, filled)?;
-    journal.write_round(&round)?;
-    if bypassed.is_empty() {
-        journal.sync(files)?;
+    let end = round.header.end() + SECTOR;
+    assert!(end <= ahead.free_until, "a round to {end} would overwrite what is needed from {}", ahead.free_until);
+    let is_over_blanks = end <= ahead.blank_until;
+    if !is_over_blanks {
+        journal.write(ahead.head + SECTOR, &round.bytes[SECTOR as usize..])?;
     }
-    Ok(Written { queued, head: round.header.end(), filled, bypassed })
+    let blanks = ahead.blanks_after(end, journal.ring.capacity);
+    Ok(Staged { queued, round, bypassed, is_over_blanks, blanks })
 }

@@ -1,5 +1,5 @@
-//! The task that turns queued entries into rounds: one buffer and one sync each, however many segments they are for,
-//! and a sync for each of the few files that take bulk data directly.
+//! The task that turns queued entries into rounds: one buffer and mostly one sync each, however many segments they are
+//! for, and a sync for each of the few files that take bulk data directly.
 //!
 //! Invariant: an entry counts as synced only after its round's sync has succeeded (R3), and a round never reaches the
 //! part of the ring that the durable catalog still needs.
@@ -57,7 +57,8 @@ impl Writer {
                 return Ok(());
             }
             self.wait_for_room(plan.room).await;
-            let (round, head) = self.rounds.store(plan).await?;
+            let free_bytes = config.capacity() - (self.intake - self.store.positions().1);
+            let (round, head) = self.rounds.store(plan, free_bytes).await?;
             self.on_synced(round, head);
             // Those who waited for this round have the next appends ready. Without this they would just miss a round.
             yield_now().await;

@@ -23,7 +23,7 @@ async fn pipelined_appends_to_many_segments_share_one_round() {
     assert!(outcomes.iter().flatten().all(Result::is_ok));
     let after = node.machine.disk.counts();
     assert_eq!(after.syncs - before.syncs, 1);
-    assert_eq!(after.changes - before.changes, 3, "the round, the sector that commits it, and the sync");
+    assert_eq!(after.changes - before.changes, 2, "the round and its sync");
 }
 
 #[tokio::test(start_paused = true)]

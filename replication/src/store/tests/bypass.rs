@@ -38,14 +38,12 @@ async fn a_file_that_no_checkpoint_has_seen_gets_a_durable_name_with_its_first_l
 }
 
 #[tokio::test(start_paused = true)]
-async fn frames_whose_sync_failed_are_not_acknowledged_and_are_written_again_before_they_count() {
+async fn frames_whose_sync_failed_are_not_acknowledged_and_do_not_count() {
     let mut node = settled().await;
     node.machine.disk.fail_next_sync(files::DIRECTORY);
     node.try_write(A, 1, 40).await.unwrap_err();
     node.restart().await;
-    assert_eq!(node.fence(A).await, (Health::Sound, offset(40)));
-    node.lose_power().await;
-    node.assert_holds(A, 0, 40).await;
+    assert_eq!(node.fence(A).await, (Health::Sound, offset(1)));
 }
 
 #[tokio::test(start_paused = true)]

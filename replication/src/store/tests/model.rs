@@ -25,8 +25,9 @@ struct History {
     dice: Runtime,
     copies: Vec<Promised>,
     next_segment: u64,
-    /// Whether a write may have been torn, and whether stored bytes have been harmed.
+    /// Whether a failed write may have left a sector of the journal half written, which no real disk does.
     torn: bool,
+    /// Whether stored bytes have been harmed.
     harmed: bool,
     /// Whether this history harms stored bytes at all.
     harmful: bool,
@@ -83,18 +84,15 @@ impl History {
                 disk.power_cut();
                 self.restart().await;
             }
-            19 | 20 => {
-                disk.power_cut_after(self.below(12));
-                self.torn = true;
-            }
+            19 | 20 => disk.power_cut_after(self.below(12)),
             21 => {
                 let path = [journal::PATH, catalog::PATH, files::DIRECTORY][self.below(3) as usize];
                 if self.below(2) == 0 {
                     disk.fail_next_sync(path)
                 } else {
-                    disk.fail_next_write(path)
+                    disk.fail_next_write(path);
+                    self.torn |= path == journal::PATH;
                 }
-                self.torn = true;
             }
             _ if self.harmful => self.harm().await,
             _ => {}
