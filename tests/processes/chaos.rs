@@ -1,13 +1,14 @@
-//! Faults on real containers, under the workload and the checker that judge the simulation.
+//! Faults on real nodes in network namespaces, under the workload and the checker that judge the simulation.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use rangelog_client::Client;
 use rangelog_tests::workload::{Load, Subject, Workload};
+use tokio::runtime::Runtime;
 
 use crate::harness::{
     PATIENCE,
-    docker::{Containers, EXECUTOR, NODES},
+    docker::{NODES, Script},
     eventually, http_get,
 };
 
@@ -16,13 +17,16 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[test]
 fn kills_freezes_cuts_and_a_rolling_restart_break_no_promise() {
-    let Some(cluster) = Containers::if_docker() else { return };
-    let cli = cluster.script.cli();
+    let Some(cluster) = Script::if_namespaces() else { return };
+    let run = |verb: &str, node: u32| drop(cluster.run(&format!("{verb} {node}"), "").success());
+    cluster.run("up", "").success();
+    let cli = cluster.cli();
     cli.run(&format!("topic create chaos --ranges {RANGES} --set segment.bytes=64KiB")).success();
 
     let subject = Subject::new("chaos", RANGES, UNIX_EPOCH.elapsed().unwrap().as_millis() as i64);
-    let workload = EXECUTOR.block_on(async {
-        let views = [cli.clone()].into_iter().chain(NODES.map(|node| cluster.script.via(node)));
+    let executor = Runtime::new().unwrap();
+    let workload = executor.block_on(async {
+        let views = [cli.clone()].into_iter().chain(NODES.map(|node| cluster.via(node)));
         let clients =
             views.map(|view| Client::builder(view.servers.split(',')).timeout(CLIENT_TIMEOUT).build().unwrap());
         Workload::start(&subject, clients.collect(), &Load { seed: rand::random(), ..Load::default() })
@@ -37,12 +41,12 @@ fn kills_freezes_cuts_and_a_rolling_restart_break_no_promise() {
         });
     };
     // Each fault hits the Raft leader, which is also a primary, and lasts until the others have taken over.
-    let strike_leader = |harm: &dyn Fn(u32), cure: &dyn Fn(u32)| {
+    let strike_leader = |harm: &str, cure: &dyn Fn(u32)| {
         cli.wait_until_whole(&NODES);
         let status = cli.wait_for_status("there is a leader", |status| status["leader"].is_u64());
         let leader = status["leader"].as_u64().unwrap() as u32;
-        harm(leader);
-        cluster.script.via(leader % 3 + 1).wait_for_status("the others have written it off", |status| {
+        run(harm, leader);
+        cluster.via(leader % 3 + 1).wait_for_status("the others have written it off", |status| {
             status["nodes"].as_array().unwrap().iter().any(|node| node["id"] == leader && node["alive"] == false)
         });
         every_range_advances();
@@ -51,27 +55,30 @@ fn kills_freezes_cuts_and_a_rolling_restart_break_no_promise() {
     };
 
     every_range_advances();
-    strike_leader(&|node| drop(cluster.end(&[node], "KILL")), &|node| cluster.start(&[node]));
-    strike_leader(&|node| cluster.pause(node), &|node| cluster.resume(node));
-    strike_leader(&|node| cluster.isolate(node), &|node| {
-        cluster.script.via(node).run("consume chaos --from end --timeout 1s").assert_failure(1, &["gave up"]);
-        eventually("it says that it is cut off", || match cluster.script.readiness(node) {
+    strike_leader("kill", &|node| run("start", node));
+    strike_leader("pause", &|node| run("resume", node));
+    strike_leader("isolate", &|node| {
+        cluster.via(node).run("consume chaos --from end --timeout 1s").assert_failure(1, &["gave up"]);
+        eventually("it says that it is cut off", || match cluster.readiness(node) {
             Err(reason) if reason.contains("cut off from a majority") => Ok(()),
             other => Err(format!("{other:?}")),
         });
         eventually("its metrics do not say that all is well", || {
-            let (_, metrics) = http_get(&cluster.script.ports.nodes[node as usize - 1].1.to_string(), "/metrics")?;
+            let (_, metrics) = http_get(&cluster.ports.nodes[node as usize - 1].1.to_string(), "/metrics")?;
             let gauge = metrics.lines().find(|line| line.starts_with("rangelog_under_replicated_segments"));
             gauge.filter(|line| !line.ends_with(" 0")).map(drop).ok_or_else(|| format!("{gauge:?}"))
         });
-        cluster.heal(node);
+        run("heal", node);
     });
     for node in NODES {
         cli.wait_until_whole(&NODES);
-        assert_eq!(cluster.end(&[node], "TERM"), [0]);
+        let container = format!("{}-node{node}", cluster.name);
+        cluster.docker(&format!("kill --signal TERM {container}"));
+        assert_eq!(cluster.docker(&format!("wait {container}")), "0\n");
         every_range_advances();
-        cluster.start(&[node]);
+        run("start", node);
+        cluster.wait_until_ready(node);
     }
 
-    EXECUTOR.block_on(workload.finish(PATIENCE)).unwrap();
+    executor.block_on(workload.finish(PATIENCE)).unwrap();
 }

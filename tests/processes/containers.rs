@@ -1,9 +1,9 @@
 //! Three nodes in containers, each with a network address and a disk of its own.
 
 use crate::harness::{
-    Load, Process, clean_command,
-    docker::{Containers, NODES, Script},
-    eventually,
+    Load,
+    containers::Containers,
+    docker::{NODES, Script},
 };
 
 #[test]
@@ -33,6 +33,16 @@ fn what_is_produced_through_each_node_is_read_through_each_and_outlives_kill_9()
 #[test]
 fn the_script_runs_a_cluster_keeps_its_data_and_removes_all_that_it_made() {
     let Some(script) = Script::if_docker() else { return };
+    go_through_the_verbs(&script);
+}
+
+#[test]
+fn what_the_script_asks_of_docker_makes_a_working_cluster() {
+    let Some(script) = Script::if_namespaces() else { return };
+    go_through_the_verbs(&script);
+}
+
+fn go_through_the_verbs(script: &Script) {
     let run = |args: &str| script.run(args, "").success();
     script.run("kill 1", "").assert_failure(1, &["is not up"]);
     script.run("up many", "").assert_failure(2, &["not a number of nodes"]);
@@ -52,7 +62,7 @@ fn the_script_runs_a_cluster_keeps_its_data_and_removes_all_that_it_made() {
         run(&format!("{harm} 2"));
         assert!(run("status").lines().any(|line| line.starts_with('2') && line.contains(state)));
         run(&format!("{cure} 2"));
-        eventually("node 2 is back", || script.readiness(2));
+        script.wait_until_ready(2);
     }
     assert!(run("logs").contains("node2 | node 2 is ready"));
 
@@ -63,8 +73,7 @@ fn the_script_runs_a_cluster_keeps_its_data_and_removes_all_that_it_made() {
 
     run("down --volumes");
     for listing in ["container ls --all", "network ls", "volume ls", "image ls --all"] {
-        let filter = format!("--filter=label=rangelog.cluster={}", script.name);
-        let left = Process::run(clean_command("docker").args(listing.split(' ')).args(["--quiet", &filter]), "");
-        assert_eq!(left.success(), "", "{listing}");
+        let left = script.docker(&format!("{listing} --quiet --filter=label=rangelog.cluster={}", script.name));
+        assert_eq!(left, "", "{listing}");
     }
 }

@@ -1,12 +1,8 @@
 //! The Kubernetes manifest's configuration, in containers that are replaced as pods are: same name, another address.
 
-use crate::harness::{Load, Process, clean_command, docker::Script, eventually};
+use crate::harness::{Load, docker::Script, eventually};
 
 const MANIFEST: &str = include_str!("../../deploy/kubernetes.yaml");
-
-fn docker(args: &str) -> String {
-    Process::run(clean_command("docker").args(args.split_whitespace()), "").success()
-}
 
 struct Pods(Script);
 
@@ -19,8 +15,8 @@ impl Pods {
             let variables = MANIFEST.lines().filter_map(|line| line.split_once("name: ")?.1.split_once(", value: \""));
             let variables = variables.map(|(name, rest)| format!(" --env {name}={}", rest.split('"').next().unwrap()));
             let variables = String::from_iter(variables).replace("$(POD)", &pod).replace("$(NAMESPACE)", "default");
-            docker(&format!("volume create {label} {name}-{pod}"));
-            docker(&format!(
+            self.0.docker(&format!("volume create {label} {name}-{pod}"));
+            self.0.docker(&format!(
                 "run --detach --name {name}-{pod} {label} --network {name} --network-alias {pod}.rangelog-nodes \
                  --dns 127.0.0.1 --dns-search . --read-only --cap-drop ALL --volume {name}-{pod}:/data \
                  --publish {grpc}:7400 --publish {http}:7402 {variables} --env RANGELOG_DISK_MIN_FREE=1MiB \
@@ -33,7 +29,7 @@ impl Pods {
 
     fn each(&self, command: &str, ordinals: &[usize]) -> Vec<String> {
         let names = String::from_iter(ordinals.iter().map(|ordinal| format!(" {}-rangelog-{ordinal}", self.0.name)));
-        docker(&format!("{command}{names}")).lines().map(str::to_owned).collect()
+        self.0.docker(&format!("{command}{names}")).lines().map(str::to_owned).collect()
     }
 
     fn addresses(&self) -> Vec<String> {
@@ -52,9 +48,9 @@ impl Pods {
 
 #[test]
 fn pods_with_one_configuration_find_each_other_again_when_their_addresses_change() {
-    let Some(pods) = Script::if_docker().map(Pods) else { return };
+    let Some(pods) = Script::if_namespaces().map(Pods) else { return };
     pods.0.run("image", "").success();
-    docker(&format!("network create --label rangelog.cluster={0} {0}", pods.0.name));
+    pods.0.docker(&format!("network create --label rangelog.cluster={0} {0}", pods.0.name));
     pods.create(&[0, 1, 2]);
     assert_eq!(pods.each("inspect --format {{.Config.User}}", &[0]), ["65532:65532"]);
 

@@ -1,27 +1,18 @@
-//! Nodes in containers, laid out as `docker-cluster.sh` does it: peers on one network, and clients on another.
+//! `docker-cluster.sh`, on a Docker engine or on the stand-in for one that is in `tests/engine`.
 
 use std::{
-    collections::HashMap,
-    process::{Command, Stdio},
-    sync::LazyLock,
+    env, fs,
+    os::unix::{fs::symlink, process::CommandExt},
+    path::Path,
+    process::Command,
 };
 
-use testcontainers::{
-    ContainerAsync, GenericImage, ImageExt,
-    bollard::{
-        Docker,
-        models::{
-            EndpointSettings, NetworkConnectRequest, NetworkCreateRequest, NetworkDisconnectRequest, PortBinding,
-            VolumeCreateRequest,
-        },
-        query_parameters::KillContainerOptionsBuilder,
-    },
-    core::{Mount, client::docker_client_instance},
-    runners::AsyncRunner,
-};
-use tokio::runtime::Runtime;
+use tempfile::TempDir;
 
-use super::{Cli, Output, PROGRAM, PortOffset, Process, SMALL, clean_command, eventually, readiness, skip};
+use super::{
+    Cli, Output, PROGRAM, PortOffset, Process, SOURCE, clean_command, eventually, pytest::is_installed, readiness,
+    warn_skipped,
+};
 
 pub const NODES: [u32; 3] = [1, 2, 3];
 
@@ -31,29 +22,55 @@ pub struct Script {
     pub ports: PortOffset,
     /// What the image is made of.
     pub program: String,
+    stand_in: Option<StandIn>,
 }
 
 impl Script {
-    /// `None`, with a warning that the test is skipped, if containers cannot be run here. In CI that is a failure.
+    /// On a Docker engine. `None`, with a warning that the test is skipped, if none answers. CI may lack one too.
     pub fn if_docker() -> Option<Self> {
-        let docker = Command::new("docker").arg("version").stdout(Stdio::null()).stderr(Stdio::null()).status();
         let lack = if !cfg!(target_os = "linux") {
             "the program under test is not a Linux binary"
-        } else if !docker.is_ok_and(|status| status.success()) {
-            "Docker is not installed, or does not answer"
+        } else if !Command::new("docker").arg("version").output().is_ok_and(|output| output.status.success()) {
+            "no Docker engine answers"
         } else {
-            let name = format!("rangelog-test-{:08x}", rand::random::<u32>());
-            return Some(Self { name, ports: PortOffset::reserve(NODES.len() as i32), program: PROGRAM.to_owned() });
+            return Some(Self::new(None));
         };
-        skip(lack);
+        warn_skipped(lack);
         None
+    }
+
+    /// On the stand-in, whose containers are network namespaces. `None`, with a warning that the test is skipped, if
+    /// those cannot be made here. In CI that is a failure.
+    pub fn if_namespaces() -> Option<Self> {
+        let probe = ["--net", "--mount", "ip", "link", "add", "type", "veth"];
+        is_installed("unshare", &probe, "apt-get install iproute2, and the tests as root")
+            .then(|| Self::new(Some(StandIn::start())))
+    }
+
+    fn new(stand_in: Option<StandIn>) -> Self {
+        let name = format!("rangelog-test-{:08x}", rand::random::<u32>());
+        Self { name, ports: PortOffset::reserve(NODES.len() as i32), program: PROGRAM.to_owned(), stand_in }
+    }
+
+    /// A command that finds this cluster's `docker` on its path.
+    fn command(&self, program: &str) -> Command {
+        match &self.stand_in {
+            Some(stand_in) => command_beside(stand_in.folder.path(), program),
+            None => clean_command(program),
+        }
     }
 
     /// Runs the script with these arguments, which are split at spaces.
     pub fn run(&self, args: &str, input: &str) -> Output {
-        let mut command = clean_command(concat!(env!("CARGO_MANIFEST_DIR"), "/../docker-cluster.sh"));
+        let mut command = self.command(&format!("{SOURCE}/docker-cluster.sh"));
         command.env("RANGELOG_BINARY", &self.program).env("RANGELOG_CLUSTER_NAME", &self.name);
         Process::run(command.env("RANGELOG_PORT_OFFSET", self.ports.to_string()).args(args.split_whitespace()), input)
+    }
+
+    /// What `docker` prints for these arguments, which are split at spaces.
+    #[track_caller]
+    pub fn docker(&self, args: &str) -> String {
+        Process::run(self.command("docker").args(args.split_whitespace()), "").success()
     }
 
     /// A client on this host that knows every node.
@@ -69,10 +86,18 @@ impl Script {
     pub fn readiness(&self, node: u32) -> Result<(), String> {
         readiness(&self.ports.nodes[node as usize - 1].1.to_string())
     }
+
+    #[track_caller]
+    pub fn wait_until_ready(&self, node: u32) {
+        eventually(&format!("node {node} is ready"), || self.readiness(node));
+    }
 }
 
 impl Drop for Script {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("---- the nodes of {}\n{}", self.name, self.run("logs", "").stdout);
+        }
         let removed = self.run("down --volumes", "");
         if !std::thread::panicking() {
             removed.success();
@@ -80,138 +105,40 @@ impl Drop for Script {
     }
 }
 
-/// Three nodes under testcontainers.
-pub struct Containers {
-    containers: Vec<ContainerAsync<GenericImage>>,
-    docker: Docker,
-    pub script: Script,
+/// A folder with the stand-in's `docker` and all its files. The names of its namespaces start with the folder's.
+struct StandIn {
+    /// Removes what is left once its input closes, which also happens if the test is killed.
+    daemon: Process,
+    folder: TempDir,
 }
 
-/// testcontainers shares one Docker client among all tests, so the executor of its connections must outlive each.
-pub static EXECUTOR: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
-
-impl Containers {
-    /// Three nodes, ready. `None` as for [`Script::if_docker`].
-    pub fn if_docker() -> Option<Self> {
-        let script = Script::if_docker()?;
-        script.run("image", "").success();
-        let docker = EXECUTOR.block_on(docker_client_instance()).unwrap();
-        let mut cluster = Self { containers: Vec::new(), docker, script };
-        for (network, internal) in [("peers", true), ("clients", false)] {
-            let (name, labels) = (cluster.name(network), Some(cluster.labels()));
-            let request = NetworkCreateRequest { name, labels, internal: Some(internal), ..Default::default() };
-            EXECUTOR.block_on(cluster.docker.create_network(request)).unwrap();
-        }
-        for node in NODES {
-            let container = EXECUTOR.block_on(cluster.create(node));
-            cluster.containers.push(container);
-            cluster.heal(node);
-        }
-        NODES.into_iter().for_each(|node| cluster.wait_until_ready(node));
-        Some(cluster)
-    }
-
-    async fn create(&self, node: u32) -> ContainerAsync<GenericImage> {
-        let volume = self.name(&format!("data{node}"));
-        let request =
-            VolumeCreateRequest { name: Some(volume.clone()), labels: Some(self.labels()), ..Default::default() };
-        self.docker.create_volume(request).await.unwrap();
-
-        let (grpc, http) = &self.script.ports.nodes[node as usize - 1];
-        let bindings: HashMap<_, _> = [("7400/tcp", grpc), ("7402/tcp", http)]
-            .map(|(inner, outer)| {
-                let (host_ip, host_port) = (Some("127.0.0.1".to_owned()), Some(outer.number().to_string()));
-                (inner.to_owned(), Some(vec![PortBinding { host_ip, host_port }]))
-            })
-            .into();
-        let args = format!(
-            "serve --insecure --node-id {node} --advertise {grpc} --peer-advertise peer{node}:7401 \
-             --peers 1=peer1:7401,2=peer2:7401,3=peer3:7401 {SMALL}"
-        );
-        GenericImage::new(self.script.name.as_str(), "local")
-            .with_exposed_port(7400.into())
-            .with_exposed_port(7402.into())
-            .with_cmd(args.split_whitespace())
-            .with_labels(self.labels())
-            .with_network(self.name("clients"))
-            .with_mount(Mount::volume_mount(volume, "/data"))
-            .with_host_config_modifier(move |host| {
-                (host.port_bindings, host.publish_all_ports) = (Some(bindings.clone()), Some(false));
-                (host.dns, host.dns_search) = (Some(vec!["127.0.0.1".to_owned()]), Some(vec![".".to_owned()]));
-            })
-            .start()
-            .await
-            .unwrap()
-    }
-
-    fn name(&self, part: &str) -> String {
-        format!("{}-{part}", self.script.name)
-    }
-
-    /// By this label the script finds what it is to remove.
-    fn labels(&self) -> HashMap<String, String> {
-        [("rangelog.cluster".to_owned(), self.script.name.clone())].into()
-    }
-
-    fn container(&self, node: u32) -> &ContainerAsync<GenericImage> {
-        &self.containers[node as usize - 1]
-    }
-
-    #[track_caller]
-    pub fn wait_until_ready(&self, node: u32) {
-        eventually(&format!("node {node} is ready"), || self.script.readiness(node));
-    }
-
-    /// Sends a signal to all these nodes at once, and gives the codes that they exit with.
-    pub fn end(&self, nodes: &[u32], signal: &str) -> Vec<i64> {
-        let options = || Some(KillContainerOptionsBuilder::new().signal(signal).build());
-        let signals = nodes.iter().map(|&node| self.docker.kill_container(self.container(node).id(), options()));
-        EXECUTOR.block_on(futures::future::try_join_all(signals)).unwrap();
-        let code =
-            |node| EXECUTOR.block_on(self.container(node).exit_code()).unwrap().ok_or_else(|| "running".to_owned());
-        nodes.iter().map(|&node| eventually("the container exits", || code(node))).collect()
-    }
-
-    /// Starts these nodes again, and waits until they are ready.
-    pub fn start(&self, nodes: &[u32]) {
-        for &node in nodes {
-            EXECUTOR.block_on(self.container(node).start()).unwrap();
-        }
-        nodes.iter().for_each(|&node| self.wait_until_ready(node));
-    }
-
-    pub fn pause(&self, node: u32) {
-        EXECUTOR.block_on(self.container(node).pause()).unwrap();
-    }
-
-    pub fn resume(&self, node: u32) {
-        EXECUTOR.block_on(self.container(node).unpause()).unwrap();
-    }
-
-    /// Cuts a node off from its peers. Clients still reach it.
-    pub fn isolate(&self, node: u32) {
-        let request = NetworkDisconnectRequest { container: self.container(node).id().to_owned(), force: None };
-        EXECUTOR.block_on(self.docker.disconnect_network(&self.name("peers"), request)).unwrap();
-    }
-
-    pub fn heal(&self, node: u32) {
-        let endpoint = EndpointSettings { aliases: Some(vec![format!("peer{node}")]), ..Default::default() };
-        let container = self.container(node).id().to_owned();
-        let request = NetworkConnectRequest { container, endpoint_config: Some(endpoint) };
-        EXECUTOR.block_on(self.docker.connect_network(&self.name("peers"), request)).unwrap();
+impl StandIn {
+    fn start() -> Self {
+        let folder = TempDir::with_prefix("rangelog-").unwrap();
+        symlink(format!("{SOURCE}/tests/engine/docker.py"), folder.path().join("docker")).unwrap();
+        // In a process group of its own, it outlives a Ctrl-C.
+        let daemon = Process::spawn(command_beside(folder.path(), "docker").arg("daemon").process_group(0));
+        Self { daemon, folder }
     }
 }
 
-impl Drop for Containers {
+impl Drop for StandIn {
     fn drop(&mut self) {
-        EXECUTOR.block_on(async {
-            for (container, node) in self.containers.drain(..).zip(NODES) {
-                if std::thread::panicking() {
-                    let log = container.stderr_to_vec().await.unwrap_or_default();
-                    eprintln!("---- node {node}\n{}", String::from_utf8_lossy(&log));
-                }
-                _ = container.rm().await;
-            }
-        });
+        let ended = self.daemon.wait();
+        if !std::thread::panicking() {
+            ended.success();
+            let prefix = self.folder.path().file_name().unwrap().to_str().unwrap();
+            let namespaces = fs::read_dir("/run/netns").into_iter().flatten().map(|entry| entry.unwrap().file_name());
+            let left = Vec::from_iter(namespaces.filter(|name| name.to_string_lossy().starts_with(prefix)));
+            assert!(left.is_empty(), "these network namespaces are left: {left:?}");
+        }
     }
+}
+
+/// A command that finds the stand-in of this folder first on its path.
+fn command_beside(folder: &Path, program: &str) -> Command {
+    let mut command = clean_command(program);
+    command.env("PATH", format!("{}:{}", folder.display(), env::var("PATH").unwrap()));
+    command.env("STAND_IN_FOLDER", folder);
+    command
 }

@@ -6,6 +6,7 @@
 pub mod browser;
 mod cli;
 mod cluster;
+pub mod containers;
 pub mod docker;
 mod load;
 mod ports;
@@ -48,6 +49,11 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T, String>) -
 /// Says loudly that this test cannot run, for lack of something. In CI that is a failure.
 fn skip(lack: &str) {
     assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run every test, but {lack}");
+    warn_skipped(lack);
+}
+
+/// Says loudly that this test cannot run.
+fn warn_skipped(lack: &str) {
     // Straight to the stream: the test runner would hide what `eprintln!` says in a test that passes.
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     _ = writeln!(std::io::stderr(), "\n!!!!!!!! SKIPPED {test}: {lack} !!!!!!!!\n");
