@@ -6,27 +6,28 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::future::join_all;
 use parking_lot::Mutex;
 use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeId, NodeLabel, Result, RunId, majority,
+    ClusterId, ErrorKind, NodeLabel, Result,
     peer::control::{Card, Charter, IntroduceReply, IntroduceRequest, command::Kind},
 };
 use rangelog_runtime::Backoff;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-use crate::{Identity, Metadata, context::Context, coordinator, metadata::command, raft::Consensus, watchers};
+use crate::{
+    Identity,
+    context::Context,
+    coordinator,
+    lookout::{self, Answers},
+    metadata::command,
+    raft::Consensus,
+    watchers, witness,
+};
 
-const INTRODUCE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
-/// How often a node that has no leader asks the founders where everyone is.
-const LOOKOUT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long a founder listens for heartbeats that are meant for its former self. By default, several fit.
 pub(crate) const LISTEN: Duration = Duration::from_millis(300);
-
-/// What each of the other founders' addresses answered.
-type Answers = BTreeMap<NodeLabel, Result<IntroduceReply>>;
 
 /// Resumes the node's cluster if it has one. Finding one, and registering, go on in the background.
 pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<()> {
@@ -34,6 +35,7 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
     if let Some(charter) = &identity.charter {
         enter(context, charter).await?;
     }
+    context.runtime.spawn("probation", witness::serve_probation(context.clone()));
     let shown = known.clone();
     context.handle(move |context, _, IntroduceRequest {}| {
         let members = context.metadata().members().map(Card::from).collect();
@@ -46,11 +48,11 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
     let context = context.clone();
     context.runtime.clone().spawn("admission", async move {
         let admitted = async {
-            let cluster = match &identity.charter {
-                Some(charter) => charter.cluster,
+            let charter = match &identity.charter {
+                Some(charter) => charter.clone(),
                 None => settle(&context, identity, &known).await?,
             };
-            tokio::try_join!(biased; register(&context), look_out(&context, ClusterId(cluster)))
+            tokio::try_join!(biased; register(&context), lookout::look_out(&context, &charter))
         };
         if let Err(error) = admitted.await {
             context.runtime.fail(error.message());
@@ -61,35 +63,29 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
 }
 
 /// Founds a cluster or finds one, and ties the data directory to it.
-async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option<Charter>>) -> Result<u64> {
+async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option<Charter>>) -> Result<Charter> {
     let (mut retry, began) = (RETRY, Instant::now());
     let (charter, answers) = loop {
-        let answers = ask_founders(context).await;
+        let answers = lookout::ask_founders(context).await;
         match choose(&context.card, &context.config.founders, &answers, context.runtime.random()) {
             Ok(charter) if answers.values().flatten().any(|reply| reply.charter.is_some()) => break (charter, answers),
             Ok(_) if began.elapsed() < LISTEN => {
                 sleep_until(began + LISTEN).await;
                 continue;
             }
-            Ok(charter) => match context.peers.sought_by() {
-                Some((cluster, at)) if at.elapsed() < 5 * context.config.liveness_timeout => wait_because(
-                    context,
-                    &format!(
-                        "cluster {cluster} has a member at this address; to rejoin, name its other nodes in --peers"
-                    ),
-                ),
-                _ => break (charter, answers),
+            chosen => match (lookout::reason_not_to_found(context).await, chosen) {
+                (Some(reason), _) | (None, Err(reason)) => wait_because(context, &reason),
+                (None, Ok(charter)) => break (charter, answers),
             },
-            Err(reason) => wait_because(context, &reason),
         }
         retry.wait().await;
     };
     Consensus::create(&context.runtime).await?;
     Identity { charter: Some(charter.clone()), ..identity }.save(&context.runtime).await?;
     tracing::info!(cluster = %ClusterId(charter.cluster), "this node now belongs to a cluster");
-    meet(context, ClusterId(charter.cluster), &answers);
+    lookout::meet(context, ClusterId(charter.cluster), &answers);
     enter(context, &charter).await?;
-    Ok(known.lock().insert(charter).cluster)
+    Ok(known.lock().insert(charter).clone())
 }
 
 async fn enter(context: &Arc<Context>, charter: &Charter) -> Result<()> {
@@ -151,57 +147,6 @@ async fn register(context: &Context) -> Result<()> {
     tracing::info!(run = %context.run(), "this node has registered with the cluster");
     context.set_standing(Ok(()));
     Ok(())
-}
-
-/// Checks that the founders are of this node's cluster, and asks them for addresses whenever no leader is in reach.
-async fn look_out(context: &Context, cluster: ClusterId) -> Result<()> {
-    let mut confirmed = false;
-    loop {
-        if !confirmed || context.leader().is_none() {
-            let answers = ask_founders(context).await;
-            confirmed |= meet(context, cluster, &answers);
-            if let Some((label, theirs)) = outvoted(&context.metadata(), context.config.founders.len(), &answers) {
-                return Err(ErrorKind::InvalidArgument.error(format!(
-                    "the data directory belongs to cluster {cluster}, but node {label} of --peers belongs to cluster \
-                     {theirs}; correct --data-dir or --peers, or use an empty directory to join that cluster"
-                )));
-            }
-        }
-        sleep(LOOKOUT_INTERVAL).await;
-    }
-}
-
-/// A founder of another cluster, if it is this node that is out of place. One stray node must not stop the others.
-fn outvoted(ours: &Metadata, founders: usize, answers: &Answers) -> Option<(NodeLabel, ClusterId)> {
-    let cluster_of = |answer: &Result<IntroduceReply>| Some(ClusterId(answer.as_ref().ok()?.charter.as_ref()?.cluster));
-    let clusters = answers.iter().filter_map(|(&label, answer)| Some((label, cluster_of(answer)?)));
-    let foreign: Vec<_> = clusters.filter(|&(_, theirs)| Some(theirs) != ours.cluster_id()).collect();
-    let namesakes = foreign.iter().filter(|&&(label, _)| ours.member_labelled(label).is_some()).count();
-    let out_of_place = match namesakes {
-        0 => foreign.len() >= majority(founders).min(answers.len()),
-        _ => foreign.len() >= majority(founders) && namesakes >= majority(ours.members().count()),
-    };
-    foreign.first().copied().filter(|_| out_of_place)
-}
-
-async fn ask_founders(context: &Context) -> Answers {
-    let others = context.config.founders.iter().filter(|(label, _)| label.0 != context.card.label);
-    let answers = others.map(async |(&label, address): (&NodeLabel, &String)| {
-        (label, context.peers.call_address(address, &IntroduceRequest {}, INTRODUCE_TIMEOUT).await)
-    });
-    join_all(answers.collect::<Vec<_>>()).await.into_iter().collect()
-}
-
-/// Notes the addresses that nodes of `cluster` gave, and says whether there were any.
-fn meet(context: &Context, cluster: ClusterId, answers: &Answers) -> bool {
-    let is_ours = |reply: &&IntroduceReply| reply.charter.as_ref().is_some_and(|charter| charter.cluster == cluster.0);
-    let (ours, metadata) = (answers.values().flatten().filter(is_ours).collect::<Vec<_>>(), context.metadata());
-    for card in ours.iter().flat_map(|reply| reply.members.iter().chain(&reply.card)) {
-        if metadata.former_member(NodeId(card.node)).is_none() {
-            context.liveness.meet(NodeId(card.node), RunId(card.run), &card.peer_address);
-        }
-    }
-    !ours.is_empty()
 }
 
 fn wait_because(context: &Context, reason: &str) {

@@ -24,6 +24,7 @@ use crate::{
     liveness::Liveness,
     metadata::level_of,
     raft::{Consensus, Reign},
+    witness::Witness,
 };
 
 /// The most commands that one proposal may carry.
@@ -41,12 +42,15 @@ pub(crate) struct Context {
     pub config: ClusterConfig,
     pub card: Card,
     pub liveness: Liveness,
+    pub witness: Witness,
     pub published: watch::Sender<Arc<Metadata>>,
     pub reign: watch::Sender<Reign>,
     /// Set once the node has found its cluster.
     pub consensus: OnceLock<Consensus>,
     /// `Ok` while this run is a registered member, and otherwise why it is not.
     pub standing: Mutex<Result<()>>,
+    /// What to say of members that have come back without their data, and have not rejoined.
+    pub emptied: Mutex<Option<String>>,
     pub decommissioned: watch::Sender<bool>,
     pub disk_full: AtomicBool,
 }
@@ -63,16 +67,19 @@ impl Context {
             kafka_addresses: crate::metadata::to_settings(&config.kafka_addresses),
             format: runtime.max_format_level().0,
         };
+        peers.advertise(&card.peer_address);
         Arc::new(Self {
             runtime: runtime.clone(),
             peers: peers.clone(),
-            liveness: Liveness::start(runtime, peers, &card, config.liveness_timeout),
+            liveness: Liveness::start(runtime, peers, &card, &identity.witness, config.liveness_timeout),
+            witness: identity.witness.clone(),
             standing: Mutex::new(Err(ErrorKind::Unavailable.error(format!("node {} is starting", card.label)))),
             config,
             card,
             published: watch::Sender::default(),
             reign: watch::Sender::default(),
             consensus: OnceLock::new(),
+            emptied: Mutex::default(),
             decommissioned: watch::Sender::new(false),
             disk_full: AtomicBool::new(false),
         })
@@ -119,6 +126,9 @@ impl Context {
 
     /// Why no leader is to be had.
     pub fn leaderless(&self) -> Error {
+        if let Some(emptied) = &*self.emptied.lock() {
+            return ErrorKind::Unavailable.error(format!("node {} has no leader: {emptied}", self.card.label));
+        }
         let (metadata, label) = (self.metadata(), self.card.label);
         let mut voters: Vec<_> = metadata.members().filter(|member| metadata.is_voter(member.id)).collect();
         voters.sort_by_key(|voter| voter.label);

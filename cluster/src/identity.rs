@@ -3,7 +3,7 @@
 //! The file is stamped with the cluster's format level before anything of that level is written. Every release reads it
 //! first, so one that is too old stops before it has changed anything (U1).
 
-use std::io;
+use std::{io, sync::Arc};
 
 use prost::Message;
 use rangelog_protocol::{
@@ -12,7 +12,12 @@ use rangelog_protocol::{
 };
 use rangelog_runtime::{Runtime, Sabotage, disk::Disk};
 
-use crate::{envelope::Envelope, metadata::too_new, raft};
+use crate::{
+    envelope::Envelope,
+    metadata::too_new,
+    raft,
+    witness::{Past, Witness},
+};
 
 pub(crate) const FILE: Envelope = Envelope { path: "identity", magic: *b"RLIDENTY" };
 
@@ -28,21 +33,22 @@ pub struct Identity {
     /// Higher than that of any earlier start on this directory.
     pub run: RunId,
     pub(crate) charter: Option<Charter>,
+    pub(crate) witness: Witness,
 }
 
 impl Identity {
     /// Reads the data directory's identity, or creates one, and durably starts a new run.
     ///
-    /// It changes nothing in a directory that is damaged, of a newer format, or another label's.
+    /// It changes nothing in a directory that is damaged, of a newer format, another label's, or known to be an old copy.
     pub async fn open(runtime: &Runtime) -> Result<Identity> {
-        let (disk, label) = (runtime.disk().clone(), runtime.label());
-        let run_after =
-            |last| RunId((starts(RunId(last)) + 1) << RUN_SALT_BITS | runtime.random() >> (64 - RUN_SALT_BITS));
+        let disk = runtime.disk().clone();
+        let label = runtime.label();
+        let run_after = |last| run_number(starts(RunId(last)) + 1, runtime.random());
         let (level, found) = runtime.blocking(move || read(&*disk)).await?.unzip();
         let level = level.unwrap_or_default();
         check_readable(runtime, "the data directory", level)?;
         runtime.raise_format_level(level);
-        let identity = match found {
+        let (stored, past) = match found {
             Some(found) if found.label != label.0 => {
                 return Err(ErrorKind::InvalidArgument.error(format!(
                     "the data directory belongs to node {0}, not node {label}; \
@@ -50,17 +56,23 @@ impl Identity {
                     found.label
                 )));
             }
-            Some(found) => Identity { node: NodeId(found.node), run: run_after(found.run), charter: found.charter },
-            None if runtime.sabotaged(Sabotage::WipedNodeKeepsIdentity) => Identity {
-                node: NodeId(u64::from(label.0) + 1),
-                run: run_after((runtime.now_ms() as u64) << RUN_SALT_BITS),
-                charter: None,
-            },
-            // Zero is kept for the leader of entries that no node wrote.
-            None => Identity { node: NodeId(runtime.random().max(1)), run: run_after(0), charter: None },
+            Some(found) => {
+                let disk = runtime.disk().clone();
+                let past = runtime.blocking(move || Past::read(&*disk, RunId(found.run))).await?;
+                (found, Some(past))
+            }
+            None => (newcomer(runtime), None),
         };
-        identity.save(runtime).await?;
-        Ok(identity)
+        let stored = stored::Identity { run: run_after(stored.run).0, ..stored };
+        write(runtime, level, &stored).await?;
+        let run = RunId(stored.run);
+        let witness = Witness::start(runtime, past, run).await?;
+        Ok(Identity { node: NodeId(stored.node), run, charter: stored.charter, witness })
+    }
+
+    /// What this node's connections to the others must consult.
+    pub fn witness(&self) -> Arc<dyn rangelog_runtime::Witness> {
+        Arc::new(self.witness.clone())
     }
 
     /// Whether the directory has joined a cluster, and so may have acknowledged records.
@@ -72,6 +84,17 @@ impl Identity {
         let (node, run, charter) = (self.node.0, self.run.0, self.charter.clone());
         write(runtime, runtime.format_level(), &stored::Identity { node, label: runtime.label().0, run, charter }).await
     }
+}
+
+/// The identity of a directory that has never been started.
+fn newcomer(runtime: &Runtime) -> stored::Identity {
+    let label = runtime.label().0;
+    if runtime.sabotaged(Sabotage::WipedNodeKeepsIdentity) {
+        let run = run_number(runtime.now_ms() as u64, 0).0;
+        return stored::Identity { node: u64::from(label) + 1, label, run, charter: None };
+    }
+    // Zero is kept for the leader of entries that no node wrote.
+    stored::Identity { node: runtime.random().max(1), label, run: 0, charter: None }
 }
 
 /// Stamps the data directory with the cluster's level, and only then lets the node write at that level.
@@ -102,6 +125,10 @@ async fn write(runtime: &Runtime, level: FormatLevel, identity: &stored::Identit
     runtime.blocking(move || disk.replace(FILE.path, &bytes)).await.map_err(|error| FILE.failed(error))
 }
 
+pub(crate) fn run_number(starts: u64, random: u64) -> RunId {
+    RunId(starts << RUN_SALT_BITS | random & ((1 << RUN_SALT_BITS) - 1))
+}
+
 /// How often the directory had been started when `run` began.
 pub(crate) fn starts(run: RunId) -> u64 {
     run.0 >> RUN_SALT_BITS
@@ -121,9 +148,12 @@ pub(crate) fn read(disk: &dyn Disk) -> Result<Option<(FormatLevel, stored::Ident
 /// A node makes its identity before any other file. So these belong to somebody else, or to an identity that is lost.
 fn check_unused(disk: &dyn Disk) -> Result<()> {
     let names = disk.list("").map_err(|error| FILE.failed(error))?;
-    names.iter().find(|name| ["catalog", "journal", "segments"].contains(&name.as_str())).map_or(Ok(()), |name| {
-        Err(rangelog_protocol::ErrorKind::InvalidArgument.error(format!(
+    names.iter().find(|name| ["catalog", "history", "journal", "segments"].contains(&name.as_str())).map_or(
+        Ok(()),
+        |name| {
+            Err(rangelog_protocol::ErrorKind::InvalidArgument.error(format!(
             "the data directory holds {name:?}, which a new node would overwrite; give --data-dir an empty directory"
         )))
-    })
+        },
+    )
 }

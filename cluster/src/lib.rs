@@ -12,6 +12,7 @@ mod envelope;
 mod identity;
 mod leader;
 mod liveness;
+mod lookout;
 mod metadata;
 mod placement;
 mod raft;
@@ -22,6 +23,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod watchers;
+mod witness;
 
 pub use cluster::{Cluster, CopyChange, NewTopic, Seal, TopicChange};
 pub use config::ClusterConfig;

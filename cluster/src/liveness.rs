@@ -15,6 +15,8 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
+use crate::witness::Witness;
+
 const HEARTBEATS_PER_TIMEOUT: u32 = 10;
 /// A node is down after this many quick failures in a row: nothing listens there.
 const STRIKES: u32 = 3;
@@ -40,6 +42,7 @@ struct Inner {
     runtime: Runtime,
     peers: Peers,
     ping: PingRequest,
+    witness: Witness,
     timeout: Duration,
     contacts: Mutex<BTreeMap<NodeId, Contact>>,
     sightings: watch::Sender<Sightings>,
@@ -52,11 +55,12 @@ struct Contact {
 }
 
 impl Liveness {
-    pub fn start(runtime: &Runtime, peers: &Peers, me: &Card, timeout: Duration) -> Self {
+    pub fn start(runtime: &Runtime, peers: &Peers, me: &Card, witness: &Witness, timeout: Duration) -> Self {
         let liveness = Self(Arc::new(Inner {
             runtime: runtime.clone(),
             peers: peers.clone(),
-            ping: PingRequest { run: me.run, peer_address: me.peer_address.clone() },
+            ping: PingRequest { run: me.run, peer_address: me.peer_address.clone(), tick: 0 },
+            witness: witness.clone(),
             timeout,
             contacts: Mutex::default(),
             sightings: watch::Sender::default(),
@@ -133,7 +137,8 @@ impl Liveness {
                 suspicion = Suspicion::default();
             }
             let sent = Instant::now();
-            let answer = self.0.peers.call(node, &self.0.ping, limit).await.ok();
+            let ping = PingRequest { tick: self.0.witness.synced_tick(), ..self.0.ping.clone() };
+            let answer = self.0.peers.call(node, &ping, limit).await.ok();
             if answer.is_some() {
                 suspicion = Suspicion::default();
             } else if !suspicion.confirmed_by(sent.elapsed(), limit) {

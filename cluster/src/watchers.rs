@@ -16,6 +16,7 @@ use crate::{
     context::Context,
     metadata::FormerMember,
     raft::{Consensus, Reign},
+    witness::Progress,
 };
 
 const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
@@ -36,6 +37,7 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
     let metadata = context.metadata();
     if metadata.member(caller).is_some() {
         context.liveness.meet(caller, RunId(ping.run), &ping.peer_address);
+        context.witness.note(caller, Progress { run: RunId(ping.run), tick: ping.tick });
     }
     Ok(PingReply {
         disk_full: context.disk_full.load(Ordering::Relaxed),
@@ -50,6 +52,7 @@ async fn follow_members(context: Arc<Context>) {
     loop {
         let metadata = published.borrow_and_update().clone();
         metadata.members().for_each(|member| context.liveness.meet(member.id, member.run, &member.peer_address));
+        context.witness.follow(&metadata, context.me());
         metadata.former_members().for_each(|former| context.liveness.forget(former.id));
         // The leader stops sending to a node that it removes, so the news may come only with a heartbeat.
         let told = sightings.borrow_and_update().values().find_map(|sighting| sighting.answer?.removed);

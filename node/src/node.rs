@@ -112,7 +112,7 @@ impl Node {
             http::serve(runtime, listener, Observer { phase: observed, audience: settings.security.audience() });
         }
         let identity = Identity::open(runtime).await?;
-        let peers = Peers::start_over(runtime, peer_network, identity.node, peer);
+        let peers = Peers::start_over(runtime, peer_network, identity.node, peer, identity.witness());
         let store = if identity.has_cluster() {
             Store::reopen(runtime, settings.store).await?
         } else {

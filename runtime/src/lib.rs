@@ -34,7 +34,7 @@ pub use door::{Door, Visitor};
 pub use flights::Flights;
 pub use memory::keep_freed_memory;
 use parking_lot::Mutex;
-pub use peers::Peers;
+pub use peers::{Peers, Seeker, Witness};
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;

@@ -13,6 +13,8 @@ pub enum Sabotage {
     NoFenceOnEmptyReplica,
     /// A node with an empty disk takes its old identity (R1).
     WipedNodeKeepsIdentity,
+    /// A node takes part although another has seen its directory further on (R1).
+    TrustOldCopy,
     /// A copy whose tail was cut still reports itself sound (R4).
     CutTailCountsAsSound,
     /// Reads of a sealed segment run on past its end (R5).

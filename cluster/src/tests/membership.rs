@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rangelog_protocol::{ErrorKind, NodeLabel};
-use rangelog_runtime::{Sabotage, simulation::SimDisk};
+use rangelog_runtime::Sabotage;
 
 use super::world::{World, named, pass};
 use crate::{Load, TopicChange};
@@ -165,23 +165,4 @@ async fn a_decommissioned_leader_goes_only_once_others_hold_its_data() {
     assert!(world.reason(label).contains("has been decommissioned"));
     assert_eq!((world.failure(label), voters(&world), holders(&world)), (None, 3, vec![3]));
     assert_eq!(world.metadata().under_replicated(), 0);
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_old_copy_of_a_directory_is_refused() {
-    let mut world = World::of(3).await;
-    world.kill(3).await;
-    let (backup, original) = (SimDisk::new(0), world.disk(3).inspect());
-    backup.inspect().create_dir("raft").unwrap();
-    for (path, _) in world.disk(3).files() {
-        backup.inspect().replace(&path, &original.read_whole(&path).unwrap().unwrap()).unwrap();
-    }
-    world.start(3).await;
-    world.whole().await;
-    world.kill(3).await;
-    world.machines.get_mut(&3).unwrap().disk = backup;
-    world.start(3).await;
-    pass(5).await;
-    assert!(world.failure(3).unwrap().contains("an old copy"), "{:?}", world.failure(3));
-    assert_eq!((world.failure(1), world.failure(2)), (None, None));
 }

@@ -19,13 +19,19 @@ use crate::{ActiveSegment, Cluster, ClusterConfig, Identity, Metadata, NewTopic,
 
 const LABELS: std::ops::RangeInclusive<u32> = 1..=9;
 
+struct Running {
+    runtime: Runtime,
+    peers: Peers,
+    cluster: Cluster,
+}
+
 pub struct World {
     pub config: ClusterConfig,
     pub machines: BTreeMap<u32, Machine>,
     /// What follows the label in each node's address.
     pub ports: BTreeMap<u32, u32>,
     pub copies: Arc<Mutex<Copies>>,
-    running: BTreeMap<u32, (Runtime, Cluster)>,
+    running: BTreeMap<u32, Running>,
     cuts: Cuts,
 }
 
@@ -67,14 +73,15 @@ impl World {
         let listener = runtime.network().listen(&peer_address).await.unwrap();
         let started = async {
             let identity = Identity::open(&runtime).await?;
-            let peers = Peers::start(&runtime, identity.node, listener);
+            let peers =
+                Peers::start_over(&runtime, runtime.network().clone(), identity.node, listener, identity.witness());
             let config = ClusterConfig { peer_address, ..self.config.clone() };
             let cluster = Cluster::start(&runtime, &peers, identity, config).await?;
             stand_in::start(&runtime, &peers, &cluster, &self.copies);
-            Ok(cluster)
+            Ok(Running { runtime: runtime.clone(), peers, cluster })
         };
         match started.await {
-            Ok(cluster) => assert!(self.running.insert(label, (runtime, cluster)).is_none(), "it is running already"),
+            Ok(running) => assert!(self.running.insert(label, running).is_none(), "it is running already"),
             Err(error) => return runtime.stop().map(|()| Err(error)).await,
         }
         Ok(())
@@ -86,7 +93,7 @@ impl World {
 
     /// Cuts a node's power.
     pub async fn kill(&mut self, label: u32) {
-        self.running.remove(&label).unwrap().0.stop().await;
+        self.running.remove(&label).unwrap().runtime.stop().await;
         self.disk(label).power_cut();
     }
 
@@ -108,7 +115,11 @@ impl World {
     }
 
     pub fn node(&self, label: u32) -> &Cluster {
-        &self.running[&label].1
+        &self.running[&label].cluster
+    }
+
+    pub fn peers(&self, label: u32) -> &Peers {
+        &self.running[&label].peers
     }
 
     pub fn disk(&self, label: u32) -> &SimDisk {
@@ -121,7 +132,7 @@ impl World {
 
     /// Why a node has failed, if it has.
     pub fn failure(&self, label: u32) -> Option<String> {
-        self.running[&label].0.failed().now_or_never()
+        self.running[&label].runtime.failed().now_or_never()
     }
 
     pub fn reason(&self, label: u32) -> String {
@@ -130,7 +141,7 @@ impl World {
 
     /// The latest metadata that any running node has.
     pub fn metadata(&self) -> Arc<Metadata> {
-        self.running.values().map(|(_, node)| node.metadata()).max_by_key(|metadata| metadata.index()).unwrap()
+        self.running.values().map(|it| it.cluster.metadata()).max_by_key(|metadata| metadata.index()).unwrap()
     }
 
     pub fn label(&self, node: NodeId) -> u32 {
@@ -138,7 +149,7 @@ impl World {
     }
 
     pub fn leader(&self) -> u32 {
-        *self.running.iter().find(|(_, (_, node))| node.leader() == Some(node.me())).unwrap().0
+        *self.running.iter().find(|(_, it)| it.cluster.leader() == Some(it.cluster.me())).unwrap().0
     }
 
     pub fn follower(&self) -> u32 {
@@ -157,7 +168,7 @@ impl World {
     }
 
     pub async fn ready(&self) -> Duration {
-        self.until("all are ready", || self.running.values().all(|(_, node)| node.readiness().is_ok())).await
+        self.until("all are ready", || self.running.values().all(|it| it.cluster.readiness().is_ok())).await
     }
 
     /// Waits until every node is ready, and nothing is under-replicated.

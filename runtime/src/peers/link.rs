@@ -15,7 +15,10 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::wire::{self, MAX_BODY_LEN, Packet, PacketReader};
+use super::{
+    Witness,
+    wire::{self, MAX_BODY_LEN, Packet, PacketReader},
+};
 use crate::network::{Network, Stream};
 
 /// Bytes that may wait to be written before further calls are refused.
@@ -101,8 +104,8 @@ impl Link {
     }
 
     /// Connects, and carries calls until the connection fails. Returns whether it had been established.
-    pub async fn run(&self, network: &dyn Network, address: &str, hello: Bytes) -> bool {
-        let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(network, address, hello)).await {
+    pub async fn run(&self, network: &dyn Network, address: &str, hello: Bytes, witness: &dyn Witness) -> bool {
+        let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(network, address, hello, witness)).await {
             Ok(Ok((stream, welcome))) => {
                 self.state.lock().welcome = Some(welcome);
                 (true, self.carry(stream).await.to_string())
@@ -198,11 +201,18 @@ impl Drop for Pending {
     }
 }
 
-async fn greet(network: &dyn Network, address: &str, hello: Bytes) -> io::Result<(Stream, Welcome)> {
+async fn greet(
+    network: &dyn Network,
+    address: &str,
+    hello: Bytes,
+    witness: &dyn Witness,
+) -> io::Result<(Stream, Welcome)> {
     let mut stream = network.connect(address).await?;
     wire::write_all(&mut stream, [Bytes::from_static(&wire::MAGIC), hello].iter()).await?;
     // Nothing follows the answer until a call is made, so this reader has no bytes left when it is dropped.
     let answer = PacketReader::new(&mut stream).next(4096).await;
     let answer = answer.map_err(|error| io::Error::other(format!("{error}; is that a node's peer port?")))?;
-    Ok((stream, answer.decode_greeting().map_err(io::Error::other)?))
+    let welcome: Welcome = answer.decode_greeting().map_err(io::Error::other)?;
+    welcome.testimony.map_or(Ok(()), |testimony| witness.hear(testimony)).map_err(io::Error::other)?;
+    Ok((stream, welcome))
 }

@@ -8,6 +8,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod witness;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -21,7 +22,7 @@ use futures::{
 };
 use parking_lot::{Mutex, RwLock};
 use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeId, Result, VERSION,
+    ClusterId, ErrorKind, FormatLevel, NodeId, Result, VERSION,
     peer::{Call, Empty, Hello, Lane},
 };
 use rustc_hash::FxHashMap;
@@ -30,7 +31,8 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use self::{link::Link, wire::Packet};
+pub use self::witness::Witness;
+use self::{link::Link, wire::Packet, witness::NoWitness};
 use crate::{
     Runtime,
     network::{Listener, Network},
@@ -53,13 +55,26 @@ struct Inner {
     runtime: Runtime,
     network: Arc<dyn Network>,
     me: NodeId,
+    witness: Arc<dyn Witness>,
     cluster: OnceLock<ClusterId>,
+    address: OnceLock<String>,
     book: Mutex<FxHashMap<NodeId, Peer>>,
     handlers: RwLock<FxHashMap<u16, Handler>>,
     callers: Mutex<FxHashMap<(NodeId, u32), Arc<Notify>>>,
     losses: broadcast::Sender<NodeId>,
-    sought: Mutex<Option<(ClusterId, Instant)>>,
+    sought: Mutex<Option<Seeker>>,
     tls_warning: Seldom,
+}
+
+/// A member of some cluster that has looked for another node at this address.
+#[derive(Clone, Debug)]
+pub struct Seeker {
+    /// Its cluster.
+    pub cluster: ClusterId,
+    /// Where it listens, unless its cluster is at format level 1.
+    pub address: Option<String>,
+    /// When it called.
+    pub at: Instant,
 }
 
 struct Peer {
@@ -76,11 +91,17 @@ impl Drop for Peer {
 impl Peers {
     /// Starts to answer the calls that arrive on `listener`, until the runtime stops.
     pub fn start(runtime: &Runtime, me: NodeId, listener: Box<dyn Listener>) -> Self {
-        Self::start_over(runtime, runtime.network().clone(), me, listener)
+        Self::start_over(runtime, runtime.network().clone(), me, listener, Arc::new(NoWitness))
     }
 
-    /// As [`Peers::start`], and makes its own connections over `network`.
-    pub fn start_over(runtime: &Runtime, network: Arc<dyn Network>, me: NodeId, listener: Box<dyn Listener>) -> Self {
+    /// As [`Peers::start`], and makes its own connections over `network`. It takes part only as `witness` permits.
+    pub fn start_over(
+        runtime: &Runtime,
+        network: Arc<dyn Network>,
+        me: NodeId,
+        listener: Box<dyn Listener>,
+        witness: Arc<dyn Witness>,
+    ) -> Self {
         /// Handlers hold the components that hold `Peers`, a cycle that must be cut when the node stops.
         struct Serving(Peers);
         impl Drop for Serving {
@@ -94,7 +115,9 @@ impl Peers {
             runtime: runtime.clone(),
             network,
             me,
+            witness,
             cluster: OnceLock::new(),
+            address: OnceLock::new(),
             book: Mutex::default(),
             handlers: RwLock::default(),
             callers: Mutex::default(),
@@ -120,9 +143,14 @@ impl Peers {
         self.0.cluster.get().copied()
     }
 
-    /// The cluster whose member last looked for another node at this address, and when.
-    pub fn sought_by(&self) -> Option<(ClusterId, Instant)> {
-        *self.0.sought.lock()
+    /// Who last looked for another node at this address.
+    pub fn sought_by(&self) -> Option<Seeker> {
+        self.0.sought.lock().clone()
+    }
+
+    /// Says where this node listens to those that it calls.
+    pub fn advertise(&self, address: &str) {
+        assert_eq!(self.0.address.get_or_init(|| address.to_owned()), address, "a run has one address");
     }
 
     /// From now on, refuses connections with the members of any other cluster.
@@ -192,7 +220,8 @@ impl Peers {
                 Err(_) => Err(ErrorKind::OutcomeUnknown.error("this node did not answer itself in time")),
             }));
         }
-        let pending = self.link(node, C::LANE).and_then(|link| link.send(C::METHOD, request));
+        let link = self.0.witness.permit(C::METHOD).and_then(|()| self.link(node, C::LANE));
+        let pending = link.and_then(|link| link.send(C::METHOD, request));
         Either::Right(async move { pending?.answer(deadline).await?.decode() })
     }
 
@@ -201,7 +230,7 @@ impl Peers {
     pub async fn call_address<C: Call>(&self, address: &str, request: &C, timeout: Duration) -> Result<C::Reply> {
         let link = Arc::new(Link::default());
         let answer = link.send(C::METHOD, request)?.answer(Instant::now() + timeout);
-        let connection = link.run(&*self.0.network, address, self.hello(None, C::LANE));
+        let connection = link.run(&*self.0.network, address, self.hello(None, C::LANE), &*self.0.witness);
         let connection = connection.then(|_| std::future::pending());
         tokio::select! {
             biased;
@@ -222,9 +251,12 @@ impl Peers {
         let (address, hello) = (peer.address.clone(), self.hello(Some(node), lane));
         drop(book);
 
-        let (running, network, losses) = (link.clone(), self.0.network.clone(), self.0.losses.clone());
+        let running = link.clone();
+        let network = self.0.network.clone();
+        let witness = self.0.witness.clone();
+        let losses = self.0.losses.clone();
         self.0.runtime.spawn("peer link", async move {
-            if running.run(&*network, &address, hello).await {
+            if running.run(&*network, &address, hello, &*witness).await {
                 _ = losses.send(node);
             }
         });
@@ -239,18 +271,20 @@ impl Peers {
             caller: self.me().0,
             callee: callee.map(|node| node.0),
             lane: lane as u32,
+            testimony: callee.and_then(|node| self.0.witness.testify(node)),
+            address: self.0.address.get().filter(|_| self.0.runtime.format_level() >= FormatLevel::TWO).cloned(),
         };
         Packet::encode(0, wire::HELLO, &hello)
     }
 
     fn dispatch(&self, caller: NodeId, call: Packet) -> BoxFuture<'static, Bytes> {
-        let handler = self.0.handlers.read().get(&call.method).cloned();
-        match handler {
-            Some(handler) => handler(caller, call),
-            None => {
-                let why = format!("node {} is starting, or too old for call {}", self.0.runtime.label(), call.method);
-                ready(Packet::encode_answer(call.id, Err::<Empty, _>(ErrorKind::Unavailable.error(why)))).boxed()
-            }
+        let handler = self.0.handlers.read().get(&call.method).cloned().ok_or_else(|| {
+            let why = format!("node {} is starting, or too old for call {}", self.0.runtime.label(), call.method);
+            ErrorKind::Unavailable.error(why)
+        });
+        match self.0.witness.permit(call.method).and(handler) {
+            Ok(handler) => handler(caller, call),
+            Err(refusal) => ready(Packet::encode_answer(call.id, Err::<Empty, _>(refusal))).boxed(),
         }
     }
 }

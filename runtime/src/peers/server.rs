@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::{
-    Peers,
+    Peers, Seeker,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader},
 };
 use crate::{Door, Flights, Runtime, Sabotage, Visitor, network::Stream};
@@ -40,9 +40,11 @@ pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused }: V
 async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
     let hello = timeout(HELLO_TIMEOUT, read_hello(&peers, &mut stream)).await??;
     if let Some(cluster) = hello.cluster.filter(|_| hello.callee.is_some_and(|meant| meant != peers.me().0)) {
-        *peers.0.sought.lock() = Some((ClusterId(cluster), Instant::now()));
+        *peers.0.sought.lock() =
+            Some(Seeker { cluster: ClusterId(cluster), address: hello.address.clone(), at: Instant::now() });
     }
     let verdict = admit(&hello, peers.me(), peers.cluster()).and_then(|()| welcome(&hello, &peers.0.runtime));
+    let verdict = verdict.and_then(|welcome| exchange_testimony(&peers, &hello, welcome));
     wire::write_all(&mut stream, [Packet::encode_answer(0, verdict.clone())].iter()).await?;
     verdict.map_err(io::Error::other)?;
 
@@ -68,7 +70,10 @@ async fn read_hello(peers: &Peers, stream: &mut Stream) -> io::Result<Hello> {
     let mut magic = [0; wire::MAGIC.len()];
     stream.read_exact(&mut magic).await?;
     if magic.starts_with(TLS_HANDSHAKE) && peers.0.tls_warning.is_due() {
-        tracing::warn!("a caller of the peer port speaks TLS; give --tls-peer-ca to every node, or to none");
+        tracing::warn!(
+            "a caller of the peer port speaks TLS; give --tls-peer-ca to this node too, with --tls-peer-optional on \
+             every node until all have it"
+        );
     }
     if magic != wire::MAGIC {
         return Err(io::Error::other("it does not speak the peer protocol"));
@@ -103,7 +108,16 @@ fn welcome(hello: &Hello, runtime: &Runtime) -> Result<Welcome> {
     }
     let knows_version = shared >= FormatLevel::TWO || runtime.sabotaged(Sabotage::SendNewerField);
     let version = if knows_version { VERSION.to_owned() } else { String::new() };
-    Ok(Welcome { shared_level: shared.0, version })
+    Ok(Welcome { shared_level: shared.0, version, testimony: None })
+}
+
+/// Hears what the caller remembers of this node, and adds to the welcome what this node remembers of the caller.
+fn exchange_testimony(peers: &Peers, hello: &Hello, welcome: Welcome) -> Result<Welcome> {
+    let witness = &peers.0.witness;
+    hello.testimony.map_or(Ok(()), |testimony| witness.hear(testimony))?;
+    // A caller that names no callee may be of any cluster.
+    let testimony = hello.callee.and_then(|_| witness.testify(NodeId(hello.caller)));
+    Ok(Welcome { testimony, ..welcome })
 }
 
 async fn answer_calls(peers: &Peers, hello: &Hello, stream: Stream) -> io::Result<()> {

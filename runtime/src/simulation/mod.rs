@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-pub use disk::{Counts, SimDisk};
+pub use disk::{Counts, SimDisk, Snapshot};
 use futures::future::BoxFuture;
 pub use loopback::Loopback;
 use parking_lot::Mutex;

@@ -37,6 +37,9 @@ struct State {
     counts: Counts,
 }
 
+/// The files of a disk at one moment.
+pub struct Snapshot(Vec<(String, Vec<u8>)>);
+
 /// What a disk has been asked to do, over all its mounts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
@@ -151,6 +154,23 @@ impl SimDisk {
         let mut state = self.0.lock();
         state.unmount();
         state.names = Names::default();
+    }
+
+    /// A copy of every file as it reads now, such as a backup or a file system's snapshot holds.
+    pub fn snapshot(&self) -> Snapshot {
+        let state = self.0.lock();
+        Snapshot(state.names.files().map(|(path, file)| (path.to_owned(), file.lock().bytes().to_vec())).collect())
+    }
+
+    /// Puts a disk with the files of `snapshot` in this one's place.
+    pub fn restore(&self, snapshot: &Snapshot) {
+        self.wipe();
+        let disk = self.inspect();
+        for (path, bytes) in &snapshot.0 {
+            let folder = path.rsplit_once('/').map_or("", |(folder, _)| folder);
+            let restored = disk.create_dir(folder).and_then(|()| disk.replace(path, bytes));
+            restored.and_then(|()| disk.sync_dir("")).expect("a test's view of the disk meets no fault");
+        }
     }
 
     /// Sets how many bytes fit. A write that would pass the limit stores what fits, and fails.
