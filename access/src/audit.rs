@@ -1,6 +1,10 @@
 //! The audit log: a line for each change that a client asks for, and for each refusal. It never holds a secret.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rangelog_protocol::Result;
@@ -12,6 +16,9 @@ pub const AUDIT_TARGET: &str = "rangelog::audit";
 
 /// Anyone can provoke a refusal, and must not be able to fill the disk with them. The counter misses none.
 const REFUSALS_PER_SECOND: u64 = 100;
+/// HTTP logs in with every request, so each client that has an old password is named only this often.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
+const MAX_REMINDERS: usize = 1000;
 /// Stands for the user where there is none.
 const NOBODY: &str = "-";
 const MAX_TEXT_BYTES: usize = 8192;
@@ -19,6 +26,13 @@ const MAX_TEXT_BYTES: usize = 8192;
 pub(crate) struct Audit {
     refusals: metrics::Counter,
     window: Mutex<Window>,
+    reminders: Mutex<Reminders>,
+}
+
+/// The clients that have been named for an old password since `began`.
+struct Reminders {
+    began: Instant,
+    named: BTreeSet<(String, IpAddr)>,
 }
 
 struct Window {
@@ -42,7 +56,19 @@ impl Window {
 impl Audit {
     pub fn new(runtime: &Runtime) -> Self {
         let window = Mutex::new(Window { began: Instant::now(), refusals: 0 });
-        Self { refusals: runtime.counter("rangelog_access_refusals_total"), window }
+        let reminders = Mutex::new(Reminders { began: Instant::now(), named: BTreeSet::new() });
+        Self { refusals: runtime.counter("rangelog_access_refusals_total"), window, reminders }
+    }
+
+    /// Names a client that retiring a password would cut off.
+    pub fn old_password(&self, user: &str, from: SocketAddr) {
+        let mut reminders = self.reminders.lock();
+        if reminders.began.elapsed() >= REMINDER_INTERVAL {
+            *reminders = Reminders { began: Instant::now(), named: BTreeSet::new() };
+        }
+        if reminders.named.len() < MAX_REMINDERS && reminders.named.insert((user.to_owned(), from.ip())) {
+            tracing::info!(target: AUDIT_TARGET, user, %from, outcome = "done", "a login with the old password");
+        }
     }
 
     pub fn refusal(&self, user: Option<&str>, from: SocketAddr, why: &str) {

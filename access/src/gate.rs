@@ -99,31 +99,30 @@ impl Gate {
 
     /// Logs in by a password that was sent as it is.
     pub async fn log_in(&self, from: SocketAddr, name: &str, password: &[u8]) -> Result<Principal> {
-        let secret = self.secret_of(name).await?;
-        let (known, password) = (secret.clone(), password.to_vec());
-        let verify = self.hash(move || secret::matches(&known, &password).then_some(()));
-        self.conclude(from, name, &secret, verify).await.map(|(principal, ())| principal)
+        let secrets = self.secrets_of(name).await?;
+        let password = password.to_vec();
+        let verify = self.hash(move || secret::matching(&secrets, &password).map(|secret| (secret.clone(), ())));
+        self.conclude(from, name, verify).await.map(|(principal, ())| principal)
     }
 
     /// Answers the first message of a SCRAM login.
     pub async fn challenge(&self, from: SocketAddr, hash: Hash, message: &[u8]) -> Result<Challenge> {
         let malformed = || self.turn_away(from, "the first SCRAM message is malformed, or asks for an extension");
         let opening = Opening::parse(message).ok_or_else(malformed)?;
-        let secret = self.secret_of(opening.name).await?;
-        Ok(opening.challenge(hash, secret, &BASE64_STANDARD.encode(secret::unpredictable())))
+        let secrets = self.secrets_of(opening.name).await?;
+        Ok(opening.challenge(hash, secrets, &BASE64_STANDARD.encode(secret::unpredictable())))
     }
 
     /// Ends a SCRAM login, and gives the last message for the client.
     pub async fn prove(&self, from: SocketAddr, challenge: Challenge, answer: &[u8]) -> Result<(Principal, String)> {
-        self.conclude(from, &challenge.name, &challenge.secret, async { challenge.verify(answer) }).await
+        self.conclude(from, &challenge.name, async { challenge.verify(answer) }).await
     }
 
     async fn conclude<T>(
         &self,
         from: SocketAddr,
         name: &str,
-        secret: &Secret,
-        verify: impl Future<Output = Option<T>>,
+        verify: impl Future<Output = Option<(Secret, T)>>,
     ) -> Result<(Principal, T)> {
         let verify = async {
             let verified = verify.await;
@@ -134,18 +133,23 @@ impl Gate {
             verified
         };
         match self.0.throttle.attempt(from.ip(), name, verify).await? {
-            Some(verified) => Ok((Principal::user(self.clone(), from, name, secret), verified)),
+            Some((secret, verified)) => {
+                if self.0.cluster.metadata().user(name).is_some_and(|user| user.old_secret.as_ref() == Some(&secret)) {
+                    self.0.audit.old_password(name, from);
+                }
+                Ok((Principal::user(self.clone(), from, name, secret), verified))
+            }
             None => Err(ErrorKind::Unauthenticated.error("the user's name or password is wrong")),
         }
     }
 
-    async fn secret_of(&self, name: &str) -> Result<Secret> {
+    async fn secrets_of(&self, name: &str) -> Result<Vec<Secret>> {
         self.catch_up().await;
         self.readiness()?;
         let metadata = self.0.cluster.metadata();
         // The same on every node and after a restart, as a real salt is.
-        let decoy = || secret::decoy(metadata.decoy_key(), name);
-        Ok(metadata.user(name).map_or_else(decoy, |user| user.secret.clone()))
+        let decoy = || vec![secret::decoy(metadata.decoy_key(), name)];
+        Ok(metadata.user(name).map_or_else(decoy, |user| user.secrets().cloned().collect()))
     }
 
     /// Takes in changes made through other nodes. Without a leader it goes by what it knows, so that operators get in.
@@ -162,6 +166,18 @@ impl Gate {
 
     pub(crate) async fn new_secret(&self, password: Password) -> Secret {
         self.hash(move || secret::fresh(password.reveal().as_bytes())).await
+    }
+
+    /// The secret of a password that is to work beside a user's present one, and so must share its salt.
+    pub(crate) async fn second_secret(&self, name: &str, password: Password) -> Secret {
+        self.catch_up().await;
+        match self.0.cluster.metadata().user(name).map(|user| user.secret.clone()) {
+            Some(Secret { salt, iterations, .. }) => {
+                self.hash(move || secret::salted(password.reveal().as_bytes(), &salt, iterations)).await
+            }
+            // The command is refused where it is applied, as every change to an unknown user is.
+            None => Secret::default(),
+        }
     }
 
     async fn hash<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {

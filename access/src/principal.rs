@@ -65,13 +65,13 @@ struct Inner {
 
 struct Login {
     name: String,
-    /// Tells the password that was used from any later one, and from that of a later user of the same name.
-    salt: Vec<u8>,
+    /// That of the password which was used. A later user of the same name has another salt, and so never this secret.
+    secret: Secret,
 }
 
 impl Login {
     fn user<'a>(&self, metadata: &'a Metadata) -> Option<&'a Arc<User>> {
-        metadata.user(&self.name).filter(|user| user.secret.salt == self.salt)
+        metadata.user(&self.name).filter(|user| user.secrets().any(|secret| *secret == self.secret))
     }
 }
 
@@ -80,8 +80,8 @@ impl Principal {
         Self(Arc::new(Inner { gate, from, login: None }))
     }
 
-    pub(crate) fn user(gate: Gate, from: SocketAddr, name: &str, secret: &Secret) -> Self {
-        Self(Arc::new(Inner { gate, from, login: Some(Login { name: name.to_owned(), salt: secret.salt.to_vec() }) }))
+    pub(crate) fn user(gate: Gate, from: SocketAddr, name: &str, secret: Secret) -> Self {
+        Self(Arc::new(Inner { gate, from, login: Some(Login { name: name.to_owned(), secret }) }))
     }
 
     pub(crate) fn gate(&self) -> &Gate {

@@ -25,18 +25,20 @@ impl<'a> Opening<'a> {
         is_itself.then_some(Self { name, header: &message[..message.len() - bare.len()], bare, nonce })
     }
 
-    pub fn challenge(self, hash: Hash, secret: Secret, own_nonce: &str) -> Challenge {
+    /// There is at least one secret, and all have the same salt.
+    pub fn challenge(self, hash: Hash, secrets: Vec<Secret>, own_nonce: &str) -> Challenge {
+        let secret = &secrets[0];
         let nonce = format!("{}{own_nonce}", self.nonce);
         let message = format!("r={nonce},s={},i={}", BASE64_STANDARD.encode(&secret.salt), secret.iterations);
         let (binding, opening) = (BASE64_STANDARD.encode(self.header), self.bare.to_owned());
-        Challenge { name: self.name.to_owned(), secret, hash, binding, nonce, opening, message }
+        Challenge { name: self.name.to_owned(), secrets, hash, binding, nonce, opening, message }
     }
 }
 
 /// A SCRAM login that awaits the client's proof.
 pub struct Challenge {
     pub(crate) name: String,
-    pub(crate) secret: Secret,
+    secrets: Vec<Secret>,
     hash: Hash,
     binding: String,
     nonce: String,
@@ -50,8 +52,12 @@ impl Challenge {
         &self.message
     }
 
-    /// The server's own proof, if the client's is right.
-    pub(crate) fn verify(&self, answer: &[u8]) -> Option<String> {
+    /// The secret that the client's proof is right for, if any, and the server's own proof.
+    pub(crate) fn verify(&self, answer: &[u8]) -> Option<(Secret, String)> {
+        self.secrets.iter().find_map(|secret| self.verify_with(secret, answer).map(|proof| (secret.clone(), proof)))
+    }
+
+    fn verify_with(&self, secret: &Secret, answer: &[u8]) -> Option<String> {
         let (signed, proof) = str::from_utf8(answer).ok()?.rsplit_once(",p=")?;
         let mut attributes = signed.split(',');
         let (binding, nonce) = (attributes.next()?.strip_prefix("c=")?, attributes.next()?.strip_prefix("r=")?);
@@ -59,7 +65,7 @@ impl Challenge {
         if binding != self.binding || !nonce.ends_with(&self.nonce) {
             return None;
         }
-        let (keys, transcript) = (self.hash.keys_of(&self.secret), [&self.opening, &self.message, signed].join(","));
+        let (keys, transcript) = (self.hash.keys_of(secret), [&self.opening, &self.message, signed].join(","));
         let mask = self.hash.sign(&keys.stored_key, transcript.as_bytes());
         let proof = BASE64_STANDARD.decode(proof).ok().filter(|proof| proof.len() == mask.as_ref().len())?;
         let client_key = Vec::from_iter(proof.iter().zip(mask.as_ref()).map(|(proof, mask)| proof ^ mask));
@@ -81,13 +87,13 @@ mod tests {
     fn challenge(password: &str, own_nonce: &str) -> Challenge {
         let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
         let opening = Opening::parse(b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO").unwrap();
-        opening.challenge(Hash::Sha256, secret::salted(password.as_bytes(), &salt, 4096), own_nonce)
+        opening.challenge(Hash::Sha256, vec![secret::salted(password.as_bytes(), &salt, 4096)], own_nonce)
     }
 
     #[test]
     fn the_published_exchange_succeeds_and_no_change_to_it_does() {
         let right = challenge("pencil", OWN_NONCE);
-        assert_eq!(right.verify(ANSWER.as_bytes()).unwrap(), "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
+        assert_eq!(right.verify(ANSWER.as_bytes()).unwrap().1, "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
         for at in 0..ANSWER.len() {
             let mut changed = ANSWER.as_bytes().to_vec();
             changed[at] ^= 1;

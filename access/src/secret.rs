@@ -71,8 +71,10 @@ pub(crate) fn decoy(key: &[u8], name: &str) -> Secret {
     Secret { salt: salt.into(), iterations: ITERATIONS, sha256: None, sha512: None }
 }
 
-pub(crate) fn matches(secret: &Secret, password: &[u8]) -> bool {
-    Hash::Sha256.derive(password, secret).stored_key.ct_eq(&Hash::Sha256.keys_of(secret).stored_key).into()
+/// The one of a user's secrets that `password` is for. They share a salt, so two take no longer to check than one.
+pub(crate) fn matching<'a>(secrets: &'a [Secret], password: &[u8]) -> Option<&'a Secret> {
+    let derived = Hash::Sha256.derive(password, secrets.first()?).stored_key;
+    secrets.iter().find(|secret| derived.ct_eq(&Hash::Sha256.keys_of(secret).stored_key).into())
 }
 
 /// From the operating system, and not from the runtime, whose numbers a simulation seeds and clients get to see.
@@ -83,6 +85,10 @@ pub(crate) fn unpredictable() -> [u8; SALT_BYTES] {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn matches(secret: &Secret, password: &[u8]) -> bool {
+        matching(std::slice::from_ref(secret), password).is_some()
+    }
 
     #[test]
     fn only_its_own_password_matches_a_secret_and_none_a_decoy() {

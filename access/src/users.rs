@@ -30,11 +30,28 @@ impl Principal {
         self.change_user(Need::Administrator, format!("add {role} {name:?}"), name, change).await
     }
 
-    /// Replaces a password: any, for an administrator, and otherwise one's own.
+    /// Replaces a user's password, and the old one too if it has two.
     pub async fn change_password(&self, name: &str, password: Password) -> Result<()> {
-        let need = if self.name() == Some(name) { Need::Login } else { Need::Administrator };
         let change = async { Change::SetSecret(self.gate().new_secret(password).await) };
-        self.change_user(need, format!("change the password of {name:?}"), name, change).await
+        self.change_user(self.need_for_password(name), format!("change the password of {name:?}"), name, change).await
+    }
+
+    /// Gives a user a new password, beside the present one.
+    pub async fn rotate_password(&self, name: &str, password: Password) -> Result<()> {
+        let change = async { Change::RotateSecret(self.gate().second_secret(name, password).await) };
+        self.change_user(self.need_for_password(name), format!("rotate the password of {name:?}"), name, change).await
+    }
+
+    /// Ends the password from before a rotation.
+    pub async fn retire_password(&self, name: &str) -> Result<()> {
+        let change = async { Change::RetireSecret(Mark {}) };
+        self.change_user(self.need_for_password(name), format!("retire the old password of {name:?}"), name, change)
+            .await
+    }
+
+    /// Every user manages its own password, and an administrator anyone's.
+    fn need_for_password(&self, name: &str) -> Need<'static> {
+        if self.name() == Some(name) { Need::Login } else { Need::Administrator }
     }
 
     /// Deletes a user and its grants.

@@ -17,6 +17,8 @@ pub struct User {
     pub administrator: bool,
     /// What it may do otherwise. Kinds of grant that a later release adds are left out.
     pub grants: Vec<Grant>,
+    /// Whether the password from before a rotation still works.
+    pub has_old_password: bool,
 }
 
 impl Client {
@@ -38,18 +40,33 @@ impl Client {
     /// Every user, by name. One who is no administrator gets only itself.
     pub async fn list_users(&self) -> Result<Vec<User>> {
         let response = self.query(Duration::ZERO, attempt!(users.list_users(api::ListUsersRequest {}))).await?;
-        let user = |api::User { user, administrator, grants }| User {
+        let user = |api::User { user, administrator, grants, has_old_password }| User {
             user,
             administrator,
+            has_old_password,
             grants: grants.into_iter().flat_map(Grant::try_from).collect(),
         };
         Ok(response.users.into_iter().map(user).collect())
     }
 
-    /// Replaces a password, which ends all that was begun with the old one. Every user may change its own.
+    /// Replaces a password, which ends all that was begun with any earlier one. Every user may change its own.
     pub async fn change_password(&self, user: &str, password: &str) -> Result<()> {
         let request = api::ChangePasswordRequest { user: user.to_owned(), password: password.to_owned() };
         doubting(self.change(attempt!(users.change_password(request))).await, ErrorKind::Unauthenticated)
+    }
+
+    /// Gives a user a new password, and lets the old one work until [`Client::retire_password`], so that no client is
+    /// cut off. Fails with [`ErrorKind::Conflict`] if the user has two already. Every user may rotate its own.
+    pub async fn rotate_password(&self, user: &str, password: &str) -> Result<()> {
+        let request = api::RotatePasswordRequest { user: user.to_owned(), password: password.to_owned() };
+        self.change(attempt!(users.rotate_password(request))).await.result.map(drop)
+    }
+
+    /// Ends the password from before a rotation, and all that was begun with it. Fails with [`ErrorKind::Conflict`] if
+    /// there is none.
+    pub async fn retire_password(&self, user: &str) -> Result<()> {
+        let request = api::RetirePasswordRequest { user: user.to_owned() };
+        doubting(self.change(attempt!(users.retire_password(request))).await, ErrorKind::Conflict)
     }
 
     /// Deletes a user and its grants. Fails with [`ErrorKind::Conflict`] for the last administrator.

@@ -5,7 +5,7 @@
 
 use rangelog_protocol::{
     Error, ErrorKind, FormatLevel, Result,
-    peer::control::{Command, command::Kind},
+    peer::control::{Command, UserCommand, command::Kind, user_command},
 };
 
 use super::{Member, Metadata};
@@ -50,6 +50,10 @@ impl Metadata {
 pub(crate) fn level_of(command: &Command) -> FormatLevel {
     // No arm is a wildcard, so that a new kind of command cannot be added without its level.
     match &command.kind {
+        Some(Kind::User(UserCommand {
+            change: Some(user_command::Change::RotateSecret(_) | user_command::Change::RetireSecret(_)),
+            ..
+        })) => FormatLevel::TWO,
         Some(
             Kind::CreateTopic(_)
             | Kind::AlterTopic(_)

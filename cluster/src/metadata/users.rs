@@ -1,6 +1,6 @@
 //! Users, with the hashes of their passwords and their grants. A cluster that has had an administrator keeps one.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, iter, sync::Arc};
 
 use rangelog_protocol::{
     Error, ErrorKind, Result,
@@ -21,8 +21,11 @@ pub struct User {
     pub name: String,
     /// Whether it may do everything.
     pub is_administrator: bool,
-    /// What is kept of its password. Each new password has a new salt.
+    /// What is kept of its password.
     pub secret: Secret,
+    /// The one from before a rotation, until that is retired. It has the same salt, since a SCRAM client is told the
+    /// salt before it shows which password it has.
+    pub old_secret: Option<Secret>,
     /// What it may do, unless it is an administrator.
     pub grants: BTreeSet<Grant>,
 }
@@ -62,7 +65,9 @@ impl Metadata {
             Change::AddAdministrator(secret) | Change::AddFirstAdministrator(secret) => {
                 self.newcomer(name, true, secret)?
             }
-            Change::SetSecret(secret) => User { secret: secret.clone(), ..existing()? },
+            Change::SetSecret(secret) => User { secret: secret.clone(), old_secret: None, ..existing()? },
+            Change::RotateSecret(secret) => existing()?.rotated(secret)?,
+            Change::RetireSecret(_) => existing()?.retired()?,
             Change::Grant(added) => existing()?.with(loaded(&added.grants)?)?,
             Change::Revoke(removed) => existing()?.without(&loaded(&removed.grants)?)?,
             Change::Delete(_) => {
@@ -87,11 +92,48 @@ impl Metadata {
         if self.users.len() >= MAX_USERS {
             return Err(conflict(format!("a cluster has at most {MAX_USERS} users; delete some")));
         }
-        Ok(User { name: name.to_owned(), is_administrator, secret: secret.clone(), grants: BTreeSet::new() })
+        Ok(User {
+            name: name.to_owned(),
+            is_administrator,
+            secret: secret.clone(),
+            old_secret: None,
+            grants: BTreeSet::new(),
+        })
     }
 }
 
 impl User {
+    /// The secrets that it may log in with, the newest first. They share a salt.
+    pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        iter::once(&self.secret).chain(&self.old_secret)
+    }
+
+    /// Repeating a rotation changes nothing. Any other would cut off the clients that still have the old password.
+    fn rotated(self, secret: &Secret) -> Result<Self> {
+        let name = &self.name;
+        if (&secret.salt, secret.iterations) != (&self.secret.salt, self.secret.iterations) {
+            return Err(conflict(format!("the password of user {name} was changed at the same time; try again")));
+        }
+        match (*secret == self.secret, self.old_secret.is_some()) {
+            (true, true) => Ok(self),
+            (true, false) => Err(conflict(format!("that is the password which user {name} has; give a new one"))),
+            (false, true) => Err(conflict(format!(
+                "user {name} has two passwords already; end the older with `rangelog user retire {name}` first"
+            ))),
+            (false, false) => Ok(Self { old_secret: Some(self.secret.clone()), secret: secret.clone(), ..self }),
+        }
+    }
+
+    fn retired(mut self) -> Result<Self> {
+        match self.old_secret.take() {
+            Some(_) => Ok(self),
+            None => Err(conflict(format!(
+                "user {} has only one password; `rangelog user password` replaces that",
+                self.name
+            ))),
+        }
+    }
+
     fn with(mut self, grants: BTreeSet<Grant>) -> Result<Self> {
         self.grants.extend(grants);
         let full = || conflict(format!("a user has at most {MAX_GRANTS} grants; grant on prefixes"));
@@ -113,12 +155,20 @@ impl User {
             name: self.name.clone(),
             administrator: self.is_administrator,
             secret: Some(self.secret.clone()),
+            old_secret: self.old_secret.clone(),
             grants: self.grants.iter().map(Into::into).collect(),
         }
     }
 
-    pub(super) fn from_stored(stored::User { name, administrator, secret, grants }: stored::User) -> Result<Self> {
-        Ok(Self { name, is_administrator: administrator, secret: secret.unwrap_or_default(), grants: loaded(&grants)? })
+    pub(super) fn from_stored(user: stored::User) -> Result<Self> {
+        let stored::User { name, administrator, secret, old_secret, grants } = user;
+        Ok(Self {
+            name,
+            is_administrator: administrator,
+            secret: secret.unwrap_or_default(),
+            old_secret,
+            grants: loaded(&grants)?,
+        })
     }
 }
 
@@ -173,6 +223,33 @@ mod tests {
         change(&mut metadata, "admin", Change::AddFirstAdministrator(secret("restart"))).unwrap();
         assert_eq!(metadata.user("admin"), None);
         assert_eq!(Metadata::from_stored(metadata.to_stored()).unwrap().decoy_key(), b"admin");
+    }
+
+    #[test]
+    fn a_rotation_keeps_the_old_password_until_it_is_retired_or_replaced() {
+        let password = |key: &'static str| Secret {
+            sha256: Some(stored::ScramKeys { stored_key: key.into(), ..Default::default() }),
+            ..secret("salt")
+        };
+        let secrets = |metadata: &Metadata| Vec::from_iter(metadata.user("app").unwrap().secrets().cloned());
+        let retire = || Change::RetireSecret(stored::Mark {});
+        let mut metadata = Metadata::default();
+        change(&mut metadata, "app", Change::Add(password("first"))).unwrap();
+        for refused in [retire(), Change::RotateSecret(password("first")), Change::RotateSecret(secret("other salt"))] {
+            assert_eq!(change(&mut metadata, "app", refused), Err(ErrorKind::Conflict));
+        }
+
+        for _retry in 0..2 {
+            change(&mut metadata, "app", Change::RotateSecret(password("second"))).unwrap();
+        }
+        assert_eq!(change(&mut metadata, "app", Change::RotateSecret(password("third"))), Err(ErrorKind::Conflict));
+        assert_eq!(secrets(&Metadata::from_stored(metadata.to_stored()).unwrap()), ["second", "first"].map(password));
+
+        change(&mut metadata, "app", retire()).unwrap();
+        assert_eq!(secrets(&metadata), [password("second")]);
+        change(&mut metadata, "app", Change::RotateSecret(password("third"))).unwrap();
+        change(&mut metadata, "app", Change::SetSecret(secret("new salt"))).unwrap();
+        assert_eq!(secrets(&metadata), [secret("new salt")]);
     }
 
     #[test]

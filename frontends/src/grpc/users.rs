@@ -20,6 +20,7 @@ impl Users for Frontend {
         let users = opened(request).0.users().await?.into_iter().map(|user| api::User {
             user: user.name.clone(),
             administrator: user.is_administrator,
+            has_old_password: user.old_secret.is_some(),
             grants: user.grants.iter().map(Into::into).collect(),
         });
         Ok(Response::new(api::ListUsersResponse { users: users.collect() }))
@@ -28,6 +29,16 @@ impl Users for Frontend {
     async fn change_password(&self, request: Request<api::ChangePasswordRequest>) -> Answer<api::UserChanged> {
         let (who, api::ChangePasswordRequest { user, password }) = opened(request);
         changed(who.change_password(&user, Password::new(password)?).await)
+    }
+
+    async fn rotate_password(&self, request: Request<api::RotatePasswordRequest>) -> Answer<api::UserChanged> {
+        let (who, api::RotatePasswordRequest { user, password }) = opened(request);
+        changed(who.rotate_password(&user, Password::new(password)?).await)
+    }
+
+    async fn retire_password(&self, request: Request<api::RetirePasswordRequest>) -> Answer<api::UserChanged> {
+        let (who, api::RetirePasswordRequest { user }) = opened(request);
+        changed(who.retire_password(&user).await)
     }
 
     async fn delete_user(&self, request: Request<api::DeleteUserRequest>) -> Answer<api::UserChanged> {

@@ -34,7 +34,27 @@ pub(crate) enum UserCommand {
     /// List the users. One who is no administrator sees only itself
     #[command(after_help = "Example:\n  rangelog user list")]
     List(Report),
-    /// Change a password, and so end all that was begun with the old one
+    /// Give a user a new password while the old one goes on working, so that no client is cut off
+    #[command(after_help = "Example:
+  rangelog user rotate billing --new-password-file billing.password
+  rangelog user retire billing    once every client has the new password")]
+    Rotate {
+        /// The user
+        name: String,
+        #[command(flatten)]
+        password: NewPassword,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// End the password from before a rotation, and all that was begun with it
+    #[command(after_help = "Example:\n  rangelog user retire billing")]
+    Retire {
+        /// The user
+        name: String,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Replace a password that is stolen or lost, and cut off the user's clients at once. See also `rotate`
     #[command(after_help = "Example:\n  rangelog user password billing --new-password-file billing.password")]
     Password {
         /// The user
@@ -88,6 +108,16 @@ impl UserCommand {
                 report.print(&json!({ "added": name }), |_| format!("Added user {name}"))
             }
             Self::List(report) => report.print(&report.target.client()?.list_users().await?, |users| listing(users)),
+            Self::Rotate { name, password, report } => {
+                report.target.client()?.rotate_password(&name, password.read()?.reveal()).await?;
+                report.print(&json!({ "rotated": name }), |_| {
+                    format!("User {name} has a new password. The old one works until `rangelog user retire {name}`")
+                })
+            }
+            Self::Retire { name, report } => {
+                report.target.client()?.retire_password(&name).await?;
+                report.print(&json!({ "retired": name }), |_| format!("Retired the old password of user {name}"))
+            }
             Self::Password { name, password, report } => {
                 report.target.client()?.change_password(&name, password.read()?.reveal()).await?;
                 report.print(&json!({ "changed": name }), |_| format!("Changed the password of user {name}"))
@@ -102,5 +132,7 @@ impl UserCommand {
 
 fn listing(users: &[User]) -> String {
     let role = |user: &User| if user.administrator { "administrator" } else { "user" }.to_owned();
-    table(["USER", "ROLE", "GRANTS"], users.iter().map(|it| [it.user.clone(), role(it), it.grants.len().to_string()]))
+    let passwords = |user: &User| if user.has_old_password { "new and old" } else { "one" }.to_owned();
+    let row = |user: &User| [user.user.clone(), role(user), user.grants.len().to_string(), passwords(user)];
+    table(["USER", "ROLE", "GRANTS", "PASSWORDS"], users.iter().map(row))
 }
