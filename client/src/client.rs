@@ -4,14 +4,14 @@ use std::{
     fmt, io,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rangelog_protocol::{Error, ErrorKind, Result, access::is_loopback, units::format_duration};
+use rangelog_protocol::{Error, ErrorKind, Result, access::is_loopback, api, units::format_duration};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep, timeout},
@@ -20,7 +20,7 @@ use tonic::{Response, Status};
 
 use crate::{
     connection::{self, Connection, Connector},
-    security::{Credentials, over_tls},
+    security::{Credentials, is_tls_mismatch, over_tls},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,6 +47,8 @@ struct Inner {
     connections: Vec<Connection>,
     /// The connection that answered last, which the next call tries first.
     preferred: AtomicUsize,
+    /// Whether any node has ever taken a call, which shows that this client's settings for TLS are right.
+    has_got_through: AtomicBool,
     timeout: Duration,
     random: Mutex<StdRng>,
 }
@@ -128,6 +130,7 @@ impl ClientBuilder {
         Ok(Client(Arc::new(Inner {
             connections: self.addresses.iter().map(connect).collect::<Result<_>>()?,
             preferred: AtomicUsize::new(0),
+            has_got_through: AtomicBool::new(false),
             timeout: self.timeout,
             random: Mutex::new(self.seed.map_or_else(rand::make_rng, StdRng::seed_from_u64)),
         })))
@@ -209,14 +212,19 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let Inner { connections, preferred, .. } = &*self.0;
+        let Inner { connections, preferred, has_got_through, .. } = &*self.0;
         let deadline = Instant::now() + self.timeout();
         let mut patience = if connections.len() == 1 { self.timeout() } else { FIRST_PATIENCE };
         let mut failures: Vec<Option<Error>> = vec![None; connections.len()];
         let (first, mut in_doubt) = (preferred.load(Relaxed), false);
+        let mut mismatch: Option<Error> = None;
         for tries in 0.. {
             let index = (first + tries) % connections.len();
             if tries > 0 && index == first {
+                // Once a node has taken a call, the fault is another node's, and its operator may yet mend it.
+                if let Some(error) = mismatch.take().filter(|_| !has_got_through.load(Relaxed)) {
+                    return Called { result: Err(ErrorKind::InvalidArgument.error(error.message())), in_doubt };
+                }
                 sleep(pause_after((tries / connections.len() - 1) as u32)).await;
                 patience = (patience * 2).min(self.timeout());
             }
@@ -225,7 +233,15 @@ impl Client {
                 break;
             }
             let result = match timeout(wait + patience.min(left), attempt(connections[index].clone())).await {
-                Ok(answer) => answer.map(Response::into_inner).map_err(Error::from),
+                Ok(Err(status)) if is_tls_mismatch(&status) => {
+                    let error = Error::from(status);
+                    mismatch = Some(error.clone().context(&connections[index].address));
+                    Err(error)
+                }
+                Ok(answer) => {
+                    has_got_through.fetch_or(answer.as_ref().err().is_none_or(api::is_from_node), Relaxed);
+                    answer.map(Response::into_inner).map_err(Error::from)
+                }
                 Err(_) => {
                     // A last try that the deadline cut short says less than the failure before it.
                     failures[index].get_or_insert_with(|| ErrorKind::OutcomeUnknown.error("no answer"));

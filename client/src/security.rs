@@ -1,9 +1,9 @@
 //! What a secured node asks of a client: TLS, and a password with every call.
 
-use std::{io, sync::Arc};
+use std::{error::Error as _, io, iter, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rangelog_protocol::{ErrorKind, Result};
+use rangelog_protocol::{ErrorKind, Result, api};
 use tokio_rustls::{
     TlsConnector,
     rustls::{
@@ -71,7 +71,18 @@ pub(crate) fn over_tls(connector: Connector, authorities: &[u8]) -> Result<Conne
 
 fn explained(error: io::Error) -> io::Error {
     let remedy = "the node must use TLS, with a certificate for that host from the authority that was given";
-    if error.kind() == io::ErrorKind::InvalidData { io::Error::other(format!("{error}; {remedy}")) } else { error }
+    if is_tls_failure(&error) { io::Error::new(error.kind(), format!("{error}; {remedy}")) } else { error }
+}
+
+/// rustls gives this kind to whatever it refuses, and passes on a failure of the network as it is.
+fn is_tls_failure(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::InvalidData
+}
+
+/// Whether a call failed because the client and the node disagree about TLS, which waiting does not mend.
+pub(crate) fn is_tls_mismatch(status: &Status) -> bool {
+    let mut causes = iter::successors(status.source(), |&cause| cause.source());
+    api::is_tls_required(status) || causes.any(|cause| cause.downcast_ref().is_some_and(is_tls_failure))
 }
 
 #[cfg(test)]

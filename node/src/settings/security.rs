@@ -30,6 +30,8 @@ pub struct Security {
     pub tls_peer_cert: Option<PathBuf>,
     /// Its private key.
     pub tls_peer_key: Option<PathBuf>,
+    /// Whether nodes without TLS are still talked to, while a running cluster takes it up.
+    pub tls_peer_optional: bool,
     /// Whether the node may listen beyond loopback without those protections.
     pub insecure: bool,
 }
@@ -71,6 +73,10 @@ impl Security {
                 "--tls-peer-cert is used only with --tls-peer-ca; add that",
             ),
             (
+                self.tls_peer_optional && self.tls_peer_ca.is_none(),
+                "--tls-peer-optional is used only with --tls-peer-ca; add that",
+            ),
+            (
                 self.tls_peer_ca.is_some() && self.peer_identity().is_none(),
                 "--tls-peer-ca needs a certificate for this node; add --tls-cert and --tls-key",
             ),
@@ -97,6 +103,9 @@ impl Settings {
             }
             _ if !is_loopback(&self.peer_listen) && security.tls_peer_ca.is_none() => {
                 Err(exposed(&self.peer_listen, "--tls-peer-ca"))
+            }
+            _ if !is_loopback(&self.peer_listen) && security.tls_peer_optional => {
+                Err(exposed(&self.peer_listen, "--tls-peer-ca and no --tls-peer-optional"))
             }
             _ => Ok(()),
         }
@@ -132,6 +141,14 @@ mod tests {
                 assert_eq!(check(&format!("{key}={host}:1")), Ok(()));
             }
         }
+    }
+
+    #[test]
+    fn optional_tls_between_peers_counts_as_none() {
+        let optional = "peer_listen=10.0.0.1:1 tls_peer_ca=a tls_peer_cert=c tls_peer_key=k tls_peer_optional=true";
+        assert!(check(optional).unwrap_err().contains("no --tls-peer-optional"));
+        assert_eq!(check(&format!("{optional} insecure=true")), Ok(()));
+        assert!(check("tls_peer_optional=true").is_err());
     }
 
     #[test]

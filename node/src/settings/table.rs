@@ -100,6 +100,8 @@ table! {
     "tls_peer_cert" ("tls-peer-cert" "FILE") => security.tls_peer_cert: FILE;
     /// That certificate's private key.
     "tls_peer_key" ("tls-peer-key" "FILE") => security.tls_peer_key: FILE;
+    /// Whether nodes without TLS are still talked to, in the clear. It is for turning TLS on in a running cluster.
+    "tls_peer_optional" ("tls-peer-optional" "") => security.tls_peer_optional: Switch;
     /// Whether the node may listen beyond loopback without logins or TLS.
     "insecure" ("insecure" "") => security.insecure: Switch;
 

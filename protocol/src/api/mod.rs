@@ -4,6 +4,7 @@ mod codec;
 mod status;
 
 pub use generated::*;
+pub use status::{is_from_node, is_tls_required, tls_required};
 
 use crate::topic::MAX_BATCH_BYTES;
 

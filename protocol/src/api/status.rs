@@ -7,6 +7,7 @@ use tonic::{Code, ConnectError, Status, metadata::MetadataValue};
 use crate::{Error, ErrorKind, api};
 
 const KIND_TRAILER: &str = "rangelog-error-kind";
+const TLS_TRAILER: &str = "rangelog-tls-required";
 
 /// Clients drop trailers of more than 8 KiB, and escaping may triple a message.
 const MAX_MESSAGE_BYTES: usize = 2048;
@@ -34,6 +35,24 @@ fn code(kind: ErrorKind) -> Code {
 
 fn shortened(message: &str) -> &str {
     &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]
+}
+
+/// The answer to a call that came to a TLS port in the clear. It is `Unavailable`, since another node may take the call.
+pub fn tls_required() -> Status {
+    let why = "this port speaks TLS, and the call came in the clear; use a secure channel (--tls-ca)";
+    let mut status = Status::from(ErrorKind::Unavailable.error(why));
+    status.metadata_mut().insert(TLS_TRAILER, MetadataValue::from_static("true"));
+    status
+}
+
+/// Whether `status` is [`tls_required`].
+pub fn is_tls_required(status: &Status) -> bool {
+    status.metadata().contains_key(TLS_TRAILER)
+}
+
+/// Whether a node sent `status`, as opposed to the caller's own library making it of a failed connection.
+pub fn is_from_node(status: &Status) -> bool {
+    status.metadata().contains_key(KIND_TRAILER)
 }
 
 impl From<Error> for Status {

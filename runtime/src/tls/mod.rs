@@ -3,6 +3,7 @@
 //! A connection keeps the certificates that it began with. Files that cannot be used never replace ones that can.
 
 mod files;
+mod plaintext;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -10,13 +11,19 @@ pub use files::Files;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rangelog_protocol::Result;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    time::{sleep, timeout},
+};
 use tokio_rustls::{
     TlsAcceptor, TlsConnector,
     rustls::{ServerConfig, pki_types::ServerName},
 };
 
-use self::files::{Configs, Contents};
+use self::{
+    files::{Configs, Contents},
+    plaintext::{OPENING_LEN, Opening},
+};
 use crate::{
     Runtime,
     network::{Listener, Network, Stream},
@@ -27,12 +34,22 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Polling sees every way of replacing a file, the swap of a link that Kubernetes makes included.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What becomes of a connection whose other end does not speak TLS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plaintext {
+    /// It fails.
+    Refused,
+    /// It goes on in the clear. This protects nothing, and lets a cluster take up TLS node by node.
+    Allowed,
+}
+
 /// One certificate with its key, and perhaps an authority. Clones share them.
 #[derive(Clone)]
 pub struct Tls(Arc<Inner>);
 
 struct Inner {
     files: Files,
+    plaintext: Plaintext,
     /// What the files held at the start.
     first: Contents,
     current: Mutex<Configs>,
@@ -41,10 +58,10 @@ struct Inner {
 
 impl Tls {
     /// Reads and checks the files.
-    pub fn load(files: Files) -> Result<Self> {
+    pub fn load(files: Files, plaintext: Plaintext) -> Result<Self> {
         let first = files.read()?;
         let current = Mutex::new(files.parse(&first)?);
-        Ok(Self(Arc::new(Inner { files, first, current, warning: Seldom::default() })))
+        Ok(Self(Arc::new(Inner { files, plaintext, first, current, warning: Seldom::default() })))
     }
 
     /// Takes up changes to the files, until the runtime stops.
@@ -81,6 +98,27 @@ impl Tls {
         Arc::new(Connecting { tls: self.clone(), network })
     }
 
+    async fn accept(self, stream: Stream, from: SocketAddr, protocol: Option<&'static str>) -> io::Result<Stream> {
+        // Larger reads pass this buffer by, so it costs no copy.
+        let mut stream = BufReader::with_capacity(OPENING_LEN, stream);
+        let opening = Opening::of(stream.fill_buf().await?);
+        let stream: Stream = Box::new(stream);
+        match opening {
+            Opening::Other if self.0.plaintext == Plaintext::Allowed => return Ok(stream),
+            Opening::Tls | Opening::Other => {
+                let mut config = ServerConfig::clone(&self.0.current.lock().server);
+                config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
+                let shaken = TlsAcceptor::from(Arc::new(config)).accept(stream).await;
+                return Ok(Box::new(shaken.inspect_err(|error| self.note_failure(&from, error))?));
+            }
+            Opening::Http1 => plaintext::refuse_http1(stream).await?,
+            Opening::Http2 => plaintext::refuse_grpc(stream).await.map_err(io::Error::other)?,
+        }
+        let refusal = io::Error::new(io::ErrorKind::InvalidData, "the client speaks HTTP in the clear");
+        self.note_failure(&from, &refusal);
+        Err(refusal)
+    }
+
     fn note_failure(&self, with: &dyn std::fmt::Display, error: &io::Error) {
         // Whatever checks that a port is open hangs up without a word.
         if error.kind() == io::ErrorKind::InvalidData && self.0.warning.is_due() {
@@ -102,12 +140,8 @@ impl Listener for Accepting {
     }
 
     fn handshake(&self, stream: Stream, from: SocketAddr) -> BoxFuture<'static, io::Result<Stream>> {
-        let (tls, mut config) = (self.tls.clone(), ServerConfig::clone(&self.tls.0.current.lock().server));
-        config.alpn_protocols = Vec::from_iter(self.protocol.map(Vec::from));
-        Box::pin(async move {
-            let shaken = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(Arc::new(config)).accept(stream)).await?;
-            Ok(Box::new(shaken.inspect_err(|error| tls.note_failure(&from, error))?) as _)
-        })
+        let accepted = self.tls.clone().accept(stream, from, self.protocol);
+        Box::pin(async move { timeout(HANDSHAKE_TIMEOUT, accepted).await? })
     }
 
     fn local_address(&self) -> io::Result<SocketAddr> {
@@ -126,8 +160,19 @@ impl Network for Connecting {
             let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             let connector = TlsConnector::from(self.tls.0.current.lock().client.clone());
-            let shaken = connector.connect(name, self.network.connect(address).await?).await;
-            Ok(Box::new(shaken.inspect_err(|error| self.tls.note_failure(&address, error))?) as _)
+            match connector.connect(name, self.network.connect(address).await?).await {
+                Ok(stream) => Ok(Box::new(stream) as _),
+                // A node without TLS hangs up. A bad certificate must show now, and not once plaintext is refused.
+                Err(error)
+                    if error.kind() != io::ErrorKind::InvalidData && self.tls.0.plaintext == Plaintext::Allowed =>
+                {
+                    self.network.connect(address).await
+                }
+                Err(error) => {
+                    self.tls.note_failure(&address, &error);
+                    Err(error)
+                }
+            }
         })
     }
 
