@@ -19,3 +19,4 @@ mod subscribers;
 mod subscriptions;
 mod support;
 mod under_turmoil;
+mod upgrades;

@@ -22,7 +22,9 @@ mod faults;
 mod keyed;
 mod logging;
 pub mod network;
+mod old_release;
 mod process;
+mod releases;
 pub mod storm;
 mod views;
 mod workers;
@@ -45,6 +47,7 @@ use rangelog_runtime::{Runtime, Sabotage, simulation::Machine};
 use rustc_hash::FxHasher;
 use tokio::{sync::Notify, task::JoinHandle};
 
+pub use self::releases::{OLD_LEVEL, Release};
 use self::{
     network::{CLIENTS, Host, SimNetwork},
     process::Process,
@@ -52,6 +55,8 @@ use self::{
 
 /// How long a test waits for anything before it fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+const PEER_PORT: u16 = 7401;
 
 type Configure = Box<dyn Fn(Host, &mut Settings)>;
 
@@ -62,13 +67,21 @@ pub struct Setup {
     seed: u64,
     tick: Duration,
     sabotage: Option<Sabotage>,
+    release: Release,
     configure: Vec<Configure>,
 }
 
 impl Setup {
     /// Founders labelled from 1, with default settings but for a small store.
     pub fn nodes(nodes: u32) -> Self {
-        Self { nodes, seed: 0, tick: Duration::from_millis(1), sabotage: None, configure: Vec::new() }
+        Self {
+            nodes,
+            seed: 0,
+            tick: Duration::from_millis(1),
+            sabotage: None,
+            release: Release::New,
+            configure: Vec::new(),
+        }
     }
 
     /// Fixes every random choice.
@@ -84,6 +97,11 @@ impl Setup {
     /// Makes every node leave out a safeguard.
     pub fn sabotage(self, sabotage: Option<Sabotage>) -> Self {
         Self { sabotage, ..self }
+    }
+
+    /// What the founders run at first.
+    pub fn release(self, release: Release) -> Self {
+        Self { release, ..self }
     }
 
     /// Changes each node's settings, at each of its starts.
@@ -135,6 +153,7 @@ struct Run {
     delivery: Arc<OnceLock<Delivery>>,
     terminate: Arc<Notify>,
     is_stopping: bool,
+    release: Release,
 }
 
 /// Work that goes on inside the simulation.
@@ -161,8 +180,9 @@ impl Simulation {
     pub fn add_node(&mut self) -> Host {
         let node = self.sites.len() as Host + 1;
         let mut machine = Machine::new(NodeLabel(node), self.random.random());
-        (machine.network, machine.sabotage) = (self.network.interface(node), self.setup.sabotage);
+        machine.sabotage = self.setup.sabotage;
         self.sites.insert(node, Site { machine, run: None, exit: None });
+        self.install(node, if node <= self.setup.nodes { self.setup.release } else { Release::New });
         self.start(node);
         node
     }
@@ -172,11 +192,12 @@ impl Simulation {
         assert!(!self.is_up(node), "node {node} is up already");
         tracing::info!(node, "starting");
         self.network.power_on(node);
+        let release = self.release(node);
         let (process, settings, now) = (Process::new(self.random.random()), self.settings(node), self.now);
         let (delivery, terminate, site) = (Arc::default(), Arc::default(), self.site(node));
         let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&delivery), Arc::clone(&terminate));
         let main = Task(process.spawn(main));
-        (site.run, site.exit) = (Some(Run { process, main, delivery, terminate, is_stopping: false }), None);
+        (site.run, site.exit) = (Some(Run { process, main, delivery, terminate, is_stopping: false, release }), None);
     }
 
     /// Changes [`Setup::tick`], for a story whose exact moments are over.
@@ -284,7 +305,7 @@ impl Simulation {
     }
 
     fn settings(&self, node: Host) -> Settings {
-        let peer_address = |node| format!("node{node}:7401");
+        let peer_address = |node| format!("node{node}:{PEER_PORT}");
         let mut settings = Settings {
             node_id: NodeLabel(node),
             listen: client_address(node),

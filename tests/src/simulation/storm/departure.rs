@@ -20,7 +20,7 @@ pub(super) struct Departure {
 
 impl Storm {
     pub(super) fn decommission(&mut self, node: Host) {
-        if self.departure.is_some() || self.plan.nodes == 1 {
+        if self.departure.is_some() || self.plan.nodes == 1 || self.last_old_node() == Some(node) {
             return;
         }
         let client = self.sim.client();

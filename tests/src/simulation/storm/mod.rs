@@ -6,6 +6,7 @@
 mod damage;
 mod departure;
 mod plan;
+mod upgrade;
 mod weather;
 
 use std::{
@@ -16,6 +17,7 @@ use std::{
 
 pub use plan::Plan;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rangelog_protocol::FormatLevel;
 use rustc_hash::FxHasher;
 
 use self::{
@@ -78,7 +80,11 @@ impl Storm {
         let keyed = self.plan.has_keyed().then(|| self.sim.start_keyed(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
-        for _ in 0..self.plan.strikes {
+        for strike in 0..self.plan.strikes {
+            if strike == self.plan.strikes * 2 / 3 {
+                self.finish_upgrade();
+            }
+            self.change_a_release();
             self.pause();
             if self.plan.damages && self.random.random_ratio(1, 5) {
                 self.damage();
@@ -95,6 +101,7 @@ impl Storm {
             self.sim.stop_workload(workload)
         } else {
             self.recover();
+            assert_eq!(self.sim.metadata().format_level(), FormatLevel::NEWEST, "every node runs this release");
             self.sim.stop_workload(workload).and_then(|()| self.sim.audit(&self.subject))
         };
         let stop = |consumers| self.sim.stop_consumers(consumers, !self.plan.reckless);

@@ -7,7 +7,7 @@ use rangelog_client::TopicOptions;
 
 use super::weather::Fault;
 use crate::{
-    simulation::{Setup, Simulation},
+    simulation::{Release, Setup, Simulation, network::Host},
     workload::{Load, Subject},
 };
 
@@ -29,6 +29,8 @@ pub struct Plan {
     pub reckless: bool,
     /// Whether a group and a lone subscriber follow the topic.
     pub consumers: bool,
+    /// If the cluster begins on the last release and is upgraded during the run, the node that is upgraded last.
+    pub upgraded_last: Option<Host>,
     ranges: u32,
     pub(super) load: Load,
     pub(super) strikes: u32,
@@ -64,7 +66,8 @@ impl Plan {
         let (ranges, strikes) = (random.random_range(1..=3), random.random_range(8..=20));
         // Groups have three copies, so the damage that five can stand is beyond their budget.
         let consumers = random.random() && !(damages && replicas > 3);
-        Self { seed, nodes, replicas, damages, reckless, consumers, ranges, load, strikes, faults }
+        let upgraded_last = (seed % 7 % 3 == 2).then(|| random.random_range(1..=nodes));
+        Self { seed, nodes, replicas, damages, reckless, consumers, upgraded_last, ranges, load, strikes, faults }
     }
 
     /// Whether a queue has workers. It has three copies, so the damage that five can stand is beyond its budget.
@@ -88,6 +91,7 @@ impl Plan {
         let racks = one_of(random, &[None, None, Some(2), Some(3)]);
         let setup = Setup::nodes(self.nodes).seed(self.seed).tick(milliseconds(random, &[2, 4, 4, 4]));
         let mut sim = setup
+            .release(if self.upgraded_last.is_some() { Release::Old } else { Release::New })
             .configure(move |node, settings| {
                 settings.rack = racks.map(|racks| format!("rack{}", node % racks));
                 (settings.store.journal_bytes, settings.store.memory_bytes) = (journal_bytes, journal_bytes / 4);
@@ -118,6 +122,11 @@ impl fmt::Display for Plan {
         };
         let consumers = if self.consumers { "consumers, " } else { "" };
         let keyed = if self.has_keyed() { "an elastic topic, " } else { "" };
-        write!(f, "{} nodes, {} replicas, {consumers}{keyed}{damage}, {:?}", self.nodes, self.replicas, self.faults)
+        let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
+        write!(
+            f,
+            "{} nodes, {} replicas, {consumers}{keyed}{upgrade}{damage}, {:?}",
+            self.nodes, self.replicas, self.faults
+        )
     }
 }
