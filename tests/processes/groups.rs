@@ -1,11 +1,14 @@
-//! `consume --group` and `group`, against a real node: what is committed is exactly what was written out.
+//! `consume --group` and `group`, against a real node: what is committed is what the output has received.
 
 use std::{
     io::{BufRead, BufReader, Read},
-    process::{Child, Stdio},
+    process::{Child, ChildStdout, Stdio},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::{
+    io::ioctl_fionread,
+    process::{Pid, Signal, kill_process},
+};
 use serde_json::json;
 
 use crate::harness::{Cli, Cluster, Process, eventually, http_get};
@@ -29,11 +32,13 @@ fn committed(cli: &Cli) -> Result<u64, String> {
     described["ranges"][0]["committed"].as_u64().ok_or_else(|| described.to_string())
 }
 
-/// A consumer that nobody reads from, once it has written something. It ends by itself when its pipe is dropped.
-fn unread_consumer(cli: &Cli) -> Child {
-    let child = cli.command("consume orders --group billing").stdout(Stdio::piped()).spawn().unwrap();
-    eventually("it has written and committed something", || committed(cli));
-    child
+/// A consumer whose output is in the test's hands, once it has written something. It ends when its pipe is dropped.
+fn piped_consumer(cli: &Cli, flags: &str) -> (Child, ChildStdout) {
+    let mut command = cli.command(&format!("consume orders --group billing {flags}"));
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let pipe = child.stdout.take().unwrap();
+    eventually("it has written", || (ioctl_fionread(&pipe).unwrap() > 0).then_some(()).ok_or_else(String::new));
+    (child, pipe)
 }
 
 fn exit_code(mut child: Child) -> Option<i32> {
@@ -68,33 +73,41 @@ fn a_group_commits_what_count_let_it_print_and_is_described_reset_and_deleted() 
 }
 
 #[test]
-fn ctrl_c_commits_exactly_what_was_written_even_while_the_pipe_is_full() {
+fn ctrl_c_commits_what_was_read_and_not_what_lies_in_the_pipe() {
     let (_cluster, cli) = with_records(MANY);
-    let mut consumer = unread_consumer(&cli);
-    let (mut pipe, mut printed) = (consumer.stdout.take().unwrap(), String::new());
+    let (consumer, mut pipe) = piped_consumer(&cli, "");
+    let mut read = 0;
+    eventually("the lines that were read are committed", || {
+        pipe.read_exact(&mut vec![0; lines(read..read + 1).len()]).unwrap();
+        read += 1;
+        committed(&cli).and_then(|committed| if committed > 0 { Ok(()) } else { Err("0".to_owned()) })
+    });
     kill_process(Pid::from_child(&consumer), Signal::INT).unwrap();
     assert_eq!(exit_code(consumer), Some(0));
 
-    pipe.read_to_string(&mut printed).unwrap();
     let committed = committed(&cli).unwrap();
-    assert!(committed < MANY && printed == lines(0..committed), "{committed} committed, {} bytes", printed.len());
+    assert!(committed <= read, "{committed} committed, {read} read");
     assert!(cli.run("consume orders --group billing").success() == lines(committed..MANY));
 }
 
 #[test]
-fn a_closed_pipe_commits_only_what_the_pipe_took() {
+fn a_reader_that_takes_one_block_and_leaves_as_head_does_commits_nothing() {
     let (_cluster, cli) = with_records(MANY);
-    let mut consumer = unread_consumer(&cli);
-    let pipe = consumer.stdout.take().unwrap();
-    // Stopped, so that what the pipe holds is all that it will ever have taken.
-    let id = Pid::from_child(&consumer);
-    kill_process(id, Signal::STOP).unwrap();
-    rustix::process::waitpid(Some(id), rustix::process::WaitOptions::UNTRACED).unwrap();
-    let held = rustix::io::ioctl_fionread(&pipe).unwrap();
-    let taken = BufReader::new(pipe.take(held)).lines().count() as u64;
-    kill_process(id, Signal::CONT).unwrap();
+    let (consumer, pipe) = piped_consumer(&cli, "");
+    assert_eq!(BufReader::new(pipe).lines().next().unwrap().unwrap(), "record 0");
+    assert_eq!(exit_code(consumer), Some(0));
+    assert_eq!(cli.run("consume orders --group billing --count 1").success(), lines(0..1));
+}
 
-    assert_eq!((exit_code(consumer), committed(&cli)), (Some(0), Ok(taken)));
+#[test]
+fn lines_that_all_fit_the_pipe_are_not_committed_if_its_reader_never_takes_them() {
+    let (_cluster, cli) = with_records(10);
+    for flags in ["", "--count 3", "--follow"] {
+        let (consumer, pipe) = piped_consumer(&cli, flags);
+        drop(pipe);
+        assert_eq!(exit_code(consumer), Some(0));
+    }
+    assert_eq!(cli.run("consume orders --group billing").success(), lines(0..10));
 }
 
 #[test]

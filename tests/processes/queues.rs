@@ -1,8 +1,10 @@
 //! The `queue` commands, against a real node.
 
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 
-use crate::harness::Cluster;
+use crate::harness::{Cluster, eventually};
 
 #[test]
 fn a_worker_takes_fails_extends_and_acknowledges() {
@@ -29,10 +31,29 @@ fn a_worker_takes_fails_extends_and_acknowledges() {
     cli.run(&format!("queue ack {}", receipt(&take("b --lease 1h")))).success();
     assert_eq!(cli.run("queue take w b --count 5 --lease 1h --ack").success().lines().count(), 2);
     cli.run("queue take w a b --wait 0s").assert_failure(3, &["no record"]);
-    crate::harness::eventually("the dead letter is stored", || {
+    eventually("the dead letter is stored", || {
         cli.run("consume b.dead-letter").ok().and_then(|text| if text == "B1\n" { Ok(()) } else { Err(text) })
     });
     cli.feed("produce a --format json", first.to_string()).success();
+}
+
+#[test]
+fn a_record_that_lies_unread_in_a_pipe_is_not_acknowledged() {
+    let cluster = Cluster::start(1);
+    let cli = cluster.cli();
+    for (topic, records) in [("one", "A\n"), ("two", "A\nB\n")] {
+        cli.feed(&format!("produce {topic}"), records).success();
+        let mut command = cli.command(&format!("queue take w {topic} --count 2 --ack --lease 1s --wait 1m"));
+        let mut taker = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let pipe = taker.stdout.take().unwrap();
+        let unread = || rustix::io::ioctl_fionread(&pipe).unwrap();
+        eventually("it has written", || (unread() > 0).then_some(()).ok_or_else(String::new));
+        drop(pipe);
+        assert_eq!(taker.wait().unwrap().code(), Some(1));
+    }
+    for topic in ["one", "two"] {
+        assert!(cli.run(&format!("queue take w {topic} --wait 1m")).success().contains(r#""attempt":2"#));
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ pub(super) mod json;
 pub(super) mod output;
 mod produce;
 mod queue;
+mod sink;
 mod start;
 mod topic;
 mod transfer;

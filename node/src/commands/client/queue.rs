@@ -1,4 +1,4 @@
-//! `rangelog queue`. A record is acknowledged only after it has been written out.
+//! `rangelog queue`. A record is acknowledged only once the output is known to have received it.
 
 use std::{
     io::{self, Write},
@@ -16,6 +16,7 @@ use super::{
     json,
     output::{Report, counted},
     positive_duration,
+    sink::Sink,
 };
 
 const WAIT_RAN_OUT: u8 = 3;
@@ -72,7 +73,7 @@ pub(crate) struct Take {
     /// Serve each key to one worker at a time, in order. A queue's first take decides this for good
     #[arg(long)]
     ordered: bool,
-    /// Acknowledge the record once it is printed
+    /// Acknowledge the record once it is printed and, from a pipe, read
     #[arg(long)]
     ack: bool,
     #[command(flatten)]
@@ -112,21 +113,31 @@ impl Take {
             _ = writeln!(io::stderr(), "no record came within {}", format_duration(self.wait));
             return Ok(ExitCode::from(WAIT_RAN_OUT));
         }
-        // Not even a closed pipe is a success here: the records are leased, and nobody has seen them.
-        print(&jobs).map_err(|error| anyhow!("cannot write to standard output, so the record comes again: {error}"))?;
+        let mut received = Vec::new();
+        let printed = self.print(&jobs, &mut received).await;
         if self.ack
-            && let Some(refusal) = client.ack_all(jobs.into_iter().map(|job| job.receipt)).await?.pop()
+            && !received.is_empty()
+            && let Some(refusal) = client.ack_all(received).await?.pop()
         {
             return Err(refusal.error).context("cannot acknowledge");
         }
+        // Not even a closed pipe is a success here: the records are leased, and nobody has seen them.
+        printed.map_err(|error| anyhow!("cannot write to standard output, so the record comes again: {error}"))?;
         Ok(ExitCode::SUCCESS)
     }
-}
 
-fn print(jobs: &[Job]) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    jobs.iter().try_for_each(|job| json::write_job(&mut out, job))?;
-    out.flush()
+    /// Adds the receipts of the records that the output has received, and waits for that if they are to be used.
+    async fn print<'a>(&self, jobs: &'a [Job], received: &mut Vec<&'a str>) -> io::Result<()> {
+        let mut sink = Sink::open()?;
+        jobs.iter().try_for_each(|job| sink.push(&*job.receipt, |out| json::write_job(out, job)))?;
+        sink.flush(|receipt| received.push(receipt)).await?;
+        match jobs {
+            _ if !self.ack || sink.in_doubt() == 0 => Ok(()),
+            // Whoever reads the only line has wanted it, even if it then leaves at once.
+            [only] => sink.drain().await.map(|()| received.push(&only.receipt)),
+            _ => sink.settle(|receipt| received.push(receipt)).await,
+        }
+    }
 }
 
 impl Receipts {

@@ -1,7 +1,5 @@
 //! `rangelog consume`. Whatever has been read is written out before it waits, and before it fails. In a group it
-//! commits exactly what it has written, however it ends.
-
-mod sink;
+//! commits only the lines that its output is known to have received, however it ends.
 
 use std::{
     io::{self, Write},
@@ -10,17 +8,21 @@ use std::{
 
 use anyhow::{Context, bail};
 use clap::Args;
-use rangelog_client::{Reader, Start, StoredRecord, Subscription};
+use rangelog_client::{Position, Reader, Start, StoredRecord, Subscription};
+use tokio::time::timeout;
 
-use self::sink::Sink;
-use super::{Format, Target, json, output::counted, start};
+use super::{Format, Target, json, output::counted, sink, start};
 use crate::commands::process::StopRequests;
 
 const WRITING: &str = "cannot write to standard output";
 /// `timeout` and its like send one request twice: to the process, and to its group.
 const ECHO: Duration = Duration::from_secs(1);
+/// How long the reader of a pipe has for its last lines, after a request to stop.
+const LAST_CALL: Duration = Duration::from_secs(1);
 const WINDOW_RECORDS: u32 = 100_000;
 const WINDOW_BYTES: u32 = 4 << 20;
+
+type Sink = sink::Sink<Position>;
 
 #[derive(Args)]
 #[command(after_help = "Records are in order within each range. In JSON, each has a cursor that resumes just after it.
@@ -64,15 +66,23 @@ pub(crate) struct Consume {
 
 impl Consume {
     pub(super) async fn run(self) -> anyhow::Result<()> {
-        let (mut source, mut sink) = (self.open().await?, Sink::open().context(WRITING)?);
+        let mut source = self.open().await?;
+        let mut sink = Sink::open().context(WRITING)?;
         // Nothing has been printed yet. Without a group there is nothing to commit, and a signal may end the process.
         let mut stops = self.group.as_ref().map(|_| StopRequests::listen()).transpose()?;
         let copied = tokio::select! {
             biased;
-            () = stop_requested(&mut stops) => Ok(()),
+            () = stop_requested(&mut stops) => timeout(LAST_CALL, source.settle(&mut sink)).await.unwrap_or(Ok(())),
             () = sink::closed() => Ok(()),
-            copied = self.copy(&mut source, &mut sink) => copied,
+            copied = async {
+                let copied = self.copy(&mut source, &mut sink).await;
+                copied.and(source.settle(&mut sink).await)
+            } => copied,
         };
+        if self.group.is_some() && sink.in_doubt() > 0 {
+            let lines = counted(sink.in_doubt() as u64, "line");
+            _ = writeln!(io::stderr(), "warning: left {lines} uncommitted, which the output may not have read");
+        }
         tokio::select! {
             // Its failure comes first, since a closed pipe is no error.
             closed = source.close() => closed.context("not all that was printed has been committed")?,
@@ -102,7 +112,7 @@ impl Consume {
                 source.flush(sink).await?;
                 // A file takes all that it is given without a wait, in which alone a signal would be heard.
                 tokio::task::yield_now().await;
-                next = source.next().await?;
+                next = source.next_while_settling(sink).await?;
             }
             let Some(record) = next else { break };
             sink.push(record.position(), |out| self.write(out, &record, source))?;
@@ -147,6 +157,30 @@ impl Source {
         }
     }
 
+    /// A group may give no more records until those that have been written are acknowledged.
+    async fn next_while_settling(&mut self, sink: &mut Sink) -> anyhow::Result<Option<StoredRecord>> {
+        while self.acknowledges() && sink.in_doubt() > 0 {
+            let mut received = Vec::new();
+            tokio::select! {
+                biased;
+                next = self.next() => return Ok(next?),
+                looked = sink.look_later(|line| received.push(line)) => looked.context(WRITING)?,
+            }
+            received.into_iter().for_each(|line| self.acknowledge(line));
+        }
+        Ok(self.next().await?)
+    }
+
+    fn acknowledges(&self) -> bool {
+        matches!(self, Self::Pushed { acknowledges: true, .. })
+    }
+
+    fn acknowledge(&mut self, line: Position) {
+        if let Self::Pushed { subscription, acknowledges: true, .. } = self {
+            subscription.acknowledge(line);
+        }
+    }
+
     fn next_buffered(&mut self) -> rangelog_client::Result<Option<StoredRecord>> {
         match self {
             Self::Read(reader) => reader.next_buffered(),
@@ -162,10 +196,9 @@ impl Source {
     }
 
     async fn flush(&mut self, sink: &mut Sink) -> anyhow::Result<()> {
-        let Self::Pushed { subscription, acknowledges: true, skips_told } = self else {
-            return sink.flush(drop).await.context(WRITING);
-        };
-        if let skipped @ 1.. = subscription.skipped() - *skips_told {
+        if let Self::Pushed { subscription, skips_told, .. } = self
+            && let skipped @ 1.. = subscription.skipped() - *skips_told
+        {
             *skips_told += skipped;
             _ = writeln!(
                 io::stderr(),
@@ -173,7 +206,15 @@ impl Source {
                 counted(skipped, "record")
             );
         }
-        sink.flush(|written| subscription.acknowledge(written)).await.context(WRITING)
+        sink.flush(|line| self.acknowledge(line)).await.context(WRITING)
+    }
+
+    /// Outside a group, nothing depends on what becomes of a line.
+    async fn settle(&mut self, sink: &mut Sink) -> anyhow::Result<()> {
+        if !self.acknowledges() {
+            return Ok(());
+        }
+        sink.settle(|line| self.acknowledge(line)).await.context(WRITING)
     }
 
     async fn close(self) -> rangelog_client::Result<()> {
