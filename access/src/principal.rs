@@ -88,7 +88,8 @@ impl Principal {
         &self.0.gate
     }
 
-    pub(crate) fn name(&self) -> Option<&str> {
+    /// The user, unless the node has no logins.
+    pub fn name(&self) -> Option<&str> {
         self.0.login.as_ref().map(|login| &*login.name)
     }
 

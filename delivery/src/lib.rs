@@ -17,7 +17,9 @@ mod table;
 
 use std::sync::Arc;
 
-pub use admin::{GroupDescription, GroupRange, GroupSummary, Lag, Reset, ResetRange, ResetTo};
+pub use admin::{
+    GroupDescription, GroupRange, GroupSummary, Lag, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange, ResetTo,
+};
 pub use forward::check_group_name;
 pub use kinds::{GroupKind, MemberInfo};
 pub use partitions::{inherited_position, position_number};

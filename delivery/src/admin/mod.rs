@@ -1,13 +1,13 @@
 //! What an operator does to groups of any kind: list, describe, reset and delete them, and watch their lag.
 
 mod answers;
+mod ranking;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-pub(crate) use answers::serve;
 use futures::{
     StreamExt, TryStreamExt,
     future::{join_all, try_join_all},
@@ -18,11 +18,13 @@ use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
     peer::{DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest},
 };
+pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 
 use crate::{
     Delivery, GroupKind, MemberInfo,
     forward::{HOMES, Route},
     partitions::furthest,
+    table::Table,
 };
 
 /// Topics asked for their ends, or ranges sought by time, at once. They share their probes.
@@ -119,6 +121,11 @@ pub struct Lag {
     pub records: u64,
 }
 
+pub(crate) fn serve(delivery: &Delivery) {
+    answers::serve(delivery);
+    delivery.handle(|delivery, _, request| ranking::rank(delivery, request));
+}
+
 impl Delivery {
     /// Every group of every kind, by name.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>> {
@@ -191,17 +198,26 @@ impl Delivery {
 
     /// The lag of the groups that this node owns, by its horizons. It costs no I/O, and may be a little low.
     pub fn lags(&self) -> Vec<Lag> {
-        let (metadata, horizons, mut lags) = (self.broker().cluster().metadata(), self.broker().horizons(), Vec::new());
+        let metadata = self.broker().cluster().metadata();
+        let mut lags = Vec::new();
         self.glance(|group, table| {
-            for topic in table.topics().filter_map(|topic| metadata.topic_by_id(topic)) {
-                let ranges = topic.ranges.iter().map(|(range, id)| {
-                    let committed = furthest(topic, range, |it| Some(table.position(topic.id, it)?.offset));
-                    lag(committed, metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
-                });
-                lags.push(Lag { group: group.to_owned(), topic: topic.name.clone(), records: ranges.sum() });
+            for (topic, records) in self.lags_of(&metadata, table) {
+                lags.push(Lag { group: group.to_owned(), topic: topic.name.clone(), records });
             }
         });
         lags
+    }
+
+    /// One group's lag in each of its topics, by this node's horizons.
+    fn lags_of<'a>(&'a self, metadata: &'a Metadata, table: &'a Table) -> impl Iterator<Item = (&'a Arc<Topic>, u64)> {
+        let horizons = self.broker().horizons();
+        table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
+            let ranges = topic.ranges.iter().map(|(range, id)| {
+                let committed = furthest(topic, range, |it| Some(table.position(topic.id, it)?.offset));
+                lag(committed, metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
+            });
+            (topic, ranges.sum())
+        })
     }
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, range: u32, to: ResetTo) -> Result<Offset> {

@@ -58,7 +58,11 @@ impl Delivery {
     }
 
     /// Looks at every group of a range that this node owns, and answers once what it saw is safe to give.
-    pub(crate) async fn survey<T>(&self, home: u32, look: impl Fn(&str, &Table, &dyn Kind) -> T) -> Result<Vec<T>> {
+    pub(crate) async fn survey<T>(
+        &self,
+        home: u32,
+        mut look: impl FnMut(&str, &Table, &dyn Kind) -> T,
+    ) -> Result<Vec<T>> {
         let tenure = self.tenure(home).await?;
         let seen =
             tenure.act(|roster, _| Ok(roster.iter().map(|(name, table, kind)| look(name, table, kind)).collect()))?;

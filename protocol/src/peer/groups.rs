@@ -9,4 +9,5 @@ calls! {
     85: AttendRequest -> Holdings on Parked;
     86: AdvanceRequest -> AdvanceReply on Group;
     87: WithdrawRequest -> Empty on Group;
+    89: RankGroupsRequest -> RankGroupsReply on Group;
 }

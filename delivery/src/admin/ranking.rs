@@ -1,0 +1,134 @@
+//! Finds the groups that lag most. Each owner ranks its own, so no answer grows with the number of groups.
+
+use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
+
+use futures::future::join_all;
+use rangelog_cluster::{Metadata, User};
+use rangelog_protocol::{
+    ErrorKind, FormatLevel, Result,
+    access::{Permission, Scope},
+    peer::{RankGroupsReply, RankGroupsRequest, RankedGroup},
+};
+use tokio::time::timeout;
+
+use crate::{
+    Delivery, GroupKind, GroupSummary,
+    forward::{HOMES, Route},
+};
+
+/// The most groups that a ranking holds.
+pub const MAX_RANKED_GROUPS: usize = 2000;
+/// An owner that takes longer is left out, so that it does not hold back the groups of the others.
+const OWNER_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The groups that lag most.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ranking {
+    /// The largest lag first, and then by name. Each lag is by its owner's horizons, and may be a little low.
+    pub groups: Vec<(GroupSummary, u64)>,
+    /// How many groups there were to choose from.
+    pub total: u64,
+    /// Some owner did not answer, so its groups are neither listed nor counted.
+    pub is_partial: bool,
+    /// False below format level 2, where owners cannot be asked for lags, and every lag is given as 0.
+    pub is_by_lag: bool,
+}
+
+impl Delivery {
+    /// The first `count` of the groups whose names contain `filter`, in any letter case. With a `user`, only the groups
+    /// and the topics that it may see count, so the order tells it nothing of the others.
+    pub async fn rank_groups(&self, filter: &str, user: Option<&str>, count: usize) -> Result<Ranking> {
+        let count = count.min(MAX_RANKED_GROUPS);
+        let request = RankGroupsRequest {
+            home: 0,
+            filter: filter.to_lowercase(),
+            user: user.map(str::to_owned),
+            count: count as u32,
+        };
+        let metadata = self.broker().cluster().metadata();
+        let mut ranking = if metadata.format_level() < FormatLevel::TWO {
+            let choice = Choice::of(&request, &metadata);
+            let chosen = self.list_groups().await?.into_iter().filter(|group| choice.has_group(&group.name));
+            let groups = Vec::from_iter(chosen.map(|group| (group, 0)));
+            Ranking { total: groups.len() as u64, groups, ..Ranking::default() }
+        } else {
+            self.ask_owners(&request).await?
+        };
+        ranking.groups.sort_by(|(a, a_lag), (b, b_lag)| b_lag.cmp(a_lag).then_with(|| a.name.cmp(&b.name)));
+        ranking.groups.truncate(count);
+        Ok(ranking)
+    }
+
+    async fn ask_owners(&self, request: &RankGroupsRequest) -> Result<Ranking> {
+        let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
+        let asked = homes.map(async |home| {
+            let request = RankGroupsRequest { home, ..request.clone() };
+            let late = |_| ErrorKind::Unavailable.error("the groups' owners do not answer; check the cluster's nodes");
+            timeout(OWNER_TIMEOUT, self.forward_to(home, &request, Route::READ)).await.map_err(late)?
+        });
+        let replies = join_all(asked).await;
+        if let Some(Err(error)) = replies.first().filter(|_| replies.iter().all(Result::is_err)) {
+            return Err(error.clone());
+        }
+        let is_partial = replies.iter().any(Result::is_err);
+        let mut ranking = Ranking { is_partial, is_by_lag: true, ..Ranking::default() };
+        for reply in replies.into_iter().flatten() {
+            ranking.total += reply.total;
+            for RankedGroup { name, kind, members, lag } in reply.groups {
+                ranking.groups.push((GroupSummary { name, kind: GroupKind::from_number(kind)?, members }, lag));
+            }
+        }
+        Ok(ranking)
+    }
+}
+
+/// The owner's side.
+pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Result<RankGroupsReply> {
+    let metadata = delivery.broker().cluster().metadata();
+    let choice = Choice::of(&request, &metadata);
+    let count = (request.count as usize).min(MAX_RANKED_GROUPS);
+    // The top of the heap is the group that ranks last.
+    let mut kept = BinaryHeap::<(Reverse<u64>, String, u32, u32)>::new();
+    let mut total = 0;
+    let surveyed = delivery.survey(request.home, |name, table, kind| {
+        if !choice.has_group(name) {
+            return;
+        }
+        total += 1;
+        let lags = delivery.lags_of(&metadata, table).filter(|(topic, _)| choice.sees(Scope::Topic, &topic.name));
+        let lag = Reverse(lags.map(|(_, lag)| lag).fold(0, u64::saturating_add));
+        if kept.len() < count || kept.peek().is_some_and(|last| (lag, name) < (last.0, &last.1)) {
+            let members = kind.members(&metadata).len() as u32;
+            kept.push((lag, name.to_owned(), table.kind_number().unwrap_or_default(), members));
+        }
+        if kept.len() > count {
+            kept.pop();
+        }
+    });
+    surveyed.await?;
+    let groups = kept.into_iter().map(|(Reverse(lag), name, kind, members)| RankedGroup { name, kind, members, lag });
+    Ok(RankGroupsReply { groups: groups.collect(), total })
+}
+
+/// What a request is about.
+struct Choice<'a> {
+    request: &'a RankGroupsRequest,
+    /// `None` also if the request names a user that does not exist, who then sees nothing.
+    user: Option<&'a User>,
+}
+
+impl<'a> Choice<'a> {
+    fn of(request: &'a RankGroupsRequest, metadata: &'a Metadata) -> Self {
+        Self { request, user: request.user.as_ref().and_then(|name| metadata.user(name)).map(AsRef::as_ref) }
+    }
+
+    fn has_group(&self, name: &str) -> bool {
+        let filter = &self.request.filter;
+        (filter.is_empty() || name.to_lowercase().contains(filter)) && self.sees(Scope::Group, name)
+    }
+
+    fn sees(&self, scope: Scope, name: &str) -> bool {
+        let is_granted = |user: &User| user.grants.iter().any(|grant| grant.allows(Permission::Describe, scope, name));
+        self.request.user.is_none() || self.user.is_some_and(|user| user.is_administrator || is_granted(user))
+    }
+}
