@@ -21,6 +21,12 @@ impl Metadata {
         self.members().filter(|member| !member.leaving).count()
     }
 
+    /// Whether `node` is alive, and no live member has been so for longer. Several may tie.
+    pub fn is_longest_present(&self, node: NodeId) -> bool {
+        let earliest = self.members().filter(|member| member.alive).map(|member| member.present_since).min();
+        self.member(node).is_some_and(|member| member.alive && Some(member.present_since) == earliest)
+    }
+
     /// Refuses with `Conflict` what may yet change, and with `InvalidArgument` what will not.
     pub(super) fn register(&mut self, card: &Card) -> Result<()> {
         let mut arrival = Member { present_since: self.next_segment, ..Member::from(card) };
