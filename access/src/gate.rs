@@ -74,6 +74,11 @@ impl Gate {
             .ok_or_else(|| ErrorKind::Unavailable.error(why))
     }
 
+    /// Whether clients must log in.
+    pub fn needs_login(&self) -> bool {
+        !self.0.is_open
+    }
+
     /// The principal of a client that has not logged in, if the node serves such clients.
     pub fn anonymous(&self, from: SocketAddr) -> Option<Principal> {
         self.0.is_open.then(|| Principal::anonymous(self.clone(), from))

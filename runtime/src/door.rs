@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Backoff, Runtime,
+    lobby::{Lobby, Pass},
     network::{Listener, Stream},
     seldom::Seldom,
 };
@@ -32,6 +33,7 @@ pub struct Door {
     protocol: &'static str,
     limit: u32,
     places: Arc<Semaphore>,
+    lobby: Lobby,
     closing: CancellationToken,
 }
 
@@ -39,7 +41,14 @@ impl Door {
     /// For at most `limit` connections. `protocol` names them in the log.
     pub fn new(runtime: &Runtime, protocol: &'static str, limit: u32) -> Self {
         let places = Arc::new(Semaphore::new(limit as usize));
-        Self { runtime: runtime.clone(), protocol, limit, places, closing: CancellationToken::new() }
+        Self {
+            runtime: runtime.clone(),
+            protocol,
+            limit,
+            places,
+            lobby: Lobby::default(),
+            closing: CancellationToken::new(),
+        }
     }
 
     /// Cancelled by [`Door::drain`].
@@ -58,15 +67,33 @@ impl Door {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let accepting = self.closing.clone().run_until_cancelled_owned(self.clone().accept(listener, Arc::new(answer)));
+        self.serve_with_logins(listener, false, move |visitor, _| answer(visitor));
+    }
+
+    /// As [`Door::serve`]. If it `needs_login`, a newcomer may take a connection's place until that is
+    /// [welcome](Pass::welcome).
+    pub fn serve_with_logins<F>(
+        &self,
+        listener: Box<dyn Listener>,
+        needs_login: bool,
+        answer: impl Fn(Visitor, Pass) -> F + Send + Sync + 'static,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let accepting = self.clone().accept(listener, needs_login, Arc::new(answer));
+        let accepting = self.closing.clone().run_until_cancelled_owned(accepting);
         self.runtime.spawn("listener", async move { _ = accepting.await });
     }
 
-    async fn accept<F>(self, listener: Box<dyn Listener>, answer: Arc<impl Fn(Visitor) -> F + Send + Sync + 'static>)
-    where
+    async fn accept<F>(
+        self,
+        listener: Box<dyn Listener>,
+        needs_login: bool,
+        answer: Arc<impl Fn(Visitor, Pass) -> F + Send + Sync + 'static>,
+    ) where
         F: Future<Output = ()> + Send + 'static,
     {
-        let Self { runtime, protocol, limit, places, .. } = self;
+        let Self { runtime, protocol, limit, places, lobby, .. } = self;
         let (refusals, warning) = (Arc::new(Semaphore::new(REFUSALS_AT_ONCE)), Seldom::default());
         // Lets a shortage of file descriptors pass, where retrying at once would spin.
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
@@ -80,22 +107,23 @@ impl Door {
                 }
             };
             backoff.reset();
-            let place = places.clone().try_acquire_owned();
-            let is_refused = place.is_err();
-            if is_refused {
+            let free = if lobby.is_full() { None } else { places.clone().try_acquire_owned().ok() };
+            if free.is_none() {
                 runtime.counter("rangelog_refused_connections_total").increment(1);
-                if warning.is_due() {
-                    tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
-                }
             }
-            let Ok(place) = place.or_else(|_| refusals.clone().try_acquire_owned()) else { continue };
+            let place = free.or_else(|| lobby.displace(|| runtime.random()));
+            let is_refused = place.is_none();
+            if is_refused && warning.is_due() {
+                tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
+            }
+            let Some(place) = place.or_else(|| refusals.clone().try_acquire_owned().ok()) else { continue };
+            let pass = lobby.admit(place, needs_login && !is_refused);
             let (shaking, answer) = (listener.handshake(stream, from), answer.clone());
-            let visit = Box::pin(async move {
+            let visit = Box::pin(pass.clone().hold_during(async move {
                 if let Ok(stream) = shaking.await {
-                    answer(Visitor { stream, from, is_refused }).await;
+                    answer(Visitor { stream, from, is_refused }, pass).await;
                 }
-                drop(place);
-            });
+            }));
             if is_refused {
                 runtime.spawn(protocol, async move { _ = timeout(REFUSAL_TIMEOUT, visit).await });
             } else {
