@@ -30,6 +30,18 @@ pub struct Record {
     pub headers: Vec<Header>,
 }
 
+impl Record {
+    /// The same record in buffers of its own, so that it does not keep its whole batch in memory.
+    #[must_use]
+    pub fn copied(mut self) -> Self {
+        let values = self.headers.iter_mut().map(|header| &mut header.value);
+        for bytes in values.chain([&mut self.key, &mut self.value]).flatten() {
+            *bytes = Bytes::copy_from_slice(bytes);
+        }
+        self
+    }
+}
+
 /// A batch's records with their offsets, which rise but may have gaps. The first error ends the iteration.
 #[derive(Debug)]
 pub struct Records {

@@ -6,4 +6,5 @@ calls! {
     42: FetchRequest -> FetchReply on Fetch;
     43: LastTableRequest -> SoughtReply on Fetch;
     44: SeekTimeRequest -> SoughtReply on Fetch;
+    45: FindTimesRequest -> FindTimesReply on Fetch;
 }
