@@ -16,7 +16,7 @@ const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 pub const MAX_BATCH_BYTES: usize = 32 << 20;
 
 /// How long a range remembers an idempotent producer that has stopped writing to it (R6).
-pub const PRODUCER_EXPIRY: Duration = Duration::from_secs(3600);
+pub const PRODUCER_EXPIRY: Duration = Duration::from_secs(24 * 3600);
 
 /// Checks a name against Kafka's rules, so that both protocols can reach every topic.
 pub fn check_name(name: &str) -> Result<()> {

@@ -7,8 +7,8 @@ import pytest
 from specs import resigned
 from wire import EARLIEST, LATEST, batch, batches, pack
 
-OFFSET_OUT_OF_RANGE, CORRUPT_MESSAGE, UNKNOWN_TOPIC, MESSAGE_TOO_LARGE, INVALID_REQUIRED_ACKS = 1, 2, 3, 10, 21
-OUT_OF_ORDER_SEQUENCE, INVALID_PRODUCER_EPOCH, UNKNOWN_PRODUCER, INVALID_RECORD = 45, 47, 59, 87
+OFFSET_OUT_OF_RANGE, UNKNOWN_TOPIC, MESSAGE_TOO_LARGE, INVALID_REQUIRED_ACKS = 1, 3, 10, 21
+OUT_OF_ORDER_SEQUENCE, INVALID_PRODUCER_EPOCH, INVALID_RECORD = 45, 47, 87
 
 
 def produce_to_each(node, topic, records):
@@ -84,30 +84,6 @@ def test_a_retry_through_another_node_is_stored_once_and_a_new_epoch_fences_the_
     assert send(nodes[-1], 1, 1).error == OUT_OF_ORDER_SEQUENCE
     assert send(nodes[-1], 1, 0) == (0, 1)
     assert send(nodes[0], 0, 1).error == INVALID_PRODUCER_EPOCH
-
-
-def test_a_producer_that_the_partition_does_not_know_goes_on_where_it_was(nodes, new_topic):
-    for node in nodes:
-        topic, (producer, epoch) = new_topic(), node.new_producer()
-        sent = [batch([b"v"], producer=producer, epoch=epoch, sequence=number) for number in (40, 41, 42, 40, 44)]
-        requests = [node.send_produce(topic, one) for one in sent]
-        assert [node.produced(it) for it in requests] == [(0, 0), (0, 1), (0, 2), (0, 0), (OUT_OF_ORDER_SEQUENCE, -1)]
-
-
-def test_a_producers_second_batch_waits_for_a_first_that_will_be_retried(node, topic):
-    producer, epoch = node.new_producer()
-    first, second = (batch([b"value"], producer=producer, epoch=epoch, sequence=number) for number in (5, 6))
-    assert node.produce(topic, first.replace(b"value", b"valuf")).error == CORRUPT_MESSAGE
-    assert node.produce(topic, second).error == UNKNOWN_PRODUCER
-    assert [node.produce(topic, one) for one in (first, second)] == [(0, 0), (0, 1)]
-
-
-@pytest.mark.parametrize("codec", ["producer", "gzip"])
-def test_a_producer_goes_on_after_a_first_batch_that_was_too_large(node, new_topic, codec):
-    topic = new_topic(config={"max.message.bytes": "1000", "compression.type": codec})
-    producer, epoch = node.new_producer()
-    assert node.produce(topic, batch([b"x" * 1000], None, producer, epoch, 0)).error == MESSAGE_TOO_LARGE
-    assert node.produce(topic, batch([b"x"], None, producer, epoch, 1)) == (0, 0)
 
 
 def test_a_fetch_waits_for_min_bytes_and_no_longer(nodes, leader, topic):

@@ -38,13 +38,14 @@ def varint(number):
     return out + bytes([rest])
 
 
-def batch(values, timestamps=None, producer=-1, epoch=-1, sequence=-1, claimed_count=None):
-    """An uncompressed record batch (magic 2) of keyless records."""
+def batch(values, timestamps=None, producer=-1, epoch=-1, sequence=-1, claimed_count=None, keys=None):
+    """An uncompressed record batch (magic 2), of keyless records unless it is given `keys`."""
     timestamps = timestamps or [int(time.time() * 1000)] * len(values)
     count = claimed_count or len(values)
     body = pack("hiqqqhii", 0, count - 1, timestamps[0], max(timestamps), producer, epoch, sequence, count)
     for index, (value, at) in enumerate(zip(values, timestamps)):
-        record = b"\0" + varint(at - timestamps[0]) + varint(index) + varint(-1) + varint(len(value)) + value + b"\0"
+        key = varint(len(keys[index])) + keys[index] if keys else varint(-1)
+        record = b"\0" + varint(at - timestamps[0]) + varint(index) + key + varint(len(value)) + value + b"\0"
         body += varint(len(record)) + record
     return pack("qiibI", 0, len(body) + 9, -1, 2, crc32c.crc32c(body)) + body
 

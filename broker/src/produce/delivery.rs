@@ -21,13 +21,12 @@ use tokio::{
 use super::{
     Appended,
     lane::{Lane, Route, Ticket},
-    resumption::Resumption,
     trace,
 };
 use crate::{Broker, horizon::Source, retry::Retry};
 
 /// How long a batch waits for its range to have a working primary. It outlasts any one failover.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a primary may take to answer. It gives up on a stalled segment sooner.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Nearly every answer comes within this time, and so spares its batch the cost of watching the metadata.
@@ -35,20 +34,13 @@ const PROMPT: Duration = Duration::from_millis(100);
 /// How long a replaced primary's answer is still waited for, where the batch could not safely be sent again.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub(super) struct SharedLane {
     lane: Mutex<Lane>,
     moved: Notify,
-    /// The range's number within its topic.
-    number: u32,
-    /// The session's.
-    resumption: Option<Arc<Resumption>>,
 }
 
 impl SharedLane {
-    pub fn new(number: u32, resumption: Option<Arc<Resumption>>) -> Self {
-        Self { lane: Mutex::default(), moved: Notify::new(), number, resumption }
-    }
-
     fn update<T>(&self, change: impl FnOnce(&mut Lane) -> T) -> T {
         let mut lane = self.lane.lock();
         let result = change(&mut lane);
@@ -123,12 +115,7 @@ impl Delivery {
                 in_doubt = Some(error.clone());
             }
             self.maybe_stored = in_doubt.is_some();
-            let is_unknown = error.kind() == ErrorKind::UnknownProducer;
-            let resumes = is_unknown && !pipelined && self.may_resume();
-            if resumes {
-                self.numbering = Numbering::Sparse;
-            }
-            if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
+            if may_retry(error.kind(), self.is_idempotent(), pipelined) {
                 if self.broker.cluster().metadata().range(self.range).is_none_or(|range| range.active.is_none()) {
                     return Ok(Outcome::Gone(in_doubt));
                 }
@@ -137,23 +124,12 @@ impl Delivery {
                     continue;
                 }
             }
-            // Being barred must not prolong the bar, or a client that goes on regardless would never get through.
-            if let Some((resumption, sequence)) = self.lane.resumption.as_ref().zip(self.batch.sequence())
-                && (!is_unknown || self.may_resume())
-            {
-                resumption.on_failure(self.lane.number, sequence);
-            }
             // A later refusal says nothing about an earlier attempt.
             return Err(match in_doubt {
                 Some(doubt) if doubt != error => doubt.kind().error(format!("{doubt}; then {error}")),
                 _ => error,
             });
         }
-    }
-
-    fn may_resume(&self) -> bool {
-        let asking = self.lane.resumption.as_ref().zip(self.batch.sequence());
-        asking.is_some_and(|(resumption, sequence)| resumption.allows(self.lane.number, sequence))
     }
 
     fn is_idempotent(&self) -> bool {

@@ -8,7 +8,6 @@ mod elastic;
 mod lane;
 mod local;
 mod meter;
-mod resumption;
 mod trace;
 
 use std::sync::Arc;
@@ -20,7 +19,7 @@ use futures::{
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, SegmentId,
-    batch::{Batch, Sequence},
+    batch::Batch,
     peer::{ForwardReply, ForwardRequest},
     units::format_size,
 };
@@ -33,9 +32,11 @@ pub use self::elastic::{Addressee, Placed};
 use self::{
     delivery::{Delivery, Outcome, SharedLane},
     elastic::Streams,
-    resumption::Resumption,
 };
-pub(crate) use self::{elastic::Traffic, meter::Meters};
+pub(crate) use self::{
+    elastic::{Recall, Traffic},
+    meter::Meters,
+};
 use crate::{
     Broker,
     topics::{deleted, in_range, range_id},
@@ -65,25 +66,12 @@ pub struct Session {
     room: Arc<Semaphore>,
     lanes: FxHashMap<RangeId, Arc<SharedLane>>,
     streams: Streams,
-    failures: Arc<Resumption>,
-    resumes: bool,
 }
 
 impl Session {
     pub(crate) fn new(broker: Broker) -> Self {
-        let (lanes, streams, failures) = Default::default();
-        Self { broker, room: Arc::new(Semaphore::new(SESSION_BYTES)), lanes, streams, failures, resumes: false }
-    }
-
-    /// Lets a producer that a range does not know begin at any sequence, as in Kafka, unless it would leave a hole.
-    #[must_use]
-    pub fn resuming(self) -> Self {
-        Self { resumes: true, ..self }
-    }
-
-    /// Tells the session of a batch that failed before it got here, and may be sent again.
-    pub fn note_failure(&self, number: u32, sequence: Sequence) {
-        self.failures.on_failure(number, sequence);
+        let room = Arc::new(Semaphore::new(SESSION_BYTES));
+        Self { broker, room, lanes: FxHashMap::default(), streams: Streams::default() }
     }
 
     /// Waits for room, and fixes the batch's place in its range's order. The returned future gives the outcome, and
@@ -105,7 +93,7 @@ impl Session {
         let room = self.reserve(batch.bytes().len()).await;
         let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
         let meter = meter::start(&self.broker, &batch);
-        let delivery = Delivery::begin(self.broker.clone(), self.lane(range, number), range, batch, numbering);
+        let delivery = Delivery::begin(self.broker.clone(), self.lane(range), range, batch, numbering);
         let broker = self.broker.clone();
         let appended = async move {
             let outcome = delivery.finish().await;
@@ -123,12 +111,11 @@ impl Session {
         [take(&self.room, charge.min(SESSION_BYTES)).await, take(&self.broker.0.produce_room, charge).await]
     }
 
-    fn lane(&mut self, range: RangeId, number: u32) -> Arc<SharedLane> {
+    fn lane(&mut self, range: RangeId) -> Arc<SharedLane> {
         if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
             self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
         }
-        let resumption = || self.resumes.then(|| self.failures.clone());
-        self.lanes.entry(range).or_insert_with(|| Arc::new(SharedLane::new(number, resumption()))).clone()
+        self.lanes.entry(range).or_default().clone()
     }
 }
 

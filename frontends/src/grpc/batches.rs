@@ -70,10 +70,6 @@ impl Frontend {
                             placed.map(move |it| Some(it.map_or_else(failed, |it| routed(request_id, range, &it)))),
                         );
                     }
-                    (Err(error), Ok(batch)) => {
-                        batch.sequence().inspect(|&sequence| session.note_failure(range, sequence));
-                        intake.reserve(1).await.fill(ready(Some(failed(error))));
-                    }
                     (Err(error), _) | (_, Err(error)) => intake.reserve(1).await.fill(ready(Some(failed(error)))),
                 }
             }

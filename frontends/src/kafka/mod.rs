@@ -10,6 +10,7 @@ mod configs;
 mod connection;
 mod elastic;
 mod fetch;
+mod gaps;
 mod groups;
 mod metadata;
 mod names;
@@ -53,6 +54,7 @@ struct Call {
     client_id: String,
     version: i16,
     session: Session,
+    gaps: Arc<gaps::Gaps>,
     /// The first range that the last fetch had no room for. The next one starts there.
     passed_over: Option<RangeId>,
     /// The node's memory that the response takes up, until it has been sent.
@@ -99,10 +101,10 @@ async fn answer(frontend: Arc<Frontend>, listener: Arc<str>, Visitor { mut strea
             Some(anyone) => anyone,
             None => Box::pin(sasl::log_in(&frontend, &mut stream, from)).await?,
         };
-        let (frontend, session) = (frontend.clone(), frontend.broker.session().resuming());
-        let (client_id, version, passed_over, held) = Default::default();
-        connection::serve(Call { frontend, listener, who, client_id, version, session, passed_over, held }, stream)
-            .await
+        let (frontend, session) = (frontend.clone(), frontend.broker.session());
+        let (client_id, version, gaps, passed_over, held) = Default::default();
+        let call = Call { frontend, listener, who, client_id, version, session, gaps, passed_over, held };
+        connection::serve(call, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {
         frontend.broker.runtime().counter("rangelog_kafka_dropped_connections_total").increment(1);

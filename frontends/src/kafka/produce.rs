@@ -3,10 +3,10 @@
 use std::pin::pin;
 
 use bytes::Bytes;
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::{FutureExt, StreamExt, TryFutureExt, future::BoxFuture};
 use rangelog_broker::{Appended, Numbering};
 use rangelog_protocol::{
-    ErrorKind, Offset, RangeId,
+    ErrorKind, Offset,
     access::Permission,
     batch::{Batch, Compression},
     kafka_settings::wanted_compression,
@@ -17,6 +17,7 @@ use super::{
     Call,
     code::{Code, Refusal},
     elastic,
+    gaps::Numbered,
     names::{Name, Partition, View, log_start},
     wire::{Uuid, messages},
 };
@@ -87,7 +88,7 @@ impl ProduceResponse {
 }
 
 /// Of one batch, with the number of its row in the response.
-type Outcome = (usize, Option<RangeId>, Result<Stored, Refusal>);
+type Outcome = (usize, Option<Partition>, Result<Stored, Refusal>);
 
 pub(super) struct Stored {
     /// That of the first record, or -1 if the others do not follow it.
@@ -111,7 +112,8 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
                 Err(refusal) => Err(refusal),
             };
             checked.push(outcome.map_err(|refusal| {
-                note_refusal(call, index, records, refusal.code);
+                let numbered = Batch::from_trusted(records).ok().and_then(|batch| Numbered::of(index, &batch));
+                let refusal = call.gaps.explain(numbered, refusal);
                 refusals += 1;
                 if refusals <= MAX_EXPLAINED { refusal } else { refusal.code.into() }
             }));
@@ -128,8 +130,10 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
                 continue;
             }
         };
+        let numbered = Numbered::of(partition.number as i32, &batch);
+        let gaps = call.gaps.clone();
         // The room that this batch waits for may be held by the request's own earlier ones.
-        let mut admission = pin!(append(call, &partition, batch));
+        let mut admission = pin!(append(call, partition.clone(), batch));
         let appended = loop {
             tokio::select! {
                 biased;
@@ -137,8 +141,8 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
                 Some(outcome) = pending.next() => outcomes.push(outcome),
             }
         };
-        let range = partition.range();
-        pending.push(appended.map(move |outcome| (row, range, outcome)));
+        let explained = appended.map_err(move |refusal| gaps.explain(numbered, refusal));
+        pending.push(explained.map(move |outcome| (row, Some(partition), outcome)));
     }
 
     Box::pin(async move {
@@ -148,8 +152,13 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
         outcomes.sort_unstable_by_key(|&(row, ..)| row);
         let metadata = cluster.metadata();
         let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-        for (row, (_, range, outcome)) in rows.zip(outcomes) {
-            row.log_start = range.map_or(-1, |range| log_start(&metadata, range));
+        for (row, (_, partition, outcome)) in rows.zip(outcomes) {
+            row.log_start = partition.map_or(-1, |partition| match partition.range() {
+                Some(range) => log_start(&metadata, range),
+                // It takes a search, and clients need it only to decide what `UnknownProducerId` means.
+                None if outcome.is_err() => elastic::log_start(&metadata, &partition),
+                None => -1,
+            });
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
                 Ok(Stored { offset, stamp }) => (row.base_offset, row.append_time) = (offset, stamp.unwrap_or(-1)),
                 Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
@@ -159,22 +168,13 @@ pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture
     })
 }
 
-async fn append(call: &mut Call, partition: &Partition, batch: Batch) -> BoxFuture<'static, Result<Stored, Refusal>> {
+async fn append(call: &mut Call, partition: Partition, batch: Batch) -> BoxFuture<'static, Result<Stored, Refusal>> {
     if partition.range().is_none() {
-        return elastic::append(call, partition, batch).await;
+        return elastic::append(call, &partition, batch).await;
     }
     let appended = call.session.append(&partition.topic, partition.number, batch, Numbering::Consecutive).await;
     let stored = |Appended { offset, stamp, .. }| Stored { offset: offset.0 as i64, stamp };
     appended.map(move |outcome| Ok(stored(outcome?))).boxed()
-}
-
-/// A client does not send a batch again that is wrong in itself, so the ones behind it have no place to keep for it.
-fn note_refusal(call: &Call, index: i32, records: Bytes, code: Code) {
-    if !matches!(code, Code::MessageTooLarge | Code::InvalidRecord)
-        && let Some(sequence) = Batch::from_trusted(records).ok().and_then(|batch| batch.sequence())
-    {
-        call.session.note_failure(index as u32, sequence);
-    }
 }
 
 async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Result<Batch, Refusal> {

@@ -100,7 +100,6 @@ pub(super) enum Phase {
 
 pub(super) struct Lead {
     pub assignment: Assignment,
-    pub assigned: Instant,
     pub phase: Phase,
     pub sequencer: Sequencer,
     pub quorum: Quorum,
@@ -109,6 +108,8 @@ pub(super) struct Lead {
     pub feeds: Vec<(NodeId, Feed)>,
     /// Requests that wait for the producer table or for the next segment, oldest first.
     pub parked: VecDeque<Request>,
+    /// A frontend has asked about a producer, so the table is rebuilt even if no request waits for it.
+    pub is_table_wanted: bool,
     pub rebuilding_table: bool,
     pub awaits_rebuild: bool,
     first_append: Option<Instant>,
@@ -116,7 +117,7 @@ pub(super) struct Lead {
 
 impl Lead {
     /// `earlier` is this node's lead of an earlier segment of the same range, whose producer table may still be good.
-    pub fn new(assignment: Assignment, me: NodeId, earlier: Option<&mut Lead>, now: Instant) -> Self {
+    pub fn new(assignment: Assignment, me: NodeId, earlier: Option<&mut Lead>) -> Self {
         let SegmentRef { id, base, .. } = assignment.segment;
         let inherited = earlier.filter(|earlier| earlier.ends_where_starts(&assignment));
         let producers = inherited.and_then(|earlier| earlier.sequencer.producers.take());
@@ -128,10 +129,10 @@ impl Lead {
             committer: Committer::default(),
             feeds: followers.map(|&follower| (follower, Feed::At(base))).collect(),
             parked: VecDeque::new(),
+            is_table_wanted: false,
             rebuilding_table: false,
             awaits_rebuild: false,
             first_append: None,
-            assigned: now,
             assignment,
         }
     }

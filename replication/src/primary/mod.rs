@@ -16,7 +16,7 @@ mod sequencer;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use accumulator::AccumulateConfig;
 use futures::{FutureExt, future::BoxFuture};
@@ -24,7 +24,7 @@ pub use lead::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
 use rangelog_protocol::{
     ErrorKind, Mark, NodeId, RangeId, Result, SegmentId, SegmentRef,
-    peer::{CommitPoints, ProbeRequest},
+    peer::{CommitPoints, NewestBatch, ProbeRequest, RecallReply, RecallRequest},
 };
 use rangelog_runtime::{Peers, Runtime, Sabotage};
 pub use request::{Committed, Produce};
@@ -108,6 +108,8 @@ impl Primary {
         let primary = Self(Arc::new(Inner { edges, commands, room: Arc::new(Semaphore::new(MAX_HELD_BYTES)) }));
         let probed = primary.clone();
         peers.handle(move |caller, request| probed.clone().answer_probe(caller, request).map(Ok));
+        let asked = primary.clone();
+        peers.handle(move |_, request| asked.clone().answer_recall(request).map(Ok));
         primary
     }
 
@@ -144,6 +146,13 @@ impl Primary {
         }
     }
 
+    /// The newest batch of each of these producers, as of where `assignment` begins. It is read from the range's
+    /// replicas, so any node can do it, at the price of a few MiB.
+    pub async fn read_newest(&self, assignment: &Assignment, producers: &[i64]) -> Result<Vec<Option<NewestBatch>>> {
+        let table = rebuild::rebuild(&self.0.edges.runtime, &self.0.edges.replica, assignment).await?;
+        Ok(producers.iter().map(|&id| table.newest(id, assignment.segment.base, Instant::now())).collect())
+    }
+
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
         self.0.edges.store.check_room()?;
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
@@ -167,6 +176,17 @@ impl Primary {
         } else {
             board.glance(ranges)
         }
+    }
+
+    /// A primary that was replaced without knowing it might deny a producer that its successor knows (R9).
+    async fn answer_recall(self, request: RecallRequest) -> RecallReply {
+        let (reply, recalled) = oneshot::channel();
+        _ = self.0.commands.try_send(Command::Recall(request, reply));
+        let recalled = recalled.await.unwrap_or_default();
+        let confirmed = self.confirm(recalled.iter().map(|(_, it)| RangeId(it.range))).await;
+        let current = BTreeMap::from_iter(confirmed.marks().map(|(range, mark)| (range.0, mark.segment)));
+        let vouched = recalled.into_iter().filter(|(segment, it)| current.get(&it.range) == Some(segment));
+        RecallReply { ranges: vouched.map(|(_, recalled)| recalled).collect() }
     }
 
     async fn confirm(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {

@@ -17,7 +17,7 @@ use rangelog_replication::Numbering;
 use super::{Placed, keyed::Keyed};
 use crate::{
     Broker,
-    produce::delivery::{Delivery, Outcome, SharedLane},
+    produce::delivery::{Delivery, Outcome},
     topics::{deleted, in_range},
 };
 
@@ -109,8 +109,8 @@ impl Dispatch {
 
     fn send(&self, topic: &Topic, number: u32, part: Batch) -> impl Future<Output = Result<Outcome>> + use<> {
         let numbering = if self.consulted.contains(&number) { Numbering::Remainder } else { Numbering::Sparse };
-        let lane = Arc::new(SharedLane::new(number, None));
-        Delivery::begin(self.broker.clone(), lane, topic.ranges[number], self.stamped(part), numbering).finish()
+        Delivery::begin(self.broker.clone(), Arc::default(), topic.ranges[number], self.stamped(part), numbering)
+            .finish()
     }
 
     fn stamped(&self, batch: Batch) -> Batch {

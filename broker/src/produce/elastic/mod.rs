@@ -2,11 +2,17 @@
 //!
 //! A client's batches for one [`Addressee`] are a *stream*. While they are addressed to an active range, they are
 //! pipelined to it as in any topic, and its primary sees a gap in their numbers. Any other batch is divided by key, so
-//! no primary sees all the numbers; it is sent only once the batch before it is wholly stored.
+//! no primary sees all the numbers.
+//!
+//! Invariant (R6): such a batch is sent only on proof that the one numbered before it is wholly stored. Either this
+//! stream saw it stored ([`order`]), or the ranges say so ([`succession`]). Clients rely on it: librdkafka takes one
+//! batch's acknowledgement for that of all before it.
 
 mod dispatch;
 mod keyed;
 mod order;
+mod recall;
+mod succession;
 mod traffic;
 
 use std::sync::Arc;
@@ -24,11 +30,17 @@ use rangelog_protocol::{
     routing::sequence_hash,
 };
 use rangelog_replication::Numbering;
+use rangelog_runtime::Sabotage;
+pub(crate) use recall::Recall;
 use rustc_hash::FxHashMap;
-use tokio::{sync::oneshot, time::Instant};
+use tokio::sync::oneshot;
 pub(crate) use traffic::Traffic;
 
-use self::{dispatch::Dispatch, keyed::Keyed, order::Order};
+use self::{
+    dispatch::Dispatch,
+    keyed::Keyed,
+    order::{Order, Turn},
+};
 use super::{Delivery, LANES_KEPT, Session, check_size};
 
 /// What a client sent a batch to.
@@ -93,7 +105,7 @@ impl Session {
         };
         let kin =
             label.filter(|_| matches!(to, Addressee::Range(..))).and_then(|number| topic.lineage.as_ref()?.get(number));
-        let keyed = match self.admit(topic, label, batch, keyless, kin.map(|kin| kin.span)).await {
+        let keyed = match self.admit(topic, batch, keyless, kin.map(|kin| kin.span)).await {
             Ok(keyed) => keyed,
             Err(refusal) => return ready(Err(refusal)).boxed(),
         };
@@ -101,16 +113,19 @@ impl Session {
         broker.0.traffic.count(topic, &keyed);
         let meter = super::meter::start(&broker, &keyed.batch);
 
-        let counted = sequence.filter(|_| label.is_some()).map(|sequence| (sequence, keyed.batch.span()));
+        let sequence = label.zip(sequence).map(own_sequence);
+        let next = sequence.map(|sequence| sequence.after(keyed.batch.span()));
         let stamp = topic.settings.stamps_records.then(|| broker.runtime().now_ms());
-        let mut dispatch = Dispatch::new(broker.clone(), topic.id, keyed, label.zip(sequence).map(own_sequence), stamp);
+        let mut dispatch = Dispatch::new(broker.clone(), topic.id, keyed, sequence, stamp);
         let direct = label.zip(kin.filter(|kin| kin.end.is_none())).map(|(number, kin)| {
-            let (range, lane) = (topic.ranges[number], self.lane(topic.ranges[number], number));
-            (number, kin.span, Delivery::begin(broker, lane, range, dispatch.whole(), Numbering::Consecutive))
+            let range = topic.ranges[number];
+            let lane = self.lane(range);
+            (number, kin.span, Delivery::begin(broker.clone(), lane, range, dispatch.whole(), Numbering::Consecutive))
         });
-        let (stream, (done, last)) = (self.stream(topic.id, label), oneshot::channel());
+        let topic = topic.id;
+        let (stream, (done, last)) = (self.stream(topic, label), oneshot::channel());
         let (order, earlier) = (stream.order.clone(), stream.last.replace(last));
-        let ticket = order.lock().enter(Instant::now());
+        let ticket = order.lock().enter();
 
         let placed = async move {
             let _held = (room, done);
@@ -120,30 +135,30 @@ impl Session {
             }
             OptionFuture::from(earlier).await;
             if outcome.is_ok() && !dispatch.is_done() {
-                let turn = order.lock().check(ticket, counted.map(|(sequence, _)| sequence), Instant::now());
-                turn.map_err(|refusal| dispatch.explain(refusal))?;
-                outcome = dispatch.run().await;
+                let turn = order.lock().turn(ticket, sequence);
+                outcome = match turn {
+                    Turn::Refused => return Err(dispatch.explain(order::out_of_turn())),
+                    Turn::Unproven(sequence) if !broker.runtime().sabotaged(Sabotage::DivideUnproven) => {
+                        Box::pin(broker.check_succession(topic, sequence)).await
+                    }
+                    Turn::Unproven(_) | Turn::Granted => Ok(()),
+                };
+                if outcome.is_ok() {
+                    outcome = dispatch.run().await;
+                }
             }
-            order.lock().leave(counted, outcome.is_ok(), Instant::now());
+            match outcome {
+                Ok(()) => order.lock().on_stored(next),
+                Err(_) => order.lock().on_failed(),
+            }
             dispatch.finish(outcome)
         };
         placed.inspect(meter).boxed()
     }
 
     /// Refuses what is wrong in itself, and finds the batch's keys.
-    async fn admit(
-        &self,
-        topic: &Topic,
-        label: Option<u32>,
-        batch: Batch,
-        keyless: u32,
-        span: Option<KeySpan>,
-    ) -> Result<Keyed> {
+    async fn admit(&self, topic: &Topic, batch: Batch, keyless: u32, span: Option<KeySpan>) -> Result<Keyed> {
         check_size(topic, &batch)?;
-        let is_first = !self.streams.contains_key(&(topic.id, label));
-        if is_first && label.zip(batch.sequence()).is_some_and(|(number, it)| !self.failures.allows(number, it)) {
-            return Err(order::out_of_turn());
-        }
         let work = batch.clone();
         let keyed = self.broker.decoding(&[batch], move || Keyed::of(work, keyless)).await?;
         match span.filter(|&span| !keyed.lies_within(span)) {
@@ -155,8 +170,7 @@ impl Session {
 
     fn stream(&mut self, topic: TopicId, label: Option<u32>) -> &mut Stream {
         if self.streams.len() >= LANES_KEPT && self.streams.len() == self.streams.capacity() {
-            let now = Instant::now();
-            self.streams.retain(|_, it| Arc::strong_count(&it.order) > 1 || it.order.lock().expects(now).is_some());
+            self.streams.retain(|_, stream| Arc::strong_count(&stream.order) > 1);
         }
         self.streams.entry((topic, label)).or_default()
     }

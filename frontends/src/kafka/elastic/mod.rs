@@ -97,6 +97,11 @@ pub(super) async fn look_up(broker: &Broker, partition: &Partition, time: i64) -
     Ok(found)
 }
 
+/// The offset at which a partition begins, or -1 if its topic has been deleted.
+pub(super) fn log_start(metadata: &Metadata, partition: &Partition) -> i64 {
+    current(metadata, partition).map_or(-1, |(topic, lineage, span)| start(metadata, topic, lineage, span))
+}
+
 /// A partition's topic as it is in `metadata`, with its lineage and the partition's keys.
 fn current<'a>(
     metadata: &'a Metadata,

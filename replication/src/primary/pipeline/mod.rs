@@ -20,7 +20,10 @@ use std::{
 
 use bytes::BytesMut;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_protocol::{Error, ErrorKind, NodeId, Offset, RangeId, Result, SegmentId, SegmentRef, frame};
+use rangelog_protocol::{
+    Error, ErrorKind, NodeId, Offset, RangeId, Result, SegmentId, SegmentRef, frame,
+    peer::{RecallRequest, Recalled},
+};
 use rangelog_runtime::{Peers, Runtime};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::{
@@ -50,6 +53,8 @@ pub(super) enum Command {
     /// A probe has met these fences.
     Fenced(FxHashSet<SegmentRef>),
     Lags(oneshot::Sender<Vec<Lag>>),
+    /// Each answer comes with the segment whose lead gave it.
+    Recall(RecallRequest, oneshot::Sender<Vec<(SegmentId, Recalled)>>),
 }
 
 /// The outcome of work that the pipeline started.
@@ -163,6 +168,9 @@ impl Pipeline {
             Command::Assign(assignments) => self.on_assignments(assignments, now),
             Command::Fenced(segments) => segments.into_iter().for_each(|segment| self.depose(segment, "it was fenced")),
             Command::Lags(reply) => _ = reply.send(self.leads.values().flat_map(Lead::lags).collect()),
+            Command::Recall(RecallRequest { ranges, producer }, reply) => {
+                _ = reply.send(ranges.iter().filter_map(|&it| self.recall(RangeId(it), producer, now)).collect());
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use rangelog_protocol::{ErrorKind, NodeId, RangeId, Result, SegmentRef, majority, topic::PRODUCER_EXPIRY};
+use rangelog_protocol::{ErrorKind, NodeId, RangeId, Result, SegmentId, SegmentRef, majority, peer::Recalled};
 use tokio::time::Instant;
 
 use super::{Event, Pipeline, lead_of, not_primary};
@@ -38,7 +38,7 @@ impl Pipeline {
             match (self.leads.get_mut(&range), assignment) {
                 (Some(lead), Some(assignment)) if lead.segment() == assignment.segment => lead.assignment = assignment,
                 (None, None) => continue,
-                (_, assignment) => self.replace_lead(range, assignment, now),
+                (_, assignment) => self.replace_lead(range, assignment),
             }
             self.tend(range, now);
         }
@@ -47,7 +47,7 @@ impl Pipeline {
         self.edges.pumps.retain_peers(&assignments.members);
     }
 
-    fn replace_lead(&mut self, range: RangeId, assignment: Option<Assignment>, now: Instant) {
+    fn replace_lead(&mut self, range: RangeId, assignment: Option<Assignment>) {
         let mut earlier = self.leads.remove(&range);
         let parked = earlier.as_mut().map(|earlier| {
             earlier.depose("it was replaced");
@@ -59,7 +59,7 @@ impl Pipeline {
             return refuse(parked.unwrap_or_default(), &not_primary(&self.edges.runtime));
         };
         let (segment, replicas) = (assignment.segment, assignment.replicas.clone());
-        self.leads.insert(range, Lead::new(assignment, self.edges.peers.me(), earlier.as_mut(), now));
+        self.leads.insert(range, Lead::new(assignment, self.edges.peers.me(), earlier.as_mut()));
         self.edges.board.postings.insert(range, Posting { segment, replicas, commit: segment.base, appending: true });
         self.accumulator.put_back(parked.unwrap_or_default());
     }
@@ -71,13 +71,13 @@ impl Pipeline {
             lead.phase = Phase::Draining;
             self.post_stopped(range);
             self.seal_if_finished(range, false);
-        } else if !lead.parked.is_empty() && !lead.rebuilding_table {
-            // After that long without an append, every producer in the table would have expired.
-            let is_needed = lead.sequencer.producers.is_none() && now - lead.assigned < PRODUCER_EXPIRY;
+        } else if (lead.is_table_wanted || !lead.parked.is_empty()) && !lead.rebuilding_table {
+            let is_needed = lead.sequencer.producers.is_none();
             let Some(assignment) =
                 (is_needed && lead.assignment.has_earlier_producers()).then(|| lead.assignment.clone())
             else {
                 lead.sequencer.producers.get_or_insert_with(ProducerTable::default);
+                lead.is_table_wanted = false;
                 return self.accumulator.put_back(std::mem::take(&mut lead.parked));
             };
             if self.tables_being_rebuilt < MAX_TABLES_BEING_REBUILT {
@@ -94,10 +94,20 @@ impl Pipeline {
         }
     }
 
+    /// What a range's table says of a producer. If the table must be rebuilt first, the caller is to ask again.
+    pub(super) fn recall(&mut self, range: RangeId, producer: i64, now: Instant) -> Option<(SegmentId, Recalled)> {
+        self.leads.get_mut(&range)?.is_table_wanted = true;
+        self.tend(range, now);
+        let lead = &self.leads[&range];
+        let newest = lead.sequencer.producers.as_ref()?.newest(producer, lead.quorum.commit(), now);
+        Some((lead.segment().id, Recalled { range: range.0, newest }))
+    }
+
     pub(super) fn on_table_rebuilt(&mut self, segment: SegmentRef, table: Result<ProducerTable>, now: Instant) {
         self.tables_being_rebuilt -= 1;
         if let Some(lead) = lead_of(&mut self.leads, segment) {
             lead.rebuilding_table = false;
+            lead.is_table_wanted = false;
             let parked = std::mem::take(&mut lead.parked);
             match table {
                 Ok(table) => {

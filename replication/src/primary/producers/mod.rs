@@ -14,7 +14,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, time::Duration};
+use std::{cmp::min_by_key, collections::VecDeque, time::Duration};
 
 use bytes::{Buf, BufMut};
 use rangelog_protocol::{
@@ -22,6 +22,7 @@ use rangelog_protocol::{
     batch::{Batch, Compression, Sequence},
     checksum,
     elastic::{KeySpan, Piece},
+    peer::{BatchPart, NewestBatch},
     topic::PRODUCER_EXPIRY,
 };
 use rustc_hash::FxHashMap;
@@ -36,7 +37,11 @@ const MAX_STORED_BYTES: usize = 16 << 20;
 /// What a producer takes when stored, and the most that one of its batches does.
 const PRODUCER_BYTES: usize = 18;
 const WRITTEN_BYTES: usize = 33;
-/// In a full table, a producer idle for this long makes room. Clients have stopped retrying well before.
+/// The most recent producers are kept however long they are idle, since some clients never recover from being forgotten.
+const ALWAYS_KEPT: usize = 64;
+/// Beyond this many, those that have been idle longest make room, so that newcomers find some between two expiries.
+const CROWDED: usize = MAX_PRODUCERS / 8 * 7;
+/// How long a producer must be idle to make room. Clients have stopped retrying by then.
 const CROWDED_EXPIRY: Duration = Duration::from_secs(300);
 
 /// How a producer numbers its batches.
@@ -66,9 +71,22 @@ pub(super) struct ProducerTable {
 
 struct Producer {
     epoch: i16,
-    expires: Instant,
+    idleness: Idleness,
     /// Oldest first, and never empty. Several may be parts of one batch.
     batches: VecDeque<Written>,
+}
+
+/// How long a producer has been silent. It is measured by monotonic clocks alone, each primary's adding to the last's.
+#[derive(Clone, Copy)]
+struct Idleness {
+    measured: Instant,
+    idle: Duration,
+}
+
+impl Idleness {
+    fn at(self, now: Instant) -> Duration {
+        self.idle + now.saturating_duration_since(self.measured)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -82,6 +100,10 @@ struct Written {
 }
 
 impl Producer {
+    fn new(epoch: i16, idleness: Idleness) -> Self {
+        Self { epoch, idleness, batches: VecDeque::new() }
+    }
+
     fn forget_old_batches(&mut self) {
         let firsts = || self.batches.iter().map(|written| written.first);
         let batches = 1 + firsts().zip(firsts().skip(1)).filter(|(earlier, later)| earlier != later).count();
@@ -89,10 +111,6 @@ impl Producer {
             let oldest = self.batches[0].first;
             while self.batches.pop_front_if(|written| written.first == oldest).is_some() {}
         }
-    }
-
-    fn idle(&self, now: Instant) -> Duration {
-        PRODUCER_EXPIRY.saturating_sub(self.expires.saturating_duration_since(now))
     }
 }
 
@@ -151,27 +169,42 @@ impl ProducerTable {
         }
     }
 
+    /// The last batch of a producer, with those of its parts that ancestors have, or this range below `commit`.
+    pub fn newest(&self, id: i64, commit: Offset, now: Instant) -> Option<NewestBatch> {
+        let producer = self.producers.get(&id)?;
+        let first = producer.batches.back()?.first;
+        let is_committed = |written: &&Written| written.origin.is_some() || written.offset < commit;
+        let part = |it: &Written| BatchPart { ancestor: it.origin.map(|(number, _)| number), records: it.span };
+        Some(NewestBatch {
+            epoch: producer.epoch.into(),
+            first,
+            parts: producer.batches.iter().filter(|it| it.first == first).filter(is_committed).map(part).collect(),
+            is_idle: producer.idleness.at(now) >= CROWDED_EXPIRY,
+        })
+    }
+
     /// Notes that `batch` stands at `offset`.
     pub fn record(&mut self, batch: &Batch, offset: Offset, now: Instant) {
         let Some(Sequence { producer, epoch, first }) = batch.sequence() else { return };
-        let expires = now + PRODUCER_EXPIRY;
-        let producer = self.producers.entry(producer).or_insert(Producer { epoch, expires, batches: VecDeque::new() });
+        let idleness = Idleness { measured: now, idle: Duration::ZERO };
+        let producer = self.producers.entry(producer).or_insert(Producer::new(epoch, idleness));
         if producer.epoch != epoch {
             producer.batches.clear();
         }
         producer.batches.push_back(Written { first, span: batch.span(), digest: digest(batch), offset, origin: None });
         producer.forget_old_batches();
-        (producer.epoch, producer.expires) = (epoch, expires);
+        producer.epoch = epoch;
+        producer.idleness = idleness;
     }
 
     /// Takes in what the table of an ancestor, which has this number and span, says of the keys in `own`.
     pub fn inherit(&mut self, own: KeySpan, ancestor: (u32, KeySpan), table: Self) {
-        for (id, Producer { epoch, expires, mut batches }) in table.producers {
+        for (id, Producer { epoch, idleness, mut batches }) in table.producers {
             batches.retain_mut(|written| written.origin.get_or_insert(ancestor).1.overlaps(own));
             if batches.is_empty() {
                 continue;
             }
-            let producer = self.producers.entry(id).or_insert(Producer { epoch, expires, batches: VecDeque::new() });
+            let producer = self.producers.entry(id).or_insert(Producer::new(epoch, idleness));
             if epoch < producer.epoch {
                 continue;
             } else if epoch > producer.epoch {
@@ -185,15 +218,30 @@ impl ProducerTable {
                 }
             }
             producer.forget_old_batches();
-            (producer.epoch, producer.expires) = (epoch, producer.expires.max(expires));
+            producer.epoch = epoch;
+            let now = idleness.measured.max(producer.idleness.measured);
+            producer.idleness = min_by_key(producer.idleness, idleness, |it| it.at(now));
         }
     }
 
-    /// Forgets the producers that have been idle for too long.
+    /// Forgets the producers that have been idle for too long, and in a crowded table those idle longest.
     pub fn expire(&mut self, now: Instant) {
-        let is_full = self.producers.len() >= MAX_PRODUCERS || self.check_size().is_err();
-        let limit = if is_full { CROWDED_EXPIRY } else { PRODUCER_EXPIRY };
-        self.producers.retain(|_, producer| producer.idle(now) < limit);
+        self.forget_idle(PRODUCER_EXPIRY, ALWAYS_KEPT, now);
+        self.forget_idle(CROWDED_EXPIRY, if self.check_size().is_ok() { CROWDED } else { 0 }, now);
+    }
+
+    /// Forgets those that have been idle for `limit`, the longest idle first, until only `kept` are left.
+    fn forget_idle(&mut self, limit: Duration, kept: usize, now: Instant) {
+        let surplus = self.producers.len().saturating_sub(kept);
+        if surplus == 0 {
+            return;
+        }
+        let idle = self.producers.iter().map(|(&id, producer)| (producer.idleness.at(now), id));
+        let mut expired = Vec::from_iter(idle.filter(|&(idle, _)| idle >= limit));
+        expired.sort_unstable();
+        for (_, id) in expired.iter().rev().take(surplus) {
+            self.producers.remove(id);
+        }
     }
 
     /// Refuses to go on with a table that is too large to store. Leaving producers out would store their retries twice.
@@ -213,7 +261,7 @@ impl ProducerTable {
         for (&id, producer) in &self.producers {
             out.put_i64_le(id);
             out.put_i16_le(producer.epoch);
-            out.put_u32_le(producer.idle(now).as_millis() as u32);
+            out.put_u32_le(producer.idleness.at(now).as_millis().try_into().unwrap_or(u32::MAX));
             out.put_u32_le(producer.batches.len() as u32);
             for written in &producer.batches {
                 out.put_i32_le(written.first);
@@ -266,5 +314,5 @@ fn decode_producer(bytes: &mut &[u8], now: Instant) -> Option<(i64, Producer)> {
         Some(Written { first, span, digest, offset, origin })
     });
     let batches = batches.collect::<Option<_>>()?;
-    Some((id, Producer { epoch, expires: now + PRODUCER_EXPIRY.saturating_sub(idle), batches }))
+    Some((id, Producer { epoch, idleness: Idleness { measured: now, idle }, batches }))
 }

@@ -96,12 +96,18 @@ fn a_new_epoch_fences_the_old_and_forgets_its_batches() {
 }
 
 #[test]
-fn idleness_survives_storage_and_ends_in_expiry() {
-    let (now, half) = (Instant::now(), PRODUCER_EXPIRY / 2);
-    let mut table = ProducerTable::decode(&table([0], now).encode(now + half), now).unwrap();
-    table.expire(now + half - Duration::from_secs(1));
+fn a_producer_is_remembered_for_a_day_counted_across_storage_and_for_longer_while_there_are_few() {
+    const HALF_A_DAY: Duration = Duration::from_secs(12 * 3600);
+    let now = Instant::now();
+    let mut table = ProducerTable::decode(&table([0], now).encode(now + HALF_A_DAY), now).unwrap();
+    (100..163).for_each(|id| table.record(&batch(id, 0, 0), Offset(0), now));
+    table.expire(now + HALF_A_DAY * 100);
     assert_eq!(judge(&table, batch(7, 1, 2), Consecutive), Ok(Verdict::New));
-    table.expire(now + half);
+
+    table.record(&batch(163, 0, 0), Offset(0), now);
+    table.expire(now + HALF_A_DAY - Duration::from_secs(1));
+    assert_eq!(judge(&table, batch(7, 1, 0), Consecutive), Ok(Verdict::Duplicate(Offset(100))));
+    table.expire(now + HALF_A_DAY);
     assert_eq!(judge(&table, batch(7, 1, 2), Consecutive), Err(ErrorKind::UnknownProducer));
 }
 
@@ -113,6 +119,28 @@ fn a_full_table_refuses_newcomers_rather_than_forget_a_producer_that_may_retry()
     assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Err(ErrorKind::Overloaded));
     table.expire(now + CROWDED_EXPIRY);
     assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Ok(Verdict::New));
+}
+
+#[test]
+fn a_crowded_table_forgets_only_those_idle_longest_and_before_it_is_full() {
+    let mut table = ProducerTable::default();
+    let now = Instant::now();
+    (0..30_000).for_each(|id| table.record(&batch(id, 0, 0), Offset(0), now + Duration::from_millis(id as u64)));
+    table.expire(now + CROWDED_EXPIRY * 2);
+    let known = (0..30_000).filter(|&id| judge(&table, batch(id, 0, 2), Consecutive).is_ok());
+    assert!(known.eq(30_000 - 28_672..30_000));
+}
+
+#[test]
+fn only_the_committed_parts_of_the_newest_batch_are_recalled() {
+    let now = Instant::now();
+    let [lower, _] = KeySpan::ALL.halves().unwrap();
+    let mut merged = ProducerTable::default();
+    merged.inherit(KeySpan::ALL, (1, lower), table([0, 4], now));
+    merged.record(&batch(7, 1, 4), Offset(0), now);
+    let recalled = |commit| merged.newest(7, Offset(commit), now).map(|newest| (newest.first, newest.parts));
+    let [inherited, own] = [Some(1), None].map(|ancestor| BatchPart { ancestor, records: 2 });
+    assert_eq!([0, 2].map(recalled), [Some((4, vec![inherited])), Some((4, vec![inherited, own]))]);
 }
 
 #[test]
