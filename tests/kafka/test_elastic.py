@@ -90,7 +90,10 @@ def test_a_producer_and_two_members_keep_each_keys_order_across_splits_and_merge
     native = [json.loads(line) for line in succeed("consume", elastic, "--format", "json").splitlines()]
     assert by_key((line["key"].encode(), line["value"]) for line in native) == expected
     for member in members:
-        member.commit(asynchronous=False)
+        try:
+            member.commit(asynchronous=False)
+        except KafkaException as failure:
+            assert failure.args[0].code() == KafkaError._NO_OFFSET, "only an automatic commit may have come first"
     assert {row["lag"] for row in json.loads(succeed("group", "describe", group, "--json"))["ranges"]} == {0}
 
 
