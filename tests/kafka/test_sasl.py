@@ -1,6 +1,7 @@
 """Real clients over SASL_SSL, and the corners of a login."""
 
 import base64
+import os
 import uuid
 
 import confluent_kafka
@@ -81,6 +82,51 @@ def test_a_wrong_password_and_an_unknown_user_get_one_answer(bootstrap, mechanis
     errors, user = [], secured.new_user()[0] if known else f"nobody-{mechanism}"
     producer = confluent_kafka.Producer(librdkafka(bootstrap, mechanism, (user, "wrong")) | {"error_cb": errors.append})
     eventually(lambda: producer.poll(0.1) is None or any("name or password is wrong" in it.str() for it in errors))
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_librdkafka_logs_in_with_either_password_during_a_rotation(bootstrap, mechanism, login, topic):
+    new = login[0], "the next password"
+    call(ADMINISTRATOR, "RotatePassword", user=new[0], password=new[1])
+    for either in (login, new):
+        outcomes, producer = [], confluent_kafka.Producer(librdkafka(bootstrap, mechanism, either))
+        producer.produce(topic, b"v", on_delivery=lambda error, _, outcomes=outcomes: outcomes.append(error))
+        assert (producer.flush(30), outcomes) == (0, [None])
+
+
+def test_retiring_a_password_cuts_off_only_the_clients_that_have_it(login, topic):
+    def open_clients(login):
+        node = secured.Connection()
+        assert node.log_in(login) == 0
+        return login, node
+
+    def assert_served(login, node):
+        assert node.produce(topic, batch([b"v"])).error == 0
+        call(login, "DescribeTopic", topic=topic)
+        assert secured.get(login, f"/api/topic?topic={topic}")[0] == 200
+
+    old = open_clients(login)
+    call(login, "RotatePassword", user=login[0], password="the next password")
+    new = open_clients((login[0], "the next password"))
+    assert_served(*old)
+    assert_served(*new)
+    assert [it.has_old_password for it in call(login, "ListUsers").users] == [True]
+
+    call(ADMINISTRATOR, "RetirePassword", user=login[0])
+    assert_served(*new)
+    with pytest.raises(AssertionError, match="closed the connection"):
+        old[1].metadata([])
+    with pytest.raises(grpc.RpcError, match="password is wrong"):
+        call(login, "DescribeTopic", topic=topic)
+    assert secured.get(login, "/api/cluster")[0] == 401
+
+
+def test_a_plain_grpc_client_is_told_to_use_tls():
+    address = os.environ["RANGELOG_SERVER"].split(",")[0]
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        for _ in range(3):
+            with pytest.raises(grpc.RpcError, match="this port speaks TLS"):
+                secured.stubs.AdminStub(channel).ListTopics(secured.api.ListTopicsRequest(), timeout=60)
 
 
 def test_an_unknown_user_has_a_salt_like_any_other(login):

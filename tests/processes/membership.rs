@@ -52,3 +52,22 @@ fn a_lone_survivor_serves_again_only_once_the_loss_is_accepted_by_name() {
     assert!(orders.starts_with("before\n") && orders.ends_with("after\n"), "{orders}");
     archive.assert_read_by(&cluster.via(2));
 }
+
+#[test]
+fn founders_that_began_anew_and_the_member_that_has_their_data_both_say_so() {
+    let mut cluster = Cluster::start(1);
+    cluster.start_nodes([2]);
+    cluster.via(2).feed("produce orders", "kept\n").success();
+    cluster.via(2).wait_until_whole(&[1, 2]);
+    cluster.kill([1, 2]);
+    fs::remove_dir_all(cluster.data_dir(1)).unwrap();
+
+    cluster.start_nodes([1]);
+    cluster.spawn(2);
+    assert!(cluster.process(1).wait_for_line("still has its data").contains("node 2"));
+    cluster.process(2).wait_for_line("rangelog cluster recover --lost 1");
+
+    cluster.via(2).run("cluster recover --lost 1 --accept-loss").success();
+    cluster.wait_until_ready(2);
+    assert_eq!(cluster.via(2).run("consume orders").success(), "kept\n");
+}

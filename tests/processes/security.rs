@@ -2,10 +2,10 @@
 
 use std::{fs, io::Read, net::TcpStream};
 
-use rangelog_client::{ErrorKind, Record};
+use rangelog_client::{Client, ErrorKind, Record};
 
 use crate::harness::{
-    Cluster, PATIENCE, Process, eventually,
+    Cluster, Load, PATIENCE, Process, eventually, http_get,
     pytest::Pytest,
     secured::{Authority, Secured, password_of},
 };
@@ -47,6 +47,26 @@ fn a_revocation_reaches_streams_that_are_open_on_other_nodes() {
         secured.feed("admin", ending, "another password").success();
         follower.wait().assert_failure(1, &[words]);
     }
+}
+
+#[test]
+fn a_rotation_ends_no_stream_and_a_stolen_password_is_still_cut_off_at_once() {
+    let mut secured = Secured::start(2, "warn");
+    secured.feed("admin", "produce orders", "first\n").success();
+    secured.add_user("billing", "--read --topic orders");
+    let mut follower = Process::spawn(&mut secured.command("billing", 2, "consume orders --follow"));
+    follower.wait_for_line("first");
+
+    secured.feed("admin", "user rotate billing", "the next password").success();
+    secured.feed("admin", "produce orders", "second\n").success();
+    follower.wait_for_line("second");
+    assert!(secured.feed("billing", "user list", "").success().contains("new and old"));
+    assert!(secured.cluster.process(1).wait_for_line("a login with the old password").contains("billing"));
+    secured.feed("admin", "user rotate billing", "a third password").assert_failure(1, &["user retire billing"]);
+
+    secured.feed("admin", "user password billing", "a third password").success();
+    follower.wait().assert_failure(1, &["log in again"]);
+    secured.feed("admin", "user retire billing", "").assert_failure(1, &["only one password"]);
 }
 
 #[tokio::test]
@@ -118,8 +138,8 @@ fn certificates_and_their_authority_are_replaced_without_a_restart() {
     secured.administer("topic create orders");
 
     ["node.pem", "ca.pem"].into_iter().for_each(replace);
-    eventually("the new certificate is served", || secured.feed("admin", "topic list --timeout 200ms", "").ok());
-    let mut outdated = secured.command("admin", 1, "topic list --timeout 2s");
+    eventually("the new certificate is served", || secured.feed("admin", "topic list", "").ok());
+    let mut outdated = secured.command("admin", 1, "topic list");
     Process::run(outdated.env("RANGELOG_TLS_CA", old_authority), "").assert_failure(1, &["UnknownIssuer"]);
 
     // The node that restarts knows only the new authority, and a write needs both nodes.
@@ -127,6 +147,63 @@ fn certificates_and_their_authority_are_replaced_without_a_restart() {
     secured.cluster.spawn(2);
     secured.cluster.process(2).wait_for_line("is ready");
     secured.feed("admin", "produce orders", "one\n").success();
+}
+
+#[test]
+fn a_running_cluster_takes_up_tls_node_by_node_and_then_refuses_plain_peers() {
+    let authority = Authority::new("the cluster's");
+    let [certificate, key, ca] = ["node.pem", "node.key", "ca.pem"].map(|it| authority.path(it).display().to_string());
+    let tls = format!("--tls-peer-cert {certificate} --tls-peer-key {key} --tls-peer-ca {ca}");
+    let mut cluster = Cluster::start(3);
+    let mut load = Load::start(cluster.cli(), "orders");
+
+    for flags in [format!("{tls} --tls-peer-optional"), tls] {
+        for node in 1..=3 {
+            cluster.terminate(node).success();
+            load.wait_for_progress();
+            let mut command = cluster.command(node);
+            cluster.spawn_with(node, command.args(flags.split(' ')));
+            cluster.wait_until_ready(node);
+            cluster.via(node).wait_until_whole(&[1, 2, 3]);
+        }
+    }
+    load.finish().assert_read_by(&cluster.cli());
+
+    cluster.spawn(4);
+    (1..=3).for_each(|node| drop(cluster.process(node).wait_for_line("a TLS handshake failed")));
+    cluster.cli().wait_until_whole(&[1, 2, 3]);
+}
+
+#[tokio::test]
+async fn a_client_that_disagrees_about_tls_is_told_why_and_does_not_wait() {
+    let Secured { cluster, authority } = &Secured::start(1, "warn");
+    let stranger = Authority::new("another cluster's");
+    let plain = Cluster::start(1);
+    // A client that kept trying would outlast the harness's patience.
+    let list = |cluster: &Cluster, authority: Option<&Authority>| {
+        let mut command = cluster.cli().command("topic list --timeout 1h");
+        Process::run(command.envs(authority.map(|it| ("RANGELOG_TLS_CA", it.path("ca.pem")))), "")
+    };
+    let client = Client::builder([cluster.cli().servers]).tls(fs::read(stranger.path("ca.pem")).unwrap());
+    let refusal = client.build().unwrap().producer("orders").open().await.err().unwrap();
+    assert!(refusal.kind() == ErrorKind::InvalidArgument && refusal.message().contains("UnknownIssuer"), "{refusal}");
+
+    list(cluster, Some(&stranger)).assert_failure(1, &["UnknownIssuer", "authority"]);
+    list(cluster, None).assert_failure(1, &["this port speaks TLS", "--tls-ca"]);
+    list(&plain, Some(authority)).assert_failure(1, &["the node must use TLS"]);
+
+    // One node that disagrees stops no client that another will serve.
+    let both = Client::new([cluster.cli().servers, plain.cli().servers]).unwrap();
+    both.cluster_status().await.unwrap();
+}
+
+#[test]
+fn plain_http_to_any_tls_port_is_told_to_use_https() {
+    let Secured { cluster, .. } = &Secured::start(1, "warn");
+    for address in [cluster.http(1), cluster.cli().servers, cluster.kafka()] {
+        let (status, body) = http_get(&address, "/readyz").unwrap();
+        assert!(status == 400 && body.contains("use https://"), "{status} {body}");
+    }
 }
 
 #[test]
