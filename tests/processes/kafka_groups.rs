@@ -7,7 +7,7 @@ use std::{
 
 use crate::harness::{Cluster, clean_command, pytest::Pytest};
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka/outages.py");
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka");
 
 fn start(flags: &str) -> Cluster {
     let mut cluster = Cluster::plan(3).with("--set group.initial_rebalance_delay=0ms").with(flags);
@@ -24,23 +24,34 @@ fn any_node_serves_a_group_as_kafkas_coordinator_would() {
     pytest.assert_passes(&mut pytest.command(&cluster, &cases));
 }
 
-/// The script is librdkafka's clients and their judge, and names each victim. `KAFKA_KILLS=40` makes it longer.
+/// The script is librdkafka's clients and their judge. `KAFKA_KILLS=40` makes it longer.
 #[test]
 fn kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_nothing() {
+    obey("outages.py", &[&std::env::var("KAFKA_KILLS").unwrap_or_else(|_| "4".to_owned())]);
+}
+
+#[test]
+fn every_client_waits_for_an_unreachable_owner_and_resumes_at_its_position() {
+    obey("unreachable.py", &[]);
+}
+
+/// Runs a script against three nodes, and kills and starts those that it names.
+fn obey(script: &str, args: &[&str]) {
     let Some(_) = Pytest::if_installed() else { return };
     let mut cluster = start("");
-    let kills = std::env::var("KAFKA_KILLS").unwrap_or_else(|_| "4".to_owned());
     let mut command = clean_command("python3");
-    command.args(["-B", SCRIPT, &kills]).env("KAFKA_BOOTSTRAP", cluster.kafka());
+    command.args(["-B", &format!("{SCRIPTS}/{script}")]).args(args).env("KAFKA_BOOTSTRAP", cluster.kafka());
     // The script limits each of its waits, and ends when its input does.
     let mut clients = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut replies, orders) = (clients.stdin.take().unwrap(), BufReader::new(clients.stdout.take().unwrap()));
 
     for order in orders.lines().map(Result::unwrap) {
-        match order.split_once(' ').and_then(|(verb, node)| Some((verb, node.parse().ok()?))) {
-            Some(("kill", node)) => cluster.kill([node]),
-            Some(("start", node)) => {
-                cluster.start_nodes([node]);
+        let (verb, nodes) = order.split_once(' ').unwrap();
+        let nodes = nodes.split(' ').map(|node| node.parse().unwrap());
+        match verb {
+            "kill" => cluster.kill(nodes),
+            "start" => {
+                cluster.start_nodes(nodes);
                 cluster.cli().wait_until_whole(&[1, 2, 3]);
             }
             _ => panic!("the script ordered {order:?}"),

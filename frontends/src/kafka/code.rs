@@ -21,6 +21,7 @@ pub(super) enum Code {
     OffsetMetadataTooLarge = 12,
     CoordinatorLoadInProgress = 14,
     CoordinatorNotAvailable = 15,
+    NotCoordinator = 16,
     InvalidTopic = 17,
     InvalidRequiredAcks = 21,
     IllegalGeneration = 22,
@@ -58,6 +59,7 @@ pub(super) enum Code {
     FencedInstanceId = 82,
     GroupSubscribedToTopic = 86,
     InvalidRecord = 87,
+    UnstableOffsetCommit = 88,
     UnknownTopicId = 100,
     UnsupportedEndpointType = 115,
 }

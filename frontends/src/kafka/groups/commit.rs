@@ -8,7 +8,7 @@ use rangelog_protocol::{
     peer::{ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest},
 };
 
-use super::{Codes, name_of, unresolved};
+use super::{Codes, name_of};
 use crate::kafka::{
     Call,
     code::Code,
@@ -63,7 +63,7 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
         let (mut topic, mut standings) = (view.topic(name_of(call, &name, id)).await, Vec::new());
         for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
             let standing = match view.partition(&mut topic, index).await {
-                Err(refusal) => Standing::Unknown(unresolved(&refusal)),
+                Err(refusal) => Standing::Unknown(Codes::MEMBER.unresolved(&refusal)),
                 Ok(_) if metadata.encode_utf16().count() > MAX_METADATA_LEN => Standing::TooLarge,
                 Ok(partition) => {
                     positions.push(ClassicPosition {
@@ -85,6 +85,7 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
         // What Kafka says to an outsider that commits for a group with members.
         other_kind: Code::UnknownMemberId,
         too_large: Code::InvalidCommitOffsetSize,
+        ..Codes::MEMBER
     };
     let request = ClassicCommitRequest { group, member, instance, generation, positions };
     let reply = async { call.group(Permission::Read, &request.group).await?.classic_commit(request).await };
@@ -98,7 +99,7 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
         let (mut topic, mut standings) = (view.topic(Name::Text(&name)).await, Vec::new());
         for index in partitions {
             let standing = match view.partition(&mut topic, index).await {
-                Err(refusal) => Standing::Unknown(unresolved(&refusal)),
+                Err(refusal) => Standing::Unknown(Codes::OPERATOR.unresolved(&refusal)),
                 Ok(partition) => {
                     ranges.push(ClassicRange {
                         topic: partition.topic.id.0,

@@ -1,7 +1,8 @@
 //! OffsetFetch.
 //!
 //! Promise: "nothing is committed" makes a client reset its position, so it is said only on the word of the group's
-//! owner or of fresh metadata. Any doubt is an error that the client retries.
+//! owner or of fresh metadata. Any doubt is an error that the client retries. An error is given for the group and in
+//! every row, since some clients read only the one and some only the other.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +17,7 @@ use rangelog_protocol::{
     peer::{ClassicPosition, ClassicPositionsRequest, ClassicRange},
 };
 
-use super::{Codes, RESPONSE_BYTES, is_absent, name_of, unresolved};
+use super::{Codes, RESPONSE_BYTES, is_absent, name_of};
 use crate::kafka::{
     Call,
     code::Code,
@@ -32,7 +33,7 @@ messages! { Decode:
         group: String [..=7],
         topics: Option<Vec<WantedTopic>> [..=7],
         groups: Vec<WantedGroup> [8..],
-        _require_stable: bool [7..],
+        require_stable: bool [7..],
     }
     struct WantedGroup { group: String, _member: String [9..], _epoch: i32 [9..], topics: Option<Vec<WantedTopic>> }
     struct WantedTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<i32> }
@@ -53,29 +54,44 @@ messages! { Encode:
 pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) -> OffsetFetchResponse {
     // A topic may have been deleted and made again, and positions go by its id.
     let mut view = View::fresh(call, Permission::Describe).await;
+    let is_stable = request.require_stable;
     if call.version < 8 {
-        return match fetch_group(call, &mut view, &request.group, request.topics.as_deref()).await {
-            Ok(topics) => OffsetFetchResponse { topics, ..Default::default() },
-            Err(error) => {
-                // Before version 2, only partitions had errors.
-                let topics = request.topics.iter().flatten().filter(|_| call.version < 2);
-                let failed = |index| Some(FetchedPartition { index, error, ..Default::default() });
-                OffsetFetchResponse { topics: topics.map(|it| rows(it, failed)).collect(), error, ..Default::default() }
-            }
-        };
+        let wanted = request.topics.as_deref();
+        let found = fetch_group(call, &mut view, &request.group, wanted).await;
+        let (topics, error) = answer(found, wanted, call.version, is_stable);
+        return OffsetFetchResponse { topics, error, ..Default::default() };
     }
     let (mut groups, mut bytes) = (Vec::new(), 0);
-    for WantedGroup { group, topics, .. } in request.groups {
+    for WantedGroup { group, topics: wanted, .. } in request.groups {
         let found = match bytes {
-            ..RESPONSE_BYTES => fetch_group(call, &mut view, &group, topics.as_deref()).await,
+            ..RESPONSE_BYTES => fetch_group(call, &mut view, &group, wanted.as_deref()).await,
             _ => Err(Code::CoordinatorLoadInProgress),
         };
         let partitions = found.iter().flatten().flat_map(|topic| &topic.partitions);
         bytes += partitions.map(|row| ROW_BYTES + row.metadata.len()).sum::<usize>();
-        let error = found.as_ref().err().copied().unwrap_or_default();
-        groups.push(FetchedGroup { group, topics: found.unwrap_or_default(), error });
+        let (topics, error) = answer(found, wanted.as_deref(), call.version, is_stable);
+        groups.push(FetchedGroup { group, topics, error });
     }
     OffsetFetchResponse { groups, ..Default::default() }
+}
+
+/// A group's rows, and its own code.
+fn answer(
+    found: Result<Vec<FetchedTopic>, Code>,
+    wanted: Option<&[WantedTopic]>,
+    version: i16,
+    is_stable: bool,
+) -> (Vec<FetchedTopic>, Code) {
+    let (for_group, for_rows) = match found {
+        Ok(topics) => return (topics, Code::None),
+        // `NotCoordinator` sends a client to another node, but librdkafka never asks again after that alone, and its
+        // partitions stall. It speaks version 7 or later, and does ask again after either of these other two codes.
+        Err(code @ Code::NotCoordinator) if is_stable => (code, Code::UnstableOffsetCommit),
+        Err(code @ Code::NotCoordinator) if version >= 7 => (Code::CoordinatorLoadInProgress, code),
+        Err(code) => (code, code),
+    };
+    let failed = |index| Some(FetchedPartition { index, error: for_rows, ..Default::default() });
+    (wanted.into_iter().flatten().map(|topic| rows(topic, failed)).collect(), for_group)
 }
 
 async fn fetch_group(
@@ -84,12 +100,12 @@ async fn fetch_group(
     group: &str,
     wanted: Option<&[WantedTopic]>,
 ) -> Result<Vec<FetchedTopic>, Code> {
-    call.group(Permission::Describe, group).await.map_err(|error| Codes::OPERATOR.of_error(&error))?;
+    call.group(Permission::Describe, group).await.map_err(|error| Codes::MEMBER.of_error(&error))?;
     let Some(wanted) = wanted else { return fetch_all(call, view, group).await };
     let (mut ids, mut ranges, mut all) = (Vec::new(), Vec::new(), false);
     for topic in wanted {
         let found = view.topic(name_of(call, &topic.name, topic.id)).await;
-        let id = match found.map_err(|refusal| unresolved(&refusal)) {
+        let id = match found.map_err(|refusal| Codes::MEMBER.unresolved(&refusal)) {
             Ok(found) => {
                 all |= found.lineage.is_some();
                 Ok(found.id.0)
@@ -127,7 +143,7 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
     for positions in positions(call, request).await?.chunk_by(|a, b| a.topic == b.topic) {
         let Some(topic) = view.metadata.topic_by_id(TopicId(positions[0].topic)) else {
             // It has been deleted, unless this node's metadata is old.
-            view.refresh().await.map_err(|_| Code::CoordinatorNotAvailable)?;
+            view.refresh().await.map_err(|_| Codes::MEMBER.unreachable)?;
             continue;
         };
         if !call.who.sees_topic(&topic.name) {
@@ -158,7 +174,7 @@ fn by_partition(topic: Option<&Arc<Topic>>, positions: &[ClassicPosition]) -> Ve
 async fn positions(call: &Call, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {
     match call.delivery().classic_positions(request).await {
         Err(error) if is_absent(&error) => Ok(Vec::new()),
-        found => found.map_err(|error| Codes::OPERATOR.of_error(&error)),
+        found => found.map_err(|error| Codes::MEMBER.of_error(&error)),
     }
 }
 

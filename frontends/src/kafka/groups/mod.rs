@@ -52,6 +52,8 @@ struct Codes {
     /// The group is a queue, or has native members.
     other_kind: Code,
     too_large: Code,
+    /// The group's owner is out of reach for now.
+    unreachable: Code,
 }
 
 impl Codes {
@@ -59,9 +61,17 @@ impl Codes {
         unknown_group: Code::UnknownMemberId,
         other_kind: Code::InconsistentGroupProtocol,
         too_large: Code::GroupMaxSizeReached,
+        // Consumers keep their membership, look for the coordinator again, and repeat the request. Some would take
+        // `CoordinatorNotAvailable` for final: sarama from a join, and Java 3.8 from a fetch of positions.
+        unreachable: Code::NotCoordinator,
     };
-    const OPERATOR: Self =
-        Self { unknown_group: Code::GroupIdNotFound, other_kind: Code::NonEmptyGroup, too_large: Code::InvalidRequest };
+    const OPERATOR: Self = Self {
+        unknown_group: Code::GroupIdNotFound,
+        other_kind: Code::NonEmptyGroup,
+        too_large: Code::InvalidRequest,
+        // Java's admin client would take `NotCoordinator` from ListGroups for final.
+        unreachable: Code::CoordinatorNotAvailable,
+    };
 
     fn of_verdict(self, verdict: i32) -> Code {
         match Verdict::try_from(verdict) {
@@ -88,8 +98,7 @@ impl Codes {
             ErrorKind::UnknownGroup => self.unknown_group,
             ErrorKind::Conflict => self.other_kind,
             ErrorKind::RecordTooLarge => self.too_large,
-            // Clients keep their membership, look for the coordinator again, and repeat the request.
-            kind if kind.is_transient() => Code::CoordinatorNotAvailable,
+            kind if kind.is_transient() => self.unreachable,
             _ => Code::UnknownServerError,
         }
     }
@@ -102,6 +111,14 @@ impl Codes {
             code => Err(code),
         }
     }
+
+    /// The code for a partition that was not found. To a group's request, clients retry only a coordinator's errors.
+    fn unresolved(self, refusal: &Refusal) -> Code {
+        match refusal.code {
+            code @ (Code::UnknownTopicOrPartition | Code::UnknownTopicId | Code::TopicAuthorizationFailed) => code,
+            _ => self.unreachable,
+        }
+    }
 }
 
 /// A name that no group can have is, to a question, one that no group has.
@@ -112,12 +129,4 @@ fn is_absent(error: &Error) -> bool {
 /// Commits and their fetches name topics by id from version 10 on.
 fn name_of<'a>(call: &Call, name: &'a str, id: Uuid) -> Name<'a> {
     if call.version >= 10 { Name::Id(id) } else { Name::Text(name) }
-}
-
-/// The code for a partition that was not found. To a group's request, clients retry only a coordinator's errors.
-fn unresolved(refusal: &Refusal) -> Code {
-    match refusal.code {
-        code @ (Code::UnknownTopicOrPartition | Code::UnknownTopicId | Code::TopicAuthorizationFailed) => code,
-        _ => Code::CoordinatorNotAvailable,
-    }
 }
