@@ -160,6 +160,14 @@ def test_a_commit_keeps_its_metadata_and_epoch_and_each_partition_fails_alone(cl
     assert a.committed() == {topic: [(0, 0, -1, "")]}
 
 
+def test_a_commit_that_asks_for_the_earliest_offset_is_given_back_as_it_was(client, topic):
+    """KafkaJS resets a group by committing -2, and would take -1 for the latest offset."""
+    a = client()
+    for row in [(0, 7, -1, ""), (0, -2, -1, "reset"), (0, 3, -1, "")]:
+        assert (a.commit(topic, [row]), a.committed()) == ([0], {topic: [row]})
+        assert a.nodes[0].committed(a.group, [topic]) == (0, {topic: [(0, row[1], row[3], 0)]})
+
+
 def test_a_commit_too_large_for_a_group_changes_nothing(client, topic):
     a = client()
     assert a.commit(topic, [(0, 1, -1, "")]) == [0]

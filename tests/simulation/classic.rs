@@ -58,7 +58,7 @@ fn heartbeat(sim: &mut Simulation, node: Host) -> Result<Verdict> {
     ask(sim, node, async move |it| Ok(it.classic_heartbeat(request).await?.verdict()))
 }
 
-fn commit(sim: &mut Simulation, node: Host, offset: u64) -> Result<Verdict> {
+fn commit(sim: &mut Simulation, node: Host, offset: i64) -> Result<Verdict> {
     let topic = sim.metadata().topic("orders").unwrap().id.0;
     let positions = vec![ClassicPosition { topic, offset: Some(offset), ..Default::default() }];
     let (group, member) = (GROUP.to_owned(), "a".to_owned());
@@ -66,7 +66,7 @@ fn commit(sim: &mut Simulation, node: Host, offset: u64) -> Result<Verdict> {
     ask(sim, node, async move |it| Ok(it.classic_commit(request).await?.verdict()))
 }
 
-fn committed(sim: &mut Simulation, node: Host) -> Option<u64> {
+fn committed(sim: &mut Simulation, node: Host) -> Option<i64> {
     let request = ClassicPositionsRequest { group: GROUP.to_owned(), all: true, ranges: Vec::new() };
     ask(sim, node, async move |it| it.classic_positions(request).await).unwrap().first()?.offset
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
+    ErrorKind, Result, TopicId,
     peer::{
         ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest,
         ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict,
@@ -12,10 +12,10 @@ use rangelog_protocol::{
 
 use super::{Classic, act, coordinator::Sender, has_room, verdict_of};
 use crate::{
-    Delivery, GroupKind, Position,
+    Delivery, GroupKind,
     kinds::Kind,
     owner::Context,
-    table::{POSITION_BYTES, Table},
+    table::{Commit, POSITION_BYTES, Table},
 };
 
 /// The topics that a change left alone.
@@ -41,8 +41,7 @@ pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) ->
 fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, Verdict> {
     let size = |metadata: &Option<String>| POSITION_BYTES + metadata.as_ref().map_or(0, String::len);
     let growth = |new: &ClassicPosition| {
-        size(&new.metadata)
-            .saturating_sub(cx.position(TopicId(new.topic), new.range).map_or(0, |it| size(&it.metadata)))
+        size(&new.metadata).saturating_sub(cx.commit(TopicId(new.topic), new.range).map_or(0, |it| size(&it.metadata)))
     };
     let growth = positions.iter().map(growth).sum();
     if growth > 0 && !has_room(cx, growth) {
@@ -50,9 +49,9 @@ fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, V
     }
     let (mut deleted, mut removed) = (Refused::new(), Vec::new());
     for ClassicPosition { topic, range, offset, metadata, leader_epoch } in positions {
-        match offset.map(Offset) {
+        match offset {
             _ if cx.is_deleted(TopicId(topic)) => _ = deleted.insert(topic),
-            Some(offset) => cx.set_position(TopicId(topic), range, Position { offset, metadata, leader_epoch }),
+            Some(offset) => cx.set_commit(TopicId(topic), range, &Commit { offset, metadata, leader_epoch }),
             None => removed.push(ClassicRange { topic, range }),
         }
     }
@@ -102,25 +101,25 @@ fn forget(table: &mut Table, ranges: &[ClassicRange]) {
     }
     ranges.iter().for_each(|it| table.remove_position(TopicId(it.topic), it.range));
     let mut emptied = BTreeSet::from_iter(ranges.iter().map(|it| TopicId(it.topic)));
-    table.positions().for_each(|(topic, ..)| _ = emptied.remove(&topic));
+    table.commits().for_each(|(topic, ..)| _ = emptied.remove(&topic));
     emptied.into_iter().for_each(|topic| table.remove_topic(topic));
 }
 
 pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -> Result<ClassicPositionsReply> {
     let group = delivery.group(&request.group).await?;
     let wanted = BTreeSet::from_iter(request.ranges.iter().map(|it| (TopicId(it.topic), it.range)));
-    let to_wire = |(topic, range, at): (TopicId, u32, Position)| ClassicPosition {
+    let to_wire = |(topic, range, at): (TopicId, u32, Commit)| ClassicPosition {
         topic: topic.0,
         range,
-        offset: Some(at.offset.0),
+        offset: Some(at.offset),
         metadata: at.metadata,
         leader_epoch: at.leader_epoch,
     };
     let positions = group.inspect(|table, _| {
         if request.all {
-            return table.positions().map(to_wire).collect();
+            return table.commits().map(to_wire).collect();
         }
-        let found = wanted.into_iter().filter_map(|(topic, range)| Some((topic, range, table.position(topic, range)?)));
+        let found = wanted.into_iter().filter_map(|(topic, range)| Some((topic, range, table.commit(topic, range)?)));
         found.map(to_wire).collect()
     });
     Ok(ClassicPositionsReply { positions: group.answer(positions).await? })

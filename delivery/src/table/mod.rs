@@ -45,14 +45,23 @@ impl Position {
     }
 }
 
+/// A position as it is stored. From format level 2, a Kafka client may commit a negative offset. That is given back
+/// to Kafka's clients, and to all others is no position.
 #[derive(Message)]
-struct StoredPosition {
-    #[prost(uint64, tag = "1")]
-    offset: u64,
+pub(crate) struct Commit {
+    #[prost(int64, tag = "1")]
+    pub offset: i64,
     #[prost(string, optional, tag = "2")]
-    metadata: Option<String>,
+    pub metadata: Option<String>,
     #[prost(int32, optional, tag = "3")]
-    leader_epoch: Option<i32>,
+    pub leader_epoch: Option<i32>,
+}
+
+impl Commit {
+    fn into_position(self) -> Option<Position> {
+        let Self { offset, metadata, leader_epoch } = self;
+        Some(Position { offset: Offset(offset.try_into().ok()?), metadata, leader_epoch })
+    }
 }
 
 #[derive(Debug, Default)]
@@ -108,14 +117,23 @@ impl Table {
     }
 
     pub fn position(&self, topic: TopicId, range: u32) -> Option<Position> {
-        self.row(&position_key(topic, range)).and_then(decode_position)
+        self.commit(topic, range)?.into_position()
+    }
+
+    pub fn commit(&self, topic: TopicId, range: u32) -> Option<Commit> {
+        self.row(&position_key(topic, range)).and_then(decode_commit)
     }
 
     /// By topic id and range number.
     pub fn positions(&self) -> impl Iterator<Item = (TopicId, u32, Position)> + '_ {
+        self.commits().filter_map(|(topic, range, commit)| Some((topic, range, commit.into_position()?)))
+    }
+
+    /// By topic id and range number.
+    pub fn commits(&self) -> impl Iterator<Item = (TopicId, u32, Commit)> + '_ {
         self.rows_under(vec![POSITION]).filter_map(|(key, value)| {
             let mut key = &key[1..];
-            Some((TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?, decode_position(value)?))
+            Some((TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?, decode_commit(value)?))
         })
     }
 
@@ -127,10 +145,15 @@ impl Table {
 
     /// Adds the topic too.
     pub fn set_position(&mut self, topic: TopicId, range: u32, position: Position) {
-        let Position { offset: Offset(offset), metadata, leader_epoch } = position;
-        let value = StoredPosition { offset, metadata, leader_epoch }.encode_to_vec();
+        let Position { offset, metadata, leader_epoch } = position;
+        let offset = offset.0.try_into().unwrap_or(i64::MAX);
+        self.set_commit(topic, range, &Commit { offset, metadata, leader_epoch });
+    }
+
+    /// Adds the topic too.
+    pub fn set_commit(&mut self, topic: TopicId, range: u32, commit: &Commit) {
         self.add_topic(topic);
-        self.write(&position_key(topic, range), Some(value.into()));
+        self.write(&position_key(topic, range), Some(commit.encode_to_vec().into()));
     }
 
     pub fn remove_position(&mut self, topic: TopicId, range: u32) {
@@ -226,7 +249,6 @@ fn position_key(topic: TopicId, range: u32) -> Vec<u8> {
     [&[POSITION][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
 }
 
-fn decode_position(value: &Bytes) -> Option<Position> {
-    let StoredPosition { offset, metadata, leader_epoch } = StoredPosition::decode(&value[..]).ok()?;
-    Some(Position { offset: Offset(offset), metadata, leader_epoch })
+fn decode_commit(value: &Bytes) -> Option<Commit> {
+    Commit::decode(&value[..]).ok()
 }

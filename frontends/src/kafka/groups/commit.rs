@@ -3,7 +3,7 @@
 use rangelog_access::Need;
 use rangelog_delivery::position_number;
 use rangelog_protocol::{
-    Error, TopicId,
+    Error, FormatLevel, TopicId,
     access::Permission,
     peer::{ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest},
 };
@@ -69,7 +69,7 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
                     positions.push(ClassicPosition {
                         topic: partition.topic.id.0,
                         range: position_number(&partition.topic, partition.number),
-                        offset: offset.try_into().ok(),
+                        offset: stored_offset(offset, view.metadata.format_level()),
                         metadata: Some(metadata).filter(|metadata| !metadata.is_empty()),
                         leader_epoch: Some(leader_epoch).filter(|&epoch| epoch >= 0),
                     });
@@ -120,6 +120,12 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
         Err(error) => OffsetDeleteResponse { error, ..Default::default() },
         read => OffsetDeleteResponse { topics: rows(asked, &read, Code::GroupSubscribedToTopic), ..Default::default() },
     }
+}
+
+/// Kafka keeps any number. It gives -1 for no position too, so that one need not be kept. KafkaJS commits -2 to ask
+/// for the earliest offset.
+fn stored_offset(offset: i64, level: FormatLevel) -> Option<i64> {
+    (offset >= 0 || offset < -1 && level >= FormatLevel::TWO).then_some(offset)
 }
 
 fn refused_topics(codes: Codes, reply: Result<ClassicChangeReply, Error>) -> Result<Vec<u64>, Code> {

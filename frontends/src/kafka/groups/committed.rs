@@ -165,8 +165,9 @@ fn by_partition(topic: Option<&Arc<Topic>>, positions: &[ClassicPosition]) -> Ve
     let stored = |number| positions.binary_search_by_key(&number, |it| it.range).ok().map(|at| &positions[at]);
     let position = |range| match stored(position_number(topic, range)) {
         Some(own) => Some(ClassicPosition { range, ..own.clone() }),
-        None => inherited_position(topic, range, |number| stored(number)?.offset.map(Offset))
-            .map(|offset| ClassicPosition { topic: topic.id.0, range, offset: Some(offset), ..Default::default() }),
+        None => inherited_position(topic, range, |number| stored(number)?.offset?.try_into().ok().map(Offset)).map(
+            |offset| ClassicPosition { topic: topic.id.0, range, offset: Some(offset as i64), ..Default::default() },
+        ),
     };
     (0..partition_count(topic)).filter_map(position).collect()
 }
@@ -186,7 +187,7 @@ fn rows(topic: &WantedTopic, row: impl FnMut(i32) -> Option<FetchedPartition>) -
 fn row(position: &ClassicPosition) -> FetchedPartition {
     FetchedPartition {
         index: position.range as i32,
-        offset: position.offset.map_or(-1, |offset| offset as i64),
+        offset: position.offset.unwrap_or(-1),
         leader_epoch: position.leader_epoch.unwrap_or(-1),
         metadata: position.metadata.clone().unwrap_or_default(),
         error: Code::None,
