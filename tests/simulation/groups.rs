@@ -254,6 +254,19 @@ fn a_group_is_reset_or_deleted_only_while_it_has_no_members() {
 }
 
 #[test]
+fn a_dry_run_of_a_reset_shows_what_would_change_and_leaves_the_members_alone() {
+    let (mut sim, _) = stage(1, 3);
+    let mut member = join(&mut sim, &[1]);
+    let handled = member.take(&mut sim, 3);
+    member.commit(&mut sim, &handled[..2]).unwrap();
+
+    let reset = GroupReset::new(GROUP, "orders", ResetTo::Beginning).dry_run(true);
+    let planned = sim.ask(|client| async move { client.reset_group(reset).await }).unwrap();
+    assert_eq!((planned[0].before, planned[0].after, committed(&mut sim)), (Some(2), 0, vec![Some(2)]));
+    member.commit(&mut sim, &handled).unwrap();
+}
+
+#[test]
 fn a_group_that_trimming_overtakes_goes_on_from_the_start_and_says_so() {
     let (mut sim, _) = stage(1, 6);
     let mut member = join(&mut sim, &[1]);

@@ -65,25 +65,19 @@ async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty
 
 async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {
     let group = delivery.group(&request.group).await?;
+    if request.dry_run {
+        return group.answer(group.consult(|cx| check_reset(cx, &request))).await;
+    }
     let reset = |kind: &mut dyn Kind, cx: &mut Context| {
-        if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
-            return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
+        let reply = check_reset(cx, &request)?;
+        if let Some(first) = request.positions.first().filter(|_| request.is_whole) {
+            partitions::remove(cx, TopicId(first.topic));
         }
-        let earlier = |wanted: &GroupOffset| {
-            cx.position(TopicId(wanted.topic), wanted.range).map(|at| GroupOffset { offset: at.offset.0, ..*wanted })
-        };
-        let earlier = Vec::from_iter(request.positions.iter().filter_map(earlier));
-        cx.check_room((request.positions.len() - earlier.len()) * POSITION_BYTES)?;
-        match request.positions.first().map(|first| TopicId(first.topic)) {
-            Some(topic) if !request.is_whole => partitions::check_unused(cx, topic)?,
-            Some(topic) if !request.dry_run => partitions::remove(cx, topic),
-            _ => {}
-        }
-        for &GroupOffset { topic, range, offset } in request.positions.iter().filter(|_| !request.dry_run) {
+        for &GroupOffset { topic, range, offset } in &request.positions {
             cx.set_position(TopicId(topic), range, Position::at(Offset(offset)));
             kind.on_reset(cx, TopicId(topic), range);
         }
-        Ok(ResetGroupReply { earlier })
+        Ok(reply)
     };
     let moved = match (group.with_idle(reset), request.create) {
         (Err(error), Some(kind)) if error.kind() == ErrorKind::UnknownGroup => match GroupKind::from_number(kind)? {
@@ -94,6 +88,22 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
         (moved, _) => moved,
     };
     group.answer(moved).await
+}
+
+/// The positions that a reset would replace, or why not even an idle group could take it.
+fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupReply> {
+    if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
+        return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
+    }
+    let earlier = |wanted: &GroupOffset| {
+        cx.position(TopicId(wanted.topic), wanted.range).map(|at| GroupOffset { offset: at.offset.0, ..*wanted })
+    };
+    let earlier = Vec::from_iter(request.positions.iter().filter_map(earlier));
+    cx.check_room((request.positions.len() - earlier.len()) * POSITION_BYTES)?;
+    if let Some(first) = request.positions.first().filter(|_| !request.is_whole) {
+        partitions::check_unused(cx, TopicId(first.topic))?;
+    }
+    Ok(ResetGroupReply { earlier })
 }
 
 fn kind_of(table: &Table) -> u32 {

@@ -193,6 +193,11 @@ impl Roster {
         })
     }
 
+    /// Looks at a group of any kind, in use or not, with all that its kind would have at hand.
+    pub fn consult<T>(&mut self, scene: Scene, name: &Arc<str>, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+        self.visit(scene, name, |state, cx| if state.is_some() { look(cx) } else { Err(unknown_group(name)) })
+    }
+
     pub fn get(&self, name: &str) -> Option<(&Table, &dyn Kind)> {
         let entry = self.groups.get(name)?;
         Some((&entry.table, &*entry.state.as_ref()?.1))

@@ -134,6 +134,11 @@ impl Group {
         self.tenure.act(|roster, scene| roster.with_idle(scene, &self.name, act))
     }
 
+    /// As [`Group::with`], for a group of any kind, in use or not. Nothing can be changed.
+    pub fn consult<T>(&self, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+        self.tenure.act(|roster, scene| roster.consult(scene, &self.name, look))
+    }
+
     /// Looks at a group of any kind.
     pub fn inspect<T>(&self, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Result<T> {
         let found = |roster: &mut Roster| roster.get(&self.name).map(|(table, kind)| look(table, kind));

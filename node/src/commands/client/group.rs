@@ -39,7 +39,7 @@ pub(crate) enum GroupCommand {
         /// Where to. A time is written 2026-01-31T09:00:00Z, 2026-01-31 or 15m (ago); a plain number is an offset
         #[arg(long, value_name = "start|end|TIME|OFFSET", value_parser = destination)]
         to: ResetTo,
-        /// Only show what would be done
+        /// Only show what would be done. The group may have members
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]
