@@ -4,6 +4,7 @@
 //! consult and advance them; the `BrokerServer` actor (in `server`) keeps them in step when nothing else does.
 
 mod custodian;
+mod disk;
 mod duties;
 mod horizon;
 mod laggards;
@@ -114,6 +115,7 @@ impl Broker {
         let horizons = Arc::new(Horizons::new(&metadata, config.sources));
 
         let replica = Replica::start(runtime, peers, store);
+        disk::start(runtime, cluster, &config.custodian);
         custodian::start(runtime, cluster, store, &replica, config.custodian);
         let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);

@@ -278,6 +278,11 @@ impl Cluster {
         self.context.disk_full.store(full, Ordering::Relaxed);
     }
 
+    /// Verifies the identity and Raft's files, and writes any that is damaged again from memory. Returns their size.
+    pub async fn scrub(&self) -> Result<u64> {
+        self.context.consensus()?.scrub().await
+    }
+
     /// Reports what giving up the named nodes and ranges would lose and, if the request accepts that, gives them up.
     pub async fn recover(&self, request: Recovery) -> Result<RecoveryReport> {
         recovery::recover(&self.context, request).await

@@ -1,13 +1,13 @@
-//! Newtypes that keep the system's many integers apart.
+//! Newtypes that keep the system's many integers apart. They serialize as plain numbers, for JSON and never for storage.
 
 use std::{fmt, ops};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident($inner:ty), $format:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
         pub struct $name(pub $inner);
 
         impl fmt::Display for $name {
@@ -60,7 +60,7 @@ impl ops::Add<u64> for Offset {
 }
 
 /// What never changes about a segment, and all that a replica must be told to keep a copy of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentRef {
     /// The range that it belongs to.
     pub range: RangeId,

@@ -17,6 +17,8 @@ use rustix::{
     io::{pread, retry_on_intr},
 };
 
+const LARGEST_PAGE: u64 = 64 << 10;
+
 /// An open file.
 pub trait File: Send + Sync {
     /// Fills `buffer` from `position`, or fails with [`ErrorKind::UnexpectedEof`].
@@ -99,6 +101,18 @@ pub trait Disk: Send + Sync {
         let mut bytes = vec![0; file.size()? as usize];
         file.read_at(&mut bytes, 0)?;
         Ok(Some(bytes))
+    }
+
+    /// A whole file as the disk has it, and not the system's cache. `None` if there is none, or it cannot be read.
+    fn read_afresh(&self, path: &str) -> io::Result<Option<Vec<u8>>> {
+        let file = match self.open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            opened => opened?,
+        };
+        let size = file.size()?;
+        // A page that is named only in part would stay cached.
+        file.release(0, size.next_multiple_of(LARGEST_PAGE));
+        Ok(file.read_up_to(0, size as usize).ok())
     }
 
     /// Durably replaces a whole file. A crash leaves the old contents or the new, never a mixture.

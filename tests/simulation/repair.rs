@@ -79,6 +79,36 @@ fn the_scrubber_mends_a_flipped_bit_that_nobody_reads() {
 }
 
 #[test]
+fn a_running_node_mends_its_own_files_from_memory() {
+    let mut failures = Vec::new();
+    for path in ["identity", "raft/log", "raft/snapshot", "catalog", "journal"] {
+        for vanishes in [false, true] {
+            // With no other node to refill this one, whatever is not mended is lost.
+            let mut sim = Setup::nodes(1).tick(ms(10)).configure(|_, it| it.cluster.snapshot_entries = 4).start();
+            let topic = sim.create_topic("orders", rolling());
+            sim.fill(&topic, 0, 400).unwrap();
+            settle(&mut sim);
+
+            let size = contents(&sim, 1, path).expect("the file exists").len() as u64;
+            match vanishes {
+                true => sim.disk(1).lose_file(path),
+                false => (0..size).step_by(32).for_each(|position| sim.disk(1).flip_bit(path, position)),
+            }
+            sim.run_for(SECOND * 12);
+            let segment = sim.active(&topic, 0).segment;
+            sim.power_cut(1);
+            sim.start(1);
+
+            let is_sealed = |sim: &Simulation| sim.is_up(1) && sim.is_healthy() && sim.metadata().is_closed(segment);
+            if !sim.run_until_or(SECOND * 5, is_sealed) || sim.read(&topic, 0) != Ok(50) {
+                failures.push(format!("{path} (vanished: {vanishes}) {}", sim.describe()));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
 fn a_read_that_meets_damage_is_served_from_a_good_copy_and_mends_it() {
     let (mut sim, topic, path) = with_a_sealed_segment(false);
     let sound = contents(&sim, 2, &path);

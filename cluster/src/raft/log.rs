@@ -10,13 +10,14 @@ use openraft::{
     storage::{IOFlushed, RaftLogStorage},
 };
 use parking_lot::Mutex;
-use rangelog_protocol::{Result, peer::control::log_record::Step};
+use rangelog_protocol::{ErrorKind, Result, peer::control::log_record::Step};
 use rangelog_runtime::{Coalescer, Runtime};
 use tokio::time::Instant;
 
 use super::{
     DIRECTORY, count_syncs,
     log_file::{FILE, LogFile},
+    scrub::report_damage,
     types::{self, Entry, LogId, Types, Vote},
 };
 
@@ -35,6 +36,8 @@ struct State {
     purged: Option<LogId>,
     committed: Option<LogId>,
     unwritten: Vec<Step>,
+    /// The scrubber has seen damage in the file, or a write that was under way.
+    is_suspect: bool,
     writing_since: Option<Instant>,
     /// The vote and the last entry, as of the last write to have finished.
     durable: (Option<Vote>, Option<LogId>),
@@ -65,6 +68,7 @@ impl Log {
             purged: None,
             committed,
             unwritten: Vec::new(),
+            is_suspect: false,
             writing_since: None,
             durable: (None, None),
             file: Ok(file),
@@ -87,6 +91,12 @@ impl Log {
     /// Waits until every change so far is durable.
     pub async fn flush(&self) -> io::Result<()> {
         self.writer.ask(|_| ()).await.map_err(io::Error::other)
+    }
+
+    /// Verifies the file between two writes, and writes it again from memory if it is damaged.
+    pub async fn mend(&self) -> Result<()> {
+        self.state.lock().is_suspect = true;
+        self.writer.ask(|_| ()).await
     }
 
     /// The size of the commands that are kept.
@@ -157,15 +167,25 @@ impl State {
     }
 }
 
+async fn is_damaged(runtime: &Runtime) -> bool {
+    let disk = runtime.disk().clone();
+    runtime.blocking(move || LogFile::verify(&*disk)).await.is_err_and(|error| error.kind() == ErrorKind::Damaged)
+}
+
 async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
+    let is_suspect = std::mem::take(&mut state.lock().is_suspect);
+    let is_damaged = is_suspect && is_damaged(runtime).await;
+    if is_damaged {
+        report_damage(runtime, &FILE);
+    }
     let (mut file, steps, committed, compact, reached) = {
         let mut state = state.lock();
         let unwritten = std::mem::take(&mut state.unwritten);
-        let compact = unwritten.iter().any(|step| matches!(step, Step::Purge(_)));
+        let compact = is_damaged || unwritten.iter().any(|step| matches!(step, Step::Purge(_)));
         let steps = if compact { state.summary() } else { unwritten };
         (state.file.clone()?, steps, state.committed.map(types::stored_log_id), compact, (state.vote, state.last()))
     };
-    if steps.is_empty() && committed == file.head.committed {
+    if !compact && steps.is_empty() && committed == file.head.committed {
         return Ok(());
     }
     count_syncs(runtime, if steps.is_empty() { 1 } else { 2 });

@@ -81,6 +81,18 @@ impl LogFile {
         Ok((log, steps))
     }
 
+    /// Checks all that a start would read, and both copies of the head. Returns the file's size.
+    ///
+    /// Beside a write, it may fail as `Damaged` for no reason.
+    pub fn verify(disk: &dyn Disk) -> Result<u64> {
+        let bytes = disk.read_afresh(FILE.path).map_err(|error| FILE.failed(error))?.unwrap_or_default();
+        let cut_short = || FILE.damaged("it is cut short");
+        let (first, second) = bytes.get(..RECORDS_AT).ok_or_else(cut_short)?.split_at(BLOCK_LEN);
+        let head = Head::decode(first).and(Head::decode(second))?;
+        decode(bytes.get(RECORDS_AT..head.end as usize).ok_or_else(cut_short)?)?;
+        Ok(bytes.len() as u64)
+    }
+
     /// Durably adds `steps`, and notes the last committed entry.
     pub fn append(&mut self, steps: Vec<Step>, committed: Option<LogId>) -> io::Result<()> {
         let records = encode(steps);

@@ -49,6 +49,10 @@ impl Machine {
         Self { runtime: runtime.clone(), log, now, saved: Arc::new(Mutex::new(saved)), published }
     }
 
+    pub(super) fn saved(&self) -> Arc<Mutex<Option<Snapshot>>> {
+        self.saved.clone()
+    }
+
     async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
         // Held while writing, so that a snapshot being built cannot overwrite a later one from the leader.
         let mut saved = self.saved.lock().await;
@@ -70,7 +74,13 @@ impl Machine {
 
     /// Comes before anything of the new state is written or published.
     async fn follow_level(&self) -> io::Result<()> {
-        let raised = identity::raise_level(&self.runtime, self.now.snapshot.format_level()).await;
+        let level = self.now.snapshot.format_level();
+        if level <= self.runtime.format_level() {
+            return Ok(());
+        }
+        // Held so that the scrubber cannot put the identity of the old level back.
+        let _saved = self.saved.lock().await;
+        let raised = identity::raise_level(&self.runtime, level).await;
         raised.inspect_err(|error| self.runtime.fail(error.message())).map_err(io::Error::other)
     }
 

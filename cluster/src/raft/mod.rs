@@ -5,6 +5,7 @@ mod log;
 mod log_file;
 mod machine;
 mod network;
+mod scrub;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -31,6 +32,7 @@ use self::{
     log::Log,
     machine::Machine,
     network::Network,
+    scrub::Scrubber,
     types::{Encoded, Types},
 };
 use crate::{ClusterConfig, Metadata, identity, metadata::level_of};
@@ -49,6 +51,7 @@ type Raft = openraft::Raft<Types, Machine>;
 pub(crate) struct Consensus {
     raft: Raft,
     log: Log,
+    scrubber: Arc<Scrubber>,
     lease: Duration,
     runtime: Runtime,
 }
@@ -98,11 +101,12 @@ impl Consensus {
         identity::raise_level(runtime, snapshot.snapshot.format_level()).await?;
         let (metadata, network) = (published.subscribe(), Network { runtime: runtime.clone(), peers: peers.clone() });
         let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
+        let scrubber = Arc::new(Scrubber::new(runtime, log.clone(), machine.saved()).await?);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
         let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;
         network::serve(&network, &raft, &log, metadata);
-        Ok(Self { raft, log, lease: config.liveness_timeout, runtime: runtime.clone() })
+        Ok(Self { raft, log, scrubber, lease: config.liveness_timeout, runtime: runtime.clone() })
     }
 
     /// Keeps `reign` current and the log short. Returns, with the reason, only if Raft stops.
@@ -143,6 +147,11 @@ impl Consensus {
     /// Whether a write to the log has been going on for most of `limit`.
     pub fn is_stalled(&self, limit: Duration) -> bool {
         self.log.writing_since().is_some_and(|since| since.elapsed() > limit * 3 / 4)
+    }
+
+    /// Verifies the control plane's files, and mends them from memory. Returns their size.
+    pub async fn scrub(&self) -> Result<u64> {
+        self.scrubber.pass().await
     }
 
     pub fn group(&self) -> Group {

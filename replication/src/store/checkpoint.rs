@@ -23,7 +23,9 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
         };
         let files = store.files.clone();
         let write = move || io::Result::Ok((files.apply(changes)?, files.disk.space()));
-        let (vanished, space) = store.runtime.blocking(write).await?;
+        let work = store.runtime.blocking(write);
+        // A good disk may take long to remove large files.
+        let (vanished, space) = if wanted { work.await? } else { store.stopwatch.time(work).await? };
         for segment in vanished {
             store.found_damage(segment, Cursor::start(segment));
         }

@@ -34,6 +34,7 @@ pub(super) const HEADER_LEN: usize = 40;
 pub(super) const MAX_ENTRY_LEN: usize = 84;
 
 const VERSION: u32 = 1;
+const PAGE: u64 = 4096;
 const BLANK_MAGIC: [u8; 8] = *b"RLBLANK\0";
 /// Blanks are written in pieces of this size. Linux caches a file in units as large as its writes, and each sync of a
 /// small round then walks all the blocks of its unit.
@@ -217,8 +218,13 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    pub fn new(ring: Ring, file: Arc<dyn File>) -> Self {
-        Self { ring, file }
+    /// `None` if the file is missing or cut short.
+    pub fn open(files: &Files, ring: Ring) -> io::Result<Option<Self>> {
+        match files.disk.open(PATH) {
+            Ok(file) => Ok((file.size()? >= ring.capacity).then_some(Self { ring, file })),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     /// Durably makes the journal end at `head`, with a stamp. Nothing before that may be needed any more. An existing
@@ -278,6 +284,15 @@ impl Journal {
         self.file.read_at(first, at)?;
         self.file.read_at(second, 0)?;
         Ok(bytes.into())
+    }
+
+    /// Drops these positions from the system's cache, so that the next read shows what the disk has.
+    pub fn forget(&self, span: Range<u64>) {
+        let start = span.start / PAGE * PAGE;
+        let len = (span.end.next_multiple_of(PAGE) - start) as usize;
+        let (at, before_wrap) = self.place(start, len);
+        self.file.release(at, before_wrap as u64);
+        self.file.release(0, (len - before_wrap) as u64);
     }
 
     pub fn sync(&self, files: &Files) -> io::Result<()> {

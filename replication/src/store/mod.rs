@@ -8,11 +8,13 @@
 
 mod catalog;
 mod checkpoint;
+mod config;
 mod copy;
 mod envelope;
 mod files;
 mod index;
 mod journal;
+mod own_files;
 mod pace;
 mod read;
 mod recovery;
@@ -21,6 +23,7 @@ mod replay;
 mod round;
 mod scrub;
 mod state;
+mod stopwatch;
 mod stored;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -39,79 +42,15 @@ use rangelog_protocol::{Error, ErrorKind, Offset, Result, SegmentRef};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::sync::{Notify, Semaphore, watch};
 
+pub use self::{config::StoreConfig, scrub::Scrubber, upkeep::CopyStatus};
 pub(crate) use self::{
     copy::{Cursor, Health, Record, Run},
     repair::Need,
 };
-use self::{files::Files, pace::Pace, state::State};
-pub use self::{scrub::Scrubber, upkeep::CopyStatus};
+use self::{files::Files, pace::Pace, state::State, stopwatch::Stopwatch};
 
-const MIN_JOURNAL_BYTES: u64 = 8 << 10;
-const MAX_ROUND_BYTES: u64 = 8 << 20;
 /// Reads of files beyond this many wait their turn, which bounds their threads and their buffers.
 const CONCURRENT_FILE_READS: usize = 16;
-
-/// The store's limits. Any of them may change from one start to the next.
-#[derive(Clone, Debug)]
-pub struct StoreConfig {
-    /// The journal's size, which bounds the work of a restart. A batch must fit in half of it.
-    pub journal_bytes: u64,
-    /// An append of this size bypasses the journal. It costs a sync of its own, and saves a second write.
-    pub bypass_bytes: usize,
-    /// How much of the journal may be waiting in memory for the segment files. Half as much stays there for readers.
-    pub memory_bytes: u64,
-    /// The memory for indexes. One that does not fit is loaded again when a read needs it.
-    pub index_bytes: usize,
-    /// How many segment files are kept open.
-    pub open_files: usize,
-    /// What clients and the scrubber may read from the disk while there are writes, beyond what those pay for.
-    pub read_bytes_per_second: u64,
-    /// With less free than this, produces are refused; with less than half of it, so are frames from other nodes.
-    pub min_free_bytes: u64,
-    /// How often the free space is measured.
-    pub space_interval: Duration,
-    /// After this long without a write, the memory is given back. After five times as long, the journal is emptied.
-    pub quiet_period: Duration,
-}
-
-impl Default for StoreConfig {
-    fn default() -> Self {
-        Self {
-            journal_bytes: 128 << 20,
-            bypass_bytes: 128 << 10,
-            memory_bytes: 32 << 20,
-            index_bytes: 16 << 20,
-            open_files: 256,
-            read_bytes_per_second: 48 << 20,
-            min_free_bytes: 512 << 20,
-            space_interval: Duration::from_secs(1),
-            quiet_period: Duration::from_secs(1),
-        }
-    }
-}
-
-impl StoreConfig {
-    /// Limits that suit a simulated disk, and are small enough for a test to reach. Batches may have up to 128 KiB.
-    pub fn small() -> Self {
-        Self {
-            journal_bytes: 256 << 10,
-            bypass_bytes: 1 << 10,
-            memory_bytes: 64 << 10,
-            index_bytes: 4 << 10,
-            open_files: 4,
-            min_free_bytes: 1 << 20,
-            ..Self::default()
-        }
-    }
-
-    fn capacity(&self) -> u64 {
-        self.journal_bytes.max(MIN_JOURNAL_BYTES).next_multiple_of(journal::SECTOR)
-    }
-
-    fn round_bytes(&self) -> usize {
-        (self.capacity() / 4).min(MAX_ROUND_BYTES) as usize
-    }
-}
 
 /// Frames from a segment's primary.
 #[derive(Clone, Debug)]
@@ -151,6 +90,8 @@ struct Inner {
     wants_checkpoint: Notify,
     file_reads: Semaphore,
     pace: Mutex<Pace>,
+    /// Times the work that a disk in good order finishes at once.
+    stopwatch: Stopwatch,
     /// The memory of the indexes loaded since they were last trimmed.
     index_growth: AtomicUsize,
     stored_records: metrics::Counter,
@@ -179,6 +120,7 @@ impl Store {
         let store = Arc::new(Inner {
             runtime: runtime.clone(),
             pace: Mutex::new(Pace::new(config.read_bytes_per_second)),
+            stopwatch: Stopwatch::default(),
             config,
             files,
             state: Mutex::new(state),
@@ -245,6 +187,11 @@ impl Store {
     /// The bytes of the copy that are synced.
     pub fn size_of(&self, segment: SegmentRef) -> u64 {
         self.0.state.lock().copies.get(&segment).map_or(0, |copy| copy.record.end.position)
+    }
+
+    /// How long the disk has kept the node waiting for an answer that it has yet to give.
+    pub fn unanswered_for(&self) -> Duration {
+        self.0.stopwatch.longest()
     }
 
     /// Fails with `DiskFull` while the disk is nearly full. Appends are still taken, down to a lower floor.

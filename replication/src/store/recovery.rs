@@ -157,15 +157,13 @@ impl Recovery {
 
     /// Applies the journal. Returns what its gaps make of every copy, heard of or not.
     fn replay(&mut self, ring: Ring, start: u64) -> io::Result<Health> {
-        let file = match self.files.disk.open(journal::PATH) {
-            Ok(file) if file.size()? >= ring.capacity => file,
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {
-                tracing::error!("the journal is missing or cut short");
-                return Ok(Health::Unknown);
-            }
+        let Some(journal) = Journal::open(&self.files, ring)? else {
+            tracing::error!("the journal is missing or cut short");
+            return Ok(Health::Unknown);
         };
-        let (mut replay, mut lost, mut gathered) = (Replay::new(Journal::new(ring, file), start)?, Health::Sound, 0);
+        let mut replay = Replay::new(journal, start)?;
+        let mut lost = Health::Sound;
+        let mut gathered = 0;
         while let Some(piece) = replay.next()? {
             match piece {
                 Piece::Gap(health) => {

@@ -107,6 +107,16 @@ impl Rounds {
         self.runtime.blocking(move || sync(&files)).await
     }
 
+    /// Puts a stamp at the head of whatever file has the journal's name now, or of a new one.
+    pub async fn begin_again(&mut self) -> io::Result<()> {
+        let files = self.files.clone();
+        let ring = self.journal.ring;
+        let head = self.head;
+        self.journal = self.runtime.blocking(move || Journal::begin(&files, ring, head)).await?;
+        self.blank_until = head;
+        Ok(())
+    }
+
     /// Lets the stamp say that the last round was synced, so that damage to it is not mistaken for a torn write.
     /// It needs no sync of its own: either stamp is true.
     pub async fn confirm_last_round(&self) -> io::Result<()> {

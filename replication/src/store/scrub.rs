@@ -7,15 +7,17 @@ use tokio::time::{Instant, sleep};
 use super::{
     Store,
     copy::{Cursor, Run},
+    own_files::OwnFiles,
     read::SCAN_BYTES,
 };
 
 /// What looking at a copy is reckoned to cost at least, so that a step over many small ones is bounded too.
 const VISIT_BYTES: u64 = 16 << 10;
 
-/// A walk over the segment files. What it finds shows in [`Store::changes`].
+/// A walk over the store's files. What it finds in a segment file shows in [`Store::changes`].
 pub struct Scrubber {
     store: Store,
+    own_files: OwnFiles,
     finished: Option<SegmentRef>,
     current: Option<(SegmentRef, Cursor)>,
     scrubbed: metrics::Counter,
@@ -29,11 +31,12 @@ impl Scrubber {
             state.copies.keys().nth(store.0.runtime.random() as usize % (state.copies.len() + 1)).copied()
         };
         let scrubbed = store.0.runtime.counter("rangelog_scrub_bytes_total");
-        Self { store: store.clone(), finished, current: None, scrubbed }
+        Self { store: store.clone(), own_files: OwnFiles::new(store), finished, current: None, scrubbed }
     }
 
     /// Verifies about `budget` more bytes, or up to the end of the last copy if that comes first.
     pub async fn step(&mut self, mut budget: u64) {
+        self.scrubbed.increment(self.own_files.step(budget).await);
         while budget > 0 {
             let next = || self.store.segments_after(self.finished, 1).pop().map(|next| (next, Cursor::start(next)));
             let Some((segment, at)) = self.current.take().or_else(next) else {

@@ -74,6 +74,8 @@ pub(super) struct State {
     pub free_bytes: u64,
     /// The copies that have been created, fenced or found damaged since the custodian last asked.
     pub changed: BTreeSet<SegmentRef>,
+    /// The scrubber has found damage in the journal, and the writer has yet to mend it.
+    pub is_journal_damaged: bool,
     index_uses: u64,
 }
 

@@ -51,6 +51,9 @@ struct Writer {
 impl Writer {
     async fn drain(&mut self) -> io::Result<()> {
         loop {
+            if std::mem::take(&mut self.store.state.lock().is_journal_damaged) {
+                self.mend_journal().await?;
+            }
             let config = &self.store.config;
             let plan = self.store.state.lock().take_round(config.round_bytes(), config.bypass_bytes);
             if plan.queued.is_empty() {
@@ -58,7 +61,7 @@ impl Writer {
             }
             self.wait_for_room(plan.room).await;
             let free_bytes = config.capacity() - (self.intake - self.store.positions().1);
-            let (round, head) = self.rounds.store(plan, free_bytes).await?;
+            let (round, head) = self.store.stopwatch.time(self.rounds.store(plan, free_bytes)).await?;
             self.on_synced(round, head);
             // Those who waited for this round have the next appends ready. Without this they would just miss a round.
             yield_now().await;
@@ -94,9 +97,19 @@ impl Writer {
     async fn wait_for_room(&self, room: u64) {
         self.store.flushed(self.intake.saturating_sub(self.store.config.memory_bytes)).await;
         let needed = (self.intake + room).saturating_sub(self.store.config.capacity());
-        if self.store.positions().1 < needed {
+        self.checkpointed(needed).await;
+    }
+
+    /// A checkpoint takes its data from memory, and leaves nothing in the journal that a start would need.
+    async fn mend_journal(&mut self) -> io::Result<()> {
+        self.checkpointed(self.intake).await;
+        self.rounds.begin_again().await
+    }
+
+    async fn checkpointed(&self, intake: u64) {
+        if self.store.positions().1 < intake {
             self.store.wants_checkpoint.notify_one();
-            self.store.reached(|progress| progress.checkpointed >= needed).await;
+            self.store.reached(|progress| progress.checkpointed >= intake).await;
         }
     }
 

@@ -7,6 +7,7 @@ mod formats;
 mod model;
 mod parsing;
 mod reads;
+mod scrubs;
 mod tears;
 
 use std::time::Duration;
