@@ -113,8 +113,8 @@ fn counting_a_cut_tail_as_sound_seals_a_record_away() {
         write_past_the_leader(sim, topic, cast);
         sim.crash(cast.follower);
         let after = contents(sim, cast.follower, "journal").unwrap();
-        let round: Vec<usize> = (0..after.len()).filter(|at| before[*at] != after[*at]).collect();
-        sim.disk(cast.follower).flip_bit("journal", round[round.len() / 2] as u64);
+        let round = (0..after.len()).find(|at| before[*at] != after[*at]).unwrap();
+        sim.disk(cast.follower).flip_bit("journal", round as u64 + 2048);
 
         sim.start(cast.follower);
         sim.set_tick(ms(10));

@@ -40,18 +40,6 @@ impl Simulation {
         self.site(node).run = None;
     }
 
-    /// A power cut that tears no round: all that was not synced is lost. Where appends bypass the journal, it is all
-    /// kept instead, since a round then syncs several files, and one of them may be through already.
-    pub fn power_cut_cleanly(&mut self, node: Host) {
-        tracing::info!(node, "clean power cut");
-        self.network.power_off(node);
-        match self.settings(node).store.bypass_bytes {
-            usize::MAX => self.disk(node).power_cut_losing_all(),
-            _ => self.disk(node).crash(),
-        }
-        self.site(node).run = None;
-    }
-
     /// Crashes a node and starts it again.
     pub fn restart(&mut self, node: Host) {
         self.crash(node);

@@ -44,7 +44,7 @@ impl Storm {
         let copies = (self.plan.replicas as usize).min(MOST_VOTERS);
         let count = self.random.random_range(1..=copies - majority(copies));
         let mut rot = Vec::new();
-        self.weather.tears_nothing = true;
+        self.weather.is_damaged = true;
         self.harass();
         for node in self.sim.nodes().sample(&mut self.random, count) {
             rot.extend(self.harm(node));
@@ -55,13 +55,12 @@ impl Storm {
             rot.iter().all(|it| it.byte_now(&storm.sim) != it.byte)
         });
         self.recover();
-        self.weather.tears_nothing = false;
+        self.weather.is_damaged = false;
     }
 
     fn harass(&mut self) {
-        let faults: Vec<_> = self.plan.faults.iter().copied().filter(|fault| !fault.casts_doubt()).collect();
         for _ in 0..self.random.random_range(0..=2) {
-            let fault = *faults.choose(&mut self.random).expect("every plan has a fault that casts no doubt");
+            let fault = *self.plan.faults.choose(&mut self.random).expect("every plan has faults");
             self.strike(fault);
             self.pause();
         }

@@ -62,11 +62,6 @@ impl Fault {
         Self::AlterReplicas,
         Self::Churn,
     ];
-
-    /// Whether it can leave a copy doubtful, which then counts only if no other copy is missing (R4).
-    pub fn casts_doubt(self) -> bool {
-        matches!(self, Self::TornWrite | Self::DiskError | Self::FullDisk)
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,8 +77,8 @@ pub(super) struct Weather {
     agenda: Vec<(Duration, Relief)>,
     /// Nodes that have been given a reason to exit with an error.
     excused: BTreeSet<Host>,
-    /// Damage has used up the budget, so a power cut must leave no copy doubtful.
-    pub tears_nothing: bool,
+    /// Damage has used up the budget, so no other fault may look like damage.
+    pub is_damaged: bool,
 }
 
 impl Storm {
@@ -129,12 +124,13 @@ impl Storm {
         let disk = self.sim.disk(node).clone();
         match fault {
             Fault::Crash => self.sim.crash(node),
-            Fault::PowerCut if self.weather.tears_nothing => self.sim.power_cut_cleanly(node),
             Fault::PowerCut => self.sim.power_cut(node),
             Fault::TornWrite => disk.power_cut_after(self.random.random_range(0..40)),
             Fault::DiskError => {
                 let path = *["", "", "journal", "segments/", "catalog"].choose(&mut self.random).expect("not empty");
-                if self.random.random() {
+                // A simulated write may fail within a sector. In the journal, that can look like a flipped bit.
+                let may_garble = self.weather.is_damaged && "journal".starts_with(path);
+                if self.random.random() || may_garble {
                     disk.fail_next_sync(path)
                 } else {
                     disk.fail_next_write(path)
