@@ -64,6 +64,9 @@ struct Member {
     topic: TopicId,
     host: String,
     expires: Instant,
+    /// When this owner first knew of it, and when its frontend has last attended since.
+    joined: Instant,
+    attended: Option<Instant>,
     is_short: bool,
     /// Rises when its holdings change. It is closed when the member is gone.
     version: watch::Sender<u64>,
@@ -73,15 +76,15 @@ impl Member {
     fn new(topic: TopicId, host: String, cx: &mut Context) -> Self {
         let expires = cx.now + LEASE + LEASE_MARGIN;
         cx.wake_at(expires);
-        Self { topic, host, expires, is_short: false, version: watch::Sender::new(0) }
+        Self { topic, host, expires, joined: cx.now, attended: None, is_short: false, version: watch::Sender::new(0) }
     }
 }
 
 impl Native {
     pub(super) fn enlist(&mut self, cx: &mut Context, request: &EnlistRequest) -> Result<Holdings> {
         let (id, topic) = (request.member, TopicId(request.topic));
-        if self.members.contains_key(&id) {
-            self.renew(cx, id)?;
+        if let Some(member) = self.members.get_mut(&id) {
+            member.expires = cx.now + LEASE + LEASE_MARGIN;
             return self.holdings(cx, id);
         }
         let ranges = match cx.metadata.topic_by_id(topic) {
@@ -119,6 +122,7 @@ impl Native {
     pub(super) fn renew(&mut self, cx: &Context, id: MemberId) -> Result<watch::Receiver<u64>> {
         let member = self.members.get_mut(&id).ok_or_else(|| not_a_member(cx))?;
         member.expires = cx.now + LEASE + LEASE_MARGIN;
+        member.attended = Some(cx.now);
         Ok(member.version.subscribe())
     }
 
@@ -131,7 +135,17 @@ impl Native {
             offset: cx.position(member.topic, range).map(|it| it.offset.0),
         };
         let (version, ranges) = (*member.version.borrow(), self.held_by(id).map(holding).collect());
-        Ok(Holdings { tenure: cx.tenure(), version, ranges, awaits_more: member.is_short })
+        let awaits_more = member.is_short || self.may_inherit(id, member);
+        Ok(Holdings { tenure: cx.tenure(), version, ranges, awaits_more })
+    }
+
+    /// Whether the topic is shared with a member that has given no sign of life since this one joined. It may have been
+    /// killed, or be an earlier try of the same subscriber, and then nobody else is going to read its ranges.
+    fn may_inherit(&self, id: MemberId, member: &Member) -> bool {
+        let mut holds = self.holds.get(&member.topic).into_iter().flat_map(BTreeMap::values);
+        let mut others = self.members.iter().filter(|&(&other, it)| other != id && it.topic == member.topic);
+        holds.any(|hold| hold.member != id || hold.is_recalled)
+            && others.any(|(_, other)| other.attended < Some(member.joined))
     }
 
     /// Returns the acknowledged ranges that the member does not hold.
