@@ -1,8 +1,9 @@
-//! Looks after the disk on behalf of the control plane, which does not know the store or the scrubber's pace.
+//! What the store and the control plane must know of each other, since they share one disk.
 
 use std::time::Duration;
 
 use rangelog_cluster::Cluster;
+use rangelog_replication::Store;
 use rangelog_runtime::Runtime;
 use tokio::time::sleep;
 
@@ -13,9 +14,19 @@ const STEPS_PER_PASS: u64 = 5;
 /// Over time, those files add no more than this fraction to what the scrubber reads.
 const BUDGET_SHARE: u64 = 4;
 
-pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, config: &CustodianConfig) {
+pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, store: &Store, config: &CustodianConfig) {
+    runtime.spawn("disk reserve", reserve_for_groups(cluster.clone(), store.clone()));
     let scrubbed = runtime.counter("rangelog_scrub_bytes_total");
     runtime.spawn("control scrubber", scrub(cluster.clone(), config.scrub_interval, config.scrub_bytes, scrubbed));
+}
+
+async fn reserve_for_groups(cluster: Cluster, store: Store) {
+    let mut changes = cluster.subscribe();
+    let mut topic = None;
+    while let Ok(metadata) = changes.wait_for(|metadata| metadata.internal_topic() != topic.as_ref()).await {
+        topic = metadata.internal_topic().cloned();
+        store.reserve_for(topic.iter().flat_map(|topic| topic.ranges.ids()));
+    }
 }
 
 async fn scrub(cluster: Cluster, interval: Duration, budget: u64, scrubbed: metrics::Counter) {

@@ -115,7 +115,7 @@ impl Broker {
         let horizons = Arc::new(Horizons::new(&metadata, config.sources));
 
         let replica = Replica::start(runtime, peers, store);
-        disk::start(runtime, cluster, &config.custodian);
+        disk::start(runtime, cluster, store, &config.custodian);
         custodian::start(runtime, cluster, store, &replica, config.custodian);
         let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);

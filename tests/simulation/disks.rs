@@ -1,10 +1,23 @@
 //! Disks fill up and fail.
 
-use rangelog_client::ErrorKind;
+use std::{cell::Cell, rc::Rc};
+
+use rangelog_client::{Client, ErrorKind, Result};
 use rangelog_replication::StoreConfig;
-use rangelog_tests::simulation::{Setup, Simulation};
+use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
 
 use crate::support::{Cast, SECOND, cast, ms, rolling, settle};
+
+/// What `consume --group` does. Returns how many records it was given.
+async fn consume(client: Client) -> Result<usize> {
+    let mut subscription = client.subscription("orders").group("billing").follow(false).open().await?;
+    let mut count = 0;
+    while let Some(record) = subscription.next().await? {
+        subscription.acknowledge(record.position());
+        count += 1;
+    }
+    subscription.close().await.map(|()| count)
+}
 
 #[test]
 fn nearly_full_disks_refuse_produces_but_not_reads_or_deletes_and_recover_by_themselves() {
@@ -24,6 +37,76 @@ fn nearly_full_disks_refuse_produces_but_not_reads_or_deletes_and_recover_by_the
 
     sim.ask(|client| async move { client.delete_topic("ballast").await }).unwrap();
     sim.audit(&topic).unwrap();
+}
+
+#[test]
+fn groups_queues_seals_and_reads_go_on_however_far_the_disks_are_below_their_reserve() {
+    let min_free = Rc::new(Cell::new(StoreConfig::small().min_free_bytes));
+    let setting = min_free.clone();
+    let mut sim = Setup::nodes(3).tick(ms(4)).configure(move |_, it| it.store.min_free_bytes = setting.get()).start();
+    let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
+    // The seal will have to copy these records to the leader.
+    let witness = sim.witness(&topic, &[primary]);
+    let mut writer = sim.run(async move { witness.writer().await }).unwrap();
+    sim.network().cut(primary, leader);
+    sim.run(async move { writer.send(range, 0).await.await.and(writer.send(range, 0).await.await) }).unwrap();
+    sim.network().reset(primary, leader);
+    sim.nodes().for_each(|node| sim.power_cut(node));
+    sim.heal();
+    min_free.set(1 << 50);
+    sim.start(leader);
+    sim.start(follower);
+    sim.run_for(SECOND * 5);
+
+    assert_eq!(sim.read(&topic, range), Ok(2));
+    assert_eq!(sim.ask(consume), Ok(2));
+    assert_eq!(sim.ask(consume), Ok(0));
+    let groups = sim.ask(|client| async move {
+        let job = client.queue("workers", ["orders"]).take(SECOND * 5).await?.expect("the topic has records");
+        client.ack(&job.receipt).await?;
+        client.list_groups().await
+    });
+    assert_eq!(groups.unwrap().len(), 2);
+    let error = sim.produce(&topic, range).unwrap_err();
+    assert!(error.kind() == ErrorKind::DiskFull && error.message().contains("disk"), "{error}");
+}
+
+#[test]
+fn a_member_is_not_told_of_the_end_while_one_that_has_vanished_holds_the_records() {
+    let mut sim = Setup::nodes(3).tick(ms(10)).start();
+    let topic = sim.create_topic("orders", rolling());
+    sim.fill(&topic, 0, 24).unwrap();
+    let client = sim.client_of(&[1], SECOND);
+    let _vanished = sim.run(async move { client.subscription("orders").group("billing").open().await }).unwrap();
+    sim.sever(CLIENTS, 1);
+    sim.restart(1);
+
+    let client = sim.client_of(&[2, 3], SECOND * 30);
+    assert_eq!(sim.run(consume(client)), Ok(3));
+}
+
+#[test]
+fn a_torn_write_on_one_node_and_the_death_of_another_do_not_stop_the_range() {
+    for bypass_bytes in [1 << 10, usize::MAX] {
+        for changes in 0..4 {
+            let setup = Setup::nodes(3).seed(changes).tick(ms(4));
+            let mut sim = setup.configure(move |_, it| it.store.bypass_bytes = bypass_bytes).start();
+            let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
+            sim.produce(&topic, range).unwrap();
+            sim.run_for(SECOND * 2);
+
+            sim.network().cut(primary, leader);
+            sim.disk(follower).power_cut_after(changes);
+            let witness = sim.witness(&topic, &[primary]);
+            sim.spawn_produce(witness, range, 4, 8 << 10);
+            sim.run_until("the power had failed", |sim| !sim.is_up(follower));
+            sim.power_cut(primary);
+            sim.start(follower);
+
+            sim.set_tick(ms(10));
+            sim.audit(&topic).unwrap();
+        }
+    }
 }
 
 #[test]

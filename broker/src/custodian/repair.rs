@@ -94,7 +94,7 @@ impl Worker {
                 sleep_until(paid_until).await;
                 // Mending seldom takes more room; a new copy must not take what is left for producers' last rounds.
                 if !copy.damaged {
-                    self.store.check_room()?;
+                    self.store.check_room_for(segment.range)?;
                 }
             }
             let metadata = self.metadata.borrow().clone();

@@ -154,7 +154,7 @@ impl Primary {
     }
 
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
-        self.0.edges.store.check_room()?;
+        self.0.edges.store.check_room_for(produce.range)?;
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
         let charge = produce.batch.bytes().len() + REQUEST_OVERHEAD;
         let room = self.0.room.clone().try_acquire_many_owned(charge as u32).map_err(|_| overloaded())?;

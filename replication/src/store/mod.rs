@@ -20,6 +20,7 @@ mod read;
 mod recovery;
 mod repair;
 mod replay;
+mod room;
 mod round;
 mod scrub;
 mod state;
@@ -47,7 +48,7 @@ pub(crate) use self::{
     copy::{Cursor, Health, Record, Run},
     repair::Need,
 };
-use self::{files::Files, pace::Pace, state::State, stopwatch::Stopwatch};
+use self::{files::Files, pace::Pace, room::Purpose, state::State, stopwatch::Stopwatch};
 
 /// Reads of files beyond this many wait their turn, which bounds their threads and their buffers.
 const CONCURRENT_FILE_READS: usize = 16;
@@ -162,7 +163,8 @@ impl Store {
                 let run = run.ok_or_else(|| Refusal::Failed(not_frames(segment, at)))?;
                 let to = Cursor { position: from.position + run.to.position, offset: run.to.offset };
                 if from < to {
-                    self.0.write(state, segment, Run { from, to, ..run }, false).map_err(Refusal::Failed)?;
+                    let purpose = state.purpose_in(segment.range, Purpose::Replicate);
+                    self.0.write(state, segment, Run { from, to, ..run }, purpose).map_err(Refusal::Failed)?;
                 }
                 Ok(to.offset)
             }));
@@ -192,12 +194,6 @@ impl Store {
     /// How long the disk has kept the node waiting for an answer that it has yet to give.
     pub fn unanswered_for(&self) -> Duration {
         self.0.stopwatch.longest()
-    }
-
-    /// Fails with `DiskFull` while the disk is nearly full. Appends are still taken, down to a lower floor.
-    pub fn check_room(&self) -> Result<()> {
-        let free = self.0.state.lock().free_bytes;
-        if free < self.0.config.min_free_bytes { Err(self.0.disk_full(free)) } else { Ok(()) }
     }
 }
 
@@ -250,18 +246,15 @@ impl Inner {
         })
     }
 
-    /// Queues frames if the limits allow it. A patch takes more room only if its file is gone, so its floor is lower.
-    fn write(&self, state: &mut State, segment: SegmentRef, run: Run, is_patch: bool) -> Result<()> {
+    /// Queues frames if the limits allow it.
+    fn write(&self, state: &mut State, segment: SegmentRef, run: Run, purpose: Purpose) -> Result<()> {
         let largest = self.config.capacity() as usize / 2;
         if let Some(frame) = run.frames.iter().find(|frame| frame.encoded_len() > largest) {
             let len = frame.encoded_len();
             let why = format!("a batch of {len} bytes needs a journal of twice that size; give this node a larger one");
             return Err(ErrorKind::RecordTooLarge.error(why));
         }
-        let floor = self.config.min_free_bytes / if is_patch { 4 } else { 2 };
-        if state.free_bytes < floor + run.bytes.len() as u64 {
-            return Err(self.disk_full(state.free_bytes));
-        }
+        self.check_room(state, purpose, run.bytes.len())?;
         if state.is_overloaded() {
             let why = format!("node {}'s disk is not keeping up; try again", self.runtime.label());
             return Err(ErrorKind::Overloaded.error(why));
@@ -294,14 +287,6 @@ impl Inner {
 
     async fn reached(&self, goal: impl Fn(&Progress) -> bool) {
         _ = self.progress.subscribe().wait_for(|progress| goal(progress) || progress.stopped.is_some()).await;
-    }
-
-    fn disk_full(&self, free: u64) -> Error {
-        let (node, free, wanted) = (self.runtime.label(), free >> 20, self.config.min_free_bytes >> 20);
-        ErrorKind::DiskFull.error(format!(
-            "node {node} has {free} MiB of disk free, and stores new records only with {wanted} MiB; \
-             delete a topic, shorten its retention or add disk"
-        ))
     }
 }
 

@@ -12,6 +12,7 @@ use super::{
     Store,
     copy::{Cursor, Health, Record, Run},
     read::{SCAN_BYTES, absent},
+    room::Purpose,
 };
 
 /// What stands between a copy and being whole.
@@ -88,7 +89,7 @@ impl Store {
             let limit = if patches { Some(copy.record.end.offset) } else { None };
             let run = limit.into_iter().chain(copy.record.sealed).fold(run, Run::below);
             if (patches || copy.queued == at) && !run.frames.is_empty() {
-                outcome = self.0.write(state, segment, run, patches);
+                outcome = self.0.write(state, segment, run, Purpose::Drain);
             }
         });
         outcome?;

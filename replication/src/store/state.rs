@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use rangelog_protocol::{ErrorKind, Offset, SegmentId, SegmentRef};
+use rangelog_protocol::{ErrorKind, Offset, RangeId, SegmentId, SegmentRef};
 
 use super::{
     Refusal,
@@ -72,6 +72,8 @@ pub(super) struct State {
     held: VecDeque<Held>,
     /// The free space last measured, less what has been taken in since.
     pub free_bytes: u64,
+    /// The ranges that have the use of the disk's reserve.
+    pub reserved_for: BTreeSet<RangeId>,
     /// The copies that have been created, fenced or found damaged since the custodian last asked.
     pub changed: BTreeSet<SegmentRef>,
     /// The scrubber has found damage in the journal, and the writer has yet to mend it.
