@@ -58,6 +58,8 @@ pub struct BrokerConfig {
     pub auto_create_topics: bool,
     /// How many ranges a new topic has, unless its creator says.
     pub default_ranges: u32,
+    /// The fewest replicas that a Kafka client's new topic gets, if the cluster has as many nodes.
+    pub min_replicas: u32,
     /// What feeds the horizons.
     pub sources: Sources,
 }
@@ -70,6 +72,7 @@ impl Default for BrokerConfig {
             custodian: CustodianConfig::default(),
             auto_create_topics: true,
             default_ranges: 1,
+            min_replicas: 3,
             sources: Sources::default(),
         }
     }
@@ -100,6 +103,7 @@ struct Inner {
     probe_timeout: Duration,
     auto_create_topics: bool,
     default_ranges: u32,
+    min_replicas: u32,
 }
 
 impl Broker {
@@ -155,6 +159,7 @@ impl Broker {
             probe_timeout: config.reconcile.probe_timeout,
             auto_create_topics: config.auto_create_topics,
             default_ranges: config.default_ranges,
+            min_replicas: config.min_replicas,
         })))
     }
 
@@ -186,6 +191,11 @@ impl Broker {
     /// The value of `topics.default_ranges`.
     pub fn default_ranges(&self) -> u32 {
         self.0.default_ranges
+    }
+
+    /// The value of `topics.min_replicas`.
+    pub fn min_replicas(&self) -> u32 {
+        self.0.min_replicas
     }
 
     /// The size of this node's copy of a segment.

@@ -29,7 +29,7 @@ def settings_of(admin, topic):
     [
         ("cleanup.policy", "compact"),
         ("cleanup.policy", "compact,delete"),
-        ("min.insync.replicas", "2"),
+        ("min.insync.replicas", "3"),
         ("retention.ms", "soon"),
         ("unclean.leader.election.enable", "true"),
         ("no.such.setting", "1"),
@@ -39,6 +39,15 @@ def test_a_setting_that_would_not_be_honoured_is_refused_by_name(admin, node, gr
     error = refusal(admin.create_topics([NewTopic(group, 1, 1, config={name: value})]))
     assert error.code() == KafkaError.INVALID_CONFIG and name in error.str()
     assert group not in node.metadata(None).topics
+
+
+def test_a_topic_gets_no_fewer_replicas_than_the_default_and_the_reply_says_so(node, group):
+    wanted = [{"Name": group, "NumPartitions": 1, "ReplicationFactor": 1}]
+    for is_rehearsal in [True, False]:
+        [made] = node.ask("CreateTopics", 7, Topics=wanted, validateOnly=is_rehearsal).Topics
+        assert (made.ErrorCode, made.ReplicationFactor) == (0, 3)
+    [topic] = node.ask("Metadata", 12, Topics=[{"Name": group}]).Topics
+    assert len(topic.Partitions[0].ReplicaNodes) == 3
 
 
 def test_each_fault_in_a_new_topic_has_its_own_code(node):

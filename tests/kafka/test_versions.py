@@ -135,10 +135,10 @@ def test_create_and_delete_topics(node, versions, group):
     deletions = versions["DeleteTopics"]
     for version in versions["CreateTopics"]:
         name, settings = f"{group}-{version}", [{"Name": "retention.ms", "Value": "1000"}]
-        wanted = [{"Name": name, "NumPartitions": 2, "ReplicationFactor": 1, "Configs": settings}]
+        wanted = [{"Name": name, "NumPartitions": 2, "ReplicationFactor": 3, "Configs": settings}]
         [made] = node.ask("CreateTopics", version, Topics=wanted, timeoutMs=10_000).Topics
         topic_id = node.topic_id(name)
-        assert holds(made, Name=name, ErrorCode=0, TopicId=topic_id, NumPartitions=2, ReplicationFactor=1), version
+        assert holds(made, Name=name, ErrorCode=0, TopicId=topic_id, NumPartitions=2, ReplicationFactor=3), version
         if version >= 5:
             assert [(it.Name, it.Value) for it in made.Configs if it.ConfigSource == 1] == [("retention.ms", "1000")]
 

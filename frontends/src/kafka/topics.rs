@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
+use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, NewTopic, Topic, TopicChange};
 use rangelog_protocol::{Error, access::Permission, topic::check_name};
 
@@ -65,10 +66,10 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
         wanted.push((once.and(view.permit(&topic.name).await), topic));
     }
     let view = &view;
-    let (validate_only, default_ranges) = (request.validate_only, call.broker().default_ranges());
+    let validate_only = request.validate_only;
     let mut descriptions = MAX_DESCRIBED;
     let creations = stream::iter(wanted).map(|(allowed, wanted)| {
-        let plan = allowed.and_then(|()| plan(&view.metadata, &wanted, default_ranges));
+        let plan = allowed.and_then(|()| plan(call.broker(), &view.metadata, &wanted));
         let is_described = plan.is_ok() && descriptions > 0;
         descriptions -= usize::from(is_described);
         async move {
@@ -81,7 +82,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
 }
 
 /// The cluster refuses with one kind of error and Kafka with four, so the request is put to it a part at a time.
-fn plan(metadata: &Metadata, wanted: &WantedTopic, default_ranges: u32) -> Result<NewTopic, Refusal> {
+fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
     check_name(&wanted.name).map_err(invalid(Code::InvalidTopic))?;
     let mut spec = NewTopic { name: wanted.name.clone(), ..NewTopic::default() };
     let (mut partitions, mut replicas) = (wanted.partitions, i32::from(wanted.replicas));
@@ -98,10 +99,13 @@ fn plan(metadata: &Metadata, wanted: &WantedTopic, default_ranges: u32) -> Resul
         }
         wanted.placements.iter().try_for_each(|placement| check_placement(metadata, &placement.brokers))?;
     }
-    spec.ranges = count(partitions).or(Some(default_ranges));
+    spec.ranges = count(partitions).or(Some(broker.default_ranges()));
     metadata.could_create(&spec).map_err(invalid(Code::InvalidPartitions))?;
     spec.replicas = count(replicas);
     metadata.could_create(&spec).map_err(invalid(Code::InvalidReplicationFactor))?;
+    // Many frameworks ask for one replica unless they are told otherwise, and their users never chose that risk.
+    let floor = broker.min_replicas().min(metadata.default_replicas());
+    spec.replicas = spec.replicas.map(|wanted| wanted.max(floor));
     spec.settings = configs::assigned(&wanted.settings)?;
     spec.replicas = Some(metadata.could_create(&spec).map_err(invalid(Code::InvalidConfig))?);
     Ok(spec)
