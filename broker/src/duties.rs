@@ -28,9 +28,10 @@ impl Control for ControlPlane {
     }
 
     fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>> {
-        let seals = finished.into_iter().map(|Finished { segment, extent, holders }| {
+        let seals = finished.into_iter().map(|Finished { segment, extent, holders, last_append }| {
             let Extent { end, bytes, max_timestamp } = extent;
-            Seal { segment, end, bytes, max_timestamp, holders }
+            let idle = last_append.map(|at| at.elapsed()).unwrap_or_default();
+            Seal { segment, end, bytes, max_timestamp, holders, idle }
         });
         let (cluster, seals) = (self.cluster.clone(), seals.collect());
         async move { cluster.seal(seals).await }.boxed()

@@ -7,7 +7,7 @@ use std::{
 };
 
 use rangelog_protocol::{
-    ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
+    ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
     access::check_user_name,
     peer::control::{self as wire, Command, command::Kind, range_command::Change},
     topic::check_name,
@@ -74,6 +74,8 @@ pub struct Seal {
     pub max_timestamp: i64,
     /// The replicas that have synced all of it.
     pub holders: Vec<NodeId>,
+    /// How long ago its last record was stored.
+    pub idle: Duration,
 }
 
 /// News of this node's copy of a sealed segment.
@@ -227,6 +229,11 @@ impl Cluster {
         self.context.propose(vec![command]).await
     }
 
+    /// Has retention ask the owner of the internal topic's range `home` before it deletes records of `topic` by age.
+    pub async fn add_queue_home(&self, topic: TopicId, home: u32) -> Result<()> {
+        self.context.propose(vec![command(Kind::AddQueueHome(wire::QueueHome { topic: topic.0, home }))]).await
+    }
+
     /// Adds, changes or deletes a user.
     pub async fn change_user(&self, command: wire::UserCommand) -> Result<()> {
         check_user_name(&command.name)?;
@@ -245,9 +252,11 @@ impl Cluster {
 
     /// Commits a live primary's own seals, and opens what follows them. It is no error if another seal came first.
     pub async fn seal(&self, seals: Vec<Seal>) -> Result<()> {
-        let seal = |Seal { segment, end, bytes, max_timestamp, holders }| {
-            let seal =
-                wire::Seal { end: end.0, bytes, max_timestamp, holders: from_ids(&holders), ..Default::default() };
+        let has_clock = self.metadata().format_level() >= FormatLevel::TWO;
+        let seal = |Seal { segment, end, bytes, max_timestamp, holders, idle }| {
+            let holders = from_ids(&holders);
+            let idle_ms = if has_clock { idle.as_millis() as u64 } else { 0 };
+            let seal = wire::Seal { end: end.0, bytes, max_timestamp, holders, idle_ms, ..Default::default() };
             (segment, Change::Seal(seal))
         };
         self.change_segments(seals.into_iter().map(seal)).await

@@ -7,13 +7,13 @@ use std::{
 
 use parking_lot::Mutex;
 use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Result, RunId, majority,
+    Error, ErrorKind, FormatLevel, NodeId, Result, RunId, majority,
     peer::{
         Call,
-        control::{Card, Command, ProposeRequest, ReadIndexRequest},
+        control::{Card, Command, NodeTime, ProposeRequest, ReadIndexRequest, Tick},
     },
 };
-use rangelog_runtime::{Backoff, Peers, Runtime};
+use rangelog_runtime::{Backoff, Peers, Runtime, Sabotage};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
@@ -53,6 +53,7 @@ pub(crate) struct Context {
     pub emptied: Mutex<Option<String>>,
     pub decommissioned: watch::Sender<bool>,
     pub disk_full: AtomicBool,
+    started: Instant,
 }
 
 impl Context {
@@ -82,6 +83,7 @@ impl Context {
             emptied: Mutex::default(),
             decommissioned: watch::Sender::new(false),
             disk_full: AtomicBool::new(false),
+            started: Instant::now(),
         })
     }
 
@@ -158,6 +160,28 @@ impl Context {
             self.commit(&ProposeRequest { commands: commands.by_ref().take(MAX_PROPOSAL_LEN).collect() }).await?;
         }
         Ok(())
+    }
+
+    /// What this node knows of the time now, if the cluster is at a level that has a clock.
+    pub fn tick(&self, metadata: &Metadata) -> Option<Tick> {
+        if metadata.format_level() < FormatLevel::TWO {
+            return None;
+        }
+        let own_ms = self.runtime.now_ms();
+        let is_blind = self.runtime.sabotaged(Sabotage::TrustOwnClock);
+        let walls = self.liveness.wall_clocks().into_iter().chain([(self.me(), own_ms)]);
+        let walls = walls.filter(|&(node, _)| metadata.member(node).is_some());
+        Some(Tick {
+            node: self.card.node,
+            run: self.card.run,
+            uptime_ms: self.started.elapsed().as_millis() as u64,
+            walls: walls.map(|(node, ms)| NodeTime { node: node.0, ms: if is_blind { own_ms } else { ms } }).collect(),
+        })
+    }
+
+    /// Commits an entry that holds nothing but the leader's tick.
+    pub async fn record_tick(&self) -> Result<()> {
+        self.commit(&ProposeRequest::default()).await
     }
 
     async fn commit(&self, request: &ProposeRequest) -> Result<()> {

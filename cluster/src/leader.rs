@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use rangelog_protocol::{
     ErrorKind, Result,
-    peer::control::{Command, ProposeReply, ProposeRequest, ReadIndexReply, ReadIndexRequest, Refusals},
+    peer::control::{Command, ProposeReply, ProposeRequest, ReadIndexReply, ReadIndexRequest, Refusals, command::Kind},
 };
 use tokio::{
     sync::{mpsc, oneshot},
@@ -18,6 +18,7 @@ use crate::{
     Metadata,
     context::{Context, MAX_PROPOSAL_LEN},
     coordinator::heir,
+    metadata::command,
     placement,
     raft::{Regroup, not_leading},
 };
@@ -52,7 +53,10 @@ pub(crate) fn serve(context: &Arc<Context>) {
 
 async fn drain(context: Arc<Context>, mut waiting: mpsc::Receiver<Proposal>) {
     while let Some(first) = waiting.recv().await {
-        let (mut commands, mut replies, mut next) = (Vec::new(), Vec::new(), Some(first));
+        // The tick comes first, so that the other commands are dated by it.
+        let mut commands = Vec::from_iter(context.tick(&context.metadata()).map(|tick| command(Kind::Tick(tick))));
+        let mut replies = Vec::new();
+        let mut next = Some(first);
         while let Some(proposal) = next {
             if !proposal.reply.is_closed() {
                 let from = commands.len() as u32;

@@ -28,7 +28,9 @@ mod witness;
 pub use cluster::{Cluster, CopyChange, NewTopic, Seal, TopicChange};
 pub use config::ClusterConfig;
 pub use identity::Identity;
-pub use metadata::{ActiveSegment, Load, Member, Metadata, Range, Ranges, SealedSegment, Sketch, Topic, User};
+pub use metadata::{
+    ActiveSegment, Load, Member, Metadata, Range, Ranges, SealedSegment, Segments, Sketch, Topic, User,
+};
 pub use recovery::{Loss, Recovery, RecoveryReport};
 pub use reshape::Succession;
 pub use stored::Stored;

@@ -52,6 +52,8 @@ struct Inner {
 struct Contact {
     run: RunId,
     wake: Arc<Notify>,
+    /// What its wall clock showed in its last answer, and when that came.
+    wall: Option<(i64, Instant)>,
 }
 
 impl Liveness {
@@ -129,10 +131,20 @@ impl Liveness {
         sightings.iter().filter_map(|(&node, sighting)| Some((sighting.answer?.leading_term?, node))).max()
     }
 
+    /// What the wall clocks of the nodes that answer show now. Each may be behind by a round trip.
+    pub fn wall_clocks(&self) -> Vec<(NodeId, i64)> {
+        let contacts = self.0.contacts.lock();
+        let now = |(&node, contact): (&NodeId, &Contact)| {
+            let (wall_ms, heard) = contact.wall.filter(|(_, heard)| heard.elapsed() < self.0.timeout)?;
+            Some((node, wall_ms.saturating_add(heard.elapsed().as_millis() as i64)))
+        };
+        contacts.iter().filter_map(now).collect()
+    }
+
     async fn beat(self, node: NodeId) {
         let (limit, mut suspicion) = (self.0.timeout, Suspicion::default());
         let mut watched = RunId::default();
-        while let Some(Contact { run, wake }) = self.contact(node) {
+        while let Some(Contact { run, wake, .. }) = self.contact(node) {
             if std::mem::replace(&mut watched, run) != run {
                 suspicion = Suspicion::default();
             }
@@ -154,9 +166,13 @@ impl Liveness {
         self.0.contacts.lock().get(&node).cloned()
     }
 
-    fn record(&self, node: NodeId, sighting: Sighting) {
-        let contacts = self.0.contacts.lock();
-        if contacts.get(&node).is_some_and(|contact| contact.run == sighting.run) {
+    fn record(&self, node: NodeId, mut sighting: Sighting) {
+        let mut contacts = self.0.contacts.lock();
+        if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == sighting.run) {
+            // The time is kept apart, or every heartbeat would wake those who watch the sightings.
+            if let Some(wall_ms) = sighting.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
+                contact.wall = Some((wall_ms, Instant::now()));
+            }
             self.0.sightings.send_if_modified(|sightings| sightings.insert(node, sighting) != Some(sighting));
         }
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use rangelog_protocol::{
-    ErrorKind, NodeId, Result, RunId,
+    ErrorKind, FormatLevel, NodeId, Result, RunId,
     peer::control::{PingReply, PingRequest},
 };
 use tokio::time::sleep;
@@ -42,6 +42,7 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
     Ok(PingReply {
         disk_full: context.disk_full.load(Ordering::Relaxed),
         leading_term: context.leading_term(),
+        wall_ms: (metadata.format_level() >= FormatLevel::TWO).then(|| context.runtime.now_ms()),
         removed: metadata.former_member(caller).map(|&former| former.into()),
     })
 }
@@ -108,17 +109,17 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
     }
 }
 
-/// Counts again only the ranges that changed, unless members or topics did.
+/// Counts again only the segments that changed, unless members or topics did.
 async fn gauge_under_replication(context: Arc<Context>) {
     let gauge = context.runtime.gauge("rangelog_under_replicated_segments");
     let (mut seen, mut segments) = (Arc::<Metadata>::default(), 0);
     loop {
         let metadata = context.metadata();
         if metadata.members().eq(seen.members()) && metadata.changed_topics(&seen).is_empty() {
-            let changed = metadata.changed_ranges(&seen);
-            let count = |of: &Metadata| -> u64 {
-                changed.iter().filter_map(|&id| of.range(id)).map(|range| of.under_replicated_in(range)).sum()
-            };
+            let ranges = metadata.changed_ranges(&seen).into_iter();
+            let changed = Vec::from_iter(ranges.flat_map(|range| metadata.changed_segments(&seen, range)));
+            let count =
+                |of: &Metadata| changed.iter().filter(|&&segment| of.is_under_replicated(segment)).count() as u64;
             segments = segments - count(&seen) + count(&metadata);
         } else {
             segments = metadata.under_replicated() - metadata.missing_voters();

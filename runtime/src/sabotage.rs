@@ -31,6 +31,8 @@ pub enum Sabotage {
     DivideUnproven,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
+    /// The leader takes its own wall clock for every member's.
+    TrustOwnClock,
     /// A leader writes Raft entries at its own format level, and not at the cluster's (U1).
     WriteNewerLevel,
     /// A node sends a field of its own format level to one that does not know it (U1).

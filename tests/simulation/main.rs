@@ -1,6 +1,7 @@
 //! Whole clusters in deterministic simulation: random storms from fixed seeds, and directed stories.
 
 mod classic;
+mod clocks;
 mod counters;
 mod disks;
 mod elastic;

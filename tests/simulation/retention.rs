@@ -1,6 +1,8 @@
 //! Old records go, and take nothing else with them.
 
-use rangelog_client::{ErrorKind, Start};
+use rangelog_client::{ErrorKind, Record, Start, TopicOptions};
+use rangelog_cluster::Segments;
+use rangelog_runtime::simulation::EPOCH_MS;
 use rangelog_tests::{
     history::Action,
     simulation::{Setup, Simulation, network::CLIENTS},
@@ -23,6 +25,50 @@ fn records_are_kept_for_their_time_and_then_deleted() {
     sim.run_until("all had expired", |sim| sim.range(&topic, 0).start.0 == 25);
     sim.run_until("the disks were freed", |sim| sim.nodes().all(|node| stored(sim, node) < 80 << 10));
     assert_eq!(sim.produce(&topic, 0), Ok(25));
+}
+
+#[test]
+fn age_counts_from_when_a_record_was_stored_whatever_its_timestamp() {
+    const MONTH_MS: i64 = 30 * 86_400_000;
+    for (options, timestamp) in [
+        (TopicOptions::new(), EPOCH_MS - MONTH_MS),
+        (TopicOptions::new().set("segment.ms", "1s"), EPOCH_MS - MONTH_MS),
+        (TopicOptions::new().set("segment.ms", "1s").elastic(true), 0),
+        (TopicOptions::new(), EPOCH_MS + MONTH_MS),
+    ] {
+        let mut sim = Setup::nodes(1).tick(ms(10)).start();
+        let topic = sim.create_topic("orders", options.set("retention.ms", "10s"));
+        let produced = sim.ask(|client| async move {
+            let producer = client.producer("orders").open().await?;
+            producer.send_all([Record::new("backfill").timestamp(timestamp)]).await?;
+            producer.flush().await
+        });
+        produced.unwrap();
+
+        sim.run_for(SECOND * 9);
+        assert_eq!(sim.range(&topic, 0).start.0, 0, "dated {timestamp}");
+        // The wait for the roll is part of the record's age, and is not added to it.
+        assert!(sim.run_until_or(SECOND * 4, |sim| sim.range(&topic, 0).start.0 == 1), "dated {timestamp}");
+    }
+}
+
+#[test]
+#[cfg(debug_assertions)]
+fn a_roll_costs_the_same_however_many_segments_its_range_has() {
+    // The custodian's sweep is left out, since it looks at a fixed number of segments in each interval.
+    let setup = Setup::nodes(2).configure(|_, settings| settings.broker.custodian.interval = SECOND * 3600);
+    let mut sim = setup.tick(ms(10)).start();
+    let topic = sim.create_topic("orders", TopicOptions::new().set("segment.ms", "1ms").set("retention.bytes", "1GiB"));
+    let mut visits_in = |rolls| {
+        let before = Segments::visits();
+        let witness = sim.witness(&topic, &[1, 2]);
+        sim.wait(sim.spawn_produce(witness, 0, rolls, 0)).unwrap();
+        (Segments::visits() - before, sim.range(&topic, 0).sealed.len())
+    };
+
+    let [(early, _), _, (late, segments)] = [20, 120, 20].map(&mut visits_in);
+    assert!(segments > 150, "there are {segments} segments");
+    assert!(late <= early * 5 / 4, "20 rolls looked at {early} segments at first, and at {late} later");
 }
 
 #[test]

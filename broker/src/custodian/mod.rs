@@ -21,8 +21,8 @@ use futures::{
     future::{BoxFuture, Fuse, FusedFuture},
 };
 use parking_lot::Mutex;
-use rangelog_cluster::{Cluster, CopyChange, Metadata, Range};
-use rangelog_protocol::{Error, NodeId, RangeId, Result, SegmentRef};
+use rangelog_cluster::{Cluster, CopyChange, Metadata};
+use rangelog_protocol::{Error, NodeId, RangeId, Result, SegmentId, SegmentRef};
 use rangelog_replication::{Replica, Scrubber, Store};
 use rangelog_runtime::{Backoff, Runtime, Sabotage};
 use tokio::{
@@ -132,7 +132,8 @@ fn start_with(runtime: &Runtime, control: impl Control, store: &Store, replica: 
         to_seal: BTreeSet::new(),
         to_report: BTreeMap::new(),
         to_retry: BTreeMap::new(),
-        swept: (None, RangeId(0)),
+        swept_copy: None,
+        swept_segment: None,
         complained: None,
     };
     runtime.spawn("custodian", custodian.run(config.interval));
@@ -150,8 +151,9 @@ struct Custodian<C> {
     to_report: BTreeMap<SegmentRef, CopyChange>,
     /// When each last failed.
     to_retry: BTreeMap<SegmentRef, Instant>,
-    /// The last copy that the sweep looked at, and the next range.
-    swept: (Option<SegmentRef>, RangeId),
+    /// Where the sweep stands in the store, and in the metadata.
+    swept_copy: Option<SegmentRef>,
+    swept_segment: Option<SegmentRef>,
     complained: Option<Instant>,
 }
 
@@ -239,7 +241,7 @@ impl<C: Control> Custodian<C> {
 
     fn examine_all(&mut self) {
         let mut segments: BTreeSet<SegmentRef> = self.store.segments_after(None, usize::MAX).into_iter().collect();
-        segments.extend(self.metadata.ranges().flat_map(|range| segments_of(range)));
+        segments.extend(segments_after(&self.metadata, None));
         segments.into_iter().for_each(|segment| self.examine(segment));
     }
 
@@ -247,8 +249,8 @@ impl<C: Control> Custodian<C> {
         let before = mem::replace(&mut self.metadata, metadata.clone());
         for range in metadata.changed_ranges(&before) {
             // The store may have a copy of a segment that came and went between the two snapshots.
-            let mut segments: BTreeSet<SegmentRef> = self.store.segments_of(range).into_iter().collect();
-            segments.extend(metadata.range(range).into_iter().flat_map(|range| segments_of(range)));
+            let mut segments = BTreeSet::from_iter(self.store.segments_of(range, before.next_segment_id()));
+            segments.extend(metadata.changed_segments(&before, range));
             segments.into_iter().for_each(|segment| self.examine(segment));
         }
     }
@@ -271,16 +273,11 @@ impl<C: Control> Custodian<C> {
     }
 
     fn sweep(&mut self) -> Vec<SegmentRef> {
-        let mut segments = self.store.segments_after(self.swept.0, SWEEP_SEGMENTS);
-        self.swept.0 = segments.get(SWEEP_SEGMENTS - 1).copied();
-        let (mut ranges, limit) = (self.metadata.ranges_from(self.swept.1), segments.len() + SWEEP_SEGMENTS);
-        while segments.len() < limit
-            && let Some(range) = ranges.next()
-        {
-            segments.extend(segments_of(range));
-        }
-        self.swept.1 = ranges.next().map_or(RangeId(0), |range| range.id);
-        segments
+        let copies = self.store.segments_after(self.swept_copy, SWEEP_SEGMENTS);
+        let segments = Vec::from_iter(segments_after(&self.metadata, self.swept_segment).take(SWEEP_SEGMENTS));
+        self.swept_copy = copies.get(SWEEP_SEGMENTS - 1).copied();
+        self.swept_segment = segments.get(SWEEP_SEGMENTS - 1).copied();
+        [copies, segments].concat()
     }
 
     /// One report is under way at a time, so that they are applied in order and gather into batches.
@@ -307,8 +304,14 @@ impl<C: Control> Custodian<C> {
     }
 }
 
-fn segments_of(range: &Range) -> impl Iterator<Item = SegmentRef> {
-    range.sealed.iter().map(|sealed| sealed.segment).chain(range.active.as_ref().map(|active| active.segment))
+/// The metadata's segments, by range and id.
+fn segments_after(metadata: &Metadata, after: Option<SegmentRef>) -> impl Iterator<Item = SegmentRef> {
+    metadata.ranges_from(after.map_or(RangeId(0), |after| after.range)).flat_map(move |range| {
+        let first =
+            after.filter(|after| after.range == range.id).map_or(SegmentId(0), |after| SegmentId(after.id.0 + 1));
+        let active = range.active.as_ref().map(|active| active.segment).filter(|active| active.id >= first);
+        range.sealed.iter_from(first).map(|sealed| sealed.segment).chain(active)
+    })
 }
 
 /// After damage to the journal, tells the store which segments are too new to have been in it. Says whether it had to.

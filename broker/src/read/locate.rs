@@ -35,9 +35,7 @@ pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: 
     let span = |segment: SegmentRef, until, sources| {
         Location::Stored(Span { segment, from: offset.max(segment.base), until, sources })
     };
-    let first_beyond =
-        range.sealed.binary_search_by(|sealed| sealed.end.cmp(&offset)).map_or_else(|at| at, |at| at + 1);
-    if let Some(sealed) = range.sealed.get(first_beyond) {
+    if let Some(sealed) = range.sealed.first_beyond(offset) {
         return span(sealed.segment, sealed.end, sources_of(metadata, sealed));
     }
     match &range.active {

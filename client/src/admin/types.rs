@@ -250,13 +250,38 @@ pub struct NodeStatus {
     pub version: Option<String>,
     /// The newest format level that it reads, if the answering node can tell.
     pub max_format_level: Option<u32>,
+    /// If its wall clock is wrong, how many milliseconds it is ahead, or behind if negative.
+    pub clock_skew_ms: Option<i64>,
 }
 
 impl NodeStatus {
     fn from_api(node: api::Node) -> Self {
-        let api::Node { id, alive, rack, address, primaries, segments, leaving, disk_full, version, max_format_level } =
-            node;
-        Self { id, alive, rack, primaries, segments, address, leaving, disk_full, version, max_format_level }
+        let api::Node {
+            id,
+            alive,
+            rack,
+            address,
+            primaries,
+            segments,
+            leaving,
+            disk_full,
+            version,
+            max_format_level,
+            clock_skew_ms,
+        } = node;
+        Self {
+            id,
+            alive,
+            rack,
+            primaries,
+            segments,
+            address,
+            leaving,
+            disk_full,
+            version,
+            max_format_level,
+            clock_skew_ms,
+        }
     }
 }
 

@@ -3,8 +3,10 @@
 //! Its loops remember nothing that matters, and their commands are compare-and-set. So a new leader simply starts
 //! them again, and an old one that has not noticed its fall does no harm.
 
+mod clock;
 mod elastic;
 mod failover;
+mod owed;
 mod plan;
 mod retention;
 #[cfg(test)]
@@ -82,6 +84,7 @@ impl Coordinator {
         tokio::join!(
             biased;
             self.record_statuses(),
+            clock::run(self),
             failover::run(self),
             upkeep::run(self),
             retention::run(self),

@@ -1,5 +1,8 @@
 //! Advances each range's start past the segments that its topic no longer keeps.
 //!
+//! Age is measured on the cluster's clock, from when a segment's last record was stored, and deletes nothing that a
+//! queue in use still owes. A size limit waits for nobody.
+//!
 //! The last sealed segment outlives its records, because a new primary takes the producer table from it (R6). It goes
 //! once the active segment has committed a table of its own, or once every producer in it has expired.
 //!
@@ -22,19 +25,27 @@ use rangelog_protocol::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::Coordinator;
+use super::{Coordinator, owed::owed_from};
 use crate::{Metadata, Range, SealedSegment, Topic, context::Context};
 
 const RANGES_PER_PASS: usize = 4096;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How soon queues are asked again about a range that they hold back. Each answer costs their owner a write.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(5);
+/// Stands for what is owed in a range that no queue reads.
+pub(super) const NOTHING_OWED: Offset = Offset(u64::MAX);
 
 pub(super) async fn run(coordinator: &Coordinator) {
     let (context, mut next) = (&coordinator.context, RangeId(0));
     // By the monotonic clock: a jump of the wall clock must not cost a producer table.
     let mut spent_since = BTreeMap::<RangeId, (SegmentId, Instant)>::new();
+    let mut held_at = BTreeMap::<RangeId, Instant>::new();
     loop {
         sleep(context.config.retention_interval).await;
-        let (metadata, now_ms) = (context.metadata(), context.runtime.now_ms());
+        let metadata = context.metadata();
+        let Some(now_ms) = now_ms(context, &metadata) else { continue };
+        held_at.retain(|_, at| at.elapsed() < ASK_AGAIN_AFTER);
+        let mut contested = Vec::new();
         let (mut commands, mut kept) = (Vec::new(), Vec::new());
         let mut families = BTreeMap::<TopicId, Family>::new();
         for range in metadata.ranges_from(next).take(RANGES_PER_PASS) {
@@ -44,11 +55,14 @@ pub(super) async fn run(coordinator: &Coordinator) {
                 .lineage
                 .is_some()
                 .then(|| &*families.entry(topic.id).or_insert_with(|| Family::of(&metadata, topic)));
-            let start = match family {
-                Some(family) => family.new_start(topic, range, now_ms),
-                None => new_start(range, &topic.settings, 0, now_ms),
-            };
-            commands.extend(start.map(|start| range.command(SegmentId(0), Change::AdvanceStart(start.0))));
+            let has_queues = metadata.queue_homes(topic.id).next().is_some();
+            let owed = if has_queues { range.start } else { NOTHING_OWED };
+            commands.extend(advance(topic, family, range, now_ms, owed));
+            let oldest = || range.sealed.first_beyond(range.start);
+            let is_due = || oldest().is_some_and(|it| is_too_old(it.stored_at, &topic.settings, now_ms));
+            if has_queues && !held_at.contains_key(&range.id) && is_due() {
+                contested.push(&**range);
+            }
 
             let Some(spent) = spent(range) else { continue };
             let since = spent_since.get(&range.id).filter(|(segment, _)| *segment == spent.segment.id);
@@ -65,12 +79,41 @@ pub(super) async fn run(coordinator: &Coordinator) {
             next = RangeId(0);
             spent_since.retain(|&id, _| metadata.range(id).is_some_and(|range| spent(range).is_some()));
         }
-        tokio::join!(biased; coordinator.propose(commands), async {
+        let release = async {
+            let owed = owed_from(context, &metadata, &contested).await;
+            let mut commands = Vec::new();
+            for range in &contested {
+                let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
+                match advance(topic, families.get(&topic.id), range, now_ms, owed[&range.id]) {
+                    Some(command) => commands.push(command),
+                    None => _ = held_at.insert(range.id, Instant::now()),
+                }
+            }
+            coordinator.propose(commands).await
+        };
+        tokio::join!(biased; coordinator.propose(commands), release, async {
             let written = written(context, &metadata, kept.iter().flat_map(|(_, heirs)| heirs).copied()).await;
             let superseded = kept.iter().filter(|(_, heirs)| heirs.iter().all(|heir| written.contains(heir)));
             coordinator.propose(superseded.filter_map(|(range, _)| expire(range)).collect()).await
         });
     }
+}
+
+/// The time on the clock that dates segments. Below format level 2 that is the leader's wall clock.
+fn now_ms(context: &Context, metadata: &Metadata) -> Option<i64> {
+    match context.tick(metadata) {
+        Some(tick) => Some(metadata.clock_after(&tick).now_ms),
+        // This run's registration may be about to raise the level.
+        None => context.standing.lock().is_ok().then(|| context.runtime.now_ms()),
+    }
+}
+
+fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, owed: Offset) -> Option<Command> {
+    let start = match family {
+        Some(family) => family.new_start(topic, range, now_ms, owed),
+        None => new_start(range, &topic.settings, 0, now_ms, owed),
+    };
+    Some(range.command(SegmentId(0), Change::AdvanceStart(start?.0)))
 }
 
 /// What the retention of an elastic topic's ranges depends on, beyond each range itself.
@@ -89,7 +132,7 @@ impl Family {
         let (mut family, ranges) = (Self::default(), || topic.lineage.iter().flat_map(|lineage| lineage.iter()));
         for (number, kin) in ranges().rev() {
             let Some(range) = metadata.range_of(topic, number) else { continue };
-            let bytes = sealed_bytes(range) + family.newer_bytes.get(&number).unwrap_or(&0);
+            let bytes = range.sealed.bytes() + family.newer_bytes.get(&number).unwrap_or(&0);
             for parent in &kin.parents {
                 let most = family.newer_bytes.entry(parent.number).or_default();
                 *most = bytes.max(*most);
@@ -106,18 +149,14 @@ impl Family {
         family
     }
 
-    pub fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64) -> Option<Offset> {
+    pub fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64, owed: Offset) -> Option<Offset> {
         let kin = topic.lineage.as_ref()?.get(range.number).filter(|_| !self.waiting.contains(&range.number))?;
         // With no records to expire, it is kept for as long as they would be: cursors find their way through it.
         if kin.end == Some(range.start) && !kin.is_drained {
             return is_too_old(kin.sealed_at, &topic.settings, now_ms).then_some(range.start);
         }
-        new_start(range, &topic.settings, self.newer_bytes.get(&range.number).copied().unwrap_or(0), now_ms)
+        new_start(range, &topic.settings, self.newer_bytes.get(&range.number).copied().unwrap_or(0), now_ms, owed)
     }
-}
-
-fn sealed_bytes(range: &Range) -> u64 {
-    range.sealed.iter().map(|sealed| sealed.bytes).sum()
 }
 
 fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
@@ -125,17 +164,20 @@ fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
     settings.retention_age.is_some_and(|limit| age.is_ok_and(|age| age > limit))
 }
 
-/// Where a range that `newer_bytes` follow should start, if that is later than where it does.
-pub(super) fn new_start(range: &Range, settings: &TopicSettings, newer_bytes: u64, now_ms: i64) -> Option<Offset> {
-    let too_old = |sealed: &SealedSegment| {
-        // Records without a time, or dated in the future, age from their seal.
-        let newest =
-            if sealed.max_timestamp < 0 { sealed.sealed_at } else { sealed.max_timestamp.min(sealed.sealed_at) };
-        is_too_old(newest, settings, now_ms)
-    };
+/// Where a range that `newer_bytes` follow should start, if that is later than where it does. Queues have yet to finish
+/// with the records from `owed` on.
+pub(super) fn new_start(
+    range: &Range,
+    settings: &TopicSettings,
+    newer_bytes: u64,
+    now_ms: i64,
+    owed: Offset,
+) -> Option<Offset> {
+    let too_old =
+        |sealed: &SealedSegment| sealed.end <= owed.max(range.start) && is_too_old(sealed.stored_at, settings, now_ms);
     // A segment goes only if the sealed ones after it fill the limit by themselves.
     let mut spare_bytes =
-        settings.retention_bytes.and_then(|limit| (sealed_bytes(range) + newer_bytes).checked_sub(limit));
+        settings.retention_bytes.and_then(|limit| (range.sealed.bytes() + newer_bytes).checked_sub(limit));
     let expired = range.sealed.iter().take_while(|sealed| {
         spare_bytes = spare_bytes.and_then(|spare| spare.checked_sub(sealed.bytes));
         spare_bytes.is_some() || too_old(sealed)
@@ -145,7 +187,7 @@ pub(super) fn new_start(range: &Range, settings: &TopicSettings, newer_bytes: u6
 
 /// The segment that is kept only for its producer table.
 fn spent(range: &Range) -> Option<&SealedSegment> {
-    range.sealed.back().map(|last| &**last).filter(|last| last.end <= range.start)
+    range.sealed.last().map(|last| &**last).filter(|last| last.end <= range.start)
 }
 
 fn expire(range: &Range) -> Option<Command> {

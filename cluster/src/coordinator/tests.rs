@@ -2,12 +2,17 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use proptest::prelude::*;
 use rangelog_protocol::{
-    NodeId, RangeId,
+    NodeId, Offset, RangeId,
     peer::control::{Command, RangeCommand, ReportCopy, command::Kind, range_command::Change},
     topic::TopicSettings,
 };
 
-use super::{plan::Outlook, retention::new_start, upkeep::Upkeep, voters};
+use super::{
+    plan::Outlook,
+    retention::{NOTHING_OWED, new_start},
+    upkeep::Upkeep,
+    voters,
+};
 use crate::{
     Load, Metadata, Sketch,
     metadata::{
@@ -26,8 +31,8 @@ fn nodes(ids: &[u64]) -> BTreeSet<NodeId> {
 fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
     let mut metadata = Sketch::new(1).0;
     commit(&mut metadata, create("t", 1, 1)).unwrap();
-    // Three segments of ten one-byte records. The second has no timestamps, and the third is dated far ahead.
-    for (max_timestamp, sealed_at) in [(100, 150), (-1, 200), (i64::MAX, 300)] {
+    // Three segments of ten one-byte records. Their own timestamps are long past, missing and far ahead.
+    for (max_timestamp, sealed_at) in [(0, 150), (-1, 200), (i64::MAX, 300)] {
         let mut command = seal(&metadata, RangeId(1), 10);
         if let Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) = &mut command.kind {
             seal.max_timestamp = max_timestamp;
@@ -35,13 +40,16 @@ fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
         crate::placement::complete(&metadata, &mut command, sealed_at);
         metadata.apply(&command).unwrap();
     }
-    let start = |bytes, age_ms: Option<u64>, now_ms| {
+    let start_if_owed = |bytes, age_ms: Option<u64>, now_ms, owed| {
         let mut settings = TopicSettings::default();
         (settings.retention_bytes, settings.retention_age) = (bytes, age_ms.map(Duration::from_millis));
-        new_start(metadata.range(RangeId(1)).unwrap(), &settings, 0, now_ms).map_or(0, |start| start.0)
+        new_start(metadata.range(RangeId(1)).unwrap(), &settings, 0, now_ms, owed).map_or(0, |start| start.0)
     };
+    let start = |bytes, age_ms, now_ms| start_if_owed(bytes, age_ms, now_ms, NOTHING_OWED);
     assert_eq!([31, 21, 20, 11, 10, 0].map(|bytes| start(Some(bytes), None, i64::MAX)), [0, 0, 10, 10, 20, 30]);
-    assert_eq!([i64::MIN, 150, 151, 251, 351].map(|now| start(None, Some(50), now)), [0, 0, 10, 20, 30]);
+    assert_eq!([i64::MIN, 200, 201, 251, 351].map(|now| start(None, Some(50), now)), [0, 0, 10, 20, 30]);
+    assert_eq!([9, 10, 29].map(|owed| start_if_owed(None, Some(50), 351, Offset(owed))), [0, 10, 20]);
+    assert_eq!(start_if_owed(Some(10), Some(50), 351, Offset(0)), 20, "a size limit waits for no queue");
 }
 
 #[test]
@@ -132,7 +140,7 @@ proptest! {
         let mut lost = 0;
         for range in metadata.ranges() {
             let wanted = metadata.topic_by_id(range.topic).unwrap().replicas as usize;
-            for (now, then) in range.sealed.iter().zip(&start.range(range.id).unwrap().sealed) {
+            for (now, then) in range.sealed.iter().zip(start.range(range.id).unwrap().sealed.iter()) {
                 let live = |of: &Metadata, nodes: &[NodeId]| nodes.iter().filter(|&&node| of.is_alive(node)).count();
                 prop_assert!(live(&metadata, &now.holders) >= live(&start, &then.holders).min(wanted));
                 lost += u64::from(live(&start, &then.holders) == 0);

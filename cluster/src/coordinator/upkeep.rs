@@ -1,11 +1,14 @@
 //! Carries out the plans: retires segments, has copies made and released, and removes members that hold nothing.
 //!
-//! It looks only at ranges that have changed, and at all of them when the members have.
+//! It looks only at segments that have changed, at all those of a topic that has, and at everything when the members have.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use rangelog_protocol::{
-    RangeId,
+    RangeId, SegmentId,
     peer::control::{Command, Mark, command::Kind, range_command::Change},
 };
 use tokio::time::{Instant, timeout};
@@ -36,7 +39,7 @@ pub(super) async fn run(coordinator: &Coordinator) {
         let trusting = coordinator.deposed_at.lock().is_none_or(|at| at.elapsed() >= delay * DEPOSED_DELAY_FACTOR);
         upkeep.review(metadata.clone(), Outlook { overdue: coordinator.overdue(&metadata), calm });
         if !coordinator.propose(upkeep.plan(calm && trusting)).await {
-            upkeep.backlog.extend(metadata.ranges().map(|range| range.id));
+            upkeep.review_all(metadata.ranges().map(|range| range.id));
         }
         if upkeep.backlog.is_empty() {
             _ = timeout(TICK, published.changed()).await;
@@ -51,10 +54,17 @@ pub(super) struct Upkeep {
     seen: Arc<Metadata>,
     outlook: Outlook,
     /// Ranges to look at.
-    backlog: BTreeSet<RangeId>,
+    backlog: BTreeMap<RangeId, Scope>,
     /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
     retiring: BTreeSet<RangeId>,
     waiting: BTreeSet<RangeId>,
+}
+
+/// Which of a range's sealed segments to look at.
+enum Scope {
+    All,
+    /// Those that have changed.
+    Only(BTreeSet<SegmentId>),
 }
 
 impl Upkeep {
@@ -64,14 +74,21 @@ impl Upkeep {
                 Some(active) if active.retiring && !metadata.needs_fence(active) => self.retiring.insert(id),
                 _ => self.retiring.remove(&id),
             };
-            self.backlog.insert(id);
+            let scope = self.backlog.entry(id).or_insert(Scope::Only(BTreeSet::new()));
+            if let Scope::Only(segments) = scope {
+                segments.extend(metadata.changed_segments(&self.seen, id).map(|segment| segment.id));
+            }
         }
         let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
-        self.backlog.extend(altered.flat_map(|topic| topic.ranges.ids()));
-        if outlook != self.outlook {
-            self.backlog.extend(metadata.ranges().map(|range| range.id));
+        self.review_all(altered.flat_map(|topic| topic.ranges.ids()));
+        if outlook != self.outlook || !metadata.members().eq(self.seen.members()) {
+            self.review_all(metadata.ranges().map(|range| range.id));
         }
         (self.seen, self.outlook) = (metadata, outlook);
+    }
+
+    fn review_all(&mut self, ranges: impl Iterator<Item = RangeId>) {
+        self.backlog.extend(ranges.map(|id| (id, Scope::All)));
     }
 
     /// The next commands, which are a bounded part of all that is to be done.
@@ -80,12 +97,16 @@ impl Upkeep {
         // Each repair counts against the next, so that they do not all go to one node.
         let mut planned = metadata.clone();
         for _ in 0..RANGES_PER_ROUND {
-            let Some(id) = self.backlog.pop_first() else { break };
+            let Some((id, scope)) = self.backlog.pop_first() else { break };
             let Some(range) = metadata.range(id) else { continue };
             if plan::should_retire(metadata, &self.outlook, range) {
                 self.waiting.insert(id);
             }
-            for sealed in &range.sealed {
+            let segments = match scope {
+                Scope::All => Vec::from_iter(range.sealed.iter()),
+                Scope::Only(ids) => Vec::from_iter(ids.into_iter().filter_map(|id| range.sealed.get(id))),
+            };
+            for sealed in segments {
                 if let Some(set) = plan::repair(&planned, &self.outlook, range, sealed) {
                     let repair = range.command(sealed.segment.id, Change::SetReplicas(set));
                     _ = planned.apply(&repair);

@@ -55,6 +55,12 @@ impl Metadata {
             requests: self.requests.iter().copied().collect(),
             users: self.users().map(|user| user.to_stored()).collect(),
             decoy_key: self.decoy_key.to_vec().into(),
+            clock: self.clock.as_ref().map(Into::into),
+            queue_homes: self
+                .queue_homes
+                .iter()
+                .map(|&(topic, home)| stored::QueueHome { topic: topic.0, home })
+                .collect(),
         }
     }
 
@@ -76,6 +82,8 @@ impl Metadata {
             next_segment: SegmentId(state.next_segment),
             requests: state.requests.into_iter().collect(),
             decoy_key: state.decoy_key[..].into(),
+            clock: state.clock.map(Into::into),
+            queue_homes: state.queue_homes.iter().map(|it| (TopicId(it.topic), it.home)).collect(),
             ..Self::default()
         };
         metadata.fit_format_level();
@@ -112,7 +120,7 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         end: sealed.end.0,
         bytes: sealed.bytes,
         max_timestamp: sealed.max_timestamp,
-        sealed_at: sealed.sealed_at,
+        stored_at: sealed.stored_at,
         generation: sealed.generation,
         replicas: from_ids(&sealed.replicas),
         holders: from_ids(&sealed.holders),
@@ -173,7 +181,7 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
         end: Offset(sealed.end),
         bytes: sealed.bytes,
         max_timestamp: sealed.max_timestamp,
-        sealed_at: sealed.sealed_at,
+        stored_at: sealed.stored_at,
         generation: sealed.generation,
         replicas: to_ids(&sealed.replicas),
         holders: to_ids(&sealed.holders),
@@ -195,7 +203,7 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
         })
     };
     let active: Result<_> = range.active.map(active).transpose();
-    let sealed = range.sealed.into_iter().map(sealed).map(Arc::new).collect();
+    let sealed = range.sealed.into_iter().map(sealed).collect();
     Ok(Range { id, topic, number, start: Offset(range.start), sealed, active: active? })
 }
 

@@ -1,6 +1,6 @@
 //! Judges whether everything has the copies that it should.
 
-use rangelog_protocol::{NodeId, NodeLabel};
+use rangelog_protocol::{NodeId, NodeLabel, SegmentRef};
 
 use super::{ActiveSegment, MAX_VOTERS, Metadata, Range, SealedSegment};
 
@@ -18,20 +18,30 @@ impl Metadata {
 
     /// The segments of one range that lack a sound copy on a live member.
     pub fn under_replicated_in(&self, range: &Range) -> u64 {
-        let wanted = self.topics[&range.topic].replicas as usize;
-        let whole = |sealed: &SealedSegment| {
-            sealed.replicas.len() >= wanted
-                && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
-        };
-        let in_step = |active: &ActiveSegment| {
-            active.replicas.len() >= wanted
-                && active.replicas.iter().all(|&node| self.is_alive(node))
-                && !self.needs_fence(active)
-                && !self.may_lag(active)
-                && !active.lagging
-        };
-        let sealed = range.sealed.iter().filter(|sealed| !whole(sealed)).count();
-        sealed as u64 + u64::from(range.active.as_ref().is_some_and(|active| !in_step(active)))
+        let sealed = range.sealed.iter().filter(|sealed| !self.is_whole(range, sealed)).count();
+        sealed as u64 + u64::from(range.active.as_ref().is_some_and(|active| !self.is_in_step(range, active)))
+    }
+
+    /// Whether a segment exists, and lacks a sound copy on a live member.
+    pub(crate) fn is_under_replicated(&self, segment: SegmentRef) -> bool {
+        let Some(range) = self.range(segment.range) else { return false };
+        match range.active_segment(segment.id) {
+            Some(active) => !self.is_in_step(range, active),
+            None => range.sealed_segment(segment.id).is_some_and(|sealed| !self.is_whole(range, sealed)),
+        }
+    }
+
+    fn is_whole(&self, range: &Range, sealed: &SealedSegment) -> bool {
+        sealed.replicas.len() >= self.topics[&range.topic].replicas as usize
+            && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
+    }
+
+    fn is_in_step(&self, range: &Range, active: &ActiveSegment) -> bool {
+        active.replicas.len() >= self.topics[&range.topic].replicas as usize
+            && active.replicas.iter().all(|&node| self.is_alive(node))
+            && !self.needs_fence(active)
+            && !self.may_lag(active)
+            && !active.lagging
     }
 
     pub(crate) fn missing_voters(&self) -> u64 {

@@ -5,7 +5,7 @@
 
 use rangelog_protocol::{
     Error, ErrorKind, FormatLevel, Result,
-    peer::control::{Command, UserCommand, command::Kind, user_command},
+    peer::control::{Command, RangeCommand, UserCommand, command::Kind, range_command::Change, user_command},
 };
 
 use super::{Member, Metadata};
@@ -50,6 +50,10 @@ impl Metadata {
 pub(crate) fn level_of(command: &Command) -> FormatLevel {
     // No arm is a wildcard, so that a new kind of command cannot be added without its level.
     match &command.kind {
+        Some(Kind::Tick(_) | Kind::AddQueueHome(_)) => FormatLevel::TWO,
+        Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) if seal.idle_ms > 0 => {
+            FormatLevel::TWO
+        }
         Some(Kind::User(UserCommand {
             change: Some(user_command::Change::RotateSecret(_) | user_command::Change::RetireSecret(_)),
             ..

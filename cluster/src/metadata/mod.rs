@@ -3,6 +3,7 @@
 //! Invariant: a snapshot is a function of the commands applied to it and of nothing else, so every node that has
 //! applied the same entries has the same one. Copying a snapshot, and comparing two, cost what changed between them.
 
+mod clock;
 mod codec;
 mod dry_run;
 mod elastic;
@@ -12,7 +13,9 @@ mod level;
 mod members;
 mod model;
 mod numbering;
+mod queues;
 mod ranges;
+mod segments;
 mod sketch;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -21,7 +24,7 @@ mod users;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use imbl::{OrdMap, Vector, ordmap::DiffItem};
+use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
@@ -30,6 +33,7 @@ use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
     peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
 };
+pub use segments::Segments;
 pub use sketch::Sketch;
 pub use users::User;
 
@@ -61,6 +65,8 @@ pub struct Metadata {
     requests: Vector<u64>,
     users: OrdMap<String, Arc<User>>,
     decoy_key: Arc<[u8]>,
+    clock: Option<clock::Clock>,
+    queue_homes: OrdSet<(TopicId, u32)>,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
@@ -153,6 +159,15 @@ impl Metadata {
         changed(&since.ranges, &self.ranges)
     }
 
+    /// A range's sealed segments that were added, changed or removed between `since` and this snapshot, and its active
+    /// segment in either. Each is named once.
+    pub fn changed_segments(&self, since: &Metadata, range: RangeId) -> impl Iterator<Item = SegmentRef> + use<> {
+        let none = Segments::default();
+        let [before, after] = [since, self].map(|it| it.range(range).map_or(&none, |range| &range.sealed));
+        let active = [since, self].into_iter().filter_map(|it| Some(it.range(range)?.active.as_ref()?.segment));
+        BTreeSet::from_iter(after.changed_since(before).map(|sealed| sealed.segment).chain(active)).into_iter()
+    }
+
     /// The topics that were added, changed or removed between `since` and this snapshot, by id.
     pub fn changed_topics(&self, since: &Metadata) -> Vec<TopicId> {
         changed(&since.topics, &self.topics)
@@ -220,6 +235,8 @@ impl Metadata {
             Kind::Remove(node) => self.remove(NodeId(*node)),
             Kind::User(change) => self.change_user(change)?,
             Kind::Abandon(abandon) => self.abandon(abandon),
+            Kind::Tick(tick) => self.tick(tick),
+            Kind::AddQueueHome(home) => self.add_queue_home(home),
         }
         self.fit_internal_topic();
         if once {

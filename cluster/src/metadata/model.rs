@@ -7,7 +7,7 @@ use rangelog_protocol::{
     peer::control::Fate, topic::TopicSettings,
 };
 
-use super::Ranges;
+use super::{Ranges, Segments};
 
 /// A node that belongs to the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,7 +103,7 @@ pub struct Range {
     pub start: Offset,
     /// In order, and none empty. Offsets may be missing between them where a loss was accepted. The last may lie wholly
     /// before `start`, because a new primary takes the producer table from it (R6).
-    pub sealed: imbl::Vector<Arc<SealedSegment>>,
+    pub sealed: Segments,
     /// The segment that takes appends. A range that has been split or merged has none.
     pub active: Option<ActiveSegment>,
 }
@@ -111,7 +111,7 @@ pub struct Range {
 impl Range {
     /// The sealed segment with this id.
     pub fn sealed_segment(&self, id: SegmentId) -> Option<&SealedSegment> {
-        self.position_of(id).map(|position| &*self.sealed[position])
+        self.sealed.get(id).map(|sealed| &**sealed)
     }
 
     /// The active segment, if it has this id.
@@ -122,10 +122,6 @@ impl Range {
     /// Where its sealed segments end: once there is no active one, that is where it ends for good.
     pub fn sealed_end(&self) -> Offset {
         self.sealed.last().map_or(self.start, |last| last.end.max(self.start))
-    }
-
-    pub(super) fn position_of(&self, id: SegmentId) -> Option<usize> {
-        self.sealed.binary_search_by_key(&id, |sealed| sealed.segment.id).ok()
     }
 }
 
@@ -172,8 +168,8 @@ pub struct SealedSegment {
     pub bytes: u64,
     /// Its newest record timestamp, or -1.
     pub max_timestamp: i64,
-    /// The leader's wall clock when it was sealed.
-    pub sealed_at: i64,
+    /// When its last record was stored, by the cluster's clock. After a failover that is taken to be when it was sealed.
+    pub stored_at: i64,
     /// Tells it from a rewritten segment that takes its place.
     pub generation: u32,
     /// The nodes that should hold it.

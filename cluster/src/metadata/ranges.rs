@@ -50,8 +50,9 @@ impl Metadata {
             }
         }
         // The last segment stays behind the start, for its producer table (R6).
-        while range.sealed.len() > 1 && range.sealed[0].end <= range.start {
-            let first = range.sealed[0].segment.id;
+        while range.sealed.len() > 1
+            && let Some(first) = range.sealed.first().filter(|first| first.end <= range.start).map(|it| it.segment.id)
+        {
             self.drop_sealed(&mut range, Some(first));
         }
         let range = Arc::new(range);
@@ -109,6 +110,7 @@ impl Metadata {
             Fate::Roll | Fate::Merge | Fate::Held => Vec::new(),
         };
         self.loads.count_active(&active, -1);
+        let now_ms = self.clock_ms().unwrap_or(seal.sealed_at);
         let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
         if children.is_empty() {
             let fate = if active.fate == Fate::Roll { Fate::Roll } else { Fate::Held };
@@ -123,32 +125,45 @@ impl Metadata {
                 end,
                 bytes: seal.bytes,
                 max_timestamp: seal.max_timestamp,
-                sealed_at: seal.sealed_at,
+                stored_at: now_ms.saturating_sub_unsigned(seal.idle_ms),
                 generation: 0,
                 replicas: active.replicas,
                 holders,
                 revision: 0,
             };
             self.loads.count_sealed(&sealed, 1);
-            range.sealed.push_back(Arc::new(sealed));
+            range.sealed.push(sealed);
         }
         if !children.is_empty() {
-            self.open_children(range, next_base, &children, active.fate, seal.sealed_at);
+            self.open_children(range, next_base, &children, active.fate, now_ms);
         }
         Ok(())
     }
 
+    /// Dates no segment later than `now_ms`, so that a clock that starts behind keeps none for longer than its retention.
+    pub(super) fn backdate_segments(&mut self, now_ms: i64) {
+        for before in self.ranges.clone().values() {
+            let mut range = Range::clone(before);
+            for late in before.sealed.iter().filter(|sealed| sealed.stored_at > now_ms) {
+                self.edit_sealed(&mut range, late.segment.id, |sealed| sealed.stored_at = now_ms);
+            }
+            if range != **before {
+                self.ranges.insert(range.id, Arc::new(range));
+            }
+        }
+    }
+
     fn edit_sealed(&mut self, range: &mut Range, segment: SegmentId, edit: impl FnOnce(&mut SealedSegment)) {
-        let Some(position) = range.position_of(segment) else { return };
-        let sealed = Arc::make_mut(&mut range.sealed[position]);
-        self.loads.count_sealed(sealed, -1);
-        edit(sealed);
-        self.loads.count_sealed(sealed, 1);
+        let Some(mut sealed) = range.sealed_segment(segment).cloned() else { return };
+        self.loads.count_sealed(&sealed, -1);
+        edit(&mut sealed);
+        self.loads.count_sealed(&sealed, 1);
+        range.sealed.update(sealed);
     }
 
     fn drop_sealed(&mut self, range: &mut Range, segment: Option<SegmentId>) {
-        if let Some(position) = segment.and_then(|segment| range.position_of(segment)) {
-            self.loads.count_sealed(&range.sealed.remove(position), -1);
+        if let Some(sealed) = segment.and_then(|segment| range.sealed.remove(segment)) {
+            self.loads.count_sealed(&sealed, -1);
         }
     }
 }

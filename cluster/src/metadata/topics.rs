@@ -10,7 +10,7 @@ use rangelog_protocol::{
     topic::{TopicSettings, check_name},
 };
 
-use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Topic, ranges::replan};
+use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Segments, Topic, ranges::replan};
 
 const MAX_TOPICS: usize = 50_000;
 const MAX_RANGES_PER_TOPIC: u32 = 50_000;
@@ -106,6 +106,7 @@ impl Metadata {
         let topic = self.existing(name)?.clone();
         self.names.remove(name);
         self.topics.remove(&topic.id);
+        self.forget_queue_homes(topic.id);
         for range in topic.ranges.ids().filter_map(|id| self.ranges.remove(&id)) {
             self.loads.count_range(&range, -1);
         }
@@ -124,7 +125,7 @@ impl Metadata {
             self.next_range = RangeId(id.0 + 1);
             let start = Offset(starts.get(number as usize).copied().unwrap_or(0));
             let active = Some(self.open_segment(id, start, placement));
-            let range = Range { id, topic: topic.id, number, start, sealed: imbl::Vector::new(), active };
+            let range = Range { id, topic: topic.id, number, start, sealed: Segments::default(), active };
             self.ranges.insert(id, Arc::new(range));
             topic.ranges.listed.push((number, id));
             topic.ranges.made += 1;

@@ -25,6 +25,7 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
                 .unwrap_or_default()
                 .into_iter();
             (seal.next, seal.upper) = (placed.next(), placed.next());
+            // Only for a cluster that has no clock of its own yet.
             seal.sealed_at = now_ms;
             return;
         }
@@ -46,7 +47,7 @@ pub(crate) fn is_fit(member: &Member) -> bool {
 fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Seal) -> Option<Vec<Placement>> {
     let active = range.active_segment(segment)?;
     // The next primary reads the producer table from the last segment that has any records.
-    let holders = match range.sealed.back() {
+    let holders = match range.sealed.last() {
         _ if seal.end > active.segment.base.0 => seal.holders.clone(),
         Some(last) => from_ids(&last.holders),
         None => metadata.members().map(|member| member.id.0).collect(),

@@ -64,7 +64,14 @@ impl Copies {
     fn own_seal(&self, active: &ActiveSegment) -> Seal {
         let (segment, (end, _)) = (active.segment, self.end(active.primary, active.segment));
         let holders = active.replicas.iter().copied().filter(|&node| self.end(node, segment).0 == end).collect();
-        Seal { segment, end, bytes: (end.0 - segment.base.0) * RECORD_BYTES, max_timestamp: -1, holders }
+        Seal {
+            segment,
+            end,
+            bytes: (end.0 - segment.base.0) * RECORD_BYTES,
+            max_timestamp: -1,
+            holders,
+            idle: Default::default(),
+        }
     }
 }
 

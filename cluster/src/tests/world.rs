@@ -210,7 +210,14 @@ impl World {
         let seal = |active: ActiveSegment| {
             self.write(&active, &[10; 9]);
             let (segment, bytes) = (active.segment, 10 * stand_in::RECORD_BYTES);
-            Seal { segment, end: segment.base + 10, bytes, max_timestamp: -1, holders: active.replicas }
+            Seal {
+                segment,
+                end: segment.base + 10,
+                bytes,
+                max_timestamp: -1,
+                holders: active.replicas,
+                idle: Duration::ZERO,
+            }
         };
         let leader = self.node(self.leader());
         leader.refresh().await.unwrap();

@@ -171,7 +171,7 @@ impl Reader {
 
 fn first_stored(range: &Range, from: Offset) -> Offset {
     let from = from.max(range.start);
-    let sealed = range.sealed.iter().rev().take_while(|sealed| sealed.end > from).last().map(|it| it.segment.base);
+    let sealed = range.sealed.first_beyond(from).map(|sealed| sealed.segment.base);
     sealed.or(range.active.as_ref().map(|active| active.segment.base)).map_or(from, |base| base.max(from))
 }
 

@@ -201,6 +201,7 @@ fn node(cluster: &Cluster, metadata: &Metadata, member: &Member) -> api::Node {
         segments: load.active + load.sealed,
         leaving: member.leaving,
         disk_full: member.disk_full,
+        clock_skew_ms: metadata.clock_skew_ms(member.id),
         version: cluster.version_of(member.id),
         max_format_level: Some(member.max_format_level.0),
     }

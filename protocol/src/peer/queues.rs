@@ -4,4 +4,5 @@ calls! {
     160: LeaseRecordsRequest -> LeaseRecordsReply on Parked;
     161: SettleLeasesRequest -> SettleLeasesReply on Group;
     162: AbandonTakeRequest -> Empty on Group;
+    163: OwedRequest -> OwedReply on Group;
 }

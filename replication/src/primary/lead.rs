@@ -72,6 +72,8 @@ pub struct Finished {
     pub extent: Extent,
     /// The replicas that have synced all of it: a majority at least.
     pub holders: Vec<NodeId>,
+    /// When its last record was stored, if it has any.
+    pub last_append: Option<Instant>,
 }
 
 /// A replica that has not acknowledged all that is committed.
@@ -113,6 +115,7 @@ pub(super) struct Lead {
     pub rebuilding_table: bool,
     pub awaits_rebuild: bool,
     first_append: Option<Instant>,
+    last_append: Option<Instant>,
 }
 
 impl Lead {
@@ -133,6 +136,7 @@ impl Lead {
             rebuilding_table: false,
             awaits_rebuild: false,
             first_append: None,
+            last_append: None,
             assignment,
         }
     }
@@ -190,6 +194,7 @@ impl Lead {
             return answer.send(Ok(Committed { offset, duplicate, mark: self.mark(), earlier }));
         }
         self.first_append.get_or_insert(now);
+        self.last_append = Some(now);
         self.committer.wait(Waiter { offset, end, duplicate, answer }, now);
     }
 
@@ -205,6 +210,7 @@ impl Lead {
             segment: self.segment(),
             extent: self.sequencer.extent,
             holders: self.quorum.holders(self.end()).collect(),
+            last_append: self.last_append,
         })
     }
 

@@ -41,9 +41,9 @@ impl Store {
         self.0.state.lock().copies.range((start, Bound::Unbounded)).take(limit).map(|(&segment, _)| segment).collect()
     }
 
-    /// The segments of one range that have a status.
-    pub fn segments_of(&self, range: RangeId) -> Vec<SegmentRef> {
-        let first = SegmentRef { range, id: SegmentId(0), base: Offset(0) };
+    /// The segments of one range that have a status, from the id `first` on.
+    pub fn segments_of(&self, range: RangeId, first: SegmentId) -> Vec<SegmentRef> {
+        let first = SegmentRef { range, id: first, base: Offset(0) };
         let state = self.0.state.lock();
         state.copies.range(first..).map(|(&segment, _)| segment).take_while(|segment| segment.range == range).collect()
     }

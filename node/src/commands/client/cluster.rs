@@ -119,7 +119,16 @@ fn status(status: &ClusterStatus) -> String {
 fn state(node: &NodeStatus) -> String {
     let states =
         [(node.alive, "alive"), (!node.alive, "dead"), (node.leaving, "leaving"), (node.disk_full, "disk full")];
-    states.into_iter().filter_map(|(holds, word)| holds.then_some(word)).collect::<Vec<_>>().join(", ")
+    let states = states.into_iter().filter_map(|(holds, word)| holds.then_some(word.to_owned()));
+    Vec::from_iter(states.chain(node.clock_skew_ms.map(wrong_clock))).join(", ")
+}
+
+/// The skew is rounded to its largest unit, since it is measured no better than to a round trip.
+fn wrong_clock(skew_ms: i64) -> String {
+    let size_ms = skew_ms.unsigned_abs();
+    let unit_ms = [86_400_000, 3_600_000, 60_000].into_iter().find(|&unit| size_ms >= unit).unwrap_or(1_000);
+    let rounded = Duration::from_millis((size_ms + unit_ms / 2) / unit_ms * unit_ms);
+    format!("clock {} {}", format_duration(rounded), if skew_ms < 0 { "behind" } else { "ahead" })
 }
 
 /// Shows what is left on `node` until it is no longer a member.

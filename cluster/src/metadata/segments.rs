@@ -1,0 +1,208 @@
+//! A range's sealed segments, kept so that a change costs the same however many there are.
+
+use std::{iter::Inspect, ops::Index, sync::Arc};
+
+use imbl::{OrdMap, Vector, ordmap::DiffItem, shared_ptr::DefaultSharedPtr, vector};
+use rangelog_protocol::{Offset, SegmentId};
+
+use super::SealedSegment;
+
+type Iter<'a> = Inspect<vector::Iter<'a, Arc<SealedSegment>, DefaultSharedPtr>, fn(&&Arc<SealedSegment>)>;
+
+/// Sealed segments, in the order of their offsets.
+#[derive(Clone, Debug, Default)]
+pub struct Segments {
+    in_order: Vector<Arc<SealedSegment>>,
+    /// The same again. Two maps are compared without a look at the nodes that they share, and two vectors are not.
+    by_id: OrdMap<SegmentId, Arc<SealedSegment>>,
+    bytes: u64,
+}
+
+impl Segments {
+    /// How many there are.
+    pub fn len(&self) -> usize {
+        self.in_order.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.in_order.is_empty()
+    }
+
+    /// The sum of their sizes.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The oldest.
+    pub fn first(&self) -> Option<&Arc<SealedSegment>> {
+        self.in_order.front()
+    }
+
+    /// The newest.
+    pub fn last(&self) -> Option<&Arc<SealedSegment>> {
+        self.in_order.back()
+    }
+
+    /// The one with this id.
+    pub fn get(&self, id: SegmentId) -> Option<&Arc<SealedSegment>> {
+        self.by_id.get(&id).inspect(count_visit)
+    }
+
+    /// The first that ends after `offset`.
+    pub fn first_beyond(&self, offset: Offset) -> Option<&Arc<SealedSegment>> {
+        self.in_order.get(self.ending_by(offset)).inspect(count_visit)
+    }
+
+    /// All of them, oldest first. Whatever runs after each change should use [`Segments::changed_since`] instead.
+    pub fn iter(&self) -> Iter<'_> {
+        self.in_order.iter().inspect(count_visit)
+    }
+
+    /// Those whose id is `first` or higher, by id.
+    pub fn iter_from(&self, first: SegmentId) -> impl Iterator<Item = &Arc<SealedSegment>> {
+        self.by_id.range(first..).map(|(_, sealed)| sealed).inspect(count_visit)
+    }
+
+    /// Those that were added, changed or removed since `earlier`, each as it last was.
+    pub fn changed_since<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a Arc<SealedSegment>> {
+        let latest = |item| match item {
+            DiffItem::Add(_, it) | DiffItem::Remove(_, it) | DiffItem::Update { new: (_, it), .. } => it,
+        };
+        earlier.by_id.diff(&self.by_id).map(latest).inspect(count_visit)
+    }
+
+    /// How many segments this thread has looked at. Tests count this where they would otherwise have to time.
+    #[cfg(debug_assertions)]
+    #[doc(hidden)]
+    pub fn visits() -> u64 {
+        VISITS.get()
+    }
+
+    pub(super) fn push(&mut self, sealed: SealedSegment) {
+        assert!(self.last().is_none_or(|last| last.end < sealed.end), "{:?} is out of order", sealed.segment);
+        let sealed = Arc::new(sealed);
+        self.bytes += sealed.bytes;
+        self.by_id.insert(sealed.segment.id, sealed.clone());
+        self.in_order.push_back(sealed);
+    }
+
+    /// Stores a new state of a segment that is here.
+    pub(super) fn update(&mut self, sealed: SealedSegment) {
+        let sealed = Arc::new(sealed);
+        let earlier = self.by_id.insert(sealed.segment.id, sealed.clone()).expect("the segment is here");
+        assert_eq!((earlier.end, earlier.bytes), (sealed.end, sealed.bytes), "a sealed segment never changes");
+        self.in_order.set(self.ending_by(sealed.end) - 1, sealed);
+    }
+
+    pub(super) fn remove(&mut self, id: SegmentId) -> Option<Arc<SealedSegment>> {
+        let sealed = self.by_id.remove(&id)?;
+        self.bytes -= sealed.bytes;
+        Some(self.in_order.remove(self.ending_by(sealed.end) - 1))
+    }
+
+    /// How many end at or before `offset`.
+    fn ending_by(&self, offset: Offset) -> usize {
+        self.in_order.binary_search_by(|sealed| sealed.end.cmp(&offset)).map_or_else(|at| at, |at| at + 1)
+    }
+}
+
+impl PartialEq for Segments {
+    fn eq(&self, other: &Self) -> bool {
+        self.len() == other.len() && self.changed_since(other).next().is_none()
+    }
+}
+
+impl Eq for Segments {}
+
+impl Index<usize> for Segments {
+    type Output = Arc<SealedSegment>;
+
+    fn index(&self, position: usize) -> &Arc<SealedSegment> {
+        &self.in_order[position]
+    }
+}
+
+impl<'a> IntoIterator for &'a Segments {
+    type Item = &'a Arc<SealedSegment>;
+    type IntoIter = Iter<'a>;
+
+    fn into_iter(self) -> Iter<'a> {
+        self.iter()
+    }
+}
+
+impl FromIterator<SealedSegment> for Segments {
+    fn from_iter<I: IntoIterator<Item = SealedSegment>>(sealed: I) -> Self {
+        let mut segments = Self::default();
+        sealed.into_iter().for_each(|sealed| segments.push(sealed));
+        segments
+    }
+}
+
+#[cfg(debug_assertions)]
+thread_local!(static VISITS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
+
+fn count_visit(_: &&Arc<SealedSegment>) {
+    #[cfg(debug_assertions)]
+    VISITS.set(VISITS.get() + 1);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use proptest::prelude::*;
+    use rangelog_protocol::{RangeId, SegmentRef};
+
+    use super::*;
+    use crate::metadata::tests::seeded;
+
+    fn sealed(id: u64, revision: u64) -> SealedSegment {
+        SealedSegment {
+            segment: SegmentRef { range: RangeId(1), id: SegmentId(id), base: Offset(id * 10) },
+            end: Offset(id * 10 + 10),
+            bytes: id,
+            max_timestamp: -1,
+            stored_at: 0,
+            generation: 0,
+            replicas: Vec::new(),
+            holders: Vec::new(),
+            revision,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(64))]
+
+        #[test]
+        fn it_agrees_with_a_plain_map_on_what_is_there_and_what_changed(
+            count in 1..600_u64,
+            steps in prop::collection::vec((0..4_u8, 0..600_u64), 0..40),
+        ) {
+            let earlier = Segments::from_iter((0..count).map(|id| sealed(id, 0)));
+            let before = BTreeMap::from_iter((0..count).map(|id| (id, 0)));
+            let mut segments = earlier.clone();
+            let mut model = before.clone();
+            for ((kind, pick), step) in steps.into_iter().zip(1..) {
+                let id = if kind == 3 { model.keys().copied().next().unwrap_or(0) } else { pick % count };
+                match kind {
+                    0 => {
+                        segments.push(sealed(count + step, 0));
+                        model.insert(count + step, 0);
+                    }
+                    1 if model.contains_key(&id) => {
+                        segments.update(sealed(id, step));
+                        model.insert(id, step);
+                    }
+                    _ => prop_assert_eq!(segments.remove(SegmentId(id)).is_some(), model.remove(&id).is_some()),
+                }
+            }
+            prop_assert!(segments.iter().map(|it| (it.segment.id.0, it.revision)).eq(model.clone()));
+            prop_assert_eq!(segments.bytes(), model.keys().sum::<u64>());
+            let ids = BTreeSet::from_iter(before.keys().chain(model.keys()).copied());
+            let changed = ids.into_iter().filter(|id| before.get(id) != model.get(id));
+            prop_assert!(segments.changed_since(&earlier).map(|it| it.segment.id.0).eq(changed));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! One wrong wall clock costs nothing, and is named.
+
+use rangelog_client::ErrorKind;
+use rangelog_runtime::Sabotage;
+use rangelog_tests::{
+    simulation::{Setup, Simulation, network::Host},
+    workload::Subject,
+};
+
+use crate::support::{SECOND, ms, rolling};
+
+const DAY_MS: i64 = 86_400_000;
+const MONTH_MS: i64 = 30 * DAY_MS;
+
+/// A cluster with sealed segments in a topic of the default retention, and its leader.
+fn stage(setup: Setup) -> (Simulation, Subject, Host) {
+    let mut sim = setup.tick(ms(10)).start();
+    let topic = sim.create_topic("orders", rolling());
+    sim.fill(&topic, 0, 100).unwrap();
+    sim.run_for(SECOND * 2);
+    let leader = sim.leader().unwrap();
+    (sim, topic, leader)
+}
+
+/// The nodes that `cluster status` names, each with how many days its clock is ahead.
+fn named(sim: &mut Simulation) -> Vec<(Host, i64)> {
+    let status = sim.ask(|client| async move { client.cluster_status().await }).unwrap();
+    let days = |skew_ms: i64| (skew_ms + DAY_MS / 2).div_euclid(DAY_MS);
+    status.nodes.iter().filter_map(|node| Some((node.id, days(node.clock_skew_ms?)))).collect()
+}
+
+fn restart_all(sim: &mut Simulation, meanwhile: impl FnOnce(&Simulation)) {
+    sim.nodes().for_each(|node| sim.crash(node));
+    meanwhile(sim);
+    sim.nodes().for_each(|node| sim.start(node));
+    sim.run_until_healthy();
+}
+
+#[test]
+fn a_clock_that_jumps_ahead_deletes_nothing_and_is_named_also_after_a_restart() {
+    for nodes in 1..=3 {
+        let (mut sim, topic, leader) = stage(Setup::nodes(nodes));
+        sim.machine(leader).jump_clock(MONTH_MS);
+        sim.run_for(SECOND * 3);
+        assert_eq!(named(&mut sim), [(leader, 30)], "of {nodes} nodes");
+
+        restart_all(&mut sim, |_| {});
+        sim.run_for(SECOND * 3);
+        assert_eq!(named(&mut sim), [(leader, 30)], "of {nodes} nodes");
+
+        sim.machine(leader).jump_clock(-MONTH_MS);
+        sim.run_for(SECOND * 3);
+        assert_eq!(named(&mut sim), [], "of {nodes} nodes");
+        assert_eq!(sim.audit(&topic), Ok(()), "of {nodes} nodes");
+    }
+}
+
+#[test]
+fn a_clock_that_is_wrong_from_a_start_on_deletes_nothing() {
+    for nodes in 1..=3 {
+        let (mut sim, topic, leader) = stage(Setup::nodes(nodes));
+        restart_all(&mut sim, |sim| sim.machine(leader).jump_clock(MONTH_MS));
+        sim.run_for(SECOND * 3);
+        assert_eq!(named(&mut sim), [(leader, 30)], "of {nodes} nodes");
+        assert_eq!(sim.audit(&topic), Ok(()), "of {nodes} nodes");
+    }
+}
+
+#[test]
+fn a_segment_that_is_sealed_under_a_wrong_clock_is_kept_for_its_time_and_no_longer() {
+    for (nodes, skew_ms) in [(1, -MONTH_MS), (1, MONTH_MS), (2, -MONTH_MS), (3, -MONTH_MS), (3, MONTH_MS)] {
+        let mut sim = Setup::nodes(nodes).tick(ms(10)).start();
+        let topic = sim.create_topic("orders", rolling().set("retention.ms", "8s"));
+        sim.run_for(SECOND * 2);
+        let leader = sim.leader().unwrap();
+        sim.machine(leader).jump_clock(skew_ms);
+        sim.fill(&topic, 0, 100).unwrap();
+        sim.machine(leader).jump_clock(-skew_ms);
+
+        sim.run_for(SECOND * 5);
+        assert_eq!(sim.range(&topic, 0).start.0, 0, "{nodes} nodes, {skew_ms} ms ahead");
+        assert!(sim.run_until_or(SECOND * 6, |sim| sim.range(&topic, 0).start.0 == 13), "{nodes}, {skew_ms}");
+    }
+}
+
+#[test]
+fn records_age_through_a_stop_of_the_whole_cluster_if_its_clocks_agree() {
+    for nodes in 2..=3 {
+        let (mut sim, topic, _) = stage(Setup::nodes(nodes));
+        restart_all(&mut sim, |sim| sim.nodes().for_each(|node| sim.machine(node).jump_clock(MONTH_MS)));
+        sim.run_until("the sealed segment had expired", |sim| sim.range(&topic, 0).start.0 > 0);
+        assert_eq!(named(&mut sim), []);
+    }
+}
+
+#[test]
+fn a_leader_that_trusts_its_own_clock_loses_records() {
+    let (mut sim, topic, leader) = stage(Setup::nodes(3).sabotage(Some(Sabotage::TrustOwnClock)));
+    sim.machine(leader).jump_clock(MONTH_MS);
+    sim.run_for(SECOND * 3);
+    assert_eq!(sim.read(&topic, 0).map_err(|error| error.kind()), Err(ErrorKind::OffsetOutOfRange));
+}
