@@ -9,6 +9,7 @@ mod failover;
 mod groups;
 mod horizon;
 mod membership;
+mod old_copies;
 mod ordering;
 mod queues;
 mod recovery;
