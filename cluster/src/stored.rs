@@ -3,7 +3,7 @@
 use rangelog_protocol::{NodeId, NodeLabel, Result};
 use rangelog_runtime::Runtime;
 
-use crate::{Metadata, identity, raft};
+use crate::{Metadata, identity, raft, witness};
 
 /// The control plane's files, verified and read.
 #[non_exhaustive]
@@ -21,6 +21,8 @@ impl Stored {
     pub async fn read(runtime: &Runtime) -> Result<Option<Self>> {
         let disk = runtime.disk().clone();
         let Some((_, identity)) = runtime.blocking(move || identity::read(&*disk)).await? else { return Ok(None) };
+        let disk = runtime.disk().clone();
+        runtime.blocking(move || witness::verify(&*disk)).await?;
         let metadata = match &identity.charter {
             Some(charter) => raft::replay(runtime, charter).await?,
             None => Metadata::default(),

@@ -75,6 +75,11 @@ impl Past {
     }
 }
 
+/// Fails if the history is damaged. An old copy passes, so that its records can still be looked at.
+pub(crate) fn verify(disk: &dyn Disk) -> Result<()> {
+    file::read(disk).map(drop)
+}
+
 impl Witness {
     /// Durably adds `run` to the history, and ticks until the runtime stops. A new directory has no past.
     pub async fn start(runtime: &Runtime, past: Option<Past>, run: RunId) -> Result<Self> {
