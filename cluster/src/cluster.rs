@@ -164,6 +164,11 @@ impl Cluster {
         self.leader().map(drop).ok_or_else(|| self.context.leaderless())
     }
 
+    /// Whether a node has stopped answering this one's heartbeats. The leader may still hear from it.
+    pub fn is_silent(&self, node: NodeId) -> bool {
+        self.context.liveness.is_down(node)
+    }
+
     /// Why not to try a segment with these replicas, if this node has no leader and cannot reach a majority of them.
     pub fn cut_off_from(&self, replicas: &[NodeId]) -> Option<rangelog_protocol::Error> {
         let in_reach = replicas.iter().filter(|&&node| !self.context.liveness.is_down(node)).count();
