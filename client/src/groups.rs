@@ -77,6 +77,17 @@ fn kind(kind: api::GroupKind) -> GroupKind {
     }
 }
 
+impl GroupKind {
+    pub(crate) fn to_api(self) -> api::GroupKind {
+        match self {
+            Self::Native => api::GroupKind::Native,
+            Self::Kafka => api::GroupKind::Kafka,
+            Self::Queue => api::GroupKind::Queue,
+            Self::Unknown => api::GroupKind::Unspecified,
+        }
+    }
+}
+
 impl fmt::Display for GroupKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -182,13 +193,7 @@ impl GroupReset {
 
     /// If the group does not exist, creates it as one of this kind.
     pub fn create(self, kind: GroupKind) -> Self {
-        let create = match kind {
-            GroupKind::Native => api::GroupKind::Native,
-            GroupKind::Kafka => api::GroupKind::Kafka,
-            GroupKind::Queue => api::GroupKind::Queue,
-            GroupKind::Unknown => api::GroupKind::Unspecified,
-        };
-        Self(api::ResetGroupRequest { create: create.into(), ..self.0 })
+        Self(api::ResetGroupRequest { create: kind.to_api().into(), ..self.0 })
     }
 
     /// Whether only to say what would be done.

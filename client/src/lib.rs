@@ -28,6 +28,7 @@ mod admin;
 mod client;
 mod connection;
 mod groups;
+mod positions;
 mod producer;
 mod queue;
 mod reader;
@@ -45,6 +46,7 @@ pub use admin::{
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
 pub use groups::{GroupDescription, GroupKind, GroupMember, GroupRange, GroupReset, GroupSummary, ResetRange, ResetTo};
+pub use positions::{GroupPosition, Place};
 pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use queue::{Job, Queue, RefusedReceipt, Taken};
 pub use rangelog_protocol::{

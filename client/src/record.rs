@@ -18,9 +18,9 @@ pub struct Record {
     pub value: Option<Bytes>,
     /// Kept in order. Names may repeat.
     pub headers: Vec<Header>,
-    /// Milliseconds since the Unix epoch. If missing, it is the time of sending.
+    /// Milliseconds since the Unix epoch. If missing, it is the time of sending. Kafka writes -1 for "none".
     pub timestamp: Option<i64>,
-    /// Sends the record to this range, whatever its key.
+    /// Sends the record to this range, whatever its key. In an elastic topic, only a record without a key may choose.
     pub range: Option<u32>,
 }
 
@@ -66,7 +66,9 @@ impl Record {
         let Self { key, value, headers, timestamp, range: _ } = self;
         let invalid = |message| Err(ErrorKind::InvalidArgument.error(message));
         match timestamp.unwrap_or_else(now) {
-            early @ ..0 => invalid(format!("the timestamp {early} is negative; give milliseconds since 1970, or none")),
+            early @ ..-1 => {
+                invalid(format!("the timestamp {early} is negative; give milliseconds since 1970, or none"))
+            }
             _ if headers.len() > MAX_HEADERS => invalid(format!("a record may have at most {MAX_HEADERS} headers")),
             timestamp => Ok(batch::Record { timestamp, key, value, headers }),
         }

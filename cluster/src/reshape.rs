@@ -1,14 +1,14 @@
-//! An operator's splits and merges: asking for one, and waiting until it has been carried out.
+//! An operator's changes that a range's next seal carries out: asking for one, and waiting until it has been.
 
 use std::{sync::Arc, time::Duration};
 
 use rangelog_protocol::{
-    ErrorKind, Result, TopicId,
-    peer::control::{Fate, Reshape, command::Kind},
+    ErrorKind, FormatLevel, Offset, Result, TopicId,
+    peer::control::{Fate, Reshape, command::Kind, range_command::Change},
 };
 use tokio::time::timeout;
 
-use crate::{Cluster, Metadata};
+use crate::{Cluster, Metadata, metadata::MAX_START};
 
 /// Outlasts a failover of the range.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -33,6 +33,34 @@ impl Cluster {
         self.reshape(topic, range, Fate::Merge).await
     }
 
+    /// Makes a range go on at `end`, unless it is there already. The offsets before it are left without records.
+    pub async fn advance_end(&self, name: &str, number: u32, end: Offset) -> Result<()> {
+        if end.0 > MAX_START {
+            return Err(ErrorKind::InvalidArgument.error("a range's end must be below 2^62"));
+        }
+        let mut changes = self.subscribe();
+        self.refresh().await?.require_level(FormatLevel::TWO, "leaving a gap in a range's offsets")?;
+        // The command names a segment, and so is made again if another seal came first.
+        let advanced = async {
+            loop {
+                let metadata = changes.borrow_and_update().clone();
+                let range = metadata.range_of(metadata.existing(name)?, number);
+                let sealed = || ErrorKind::UnknownRange.error(format!("topic {name} has no active range {number}"));
+                let (range, active) =
+                    range.and_then(|range| Some((range, range.active.as_ref()?))).ok_or_else(sealed)?;
+                if active.segment.base >= end {
+                    return Ok(());
+                }
+                if active.next_base < end {
+                    let command = range.command(active.segment.id, Change::AdvanceEnd(end.0));
+                    self.once(command.kind.expect("it was just made")).await?;
+                }
+                _ = changes.changed().await;
+            }
+        };
+        timeout(PATIENCE, advanced).await.unwrap_or_else(|_| Err(slow()))
+    }
+
     async fn reshape(&self, name: &str, range: u32, fate: Fate) -> Result<Succession> {
         let topic = self.refresh().await?.existing(name)?.id;
         self.once(Kind::Reshape(Reshape { topic: topic.0, range, fate: fate.into() })).await?;
@@ -42,10 +70,12 @@ impl Cluster {
             found.is_some()
         };
         _ = timeout(PATIENCE, changes.wait_for(is_settled)).await;
-        let slow =
-            || ErrorKind::OutcomeUnknown.error("it cannot be sealed yet; `rangelog topic describe` shows when it is");
         found.unwrap_or_else(|| Err(slow())).map_err(|error| error.context(format_args!("topic {name}, range {range}")))
     }
+}
+
+fn slow() -> rangelog_protocol::Error {
+    ErrorKind::OutcomeUnknown.error("it cannot be sealed yet; `rangelog topic describe` shows when it is")
 }
 
 /// `None` while the range waits for its seal.

@@ -18,7 +18,8 @@ mod table;
 use std::sync::Arc;
 
 pub use admin::{
-    GroupDescription, GroupRange, GroupSummary, Lag, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange, ResetTo,
+    GroupDescription, GroupRange, GroupSummary, Lag, MAX_METADATA_LEN, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange,
+    ResetTo, StoredPosition,
 };
 pub use forward::check_group_name;
 pub use kinds::{GroupKind, MemberInfo};

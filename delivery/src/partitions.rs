@@ -16,6 +16,11 @@ pub fn position_number(topic: &Topic, partition: u32) -> u32 {
     if topic.lineage.is_some() { PARTITION | partition } else { partition }
 }
 
+/// The partition of an elastic topic whose position is kept under this number, if it is not a range's.
+pub(crate) fn partition_of(number: u32) -> Option<u32> {
+    number.checked_sub(PARTITION)
+}
+
 /// Where a group stands in a partition of an elastic topic in which Kafka's clients have committed nothing.
 pub fn inherited_position(topic: &Topic, partition: u32, position: impl Fn(u32) -> Option<Offset>) -> Option<u64> {
     topic.lineage.as_ref()?.shifted_position(topic.settings.elasticity.partitions.span(partition), position)

@@ -116,6 +116,11 @@ GRPC = {
     "ListGroups": ("describe group", rpc(shows="group")),
     "DescribeGroup": ("describe group, describe topic", rpc(lambda it: {"group": it.group}, shows="topic")),
     "ResetGroup": ("write group, read topic", rpc(lambda it: {"group": it.group, "topic": it.topic, "offset": 0})),
+    "GetPositions": ("describe group, describe topic", rpc(lambda it: {"group": it.group, "topic": it.topic})),
+    "SetPositions": (
+        "write group, read topic",
+        rpc(lambda it: {"group": it.group, "topic": it.topic, "positions": [{"range": 0}]}),
+    ),
     "DeleteGroup": ("admin group", rpc(lambda it: {"group": it.group})),
     "Take": (
         "read queue, read topic, read elastic",
@@ -133,6 +138,7 @@ GRPC = {
     "MergeRange": ("admin elastic", rpc(split)),
     "DeleteTopic": ("admin topic", rpc(topic())),
     "AdvanceStart": ("admin topic", rpc(topic(start=1))),
+    "AdvanceEnd": ("admin topic", rpc(topic(end=100))),
     "GetClusterStatus": (USER, rpc()),
     "Decommission": (ADMINISTRATORS, rpc(lambda _: {"node": 1}, fails="CONFLICT")),
     "Recover": (ADMINISTRATORS, rpc(lambda _: {"lost_nodes": [1]}, fails="CONFLICT")),

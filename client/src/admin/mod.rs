@@ -120,6 +120,12 @@ impl Client {
         Ok(self.change(attempt!(admin.advance_start(request))).await.result?.start)
     }
 
+    /// For restoring a topic: makes a range go on at `end`, and leaves the offsets before it without records.
+    pub async fn advance_end(&self, topic: &str, range: u32, end: u64) -> Result<()> {
+        let request = api::AdvanceEndRequest { topic: topic.to_owned(), range, end };
+        self.change(attempt!(admin.advance_end(request))).await.result.map(drop)
+    }
+
     /// The nodes and their health.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
         let attempt = attempt!(admin.get_cluster_status(api::GetClusterStatusRequest {}));

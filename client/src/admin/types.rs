@@ -133,10 +133,11 @@ pub struct RangeDescription {
 
 impl RangeDescription {
     fn from_api(described: api::Range) -> Self {
-        let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children } = described;
+        let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children, shift } =
+            described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
         let (state, error) = (if sealed { State::Sealed } else { State::Active }, error.map(|error| error.message));
-        let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
+        let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children, shift });
         Self { range, state, primary, start, end, error, lineage, segments }
     }
 }
@@ -151,6 +152,8 @@ pub struct Lineage {
     pub parents: Vec<u32>,
     /// The ranges that follow it, once it is sealed.
     pub children: Vec<u32>,
+    /// What Kafka's clients see added to its offsets.
+    pub shift: u64,
 }
 
 /// What a split or a merge did.

@@ -137,7 +137,7 @@ impl Driver {
     /// No record is routed to a sealed range again, so its lane is not needed once its batches are settled.
     fn forget_sealed_ranges(&mut self) {
         let (outbox, routes) = (self.shared.outbox.lock(), &self.routes);
-        let is_needed = |range| routes.check(range).is_ok() || routes.span(range).or(outbox.span(range)).is_some();
+        let is_needed = |range| routes.is_active(range) || outbox.span(range).is_some();
         self.lanes.retain(|&range, _| is_needed(range) || self.busy.contains(&range));
     }
 

@@ -101,7 +101,7 @@ impl Outbox {
 
     /// Refuses what the node would, so that a bad record fails alone.
     pub(super) fn check(&self, record: &Outgoing) -> Result<()> {
-        record.range.map_or(Ok(()), |range| self.routes.check(range))?;
+        record.range.map_or(Ok(()), |range| self.routes.check(range, record.record.key.is_some()))?;
         match self.routes.max_batch_bytes() {
             limit if record.len_alone > limit => Err(ErrorKind::RecordTooLarge.error(format!(
                 "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",

@@ -57,15 +57,23 @@ impl Routes {
         listed.or_else(|| self.0.spans.iter().find(|route| route.range == range)?.primary)
     }
 
+    pub fn is_active(&self, range: u32) -> bool {
+        if self.0.spans.is_empty() { range < self.count() } else { self.span(range).is_some() }
+    }
+
     /// Whether a record may name this range.
-    pub fn check(&self, range: u32) -> Result<()> {
-        if !self.0.spans.is_empty() {
+    pub fn check(&self, range: u32, has_key: bool) -> Result<()> {
+        let is_elastic = !self.0.spans.is_empty();
+        if is_elastic && has_key {
             Err(ErrorKind::InvalidArgument.error("the topic is elastic, so keys choose the ranges; name none"))
-        } else if range >= self.count() {
+        } else if self.is_active(range) {
+            Ok(())
+        } else if is_elastic {
+            Err(ErrorKind::UnknownRange
+                .error(format!("the topic is elastic, and has no active range {range}; name none")))
+        } else {
             let last = self.count() - 1;
             Err(ErrorKind::UnknownRange.error(format!("the topic has no range {range}; its ranges are 0 to {last}")))
-        } else {
-            Ok(())
         }
     }
 }

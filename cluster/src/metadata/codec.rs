@@ -134,6 +134,7 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         lagging: active.lagging,
         stuck: active.stuck.as_deref().map(str::to_owned),
         forfeited: active.forfeited,
+        next_base: active.next_base.0,
         fate: active.fate.into(),
     };
     stored::Range {
@@ -199,6 +200,7 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
             lagging: active.lagging,
             stuck: active.stuck.map(Arc::from),
             forfeited: active.forfeited,
+            next_base: Offset(active.next_base),
             fate,
         })
     };

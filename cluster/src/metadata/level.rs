@@ -54,6 +54,7 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
         Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) if seal.idle_ms > 0 => {
             FormatLevel::TWO
         }
+        Some(Kind::Range(RangeCommand { change: Some(Change::AdvanceEnd(_)), .. })) => FormatLevel::TWO,
         Some(Kind::User(UserCommand {
             change: Some(user_command::Change::RotateSecret(_) | user_command::Change::RetireSecret(_)),
             ..

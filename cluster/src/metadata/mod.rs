@@ -40,7 +40,7 @@ pub use users::User;
 pub(crate) use self::{
     codec::{from_ids, to_ids, to_settings},
     level::{level_of, too_new},
-    topics::check_settings,
+    topics::{MAX_START, check_settings},
 };
 
 /// The most members that vote.

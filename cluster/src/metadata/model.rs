@@ -145,6 +145,8 @@ pub struct ActiveSegment {
     pub stuck: Option<Arc<str>>,
     /// An operator has accepted that its tail may be lost.
     pub(crate) forfeited: bool,
+    /// The least offset at which its range goes on after it.
+    pub(crate) next_base: Offset,
     /// What follows it.
     pub(crate) fate: Fate,
 }

@@ -27,6 +27,10 @@ impl Metadata {
         match change {
             Change::Seal(seal) => self.seal(&mut range, segment, seal)?,
             Change::Retire(_) => active.into_iter().for_each(|active| active.retiring = true),
+            Change::AdvanceEnd(end) => active.into_iter().for_each(|active| {
+                active.next_base = active.next_base.max(Offset(*end));
+                active.retiring = true;
+            }),
             Change::Lagging(lagging) => active.into_iter().for_each(|active| active.lagging = *lagging),
             Change::Stuck(why) => active.into_iter().for_each(|active| active.stuck = Some(why.as_str().into())),
             Change::Forfeit(_) => active.into_iter().for_each(|active| active.forfeited = true),
@@ -88,6 +92,7 @@ impl Metadata {
             lagging: false,
             stuck: None,
             forfeited: false,
+            next_base: Offset(0),
             fate: Fate::Roll,
         };
         self.loads.count_active(&active, 1);
@@ -111,7 +116,7 @@ impl Metadata {
         };
         self.loads.count_active(&active, -1);
         let now_ms = self.clock_ms().unwrap_or(seal.sealed_at);
-        let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end };
+        let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end }.max(active.next_base);
         if children.is_empty() {
             let fate = if active.fate == Fate::Roll { Fate::Roll } else { Fate::Held };
             range.active = Some(ActiveSegment { fate, ..self.open_segment(range.id, next_base, next) });

@@ -19,7 +19,7 @@ const MAX_REPLICAS: u32 = 9;
 const DEFAULT_REPLICAS: u32 = 3;
 const MAX_SETTING_LEN: usize = 64;
 /// It leaves room to grow within Kafka's signed offsets.
-const MAX_START: u64 = (1 << 62) - 1;
+pub(crate) const MAX_START: u64 = (1 << 62) - 1;
 
 /// The ranges that a command adds, each of which needs a placement.
 pub(crate) struct Growth {

@@ -1,6 +1,7 @@
 //! What an operator does to groups of any kind: list, describe, reset and delete them, and watch their lag.
 
 mod answers;
+mod positions;
 mod ranking;
 
 use std::{
@@ -13,6 +14,7 @@ use futures::{
     future::{join_all, try_join_all},
     stream,
 };
+pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,

@@ -96,6 +96,14 @@ impl Admin for Frontend {
         Ok(Response::new(api::AdvanceStartResponse { start }))
     }
 
+    async fn advance_end(&self, request: Request<api::AdvanceEndRequest>) -> Answer<api::AdvanceEndResponse> {
+        let (who, api::AdvanceEndRequest { topic, range, end }) = opened(request);
+        let what = format!("advance the end of range {range} of topic {topic:?} to offset {end}");
+        let advancing = self.broker.cluster().advance_end(&topic, range, Offset(end));
+        who.change(Need::Topic(Permission::Admin, &topic), what, advancing).await?;
+        Ok(Response::new(api::AdvanceEndResponse {}))
+    }
+
     async fn get_cluster_status(&self, _: Request<api::GetClusterStatusRequest>) -> Answer<api::ClusterStatus> {
         let is_confirmed = self.catch_up().await;
         let metadata = self.broker.cluster().metadata();
@@ -186,6 +194,7 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
         sealed: range.active.is_none(),
         span: kin.map(|kin| key_span(kin.span)),
         parents: kin.into_iter().flat_map(|kin| &kin.parents).map(|parent| parent.number).collect(),
+        shift: kin.map_or(0, |kin| kin.shift),
         children: kin.map(|kin| kin.children.clone()).unwrap_or_default(),
     }
 }

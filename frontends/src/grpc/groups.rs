@@ -1,11 +1,11 @@
 //! The `Groups` service: the calls that manage groups of every kind.
 
 use rangelog_access::Need;
-use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo};
+use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
 use rangelog_protocol::{
     Offset, Result,
-    access::Permission::{Read, Write},
-    api::{self, groups_server::Groups, reset_group_request::To},
+    access::Permission::{Describe, Read, Write},
+    api::{self, group_position::Place, groups_server::Groups, reset_group_request::To},
 };
 use tonic::{Request, Response};
 
@@ -39,8 +39,7 @@ impl Groups for Frontend {
     async fn reset_group(&self, request: Request<api::ResetGroupRequest>) -> Answer<api::ResetGroupResponse> {
         let (who, api::ResetGroupRequest { group, topic, range, to, dry_run, create }) = opened(request);
         who.check(Need::Topic(Read, &topic)).await?;
-        let create =
-            [GroupKind::Native, GroupKind::Classic, GroupKind::Queue].into_iter().find(|&it| kind(it) == create);
+        let create = kind_numbered(create);
         let reset = Reset { group: group.clone(), topic, range, to: target(to)?, dry_run, create };
         let part = range.map(|range| format!("range {range} of ")).unwrap_or_default();
         let verb = if dry_run { "rehearse a reset of" } else { "reset" };
@@ -52,6 +51,34 @@ impl Groups for Frontend {
             after: moved.to.0,
         });
         Ok(Response::new(api::ResetGroupResponse { ranges: ranges.collect() }))
+    }
+
+    async fn get_positions(&self, request: Request<api::GetPositionsRequest>) -> Answer<api::GetPositionsResponse> {
+        let (who, api::GetPositionsRequest { group, topic }) = opened(request);
+        who.check(Need::Group(Describe, &group)).await?;
+        who.check(Need::Topic(Describe, &topic)).await?;
+        let positions = self.delivery.stored_positions(&group, &topic).await?.into_iter().map(|stored| {
+            let StoredPosition { number, is_partition, offset, metadata, leader_epoch } = stored;
+            let place = Some(if is_partition { Place::Partition(number) } else { Place::Range(number) });
+            api::GroupPosition { place, offset, metadata, leader_epoch }
+        });
+        Ok(Response::new(api::GetPositionsResponse { positions: positions.collect() }))
+    }
+
+    async fn set_positions(&self, request: Request<api::SetPositionsRequest>) -> Answer<api::SetPositionsResponse> {
+        let (who, api::SetPositionsRequest { group, topic, positions, create }) = opened(request);
+        who.check(Need::Topic(Read, &topic)).await?;
+        let positions = positions.into_iter().map(|api::GroupPosition { place, offset, metadata, leader_epoch }| {
+            let place = place.ok_or_else(|| invalid("a position names neither a range nor a partition"))?;
+            let (Place::Range(number) | Place::Partition(number)) = place;
+            let is_partition = matches!(place, Place::Partition(_));
+            Ok(StoredPosition { number, is_partition, offset, metadata, leader_epoch })
+        });
+        let positions = positions.collect::<Result<Vec<_>>>()?;
+        let what = format!("set {} positions of group {group:?} in topic {topic:?}", positions.len());
+        let setting = self.delivery.store_positions(&group, &topic, positions, kind_numbered(create));
+        who.change(Need::Group(Write, &group), what, setting).await?;
+        Ok(Response::new(api::SetPositionsResponse {}))
     }
 
     async fn delete_group(&self, request: Request<api::DeleteGroupRequest>) -> Answer<api::DeleteGroupResponse> {
@@ -67,6 +94,10 @@ fn kind(kind: GroupKind) -> i32 {
         GroupKind::Classic => api::GroupKind::Kafka,
         GroupKind::Queue => api::GroupKind::Queue,
     })
+}
+
+fn kind_numbered(number: i32) -> Option<GroupKind> {
+    [GroupKind::Native, GroupKind::Classic, GroupKind::Queue].into_iter().find(|&it| kind(it) == number)
 }
 
 /// A reset has no default, since a forgotten field would deliver a whole topic again.

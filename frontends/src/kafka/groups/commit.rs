@@ -1,7 +1,7 @@
 //! OffsetCommit and OffsetDelete. A partition that does not exist is refused alone, before the group is asked.
 
 use rangelog_access::Need;
-use rangelog_delivery::position_number;
+use rangelog_delivery::{MAX_METADATA_LEN, position_number};
 use rangelog_protocol::{
     Error, FormatLevel, TopicId,
     access::Permission,
@@ -15,9 +15,6 @@ use crate::kafka::{
     names::{Name, View},
     wire::{Uuid, messages},
 };
-
-/// Kafka's `offset.metadata.max.bytes`, which counts as Java does: in UTF-16 units.
-const MAX_METADATA_LEN: usize = 4096;
 
 messages! { Decode:
     struct OffsetCommitRequest {

@@ -6,13 +6,17 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use clap::Args;
+use futures::{StreamExt, TryStreamExt, stream};
 use rangelog_client::{Client, ErrorKind, Start, StoredRecord};
 use rangelog_protocol::{batch::BatchBuilder, topic::MAX_BATCH_BYTES};
 use serde_json::json;
 
-use super::file::{Group, Manifest, Writer};
+use super::{
+    file::Writer,
+    manifest::{Group, Manifest, SavedRange},
+};
 use crate::commands::{
     client::{
         json,
@@ -22,7 +26,7 @@ use crate::commands::{
     progress,
 };
 
-const WITHOUT_OFFSETS: &str = "to save its records without their offsets, use `rangelog consume --format json`";
+const GROUPS_AT_ONCE: usize = 32;
 
 #[derive(Args)]
 #[command(after_help = "The topic may be in use. The file holds all that was acknowledged before the command began.
@@ -76,17 +80,18 @@ async fn copy(
     let manifest = survey(client, topic).await?;
     let mut writer = Writer::begin(out, &manifest).with_context(&cannot_write)?;
     let (bar, mut line) = (progress::of_count(manifest.records(), "records"), Vec::new());
-    for (number, range) in (0..).zip(&manifest.ranges).filter(|(_, range)| !range.is_empty()) {
-        let mut reader = client.reader(topic).range(number).start(Start::Offset(range.start)).open().await?;
-        for offset in range.clone() {
-            let found = reader.next().await?.filter(|record| record.offset == offset).with_context(|| {
-                format!("range {number} has a gap at offset {offset}, which an import cannot make; {WITHOUT_OFFSETS}")
-            })?;
+    for (number, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(|run| (range.number, run))) {
+        let mut reader = client.reader(topic).range(number).start(Start::Offset(run.start)).open().await?;
+        for offset in run.clone() {
+            let found = reader.next().await?.filter(|record| record.offset == offset);
+            let found =
+                found.with_context(|| format!("range {number} has lost offset {offset} meanwhile; try again"))?;
             let StoredRecord { timestamp, key, value, headers, .. } = found;
             let record = rangelog_protocol::batch::Record { timestamp, key, value, headers };
             ensure!(
                 BatchBuilder::len_alone(&record) <= MAX_BATCH_BYTES,
-                "offset {offset} of range {number} is too large to be imported once inflated; {WITHOUT_OFFSETS}"
+                "offset {offset} of range {number} is too large to be imported once inflated; to save the \
+                 records without their offsets, use `rangelog consume --format json`"
             );
             line.clear();
             json::write_plain(&mut line, topic, number, offset, &record)?;
@@ -99,20 +104,17 @@ async fn copy(
 }
 
 async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
-    let topic = client.describe_topic(name).await?;
-    ensure!(!topic.elastic, "topic {name} is elastic, and an import cannot make its ranges again; {WITHOUT_OFFSETS}");
     // Positions are taken before ends, so that none lies past the records in the file.
-    let mut groups = Vec::new();
-    for listed in client.list_groups().await? {
-        let ranges = match client.describe_group(&listed.group).await {
-            Err(error) if error.kind() == ErrorKind::UnknownGroup => continue,
-            described => described?.ranges.into_iter().filter(|range| range.topic == name),
+    let groups = stream::iter(client.list_groups().await?).map(async |listed| {
+        let positions = match client.group_positions(&listed.group, name).await {
+            Err(error) if error.kind() == ErrorKind::UnknownGroup => Vec::new(),
+            positions => positions?.into_iter().map(Into::into).collect(),
         };
-        let positions = Vec::from_iter(ranges.filter_map(|range| Some((range.range, range.committed?))));
-        if !positions.is_empty() {
-            groups.push(Group { name: listed.group, kind: listed.kind.to_string(), positions });
-        }
-    }
-    let ranges = client.offsets(name).await?.into_iter().map(|range| range.start..range.end).collect();
+        anyhow::Ok(Group { name: listed.group, kind: listed.kind.to_string(), positions })
+    });
+    let groups = groups.buffered(GROUPS_AT_ONCE).try_filter(|group| std::future::ready(!group.positions.is_empty()));
+    let groups = groups.try_collect().await?;
+    let topic = client.describe_topic(name).await?;
+    let ranges = topic.ranges.iter().map(SavedRange::of).collect::<Result<_, _>>().map_err(|why| anyhow!(why))?;
     Ok(Manifest { topic: topic.name, replicas: topic.replicas, settings: topic.settings, ranges, groups })
 }

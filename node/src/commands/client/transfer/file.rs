@@ -1,7 +1,7 @@
 //! The file of an exported topic. Each line is JSON:
 //!
 //! ```text
-//! the manifest, which begins {"format":"rangelog-topic","version":1
+//! the manifest, which begins {"format":"rangelog-topic","version":2
 //! every record, by range and then by offset, as `consume --format json` writes it but without a cursor
 //! {"checksum":N}
 //! ```
@@ -9,53 +9,21 @@
 //! The manifest says which records follow, and the checksum chains through every line before it, so a file that is
 //! cut short or changed is always refused.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, BufRead, Read, Write},
-};
+use std::io::{self, BufRead, Read, Write};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use rangelog_client::Record;
 use rangelog_protocol::{checksum, topic::MAX_BATCH_BYTES};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
+use super::manifest::{FirstManifest, Manifest};
 use crate::commands::client::json;
 
 const FORMAT: &str = "rangelog-topic";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 /// JSON may spell one byte as six.
 const MAX_LINE_BYTES: u64 = 6 * MAX_BATCH_BYTES as u64 + 4096;
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Manifest {
-    pub topic: String,
-    pub replicas: u32,
-    pub settings: BTreeMap<String, String>,
-    /// By number. The file has a record at every offset of each.
-    pub ranges: Vec<std::ops::Range<u64>>,
-    pub groups: Vec<Group>,
-}
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Group {
-    pub name: String,
-    /// As `group list` shows it.
-    pub kind: String,
-    /// Range numbers, each with the next offset to deliver.
-    pub positions: Vec<(u32, u64)>,
-}
-
-impl Manifest {
-    pub fn records(&self) -> u64 {
-        self.ranges.iter().fold(0, |sum, range| sum.saturating_add(range.end.saturating_sub(range.start)))
-    }
-
-    /// The range of each record, in the file's order.
-    pub fn places(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(&self.ranges).flat_map(|(number, range)| range.clone().map(move |_| number))
-    }
-}
 
 #[derive(Serialize)]
 struct Head<'a> {
@@ -103,18 +71,19 @@ pub(super) struct Reader<R> {
 impl<R: BufRead> Reader<R> {
     pub fn begin(input: R) -> anyhow::Result<(Self, Manifest)> {
         let mut reader = Self { input, line: Vec::new(), number: 0, sum: 0 };
-        let head: Value = serde_json::from_slice(reader.line()?).unwrap_or_default();
-        ensure!(head["format"] == FORMAT, "`topic export` did not write it; for plain records, use `rangelog produce`");
-        let version = &head["version"];
-        ensure!(*version == VERSION, "it has version {version}, and this release reads {VERSION}; use a newer release");
-        Ok((reader, serde_json::from_value(head).context("its first line is damaged; use another copy")?))
+        let mut head: Map<String, Value> = serde_json::from_slice(reader.line()?).unwrap_or_default();
+        let [format, version] = ["format", "version"].map(|key| head.remove(key).unwrap_or_default());
+        ensure!(format == FORMAT, "`topic export` did not write it; for plain records, use `rangelog produce`");
+        let manifest = match version.as_u64() {
+            Some(1) => serde_json::from_value::<FirstManifest>(head.into()).map(Manifest::from),
+            Some(VERSION) => serde_json::from_value(head.into()),
+            _ => bail!("it has version {version}, and this release reads up to {VERSION}; use a newer release"),
+        };
+        Ok((reader, manifest.context("its first line is damaged; use another copy")?))
     }
 
     pub fn record(&mut self) -> anyhow::Result<Record> {
-        let mut record = json::parse(self.line()?).ok().with_context(|| self.damaged())?;
-        // Kafka's clients may store -1 for "none", which ours writes by leaving it out.
-        record.timestamp = record.timestamp.filter(|&timestamp| timestamp >= 0);
-        Ok(record)
+        json::parse(self.line()?).ok().with_context(|| self.damaged())
     }
 
     /// To be called after the last record.
@@ -144,9 +113,12 @@ mod tests {
     use super::*;
 
     fn written() -> Vec<u8> {
-        let groups = vec![Group { name: "g".into(), kind: "native".into(), positions: vec![(1, 8)] }];
-        let manifest =
-            Manifest { topic: "t".into(), replicas: 1, settings: BTreeMap::new(), ranges: vec![0..0, 7..9], groups };
+        let first = json!({
+            "topic": "t", "replicas": 1, "settings": {},
+            "ranges": [{"start": 0, "end": 0}, {"start": 7, "end": 9}],
+            "groups": [{"name": "g", "kind": "native", "positions": [[1, 8]]}],
+        });
+        let manifest = serde_json::from_value::<FirstManifest>(first).unwrap().into();
         let mut bytes = Vec::new();
         let mut writer = Writer::begin(&mut bytes, &manifest).unwrap();
         writer.line(b"{\"value\":\"a\"}\n").and_then(|()| writer.line(b"{\"value\":\"b\"}\n")).unwrap();
@@ -154,15 +126,25 @@ mod tests {
         bytes
     }
 
-    fn read(bytes: &[u8]) -> anyhow::Result<Vec<(u32, Record)>> {
+    fn read(bytes: &[u8]) -> anyhow::Result<Vec<Record>> {
         let (mut reader, manifest) = Reader::begin(bytes)?;
-        let records = manifest.places().map(|range| Ok((range, reader.record()?))).collect::<anyhow::Result<_>>()?;
+        let records = (0..manifest.records()).map(|_| reader.record()).collect::<anyhow::Result<_>>()?;
         reader.finish().map(|()| records)
     }
 
     #[test]
+    fn the_manifest_is_spelt_as_its_version_says() {
+        let expected = concat!(
+            r#"{"format":"rangelog-topic","version":2,"topic":"t","replicas":1,"settings":{},"ranges":["#,
+            r#"{"number":0,"start":0,"end":0,"runs":[]},{"number":1,"start":7,"end":9,"runs":[{"start":7,"end":9}]}],"#,
+            r#""groups":[{"name":"g","kind":"native","positions":[{"place":{"range":1},"offset":8}]}]}"#,
+        );
+        assert_eq!(String::from_utf8(written()).unwrap().lines().next(), Some(expected));
+    }
+
+    #[test]
     fn every_flipped_bit_and_every_cut_is_refused() {
-        assert_eq!(read(&written()).unwrap(), [(1, Record::new("a")), (1, Record::new("b"))]);
+        assert_eq!(read(&written()).unwrap(), [Record::new("a"), Record::new("b")]);
         for bit in 0..written().len() * 8 {
             let mut bytes = written();
             bytes[bit / 8] ^= 1 << (bit % 8);
@@ -172,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_newer_file_is_not_taken_for_a_damaged_one() {
-        let error = read(b"{\"format\":\"rangelog-topic\",\"version\":2}\n").unwrap_err();
+        let error = read(b"{\"format\":\"rangelog-topic\",\"version\":3}\n").unwrap_err();
         assert!(error.to_string().contains("use a newer release"), "{error}");
     }
 }

@@ -9,12 +9,15 @@ use std::{
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
-use futures::{StreamExt, TryStreamExt, stream};
-use rangelog_client::{Client, ErrorKind, GroupKind, GroupReset, ResetTo, TopicOptions};
+use rangelog_client::{Client, ErrorKind, GroupKind, GroupPosition, Place, Producer, TopicOptions};
 use rangelog_protocol::kafka_settings::TIMESTAMP_TYPE;
 use serde_json::json;
 
-use super::file::{Group, Manifest, Reader};
+use super::{
+    file::Reader,
+    manifest::{Group, Manifest, SavedPlace, SavedPosition, SavedRange},
+    plan::{Plan, Step},
+};
 use crate::commands::{
     client::output::{Report, counted},
     progress,
@@ -23,9 +26,10 @@ use crate::commands::{
 /// These hold until all is in place, because the topic's own could delete, refuse or restamp records on their way in.
 const WHILE_IMPORTING: [(&str, &str); 4] =
     [("retention.ms", "-1"), ("retention.bytes", "-1"), ("max.message.bytes", "32MiB"), (TIMESTAMP_TYPE, "")];
+/// An elastic topic must not follow the load of its own import.
+const WHILE_IMPORTING_ELASTIC: (&str, &str) = ("split.bytes_per_second", "-1");
 /// A failure is noticed within this many records.
-const FLUSH_RECORDS: usize = 50_000;
-const RESETS_AT_ONCE: usize = 32;
+const FLUSH_RECORDS: u64 = 50_000;
 
 #[derive(Args)]
 #[command(after_help = "The topic must not exist. Start its producers and its groups' members only afterwards.
@@ -48,6 +52,9 @@ pub(crate) struct Import {
     /// Leave out the groups' positions
     #[arg(long)]
     no_groups: bool,
+    /// Under another --name, also give positions to the groups that exist here already
+    #[arg(long, conflicts_with = "no_groups")]
+    existing_groups: bool,
     #[command(flatten)]
     report: Report,
 }
@@ -55,7 +62,8 @@ pub(crate) struct Import {
 impl Import {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let client = self.report.target.client()?;
-        let mut manifest = self.verify().with_context(|| format!("cannot import {:?}", self.file))?;
+        let (mut manifest, plan) = self.verify().with_context(|| format!("cannot import {:?}", self.file))?;
+        let is_renamed = self.name.as_ref().is_some_and(|name| *name != manifest.topic);
         manifest.topic = self.name.clone().unwrap_or(manifest.topic);
         manifest.settings.extend(self.set.clone());
         manifest.groups.retain(|_| !self.no_groups);
@@ -64,28 +72,45 @@ impl Import {
         let exists = || anyhow!("topic {name} exists already; delete it, or give the imported one another --name");
         // First, since it is the likely reason for a group to have members.
         ensure!(client.list_topics().await?.iter().all(|topic| topic.name != *name), exists());
-        check_idle(&client, &manifest.groups).await?;
 
-        let mut interim = manifest.settings.clone();
-        interim.extend(WHILE_IMPORTING.map(|(key, value)| (key.to_owned(), value.to_owned())));
-        interim.retain(|_, value| !value.is_empty());
-        let options = options(&interim).replicas(self.replicas.unwrap_or(manifest.replicas));
-        match client.create_topic(name, options.starts(manifest.ranges.iter().map(|range| range.start))).await {
+        // A group that is here already reads the original, and positions in a copy would only add to its lag.
+        let members = BTreeMap::from_iter(client.list_groups().await?.into_iter().map(|it| (it.group, it.members)));
+        let is_left_alone =
+            |group: &mut Group| is_renamed && !self.existing_groups && members.contains_key(&group.name);
+        let left_alone = Vec::from_iter(manifest.groups.extract_if(.., is_left_alone).map(|group| group.name));
+        if let Some(busy) = manifest.groups.iter().find(|group| members.get(&group.name) > Some(&0)) {
+            bail!("group {:?} has members here; stop them, or import with --no-groups", busy.name);
+        }
+
+        match client.create_topic(name, self.interim_options(&manifest, &plan)).await {
             Err(error) if error.kind() == ErrorKind::TopicExists => return Err(exists()),
             created => drop(created?),
         }
-        if let Err(refusal) = rehearse_resets(&client, &manifest).await {
-            client.delete_topic(name).await?;
-            bail!("cannot restore the groups' positions: {refusal}; or import with --no-groups");
+        // A user who may not set a group's positions must hear of it before all the records have been copied.
+        for group in &manifest.groups {
+            if let Err(refusal) = client.set_group_positions(&group.name, kind(group), name, []).await {
+                client.delete_topic(name).await?;
+                bail!("cannot restore the groups' positions: {refusal}; or import with --no-groups");
+            }
         }
-        self.fill(&client, &manifest).await.with_context(|| {
+        self.fill(&client, &manifest, &plan).await.with_context(|| {
             format!("the import is incomplete; run `rangelog topic delete {name}`, and then import again. The cause")
         })?;
 
-        let (records, groups) = (manifest.records(), manifest.groups.len() as u64);
-        self.report.print(&json!({ "name": name, "records": records, "groups": groups }), |_| {
-            let (records, groups) = (counted(records, "record"), counted(groups, "group"));
-            format!("Imported topic {name}: {records} and the positions of {groups}.")
+        let records = manifest.records();
+        let groups = manifest.groups.len() as u64;
+        let report = json!({ "name": name, "records": records, "groups": groups, "groups_left_alone": left_alone });
+        self.report.print(&report, |_| {
+            let mut text = format!(
+                "Imported topic {name}: {} and the positions of {}.",
+                counted(records, "record"),
+                counted(groups, "group")
+            );
+            if !left_alone.is_empty() {
+                let names = Vec::from_iter(left_alone.iter().map(|name| format!("{name:?}"))).join(", ");
+                text += &format!(" Left alone, since they exist here: {names}. --existing-groups includes them.");
+            }
+            text
         })
     }
 
@@ -95,51 +120,93 @@ impl Import {
         Reader::begin(BufReader::new(progress::of_bytes(found.len(), doing).wrap_read(File::open(&self.file)?)))
     }
 
-    fn verify(&self) -> anyhow::Result<Manifest> {
+    fn verify(&self) -> anyhow::Result<(Manifest, Plan)> {
         let (mut reader, manifest) = self.open("verifying")?;
-        manifest.places().try_for_each(|_| reader.record().map(drop))?;
-        reader.finish().map(|()| manifest)
+        (0..manifest.records()).try_for_each(|_| reader.record().map(drop))?;
+        reader.finish()?;
+        Plan::of(&manifest).map(|plan| (manifest, plan))
     }
 
-    async fn fill(&self, client: &Client, manifest: &Manifest) -> anyhow::Result<()> {
-        let (name, (mut reader, _)) = (&manifest.topic, self.open("importing")?);
-        let producer = client.producer(name).create_topic(false).open().await?;
-        for (count, range) in (1..).zip(manifest.places()) {
-            producer.send(reader.record()?.range(range)).await?;
-            if count % FLUSH_RECORDS == 0 {
-                producer.flush().await?;
+    fn interim_options(&self, manifest: &Manifest, plan: &Plan) -> TopicOptions {
+        let mut settings = manifest.settings.clone();
+        let interim = WHILE_IMPORTING.into_iter().chain(manifest.is_elastic().then_some(WHILE_IMPORTING_ELASTIC));
+        settings.extend(interim.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        settings.retain(|_, value| !value.is_empty());
+        let options = options(&settings).replicas(self.replicas.unwrap_or(manifest.replicas));
+        match manifest.is_elastic() {
+            true => options.elastic(true).ranges(plan.first_ranges),
+            false => options.starts(manifest.ranges.iter().map(|range| range.start)),
+        }
+    }
+
+    async fn fill(&self, client: &Client, manifest: &Manifest, plan: &Plan) -> anyhow::Result<()> {
+        let name = &manifest.topic;
+        let (mut reader, _) = self.open("importing")?;
+        // A producer knows the ranges that there were when it was opened, so each series of fills has its own.
+        for steps in plan.steps.chunk_by(|a, b| matches!((a, b), (Step::Fill { .. }, Step::Fill { .. }))) {
+            match steps[0] {
+                Step::Fill { .. } => {
+                    let producer = client.producer(name).create_topic(false).open().await?;
+                    produce(&producer, &mut reader, steps, manifest.is_elastic()).await?;
+                }
+                Step::AdvanceStart { range, start } => _ = client.advance_start(name, range, start).await?,
+                Step::AdvanceEnd { range, end } => client.advance_end(name, range, end).await?,
+                Step::Split(range) => _ = client.split_range(name, range).await?,
+                Step::Merge(range) => _ = client.merge_range(name, range).await?,
             }
         }
-        producer.flush().await?;
         reader.finish()?;
-        // Each record is stored once and in order, so only a stranger's record could have moved one from its offset.
-        let stored = client.offsets(name).await?.into_iter().map(|range| range.start..range.end);
-        ensure!(
-            stored.eq(manifest.ranges.iter().cloned()),
-            "the offsets differ; stop whatever else writes to the topic"
-        );
 
-        for group in &manifest.groups {
-            let resets = stream::iter(&group.positions).map(|&(number, offset)| {
-                // A group that retention has overtaken goes on from the start.
-                let start = manifest.ranges.get(number as usize).map_or(0, |range| range.start);
-                let reset = GroupReset::new(&group.name, name, ResetTo::Offset(offset.max(start)));
-                client.reset_group(reset.range(number).create(kind(group)))
-            });
-            resets.buffer_unordered(RESETS_AT_ONCE).try_for_each(async |_| Ok(())).await?;
+        // Each record is stored once and in order, so only a stranger's record could have moved one from its offset.
+        let shape = |range: &SavedRange| (range.runs.clone(), range.lineage.as_ref().map(|it| (it.span, it.shift)));
+        let described = client.describe_topic(name).await?.ranges;
+        for saved in &manifest.ranges {
+            let found = described.binary_search_by_key(&plan.numbers[&saved.number], |range| range.range);
+            let found = found.ok().map(|at| SavedRange::of(&described[at])).transpose().map_err(|why| anyhow!(why))?;
+            let is_same = found.is_some_and(|found| shape(&found) == shape(saved));
+            ensure!(is_same, "the offsets differ; stop whatever else writes to the topic");
         }
+        set_positions(client, manifest, plan).await?;
         Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
     }
 }
 
-/// A group that would refuse its positions must do so before all the records have been copied.
-async fn rehearse_resets(client: &Client, manifest: &Manifest) -> rangelog_client::Result<()> {
-    for group in &manifest.groups {
-        let reset = GroupReset::new(&group.name, &manifest.topic, ResetTo::Beginning);
-        match client.reset_group(reset.dry_run(true)).await {
-            Err(refusal) if refusal.kind() != ErrorKind::UnknownGroup => return Err(refusal),
-            _ => {}
+async fn produce(
+    producer: &Producer,
+    reader: &mut Reader<impl BufRead>,
+    fills: &[Step],
+    is_elastic: bool,
+) -> anyhow::Result<()> {
+    let ranges = fills.iter().flat_map(|step| match *step {
+        Step::Fill { range, records } => std::iter::repeat_n(range, records as usize),
+        _ => unreachable!("{step:?} is no fill"),
+    });
+    for (count, range) in (1..).zip(ranges) {
+        let record = reader.record()?;
+        // A key finds its range in an elastic topic by itself.
+        producer.send(if is_elastic && record.key.is_some() { record } else { record.range(range) }).await?;
+        if count % FLUSH_RECORDS == 0 {
+            producer.flush().await?;
         }
+    }
+    Ok(producer.flush().await?)
+}
+
+async fn set_positions(client: &Client, manifest: &Manifest, plan: &Plan) -> rangelog_client::Result<()> {
+    let restored = |saved: &SavedPosition| {
+        let place = match saved.place {
+            // A position in a range that retention has removed is needed no more.
+            SavedPlace::Range(number) => Place::Range(*plan.numbers.get(&number)?),
+            SavedPlace::Partition(number) => Place::Partition(number),
+        };
+        let mut position = GroupPosition::new(place, saved.offset);
+        position.metadata = saved.metadata.clone();
+        position.leader_epoch = saved.leader_epoch;
+        Some(position)
+    };
+    for group in &manifest.groups {
+        let positions = group.positions.iter().filter_map(restored);
+        client.set_group_positions(&group.name, kind(group), &manifest.topic, positions).await?;
     }
     Ok(())
 }
@@ -153,13 +220,4 @@ fn kind(group: &Group) -> GroupKind {
         .into_iter()
         .find(|kind| kind.to_string() == group.kind)
         .unwrap_or(GroupKind::Native)
-}
-
-/// A group that is in use would refuse its positions, and only after all the records had been copied.
-async fn check_idle(client: &Client, groups: &[Group]) -> anyhow::Result<()> {
-    let mut busy = client.list_groups().await?.into_iter().filter(|listed| listed.members > 0);
-    match busy.find(|listed| groups.iter().any(|group| group.name == listed.group)) {
-        Some(listed) => bail!("group {:?} has members here; stop them, or import with --no-groups", listed.group),
-        None => Ok(()),
-    }
 }

@@ -3,6 +3,8 @@
 mod export;
 mod file;
 mod import;
+mod manifest;
+mod plan;
 
 pub(super) use export::Export;
 pub(super) use import::Import;

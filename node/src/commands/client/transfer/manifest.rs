@@ -1,0 +1,158 @@
+//! What an exported file says of its topic, ahead of the records. These types are a stored format.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use rangelog_client::{GroupPosition, Place, RangeDescription};
+use rangelog_protocol::elastic::KeySpan;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Manifest {
+    pub topic: String,
+    pub replicas: u32,
+    pub settings: BTreeMap<String, String>,
+    /// By number, and so each after its parents.
+    pub ranges: Vec<SavedRange>,
+    pub groups: Vec<Group>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SavedRange {
+    pub number: u32,
+    pub start: u64,
+    pub end: u64,
+    /// The offsets that have records. An accepted loss leaves a gap between two runs, or at either edge.
+    pub runs: Vec<Range<u64>>,
+    /// Present if the topic is elastic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<SavedLineage>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SavedLineage {
+    pub span: [u32; 2],
+    /// Those that retention has removed are not in the file.
+    pub parents: Vec<u32>,
+    /// What Kafka's clients see added to the range's offsets.
+    pub shift: u64,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Group {
+    pub name: String,
+    /// As `group list` shows it.
+    pub kind: String,
+    pub positions: Vec<SavedPosition>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SavedPosition {
+    pub place: SavedPlace,
+    pub offset: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leader_epoch: Option<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum SavedPlace {
+    Range(u32),
+    /// One that Kafka's clients see in an elastic topic.
+    Partition(u32),
+}
+
+impl Manifest {
+    pub fn records(&self) -> u64 {
+        let runs = self.ranges.iter().flat_map(|range| &range.runs);
+        runs.fold(0, |sum, run| sum.saturating_add(run.end.saturating_sub(run.start)))
+    }
+
+    pub fn is_elastic(&self) -> bool {
+        self.ranges.iter().any(|range| range.lineage.is_some())
+    }
+}
+
+impl SavedRange {
+    /// Fails, with the reason, if the range's end is not known.
+    pub fn of(range: &RangeDescription) -> Result<Self, String> {
+        let end = range.end.ok_or_else(|| range.error.clone().unwrap_or_default())?;
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        let segments = range.segments.iter().map(|it| it.base.max(range.start)..it.end.unwrap_or(end));
+        for segment in segments.filter(|offsets| !offsets.is_empty()) {
+            match runs.last_mut() {
+                Some(run) if run.end == segment.start => run.end = segment.end,
+                _ => runs.push(segment),
+            }
+        }
+        let lineage = range.lineage.as_ref();
+        let lineage = lineage.map(|it| SavedLineage { span: it.span, parents: it.parents.clone(), shift: it.shift });
+        Ok(Self { number: range.range, start: range.start, end, runs, lineage })
+    }
+}
+
+impl SavedLineage {
+    pub fn span(&self) -> KeySpan {
+        KeySpan::between(self.span[0], self.span[1])
+    }
+}
+
+impl From<GroupPosition> for SavedPosition {
+    fn from(GroupPosition { place, offset, metadata, leader_epoch, .. }: GroupPosition) -> Self {
+        let place = match place {
+            Place::Range(number) => SavedPlace::Range(number),
+            Place::Partition(number) => SavedPlace::Partition(number),
+        };
+        Self { place, offset, metadata, leader_epoch }
+    }
+}
+
+/// The manifest of release 0.1, which knew only partitioned topics without gaps, and positions without metadata.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct FirstManifest {
+    topic: String,
+    replicas: u32,
+    settings: BTreeMap<String, String>,
+    ranges: Vec<Range<u64>>,
+    groups: Vec<FirstGroup>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct FirstGroup {
+    name: String,
+    kind: String,
+    positions: Vec<(u32, i64)>,
+}
+
+impl From<FirstManifest> for Manifest {
+    fn from(FirstManifest { topic, replicas, settings, ranges, groups }: FirstManifest) -> Self {
+        let range = |(number, offsets): (u32, Range<u64>)| SavedRange {
+            number,
+            start: offsets.start,
+            end: offsets.end,
+            runs: Vec::from_iter(Some(offsets).filter(|it| !it.is_empty())),
+            lineage: None,
+        };
+        let position = |(range, offset)| SavedPosition {
+            place: SavedPlace::Range(range),
+            offset,
+            metadata: None,
+            leader_epoch: None,
+        };
+        let group = |FirstGroup { name, kind, positions }| Group {
+            name,
+            kind,
+            positions: positions.into_iter().map(position).collect(),
+        };
+        let ranges = (0..).zip(ranges).map(range).collect();
+        Self { topic, replicas, settings, ranges, groups: groups.into_iter().map(group).collect() }
+    }
+}
