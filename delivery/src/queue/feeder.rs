@@ -95,7 +95,14 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
         };
         group.with_same(|queue: &mut Queue, cx| {
             match chunk {
-                Ok(chunk) => _ = queue.stock.edit(place, |shelf| stock(shelf, chunk)),
+                Ok(chunk) => {
+                    let start = range_of(cx.metadata, place).map(|range| range.start).unwrap_or_default();
+                    queue.stock.edit(place, |shelf| {
+                        // This comes first, so that the shelf can tell a gap that retention made from any other.
+                        shelf.on_start(start);
+                        stock(shelf, chunk);
+                    });
+                }
                 Err(error) => {
                     let topic = cx.metadata.topic_by_id(place.0).map_or("that was deleted", |topic| &topic.name);
                     let error = error.context(format_args!("topic {topic}, range {}", place.1));
