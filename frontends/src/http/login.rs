@@ -56,12 +56,20 @@ pub(super) async fn admit(State(node): State<Arc<dyn Observed>>, mut request: Re
             who.map(|who| request.extensions_mut().insert(who));
             next.run(request).await
         }
+        // On a challenge, a browser keeps the answer from the page and prompts the user, with no word of why.
+        Err(error) if error.kind() == ErrorKind::Unauthenticated && is_from_logged_in_page(&request) => {
+            (StatusCode::UNAUTHORIZED, format!("{error}\n")).into_response()
+        }
         Err(error) if error.kind() == ErrorKind::Unauthenticated => {
             let challenge = [(WWW_AUTHENTICATE, r#"Basic realm="Rangelog", charset="UTF-8""#)];
             (StatusCode::UNAUTHORIZED, challenge, format!("{error}\n")).into_response()
         }
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")).into_response(),
     }
+}
+
+fn is_from_logged_in_page(request: &Request) -> bool {
+    request.headers().contains_key("x-requested-with") && request.headers().contains_key(AUTHORIZATION)
 }
 
 async fn principal(node: &dyn Observed, caller: Caller, header: Option<&[u8]>) -> Result<Option<Principal>> {

@@ -69,6 +69,29 @@ impl Browser {
         })
     }
 
+    /// Waits until a JavaScript expression is true.
+    #[track_caller]
+    pub fn wait_until(&self, condition: &str) {
+        eventually(condition, || match self.evaluate(condition)? {
+            Value::Bool(true) => Ok(()),
+            _ => Err(self.evaluate("document.body.innerText")?.to_string()),
+        });
+    }
+
+    /// Clicks what an XPath finds, and does something while the button is down.
+    pub fn click_slowly(&self, path: &str, meanwhile: impl FnOnce()) {
+        let act = |steps: Value| {
+            self.post("actions", json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": steps }] }))
+                .unwrap()
+        };
+        let target = self.post("element", json!({ "using": "xpath", "value": path })).unwrap();
+        act(
+            json!([{ "type": "pointerMove", "origin": target, "x": 0, "y": 0 }, { "type": "pointerDown", "button": 0 }]),
+        );
+        meanwhile();
+        act(json!([{ "type": "pointerUp", "button": 0 }]));
+    }
+
     /// Clicks the middle of what an XPath finds. The page may be redrawn in between, so it tries until it lands.
     #[track_caller]
     pub fn click(&self, path: &str) {

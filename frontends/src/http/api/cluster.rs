@@ -1,26 +1,37 @@
 //! The nodes and their health, as far as this node knows.
+//!
+//! Only a leader records that a node has died. Without one the metadata goes on calling every node alive and every
+//! segment whole, so then neither is passed on.
 
 use rangelog_broker::Broker;
 use rangelog_protocol::Result;
 use serde_json::{Value, json};
 
 pub(super) fn describe(broker: &Broker, readiness: Result<()>) -> Value {
-    let metadata = broker.cluster().metadata();
-    let leader = broker.cluster().leader().and_then(|id| metadata.label_of(id));
+    let cluster = broker.cluster();
+    let metadata = cluster.metadata();
+    let leader = cluster.leader().and_then(|id| metadata.label_of(id));
     let mut members = Vec::from_iter(metadata.members());
     members.sort_by_key(|member| member.label);
     let nodes = members.into_iter().map(|member| {
         let load = metadata.load(member.id);
+        let state = match leader {
+            Some(_) if member.alive => "alive",
+            Some(_) => "dead",
+            None if cluster.cut_off_from(&[member.id]).is_some() => "no answer",
+            None => "in reach",
+        };
         json!({
             "id": member.label,
-            "alive": member.alive,
+            "state": state,
             "voter": metadata.is_voter(member.id),
             "leaving": member.leaving,
             "disk_full": member.disk_full,
+            "clock_skew_ms": metadata.clock_skew_ms(member.id),
             "rack": member.rack,
             "address": member.client_address,
-            "version": broker.cluster().version_of(member.id),
-            "max_format_level": member.max_format_level.0,
+            "version": cluster.version_of(member.id),
+            "max_format_level": member.max_format_level.to_string(),
             "primaries": load.primaries,
             "segments": load.active + load.sealed,
         })
@@ -29,10 +40,10 @@ pub(super) fn describe(broker: &Broker, readiness: Result<()>) -> Value {
         "cluster_id": metadata.cluster_id().map(|id| id.to_string()),
         "node": broker.runtime().label(),
         "version": env!("CARGO_PKG_VERSION"),
-        "format_level": metadata.format_level().0,
+        "format_level": metadata.format_level().to_string(),
         "unready": readiness.err().map(|error| error.to_string()),
         "leader": leader,
-        "under_replicated": metadata.under_replicated().max(leader.is_none().into()),
+        "under_replicated": leader.map(|_| metadata.under_replicated()),
         "nodes": Vec::from_iter(nodes),
     })
 }

@@ -88,16 +88,16 @@ impl Api {
         match route {
             Route::Cluster => Ok(cluster::describe(broker, self.node.readiness())),
             Route::History => Ok(json!({ "samples": *self.history.borrow() })),
-            Route::Topics => Ok(topics::list(broker, who, query.filter(), query.page()?).await),
+            Route::Topics => Ok(topics::list(broker, who, query.text("filter"), query.page()?).await),
             Route::Topic => {
                 who.check(Need::Topic(Describe, query.name("topic")?)).await?;
                 topics::describe(broker, query.name("topic")?, query.page()?).await
             }
             Route::Records => {
                 who.check(Need::Topic(Read, query.name("topic")?)).await?;
-                records::browse(broker, query.name("topic")?, query.number("range")?, query.number("offset")?).await
+                records::browse(broker, query.name("topic")?, query).await
             }
-            Route::Groups => groups::list(&delivery, who, query.filter(), query.page()?).await,
+            Route::Groups => groups::list(&delivery, who, query.text("filter"), query.page()?).await,
             Route::Group => groups::describe(&delivery, who, query.name("group")?, query.page()?).await,
         }
     }

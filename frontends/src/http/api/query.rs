@@ -22,17 +22,23 @@ impl Query {
 
     pub fn number<T: FromStr>(&self, key: &str) -> Result<Option<T>> {
         let wrong = |_| ErrorKind::InvalidArgument.error(format!("{key} is not a number here; use 0 or more"));
-        self.0.get(key).map(|text| text.trim().parse().map_err(wrong)).transpose()
+        self.0.get(key).map(|text| without_commas(text.trim()).parse().map_err(wrong)).transpose()
     }
 
-    /// What a listed name must contain.
-    pub fn filter(&self) -> &str {
-        self.0.get("filter").map_or("", String::as_str)
+    /// Empty if it is missing.
+    pub fn text(&self, key: &str) -> &str {
+        self.0.get(key).map_or("", |text| text.trim())
     }
 
     pub fn page(&self) -> Result<Page> {
         Ok(Page(self.number("page")?.unwrap_or(0)))
     }
+}
+
+/// The pages print a thousand as "1,000". Any other comma stays, so that "1,5" is refused and not taken for 15.
+fn without_commas(number: &str) -> String {
+    let is_grouped = number.split(',').skip(1).all(|group| group.len() == 3);
+    if is_grouped { number.replace(',', "") } else { number.to_owned() }
 }
 
 /// A page's number, from 0.
@@ -42,9 +48,19 @@ pub(super) struct Page(usize);
 impl Page {
     /// This page's rows, and where they stand among all. Past the end it is the last page, since lists shrink.
     pub fn of<T>(self, rows: &[T]) -> (&[T], Value) {
-        let pages = rows.len().div_ceil(PAGE_ROWS).max(1);
+        self.of_first(rows, rows.len())
+    }
+
+    /// How many of a list's first rows [`Page::of_first`] needs.
+    pub fn rows_needed(self) -> usize {
+        self.0.saturating_add(1).saturating_mul(PAGE_ROWS)
+    }
+
+    /// As [`Page::of`], given only the first rows of a list that has `total`.
+    pub fn of_first<T>(self, rows: &[T], total: usize) -> (&[T], Value) {
+        let pages = total.div_ceil(PAGE_ROWS).max(1);
         let page = self.0.min(pages - 1);
-        let paging = json!({ "page": page, "pages": pages, "size": PAGE_ROWS, "total": rows.len() });
+        let paging = json!({ "page": page, "pages": pages, "size": PAGE_ROWS, "total": total });
         (rows.chunks(PAGE_ROWS).nth(page).unwrap_or_default(), paging)
     }
 }

@@ -1,6 +1,7 @@
 //! Topics, with their ranges, segments and replicas.
 //!
 //! Ends come from this node's horizons, so that a range without a primary is still shown, as it was last heard of.
+//! A node without a leader cannot know which copies are sound, and does not say.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -23,21 +24,24 @@ const SEGMENTS_SHOWN: usize = 16;
 
 pub(super) async fn list(broker: &Broker, who: &Principal, filter: &str, page: Page) -> Value {
     let metadata = broker.cluster().metadata();
-    let topics =
-        Vec::from_iter(metadata.topics().filter(|topic| topic.name.contains(filter) && who.sees_topic(&topic.name)));
+    let filter = filter.to_lowercase();
+    let is_wanted = |name: &str| name.to_lowercase().contains(&filter) && who.sees_topic(name);
+    let topics = Vec::from_iter(metadata.topics().filter(|topic| is_wanted(&topic.name)));
     let (shown, paging) = page.of(&topics);
     let ranges = Vec::from_iter(shown.iter().map(|topic| ranges_of(&metadata, topic)));
     let probes =
         shown.iter().zip(&ranges).map(|(topic, all)| probe(broker, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
     join_all(Vec::from_iter(probes)).await;
+    let has_leader = broker.cluster().leader().is_some();
     let rows = shown.iter().zip(&ranges).map(|(topic, ranges)| {
+        let under_replicated = ranges.iter().map(|range| metadata.under_replicated_in(range));
         json!({
             "name": topic.name,
             "replicas": topic.replicas,
             "elastic": topic.lineage.is_some(),
             "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
             "records": ranges.iter().map(|range| end_of(broker, range).0 - range.start.0).fold(0, u64::saturating_add),
-            "under_replicated": ranges.iter().map(|range| metadata.under_replicated_in(range)).sum::<u64>(),
+            "under_replicated": has_leader.then(|| under_replicated.sum::<u64>()),
         })
     });
     json!({ "topics": Vec::from_iter(rows), "paging": paging })
@@ -49,16 +53,21 @@ pub(super) async fn describe(broker: &Broker, name: &str, page: Page) -> Result<
     let ranges = ranges_of(&metadata, &topic);
     let (shown, paging) = page.of(&ranges);
     probe(broker, &topic, shown).await;
+    let has_leader = broker.cluster().leader().is_some();
+    let states = ranges.iter().filter_map(|range| state(&metadata, range, has_leader).chars().next());
+    let rows = shown.iter().map(|range| row(&metadata, &topic, range, end_of(broker, range), has_leader));
+    let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
     Ok(json!({
         "name": topic.name,
         "replicas": topic.replicas,
         "elastic": topic.lineage.is_some(),
-        "settings": BTreeMap::from_iter(topic.settings.entries()),
+        "settings": BTreeMap::from_iter(topic.settings.entries().into_iter().chain(elasticity)),
+        "active_ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
         // A few bytes for each of all the ranges, from which the map is drawn.
         "primaries": Vec::from_iter(ranges.iter().map(|range| primary(&metadata, range))),
         "numbers": topic.lineage.as_ref().map(|_| Vec::from_iter(ranges.iter().map(|range| range.number))),
-        "states": String::from_iter(ranges.iter().filter_map(|range| state(&metadata, range).chars().next())),
-        "ranges": Vec::from_iter(shown.iter().map(|range| row(&metadata, &topic, range, end_of(broker, range)))),
+        "states": String::from_iter(states),
+        "ranges": Vec::from_iter(rows),
         "paging": paging,
     }))
 }
@@ -68,7 +77,7 @@ pub(super) fn ranges_of(metadata: &Metadata, topic: &Topic) -> Vec<Arc<Range>> {
     topic.ranges.ids().filter_map(|id| metadata.range(id).cloned()).collect()
 }
 
-pub(super) async fn probe(broker: &Broker, topic: &Topic, ranges: &[Arc<Range>]) {
+async fn probe(broker: &Broker, topic: &Topic, ranges: &[Arc<Range>]) {
     let numbers = Vec::from_iter(ranges.iter().map(|range| range.number));
     _ = timeout(PROBE_TIMEOUT, broker.end_offsets(topic, &numbers)).await;
 }
@@ -83,8 +92,9 @@ fn primary(metadata: &Metadata, range: &Range) -> Option<u32> {
 }
 
 /// No two begin with the same letter.
-fn state(metadata: &Metadata, range: &Range) -> &'static str {
+fn state(metadata: &Metadata, range: &Range, has_leader: bool) -> &'static str {
     match &range.active {
+        _ if !has_leader => "not known",
         Some(active) if active.stuck.is_some() || !is_alive(metadata, active.primary) => "down",
         _ if metadata.under_replicated_in(range) > 0 => "under-replicated",
         Some(_) => "active",
@@ -96,9 +106,9 @@ fn is_alive(metadata: &Metadata, node: NodeId) -> bool {
     metadata.member(node).is_some_and(|member| member.alive)
 }
 
-fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset) -> Value {
+fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset, has_leader: bool) -> Value {
     let replicas = |nodes: &[NodeId], holders: &[NodeId]| {
-        let is_sound = |node| is_alive(metadata, node) && holders.contains(&node);
+        let is_sound = |node| has_leader.then(|| is_alive(metadata, node) && holders.contains(&node));
         Vec::from_iter(nodes.iter().map(|&node| json!({ "node": metadata.label_of(node), "sound": is_sound(node) })))
     };
     let kept = Vec::from_iter(range.sealed.iter().filter(|sealed| sealed.end > range.start));
@@ -114,7 +124,7 @@ fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset) -> Value 
         "range": range.number,
         "span": kin.map(|kin| [kin.span.first(), kin.span.last()]),
         "children": kin.map(|kin| &kin.children),
-        "state": state(metadata, range),
+        "state": state(metadata, range, has_leader),
         "stuck": range.active.as_ref().and_then(|active| active.stuck.as_deref()),
         "primary": primary(metadata, range),
         "start": range.start,

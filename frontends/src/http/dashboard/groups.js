@@ -1,10 +1,18 @@
 // The list of groups, and one group. In both, whatever lags most comes first.
 
-import { api, card, el, form, link, meter, pager, table, tiles, visible, whole } from "./parts.js";
+import { api, card, counted, el, form, link, meter, note, pager, table, tiles, visible, whole } from "./parts.js";
+
+/** With a doubt, the lag is only the part that is known. */
+const lagText = ({ lag, doubt }) => (!doubt ? whole(lag) : lag ? `at least ${whole(lag)}` : "unknown");
 
 function lagColumn(rows) {
-  const most = Math.max(0, ...rows.map((row) => row.lag ?? 0));
-  return ["#Lag", (row) => [whole(row.lag), meter(row.lag, most)]];
+  const most = Math.max(0, ...rows.map((row) => row.lag));
+  return ["#Lag", (row) => [lagText(row), meter(row.lag, most), row.doubt && el("div.doubt", row.doubt)]];
+}
+
+function topicsOf({ topics, more_topics }) {
+  const more = more_topics > 0 && el("span.faint", `${whole(more_topics)} more`);
+  return el("span.list", topics.map((topic) => link("topic", { topic }, topic)), more);
 }
 
 export function groups(parameters) {
@@ -12,7 +20,7 @@ export function groups(parameters) {
   const columns = [
     ["Group", (it) => link("group", { group: it.name }, visible(it.name))],
     ["Kind", (it) => it.kind],
-    ["Topics", (it) => el("span.list", it.topics.map((topic) => link("topic", { topic }, topic)))],
+    ["Topics", topicsOf],
     ["#Members", (it) => whole(it.members)],
   ];
   const ifEmpty = filter ? "No group has such a name." : "No groups yet. Try: rangelog consume orders --group billing";
@@ -20,8 +28,15 @@ export function groups(parameters) {
     tab: "groups",
     head: [el("h1", "Groups"), form("groups", {}, "Filter", [["filter", "Name contains", filter]])],
     load: (signal) => api("groups", { filter, page }, signal),
-    draw: ({ groups, paging }) => [
-      card(null, table([...columns, lagColumn(groups)], groups, ifEmpty), pager("groups", { filter }, paging)),
+    draw: ({ groups, paging, left_out, is_partial, is_by_lag }) => [
+      card(
+        null,
+        note("bad", is_partial && "Some groups may be missing, because their owner does not answer."),
+        note("warn", !is_by_lag && "Until every node has been upgraded, pages go by name, and each is sorted by lag."),
+        note("faint", left_out > 0 && `This leaves out ${counted(left_out, "group")} after these. Filter by name to see one.`),
+        table([...columns, lagColumn(groups)], groups, ifEmpty, (it) => it.name),
+        pager("groups", { filter }, paging),
+      ),
     ],
   };
 }
@@ -42,9 +57,14 @@ export function group(parameters) {
     tab: "groups",
     head: [el("h1", visible(group))],
     load: (signal) => api("group", { group, page }, signal),
-    draw: ({ kind, members, lag, ranges, paging }) => [
-      tiles([["Lag", whole(lag)], ["Members", whole(members)], ["Kind", kind]]),
-      card(null, table([...columns, lagColumn(ranges)], ranges, "It has no topic."), pager("group", { group }, paging)),
+    draw: ({ kind, members, lag, doubt, ranges, paging }) => [
+      tiles([["Lag", lagText({ lag, doubt }), doubt ? "warn" : "plain"], ["Members", whole(members)], ["Kind", kind]]),
+      card(
+        null,
+        note("warn", doubt && `Its lag is not known in full: ${doubt}.`),
+        table([...columns, lagColumn(ranges)], ranges, "It has no topic to show.", (it) => `${it.topic} ${it.range}`),
+        pager("group", { group }, paging),
+      ),
     ],
   };
 }

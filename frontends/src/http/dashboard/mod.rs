@@ -4,12 +4,13 @@ use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/assets/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/assets/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/assets/app.js", SCRIPT, include_str!("app.js")),
     ("/assets/parts.js", SCRIPT, include_str!("parts.js")),
+    ("/assets/patch.js", SCRIPT, include_str!("patch.js")),
     ("/assets/plot.js", SCRIPT, include_str!("plot.js")),
     ("/assets/overview.js", SCRIPT, include_str!("overview.js")),
     ("/assets/topics.js", SCRIPT, include_str!("topics.js")),

@@ -1,7 +1,9 @@
 // The cluster's nodes, and what this one has been doing.
 
-import { api, badge, brief, card, chip, el, meter, size, table, tiles, time, visible, whole } from "./parts.js";
+import { api, badge, brief, card, chip, duration, el, meter, size, table, tiles, time, visible, whole } from "./parts.js";
 import { plot } from "./plot.js";
+
+const MOODS = { alive: "good", dead: "bad", "in reach": "plain", "no answer": "bad" };
 
 export function overview() {
   return {
@@ -13,11 +15,12 @@ export function overview() {
 }
 
 function summary(cluster, latest) {
-  const alive = cluster.nodes.filter((node) => node.alive).length;
+  const { nodes, leader, under_replicated } = cluster;
+  const up = nodes.filter((node) => MOODS[node.state] !== "bad").length;
   return tiles([
-    ["Nodes alive", `${alive} of ${cluster.nodes.length}`, alive < cluster.nodes.length ? "bad" : "plain"],
-    ["Under-replicated", whole(cluster.under_replicated), cluster.under_replicated ? "warn" : "plain"],
-    ["Ranges, with internal ones", whole(cluster.nodes.reduce((sum, node) => sum + node.primaries, 0))],
+    [leader == null ? "Nodes in reach" : "Nodes alive", `${up} of ${nodes.length}`, up < nodes.length ? "bad" : "plain"],
+    ["Under-replicated", under_replicated == null ? "unknown" : whole(under_replicated), under_replicated === 0 ? "plain" : "warn"],
+    ["Ranges, with internal ones", whole(nodes.reduce((sum, node) => sum + node.primaries, 0))],
     ["Records stored here", `${brief(latest?.stored_records)}/s`],
     ["Produce here, p99", time(latest?.produce_p99)],
   ]);
@@ -35,12 +38,15 @@ function plots({ node }, samples) {
   );
 }
 
+const wrongClock = (skew) => badge("warn", `clock ${duration(Math.abs(skew))} ${skew < 0 ? "behind" : "ahead"}`);
+
 function nodes(cluster) {
   const most = Math.max(...cluster.nodes.map((node) => node.primaries));
   const state = (node) => [
-    node.alive ? badge("good", "alive") : badge("bad", "dead"),
+    badge(MOODS[node.state], node.state),
     node.leaving && badge("warn", "leaving"),
     node.disk_full && badge("bad", "disk full"),
+    node.clock_skew_ms != null && wrongClock(node.clock_skew_ms),
   ];
   const columns = [
     ["Node", (node) => chip(node.id)],
@@ -48,9 +54,11 @@ function nodes(cluster) {
     ["Role", (node) => (node.id === cluster.leader ? "leader" : node.voter ? "voter" : "learner")],
     ["Address", (node) => el("code", node.address)],
     ["Rack", (node) => node.rack && visible(node.rack)],
+    ["Version", (node) => node.version],
+    ["#Reads format", (node) => node.max_format_level],
     ["#Primaries", (node) => [whole(node.primaries), meter(node.primaries, most)]],
     ["#Segments", (node) => whole(node.segments)],
   ];
-  const title = cluster.cluster_id ? `Nodes of cluster ${cluster.cluster_id}` : "Nodes";
-  return card(title, table(columns, cluster.nodes, "This node has not yet founded or joined a cluster."));
+  const title = cluster.cluster_id ? `Nodes of cluster ${cluster.cluster_id}, at format level ${cluster.format_level}` : "Nodes";
+  return card(title, table(columns, cluster.nodes, "This node has not yet founded or joined a cluster.", (node) => node.id));
 }

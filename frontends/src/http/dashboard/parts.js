@@ -2,6 +2,8 @@
 
 const NONE = "–";
 const COLOURS = 6;
+/** A little longer than the node gives itself. */
+const TIMEOUT_MS = 10_000;
 
 /** An element such as `el("td.number", { title }, "text", child)`. Missing children are left out. */
 export function el(spec, ...children) {
@@ -17,19 +19,31 @@ function query(parameters) {
   return new URLSearchParams(Object.entries(parameters).filter(([, value]) => value != null && value !== ""));
 }
 
-export async function api(route, parameters = {}, signal = undefined) {
-  const response = await fetch(`api/${route}?${query(parameters)}`, { signal }).catch(() => {
+/** An error has the `status` of the node's answer, if there was one. */
+export async function api(route, parameters = {}, signal = undefined, timeout = TIMEOUT_MS) {
+  let response, text;
+  try {
+    const signals = [signal, AbortSignal.timeout(timeout)].filter(Boolean);
+    // With this, a login that has ended comes back as a 401, and not as the browser's prompt.
+    const headers = { "X-Requested-With": "dashboard" };
+    response = await fetch(`api/${route}?${query(parameters)}`, { signal: AbortSignal.any(signals), headers });
+    text = await response.text();
+  } catch {
     throw new Error("This node does not answer");
-  });
-  const answer = await response.json().catch(() => ({ error: `This node answered with status ${response.status}` }));
-  if (!response.ok) throw new Error(answer.error);
-  return answer;
+  }
+  if (response.ok) return JSON.parse(text);
+  // A refusal at the door is plain text, and one by a proxy may be anything.
+  const type = response.headers.get("Content-Type") ?? "";
+  const said = type.startsWith("application/json") ? JSON.parse(text).error : type.startsWith("text/plain") && text.trim();
+  throw Object.assign(new Error(said || `This node answered with status ${response.status}`), { status: response.status });
 }
 
 export const address = (page, parameters) => `#${page}?${query(parameters)}`;
 export const link = (page, parameters, ...children) => el("a", { href: address(page, parameters) }, ...children);
 export const badge = (mood, text) => el(`span.badge.${mood}`, { title: text }, text);
 export const card = (title, ...children) => el("section.card", title && el("h2", title), ...children);
+export const note = (mood, text) => text && el(`p.note.${mood}`, text);
+export const sentence = (text) => text && `${text[0].toUpperCase()}${text.slice(1)}.`;
 export const colourOf = (node) => `c${(node + COLOURS - 1) % COLOURS}`;
 export const chip = (node) => (node == null ? NONE : el(`span.chip.${colourOf(node)}`, node));
 
@@ -46,18 +60,24 @@ export const brief = (number) => scaled(number, 1000, ["", "k", "M", "G"]);
 export const size = (bytes) => scaled(bytes, 1000, [" B", " kB", " MB", " GB", " TB"]);
 export const time = (seconds) => (seconds === 0 ? "0" : scaled(seconds && seconds * 1e6, 1000, [" µs", " ms", " s"]));
 
+export function duration(ms) {
+  const [unit, name] = [[86_400_000, "d"], [3_600_000, "h"], [60_000, "min"]].find(([unit]) => ms >= 2 * unit) ?? [1000, "s"];
+  return `${whole(Math.round(ms / unit))} ${name}`;
+}
+
 /** Control characters and those that reverse text are spelled out, so that they cannot hide or disguise anything. */
 export function visible(text) {
   const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
   return text.replace(/[^\P{Cc}\n\t]|\p{Bidi_Control}/gu, spell);
 }
 
-/** Columns are [heading, cell]. A heading that starts with "#" is that of a column of numbers. */
-export function table(columns, rows, ifEmpty) {
+/** Columns are [heading, cell]. A heading that starts with "#" is that of a column of numbers. `keyOf` names a row. */
+export function table(columns, rows, ifEmpty, keyOf) {
   if (rows.length === 0) return el("p.empty", ifEmpty);
   const cell = (tag, heading, content) => el(heading.startsWith("#") ? `${tag}.number` : tag, content);
   const headings = columns.map(([heading]) => cell("th", heading, heading.replace("#", "")));
-  const line = (row) => el("tr", columns.map(([heading, content]) => cell("td", heading, content(row) ?? NONE)));
+  const cells = (row) => columns.map(([heading, content]) => cell("td", heading, content(row) ?? NONE));
+  const line = (row) => el("tr", { key: keyOf(row) }, cells(row));
   return el("div.scroll", el("table", el("thead", el("tr", headings)), el("tbody", rows.map(line))));
 }
 
@@ -80,7 +100,7 @@ export function form(page, fixed, button, fields) {
   );
   const onsubmit = (event) => {
     event.preventDefault();
-    location.hash = address(page, { ...fixed, ...Object.fromEntries(inputs.map((it) => [it.name, it.value])) });
+    location.hash = address(page, { ...fixed, ...Object.fromEntries(inputs.map((it) => [it.name, it.value.trim()])) });
   };
   return el("form", { onsubmit }, inputs, el("button", button));
 }

@@ -1,9 +1,11 @@
 // Lines over time, in SVG that stretches to its card. The labels are HTML, so that they do not stretch with it.
 
-import { card, el } from "./parts.js";
+import { card, duration, el } from "./parts.js";
 
 const [WIDTH, HEIGHT] = [600, 100];
 const SHORTEST_SPAN_MS = 30_000;
+/** A figure that is older than this is given with its age. */
+const CURRENT_MS = 5000;
 
 function svg(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -36,7 +38,11 @@ export function plot(title, samples, format, series) {
   });
   const grid = svg("path", { class: "grid", d: [0, 0.5, 1].map((share) => `M0 ${HEIGHT * share}H${WIDTH}`).join("") });
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": title };
-  const key = ([name], index) => el("span", el(`i.c${index}`), `${name} `, el("b", format(lines[index].at(-1)?.[1])));
+  const key = ([name], index) => {
+    const [at, value] = lines[index].at(-1) ?? [now];
+    const age = now - at > CURRENT_MS && el("span.faint", ` ${duration(now - at)} ago`);
+    return el("span", el(`i.c${index}`), `${name} `, el("b", format(value)), age);
+  };
   return card(
     title,
     el("p.legend", series.map(key)),

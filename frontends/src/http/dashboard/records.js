@@ -1,11 +1,13 @@
-// The record browser. Without an offset it is a live tail, newest first; with one it reads on from there.
+// The record browser: a live tail, newest first, or a page of one range from an offset on or up to one.
 
-import { api, badge, card, counted, el, form, link, size, table, visible, whole } from "./parts.js";
+import { api, badge, card, counted, el, form, link, note, size, table, visible, whole } from "./parts.js";
+
+const TAIL_ROWS = 50;
 
 function field(it) {
-  if (it == null) return el("span.faint", "null");
-  const cut = it.cut > 0 && el("span.faint", ` … ${size(it.cut)} more`);
-  return el("span.field", it.hex == null ? el("code", visible(it.text)) : el("code.faint", `0x ${it.hex}`), cut);
+  if (it == null) return el("span.null.faint", "null");
+  const kept = it.hex == null ? el("code", visible(it.text)) : el("code.faint", `0x ${it.hex}`);
+  return [el("span.field", kept), it.cut > 0 && el("span.faint", ` … ${size(it.cut)} more`)];
 }
 
 function headers(record) {
@@ -18,34 +20,93 @@ function date(timestamp) {
   return el("code.date", new Date(timestamp).toJSON()?.replace("T", " ").replace("Z", "") ?? timestamp);
 }
 
-export function records(parameters) {
-  const [topic, range, offset] = ["topic", "range", "offset"].map((name) => parameters.get(name));
-  const isLive = offset == null;
+const keyOf = (record) => `${record.range} ${record.offset}`;
+
+function listing(topic, records, ifEmpty) {
   const columns = [
     ["#Range", (it) => it.range],
     ["#Offset", (it) => link("records", { topic, range: it.range, offset: it.offset }, whole(it.offset))],
     ["Time, UTC", (it) => date(it.timestamp)],
     ["Key", (it) => field(it.key)],
     ["Value", (it) => field(it.value)],
-    ["Headers", headers],
+    ["Headers", (it) => el("div.headers", headers(it))],
   ];
-  const note = ({ ranges_left_out: count }) =>
-    count > 0 && el("p.faint", `This leaves out ${counted(count, "range")}. Name a range to see it.`);
-  const steps = ({ next }) =>
-    el(
-      "p.pager",
-      link("records", { topic, range, offset: Math.max(0, offset - 50) }, "Earlier"),
-      link("records", { topic, range, offset: next }, "Later"),
-      link("records", { topic, range }, "Live tail"),
-    );
+  return table(columns, records, ifEmpty, keyOf);
+}
+
+/** The node sends only what is new, and that goes on top, whatever its timestamp. */
+function tail(topic, range) {
+  let held = null;
+  const load = async (signal) => {
+    const news = await api("records", { topic, range, since: held?.cursor }, signal);
+    const earlier = held?.topic_id === news.topic_id ? held : { records: [], passed_over: 0 };
+    const starts = new Map(news.ranges.map((it) => [it.range, it.start]));
+    const kept = earlier.records.filter((it) => it.offset >= starts.get(it.range));
+    const records = [...news.records, ...kept].slice(0, TAIL_ROWS);
+    return (held = { ...news, records, passed_over: earlier.passed_over + news.passed_over });
+  };
+  const draw = ({ records, ranges, passed_over, ranges_left_out }) => {
+    const down = ranges.filter((it) => it.trouble);
+    const stored = ranges.reduce((sum, it) => sum + it.end - it.start, 0);
+    const earlier = ({ range, start, end }) => {
+      const before = records.findLast((it) => it.range === range)?.offset ?? end;
+      return before > start && link("records", { topic, range, before }, ranges.length > 1 ? `range ${range}` : "Earlier");
+    };
+    const ways = ranges.map(earlier).filter(Boolean);
+    const live = down.length < ranges.length && el("span.live", down.length ? badge("warn", "partly live") : badge("good", "live"));
+    return [
+      card(
+        null,
+        el("p.status", live, stored > records.length && `${whole(records.length)} of ${counted(stored, "record")}, the newest first.`),
+        down.map((it) => note("bad", `The newest records of range ${it.range} cannot be shown: ${it.trouble}.`)),
+        note("faint", ranges_left_out > 0 && `This leaves out ${counted(ranges_left_out, "range")}. Name a range to see it.`),
+        note("faint", passed_over > 0 && `${counted(passed_over, "record")} came too fast to be shown. Click an offset to read on from it.`),
+        listing(topic, records, down.length ? "No records can be shown." : "No records here yet."),
+        ways.length > 0 && el("p.pager", ranges.length > 1 && el("span.faint", "Earlier records of"), ways),
+      ),
+    ];
+  };
+  return { every: 1000, load, draw };
+}
+
+function page(topic, range, edge) {
+  let held = null;
+  // Records do not change and may be large, so they are fetched again only if the page may have gained or lost some.
+  const load = async (signal) => {
+    if (held) {
+      const { topic_id, start, end, is_down } = await api("records", { topic, range, ...edge, rows: 0 }, signal);
+      const isSame = topic_id === held.topic_id && start <= held.first && (held.next < held.end || end === held.end);
+      if (isSame) return (held = { ...held, start, end, is_down });
+    }
+    return (held = await api("records", { topic, range, ...edge }, signal));
+  };
+  const step = (text, isPossible, to) => (isPossible ? link("records", { topic, range, ...to }, text) : el("span.faint", text));
+  const draw = ({ records, start, end, first, next, is_cut_short, is_down }) => [
+    card(
+      null,
+      note("bad", is_down && "This range is down, and may have later records."),
+      note("faint", is_cut_short && "These records are large, so this page has fewer than usual."),
+      listing(topic, records, "No records here yet."),
+      el(
+        "p.pager",
+        step("Oldest", first > start, { offset: start }),
+        step("Earlier", first > start, { before: first }),
+        step("Later", next < end, { offset: next }),
+        step("Live tail", true, {}),
+      ),
+    ),
+  ];
+  return { load, draw };
+}
+
+export function records(parameters) {
+  const [topic, range, offset, before] = ["topic", "range", "offset", "before"].map((name) => parameters.get(name));
   return {
     tab: "topics",
-    every: isLive ? 1000 : 2000,
     head: [
-      el("h1", link("topic", { topic }, topic), isLive && badge("good", "live")),
+      el("h1", link("topic", { topic }, topic)),
       form("records", { topic }, "Show", [["range", "Any range", range], ["offset", "Newest offsets", offset]]),
     ],
-    load: (signal) => api("records", { topic, range, offset }, signal),
-    draw: (data) => [card(null, note(data), table(columns, data.records, "No records here yet."), !isLive && steps(data))],
+    ...(offset || before ? page(topic, range, { offset, before }) : tail(topic, range)),
   };
 }

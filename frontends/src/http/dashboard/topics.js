@@ -3,12 +3,12 @@
 import { address, api, badge, card, chip, colourOf, counted, el, form, link } from "./parts.js";
 import { meter, pager, size, table, tiles, whole } from "./parts.js";
 
-const MOODS = { active: "good", sealed: "plain", "under-replicated": "warn", down: "bad" };
+const MOODS = { active: "good", sealed: "plain", "under-replicated": "warn", down: "bad", "not known": "warn" };
 
 export function topics(parameters) {
   const [filter, page] = [parameters.get("filter"), parameters.get("page")];
-  const copies = (it) =>
-    it.under_replicated ? badge("warn", `${whole(it.under_replicated)} under-replicated`) : badge("good", "whole");
+  const copies = ({ under_replicated: count }) =>
+    count === 0 ? badge("good", "whole") : badge("warn", count == null ? "not known" : `${whole(count)} under-replicated`);
   const columns = [
     ["Topic", (it) => link("topic", { topic: it.name }, it.name)],
     ["Kind", (it) => (it.elastic ? "elastic" : "partitioned")],
@@ -22,7 +22,7 @@ export function topics(parameters) {
     tab: "topics",
     head: [el("h1", "Topics"), form("topics", {}, "Filter", [["filter", "Name contains", filter]])],
     load: (signal) => api("topics", { filter, page }, signal),
-    draw: (data) => [card(null, table(columns, data.topics, ifEmpty), pager("topics", { filter }, data.paging))],
+    draw: (data) => [card(null, table(columns, data.topics, ifEmpty, (it) => it.name), pager("topics", { filter }, data.paging))],
   };
 }
 
@@ -37,7 +37,7 @@ export function topic(parameters) {
     ["Segments and their replicas, oldest first", segments],
   ];
   const lineage = [
-    ["Keys", keys],
+    ["Span of key hashes", keys],
     ["Followed by", (it) => it.children.join(", ") || null],
   ];
   const columnsOf = (data) => (data.elastic ? [...columns.slice(0, 2), ...lineage, ...columns.slice(2)] : columns);
@@ -46,9 +46,19 @@ export function topic(parameters) {
     head: [el("h1", topic), el("a.button", { href: address("records", { topic }) }, "Browse records")],
     load: (signal) => api("topic", { topic, page }, signal),
     draw: (data) => [
-      tiles([["Ranges", whole(data.paging.total)], ["Replicas", data.replicas], ...Object.entries(data.settings)]),
+      tiles([
+        ["Kind", data.elastic ? "elastic" : "partitioned"],
+        ["Ranges", whole(data.active_ranges)],
+        ...(data.elastic ? [["Sealed ranges", whole(data.paging.total - data.active_ranges)]] : []),
+        ["Replicas", data.replicas],
+      ]),
+      card("Settings", el("dl", Object.entries(data.settings).map(([key, value]) => el("div", el("dt", key), el("dd", value))))),
       card("Ranges by primary", legend(data), map(data)),
-      card(null, table(columnsOf(data), data.ranges, "It has been deleted."), pager("topic", { topic }, data.paging)),
+      card(
+        null,
+        table(columnsOf(data), data.ranges, "It has been deleted.", (it) => it.range),
+        pager("topic", { topic }, data.paging),
+      ),
     ],
   };
 }
@@ -57,12 +67,12 @@ export function topic(parameters) {
 function keys({ span: [first, last] }) {
   const bar = meter(last - first + 1, 2 ** 32);
   Object.assign(bar.firstChild.style, { marginLeft: `${(100 * first) / 2 ** 32}%`, minWidth: "2px" });
-  bar.title = [first, last].map((hash) => hash.toString(16).padStart(8, "0")).join(" to ");
-  return bar;
+  const text = [first, last].map((hash) => hash.toString(16).padStart(8, "0")).join("-");
+  return el("span.keys", el("code", text), bar);
 }
 
 function segments(range) {
-  const replica = ({ node, sound }) => (sound ? chip(node) : el("span.chip.lacking", node ?? "?"));
+  const replica = ({ node, sound }) => (sound ? chip(node) : el(sound == null ? "span.chip.faint" : "span.chip.lacking", node ?? "?"));
   const segment = ({ base, end, bytes, active, replicas }) => {
     const title = `Offsets ${whole(base)} to ${whole(end)}, ${active ? "active" : `sealed, ${size(bytes)}`}`;
     const box = el(active ? "span.segment.active" : "span.segment", { title }, replicas.map(replica));
@@ -75,7 +85,7 @@ function segments(range) {
 
 /** The class that colours a range: trouble if it has any, else its primary. */
 function colourAt({ states, primaries }, index) {
-  return { d: "bad", u: "warn", s: "faint" }[states[index]] ?? colourOf(primaries[index]);
+  return { d: "bad", u: "warn", s: "faint", n: "faint" }[states[index]] ?? colourOf(primaries[index]);
 }
 
 function legend({ states, primaries }) {
@@ -84,7 +94,8 @@ function legend({ states, primaries }) {
   const key = (colour, name, count) => count > 0 && el("span", el(`i.${colour}`), `${name}: `, el("b", whole(count)));
   const state = (colour, name) => key(colour, name, states.split(name[0]).length - 1);
   const nodes = [...counts].sort(([a], [b]) => a - b).map(([node, count]) => key(colourOf(node), `node ${node}`, count));
-  return el("p.legend", nodes, state("warn", "under-replicated"), state("bad", "down"), state("faint", "sealed"));
+  const others = [state("warn", "under-replicated"), state("bad", "down"), state("faint", "sealed"), state("faint", "not known")];
+  return el("p.legend", nodes, others);
 }
 
 /** A cell for every range, on a canvas because there may be 50,000. A click turns to the range's page. */
@@ -107,7 +118,7 @@ function map(data) {
     pen.fillRect((index % across) * cell, Math.floor(index / across) * cell, side, side);
   }
   const at = (event) => Math.floor(event.offsetY / cell) * across + Math.floor(event.offsetX / cell);
-  canvas.onmousemove = (event) => (canvas.title = at(event) < count ? `Range ${data.numbers?.[at(event)] ?? at(event)}` : "");
+  canvas.onmousemove = (event) => (event.target.title = at(event) < count ? `Range ${data.numbers?.[at(event)] ?? at(event)}` : "");
   canvas.onclick = (event) => {
     location.hash = address("topic", { topic: data.name, page: Math.floor(at(event) / data.paging.size) });
   };

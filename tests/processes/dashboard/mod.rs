@@ -1,10 +1,34 @@
 //! The dashboard, in a real browser, and the routes behind it.
 
+mod browsing;
+mod outages;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use serde_json::{Value, json};
 
 use crate::harness::{Cluster, browser::Browser, eventually, http_get};
 
 const MARKUP: &str = "<img/src=x/onerror=document.title=1>&amp;";
+
+/// Checks that share a cluster and a browser, which are slow to start. One that fails does not hide the others.
+#[derive(Default)]
+struct Checks {
+    failed: Vec<&'static str>,
+}
+
+impl Checks {
+    fn run(&mut self, name: &'static str, check: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(check)).is_err() {
+            self.failed.push(name);
+        }
+    }
+
+    #[track_caller]
+    fn finish(self) {
+        assert!(self.failed.is_empty(), "these checks failed: {:#?}", self.failed);
+    }
+}
 
 #[test]
 fn an_operator_finds_a_lagging_group_tails_its_topic_and_sees_a_node_die() {
@@ -44,7 +68,7 @@ fn an_operator_finds_a_lagging_group_tails_its_topic_and_sees_a_node_die() {
     let record =
         json!({ "key": MARKUP, "value": "<script>1</script>\u{202e}", "headers": [[MARKUP, { "base64": "/wA=" }]] });
     cli.feed("produce orders --range 0 --format json", record.to_string()).success();
-    browser.wait_for(&[&format!("\t{MARKUP}\t<script>1</script>\\u{{202e}}"), &format!("{MARKUP}: 0x ff 00")]);
+    browser.wait_for(&[&format!("{MARKUP}\n\t\n<script>1</script>\\u{{202e}}"), &format!("{MARKUP}: 0x ff 00")]);
     assert_eq!(browser.evaluate("document.querySelectorAll('main img, main script').length"), Ok(json!(0)));
     browser.photograph("records");
     assert_eq!(browser.console(), json!([]));
@@ -90,7 +114,7 @@ fn a_topic_of_ten_thousand_ranges_is_mapped_whole_and_listed_by_the_page() {
     browser.click("//a[.='Browse records']");
     browser.wait_for(&["the last one", "leaves out 9,984 ranges"]);
     browser.submit("range", "10000");
-    browser.wait_for(&["topic wide has no range 10000"]);
+    browser.wait_for(&["Topic wide has no range 10000"]);
 }
 
 #[test]
