@@ -1,13 +1,32 @@
-# Alert rules for Prometheus. They expect each cluster to be one job, whose name starts with "rangelog".
+# Alert rules for Prometheus. A cluster is the targets that share a `job` and, if they have one, a `namespace`.
 groups:
   - name: rangelog
     rules:
+      # A dead cluster has no metrics, and under Kubernetes no targets either. So this looks for a cluster that had
+      # metrics within the last day or has a job named for it, and failing those for there being no cluster at all.
+      - alert: RangelogAbsent
+        expr: |
+          (
+            group by (job, namespace) (last_over_time(rangelog_ready[1d]) or up{job=~"rangelog.*"})
+            unless group by (job, namespace) (rangelog_ready)
+          )
+          or on () absent(rangelog_ready)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No node answers scrapes. Start the nodes, or mend the network or Prometheus's login."
       - alert: RangelogNodeUnreachable
-        expr: up{job=~"rangelog.*"} == 0
+        expr: up{job=~"rangelog.*"} == 0 or (up == 0 and on (job, instance) last_over_time(rangelog_ready[1d]))
         for: 1m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes. Start it, or mend the network."
+      - alert: RangelogNodeDead
+        expr: max by (job, namespace) (rangelog_dead_nodes) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The cluster does not hear from one of its nodes. `rangelog cluster status` says which."
       - alert: RangelogNodeNotReady
         expr: rangelog_ready == 0
         for: 2m
@@ -15,13 +34,13 @@ groups:
         annotations:
           summary: "Node {{ $labels.node }} cannot serve. Its /readyz says why."
       - alert: RangelogUnavailable
-        expr: max by (job) (rangelog_ready) == 0
+        expr: max by (job, namespace) (rangelog_ready) == 0
         for: 30s
         labels: { severity: critical }
         annotations:
           summary: "No node can serve. Bring back a majority of them."
       - alert: RangelogUnderReplicated
-        expr: max by (job) (rangelog_under_replicated_segments) > 0
+        expr: max by (job, namespace) (rangelog_under_replicated_segments) > 0
         for: 10m
         labels: { severity: warning }
         annotations:
@@ -44,7 +63,7 @@ groups:
         annotations:
           summary: "Produces through node {{ $labels.node }} take over a second. Look at disks, network and CPU."
       - alert: RangelogFailoversRecur
-        expr: sum by (job) (increase(rangelog_failovers_total[10m])) > 0
+        expr: sum by (job, namespace) (increase(rangelog_failovers_total[10m])) > 0
         for: 30m
         labels: { severity: warning }
         annotations:
@@ -56,8 +75,8 @@ groups:
           summary: "Node {{ $labels.node }} had damaged copies mended. If that recurs, replace its disk."
       - alert: RangelogGroupFallsBehind
         expr: |
-          max by (job, group, topic) (rangelog_group_lag) > 1000
-          and max by (job, group, topic) (deriv(rangelog_group_lag[10m])) >= 0
+          max by (job, namespace, group, topic) (rangelog_group_lag) > 1000
+          and max by (job, namespace, group, topic) (deriv(rangelog_group_lag[10m])) >= 0
         for: 15m
         labels: { severity: warning }
         annotations:

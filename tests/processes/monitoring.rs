@@ -78,6 +78,14 @@ fn promtool_passes_the_metrics_the_alerts_and_grafanas_queries() {
 }
 
 #[test]
+fn an_absent_cluster_is_critical_under_any_jobs_name() {
+    if is_installed("promtool", &["--version"], "apt-get install prometheus") {
+        let cases = format!("{SOURCE}/tests/alerts.yaml");
+        Process::run(clean_command("promtool").args(["test", "rules", &cases]), "").success();
+    }
+}
+
+#[test]
 fn a_json_log_has_an_object_for_each_line() {
     let mut cluster = Cluster::plan(1).with("--set log.format=json");
     cluster.start_nodes([1]);

@@ -1,0 +1,68 @@
+# promtool's unit tests of deploy/alerts.yaml. Each sample is a minute.
+rule_files: [../deploy/alerts.yaml]
+tests:
+  - name: a healthy cluster raises nothing, nor does another program's dead target
+    interval: 1m
+    input_series:
+      - { series: 'up{job="kubernetes-pods",namespace="a",instance="1"}', values: 1x20 }
+      - { series: 'rangelog_ready{job="kubernetes-pods",namespace="a",instance="1"}', values: 1x20 }
+      - { series: 'up{job="kubernetes-pods",namespace="a",instance="other"}', values: 0x20 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 15m, exp_samples: [] }
+
+  - name: a cluster whose nodes are all dead is critical, beside one that lives
+    interval: 1m
+    input_series:
+      - { series: 'up{job="rangelog",instance="1"}', values: 1x4 0x15 }
+      - { series: 'rangelog_ready{job="rangelog",instance="1"}', values: 1x4 stale }
+      - { series: 'rangelog_ready{job="rangelog-other",instance="2"}', values: 1x20 }
+    promql_expr_test:
+      - expr: &critical count by (alertname, job, namespace) (ALERTS{alertstate="firing",severity="critical"})
+        eval_time: 7m
+        exp_samples: [{ labels: '{alertname="RangelogAbsent",job="rangelog"}', value: 1 }]
+
+  - name: pods that do not answer are noticed under any job's name
+    interval: 1m
+    input_series:
+      - { series: 'up{job="kubernetes-pods",namespace="a",instance="1"}', values: 1x4 0x15 }
+      - { series: 'rangelog_ready{job="kubernetes-pods",namespace="a",instance="1"}', values: 1x4 stale }
+    promql_expr_test:
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples:
+          - { labels: '{alertname="RangelogAbsent",severity="critical"}', value: 1 }
+          - { labels: '{alertname="RangelogNodeUnreachable",severity="warning"}', value: 1 }
+
+  - name: pods that are gone with their targets are critical, and so is one namespace that cannot serve
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="kubernetes-pods",namespace="gone",instance="1"}', values: 1x4 stale }
+      - { series: 'rangelog_ready{job="kubernetes-pods",namespace="stuck",instance="2"}', values: 0x20 }
+      - { series: 'rangelog_ready{job="kubernetes-pods",namespace="well",instance="3"}', values: 1x20 }
+    promql_expr_test:
+      - expr: *critical
+        eval_time: 7m
+        exp_samples:
+          - { labels: '{alertname="RangelogAbsent",job="kubernetes-pods",namespace="gone"}', value: 1 }
+          - { labels: '{alertname="RangelogUnavailable",job="kubernetes-pods",namespace="stuck"}', value: 1 }
+
+  - name: a cluster that has never answered is critical
+    interval: 1m
+    input_series:
+      - { series: 'up{job="kubernetes-pods",instance="1"}', values: 0x20 }
+    promql_expr_test:
+      - expr: *critical
+        eval_time: 7m
+        exp_samples: [{ labels: '{alertname="RangelogAbsent"}', value: 1 }]
+
+  - name: a pod that is replaced at another address raises nothing, and one that stays away is a warning
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="kubernetes-pods",instance="old"}', values: 1x4 stale }
+      - { series: 'rangelog_ready{job="kubernetes-pods",instance="new"}', values: _x5 1x15 }
+      - { series: 'rangelog_dead_nodes{job="kubernetes-pods",instance="new"}', values: _x5 0x4 1x10 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 8m, exp_samples: [] }
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{ labels: '{alertname="RangelogNodeDead",severity="warning"}', value: 1 }]
