@@ -43,8 +43,6 @@ spec:
   replicas: 3
   # The founders wait for each other, so the first would never be ready alone.
   podManagementPolicy: Parallel
-  # In a rolling update, a node that is back has this long to catch up before the next one stops.
-  minReadySeconds: 30
   selector:
     matchLabels: { app.kubernetes.io/name: rangelog }
   template:
@@ -90,8 +88,9 @@ spec:
           livenessProbe:
             httpGet: { path: /healthz, port: http }
             timeoutSeconds: 5
+          # A restarted pod is ready once nothing is under-replicated. Updates and drains wait for that.
           readinessProbe:
-            httpGet: { path: /readyz, port: http }
+            httpGet: { path: "/readyz?caught-up", port: http }
             periodSeconds: 2
           resources:
             requests: { cpu: "1", memory: 1Gi }

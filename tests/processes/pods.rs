@@ -1,8 +1,15 @@
 //! The Kubernetes manifest's configuration, in containers that are replaced as pods are: same name, another address.
 
-use crate::harness::{Load, docker::Script, eventually};
+use crate::harness::{Cluster, Load, docker::Script, eventually, http_get};
 
 const MANIFEST: &str = include_str!("../../deploy/kubernetes.yaml");
+
+/// Ok if the manifest's readiness probe passes at this address.
+fn probe(address: &str) -> Result<(), String> {
+    let path = MANIFEST.split_once("readinessProbe:").and_then(|(_, rest)| rest.split_once("path: ")).unwrap().1;
+    let (status, reason) = http_get(address, path.split(',').next().unwrap().trim_matches('"'))?;
+    if status == 200 { Ok(()) } else { Err(reason) }
+}
 
 struct Pods(Script);
 
@@ -23,7 +30,7 @@ impl Pods {
                  {name}:local serve"
             ));
         }
-        eventually("all are ready", || (1..=3).try_for_each(|node| self.0.readiness(node)));
+        eventually("all are ready", || self.0.ports.nodes.iter().try_for_each(|(_, http)| probe(&http.to_string())));
         self.0.cli().wait_until_whole(&[0, 1, 2]);
     }
 
@@ -62,4 +69,30 @@ fn pods_with_one_configuration_find_each_other_again_when_their_addresses_change
     load.wait_for_progress();
     let acknowledged = load.finish();
     (1..=3).for_each(|node| acknowledged.assert_read_by(&pods.0.via(node)));
+}
+
+#[test]
+fn a_restarted_pod_is_not_ready_while_anything_is_under_replicated_but_clients_always_have_a_pod() {
+    let mut cluster = Cluster::start(3);
+    cluster.cli().feed("produce orders", "one\n").success();
+    eventually("all are ready", || (1..=3).try_for_each(|node| probe(&cluster.http(node))));
+    cluster.kill([1]);
+    cluster.via(2).wait_for_status("a copy is missing", |status| status["nodes"][0]["alive"] == false);
+    eventually("the others stay ready", || probe(&cluster.http(2)).and(probe(&cluster.http(3))));
+
+    cluster.kill([3]);
+    cluster.start_nodes([3]);
+    eventually("the pod that has stayed up is ready", || probe(&cluster.http(2)));
+    eventually("the restarted pod serves, and holds back an update", || {
+        let refusal = probe(&cluster.http(3)).expect_err("an update would go on to the next pod");
+        if refusal.contains("stop no other node") { Ok(()) } else { Err(refusal) }
+    });
+
+    cluster.kill([2]);
+    cluster.start_nodes([2]);
+    eventually("some pod is ready, though none has caught up", || probe(&cluster.http(2)).or(probe(&cluster.http(3))));
+
+    cluster.start_nodes([1]);
+    eventually("the pod that was away is ready", || probe(&cluster.http(1)));
+    eventually("the others are too", || probe(&cluster.http(2)).and(probe(&cluster.http(3))));
 }

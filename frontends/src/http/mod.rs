@@ -7,6 +7,7 @@ mod catalog;
 mod dashboard;
 mod history;
 mod login;
+mod readiness;
 mod recorder;
 mod standing;
 #[cfg(test)]
@@ -74,10 +75,10 @@ pub trait Observed: Send + Sync + 'static {
 pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed) {
     recorder::start(runtime);
     let (node, label): (Arc<dyn Observed>, _) = (Arc::new(node), runtime.label());
-    let (probed, scraped) = (node.clone(), node.clone());
+    let scraped = node.clone();
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(move || std::future::ready(readyz(probed.readiness()))))
+        .route("/readyz", readiness::route(node.clone()))
         .route("/metrics", get(move |who: Who| std::future::ready(metrics(label, &*scraped, who))))
         .merge(dashboard::routes())
         .merge(api::routes(node.clone(), history::start(runtime)))
@@ -98,13 +99,6 @@ async fn confined(response: Response) -> impl IntoResponse {
         (CACHE_CONTROL, "no-store"),
     ];
     (headers, response)
-}
-
-fn readyz(readiness: Result<()>) -> (StatusCode, String) {
-    match readiness {
-        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
-        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
-    }
 }
 
 fn metrics(label: NodeLabel, node: &dyn Observed, who: Who) -> Response {
