@@ -238,7 +238,7 @@ KAFKA = {
     "DescribeCluster": (USER, request(1)),
 }
 
-ASSETS = "icon.svg style.css app.js parts.js plot.js overview.js topics.js groups.js records.js".split()
+ASSETS = "icon.svg style.css app.js parts.js patch.js plot.js overview.js topics.js groups.js records.js".split()
 HTTP = {f"/assets/{file}": (USER, page()) for file in ASSETS} | {
     "/healthz": (ANYONE, page()),
     "/readyz": (ANYONE, page()),
