@@ -5,7 +5,13 @@ use std::{any::Any, fmt};
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 
-use crate::{native, owner::Context};
+use crate::{
+    classic::Classic,
+    native::{self, Native},
+    owner::Context,
+    queue,
+    table::Table,
+};
 
 /// How a group shares out records. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +67,11 @@ pub(crate) trait Kind: Any + Send {
     /// Whether anyone is using the group, so that it may not be deleted, be reset or change its kind.
     fn is_busy(&self) -> bool;
 
+    /// Whether the table says all there is to say, and no timer matters. The group may then be packed, and may expire.
+    fn is_at_rest(&self) -> bool {
+        false
+    }
+
     fn members(&self, metadata: &Metadata) -> Vec<MemberInfo>;
 
     /// The earliest time given to [`Context::wake_at`] has come. The later ones are forgotten.
@@ -82,11 +93,35 @@ pub(crate) fn restore(kind: GroupKind, cx: &mut Context) -> Result<Box<dyn Kind>
     }
     let kinds = [
         // One line for each kind.
-        known::<crate::classic::Classic>(),
-        known::<native::Native>(),
-        known::<crate::queue::Queue>(),
+        known::<Classic>(),
+        known::<Native>(),
+        known::<queue::Queue>(),
     ];
     kinds.into_iter().find(|&(known, _)| known == kind).ok_or_else(too_new)?.1(cx)
+}
+
+/// Refuses a table that has any row that this release cannot read whole (U2).
+pub(crate) fn check(table: &Table) -> Result<()> {
+    table.check()?;
+    match table.kind() {
+        Some(GroupKind::Native) => native::check(table),
+        Some(GroupKind::Classic) => Classic::read(table).map(drop),
+        Some(GroupKind::Queue) => queue::check(table),
+        None => Ok(()),
+    }
+}
+
+/// The state of a group whose table has passed [`check`], if it is at rest.
+///
+/// A queue never is: it must tell its next worker what it has lost, however long that takes.
+pub(crate) fn at_rest(table: &Table) -> Option<(GroupKind, Box<dyn Kind>)> {
+    let kind = table.kind()?;
+    let state: Box<dyn Kind> = match kind {
+        GroupKind::Native => Box::new(Native::at_rest(table)?),
+        GroupKind::Classic => Box::new(Classic::read(table).expect("the table has been checked")),
+        GroupKind::Queue => return None,
+    };
+    state.is_at_rest().then_some((kind, state))
 }
 
 fn too_new() -> Error {

@@ -135,9 +135,10 @@ fn a_group_whose_members_fell_silent_is_forgotten_after_a_while_unless_it_has_po
             sim.freeze(1);
             sim.run_for(SECOND * seconds);
             sim.thaw(1);
-            sim.run_for(SECOND);
+            sim.run_for(SECOND * 2);
             ask(&mut sim, 1, async |it| it.list_groups().await).unwrap().first().map(|group| group.members)
         };
-        assert_eq!([10, 15, 570, 40].map(&mut members_after), [Some(1), Some(0), Some(0), has_positions.then_some(0)]);
+        assert_eq!([10, 15, 500].map(&mut members_after), [Some(1), Some(0), Some(0)]);
+        assert_eq!(members_after(200), has_positions.then_some(0));
     }
 }

@@ -8,6 +8,7 @@ mod elastic;
 mod failover;
 mod groups;
 mod horizon;
+mod idle_groups;
 mod membership;
 mod old_copies;
 mod ordering;

@@ -21,12 +21,11 @@ use crate::{
     Delivery, GroupKind, MemberInfo,
     kinds::Kind,
     owner::{Context, Group},
+    table::Table,
 };
 
 /// How long the owner keeps a join or a sync that is undecided. The frontend then asks again, if its client is there.
 const PARKING: Duration = Duration::from_secs(3);
-/// How long a group with neither members nor positions is still listed. Clients with made-up names leave many.
-const AFTERLIFE: Duration = Duration::from_secs(600);
 
 pub(crate) fn serve(delivery: &Delivery) {
     delivery.handle(|delivery, _, request| membership::join(delivery, request));
@@ -42,10 +41,13 @@ pub(crate) fn serve(delivery: &Delivery) {
 
 pub(crate) struct Classic {
     coordinator: Coordinator,
-    forget_at: Option<Instant>,
 }
 
 impl Classic {
+    pub(crate) fn read(table: &Table) -> Result<Self> {
+        Ok(Self { coordinator: Coordinator::restore(table, Instant::now())? })
+    }
+
     /// Follows whatever may have changed the members: does what is due, stores it, and sets the timer.
     fn settle(&mut self, cx: &mut Context) {
         self.coordinator.advance(cx.now);
@@ -53,12 +55,7 @@ impl Classic {
         if let Some(cause) = self.coordinator.cause.take() {
             tracing::info!(group = ?cx.name(), "rebalancing: {cause}");
         }
-        let is_used = self.is_busy() || self.coordinator.expects_members() || cx.topics().next().is_some();
-        self.forget_at = (!is_used).then(|| self.forget_at.unwrap_or(cx.now + AFTERLIFE));
-        if self.forget_at.is_some_and(|at| at <= cx.now) {
-            cx.remove_all(&[]);
-        }
-        self.coordinator.next_deadline().into_iter().chain(self.forget_at).for_each(|at| cx.wake_at(at));
+        self.coordinator.next_deadline().inspect(|&at| cx.wake_at(at));
     }
 
     /// The topics that members read, unless that cannot be told.
@@ -81,13 +78,17 @@ impl Kind for Classic {
     }
 
     fn restore(cx: &mut Context) -> Result<Self> {
-        let mut group = Self { coordinator: Coordinator::restore(cx, cx.now)?, forget_at: None };
+        let mut group = Self { coordinator: Coordinator::restore(cx, cx.now)? };
         group.settle(cx);
         Ok(group)
     }
 
     fn is_busy(&self) -> bool {
         self.coordinator.has_members()
+    }
+
+    fn is_at_rest(&self) -> bool {
+        !self.coordinator.has_members() && !self.coordinator.expects_members()
     }
 
     fn members(&self, metadata: &Metadata) -> Vec<MemberInfo> {

@@ -8,6 +8,7 @@ mod assign;
 mod holds;
 mod member;
 mod state;
+mod stored;
 
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use rangelog_protocol::{
     peer::{AdvanceReply, AdvanceRequest, AttendRequest, Empty, EnlistRequest, Holdings, WithdrawRequest},
 };
 pub(crate) use state::Native;
+pub(crate) use stored::check;
 use tokio::time::timeout;
 
 use crate::{

@@ -5,8 +5,6 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use bytes::Buf;
-use prost::Message;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result, TopicId,
@@ -18,8 +16,15 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     LEASE,
     assign::{Hold, MemberId, plan},
+    stored::{self, Row},
 };
-use crate::{GroupKind, MemberInfo, Position, kinds::Kind, owner::Context, partitions, table::POSITION_BYTES};
+use crate::{
+    GroupKind, MemberInfo, Position,
+    kinds::Kind,
+    owner::Context,
+    partitions,
+    table::{POSITION_BYTES, Table},
+};
 
 const MAX_MEMBERS: usize = 2048;
 /// The owner waits this much longer than a frontend believes in a lease. Their clocks may run differently, and a client
@@ -29,35 +34,12 @@ const LEASE_MARGIN: Duration = Duration::from_secs(3);
 const MEMBER_BYTES: usize = 512;
 const HOLD_BYTES: usize = 88;
 
-/// The first byte of each key. A member's is followed by its id, and a hold's by a topic's id and a range's number.
-const LAST_GRANT: u8 = 0;
-const MEMBER: u8 = 1;
-const HOLD: u8 = 2;
-
-#[derive(Message)]
-struct StoredMember {
-    #[prost(uint64, tag = "1")]
-    topic: u64,
-    #[prost(string, tag = "2")]
-    host: String,
-}
-
-#[derive(Message)]
-struct StoredHold {
-    #[prost(fixed64, tag = "1")]
-    member: u64,
-    #[prost(uint64, tag = "2")]
-    grant: u64,
-    #[prost(bool, tag = "3")]
-    is_recalled: bool,
-}
-
 #[derive(Default)]
 pub(crate) struct Native {
     members: BTreeMap<MemberId, Member>,
     /// For each topic that has members, by range number.
     holds: BTreeMap<TopicId, BTreeMap<u32, Hold>>,
-    last_grant: u64,
+    last_grant: Option<u64>,
 }
 
 struct Member {
@@ -81,6 +63,18 @@ impl Member {
 }
 
 impl Native {
+    /// The state of a group whose table has been checked, if it has no members.
+    pub(crate) fn at_rest(table: &Table) -> Option<Self> {
+        let mut last_grant = None;
+        for row in stored::rows(table) {
+            match row.expect("the table has been checked") {
+                Row::LastGrant(grant) => last_grant = Some(grant),
+                Row::Member { .. } | Row::Hold { .. } => return None,
+            }
+        }
+        Some(Self { last_grant, ..Self::default() })
+    }
+
     pub(super) fn enlist(&mut self, cx: &mut Context, request: &EnlistRequest) -> Result<Holdings> {
         let (id, topic) = (request.member, TopicId(request.topic));
         if let Some(member) = self.members.get_mut(&id) {
@@ -106,7 +100,7 @@ impl Native {
             cx.add_topic(topic);
             request.initial.iter().for_each(|it| cx.set_position(topic, it.range, Position::at(Offset(it.offset))));
         }
-        cx.put(&member_key(id), StoredMember { topic: topic.0, host: request.host.clone() }.encode_to_vec());
+        Row::Member { id, topic, host: request.host.clone() }.put(cx);
         self.members.insert(id, Member::new(topic, request.host.clone(), cx));
         if let Some(old) = replaced {
             for (range, hold) in Vec::from_iter(self.held_by(old)) {
@@ -185,7 +179,7 @@ impl Native {
     fn dismiss(&mut self, cx: &mut Context, id: MemberId) -> Option<TopicId> {
         let held = Vec::from_iter(self.held_by(id));
         let topic = self.members.remove(&id)?.topic;
-        cx.remove(&member_key(id));
+        stored::remove_member(cx, id);
         held.into_iter().for_each(|(range, _)| self.set_hold(cx, topic, range, None));
         Some(topic)
     }
@@ -226,18 +220,17 @@ impl Native {
     }
 
     fn give(&mut self, cx: &mut Context, topic: TopicId, range: u32, member: MemberId) {
-        self.last_grant += 1;
-        cx.put(&[LAST_GRANT], self.last_grant.to_be_bytes().to_vec());
-        self.set_hold(cx, topic, range, Some(Hold { member, grant: self.last_grant, is_recalled: false }));
+        // Grants begin at random, so that one from a deleted group means nothing to a new one of the same name.
+        let grant = self.last_grant.unwrap_or_else(|| cx.runtime.random() >> 16) + 1;
+        self.last_grant = Some(grant);
+        Row::LastGrant(grant).put(cx);
+        self.set_hold(cx, topic, range, Some(Hold { member, grant, is_recalled: false }));
     }
 
     fn set_hold(&mut self, cx: &mut Context, topic: TopicId, range: u32, hold: Option<Hold>) {
-        let key = [&[HOLD][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat();
         match hold {
-            Some(Hold { member, grant, is_recalled }) => {
-                cx.put(&key, StoredHold { member, grant, is_recalled }.encode_to_vec())
-            }
-            None => cx.remove(&key),
+            Some(hold) => Row::Hold { topic, range, hold }.put(cx),
+            None => stored::remove_hold(cx, topic, range),
         }
         let holds = self.holds.entry(topic).or_default();
         let earlier = holds.remove(&range);
@@ -250,25 +243,6 @@ impl Native {
         let holds = self.members.get(&id).and_then(|member| self.holds.get(&member.topic)).into_iter().flatten();
         holds.filter(move |(_, hold)| hold.member == id).map(|(&range, &hold)| (range, hold))
     }
-
-    fn restore_entry(&mut self, cx: &mut Context, mut key: &[u8], mut value: &[u8]) -> Option<()> {
-        match key.try_get_u8().ok()? {
-            LAST_GRANT => self.last_grant = value.try_get_u64().ok()?,
-            MEMBER => {
-                let StoredMember { topic, host } = StoredMember::decode(value).ok()?;
-                self.members.insert(key.try_get_u64().ok()?, Member::new(TopicId(topic), host, cx));
-            }
-            HOLD => {
-                let StoredHold { member, grant, is_recalled } = StoredHold::decode(value).ok()?;
-                // Members sort first. A hold can be without its member only after a loss that an operator accepted.
-                let hold = self.members.contains_key(&member).then_some(Hold { member, grant, is_recalled });
-                let (topic, range) = (TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?);
-                self.holds.entry(topic).or_default().extend(hold.map(|hold| (range, hold)));
-            }
-            _ => {}
-        }
-        Some(())
-    }
 }
 
 impl Kind for Native {
@@ -277,10 +251,17 @@ impl Kind for Native {
     }
 
     fn restore(cx: &mut Context) -> Result<Self> {
-        // Grants begin at random, so that one from a deleted group means nothing to a new one of the same name.
-        let mut group = Self { last_grant: cx.runtime.random() >> 16, ..Self::default() };
-        for (key, value) in Vec::from_iter(cx.entries(&[]).map(|(key, value)| (key.to_vec(), value.clone()))) {
-            group.restore_entry(cx, &key, &value).ok_or_else(|| ErrorKind::Damaged.error("an entry is malformed"))?;
+        let mut group = Self::default();
+        for row in stored::rows(cx).collect::<Result<Vec<_>>>()? {
+            match row {
+                Row::LastGrant(grant) => group.last_grant = Some(grant),
+                Row::Member { id, topic, host } => _ = group.members.insert(id, Member::new(topic, host, cx)),
+                Row::Hold { topic, range, hold } if group.members.contains_key(&hold.member) => {
+                    group.holds.entry(topic).or_default().insert(range, hold);
+                }
+                // Members sort first. A hold can be without its member only after a loss that an operator accepted.
+                Row::Hold { topic, range, .. } => stored::remove_hold(cx, topic, range),
+            }
         }
         group.on_topics_changed(cx);
         Ok(group)
@@ -288,6 +269,10 @@ impl Kind for Native {
 
     fn is_busy(&self) -> bool {
         !self.members.is_empty()
+    }
+
+    fn is_at_rest(&self) -> bool {
+        !self.is_busy()
     }
 
     fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
@@ -325,10 +310,6 @@ fn due_ranges(cx: &Context, id: TopicId) -> Vec<u32> {
         return topic.ranges.numbers().collect();
     };
     lineage.ready(|range, kin| kin.is_drained || Some(cx.position(id, range).unwrap_or_default().offset) >= kin.end)
-}
-
-fn member_key(id: MemberId) -> Vec<u8> {
-    [&[MEMBER][..], &id.to_be_bytes()].concat()
 }
 
 fn not_a_member(cx: &Context) -> Error {

@@ -4,23 +4,25 @@
 //! through, every row has been written since the sweep began, so nothing before that offset is needed. It has no
 //! markers, and one that is cut short does no harm: replaying from any earlier offset gives the same tables.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
 
 use super::record::{GroupChanges, Row};
-use crate::table::Table;
+use crate::table::{PackedTable, Table};
 
 /// What a sweep adds to one round, and so what it adds to a commit's wait.
 const SWEEP_CHUNK_BYTES: usize = 256 << 10;
 /// A record takes no further group once it is this large. One group's changes are never divided.
 const RECORD_BYTES: usize = 4 << 20;
+/// A replay packs the tables that it has changed once there are this many. It is more than are in use at once.
+const REPLAY_OPEN_TABLES: usize = 8192;
 
 /// The tables of a range's groups, by name.
 pub(super) trait Tables {
-    fn table(&self, name: &str) -> Option<&Table>;
-    fn tables_from(&self, name: &str) -> impl Iterator<Item = (&Arc<str>, &Table)>;
+    fn table(&self, name: &str) -> Option<Cow<'_, Table>>;
+    fn tables_from(&self, name: &str) -> impl Iterator<Item = (&Arc<str>, Cow<'_, Table>)>;
 }
 
 #[derive(Default)]
@@ -58,7 +60,7 @@ impl Ledger {
         for (name, keys) in std::mem::take(&mut self.unwritten) {
             let table = tables.table(&name);
             let rows = keys.into_iter().filter_map(|(key, is_logged)| {
-                let value = table.and_then(|table| table.row(&key)).cloned();
+                let value = table.as_ref().and_then(|table| table.row(&key)).cloned();
                 (is_logged || value.is_some()).then_some(Row { key, value })
             });
             let group = GroupChanges { name: name.to_string(), rows: rows.collect() };
@@ -91,14 +93,33 @@ impl Ledger {
     }
 }
 
-/// Applies a record's changes to the tables that are being rebuilt.
-pub(super) fn replay(tables: &mut BTreeMap<Arc<str>, Table>, changes: Vec<GroupChanges>) {
-    for GroupChanges { name, rows } in changes {
-        let table = tables.entry(name.as_str().into()).or_default();
-        rows.into_iter().for_each(|row| table.write(&row.key, row.value));
-        table.take_changes();
-        if table.bytes() == 0 {
-            tables.remove(name.as_str());
+/// The tables that are being rebuilt from the log. Each is in one of the two maps.
+#[derive(Default)]
+pub(super) struct Replay {
+    open: BTreeMap<Arc<str>, Table>,
+    packed: BTreeMap<Arc<str>, PackedTable>,
+}
+
+impl Replay {
+    pub fn apply(&mut self, changes: Vec<GroupChanges>) {
+        for GroupChanges { name, rows } in changes {
+            let unpack = |name: &Arc<str>| self.packed.remove(name).map(|it| it.unpack()).unwrap_or_default();
+            let table = self.open.entry(name.into()).or_insert_with_key(unpack);
+            rows.into_iter().for_each(|row| table.write(&row.key, row.value));
+            table.take_changes();
+            if self.open.len() >= REPLAY_OPEN_TABLES {
+                self.pack();
+            }
         }
+    }
+
+    pub fn finish(mut self) -> BTreeMap<Arc<str>, PackedTable> {
+        self.pack();
+        self.packed
+    }
+
+    fn pack(&mut self) {
+        let tables = std::mem::take(&mut self.open).into_iter().filter(|(_, table)| table.bytes() > 0);
+        self.packed.extend(tables.map(|(name, table)| (name, table.pack())));
     }
 }

@@ -7,10 +7,11 @@ use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{Error, ErrorKind, Offset, RangeId, Result};
 
 use super::{
-    Tenure, ledger,
+    Tenure,
+    ledger::Replay,
     record::{self, GroupChanges},
 };
-use crate::table::Table;
+use crate::{kinds, table::PackedTable};
 
 const READ_BYTES: usize = 4 << 20;
 /// A checkpoint is due when the log exceeds this plus three times the state, so checkpoints are a third of it at most.
@@ -30,11 +31,16 @@ pub(super) struct Log {
 }
 
 impl Log {
-    /// Reads the whole range, and gives the tables that it describes.
-    pub async fn read(broker: &Broker, topic: Arc<Topic>, home: u32) -> Result<(Self, BTreeMap<Arc<str>, Table>)> {
+    /// Reads the whole range, and gives the tables that it describes. It fails unless every row is understood (U2).
+    pub async fn read(
+        broker: &Broker,
+        topic: Arc<Topic>,
+        home: u32,
+    ) -> Result<(Self, BTreeMap<Arc<str>, PackedTable>)> {
         let mut log = Self { broker: broker.clone(), topic, home, end: Offset(0), checkpoint: Offset(0), bytes: 0 };
         (log.end, log.checkpoint) = (log.confirmed_end().await?, log.range()?.start);
-        let (mut tables, mut next) = (BTreeMap::new(), log.checkpoint);
+        let mut replay = Replay::default();
+        let mut next = log.checkpoint;
         while next < log.end && log.has_records_from(next)? {
             let (topic, positions) = (log.topic.clone(), vec![(home, next)]);
             let read =
@@ -44,10 +50,14 @@ impl Log {
                 return Err(ErrorKind::Unavailable.error(format!("offset {next} cannot be read yet")));
             }
             for batch in &read.batches {
-                ledger::replay(&mut tables, record::decode(batch)?);
+                replay.apply(record::decode(batch)?);
                 log.bytes += batch.bytes().len();
             }
             (next, log.end) = (read.next, log.end.max(read.next));
+        }
+        let tables = replay.finish();
+        for (name, table) in &tables {
+            kinds::check(&table.unpack()).map_err(|error| error.context(format_args!("group {name:?}")))?;
         }
         Ok((log, tables))
     }
@@ -70,7 +80,7 @@ impl Log {
             });
             let range = self.range()?;
             let (records, ends_checkpoint) = tenure.act(|roster, _| {
-                if !roster.ledger.is_sweeping() && self.needs_checkpoint(&range, roster.bytes()) {
+                if !roster.ledger.is_sweeping() && self.needs_checkpoint(&range, roster.groups.logged_bytes()) {
                     roster.ledger.begin_sweep();
                     (self.checkpoint, self.bytes) = (self.end, 0);
                 }

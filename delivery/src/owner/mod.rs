@@ -2,20 +2,23 @@
 //!
 //! A range that has never been used has no task, and one whose groups are idle has no timer.
 
+mod context;
+mod expiry;
 mod ledger;
 mod log;
 mod record;
 mod roster;
+mod slots;
 mod tenure;
 #[cfg(test)]
 mod tests;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+pub(crate) use context::Context;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 use rangelog_runtime::Backoff;
-pub(crate) use roster::Context;
 pub(crate) use tenure::Group;
 use tokio::{
     sync::watch,
@@ -23,8 +26,10 @@ use tokio::{
 };
 
 use self::{
+    context::{Scene, is_deleted},
+    ledger::Tables,
     log::Log,
-    roster::{Roster, Scene},
+    roster::Roster,
     tenure::Tenure,
 };
 use crate::{
@@ -64,17 +69,25 @@ impl Delivery {
         mut look: impl FnMut(&str, &Table, &dyn Kind) -> T,
     ) -> Result<Vec<T>> {
         let tenure = self.tenure(home).await?;
-        let seen =
-            tenure.act(|roster, _| Ok(roster.iter().map(|(name, table, kind)| look(name, table, kind)).collect()))?;
+        let mut seen = Vec::new();
+        tenure
+            .walk(|roster, _, name| seen.extend(roster.groups.inspect(name, |it, kind| look(name, it, kind))))
+            .await?;
         tenure.sync().await.map(|()| seen)
     }
 
     /// Looks at every group that this node believes that it owns. What it sees may be stale, or not yet durable.
     pub(crate) fn glance(&self, mut look: impl FnMut(&str, &Table)) {
         for standing in &self.0.owners.0 {
-            if let Standing::Serving(tenure) = &*standing.borrow() {
-                tenure.roster.lock().iter().flat_map(Roster::iter).for_each(|(name, table, _)| look(name, table));
-            }
+            let tenure = match &*standing.borrow() {
+                Standing::Serving(tenure) => tenure.clone(),
+                _ => continue,
+            };
+            let mut after = Arc::default();
+            let mut look_at = |roster: &mut Roster, _: Scene, name: &Arc<str>| {
+                roster.groups.table(name).inspect(|table| look(name, table));
+            };
+            while tenure.step(&mut after, &mut look_at) == Ok(true) {}
         }
     }
 
@@ -141,7 +154,12 @@ impl Delivery {
             let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
                 let Err(error) = self.serve_tenure(home).await;
-                tracing::debug!(home, %error, "rebuilding the groups of a range");
+                let is_news = !matches!(&*standing.borrow(), Standing::Rebuilding(Some(last)) if *last == error);
+                if error.kind() == ErrorKind::Damaged && is_news {
+                    tracing::error!(home, %error, "cannot take over the groups of a range");
+                } else {
+                    tracing::debug!(home, %error, "rebuilding the groups of a range");
+                }
                 if matches!(standing.send_replace(Standing::Rebuilding(Some(error))), Standing::Serving(_)) {
                     backoff.reset();
                 }
@@ -182,6 +200,7 @@ impl Delivery {
             biased;
             failed = log.keep(tenure) => failed,
             failed = run_timers(tenure) => failed,
+            failed = expiry::run(tenure) => failed,
             failed = follow_topics(tenure, topic_changes, metadata) => failed,
         }
     }
@@ -209,11 +228,17 @@ async fn follow_topics(
         changes.changed().await.expect("the sender outlives every tenure");
         let new = tenure.broker.cluster().metadata();
         let changed = new.changed_topics(&old);
-        tenure.act(|roster, scene| {
-            // A topic that came and went between the two snapshots is in neither.
-            roster.on_topics_changed(scene, |cx, topic| changed.binary_search(&topic).is_ok() || cx.is_deleted(topic));
-            Ok(())
-        })?;
+        // A topic that came and went between the two snapshots is in neither.
+        let created = (old.next_topic_id().0..new.next_topic_id().0).map(TopicId);
+        let has_deleted = changed.iter().copied().chain(created).any(|topic| is_deleted(&new, topic));
+        let follow = |roster: &mut Roster, scene: Scene, name: &Arc<str>| {
+            // There may be a great many packed groups, and only a deletion matters to them.
+            if has_deleted || roster.groups.is_open(name) {
+                let has_changed = |topic| changed.binary_search(&topic).is_ok() || is_deleted(scene.metadata, topic);
+                roster.on_topics_changed(scene, name, has_changed);
+            }
+        };
+        tenure.walk(follow).await?;
         old = new;
     }
 }

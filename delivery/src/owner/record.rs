@@ -11,6 +11,7 @@ use prost::Message;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Record},
+    decode_whole,
 };
 
 const VERSION: u8 = 1;
@@ -50,12 +51,16 @@ pub(super) fn encode(at: Offset, groups: Vec<GroupChanges>, timestamp: i64) -> B
 pub(super) fn decode(batch: &Batch) -> Result<Vec<GroupChanges>> {
     let offset = batch.base_offset();
     let unreadable = |why: &str| ErrorKind::Damaged.error(format!("the groups' record at offset {offset} {why}"));
+    if batch.span() != 1 {
+        return Err(unreadable("is one of several in a batch"));
+    }
     let value = batch.records()?.next().transpose()?.and_then(|(_, record)| record.value).unwrap_or_default();
     match value.first() {
         Some(&VERSION) => {}
         Some(_) => return Err(unreadable("was written by a newer release; upgrade this node")),
         None => return Err(unreadable("is empty")),
     }
-    let changes = Changes::decode(value.slice(1..)).map_err(|_| unreadable("is malformed"))?;
+    let changes: Changes =
+        decode_whole(value.slice(1..)).map_err(|why| unreadable(&format!("cannot be read: {why}")))?;
     Ok(if changes.at == offset.0 { changes.groups } else { Vec::new() })
 }

@@ -1,152 +1,71 @@
 //! The groups of one internal range, in memory, during one tenure.
 //!
 //! Invariant: whatever changes a group goes through [`Roster::visit`], which notes its changes for the next round,
-//! keeps its timer and the range's size up to date, and drops it once there is nothing left of it.
+//! keeps its timer, its idle time and the range's size up to date, and drops it once there is nothing left of it.
 
 use std::{
     any::Any,
     collections::{BTreeMap, BTreeSet},
-    ops::{Bound, Deref, DerefMut},
     sync::Arc,
 };
 
-use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, Result, TopicId, units::format_size};
-use rangelog_runtime::Runtime;
+use rangelog_protocol::{ErrorKind, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{
-    Group, Tenure,
+    context::{Context, Scene, is_deleted},
+    expiry,
     ledger::{Ledger, Tables},
     record::GroupChanges,
+    slots::{Entry, Slots, State},
 };
 use crate::{
     GroupKind,
     forward::unknown_group,
     kinds::{self, Kind},
     partitions,
-    table::Table,
+    table::PackedTable,
 };
-
-const MAX_GROUPS: usize = 4096;
-/// The removal of every row of one table and the writing of as many others must still fit one batch.
-const MAX_GROUP_BYTES: usize = 8 << 20;
-const MAX_RANGE_BYTES: usize = 64 << 20;
-
-/// The moment at which groups are acted on.
-#[derive(Clone, Copy)]
-pub(super) struct Scene<'a> {
-    pub now: Instant,
-    pub metadata: &'a Metadata,
-    pub tenure: &'a Arc<Tenure>,
-}
-
-/// A group's table, and all else that its kind may use while it acts.
-pub(crate) struct Context<'a> {
-    pub now: Instant,
-    pub metadata: &'a Metadata,
-    pub runtime: &'a Runtime,
-    tenure: &'a Arc<Tenure>,
-    name: &'a Arc<str>,
-    table: &'a mut Table,
-    wake_at: &'a mut Option<Instant>,
-    /// The size of the range's other groups.
-    others_bytes: usize,
-}
-
-impl Context<'_> {
-    /// Asks for `on_timer`, unless an earlier time has been asked for.
-    pub fn wake_at(&mut self, at: Instant) {
-        *self.wake_at = Some(self.wake_at.map_or(at, |earlier| earlier.min(at)));
-    }
-
-    pub fn name(&self) -> &str {
-        self.name
-    }
-
-    /// A handle for a task that works for this group.
-    pub fn group(&self) -> Group {
-        Group { tenure: self.tenure.clone(), name: self.name.clone() }
-    }
-
-    /// A number that is higher in each later tenure of this group.
-    pub fn tenure(&self) -> u64 {
-        self.tenure.began.0
-    }
-
-    /// Whether the table may grow by about this much.
-    pub fn check_room(&self, bytes: usize) -> Result<()> {
-        let (name, size) = (self.name, self.table.bytes() + bytes);
-        let why = if size > MAX_GROUP_BYTES {
-            let limit = format_size(MAX_GROUP_BYTES as u64);
-            format!("group {name:?} would have more than {limit} of state; divide its topics among several groups")
-        } else if size + self.others_bytes > MAX_RANGE_BYTES {
-            let limit = format_size(MAX_RANGE_BYTES as u64);
-            format!(
-                "group {name:?} and those stored with it would have more than {limit} of state; delete unused groups"
-            )
-        } else {
-            return Ok(());
-        };
-        Err(ErrorKind::Conflict.error(why))
-    }
-
-    /// Whether a topic is gone for good. One that this node has not heard of yet is not (R7).
-    pub fn is_deleted(&self, topic: TopicId) -> bool {
-        topic < self.metadata.next_topic_id() && self.metadata.topic_by_id(topic).is_none()
-    }
-}
-
-impl Deref for Context<'_> {
-    type Target = Table;
-
-    fn deref(&self) -> &Table {
-        self.table
-    }
-}
-
-impl DerefMut for Context<'_> {
-    fn deref_mut(&mut self) -> &mut Table {
-        self.table
-    }
-}
-
-#[derive(Default)]
-struct Entry {
-    table: Table,
-    state: State,
-    wake_at: Option<Instant>,
-}
-
-/// A group with no state is dropped at the end of the visit.
-type State = Option<(GroupKind, Box<dyn Kind>)>;
 
 #[derive(Default)]
 pub(super) struct Roster {
-    groups: BTreeMap<Arc<str>, Entry>,
+    pub groups: Slots,
     timers: BTreeSet<(Instant, Arc<str>)>,
-    bytes: usize,
     pub ledger: Ledger,
 }
 
+/// Whether a visit starts the group's idle time afresh.
+#[derive(Clone, Copy, PartialEq)]
+enum Visit {
+    Use,
+    Upkeep,
+}
+
 impl Roster {
-    pub fn restore(scene: Scene, tables: BTreeMap<Arc<str>, Table>) -> Result<Self> {
+    /// `tables` must have passed [`kinds::check`].
+    pub fn restore(scene: Scene, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<Self> {
         let mut roster = Self::default();
-        for (name, table) in tables {
+        for (name, packed) in tables {
+            let table = packed.unpack();
+            let is_at_rest = kinds::at_rest(&table).is_some();
             // Only a loss that an operator accepted leaves a table without its kind. Its positions are still good.
-            let kind = table.kind_number().map_or(Ok(GroupKind::Native), GroupKind::from_number)?;
-            roster.bytes += table.bytes();
-            roster.groups.insert(name.clone(), Entry { table, ..Entry::default() });
-            let restored: Result<()> = roster.visit(scene, &name, |state, cx| {
-                if cx.kind().is_none() {
-                    cx.remove_all(&[]);
-                }
-                *state = Some((kind, kinds::restore(kind, cx)?));
-                Ok(())
-            });
-            restored.map_err(|error| error.context(format_args!("group {name:?}")))?;
+            let kind = table.kind().unwrap_or(GroupKind::Native);
+            let is_current = is_at_rest && !table.topics().any(|topic| is_deleted(scene.metadata, topic));
+            roster.groups.insert(name.clone(), table, is_at_rest);
+            if !is_at_rest {
+                let restored: Result<()> = roster.visit(scene, &name, Visit::Upkeep, |state, cx| {
+                    if cx.kind().is_none() {
+                        cx.remove_all(&[]);
+                    }
+                    *state = Some((kind, kinds::restore(kind, cx)?));
+                    Ok(())
+                });
+                restored.map_err(|error| error.context(format_args!("group {name:?}")))?;
+            }
+            if !is_current {
+                roster.on_topics_changed(scene, &name, |topic| is_deleted(scene.metadata, topic));
+            }
         }
-        roster.on_topics_changed(scene, |cx, topic| cx.is_deleted(topic));
         Ok(roster)
     }
 
@@ -158,15 +77,12 @@ impl Roster {
         create: bool,
         act: impl FnOnce(&mut K, &mut Context) -> Result<T>,
     ) -> Result<T> {
-        match self.groups.contains_key(name) {
-            false if !create => return Err(unknown_group(name)),
-            false if self.groups.len() >= MAX_GROUPS => {
-                let why = format!("group {name:?} would be stored with {MAX_GROUPS} others; delete unused groups");
-                return Err(ErrorKind::Conflict.error(why));
-            }
-            _ => {}
+        match self.groups.contains(name) {
+            true => {}
+            false if create => self.groups.check_room_for(name)?,
+            false => return Err(unknown_group(name)),
         }
-        self.visit(scene, name, |state, cx| {
+        self.visit(scene, name, Visit::Use, |state, cx| {
             if state.as_ref().is_none_or(|(kind, _)| *kind != K::kind()) {
                 state.as_ref().map_or(Ok(()), |(kind, state)| check_change(name, *kind, state.is_busy(), K::kind()))?;
                 cx.remove_all(&[]);
@@ -184,7 +100,7 @@ impl Roster {
         name: &Arc<str>,
         act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
     ) -> Result<T> {
-        self.visit(scene, name, |state, cx| match state {
+        self.visit(scene, name, Visit::Use, |state, cx| match state {
             None => Err(unknown_group(name)),
             Some((_, state)) if state.is_busy() => {
                 Err(ErrorKind::Conflict.error(format!("group {name:?} has active members; stop them first")))
@@ -195,20 +111,23 @@ impl Roster {
 
     /// Looks at a group of any kind, in use or not, with all that its kind would have at hand.
     pub fn consult<T>(&mut self, scene: Scene, name: &Arc<str>, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
-        self.visit(scene, name, |state, cx| if state.is_some() { look(cx) } else { Err(unknown_group(name)) })
+        self.visit(scene, name, Visit::Upkeep, |state, cx| match state {
+            Some(_) => look(cx),
+            None => Err(unknown_group(name)),
+        })
     }
 
-    pub fn get(&self, name: &str) -> Option<(&Table, &dyn Kind)> {
-        let entry = self.groups.get(name)?;
-        Some((&entry.table, &*entry.state.as_ref()?.1))
+    /// Starts a group's idle time, if it is at rest and has none.
+    pub fn start_idle_time(&mut self, scene: Scene, name: &Arc<str>) {
+        self.visit(scene, name, Visit::Upkeep, |_, _| ());
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Table, &dyn Kind)> {
-        self.groups.iter().filter_map(|(name, entry)| Some((&**name, &entry.table, &*entry.state.as_ref()?.1)))
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    /// Removes a group that is at rest.
+    pub fn expire(&mut self, scene: Scene, name: &Arc<str>) {
+        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+            assert!(state.as_ref().is_some_and(|(_, state)| state.is_at_rest()), "group {name:?} is in use");
+            cx.clear();
+        });
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -218,67 +137,78 @@ impl Roster {
     pub fn on_timer(&mut self, scene: Scene) {
         let due = self.timers.iter().take_while(|(at, _)| *at <= scene.now);
         for name in Vec::from_iter(due.map(|(_, name)| name.clone())) {
-            self.visit(scene, &name, |state, cx| {
+            self.visit(scene, &name, Visit::Upkeep, |state, cx| {
                 *cx.wake_at = None;
                 state.iter_mut().for_each(|(_, state)| state.on_timer(cx));
             });
         }
     }
 
-    pub fn on_topics_changed(&mut self, scene: Scene, has_changed: impl Fn(&Context, TopicId) -> bool) {
-        for name in Vec::from_iter(self.groups.keys().cloned()) {
-            self.visit(scene, &name, |state, cx| {
-                let changed = Vec::from_iter(cx.topics().filter(|&topic| has_changed(cx, topic)));
-                for &topic in &changed {
-                    if cx.is_deleted(topic) {
-                        cx.remove_topic(topic);
-                    } else if let Some(topic) = scene.metadata.topic_by_id(topic) {
-                        partitions::prune(cx, topic);
-                    }
-                }
-                state.iter_mut().filter(|_| !changed.is_empty()).for_each(|(_, state)| state.on_topics_changed(cx));
-            });
+    pub fn on_topics_changed(&mut self, scene: Scene, name: &Arc<str>, has_changed: impl Fn(TopicId) -> bool) {
+        let Some(table) = self.groups.table(name) else { return };
+        let changed = Vec::from_iter(table.topics().filter(|&topic| has_changed(topic)));
+        if changed.is_empty() {
+            return;
         }
+        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+            for topic in changed {
+                if cx.is_deleted(topic) {
+                    cx.remove_topic(topic);
+                } else if let Some(topic) = scene.metadata.topic_by_id(topic) {
+                    partitions::prune(cx, topic);
+                }
+            }
+            state.iter_mut().for_each(|(_, state)| state.on_topics_changed(cx));
+        });
     }
 
     pub fn cut(&mut self) -> Vec<Vec<GroupChanges>> {
         self.ledger.cut(&self.groups)
     }
 
-    fn visit<T>(&mut self, scene: Scene, name: &Arc<str>, act: impl FnOnce(&mut State, &mut Context) -> T) -> T {
-        let Entry { table, state, wake_at } = self.groups.entry(name.clone()).or_default();
-        let (others_bytes, earlier_wake) = (self.bytes - table.bytes(), *wake_at);
+    fn visit<T>(
+        &mut self,
+        scene: Scene,
+        name: &Arc<str>,
+        visit: Visit,
+        act: impl FnOnce(&mut State, &mut Context) -> T,
+    ) -> T {
         let Scene { now, metadata, tenure } = scene;
         let runtime = tenure.broker.runtime();
-        let outcome = act(state, &mut Context { now, metadata, runtime, tenure, name, table, wake_at, others_bytes });
-
-        match state.as_ref().filter(|(_, state)| state.is_busy() || !table.is_blank()) {
-            Some((kind, _)) => table.set_kind(*kind),
-            None => {
-                table.clear();
-                (*state, *wake_at) = (None, None);
+        self.groups.edit(name, |entry, others_bytes| {
+            let Entry { table, state, wake_at } = entry;
+            let earlier_wake = *wake_at;
+            let mut cx = Context { now, metadata, runtime, tenure, name, table, wake_at, others_bytes };
+            if state.is_none() {
+                *state = kinds::at_rest(&cx);
             }
-        }
-        self.bytes = others_bytes + table.bytes();
-        self.ledger.note(name, table.take_changes());
-        if *wake_at != earlier_wake {
-            earlier_wake.inspect(|&at| _ = self.timers.remove(&(at, name.clone())));
-            self.timers.extend(wake_at.map(|at| (at, name.clone())));
-        }
-        if state.is_none() {
-            self.groups.remove(name);
-        }
-        outcome
-    }
-}
+            let outcome = act(state, &mut cx);
 
-impl Tables for BTreeMap<Arc<str>, Entry> {
-    fn table(&self, name: &str) -> Option<&Table> {
-        self.get(name).map(|entry| &entry.table)
-    }
-
-    fn tables_from(&self, name: &str) -> impl Iterator<Item = (&Arc<str>, &Table)> {
-        self.range::<str, _>((Bound::Included(name), Bound::Unbounded)).map(|(name, entry)| (name, &entry.table))
+            match state.as_ref().filter(|(_, state)| state.is_busy() || !table.is_blank()) {
+                Some((kind, state)) if state.is_at_rest() => {
+                    table.set_kind(*kind);
+                    if visit == Visit::Use || table.idle_since_ms().is_none() {
+                        table.set_idle_since_ms(expiry::idle_stamp(metadata));
+                    }
+                    *wake_at = None;
+                }
+                Some((kind, _)) => {
+                    table.set_kind(*kind);
+                    table.set_idle_since_ms(None);
+                }
+                None => {
+                    table.clear();
+                    *state = None;
+                    *wake_at = None;
+                }
+            }
+            self.ledger.note(name, table.take_changes());
+            if *wake_at != earlier_wake {
+                earlier_wake.inspect(|&at| _ = self.timers.remove(&(at, name.clone())));
+                self.timers.extend(wake_at.map(|at| (at, name.clone())));
+            }
+            outcome
+        })
     }
 }
 

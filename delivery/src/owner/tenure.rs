@@ -15,10 +15,14 @@ use tokio::{
 };
 
 use super::{
-    Context,
-    roster::{Roster, Scene},
+    context::{Context, Scene},
+    ledger::Tables,
+    roster::Roster,
 };
 use crate::{forward::unknown_group, kinds::Kind, table::Table};
+
+/// The groups that a walk takes under the lock at once, and so what it adds to a request's wait.
+const WALK_GROUPS: usize = 512;
 
 pub(super) struct Tenure {
     pub broker: Broker,
@@ -67,6 +71,38 @@ impl Tenure {
             self.has_earlier_timer.notify_one();
         }
         outcome
+    }
+
+    /// Acts on the next few groups by name, and moves `after` past them. Says whether there may be more.
+    pub fn step(
+        self: &Arc<Self>,
+        after: &mut Arc<str>,
+        mut act: impl FnMut(&mut Roster, Scene, &Arc<str>),
+    ) -> Result<bool> {
+        self.act(|roster, scene| {
+            let names = Vec::from_iter(roster.groups.names_after(after).take(WALK_GROUPS).cloned());
+            names.iter().for_each(|name| act(roster, scene, name));
+            names.last().inspect(|&last| *after = last.clone());
+            Ok(names.len() == WALK_GROUPS)
+        })
+    }
+
+    /// Lets requests in between two steps, and keeps what waits to be written from piling up.
+    pub async fn pause(self: &Arc<Self>) -> Result<()> {
+        if self.act(|roster, _| Ok(roster.ledger.has_work()))? {
+            return self.sync().await;
+        }
+        tokio::task::yield_now().await;
+        Ok(())
+    }
+
+    /// Acts on every group that exists throughout, a step at a time.
+    pub async fn walk(self: &Arc<Self>, mut act: impl FnMut(&mut Roster, Scene, &Arc<str>)) -> Result<()> {
+        let mut after = Arc::default();
+        while self.step(&mut after, &mut act)? {
+            self.pause().await?;
+        }
+        Ok(())
     }
 
     pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
@@ -123,7 +159,7 @@ impl Group {
 
     /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
     pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
-        self.tenure.act(|roster, scene| match roster.get(&self.name).and_then(|(table, _)| table.kind()) {
+        self.tenure.act(|roster, scene| match roster.groups.table(&self.name).and_then(|table| table.kind()) {
             Some(kind) if kind == K::kind() => roster.with(scene, &self.name, false, act),
             _ => Err(unknown_group(&self.name)),
         })
@@ -141,8 +177,7 @@ impl Group {
 
     /// Looks at a group of any kind.
     pub fn inspect<T>(&self, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Result<T> {
-        let found = |roster: &mut Roster| roster.get(&self.name).map(|(table, kind)| look(table, kind));
-        self.tenure.act(|roster, _| found(roster).ok_or_else(|| unknown_group(&self.name)))
+        self.tenure.act(|roster, _| roster.groups.inspect(&self.name, look).ok_or_else(|| unknown_group(&self.name)))
     }
 
     /// Succeeds once all that was written before the call is durable, and this node was still the owner after it.

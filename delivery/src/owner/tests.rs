@@ -1,6 +1,6 @@
 //! What an owner writes, replayed from every offset that it may be trimmed to.
 
-use std::{collections::BTreeMap, ops::Bound, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, ops::Bound, sync::Arc};
 
 use bytes::Bytes;
 use proptest::{
@@ -14,7 +14,7 @@ use rangelog_protocol::{
 };
 
 use super::{
-    ledger::{Ledger, Tables, replay},
+    ledger::{Ledger, Replay, Tables},
     record::{self, GroupChanges, Row},
 };
 use crate::table::Table;
@@ -22,12 +22,12 @@ use crate::table::Table;
 type Groups = BTreeMap<Arc<str>, Table>;
 
 impl Tables for Groups {
-    fn table(&self, name: &str) -> Option<&Table> {
-        self.get(name)
+    fn table(&self, name: &str) -> Option<Cow<'_, Table>> {
+        self.get(name).map(Cow::Borrowed)
     }
 
-    fn tables_from(&self, name: &str) -> impl Iterator<Item = (&Arc<str>, &Table)> {
-        self.range::<str, _>((Bound::Included(name), Bound::Unbounded))
+    fn tables_from(&self, name: &str) -> impl Iterator<Item = (&Arc<str>, Cow<'_, Table>)> {
+        self.range::<str, _>((Bound::Included(name), Bound::Unbounded)).map(|(name, it)| (name, Cow::Borrowed(it)))
     }
 }
 
@@ -55,6 +55,12 @@ fn rows(groups: &Groups) -> Vec<(&str, &Bytes, Option<&Bytes>)> {
     let rows =
         groups.iter().flat_map(|(name, table)| table.keys_after(&[]).map(|(key, _)| (&**name, key, table.row(key))));
     rows.collect()
+}
+
+fn replayed(log: &[Vec<GroupChanges>]) -> Groups {
+    let mut replay = Replay::default();
+    log.iter().for_each(|changes| replay.apply(changes.clone()));
+    replay.finish().into_iter().map(|(name, table)| (name, table.unpack())).collect()
 }
 
 #[derive(Clone, Debug)]
@@ -90,8 +96,7 @@ proptest! {
                     owner.round();
                     start = sweep_began.take_if(|_| !owner.ledger.is_sweeping()).unwrap_or(start);
                     for from in [0, start] {
-                        let mut rebuilt = Groups::new();
-                        owner.log[from..].iter().for_each(|changes| replay(&mut rebuilt, changes.clone()));
+                        let rebuilt = replayed(&owner.log[from..]);
                         prop_assert!(rows(&rebuilt) == rows(&owner.groups), "replayed from {from}");
                     }
                 }
@@ -128,7 +133,44 @@ fn a_record_counts_only_at_the_offset_that_its_writer_expected() {
 }
 
 #[test]
+fn a_table_that_a_replay_has_packed_is_still_changed_by_later_records() {
+    let write = |group: u32, key: &'static str, value: Option<&'static str>| {
+        let rows = vec![Row { key: key.into(), value: value.map(Bytes::from) }];
+        vec![GroupChanges { name: group.to_string(), rows }]
+    };
+    let mut log = Vec::from_iter((0..10_000).map(|group| write(group, "a", Some("old"))));
+    log.extend([write(0, "b", Some("new")), write(1, "a", None)]);
+    let groups = replayed(&log);
+    assert_eq!((groups.len(), groups["0"].keys_after(&[]).count(), groups.contains_key("1")), (9_999, 2, false));
+}
+
+fn batch_of(values: &[&[u8]]) -> Batch {
+    let record = |value: &&[u8]| Record { value: Some(value.to_vec().into()), ..Record::default() };
+    Batch::of(&Vec::from_iter(values.iter().map(record)), None)
+}
+
+#[test]
+fn a_record_has_the_bytes_that_the_first_release_wrote() {
+    const AT_OFFSET_1: &[u8] = b"\x01\x08\x01\x12\x21\x0a\x02oq\
+        \x12\x06\x0a\x01\x00\x12\x01\x03\
+        \x12\x0d\x0a\x09\x01\0\0\0\0\0\0\0\x02\x12\x00\
+        \x12\x04\x0a\x02\x03\x00";
+    let row = |key: &'static [u8], value: Option<&'static [u8]>| Row { key: key.into(), value: value.map(Bytes::from) };
+    let rows = vec![row(b"\x00", Some(b"\x03")), row(b"\x01\0\0\0\0\0\0\0\x02", Some(b"")), row(b"\x03\x00", None)];
+    let changes = vec![GroupChanges { name: "oq".to_owned(), rows }];
+    let (_, written) = record::encode(Offset(1), changes.clone(), 0).records().unwrap().next().unwrap().unwrap();
+    assert_eq!(written.value.unwrap(), AT_OFFSET_1);
+    let at_offset_0 = [&AT_OFFSET_1[..1], &AT_OFFSET_1[3..]].concat();
+    assert_eq!(record::decode(&batch_of(&[&at_offset_0])), Ok(changes));
+}
+
+#[test]
 fn a_record_of_a_newer_release_is_refused_and_never_skipped() {
-    let newer = Batch::of([&Record { value: Some(vec![2].into()), ..Record::default() }], None);
-    assert_eq!(record::decode(&newer).map_err(|error| error.kind()), Err(ErrorKind::Damaged));
+    let newer_version: &[&[u8]] = &[b"\x02"];
+    let unknown_field: &[&[u8]] = &[b"\x01\x18\x01"];
+    let unknown_field_of_a_row: &[&[u8]] = &[b"\x01\x12\x04\x12\x02\x18\x01"];
+    let second_record: &[&[u8]] = &[b"\x01", b"\x01"];
+    for values in [newer_version, unknown_field, unknown_field_of_a_row, second_record] {
+        assert_eq!(record::decode(&batch_of(values)).map_err(|error| error.kind()), Err(ErrorKind::Damaged));
+    }
 }

@@ -24,6 +24,7 @@ use std::time::Duration;
 pub(crate) use answers::serve;
 pub(crate) use feeder::Prefetched;
 use rangelog_protocol::TopicId;
+pub(crate) use rows::check;
 pub(crate) use state::Queue;
 
 /// A range, by its topic and number.

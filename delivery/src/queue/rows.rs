@@ -11,19 +11,24 @@
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut};
+use bytes::BufMut;
 use prost::Message;
-use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, peer::TakeTry};
+use rangelog_protocol::{Offset, Result, TopicId, decode_whole, peer::TakeTry};
 use tokio::time::Instant;
 
 use super::{
     Place, millis,
     shelf::{Lease, Line, Shelf, Slot, Status},
 };
-use crate::{Position, table::Table};
+use crate::{
+    Position,
+    table::{Table, unknown_entry},
+};
 
 const ORDERED: u8 = 0;
 const SHELF: u8 = 1;
+/// [`SHELF`], a topic and a range.
+const SHELF_KEY_BYTES: usize = 13;
 
 /// The most that a line's row is charged, and a range's two.
 pub(super) const LINE_BYTES: usize = 128;
@@ -57,6 +62,33 @@ struct StoredLine {
     take_try: u64,
 }
 
+/// An entry, as it is read.
+enum Row {
+    Ordered,
+    Frontier(Offset),
+    Line(Slot, StoredLine),
+}
+
+impl Row {
+    fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
+        let number = |bytes: &[u8]| bytes.try_into().ok().map(u64::from_be_bytes);
+        let line = |slot| Some(Self::Line(slot, decode_whole(value).ok()?));
+        let row = match (key, key.get(SHELF_KEY_BYTES..)) {
+            ([ORDERED], _) => matches!(value, [0 | 1]).then_some(Self::Ordered),
+            ([SHELF, ..], Some([])) => number(value).map(Offset).map(Self::Frontier),
+            ([SHELF, ..], Some([0, offset @ ..])) => number(offset).map(Offset).map(Slot::Record).and_then(line),
+            ([SHELF, ..], Some([1, hash @ ..])) => number(hash).map(Slot::Key).and_then(line),
+            _ => None,
+        };
+        row.ok_or_else(|| unknown_entry(key))
+    }
+}
+
+/// Refuses an entry that this release cannot read whole.
+pub(crate) fn check(table: &Table) -> Result<()> {
+    table.entries(&[]).try_for_each(|(key, value)| Row::decode(key, value).map(drop))
+}
+
 pub(super) fn is_ordered(table: &Table) -> Option<bool> {
     table.get(&[ORDERED]).map(|value| value[..] == [1])
 }
@@ -66,38 +98,32 @@ pub(super) fn set_ordered(table: &mut Table, is_ordered: bool) {
 }
 
 pub(super) fn save(table: &mut Table, place: Place, shelf: &mut Shelf, moment: Moment) {
-    let prefix = shelf_key(place);
-    for slot in shelf.take_changes() {
-        let (tag, name) = match slot {
-            Slot::Record(offset) => (0, offset.0),
-            Slot::Key(key) => (1, key),
-        };
-        let key = [&prefix[..], &[tag], &name.to_be_bytes()].concat();
-        match shelf.line(slot) {
-            Some(line) => table.put(&key, stored(line, moment).encode_to_vec()),
-            None => table.remove(&key),
-        }
-    }
-    table.put(&prefix, shelf.frontier().0.to_be_bytes().to_vec());
+    shelf.take_changes().for_each(|slot| save_line(table, place, slot, shelf.line(slot), moment));
+    table.put(&shelf_key(place), shelf.frontier().0.to_be_bytes().to_vec());
     table.set_position(place.0, place.1, Position::at(shelf.floor()));
 }
 
+fn save_line(table: &mut Table, place: Place, slot: Slot, line: Option<&Line>, moment: Moment) {
+    let (tag, name) = match slot {
+        Slot::Record(offset) => (0, offset.0),
+        Slot::Key(key) => (1, key),
+    };
+    let key = [&shelf_key(place)[..], &[tag], &name.to_be_bytes()].concat();
+    match line {
+        Some(line) => table.put(&key, stored(line, moment).encode_to_vec()),
+        None => table.remove(&key),
+    }
+}
+
 pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<Shelf> {
-    let damaged = || ErrorKind::Damaged.error("the queue's stored state is malformed");
     let mut frontier = table.position(place.0, place.1).unwrap_or_default().offset;
-    let (prefix, mut lines) = (shelf_key(place), Vec::new());
-    for (key, value) in table.entries(&prefix) {
-        let number = |mut bytes: &[u8]| bytes.try_get_u64().map_err(|_| damaged());
-        let slot = match &key[prefix.len()..] {
-            [] => {
-                frontier = Offset(number(value)?);
-                continue;
-            }
-            [0, offset @ ..] => Slot::Record(Offset(number(offset)?)),
-            [1, key @ ..] => Slot::Key(number(key)?),
-            _ => return Err(damaged()),
-        };
-        lines.push((slot, restored(slot, StoredLine::decode(&value[..]).map_err(|_| damaged())?, moment)));
+    let mut lines = Vec::new();
+    for (key, value) in table.entries(&shelf_key(place)) {
+        match Row::decode(key, value)? {
+            Row::Frontier(stored) => frontier = stored,
+            Row::Line(slot, stored) => lines.push((slot, restored(slot, stored, moment))),
+            Row::Ordered => unreachable!("its key is no shelf's"),
+        }
     }
     Ok(Shelf::new(is_ordered(table) == Some(true), frontier, lines))
 }
@@ -152,4 +178,60 @@ fn shelf_key((topic, range): Place) -> Vec<u8> {
     let mut key = topic_key(topic);
     key.put_u32(range);
     key
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::tests::{Rows, assert_refuses, rows_of, table_of};
+
+    const PLACE: Place = (TopicId(1), 1);
+    const DUE_MS: i64 = 1_798_686_068_698;
+
+    /// A record that is delayed for an hour, and a key that is leased for 30 s.
+    const FIRST_RELEASE: Rows = &[
+        (b"\x00", b"\x03"),
+        (b"\x01\0\0\0\0\0\0\0\x01", b""),
+        (b"\x02\0\0\0\0\0\0\0\x01\0\0\0\x01", b""),
+        (b"\x03\x00", b"\x01"),
+        (b"\x03\x01\0\0\0\0\0\0\0\x01\0\0\0\x01", b"\0\0\0\0\0\0\0\x01"),
+        (
+            b"\x03\x01\0\0\0\0\0\0\0\x01\0\0\0\x01\x00\0\0\0\0\0\0\0\0",
+            b"\x10\x01\x18\x80\xdd\xdb\x01\x20\xda\x9f\xad\xd0\xac\x34",
+        ),
+        (
+            b"\x03\x01\0\0\0\0\0\0\0\x01\0\0\0\x01\x01\xd4\xee\x89\x61\xbc\xb4\x10\xbb",
+            b"\x10\x01\x18\xb0\xea\x01\x29\x94\xf7\xdc\xd5\x13\xd4\x32\x7a\x31\xde\xe8\x68\x88\xd8\x60\x87\xdf",
+        ),
+    ];
+
+    #[test]
+    fn rows_have_the_bytes_that_the_first_release_wrote() {
+        let moment = Moment { now: Instant::now(), wall_ms: DUE_MS - 3_600_000 };
+        let mut shelf = load(&table_of(FIRST_RELEASE), PLACE, moment).unwrap();
+        let [delayed, leased] = [Slot::Record(Offset(0)), Slot::Key(0xd4ee_8961_bcb4_10bb)];
+        let take = TakeTry { id: 0xdf87_60d8_8868_e8de, number: 0 };
+        let lease = Lease { nonce: 0x7a32_d413_d5dc_f794, take, length: millis(30_000) };
+        assert_eq!((shelf.is_ordered(), shelf.frontier()), (true, Offset(1)));
+        assert_eq!(shelf.line(delayed).unwrap().status, Status::Delayed(moment.now + millis(3_600_000)));
+        assert_eq!(shelf.line(leased).unwrap().status, Status::Leased(lease, moment.now + lease.length));
+
+        let mut table = table_of(&FIRST_RELEASE[..1]);
+        set_ordered(&mut table, true);
+        save(&mut table, PLACE, &mut shelf, moment);
+        [delayed, leased].into_iter().for_each(|slot| save_line(&mut table, PLACE, slot, shelf.line(slot), moment));
+        assert_eq!(rows_of(&table), FIRST_RELEASE);
+    }
+
+    #[test]
+    fn an_unknown_row_or_field_is_refused() {
+        let strangers: Rows = &[
+            (b"\x03\x7f", b""),
+            (b"\x03\x00", b"\x02"),
+            (b"\x03\x01\0\0\0\0\0\0\0\x01", b""),
+            (b"\x03\x01\0\0\0\0\0\0\0\x01\0\0\0\x07\x7f", b""),
+            (b"\x03\x01\0\0\0\0\0\0\0\x01\0\0\0\x07\x00\0\0\0\0\0\0\0\0", b"\x78\x01"),
+        ];
+        assert_refuses(FIRST_RELEASE, strangers);
+    }
 }

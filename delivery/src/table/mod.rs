@@ -2,15 +2,17 @@
 //!
 //! A key's first byte says what it is, and the rest sorts as its numbers do. These keys are a stored format.
 
+mod packed;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::{collections::BTreeMap, ops::Bound};
 
 use bytes::{Buf, Bytes};
 use prost::Message;
-use rangelog_protocol::{Offset, TopicId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, decode_whole};
 
+pub(crate) use self::packed::PackedTable;
 use crate::GroupKind;
 
 /// The group's kind, as one byte.
@@ -21,9 +23,13 @@ const TOPIC: u8 = 1;
 const POSITION: u8 = 2;
 /// Followed by a key that belongs to the group's kind.
 const ENTRY: u8 = 3;
+/// When the group was last used, by the cluster's clock. Only a group at rest has it, and only from format level 2.
+const IDLE_SINCE: u8 = 4;
 
 /// What an entry is charged beyond its key and value, which also bounds how many there can be.
 const ENTRY_OVERHEAD: usize = 48;
+/// About what a row takes in the log beyond its key and value.
+const LOGGED_OVERHEAD: usize = 8;
 /// The most that a position with no metadata is charged.
 pub(crate) const POSITION_BYTES: usize = ENTRY_OVERHEAD + 24;
 
@@ -64,7 +70,7 @@ impl Commit {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Table {
     rows: BTreeMap<Bytes, Bytes>,
     bytes: usize,
@@ -121,7 +127,7 @@ impl Table {
     }
 
     pub fn commit(&self, topic: TopicId, range: u32) -> Option<Commit> {
-        self.row(&position_key(topic, range)).and_then(decode_commit)
+        self.row(&position_key(topic, range)).map(decode_commit)
     }
 
     /// By topic id and range number.
@@ -133,7 +139,7 @@ impl Table {
     pub fn commits(&self) -> impl Iterator<Item = (TopicId, u32, Commit)> + '_ {
         self.rows_under(vec![POSITION]).filter_map(|(key, value)| {
             let mut key = &key[1..];
-            Some((TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?, decode_commit(value)?))
+            Some((TopicId(key.try_get_u64().ok()?), key.try_get_u32().ok()?, decode_commit(value)))
         })
     }
 
@@ -178,9 +184,30 @@ impl Table {
         }
     }
 
-    /// Whether there is nothing here but the kind.
+    pub(crate) fn idle_since_ms(&self) -> Option<i64> {
+        self.row(&[IDLE_SINCE])?.first_chunk().copied().map(i64::from_be_bytes)
+    }
+
+    pub(crate) fn set_idle_since_ms(&mut self, since: Option<i64>) {
+        self.write(&[IDLE_SINCE], since.map(|since| since.to_be_bytes().to_vec().into()));
+    }
+
+    /// Whether there is nothing here but what the owner keeps of every group.
     pub(crate) fn is_blank(&self) -> bool {
-        self.rows.last_key_value().is_none_or(|(key, _)| key[..] == [KIND])
+        self.rows.keys().all(|key| matches!(key[..], [KIND | IDLE_SINCE]))
+    }
+
+    /// Refuses a row that this release does not know (U2). The entries are for the group's kind to check.
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_known = |key: &[u8], value: &[u8]| match key {
+            [KIND] => matches!(value, &[kind] if GroupKind::from_number(kind.into()).is_ok()),
+            [TOPIC, id @ ..] => id.len() == 8 && value.is_empty(),
+            [POSITION, place @ ..] => place.len() == 12 && decode_whole::<Commit>(value).is_ok(),
+            [ENTRY, ..] => true,
+            [IDLE_SINCE] => value.len() == 8,
+            _ => false,
+        };
+        self.rows.iter().find(|(key, value)| !is_known(key, value)).map_or(Ok(()), |(key, _)| Err(unknown_row(key)))
     }
 
     pub(crate) fn clear(&mut self) {
@@ -190,6 +217,11 @@ impl Table {
     /// What the table is charged against its limit.
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// About what the table takes in a checkpoint.
+    pub(crate) fn logged_bytes(&self) -> usize {
+        self.bytes - self.rows.len() * (ENTRY_OVERHEAD - LOGGED_OVERHEAD)
     }
 
     pub(crate) fn row(&self, key: &[u8]) -> Option<&Bytes> {
@@ -233,6 +265,16 @@ impl Table {
     }
 }
 
+/// The error for an entry that the group's kind cannot read whole.
+pub(crate) fn unknown_entry(key: &[u8]) -> Error {
+    unknown_row(&entry_key(key))
+}
+
+fn unknown_row(key: &[u8]) -> Error {
+    let shown = String::from_iter(key.iter().take(32).map(|byte| format!("{byte:02x}")));
+    ErrorKind::Damaged.error(format!("row {shown} is malformed, or was written by a newer release"))
+}
+
 fn charge(key: &[u8], value: &[u8]) -> usize {
     key.len() + value.len() + ENTRY_OVERHEAD
 }
@@ -249,6 +291,6 @@ fn position_key(topic: TopicId, range: u32) -> Vec<u8> {
     [&[POSITION][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
 }
 
-fn decode_commit(value: &Bytes) -> Option<Commit> {
-    Commit::decode(&value[..]).ok()
+fn decode_commit(value: &Bytes) -> Commit {
+    decode_whole(&value[..]).expect("rows are checked when they are read from the log")
 }

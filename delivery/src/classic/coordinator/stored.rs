@@ -3,16 +3,15 @@
 //! Promise: all that a client has been told is stored, in every phase. So a new owner carries on with the same
 //! generation, even in the middle of a rebalance. Only deadlines are not: each begins afresh.
 
-use bytes::Buf;
 use prost::Message;
-use rangelog_protocol::{ErrorKind, Result};
+use rangelog_protocol::{Result, decode_whole};
 use tokio::time::Instant;
 
 use super::{
     Coordinator, Phase,
     member::{Invitation, Profile},
 };
-use crate::table::Table;
+use crate::table::{Table, unknown_entry};
 
 /// The first byte of each key. That of a member or an invitation is followed by its id.
 const HEADER: u8 = 0;
@@ -69,8 +68,7 @@ impl Coordinator {
     pub fn restore(table: &Table, now: Instant) -> Result<Self> {
         let (mut group, mut header) = (Self::default(), Header::default());
         for (key, value) in table.entries(&[]) {
-            let restored = group.restore_row(&mut header, key, value, now);
-            restored.ok_or_else(|| ErrorKind::Damaged.error("an entry is malformed"))?;
+            group.restore_row(&mut header, key, value, now).ok_or_else(|| unknown_entry(key))?;
         }
         let Header { phase, generation, protocol_type, protocol, leader } = header;
         group = Self { generation, protocol_type, protocol, leader, ..group };
@@ -89,17 +87,63 @@ impl Coordinator {
         Ok(group)
     }
 
-    fn restore_row(&mut self, header: &mut Header, key: &[u8], mut value: &[u8], now: Instant) -> Option<()> {
+    fn restore_row(&mut self, header: &mut Header, key: &[u8], value: &[u8], now: Instant) -> Option<()> {
         let (&family, id) = key.split_first()?;
         match family {
-            HEADER => *header = Header::decode(value).ok()?,
-            MEMBER => self.insert(str::from_utf8(id).ok()?, Profile::decode(value).ok()?, now),
+            HEADER if id.is_empty() => *header = decode_whole(value).ok().filter(|it: &Header| it.phase <= STABLE)?,
+            MEMBER => self.insert(str::from_utf8(id).ok()?, decode_whole::<Profile>(value).ok()?, now),
             INVITATION => {
-                let invitation = Invitation::new(value.try_get_u32().ok()?, now);
+                let invitation = Invitation::new(u32::from_be_bytes(value.try_into().ok()?), now);
                 self.invitations.insert(str::from_utf8(id).ok()?.to_owned(), invitation);
             }
-            _ => {}
+            _ => return None,
         }
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::tests::{Rows, assert_refuses, rows_of, table_of};
+
+    const FIRST_RELEASE: Rows = &[
+        (b"\x00", b"\x02"),
+        (b"\x03\x00", b"\x08\x03\x10\x01\x1a\x08consumer\x22\x05range\x2a\x03i-d"),
+        (
+            b"\x03\x01i-d",
+            b"\x0a\x01i\x12\x05cases\x1a\x09127.0.0.1\x20\xe0\xd4\x03\x28\xe0\xd4\x03\x32\x0a\x0a\x05range\x12\x01m\x3a\x03all",
+        ),
+        (b"\x03\x02cases-1", b"\0\0\xea\x60"),
+    ];
+
+    #[test]
+    fn rows_have_the_bytes_that_the_first_release_wrote() {
+        let mut group = Coordinator::restore(&table_of(FIRST_RELEASE), Instant::now()).unwrap();
+        assert_eq!((group.phase, group.generation, &*group.leader), (Phase::Stable, 1, "i-d"));
+        let description = group.description();
+        assert_eq!((&*description.protocol_type, &*description.protocol), ("consumer", "range"));
+        let member = &description.members[0];
+        assert_eq!((member.instance.as_deref(), &*member.client_id, &*member.host), (Some("i"), "cases", "127.0.0.1"));
+        assert_eq!((&member.metadata[..], &member.assignment[..]), (&b"m"[..], &b"all"[..]));
+        assert_eq!(group.invitations["cases-1"].timeout_ms, 60_000);
+
+        let mut table = table_of(&FIRST_RELEASE[..1]);
+        group.unstored.extend(["i-d", "cases-1"].map(str::to_owned));
+        group.store(&mut table);
+        assert_eq!(rows_of(&table), FIRST_RELEASE);
+    }
+
+    #[test]
+    fn an_unknown_row_phase_or_field_is_refused() {
+        let strangers: Rows = &[
+            (b"\x03\x03", b""),
+            (b"\x03\x00\x00", b""),
+            (b"\x03\x00", b"\x08\x04"),
+            (b"\x03\x00", b"\x30\x01"),
+            (b"\x03\x01a", b"\x40\x01"),
+            (b"\x03\x02a", b"\0\0\0\0\0"),
+        ];
+        assert_refuses(FIRST_RELEASE, strangers);
     }
 }
