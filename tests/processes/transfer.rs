@@ -1,9 +1,10 @@
 //! `rangelog topic export` and `import`.
 
+use rangelog_client::Client;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Cli, Cluster};
+use crate::harness::{Cli, Cluster, pytest::Pytest};
 
 /// Everything that an export is to keep.
 fn contents(cli: &Cli) -> Value {
@@ -59,8 +60,6 @@ fn a_bad_file_creates_nothing_and_a_failed_export_replaces_nothing() {
     cli.run(&format!("topic export orders {file}")).success();
     let sound = std::fs::read_to_string(&file).unwrap();
 
-    cli.run("topic create elastic --elastic").success();
-    cli.run(&format!("topic export elastic {file}")).assert_failure(1, &["is elastic", "rangelog consume"]);
     cli.run(&format!("topic export missing {file}")).assert_failure(1, &["does not exist"]);
     assert_eq!(
         (std::fs::read_to_string(&file).unwrap(), folder.path().read_dir().unwrap().count()),
@@ -76,4 +75,58 @@ fn a_bad_file_creates_nothing_and_a_failed_export_replaces_nothing() {
         cli.run(&format!("topic import {file} --name copy")).assert_failure(1, &[words]);
     }
     cli.run("topic describe copy").assert_failure(1, &["does not exist"]);
+}
+
+#[test]
+fn an_import_under_another_name_leaves_existing_groups_alone_unless_asked() {
+    let cluster = Cluster::start(1);
+    let cli = cluster.cli();
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("orders.export").display().to_string();
+    cli.feed("produce orders", "one\ntwo\nthree\n").success();
+    for group in ["billing", "gone"] {
+        cli.run(&format!("consume orders --group {group} --count 1")).success();
+    }
+    cli.run(&format!("topic export orders {file}")).success();
+    cli.run("group delete gone").success();
+    let topics = |group| {
+        let described = cli.json(&format!("group describe {group}")).unwrap();
+        Value::from_iter(described["ranges"].as_array().unwrap().iter().map(|range| range["topic"].clone()))
+    };
+
+    let report = cli.json(&format!("topic import {file} --name drill")).unwrap();
+    assert_eq!([topics("billing"), topics("gone")], [json!(["orders"]), json!(["drill"])]);
+    assert_eq!(report["groups_left_alone"], json!(["billing"]));
+
+    cli.run(&format!("topic import {file} --name moved --existing-groups")).success();
+    assert_eq!(topics("billing"), json!(["moved", "orders"]));
+}
+
+#[test]
+fn elastic_topics_and_kafkas_commits_are_exported_and_imported() {
+    let Some(pytest) = Pytest::if_installed() else { return };
+    let mut cluster = Cluster::plan(1).with("--set group.initial_rebalance_delay=0ms");
+    cluster.start_nodes([1]);
+    pytest.assert_passes(&mut pytest.command(&cluster, &["test_transfer.py"]));
+}
+
+#[tokio::test]
+async fn the_gaps_that_a_recovery_leaves_are_made_again() {
+    let cluster = Cluster::start(1);
+    let cli = cluster.cli();
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("orders.export").display().to_string();
+    let client = Client::builder([cli.servers.clone()]).build().unwrap();
+    for (value, end) in [("one", 1 << 32), ("two", 1 << 33)] {
+        cli.feed("produce orders", value).success();
+        client.advance_end("orders", 0, end).await.unwrap();
+    }
+
+    cli.run(&format!("topic export orders {file}")).success();
+    cli.run(&format!("topic import {file} --name copy")).success();
+    cli.feed("produce copy", "three").success();
+
+    let records = cli.run("consume copy --format json").success();
+    let offsets = records.lines().map(|line| line.parse::<Value>().unwrap()["offset"].as_u64().unwrap());
+    assert_eq!(Vec::from_iter(offsets), [0, 1 << 32, 1 << 33]);
 }
