@@ -108,7 +108,7 @@ impl Import {
             );
             if !left_alone.is_empty() {
                 let names = Vec::from_iter(left_alone.iter().map(|name| format!("{name:?}"))).join(", ");
-                text += &format!(" Left alone, since they exist here: {names}. --existing-groups includes them.");
+                text += &format!("\nLeft alone, since they exist here: {names}. --existing-groups includes them.");
             }
             text
         })
