@@ -167,3 +167,23 @@ fn a_cut_or_newer_table_is_refused() {
     assert!((2..stored.len()).all(|len| ProducerTable::decode(&stored[..len], now).is_err()));
     assert!(ProducerTable::decode(&[VERSION + 1], now).is_err());
 }
+
+#[test]
+fn a_stored_table_keeps_its_bytes_and_any_others_are_refused() {
+    let now = Instant::now();
+    let [lower, _] = KeySpan::ALL.halves().unwrap();
+    let mut merged = ProducerTable::default();
+    merged.inherit(KeySpan::ALL, (3, lower), table([0], now));
+    merged.record(&batch(7, 1, 2), Offset(5), now);
+    let stored = merged.encode(now + Duration::from_millis(258));
+
+    let version = "01";
+    let producer = "0700000000000000 0100 02010000 02000000";
+    let inherited = "00000000 02000000 00000000 6400000000000000 01 03000000 00000000 ffffff7f";
+    let own = "02000000 02000000 00000000 0500000000000000 00";
+    let hex = String::from_iter(stored.iter().map(|byte| format!("{byte:02x}")));
+    assert_eq!(hex, [version, producer, inherited, own].concat().replace(' ', ""));
+    assert_eq!(ProducerTable::decode(&stored, now).unwrap().encode(now), stored);
+    assert!(ProducerTable::decode(&[&stored[..], &[0]].concat(), now).is_err());
+    assert!(ProducerTable::decode(&[&[2], &stored[1..]].concat(), now).is_err());
+}
