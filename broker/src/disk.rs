@@ -9,6 +9,7 @@ use tokio::time::sleep;
 
 use crate::CustodianConfig;
 
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// The fewest steps of the scrubber from one pass over the control plane's files to the next.
 const STEPS_PER_PASS: u64 = 5;
 /// Over time, those files add no more than this fraction to what the scrubber reads.
@@ -16,6 +17,7 @@ const BUDGET_SHARE: u64 = 4;
 
 pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, store: &Store, config: &CustodianConfig) {
     runtime.spawn("disk reserve", reserve_for_groups(cluster.clone(), store.clone()));
+    runtime.spawn("disk watch", watch(cluster.clone(), store.clone()));
     let scrubbed = runtime.counter("rangelog_scrub_bytes_total");
     runtime.spawn("control scrubber", scrub(cluster.clone(), config.scrub_interval, config.scrub_bytes, scrubbed));
 }
@@ -26,6 +28,13 @@ async fn reserve_for_groups(cluster: Cluster, store: Store) {
     while let Ok(metadata) = changes.wait_for(|metadata| metadata.internal_topic() != topic.as_ref()).await {
         topic = metadata.internal_topic().cloned();
         store.reserve_for(topic.iter().flat_map(|topic| topic.ranges.ids()));
+    }
+}
+
+async fn watch(cluster: Cluster, store: Store) {
+    loop {
+        sleep(WATCH_INTERVAL).await;
+        cluster.note_disk_wait(store.unanswered_for()).await;
     }
 }
 

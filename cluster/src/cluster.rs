@@ -21,7 +21,7 @@ use tokio::{
 use crate::{
     ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, Topic, admission,
     context::Context,
-    coordinator, leader,
+    coordinator, hung_disk, leader,
     metadata::{INTERNAL_TOPIC, check_settings, command, from_ids, to_settings},
     placement::is_fit,
     raft::Regroup,
@@ -161,6 +161,7 @@ impl Cluster {
     /// `Ok` if this run is registered and in touch with a leader, and otherwise why it is not.
     pub fn readiness(&self) -> Result<()> {
         self.context.standing.lock().clone()?;
+        hung_disk::check(&self.context)?;
         self.leader().map(drop).ok_or_else(|| self.context.leaderless())
     }
 
@@ -290,6 +291,11 @@ impl Cluster {
     /// Says whether this node's disk is nearly full, so that segments are placed elsewhere.
     pub fn set_disk_full(&self, full: bool) {
         self.context.disk_full.store(full, Ordering::Relaxed);
+    }
+
+    /// Says how long the store has been waiting for the disk. A node whose disk hangs counts as dead until it answers.
+    pub async fn note_disk_wait(&self, waited: Duration) {
+        hung_disk::judge(&self.context, waited).await;
     }
 
     /// Verifies the identity and Raft's files, and writes any that is damaged again from memory. Returns their size.

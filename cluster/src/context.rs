@@ -53,6 +53,7 @@ pub(crate) struct Context {
     pub emptied: Mutex<Option<String>>,
     pub decommissioned: watch::Sender<bool>,
     pub disk_full: AtomicBool,
+    pub disk_hangs: AtomicBool,
     started: Instant,
 }
 
@@ -83,6 +84,7 @@ impl Context {
             emptied: Mutex::default(),
             decommissioned: watch::Sender::new(false),
             disk_full: AtomicBool::new(false),
+            disk_hangs: AtomicBool::new(false),
             started: Instant::now(),
         })
     }

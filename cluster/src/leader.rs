@@ -95,7 +95,7 @@ async fn commit(context: &Context, mut commands: Vec<Command>) -> Result<(u64, R
         return written;
     }
     // A leader whose disk hangs still sends heartbeats, so nobody else would ever be elected.
-    if consensus.is_stalled(COMMIT_TIMEOUT)
+    if consensus.unanswered_for() > COMMIT_TIMEOUT * 3 / 4
         && let Some(heir) = heir(&context.metadata(), &consensus.group(), context.me())
     {
         tracing::warn!("this node's disk is not answering; passing on the lead");

@@ -9,6 +9,7 @@ mod config;
 mod context;
 mod coordinator;
 mod envelope;
+mod hung_disk;
 mod identity;
 mod leader;
 mod liveness;

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use crate::{
     Metadata,
     context::Context,
+    hung_disk,
     metadata::FormerMember,
     raft::{Consensus, Reign},
     witness::Progress,
@@ -39,9 +40,14 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
         context.liveness.meet(caller, RunId(ping.run), &ping.peer_address);
         context.witness.note(caller, Progress { run: RunId(ping.run), tick: ping.tick });
     }
+    let leading_term = context.leading_term();
+    // Nodes find the leader by its answers, so it goes on answering until it has passed on the lead.
+    if leading_term.is_none() {
+        hung_disk::check(&context)?;
+    }
     Ok(PingReply {
         disk_full: context.disk_full.load(Ordering::Relaxed),
-        leading_term: context.leading_term(),
+        leading_term,
         wall_ms: (metadata.format_level() >= FormatLevel::TWO).then(|| context.runtime.now_ms()),
         removed: metadata.former_member(caller).map(|&former| former.into()),
     })

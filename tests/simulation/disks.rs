@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use rangelog_client::{Client, ErrorKind, Result};
+use rangelog_client::{Client, ErrorKind, Result, TopicOptions};
 use rangelog_replication::StoreConfig;
 use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
 
@@ -106,6 +106,29 @@ fn a_torn_write_on_one_node_and_the_death_of_another_do_not_stop_the_range() {
             sim.set_tick(ms(10));
             sim.audit(&topic).unwrap();
         }
+    }
+}
+
+#[test]
+fn a_node_whose_disk_hangs_is_given_no_range_until_the_disk_answers() {
+    for leads_the_cluster in [false, true] {
+        let mut sim = Setup::nodes(4).tick(ms(10)).start();
+        let old = sim.create_topic("old", TopicOptions::new().ranges(4));
+        let leader = sim.leader().unwrap();
+        let hung = if leads_the_cluster { leader } else { sim.others(&[leader])[0] };
+        sim.disk(hung).stall(SECOND * 25);
+        sim.run_for(SECOND * 15);
+
+        let others = sim.others(&[hung]);
+        let client = sim.client_of(&others, SECOND * 5);
+        sim.run(async move { client.create_topic("new", TopicOptions::new().ranges(8)).await }).unwrap();
+        let id = sim.broker(hung).cluster().me();
+        assert_eq!(sim.metadata().load(id).primaries, 0);
+        let why = sim.look(hung, |broker| broker.readiness()).unwrap().unwrap_err();
+        assert!(why.message().contains("disk"), "{why}");
+        (0..4).for_each(|range| assert_eq!(sim.produce_through(&others, &old, range), Ok(0)));
+
+        sim.run_until("it led ranges again", |sim| sim.is_healthy() && sim.metadata().load(id).primaries > 0);
     }
 }
 

@@ -144,9 +144,9 @@ impl Consensus {
         })
     }
 
-    /// Whether a write to the log has been going on for most of `limit`.
-    pub fn is_stalled(&self, limit: Duration) -> bool {
-        self.log.writing_since().is_some_and(|since| since.elapsed() > limit * 3 / 4)
+    /// How long the write to the log that is under way has been going on, or zero.
+    pub fn unanswered_for(&self) -> Duration {
+        self.log.writing_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Verifies the control plane's files, and mends them from memory. Returns their size.
