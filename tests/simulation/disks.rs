@@ -8,6 +8,12 @@ use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
 
 use crate::support::{Cast, SECOND, cast, ms, rolling, settle};
 
+/// Leaves each disk this much room.
+fn fill_disks(sim: &mut Simulation, free_bytes: u64) {
+    sim.nodes().for_each(|node| sim.disk(node).set_capacity(sim.disk(node).used() + free_bytes));
+    sim.run_for(SECOND * 2);
+}
+
 /// What `consume --group` does. Returns how many records it was given.
 async fn consume(client: Client) -> Result<usize> {
     let mut subscription = client.subscription("orders").group("billing").follow(false).open().await?;
@@ -69,6 +75,19 @@ fn groups_queues_seals_and_reads_go_on_however_far_the_disks_are_below_their_res
     assert_eq!(groups.unwrap().len(), 2);
     let error = sim.produce(&topic, range).unwrap_err();
     assert!(error.kind() == ErrorKind::DiskFull && error.message().contains("disk"), "{error}");
+}
+
+#[test]
+fn a_group_that_finds_even_the_reserve_used_up_is_told_of_the_disk() {
+    let mut sim = Setup::nodes(1).tick(ms(4)).start();
+    let topic = sim.create_topic("orders", rolling());
+    sim.produce(&topic, 0).unwrap();
+    fill_disks(&mut sim, 128 << 10);
+
+    let error = sim.ask(consume).unwrap_err();
+    assert!(error.kind() == ErrorKind::DiskFull && !error.message().contains("TLS"), "{error}");
+    fill_disks(&mut sim, 1 << 30);
+    assert_eq!(sim.ask(consume), Ok(1));
 }
 
 #[test]

@@ -122,10 +122,18 @@ impl Delivery {
         _ = timeout(REBUILD_WAIT, standing.subscribe().wait_for(|it| !matches!(it, Standing::Rebuilding(_)))).await;
         Err(ErrorKind::Unavailable.error(match &*standing.borrow() {
             Standing::Serving(tenure) => return Ok(tenure.clone()),
+            // Unless a node with room can take the range over, to wait would only hide the cause.
+            Standing::Rebuilding(Some(error)) if error.kind() == ErrorKind::DiskFull && !self.is_any_room_left() => {
+                return Err(error.clone());
+            }
             Standing::Absent => not_owner(),
             Standing::Rebuilding(None) => "the owner is still reading its groups".to_owned(),
             Standing::Rebuilding(Some(error)) => format!("the owner cannot take over its groups: {error}"),
         }))
+    }
+
+    fn is_any_room_left(&self) -> bool {
+        self.broker().cluster().metadata().members().any(|member| member.alive && !member.disk_full)
     }
 
     fn leads(&self, metadata: &Metadata, home: u32) -> bool {

@@ -98,7 +98,7 @@ impl Codes {
             ErrorKind::UnknownGroup => self.unknown_group,
             ErrorKind::Conflict => self.other_kind,
             ErrorKind::RecordTooLarge => self.too_large,
-            kind if kind.is_transient() => self.unreachable,
+            kind if kind.is_transient() || kind == ErrorKind::DiskFull => self.unreachable,
             _ => Code::UnknownServerError,
         }
     }
