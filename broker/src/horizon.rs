@@ -118,6 +118,13 @@ impl Horizons {
         self.ranges.get(&range)?.refreshed
     }
 
+    /// Makes the range's readers look again.
+    pub(crate) fn wake(&self, range: RangeId) {
+        if let Some(horizon) = self.ranges.get(&range) {
+            horizon.wake();
+        }
+    }
+
     pub(crate) fn is_watched(&self, range: RangeId) -> bool {
         self.ranges.get(&range).is_some_and(|horizon| !horizon.watches.is_empty())
     }

@@ -24,13 +24,12 @@ pub use produce::{Addressee, Appended, Placed, Session};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::{
     RangeId, Result, SegmentRef,
-    batch::{Batch, Compression},
     peer::{NotifyReply, NotifyRequest, ProbeRequest},
 };
 pub use rangelog_replication::{AccumulateConfig, Numbering};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Peers, Runtime};
-pub use read::{Follower, Found, Gather, Gathered, RangeRead, Read, ReadRequest, Wanted};
+pub use read::{Follower, Found, Gather, Gathered, Grant, RangeRead, Read, ReadMemory, ReadRequest, SinceTime, Wanted};
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
 pub use topics::range_id;
@@ -42,8 +41,6 @@ use crate::{
 };
 
 const INFLATIONS_AT_ONCE: usize = 4;
-/// Going through the records of more than this would keep other tasks waiting.
-const DECODED_IN_PLACE_BYTES: usize = 1 << 20;
 
 /// A broker's settings.
 #[derive(Clone, Debug)]
@@ -62,6 +59,8 @@ pub struct BrokerConfig {
     pub min_replicas: u32,
     /// What feeds the horizons.
     pub sources: Sources,
+    /// The bytes that the node may hold for all its readers.
+    pub reader_memory: usize,
 }
 
 impl Default for BrokerConfig {
@@ -74,6 +73,7 @@ impl Default for BrokerConfig {
             default_ranges: 1,
             min_replicas: 3,
             sources: Sources::default(),
+            reader_memory: 256 << 20,
         }
     }
 }
@@ -97,6 +97,8 @@ struct Inner {
     inflations: Arc<Semaphore>,
     read_room: read::ReadRoom,
     shared_fetches: read::SharedFetches,
+    read_memory: ReadMemory,
+    cut_off: read::CutOff,
     fetches: metrics::Counter,
     fetched_bytes: metrics::Counter,
     produces: produce::Meters,
@@ -138,7 +140,7 @@ impl Broker {
         };
         server.start(metadata).await?;
 
-        Ok(Self(Arc::new(Inner {
+        let broker = Self(Arc::new(Inner {
             runtime: runtime.clone(),
             peers: peers.clone(),
             cluster: cluster.clone(),
@@ -153,6 +155,8 @@ impl Broker {
             inflations: Arc::new(Semaphore::new(INFLATIONS_AT_ONCE)),
             read_room: read::ReadRoom::default(),
             shared_fetches: read::SharedFetches::default(),
+            read_memory: ReadMemory::new(runtime, config.reader_memory),
+            cut_off: read::CutOff::default(),
             fetches: runtime.counter("rangelog_fetches_total"),
             fetched_bytes: runtime.counter("rangelog_fetched_bytes_total"),
             produces: produce::Meters::new(runtime),
@@ -160,7 +164,9 @@ impl Broker {
             auto_create_topics: config.auto_create_topics,
             default_ranges: config.default_ranges,
             min_replicas: config.min_replicas,
-        })))
+        }));
+        read::start(&broker);
+        Ok(broker)
     }
 
     /// The node's runtime.
@@ -206,18 +212,6 @@ impl Broker {
     /// Whether this node can serve, or why not.
     pub fn readiness(&self) -> Result<()> {
         self.cluster().readiness()
-    }
-
-    /// Does `work` on the records of these batches. If that may take long, or inflate them, it takes its turn with
-    /// other such work, off the threads that run tasks.
-    pub async fn decoding<T: Send + 'static>(&self, batches: &[Batch], work: impl FnOnce() -> T + Send + 'static) -> T {
-        let size: usize = batches.iter().map(|batch| batch.bytes().len()).sum();
-        if size <= DECODED_IN_PLACE_BYTES && batches.iter().all(|batch| batch.compression() == Ok(Compression::None)) {
-            return work();
-        }
-        // The work keeps its turn, since it goes on even if its caller does not.
-        let turn = self.0.inflations.clone().acquire_owned().await;
-        self.runtime().blocking(move || (work(), turn).0).await
     }
 
     /// A new stream of batches, for one client.

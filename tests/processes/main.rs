@@ -16,6 +16,7 @@ mod membership;
 mod monitoring;
 mod pods;
 mod queues;
+mod readers;
 mod refusals;
 mod releases;
 mod security;

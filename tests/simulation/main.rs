@@ -13,6 +13,7 @@ mod membership;
 mod old_copies;
 mod ordering;
 mod queues;
+mod readers;
 mod recovery;
 mod repair;
 mod retention;

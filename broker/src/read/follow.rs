@@ -2,7 +2,7 @@
 //!
 //! Promises: only committed records are returned, in order and each once; and none is missed, because a range is
 //! watched before it is first looked at. Its primary is probed once per segment, to start the notifications. A
-//! follower with nothing to read does no I/O and has no timer.
+//! follower with nothing to read does no I/O and has no timer, and is told if its node can no longer hear of commits.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -42,6 +42,8 @@ struct Place {
     is_probing: bool,
     /// A fetch is under way, or the pause after one that failed.
     is_fetching: bool,
+    /// The last fetch failed.
+    has_failed: bool,
     backoff: Backoff,
     _watch: Watch,
 }
@@ -82,6 +84,7 @@ impl Follower {
                 announced: None,
                 is_probing: false,
                 is_fetching: false,
+                has_failed: false,
                 backoff: RETRY,
                 _watch: self.broker.horizons().watch_with(self.signal.clone(), vec![range]),
             })
@@ -94,8 +97,29 @@ impl Follower {
         self.places.remove(&range);
     }
 
+    /// Waits until other readers need the memory of what it has fetched ahead, and then drops that. It is for the times
+    /// when [`Follower::next`] is not being called.
+    pub async fn shed_when_short(&mut self) {
+        if self.fetches == 0 {
+            return std::future::pending().await;
+        }
+        self.broker.read_memory().shortage().await;
+        self.shed();
+    }
+
+    /// Drops all work that is under way. It is begun again when it is needed.
+    pub fn shed(&mut self) {
+        self.work.clear();
+        self.fetches = 0;
+        for place in self.places.values_mut() {
+            place.is_fetching = false;
+            place.is_probing = false;
+        }
+    }
+
     /// Waits for the next batches of any range, in turn: one, or as many as fit `max_bytes`. The first may begin before
-    /// the position. It waits out whatever may pass, so an error is lasting, and its range is no longer followed.
+    /// the position. It waits out whatever may pass, so an error is lasting, or is `Unavailable` because another node
+    /// could do better. Either way, its range is no longer followed.
     ///
     /// Dropping the future loses nothing.
     pub async fn next(&mut self, max_bytes: usize) -> (RangeId, Result<Vec<Batch>>) {
@@ -122,11 +146,17 @@ impl Follower {
         let (broker, metadata) = (&self.broker, self.broker.cluster().metadata());
         let share = (max_bytes / self.places.len().clamp(1, FETCHES_AT_ONCE)).min(MAX_FETCH_BYTES);
         let (mut unannounced, mut readable) = (Vec::new(), Vec::new());
+        let is_cut_off = !broker.0.cut_off.is_empty();
         for (&id, place) in &self.places {
             let Some(range) = metadata.range(id) else { return Some((id, deleted())) };
             let active = range.active.as_ref().map(|active| active.segment.id);
             unannounced.extend((!place.is_probing && place.announced < active).then_some(id));
-            match locate(&metadata, range, broker.horizons().get(id).unwrap_or_default(), place.next) {
+            let location = locate(&metadata, range, broker.horizons().get(id).unwrap_or_default(), place.next);
+            if is_cut_off && let Some(error) = broker.0.cut_off.obstacle(&metadata, range, &location, place.has_failed)
+            {
+                return Some((id, error));
+            }
+            match location {
                 _ if place.is_fetching => {}
                 Location::BeforeStart(start) => {
                     let why = format!(
@@ -174,6 +204,7 @@ impl Follower {
     fn on_fetched(&mut self, errand: Errand, batches: Result<Arc<[Batch]>>) -> Option<(RangeId, Result<Vec<Batch>>)> {
         self.fetches -= 1;
         let place = self.place_of(errand)?;
+        place.has_failed = batches.is_err();
         match batches {
             Ok(batches) => {
                 (place.is_fetching, place.backoff) = (false, RETRY);

@@ -4,12 +4,15 @@
 //! began, or does not claim to be at the end; and "the end" and "out of range" are said only after a probe sent after
 //! the request arrived (R9). A failure is an error, never an empty answer.
 
+mod fetch;
 mod follow;
 mod gather;
 mod locate;
+mod memory;
 mod offsets;
 mod pause;
 mod position;
+mod reach;
 mod room;
 mod shared_fetch;
 mod times;
@@ -17,18 +20,21 @@ mod times;
 use std::{sync::Arc, time::Duration};
 
 pub use follow::Follower;
-use futures::{StreamExt, future::join_all};
+use futures::StreamExt;
 pub use gather::{Found, Gather, Gathered, Wanted};
 pub(crate) use locate::sources_of;
+pub use memory::{Grant, ReadMemory};
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{Error, Offset, RangeId, Result, batch::Batch, frame::Frame};
-use rangelog_runtime::Sabotage;
+use rangelog_protocol::{Error, Offset, RangeId, Result, batch::Batch};
+pub(crate) use reach::CutOff;
 pub(crate) use room::ReadRoom;
 use rustc_hash::FxHashMap;
 pub(crate) use shared_fetch::SharedFetches;
+pub use times::SinceTime;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::{
+    fetch::{Charging, Fetched},
     locate::Span,
     pause::Pauses,
     position::{Need, Position},
@@ -80,6 +86,14 @@ pub struct RangeRead {
     pub at_end: bool,
 }
 
+/// Starts what the read path does in the background, and for other nodes.
+pub(crate) fn start(broker: &Broker) {
+    let watching = broker.0.cut_off.clone().watch(broker.cluster().clone(), broker.horizons().clone());
+    broker.runtime().spawn("cut links", watching);
+    let searcher = broker.clone();
+    broker.peers().handle(move |_, request| searcher.clone().answer_searches(request));
+}
+
 impl Broker {
     /// Reads from any number of a topic's ranges.
     pub async fn read(&self, request: ReadRequest) -> Result<Read> {
@@ -91,29 +105,11 @@ impl Broker {
         let positions = positions.into_iter().map(|(number, at)| Ok(Position::new(range_id(&topic, number)?, at)));
         let positions = positions.collect::<Result<Vec<_>>>()?;
         let watch = (!wait.is_zero()).then(|| self.horizons().watch(positions.iter().map(|it| it.range).collect()));
-        let room = max_bytes.clamp(1, MAX_READ_BYTES);
+        let limit = if topic.is_internal() { max_bytes } else { self.read_memory().read_limit() };
+        let room = max_bytes.min(limit).clamp(1, MAX_READ_BYTES);
         Reading { broker: self, topic, positions, room, has_records: false, watch, pauses: Pauses::default() }
             .run(wait.min(MAX_WAIT))
             .await
-    }
-
-    /// With the frames comes a pause, to be taken once the room that other reads need has been given back.
-    async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<(Vec<Frame>, Duration)> {
-        let me = self.peers().me();
-        let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
-        let _room = self.0.read_room.take(source, max_bytes).await;
-        self.0.fetches.increment(1);
-        let until = if self.runtime().sabotaged(Sabotage::ServeDeadBytes)
-            && self.cluster().metadata().is_closed(span.segment)
-        {
-            Offset(u64::MAX)
-        } else {
-            span.until
-        };
-        let (frames, pause) =
-            self.0.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
-        self.0.fetched_bytes.increment(frames.iter().map(|frame| frame.batch.bytes().len() as u64).sum());
-        Ok((frames, pause))
     }
 }
 
@@ -135,6 +131,7 @@ impl Reading<'_> {
         loop {
             self.positions.iter_mut().for_each(Position::forget_setback);
             self.serve().await;
+            self.check_reach()?;
             if self.room > 0 && self.probe().await {
                 self.serve().await;
             }
@@ -199,18 +196,25 @@ impl Reading<'_> {
 
     async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
         let Some(share) = self.room.checked_div(spans.len()) else { return };
-        let fetched = join_all(spans.iter().map(|(_, span)| self.broker.fetch(span, share.max(1)))).await;
+        let charging = match self.has_records {
+            _ if self.topic.is_internal() => Charging::Free,
+            true => Charging::IfThereIsRoom,
+            false => Charging::WaitForRoom,
+        };
+        let limited = Vec::from_iter(spans.iter().map(|(_, span)| (span, share.max(1))));
+        let fetched = self.broker.fetch_all(&limited, charging).await;
+        let is_short = fetched.iter().flatten().any(|fetched| fetched.batches.is_empty());
         let mut next_size = 0;
-        for ((index, span), frames) in spans.into_iter().zip(fetched) {
+        for ((index, span), fetched) in spans.into_iter().zip(fetched) {
             let position = &mut self.positions[index];
-            let (frames, pause) = frames.unwrap_or_else(|error| {
+            let Fetched { batches, pause, .. } = fetched.unwrap_or_else(|error| {
                 position.fail(error.context(format_args!("offset {}", span.from)));
                 Default::default()
             });
             self.pauses.owe(pause);
-            let last = frames.last().map(|frame| &frame.batch).filter(|last| last.end_offset() < span.until);
+            let last = batches.last().filter(|last| last.end_offset() < span.until);
             next_size = next_size.max(last.map_or(0, |last| last.bytes().len()));
-            for Frame { batch, .. } in frames {
+            for batch in batches {
                 let size = batch.bytes().len();
                 if size > self.room && self.has_records {
                     self.room = 0;
@@ -221,7 +225,7 @@ impl Reading<'_> {
             }
         }
         // A range's next batch is taken to be as large as its last, rather than read only to find that it does not fit.
-        if next_size > self.room {
+        if next_size > self.room || (is_short && self.has_records) {
             self.room = 0;
         }
     }
@@ -243,6 +247,20 @@ impl Reading<'_> {
                 asking[&range].iter().for_each(|&index| has_news |= self.positions[index].on_probed(end.clone()));
             }
         }
+    }
+
+    /// The whole read fails, or the records of other ranges would hide for ever that one is silent.
+    fn check_reach(&self) -> Result<()> {
+        let cut_off = &self.broker.0.cut_off;
+        if cut_off.is_empty() {
+            return Ok(());
+        }
+        let metadata = self.broker.cluster().metadata();
+        let obstacle = |position: &Position| {
+            let error = position.obstacle(&metadata, self.broker.horizons(), cut_off)?;
+            Some(in_range(error, &metadata, position.range))
+        };
+        self.positions.iter().find_map(obstacle).map_or(Ok(()), Err)
     }
 
     fn has_setback(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::StreamExt;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     ErrorKind, Mark, Offset, RangeId, Result,
@@ -17,9 +17,6 @@ use crate::{
     topics::{deleted, in_range, range_id},
 };
 
-/// Seeks by time that one request makes at once. They share their probes.
-const SEEKS_AT_ONCE: usize = 64;
-
 impl Broker {
     /// Where each of these ranges ends. Every record acknowledged before the call lies below its answer (R9).
     pub async fn end_offsets(&self, topic: &Topic, numbers: &[u32]) -> Vec<Result<Offset>> {
@@ -27,14 +24,6 @@ impl Broker {
         let metadata = self.cluster().metadata();
         let end_of = |range| ends[&range].clone().map_err(|error| in_range(error, &metadata, range));
         numbers.iter().map(|&number| Ok(end_of(range_id(topic, number)?)?.commit)).collect()
-    }
-
-    /// The offset of the first record whose timestamp is at or after `timestamp`, or else the range's end.
-    pub async fn offset_for_time(&self, topic: &Topic, number: u32, timestamp: i64) -> Result<Offset> {
-        let range = range_id(topic, number)?;
-        let found = self.seek_time(range, timestamp).await;
-        let (record, end) = found.map_err(|error| in_range(error, &self.cluster().metadata(), range))?;
-        Ok(record.map_or(end, |(offset, _)| offset))
     }
 
     /// The place in an elastic topic after every record that was acknowledged before the call, if `topic` is fresh.
@@ -59,10 +48,17 @@ impl Broker {
         }
     }
 
-    /// [`Broker::offset_for_time`] in each of these ranges.
+    /// For each of these ranges, the offset of the first record that is not older than `timestamp`, or else its end.
     pub async fn offsets_for_time(&self, topic: &Topic, numbers: &[u32], timestamp: i64) -> Result<Vec<Offset>> {
-        let seeks = stream::iter(numbers.to_vec()).map(|number| self.offset_for_time(topic, number, timestamp));
-        seeks.buffered(SEEKS_AT_ONCE).try_collect().await
+        let questions = numbers.iter().map(|&number| Ok((range_id(topic, number)?, timestamp)));
+        let questions = questions.collect::<Result<Vec<_>>>()?;
+        let found = self.records_since(&questions).await;
+        let metadata = self.cluster().metadata();
+        let offsets = questions.into_iter().zip(found).map(|((range, _), found)| match found {
+            Ok(found) => Ok(found.record.map_or(found.end, |(offset, _)| offset)),
+            Err(error) => Err(in_range(error, &metadata, range)),
+        });
+        offsets.collect()
     }
 
     /// Removes the records before `start`, which may be the range's end at most.
@@ -81,7 +77,7 @@ impl Broker {
         self.ends([range].into_iter()).await[&range].clone()
     }
 
-    async fn ends(&self, ranges: impl Iterator<Item = RangeId>) -> FxHashMap<RangeId, Result<Mark>> {
+    pub(super) async fn ends(&self, ranges: impl Iterator<Item = RangeId>) -> FxHashMap<RangeId, Result<Mark>> {
         let unasked = Err(ErrorKind::Unavailable.error("its primary has not been asked yet"));
         let mut ends: FxHashMap<_, _> = ranges.map(|range| (range, unasked.clone())).collect();
         let is_open = |end: &Result<Mark>| end.as_ref().is_err_and(|error| error.kind().is_transient());

@@ -4,7 +4,7 @@ use rangelog_cluster::Metadata;
 use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, batch::Batch};
 
 use super::{
-    RangeRead,
+    CutOff, RangeRead,
     locate::{Location, Span, locate},
 };
 use crate::{
@@ -53,6 +53,13 @@ impl Position {
             }
         }
         Need::Nothing
+    }
+
+    /// Why it has nothing to return, if that is because this node is cut off from another.
+    pub fn obstacle(&self, metadata: &Metadata, horizons: &Horizons, cut_off: &CutOff) -> Option<Error> {
+        let range = metadata.range(self.range).filter(|_| self.batches.is_empty())?;
+        let location = locate(metadata, range, horizons.get(self.range).unwrap_or_default(), self.next);
+        cut_off.obstacle(metadata, range, &location, self.has_setback())
     }
 
     pub fn push(&mut self, batch: Batch) {

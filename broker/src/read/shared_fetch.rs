@@ -34,11 +34,11 @@ impl Broker {
             let (broker, (reply, fetched)) = (self.clone(), oneshot::channel());
             self.runtime().spawn("shared fetch", async move {
                 let fetched = broker.fetch(&span, 1 << magnitude).await;
-                if let Some(&(_, pause)) = fetched.as_ref().ok().filter(|(_, pause)| !pause.is_zero()) {
+                if let Some(pause) = fetched.as_ref().ok().map(|it| it.pause).filter(|pause| !pause.is_zero()) {
                     tokio::time::sleep(pause).await;
                 }
                 broker.0.shared_fetches.0.lock().remove(&key);
-                _ = reply.send(fetched.map(|(frames, _)| frames.into_iter().map(|frame| frame.batch).collect()));
+                _ = reply.send(fetched.map(|fetched| fetched.batches.into()));
             });
             fetched.shared()
         });

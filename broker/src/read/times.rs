@@ -1,7 +1,17 @@
 //! Finds records by their timestamps, which need not rise.
+//!
+//! Any number of ranges are searched together: one probe of each primary, and then one call to each node that has
+//! segments to search and this one lacks.
 
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::{StreamExt, future::join_all, stream};
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Mark, Offset, RangeId, Result};
+use rangelog_protocol::{
+    FormatLevel, Mark, NodeId, Offset, RangeId, Result,
+    batch::Batch,
+    peer::{FindTimesReply, FindTimesRequest, FoundTime, SeekTimeRequest, named},
+};
 
 use super::{
     PATIENCE,
@@ -9,10 +19,81 @@ use super::{
 };
 use crate::{Broker, topics::deleted};
 
+/// Segments that one request searches at once, on one node.
+const SEARCHES_AT_ONCE: usize = 64;
+const SEARCHES_PER_CALL: usize = 8192;
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A record's offset and its timestamp, if there is such a record.
+type Hit = Option<(Offset, i64)>;
+
+/// What a search by time found in one range.
+#[derive(Clone, Copy, Debug)]
+pub struct SinceTime {
+    /// The offset and the timestamp of the first record that is not older than the time.
+    pub record: Option<(Offset, i64)>,
+    /// How far it looked, which is past every record that was acknowledged before the search.
+    pub end: Offset,
+}
+
+/// The search of one range, a segment at a time.
+struct Search {
+    range: RangeId,
+    time: i64,
+    end: Mark,
+    /// What lies before this is too old.
+    next: Offset,
+    outcome: Option<Result<Hit>>,
+}
+
+/// One segment to search, for the search with this index.
+struct Step {
+    index: usize,
+    span: Span,
+    time: i64,
+}
+
+impl Search {
+    fn new(metadata: &Metadata, range: RangeId, time: i64, end: Result<Mark>) -> Self {
+        let begun = metadata.range(range).ok_or_else(deleted).and_then(|range| {
+            let too_old = range.sealed.iter().take_while(|sealed| sealed.max_timestamp < time);
+            Ok((end?, too_old.last().map_or(range.start, |sealed| sealed.end.max(range.start))))
+        });
+        let (end, next) = begun.clone().unwrap_or_default();
+        Self { range, time, end, next, outcome: begun.err().map(Err) }
+    }
+
+    fn next_span(&self, metadata: &Metadata) -> Option<Span> {
+        let range = metadata.range(self.range).filter(|_| self.outcome.is_none())?;
+        if let Location::Stored(span) = locate(metadata, range, self.end, self.next) { Some(span) } else { None }
+    }
+}
+
 impl Broker {
+    /// Searches each of these ranges for its time.
+    pub async fn records_since(&self, questions: &[(RangeId, i64)]) -> Vec<Result<SinceTime>> {
+        if questions.is_empty() {
+            return Vec::new();
+        }
+        let ends = self.ends(questions.iter().map(|&(range, _)| range)).await;
+        // Fresh, so that it knows the segments that the probes named (R8).
+        let metadata = match self.fresh_metadata(PATIENCE).await {
+            Ok(metadata) => metadata,
+            Err(error) => return vec![Err(error); questions.len()],
+        };
+        let begin = |&(range, time): &(RangeId, i64)| Search::new(&metadata, range, time, ends[&range].clone());
+        let mut searches = Vec::from_iter(questions.iter().map(begin));
+        self.search(&metadata, &mut searches).await;
+        let conclude = |search: Search| {
+            let start = metadata.range(search.range).map(|range| range.start).unwrap_or_default();
+            Ok(SinceTime { record: search.outcome.unwrap_or(Ok(None))?, end: search.end.commit.max(start) })
+        };
+        searches.into_iter().map(conclude).collect()
+    }
+
     /// The offset and the timestamp of the first record whose timestamp is at or after `timestamp`.
     pub async fn first_record_since(&self, range: RangeId, timestamp: i64) -> Result<Option<(Offset, i64)>> {
-        Ok(self.seek_time(range, timestamp).await?.0)
+        Ok(self.records_since(&[(range, timestamp)]).await.swap_remove(0)?.record)
     }
 
     /// The offset and the timestamp of the first record that has the range's highest timestamp.
@@ -20,10 +101,11 @@ impl Broker {
         let end = self.end(range).await?;
         let metadata = self.fresh_metadata(PATIENCE).await?;
         // A bisection of time, since the index answers no other question. No record is newer than `ceiling`.
-        let (mut newest, mut ceiling) = (self.seek(&metadata, range, end, 0).await?, i64::MAX);
+        let mut newest = self.search_one(&metadata, range, end, 0).await?;
+        let mut ceiling = i64::MAX;
         while let Some((_, floor)) = newest.filter(|&(_, floor)| floor < ceiling) {
             let middle = ceiling - (ceiling - floor) / 2;
-            match self.seek(&metadata, range, end, middle).await? {
+            match self.search_one(&metadata, range, end, middle).await? {
                 None => ceiling = middle - 1,
                 newer => newest = newer,
             }
@@ -31,36 +113,103 @@ impl Broker {
         Ok(newest)
     }
 
-    /// Also gives the end that it looked up to.
-    pub(super) async fn seek_time(&self, range: RangeId, timestamp: i64) -> Result<(Option<(Offset, i64)>, Offset)> {
-        let end = self.end(range).await?;
-        // Fresh, so that it knows the segment that the probe named (R8).
-        let metadata = self.fresh_metadata(PATIENCE).await?;
-        let start = metadata.range(range).map(|range| range.start).unwrap_or_default();
-        Ok((self.seek(&metadata, range, end, timestamp).await?, end.commit.max(start)))
+    async fn search_one(&self, metadata: &Metadata, range: RangeId, end: Mark, time: i64) -> Result<Hit> {
+        let mut searches = [Search::new(metadata, range, time, Ok(end))];
+        self.search(metadata, &mut searches).await;
+        searches[0].outcome.take().unwrap_or(Ok(None))
     }
 
-    async fn seek(&self, metadata: &Metadata, range: RangeId, end: Mark, time: i64) -> Result<Option<(Offset, i64)>> {
-        let range = metadata.range(range).ok_or_else(deleted)?;
-        let too_old = range.sealed.iter().take_while(|sealed| sealed.max_timestamp < time);
-        let mut next = too_old.last().map_or(range.start, |sealed| sealed.end.max(range.start));
-        while let Location::Stored(span) = locate(metadata, range, end, next) {
-            let Span { segment, from, until, ref sources } = span;
-            let Some(base) = self.0.replica.seek_time(segment, from, until, time, sources).await? else {
-                next = until;
-                continue;
-            };
-            for frame in self.fetch(&Span { from: base.max(from), ..span }, 1).await?.0 {
-                for record in frame.batch.records()? {
-                    let (offset, record) = record?;
-                    if offset >= from && record.timestamp >= time {
-                        return Ok(Some((offset, record.timestamp)));
+    /// Takes each search to its outcome, or to its end. A second round is needed only where timestamps fall.
+    async fn search(&self, metadata: &Metadata, searches: &mut [Search]) {
+        let me = self.peers().me();
+        let may_delegate = metadata.format_level() >= FormatLevel::TWO;
+        loop {
+            let mut steps = BTreeMap::<NodeId, Vec<Step>>::new();
+            for (index, search) in searches.iter_mut().enumerate() {
+                let Some(span) = search.next_span(metadata) else { continue };
+                let holder = span.sources.iter().copied().find(|&node| !self.cluster().is_silent(node));
+                let node = holder.filter(|_| may_delegate && !span.sources.contains(&me)).unwrap_or(me);
+                search.next = span.until;
+                steps.entry(node).or_default().push(Step { index, span, time: search.time });
+            }
+            if steps.is_empty() {
+                return;
+            }
+            let hits = join_all(steps.iter().map(|(&node, steps)| self.search_on(node, steps))).await;
+            for (step, hit) in steps.values().flatten().zip(hits.into_iter().flatten()) {
+                searches[step.index].outcome = hit.transpose().map(|hit| hit.map(Some));
+            }
+        }
+    }
+
+    /// Whatever `node` cannot answer is searched from here, in any copy.
+    async fn search_on(&self, node: NodeId, steps: &[Step]) -> Vec<Result<Hit>> {
+        let mut hits = Vec::with_capacity(steps.len());
+        for steps in steps.chunks(SEARCHES_PER_CALL) {
+            let answers = if node == self.peers().me() { Vec::new() } else { self.ask(node, steps).await };
+            let outcomes = stream::iter(0..steps.len()).map(|at| {
+                let answer = answers.get(at).filter(|found| found.failure.is_none());
+                async move {
+                    match answer {
+                        Some(found) => Ok(found.offset.map(|offset| (Offset(offset), found.timestamp))),
+                        None => self.search_span(&steps[at].span, steps[at].time).await,
                     }
                 }
-                // Its late records all lie before the range's start.
-                next = frame.batch.end_offset();
+            });
+            hits.extend(outcomes.buffered(SEARCHES_AT_ONCE).collect::<Vec<_>>().await);
+        }
+        hits
+    }
+
+    async fn ask(&self, node: NodeId, steps: &[Step]) -> Vec<FoundTime> {
+        let question = |Step { span, time, .. }: &Step| SeekTimeRequest {
+            segment: Some(span.segment.into()),
+            from: span.from.0,
+            until: span.until.0,
+            timestamp: *time,
+        };
+        let request = FindTimesRequest { searches: steps.iter().map(question).collect() };
+        self.peers().call(node, &request, CALL_TIMEOUT).await.map(|reply| reply.found).unwrap_or_default()
+    }
+
+    /// The other end of [`Broker::ask`], which searches this node's own copies.
+    pub(super) async fn answer_searches(self, request: FindTimesRequest) -> Result<FindTimesReply> {
+        let broker = &self;
+        let search = move |SeekTimeRequest { segment, from, until, timestamp }| async move {
+            let span = Span { segment: named(segment)?, from: Offset(from), until: Offset(until), sources: Vec::new() };
+            broker.search_span(&span, timestamp).await
+        };
+        let found = stream::iter(request.searches).map(search).buffered(SEARCHES_AT_ONCE).map(|hit| match hit {
+            Ok(Some((offset, timestamp))) => FoundTime { offset: Some(offset.0), timestamp, failure: None },
+            Ok(None) => FoundTime::default(),
+            Err(error) => FoundTime { failure: Some(error.into()), ..FoundTime::default() },
+        });
+        Ok(FindTimesReply { found: found.collect().await })
+    }
+
+    async fn search_span(&self, span: &Span, time: i64) -> Result<Hit> {
+        let Span { segment, mut from, until, ref sources } = *span;
+        while let Some(base) = self.0.replica.seek_time(segment, from, until, time, sources).await? {
+            let candidate = Span { segment, from: base.max(from), until, sources: sources.clone() };
+            let batches = self.fetch(&candidate, 1).await?.batches;
+            let batch = batches[0].clone();
+            let hit = self.decoding_for_reader(&batches, move || first_since(&batch, from, time)).await?;
+            // Without a hit, its late records all lie before the range's start.
+            from = batches[0].end_offset();
+            if hit.is_some() || from >= until {
+                return Ok(hit);
             }
         }
         Ok(None)
     }
+}
+
+fn first_since(batch: &Batch, from: Offset, time: i64) -> Result<Hit> {
+    for record in batch.records()? {
+        let (offset, record) = record?;
+        if offset >= from && record.timestamp >= time {
+            return Ok(Some((offset, record.timestamp)));
+        }
+    }
+    Ok(None)
 }

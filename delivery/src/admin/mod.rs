@@ -9,11 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use futures::{
-    StreamExt, TryStreamExt,
-    future::{join_all, try_join_all},
-    stream,
-};
+use futures::future::{join_all, try_join_all};
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
@@ -29,7 +25,7 @@ use crate::{
     table::Table,
 };
 
-/// Topics asked for their ends, or ranges sought by time, at once. They share their probes.
+/// Topics asked for their ends at once. They share their probes.
 const QUESTIONS_AT_ONCE: usize = 64;
 
 /// A line in the list of groups.
@@ -185,8 +181,7 @@ impl Delivery {
         let metadata = self.fresh_metadata().await;
         let topic = self.broker().topic(&topic).await?;
         let ranges = range.map_or_else(|| numbers(&topic), |range| vec![range]);
-        let targets = stream::iter(ranges.clone()).map(|range| self.resolve(&metadata, &topic, range, to));
-        let targets: Vec<Offset> = targets.buffered(QUESTIONS_AT_ONCE).try_collect().await?;
+        let targets = self.resolve(&metadata, &topic, &ranges, to).await?;
 
         let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
         let positions = ranges.iter().zip(&targets).map(position).collect();
@@ -222,19 +217,20 @@ impl Delivery {
         })
     }
 
-    async fn resolve(&self, metadata: &Metadata, topic: &Topic, range: u32, to: ResetTo) -> Result<Offset> {
-        let start = metadata.start_of(topic, range);
-        let end = self.broker().end_offsets(topic, &[range]).await.remove(0)?;
-        match to {
-            ResetTo::Start => Ok(start),
-            ResetTo::End => Ok(end),
-            ResetTo::Time(timestamp) => self.broker().offset_for_time(topic, range, timestamp).await,
-            ResetTo::Offset(offset) if (start..=end).contains(&offset) => Ok(offset),
-            ResetTo::Offset(offset) => Err(ErrorKind::OffsetOutOfRange.error(format!(
+    async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {
+        if let ResetTo::Time(timestamp) = to {
+            return self.broker().offsets_for_time(topic, ranges, timestamp).await;
+        }
+        let target = |(&range, end): (&u32, Result<Offset>)| match (to, metadata.start_of(topic, range), end?) {
+            (ResetTo::Start, start, _) => Ok(start),
+            (ResetTo::Offset(offset), start, end) if (start..=end).contains(&offset) => Ok(offset),
+            (ResetTo::Offset(offset), start, end) => Err(ErrorKind::OffsetOutOfRange.error(format!(
                 "offset {offset} is outside range {range} of topic {}; use {start} to {end}, or name another range",
                 topic.name
             ))),
-        }
+            (_, _, end) => Ok(end),
+        };
+        ranges.iter().zip(self.broker().end_offsets(topic, ranges).await).map(target).collect()
     }
 
     /// Without a leader, what this node knows must do.

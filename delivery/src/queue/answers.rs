@@ -127,6 +127,7 @@ async fn wait_out(
 
 /// The ends of all the ranges that the topic had when this was called, some of which may be news to this node.
 async fn confirmed_ends(broker: &Broker, topic: &Arc<Topic>) -> Result<Vec<(u32, Offset)>> {
+    broker.check_reach(topic, topic.ranges.numbers())?;
     let ends_from = async |topic: &Topic, first: u32| {
         let numbers = Vec::from_iter(topic.ranges.numbers().filter(|&number| number >= first));
         Vec::from_iter(numbers.iter().copied().zip(broker.end_offsets(topic, &numbers).await))

@@ -16,7 +16,7 @@ use rangelog_broker::Follower;
 use rangelog_cluster::{Metadata, Range};
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, api,
-    batch::{Batch, Compression, Header, Record},
+    batch::{Batch, Header, Record},
     units::format_size,
 };
 use tokio::sync::watch;
@@ -83,15 +83,15 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
         let ((place, fetched), stock): (_, fn(&mut Shelf, Chunk)) = tokio::select! {
             biased;
             read = behind.next(&group) => (read, Shelf::on_reread),
-            read = ahead.next(&group), if !is_paused => (read, Shelf::on_read),
+            read = ahead.next_unless(is_paused, &group) => (read, Shelf::on_read),
             _ = woken.changed() => continue,
         };
         let chunk = match fetched {
-            // Inflating may take long enough to delay a heartbeat.
-            Ok(fetched) if fetched.is_compressed() => {
-                group.broker().runtime().blocking(move || fetched.decode(place.1)).await
+            Ok(fetched) => {
+                let batches = fetched.batches.clone();
+                group.broker().decoding_for_reader(&batches, move || fetched.decode(place.1)).await
             }
-            fetched => fetched.and_then(|fetched| fetched.decode(place.1)),
+            Err(error) => Err(error),
         };
         group.with_same(|queue: &mut Queue, cx| {
             match chunk {
@@ -146,6 +146,15 @@ impl Reader {
         self.reads = reads;
     }
 
+    /// While it is paused, it only gives up what it has fetched ahead, if other readers need the memory.
+    async fn next_unless(&mut self, is_paused: bool, group: &Group) -> (Place, Result<Fetched>) {
+        if is_paused {
+            self.follower.shed_when_short().await;
+            return std::future::pending().await;
+        }
+        self.next(group).await
+    }
+
     /// Dropping the future loses nothing.
     async fn next(&mut self, group: &Group) -> (Place, Result<Fetched>) {
         let metadata = || group.broker().cluster().metadata();
@@ -191,10 +200,6 @@ struct Fetched {
 }
 
 impl Fetched {
-    fn is_compressed(&self) -> bool {
-        self.batches.iter().any(|batch| batch.compression() != Ok(Compression::None))
-    }
-
     fn decode(self, range: u32) -> Result<Chunk> {
         let Self { from, first, batches } = self;
         let mut chunk = Chunk { from, to: first, items: Vec::new() };

@@ -1,17 +1,14 @@
 //! The ranges that a subscription follows, and how far each has been sent.
 //!
-//! Invariant: it holds one fetch at most that has not been sent, and asks for no other until that has.
+//! Invariant: it holds one fetch at most that has not been sent, and asks for no other until that has. It can drop
+//! all that it holds at any time, and fetch it again.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use rangelog_broker::{Broker, Follower};
+use futures::{FutureExt, future::BoxFuture};
+use rangelog_broker::{Broker, Follower, Grant};
 use rangelog_cluster::{Range, Topic};
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, RangeId, Result,
-    batch::{Batch, Compression},
-    cursor::Cursor,
-    elastic::Frontier,
-};
+use rangelog_protocol::{Error, ErrorKind, Offset, RangeId, Result, batch::Batch, cursor::Cursor, elastic::Frontier};
 use tokio::time::timeout;
 
 use super::{Event, HeldOffset, Pushed, Window};
@@ -24,12 +21,26 @@ pub(super) struct Feed {
     pub topic: Arc<Topic>,
     follower: Follower,
     places: BTreeMap<RangeId, Place>,
-    /// Never with an empty list.
-    unsent: Option<(RangeId, Vec<Batch>)>,
+    unsent: Option<Unsent>,
     /// If it finds its own way through an elastic topic. Ranges that wait for their other halves are here too.
     frontier: Option<Frontier>,
     /// Whether the frontier may be able to move on.
     may_advance: bool,
+}
+
+struct Unsent {
+    range: RangeId,
+    /// Never empty.
+    batches: Vec<Batch>,
+    /// The making of the next message. It is kept, so that it keeps its turn for the node's memory.
+    cutting: Option<BoxFuture<'static, Result<(Pushed, Grant)>>>,
+}
+
+/// What a feed has for its subscriber.
+pub(super) enum Fed {
+    /// With the memory that they may take up until they have been sent.
+    Records(Pushed, Grant),
+    News(Option<Event>),
 }
 
 struct Place {
@@ -118,7 +129,7 @@ impl Feed {
     pub fn follow(&mut self, number: u32, next: Offset, if_deleted: IfDeleted) {
         // Retention may have removed it since the group's owner gave it out, and the owner will hear of that too.
         let Some(id) = self.topic.ranges.get(number) else { return };
-        self.unsent.take_if(|(range, _)| *range == id);
+        self.unsent.take_if(|unsent| unsent.range == id);
         self.follower.seek(id, next);
         self.places.insert(id, Place { number, next, if_deleted });
     }
@@ -126,7 +137,7 @@ impl Feed {
     pub fn stop(&mut self, number: u32) {
         let forgotten = || self.places.iter().find(|(_, place)| place.number == number).map(|(&id, _)| id);
         let Some(id) = self.topic.ranges.get(number).or_else(forgotten) else { return };
-        self.unsent.take_if(|(range, _)| *range == id);
+        self.unsent.take_if(|unsent| unsent.range == id);
         self.follower.remove(id);
         self.places.remove(&id);
     }
@@ -153,8 +164,13 @@ impl Feed {
         Ok(())
     }
 
-    pub fn has_unsent(&self) -> bool {
-        self.unsent.is_some()
+    /// Waits until other readers need the memory of what has been fetched and not sent, and then drops that.
+    async fn shed_when_short(&mut self) {
+        let Some(&Unsent { range, .. }) = self.unsent.as_ref() else { return self.follower.shed_when_short().await };
+        self.broker.read_memory().shortage().await;
+        self.unsent = None;
+        self.follower.shed();
+        self.follower.seek(range, self.places[&range].next);
     }
 
     /// Whether everything below `ends`, which are by range number, has been sent. If it `goes_on` to children, that
@@ -169,13 +185,25 @@ impl Feed {
         })
     }
 
-    /// Waits until there is something to send, or to tell. Dropping the future loses nothing.
-    pub async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
+    /// Waits until there is something to send, or to tell. Without a `window` to send under, it only gives way to other
+    /// readers. Dropping the future loses nothing.
+    pub async fn next(&mut self, window: Option<Window>, wants_batches: bool) -> Result<Fed> {
+        let Some(window) = window else {
+            self.shed_when_short().await;
+            return Ok(Fed::News(None));
+        };
+        match self.unsent {
+            Some(_) => self.cut(window, wants_batches).await,
+            None => self.fetch(window.fetch_bytes()).await.map(Fed::News),
+        }
+    }
+
+    async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
         let (id, batches) = self.follower.next(max_bytes).await;
         let (&Place { number, next, if_deleted }, metadata) = (&self.places[&id], self.broker.cluster().metadata());
         let forgetful = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
         match batches {
-            Ok(batches) => self.unsent = Some((id, batches)),
+            Ok(batches) => self.unsent = Some(Unsent { range: id, batches, cutting: None }),
             Err(_) if if_deleted != IfDeleted::Fail && self.start_of(number) > next => {
                 let start = self.start_of(number);
                 self.follow(number, start, if_deleted);
@@ -196,19 +224,14 @@ impl Feed {
     }
 
     /// Takes what `window` has room for, of what has been fetched.
-    pub async fn cut(&mut self, window: Window, wants_batches: bool) -> Result<Pushed> {
-        let (id, mut batches) = self.unsent.take().expect("the caller has asked whether there is any");
-        let Place { number, next: from, .. } = self.places[&id];
-        let cut = if wants_batches {
-            Ok(window.cut_batches(&batches, from))
-        } else if batches.iter().all(|batch| batch.compression() == Ok(Compression::None)) {
-            window.cut_records(&batches, from)
-        } else {
-            // Inflating may take long enough to delay heartbeats.
-            let batches = batches.clone();
-            self.broker.runtime().blocking(move || window.cut_records(&batches, from)).await
-        };
-        let pushed = Pushed { range: number, ..cut.map_err(|error| self.in_range(number, error))? };
+    async fn cut(&mut self, window: Window, wants_batches: bool) -> Result<Fed> {
+        let Unsent { range, batches, cutting } = self.unsent.as_mut().expect("the caller has looked");
+        let Place { number, next: from, .. } = self.places[range];
+        let begin = || message(self.broker.clone(), batches.clone(), from, window, wants_batches).boxed();
+        let cut = cutting.get_or_insert_with(begin).await;
+        let Unsent { range: id, mut batches, .. } = self.unsent.take().expect("it was just seen");
+        let (pushed, memory) = cut.map_err(|error| self.in_range(number, error))?;
+        let pushed = Pushed { range: number, ..pushed };
 
         let place = self.places.get_mut(&id).expect("it was just seen");
         place.next = pushed.next;
@@ -217,13 +240,35 @@ impl Feed {
         }
         self.note_progress(number, pushed.next);
         batches.retain(|batch| batch.end_offset() > pushed.next);
-        self.unsent = (!batches.is_empty()).then_some((id, batches));
-        Ok(pushed)
+        self.unsent = (!batches.is_empty()).then_some(Unsent { range: id, batches, cutting: None });
+        Ok(Fed::Records(pushed, memory))
     }
 
     fn in_range(&self, number: u32, error: Error) -> Error {
         error.context(format_args!("topic {}, range {number}", self.topic.name))
     }
+}
+
+/// The next message, once the node has room for it.
+async fn message(
+    broker: Broker,
+    batches: Vec<Batch>,
+    from: Offset,
+    window: Window,
+    wants_batches: bool,
+) -> Result<(Pushed, Grant)> {
+    if wants_batches {
+        let pushed = window.cut_batches(&batches, from);
+        let memory = broker.read_memory().for_answer(pushed.cost.bytes as usize).await;
+        return Ok((pushed, memory));
+    }
+    let source = batches.clone();
+    let decode = move || {
+        let pushed = window.cut_records(&source, from)?;
+        let bytes = pushed.cost.bytes as usize;
+        Ok((pushed, bytes))
+    };
+    broker.decode_answer(&batches, decode).await
 }
 
 /// A loss that an operator accepted may have left no record between two offsets.

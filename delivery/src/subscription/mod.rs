@@ -1,7 +1,8 @@
 //! Subscriptions: pushing a topic's records to one subscriber, under its window.
 //!
 //! Promises: each range's records are sent in order, and none is left out unsaid. A subscription with nothing to send
-//! does no I/O and, outside a group, has no timer. One whose subscriber stalls stops fetching, and delays nobody.
+//! does no I/O and, outside a group, has no timer. One whose subscriber stalls stops fetching, and gives up what it
+//! has fetched as soon as another reader needs the memory.
 //!
 //! A node may have many thousands that are idle, so what is needed only now and then is boxed, and freed after use.
 
@@ -16,6 +17,7 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, future::OptionFuture};
+use rangelog_broker::Grant;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 pub use terms::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe};
@@ -25,7 +27,7 @@ use tokio::{
 };
 pub use window::Window;
 
-use self::feed::{Feed, IfDeleted};
+use self::feed::{Fed, Feed, IfDeleted};
 use crate::{Delivery, native::Member};
 
 /// Events that may wait for a subscriber that does not read, beyond a few for each range.
@@ -47,6 +49,8 @@ pub struct Subscription {
     /// Where the ranges ended at first, until the subscriber has been told that it has reached that.
     ends: Option<BTreeMap<u32, Offset>>,
     unread: VecDeque<Event>,
+    /// For the records in `unread`, which can only be its first event.
+    memory: Grant,
     /// Ranges that were assigned at an offset which they are not known to have reached.
     unchecked: Vec<HeldOffset>,
     /// Whether the subscriber may still say something.
@@ -83,6 +87,7 @@ impl Delivery {
             Share::Range(number) => vec![number],
             _ => topic.ranges.numbers().collect(),
         };
+        self.broker().check_reach(&topic, numbers.iter().copied())?;
         let mut ends = None;
         if reports_end {
             let found = numbers.iter().zip(self.broker().end_offsets(&topic, &numbers).await);
@@ -97,6 +102,7 @@ impl Delivery {
             member: None,
             ends,
             unread: VecDeque::new(),
+            memory: Grant::default(),
             unchecked: Vec::new(),
             is_listening: true,
             ending: None,
@@ -130,7 +136,8 @@ impl Delivery {
 }
 
 impl Subscription {
-    /// Obeys `commands`, and sends what `translate` makes of each event, until the stream is over.
+    /// Obeys `commands`, and sends what `translate` makes of each event, until the stream is over. With an event comes
+    /// the memory that it may take up, which is to be kept until the subscriber has taken it.
     ///
     /// After an error that may pass, or if the future is dropped, a member keeps its ranges for the rest of its lease,
     /// so that its subscriber can take them over on another stream. Otherwise it leaves its group.
@@ -138,7 +145,7 @@ impl Subscription {
         &mut self,
         mut commands: impl Stream<Item = Result<Command>> + Unpin,
         out: &mpsc::Sender<T>,
-        mut translate: impl FnMut(Event) -> T,
+        mut translate: impl FnMut(Event, Grant) -> T,
     ) -> Result<()> {
         loop {
             self.prepare().await?;
@@ -147,11 +154,12 @@ impl Subscription {
                     Box::pin(member.withdraw()).await;
                 }
                 while let Some(event) = self.unread.pop_front() {
-                    _ = out.send(translate(event)).await;
+                    _ = out.send(translate(event, std::mem::take(&mut self.memory))).await;
                 }
                 return outcome;
             }
-            let (may_fetch, is_heard) = (self.may_send(), self.is_listening && self.unread.len() < MAX_UNREAD);
+            let may_send = self.may_send();
+            let is_heard = self.is_listening && self.unread.len() < MAX_UNREAD;
             let is_awaited = self.is_listening || self.ending.is_none();
             tokio::select! {
                 biased;
@@ -162,7 +170,8 @@ impl Subscription {
                 _ = self.cut_off.changed() => return Err(out_of_touch()),
                 () = out.closed(), if is_awaited => self.hang_up(Ok(())),
                 Ok(room) = out.reserve(), if !self.unread.is_empty() => {
-                    room.send(translate(self.unread.pop_front().expect("it is not empty")));
+                    let event = self.unread.pop_front().expect("it is not empty");
+                    room.send(translate(event, std::mem::take(&mut self.memory)));
                     if self.unread.is_empty() {
                         self.unread.shrink_to_fit();
                     }
@@ -174,8 +183,11 @@ impl Subscription {
                     None => self.is_listening = false,
                 },
                 _ = self.topic_changes.changed() => self.follow_topic(),
-                fetched = self.feed.fetch(self.window.fetch_bytes()), if may_fetch => match fetched {
-                    Ok(event) => self.tell(event)?,
+                fed = self.feed.next(may_send.then_some(self.window), self.wants_batches) => match fed {
+                    Ok(Fed::Records(pushed, memory)) => self.push(pushed, memory)?,
+                    Ok(Fed::News(event)) => self.tell(event)?,
+                    // Another node can go on from here.
+                    Err(error) if error.kind().is_transient() => return Err(error),
                     Err(error) => self.fail(error),
                 },
             }
@@ -188,18 +200,6 @@ impl Subscription {
             && let Err(error) = Box::pin(self.feed.check_reached(std::mem::take(&mut self.unchecked))).await
         {
             self.hang_up(Err(error));
-        }
-        if self.may_send() && self.feed.has_unsent() {
-            match Box::pin(self.feed.cut(self.window, self.wants_batches)).await {
-                Ok(mut pushed) => {
-                    self.window.charge(pushed.cost);
-                    if let Some(member) = &mut self.member {
-                        pushed.grant = member.holds.on_sent(pushed.range, pushed.next);
-                    }
-                    self.tell([Event::Pushed(pushed)])?;
-                }
-                Err(error) => self.fail(error),
-            }
         }
         match self.feed.advance() {
             Ok(moved) => self.tell(moved)?,
@@ -218,6 +218,16 @@ impl Subscription {
 
     fn may_send(&self) -> bool {
         self.ending.is_none() && self.unread.is_empty() && self.window.is_open()
+    }
+
+    fn push(&mut self, mut pushed: Pushed, memory: Grant) -> Result<()> {
+        assert!(self.unread.is_empty(), "records were cut while {} events were unread", self.unread.len());
+        self.window.charge(pushed.cost);
+        self.memory = memory;
+        if let Some(member) = &mut self.member {
+            pushed.grant = member.holds.on_sent(pushed.range, pushed.next);
+        }
+        self.tell([Event::Pushed(pushed)])
     }
 
     fn obey(&mut self, Command { credit, acknowledge, release }: Command) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    batch::{Batch, Record},
+    batch::{Batch, Compression, Record},
     units::format_size,
 };
 
@@ -91,6 +91,7 @@ impl Window {
 
     fn decode(&self, batches: &[Batch], pushed: &mut Pushed) -> Result<()> {
         for batch in batches {
+            let is_compressed = batch.compression()? != Compression::None;
             for record in batch.records()? {
                 let (offset, record) = record?;
                 if offset < pushed.from {
@@ -101,7 +102,7 @@ impl Window {
                 }
                 pushed.cost = Credit { records: pushed.cost.records + 1, bytes: pushed.cost.bytes + charge(&record) };
                 pushed.next = offset + 1;
-                pushed.records.push((offset, record));
+                pushed.records.push((offset, if is_compressed { record.copied() } else { record }));
             }
             pushed.next = batch.end_offset();
         }

@@ -82,9 +82,10 @@ impl Frontend {
 
     /// Inflating may take long enough to delay heartbeats, so it is kept off the threads that run tasks.
     async fn validate(&self, bytes: Bytes) -> Result<Batch> {
-        match Batch::from_trusted(bytes.clone())?.compression()? {
+        let unchecked = Batch::from_trusted(bytes.clone())?;
+        match unchecked.compression()? {
             Compression::None => Batch::validate(bytes),
-            _ => self.broker.runtime().blocking(|| Batch::validate(bytes)).await,
+            _ => self.broker.decoding(&[unchecked], || Batch::validate(bytes)).await,
         }
     }
 

@@ -15,7 +15,7 @@ use std::{
 
 use bytes::{Buf, Bytes};
 use hyper::{
-    HeaderMap, Request, Response,
+    Request, Response,
     body::{Body, Frame},
 };
 use rangelog_protocol::ErrorKind;
@@ -24,12 +24,13 @@ use tower::ServiceExt;
 
 /// Of all a node's requests that are being received, or have not been admitted yet.
 pub(super) const REQUEST_BYTES: usize = 96 << 20;
-/// Of one connection's answers to reads that have not been sent yet. It is not shared, since a client may stall.
+/// Of one connection's answers to reads that have not been sent yet. The rest of the node's memory for
+/// readers is left to other connections.
 pub(super) const RESPONSE_BYTES: usize = 64 << 20;
 /// A call is never refused for this much, so that small ones get through an overload.
 const FREE_BYTES: usize = 64 << 10;
 /// A flag and a length.
-const PREFIX_LEN: usize = 5;
+pub(super) const PREFIX_LEN: usize = 5;
 
 #[derive(Clone)]
 pub(super) struct Budget {
@@ -38,7 +39,7 @@ pub(super) struct Budget {
 }
 
 /// One call's part of a budget, until it is dropped.
-struct Charge {
+pub(super) struct Charge {
     budget: Budget,
     bytes: AtomicUsize,
 }
@@ -46,6 +47,11 @@ struct Charge {
 impl Budget {
     pub fn new(limit: usize) -> Self {
         Self { used: Arc::default(), limit }
+    }
+
+    /// A charge of this many bytes, if they fit.
+    pub fn try_charge(&self, bytes: usize) -> Option<Charge> {
+        Some(self.charge()).filter(|charge| charge.add(bytes))
     }
 
     fn charge(&self) -> Charge {
@@ -73,26 +79,19 @@ impl Drop for Charge {
     }
 }
 
-/// Answers one call, within the node's budget for `requests` and its connection's for `responses`.
+/// Answers one call, within the node's budget for `requests`.
 pub(super) async fn call<B: Body<Data = Bytes, Error = hyper::Error> + Send + Unpin + 'static>(
     routes: Routes,
     request: Request<B>,
     requests: Budget,
-    responses: Budget,
 ) -> Result<Response<tonic::body::Body>, Infallible> {
-    // Any other call has had its effect by the time that it is answered.
-    let is_read = request.uri().path().starts_with("/rangelog.v1.Log/Read");
     // A call with one answer keeps its charge until then, although its body is dropped as soon as it is read.
     let account = Arc::new(Account { charge: requests.charge(), is_stream: AtomicBool::new(false) });
     let response = routes
         .oneshot(request.map(|body| Incoming { body, account: account.clone(), framing: Framing::default() }))
         .await?;
     account.is_stream.store(true, Relaxed);
-    Ok(if is_read {
-        response.map(|body| tonic::body::Body::new(Outgoing { body: Some(body), responses }))
-    } else {
-        response
-    })
+    Ok(response)
 }
 
 struct Account {
@@ -155,48 +154,6 @@ impl Framing {
                 *self = Self::default();
             }
         }
-    }
-}
-
-/// The one message that answers a read.
-struct Outgoing {
-    /// `None` once it has been refused.
-    body: Option<tonic::body::Body>,
-    responses: Budget,
-}
-
-/// Bytes that are charged until the connection has written them.
-struct Unsent {
-    bytes: Bytes,
-    _charge: Charge,
-}
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Body for Outgoing {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let Some(body) = &mut self.body else { return Poll::Ready(None) };
-        let Some(frame) = ready!(Pin::new(body).poll_frame(context)?) else { return Poll::Ready(None) };
-        let charge = self.responses.charge();
-        if charge.add(frame.data_ref().map_or(0, Bytes::len)) {
-            return Poll::Ready(Some(Ok(frame.map_data(|bytes| Bytes::from_owner(Unsent { bytes, _charge: charge })))));
-        }
-        self.body = None;
-        let why = "this connection has too many large answers unread; read less at once, and try again";
-        let mut trailers = HeaderMap::new();
-        Status::from(ErrorKind::Overloaded.error(why)).add_header(&mut trailers)?;
-        Poll::Ready(Some(Ok(Frame::trailers(trailers))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Body::is_end_stream)
     }
 }
 

@@ -53,15 +53,12 @@ impl Log for Frontend {
 
     async fn read(&self, request: Request<api::ReadRequest>) -> Answer<api::ReadResponse> {
         let (who, request) = opened(request);
-        Ok(Response::new(
-            who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.read_records(&request))).await?,
-        ))
+        Ok(who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.read_records(&request))).await?)
     }
 
     async fn read_batches(&self, request: Request<api::ReadRequest>) -> Answer<api::ReadBatchesResponse> {
         let (who, request) = opened(request);
-        let page = who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.fetch(&request))).await?;
-        Ok(Response::new(page.into_batches()))
+        Ok(who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.read_stored(&request))).await?)
     }
 
     async fn get_offsets(&self, request: Request<api::GetOffsetsRequest>) -> Answer<api::GetOffsetsResponse> {

@@ -3,6 +3,7 @@
 //! A request is checked whole before any of it is acted on, so a bad one changes nothing.
 
 mod admin;
+mod answers;
 mod batches;
 mod budget;
 mod groups;
@@ -13,6 +14,7 @@ mod produce;
 mod queues;
 mod read;
 mod server;
+mod stranger;
 mod subscribe;
 mod users;
 

@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 
+use prost::Message;
 use rangelog_access::{Need, Principal};
 use rangelog_delivery::queue_of;
 use rangelog_protocol::{
@@ -11,7 +12,7 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, opened, shutting_down};
+use super::{Answer, Frontend, answers, opened, shutting_down};
 
 #[tonic::async_trait]
 impl Queues for Frontend {
@@ -23,7 +24,9 @@ impl Queues for Frontend {
         let taking = pin!(self.delivery.take(request));
         let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
         // The acknowledgements that it carried may have been made.
-        Ok(Response::new(taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??))
+        let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
+        let memory = self.broker.read_memory().for_answer(taken.encoded_len()).await;
+        Ok(answers::charged(taken, memory))
     }
 
     async fn ack(&self, request: Request<api::AckRequest>) -> Answer<api::SettleResponse> {

@@ -14,9 +14,10 @@ use std::{
 use hyper::{Request, Response, body::Incoming, header::AUTHORIZATION, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rangelog_access::{Gate, Need, Principal};
+use rangelog_broker::Broker;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{
-    Door, Runtime, Visitor,
+    Door, Pass, Runtime, Visitor,
     network::{Listener, Stream},
 };
 use subtle::ConstantTimeEq;
@@ -25,11 +26,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use tonic::{Status, body::Body, service::Routes};
+use tonic::{Status, service::Routes};
 
 use super::{
     Frontend,
+    answers::{Limit, Outbox, Outgoing},
     budget::{self, Budget},
+    stranger::{Stranger, StrangersCall},
 };
 
 /// Calls at once on one connection. A client queues further ones.
@@ -43,33 +46,35 @@ const FRAME_BYTES: u32 = 256 << 10;
 
 /// A client that has been silent this long is pinged, and has as long again to answer.
 const PING_AFTER: Duration = Duration::from_secs(30);
-/// How long a connection may wait before the first call that is let in, and between two calls. A client's
-/// library opens another.
+/// How long a connection may wait before its first call, and between two calls. A client's library opens another.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long one that is being closed has to end its calls.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+const STRANGER_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What needs no login. Neither says anything of the cluster but whether this node is ready.
 const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 
 pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener>, routes: Routes) {
-    let (runtime, gate, draining) =
-        (frontend.broker.runtime().clone(), frontend.gate.clone(), frontend.draining.clone());
+    let frontend = frontend.clone();
     let requests = Budget::new(budget::REQUEST_BYTES);
-    door.serve(listener, move |Visitor { stream, from, is_refused }| {
+    door.serve_with_logins(listener, frontend.gate.needs_login(), move |Visitor { stream, from, is_refused }, pass| {
+        let anyone = frontend.gate.anonymous(from);
         let connection = Connection {
             activity: Arc::default(),
             routes: routes.clone(),
             requests: requests.clone(),
-            responses: Budget::new(budget::RESPONSE_BYTES),
-            gate: gate.clone(),
+            outbox: Outbox::default(),
+            gate: frontend.gate.clone(),
             from,
             is_refused,
-            anyone: gate.anonymous(from),
+            pass,
+            stranger: anyone.is_none().then(Stranger::default),
+            anyone,
             login: Mutex::default(),
         };
-        connection.serve(stream, runtime.clone(), draining.child_token())
+        connection.serve(stream, frontend.broker.clone(), frontend.draining.child_token())
     });
 }
 
@@ -77,10 +82,13 @@ struct Connection {
     activity: Arc<Activity>,
     routes: Routes,
     requests: Budget,
-    responses: Budget,
+    outbox: Outbox,
     gate: Gate,
     from: SocketAddr,
     is_refused: bool,
+    pass: Pass,
+    /// What it may do until it has logged in, on a node that needs logins.
+    stranger: Option<Stranger>,
     /// Whom every call is from, on an open node.
     anyone: Option<Principal>,
     /// The last `authorization` that was right. Every call repeats it, and hashing it again would take milliseconds.
@@ -88,9 +96,14 @@ struct Connection {
 }
 
 impl Connection {
-    async fn serve(self, stream: Stream, runtime: Runtime, draining: CancellationToken) {
-        let (activity, shared) = (self.activity.clone(), Arc::new(self));
-        let connection = http2::Builder::new(Calls { runtime, activity: activity.clone() })
+    async fn serve(self, stream: Stream, broker: Broker, draining: CancellationToken) {
+        let stream = match &self.stranger {
+            Some(stranger) => stranger.meter(stream),
+            None => stream,
+        };
+        let shared = Arc::new(self);
+        let calls = Calls { runtime: broker.runtime().clone(), activity: shared.activity.clone() };
+        let connection = http2::Builder::new(calls)
             .timer(TokioTimer::new())
             .auto_date_header(false)
             .max_concurrent_streams(MAX_STREAMS)
@@ -99,31 +112,69 @@ impl Connection {
             .max_frame_size(FRAME_BYTES)
             .keep_alive_interval(PING_AFTER)
             .keep_alive_timeout(PING_AFTER)
-            .serve_connection(TokioIo::new(stream), service_fn(move |request| shared.clone().call(request)));
+            .serve_connection(TokioIo::new(stream), service_fn(|request| shared.clone().call(request)));
         let mut connection = pin!(connection);
         let ended = tokio::select! {
             biased;
             ended = connection.as_mut() => ended,
-            _ = draining.run_until_cancelled(activity.ceased()) => {
+            () = shared.outbox.stalls_others(broker.read_memory()) => {
+                broker.runtime().counter("rangelog_stalled_readers_total").increment(1);
+                tracing::info!(client = %shared.from, "closed a gRPC connection whose unread answers kept others waiting");
+                return;
+            }
+            patience = draining.run_until_cancelled(shared.is_due_to_close()) => {
                 connection.as_mut().graceful_shutdown();
-                timeout(CLOSE_TIMEOUT, connection).await.unwrap_or(Ok(()))
+                timeout(patience.unwrap_or(CLOSE_TIMEOUT), connection).await.unwrap_or(Ok(()))
             }
         };
         _ = ended.inspect_err(|error| tracing::debug!(%error, "a gRPC connection failed"));
     }
 
-    async fn call(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+    /// Gives the time that it then has to end its calls.
+    async fn is_due_to_close(&self) -> Duration {
+        if let Some(stranger) = &self.stranger
+            && !stranger.logs_in().await
+        {
+            return STRANGER_CLOSE_TIMEOUT;
+        }
+        self.activity.ceased().await;
+        CLOSE_TIMEOUT
+    }
+
+    /// A stranger's call is counted before its task runs, so that no more of the connection is read meanwhile.
+    fn call(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Result<Response<Outgoing>, Infallible>> {
         let is_public = PUBLIC_SERVICES.iter().any(|service| request.uri().path().starts_with(service));
+        let visit = self.stranger.as_ref().and_then(|stranger| stranger.begin_call(!is_public));
+        self.answer(request, is_public, visit)
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        mut request: Request<Incoming>,
+        is_public: bool,
+        visit: Option<StrangersCall>,
+    ) -> Result<Response<Outgoing>, Infallible> {
         if !is_public {
             match self.principal(request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
                 Ok(principal) => drop(request.extensions_mut().insert(principal)),
-                Err(error) => return Ok(Status::from(error).into_http()),
+                Err(error) => return Ok(self.outbox.send(Status::from(error).into_http(), Limit::None)),
+            }
+            if let Some(visit) = &visit {
+                visit.welcome();
+                self.pass.welcome();
             }
         }
-        if !is_public || self.anyone.is_some() {
-            self.activity.is_welcome.store(true, Relaxed);
-        }
-        budget::call(self.routes.clone(), request, self.requests.clone(), self.responses.clone()).await
+        let limit = match visit {
+            Some(visit) if is_public => Limit::Stranger(visit),
+            // Any other call has had its effect by the time that it is answered.
+            _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => self.outbox.limit_for_reads(),
+            _ => Limit::None,
+        };
+        let response = budget::call(self.routes.clone(), request, self.requests.clone()).await?;
+        Ok(self.outbox.send(response, limit))
     }
 
     async fn principal(&self, header: Option<&[u8]>) -> Result<Principal> {
@@ -160,8 +211,6 @@ struct Activity {
     in_progress: Arc<()>,
     /// A call has begun since the last look.
     is_fresh: AtomicBool,
-    /// A call has been let in. A stranger cannot keep a connection, whatever it asks.
-    is_welcome: AtomicBool,
 }
 
 impl Activity {
@@ -169,7 +218,7 @@ impl Activity {
     async fn ceased(&self) {
         sleep(FIRST_CALL_TIMEOUT).await;
         let is_used = || self.is_fresh.swap(false, Relaxed) || Arc::strong_count(&self.in_progress) > 1;
-        while self.is_welcome.load(Relaxed) && is_used() {
+        while is_used() {
             sleep(IDLE_TIMEOUT).await;
         }
     }
@@ -193,14 +242,13 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_ends_soon_if_it_is_a_strangers_and_otherwise_never_during_a_call() {
+    async fn a_connection_ends_soon_if_it_makes_no_call_and_never_during_one() {
         let calls = Calls { runtime: Machine::new(NodeLabel(1), 0).boot(), activity: Arc::default() };
         let began = Instant::now();
-        calls.execute(sleep(5 * IDLE_TIMEOUT + FIRST_CALL_TIMEOUT));
         calls.activity.ceased().await;
         assert_eq!(began.elapsed(), FIRST_CALL_TIMEOUT);
 
-        calls.activity.is_welcome.store(true, Relaxed);
+        calls.execute(sleep(5 * IDLE_TIMEOUT));
         calls.activity.ceased().await;
         assert_eq!(began.elapsed(), 2 * FIRST_CALL_TIMEOUT + 5 * IDLE_TIMEOUT);
     }

@@ -4,10 +4,11 @@
 use std::pin::pin;
 
 use futures::{
-    StreamExt,
+    FutureExt, StreamExt,
     stream::{self, BoxStream},
 };
 use rangelog_access::{Need, Principal};
+use rangelog_broker::Grant;
 use rangelog_delivery::{
     Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
 };
@@ -19,14 +20,16 @@ use rangelog_protocol::{
     },
     cursor::Cursor,
 };
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Frontend, invalid, opened, read::stored, shutting_down};
-
-/// Boxed, since a channel makes room for 32 at once.
-type Outgoing = Box<Result<Wire>>;
+use super::{
+    Frontend,
+    answers::{self, Encoded},
+    invalid, opened,
+    read::stored,
+    shutting_down,
+};
 
 #[tonic::async_trait]
 impl Subscriptions for Frontend {
@@ -37,7 +40,10 @@ impl Subscriptions for Frontend {
         request: Request<Streaming<api::SubscribeRequest>>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let (who, requests) = opened(request);
-        let (frontend, requests, (out, events)) = (self.clone(), Box::new(requests), mpsc::channel(1));
+        let requests = Box::new(requests);
+        let frontend = self.clone();
+        let (out, messages) = mpsc::channel(1);
+        let (finish, outcome) = oneshot::channel();
         self.broker.runtime().spawn("subscription", async move {
             let draining = frontend.draining.child_token();
             let ended = tokio::select! {
@@ -45,12 +51,10 @@ impl Subscriptions for Frontend {
                 () = draining.cancelled() => Err(shutting_down()),
                 ended = frontend.serve_subscription(requests, &who, &out) => ended,
             };
-            if let Err(error) = ended {
-                _ = out.send(Box::new(Err(error))).await;
-            }
+            _ = finish.send(ended);
         });
-        let respond = |event: Outgoing| Ok(api::SubscribeResponse { event: Some((*event)?) });
-        Ok(Response::new(ReceiverStream::new(events).map(respond).boxed()))
+        let failure = outcome.into_stream().filter_map(async |ended| ended.ok()?.err().map(|error| Err(error.into())));
+        Ok(answers::streamed(messages, failure.boxed()))
     }
 }
 
@@ -59,7 +63,7 @@ impl Frontend {
         &self,
         mut requests: Box<Streaming<api::SubscribeRequest>>,
         who: &Principal,
-        out: &mpsc::Sender<Outgoing>,
+        out: &mpsc::Sender<Box<Encoded>>,
     ) -> Result<()> {
         // Boxed, as is the opening, so that an idle stream does not keep the memory that it took.
         let mut first = Box::new(Box::pin(requests.message()).await?.unwrap_or_default());
@@ -70,7 +74,8 @@ impl Frontend {
         let opening = Box::pin(self.open(first.open.take().unwrap_or_default(), who, out));
         let Some((mut subscription, mut speaker)) = who.while_allowed(&needs, opening).await? else { return Ok(()) };
         let commands = stream::iter([command(*first)]).chain(requests.map(|request| command(request?)));
-        who.while_allowed(&needs, pin!(subscription.run(commands, out, |event| Box::new(Ok(speaker.say(event)))))).await
+        let translate = |event, memory| encoded(speaker.say(event), memory);
+        who.while_allowed(&needs, pin!(subscription.run(commands, out, translate))).await
     }
 
     /// Nothing, if the client went away while it waited for the topic.
@@ -78,7 +83,7 @@ impl Frontend {
         &self,
         mut open: api::Subscription,
         who: &Principal,
-        out: &mpsc::Sender<Outgoing>,
+        out: &mpsc::Sender<Box<Encoded>>,
     ) -> Result<Option<(Box<Subscription>, Speaker)>> {
         let window = Window::new(open.window_records, open.window_bytes)?;
         let share = share(open.membership.take(), open.range, who)?;
@@ -86,7 +91,7 @@ impl Frontend {
 
         // A cursor can only be of a topic that has existed.
         if open.wait_for_topic && !matches!(open.from, Some(From::Cursor(_))) && self.lacks(&open.topic).await? {
-            _ = out.send(Box::new(Ok(Wire::Waiting(api::Notice {})))).await;
+            _ = out.send(encoded(Wire::Waiting(api::Notice {}), Grant::default())).await;
             tokio::select! {
                 biased;
                 () = out.closed() => return Ok(None),
@@ -130,6 +135,11 @@ impl Frontend {
             found => found.map(|_| false),
         }
     }
+}
+
+/// Boxed, since a channel makes room for 32 at once.
+fn encoded(event: Wire, memory: Grant) -> Box<Encoded> {
+    Box::new(Encoded::new(&api::SubscribeResponse { event: Some(event) }, memory))
 }
 
 fn share(membership: Option<api::Membership>, range: Option<u32>, who: &Principal) -> Result<Share> {

@@ -15,6 +15,8 @@ pub(super) const METRICS: &[(&str, &str)] = &[
     ("rangelog_produce_seconds", "From a batch's admission to its acknowledgement."),
     ("rangelog_fetches_total", "Reads of stored records for the node's readers and subscribers."),
     ("rangelog_fetched_bytes_total", "The bytes that those reads returned."),
+    ("rangelog_reader_memory_bytes", "What the node holds for its readers, of its budget."),
+    ("rangelog_stalled_readers_total", "gRPC connections closed because their unread answers kept others waiting."),
     ("rangelog_group_lag", "Records that a group has yet to commit in a topic."),
     ("rangelog_queue_dead_letters_total", "Records that a queue moved to a dead-letter topic."),
     ("rangelog_queue_returned_records_total", "Records that went back to a queue because their taker had gone."),

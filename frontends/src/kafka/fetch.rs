@@ -149,10 +149,13 @@ async fn gather(
     // Earlier partitions have first claim on the room, and not every client takes turns by itself.
     let first = ranges.iter().position(|wanted| Some(wanted.range) == call.passed_over).unwrap_or(0);
     ranges.rotate_left(first);
-    let (wait, memory) = (deadline.saturating_duration_since(Instant::now()), &call.frontend.limits.records);
-    let gathered = call.broker().gather(Gather { ranges: &ranges, min_bytes, max_bytes, wait, memory }).await;
-    let Gathered { ranges: mut found, passed_over, memory } = gathered;
-    (call.passed_over, call.held) = (passed_over, memory);
+    // Those of an earlier try must go first, since a reader that holds memory may not wait for more.
+    call.held.clear();
+    let wait = deadline.saturating_duration_since(Instant::now());
+    let gathered = call.broker().gather(Gather { ranges: &ranges, min_bytes, max_bytes, wait }).await;
+    let Gathered { ranges: mut found, passed_over } = gathered;
+    call.passed_over = passed_over;
+    call.held.extend(found.iter().flatten().flat_map(|found| found.batches.iter().cloned()));
     found.rotate_right(first);
     found
 }

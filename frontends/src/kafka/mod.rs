@@ -27,9 +27,8 @@ use std::sync::Arc;
 use rangelog_access::{Gate, Need, Principal};
 use rangelog_broker::{Broker, Session};
 use rangelog_delivery::Delivery;
-use rangelog_protocol::{RangeId, Result, access::Permission};
-use rangelog_runtime::{Door, Visitor, network::Listener};
-use tokio::sync::OwnedSemaphorePermit;
+use rangelog_protocol::{RangeId, Result, access::Permission, batch::Batch};
+use rangelog_runtime::{Door, Pass, Visitor, network::Listener};
 use tokio_util::sync::CancellationToken;
 
 use self::connection::{Closed, Limits};
@@ -57,8 +56,8 @@ struct Call {
     gaps: Arc<gaps::Gaps>,
     /// The first range that the last fetch had no room for. The next one starts there.
     passed_over: Option<RangeId>,
-    /// The node's memory that the response takes up, until it has been sent.
-    held: Option<OwnedSemaphorePermit>,
+    /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
+    held: Vec<Batch>,
 }
 
 impl Call {
@@ -86,20 +85,28 @@ pub fn serve(
     listeners: Vec<(String, Box<dyn Listener>)>,
 ) {
     let (broker, draining) = (delivery.broker().clone(), door.closing().clone());
-    let frontend = Arc::new(Frontend { broker, delivery, gate, groups, limits: Limits::default(), draining });
+    let limits = Limits::new(broker.read_memory());
+    let frontend = Arc::new(Frontend { broker, delivery, gate, groups, limits, draining });
     for (name, listener) in listeners {
         let (frontend, name) = (frontend.clone(), Arc::<str>::from(name));
-        door.serve(listener, move |visitor| answer(frontend.clone(), name.clone(), visitor));
+        let needs_login = frontend.gate.needs_login();
+        let serve = move |visitor, pass| answer(frontend.clone(), name.clone(), visitor, pass);
+        door.serve_with_logins(listener, needs_login, serve);
     }
 }
 
-async fn answer(frontend: Arc<Frontend>, listener: Arc<str>, Visitor { mut stream, from, is_refused }: Visitor) {
+async fn answer(
+    frontend: Arc<Frontend>,
+    listener: Arc<str>,
+    Visitor { mut stream, from, is_refused }: Visitor,
+    pass: Pass,
+) {
     let serving = async {
         let who = match frontend.gate.anonymous(from) {
             // The protocol has no way to say why.
             _ if is_refused => return Err(Closed::Quietly),
             Some(anyone) => anyone,
-            None => Box::pin(sasl::log_in(&frontend, &mut stream, from)).await?,
+            None => Box::pin(sasl::log_in(&frontend, &mut stream, from)).await.inspect(|_| pass.welcome())?,
         };
         let (frontend, session) = (frontend.clone(), frontend.broker.session());
         let (client_id, version, gaps, passed_over, held) = Default::default();

@@ -1,8 +1,8 @@
 //! ListOffsets and DeleteRecords. An end is always a confirmed one (R9).
 
 use futures::{StreamExt, stream};
-use rangelog_broker::Broker;
-use rangelog_protocol::{Offset, access::Permission};
+use rangelog_broker::{Broker, SinceTime};
+use rangelog_protocol::{Error, Offset, RangeId, access::Permission};
 
 use super::{
     Call,
@@ -19,7 +19,7 @@ pub(super) const NEWEST_TIMESTAMP: i64 = -3;
 pub(super) const EARLIEST_LOCAL: i64 = -4;
 pub(super) const LATEST_TIERED: i64 = -5;
 
-/// Questions that are asked together share their probes. A search by time reads a batch, so fewer of those are.
+/// Questions that are asked together share their probes. A search on its own reads batches, so fewer of those are.
 const ENDS_AT_ONCE: usize = 4096;
 const SEARCHES_AT_ONCE: usize = 16;
 
@@ -69,10 +69,16 @@ pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffset
             questions.push((asked, view.partition(&mut topic, asked.index).await));
         }
     }
-    let searches = times().any(|time| time >= 0 || time == NEWEST_TIMESTAMP);
+    let timed = Vec::from_iter(questions.iter().filter_map(|(asked, partition)| by_time(asked, partition)));
+    let mut timed = call.broker().records_since(&timed).await.into_iter();
+    let is_slow = |time| time >= 0 || time == NEWEST_TIMESTAMP;
+    let searches = questions.iter().any(|(asked, it)| is_slow(asked.timestamp) && by_time(asked, it).is_none());
     let mut rows = Vec::with_capacity(questions.len());
     for questions in questions.chunks(if searches { SEARCHES_AT_ONCE } else { ENDS_AT_ONCE }) {
-        let answers = questions.iter().map(|(asked, partition)| list_one(call, asked, partition));
+        let answers = questions.iter().map(|(asked, partition)| {
+            let found = by_time(asked, partition).and_then(|_| timed.next());
+            list_one(call, asked, partition, found)
+        });
         rows.extend(futures::future::join_all(answers).await);
     }
     let mut rows = rows.into_iter();
@@ -83,10 +89,22 @@ pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffset
     ListOffsetsResponse { throttle_ms: 0, topics: request.topics.iter().map(listed).collect() }
 }
 
-async fn list_one(call: &Call, asked: &AskedPartition, partition: &Result<Partition, Refusal>) -> ListedPartition {
-    let found = match partition {
-        Ok(partition) => look_up(call.broker(), partition, asked.timestamp).await,
-        Err(refusal) => Err(refusal.clone()),
+/// The range and the time, for a question that can be answered together with others of its kind.
+fn by_time(asked: &AskedPartition, partition: &Result<Partition, Refusal>) -> Option<(RangeId, i64)> {
+    Some((partition.as_ref().ok()?.range()?, asked.timestamp)).filter(|_| asked.timestamp >= 0)
+}
+
+async fn list_one(
+    call: &Call,
+    asked: &AskedPartition,
+    partition: &Result<Partition, Refusal>,
+    found_by_time: Option<Result<SinceTime, Error>>,
+) -> ListedPartition {
+    let found = match (partition, found_by_time) {
+        (Err(refusal), _) => Err(refusal.clone()),
+        (_, Some(Ok(found))) => Ok(found.record.map(|(offset, timestamp)| (offset.0 as i64, timestamp))),
+        (_, Some(Err(error))) => Err(error.into()),
+        (Ok(partition), None) => look_up(call.broker(), partition, asked.timestamp).await,
     };
     let row = ListedPartition { index: asked.index, ..Default::default() };
     match found {
@@ -112,7 +130,6 @@ async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Op
         }
         NEWEST_TIMESTAMP => broker.newest_record(range).await?,
         LATEST_TIERED => None,
-        0.. => broker.first_record_since(range, time).await?,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))

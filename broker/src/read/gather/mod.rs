@@ -9,26 +9,25 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, StreamExt,
-    future::{BoxFuture, OptionFuture, join_all},
+    future::{BoxFuture, OptionFuture},
     stream::FuturesUnordered,
 };
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{Mark, Offset, RangeId, Result, batch::Batch};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::time::{Instant, sleep_until};
 
 use self::share::Share;
-use super::{FETCHES_AT_ONCE, MAX_READ_BYTES, MAX_WAIT, PATIENCE, locate::Span, pause::Pauses, position::Need};
+use super::{
+    FETCHES_AT_ONCE, MAX_READ_BYTES, MAX_WAIT, PATIENCE,
+    fetch::{Charging, Fetched},
+    locate::Span,
+    pause::Pauses,
+    position::Need,
+};
 use crate::{Broker, retry::Retry};
 
 /// How long an answer that is otherwise due waits for the ranges that are in doubt.
 const GRACE: Duration = Duration::from_millis(500);
-/// One read takes at most this fraction of the memory that is free, so a few cannot take it all.
-const MEMORY_DIVISOR: usize = 8;
-/// A reader that found no memory is held this long, or it would ask again at once.
-const NO_MEMORY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What to gather.
 #[derive(Clone, Copy, Debug)]
@@ -41,8 +40,6 @@ pub struct Gather<'a> {
     pub max_bytes: usize,
     /// How long to wait for `min_bytes`.
     pub wait: Duration,
-    /// A permit is taken for each byte that is returned.
-    pub memory: &'a Arc<Semaphore>,
 }
 
 /// One range of a [`Gather`].
@@ -63,8 +60,6 @@ pub struct Gathered {
     pub ranges: Vec<Result<Found>>,
     /// The first range that has records, and was left no room for any.
     pub passed_over: Option<RangeId>,
-    /// The permits for the batches.
-    pub memory: Option<OwnedSemaphorePermit>,
 }
 
 /// What was gathered of one range.
@@ -79,25 +74,19 @@ pub struct Found {
 impl Broker {
     /// Reads from any number of ranges.
     pub async fn gather(&self, request: Gather<'_>) -> Gathered {
-        let free = request.memory.available_permits() / MEMORY_DIVISOR;
         let mut gathering = Gathering {
             broker: self,
             shares: request.ranges.iter().copied().map(Share::new).collect(),
-            room: request.max_bytes.min(free).clamp(1, MAX_READ_BYTES),
-            pool: request.memory,
-            taken: None,
+            room: request.max_bytes.min(self.read_memory().read_limit()).clamp(1, MAX_READ_BYTES),
+            has_records: false,
             pauses: Pauses::default(),
             probes: FuturesUnordered::new(),
         };
         gathering.run(request.min_bytes, request.wait.min(MAX_WAIT)).await;
-        if gathering.room == 0 && gathering.taken.is_none() {
-            sleep(NO_MEMORY_PAUSE).await;
-        }
-        let Gathering { shares, taken, .. } = gathering;
+        let Gathering { shares, .. } = gathering;
         Gathered {
             passed_over: shares.iter().find(|share| share.is_passed_over(self.horizons())).map(Share::range),
             ranges: shares.into_iter().map(|share| share.finish(self.horizons())).collect(),
-            memory: taken,
         }
     }
 }
@@ -109,9 +98,7 @@ struct Gathering<'a> {
     broker: &'a Broker,
     shares: Vec<Share>,
     room: usize,
-    pool: &'a Arc<Semaphore>,
-    /// `None` until there is a batch.
-    taken: Option<OwnedSemaphorePermit>,
+    has_records: bool,
     pauses: Pauses,
     probes: FuturesUnordered<BoxFuture<'static, Answers>>,
 }
@@ -135,7 +122,7 @@ impl Gathering<'_> {
             let limit = match in_doubt {
                 0 => due,
                 // With nothing else to say, it is better to sit out a failover than to report it.
-                all if all == self.shares.len() && self.taken.is_none() => (due + GRACE).max(arrived + PATIENCE),
+                all if all == self.shares.len() && !self.has_records => (due + GRACE).max(arrived + PATIENCE),
                 _ => due + GRACE,
             };
             if now >= limit {
@@ -149,6 +136,8 @@ impl Gathering<'_> {
                 }
                 Some(()) = OptionFuture::from(watch.as_ref().map(|watch| watch.changed())) => {}
                 true = retry.pause(), if has_setback => self.shares.iter_mut().for_each(Share::forget_setback),
+                // To wait for more would be to hold memory that others need.
+                () = broker.read_memory().shortage(), if self.has_records && now < due => due = now,
                 () = sleep_until(limit) => {}
             }
         }
@@ -198,32 +187,32 @@ impl Gathering<'_> {
     async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
         let Some(even) = self.room.checked_div(spans.len()) else { return };
         let size = |index: usize| self.shares[index].room().min(even).max(1);
-        let fetched = join_all(spans.iter().map(|(index, span)| self.broker.fetch(span, size(*index)))).await;
-        for ((index, span), frames) in spans.into_iter().zip(fetched) {
-            match frames {
-                Ok((frames, pause)) => {
+        let limited = Vec::from_iter(spans.iter().map(|(index, span)| (span, size(*index))));
+        let charging = if self.has_records { Charging::IfThereIsRoom } else { Charging::WaitForRoom };
+        let fetched = self.broker.fetch_all(&limited, charging).await;
+        let is_short = fetched.iter().flatten().any(|fetched| fetched.batches.is_empty());
+        for ((index, span), fetched) in spans.into_iter().zip(fetched) {
+            match fetched {
+                Ok(Fetched { batches, pause, .. }) => {
                     self.pauses.owe(pause);
-                    frames.into_iter().for_each(|frame| self.offer(index, frame.batch));
+                    batches.into_iter().for_each(|batch| self.offer(index, batch));
                 }
                 Err(error) => self.shares[index].fail(error.context(format_args!("offset {}", span.from))),
             }
             self.shares[index].close_if_next_is_too_large(span.until, self.room);
         }
+        if is_short && self.has_records {
+            self.room = 0;
+        }
     }
 
     fn offer(&mut self, index: usize, batch: Batch) {
-        let (share, size) = (&mut self.shares[index], batch.bytes().len());
-        if share.is_full() || (self.taken.is_some() && size > share.room().min(self.room)) {
+        let share = &mut self.shares[index];
+        let size = batch.bytes().len();
+        if share.is_full() || (self.has_records && size > share.room().min(self.room)) {
             return share.close();
         }
-        let Ok(permit) = self.pool.clone().try_acquire_many_owned(size as u32) else {
-            self.room = 0;
-            return share.close();
-        };
-        match &mut self.taken {
-            Some(taken) => taken.merge(permit),
-            None => self.taken = Some(permit),
-        }
+        self.has_records = true;
         self.room = self.room.saturating_sub(size);
         share.push(batch);
     }

@@ -4,6 +4,7 @@ mod page;
 
 use std::{sync::Arc, time::Duration};
 
+use prost::Message;
 use rangelog_broker::ReadRequest;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
@@ -13,25 +14,34 @@ use rangelog_protocol::{
     elastic::Frontier,
 };
 use tokio::time::Instant;
+use tonic::Response;
 
 pub(super) use self::page::stored;
 use self::page::{Page, Part};
-use super::{Frontend, cluster_id, invalid, range_count, selected_ranges, shutting_down};
+use super::{Frontend, answers, cluster_id, invalid, range_count, selected_ranges, shutting_down};
 
 const DEFAULT_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 impl Frontend {
-    pub(super) async fn read_records(&self, request: &api::ReadRequest) -> Result<api::ReadResponse> {
+    pub(super) async fn read_records(&self, request: &api::ReadRequest) -> Result<Response<api::ReadResponse>> {
         let page = self.fetch(request).await?;
-        let (is_compressed, max_bytes, max_records) = (page.is_compressed(), max_bytes(request), request.max_records);
-        let decode = move || page.into_records(max_bytes, max_records);
-        // Inflating may take long enough to delay heartbeats.
-        if is_compressed { self.broker.runtime().blocking(decode).await } else { decode() }
+        let batches = page.batches();
+        let max_bytes = max_bytes(request);
+        let max_records = request.max_records;
+        let (response, memory) =
+            self.broker.decode_answer(&batches, move || page.to_records(max_bytes, max_records)).await?;
+        Ok(answers::charged(response, memory))
     }
 
-    pub(super) async fn fetch(&self, request: &api::ReadRequest) -> Result<Page> {
+    pub(super) async fn read_stored(&self, request: &api::ReadRequest) -> Result<Response<api::ReadBatchesResponse>> {
+        let response = self.fetch(request).await?.into_batches();
+        let memory = self.broker.read_memory().for_answer(response.encoded_len()).await;
+        Ok(answers::charged(response, memory))
+    }
+
+    async fn fetch(&self, request: &api::ReadRequest) -> Result<Page> {
         let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
         let fetching = async {
             let (mut topic, cursor) = self.starting_place(request).await?;

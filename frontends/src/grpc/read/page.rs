@@ -3,7 +3,7 @@
 use rangelog_broker::RangeRead;
 use rangelog_protocol::{
     ErrorKind, Offset, Result, api,
-    batch::{Compression, Header, Record},
+    batch::{Batch, Compression, Header, Record},
     cursor::Cursor,
 };
 
@@ -14,7 +14,7 @@ pub(super) struct Part<R> {
     pub read: R,
 }
 
-pub(in crate::grpc) struct Page {
+pub(super) struct Page {
     /// Stands before the records of `parts`.
     cursor: Cursor,
     /// The ranges that have batches, in serving order.
@@ -53,11 +53,11 @@ impl Page {
         self.parts.is_empty()
     }
 
-    pub(super) fn is_compressed(&self) -> bool {
-        self.parts.iter().flat_map(|part| &part.read.batches).any(|batch| batch.compression() != Ok(Compression::None))
+    pub(super) fn batches(&self) -> Vec<Batch> {
+        self.parts.iter().flat_map(|part| &part.read.batches).cloned().collect()
     }
 
-    pub(in crate::grpc) fn into_batches(mut self) -> api::ReadBatchesResponse {
+    pub(super) fn into_batches(mut self) -> api::ReadBatchesResponse {
         let ranges = self.parts.into_iter().map(|Part { range, from, read }| {
             self.cursor.served(range, read.next);
             let batches = read.batches.iter().map(|batch| batch.bytes().clone()).collect();
@@ -66,32 +66,35 @@ impl Page {
         api::ReadBatchesResponse { ranges: ranges.collect(), cursor: self.cursor.to_string(), at_end: self.at_end }
     }
 
-    /// Decodes one record, and more while they fit the limits. Records are charged what they take in memory, since
-    /// that may be far more than they took in a batch.
-    pub(super) fn into_records(self, max_bytes: usize, max_records: u32) -> Result<api::ReadResponse> {
-        let Self { mut cursor, parts, at_end } = self;
-        let (mut records, mut bytes) = (Vec::new(), 0);
-        for Part { range, from, read } in parts {
-            for batch in read.batches {
+    /// Decodes one record, and more while they fit the limits. It also gives what they take in memory, and goes by that,
+    /// since it may be far more than they took in a batch.
+    pub(super) fn to_records(&self, max_bytes: usize, max_records: u32) -> Result<(api::ReadResponse, usize)> {
+        let mut cursor = self.cursor.clone();
+        let mut records = Vec::new();
+        let mut bytes = 0;
+        for &Part { range, from, ref read } in &self.parts {
+            for batch in &read.batches {
                 let undecodable = |error: rangelog_protocol::Error| {
                     error.context(format_args!("range {range}, offset {}", batch.base_offset()))
                 };
+                let is_compressed = batch.compression() != Ok(Compression::None);
                 for record in batch.records().map_err(undecodable)? {
                     let (offset, record) = record.map_err(undecodable)?;
                     if offset < from {
                         continue;
                     }
-                    bytes += decoded_size(&record);
-                    if !records.is_empty() && (bytes > max_bytes || records.len() == max_records as usize) {
-                        return Ok(api::ReadResponse { records, cursor: cursor.to_string(), at_end: false });
+                    let size = decoded_size(&record);
+                    if !records.is_empty() && (bytes + size > max_bytes || records.len() == max_records as usize) {
+                        return Ok((api::ReadResponse { records, cursor: cursor.to_string(), at_end: false }, bytes));
                     }
+                    bytes += size;
                     cursor.served(range, offset + 1);
-                    records.push(stored(range, offset, record));
+                    records.push(stored(range, offset, if is_compressed { record.copied() } else { record }));
                 }
             }
             cursor.served(range, read.next);
         }
-        Ok(api::ReadResponse { records, cursor: cursor.to_string(), at_end })
+        Ok((api::ReadResponse { records, cursor: cursor.to_string(), at_end: self.at_end }, bytes))
     }
 }
 
@@ -112,7 +115,7 @@ pub(in crate::grpc) fn stored(
 
 #[cfg(test)]
 mod tests {
-    use rangelog_protocol::{ClusterId, TopicId, batch::Batch};
+    use rangelog_protocol::{ClusterId, TopicId};
 
     use super::*;
 
@@ -138,7 +141,7 @@ mod tests {
                 .serving_order(0..2)
                 .into_iter()
                 .map(|range| three(range, cursor.position(range).unwrap_or_default().0));
-            let response = Page::new(cursor.clone(), parts).unwrap().into_records(1 << 20, 2).unwrap();
+            let response = Page::new(cursor.clone(), parts).unwrap().to_records(1 << 20, 2).unwrap().0;
             seen.extend(response.records.iter().map(|record| (record.range, record.offset)));
             cursor = response.cursor.parse().unwrap();
             if response.at_end {
@@ -150,7 +153,7 @@ mod tests {
 
     #[test]
     fn a_record_larger_than_the_limit_is_returned_alone() {
-        let response = Page::new(start(), [three(0, 0)].into_iter()).unwrap().into_records(1, 0).unwrap();
+        let response = Page::new(start(), [three(0, 0)].into_iter()).unwrap().to_records(1, 0).unwrap().0;
         assert_eq!((response.records.len(), response.at_end), (1, false));
     }
 

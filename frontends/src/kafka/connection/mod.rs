@@ -14,6 +14,8 @@ use std::{collections::BTreeMap, future::ready, pin::pin, sync::Arc, time::Durat
 use bytes::Bytes;
 use futures::FutureExt;
 use rangelog_access::Need;
+use rangelog_broker::ReadMemory;
+use rangelog_protocol::batch::Batch;
 use rangelog_runtime::network::Stream;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
@@ -46,20 +48,20 @@ pub(super) struct Limits {
     requests: Arc<Semaphore>,
     /// Lets one request at a time go past `requests`, which unfinished ones might otherwise hold for ever.
     overdraft: Arc<Semaphore>,
-    /// The bytes of fetched records, until they have been sent.
-    pub records: Arc<Semaphore>,
+    /// Has the bytes of fetched records, until they have been sent.
+    readers: ReadMemory,
     /// All other bytes of large responses, until they have been sent.
     replies: Arc<Semaphore>,
     /// Batches being inflated at once.
     pub inflations: Arc<Semaphore>,
 }
 
-impl Default for Limits {
-    fn default() -> Self {
+impl Limits {
+    pub fn new(readers: &ReadMemory) -> Self {
         Self {
             requests: Arc::new(Semaphore::new(128 << 20)),
             overdraft: Arc::new(Semaphore::new(1)),
-            records: Arc::new(Semaphore::new(256 << 20)),
+            readers: readers.clone(),
             replies: Arc::new(Semaphore::new(REPLY_BYTES)),
             inflations: Arc::new(Semaphore::new(4)),
         }
@@ -83,7 +85,8 @@ impl From<Malformed> for Closed {
 /// What to send for one request, and the room to give back once it has been sent.
 struct Reply {
     pieces: Vec<Bytes>,
-    _room: [Option<OwnedSemaphorePermit>; 3],
+    _room: [Option<OwnedSemaphorePermit>; 2],
+    _records: Vec<Batch>,
 }
 
 impl Reply {
@@ -91,16 +94,16 @@ impl Reply {
     fn new(
         pieces: Vec<Bytes>,
         place: OwnedSemaphorePermit,
-        records: Option<OwnedSemaphorePermit>,
+        records: Vec<Batch>,
         limits: &Limits,
     ) -> Result<Self, Closed> {
-        let covered = records.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let covered = records.iter().map(|batch| batch.bytes().len()).sum();
         let size = pieces.iter().map(Bytes::len).sum::<usize>().saturating_sub(covered);
         let take = || limits.replies.clone().try_acquire_many_owned(size.min(REPLY_BYTES) as u32);
         let rest = (size > FREE_REPLY_BYTES).then(take).transpose();
         let rest =
             rest.map_err(|_| Closed::Fault(format!("unread responses leave no room for one of {size} bytes")))?;
-        Ok(Self { pieces, _room: [Some(place), records, rest] })
+        Ok(Self { pieces, _room: [Some(place), rest], _records: records })
     }
 }
 
@@ -174,7 +177,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                     () = self.incoming.closed().then(|()| sleep(LINGER)) => return Err(Closed::Quietly),
                 }
             };
-            let reply = Reply::new(response.finish(), room, self.call.held.take(), &frontend.limits)?;
+            let reply = Reply::new(response.finish(), room, std::mem::take(&mut self.call.held), &frontend.limits)?;
             self.answer(ready(Ok(reply)));
         }
     }
@@ -194,7 +197,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             } else {
                 Vec::new()
             };
-            Reply::new(pieces, room, None, &frontend.limits)
+            Reply::new(pieces, room, Vec::new(), &frontend.limits)
         });
         self.answer(outcome);
     }

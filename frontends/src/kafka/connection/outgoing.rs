@@ -9,6 +9,7 @@ use std::{
 };
 
 use bytes::Buf;
+use rangelog_broker::ReadMemory;
 use rangelog_protocol::topic::MAX_BATCH_BYTES;
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
@@ -25,15 +26,15 @@ pub(super) const CROWDED_STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Outgoing<W> {
     stream: W,
-    /// The memory that unsent replies take up.
-    pools: [Arc<Semaphore>; 2],
+    pools: Pools,
     /// Each with its pieces reversed, so that the next to be sent is the last.
     queue: VecDeque<Reply>,
 }
 
 impl<W: AsyncWrite + Unpin> Outgoing<W> {
     pub fn new(stream: W, limits: &Limits) -> Self {
-        Self { stream, pools: [limits.records.clone(), limits.replies.clone()], queue: VecDeque::new() }
+        let pools = Pools { readers: limits.readers.clone(), replies: limits.replies.clone() };
+        Self { stream, pools, queue: VecDeque::new() }
     }
 
     /// Sends every reply up to the first error.
@@ -79,14 +80,21 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
     }
 }
 
-async fn unless_stalled<T>(pools: &[Arc<Semaphore>], io: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
+/// The memory that unsent replies take up.
+struct Pools {
+    readers: ReadMemory,
+    replies: Arc<Semaphore>,
+}
+
+async fn unless_stalled<T>(pools: &Pools, io: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
     let (mut io, mut stalled) = (pin!(io), Duration::ZERO);
     loop {
         if let Ok(done) = timeout(CROWDED_STALL_TIMEOUT, &mut io).await {
             return done.map_err(|_| Closed::Quietly);
         }
         stalled += CROWDED_STALL_TIMEOUT;
-        if stalled >= STALL_TIMEOUT || pools.iter().any(|pool| pool.available_permits() < MAX_BATCH_BYTES) {
+        let is_crowded = pools.readers.is_short() || pools.replies.available_permits() < MAX_BATCH_BYTES;
+        if stalled >= STALL_TIMEOUT || is_crowded {
             return Err(Closed::Fault(format!("the client has read nothing for {stalled:?}")));
         }
     }

@@ -1,5 +1,7 @@
 //! What slow, silent and crowding clients cost, in virtual time.
 
+use rangelog_protocol::NodeLabel;
+use rangelog_runtime::simulation::Machine;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex},
     time::Instant,
@@ -8,6 +10,10 @@ use tokio::{
 use super::{incoming::FREE_BYTES, *};
 
 const LARGE: usize = 8 * FREE_BYTES;
+
+fn roomy() -> Limits {
+    Limits::new(&ReadMemory::new(&Machine::new(NodeLabel(1), 0).boot(), 1 << 20))
+}
 
 fn framed(size: usize) -> Vec<u8> {
     [&(size as u32).to_be_bytes()[..], &vec![7; size]].concat()
@@ -28,18 +34,18 @@ fn replies(pieces: &[&[&[u8]]]) -> mpsc::UnboundedReceiver<Result<Reply, Closed>
     let (sender, receiver) = mpsc::unbounded_channel();
     for pieces in pieces {
         let pieces = pieces.iter().map(|piece| Bytes::copy_from_slice(piece)).collect();
-        _ = sender.send(Reply::new(pieces, place(), None, &Limits::default()));
+        _ = sender.send(Reply::new(pieces, place(), Vec::new(), &roomy()));
     }
     receiver
 }
 
 #[tokio::test(start_paused = true)]
 async fn silence_closes_a_connection_and_is_a_fault_only_within_a_request() {
-    let (limits, started) = (Limits::default(), Instant::now());
+    let (limits, started) = (roomy(), Instant::now());
     let (mut stalled, _client) = having_sent(&framed(LARGE)[..LARGE / 2], &limits).await;
     assert!(matches!(stalled.next().await, Err(Closed::Fault(why)) if why.contains("stopped at")));
     assert_eq!(started.elapsed(), incoming::STALL_TIMEOUT);
-    assert_eq!(limits.requests.available_permits(), Limits::default().requests.available_permits());
+    assert_eq!(limits.requests.available_permits(), roomy().requests.available_permits());
 
     let (mut idle, _client) = having_sent(&[], &limits).await;
     assert_eq!(idle.next().await.err(), Some(Closed::Quietly));
@@ -48,7 +54,7 @@ async fn silence_closes_a_connection_and_is_a_fault_only_within_a_request() {
 
 #[tokio::test(start_paused = true)]
 async fn with_no_room_one_large_request_passes_at_a_time_and_small_ones_always() {
-    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..roomy() };
     let (mut first, _client) = having_sent(&framed(LARGE), &limits).await;
     let (mut second, _client) = having_sent(&framed(LARGE), &limits).await;
     let (mut small, _client) = having_sent(&framed(FREE_BYTES), &limits).await;
@@ -64,7 +70,7 @@ async fn with_no_room_one_large_request_passes_at_a_time_and_small_ones_always()
 #[tokio::test(start_paused = true)]
 async fn replies_arrive_whole_and_in_order_however_little_the_client_takes_at_once() {
     let (mut client, server) = duplex(3);
-    let sending = Outgoing::new(server, &Limits::default()).send(replies(&[&[b"one", b" and "], &[], &[b"another"]]));
+    let sending = Outgoing::new(server, &roomy()).send(replies(&[&[b"one", b" and "], &[], &[b"another"]]));
     let mut received = String::new();
     let (sent, _) = futures::join!(sending, client.read_to_string(&mut received));
     assert_eq!((sent, &*received), (Ok(()), "one and another"));
@@ -72,9 +78,12 @@ async fn replies_arrive_whole_and_in_order_however_little_the_client_takes_at_on
 
 #[tokio::test(start_paused = true)]
 async fn a_client_that_never_reads_is_dropped_and_sooner_if_others_need_its_memory() {
-    let crowded = Limits { records: Arc::new(Semaphore::new(0)), ..Limits::default() };
-    for (limits, patience) in [(Limits::default(), outgoing::STALL_TIMEOUT), (crowded, outgoing::CROWDED_STALL_TIMEOUT)]
-    {
+    let crowded = roomy();
+    let readers = crowded.readers.clone();
+    let _held = readers.for_answer(usize::MAX).await;
+    let mut waiting = pin!(readers.for_answer(usize::MAX));
+    assert!((&mut waiting).now_or_never().is_none());
+    for (limits, patience) in [(roomy(), outgoing::STALL_TIMEOUT), (crowded, outgoing::CROWDED_STALL_TIMEOUT)] {
         let ((_client, server), started) = (duplex(3), Instant::now());
         assert!(is_fault(&Outgoing::new(server, &limits).send(replies(&[&[b"unread"]])).await));
         assert_eq!(started.elapsed(), patience);
@@ -83,7 +92,7 @@ async fn a_client_that_never_reads_is_dropped_and_sooner_if_others_need_its_memo
 
 #[tokio::test(start_paused = true)]
 async fn a_request_that_drips_is_dropped_once_others_need_its_room() {
-    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..roomy() };
     let (mut dripping, mut client) = having_sent(&framed(LARGE)[..LARGE / 2], &limits).await;
     let drip = async {
         for _ in 0..10 {
@@ -97,7 +106,7 @@ async fn a_request_that_drips_is_dropped_once_others_need_its_room() {
 
 #[tokio::test(start_paused = true)]
 async fn a_waiting_request_gives_up_the_overdraft_if_it_is_small_and_its_turn_if_it_is_large() {
-    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..Limits::default() };
+    let limits = Limits { requests: Arc::new(Semaphore::new(0)), ..roomy() };
     for (size, is_evicted) in [(incoming::PARKED_BYTES, false), (incoming::PARKED_BYTES + 1, true)] {
         let (mut incoming, _client) = having_sent(&framed(LARGE), &limits).await;
         let mut holding = pin!(incoming.next().await.unwrap().charge.hold(size, &limits));
@@ -106,10 +115,10 @@ async fn a_waiting_request_gives_up_the_overdraft_if_it_is_small_and_its_turn_if
     }
 }
 
-#[test]
-fn unsent_responses_share_a_limit_that_small_ones_are_free_of() {
-    let limits = Limits { replies: Arc::new(Semaphore::new(3 * FREE_REPLY_BYTES)), ..Limits::default() };
-    let reply = |size| Reply::new(vec![vec![0; size].into()], place(), None, &limits);
+#[tokio::test]
+async fn unsent_responses_share_a_limit_that_small_ones_are_free_of() {
+    let limits = Limits { replies: Arc::new(Semaphore::new(3 * FREE_REPLY_BYTES)), ..roomy() };
+    let reply = |size| Reply::new(vec![vec![0; size].into()], place(), Vec::new(), &limits);
     let unsent = reply(2 * FREE_REPLY_BYTES).unwrap();
     assert!(reply(2 * FREE_REPLY_BYTES).is_err() && reply(FREE_REPLY_BYTES).is_ok());
     drop(unsent);

@@ -102,7 +102,7 @@ impl Scans {
             let sifted = async {
                 let Found { batches, end } = found?;
                 let work = batches.clone();
-                let parts = broker.decoding(&batches, move || sieve.sift(wanted.from, &work, limit)).await?;
+                let parts = broker.decoding_for_reader(&batches, move || sieve.sift(wanted.from, &work, limit)).await?;
                 Ok::<_, Error>((parts, (shift + end.0) as i64))
             };
             match sifted.await {

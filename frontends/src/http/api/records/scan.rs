@@ -121,7 +121,7 @@ impl<'a> Scanner<'a> {
     }
 
     async fn decode(&self, range: u32, batches: Vec<Batch>, among: Range<Offset>, keep: Keep) -> Result<Decoded> {
-        self.broker.decoding(&batches.clone(), move || decode(range, &batches, among, keep)).await
+        self.broker.decoding_for_reader(&batches.clone(), move || decode(range, &batches, among, keep)).await
     }
 }
 

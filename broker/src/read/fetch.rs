@@ -1,0 +1,86 @@
+//! Brings stored batches into memory, and charges them to the node's budget for readers.
+//!
+//! A batch's size is known only once it has been read. So a fetch takes its room afterwards, and if there is none it
+//! drops what it has read. Fetches that are under way are bounded apart, by source, so a hung peer takes no room.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use rangelog_protocol::{Offset, Result, batch::Batch};
+use rangelog_runtime::Sabotage;
+
+use super::{
+    locate::Span,
+    memory::{Stage, charged},
+};
+use crate::Broker;
+
+/// What a fetch does about the budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Charging {
+    /// For a reader that holds no batches yet.
+    WaitForRoom,
+    IfThereIsRoom,
+    /// For the node's own reads, which must not wait for clients.
+    Free,
+}
+
+#[derive(Default)]
+pub(super) struct Fetched {
+    /// None, if there was no room for them.
+    pub batches: Vec<Batch>,
+    /// To be taken before reading on, so that the disk is left to writes.
+    pub pause: Duration,
+    bytes: usize,
+}
+
+impl Broker {
+    /// At least one batch, and more while they fit `max_bytes`. The caller must hold no other batches.
+    pub(super) async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
+        self.fetch_all(&[(span, max_bytes)], Charging::WaitForRoom).await.swap_remove(0)
+    }
+
+    /// Fetches side by side, each span within its limit. If it is to wait for room, it does so until one has fitted.
+    pub(super) async fn fetch_all(&self, spans: &[(&Span, usize)], charging: Charging) -> Vec<Result<Fetched>> {
+        let tries = spans.iter().map(|&(span, max_bytes)| self.try_fetch(span, max_bytes, charging));
+        let mut outcomes = join_all(tries).await;
+        if charging == Charging::WaitForRoom
+            && outcomes.iter().flatten().all(|fetched| fetched.batches.is_empty())
+            && let Some((index, bytes)) = (0..).zip(&outcomes).find_map(|(at, it)| Some((at, it.as_ref().ok()?.bytes)))
+        {
+            let grant = self.read_memory().take(Stage::Fetched, bytes).await;
+            let again = Box::pin(self.fetch_uncharged(spans[index].0, bytes)).await;
+            outcomes[index] = again.map(|fetched| Fetched { batches: charged(fetched.batches, grant), ..fetched });
+        }
+        outcomes
+    }
+
+    async fn try_fetch(&self, span: &Span, max_bytes: usize, charging: Charging) -> Result<Fetched> {
+        let fetched = self.fetch_uncharged(span, max_bytes).await?;
+        if charging == Charging::Free {
+            return Ok(fetched);
+        }
+        let grant = self.read_memory().try_take(Stage::Fetched, fetched.bytes);
+        Ok(Fetched { batches: grant.map(|grant| charged(fetched.batches, grant)).unwrap_or_default(), ..fetched })
+    }
+
+    async fn fetch_uncharged(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
+        let me = self.peers().me();
+        let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
+        let _room = self.0.read_room.take(source, max_bytes).await;
+        self.0.fetches.increment(1);
+        let until = if self.runtime().sabotaged(Sabotage::ServeDeadBytes)
+            && self.cluster().metadata().is_closed(span.segment)
+        {
+            Offset(u64::MAX)
+        } else {
+            span.until
+        };
+        let (frames, pause) =
+            self.0.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
+        let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
+        let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
+        self.0.fetched_bytes.increment(bytes as u64);
+        Ok(Fetched { batches, pause, bytes })
+    }
+}

@@ -1,0 +1,87 @@
+//! Finds the nodes that this one is cut off from, though the cluster still hears from them.
+//!
+//! No failover mends that, and a reader here would take the silence for a quiet range. So it is told to use another
+//! node. A node that is dead for everybody is waited for instead, since no other node could do better.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::RwLock;
+use rangelog_cluster::{Cluster, Metadata, Range, Topic};
+use rangelog_protocol::{Error, ErrorKind, NodeId, RangeId, Result};
+use tokio::time::sleep;
+
+use super::locate::Location;
+use crate::{Broker, Horizons, topics::in_range};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The leader takes fewer checks than this to declare a node dead.
+const CHECKS_FORGIVEN: u32 = 2;
+
+/// The nodes that this one is cut off from. Clones share them.
+#[derive(Clone, Default)]
+pub(crate) struct CutOff(Arc<RwLock<Vec<NodeId>>>);
+
+impl CutOff {
+    /// Keeps the list, and wakes the readers that wait for a node when that enters it.
+    pub async fn watch(self, cluster: Cluster, horizons: Arc<Horizons>) {
+        let mut failures = BTreeMap::<NodeId, u32>::new();
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            let metadata = cluster.metadata();
+            // Without a leader, the metadata may call a dead node alive.
+            let is_informed = cluster.readiness().is_ok();
+            let silent =
+                metadata.members().filter(|member| is_informed && member.alive && cluster.is_silent(member.id));
+            failures = silent.map(|member| (member.id, failures.get(&member.id).map_or(1, |it| it + 1))).collect();
+
+            let now = Vec::from_iter(failures.iter().filter(|(_, count)| **count > CHECKS_FORGIVEN).map(|it| *it.0));
+            let before = std::mem::replace(&mut *self.0.write(), now.clone());
+            for node in now.into_iter().filter(|node| !before.contains(node)) {
+                tracing::warn!(%node, "cannot reach a member that the leader can; its ranges' readers are sent away");
+                let ranges = metadata.ranges_from(RangeId::default());
+                let led = ranges.filter(|range| range.active.as_ref().is_some_and(|active| active.primary == node));
+                led.for_each(|range| horizons.wake(range.id));
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.read().is_empty()
+    }
+
+    /// Why a reader at `location` would wait in vain. A fetch is tried once, since any of its sources may do.
+    pub(super) fn obstacle(
+        &self,
+        metadata: &Metadata,
+        range: &Range,
+        location: &Location,
+        has_failed: bool,
+    ) -> Option<Error> {
+        let (role, needed) = match location {
+            Location::AtHorizon => ("is the range's primary", std::slice::from_ref(&range.active.as_ref()?.primary)),
+            Location::Stored(span) if has_failed => ("has the records", &span.sources[..]),
+            _ => return None,
+        };
+        let cut_off = self.0.read();
+        let label = metadata.member(*needed.iter().find(|node| cut_off.contains(node))?)?.label;
+        Some(ErrorKind::Unavailable.error(format!(
+            "this node is cut off from node {label}, which {role}; use another node, or mend the link between the two"
+        )))
+    }
+}
+
+impl Broker {
+    /// Fails if this node would not hear of new records in one of these ranges, though other nodes do.
+    pub fn check_reach(&self, topic: &Topic, numbers: impl Iterator<Item = u32>) -> Result<()> {
+        if self.0.cut_off.is_empty() {
+            return Ok(());
+        }
+        let metadata = self.cluster().metadata();
+        for range in numbers.filter_map(|number| metadata.range_of(topic, number)) {
+            if let Some(error) = self.0.cut_off.obstacle(&metadata, range, &Location::AtHorizon, false) {
+                return Err(in_range(error, &metadata, range.id));
+            }
+        }
+        Ok(())
+    }
+}

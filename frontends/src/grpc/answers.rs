@@ -1,0 +1,241 @@
+//! The way out of a connection: answers keep their part of the node's memory for readers until they have been written.
+//!
+//! HTTP/2 cannot take back a message that it has begun, so the memory of a reader that has stalled is recovered by
+//! closing its connection. That is done only while other readers wait.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, BufMut, Bytes};
+use hyper::{
+    HeaderMap,
+    body::{Body, Frame},
+};
+use parking_lot::Mutex;
+use prost::Message;
+use rangelog_broker::{Grant, ReadMemory};
+use rangelog_protocol::ErrorKind;
+use tokio::{sync::mpsc, time::sleep};
+use tonic::{Response, Status};
+
+use super::{
+    budget::{Budget, Charge, PREFIX_LEN, RESPONSE_BYTES},
+    stranger::StrangersCall,
+};
+
+/// During a shortage, a call that has answers waiting must take this much of them in this time.
+const LEAST_BYTES: u64 = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// One message, as it is sent.
+pub(super) struct Encoded {
+    bytes: Bytes,
+    memory: Grant,
+}
+
+impl Encoded {
+    pub fn new(message: &impl Message, memory: Grant) -> Self {
+        let length = message.encoded_len();
+        let mut bytes = Vec::with_capacity(PREFIX_LEN + length);
+        // It is not compressed.
+        bytes.put_u8(0);
+        bytes.put_u32(length as u32);
+        message.encode(&mut bytes).expect("a vector grows as needed");
+        Self { bytes: bytes.into(), memory }
+    }
+}
+
+/// What a handler hands to [`Outbox::send`], past tonic.
+#[derive(Default)]
+struct Cargo {
+    /// For the first message that tonic encodes.
+    memory: Grant,
+    /// They go before anything from tonic.
+    messages: Option<mpsc::Receiver<Box<Encoded>>>,
+}
+
+/// An extension of a response must be `Clone`.
+#[derive(Clone)]
+struct Attached(Arc<Mutex<Cargo>>);
+
+fn with_cargo<T>(body: T, cargo: Cargo) -> Response<T> {
+    let mut response = Response::new(body);
+    response.extensions_mut().insert(Attached(Arc::new(Mutex::new(cargo))));
+    response
+}
+
+/// A response of one message, which keeps `memory` until it has been written.
+pub(super) fn charged<T>(message: T, memory: Grant) -> Response<T> {
+    with_cargo(message, Cargo { memory, messages: None })
+}
+
+/// A response of `messages`, after which `ending` may give an error.
+///
+/// tonic would encode them all in one buffer, and keep that at its largest size for as long as the stream lasts.
+pub(super) fn streamed<T>(messages: mpsc::Receiver<Box<Encoded>>, ending: T) -> Response<T> {
+    with_cargo(ending, Cargo { memory: Grant::default(), messages: Some(messages) })
+}
+
+/// What may make a call's answer be refused.
+pub(super) enum Limit {
+    None,
+    Reads(Budget),
+    Stranger(StrangersCall),
+}
+
+/// One connection's answers.
+pub(super) struct Outbox {
+    reads: Budget,
+    /// The calls that hold memory for readers. Those that have ended are dropped whenever the list is full.
+    calls: Mutex<Vec<Weak<Progress>>>,
+}
+
+/// How many of one call's bytes have been handed to the connection, and how many of those it has written.
+#[derive(Default)]
+struct Progress {
+    given: AtomicU64,
+    written: AtomicU64,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        Self { reads: Budget::new(RESPONSE_BYTES), calls: Mutex::default() }
+    }
+}
+
+impl Outbox {
+    pub fn limit_for_reads(&self) -> Limit {
+        Limit::Reads(self.reads.clone())
+    }
+
+    pub fn send(&self, mut response: hyper::Response<tonic::body::Body>, limit: Limit) -> hyper::Response<Outgoing> {
+        let cargo = response.extensions_mut().remove().map(|Attached(cargo)| std::mem::take(&mut *cargo.lock()));
+        let progress = cargo.is_some().then(|| self.track());
+        response.map(|body| Outgoing { cargo: cargo.unwrap_or_default(), body: Some(body), limit, progress })
+    }
+
+    /// Returns once a call has left its answers unread while other readers waited for memory.
+    pub async fn stalls_others(&self, memory: &ReadMemory) {
+        loop {
+            memory.shortage().await;
+            let due = |call: Arc<Progress>| {
+                let bytes = call.given.load(Relaxed).min(call.written.load(Relaxed) + LEAST_BYTES);
+                (call, bytes)
+            };
+            let dues = Vec::from_iter(self.calls.lock().iter().filter_map(Weak::upgrade).map(due));
+            Box::pin(sleep(PATIENCE)).await;
+            if memory.is_short() && dues.iter().any(|(call, due)| call.written.load(Relaxed) < *due) {
+                return;
+            }
+        }
+    }
+
+    fn track(&self) -> Arc<Progress> {
+        let progress = Arc::default();
+        let mut calls = self.calls.lock();
+        if calls.len() == calls.capacity() {
+            calls.retain(|call| call.strong_count() > 0);
+        }
+        calls.push(Arc::downgrade(&progress));
+        progress
+    }
+}
+
+/// The body of a response.
+pub(super) struct Outgoing {
+    cargo: Cargo,
+    /// `None` once it has been refused.
+    body: Option<tonic::body::Body>,
+    limit: Limit,
+    progress: Option<Arc<Progress>>,
+}
+
+impl Outgoing {
+    /// The frame for a message, or the trailers that refuse it.
+    fn admit(&mut self, Encoded { bytes, memory }: Encoded) -> Result<Frame<Unsent>, Status> {
+        let charge = match &self.limit {
+            Limit::None => Ok(None),
+            Limit::Reads(budget) => budget
+                .try_charge(bytes.len())
+                .map(Some)
+                .ok_or("this connection has too many large answers unread; read less at once, and try again"),
+            Limit::Stranger(call) if call.may_be_sent(bytes.len()) => Ok(None),
+            Limit::Stranger(_) => Err("this connection has asked for too much without a login; log in, or reconnect"),
+        };
+        match charge {
+            Ok(charge) => {
+                self.progress.iter().for_each(|progress| _ = progress.given.fetch_add(bytes.len() as u64, Relaxed));
+                Ok(Frame::data(Unsent { bytes, progress: self.progress.clone(), _memory: memory, _charge: charge }))
+            }
+            Err(why) => {
+                self.body = None;
+                let mut trailers = HeaderMap::new();
+                Status::from(ErrorKind::Overloaded.error(why)).add_header(&mut trailers)?;
+                Ok(Frame::trailers(trailers))
+            }
+        }
+    }
+}
+
+impl Body for Outgoing {
+    type Data = Unsent;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Unsent>, Status>>> {
+        if let Some(messages) = &mut self.cargo.messages
+            && let Some(message) = ready!(messages.poll_recv(context))
+        {
+            return Poll::Ready(Some(self.admit(*message)));
+        }
+        let Some(body) = &mut self.body else { return Poll::Ready(None) };
+        let Some(frame) = ready!(Pin::new(body).poll_frame(context)?) else { return Poll::Ready(None) };
+        Poll::Ready(match frame.into_data() {
+            Ok(bytes) => {
+                let memory = std::mem::take(&mut self.cargo.memory);
+                Some(self.admit(Encoded { bytes, memory }))
+            }
+            Err(frame) => frame.into_trailers().ok().map(|trailers| Ok(Frame::trailers(trailers))),
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+}
+
+/// Bytes that are charged until the connection has written them.
+pub(super) struct Unsent {
+    bytes: Bytes,
+    progress: Option<Arc<Progress>>,
+    _memory: Grant,
+    _charge: Option<Charge>,
+}
+
+impl Buf for Unsent {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+        self.progress.iter().for_each(|progress| _ = progress.written.fetch_add(count as u64, Relaxed));
+    }
+}
+
+impl Drop for Unsent {
+    /// What a cancelled call leaves unsent holds up nobody.
+    fn drop(&mut self) {
+        self.advance(self.remaining());
+    }
+}
