@@ -14,7 +14,8 @@ const DAY_MS: i64 = 86_400_000;
 
 /// Three nodes, whose clocks have been seen to agree.
 fn stage() -> Simulation {
-    let mut sim = Setup::nodes(3).tick(ms(10)).start();
+    // One round of thousands of groups would not fit the simulation's usual journal.
+    let mut sim = Setup::nodes(3).tick(ms(10)).configure(|_, it| it.store.journal_bytes = 2 << 20).start();
     sim.run_for(SECOND * 3);
     sim
 }
