@@ -3,7 +3,7 @@
 use rangelog_client::TopicOptions;
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{
-    Result,
+    Result, checksum,
     peer::{
         ClassicAssignment, ClassicCommitRequest, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest,
         ClassicPosition, ClassicPositionsRequest, ClassicProtocol, ClassicSyncRequest, ClassicVerdict as Verdict,
@@ -105,6 +105,24 @@ fn an_owner_that_is_cut_off_accepts_neither_heartbeats_nor_commits() {
     sim.heal();
     sim.run_until_healthy();
     assert_eq!(committed(&mut sim, owner), Some(7));
+}
+
+#[test]
+fn a_group_outlasts_as_many_dead_nodes_as_its_topic_does() {
+    let mut sim = Setup::nodes(5).tick(ms(4)).start();
+    let owner = form_group(&mut sim);
+    assert_eq!(commit(&mut sim, owner, 7), Ok(Verdict::Accepted));
+    sim.ask(|client| async move { client.alter_topic("orders", TopicOptions::new().replicas(5)).await }).unwrap();
+    sim.run_for(SECOND);
+    sim.run_until_healthy();
+
+    let metadata = sim.metadata();
+    let home = metadata.range_of(metadata.internal_topic().unwrap(), checksum(GROUP.as_bytes()) % 16).unwrap();
+    let dead = sim.labels(&home.active.as_ref().unwrap().replicas[..2]);
+    dead.iter().for_each(|&node| sim.power_cut(node));
+    let survivor = sim.others(&dead)[0];
+    assert_eq!(committed(&mut sim, survivor), Some(7));
+    assert_eq!(commit(&mut sim, survivor, 8), Ok(Verdict::Accepted));
 }
 
 #[test]

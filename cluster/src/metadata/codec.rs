@@ -107,6 +107,7 @@ impl Metadata {
             let (overrides, settings) = settings_with(BTreeMap::new(), &topic.settings)?;
             metadata.names.insert(topic.name.clone(), id);
             let topic = Topic { id, name: topic.name, replicas: topic.replicas, ranges, lineage, settings, overrides };
+            metadata.replica_counts.count(&topic, 1);
             metadata.topics.insert(id, Arc::new(topic));
         }
         Ok(metadata)

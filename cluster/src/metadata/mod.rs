@@ -71,6 +71,7 @@ pub struct Metadata {
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
     loads: Loads,
+    replica_counts: internal::ReplicaCounts,
 }
 
 impl Metadata {

@@ -15,7 +15,7 @@ use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Segments, Topic, ranges::re
 const MAX_TOPICS: usize = 50_000;
 const MAX_RANGES_PER_TOPIC: u32 = 50_000;
 const MAX_RANGES: usize = 200_000;
-const MAX_REPLICAS: u32 = 9;
+pub(super) const MAX_REPLICAS: u32 = 9;
 const DEFAULT_REPLICAS: u32 = 3;
 const MAX_SETTING_LEN: usize = 64;
 /// It leaves room to grow within Kafka's signed offsets.
@@ -46,7 +46,8 @@ impl Metadata {
         if self.topics.len() >= MAX_TOPICS {
             return Err(ErrorKind::Conflict.error(format!("a cluster has at most {MAX_TOPICS} topics; delete some")));
         }
-        let replicas = create.replicas.unwrap_or(self.default_replicas());
+        let default = if create.name == INTERNAL_TOPIC { self.internal_replicas() } else { self.default_replicas() };
+        let replicas = create.replicas.unwrap_or(default);
         self.check_replicas(replicas)?;
         check_quorum(&overrides, replicas)?;
         check_starts(create)?;
@@ -106,6 +107,7 @@ impl Metadata {
         let topic = self.existing(name)?.clone();
         self.names.remove(name);
         self.topics.remove(&topic.id);
+        self.replica_counts.count(&topic, -1);
         self.forget_queue_homes(topic.id);
         for range in topic.ranges.ids().filter_map(|id| self.ranges.remove(&id)) {
             self.loads.count_range(&range, -1);
@@ -130,7 +132,10 @@ impl Metadata {
             topic.ranges.listed.push((number, id));
             topic.ranges.made += 1;
         }
-        self.topics.insert(topic.id, Arc::new(topic));
+        self.replica_counts.count(&topic, 1);
+        if let Some(earlier) = self.topics.insert(topic.id, Arc::new(topic)) {
+            self.replica_counts.count(&earlier, -1);
+        }
     }
 
     fn check_replicas(&self, replicas: u32) -> Result<()> {
