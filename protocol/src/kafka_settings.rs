@@ -5,11 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use crate::{ErrorKind, Result, batch::Compression, majority};
+use crate::{ErrorKind, FormatLevel, Result, batch::Compression, majority};
 
 const UNLIMITED: &str = "9223372036854775807";
 /// The setting that says whose clock dates a record.
 pub const TIMESTAMP_TYPE: &str = "message.timestamp.type";
+/// The setting that says how far in the future a record may be dated.
+pub const MAX_TIMESTAMP_LEAD: &str = "message.timestamp.after.max.ms";
 pub(crate) const LOG_APPEND_TIME: &str = "LogAppendTime";
 
 /// One of Kafka's settings.
@@ -22,6 +24,8 @@ pub struct KafkaSetting {
     pub default: &'static str,
     /// The values that are accepted.
     pub takes: Takes,
+    /// The level from which every node knows it.
+    pub since: FormatLevel,
 }
 
 /// The values that a [`KafkaSetting`] accepts.
@@ -34,35 +38,48 @@ pub enum Takes {
     OneOf(&'static [&'static str]),
     /// A whole number from this one up.
     From(i64),
+    /// A whole number from the first to the second.
+    Between(i64, i64),
     /// A number from 0 to 1.
     Ratio,
-    /// Any text, which Kafka itself has ignored since 3.0.
+    /// Any text.
     Anything,
 }
 
 const SWITCH: Takes = Takes::OneOf(&["true", "false"]);
 const CODECS: Takes = Takes::OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]);
-const ANY_TIME: Takes = Takes::Default("records may have any timestamp");
+const ANY_TIME: Takes = Takes::Default("records may be of any age");
 
 const fn setting(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
-    KafkaSetting { key, default, takes }
+    KafkaSetting { key, default, takes, since: FormatLevel::ONE }
+}
+
+const fn since_level_two(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
+    KafkaSetting { key, default, takes, since: FormatLevel::TWO }
 }
 
 /// Every such setting, by name.
 pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting("cleanup.policy", "delete", Takes::Default("compaction is not supported")),
+    since_level_two("compression.gzip.level", "-1", Takes::Between(-1, 9)),
+    since_level_two("compression.lz4.level", "9", Takes::Between(1, 17)),
     setting("compression.type", "producer", CODECS),
+    since_level_two("compression.zstd.level", "3", Takes::Between(-131_072, 22)),
     setting("delete.retention.ms", "86400000", Takes::From(0)),
+    since_level_two("errors.deadletterqueue.group.enable", "false", SWITCH),
     setting("file.delete.delay.ms", "60000", Takes::From(0)),
     setting("flush.messages", "1", Takes::From(1)),
     setting("flush.ms", "0", Takes::From(0)),
+    since_level_two("follower.replication.throttled.replicas", "", Takes::Anything),
     setting("index.interval.bytes", "4096", Takes::From(0)),
+    since_level_two("leader.replication.throttled.replicas", "", Takes::Anything),
     setting("local.retention.bytes", "-2", Takes::From(-2)),
     setting("local.retention.ms", "-2", Takes::From(-2)),
     setting("max.compaction.lag.ms", UNLIMITED, Takes::From(1)),
+    since_level_two("max.decompressed.message.bytes", "2147483639", Takes::Default("every topic has the same limit")),
     setting("message.downconversion.enable", "false", SWITCH),
     setting("message.format.version", "3.0-IV1", Takes::Anything),
-    setting("message.timestamp.after.max.ms", UNLIMITED, ANY_TIME),
+    setting(MAX_TIMESTAMP_LEAD, UNLIMITED, Takes::From(0)),
     setting("message.timestamp.before.max.ms", UNLIMITED, ANY_TIME),
     setting("message.timestamp.difference.max.ms", UNLIMITED, ANY_TIME),
     setting(TIMESTAMP_TYPE, "CreateTime", Takes::OneOf(&["CreateTime", LOG_APPEND_TIME])),
@@ -70,6 +87,10 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting("min.compaction.lag.ms", "0", Takes::From(0)),
     setting(MIN_INSYNC_REPLICAS, "1", Takes::From(1)),
     setting("preallocate", "false", SWITCH),
+    since_level_two("remote.copy.lag.bytes", "-1", Takes::From(-1)),
+    since_level_two("remote.copy.lag.ms", "0", Takes::From(-1)),
+    since_level_two("remote.log.copy.disable", "false", SWITCH),
+    since_level_two("remote.log.delete.on.disable", "false", SWITCH),
     setting("remote.storage.enable", "false", Takes::Default("there is no tiered storage")),
     setting("segment.index.bytes", "10485760", Takes::From(4)),
     setting("segment.jitter.ms", "0", Takes::From(0)),
@@ -85,6 +106,12 @@ impl KafkaSetting {
         KAFKA_SETTINGS.iter().find(|setting| setting.key == key)
     }
 
+    /// The level from which every node takes `value` alike. An empty value asks for the default.
+    pub fn level_of(&self, value: &str) -> FormatLevel {
+        let is_limit = self.key == MAX_TIMESTAMP_LEAD && !["", UNLIMITED].contains(&value.trim());
+        if is_limit { FormatLevel::TWO } else { self.since }
+    }
+
     pub(crate) fn check(&self, value: &str) -> Result<()> {
         let remedy = match self.takes {
             Takes::Default(why) if !value.eq_ignore_ascii_case(self.default) => format!("{why}; use {}", self.default),
@@ -93,6 +120,9 @@ impl KafkaSetting {
             }
             Takes::From(least) if !value.parse().is_ok_and(|number: i64| number >= least) => {
                 format!("use a whole number from {least}")
+            }
+            Takes::Between(least, most) if !value.parse().is_ok_and(|number| (least..=most).contains(&number)) => {
+                format!("use a whole number from {least} to {most}")
             }
             Takes::Ratio if !value.parse().is_ok_and(|ratio: f64| (0.0..=1.0).contains(&ratio)) => {
                 "use a number from 0 to 1".to_owned()
@@ -121,6 +151,11 @@ pub fn wanted_compression(overrides: &BTreeMap<String, String>) -> Option<Compre
     if name.eq_ignore_ascii_case("uncompressed") { Some(Compression::None) } else { name.parse().ok() }
 }
 
+/// How many milliseconds ahead of the node's clock a record may be dated, if the topic says.
+pub fn max_timestamp_lead_ms(overrides: &BTreeMap<String, String>) -> Option<i64> {
+    overrides.get(MAX_TIMESTAMP_LEAD)?.parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,7 +177,9 @@ mod tests {
         for (key, value) in [
             ("cleanup.policy", "compact"),
             ("cleanup.policy", "delete,compact"),
-            ("message.timestamp.after.max.ms", "3600000"),
+            ("message.timestamp.before.max.ms", "3600000"),
+            ("max.decompressed.message.bytes", "1000"),
+            ("compression.lz4.level", "18"),
             ("compression.type", "brotli"),
             ("flush.ms", "soon"),
         ] {

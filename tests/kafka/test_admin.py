@@ -1,6 +1,7 @@
 """Topics and their settings, and what is not supported, as librdkafka's users meet them."""
 
 import time
+from pathlib import Path
 
 import pytest
 from confluent_kafka import (
@@ -11,6 +12,11 @@ from confluent_kafka import (
     TopicPartition,
 )
 from confluent_kafka.admin import ConfigResource, NewPartitions, NewTopic
+
+import wire
+
+# What Apache Kafka 4.4.0 describes for a topic that was given no settings.
+KAFKAS_DEFAULTS = Path(__file__).with_name("kafka_topic_settings.txt")
 
 
 def refusal(futures):
@@ -39,6 +45,24 @@ def test_a_setting_that_would_not_be_honoured_is_refused_by_name(admin, node, gr
     error = refusal(admin.create_topics([NewTopic(group, 1, 1, config={name: value})]))
     assert error.code() == KafkaError.INVALID_CONFIG and name in error.str()
     assert group not in node.metadata(None).topics
+
+
+def test_a_topic_that_kafka_describes_can_be_made_here_and_reads_back_the_same(admin, new_topic):
+    kafkas = dict(line.split("=") for line in KAFKAS_DEFAULTS.read_text().splitlines())
+    [described] = admin.describe_configs([ConfigResource("topic", new_topic(config=kafkas))]).values()
+    ours = {name: entry.value for name, entry in described.result(20).items()}
+    assert {name: ours[name] for name in kafkas} == kafkas
+    assert settings_of(admin, new_topic(config=ours))
+
+
+def test_a_record_dated_too_far_ahead_is_refused_only_where_the_topic_says_so(node, new_topic):
+    def code(topic, minutes_ahead):
+        return node.produce(topic, wire.batch([b"v"], [int(time.time() + minutes_ahead * 60) * 1000])).error
+
+    limit = {"message.timestamp.after.max.ms": "3600000"}
+    limited, stamping = new_topic(config=limit), new_topic(config=limit | {"message.timestamp.type": "LogAppendTime"})
+    assert [code(limited, 30), code(limited, 90)] == [0, KafkaError.INVALID_TIMESTAMP]
+    assert [code(stamping, 90), code(new_topic(), 90)] == [0, 0]
 
 
 def test_a_topic_gets_no_fewer_replicas_than_the_default_and_the_reply_says_so(node, group):

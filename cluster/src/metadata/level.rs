@@ -8,7 +8,7 @@ use rangelog_protocol::{
     peer::control::{Command, RangeCommand, UserCommand, command::Kind, range_command::Change, user_command},
 };
 
-use super::{Member, Metadata};
+use super::{Member, Metadata, topics::level_of_settings};
 
 impl Metadata {
     /// The newest level whose formats may be written, and whose features may be offered.
@@ -59,10 +59,10 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
             change: Some(user_command::Change::RotateSecret(_) | user_command::Change::RetireSecret(_)),
             ..
         })) => FormatLevel::TWO,
+        Some(Kind::CreateTopic(create)) => level_of_settings(&create.settings),
+        Some(Kind::AlterTopic(alter)) => level_of_settings(&alter.settings),
         Some(
-            Kind::CreateTopic(_)
-            | Kind::AlterTopic(_)
-            | Kind::DeleteTopic(_)
+            Kind::DeleteTopic(_)
             | Kind::Range(_)
             | Kind::Register(_)
             | Kind::SetStatus(_)

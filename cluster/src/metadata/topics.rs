@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
-    ErrorKind, Offset, RangeId, Result, TopicId,
+    ErrorKind, FormatLevel, Offset, RangeId, Result, TopicId,
     elastic::{Elasticity, Lineage, Partitions},
-    kafka_settings::check_quorum,
+    kafka_settings::{KafkaSetting, check_quorum},
     peer::control::{AlterTopic, CreateTopic, Placement, Setting},
     topic::{TopicSettings, check_name},
 };
@@ -234,9 +234,40 @@ pub(super) fn settings_with(
     TopicSettings::from_overrides(&overrides).map(|settings| (overrides, settings))
 }
 
+/// The level from which every node takes these settings alike.
+pub(super) fn level_of_settings(settings: &[Setting]) -> FormatLevel {
+    let levels = settings.iter().filter_map(|it| Some(KafkaSetting::named(&it.key)?.level_of(&it.value)));
+    levels.max().unwrap_or(FormatLevel::ONE)
+}
+
 /// Refuses bad settings before they are proposed, so that they never reach the log.
 pub(crate) fn check_settings(settings: Vec<Setting>) -> Result<Vec<Setting>> {
     // The ceiling that the floor must be under may be one that the topic has already.
     let unbounded = [("split.max_ranges".to_owned(), u32::MAX.to_string())];
     settings_with(unbounded.into(), &settings).map(|_| settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_protocol::peer::control::command::Kind;
+
+    use super::*;
+    use crate::metadata::{command, level_of};
+
+    #[test]
+    fn a_setting_that_the_first_release_refuses_is_proposed_only_from_the_second_level() {
+        for (key, value, level) in [
+            ("retention.ms", "1d", FormatLevel::ONE),
+            ("message.timestamp.after.max.ms", "9223372036854775807", FormatLevel::ONE),
+            ("message.timestamp.after.max.ms", "", FormatLevel::ONE),
+            ("message.timestamp.after.max.ms", "3600000", FormatLevel::TWO),
+            ("compression.gzip.level", "-1", FormatLevel::TWO),
+            ("leader.replication.throttled.replicas", "", FormatLevel::TWO),
+        ] {
+            let settings = vec![Setting { key: key.to_owned(), value: value.to_owned() }];
+            let create = Kind::CreateTopic(CreateTopic { settings: settings.clone(), ..CreateTopic::default() });
+            let alter = Kind::AlterTopic(AlterTopic { settings, ..AlterTopic::default() });
+            assert_eq!([create, alter].map(|kind| level_of(&command(kind))), [level; 2], "{key}={value}");
+        }
+    }
 }

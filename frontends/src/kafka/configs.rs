@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_cluster::{Metadata, Topic, TopicChange};
 use rangelog_protocol::{
+    FormatLevel,
     access::Permission,
     elastic::Elasticity,
-    kafka_settings::{KAFKA_SETTINGS, MIN_INSYNC_REPLICAS, Takes},
+    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, MIN_INSYNC_REPLICAS, Takes},
     majority,
     topic::{TopicSettings, check_name},
 };
@@ -51,7 +52,7 @@ enum Type {
     List = 7,
 }
 
-/// The one setting that is a list.
+/// The one list that can be added to and taken from.
 const CLEANUP_POLICY: &str = "cleanup.policy";
 
 messages! { Decode:
@@ -104,8 +105,8 @@ fn ms(duration: Duration) -> String {
     duration.as_millis().min(i64::MAX as u128).to_string()
 }
 
-/// Every setting of a partitioned topic with these overrides, by name.
-pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> Vec<Setting> {
+/// Every setting that a partitioned topic with these overrides has in a cluster at `level`, by name.
+pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32, level: FormatLevel) -> Vec<Setting> {
     let settings = TopicSettings::from_overrides(overrides).unwrap_or_default();
     let own = [
         ("max.message.bytes", settings.max_message_bytes.to_string(), Type::Int),
@@ -115,14 +116,15 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> V
         ("segment.bytes", settings.segment_bytes.to_string(), Type::Long),
         ("segment.ms", ms(settings.segment_age), Type::Long),
     ];
-    let kafkas = KAFKA_SETTINGS.iter().map(|setting| {
+    let kafkas = KAFKA_SETTINGS.iter().filter(|setting| setting.since <= level).map(|setting| {
         let value = overrides.get(setting.key).cloned().unwrap_or_else(|| match setting.key {
             MIN_INSYNC_REPLICAS => majority(replicas as usize).to_string(),
             _ => setting.default.to_owned(),
         });
         let kind = match setting.takes {
             Takes::Ratio => Type::Double,
-            _ if setting.key == CLEANUP_POLICY => Type::List,
+            Takes::Between(..) => Type::Int,
+            _ if setting.key == CLEANUP_POLICY || setting.default.is_empty() => Type::List,
             _ if setting.default.parse::<bool>().is_ok() => Type::Boolean,
             _ if setting.default.parse::<i64>().is_ok() => Type::Long,
             _ => Type::Text,
@@ -136,7 +138,7 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32) -> V
 }
 
 /// Every setting of a topic of either kind, by name.
-fn of_existing(topic: &Topic) -> Vec<Setting> {
+fn of_existing(topic: &Topic, level: FormatLevel) -> Vec<Setting> {
     let elasticity = topic.settings.elasticity;
     let hot = elasticity.hot_bytes_per_second.map_or("-1".into(), |bytes| bytes.to_string());
     let elastic = [
@@ -148,7 +150,7 @@ fn of_existing(topic: &Topic) -> Vec<Setting> {
         ("split.min_ranges", elasticity.min_ranges.to_string(), Type::Long),
     ];
     let setting = |(name, value, kind)| Setting { name, value, kind, is_default: !topic.overrides.contains_key(name) };
-    let mut all = of_topic(&topic.overrides, topic.replicas);
+    let mut all = of_topic(&topic.overrides, topic.replicas, level);
     all.extend(elastic.into_iter().filter(|_| topic.lineage.is_some()).map(setting));
     all.sort_by_key(|setting| setting.name);
     all
@@ -171,7 +173,7 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
         ("node.id", name.to_owned(), Type::Int),
         ("num.partitions", call.broker().default_ranges().to_string(), Type::Int),
     ];
-    let defaults = of_topic(&BTreeMap::new(), replicas).into_iter().filter_map(|setting| {
+    let defaults = of_topic(&BTreeMap::new(), replicas, metadata.format_level()).into_iter().filter_map(|setting| {
         let name = match setting.name {
             CLEANUP_POLICY => "log.cleanup.policy",
             "max.message.bytes" => "message.max.bytes",
@@ -197,7 +199,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
         let found = match kind {
             _ if resources.len() >= MAX_DESCRIBED => Err(Code::InvalidRequest.because("ask for fewer at a time")),
             resource::BROKER => of_node(call, &view.metadata, &name),
-            _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic)),
+            _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic, view.metadata.format_level())),
         };
         let row = |setting: Setting| {
             let (name, source) = (setting.name.to_owned(), setting.source());
@@ -252,9 +254,10 @@ fn distinct(
     Ok(all)
 }
 
-/// To the cluster an empty value means the default, which is not what this client asked for.
+/// To the cluster an empty value means the default. That is what the client asked for only if the default is empty.
 fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
-    let value = value.clone().filter(|value| !value.trim().is_empty());
+    let may_be_empty = KafkaSetting::named(name).is_some_and(|setting| setting.default.is_empty());
+    let value = value.clone().filter(|value| may_be_empty || !value.trim().is_empty());
     value.ok_or_else(|| Code::InvalidConfig.because(format!("topic setting {name:?} needs a value")))
 }
 

@@ -9,7 +9,7 @@ use rangelog_protocol::{
     ErrorKind, Offset,
     access::Permission,
     batch::{Batch, Compression},
-    kafka_settings::wanted_compression,
+    kafka_settings::{MAX_TIMESTAMP_LEAD, max_timestamp_lead_ms, wanted_compression},
 };
 use rangelog_runtime::Flights;
 
@@ -198,10 +198,18 @@ async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Resu
         call.broker().runtime().blocking(move || (Batch::adopt(records, wanted), turn).0).await
     };
     // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
-    adopted.map_err(|error| match error.kind() {
+    let batch = adopted.map_err(|error| match error.kind() {
         ErrorKind::CorruptBatch if !unchecked.is_intact() => Code::CorruptMessage.because(error.message()),
         _ => error.into(),
-    })
+    })?;
+    let most_ms =
+        max_timestamp_lead_ms(&partition.topic.overrides).filter(|_| !partition.topic.settings.stamps_records);
+    let lead_ms = || batch.max_timestamp().saturating_sub(call.broker().runtime().now_ms());
+    if most_ms.is_some_and(|most_ms| lead_ms() > most_ms) {
+        let why = format!("a record is dated {} ms ahead, which is over the topic's {MAX_TIMESTAMP_LEAD}", lead_ms());
+        return Err(Code::InvalidTimestamp.because(why));
+    }
+    Ok(batch)
 }
 
 /// An id is random, so it needs no agreement between nodes, and a producer that asks again gets a new one.

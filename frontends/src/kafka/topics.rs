@@ -133,7 +133,8 @@ async fn carry_out(
     is_described: bool,
 ) -> Result<Created, Refusal> {
     let (partitions, replicas) = (spec.ranges.unwrap_or(1), spec.replicas.unwrap_or(1));
-    let described = if is_described { configs::of_topic(&spec.settings, replicas) } else { Vec::new() };
+    let level = view.metadata.format_level();
+    let described = if is_described { configs::of_topic(&spec.settings, replicas, level) } else { Vec::new() };
     let settings = described.into_iter().map(|setting| CreatedSetting {
         name: setting.name.to_owned(),
         source: setting.source(),
