@@ -156,7 +156,7 @@ fn a_refusal_names_its_remedy() {
         (alter("t", None, &"0".repeat(99)), ErrorKind::InvalidArgument, "at most 64 bytes"),
         (alter("u", None, "1d"), ErrorKind::UnknownTopic, "topic list"),
         (command(Kind::Decommission(1)), ErrorKind::Conflict, "lower the topic's --replicas"),
-        (Command::default(), ErrorKind::InvalidArgument, "same release"),
+        (Command::default(), ErrorKind::InvalidArgument, "asks for nothing"),
     ] {
         let error = commit(&mut metadata, command).unwrap_err();
         assert!(error.kind() == kind && error.message().contains(remedy), "{error}");
