@@ -72,7 +72,8 @@ fn kept_for(retention: &str) -> TopicOptions {
 fn more_idle_groups_than_may_be_in_use_refuse_nobody_and_outlast_a_restart() {
     let mut sim = stage();
     sim.create_topic("orders", TopicOptions::new());
-    let neighbours = (0..).map(|number| format!("job-{number}")).filter(|name| checksum(name.as_bytes()) % 16 == 0);
+    let neighbours =
+        (0..).map(|number| format!("job-{number}")).filter(|name| checksum(name.as_bytes()).is_multiple_of(16));
     let neighbours = Vec::from_iter(neighbours.take(4200));
     commit(&mut sim, "orders", &neighbours[1..]);
     join(&mut sim, &neighbours[0], 600_000);
