@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::join;
 use rangelog_access::Gate;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
@@ -28,6 +28,8 @@ use crate::{
 const READINESS_POLL: Duration = Duration::from_millis(10);
 /// How long a node that is shutting down lets requests in flight finish. A client retries the rest elsewhere.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
+/// Kafka's producers must be sent on to other nodes before their connections close, and may take a second to call.
+const KAFKA_DRAIN_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// A running node. Dropping it does not stop it: [`Node::shutdown`] or [`Runtime::stop`] does.
 pub struct Node {
@@ -157,7 +159,8 @@ impl Node {
     pub async fn shutdown(self) {
         self.phase.send_replace(Phase::Stopping);
         self.broker.cluster().hand_over().await;
-        _ = timeout(DRAIN_TIMEOUT, join_all(self.doors.map(Door::drain))).await;
+        let [grpc, kafka] = self.doors.map(Door::drain);
+        _ = join(timeout(DRAIN_TIMEOUT, grpc), timeout(KAFKA_DRAIN_TIMEOUT, kafka)).await;
         self.broker.runtime().stop().await;
     }
 }

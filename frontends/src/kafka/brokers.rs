@@ -16,13 +16,16 @@ pub(super) struct Endpoint {
     pub host: String,
     pub port: i32,
     pub rack: Option<String>,
+    /// It is about to stop, so it should lead nothing. It stays listed: librdkafka would cut its requests short.
+    pub is_stopping: bool,
 }
 
 impl Endpoint {
     fn of(member: &Member, listener: &str) -> Option<Self> {
         let (host, port) = member.kafka_addresses.get(listener)?.rsplit_once(':')?;
         let host = host.trim_matches(['[', ']']).to_owned();
-        Some(Self { id: member.label.0 as i32, host, port: port.parse().ok()?, rack: member.rack.clone() })
+        let port = port.parse().ok()?;
+        Some(Self { id: member.label.0 as i32, host, port, rack: member.rack.clone(), is_stopping: member.draining })
     }
 }
 
@@ -50,6 +53,12 @@ impl Endpoints {
 
     pub fn get(&self, node: NodeId) -> Option<&Endpoint> {
         self.nodes.get(&node)
+    }
+
+    /// The first of `nodes` that the client can reach and that is not stopping, or failing that, that it can reach.
+    pub fn first_of(&self, nodes: &[NodeId]) -> Option<NodeId> {
+        let reachable = nodes.iter().filter_map(|&node| Some((node, self.get(node)?)));
+        reachable.min_by_key(|(_, endpoint)| endpoint.is_stopping).map(|(node, _)| node)
     }
 
     /// By id.
@@ -97,7 +106,7 @@ pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterReques
     let metadata = View::fresh(call, Permission::Describe).await.metadata;
     let endpoints = Endpoints::new(call, &metadata);
     let describe = |member: &Member| {
-        let Endpoint { id, host, port, rack } = Endpoint::of(member, &call.listener)?;
+        let Endpoint { id, host, port, rack, .. } = Endpoint::of(member, &call.listener)?;
         let is_fenced = endpoints.get(member.id).is_none();
         (request.with_fenced || !is_fenced).then_some(DescribedBroker { id, host, port, rack, is_fenced })
     };

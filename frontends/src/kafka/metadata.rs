@@ -114,7 +114,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
             operations::on_topic(&call.who, request.with_topic_operations, name.as_deref().unwrap_or_default());
     }
 
-    let broker_row = |Endpoint { id, host, port, rack }| BrokerRow { id, host, port, rack };
+    let broker_row = |Endpoint { id, host, port, rack, .. }| BrokerRow { id, host, port, rack };
     MetadataResponse {
         brokers: endpoints.all().into_iter().map(broker_row).collect(),
         cluster_id: view.metadata.cluster_id().map(|id| id.to_string()),
@@ -155,9 +155,11 @@ async fn create_missing<'a>(call: &Call, view: &mut View, names: &[Name<'a>]) ->
 }
 
 fn topic_row(view: &View, endpoints: &Endpoints, topic: &Topic) -> TopicRow {
-    let nodes = Vec::from_iter(endpoints.all().into_iter().map(|endpoint| endpoint.id));
+    let mut ring = Vec::from_iter(view.metadata.members());
+    ring.sort_by_key(|member| member.label);
+    let ring = Vec::from_iter(ring.into_iter().map(|member| endpoints.get(member.id)));
     let row = |number| match topic.lineage {
-        Some(_) => elastic::partition_row(topic, number, &nodes),
+        Some(_) => elastic::partition_row(topic, number, &ring),
         None => PartitionRow { index: number as i32, ..partition_row(&view.metadata, endpoints, topic.ranges[number]) },
     };
     TopicRow {
@@ -175,7 +177,7 @@ fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: RangeId) -> 
     let label = |node: &NodeId| metadata.label_of(*node).map(|label| label.0 as i32);
 
     // While a dead primary is replaced, another replica takes requests and holds them, so clients see no error.
-    let nearest = replicas.iter().copied().find(|&node| endpoints.get(node).is_some());
+    let nearest = endpoints.first_of(replicas);
     let is_served = replicas.iter().any(is_alive) && active.is_some_and(|active| active.stuck.is_none());
     let leader = endpoints.or_this_node(nearest).filter(|_| is_served);
     PartitionRow {

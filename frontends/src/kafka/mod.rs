@@ -31,7 +31,7 @@ use rangelog_protocol::{RangeId, Result, access::Permission, batch::Batch};
 use rangelog_runtime::{Door, Pass, Visitor, network::Listener};
 use tokio_util::sync::CancellationToken;
 
-use self::connection::{Closed, Limits};
+use self::connection::{Closed, Limits, Parting};
 pub use self::groups::GroupSettings;
 
 /// What all of a node's connections share.
@@ -54,6 +54,7 @@ struct Call {
     version: i16,
     session: Session,
     gaps: Arc<gaps::Gaps>,
+    parting: Parting,
     /// The first range that the last fetch had no room for. The next one starts there.
     passed_over: Option<RangeId>,
     /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
@@ -76,7 +77,7 @@ impl Call {
 }
 
 /// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops. Draining the door
-/// lets the produces that were taken be answered.
+/// sends producers on to other nodes, which may take a second or two.
 pub fn serve(
     delivery: Delivery,
     gate: Gate,
@@ -102,15 +103,18 @@ async fn answer(
     pass: Pass,
 ) {
     let serving = async {
+        let mut parting = Parting::default();
         let who = match frontend.gate.anonymous(from) {
             // The protocol has no way to say why.
             _ if is_refused => return Err(Closed::Quietly),
             Some(anyone) => anyone,
-            None => Box::pin(sasl::log_in(&frontend, &mut stream, from)).await.inspect(|_| pass.welcome())?,
+            None => {
+                Box::pin(sasl::log_in(&frontend, &mut stream, from, &mut parting)).await.inspect(|_| pass.welcome())?
+            }
         };
         let (frontend, session) = (frontend.clone(), frontend.broker.session());
         let (client_id, version, gaps, passed_over, held) = Default::default();
-        let call = Call { frontend, listener, who, client_id, version, session, gaps, passed_over, held };
+        let call = Call { frontend, listener, who, client_id, version, session, gaps, parting, passed_over, held };
         connection::serve(call, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {

@@ -67,13 +67,15 @@ impl ProduceRequest {
         self.topics.iter().map(|topic| topic.partitions.len().max(1)).sum()
     }
 
-    fn check(&self, version: i16) -> Result<(), Refusal> {
+    fn check(&self, version: i16, is_redirected: bool) -> Result<(), Refusal> {
         if version < 3 {
             Err(Code::UnsupportedVersion.because("the formats before Kafka 0.11's are not stored; upgrade the client"))
         } else if !(-1..=1).contains(&self.acks) {
             Err(Code::InvalidRequiredAcks.because("acks is 0, 1 or all"))
         } else if self.transactional_id.as_ref().is_some_and(|id| !id.is_empty()) {
             Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported"))
+        } else if is_redirected {
+            Err(Code::NotLeaderOrFollower.because("this node is stopping"))
         } else {
             Ok(())
         }
@@ -97,9 +99,13 @@ pub(super) struct Stored {
 }
 
 /// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
-pub(super) async fn admit(call: &mut Call, request: ProduceRequest) -> BoxFuture<'static, ProduceResponse> {
+pub(super) async fn admit(
+    call: &mut Call,
+    request: ProduceRequest,
+    is_redirected: bool,
+) -> BoxFuture<'static, ProduceResponse> {
     let (cluster, version) = (call.broker().cluster().clone(), call.version);
-    let (mut view, allowed) = (View::new(call, Permission::Write), request.check(version));
+    let (mut view, allowed) = (View::new(call, Permission::Write), request.check(version, is_redirected));
     let (mut response, mut checked, mut refusals) = (ProduceResponse::default(), Vec::new(), 0);
     for TopicData { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;

@@ -79,6 +79,7 @@ apis! {
     68 ConsumerGroupHeartbeat [0..=1] flexible 0 => groups::next_protocol::refuse;
 }
 
+pub(super) const METADATA: i16 = 3;
 pub(super) const API_VERSIONS: i16 = 18;
 
 /// A request whose header has been read.
@@ -124,7 +125,8 @@ messages! { Encode:
     struct ApiVersions { key: i16, min: i16, max: i16 }
 }
 
-async fn api_versions(call: &Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
+async fn api_versions(call: &mut Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
+    call.parting.on_api_versions(call.version);
     listed_versions(call.version)
 }
 

@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     Call, Frontend,
     code::Code,
-    connection::{Closed, frame_size},
+    connection::{Closed, Parting, frame_size},
     requests::{API_VERSIONS, Request, listed_versions},
     wire::{Encode, Writer, messages},
 };
@@ -51,8 +51,13 @@ pub(super) async fn late_token(_: &Call, _: SaslAuthenticateRequest) -> SaslAuth
     SaslAuthenticateResponse { error: Code::IllegalSaslState, message, ..Default::default() }
 }
 
-pub(super) async fn log_in(frontend: &Frontend, stream: &mut Stream, from: SocketAddr) -> Result<Principal, Closed> {
-    let login = Login { gate: &frontend.gate, stream, from, is_bare: false }.run();
+pub(super) async fn log_in(
+    frontend: &Frontend,
+    stream: &mut Stream,
+    from: SocketAddr,
+    parting: &mut Parting,
+) -> Result<Principal, Closed> {
+    let login = Login { gate: &frontend.gate, stream, from, parting, is_bare: false }.run();
     let login = frontend.draining.run_until_cancelled(timeout(LOGIN_TIMEOUT, login)).await;
     login.and_then(Result::ok).unwrap_or(Err(Closed::Quietly))
 }
@@ -61,6 +66,7 @@ struct Login<'a> {
     gate: &'a Gate,
     stream: &'a mut Stream,
     from: SocketAddr,
+    parting: &'a mut Parting,
     /// After version 0 of the handshake, tokens travel with only their length.
     is_bare: bool,
 }
@@ -91,6 +97,7 @@ impl Login<'_> {
             if request.api.key == SASL_HANDSHAKE {
                 break request;
             }
+            self.parting.on_api_versions(request.version);
             self.respond(request.response, &listed_versions(request.version)).await?;
         };
         let wanted = body.read::<SaslHandshakeRequest>()?.mechanism;

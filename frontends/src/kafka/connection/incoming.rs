@@ -67,6 +67,12 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         Self { stream, idle: Watchdog::default(), room: limits.requests.clone(), overdraft: limits.overdraft.clone() }
     }
 
+    /// Waits for the next frame to begin. Unlike [`Incoming::next`], it loses nothing if it is dropped.
+    pub async fn arrival(&mut self) -> Result<(), Closed> {
+        let buffered = self.idle.within(IDLE_TIMEOUT, self.stream.fill_buf()).await;
+        buffered.and_then(Result::ok).map(drop).ok_or(Closed::Quietly)
+    }
+
     pub async fn next(&mut self) -> Result<Frame, Closed> {
         let prefix = self.idle.within(IDLE_TIMEOUT, self.stream.read_u32()).await;
         let prefix = prefix.and_then(Result::ok).ok_or(Closed::Quietly)?;

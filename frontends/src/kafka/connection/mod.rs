@@ -6,6 +6,7 @@
 
 mod incoming;
 mod outgoing;
+mod parting;
 #[cfg(test)]
 mod tests;
 
@@ -21,11 +22,13 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::sleep,
 };
+use tokio_util::sync::CancellationToken;
 
-pub(super) use self::incoming::frame_size;
+pub(super) use self::{incoming::frame_size, parting::Parting};
 use self::{
     incoming::{Charge, Frame, Incoming},
     outgoing::Outgoing,
+    parting::{Reception, Stopping},
 };
 use super::{
     Call, produce,
@@ -114,10 +117,14 @@ pub(super) async fn serve(call: Call, stream: Stream) -> Result<(), Closed> {
     let (reading, writing) = tokio::io::split(stream);
     // Each item of this, and each outcome on its way here, holds some of `MAX_UNANSWERED`.
     let (replies, unsent) = mpsc::unbounded_channel();
-    let stop_taking = frontend.draining.child_token();
+    let stop_taking = CancellationToken::new();
+    // A token of its own, so that connections do not contend for one at every request.
+    let draining = frontend.draining.child_token();
 
     let (incoming, room) = (Incoming::new(reading, &frontend.limits), Arc::new(Semaphore::new(MAX_UNANSWERED)));
-    let take = |outcomes| stop_taking.run_until_cancelled(Requests { call, incoming, room, outcomes, taken: 0 }.take());
+    let take = |outcomes| {
+        stop_taking.run_until_cancelled(Requests { call, incoming, room, outcomes, taken: 0, draining }.take())
+    };
     let (mut early, mut next) = (BTreeMap::new(), 0);
     let taking = overlap(take, move |(number, outcome)| {
         early.insert(number, outcome);
@@ -126,7 +133,12 @@ pub(super) async fn serve(call: Call, stream: Stream) -> Result<(), Closed> {
             next += 1;
         }
     });
-    let sending = Outgoing::new(writing, &frontend.limits).send(unsent).inspect(|_| stop_taking.cancel());
+    let sending = Outgoing::new(writing, &frontend.limits).send(unsent).inspect(|sent| {
+        // A stopping node hangs up first, and goes on to store what the client had written before it noticed.
+        if is_fault(sent) || !frontend.draining.is_cancelled() {
+            stop_taking.cancel();
+        }
+    });
 
     let (taken, sent) = futures::join!(taking, sending);
     [taken, Some(sent)].into_iter().flatten().find(is_fault).unwrap_or(Ok(()))
@@ -143,11 +155,13 @@ struct Requests<R> {
     /// Each with the number of its request.
     outcomes: Handover<(u64, Outcome)>,
     taken: u64,
+    draining: CancellationToken,
 }
 
 impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     async fn take(mut self) -> Result<(), Closed> {
         loop {
+            self.await_request().await?;
             let Frame { bytes, charge } = self.incoming.next().await?;
             // The client connects again, and learns from its login what has happened.
             self.call.who.check_now(Need::Login).map_err(|_| Closed::Quietly)?;
@@ -160,6 +174,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                 continue;
             };
             let frontend = self.call.frontend.clone();
+            let outlasts_draining = self.call.parting.answers(api.key);
             let mut evicted = pin!(charge.hold(size, &frontend.limits).map(|()| {
                 Err(Closed::Fault(format!("a request of {size} bytes waited while others needed its room")))
             }));
@@ -172,6 +187,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                 let mut handling = pin!(handler(&mut self.call, body, response)?);
                 tokio::select! {
                     biased;
+                    () = self.draining.cancelled(), if !outlasts_draining => return Err(Closed::Quietly),
                     response = &mut handling => response,
                     fault = &mut evicted => return fault,
                     () = self.incoming.closed().then(|()| sleep(LINGER)) => return Err(Closed::Quietly),
@@ -182,10 +198,37 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         }
     }
 
+    /// Waits until a request begins. If the node is stopping and none does, it hangs up, and later gives up.
+    async fn await_request(&mut self) -> Result<(), Closed> {
+        loop {
+            let silence = async {
+                self.draining.cancelled().await;
+                drop(self.room.acquire_many(MAX_UNANSWERED as u32).await);
+                sleep(self.call.parting.silence()).await;
+            };
+            tokio::select! {
+                biased;
+                arrival = self.incoming.arrival() => return arrival,
+                () = silence => self.hang_up()?,
+            }
+        }
+    }
+
+    /// Closes the sending half, behind the answers that are owed so far. It fails if that has been done before.
+    fn hang_up(&mut self) -> Result<(), Closed> {
+        self.answer(ready(Err(Closed::Quietly)));
+        if self.call.parting.hang_up() { Ok(()) } else { Err(Closed::Quietly) }
+    }
+
     async fn produce(&mut self, request: produce::ProduceRequest, mut response: Writer, charge: Charge) {
         let (room, wants_reply) = (self.reserve(request.weight()).await, request.acks != 0);
+        let reception = self.call.parting.on_produce(self.call.version, wants_reply, self.stopping());
+        if reception == Reception::HangUpAndTake {
+            _ = self.hang_up();
+        }
         let frontend = self.call.frontend.clone();
-        let outcome = produce::admit(&mut self.call, request).await.map(move |produced| {
+        let admitted = produce::admit(&mut self.call, request, reception == Reception::Redirect).await;
+        let outcome = admitted.map(move |produced| {
             // Until now, its batches kept the whole frame alive.
             drop(charge);
             let pieces = if wants_reply {
@@ -199,7 +242,21 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             };
             Reply::new(pieces, room, Vec::new(), &frontend.limits)
         });
-        self.answer(outcome);
+        if reception == Reception::TakeAndDelay {
+            self.answer(outcome.then(|outcome| sleep(parting::DELAY).map(|()| outcome)));
+        } else {
+            self.answer(outcome);
+        }
+    }
+
+    fn stopping(&self) -> Stopping {
+        if self.draining.is_cancelled() {
+            Stopping::ThisNode
+        } else if self.call.broker().cluster().metadata().members().any(|member| member.draining && member.alive) {
+            Stopping::Member
+        } else {
+            Stopping::Nobody
+        }
     }
 
     fn answer(&mut self, outcome: impl Future<Output = Outcome> + Send + 'static) {

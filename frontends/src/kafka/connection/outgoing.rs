@@ -37,7 +37,7 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
         Self { stream, pools, queue: VecDeque::new() }
     }
 
-    /// Sends every reply up to the first error.
+    /// Sends every reply up to the first error, and then closes its half of the connection.
     pub async fn send(mut self, mut replies: UnboundedReceiver<Result<Reply, Closed>>) -> Result<(), Closed> {
         let mut ready = Vec::new();
         while replies.recv_many(&mut ready, PIECES_PER_WRITE).await > 0 {
@@ -48,7 +48,10 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
             }
             // TLS keeps what the socket had no room for.
             unless_stalled(&self.pools, self.stream.flush()).await?;
-            queued?;
+            if queued.is_err() {
+                _ = unless_stalled(&self.pools, self.stream.shutdown()).await;
+                return queued;
+            }
         }
         Ok(())
     }

@@ -20,6 +20,7 @@ pub(super) use scans::Scans;
 
 use super::{
     Call,
+    brokers::Endpoint,
     code::{Code, Refusal},
     metadata::PartitionRow,
     names::Partition,
@@ -27,12 +28,14 @@ use super::{
     produce::Stored,
 };
 
-/// The leader is not a primary, and changes only with the live `nodes`: a client that moves to another leader while it
-/// has batches in flight may have them overtaken. Neighbouring spans share a leader, so they share its reads.
-pub(super) fn partition_row(topic: &Topic, number: u32, nodes: &[i32]) -> PartitionRow {
+/// The leader is not a primary. It is the node at the partition's place in the `ring` of all members, or the next that
+/// can serve, so one that stops moves only its own partitions. Neighbouring spans share a leader, and so its reads.
+pub(super) fn partition_row(topic: &Topic, number: u32, ring: &[Option<&Endpoint>]) -> PartitionRow {
     let place = u64::from(topic.settings.elasticity.partitions.span(number).first());
-    let ring = nodes.iter().copied().cycle().skip(((place * nodes.len() as u64) >> u32::BITS) as usize);
-    let replicas = Vec::from_iter(ring.take(nodes.len().min(topic.replicas as usize)));
+    let (before, after) = ring.split_at(((place * ring.len() as u64) >> u32::BITS) as usize);
+    let mut nodes = Vec::from_iter(after.iter().chain(before).flatten());
+    nodes.sort_by_key(|node| node.is_stopping);
+    let replicas = Vec::from_iter(nodes.iter().map(|node| node.id).take(topic.replicas as usize));
     PartitionRow {
         error: if replicas.is_empty() { Code::LeaderNotAvailable } else { Code::None },
         index: number as i32,
