@@ -247,6 +247,7 @@ async fn retention_keeps_the_last_segment_until_its_producer_table_is_not_needed
     world.write(&world.active()[0], &[1]);
     pass(10).await;
     assert_eq!(state(), [(20, 0), (20, 1)]);
-    sleep(PRODUCER_EXPIRY).await;
+    tokio::time::advance(PRODUCER_EXPIRY).await;
+    pass(10).await;
     assert_eq!(state(), [(20, 0), (20, 0)]);
 }
