@@ -21,9 +21,9 @@ BOOTSTRAP = os.environ["KAFKA_BOOTSTRAP"]
 PATIENCE = 120
 KEYS = [b"key-%d" % number for number in range(64)]
 # librdkafka pipelines a partition's batches only while they are small, so records are written one by one.
-STEP_SECONDS = 0.01
+STEP_SECONDS = 0.02
 # A producer stops by itself when it is this far ahead of its acknowledgements.
-MAX_UNACKNOWLEDGED = 100
+MAX_UNACKNOWLEDGED = 10
 # librdkafka's partitioner is not the one that elastic topics place keys by, so their batches are divided among ranges.
 TOPICS = {
     "elastic": ["--elastic", "--ranges", "4", "--set", "split.bytes_per_second=-1", "--set", "kafka.partitions=8"],
@@ -75,7 +75,7 @@ def write_until(writers, what, condition):
 
 
 def write_some(writers):
-    wanted = {writer: writer.sent + MAX_UNACKNOWLEDGED // 2 for writer in writers}
+    wanted = {writer: writer.sent + 3 * MAX_UNACKNOWLEDGED for writer in writers}
     write_until(writers, "all producers advance", lambda: all(it.delivered >= wanted[it] for it in writers))
 
 

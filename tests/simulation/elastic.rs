@@ -258,21 +258,23 @@ fn the_ranges_follow_the_load_but_not_one_hot_key() {
 }
 
 #[test]
-fn the_checker_notices_when_children_forget_their_producers_or_are_read_too_soon() {
-    let verdict = |sabotage| {
-        let mut sim = Setup::nodes(1).tick(ms(10)).sabotage(sabotage).start();
+fn the_checker_notices_when_children_forget_their_producers_or_are_read_too_soon_or_a_batch_is_passed_over() {
+    let verdict = |sabotage: Option<Sabotage>, seed| {
+        let mut sim = Setup::nodes(1).seed(seed).tick(ms(10)).sabotage(sabotage).start();
         let keyed = sim.start_keyed(1);
         let run = std::panic::AssertUnwindSafe(|| {
             sim.run_for(SECOND * 15);
-            sim.stop_keyed(keyed, true)
+            sim.stop_keyed(keyed, sabotage.is_none())
         });
         std::panic::catch_unwind(run).unwrap_or_else(|panic| Err(*panic.downcast::<String>().unwrap()))
     };
-    assert!(verdict(None).unwrap() > 100);
-    for (sabotage, sign) in
-        [(Sabotage::InheritNoProducers, "duplicated"), (Sabotage::ChildrenBeforeParents, "overtook")]
-    {
-        let why = verdict(Some(sabotage)).expect_err("the sabotage went unnoticed");
-        assert!(why.contains(sign), "{why}");
+    assert!(verdict(None, 0).unwrap() > 100);
+    for (sabotage, sign) in [
+        (Sabotage::InheritNoProducers, "duplicated"),
+        (Sabotage::ChildrenBeforeParents, "overtook"),
+        (Sabotage::DivideUnproven, "of producer 3"),
+    ] {
+        let why = (0..4).find_map(|seed| verdict(Some(sabotage), seed).err());
+        assert!(why.as_ref().is_some_and(|why| why.contains(sign)), "{sabotage:?} gave {why:?}");
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod checker;
 pub mod history;
+pub mod kafka;
 pub mod keyed;
 pub mod simulation;
 pub mod workers;

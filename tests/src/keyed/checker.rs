@@ -16,8 +16,16 @@ pub(super) type Place = (u32, u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
     Stored(Place),
+    /// Its producer takes it for stored, and was not told where.
+    Delivered,
     Refused,
     Unknown,
+}
+
+impl Fate {
+    fn is_acknowledged(self) -> bool {
+        matches!(self, Self::Stored(_) | Self::Delivered)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +49,7 @@ impl Diary {
     /// Gives the number of records that were seen, or the broken promises.
     pub fn check(&self) -> Result<usize, String> {
         let (mut latest, mut previous) = (BTreeMap::new(), BTreeMap::new());
-        for (&id, &(key, _)) in self.sent.iter().filter(|(_, (_, fate))| matches!(fate, Fate::Stored(_))) {
+        for (&id, &(key, _)) in self.sent.iter().filter(|(_, (_, fate))| fate.is_acknowledged()) {
             previous.extend(latest.insert((id.producer, key), id).map(|before| (id, before)));
         }
         let stored = self
@@ -97,8 +105,7 @@ impl Diary {
             let seen = BTreeSet::from_iter(
                 steps.filter_map(|step| if let Step::Seen(id, _) = step { Some(id) } else { None }),
             );
-            let (id, (_, fate)) =
-                self.sent.iter().find(|(id, it)| matches!(it.1, Fate::Stored(_)) && !seen.contains(id))?;
+            let (id, (_, fate)) = self.sent.iter().find(|(id, it)| it.1.is_acknowledged() && !seen.contains(id))?;
             Some(format!("{view} never got {id}, {fate:?}"))
         })
     }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rangelog_client::{Client, Result, State, TopicOptions};
 use rangelog_protocol::api::log_client::LogClient;
+use rangelog_runtime::network::Network;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep},
@@ -41,7 +42,14 @@ struct Actor {
 
 impl Keyed {
     /// The first client should know every node. `nodes` are for a producer that uses nothing but the `.proto`.
-    pub async fn start(clients: Vec<Client>, nodes: Vec<LogClient<Channel>>, replicas: u32, seed: u64) -> Result<Self> {
+    /// Kafka's producer reaches the same nodes over `network`.
+    pub async fn start(
+        clients: Vec<Client>,
+        nodes: Vec<LogClient<Channel>>,
+        network: Arc<dyn Network>,
+        replicas: u32,
+        seed: u64,
+    ) -> Result<Self> {
         let (mut random, diary) = (StdRng::seed_from_u64(seed), Arc::<Mutex<Diary>>::default());
         let options = TopicOptions::new().elastic(true).replicas(replicas).set("retention.ms", "-1");
         let options = options.set("segment.ms", *["700ms", "1h"].choose(&mut random).expect("there are choices"));
@@ -55,6 +63,7 @@ impl Keyed {
         writers.spawn(reshape(clients[0].clone(), TOPIC, actor().random));
         writers.spawn(actor().produce(0, clients[0].clone()));
         writers.spawn(actor().produce(1, clients[last].clone()));
+        writers.spawn(actor().produce_as_librdkafka(3, network, nodes.len() as u32));
         writers.spawn(actor().produce_plainly(2, nodes));
         readers.spawn(actor().read_by_cursor(clients.clone()));
         readers.spawn(actor().follow_alone(clients.clone()));

@@ -1,10 +1,16 @@
-//! The two ways to produce by key: the Rust client's batches for single ranges, and plain requests that nodes divide.
+//! The ways to produce by key: the Rust client's batches for single ranges, and the plain requests and Kafka's
+//! batches that nodes divide.
 
-use std::time::Duration;
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use rand::{RngExt, seq::IndexedRandom};
 use rangelog_client::{Client, ErrorKind, Record};
-use rangelog_protocol::api::{self, log_client::LogClient};
+use rangelog_protocol::{
+    api::{self, log_client::LogClient},
+    batch::{self, Batch, Sequence},
+};
+use rangelog_runtime::network::Network;
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -12,10 +18,11 @@ use tokio::{
 use tonic::transport::Channel;
 
 use super::{Actor, RETRY_PAUSE, TOPIC, checker::Fate};
-use crate::history::RecordId;
+use crate::{history::RecordId, kafka::Connection, simulation::network::Host};
 
 const KEYS: u8 = 8;
 const MAX_UNANSWERED: usize = 24;
+const BATCHES_IN_FLIGHT: usize = 5;
 
 impl Actor {
     /// Enters a new record in the diary, and gives its key and its value.
@@ -83,4 +90,60 @@ impl Actor {
             }
         }
     }
+
+    /// Pipelines one partition's batches as librdkafka does, whatever their keys, and as it does takes a batch's
+    /// acknowledgement for that of all before it. It changes nodes with batches in flight, and some never arrive.
+    pub(super) async fn produce_as_librdkafka(mut self, producer: u32, network: Arc<dyn Network>, nodes: Host) {
+        let mut unanswered = VecDeque::<(Batch, Vec<RecordId>)>::new();
+        let mut next = Sequence { producer: 78, epoch: 0, first: 0 };
+        loop {
+            self.rest(1000).await;
+            while unanswered.len() < BATCHES_IN_FLIGHT {
+                let numbers = (next.first as u64..).take(self.random.random_range(1..=3));
+                let ids = Vec::from_iter(numbers.map(|number| RecordId { producer, number }));
+                let record = |(key, value): (Vec<u8>, String)| batch::Record {
+                    key: Some(key.into()),
+                    value: Some(value.into()),
+                    ..Default::default()
+                };
+                let records = Vec::from_iter(ids.iter().map(|&id| record(self.compose(id))));
+                unanswered.push_back((Batch::of(&records, Some(next)), ids));
+                next = next.after(records.len() as u32);
+            }
+
+            let mut runs = vec![Vec::new()];
+            for (index, (batch, _)) in unanswered.iter().enumerate() {
+                runs.last_mut().expect("there is a run").push((index, batch));
+                runs.extend(self.random.random_ratio(1, 3).then(Vec::new));
+            }
+            runs.retain(|run| !run.is_empty() && self.random.random_ratio(7, 8));
+            let patience =
+                Duration::from_millis(*[30, 2000, 2000].choose(&mut self.random).expect("there are choices"));
+            let pipelines =
+                runs.iter().map(|run| pipeline(&*network, self.random.random_range(1..=nodes), run, patience));
+            let delivered = join_all(pipelines).await.into_iter().max().unwrap_or(0);
+            for id in unanswered.drain(..delivered).flat_map(|(_, ids)| ids) {
+                self.diary.lock().sent.entry(id).and_modify(|sent| sent.1 = Fate::Delivered);
+            }
+        }
+    }
+}
+
+/// Sends numbered batches over a new connection. Gives the number after the last that was acknowledged in time.
+async fn pipeline(network: &dyn Network, node: Host, run: &[(usize, &Batch)], patience: Duration) -> usize {
+    let mut delivered = 0;
+    let exchange = async {
+        let mut connection = Connection::open(network, node).await?;
+        for (_, batch) in run {
+            connection.produce(TOPIC, batch).await?;
+        }
+        for (index, _) in run {
+            if connection.produced().await? == 0 {
+                delivered = index + 1;
+            }
+        }
+        std::io::Result::Ok(())
+    };
+    _ = timeout(patience, exchange).await;
+    delivered
 }

@@ -34,7 +34,8 @@ impl Simulation {
             self.client_of(&[node], CLIENT_TIMEOUT / 4),
         ];
         let stubs = self.nodes().map(|node| self.stub(node)).collect();
-        self.run(Keyed::start(clients, stubs, replicas, seed)).expect("the cluster is healthy")
+        self.run(Keyed::start(clients, stubs, self.network.interface(CLIENTS), replicas, seed))
+            .expect("the cluster is healthy")
     }
 
     /// Stops them and judges what was read. In a cluster that `has_healed`, every reader must first get every record.

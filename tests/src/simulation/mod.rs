@@ -311,7 +311,7 @@ impl Simulation {
             listen: client_address(node),
             peer_listen: peer_address(node),
             http_listen: None,
-            kafka_listen: BTreeMap::new(),
+            kafka_listen: [("default".to_owned(), crate::kafka::address(node))].into(),
             peers: (1..=self.setup.nodes).map(|founder| (NodeLabel(founder), peer_address(founder))).collect(),
             store: StoreConfig::small(),
             ..Settings::default()

@@ -1,5 +1,7 @@
 //! A client's pipelined batches keep their order while the frontend retries them, with or without idempotence.
 
+mod kafka_producers;
+
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesOrdered};
