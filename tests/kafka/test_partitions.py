@@ -2,8 +2,6 @@
 
 import time
 
-import pytest
-
 from specs import resigned
 from wire import EARLIEST, LATEST, batch, batches, pack
 
