@@ -73,11 +73,7 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run) && !active.is_held())?;
     let topic = metadata.topic_by_id(range.topic)?;
     let (settings, span) = (topic.settings, |number| Some(topic.lineage.as_ref()?.get(number)?.span));
-    let stored = |sealed: &Arc<SealedSegment>| Predecessor {
-        segment: sealed.segment,
-        end: sealed.end,
-        sources: sources_of(metadata, sealed),
-    };
+    let stored = |sealed: &Arc<SealedSegment>| predecessor(metadata, sealed);
     let donors = metadata.donors(range).into_iter();
     let donors =
         Vec::from_iter(donors.filter_map(|it| Some(((it.number, span(it.number)?), stored(it.sealed.last()?)))));
@@ -91,4 +87,9 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         max_age: settings.retention_age.map_or(settings.segment_age, |kept| kept.min(settings.segment_age)),
         retiring: active.retiring || range.start > active.segment.base,
     })
+}
+
+pub(crate) fn predecessor(metadata: &Metadata, sealed: &SealedSegment) -> Predecessor {
+    let sources = sources_of(metadata, sealed);
+    Predecessor { segment: sealed.segment, end: sealed.end, sources, table: sealed.producers.clone() }
 }

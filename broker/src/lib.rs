@@ -14,6 +14,7 @@ mod read;
 mod retry;
 mod server;
 mod topics;
+mod vacate;
 
 use std::{sync::Arc, time::Duration};
 
@@ -126,6 +127,7 @@ impl Broker {
         let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
+        runtime.spawn("vacate", vacate::run(cluster.clone(), primary.clone()));
         runtime.spawn("laggards", laggards::report(cluster.clone(), primary.clone()));
         produce::accept_forwarded(peers, &primary);
         accept_notifications(peers, cluster, &horizons);

@@ -283,6 +283,11 @@ impl Cluster {
         self.change_segments(reports.into_iter().map(report)).await
     }
 
+    /// Frees the copies of segments whose records have all expired. Each comes with the producer table as of its end.
+    pub async fn vacate(&self, segments: Vec<(SegmentRef, Vec<u8>)>) -> Result<()> {
+        self.change_segments(segments.into_iter().map(|(segment, table)| (segment, Change::Vacate(table.into())))).await
+    }
+
     /// Records, of active segments that this run leads, whether a live replica is not keeping up.
     pub async fn report_lagging(&self, reports: Vec<(SegmentRef, bool)>) -> Result<()> {
         self.change_segments(reports.into_iter().map(|(segment, lagging)| (segment, Change::Lagging(lagging)))).await

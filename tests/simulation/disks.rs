@@ -6,7 +6,7 @@ use rangelog_client::{Client, ErrorKind, Result, TopicOptions};
 use rangelog_replication::StoreConfig;
 use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
 
-use crate::support::{Cast, SECOND, cast, ms, rolling, settle};
+use crate::support::{Cast, SECOND, cast, ms, rolling, settle, stored};
 
 /// Leaves each disk this much room.
 fn fill_disks(sim: &mut Simulation, free_bytes: u64) {
@@ -102,6 +102,31 @@ fn a_member_is_not_told_of_the_end_while_one_that_has_vanished_holds_the_records
 
     let client = sim.client_of(&[2, 3], SECOND * 30);
     assert_eq!(sim.run(consume(client)), Ok(3));
+}
+
+#[test]
+fn retention_frees_a_full_disk_of_its_last_segment_and_still_recognises_a_retry() {
+    let mut sim = Setup::nodes(3).tick(ms(4)).start();
+    let topic = sim.create_topic("orders", TopicOptions::new());
+    assert_eq!(sim.fill(&topic, 0, 512), Ok(63));
+    let primary = sim.primary(&topic, 0);
+    let patient = sim.writer(&topic, primary, SECOND * 100);
+    sim.network().cut(primary, CLIENTS);
+    let unanswered = sim.spawn_send(patient, 0);
+    sim.run_for(ms(100));
+    sim.sever(primary, CLIENTS);
+    settle(&mut sim);
+    fill_disks(&mut sim, StoreConfig::small().min_free_bytes - (128 << 10));
+
+    let client = sim.client_of(&sim.others(&[primary]), SECOND * 10);
+    sim.run(async move { client.alter_topic("orders", TopicOptions::new().set("retention.ms", "1s")).await }).unwrap();
+    assert!(sim.run_until_or(SECOND * 10, |sim| sim.nodes().all(|node| stored(sim, node) == 0)), "{}", sim.describe());
+
+    sim.nodes().for_each(|node| sim.restart(node));
+    sim.run_until_healthy();
+    sim.heal();
+    assert_eq!(sim.wait(unanswered), Ok(64));
+    assert_eq!(sim.produce(&topic, 0), Ok(65));
 }
 
 #[test]

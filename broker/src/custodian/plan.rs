@@ -16,7 +16,7 @@ pub(super) enum Fate {
         is_replica: bool,
     },
     Sealed(Sealed),
-    /// It was empty, or it has expired, or its topic is deleted.
+    /// It was empty, or it has expired or been vacated, or its topic is deleted.
     Gone,
 }
 
@@ -35,7 +35,9 @@ impl Fate {
         let range = metadata.range(segment.range);
         if let Some(active) = range.and_then(|range| range.active_segment(segment.id)) {
             Self::Active { is_replica: active.replicas.contains(&me) }
-        } else if let Some(sealed) = range.and_then(|range| range.sealed_segment(segment.id)) {
+        } else if let Some(sealed) = range.and_then(|range| range.sealed_segment(segment.id))
+            && sealed.producers.is_none()
+        {
             Self::Sealed(Sealed {
                 end: sealed.end,
                 bytes: sealed.bytes,

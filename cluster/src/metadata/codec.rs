@@ -126,6 +126,7 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         replicas: from_ids(&sealed.replicas),
         holders: from_ids(&sealed.holders),
         revision: sealed.revision,
+        producers: sealed.producers.clone(),
     };
     let active = |active: &ActiveSegment| stored::ActiveSegment {
         id: active.segment.id.0,
@@ -188,6 +189,7 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
         replicas: to_ids(&sealed.replicas),
         holders: to_ids(&sealed.holders),
         revision: sealed.revision,
+        producers: sealed.producers,
     };
     let active = |active: stored::ActiveSegment| {
         let (fate, placement) = (active.fate(), active.placement.unwrap_or_default());

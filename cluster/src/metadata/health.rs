@@ -32,7 +32,7 @@ impl Metadata {
     }
 
     fn is_whole(&self, range: &Range, sealed: &SealedSegment) -> bool {
-        sealed.replicas.len() >= self.topics[&range.topic].replicas as usize
+        (sealed.producers.is_some() || sealed.replicas.len() >= self.topics[&range.topic].replicas as usize)
             && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
     }
 
@@ -67,6 +67,6 @@ impl Metadata {
 
     /// Whether no member, dead or alive, has a complete copy.
     pub(crate) fn is_lost(&self, sealed: &SealedSegment) -> bool {
-        sealed.holders.iter().all(|&node| self.member(node).is_none())
+        sealed.producers.is_none() && sealed.holders.iter().all(|&node| self.member(node).is_none())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use bytes::Bytes;
 use rangelog_protocol::{
     FormatLevel, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, elastic::Lineage,
     peer::control::Fate, topic::TopicSettings,
@@ -180,6 +181,9 @@ pub struct SealedSegment {
     pub holders: Vec<NodeId>,
     /// Rises whenever a node may have been told to delete its copy, so that an older report of that copy is ignored.
     pub revision: u64,
+    /// The producer table as of its end, once it has been vacated: that is then all that is left of it, and it has no
+    /// bytes, replicas or holders.
+    pub producers: Option<Bytes>,
 }
 
 impl SealedSegment {

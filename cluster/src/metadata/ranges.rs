@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use rangelog_protocol::{
     Error, ErrorKind, NodeId, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
     peer::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
@@ -44,6 +45,7 @@ impl Metadata {
                 let expired = range.sealed_segment(segment).is_some_and(|sealed| sealed.end <= range.start);
                 self.drop_sealed(&mut range, expired.then_some(segment));
             }
+            Change::Vacate(producers) => self.vacate(&mut range, segment, producers),
             Change::WriteOff(_) => {
                 let lost = range.sealed_segment(segment).is_some_and(|sealed| self.is_lost(sealed));
                 self.drop_sealed(&mut range, lost.then_some(segment));
@@ -135,6 +137,7 @@ impl Metadata {
                 replicas: active.replicas,
                 holders,
                 revision: 0,
+                producers: None,
             };
             self.loads.count_sealed(&sealed, 1);
             range.sealed.push(sealed);
@@ -156,6 +159,22 @@ impl Metadata {
                 self.ranges.insert(range.id, Arc::new(range));
             }
         }
+    }
+
+    fn vacate(&mut self, range: &mut Range, segment: SegmentId, producers: &[u8]) {
+        let last = range.sealed.last().filter(|last| last.segment.id == segment);
+        let Some(spent) = last.filter(|last| last.end <= range.start && last.producers.is_none()) else { return };
+        let vacated = SealedSegment {
+            // A copy, since the original would keep its whole entry of the log in memory.
+            producers: Some(Bytes::copy_from_slice(producers)),
+            bytes: 0,
+            replicas: Vec::new(),
+            holders: Vec::new(),
+            revision: spent.revision + 1,
+            ..**spent
+        };
+        self.drop_sealed(range, Some(segment));
+        range.sealed.push(vacated);
     }
 
     fn edit_sealed(&mut self, range: &mut Range, segment: SegmentId, edit: impl FnOnce(&mut SealedSegment)) {

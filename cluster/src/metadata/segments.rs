@@ -169,6 +169,7 @@ mod tests {
             replicas: Vec::new(),
             holders: Vec::new(),
             revision,
+            producers: None,
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use rangelog_protocol::{ErrorKind, Mark, NodeId, Offset, SegmentRef, elastic::KeySpan};
 use tokio::time::Instant;
 
@@ -61,6 +61,8 @@ pub struct Predecessor {
     pub end: Offset,
     /// The nodes that hold it, best first.
     pub sources: Vec<NodeId>,
+    /// Its producer table as of that end, if the metadata keeps this in place of the segment.
+    pub table: Option<Bytes>,
 }
 
 /// A segment that its primary has stopped for good, with everything committed.

@@ -153,6 +153,12 @@ impl Primary {
         Ok(producers.iter().map(|&id| table.newest(id, assignment.segment.base, Instant::now())).collect())
     }
 
+    /// The producer table as of the end of a sealed segment, in the form that [`Predecessor::table`] takes.
+    pub async fn read_table(&self, sealed: &Predecessor) -> Result<Vec<u8>> {
+        let table = rebuild::read(&self.0.edges.runtime, &self.0.edges.replica, sealed).await?;
+        Ok(table.encode(Instant::now()))
+    }
+
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
         self.0.edges.store.check_room_for(produce.range)?;
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");

@@ -30,11 +30,14 @@ pub(super) async fn rebuild(runtime: &Runtime, replica: &Replica, assignment: &A
     Ok(table)
 }
 
-async fn read(runtime: &Runtime, replica: &Replica, from: &Predecessor) -> Result<ProducerTable> {
-    let Predecessor { segment, end, ref sources } = *from;
+pub(super) async fn read(runtime: &Runtime, replica: &Replica, from: &Predecessor) -> Result<ProducerTable> {
+    let Predecessor { segment, end, ref sources, .. } = *from;
     let mut table = ProducerTable::default();
     if runtime.sabotaged(Sabotage::DropProducerTable) {
         return Ok(table);
+    }
+    if let Some(kept) = &from.table {
+        return ProducerTable::decode(kept, Instant::now());
     }
     let mut next = replica.last_table(segment, end, sources).await?;
     while next < end {

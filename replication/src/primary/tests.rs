@@ -109,7 +109,8 @@ fn assignment(segment: SegmentRef) -> Assignment {
 
 /// The segment after [`FIRST`], which was sealed at `end`.
 fn successor(end: u64) -> Assignment {
-    let predecessor = Predecessor { segment: FIRST, end: Offset(end), sources: [1, 2, 3].map(NodeId).into() };
+    let predecessor =
+        Predecessor { segment: FIRST, end: Offset(end), sources: [1, 2, 3].map(NodeId).into(), table: None };
     Assignment {
         predecessor: Some(predecessor),
         ..assignment(SegmentRef { id: SegmentId(2), base: Offset(end), ..FIRST })

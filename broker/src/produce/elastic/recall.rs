@@ -132,7 +132,8 @@ fn sequel(metadata: &Metadata, range: RangeId, end: Mark) -> Option<Assignment> 
     if end.commit == active.segment.base {
         return Some(current);
     }
-    let predecessor = Predecessor { segment: active.segment, end: end.commit, sources: active.replicas.clone() };
+    let predecessor =
+        Predecessor { segment: active.segment, end: end.commit, sources: active.replicas.clone(), table: None };
     Some(Assignment {
         segment: SegmentRef { base: end.commit, ..active.segment },
         predecessor: Some(predecessor),
