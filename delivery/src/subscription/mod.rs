@@ -147,6 +147,10 @@ impl Subscription {
         out: &mpsc::Sender<T>,
         mut translate: impl FnMut(Event, Grant) -> T,
     ) -> Result<()> {
+        // A subscriber that gave up while it was joining must not look alive to its own next try.
+        if out.is_closed() {
+            self.hang_up(Ok(()));
+        }
         loop {
             self.prepare().await?;
             if let Some(outcome) = self.ending.take_if(|_| self.member.as_ref().is_none_or(|it| it.is_settled())) {
