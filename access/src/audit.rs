@@ -8,11 +8,9 @@ use std::{
 
 use parking_lot::Mutex;
 use rangelog_protocol::Result;
+pub use rangelog_protocol::access::AUDIT_TARGET;
 use rangelog_runtime::Runtime;
 use tokio::time::Instant;
-
-/// The `tracing` target of the audit log's events.
-pub const AUDIT_TARGET: &str = "rangelog::audit";
 
 /// Anyone can provoke a refusal, and must not be able to fill the disk with them. The counter misses none.
 const REFUSALS_PER_SECOND: u64 = 100;

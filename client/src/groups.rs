@@ -32,6 +32,7 @@ impl Client {
             group: request.group,
             kind: kind(response.kind()),
             members: response.members.into_iter().map(member).collect(),
+            skipped: response.skipped,
             ranges: response.ranges.into_iter().map(range).collect(),
         })
     }
@@ -43,7 +44,8 @@ impl Client {
         Ok(response.ranges.into_iter().map(range).collect())
     }
 
-    /// Deletes a group and its positions. Fails with [`ErrorKind::Conflict`] while it has members.
+    /// Deletes a group and its positions. Fails with [`ErrorKind::Conflict`] while it has members, which for a queue
+    /// are only the takes that are waiting.
     pub async fn delete_group(&self, group: &str) -> Result<()> {
         let request = api::DeleteGroupRequest { group: group.to_owned() };
         match self.change(attempt!(groups.delete_group(request))).await {
@@ -123,6 +125,8 @@ pub struct GroupDescription {
     pub members: Vec<GroupMember>,
     /// Every range of its topics, by topic and number.
     pub ranges: Vec<GroupRange>,
+    /// For a queue, how many records were deleted before it had finished with them.
+    pub skipped: u64,
 }
 
 /// A member of a group.

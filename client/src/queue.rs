@@ -1,7 +1,10 @@
 //! Work queues: taking records under a lease, and saying what became of them.
 
 use std::{
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -35,6 +38,8 @@ pub struct Queue {
     topics: Vec<String>,
     lease: Option<Duration>,
     ordered: Option<bool>,
+    /// Skipped records that were reported to a take with no job, and wait for the next job.
+    untold: Arc<AtomicU64>,
 }
 
 /// A record that this worker holds until it acknowledges it, gives it back, or lets the lease run out.
@@ -49,6 +54,9 @@ pub struct Job {
     pub attempt: u32,
     /// Stands for the lease, through any client and any node.
     pub receipt: String,
+    /// How many records were deleted before the queue had finished with them, since a worker was last told: by a size
+    /// limit, by a trim, or while the queue was abandoned. Of the jobs of one take, only the first has this.
+    pub skipped: u64,
 }
 
 /// The outcome of [`Queue::ack_and_take`].
@@ -59,6 +67,8 @@ pub struct Taken {
     pub jobs: Vec<Job>,
     /// The receipts that were not acknowledged.
     pub refused: Vec<RefusedReceipt>,
+    /// As [`Job::skipped`], also when there is no job.
+    pub skipped: u64,
 }
 
 /// A receipt that had no effect, among others that had.
@@ -75,7 +85,7 @@ impl Client {
     /// The queue `group`, served from the first of `topics` that has a record. Its first take creates it.
     pub fn queue(&self, group: impl Into<String>, topics: impl IntoIterator<Item = impl Into<String>>) -> Queue {
         let topics = topics.into_iter().map(Into::into).collect();
-        Queue { client: self.clone(), group: group.into(), topics, lease: None, ordered: None }
+        Queue { client: self.clone(), group: group.into(), topics, lease: None, ordered: None, untold: Arc::default() }
     }
 
     /// Finishes with a record. Once this has succeeded, it never comes again.
@@ -131,7 +141,11 @@ impl Queue {
 
     /// As [`Queue::take`], for up to `most` records of one topic. It returns as soon as there is one.
     pub async fn take_up_to(&self, most: u32, wait: Duration) -> Result<Vec<Job>> {
-        Ok(self.ack_and_take(None::<String>, most, wait).await?.jobs)
+        let taken = self.ack_and_take(None::<String>, most, wait).await?;
+        if taken.jobs.is_empty() {
+            self.untold.fetch_add(taken.skipped, Relaxed);
+        }
+        Ok(taken.jobs)
     }
 
     /// Acknowledges records of this queue and takes the next ones, in one round trip. If it fails or is dropped, the
@@ -160,10 +174,15 @@ impl Queue {
         loop {
             request.take_id = self.client.random().max(1);
             let response = self.call(&request, wait.saturating_sub(began.elapsed()).min(longest_call)).await?;
-            let api::TakeResponse { topic, records, refused } = response;
+            let api::TakeResponse { topic, records, refused, skipped } = response;
+            self.untold.fetch_add(skipped, Relaxed);
             taken.refused.extend(refusals(refused));
             taken.jobs.extend(records.into_iter().map(|leased| job(&topic, leased)));
             if !taken.jobs.is_empty() || began.elapsed() >= wait {
+                taken.skipped = self.untold.swap(0, Relaxed);
+                if let Some(first) = taken.jobs.first_mut() {
+                    first.skipped = taken.skipped;
+                }
                 return Ok(taken);
             }
             request.ack.clear();
@@ -218,7 +237,7 @@ fn job(topic: &str, api::LeasedRecord { record, attempt, receipt }: api::LeasedR
     let api::StoredRecord { range, offset, timestamp, key, value, headers } = record.unwrap_or_default();
     let headers = headers.into_iter().map(|api::Header { name, value }| Header { name, value }).collect();
     let record = StoredRecord { range, offset, timestamp, key, value, headers };
-    Job { topic: topic.to_owned(), record, attempt, receipt }
+    Job { topic: topic.to_owned(), record, attempt, receipt, skipped: 0 }
 }
 
 fn refusals(refused: Vec<api::RefusedReceipt>) -> Vec<RefusedReceipt> {

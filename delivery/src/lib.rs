@@ -55,6 +55,7 @@ impl Delivery {
         classic::serve(&delivery);
         native::serve(&delivery);
         queue::serve(&delivery);
+        queue::Queue::serve_retention(&delivery);
         broker.runtime().spawn("group ownership", delivery.clone().follow_metadata());
         broker.runtime().spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery

@@ -6,6 +6,9 @@ use serde::Serialize;
 
 use crate::{Error, ErrorKind, Result, api, peer::control as stored, topic::check_name};
 
+/// The `tracing` target of the audit log's events.
+pub const AUDIT_TARGET: &str = "rangelog::audit";
+
 const MAX_USER_BYTES: usize = 64;
 /// As long as a group's name may be.
 const MAX_GRANTED_BYTES: usize = 255;

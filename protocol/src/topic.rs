@@ -10,6 +10,9 @@ use crate::{
 };
 
 const MAX_NAME_LEN: usize = 249;
+const DEAD_LETTER: &str = ".dead-letter";
+/// What is kept of a name that leaves no room for that ending, so that a dash and 32 hex digits fit too.
+const DEAD_LETTER_STEM_LEN: usize = MAX_NAME_LEN - DEAD_LETTER.len() - 33;
 const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 
 /// The most that `max.message.bytes` may be set to. Every buffer that holds a batch is sized by it.
@@ -37,10 +40,20 @@ pub fn check_name(name: &str) -> Result<()> {
     )))
 }
 
-/// The topic that a queue moves a record of `topic` to, once it has had all its attempts.
+/// The topic that a queue moves a record of `topic` to, once it has had all its attempts. No two topics share one.
 pub fn dead_letter_name(topic: &str) -> String {
-    const SUFFIX: &str = ".dead-letter";
-    format!("{}{SUFFIX}", &topic[..topic.floor_char_boundary(MAX_NAME_LEN - SUFFIX.len())])
+    if topic.len() + DEAD_LETTER.len() <= MAX_NAME_LEN {
+        return format!("{topic}{DEAD_LETTER}");
+    }
+    // The hash comes last, so this cannot be the name for a shorter topic either.
+    let hash = ring::digest::digest(&ring::digest::SHA256, topic.as_bytes());
+    let hash = u128::from_be_bytes(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"));
+    format!("{}{DEAD_LETTER}-{hash:032x}", &topic[..topic.floor_char_boundary(DEAD_LETTER_STEM_LEN)])
+}
+
+fn is_dead_letter_name(name: &str) -> bool {
+    let hash = name.get(DEAD_LETTER_STEM_LEN..).and_then(|rest| rest.strip_prefix(DEAD_LETTER)?.strip_prefix('-'));
+    name.ends_with(DEAD_LETTER) || hash.is_some_and(|hash| hash.len() == 32)
 }
 
 /// A topic's settings, with defaults filled in.
@@ -93,6 +106,12 @@ impl TopicSettings {
             return Err(ErrorKind::InvalidArgument.error(why));
         }
         Ok(settings)
+    }
+
+    /// With the defaults that follow from a topic's name: dead letters are kept for ever, whoever made their topic.
+    pub fn for_topic(self, name: &str, overrides: &BTreeMap<String, String>) -> Self {
+        let is_kept = is_dead_letter_name(name) && !overrides.contains_key("retention.ms");
+        Self { retention_age: self.retention_age.filter(|_| !is_kept), ..self }
     }
 
     /// Every setting of a partitioned topic with its value, as [`TopicSettings::from_overrides`] reads them.
@@ -180,6 +199,16 @@ mod tests {
         for illegal in ["", ".", "..", "a b", "a/b", "é", "a\n", &"x".repeat(250)] {
             assert_eq!(check_name(illegal).map_err(|error| error.kind()), Err(ErrorKind::InvalidArgument));
         }
+    }
+
+    #[test]
+    fn a_dead_letter_topic_has_a_legal_name_and_no_retention_by_default() {
+        for length in [1, 237, 238, 249] {
+            let name = dead_letter_name(&"x".repeat(length));
+            assert_eq!(check_name(&name), Ok(()));
+            assert_eq!(TopicSettings::default().for_topic(&name, &BTreeMap::new()).retention_age, None);
+        }
+        assert!(TopicSettings::default().for_topic("dead-letter", &BTreeMap::new()).retention_age.is_some());
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! One wrong wall clock costs nothing, and is named.
 
-use rangelog_client::ErrorKind;
+use rangelog_client::{ErrorKind, Record, TopicOptions};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
     simulation::{Setup, Simulation, network::Host},
@@ -91,6 +91,28 @@ fn records_age_through_a_stop_of_the_whole_cluster_if_its_clocks_agree() {
         sim.run_until("the sealed segment had expired", |sim| sim.range(&topic, 0).start.0 > 0);
         assert_eq!(named(&mut sim), []);
     }
+}
+
+#[test]
+fn a_wrong_clock_ends_no_lease_and_no_delay_also_on_a_new_owner() {
+    let mut sim = Setup::nodes(1).tick(ms(10)).start();
+    sim.create_topic("jobs", TopicOptions::new());
+    let queue = sim.client().queue("workers", ["jobs"]).lease(SECOND * 600);
+    let taker = queue.clone();
+    let leased = sim.ask(|client| async move {
+        let producer = client.producer("jobs").open().await?;
+        producer.send_all(["a", "b"].map(|value| Record::new(value).timestamp(0))).await?;
+        producer.flush().await?;
+        let mut jobs = taker.take_up_to(2, SECOND).await?;
+        client.nack(&jobs.remove(0).receipt, Some(SECOND * 600)).await?;
+        Ok::<_, rangelog_client::Error>(jobs.remove(0))
+    });
+
+    restart_all(&mut sim, |sim| sim.machine(1).jump_clock(MONTH_MS));
+    let taken = sim.run(async move { queue.take(SECOND * 3).await });
+    assert_eq!(taken, Ok(None));
+    let acknowledged = sim.ask(|client| async move { client.ack(&leased?.receipt).await });
+    assert_eq!(acknowledged, Ok(()));
 }
 
 #[test]

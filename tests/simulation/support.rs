@@ -69,3 +69,10 @@ pub fn primaries(sim: &Simulation, topic: &Subject) -> Vec<usize> {
     let all: Vec<Host> = (0..topic.ranges).map(|range| sim.primary(topic, range)).collect();
     sim.nodes().map(|node| all.iter().filter(|primary| **primary == node).count()).collect()
 }
+
+/// Moves every wall clock on, and lets time pass until the cluster's clock and retention have followed.
+pub fn let_days_pass(sim: &mut Simulation, days: i64) {
+    sim.run_for(SECOND * 2);
+    sim.nodes().for_each(|node| sim.machine(node).jump_clock(days * 86_400_000));
+    sim.run_for(SECOND * 4);
+}

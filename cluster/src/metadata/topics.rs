@@ -122,6 +122,7 @@ impl Metadata {
         placements: impl IntoIterator<Item = &'a Placement>,
         starts: &[u64],
     ) {
+        topic.settings = topic.settings.for_topic(&topic.name, &topic.overrides);
         for placement in placements {
             let (id, number) = (self.next_range, topic.ranges.made());
             self.next_range = RangeId(id.0 + 1);

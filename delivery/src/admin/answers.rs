@@ -49,18 +49,22 @@ async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<D
         topics: table.topics().map(|topic| topic.0).collect(),
         positions: table.positions().map(position).collect(),
         members: kind.members(&metadata).into_iter().map(member).collect(),
+        skipped: Queue::skipped(table),
     });
     group.answer(description).await
 }
 
 async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty> {
     let group = delivery.group(&request.group).await?;
-    // An idle group with an empty table is no group.
-    let deleted = group.with_idle(|_, cx| {
-        cx.clear();
-        Ok(Empty {})
-    });
-    group.answer(deleted).await
+    let deleted = match group.with_same(Queue::delete) {
+        // An idle group with an empty table is no group.
+        Err(error) if error.kind() == ErrorKind::UnknownGroup => group.with_idle(|_, cx| {
+            cx.clear();
+            Ok(())
+        }),
+        deleted => deleted,
+    };
+    group.answer(deleted).await.map(|()| Empty {})
 }
 
 async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {

@@ -48,6 +48,8 @@ pub struct GroupDescription {
     pub members: Vec<MemberInfo>,
     /// Every range of its topics, by topic name and number.
     pub ranges: Vec<GroupRange>,
+    /// For a queue, how many records were deleted before it had finished with them.
+    pub skipped: u64,
 }
 
 /// Where a group stands in one range.
@@ -166,7 +168,7 @@ impl Delivery {
                 }));
             }
         }
-        Ok(GroupDescription { kind: GroupKind::from_number(reply.kind)?, members, ranges })
+        Ok(GroupDescription { kind: GroupKind::from_number(reply.kind)?, members, ranges, skipped: reply.skipped })
     }
 
     /// Deletes a group that nobody is using, with its positions.

@@ -17,7 +17,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{Queue, claim::Claim, millis, shelf::Verdict, state::Ticket};
+use super::{Queue, claim::Claim, millis, shelf::Verdict, state::Ticket, stock::account};
 use crate::{
     Delivery,
     owner::{Context, Group},
@@ -62,6 +62,10 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
         }
     };
     let outcome = outcome.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the queue's owner was replaced")));
+    let outcome = outcome.map(|reply| {
+        let skipped = group.with_same(|_: &mut Queue, cx| Ok(account::tell(cx, &ids, take.id)));
+        LeaseRecordsReply { skipped: skipped.unwrap_or(0), ..reply }
+    });
     let reply = group.answer(outcome).await;
     presence.is_answered = true;
     reply.map(|reply| LeaseRecordsReply { refused, ..reply }).map_err(in_doubt)

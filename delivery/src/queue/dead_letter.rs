@@ -9,6 +9,7 @@ use rangelog_broker::{Addressee, Broker, Numbering, ReadRequest};
 use rangelog_cluster::{NewTopic, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
+    access::AUDIT_TARGET,
     batch::{BatchBuilder, Compression, Header, MAX_HEADERS, Record},
     routing::range_for_key,
     topic::{MAX_BATCH_BYTES, dead_letter_name},
@@ -26,6 +27,11 @@ struct Letter {
     slot: Slot,
     offset: Offset,
     attempts: u32,
+}
+
+enum Sent {
+    Stored,
+    RecordIsGone,
 }
 
 /// Starts a task that ends when the queue has no dying record left.
@@ -57,11 +63,14 @@ async fn send_all(group: &Group) -> Result<()> {
         let outcomes = join_all(letters.iter().map(|letter| send(group, letter))).await;
         group.with_same(|queue: &mut Queue, cx| {
             for (Letter { place, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
-                let retry = outcome.err().map(|error| {
-                    tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
-                    cx.now + RETRY_PAUSE
+                queue.stock.edit(place, |shelf| match outcome {
+                    Ok(Sent::Stored) => shelf.on_dead_letter(slot, offset, None),
+                    Ok(Sent::RecordIsGone) => shelf.on_dead_letter_lost(slot, offset),
+                    Err(error) => {
+                        tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
+                        shelf.on_dead_letter(slot, offset, Some(cx.now + RETRY_PAUSE));
+                    }
                 });
-                queue.stock.edit(place, |shelf| shelf.on_dead_letter(slot, offset, retry));
             }
             queue.reconsider(cx);
             Ok(())
@@ -69,11 +78,13 @@ async fn send_all(group: &Group) -> Result<()> {
     }
 }
 
-async fn send(group: &Group, letter: &Letter) -> Result<()> {
+async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
     let (broker, (topic, range)) = (group.broker(), letter.place);
     let origin = broker.cluster().metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
-    let Some(mut record) = read(broker, origin.clone(), range, letter.offset).await? else { return Ok(()) };
+    let Some(mut record) = read(broker, origin.clone(), range, letter.offset).await? else {
+        return Ok(Sent::RecordIsGone);
+    };
 
     let headers = [
         ("rangelog.queue", group.name().to_owned()),
@@ -85,10 +96,9 @@ async fn send(group: &Group, letter: &Letter) -> Result<()> {
     ];
     record.headers.truncate(MAX_HEADERS - headers.len());
     record.headers.extend(headers.map(|(name, value)| Header { name: name.to_owned(), value: Some(value.into()) }));
-    // Retention goes by this, and must not count the time that the record spent in its queue.
     record.timestamp = broker.runtime().now_ms();
 
-    let topic = dead_letter_topic(broker, &origin).await?;
+    let topic = dead_letter_topic(group, &origin).await?;
     let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.made()));
     let mut batch = BatchBuilder::with_capacity(0);
     batch.push(&record);
@@ -99,7 +109,9 @@ async fn send(group: &Group, letter: &Letter) -> Result<()> {
         Some(_) => broker.session().append_by_key(&topic, Addressee::Topic, batch).await.await.map(drop),
         None => broker.session().append(&topic, range, batch, Numbering::Sparse).await.await.map(drop),
     };
-    stored.map(|()| broker.runtime().counter("rangelog_queue_dead_letters_total").increment(1))
+    stored?;
+    broker.runtime().counter("rangelog_queue_dead_letters_total").increment(1);
+    Ok(Sent::Stored)
 }
 
 /// The record, unless retention has removed it.
@@ -119,14 +131,20 @@ async fn read(broker: &Broker, topic: Arc<Topic>, range: u32, offset: Offset) ->
 }
 
 /// It is created whatever `topics.auto_create` says, since the record has nowhere else to go.
-async fn dead_letter_topic(broker: &Broker, origin: &Topic) -> Result<Arc<Topic>> {
+async fn dead_letter_topic(group: &Group, origin: &Topic) -> Result<Arc<Topic>> {
+    let broker = group.broker();
     let name = dead_letter_name(&origin.name);
     match broker.topic(&name).await {
         Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
         found => return found,
     }
-    let settings = [("max.message.bytes".to_owned(), format_size(MAX_BATCH_BYTES as u64))].into();
-    match broker.cluster().create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await {
+    // The retention is spelt out for nodes of format level 1, and for a copy under another name.
+    let settings = [("max.message.bytes", format_size(MAX_BATCH_BYTES as u64)), ("retention.ms", "-1".to_owned())];
+    let settings = settings.map(|(key, value)| (key.to_owned(), value)).into();
+    let created = broker.cluster().create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await;
+    let outcome = created.as_ref().map_or_else(|error| error.kind().name(), |_| "done");
+    tracing::info!(target: AUDIT_TARGET, outcome, "create topic {name:?} for the dead letters of queue {:?}", group.name());
+    match created {
         Err(error) if error.kind() == ErrorKind::TopicExists => broker.topic(&name).await,
         created => created,
     }

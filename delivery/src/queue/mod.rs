@@ -6,6 +6,7 @@
 //!
 //! `requests` is the frontend's side of a call and `answers` the owner's. On the owner, `state` matches waiting takes
 //! with the `stock`, which is a `shelf` for each range. The `feeder` and `dead_letter` tasks do the I/O.
+//! `state::retention` keeps what is owed from being deleted.
 
 mod answers;
 mod claim;

@@ -161,7 +161,7 @@ fn response(mut request: LeaseRecordsRequest, reply: LeaseRecordsReply) -> Resul
     let records: Vec<_> = reply.records.into_iter().map(leased).collect::<Result<_>>()?;
     let topic = request.topics.get_mut(reply.topic as usize).filter(|_| !records.is_empty()).map(std::mem::take);
     let refused = refusals(&request.acknowledged, reply.refused);
-    Ok(api::TakeResponse { topic: topic.unwrap_or_default(), records, refused })
+    Ok(api::TakeResponse { topic: topic.unwrap_or_default(), records, refused, skipped: reply.skipped })
 }
 
 fn refusals(leases: &[LeaseRef], refused: Vec<u32>) -> Vec<api::RefusedReceipt> {

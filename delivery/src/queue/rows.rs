@@ -5,6 +5,7 @@
 //! 1 | topic | range                    the frontier
 //! 1 | topic | range | 0 | offset       the line of one record
 //! 1 | topic | range | 1 | key's hash   the line of a key
+//! 2 | topic                            the topic's account, from format level 2 on
 //! ```
 //!
 //! The group's position in a range is the shelf's floor, so that lag and resets mean what they do for any group.
@@ -13,12 +14,13 @@ use std::time::Duration;
 
 use bytes::BufMut;
 use prost::Message;
-use rangelog_protocol::{Offset, Result, TopicId, decode_whole, peer::TakeTry};
+use rangelog_protocol::{FormatLevel, Offset, Result, TopicId, decode_whole, peer::TakeTry};
 use tokio::time::Instant;
 
 use super::{
     Place, millis,
     shelf::{Lease, Line, Shelf, Slot, Status},
+    stock::account::Account,
 };
 use crate::{
     Position,
@@ -27,11 +29,12 @@ use crate::{
 
 const ORDERED: u8 = 0;
 const SHELF: u8 = 1;
+const ACCOUNT: u8 = 2;
 /// [`SHELF`], a topic and a range.
 const SHELF_KEY_BYTES: usize = 13;
 
 /// The most that a line's row is charged, and a range's two.
-pub(super) const LINE_BYTES: usize = 128;
+pub(super) const LINE_BYTES: usize = 144;
 pub(super) const SHELF_BYTES: usize = 160;
 
 /// One moment, on both clocks.
@@ -39,6 +42,8 @@ pub(super) const SHELF_BYTES: usize = 160;
 pub(super) struct Moment {
     pub now: Instant,
     pub wall_ms: i64,
+    /// The newest format that may be written at it.
+    pub level: FormatLevel,
 }
 
 #[derive(Message)]
@@ -60,11 +65,15 @@ struct StoredLine {
     take: u64,
     #[prost(uint64, tag = "7")]
     take_try: u64,
+    /// From format level 2 on.
+    #[prost(uint64, tag = "8")]
+    waiting: u64,
 }
 
 /// An entry, as it is read.
 enum Row {
     Ordered,
+    Account,
     Frontier(Offset),
     Line(Slot, StoredLine),
 }
@@ -78,6 +87,7 @@ impl Row {
             ([SHELF, ..], Some([])) => number(value).map(Offset).map(Self::Frontier),
             ([SHELF, ..], Some([0, offset @ ..])) => number(offset).map(Offset).map(Slot::Record).and_then(line),
             ([SHELF, ..], Some([1, hash @ ..])) => number(hash).map(Slot::Key).and_then(line),
+            ([ACCOUNT, topic @ ..], _) => number(topic).and(decode_whole::<Account>(value).ok()).map(|_| Self::Account),
             _ => None,
         };
         row.ok_or_else(|| unknown_entry(key))
@@ -110,7 +120,7 @@ fn save_line(table: &mut Table, place: Place, slot: Slot, line: Option<&Line>, m
     };
     let key = [&shelf_key(place)[..], &[tag], &name.to_be_bytes()].concat();
     match line {
-        Some(line) => table.put(&key, stored(line, moment).encode_to_vec()),
+        Some(line) => table.put(&key, stored(slot, line, moment).encode_to_vec()),
         None => table.remove(&key),
     }
 }
@@ -122,7 +132,7 @@ pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<Shelf>
         match Row::decode(key, value)? {
             Row::Frontier(stored) => frontier = stored,
             Row::Line(slot, stored) => lines.push((slot, restored(slot, stored, moment))),
-            Row::Ordered => unreachable!("its key is no shelf's"),
+            Row::Ordered | Row::Account => unreachable!("its key is no shelf's"),
         }
     }
     Ok(Shelf::new(is_ordered(table) == Some(true), frontier, lines))
@@ -134,10 +144,20 @@ pub(super) fn remove_shelf(table: &mut Table, place: Place) {
 
 pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
     table.remove_all(&topic_key(topic));
+    table.remove(&account_key(topic));
 }
 
-fn stored(line: &Line, moment: Moment) -> StoredLine {
+pub(super) fn account_key(topic: TopicId) -> Vec<u8> {
+    [&[ACCOUNT][..], &topic.0.to_be_bytes()].concat()
+}
+
+fn stored(slot: Slot, line: &Line, moment: Moment) -> StoredLine {
     let mut stored = StoredLine { from: line.from.0, attempts: line.attempts, ..StoredLine::default() };
+    if moment.level >= FormatLevel::TWO {
+        // A key's first record that has not been tried is sought again after a restore, and so waits with the rest.
+        let is_sought_again = slot.key().is_some() && line.status == Status::Ready && line.attempts == 0;
+        stored.waiting = line.waiting + u64::from(is_sought_again);
+    }
     match line.status {
         Status::Leased(Lease { nonce, take, length }, _) => {
             (stored.nonce, stored.take, stored.take_try) = (Some(nonce), take.id, take.number);
@@ -154,7 +174,7 @@ fn stored(line: &Line, moment: Moment) -> StoredLine {
 
 /// A lease starts again, since no clock can say that it has run out. A delay that ends early breaks no promise, so it
 /// goes by the wall clock, or else failovers could put a long one off for ever.
-fn restored(slot: Slot, stored: StoredLine, Moment { now, wall_ms }: Moment) -> Line {
+fn restored(slot: Slot, stored: StoredLine, Moment { now, wall_ms, .. }: Moment) -> Line {
     let (length, take) = (millis(stored.length_ms), TakeTry { id: stored.take, number: stored.take_try });
     let status = match (stored.nonce, stored.attempts, slot) {
         (Some(nonce), ..) => Status::Leased(Lease { nonce, take, length }, now + length),
@@ -165,7 +185,9 @@ fn restored(slot: Slot, stored: StoredLine, Moment { now, wall_ms }: Moment) -> 
             Status::Delayed(now + left.min(length))
         }
     };
-    Line::new(slot, Offset(stored.from), stored.attempts, status)
+    let mut line = Line::new(slot, Offset(stored.from), stored.attempts, status);
+    line.waiting = stored.waiting;
+    line
 }
 
 fn topic_key(topic: TopicId) -> Vec<u8> {
@@ -207,7 +229,7 @@ mod tests {
 
     #[test]
     fn rows_have_the_bytes_that_the_first_release_wrote() {
-        let moment = Moment { now: Instant::now(), wall_ms: DUE_MS - 3_600_000 };
+        let moment = Moment { now: Instant::now(), wall_ms: DUE_MS - 3_600_000, level: FormatLevel::ONE };
         let mut shelf = load(&table_of(FIRST_RELEASE), PLACE, moment).unwrap();
         let [delayed, leased] = [Slot::Record(Offset(0)), Slot::Key(0xd4ee_8961_bcb4_10bb)];
         let take = TakeTry { id: 0xdf87_60d8_8868_e8de, number: 0 };

@@ -33,7 +33,12 @@ impl Groups for Frontend {
             lag: range.lag,
             holder: range.holder.map(|index| members[index].clone()),
         }));
-        Ok(Response::new(api::DescribeGroupResponse { kind: kind(group.kind), members, ranges }))
+        Ok(Response::new(api::DescribeGroupResponse {
+            kind: kind(group.kind),
+            members,
+            ranges,
+            skipped: group.skipped,
+        }))
     }
 
     async fn reset_group(&self, request: Request<api::ResetGroupRequest>) -> Answer<api::ResetGroupResponse> {

@@ -22,6 +22,7 @@ pub(super) fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery
     [
         ready,
         gauge("rangelog_dead_nodes", metadata.members().filter(|member| !member.alive).count() as u64),
+        gauge("rangelog_wrong_clock", metadata.clock_skew_ms(me).is_some().into()),
         gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
         gauge("rangelog_primaries", metadata.load(me).primaries),
         lag(node, delivery.lags().into_iter().filter(is_seen).collect()),

@@ -1,8 +1,10 @@
 //! Work queues, through the real client.
 
+mod dead_letters;
 mod leases;
 mod races;
 mod refusals;
+mod retention;
 mod takes;
 
 use std::time::Duration;
@@ -22,7 +24,7 @@ fn stage(options: TopicOptions, records: &[&str]) -> Simulation {
     sim
 }
 
-/// It is written `value` or `key:value`. Its time is the simulation's, or retention would take it for old.
+/// It is written `value` or `key:value`. Its time is the simulation's, so that every run sends the same bytes.
 fn record(text: &str) -> Record {
     let record = Record::new(text.to_owned()).timestamp(EPOCH_MS);
     text.split_once(':').into_iter().fold(record, |record, (key, _)| record.key(key.to_owned()))

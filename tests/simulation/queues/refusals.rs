@@ -62,10 +62,8 @@ fn a_receipt_that_is_garbled_used_or_of_another_queue_is_refused_alone() {
 fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_successor() {
     let mut sim = stage(TopicOptions::new(), &["J1"]);
     let queue = workers(&mut sim, &["jobs"]);
-    let old = expect(&mut sim, &queue.clone().lease(ms(300)), NOW, "J1");
+    let old = expect(&mut sim, &queue, NOW, "J1");
     let delete = |sim: &mut Simulation| sim.ask(|client| async move { client.delete_group("workers").await });
-    assert_eq!(kind(delete(&mut sim)), Some(ErrorKind::Conflict));
-    sim.run_for(ms(300));
     delete(&mut sim).unwrap();
     assert_eq!(kind(ack(&mut sim, &old.receipt)), Some(ErrorKind::UnknownGroup));
     let (worker, receipt) = (queue.clone(), old.receipt.clone());

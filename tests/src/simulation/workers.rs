@@ -18,11 +18,6 @@ impl Simulation {
         self.run(Workers::start(clients, replicas, seed)).expect("the cluster is healthy")
     }
 
-    /// Does [`Workers::keep_dead_letters`].
-    pub fn keep_dead_letters(&mut self) {
-        self.ask(Workers::keep_dead_letters).expect("the cluster is healthy");
-    }
-
     /// Stops them and judges what they were handed. In a cluster that `has_healed`, they must first drain the queue.
     pub fn stop_workers(&mut self, workers: Workers, has_healed: bool) -> Result<usize, String> {
         self.run(async move { if has_healed { workers.finish(PATIENCE / 2).await } else { workers.stop().await } })

@@ -59,15 +59,6 @@ impl Workers {
         Ok(Self { client, diary, began, actors })
     }
 
-    /// Creates the dead-letter topics with no retention. The queue would give them a week, which a clock can jump past,
-    /// and a record whose letter is gone looks skipped.
-    pub async fn keep_dead_letters(client: Client) -> Result<()> {
-        for topic in TOPICS {
-            client.create_topic(&dead_letter_name(topic), TopicOptions::new().set("retention.ms", "-1")).await?;
-        }
-        Ok(())
-    }
-
     /// Stops them, and judges what they were handed. No progress is asked of the cluster. Gives how many records that was.
     pub async fn stop(mut self) -> Result<usize, String> {
         self.halt().await;

@@ -74,6 +74,8 @@ pub(in crate::queue) struct Line {
     /// How often the first record has been handed out.
     pub attempts: u32,
     pub status: Status,
+    /// How many records wait behind the first, or while `Seeking` how many there are. It tells how many were lost.
+    pub waiting: u64,
     /// The first record, if it is `Ready` and at hand.
     pub(super) head: Option<Item>,
     /// The next ones, as far as there was room.
@@ -87,7 +89,7 @@ impl Line {
     /// A line of which nothing is known but this.
     pub fn new(slot: Slot, from: Offset, attempts: u32, status: Status) -> Self {
         let unread = slot.key().map(|_| if status == Status::Seeking { from } else { from + 1 });
-        Self { from, attempts, status, head: None, rest: VecDeque::new(), rest_bytes: 0, unread }
+        Self { from, attempts, status, waiting: 0, head: None, rest: VecDeque::new(), rest_bytes: 0, unread }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -112,6 +114,7 @@ impl Line {
             Some(next) => {
                 (self.from, self.status) = (next.offset, Status::Ready);
                 self.rest_bytes -= next.charge();
+                self.waiting = self.waiting.saturating_sub(1);
             }
             None => (self.from, self.status) = (self.unread.filter(|&unread| unread < frontier)?, Status::Seeking),
         }

@@ -86,7 +86,13 @@ impl Lines {
         true
     }
 
-    /// No order or row depends on this either.
+    /// Counts a record that has joined the end of its line.
+    pub fn add_waiting(&mut self, slot: Slot) {
+        self.by_slot.entry(slot).and_modify(|line| line.waiting += 1);
+        self.changed.insert(slot);
+    }
+
+    /// No order or row depends on this.
     pub fn set_unread(&mut self, slot: Slot, unread: Option<Offset>) {
         self.by_slot.entry(slot).and_modify(|line| line.unread = unread);
     }

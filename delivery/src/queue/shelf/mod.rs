@@ -7,6 +7,7 @@
 
 mod line;
 mod lines;
+mod loss;
 mod reread;
 #[cfg(test)]
 mod tests;
@@ -88,6 +89,8 @@ pub(super) struct Shelf {
     read_to: Offset,
     /// The range is known to reach this far.
     end: Offset,
+    /// Records that were deleted unfinished, and are yet to be reported.
+    skipped: u64,
 }
 
 impl Shelf {
@@ -146,7 +149,7 @@ impl Shelf {
     }
 
     pub fn has_changes(&self) -> bool {
-        self.frontier != self.saved_frontier || !self.lines.changed.is_empty()
+        self.frontier != self.saved_frontier || !self.lines.changed.is_empty() || self.skipped > 0
     }
 
     /// The lines that must be stored, or removed from storage, together with the frontier.
@@ -179,19 +182,6 @@ impl Shelf {
         }
     }
 
-    /// Drops what would be served next, and has been deleted from the log since it was read.
-    pub fn on_start(&mut self, start: Offset) {
-        if let Some(&(from, slot)) = self.lines.ready.first()
-            && from < start
-            && self.front().is_some_and(|line| line.head.is_some())
-        {
-            self.lines.change(slot, Line::unload);
-        }
-        while self.fresh.front().is_some_and(|next| next.offset < start) {
-            self.pop_fresh();
-        }
-    }
-
     /// Lets go of every record in memory.
     pub fn unload(&mut self) {
         (self.fresh, self.fresh_bytes, self.read_to) = (VecDeque::new(), 0, self.frontier);
@@ -207,6 +197,7 @@ impl Shelf {
             && let Some(unread) = self.lines.get(slot).map(|line| line.unread)
         {
             let item = self.pop_fresh().expect("it was just seen");
+            self.lines.add_waiting(slot);
             if unread.is_none() && !self.lines.append(slot, &item) {
                 self.lines.set_unread(slot, Some(item.offset));
             }
@@ -314,8 +305,12 @@ impl Shelf {
     }
 
     fn finish(&mut self, slot: Slot) {
-        if let Some(line) = self.lines.remove(slot).advanced(self.frontier) {
-            self.lines.insert(slot, line);
+        let line = self.lines.remove(slot);
+        let waiting = line.waiting;
+        match line.advanced(self.frontier) {
+            Some(line) => self.lines.insert(slot, line),
+            // The log has no more of this line, so any that still wait have been deleted.
+            None => self.skipped += waiting,
         }
     }
 }

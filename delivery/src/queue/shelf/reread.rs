@@ -29,8 +29,7 @@ impl Shelf {
                     self.lines.change(slot, |line| line.head = Some(item.clone()));
                 }
                 Ok(_) => {}
-                // Retention has removed it.
-                Err(_) => self.finish(slot),
+                Err(_) => self.lose(slot),
             }
         }
     }
@@ -45,8 +44,12 @@ impl Shelf {
             };
             if line.status == Status::Seeking {
                 let head = self.lines.has_room_for(item).then(|| item.clone());
-                self.lines
-                    .change(slot, |line| (line.from, line.status, line.head) = (item.offset, Status::Ready, head));
+                self.lines.change(slot, |line| {
+                    line.from = item.offset;
+                    line.status = Status::Ready;
+                    line.head = head;
+                    line.waiting = line.waiting.saturating_sub(1);
+                });
             } else if full.contains(&slot) {
                 continue;
             } else if !self.lines.append(slot, item) {

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::{prelude::*, test_runner::RngSeed};
-use rangelog_protocol::TopicId;
+use rangelog_protocol::{FormatLevel, TopicId};
 
 use super::*;
 use crate::{
@@ -18,6 +18,9 @@ struct Bench {
     table: Table,
     /// Each record's key.
     log: Vec<Option<u64>>,
+    /// The records before this have been deleted.
+    start: Offset,
+    skipped: u64,
     cache_bytes: usize,
     terms: Terms,
     takes: u64,
@@ -32,14 +35,27 @@ impl Bench {
         rows::set_ordered(&mut table, is_ordered);
         let (held, attempts, finished) = Default::default();
         let shelf = Shelf::new(is_ordered, Offset(0), []);
-        let mut bench = Self { shelf, table, log, cache_bytes, terms, takes: 0, held, attempts, finished };
+        let mut bench = Self {
+            shelf,
+            table,
+            log,
+            start: Offset(0),
+            skipped: 0,
+            cache_bytes,
+            terms,
+            takes: 0,
+            held,
+            attempts,
+            finished,
+        };
         bench.fail_over();
         bench
     }
 
     fn fail_over(&mut self) {
-        let moment = Moment { now: self.terms.now, wall_ms: 0 };
+        let moment = Moment { now: self.terms.now, wall_ms: 0, level: FormatLevel::NEWEST };
         rows::save(&mut self.table, PLACE, &mut self.shelf, moment);
+        self.skipped += self.shelf.take_skipped();
         self.shelf = rows::load(&self.table, PLACE, moment).unwrap();
         self.shelf.limit_cache(self.cache_bytes);
         self.shelf.on_end(Offset(self.log.len() as u64));
@@ -49,10 +65,11 @@ impl Bench {
     fn chunk(&self, from: Offset, records: u64) -> Chunk {
         let to = (from + records).min(Offset(self.log.len() as u64));
         let item = |at: u64| Item { offset: Offset(at), key: self.log[at as usize], record: at.to_string().into() };
-        Chunk { from, to, items: (from.0..to.0).map(item).collect() }
+        Chunk { from, to, items: (from.max(self.start).0..to.0).map(item).collect() }
     }
 
     fn read(&mut self, records: u64) {
+        self.shelf.on_start(self.start);
         let Wants { ahead, behind } = self.shelf.wants();
         behind.inspect(|&from| self.shelf.on_reread(self.chunk(from, records)));
         ahead.inspect(|&from| self.shelf.on_read(self.chunk(from, records)));
@@ -60,6 +77,7 @@ impl Bench {
 
     fn take_at_hand(&mut self) -> Option<Offset> {
         self.takes += 1;
+        self.shelf.on_start(self.start);
         let lease = Lease { nonce: self.takes, take: TakeTry { id: self.takes, number: 0 }, length: LEASE };
         let (slot, attempt, Item { offset, record, key }) = self.shelf.hand_out(lease, self.terms.now, true)?;
         assert_eq!(record, offset.to_string());
@@ -72,12 +90,13 @@ impl Bench {
         assert!(self.terms.max_attempts.is_none_or(|most| attempt <= most));
         if self.shelf.is_ordered && key.is_some() {
             let is_open = |&at: &u64| self.log[at as usize] == key && !self.finished.contains(&Offset(at));
-            assert_eq!((0..offset.0).find(is_open), None, "{offset} overtook a record of its key");
+            assert_eq!((self.start.0..offset.0).find(is_open), None, "{offset} overtook a record of its key");
         }
         Some(offset)
     }
 
     fn take(&mut self) -> Option<Offset> {
+        self.shelf.on_start(self.start);
         while self.shelf.supply(true) == Supply::Loading {
             self.read(16);
         }
@@ -129,11 +148,11 @@ proptest! {
     })]
 
     #[test]
-    fn whatever_happens_each_record_is_finished_once_and_each_key_in_order(
+    fn whatever_happens_each_record_is_finished_once_or_counted_as_skipped_and_each_key_in_order(
         is_ordered in prop::bool::weighted(0.8),
         log in prop::collection::vec(prop::option::weighted(0.9, 0..4_u64), 0..60),
         cache_bytes in prop::sample::select(vec![0, 300, 2000, 1 << 20]),
-        steps in prop::collection::vec((0..20, 0..8_usize), 0..200),
+        steps in prop::collection::vec((0..21, 0..8_usize), 0..200),
     ) {
         let mut bench = Bench::new(is_ordered, log, cache_bytes, Some(3));
         for (step, number) in steps {
@@ -149,15 +168,17 @@ proptest! {
                 (15, _) => bench.pass(LEASE * number as u32 / 4),
                 (16, _) => bench.fail_over(),
                 (17, _) => bench.shelf.unload(),
+                (18, _) if number < 3 => bench.start = (bench.start + 3 * number as u64).min(Offset(bench.log.len() as u64)),
                 _ => bench.bury(),
             }
-            let first_open = (0..).map(Offset).find(|offset| !bench.finished.contains(offset)).unwrap();
+            let first_open = (bench.start.0..).map(Offset).find(|offset| !bench.finished.contains(offset)).unwrap();
             prop_assert!(bench.shelf.floor() <= first_open);
         }
         (0..2).for_each(|_| bench.pass(LEASE * 3));
         bench.bury();
         bench.drain();
-        prop_assert_eq!(bench.finished.len(), bench.log.len());
+        prop_assert!((bench.start.0..bench.log.len() as u64).all(|at| bench.finished.contains(&Offset(at))));
+        prop_assert_eq!(bench.skipped + bench.shelf.take_skipped(), (bench.log.len() - bench.finished.len()) as u64);
         prop_assert_eq!((bench.shelf.line_count(), bench.shelf.bytes()), (0, 0));
         prop_assert_eq!(bench.shelf.floor().0, bench.log.len() as u64);
     }

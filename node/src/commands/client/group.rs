@@ -110,7 +110,9 @@ fn description(group: &GroupDescription) -> String {
     let ranges = table(["TOPIC", "RANGE", "COMMITTED", "END", "LAG", "MEMBER", "HOST"], ranges);
     let members = counted(group.members.len() as u64, "member");
     let lag = or_dash(group.ranges.iter().map(|range| range.lag).sum::<Option<u64>>());
-    format!("Group {}: {}, {members}, lag {lag}\n\n{ranges}", printable(&group.group), group.kind)
+    let skipped =
+        if group.skipped > 0 { format!(", {} skipped", counted(group.skipped, "record")) } else { String::new() };
+    format!("Group {}: {}, {members}, lag {lag}{skipped}\n\n{ranges}", printable(&group.group), group.kind)
 }
 
 fn moves(ranges: &[ResetRange]) -> String {

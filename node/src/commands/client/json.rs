@@ -37,7 +37,7 @@ struct Written<'a> {
 #[serde(untagged)]
 enum Tail<'a> {
     Consumed { cursor: &'a str },
-    Taken { receipt: &'a str, attempt: u32 },
+    Taken { receipt: &'a str, attempt: u32, skipped: u64 },
     Plain {},
 }
 
@@ -46,7 +46,12 @@ pub(super) fn write(out: &mut impl Write, topic: &str, record: &StoredRecord, cu
 }
 
 pub(super) fn write_job(out: &mut impl Write, job: &Job) -> io::Result<()> {
-    write_line(out, &job.topic, &job.record, Tail::Taken { receipt: &job.receipt, attempt: job.attempt })
+    write_line(
+        out,
+        &job.topic,
+        &job.record,
+        Tail::Taken { receipt: &job.receipt, attempt: job.attempt, skipped: job.skipped },
+    )
 }
 
 /// Writes a record that no reader can resume from.
@@ -120,6 +125,8 @@ struct Parsed {
     _receipt: IgnoredAny,
     #[serde(rename = "attempt")]
     _attempt: IgnoredAny,
+    #[serde(rename = "skipped")]
+    _skipped: IgnoredAny,
 }
 
 #[derive(Deserialize)]

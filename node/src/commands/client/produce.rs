@@ -6,11 +6,10 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, Read, Write},
+    io::{self, Read},
     mem,
     path::PathBuf,
     thread,
-    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, bail};
@@ -76,7 +75,7 @@ impl Produce {
         check_name(&self.topic)?;
         let (client, input) = (self.target.client()?, Input::new(self.open_input()?, self.format));
         let (parsed, chunks) = mpsc::channel(1);
-        let parsing = thread::spawn(move || parse(input, &parsed));
+        thread::spawn(move || parse(input, &parsed));
 
         let (sent, deliveries) = mpsc::channel(CHUNKS_AWAITED);
         let failed = CancellationToken::new();
@@ -85,33 +84,13 @@ impl Produce {
         let cause = match (tally.failure, sending) {
             (Some((line, error)), _) => format!("line {line}: {error}"),
             (None, Err(error)) => format!("{error:#}"),
-            (None, Ok(())) => {
-                if let Ok(Some(oldest)) = parsing.join() {
-                    self.warn_if_expired(&client, oldest).await;
-                }
-                return Ok(());
-            }
+            (None, Ok(())) => return Ok(()),
         };
         let stored =
             format!("{} {} stored", counted(tally.stored, "record"), if tally.stored == 1 { "was" } else { "were" });
         match tally.in_doubt {
             0 => bail!("{cause}\n{stored}"),
             in_doubt => bail!("{cause}\n{stored}, and {in_doubt} more may have been"),
-        }
-    }
-
-    /// Retention goes by a record's own timestamp, so one in seconds, or from an old topic, is soon deleted.
-    async fn warn_if_expired(&self, client: &Client, timestamp: i64) {
-        let age = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let age = age.saturating_sub(Duration::from_millis(timestamp.unsigned_abs()));
-        let topic = client.list_topics().await.into_iter().flatten().find(|topic| topic.name == self.topic);
-        let settings = topic.and_then(|topic| TopicSettings::from_overrides(&topic.settings).ok());
-        if settings.is_some_and(|it| !it.stamps_records && it.retention_age.is_some_and(|retention| age > retention)) {
-            _ = writeln!(
-                io::stderr(),
-                "warning: the timestamp {timestamp} is older than the topic's retention.ms, so its record may be \
-                 deleted at any time; timestamps are milliseconds since 1970"
-            );
         }
     }
 
@@ -190,25 +169,20 @@ impl Produce {
     }
 }
 
-/// Passes records on before it would wait for input, so that a line typed by hand is stored at once. Returns the
-/// oldest timestamp that the input gave.
-fn parse(mut input: Input<impl Read>, parsed: &mpsc::Sender<Chunk>) -> Option<i64> {
-    let (mut records, mut oldest) = (Vec::new(), None);
+/// Passes records on before it would wait for input, so that a line typed by hand is stored at once.
+fn parse(mut input: Input<impl Read>, parsed: &mpsc::Sender<Chunk>) {
+    let mut records = Vec::new();
     let ended = loop {
         match input.next() {
-            Ok(Some((line, record))) => {
-                oldest = oldest.into_iter().chain(record.timestamp).min();
-                records.push((line, record));
-            }
+            Ok(Some((line, record))) => records.push((line, record)),
             ended => break ended.map(drop),
         }
         let is_due = records.len() == CHUNK_RECORDS || !input.has_more_at_hand();
         if is_due && parsed.blocking_send((mem::take(&mut records), Ok(()))).is_err() {
-            return oldest;
+            return;
         }
     };
     _ = parsed.blocking_send((records, ended));
-    oldest
 }
 
 async fn count(mut deliveries: mpsc::Receiver<Vec<(u64, Delivery)>>, failed: &CancellationToken) -> Tally {

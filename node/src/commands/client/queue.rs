@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use clap::{Args, Subcommand};
-use rangelog_client::{Client, Job};
+use rangelog_client::{Client, Job, Taken};
 use rangelog_protocol::units::{format_duration, parse_duration};
 use serde_json::json;
 
@@ -108,7 +108,15 @@ impl Take {
     async fn run(self) -> anyhow::Result<ExitCode> {
         let client = self.report.target.client()?;
         let queue = client.queue(&self.group, &self.topics).lease(self.lease);
-        let jobs = if self.ordered { queue.ordered(true) } else { queue }.take_up_to(self.count, self.wait).await?;
+        let queue = if self.ordered { queue.ordered(true) } else { queue };
+        let Taken { jobs, skipped, .. } = queue.ack_and_take(None::<String>, self.count, self.wait).await?;
+        if skipped > 0 {
+            _ = writeln!(
+                io::stderr(),
+                "warning: the queue skipped {}, deleted before it had finished",
+                counted(skipped, "record")
+            );
+        }
         if jobs.is_empty() {
             _ = writeln!(io::stderr(), "no record came within {}", format_duration(self.wait));
             return Ok(ExitCode::from(WAIT_RAN_OUT));

@@ -20,10 +20,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rangelog_protocol::FormatLevel;
 use rustc_hash::FxHasher;
 
-use self::{
-    departure::Departure,
-    weather::{Fault, Weather},
-};
+use self::{departure::Departure, weather::Weather};
 use super::{PATIENCE, Simulation};
 use crate::workload::Subject;
 
@@ -73,9 +70,6 @@ impl Storm {
     }
 
     fn run(mut self) -> Result<Report, String> {
-        if self.plan.has_workers() && self.plan.faults.contains(&Fault::ClockJump) {
-            self.sim.keep_dead_letters();
-        }
         let workers = self.plan.has_workers().then(|| self.sim.start_workers(self.plan.replicas));
         let keyed = self.plan.has_keyed().then(|| self.sim.start_keyed(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);

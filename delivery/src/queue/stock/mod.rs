@@ -2,6 +2,10 @@
 //!
 //! Invariant: a shelf is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
 
+pub(super) mod account;
+mod shelves;
+mod surroundings;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
@@ -9,21 +13,25 @@ use std::{
     time::Duration,
 };
 
-use rangelog_cluster::{Metadata, Topic};
+use rangelog_cluster::Topic;
 use rangelog_protocol::{
-    Error, ErrorKind, Result, TopicId,
-    elastic::Lineage,
+    Error, ErrorKind, Offset, Result, TopicId,
     peer::{LeaseRef, RecordOnLease},
 };
 use tokio::time::Instant;
 
+pub(super) use self::surroundings::{range_of, start_of, terms};
+use self::{
+    shelves::{Shelves, end_in},
+    surroundings::moment,
+};
 use super::{
     Place,
     claim::Claimed,
-    rows::{self, LINE_BYTES, Moment, SHELF_BYTES},
-    shelf::{Lease, Shelf, Supply, Terms},
+    rows::{self, LINE_BYTES, SHELF_BYTES},
+    shelf::{Lease, Shelf, Supply},
 };
-use crate::owner::Context;
+use crate::{Position, owner::Context};
 
 /// The records that may be leased, delayed or dying at once. Past it, only those that come again are handed out.
 const MAX_LINES: usize = 32_768;
@@ -46,37 +54,8 @@ pub(super) struct Stock {
     faults: BTreeMap<Place, (Error, Instant)>,
     /// The feeder should look again.
     pub has_new_wants: bool,
-}
-
-#[derive(Default)]
-struct Shelves {
-    by_range: BTreeMap<u32, Shelf>,
-    /// The ranges that may be served, in order.
-    open: Vec<u32>,
-    /// The range that is served first.
-    turn: u32,
-    /// How many ranges the topic had had when it was last looked at, and their lineage.
-    seen: (u32, Option<Arc<Lineage>>),
-}
-
-impl Shelves {
-    /// An ordered queue finishes with a range's parents before it starts on the range, or a key could be with two workers.
-    fn reopen(&mut self) {
-        let is_finished = |range| self.is_finished(range);
-        self.open = match &self.seen.1 {
-            Some(lineage) if self.by_range.values().any(Shelf::is_ordered) => {
-                lineage.ready(|range, _| is_finished(range))
-            }
-            _ => self.by_range.keys().copied().filter(|&range| !is_finished(range)).collect(),
-        };
-    }
-
-    fn is_finished(&self, range: u32) -> bool {
-        let kin = self.seen.1.as_ref().and_then(|lineage| lineage.get(range));
-        kin.zip(self.by_range.get(&range)).is_some_and(|(kin, shelf)| {
-            kin.end.is_some_and(|end| shelf.floor() >= end) || kin.is_drained && shelf.line_count() == 0
-        })
-    }
+    /// The topics that retention has yet to be told of.
+    pub unannounced: Vec<TopicId>,
 }
 
 impl Stock {
@@ -112,7 +91,7 @@ impl Stock {
         }
         cx.check_room(missing * SHELF_BYTES)?;
         for topic in topics {
-            cx.add_topic(topic.id);
+            self.begin(cx, topic.id);
             self.follow(cx, topic)?;
         }
         Ok(())
@@ -130,6 +109,8 @@ impl Stock {
 
     /// Starts a range afresh from the group's position.
     pub fn reset(&mut self, cx: &mut Context, place: Place) -> Result<()> {
+        self.begin(cx, place.0);
+        account::note_use(cx, place.0);
         rows::remove_shelf(cx, place);
         let fresh = rows::load(cx, place, moment(cx))?;
         self.edit(place, |shelf| *shelf = fresh);
@@ -205,7 +186,7 @@ impl Stock {
             from = range + 1;
             let supply = self.edit((topic, range), |shelf| {
                 if shelf.bytes() > 0 {
-                    shelf.on_start(range_of(cx.metadata, (topic, range)).map(|it| it.start).unwrap_or_default());
+                    shelf.on_start(start_of(cx.metadata, (topic, range)));
                 }
                 shelf.supply(has_room)
             });
@@ -270,7 +251,10 @@ impl Stock {
 
     pub fn on_timer(&mut self, cx: &mut Context) {
         self.has_new_wants |= self.faults.extract_if(.., |_, (_, until)| *until <= cx.now).count() > 0;
-        self.edit_all(|(topic, _), shelf| shelf.on_timer(terms(cx, topic)));
+        self.edit_all(|place, shelf| {
+            shelf.on_timer(terms(cx, place.0));
+            shelf.on_start(start_of(cx.metadata, place));
+        });
         let faults = self.faults.values().map(|&(_, until)| until);
         if let Some(next) = self.shelves().filter_map(|(_, shelf)| shelf.next_timer()).chain(faults).min() {
             cx.wake_at(next);
@@ -284,6 +268,7 @@ impl Stock {
             let Some(shelf) = self.topics.get_mut(&topic).and_then(|it| it.by_range.get_mut(&range)) else { continue };
             let moment = moment(cx);
             rows::save(cx, place, shelf, moment);
+            account::note_skipped(cx, topic, shelf.take_skipped());
             shelf.next_timer().inspect(|&next| cx.wake_at(next));
             has_dying |= shelf.dying().next().is_some();
         }
@@ -294,16 +279,30 @@ impl Stock {
         self.topics.get(&topic)?.by_range.get(&range)
     }
 
+    /// Adds a topic that is new to the queue. What it has lost already, the queue never owed.
+    fn begin(&self, cx: &mut Context, topic: TopicId) {
+        let metadata = cx.metadata;
+        let Some(topic) = metadata.topic_by_id(topic).filter(|_| !self.topics.contains_key(&topic)) else { return };
+        cx.add_topic(topic.id);
+        for range in topic.ranges.ids().filter_map(|id| metadata.range(id)).filter(|range| range.start > Offset(0)) {
+            if cx.position(topic.id, range.number).is_none() {
+                cx.set_position(topic.id, range.number, Position::at(range.start));
+            }
+        }
+    }
+
     /// Gives each of a topic's ranges a shelf, and drops those of ranges that retention has removed.
     fn follow(&mut self, cx: &mut Context, topic: &Topic) -> Result<()> {
         topic.ranges.numbers().try_for_each(|range| self.add_shelf(cx, (topic.id, range)))?;
         let shelves = self.topics.entry(topic.id).or_default();
         let is_removed = |range: u32| topic.lineage.as_ref().is_some_and(|lineage| lineage.has_forgotten(range));
         let removed = Vec::from_iter(shelves.by_range.extract_if(.., |&range, _| is_removed(range)));
-        shelves.seen = (topic.ranges.made(), topic.lineage.clone());
+        let (_, earlier) = mem::replace(&mut shelves.seen, (topic.ranges.made(), topic.lineage.clone()));
         shelves.reopen();
         for (range, shelf) in removed {
             self.uncount(&shelf);
+            let end = [&earlier, &topic.lineage].into_iter().flatten().find_map(|lineage| end_in(lineage, range));
+            account::note_skipped(cx, topic.id, shelf.into_skipped(end.unwrap_or_default()));
             self.faults.remove(&(topic.id, range));
             rows::remove_shelf(cx, (topic.id, range));
             cx.remove_position(topic.id, range);
@@ -318,6 +317,7 @@ impl Stock {
             self.lines += shelf.line_count();
             self.leases += shelf.lease_count();
             self.shelf_count += 1;
+            self.unannounced.extend((!self.topics.contains_key(&place.0)).then_some(place.0));
             self.topics.entry(place.0).or_default().by_range.insert(place.1, shelf);
             self.has_new_wants = true;
         }
@@ -329,17 +329,4 @@ impl Stock {
         self.leases -= shelf.lease_count();
         self.shelf_count -= 1;
     }
-}
-
-/// Nothing dies by the settings of a topic that this node has not heard of yet.
-pub(super) fn terms(cx: &Context, topic: TopicId) -> Terms {
-    Terms { now: cx.now, max_attempts: cx.metadata.topic_by_id(topic).and_then(|it| it.settings.queue_max_attempts) }
-}
-
-pub(super) fn range_of(metadata: &Metadata, (topic, range): Place) -> Option<&rangelog_cluster::Range> {
-    metadata.range_of(metadata.topic_by_id(topic)?, range).map(|range| &**range)
-}
-
-fn moment(cx: &Context) -> Moment {
-    Moment { now: cx.now, wall_ms: cx.runtime.now_ms() }
 }

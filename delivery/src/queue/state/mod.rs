@@ -4,6 +4,9 @@
 //! serve the n oldest (R11). A take passes over a topic only when a probe made after it arrived, and a read up to that
 //! end, have shown that the topic has nothing (R9, R10).
 
+mod retention;
+mod waiter;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
@@ -21,22 +24,21 @@ use tokio::{
     time::Instant,
 };
 
+pub(super) use self::waiter::Ticket;
+use self::waiter::{Arrival, Waiter};
 use super::{
     claim::Claim,
     dead_letter,
     feeder::{self, Prefetched},
     millis, rows,
     shelf::{self, Lease, Slot, Supply, Verdict},
-    stock::{Stock, terms},
+    stock::{Stock, account, start_of, terms},
 };
-use crate::{GroupKind, MemberInfo, kinds::Kind, owner::Context};
+use crate::{GroupKind, MemberInfo, kinds::Kind, owner::Context, table::Table};
 
 const MAX_WAITERS: usize = 16_384;
 /// A queue that has had no take for this long stops reading, and lets go of what it has read.
 const IDLE: Duration = Duration::from_secs(10);
-
-/// Takes are numbered as they arrive.
-type Arrival = u64;
 
 pub(crate) struct Queue {
     pub(super) stock: Stock,
@@ -51,30 +53,6 @@ pub(crate) struct Queue {
     pub(super) is_sending_dead_letters: bool,
 }
 
-struct Waiter {
-    take: TakeTry,
-    topics: Vec<TopicId>,
-    /// How many of the topics have had their ends confirmed since it arrived.
-    confirmed: usize,
-    max_records: usize,
-    lease: Duration,
-    claim: Arc<Claim>,
-    served: oneshot::Sender<Result<LeaseRecordsReply>>,
-    found_nothing: Option<oneshot::Sender<()>>,
-}
-
-/// A waiting take's end of its [`Waiter`].
-pub(super) struct Ticket {
-    pub arrival: Arrival,
-    pub claim: Arc<Claim>,
-    /// Sent to only under the claim.
-    pub served: oneshot::Receiver<Result<LeaseRecordsReply>>,
-    /// Sent to once all of its topics have been found empty.
-    pub found_nothing: oneshot::Receiver<()>,
-    /// Those of its acknowledgements that were refused.
-    pub refused: Vec<u32>,
-}
-
 impl Queue {
     /// Registers a take for all of its topics in one step, or fails before anything has changed (R10).
     pub(super) fn enter(
@@ -85,6 +63,7 @@ impl Queue {
         prefetched: &Prefetched,
     ) -> Result<Ticket> {
         self.admit(cx, request, &topics)?;
+        topics.iter().for_each(|&topic| account::note_use(cx, topic));
         let take = request.take.unwrap_or_default();
         let refused = self.apply(cx, &request.acknowledged, Verdict::Ack, take.number > 0);
         if let Some(number) = take.number.checked_sub(1) {
@@ -151,6 +130,28 @@ impl Queue {
             cx.runtime.counter("rangelog_queue_returned_records_total").increment(returned as u64);
             self.reconsider(cx);
         }
+    }
+
+    /// Passes over what has been deleted from the start of any range.
+    pub(super) fn on_trimmed(&mut self, cx: &mut Context) {
+        self.stock.edit_all(|place, shelf| shelf.on_start(start_of(cx.metadata, place)));
+        self.reconsider(cx);
+    }
+
+    /// Deletes the queue with its leases. A take that waits would only make it again, from the start of its topics.
+    pub(crate) fn delete(&mut self, cx: &mut Context) -> Result<()> {
+        if !self.waiters.is_empty() {
+            let why = format!("queue {:?} has takes waiting; stop its workers first", cx.name());
+            return Err(ErrorKind::Conflict.error(why));
+        }
+        self.stock = Stock::default();
+        cx.clear();
+        Ok(())
+    }
+
+    /// How many records a group has lost, if it is a queue.
+    pub(crate) fn skipped(table: &Table) -> u64 {
+        account::skipped(table)
     }
 
     /// Serves whoever can be served, after a change to any shelf.
@@ -258,7 +259,7 @@ impl Queue {
             let lease = Lease { nonce: cx.runtime.random(), take, length: lease };
             let records = self.stock.hand_out(cx, claimed, topics[index], lease, max_records);
             // A take that is gone by now has found its token claimed, and abandons these.
-            _ = served.send(Ok(LeaseRecordsReply { topic: index as u32, records, refused: Vec::new() }));
+            _ = served.send(Ok(LeaseRecordsReply { topic: index as u32, records, ..Default::default() }));
         });
     }
 
@@ -286,6 +287,9 @@ impl Queue {
     fn conclude(&mut self, cx: &mut Context) {
         if self.stock.save(cx) && !mem::replace(&mut self.is_sending_dead_letters, true) {
             dead_letter::start(cx.group());
+        }
+        for topic in mem::take(&mut self.stock.unannounced) {
+            retention::announce(cx.group(), topic);
         }
         if mem::take(&mut self.stock.has_new_wants) {
             self.feeder.iter().for_each(|feeder| feeder.send_replace(()));

@@ -1,0 +1,55 @@
+//! Passes over the records of a shelf that have been deleted from the log, and counts them.
+
+use std::mem;
+
+use rangelog_protocol::Offset;
+
+use super::{Shelf, Slot, Status};
+
+impl Shelf {
+    /// The log now begins at `start`. A record that is with a worker, or dying, is not lost until that has failed.
+    pub fn on_start(&mut self, start: Offset) {
+        if start > self.frontier {
+            self.skipped += start.0 - self.frontier.0;
+            while self.fresh.front().is_some_and(|next| next.offset < start) {
+                self.pop_fresh();
+            }
+            self.read_to = self.read_to.max(start);
+            self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
+        }
+        let behind = self.lines.all.iter().take_while(|&&(from, _)| from < start);
+        for slot in Vec::from_iter(behind.map(|&(_, slot)| slot)) {
+            if self.lines.get(slot).is_some_and(|line| line.lease().is_none() && line.status != Status::Dying) {
+                self.lines.change(slot, |line| {
+                    line.unload();
+                    line.unread = line.unread.map(|unread| unread.max(start));
+                });
+                self.lose(slot);
+            }
+        }
+    }
+
+    /// A dying record was no longer there to be copied.
+    pub fn on_dead_letter_lost(&mut self, slot: Slot, offset: Offset) {
+        if self.lines.dying.contains(&(offset, slot)) {
+            self.lose(slot);
+        }
+    }
+
+    /// How many records have been passed over since this was last asked.
+    pub fn take_skipped(&mut self) -> u64 {
+        mem::take(&mut self.skipped)
+    }
+
+    /// How many records are lost when the range is removed, if it ended at `end`.
+    pub fn into_skipped(self, end: Offset) -> u64 {
+        let in_lines = self.lines.iter().map(|(_, line)| u64::from(line.status != Status::Seeking) + line.waiting);
+        self.skipped + in_lines.sum::<u64>() + end.0.saturating_sub(self.frontier.0)
+    }
+
+    /// Finishes with a line's first record, which is gone.
+    pub(super) fn lose(&mut self, slot: Slot) {
+        self.skipped += u64::from(self.lines.get(slot).is_some_and(|line| line.status != Status::Seeking));
+        self.finish(slot);
+    }
+}

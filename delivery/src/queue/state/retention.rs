@@ -1,0 +1,115 @@
+//! How queues and retention deal with each other.
+//!
+//! Promise: age deletes nothing that a queue in use still owes. The leader asks before it deletes, in the topics that
+//! queues have announced. What is deleted all the same, by a size limit, by a trim or from an abandoned queue, is counted.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{
+    Result, TopicId,
+    peer::{OwedRange, OwedReply, OwedRequest},
+};
+use tokio::time::sleep;
+
+use super::Queue;
+use crate::{Delivery, GroupKind, forward::home_of, owner::Group, queue::stock::account::Account, table::Table};
+
+/// A queue has abandoned a topic once it has not taken from it for this long, and for the topic's retention.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
+const ANNOUNCE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+impl Queue {
+    /// Answers the leader's questions, and follows what retention does, for all of a node's queues.
+    pub(crate) fn serve_retention(delivery: &Delivery) {
+        delivery.handle(|delivery, _, request| owed(delivery, request));
+        delivery.broker().runtime().spawn("queue starts", follow_starts(delivery.clone()));
+    }
+}
+
+/// Starts a task that tells the leader that this queue reads `topic`, as soon as the cluster is able to hear it.
+pub(super) fn announce(group: Group, topic: TopicId) {
+    let runtime = group.broker().runtime().clone();
+    runtime.spawn("queue announcement", async move { _ = announce_until_heard(&group, topic).await });
+}
+
+async fn announce_until_heard(group: &Group, topic: TopicId) -> Result<()> {
+    let home = home_of(group.name());
+    let cluster = group.broker().cluster();
+    loop {
+        let is_read = group.with_same(|_: &mut Queue, cx| {
+            // A queue from before format level 2 has no account, and counts as used when it gets one.
+            Account::update(cx, topic, |_| {});
+            Ok(cx.has_topic(topic))
+        })?;
+        let metadata = cluster.metadata();
+        let has_clock = metadata.clock_ms().is_some();
+        if !is_read || metadata.queue_homes(topic).any(|known| known == home) {
+            return Ok(());
+        }
+        if !has_clock || cluster.add_queue_home(topic, home).await.is_err() {
+            sleep(ANNOUNCE_AGAIN_AFTER).await;
+        }
+    }
+}
+
+async fn owed(delivery: Delivery, request: OwedRequest) -> Result<OwedReply> {
+    let metadata = delivery.broker().cluster().metadata();
+    let floors = delivery.survey(request.home, |_, table, _| {
+        let floors = request.ranges.iter().map(|range| floor(&metadata, table, range));
+        (table.kind() == Some(GroupKind::Queue)).then(|| Vec::from_iter(floors))
+    });
+    let mut offsets = vec![u64::MAX; request.ranges.len()];
+    for floors in floors.await?.into_iter().flatten() {
+        offsets.iter_mut().zip(floors).for_each(|(least, floor)| *least = floor.unwrap_or(u64::MAX).min(*least));
+    }
+    Ok(OwedReply { offsets })
+}
+
+/// The oldest offset that a queue has not finished with, if it is using the range's topic.
+fn floor(metadata: &Metadata, table: &Table, &OwedRange { topic, range }: &OwedRange) -> Option<u64> {
+    let topic = TopicId(topic);
+    let is_used = table.has_topic(topic) && !has_abandoned(metadata, table, topic);
+    is_used.then(|| table.position(topic, range).unwrap_or_default().offset.0)
+}
+
+fn has_abandoned(metadata: &Metadata, table: &Table, topic: TopicId) -> bool {
+    let Some(idle) = Account::of(table, topic).and_then(|account| account.idle(metadata)) else { return false };
+    let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.retention_age);
+    idle > ABANDONED_AFTER && retention.is_some_and(|retention| idle > retention)
+}
+
+/// Has this node's queues count what they lose when they lose it. An abandoned one would never find out by itself.
+async fn follow_starts(delivery: Delivery) {
+    let mut changes = delivery.broker().cluster().subscribe();
+    let mut seen = changes.borrow_and_update().clone();
+    while changes.changed().await.is_ok() {
+        let metadata = changes.borrow_and_update().clone();
+        let trimmed = trimmed_topics(&seen, &metadata);
+        seen = metadata;
+        let mut queues = Vec::new();
+        if !trimmed.is_empty() {
+            delivery.glance(|name, table| {
+                if table.kind() == Some(GroupKind::Queue) && table.topics().any(|topic| trimmed.contains(&topic)) {
+                    queues.push(name.to_owned());
+                }
+            });
+        }
+        // If a queue has moved on meanwhile, its new owner looks at the starts as it restores it.
+        for name in queues {
+            if let Ok(group) = delivery.group(&name).await {
+                _ = group.with_same(|queue: &mut Queue, cx| {
+                    queue.on_trimmed(cx);
+                    Ok(())
+                });
+            }
+        }
+    }
+}
+
+/// The topics of queues in which a range has lost records between two snapshots.
+fn trimmed_topics(before: &Metadata, after: &Metadata) -> BTreeSet<TopicId> {
+    let changed = after.changed_ranges(before).into_iter().filter_map(|id| after.range(id));
+    let trimmed = changed.filter(|range| range.start > before.range(range.id).map(|it| it.start).unwrap_or_default());
+    trimmed.map(|range| range.topic).filter(|&topic| after.queue_homes(topic).next().is_some()).collect()
+}
