@@ -105,6 +105,7 @@ impl Metadata {
                 metadata.ranges.insert(range.id, Arc::new(range));
             }
             let (overrides, settings) = settings_with(BTreeMap::new(), &topic.settings)?;
+            let settings = settings.for_topic(&topic.name, &overrides);
             metadata.names.insert(topic.name.clone(), id);
             let topic = Topic { id, name: topic.name, replicas: topic.replicas, ranges, lineage, settings, overrides };
             metadata.replica_counts.count(&topic, 1);
