@@ -1,10 +1,12 @@
 """No batch is acknowledged while an earlier one of its producer is missing. $RANGELOG_BINARY is the native client."""
 
+import asyncio
 import itertools
 import json
 import uuid
 
 import pytest
+from aiokafka import AIOKafkaProducer
 from confluent_kafka import Producer
 
 from specs import Connection
@@ -50,8 +52,9 @@ def assert_stored_in_order(topic, count):
     assert sorted(numbers, key=lambda it: it % RECORDS) == sorted(range(count), key=lambda it: it % RECORDS)
 
 
-def pipeline(node, topic, batches):
-    return [node.produced(request).error for request in [node.send_produce(topic, one) for one in batches]]
+def pipeline(node, topic, batches, version=7):
+    requests = [node.send_produce(topic, one, version=version) for one in batches]
+    return [node.produced(request).error for request in requests]
 
 
 def test_a_producer_may_send_each_batch_through_another_node(nodes, topic, numbered):
@@ -74,7 +77,7 @@ def test_no_node_takes_a_batch_while_the_one_before_it_is_missing(bootstrap, kin
     assert_stored_in_order(topic, 70)
 
 
-def test_a_producer_that_is_not_known_must_begin_at_zero(nodes, topic, numbered):
+def test_a_producer_that_is_not_known_and_can_take_a_new_epoch_must_begin_at_zero(nodes, topic, numbered):
     data = [{"Name": topic, "PartitionData": [{"Index": 0, "Records": numbered(40)}]}]
     for node in nodes * 2:
         [row] = node.ask("Produce", 9, Acks=-1, TopicData=data).Responses[0].PartitionResponses
@@ -82,6 +85,19 @@ def test_a_producer_that_is_not_known_must_begin_at_zero(nodes, topic, numbered)
         assert (row.ErrorCode, row.LogStartOffset) == (UNKNOWN_PRODUCER, 0)
     assert nodes[0].produce(topic, numbered(0, epoch=1)).error == 0
     assert_stored_in_order(topic, 10)
+
+
+def test_one_that_cannot_goes_on_where_it_was_unless_that_would_leave_a_hole(node, topic, numbered):
+    first, second = numbered(40), numbered(50)
+    assert pipeline(node, topic, [first.replace(b"key-0", b"key-X"), second]) == [CORRUPT_MESSAGE, NOT_LEADER]
+    assert pipeline(node, topic, [first, second, first]) == [0, 0, 0]
+    assert pipeline(node, topic, [numbered(70)]) != [0]
+    assert len(succeed("consume", topic).split()) == 2 * RECORDS
+
+
+def test_one_that_cannot_goes_on_after_a_first_batch_that_was_too_large(node, topic, numbered):
+    assert pipeline(node, topic, [numbered(0, 98, size=1000)]) == [MESSAGE_TOO_LARGE]
+    assert pipeline(node, topic, [numbered(98)]) == [0]
 
 
 def test_the_batches_behind_a_failed_one_are_to_be_sent_again_and_not_numbered_afresh(node, topic, numbered):
@@ -97,8 +113,8 @@ def test_the_parts_of_a_batch_that_was_too_large_are_not_overtaken(node, topic, 
     """Java's client splits such a batch, and sends the parts again under the numbers that their records had."""
     whole, following = numbered(0, 98, size=1000), numbered(98, 12, size=1000)
     parts = [numbered(0, 48, size=1000), numbered(48, 48, size=1000), numbered(96, 2, size=1000)]
-    assert pipeline(node, topic, [whole, following]) == [MESSAGE_TOO_LARGE, NOT_LEADER]
-    assert pipeline(node, topic, [*parts, following]) == [0, 0, 0, 0]
+    assert pipeline(node, topic, [whole, following], version=8) == [MESSAGE_TOO_LARGE, NOT_LEADER]
+    assert pipeline(node, topic, [*parts, following], version=8) == [0, 0, 0, 0]
     assert_stored_in_order(topic, 110)
 
 
@@ -115,4 +131,17 @@ def test_librdkafka_goes_on_in_a_topic_that_was_made_anew(bootstrap, kind, topic
     create(topic, kind)
     write()
     assert errors == [None] * 2 * RECORDS
+    assert_stored_in_order(topic, RECORDS)
+
+
+def test_aiokafka_goes_on_in_a_topic_that_was_made_anew(bootstrap, kind, topic):
+    async def write():
+        async with AIOKafkaProducer(bootstrap_servers=bootstrap, enable_idempotence=True) as producer:
+            await producer.send_and_wait(topic, b"gone", partition=0)
+            succeed("topic", "delete", topic)
+            create(topic, kind)
+            for number in range(RECORDS):
+                await producer.send_and_wait(topic, b"%d" % number, partition=0)
+
+    asyncio.run(asyncio.wait_for(write(), 60))
     assert_stored_in_order(topic, RECORDS)

@@ -112,9 +112,10 @@ class Connection:
     def call(self, key, version, body, client="cases"):
         return self.receive(self.send(key, version, body, client))
 
-    def send_produce(self, topic, records, acks=-1):
+    def send_produce(self, topic, records, acks=-1, version=7):
         partitions = array([pack("ii", 0, len(records)) + records])
-        return self.send(PRODUCE, 7, string(None) + pack("hi", acks, 10_000) + array([string(topic) + partitions]))
+        body = string(None) + pack("hi", acks, 10_000) + array([string(topic) + partitions])
+        return self.send(PRODUCE, version, body)
 
     def produced(self, request_id):
         return Produced(*self.receive(request_id).only_partition().take("hq"))

@@ -21,6 +21,7 @@ use tokio::{
 use super::{
     Appended,
     lane::{Lane, Route, Ticket},
+    resumption::Claim,
     trace,
 };
 use crate::{Broker, horizon::Source, retry::Retry};
@@ -58,6 +59,8 @@ pub(super) struct Delivery {
     range: RangeId,
     batch: Batch,
     numbering: Numbering,
+    /// Present if its producer may begin in the middle of its numbering.
+    claim: Option<Claim>,
     first_attempt: Option<Attempt>,
     /// An attempt is in flight, or ended without saying that it stored nothing.
     maybe_stored: bool,
@@ -83,11 +86,25 @@ impl Delivery {
     /// Takes the next place in `lane` and, if nothing stands in the way, sends the batch at once.
     pub fn begin(broker: Broker, lane: Arc<SharedLane>, range: RangeId, batch: Batch, numbering: Numbering) -> Self {
         let ticket = lane.lane.lock().enter();
-        let mut delivery =
-            Self { broker, lane, ticket, range, batch, numbering, first_attempt: None, maybe_stored: false };
+        let mut delivery = Self {
+            broker,
+            lane,
+            ticket,
+            range,
+            batch,
+            numbering,
+            claim: None,
+            first_attempt: None,
+            maybe_stored: false,
+        };
         delivery.first_attempt = delivery.try_send().ok().flatten();
         delivery.maybe_stored = delivery.first_attempt.is_some();
         delivery
+    }
+
+    pub fn claiming(mut self, claim: Option<Claim>) -> Self {
+        self.claim = claim;
+        self
     }
 
     pub async fn finish(mut self) -> Result<Outcome> {
@@ -115,7 +132,11 @@ impl Delivery {
                 in_doubt = Some(error.clone());
             }
             self.maybe_stored = in_doubt.is_some();
-            if may_retry(error.kind(), self.is_idempotent(), pipelined) {
+            let resumes = !pipelined && self.claim.as_ref().is_some_and(|claim| claim.overrules(&error));
+            if resumes {
+                self.numbering = Numbering::Sparse;
+            }
+            if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
                 if self.broker.cluster().metadata().range(self.range).is_none_or(|range| range.active.is_none()) {
                     return Ok(Outcome::Gone(in_doubt));
                 }
@@ -124,6 +145,7 @@ impl Delivery {
                     continue;
                 }
             }
+            self.claim.iter().for_each(|claim| claim.on_failure(&error));
             // A later refusal says nothing about an earlier attempt.
             return Err(match in_doubt {
                 Some(doubt) if doubt != error => doubt.kind().error(format!("{doubt}; then {error}")),

@@ -8,6 +8,7 @@ mod elastic;
 mod lane;
 mod local;
 mod meter;
+mod resumption;
 mod trace;
 
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use futures::{
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, SegmentId,
-    batch::Batch,
+    batch::{Batch, Sequence},
     peer::{ForwardReply, ForwardRequest},
     units::format_size,
 };
@@ -32,6 +33,7 @@ pub use self::elastic::{Addressee, Placed};
 use self::{
     delivery::{Delivery, Outcome, SharedLane},
     elastic::Streams,
+    resumption::{Claim, Resumption},
 };
 pub(crate) use self::{
     elastic::{Recall, Traffic},
@@ -66,12 +68,37 @@ pub struct Session {
     room: Arc<Semaphore>,
     lanes: FxHashMap<RangeId, Arc<SharedLane>>,
     streams: Streams,
+    failures: Arc<Resumption>,
+    resumes: bool,
 }
 
 impl Session {
     pub(crate) fn new(broker: Broker) -> Self {
         let room = Arc::new(Semaphore::new(SESSION_BYTES));
-        Self { broker, room, lanes: FxHashMap::default(), streams: Streams::default() }
+        Self {
+            broker,
+            room,
+            lanes: FxHashMap::default(),
+            streams: Streams::default(),
+            failures: Arc::default(),
+            resumes: false,
+        }
+    }
+
+    /// Says whether, from now on, a producer that a range does not know may begin at any sequence, as in Kafka. It never
+    /// may where that would leave a hole.
+    pub fn let_resume(&mut self, resumes: bool) {
+        self.resumes = resumes;
+    }
+
+    /// Tells the session of a batch for a partition that failed before it got here, and may be sent again.
+    pub fn note_failure(&self, number: u32, sequence: Sequence) {
+        self.failures.on_failure(number, sequence);
+    }
+
+    fn claim(&self, number: u32, batch: &Batch) -> Option<Claim> {
+        let sequence = batch.sequence().filter(|_| self.resumes)?;
+        Some(Claim { failures: self.failures.clone(), number, sequence })
     }
 
     /// Waits for room, and fixes the batch's place in its range's order. The returned future gives the outcome, and
@@ -93,7 +120,8 @@ impl Session {
         let room = self.reserve(batch.bytes().len()).await;
         let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
         let meter = meter::start(&self.broker, &batch);
-        let delivery = Delivery::begin(self.broker.clone(), self.lane(range), range, batch, numbering);
+        let claim = self.claim(number, &batch);
+        let delivery = Delivery::begin(self.broker.clone(), self.lane(range), range, batch, numbering).claiming(claim);
         let broker = self.broker.clone();
         let appended = async move {
             let outcome = delivery.finish().await;

@@ -24,6 +24,8 @@ use super::{
 
 /// Checking a larger batch would keep other tasks waiting.
 const CHECKED_IN_PLACE_BYTES: usize = 1 << 20;
+/// Clients that send this version of Produce take a new epoch when a partition does not know them (KIP-360).
+const FIRST_VERSION_THAT_RECOVERS: i16 = 8;
 /// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
 const MAX_EXPLAINED: usize = 100;
 
@@ -107,6 +109,7 @@ pub(super) async fn admit(
     let (cluster, version) = (call.broker().cluster().clone(), call.version);
     let (mut view, allowed) = (View::new(call, Permission::Write), request.check(version, is_redirected));
     let (mut response, mut checked, mut refusals) = (ProduceResponse::default(), Vec::new(), 0);
+    call.session.let_resume(version < FIRST_VERSION_THAT_RECOVERS);
     for TopicData { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
         topic = allowed.clone().and(topic);
@@ -118,7 +121,14 @@ pub(super) async fn admit(
                 Err(refusal) => Err(refusal),
             };
             checked.push(outcome.map_err(|refusal| {
-                let numbered = Batch::from_trusted(records).ok().and_then(|batch| Numbered::of(index, &batch));
+                let batch = Batch::from_trusted(records).ok();
+                // A client that resumes does not send again what is wrong in itself, so no place is kept for that.
+                let is_final =
+                    matches!(refusal.code, Code::MessageTooLarge | Code::InvalidRecord | Code::InvalidTimestamp);
+                if let Some(sequence) = batch.as_ref().and_then(Batch::sequence).filter(|_| !is_final) {
+                    call.session.note_failure(index as u32, sequence);
+                }
+                let numbered = batch.and_then(|batch| Numbered::of(index, &batch));
                 let refusal = call.gaps.explain(numbered, refusal);
                 refusals += 1;
                 if refusals <= MAX_EXPLAINED { refusal } else { refusal.code.into() }

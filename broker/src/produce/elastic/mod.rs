@@ -105,6 +105,7 @@ impl Session {
         };
         let kin =
             label.filter(|_| matches!(to, Addressee::Range(..))).and_then(|number| topic.lineage.as_ref()?.get(number));
+        let claim = label.and_then(|number| self.claim(number, &batch));
         let keyed = match self.admit(topic, batch, keyless, kin.map(|kin| kin.span)).await {
             Ok(keyed) => keyed,
             Err(refusal) => return ready(Err(refusal)).boxed(),
@@ -137,9 +138,15 @@ impl Session {
             if outcome.is_ok() && !dispatch.is_done() {
                 let turn = order.lock().turn(ticket, sequence);
                 outcome = match turn {
-                    Turn::Refused => return Err(dispatch.explain(order::out_of_turn())),
+                    Turn::Refused => {
+                        claim.iter().for_each(|claim| claim.on_failure(&order::out_of_turn()));
+                        return Err(dispatch.explain(order::out_of_turn()));
+                    }
                     Turn::Unproven(sequence) if !broker.runtime().sabotaged(Sabotage::DivideUnproven) => {
-                        Box::pin(broker.check_succession(topic, sequence)).await
+                        match Box::pin(broker.check_succession(topic, sequence)).await {
+                            Err(refusal) if claim.as_ref().is_some_and(|claim| claim.overrules(&refusal)) => Ok(()),
+                            verdict => verdict,
+                        }
                     }
                     Turn::Unproven(_) | Turn::Granted => Ok(()),
                 };
@@ -147,9 +154,12 @@ impl Session {
                     outcome = dispatch.run().await;
                 }
             }
-            match outcome {
+            match &outcome {
                 Ok(()) => order.lock().on_stored(next),
-                Err(_) => order.lock().on_failed(),
+                Err(error) => {
+                    claim.iter().for_each(|claim| claim.on_failure(error));
+                    order.lock().on_failed();
+                }
             }
             dispatch.finish(outcome)
         };
