@@ -54,7 +54,6 @@ pub(crate) struct Context {
     pub decommissioned: watch::Sender<bool>,
     pub disk_full: AtomicBool,
     pub disk_hangs: AtomicBool,
-    started: Instant,
 }
 
 impl Context {
@@ -85,7 +84,6 @@ impl Context {
             decommissioned: watch::Sender::new(false),
             disk_full: AtomicBool::new(false),
             disk_hangs: AtomicBool::new(false),
-            started: Instant::now(),
         })
     }
 
@@ -170,14 +168,17 @@ impl Context {
             return None;
         }
         let own_ms = self.runtime.now_ms();
-        let is_blind = self.runtime.sabotaged(Sabotage::TrustOwnClock);
+        let uptime_ms = match self.runtime.sabotaged(Sabotage::TrustOwnClock) {
+            true => own_ms as u64,
+            false => self.runtime.uptime().as_millis() as u64,
+        };
         let walls = self.liveness.wall_clocks().into_iter().chain([(self.me(), own_ms)]);
         let walls = walls.filter(|&(node, _)| metadata.member(node).is_some());
         Some(Tick {
             node: self.card.node,
             run: self.card.run,
-            uptime_ms: self.started.elapsed().as_millis() as u64,
-            walls: walls.map(|(node, ms)| NodeTime { node: node.0, ms: if is_blind { own_ms } else { ms } }).collect(),
+            uptime_ms,
+            walls: walls.map(|(node, ms)| NodeTime { node: node.0, ms }).collect(),
         })
     }
 

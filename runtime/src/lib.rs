@@ -26,7 +26,7 @@ use std::{
         Arc,
         atomic::{AtomicU32, Ordering},
     },
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 pub use backoff::Backoff;
@@ -44,17 +44,26 @@ pub use watchdog::Watchdog;
 
 use crate::{disk::Disk, network::Network, tasks::Tasks};
 
-/// The wall clock. It may jump, so it dates records and never times anything.
+/// A node's clocks.
 pub trait Clock: Send + Sync {
-    /// Milliseconds since the Unix epoch.
+    /// The wall clock, in milliseconds since the Unix epoch. It may jump, so it dates records and never times anything.
     fn now_ms(&self) -> i64;
+
+    /// How long this run has lasted. It never jumps.
+    fn uptime(&self) -> Duration;
 }
 
-struct SystemClock;
+struct SystemClock {
+    started: Instant,
+}
 
 impl Clock for SystemClock {
     fn now_ms(&self) -> i64 {
         SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64)
+    }
+
+    fn uptime(&self) -> Duration {
+        self.started.elapsed()
     }
 }
 
@@ -82,7 +91,7 @@ impl Runtime {
             label,
             disk,
             network: Arc::new(network::Tcp),
-            clock: Arc::new(SystemClock),
+            clock: Arc::new(SystemClock { started: Instant::now() }),
             random: Mutex::new(rand::make_rng()),
             tasks: Tasks::default(),
             format_level: AtomicU32::new(FormatLevel::ONE.0),
@@ -134,6 +143,11 @@ impl Runtime {
     /// The wall clock, in milliseconds since the Unix epoch.
     pub fn now_ms(&self) -> i64 {
         self.0.clock.now_ms()
+    }
+
+    /// How long this run has lasted.
+    pub fn uptime(&self) -> Duration {
+        self.0.clock.uptime()
     }
 
     /// A random number.

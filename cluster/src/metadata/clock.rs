@@ -1,9 +1,9 @@
 //! The cluster's own clock, on which the age of records and of groups is measured.
 //!
-//! Invariant: between any two of its readings, it has advanced no more than real time has, whatever one wall clock does.
-//! It runs with the leader's monotonic clock. Time that no leader has measured, such as a stop of the whole cluster,
-//! counts only if a majority of the wall clocks, and at least two, agreed both before it and after it. So an error
-//! can only keep something for longer.
+//! Invariant: between any two of its readings, it has advanced no more than real time has, whatever one node's clock does.
+//! It runs with the leader's monotonic clock. The time between two leaders counts only if a majority of the wall clocks,
+//! and at least two, agreed both before it and after it. Even then it counts for two minutes at most, since nodes may
+//! share one wall clock or one time server. So a stop of the whole cluster keeps things for longer.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -16,6 +16,8 @@ use super::Metadata;
 
 /// Wall clocks that differ by no more than this agree. It covers the round trip that a reading takes.
 const TOLERANCE_MS: i64 = 5_000;
+/// Covers an election, and the minute for which the last leader may have recorded no reading.
+const LONGEST_UNMEASURED_MS: i64 = 120_000;
 /// Where no two clocks agree, one that is ahead by less than this under a new leader is put down to a stop.
 const LONGEST_STOP_MS: i64 = 7 * 86_400_000;
 /// When every clock has been wrong for this long, it is more likely that they were wrong before.
@@ -47,10 +49,10 @@ impl Clock {
         let agreed = agreed(tick, members);
         match agreed {
             Some(agreed) => {
-                if self.is_witnessed {
+                if self.is_witnessed && leader != self.leader {
                     // A wrong clock may have made the earlier agreement early, but by no more than the tolerance.
                     let unmeasured = agreed.saturating_sub(wall_ms).saturating_sub(TOLERANCE_MS);
-                    now_ms = now_ms.saturating_add(unmeasured.max(0));
+                    now_ms = now_ms.saturating_add(unmeasured.clamp(0, LONGEST_UNMEASURED_MS));
                 }
                 wall_ms = agreed;
             }
@@ -208,9 +210,10 @@ mod tests {
     }
 
     #[test]
-    fn a_stop_counts_only_if_clocks_agreed_before_it_and_right_after_it() {
+    fn a_stop_counts_only_in_part_and_only_if_clocks_agreed_before_it_and_right_after_it() {
         let outvoted = [tick(1, 0, &[0, 0, 0]), tick(2, 0, &[9 * DAY, DAY, DAY])];
-        assert_eq!(history(3, &outvoted), [(DAY - TOLERANCE_MS, vec![1])]);
+        assert_eq!(history(3, &outvoted), [(LONGEST_UNMEASURED_MS, vec![1])]);
+        assert_eq!(history(2, &[tick(1, 0, &[0, 0]), tick(2, 0, &[9_000, 9_000])]), [(4_000, vec![])]);
         assert_eq!(history(1, &[tick(1, 0, &[0]), tick(2, 0, &[DAY])]), [(0, vec![])]);
         // Segments may have been dated in between, and must not age by a stop that came before them.
         let late = [tick(1, 0, &[0, 0]), tick(2, 0, &[9 * DAY, DAY]), tick(2, 7, &[DAY + 7, DAY + 7])];
