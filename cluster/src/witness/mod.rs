@@ -202,6 +202,7 @@ fn old_copy(witness: NodeLabel) -> Error {
         "the data directory is an old copy, or lacks a file: node {witness} has seen this node get further than the \
          directory shows. It may lack votes and records that it acknowledged, so the node will not vote or serve from \
          it. Put the current directory back if it still exists. Otherwise move the directory aside and start with the \
-         same flags: the node then replaces its old self, and copies its segments from the others"
+         same flags: the node then replaces its old self, and copies its segments from the others. If it may have the only \
+         copy of any records, first save them with `rangelog inspect --records`"
     ))
 }

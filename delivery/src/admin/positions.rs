@@ -2,7 +2,7 @@
 
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
-    ErrorKind, Result,
+    ErrorKind, FormatLevel, Result,
     peer::{
         ClassicCommitRequest, ClassicPosition, ClassicPositionsRequest, ClassicVerdict, GroupOffset, ResetGroupRequest,
     },
@@ -75,7 +75,10 @@ impl Delivery {
         positions: Vec<StoredPosition>,
         create: Option<GroupKind>,
     ) -> Result<()> {
-        self.fresh_metadata().await;
+        let metadata = self.fresh_metadata().await;
+        if positions.iter().any(|position| position.offset < 0) {
+            metadata.require_level(FormatLevel::TWO, "a negative position")?;
+        }
         let topic = self.broker().topic(topic).await?;
         positions.iter().try_for_each(|position| position.check(&topic))?;
         if positions.is_empty() {

@@ -104,6 +104,7 @@ async fn copy(
 }
 
 async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
+    super::check_level(client).await?;
     // Positions are taken before ends, so that none lies past the records in the file.
     let groups = stream::iter(client.list_groups().await?).map(async |listed| {
         let positions = match client.group_positions(&listed.group, name).await {

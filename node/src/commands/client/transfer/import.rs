@@ -63,6 +63,7 @@ impl Import {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let client = self.report.target.client()?;
         let (mut manifest, plan) = self.verify().with_context(|| format!("cannot import {:?}", self.file))?;
+        super::check_level(&client).await?;
         let is_renamed = self.name.as_ref().is_some_and(|name| *name != manifest.topic);
         manifest.topic = self.name.clone().unwrap_or(manifest.topic);
         manifest.settings.extend(self.set.clone());
