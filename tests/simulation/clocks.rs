@@ -7,7 +7,7 @@ use rangelog_tests::{
     workload::Subject,
 };
 
-use crate::support::{SECOND, ms, rolling};
+use crate::support::{SECOND, let_days_pass, ms, rolling};
 
 const DAY_MS: i64 = 86_400_000;
 const MONTH_MS: i64 = 30 * DAY_MS;
@@ -84,13 +84,17 @@ fn a_segment_that_is_sealed_under_a_wrong_clock_is_kept_for_its_time_and_no_long
 }
 
 #[test]
-fn records_age_through_a_stop_of_the_whole_cluster_if_its_clocks_agree() {
-    for nodes in 2..=3 {
-        let (mut sim, topic, _) = stage(Setup::nodes(nodes));
-        restart_all(&mut sim, |sim| sim.nodes().for_each(|node| sim.machine(node).jump_clock(MONTH_MS)));
-        sim.run_until("the sealed segment had expired", |sim| sim.range(&topic, 0).start.0 > 0);
-        assert_eq!(named(&mut sim), []);
-    }
+fn a_wrong_clock_that_all_nodes_share_deletes_nothing() {
+    let (mut sim, topic, _) = stage(Setup::nodes(3));
+    let jump = |sim: &Simulation| sim.nodes().for_each(|node| sim.machine(node).jump_clock(MONTH_MS));
+    jump(&sim);
+    sim.run_for(SECOND * 3);
+    restart_all(&mut sim, jump);
+    sim.run_for(SECOND * 3);
+    assert_eq!(sim.audit(&topic), Ok(()));
+
+    let_days_pass(&mut sim, 8);
+    assert!(sim.range(&topic, 0).start.0 > 0, "records still expire in their time");
 }
 
 #[test]

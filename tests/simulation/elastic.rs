@@ -196,6 +196,7 @@ fn retention_removes_a_drained_ancestor_and_only_a_cursor_that_had_not_finished_
         client.alter_topic(TOPIC, TopicOptions::new().set("retention.ms", "1d")).await?;
         Ok([behind, through])
     });
+    crate::support::let_days_pass(&mut sim, 2);
     sim.run_until("range 0 was gone", |sim| sim.metadata().topic(TOPIC).unwrap().ranges.get(0).is_none());
     assert_eq!(ranges(&mut sim), [(1, State::Active), (2, State::Active)]);
     let [behind, through] = cursors.unwrap();

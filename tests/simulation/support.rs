@@ -70,9 +70,9 @@ pub fn primaries(sim: &Simulation, topic: &Subject) -> Vec<usize> {
     sim.nodes().map(|node| all.iter().filter(|primary| **primary == node).count()).collect()
 }
 
-/// Moves every wall clock on, and lets time pass until the cluster's clock and retention have followed.
-pub fn let_days_pass(sim: &mut Simulation, days: i64) {
+/// Skips some days on every node, and lets time pass until the cluster's clock and retention have followed.
+pub fn let_days_pass(sim: &mut Simulation, days: u64) {
     sim.run_for(SECOND * 2);
-    sim.nodes().for_each(|node| sim.machine(node).jump_clock(days * 86_400_000));
+    sim.nodes().for_each(|node| sim.machine(node).skip_time(days * 86_400_000));
     sim.run_for(SECOND * 4);
 }
