@@ -89,7 +89,8 @@ fn what_an_elastic_topic_cannot_do_is_refused_with_the_reason() {
             (client.alter_topic("orders", TopicOptions::new().set("split.max_ranges", "8")).await.err(), "--elastic"),
             (client.advance_start(TOPIC, 1, 1).await.err(), "follows range 0, which still has records"),
             (read(&client, Start::Cursor(alone)).await.err(), "is of range 1 alone"),
-            (producer.send(Record::new("x").range(1)).await.err(), "keys choose the ranges"),
+            (producer.send(Record::new("x").key("k").range(1)).await.err(), "keys choose the ranges"),
+            (producer.send(Record::new("x").range(0)).await.err(), "no active range 0"),
         ]
     });
     for (refusal, reason) in refusals {

@@ -55,6 +55,8 @@ async fn a_killed_leader_is_replaced_within_a_second_and_a_cut_one_within_two() 
 #[tokio::test(start_paused = true)]
 async fn slow_disks_cause_no_failover_and_no_election() {
     let world = with_ranges(3, 6, 3).await;
+    // The cluster's clock takes an entry of its own once the wall clocks have been heard.
+    pass(3).await;
     let (before, leader) = (world.metadata(), world.leader());
     let active = world.active();
     (1..=3).for_each(|label| world.disk(label).set_latency(Duration::from_millis(1000)..=Duration::from_millis(1200)));
