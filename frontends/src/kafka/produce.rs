@@ -24,8 +24,6 @@ use super::{
 
 /// Checking a larger batch would keep other tasks waiting.
 const CHECKED_IN_PLACE_BYTES: usize = 1 << 20;
-/// Clients that send this version of Produce take a new epoch when a partition does not know them (KIP-360).
-const FIRST_VERSION_THAT_RECOVERS: i16 = 8;
 /// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
 const MAX_EXPLAINED: usize = 100;
 
@@ -109,7 +107,8 @@ pub(super) async fn admit(
     let (cluster, version) = (call.broker().cluster().clone(), call.version);
     let (mut view, allowed) = (View::new(call, Permission::Write), request.check(version, is_redirected));
     let (mut response, mut checked, mut refusals) = (ProduceResponse::default(), Vec::new(), 0);
-    call.session.let_resume(version < FIRST_VERSION_THAT_RECOVERS);
+    // A recent client takes a new epoch when a partition does not know it (KIP-360).
+    call.session.let_resume(!call.parting.is_recent());
     for TopicData { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
         topic = allowed.clone().and(topic);

@@ -134,6 +134,7 @@ async fn pipeline(network: &dyn Network, node: Host, run: &[(usize, &Batch)], pa
     let mut delivered = 0;
     let exchange = async {
         let mut connection = Connection::open(network, node).await?;
+        connection.introduce().await?;
         for (_, batch) in run {
             connection.produce(TOPIC, batch).await?;
         }

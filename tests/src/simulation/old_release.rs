@@ -19,7 +19,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, Ref
 use rangelog_runtime::network::{Listener, Network, Stream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::PEER_PORT;
+use super::{OLD_LEVEL, PEER_PORT};
 
 const MAGIC_LEN: usize = 8;
 const HEADER_LEN: usize = 10;
@@ -121,6 +121,10 @@ fn check_bytes(descriptor: MessageDescriptor, bytes: Bytes) {
 }
 
 fn check_message(found: &DynamicMessage) {
+    // A node says this only once the level has risen, and the release then refuses the connection.
+    if found.get_field_by_name("oldest_version").is_some_and(|level| level.as_u32() > Some(OLD_LEVEL.0)) {
+        return;
+    }
     if let Some(unknown) = found.unknown_fields().next() {
         panic!("the old release has no field {} in {}", unknown.number(), found.descriptor().name());
     }

@@ -30,7 +30,7 @@ const FIRST_RECENT_PRODUCE: i16 = 8;
 
 #[derive(Default)]
 pub(in crate::kafka) struct Parting {
-    can_be_redirected: bool,
+    is_recent: bool,
     stage: Stage,
     /// When the first produce came to the stopping node.
     busy_since: Option<Instant>,
@@ -69,7 +69,12 @@ pub(super) enum Reception {
 
 impl Parting {
     pub fn on_api_versions(&mut self, version: i16) {
-        self.can_be_redirected |= version >= FIRST_NAMED_API_VERSIONS;
+        self.is_recent |= version >= FIRST_NAMED_API_VERSIONS;
+    }
+
+    /// Whether the client is one like librdkafka or Java's, which can be redirected, and can take a new producer epoch.
+    pub fn is_recent(&self) -> bool {
+        self.is_recent
     }
 
     /// Whether a stopping node still answers this request, which is not a produce.
@@ -79,15 +84,15 @@ impl Parting {
 
     /// A client that wants no answer cannot be told anything.
     pub(super) fn on_produce(&mut self, version: i16, wants_answer: bool, stopping: Stopping) -> Reception {
-        self.can_be_redirected |= version >= FIRST_RECENT_PRODUCE;
+        self.is_recent |= version >= FIRST_RECENT_PRODUCE;
         if self.stage == Stage::HungUp {
             return Reception::Take;
         }
         self.stage = Stage::Producing;
         match stopping {
-            Stopping::Member if wants_answer && !self.can_be_redirected => Reception::TakeAndDelay,
+            Stopping::Member if wants_answer && !self.is_recent => Reception::TakeAndDelay,
             Stopping::Nobody | Stopping::Member => Reception::Take,
-            Stopping::ThisNode if wants_answer && self.can_be_redirected => {
+            Stopping::ThisNode if wants_answer && self.is_recent => {
                 self.stage = Stage::Redirected;
                 Reception::Redirect
             }
