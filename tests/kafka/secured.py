@@ -13,14 +13,13 @@ from pathlib import Path
 import grpc
 
 import specs
+from harness import cluster
+from harness.builds import SOURCE
 
-SOURCE = Path(__file__).parents[2]
 sys.path.append(str(SOURCE / "protocol/proto/rangelog/v1"))
 api, stubs = grpc.protos_and_services("rangelog.proto")
 
-AUTHORITY = os.environ["RANGELOG_TLS_CA"]
-TLS = ssl.create_default_context(cafile=AUTHORITY)
-ADMINISTRATOR = os.environ["RANGELOG_USER"], os.environ["RANGELOG_PASSWORD"]
+ADMINISTRATOR = cluster.ADMINISTRATOR.user, cluster.ADMINISTRATOR.password
 METHODS = {it.name: it for service in api.DESCRIPTOR.services_by_name.values() for it in service.methods}
 
 
@@ -28,13 +27,23 @@ def authorization(login):
     return [("authorization", "Basic " + base64.b64encode(":".join(login).encode()).decode())] if login else []
 
 
-@functools.cache
+def authority():
+    return os.environ["RANGELOG_TLS_CA"]
+
+
+def tls():
+    return ssl.create_default_context(cafile=authority())
+
+
 def channel():
+    return channel_to(os.environ["RANGELOG_SERVER"].split(",")[0])
+
+
+@functools.cache
+def channel_to(address):
     """All users share it, so a node that took one call's user for the next one's would be found out."""
-    credentials = grpc.ssl_channel_credentials(Path(AUTHORITY).read_bytes())
-    return grpc.secure_channel(
-        os.environ["RANGELOG_SERVER"].split(",")[0], credentials, [("grpc.enable_http_proxy", 0)]
-    )
+    credentials = grpc.ssl_channel_credentials(Path(authority()).read_bytes())
+    return grpc.secure_channel(address, credentials, [("grpc.enable_http_proxy", 0)])
 
 
 def call(login, name, /, **fields):
@@ -66,7 +75,7 @@ def new_user(*grants):
 def get(login, path):
     """The status and the body."""
     request = urllib.request.Request(f"https://{os.environ['RANGELOG_HTTP']}{path}", headers=dict(authorization(login)))
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TLS))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls()))
     try:
         with opener.open(request, timeout=60) as answer:
             return answer.status, answer.read().decode()
@@ -78,9 +87,9 @@ class Connection(specs.Connection):
     """To the first Kafka address."""
 
     def __init__(self):
-        host, port = os.environ["KAFKA_BOOTSTRAP"].split(",")[0].rsplit(":", 1)
+        host, port = os.environ["RANGELOG_KAFKA"].rsplit(":", 1)
         super().__init__(host, port)
-        self.socket = TLS.wrap_socket(self.socket, server_hostname=host)
+        self.socket = tls().wrap_socket(self.socket, server_hostname=host)
         self.stream = self.socket.makefile("rb")
 
     def log_in(self, login, version=2):

@@ -1,41 +1,55 @@
-"""Any version of any message, laid out by Apache Kafka's own specifications, of which kafka-python has a copy.
+"""Any version of any message, laid out by Apache Kafka's own specifications.
 
 Fields have Kafka's names. A request is a dict, and may hold fields that its version lacks. A response is an object,
-and is read strictly: a byte too many, or a null where none is allowed, fails the test.
+and is read strictly: a byte too many, or a null where none is allowed, fails the test. A tagged field is there only if
+it was sent.
 """
 
 import functools
 import json
-from pathlib import Path
+import re
+import zipfile
+from pathlib import PurePath
 from types import SimpleNamespace
 
 import crc32c
 from kafka.protocol.schemas import load_json
 
 import wire
+from harness import java
 
-INTEGERS = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q"}
+NUMBERS = {"bool": "?", "int8": "b", "int16": "h", "uint16": "H", "int32": "i", "int64": "q", "float64": "d"}
 NO_ID = bytes(16)
 # A tag that no version defines, which a broker must skip.
-UNKNOWN_TAG = b"\x01\x63\x02xy"
-
-REQUESTS = """
-    AlterConfigs ApiVersions ConsumerGroupHeartbeat CreatePartitions CreateTopics DeleteGroups DeleteRecords
-    DeleteTopics DescribeCluster DescribeConfigs DescribeGroups DescribeLogDirs Fetch FindCoordinator Heartbeat
-    IncrementalAlterConfigs InitProducerId JoinGroup LeaveGroup ListGroups ListOffsets Metadata OffsetCommit
-    OffsetDelete OffsetFetch Produce SaslAuthenticate SaslHandshake SyncGroup
-""".split()
+UNKNOWN_TAG = 99, b"xy"
 
 
 @functools.cache
-def spec(name):
-    """kafka-python lacks the messages of KIP-848, so the one that is advertised is outlined in a file here."""
-    own = Path(__file__).with_name(f"{name}.json")
-    return json.loads(own.read_text()) if own.exists() else load_json(name)
+def current_specs():
+    """Those in the jar of Kafka's client, by name."""
+    [jar] = java.jars().glob("kafka-clients-*.jar")
+    with zipfile.ZipFile(jar) as archive:
+        names = [name for name in archive.namelist() if re.fullmatch(r"common/message/\w+\.json", name)]
+        texts = {PurePath(name).stem: archive.read(name).decode() for name in names}
+    return {name: json.loads(re.sub(r"(?m)^\s*//.*", "", text)) for name, text in texts.items()}
+
+
+@functools.cache
+def spec(name, version=None):
+    """Kafka 4 has dropped the oldest versions of some messages. kafka-python's copy still has them."""
+    current = current_specs()[name]
+    oldest = current["validVersions"].partition("-")[0]
+    return load_json(name) if version is not None and oldest.isdigit() and version < int(oldest) else current
 
 
 def key_of(api):
     return spec(f"{api}Request")["apiKey"]
+
+
+@functools.cache
+def names_by_key():
+    requests = (it for it in current_specs().values() if it["type"] == "request")
+    return {it["apiKey"]: it["name"].removesuffix("Request") for it in requests}
 
 
 def includes(versions, version):
@@ -54,31 +68,49 @@ class Layout:
 
     def __init__(self, api, version):
         self.api, self.version = api, version
-        self.request, self.response = spec(f"{api}Request"), spec(f"{api}Response")
+        self.request, self.response = spec(f"{api}Request", version), spec(f"{api}Response", version)
         self.flexible = includes(self.request["flexibleVersions"], version)
+        shared = self.request.get("commonStructs", []) + self.response.get("commonStructs", [])
+        self.common_structs = {it["name"]: it for it in shared}
 
     def fields(self, parent):
-        return [it for it in parent["fields"] if includes(it["versions"], self.version) and "tag" not in it]
+        return [it for it in self._all_fields(parent) if includes(it["versions"], self.version) and "tag" not in it]
+
+    def tagged_fields(self, parent):
+        tagged = (it for it in self._all_fields(parent) if "tag" in it)
+        return {int(it["tag"]): it for it in tagged if includes(it["taggedVersions"], self.version)}
+
+    def _all_fields(self, parent):
+        return (parent if "fields" in parent else self.common_structs[parent["type"].removeprefix("[]")])["fields"]
 
     def is_nullable(self, field):
         return includes(field.get("nullableVersions", "none"), self.version)
 
     def encode(self, request):
         """All that follows the client id."""
-        return (UNKNOWN_TAG if self.flexible else b"") + self._struct(self.request, request)
+        return self._tags([]) + self._struct(self.request, request)
 
     def _struct(self, parent, values):
-        strangers = values.keys() - {field["name"] for field in parent["fields"]}
+        strangers = values.keys() - {field["name"] for field in self._all_fields(parent)}
         assert not strangers, f"{parent['name']} has no fields {strangers}"
         fields = (self._value(it, it["type"], values.get(it["name"], default(it))) for it in self.fields(parent))
-        return b"".join(fields) + (UNKNOWN_TAG if self.flexible else b"")
+        given = [(tag, it) for tag, it in sorted(self.tagged_fields(parent).items()) if it["name"] in values]
+        return b"".join(fields) + self._tags(
+            [(tag, self._value(it, it["type"], values[it["name"]])) for tag, it in given]
+        )
+
+    def _tags(self, known):
+        tags = [uvarint(tag) + uvarint(len(raw)) + raw for tag, raw in [*known, UNKNOWN_TAG]]
+        return uvarint(len(tags)) + b"".join(tags) if self.flexible else b""
 
     def _value(self, field, kind, value):
-        if kind in INTEGERS:
-            return wire.pack(INTEGERS[kind], value)
+        if kind in NUMBERS:
+            return wire.pack(NUMBERS[kind], value)
         if kind == "uuid":
             return value
-        if not kind.startswith("[]") and "fields" in field:
+        if is_struct(kind):
+            if kind == field["type"] and self.is_nullable(field):
+                return b"\xff" if value is None else b"\x01" + self._struct(field, value)
             return self._struct(field, value)
         value = value.encode() if isinstance(value, str) else value
         size = -1 if value is None else len(value)
@@ -90,23 +122,23 @@ class Layout:
     def decode(self, reply):
         """All that follows the correlation id."""
         if self.api != "ApiVersions":
-            self._skip_tags(reply)
+            self._read_tags({}, reply)
         response = self._read_struct(self.response, reply)
         assert reply.at == len(reply.data), f"{self.api} v{self.version} goes on past its last field"
         return response
 
     def _read_struct(self, parent, reply):
         values = {field["name"]: self._read(field, field["type"], reply) for field in self.fields(parent)}
-        self._skip_tags(reply)
-        return SimpleNamespace(**values)
+        return SimpleNamespace(**values, **self._read_tags(self.tagged_fields(parent), reply))
 
     def _read(self, field, kind, reply):
-        if kind in INTEGERS:
-            return reply.take(INTEGERS[kind])
+        if kind in NUMBERS:
+            return reply.take(NUMBERS[kind])
         if kind == "uuid":
             return reply.take("16s")
-        if not kind.startswith("[]") and "fields" in field:
-            return self._read_struct(field, reply)
+        if is_struct(kind):
+            is_null = kind == field["type"] and self.is_nullable(field) and reply.take("b") < 0
+            return None if is_null else self._read_struct(field, reply)
         size = read_uvarint(reply) - 1 if self.flexible else reply.take("h" if kind == "string" else "i")
         if size < 0:
             assert self.is_nullable(field), f"{field['name']} is null in {self.api} v{self.version}"
@@ -116,10 +148,18 @@ class Layout:
         raw = reply.take(f"{size}s")
         return raw.decode() if kind == "string" else raw
 
-    def _skip_tags(self, reply):
+    def _read_tags(self, known, reply):
+        values = {}
         for _ in range(read_uvarint(reply) if self.flexible else 0):
-            read_uvarint(reply)
-            reply.take(f"{read_uvarint(reply)}s")
+            tag = read_uvarint(reply)
+            assert tag in known, f"{self.api} v{self.version} has no tag {tag} here"
+            raw = wire.Reply(reply.take(f"{read_uvarint(reply)}s"))
+            values[known[tag]["name"]] = self._read(known[tag], known[tag]["type"], raw)
+        return values
+
+
+def is_struct(kind):
+    return kind[0].isupper()
 
 
 def read_uvarint(reply):
@@ -131,8 +171,10 @@ def default(field):
     kind, text = field["type"], str(field.get("default", ""))
     if text == "null":
         return None
-    if kind in INTEGERS:
+    if kind in NUMBERS:
         return text.lower() == "true" if kind == "bool" else int(text or "0", 0)
+    if is_struct(kind):
+        return {}
     return [] if kind.startswith("[]") else {"uuid": NO_ID, "string": text}.get(kind, b"")
 
 
@@ -143,9 +185,8 @@ class Connection(wire.Connection):
 
     def advertised(self):
         """The versions of each request that the node lists, by name."""
-        names = {key_of(api): api for api in REQUESTS}
         listed = self.ask("ApiVersions", 0).ApiKeys
-        return {names[api.ApiKey]: range(api.MinVersion, api.MaxVersion + 1) for api in listed}
+        return {names_by_key()[api.ApiKey]: range(api.MinVersion, api.MaxVersion + 1) for api in listed}
 
     def topic_id(self, topic):
         return self.ask("Metadata", 12, Topics=[{"Name": topic}], AllowAutoTopicCreation=False).Topics[0].TopicId

@@ -14,6 +14,13 @@ import secured
 from secured import ADMINISTRATOR, SOURCE, call
 from wire import batch
 
+pytestmark = [
+    pytest.mark.rangelog_only("its users and grants"),
+    pytest.mark.secured,
+    pytest.mark.parametrize("size", [1]),
+    pytest.mark.usefixtures("cluster"),
+]
+
 DONE, REFUSED, NO_LOGIN = "done", "refused", "no login"
 ANYONE, USER, ADMINISTRATORS = "anyone", "", "administrator"
 PERMISSIONS = ["describe", "read", "write", "admin"]

@@ -1,10 +1,11 @@
 """Whatever arrives on the Kafka port, the node goes on serving, in bounded memory.
 
-These need a node of their own, whose process is $RANGELOG_PID. $FUZZ_REQUESTS and $FUZZ_SEED make a longer run.
+Each has a node of its own, whose memory is read from `/proc`. $FUZZ_REQUESTS and $FUZZ_SEED make a longer run.
 """
 
 import contextlib
 import gzip
+import math
 import os
 import random
 import re
@@ -17,11 +18,15 @@ import pytest
 from confluent_kafka import TopicPartition
 
 import specs
+from harness.waiting import until
 from specs import Layout, key_of, resigned, with_body
 from wire import LATEST, METADATA, Reply, batch, batches, pack, string
 
+pytestmark = pytest.mark.rangelog_only("its own limits")
+
 FUZZ_REQUESTS, FUZZ_SEED = int(os.environ.get("FUZZ_REQUESTS", 1000)), int(os.environ.get("FUZZ_SEED", 1))
 MIB = 1 << 20
+MISTAKES = ["the client speaks TLS", "the client speaks HTTP"]
 MESSAGE_TOO_LARGE, INVALID_RECORD = 10, 87
 COMPRESSORS = {
     1: gzip.compress,
@@ -31,15 +36,23 @@ COMPRESSORS = {
 }
 
 
-def memory(field):
-    status = Path(f"/proc/{os.environ['RANGELOG_PID']}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) << 10
+@pytest.fixture
+def cluster(own_cluster):
+    cluster = own_cluster(1, rangelog={"liveness.timeout": "1m"})
+    cluster.start([1])
+    yield cluster
+    assert "panic" not in cluster.log(1).read_text()
 
 
 @contextlib.contextmanager
-def growth_under(limit):
+def growth_under(limit, cluster):
     """Holds the node's peak memory, from now on, to `limit` above its present memory."""
-    Path(f"/proc/{os.environ['RANGELOG_PID']}/clear_refs").write_text("5")
+    process = Path(f"/proc/{cluster.processes[1].pid}")
+
+    def memory(field):
+        return int(re.search(rf"{field}:\s*(\d+) kB", (process / "status").read_text())[1]) << 10
+
+    (process / "clear_refs").write_text("5")
     before = memory("VmRSS")
     yield
     assert memory("VmHWM") - before < limit
@@ -97,9 +110,10 @@ NONSENSE = {
 }
 
 
-def test_nonsense_closes_the_connection(connect):
-    with growth_under(32 * MIB):
+def test_nonsense_closes_the_connection(cluster, connect):
+    with growth_under(32 * MIB, cluster):
         assert {name for name, raw in NONSENSE.items() if answer_to(connect(), raw) is not None} == set()
+    until("the log names both mistakes", lambda: all(it in cluster.log(1).read_text() for it in MISTAKES))
 
 
 def test_a_frame_that_is_cut_off_anywhere_stores_nothing(connect, topic):
@@ -114,8 +128,8 @@ def test_a_frame_that_is_cut_off_anywhere_stores_nothing(connect, topic):
     assert connect().produce(topic, batch([b"first"])) == (0, 0)
 
 
-def test_a_length_that_is_only_claimed_takes_no_memory_and_delays_nobody(connect, topic):
-    with growth_under(32 * MIB):
+def test_a_length_that_is_only_claimed_takes_no_memory_and_delays_nobody(cluster, connect, topic):
+    with growth_under(32 * MIB, cluster):
         liars = [connect() for _ in range(200)]
         for liar in liars:
             liar.socket.sendall(pack("i", 100 * MIB) + bytes(20_000))
@@ -123,17 +137,17 @@ def test_a_length_that_is_only_claimed_takes_no_memory_and_delays_nobody(connect
 
 
 @pytest.mark.parametrize("codec", COMPRESSORS)
-def test_a_batch_that_inflates_past_the_limit_is_refused(node, topic, codec):
+def test_a_batch_that_inflates_past_the_limit_is_refused(cluster, node, topic, codec):
     bomb = with_body(batch([b"v"]), codec, bytes(COMPRESSORS[codec](bytes(200 * MIB))))
-    with growth_under(160 * MIB):
+    with growth_under(160 * MIB, cluster):
         assert node.produce(topic, bomb).error == MESSAGE_TOO_LARGE
 
 
-def test_clients_that_never_read_hold_bounded_memory_and_stop_nobody(connect, node, topic, eventually):
+def test_clients_that_never_read_hold_bounded_memory_and_stop_nobody(cluster, connect, node, topic, eventually):
     for _ in range(8):
         assert node.produce(topic, batch([b"x" * MIB])).error == 0
     # They ask for over 3 GiB. The node holds 256 MiB of records, and its allocator keeps some more.
-    with growth_under(768 * MIB):
+    with growth_under(768 * MIB, cluster):
         deaf = [connect() for _ in range(150)]
         for client in deaf:
             for _ in range(3):
@@ -169,13 +183,17 @@ class Fuzzer:
         pick = self.random.choice
         if field["name"] == "SessionTimeoutMs" and layout.version > 0:
             return pick([-1, 6000, 6000])
-        if kind in specs.INTEGERS:
+        if kind == "float64":
+            return pick([*self.NUMBERS, 0.5, math.inf, math.nan])
+        if kind == "uint16":
+            return pick([0, 1, 2**16 - 1])
+        if kind in specs.NUMBERS:
             most = 1 if kind == "bool" else 2 ** (int(kind[3:]) - 1) - 1
             is_wait = re.search("wait|timeout", field["name"], re.IGNORECASE)
             return pick(self.NUMBERS + [-most - 1] + ([] if is_wait else [most, most - 1]))
         if kind == "uuid":
             return pick(self.ids)
-        if "fields" in field and not kind.startswith("[]"):
+        if specs.is_struct(kind):
             return self.struct(layout, field)
         if self.random.random() < 0.1:
             return None

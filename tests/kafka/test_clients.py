@@ -10,6 +10,8 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from wire import LATEST, batch
 
+pytestmark = pytest.mark.parametrize("size", [1, 3])
+
 VALUES = [b"record %d " % n * 20 for n in range(500)]
 
 

@@ -1,4 +1,4 @@
-"""What docs/elastic.md promises to Kafka's clients. $RANGELOG_BINARY is the native client."""
+"""What docs/elastic.md promises to Kafka's clients."""
 
 import collections
 import json
@@ -11,6 +11,8 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import ConfigResource, NewPartitions
 
 from test_native_groups import command, rangelog
+
+pytestmark = [pytest.mark.rangelog_only("elastic topics"), pytest.mark.usefixtures("cluster")]
 
 KEYS = [b"key-%d" % number for number in range(40)]
 RESHAPES = [("split", 0), ("split", 1), ("merge", 3), ("split", 2), ("merge", 6), ("merge", 5)]

@@ -1,8 +1,7 @@
-"""Records cross between Kafka's protocol and the native one unchanged. $RANGELOG_BINARY is the native client."""
+"""Records cross between Kafka's protocol and the native one unchanged."""
 
 import base64
 import json
-import os
 import subprocess
 import time
 
@@ -10,7 +9,14 @@ import kafka
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
+from harness.rangelog import program
 from wire import batches
+
+pytestmark = [
+    pytest.mark.rangelog_only("the native protocol"),
+    pytest.mark.parametrize("size", [1]),
+    pytest.mark.usefixtures("cluster"),
+]
 
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]
 NOW = int(time.time() * 1000)
@@ -27,7 +33,7 @@ KEYS = [b"", b"\xff\xfe\xfd", *(b"k" * (n % 9) + b"%d" % n for n in range(100))]
 
 def rangelog(*args, lines=()):
     text = "".join(json.dumps(line) + "\n" for line in lines)
-    command = [os.environ["RANGELOG_BINARY"], *args, "--format", "json"]
+    command = [program(), *args, "--format", "json"]
     printed = subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True, timeout=60).stdout
     return [json.loads(line) for line in printed.splitlines()]
 

@@ -1,17 +1,20 @@
-"""One group, used through Kafka's protocol and the native one in turn. $RANGELOG_BINARY is the native client."""
+"""One group, used through Kafka's protocol and the native one in turn."""
 
 import json
-import os
 import subprocess
 
+import pytest
 from confluent_kafka import KafkaError, TopicPartition
 
+from harness.rangelog import program
 from test_groups import partitions
 from wire import batch
 
+pytestmark = [pytest.mark.rangelog_only("the native protocol"), pytest.mark.usefixtures("cluster")]
+
 
 def command(*args):
-    return [os.environ["RANGELOG_BINARY"], *args]
+    return [program(), *args]
 
 
 def rangelog(*args):

@@ -10,8 +10,14 @@ import kafka
 import pytest
 
 import secured
-from secured import ADMINISTRATOR, AUTHORITY, call, grant
+from secured import ADMINISTRATOR, authority, call, grant
 from wire import batch, pack
+
+pytestmark = [
+    pytest.mark.rangelog_only("its users and grants"),
+    pytest.mark.secured,
+    pytest.mark.usefixtures("cluster"),
+]
 
 MECHANISMS = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
 # More than a socket holds, so that some of it waits inside TLS.
@@ -34,7 +40,7 @@ def librdkafka(bootstrap, mechanism, login):
     return {
         "bootstrap.servers": bootstrap,
         "security.protocol": "SASL_SSL",
-        "ssl.ca.location": AUTHORITY,
+        "ssl.ca.location": authority(),
         "sasl.mechanism": mechanism,
         "sasl.username": login[0],
         "sasl.password": login[1],
@@ -60,7 +66,7 @@ def test_kafka_python(bootstrap, mechanism, login, topic, group):
     settings = {
         "bootstrap_servers": bootstrap.split(","),
         "security_protocol": "SASL_SSL",
-        "ssl_cafile": AUTHORITY,
+        "ssl_cafile": authority(),
         "sasl_mechanism": mechanism,
         "sasl_plain_username": login[0],
         "sasl_plain_password": login[1],

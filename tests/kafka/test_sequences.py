@@ -1,4 +1,4 @@
-"""No batch is acknowledged while an earlier one of its producer is missing. $RANGELOG_BINARY is the native client."""
+"""No batch is acknowledged while an earlier one of its producer is missing."""
 
 import asyncio
 import itertools
@@ -12,6 +12,11 @@ from confluent_kafka import Producer
 from specs import Connection
 from test_elastic import reshape, succeed
 from wire import batch
+
+pytestmark = [
+    pytest.mark.rangelog_only("elastic topics, and produces through any node"),
+    pytest.mark.usefixtures("cluster"),
+]
 
 CORRUPT_MESSAGE, NOT_LEADER, MESSAGE_TOO_LARGE, OUT_OF_ORDER_SEQUENCE, UNKNOWN_PRODUCER = 2, 6, 10, 45, 59
 KINDS = {"partitioned": [], "elastic": ["--elastic", "--ranges", "2", "--set", "split.bytes_per_second=-1"]}

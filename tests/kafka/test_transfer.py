@@ -1,4 +1,4 @@
-"""Kafka's clients see an imported topic as they saw the exported one. $RANGELOG_BINARY is the native client."""
+"""Kafka's clients see an imported topic as they saw the exported one."""
 
 import json
 import uuid
@@ -8,6 +8,12 @@ from confluent_kafka import KafkaError, Producer, TopicPartition
 
 import wire
 from test_elastic import RESHAPES, reshape, succeed, write_rounds
+
+pytestmark = [
+    pytest.mark.rangelog_only("exports"),
+    pytest.mark.parametrize("size", [1]),
+    pytest.mark.usefixtures("cluster"),
+]
 
 PARTITIONS = range(8)
 

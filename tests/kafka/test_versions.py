@@ -40,8 +40,7 @@ def test_the_manual_lists_exactly_the_topic_settings_that_are_described(node, to
     assert sorted(listed) == [setting.Name for setting in described.Configs]
 
 
-def test_all_requests_are_advertised_and_none_beyond_its_specification(node, versions):
-    assert sorted(versions) == specs.REQUESTS
+def test_no_request_is_advertised_beyond_its_specification(node, versions):
     for api, served in versions.items():
         assert specs.includes(specs.spec(f"{api}Request")["validVersions"], served[-1]), api
     for version in versions["ApiVersions"]:

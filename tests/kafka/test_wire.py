@@ -2,7 +2,11 @@
 
 import time
 
+import pytest
+
 from wire import API_VERSIONS, EARLIEST, LATEST, batch, batches
+
+pytestmark = pytest.mark.parametrize("size", [1, 3])
 
 OFFSET_OUT_OF_RANGE, CORRUPT_MESSAGE, UNKNOWN_TOPIC, UNSUPPORTED_VERSION, OUT_OF_ORDER_SEQUENCE = 1, 2, 3, 35, 45
 

@@ -9,21 +9,6 @@ use crate::harness::{Cluster, clean_command, pytest::Pytest};
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka");
 
-fn start(flags: &str) -> Cluster {
-    let mut cluster = Cluster::plan(3).with("--set group.initial_rebalance_delay=0ms").with(flags);
-    cluster.start_nodes(1..=3);
-    cluster
-}
-
-#[test]
-fn any_node_serves_a_group_as_kafkas_coordinator_would() {
-    let Some(pytest) = Pytest::if_installed() else { return };
-    // No node dies here, so a busy machine must not be taken for a reason to fail over.
-    let cluster = start("--set liveness.timeout=1m");
-    let cases = ["test_group_requests.py", "test_groups.py", "test_native_groups.py"];
-    pytest.assert_passes(&mut pytest.command(&cluster, &cases));
-}
-
 /// The script is librdkafka's clients and their judge. `KAFKA_KILLS=40` makes it longer.
 #[test]
 fn kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_nothing() {
@@ -38,7 +23,8 @@ fn every_client_waits_for_an_unreachable_owner_and_resumes_at_its_position() {
 /// Runs a script against three nodes, and kills and starts those that it names.
 fn obey(script: &str, args: &[&str]) {
     let Some(_) = Pytest::if_installed() else { return };
-    let mut cluster = start("");
+    let mut cluster = Cluster::plan(3).with("--set group.initial_rebalance_delay=0ms");
+    cluster.start_nodes(1..=3);
     let mut command = clean_command("python3");
     command.args(["-B", &format!("{SCRIPTS}/{script}")]).args(args).env("KAFKA_BOOTSTRAP", cluster.kafka());
     // The script limits each of its waits, and ends when its input does.

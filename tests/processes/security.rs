@@ -6,27 +6,8 @@ use rangelog_client::{Client, ErrorKind, Record};
 
 use crate::harness::{
     Cluster, Load, PATIENCE, Process, eventually, http_get,
-    pytest::Pytest,
-    secured::{Authority, Secured, password_of},
+    secured::{Authority, Secured},
 };
-
-fn assert_passes(nodes: u32, cases: &str) {
-    let Some(pytest) = Pytest::if_installed() else { return };
-    let Secured { cluster, authority } = &Secured::start(nodes, "warn");
-    let mut command = pytest.command(cluster, &[cases]);
-    command.env("RANGELOG_TLS_CA", authority.path("ca.pem")).env("RANGELOG_HTTP", cluster.http(1));
-    pytest.assert_passes(command.env("RANGELOG_USER", "admin").env("RANGELOG_PASSWORD", password_of("admin")));
-}
-
-#[test]
-fn every_operation_of_every_frontend_is_for_those_who_may() {
-    assert_passes(1, "test_access.py");
-}
-
-#[test]
-fn kafkas_clients_log_in_over_tls() {
-    assert_passes(3, "test_sasl.py");
-}
 
 #[test]
 fn a_revocation_reaches_streams_that_are_open_on_other_nodes() {

@@ -4,7 +4,7 @@ use rangelog_client::Client;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Cli, Cluster, pytest::Pytest};
+use crate::harness::{Cli, Cluster};
 
 /// Everything that an export is to keep.
 fn contents(cli: &Cli) -> Value {
@@ -100,14 +100,6 @@ fn an_import_under_another_name_leaves_existing_groups_alone_unless_asked() {
 
     cli.run(&format!("topic import {file} --name moved --existing-groups")).success();
     assert_eq!(topics("billing"), json!(["moved", "orders"]));
-}
-
-#[test]
-fn elastic_topics_and_kafkas_commits_are_exported_and_imported() {
-    let Some(pytest) = Pytest::if_installed() else { return };
-    let mut cluster = Cluster::plan(1).with("--set group.initial_rebalance_delay=0ms");
-    cluster.start_nodes([1]);
-    pytest.assert_passes(&mut pytest.command(&cluster, &["test_transfer.py"]));
 }
 
 #[tokio::test]

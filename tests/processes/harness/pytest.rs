@@ -4,7 +4,7 @@
 
 use std::process::{Command, Stdio};
 
-use super::{Cluster, PROGRAM, clean_command, skip};
+use super::{PROGRAM, clean_command, skip};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka");
 const IMPORTS: &str = "import aiokafka, confluent_kafka, crc32c, grpc_tools, kafka, pytest, snappy";
@@ -29,18 +29,11 @@ impl Pytest {
         is_installed("python3", &["-c", IMPORTS], install).then_some(Self(()))
     }
 
-    /// pytest with these arguments, aimed at every node of `cluster`.
-    pub fn command(&self, cluster: &Cluster, args: &[&str]) -> Command {
-        let mut command = clean_command("python3");
-        command.args(["-B", "-m", "pytest", "--quiet"]).args(args).current_dir(FOLDER);
-        command.env("KAFKA_BOOTSTRAP", cluster.kafka());
-        command.env("RANGELOG_BINARY", PROGRAM).env("RANGELOG_SERVER", cluster.cli().servers);
-        command
-    }
-
-    /// Runs a [`Pytest::command`] to its end. Each case limits its own waits, so the whole needs no limit.
+    /// Runs pytest with these arguments. Each case limits its own waits, so the whole needs no limit.
     #[track_caller]
-    pub fn assert_passes(&self, command: &mut Command) {
+    pub fn assert_passes(&self, args: &[&str]) {
+        let mut command = clean_command("python3");
+        command.args(["-B", "-m", "pytest", "--quiet"]).args(args).current_dir(FOLDER).env("RANGELOG_BINARY", PROGRAM);
         let output = command.stdin(Stdio::null()).output().expect("Python starts");
         println!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
         assert!(output.status.success(), "pytest failed: {}", output.status);
