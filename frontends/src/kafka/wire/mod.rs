@@ -33,30 +33,38 @@ pub(super) struct Records(pub Vec<Bytes>);
 /// Declares the structs of a request (`Decode:`) or of a response (`Encode:`), with fields in their order on the wire.
 ///
 /// `name: Type [3..] = default` is carried from version 3 on, and is `default` before. `Option` means nullable.
-/// Tagged fields are skipped, and none is written. A field that nothing reads has a name that starts with `_`.
+/// A field that nothing reads has a name that starts with `_`.
+///
+/// A request's tagged fields are skipped. A response's follow a semicolon, by rising tag, as in `; 0 => name: Type`.
+/// Each is an `Option<Type>`, and is written if it is `Some` and the version is flexible.
 macro_rules! messages {
     ($direction:ident: $($(#[$meta:meta])* struct $name:ident {
         $($(#[$field_meta:meta])* $field:ident: $type:ty $([$versions:expr])? $(= $default:expr)?),* $(,)?
+        $(; $($tag:literal => $tagged:ident: $tagged_type:ty),+ $(,)?)?
     })*) => {$(
         $(#[$meta])*
         #[derive(Clone, Debug)]
         pub(in crate::kafka) struct $name {
             $($(#[$field_meta])* pub $field: $type,)*
+            $($(pub $tagged: Option<$tagged_type>,)+)?
         }
 
         impl Default for $name {
             fn default() -> Self {
-                Self { $($field: $crate::kafka::wire::messages!(@default $($default)?),)* }
+                Self {
+                    $($field: $crate::kafka::wire::messages!(@default $($default)?),)*
+                    $($($tagged: None,)+)?
+                }
             }
         }
 
-        $crate::kafka::wire::messages!(@$direction $name $($field $([$versions])?)*);
+        $crate::kafka::wire::messages!(@$direction $name $($field $([$versions])?)*; $($($tag $tagged)+)?);
     )*};
     (@default) => { Default::default() };
     (@default $default:expr) => { $default };
     (@carried $codec:ident) => { true };
     (@carried $codec:ident $versions:expr) => { ($versions).contains(&$codec.layout.version) };
-    (@Decode $name:ident $($field:ident $([$versions:expr])?)*) => {
+    (@Decode $name:ident $($field:ident $([$versions:expr])?)*;) => {
         impl $crate::kafka::wire::Decode for $name {
             fn decode(reader: &mut $crate::kafka::wire::Reader) -> Result<Self, $crate::kafka::wire::Malformed> {
                 let mut message = Self::default();
@@ -67,13 +75,13 @@ macro_rules! messages {
             }
         }
     };
-    (@Encode $name:ident $($field:ident $([$versions:expr])?)*) => {
+    (@Encode $name:ident $($field:ident $([$versions:expr])?)*; $($tag:literal $tagged:ident)*) => {
         impl $crate::kafka::wire::Encode for $name {
             fn encode(&self, writer: &mut $crate::kafka::wire::Writer) {
                 $(if $crate::kafka::wire::messages!(@carried writer $($versions)?) {
                     writer.write(&self.$field);
                 })*
-                writer.no_tagged_fields();
+                writer.tagged_fields(&[$(($tag, self.$tagged.as_ref().map(|value| value as _))),*]);
             }
         }
     };

@@ -70,7 +70,7 @@ impl Reader {
     }
 }
 
-macro_rules! integers {
+macro_rules! numbers {
     ($($type:ty => $get:ident),*) => {$(
         impl Decode for $type {
             fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
@@ -80,7 +80,8 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i8 => try_get_i8, i16 => try_get_i16, i32 => try_get_i32, i64 => try_get_i64, u128 => try_get_u128);
+numbers!(i8 => try_get_i8, i16 => try_get_i16, i32 => try_get_i32, i64 => try_get_i64);
+numbers!(u16 => try_get_u16, u128 => try_get_u128, f64 => try_get_f64);
 
 impl Decode for bool {
     fn decode(reader: &mut Reader) -> Result<Self, Malformed> {

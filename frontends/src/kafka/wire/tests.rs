@@ -8,6 +8,7 @@ messages! { Decode:
 
 messages! { Encode:
     struct Answer { note: Option<String>, new: i16 [2..], records: Records, last: bool }
+    struct Tagged { ratio: f64; 0 => names: Vec<String>, 1 => epoch: i64, 3 => is_ready: bool }
 }
 
 fn layout(version: i16) -> Layout {
@@ -18,7 +19,7 @@ fn decode(version: i16, bytes: &[u8]) -> Result<Question, Malformed> {
     Reader::new(Bytes::copy_from_slice(bytes), layout(version)).read()
 }
 
-fn encode(version: i16, answer: &Answer) -> Vec<Bytes> {
+fn encode(version: i16, answer: &impl Encode) -> Vec<Bytes> {
     let mut writer = Writer::new(layout(version));
     writer.write(answer);
     writer.finish()
@@ -53,6 +54,13 @@ fn a_request_has_a_limited_number_of_elements() {
 fn no_records_are_written_as_empty_and_never_as_null() {
     assert_eq!(encode(1, &Answer::default()).concat(), b"\0\0\0\x07\xff\xff\0\0\0\0\0");
     assert_eq!(encode(2, &Answer::default()).concat(), b"\0\0\0\x06\0\0\0\x01\0\0");
+}
+
+#[test]
+fn a_tagged_field_is_written_only_if_it_has_a_value_and_the_version_is_flexible() {
+    let tagged = Tagged { ratio: 2.0, names: Some(vec!["hi".to_owned()]), epoch: None, is_ready: Some(true) };
+    assert_eq!(encode(1, &tagged).concat()[4..], *b"\x40\0\0\0\0\0\0\0");
+    assert_eq!(encode(2, &tagged).concat()[12..], *b"\x02\0\x04\x02\x03hi\x03\x01\x01");
 }
 
 #[test]

@@ -31,8 +31,25 @@ impl Writer {
     }
 
     pub fn no_tagged_fields(&mut self) {
-        if self.layout.flexible {
-            self.open.put_u8(0);
+        self.tagged_fields(&[]);
+    }
+
+    /// Ends a struct with those of these fields that have a value. Their tags must rise.
+    #[inline]
+    pub fn tagged_fields(&mut self, fields: &[(usize, Option<&dyn Encode>)]) {
+        if !self.layout.flexible {
+            return;
+        }
+        let present = fields.iter().filter_map(|&(tag, value)| Some((tag, value?)));
+        self.varint(present.clone().count());
+        for (tag, value) in present {
+            // A value's size comes before it, so it is written as a frame of its own first.
+            let mut field = Self::new(self.layout);
+            value.encode(&mut field);
+            let bytes = &field.finish().concat()[size_of::<i32>()..];
+            self.varint(tag);
+            self.varint(bytes.len());
+            self.open.put_slice(bytes);
         }
     }
 
@@ -50,7 +67,10 @@ impl Writer {
         if !self.layout.flexible {
             return self.open.put_int(length.map_or(-1, |length| length as i64), width);
         }
-        let mut rest = length.map_or(0, |length| length + 1);
+        self.varint(length.map_or(0, |length| length + 1));
+    }
+
+    fn varint(&mut self, mut rest: usize) {
         while rest >= 0x80 {
             self.open.put_u8(rest as u8 | 0x80);
             rest >>= 7;
@@ -59,7 +79,7 @@ impl Writer {
     }
 }
 
-macro_rules! integers {
+macro_rules! numbers {
     ($($type:ty),*) => {$(
         impl Encode for $type {
             fn encode(&self, writer: &mut Writer) {
@@ -69,7 +89,7 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i8, i16, i32, i64);
+numbers!(i8, i16, i32, i64, u16, f64);
 
 impl Encode for bool {
     fn encode(&self, writer: &mut Writer) {
