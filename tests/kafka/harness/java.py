@@ -1,7 +1,10 @@
 """Kafka's jars, from Maven Central, and how to run a class of theirs."""
 
 import functools
+import shutil
+import socket
 import subprocess
+import zipfile
 from pathlib import Path
 
 from .builds import CASES, built
@@ -9,6 +12,7 @@ from .builds import CASES, built
 COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:2.8:copy-dependencies"
 # These programs live for seconds, which is too short for the optimising compiler to pay for itself.
 QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+ARCHIVED_JARS = ["kafka-clients-*", "kafka-tools-*", "argparse4j-*"]
 
 
 @functools.cache
@@ -23,9 +27,36 @@ def jars(project: str = "kafka") -> Path:
     return built(f"jars-{project}", [pom], fetch)
 
 
+@functools.cache
+def class_archive() -> Path:
+    """The client's and the tools' classes, parsed and verified once. That halves the time of a short run."""
+
+    def dump(folder: Path) -> None:
+        java = ["java", *QUICK_START, "-Xmx1g", "-cp", f"{jars()}/*"]
+        listed = folder / "classes.txt"
+        # One run shows which of the JDK's classes and which lambdas a client loads, even if nobody answers it.
+        impatient = write_properties(folder / "impatient", {"request.timeout.ms": 100, "default.api.timeout.ms": 100})
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            address = "{}:{}".format(*silent.getsockname())
+            tool = ["org.apache.kafka.tools.TopicCommand", "--list", "--command-config", str(impatient)]
+            run = [*java, f"-XX:DumpLoadedClassList={listed}", *tool, "--bootstrap-server", address]
+            subprocess.run(run, capture_output=True)
+        archived = (jar for pattern in ARCHIVED_JARS for jar in jars().glob(pattern))
+        files = (file for jar in archived for file in zipfile.ZipFile(jar).namelist() if "/shaded/" not in file)
+        with open(listed, "a") as names:
+            names.writelines(f"{file.removesuffix('.class')}\n" for file in files if file.endswith(".class"))
+        options = [f"-XX:SharedClassListFile={listed}", f"-XX:SharedArchiveFile={folder / 'classes.jsa'}"]
+        subprocess.run([*java, "-Xshare:dump", *options], check=True, stdout=subprocess.DEVNULL)
+
+    # An archive is good only for the JVM and the jars that it was made with.
+    jvm = Path(shutil.which("java") or "java").resolve()
+    return built("class-archive", [jvm, jars() / "sources.sha256"], dump) / "classes.jsa"
+
+
 def command(main_class: str, *args: object, log_level: str = "warn") -> list[str]:
     logging = [f"-Dorg.slf4j.simpleLogger.{it}" for it in (f"defaultLogLevel={log_level}", "showDateTime=true")]
-    return ["java", *QUICK_START, "-Xmx1g", *logging, "-cp", f"{jars()}/*", main_class, *map(str, args)]
+    options = [*QUICK_START, "-Xmx1g", f"-XX:SharedArchiveFile={class_archive()}", *logging]
+    return ["java", *options, "-cp", f"{jars()}/*", main_class, *map(str, args)]
 
 
 def write_properties(path: Path, properties: dict[str, object]) -> Path:
