@@ -134,7 +134,8 @@ impl Queue {
         Self { ordered: Some(ordered), ..self }
     }
 
-    /// The next record, or `None` if there is none within `wait`. Dropping the future loses nothing.
+    /// The next record, or `None` if there is none within `wait`. It waits longer while the user is over its quota.
+    /// Dropping the future loses nothing.
     pub async fn take(&self, wait: Duration) -> Result<Option<Job>> {
         Ok(self.take_up_to(1, wait).await?.pop())
     }
@@ -166,6 +167,7 @@ impl Queue {
             lease_ms: self.lease.map(lease_ms).transpose()?.unwrap_or_default(),
             ordered: self.ordered,
             ack: receipts.into_iter().map(Into::into).collect(),
+            report_throttling: true,
             ..Default::default()
         };
         // A call that fails at the end of its wait must leave time to try another node.
@@ -174,11 +176,11 @@ impl Queue {
         loop {
             request.take_id = self.client.random().max(1);
             let response = self.call(&request, wait.saturating_sub(began.elapsed()).min(longest_call)).await?;
-            let api::TakeResponse { topic, records, refused, skipped } = response;
+            let api::TakeResponse { topic, records, refused, skipped, throttled } = response;
             self.untold.fetch_add(skipped, Relaxed);
             taken.refused.extend(refusals(refused));
             taken.jobs.extend(records.into_iter().map(|leased| job(&topic, leased)));
-            if !taken.jobs.is_empty() || began.elapsed() >= wait {
+            if !taken.jobs.is_empty() || (began.elapsed() >= wait && !throttled) {
                 taken.skipped = self.untold.swap(0, Relaxed);
                 if let Some(first) = taken.jobs.first_mut() {
                     first.skipped = taken.skipped;

@@ -16,6 +16,7 @@ mod liveness;
 mod lookout;
 mod metadata;
 mod placement;
+mod quotas;
 mod raft;
 mod recovery;
 mod reshape;
@@ -30,7 +31,7 @@ pub use cluster::{Cluster, CopyChange, NewTopic, Seal, TopicChange};
 pub use config::ClusterConfig;
 pub use identity::Identity;
 pub use metadata::{
-    ActiveSegment, Load, Member, Metadata, Range, Ranges, SealedSegment, Segments, Sketch, Topic, User,
+    ActiveSegment, Load, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Segments, Sketch, Topic, User,
 };
 pub use recovery::{Loss, Recovery, RecoveryReport};
 pub use reshape::Succession;

@@ -13,6 +13,7 @@ pub mod frame;
 mod ids;
 pub mod kafka_settings;
 pub mod peer;
+pub mod quota;
 pub mod routing;
 pub mod topic;
 pub mod units;

@@ -105,7 +105,7 @@ impl Node {
             let (offset, error) = (stored.clone().unwrap_or(0), stored.err().map(Into::into));
             (fault != Some(Fault::Mute)).then_some(api::BatchResult { request_id, offset, error, ..Default::default() })
         });
-        api::ProduceBatchesResponse { results: results.collect(), routes: Some(self.routes()) }
+        api::ProduceBatchesResponse { results: results.collect(), routes: Some(self.routes()), throttled: false }
     }
 
     /// Kafka's rule, for one producer.

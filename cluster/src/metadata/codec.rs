@@ -10,7 +10,8 @@ use rangelog_protocol::{
 };
 
 use super::{
-    ActiveSegment, FormerMember, Member, Metadata, Range, Ranges, SealedSegment, Topic, User, topics::settings_with,
+    ActiveSegment, FormerMember, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Topic, User,
+    topics::settings_with,
 };
 
 pub(crate) fn to_ids(nodes: &[u64]) -> Vec<NodeId> {
@@ -55,6 +56,7 @@ impl Metadata {
             requests: self.requests.iter().copied().collect(),
             users: self.users().map(|user| user.to_stored()).collect(),
             decoy_key: self.decoy_key.to_vec().into(),
+            quotas: self.quotas.to_stored(),
             clock: self.clock.as_ref().map(Into::into),
             queue_homes: self
                 .queue_homes
@@ -82,6 +84,7 @@ impl Metadata {
             next_segment: SegmentId(state.next_segment),
             requests: state.requests.into_iter().collect(),
             decoy_key: state.decoy_key[..].into(),
+            quotas: Quotas::from_stored(&state.quotas)?,
             clock: state.clock.map(Into::into),
             queue_homes: state.queue_homes.iter().map(|it| (TopicId(it.topic), it.home)).collect(),
             ..Self::default()

@@ -51,7 +51,7 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
     // No arm is a wildcard, so that a new kind of command cannot be added without its level.
     match &command.kind {
         Some(Kind::Range(RangeCommand { change: Some(Change::Vacate(_)), .. })) => FormatLevel::TWO,
-        Some(Kind::Tick(_) | Kind::AddQueueHome(_)) => FormatLevel::TWO,
+        Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_)) => FormatLevel::TWO,
         Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) if seal.idle_ms > 0 => {
             FormatLevel::TWO
         }

@@ -14,6 +14,7 @@ mod members;
 mod model;
 mod numbering;
 mod queues;
+mod quotas;
 mod ranges;
 mod segments;
 mod sketch;
@@ -29,6 +30,7 @@ pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
 pub use numbering::Ranges;
+pub use quotas::Quotas;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
     peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
@@ -67,6 +69,7 @@ pub struct Metadata {
     decoy_key: Arc<[u8]>,
     clock: Option<clock::Clock>,
     queue_homes: OrdSet<(TopicId, u32)>,
+    quotas: Quotas,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
@@ -238,6 +241,7 @@ impl Metadata {
             Kind::Abandon(abandon) => self.abandon(abandon),
             Kind::Tick(tick) => self.tick(tick),
             Kind::AddQueueHome(home) => self.add_queue_home(home),
+            Kind::AlterQuota(change) => self.quotas.alter(&change.try_into()?)?,
         }
         self.fit_internal_topic();
         if once {

@@ -33,7 +33,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 impl Delivery {
     /// Leases records of the first topic that has any. Dropping the future gives back what it was about to return.
     pub async fn take(&self, request: api::TakeRequest) -> Result<api::TakeResponse> {
-        let api::TakeRequest { group, topics, max_records, wait_ms, lease_ms, ordered, ack, take_id, retries } =
+        let api::TakeRequest { group, topics, max_records, wait_ms, lease_ms, ordered, ack, take_id, retries, .. } =
             request;
         check_group_name(&group)?;
         check_count("records", max_records.max(1) as usize, MAX_RECORDS)?;
@@ -161,7 +161,13 @@ fn response(mut request: LeaseRecordsRequest, reply: LeaseRecordsReply) -> Resul
     let records: Vec<_> = reply.records.into_iter().map(leased).collect::<Result<_>>()?;
     let topic = request.topics.get_mut(reply.topic as usize).filter(|_| !records.is_empty()).map(std::mem::take);
     let refused = refusals(&request.acknowledged, reply.refused);
-    Ok(api::TakeResponse { topic: topic.unwrap_or_default(), records, refused, skipped: reply.skipped })
+    Ok(api::TakeResponse {
+        topic: topic.unwrap_or_default(),
+        records,
+        refused,
+        skipped: reply.skipped,
+        throttled: false,
+    })
 }
 
 fn refusals(leases: &[LeaseRef], refused: Vec<u32>) -> Vec<api::RefusedReceipt> {

@@ -105,6 +105,7 @@ impl Frontend {
             let response = (!answers.is_empty()).then(|| api::ProduceBatchesResponse {
                 results: answers.into_iter().flatten().flatten().collect(),
                 routes: news.next(asked),
+                throttled: false,
             });
             futures::stream::iter(response.map(Ok).into_iter().chain(failure.map(Err)))
         });

@@ -1,0 +1,13 @@
+//! Proposes changes to quotas.
+
+use rangelog_protocol::{Result, peer::control::command::Kind, quota::QuotaChange};
+
+use crate::Cluster;
+
+impl Cluster {
+    /// Sets or removes rates of one quota.
+    pub async fn alter_quota(&self, change: &QuotaChange) -> Result<()> {
+        self.refresh().await?.could_alter_quota(change)?;
+        self.once(Kind::AlterQuota(change.into())).await
+    }
+}
