@@ -4,7 +4,7 @@ use std::{fs::File, io::Read, path::Path};
 
 use rangelog_access::Policy;
 use rangelog_protocol::{ErrorKind, Result, access::Password};
-use rangelog_runtime::tls::{Files, Plaintext, Tls};
+use rangelog_runtime::tls::{Files, Plaintext, Role, Tls};
 
 use crate::Security;
 
@@ -20,17 +20,27 @@ pub(crate) struct Secrets {
 
 impl Secrets {
     pub(crate) fn load(security: &Security) -> Result<Self> {
-        let tls = |(certificate, key): (&Path, &Path), authority, plaintext| {
-            Tls::load(Files { certificate: certificate.to_owned(), key: key.to_owned(), authority }, plaintext)
+        let tls = |(certificate, key): (&Path, &Path), role, plaintext| {
+            let files = Files {
+                role,
+                certificate: certificate.to_owned(),
+                key: key.to_owned(),
+                peer_authority: security.tls_peer_ca.clone(),
+                client_authority: None,
+            };
+            Tls::load(files, plaintext)
         };
         let from_file = security.admin_password_file.as_deref().map(password_in).transpose()?;
         let first_password = from_file.or_else(|| security.admin_password.clone());
-        let peers = security.peer_identity().zip(security.tls_peer_ca.clone());
+        let peers = security.peer_identity().filter(|_| security.tls_peer_ca.is_some());
         let between_peers = if security.tls_peer_optional { Plaintext::Allowed } else { Plaintext::Refused };
         Ok(Self {
             policy: if security.auth { Policy::Users(first_password) } else { Policy::Open },
-            for_clients: security.identity().map(|identity| tls(identity, None, Plaintext::Refused)).transpose()?,
-            for_peers: peers.map(|(identity, authority)| tls(identity, Some(authority), between_peers)).transpose()?,
+            for_clients: security
+                .identity()
+                .map(|identity| tls(identity, Role::Clients, Plaintext::Refused))
+                .transpose()?,
+            for_peers: peers.map(|identity| tls(identity, Role::Peers, between_peers)).transpose()?,
         })
     }
 }

@@ -10,6 +10,7 @@ use crate::{
     lobby::{Lobby, Pass},
     network::{Listener, Stream},
     seldom::Seldom,
+    tls::Certificate,
 };
 
 /// Connections past the limit that are being told so, and for how long. Yet more are simply closed.
@@ -22,6 +23,8 @@ pub struct Visitor {
     pub stream: Stream,
     /// Where it comes from.
     pub from: SocketAddr,
+    /// What it has shown in its handshake.
+    pub certificate: Certificate,
     /// It is past the limit, and has only a moment in which to be told so.
     pub is_refused: bool,
 }
@@ -120,8 +123,8 @@ impl Door {
             let pass = lobby.admit(place, needs_login && !is_refused);
             let (shaking, answer) = (listener.handshake(stream, from), answer.clone());
             let visit = Box::pin(pass.clone().hold_during(async move {
-                if let Ok(stream) = shaking.await {
-                    answer(Visitor { stream, from, is_refused }, pass).await;
+                if let Ok((stream, certificate)) = shaking.await {
+                    answer(Visitor { stream, from, certificate, is_refused }, pass).await;
                 }
             }));
             if is_refused {

@@ -9,6 +9,8 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
+use crate::tls::Certificate;
+
 /// Silence after which the kernel starts to check that the other end still exists.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
@@ -35,8 +37,8 @@ pub trait Listener: Send + Sync {
     fn accept(&self) -> BoxFuture<'_, io::Result<(Stream, SocketAddr)>>;
 
     /// Makes an accepted connection ready for use. It is apart from `accept`, so that no client can hold up the next.
-    fn handshake(&self, stream: Stream, _from: SocketAddr) -> BoxFuture<'static, io::Result<Stream>> {
-        Box::pin(std::future::ready(Ok(stream)))
+    fn handshake(&self, stream: Stream, _from: SocketAddr) -> BoxFuture<'static, io::Result<(Stream, Certificate)>> {
+        Box::pin(std::future::ready(Ok((stream, Certificate::None))))
     }
 
     /// The address that was bound, with the port that the system chose if it was 0.

@@ -59,23 +59,27 @@ const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener>, routes: Routes) {
     let frontend = frontend.clone();
     let requests = Budget::new(budget::REQUEST_BYTES);
-    door.serve_with_logins(listener, frontend.gate.needs_login(), move |Visitor { stream, from, is_refused }, pass| {
-        let anyone = frontend.gate.anonymous(from);
-        let connection = Connection {
-            activity: Arc::default(),
-            routes: routes.clone(),
-            requests: requests.clone(),
-            outbox: Outbox::default(),
-            gate: frontend.gate.clone(),
-            from,
-            is_refused,
-            pass,
-            stranger: anyone.is_none().then(Stranger::default),
-            anyone,
-            login: Mutex::default(),
-        };
-        connection.serve(stream, frontend.broker.clone(), frontend.draining.child_token())
-    });
+    door.serve_with_logins(
+        listener,
+        frontend.gate.needs_login(),
+        move |Visitor { stream, from, is_refused, .. }, pass| {
+            let anyone = frontend.gate.anonymous(from);
+            let connection = Connection {
+                activity: Arc::default(),
+                routes: routes.clone(),
+                requests: requests.clone(),
+                outbox: Outbox::default(),
+                gate: frontend.gate.clone(),
+                from,
+                is_refused,
+                pass,
+                stranger: anyone.is_none().then(Stranger::default),
+                anyone,
+                login: Mutex::default(),
+            };
+            connection.serve(stream, frontend.broker.clone(), frontend.draining.child_token())
+        },
+    );
 }
 
 struct Connection {

@@ -99,7 +99,7 @@ pub fn serve(
 async fn answer(
     frontend: Arc<Frontend>,
     listener: Arc<str>,
-    Visitor { mut stream, from, is_refused }: Visitor,
+    Visitor { mut stream, from, is_refused, .. }: Visitor,
     pass: Pass,
 ) {
     let serving = async {

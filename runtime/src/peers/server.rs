@@ -31,7 +31,7 @@ pub(super) fn door(runtime: &Runtime) -> Door {
     Door::new(runtime, "peer", MAX_CONNECTIONS)
 }
 
-pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused }: Visitor) {
+pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused, .. }: Visitor) {
     if !is_refused && let Err(error) = converse(peers, stream).await {
         tracing::debug!(%from, %error, "a peer's connection ended");
     }

@@ -2,12 +2,14 @@
 //!
 //! A connection keeps the certificates that it began with. Files that cannot be used never replace ones that can.
 
+mod certificate;
 mod files;
 mod plaintext;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-pub use files::Files;
+pub use certificate::Certificate;
+pub use files::{Files, Role, provider};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rangelog_protocol::Result;
@@ -17,7 +19,7 @@ use tokio::{
 };
 use tokio_rustls::{
     TlsAcceptor, TlsConnector,
-    rustls::{ServerConfig, pki_types::ServerName},
+    rustls::{CommonState, pki_types::ServerName},
 };
 
 use self::{
@@ -43,7 +45,7 @@ pub enum Plaintext {
     Allowed,
 }
 
-/// One certificate with its key, and perhaps an authority. Clones share them.
+/// One certificate with its key, and the authorities that are trusted. Clones share them.
 #[derive(Clone)]
 pub struct Tls(Arc<Inner>);
 
@@ -52,7 +54,7 @@ struct Inner {
     plaintext: Plaintext,
     /// What the files held at the start.
     first: Contents,
-    current: Mutex<Configs>,
+    current: Mutex<Arc<Configs>>,
     warning: Seldom,
 }
 
@@ -60,7 +62,7 @@ impl Tls {
     /// Reads and checks the files.
     pub fn load(files: Files, plaintext: Plaintext) -> Result<Self> {
         let first = files.read()?;
-        let current = Mutex::new(files.parse(&first)?);
+        let current = Mutex::new(Arc::new(files.parse(&first)?));
         Ok(Self(Arc::new(Inner { files, plaintext, first, current, warning: Seldom::default() })))
     }
 
@@ -78,7 +80,7 @@ impl Tls {
                 }
                 match found.clone().and_then(|contents| tls.files.parse(&contents)) {
                     Ok(configs) => {
-                        *tls.current.lock() = configs;
+                        *tls.current.lock() = Arc::new(configs);
                         tracing::info!(certificate = ?tls.files.certificate, "reloaded the TLS files");
                     }
                     Err(error) => tracing::warn!(%error, "the TLS files have changed, but the old ones stay in use"),
@@ -88,7 +90,7 @@ impl Tls {
         });
     }
 
-    /// Speaks TLS on `listener`, and offers `protocol` by ALPN. With an authority, clients must have certificates too.
+    /// Speaks TLS on `listener`, and offers `protocol` by ALPN.
     pub fn listener(&self, listener: Box<dyn Listener>, protocol: Option<&'static str>) -> Box<dyn Listener> {
         Box::new(Accepting { tls: self.clone(), listener, protocol })
     }
@@ -98,18 +100,20 @@ impl Tls {
         Arc::new(Connecting { tls: self.clone(), network })
     }
 
-    async fn accept(self, stream: Stream, from: SocketAddr, protocol: Option<&'static str>) -> io::Result<Stream> {
+    async fn accept(
+        self,
+        stream: Stream,
+        from: SocketAddr,
+        protocol: Option<&'static str>,
+    ) -> io::Result<(Stream, Certificate)> {
         // Larger reads pass this buffer by, so it costs no copy.
         let mut stream = BufReader::with_capacity(OPENING_LEN, stream);
         let opening = Opening::of(stream.fill_buf().await?);
         let stream: Stream = Box::new(stream);
         match opening {
-            Opening::Other if self.0.plaintext == Plaintext::Allowed => return Ok(stream),
+            Opening::Other if self.0.plaintext == Plaintext::Allowed => return Ok((stream, Certificate::None)),
             Opening::Tls | Opening::Other => {
-                let mut config = ServerConfig::clone(&self.0.current.lock().server);
-                config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
-                let shaken = TlsAcceptor::from(Arc::new(config)).accept(stream).await;
-                return Ok(Box::new(shaken.inspect_err(|error| self.note_failure(&from, error))?));
+                return self.accept_tls(stream, protocol).await.inspect_err(|error| self.note_failure(&from, error));
             }
             Opening::Http1 => plaintext::refuse_http1(stream).await?,
             Opening::Http2 => plaintext::refuse_grpc(stream).await.map_err(io::Error::other)?,
@@ -119,6 +123,19 @@ impl Tls {
         Err(refusal)
     }
 
+    async fn accept_tls(&self, stream: Stream, protocol: Option<&'static str>) -> io::Result<(Stream, Certificate)> {
+        let configs = self.0.current.lock().clone();
+        let mut config = configs.server.clone();
+        config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
+        let stream = TlsAcceptor::from(Arc::new(config)).accept(stream).await?;
+        let (_, state) = stream.get_ref();
+        let certificate = match self.0.files.role {
+            Role::Clients => configs.authorities.judge_client(state.peer_certificates().unwrap_or_default()),
+            Role::Peers => refuse_client(&configs, state).map(|()| Certificate::None)?,
+        };
+        Ok((Box::new(stream), certificate))
+    }
+
     fn note_failure(&self, with: &dyn std::fmt::Display, error: &io::Error) {
         // Whatever checks that a port is open hangs up without a word.
         if error.kind() == io::ErrorKind::InvalidData && self.0.warning.is_due() {
@@ -126,6 +143,14 @@ impl Tls {
             tracing::warn!(%with, %error, "a TLS handshake failed; {remedy}");
         }
     }
+}
+
+/// Fails if the other end of a finished handshake between nodes has shown a certificate that is a client's.
+fn refuse_client(configs: &Configs, state: &CommonState) -> io::Result<()> {
+    if configs.authorities.is_of_client(state.peer_certificates().unwrap_or_default()) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "the certificate is from the authority of the clients"));
+    }
+    Ok(())
 }
 
 struct Accepting {
@@ -139,7 +164,7 @@ impl Listener for Accepting {
         self.listener.accept()
     }
 
-    fn handshake(&self, stream: Stream, from: SocketAddr) -> BoxFuture<'static, io::Result<Stream>> {
+    fn handshake(&self, stream: Stream, from: SocketAddr) -> BoxFuture<'static, io::Result<(Stream, Certificate)>> {
         let accepted = self.tls.clone().accept(stream, from, self.protocol);
         Box::pin(async move { timeout(HANDSHAKE_TIMEOUT, accepted).await? })
     }
@@ -159,8 +184,10 @@ impl Network for Connecting {
         Box::pin(async move {
             let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-            let connector = TlsConnector::from(self.tls.0.current.lock().client.clone());
-            match connector.connect(name, self.network.connect(address).await?).await {
+            let configs = self.tls.0.current.lock().clone();
+            let stream = self.network.connect(address).await?;
+            let shaken = TlsConnector::from(configs.client.clone()).connect(name, stream).await;
+            match shaken.and_then(|stream| refuse_client(&configs, stream.get_ref().1).map(|()| stream)) {
                 Ok(stream) => Ok(Box::new(stream) as _),
                 // A node without TLS hangs up. A bad certificate must show now, and not once plaintext is refused.
                 Err(error)
