@@ -83,8 +83,7 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         predecessor: range.sealed.last().map(stored),
         inheritance: span(range.number).filter(|_| !donors.is_empty()).map(|span| Inheritance { span, donors }),
         max_bytes: settings.segment_bytes,
-        // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.
-        max_age: settings.retention_age.map_or(settings.segment_age, |kept| kept.min(settings.segment_age)),
+        max_age: settings.roll_age(active.segment.id),
         retiring: active.retiring || range.start > active.segment.base,
     })
 }

@@ -3,16 +3,27 @@
 //! Promise: one is accepted only with a value that is honoured, or that cannot matter. It is then stored, so that
 //! tools read back what they wrote. Any other is refused by name, and none is ever accepted and then contradicted.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
-use crate::{ErrorKind, FormatLevel, Result, batch::Compression, majority};
+use crate::{
+    ErrorKind, FormatLevel, Result,
+    batch::{BatchRules, Compression, MAX_INFLATED_BYTES},
+    majority,
+};
 
 const UNLIMITED: &str = "9223372036854775807";
 /// The setting that says whose clock dates a record.
 pub const TIMESTAMP_TYPE: &str = "message.timestamp.type";
-/// The setting that says how far in the future a record may be dated.
-pub const MAX_TIMESTAMP_LEAD: &str = "message.timestamp.after.max.ms";
-pub(crate) const LOG_APPEND_TIME: &str = "LogAppendTime";
+const MAX_AFTER: &str = "message.timestamp.after.max.ms";
+const MAX_BEFORE: &str = "message.timestamp.before.max.ms";
+/// What Kafka had before 4.0 for both of the above.
+const MAX_DIFFERENCE: &str = "message.timestamp.difference.max.ms";
+const MAX_DECOMPRESSED: &str = "max.decompressed.message.bytes";
+const CODEC: &str = "compression.type";
+const GZIP_LEVEL: &str = "compression.gzip.level";
+const ZSTD_LEVEL: &str = "compression.zstd.level";
+const SEGMENT_JITTER: &str = "segment.jitter.ms";
+const LOG_APPEND_TIME: &str = "LogAppendTime";
 
 /// One of Kafka's settings.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +59,6 @@ pub enum Takes {
 
 const SWITCH: Takes = Takes::OneOf(&["true", "false"]);
 const CODECS: Takes = Takes::OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]);
-const ANY_TIME: Takes = Takes::Default("records may be of any age");
 
 const fn setting(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
     KafkaSetting { key, default, takes, since: FormatLevel::ONE }
@@ -61,10 +71,10 @@ const fn since_level_two(key: &'static str, default: &'static str, takes: Takes)
 /// Every such setting, by name.
 pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting("cleanup.policy", "delete", Takes::Default("compaction is not supported")),
-    since_level_two("compression.gzip.level", "-1", Takes::Between(-1, 9)),
+    since_level_two(GZIP_LEVEL, "-1", Takes::Between(-1, 9)),
     since_level_two("compression.lz4.level", "9", Takes::Between(1, 17)),
-    setting("compression.type", "producer", CODECS),
-    since_level_two("compression.zstd.level", "3", Takes::Between(-131_072, 22)),
+    setting(CODEC, "producer", CODECS),
+    since_level_two(ZSTD_LEVEL, "3", Takes::Between(-131_072, 22)),
     setting("delete.retention.ms", "86400000", Takes::From(0)),
     since_level_two("errors.deadletterqueue.group.enable", "false", SWITCH),
     setting("file.delete.delay.ms", "60000", Takes::From(0)),
@@ -76,12 +86,12 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting("local.retention.bytes", "-2", Takes::From(-2)),
     setting("local.retention.ms", "-2", Takes::From(-2)),
     setting("max.compaction.lag.ms", UNLIMITED, Takes::From(1)),
-    since_level_two("max.decompressed.message.bytes", "2147483639", Takes::Default("every topic has the same limit")),
+    since_level_two(MAX_DECOMPRESSED, "2147483639", Takes::Between(1, 2_147_483_639)),
     setting("message.downconversion.enable", "false", SWITCH),
     setting("message.format.version", "3.0-IV1", Takes::Anything),
-    setting(MAX_TIMESTAMP_LEAD, UNLIMITED, Takes::From(0)),
-    setting("message.timestamp.before.max.ms", UNLIMITED, ANY_TIME),
-    setting("message.timestamp.difference.max.ms", UNLIMITED, ANY_TIME),
+    setting(MAX_AFTER, UNLIMITED, Takes::From(0)),
+    setting(MAX_BEFORE, UNLIMITED, Takes::From(0)),
+    setting(MAX_DIFFERENCE, UNLIMITED, Takes::From(0)),
     setting(TIMESTAMP_TYPE, "CreateTime", Takes::OneOf(&["CreateTime", LOG_APPEND_TIME])),
     setting("min.cleanable.dirty.ratio", "0.5", Takes::Ratio),
     setting("min.compaction.lag.ms", "0", Takes::From(0)),
@@ -93,7 +103,7 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     since_level_two("remote.log.delete.on.disable", "false", SWITCH),
     setting("remote.storage.enable", "false", Takes::Default("there is no tiered storage")),
     setting("segment.index.bytes", "10485760", Takes::From(4)),
-    setting("segment.jitter.ms", "0", Takes::From(0)),
+    setting(SEGMENT_JITTER, "0", Takes::From(0)),
     setting("unclean.leader.election.enable", "false", Takes::Default("only `rangelog cluster recover` accepts loss")),
 ];
 
@@ -108,7 +118,8 @@ impl KafkaSetting {
 
     /// The level from which every node takes `value` alike. An empty value asks for the default.
     pub fn level_of(&self, value: &str) -> FormatLevel {
-        let is_limit = self.key == MAX_TIMESTAMP_LEAD && !["", UNLIMITED].contains(&value.trim());
+        let is_limit =
+            [MAX_AFTER, MAX_BEFORE, MAX_DIFFERENCE].contains(&self.key) && !["", UNLIMITED].contains(&value.trim());
         if is_limit { FormatLevel::TWO } else { self.since }
     }
 
@@ -134,10 +145,14 @@ impl KafkaSetting {
 }
 
 /// Refuses a `min.insync.replicas` that promises more than a topic of this many replicas gives.
-pub fn check_quorum(overrides: &BTreeMap<String, String>, replicas: u32) -> Result<()> {
+///
+/// As in Kafka, a number above the topic's replicas asks for all of them, which with one or two is a majority. Nodes
+/// of level 1 refuse such a number, and all nodes must apply a command alike.
+pub fn check_quorum(overrides: &BTreeMap<String, String>, replicas: u32, level: FormatLevel) -> Result<()> {
     let most = majority(replicas as usize);
-    match overrides.get(MIN_INSYNC_REPLICAS).and_then(|wanted| wanted.trim().parse::<usize>().ok()) {
-        Some(wanted) if wanted > most => Err(ErrorKind::InvalidArgument.error(format!(
+    let syncs_all = most == replicas as usize && level >= FormatLevel::TWO;
+    match number::<usize>(overrides, MIN_INSYNC_REPLICAS) {
+        Some(wanted) if wanted > most && !syncs_all => Err(ErrorKind::InvalidArgument.error(format!(
             "topic setting {MIN_INSYNC_REPLICAS:?}: {wanted} is not accepted: a write is acknowledged once a majority \
              has synced it, which is {most} of {replicas}; use at most {most}, or more replicas"
         ))),
@@ -145,15 +160,37 @@ pub fn check_quorum(overrides: &BTreeMap<String, String>, replicas: u32) -> Resu
     }
 }
 
-/// The codec that `compression.type` asks for, unless it leaves the choice to producers.
-pub fn wanted_compression(overrides: &BTreeMap<String, String>) -> Option<Compression> {
-    let name = overrides.get("compression.type")?;
-    if name.eq_ignore_ascii_case("uncompressed") { Some(Compression::None) } else { name.parse().ok() }
+/// Whether the time of arrival replaces each record's own timestamp.
+pub(crate) fn stamps_records(overrides: &BTreeMap<String, String>) -> bool {
+    overrides.get(TIMESTAMP_TYPE).is_some_and(|kind| kind.trim().eq_ignore_ascii_case(LOG_APPEND_TIME))
 }
 
-/// How many milliseconds ahead of the node's clock a record may be dated, if the topic says.
-pub fn max_timestamp_lead_ms(overrides: &BTreeMap<String, String>) -> Option<i64> {
-    overrides.get(MAX_TIMESTAMP_LEAD)?.parse().ok()
+pub(crate) fn segment_jitter(overrides: &BTreeMap<String, String>) -> Duration {
+    Duration::from_millis(number(overrides, SEGMENT_JITTER).unwrap_or(0))
+}
+
+pub(crate) fn batch_rules(overrides: &BTreeMap<String, String>) -> BatchRules {
+    let codec = overrides.get(CODEC).map(|name| name.trim()).and_then(|name| {
+        if name.eq_ignore_ascii_case("uncompressed") { Some(Compression::None) } else { name.parse().ok() }
+    });
+    let level = match codec {
+        Some(Compression::Gzip) => number(overrides, GZIP_LEVEL),
+        Some(Compression::Zstd) => number(overrides, ZSTD_LEVEL),
+        _ => None,
+    };
+    // A timestamp that is about to be replaced cannot be wrong.
+    let limit_ms = |key| number(overrides, key).filter(|&ms: &i64| ms < i64::MAX && !stamps_records(overrides));
+    BatchRules {
+        codec,
+        level,
+        max_inflated_record_bytes: number(overrides, MAX_DECOMPRESSED).filter(|&bytes| bytes < MAX_INFLATED_BYTES),
+        max_before_ms: limit_ms(MAX_BEFORE).or(limit_ms(MAX_DIFFERENCE)),
+        max_after_ms: limit_ms(MAX_AFTER).or(limit_ms(MAX_DIFFERENCE)),
+    }
+}
+
+fn number<T: FromStr>(overrides: &BTreeMap<String, String>, key: &str) -> Option<T> {
+    overrides.get(key)?.trim().parse().ok()
 }
 
 #[cfg(test)]
@@ -177,8 +214,8 @@ mod tests {
         for (key, value) in [
             ("cleanup.policy", "compact"),
             ("cleanup.policy", "delete,compact"),
-            ("message.timestamp.before.max.ms", "3600000"),
-            ("max.decompressed.message.bytes", "1000"),
+            ("message.timestamp.before.max.ms", "-1"),
+            ("max.decompressed.message.bytes", "0"),
             ("compression.lz4.level", "18"),
             ("compression.type", "brotli"),
             ("flush.ms", "soon"),
@@ -188,8 +225,29 @@ mod tests {
     }
 
     #[test]
-    fn min_insync_replicas_goes_up_to_a_majority() {
-        let allowed = |wanted, replicas| check_quorum(&one(MIN_INSYNC_REPLICAS, wanted), replicas).is_ok();
-        assert_eq!([allowed("1", 1), allowed("2", 1), allowed("2", 3), allowed("3", 3)], [true, false, true, false]);
+    fn min_insync_replicas_is_accepted_where_a_majority_gives_what_it_asks() {
+        for (wanted, replicas, allowed) in [
+            ("1", 1, [true, true]),
+            ("2", 1, [false, true]),
+            ("3", 2, [false, true]),
+            ("2", 3, [true, true]),
+            ("3", 3, [false, false]),
+            ("4", 3, [false, false]),
+        ] {
+            let is_allowed = |level| check_quorum(&one(MIN_INSYNC_REPLICAS, wanted), replicas, level).is_ok();
+            assert_eq!([FormatLevel::ONE, FormatLevel::TWO].map(is_allowed), allowed, "{wanted} of {replicas}");
+        }
+    }
+
+    #[test]
+    fn the_older_limit_on_timestamps_holds_on_each_side_that_has_none_of_its_own() {
+        let limits = |key, value| {
+            let rules = batch_rules(&one(MAX_DIFFERENCE, "10").into_iter().chain(one(key, value)).collect());
+            [rules.max_before_ms, rules.max_after_ms]
+        };
+        assert_eq!(limits(MAX_BEFORE, "20"), [Some(20), Some(10)]);
+        assert_eq!(limits(MAX_AFTER, "0"), [Some(10), Some(0)]);
+        assert_eq!(limits(MAX_AFTER, UNLIMITED), [Some(10), Some(10)]);
+        assert_eq!(limits(TIMESTAMP_TYPE, LOG_APPEND_TIME), [None, None]);
     }
 }

@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    ErrorKind, Result,
+    ErrorKind, Result, SegmentId,
+    batch::BatchRules,
+    checksum,
     elastic::Elasticity,
-    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, LOG_APPEND_TIME, TIMESTAMP_TYPE},
+    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, batch_rules, segment_jitter, stamps_records},
     units::{format_duration, format_size, nearest, parse_duration, parse_size},
 };
 
@@ -64,6 +66,8 @@ pub struct TopicSettings {
     pub segment_bytes: u64,
     /// `segment.ms`: a segment rolls this long after its first record.
     pub segment_age: Duration,
+    /// `segment.jitter.ms`: each segment rolls up to this much sooner.
+    pub segment_jitter: Duration,
     /// `retention.ms`, or `None` to keep records for ever.
     pub retention_age: Option<Duration>,
     /// `retention.bytes`, per range, or `None` for no limit.
@@ -74,6 +78,8 @@ pub struct TopicSettings {
     pub queue_max_attempts: Option<u32>,
     /// `message.timestamp.type` is `LogAppendTime`: the time of arrival replaces each record's own timestamp.
     pub stamps_records: bool,
+    /// What is asked of the batches that Kafka's clients produce.
+    pub batch_rules: BatchRules,
     /// What matters only if the topic is elastic.
     pub elasticity: Elasticity,
 }
@@ -83,11 +89,13 @@ impl Default for TopicSettings {
         Self {
             segment_bytes: 256 << 20,
             segment_age: Duration::from_secs(6 * 3600),
+            segment_jitter: Duration::ZERO,
             retention_age: Some(Duration::from_secs(7 * 86_400)),
             retention_bytes: None,
             max_message_bytes: 8 << 20,
             queue_max_attempts: Some(5),
             stamps_records: false,
+            batch_rules: BatchRules::default(),
             elasticity: Elasticity::default(),
         }
     }
@@ -96,7 +104,12 @@ impl Default for TopicSettings {
 impl TopicSettings {
     /// The defaults, changed by `overrides`. Values take units, or Kafka's plain milliseconds and bytes.
     pub fn from_overrides(overrides: &BTreeMap<String, String>) -> Result<Self> {
-        let mut settings = Self::default();
+        let mut settings = Self {
+            segment_jitter: segment_jitter(overrides),
+            stamps_records: stamps_records(overrides),
+            batch_rules: batch_rules(overrides),
+            ..Self::default()
+        };
         for (key, value) in overrides {
             settings.set(key, value.trim()).map_err(|error| error.context(format_args!("topic setting {key:?}")))?;
         }
@@ -112,6 +125,15 @@ impl TopicSettings {
     pub fn for_topic(self, name: &str, overrides: &BTreeMap<String, String>) -> Self {
         let is_kept = is_dead_letter_name(name) && !overrides.contains_key("retention.ms");
         Self { retention_age: self.retention_age.filter(|_| !is_kept), ..self }
+    }
+
+    /// How long after its first record this segment rolls.
+    pub fn roll_age(&self, segment: SegmentId) -> Duration {
+        // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.
+        let longest = self.retention_age.map_or(self.segment_age, |kept| kept.min(self.segment_age));
+        // The jitter follows from the id, so that it stays the same whenever the topic's settings are read again.
+        let fraction = f64::from(checksum(&segment.0.to_le_bytes())) / 2_f64.powi(32);
+        longest.saturating_sub(self.segment_jitter.min(longest).mul_f64(fraction))
     }
 
     /// Every setting of a partitioned topic with its value, as [`TopicSettings::from_overrides`] reads them.
@@ -146,10 +168,7 @@ impl TopicSettings {
             "retention.bytes" => self.retention_bytes = limit.map(parse_size).transpose()?,
             "max.message.bytes" => self.max_message_bytes = size_within(value, 128, MAX_BATCH_BYTES as u64)?,
             "queue.max_attempts" => self.queue_max_attempts = limit.map(attempts).transpose()?,
-            _ if let Some(setting) = KafkaSetting::named(key) => {
-                setting.check(value)?;
-                self.stamps_records |= key == TIMESTAMP_TYPE && value.eq_ignore_ascii_case(LOG_APPEND_TIME);
-            }
+            _ if let Some(setting) = KafkaSetting::named(key) => setting.check(value)?,
             _ if self.elasticity.set(key, value)? => {}
             _ => {
                 let known = nearest(key, Self::keys()).unwrap_or_default();
@@ -185,6 +204,8 @@ pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     fn with(key: &str, value: &str) -> Result<TopicSettings> {
@@ -216,6 +237,17 @@ mod tests {
         assert_eq!(with("retention.ms", "60000"), with("retention.ms", "1m"));
         assert_eq!(with("segment.bytes", "1048576").unwrap().segment_bytes, 1 << 20);
         assert_eq!(with("retention.ms", "-1").unwrap().retention_age, None);
+    }
+
+    #[test]
+    fn jitter_spreads_the_rolls_of_segments_that_were_opened_together() {
+        let minutes = |jitter_ms| {
+            let settings = with("segment.jitter.ms", jitter_ms).unwrap();
+            BTreeSet::from_iter((1..=1000).map(|id| settings.roll_age(SegmentId(id)).as_secs() / 60))
+        };
+        assert_eq!(minutes("0"), [360].into());
+        assert_eq!(minutes("600000"), (350..360).collect());
+        assert_eq!(minutes("9223372036854775807"), minutes("21600000"));
     }
 
     #[test]

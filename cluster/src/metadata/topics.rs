@@ -49,7 +49,7 @@ impl Metadata {
         let default = if create.name == INTERNAL_TOPIC { self.internal_replicas() } else { self.default_replicas() };
         let replicas = create.replicas.unwrap_or(default);
         self.check_replicas(replicas)?;
-        check_quorum(&overrides, replicas)?;
+        check_quorum(&overrides, replicas, self.format_level)?;
         check_starts(create)?;
         check_kind(&overrides, create.elastic)?;
         Ok(Growth { ranges: self.check_ranges(0, create.ranges)?, replicas })
@@ -68,7 +68,7 @@ impl Metadata {
             }
         }
         check_kind(&overrides, topic.lineage.is_some())?;
-        check_quorum(&overrides, alter.replicas.unwrap_or(topic.replicas))?;
+        check_quorum(&overrides, alter.replicas.unwrap_or(topic.replicas), self.format_level)?;
         alter.replicas.map_or(Ok(()), |replicas| self.check_replicas(replicas))?;
         let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.iter().len(), wanted))?;
         Ok(Growth { ranges, replicas: alter.replicas.unwrap_or(topic.replicas) })
@@ -262,6 +262,10 @@ mod tests {
             ("message.timestamp.after.max.ms", "9223372036854775807", FormatLevel::ONE),
             ("message.timestamp.after.max.ms", "", FormatLevel::ONE),
             ("message.timestamp.after.max.ms", "3600000", FormatLevel::TWO),
+            ("message.timestamp.before.max.ms", "9223372036854775807", FormatLevel::ONE),
+            ("message.timestamp.before.max.ms", "3600000", FormatLevel::TWO),
+            ("message.timestamp.difference.max.ms", "3600000", FormatLevel::TWO),
+            ("max.decompressed.message.bytes", "1000", FormatLevel::TWO),
             ("compression.gzip.level", "-1", FormatLevel::TWO),
             ("leader.replication.throttled.replicas", "", FormatLevel::TWO),
         ] {

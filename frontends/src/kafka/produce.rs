@@ -8,8 +8,7 @@ use rangelog_broker::{Appended, Numbering};
 use rangelog_protocol::{
     ErrorKind, Offset,
     access::Permission,
-    batch::{Batch, Compression},
-    kafka_settings::{MAX_TIMESTAMP_LEAD, max_timestamp_lead_ms, wanted_compression},
+    batch::{Batch, Compression, Rejection},
 };
 use rangelog_runtime::Flights;
 
@@ -54,9 +53,10 @@ messages! { Encode:
         base_offset: i64 = -1,
         append_time: i64 [2..] = -1,
         log_start: i64 [5..] = -1,
-        record_errors: Vec<i32> [8..],
+        record_errors: Vec<RecordError> [8..],
         message: Option<String> [8..],
     }
+    struct RecordError { index: i32, message: Option<String> }
 
     struct InitProducerIdResponse { throttle_ms: i32, error: Code, producer_id: i64 = -1, epoch: i16 = -1 }
 }
@@ -114,9 +114,12 @@ pub(super) async fn admit(
         topic = allowed.clone().and(topic);
         let mut rows = Vec::with_capacity(partitions.len());
         for PartitionData { index, records } in partitions {
-            rows.push(PartitionResult { index, ..Default::default() });
+            let mut record_errors = Vec::new();
             let outcome = match view.partition(&mut topic, index).await {
-                Ok(partition) => check_batch(call, &partition, records.clone()).await.map(|batch| (partition, batch)),
+                Ok(partition) => {
+                    let checked = check_batch(call, &partition, records.clone(), &mut record_errors).await;
+                    checked.map(|batch| (partition, batch))
+                }
                 Err(refusal) => Err(refusal),
             };
             checked.push(outcome.map_err(|refusal| {
@@ -132,6 +135,10 @@ pub(super) async fn admit(
                 refusals += 1;
                 if refusals <= MAX_EXPLAINED { refusal } else { refusal.code.into() }
             }));
+            if refusals > MAX_EXPLAINED {
+                record_errors = Vec::new();
+            }
+            rows.push(PartitionResult { index, record_errors, ..Default::default() });
         }
         response.topics.push(TopicResult { name, id, partitions: rows });
     }
@@ -192,9 +199,16 @@ async fn append(call: &mut Call, partition: Partition, batch: Batch) -> BoxFutur
     appended.map(move |outcome| Ok(stored(outcome?))).boxed()
 }
 
-async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Result<Batch, Refusal> {
+/// If single records are at fault, they are put in `record_errors`.
+async fn check_batch(
+    call: &Call,
+    partition: &Partition,
+    records: Bytes,
+    record_errors: &mut Vec<RecordError>,
+) -> Result<Batch, Refusal> {
     let unchecked = Batch::from_trusted(records.clone())?;
-    let (codec, wanted) = (unchecked.compression(), wanted_compression(&partition.topic.overrides));
+    let codec = unchecked.compression();
+    let rules = partition.topic.settings.batch_rules;
     if codec == Ok(Compression::Zstd) && call.version < 7 {
         return Err(Code::UnsupportedCompressionType.because("zstd needs version 7 of Produce"));
     }
@@ -202,29 +216,37 @@ async fn check_batch(call: &Call, partition: &Partition, records: Bytes) -> Resu
         return Err(Code::InvalidRecord.because("a producer's batch must have the base offset 0"));
     }
     // The session sees only the size after the topic's codec, and the limit holds for the size before it too.
-    if wanted.is_some() && records.len() as u64 > partition.topic.settings.max_message_bytes {
+    if rules.codec.is_some() && records.len() as u64 > partition.topic.settings.max_message_bytes {
         return Err(Code::MessageTooLarge.because("the batch is larger than the topic's max.message.bytes"));
     }
-    let adopted = if codec == Ok(Compression::None) && wanted.is_none() && records.len() <= CHECKED_IN_PLACE_BYTES {
-        Batch::adopt(records, wanted)
+    let now_ms = call.broker().runtime().now_ms();
+    let is_plain = codec == Ok(Compression::None) && rules.codec.is_none();
+    let adopted = if is_plain && records.len() <= CHECKED_IN_PLACE_BYTES {
+        Batch::adopt(records, &rules, now_ms)
     } else {
         // The work keeps its turn, since it goes on even if the client hangs up.
         let turn = call.frontend.limits.inflations.clone().acquire_owned().await;
-        call.broker().runtime().blocking(move || (Batch::adopt(records, wanted), turn).0).await
+        call.broker().runtime().blocking(move || (Batch::adopt(records, &rules, now_ms), turn).0).await
     };
-    // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
-    let batch = adopted.map_err(|error| match error.kind() {
-        ErrorKind::CorruptBatch if !unchecked.is_intact() => Code::CorruptMessage.because(error.message()),
-        _ => error.into(),
-    })?;
-    let most_ms =
-        max_timestamp_lead_ms(&partition.topic.overrides).filter(|_| !partition.topic.settings.stamps_records);
-    let lead_ms = || batch.max_timestamp().saturating_sub(call.broker().runtime().now_ms());
-    if most_ms.is_some_and(|most_ms| lead_ms() > most_ms) {
-        let why = format!("a record is dated {} ms ahead, which is over the topic's {MAX_TIMESTAMP_LEAD}", lead_ms());
-        return Err(Code::InvalidTimestamp.because(why));
-    }
-    Ok(batch)
+    adopted.map_err(|rejection| match rejection {
+        // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
+        Rejection::Invalid(error) if error.kind() == ErrorKind::CorruptBatch && !unchecked.is_intact() => {
+            Code::CorruptMessage.because(error.message())
+        }
+        Rejection::Invalid(error) => error.into(),
+        Rejection::Untimely(records) => {
+            record_errors.extend(records.into_iter().map(|(index, timestamp)| untimely(index, timestamp, now_ms)));
+            Code::InvalidTimestamp.because("the batch has records that are dated outside the topic's limits")
+        }
+    })
+}
+
+fn untimely(index: u32, timestamp: i64, now_ms: i64) -> RecordError {
+    let side = if timestamp < now_ms { "before" } else { "after" };
+    let distance_ms = timestamp.abs_diff(now_ms);
+    let why =
+        format!("the record is dated {distance_ms} ms {side} the node's clock; see message.timestamp.{side}.max.ms");
+    RecordError { index: index as i32, message: Some(why) }
 }
 
 /// An id is random, so it needs no agreement between nodes, and a producer that asks again gets a new one.

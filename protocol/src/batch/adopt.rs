@@ -1,17 +1,79 @@
-//! What a broker changes in a batch: a header that its producer left unfinished, and what its topic's settings ask for.
+//! What a broker changes in a batch, or refuses it for: an unfinished header, and what its topic's settings ask for.
 
 use bytes::{BufMut, Bytes};
 
 use super::{Batch, Compression, HEADER_LEN, at, attribute, builder::signed};
-use crate::{Result, checksum};
+use crate::{Error, ErrorKind, checksum};
+
+/// The timestamp of a record that has none.
+const UNDATED: i64 = -1;
+/// How many of a batch's records a [`Rejection`] names. A small compressed batch may hold millions.
+const MAX_UNTIMELY: usize = 1000;
+
+/// What a topic asks of the batches that Kafka's clients produce. The default asks nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BatchRules {
+    /// The codec in which batches are stored, unless that is left to producers.
+    pub codec: Option<Compression>,
+    /// The level at which a batch is compressed if it comes in another codec.
+    pub level: Option<i32>,
+    /// The most that one record of a compressed batch may inflate to.
+    pub max_inflated_record_bytes: Option<usize>,
+    /// How far before the node's clock a record may be dated.
+    pub max_before_ms: Option<i64>,
+    /// How far after the node's clock a record may be dated.
+    pub max_after_ms: Option<i64>,
+}
+
+impl BatchRules {
+    fn is_timely(&self, timestamp: i64, now_ms: i64) -> bool {
+        let is_too_old = self.max_before_ms.is_some_and(|most| now_ms.saturating_sub(timestamp) > most);
+        let is_too_new = self.max_after_ms.is_some_and(|most| timestamp.saturating_sub(now_ms) > most);
+        timestamp == UNDATED || !(is_too_old || is_too_new)
+    }
+}
+
+/// Why a batch was not adopted.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Rejection {
+    /// The batch as a whole is at fault.
+    Invalid(Error),
+    /// Records are dated too far from the node's clock. These are the first of them: each one's index and timestamp.
+    Untimely(Vec<(u32, i64)>),
+}
+
+impl From<Error> for Rejection {
+    fn from(error: Error) -> Self {
+        Self::Invalid(error)
+    }
+}
 
 impl Batch {
-    /// As [`Batch::validate`], but a wrong max timestamp is mended (sarama long left it unset), and the records are
-    /// compressed with `wanted` if that is given. A batch that needs neither is not copied.
-    pub fn adopt(bytes: Bytes, wanted: Option<Compression>) -> Result<Self> {
-        let (batch, max_timestamp) = Self::inspect(bytes)?;
+    /// As [`Batch::validate`], but the batch is held to `rules`, and a wrong max timestamp is mended (sarama long left
+    /// it unset). A batch that needs no change is not copied.
+    pub fn adopt(bytes: Bytes, rules: &BatchRules, now_ms: i64) -> Result<Self, Rejection> {
+        let mut untimely = Vec::new();
+        let mut largest_record = 0;
+        let (batch, max_timestamp) = Self::inspect(bytes, |record| {
+            largest_record = largest_record.max(record.bytes);
+            if !rules.is_timely(record.timestamp, now_ms) && untimely.len() < MAX_UNTIMELY {
+                untimely.push((record.index, record.timestamp));
+            }
+        })?;
         let found = batch.compression()?;
-        let wanted = wanted.unwrap_or(found);
+        if found != Compression::None
+            && let Some(most) = rules.max_inflated_record_bytes.filter(|&most| largest_record > most)
+        {
+            let why = format!(
+                "a record inflates to {largest_record} bytes, and the topic's max.decompressed.message.bytes is {most}"
+            );
+            return Err(ErrorKind::CorruptBatch.error(why).into());
+        }
+        if !untimely.is_empty() {
+            return Err(Rejection::Untimely(untimely));
+        }
+
+        let wanted = rules.codec.unwrap_or(found);
         if max_timestamp == batch.max_timestamp() && wanted == found {
             return Ok(batch);
         }
@@ -21,7 +83,7 @@ impl Batch {
         } else {
             let inflated = found.inflate(body)?;
             let plain = inflated.as_deref().unwrap_or(body);
-            match wanted.deflate(plain) {
+            match wanted.deflate(plain, rules.level) {
                 Some(deflated) => ([header, &deflated].concat(), wanted),
                 None => ([header, plain].concat(), Compression::None),
             }

@@ -81,7 +81,7 @@ impl BatchBuilder {
     /// As [`BatchBuilder::finish`], compressed unless that would not make it smaller.
     pub fn finish_compressed(mut self, sequence: Option<Sequence>, mut compression: Compression) -> Batch {
         assert!(self.count > 0, "a batch needs a record");
-        match compression.deflate(&self.buffer[HEADER_LEN..]) {
+        match compression.deflate(&self.buffer[HEADER_LEN..], None) {
             Some(deflated) if HEADER_LEN + deflated.len() < self.buffer.len() => {
                 self.buffer = [&self.buffer[..HEADER_LEN], &deflated].concat();
             }

@@ -46,12 +46,14 @@ impl Compression {
         known.ok_or_else(|| corrupt(format_args!("its compression codec {code} is unknown")))
     }
 
-    /// `None` if the bytes are to stay as they are.
-    pub(super) fn deflate(self, plain: &[u8]) -> Option<Vec<u8>> {
+    /// `None` if the bytes are to stay as they are. Only gzip and zstd have levels.
+    pub(super) fn deflate(self, plain: &[u8], level: Option<i32>) -> Option<Vec<u8>> {
         match self {
             Self::None => None,
             Self::Gzip => {
-                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+                // As in zlib, -1 asks for the default.
+                let level = level.and_then(|level| level.try_into().ok()).map(flate2::Compression::new);
+                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), level.unwrap_or_default());
                 encoder.write_all(plain).ok()?;
                 encoder.finish().ok()
             }
@@ -62,7 +64,7 @@ impl Compression {
                 encoder.write_all(plain).ok()?;
                 encoder.finish().ok()
             }
-            Self::Zstd => zstd::bulk::compress(plain, zstd::DEFAULT_COMPRESSION_LEVEL).ok(),
+            Self::Zstd => zstd::bulk::compress(plain, level.unwrap_or(zstd::DEFAULT_COMPRESSION_LEVEL)).ok(),
         }
     }
 

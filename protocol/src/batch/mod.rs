@@ -7,6 +7,7 @@ mod records;
 #[cfg(test)]
 mod tests;
 
+pub use adopt::{BatchRules, Rejection};
 pub use builder::BatchBuilder;
 use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
@@ -100,7 +101,7 @@ impl Batch {
     /// Takes a producer's bytes, once all that the broker and its readers rely on has been checked: the checksum, the
     /// attributes, the sequence, every record, and what the header says about them. Only inflating allocates.
     pub fn validate(bytes: Bytes) -> Result<Self> {
-        let (batch, max_timestamp) = Self::inspect(bytes)?;
+        let (batch, max_timestamp) = Self::inspect(bytes, |_| ())?;
         // Retention and seeking by time trust the header, so a wrong one could delete or hide records.
         if max_timestamp != batch.max_timestamp() {
             return Err(corrupt("its max timestamp is not that of its newest record"));
@@ -109,7 +110,7 @@ impl Batch {
     }
 
     /// Checks all but the header's max timestamp, and gives the true one.
-    fn inspect(bytes: Bytes) -> Result<(Self, i64)> {
+    fn inspect(bytes: Bytes, on_record: impl FnMut(records::Outline)) -> Result<(Self, i64)> {
         let batch = Self::from_trusted(bytes)?;
         if !batch.is_intact() {
             return Err(corrupt("its checksum does not match"));
@@ -127,7 +128,7 @@ impl Batch {
         if batch.sequence().is_some_and(|sequence| sequence.epoch < 0 || sequence.first < 0) {
             return Err(corrupt("it has a producer id, but a negative epoch or sequence"));
         }
-        records::validate(&batch).map(|max_timestamp| (batch, max_timestamp))
+        records::validate(&batch, on_record).map(|max_timestamp| (batch, max_timestamp))
     }
 
     /// The encoded batch.

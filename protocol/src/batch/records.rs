@@ -87,8 +87,16 @@ impl Iterator for Records {
     }
 }
 
+/// What a topic's rules look at in a record.
+pub(super) struct Outline {
+    pub index: u32,
+    pub timestamp: i64,
+    /// The size that the record's length field gives.
+    pub bytes: usize,
+}
+
 /// Checks that every record is well formed, and that the header counts them truly. Gives their newest timestamp.
-pub(super) fn validate(batch: &Batch) -> Result<i64> {
+pub(super) fn validate(batch: &Batch, mut on_record: impl FnMut(Outline)) -> Result<i64> {
     let encoded = &batch.0[HEADER_LEN..];
     let inflated = batch.compression()?.inflate(encoded)?;
     let mut rest = Fields(inflated.as_deref().unwrap_or(encoded));
@@ -99,7 +107,9 @@ pub(super) fn validate(batch: &Batch) -> Result<i64> {
         if record.offset_delta != count {
             return Err(corrupt("its records' offsets are not consecutive"));
         }
-        max_timestamp = max_timestamp.max(base_timestamp.wrapping_add(record.timestamp_delta));
+        let timestamp = base_timestamp.wrapping_add(record.timestamp_delta);
+        on_record(Outline { index: count, timestamp, bytes: record.bytes });
+        max_timestamp = max_timestamp.max(timestamp);
         count += 1;
     }
     if count != batch.span() || count != u32::from_be_bytes(batch.field(at::RECORD_COUNT)) {
@@ -113,6 +123,7 @@ fn malformed() -> Error {
 }
 
 struct Parsed<'a> {
+    bytes: usize,
     timestamp_delta: i64,
     offset_delta: u32,
     key: Option<&'a [u8]>,
@@ -125,8 +136,10 @@ struct Fields<'a>(&'a [u8]);
 impl<'a> Fields<'a> {
     fn record(&mut self, mut on_header: impl FnMut(&'a [u8], Option<&'a [u8]>)) -> Option<Parsed<'a>> {
         let mut body = Fields(self.field()??);
+        let bytes = body.0.len();
         body.0.split_off_first()?; // The record's attributes, which are unused.
         let parsed = Parsed {
+            bytes,
             timestamp_delta: body.varlong()?,
             offset_delta: u32::try_from(body.varint()?).ok()?,
             key: body.field()?,

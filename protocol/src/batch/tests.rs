@@ -79,7 +79,7 @@ fn snappy_is_also_read_in_the_blocks_that_java_writes() {
         let plain = bytes.split_off(HEADER_LEN);
         bytes[at::ATTRIBUTES + 1] = Compression::Snappy as u8;
         bytes.extend(b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01");
-        for block in plain.chunks(400).map(|chunk| Compression::Snappy.deflate(chunk).unwrap()) {
+        for block in plain.chunks(400).map(|chunk| Compression::Snappy.deflate(chunk, None).unwrap()) {
             bytes.put_u32(block.len() as u32);
             bytes.extend(block);
         }
