@@ -4,6 +4,8 @@ import functools
 import subprocess
 from pathlib import Path
 
+from confluent_kafka.admin import AdminClient
+
 from . import java
 from .cluster import ADMINISTRATOR, Cluster
 from .waiting import PATIENCE
@@ -28,6 +30,11 @@ class Kafka(Cluster):
 
     def is_ready(self, output: str) -> bool:
         return "Kafka Server started" in output
+
+    def is_whole(self) -> bool:
+        metadata = AdminClient({**self.librdkafka_settings(), "log_level": 0}).list_topics(timeout=PATIENCE)
+        partitions = (it for topic in metadata.topics.values() for it in topic.partitions.values())
+        return len(metadata.brokers) == len(self.nodes) and all(len(it.isrs) == len(it.replicas) for it in partitions)
 
     def _properties(self, node: int) -> dict[str, object]:
         """Topics are replicated as Rangelog's are by default, so that both brokers promise the same."""

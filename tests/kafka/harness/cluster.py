@@ -3,13 +3,13 @@
 import abc
 import os
 import signal
-import socket
 import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from .certificates import Authority
+from .machines import Loopback, Machines
 from .waiting import PATIENCE, until
 
 
@@ -39,7 +39,7 @@ class Cluster(abc.ABC):
         self.settings = dict(settings)
         self.authority = Authority(home) if secured else None
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._ports: dict[tuple[str, int], socket.socket] = {}
+        self.machines: Machines = Loopback()
 
     @abc.abstractmethod
     def prepare(self, node: int) -> list[str]:
@@ -49,14 +49,12 @@ class Cluster(abc.ABC):
     def is_ready(self, output: str) -> bool:
         """Whether a node that has printed this serves clients."""
 
+    @abc.abstractmethod
+    def is_whole(self) -> bool:
+        """Whether every node is a member, and every partition has all its copies, so that any node may be stopped."""
+
     def address(self, listener: str, node: int) -> str:
-        """The port stays bound here without listening, so that nobody else is given it while its node is down."""
-        if (listener, node) not in self._ports:
-            claim = self._ports[listener, node] = socket.socket()
-            # Sharing is allowed only after the bind, so that this cannot join another cluster's claim.
-            claim.bind(("127.0.0.1", 0))
-            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return "{}:{}".format(*self._ports[listener, node].getsockname())
+        return self.machines.address(listener, node)
 
     def addresses(self, listener: str) -> str:
         return ",".join(self.address(listener, node) for node in self.nodes)
@@ -78,7 +76,8 @@ class Cluster(abc.ABC):
             assert node not in self.processes, f"node {node} is running"
             with open(self.log(node), "ab") as log:
                 logged_before[node] = log.tell()
-                self.processes[node] = subprocess.Popen(self.prepare(node), stdout=log, stderr=log, env=environment())
+                command = self.machines.run_on(node, self.prepare(node))
+                self.processes[node] = subprocess.Popen(command, stdout=log, stderr=log, env=environment())
 
         def are_ready() -> bool:
             self.check_running()
@@ -103,10 +102,9 @@ class Cluster(abc.ABC):
         for process in self.processes.values():
             process.kill()
             process.wait()
-        for claim in self._ports.values():
-            claim.close()
+        self.machines.close()
 
-    def librdkafka_settings(self, login: Login = ADMINISTRATOR) -> dict[str, object]:
+    def librdkafka_settings(self, login: Login = ADMINISTRATOR) -> dict[str, str]:
         """What a client needs to connect, and no more."""
         if not self.authority:
             return {"bootstrap.servers": self.bootstrap}

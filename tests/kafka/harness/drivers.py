@@ -70,7 +70,7 @@ class Driver:
             variables |= {"SCRAM_USER": login.user, "SCRAM_PASSWORD": login.password}
         with open(self.log, "wb") as log:
             self._process = subprocess.Popen(
-                command(client, cluster, login),
+                command(client) + arguments(client, cluster, login),
                 env=environment() | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -129,15 +129,22 @@ class Driver:
         self._answers.put(["error"])
 
 
-def command(client: str, cluster: Cluster, login: Login) -> list[str]:
+def command(client: str) -> list[str]:
+    """Fetches and compiles what the driver needs, the first time."""
     if client in JAVA_PROJECTS:
-        settings = java.write_properties(cluster.home / f"{uuid.uuid4()}.properties", cluster.java_settings(login))
-        return java.own_command("driver", "Driver", settings, project=JAVA_PROJECTS[client])
+        return java.own_command("driver", "Driver", project=JAVA_PROJECTS[client])
     if client == "librdkafka":
-        return [sys.executable, str(CASES / "python/driver.py"), json.dumps(cluster.librdkafka_settings(login))]
+        return [sys.executable, str(CASES / "python/driver.py")]
     if client == "kafkajs":
         return ["node", str(node_driver())]
     return [str(go.program("driver")), client]
+
+
+def arguments(client: str, cluster: Cluster, login: Login) -> list[str]:
+    """Two libraries take their settings by name. The drivers of the others look at their environment."""
+    if client in JAVA_PROJECTS:
+        return [str(java.write_properties(cluster.home / f"{uuid.uuid4()}.properties", cluster.java_settings(login)))]
+    return [json.dumps(cluster.librdkafka_settings(login))] if client == "librdkafka" else []
 
 
 @functools.cache
@@ -147,6 +154,8 @@ def node_driver() -> Path:
     def install(folder: Path) -> None:
         for source in sources:
             shutil.copy(source, folder)
-        subprocess.run(["npm", "install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts"], cwd=folder, check=True)
+        subprocess.run(
+            ["npm", "install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts"], cwd=folder, check=True
+        )
 
     return built("node", sources, install) / "driver.js"

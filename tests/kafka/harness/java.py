@@ -53,10 +53,33 @@ def class_archive() -> Path:
     return built("class-archive", [jvm, jars() / "sources.sha256"], dump) / "classes.jsa"
 
 
+@functools.cache
+def classes(program: str, project: str) -> Path:
+    """The sources in `java/PROGRAM`, compiled against a project's jars. A warning is an error."""
+    sources = list((CASES / "java" / program).glob("*.java"))
+
+    def compile_into(folder: Path) -> None:
+        javac = ["javac", *(f"-J{it}" for it in QUICK_START), "-Xlint:all,-path", "-Werror", "-proc:none"]
+        subprocess.run([*javac, "-cp", f"{jars(project)}/*", "-d", folder, *sources], check=True)
+
+    return built(f"{program}-for-{project}", [*sources, jars(project) / "sources.sha256"], compile_into)
+
+
 def command(main_class: str, *args: object, log_level: str = "warn") -> list[str]:
+    """Runs a class in Kafka's jars."""
+    return [*launcher("kafka", log_level), "-cp", f"{jars()}/*", main_class, *map(str, args)]
+
+
+def own_command(program: str, main_class: str, *args: object, project: str = "kafka") -> list[str]:
+    """Runs a class whose source is in `java/PROGRAM`."""
+    path = f"{jars(project)}/*:{classes(program, project)}"
+    return [*launcher(project, "warn"), "-cp", path, main_class, *map(str, args)]
+
+
+def launcher(project: str, log_level: str) -> list[str]:
     logging = [f"-Dorg.slf4j.simpleLogger.{it}" for it in (f"defaultLogLevel={log_level}", "showDateTime=true")]
-    options = [*QUICK_START, "-Xmx1g", f"-XX:SharedArchiveFile={class_archive()}", *logging]
-    return ["java", *options, "-cp", f"{jars()}/*", main_class, *map(str, args)]
+    archive = [f"-XX:SharedArchiveFile={class_archive()}"] if project == "kafka" else []
+    return ["java", *QUICK_START, "-Xmx1g", *archive, *logging]
 
 
 def write_properties(path: Path, properties: dict[str, object]) -> Path:

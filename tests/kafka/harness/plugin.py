@@ -9,6 +9,7 @@ import pytest
 
 from .apache_kafka import Kafka
 from .cluster import Cluster
+from .drivers import CLIENTS
 from .rangelog import Rangelog
 
 BROKERS: dict[str, type[Cluster]] = {"rangelog": Rangelog, "kafka": Kafka}
@@ -24,6 +25,11 @@ RUNNING = pytest.StashKey[list[Cluster]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--broker", action="append", choices=list(BROKERS), help="may be repeated; rangelog by default")
+    parser.addoption("--client", action="append", choices=CLIENTS, help="may be repeated; all of them by default")
+    parser.addoption(
+        "--soak-minutes", type=float, help="for how long each soak goes on; once through its faults by default"
+    )
+    parser.addoption("--soak-seed", type=int, default=1, help="picks the faults of a soak, and whom they strike")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -34,6 +40,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "broker" in metafunc.fixturenames:
         metafunc.parametrize("broker", metafunc.config.getoption("--broker") or ["rangelog"])
+    if "client" in metafunc.fixturenames:
+        metafunc.parametrize("client", metafunc.config.getoption("--client") or CLIENTS)
 
 
 def broker_of(item: pytest.Item) -> str:

@@ -51,6 +51,13 @@ class Rangelog(Cluster):
     def is_ready(self, output: str) -> bool:
         return "is ready" in output
 
+    def is_whole(self) -> bool:
+        def sees_it_whole(node: int) -> bool:
+            status = self.ask("cluster", "status", "--server", self.address("grpc", node))
+            return not status["under_replicated"] and all(it["alive"] for it in status["nodes"])
+
+        return all(map(sees_it_whole, self.nodes))
+
     def shell(self, login: Login = ADMINISTRATOR) -> dict[str, str]:
         """The environment in which `rangelog` is a client of this cluster."""
         variables = environment() | {"RANGELOG_SERVER": self.addresses("grpc")}
