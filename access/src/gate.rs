@@ -6,8 +6,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
-    access::Password,
-    peer::control::{Secret, UserCommand, user_command::Change},
+    access::{Credential, EVERYONE, Password, check_user_name},
+    peer::control::{ScramKeys, Secret, UserCommand, user_command::Change},
 };
 use rangelog_runtime::{Backoff, Runtime};
 use tokio::{
@@ -15,7 +15,10 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{Challenge, Hash, Principal, audit::Audit, scram::Opening, secret, throttle::Throttle};
+use crate::{
+    Challenge, Hash, Principal, audit::Audit, decoy::decoy, principal::Proof, scram::Opening, secret,
+    throttle::Throttle,
+};
 
 const FIRST_ADMINISTRATOR: &str = "admin";
 /// Strangers can ask for hashing, and must not be able to take every core with it.
@@ -104,18 +107,29 @@ impl Gate {
 
     /// Logs in by a password that was sent as it is.
     pub async fn log_in(&self, from: SocketAddr, name: &str, password: &[u8]) -> Result<Principal> {
-        let secrets = self.secrets_of(name).await?;
+        let credentials = self.credentials_of(name).await?;
         let password = password.to_vec();
-        let verify = self.hash(move || secret::matching(&secrets, &password).map(|secret| (secret.clone(), ())));
+        let verify = self.hash(move || secret::matching(&credentials, &password).map(|keys| (keys, ())));
         self.conclude(from, name, verify).await.map(|(principal, ())| principal)
+    }
+
+    /// Logs in a client whose name has been proved some other way. A name that is no user's has the grants of everyone.
+    pub async fn vouch(&self, from: SocketAddr, name: &str) -> Result<Principal> {
+        check_user_name(name).map_err(|error| self.turn_away(from, error.message()))?;
+        if name == EVERYONE {
+            return Err(self.turn_away(from, "'*' stands for every user, and nobody logs in by that name"));
+        }
+        self.catch_up().await;
+        self.readiness()?;
+        Ok(Principal::user(self.clone(), from, name, Proof::Vouched))
     }
 
     /// Answers the first message of a SCRAM login.
     pub async fn challenge(&self, from: SocketAddr, hash: Hash, message: &[u8]) -> Result<Challenge> {
         let malformed = || self.turn_away(from, "the first SCRAM message is malformed, or asks for an extension");
         let opening = Opening::parse(message).ok_or_else(malformed)?;
-        let secrets = self.secrets_of(opening.name).await?;
-        Ok(opening.challenge(hash, secrets, &BASE64_STANDARD.encode(secret::unpredictable())))
+        let credentials = self.credentials_of(&opening.name).await?;
+        Ok(opening.challenge(hash, &credentials, &BASE64_STANDARD.encode(secret::unpredictable())))
     }
 
     /// Ends a SCRAM login, and gives the last message for the client.
@@ -127,7 +141,7 @@ impl Gate {
         &self,
         from: SocketAddr,
         name: &str,
-        verify: impl Future<Output = Option<(Secret, T)>>,
+        verify: impl Future<Output = Option<(ScramKeys, T)>>,
     ) -> Result<(Principal, T)> {
         let verify = async {
             let verified = verify.await;
@@ -138,23 +152,25 @@ impl Gate {
             verified
         };
         match self.0.throttle.attempt(from.ip(), name, verify).await? {
-            Some((secret, verified)) => {
-                if self.0.cluster.metadata().user(name).is_some_and(|user| user.old_secret.as_ref() == Some(&secret)) {
+            Some((keys, verified)) => {
+                let is_old = |credential: &Credential| credential.old_keys.as_ref() == Some(&keys);
+                if self.0.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {
                     self.0.audit.old_password(name, from);
                 }
-                Ok((Principal::user(self.clone(), from, name, secret), verified))
+                Ok((Principal::user(self.clone(), from, name, Proof::Password(keys)), verified))
             }
             None => Err(ErrorKind::Unauthenticated.error("the user's name or password is wrong")),
         }
     }
 
-    async fn secrets_of(&self, name: &str) -> Result<Vec<Secret>> {
+    /// There is at least one, since an administrator has one that a decoy can imitate.
+    async fn credentials_of(&self, name: &str) -> Result<Vec<Credential>> {
         self.catch_up().await;
         self.readiness()?;
         let metadata = self.0.cluster.metadata();
-        // The same on every node and after a restart, as a real salt is.
-        let decoy = || vec![secret::decoy(metadata.decoy_key(), name)];
-        Ok(metadata.user(name).map_or_else(decoy, |user| user.secrets().cloned().collect()))
+        // It is made for every name, or the time that it takes would tell who exists.
+        let decoy = decoy(metadata.decoy_key(), name, &Vec::from_iter(metadata.users().map(|it| &it.credentials[..])));
+        Ok(metadata.user(name).map(|user| user.credentials.clone()).filter(|real| !real.is_empty()).unwrap_or(decoy))
     }
 
     /// Takes in changes made through other nodes. Without a leader it goes by what it knows, so that operators get in.
@@ -173,16 +189,12 @@ impl Gate {
         self.hash(move || secret::fresh(password.reveal().as_bytes())).await
     }
 
-    /// The secret of a password that is to work beside a user's present one, and so must share its salt.
-    pub(crate) async fn second_secret(&self, name: &str, password: Password) -> Secret {
+    /// The credentials of a password that is to work beside a user's present one. If the user has none there are none,
+    /// and the rotation is refused where it is applied.
+    pub(crate) async fn second_credentials(&self, name: &str, password: Password) -> Vec<Credential> {
         self.catch_up().await;
-        match self.0.cluster.metadata().user(name).map(|user| user.secret.clone()) {
-            Some(Secret { salt, iterations, .. }) => {
-                self.hash(move || secret::salted(password.reveal().as_bytes(), &salt, iterations)).await
-            }
-            // The command is refused where it is applied, as every change to an unknown user is.
-            None => Secret::default(),
-        }
+        let present = self.0.cluster.metadata().user(name).map(|user| user.credentials.clone()).unwrap_or_default();
+        self.hash(move || present.iter().map(|it| secret::beside(it, password.reveal().as_bytes())).collect()).await
     }
 
     async fn hash<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {

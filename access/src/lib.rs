@@ -3,16 +3,21 @@
 //! The [`Gate`] turns credentials into a [`Principal`], which is asked before each operation. A principal remembers no
 //! answer: it looks at the newest metadata every time, so a revocation holds as soon as this node has applied it.
 
+mod acls;
 mod audit;
+mod decoy;
 mod gate;
+mod need;
 mod principal;
 mod scram;
 mod secret;
 mod throttle;
 mod users;
 
+pub use acls::{ByUser, CredentialChange};
 pub use audit::AUDIT_TARGET;
 pub use gate::{Gate, Policy};
-pub use principal::{Need, Principal};
+pub use need::Need;
+pub use principal::Principal;
+pub use rangelog_protocol::access::Hash;
 pub use scram::Challenge;
-pub use secret::Hash;

@@ -1,56 +1,15 @@
-//! The one place that decides whether a client may do something. What has not been granted is denied.
+//! The one place that decides whether a client may do something.
 
 use std::{net::SocketAddr, sync::Arc};
 
-use rangelog_cluster::{Metadata, User};
+use rangelog_cluster::Metadata;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
-    access::{Permission, Scope},
-    peer::control::Secret,
+    access::{Credential, Permission},
+    peer::control::ScramKeys,
 };
 
-use crate::{Gate, audit::Entry};
-
-/// What is quoted of a name, which a client may make as long as a request.
-const MAX_QUOTED_BYTES: usize = 255;
-
-/// What an operation asks of its client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need<'a> {
-    /// To be any user.
-    Login,
-    /// A permission on the topic with this name, whether or not there is one.
-    Topic(Permission, &'a str),
-    /// A permission on the group with this name.
-    Group(Permission, &'a str),
-    /// To be an administrator.
-    Administrator,
-}
-
-impl<'a> Need<'a> {
-    fn grant(self) -> Option<(Permission, Scope, &'a str)> {
-        match self {
-            Self::Topic(permission, name) => Some((permission, Scope::Topic, name)),
-            Self::Group(permission, name) => Some((permission, Scope::Group, name)),
-            Self::Login | Self::Administrator => None,
-        }
-    }
-
-    fn is_met_by(self, user: &User) -> bool {
-        let is_granted = |(permission, scope, name)| user.grants.iter().any(|it| it.allows(permission, scope, name));
-        user.is_administrator || self == Self::Login || self.grant().is_some_and(is_granted)
-    }
-
-    fn refusal(self, user: &str) -> Error {
-        ErrorKind::PermissionDenied.error(match self.grant() {
-            Some((permission, scope, name)) => {
-                let name = &name[..name.floor_char_boundary(MAX_QUOTED_BYTES)];
-                format!("user {user} lacks {permission} on {scope} {name:?}; an administrator can add it with `rangelog acl grant`")
-            }
-            None => format!("user {user} is no administrator, and only those may do this"),
-        })
-    }
-}
+use crate::{Gate, Need, audit::Entry};
 
 /// A client that has been let in. Clones share it.
 #[derive(Clone)]
@@ -65,13 +24,25 @@ struct Inner {
 
 struct Login {
     name: String,
-    /// That of the password which was used. A later user of the same name has another salt, and so never this secret.
-    secret: Secret,
+    proof: Proof,
+}
+
+/// How a client has shown that a name is its own.
+pub(crate) enum Proof {
+    /// By the password with these keys. The login lasts for as long as the user has them.
+    Password(ScramKeys),
+    /// By the word of an authority that the node trusts. The name need not be a user's.
+    Vouched,
 }
 
 impl Login {
-    fn user<'a>(&self, metadata: &'a Metadata) -> Option<&'a Arc<User>> {
-        metadata.user(&self.name).filter(|user| user.secrets().any(|secret| *secret == self.secret))
+    fn holds(&self, metadata: &Metadata) -> bool {
+        match &self.proof {
+            Proof::Password(proved) => metadata.user(&self.name).is_some_and(|user| {
+                user.credentials.iter().flat_map(Credential::valid_keys).any(|keys| keys == proved)
+            }),
+            Proof::Vouched => true,
+        }
     }
 }
 
@@ -80,8 +51,8 @@ impl Principal {
         Self(Arc::new(Inner { gate, from, login: None }))
     }
 
-    pub(crate) fn user(gate: Gate, from: SocketAddr, name: &str, secret: Secret) -> Self {
-        Self(Arc::new(Inner { gate, from, login: Some(Login { name: name.to_owned(), secret }) }))
+    pub(crate) fn user(gate: Gate, from: SocketAddr, name: &str, proof: Proof) -> Self {
+        Self(Arc::new(Inner { gate, from, login: Some(Login { name: name.to_owned(), proof }) }))
     }
 
     pub(crate) fn gate(&self) -> &Gate {
@@ -93,6 +64,11 @@ impl Principal {
         self.0.login.as_ref().map(|login| &*login.name)
     }
 
+    /// Whether it has logged in with a password of the user `name`.
+    pub(crate) fn has_password_of(&self, name: &str) -> bool {
+        self.0.login.as_ref().is_some_and(|login| login.name == name && matches!(login.proof, Proof::Password(_)))
+    }
+
     /// Where the client connects from.
     pub fn address(&self) -> SocketAddr {
         self.0.from
@@ -100,8 +76,9 @@ impl Principal {
 
     /// For leaving things out of a list, so a no is not a refusal.
     pub fn may(&self, need: Need<'_>) -> bool {
-        let is_met = |login: &Login| login.user(&self.gate().0.cluster.metadata()).is_some_and(|it| need.is_met_by(it));
-        self.0.login.as_ref().is_none_or(is_met)
+        let Some(login) = &self.0.login else { return true };
+        let metadata = self.gate().0.cluster.metadata();
+        login.holds(&metadata) && need.is_met(&metadata, &login.name, self.0.from.ip())
     }
 
     /// Whether a list may show this topic.
@@ -114,11 +91,16 @@ impl Principal {
         self.may(Need::Group(Permission::Describe, name))
     }
 
+    /// Whether a list of mere names may show this group. As in Kafka, whoever may describe the cluster sees them all.
+    pub fn lists_group(&self, name: &str) -> bool {
+        self.sees_group(name) || self.may(Need::Cluster(Permission::Describe))
+    }
+
     /// Allows or refuses by what this node knows. A refusal goes to the audit log.
     pub fn check_now(&self, need: Need<'_>) -> Result<()> {
         let Some(name) = self.name().filter(|_| !self.may(need)) else { return Ok(()) };
         let refusal = if self.may(Need::Login) {
-            need.refusal(name)
+            need.refusal(&self.gate().0.cluster.metadata(), name, self.0.from.ip())
         } else {
             ErrorKind::Unauthenticated
                 .error(format!("user {name} has been deleted or has a new password; log in again"))

@@ -1,14 +1,15 @@
 //! The server's side of SCRAM (RFC 5802), without channel binding, which Kafka's clients do not use.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rangelog_protocol::peer::control::Secret;
+use rangelog_protocol::{
+    access::{Credential, Hash},
+    peer::control::ScramKeys,
+};
 use subtle::ConstantTimeEq;
-
-use crate::Hash;
 
 /// A client's first message.
 pub(crate) struct Opening<'a> {
-    pub name: &'a str,
+    pub name: String,
     /// What says that there is no channel binding. The last message repeats it.
     header: &'a str,
     bare: &'a str,
@@ -22,23 +23,26 @@ impl<'a> Opening<'a> {
         let mut attributes = bare.split(',');
         let (name, nonce) = (attributes.next()?.strip_prefix("n=")?, attributes.next()?.strip_prefix("r=")?);
         let is_itself = acting_as.is_empty() || acting_as.strip_prefix("a=") == Some(name);
+        let name = name.replace("=2C", ",").replace("=3D", "=");
         is_itself.then_some(Self { name, header: &message[..message.len() - bare.len()], bare, nonce })
     }
 
-    /// There is at least one secret, and all have the same salt.
-    pub fn challenge(self, hash: Hash, secrets: Vec<Secret>, own_nonce: &str) -> Challenge {
-        let secret = &secrets[0];
+    /// There is at least one credential. If none is for this mechanism, the client is shown another's salt and fails.
+    pub fn challenge(self, hash: Hash, credentials: &[Credential], own_nonce: &str) -> Challenge {
+        let fitting = credentials.iter().find(|credential| credential.hash == hash);
+        let Credential { salt, iterations, .. } = fitting.unwrap_or(&credentials[0]);
+        let keys = fitting.map_or_else(|| vec![ScramKeys::default()], |it| it.valid_keys().cloned().collect());
         let nonce = format!("{}{own_nonce}", self.nonce);
-        let message = format!("r={nonce},s={},i={}", BASE64_STANDARD.encode(&secret.salt), secret.iterations);
+        let message = format!("r={nonce},s={},i={iterations}", BASE64_STANDARD.encode(salt));
         let (binding, opening) = (BASE64_STANDARD.encode(self.header), self.bare.to_owned());
-        Challenge { name: self.name.to_owned(), secrets, hash, binding, nonce, opening, message }
+        Challenge { name: self.name, keys, hash, binding, nonce, opening, message }
     }
 }
 
 /// A SCRAM login that awaits the client's proof.
 pub struct Challenge {
     pub(crate) name: String,
-    secrets: Vec<Secret>,
+    keys: Vec<ScramKeys>,
     hash: Hash,
     binding: String,
     nonce: String,
@@ -52,12 +56,12 @@ impl Challenge {
         &self.message
     }
 
-    /// The secret that the client's proof is right for, if any, and the server's own proof.
-    pub(crate) fn verify(&self, answer: &[u8]) -> Option<(Secret, String)> {
-        self.secrets.iter().find_map(|secret| self.verify_with(secret, answer).map(|proof| (secret.clone(), proof)))
+    /// The keys that the client's proof is right for, if any, and the server's own proof.
+    pub(crate) fn verify(&self, answer: &[u8]) -> Option<(ScramKeys, String)> {
+        self.keys.iter().find_map(|keys| self.verify_with(keys, answer).map(|proof| (keys.clone(), proof)))
     }
 
-    fn verify_with(&self, secret: &Secret, answer: &[u8]) -> Option<String> {
+    fn verify_with(&self, keys: &ScramKeys, answer: &[u8]) -> Option<String> {
         let (signed, proof) = str::from_utf8(answer).ok()?.rsplit_once(",p=")?;
         let mut attributes = signed.split(',');
         let (binding, nonce) = (attributes.next()?.strip_prefix("c=")?, attributes.next()?.strip_prefix("r=")?);
@@ -65,7 +69,7 @@ impl Challenge {
         if binding != self.binding || !nonce.ends_with(&self.nonce) {
             return None;
         }
-        let (keys, transcript) = (self.hash.keys_of(secret), [&self.opening, &self.message, signed].join(","));
+        let transcript = [&self.opening, &self.message, signed].join(",");
         let mask = self.hash.sign(&keys.stored_key, transcript.as_bytes());
         let proof = BASE64_STANDARD.decode(proof).ok().filter(|proof| proof.len() == mask.as_ref().len())?;
         let client_key = Vec::from_iter(proof.iter().zip(mask.as_ref()).map(|(proof, mask)| proof ^ mask));
@@ -77,7 +81,6 @@ impl Challenge {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::secret;
 
     // The exchange in section 3 of RFC 7677.
     const OWN_NONCE: &str = "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
@@ -87,7 +90,9 @@ mod tests {
     fn challenge(password: &str, own_nonce: &str) -> Challenge {
         let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
         let opening = Opening::parse(b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO").unwrap();
-        opening.challenge(Hash::Sha256, vec![secret::salted(password.as_bytes(), &salt, 4096)], own_nonce)
+        let keys = Hash::Sha256.derive(password.as_bytes(), &salt, 4096);
+        let credential = Credential { hash: Hash::Sha256, salt: salt.into(), iterations: 4096, keys, old_keys: None };
+        opening.challenge(Hash::Sha256, &[credential], own_nonce)
     }
 
     #[test]
@@ -109,7 +114,8 @@ mod tests {
 
     #[test]
     fn nobody_logs_in_on_behalf_of_another_or_with_what_is_not_supported() {
-        assert_eq!(Opening::parse(b"y,a=app,n=app,r=1,extension=x").map(|it| it.name), Some("app"));
+        assert_eq!(Opening::parse(b"y,a=app,n=app,r=1,extension=x").unwrap().name, "app");
+        assert_eq!(Opening::parse(b"n,,n=CN=3Da=2CO=3D=3D2C,r=1").unwrap().name, "CN=a,O==2C");
         for message in ["n,a=admin,n=app,r=1", "p=tls-unique,,n=app,r=1", "n,,m=must,n=app,r=1", "n,,n=app", ""] {
             assert!(Opening::parse(message.as_bytes()).is_none(), "{message}");
         }

@@ -1,80 +1,35 @@
-//! What is kept of a password: SCRAM's keys (RFC 5802), which also serve to check one that is sent as it is.
+//! Makes the credentials of a password, and checks one that is sent as it is.
 
-use std::num::NonZeroU32;
-
-use rangelog_protocol::peer::control::{ScramKeys, Secret};
-use ring::{digest, hmac, pbkdf2};
+use rangelog_protocol::{
+    access::{Credential, Hash},
+    peer::control::{ScramKeys, Secret},
+};
 use subtle::ConstantTimeEq;
 
-/// A SCRAM client does this work at every login, and Kafka's refuse fewer than 4,096 rounds. Each secret stores its
+/// A SCRAM client does this work at every login, and Kafka's refuse fewer than 4,096 rounds. Each credential stores its
 /// count, so a later release may raise it.
 const ITERATIONS: u32 = 8192;
 const SALT_BYTES: usize = 24;
 
-/// The hash function of a SCRAM mechanism.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hash {
-    /// That of SCRAM-SHA-256.
-    Sha256,
-    /// That of SCRAM-SHA-512.
-    Sha512,
-}
-
-impl Hash {
-    fn algorithms(self) -> (hmac::Algorithm, pbkdf2::Algorithm) {
-        match self {
-            Self::Sha256 => (hmac::HMAC_SHA256, pbkdf2::PBKDF2_HMAC_SHA256),
-            Self::Sha512 => (hmac::HMAC_SHA512, pbkdf2::PBKDF2_HMAC_SHA512),
-        }
-    }
-
-    pub(crate) fn sign(self, key: &[u8], message: &[u8]) -> hmac::Tag {
-        hmac::sign(&hmac::Key::new(self.algorithms().0, key), message)
-    }
-
-    pub(crate) fn digest(self, bytes: &[u8]) -> digest::Digest {
-        digest::digest(self.algorithms().0.digest_algorithm(), bytes)
-    }
-
-    /// Empty for a decoy. No digest is empty, so nothing matches those.
-    pub(crate) fn keys_of(self, secret: &Secret) -> ScramKeys {
-        if self == Self::Sha256 { &secret.sha256 } else { &secret.sha512 }.clone().unwrap_or_default()
-    }
-
-    /// This is the slow step.
-    fn derive(self, password: &[u8], secret: &Secret) -> ScramKeys {
-        let (hmac, pbkdf2) = self.algorithms();
-        let mut salted = vec![0; hmac.digest_algorithm().output_len()];
-        let iterations = NonZeroU32::new(secret.iterations).unwrap_or(NonZeroU32::MIN);
-        pbkdf2::derive(pbkdf2, iterations, &secret.salt, password, &mut salted);
-        ScramKeys {
-            stored_key: self.digest(self.sign(&salted, b"Client Key").as_ref()).as_ref().to_vec().into(),
-            server_key: self.sign(&salted, b"Server Key").as_ref().to_vec().into(),
-        }
-    }
-}
-
 /// The secret of a new password.
 pub(crate) fn fresh(password: &[u8]) -> Secret {
-    salted(password, &unpredictable(), ITERATIONS)
+    let salt = unpredictable();
+    let [sha256, sha512] = Hash::ALL.map(|hash| Some(hash.derive(password, &salt, ITERATIONS)));
+    Secret { salt: salt.to_vec().into(), iterations: ITERATIONS, sha256, sha512 }
 }
 
-pub(crate) fn salted(password: &[u8], salt: &[u8], iterations: u32) -> Secret {
-    let blank = Secret { salt: salt.to_vec().into(), iterations, sha256: None, sha512: None };
-    let [sha256, sha512] = [Hash::Sha256, Hash::Sha512].map(|hash| Some(hash.derive(password, &blank)));
-    Secret { sha256, sha512, ..blank }
+/// The credential of a password that is to work beside `present`, and so must share its salt.
+pub(crate) fn beside(present: &Credential, password: &[u8]) -> Credential {
+    let keys = present.hash.derive(password, &present.salt, present.iterations);
+    Credential { keys, old_keys: None, ..present.clone() }
 }
 
-/// Stands in for the secret of a user who does not exist, so that a login does not tell who does.
-pub(crate) fn decoy(key: &[u8], name: &str) -> Secret {
-    let salt = Hash::Sha256.sign(key, name.as_bytes()).as_ref()[..SALT_BYTES].to_vec();
-    Secret { salt: salt.into(), iterations: ITERATIONS, sha256: None, sha512: None }
-}
-
-/// The one of a user's secrets that `password` is for. They share a salt, so two take no longer to check than one.
-pub(crate) fn matching<'a>(secrets: &'a [Secret], password: &[u8]) -> Option<&'a Secret> {
-    let derived = Hash::Sha256.derive(password, secrets.first()?).stored_key;
-    secrets.iter().find(|secret| derived.ct_eq(&Hash::Sha256.keys_of(secret).stored_key).into())
+/// The keys among a user's that `password` is for. Each mechanism may have a password of its own, and any will do.
+pub(crate) fn matching(credentials: &[Credential], password: &[u8]) -> Option<ScramKeys> {
+    credentials.iter().find_map(|credential| {
+        let derived = beside(credential, password).keys.stored_key;
+        credential.valid_keys().find(|keys| derived.ct_eq(&keys.stored_key).into()).cloned()
+    })
 }
 
 /// From the operating system, and not from the runtime, whose numbers a simulation seeds and clients get to see.
@@ -85,19 +40,16 @@ pub(crate) fn unpredictable() -> [u8; SALT_BYTES] {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn matches(secret: &Secret, password: &[u8]) -> bool {
-        matching(std::slice::from_ref(secret), password).is_some()
-    }
+    use crate::decoy::decoy;
 
     #[test]
-    fn only_its_own_password_matches_a_secret_and_none_a_decoy() {
-        let (secret, again) = (fresh(b"pencil"), fresh(b"pencil"));
-        assert!(matches(&secret, b"pencil") && !matches(&secret, b"Pencil"));
-        assert_ne!(secret.sha256, again.sha256);
+    fn only_its_own_password_matches_a_credential_and_none_a_decoy() {
+        let [first, again] = [b"pencil"; 2].map(|password| Credential::of_secret(fresh(password)));
+        assert!(matching(&first, b"pencil").is_some() && matching(&first, b"Pencil").is_none());
+        assert_ne!(first[0].keys, again[0].keys);
+        assert_eq!(matching(&decoy(b"key", "nobody", &[&first]), b"pencil"), None);
 
-        let decoy = decoy(b"key", "nobody");
-        assert!(!matches(&decoy, b""));
-        assert_eq!((decoy.salt.len(), decoy.iterations), (secret.salt.len(), secret.iterations));
+        let mixed = [first[0].clone(), beside(&again[1], b"crayon")];
+        assert_eq!(matching(&mixed, b"crayon"), Some(mixed[1].keys.clone()));
     }
 }

@@ -5,59 +5,89 @@ use std::sync::Arc;
 use rangelog_cluster::User;
 use rangelog_protocol::{
     ErrorKind, Result,
-    access::{Grant, Password},
-    peer::control::{Grants, Mark, user_command::Change},
+    access::{
+        EVERYONE, Grant, Password,
+        Permission::{Alter, Describe},
+    },
+    peer::control::{Credentials, Grants, Mark, user_command::Change},
 };
 
 use crate::{Need, Principal};
 
-/// Few enough that the audit log's line has room for them all.
+/// Few enough that one line of the audit log has room for them all.
 const GRANTS_AT_ONCE: usize = 16;
 
 impl Principal {
-    /// Every user, or for one who is no administrator, itself.
+    /// Every user, or for one who may not describe the cluster, those whose grants count for it.
     pub async fn users(&self) -> Result<Vec<Arc<User>>> {
         let metadata = self.gate().0.cluster.refresh().await?;
-        let sees_all = self.may(Need::Administrator);
-        Ok(metadata.users().filter(|user| sees_all || self.name() == Some(&user.name)).cloned().collect())
+        let sees_all = self.may(Need::Cluster(Describe));
+        let is_own = |name: &str| self.name() == Some(name) || name == EVERYONE;
+        Ok(metadata.users().filter(|user| sees_all || is_own(&user.name)).cloned().collect())
     }
 
-    /// Adds a user with no grants.
-    pub async fn add_user(&self, name: &str, password: Password, is_administrator: bool) -> Result<()> {
-        let (role, add): (_, fn(_) -> _) =
-            if is_administrator { ("administrator", Change::AddAdministrator) } else { ("user", Change::Add) };
-        let change = async { add(self.gate().new_secret(password).await) };
-        self.change_user(Need::Administrator, format!("add {role} {name:?}"), name, change).await
+    /// Adds a user. One with no password logs in by a certificate or a token.
+    pub async fn add_user(&self, name: &str, password: Option<Password>, is_administrator: bool) -> Result<()> {
+        let need = if is_administrator { Need::Administrator } else { Need::Cluster(Alter) };
+        let role = if is_administrator { "administrator" } else { "user" };
+        let what = format!("add {role} {name:?}{}", if password.is_none() { " with no password" } else { "" });
+        let change = async {
+            match password {
+                Some(password) if is_administrator => Change::AddAdministrator(self.gate().new_secret(password).await),
+                Some(password) => Change::Add(self.gate().new_secret(password).await),
+                None => Change::AddWithoutPassword(is_administrator),
+            }
+        };
+        self.change_user(need, what, name, change).await
     }
 
     /// Replaces a user's password, and the old one too if it has two.
     pub async fn change_password(&self, name: &str, password: Password) -> Result<()> {
         let change = async { Change::SetSecret(self.gate().new_secret(password).await) };
-        self.change_user(self.need_for_password(name), format!("change the password of {name:?}"), name, change).await
+        self.change_user(self.need_for_password(name).await, format!("change the password of {name:?}"), name, change)
+            .await
     }
 
     /// Gives a user a new password, beside the present one.
     pub async fn rotate_password(&self, name: &str, password: Password) -> Result<()> {
-        let change = async { Change::RotateSecret(self.gate().second_secret(name, password).await) };
-        self.change_user(self.need_for_password(name), format!("rotate the password of {name:?}"), name, change).await
+        let change = async {
+            let credentials = self.gate().second_credentials(name, password).await;
+            Change::Rotate(Credentials { credentials: credentials.into_iter().map(Into::into).collect() })
+        };
+        self.change_user(self.need_for_password(name).await, format!("rotate the password of {name:?}"), name, change)
+            .await
     }
 
     /// Ends the password from before a rotation.
     pub async fn retire_password(&self, name: &str) -> Result<()> {
         let change = async { Change::RetireSecret(Mark {}) };
-        self.change_user(self.need_for_password(name), format!("retire the old password of {name:?}"), name, change)
-            .await
+        self.change_user(
+            self.need_for_password(name).await,
+            format!("retire the old password of {name:?}"),
+            name,
+            change,
+        )
+        .await
     }
 
-    /// Every user manages its own password, and an administrator anyone's.
-    fn need_for_password(&self, name: &str) -> Need<'static> {
-        if self.name() == Some(name) { Need::Login } else { Need::Administrator }
+    /// A user manages its own password only if it has shown one, or a short-lived token would buy a lasting login.
+    async fn need_for_password(&self, name: &str) -> Need<'static> {
+        self.gate().catch_up().await;
+        if self.has_password_of(name) { Need::Login } else { self.need_to_manage(name) }
+    }
+
+    /// Whoever may alter the cluster manages users, but must not become an administrator by setting one's password.
+    pub(crate) fn need_to_manage(&self, name: &str) -> Need<'static> {
+        let is_administrator = self.gate().0.cluster.metadata().user(name).is_some_and(|user| user.is_administrator);
+        // Anyone else gets the same refusal for every name, and so does not learn who the administrators are.
+        if is_administrator && self.may(Need::Cluster(Alter)) { Need::Administrator } else { Need::Cluster(Alter) }
     }
 
     /// Deletes a user and its grants.
     pub async fn delete_user(&self, name: &str) -> Result<()> {
         let change = async { Change::Delete(Mark {}) };
-        self.change_user(Need::Administrator, format!("delete user {name:?}"), name, change).await
+        self.gate().catch_up().await;
+        self.change_user(self.need_to_manage(name), format!("delete user {name:?}"), name, change).await
     }
 
     /// Adds to a user's grants.
@@ -80,9 +110,9 @@ impl Principal {
         if !(1..=GRANTS_AT_ONCE).contains(&grants.len()) {
             return Err(ErrorKind::InvalidArgument.error(format!("name 1 to {GRANTS_AT_ONCE} grants at a time")));
         }
-        let what = format!("{verb} {name:?}: {}", Vec::from_iter(grants.iter().map(Grant::to_string)).join(", "));
+        let what = grant_lines(verb, name, grants).concat();
         let change = async { change(Grants { grants: grants.iter().map(Into::into).collect() }) };
-        self.change_user(Need::Administrator, what, name, change).await
+        self.change_user(Need::Cluster(Alter), what, name, change).await
     }
 
     async fn change_user(
@@ -94,4 +124,10 @@ impl Principal {
     ) -> Result<()> {
         self.change(need, what, async { self.gate().change_user(name, change.await).await }).await
     }
+}
+
+/// What the audit log says of a change to a user's grants.
+pub(crate) fn grant_lines(verb: &str, name: &str, grants: &[Grant]) -> Vec<String> {
+    let listed = |grants: &[Grant]| Vec::from_iter(grants.iter().map(Grant::to_string)).join(", ");
+    grants.chunks(GRANTS_AT_ONCE).map(|grants| format!("{verb} {name:?}: {}", listed(grants))).collect()
 }

@@ -51,7 +51,7 @@ pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use queue::{Job, Queue, RefusedReceipt, Taken};
 pub use rangelog_protocol::{
     Error, ErrorKind, Result,
-    access::{Grant, Permission, Scope},
+    access::{Acl, Grant, Host, Permission, Scope},
     batch::{Compression, Header},
 };
 pub use reader::{Reader, ReaderBuilder, Start};

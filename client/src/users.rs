@@ -1,4 +1,5 @@
-//! Managing users and their grants. All of it is for administrators, except where a method says otherwise.
+//! Managing users and their grants. That is for administrators and for those who may alter the cluster, except where
+//! a method says otherwise.
 
 use std::time::Duration;
 
@@ -19,28 +20,38 @@ pub struct User {
     pub grants: Vec<Grant>,
     /// Whether the password from before a rotation still works.
     pub has_old_password: bool,
+    /// Whether it can log in only by a certificate or a token.
+    pub no_password: bool,
 }
 
 impl Client {
     /// Adds a user who may do nothing yet. Fails with [`ErrorKind::Conflict`] if the name is taken.
     pub async fn add_user(&self, user: &str, password: &str) -> Result<()> {
-        self.add(user, password, false).await
+        self.add(user, Some(password), false).await
     }
 
     /// As [`Client::add_user`], for one who may do everything.
     pub async fn add_administrator(&self, user: &str, password: &str) -> Result<()> {
-        self.add(user, password, true).await
+        self.add(user, Some(password), true).await
     }
 
-    async fn add(&self, user: &str, password: &str, administrator: bool) -> Result<()> {
-        let request = api::AddUserRequest { user: user.to_owned(), password: password.to_owned(), administrator };
+    /// As [`Client::add_user`], for one who logs in by a certificate or a token.
+    pub async fn add_user_without_password(&self, user: &str, administrator: bool) -> Result<()> {
+        self.add(user, None, administrator).await
+    }
+
+    async fn add(&self, user: &str, password: Option<&str>, administrator: bool) -> Result<()> {
+        let no_password = password.is_none();
+        let password = password.unwrap_or_default().to_owned();
+        let request = api::AddUserRequest { user: user.to_owned(), password, administrator, no_password };
         doubting(self.change(attempt!(users.add_user(request))).await, ErrorKind::Conflict)
     }
 
-    /// Every user, by name. One who is no administrator gets only itself.
+    /// Every user, by name. One who may not describe the cluster gets only itself, and `*` if that has grants.
     pub async fn list_users(&self) -> Result<Vec<User>> {
         let response = self.query(Duration::ZERO, attempt!(users.list_users(api::ListUsersRequest {}))).await?;
-        let user = |api::User { user, administrator, grants, has_old_password }| User {
+        let user = |api::User { user, administrator, grants, has_old_password, no_password }| User {
+            no_password,
             user,
             administrator,
             has_old_password,
@@ -69,7 +80,7 @@ impl Client {
         doubting(self.change(attempt!(users.retire_password(request))).await, ErrorKind::Conflict)
     }
 
-    /// Deletes a user and its grants. Fails with [`ErrorKind::Conflict`] for the last administrator.
+    /// Deletes a user and its grants. Fails with [`ErrorKind::Conflict`] for the last administrator with a password.
     pub async fn delete_user(&self, user: &str) -> Result<()> {
         let request = api::DeleteUserRequest { user: user.to_owned() };
         doubting(self.change(attempt!(users.delete_user(request))).await, ErrorKind::UnknownUser)

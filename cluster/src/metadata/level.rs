@@ -5,10 +5,10 @@
 
 use rangelog_protocol::{
     Error, ErrorKind, FormatLevel, Result,
-    peer::control::{Command, RangeCommand, UserCommand, command::Kind, range_command::Change, user_command},
+    peer::control::{Command, RangeCommand, command::Kind, range_command::Change},
 };
 
-use super::{Member, Metadata, topics::level_of_settings};
+use super::{Member, Metadata, topics::level_of_settings, users::level_of_user};
 
 impl Metadata {
     /// The newest level whose formats may be written, and whose features may be offered.
@@ -56,10 +56,7 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
             FormatLevel::TWO
         }
         Some(Kind::Range(RangeCommand { change: Some(Change::AdvanceEnd(_)), .. })) => FormatLevel::TWO,
-        Some(Kind::User(UserCommand {
-            change: Some(user_command::Change::RotateSecret(_) | user_command::Change::RetireSecret(_)),
-            ..
-        })) => FormatLevel::TWO,
+        Some(Kind::User(change)) => level_of_user(change),
         Some(Kind::CreateTopic(create)) => level_of_settings(&create.settings),
         Some(Kind::AlterTopic(alter)) => level_of_settings(&alter.settings),
         Some(
@@ -71,8 +68,7 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
             | Kind::Decommission(_)
             | Kind::Remove(_)
             | Kind::Abandon(_)
-            | Kind::Reshape(_)
-            | Kind::User(_),
+            | Kind::Reshape(_),
         )
         | None => FormatLevel::ONE,
     }

@@ -1,12 +1,12 @@
 //! Finds the groups that lag most. Each owner ranks its own, so no answer grows with the number of groups.
 
-use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
+use std::{cmp::Reverse, collections::BinaryHeap, net::IpAddr, time::Duration};
 
 use futures::future::join_all;
-use rangelog_cluster::{Metadata, User};
+use rangelog_cluster::Metadata;
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Result,
-    access::{Permission, Scope},
+    access::{Permission, Scope, Verdict, Wanted},
     peer::{RankGroupsReply, RankGroupsRequest, RankedGroup},
 };
 use tokio::time::timeout;
@@ -36,18 +36,19 @@ pub struct Ranking {
 
 impl Delivery {
     /// The first `count` of the groups whose names contain `filter`, in any letter case. With a `user`, only the groups
-    /// and the topics that it may see count, so the order tells it nothing of the others.
-    pub async fn rank_groups(&self, filter: &str, user: Option<&str>, count: usize) -> Result<Ranking> {
+    /// and the topics that it may see `from` its address count, so the order tells it nothing of the others.
+    pub async fn rank_groups(&self, filter: &str, user: Option<&str>, from: IpAddr, count: usize) -> Result<Ranking> {
         let count = count.min(MAX_RANKED_GROUPS);
         let request = RankGroupsRequest {
             home: 0,
             filter: filter.to_lowercase(),
             user: user.map(str::to_owned),
+            from: from.to_string(),
             count: count as u32,
         };
         let metadata = self.broker().cluster().metadata();
         let mut ranking = if metadata.format_level() < FormatLevel::TWO {
-            let choice = Choice::of(&request, &metadata);
+            let choice = Choice::of(&request, &metadata)?;
             let chosen = self.list_groups().await?.into_iter().filter(|group| choice.has_group(&group.name));
             let groups = Vec::from_iter(chosen.map(|group| (group, 0)));
             Ranking { total: groups.len() as u64, groups, ..Ranking::default() }
@@ -85,7 +86,7 @@ impl Delivery {
 /// The owner's side.
 pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Result<RankGroupsReply> {
     let metadata = delivery.broker().cluster().metadata();
-    let choice = Choice::of(&request, &metadata);
+    let choice = Choice::of(&request, &metadata)?;
     let count = (request.count as usize).min(MAX_RANKED_GROUPS);
     // The top of the heap is the group that ranks last.
     let mut kept = BinaryHeap::<(Reverse<u64>, String, u32, u32)>::new();
@@ -113,13 +114,14 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
 /// What a request is about.
 struct Choice<'a> {
     request: &'a RankGroupsRequest,
-    /// `None` also if the request names a user that does not exist, who then sees nothing.
-    user: Option<&'a User>,
+    metadata: &'a Metadata,
+    from: IpAddr,
 }
 
 impl<'a> Choice<'a> {
-    fn of(request: &'a RankGroupsRequest, metadata: &'a Metadata) -> Self {
-        Self { request, user: request.user.as_ref().and_then(|name| metadata.user(name)).map(AsRef::as_ref) }
+    fn of(request: &'a RankGroupsRequest, metadata: &'a Metadata) -> Result<Self> {
+        let from = request.from.parse().map_err(|_| ErrorKind::InvalidArgument.error("a ranking needs an address"))?;
+        Ok(Self { request, metadata, from })
     }
 
     fn has_group(&self, name: &str) -> bool {
@@ -128,7 +130,7 @@ impl<'a> Choice<'a> {
     }
 
     fn sees(&self, scope: Scope, name: &str) -> bool {
-        let is_granted = |user: &User| user.grants.iter().any(|grant| grant.allows(Permission::Describe, scope, name));
-        self.request.user.is_none() || self.user.is_some_and(|user| user.is_administrator || is_granted(user))
+        let wanted = Wanted::new(Permission::Describe, scope, name);
+        self.request.user.as_ref().is_none_or(|user| self.metadata.judge(user, self.from, wanted) == Verdict::Allowed)
     }
 }

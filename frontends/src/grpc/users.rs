@@ -1,7 +1,7 @@
 //! The `Users` service: the calls that manage users and their grants.
 
 use rangelog_protocol::{
-    Result,
+    ErrorKind, Result,
     access::{Grant, Password},
     api::{self, users_server::Users},
 };
@@ -12,15 +12,20 @@ use super::{Answer, Frontend, opened};
 #[tonic::async_trait]
 impl Users for Frontend {
     async fn add_user(&self, request: Request<api::AddUserRequest>) -> Answer<api::UserChanged> {
-        let (who, api::AddUserRequest { user, password, administrator }) = opened(request);
-        changed(who.add_user(&user, Password::new(password)?, administrator).await)
+        let (who, api::AddUserRequest { user, password, administrator, no_password }) = opened(request);
+        if no_password && !password.is_empty() {
+            return Err(ErrorKind::InvalidArgument.error("give a password or no_password, not both").into());
+        }
+        let password = (!no_password).then(|| Password::new(password)).transpose()?;
+        changed(who.add_user(&user, password, administrator).await)
     }
 
     async fn list_users(&self, request: Request<api::ListUsersRequest>) -> Answer<api::ListUsersResponse> {
         let users = opened(request).0.users().await?.into_iter().map(|user| api::User {
             user: user.name.clone(),
             administrator: user.is_administrator,
-            has_old_password: user.old_secret.is_some(),
+            has_old_password: user.has_old_password(),
+            no_password: user.credentials.is_empty(),
             grants: user.grants.iter().map(Into::into).collect(),
         });
         Ok(Response::new(api::ListUsersResponse { users: users.collect() }))

@@ -18,7 +18,7 @@ const TOPICS_SHOWN: usize = 8;
 
 /// The owners' ranking chooses a page's groups. Each of those is then described, which gives its exact lag.
 pub(super) async fn list(delivery: &Delivery, who: &Principal, filter: &str, page: Page) -> Result<Value> {
-    let mut ranking = delivery.rank_groups(filter, who.name(), page.rows_needed()).await?;
+    let mut ranking = delivery.rank_groups(filter, who.name(), who.address().ip(), page.rows_needed()).await?;
     ranking.groups.retain(|(group, _)| who.sees_group(&group.name));
     let listed = ranking.total.min(MAX_RANKED_GROUPS as u64);
     let (shown, paging) = page.of_first(&ranking.groups, listed as usize);

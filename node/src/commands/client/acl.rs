@@ -2,10 +2,14 @@
 
 use anyhow::ensure;
 use clap::{ArgGroup, Args, Subcommand};
-use rangelog_client::{Grant, Permission, Scope};
+use rangelog_client::{Acl, Grant, Host, Permission, Scope};
+use rangelog_protocol::access::CLUSTER_NAME;
 use serde::Serialize;
 
 use super::output::{Report, table};
+
+/// The flags that make plain grants.
+const PLAIN: [&str; 4] = ["describe", "read", "write", "admin"];
 
 #[derive(Subcommand)]
 pub(crate) enum AclCommand {
@@ -13,11 +17,14 @@ pub(crate) enum AclCommand {
     #[command(after_help = "Examples:
   rangelog acl grant billing --read --topic orders --group billing
   rangelog acl grant shop --write --topic-prefix orders.
-  rangelog acl grant prometheus --describe --topic-prefix= --group-prefix=    on all of them")]
-    Grant(Change),
+  rangelog acl grant prometheus --describe --topic-prefix= --group-prefix=    on all of them
+  rangelog acl grant '*' --read --topic news    to every user
+  rangelog acl grant shop --operation create --topic-prefix orders.
+  rangelog acl grant shop --deny --operation all --topic orders.audit --host 10.1.0.0/16")]
+    Grant(Box<Change>),
     /// Take grants back, named as they were given. That reaches streams that are open, too
     #[command(after_help = "Example:\n  rangelog acl revoke billing --read --topic orders")]
-    Revoke(Change),
+    Revoke(Box<Change>),
     /// List the grants. One who is no administrator sees only its own
     #[command(after_help = "Examples:\n  rangelog acl list\n  rangelog acl list billing --json")]
     List {
@@ -32,7 +39,7 @@ pub(crate) enum AclCommand {
 #[command(group(ArgGroup::new("permissions").required(true).multiple(true)))]
 #[command(group(ArgGroup::new("names").required(true).multiple(true)))]
 pub(crate) struct Change {
-    /// The user
+    /// The user, or * for every user
     name: String,
     /// See it in lists, with its settings, offsets and lag. The other permissions include this
     #[arg(long, group = "permissions")]
@@ -46,6 +53,16 @@ pub(crate) struct Change {
     /// All of those, and create, change or delete it
     #[arg(long, group = "permissions")]
     admin: bool,
+    /// An ACL for just what this operation covers in Kafka: all, read, write, create, delete, alter, describe,
+    /// describe-configs, alter-configs, cluster-action or idempotent-write
+    #[arg(long, value_parser = operation, group = "permissions")]
+    operation: Vec<Permission>,
+    /// Forbid the operations, whatever else is granted
+    #[arg(long, conflicts_with_all = PLAIN)]
+    deny: bool,
+    /// Count the operations only for clients at this IP address, or in this block of addresses
+    #[arg(long, value_name = "ADDRESS[/BITS]", conflicts_with_all = PLAIN)]
+    host: Option<Host>,
     /// A topic, which need not exist yet
     #[arg(long, value_name = "NAME", group = "names")]
     topic: Vec<String>,
@@ -58,22 +75,46 @@ pub(crate) struct Change {
     /// Every group whose name begins like this
     #[arg(long, value_name = "PREFIX", group = "names")]
     group_prefix: Vec<String>,
+    /// The cluster, for an --operation
+    #[arg(long, group = "names", conflicts_with_all = PLAIN)]
+    cluster: bool,
+    /// A transactional id, for an --operation
+    #[arg(long, value_name = "ID", group = "names", conflicts_with_all = PLAIN)]
+    transactional_id: Vec<String>,
+    /// Every transactional id that begins like this
+    #[arg(long, value_name = "PREFIX", group = "names", conflicts_with_all = PLAIN)]
+    transactional_id_prefix: Vec<String>,
     #[command(flatten)]
     report: Report,
+}
+
+/// Takes `describe-configs`, and Kafka's `DescribeConfigs` and `DESCRIBE_CONFIGS` too.
+fn operation(text: &str) -> Result<Permission, &'static str> {
+    let letters = |text: &str| text.replace(['-', '_'], "").to_lowercase();
+    let wanted = letters(text);
+    let found = Permission::ALL.into_iter().find(|it| letters(&it.to_string()) == wanted);
+    found.or((wanted == "all").then_some(Permission::Admin)).ok_or("there is no such operation")
 }
 
 impl Change {
     fn grants(&self) -> Vec<Grant> {
         let permissions = [Permission::Describe, Permission::Read, Permission::Write, Permission::Admin];
         let chosen = permissions.into_iter().zip([self.describe, self.read, self.write, self.admin]);
-        let mut grants = Vec::new();
-        for (permission, _) in chosen.filter(|&(_, is_chosen)| is_chosen) {
-            for (scope, names, prefixes) in
-                [(Scope::Topic, &self.topic, &self.topic_prefix), (Scope::Group, &self.group, &self.group_prefix)]
-            {
-                grants.extend(names.iter().map(|name| Grant::new(permission, scope, name)));
-                grants.extend(prefixes.iter().map(|prefix| Grant::for_prefix(permission, scope, prefix)));
-            }
+        let plain = chosen.filter(|&(_, is_chosen)| is_chosen).flat_map(|(permission, _)| self.on_each(permission));
+        let acl = Acl { deny: self.deny, host: self.host.clone() };
+        let acls = self.operation.iter().flat_map(|&operation| self.on_each(operation));
+        plain.chain(acls.map(|grant| grant.into_acl(acl.clone()))).collect()
+    }
+
+    fn on_each(&self, permission: Permission) -> Vec<Grant> {
+        let mut grants = Vec::from_iter(self.cluster.then(|| Grant::new(permission, Scope::Cluster, CLUSTER_NAME)));
+        for (scope, names, prefixes) in [
+            (Scope::Topic, &self.topic, &self.topic_prefix),
+            (Scope::Group, &self.group, &self.group_prefix),
+            (Scope::TransactionalId, &self.transactional_id, &self.transactional_id_prefix),
+        ] {
+            grants.extend(names.iter().map(|name| Grant::new(permission, scope, name)));
+            grants.extend(prefixes.iter().map(|prefix| Grant::for_prefix(permission, scope, prefix)));
         }
         grants
     }
@@ -113,19 +154,24 @@ impl AclCommand {
                     .into_iter()
                     .flat_map(|it| it.grants.into_iter().map(move |grant| Row { user: it.user.clone(), grant }));
                 report.print(&Vec::from_iter(rows), |rows| {
-                    table(["USER", "PERMISSION", "ON", "NAME"], rows.iter().map(cells))
+                    table(["USER", "PERMISSION", "ON", "NAME", "KIND"], rows.iter().map(cells))
                 })
             }
         }
     }
 }
 
-fn cells(Row { user, grant }: &Row) -> [String; 4] {
+fn cells(Row { user, grant }: &Row) -> [String; 5] {
     let on = format!("{}{}", grant.scope, if grant.prefix { " prefix" } else { "" });
     [
         user.clone(),
-        grant.permission.to_string(),
+        grant.effect(),
         on,
         if grant.name.is_empty() { "(all)".into() } else { grant.name.clone() },
+        match (&grant.acl, grant.host()) {
+            (None, _) => "plain".to_owned(),
+            (Some(_), None) => "ACL".to_owned(),
+            (Some(_), Some(host)) => format!("ACL from {host}"),
+        },
     ]
 }

@@ -19,13 +19,17 @@ pub(crate) enum UserCommand {
     /// Add a user, who may do nothing until it is granted
     #[command(after_help = "Examples:
   rangelog user add billing --new-password-file billing.password
-  rangelog user add operator --administrator    asks for the password")]
+  rangelog user add operator --administrator    asks for the password
+  rangelog user add 'CN=billing,O=Acme Inc' --no-password")]
     Add {
         /// The user
         name: String,
         /// Let it do everything, which includes managing users and nodes
         #[arg(long)]
         administrator: bool,
+        /// Give it no password. It logs in by a certificate or a token
+        #[arg(long, conflicts_with = "new_password_file")]
+        no_password: bool,
         #[command(flatten)]
         password: NewPassword,
         #[command(flatten)]
@@ -98,12 +102,14 @@ impl NewPassword {
 impl UserCommand {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Add { name, administrator, password, report } => {
-                let (client, password) = (report.target.client()?, password.read()?);
-                if administrator {
-                    client.add_administrator(&name, password.reveal()).await?;
+            Self::Add { name, administrator, no_password, password, report } => {
+                let client = report.target.client()?;
+                if no_password {
+                    client.add_user_without_password(&name, administrator).await?;
+                } else if administrator {
+                    client.add_administrator(&name, password.read()?.reveal()).await?;
                 } else {
-                    client.add_user(&name, password.reveal()).await?;
+                    client.add_user(&name, password.read()?.reveal()).await?;
                 }
                 report.print(&json!({ "added": name }), |_| format!("Added user {name}"))
             }
@@ -132,7 +138,11 @@ impl UserCommand {
 
 fn listing(users: &[User]) -> String {
     let role = |user: &User| if user.administrator { "administrator" } else { "user" }.to_owned();
-    let passwords = |user: &User| if user.has_old_password { "new and old" } else { "one" }.to_owned();
+    let passwords = |user: &User| match user {
+        User { no_password: true, .. } => "none".to_owned(),
+        User { has_old_password: true, .. } => "new and old".to_owned(),
+        _ => "one".to_owned(),
+    };
     let row = |user: &User| [user.user.clone(), role(user), user.grants.len().to_string(), passwords(user)];
     table(["USER", "ROLE", "GRANTS", "PASSWORDS"], users.iter().map(row))
 }
