@@ -51,6 +51,8 @@ pub(super) enum Code {
     KafkaStorageError = 56,
     SaslAuthenticationFailed = 58,
     UnknownProducerId = 59,
+    DelegationTokenAuthDisabled = 61,
+    DelegationTokenRequestNotAllowed = 64,
     NonEmptyGroup = 68,
     GroupIdNotFound = 69,
     FetchSessionIdNotFound = 70,
@@ -62,7 +64,9 @@ pub(super) enum Code {
     InvalidRecord = 87,
     UnstableOffsetCommit = 88,
     UnknownTopicId = 100,
+    TransactionalIdNotFound = 105,
     UnsupportedEndpointType = 115,
+    RebootstrapRequired = 129,
 }
 
 impl Code {

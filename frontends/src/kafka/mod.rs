@@ -9,6 +9,7 @@ mod code;
 mod configs;
 mod connection;
 mod elastic;
+mod epochs;
 mod fetch;
 mod gaps;
 mod groups;
@@ -20,6 +21,7 @@ mod produce;
 mod requests;
 mod sasl;
 mod topics;
+mod unsupported;
 mod wire;
 
 use std::sync::Arc;

@@ -18,9 +18,10 @@ pub(super) const EARLIEST: i64 = -2;
 pub(super) const NEWEST_TIMESTAMP: i64 = -3;
 pub(super) const EARLIEST_LOCAL: i64 = -4;
 pub(super) const LATEST_TIERED: i64 = -5;
+pub(super) const EARLIEST_PENDING_UPLOAD: i64 = -6;
 
 /// Questions that are asked together share their probes. A search on its own reads batches, so fewer of those are.
-const ENDS_AT_ONCE: usize = 4096;
+pub(super) const ENDS_AT_ONCE: usize = 4096;
 const SEARCHES_AT_ONCE: usize = 16;
 
 messages! { Decode:
@@ -120,7 +121,7 @@ async fn list_one(
 }
 
 /// An offset, and the timestamp of its record or -1.
-async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Option<(i64, i64)>, Refusal> {
+pub(super) async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Option<(i64, i64)>, Refusal> {
     let Some(range) = partition.range() else { return elastic::look_up(broker, partition, time).await };
     let record = match time {
         LATEST => Some((end_of(broker, partition).await?, -1)),
@@ -129,7 +130,7 @@ async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Op
             Some((start.ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
         NEWEST_TIMESTAMP => broker.newest_record(range).await?,
-        LATEST_TIERED => None,
+        LATEST_TIERED | EARLIEST_PENDING_UPLOAD => None,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use super::{
     Call, brokers,
     code::Code,
-    configs, fetch, groups, metadata, offsets, produce, sasl, topics,
+    configs, epochs, fetch, groups, metadata, offsets, produce, sasl, topics, unsupported,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -50,7 +50,7 @@ macro_rules! apis {
 apis! {
     0 Produce [0..=13] flexible 9;
     1 Fetch [4..=18] flexible 12 => fetch::fetch;
-    2 ListOffsets [0..=10] flexible 6 => offsets::list;
+    2 ListOffsets [0..=11] flexible 6 => offsets::list;
     3 Metadata [0..=13] flexible 9 => metadata::describe;
     8 OffsetCommit [0..=10] flexible 8 => groups::commit::commit;
     9 OffsetFetch [0..=10] flexible 6 => groups::committed::fetch;
@@ -62,21 +62,54 @@ apis! {
     15 DescribeGroups [0..=6] flexible 5 => groups::admin::describe;
     16 ListGroups [0..=5] flexible 3 => groups::admin::list;
     17 SaslHandshake [0..=1] flexible 2 => sasl::late_handshake;
-    18 ApiVersions [0..=4] flexible 3 => api_versions;
+    18 ApiVersions [0..=5] flexible 3 => api_versions;
     19 CreateTopics [0..=7] flexible 5 => topics::create;
     20 DeleteTopics [0..=6] flexible 4 => topics::delete;
     21 DeleteRecords [0..=2] flexible 2 => offsets::delete_records;
     22 InitProducerId [0..=5] flexible 2 => produce::init_producer_id;
+    23 OffsetForLeaderEpoch [2..=4] flexible 4 => epochs::find_ends;
     32 DescribeConfigs [0..=4] flexible 4 => configs::describe;
     33 AlterConfigs [0..=2] flexible 2 => configs::replace;
     35 DescribeLogDirs [0..=4] flexible 2 => brokers::describe_log_dirs;
     36 SaslAuthenticate [0..=2] flexible 2 => sasl::late_token;
     37 CreatePartitions [0..=3] flexible 2 => topics::add_partitions;
-    42 DeleteGroups [0..=2] flexible 2 => groups::admin::delete;
+    42 DeleteGroups [0..=3] flexible 2 => groups::admin::delete;
     44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
     47 OffsetDelete [0..=0] flexible 1 => groups::commit::delete;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
-    68 ConsumerGroupHeartbeat [0..=1] flexible 0 => groups::next_protocol::refuse;
+
+    24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;
+    25 AddOffsetsToTxn [0..=4] flexible 3 => unsupported::transactions::end;
+    26 EndTxn [0..=5] flexible 3 => unsupported::transactions::end;
+    27 WriteTxnMarkers [1..=2] flexible 1 => unsupported::transactions::write_markers;
+    28 TxnOffsetCommit [0..=6] flexible 3 => unsupported::transactions::commit_offsets;
+    38 CreateDelegationToken [1..=3] flexible 2 => unsupported::tokens::create;
+    39 RenewDelegationToken [1..=2] flexible 2 => unsupported::tokens::change_expiry;
+    40 ExpireDelegationToken [1..=2] flexible 2 => unsupported::tokens::change_expiry;
+    41 DescribeDelegationToken [1..=3] flexible 2 => unsupported::tokens::describe;
+    61 DescribeProducers [0..=0] flexible 0 => unsupported::transactions::describe_producers;
+    65 DescribeTransactions [0..=0] flexible 0 => unsupported::transactions::describe;
+    66 ListTransactions [0..=2] flexible 0 => unsupported::transactions::list;
+    68 ConsumerGroupHeartbeat [0..=1] flexible 0 => unsupported::groups::consumer_heartbeat;
+    69 ConsumerGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe;
+    76 ShareGroupHeartbeat [1..=1] flexible 0 => unsupported::groups::share_heartbeat;
+    77 ShareGroupDescribe [1..=1] flexible 0 => unsupported::groups::describe;
+    78 ShareFetch [1..=2] flexible 0 => unsupported::groups::share_fetch;
+    79 ShareAcknowledge [1..=2] flexible 0 => unsupported::groups::acknowledge;
+    80 AddRaftVoter [0..=1] flexible 0 => unsupported::change_voters;
+    81 RemoveRaftVoter [0..=0] flexible 0 => unsupported::change_voters;
+    83 InitializeShareGroupState [0..=0] flexible 0 => unsupported::groups::initialize_state::refuse;
+    84 ReadShareGroupState [0..=0] flexible 0 => unsupported::groups::read_state::refuse;
+    85 WriteShareGroupState [0..=1] flexible 0 => unsupported::groups::write_state::refuse;
+    86 DeleteShareGroupState [0..=0] flexible 0 => unsupported::groups::delete_state::refuse;
+    87 ReadShareGroupStateSummary [0..=1] flexible 0 => unsupported::groups::summarize_state::refuse;
+    88 StreamsGroupHeartbeat [0..=1] flexible 0 => unsupported::groups::streams_heartbeat;
+    89 StreamsGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe_streams;
+    90 DescribeShareGroupOffsets [0..=1] flexible 0 => unsupported::groups::share_offsets;
+    91 AlterShareGroupOffsets [0..=0] flexible 0 => unsupported::groups::change_share_offsets;
+    92 DeleteShareGroupOffsets [0..=0] flexible 0 => unsupported::groups::change_share_offsets;
+    93 StreamsGroupTopologyDescriptionUpdate [0..=0] flexible 0 => unsupported::groups::update_topology;
+    94 UnregisterController [0..=0] flexible 0 => unsupported::change_voters;
 }
 
 pub(super) const METADATA: i16 = 3;
@@ -117,7 +150,12 @@ impl Request {
 }
 
 messages! { Decode:
-    struct ApiVersionsRequest { _software_name: String [3..], _software_version: String [3..] }
+    struct ApiVersionsRequest {
+        _software_name: String [3..],
+        _software_version: String [3..],
+        cluster_id: Option<String> [5..],
+        node: i32 [5..] = -1,
+    }
 }
 
 messages! { Encode:
@@ -125,9 +163,29 @@ messages! { Encode:
     struct ApiVersions { key: i16, min: i16, max: i16 }
 }
 
-async fn api_versions(call: &mut Call, _: ApiVersionsRequest) -> ApiVersionsResponse {
+async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     call.parting.on_api_versions(call.version);
-    listed_versions(call.version)
+    match check_destination(call, &request) {
+        Ok(()) => listed_versions(call.version),
+        Err(error) => ApiVersionsResponse { error, ..Default::default() },
+    }
+}
+
+/// A client may say whom it means to reach, since an address can pass to another node or cluster (KIP-1242).
+fn check_destination(call: &Call, request: &ApiVersionsRequest) -> Result<(), Code> {
+    if request.cluster_id.is_none() != (request.node == -1) {
+        return Err(Code::InvalidRequest);
+    }
+    let cluster = call.broker().cluster();
+    let metadata = cluster.metadata();
+    // A node that has not joined yet cannot tell.
+    let me = metadata.cluster_id().zip(metadata.label_of(cluster.me()));
+    match (&request.cluster_id, me) {
+        (Some(meant), Some((id, label))) if *meant != id.to_string() || request.node != label.0 as i32 => {
+            Err(Code::RebootstrapRequired)
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A version that is too new is answered in version 0, with the list from which the client picks another.

@@ -24,7 +24,7 @@ use super::{
     code::{Code, Refusal},
     metadata::PartitionRow,
     names::Partition,
-    offsets::{EARLIEST, EARLIEST_LOCAL, LATEST, LATEST_TIERED, NEWEST_TIMESTAMP},
+    offsets::{EARLIEST, EARLIEST_LOCAL, EARLIEST_PENDING_UPLOAD, LATEST, LATEST_TIERED, NEWEST_TIMESTAMP},
     produce::Stored,
 };
 
@@ -94,7 +94,7 @@ pub(super) async fn look_up(broker: &Broker, partition: &Partition, time: i64) -
                 found = newer.map(|(offset, timestamp)| ((kin.shift + offset.0) as i64, timestamp)).or(found);
             }
         }
-        LATEST_TIERED => {}
+        LATEST_TIERED | EARLIEST_PENDING_UPLOAD => {}
         _ => return Err(Code::UnsupportedVersion.into()),
     }
     Ok(found)

@@ -50,7 +50,7 @@ messages! { Encode:
     }
 
     struct DeleteGroupsResponse { throttle_ms: i32, results: Vec<DeletedGroup> }
-    struct DeletedGroup { group: String, error: Code }
+    struct DeletedGroup { group: String, error: Code, message: Option<String> [3..] }
 }
 
 /// Clients ask every node and join the answers, so each group is in one: its owner's, or else the first node's.
@@ -154,7 +154,8 @@ pub(in crate::kafka) async fn delete(call: &Call, request: DeleteGroupsRequest) 
             join_all(groups.iter().map(|group| shared::delete_group(call.delivery(), &call.who, group))).await;
         results.extend(groups.iter().zip(outcomes).map(|(group, outcome)| DeletedGroup {
             group: group.clone(),
-            error: outcome.err().map(|error| Codes::OPERATOR.of_error(&error)).unwrap_or_default(),
+            error: outcome.as_ref().err().map(|error| Codes::OPERATOR.of_error(error)).unwrap_or_default(),
+            message: outcome.err().map(|error| error.message().to_owned()),
         }));
     }
     DeleteGroupsResponse { throttle_ms: 0, results }

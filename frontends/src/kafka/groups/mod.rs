@@ -5,7 +5,6 @@ pub(super) mod commit;
 pub(super) mod committed;
 pub(super) mod coordinator;
 pub(super) mod membership;
-pub(super) mod next_protocol;
 
 use std::time::Duration;
 

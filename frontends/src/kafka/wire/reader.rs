@@ -83,6 +83,13 @@ macro_rules! numbers {
 numbers!(i8 => try_get_i8, i16 => try_get_i16, i32 => try_get_i32, i64 => try_get_i64);
 numbers!(u16 => try_get_u16, u128 => try_get_u128, f64 => try_get_f64);
 
+/// For a request whose answer does not depend on it.
+impl Decode for () {
+    fn decode(_: &mut Reader) -> Result<Self, Malformed> {
+        Ok(())
+    }
+}
+
 impl Decode for bool {
     fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
         Ok(reader.read::<i8>()? != 0)
