@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 import secured
+import unsupported
 from secured import ADMINISTRATOR, SOURCE, call
 from wire import batch
 
@@ -103,7 +104,7 @@ def outsider(it):
 
 
 RECORDS, SETTING = [{"value": b"v"}], [{"Name": "retention.ms", "Value": "100000"}]
-UNKNOWN_MEMBER, ILLEGAL_SASL_STATE, UNSUPPORTED_VERSION, MEMBER_ID_REQUIRED = 25, 34, 35, 79
+UNKNOWN_MEMBER, ILLEGAL_SASL_STATE, MEMBER_ID_REQUIRED = 25, 34, 79
 
 GRPC = {
     "Produce": ("write topic", rpc(topic(records=RECORDS))),
@@ -175,6 +176,7 @@ KAFKA = {
     "Fetch": ("read topic", request(12, lambda it: {"Topics": partitions(it, [{}], "Topic")})),
     "Fetch by id": ("read topic", request(13, lambda it: {"Topics": [{"TopicId": it.id, "Partitions": [{}]}]})),
     "ListOffsets": ("describe topic", request(7, lambda it: {"Topics": partitions(it, [{"Timestamp": -1}])})),
+    "OffsetForLeaderEpoch": ("describe topic", request(4, lambda it: {"Topics": partitions(it, [{}], "Topic")})),
     "Metadata": ("describe topic", request(12, lambda it: {"Topics": [{"Name": it.topic}]})),
     "Metadata by id": ("describe topic", request(12, lambda it: {"Topics": [{"TopicId": it.id}]}, shows="topic")),
     "Metadata of all": ("describe topic", request(12, lambda _: {"Topics": None}, shows="topic")),
@@ -216,7 +218,6 @@ KAFKA = {
     "SyncGroup": ("read group", request(3, outsider, fails=UNKNOWN_MEMBER)),
     "Heartbeat": ("read group", request(3, outsider, fails=UNKNOWN_MEMBER)),
     "LeaveGroup": ("read group", request(2, outsider, fails=UNKNOWN_MEMBER)),
-    "ConsumerGroupHeartbeat": (USER, request(0, fails=UNSUPPORTED_VERSION)),
     "ListGroups": ("describe group", request(4, shows="group")),
     "DescribeGroups": ("describe group", request(5, lambda it: {"Groups": [it.group]})),
     "DeleteGroups": ("admin group", request(2, lambda it: {"GroupsNames": [it.group]})),
@@ -243,6 +244,10 @@ KAFKA = {
     "IncrementalAlterConfigs": ("admin topic", request(1, lambda it: resources(it, Configs=SETTING))),
     "DescribeLogDirs": ("describe topic", request(4, lambda _: {"Topics": None}, shows="topic")),
     "DescribeCluster": (USER, request(1)),
+}
+KAFKA |= {
+    name: (USER, request(unsupported.versions(name)[-1], lambda _, it=it: it.fields, fails=it.code))
+    for name, it in unsupported.REQUESTS.items()
 }
 
 ASSETS = "icon.svg style.css app.js parts.js patch.js plot.js overview.js topics.js groups.js records.js".split()

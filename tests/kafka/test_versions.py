@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import specs
+import unsupported
 from wire import EARLIEST, LATEST, batch, batches
 
 TOPIC, BROKER = 2, 4
@@ -31,7 +32,8 @@ def manuals_table():
 
 def test_the_manual_lists_exactly_the_versions_that_are_advertised(versions):
     listed = {name: [int(it) for it in span.split("–")] for name, span, _ in manuals_table() if "`" not in name}
-    assert {name: range(span[0], span[-1] + 1) for name, span in listed.items()} == versions
+    served = {name: range(span[0], span[-1] + 1) for name, span in listed.items()}
+    assert served | {name: unsupported.versions(name) for name in unsupported.REQUESTS} == versions
 
 
 def test_the_manual_lists_exactly_the_topic_settings_that_are_described(node, topic):

@@ -1,0 +1,71 @@
+"""The requests that are advertised only to be refused: an example of each, and the one code that its reply holds."""
+
+from typing import NamedTuple
+
+import specs
+
+UNSUPPORTED_VERSION = 35
+TRANSACTIONS_REFUSED = 53
+TOKENS_DISABLED = 61
+GROUP_NOT_FOUND = 69
+TRANSACTION_NOT_FOUND = 105
+
+
+class Refused(NamedTuple):
+    code: int
+    fields: dict = {}
+    # How many times the reply has the code, if that is once for each thing that was asked about.
+    rows: int = 1
+
+
+def versions(api):
+    first, _, last = specs.spec(f"{api}Request")["validVersions"].partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+ADDED = [{"Name": "t", "Partitions": [0, 1]}]
+INDEXED = [{"Name": "t", "PartitionIndexes": [0, 1]}]
+NO_SUCH_GROUPS = Refused(GROUP_NOT_FOUND, {"GroupIds": ["a", "b"]}, 2)
+NO_STATE = Refused(UNSUPPORTED_VERSION, {"Topics": [{"Partitions": [{"Partition": 0}, {"Partition": 1}]}]}, 2)
+
+REQUESTS = {
+    "AddPartitionsToTxn": Refused(
+        TRANSACTIONS_REFUSED,
+        {"V3AndBelowTopics": [{"Name": "t", "Partitions": [0]}], "Transactions": [{"Topics": ADDED}]},
+    ),
+    "AddOffsetsToTxn": Refused(TRANSACTIONS_REFUSED),
+    "EndTxn": Refused(TRANSACTIONS_REFUSED),
+    "TxnOffsetCommit": Refused(TRANSACTIONS_REFUSED, {"Topics": [{"Partitions": [{}, {"PartitionIndex": 1}]}]}, 2),
+    "WriteTxnMarkers": Refused(UNSUPPORTED_VERSION, {"Markers": [{"Topics": INDEXED}] * 2}, 4),
+    "DescribeProducers": Refused(UNSUPPORTED_VERSION, {"Topics": INDEXED}, 2),
+    "DescribeTransactions": Refused(TRANSACTION_NOT_FOUND, {"TransactionalIds": ["a", "b"]}, 2),
+    "ListTransactions": Refused(0),
+    "ConsumerGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
+    "ConsumerGroupDescribe": NO_SUCH_GROUPS,
+    "StreamsGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
+    "StreamsGroupDescribe": NO_SUCH_GROUPS,
+    "StreamsGroupTopologyDescriptionUpdate": Refused(UNSUPPORTED_VERSION),
+    "ShareGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
+    "ShareGroupDescribe": NO_SUCH_GROUPS,
+    "ShareFetch": Refused(UNSUPPORTED_VERSION),
+    "ShareAcknowledge": Refused(UNSUPPORTED_VERSION),
+    "DescribeShareGroupOffsets": Refused(
+        UNSUPPORTED_VERSION, {"Groups": [{"Topics": None}, {"Topics": [{"Partitions": [0]}]}]}, 2
+    ),
+    "AlterShareGroupOffsets": Refused(UNSUPPORTED_VERSION),
+    "DeleteShareGroupOffsets": Refused(UNSUPPORTED_VERSION),
+    "InitializeShareGroupState": NO_STATE,
+    "ReadShareGroupState": NO_STATE,
+    "WriteShareGroupState": Refused(
+        UNSUPPORTED_VERSION, {"Topics": [{"Partitions": [{"StateBatches": [{}]}, {"Partition": 1}]}]}, 2
+    ),
+    "DeleteShareGroupState": NO_STATE,
+    "ReadShareGroupStateSummary": NO_STATE,
+    "CreateDelegationToken": Refused(TOKENS_DISABLED),
+    "RenewDelegationToken": Refused(TOKENS_DISABLED),
+    "ExpireDelegationToken": Refused(TOKENS_DISABLED),
+    "DescribeDelegationToken": Refused(TOKENS_DISABLED),
+    "AddRaftVoter": Refused(UNSUPPORTED_VERSION),
+    "RemoveRaftVoter": Refused(UNSUPPORTED_VERSION),
+    "UnregisterController": Refused(UNSUPPORTED_VERSION),
+}
