@@ -40,7 +40,7 @@ mod tests;
 mod users;
 
 pub use admin::{
-    ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport,
+    Assignment, ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport,
     SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
 };
 pub use client::{Client, ClientBuilder};

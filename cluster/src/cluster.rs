@@ -10,7 +10,6 @@ use rangelog_protocol::{
     ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
     access::check_user_name,
     peer::control::{self as wire, Command, command::Kind, range_command::Change},
-    topic::check_name,
 };
 use rangelog_runtime::{Coalescer, Peers, Runtime};
 use tokio::{
@@ -19,11 +18,12 @@ use tokio::{
 };
 
 use crate::{
-    ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, Topic, admission,
+    ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, admission,
     context::Context,
     coordinator, hung_disk, leader,
-    metadata::{INTERNAL_TOPIC, check_settings, command, from_ids, to_settings},
+    metadata::{command, from_ids},
     placement::is_fit,
+    quorum,
     raft::Regroup,
     recovery, watchers,
 };
@@ -32,34 +32,6 @@ const SEAL_REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
 const RETIRE_TIMEOUT: Duration = Duration::from_secs(5);
 const PASS_LEAD_TIMEOUT: Duration = Duration::from_secs(1);
 const HAND_OVER_POLL: Duration = Duration::from_millis(5);
-
-/// A topic to create.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NewTopic {
-    /// Its name.
-    pub name: String,
-    /// How many ranges it has. By default, one.
-    pub ranges: Option<u32>,
-    /// How many copies each segment has. By default three, or one per member if there are fewer.
-    pub replicas: Option<u32>,
-    /// Settings other than the defaults.
-    pub settings: BTreeMap<String, String>,
-    /// Whether its ranges split and merge.
-    pub elastic: bool,
-    /// The first offset of each range, or none if all start at 0.
-    pub starts: Vec<u64>,
-}
-
-/// A change to a topic. What it does not mention stays as it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TopicChange {
-    /// How many ranges it is to have, which cannot be fewer than it has.
-    pub ranges: Option<u32>,
-    /// How many copies each segment is to have, old ones included.
-    pub replicas: Option<u32>,
-    /// Settings to change. An empty value restores the default.
-    pub settings: BTreeMap<String, String>,
-}
 
 /// How a live primary ends its segment, once all of it is committed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,6 +79,7 @@ impl Cluster {
         admission::start(&context, identity).await?;
         context.handle(watchers::answer_ping);
         leader::serve(&context);
+        quorum::serve(&context);
         recovery::serve(&context);
 
         let (refresher, requester) = (context.clone(), context.clone());
@@ -136,6 +109,11 @@ impl Cluster {
     /// The Raft leader, if this node is in touch with one.
     pub fn leader(&self) -> Option<NodeId> {
         self.context.leader()
+    }
+
+    /// How far each member has the Raft log, as the leader sees it.
+    pub async fn quorum(&self) -> Result<wire::QuorumReply> {
+        quorum::describe(&self.context).await
     }
 
     /// The release that a member runs, if this node is in touch with it.
@@ -175,56 +153,6 @@ impl Cluster {
         let in_reach = replicas.iter().filter(|&&node| !self.context.liveness.is_down(node)).count();
         (in_reach < rangelog_protocol::majority(replicas.len()) && self.leader().is_none())
             .then(|| self.context.leaderless())
-    }
-
-    /// Creates a topic.
-    pub async fn create_topic(&self, spec: NewTopic) -> Result<Arc<Topic>> {
-        check_name(&spec.name)?;
-        let (name, settings) = (spec.name.clone(), check_settings(to_settings(&spec.settings))?);
-        let (ranges, replicas, elastic) = (spec.ranges.unwrap_or(1), spec.replicas, spec.elastic);
-        self.once(Kind::CreateTopic(wire::CreateTopic {
-            name,
-            ranges,
-            replicas,
-            settings,
-            elastic,
-            starts: spec.starts,
-            placements: vec![],
-        }))
-        .await?;
-        self.changed_topic(&spec.name)
-    }
-
-    /// The internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
-    pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
-        // What its owners trim is freed a segment at a time, so segments are small.
-        let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
-        let (name, settings) = (INTERNAL_TOPIC.to_owned(), settings.into());
-        let create = wire::CreateTopic { name, ranges, settings: to_settings(&settings), ..Default::default() };
-        let metadata = match self.once(Kind::CreateTopic(create)).await {
-            Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
-            created => created.map(|()| self.metadata())?,
-        };
-        metadata
-            .internal_topic()
-            .cloned()
-            .ok_or_else(|| ErrorKind::Unavailable.error("its creation is not applied yet"))
-    }
-
-    /// Changes a topic. Its segments follow a new replica count in the background.
-    pub async fn alter_topic(&self, name: &str, change: TopicChange) -> Result<Arc<Topic>> {
-        check_name(name)?;
-        let (ranges, replicas, settings) =
-            (change.ranges, change.replicas, check_settings(to_settings(&change.settings))?);
-        let alter = wire::AlterTopic { name: name.to_owned(), ranges, replicas, settings, placements: vec![] };
-        self.once(Kind::AlterTopic(alter)).await?;
-        self.changed_topic(name)
-    }
-
-    /// Deletes a topic and its records.
-    pub async fn delete_topic(&self, name: &str) -> Result<()> {
-        check_name(name)?;
-        self.once(Kind::DeleteTopic(wire::DeleteTopic { name: name.to_owned() })).await
     }
 
     /// Discards a range's records before `start`, which the caller has checked to be at most a commit point.
@@ -342,15 +270,15 @@ impl Cluster {
         self.context.propose(vec![Command { request: self.context.runtime.random().max(1), kind: Some(kind) }]).await
     }
 
+    /// Asks the primaries of these active segments to seal them.
+    pub(crate) async fn retire(&self, segments: Vec<SegmentRef>) -> Result<()> {
+        self.change_segments(segments.into_iter().map(|segment| (segment, Change::Retire(wire::Mark {})))).await
+    }
+
     async fn change_segments(&self, changes: impl Iterator<Item = (SegmentRef, Change)>) -> Result<()> {
         let metadata = self.metadata();
         let commands = changes.filter_map(|(at, change)| Some(metadata.range(at.range)?.command(at.id, change)));
         self.context.propose(commands.collect()).await
-    }
-
-    fn changed_topic(&self, name: &str) -> Result<Arc<Topic>> {
-        let why = || format!("topic {name:?} was deleted right after this change");
-        self.metadata().topic(name).cloned().ok_or_else(|| ErrorKind::UnknownTopic.error(why()))
     }
 }
 

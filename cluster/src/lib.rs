@@ -4,6 +4,7 @@
 //! leader also places segments and runs the coordinator. Records never pass through here.
 
 mod admission;
+mod assign;
 mod cluster;
 mod config;
 mod context;
@@ -16,6 +17,7 @@ mod liveness;
 mod lookout;
 mod metadata;
 mod placement;
+mod quorum;
 mod quotas;
 mod raft;
 mod recovery;
@@ -24,15 +26,19 @@ mod seal;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod topics;
 mod watchers;
 mod witness;
 
-pub use cluster::{Cluster, CopyChange, NewTopic, Seal, TopicChange};
+pub use assign::{Preference, Reassignment};
+pub use cluster::{Cluster, CopyChange, Seal};
 pub use config::ClusterConfig;
 pub use identity::Identity;
 pub use metadata::{
-    ActiveSegment, Load, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Segments, Sketch, Topic, User,
+    ActiveSegment, Assignment, Load, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Segments, Sketch, Topic,
+    User,
 };
 pub use recovery::{Loss, Recovery, RecoveryReport};
 pub use reshape::Succession;
 pub use stored::Stored;
+pub use topics::{NewTopic, TopicChange};

@@ -82,6 +82,11 @@ pub trait Disk: Send + Sync {
     /// The room that is left.
     fn space(&self) -> io::Result<Space>;
 
+    /// Where the directory is, if it is a real one.
+    fn path(&self) -> Option<&Path> {
+        None
+    }
+
     /// How many bytes the calling thread's reads have brought into the system's cache so far, or 0 if that is not known.
     fn fetched_by_thread(&self) -> u64 {
         0
@@ -158,6 +163,10 @@ impl Directory {
 }
 
 impl Disk for Directory {
+    fn path(&self) -> Option<&Path> {
+        Some(&self.root)
+    }
+
     fn open(&self, path: &str) -> io::Result<Arc<dyn File>> {
         self.file(path, false)
     }

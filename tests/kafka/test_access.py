@@ -147,6 +147,7 @@ GRPC = {
     "DeleteTopic": ("admin topic", rpc(topic())),
     "AdvanceStart": ("admin topic", rpc(topic(start=1))),
     "AdvanceEnd": ("admin topic", rpc(topic(end=100))),
+    "Unassign": (ADMINISTRATORS, rpc(topic())),
     "GetClusterStatus": (USER, rpc()),
     "Decommission": (ADMINISTRATORS, rpc(lambda _: {"node": 1}, fails="CONFLICT")),
     "Recover": (ADMINISTRATORS, rpc(lambda _: {"lost_nodes": [1]}, fails="CONFLICT")),

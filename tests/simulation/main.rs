@@ -1,5 +1,6 @@
 //! Whole clusters in deterministic simulation: random storms from fixed seeds, and directed stories.
 
+mod assignments;
 mod classic;
 mod clocks;
 mod counters;

@@ -121,6 +121,7 @@ fn start_with(runtime: &Runtime, control: impl Control, store: &Store, replica: 
         metadata: control.subscribe(),
         bytes_per_second: config.repair_bytes_per_second,
         paid_until: Mutex::new(Instant::now()),
+        last_throttled: Mutex::new((Instant::now(), 0)),
         moved: runtime.counter("rangelog_repair_bytes_total"),
     });
     let custodian = Custodian {

@@ -1,7 +1,8 @@
 //! Completes sealed copies from other replicas, a few at a time and at a limited rate.
 //!
 //! A follower is often a few rounds short when its segment rolls. Such copies have a lane of their own and do not wait
-//! for the rate, so that a large repair cannot keep every new segment under-replicated.
+//! for the rate, so that a large repair cannot keep every new segment under-replicated. Copies that an operator has
+//! throttled have a lane too, so that a slow move holds up no repair.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -12,18 +13,28 @@ use rangelog_protocol::{NodeId, Result, SegmentRef};
 use rangelog_replication::{Completion, Replica, Store};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 
 /// A copy that lacks no more than this goes in the quick lane.
 const QUICK_BYTES: u64 = 4 << 20;
 const QUICK_AT_ONCE: usize = 32;
 const BULK_AT_ONCE: usize = 2;
+/// How soon a copy that waits for a throttle notices that it has been changed.
+const THROTTLE_POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct Repairs {
     worker: Arc<Worker>,
     quick: Lane,
     bulk: Lane,
+    throttled: Lane,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    Quick,
+    Bulk,
+    Throttled,
 }
 
 pub(super) struct Worker {
@@ -34,6 +45,8 @@ pub(super) struct Worker {
     pub bytes_per_second: u64,
     /// When the bytes moved so far will have been paid for.
     pub paid_until: Mutex<Instant>,
+    /// When throttled bytes were last moved, and how many. They are paid for at whatever the rate is by then.
+    pub last_throttled: Mutex<(Instant, usize)>,
     pub moved: metrics::Counter,
 }
 
@@ -46,22 +59,31 @@ struct Lane {
 
 impl Repairs {
     pub fn new(worker: Worker) -> Self {
-        Self { worker: Arc::new(worker), quick: Lane::default(), bulk: Lane::default() }
+        Self { worker: Arc::new(worker), quick: Lane::default(), bulk: Lane::default(), throttled: Lane::default() }
     }
 
     /// Queues the copy, unless it is being seen to.
     pub fn add(&mut self, segment: SegmentRef, missing_bytes: u64) {
-        if !self.quick.has(segment) && !self.bulk.has(segment) {
-            if missing_bytes <= QUICK_BYTES { &mut self.quick } else { &mut self.bulk }.waiting.insert(segment);
+        // It may have lost a copy since it was queued, and so be throttled no longer.
+        self.throttled.waiting.remove(&segment);
+        if self.quick.has(segment) || self.bulk.has(segment) || self.throttled.has(segment) {
+            return;
         }
+        let lane = match self.worker.throttle(segment) {
+            Some(_) => &mut self.throttled,
+            None if missing_bytes <= QUICK_BYTES => &mut self.quick,
+            None => &mut self.bulk,
+        };
+        lane.waiting.insert(segment);
     }
 
     /// Works until one repair ends. Safe to cancel.
     pub async fn next(&mut self) -> (SegmentRef, Result<()>) {
         tokio::select! {
             biased;
-            ended = self.bulk.next(&self.worker, false) => ended,
-            ended = self.quick.next(&self.worker, true) => ended,
+            ended = self.bulk.next(&self.worker, Pace::Bulk) => ended,
+            ended = self.quick.next(&self.worker, Pace::Quick) => ended,
+            ended = self.throttled.next(&self.worker, Pace::Throttled) => ended,
         }
     }
 }
@@ -71,12 +93,17 @@ impl Lane {
         self.waiting.contains(&segment) || self.started.contains(&segment)
     }
 
-    async fn next(&mut self, worker: &Arc<Worker>, quick: bool) -> (SegmentRef, Result<()>) {
-        while self.started.len() < if quick { QUICK_AT_ONCE } else { BULK_AT_ONCE }
+    async fn next(&mut self, worker: &Arc<Worker>, pace: Pace) -> (SegmentRef, Result<()>) {
+        let at_once = match pace {
+            Pace::Quick => QUICK_AT_ONCE,
+            Pace::Bulk => BULK_AT_ONCE,
+            Pace::Throttled => 1,
+        };
+        while self.started.len() < at_once
             && let Some(segment) = self.waiting.pop_first()
         {
             self.started.insert(segment);
-            self.running.push(worker.clone().repair(segment, quick).map(move |outcome| (segment, outcome)).boxed());
+            self.running.push(worker.clone().repair(segment, pace).map(move |outcome| (segment, outcome)).boxed());
         }
         let Some((segment, outcome)) = self.running.next().await else { return std::future::pending().await };
         self.started.remove(&segment);
@@ -85,10 +112,19 @@ impl Lane {
 }
 
 impl Worker {
-    async fn repair(self: Arc<Self>, segment: SegmentRef, quick: bool) -> Result<()> {
+    /// It also ends, with the copy unfinished, once that belongs in another lane. The custodian then queues it again.
+    async fn repair(self: Arc<Self>, segment: SegmentRef, pace: Pace) -> Result<()> {
         let Some(copy) = self.store.status(segment) else { return Ok(()) };
-        let catching_up = quick && copy.intact_bytes > 0;
+        let catching_up = pace == Pace::Quick && copy.intact_bytes > 0;
         loop {
+            let throttle = self.throttle(segment);
+            if throttle.is_some() != (pace == Pace::Throttled) {
+                return Ok(());
+            }
+            if let Some(wait) = throttle.and_then(|rate| self.wait_for_throttle(rate)) {
+                sleep(wait.min(THROTTLE_POLL)).await;
+                continue;
+            }
             if !catching_up {
                 let paid_until = *self.paid_until.lock();
                 sleep_until(paid_until).await;
@@ -107,15 +143,30 @@ impl Worker {
             sources.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
             match self.replica.complete(segment, sealed.end, &sources).await? {
                 Completion::Done => return Ok(()),
-                Completion::Advanced(bytes) => self.charge(bytes),
+                Completion::Advanced(bytes) => self.charge(bytes, pace),
             }
         }
     }
 
-    fn charge(&self, bytes: usize) {
+    fn throttle(&self, segment: SegmentRef) -> Option<u64> {
+        self.metadata.borrow().throttle_on(self.me, segment)
+    }
+
+    fn wait_for_throttle(&self, bytes_per_second: u64) -> Option<Duration> {
+        let (moved_at, bytes) = *self.last_throttled.lock();
+        cost(bytes, bytes_per_second).checked_sub(moved_at.elapsed()).filter(|wait| !wait.is_zero())
+    }
+
+    fn charge(&self, bytes: usize, pace: Pace) {
+        if pace == Pace::Throttled {
+            *self.last_throttled.lock() = (Instant::now(), bytes);
+        }
         self.moved.increment(bytes as u64);
         let mut paid_until = self.paid_until.lock();
-        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.max(1) as f64);
-        *paid_until = Instant::now().max(*paid_until) + cost;
+        *paid_until = Instant::now().max(*paid_until) + cost(bytes, self.bytes_per_second);
     }
+}
+
+fn cost(bytes: usize, bytes_per_second: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / bytes_per_second.max(1) as f64)
 }

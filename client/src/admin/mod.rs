@@ -126,6 +126,12 @@ impl Client {
         self.change(attempt!(admin.advance_end(request))).await.result.map(drop)
     }
 
+    /// Removes the assignment of one range of a topic, or of every range, and returns those that had one.
+    pub async fn unassign(&self, topic: &str, range: Option<u32>) -> Result<Vec<u32>> {
+        let request = api::UnassignRequest { topic: topic.to_owned(), range };
+        Ok(self.change(attempt!(admin.unassign(request))).await.result?.ranges)
+    }
+
     /// The nodes and their health.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
         let attempt = attempt!(admin.get_cluster_status(api::GetClusterStatusRequest {}));

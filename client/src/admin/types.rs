@@ -127,19 +127,45 @@ pub struct RangeDescription {
     /// In an elastic topic: its keys, and the ranges before and after it.
     #[serde(flatten)]
     pub lineage: Option<Lineage>,
+    /// The nodes that it is to be on, if an operator has said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assignment: Option<Assignment>,
     /// Oldest first.
     pub segments: Vec<SegmentDescription>,
 }
 
 impl RangeDescription {
     fn from_api(described: api::Range) -> Self {
-        let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children, shift } =
-            described;
+        let api::Range {
+            range,
+            primary,
+            start,
+            end,
+            error,
+            segments,
+            sealed,
+            span,
+            parents,
+            children,
+            shift,
+            assignment,
+        } = described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
         let (state, error) = (if sealed { State::Sealed } else { State::Active }, error.map(|error| error.message));
         let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children, shift });
-        Self { range, state, primary, start, end, error, lineage, segments }
+        let assignment = assignment.map(|api::Assignment { nodes, moving }| Assignment { nodes, moving });
+        Self { range, state, primary, start, end, error, lineage, assignment, segments }
     }
+}
+
+/// The nodes that Kafka's clients or tools have assigned a range to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Assignment {
+    /// The preferred primary comes first.
+    pub nodes: Vec<u32>,
+    /// Whether some of its segments have yet to get there.
+    pub moving: bool,
 }
 
 /// A range's place in an elastic topic.

@@ -3,11 +3,14 @@
 //! Its loops remember nothing that matters, and their commands are compare-and-set. So a new leader simply starts
 //! them again, and an old one that has not noticed its fall does no harm.
 
+#[cfg(test)]
+mod assignment_tests;
 mod clock;
 mod elastic;
 mod failover;
 mod owed;
 mod plan;
+mod preferred;
 mod retention;
 #[cfg(test)]
 mod tests;
@@ -87,6 +90,7 @@ impl Coordinator {
             clock::run(self),
             failover::run(self),
             upkeep::run(self),
+            preferred::run(self),
             retention::run(self),
             elastic::run(self),
             voters::run(self),

@@ -2,13 +2,22 @@
 //!
 //! Invariant: a segment is retired only if placement would do better for its successor, so these plans come to rest.
 
-use std::{cmp::Reverse, collections::BTreeSet, num::NonZero};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    num::NonZero,
+};
 
-use rangelog_protocol::{NodeId, peer::control::SetReplicas};
+use rangelog_protocol::{
+    NodeId,
+    peer::control::{
+        Command, Mark, Reassign, Reassignment, SetReplicas, command::Kind, range_command::Change, reassignment,
+    },
+};
 
 use crate::{
     ActiveSegment, Member, Metadata, Range, SealedSegment,
-    metadata::from_ids,
+    metadata::{command, from_ids},
     placement::{is_fit, next_replica},
 };
 
@@ -26,6 +35,11 @@ pub(super) fn retirable<'a>(metadata: &Metadata, range: &'a Range) -> Option<&'a
     range.active.as_ref().filter(|active| !active.retiring && !metadata.needs_fence(active))
 }
 
+/// Asks the primary to seal a range's active segment.
+pub(super) fn retire(range: &Range) -> Option<Command> {
+    Some(range.command(range.active.as_ref()?.segment.id, Change::Retire(Mark {})))
+}
+
 /// Whether a range's active segment is in the wrong place.
 pub(super) fn should_retire(metadata: &Metadata, outlook: &Outlook, range: &Range) -> bool {
     let Some(active) = retirable(metadata, range) else { return false };
@@ -41,18 +55,49 @@ pub(super) fn should_retire(metadata: &Metadata, outlook: &Outlook, range: &Rang
         || outlook.calm && metadata.may_lag(active)
 }
 
-/// Up to `limit` ranges to retire, so that no fit member is the primary of two more than another.
-pub(super) fn uneven(metadata: &Metadata, limit: usize) -> Vec<&Range> {
+/// Whether a range's active segment leaves out a node that is assigned to it, and fit to take it.
+pub(super) fn is_astray(metadata: &Metadata, range: &Range) -> bool {
+    let Some(active) = retirable(metadata, range) else { return false };
+    metadata.assigned(range).any(|member| is_fit(member) && !active.replicas.contains(&member.id))
+}
+
+/// Records that a range's move is over, if it is.
+pub(super) fn finish_move(metadata: &Metadata, range: &Range) -> Option<Command> {
+    metadata.has_arrived(range).then(|| {
+        let finish = Reassignment { range: range.number, change: Some(reassignment::Change::Finish(Mark {})) };
+        command(Kind::Reassign(Reassign { topic: range.topic.0, ranges: vec![finish] }))
+    })
+}
+
+/// For each node, how many assigned ranges it is the primary of. Evening out leaves those alone.
+pub(super) type Pinned = BTreeMap<NodeId, u64>;
+
+/// How many primaries each fit member should have: an even share, or its pinned ones if those are more.
+fn shares(metadata: &Metadata, pinned: &Pinned) -> Vec<(NodeId, u64)> {
+    let pinned = |node: NodeId| pinned.get(&node).copied().unwrap_or(0);
     let mut fit: Vec<_> = metadata.members().filter(|member| is_fit(member)).map(|member| member.id).collect();
+    let mut total: u64 = fit.iter().map(|&node| metadata.load(node).primaries).sum();
+    let mut shares = Vec::new();
+    fit.sort_by_key(|&node| pinned(node));
+    while let Some(&node) = fit.last().filter(|&&node| pinned(node) * fit.len() as u64 > total) {
+        fit.pop();
+        total -= pinned(node);
+        shares.push((node, pinned(node)));
+    }
     fit.sort_by_key(|&node| Reverse(metadata.load(node).primaries));
-    let (total, nodes) = (fit.iter().map(|&node| metadata.load(node).primaries).sum::<u64>(), fit.len() as u64);
+    let nodes = fit.len() as u64;
+    shares.extend(fit.into_iter().zip(0..).map(|(node, rank)| (node, total / nodes + u64::from(rank < total % nodes))));
+    shares
+}
+
+/// Up to `limit` ranges to retire, so that no fit member is the primary of two more than another, unless by assignment.
+pub(super) fn uneven<'a>(metadata: &'a Metadata, pinned: &Pinned, limit: usize) -> Vec<&'a Range> {
     let mut moves = Vec::new();
-    for (&node, rank) in fit.iter().zip(0..) {
-        let share = total / nodes + u64::from(rank < total % nodes);
+    for (node, share) in shares(metadata, pinned) {
         let surplus = (metadata.load(node).primaries.saturating_sub(share) as usize).min(limit - moves.len());
         if let Some(surplus) = NonZero::new(surplus) {
             let led = metadata.ranges().filter(|range| retirable(metadata, range).is_some_and(|a| a.primary == node));
-            let led: Vec<&Range> = led.map(|range| &**range).collect();
+            let led: Vec<&Range> = led.filter(|range| range.assignment.is_none()).map(|range| &**range).collect();
             // Spread out, so that every topic gives up its part.
             moves.extend(led.iter().step_by((led.len() / surplus).max(1)).take(surplus.get()));
         }
@@ -75,13 +120,16 @@ pub(super) fn repair(
     let expendable =
         |member: &Member| member.leaving || outlook.overdue.contains(&member.id) || member.disk_full && !holds(member);
     let named = || sealed.replicas.iter().filter_map(|&node| metadata.member(node));
-    let mut chosen: Vec<&Member> = named().filter(|member| !expendable(member)).collect();
-    if chosen.len() > wanted {
-        let kept = std::mem::take(&mut chosen);
+    let able = |member: &&Member| is_fit(member) || holds(member) && member.alive && !member.leaving;
+    let mut kept: Vec<&Member> = named().filter(|member| !expendable(member)).collect();
+    let mut chosen: Vec<&Member> = metadata.assigned(range).filter(|it| kept.contains(it) || able(it)).collect();
+    kept.retain(|member| !chosen.contains(member));
+    if chosen.len() + kept.len() > wanted {
         fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied().filter(|member| holds(member)));
         fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied());
+    } else {
+        chosen.extend(kept);
     }
-    let able = |member: &&Member| is_fit(member) || holds(member) && member.alive && !member.leaving;
     fill(metadata, sealed, &mut chosen, wanted, metadata.members().filter(able));
     // A replica that should go stays until another can take its place.
     fill(metadata, sealed, &mut chosen, wanted, named());
@@ -106,12 +154,12 @@ fn fill<'a>(
     let candidates: Vec<&Member> = candidates.collect();
     let preference = |member: &Member| (!sealed.holders.contains(&member.id), metadata.load(member.id).sealed);
     while chosen.len() < wanted {
-        let Some(next) = next_replica(candidates.iter().copied(), chosen, preference) else { return };
+        let Some(next) = next_replica(candidates.iter().copied(), &[], chosen, preference) else { return };
         chosen.push(next);
     }
 }
 
 /// How many replicas a range's segments can and should have.
 fn wanted(metadata: &Metadata, range: &Range) -> usize {
-    metadata.topic_by_id(range.topic).map_or(0, |topic| topic.replicas as usize).min(metadata.members().count())
+    (metadata.replicas_of(range) as usize).min(metadata.members().count())
 }

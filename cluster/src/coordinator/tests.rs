@@ -88,7 +88,7 @@ fn segments_retire_a_part_at_a_time() {
 }
 
 /// What primaries, sealers and custodians would do next.
-fn responses(metadata: &Metadata) -> Vec<Command> {
+pub(super) fn responses(metadata: &Metadata) -> Vec<Command> {
     let mut commands = Vec::new();
     for range in metadata.ranges() {
         let active = range.active.as_ref().unwrap();
@@ -139,7 +139,7 @@ proptest! {
 
         let mut lost = 0;
         for range in metadata.ranges() {
-            let wanted = metadata.topic_by_id(range.topic).unwrap().replicas as usize;
+            let wanted = metadata.replicas_of(range) as usize;
             for (now, then) in range.sealed.iter().zip(start.range(range.id).unwrap().sealed.iter()) {
                 let live = |of: &Metadata, nodes: &[NodeId]| nodes.iter().filter(|&&node| of.is_alive(node)).count();
                 prop_assert!(live(&metadata, &now.holders) >= live(&start, &then.holders).min(wanted));
@@ -147,8 +147,14 @@ proptest! {
             }
         }
         let fit = metadata.members().filter(|member| is_fit(member));
-        let led: Vec<u64> = fit.map(|member| metadata.load(member.id).primaries).collect();
-        prop_assert!(led.iter().all(|a| led.iter().all(|b| a.abs_diff(*b) <= 1)), "{led:?}");
+        let fewest = fit.map(|member| metadata.load(member.id).primaries).min().unwrap_or(u64::MAX - 1);
+        for range in metadata.ranges() {
+            let active = range.active.as_ref().unwrap();
+            let mut assigned = metadata.assigned(range).filter(|member| is_fit(member));
+            prop_assert!(assigned.all(|member| active.replicas.contains(&member.id)));
+            prop_assert!(range.assignment.is_some() || metadata.load(active.primary).primaries <= fewest + 1);
+            prop_assert!(!(healed && lost == 0 && range.is_moving()), "{range:?}");
+        }
         if healed {
             prop_assert_eq!(metadata.under_replicated(), lost);
             prop_assert!(lost > 0 || metadata.members().all(|member| !member.leaving));

@@ -1,4 +1,4 @@
-//! Carries out the plans: retires segments, has copies made and released, and removes members that hold nothing.
+//! Carries out the plans: retires segments, has copies made and released, ends moves, and removes emptied members.
 //!
 //! It looks only at segments that have changed, at all those of a topic that has, and at everything when the members have.
 
@@ -9,19 +9,19 @@ use std::{
 
 use rangelog_protocol::{
     RangeId, SegmentId,
-    peer::control::{Command, Mark, command::Kind, range_command::Change},
+    peer::control::{Command, command::Kind, range_command::Change},
 };
 use tokio::time::{Instant, timeout};
 
 use super::{
     Coordinator, TICK,
-    plan::{self, Outlook},
+    plan::{self, Outlook, Pinned, retire},
     to_review,
 };
-use crate::{Load, Metadata, Range, context::MAX_PROPOSAL_LEN, metadata::command};
+use crate::{Load, Metadata, context::MAX_PROPOSAL_LEN, metadata::command};
 
 /// How many segments may be retiring at once. Producers wait through each roll, so they go a part at a time.
-const MAX_RETIRING: usize = 2048;
+pub(super) const MAX_RETIRING: usize = 2048;
 const RANGES_PER_ROUND: usize = 4096;
 /// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
 const DEPOSED_DELAY_FACTOR: u32 = 5;
@@ -58,6 +58,9 @@ pub(super) struct Upkeep {
     /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
     retiring: BTreeSet<RangeId>,
     waiting: BTreeSet<RangeId>,
+    /// Ranges that are to go to their assigned nodes. Like the evening out of primaries, that waits for calm.
+    astray: BTreeSet<RangeId>,
+    pinned: Pinned,
 }
 
 /// Which of a range's sealed segments to look at.
@@ -70,15 +73,25 @@ enum Scope {
 impl Upkeep {
     pub fn review(&mut self, metadata: Arc<Metadata>, outlook: Outlook) {
         for id in to_review(&metadata, &self.seen) {
+            for (snapshot, by) in [(&self.seen, -1), (&metadata, 1)] {
+                let assigned = snapshot.range(id).filter(|range| range.assignment.is_some());
+                if let Some(active) = assigned.and_then(|range| range.active.as_ref()) {
+                    let count = self.pinned.entry(active.primary).or_default();
+                    *count = count.strict_add_signed(by);
+                }
+            }
             match metadata.range(id).and_then(|range| range.active.as_ref()) {
                 Some(active) if active.retiring && !metadata.needs_fence(active) => self.retiring.insert(id),
                 _ => self.retiring.remove(&id),
             };
             let scope = self.backlog.entry(id).or_insert(Scope::Only(BTreeSet::new()));
-            if let Scope::Only(segments) = scope {
+            if metadata.range(id).map(|range| &range.assignment) != self.seen.range(id).map(|range| &range.assignment) {
+                *scope = Scope::All;
+            } else if let Scope::Only(segments) = scope {
                 segments.extend(metadata.changed_segments(&self.seen, id).map(|segment| segment.id));
             }
         }
+        self.pinned.retain(|_, count| *count > 0);
         let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
         self.review_all(altered.flat_map(|topic| topic.ranges.ids()));
         if outlook != self.outlook || !metadata.members().eq(self.seen.members()) {
@@ -101,7 +114,10 @@ impl Upkeep {
             let Some(range) = metadata.range(id) else { continue };
             if plan::should_retire(metadata, &self.outlook, range) {
                 self.waiting.insert(id);
+            } else if plan::is_astray(metadata, range) {
+                self.astray.insert(id);
             }
+            commands.extend(plan::finish_move(metadata, range));
             let segments = match scope {
                 Scope::All => Vec::from_iter(range.sealed.iter()),
                 Scope::Only(ids) => Vec::from_iter(ids.into_iter().filter_map(|id| range.sealed.get(id))),
@@ -119,8 +135,12 @@ impl Upkeep {
         }
 
         let idle = self.backlog.is_empty() && self.waiting.is_empty() && self.retiring.is_empty();
-        if idle && may_rebalance {
-            commands.extend(plan::uneven(metadata, MAX_RETIRING).into_iter().filter_map(retire));
+        if idle && may_rebalance && !self.astray.is_empty() {
+            let astray = std::iter::from_fn(|| self.astray.pop_first()).filter_map(|id| metadata.range(id));
+            let due = astray.filter(|range| plan::is_astray(metadata, range));
+            commands.extend(due.take(MAX_RETIRING).filter_map(|range| retire(range)));
+        } else if idle && may_rebalance {
+            commands.extend(plan::uneven(metadata, &self.pinned, MAX_RETIRING).into_iter().filter_map(retire));
         }
         let waiting = std::iter::from_fn(|| self.waiting.pop_first()).filter_map(|id| metadata.range(id));
         let due = waiting.filter(|range| plan::should_retire(metadata, &self.outlook, range));
@@ -131,8 +151,4 @@ impl Upkeep {
         commands.extend(emptied.map(|member| command(Kind::Remove(member.id.0))));
         commands
     }
-}
-
-fn retire(range: &Range) -> Option<Command> {
-    Some(range.command(range.active.as_ref()?.segment.id, Change::Retire(Mark {})))
 }

@@ -53,7 +53,7 @@ pub(super) fn plan(metadata: &Metadata, group: &Group, overdue: &BTreeSet<NodeId
     let mut chosen = Vec::new();
     for tier in &tiers {
         while chosen.len() < MAX_VOTERS {
-            let Some(next) = next_replica(tier.iter().copied(), &chosen, |member| member.id != me) else { break };
+            let Some(next) = next_replica(tier.iter().copied(), &[], &chosen, |member| member.id != me) else { break };
             chosen.push(next);
         }
     }

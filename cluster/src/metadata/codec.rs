@@ -58,6 +58,7 @@ impl Metadata {
             decoy_key: self.decoy_key.to_vec().into(),
             quotas: self.quotas.to_stored(),
             clock: self.clock.as_ref().map(Into::into),
+            throttles: self.stored_throttles(),
             queue_homes: self
                 .queue_homes
                 .iter()
@@ -87,6 +88,11 @@ impl Metadata {
             quotas: Quotas::from_stored(&state.quotas)?,
             clock: state.clock.map(Into::into),
             queue_homes: state.queue_homes.iter().map(|it| (TopicId(it.topic), it.home)).collect(),
+            throttles: state
+                .throttles
+                .iter()
+                .map(|it| ((it.node.map(NodeLabel), it.kind()), it.bytes_per_second()))
+                .collect(),
             ..Self::default()
         };
         metadata.fit_format_level();
@@ -149,6 +155,7 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         sealed: range.sealed.iter().map(sealed).collect(),
         active: range.active.as_ref().map(active),
         number: range.number,
+        assignment: range.assignment.as_deref().map(Into::into),
         kin: lineage.and_then(|lineage| lineage.get(range.number)).map(store_kin),
     }
 }
@@ -213,7 +220,8 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
     };
     let active: Result<_> = range.active.map(active).transpose();
     let sealed = range.sealed.into_iter().map(sealed).collect();
-    Ok(Range { id, topic, number, start: Offset(range.start), sealed, active: active? })
+    let assignment = range.assignment.map(|assignment| Arc::new(assignment.into()));
+    Ok(Range { id, topic, number, start: Offset(range.start), sealed, active: active?, assignment })
 }
 
 impl From<&stored::Card> for Member {

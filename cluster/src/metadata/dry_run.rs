@@ -5,7 +5,7 @@ use rangelog_protocol::{
     peer::control::{AlterTopic, CreateTopic},
 };
 
-use super::{Metadata, to_settings};
+use super::{Metadata, to_labels, to_settings};
 use crate::{NewTopic, TopicChange};
 
 impl Metadata {
@@ -19,6 +19,7 @@ impl Metadata {
             settings,
             elastic: spec.elastic,
             starts: spec.starts.clone(),
+            assignments: spec.assignments.iter().map(|nodes| to_labels(nodes)).collect(),
             placements: vec![],
         };
         self.check_create(&create).map(|growth| growth.replicas)
@@ -27,7 +28,8 @@ impl Metadata {
     /// Why the topic could not be changed so, if it could not.
     pub fn could_alter(&self, name: &str, change: &TopicChange) -> Result<()> {
         let (ranges, replicas, settings) = (change.ranges, change.replicas, to_settings(&change.settings));
-        let alter = AlterTopic { name: name.to_owned(), ranges, replicas, settings, ..AlterTopic::default() };
+        let assignments = change.assignments.iter().map(|nodes| to_labels(nodes)).collect();
+        let alter = AlterTopic { name: name.to_owned(), ranges, replicas, settings, assignments, placements: vec![] };
         self.check_alter(&alter).map(drop)
     }
 }

@@ -32,12 +32,12 @@ impl Metadata {
     }
 
     fn is_whole(&self, range: &Range, sealed: &SealedSegment) -> bool {
-        (sealed.producers.is_some() || sealed.replicas.len() >= self.topics[&range.topic].replicas as usize)
+        (sealed.producers.is_some() || sealed.replicas.len() >= self.replicas_of(range) as usize)
             && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
     }
 
     fn is_in_step(&self, range: &Range, active: &ActiveSegment) -> bool {
-        active.replicas.len() >= self.topics[&range.topic].replicas as usize
+        active.replicas.len() >= self.replicas_of(range) as usize
             && active.replicas.iter().all(|&node| self.is_alive(node))
             && !self.needs_fence(active)
             && !self.may_lag(active)

@@ -57,6 +57,9 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
         }
         Some(Kind::Range(RangeCommand { change: Some(Change::AdvanceEnd(_)), .. })) => FormatLevel::TWO,
         Some(Kind::User(change)) => level_of_user(change),
+        Some(Kind::Reassign(_) | Kind::SetThrottles(_)) => FormatLevel::TWO,
+        Some(Kind::CreateTopic(create)) if !create.assignments.is_empty() => FormatLevel::TWO,
+        Some(Kind::AlterTopic(alter)) if !alter.assignments.is_empty() => FormatLevel::TWO,
         Some(Kind::CreateTopic(create)) => level_of_settings(&create.settings),
         Some(Kind::AlterTopic(alter)) => level_of_settings(&alter.settings),
         Some(

@@ -97,6 +97,15 @@ impl Metadata {
                 topic.name, topic.replicas
             ));
         }
+        if let Some(range) = self.ranges().find(|it| it.assignment.is_some() && self.replicas_of(it) as usize > rest) {
+            return refuse(format!(
+                "range {} of topic {:?} is assigned {} replicas, and {rest} nodes would remain; \
+                 add a node, or see `rangelog topic unassign`",
+                range.number,
+                self.topics[&range.topic].name,
+                self.replicas_of(range)
+            ));
+        }
         let id = member.id;
         self.members[&id].leaving = true;
         Ok(())

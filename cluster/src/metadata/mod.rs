@@ -3,6 +3,7 @@
 //! Invariant: a snapshot is a function of the commands applied to it and of nothing else, so every node that has
 //! applied the same entries has the same one. Copying a snapshot, and comparing two, cost what changed between them.
 
+mod assignments;
 mod clock;
 mod codec;
 mod dry_run;
@@ -20,11 +21,13 @@ mod segments;
 mod sketch;
 #[cfg(test)]
 pub(crate) mod tests;
+mod throttles;
 mod topics;
 mod users;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+pub use assignments::Assignment;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
@@ -33,13 +36,14 @@ pub use numbering::Ranges;
 pub use quotas::Quotas;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
-    peer::control::{Charter, Command, RangeCommand, command::Kind, range_command::Change},
+    peer::control::{Charter, Command, RangeCommand, ThrottleKind, command::Kind, range_command::Change},
 };
 pub use segments::Segments;
 pub use sketch::Sketch;
 pub use users::User;
 
 pub(crate) use self::{
+    assignments::to_labels,
     codec::{from_ids, to_ids, to_settings},
     level::{level_of, too_new},
     topics::{MAX_START, check_settings},
@@ -70,6 +74,7 @@ pub struct Metadata {
     clock: Option<clock::Clock>,
     queue_homes: OrdSet<(TopicId, u32)>,
     quotas: Quotas,
+    throttles: OrdMap<(Option<NodeLabel>, ThrottleKind), u64>,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
@@ -232,6 +237,8 @@ impl Metadata {
             Kind::DeleteTopic(delete) => self.delete_topic(&delete.name)?,
             Kind::Range(change) => self.change_range(change)?,
             Kind::Reshape(request) => self.reshape(request)?,
+            Kind::Reassign(request) => self.reassign(request)?,
+            Kind::SetThrottles(set) => self.set_throttles(&set.throttles),
             Kind::Register(card) => self.register(card)?,
             Kind::SetStatus(status) => self.set_status(status),
             Kind::Drain(drain) => self.drain(drain),

@@ -8,7 +8,7 @@ use rangelog_protocol::{
     peer::control::Fate, topic::TopicSettings,
 };
 
-use super::{Ranges, Segments};
+use super::{Assignment, Ranges, Segments};
 
 /// A node that belongs to the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,6 +107,8 @@ pub struct Range {
     pub sealed: Segments,
     /// The segment that takes appends. A range that has been split or merged has none.
     pub active: Option<ActiveSegment>,
+    /// The nodes that it is to be on, if an operator has said.
+    pub assignment: Option<Arc<Assignment>>,
 }
 
 impl Range {

@@ -5,12 +5,13 @@ use prost::Message;
 use rangelog_protocol::{
     ErrorKind, NodeId, Offset, RangeId, Result,
     peer::control::{
-        Abandon, AlterTopic, Card, Command, CreateTopic, DeleteTopic, Fate, Mark, ReportCopy, Reshape, Seal,
-        SetReplicas, SetStatus, Setting, State, command::Kind, range_command::Change,
+        Abandon, AlterTopic, Card, Command, CreateTopic, DeleteTopic, Fate, Labels, Mark, Reassign, Reassignment,
+        ReportCopy, Reshape, Seal, SetReplicas, SetStatus, Setting, State, Throttle, Throttles, command::Kind,
+        range_command::Change, reassignment,
     },
 };
 
-use super::{Metadata, Sketch, command, from_ids};
+use super::{Metadata, Range, Sketch, command, from_ids};
 use crate::placement;
 
 pub(crate) fn seeded(cases: u32) -> ProptestConfig {
@@ -45,6 +46,15 @@ pub(crate) fn register(node: u64, label: u32, rack: Option<&str>) -> Command {
     command(Kind::Register(Card { node, label, run: 1, rack: rack.map(str::to_owned), format, ..Card::default() }))
 }
 
+pub(crate) fn reassign(range: &Range, change: reassignment::Change) -> Command {
+    let ranges = vec![Reassignment { range: range.number, change: Some(change) }];
+    command(Kind::Reassign(Reassign { topic: range.topic.0, ranges }))
+}
+
+pub(crate) fn assign(nodes: &[u32]) -> reassignment::Change {
+    reassignment::Change::Assign(Labels { labels: nodes.to_vec() })
+}
+
 /// A command that makes some sense in this state, chosen by three random numbers.
 pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
     let name = format!("t{}", a % 3);
@@ -52,7 +62,7 @@ pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
     let active = Vec::from_iter(metadata.ranges().filter(|range| range.active.is_some()));
     let range = active.get(usize::from(a) % active.len().max(1)).copied();
     let sealed = range.and_then(|range| Some((range, range.sealed.iter().cycle().nth(b.into())?)));
-    match (kind % 14, range, sealed) {
+    match (kind % 17, range, sealed) {
         (0, ..) => command(Kind::DeleteTopic(DeleteTopic { name })),
         (1, ..) => {
             let (ranges, replicas) = ((b % 2 == 0).then_some(u32::from(b % 7)), Some(u32::from(b % 5)));
@@ -69,6 +79,15 @@ pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
             range.command(sealed.segment.id, Change::ReportCopy(report))
         }
         (8..12, Some(range), _) => seal(metadata, range.id, (b % 4).into()),
+        (14 | 15, Some(range), _) => {
+            let nodes = Vec::from_iter((0..=b % 3).map(|nth| u32::from((b / 3 + nth) % 4 + 1)));
+            reassign(range, if b % 5 == 0 { reassignment::Change::Cancel(Mark {}) } else { assign(&nodes) })
+        }
+        (16, ..) => {
+            let throttle =
+                Throttle { node: Some(member.label.0), kind: (a % 3).into(), bytes_per_second: Some(b.into()) };
+            command(Kind::SetThrottles(Throttles { throttles: vec![throttle] }))
+        }
         _ => create(&name, u32::from(b % 5), u32::from(b % 3) + 1),
     }
 }

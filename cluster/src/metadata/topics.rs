@@ -10,7 +10,7 @@ use rangelog_protocol::{
     topic::{TopicSettings, check_name},
 };
 
-use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Segments, Topic, ranges::replan};
+use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Segments, Topic, assignments::check_partitioned, ranges::replan};
 
 const MAX_TOPICS: usize = 50_000;
 const MAX_RANGES_PER_TOPIC: u32 = 50_000;
@@ -18,6 +18,8 @@ const MAX_RANGES: usize = 200_000;
 pub(super) const MAX_REPLICAS: u32 = 9;
 const DEFAULT_REPLICAS: u32 = 3;
 const MAX_SETTING_LEN: usize = 64;
+/// Kafka's tool lists every replica of a throttled move in one setting. This is the longest that it can send.
+const MAX_REPLICA_LIST_LEN: usize = i16::MAX as usize;
 /// It leaves room to grow within Kafka's signed offsets.
 pub(crate) const MAX_START: u64 = (1 << 62) - 1;
 
@@ -52,7 +54,10 @@ impl Metadata {
         check_quorum(&overrides, replicas, self.format_level)?;
         check_starts(create)?;
         check_kind(&overrides, create.elastic)?;
-        Ok(Growth { ranges: self.check_ranges(0, create.ranges)?, replicas })
+        check_partitioned(create.elastic && !create.assignments.is_empty())?;
+        let ranges = self.check_ranges(0, create.ranges)?;
+        self.check_assignments(&create.assignments, ranges, replicas)?;
+        Ok(Growth { ranges, replicas })
     }
 
     /// What altering a topic would add, or why it is refused.
@@ -68,10 +73,15 @@ impl Metadata {
             }
         }
         check_kind(&overrides, topic.lineage.is_some())?;
-        check_quorum(&overrides, alter.replicas.unwrap_or(topic.replicas), self.format_level)?;
+        let replicas = alter.replicas.unwrap_or(topic.replicas);
+        check_quorum(&overrides, replicas, self.format_level)?;
+        for range in topic.ranges.ids().map(|id| &self.ranges[&id]).filter(|_| alter.replicas.is_none()) {
+            range.assignment.iter().try_for_each(|it| check_quorum(&overrides, it.replicas, self.format_level))?;
+        }
         alter.replicas.map_or(Ok(()), |replicas| self.check_replicas(replicas))?;
         let ranges = alter.ranges.map_or(Ok(0), |wanted| self.check_ranges(topic.ranges.iter().len(), wanted))?;
-        Ok(Growth { ranges, replicas: alter.replicas.unwrap_or(topic.replicas) })
+        self.check_assignments(&alter.assignments, ranges, replicas)?;
+        Ok(Growth { ranges, replicas })
     }
 
     /// The topic with this name, or the error for a user who named it.
@@ -91,6 +101,7 @@ impl Metadata {
         let (ranges, lineage) = (Ranges::default(), create.elastic.then(|| Arc::new(Lineage::new(create.ranges))));
         let topic = Topic { id, name, replicas: growth.replicas, ranges, lineage, settings, overrides };
         self.store_topic(topic, &create.placements, &create.starts);
+        self.assign_new_ranges(id, &create.assignments);
         Ok(())
     }
 
@@ -99,7 +110,13 @@ impl Metadata {
         self.check_placements(&growth, &alter.placements)?;
         let topic = Topic::clone(self.existing(&alter.name)?);
         let (overrides, settings) = settings_with(topic.overrides, &alter.settings)?;
-        self.store_topic(Topic { replicas: growth.replicas, settings, overrides, ..topic }, &alter.placements, &[]);
+        let topic = Topic { replicas: growth.replicas, settings, overrides, ..topic };
+        let id = topic.id;
+        if alter.replicas.is_some() {
+            self.resize_assignments(&topic);
+        }
+        self.store_topic(topic, &alter.placements, &[]);
+        self.assign_new_ranges(id, &alter.assignments);
         Ok(())
     }
 
@@ -128,7 +145,8 @@ impl Metadata {
             self.next_range = RangeId(id.0 + 1);
             let start = Offset(starts.get(number as usize).copied().unwrap_or(0));
             let active = Some(self.open_segment(id, start, placement));
-            let range = Range { id, topic: topic.id, number, start, sealed: Segments::default(), active };
+            let range =
+                Range { id, topic: topic.id, number, start, sealed: Segments::default(), active, assignment: None };
             self.ranges.insert(id, Arc::new(range));
             topic.ranges.listed.push((number, id));
             topic.ranges.made += 1;
@@ -222,9 +240,10 @@ pub(super) fn settings_with(
     changes: &[Setting],
 ) -> Result<(BTreeMap<String, String>, TopicSettings)> {
     for Setting { key, value } in changes {
-        if key.len().max(value.len()) > MAX_SETTING_LEN {
+        let longest = if key.ends_with(".throttled.replicas") { MAX_REPLICA_LIST_LEN } else { MAX_SETTING_LEN };
+        if key.len() > MAX_SETTING_LEN || value.len() > longest {
             let key: String = key.chars().take(MAX_SETTING_LEN).collect();
-            let why = format!("topic setting {key:?}: a key or a value has at most {MAX_SETTING_LEN} bytes");
+            let why = format!("topic setting {key:?}: a key or a value has at most {longest} bytes");
             return Err(ErrorKind::InvalidArgument.error(why));
         }
         match value.trim() {

@@ -1,4 +1,4 @@
-//! Chooses the nodes for segments: by health first, then across racks, then by load.
+//! Chooses the nodes for segments: by health first, then by the range's assignment, then across racks, then by load.
 //!
 //! Invariant: a placement has as many replicas as its topic asks for, if the cluster has that many members, dead ones
 //! included. A node that is down is a follower that will catch up; one that was never named is a copy that is missing.
@@ -7,7 +7,7 @@
 mod tests;
 
 use rangelog_protocol::{
-    NodeId, RangeId, SegmentId,
+    NodeId, NodeLabel, RangeId, SegmentId,
     peer::control::{Command, Fate, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
 };
 
@@ -15,9 +15,9 @@ use crate::{Load, Member, Metadata, Range, metadata::from_ids};
 
 /// Fills in what a command leaves to the leader. One that is going to be refused is left as it is.
 pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) {
-    let (growth, placements) = match &mut command.kind {
-        Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &mut create.placements),
-        Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &mut alter.placements),
+    let (growth, assignments, placements) = match &mut command.kind {
+        Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &create.assignments, &mut create.placements),
+        Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &alter.assignments, &mut alter.placements),
         Some(Kind::Range(RangeCommand { range, segment, change: Some(Change::Seal(seal)), .. })) => {
             let range = metadata.range(RangeId(*range));
             let mut placed = range
@@ -33,8 +33,12 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
     };
     if let Ok(growth) = growth {
         let mut placer = Placer::new(metadata);
-        let mut place = || placer.place(growth.replicas, &[], |_, load| load.primaries);
-        *placements = (0..growth.ranges).map_while(|_| place()).collect();
+        let place = |nth: usize| {
+            let assigned =
+                Vec::from_iter(assignments.get(nth).into_iter().flat_map(|it| &it.labels).map(|&it| NodeLabel(it)));
+            placer.place(growth.replicas, &assigned, &[], |member, load| (rank(&assigned, member), load.primaries))
+        };
+        *placements = (0..growth.ranges).map_while(place).collect();
     }
 }
 
@@ -63,7 +67,7 @@ fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Sea
             topic.ranges.ids().filter(|&id| id != range.id).filter_map(|id| metadata.range(id)?.active.as_ref());
         let mut writers = Vec::from_iter(others.map(|other| other.primary));
         let mut place = || {
-            let placement = placer.place(topic.replicas, &active.replicas, |member, load| {
+            let placement = placer.place(topic.replicas, &[], &active.replicas, |member, load| {
                 let led = writers.iter().filter(|&&writer| writer == member.id).count();
                 (seal.depose && member.id == active.primary, led, load.primaries, !holders.contains(&member.id.0))
             })?;
@@ -75,24 +79,32 @@ fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Sea
     if active.fate == Fate::Merge && metadata.completes_merge(range) {
         placer.count(&metadata.other_half(range)?.active.as_ref()?.replicas, -1);
     }
-    let next = placer.place(topic.replicas, &active.replicas, |member, load| {
+    let assigned = range.assigned_labels();
+    let next = placer.place(metadata.replicas_of(range), assigned, &active.replicas, |member, load| {
         let (incumbent, stranger) = (member.id == active.primary, !holders.contains(&member.id.0));
         // Writes are waiting on a failover, so it goes where the data is. A roll can afford to even out the load.
-        (seal.depose && incumbent, failover && stranger, load.primaries, !incumbent, stranger)
+        (seal.depose && incumbent, failover && stranger, rank(assigned, member), load.primaries, !incumbent, stranger)
     });
     Some(vec![next?])
 }
 
-/// The candidate that best joins `chosen`: the fittest, then in the rack least used, then by `preference`.
+/// A member's position in an assignment. Those that it does not name come after all that it does.
+fn rank(assigned: &[NodeLabel], member: &Member) -> usize {
+    assigned.iter().position(|&label| label == member.label).unwrap_or(assigned.len())
+}
+
+/// The candidate that best joins `chosen`: the fittest, then an assigned one, then in the rack least used, then by
+/// `preference`.
 pub(crate) fn next_replica<'a, K: Ord>(
     candidates: impl Iterator<Item = &'a Member>,
+    assigned: &[NodeLabel],
     chosen: &[&Member],
     preference: impl Fn(&Member) -> K,
 ) -> Option<&'a Member> {
     candidates.filter(|member| chosen.iter().all(|other| other.id != member.id)).min_by_key(|member| {
         let fitness = (member.leaving, !member.alive, member.draining, member.disk_full);
         let in_rack = chosen.iter().filter(|other| other.rack.is_some() && other.rack == member.rack).count();
-        (fitness, in_rack, preference(member), member.label)
+        (fitness, rank(assigned, member), in_rack, preference(member), member.label)
     })
 }
 
@@ -109,6 +121,7 @@ impl<'a> Placer<'a> {
     fn place<K: Ord>(
         &mut self,
         replicas: u32,
+        assigned: &[NodeLabel],
         previous: &[NodeId],
         preference: impl Fn(&Member, Load) -> K,
     ) -> Option<Placement> {
@@ -120,7 +133,7 @@ impl<'a> Placer<'a> {
         while chosen.len() < replicas as usize {
             let candidates = self.members.iter().map(|&(member, _)| member);
             let by_load = |member: &Member| (self.load(member.id).active, !previous.contains(&member.id));
-            let Some(follower) = next_replica(candidates, &chosen, by_load) else { break };
+            let Some(follower) = next_replica(candidates, assigned, &chosen, by_load) else { break };
             chosen.push(follower);
         }
         let chosen: Vec<NodeId> = chosen.iter().map(|member| member.id).collect();

@@ -78,7 +78,7 @@ proptest! {
             for range in metadata.ranges() {
                 let new = range.active.as_ref().filter(|active| active.segment.id >= before.next_segment_id());
                 let Some(new) = new else { continue };
-                let wanted = metadata.topic_by_id(range.topic).unwrap().replicas as usize;
+                let wanted = metadata.replicas_of(range) as usize;
                 prop_assert_eq!(new.replicas.iter().collect::<BTreeSet<_>>().len(), wanted);
                 let fit = metadata.members().filter(|member| is_fit(member)).count().min(wanted);
                 prop_assert!(new.replicas[..fit].iter().all(|&node| is_fit(metadata.member(node).unwrap())));

@@ -168,6 +168,26 @@ impl Consensus {
         })
     }
 
+    /// How far each node has the log, if this one leads.
+    pub fn quorum(&self) -> Result<wire::QuorumReply> {
+        let term = self.leading_term().ok_or_else(not_leading)?;
+        self.with_metrics(|metrics| {
+            let progress = |(&node, matched): (&u64, &Option<types::LogId>)| {
+                let answered = metrics.heartbeat.as_ref().and_then(|heartbeats| *heartbeats.get(&node)?);
+                let silence = if node == metrics.id { Some(Duration::ZERO) } else { answered.map(|at| at.elapsed()) };
+                wire::LogProgress {
+                    node,
+                    is_voter: metrics.membership_config.voter_ids().any(|voter| voter == node),
+                    end: matched.map_or(0, |last| last.index + 1),
+                    silent_ms: silence.map(|silence| silence.as_millis() as u64),
+                }
+            };
+            let nodes = metrics.replication.as_ref().ok_or_else(not_leading)?.iter().map(progress).collect();
+            let committed_end = metrics.last_applied.map_or(0, |last| last.index + 1);
+            Ok(wire::QuorumReply { leader: metrics.id, term, committed_end, nodes })
+        })
+    }
+
     /// Commits one entry, and gives its index once it is published here.
     pub async fn write(&self, commands: Vec<Command>) -> Result<(u64, Refusals)> {
         match self.raft.client_write(Encoded::new(&self.entry(commands))).await {

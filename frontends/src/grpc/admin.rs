@@ -22,7 +22,7 @@ impl Admin for Frontend {
         let (who, api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic, starts }) =
             opened(request);
         let ranges = ranges.or((!elastic).then(|| self.broker.default_ranges()));
-        let spec = NewTopic { name, ranges, replicas, settings, elastic, starts };
+        let spec = NewTopic { name, ranges, replicas, settings, elastic, starts, assignments: Vec::new() };
         let topic = shared::create_topic(&self.broker, &who, spec).await?;
         Ok(Response::new(definition(&topic)))
     }
@@ -59,7 +59,8 @@ impl Admin for Frontend {
 
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
         let (who, api::AlterTopicRequest { topic, ranges, replicas, settings }) = opened(request);
-        let topic = shared::alter_topic(&self.broker, &who, &topic, TopicChange { ranges, replicas, settings }).await?;
+        let change = TopicChange { ranges, replicas, settings, assignments: Vec::new() };
+        let topic = shared::alter_topic(&self.broker, &who, &topic, change).await?;
         Ok(Response::new(definition(&topic)))
     }
 
@@ -102,6 +103,14 @@ impl Admin for Frontend {
         let advancing = self.broker.cluster().advance_end(&topic, range, Offset(end));
         who.change(Need::Topic(Permission::Admin, &topic), what, advancing).await?;
         Ok(Response::new(api::AdvanceEndResponse {}))
+    }
+
+    async fn unassign(&self, request: Request<api::UnassignRequest>) -> Answer<api::UnassignResponse> {
+        let (who, api::UnassignRequest { topic, range }) = opened(request);
+        let which = range.map_or("every range".to_owned(), |range| format!("range {range}"));
+        let what = format!("unassign {which} of topic {topic:?}");
+        let ranges = who.change(Need::Administrator, what, self.broker.cluster().unassign(&topic, range)).await?;
+        Ok(Response::new(api::UnassignResponse { ranges }))
     }
 
     async fn get_cluster_status(&self, _: Request<api::GetClusterStatusRequest>) -> Answer<api::ClusterStatus> {
@@ -194,6 +203,10 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
         sealed: range.active.is_none(),
         span: kin.map(|kin| key_span(kin.span)),
         parents: kin.into_iter().flat_map(|kin| &kin.parents).map(|parent| parent.number).collect(),
+        assignment: range.assignment.as_ref().map(|assignment| api::Assignment {
+            nodes: assignment.nodes.iter().map(|label| label.0).collect(),
+            moving: range.is_moving(),
+        }),
         shift: kin.map_or(0, |kin| kin.shift),
         children: kin.map(|kin| kin.children.clone()).unwrap_or_default(),
     }

@@ -25,6 +25,7 @@ control_calls! {
     3: ProposeRequest -> ProposeReply on Control;
     4: ReadIndexRequest -> ReadIndexReply on Control;
     5: SealRequest -> Done on Control;
+    6: QuorumRequest -> QuorumReply on Control;
     10: AppendEntriesRequest -> AppendEntriesReply on Control;
     11: VoteRequest -> VoteReply on Control;
     12: SnapshotRequest -> SnapshotReply on Fetch;

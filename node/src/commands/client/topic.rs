@@ -83,6 +83,17 @@ pub(crate) enum TopicCommand {
         #[command(flatten)]
         report: Report,
     },
+    /// Remove the assignments to nodes that Kafka's clients or tools gave a topic. New segments are then placed afresh
+    #[command(after_help = "Example:\n  rangelog topic unassign orders --range 0")]
+    Unassign {
+        /// The topic
+        name: String,
+        /// Only this range
+        #[arg(long, value_name = "N")]
+        range: Option<u32>,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Write a topic to a file, with its settings and its groups' positions
     Export(transfer::Export),
     /// Create a topic from an exported file, with the same offsets
@@ -169,6 +180,12 @@ impl TopicCommand {
                 let trimmed = json!({ "name": name, "range": range, "start": start });
                 report.print(&trimmed, |_| format!("Range {range} of topic {name} starts at offset {start}."))
             }
+            Self::Unassign { name, range, report } => {
+                let ranges = report.target.client()?.unassign(&name, range).await?;
+                report.print(&json!({ "name": name, "unassigned": ranges }), |_| {
+                    format!("Unassigned {} of topic {name}.", counted(ranges.len() as u32, "range"))
+                })
+            }
             Self::Export(export) => export.run().await,
             Self::Import(import) => import.run().await,
             Self::Delete { name, report } => {
@@ -212,11 +229,20 @@ fn description(topic: &TopicDescription) -> String {
             table(["RANGE", "STATE", "SPAN", "PARENTS", "CHILDREN"], topic.ranges.iter().filter_map(descent))
         );
     }
+    if topic.ranges.iter().any(|range| range.assignment.is_some()) {
+        let assignments = table(["RANGE", "ASSIGNED", "MOVING"], topic.ranges.iter().filter_map(assignment));
+        ranges = format!("{ranges}\n{assignments}");
+    }
     let problems: String =
         topic.ranges.iter().filter_map(|range| Some(format!("{}\n", range.error.as_ref()?))).collect();
     let active = topic.ranges.iter().filter(|range| range.state == State::Active).count();
     let shape = shape(topic.elastic, active as u32, topic.replicas);
     format!("Topic {}: {shape}\n\n{settings}\n{ranges}\n{problems}", topic.name)
+}
+
+fn assignment(range: &RangeDescription) -> Option<[String; 3]> {
+    let assignment = range.assignment.as_ref()?;
+    Some([range.range.to_string(), list(&assignment.nodes), if assignment.moving { "yes" } else { "no" }.to_owned()])
 }
 
 fn descent(range: &RangeDescription) -> Option<[String; 5]> {

@@ -88,6 +88,10 @@ impl Disk for Watched<dyn Disk> {
         self.inner.space()
     }
 
+    fn path(&self) -> Option<&Path> {
+        self.inner.path()
+    }
+
     fn fetched_by_thread(&self) -> u64 {
         self.inner.fetched_by_thread()
     }

@@ -5,6 +5,7 @@
 
 mod damage;
 mod departure;
+mod moves;
 mod plan;
 mod upgrade;
 mod weather;
@@ -86,6 +87,9 @@ impl Storm {
                 let fault = *self.plan.faults.choose(&mut self.random).expect("every plan has faults");
                 self.strike(fault);
             }
+            if self.plan.has_moves() && self.random.random_ratio(1, 3) {
+                self.reassign();
+            }
         }
         self.pause();
         self.calm();
@@ -134,7 +138,7 @@ impl Storm {
     fn recover(&mut self) {
         self.calm();
         let all_well = |storm @ Self { sim, .. }: &Self| {
-            sim.nodes().all(|node| sim.stays_up(node)) && sim.is_healthy() && storm.is_complete()
+            sim.nodes().all(|node| sim.stays_up(node)) && sim.is_healthy() && storm.is_complete() && !storm.is_moving()
         };
         self.wait_until("the cluster had healed", all_well);
     }

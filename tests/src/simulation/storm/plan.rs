@@ -80,6 +80,11 @@ impl Plan {
         self.seed % 3 == 2 && !(self.damages && self.replicas > 3)
     }
 
+    /// Whether ranges are reassigned between the faults.
+    pub fn has_moves(&self) -> bool {
+        self.seed % 4 == 1
+    }
+
     /// The healthy cluster and the empty topic with which the run begins.
     pub(super) fn start(&self) -> (Simulation, Subject) {
         let random = &mut StdRng::seed_from_u64(self.seed.rotate_left(32));
@@ -122,10 +127,11 @@ impl fmt::Display for Plan {
         };
         let consumers = if self.consumers { "consumers, " } else { "" };
         let keyed = if self.has_keyed() { "an elastic topic, " } else { "" };
+        let moves = if self.has_moves() { "reassignments, " } else { "" };
         let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
         write!(
             f,
-            "{} nodes, {} replicas, {consumers}{keyed}{upgrade}{damage}, {:?}",
+            "{} nodes, {} replicas, {consumers}{keyed}{moves}{upgrade}{damage}, {:?}",
             self.nodes, self.replicas, self.faults
         )
     }

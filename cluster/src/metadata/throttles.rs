@@ -1,0 +1,54 @@
+//! Kafka's replication throttles, which slow the copying of ranges that are being moved.
+//!
+//! Invariant: no throttle applies to a segment that is short of copies, so none delays a repair.
+
+use rangelog_protocol::{
+    NodeId, NodeLabel, SegmentRef,
+    peer::control::{Throttle, ThrottleKind},
+};
+
+use super::Metadata;
+
+impl Metadata {
+    /// The bytes per second that are set for a node or, without one, for every node that has none of its own.
+    pub fn throttle(&self, node: Option<NodeLabel>, kind: ThrottleKind) -> Option<u64> {
+        self.throttles.get(&(node, kind)).copied()
+    }
+
+    /// The most bytes per second at which `node` may fetch a sealed segment, if that is throttled.
+    pub fn throttle_on(&self, node: NodeId, segment: SegmentRef) -> Option<u64> {
+        let range = self.range(segment.range)?;
+        let assignment = range.assignment.as_ref()?;
+        let enough = assignment.origin.as_ref()?.replicas.min(assignment.replicas);
+        let holders = &range.sealed_segment(segment.id)?.holders;
+        let sources = Vec::from_iter(holders.iter().copied().filter(|&holder| self.is_alive(holder)));
+        if sources.len() < enough as usize || holders.contains(&node) {
+            return None;
+        }
+        let rate = |node, kind| self.throttle(self.label_of(node), kind).or_else(|| self.throttle(None, kind));
+        let sending = sources.into_iter().filter_map(|source| rate(source, ThrottleKind::Leader));
+        sending.chain(rate(node, ThrottleKind::Follower)).min()
+    }
+
+    /// It also forgets those of nodes that have left, so there are at most three for each member, and three defaults.
+    pub(super) fn set_throttles(&mut self, changes: &[Throttle]) {
+        for change in changes {
+            let key = (change.node.map(NodeLabel), change.kind());
+            match change.bytes_per_second {
+                Some(rate) => self.throttles.insert(key, rate),
+                None => self.throttles.remove(&key),
+            };
+        }
+        let is_member = |node: Option<NodeLabel>| node.is_none_or(|label| self.member_labelled(label).is_some());
+        self.throttles = self.throttles.clone().into_iter().filter(|&((node, _), _)| is_member(node)).collect();
+    }
+
+    pub(super) fn stored_throttles(&self) -> Vec<Throttle> {
+        let stored = |(&(node, kind), &rate): (&(Option<NodeLabel>, ThrottleKind), &u64)| Throttle {
+            node: node.map(|label| label.0),
+            kind: kind.into(),
+            bytes_per_second: Some(rate),
+        };
+        self.throttles.iter().map(stored).collect()
+    }
+}
