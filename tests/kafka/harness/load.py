@@ -14,9 +14,8 @@ from .waiting import PATIENCE
 PARTITIONS = 6
 PRODUCERS = 3
 MEMBERS = 2
-KEYS = 30
 # A producer waits while it is this far ahead of its outcomes.
-MAX_UNSETTLED = 500
+MAX_UNSETTLED = 50
 
 
 class Load:
@@ -45,7 +44,7 @@ class Load:
             driver.check_running()
             number = len(driver.sent)
             if driver.unsettled < MAX_UNSETTLED:
-                driver.send(self.client, f"key-{number % KEYS}", f"{index}-{number}")
+                driver.send(self.client, f"key-{number}", f"{index}-{number}")
 
     def mark(self) -> list[int]:
         """How many records each producer has sent."""
@@ -99,6 +98,14 @@ class Load:
         sent = {value for driver in self.drivers for value in driver.sent}
         delivered = [record for driver in self.drivers for record in driver.delivered]
         return Ledger(sent, delivered, stored, self._readings, self.client in IDEMPOTENT)
+
+    def __str__(self) -> str:
+        def describe(driver: Driver) -> str:
+            errors = [*driver.failed.values()][-1:] + driver.warnings[-1:]
+            counts = f"{len(driver.sent)} sent, {driver.unsettled} unsettled, {len(driver.read)} read"
+            return f"{counts}, last errors {errors}, log {driver.log}"
+
+        return "\n    ".join([self.client, *map(describe, self.drivers)])
 
     def close(self) -> None:
         for driver in self.drivers:

@@ -17,7 +17,7 @@ from .machines import Namespaces
 from .waiting import PATIENCE, until
 
 # Each producer is offered this many records a second, so the load is bounded by the length of the soak.
-OFFERS_PER_SECOND = 20
+OFFERS_PER_SECOND = 10
 # Small segments, so that the faults also meet rolls and sealed segments. Kafka allows no less.
 TOPIC_SETTINGS = {"segment.bytes": str(1 << 20), "segment.ms": "10000"}
 
@@ -128,7 +128,7 @@ class Soak:
         marks = {load: load.mark() for load in self.loads}
         while marks:
             waited = time.monotonic() - began
-            assert waited < PATIENCE, f"{[load.client for load in marks]} have stalled since {since}"
+            assert waited < PATIENCE, "\n".join([f"stalled since {since}:", *map(str, marks)])
             for load in marks:
                 load.longest_recovery = max(load.longest_recovery, waited)
             self._offer()

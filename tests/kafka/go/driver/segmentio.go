@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"log"
 
 	"github.com/segmentio/kafka-go"
 	"github.com/segmentio/kafka-go/sasl/scram"
@@ -49,7 +50,13 @@ func (s segmentio) send(topic, key, value string) {
 }
 
 func (s segmentio) consume(ctx context.Context, group, topic string) error {
-	reader := kafka.NewReader(kafka.ReaderConfig{Brokers: bootstrap, GroupID: group, Topic: topic, Dialer: s.dialer})
+	reader := kafka.NewReader(kafka.ReaderConfig{
+		Brokers:     bootstrap,
+		GroupID:     group,
+		Topic:       topic,
+		Dialer:      s.dialer,
+		ErrorLogger: log.Default(),
+	})
 	for ctx.Err() == nil {
 		message, err := reader.FetchMessage(ctx)
 		if err == nil {
