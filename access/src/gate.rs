@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    Challenge, Hash, Principal, audit::Audit, decoy::decoy, principal::Proof, scram::Opening, secret,
+    Challenge, Hash, Principal, audit::Audit, decoy::decoy, principal::Proof, quota::Ledger, scram::Opening, secret,
     throttle::Throttle,
 };
 
@@ -43,6 +43,7 @@ pub(crate) struct Inner {
     runtime: Runtime,
     pub cluster: Cluster,
     pub audit: Audit,
+    pub ledger: Ledger,
     /// Wakes open streams, which would otherwise have to look at every change to the metadata.
     pub users_changed: watch::Sender<()>,
     is_open: bool,
@@ -57,6 +58,7 @@ impl Gate {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
             audit: Audit::new(runtime),
+            ledger: Ledger::new(runtime),
             users_changed: watch::Sender::default(),
             is_open: matches!(policy, Policy::Open),
             throttle: Throttle::new(),

@@ -8,7 +8,7 @@ use rangelog_protocol::{
     ErrorKind, Result,
     api::{
         admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient,
-        subscriptions_client::SubscriptionsClient, users_client::UsersClient,
+        quotas_client::QuotasClient, subscriptions_client::SubscriptionsClient, users_client::UsersClient,
     },
 };
 use tokio::{
@@ -94,6 +94,10 @@ impl Connection {
 
     pub(crate) fn users(&self) -> UsersClient<Channel> {
         UsersClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn quotas(&self) -> QuotasClient<Channel> {
+        QuotasClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn admin(&self) -> AdminClient<Channel> {

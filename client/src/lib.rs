@@ -31,6 +31,7 @@ mod groups;
 mod positions;
 mod producer;
 mod queue;
+mod quotas;
 mod reader;
 mod record;
 mod security;
@@ -53,6 +54,7 @@ pub use rangelog_protocol::{
     Error, ErrorKind, Result,
     access::{Acl, Grant, Host, Permission, Scope},
     batch::{Compression, Header},
+    quota::{Quota, QuotaEntity, Rate},
 };
 pub use reader::{Reader, ReaderBuilder, Start};
 pub use record::{Position, Record, StoredRecord};

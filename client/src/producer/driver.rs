@@ -108,6 +108,10 @@ impl Driver {
             }
             self.stirred.extend(&self.busy);
         }
+        if response.throttled {
+            let waiting = self.lanes.values_mut().filter(|(_, used)| *used == link);
+            waiting.for_each(|(lane, _)| lane.on_throttled(now));
+        }
         for result in response.results {
             let (range, try_number) = ((result.request_id >> 32) as u32, result.request_id as u32);
             let Some((lane, _)) = self.lanes.get_mut(&range) else { continue };

@@ -63,6 +63,22 @@ impl Delivery {
         }
     }
 
+    /// For a take that must wait before it begins: makes its acknowledgements now, which it then no longer has, and
+    /// gives back what its earlier tries were served. It returns the receipts that were refused.
+    pub async fn settle_ahead_of(&self, take: &mut api::TakeRequest) -> Result<Vec<api::RefusedReceipt>> {
+        check_group_name(&take.group)?;
+        if let Some(number) = (u64::from(take.retries) << u32::BITS).checked_sub(1) {
+            // There may be no such queue yet. Any other failure only leaves those leases to the take, or to run out.
+            _ = self.abandon(take.group.clone(), TakeTry { id: take.take_id, number }).await;
+        }
+        let receipts = std::mem::take(&mut take.ack);
+        if receipts.is_empty() {
+            return Ok(Vec::new());
+        }
+        leases_of(&receipts, Some(&take.group))?;
+        Ok(self.settle(&receipts, Verdict::Ack(Acked {}), take.retries > 0).await?.refused)
+    }
+
     /// Finishes with records.
     pub async fn ack(&self, request: api::AckRequest) -> Result<api::SettleResponse> {
         self.settle(&request.receipts, Verdict::Ack(Acked {}), request.retry).await

@@ -139,6 +139,9 @@ impl Subscription {
     /// Obeys `commands`, and sends what `translate` makes of each event, until the stream is over. With an event comes
     /// the memory that it may take up, which is to be kept until the subscriber has taken it.
     ///
+    /// Before records are fetched or sent, `allowance` says how many bytes they may be, or how soon to ask it again. All
+    /// else goes on meanwhile, so a throttled member keeps its lease.
+    ///
     /// After an error that may pass, or if the future is dropped, a member keeps its ranges for the rest of its lease,
     /// so that its subscriber can take them over on another stream. Otherwise it leaves its group.
     pub async fn run<T>(
@@ -146,6 +149,7 @@ impl Subscription {
         mut commands: impl Stream<Item = Result<Command>> + Unpin,
         out: &mpsc::Sender<T>,
         mut translate: impl FnMut(Event, Grant) -> T,
+        allowance: impl Fn() -> Result<usize, Duration>,
     ) -> Result<()> {
         // A subscriber that gave up while it was joining must not look alive to its own next try.
         if out.is_closed() {
@@ -162,7 +166,9 @@ impl Subscription {
                 }
                 return outcome;
             }
-            let may_send = self.may_send();
+            let allowed = self.may_send().then(&allowance);
+            let window = allowed.and_then(Result::ok).map(|bytes| self.window.narrowed_to(bytes));
+            let throttled = allowed.and_then(Result::err).map(|pause| Box::pin(sleep(pause)));
             let is_heard = self.is_listening && self.unread.len() < MAX_UNREAD;
             let is_awaited = self.is_listening || self.ending.is_none();
             tokio::select! {
@@ -187,7 +193,8 @@ impl Subscription {
                     None => self.is_listening = false,
                 },
                 _ = self.topic_changes.changed() => self.follow_topic(),
-                fed = self.feed.next(may_send.then_some(self.window), self.wants_batches) => match fed {
+                Some(()) = OptionFuture::from(throttled) => {}
+                fed = self.feed.next(window, self.wants_batches) => match fed {
                     Ok(Fed::Records(pushed, memory)) => self.push(pushed, memory)?,
                     Ok(Fed::News(event)) => self.tell(event)?,
                     // Another node can go on from here.

@@ -51,6 +51,12 @@ impl Window {
         self.size.bytes.div_ceil(2) as usize
     }
 
+    /// The same, with room for no more than `bytes`.
+    pub(super) fn narrowed_to(mut self, bytes: usize) -> Self {
+        self.size.bytes = self.size.bytes.min(self.used.bytes.saturating_add(bytes as u64));
+        self
+    }
+
     pub(super) fn charge(&mut self, cost: Credit) {
         self.used = Credit { records: self.used.records + cost.records, bytes: self.used.bytes + cost.bytes };
     }

@@ -80,7 +80,7 @@ impl Drop for Charge {
 }
 
 /// Answers one call, within the node's budget for `requests`.
-pub(super) async fn call<B: Body<Data = Bytes, Error = hyper::Error> + Send + Unpin + 'static>(
+pub(super) async fn call<B: Body<Data = Bytes, Error = Status> + Send + Unpin + 'static>(
     routes: Routes,
     request: Request<B>,
     requests: Budget,
@@ -106,7 +106,7 @@ struct Incoming<B> {
     framing: Framing,
 }
 
-impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Body for Incoming<B> {
+impl<B: Body<Data = Bytes, Error = Status> + Unpin> Body for Incoming<B> {
     type Data = Bytes;
     type Error = Status;
 
@@ -122,7 +122,7 @@ impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Body for Incoming<B> {
                 return Poll::Ready(Some(Err(ErrorKind::Overloaded.error(why).into())));
             }
         }
-        Poll::Ready(frame.map(|frame| frame.map_err(|error| Status::from_error(error.into()))))
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -132,7 +132,7 @@ impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Body for Incoming<B> {
 
 /// Follows the boundaries between messages.
 #[derive(Default)]
-struct Framing {
+pub(super) struct Framing {
     /// How much has come of a message that is not whole yet.
     partial: usize,
     /// Its length, once its prefix has come.
@@ -140,13 +140,28 @@ struct Framing {
 }
 
 impl Framing {
-    fn advance(&mut self, mut data: &[u8]) {
+    /// How many bytes are left of the prefix, or after it, of the message.
+    pub fn next_part(&self) -> usize {
+        if self.partial < PREFIX_LEN {
+            PREFIX_LEN - self.partial
+        } else {
+            PREFIX_LEN + self.length as usize - self.partial
+        }
+    }
+
+    /// The length of the message, if `data` is the rest of its prefix.
+    pub fn length_ending_with(&self, data: &[u8]) -> Option<usize> {
+        let length = || data.iter().fold(self.length, |length, &byte| length << 8 | u32::from(byte)) as usize;
+        (!data.is_empty() && self.partial + data.len() == PREFIX_LEN).then(length)
+    }
+
+    pub fn advance(&mut self, mut data: &[u8]) {
         while !data.is_empty() {
             if self.partial < PREFIX_LEN {
                 // The flag is shifted out by the four bytes after it.
                 (self.length, self.partial) = (self.length << 8 | u32::from(data.get_u8()), self.partial + 1);
             } else {
-                let taken = data.len().min(PREFIX_LEN + self.length as usize - self.partial);
+                let taken = data.len().min(self.next_part());
                 data.advance(taken);
                 self.partial += taken;
             }
@@ -181,6 +196,17 @@ mod tests {
             let mut framing = Framing::default();
             bytes.chunks(size).for_each(|chunk| framing.advance(chunk));
             assert_eq!((framing.partial, framing.length), (8, 9), "in chunks of {size}");
+
+            let mut framing = Framing::default();
+            let mut lengths = Vec::new();
+            for mut chunk in bytes.chunks(size) {
+                while !chunk.is_empty() {
+                    let part = chunk.split_off(..framing.next_part().min(chunk.len())).unwrap();
+                    lengths.extend(framing.length_ending_with(part));
+                    framing.advance(part);
+                }
+            }
+            assert_eq!(lengths, [300, 0, 2, 9], "in chunks of {size}");
         }
     }
 }

@@ -10,7 +10,7 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Answer, Frontend, batches::routes, opened, pipeline::pipeline, selected_ranges};
+use super::{Answer, Frontend, batches::routes, opened, pipeline::pipeline, selected_ranges, throttled};
 use crate::shared::topic_or_new;
 
 #[tonic::async_trait]
@@ -40,6 +40,7 @@ impl Log for Frontend {
         &self,
         request: Request<Streaming<api::ProduceBatchesRequest>>,
     ) -> Answer<Self::ProduceBatchesStream> {
+        let notices = throttled::Notices::of(&request);
         let (who, mut requests) = opened(request);
         let first = requests.message().await?.unwrap_or_default();
         rangelog_protocol::topic::check_name(&first.topic)?;
@@ -48,17 +49,21 @@ impl Log for Frontend {
         let (task, results) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_batches(who, first, requests, intake));
         self.broker.runtime().spawn("batch stream", task);
-        Ok(Response::new(self.batch_responses(topic, results)))
+        Ok(Response::new(notices.among(self.batch_responses(topic, results))))
     }
 
     async fn read(&self, request: Request<api::ReadRequest>) -> Answer<api::ReadResponse> {
+        let turn = throttled::read_turn(&request);
         let (who, request) = opened(request);
-        Ok(who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.read_records(&request))).await?)
+        let reading = pin!(self.read_records(&who, &turn, &request));
+        Ok(who.while_allowed(&[Need::Topic(Read, &request.topic)], reading).await?)
     }
 
     async fn read_batches(&self, request: Request<api::ReadRequest>) -> Answer<api::ReadBatchesResponse> {
+        let turn = throttled::read_turn(&request);
         let (who, request) = opened(request);
-        Ok(who.while_allowed(&[Need::Topic(Read, &request.topic)], pin!(self.read_stored(&request))).await?)
+        let reading = pin!(self.read_stored(&who, &turn, &request));
+        Ok(who.while_allowed(&[Need::Topic(Read, &request.topic)], reading).await?)
     }
 
     async fn get_offsets(&self, request: Request<api::GetOffsetsRequest>) -> Answer<api::GetOffsetsResponse> {

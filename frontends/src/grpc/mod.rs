@@ -12,10 +12,12 @@ mod log;
 mod pipeline;
 mod produce;
 mod queues;
+mod quotas;
 mod read;
 mod server;
 mod stranger;
 mod subscribe;
+mod throttled;
 mod users;
 
 use std::sync::Arc;
@@ -28,7 +30,8 @@ use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Result,
     api::{
         self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer,
-        queues_server::QueuesServer, subscriptions_server::SubscriptionsServer, users_server::UsersServer,
+        queues_server::QueuesServer, quotas_server::QuotasServer, subscriptions_server::SubscriptionsServer,
+        users_server::UsersServer,
     },
     elastic::KeySpan,
 };
@@ -55,6 +58,7 @@ pub fn serve(delivery: Delivery, gate: Gate, door: &Door, listener: Box<dyn List
         .add_service(GroupsServer::new(frontend.clone()))
         .add_service(QueuesServer::new(frontend.clone()))
         .add_service(UsersServer::new(frontend.clone()))
+        .add_service(QuotasServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1alpha().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES));

@@ -1,31 +1,34 @@
 //! The `Queues` service: the calls that lease records to workers, and settle what becomes of them.
 
-use std::pin::pin;
+use std::{pin::pin, time::Duration};
 
 use prost::Message;
-use rangelog_access::{Need, Principal};
+use rangelog_access::{Need, Principal, ReadTurn};
 use rangelog_delivery::queue_of;
 use rangelog_protocol::{
     ErrorKind, Result,
     access::Permission::Read,
     api::{self, queues_server::Queues},
 };
+use tokio::time::Instant;
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, answers, opened, shutting_down};
+use super::{Answer, Frontend, answers, opened, read::MAX_WAIT, shutting_down, throttled};
 
 #[tonic::async_trait]
 impl Queues for Frontend {
     async fn take(&self, request: Request<api::TakeRequest>) -> Answer<api::TakeResponse> {
+        let turn = throttled::read_turn(&request);
         let (who, request) = opened(request);
         let (group, topics) = (request.group.clone(), request.topics.clone());
         // R10: one forbidden topic fails the take before anything is claimed.
         let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
-        let taking = pin!(self.delivery.take(request));
+        let taking = pin!(self.take_in_turn(&who, &turn, request));
         let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
         // The acknowledgements that it carried may have been made.
         let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
         let memory = self.broker.read_memory().for_answer(taken.encoded_len()).await;
+        turn.charge(&who, || taken.records.iter().map(Message::encoded_len).sum());
         Ok(answers::charged(taken, memory))
     }
 
@@ -52,6 +55,27 @@ impl Queues for Frontend {
         who.check(Need::Group(Read, &request.group)).await?;
         self.delivery.cancel_take(request).await?;
         Ok(Response::new(api::CancelTakeResponse {}))
+    }
+}
+
+impl Frontend {
+    /// A throttled take waits before it leases anything, and after it has acknowledged. So no lease runs out for it.
+    async fn take_in_turn(
+        &self,
+        who: &Principal,
+        turn: &ReadTurn,
+        mut request: api::TakeRequest,
+    ) -> Result<api::TakeResponse> {
+        if turn.allowance(who).is_ok() {
+            return self.delivery.take(request).await;
+        }
+        let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
+        let refused = Box::pin(self.delivery.settle_ahead_of(&mut request)).await?;
+        if turn.wait(who, request.report_throttling.then(|| throttled::giving_up(deadline))).await.is_none() {
+            return Ok(api::TakeResponse { refused, throttled: true, ..Default::default() });
+        }
+        request.wait_ms = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as u32;
+        Ok(api::TakeResponse { refused, ..Box::pin(self.delivery.take(request)).await? })
     }
 }
 

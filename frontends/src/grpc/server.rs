@@ -33,6 +33,7 @@ use super::{
     answers::{Limit, Outbox, Outgoing},
     budget::{self, Budget},
     stranger::{Stranger, StrangersCall},
+    throttled::Throttle,
 };
 
 /// Calls at once on one connection. A client queues further ones.
@@ -69,6 +70,7 @@ pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener
                 routes: routes.clone(),
                 requests: requests.clone(),
                 outbox: Outbox::default(),
+                throttle: Throttle::new(frontend.draining.child_token()),
                 gate: frontend.gate.clone(),
                 from,
                 is_refused,
@@ -87,6 +89,7 @@ struct Connection {
     routes: Routes,
     requests: Budget,
     outbox: Outbox,
+    throttle: Throttle,
     gate: Gate,
     from: SocketAddr,
     is_refused: bool,
@@ -177,7 +180,7 @@ impl Connection {
             _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => self.outbox.limit_for_reads(),
             _ => Limit::None,
         };
-        let response = budget::call(self.routes.clone(), request, self.requests.clone()).await?;
+        let response = budget::call(self.routes.clone(), self.throttle.apply(request), self.requests.clone()).await?;
         Ok(self.outbox.send(response, limit))
     }
 

@@ -7,7 +7,8 @@ use futures::{
     FutureExt, StreamExt,
     stream::{self, BoxStream},
 };
-use rangelog_access::{Need, Principal};
+use prost::Message;
+use rangelog_access::{Need, Principal, ReadTurn};
 use rangelog_broker::Grant;
 use rangelog_delivery::{
     Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
@@ -74,8 +75,15 @@ impl Frontend {
         let opening = Box::pin(self.open(first.open.take().unwrap_or_default(), who, out));
         let Some((mut subscription, mut speaker)) = who.while_allowed(&needs, opening).await? else { return Ok(()) };
         let commands = stream::iter([command(*first)]).chain(requests.map(|request| command(request?)));
-        let translate = |event, memory| encoded(speaker.say(event), memory);
-        who.while_allowed(&needs, pin!(subscription.run(commands, out, translate))).await
+        let turn = ReadTurn::default();
+        let translate = |event, memory| {
+            let event = speaker.say(event);
+            if let Wire::Records(records) = &event {
+                turn.charge(who, || records.encoded_len());
+            }
+            encoded(event, memory)
+        };
+        who.while_allowed(&needs, pin!(subscription.run(commands, out, translate, || turn.allowance(who)))).await
     }
 
     /// Nothing, if the client went away while it waited for the topic.

@@ -3,7 +3,7 @@
 
 use std::{cmp::Reverse, fmt::Write};
 
-use rangelog_access::Principal;
+use rangelog_access::{Principal, Throttled};
 use rangelog_delivery::{Delivery, Lag};
 use rangelog_protocol::NodeLabel;
 
@@ -11,6 +11,7 @@ use super::catalog;
 
 /// Clients choose how many groups there are, and must not be able to swamp the monitoring.
 const MAX_LAG_SERIES: usize = 2000;
+const MAX_THROTTLED_SERIES: usize = 2000;
 
 pub(super) fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery, &Principal)>) -> String {
     let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
@@ -26,6 +27,7 @@ pub(super) fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery
         gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
         gauge("rangelog_primaries", metadata.load(me).primaries),
         lag(node, delivery.lags().into_iter().filter(is_seen).collect()),
+        throttled(node, who.throttled_users()),
     ]
     .concat()
 }
@@ -38,10 +40,25 @@ fn lag(node: NodeLabel, mut lags: Vec<Lag>) -> String {
     let mut text = heading("rangelog_group_lag");
     lags.sort_by_key(|lag| Reverse(lag.records));
     for Lag { group, topic, records } in lags.iter().take(MAX_LAG_SERIES) {
-        let group = group.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let group = escaped(group);
         _ = writeln!(text, r#"rangelog_group_lag{{node="{node}",group="{group}",topic="{topic}"}} {records}"#);
     }
     text
+}
+
+fn throttled(node: NodeLabel, mut users: Vec<Throttled>) -> String {
+    let mut text = heading("rangelog_user_throttled_milliseconds");
+    users.sort_by_key(|throttled| Reverse(throttled.time));
+    for Throttled { user, rate, time } in users.iter().take(MAX_THROTTLED_SERIES) {
+        let user = escaped(user);
+        let labels = format!(r#"node="{node}",user="{user}",quota="{rate}""#);
+        _ = writeln!(text, "rangelog_user_throttled_milliseconds{{{labels}}} {}", time.as_millis());
+    }
+    text
+}
+
+fn escaped(label: &str) -> String {
+    label.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }
 
 #[cfg(test)]

@@ -87,6 +87,14 @@ impl<T, S> Lane<T, S> {
         self.is_waiting_for_answers() && now - self.heard_at >= patience * (1 << self.failures.min(1))
     }
 
+    /// Notes that its batches are waiting for their user's quota, which counts neither as stalled nor as stuck.
+    pub(super) fn on_throttled(&mut self, now: Instant) {
+        if self.is_waiting_for_answers() {
+            self.heard_at = now;
+            self.progress_at = now;
+        }
+    }
+
     /// Numbers a batch, and makes it due.
     pub(super) fn push(&mut self, builder: BatchBuilder, compression: Compression, ticket: T, now: Instant) {
         if self.is_idle() {

@@ -5,6 +5,7 @@ mod page;
 use std::{sync::Arc, time::Duration};
 
 use prost::Message;
+use rangelog_access::{Principal, ReadTurn};
 use rangelog_broker::ReadRequest;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
@@ -18,37 +19,56 @@ use tonic::Response;
 
 pub(super) use self::page::stored;
 use self::page::{Page, Part};
-use super::{Frontend, answers, cluster_id, invalid, range_count, selected_ranges, shutting_down};
+use super::{
+    Frontend, answers, cluster_id, invalid, range_count, selected_ranges, shutting_down, throttled::giving_up,
+};
 
 const DEFAULT_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
-const MAX_WAIT: Duration = Duration::from_secs(60);
+/// Of a read, and of a take.
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(60);
 
 impl Frontend {
-    pub(super) async fn read_records(&self, request: &api::ReadRequest) -> Result<Response<api::ReadResponse>> {
-        let page = self.fetch(request).await?;
+    pub(super) async fn read_records(
+        &self,
+        who: &Principal,
+        turn: &ReadTurn,
+        request: &api::ReadRequest,
+    ) -> Result<Response<api::ReadResponse>> {
+        let (page, max_bytes) = self.fetch(who, turn, request).await?;
         let batches = page.batches();
-        let max_bytes = max_bytes(request);
         let max_records = request.max_records;
         let (response, memory) =
             self.broker.decode_answer(&batches, move || page.to_records(max_bytes, max_records)).await?;
+        turn.charge(who, || response.records.iter().map(Message::encoded_len).sum());
         Ok(answers::charged(response, memory))
     }
 
-    pub(super) async fn read_stored(&self, request: &api::ReadRequest) -> Result<Response<api::ReadBatchesResponse>> {
-        let response = self.fetch(request).await?.into_batches();
+    pub(super) async fn read_stored(
+        &self,
+        who: &Principal,
+        turn: &ReadTurn,
+        request: &api::ReadRequest,
+    ) -> Result<Response<api::ReadBatchesResponse>> {
+        let response = self.fetch(who, turn, request).await?.0.into_batches();
         let memory = self.broker.read_memory().for_answer(response.encoded_len()).await;
+        turn.charge(who, || response.ranges.iter().map(Message::encoded_len).sum());
         Ok(answers::charged(response, memory))
     }
 
-    async fn fetch(&self, request: &api::ReadRequest) -> Result<Page> {
+    /// A page, and how many bytes the request and its user's quota allow for it.
+    async fn fetch(&self, who: &Principal, turn: &ReadTurn, request: &api::ReadRequest) -> Result<(Page, usize)> {
         let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
         let fetching = async {
             let (mut topic, cursor) = self.starting_place(request).await?;
+            let Some(allowance) = turn.wait(who, Some(giving_up(deadline))).await else {
+                return Ok((Page::throttled(cursor), 0));
+            };
+            let max_bytes = max_bytes(request).min(allowance);
             loop {
-                let (page, fresh) = self.fetch_once(request, &topic, &cursor, deadline).await?;
+                let (page, fresh) = self.fetch_once(request, &topic, &cursor, max_bytes, deadline).await?;
                 match page {
-                    Some(page) => return Ok(page),
+                    Some(page) => return Ok((page, max_bytes)),
                     None => topic = fresh,
                 }
             }
@@ -62,13 +82,13 @@ impl Frontend {
         request: &api::ReadRequest,
         topic: &Arc<Topic>,
         cursor: &Cursor,
+        max_bytes: usize,
         deadline: Instant,
     ) -> Result<(Option<Page>, Arc<Topic>)> {
         let Plan { cursor: advanced, positions, is_complete } =
             plan(&self.broker.cluster().metadata(), topic, cursor, request.range)?;
         let wait = deadline.saturating_duration_since(Instant::now());
-        let read =
-            ReadRequest { topic: topic.clone(), positions: positions.clone(), max_bytes: max_bytes(request), wait };
+        let read = ReadRequest { topic: topic.clone(), positions: positions.clone(), max_bytes, wait };
         let read = self.broker.read(read).await?;
 
         let metadata = self.broker.cluster().metadata();

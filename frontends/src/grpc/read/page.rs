@@ -44,6 +44,11 @@ impl Page {
         Ok(page)
     }
 
+    /// The answer to a read that did not get its turn.
+    pub(super) fn throttled(cursor: Cursor) -> Self {
+        Self { cursor, parts: Vec::new(), at_end: false }
+    }
+
     /// The same page, of a topic that turned out to have more ranges: not at the end, and worthless if empty.
     pub(super) fn with_ranges_unread(self) -> Option<Self> {
         (!self.is_empty()).then_some(Self { at_end: false, ..self })

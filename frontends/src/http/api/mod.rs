@@ -16,13 +16,16 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
-use rangelog_access::{Need, Principal};
+use rangelog_access::{Need, Principal, ReadTurn};
 use rangelog_protocol::{
     Error, ErrorKind, Result,
     access::Permission::{Describe, Read},
 };
 use serde_json::{Value, json};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use self::query::Query;
 use super::{Observed, Who, history::History};
@@ -31,6 +34,8 @@ use super::{Observed, Who, history::History};
 const AT_ONCE: usize = 4;
 /// How long an answer may take, with its wait for a turn.
 const PATIENCE: Duration = Duration::from_secs(8);
+/// How long a page of records waits for its user's quota. A page that takes much longer is shown as out of date.
+const THROTTLED_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 enum Route {
@@ -82,6 +87,11 @@ impl Api {
     async fn answer(&self, who: Option<&Principal>, route: Route, query: &Query) -> Result<Value> {
         let (delivery, who) = self.node.delivery().zip(who).ok_or_else(|| self.unready())?;
         let broker = delivery.broker();
+        let reader = ReadTurn::default();
+        if matches!(route, Route::Records) {
+            let throttled = || ErrorKind::Overloaded.error("your user is over its consumer_byte_rate; try again");
+            reader.wait(who, Some(Instant::now() + THROTTLED_PATIENCE)).await.ok_or_else(throttled)?;
+        }
         // The first two wait for nothing, and must answer while the others are stuck.
         let waits = !matches!(route, Route::Cluster | Route::History);
         let _turn = if waits { self.turns.acquire().await.ok() } else { None };
@@ -95,7 +105,9 @@ impl Api {
             }
             Route::Records => {
                 who.check(Need::Topic(Read, query.name("topic")?)).await?;
-                records::browse(broker, query.name("topic")?, query).await
+                let page = records::browse(broker, query.name("topic")?, query).await?;
+                reader.charge(who, || page["records"].to_string().len());
+                Ok(page)
             }
             Route::Groups => groups::list(&delivery, who, query.text("filter"), query.page()?).await,
             Route::Group => groups::describe(&delivery, who, query.name("group")?, query.page()?).await,

@@ -1,0 +1,126 @@
+//! A node's accounts. Only users who have a quota and have used the node get one, so the rest never take its lock.
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rangelog_cluster::Quotas;
+use rangelog_protocol::quota::Rate;
+use rangelog_runtime::Runtime;
+use tokio::time::Instant;
+
+use super::account::Account;
+
+/// Beyond this, the account that has been unused for longest is forgotten with its debt. A client that waits looks at
+/// its account twice a second, so that is one whose clients have all gone.
+const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
+/// How often the log names a user who stays throttled.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(300);
+
+pub(crate) struct Ledger {
+    book: Mutex<Book>,
+    throttled_ms: metrics::Counter,
+}
+
+struct Book {
+    entries: LruCache<(Rate, String), Entry>,
+    opened: u64,
+}
+
+struct Entry {
+    account: Account,
+    id: AccountId,
+    logged: Option<Instant>,
+}
+
+/// Tells an account from any other, and from one of the same user that has been forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct AccountId(u64);
+
+/// How long one user has been over one rate on this node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Throttled {
+    /// The user.
+    pub user: String,
+    /// The rate.
+    pub rate: Rate,
+    /// The time, in all.
+    pub time: Duration,
+}
+
+impl Ledger {
+    pub fn new(runtime: &Runtime) -> Self {
+        let book = Book { entries: LruCache::sparse(MAX_ACCOUNTS), opened: 0 };
+        Self { book: Mutex::new(book), throttled_ms: runtime.counter("rangelog_throttled_milliseconds_total") }
+    }
+
+    /// Shows `act` a user's account, which is up to date and earns `limit` from now on.
+    pub(super) fn with<T>(
+        &self,
+        user: &str,
+        rate: Rate,
+        limit: u64,
+        act: impl FnOnce(&mut Account, AccountId) -> T,
+    ) -> T {
+        let key = (rate, user.to_owned());
+        let mut book = self.book.lock();
+        let Book { entries, opened } = &mut *book;
+        let now = Instant::now();
+        let entry = entries.get_or_insert_mut(key, || {
+            *opened += 1;
+            Entry { account: Account::new(limit, now), id: AccountId(*opened), logged: None }
+        });
+        self.update(&mut entry.account, limit, now);
+        let outcome = act(&mut entry.account, entry.id);
+        if !entry.account.debt().is_zero() && entry.logged.is_none_or(|at| now >= at + REMINDER_INTERVAL) {
+            entry.logged = Some(now);
+            drop(book);
+            tracing::info!(user, "a user is throttled by its {rate} of {limit}");
+        }
+        outcome
+    }
+
+    /// Those who have been throttled, and still have a quota.
+    pub(super) fn throttled(&self, quotas: &Quotas) -> Vec<Throttled> {
+        let mut book = self.book.lock();
+        let now = Instant::now();
+        let report = |((rate, user), entry): (&(Rate, String), &mut Entry)| {
+            self.update(&mut entry.account, quotas.limit(user, *rate)?, now);
+            let time = entry.account.throttled();
+            (!time.is_zero()).then(|| Throttled { user: user.clone(), rate: *rate, time })
+        };
+        book.entries.iter_mut().filter_map(report).collect()
+    }
+
+    fn update(&self, account: &mut Account, limit: u64, now: Instant) {
+        let before = account.throttled().as_millis();
+        account.update(limit, now);
+        self.throttled_ms.increment((account.throttled().as_millis() - before) as u64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_protocol::NodeLabel;
+    use rangelog_runtime::simulation::Machine;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_users_is_bounded_and_frees_no_user_whose_client_is_waiting() {
+        let ledger = Ledger::new(&Machine::new(NodeLabel(1), 0).boot());
+        let debt = |user: &str, rate| ledger.with(user, rate, 1, |account, _| account.debt().as_secs());
+        for user in ["waiting", "gone"] {
+            ledger.with(user, Rate::Producer, 1, |account, _| account.charge(61));
+        }
+        for number in 0..MAX_ACCOUNTS.get() {
+            debt(&number.to_string(), Rate::Producer);
+            if number % 10_000 == 0 {
+                debt("waiting", Rate::Producer);
+            }
+        }
+        assert_eq!(ledger.book.lock().entries.len(), MAX_ACCOUNTS.get());
+        assert_eq!([debt("waiting", Rate::Producer), debt("gone", Rate::Producer)], [60, 0]);
+        assert_eq!(debt("waiting", Rate::Consumer), 0);
+    }
+}
