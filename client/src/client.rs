@@ -20,7 +20,7 @@ use tonic::{Response, Status};
 
 use crate::{
     connection::{self, Connection, Connector},
-    security::{Credentials, is_tls_mismatch, over_tls},
+    security::{Credentials, Identity, is_tls_mismatch, over_tls},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,6 +60,7 @@ pub struct ClientBuilder {
     timeout: Duration,
     connector: Connector,
     authorities: Option<Vec<u8>>,
+    identity: Option<Identity>,
     credentials: Credentials,
     is_network_trusted: bool,
     seed: Option<u64>,
@@ -79,10 +80,28 @@ impl ClientBuilder {
 
     /// Logs in as this user. Beyond loopback, that needs [`ClientBuilder::tls`] or [`ClientBuilder::insecure`].
     pub fn credentials(self, user: &str, password: &str) -> Self {
-        Self { credentials: Credentials::new(user, password), ..self }
+        Self { credentials: Credentials::password(user, password), ..self }
     }
 
-    /// Lets the password travel without TLS, on a network that is trusted.
+    /// Logs in with an OAuth access token, in place of a password. Calls fail once it has expired.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        let token = token.into();
+        self.token_source(move || token.clone())
+    }
+
+    /// As [`ClientBuilder::token`], for a client that outlives one token. `current` is asked at every call, so it
+    /// should return at once with a token that something else keeps fresh. Streams reopen with it by themselves.
+    pub fn token_source(self, current: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { credentials: Credentials::Token(Arc::new(current)), ..self }
+    }
+
+    /// Logs in with this certificate and its private key, both in PEM, unless there is a password or a token. It needs
+    /// [`ClientBuilder::tls`].
+    pub fn certificate(self, certificate: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        Self { identity: Some(Identity { certificate: certificate.into(), key: key.into() }), ..self }
+    }
+
+    /// Lets the password or the token travel without TLS, on a network that is trusted.
     pub fn insecure(self, is_network_trusted: bool) -> Self {
         Self { is_network_trusted, ..self }
     }
@@ -116,14 +135,19 @@ impl ClientBuilder {
         if self.addresses.is_empty() {
             return Err(ErrorKind::InvalidArgument.error("no address was given; name at least one node as HOST:PORT"));
         }
-        let is_exposed = self.credentials.is_given() && self.authorities.is_none() && !self.is_network_trusted;
-        if let Some(address) = self.addresses.iter().find(|address| is_exposed && !is_loopback(address)) {
+        let exposed = self.credentials.secret().filter(|_| self.authorities.is_none() && !self.is_network_trusted);
+        if let Some((secret, address)) = exposed.zip(self.addresses.iter().find(|address| !is_loopback(address))) {
             return Err(ErrorKind::InvalidArgument.error(format!(
-                "the password would travel to {address} in the clear; use TLS (--tls-ca), or allow that (--insecure)"
+                "the {secret} would travel to {address} in the clear; use TLS (--tls-ca), or allow that (--insecure)"
             )));
         }
         let connector = match &self.authorities {
-            Some(authorities) => over_tls(self.connector, authorities)?,
+            Some(authorities) => over_tls(self.connector, authorities, self.identity.as_ref())?,
+            None if self.identity.is_some() => {
+                return Err(
+                    ErrorKind::InvalidArgument.error("a client's certificate needs TLS; name an authority (--tls-ca)")
+                );
+            }
             None => self.connector,
         };
         let connect = |address: &String| Connection::new(address, connector.clone(), self.credentials.clone());
@@ -153,15 +177,15 @@ impl Client {
     /// As [`Client::new`], with options.
     pub fn builder(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> ClientBuilder {
         let addresses = addresses.into_iter().map(|address| address.as_ref().trim().to_owned()).collect();
-        let (authorities, credentials, is_network_trusted, seed) = Default::default();
         ClientBuilder {
             addresses,
             timeout: DEFAULT_TIMEOUT,
             connector: connection::tcp(),
-            authorities,
-            credentials,
-            is_network_trusted,
-            seed,
+            authorities: None,
+            identity: None,
+            credentials: Credentials::None,
+            is_network_trusted: false,
+            seed: None,
         }
     }
 

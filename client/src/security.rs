@@ -1,4 +1,4 @@
-//! What a secured node asks of a client: TLS, and a password with every call.
+//! What a secured node asks of a client: TLS, and a certificate, or else a password or a token with every call.
 
 use std::{error::Error as _, io, iter, sync::Arc};
 
@@ -7,43 +7,80 @@ use rangelog_protocol::{ErrorKind, Result, api};
 use tokio_rustls::{
     TlsConnector,
     rustls::{
-        ClientConfig, RootCertStore,
+        ClientConfig, ConfigBuilder, RootCertStore,
+        client::WantsClientCert,
         crypto::ring,
-        pki_types::{CertificateDer, ServerName, pem::PemObject},
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     },
 };
 use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
 use crate::connection::Connector;
 
-/// The `authorization` header, if there is one.
+/// Where a call's `authorization` header comes from.
 #[derive(Clone, Default)]
-pub(crate) struct Credentials(Option<AsciiMetadataValue>);
+pub(crate) enum Credentials {
+    #[default]
+    None,
+    Password(AsciiMetadataValue),
+    /// It is asked at every call, since a token is soon replaced.
+    Token(Arc<dyn Fn() -> String + Send + Sync>),
+}
 
 impl Credentials {
-    pub(crate) fn new(user: &str, password: &str) -> Self {
+    pub(crate) fn password(user: &str, password: &str) -> Self {
         let header = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
-        let mut header = AsciiMetadataValue::try_from(header).expect("base64 is ASCII");
-        header.set_sensitive(true);
-        Self(Some(header))
+        Self::Password(AsciiMetadataValue::try_from(header).expect("base64 is ASCII"))
     }
 
-    pub(crate) fn is_given(&self) -> bool {
-        self.0.is_some()
+    /// What an eavesdropper would get.
+    pub(crate) fn secret(&self) -> Option<&'static str> {
+        match self {
+            Self::None => None,
+            Self::Password(_) => Some("password"),
+            Self::Token(_) => Some("token"),
+        }
     }
 }
 
 impl Interceptor for Credentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(header) = &self.0 {
-            request.metadata_mut().insert("authorization", header.clone());
-        }
+        let mut header = match self {
+            Self::None => return Ok(request),
+            Self::Password(header) => header.clone(),
+            Self::Token(current) => AsciiMetadataValue::try_from(format!("Bearer {}", current().trim()))
+                .map_err(|_| ErrorKind::Unauthenticated.error("the token is not one line of text"))?,
+        };
+        header.set_sensitive(true);
+        request.metadata_mut().insert("authorization", header);
         Ok(request)
     }
 }
 
+/// A client's certificate, followed by any intermediate ones, and its private key, in PEM.
+pub(crate) struct Identity {
+    pub certificate: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+impl Identity {
+    fn show(&self, config: ConfigBuilder<ClientConfig, WantsClientCert>) -> Result<ClientConfig> {
+        let unusable =
+            |why: &str| ErrorKind::InvalidArgument.error(format!("cannot use the client's certificate: {why}"));
+        let chain = Vec::from_iter(CertificateDer::pem_slice_iter(&self.certificate).map_while(Result::ok));
+        if chain.is_empty() {
+            return Err(unusable("it is not in PEM"));
+        }
+        // The parser's own message could quote a line of the key.
+        let key = PrivateKeyDer::from_pem_slice(&self.key)
+            .map_err(|_| unusable("its key is not in PEM; one with a passphrase must be decrypted"))?;
+        let config = config.with_client_auth_cert(chain, key);
+        config.map_err(|error| unusable(&format!("{error}; it must be of X.509 version 3, and go with its key")))
+    }
+}
+
 /// Speaks TLS over what `connector` opens, to nodes that one of the `authorities` has certified for their host.
-pub(crate) fn over_tls(connector: Connector, authorities: &[u8]) -> Result<Connector> {
+pub(crate) fn over_tls(connector: Connector, authorities: &[u8], identity: Option<&Identity>) -> Result<Connector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authorities).map_while(Result::ok));
     if roots.is_empty() {
@@ -55,7 +92,11 @@ pub(crate) fn over_tls(connector: Connector, authorities: &[u8]) -> Result<Conne
     )]
     let provider = Arc::new(ring::default_provider());
     let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let mut config = config.expect("ring supports TLS 1.2 and 1.3").with_root_certificates(roots).with_no_client_auth();
+    let config = config.expect("ring supports TLS 1.2 and 1.3").with_root_certificates(roots);
+    let mut config = match identity {
+        Some(identity) => identity.show(config)?,
+        None => config.with_no_client_auth(),
+    };
     config.alpn_protocols = vec![b"h2".to_vec()];
     let tls = TlsConnector::from(Arc::new(config));
     Ok(Arc::new(move |address| {
@@ -94,5 +135,12 @@ mod tests {
         let builder = |address| Client::builder(["127.0.0.1:1", address]).credentials("app", "password");
         assert!(builder("node1:7400").build().unwrap_err().message().contains("in the clear"));
         assert!(builder("node1:7400").insecure(true).build().is_ok() && builder("localhost:1").build().is_ok());
+    }
+
+    #[tokio::test]
+    async fn neither_a_token_nor_a_certificate_is_used_without_tls() {
+        let refusal = |builder: crate::ClientBuilder| builder.build().unwrap_err().to_string();
+        assert!(refusal(Client::builder(["node1:7400"]).token("a.b.c")).contains("the token would travel"));
+        assert!(refusal(Client::builder(["localhost:1"]).certificate("", "")).contains("needs TLS"));
     }
 }

@@ -6,6 +6,7 @@ mod consume;
 mod group;
 mod input;
 pub(super) mod json;
+mod login;
 pub(super) mod output;
 mod produce;
 mod queue;
@@ -15,14 +16,11 @@ mod topic;
 mod transfer;
 mod user;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use anyhow::{Context, bail};
 use clap::{Args, Subcommand, ValueEnum};
 use rangelog_client::Client;
 use rangelog_protocol::units::parse_duration;
-
-use crate::secrets::password_in;
 
 #[derive(Subcommand)]
 pub(crate) enum ClientCommand {
@@ -77,43 +75,13 @@ pub(crate) struct Target {
     /// Give up after this long without progress
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration)]
     timeout: Duration,
-    /// Log in as this user, with the password in --password-file or in RANGELOG_PASSWORD
-    #[arg(id = "login", long = "user", env = "RANGELOG_USER", value_name = "NAME")]
-    user: Option<String>,
-    /// A file with that user's password
-    #[arg(long, env = "RANGELOG_PASSWORD_FILE", value_name = "FILE")]
-    password_file: Option<PathBuf>,
-    /// Use TLS, and trust the authorities in this PEM file
-    #[arg(long, env = "RANGELOG_TLS_CA", value_name = "FILE")]
-    tls_ca: Option<PathBuf>,
-    /// Let the password travel beyond this machine without TLS
-    #[arg(long)]
-    insecure: bool,
+    #[command(flatten)]
+    login: Box<login::Login>,
 }
 
 impl Target {
     fn client(&self) -> anyhow::Result<Client> {
-        let mut builder = Client::builder(&self.server).timeout(self.timeout).insecure(self.insecure);
-        if let Some(path) = &self.tls_ca {
-            builder = builder.tls(std::fs::read(path).with_context(|| format!("cannot read {path:?} for --tls-ca"))?);
-        }
-        let password = match (&self.password_file, std::env::var("RANGELOG_PASSWORD").ok().filter(|it| !it.is_empty()))
-        {
-            (Some(path), Some(_)) => {
-                bail!("there is a password in {path:?}, and one in RANGELOG_PASSWORD; give only one")
-            }
-            (Some(path), None) => Some(password_in(path)?.reveal().to_owned()),
-            (None, password) => password,
-        };
-        match (self.user.as_ref().filter(|user| !user.is_empty()), password) {
-            (Some(user), Some(password)) => builder = builder.credentials(user, &password),
-            (Some(user), None) => {
-                bail!("user {user:?} needs a password; give --password-file, or set RANGELOG_PASSWORD")
-            }
-            (None, Some(_)) => bail!("a password is given, but no user; give --user, or set RANGELOG_USER"),
-            (None, None) => {}
-        }
-        Ok(builder.build()?)
+        Ok(self.login.secure(Client::builder(&self.server).timeout(self.timeout))?.build()?)
     }
 }
 
