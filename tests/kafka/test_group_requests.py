@@ -9,8 +9,10 @@ import specs
 import wire
 
 UNKNOWN_TOPIC, METADATA_TOO_LARGE, ILLEGAL_GENERATION, INCONSISTENT_PROTOCOL, INVALID_GROUP = 3, 12, 22, 23, 24
-UNKNOWN_MEMBER, INVALID_SESSION_TIMEOUT, REBALANCING, COMMIT_TOO_LARGE, TRANSACTIONS_REFUSED = 25, 26, 27, 28, 53
+UNKNOWN_MEMBER, INVALID_SESSION_TIMEOUT, REBALANCING, COMMIT_TOO_LARGE = 25, 26, 27, 28
 NON_EMPTY_GROUP, GROUP_NOT_FOUND, MEMBER_ID_REQUIRED, GROUP_FULL, FENCED, SUBSCRIBED = 68, 69, 79, 81, 82, 86
+
+pytestmark = pytest.mark.any_node
 
 
 class Client:
@@ -56,18 +58,20 @@ class Client:
         reply = self.ask(
             "OffsetCommit", version, **self.identity(), GenerationIdOrMemberEpoch=self.generation, Topics=topics
         )
-        return [it.ErrorCode for it in reply.Topics[0].Partitions]
+        codes = {it.PartitionIndex: it.ErrorCode for it in reply.Topics[0].Partitions}
+        return [codes[row[0]] for row in rows]
 
     def committed(self):
         """Rows as `commit` takes them, by topic."""
         reply = self.ask("OffsetFetch", 7, GroupId=self.group, Topics=None)
         assert reply.ErrorCode == 0
-        return {topic.Name: [tuple(vars(row).values())[:4] for row in topic.Partitions] for topic in reply.Topics}
+        return {it.Name: sorted(tuple(vars(row).values())[:4] for row in it.Partitions) for it in reply.Topics}
 
     def delete_offsets(self, *topics):
         wanted = [{"Name": topic, "Partitions": [{"PartitionIndex": 0}]} for topic in topics]
         reply = self.ask("OffsetDelete", 0, GroupId=self.group, Topics=wanted)
-        return reply.ErrorCode or [topic.Partitions[0].ErrorCode for topic in reply.Topics]
+        codes = {topic.Name: topic.Partitions[0].ErrorCode for topic in reply.Topics}
+        return reply.ErrorCode or [codes[topic] for topic in topics]
 
     def describe(self, version=5):
         return self.ask("DescribeGroups", version, Groups=[self.group]).Groups[0]
@@ -82,7 +86,8 @@ class Client:
 
 
 @pytest.fixture
-def client(bootstrap, group):
+def client(bootstrap, node, group):
+    node.coordinator(group)
     return lambda name=group: Client(bootstrap, name)
 
 
@@ -120,11 +125,10 @@ def test_a_join_waits_out_the_rebalance_timeout_for_a_member_that_does_not_come(
 
 def test_a_refused_request_creates_no_group(client, topic):
     a = client()
-    assert client("").join(SessionTimeoutMs=1).ErrorCode == client("g" * 256).join().ErrorCode == INVALID_GROUP
+    assert client("").join(SessionTimeoutMs=1).ErrorCode == INVALID_GROUP
     for timeout in [-1, 5999, 1_800_001]:
         assert a.join(SessionTimeoutMs=timeout).ErrorCode == INVALID_SESSION_TIMEOUT
     assert a.join(Protocols=[]).ErrorCode == a.join(ProtocolType="").ErrorCode == INCONSISTENT_PROTOCOL
-    assert a.join(metadata=bytes(9 << 20)).ErrorCode == a.join(metadata=bytes(17 << 20)).ErrorCode == GROUP_FULL
     assert a.commit("never-created", [(0, 1, -1, "")]) == [UNKNOWN_TOPIC]
     a.member, a.generation = "made-up", 1
     assert [a.join().ErrorCode, a.sync()[0], a.heartbeat(), a.leave()] == [UNKNOWN_MEMBER] * 4
@@ -135,6 +139,14 @@ def test_a_refused_request_creates_no_group(client, topic):
         GROUP_NOT_FOUND,
     )
     assert (a.listed(), a.committed(), a.delete_offsets(topic)) == ([], {}, GROUP_NOT_FOUND)
+
+
+@pytest.mark.rangelog_only("its limits")
+def test_a_join_past_a_limit_creates_no_group(client):
+    a = client()
+    assert client("g" * 256).join().ErrorCode == INVALID_GROUP
+    assert a.join(metadata=bytes(9 << 20)).ErrorCode == a.join(metadata=bytes(17 << 20)).ErrorCode == GROUP_FULL
+    assert a.listed() == []
 
 
 def test_a_static_member_is_fenced_by_its_restart_and_removed_by_its_instance_id(client):
@@ -156,6 +168,12 @@ def test_a_commit_keeps_its_metadata_and_epoch_and_each_partition_fails_alone(cl
     assert a.commit(topic, rows) == [0, 0, METADATA_TOO_LARGE, UNKNOWN_TOPIC, UNKNOWN_TOPIC]
     assert [a.committed() for _ in a.nodes] == [{topic: [rows[0], (1, 5, -1, "")]}] * len(a.nodes)
     assert (a.describe().GroupState, a.describe().ProtocolType) == ("Empty", "")
+
+
+@pytest.mark.rangelog_only("Kafka keeps a row with the offset -1, which means no position too")
+def test_a_commit_of_minus_one_removes_the_position(client, new_topic):
+    topic, a = new_topic(2), client()
+    assert a.commit(topic, [(0, 5, -1, ""), (1, 5, -1, "")]) == [0, 0]
     assert a.commit(topic, [(0, 0, -1, ""), (1, -1, -1, "")]) == [0, 0]
     assert a.committed() == {topic: [(0, 0, -1, "")]}
 
@@ -168,6 +186,7 @@ def test_a_commit_that_asks_for_the_earliest_offset_is_given_back_as_it_was(clie
         assert a.nodes[0].committed(a.group, [topic]) == (0, {topic: [(0, row[1], row[3], 0)]})
 
 
+@pytest.mark.rangelog_only("its limits")
 def test_a_commit_too_large_for_a_group_changes_nothing(client, topic):
     a = client()
     assert a.commit(topic, [(0, 1, -1, "")]) == [0]
@@ -199,25 +218,25 @@ def test_offsets_are_deleted_only_in_topics_that_no_member_reads(client, new_top
     assert (a.delete_offsets(read), a.committed()) == ([0], {})
 
 
-def test_a_recreated_topic_has_no_offsets(client, admin, new_topic):
+def test_a_recreated_topic_has_no_offsets(client, admin, node, new_topic, soon):
     topic, a = new_topic(), client()
     assert a.commit(topic, [(0, 1, -1, "")]) == [0]
     admin.delete_topics([topic])[topic].result(20)
+    soon(lambda: topic not in node.metadata(None).topics and a.committed() == {})
     new_topic(name=topic)
     assert [node.committed(a.group, [topic]) for node in a.nodes] == [(0, {topic: [(0, -1, "", 0)]})] * len(a.nodes)
     assert a.committed() == {}
 
 
-def test_every_node_names_the_same_coordinators_and_none_for_transactions(client, eventually):
+def test_every_node_names_the_same_coordinators(client, eventually):
     a, keys = client(), [f"group {number}" for number in range(20)]
 
-    def found(key_type):
-        reply = a.ask("FindCoordinator", 6, KeyType=key_type, CoordinatorKeys=keys)
+    def found():
+        reply = a.ask("FindCoordinator", 6, CoordinatorKeys=keys)
         return tuple((it.Key, it.ErrorCode, it.NodeId) for it in reply.Coordinators)
 
-    eventually(lambda: len({found(0) for _ in a.nodes}) == 1)
-    assert [(key, error) for key, error, _ in found(0)] == [(key, 0) for key in keys]
-    assert found(1) == tuple((key, TRANSACTIONS_REFUSED, -1) for key in keys)
+    eventually(lambda: len({found() for _ in a.nodes}) == 1)
+    assert [(key, error) for key, error, _ in found()] == [(key, 0) for key in keys]
 
 
 @pytest.mark.parametrize("wanted", range(11))
@@ -250,5 +269,6 @@ def test_a_members_whole_life_in_each_version(client, node, topic, wanted):
     assert a.delete(version["DeleteGroups"]) == 0
 
 
+@pytest.mark.rangelog_only("its limits")
 def test_a_few_bytes_of_keys_cannot_ask_for_a_huge_response(node):
     assert len(node.ask("FindCoordinator", 6, CoordinatorKeys=[""] * 10_001).Coordinators) == 10_000

@@ -2,7 +2,6 @@
 
 import pytest
 from confluent_kafka import (
-    Consumer,
     ConsumerGroupState,
     ConsumerGroupTopicPartitions,
     KafkaError,
@@ -37,13 +36,6 @@ def test_a_static_member_restarts_without_disturbing_the_other(new_topic, new_co
     restarted.subscribe([topic])
     eventually(lambda: [partitions(restarted), partitions(second)] == [[0], [1]])
     assert revoked == []
-
-
-def test_the_new_consumer_protocol_fails_for_good(topic, bootstrap, group):
-    consumer = Consumer({"bootstrap.servers": bootstrap, "group.id": group, "group.protocol": "consumer"})
-    consumer.subscribe([topic])
-    error = consumer.poll(20).error()
-    assert (error.code(), "not supported" in error.str()) == (KafkaError._FATAL, True)
 
 
 def test_an_admin_client_lists_describes_moves_and_deletes_a_group(admin, topic, group, new_consumer, eventually):

@@ -2,17 +2,21 @@
 
 import time
 
+import pytest
+
 from specs import resigned
 from wire import EARLIEST, LATEST, batch, batches, pack
 
-OFFSET_OUT_OF_RANGE, UNKNOWN_TOPIC, MESSAGE_TOO_LARGE, INVALID_REQUIRED_ACKS = 1, 3, 10, 21
+OFFSET_OUT_OF_RANGE, UNKNOWN_TOPIC, NOT_LEADER, MESSAGE_TOO_LARGE, INVALID_REQUIRED_ACKS = 1, 3, 6, 10, 21
 OUT_OF_ORDER_SEQUENCE, INVALID_PRODUCER_EPOCH, INVALID_RECORD = 45, 47, 87
+
+pytestmark = pytest.mark.any_node
 
 
 def produce_to_each(node, topic, records):
     data = [{"Name": topic, "PartitionData": [{"Index": at, "Records": it} for at, it in enumerate(records)]}]
-    rows = node.ask("Produce", 9, Acks=-1, TopicData=data).Responses[0].PartitionResponses
-    return [row.ErrorCode for row in rows]
+    rows = node.ask("Produce", 9, Acks=-1, TimeoutMs=60_000, TopicData=data).Responses[0].PartitionResponses
+    return [row.ErrorCode for row in sorted(rows, key=lambda row: row.Index)]
 
 
 def fetch_from_each(node, topic, partitions, each=1 << 20, **limits):
@@ -34,13 +38,15 @@ def test_what_one_node_acknowledges_every_node_shows_at_once(nodes, topic):
             assert reader.list_offset(topic, LATEST).offset == offset + 1
 
 
-def test_a_batch_is_read_as_it_was_sent_but_for_its_offset_and_leader_epoch(node, topic):
+def test_a_batch_is_read_as_it_was_sent_but_for_its_offset_and_leader_epoch(node, topic, leader_epoch):
     sent = batch([b"a", b"b"])
+    stored = sent[8:12] + pack("i", leader_epoch) + sent[16:]
     node.produce(topic, sent)
     node.produce(topic, sent[:12] + pack("i", 7) + sent[16:])
-    assert node.fetch(topic, 0).records == sent + pack("q", 2) + sent[8:]
+    assert node.fetch(topic, 0).records == pack("q", 0) + stored + pack("q", 2) + stored
 
 
+@pytest.mark.rangelog_only("Kafka fails the whole request for some of these")
 def test_a_batch_that_is_untrue_or_not_one_batch_is_refused_and_fails_alone(node, new_topic):
     good = batch([b"a", b"b"])
     bad = [
@@ -94,20 +100,28 @@ def test_a_fetch_waits_for_min_bytes_and_no_longer(nodes, leader, topic):
     assert {len(batches(node.fetched(it).records)) for node, it in zip(nodes, waiting)} == {2}
 
 
-def test_a_fetch_keeps_both_size_limits_and_gives_each_partition_its_turn(node, new_topic):
+def test_a_fetch_keeps_both_size_limits(node, new_topic):
     topic, one = new_topic(3), batch([b"x" * 1000])
     for _ in range(4):
         assert produce_to_each(node, topic, [one] * 3) == [0] * 3
     assert fetch_from_each(node, topic, 3, each=2 * len(one)) == [2, 2, 2]
     assert sum(fetch_from_each(node, topic, 3, MaxBytes=5 * len(one))) in (3, 4, 5)
+
+
+@pytest.mark.rangelog_only("Kafka's partitions take turns only within a session")
+def test_a_fetch_with_little_room_gives_each_partition_its_turn(node, new_topic):
+    topic = new_topic(3)
+    assert produce_to_each(node, topic, [batch([b"x"])] * 3) == [0] * 3
     turns = [fetch_from_each(node, topic, 3, MaxBytes=1) for _ in range(3)]
     assert sorted(turns) == [[0, 0, 1], [0, 1, 0], [1, 0, 0]]
 
 
-def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(admin, nodes, topic):
+def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(admin, broker, nodes, topic):
     waiting = [node.send_fetch(topic, 0, wait_ms=60_000) for node in nodes]
     admin.delete_topics([topic])[topic].result(20)
-    assert {node.fetched(it).error for node, it in zip(nodes, waiting)} == {UNKNOWN_TOPIC}
+    # Kafka gives up a partition before it forgets the topic.
+    codes = {UNKNOWN_TOPIC, NOT_LEADER} if broker == "kafka" else {UNKNOWN_TOPIC}
+    assert {node.fetched(it).error for node, it in zip(nodes, waiting)} <= codes
 
 
 def test_a_fetch_in_a_session_is_told_that_there_is_none(node):
@@ -119,7 +133,7 @@ def test_deleted_records_are_out_of_range_on_every_node(nodes, new_topic):
 
     def delete_before(offset):
         wanted = [{"Name": topic, "Partitions": [{"Offset": offset}]}]
-        [row] = nodes[0].ask("DeleteRecords", 2, Topics=wanted).Topics[0].Partitions
+        [row] = nodes[0].ask("DeleteRecords", 2, Topics=wanted, TimeoutMs=60_000).Topics[0].Partitions
         return row.ErrorCode, row.LowWatermark
 
     nodes[0].produce(topic, batch([b"v"] * 5, [10, 20, 30, 40, 50]))
@@ -131,6 +145,7 @@ def test_deleted_records_are_out_of_range_on_every_node(nodes, new_topic):
     assert nodes[-1].produce(topic, batch([b"next"])) == (0, 5)
 
 
+@pytest.mark.rangelog_only("Kafka's segments are at least 1 MiB, and a fetch ends with one")
 def test_offsets_and_times_are_found_across_segments(nodes, new_topic):
     topic, now = new_topic(config={"segment.bytes": "65536"}), int(time.time() * 1000)
     requests = [nodes[0].send_produce(topic, batch([b"x" * 30_000], [now + 10 * n])) for n in range(12)]

@@ -81,20 +81,24 @@ class Reply:
     def array(self, read):
         return [read() for _ in range(self.take("i"))]
 
-    def only_partition(self):
+    def only_partition(self, index=0):
         assert self.take("i") == 1, "one topic was asked for"
         self.string()
-        assert self.take("ii") == (1, 0), "partition 0 alone was asked for"
+        assert self.take("ii") == (1, index), "one partition was asked for"
         return self
 
 
 class Connection:
-    """One socket. Requests that name a topic address its partition 0."""
+    """One socket. Requests that name a topic address its partition 0 by default."""
 
     def __init__(self, host, port):
         self.socket = socket.create_connection((host, int(port)), timeout=20)
         self.stream = self.socket.makefile("rb")
         self.last_id = 0
+
+    def close(self):
+        self.stream.close()
+        self.socket.close()
 
     def send(self, key, version, body, client="cases"):
         self.last_id += 1
@@ -138,9 +142,9 @@ class Connection:
     def fetch(self, topic, offset, **limits):
         return self.fetched(self.send_fetch(topic, offset, **limits))
 
-    def list_offset(self, topic, timestamp):
-        body = pack("i", -1) + array([string(topic) + array([pack("iq", 0, timestamp)])])
-        return Found(*self.call(LIST_OFFSETS, 1, body).only_partition().take("hqq"))
+    def list_offset(self, topic, timestamp, partition=0):
+        body = pack("i", -1) + array([string(topic) + array([pack("iq", partition, timestamp)])])
+        return Found(*self.call(LIST_OFFSETS, 1, body).only_partition(partition).take("hqq"))
 
     def metadata(self, topics):
         """`topics` in the result maps a name to (error, {partition: leader})."""

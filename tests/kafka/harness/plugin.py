@@ -34,6 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "rangelog_only(reason): the case is about something that Kafka does not have")
+    config.addinivalue_line("markers", "any_node: the case sends requests to nodes that need not lead what they name")
     config.addinivalue_line("markers", "secured: the case's cluster has TLS, logins and permissions")
 
 
@@ -85,9 +86,12 @@ def shared_clusters(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callab
 
 
 @pytest.fixture
-def size() -> int:
-    """How many nodes `cluster` has, unless the case has a parameter or a fixture of this name."""
-    return 3
+def size(request: pytest.FixtureRequest, broker: str) -> int:
+    """How many nodes `cluster` has, unless the case has a parameter or a fixture of this name.
+
+    Kafka's nodes do not forward, so only a lone one answers every request.
+    """
+    return 1 if broker == "kafka" and request.node.get_closest_marker("any_node") else 3
 
 
 @pytest.fixture
