@@ -85,6 +85,14 @@ def grants(it):
     return {"user": it.user, "grants": [secured.grant("read", "topic", it.topic)]}
 
 
+def quota(it):
+    return {"user": it.user, "set": {"producer_byte_rate": 1 << 30}}
+
+
+def after_quota(fields):
+    return lambda it: call(ADMINISTRATOR, "AlterQuota", **quota(it)) and fields
+
+
 def split(it):
     if not hasattr(it, "split"):
         it.split = call(ADMINISTRATOR, "SplitRange", topic=it.elastic)
@@ -162,6 +170,8 @@ GRPC = {
     "DeleteUser": (ADMINISTRATORS, rpc(lambda it: {"user": it.user})),
     "AddGrants": (ADMINISTRATORS, rpc(grants)),
     "RevokeGrants": (ADMINISTRATORS, rpc(grants, fails="CONFLICT")),
+    "AlterQuota": (ADMINISTRATORS, rpc(quota)),
+    "ListQuotas": (ADMINISTRATORS, rpc(after_quota({}), shows="user")),
 }
 
 KAFKA = {
