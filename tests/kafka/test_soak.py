@@ -9,10 +9,7 @@ import pytest
 
 from harness import drivers, java, rangelog
 from harness.machines import can_isolate, isolated
-from harness.soak import Soak
-
-# In seconds. The short one outlasts Rangelog's failover, and the longest the timeouts and the sessions of the clients.
-SHORT, ANY_LENGTH = [3], [1, 3, 3, 8, 15, 35, 50]
+from harness.soak import LONG, SHORT, Soak
 
 
 @pytest.mark.parametrize("nodes", [3, 5])
@@ -30,12 +27,12 @@ def test_what_a_client_called_delivered_is_stored_and_read_by_its_group(own_clus
 
     def run():
         with contextlib.ExitStack() as cleanup:
-            soak = Soak(cluster, cleanup)
+            soak = Soak(cluster, LONG if minutes else SHORT, cleanup)
             soak.start(clients)
             end = time.monotonic() + 60 * (minutes or 0)
-            soak.run_round(draw, ANY_LENGTH if minutes else SHORT)
+            soak.run_round(draw)
             while time.monotonic() < end:
-                soak.run_round(draw, ANY_LENGTH)
+                soak.run_round(draw)
             ledgers = soak.finish()
             print(*(summary(load, ledgers[load.client]) for load in soak.loads), sep="\n")
             return ledgers

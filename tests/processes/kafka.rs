@@ -1,48 +1,15 @@
 //! Kafka's own clients, and exact requests, against real nodes. The cases are in `tests/kafka`.
 
-use std::{
-    io::{BufRead, BufReader, Write},
-    process::Stdio,
-};
-
 use crate::harness::{
-    Cluster, PROGRAM, Process, clean_command,
+    Process, clean_command,
     docker::Script,
     pytest::{Pytest, is_installed},
 };
-
-const RESTARTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kafka/restarts.py");
 
 #[test]
 fn the_kafka_cases_pass() {
     let Some(pytest) = Pytest::if_installed() else { return };
     pytest.assert_passes(&[]);
-}
-
-/// The script is the producers and their judge. `KAFKA_RESTARTS=20` makes it longer.
-#[test]
-fn rolling_restarts_of_five_nodes_lose_and_double_nothing_that_librdkafka_delivered() {
-    let Some(_) = Pytest::if_installed() else { return };
-    let mut cluster = Cluster::start(5);
-    let restarts = std::env::var("KAFKA_RESTARTS").unwrap_or_else(|_| "5".to_owned());
-    let mut command = clean_command("python3");
-    command.args(["-B", RESTARTS, &restarts]).env("KAFKA_BOOTSTRAP", cluster.kafka());
-    command.env("RANGELOG_BINARY", PROGRAM).env("RANGELOG_SERVER", cluster.cli().servers);
-    // The script limits each of its waits, and ends when its input does.
-    let mut producers = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let mut replies = producers.stdin.take().unwrap();
-    for order in BufReader::new(producers.stdout.take().unwrap()).lines().map(Result::unwrap) {
-        let node = order.strip_prefix("restart ").and_then(|node| node.parse().ok()).expect("an order names a node");
-        cluster.terminate(node).success();
-        // Partitions change their leaders when a node is given up, and again when it returns.
-        cluster.cli().wait_for_status("the node is missed", |status| {
-            status["nodes"].as_array().unwrap().iter().any(|it| it["id"] == node && it["alive"] == false)
-        });
-        cluster.start_nodes([node]);
-        cluster.cli().wait_until_whole(&[1, 2, 3, 4, 5]);
-        _ = writeln!(replies);
-    }
-    assert!(producers.wait().unwrap().success(), "the producers found a fault");
 }
 
 #[test]

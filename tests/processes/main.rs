@@ -10,7 +10,6 @@ mod groups;
 mod harness;
 mod inspect;
 mod kafka;
-mod kafka_groups;
 mod manual;
 mod membership;
 mod monitoring;

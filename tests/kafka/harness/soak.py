@@ -5,8 +5,7 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka.admin import AdminClient, NewTopic
 
@@ -14,19 +13,31 @@ from .cluster import Cluster
 from .ledger import Ledger
 from .load import PARTITIONS, Load
 from .machines import Namespaces
-from .waiting import PATIENCE, until
+from .waiting import PATIENCE, meanwhile, until
 
-# Each producer is offered this many records a second, so the load is bounded by the length of the soak.
-OFFERS_PER_SECOND = 10
 # Small segments, so that the faults also meet rolls and sealed segments. Kafka allows no less.
 TOPIC_SETTINGS = {"segment.bytes": str(1 << 20), "segment.ms": "10000"}
+
+
+class Pace(NamedTuple):
+    # Each producer is offered this many records a second, so the load is bounded by the length of the soak.
+    offers_per_second: int
+    # A fault lasts for one of these numbers of seconds of that load.
+    fault_lengths: Sequence[int]
+
+
+# Its faults outlast Rangelog's failover.
+SHORT = Pace(5, [3])
+# Its longest faults outlast the timeouts and the sessions of the clients.
+LONG = Pace(10, [1, 3, 3, 8, 15, 35, 50])
 
 
 class Soak:
     """Must be made and used inside `machines.isolated`. Each fault is a context, in which it lasts."""
 
-    def __init__(self, cluster: Cluster, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, cluster: Cluster, pace: Pace, cleanup: contextlib.ExitStack) -> None:
         self.cluster = cluster
+        self.pace = pace
         self.cleanup = cleanup
         self.machines = cluster.machines = Namespaces({node: cluster.directory(node) for node in cluster.nodes})
         self.loads: list[Load] = []
@@ -54,21 +65,21 @@ class Soak:
             "full disk": self._full,
         }
 
-    def run_round(self, draw: random.Random, lengths: Sequence[int]) -> None:
-        """Every fault once, each for one of these numbers of seconds of load, and then a rolling restart."""
+    def run_round(self, draw: random.Random) -> None:
+        """Every fault once, and then a rolling restart."""
         for name, fault in draw.sample(list(self.faults().items()), k=len(self.faults())):
             node = draw.choice(self.cluster.nodes)
-            seconds = draw.choice(lengths)
+            seconds = draw.choice(self.pace.fault_lengths)
             print(f"{time.strftime('%T')} node {node}: {name}, for {seconds} s", flush=True)
             with fault(node):
-                for _ in range(seconds * OFFERS_PER_SECOND):
+                for _ in range(seconds * self.pace.offers_per_second):
                     self._offer()
             self._recover(f"node {node}: {name}")
         print(f"{time.strftime('%T')} a rolling restart", flush=True)
         for node in self.cluster.nodes:
-            self._under_load(self.cluster.stop, node)
-            self._under_load(self.cluster.start, [node])
-            self._under_load(until, f"the cluster is whole with node {node}", self.cluster.is_whole)
+            meanwhile(self._offer, self.cluster.stop, node)
+            meanwhile(self._offer, self.cluster.start, [node])
+            meanwhile(self._offer, until, f"the cluster is whole with node {node}", self.cluster.is_whole)
         self._recover("a rolling restart")
 
     def finish(self) -> dict[str, Ledger]:
@@ -87,7 +98,7 @@ class Soak:
     def _killed(self, node: int) -> Iterator[None]:
         self.cluster.stop(node, signal.SIGKILL)
         yield
-        self._under_load(self.cluster.start, [node])
+        meanwhile(self._offer, self.cluster.start, [node])
 
     @contextlib.contextmanager
     def _frozen(self, node: int) -> Iterator[None]:
@@ -115,13 +126,13 @@ class Soak:
         # A node stops when a write fails, and its supervisor starts it again.
         if self.cluster.processes[node].poll() is not None:
             del self.cluster.processes[node]
-            self._under_load(self.cluster.start, [node])
+            meanwhile(self._offer, self.cluster.start, [node])
 
     def _recover(self, fault: str) -> None:
         self._until_all_advance(fault)
-        self._under_load(until, f"the cluster is whole after {fault}", self.cluster.is_whole)
+        meanwhile(self._offer, until, f"the cluster is whole after {fault}", self.cluster.is_whole)
         for load in self.loads:
-            self._under_load(load.note_commits)
+            meanwhile(self._offer, load.note_commits)
 
     def _until_all_advance(self, since: str) -> None:
         began = time.monotonic()
@@ -134,14 +145,7 @@ class Soak:
             self._offer()
             marks = {load: mark for load, mark in marks.items() if not load.has_advanced(mark)}
 
-    def _under_load(self, action: Callable[..., object], *args: object) -> None:
-        with ThreadPoolExecutor(1) as thread:
-            acting = thread.submit(action, *args)
-            while not acting.done():
-                self._offer()
-            acting.result()
-
     def _offer(self) -> None:
         for load in self.loads:
             load.offer()
-        time.sleep(1 / OFFERS_PER_SECOND)
+        time.sleep(1 / self.pace.offers_per_second)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,3 +18,12 @@ def until(what: str, attempt: Callable[[], T | None], seconds: float = PATIENCE)
         assert time.monotonic() < deadline, f"gave up after {seconds} s of waiting until {what}"
         time.sleep(0.05)
     return result
+
+
+def meanwhile(step: Callable[[], object], action: Callable[..., object], *args: object) -> None:
+    """Repeats `step` until `action`, which runs in another thread, has ended."""
+    with ThreadPoolExecutor(1) as thread:
+        acting = thread.submit(action, *args)
+        while not acting.done():
+            step()
+        acting.result()

@@ -1,11 +1,7 @@
-"""Consumers of every client ask for their position while the group's owner has no majority, and must wait for it.
-
-It prints `kill N` and `start N`, and waits for a line in reply: its caller owns the nodes.
-"""
+"""Consumers of every client ask for their position while the group's owner has no majority, and must wait for it."""
 
 import asyncio
-import os
-import sys
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,14 +9,14 @@ from functools import partial
 import aiokafka
 import confluent_kafka
 import kafka
+import pytest
 
 import specs
 import wire
+from harness.waiting import PATIENCE
 
-BOOTSTRAP = os.environ["KAFKA_BOOTSTRAP"]
 TOPIC, GROUP, RECORDS, POSITION = "orders", "billing", 100, 40
 NOT_COORDINATOR = 16
-PATIENCE = 90
 # A client that is told that nothing is committed goes back to 0.
 SETTINGS = {"group_id": GROUP, "auto_offset_reset": "earliest", "enable_auto_commit": False}
 
@@ -68,13 +64,11 @@ CLIENTS = {
 }
 
 
-def order(verb, nodes):
-    print(verb, *nodes, flush=True)
-    assert sys.stdin.readline(), "the caller has gone"
-
-
-def main():
-    node = specs.Connection(*BOOTSTRAP.split(",")[0].rsplit(":", 1))
+@pytest.mark.rangelog_only("an owner without a majority, which gives no positions")
+def test_every_client_waits_for_an_unreachable_owner_and_resumes_at_its_position(own_cluster):
+    cluster = own_cluster(3)
+    cluster.start(cluster.nodes)
+    node = specs.Connection(*cluster.address("kafka", 1).rsplit(":", 1))
     node.ask("CreateTopics", 7, Topics=[{"Name": TOPIC, "NumPartitions": 2, "ReplicationFactor": 3}])
     assert node.produce(TOPIC, wire.batch([b"v"] * RECORDS)).error == 0
     assert node.commit(GROUP, TOPIC, POSITION, "") == 0
@@ -92,17 +86,14 @@ def main():
             name: threads.submit(read, f"{owner.Host}:{owner.Port}", await_outage) for name, read in CLIENTS.items()
         }
         outage.wait()
-        order("kill", others)
+        for other in others:
+            cluster.stop(other, signal.SIGKILL)
         outage.wait()
         # The node gives up on this request when it gives up on the clients', which were sent with it.
         witness = wire.Connection(owner.Host, owner.Port)
         witness.socket.settimeout(PATIENCE)
         refusal = witness.committed(GROUP, [TOPIC])
-        order("start", others)
+        cluster.start(others)
         offsets = {name: read.exception() or read.result() for name, read in reads.items()}
     assert offsets == dict.fromkeys(CLIENTS, POSITION), offsets
     assert refusal == (NOT_COORDINATOR, {TOPIC: [(0, -1, "", NOT_COORDINATOR)]}), refusal
-
-
-if __name__ == "__main__":
-    main()

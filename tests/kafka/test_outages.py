@@ -1,24 +1,24 @@
 """An idempotent producer and a consumer group of librdkafka, while the nodes that they depend on are killed.
 
-`python3 outages.py KILLS` prints `kill N` and `start N`, and waits for a line in reply: its caller owns the nodes.
+$KAFKA_KILLS makes the run longer.
 """
 
 import os
-import select
-import sys
+import signal
 import time
 
+import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 import wire
+from harness.waiting import PATIENCE, meanwhile, until
 
 TOPIC, GROUP, PARTITIONS = "orders", "billing", range(6)
-PATIENCE = 90
+KILLS = int(os.environ.get("KAFKA_KILLS", 4))
 # The producer stops by itself when it is this far ahead of its acknowledgements.
 MAX_UNACKNOWLEDGED = 3000
 CLIENT = {
-    "bootstrap.servers": os.environ["KAFKA_BOOTSTRAP"],
     "reconnect.backoff.max.ms": 200,
     "retry.backoff.max.ms": 200,
     "log_level": 2,
@@ -32,10 +32,11 @@ def numbered(number):
 class Run:
     """Each partition's records are numbered from 0, so one that is lost, doubled or reordered is not at its offset."""
 
-    def __init__(self):
+    def __init__(self, bootstrap):
+        self.client = CLIENT | {"bootstrap.servers": bootstrap}
         self.sent, self.acknowledged, self.read, self.committed = ([0 for _ in PARTITIONS] for _ in range(4))
         self.reassigned, self.assignments, self.is_producing = set(), 0, True
-        self.producer = Producer(CLIENT | {"enable.idempotence": True, "linger.ms": 1})
+        self.producer = Producer(self.client | {"enable.idempotence": True, "linger.ms": 1})
         self.members = [Member(self), Member(self)]
 
     def on_delivery(self, error, message):
@@ -76,11 +77,6 @@ class Run:
         share = len(PARTITIONS) // len(self.members)
         self.until("all have a share", lambda: all(len(it.consumer.assignment()) == share for it in self.members))
 
-    def order(self, command):
-        print(command, flush=True)
-        self.until(command, lambda: select.select([sys.stdin], [], [], 0)[0])
-        assert sys.stdin.readline(), "the caller has gone"
-
     def __str__(self):
         return f"sent {self.sent}, acknowledged {self.acknowledged}, read {self.read}, committed {self.committed}"
 
@@ -90,7 +86,7 @@ class Member:
         self.run, self.is_committing = run, False
         settings = {"group.id": GROUP, "enable.auto.commit": False, "on_commit": self.on_commit}
         timing = {"heartbeat.interval.ms": 200, "session.timeout.ms": PATIENCE * 1000, "fetch.error.backoff.ms": 100}
-        self.consumer = Consumer(CLIENT | settings | timing | {"auto.offset.reset": "earliest"})
+        self.consumer = Consumer(run.client | settings | timing | {"auto.offset.reset": "earliest"})
         self.consumer.subscribe([TOPIC], on_assign=self.on_assign)
 
     def on_assign(self, _, partitions):
@@ -117,18 +113,21 @@ class Member:
             self.consumer.commit(offsets=ahead)
 
 
-def main(kills):
-    admin = AdminClient(CLIENT)
+@pytest.mark.rangelog_only("a failover that starts no rebalance")
+def test_kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_nothing(own_cluster):
+    cluster = own_cluster(3)
+    cluster.start(cluster.nodes)
+    admin = AdminClient(cluster.librdkafka_settings())
     admin.create_topics([NewTopic(TOPIC, len(PARTITIONS), 3, config={"segment.bytes": "65536"})])[TOPIC].result(
         PATIENCE
     )
-    run = Run()
+    run = Run(cluster.bootstrap)
     run.until_shared()
     run.until_all_advance()
     assignments = run.assignments
 
     def any_node():
-        return wire.Connection(*CLIENT["bootstrap.servers"].split(",")[0].rsplit(":", 1))
+        return wire.Connection(*cluster.address("kafka", 1).rsplit(":", 1))
 
     def owner():
         return any_node().call(wire.FIND_COORDINATOR, 0, wire.string(GROUP)).take("hi")[1]
@@ -136,15 +135,16 @@ def main(kills):
     def primary():
         return any_node().metadata([TOPIC]).topics[TOPIC][1][0]
 
-    for kill in range(1, kills + 1):
-        victim = owner() if (kills - kill) % 2 == 0 else primary()
-        if kill == kills:
+    for kill in range(1, KILLS + 1):
+        victim = owner() if (KILLS - kill) % 2 == 0 else primary()
+        if kill == KILLS:
             assert run.assignments == assignments, "a failover cost the members their generation"
             run.members.append(Member(run))
-        run.order(f"kill {victim}")
+        meanwhile(run.step, cluster.stop, victim, signal.SIGKILL)
         run.until_shared()
         run.until_all_advance()
-        run.order(f"start {victim}")
+        meanwhile(run.step, cluster.start, [victim])
+        meanwhile(run.step, until, "the cluster is whole", cluster.is_whole)
 
     run.is_producing = False
     run.until("all is committed", lambda: run.sent == run.acknowledged == run.committed)
@@ -153,8 +153,3 @@ def main(kills):
     assert [consumer.get_watermark_offsets(it, PATIENCE) for it in partitions] == [(0, sent) for sent in run.sent]
     for member in run.members:
         member.consumer.close()
-    print(f"{sum(run.sent)} records came through {kills} kills", file=sys.stderr)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

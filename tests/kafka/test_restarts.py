@@ -1,24 +1,20 @@
 """Idempotent librdkafka producers with their default settings, while every node is restarted in turn.
 
-`python3 restarts.py RESTARTS` prints `restart N`, and waits for a line in reply: its caller owns the nodes. It fails
-unless what was reported delivered is stored, once and in order. For each restart it also prints how long a record of
-each topic waited at most, which means something only on a quiet machine.
+What was reported delivered must be stored, once and in order. For each restart the case also prints how long a record
+of each topic waited at most, which means something only on a quiet machine. $KAFKA_RESTARTS makes the run longer.
 """
 
 import collections
 import json
 import os
-import select
-import subprocess
-import sys
 import time
 
+import pytest
 from confluent_kafka import Producer
 
-from test_native_groups import command
+from harness.waiting import PATIENCE, meanwhile, until
 
-BOOTSTRAP = os.environ["KAFKA_BOOTSTRAP"]
-PATIENCE = 120
+RESTARTS = int(os.environ.get("KAFKA_RESTARTS", 5))
 KEYS = [b"key-%d" % number for number in range(64)]
 # librdkafka pipelines a partition's batches only while they are small, so records are written one by one.
 STEP_SECONDS = 0.02
@@ -33,17 +29,13 @@ TOPICS = {
 }
 
 
-def rangelog(*args):
-    return subprocess.run(command(*args), check=True, stdout=subprocess.PIPE, timeout=PATIENCE).stdout
-
-
 class Writer:
     """Numbers its records from 0, and gives them the keys in turn."""
 
-    def __init__(self, topic, name):
+    def __init__(self, bootstrap, topic, name):
         self.topic, self.name = topic, name
         self.sent, self.delivered, self.longest_wait = 0, 0, 0.0
-        self.producer = Producer({"bootstrap.servers": BOOTSTRAP, "enable.idempotence": True, "log_level": 2})
+        self.producer = Producer({"bootstrap.servers": bootstrap, "enable.idempotence": True, "log_level": 2})
 
     def on_delivery(self, error, message):
         assert error is None, f"{self.name}: {error}"
@@ -65,47 +57,51 @@ class Writer:
         assert by_key == sorted(range(self.sent), key=lambda number: number % len(KEYS)), f"{self.name}: reordered"
 
 
-def write_until(writers, what, condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        for writer in writers:
-            writer.step()
-        time.sleep(STEP_SECONDS)
+def step(writers):
+    for writer in writers:
+        writer.step()
+    time.sleep(STEP_SECONDS)
 
 
 def write_some(writers):
     wanted = {writer: writer.sent + 3 * MAX_UNACKNOWLEDGED for writer in writers}
-    write_until(writers, "all producers advance", lambda: all(it.delivered >= wanted[it] for it in writers))
+    until("all producers advance", lambda: step(writers) or all(it.delivered >= wanted[it] for it in writers))
 
 
-def main(restarts):
+def restart(cluster, node):
+    def is_missed():
+        return any(it["id"] == node and not it["alive"] for it in cluster.ask("cluster", "status")["nodes"])
+
+    assert cluster.stop(node) == 0
+    # Partitions change their leaders when a node is given up, and again when it returns.
+    until(f"node {node} is missed", is_missed)
+    cluster.start([node])
+    until("the cluster is whole", cluster.is_whole)
+
+
+@pytest.mark.rangelog_only("elastic topics")
+def test_rolling_restarts_of_five_nodes_lose_and_double_nothing_that_librdkafka_delivered(own_cluster):
+    cluster = own_cluster(5)
+    cluster.start(cluster.nodes)
     for topic, options in TOPICS.items():
-        rangelog("topic", "create", topic, *options)
-    writers = [Writer(topic, f"{topic}-{index}") for index, topic in enumerate([*TOPICS, "elastic"])]
+        cluster.run("topic", "create", topic, *options)
+    writers = [Writer(cluster.bootstrap, topic, f"{topic}-{index}") for index, topic in enumerate([*TOPICS, "elastic"])]
     write_some(writers)
 
-    for restart in range(restarts):
-        node = restart % len(BOOTSTRAP.split(",")) + 1
+    for done in range(RESTARTS):
+        node = cluster.nodes[done % len(cluster.nodes)]
         for writer in writers:
             writer.longest_wait = 0.0
-        print(f"restart {node}", flush=True)
-        write_until(writers, f"node {node} is back", lambda: select.select([sys.stdin], [], [], 0)[0])
-        assert sys.stdin.readline(), "the caller has gone"
+        meanwhile(lambda: step(writers), restart, cluster, node)
         write_some(writers)
         waits = {topic: max(it.longest_wait for it in writers if it.topic == topic) for topic in TOPICS}
-        print(f"node {node}:", ", ".join(f"{topic} {wait:.3f} s" for topic, wait in waits.items()), file=sys.stderr)
+        print(f"node {node}:", ", ".join(f"{topic} {wait:.3f} s" for topic, wait in waits.items()))
 
     assert [writer.producer.flush(PATIENCE) for writer in writers] == [0] * len(writers)
     stored = collections.defaultdict(list)
     for topic in TOPICS:
-        for line in rangelog("consume", topic, "--format", "json").splitlines():
+        for line in cluster.run("consume", topic, "--format", "json").splitlines():
             name, number = json.loads(line)["value"].split()
             stored[name].append(int(number))
     for writer in writers:
         writer.check(stored[writer.name])
-    print(f"{sum(writer.sent for writer in writers)} records came through {restarts} restarts", file=sys.stderr)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
