@@ -6,12 +6,16 @@
 //!
 //! Readers and producers consult it directly, never through the actor's mailbox.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::SeqCst},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
 };
 
 use dashmap::{DashMap, Entry, mapref::one::RefMut};
+use parking_lot::Mutex;
 use rangelog_cluster::{Metadata, Range};
 use rangelog_protocol::{Mark, RangeId, SegmentId};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -67,12 +71,12 @@ struct Horizon {
     mark: Mark,
     /// When a source other than the reconcile cycle last brought the primary's word.
     refreshed: Option<Instant>,
-    watches: FxHashMap<u64, Arc<Notify>>,
+    watches: FxHashMap<u64, Arc<Signal>>,
 }
 
 impl Horizon {
-    fn wake(&self) {
-        self.watches.values().for_each(|signal| signal.notify_one());
+    fn wake(&self, range: RangeId) {
+        self.watches.values().for_each(|signal| signal.raise(range));
     }
 }
 
@@ -97,7 +101,7 @@ impl Horizons {
         let Some(mut horizon) = self.heeds(source).then(|| self.entry(range)).flatten() else { return };
         if mark > horizon.mark {
             horizon.mark = mark;
-            horizon.wake();
+            horizon.wake(range);
         }
         if matches!(source, Source::Acknowledgement | Source::Notification | Source::Probe) {
             horizon.refreshed = Some(Instant::now());
@@ -121,7 +125,7 @@ impl Horizons {
     /// Makes the range's readers look again.
     pub(crate) fn wake(&self, range: RangeId) {
         if let Some(horizon) = self.ranges.get(&range) {
-            horizon.wake();
+            horizon.wake(range);
         }
     }
 
@@ -135,7 +139,7 @@ impl Horizons {
     }
 
     /// As [`Horizons::watch`], with a signal that several watches may share.
-    pub(crate) fn watch_with(self: &Arc<Self>, signal: Arc<Notify>, ranges: Vec<RangeId>) -> Watch {
+    pub(crate) fn watch_with(self: &Arc<Self>, signal: Arc<Signal>, ranges: Vec<RangeId>) -> Watch {
         let id = self.next_watch.fetch_add(1, SeqCst);
         for mut horizon in ranges.iter().filter_map(|&range| self.entry(range)) {
             horizon.watches.insert(id, signal.clone());
@@ -154,14 +158,11 @@ impl Horizons {
         // A range that came and went between the two is in neither, but a reader may have given it an entry.
         let created = self.among(old.next_range_id().0..new.next_range_id().0);
         let deleted = changed.into_iter().chain(created).filter(|&range| new.range(range).is_none());
-        deleted.filter_map(|range| self.ranges.remove(&range)).for_each(|(_, horizon)| horizon.wake());
+        deleted.filter_map(|range| self.ranges.remove(&range)).for_each(|(range, horizon)| horizon.wake(range));
 
         // A topic may have gained ranges, which its waiting readers do not watch yet.
         let altered = new.changed_topics(old).into_iter().filter_map(|topic| old.topic_by_id(topic));
-        altered
-            .flat_map(|topic| topic.ranges.ids())
-            .filter_map(|range| self.ranges.get(&range))
-            .for_each(|it| it.wake());
+        altered.flat_map(|topic| topic.ranges.ids()).for_each(|range| self.wake(range));
     }
 
     /// Some of `ids`, with all that have an entry. A recovery skips billions of ids, so it walks whichever are fewer.
@@ -189,18 +190,50 @@ pub(crate) fn floor(range: &Range) -> Mark {
     opened.unwrap_or_else(|| Mark { segment: SegmentId(u64::MAX), commit: range.sealed_end() })
 }
 
+/// Wakes one reader.
+#[derive(Default)]
+pub(crate) struct Signal {
+    notify: Notify,
+    /// The ranges that it was raised for. They are kept only for a reader that has too many to look at them all.
+    ranges: Option<Mutex<BTreeSet<RangeId>>>,
+}
+
+impl Signal {
+    /// One that remembers its ranges for [`Signal::take_ranges`].
+    pub fn naming_ranges() -> Self {
+        Self { notify: Notify::new(), ranges: Some(Mutex::default()) }
+    }
+
+    pub fn raise(&self, range: RangeId) {
+        if let Some(ranges) = &self.ranges {
+            ranges.lock().insert(range);
+        }
+        self.notify.notify_one();
+    }
+
+    /// Returns once it has been raised since this last returned.
+    pub async fn raised(&self) {
+        self.notify.notified().await;
+    }
+
+    /// The ranges that it was raised for since the last call.
+    pub fn take_ranges(&self) -> BTreeSet<RangeId> {
+        self.ranges.as_ref().map(|ranges| std::mem::take(&mut *ranges.lock())).unwrap_or_default()
+    }
+}
+
 /// A reader's armed wake-up.
 pub(crate) struct Watch {
     horizons: Arc<Horizons>,
     id: u64,
     ranges: Vec<RangeId>,
-    signal: Arc<Notify>,
+    signal: Arc<Signal>,
 }
 
 impl Watch {
     /// Returns once any of the ranges has changed since the watch was armed, or since this last returned.
     pub async fn changed(&self) {
-        self.signal.notified().await;
+        self.signal.raised().await;
     }
 }
 

@@ -30,7 +30,9 @@ use rangelog_protocol::{
 pub use rangelog_replication::{AccumulateConfig, Numbering};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Peers, Runtime};
-pub use read::{Follower, Found, Gather, Gathered, Grant, RangeRead, Read, ReadMemory, ReadRequest, SinceTime, Wanted};
+pub use read::{
+    Follower, Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, SinceTime, Wanted,
+};
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
 pub use topics::range_id;

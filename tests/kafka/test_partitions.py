@@ -124,10 +124,6 @@ def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(admin, broker, nodes,
     assert {node.fetched(it).error for node, it in zip(nodes, waiting)} <= codes
 
 
-def test_a_fetch_in_a_session_is_told_that_there_is_none(node):
-    assert node.ask("Fetch", 12, SessionId=5, SessionEpoch=1).ErrorCode == 70
-
-
 def test_deleted_records_are_out_of_range_on_every_node(nodes, new_topic):
     topic = new_topic(config={"retention.ms": "-1"})
 

@@ -9,10 +9,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, SegmentId, batch::Batch};
 use rangelog_runtime::Backoff;
-use tokio::{sync::Notify, time::sleep};
+use tokio::time::sleep;
 
 use super::locate::{Location, locate};
-use crate::{Broker, horizon::Watch, topics::deleted};
+use crate::{
+    Broker,
+    horizon::{Signal, Watch},
+    topics::deleted,
+};
 
 /// So that one slow range delays no other. They divide the caller's `max_bytes` among them.
 const FETCHES_AT_ONCE: usize = 4;
@@ -25,7 +29,7 @@ pub struct Follower {
     /// Boxed, since a map makes room for eleven at once and most followers have one.
     places: BTreeMap<RangeId, Box<Place>>,
     /// Shared by the watches of all ranges.
-    signal: Arc<Notify>,
+    signal: Arc<Signal>,
     /// The range that is served first.
     turn: RangeId,
     work: FuturesUnordered<BoxFuture<'static, Done>>,
@@ -129,7 +133,7 @@ impl Follower {
                 outcome = tokio::select! {
                     biased;
                     Some(done) = self.work.next() => self.on_done(done),
-                    () = self.signal.notified() => None,
+                    () = self.signal.raised() => None,
                 };
             }
             if let Some((range, batches)) = outcome {

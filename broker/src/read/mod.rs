@@ -21,7 +21,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use follow::Follower;
 use futures::StreamExt;
-pub use gather::{Found, Gather, Gathered, Wanted};
+pub use gather::{Found, Gather, Gathered, Quiet, Wanted};
 pub(crate) use locate::sources_of;
 pub use memory::{Grant, ReadMemory};
 use rangelog_cluster::{Metadata, Topic};

@@ -56,6 +56,7 @@ pub(super) enum Code {
     NonEmptyGroup = 68,
     GroupIdNotFound = 69,
     FetchSessionIdNotFound = 70,
+    InvalidFetchSessionEpoch = 71,
     UnsupportedCompressionType = 76,
     MemberIdRequired = 79,
     GroupMaxSizeReached = 81,
@@ -65,6 +66,7 @@ pub(super) enum Code {
     UnstableOffsetCommit = 88,
     UnknownTopicId = 100,
     TransactionalIdNotFound = 105,
+    FetchSessionTopicIdError = 106,
     UnsupportedEndpointType = 115,
     RebootstrapRequired = 129,
 }

@@ -29,7 +29,7 @@ use std::sync::Arc;
 use rangelog_access::{Gate, Need, Principal};
 use rangelog_broker::{Broker, Session};
 use rangelog_delivery::Delivery;
-use rangelog_protocol::{RangeId, Result, access::Permission, batch::Batch};
+use rangelog_protocol::{Result, access::Permission, batch::Batch};
 use rangelog_runtime::{Door, Pass, Visitor, network::Listener};
 use tokio_util::sync::CancellationToken;
 
@@ -43,6 +43,7 @@ struct Frontend {
     gate: Gate,
     groups: GroupSettings,
     limits: Limits,
+    fetch_sessions: fetch::Sessions,
     draining: CancellationToken,
 }
 
@@ -57,8 +58,7 @@ struct Call {
     session: Session,
     gaps: Arc<gaps::Gaps>,
     parting: Parting,
-    /// The first range that the last fetch had no room for. The next one starts there.
-    passed_over: Option<RangeId>,
+    fetches: fetch::History,
     /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
     held: Vec<Batch>,
 }
@@ -89,7 +89,8 @@ pub fn serve(
 ) {
     let (broker, draining) = (delivery.broker().clone(), door.closing().clone());
     let limits = Limits::new(broker.read_memory());
-    let frontend = Arc::new(Frontend { broker, delivery, gate, groups, limits, draining });
+    let fetch_sessions = fetch::Sessions::start(broker.runtime());
+    let frontend = Arc::new(Frontend { broker, delivery, gate, groups, limits, fetch_sessions, draining });
     for (name, listener) in listeners {
         let (frontend, name) = (frontend.clone(), Arc::<str>::from(name));
         let needs_login = frontend.gate.needs_login();
@@ -115,8 +116,8 @@ async fn answer(
             }
         };
         let (frontend, session) = (frontend.clone(), frontend.broker.session());
-        let (client_id, version, gaps, passed_over, held) = Default::default();
-        let call = Call { frontend, listener, who, client_id, version, session, gaps, parting, passed_over, held };
+        let (client_id, version, gaps, fetches, held) = Default::default();
+        let call = Call { frontend, listener, who, client_id, version, session, gaps, parting, fetches, held };
         connection::serve(call, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {

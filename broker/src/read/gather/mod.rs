@@ -2,7 +2,9 @@
 //!
 //! Promise (R9): a range comes back with no records and its end at the reader's position only after a probe sent after
 //! the request arrived. One whose end cannot be confirmed fails alone, and delays the others by [`GRACE`] at most.
+//! Nothing is said of a range that is [`Quiet`] and stays so.
 
+mod quiet;
 mod share;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -16,6 +18,7 @@ use rangelog_cluster::Metadata;
 use rangelog_protocol::{Mark, Offset, RangeId, Result, batch::Batch};
 use tokio::time::{Instant, sleep_until};
 
+pub use self::quiet::Quiet;
 use self::share::Share;
 use super::{
     FETCHES_AT_ONCE, MAX_READ_BYTES, MAX_WAIT, PATIENCE,
@@ -24,16 +27,21 @@ use super::{
     pause::Pauses,
     position::Need,
 };
-use crate::{Broker, retry::Retry};
+use crate::{
+    Broker,
+    horizon::{Signal, Watch},
+    retry::Retry,
+};
 
 /// How long an answer that is otherwise due waits for the ranges that are in doubt.
 const GRACE: Duration = Duration::from_millis(500);
 
 /// What to gather.
-#[derive(Clone, Copy, Debug)]
 pub struct Gather<'a> {
     /// Earlier ones have first claim on `max_bytes`.
     pub ranges: &'a [Wanted],
+    /// More ranges that are wanted, which cost nothing unless they change.
+    pub quiet: Option<&'a mut Quiet>,
     /// How much is worth an answer before `wait` is over.
     pub min_bytes: usize,
     /// How much to return. The first batch is returned whatever its size.
@@ -51,6 +59,8 @@ pub struct Wanted {
     pub from: Offset,
     /// How much of this range to return.
     pub max_bytes: usize,
+    /// Whether to add it to [`Gather::quiet`] if there is nothing to read.
+    pub may_go_quiet: bool,
 }
 
 /// What was gathered.
@@ -58,6 +68,8 @@ pub struct Wanted {
 pub struct Gathered {
     /// One for each range of the request.
     pub ranges: Vec<Result<Found>>,
+    /// The quiet ranges that changed meanwhile.
+    pub woken: Vec<(RangeId, Result<Found>)>,
     /// The first range that has records, and was left no room for any.
     pub passed_over: Option<RangeId>,
 }
@@ -77,17 +89,16 @@ impl Broker {
         let mut gathering = Gathering {
             broker: self,
             shares: request.ranges.iter().copied().map(Share::new).collect(),
+            quiet: request.quiet,
+            signal: Arc::default(),
+            watches: Vec::new(),
             room: request.max_bytes.min(self.read_memory().read_limit()).clamp(1, MAX_READ_BYTES),
             has_records: false,
             pauses: Pauses::default(),
             probes: FuturesUnordered::new(),
         };
         gathering.run(request.min_bytes, request.wait.min(MAX_WAIT)).await;
-        let Gathering { shares, .. } = gathering;
-        Gathered {
-            passed_over: shares.iter().find(|share| share.is_passed_over(self.horizons())).map(Share::range),
-            ranges: shares.into_iter().map(|share| share.finish(self.horizons())).collect(),
-        }
+        gathering.finish(request.ranges.len())
     }
 }
 
@@ -96,7 +107,12 @@ type Answers = Vec<(usize, Result<Mark>)>;
 
 struct Gathering<'a> {
     broker: &'a Broker,
+    /// Those of the request, and then those of the quiet ranges that have changed.
     shares: Vec<Share>,
+    quiet: Option<&'a mut Quiet>,
+    /// Raised by the watches, which cover all shares if the reader waits or will come back.
+    signal: Arc<Signal>,
+    watches: Vec<Watch>,
     room: usize,
     has_records: bool,
     pauses: Pauses,
@@ -105,14 +121,21 @@ struct Gathering<'a> {
 
 impl Gathering<'_> {
     async fn run(&mut self, min_bytes: usize, wait: Duration) {
-        let (broker, arrived) = (self.broker, Instant::now());
-        let may_wait = min_bytes > 0 && !wait.is_zero();
-        let watch = may_wait.then(|| broker.horizons().watch(self.shares.iter().map(Share::range).collect()));
+        let broker = self.broker;
+        let arrived = Instant::now();
+        let is_watching = (min_bytes > 0 && !wait.is_zero()) || self.quiet.is_some();
+        if is_watching {
+            self.watch(self.shares.iter().map(Share::range).collect());
+        }
+        if let Some(quiet) = &mut self.quiet {
+            self.shares.iter().for_each(|share| quiet.remove(share.range()));
+        }
         let mut retry = Retry::within(MAX_WAIT + PATIENCE, broker.cluster());
         let mut due = arrived + wait;
         loop {
+            self.take_in_woken();
             let metadata = self.serve().await;
-            self.probe(&metadata, may_wait);
+            self.probe(&metadata, is_watching);
             let now = Instant::now();
             // What follows a sealed range is in others, which its reader must now ask for.
             if self.has_enough(min_bytes) || self.shares.iter().any(|share| share.is_finished(&metadata)) {
@@ -134,13 +157,40 @@ impl Gathering<'_> {
                 Some(answers) = self.probes.next() => {
                     answers.into_iter().for_each(|(index, end)| self.shares[index].on_probed(end));
                 }
-                Some(()) = OptionFuture::from(watch.as_ref().map(|watch| watch.changed())) => {}
+                () = self.signal.raised() => {}
+                Some(()) = OptionFuture::from(self.quiet.as_deref().map(Quiet::changed)) => {}
                 true = retry.pause(), if has_setback => self.shares.iter_mut().for_each(Share::forget_setback),
                 // To wait for more would be to hold memory that others need.
                 () = broker.read_memory().shortage(), if self.has_records && now < due => due = now,
                 () = sleep_until(limit) => {}
             }
         }
+    }
+
+    fn watch(&mut self, ranges: Vec<RangeId>) {
+        self.watches.push(self.broker.horizons().watch_with(self.signal.clone(), ranges));
+    }
+
+    /// Gives a share to each quiet range that has changed.
+    fn take_in_woken(&mut self) {
+        let woken = self.quiet.as_deref_mut().map(Quiet::take_changed).unwrap_or_default();
+        if !woken.is_empty() {
+            self.watch(woken.iter().map(|(wanted, _)| wanted.range).collect());
+            self.shares.extend(woken.into_iter().map(|(wanted, end)| Share::woken(wanted, end)));
+        }
+    }
+
+    /// `named` is how many ranges the request had.
+    fn finish(mut self, named: usize) -> Gathered {
+        let horizons = self.broker.horizons();
+        if let Some(quiet) = &mut self.quiet {
+            self.shares.iter().filter(|it| it.is_in_doubt()).for_each(|share| quiet.on_unconfirmed(share.range()));
+            self.shares.iter().filter_map(Share::caught_up).for_each(|(wanted, end)| quiet.add(wanted, end));
+        }
+        let passed_over = self.shares.iter().find(|share| share.is_passed_over(horizons)).map(Share::range);
+        let woken = self.shares.drain(named..).map(|share| (share.range(), share.finish(horizons))).collect();
+        let ranges = self.shares.into_iter().map(|share| share.finish(horizons)).collect();
+        Gathered { ranges, woken, passed_over }
     }
 
     /// An error that will not pass is reported at once, and more is not waited for where it would not fit.

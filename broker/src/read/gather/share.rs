@@ -30,11 +30,18 @@ enum End {
     Asked,
     /// By a probe sent after the request arrived.
     Confirmed(Mark),
+    /// By a probe for an earlier request, and the range has been quiet from then until during this one.
+    Watched(Mark),
 }
 
 impl Share {
     pub fn new(wanted: Wanted) -> Self {
         Self { wanted, batches: Vec::new(), bytes: 0, is_full: false, end: End::Unasked, error: None }
+    }
+
+    /// For a quiet range that has changed. If it has records, they are returned without the round trip of a probe.
+    pub fn woken(wanted: Wanted, end: Mark) -> Self {
+        Self { end: End::Watched(end), ..Self::new(wanted) }
     }
 
     pub fn range(&self) -> RangeId {
@@ -100,7 +107,8 @@ impl Share {
             _ if self.is_full || self.error.is_some() => false,
             End::Unasked => newest().is_some(),
             End::Asked => false,
-            End::Confirmed(end) => Some(end.segment) < newest(),
+            End::Watched(_) if self.batches.is_empty() => newest().is_some(),
+            End::Confirmed(end) | End::Watched(end) => Some(end.segment) < newest(),
         };
         if is_needed {
             self.end = End::Asked;
@@ -143,8 +151,14 @@ impl Share {
 
     /// Whether records that were acknowledged before the request, and that there is room for, may be missing.
     pub fn is_in_doubt(&self) -> bool {
-        let is_unconfirmed = self.has_setback() || !matches!(self.end, End::Confirmed(_));
+        let is_unconfirmed = self.has_setback() || matches!(self.end, End::Unasked | End::Asked);
         is_unconfirmed && !self.is_full && !self.has_failed()
+    }
+
+    /// What a [`Quiet`](super::Quiet) needs to know, if the range may go quiet and was found with nothing to read.
+    pub fn caught_up(&self) -> Option<(Wanted, Mark)> {
+        let End::Confirmed(end) = self.end else { return None };
+        (self.wanted.may_go_quiet && self.batches.is_empty() && self.error.is_none()).then_some((self.wanted, end))
     }
 
     pub fn is_passed_over(&self, horizons: &Horizons) -> bool {

@@ -61,7 +61,7 @@ impl Scans {
             if !scans.last().is_some_and(is_near) {
                 scans.push(Scan {
                     topic: topic.clone(),
-                    wanted: Wanted { range, from, max_bytes: 0 },
+                    wanted: Wanted { range, from, max_bytes: 0, may_go_quiet: false },
                     sieve,
                     rows: Vec::new(),
                 });

@@ -1,0 +1,232 @@
+//! Fetch, with or without a session (KIP-227).
+//!
+//! A full fetch names all its partitions, is answered for all, and may open a session. An incremental one names only
+//! those that the client has added or moved, and is answered for those that have records, an error or new bounds.
+
+mod cache;
+mod read;
+mod room;
+mod session;
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use rangelog_protocol::RangeId;
+use tokio::time::Instant;
+
+use self::{
+    cache::Lease,
+    read::{Limits, Row, read},
+    session::Session,
+};
+pub(super) use self::{
+    cache::Sessions,
+    read::{Answer, Ask},
+};
+use super::{
+    Call,
+    code::Code,
+    wire::{Records, Uuid, messages},
+};
+
+/// The session epoch of a full fetch that wants no session.
+const FINAL_EPOCH: i32 = -1;
+/// That of a full fetch that asks for one.
+const INITIAL_EPOCH: i32 = 0;
+const NO_SESSION: i32 = 0;
+/// A client needs one. This keeps one that asks for a session in every fetch, and never uses it, from filling the cache.
+const SESSIONS_PER_CONNECTION: usize = 8;
+
+messages! { Decode:
+    struct FetchRequest {
+        _replica_id: i32 [..=14],
+        max_wait_ms: i32,
+        min_bytes: i32,
+        max_bytes: i32,
+        _isolation_level: i8,
+        session_id: i32 [7..],
+        session_epoch: i32 [7..] = FINAL_EPOCH,
+        topics: Vec<WantedTopic>,
+        forgotten: Vec<ForgottenTopic> [7..],
+        _rack: String [11..],
+    }
+    struct WantedTopic { name: String [..=12], id: Uuid [13..], partitions: Vec<WantedPartition> }
+    struct WantedPartition {
+        index: i32,
+        _leader_epoch: i32 [9..],
+        offset: i64,
+        _last_fetched_epoch: i32 [12..],
+        _log_start: i64 [5..],
+        max_bytes: i32,
+    }
+    struct ForgottenTopic { name: String [..=12], id: Uuid [13..], partitions: Vec<i32> }
+}
+
+messages! { Encode:
+    struct FetchResponse { throttle_ms: i32, error: Code [7..], session_id: i32 [7..], topics: Vec<FetchedTopic> }
+    struct FetchedTopic { name: String [..=12], id: Uuid [13..], partitions: Vec<FetchedPartition> }
+    struct FetchedPartition {
+        index: i32,
+        error: Code,
+        high_watermark: i64 = -1,
+        last_stable_offset: i64 = -1,
+        log_start: i64 [5..] = -1,
+        aborted_transactions: Vec<i64>,
+        preferred_replica: i32 [11..] = -1,
+        records: Records,
+    }
+}
+
+/// What a connection remembers from one fetch to the next.
+#[derive(Default)]
+pub(super) struct History {
+    /// The first range that the last fetch had no room for.
+    passed_over: Option<RangeId>,
+    /// The sessions that it has opened, oldest first.
+    opened: VecDeque<i32>,
+}
+
+/// A partition, as the client names it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    topic: TopicKey,
+    index: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum TopicKey {
+    Name(Arc<str>),
+    Id(Uuid),
+}
+
+/// What the client wants of a partition.
+#[derive(Clone, Copy, Debug)]
+struct Position {
+    offset: i64,
+    max_bytes: usize,
+}
+
+pub(super) async fn fetch(call: &mut Call, request: FetchRequest) -> FetchResponse {
+    let answered = if [FINAL_EPOCH, INITIAL_EPOCH].contains(&request.session_epoch) {
+        full(call, request).await
+    } else {
+        incremental(call, request).await
+    };
+    answered.unwrap_or_else(|error| FetchResponse { error, ..Default::default() })
+}
+
+async fn full(call: &mut Call, request: FetchRequest) -> Result<FetchResponse, Code> {
+    let sessions = call.frontend.fetch_sessions.clone();
+    if request.session_id != NO_SESSION {
+        sessions.close(&call.who, request.session_id);
+    }
+    let wanted = request.wanted(call);
+    if request.session_epoch == INITIAL_EPOCH {
+        let mut session = Session::new(call);
+        session.update(wanted.iter().cloned(), []);
+        if let Some(lease) = sessions.open(&call.who, &session) {
+            call.fetches.opened.push_back(lease.id());
+            if call.fetches.opened.len() > SESSIONS_PER_CONNECTION {
+                sessions.close(&call.who, call.fetches.opened.pop_front().expect("there are too many"));
+            }
+            return in_session(call, lease, session, request.limits()).await;
+        }
+    }
+    Ok(response(NO_SESSION, read(call, wanted, request.limits(), None).await))
+}
+
+async fn incremental(call: &mut Call, request: FetchRequest) -> Result<FetchResponse, Code> {
+    let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call));
+    let (lease, mut session) = call.frontend.fetch_sessions.lease(&call.who, request.session_id, is_next)?;
+    session.update(request.wanted(call), request.forgotten(call));
+    if session.is_empty() {
+        // As in Kafka, that ends the session.
+        drop(lease);
+        return Ok(response(NO_SESSION, read(call, request.wanted(call), request.limits(), None).await));
+    }
+    if !lease.make_room_for(&session) {
+        return Err(Code::FetchSessionIdNotFound);
+    }
+    in_session(call, lease, session, request.limits()).await
+}
+
+async fn in_session(
+    call: &mut Call,
+    lease: Lease,
+    mut session: Session,
+    limits: Limits,
+) -> Result<FetchResponse, Code> {
+    let due = session.due(call);
+    // A session that has lost its room in the cache must not live on in a fetch that waits.
+    let reading = lease.unless_closed(read(call, due, limits, Some(&mut session)));
+    let mut rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;
+    session.keep_news(&mut rows);
+    let id = lease.id();
+    lease.give_back(session);
+    Ok(response(id, rows))
+}
+
+fn uses_topic_ids(call: &Call) -> bool {
+    call.version >= 13
+}
+
+impl TopicKey {
+    fn new(call: &Call, name: &str, id: Uuid) -> Self {
+        if uses_topic_ids(call) { Self::Id(id) } else { Self::Name(name.into()) }
+    }
+}
+
+impl FetchRequest {
+    fn wanted(&self, call: &Call) -> Vec<(Key, Position)> {
+        let topics = self.topics.iter().flat_map(|WantedTopic { name, id, partitions }| {
+            let topic = TopicKey::new(call, name, *id);
+            partitions.iter().map(move |&WantedPartition { index, offset, max_bytes, .. }| {
+                (Key { topic: topic.clone(), index }, Position { offset, max_bytes: size(max_bytes) })
+            })
+        });
+        topics.collect()
+    }
+
+    fn forgotten(&self, call: &Call) -> impl Iterator<Item = Key> {
+        self.forgotten.iter().flat_map(move |ForgottenTopic { name, id, partitions }| {
+            let topic = TopicKey::new(call, name, *id);
+            partitions.iter().map(move |&index| Key { topic: topic.clone(), index })
+        })
+    }
+
+    fn limits(&self) -> Limits {
+        let deadline = Instant::now() + Duration::from_millis(size(self.max_wait_ms) as u64);
+        Limits { min_bytes: size(self.min_bytes), max_bytes: size(self.max_bytes), deadline }
+    }
+}
+
+fn response(session_id: i32, rows: Vec<Row>) -> FetchResponse {
+    let topics = rows.chunk_by(|one, next| one.key.topic == next.key.topic).map(|rows| {
+        let partitions = rows.iter().map(FetchedPartition::of).collect();
+        match &rows[0].key.topic {
+            TopicKey::Name(name) => FetchedTopic { name: name.to_string(), partitions, ..Default::default() },
+            TopicKey::Id(id) => FetchedTopic { id: *id, partitions, ..Default::default() },
+        }
+    });
+    FetchResponse { session_id, topics: topics.collect(), ..Default::default() }
+}
+
+impl FetchedPartition {
+    fn of(row: &Row) -> Self {
+        let index = row.key.index;
+        match &row.answer {
+            Ok(Answer { batches, start, end }) => Self {
+                index,
+                high_watermark: *end,
+                last_stable_offset: *end,
+                log_start: *start.min(end),
+                records: Records(batches.iter().map(|batch| batch.bytes().clone()).collect()),
+                ..Default::default()
+            },
+            Err(error) => Self { index, error: *error, ..Default::default() },
+        }
+    }
+}
+
+fn size(number: i32) -> usize {
+    number.try_into().unwrap_or(0)
+}
