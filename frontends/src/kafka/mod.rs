@@ -18,6 +18,7 @@ mod names;
 mod offsets;
 mod operations;
 mod produce;
+mod quotas;
 mod requests;
 mod sasl;
 mod topics;
@@ -26,7 +27,7 @@ mod wire;
 
 use std::sync::Arc;
 
-use rangelog_access::{Gate, Need, Principal};
+use rangelog_access::{Gate, Need, Principal, ReadTurn};
 use rangelog_broker::{Broker, Session};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
@@ -59,6 +60,7 @@ struct Call {
     gaps: Arc<gaps::Gaps>,
     parting: Parting,
     fetches: fetch::History,
+    read_turn: ReadTurn,
     /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
     held: Vec<Batch>,
 }
@@ -117,7 +119,9 @@ async fn answer(
         };
         let (frontend, session) = (frontend.clone(), frontend.broker.session());
         let (client_id, version, gaps, fetches, held) = Default::default();
-        let call = Call { frontend, listener, who, client_id, version, session, gaps, parting, fetches, held };
+        let read_turn = ReadTurn::default();
+        let call =
+            Call { frontend, listener, who, client_id, version, session, gaps, parting, fetches, read_turn, held };
         connection::serve(call, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use super::{
     Call, brokers,
     code::Code,
-    configs, epochs, fetch, groups, metadata, offsets, produce, sasl, topics, unsupported,
+    configs, epochs, fetch, groups, metadata, offsets, produce, quotas, sasl, topics, unsupported,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -76,6 +76,8 @@ apis! {
     42 DeleteGroups [0..=3] flexible 2 => groups::admin::delete;
     44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
     47 OffsetDelete [0..=0] flexible 1 => groups::commit::delete;
+    48 DescribeClientQuotas [0..=1] flexible 1 => quotas::describe::describe;
+    49 AlterClientQuotas [0..=1] flexible 1 => quotas::alter::alter;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
 
     24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;
@@ -112,6 +114,7 @@ apis! {
     94 UnregisterController [0..=0] flexible 0 => unsupported::change_voters;
 }
 
+pub(super) const PRODUCE: i16 = 0;
 pub(super) const METADATA: i16 = 3;
 pub(super) const API_VERSIONS: i16 = 18;
 

@@ -59,12 +59,25 @@ pub(super) struct Incoming<R> {
     idle: Watchdog,
     room: Arc<Semaphore>,
     overdraft: Arc<Semaphore>,
+    /// The next frame, if its first bytes have been looked at.
+    begun: Option<Begun>,
+}
+
+struct Begun {
+    size: usize,
+    bytes: Vec<u8>,
 }
 
 impl<R: AsyncRead + Unpin> Incoming<R> {
     pub fn new(stream: R, limits: &Limits) -> Self {
         let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
-        Self { stream, idle: Watchdog::default(), room: limits.requests.clone(), overdraft: limits.overdraft.clone() }
+        Self {
+            stream,
+            idle: Watchdog::default(),
+            room: limits.requests.clone(),
+            overdraft: limits.overdraft.clone(),
+            begun: None,
+        }
     }
 
     /// Waits for the next frame to begin. Unlike [`Incoming::next`], it loses nothing if it is dropped.
@@ -73,11 +86,32 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         buffered.and_then(Result::ok).map(drop).ok_or(Closed::Quietly)
     }
 
-    pub async fn next(&mut self) -> Result<Frame, Closed> {
+    /// The size of the next frame, if it is a request with this key. That takes none of the node's room.
+    pub async fn size_if(&mut self, key: i16) -> Result<Option<usize>, Closed> {
+        let Begun { size, mut bytes } = self.begin().await?;
+        if bytes.is_empty() && size >= size_of::<i16>() {
+            let stopped = |_| Closed::Fault(format!("a request stopped at the start of its {size} bytes"));
+            let found = timeout(STALL_TIMEOUT, self.stream.read_i16()).await.map_err(stopped)?;
+            bytes.extend(found.map_err(|_| Closed::Quietly)?.to_be_bytes());
+        }
+        let is_match = bytes == key.to_be_bytes();
+        self.begun = Some(Begun { size, bytes });
+        Ok(is_match.then_some(size))
+    }
+
+    async fn begin(&mut self) -> Result<Begun, Closed> {
+        if let Some(begun) = self.begun.take() {
+            return Ok(begun);
+        }
         let prefix = self.idle.within(IDLE_TIMEOUT, self.stream.read_u32()).await;
         let prefix = prefix.and_then(Result::ok).ok_or(Closed::Quietly)?;
         let size = frame_size(prefix, MAX_FRAME_BYTES).map_err(Closed::Fault)?;
-        let (mut bytes, mut charge) = (Vec::with_capacity(size.min(FREE_BYTES)), Charge::default());
+        Ok(Begun { size, bytes: Vec::with_capacity(size.min(FREE_BYTES)) })
+    }
+
+    pub async fn next(&mut self) -> Result<Frame, Closed> {
+        let Begun { size, mut bytes } = self.begin().await?;
+        let mut charge = Charge::default();
         // Waiting for room is not the client's fault, and does not count.
         let mut waited = Duration::ZERO;
         while bytes.len() < size {

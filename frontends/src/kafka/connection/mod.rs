@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use rangelog_access::Need;
 use rangelog_broker::ReadMemory;
-use rangelog_protocol::batch::Batch;
+use rangelog_protocol::{batch::Batch, quota::Rate};
 use rangelog_runtime::network::Stream;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
@@ -31,8 +31,8 @@ use self::{
     parting::{Reception, Stopping},
 };
 use super::{
-    Call, produce,
-    requests::Request,
+    Call, produce, quotas,
+    requests::{PRODUCE, Request},
     wire::{Malformed, Writer},
 };
 use crate::overlap::{Handover, overlap};
@@ -162,7 +162,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     async fn take(mut self) -> Result<(), Closed> {
         loop {
             self.await_request().await?;
-            let Frame { bytes, charge } = self.incoming.next().await?;
+            let Frame { bytes, charge } = self.next_in_turn().await?;
             // The client connects again, and learns from its login what has happened.
             self.call.who.check_now(Need::Login).map_err(|_| Closed::Quietly)?;
             let size = bytes.len();
@@ -198,6 +198,17 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         }
     }
 
+    /// The next frame. That of a produce is left unread until its user's quota allows it, or the node stops.
+    async fn next_in_turn(&mut self) -> Result<Frame, Closed> {
+        let is_limited = self.call.who.is_limited(Rate::Producer);
+        let size = if is_limited { self.incoming.size_if(PRODUCE).await? } else { None };
+        let Some(reservation) = size.and_then(|size| self.call.who.reserve(size)) else {
+            return self.incoming.next().await;
+        };
+        self.draining.run_until_cancelled(reservation.wait(|| ())).await;
+        self.incoming.next().await.inspect(|_| reservation.redeem())
+    }
+
     /// Waits until a request begins. If the node is stopping and none does, it hangs up, and later gives up.
     async fn await_request(&mut self) -> Result<(), Closed> {
         loop {
@@ -228,10 +239,12 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         }
         let frontend = self.call.frontend.clone();
         let admitted = produce::admit(&mut self.call, request, reception == Reception::Redirect).await;
-        let outcome = admitted.map(move |produced| {
+        let payer = self.call.who.is_limited(Rate::Producer).then(|| self.call.who.clone());
+        let outcome = admitted.map(move |mut produced| {
             // Until now, its batches kept the whole frame alive.
             drop(charge);
             let pieces = if wants_reply {
+                produced.throttle_ms = payer.map_or(0, |who| quotas::throttle_ms(who.produce_throttle_time()));
                 response.write(&produced);
                 response.finish()
             } else if let Some(why) = produced.first_failure() {

@@ -25,6 +25,7 @@ pub(super) use self::{
 use super::{
     Call,
     code::Code,
+    quotas,
     wire::{Records, Uuid, messages},
 };
 
@@ -106,19 +107,24 @@ struct Position {
 }
 
 pub(super) async fn fetch(call: &mut Call, request: FetchRequest) -> FetchResponse {
+    let asked = request.limits();
+    let limits = quotas::fetch_allowance(call, asked.deadline).await.map(|bytes| asked.within(bytes));
     let answered = if [FINAL_EPOCH, INITIAL_EPOCH].contains(&request.session_epoch) {
-        full(call, request).await
+        full(call, request, limits).await
     } else {
-        incremental(call, request).await
+        incremental(call, request, limits).await
     };
-    answered.unwrap_or_else(|error| FetchResponse { error, ..Default::default() })
+    let response = answered.unwrap_or_else(|error| FetchResponse { error, ..Default::default() });
+    FetchResponse { throttle_ms: quotas::charge_fetch(call, || response.record_bytes()), ..response }
 }
 
-async fn full(call: &mut Call, request: FetchRequest) -> Result<FetchResponse, Code> {
+/// Here and below, a fetch that has no `limits` is throttled, and reads nothing.
+async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) -> Result<FetchResponse, Code> {
     let sessions = call.frontend.fetch_sessions.clone();
     if request.session_id != NO_SESSION {
         sessions.close(&call.who, request.session_id);
     }
+    let Some(limits) = limits else { return Ok(FetchResponse::default()) };
     let wanted = request.wanted(call);
     if request.session_epoch == INITIAL_EPOCH {
         let mut session = Session::new(call);
@@ -128,37 +134,41 @@ async fn full(call: &mut Call, request: FetchRequest) -> Result<FetchResponse, C
             if call.fetches.opened.len() > SESSIONS_PER_CONNECTION {
                 sessions.close(&call.who, call.fetches.opened.pop_front().expect("there are too many"));
             }
-            return in_session(call, lease, session, request.limits()).await;
+            return in_session(call, lease, session, Some(limits)).await;
         }
     }
-    Ok(response(NO_SESSION, read(call, wanted, request.limits(), None).await))
+    Ok(response(NO_SESSION, read(call, wanted, limits, None).await))
 }
 
-async fn incremental(call: &mut Call, request: FetchRequest) -> Result<FetchResponse, Code> {
+async fn incremental(call: &mut Call, request: FetchRequest, limits: Option<Limits>) -> Result<FetchResponse, Code> {
     let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call));
     let (lease, mut session) = call.frontend.fetch_sessions.lease(&call.who, request.session_id, is_next)?;
     session.update(request.wanted(call), request.forgotten(call));
     if session.is_empty() {
         // As in Kafka, that ends the session.
         drop(lease);
-        return Ok(response(NO_SESSION, read(call, request.wanted(call), request.limits(), None).await));
+        let Some(limits) = limits else { return Ok(FetchResponse::default()) };
+        return Ok(response(NO_SESSION, read(call, request.wanted(call), limits, None).await));
     }
     if !lease.make_room_for(&session) {
         return Err(Code::FetchSessionIdNotFound);
     }
-    in_session(call, lease, session, request.limits()).await
+    in_session(call, lease, session, limits).await
 }
 
 async fn in_session(
     call: &mut Call,
     lease: Lease,
     mut session: Session,
-    limits: Limits,
+    limits: Option<Limits>,
 ) -> Result<FetchResponse, Code> {
-    let due = session.due(call);
-    // A session that has lost its room in the cache must not live on in a fetch that waits.
-    let reading = lease.unless_closed(read(call, due, limits, Some(&mut session)));
-    let mut rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;
+    let mut rows = Vec::new();
+    if let Some(limits) = limits {
+        let due = session.due(call);
+        // A session that has lost its room in the cache must not live on in a fetch that waits.
+        let reading = lease.unless_closed(read(call, due, limits, Some(&mut session)));
+        rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;
+    }
     session.keep_news(&mut rows);
     let id = lease.id();
     lease.give_back(session);
@@ -208,6 +218,20 @@ fn response(session_id: i32, rows: Vec<Row>) -> FetchResponse {
         }
     });
     FetchResponse { session_id, topics: topics.collect(), ..Default::default() }
+}
+
+impl Limits {
+    /// The same, for at most `bytes`. Whole batches seldom fill them exactly, so half is worth an answer.
+    fn within(self, bytes: usize) -> Self {
+        Self { min_bytes: self.min_bytes.min(bytes.div_ceil(2)), max_bytes: self.max_bytes.min(bytes), ..self }
+    }
+}
+
+impl FetchResponse {
+    fn record_bytes(&self) -> usize {
+        let partitions = self.topics.iter().flat_map(|topic| &topic.partitions);
+        partitions.flat_map(|partition| &partition.records.0).map(|batch| batch.len()).sum()
+    }
 }
 
 impl FetchedPartition {
