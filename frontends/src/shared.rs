@@ -8,19 +8,19 @@ use rangelog_cluster::{NewTopic, Topic, TopicChange};
 use rangelog_delivery::{Delivery, GroupDescription, GroupSummary};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    access::Permission::{Admin, Describe},
+    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe},
 };
 
 pub(crate) async fn create_topic(broker: &Broker, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
     let (name, what) = (spec.name.clone(), format!("create topic {:?} with settings {:?}", spec.name, spec.settings));
-    who.change(Need::Topic(Admin, &name), what, broker.cluster().create_topic(spec)).await
+    who.change(Need::Topic(Create, &name), what, broker.cluster().create_topic(spec)).await
 }
 
 /// The topic, which is created if it is missing and the node does so. That takes the same permission as any creation.
 pub(crate) async fn topic_or_new(broker: &Broker, who: &Principal, name: &str) -> Result<Arc<Topic>> {
     match broker.topic(name).await {
         Err(error) if error.kind() == ErrorKind::UnknownTopic && broker.creates_topics() => {
-            let need = Need::Topic(Admin, name);
+            let need = Need::Topic(Create, name);
             who.check(need).await.map_err(|refusal| refusal.context(format_args!("topic {name} does not exist")))?;
             who.change(need, format!("create topic {name:?} on its first use"), broker.topic_for_produce(name)).await
         }
@@ -37,20 +37,29 @@ pub(crate) async fn alter_topic(
     let counts = [("ranges", change.ranges), ("replicas", change.replicas)];
     let counts = String::from_iter(counts.into_iter().filter_map(|(key, count)| Some(format!(" {} {key},", count?))));
     let what = format!("alter topic {name:?}:{counts} settings {:?}", change.settings);
-    who.change(Need::Topic(Admin, name), what, broker.cluster().alter_topic(name, change)).await
+    let has_counts = change.ranges.is_some() || change.replicas.is_some();
+    if has_counts && !change.settings.is_empty() {
+        who.check(Need::Topic(AlterConfigs, name)).await?;
+    }
+    // No single operation on a topic lets a client of Kafka change how many replicas it has.
+    if change.replicas.is_some() {
+        who.check(Need::Topic(Admin, name)).await?;
+    }
+    let need = Need::Topic(if has_counts { Alter } else { AlterConfigs }, name);
+    who.change(need, what, broker.cluster().alter_topic(name, change)).await
 }
 
 pub(crate) async fn delete_topic(broker: &Broker, who: &Principal, name: &str) -> Result<()> {
-    who.change(Need::Topic(Admin, name), format!("delete topic {name:?}"), broker.cluster().delete_topic(name)).await
+    who.change(Need::TopicDeletion(name), format!("delete topic {name:?}"), broker.cluster().delete_topic(name)).await
 }
 
 pub(crate) async fn trim(broker: &Broker, who: &Principal, topic: &Topic, range: u32, start: Offset) -> Result<()> {
     let what = format!("trim range {range} of topic {:?} to offset {start}", topic.name);
-    who.change(Need::Topic(Admin, &topic.name), what, broker.advance_start(topic, range, start)).await
+    who.change(Need::Topic(Delete, &topic.name), what, broker.advance_start(topic, range, start)).await
 }
 
 pub(crate) async fn list_groups(delivery: &Delivery, who: &Principal) -> Result<Vec<GroupSummary>> {
-    Ok(delivery.list_groups().await?.into_iter().filter(|group| who.sees_group(&group.name)).collect())
+    Ok(delivery.list_groups().await?.into_iter().filter(|group| who.lists_group(&group.name)).collect())
 }
 
 /// It has no rows for topics that the client may not see.
@@ -62,5 +71,5 @@ pub(crate) async fn describe_group(delivery: &Delivery, who: &Principal, name: &
 }
 
 pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {
-    who.change(Need::Group(Admin, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
+    who.change(Need::Group(Delete, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
 }

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+import acls
 import secured
 import unsupported
 from secured import ADMINISTRATOR, SOURCE, call
@@ -56,7 +57,7 @@ def request(version, fields=lambda _: {}, *, shows=None, fails=0):
             assert isinstance(error, OSError) or "closed the connection" in str(error)
             return NO_LOGIN
         codes = {int(code) for code in re.findall(r"ErrorCode=(-?\d+)", answer)} - {0}
-        if codes & {29, 30} or (shows and getattr(it, shows) not in answer):
+        if codes & {29, 30, 31} or (shows and getattr(it, shows) not in answer):
             return REFUSED
         return DONE if codes == {fails} - {0} else codes
 
@@ -254,6 +255,17 @@ KAFKA = {
     "AlterConfigs": ("admin topic", request(2, lambda it: resources(it, Configs=SETTING))),
     "IncrementalAlterConfigs": ("admin topic", request(1, lambda it: resources(it, Configs=SETTING))),
     "DescribeLogDirs": ("describe topic", request(4, lambda _: {"Topics": None}, shows="topic")),
+    "DescribeAcls": (ADMINISTRATORS, request(3, lambda it: acls.of_user(it.user).filter())),
+    "CreateAcls": (
+        ADMINISTRATORS,
+        request(3, lambda it: {"Creations": [acls.on_cluster(it.user, acls.READ).creation()]}),
+    ),
+    "DeleteAcls": (ADMINISTRATORS, request(3, lambda it: {"Filters": [acls.of_user(it.user).filter()]})),
+    "DescribeUserScramCredentials": (ADMINISTRATORS, request(0, lambda it: {"Users": [{"Name": it.user}]})),
+    "AlterUserScramCredentials": (
+        ADMINISTRATORS,
+        request(0, lambda it: {"Deletions": [{"Name": it.user, "Mechanism": 1}]}),
+    ),
     "DescribeCluster": (USER, request(1)),
 }
 KAFKA |= {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_access::Need;
+use rangelog_access::{Need, Principal};
 use rangelog_cluster::{Cluster, Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
 use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, Result,
@@ -24,13 +24,16 @@ impl Admin for Frontend {
         let ranges = ranges.or((!elastic).then(|| self.broker.default_ranges()));
         let spec = NewTopic { name, ranges, replicas, settings, elastic, starts, assignments: Vec::new() };
         let topic = shared::create_topic(&self.broker, &who, spec).await?;
-        Ok(Response::new(definition(&topic)))
+        Ok(Response::new(definition(&who, &topic)))
     }
 
     async fn list_topics(&self, request: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
         let (who, metadata) = (opened(request).0, self.broker.cluster().refresh().await?);
-        let mut topics: Vec<_> =
-            metadata.topics().filter(|topic| who.sees_topic(&topic.name)).map(|topic| definition(topic)).collect();
+        let mut topics: Vec<_> = metadata
+            .topics()
+            .filter(|topic| who.sees_topic(&topic.name))
+            .map(|topic| definition(&who, topic))
+            .collect();
         topics.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Response::new(api::ListTopicsResponse { topics }))
     }
@@ -38,6 +41,8 @@ impl Admin for Frontend {
     async fn describe_topic(&self, request: Request<api::DescribeTopicRequest>) -> Answer<api::DescribeTopicResponse> {
         let (who, request) = opened(request);
         who.check(Need::Topic(Permission::Describe, &request.topic)).await?;
+        // An export is made from this answer, and must not lose the settings unnoticed.
+        who.check(Need::Topic(Permission::DescribeConfigs, &request.topic)).await?;
         // Without a leader it still answers: that is when an operator most needs it.
         self.catch_up().await;
         let topic = self.broker.topic(&request.topic).await?;
@@ -54,19 +59,20 @@ impl Admin for Frontend {
             kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, range, kin, end))
         });
         let ranges = ranges.collect();
-        Ok(Response::new(api::DescribeTopicResponse { topic: Some(definition(topic)), ranges }))
+        Ok(Response::new(api::DescribeTopicResponse { topic: Some(definition(&who, topic)), ranges }))
     }
 
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
         let (who, api::AlterTopicRequest { topic, ranges, replicas, settings }) = opened(request);
         let change = TopicChange { ranges, replicas, settings, assignments: Vec::new() };
         let topic = shared::alter_topic(&self.broker, &who, &topic, change).await?;
-        Ok(Response::new(definition(&topic)))
+        Ok(Response::new(definition(&who, &topic)))
     }
 
     async fn split_range(&self, request: Request<api::TopicRange>) -> Answer<api::Succession> {
         let (who, api::TopicRange { topic, range }) = opened(request);
-        let (need, what) = (Need::Topic(Permission::Admin, &topic), format!("split range {range} of topic {topic:?}"));
+        let need = Need::Topic(Permission::Alter, &topic);
+        let what = format!("split range {range} of topic {topic:?}");
         let Succession { parents, children } =
             who.change(need, what, self.broker.cluster().split(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
@@ -74,7 +80,8 @@ impl Admin for Frontend {
 
     async fn merge_range(&self, request: Request<api::TopicRange>) -> Answer<api::Succession> {
         let (who, api::TopicRange { topic, range }) = opened(request);
-        let (need, what) = (Need::Topic(Permission::Admin, &topic), format!("merge range {range} of topic {topic:?}"));
+        let need = Need::Topic(Permission::Alter, &topic);
+        let what = format!("merge range {range} of topic {topic:?}");
         let Succession { parents, children } =
             who.change(need, what, self.broker.cluster().merge(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
@@ -89,7 +96,7 @@ impl Admin for Frontend {
     async fn advance_start(&self, request: Request<api::AdvanceStartRequest>) -> Answer<api::AdvanceStartResponse> {
         let (who, api::AdvanceStartRequest { topic, range, start }) = opened(request);
         // Before it is looked up, so that the answer does not tell whether it exists.
-        who.check(Need::Topic(Permission::Admin, &topic)).await?;
+        who.check(Need::Topic(Permission::Delete, &topic)).await?;
         self.broker.cluster().refresh().await?;
         let topic = self.broker.topic(&topic).await?;
         shared::trim(&self.broker, &who, &topic, range, Offset(start)).await?;
@@ -101,6 +108,8 @@ impl Admin for Frontend {
         let (who, api::AdvanceEndRequest { topic, range, end }) = opened(request);
         let what = format!("advance the end of range {range} of topic {topic:?} to offset {end}");
         let advancing = self.broker.cluster().advance_end(&topic, range, Offset(end));
+        // Kafka has no such operation, so no narrow ACL allows it. One that denies altering the topic still forbids it.
+        who.check(Need::Topic(Permission::Alter, &topic)).await?;
         who.change(Need::Topic(Permission::Admin, &topic), what, advancing).await?;
         Ok(Response::new(api::AdvanceEndResponse {}))
     }
@@ -159,16 +168,19 @@ impl Admin for Frontend {
     }
 }
 
-fn definition(topic: &Topic) -> api::Topic {
+/// It has no settings if the client may not see them.
+fn definition(who: &Principal, topic: &Topic) -> api::Topic {
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
     let settings = topic.settings.entries().into_iter().chain(elasticity).map(|(key, value)| (key.to_owned(), value));
     // Kafka's own settings have no entries, and are shown where they were given.
     let given = topic.overrides.iter().filter(|(key, _)| KafkaSetting::named(key).is_some());
+    let settings = settings.chain(given.map(|(key, value)| (key.clone(), value.clone())));
+    let sees_settings = who.may(Need::Topic(Permission::DescribeConfigs, &topic.name));
     api::Topic {
         name: topic.name.clone(),
         ranges: topic.lineage.as_ref().map_or(topic.ranges.made(), |lineage| lineage.active().len() as u32),
         replicas: topic.replicas,
-        settings: settings.chain(given.map(|(key, value)| (key.clone(), value.clone()))).collect(),
+        settings: settings.filter(|_| sees_settings).collect(),
         elastic: topic.lineage.is_some(),
     }
 }

@@ -4,7 +4,7 @@ use rangelog_access::Need;
 use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
 use rangelog_protocol::{
     Offset, Result,
-    access::Permission::{Describe, Read, Write},
+    access::Permission::{Describe, Read},
     api::{self, group_position::Place, groups_server::Groups, reset_group_request::To},
 };
 use tonic::{Request, Response};
@@ -49,7 +49,7 @@ impl Groups for Frontend {
         let part = range.map(|range| format!("range {range} of ")).unwrap_or_default();
         let verb = if dry_run { "rehearse a reset of" } else { "reset" };
         let what = format!("{verb} group {group:?} in {part}topic {:?} to {:?}", reset.topic, reset.to);
-        let moved = who.change(Need::Group(Write, &group), what, self.delivery.reset_group(reset)).await?;
+        let moved = who.change(Need::GroupReset(&group), what, self.delivery.reset_group(reset)).await?;
         let ranges = moved.into_iter().map(|moved| api::ResetRange {
             range: moved.range,
             before: moved.from.map(|offset| offset.0),
@@ -82,7 +82,7 @@ impl Groups for Frontend {
         let positions = positions.collect::<Result<Vec<_>>>()?;
         let what = format!("set {} positions of group {group:?} in topic {topic:?}", positions.len());
         let setting = self.delivery.store_positions(&group, &topic, positions, kind_numbered(create));
-        who.change(Need::Group(Write, &group), what, setting).await?;
+        who.change(Need::GroupReset(&group), what, setting).await?;
         Ok(Response::new(api::SetPositionsResponse {}))
     }
 

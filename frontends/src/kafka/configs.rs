@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use rangelog_access::Need;
 use rangelog_cluster::{Metadata, Topic, TopicChange};
 use rangelog_protocol::{
     FormatLevel,
@@ -158,6 +159,7 @@ fn of_existing(topic: &Topic, level: FormatLevel) -> Vec<Setting> {
 
 /// What tools ask of a broker, under Kafka's names. The empty name stands for cluster-wide overrides, and has none.
 fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>, Refusal> {
+    call.who.check_now(Need::NodeSettings).map_err(|it| Code::ClusterAuthorizationFailed.because(it.message()))?;
     if name.is_empty() {
         return Ok(Vec::new());
     }
@@ -192,7 +194,7 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
 }
 
 pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
-    let mut view = View::fresh(call, Permission::Describe).await;
+    let mut view = View::fresh(call, Permission::DescribeConfigs).await;
     let mut resources = Vec::new();
     // What is named twice is described once, so that the response is no larger than the cluster makes it.
     for (Asked { kind, name, keys }, _) in once_each(request.resources, |asked| (asked.kind, asked.name.clone())) {
@@ -289,7 +291,7 @@ pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) 
 type Change = (i8, String, Result<BTreeMap<String, String>, Refusal>);
 
 async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_others: bool) -> AlterConfigsResponse {
-    let mut view = View::fresh(call, Permission::Admin).await;
+    let mut view = View::fresh(call, Permission::AlterConfigs).await;
     let mut resources = Vec::new();
     for ((kind, name, settings), once) in once_each(changes, |(kind, name, _)| (*kind, name.clone())) {
         let outcome = async {

@@ -136,7 +136,7 @@ fn distinct(topics: &[WantedTopic]) -> Vec<Name<'_>> {
 }
 
 fn is_creator(call: &Call, topic: &str) -> bool {
-    call.who.may(Need::Topic(Permission::Admin, topic))
+    call.who.may(Need::Topic(Permission::Create, topic))
 }
 
 /// Gives the names that the cluster's limits rule out.

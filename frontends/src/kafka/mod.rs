@@ -21,6 +21,7 @@ mod produce;
 mod quotas;
 mod requests;
 mod sasl;
+mod security;
 mod topics;
 mod unsupported;
 mod wire;

@@ -55,17 +55,27 @@ impl View {
 
     /// A name is refused before it is looked up, so that the answer does not tell whether it exists.
     pub async fn topic(&mut self, name: Name<'_>) -> Found {
+        let permission = self.permission;
+        self.topic_needing(name, |topic| Need::Topic(permission, topic)).await
+    }
+
+    /// As [`View::topic`], for an operation that asks for something other than the view's permission.
+    pub async fn topic_needing(&mut self, name: Name<'_>, need: impl Fn(&str) -> Need<'_>) -> Found {
         if let Name::Text(text) = name {
-            self.permit(text).await?;
+            self.check(need(text)).await?;
             return self.find(name).await;
         }
         let topic = self.find(name).await?;
         // The message would give its name away.
-        self.permit(&topic.name).await.map(|()| topic).map_err(|refusal| refusal.code.into())
+        self.check(need(&topic.name)).await.map_err(|refusal| refusal.code)?;
+        Ok(topic)
     }
 
     pub async fn permit(&mut self, topic: &str) -> Result<(), Refusal> {
-        let need = Need::Topic(self.permission, topic);
+        self.check(Need::Topic(self.permission, topic)).await
+    }
+
+    async fn check(&mut self, need: Need<'_>) -> Result<(), Refusal> {
         if self.who.may(need) {
             return Ok(());
         }

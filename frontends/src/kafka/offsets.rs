@@ -141,7 +141,7 @@ async fn end_of(broker: &Broker, partition: &Partition) -> Result<Offset, Refusa
 }
 
 pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
-    let mut view = View::new(call, Permission::Admin);
+    let mut view = View::new(call, Permission::Delete);
     let mut topics = Vec::new();
     for CutTopic { name, partitions } in request.topics {
         let mut topic = view.topic(Name::Text(&name)).await;

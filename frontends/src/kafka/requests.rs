@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use super::{
     Call, brokers,
     code::Code,
-    configs, epochs, fetch, groups, metadata, offsets, produce, quotas, sasl, topics, unsupported,
+    configs, epochs, fetch, groups, metadata, offsets, produce, quotas, sasl, security, topics, unsupported,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -68,6 +68,9 @@ apis! {
     21 DeleteRecords [0..=2] flexible 2 => offsets::delete_records;
     22 InitProducerId [0..=5] flexible 2 => produce::init_producer_id;
     23 OffsetForLeaderEpoch [2..=4] flexible 4 => epochs::find_ends;
+    29 DescribeAcls [1..=3] flexible 2 => security::acls::describe;
+    30 CreateAcls [1..=3] flexible 2 => security::acls::create;
+    31 DeleteAcls [1..=3] flexible 2 => security::acls::delete;
     32 DescribeConfigs [0..=4] flexible 4 => configs::describe;
     33 AlterConfigs [0..=2] flexible 2 => configs::replace;
     35 DescribeLogDirs [0..=4] flexible 2 => brokers::describe_log_dirs;
@@ -78,6 +81,8 @@ apis! {
     47 OffsetDelete [0..=0] flexible 1 => groups::commit::delete;
     48 DescribeClientQuotas [0..=1] flexible 1 => quotas::describe::describe;
     49 AlterClientQuotas [0..=1] flexible 1 => quotas::alter::alter;
+    50 DescribeUserScramCredentials [0..=0] flexible 0 => security::credentials::describe;
+    51 AlterUserScramCredentials [0..=0] flexible 0 => security::credentials::alter;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
 
     24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
+use rangelog_access::Need;
 use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, NewTopic, Topic, TopicChange};
 use rangelog_protocol::{Error, access::Permission, topic::check_name};
@@ -61,7 +62,7 @@ messages! { Encode:
 }
 
 pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let (mut view, mut wanted) = (View::fresh(call, Permission::Admin).await, Vec::new());
+    let (mut view, mut wanted) = (View::fresh(call, Permission::Create).await, Vec::new());
     for (topic, once) in once_each(request.topics, |topic| topic.name.clone()) {
         wanted.push((once.and(view.permit(&topic.name).await), topic));
     }
@@ -70,7 +71,8 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
     let mut descriptions = MAX_DESCRIBED;
     let creations = stream::iter(wanted).map(|(allowed, wanted)| {
         let plan = allowed.and_then(|()| plan(call.broker(), &view.metadata, &wanted));
-        let is_described = plan.is_ok() && descriptions > 0;
+        let is_described =
+            plan.is_ok() && descriptions > 0 && call.who.may(Need::Topic(Permission::DescribeConfigs, &wanted.name));
         descriptions -= usize::from(is_described);
         async move {
             let created = async { carry_out(call, view, plan?, validate_only, is_described).await }.await;
@@ -151,17 +153,17 @@ async fn carry_out(
 }
 
 pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
-    let mut view = View::fresh(call, Permission::Admin).await;
+    let mut view = View::fresh(call, Permission::Delete).await;
     let named = request.names.into_iter().map(|name| DoomedTopic { name: Some(name), id: Uuid::default() });
     let mut doomed = Vec::new();
     for (DoomedTopic { name, id }, once) in once_each(named.chain(request.topics), |it| (it.name.clone(), it.id)) {
         let topic = match (&name, id == Uuid::default()) {
-            (Some(name), true) => find(&mut view, Name::Text(name)).await,
-            (None, false) => find(&mut view, Name::Id(id)).await,
+            (Some(name), true) => view.topic_needing(Name::Text(name), |it| Need::TopicDeletion(it)).await,
+            (None, false) => view.topic_needing(Name::Id(id), |it| Need::TopicDeletion(it)).await,
             _ => Err(Code::InvalidRequest.because("give a topic's name or its id")),
         };
         let (name, id) = topic.as_ref().map_or((name, id), |topic| (Some(topic.name.clone()), view.id_of(topic.id)));
-        doomed.push((name, id, once.and(topic)));
+        doomed.push((name, id, once.and(topic.map_err(retriable))));
     }
     let deletions = stream::iter(doomed).map(|(name, id, topic)| async move {
         let deleted = async {
@@ -174,7 +176,7 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
 }
 
 pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
-    let mut view = View::fresh(call, Permission::Admin).await;
+    let mut view = View::fresh(call, Permission::Alter).await;
     let mut plans = Vec::new();
     for (growth, once) in once_each(request.topics, |growth| growth.name.clone()) {
         let topic = once.and(find(&mut view, Name::Text(&growth.name)).await);
@@ -215,10 +217,14 @@ fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<To
 
 /// As [`View::topic`], with the code for doubt that administrative clients retry.
 pub(super) async fn find(view: &mut View, name: Name<'_>) -> Found {
-    view.topic(name).await.map_err(|refusal| match refusal.code {
+    view.topic(name).await.map_err(retriable)
+}
+
+fn retriable(refusal: Refusal) -> Refusal {
+    match refusal.code {
         Code::NotLeaderOrFollower => Refusal { code: Code::NotController, ..refusal },
         _ => refusal,
-    })
+    }
 }
 
 pub(super) fn invalid(code: Code) -> impl Fn(Error) -> Refusal {

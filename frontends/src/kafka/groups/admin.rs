@@ -68,7 +68,7 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> L
     };
     let mut phases = vec![ClassicPhase::Empty, ClassicPhase::Joining, ClassicPhase::Syncing, ClassicPhase::Stable];
     phases.retain(|&phase| passes(&request.types, GROUP_TYPE) && passes(&request.states, state(phase)));
-    let listed = groups.into_iter().filter(|it| phases.contains(&it.phase()) && call.who.sees_group(&it.group));
+    let listed = groups.into_iter().filter(|it| phases.contains(&it.phase()) && call.who.lists_group(&it.group));
     let listed = listed.map(|it| ListedGroup {
         state: state(it.phase()).to_owned(),
         group: it.group,

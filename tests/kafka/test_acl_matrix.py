@@ -1,0 +1,215 @@
+"""Every operation, tried under each of many sets of ACLs. The expectations are Kafka's, and hold on both brokers."""
+
+import re
+
+import pytest
+
+import acls
+from acls import CLUSTER, DENY, GROUP, PREFIXED, TOPIC, Acl, fresh, of_user, session, upsertion
+from harness.cluster import Login
+from harness.waiting import until
+from wire import batch
+
+pytestmark = [pytest.mark.secured, pytest.mark.parametrize("size", [1])]
+
+REFUSALS = {29, 30, 31}
+# A request that would be allowed asks for nothing or for the impossible, so that one topic and one group serve all.
+SETTING = [{"Name": "retention.ms", "Value": "100000000"}]
+
+
+def partitions(it, rows, name="Name", key="Partitions"):
+    return [{name: it["topic"], key: rows}]
+
+
+def settings(it, **more):
+    return {"Resources": [{"ResourceType": 2, "ResourceName": it["topic"]} | more]}
+
+
+def nobodys():
+    return Acl("User:nobody", acls.READ, CLUSTER, "kafka-cluster")
+
+
+# By name: the request, its version, its fields, and what its answer must name if it is a list.
+OPERATIONS = {
+    "produce": (
+        "Produce",
+        9,
+        lambda it: {"Acks": -1, "TopicData": partitions(it, [{"Records": batch([b"v"])}], key="PartitionData")},
+    ),
+    "fetch": ("Fetch", 12, lambda it: {"Topics": partitions(it, [{}], "Topic")}),
+    "offsets": ("ListOffsets", 7, lambda it: {"ReplicaId": -1, "Topics": partitions(it, [{"Timestamp": -1}])}),
+    "metadata": ("Metadata", 12, lambda it: {"Topics": [{"Name": it["topic"]}], "AllowAutoTopicCreation": False}),
+    "list-topics": ("Metadata", 12, lambda _: {"Topics": None}, "topic"),
+    "create": (
+        "CreateTopics",
+        7,
+        lambda it: {"Topics": [{"Name": it["topic"], "NumPartitions": 1, "ReplicationFactor": 1}], "timeoutMs": 30_000},
+    ),
+    "grow": (
+        "CreatePartitions",
+        3,
+        lambda it: {"Topics": [{"Name": it["topic"], "Count": 1, "Assignments": None}], "TimeoutMs": 30_000},
+    ),
+    "trim": ("DeleteRecords", 2, lambda it: {"Topics": partitions(it, [{"Offset": 0}]), "TimeoutMs": 30_000}),
+    "settings": ("DescribeConfigs", 4, lambda it: settings(it, ConfigurationKeys=["retention.ms"])),
+    "set": ("IncrementalAlterConfigs", 1, lambda it: settings(it, Configs=SETTING)),
+    "replace": ("AlterConfigs", 2, lambda it: settings(it, Configs=SETTING)),
+    "heartbeat": ("Heartbeat", 3, lambda it: {"GroupId": it["group"], "MemberId": "outsider"}),
+    "commit": ("OffsetCommit", 8, lambda it: {"GroupId": it["group"], "Topics": partitions(it, [{}])}),
+    "positions": (
+        "OffsetFetch",
+        7,
+        lambda it: {"GroupId": it["group"], "Topics": partitions(it, [0], key="PartitionIndexes")},
+    ),
+    "describe-group": ("DescribeGroups", 5, lambda it: {"Groups": [it["group"]]}),
+    "list-groups": ("ListGroups", 4, lambda _: {}, "group"),
+    "forget": ("OffsetDelete", 0, lambda it: {"GroupId": it["group"], "Topics": partitions(it, [{}])}),
+    "delete-group": ("DeleteGroups", 2, lambda it: {"GroupsNames": [it["group"]]}),
+    "acls": ("DescribeAcls", 3, lambda _: nobodys().filter()),
+    "create-acls": ("CreateAcls", 3, lambda _: {"Creations": [nobodys()._replace(name="wrong").creation()]}),
+    "delete-acls": ("DeleteAcls", 3, lambda _: {"Filters": [nobodys().filter()]}),
+    "users": ("DescribeUserScramCredentials", 0, lambda _: {"Users": [{"Name": "admin"}]}),
+    "alter-users": ("AlterUserScramCredentials", 0, lambda _: {"Upsertions": [upsertion(Login("nobody", "a"), 1)]}),
+    "delete": ("DeleteTopics", 5, lambda it: {"TopicNames": [it["topic"]], "TimeoutMs": 30_000}),
+}
+
+SEE = "offsets metadata list-topics"
+SEE_GROUP = "describe-group list-groups"
+ALL_ON_TOPIC = f"{SEE} produce fetch create grow trim settings set replace delete"
+SEE_CLUSTER = "acls users list-groups"
+ALTER_CLUSTER = f"{SEE_CLUSTER} create-acls delete-acls alter-users"
+
+
+def but(everything, *missing):
+    return " ".join(set(everything.split()) - set(" ".join(missing).split()))
+
+
+# Each ACL is `[deny] OPERATION RESOURCE [VARIANT]`.
+MATRIX = {
+    "": "",
+    "read topic": f"{SEE} fetch",
+    "write topic": f"{SEE} produce",
+    "create topic": "create",
+    "delete topic": f"{SEE} trim delete",
+    "alter topic": f"{SEE} grow",
+    "describe topic": SEE,
+    "describe_configs topic": "settings",
+    "alter_configs topic": "settings set replace",
+    "cluster_action topic, idempotent_write topic": "",
+    "all topic": ALL_ON_TOPIC,
+    "read group": f"{SEE_GROUP} heartbeat",
+    "describe group, describe topic": f"{SEE} {SEE_GROUP} positions",
+    "read group, describe topic": f"{SEE} {SEE_GROUP} heartbeat positions",
+    "read group, read topic": f"{SEE} {SEE_GROUP} fetch heartbeat positions commit",
+    "write group, read topic": f"{SEE} {SEE_GROUP} fetch positions",
+    "delete group, read topic": f"{SEE} {SEE_GROUP} fetch positions forget delete-group",
+    "create group, alter_configs group": "",
+    "all group": f"{SEE_GROUP} heartbeat delete-group",
+    "describe cluster": SEE_CLUSTER,
+    "alter cluster": ALTER_CLUSTER,
+    "create cluster": "create",
+    "delete cluster": f"{SEE_CLUSTER} delete",
+    "alter_configs cluster, cluster_action cluster, idempotent_write cluster": "",
+    "all cluster": f"{ALTER_CLUSTER} create delete",
+    "all topic, deny read topic": but(ALL_ON_TOPIC, "fetch"),
+    "all topic, deny describe topic": but(ALL_ON_TOPIC, SEE, "delete"),
+    "all topic, deny alter_configs topic": but(ALL_ON_TOPIC, "set replace"),
+    "all topic, deny delete topic, deny create topic": but(ALL_ON_TOPIC, "trim delete create"),
+    "read topic, deny all topic": "",
+    "create cluster, deny all topic": "create",
+    "all cluster, deny alter cluster": f"{SEE_CLUSTER} create delete",
+    "all group, read topic, deny read group": f"{SEE} {SEE_GROUP} fetch positions forget delete-group",
+    "read topic star, read group star": f"{SEE} {SEE_GROUP} fetch heartbeat positions commit",
+    "read topic prefix, write topic longer": f"{SEE} fetch",
+    "read topic everyone": f"{SEE} fetch",
+    "read topic here, write topic elsewhere": f"{SEE} fetch",
+    "read topic block, write topic other_block": f"{SEE} fetch",
+    "all topic, deny read topic everyone, deny write topic prefix": but(ALL_ON_TOPIC, "fetch produce"),
+    "all topic, deny read topic here, deny write topic elsewhere": but(ALL_ON_TOPIC, "fetch"),
+    "all topic prefix, deny write topic star, deny read topic block": but(ALL_ON_TOPIC, "fetch produce"),
+}
+
+
+def parsed(text, user, names):
+    words = text.split()
+    is_denial = words[0] == "deny"
+    operation, resource, *variant = words[is_denial:]
+    name = names[resource]
+    kind = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER}[resource]
+    acl = Acl(f"User:{user}", getattr(acls, operation.upper()), kind, name)
+    variants = {
+        "": {},
+        "star": {"name": "*"},
+        "prefix": {"name": name[:-1], "pattern": PREFIXED},
+        "longer": {"name": name + "x", "pattern": PREFIXED},
+        "everyone": {"principal": "User:*"},
+        "here": {"host": "127.0.0.1"},
+        "elsewhere": {"host": "127.0.0.2"},
+        "block": {"host": "127.0.0.0/8"},
+        "other_block": {"host": "127.1.0.0/16"},
+    }
+    return acl._replace(**variants["".join(variant)], **({"effect": DENY} if is_denial else {}))
+
+
+def codes(answer):
+    return {int(code) for code in re.findall(r"ErrorCode=(-?\d+)", str(answer))}
+
+
+def is_allowed(client, names, api, version, fields, listed=None):
+    answer = client.ask(api, version, **fields(names))
+    return names[listed] in str(answer) if listed else not codes(answer) & REFUSALS
+
+
+@pytest.mark.parametrize("row", MATRIX)
+def test_acls_allow_what_they_do_in_kafka(cluster, row):
+    root = session(cluster)
+    names = {"topic": fresh("topic"), "group": fresh("group"), "cluster": "kafka-cluster"}
+    root.ask("FindCoordinator", 3, Key=names["group"])
+    for setup in ("create", "produce", "commit"):
+        api, version, fields = OPERATIONS[setup]
+        until(f"{api} is done", lambda: codes(root.ask(api, version, **fields(names))) == {0})  # noqa: B023
+
+    login = root.new_user()
+    held = [parsed(text, login.user, names) for text in row.split(", ") if text]
+    root.create(*held or [nobodys()._replace(principal=f"User:{login.user}-other")])
+    client = session(cluster, login)
+    allowed = {name for name, operation in OPERATIONS.items() if is_allowed(client, names, *operation)}
+    root.delete(of_user(f"{login.user}-other"), *held)
+    assert allowed == set(MATRIX[row].split())
+
+
+@pytest.mark.parametrize("operation", range(acls.ALL, acls.IDEMPOTENT_WRITE + 1))
+def test_a_client_is_told_the_operations_that_its_acls_allow(cluster, operation):
+    root, topic = session(cluster), fresh("topic")
+    login = root.new_user()
+    resources = [(TOPIC, topic), (GROUP, topic), (CLUSTER, "kafka-cluster")]
+    root.create(
+        *(Acl(f"User:{login.user}", it, *resource) for resource in resources for it in {operation, acls.DESCRIBE})
+    )
+    root.ask("CreateTopics", 7, **OPERATIONS["create"][2]({"topic": topic}))
+    root.ask("FindCoordinator", 3, Key=topic)
+    client = session(cluster, login)
+
+    def answered(api, version, **fields):
+        return until(f"{api} is done", lambda: codes(it := client.ask(api, version, **fields)) == {0} and it)
+
+    def expected(*meaningful):
+        implied = {acls.ALL: meaningful, acls.ALTER_CONFIGS: [acls.DESCRIBE_CONFIGS]}.get(operation, [])
+        return sum(1 << it for it in {operation, acls.DESCRIBE, *implied} & set(meaningful))
+
+    common = acls.DESCRIBE, acls.DESCRIBE_CONFIGS, acls.ALTER_CONFIGS
+    [row] = answered("Metadata", 12, Topics=[{"Name": topic}], IncludeTopicAuthorizedOperations=True).Topics
+    assert row.TopicAuthorizedOperations == expected(*common, *range(acls.READ, acls.ALTER + 1))
+    [row] = answered("DescribeGroups", 5, Groups=[topic], IncludeAuthorizedOperations=True).Groups
+    assert row.AuthorizedOperations == expected(*common, acls.READ, acls.DELETE)
+    row = answered("DescribeCluster", 1, IncludeClusterAuthorizedOperations=True)
+    changes = acls.CREATE, acls.ALTER, acls.CLUSTER_ACTION, acls.IDEMPOTENT_WRITE
+    assert row.ClusterAuthorizedOperations == expected(*common, *changes)
+
+
+def test_a_nodes_settings_can_be_denied(cluster):
+    root = session(cluster)
+    login = root.new_user()
+    root.create(acls.on_cluster(login.user, acls.ALL), acls.on_cluster(login.user, acls.DESCRIBE_CONFIGS, DENY))
+    node = {"Resources": [{"ResourceType": 4, "ResourceName": "1"}]}
+    assert codes(session(cluster, login).ask("DescribeConfigs", 4, **node)) == {31}
