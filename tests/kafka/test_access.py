@@ -266,6 +266,23 @@ KAFKA = {
         ADMINISTRATORS,
         request(0, lambda it: {"Deletions": [{"Name": it.user, "Mechanism": 1}]}),
     ),
+    "DescribeTopicPartitions": ("describe topic", request(0, lambda it: {"Topics": [{"Name": it.topic}]})),
+    "DescribeTopicPartitions of all": ("describe topic", request(0, shows="topic")),
+    "AlterReplicaLogDirs": (
+        ADMINISTRATORS,
+        request(2, lambda it: {"Dirs": [{"Path": "/none", "Topics": partitions(it, [0])}]}, fails=57),
+    ),
+    "ElectLeaders": (ADMINISTRATORS, request(2, lambda _: {"TopicPartitions": None})),
+    "AlterPartitionReassignments": (
+        ADMINISTRATORS,
+        request(1, lambda it: {"Topics": partitions(it, [{"Replicas": [1]}])}),
+    ),
+    "ListPartitionReassignments": (ADMINISTRATORS, request(0)),
+    "IncrementalAlterConfigs of a node": (ADMINISTRATORS, request(1, lambda _: {"Resources": [{"ResourceType": 4}]})),
+    "ListConfigResources": (ADMINISTRATORS, request(1, shows="topic")),
+    "DescribeQuorum": (ADMINISTRATORS, request(2)),
+    "UpdateFeatures": (ADMINISTRATORS, request(2)),
+    "UnregisterBroker": (ADMINISTRATORS, request(0, lambda _: {"BrokerId": 9}, fails=102)),
     "DescribeCluster": (USER, request(1)),
 }
 KAFKA |= {

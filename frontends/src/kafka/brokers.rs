@@ -1,8 +1,8 @@
-//! The nodes, as Kafka's clients see them: DescribeCluster and DescribeLogDirs.
+//! The nodes, as Kafka's clients see them, and DescribeCluster.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use rangelog_cluster::{Member, Metadata, Range, Topic};
+use rangelog_cluster::{Member, Metadata};
 use rangelog_protocol::{NodeId, access::Permission};
 
 use super::{Call, code::Code, names::View, operations, wire::messages};
@@ -75,8 +75,6 @@ messages! { Decode:
         endpoint_type: i8 [1..] = BROKER_ENDPOINTS,
         with_fenced: bool [2..],
     }
-    struct DescribeLogDirsRequest { topics: Option<Vec<WantedTopic>> }
-    struct WantedTopic { name: String, partitions: Vec<i32> }
 }
 
 messages! { Encode:
@@ -91,11 +89,6 @@ messages! { Encode:
         operations: i32 = operations::OMITTED,
     }
     struct DescribedBroker { id: i32, host: String, port: i32, rack: Option<String>, is_fenced: bool [2..] }
-
-    struct DescribeLogDirsResponse { throttle_ms: i32, error: Code [3..], directories: Vec<Directory> }
-    struct Directory { error: Code, path: String, topics: Vec<HeldTopic>, total_bytes: i64 [4..], free_bytes: i64 [4..] }
-    struct HeldTopic { name: String, partitions: Vec<HeldPartition> }
-    struct HeldPartition { index: i32, bytes: i64, offset_lag: i64, is_future: bool }
 }
 
 pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterRequest) -> DescribeClusterResponse {
@@ -119,44 +112,4 @@ pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterReques
         operations: operations::on_cluster(&call.who, request.with_operations),
         ..Default::default()
     }
-}
-
-pub(super) async fn describe_log_dirs(call: &Call, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse {
-    let (broker, me) = (call.broker(), call.broker().cluster().me());
-    let metadata = View::fresh(call, Permission::Describe).await.metadata;
-    let wanted: Option<BTreeSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
-        topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| (&*topic.name, index))).collect()
-    });
-    let held = |range: &Range| {
-        let sealed = range.sealed.iter().filter(|sealed| sealed.holders.contains(&me)).map(|sealed| sealed.bytes);
-        let active = range.active.iter().filter(|active| active.replicas.contains(&me));
-        sealed.chain(active.map(|active| broker.stored_bytes(active.segment))).reduce(|a, b| a + b)
-    };
-    let describe = |topic: &Topic| {
-        let mut sizes = BTreeMap::new();
-        for range in topic.ranges.ids().filter_map(|range| metadata.range(range)) {
-            // A range of an elastic topic counts for the first of its partitions.
-            let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
-            let index = kin.map_or(range.number, |kin| topic.settings.elasticity.partitions.of_hash(kin.span.first()));
-            held(range).inspect(|bytes| *sizes.entry(index as i32).or_default() += *bytes as i64);
-        }
-        sizes.retain(|&index, _| wanted.as_ref().is_none_or(|it| it.contains(&(&*topic.name, index))));
-        let partitions = Vec::from_iter(sizes.into_iter().map(|(index, bytes)| HeldPartition {
-            index,
-            bytes,
-            ..Default::default()
-        }));
-        (!partitions.is_empty()).then(|| HeldTopic { name: topic.name.clone(), partitions })
-    };
-    let topics = metadata
-        .topics()
-        .filter(|topic| call.who.sees_topic(&topic.name))
-        .filter_map(|topic| describe(topic))
-        .collect();
-
-    let disk = broker.runtime().disk().clone();
-    let space = broker.runtime().blocking(move || disk.space()).await;
-    let (total_bytes, free_bytes) = space.map_or((-1, -1), |space| (space.total as i64, space.free as i64));
-    let directory = Directory { error: Code::None, path: "segments".to_owned(), topics, total_bytes, free_bytes };
-    DescribeLogDirsResponse { directories: vec![directory], ..Default::default() }
 }

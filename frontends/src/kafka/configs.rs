@@ -1,5 +1,5 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. Values are given as Kafka's plain numbers, however they
-//! were written. A node's settings are read-only.
+//! were written. A node's settings are read-only, but for its throttles.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,6 +16,7 @@ use rangelog_protocol::{
 
 use super::{
     Call,
+    admin::throttles::{self, InForce},
     code::{Code, Refusal},
     names::{Name, View},
     topics::{find, invalid, once_each},
@@ -26,13 +27,15 @@ use crate::shared;
 /// The topics whose settings one response lists. Each takes about a hundred times the bytes that asked for it.
 const MAX_DESCRIBED: usize = 20_000;
 
-mod resource {
+pub(super) mod resource {
     pub const TOPIC: i8 = 2;
     pub const BROKER: i8 = 4;
 }
 
 mod source {
     pub const TOPIC: i8 = 1;
+    pub const NODE: i8 = 2;
+    pub const EVERY_NODE: i8 = 3;
     pub const DEFAULT: i8 = 5;
 }
 
@@ -93,13 +96,11 @@ pub(super) struct Setting {
     pub name: &'static str,
     pub value: String,
     kind: Type,
-    is_default: bool,
+    pub source: i8,
 }
 
-impl Setting {
-    pub fn source(&self) -> i8 {
-        if self.is_default { source::DEFAULT } else { source::TOPIC }
-    }
+fn source_in(overrides: &BTreeMap<String, String>, name: &str) -> i8 {
+    if overrides.contains_key(name) { source::TOPIC } else { source::DEFAULT }
 }
 
 fn ms(duration: Duration) -> String {
@@ -132,7 +133,7 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32, leve
         };
         (setting.key, value, kind)
     });
-    let setting = |(name, value, kind)| Setting { name, value, kind, is_default: !overrides.contains_key(name) };
+    let setting = |(name, value, kind)| Setting { name, value, kind, source: source_in(overrides, name) };
     let mut all: Vec<_> = own.into_iter().chain(kafkas).map(setting).collect();
     all.sort_by_key(|setting| setting.name);
     all
@@ -150,21 +151,23 @@ fn of_existing(topic: &Topic, level: FormatLevel) -> Vec<Setting> {
         ("split.max_ranges", elasticity.max_ranges.to_string(), Type::Long),
         ("split.min_ranges", elasticity.min_ranges.to_string(), Type::Long),
     ];
-    let setting = |(name, value, kind)| Setting { name, value, kind, is_default: !topic.overrides.contains_key(name) };
+    let setting = |(name, value, kind)| Setting { name, value, kind, source: source_in(&topic.overrides, name) };
     let mut all = of_topic(&topic.overrides, topic.replicas, level);
     all.extend(elastic.into_iter().filter(|_| topic.lineage.is_some()).map(setting));
     all.sort_by_key(|setting| setting.name);
     all
 }
 
-/// What tools ask of a broker, under Kafka's names. The empty name stands for cluster-wide overrides, and has none.
+/// What tools ask of a broker, under Kafka's names. The empty name stands for what is set for every node.
 fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>, Refusal> {
     call.who.check_now(Need::NodeSettings).map_err(|it| Code::ClusterAuthorizationFailed.because(it.message()))?;
-    if name.is_empty() {
-        return Ok(Vec::new());
-    }
-    if !metadata.members().any(|member| member.label.to_string() == name) {
-        return Err(Code::InvalidRequest.because("the cluster has no node with that id"));
+    let node = throttles::node_named(metadata, name)?;
+    let throttles = throttles::in_force(metadata, node).map(|InForce { name, bytes_per_second, is_own }| {
+        let source = if is_own { source::NODE } else { source::EVERY_NODE };
+        Setting { name, value: bytes_per_second.to_string(), kind: Type::Long, source }
+    });
+    if node.is_none() {
+        return Ok(throttles.collect());
     }
     let replicas = metadata.default_replicas();
     let own = [
@@ -189,8 +192,8 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
         };
         Some(Setting { name, ..setting })
     });
-    let own = own.into_iter().map(|(name, value, kind)| Setting { name, value, kind, is_default: true });
-    Ok(own.chain(defaults).collect())
+    let own = own.into_iter().map(|(name, value, kind)| Setting { name, value, kind, source: source::DEFAULT });
+    Ok(own.chain(defaults).chain(throttles).collect())
 }
 
 pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
@@ -204,14 +207,15 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
             _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic, view.metadata.format_level())),
         };
         let row = |setting: Setting| {
-            let (name, source) = (setting.name.to_owned(), setting.source());
+            let (name, source) = (setting.name.to_owned(), setting.source);
             let synonym = || Synonym { name: name.clone(), value: setting.value.clone(), source };
             SettingRow {
                 synonyms: request.with_synonyms.then(synonym).into_iter().collect(),
                 name,
                 value: setting.value,
-                is_read_only: kind == resource::BROKER || setting.name == Elasticity::PARTITIONS,
-                is_default: setting.is_default,
+                is_read_only: kind == resource::BROKER && source == source::DEFAULT
+                    || setting.name == Elasticity::PARTITIONS,
+                is_default: source == source::DEFAULT,
                 source,
                 kind: setting.kind as i8,
                 ..Default::default()
@@ -233,7 +237,6 @@ async fn topic(view: &mut View, kind: i8, name: &str) -> Result<std::sync::Arc<T
             check_name(name).map_err(invalid(Code::InvalidTopic))?;
             find(view, Name::Text(name)).await
         }
-        resource::BROKER => Err(Code::InvalidConfig.because("a node's settings are given when it starts; use --set")),
         _ => Err(Code::InvalidRequest.because("only topics and brokers have settings")),
     }
 }
@@ -260,7 +263,7 @@ fn distinct(
 fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
     let may_be_empty = KafkaSetting::named(name).is_some_and(|setting| setting.default.is_empty());
     let value = value.clone().filter(|value| may_be_empty || !value.trim().is_empty());
-    value.ok_or_else(|| Code::InvalidConfig.because(format!("topic setting {name:?} needs a value")))
+    value.ok_or_else(|| Code::InvalidConfig.because(format!("setting {name:?} needs a value")))
 }
 
 /// AlterConfigs: a setting that is not named goes back to its default, unless it is read-only.
@@ -295,7 +298,11 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
     let mut resources = Vec::new();
     for ((kind, name, settings), once) in once_each(changes, |(kind, name, _)| (*kind, name.clone())) {
         let outcome = async {
-            let topic = once.and(topic(&mut view, kind, &name).await)?;
+            once?;
+            if kind == resource::BROKER {
+                return throttles::alter(call, &name, settings?, validate_only, resets_others).await;
+            }
+            let topic = topic(&mut view, kind, &name).await?;
             let mut change = TopicChange { settings: settings?, ..TopicChange::default() };
             for key in topic.overrides.keys().filter(|key| resets_others && *key != Elasticity::PARTITIONS) {
                 change.settings.entry(key.clone()).or_default();

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
-use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{ErrorKind, NodeId, RangeId, access::Permission, topic::check_name};
+use rangelog_cluster::{Assignment, Metadata, Range, Topic};
+use rangelog_protocol::{ErrorKind, NodeId, NodeLabel, access::Permission, topic::check_name};
 
 use super::{
     Call,
+    assignments::to_ids,
     brokers::{Endpoint, Endpoints},
     code::Code,
     elastic,
@@ -155,37 +156,76 @@ async fn create_missing<'a>(call: &Call, view: &mut View, names: &[Name<'a>]) ->
 }
 
 fn topic_row(view: &View, endpoints: &Endpoints, topic: &Topic) -> TopicRow {
-    let mut ring = Vec::from_iter(view.metadata.members());
-    ring.sort_by_key(|member| member.label);
-    let ring = Vec::from_iter(ring.into_iter().map(|member| endpoints.get(member.id)));
-    let row = |number| match topic.lineage {
-        Some(_) => elastic::partition_row(topic, number, &ring),
-        None => PartitionRow { index: number as i32, ..partition_row(&view.metadata, endpoints, topic.ranges[number]) },
-    };
     TopicRow {
         name: Some(topic.name.clone()),
         id: view.id_of(topic.id),
-        partitions: (0..partition_count(topic)).map(row).collect(),
+        partitions: partition_rows(&view.metadata, endpoints, topic, 0..partition_count(topic)),
         ..Default::default()
     }
 }
 
-fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: RangeId) -> PartitionRow {
-    let active = metadata.range(range).and_then(|range| range.active.as_ref());
-    let replicas = active.map_or(&[][..], |active| &active.replicas);
+pub(super) fn partition_rows(
+    metadata: &Metadata,
+    endpoints: &Endpoints,
+    topic: &Topic,
+    numbers: impl Iterator<Item = u32>,
+) -> Vec<PartitionRow> {
+    let mut ring = Vec::from_iter(metadata.members());
+    ring.sort_by_key(|member| member.label);
+    let ring = Vec::from_iter(ring.into_iter().map(|member| endpoints.get(member.id)));
+    let row = |number| match metadata.range_of(topic, number) {
+        _ if topic.lineage.is_some() => elastic::partition_row(topic, number, &ring),
+        Some(range) => partition_row(metadata, endpoints, range),
+        None => {
+            PartitionRow { error: Code::LeaderNotAvailable, index: number as i32, leader: -1, ..Default::default() }
+        }
+    };
+    numbers.map(row).collect()
+}
+
+/// Whether a range takes writes, or will once a failover is over.
+pub(super) fn is_served(metadata: &Metadata, range: &Range) -> bool {
+    let is_alive = |&node: &NodeId| metadata.member(node).is_some_and(|member| member.alive);
+    range.active.as_ref().is_some_and(|active| active.stuck.is_none() && active.replicas.iter().any(is_alive))
+}
+
+fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range) -> PartitionRow {
+    let replicas = range.active.as_ref().map_or(&[][..], |active| &active.replicas);
     let is_alive = |node: &NodeId| metadata.member(*node).is_some_and(|member| member.alive);
     let label = |node: &NodeId| metadata.label_of(*node).map(|label| label.0 as i32);
 
     // While a dead primary is replaced, another replica takes requests and holds them, so clients see no error.
     let nearest = endpoints.first_of(replicas);
-    let is_served = replicas.iter().any(is_alive) && active.is_some_and(|active| active.stuck.is_none());
-    let leader = endpoints.or_this_node(nearest).filter(|_| is_served);
-    PartitionRow {
+    let leader = endpoints.or_this_node(nearest).filter(|_| is_served(metadata, range));
+    let mut row = PartitionRow {
         error: if leader.is_some() { Code::None } else { Code::LeaderNotAvailable },
+        index: range.number as i32,
         leader: leader.map_or(-1, |leader| leader.id),
         replicas: replicas.iter().filter_map(label).collect(),
         in_sync: replicas.iter().filter(|node| is_alive(node)).filter_map(label).collect(),
         offline: replicas.iter().filter(|node| !is_alive(node)).filter_map(label).collect(),
         ..Default::default()
+    };
+    if let Some(assignment) = &range.assignment {
+        follow_assignment(&mut row, metadata, assignment);
+    }
+    row
+}
+
+/// Puts the replicas in the assignment's order. During a move the old nodes stay listed, and the new ones are not in
+/// sync, as in Kafka: a tool that watches the row must not take the move for done, and have the old nodes removed.
+fn follow_assignment(row: &mut PartitionRow, metadata: &Metadata, assignment: &Assignment) {
+    let assigned = to_ids(&assignment.nodes);
+    if let Some(origin) = &assignment.origin {
+        let origin = to_ids(&origin.nodes);
+        let is_alive = |id: &i32| metadata.member_labelled(NodeLabel(*id as u32)).is_some_and(|member| member.alive);
+        let all = BTreeSet::from_iter(assigned.iter().chain(&origin).chain(&row.replicas).copied());
+        row.in_sync =
+            all.iter().copied().filter(|id| is_alive(id) && (origin.contains(id) || *id == row.leader)).collect();
+        row.offline = all.iter().copied().filter(|id| !is_alive(id)).collect();
+        row.replicas = all.into_iter().collect();
+    }
+    for nodes in [&mut row.replicas, &mut row.in_sync] {
+        nodes.sort_by_key(|id| assigned.iter().position(|it| it == id).unwrap_or(assigned.len()));
     }
 }

@@ -4,6 +4,8 @@
 //! messages and its handler. A partition is a range, its leader is the primary, and leader epochs are always -1.
 //! `elastic` shows the topics for which the first is not so.
 
+mod admin;
+mod assignments;
 mod brokers;
 mod code;
 mod configs;
@@ -17,6 +19,7 @@ mod metadata;
 mod names;
 mod offsets;
 mod operations;
+mod partitions;
 mod produce;
 mod quotas;
 mod requests;

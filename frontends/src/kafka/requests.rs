@@ -6,9 +6,12 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 
 use super::{
-    Call, brokers,
+    Call,
+    admin::{self, features},
+    brokers,
     code::Code,
-    configs, epochs, fetch, groups, metadata, offsets, produce, quotas, sasl, security, topics, unsupported,
+    configs, epochs, fetch, groups, metadata, offsets, partitions, produce, quotas, sasl, security, topics,
+    unsupported,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -73,17 +76,26 @@ apis! {
     31 DeleteAcls [1..=3] flexible 2 => security::acls::delete;
     32 DescribeConfigs [0..=4] flexible 4 => configs::describe;
     33 AlterConfigs [0..=2] flexible 2 => configs::replace;
-    35 DescribeLogDirs [0..=4] flexible 2 => brokers::describe_log_dirs;
+    34 AlterReplicaLogDirs [1..=2] flexible 2 => admin::log_dirs::alter;
+    35 DescribeLogDirs [0..=5] flexible 2 => admin::log_dirs::describe;
     36 SaslAuthenticate [0..=2] flexible 2 => sasl::late_token;
     37 CreatePartitions [0..=3] flexible 2 => topics::add_partitions;
     42 DeleteGroups [0..=3] flexible 2 => groups::admin::delete;
+    43 ElectLeaders [0..=2] flexible 2 => admin::elections::elect;
     44 IncrementalAlterConfigs [0..=1] flexible 1 => configs::amend;
+    45 AlterPartitionReassignments [0..=1] flexible 0 => admin::reassignments::alter;
+    46 ListPartitionReassignments [0..=0] flexible 0 => admin::reassignments::list;
     47 OffsetDelete [0..=0] flexible 1 => groups::commit::delete;
     48 DescribeClientQuotas [0..=1] flexible 1 => quotas::describe::describe;
     49 AlterClientQuotas [0..=1] flexible 1 => quotas::alter::alter;
     50 DescribeUserScramCredentials [0..=0] flexible 0 => security::credentials::describe;
     51 AlterUserScramCredentials [0..=0] flexible 0 => security::credentials::alter;
+    55 DescribeQuorum [0..=2] flexible 0 => admin::quorum::describe;
+    57 UpdateFeatures [0..=2] flexible 0 => admin::features::update;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
+    64 UnregisterBroker [0..=0] flexible 0 => admin::unregister::unregister;
+    74 ListConfigResources [0..=1] flexible 0 => admin::resources::list;
+    75 DescribeTopicPartitions [0..=0] flexible 0 => partitions::describe;
 
     24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;
     25 AddOffsetsToTxn [0..=4] flexible 3 => unsupported::transactions::end;
@@ -167,14 +179,29 @@ messages! { Decode:
 }
 
 messages! { Encode:
-    struct ApiVersionsResponse { error: Code, apis: Vec<ApiVersions>, throttle_ms: i32 [1..] }
+    struct ApiVersionsResponse {
+        error: Code,
+        apis: Vec<ApiVersions>,
+        throttle_ms: i32 [1..];
+        0 => supported_features: Vec<features::Supported>,
+        1 => features_epoch: i64,
+        2 => finalized_features: Vec<features::Finalized>,
+    }
     struct ApiVersions { key: i16, min: i16, max: i16 }
 }
 
 async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     call.parting.on_api_versions(call.version);
     match check_destination(call, &request) {
-        Ok(()) => listed_versions(call.version),
+        Ok(()) => {
+            let (epoch, finalized) = features::finalized(&call.broker().cluster().metadata());
+            ApiVersionsResponse {
+                supported_features: Some(features::supported(call.broker())),
+                features_epoch: Some(epoch),
+                finalized_features: Some(finalized),
+                ..listed_versions(call.version)
+            }
+        }
         Err(error) => ApiVersionsResponse { error, ..Default::default() },
     }
 }
@@ -203,6 +230,6 @@ pub(super) fn listed_versions(version: i16) -> ApiVersionsResponse {
     ApiVersionsResponse {
         error: if is_known { Code::None } else { Code::UnsupportedVersion },
         apis: APIS.iter().map(versions).collect(),
-        throttle_ms: 0,
+        ..Default::default()
     }
 }

@@ -1,6 +1,6 @@
 //! CreateTopics, DeleteTopics and CreatePartitions. Each answers once its change is committed, whatever its timeout.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
@@ -9,7 +9,7 @@ use rangelog_cluster::{Metadata, NewTopic, Topic, TopicChange};
 use rangelog_protocol::{Error, access::Permission, topic::check_name};
 
 use super::{
-    Call,
+    Call, assignments,
     code::{Code, Refusal},
     configs::{self, Assignment},
     names::{Found, Name, View, partition_count},
@@ -90,24 +90,24 @@ fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
     let (mut partitions, mut replicas) = (wanted.partitions, i32::from(wanted.replicas));
     metadata.could_create(&spec).map_err(invalid(Code::InvalidTopic))?;
 
+    let mut assigned = Vec::new();
     if let Some(first) = wanted.placements.first() {
         if (partitions, replicas) != (-1, -1) {
             return Err(Code::InvalidRequest.because("give an assignment, or numbers of partitions and replicas"));
         }
         (partitions, replicas) = (wanted.placements.len() as i32, first.brokers.len() as i32);
-        let indexes: BTreeSet<i32> = wanted.placements.iter().map(|placement| placement.index).collect();
-        if !indexes.into_iter().eq(0..partitions) {
+        let by_index = BTreeMap::from_iter(wanted.placements.iter().map(|it| (it.index, &it.brokers[..])));
+        if !by_index.keys().copied().eq(0..partitions) {
             return Err(Code::InvalidReplicaAssignment.because("number the partitions from 0, each once"));
         }
-        wanted.placements.iter().try_for_each(|placement| check_placement(metadata, &placement.brokers))?;
+        assigned = assignments::of_new_partitions(metadata, &Vec::from_iter(by_index.into_values()))?;
     }
     spec.ranges = count(partitions).or(Some(broker.default_ranges()));
     metadata.could_create(&spec).map_err(invalid(Code::InvalidPartitions))?;
     spec.replicas = count(replicas);
     metadata.could_create(&spec).map_err(invalid(Code::InvalidReplicationFactor))?;
-    // Many frameworks ask for one replica unless they are told otherwise, and their users never chose that risk.
-    let floor = broker.min_replicas().min(metadata.default_replicas());
-    spec.replicas = spec.replicas.map(|wanted| wanted.max(floor));
+    spec.replicas = spec.replicas.map(|wanted| wanted.max(assignments::min_replicas(broker, metadata)));
+    spec.assignments = assigned;
     spec.settings = configs::assigned(&wanted.settings)?;
     spec.replicas = Some(metadata.could_create(&spec).map_err(invalid(Code::InvalidConfig))?);
     Ok(spec)
@@ -116,15 +116,6 @@ fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
 /// -1 asks for the default. Any other negative number is as wrong as zero.
 fn count(number: i32) -> Option<u32> {
     (number != -1).then(|| number.max(0) as u32)
-}
-
-/// Each segment is placed afresh, so the only assignment that can be kept is one that leaves no choice.
-fn check_placement(metadata: &Metadata, brokers: &[i32]) -> Result<(), Refusal> {
-    let members: BTreeSet<i32> = metadata.members().map(|member| member.label.0 as i32).collect();
-    if brokers.len() == members.len() && members == brokers.iter().copied().collect() {
-        return Ok(());
-    }
-    Err(Code::InvalidReplicaAssignment.because("the cluster places replicas itself; give a replication factor"))
 }
 
 async fn carry_out(
@@ -139,7 +130,7 @@ async fn carry_out(
     let described = if is_described { configs::of_topic(&spec.settings, replicas, level) } else { Vec::new() };
     let settings = described.into_iter().map(|setting| CreatedSetting {
         name: setting.name.to_owned(),
-        source: setting.source(),
+        source: setting.source,
         value: setting.value,
         ..Default::default()
     });
@@ -203,14 +194,18 @@ fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<To
         let why = format!("topic {} already has {present} partitions; ask for more", topic.name);
         return Err(Code::InvalidPartitions.because(why));
     }
+    let mut change = TopicChange { ranges: Some(wanted as u32), ..TopicChange::default() };
     if !growth.placements.is_empty() {
-        let is_whole = |placement: &NewPlacement| placement.brokers.len() == topic.replicas as usize;
+        // A topic that was assigned too few nodes was given more replicas than its creator knows of.
+        let first = metadata.range_of(topic, 0).and_then(|range| range.assignment.as_ref());
+        let counts = [topic.replicas as usize, first.map_or(topic.replicas as usize, |it| it.nodes.len())];
+        let is_whole = |placement: &NewPlacement| counts.contains(&placement.brokers.len());
         if growth.placements.len() != wanted - present || !growth.placements.iter().all(is_whole) {
             return Err(Code::InvalidReplicaAssignment.because("assign all replicas of each new partition, or none"));
         }
-        growth.placements.iter().try_for_each(|placement| check_placement(metadata, &placement.brokers))?;
+        let asked = Vec::from_iter(growth.placements.iter().map(|placement| &placement.brokers[..]));
+        change.assignments = assignments::of_new_partitions(metadata, &asked)?;
     }
-    let change = TopicChange { ranges: Some(wanted as u32), ..TopicChange::default() };
     metadata.could_alter(&topic.name, &change).map_err(invalid(Code::InvalidPartitions))?;
     Ok(change)
 }

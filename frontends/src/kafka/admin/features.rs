@@ -1,0 +1,64 @@
+//! Feature flags, which ApiVersions lists, and UpdateFeatures. The only feature is the cluster's format level.
+//!
+//! Kafka's own features are left out, which to a client means that they are off. So none chooses transactions of
+//! version 2, the new consumer groups or share groups on our word.
+
+use rangelog_broker::Broker;
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{FormatLevel, access::Permission};
+
+use super::fresh_metadata;
+use crate::kafka::{
+    Call,
+    code::{Code, Refusal},
+    wire::messages,
+};
+
+const FORMAT_LEVEL: &str = "rangelog.format.level";
+
+messages! { Decode:
+    struct UpdateFeaturesRequest { _timeout_ms: i32, updates: Vec<Update>, _validate_only: bool [1..] }
+    struct Update { name: String, level: i16, _may_downgrade: bool [..=0], _kind: i8 [1..] }
+}
+
+messages! { Encode:
+    struct Supported { name: String, min: i16, max: i16 }
+    struct Finalized { name: String, max: i16, min: i16 }
+
+    struct UpdateFeaturesResponse { throttle_ms: i32, error: Code, message: Option<String>, results: Vec<Updated> [..=1] }
+    struct Updated { name: String, error: Code, message: Option<String> }
+}
+
+pub(in crate::kafka) fn supported(broker: &Broker) -> Vec<Supported> {
+    let max = broker.runtime().max_format_level().0 as i16;
+    vec![Supported { name: FORMAT_LEVEL.to_owned(), min: FormatLevel::ONE.0 as i16, max }]
+}
+
+/// With their epoch, which must rise whenever they change. The level never falls, so it serves as that too.
+pub(in crate::kafka) fn finalized(metadata: &Metadata) -> (i64, Vec<Finalized>) {
+    let level = metadata.format_level().0 as i16;
+    (level.into(), vec![Finalized { name: FORMAT_LEVEL.to_owned(), max: level, min: level }])
+}
+
+/// No feature can be changed, so a request succeeds only if it asks for what is so already.
+pub(in crate::kafka) async fn update(call: &Call, request: UpdateFeaturesRequest) -> UpdateFeaturesResponse {
+    let metadata = fresh_metadata(call, Permission::Alter).await;
+    match metadata.and_then(|metadata| request.updates.iter().try_for_each(|update| check(&metadata, update))) {
+        Ok(()) => {
+            let results = request.updates.into_iter().map(|it| Updated { name: it.name, ..Default::default() });
+            UpdateFeaturesResponse { results: results.collect(), ..Default::default() }
+        }
+        Err(Refusal { code, message }) => UpdateFeaturesResponse { error: code, message, ..Default::default() },
+    }
+}
+
+fn check(metadata: &Metadata, Update { name, level, .. }: &Update) -> Result<(), Refusal> {
+    let present = metadata.format_level();
+    let why = match &**name {
+        FORMAT_LEVEL if *level == present.0 as i16 => return Ok(()),
+        FORMAT_LEVEL => format!("{name} is {present}; it rises by itself once every node is upgraded, and never falls"),
+        _ if *level == 0 => return Ok(()),
+        _ => format!("Rangelog does not have the feature {name}"),
+    };
+    Err(Code::InvalidUpdateVersion.because(why))
+}

@@ -1,0 +1,67 @@
+//! The requests with which Kafka's tools operate the cluster itself, rather than its topics and groups.
+
+pub(super) mod elections;
+pub(super) mod features;
+pub(super) mod log_dirs;
+pub(super) mod quorum;
+pub(super) mod reassignments;
+pub(super) mod resources;
+pub(super) mod throttles;
+pub(super) mod unregister;
+
+use std::sync::Arc;
+
+use rangelog_access::Need;
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{Error, ErrorKind, access::Permission};
+
+use super::{
+    Call,
+    code::{Code, Refusal},
+    names::partition_count,
+    wire::messages,
+};
+
+messages! { Decode:
+    struct NamedPartitions { name: String, partitions: Vec<i32> }
+}
+
+messages! { Encode:
+    struct TopicOutcomes { name: String, partitions: Vec<Outcome> }
+    struct Outcome { index: i32, error: Code, message: Option<String> }
+}
+
+impl Outcome {
+    fn new(index: i32, result: Result<(), Refusal>) -> Self {
+        let Refusal { code, message } = result.err().unwrap_or_default();
+        Self { index, error: code, message }
+    }
+}
+
+async fn permit(call: &Call, permission: Permission) -> Result<(), Refusal> {
+    call.who.check(Need::Cluster(permission)).await.map_err(|error| refusal(error, Code::InvalidRequest))
+}
+
+/// All that was changed before the call, if the client has `permission` on the cluster.
+async fn fresh_metadata(call: &Call, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
+    permit(call, permission).await?;
+    call.broker().cluster().refresh().await.map_err(|error| refusal(error, Code::InvalidRequest))
+}
+
+/// `invalid` is the code for a request that is wrong in itself.
+fn refusal(error: Error, invalid: Code) -> Refusal {
+    match error.kind() {
+        ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
+            Code::ClusterAuthorizationFailed.because(error.message())
+        }
+        _ => Refusal::of_change(error, invalid),
+    }
+}
+
+/// The topic and the number of a partition that exists.
+fn find_partition<'a>(metadata: &'a Metadata, name: &str, index: i32) -> Result<(&'a Topic, u32), Refusal> {
+    // The name is not quoted, since it may be long and each of the request's partitions gets the message.
+    let topic = metadata.topic(name).ok_or_else(|| Code::UnknownTopicOrPartition.because("there is no such topic"))?;
+    let number = u32::try_from(index).ok().filter(|&number| number < partition_count(topic));
+    Ok((topic, number.ok_or_else(|| Code::UnknownTopicOrPartition.because("the topic has no such partition"))?))
+}

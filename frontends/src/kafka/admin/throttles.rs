@@ -1,0 +1,87 @@
+//! The settings of a broker that can be changed while it runs: the throttles that a reassignment comes with.
+
+use std::collections::BTreeMap;
+
+use rangelog_access::Need;
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{
+    NodeLabel,
+    access::Permission,
+    peer::control::{Throttle, ThrottleKind},
+};
+
+use super::{fresh_metadata, refusal};
+use crate::kafka::{
+    Call,
+    code::{Code, Refusal},
+};
+
+const NAMES: [(&str, ThrottleKind); 3] = [
+    ("follower.replication.throttled.rate", ThrottleKind::Follower),
+    ("leader.replication.throttled.rate", ThrottleKind::Leader),
+    ("replica.alter.log.dirs.io.max.bytes.per.second", ThrottleKind::LogDirs),
+];
+
+/// A throttle that applies to a node.
+pub(in crate::kafka) struct InForce {
+    pub name: &'static str,
+    pub bytes_per_second: u64,
+    /// It is set for this node, and not for all.
+    pub is_own: bool,
+}
+
+/// The node that a broker resource names. The empty name stands for all of them.
+pub(in crate::kafka) fn node_named(metadata: &Metadata, name: &str) -> Result<Option<NodeLabel>, Refusal> {
+    if name.is_empty() {
+        return Ok(None);
+    }
+    let label = metadata.members().map(|member| member.label).find(|label| label.to_string() == name);
+    label.map(Some).ok_or_else(|| Code::InvalidRequest.because("the cluster has no node with that id"))
+}
+
+pub(in crate::kafka) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -> impl Iterator<Item = InForce> {
+    NAMES.into_iter().filter_map(move |(name, kind)| {
+        let own = node.and_then(|_| metadata.throttle(node, kind));
+        Some(InForce { name, bytes_per_second: own.or(metadata.throttle(None, kind))?, is_own: own.is_some() })
+    })
+}
+
+/// An empty value lifts a throttle, and so does leaving it out if `resets_others`.
+pub(in crate::kafka) async fn alter(
+    call: &Call,
+    resource: &str,
+    mut settings: BTreeMap<String, String>,
+    validate_only: bool,
+    resets_others: bool,
+) -> Result<(), Refusal> {
+    let metadata = fresh_metadata(call, Permission::AlterConfigs).await?;
+    let node = node_named(&metadata, resource)?;
+    for (name, _) in NAMES.iter().filter(|_| resets_others) {
+        settings.entry((*name).to_owned()).or_default();
+    }
+    let throttles = settings.iter().map(|(name, value)| parse(node, name, value));
+    let mut throttles = throttles.collect::<Result<Vec<_>, _>>()?;
+    // The tool lifts every throttle after a move, which must work even where none can be set yet.
+    throttles.retain(|throttle| throttle.bytes_per_second != metadata.throttle(node, throttle.kind()));
+    if validate_only || throttles.is_empty() {
+        return Ok(());
+    }
+    let whose = node.map_or("every node".to_owned(), |label| format!("node {label}"));
+    let what = format!("alter the throttles of {whose}: {settings:?}");
+    let altering = call.broker().cluster().set_throttles(throttles);
+    let altered = call.who.change(Need::Cluster(Permission::AlterConfigs), what, altering).await;
+    altered.map_err(|error| refusal(error, Code::InvalidConfig))
+}
+
+fn parse(node: Option<NodeLabel>, name: &str, value: &str) -> Result<Throttle, Refusal> {
+    let Some(&(_, kind)) = NAMES.iter().find(|(known, _)| *known == name) else {
+        let why = format!("{name:?} cannot be changed: but for throttles, a node's settings are given when it starts");
+        return Err(Code::InvalidConfig.because(why));
+    };
+    let rate = || {
+        let rate = value.trim().parse::<i64>().ok().and_then(|rate| u64::try_from(rate).ok());
+        rate.ok_or_else(|| Code::InvalidConfig.because(format!("{name} is a whole number of bytes per second")))
+    };
+    let bytes_per_second = (!value.is_empty()).then(rate).transpose()?;
+    Ok(Throttle { node: node.map(|label| label.0), kind: kind.into(), bytes_per_second })
+}

@@ -1,0 +1,39 @@
+//! UnregisterBroker, which decommissions a node that has been stopped. It stays a member until its copies are made again.
+
+use rangelog_access::Need;
+use rangelog_protocol::{NodeLabel, access::Permission};
+
+use super::{fresh_metadata, refusal};
+use crate::kafka::{
+    Call,
+    code::{Code, Refusal},
+    wire::messages,
+};
+
+messages! { Decode:
+    struct UnregisterRequest { node: i32 }
+}
+
+messages! { Encode:
+    struct UnregisterResponse { throttle_ms: i32, error: Code, message: Option<String> }
+}
+
+pub(in crate::kafka) async fn unregister(call: &Call, request: UnregisterRequest) -> UnregisterResponse {
+    let Refusal { code, message } = decommission(call, request.node).await.err().unwrap_or_default();
+    UnregisterResponse { throttle_ms: 0, error: code, message }
+}
+
+async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {
+    let metadata = fresh_metadata(call, Permission::Alter).await?;
+    let member = u32::try_from(node).ok().and_then(|label| metadata.member_labelled(NodeLabel(label)));
+    let member =
+        member.ok_or_else(|| Code::BrokerIdNotRegistered.because(format!("the cluster has no node {node}")))?;
+    // In Kafka a restart undoes this. A decommission is final, so it is not begun on a node that runs.
+    if member.alive {
+        let why = format!("node {node} is running; stop it first, or use `rangelog cluster decommission {node}`");
+        return Err(Code::InvalidRequest.because(why));
+    }
+    let leaving = call.broker().cluster().decommission(member.label);
+    let left = call.who.change(Need::Cluster(Permission::Alter), format!("decommission node {node}"), leaving).await;
+    left.map_err(|error| refusal(error, Code::InvalidRequest))
+}
