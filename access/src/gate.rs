@@ -1,4 +1,4 @@
-//! Logins. Whatever went wrong with one, the client hears the same and after the same time.
+//! Logins. Whatever went wrong with one by password, the client hears the same and after the same time.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -6,21 +6,21 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
-    access::{Credential, EVERYONE, Password, check_user_name},
+    access::{Credential, Password},
     peer::control::{ScramKeys, Secret, UserCommand, user_command::Change},
 };
-use rangelog_runtime::{Backoff, Runtime};
+use rangelog_runtime::{Backoff, Runtime, tls::Certificate};
 use tokio::{
     sync::{Semaphore, watch},
     time::timeout,
 };
 
 use crate::{
-    Challenge, Hash, Principal, audit::Audit, decoy::decoy, principal::Proof, quota::Ledger, scram::Opening, secret,
-    throttle::Throttle,
+    Challenge, Hash, Logins, Principal, audit::Audit, decoy::decoy, principal::Proof, quota::Ledger, scram::Opening,
+    secret, throttle::Throttle,
 };
 
-const FIRST_ADMINISTRATOR: &str = "admin";
+pub(crate) const FIRST_ADMINISTRATOR: &str = "admin";
 /// Strangers can ask for hashing, and must not be able to take every core with it.
 const HASHES_AT_ONCE: usize = 1;
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -44,6 +44,7 @@ pub(crate) struct Inner {
     pub cluster: Cluster,
     pub audit: Audit,
     pub ledger: Ledger,
+    pub logins: Logins,
     /// Wakes open streams, which would otherwise have to look at every change to the metadata.
     pub users_changed: watch::Sender<()>,
     is_open: bool,
@@ -53,12 +54,13 @@ pub(crate) struct Inner {
 
 impl Gate {
     /// Serves until the runtime stops.
-    pub fn start(runtime: &Runtime, cluster: &Cluster, policy: Policy) -> Self {
+    pub fn start(runtime: &Runtime, cluster: &Cluster, policy: Policy, logins: Logins) -> Self {
         let gate = Self(Arc::new(Inner {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
             audit: Audit::new(runtime),
             ledger: Ledger::new(runtime),
+            logins,
             users_changed: watch::Sender::default(),
             is_open: matches!(policy, Policy::Open),
             throttle: Throttle::new(),
@@ -95,15 +97,23 @@ impl Gate {
         ErrorKind::Unauthenticated.error(why)
     }
 
-    /// Logs in by the `authorization` header of HTTP or gRPC. An open node does not look at it.
-    pub async fn log_in_by_header(&self, from: SocketAddr, header: Option<&[u8]>) -> Result<Principal> {
+    /// Logs in by the `authorization` header of HTTP or gRPC, or without one by the connection's certificate. An open
+    /// node looks at neither.
+    pub async fn log_in_by_header(
+        &self,
+        from: SocketAddr,
+        header: Option<&[u8]>,
+        certificate: &Certificate,
+    ) -> Result<Principal> {
         if let Some(anyone) = self.anonymous(from) {
             return Ok(anyone);
         }
-        let missing =
-            || self.turn_away(from, "this node needs a login; give a user and a password (--user and --password-file)");
-        let malformed = || self.turn_away(from, "the authorization header is not `Basic BASE64(USER:PASSWORD)`");
-        let (name, password) = basic_credentials(header.ok_or_else(missing)?).ok_or_else(malformed)?;
+        let Some(header) = header else { return self.log_in_by_certificate(from, certificate).await };
+        if let Some(token) = credentials(header, "bearer") {
+            return self.log_in_by_token(from, token).await;
+        }
+        let why = "the authorization header is neither `Basic BASE64(USER:PASSWORD)` nor `Bearer TOKEN`";
+        let (name, password) = basic_credentials(header).ok_or_else(|| self.turn_away(from, why))?;
         self.log_in(from, &name, password.as_bytes()).await
     }
 
@@ -113,17 +123,6 @@ impl Gate {
         let password = password.to_vec();
         let verify = self.hash(move || secret::matching(&credentials, &password).map(|keys| (keys, ())));
         self.conclude(from, name, verify).await.map(|(principal, ())| principal)
-    }
-
-    /// Logs in a client whose name has been proved some other way. A name that is no user's has the grants of everyone.
-    pub async fn vouch(&self, from: SocketAddr, name: &str) -> Result<Principal> {
-        check_user_name(name).map_err(|error| self.turn_away(from, error.message()))?;
-        if name == EVERYONE {
-            return Err(self.turn_away(from, "'*' stands for every user, and nobody logs in by that name"));
-        }
-        self.catch_up().await;
-        self.readiness()?;
-        Ok(Principal::user(self.clone(), from, name, Proof::Vouched))
     }
 
     /// Answers the first message of a SCRAM login.
@@ -241,10 +240,15 @@ impl Gate {
     }
 }
 
+/// What follows the name of the scheme in a header, if it is this scheme.
+fn credentials<'a>(header: &'a [u8], scheme: &str) -> Option<&'a str> {
+    let (named, credentials) = str::from_utf8(header).ok()?.split_once(' ')?;
+    named.eq_ignore_ascii_case(scheme).then(|| credentials.trim())
+}
+
 /// The name and the password in a header of HTTP's Basic scheme (RFC 7617).
 fn basic_credentials(header: &[u8]) -> Option<(String, String)> {
-    let (_, encoded) = str::from_utf8(header).ok()?.split_once(' ').filter(|it| it.0.eq_ignore_ascii_case("basic"))?;
-    let text = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
+    let text = String::from_utf8(BASE64_STANDARD.decode(credentials(header, "basic")?).ok()?).ok()?;
     text.split_once(':').map(|(name, password)| (name.to_owned(), password.to_owned()))
 }
 

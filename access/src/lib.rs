@@ -5,21 +5,27 @@
 
 mod acls;
 mod audit;
+mod certificate;
 mod decoy;
 mod gate;
+mod logins;
 mod need;
 mod principal;
 mod quota;
 mod scram;
 mod secret;
 mod throttle;
+mod token;
 mod users;
 
 pub use acls::{ByUser, CredentialChange};
 pub use audit::AUDIT_TARGET;
+pub use certificate::NameRules;
 pub use gate::{Gate, Policy};
+pub use logins::{LoginSettings, Logins};
 pub use need::Need;
 pub use principal::Principal;
 pub use quota::{ReadTurn, Reservation, Throttled};
 pub use rangelog_protocol::access::Hash;
 pub use scram::Challenge;
+pub use token::{KeySource, TokenSettings};

@@ -8,8 +8,9 @@ use rangelog_protocol::{
     access::{Credential, Permission},
     peer::control::ScramKeys,
 };
+use tokio::time::Instant;
 
-use crate::{Gate, Need, audit::Entry};
+use crate::{Gate, Logins, Need, audit::Entry};
 
 /// A client that has been let in. Clones share it.
 #[derive(Clone)]
@@ -32,16 +33,16 @@ pub(crate) enum Proof {
     /// By the password with these keys. The login lasts for as long as the user has them.
     Password(ScramKeys),
     /// By the word of an authority that the node trusts. The name need not be a user's.
-    Vouched,
+    Vouched { expires: Option<Instant> },
 }
 
 impl Login {
-    fn holds(&self, metadata: &Metadata) -> bool {
+    fn holds(&self, metadata: &Metadata, logins: &Logins) -> bool {
         match &self.proof {
             Proof::Password(proved) => metadata.user(&self.name).is_some_and(|user| {
                 user.credentials.iter().flat_map(Credential::valid_keys).any(|keys| keys == proved)
             }),
-            Proof::Vouched => true,
+            Proof::Vouched { .. } => !logins.needs_password(metadata, &self.name),
         }
     }
 }
@@ -69,6 +70,15 @@ impl Principal {
         self.0.login.as_ref().is_some_and(|login| login.name == name && matches!(login.proof, Proof::Password(_)))
     }
 
+    /// When its token expires. Permissions do not look at this, so that a request that is under way is not refused
+    /// half done: a frontend is to take no more of the client from then on.
+    pub fn expires(&self) -> Option<Instant> {
+        match self.0.login.as_ref()?.proof {
+            Proof::Vouched { expires } => expires,
+            Proof::Password(_) => None,
+        }
+    }
+
     /// Where the client connects from.
     pub fn address(&self) -> SocketAddr {
         self.0.from
@@ -78,7 +88,7 @@ impl Principal {
     pub fn may(&self, need: Need<'_>) -> bool {
         let Some(login) = &self.0.login else { return true };
         let metadata = self.gate().0.cluster.metadata();
-        login.holds(&metadata) && need.is_met(&metadata, &login.name, self.0.from.ip())
+        login.holds(&metadata, &self.gate().0.logins) && need.is_met(&metadata, &login.name, self.0.from.ip())
     }
 
     /// Whether a list may show this topic.

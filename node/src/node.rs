@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use futures::future::join;
-use rangelog_access::Gate;
+use rangelog_access::{Gate, Logins};
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
 use rangelog_delivery::Delivery;
@@ -113,6 +113,7 @@ impl Node {
         if let Some(listener) = http {
             http::serve(runtime, listener, Observer { phase: observed, audience: settings.security.audience() });
         }
+        let logins = Logins::start(runtime, settings.security.logins).await?;
         let identity = Identity::open(runtime).await?;
         let peers = Peers::start_over(runtime, peer_network, identity.node, peer, identity.witness());
         let store = if identity.has_cluster() {
@@ -123,7 +124,7 @@ impl Node {
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let delivery = Delivery::start(&broker);
-        let gate = Gate::start(runtime, &cluster, policy);
+        let gate = Gate::start(runtime, &cluster, policy, logins);
         let doors = ["gRPC", "Kafka"].map(|protocol| Door::new(runtime, protocol, settings.max_connections));
         grpc::serve(delivery.clone(), gate.clone(), &doors[0], grpc);
         kafka::serve(delivery.clone(), gate.clone(), settings.kafka_groups, &doors[1], kafka);

@@ -26,7 +26,7 @@ impl Secrets {
                 certificate: certificate.to_owned(),
                 key: key.to_owned(),
                 peer_authority: security.tls_peer_ca.clone(),
-                client_authority: None,
+                client_authority: security.tls_client_ca.clone(),
             };
             Tls::load(files, plaintext)
         };

@@ -6,6 +6,7 @@ mod admin;
 mod answers;
 mod batches;
 mod budget;
+mod expiring;
 mod groups;
 mod health;
 mod log;

@@ -19,11 +19,12 @@ use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{
     Door, Pass, Runtime, Visitor,
     network::{Listener, Stream},
+    tls::Certificate,
 };
 use subtle::ConstantTimeEq;
 use tokio::{
     sync::Mutex,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, service::Routes};
@@ -32,6 +33,7 @@ use super::{
     Frontend,
     answers::{Limit, Outbox, Outgoing},
     budget::{self, Budget},
+    expiring,
     stranger::{Stranger, StrangersCall},
     throttled::Throttle,
 };
@@ -60,28 +62,26 @@ const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener>, routes: Routes) {
     let frontend = frontend.clone();
     let requests = Budget::new(budget::REQUEST_BYTES);
-    door.serve_with_logins(
-        listener,
-        frontend.gate.needs_login(),
-        move |Visitor { stream, from, is_refused, .. }, pass| {
-            let anyone = frontend.gate.anonymous(from);
-            let connection = Connection {
-                activity: Arc::default(),
-                routes: routes.clone(),
-                requests: requests.clone(),
-                outbox: Outbox::default(),
-                throttle: Throttle::new(frontend.draining.child_token()),
-                gate: frontend.gate.clone(),
-                from,
-                is_refused,
-                pass,
-                stranger: anyone.is_none().then(Stranger::default),
-                anyone,
-                login: Mutex::default(),
-            };
-            connection.serve(stream, frontend.broker.clone(), frontend.draining.child_token())
-        },
-    );
+    door.serve_with_logins(listener, frontend.gate.needs_login(), move |visitor, pass| {
+        let Visitor { stream, from, certificate, is_refused } = visitor;
+        let anyone = frontend.gate.anonymous(from);
+        let connection = Connection {
+            activity: Arc::default(),
+            routes: routes.clone(),
+            requests: requests.clone(),
+            outbox: Outbox::default(),
+            throttle: Throttle::new(frontend.draining.child_token()),
+            gate: frontend.gate.clone(),
+            from,
+            certificate,
+            is_refused,
+            pass,
+            stranger: anyone.is_none().then(Stranger::default),
+            anyone,
+            login: Mutex::default(),
+        };
+        connection.serve(stream, frontend.broker.clone(), frontend.draining.child_token())
+    });
 }
 
 struct Connection {
@@ -92,14 +92,32 @@ struct Connection {
     throttle: Throttle,
     gate: Gate,
     from: SocketAddr,
+    certificate: Certificate,
     is_refused: bool,
     pass: Pass,
     /// What it may do until it has logged in, on a node that needs logins.
     stranger: Option<Stranger>,
     /// Whom every call is from, on an open node.
     anyone: Option<Principal>,
-    /// The last `authorization` that was right. Every call repeats it, and hashing it again would take milliseconds.
-    login: Mutex<Option<(Vec<u8>, Principal)>>,
+    /// Every call repeats its login, and checking that again would take milliseconds.
+    login: Mutex<Option<LastLogin>>,
+}
+
+/// The last login on a connection that was right.
+struct LastLogin {
+    /// Its `authorization`, unless it was by certificate.
+    header: Option<Vec<u8>>,
+    who: Principal,
+}
+
+impl LastLogin {
+    fn holds_for(&self, header: Option<&[u8]>) -> bool {
+        let is_same = match (&self.header, header) {
+            (Some(known), Some(header)) => known.ct_eq(header).into(),
+            (known, header) => known.is_none() && header.is_none(),
+        };
+        is_same && self.who.may(Need::Login) && self.who.expires().is_none_or(|expires| Instant::now() < expires)
+    }
 }
 
 impl Connection {
@@ -180,7 +198,8 @@ impl Connection {
             _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => self.outbox.limit_for_reads(),
             _ => Limit::None,
         };
-        let response = budget::call(self.routes.clone(), self.throttle.apply(request), self.requests.clone()).await?;
+        let request = expiring::apply(self.throttle.apply(request));
+        let response = budget::call(self.routes.clone(), request, self.requests.clone()).await?;
         Ok(self.outbox.send(response, limit))
     }
 
@@ -193,15 +212,12 @@ impl Connection {
             return Ok(anyone.clone());
         }
         let mut login = self.login.lock().await;
-        if let Some(((known, principal), header)) = login.as_ref().zip(header)
-            && known.ct_eq(header).into()
-            && principal.may(Need::Login)
-        {
-            return Ok(principal.clone());
+        if let Some(last) = login.as_ref().filter(|last| last.holds_for(header)) {
+            return Ok(last.who.clone());
         }
-        let principal = Box::pin(self.gate.log_in_by_header(self.from, header)).await?;
-        *login = header.map(|header| (header.to_vec(), principal.clone()));
-        Ok(principal)
+        let who = Box::pin(self.gate.log_in_by_header(self.from, header, &self.certificate)).await?;
+        *login = Some(LastLogin { header: header.map(Vec::from), who: who.clone() });
+        Ok(who)
     }
 }
 
@@ -244,7 +260,6 @@ mod tests {
     use hyper::rt::Executor;
     use rangelog_protocol::NodeLabel;
     use rangelog_runtime::simulation::Machine;
-    use tokio::time::Instant;
 
     use super::*;
 

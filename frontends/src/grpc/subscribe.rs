@@ -27,7 +27,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     Frontend,
     answers::{self, Encoded},
-    invalid, opened,
+    expiring, invalid, opened,
     read::stored,
     shutting_down,
 };
@@ -50,6 +50,7 @@ impl Subscriptions for Frontend {
             let ended = tokio::select! {
                 biased;
                 () = draining.cancelled() => Err(shutting_down()),
+                expired = expiring::expiry(&who) => Err(expired),
                 ended = frontend.serve_subscription(requests, &who, &out) => ended,
             };
             _ = finish.send(ended);

@@ -30,6 +30,7 @@ pub(super) const METRICS: &[(&str, &str)] = &[
     ("rangelog_access_refusals_total", "Failed logins, and requests that lacked a login or a permission."),
     ("rangelog_throttled_milliseconds_total", "The time for which users have been over their quotas, added up."),
     ("rangelog_user_throttled_milliseconds", "The time for which one user has been over one quota."),
+    ("rangelog_access_key_read_failures_total", "Failed reads of the keys for tokens."),
     ("rangelog_stored_records_total", "Records synced to the node's disk, as primary or follower."),
     ("rangelog_disk_syncs_total", "Syncs of files and directories."),
     ("rangelog_repair_bytes_total", "Bytes fetched or verified to complete the node's copies."),

@@ -1,4 +1,4 @@
-//! Lets a request in, by HTTP's Basic scheme. Browsers and Prometheus both speak it, so there are no sessions to keep.
+//! Lets a request in, by HTTP's Basic or Bearer scheme or by a certificate. Each request logs in, so there are no sessions.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -13,6 +13,7 @@ use axum::{
 };
 use rangelog_access::Principal;
 use rangelog_protocol::{ErrorKind, Result, access::is_loopback};
+use rangelog_runtime::tls::Certificate;
 
 use super::Observed;
 
@@ -31,9 +32,10 @@ pub enum Audience {
 }
 
 /// The connection that a request came by. Each has one among its extensions.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Caller {
     pub from: SocketAddr,
+    pub certificate: Certificate,
     pub is_refused: bool,
 }
 
@@ -50,7 +52,7 @@ pub(super) async fn admit(State(node): State<Arc<dyn Observed>>, mut request: Re
         let why = "this node has no logins, and so answers only as localhost; start it with --auth or --insecure\n";
         return (StatusCode::FORBIDDEN, why).into_response();
     }
-    let caller = *request.extensions().get().expect("the server names each request's caller");
+    let caller = request.extensions().get().expect("the server names each request's caller");
     match principal(&*node, caller, request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
         Ok(who) => {
             who.map(|who| request.extensions_mut().insert(who));
@@ -72,12 +74,12 @@ fn is_from_logged_in_page(request: &Request) -> bool {
     request.headers().contains_key("x-requested-with") && request.headers().contains_key(AUTHORIZATION)
 }
 
-async fn principal(node: &dyn Observed, caller: Caller, header: Option<&[u8]>) -> Result<Option<Principal>> {
+async fn principal(node: &dyn Observed, caller: &Caller, header: Option<&[u8]>) -> Result<Option<Principal>> {
     if caller.is_refused {
         return Err(ErrorKind::Overloaded.error("this node has too many HTTP connections; try again"));
     }
     match node.gate() {
-        Some(gate) => gate.log_in_by_header(caller.from, header).await.map(Some),
+        Some(gate) => gate.log_in_by_header(caller.from, header, &caller.certificate).await.map(Some),
         None if node.audience() != Audience::Users => Ok(None),
         None => Err(ErrorKind::Unavailable.error("this node is starting or stopping, and cannot check a login")),
     }

@@ -112,8 +112,8 @@ fn metrics(label: NodeLabel, node: &dyn Observed, who: Who) -> Response {
 }
 
 /// Answers one request. Probes and scrapes are seconds apart, so a connection kept alive would only hold a place.
-async fn answer(Visitor { stream, from, is_refused, .. }: Visitor, routes: Router) {
-    let routes = Extension(Caller { from, is_refused }).layer(routes);
+async fn answer(Visitor { stream, from, certificate, is_refused }: Visitor, routes: Router) {
+    let routes = Extension(Caller { from, certificate, is_refused }).layer(routes);
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)

@@ -5,6 +5,7 @@
 
 mod file;
 pub(crate) mod listeners;
+mod logins;
 mod security;
 pub(crate) mod sources;
 mod table;

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use rangelog_access::{KeySource, LoginSettings, NameRules};
 use rangelog_frontends::http::Audience;
 use rangelog_protocol::{
     Result,
@@ -24,6 +25,10 @@ pub struct Security {
     pub tls_cert: Option<PathBuf>,
     /// Its private key.
     pub tls_key: Option<PathBuf>,
+    /// The authority that signs the certificates with which clients log in.
+    pub tls_client_ca: Option<PathBuf>,
+    /// The names of certificates, the provider of tokens, and how long a login lasts.
+    pub logins: LoginSettings,
     /// The authority that signs nodes' certificates. With it, nodes use mutual TLS.
     pub tls_peer_ca: Option<PathBuf>,
     /// The certificate that is shown to other nodes, if it is not `tls_cert`.
@@ -58,10 +63,39 @@ impl Security {
     /// A setting that would have no effect is refused, since whoever gave it believes in a protection that is not there.
     fn check(&self) -> Result<()> {
         let has_password = self.admin_password_file.is_some() || self.admin_password.is_some();
+        let tokens = &self.logins.tokens;
+        let describes_tokens = !tokens.issuer.is_empty() || !tokens.audiences.is_empty() || tokens.authority.is_some();
         let faults = [
             (
                 has_password && !self.auth,
                 "an administrator's password is given, but nobody would be asked for it; add --auth, or leave it out",
+            ),
+            (
+                (self.tls_client_ca.is_some() || tokens.keys.is_some()) && !self.auth,
+                "--tls-client-ca and --oauth-jwks are for logins, but nobody would be asked for one; add --auth",
+            ),
+            (
+                self.tls_client_ca.is_some() && self.tls_cert.is_none(),
+                "--tls-client-ca needs TLS; add --tls-cert and --tls-key",
+            ),
+            (
+                self.logins.certificate_names.to_string() != NameRules::default().to_string()
+                    && self.tls_client_ca.is_none(),
+                "--tls-client-names is used only with --tls-client-ca; add that",
+            ),
+            (
+                describes_tokens && tokens.keys.is_none(),
+                "the other --oauth flags are used only with --oauth-jwks; add that",
+            ),
+            (
+                tokens.keys.is_some() && (tokens.issuer.is_empty() || tokens.audiences.is_empty()),
+                "--oauth-jwks needs --oauth-issuer and --oauth-audience, or a token for any other service would be a login",
+            ),
+            (tokens.name_claim.is_empty(), "--oauth-name-claim is empty; name a claim, such as sub"),
+            (
+                tokens.keys.as_ref().is_some_and(KeySource::is_exposed) && !self.insecure,
+                "--oauth-jwks is fetched in the clear, so a stranger could swap the keys and log in as anyone; \
+                 use https, or on a network that you trust, add --insecure",
             ),
             (self.tls_cert.is_some() != self.tls_key.is_some(), "--tls-cert and --tls-key go together; give both"),
             (
@@ -149,6 +183,20 @@ mod tests {
         assert!(check(optional).unwrap_err().contains("no --tls-peer-optional"));
         assert_eq!(check(&format!("{optional} insecure=true")), Ok(()));
         assert!(check("tls_peer_optional=true").is_err());
+    }
+
+    #[test]
+    fn a_login_by_certificate_or_token_needs_all_of_its_settings() {
+        for whole in [
+            "auth=true tls_cert=c tls_key=k tls_client_ca=a tls_client_names=CN",
+            "auth=true oauth_jwks=https://idp/keys oauth_issuer=idp oauth_audience=log",
+            "auth=true oauth_jwks=http://idp/keys oauth_issuer=idp oauth_audience=log insecure=true",
+        ] {
+            assert_eq!(check(whole), Ok(()));
+            for needed in whole.split(' ').filter(|it| !it.starts_with("tls_client_names")) {
+                assert!(check(&whole.replace(needed, "")).is_err(), "{whole} without {needed}");
+            }
+        }
     }
 
     #[test]

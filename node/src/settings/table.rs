@@ -5,6 +5,7 @@ use rangelog_protocol::Result;
 use super::{
     Settings,
     listeners::Named,
+    logins::{AnyOf, Exact, FileOrUrl, Rules},
     values::{Address, Count, Founders, Kind, Notation, Optional, OwnLabel, PathOf, Rack, Size, Switch, Time},
 };
 
@@ -35,7 +36,7 @@ impl Setting {
 
     /// Whether its flag may be repeated, and the file may give it as an array or a table.
     pub(super) fn is_list(&self) -> bool {
-        self.key.starts_with("kafka_")
+        self.key.starts_with("kafka_") || self.key == "oauth_audience"
     }
 
     pub(super) fn variable(&self) -> String {
@@ -94,6 +95,10 @@ table! {
     "tls_cert" ("tls-cert" "FILE") => security.tls_cert: FILE;
     /// That certificate's private key, in PEM.
     "tls_key" ("tls-key" "FILE") => security.tls_key: FILE;
+    /// The authority that signs the certificates with which clients log in. It cannot be that of the nodes.
+    "tls_client_ca" ("tls-client-ca" "FILE") => security.tls_client_ca: FILE;
+    /// How a certificate's subject becomes a user's name, as in Kafka's ssl.principal.mapping.rules.
+    "tls_client_names" ("tls-client-names" "RULES") => security.logins.certificate_names: Rules;
     /// The authority that signs the nodes' certificates and no others. With it, nodes use mutual TLS.
     "tls_peer_ca" ("tls-peer-ca" "FILE") => security.tls_peer_ca: FILE;
     /// The certificate that is shown to other nodes, if it is not the one for clients.
@@ -102,6 +107,18 @@ table! {
     "tls_peer_key" ("tls-peer-key" "FILE") => security.tls_peer_key: FILE;
     /// Whether nodes without TLS are still talked to, in the clear. It is for turning TLS on in a running cluster.
     "tls_peer_optional" ("tls-peer-optional" "") => security.tls_peer_optional: Switch;
+    /// The keys (a JWKS) of the provider whose access tokens are logins.
+    "oauth_jwks" ("oauth-jwks" "FILE|URL") => security.logins.tokens.keys: Optional(FileOrUrl, "");
+    /// The authority of that URL's certificate, if it is not one of the system's.
+    "oauth_ca" ("oauth-ca" "FILE") => security.logins.tokens.authority: FILE;
+    /// What a token's iss claim must be.
+    "oauth_issuer" ("oauth-issuer" "ISSUER") => security.logins.tokens.issuer: Exact;
+    /// A token's aud claim must have one of these.
+    "oauth_audience" ("oauth-audience" "NAME,...") => security.logins.tokens.audiences: AnyOf;
+    /// The claim that has the user's name.
+    "oauth_name_claim" ("oauth-name-claim" "CLAIM") => security.logins.tokens.name_claim: Exact;
+    /// Whether a user who has a password, and is no administrator, may log in by a certificate or a token as well.
+    "mixed_logins" ("mixed-logins" "") => security.logins.mixed: Switch;
     /// Whether the node may listen beyond loopback without logins or TLS.
     "insecure" ("insecure" "") => security.insecure: Switch;
 
@@ -113,6 +130,8 @@ table! {
     "accumulate.max_records" => broker.accumulate.max_records: Count(1, 10_000_000);
     /// The most gRPC connections, and the most Kafka connections. Further ones are refused.
     "connections.max" => max_connections: Count(1, 1_000_000);
+    /// The longest that a Kafka client's login by SASL lasts, unless it re-authenticates.
+    "connections.max_reauth" => security.logins.max_session: Optional(Time(SECOND, 365 * DAY), "off");
     /// Below this much free disk, produces are refused.
     "disk.min_free" => store.min_free_bytes: Size(0, 1 << 50);
     /// The most segment files that are open at once.
@@ -137,6 +156,8 @@ table! {
     "memory.index_bytes" => store.index_bytes: Size(64 * KIB, 64 * GIB);
     /// The memory for journalled records that have not reached their segment files.
     "memory.journal_bytes" => store.memory_bytes: Size(MIB, 16 * GIB);
+    /// How often the keys for tokens are fetched from their URL.
+    "oauth.refresh_interval" => security.logins.tokens.refresh_interval: Time(SECOND, DAY);
     /// How long the members must have been steady before primaries are evened out.
     "rebalance.delay" => cluster.rebalance_delay: Time(0, DAY);
     /// The most ranges that one reconcile pass probes.
