@@ -58,6 +58,7 @@ struct Call {
     /// The name of the listener, which decides the addresses that the client is given.
     listener: Arc<str>,
     who: Principal,
+    login: sasl::Login,
     client_id: String,
     version: i16,
     session: Session,
@@ -108,25 +109,32 @@ pub fn serve(
 async fn answer(
     frontend: Arc<Frontend>,
     listener: Arc<str>,
-    Visitor { mut stream, from, is_refused, .. }: Visitor,
+    Visitor { mut stream, from, certificate, is_refused }: Visitor,
     pass: Pass,
 ) {
     let serving = async {
+        // The protocol has no way to say why.
+        if is_refused {
+            return Err(Closed::Quietly);
+        }
         let mut parting = Parting::default();
-        let who = match frontend.gate.anonymous(from) {
-            // The protocol has no way to say why.
-            _ if is_refused => return Err(Closed::Quietly),
-            Some(anyone) => anyone,
-            None => {
-                Box::pin(sasl::log_in(&frontend, &mut stream, from, &mut parting)).await.inspect(|_| pass.welcome())?
-            }
+        let arriving = Box::pin(sasl::log_in(&frontend, &mut stream, from, &certificate, &pass, &mut parting));
+        let sasl::Arrival { who, login, head } = arriving.await?;
+        let call = Call {
+            frontend: frontend.clone(),
+            listener,
+            who,
+            login,
+            client_id: String::new(),
+            version: 0,
+            session: frontend.broker.session(),
+            gaps: Arc::default(),
+            parting,
+            fetches: fetch::History::default(),
+            read_turn: ReadTurn::default(),
+            held: Vec::new(),
         };
-        let (frontend, session) = (frontend.clone(), frontend.broker.session());
-        let (client_id, version, gaps, fetches, held) = Default::default();
-        let read_turn = ReadTurn::default();
-        let call =
-            Call { frontend, listener, who, client_id, version, session, gaps, parting, fetches, read_turn, held };
-        connection::serve(call, stream).await
+        connection::serve(call, head, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {
         frontend.broker.runtime().counter("rangelog_kafka_dropped_connections_total").increment(1);

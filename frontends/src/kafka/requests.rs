@@ -64,7 +64,7 @@ apis! {
     14 SyncGroup [0..=5] flexible 4 => groups::membership::sync;
     15 DescribeGroups [0..=6] flexible 5 => groups::admin::describe;
     16 ListGroups [0..=5] flexible 3 => groups::admin::list;
-    17 SaslHandshake [0..=1] flexible 2 => sasl::late_handshake;
+    17 SaslHandshake [0..=1] flexible 2 => sasl::handshake;
     18 ApiVersions [0..=5] flexible 3 => api_versions;
     19 CreateTopics [0..=7] flexible 5 => topics::create;
     20 DeleteTopics [0..=6] flexible 4 => topics::delete;
@@ -78,7 +78,7 @@ apis! {
     33 AlterConfigs [0..=2] flexible 2 => configs::replace;
     34 AlterReplicaLogDirs [1..=2] flexible 2 => admin::log_dirs::alter;
     35 DescribeLogDirs [0..=5] flexible 2 => admin::log_dirs::describe;
-    36 SaslAuthenticate [0..=2] flexible 2 => sasl::late_token;
+    36 SaslAuthenticate [0..=2] flexible 2 => sasl::authenticate;
     37 CreatePartitions [0..=3] flexible 2 => topics::add_partitions;
     42 DeleteGroups [0..=3] flexible 2 => groups::admin::delete;
     43 ElectLeaders [0..=2] flexible 2 => admin::elections::elect;

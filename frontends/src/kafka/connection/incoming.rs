@@ -20,7 +20,7 @@ pub(super) const FREE_BYTES: usize = 16 << 10;
 const GROWTH: usize = 64;
 const BUFFER_BYTES: usize = 8 << 10;
 
-pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+pub(in crate::kafka) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a client may pause in the middle of a frame, and take over a whole one while others need its room.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A request that waits for long, as a fetch or a join may, is seldom larger than this.

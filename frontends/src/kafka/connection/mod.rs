@@ -10,7 +10,7 @@ mod parting;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, future::ready, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future::ready, io::Cursor, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -19,16 +19,20 @@ use rangelog_broker::ReadMemory;
 use rangelog_protocol::{batch::Batch, quota::Rate};
 use rangelog_runtime::network::Stream;
 use tokio::{
+    io::AsyncReadExt,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::sleep,
 };
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::{incoming::frame_size, parting::Parting};
 use self::{
     incoming::{Charge, Frame, Incoming},
     outgoing::Outgoing,
     parting::{Reception, Stopping},
+};
+pub(super) use self::{
+    incoming::{IDLE_TIMEOUT, frame_size},
+    parting::Parting,
 };
 use super::{
     Call, produce, quotas,
@@ -112,9 +116,11 @@ impl Reply {
 
 type Outcome = Result<Reply, Closed>;
 
-pub(super) async fn serve(call: Call, stream: Stream) -> Result<(), Closed> {
+/// `head` is what has been read of the first request already.
+pub(super) async fn serve(call: Call, head: Vec<u8>, stream: Stream) -> Result<(), Closed> {
     let frontend = call.frontend.clone();
     let (reading, writing) = tokio::io::split(stream);
+    let reading = Cursor::new(head).chain(reading);
     // Each item of this, and each outcome on its way here, holds some of `MAX_UNANSWERED`.
     let (replies, unsent) = mpsc::unbounded_channel();
     let stop_taking = CancellationToken::new();
@@ -168,7 +174,9 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             let size = bytes.len();
             let Request { api, version, client_id, mut body, response } =
                 Request::open(bytes).map_err(Closed::Fault)?;
-            (self.call.version, self.call.client_id) = (version, client_id);
+            self.call.login.admit(api.key)?;
+            self.call.version = version;
+            self.call.client_id = client_id;
             let Some(handler) = api.handler else {
                 self.produce(body.read()?, response, charge).await;
                 continue;
@@ -193,8 +201,14 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                     () = self.incoming.closed().then(|()| sleep(LINGER)) => return Err(Closed::Quietly),
                 }
             };
+            if self.call.login.is_abandoned() {
+                return Err(Closed::Quietly);
+            }
             let reply = Reply::new(response.finish(), room, std::mem::take(&mut self.call.held), &frontend.limits)?;
             self.answer(ready(Ok(reply)));
+            if self.call.login.is_refused() {
+                return Err(Closed::Quietly);
+            }
         }
     }
 

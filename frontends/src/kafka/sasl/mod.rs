@@ -1,0 +1,155 @@
+//! A connection's login, how long it lasts, and its renewal by SaslHandshake and SaslAuthenticate (KIP-368).
+//!
+//! Invariant: a connection has one user for life. Once its login has expired, it is served nothing but a renewal. As
+//! in Kafka that is checked when a request is taken, so one that is under way finishes, and a connection may be idle
+//! past the expiry. A renewal waits for the answers to the produces before it, as any other request does.
+
+mod exchange;
+mod stranger;
+
+use std::{mem, time::Duration};
+
+use bytes::Bytes;
+use rangelog_access::{Gate, Principal};
+use rangelog_protocol::{Error, ErrorKind};
+use tokio::time::Instant;
+
+use self::exchange::{Exchange, Mechanism, Progress, offered};
+pub(super) use self::stranger::{Arrival, log_in};
+use super::{Call, code::Code, connection::Closed, wire::messages};
+
+const SASL_HANDSHAKE: i16 = 17;
+const SASL_AUTHENTICATE: i16 = 36;
+
+messages! { Decode:
+    struct SaslHandshakeRequest { mechanism: String }
+    struct SaslAuthenticateRequest { message: Bytes }
+}
+
+messages! { Encode:
+    struct SaslHandshakeResponse { error: Code, mechanisms: Vec<String> }
+    struct SaslAuthenticateResponse { error: Code, why: Option<String>, message: Bytes, lifetime_ms: i64 [1..] }
+}
+
+/// The default is a login that lasts as long as its connection.
+#[derive(Default)]
+pub(super) struct Login {
+    term: Option<Term>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+struct Term {
+    /// A renewal must use the same one.
+    mechanism: Mechanism,
+    expires: Instant,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    LoggedIn,
+    Renewing(Exchange),
+    /// The connection ends after the answer.
+    Refused,
+    /// The renewal could not be judged. The connection ends with no answer, so that the client tries again.
+    Abandoned,
+}
+
+impl Login {
+    fn new(gate: &Gate, mechanism: Mechanism, who: &Principal) -> Self {
+        let longest = gate.max_session().map(|lifetime| Instant::now() + lifetime);
+        let expires = longest.into_iter().chain(who.expires()).min();
+        Self { term: expires.map(|expires| Term { mechanism, expires }), stage: Stage::LoggedIn }
+    }
+
+    /// To a client, 0 means no limit.
+    fn lifetime_ms(&self) -> i64 {
+        let left = |term: Term| (term.expires - Instant::now()).max(Duration::from_millis(1));
+        self.term.map_or(0, |term| left(term).as_millis() as i64)
+    }
+
+    /// Whether the connection may make the request with this key.
+    pub fn admit(&self, key: i16) -> Result<(), Closed> {
+        let why = match self.stage {
+            Stage::Renewing(_) if key != SASL_AUTHENTICATE => "a request came in the middle of a re-authentication",
+            Stage::LoggedIn if key != SASL_HANDSHAKE && self.term.is_some_and(|it| it.expires <= Instant::now()) => {
+                "its login has expired, and the client has not re-authenticated"
+            }
+            _ => return Ok(()),
+        };
+        Err(Closed::Fault(why.to_owned()))
+    }
+
+    /// Whether the connection is to end after the answer to the request that has just been handled.
+    pub fn is_refused(&self) -> bool {
+        matches!(self.stage, Stage::Refused)
+    }
+
+    /// Whether it is to end without that answer.
+    pub fn is_abandoned(&self) -> bool {
+        matches!(self.stage, Stage::Abandoned)
+    }
+}
+
+/// Begins a renewal, which only a login with a lifetime has.
+pub(super) async fn handshake(call: &mut Call, request: SaslHandshakeRequest) -> SaslHandshakeResponse {
+    // After version 0, messages would travel without a request around them.
+    let Some(term) = call.login.term.filter(|_| call.version > 0) else {
+        return SaslHandshakeResponse { error: Code::IllegalSaslState, mechanisms: Vec::new() };
+    };
+    let gate = &call.frontend.gate;
+    let (mechanism, response) = choose(gate, &request);
+    call.login.stage = if mechanism == Some(term.mechanism) {
+        Stage::Renewing(Exchange::Begun(term.mechanism))
+    } else {
+        gate.turn_away(call.who.address(), "a re-authentication cannot change the SASL mechanism");
+        Stage::Refused
+    };
+    response
+}
+
+/// Goes on with a renewal.
+pub(super) async fn authenticate(call: &mut Call, request: SaslAuthenticateRequest) -> SaslAuthenticateResponse {
+    let (Stage::Renewing(exchange), Some(term)) = (mem::take(&mut call.login.stage), call.login.term) else {
+        let why = Some("this connection has logged in already, or this node was started without --auth".to_owned());
+        return SaslAuthenticateResponse { error: Code::IllegalSaslState, why, ..Default::default() };
+    };
+    let gate = &call.frontend.gate;
+    let from = call.who.address();
+    let error = match Box::pin(exchange.advance(gate, from, &request.message)).await {
+        Ok((Progress::Continues(exchange), message)) => {
+            call.login.stage = Stage::Renewing(exchange);
+            return accepted(message, 0);
+        }
+        Ok((Progress::LoggedIn(who), message)) if who.name() == call.who.name() => {
+            call.login = Login::new(gate, term.mechanism, &who);
+            call.who = who;
+            return accepted(message, call.login.lifetime_ms());
+        }
+        Ok((Progress::LoggedIn(_), _)) => gate.turn_away(from, "a re-authentication cannot change the user"),
+        Err(error) => error,
+    };
+    let refusal = refused(&error);
+    call.login.stage = if refusal.is_some() { Stage::Refused } else { Stage::Abandoned };
+    refusal.unwrap_or_default()
+}
+
+fn choose(gate: &Gate, request: &SaslHandshakeRequest) -> (Option<Mechanism>, SaslHandshakeResponse) {
+    let chosen = offered(gate).find(|(name, _)| *name == request.mechanism).map(|(_, mechanism)| mechanism);
+    let error = if chosen.is_some() { Code::None } else { Code::UnsupportedSaslMechanism };
+    (chosen, SaslHandshakeResponse { error, mechanisms: offered(gate).map(|(name, _)| name.to_owned()).collect() })
+}
+
+fn accepted(message: String, lifetime_ms: i64) -> SaslAuthenticateResponse {
+    SaslAuthenticateResponse { message: message.into(), lifetime_ms, ..Default::default() }
+}
+
+/// Clients take this for final. So a failure that may pass has no answer, and only closes the connection.
+fn refused(error: &Error) -> Option<SaslAuthenticateResponse> {
+    (error.kind() == ErrorKind::Unauthenticated).then(|| SaslAuthenticateResponse {
+        error: Code::SaslAuthenticationFailed,
+        why: Some(error.to_string()),
+        ..Default::default()
+    })
+}
