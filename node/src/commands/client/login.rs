@@ -87,7 +87,9 @@ impl Login {
             (Some(user), None) => {
                 bail!("user {user:?} needs a password; give --password-file, or set RANGELOG_PASSWORD")
             }
-            (None, Some(_)) => bail!("a password is given, but no user; give --user, or set RANGELOG_USER"),
+            (None, Some(_)) => {
+                bail!("a password is given, but no user; give --user (to `quota`, --login), or set RANGELOG_USER")
+            }
             (user, password) => Ok(user.zip(password)),
         }
     }

@@ -10,6 +10,7 @@ mod login;
 pub(super) mod output;
 mod produce;
 mod queue;
+mod quota;
 mod sink;
 mod start;
 mod topic;
@@ -46,6 +47,9 @@ pub(crate) enum ClientCommand {
     /// Grant, revoke and list what users may do
     #[command(subcommand)]
     Acl(acl::AclCommand),
+    /// Set, list and delete the limits on what users may produce and consume
+    #[command(subcommand)]
+    Quota(quota::QuotaCommand),
 }
 
 impl ClientCommand {
@@ -59,6 +63,7 @@ impl ClientCommand {
             Self::Cluster(command) => command.run().await,
             Self::User(command) => command.run().await,
             Self::Acl(command) => command.run().await,
+            Self::Quota(command) => command.run().await,
         };
         super::printed(outcome)
     }
