@@ -1,6 +1,6 @@
-//! Just enough of Kafka's protocol to produce in a simulation, where none of its real clients can run.
+//! Just enough of Kafka's protocol to produce and fetch in a simulation, where none of its real clients can run.
 
-use std::io;
+use std::{io, time::Duration};
 
 use bytes::{Buf, BufMut, Bytes};
 use rangelog_protocol::batch::Batch;
@@ -13,12 +13,21 @@ use crate::simulation::network::Host;
 pub const NOT_LEADER: i16 = 6;
 
 const PRODUCE: i16 = 0;
+const FETCH: i16 = 1;
 const METADATA: i16 = 3;
 const API_VERSIONS: i16 = 18;
 
 /// Where a simulated node listens for Kafka's clients.
 pub fn address(node: Host) -> String {
     format!("node{node}:9092")
+}
+
+/// The answer to a fetch.
+pub struct Fetched {
+    /// How many batches it has.
+    pub batches: u64,
+    /// How long the client should wait before the next.
+    pub throttle_time: Duration,
 }
 
 /// One connection. Answers come in the order of the requests.
@@ -38,9 +47,14 @@ impl Connection {
 
     /// Sends a batch to partition 0, and does not wait for the answer.
     pub async fn produce(&mut self, topic: &str, batch: &Batch) -> io::Result<()> {
+        self.produce_with_acks(topic, batch, -1).await
+    }
+
+    /// As [`Connection::produce`]. With `acks` of 0 there is no answer.
+    pub async fn produce_with_acks(&mut self, topic: &str, batch: &Batch, acks: i16) -> io::Result<()> {
         let mut body = Vec::new();
         body.put_i16(-1); // No transaction.
-        body.put_i16(-1); // acks=all
+        body.put_i16(acks);
         body.put_i32(30_000);
         put_only_topic(&mut body, topic);
         body.put_i32(1);
@@ -52,11 +66,49 @@ impl Connection {
 
     /// The error code of the oldest unanswered produce.
     pub async fn produced(&mut self) -> io::Result<i16> {
+        self.produced_with_throttle_time().await.map(|(error, _)| error)
+    }
+
+    /// As [`Connection::produced`], with how long the client should wait before the next.
+    pub async fn produced_with_throttle_time(&mut self) -> io::Result<(i16, Duration)> {
         let mut answer = self.receive().await?;
         answer.advance(4);
         skip_string(&mut answer);
         answer.advance(8);
-        Ok(answer.get_i16())
+        let error = answer.get_i16();
+        answer.advance(24);
+        Ok((error, Duration::from_millis(answer.get_u32().into())))
+    }
+
+    /// Fetches up to 1 MiB of partition 0, and waits up to half a second for it.
+    pub async fn fetch(&mut self, topic: &str, offset: u64) -> io::Result<Fetched> {
+        let mut body = Vec::new();
+        body.put_i32(-1); // No replica.
+        body.put_i32(500);
+        body.put_i32(1);
+        body.put_i32(1 << 20);
+        body.put_i8(0); // Uncommitted records too.
+        put_only_topic(&mut body, topic);
+        body.put_i32(1);
+        body.put_i32(0);
+        body.put_u64(offset);
+        body.put_i32(1 << 20);
+        self.send(FETCH, 4, &body).await?;
+        let mut answer = self.receive().await?;
+        let mut fetched = Fetched { batches: 0, throttle_time: Duration::from_millis(answer.get_u32().into()) };
+        if answer.get_i32() > 0 {
+            skip_string(&mut answer);
+            answer.advance(8);
+            assert_eq!(answer.get_i16(), 0, "the fetch failed");
+            answer.advance(24);
+        }
+        while answer.has_remaining() {
+            answer.advance(8);
+            let length = answer.get_u32();
+            answer.advance(length as usize);
+            fetched.batches += 1;
+        }
+        Ok(fetched)
     }
 
     /// The leader of partition 0.
