@@ -283,6 +283,11 @@ KAFKA = {
     "DescribeQuorum": (ADMINISTRATORS, request(2)),
     "UpdateFeatures": (ADMINISTRATORS, request(2)),
     "UnregisterBroker": (ADMINISTRATORS, request(0, lambda _: {"BrokerId": 9}, fails=102)),
+    "DescribeClientQuotas": (ADMINISTRATORS, request(1, after_quota({}), shows="user")),
+    "AlterClientQuotas": (
+        ADMINISTRATORS,
+        request(1, lambda it: {"Entries": [{"Entity": [{"EntityType": "user", "EntityName": it.user}]}]}),
+    ),
     "DescribeCluster": (USER, request(1)),
 }
 KAFKA |= {
