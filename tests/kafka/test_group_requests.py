@@ -86,13 +86,13 @@ class Client:
 
 
 @pytest.fixture
-def client(bootstrap, node, group):
+def new_client(bootstrap, node, group):
     node.coordinator(group)
     return lambda name=group: Client(bootstrap, name)
 
 
-def test_a_rebalance_goes_through_any_nodes_and_shows_each_state(client, eventually):
-    a, b, operator = client(), client(), client()
+def test_a_rebalance_goes_through_any_nodes_and_shows_each_state(new_client, eventually):
+    a, b, operator = new_client(), new_client(), new_client()
     assert (a.join(9).ErrorCode, operator.listed()) == (MEMBER_ID_REQUIRED, ["Empty"])
     assert a.member.startswith("cases-")
     assert (a.join(9, b"of a").Leader, operator.listed()) == (a.member, ["CompletingRebalance"])
@@ -115,20 +115,19 @@ def test_a_rebalance_goes_through_any_nodes_and_shows_each_state(client, eventua
     assert (operator.listed(), operator.delete(), operator.delete()) == (["Empty"], 0, GROUP_NOT_FOUND)
 
 
-def test_a_join_waits_out_the_rebalance_timeout_for_a_member_that_does_not_come(client):
-    a, b = client(), client()
+def test_a_join_waits_out_the_rebalance_timeout_for_a_member_that_does_not_come(new_client):
+    a, b = new_client(), new_client()
     # Longer than an owner keeps one call from a frontend.
     a.join(RebalanceTimeoutMs=3500)
     assert [it.MemberId for it in b.join(RebalanceTimeoutMs=3500).Members] == [b.member]
     assert a.heartbeat() == UNKNOWN_MEMBER
 
 
-def test_a_refused_request_creates_no_group(client, topic):
-    a = client()
-    assert client("").join(SessionTimeoutMs=1).ErrorCode == INVALID_GROUP
+def test_a_refused_request_creates_no_group(new_client, topic):
+    a = new_client()
+    assert new_client("").join(SessionTimeoutMs=1).ErrorCode == INVALID_GROUP
     for timeout in [-1, 5999, 1_800_001]:
         assert a.join(SessionTimeoutMs=timeout).ErrorCode == INVALID_SESSION_TIMEOUT
-    assert a.join(Protocols=[]).ErrorCode == a.join(ProtocolType="").ErrorCode == INCONSISTENT_PROTOCOL
     assert a.commit("never-created", [(0, 1, -1, "")]) == [UNKNOWN_TOPIC]
     a.member, a.generation = "made-up", 1
     assert [a.join().ErrorCode, a.sync()[0], a.heartbeat(), a.leave()] == [UNKNOWN_MEMBER] * 4
@@ -141,16 +140,17 @@ def test_a_refused_request_creates_no_group(client, topic):
     assert (a.listed(), a.committed(), a.delete_offsets(topic)) == ([], {}, GROUP_NOT_FOUND)
 
 
-@pytest.mark.rangelog_only("its limits")
-def test_a_join_past_a_limit_creates_no_group(client):
-    a = client()
-    assert client("g" * 256).join().ErrorCode == INVALID_GROUP
+@pytest.mark.rangelog_only("its limits; and Kafka keeps an empty group after a join without protocols")
+def test_a_join_past_a_limit_or_without_protocols_creates_no_group(new_client):
+    a = new_client()
+    assert a.join(Protocols=[]).ErrorCode == a.join(ProtocolType="").ErrorCode == INCONSISTENT_PROTOCOL
+    assert new_client("g" * 256).join().ErrorCode == INVALID_GROUP
     assert a.join(metadata=bytes(9 << 20)).ErrorCode == a.join(metadata=bytes(17 << 20)).ErrorCode == GROUP_FULL
     assert a.listed() == []
 
 
-def test_a_static_member_is_fenced_by_its_restart_and_removed_by_its_instance_id(client):
-    earlier, later = client(), client()
+def test_a_static_member_is_fenced_by_its_restart_and_removed_by_its_instance_id(new_client):
+    earlier, later = new_client(), new_client()
     earlier.instance = later.instance = "pod-0"
     earlier.join(5)
     earlier.sync({earlier.member: b"all"})
@@ -162,8 +162,8 @@ def test_a_static_member_is_fenced_by_its_restart_and_removed_by_its_instance_id
     assert later.heartbeat() == UNKNOWN_MEMBER
 
 
-def test_a_commit_keeps_its_metadata_and_epoch_and_each_partition_fails_alone(client, new_topic):
-    topic, a = new_topic(3), client()
+def test_a_commit_keeps_its_metadata_and_epoch_and_each_partition_fails_alone(new_client, new_topic):
+    topic, a = new_topic(3), new_client()
     rows = [(0, 2**63 - 1, 7, "é" * 4096), (1, 5, -1, None), (2, 5, -1, "x" * 4097), (3, 5, -1, ""), (-1, 5, -1, "")]
     assert a.commit(topic, rows) == [0, 0, METADATA_TOO_LARGE, UNKNOWN_TOPIC, UNKNOWN_TOPIC]
     assert [a.committed() for _ in a.nodes] == [{topic: [rows[0], (1, 5, -1, "")]}] * len(a.nodes)
@@ -171,31 +171,31 @@ def test_a_commit_keeps_its_metadata_and_epoch_and_each_partition_fails_alone(cl
 
 
 @pytest.mark.rangelog_only("Kafka keeps a row with the offset -1, which means no position too")
-def test_a_commit_of_minus_one_removes_the_position(client, new_topic):
-    topic, a = new_topic(2), client()
+def test_a_commit_of_minus_one_removes_the_position(new_client, new_topic):
+    topic, a = new_topic(2), new_client()
     assert a.commit(topic, [(0, 5, -1, ""), (1, 5, -1, "")]) == [0, 0]
     assert a.commit(topic, [(0, 0, -1, ""), (1, -1, -1, "")]) == [0, 0]
     assert a.committed() == {topic: [(0, 0, -1, "")]}
 
 
-def test_a_commit_that_asks_for_the_earliest_offset_is_given_back_as_it_was(client, topic):
+def test_a_commit_that_asks_for_the_earliest_offset_is_given_back_as_it_was(new_client, topic):
     """KafkaJS resets a group by committing -2, and would take -1 for the latest offset."""
-    a = client()
+    a = new_client()
     for row in [(0, 7, -1, ""), (0, -2, -1, "reset"), (0, 3, -1, "")]:
         assert (a.commit(topic, [row]), a.committed()) == ([0], {topic: [row]})
         assert a.nodes[0].committed(a.group, [topic]) == (0, {topic: [(0, row[1], row[3], 0)]})
 
 
 @pytest.mark.rangelog_only("its limits")
-def test_a_commit_too_large_for_a_group_changes_nothing(client, topic):
-    a = client()
+def test_a_commit_too_large_for_a_group_changes_nothing(new_client, topic):
+    a = new_client()
     assert a.commit(topic, [(0, 1, -1, "")]) == [0]
     assert set(a.commit(topic, [(0, 2, -1, "x" * 4096)] * 2100)) == {COMMIT_TOO_LARGE}
     assert a.committed() == {topic: [(0, 1, -1, "")]}
 
 
-def test_only_the_current_generation_commits_while_there_are_members(client, topic):
-    member, outsider, row = client(), client(), [(0, 1, -1, "")]
+def test_only_the_current_generation_commits_while_there_are_members(new_client, topic):
+    member, outsider, row = new_client(), new_client(), [(0, 1, -1, "")]
     member.join()
     assert member.commit(topic, row) == [REBALANCING]
     member.sync()
@@ -205,8 +205,8 @@ def test_only_the_current_generation_commits_while_there_are_members(client, top
     assert outsider.committed() == {topic: row}
 
 
-def test_offsets_are_deleted_only_in_topics_that_no_member_reads(client, new_topic):
-    read, unread, a, row = new_topic(), new_topic(), client(), [(0, 1, -1, "")]
+def test_offsets_are_deleted_only_in_topics_that_no_member_reads(new_client, new_topic):
+    read, unread, a, row = new_topic(), new_topic(), new_client(), [(0, 1, -1, "")]
     assert a.commit(read, row) == a.commit(unread, row) == [0]
     a.join(metadata=wire.pack("h", 0) + wire.array([wire.string(read)]) + wire.pack("i", -1))
     assert a.delete_offsets(read, unread, "never-created") == [SUBSCRIBED, 0, UNKNOWN_TOPIC]
@@ -218,8 +218,8 @@ def test_offsets_are_deleted_only_in_topics_that_no_member_reads(client, new_top
     assert (a.delete_offsets(read), a.committed()) == ([0], {})
 
 
-def test_a_recreated_topic_has_no_offsets(client, admin, node, new_topic, soon):
-    topic, a = new_topic(), client()
+def test_a_recreated_topic_has_no_offsets(new_client, admin, node, new_topic, soon):
+    topic, a = new_topic(), new_client()
     assert a.commit(topic, [(0, 1, -1, "")]) == [0]
     admin.delete_topics([topic])[topic].result(20)
     soon(lambda: topic not in node.metadata(None).topics and a.committed() == {})
@@ -228,8 +228,8 @@ def test_a_recreated_topic_has_no_offsets(client, admin, node, new_topic, soon):
     assert a.committed() == {}
 
 
-def test_every_node_names_the_same_coordinators(client, eventually):
-    a, keys = client(), [f"group {number}" for number in range(20)]
+def test_every_node_names_the_same_coordinators(new_client, eventually):
+    a, keys = new_client(), [f"group {number}" for number in range(20)]
 
     def found():
         reply = a.ask("FindCoordinator", 6, CoordinatorKeys=keys)
@@ -240,9 +240,9 @@ def test_every_node_names_the_same_coordinators(client, eventually):
 
 
 @pytest.mark.parametrize("wanted", range(11))
-def test_a_members_whole_life_in_each_version(client, node, topic, wanted):
-    a, topic_id = client(), node.topic_id(topic)
-    version = {api: min(wanted, served[-1]) for api, served in node.advertised().items()}
+def test_a_members_whole_life_in_each_version(new_client, node, topic, wanted):
+    a, topic_id = new_client(), node.topic_id(topic)
+    version = {api: min(max(wanted, served[0]), served[-1]) for api, served in node.advertised().items()}
     found = a.ask("FindCoordinator", version["FindCoordinator"], Key=a.group, CoordinatorKeys=[a.group])
     found = found.Coordinators[0] if wanted >= 4 else found
     assert (found.ErrorCode, (found.Host, found.Port)) == (0, node.metadata([]).brokers[found.NodeId])

@@ -27,6 +27,10 @@ def holds(row, **expected):
     return all(getattr(row, name, value) == value for name, value in expected.items())
 
 
+def nearest(served, wanted):
+    return min(served, key=lambda version: abs(version - wanted))
+
+
 def manuals_table():
     """The cells of each row. A setting's name is in backquotes, and a request's is not."""
     rows = MANUAL.read_text().split("\n| Request or topic setting |")[1].split("\n\n")[0].splitlines()[2:]
@@ -233,7 +237,7 @@ def test_describe_log_dirs(leader, versions, topic):
 @pytest.mark.parametrize("newest", range(11))
 def test_a_groups_whole_life(node, versions, topic, group, newest):
     def ask(api, **request):
-        return node.ask(api, min(newest, versions[api][-1]), **request)
+        return node.ask(api, nearest(versions[api], newest), **request)
 
     assert max(served[-1] for api, served in versions.items() if "Group" in api or api.startswith("Offset")) <= 10
     node.coordinator(group)
