@@ -101,7 +101,7 @@ impl Api {
             Route::Topics => Ok(topics::list(broker, who, query.text("filter"), query.page()?).await),
             Route::Topic => {
                 who.check(Need::Topic(Describe, query.name("topic")?)).await?;
-                topics::describe(broker, query.name("topic")?, query.page()?).await
+                topics::describe(broker, who, query.name("topic")?, query.page()?).await
             }
             Route::Records => {
                 who.check(Need::Topic(Read, query.name("topic")?)).await?;

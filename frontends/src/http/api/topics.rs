@@ -6,10 +6,10 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use rangelog_access::Principal;
+use rangelog_access::{Need, Principal};
 use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, Range, Topic};
-use rangelog_protocol::{NodeId, Offset, Result};
+use rangelog_protocol::{access::Permission, NodeId, Offset, Result};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -47,7 +47,7 @@ pub(super) async fn list(broker: &Broker, who: &Principal, filter: &str, page: P
     json!({ "topics": Vec::from_iter(rows), "paging": paging })
 }
 
-pub(super) async fn describe(broker: &Broker, name: &str, page: Page) -> Result<Value> {
+pub(super) async fn describe(broker: &Broker, who: &Principal, name: &str, page: Page) -> Result<Value> {
     let topic = broker.topic(name).await?;
     let metadata = broker.cluster().metadata();
     let ranges = ranges_of(&metadata, &topic);
@@ -57,11 +57,13 @@ pub(super) async fn describe(broker: &Broker, name: &str, page: Page) -> Result<
     let states = ranges.iter().filter_map(|range| state(&metadata, range, has_leader).chars().next());
     let rows = shown.iter().map(|range| row(&metadata, &topic, range, end_of(broker, range), has_leader));
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
+    let settings = topic.settings.entries().into_iter().chain(elasticity);
+    let sees_settings = who.may(Need::Topic(Permission::DescribeConfigs, name));
     Ok(json!({
         "name": topic.name,
         "replicas": topic.replicas,
         "elastic": topic.lineage.is_some(),
-        "settings": BTreeMap::from_iter(topic.settings.entries().into_iter().chain(elasticity)),
+        "settings": BTreeMap::from_iter(settings.filter(|_| sees_settings)),
         "active_ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
         // A few bytes for each of all the ranges, from which the map is drawn.
         "primaries": Vec::from_iter(ranges.iter().map(|range| primary(&metadata, range))),
