@@ -52,7 +52,15 @@ class Refused(Exception):
 class Driver:
     """A running driver, and all that it has said so far."""
 
-    def __init__(self, client: str, cluster: Cluster, login: Login = ADMINISTRATOR, careful: bool = False) -> None:
+    def __init__(
+        self,
+        client: str,
+        cluster: Cluster,
+        login: Login = ADMINISTRATOR,
+        careful: bool = False,
+        settings: dict[str, object] | None = None,
+    ) -> None:
+        """Java's client and librdkafka can be given `settings` in place of those for `login`."""
         self.client = client
         self.sent: dict[str, float] = {}
         self.delivered: list[Record] = []
@@ -70,7 +78,7 @@ class Driver:
             variables |= {"SCRAM_USER": login.user, "SCRAM_PASSWORD": login.password}
         with open(self.log, "wb") as log:
             self._process = subprocess.Popen(
-                command(client) + arguments(client, cluster, login),
+                command(client) + arguments(client, cluster, login, settings),
                 env=environment() | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -140,11 +148,12 @@ def command(client: str) -> list[str]:
     return [str(go.program("driver")), client]
 
 
-def arguments(client: str, cluster: Cluster, login: Login) -> list[str]:
+def arguments(client: str, cluster: Cluster, login: Login, settings: dict[str, object] | None) -> list[str]:
     """Two libraries take their settings by name. The drivers of the others look at their environment."""
     if client in JAVA_PROJECTS:
-        return [str(java.write_properties(cluster.home / f"{uuid.uuid4()}.properties", cluster.java_settings(login)))]
-    return [json.dumps(cluster.librdkafka_settings(login))] if client == "librdkafka" else []
+        file = cluster.home / f"{uuid.uuid4()}.properties"
+        return [str(java.write_properties(file, settings or cluster.java_settings(login)))]
+    return [json.dumps(settings or cluster.librdkafka_settings(login))] if client == "librdkafka" else []
 
 
 @functools.cache
