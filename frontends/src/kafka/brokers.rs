@@ -8,6 +8,7 @@ use rangelog_protocol::{NodeId, access::Permission};
 use super::{Call, code::Code, names::View, operations, wire::messages};
 
 const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
 
 /// Where a client reaches one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,7 +95,11 @@ messages! { Encode:
 pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterRequest) -> DescribeClusterResponse {
     if request.endpoint_type != BROKER_ENDPOINTS {
         let message = Some("there are no separate controllers; connect as to brokers".to_owned());
-        return DescribeClusterResponse { error: Code::UnsupportedEndpointType, message, ..Default::default() };
+        let error = match request.endpoint_type {
+            CONTROLLER_ENDPOINTS => Code::MismatchedEndpointType,
+            _ => Code::UnsupportedEndpointType,
+        };
+        return DescribeClusterResponse { error, message, ..Default::default() };
     }
     let metadata = View::fresh(call, Permission::Describe).await.metadata;
     let endpoints = Endpoints::new(call, &metadata);

@@ -80,6 +80,7 @@ pub(super) enum Code {
     BrokerIdNotRegistered = 102,
     TransactionalIdNotFound = 105,
     FetchSessionTopicIdError = 106,
+    MismatchedEndpointType = 114,
     UnsupportedEndpointType = 115,
     RebootstrapRequired = 129,
 }

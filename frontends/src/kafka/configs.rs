@@ -266,15 +266,26 @@ fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
     value.ok_or_else(|| Code::InvalidConfig.because(format!("setting {name:?} needs a value")))
 }
 
+/// Kafka takes a null in a change for a faulty request, and one in a new topic for a faulty setting.
+fn check_not_null(name: &str, value: &Option<String>) -> Result<(), Refusal> {
+    value.as_ref().map(drop).ok_or_else(|| Code::InvalidRequest.because(format!("setting {name:?} needs a value")))
+}
+
 /// AlterConfigs: a setting that is not named goes back to its default, unless it is read-only.
 pub(super) async fn replace(call: &Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
-    let changes = request.resources.into_iter().map(|it| (it.kind, it.name, assigned(&it.settings)));
+    let checked = |settings: &[Assignment]| {
+        settings.iter().try_for_each(|it| check_not_null(&it.name, &it.value)).and_then(|()| assigned(settings))
+    };
+    let changes = request.resources.into_iter().map(|it| (it.kind, it.name, checked(&it.settings)));
     alter(call, changes.collect(), request.validate_only, true).await
 }
 
 /// IncrementalAlterConfigs.
 pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) -> AlterConfigsResponse {
     let edited = |Edit { name, operation, value }: Edit| {
+        if operation != operation::DELETE {
+            check_not_null(&name, &value)?;
+        }
         let value = match (operation, &*name) {
             (operation::SET, _) | (operation::APPEND, CLEANUP_POLICY) => given(&name, &value)?,
             (operation::DELETE, _) => String::new(),
@@ -302,8 +313,14 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             if kind == resource::BROKER {
                 return throttles::alter(call, &name, settings?, validate_only, resets_others).await;
             }
+            if name.is_empty() {
+                return Err(Code::InvalidRequest.because("only brokers have a default; name a topic"));
+            }
             let topic = topic(&mut view, kind, &name).await?;
             let mut change = TopicChange { settings: settings?, ..TopicChange::default() };
+            // As in Kafka, a name that no setting has can be deleted. A tool may know settings that we do not.
+            let known = of_existing(&topic, view.metadata.format_level());
+            change.settings.retain(|key, value| !value.is_empty() || known.iter().any(|setting| setting.name == key));
             for key in topic.overrides.keys().filter(|key| resets_others && *key != Elasticity::PARTITIONS) {
                 change.settings.entry(key.clone()).or_default();
             }

@@ -95,6 +95,18 @@ fn by_time(asked: &AskedPartition, partition: &Result<Partition, Refusal>) -> Op
     Some((partition.as_ref().ok()?.range()?, asked.timestamp)).filter(|_| asked.timestamp >= 0)
 }
 
+/// Whether this version of the request gives `time` a meaning.
+fn is_defined(time: i64, version: i16) -> bool {
+    match time {
+        EARLIEST.. => true,
+        NEWEST_TIMESTAMP => version >= 7,
+        EARLIEST_LOCAL => version >= 8,
+        LATEST_TIERED => version >= 9,
+        EARLIEST_PENDING_UPLOAD => version >= 11,
+        _ => false,
+    }
+}
+
 async fn list_one(
     call: &Call,
     asked: &AskedPartition,
@@ -102,6 +114,7 @@ async fn list_one(
     found_by_time: Option<Result<SinceTime, Error>>,
 ) -> ListedPartition {
     let found = match (partition, found_by_time) {
+        _ if !is_defined(asked.timestamp, call.version) => Err(Code::UnsupportedVersion.into()),
         (Err(refusal), _) => Err(refusal.clone()),
         (_, Some(Ok(found))) => Ok(found.record.map(|(offset, timestamp)| (offset.0 as i64, timestamp))),
         (_, Some(Err(error))) => Err(error.into()),

@@ -39,8 +39,8 @@ messages! { Decode:
     struct InitProducerIdRequest {
         transactional_id: Option<String>,
         _timeout_ms: i32,
-        _producer_id: i64 [3..],
-        _producer_epoch: i16 [3..],
+        producer_id: i64 [3..] = -1,
+        producer_epoch: i16 [3..] = -1,
     }
 }
 
@@ -251,8 +251,12 @@ fn untimely(index: u32, timestamp: i64, now_ms: i64) -> RecordError {
 
 /// An id is random, so it needs no agreement between nodes, and a producer that asks again gets a new one.
 pub(super) async fn init_producer_id(call: &Call, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    if request.transactional_id.is_some_and(|id| !id.is_empty()) {
-        return InitProducerIdResponse { error: Code::TransactionalIdAuthorizationFailed, ..Default::default() };
+    let refused = |error| InitProducerIdResponse { error, ..Default::default() };
+    if let Some(id) = request.transactional_id {
+        return refused(if id.is_empty() { Code::InvalidRequest } else { Code::TransactionalIdAuthorizationFailed });
+    }
+    if (request.producer_id == -1) != (request.producer_epoch == -1) {
+        return refused(Code::InvalidRequest);
     }
     let producer_id = (call.broker().runtime().random() >> 1) as i64;
     InitProducerIdResponse { producer_id, epoch: 0, ..Default::default() }

@@ -284,14 +284,15 @@ impl Coordinator {
         ClassicDescription { phase: phase.into(), protocol_type: self.protocol_type.clone(), ..Default::default() }
     }
 
-    /// As in Kafka, the protocol and all that is written in it are shown only while the group is stable.
+    /// As in Kafka, the protocol and the members' metadata are shown only while the group is stable. During a
+    /// rebalance, each member is shown with its last assignment.
     pub fn description(&self) -> ClassicDescription {
         let protocol = (self.phase == Phase::Stable).then_some(&self.protocol);
         let describe = |(id, profile): (&String, &Profile)| ClassicMember {
             id: id.clone(),
             instance: profile.instance.clone(),
             metadata: protocol.and_then(|protocol| profile.metadata(protocol)).cloned().unwrap_or_default(),
-            assignment: protocol.map(|_| profile.assignment.clone()).unwrap_or_default(),
+            assignment: profile.assignment.clone(),
             client_id: profile.client_id.clone(),
             host: profile.host.clone(),
         };

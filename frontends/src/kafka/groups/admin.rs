@@ -154,7 +154,11 @@ pub(in crate::kafka) async fn delete(call: &Call, request: DeleteGroupsRequest) 
             join_all(groups.iter().map(|group| shared::delete_group(call.delivery(), &call.who, group))).await;
         results.extend(groups.iter().zip(outcomes).map(|(group, outcome)| DeletedGroup {
             group: group.clone(),
-            error: outcome.as_ref().err().map(|error| Codes::OPERATOR.of_error(error)).unwrap_or_default(),
+            error: match &outcome {
+                Ok(()) => Code::None,
+                Err(error) if is_absent(error) => Code::GroupIdNotFound,
+                Err(error) => Codes::OPERATOR.of_error(error),
+            },
             message: outcome.err().map(|error| error.message().to_owned()),
         }));
     }
