@@ -8,7 +8,7 @@ use rangelog_protocol::{
 };
 use tokio::time::timeout;
 
-use crate::{Cluster, Metadata, Range, metadata::to_labels, placement::is_fit};
+use crate::{Cluster, Metadata, Range, coordinator::MAX_RETIRING, metadata::to_labels, placement::is_fit};
 
 /// Outlasts a failover of the range.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(10);
@@ -100,7 +100,8 @@ impl Cluster {
                 if unmet.is_empty() {
                     return Ok(metadata);
                 }
-                let waiting = unmet.into_iter().filter_map(|range| range.active.as_ref().filter(|it| !it.retiring));
+                let due = unmet.into_iter().take(MAX_RETIRING);
+                let waiting = due.filter_map(|range| range.active.as_ref().filter(|it| !it.retiring));
                 self.retire(waiting.map(|active| active.segment).collect()).await?;
                 _ = changes.changed().await;
             }

@@ -121,9 +121,13 @@ async fn gauge_under_replication(context: Arc<Context>) {
     let (mut seen, mut segments) = (Arc::<Metadata>::default(), 0);
     loop {
         let metadata = context.metadata();
-        if metadata.members().eq(seen.members()) && metadata.changed_topics(&seen).is_empty() {
-            let ranges = metadata.changed_ranges(&seen).into_iter();
-            let changed = Vec::from_iter(ranges.flat_map(|range| metadata.changed_segments(&seen, range)));
+        let ranges = metadata.changed_ranges(&seen);
+        // A change of members, topics or assignments may leave a segment short of copies without changing it.
+        if metadata.members().eq(seen.members())
+            && metadata.changed_topics(&seen).is_empty()
+            && !ranges.iter().any(|&range| metadata.is_reassigned(&seen, range))
+        {
+            let changed = Vec::from_iter(ranges.into_iter().flat_map(|range| metadata.changed_segments(&seen, range)));
             let count =
                 |of: &Metadata| changed.iter().filter(|&&segment| of.is_under_replicated(segment)).count() as u64;
             segments = segments - count(&seen) + count(&metadata);

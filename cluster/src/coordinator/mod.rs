@@ -33,6 +33,7 @@ use tokio::{
     sync::Notify,
     time::{Instant, sleep},
 };
+pub(crate) use upkeep::MAX_RETIRING;
 pub(crate) use voters::heir;
 
 use crate::{Member, Metadata, context::Context, liveness::Sightings, metadata::command, raft::Consensus};

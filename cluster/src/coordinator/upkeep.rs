@@ -21,7 +21,7 @@ use super::{
 use crate::{Load, Metadata, context::MAX_PROPOSAL_LEN, metadata::command};
 
 /// How many segments may be retiring at once. Producers wait through each roll, so they go a part at a time.
-pub(super) const MAX_RETIRING: usize = 2048;
+pub(crate) const MAX_RETIRING: usize = 2048;
 const RANGES_PER_ROUND: usize = 4096;
 /// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
 const DEPOSED_DELAY_FACTOR: u32 = 5;
@@ -85,7 +85,7 @@ impl Upkeep {
                 _ => self.retiring.remove(&id),
             };
             let scope = self.backlog.entry(id).or_insert(Scope::Only(BTreeSet::new()));
-            if metadata.range(id).map(|range| &range.assignment) != self.seen.range(id).map(|range| &range.assignment) {
+            if metadata.is_reassigned(&self.seen, id) {
                 *scope = Scope::All;
             } else if let Scope::Only(segments) = scope {
                 segments.extend(metadata.changed_segments(&self.seen, id).map(|segment| segment.id));

@@ -6,7 +6,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use rangelog_protocol::{
-    ErrorKind, NodeId, NodeLabel, Result, TopicId,
+    ErrorKind, NodeId, NodeLabel, RangeId, Result, TopicId,
     kafka_settings::check_quorum,
     peer::control::{self as stored, Reassign, reassignment::Change},
 };
@@ -52,6 +52,12 @@ impl Metadata {
     /// How many copies each of a range's segments should have.
     pub fn replicas_of(&self, range: &Range) -> u32 {
         range.assignment.as_ref().map_or_else(|| self.topics[&range.topic].replicas, |assignment| assignment.replicas)
+    }
+
+    /// Whether a range's assignment was made, changed or removed between `since` and this snapshot.
+    pub(crate) fn is_reassigned(&self, since: &Metadata, range: RangeId) -> bool {
+        let [before, after] = [since, self].map(|it| it.range(range).and_then(|range| range.assignment.as_ref()));
+        before != after
     }
 
     /// The members that a range is assigned to, in order.

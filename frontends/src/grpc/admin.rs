@@ -118,7 +118,8 @@ impl Admin for Frontend {
         let (who, api::UnassignRequest { topic, range }) = opened(request);
         let which = range.map_or("every range".to_owned(), |range| format!("range {range}"));
         let what = format!("unassign {which} of topic {topic:?}");
-        let ranges = who.change(Need::Administrator, what, self.broker.cluster().unassign(&topic, range)).await?;
+        let ranges =
+            who.change(Need::Cluster(Permission::Alter), what, self.broker.cluster().unassign(&topic, range)).await?;
         Ok(Response::new(api::UnassignResponse { ranges }))
     }
 
