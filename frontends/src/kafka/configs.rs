@@ -126,6 +126,9 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32, leve
         let kind = match setting.takes {
             Takes::Ratio => Type::Double,
             Takes::Between(..) => Type::Int,
+            _ if [MIN_INSYNC_REPLICAS, "index.interval.bytes", "segment.index.bytes"].contains(&setting.key) => {
+                Type::Int
+            }
             _ if setting.key == CLEANUP_POLICY || setting.default.is_empty() => Type::List,
             _ if setting.default.parse::<bool>().is_ok() => Type::Boolean,
             _ if setting.default.parse::<i64>().is_ok() => Type::Long,
