@@ -14,6 +14,7 @@ mod membership;
 mod old_copies;
 mod ordering;
 mod queues;
+mod quiet_ranges;
 mod quotas;
 mod readers;
 mod recovery;
