@@ -187,3 +187,24 @@ fn workers_get_their_rate_and_neither_lose_a_lease_nor_find_the_queue_empty_whil
     assert_eq!(jobs, Vec::from_iter((0..RECORDS as u64).map(|offset| (offset, 1))));
     assert_took_its_time("the workers", sim.now() - began, RECORDS, 0);
 }
+
+#[test]
+fn producers_whose_waiting_requests_fill_their_connections_window_all_get_through() {
+    const PRODUCERS: usize = 12;
+    const BYTES: usize = 512 << 10;
+    let (mut sim, _) = stage();
+    set_default(&mut sim, Rate::Producer, 1 << 20);
+    let client = sim.client_of(&[1], SECOND * 2);
+    let produce = move |_| {
+        let producer = client.producer(TOPIC).batch_bytes(BYTES);
+        async move {
+            let producer = producer.open().await?;
+            producer.send_all(vec![Record::new(vec![7; BYTES]); 5]).await?;
+            producer.flush().await
+        }
+    };
+    let began = sim.now();
+    sim.run(try_join_all((0..PRODUCERS).map(produce))).unwrap();
+    let took = sim.now() - began;
+    assert!(took.abs_diff(SECOND * 29) < SECOND, "{took:?}");
+}
