@@ -1,0 +1,70 @@
+import java.time.Duration;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.Callable;
+import java.util.concurrent.ExecutionException;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.KafkaShareConsumer;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.StringDeserializer;
+import org.apache.kafka.common.serialization.StringSerializer;
+
+/** Tries features that a broker may lack, and prints how each attempt ends. It takes a bootstrap list and a topic. */
+public final class Probe {
+    private static final Duration PATIENCE = Duration.ofMinutes(1);
+
+    private Probe() {}
+
+    public static void main(String[] args) {
+        var topics = List.of(args[1]);
+        var text = new StringDeserializer();
+        var admin = Admin.create(settings(args));
+        attempt("transaction", () -> {
+            var writer = new StringSerializer();
+            new KafkaProducer<>(settings(args, "transactional.id", "payments"), writer, writer).initTransactions();
+            return "begun";
+        });
+        attempt("consumer-protocol", () -> {
+            var settings = settings(args, "group.id", "new", "group.protocol", "consumer");
+            var consumer = new KafkaConsumer<>(settings, text, text);
+            consumer.subscribe(topics);
+            return consumer.poll(PATIENCE).count();
+        });
+        attempt("share-group", () -> {
+            var consumer = new KafkaShareConsumer<>(settings(args, "group.id", "shared"), text, text);
+            consumer.subscribe(topics);
+            return consumer.poll(PATIENCE).count();
+        });
+        attempt("list-transactions", () -> admin.listTransactions().all().get());
+        attempt("describe-transactions", () -> admin.describeTransactions(List.of("payments")).all().get());
+        var partitions = List.of(new TopicPartition(args[1], 0));
+        attempt("describe-producers", () -> admin.describeProducers(partitions).all().get());
+        attempt("describe-share-groups", () -> admin.describeShareGroups(List.of("shared")).all().get());
+        attempt("describe-streams-groups", () -> admin.describeStreamsGroups(List.of("streams")).all().get());
+        attempt("create-token", () -> admin.createDelegationToken().delegationToken().get());
+        System.exit(0);
+    }
+
+    private static Map<String, Object> settings(String[] args, String... namesAndValues) {
+        var settings = new HashMap<String, Object>(Map.of("bootstrap.servers", args[0]));
+        for (int at = 0; at < namesAndValues.length; at += 2) {
+            settings.put(namesAndValues[at], namesAndValues[at + 1]);
+        }
+        return settings;
+    }
+
+    private static void attempt(String name, Callable<Object> action) {
+        Object outcome;
+        try {
+            outcome = action.call();
+        } catch (ExecutionException error) {
+            outcome = error.getCause().getClass().getSimpleName();
+        } catch (Exception error) {
+            outcome = error.getClass().getSimpleName();
+        }
+        System.out.println(name + " " + outcome);
+    }
+}
