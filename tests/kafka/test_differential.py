@@ -1,0 +1,102 @@
+"""Rangelog's replies, held against those of a real Kafka. `differential/` says how.
+
+`DIFFERENTIAL_SEEDS=100-400` runs those seeds, and `DIFFERENTIAL_SEEDS=7` that one alone.
+"""
+
+import contextlib
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from differential.allowed import ALLOWED, allowance
+from differential.pair import Pair
+from differential.sequence import STEPS, Sequence
+from harness.apache_kafka import Kafka
+from harness.plugin import CALM
+from harness.rangelog import Rangelog
+
+MANUAL = Path(__file__).parents[2] / "docs" / "kafka.md"
+# Enough that every version of every request has its turn.
+USUAL_SEEDS = range(10)
+# Kafka otherwise holds back each change for some milliseconds, in the hope of another.
+PROMPT = {"controller.quorum.append.linger.ms": 0, "group.coordinator.append.linger.ms": 0}
+MOST_SHOWN = 20
+
+
+def seeds():
+    first, _, last = os.environ.get("DIFFERENTIAL_SEEDS", "").partition("-")
+    return range(int(first), int(last or first) + 1) if first else USUAL_SEEDS
+
+
+@contextlib.contextmanager
+def running(cluster):
+    with contextlib.closing(cluster):
+        cluster.start(cluster.nodes)
+        yield cluster.bootstrap
+        cluster.check_running()
+
+
+@pytest.fixture(scope="module")
+def kafka(tmp_path_factory):
+    with running(Kafka(tmp_path_factory.mktemp("kafka"), 1, settings=CALM["kafka"] | PROMPT)) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def pair(kafka, tmp_path_factory):
+    with running(Rangelog(tmp_path_factory.mktemp("rangelog"), 1, settings=CALM["rangelog"])) as ours:
+        yield Pair(kafka, ours)
+
+
+@pytest.fixture(scope="module")
+def exchanges(pair):
+    return {seed: Sequence(pair, seed).run() for seed in seeds()}
+
+
+def unexplained(exchanges):
+    return [(it, difference) for it in exchanges for difference in it.differences() if not allowance(it, difference)]
+
+
+def test_the_replies_differ_only_where_the_manual_says_so(exchanges):
+    found = [
+        f"seed {seed}: {it.api} v{it.version} {it.about}: {difference}\n  to {textwrap.shorten(str(it.request), 600)}"
+        for seed, sequence in exchanges.items()
+        for it, difference in unexplained(sequence)
+    ]
+    assert not found, f"{len(found)} differences. In each seed, the first may have caused the rest.\n" + "\n".join(
+        found[:MOST_SHOWN]
+    )
+
+
+def test_every_advertised_request_has_a_step(pair):
+    assert {api for apis, _ in STEPS for api in apis} == set(pair.versions)
+
+
+@pytest.mark.skipif(len(seeds()) < len(USUAL_SEEDS), reason="too few seeds")
+def test_every_version_that_both_brokers_have_is_sent(pair, exchanges):
+    sent = {(it.api, it.version) for sequence in exchanges.values() for it in sequence}
+    assert sent == {(api, version) for api, versions in pair.versions.items() for version in versions}
+
+
+def test_the_manual_lists_every_allowed_difference():
+    manual = " ".join(MANUAL.read_text().split())
+    assert [it.words for it in ALLOWED if it.words not in manual] == []
+
+
+@pytest.mark.skipif(len(seeds()) < 100, reason="some differences are too rare for so few seeds")
+def test_every_allowed_difference_still_occurs(exchanges):
+    every = (it for sequence in exchanges.values() for it in sequence)
+    used = {allowance(it, difference) for it in every for difference in it.differences()}
+    assert [it for it in ALLOWED if it not in used] == []
+
+
+def test_a_node_that_answers_otherwise_is_caught(kafka, tmp_path):
+    """This one gives a topic that asks for the default three partitions, where Kafka gives one."""
+    with running(Rangelog(tmp_path, 1, settings=CALM["rangelog"] | {"topics.default_ranges": 3})) as ours:
+        sequence = Sequence(Pair(kafka, ours), 0)
+        topic = sequence.create(sequence.topics[0], partitions=-1)
+        sequence.ask("ListOffsets", ReplicaId=-1, Topics=[{"Name": topic, "Partitions": [{"PartitionIndex": 2}]}])
+    found = [(it.api, *difference) for it, difference in unexplained(sequence.exchanges)]
+    assert ("ListOffsets", "Topics.Partitions.ErrorCode", (topic, 2), 3, 0) in found
