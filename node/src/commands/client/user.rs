@@ -20,7 +20,7 @@ pub(crate) enum UserCommand {
     #[command(after_help = "Examples:
   rangelog user add billing --new-password-file billing.password
   rangelog user add operator --administrator    asks for the password
-  rangelog user add 'CN=billing,O=Acme Inc' --no-password")]
+  rangelog user add CN=billing,O=Acme --no-password")]
     Add {
         /// The user
         name: String,
