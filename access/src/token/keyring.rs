@@ -77,7 +77,7 @@ impl Keyring {
                     if state.failure.take().is_some() || keys.ids() != state.keys.ids() {
                         match keys.fault() {
                             Some(why) => tracing::warn!(%source, "no token can log in, since {why}"),
-                            None => tracing::info!(%source, keys = keys.ids().len(), "read the keys for tokens"),
+                            None => tracing::info!(%source, keys = keys.ids().len(), "read the keys for tokens{}", keys.omissions()),
                         }
                     }
                     state.keys = Arc::new(keys);

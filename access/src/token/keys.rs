@@ -17,6 +17,7 @@ use super::claims::Claims;
 const RSA_BITS: std::ops::RangeInclusive<usize> = 2048..=8192;
 /// A token need not name its key, and must not cost a check with each of them.
 const MAX_KEYS_TRIED: usize = 4;
+const MAX_OMISSIONS_NAMED: usize = 3;
 
 #[derive(Default)]
 pub(super) struct KeySet {
@@ -52,8 +53,12 @@ impl KeySet {
 
     /// Why no token at all could pass, if that is so.
     pub fn fault(&self) -> Option<String> {
-        let reasons = String::from_iter(self.left_out.iter().take(3).map(|reason| format!("; {reason}")));
-        self.keys.is_empty().then(|| format!("it has no key for checking signatures{reasons}"))
+        self.keys.is_empty().then(|| format!("it has no key for checking signatures{}", self.omissions()))
+    }
+
+    /// The first reasons for which keys were left out, each after a semicolon.
+    pub fn omissions(&self) -> String {
+        self.left_out.iter().take(MAX_OMISSIONS_NAMED).map(|reason| format!("; {reason}")).collect()
     }
 
     pub fn ids(&self) -> Vec<Option<&str>> {
