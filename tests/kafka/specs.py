@@ -52,6 +52,7 @@ def names_by_key():
     return {it["apiKey"]: it["name"].removesuffix("Request") for it in requests}
 
 
+@functools.cache
 def includes(versions, version):
     if versions == "none":
         return False

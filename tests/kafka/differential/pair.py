@@ -5,12 +5,13 @@ in what is sent to it, and put back in what it answers.
 """
 
 import itertools
+import time
 import uuid
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import specs
-from harness.waiting import until
+from harness.waiting import PATIENCE, until
 
 from .compare import differences
 
@@ -41,6 +42,7 @@ class Node:
         """Returns a function that waits for the reply."""
         if connection not in self.connections:
             self.connections[connection] = specs.Connection(*self.address)
+            self.connections[connection].socket.settimeout(PATIENCE)
         link, layout = self.connections[connection], specs.Layout(api, version)
         sent = link.send(specs.key_of(api), version, layout.encode(request))
 
@@ -51,6 +53,10 @@ class Node:
             return layout.decode(link.receive(sent))
 
         return reply
+
+    def hang_up(self):
+        while self.connections:
+            self.connections.popitem()[1].close()
 
     def ask(self, api, version, /, **request):
         """A question of the test's own, whose reply is not compared."""
@@ -78,6 +84,10 @@ class Pair:
             return not any(it.ErrorCode for it in groups)
 
         until("Kafka has loaded its coordinators", are_loaded)
+        # It refuses to give a producer id until it has a block of them, and the first that it gives is 0.
+        until(
+            "Kafka has producer ids", lambda: self.kafka.ask("InitProducerId", 1, TransactionalId=None).ProducerId > 0
+        )
 
     def pair_ids(self, kafkas, ours):
         if kafkas and ours and kafkas not in self.our_ids and ours not in self.kafkas_ids:
@@ -102,7 +112,10 @@ class Pair:
         for mark in itertools.islice(map(str, self._marks), 2):
             change = self._marker | {"Configs": [{"Name": "retention.bytes", "Value": mark}]}
             self.kafka.ask("IncrementalAlterConfigs", 1, Resources=[change])
-            until("Kafka's broker has caught up", lambda mark=mark: self._shown_mark() == [mark])
+            # That takes about as long as one question, so a pause between them would be most of the test's time.
+            deadline = time.monotonic() + PATIENCE
+            while self._shown_mark() != [mark]:
+                assert time.monotonic() < deadline, "Kafka's broker has fallen behind its controller"
 
     def _shown_mark(self):
         asked = self._marker | {"ConfigurationKeys": ["retention.bytes"]}

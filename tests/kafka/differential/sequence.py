@@ -47,6 +47,8 @@ class Sequence(random.Random):
             self.create(topic, 2)
         for _, function in self.sample(STEPS, len(STEPS)):
             function(self)
+        for node in self.pair.nodes:
+            node.hang_up()
         return self.exchanges
 
     def version(self, api):
