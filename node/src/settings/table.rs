@@ -180,6 +180,6 @@ table! {
     "topics.auto_create" => broker.auto_create_topics: Switch;
     /// How many ranges a topic that is created through this node has, unless its creator says.
     "topics.default_ranges" => broker.default_ranges: Count(1, 1000);
-    /// The fewest replicas that Kafka's CreateTopics gives a topic through this node, if the cluster has as many nodes.
+    /// The fewest replicas that Kafka's CreateTopics or a reassignment through this node leaves, given as many nodes.
     "topics.min_replicas" => broker.min_replicas: Count(1, 3);
 }
