@@ -46,16 +46,33 @@ impl Secrets {
 }
 
 pub(crate) fn password_in(path: &Path) -> Result<Password> {
-    let file = File::open(path).map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()));
-    file.and_then(read_password).map_err(|error| error.context(format_args!("cannot use {path:?} for a password")))
+    from_file(path, read_password)
 }
 
-/// One line. What an editor or `echo` puts around it is not part of it, but spaces are.
+/// One to log in with. It is not held to the rules for new ones, since Kafka's tools can set any.
+pub(crate) fn present_password_in(path: &Path) -> Result<String> {
+    from_file(path, read_line)
+}
+
+fn from_file<T>(path: &Path, read: fn(File) -> Result<T>) -> Result<T> {
+    let file = File::open(path).map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()));
+    file.and_then(read).map_err(|error| error.context(format_args!("cannot use {path:?} for a password")))
+}
+
 pub(crate) fn read_password(source: impl Read) -> Result<Password> {
+    Password::new(read_line(source)?)
+}
+
+/// What an editor or `echo` puts around the line is not part of it, but spaces are.
+fn read_line(source: impl Read) -> Result<String> {
     let mut text = String::new();
     let read = source.take(MAX_PASSWORD_FILE_BYTES).read_to_string(&mut text);
     read.map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()))?;
-    Password::new(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']))
+    let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    if line.is_empty() || line.contains('\n') {
+        return Err(ErrorKind::InvalidArgument.error("a password is one line, which is not empty"));
+    }
+    Ok(line.to_owned())
 }
 
 #[cfg(test)]

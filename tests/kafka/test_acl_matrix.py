@@ -14,6 +14,10 @@ pytestmark = [pytest.mark.secured, pytest.mark.parametrize("size", [1])]
 
 REFUSALS = {29, 30, 31}
 # A request that would be allowed asks for nothing or for the impossible, so that one topic and one group serve all.
+NO_QUOTA = {
+    "Entity": [{"EntityType": "user", "EntityName": "nobody"}],
+    "Ops": [{"Key": "producer_byte_rate", "Remove": True}],
+}
 SETTING = [{"Name": "retention.ms", "Value": "100000000"}]
 
 
@@ -70,14 +74,24 @@ OPERATIONS = {
     "delete-acls": ("DeleteAcls", 3, lambda _: {"Filters": [nobodys().filter()]}),
     "users": ("DescribeUserScramCredentials", 0, lambda _: {"Users": [{"Name": "admin"}]}),
     "alter-users": ("AlterUserScramCredentials", 0, lambda _: {"Upsertions": [upsertion(Login("nobody", "a"), 1)]}),
+    "quorum": (
+        "DescribeQuorum",
+        1,
+        lambda _: {"Topics": [{"TopicName": "__cluster_metadata", "Partitions": [{}]}]},
+    ),
+    "reassignments": ("ListPartitionReassignments", 0, lambda _: {"Topics": None}),
+    "reassign": ("AlterPartitionReassignments", 0, lambda it: {"Topics": partitions(it, [{"Replicas": [1]}])}),
+    "elect": ("ElectLeaders", 2, lambda it: {"TopicPartitions": partitions(it, [0], "Topic")}),
+    "quotas": ("DescribeClientQuotas", 1, lambda _: {}),
+    "set-quota": ("AlterClientQuotas", 1, lambda _: {"Entries": [NO_QUOTA], "ValidateOnly": True}),
     "delete": ("DeleteTopics", 5, lambda it: {"TopicNames": [it["topic"]], "TimeoutMs": 30_000}),
 }
 
 SEE = "offsets metadata list-topics"
 SEE_GROUP = "describe-group list-groups"
 ALL_ON_TOPIC = f"{SEE} produce fetch create grow trim settings set replace delete"
-SEE_CLUSTER = "acls users list-groups"
-ALTER_CLUSTER = f"{SEE_CLUSTER} create-acls delete-acls alter-users"
+SEE_CLUSTER = "acls users list-groups quorum reassignments"
+ALTER_CLUSTER = f"{SEE_CLUSTER} create-acls delete-acls alter-users reassign elect"
 
 
 def but(everything, *missing):
@@ -109,15 +123,17 @@ MATRIX = {
     "alter cluster": ALTER_CLUSTER,
     "create cluster": "create",
     "delete cluster": f"{SEE_CLUSTER} delete",
-    "alter_configs cluster, cluster_action cluster, idempotent_write cluster": "",
-    "all cluster": f"{ALTER_CLUSTER} create delete",
+    "describe_configs cluster": "quotas",
+    "alter_configs cluster": "quotas set-quota",
+    "cluster_action cluster, idempotent_write cluster": "",
+    "all cluster": f"{ALTER_CLUSTER} create delete quotas set-quota",
     "all topic, deny read topic": but(ALL_ON_TOPIC, "fetch"),
     "all topic, deny describe topic": but(ALL_ON_TOPIC, SEE, "delete"),
     "all topic, deny alter_configs topic": but(ALL_ON_TOPIC, "set replace"),
     "all topic, deny delete topic, deny create topic": but(ALL_ON_TOPIC, "trim delete create"),
     "read topic, deny all topic": "",
     "create cluster, deny all topic": "create",
-    "all cluster, deny alter cluster": f"{SEE_CLUSTER} create delete",
+    "all cluster, deny alter cluster": f"{SEE_CLUSTER} create delete quotas set-quota",
     "all group, read topic, deny read group": f"{SEE} {SEE_GROUP} fetch positions forget delete-group",
     "read topic star, read group star": f"{SEE} {SEE_GROUP} fetch heartbeat positions commit",
     "read topic prefix, write topic longer": f"{SEE} fetch",

@@ -30,6 +30,7 @@ from acls import (
     session,
 )
 from harness.tools import Tools
+from secured import get
 from wire import batch
 
 pytestmark = pytest.mark.parametrize("size", [1])
@@ -242,15 +243,20 @@ def test_acls_hold_on_every_frontend(cluster, root):
         assert not may(command.format(topic)), command
     [listed] = json.loads(cluster.run("topic", "list", "--json", login=login))
     assert (listed["name"], listed["settings"]) == (topic, {})
+    assert json.loads(get(login[:2], f"/api/topic?topic={topic}")[1])["settings"] == {}
+    assert get(login[:2], f"/api/records?topic={topic}")[0] == 403
 
     root.create(Acl(who, READ, TOPIC, topic), Acl(who, ALTER, TOPIC, topic))
     cluster.run("consume", topic, "--group", group)
     assert may(f"topic alter {topic} --ranges 2")
     assert not may(f"topic alter {topic} --ranges 3 --set retention.ms=100000")
     assert not may(f"topic alter {topic} --replicas 1")
-    assert not may(f"group reset {group} --topic {topic} --to earliest")
+    assert not may(f"group reset {group} --topic {topic} --to start")
     root.create(Acl(who, READ, GROUP, group))
-    assert may(f"group reset {group} --topic {topic} --to earliest")
+    assert may(f"group reset {group} --topic {topic} --to start")
+
+    root.create(Acl(who, ALL, GROUP, group, effect=DENY, host="127.0.0.1"))
+    assert json.loads(get(login[:2], f"/api/groups?filter={group}")[1])["groups"] == []
 
     cluster.run("acl", "grant", login.user, "--admin", "--topic", topic)
     cluster.run("acl", "grant", "*", "--deny", "--operation", "write", "--topic", topic, "--host", "127.0.0.0/8")

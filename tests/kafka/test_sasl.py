@@ -1,6 +1,5 @@
 """Real clients over SASL_SSL, and the corners of a login."""
 
-import base64
 import os
 import uuid
 
@@ -133,19 +132,6 @@ def test_a_plain_grpc_client_is_told_to_use_tls():
         for _ in range(3):
             with pytest.raises(grpc.RpcError, match="this port speaks TLS"):
                 secured.stubs.AdminStub(channel).ListTopics(secured.api.ListTopicsRequest(), timeout=60)
-
-
-def test_an_unknown_user_has_a_salt_like_any_other(login):
-    def salt(user):
-        node = secured.Connection()
-        node.ask("SaslHandshake", 1, Mechanism="SCRAM-SHA-256")
-        challenge = node.ask("SaslAuthenticate", 1, AuthBytes=f"n,,n={user},r=abc".encode()).AuthBytes.decode()
-        fields = dict(field.split("=", 1) for field in challenge.split(","))
-        return base64.b64decode(fields["s"]), fields["i"]
-
-    real, decoy = salt(login[0]), salt("nobody")
-    assert decoy == salt("nobody") != salt("somebody")
-    assert (len(real[0]), real[1]) == (len(decoy[0]), decoy[1])
 
 
 def test_every_version_of_a_login(login, topic):

@@ -165,13 +165,17 @@ def test_a_stranger_learns_nothing_and_nobody_locks_the_administrator_out(own_cl
     root, manager = session(cluster), Login("manager", "a password", SHA_256)
     root.alter([upsertion(manager, 5000, b"1q0zj5k3v8m2x7c4b9n6h1g5fd")])
 
+    def salting(user):
+        return [Session(cluster).challenge(Login(user, "", it))[2].split(",")[1:] for it in MECHANISMS]
+
     def looks(user):
-        shown = [Session(cluster).challenge(Login(user, "", it))[2].split(",")[1:] for it in MECHANISMS]
+        shown = salting(user)
         salt = base64.b64decode(shown[0][0][2:])
         return len(salt), salt.isalnum(), shown[0][1], shown[0] == shown[1]
 
     root.create(Acl("User:0", READ, TOPIC, "orders"), on_cluster(manager.user, ALTER))
     assert {looks(str(nobody)) for nobody in range(40)} == {looks("admin"), looks(manager.user)}
+    assert salting("nobody") == salting("nobody") != salting("somebody")
 
     usurper = ADMINISTRATOR._replace(password="another")
     assert session(cluster, manager).alter([upsertion(usurper), upsertion(usurper._replace(user="app"))]) == {

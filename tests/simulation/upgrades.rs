@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use rangelog_client::{Acl, Grant, Permission, Scope};
 use rangelog_protocol::{ErrorKind, FormatLevel};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
@@ -79,6 +80,29 @@ fn a_dead_member_holds_the_level_and_is_named_until_it_is_removed() {
 
     sim.ask(|client| async move { client.decommission(4).await }).unwrap();
     sim.run_until("the level had risen", |sim| sim.metadata().format_level() == FormatLevel::NEWEST);
+}
+
+#[test]
+fn acls_wait_for_the_last_old_node_and_plain_grants_do_not() {
+    let mut sim = old_cluster(None);
+    (1..=2).for_each(|node| restart_with(&mut sim, node, Release::New));
+    let plain = Grant::new(Permission::Read, Scope::Topic, "orders");
+    let denial = plain.clone().into_acl(Acl { deny: true, host: Some("10.0.0.0/8".parse().unwrap()) });
+    let grant = |sim: &mut Simulation, user: &'static str, grant: &Grant| {
+        let grants = [grant.clone()];
+        sim.ask(move |client| async move { client.grant(user, &grants).await }).map_err(|error| error.kind())
+    };
+    sim.ask(|client| async move { client.add_user("app", "open sesame").await }).unwrap();
+    assert_eq!(grant(&mut sim, "app", &plain), Ok(()));
+    assert_eq!([grant(&mut sim, "app", &denial), grant(&mut sim, "*", &plain)], [Err(ErrorKind::Conflict); 2]);
+
+    restart_with(&mut sim, 3, Release::New);
+    assert_eq!([grant(&mut sim, "app", &denial), grant(&mut sim, "*", &plain)], [Ok(()); 2]);
+    sim.nodes().for_each(|node| sim.crash(node));
+    sim.nodes().for_each(|node| sim.start(node));
+    sim.run_until_healthy();
+    let users = sim.ask(|client| async move { client.list_users().await }).unwrap();
+    assert_eq!(Vec::from_iter(users.into_iter().map(|user| user.grants)), [vec![plain.clone()], vec![plain, denial]]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use clap::Args;
 use parking_lot::Mutex;
 use rangelog_client::ClientBuilder;
 
-use crate::secrets::password_in;
+use crate::secrets::present_password_in;
 
 /// Above any token that a node takes.
 const MAX_TOKEN_FILE_BYTES: u64 = 16 << 10;
@@ -80,7 +80,7 @@ impl Login {
             (Some(path), Some(_)) => {
                 bail!("there is a password in {path:?}, and one in RANGELOG_PASSWORD; give only one")
             }
-            (Some(path), None) => Some(password_in(path)?.reveal().to_owned()),
+            (Some(path), None) => Some(present_password_in(path)?),
             (None, password) => password,
         };
         match (self.user.as_deref().filter(|user| !user.is_empty()), password) {
