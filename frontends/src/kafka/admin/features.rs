@@ -15,6 +15,14 @@ use crate::kafka::{
 };
 
 const FORMAT_LEVEL: &str = "rangelog.format.level";
+const KAFKAS_FEATURES: [&str; 6] = [
+    "eligible.leader.replicas.version",
+    "group.version",
+    "kraft.version",
+    "share.version",
+    "streams.version",
+    "transaction.version",
+];
 
 messages! { Decode:
     struct UpdateFeaturesRequest { _timeout_ms: i32, updates: Vec<Update>, _validate_only: bool [1..] }
@@ -57,7 +65,7 @@ fn check(metadata: &Metadata, Update { name, level, .. }: &Update) -> Result<(),
     let why = match &**name {
         FORMAT_LEVEL if *level == present.0 as i16 => return Ok(()),
         FORMAT_LEVEL => format!("{name} is {present}; it rises by itself once every node is upgraded, and never falls"),
-        _ if *level == 0 => return Ok(()),
+        name if *level == 0 && KAFKAS_FEATURES.contains(&name) => return Ok(()),
         _ => format!("Rangelog does not have the feature {name}"),
     };
     Err(Code::InvalidUpdateVersion.because(why))
