@@ -143,6 +143,23 @@ fn a_move_to_a_dead_node_costs_no_copy_and_ends_when_that_is_decommissioned() {
 }
 
 #[test]
+fn segments_that_a_reassignment_leaves_short_of_copies_are_counted_until_they_are_trimmed() {
+    let mut sim = Setup::nodes(3).tick(ms(4)).start();
+    let topic = filled_on(&mut sim, &[1, 2]);
+    sim.crash(3);
+    sim.run_for(SECOND * 4);
+    reassign(&mut sim, &topic, 0, to(&[1, 2, 3])).unwrap();
+    sim.run_for(SECOND * 3);
+    let range = sim.range(&topic, 0);
+    assert_eq!(sim.metadata().under_replicated_in(&range), range.sealed.len() as u64 + 1);
+
+    // Each node keeps a running count of them, which must not fall below zero.
+    sim.ask(|client| async move { client.advance_start("orders", 0, range.sealed_end().0).await }).unwrap();
+    sim.run_for(SECOND);
+    assert!(sim.is_ready(1) && sim.is_ready(2), "{}", sim.describe());
+}
+
+#[test]
 fn preferred_primaries_take_over_when_elected_or_in_time_and_the_others_even_out_around_them() {
     let mut sim = Setup::nodes(3).tick(ms(8)).start();
     let topic = sim.create_topic("orders", TopicOptions::new().ranges(9));
