@@ -86,7 +86,7 @@ impl Principal {
             Err(refusal) => return (user, Err(refusal)),
         };
         let entries = Vec::from_iter(lines.into_iter().map(|line| Entry::begin(self.name(), self.address(), line)));
-        let outcome = self.gate().change_user(&user, change).await;
+        let outcome = self.gate().change_user(&user, change, !self.may(Need::Administrator)).await;
         (user, entries.into_iter().fold(outcome, |outcome, entry| entry.end(outcome)))
     }
 }

@@ -181,9 +181,10 @@ impl Gate {
         }
     }
 
-    pub(crate) async fn change_user(&self, name: &str, change: Change) -> Result<()> {
+    pub(crate) async fn change_user(&self, name: &str, change: Change, spares_administrators: bool) -> Result<()> {
         let decoy_key = secret::unpredictable().to_vec().into();
-        self.0.cluster.change_user(UserCommand { name: name.to_owned(), change: Some(change), decoy_key }).await
+        let command = UserCommand { name: name.to_owned(), change: Some(change), decoy_key, spares_administrators };
+        self.0.cluster.change_user(command).await
     }
 
     pub(crate) async fn new_secret(&self, password: Password) -> Secret {
@@ -223,7 +224,7 @@ impl Gate {
             match password.clone().filter(|_| is_sure) {
                 Some(password) => {
                     let add = Change::AddFirstAdministrator(self.new_secret(password).await);
-                    match self.change_user(FIRST_ADMINISTRATOR, add).await {
+                    match self.change_user(FIRST_ADMINISTRATOR, add, false).await {
                         Ok(()) => {
                             tracing::info!(target: crate::AUDIT_TARGET, "the cluster has its first administrator")
                         }

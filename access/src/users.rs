@@ -122,7 +122,9 @@ impl Principal {
         name: &str,
         change: impl Future<Output = Change>,
     ) -> Result<()> {
-        self.change(need, what, async { self.gate().change_user(name, change.await).await }).await
+        let spares_administrators = !matches!(need, Need::Login) && !self.may(Need::Administrator);
+        let change = async { self.gate().change_user(name, change.await, spares_administrators).await };
+        self.change(need, what, change).await
     }
 }
 

@@ -56,12 +56,18 @@ impl Metadata {
         self.users().any(|user| user.is_administrator_with_password())
     }
 
-    pub(super) fn change_user(&mut self, UserCommand { name, change, decoy_key }: &UserCommand) -> Result<()> {
+    pub(super) fn change_user(&mut self, command: &UserCommand) -> Result<()> {
+        let UserCommand { name, change, decoy_key, spares_administrators } = command;
         check_user_name(name)?;
         let user = match change.as_ref().ok_or_else(meaningless_command)? {
             Change::AddFirstAdministrator(_) if self.has_administrator() => return Ok(()),
             change => self.changed_user(name, change)?.checked()?,
         };
+        // Its author's node has checked this too, but the user may have become an administrator since.
+        let alters = |before: &Arc<User>| before.credentials != user.credentials || !user.is_administrator;
+        if *spares_administrators && self.user(name).is_some_and(|before| before.is_administrator && alters(before)) {
+            return Err(ErrorKind::PermissionDenied.error("only an administrator may change an administrator"));
+        }
         let is_last = || !self.users().any(|other| other.name != *name && other.is_administrator_with_password());
         if !user.is_administrator_with_password() && self.has_administrator() && is_last() {
             return Err(conflict(format!("user {name} is the last administrator with a password; add another first")));
@@ -112,7 +118,7 @@ impl Metadata {
 }
 
 /// The level at which every node applies `command` in the same way.
-pub(super) fn level_of_user(UserCommand { name, change, .. }: &UserCommand) -> FormatLevel {
+pub(super) fn level_of_user(UserCommand { name, change, spares_administrators, .. }: &UserCommand) -> FormatLevel {
     let is_old_name = name.len() <= 64 && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-@".contains(&it));
     let is_old_change = match change {
         Some(Change::Grant(named) | Change::Revoke(named)) => named.grants.iter().all(|grant| grant.acl.is_none()),
@@ -134,7 +140,7 @@ pub(super) fn level_of_user(UserCommand { name, change, .. }: &UserCommand) -> F
             | Change::DeleteAcls(_),
         ) => false,
     };
-    if is_old_name && is_old_change { FormatLevel::ONE } else { FormatLevel::TWO }
+    if is_old_name && is_old_change && !spares_administrators { FormatLevel::ONE } else { FormatLevel::TWO }
 }
 
 fn unknown(name: &str) -> Error {

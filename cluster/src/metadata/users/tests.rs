@@ -8,7 +8,7 @@ use rangelog_protocol::{
 use super::*;
 
 fn command(name: &str, change: Change) -> UserCommand {
-    UserCommand { name: name.to_owned(), change: Some(change), decoy_key: name.to_owned().into() }
+    UserCommand { name: name.to_owned(), change: Some(change), decoy_key: name.to_owned().into(), ..Default::default() }
 }
 
 /// Whatever a change makes must also outlive a snapshot.
@@ -155,4 +155,33 @@ fn what_level_one_can_say_is_stored_as_it_stores_it_and_all_else_needs_level_two
         [stored::User { name: "app".to_owned(), secret, grants, ..Default::default() }]
     );
     assert_eq!(level_of_user(&command("app", Change::Grant(reading(&["a"], Some(Acl::default()))))), FormatLevel::TWO);
+}
+
+fn with_two_administrators() -> Metadata {
+    let mut metadata = Metadata::default();
+    for name in ["admin", "ops"] {
+        change(&mut metadata, name, Change::AddAdministrator(secret("salt", "first"))).unwrap();
+    }
+    metadata
+}
+
+#[test]
+fn a_change_that_was_allowed_for_an_ordinary_user_does_not_reach_one_that_has_become_an_administrator() {
+    let mut metadata = with_two_administrators();
+    change(&mut metadata, "shop", Change::Add(secret("salt", "first"))).unwrap();
+    for late in [Change::SetSecret(secret("salt", "mine")), credential(Hash::Sha256, "other"), Change::Delete(Mark {})]
+    {
+        let outcomes = ["ops", "shop"].map(|name| {
+            let command = UserCommand { spares_administrators: true, ..command(name, late.clone()) };
+            metadata.change_user(&command).map_err(|it| it.kind())
+        });
+        assert_eq!(outcomes, [Err(ErrorKind::PermissionDenied), Ok(())], "{late:?}");
+    }
+}
+
+#[test]
+fn an_administrator_is_not_opened_to_tokens_by_the_deletion_of_its_credentials() {
+    let mut metadata = with_two_administrators();
+    let delete = |hash: Hash| change(&mut metadata, "ops", Change::DeleteCredential(hash as i32));
+    assert_eq!([Hash::Sha256, Hash::Sha512].map(delete), [Ok(()), Err(ErrorKind::Conflict)]);
 }

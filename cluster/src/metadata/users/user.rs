@@ -68,6 +68,13 @@ impl User {
         let lacking = || ErrorKind::UnknownUser.error(format!("user {} has no credential for {hash}", self.name));
         let place = self.credentials.iter().position(|it| it.hash == hash).ok_or_else(lacking)?;
         self.credentials.remove(place);
+        // Kafka's operators lock a user out in this way, and here any token or certificate in its name would then do.
+        if self.is_administrator && self.credentials.is_empty() {
+            let name = &self.name;
+            return Err(conflict(format!(
+                "that is the last credential of an administrator; run `rangelog user delete {name}`"
+            )));
+        }
         Ok(self)
     }
 

@@ -25,7 +25,7 @@ pub(crate) enum AclCommand {
     /// Take grants back, named as they were given. That reaches streams that are open, too
     #[command(after_help = "Example:\n  rangelog acl revoke billing --read --topic orders")]
     Revoke(Box<Change>),
-    /// List the grants. One who is no administrator sees only its own
+    /// List the grants. One who may not describe the cluster sees only its own, and those of everyone
     #[command(after_help = "Examples:\n  rangelog acl list\n  rangelog acl list billing --json")]
     List {
         /// Only this user's
