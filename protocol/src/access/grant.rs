@@ -126,6 +126,10 @@ impl FromStr for Host {
         let single = text.parse::<IpAddr>().map(|address| IpNet::from(address.to_canonical()));
         let block = single.or_else(|_| text.parse());
         let block = block.map_err(|_| invalid("a host is an IP address or a block such as 10.0.0.0/8, not a name"))?;
+        // A client's address is compared in its IPv4 form, so such a block would hold none.
+        if block.network().to_canonical() != block.network() {
+            return Err(invalid("write a block of IPv4 addresses as IPv4, such as 10.0.0.0/8"));
+        }
         Ok(Self { text: text.to_owned(), block })
     }
 }

@@ -58,7 +58,7 @@ fn a_host_is_an_address_or_a_block_however_it_is_spelt() {
     assert!(reaches(HERE, HERE) && reaches(HERE, "::ffff:10.1.2.3") && !reaches(HERE, "10.1.2.30"));
     assert!(reaches("10.1.0.7/16", HERE) && !reaches("10.1.0.0/23", HERE) && !reaches("::/0", HERE));
     assert!(reaches("0:0:0:0:0:0:0:1", "::1") && reaches("2001:db8::/32", "2001:db8::5"));
-    for host in ["", "localhost", "10.1.2.*", "10.0.0.0/33"] {
+    for host in ["::ffff:10.0.0.0/104", "", "localhost", "10.1.2.*", "10.0.0.0/33"] {
         assert!(host.parse::<Host>().is_err(), "{host}");
     }
 }
