@@ -27,6 +27,8 @@ pub(super) struct Account {
     earned: u128,
     /// It includes what was earned and could not be saved up.
     spent: u128,
+    /// The part of `spent` that is for requests which are still waiting.
+    queued: u128,
     updated: Instant,
     throttled: Duration,
 }
@@ -35,7 +37,7 @@ impl Account {
     /// One that has been idle.
     pub fn new(rate: u64, now: Instant) -> Self {
         assert!(rate > 0, "a rate of 0 would never repay anything");
-        Self { rate, earned: earnings(rate, BURST), spent: 0, updated: now, throttled: Duration::ZERO }
+        Self { rate, earned: earnings(rate, BURST), spent: 0, queued: 0, updated: now, throttled: Duration::ZERO }
     }
 
     /// Earns at the old rate until `now`, and at `rate` from then on.
@@ -58,6 +60,19 @@ impl Account {
         self.spent += bytes as u128 * PARTS_PER_BYTE;
     }
 
+    /// Charges a request that will wait for its turn. Says how long those take that are waiting before it.
+    pub fn enqueue(&mut self, bytes: usize) -> Duration {
+        let line = self.time_to_earn(self.queued);
+        self.charge(bytes);
+        self.queued += bytes as u128 * PARTS_PER_BYTE;
+        line
+    }
+
+    /// Notes that a request waits no longer.
+    pub fn dequeue(&mut self, bytes: usize) {
+        self.queued -= bytes as u128 * PARTS_PER_BYTE;
+    }
+
     /// Takes back a charge whose bytes never came.
     pub fn refund(&mut self, bytes: usize) {
         self.spent = self.spent.saturating_sub(bytes as u128 * PARTS_PER_BYTE);
@@ -65,8 +80,11 @@ impl Account {
 
     /// How long it is until `turn`, at the present rate. After a refund, that may be past the end of the line.
     pub fn time_until(&self, Turn(turn): Turn) -> Duration {
-        let owed = turn.min(self.spent).saturating_sub(self.earned);
-        Duration::from_nanos(owed.div_ceil(self.rate.into()).try_into().unwrap_or(u64::MAX))
+        self.time_to_earn(turn.min(self.spent).saturating_sub(self.earned))
+    }
+
+    fn time_to_earn(&self, parts: u128) -> Duration {
+        Duration::from_nanos(parts.div_ceil(self.rate.into()).try_into().unwrap_or(u64::MAX))
     }
 
     /// How long it takes to earn all that has been charged.

@@ -80,6 +80,13 @@ impl Ledger {
         outcome
     }
 
+    /// Shows `act` an account as it is, unless it has been forgotten.
+    pub(super) fn with_existing(&self, user: &str, rate: Rate, id: AccountId, act: impl FnOnce(&mut Account)) {
+        if let Some(entry) = self.book.lock().entries.peek_mut(&(rate, user.to_owned())).filter(|it| it.id == id) {
+            act(&mut entry.account);
+        }
+    }
+
     /// Those who have been throttled, and still have a quota.
     pub(super) fn throttled(&self, quotas: &Quotas) -> Vec<Throttled> {
         let mut book = self.book.lock();

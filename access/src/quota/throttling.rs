@@ -28,8 +28,8 @@ impl Principal {
     pub fn reserve(&self, bytes: usize) -> Option<Reservation> {
         self.with_account(Rate::Producer, |account, id| {
             let turn = account.next_turn();
-            account.charge(bytes);
-            Reservation { who: self.clone(), account: id, turn, refundable: bytes }
+            let line = account.enqueue(bytes);
+            Reservation { who: self.clone(), account: id, turn, line, bytes, is_redeemed: false }
         })
     }
 
@@ -52,10 +52,17 @@ pub struct Reservation {
     who: Principal,
     account: AccountId,
     turn: Turn,
-    refundable: usize,
+    line: Duration,
+    bytes: usize,
+    is_redeemed: bool,
 }
 
 impl Reservation {
+    /// How long it takes to pay for the user's other requests that were waiting when this one came.
+    pub fn line(&self) -> Duration {
+        self.line
+    }
+
     /// Waits for the turn. If it has to, it calls `on_throttled` at least twice a second, and once more at the end.
     pub async fn wait(&self, mut on_throttled: impl FnMut()) {
         while let Some(left) = self.with_account(|account| account.time_until(self.turn)).filter(|it| !it.is_zero()) {
@@ -66,7 +73,7 @@ impl Reservation {
 
     /// Lets the charge stand.
     pub fn redeem(mut self) {
-        self.refundable = 0;
+        self.is_redeemed = true;
     }
 
     fn with_account<T>(&self, act: impl FnOnce(&mut Account) -> T) -> Option<T> {
@@ -76,9 +83,13 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if self.refundable > 0 {
-            self.with_account(|account| account.refund(self.refundable));
-        }
+        // The account is reached by its id, since its quota may have been deleted for a while.
+        self.who.gate().0.ledger.with_existing(self.who.quota_name(), Rate::Producer, self.account, |account| {
+            account.dequeue(self.bytes);
+            if !self.is_redeemed {
+                account.refund(self.bytes);
+            }
+        });
     }
 }
 

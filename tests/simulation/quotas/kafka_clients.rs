@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use rangelog_client::{QuotaEntity, Rate};
 use rangelog_protocol::batch::{Batch, Record};
 use rangelog_runtime::network::Network;
@@ -10,7 +10,7 @@ use rangelog_tests::{
     kafka::Connection,
     simulation::{Simulation, network::CLIENTS},
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 
@@ -116,6 +116,25 @@ fn a_produce_that_waits_does_not_keep_its_node_from_stopping_and_is_not_lost() {
     sim.run_until_healthy();
     let offsets = sim.ask(|client| async move { client.offsets(TOPIC).await });
     assert_eq!(offsets.unwrap()[0].end, 2);
+}
+
+#[test]
+fn a_produce_is_taken_before_its_client_gives_up_on_it_or_else_its_connection_is_closed() {
+    let (mut sim, _) = stage();
+    set_default(&mut sim, Rate::Producer, SLOW_RATE);
+    let network = network(&sim);
+    let stored = sim.run(async move {
+        let produce = async || {
+            let mut connection = Connection::open(&*network, 1).await?;
+            connection.produce(TOPIC, &batch(4 * SLOW_RATE)).await?;
+            connection.produced().await
+        };
+        let outcomes =
+            timeout(SECOND * 30, join_all((0..20).map(|_| produce()))).await.expect("nobody is left waiting");
+        assert_eq!(produce().await.unwrap(), 0, "there is room in the line again");
+        outcomes.into_iter().flatten().count()
+    });
+    assert!((5..=7).contains(&stored), "{stored}");
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

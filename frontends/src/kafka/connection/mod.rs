@@ -21,7 +21,7 @@ use rangelog_runtime::network::Stream;
 use tokio::{
     io::AsyncReadExt,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
-    time::sleep,
+    time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -45,6 +45,9 @@ use crate::overlap::{Handover, overlap};
 const MAX_UNANSWERED: usize = 4096;
 /// How long a request goes on after its client has closed the connection, which may be for writing only.
 const LINGER: Duration = Duration::from_secs(5);
+/// Java's client gives up on a request after 30 s, and sends it again on a new connection. Nothing shows that while the
+/// first is unread, so a longer line of throttled produces would only grow, and take all of the node's connections.
+const LONGEST_LINE: Duration = Duration::from_secs(20);
 const REPLY_BYTES: usize = 128 << 20;
 /// A response up to this size is always sent.
 const FREE_REPLY_BYTES: usize = 64 << 10;
@@ -219,7 +222,12 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         let Some(reservation) = size.and_then(|size| self.call.who.reserve(size)) else {
             return self.incoming.next().await;
         };
+        if reservation.line() > LONGEST_LINE {
+            return Err(Closed::Fault("its user's quota keeps too many produces waiting".to_owned()));
+        }
+        let arrived = Instant::now();
         self.draining.run_until_cancelled(reservation.wait(|| ())).await;
+        self.call.login.allow_for(arrived.elapsed());
         self.incoming.next().await.inspect(|_| reservation.redeem())
     }
 

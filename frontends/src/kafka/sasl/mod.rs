@@ -20,6 +20,8 @@ use super::{Call, code::Code, connection::Closed, wire::messages};
 
 const SASL_HANDSHAKE: i16 = 17;
 const SASL_AUTHENTICATE: i16 = 36;
+/// The most by which waits for a quota put off a login's expiry.
+const GRACE: Duration = Duration::from_secs(30);
 
 messages! { Decode:
     struct SaslHandshakeRequest { mechanism: String }
@@ -43,6 +45,8 @@ struct Term {
     /// A renewal must use the same one.
     mechanism: Mechanism,
     expires: Instant,
+    /// What is left of [`GRACE`].
+    grace: Duration,
 }
 
 #[derive(Default)]
@@ -60,13 +64,22 @@ impl Login {
     fn new(gate: &Gate, mechanism: Mechanism, who: &Principal) -> Self {
         let longest = gate.max_session().map(|lifetime| Instant::now() + lifetime);
         let expires = longest.into_iter().chain(who.expires()).min();
-        Self { term: expires.map(|expires| Term { mechanism, expires }), stage: Stage::LoggedIn }
+        Self { term: expires.map(|expires| Term { mechanism, expires, grace: GRACE }), stage: Stage::LoggedIn }
     }
 
     /// To a client, 0 means no limit.
     fn lifetime_ms(&self) -> i64 {
         let left = |term: Term| (term.expires - Instant::now()).max(Duration::from_millis(1));
         self.term.map_or(0, |term| left(term).as_millis() as i64)
+    }
+
+    /// The node has left the connection unread for this long, and a timely renewal may lie behind what waited.
+    pub fn allow_for(&mut self, wait: Duration) {
+        if let Some(term) = &mut self.term {
+            let allowed = wait.min(term.grace);
+            term.expires += allowed;
+            term.grace -= allowed;
+        }
     }
 
     /// Whether the connection may make the request with this key.
@@ -152,4 +165,20 @@ fn refused(error: &Error) -> Option<SaslAuthenticateResponse> {
         why: Some(error.to_string()),
         ..Default::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wait_for_a_quota_puts_off_the_expiry_but_not_for_ever() {
+        let term = Term { mechanism: Mechanism::Plain, expires: Instant::now() + GRACE / 10, grace: GRACE };
+        let mut login = Login { term: Some(term), ..Login::default() };
+        for is_admitted in [true, true, false] {
+            tokio::time::advance(GRACE / 2).await;
+            login.allow_for(GRACE / 2);
+            assert_eq!(login.admit(0).is_ok(), is_admitted);
+        }
+    }
 }
