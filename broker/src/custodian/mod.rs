@@ -254,6 +254,10 @@ impl<C: Control> Custodian<C> {
             segments.extend(metadata.changed_segments(&before, range));
             segments.into_iter().for_each(|segment| self.examine(segment));
         }
+        // A death changes no range, but may turn a spare copy into one that is needed.
+        if before.members().any(|was| was.alive && metadata.member(was.id).is_none_or(|is| !is.alive)) {
+            self.repairs.spare().into_iter().for_each(|segment| self.examine(segment));
+        }
     }
 
     fn tick(&mut self) {

@@ -1,8 +1,8 @@
 //! Completes sealed copies from other replicas, a few at a time and at a limited rate.
 //!
 //! A follower is often a few rounds short when its segment rolls. Such copies have a lane of their own and do not wait
-//! for the rate, so that a large repair cannot keep every new segment under-replicated. Copies that an operator has
-//! throttled have a lane too, so that a slow move holds up no repair.
+//! for the rate, so that a large repair cannot keep every new segment under-replicated. The copies that a move asks for
+//! have a lane too, so that a large or throttled move holds up no repair.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -27,14 +27,14 @@ pub(super) struct Repairs {
     worker: Arc<Worker>,
     quick: Lane,
     bulk: Lane,
-    throttled: Lane,
+    moves: Lane,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pace {
     Quick,
     Bulk,
-    Throttled,
+    Move,
 }
 
 pub(super) struct Worker {
@@ -45,7 +45,7 @@ pub(super) struct Worker {
     pub bytes_per_second: u64,
     /// When the bytes moved so far will have been paid for.
     pub paid_until: Mutex<Instant>,
-    /// When throttled bytes were last moved, and how many. They are paid for at whatever the rate is by then.
+    /// When a move's bytes were last fetched, and how many. They are paid for at whatever the rate is by then.
     pub last_throttled: Mutex<(Instant, usize)>,
     pub moved: metrics::Counter,
 }
@@ -59,22 +59,29 @@ struct Lane {
 
 impl Repairs {
     pub fn new(worker: Worker) -> Self {
-        Self { worker: Arc::new(worker), quick: Lane::default(), bulk: Lane::default(), throttled: Lane::default() }
+        Self { worker: Arc::new(worker), quick: Lane::default(), bulk: Lane::default(), moves: Lane::default() }
     }
 
     /// Queues the copy, unless it is being seen to.
     pub fn add(&mut self, segment: SegmentRef, missing_bytes: u64) {
-        // It may have lost a copy since it was queued, and so be throttled no longer.
-        self.throttled.waiting.remove(&segment);
-        if self.quick.has(segment) || self.bulk.has(segment) || self.throttled.has(segment) {
+        // It may have lost a copy since it was queued, and so be a spare one no longer.
+        self.moves.waiting.remove(&segment);
+        if self.quick.has(segment) || self.bulk.has(segment) || self.moves.has(segment) {
             return;
         }
-        let lane = match self.worker.throttle(segment) {
-            Some(_) => &mut self.throttled,
-            None if missing_bytes <= QUICK_BYTES => &mut self.quick,
-            None => &mut self.bulk,
+        let lane = if self.worker.is_spare(segment) {
+            &mut self.moves
+        } else if missing_bytes <= QUICK_BYTES {
+            &mut self.quick
+        } else {
+            &mut self.bulk
         };
         lane.waiting.insert(segment);
+    }
+
+    /// The copies that wait their turn in a move.
+    pub fn spare(&self) -> Vec<SegmentRef> {
+        self.moves.waiting.iter().copied().collect()
     }
 
     /// Works until one repair ends. Safe to cancel.
@@ -83,7 +90,7 @@ impl Repairs {
             biased;
             ended = self.bulk.next(&self.worker, Pace::Bulk) => ended,
             ended = self.quick.next(&self.worker, Pace::Quick) => ended,
-            ended = self.throttled.next(&self.worker, Pace::Throttled) => ended,
+            ended = self.moves.next(&self.worker, Pace::Move) => ended,
         }
     }
 }
@@ -97,7 +104,7 @@ impl Lane {
         let at_once = match pace {
             Pace::Quick => QUICK_AT_ONCE,
             Pace::Bulk => BULK_AT_ONCE,
-            Pace::Throttled => 1,
+            Pace::Move => 1,
         };
         while self.started.len() < at_once
             && let Some(segment) = self.waiting.pop_first()
@@ -117,10 +124,10 @@ impl Worker {
         let Some(copy) = self.store.status(segment) else { return Ok(()) };
         let catching_up = pace == Pace::Quick && copy.intact_bytes > 0;
         loop {
-            let throttle = self.throttle(segment);
-            if throttle.is_some() != (pace == Pace::Throttled) {
+            if self.is_spare(segment) != (pace == Pace::Move) {
                 return Ok(());
             }
+            let throttle = self.metadata.borrow().throttle_on(self.me, segment);
             if let Some(wait) = throttle.and_then(|rate| self.wait_for_throttle(rate)) {
                 sleep(wait.min(THROTTLE_POLL)).await;
                 continue;
@@ -148,8 +155,8 @@ impl Worker {
         }
     }
 
-    fn throttle(&self, segment: SegmentRef) -> Option<u64> {
-        self.metadata.borrow().throttle_on(self.me, segment)
+    fn is_spare(&self, segment: SegmentRef) -> bool {
+        self.metadata.borrow().is_spare_copy(self.me, segment)
     }
 
     fn wait_for_throttle(&self, bytes_per_second: u64) -> Option<Duration> {
@@ -158,7 +165,7 @@ impl Worker {
     }
 
     fn charge(&self, bytes: usize, pace: Pace) {
-        if pace == Pace::Throttled {
+        if pace == Pace::Move {
             *self.last_throttled.lock() = (Instant::now(), bytes);
         }
         self.moved.increment(bytes as u64);

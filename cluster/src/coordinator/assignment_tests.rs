@@ -5,9 +5,13 @@ use rangelog_protocol::{
     peer::control::{AlterTopic, Charter, Mark, Setting, command::Kind, reassignment::Change},
 };
 
-use super::{plan::Outlook, tests::responses, upkeep::Upkeep};
+use super::{
+    plan::{Outlook, repair},
+    tests::responses,
+    upkeep::Upkeep,
+};
 use crate::{
-    Metadata, Sketch,
+    Metadata, SealedSegment, Sketch,
     metadata::{
         command,
         tests::{assign, commit, create, reassign, register, seal},
@@ -86,4 +90,21 @@ fn no_node_leaves_while_a_range_has_a_copy_on_every_one() {
     assert_eq!(metadata.apply(&command(Kind::Decommission(4))).unwrap_err().kind(), ErrorKind::Conflict);
     change(&mut metadata, 0, Change::Remove(Mark {})).unwrap();
     metadata.apply(&command(Kind::Decommission(4))).unwrap();
+}
+
+#[test]
+fn a_segment_that_is_short_of_copies_is_completed_before_it_is_moved() {
+    let mut metadata = Sketch::new(6).0;
+    commit(&mut metadata, create("t", 1, 3)).unwrap();
+    change(&mut metadata, 0, assign(&[1, 2, 3])).unwrap();
+    come_to_rest(&mut metadata);
+    let roll = seal(&metadata, RangeId(1), 10);
+    commit(&mut metadata, roll).unwrap();
+    change(&mut metadata, 0, assign(&[4, 5, 6])).unwrap();
+
+    let range = metadata.range(RangeId(1)).unwrap();
+    let whole = range.sealed.iter().next().unwrap();
+    let with_holders = |count: usize| SealedSegment { holders: whole.replicas[..count].into(), ..(**whole).clone() };
+    let is_moved = |count| repair(&metadata, &Outlook::default(), range, &with_holders(count)).is_some();
+    assert_eq!([2, 3].map(is_moved), [false, true]);
 }

@@ -122,7 +122,13 @@ pub(super) fn repair(
     let named = || sealed.replicas.iter().filter_map(|&node| metadata.member(node));
     let able = |member: &&Member| is_fit(member) || holds(member) && member.alive && !member.leaving;
     let mut kept: Vec<&Member> = named().filter(|member| !expendable(member)).collect();
-    let mut chosen: Vec<&Member> = metadata.assigned(range).filter(|it| kept.contains(it) || able(it)).collect();
+    // A replica that is dropped deletes its partial copy. So a segment that is short of copies is completed where it is,
+    // and follows its range's assignment afterwards.
+    let copies = sealed.holders.iter().filter(|&&holder| metadata.is_alive(holder)).count();
+    let is_catching_up = copies < wanted && kept.iter().any(|member| is_fit(member) && !holds(member));
+    let assigned = metadata.assigned(range).filter(|_| !is_catching_up);
+    // The order of preference: assigned nodes, present replicas with a copy, those without, and then any other node.
+    let mut chosen: Vec<&Member> = assigned.filter(|it| kept.contains(it) || able(it)).collect();
     kept.retain(|member| !chosen.contains(member));
     if chosen.len() + kept.len() > wanted {
         fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied().filter(|member| holds(member)));

@@ -15,16 +15,23 @@ impl Metadata {
         self.throttles.get(&(node, kind)).copied()
     }
 
-    /// The most bytes per second at which `node` may fetch a sealed segment, if that is throttled.
-    pub fn throttle_on(&self, node: NodeId, segment: SegmentRef) -> Option<u64> {
+    /// Whether `node` is to fetch a sealed segment only because its range is being moved, and not for lack of a copy.
+    pub fn is_spare_copy(&self, node: NodeId, segment: SegmentRef) -> bool {
+        self.sources_of_spare_copy(node, segment).is_some()
+    }
+
+    fn sources_of_spare_copy(&self, node: NodeId, segment: SegmentRef) -> Option<Vec<NodeId>> {
         let range = self.range(segment.range)?;
         let assignment = range.assignment.as_ref()?;
         let enough = assignment.origin.as_ref()?.replicas.min(assignment.replicas);
         let holders = &range.sealed_segment(segment.id)?.holders;
         let sources = Vec::from_iter(holders.iter().copied().filter(|&holder| self.is_alive(holder)));
-        if sources.len() < enough as usize || holders.contains(&node) {
-            return None;
-        }
+        (sources.len() >= enough as usize && !holders.contains(&node)).then_some(sources)
+    }
+
+    /// The most bytes per second at which `node` may fetch a sealed segment, if that is throttled.
+    pub fn throttle_on(&self, node: NodeId, segment: SegmentRef) -> Option<u64> {
+        let sources = self.sources_of_spare_copy(node, segment)?;
         let rate = |node, kind| self.throttle(self.label_of(node), kind).or_else(|| self.throttle(None, kind));
         let sending = sources.into_iter().filter_map(|source| rate(source, ThrottleKind::Leader));
         sending.chain(rate(node, ThrottleKind::Follower)).min()
