@@ -1,15 +1,65 @@
 //! Kafka's own clients, and exact requests, against real nodes. The cases are in `tests/kafka`.
 
+use std::ffi::OsStr;
+
 use crate::harness::{
     Process, clean_command,
     docker::Script,
     pytest::{Pytest, is_installed},
 };
 
+// The cases are run in parts, so that they share the test threads.
+const SOAK: &[&str] = &["test_soak.py"];
+const CLIENTS: &[&str] = &["test_every_client.py"];
+const TOOLS: &[&str] = &[
+    "test_differential.py",
+    "test_tools_cluster.py",
+    "test_tools_groups.py",
+    "test_tools_records.py",
+    "test_tools_topics.py",
+];
+const ACCESS: &[&str] = &[
+    "test_access.py",
+    "test_acl_matrix.py",
+    "test_acls.py",
+    "test_certificates.py",
+    "test_quotas.py",
+    "test_reauthentication.py",
+    "test_sasl.py",
+    "test_scram_users.py",
+    "test_tokens.py",
+];
+
+fn assert_passes(args: &[impl AsRef<OsStr>]) {
+    if let Some(pytest) = Pytest::if_installed().filter(|_| has_clients()) {
+        pytest.assert_passes(args);
+    }
+}
+
 #[test]
-fn the_kafka_cases_pass() {
-    let Some(pytest) = Pytest::if_installed() else { return };
-    pytest.assert_passes(&[]);
+fn no_client_loses_a_record_through_faults() {
+    assert_passes(SOAK);
+}
+
+#[test]
+fn every_client_produces_consumes_and_administers() {
+    assert_passes(CLIENTS);
+}
+
+#[test]
+fn kafkas_tools_work_and_replies_match_a_real_kafkas() {
+    assert_passes(TOOLS);
+}
+
+#[test]
+fn logins_permissions_and_quotas_hold() {
+    assert_passes(ACCESS);
+}
+
+#[test]
+fn all_other_cases_pass() {
+    let others = [SOAK, CLIENTS, TOOLS, ACCESS].concat();
+    assert_passes(&Vec::from_iter(others.iter().map(|file| format!("--ignore={file}"))));
 }
 
 #[test]
@@ -45,4 +95,9 @@ fn kcat_reaches_the_docker_cluster_from_the_host_and_from_a_container() {
 
 fn has_kcat() -> bool {
     is_installed("kcat", &["-V"], "apt-get install kcat")
+}
+
+fn has_clients() -> bool {
+    let check = "for program in javac mvn go npm openssl; do command -v $program || exit; done";
+    has_kcat() && is_installed("sh", &["-c", check], "apt-get install default-jdk-headless maven golang-go npm openssl")
 }

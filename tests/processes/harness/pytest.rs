@@ -2,7 +2,10 @@
 //!
 //! `PYTEST_ADDOPTS="-k words"` picks cases, and `-- --nocapture` shows pytest's report of those that pass.
 
-use std::process::{Command, Stdio};
+use std::{
+    ffi::OsStr,
+    process::{Command, Stdio},
+};
 
 use super::{PROGRAM, clean_command, skip};
 
@@ -31,7 +34,7 @@ impl Pytest {
 
     /// Runs pytest with these arguments. Each case limits its own waits, so the whole needs no limit.
     #[track_caller]
-    pub fn assert_passes(&self, args: &[&str]) {
+    pub fn assert_passes(&self, args: &[impl AsRef<OsStr>]) {
         let mut command = clean_command("python3");
         command.args(["-B", "-m", "pytest", "--quiet"]).args(args).current_dir(FOLDER).env("RANGELOG_BINARY", PROGRAM);
         let output = command.stdin(Stdio::null()).output().expect("Python starts");
