@@ -248,7 +248,7 @@ def test_an_operator_sets_a_quota_and_sees_who_is_throttled(cluster):
     secured.call(tenant, "Produce", topic=topic, records=[{"value": bytes(500_000)}])
     pages = [secured.get(tenant, f"/api/records?topic={topic}") for _ in range(2)]
     assert [status for status, _ in pages] == [200, 503] and CONSUMER in pages[1][1]
-    series = f'rangelog_user_throttled_milliseconds{{node="1",user="{name}",quota="{PRODUCER}"}}'
+    series = f'rangelog_user_throttled_seconds{{node="1",user="{name}",quota="{PRODUCER}"}}'
     is_shown = [series in secured.get(it, "/metrics")[1] for it in (secured.ADMINISTRATOR, tenant, neighbour)]
     assert is_shown == [True, True, False]
 

@@ -19,7 +19,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(300);
 
 pub(crate) struct Ledger {
     book: Mutex<Book>,
-    throttled_ms: metrics::Counter,
+    throttled_seconds: metrics::Counter,
 }
 
 struct Book {
@@ -51,7 +51,7 @@ pub struct Throttled {
 impl Ledger {
     pub fn new(runtime: &Runtime) -> Self {
         let book = Book { entries: LruCache::sparse(MAX_ACCOUNTS), opened: 0 };
-        Self { book: Mutex::new(book), throttled_ms: runtime.counter("rangelog_throttled_milliseconds_total") }
+        Self { book: Mutex::new(book), throttled_seconds: runtime.counter("rangelog_throttled_seconds_total") }
     }
 
     /// Shows `act` a user's account, which is up to date and earns `limit` from now on.
@@ -100,9 +100,9 @@ impl Ledger {
     }
 
     fn update(&self, account: &mut Account, limit: u64, now: Instant) {
-        let before = account.throttled().as_millis();
+        let before = account.throttled().as_secs();
         account.update(limit, now);
-        self.throttled_ms.increment((account.throttled().as_millis() - before) as u64);
+        self.throttled_seconds.increment(account.throttled().as_secs() - before);
     }
 }
 

@@ -47,12 +47,12 @@ fn lag(node: NodeLabel, mut lags: Vec<Lag>) -> String {
 }
 
 fn throttled(node: NodeLabel, mut users: Vec<Throttled>) -> String {
-    let mut text = heading("rangelog_user_throttled_milliseconds");
+    let mut text = heading("rangelog_user_throttled_seconds");
     users.sort_by_key(|throttled| Reverse(throttled.time));
     for Throttled { user, rate, time } in users.iter().take(MAX_THROTTLED_SERIES) {
         let user = escaped(user);
         let labels = format!(r#"node="{node}",user="{user}",quota="{rate}""#);
-        _ = writeln!(text, "rangelog_user_throttled_milliseconds{{{labels}}} {}", time.as_millis());
+        _ = writeln!(text, "rangelog_user_throttled_seconds{{{labels}}} {}", time.as_secs_f64());
     }
     text
 }

@@ -56,8 +56,8 @@ fn all_three_calls_that_produce_draw_on_one_account() {
     run_until_stored(&mut sim, &topic, 3 * each);
     let took = sim.now() - began;
     assert_took_its_time("the producers", took, 3 * each, 5);
-    let throttled = ms(counters.named("rangelog_throttled_milliseconds_total").load(Relaxed));
-    assert!(throttled.abs_diff(took) < ms(500), "{throttled:?} of {took:?}");
+    let throttled = Duration::from_secs(counters.named("rangelog_throttled_seconds_total").load(Relaxed));
+    assert!(throttled.abs_diff(took) < ms(1500), "{throttled:?} of {took:?}");
 }
 
 #[test]
