@@ -16,8 +16,8 @@ use tokio::{
 };
 
 use crate::{
-    Challenge, Hash, Logins, Principal, audit::Audit, decoy::decoy, principal::Proof, quota::Ledger, scram::Opening,
-    secret, throttle::Throttle,
+    Challenge, Hash, Logins, Principal, audit::Audit, decoy::decoy, login_delays::LoginDelays, principal::Proof,
+    quota::Ledger, scram::Opening, secret,
 };
 
 pub(crate) const FIRST_ADMINISTRATOR: &str = "admin";
@@ -48,7 +48,7 @@ pub(crate) struct Inner {
     /// Wakes open streams, which would otherwise have to look at every change to the metadata.
     pub users_changed: watch::Sender<()>,
     is_open: bool,
-    throttle: Throttle,
+    delays: LoginDelays,
     hashing: Arc<Semaphore>,
 }
 
@@ -63,7 +63,7 @@ impl Gate {
             logins,
             users_changed: watch::Sender::default(),
             is_open: matches!(policy, Policy::Open),
-            throttle: Throttle::new(),
+            delays: LoginDelays::new(),
             hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
         }));
         if let Policy::Users(first_password) = policy {
@@ -152,7 +152,7 @@ impl Gate {
             }
             verified
         };
-        match self.0.throttle.attempt(from.ip(), name, verify).await? {
+        match self.0.delays.attempt(from.ip(), name, verify).await? {
             Some((keys, verified)) => {
                 let is_old = |credential: &Credential| credential.old_keys.as_ref() == Some(&keys);
                 if self.0.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {

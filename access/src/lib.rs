@@ -8,13 +8,13 @@ mod audit;
 mod certificate;
 mod decoy;
 mod gate;
+mod login_delays;
 mod logins;
 mod need;
 mod principal;
 mod quota;
 mod scram;
 mod secret;
-mod throttle;
 mod token;
 mod users;
 

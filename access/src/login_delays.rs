@@ -30,14 +30,14 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 /// An address, and the checksum of a name or none. A stranger chooses the name, so it is not kept.
 type Key = (IpAddr, Option<u32>);
 
-pub(crate) struct Throttle(Mutex<LruCache<Key, Arc<tokio::sync::Mutex<Record>>>>);
+pub(crate) struct LoginDelays(Mutex<LruCache<Key, Arc<tokio::sync::Mutex<Record>>>>);
 
 struct Record {
     delay: Duration,
     not_before: Instant,
 }
 
-impl Throttle {
+impl LoginDelays {
     pub fn new() -> Self {
         Self(Mutex::new(LruCache::sparse(REMEMBERED)))
     }
@@ -95,8 +95,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn guesses_made_at_once_are_tried_ever_more_slowly_and_the_rest_refused() {
-        let (throttle, began) = (Throttle::new(), Instant::now());
-        let guess = |_| throttle.attempt(HERE, "admin", ready(None::<()>)).map(|it| it.map(|_| began.elapsed()));
+        let (delays, began) = (LoginDelays::new(), Instant::now());
+        let guess = |_| delays.attempt(HERE, "admin", ready(None::<()>)).map(|it| it.map(|_| began.elapsed()));
         let answered =
             Vec::from_iter(join_all((0..100).map(guess)).await.into_iter().flatten().map(|it| it.as_millis()));
         assert_eq!(answered, [100, 300, 700, 1500, 3100, 4700, 6300, 7900, 9500, 11_100]);
@@ -104,12 +104,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn hanging_up_spares_no_delay_and_other_addresses_have_none() {
-        let (throttle, began) = (Throttle::new(), Instant::now());
-        assert_eq!(throttle.attempt(HERE, "admin", ready(None::<()>)).now_or_never(), None);
+        let (delays, began) = (LoginDelays::new(), Instant::now());
+        assert_eq!(delays.attempt(HERE, "admin", ready(None::<()>)).now_or_never(), None);
         for (from, name, waited) in
             [(THERE, "admin", Duration::ZERO), (HERE, "app", ADDRESS_DELAY), (HERE, "admin", FIRST_DELAY)]
         {
-            assert_eq!(throttle.attempt(from, name, ready(Some(()))).await, Ok(Some(())));
+            assert_eq!(delays.attempt(from, name, ready(Some(()))).await, Ok(Some(())));
             assert_eq!(began.elapsed(), waited);
         }
     }

@@ -146,6 +146,16 @@ impl Refusal {
         }
     }
 
+    /// For a request about the cluster itself, rather than one of its topics or groups.
+    pub fn on_cluster(error: Error, invalid: Code) -> Self {
+        match error.kind() {
+            ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
+                Code::ClusterAuthorizationFailed.because(error.message())
+            }
+            _ => Self::of_change(error, invalid),
+        }
+    }
+
     /// Clients too old to know `KafkaStorageError` would take it for final.
     pub fn for_client(self, knows_storage_error: bool) -> Self {
         let is_unknown = self.code == Code::KafkaStorageError && !knows_storage_error;

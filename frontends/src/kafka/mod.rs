@@ -33,11 +33,13 @@ use std::sync::Arc;
 
 use rangelog_access::{Gate, Need, Principal, ReadTurn};
 use rangelog_broker::{Broker, Session};
+use rangelog_cluster::Metadata;
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
 use rangelog_runtime::{Door, Pass, Visitor, network::Listener};
 use tokio_util::sync::CancellationToken;
 
+use self::code::{Code, Refusal};
 use self::connection::{Closed, Limits, Parting};
 pub use self::groups::GroupSettings;
 
@@ -77,6 +79,13 @@ impl Call {
 
     fn delivery(&self) -> &Delivery {
         &self.frontend.delivery
+    }
+
+    /// The metadata with every change so far, if the client has `permission` on the cluster.
+    async fn fresh_metadata(&self, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
+        let fresh = self.broker().cluster().refresh().await;
+        let permitted = self.who.check_now(Need::Cluster(permission)).and(fresh);
+        permitted.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))
     }
 
     /// The operations on groups, if the client has `permission` on this one.

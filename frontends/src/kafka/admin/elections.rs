@@ -8,7 +8,7 @@ use rangelog_access::Need;
 use rangelog_cluster::{Metadata, Preference, Range};
 use rangelog_protocol::access::Permission;
 
-use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition, fresh_metadata, refusal};
+use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition};
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -44,7 +44,7 @@ pub(in crate::kafka) async fn elect(call: &Call, request: ElectLeadersRequest) -
 }
 
 async fn hold(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<TopicOutcomes>, Refusal> {
-    let before = fresh_metadata(call, Permission::Alter).await?;
+    let before = call.fresh_metadata(Permission::Alter).await?;
     if !matches!(request.kind, PREFERRED | UNCLEAN) {
         return Err(Code::InvalidRequest.into());
     }
@@ -55,7 +55,7 @@ async fn hold(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<TopicOut
     let what = format!("elect the preferred primaries of {} ranges", due.len());
     let electing =
         call.who.change(Need::Cluster(Permission::Alter), what, call.broker().cluster().elect_preferred(&due));
-    let after = electing.await.map_err(|error| refusal(error, Code::InvalidRequest))?;
+    let after = electing.await.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
 
     let outcomes = |NamedPartitions { name, partitions }| {
         let outcome = |index| {

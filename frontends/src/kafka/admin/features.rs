@@ -7,7 +7,6 @@ use rangelog_broker::Broker;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{FormatLevel, access::Permission};
 
-use super::fresh_metadata;
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -50,7 +49,7 @@ pub(in crate::kafka) fn finalized(metadata: &Metadata) -> (i64, Vec<Finalized>) 
 
 /// No feature can be changed, so a request succeeds only if it asks for what is so already.
 pub(in crate::kafka) async fn update(call: &Call, request: UpdateFeaturesRequest) -> UpdateFeaturesResponse {
-    let metadata = fresh_metadata(call, Permission::Alter).await;
+    let metadata = call.fresh_metadata(Permission::Alter).await;
     match metadata.and_then(|metadata| request.updates.iter().try_for_each(|update| check(&metadata, update))) {
         Ok(()) => {
             let results = request.updates.into_iter().map(|it| Updated { name: it.name, ..Default::default() });

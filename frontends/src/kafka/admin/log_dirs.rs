@@ -7,7 +7,7 @@ use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, Range, Topic};
 use rangelog_protocol::access::Permission;
 
-use super::{NamedPartitions, find_partition, fresh_metadata};
+use super::{NamedPartitions, find_partition};
 use crate::kafka::{Call, code::Code, names::View, wire::messages};
 
 messages! { Decode:
@@ -97,7 +97,7 @@ fn copies<'a>(broker: &'a Broker, range: &'a Range) -> impl Iterator<Item = (u64
 /// A plan that names the directory that a replica is in anyway, as a plan for a rollback does, has nothing left to do.
 pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> AlterResponse {
     let broker = call.broker();
-    let metadata = fresh_metadata(call, Permission::Alter).await;
+    let metadata = call.fresh_metadata(Permission::Alter).await;
     let own_path = path(broker);
     let check = |path: &str, name: &str, index| {
         let metadata = metadata.as_ref().map_err(|refusal| refusal.code)?;

@@ -9,14 +9,9 @@ pub(super) mod resources;
 pub(super) mod throttles;
 pub(super) mod unregister;
 
-use std::sync::Arc;
-
-use rangelog_access::Need;
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{Error, ErrorKind, access::Permission};
 
 use super::{
-    Call,
     code::{Code, Refusal},
     names::partition_count,
     wire::messages,
@@ -35,26 +30,6 @@ impl Outcome {
     fn new(index: i32, result: Result<(), Refusal>) -> Self {
         let Refusal { code, message } = result.err().unwrap_or_default();
         Self { index, error: code, message }
-    }
-}
-
-async fn permit(call: &Call, permission: Permission) -> Result<(), Refusal> {
-    call.who.check(Need::Cluster(permission)).await.map_err(|error| refusal(error, Code::InvalidRequest))
-}
-
-/// All that was changed before the call, if the client has `permission` on the cluster.
-async fn fresh_metadata(call: &Call, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
-    permit(call, permission).await?;
-    call.broker().cluster().refresh().await.map_err(|error| refusal(error, Code::InvalidRequest))
-}
-
-/// `invalid` is the code for a request that is wrong in itself.
-fn refusal(error: Error, invalid: Code) -> Refusal {
-    match error.kind() {
-        ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
-            Code::ClusterAuthorizationFailed.because(error.message())
-        }
-        _ => Refusal::of_change(error, invalid),
     }
 }
 

@@ -1,5 +1,6 @@
 //! DescribeQuorum. Kafka's metadata partition stands for the control plane's Raft log, and an offset for an index in it.
 
+use rangelog_access::Need;
 use rangelog_cluster::{Member, Metadata};
 use rangelog_protocol::{
     NodeId,
@@ -7,7 +8,6 @@ use rangelog_protocol::{
     peer::control::{LogProgress, QuorumReply},
 };
 
-use super::{permit, refusal};
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -52,7 +52,8 @@ pub(in crate::kafka) async fn describe(call: &Call, request: DescribeQuorumReque
 }
 
 async fn answer(call: &Call, request: DescribeQuorumRequest) -> Result<DescribeQuorumResponse, Refusal> {
-    permit(call, Permission::Describe).await?;
+    let permitted = call.who.check(Need::Cluster(Permission::Describe)).await;
+    permitted.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
     let is_the_log = |topic: &AskedTopic| {
         topic.name == METADATA_TOPIC && matches!(topic.partitions[..], [AskedPartition { index: 0 }])
     };
@@ -69,7 +70,7 @@ async fn answer(call: &Call, request: DescribeQuorumRequest) -> Result<DescribeQ
         });
     }
     let cluster = call.broker().cluster();
-    let reply = cluster.quorum().await.map_err(|error| refusal(error, Code::InvalidRequest))?;
+    let reply = cluster.quorum().await.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
     let metadata = cluster.metadata();
     let voters = reply.nodes.iter().filter(|it| it.is_voter).filter_map(|it| metadata.member(NodeId(it.node)));
     let mut nodes = Vec::from_iter(voters.map(node));

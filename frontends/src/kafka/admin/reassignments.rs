@@ -8,7 +8,7 @@ use rangelog_access::Need;
 use rangelog_cluster::{Metadata, Range, Reassignment, Topic};
 use rangelog_protocol::{NodeLabel, access::Permission};
 
-use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition, fresh_metadata, refusal};
+use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition};
 use crate::kafka::{
     Call,
     assignments::{self, to_ids},
@@ -40,7 +40,7 @@ messages! { Encode:
 }
 
 pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> AlterResponse {
-    let metadata = fresh_metadata(call, Permission::Alter).await;
+    let metadata = call.fresh_metadata(Permission::Alter).await;
     let mut topics = Vec::new();
     for topic in request.topics {
         let partitions = match &metadata {
@@ -67,7 +67,7 @@ async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, ma
         let what = format!("reassign topic {:?}: {}", topic.name, summary(&changes));
         let reassigning = call.broker().cluster().reassign(topic.id, changes);
         let outcome = call.who.change(Need::Cluster(Permission::Alter), what, reassigning).await;
-        done = outcome.map_err(|error| refusal(error, Code::InvalidReplicaAssignment));
+        done = outcome.map_err(|error| Refusal::on_cluster(error, Code::InvalidReplicaAssignment));
     }
     plans.into_iter().map(|(index, plan)| Outcome::new(index, plan.and(done.clone()))).collect()
 }
@@ -109,7 +109,7 @@ fn summary(changes: &[(u32, Reassignment)]) -> String {
 }
 
 pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListResponse {
-    let metadata = match fresh_metadata(call, Permission::Describe).await {
+    let metadata = match call.fresh_metadata(Permission::Describe).await {
         Ok(metadata) => metadata,
         Err(Refusal { code, message }) => return ListResponse { error: code, message, ..Default::default() },
     };

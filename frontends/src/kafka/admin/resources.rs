@@ -2,7 +2,6 @@
 
 use rangelog_protocol::access::Permission;
 
-use super::fresh_metadata;
 use crate::kafka::{
     Call,
     code::Code,
@@ -25,7 +24,7 @@ messages! { Encode:
 }
 
 pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListResponse {
-    let metadata = match fresh_metadata(call, Permission::DescribeConfigs).await {
+    let metadata = match call.fresh_metadata(Permission::DescribeConfigs).await {
         Ok(metadata) if request.kinds.iter().all(|kind| KINDS.contains(kind)) => metadata,
         Ok(_) => return ListResponse { error: Code::UnsupportedVersion, ..Default::default() },
         Err(refusal) => return ListResponse { error: refusal.code, ..Default::default() },

@@ -10,7 +10,6 @@ use rangelog_protocol::{
     peer::control::{Throttle, ThrottleKind},
 };
 
-use super::{fresh_metadata, refusal};
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -54,7 +53,7 @@ pub(in crate::kafka) async fn alter(
     validate_only: bool,
     resets_others: bool,
 ) -> Result<(), Refusal> {
-    let metadata = fresh_metadata(call, Permission::AlterConfigs).await?;
+    let metadata = call.fresh_metadata(Permission::AlterConfigs).await?;
     let node = node_named(&metadata, resource)?;
     for (name, _) in NAMES.iter().filter(|_| resets_others) {
         settings.entry((*name).to_owned()).or_default();
@@ -70,7 +69,7 @@ pub(in crate::kafka) async fn alter(
     let what = format!("alter the throttles of {whose}: {settings:?}");
     let altering = call.broker().cluster().set_throttles(throttles);
     let altered = call.who.change(Need::Cluster(Permission::AlterConfigs), what, altering).await;
-    altered.map_err(|error| refusal(error, Code::InvalidConfig))
+    altered.map_err(|error| Refusal::on_cluster(error, Code::InvalidConfig))
 }
 
 fn parse(node: Option<NodeLabel>, name: &str, value: &str) -> Result<Throttle, Refusal> {

@@ -3,7 +3,6 @@
 use rangelog_access::Need;
 use rangelog_protocol::{NodeLabel, access::Permission};
 
-use super::{fresh_metadata, refusal};
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -24,7 +23,7 @@ pub(in crate::kafka) async fn unregister(call: &Call, request: UnregisterRequest
 }
 
 async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {
-    let metadata = fresh_metadata(call, Permission::Alter).await?;
+    let metadata = call.fresh_metadata(Permission::Alter).await?;
     let member = u32::try_from(node).ok().and_then(|label| metadata.member_labelled(NodeLabel(label)));
     let member =
         member.ok_or_else(|| Code::BrokerIdNotRegistered.because(format!("the cluster has no node {node}")))?;
@@ -35,5 +34,5 @@ async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {
     }
     let leaving = call.broker().cluster().decommission(member.label);
     let left = call.who.change(Need::Cluster(Permission::Alter), format!("decommission node {node}"), leaving).await;
-    left.map_err(|error| refusal(error, Code::InvalidRequest))
+    left.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))
 }

@@ -7,7 +7,7 @@ pub(super) mod describe;
 
 use std::time::Duration;
 
-use rangelog_protocol::{Error, ErrorKind};
+use rangelog_protocol::Error;
 use tokio::time::Instant;
 
 use super::{
@@ -55,14 +55,11 @@ pub(super) fn throttle_ms(time: Duration) -> i32 {
 }
 
 fn refusal(error: Error) -> Refusal {
-    match error.kind() {
-        ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
-            Code::ClusterAuthorizationFailed.because(error.message())
-        }
-        // Clients send these requests to any node, so `NotController` would tell them nothing.
-        kind if kind.is_transient() => Code::RequestTimedOut.because(error.message()),
-        _ => Refusal::of_change(error, Code::InvalidRequest),
+    // Clients send these requests to any node, so `NotController` would tell them nothing.
+    if error.kind().is_transient() {
+        return Code::RequestTimedOut.because(error.message());
     }
+    Refusal::on_cluster(error, Code::InvalidRequest)
 }
 
 fn invalid(why: impl Into<String>) -> Refusal {

@@ -49,7 +49,7 @@ async fn permitted(call: &Call, permission: Permission) -> Result<Arc<Metadata>,
     if !call.frontend.gate.needs_login() {
         return Err(Code::SecurityDisabled.because("this node heeds no ACLs, since it was started without --auth"));
     }
-    super::permitted(call, permission).await
+    call.fresh_metadata(permission).await
 }
 
 /// A user's grant, as a filter sees it.

@@ -8,7 +8,7 @@ use rangelog_protocol::{
     access::{Credential, Hash, Permission, check_user_name},
 };
 
-use super::{check_count, permitted};
+use super::check_count;
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -43,7 +43,7 @@ pub(in crate::kafka) async fn describe(
         Err(Refusal { code, message }) => Described { user, error: code, message, credentials: Vec::new() },
     };
     let names = request.users.into_iter().map(|named| named.user);
-    let metadata = match permitted(call, Permission::Describe).await {
+    let metadata = match call.fresh_metadata(Permission::Describe).await {
         Ok(metadata) => metadata,
         Err(Refusal { code, message }) => {
             let users = names.map(|name| row((name, Err(code.into())))).collect();
@@ -79,7 +79,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterCredentialsReques
 }
 
 async fn alter_all(call: &Call, request: &AlterCredentialsRequest) -> Result<ByUser<Result<(), Refusal>>, Refusal> {
-    permitted(call, Permission::Alter).await?;
+    call.fresh_metadata(Permission::Alter).await?;
     check_count(request.deletions.len() + request.upsertions.len())?;
     let deletions = request.deletions.iter().map(|it| (it.user.clone(), it.change()));
     let wanted = once_each(deletions.chain(request.upsertions.iter().map(|it| (it.user.clone(), it.change()))));

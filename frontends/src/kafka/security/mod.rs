@@ -4,33 +4,15 @@ pub(super) mod acls;
 mod binding;
 pub(super) mod credentials;
 
-use std::sync::Arc;
+use rangelog_protocol::Error;
 
-use rangelog_access::Need;
-use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, access::Permission};
-
-use super::{
-    Call,
-    code::{Code, Refusal},
-};
+use super::code::{Code, Refusal};
 
 /// The most ACLs, filters or credentials that one request changes, which is Kafka's limit too.
 const MAX_CHANGES: usize = 10_000;
 
-/// The metadata with every change so far, for a client that has `permission` on the cluster.
-async fn permitted(call: &Call, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
-    let fresh = call.broker().cluster().refresh().await;
-    call.who.check_now(Need::Cluster(permission)).and(fresh).map_err(refusal)
-}
-
 fn refusal(error: Error) -> Refusal {
-    match error.kind() {
-        ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
-            Code::ClusterAuthorizationFailed.because(error.message())
-        }
-        _ => Refusal::of_change(error, Code::InvalidRequest),
-    }
+    Refusal::on_cluster(error, Code::InvalidRequest)
 }
 
 fn check_count(changes: usize) -> Result<(), Refusal> {
