@@ -231,7 +231,7 @@ fn a_full_group_turns_away_newcomers_and_growth_but_not_its_members() {
 }
 
 #[test]
-fn a_description_has_metadata_and_assignments_only_while_the_group_is_stable() {
+fn a_description_keeps_its_assignments_in_a_rebalance_and_loses_its_metadata() {
     let shown = |story: &Story| {
         let description = story.group.description();
         (description.protocol, description.members[0].metadata.clone(), description.members[0].assignment.clone())
@@ -239,5 +239,5 @@ fn a_description_has_metadata_and_assignments_only_while_the_group_is_stable() {
     let mut story = Story::stable([newcomer("a")]);
     assert_eq!(shown(&story), ("range".into(), "a".into(), "a1".into()));
     story.join(newcomer("b"));
-    assert_eq!(shown(&story), Default::default());
+    assert_eq!(shown(&story), ("".into(), "".into(), "a1".into()));
 }
