@@ -10,7 +10,8 @@ home=$top/target/releases/$commit
 if [ ! -x "$home/rangelog" ]; then
     mkdir -p "$home/source"
     git -C "$top" archive "$commit" | tar -x -C "$home/source"
-    (cd "$home/source" && CARGO_PROFILE_DEV_DEBUG=0 cargo build --locked --package rangelog --target-dir target >&2)
+    export CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0
+    (cd "$home/source" && cargo build --locked --package rangelog --target-dir target >&2)
     mv "$home/source/target/debug/rangelog" "$home/rangelog"
     rm -rf "$home/source"
 fi
