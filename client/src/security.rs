@@ -3,7 +3,7 @@
 use std::{error::Error as _, io, iter, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rangelog_protocol::{ErrorKind, Result, api};
+use rangelog_protocol::{ErrorKind, Result, access::pem_text, api};
 use tokio_rustls::{
     TlsConnector,
     rustls::{
@@ -67,12 +67,12 @@ impl Identity {
     fn show(&self, config: ConfigBuilder<ClientConfig, WantsClientCert>) -> Result<ClientConfig> {
         let unusable =
             |why: &str| ErrorKind::InvalidArgument.error(format!("cannot use the client's certificate: {why}"));
-        let chain = Vec::from_iter(CertificateDer::pem_slice_iter(&self.certificate).map_while(Result::ok));
+        let chain = Vec::from_iter(CertificateDer::pem_slice_iter(pem_text(&self.certificate)).map_while(Result::ok));
         if chain.is_empty() {
             return Err(unusable("it is not in PEM"));
         }
         // The parser's own message could quote a line of the key.
-        let key = PrivateKeyDer::from_pem_slice(&self.key)
+        let key = PrivateKeyDer::from_pem_slice(pem_text(&self.key))
             .map_err(|_| unusable("its key is not in PEM; one with a passphrase must be decrypted"))?;
         let config = config.with_client_auth_cert(chain, key);
         config.map_err(|error| unusable(&format!("{error}; it must be of X.509 version 3, and go with its key")))
@@ -82,7 +82,7 @@ impl Identity {
 /// Speaks TLS over what `connector` opens, to nodes that one of the `authorities` has certified for their host.
 pub(crate) fn over_tls(connector: Connector, authorities: &[u8], identity: Option<&Identity>) -> Result<Connector> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authorities).map_while(Result::ok));
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem_text(authorities)).map_while(Result::ok));
     if roots.is_empty() {
         return Err(ErrorKind::InvalidArgument.error("the authority for TLS holds no certificate in PEM"));
     }

@@ -110,7 +110,9 @@ fn changes_and_refusals_are_audited_and_no_password_is_logged_or_stored() {
 #[test]
 fn certificates_and_their_authority_are_replaced_without_a_restart() {
     let (mut secured, next) = (Secured::start(2, "warn,rangelog_runtime::tls=info"), Authority::new("the next"));
-    let replace = |file| fs::copy(next.path(file), secured.authority.path(file)).map(drop).unwrap();
+    // The new files are saved as an editor on Windows would save them.
+    let resaved = |file| format!("\u{feff}{}", fs::read_to_string(next.path(file)).unwrap().replace('\n', "\r\n"));
+    let replace = |file| fs::write(secured.authority.path(file), resaved(file)).unwrap();
     let old_authority = next.path("old.pem");
     fs::copy(secured.authority.path("ca.pem"), &old_authority).unwrap();
 

@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use rangelog_protocol::{Error, ErrorKind, Result, access::is_loopback};
+use rangelog_protocol::{
+    Error, ErrorKind, Result,
+    access::{is_loopback, pem_text},
+};
 use rangelog_runtime::{Runtime, tls};
 use reqwest::{Certificate, Client, StatusCode, Url, header::ACCEPT, redirect};
 
@@ -141,7 +144,7 @@ fn check_size(bytes: &[u8]) -> Result<()> {
 }
 
 fn authorities(path: &Path) -> Result<Vec<Certificate>> {
-    let found = Certificate::from_pem_bundle(&read_file(path)?).ok().filter(|found| !found.is_empty());
+    let found = Certificate::from_pem_bundle(pem_text(&read_file(path)?)).ok().filter(|found| !found.is_empty());
     found.ok_or_else(|| invalid("it holds no certificate in PEM"))
 }
 

@@ -22,6 +22,11 @@ pub const EVERYONE: &str = "*";
 const MAX_USER_BYTES: usize = 512;
 const PASSWORD_BYTES: std::ops::RangeInclusive<usize> = 8..=1024;
 
+/// A PEM file's text. Its parser would skip the first certificate behind the mark with which Windows begins a file.
+pub fn pem_text(file: &[u8]) -> &[u8] {
+    file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file)
+}
+
 /// Checks a user's name, which may be the subject of a certificate or of a token.
 pub fn check_user_name(name: &str) -> Result<()> {
     if (1..=MAX_USER_BYTES).contains(&name.len()) && !name.contains(char::is_control) {

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use rangelog_protocol::{Error, ErrorKind, Result};
+use rangelog_protocol::{Error, ErrorKind, Result, access::pem_text};
 use tokio_rustls::rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     crypto::{CryptoProvider, ring},
@@ -80,7 +80,7 @@ impl Files {
     pub(super) fn parse(&self, contents: &Contents) -> Result<Configs> {
         let chain = certificates(&self.certificate, &contents.certificate)?;
         // The parser's own message could quote a line of the key.
-        let key = PrivateKeyDer::from_pem_slice(&contents.key).map_err(|_| {
+        let key = PrivateKeyDer::from_pem_slice(pem_text(&contents.key)).map_err(|_| {
             unusable(&self.key, "it holds no private key in PEM; one with a passphrase must be decrypted")
         })?;
         let (peer_roots, of_peers) = authority(self.peer_authority.as_deref(), &contents.peer_authority)?;
@@ -152,7 +152,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// At least one.
 fn certificates(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
+    let found = CertificateDer::pem_slice_iter(pem_text(pem)).collect::<Result<Vec<_>, _>>().ok();
     found.filter(|found| !found.is_empty()).ok_or_else(|| unusable(path, "it holds no certificate in PEM"))
 }
 
