@@ -116,5 +116,18 @@ fn shown<'a>(rows: impl IntoIterator<Item = &'a Row>) -> String {
 
 fn rate_and_size(text: &str) -> anyhow::Result<(Rate, u64)> {
     let (rate, size) = text.split_once('=').context("write it like producer_byte_rate=10MiB")?;
-    Ok((rate.parse()?, parse_size(size)?))
+    // A list shows rates with this ending.
+    Ok((rate.parse()?, parse_size(size.trim_end_matches("/s"))?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_may_be_written_as_a_list_shows_it() {
+        for text in ["producer_byte_rate=10MiB", "producer_byte_rate=10MiB/s"] {
+            assert_eq!(rate_and_size(text).unwrap(), (Rate::Producer, 10 << 20));
+        }
+    }
 }
