@@ -1,6 +1,6 @@
 """Measures what a consumer of many idle partitions costs a node, with a fetch session and without.
 
-python3 -m pytest -s tests/kafka/idle_fetches.py --broker rangelog --broker kafka
+tests/kafka/run -s idle_fetches.py --broker rangelog --broker kafka
 """
 
 import functools

@@ -6,10 +6,10 @@
 import contextlib
 import os
 import textwrap
-from pathlib import Path
 
 import pytest
 
+import manual
 from differential.allowed import ALLOWED, allowance
 from differential.pair import Pair
 from differential.sequence import STEPS, Sequence
@@ -17,7 +17,6 @@ from harness.apache_kafka import Kafka
 from harness.plugin import CALM
 from harness.rangelog import Rangelog
 
-MANUAL = Path(__file__).parents[2] / "docs" / "kafka.md"
 # Enough that every version of every request has its turn.
 USUAL_SEEDS = range(10)
 # Kafka otherwise holds back each change for some milliseconds, in the hope of another.
@@ -81,8 +80,8 @@ def test_every_version_that_both_brokers_have_is_sent(pair, exchanges):
 
 
 def test_the_manual_lists_every_allowed_difference():
-    manual = " ".join(MANUAL.read_text().split())
-    assert [it.words for it in ALLOWED if it.words not in manual] == []
+    text = " ".join(manual.PAGES.split())
+    assert [it.words for it in ALLOWED if it.words not in text] == []
 
 
 @pytest.mark.skipif(len(seeds()) < 100, reason="some differences are too rare for so few seeds")

@@ -2,18 +2,17 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
+import manual
 import specs
 import unsupported
 from harness import go, java
 from harness.waiting import PATIENCE
 from wire import batch
 
-MANUAL = Path(__file__).parents[2] / "docs" / "kafka.md"
 TOKENS_NEED_A_LOGIN = 64
 TRANSACTION = 1
 
@@ -46,10 +45,8 @@ def test_a_node_lists_the_newest_version_of_every_request_of_a_broker(node):
 
 @pytest.mark.rangelog_only("its manual")
 def test_the_manual_lists_exactly_the_requests_that_are_refused():
-    rows = MANUAL.read_text().split("\n| Feature | Requests |")[1].split("\n\n")[0].splitlines()[2:]
-    assert sorted(name for row in rows for name in re.findall(r"\w+", row.split("|")[2])) == sorted(
-        unsupported.REQUESTS
-    )
+    listed = [name for _, names, _ in manual.table("Feature") for name in re.findall(r"\w+", names)]
+    assert sorted(listed) == sorted(unsupported.REQUESTS)
 
 
 @refused

@@ -1,17 +1,16 @@
 """Every advertised version of every request, held against Kafka's specifications and against the manual."""
 
 import re
-from pathlib import Path
 
 import pytest
 
+import manual
 import specs
 import unsupported
 from wire import EARLIEST, LATEST, batch, batches
 
 TOPIC, BROKER = 2, 4
 MEMBER_ID_REQUIRED = 79
-MANUAL = Path(__file__).parents[2] / "docs" / "kafka.md"
 PATIENT = {"TimeoutMs": 60_000}
 
 pytestmark = pytest.mark.any_node
@@ -31,15 +30,9 @@ def nearest(served, wanted):
     return min(served, key=lambda version: abs(version - wanted))
 
 
-def manuals_table():
-    """The cells of each row. A setting's name is in backquotes, and a request's is not."""
-    rows = MANUAL.read_text().split("\n| Request or topic setting |")[1].split("\n\n")[0].splitlines()[2:]
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
-
-
 @pytest.mark.rangelog_only("its manual")
 def test_the_manual_lists_exactly_the_versions_that_are_advertised(versions):
-    listed = {name: [int(it) for it in span.split("–")] for name, span, _ in manuals_table() if "`" not in name}
+    listed = {name: [int(it) for it in span.split("–")] for name, span, *_ in manual.part("Requests")}
     served = {name: range(span[0], span[-1] + 1) for name, span in listed.items()}
     assert served | {name: unsupported.versions(name) for name in unsupported.REQUESTS} == versions
 
@@ -47,7 +40,7 @@ def test_the_manual_lists_exactly_the_versions_that_are_advertised(versions):
 @pytest.mark.rangelog_only("its manual")
 def test_the_manual_lists_exactly_the_topic_settings_that_are_described(node, topic):
     [described] = node.ask("DescribeConfigs", 4, Resources=[{"ResourceType": TOPIC, "ResourceName": topic}]).Results
-    listed = [name for names, _, _ in manuals_table() for name in re.findall("`(.+?)`", names)]
+    listed = [name for names, _, _ in manual.table("Topic setting") for name in re.findall("`(.+?)`", names)]
     assert sorted(listed) == [setting.Name for setting in described.Configs]
 
 

@@ -1,4 +1,4 @@
-"""The differences that are meant. Each quotes the words with which `docs/kafka.md` lists it."""
+"""The differences that are meant. Each quotes the words with which the manual lists it."""
 
 import re
 from typing import Any, NamedTuple
