@@ -53,7 +53,25 @@ def is_rebalancing(exchange):
     return any(group.GroupState.endswith("Rebalance") for group in exchange.kafka.Groups)
 
 
+def has_unknown_operation(exchange):
+    return "'ConfigOperation': 9" in str(exchange.request)
+
+
+def has_unknown_partition(exchange):
+    return any(row.ErrorCode == 3 for topic in exchange.kafka.Responses for row in topic.Partitions)
+
+
 ALLOWED = [
+    Allowed("An unknown operation in IncrementalAlterConfigs", CHANGE, CODE, -1, when=has_unknown_operation),
+    Allowed("An unknown partition in a Fetch", "Fetch", "Responses", ours=ABSENT, when=has_unknown_partition),
+    Allowed("An unknown partition in a Fetch", "Fetch", "Responses.Partitions", ABSENT, when=has_unknown_partition),
+    Allowed("which of two faults in one row", "CreateTopics", CODE, 38, 37),
+    Allowed(
+        "A reassignment of no partitions",
+        "AlterPartitionReassignments",
+        "AllowReplicationFactorChange",
+        when=lambda it: not it.request["Topics"],
+    ),
     Allowed("listed at Kafka's versions only to be answered at once", REFUSED, ".*"),
     Allowed(
         "Leader epochs are -1 everywhere", "Metadata|ListOffsets|DescribeTopicPartitions", ".*LeaderEpoch", ours=-1

@@ -80,7 +80,8 @@ def delete_topics(it):
 def add_partitions(it):
     def wanted(name):
         placed = it.mostly(None, [[1]], [[1]], [[2]], [[1], [1]], [[1, 1]], [])
-        assignments = placed and [{"BrokerIds": nodes} for nodes in placed]
+        # An empty list is left out, since only one broker would then add the partitions.
+        assignments = [{"BrokerIds": nodes} for nodes in placed] if placed else None
         return {"Name": name, "Count": it.mostly(3, 4, 2, 1, 0, -1), "Assignments": assignments}
 
     topics = now_and_then_twice(it, [wanted(name) for name in it.some(it.topic)])
