@@ -69,7 +69,7 @@ impl Holds {
         let (mut earlier, mut events) = (std::mem::take(&mut self.held), Vec::new());
         let revoke =
             |range, held: Held| (held.phase != Phase::Released).then(|| Event::Revoked(held.at(range, held.committed)));
-        for &Holding { range, grant, offset, is_recalled } in holdings {
+        for &Holding { range, grant, offset, is_recalled, .. } in holdings {
             let mut held = match earlier.remove(&range) {
                 Some(held) if held.grant == grant => held,
                 other => {
@@ -216,7 +216,7 @@ mod tests {
     }
 
     fn hear(holds: &mut Holds, is_recalled: bool, now: Instant) -> Vec<Event> {
-        let holding = Holding { range: 0, grant: 7, offset: Some(2), is_recalled };
+        let holding = Holding { range: 0, grant: 7, offset: Some(2), is_recalled, removed_end: None };
         holds.reconcile(&[holding], now, |_| Offset(0), |position| position.offset)
     }
 

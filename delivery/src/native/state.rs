@@ -127,6 +127,7 @@ impl Native {
             grant,
             is_recalled,
             offset: cx.position(member.topic, range).map(|it| it.offset.0),
+            removed_end: None,
         };
         let (version, ranges) = (*member.version.borrow(), self.held_by(id).map(holding).collect());
         let awaits_more = member.is_short || self.may_inherit(id, member);
