@@ -17,3 +17,4 @@ run reconcile --only cycle,baseline,probe --primaries healthy,frozen --ranges 10
 run failover --only faults,restart --faults kill --ranges 6 --trials 1 --restart-bytes 1MiB
 run queue --workers 4 --take 2 --records 200 --no-nats
 run elastic --step 100ms --splits 2 --repeats 1 --peak 1MiB
+run partitions --nodes 1 --bytes 1MiB --duration 1ms --repeats 1

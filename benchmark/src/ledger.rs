@@ -29,6 +29,19 @@ impl Values {
         Self { noise, filler_bytes }
     }
 
+    /// Values that consist of a few words in random order, and so compress to about a third.
+    pub fn compressible(value_bytes: usize) -> Self {
+        const WORDS: usize = 32;
+        const WORD_BYTES: usize = 12;
+
+        let mut values = Self::new(value_bytes);
+        let words = values.noise[..WORDS * WORD_BYTES].to_vec();
+        for place in values.noise.chunks_exact_mut(WORD_BYTES) {
+            place.copy_from_slice(&words[usize::from(place[0]) % WORDS * WORD_BYTES..][..WORD_BYTES]);
+        }
+        values
+    }
+
     pub fn value_bytes(&self) -> usize {
         ID_BYTES + self.filler_bytes
     }
@@ -79,6 +92,11 @@ impl Tallies {
             let tally = self.0.entry(range).or_default();
             (tally.records, tally.digest) = (tally.records + other.records, tally.digest.wrapping_add(other.digest));
         }
+    }
+
+    /// Those of these ranges.
+    pub fn only(&self, ranges: &[u32]) -> Self {
+        Self(ranges.iter().filter_map(|range| Some((*range, *self.0.get(range)?))).collect())
     }
 
     pub fn records(&self) -> u64 {

@@ -30,6 +30,8 @@ pub struct Flood {
     pub in_flight: u32,
     pub duration: Duration,
     pub max_bytes: u64,
+    /// Whether keys choose the ranges. Otherwise the ranges take turns.
+    pub is_keyed: bool,
 }
 
 pub struct Flooded {
@@ -41,7 +43,8 @@ pub struct Flooded {
 impl Flood {
     /// Enough in flight to keep a cluster busy: 4 MiB for each of four producers.
     pub fn bulk(record_bytes: usize, duration: Duration, max_bytes: u64) -> Self {
-        Self { producers: 4, in_flight: ((4 << 20) / record_bytes).clamp(1, 1 << 16) as u32, duration, max_bytes }
+        let in_flight = ((4 << 20) / record_bytes).clamp(1, 1 << 16) as u32;
+        Self { producers: 4, in_flight, duration, max_bytes, is_keyed: false }
     }
 
     /// Stores about `bytes`, however long that takes.
@@ -82,7 +85,7 @@ impl Flood {
             let goes_on = sent < deadline && topic.sent() < max_records && !topic.is_hopeless();
             if goes_on && unanswered.len() < (self.in_flight / part) as usize {
                 range = (range + 1) % topic.ranges();
-                let answered = topic.send(&producer, range, part).await?;
+                let answered = topic.send_to(&producer, (!self.is_keyed).then_some(range), part).await?;
                 unanswered.push(async move { answered.await - sent });
             } else if let Some(waited) = unanswered.next().await {
                 latency.lock().record(waited);

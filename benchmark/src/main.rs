@@ -7,6 +7,7 @@ mod compare;
 mod consume;
 mod elastic;
 mod failover;
+mod kafka_wire;
 mod latency;
 mod ledger;
 mod load;
@@ -64,6 +65,8 @@ enum Benchmark {
     Failover(failover::Failover),
     /// How an elastic topic follows a rising and falling load, and what a split costs its writers
     Elastic(elastic::Elastic),
+    /// Kafka's clients on an elastic topic, beside a fixed one of as many partitions
+    Partitions(elastic::Partitions),
     /// Fixed workloads on both protocols, beside NATS JetStream, a Kafka cluster and the bare disk
     Compare(compare::Compare),
 }
@@ -115,6 +118,7 @@ impl Bench {
             Benchmark::Queue(it) => it.run(self, report).await,
             Benchmark::Failover(it) => it.run(self, report).await,
             Benchmark::Elastic(it) => it.run(self, report).await,
+            Benchmark::Partitions(it) => it.run(self, report).await,
             Benchmark::Compare(it) => it.run(self, report).await,
         }
     }
@@ -128,7 +132,9 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let mut executor = match cli.benchmark {
         // On one thread the generator takes least from the brokers.
-        Benchmark::Compare(_) | Benchmark::Queue(_) => tokio::runtime::Builder::new_current_thread(),
+        Benchmark::Compare(_) | Benchmark::Partitions(_) | Benchmark::Queue(_) => {
+            tokio::runtime::Builder::new_current_thread()
+        }
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let executor = executor.enable_all().build().context("cannot start threads");

@@ -66,7 +66,7 @@ impl Produce {
 
     fn shapes(&self) -> Vec<(Flood, usize)> {
         let Self { duration, max_bytes, .. } = *self;
-        let flood = |producers, in_flight| Flood { producers, in_flight, duration, max_bytes };
+        let flood = |producers, in_flight| Flood { producers, in_flight, duration, max_bytes, is_keyed: false };
         let bulk = |record_bytes| (Flood::bulk(record_bytes, duration, max_bytes), record_bytes);
         match self.producers {
             Some(producers) => {

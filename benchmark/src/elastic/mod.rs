@@ -1,6 +1,7 @@
 //! `elastic`: how the number of ranges follows the load, and what one split costs the writes around it.
 
 mod chart;
+mod partitions;
 mod ramp;
 mod splits;
 
@@ -11,6 +12,7 @@ use clap::Args;
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::time::Instant;
 
+pub use self::partitions::Partitions;
 use crate::{Bench, cluster::Cluster, load::Schedule, report::Report, topic::Topic, up_to};
 
 const RECORD_BYTES: usize = 1024;

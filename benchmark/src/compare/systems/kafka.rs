@@ -3,23 +3,18 @@
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use rangelog_protocol::batch::Batch;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Route, encode,
-    kafka_wire::{Broker, Layout},
-};
+use super::{Route, encode};
 use crate::{
     compare::generator::{Connection, Log},
+    kafka_wire::{Broker, Layout, whole_batches},
     ledger::Values,
     topic::fresh_name,
 };
 
 const LEADERS_TIMEOUT: Duration = Duration::from_secs(60);
 const LEADERS_POLL: Duration = Duration::from_millis(50);
-/// The bytes of a batch up to and including its length.
-const BATCH_PREFIX: usize = 12;
 
 pub struct Topic {
     bootstrap: String,
@@ -78,17 +73,13 @@ impl Log for Topic {
     async fn read(&self, partition: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let (mut broker, mut next) = (Broker::connect(&self.leaders[partition as usize]).await?, 0);
         loop {
-            let (end, mut batches) = broker.fetch(&self.name, partition, next).await?;
+            let (end, batches) = broker.fetch(&self.name, partition, next).await?;
             if next >= end {
                 return Ok(());
             }
             let asked = next;
-            // The last batch may be cut short.
-            while let Some(length) = batches.get(..BATCH_PREFIX).and_then(<[u8]>::last_chunk)
-                && let length = BATCH_PREFIX + u32::from_be_bytes(*length) as usize
-                && length <= batches.len()
-            {
-                let batch = Batch::from_trusted(batches.split_to(length))?;
+            for batch in whole_batches(batches) {
+                let batch = batch?;
                 for record in batch.records()? {
                     let (offset, record) = record?;
                     found(offset.0, record.value.as_deref().unwrap_or_default())?;

@@ -3,7 +3,6 @@
 pub mod grpc;
 mod jetstream;
 pub mod kafka;
-mod kafka_wire;
 
 use std::{ops::Range, time::SystemTime};
 

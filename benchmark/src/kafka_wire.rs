@@ -1,4 +1,4 @@
-//! The five Kafka requests that a comparison needs, each at a version that all brokers since Kafka 1.0 take.
+//! The Kafka requests that the benchmarks need, each at a version that all brokers since Kafka 1.0 take.
 //!
 //! A client library would batch by its own rules, on threads of its own, and cost more than the other generators.
 
@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use rangelog_protocol::batch::{Batch, Sequence};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -17,16 +18,36 @@ const FETCH: [i16; 2] = [1, 4];
 const METADATA: [i16; 2] = [3, 4];
 const CREATE_TOPICS: [i16; 2] = [19, 2];
 const DELETE_TOPICS: [i16; 2] = [20, 1];
+const INIT_PRODUCER_ID: [i16; 2] = [22, 0];
 
 const TIMEOUT_MS: i32 = 30_000;
-const FETCH_BYTES: i32 = 1 << 20;
+/// Java's `max.partition.fetch.bytes` and `fetch.max.bytes`.
+const PARTITION_FETCH_BYTES: i32 = 1 << 20;
+const FETCH_BYTES: i32 = 50 << 20;
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
+/// The bytes of a batch up to and including its length.
+const BATCH_PREFIX: usize = 12;
 
 pub struct Layout {
     /// Ids and addresses.
     pub brokers: Vec<(i32, String)>,
     /// By partition.
     pub leaders: BTreeMap<u32, i32>,
+}
+
+/// One partition's part of the answer to a fetch.
+pub struct Fetched {
+    pub partition: u32,
+    pub end: u64,
+    pub batches: Bytes,
+}
+
+/// The batches that were fetched, but for the last if it was cut short.
+pub fn whole_batches(mut bytes: Bytes) -> impl Iterator<Item = Result<Batch>> {
+    std::iter::from_fn(move || {
+        let length = BATCH_PREFIX + u32::from_be_bytes(*bytes.get(..BATCH_PREFIX)?.last_chunk()?) as usize;
+        (length <= bytes.len()).then(|| Ok(Batch::from_trusted(bytes.split_to(length))?))
+    })
 }
 
 /// One connection.
@@ -77,10 +98,27 @@ impl Broker {
         self.call(request).await?.skip(4)?.only_topic()?.no_error()
     }
 
+    /// The first sequence of a new idempotent producer.
+    pub async fn new_producer(&mut self) -> Result<Sequence> {
+        let no_transactional_id = -1;
+        let mut reply = self.call(Request::new(INIT_PRODUCER_ID).i16(no_transactional_id).i32(TIMEOUT_MS)).await?;
+        reply.skip(4)?.no_error()?;
+        Ok(Sequence { producer: reply.0.try_get_i64()?, epoch: reply.0.try_get_i16()?, first: 0 })
+    }
+
     /// Sends a batch with `acks=all`, and does not wait.
     pub async fn produce(&mut self, topic: &str, partition: u32, batch: Bytes) -> Result<()> {
-        let request = Request::new(PRODUCE).i16(-1).i16(-1).i32(TIMEOUT_MS).partition(topic, partition);
-        self.send(request.i32(batch.len() as i32), batch).await
+        self.send(Request::produce(topic, 1).i32(partition as i32).i32(batch.len() as i32), batch).await
+    }
+
+    /// As [`Broker::produce`], with a batch for each of several partitions in one request.
+    pub async fn produce_to_each(&mut self, topic: &str, batches: &[(u32, &[u8])]) -> Result<()> {
+        let mut request = Request::produce(topic, batches.len());
+        request.0.reserve(batches.iter().map(|(_, batch)| 8 + batch.len()).sum());
+        for &(partition, batch) in batches {
+            request = request.i32(partition as i32).i32(batch.len() as i32).put(batch);
+        }
+        self.send(request, Bytes::new()).await
     }
 
     /// The offset of the oldest batch that has not been answered yet.
@@ -90,14 +128,42 @@ impl Broker {
         Ok(reply.0.try_get_u64()?)
     }
 
+    /// By partition, the offsets of the batches of the oldest request that has not been answered yet.
+    pub async fn produced_to_each(&mut self) -> Result<BTreeMap<u32, u64>> {
+        let mut reply = self.receive().await?;
+        let mut offsets = BTreeMap::new();
+        for _ in 0..reply.only_topic()?.i32()? {
+            let partition = reply.i32()? as u32;
+            reply.no_error()?;
+            offsets.insert(partition, reply.0.try_get_u64()?);
+            let _append_time = reply.take(8)?;
+        }
+        Ok(offsets)
+    }
+
     /// The partition's end, and batches from `offset` on.
     pub async fn fetch(&mut self, topic: &str, partition: u32, offset: u64) -> Result<(u64, Bytes)> {
+        let fetched = self.fetch_from_each(topic, &[(partition, offset)].into()).await?.pop();
+        fetched.map(|it| (it.end, it.batches)).context("the broker's answer lacks the partition")
+    }
+
+    /// As [`Broker::fetch`], from an offset in each of several partitions.
+    pub async fn fetch_from_each(&mut self, topic: &str, offsets: &BTreeMap<u32, u64>) -> Result<Vec<Fetched>> {
         let (replica, max_wait_ms, min_bytes, isolation) = (-1, 0, 0, 0);
         let request = Request::new(FETCH).i32(replica).i32(max_wait_ms).i32(min_bytes).i32(FETCH_BYTES).i8(isolation);
-        let mut reply = self.call(request.partition(topic, partition).u64(offset).i32(FETCH_BYTES)).await?;
-        reply.skip(4)?.only_topic()?.skip(8)?.no_error()?;
-        let (end, _last_stable, _aborted) = (reply.0.try_get_u64()?, reply.0.try_get_u64()?, reply.counted(16)?);
-        Ok((end, reply.counted(1)?))
+        let mut request = request.only_topic(topic, offsets.len());
+        for (&partition, &offset) in offsets {
+            request = request.i32(partition as i32).u64(offset).i32(PARTITION_FETCH_BYTES);
+        }
+        let mut reply = self.call(request).await?;
+        let mut fetched = Vec::new();
+        for _ in 0..reply.skip(4)?.only_topic()?.i32()? {
+            let partition = reply.i32()? as u32;
+            reply.no_error()?;
+            let (end, _last_stable, _aborted) = (reply.0.try_get_u64()?, reply.0.try_get_u64()?, reply.counted(16)?);
+            fetched.push(Fetched { partition, end, batches: reply.counted(1)? });
+        }
+        Ok(fetched)
     }
 
     async fn call(&mut self, request: Request) -> Result<Reply> {
@@ -134,9 +200,14 @@ impl Request {
         Self(Vec::with_capacity(128)).i32(0).i16(key).i16(version).i32(0).string("rangelog-bench")
     }
 
-    /// A list of one topic, with a list of one partition.
-    fn partition(self, topic: &str, partition: u32) -> Self {
-        self.i32(1).string(topic).i32(1).i32(partition as i32)
+    /// One with `acks=all` and no transaction, up to its first partition.
+    fn produce(topic: &str, partitions: usize) -> Self {
+        Self::new(PRODUCE).i16(-1).i16(-1).i32(TIMEOUT_MS).only_topic(topic, partitions)
+    }
+
+    /// Begins a list of one topic, with a list of so many partitions.
+    fn only_topic(self, topic: &str, partitions: usize) -> Self {
+        self.i32(1).string(topic).i32(partitions as i32)
     }
 
     fn string(self, text: &str) -> Self {
