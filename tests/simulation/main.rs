@@ -3,6 +3,7 @@
 mod assignments;
 mod classic;
 mod clocks;
+mod commits;
 mod counters;
 mod disks;
 mod elastic;

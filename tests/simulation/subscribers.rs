@@ -67,9 +67,13 @@ impl Subscriber {
         std::iter::from_fn(|| self.next(sim, PROMPTLY).unwrap()).collect()
     }
 
+    pub fn acknowledge(&mut self, records: &[Position]) {
+        records.iter().for_each(|&record| self.0.as_mut().unwrap().acknowledge(record));
+    }
+
     pub fn commit(&mut self, sim: &mut Simulation, records: &[Position]) -> Result<()> {
+        self.acknowledge(records);
         let mut subscription = self.0.take().unwrap();
-        records.iter().for_each(|&record| subscription.acknowledge(record));
         let (outcome, subscription) = sim.run(async move { (subscription.commit().await, subscription) });
         self.0 = Some(subscription);
         outcome

@@ -1,5 +1,6 @@
 //! Following a topic as its records are pushed, alone or as a member of a group.
 
+mod doubts;
 mod driver;
 mod state;
 
@@ -13,7 +14,7 @@ use rangelog_protocol::{
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::{driver::Shared, state::State};
+use self::{doubts::Doubts, driver::Shared, state::State};
 use crate::{Client, Position, Start, StoredRecord};
 
 const WINDOW_RECORDS: u32 = 10_000;
@@ -87,8 +88,8 @@ impl SubscriptionBuilder {
         let state = Mutex::new(State::new(request));
         let shared = Arc::new(Shared { state, wake_user: Notify::new(), wake_driver: Notify::new() });
         let link = driver::connect(&client, &shared).await?;
-        let _driver = AbortOnDropHandle::new(tokio::spawn(driver::drive(client, shared.clone(), link)));
-        Ok(Subscription { topic, shared, _driver })
+        let _driver = AbortOnDropHandle::new(tokio::spawn(driver::drive(client.clone(), shared.clone(), link)));
+        Ok(Subscription { client, topic, shared, doubts: Doubts::default(), _driver })
     }
 }
 
@@ -109,8 +110,11 @@ impl SubscriptionBuilder {
 /// # }
 /// ```
 pub struct Subscription {
+    client: Client,
     topic: String,
     shared: Arc<Shared>,
+    /// Those that are being looked into. They stay here if that is given up, so that the next commit reports them.
+    doubts: Doubts,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -145,10 +149,18 @@ impl Subscription {
     /// It fails with [`RangeLost`](crate::ErrorKind::RangeLost) or [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown)
     /// if one since the last call was not stored, or may not have been. That alone does not end the subscription.
     pub async fn commit(&mut self) -> Result<()> {
-        self.wait_for(State::take_verdict).await
+        self.await_answers().await?;
+        if let Err(refusal) = self.doubts.check_refusals() {
+            self.doubts = Doubts::default();
+            return Err(refusal);
+        }
+        self.resolve_doubts().await
     }
 
     /// Commits, and leaves the group. Dropping a subscription leaves it too, but may lose the last acknowledgements.
+    ///
+    /// It fails only if a record that was acknowledged since the last commit may come again. So unlike
+    /// [`Subscription::commit`], it does not report a refusal whose records the group has committed since.
     pub async fn close(mut self) -> Result<()> {
         // One that still waits for its topic has joined nothing.
         if self.with(|state| state.is_member() && state.cursor().is_some()) {
@@ -156,7 +168,8 @@ impl Subscription {
             self.shared.wake_driver.notify_one();
             self.wait_for(|state| state.outcome.as_ref().map(drop)).await;
         }
-        self.commit().await
+        self.await_answers().await?;
+        self.resolve_doubts().await
     }
 
     /// Text from which [`Start::Cursor`] resumes just after the last record returned, in every range that this
@@ -168,6 +181,23 @@ impl Subscription {
     /// How many records this member has had to skip, because they were deleted before its group came to them.
     pub fn skipped(&self) -> u64 {
         self.shared.state.lock().skipped
+    }
+
+    async fn await_answers(&mut self) -> Result<()> {
+        self.wait_for(|state| state.verdict()).await?;
+        let doubts = self.with(|state| std::mem::take(&mut state.doubts));
+        self.doubts.extend(doubts);
+        Ok(())
+    }
+
+    async fn resolve_doubts(&mut self) -> Result<()> {
+        if self.doubts.is_empty() {
+            return Ok(());
+        }
+        let group = self.with(|state| state.group().to_owned());
+        let verdict = Box::pin(self.doubts.clone().resolve(&self.client, &group, &self.topic)).await;
+        self.doubts = Doubts::default();
+        verdict
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {

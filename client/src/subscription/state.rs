@@ -11,6 +11,7 @@ use rangelog_protocol::{
     cursor::Cursor,
 };
 
+use super::doubts::Doubts;
 use crate::{Position, StoredRecord, reader::Unread};
 
 /// Credit goes back once it is this fraction of the window.
@@ -28,8 +29,8 @@ pub(super) struct State {
     is_dirty: bool,
     pub is_caught_up: bool,
     pub skipped: u64,
-    /// The first acknowledgement that failed, since the user was last told of one.
-    refusal: Option<Error>,
+    /// The acknowledgements that may have failed, since the user was last told.
+    pub doubts: Doubts,
     pub is_closing: bool,
     /// How the last stream ended, if there will be no other.
     pub outcome: Option<Result<()>>,
@@ -70,7 +71,7 @@ impl State {
             is_dirty: false,
             is_caught_up: false,
             skipped: 0,
-            refusal: None,
+            doubts: Doubts::default(),
             is_closing: false,
             outcome: None,
         }
@@ -78,6 +79,11 @@ impl State {
 
     pub fn is_member(&self) -> bool {
         self.request.membership.is_some()
+    }
+
+    /// Empty unless it is a member.
+    pub fn group(&self) -> &str {
+        self.request.membership.as_ref().map_or("", |membership| &membership.group)
     }
 
     pub fn cursor(&self) -> Option<&Cursor> {
@@ -125,8 +131,8 @@ impl State {
                 self.discard(held.range);
             }
             Event::Revoked(held) => {
-                if self.holds.remove(&held.range).is_some_and(|hold| hold.acknowledged > held.offset) {
-                    self.refuse(lost(held.range));
+                if let Some(hold) = self.holds.remove(&held.range).filter(|hold| hold.acknowledged > held.offset) {
+                    self.doubts.add(held.range, hold.acknowledged, lost(held.range));
                 }
                 self.discard(held.range);
             }
@@ -152,11 +158,11 @@ impl State {
             self.cursor = Some(cursor.parse()?);
         }
         self.request.membership.iter_mut().for_each(|membership| membership.replaces.clone_from(&member));
-        let gone = Vec::from_iter(self.holds.extract_if(.., |range, _| resumed.binary_search(range).is_err()));
-        if let Some((range, _)) = gone.into_iter().find(|(_, hold)| hold.acknowledged > hold.committed) {
+        let gone = self.holds.extract_if(.., |range, _| resumed.binary_search(range).is_err());
+        for (range, hold) in gone.filter(|(_, hold)| hold.acknowledged > hold.committed) {
             let why =
                 format!("range {range} was lost with its stream; what was acknowledged last may be delivered again");
-            self.refuse(ErrorKind::OutcomeUnknown.error(why));
+            self.doubts.add(range, hold.acknowledged, ErrorKind::OutcomeUnknown.error(why));
         }
         self.holds.values_mut().for_each(|hold| (hold.reported, hold.phase) = (hold.committed, Phase::Active));
         self.is_dirty = true;
@@ -198,15 +204,17 @@ impl State {
     pub fn acknowledge(&mut self, Position { range, offset }: Position) {
         match self.holds.get_mut(&range).filter(|hold| offset < hold.handed) {
             Some(hold) => (hold.acknowledged, self.is_dirty) = (hold.acknowledged.max(offset + 1), true),
-            None if self.request.membership.is_some() => self.refuse(lost(range)),
-            None => self.refuse(ErrorKind::InvalidArgument.error("only a member of a group can acknowledge a record")),
+            None if self.request.membership.is_some() => self.doubts.add(range, offset.saturating_add(1), lost(range)),
+            None => {
+                self.doubts.fail(ErrorKind::InvalidArgument.error("only a member of a group can acknowledge a record"))
+            }
         }
     }
 
-    /// What has come of the acknowledgements so far, once that is known.
-    pub fn take_verdict(&mut self) -> Option<Result<()>> {
+    /// What has come of the acknowledgements in the ranges that are held, once that is known.
+    pub fn verdict(&self) -> Option<Result<()>> {
         if self.holds.values().all(|hold| hold.committed >= hold.acknowledged) {
-            return Some(self.refusal.take().map_or(Ok(()), Err));
+            return Some(Ok(()));
         }
         let cause = self.outcome.clone()?.err().map_or("the stream ended".to_owned(), |error| error.to_string());
         Some(
@@ -251,10 +259,6 @@ impl State {
         let is_due = |owed: u64, window: u32| owed * CREDIT_STEPS >= u64::from(window);
         self.is_dirty |= is_due(self.owed.records, self.request.window_records())
             || is_due(self.owed.bytes, self.request.window_bytes());
-    }
-
-    fn refuse(&mut self, error: Error) {
-        self.refusal.get_or_insert(error);
     }
 }
 
@@ -305,7 +309,7 @@ mod tests {
     }
 
     #[test]
-    fn an_unanswered_acknowledgement_is_repeated_on_the_next_stream_or_else_reported() {
+    fn an_unanswered_acknowledgement_is_repeated_on_the_next_stream_or_else_left_in_doubt() {
         for resumed in [vec![0], vec![]] {
             let mut state = member(|_| ());
             state.acknowledge(FIRST);
@@ -313,12 +317,12 @@ mod tests {
             state.on_broken();
             assert_eq!((state.take(), state.opening().membership.unwrap().resume), (Ok(None), vec![held(1)]));
             state.on_event(opened(resumed.clone())).unwrap();
-            let verdict = state.take_verdict().map(|verdict| verdict.map_err(|error| error.kind()));
             let expected = match resumed.len() {
-                0 => (None, Some(Err(ErrorKind::OutcomeUnknown))),
-                _ => (Some(vec![held(1)]), None),
+                0 => (None, Some(Ok(())), false),
+                _ => (Some(vec![held(1)]), None, true),
             };
-            assert_eq!((state.take_news().map(|news| news.acknowledge), verdict), expected);
+            let repeated = state.take_news().map(|news| news.acknowledge);
+            assert_eq!((repeated, state.verdict(), state.doubts.is_empty()), expected);
         }
     }
 

@@ -79,6 +79,7 @@ impl Consume {
                 copied.and(source.settle(&mut sink).await)
             } => copied,
         };
+        source.warn_of_skips();
         if self.group.is_some() && sink.in_doubt() > 0 {
             let lines = counted(sink.in_doubt() as u64, "line");
             _ = writeln!(io::stderr(), "warning: left {lines} uncommitted, which the output may not have read");
@@ -195,7 +196,7 @@ impl Source {
         }
     }
 
-    async fn flush(&mut self, sink: &mut Sink) -> anyhow::Result<()> {
+    fn warn_of_skips(&mut self) {
         if let Self::Pushed { subscription, skips_told, .. } = self
             && let skipped @ 1.. = subscription.skipped() - *skips_told
         {
@@ -206,6 +207,10 @@ impl Source {
                 counted(skipped, "record")
             );
         }
+    }
+
+    async fn flush(&mut self, sink: &mut Sink) -> anyhow::Result<()> {
+        self.warn_of_skips();
         sink.flush(|line| self.acknowledge(line)).await.context(WRITING)
     }
 
