@@ -5,8 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Cluster, Metadata, Range, Seal, SealedSegment};
-use rangelog_protocol::{Mark, NodeId, RangeId, Result, RunId, SegmentRef};
+use rangelog_protocol::{Mark, NodeId, Offset, RangeId, Result, RunId, SegmentRef};
 use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Predecessor, Primary};
+use rangelog_runtime::{Runtime, Sabotage};
 
 use crate::{
     horizon::{Horizons, Source},
@@ -14,6 +15,7 @@ use crate::{
 };
 
 pub(crate) struct ControlPlane {
+    pub runtime: Runtime,
     pub cluster: Cluster,
     pub horizons: Arc<Horizons>,
 }
@@ -28,10 +30,14 @@ impl Control for ControlPlane {
     }
 
     fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>> {
-        let seals = finished.into_iter().map(|Finished { segment, extent, holders, last_append }| {
+        let seals = finished.into_iter().map(|Finished { segment, extent, partition_ends, holders, last_append }| {
             let Extent { end, bytes, max_timestamp } = extent;
             let idle = last_append.map(|at| at.elapsed()).unwrap_or_default();
-            Seal { segment, end, bytes, max_timestamp, holders, idle }
+            // Leaving them out altogether would be refused.
+            let forgotten = || partition_ends.iter().map(|(partition, _)| (partition, Offset(0))).collect();
+            let partition_ends =
+                if self.runtime.sabotaged(Sabotage::ForgetPartitionEnds) { forgotten() } else { partition_ends };
+            Seal { segment, end, bytes, max_timestamp, partition_ends, holders, idle }
         });
         let (cluster, seals) = (self.cluster.clone(), seals.collect());
         async move { cluster.seal(seals).await }.boxed()
@@ -82,6 +88,7 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         replicas: active.replicas.as_slice().into(),
         predecessor: range.sealed.last().map(stored),
         inheritance: span(range.number).filter(|_| !donors.is_empty()).map(|span| Inheritance { span, donors }),
+        partition_bases: active.partition_bases.clone(),
         max_bytes: settings.segment_bytes,
         max_age: settings.roll_age(active.segment.id),
         retiring: active.retiring || range.start > active.segment.base,

@@ -17,7 +17,7 @@ use std::{
 use dashmap::{DashMap, Entry, mapref::one::RefMut};
 use parking_lot::Mutex;
 use rangelog_cluster::{Metadata, Range};
-use rangelog_protocol::{Mark, RangeId, SegmentId};
+use rangelog_protocol::{Mark, RangeId, SegmentId, elastic::PartitionOffsets};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::Instant};
 
@@ -69,6 +69,8 @@ pub struct Horizons {
 #[derive(Default)]
 struct Horizon {
     mark: Mark,
+    /// Where the partitions of a labelled segment ended at this mark or an earlier one. It follows as readers need it.
+    tally: Option<Box<(Mark, PartitionOffsets)>>,
     /// When a source other than the reconcile cycle last brought the primary's word.
     refreshed: Option<Instant>,
     watches: FxHashMap<u64, Arc<Signal>>,
@@ -105,6 +107,20 @@ impl Horizons {
         }
         if matches!(source, Source::Acknowledgement | Source::Notification | Source::Probe) {
             horizon.refreshed = Some(Instant::now());
+        }
+    }
+
+    /// The latest mark at which the ends of a range's partitions are known, and the ends of those that have records in
+    /// its segment.
+    pub(crate) fn tally(&self, range: RangeId) -> Option<(Mark, PartitionOffsets)> {
+        self.ranges.get(&range)?.tally.as_deref().cloned()
+    }
+
+    pub(crate) fn advance_tally(&self, range: RangeId, mark: Mark, ends: PartitionOffsets) {
+        if let Some(mut horizon) = self.entry(range)
+            && horizon.tally.as_ref().is_none_or(|known| known.0 < mark)
+        {
+            horizon.tally = Some(Box::new((mark, ends)));
         }
     }
 

@@ -8,6 +8,7 @@ mod disk;
 mod duties;
 mod horizon;
 mod laggards;
+mod log;
 mod probe;
 mod produce;
 mod read;
@@ -21,17 +22,18 @@ use std::{sync::Arc, time::Duration};
 pub use custodian::CustodianConfig;
 use futures::{FutureExt, future::ready};
 pub use horizon::{Horizons, Source, Sources};
-pub use produce::{Addressee, Appended, Placed, Session};
+pub use log::Log;
+pub use produce::{Acknowledged, Addressee, Appended, Placed, Session};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::{
     RangeId, Result, SegmentRef,
     peer::{NotifyReply, NotifyRequest, ProbeRequest},
 };
-pub use rangelog_replication::{AccumulateConfig, Numbering};
+pub use rangelog_replication::{AccumulateConfig, Numbering, Part};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Peers, Runtime};
 pub use read::{
-    Follower, Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, SinceTime, Wanted,
+    Follower, Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, Run, SinceTime, Wanted,
 };
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
@@ -100,6 +102,7 @@ struct Inner {
     inflations: Arc<Semaphore>,
     read_room: read::ReadRoom,
     shared_fetches: read::SharedFetches,
+    unlabelled: read::Unlabelled,
     read_memory: ReadMemory,
     cut_off: read::CutOff,
     fetches: metrics::Counter,
@@ -126,7 +129,8 @@ impl Broker {
         let replica = Replica::start(runtime, peers, store);
         disk::start(runtime, cluster, store, &config.custodian);
         custodian::start(runtime, cluster, store, &replica, config.custodian);
-        let control = Arc::new(ControlPlane { cluster: cluster.clone(), horizons: horizons.clone() });
+        let control =
+            Arc::new(ControlPlane { runtime: runtime.clone(), cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
         runtime.spawn("vacate", vacate::run(cluster.clone(), primary.clone()));
@@ -159,6 +163,7 @@ impl Broker {
             inflations: Arc::new(Semaphore::new(INFLATIONS_AT_ONCE)),
             read_room: read::ReadRoom::default(),
             shared_fetches: read::SharedFetches::default(),
+            unlabelled: read::Unlabelled::default(),
             read_memory: ReadMemory::new(runtime, config.reader_memory),
             cut_off: read::CutOff::default(),
             fetches: runtime.counter("rangelog_fetches_total"),

@@ -28,6 +28,7 @@ mod admin;
 mod client;
 mod connection;
 mod groups;
+mod partitions;
 mod positions;
 mod producer;
 mod queue;
@@ -47,6 +48,7 @@ pub use admin::{
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
 pub use groups::{GroupDescription, GroupKind, GroupMember, GroupRange, GroupReset, GroupSummary, ResetRange, ResetTo};
+pub use partitions::{Partition, Restorer, Run};
 pub use positions::{GroupPosition, Place};
 pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use queue::{Job, Queue, RefusedReceipt, Taken};

@@ -9,6 +9,7 @@ use std::{
 use rangelog_protocol::{
     ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
     access::check_user_name,
+    elastic::PartitionOffsets,
     peer::control::{self as wire, Command, command::Kind, range_command::Change},
 };
 use rangelog_runtime::{Coalescer, Peers, Runtime};
@@ -44,6 +45,8 @@ pub struct Seal {
     pub bytes: u64,
     /// Its newest record timestamp, or -1.
     pub max_timestamp: i64,
+    /// If it is labelled: where the partitions end that have records in it.
+    pub partition_ends: PartitionOffsets,
     /// The replicas that have synced all of it.
     pub holders: Vec<NodeId>,
     /// How long ago its last record was stored.
@@ -157,10 +160,7 @@ impl Cluster {
 
     /// Discards a range's records before `start`, which the caller has checked to be at most a commit point.
     pub async fn advance_start(&self, range: RangeId, start: Offset) -> Result<()> {
-        let gone = || ErrorKind::UnknownTopic.error("the range's topic has been deleted");
-        let command =
-            self.metadata().range(range).ok_or_else(gone)?.command(SegmentId(0), Change::AdvanceStart(start.0));
-        self.context.propose(vec![command]).await
+        self.change_range(range, Change::AdvanceStart(start.0)).await
     }
 
     /// Has retention ask the owner of the internal topic's range `home` before it deletes records of `topic` by age.
@@ -187,10 +187,12 @@ impl Cluster {
     /// Commits a live primary's own seals, and opens what follows them. It is no error if another seal came first.
     pub async fn seal(&self, seals: Vec<Seal>) -> Result<()> {
         let has_clock = self.metadata().format_level() >= FormatLevel::TWO;
-        let seal = |Seal { segment, end, bytes, max_timestamp, holders, idle }| {
+        let seal = |Seal { segment, end, bytes, max_timestamp, partition_ends, holders, idle }| {
             let holders = from_ids(&holders);
             let idle_ms = if has_clock { idle.as_millis() as u64 } else { 0 };
-            let seal = wire::Seal { end: end.0, bytes, max_timestamp, holders, idle_ms, ..Default::default() };
+            let partition_ends = (!partition_ends.is_empty()).then(|| (&partition_ends).into());
+            let seal =
+                wire::Seal { end: end.0, bytes, max_timestamp, partition_ends, holders, idle_ms, ..Default::default() };
             (segment, Change::Seal(seal))
         };
         self.change_segments(seals.into_iter().map(seal)).await
@@ -275,7 +277,13 @@ impl Cluster {
         self.change_segments(segments.into_iter().map(|segment| (segment, Change::Retire(wire::Mark {})))).await
     }
 
-    async fn change_segments(&self, changes: impl Iterator<Item = (SegmentRef, Change)>) -> Result<()> {
+    pub(crate) async fn change_range(&self, range: RangeId, change: Change) -> Result<()> {
+        let gone = || ErrorKind::UnknownTopic.error("the range's topic has been deleted");
+        let command = self.metadata().range(range).ok_or_else(gone)?.command(SegmentId(0), change);
+        self.context.propose(vec![command]).await
+    }
+
+    pub(crate) async fn change_segments(&self, changes: impl Iterator<Item = (SegmentRef, Change)>) -> Result<()> {
         let metadata = self.metadata();
         let commands = changes.filter_map(|(at, change)| Some(metadata.range(at.range)?.command(at.id, change)));
         self.context.propose(commands.collect()).await

@@ -16,6 +16,7 @@ mod leader;
 mod liveness;
 mod lookout;
 mod metadata;
+mod partitions;
 mod placement;
 mod quorum;
 mod quotas;
@@ -35,8 +36,8 @@ pub use cluster::{Cluster, CopyChange, Seal};
 pub use config::ClusterConfig;
 pub use identity::Identity;
 pub use metadata::{
-    ActiveSegment, Assignment, Load, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Segments, Sketch, Topic,
-    User,
+    ActiveSegment, Assignment, Holding, Load, Member, Metadata, PartitionLog, Quotas, Range, Ranges, SealedSegment,
+    Segments, Sketch, Stretch, Topic, User,
 };
 pub use recovery::{Loss, Recovery, RecoveryReport};
 pub use reshape::Succession;

@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Offset, Result, TopicId,
     peer::control::{Fate, Reshape, command::Kind, range_command::Change},
+    topic::MAX_START,
 };
 use tokio::time::timeout;
 
-use crate::{Cluster, Metadata, metadata::MAX_START};
+use crate::{Cluster, Metadata};
 
 /// Outlasts a failover of the range.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a split or a merge did.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,7 +63,13 @@ impl Cluster {
     }
 
     async fn reshape(&self, name: &str, range: u32, fate: Fate) -> Result<Succession> {
-        let topic = self.refresh().await?.existing(name)?.id;
+        let topic = self.refresh().await?.existing(name)?.clone();
+        let parent = topic.lineage.as_ref().and_then(|lineage| lineage.get(range)).filter(|kin| kin.end.is_none());
+        if let Some([half, _]) = parent.filter(|_| fate == Fate::SplitByHand).and_then(|kin| kin.span.halves()) {
+            let named = |error: rangelog_protocol::Error| error.context(format_args!("topic {name}, range {range}"));
+            topic.settings.elasticity.check_width(half).map_err(named)?;
+        }
+        let topic = topic.id;
         self.once(Kind::Reshape(Reshape { topic: topic.0, range, fate: fate.into() })).await?;
         let (mut changes, mut found) = (self.subscribe(), None);
         let is_settled = |metadata: &Arc<Metadata>| {
@@ -74,7 +81,7 @@ impl Cluster {
     }
 }
 
-fn slow() -> rangelog_protocol::Error {
+pub(crate) fn slow() -> rangelog_protocol::Error {
     ErrorKind::OutcomeUnknown.error("it cannot be sealed yet; `rangelog topic describe` shows when it is")
 }
 

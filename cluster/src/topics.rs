@@ -10,7 +10,7 @@ use rangelog_protocol::{
 
 use crate::{
     Cluster, Topic,
-    metadata::{INTERNAL_TOPIC, check_settings, to_labels, to_settings},
+    metadata::{INTERNAL_TOPIC, check_first_width, check_settings, to_labels, to_settings},
 };
 
 /// A topic to create.
@@ -51,7 +51,7 @@ impl Cluster {
         check_name(&spec.name)?;
         let (name, settings) = (spec.name.clone(), check_settings(to_settings(&spec.settings))?);
         let (ranges, replicas, elastic) = (spec.ranges.unwrap_or(1), spec.replicas, spec.elastic);
-        self.once(Kind::CreateTopic(wire::CreateTopic {
+        let create = wire::CreateTopic {
             name,
             ranges,
             replicas,
@@ -60,8 +60,9 @@ impl Cluster {
             starts: spec.starts,
             assignments: spec.assignments.iter().map(|nodes| to_labels(nodes)).collect(),
             placements: vec![],
-        }))
-        .await?;
+        };
+        check_first_width(&create)?;
+        self.once(Kind::CreateTopic(create)).await?;
         self.changed_topic(&spec.name)
     }
 

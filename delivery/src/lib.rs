@@ -23,7 +23,7 @@ pub use admin::{
 };
 pub use forward::check_group_name;
 pub use kinds::{GroupKind, MemberInfo};
-pub use partitions::{inherited_position, position_number};
+pub use partitions::{inherited_positions, position_number};
 pub use queue::queue_of;
 use rangelog_broker::Broker;
 pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window};

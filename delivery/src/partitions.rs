@@ -4,8 +4,11 @@
 //! where the ranges do, so Kafka's clients can go on from where subscriptions stopped. The reverse cannot be exact: the
 //! partitions of one range stand at different offsets, so a group must be reset before subscriptions take it over.
 
+use std::collections::BTreeMap;
+
+use rangelog_broker::Broker;
 use rangelog_cluster::Topic;
-use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
 
 use crate::{owner::Context, table::Table};
 
@@ -21,18 +24,31 @@ pub(crate) fn partition_of(number: u32) -> Option<u32> {
     number.checked_sub(PARTITION)
 }
 
-/// Where a group stands in a partition of an elastic topic in which Kafka's clients have committed nothing.
-pub fn inherited_position(topic: &Topic, partition: u32, position: impl Fn(u32) -> Option<Offset>) -> Option<u64> {
-    topic.lineage.as_ref()?.shifted_position(topic.settings.elasticity.partitions.span(partition), position)
+/// Where a group stands in these partitions of an elastic topic by its positions in ranges, for those that it has begun.
+pub async fn inherited_positions(
+    broker: &Broker,
+    topic: &Topic,
+    partitions: impl Iterator<Item = u32>,
+    position: impl Fn(u32) -> Option<Offset>,
+) -> Result<PartitionOffsets> {
+    let mut by_place = BTreeMap::<(u32, Offset), Vec<u32>>::new();
+    for partition in partitions {
+        let span = topic.settings.elasticity.partitions.span(partition);
+        let place = topic.lineage.as_ref().and_then(|lineage| lineage.progress(span, &position));
+        place.into_iter().for_each(|place| by_place.entry(place).or_default().push(partition));
+    }
+    let mut inherited = Vec::new();
+    for ((range, offset), partitions) in by_place {
+        let offsets = broker.partition_offsets_at(topic, range, offset).await?;
+        inherited.extend(partitions.into_iter().filter_map(|partition| Some((partition, offsets.get(partition)?))));
+    }
+    Ok(inherited.into_iter().collect())
 }
 
-/// How far a group has come in a range. For Kafka's clients in an elastic topic, that is how far the furthest of its
-/// partitions has: one that has no records is never committed, and would otherwise show a lag for ever.
-pub(crate) fn furthest(topic: &Topic, range: u32, position: impl Fn(u32) -> Option<Offset>) -> Option<Offset> {
-    let Some(kin) = topic.lineage.as_ref().and_then(|lineage| lineage.get(range)) else { return position(range) };
-    let shifted = topic.settings.elasticity.partitions.overlapping(kin.span).filter_map(|it| position(PARTITION | it));
-    let within = shifted.filter_map(|offset| offset.0.checked_sub(kin.shift)).map(Offset).max();
-    within.map(|offset| kin.end.map_or(offset, |end| end.min(offset))).max(position(range))
+/// The partitions of an elastic topic in which Kafka's clients have committed, each with its position.
+pub(crate) fn committed(table: &Table, topic: TopicId) -> impl Iterator<Item = (u32, Offset)> {
+    let numbers = table.positions_from(topic, PARTITION);
+    numbers.filter_map(move |number| Some((partition_of(number)?, table.position(topic, number)?.offset)))
 }
 
 pub(crate) fn check_unused(cx: &Context, topic: TopicId) -> Result<()> {

@@ -1,12 +1,15 @@
 //! A batch as it is replicated and stored. A segment is nothing but a run of frames.
 //!
 //! ```text
-//! checksum u32 | table length u32 | batch length u32 | segment id u64 | producer table | batch      (little-endian)
+//! frame   checksum u32 | lead length u32 | batch length u32 | segment id u64 | lead | batch         (little-endian)
+//! lead    label | producer table                                                                    (either may be absent)
+//! label   kind u8 | partition u32 | offset u64
 //! ```
 //!
 //! The primary computes the checksum once, and every later holder verifies it. It covers the rest of the frame,
 //! because Kafka's own leaves out the base offset. The segment id exposes bytes that landed in the wrong file. The
-//! producer table is usually absent; where present, it is the range's table as of just before this batch (R6).
+//! producer table is usually absent; where present, it is the range's table as of just before this batch (R6). It
+//! begins with its version, which is no kind of label.
 //!
 //! The journal, the segment file and the peer handshake that carry frames each state the format's version.
 
@@ -14,10 +17,48 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::{Offset, SegmentId, batch::Batch, checksum};
 
-/// The bytes of a frame before its producer table.
+/// The bytes of a frame before its lead.
 pub const HEADER_LEN: usize = 20;
 
+/// The bytes of a [`Label`].
+pub const LABEL_LEN: usize = 13;
+
 const CHECKSUM_LEN: usize = 4;
+
+/// Where a batch of an elastic topic stands in its partition (E1).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// How the batch came about.
+    pub kind: LabelKind,
+    /// The partition.
+    pub partition: u32,
+    /// The offset there of the batch's first record.
+    pub offset: Offset,
+}
+
+/// How a labelled batch came about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum LabelKind {
+    /// It was sent to the partition, and its producer numbers each partition's batches apart.
+    Whole = 0x80,
+    /// It is one partition's part of a larger batch, and counts only together with the parts that follow it.
+    Part = 0x81,
+    /// It is the last such part.
+    LastPart = 0x82,
+}
+
+impl Label {
+    /// Takes the label off the front of a lead, if it has one.
+    fn take(lead: &mut &[u8]) -> Option<Self> {
+        let mut fields = lead.get(..LABEL_LEN)?;
+        let found = fields.get_u8();
+        let kind =
+            [LabelKind::Whole, LabelKind::Part, LabelKind::LastPart].into_iter().find(|&it| it as u8 == found)?;
+        lead.advance(LABEL_LEN);
+        Some(Self { kind, partition: fields.get_u32_le(), offset: Offset(fields.get_u64_le()) })
+    }
+}
 
 /// Why bytes are not a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,6 +80,8 @@ pub enum FrameError {
 /// One decoded frame. Its parts share the buffer that it was read from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
+    /// Either all of a segment's frames have one, or none has.
+    pub label: Option<Label>,
     /// The encoded producer table, or empty.
     pub table: Bytes,
     /// The batch, with its base offset filled in.
@@ -48,12 +91,30 @@ pub struct Frame {
 impl Frame {
     /// Appends the frame that puts `batch` at `offset` of `segment`.
     pub fn encode(out: &mut BytesMut, segment: SegmentId, offset: Offset, table: &[u8], batch: &Batch) {
+        Self::encode_labelled(out, segment, offset, None, table, batch);
+    }
+
+    /// As [`Frame::encode`], with the batch's place in its partition if it has one.
+    pub fn encode_labelled(
+        out: &mut BytesMut,
+        segment: SegmentId,
+        offset: Offset,
+        label: Option<Label>,
+        table: &[u8],
+        batch: &Batch,
+    ) {
         let start = out.len();
-        out.reserve(HEADER_LEN + table.len() + batch.bytes().len());
+        let lead_len = label.map_or(0, |_| LABEL_LEN) + table.len();
+        out.reserve(HEADER_LEN + lead_len + batch.bytes().len());
         out.put_u32_le(0);
-        out.put_u32_le(table.len() as u32);
+        out.put_u32_le(lead_len as u32);
         out.put_u32_le(batch.bytes().len() as u32);
         out.put_u64_le(segment.0);
+        if let Some(label) = label {
+            out.put_u8(label.kind as u8);
+            out.put_u32_le(label.partition);
+            out.put_u64_le(label.offset.0);
+        }
         out.put_slice(table);
         out.put_u64(offset.0);
         // Between the two is Kafka's leader epoch. Producers leave anything there, and readers must find none.
@@ -78,15 +139,35 @@ impl Frame {
             return Err(FrameError::Misplaced(owner));
         }
         let batch = Batch::from_trusted(bytes.slice(batch_start..len)).map_err(|_| FrameError::Damaged)?;
-        let table = bytes.slice(HEADER_LEN..batch_start);
+        let mut lead = &bytes[HEADER_LEN..batch_start];
+        let label = Label::take(&mut lead);
+        let table = bytes.slice_ref(lead);
         bytes.advance(len);
-        Ok(Self { table, batch })
+        Ok(Self { label, table, batch })
     }
 
     /// The bytes that the frame takes up.
     pub fn encoded_len(&self) -> usize {
-        HEADER_LEN + self.table.len() + self.batch.bytes().len()
+        HEADER_LEN + self.label.map_or(0, |_| LABEL_LEN) + self.table.len() + self.batch.bytes().len()
     }
+}
+
+/// The batches of labelled frames that have been verified, each at its offset in its partition. Kafka's checksum leaves
+/// that field out, so nothing else changes (E2). The bytes are not copied unless they are shared.
+pub fn at_partition_offsets(frames: Bytes) -> Vec<Batch> {
+    let mut frames = BytesMut::from(frames);
+    let mut batches = Vec::new();
+    while !frames.is_empty() {
+        let mut lengths = &frames[CHECKSUM_LEN..];
+        let lead_len = lengths.get_u32_le() as usize;
+        let batch_len = lengths.get_u32_le() as usize;
+        let label = Label::take(&mut &frames[HEADER_LEN..]).expect("the frames were found to have labels");
+        frames.advance(HEADER_LEN + lead_len);
+        let mut batch = frames.split_to(batch_len);
+        (&mut batch[..]).put_u64(label.offset.0);
+        batches.push(Batch::from_trusted(batch.freeze()).expect("the frames were verified"));
+    }
+    batches
 }
 
 /// Verifies and yields each frame of `bytes`. The first error ends the iteration.
@@ -116,6 +197,24 @@ mod tests {
         assert_eq!((frame.batch.base_offset(), frame.batch.end_offset()), (Offset(41), Offset(43)));
         assert_eq!((&frame.table[..], frame.encoded_len()), (&b"table"[..], encoded().len()));
         Batch::validate(frame.batch.bytes().clone()).unwrap();
+    }
+
+    #[test]
+    fn a_label_keeps_its_bytes_and_puts_the_unchanged_batch_at_its_offset_in_the_partition() {
+        let batch = Frame::take(&mut encoded().freeze(), SEGMENT).unwrap().batch;
+        let label = Label { kind: LabelKind::Part, partition: 5, offset: Offset(9) };
+        let mut out = BytesMut::new();
+        for table in [&b"\x01table"[..], b""] {
+            Frame::encode_labelled(&mut out, SEGMENT, Offset(41), Some(label), table, &batch);
+        }
+        assert_eq!(&out[HEADER_LEN..][..LABEL_LEN + 1], b"\x81\x05\0\0\0\x09\0\0\0\0\0\0\0\x01");
+
+        let read = Vec::from_iter(frames(out.clone().freeze(), SEGMENT).map(Result::unwrap));
+        assert_eq!(read[0], Frame { label: Some(label), table: "\x01table".into(), batch: batch.clone() });
+        assert_eq!(read.iter().map(Frame::encoded_len).sum::<usize>(), out.len());
+        let served = at_partition_offsets(out.freeze());
+        assert_eq!(Vec::from_iter(served.iter().map(Batch::base_offset)), [Offset(9); 2]);
+        assert!(served.iter().all(|it| it.bytes()[8..] == batch.bytes()[8..] && it.is_intact()));
     }
 
     #[test]

@@ -20,6 +20,9 @@ const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 /// The most that `max.message.bytes` may be set to. Every buffer that holds a batch is sized by it.
 pub const MAX_BATCH_BYTES: usize = 32 << 20;
 
+/// The highest offset that a log can be told to go on at. It leaves room to grow within Kafka's signed offsets.
+pub const MAX_START: u64 = (1 << 62) - 1;
+
 /// How long a range remembers an idempotent producer that has stopped writing to it (R6).
 pub const PRODUCER_EXPIRY: Duration = Duration::from_secs(24 * 3600);
 

@@ -7,8 +7,8 @@ mod replica;
 mod store;
 
 pub use primary::{
-    AccumulateConfig, Assignment, Assignments, BATCHES_REMEMBERED, Committed, Control, Extent, Finished, Inheritance,
-    Lag, Numbering, Predecessor, Primary, Produce,
+    AccumulateConfig, Assignment, Assignments, BATCHES_REMEMBERED, Committed, Content, Control, Extent, Finished,
+    Inheritance, Lag, Numbering, Part, Predecessor, Primary, Produce,
 };
-pub use replica::{Completion, Replica};
+pub use replica::{Completion, PartitionSpan, Replica};
 pub use store::{Append, CopyStatus, Refusal, Scrubber, Store, StoreConfig};

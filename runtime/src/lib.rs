@@ -40,6 +40,7 @@ pub use peers::{Peers, Seeker, Witness};
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;
+pub use seldom::Seldom;
 pub use watchdog::Watchdog;
 
 use crate::{disk::Disk, network::Network, tasks::Tasks};

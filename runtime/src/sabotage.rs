@@ -29,6 +29,16 @@ pub enum Sabotage {
     InheritNoProducers,
     /// A batch is divided by key without proof that its producer's batch before it is stored (R6).
     DivideUnproven,
+    /// A partition of an elastic topic takes a batch although its producer's batch before it is missing (E1).
+    PartitionTakesAnySequence,
+    /// A seal keeps some of a batch's parts without the rest (E1).
+    SealTornBatch,
+    /// A primary's seal does not say how far the partitions have come (E2).
+    ForgetPartitionEnds,
+    /// A fetch of one partition reads the batches of the others too (E3).
+    ReadOtherPartitions,
+    /// A fetch does not go on past a stretch of unlabelled records that has none of its partition (E4).
+    StopAtGap,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

@@ -7,12 +7,13 @@ use tokio::time::Instant;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 
+/// One kind of warning.
 #[derive(Default)]
-pub(crate) struct Seldom(Mutex<Option<Instant>>);
+pub struct Seldom(Mutex<Option<Instant>>);
 
 impl Seldom {
     /// Whether to warn now.
-    pub(crate) fn is_due(&self) -> bool {
+    pub fn is_due(&self) -> bool {
         let mut last = self.0.lock();
         last.take_if(|at| at.elapsed() >= INTERVAL);
         last.is_none() && last.replace(Instant::now()).is_none()

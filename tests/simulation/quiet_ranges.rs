@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use rangelog_broker::{Broker, Gather, Quiet, Sources, Wanted};
+use rangelog_broker::{Broker, Gather, Log, Quiet, Sources, Wanted};
 use rangelog_client::TopicOptions;
 use rangelog_protocol::{Offset, RangeId};
 use rangelog_tests::{
@@ -28,13 +28,14 @@ impl Reader {
     async fn gather(mut self, broker: Broker, wait: Duration) -> Self {
         self.quiet.take_due();
         let active = self.positions.iter().filter(|(range, _)| !self.quiet.contains(**range));
-        let wanted = |(&range, &from)| Wanted { range, from, max_bytes: 1 << 20, may_go_quiet: true };
-        let ranges = Vec::from_iter(active.map(wanted));
-        let request = Gather { ranges: &ranges, quiet: Some(&mut self.quiet), min_bytes: 1, max_bytes: 1 << 20, wait };
+        let wanted = |(&range, &from)| Wanted { log: Log::Range(range), from, max_bytes: 1 << 20 };
+        let ranges = Vec::from_iter(active.clone().map(|(&range, _)| range));
+        let logs = Vec::from_iter(active.map(wanted));
+        let request = Gather { logs: &logs, quiet: Some(&mut self.quiet), min_bytes: 1, max_bytes: 1 << 20, wait };
         let gathered = broker.gather(request).await;
-        self.looked_at = gathered.ranges.len() + gathered.woken.len();
+        self.looked_at = gathered.logs.len() + gathered.woken.len();
         self.failed.clear();
-        for (range, found) in ranges.iter().map(|it| it.range).zip(gathered.ranges).chain(gathered.woken) {
+        for (range, found) in ranges.into_iter().zip(gathered.logs).chain(gathered.woken) {
             match found {
                 Ok(found) => self.positions.extend(found.batches.last().map(|last| (range, last.end_offset()))),
                 Err(_) => self.failed.push(range),

@@ -6,13 +6,12 @@ use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use rangelog_cluster::{ActiveSegment, Metadata};
 use rangelog_protocol::{
-    Error, ErrorKind, Mark, Offset, RangeId, Result, SegmentId,
-    batch::Batch,
+    Error, ErrorKind, Mark, Offset, RangeId, Result, SegmentId, SegmentRef,
     elastic::Piece,
     majority,
     peer::{ForwardReply, ForwardRequest},
 };
-use rangelog_replication::{BATCHES_REMEMBERED, Committed, Numbering, Produce};
+use rangelog_replication::{BATCHES_REMEMBERED, Committed, Content, Numbering, Produce};
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -20,11 +19,12 @@ use tokio::{
 
 use super::{
     Appended,
+    elastic::Precedent,
     lane::{Lane, Route, Ticket},
     resumption::Claim,
     trace,
 };
-use crate::{Broker, horizon::Source, retry::Retry};
+use crate::{Broker, Log, horizon::Source, retry::Retry};
 
 /// How long a batch waits for its range to have a working primary. It outlasts any one failover.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
@@ -56,9 +56,11 @@ pub(super) struct Delivery {
     broker: Broker,
     lane: Arc<SharedLane>,
     ticket: Ticket,
-    range: RangeId,
-    batch: Batch,
+    log: Log,
+    content: Content,
     numbering: Numbering,
+    /// Its producer's earlier batches may have been divided by key, and it has not been found out yet.
+    may_follow_divided: bool,
     /// Present if its producer may begin in the middle of its numbering.
     claim: Option<Claim>,
     first_attempt: Option<Attempt>,
@@ -68,11 +70,14 @@ pub(super) struct Delivery {
 
 /// How a delivery ended, unless it failed.
 pub(super) enum Outcome {
-    Stored(Appended),
+    /// With whether its records are sorted by partition.
+    Stored(Appended, bool),
     /// The range's ancestors have these parts of the batch, and it has stored nothing.
     Earlier(Vec<Piece>),
-    /// The range will take no more. It may have the batch only if there is this doubt.
+    /// The log takes no more of this kind of content. It may have the batch only if there is this doubt.
     Gone(Option<Error>),
+    /// It is the retry of a batch that was divided by key, and nothing more of it has been stored.
+    Divided,
 }
 
 struct Attempt {
@@ -84,20 +89,25 @@ struct Attempt {
 
 impl Delivery {
     /// Takes the next place in `lane` and, if nothing stands in the way, sends the batch at once.
-    pub fn begin(broker: Broker, lane: Arc<SharedLane>, range: RangeId, batch: Batch, numbering: Numbering) -> Self {
+    pub fn begin(broker: Broker, lane: Arc<SharedLane>, log: Log, content: Content, numbering: Numbering) -> Self {
         let ticket = lane.lane.lock().enter();
+        let may_follow_divided = matches!(log, Log::Partition(topic, _)
+            if content.sequence().is_some() && broker.cluster().metadata().may_have_divided_batches(topic));
         let mut delivery = Self {
             broker,
             lane,
             ticket,
-            range,
-            batch,
+            log,
+            content,
             numbering,
+            may_follow_divided,
             claim: None,
             first_attempt: None,
             maybe_stored: false,
         };
-        delivery.first_attempt = delivery.try_send().ok().flatten();
+        if !delivery.must_ask_first() {
+            delivery.first_attempt = delivery.try_send().ok().flatten();
+        }
         delivery.maybe_stored = delivery.first_attempt.is_some();
         delivery
     }
@@ -110,21 +120,25 @@ impl Delivery {
     pub async fn finish(mut self) -> Result<Outcome> {
         let mut retry = Retry::within(PATIENCE, self.broker.cluster());
         let mut in_doubt: Option<Error> = None;
+        if self.must_ask_first() && self.precedent().await? == Precedent::Retry {
+            return Ok(Outcome::Divided);
+        }
         loop {
             let (outcome, pipelined) = match self.next_attempt().await {
                 Ok(attempt) => {
                     self.maybe_stored = true;
+                    let (range, ..) = attempt.route;
                     let pipelined = attempt.pipelined;
-                    (self.answer_to(attempt).await, pipelined)
+                    (self.answer_to(attempt).await.map(|committed| (range, committed)), pipelined)
                 }
                 Err(error) => (Err(error), false),
             };
-            let error = match outcome {
-                Ok(Committed { earlier, .. }) if !earlier.is_empty() => return Ok(Outcome::Earlier(earlier)),
-                Ok(Committed { offset, duplicate, mark, .. }) => {
-                    self.broker.horizons().advance(Source::Acknowledgement, self.range, mark);
-                    let stamp = self.batch.stamp().filter(|_| !duplicate);
-                    return Ok(Outcome::Stored(Appended { offset, duplicate, stamp }));
+            let mut error = match outcome {
+                Ok((_, Committed { earlier, .. })) if !earlier.is_empty() => return Ok(Outcome::Earlier(earlier)),
+                Ok((range, Committed { offset, is_parted, duplicate, mark, .. })) => {
+                    self.broker.horizons().advance(Source::Acknowledgement, range, mark);
+                    let stamp = self.content.head().stamp().filter(|_| !duplicate);
+                    return Ok(Outcome::Stored(Appended { offset, duplicate, stamp }, is_parted));
                 }
                 Err(error) => error,
             };
@@ -132,16 +146,25 @@ impl Delivery {
                 in_doubt = Some(error.clone());
             }
             self.maybe_stored = in_doubt.is_some();
-            let resumes = !pipelined && self.claim.as_ref().is_some_and(|claim| claim.overrules(&error));
+            let is_unknown = error.kind() == ErrorKind::UnknownProducer;
+            let mut resumes = false;
+            if self.may_follow_divided && !pipelined && (is_unknown || error.kind() == ErrorKind::OutOfSequence) {
+                match self.precedent().await {
+                    Ok(Precedent::Retry) => return Ok(Outcome::Divided),
+                    Ok(Precedent::Next) => resumes = is_unknown,
+                    Err(refusal) if is_unknown => error = refusal,
+                    Err(_) => {}
+                }
+            }
+            resumes |= !pipelined && self.claim.as_ref().is_some_and(|claim| claim.overrules(&error));
             if resumes {
                 self.numbering = Numbering::Sparse;
             }
             if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
-                if self.broker.cluster().metadata().range(self.range).is_none_or(|range| range.active.is_none()) {
-                    return Ok(Outcome::Gone(in_doubt));
-                }
+                let metadata = self.broker.cluster().metadata();
+                let Some(range) = self.open_range(&metadata) else { return Ok(Outcome::Gone(in_doubt)) };
                 self.lane.update(|lane| lane.on_failed(self.ticket));
-                if !retry.is_in_vain(self.range) && retry.pause().await {
+                if !retry.is_in_vain(range) && retry.pause().await {
                     continue;
                 }
             }
@@ -154,8 +177,27 @@ impl Delivery {
         }
     }
 
+    /// A partition takes any producer's first batch, and so would not notice that it is a retry.
+    fn must_ask_first(&self) -> bool {
+        self.may_follow_divided && self.content.sequence().is_some_and(|sequence| sequence.first == 0)
+    }
+
+    async fn precedent(&mut self) -> Result<Precedent> {
+        let (Log::Partition(topic, partition), Some(sequence)) = (self.log, self.content.sequence()) else {
+            unreachable!("only a partition's numbered batches can follow divided ones");
+        };
+        Box::pin(self.broker.divided_precedent(topic, partition, sequence)).await
+    }
+
+    /// The log's active range, if that takes this kind of content or is about to.
+    fn open_range(&self, metadata: &Metadata) -> Option<RangeId> {
+        let range = self.log.newest_range(metadata).filter(|range| range.active.is_some())?;
+        let topic = metadata.topic_by_id(range.topic)?;
+        (metadata.labels(topic, range.number) == self.content.is_labelled()).then_some(range.id)
+    }
+
     fn is_idempotent(&self) -> bool {
-        self.batch.sequence().is_some()
+        self.content.sequence().is_some()
     }
 
     /// Waits for the batch's turn, which comes because every batch before it has a deadline.
@@ -175,7 +217,7 @@ impl Delivery {
     fn try_send(&self) -> Result<Option<Attempt>> {
         let metadata = self.broker.cluster().metadata();
         let active = self.destination(&metadata)?;
-        let route = (active.primary, active.run);
+        let route = route_to(active);
         // With more in flight, the retry of the oldest might no longer be recognised.
         let window = if self.is_idempotent() { BATCHES_REMEMBERED as u64 } else { u64::MAX };
         // Sent under the lane's lock, so that the order of turns is the order on the connection.
@@ -193,10 +235,10 @@ impl Delivery {
     }
 
     fn destination<'a>(&self, metadata: &'a Metadata) -> Result<&'a ActiveSegment> {
-        let active = metadata.range(self.range).and_then(|range| range.active.as_ref());
+        let active = self.log.newest_range(metadata).and_then(|range| range.active.as_ref());
         let closed = || ErrorKind::Unavailable.error("the range is being split or merged");
         let active = active.filter(|active| !active.is_held()).ok_or_else(closed)?;
-        if self.broker.horizons().get(self.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
+        if self.broker.horizons().get(active.segment.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
             return Err(ErrorKind::Unavailable.error("the range has a newer segment than this node's metadata shows"));
         }
         if let Some(refusal) = self.broker.cluster().cut_off_from(&active.replicas) {
@@ -212,22 +254,28 @@ impl Delivery {
     }
 
     fn send(&self, to: &ActiveSegment) -> BoxFuture<'static, Result<Committed>> {
-        let (range, segment, batch, numbering) = (self.range, to.segment.id, self.batch.clone(), self.numbering);
+        let SegmentRef { range, id: segment, .. } = to.segment;
+        let numbering = self.numbering;
         let inner = &self.broker.0;
         if to.primary == inner.peers.me() {
-            return inner.primary.append(Produce { range, segment, batch, numbering }).boxed();
+            return inner.primary.append(Produce { range, segment, content: self.content.clone(), numbering }).boxed();
         }
-        let (sparse, remainder) = (numbering != Numbering::Consecutive, numbering == Numbering::Remainder);
-        let request =
-            ForwardRequest { range: range.0, segment: segment.0, batch: batch.bytes().clone(), sparse, remainder };
-        let committed = |ForwardReply { offset, duplicate, segment, commit, earlier }| Committed {
+        let request = ForwardRequest {
+            range: range.0,
+            segment: segment.0,
+            sparse: numbering != Numbering::Consecutive,
+            remainder: numbering == Numbering::Remainder,
+            ..self.content.to_request()
+        };
+        let committed = |ForwardReply { offset, duplicate, segment, commit, earlier, parted }| Committed {
             earlier: earlier.into_iter().map(Piece::from).collect(),
             offset: Offset(offset),
+            is_parted: parted,
             duplicate,
             mark: Mark { segment: SegmentId(segment), commit: Offset(commit) },
         };
         let call = inner.peers.call(to.primary, &request, ANSWER_TIMEOUT);
-        trace::within(trace::sending(&batch, range, to.primary), call).map_ok(committed).boxed()
+        trace::within(trace::sending(self.content.head(), range, to.primary), call).map_ok(committed).boxed()
     }
 
     async fn answer_to(&mut self, mut attempt: Attempt) -> Result<Committed> {
@@ -239,10 +287,11 @@ impl Delivery {
 
     /// A frozen primary never answers, so the wait also ends when the metadata names another.
     async fn late_answer_to(&mut self, attempt: Attempt) -> Result<Committed> {
-        let (range, grace) = (self.range, if self.is_idempotent() { Duration::ZERO } else { LAST_WORD });
+        let (range, ..) = attempt.route;
+        let grace = if self.is_idempotent() { Duration::ZERO } else { LAST_WORD };
         let mut changes = self.broker.cluster().subscribe();
         let replaced = pin!(async move {
-            let route = |metadata: &Metadata| metadata.range(range)?.active.as_ref().map(|it| (it.primary, it.run));
+            let route = |metadata: &Metadata| metadata.range(range)?.active.as_ref().map(route_to);
             _ = changes.wait_for(|metadata| route(metadata) != Some(attempt.route)).await;
             sleep(grace).await;
         });
@@ -259,6 +308,10 @@ impl Drop for Delivery {
     fn drop(&mut self) {
         self.lane.update(|lane| lane.leave(self.ticket, self.maybe_stored));
     }
+}
+
+fn route_to(active: &ActiveSegment) -> Route {
+    (active.segment.range, active.primary, active.run)
 }
 
 fn may_retry(failure: ErrorKind, idempotent: bool, pipelined: bool) -> bool {

@@ -1,17 +1,17 @@
-//! Keeps one client's batches for one range in order, while they are pipelined and retried.
+//! Keeps one client's batches for one log in order, while they are pipelined and retried.
 //!
 //! Invariant: the batches in flight all went to one primary, over one ordered connection, in the order of their
 //! tickets. After a failure nothing more is sent until they have all come back, and then the oldest goes first.
 
 use std::collections::BTreeSet;
 
-use rangelog_protocol::{NodeId, RunId};
+use rangelog_protocol::{NodeId, RangeId, RunId};
 
 /// A batch's place in its lane.
 pub(super) type Ticket = u64;
 
-/// One run of one primary.
-pub(super) type Route = (NodeId, RunId);
+/// One range, on one run of one primary.
+pub(super) type Route = (RangeId, NodeId, RunId);
 
 #[derive(Default)]
 pub(super) struct Lane {
@@ -77,8 +77,8 @@ impl Lane {
 mod tests {
     use super::*;
 
-    const OLD: Route = (NodeId(1), RunId(1));
-    const NEW: Route = (NodeId(2), RunId(1));
+    const OLD: Route = (RangeId(1), NodeId(1), RunId(1));
+    const NEW: Route = (RangeId(1), NodeId(2), RunId(1));
     const WIDE: u64 = u64::MAX;
 
     fn lane_with_in_flight<const N: usize>() -> (Lane, [Ticket; N]) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rangelog_protocol::{ErrorKind, Offset, RangeId, Result, batch::Batch};
-use rangelog_replication::{Numbering, Produce};
+use rangelog_replication::{Content, Numbering, Produce};
 
 use crate::{Broker, retry::Retry};
 
@@ -21,8 +21,12 @@ impl Broker {
             else {
                 return Err(ErrorKind::Unavailable.error(format!("node {} is not the primary", self.runtime().label())));
             };
-            let produce =
-                Produce { range, segment: active.segment.id, batch: batch.clone(), numbering: Numbering::Sparse };
+            let produce = Produce {
+                range,
+                segment: active.segment.id,
+                content: Content::Unlabelled(batch.clone()),
+                numbering: Numbering::Sparse,
+            };
             match self.0.primary.append(produce).await {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Overloaded)

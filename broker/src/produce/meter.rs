@@ -1,6 +1,6 @@
 //! The metrics of produces, as this frontend's clients see them.
 
-use rangelog_protocol::{Result, batch::Batch};
+use rangelog_protocol::batch::Batch;
 use rangelog_runtime::Runtime;
 use tokio::time::Instant;
 
@@ -24,12 +24,12 @@ impl Meters {
     }
 }
 
-/// Starts the clock for a batch that has been admitted. What it returns is to be shown the outcome.
-pub(super) fn start<T>(broker: &Broker, batch: &Batch) -> impl FnOnce(&Result<T>) + use<T> {
+/// Starts the clock for a batch that has been admitted. What it returns is to be told whether it was stored.
+pub(super) fn start(broker: &Broker, batch: &Batch) -> impl FnOnce(bool) + use<> {
     let (broker, admitted, records, bytes) = (broker.clone(), Instant::now(), batch.span(), batch.bytes().len());
-    move |outcome| {
+    move |is_stored| {
         let meters = &broker.0.produces;
-        if outcome.is_err() {
+        if !is_stored {
             return meters.failures.increment(1);
         }
         meters.records.increment(records.into());

@@ -8,6 +8,7 @@ mod elastic;
 mod lane;
 mod local;
 mod meter;
+mod partition;
 mod resumption;
 mod trace;
 
@@ -24,23 +25,26 @@ use rangelog_protocol::{
     peer::{ForwardReply, ForwardRequest},
     units::format_size,
 };
-use rangelog_replication::{Committed, Numbering, Primary, Produce};
+use rangelog_replication::{Committed, Content, Numbering, Primary, Produce};
 use rangelog_runtime::Peers;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub use self::elastic::{Addressee, Placed};
 use self::{
     delivery::{Delivery, Outcome, SharedLane},
     elastic::Streams,
     resumption::{Claim, Resumption},
+};
+pub use self::{
+    elastic::{Addressee, Placed},
+    partition::Acknowledged,
 };
 pub(crate) use self::{
     elastic::{Recall, Traffic},
     meter::Meters,
 };
 use crate::{
-    Broker,
+    Broker, Log,
     topics::{deleted, in_range, range_id},
 };
 
@@ -66,7 +70,7 @@ pub struct Appended {
 pub struct Session {
     broker: Broker,
     room: Arc<Semaphore>,
-    lanes: FxHashMap<RangeId, Arc<SharedLane>>,
+    lanes: FxHashMap<Log, Arc<SharedLane>>,
     streams: Streams,
     failures: Arc<Resumption>,
     resumes: bool,
@@ -104,7 +108,7 @@ impl Session {
     /// Waits for room, and fixes the batch's place in its range's order. The returned future gives the outcome, and
     /// waits through rolls and failovers; poll it concurrently with the session's others, and with later calls.
     ///
-    /// It is for a partitioned topic. [`Session::append_by_key`] is for an elastic one.
+    /// It is for a partitioned topic. [`Session::append_to_partition`] is for either kind.
     pub async fn append(
         &mut self,
         topic: &Topic,
@@ -117,21 +121,46 @@ impl Session {
             Err(refusal) => return ready(Err(refusal)).boxed(),
         };
         debug_assert!(topic.lineage.is_none());
+        let delivered = self.deliver(topic, Log::Range(range), number, batch, numbering).await;
+        let appended = delivered.map(|outcome| match outcome? {
+            Outcome::Stored(appended, _) => Ok(appended),
+            _ => Err(deleted()),
+        });
+        appended.boxed()
+    }
+
+    /// Sends a whole batch to the log that has this `number` in its topic.
+    async fn deliver(
+        &mut self,
+        topic: &Topic,
+        log: Log,
+        number: u32,
+        batch: Batch,
+        numbering: Numbering,
+    ) -> impl Future<Output = Result<Outcome>> + use<> {
         let room = self.reserve(batch.bytes().len()).await;
         let batch = if topic.settings.stamps_records { batch.stamped(self.broker.runtime().now_ms()) } else { batch };
         let meter = meter::start(&self.broker, &batch);
         let claim = self.claim(number, &batch);
-        let delivery = Delivery::begin(self.broker.clone(), self.lane(range), range, batch, numbering).claiming(claim);
+        let content = match log {
+            Log::Range(_) => Content::Unlabelled(batch),
+            Log::Partition(_, partition) => Content::Whole(partition, batch),
+        };
+        let delivery = Delivery::begin(self.broker.clone(), self.lane(log), log, content, numbering).claiming(claim);
         let broker = self.broker.clone();
-        let appended = async move {
+        let delivered = async move {
             let outcome = delivery.finish().await;
             drop(room);
-            match outcome.map_err(|error| in_range(error, &broker.cluster().metadata(), range))? {
-                Outcome::Stored(appended) => Ok(appended),
-                Outcome::Earlier(_) | Outcome::Gone(_) => Err(deleted()),
-            }
+            outcome.map_err(|error| {
+                let metadata = broker.cluster().metadata();
+                in_range(error, &metadata, log.newest_range(&metadata).map(|range| range.id).unwrap_or_default())
+            })
         };
-        appended.inspect(meter).boxed()
+        // With any other outcome the batch goes another way, and is counted there.
+        delivered.inspect(|outcome| match outcome {
+            Ok(Outcome::Stored(..)) | Err(_) => meter(outcome.is_ok()),
+            Ok(_) => {}
+        })
     }
 
     async fn reserve(&self, bytes: usize) -> [OwnedSemaphorePermit; 2] {
@@ -139,11 +168,11 @@ impl Session {
         [take(&self.room, charge.min(SESSION_BYTES)).await, take(&self.broker.0.produce_room, charge).await]
     }
 
-    fn lane(&mut self, range: RangeId) -> Arc<SharedLane> {
+    fn lane(&mut self, log: Log) -> Arc<SharedLane> {
         if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
             self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
         }
-        self.lanes.entry(range).or_default().clone()
+        self.lanes.entry(log).or_default().clone()
     }
 }
 
@@ -173,15 +202,20 @@ pub(crate) fn accept_forwarded(peers: &Peers, primary: &Primary) {
             (false, true) => Numbering::Sparse,
             (false, false) => Numbering::Consecutive,
         };
-        let batch = Batch::from_trusted(request.batch);
-        let queued = batch.map(|batch| {
-            let span = trace::receiving(&batch, range, frontend);
-            trace::within(span, primary.append(Produce { range, segment, batch, numbering }))
+        let queued = Content::from_request(request).map(|content| {
+            let span = trace::receiving(content.head(), range, frontend);
+            trace::within(span, primary.append(Produce { range, segment, content, numbering }))
         });
         async move {
-            let Committed { offset, duplicate, mark, earlier } = queued?.await?;
-            let earlier = earlier.into_iter().map(Into::into).collect();
-            Ok(ForwardReply { offset: offset.0, duplicate, segment: mark.segment.0, commit: mark.commit.0, earlier })
+            let Committed { offset, is_parted, duplicate, mark, earlier } = queued?.await?;
+            Ok(ForwardReply {
+                offset: offset.0,
+                parted: is_parted,
+                duplicate,
+                segment: mark.segment.0,
+                commit: mark.commit.0,
+                earlier: earlier.into_iter().map(Into::into).collect(),
+            })
         }
     });
 }

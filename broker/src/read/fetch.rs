@@ -27,11 +27,27 @@ pub(super) enum Charging {
 
 #[derive(Default)]
 pub(super) struct Fetched {
-    /// None, if there was no room for them.
+    /// None, if there was no room for them or there is a `gap_end`.
     pub batches: Vec<Batch>,
+    /// The selected partition has no record before this offset.
+    pub gap_end: Option<Offset>,
     /// To be taken before reading on, so that the disk is left to writes.
     pub pause: Duration,
     bytes: usize,
+}
+
+impl Fetched {
+    pub fn of(batches: Vec<Batch>, pause: Duration) -> Self {
+        Self { bytes: batches.iter().map(|batch| batch.bytes().len()).sum(), batches, gap_end: None, pause }
+    }
+
+    pub fn gap(end: Offset, pause: Duration) -> Self {
+        Self { gap_end: Some(end), pause, ..Self::default() }
+    }
+
+    pub fn found_no_room(&self) -> bool {
+        self.batches.is_empty() && self.gap_end.is_none()
+    }
 }
 
 impl Broker {
@@ -44,9 +60,11 @@ impl Broker {
     pub(super) async fn fetch_all(&self, spans: &[(&Span, usize)], charging: Charging) -> Vec<Result<Fetched>> {
         let tries = spans.iter().map(|&(span, max_bytes)| self.try_fetch(span, max_bytes, charging));
         let mut outcomes = join_all(tries).await;
+        let unfitted =
+            |(at, it): (usize, &Result<Fetched>)| Some((at, it.as_ref().ok().filter(|it| it.found_no_room())?.bytes));
         if charging == Charging::WaitForRoom
             && outcomes.iter().flatten().all(|fetched| fetched.batches.is_empty())
-            && let Some((index, bytes)) = (0..).zip(&outcomes).find_map(|(at, it)| Some((at, it.as_ref().ok()?.bytes)))
+            && let Some((index, bytes)) = (0..).zip(&outcomes).find_map(unfitted)
         {
             let grant = self.read_memory().take(Stage::Fetched, bytes).await;
             let again = Box::pin(self.fetch_uncharged(spans[index].0, bytes)).await;
@@ -57,7 +75,7 @@ impl Broker {
 
     async fn try_fetch(&self, span: &Span, max_bytes: usize, charging: Charging) -> Result<Fetched> {
         let fetched = self.fetch_uncharged(span, max_bytes).await?;
-        if charging == Charging::Free {
+        if charging == Charging::Free || fetched.gap_end.is_some() {
             return Ok(fetched);
         }
         let grant = self.read_memory().try_take(Stage::Fetched, fetched.bytes);
@@ -69,6 +87,15 @@ impl Broker {
         let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
         let _room = self.0.read_room.take(source, max_bytes).await;
         self.0.fetches.increment(1);
+        let fetched = match span.selection {
+            Some(selection) => self.fetch_selection(span, selection, max_bytes).await?,
+            None => self.fetch_whole(span, max_bytes).await?,
+        };
+        self.0.fetched_bytes.increment(fetched.bytes as u64);
+        Ok(fetched)
+    }
+
+    async fn fetch_whole(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
         let until = if self.runtime().sabotaged(Sabotage::ServeDeadBytes)
             && self.cluster().metadata().is_closed(span.segment)
         {
@@ -78,9 +105,6 @@ impl Broker {
         };
         let (frames, pause) =
             self.0.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
-        let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
-        let bytes = batches.iter().map(|batch| batch.bytes().len()).sum();
-        self.0.fetched_bytes.increment(bytes as u64);
-        Ok(Fetched { batches, pause, bytes })
+        Ok(Fetched::of(frames.into_iter().map(|frame| frame.batch).collect(), pause))
     }
 }

@@ -3,8 +3,10 @@
 //! Invariant: a span ends at a sealed end or a commit point of its own segment. A copy may hold more than that, but
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
-use rangelog_cluster::{Metadata, Range, SealedSegment};
+use rangelog_cluster::{ActiveSegment, Metadata, Range, SealedSegment};
 use rangelog_protocol::{Mark, NodeId, Offset, SegmentRef};
+
+use super::partition::Selection;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Location {
@@ -25,6 +27,8 @@ pub(crate) struct Span {
     pub until: Offset,
     /// The nodes to ask, best first.
     pub sources: Vec<NodeId>,
+    /// Present if only one partition's records are wanted.
+    pub selection: Option<Selection>,
 }
 
 pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: Offset) -> Location {
@@ -33,7 +37,7 @@ pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: 
     }
     // Offsets may have gaps, so a read goes on at the next segment's base.
     let span = |segment: SegmentRef, until, sources| {
-        Location::Stored(Span { segment, from: offset.max(segment.base), until, sources })
+        Location::Stored(Span { segment, from: offset.max(segment.base), until, sources, selection: None })
     };
     if let Some(sealed) = range.sealed.first_beyond(offset) {
         return span(sealed.segment, sealed.end, sources_of(metadata, sealed));
@@ -41,7 +45,7 @@ pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: 
     match &range.active {
         Some(active) if horizon.segment > active.segment.id => Location::MetadataIsStale,
         Some(active) if horizon.segment == active.segment.id && offset.max(active.segment.base) < horizon.commit => {
-            span(active.segment, horizon.commit, best_first(metadata, &[active.primary], &active.replicas))
+            span(active.segment, horizon.commit, active_sources_of(metadata, active))
         }
         _ => Location::AtHorizon,
     }
@@ -50,6 +54,10 @@ pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: 
 /// Where a sealed segment can be read. A replica that is no holder has a part of it, which may be enough.
 pub(crate) fn sources_of(metadata: &Metadata, sealed: &SealedSegment) -> Vec<NodeId> {
     best_first(metadata, &sealed.holders, &sealed.replicas)
+}
+
+pub(crate) fn active_sources_of(metadata: &Metadata, active: &ActiveSegment) -> Vec<NodeId> {
+    best_first(metadata, &[active.primary], &active.replicas)
 }
 
 /// The `likely` nodes and then the `others`, but with those believed dead last.

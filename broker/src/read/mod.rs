@@ -10,6 +10,7 @@ mod gather;
 mod locate;
 mod memory;
 mod offsets;
+mod partition;
 mod pause;
 mod position;
 mod reach;
@@ -24,6 +25,8 @@ use futures::StreamExt;
 pub use gather::{Found, Gather, Gathered, Quiet, Wanted};
 pub(crate) use locate::sources_of;
 pub use memory::{Grant, ReadMemory};
+pub use partition::Run;
+pub(crate) use partition::Unlabelled;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Error, Offset, RangeId, Result, batch::Batch};
 pub(crate) use reach::CutOff;
@@ -90,6 +93,7 @@ pub struct RangeRead {
 pub(crate) fn start(broker: &Broker) {
     let watching = broker.0.cut_off.clone().watch(broker.cluster().clone(), broker.horizons().clone());
     broker.runtime().spawn("cut links", watching);
+    broker.runtime().spawn("census", partition::take_censuses(broker.clone()));
     let searcher = broker.clone();
     broker.peers().handle(move |_, request| searcher.clone().answer_searches(request));
 }
@@ -203,7 +207,7 @@ impl Reading<'_> {
         };
         let limited = Vec::from_iter(spans.iter().map(|(_, span)| (span, share.max(1))));
         let fetched = self.broker.fetch_all(&limited, charging).await;
-        let is_short = fetched.iter().flatten().any(|fetched| fetched.batches.is_empty());
+        let is_short = fetched.iter().flatten().any(Fetched::found_no_room);
         let mut next_size = 0;
         for ((index, span), fetched) in spans.into_iter().zip(fetched) {
             let position = &mut self.positions[index];

@@ -70,7 +70,13 @@ impl Broker {
             let past = ErrorKind::OffsetOutOfRange.error(format!("offset {start} is past the end, which is {end}"));
             return Err(named(past));
         }
-        self.cluster().advance_start(range, start).await
+        // Fresh, so that it knows the segment that the probe named (R8).
+        let metadata =
+            if topic.lineage.is_some() { self.fresh_metadata(PATIENCE).await? } else { self.cluster().metadata() };
+        match self.tally_at(&metadata, range, start).await.map_err(named)? {
+            cut if cut.is_empty() => self.cluster().advance_start(range, start).await,
+            cut => self.cluster().trim(range, start, &cut).await,
+        }
     }
 
     pub(super) async fn end(&self, range: RangeId) -> Result<Mark> {

@@ -25,7 +25,7 @@ const SEARCHES_PER_CALL: usize = 8192;
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A record's offset and its timestamp, if there is such a record.
-type Hit = Option<(Offset, i64)>;
+pub(super) type Hit = Option<(Offset, i64)>;
 
 /// What a search by time found in one range.
 #[derive(Clone, Copy, Debug)]
@@ -91,26 +91,11 @@ impl Broker {
         searches.into_iter().map(conclude).collect()
     }
 
-    /// The offset and the timestamp of the first record whose timestamp is at or after `timestamp`.
-    pub async fn first_record_since(&self, range: RangeId, timestamp: i64) -> Result<Option<(Offset, i64)>> {
-        Ok(self.records_since(&[(range, timestamp)]).await.swap_remove(0)?.record)
-    }
-
     /// The offset and the timestamp of the first record that has the range's highest timestamp.
     pub async fn newest_record(&self, range: RangeId) -> Result<Option<(Offset, i64)>> {
         let end = self.end(range).await?;
         let metadata = self.fresh_metadata(PATIENCE).await?;
-        // A bisection of time, since the index answers no other question. No record is newer than `ceiling`.
-        let mut newest = self.search_one(&metadata, range, end, 0).await?;
-        let mut ceiling = i64::MAX;
-        while let Some((_, floor)) = newest.filter(|&(_, floor)| floor < ceiling) {
-            let middle = ceiling - (ceiling - floor) / 2;
-            match self.search_one(&metadata, range, end, middle).await? {
-                None => ceiling = middle - 1,
-                newer => newest = newer,
-            }
-        }
-        Ok(newest)
+        newest(|time| self.search_one(&metadata, range, end, time)).await
     }
 
     async fn search_one(&self, metadata: &Metadata, range: RangeId, end: Mark, time: i64) -> Result<Hit> {
@@ -167,6 +152,7 @@ impl Broker {
             from: span.from.0,
             until: span.until.0,
             timestamp: *time,
+            partition: None,
         };
         let request = FindTimesRequest { searches: steps.iter().map(question).collect() };
         self.peers().call(node, &request, CALL_TIMEOUT).await.map(|reply| reply.found).unwrap_or_default()
@@ -175,8 +161,9 @@ impl Broker {
     /// The other end of [`Broker::ask`], which searches this node's own copies.
     pub(super) async fn answer_searches(self, request: FindTimesRequest) -> Result<FindTimesReply> {
         let broker = &self;
-        let search = move |SeekTimeRequest { segment, from, until, timestamp }| async move {
-            let span = Span { segment: named(segment)?, from: Offset(from), until: Offset(until), sources: Vec::new() };
+        let search = move |SeekTimeRequest { segment, from, until, timestamp, .. }| async move {
+            let [from, until] = [from, until].map(Offset);
+            let span = Span { segment: named(segment)?, from, until, sources: Vec::new(), selection: None };
             broker.search_span(&span, timestamp).await
         };
         let found = stream::iter(request.searches).map(search).buffered(SEARCHES_AT_ONCE).map(|hit| match hit {
@@ -188,9 +175,9 @@ impl Broker {
     }
 
     async fn search_span(&self, span: &Span, time: i64) -> Result<Hit> {
-        let Span { segment, mut from, until, ref sources } = *span;
+        let Span { segment, mut from, until, ref sources, .. } = *span;
         while let Some(base) = self.0.replica.seek_time(segment, from, until, time, sources).await? {
-            let candidate = Span { segment, from: base.max(from), until, sources: sources.clone() };
+            let candidate = Span { segment, from: base.max(from), until, sources: sources.clone(), selection: None };
             let batches = self.fetch(&candidate, 1).await?.batches;
             let batch = batches[0].clone();
             let hit = self.decoding_for_reader(&batches, move || first_since(&batch, from, time)).await?;
@@ -204,7 +191,22 @@ impl Broker {
     }
 }
 
-fn first_since(batch: &Batch, from: Offset, time: i64) -> Result<Hit> {
+/// The first record with the highest timestamp, by a bisection of time: the index answers no other question.
+pub(super) async fn newest<F: Future<Output = Result<Hit>>>(first_since: impl Fn(i64) -> F) -> Result<Hit> {
+    let mut newest = first_since(0).await?;
+    // No record is newer than this.
+    let mut ceiling = i64::MAX;
+    while let Some((_, floor)) = newest.filter(|&(_, floor)| floor < ceiling) {
+        let middle = ceiling - (ceiling - floor) / 2;
+        match first_since(middle).await? {
+            None => ceiling = middle - 1,
+            newer => newest = newer,
+        }
+    }
+    Ok(newest)
+}
+
+pub(super) fn first_since(batch: &Batch, from: Offset, time: i64) -> Result<Hit> {
     for record in batch.records()? {
         let (offset, record) = record?;
         if offset >= from && record.timestamp >= time {

@@ -136,23 +136,11 @@ pub struct RangeDescription {
 
 impl RangeDescription {
     fn from_api(described: api::Range) -> Self {
-        let api::Range {
-            range,
-            primary,
-            start,
-            end,
-            error,
-            segments,
-            sealed,
-            span,
-            parents,
-            children,
-            shift,
-            assignment,
-        } = described;
+        let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children, assignment } =
+            described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
         let (state, error) = (if sealed { State::Sealed } else { State::Active }, error.map(|error| error.message));
-        let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children, shift });
+        let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
         let assignment = assignment.map(|api::Assignment { nodes, moving }| Assignment { nodes, moving });
         Self { range, state, primary, start, end, error, lineage, assignment, segments }
     }
@@ -178,8 +166,6 @@ pub struct Lineage {
     pub parents: Vec<u32>,
     /// The ranges that follow it, once it is sealed.
     pub children: Vec<u32>,
-    /// What Kafka's clients see added to its offsets.
-    pub shift: u64,
 }
 
 /// What a split or a merge did.

@@ -156,6 +156,10 @@ impl Log for Node {
         unused()
     }
 
+    async fn produce_runs(&self, _: Request<api::ProduceRunsRequest>) -> Answer<api::ProduceRunsResponse> {
+        unused()
+    }
+
     async fn read(&self, _: Request<api::ReadRequest>) -> Answer<api::ReadResponse> {
         unused()
     }

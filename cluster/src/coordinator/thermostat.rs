@@ -64,7 +64,7 @@ impl Thermostat {
         let (cold, earlier, mut due) = (hot.div_ceil(COLD_DIVISOR), std::mem::take(&mut self.since), Vec::new());
         for (number, kin) in lineage.active() {
             let (rate, indivisible) = rates.within(kin.span, settings.partitions);
-            let can_split = kin.span.halves().is_some_and(|[half, _]| settings.partitions.can_show(half));
+            let can_split = kin.span.halves().is_some_and(|[half, _]| settings.partitions.are_whole_in(half));
             let whole = kin.span.whole().filter(|whole| whole.first() == kin.span.first());
             let is_cold = |whole| rates.within(whole, settings.partitions).0 < cold;
             let (fate, patience) = if can_split && rate > hot && rate - indivisible >= cold {

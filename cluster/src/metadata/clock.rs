@@ -110,6 +110,7 @@ impl Metadata {
         let clock = self.clock_after(tick);
         if self.clock.is_none() {
             self.backdate_segments(clock.now_ms);
+            self.begin_labelling(clock.now_ms);
         }
         self.clock = Some(clock);
     }

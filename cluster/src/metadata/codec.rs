@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use rangelog_protocol::{
     ClusterId, ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
     TopicId,
-    elastic::{KeySpan, Kin, Lineage, Parent},
+    elastic::{KeySpan, Kin, Lineage, Parent, PartitionOffsets},
     peer::control as stored,
 };
 
 use super::{
     ActiveSegment, FormerMember, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Topic, User,
+    partitions::{load_holdings, store_holdings},
     topics::settings_with,
 };
 
@@ -44,6 +45,7 @@ impl Metadata {
             settings: to_settings(&topic.overrides),
             ranges: topic.ranges.ids().map(|id| store_range(&self.ranges[&id], topic.lineage.as_deref())).collect(),
             next_number: topic.ranges.made(),
+            partition_floors: self.partition_floors.get(&topic.id).map(Into::into),
         };
         stored::State {
             cluster: self.cluster.unwrap_or_default().0,
@@ -59,6 +61,7 @@ impl Metadata {
             quotas: self.quotas.to_stored(),
             clock: self.clock.as_ref().map(Into::into),
             throttles: self.stored_throttles(),
+            labelling: self.labelling,
             queue_homes: self
                 .queue_homes
                 .iter()
@@ -87,6 +90,7 @@ impl Metadata {
             decoy_key: state.decoy_key[..].into(),
             quotas: Quotas::from_stored(&state.quotas)?,
             clock: state.clock.map(Into::into),
+            labelling: state.labelling,
             queue_homes: state.queue_homes.iter().map(|it| (TopicId(it.topic), it.home)).collect(),
             throttles: state
                 .throttles
@@ -101,6 +105,7 @@ impl Metadata {
         }
         for topic in state.topics {
             let id = TopicId(topic.id);
+            metadata.partition_floors.extend(topic.partition_floors.iter().map(|it| (id, PartitionOffsets::from(it))));
             let made = topic.ranges.last().map_or(0, |last| last.number + 1).max(topic.next_number);
             let ranges = Ranges { listed: topic.ranges.iter().map(|it| (it.number, RangeId(it.id))).collect(), made };
             let kin = topic.ranges.iter().map(|range| Some((range.number, load_kin(range.kin.clone()?))));
@@ -137,6 +142,8 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         holders: from_ids(&sealed.holders),
         revision: sealed.revision,
         producers: sealed.producers.clone(),
+        labelled: sealed.is_labelled,
+        holdings: sealed.holdings.as_deref().map(store_holdings),
     };
     let active = |active: &ActiveSegment| stored::ActiveSegment {
         id: active.segment.id.0,
@@ -147,6 +154,8 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         stuck: active.stuck.as_deref().map(str::to_owned),
         forfeited: active.forfeited,
         next_base: active.next_base.0,
+        partition_bases: active.partition_bases.as_ref().map(Into::into),
+        next_partition_bases: active.next_partition_bases.as_ref().map(Into::into),
         fate: active.fate.into(),
     };
     stored::Range {
@@ -201,6 +210,8 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
         holders: to_ids(&sealed.holders),
         revision: sealed.revision,
         producers: sealed.producers,
+        is_labelled: sealed.labelled,
+        holdings: sealed.holdings.as_ref().map(load_holdings),
     };
     let active = |active: stored::ActiveSegment| {
         let (fate, placement) = (active.fate(), active.placement.unwrap_or_default());
@@ -215,6 +226,8 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
             stuck: active.stuck.map(Arc::from),
             forfeited: active.forfeited,
             next_base: Offset(active.next_base),
+            partition_bases: active.partition_bases.as_ref().map(Into::into),
+            next_partition_bases: active.next_partition_bases.as_ref().map(Into::into),
             fate,
         })
     };

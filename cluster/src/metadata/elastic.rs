@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
-    elastic::{Lineage, Parent},
+    elastic::{Lineage, Parent, PartitionOffsets},
     peer::control::{Fate, Placement, Reshape},
 };
 
@@ -17,6 +17,13 @@ use super::{Metadata, Range, Topic};
 
 /// Range numbers skipped after a loss of the log.
 const NUMBER_GAP: u32 = 1_000_000;
+
+/// Where a range would have gone on after its last segment, past any offsets that were handed out and then lost.
+pub(super) struct Reached {
+    pub offset: Offset,
+    /// Empty unless that segment was labelled.
+    pub partitions: PartitionOffsets,
+}
 
 impl Metadata {
     /// The range of a topic that has this number.
@@ -113,21 +120,23 @@ impl Metadata {
     }
 
     /// Opens a child on each placement, after a range whose last segment has been sealed. One child makes it a merge.
-    /// `unused` is where the range would have gone on, past any offsets that were handed out and then lost.
     pub(super) fn open_children(
         &mut self,
         range: &Range,
-        unused: Offset,
+        reached: Reached,
         placements: &[&Placement],
         fate: Fate,
         now_ms: i64,
     ) {
-        let (mut parents, mut unused) = (vec![range.clone()], vec![(range.number, unused)]);
+        let mut parents = vec![range.clone()];
+        let mut reached = vec![(range.number, reached)];
         if let ([_], Some(other)) = (placements, self.other_half(range)) {
             let mut other = Range::clone(other);
             if let Some(held) = other.active.take() {
                 self.loads.count_active(&held, -1);
-                unused.push((other.number, held.segment.base));
+                let partitions = held.partition_bases.unwrap_or_default();
+                let partitions = partitions.raised_to(&held.next_partition_bases.unwrap_or_default());
+                reached.push((other.number, Reached { offset: held.segment.base, partitions }));
             }
             self.ranges.insert(other.id, Arc::new(other.clone()));
             parents.push(other);
@@ -137,12 +146,19 @@ impl Metadata {
 
         let mut topic = Topic::clone(&self.topics[&range.topic]);
         let lineage = Arc::make_mut(topic.lineage.as_mut().expect("only an elastic topic's segments have a fate"));
-        lineage.succeed(&ends, fate == Fate::SplitByHand, now_ms);
-        unused.into_iter().for_each(|(number, offset)| lineage.shift_children_past(number, offset));
+        let children = lineage.succeed(&ends, fate == Fate::SplitByHand, now_ms);
+        for (number, Reached { offset, partitions }) in &reached {
+            let shifted = *offset + lineage.get(*number).expect("it is a parent").shift;
+            lineage.shift_children(*number, partitions.iter().map(|(_, end)| end).fold(shifted, Offset::max).0);
+        }
         for parent in parents.iter().filter(|it| it.start > Offset(0) && it.start == it.sealed_end()) {
             lineage.note_trimmed(parent.number, true);
         }
         self.store_topic(topic, placements.iter().copied(), &[]);
+        let partitions = reached.iter().flat_map(|(_, reached)| reached.partitions.iter()).collect();
+        for child in children {
+            self.label_first_segment(self.topics[&range.topic].ranges[child], &partitions);
+        }
     }
 
     /// Entries that are gone may have opened ranges, which cursors and groups still name. If later ranges had the same

@@ -50,12 +50,8 @@ impl Metadata {
 pub(crate) fn level_of(command: &Command) -> FormatLevel {
     // No arm is a wildcard, so that a new kind of command cannot be added without its level.
     match &command.kind {
-        Some(Kind::Range(RangeCommand { change: Some(Change::Vacate(_)), .. })) => FormatLevel::TWO,
+        Some(Kind::Range(RangeCommand { change: Some(change), .. })) => level_of_change(change),
         Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_)) => FormatLevel::TWO,
-        Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) if seal.idle_ms > 0 => {
-            FormatLevel::TWO
-        }
-        Some(Kind::Range(RangeCommand { change: Some(Change::AdvanceEnd(_)), .. })) => FormatLevel::TWO,
         Some(Kind::User(change)) => level_of_user(change),
         Some(Kind::Reassign(_) | Kind::SetThrottles(_)) => FormatLevel::TWO,
         Some(Kind::CreateTopic(create)) if !create.assignments.is_empty() => FormatLevel::TWO,
@@ -74,6 +70,29 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
             | Kind::Reshape(_),
         )
         | None => FormatLevel::ONE,
+    }
+}
+
+fn level_of_change(change: &Change) -> FormatLevel {
+    match change {
+        Change::Seal(seal) if seal.idle_ms > 0 || seal.partition_ends.is_some() => FormatLevel::TWO,
+        Change::Vacate(_)
+        | Change::AdvanceEnd(_)
+        | Change::AdvancePartitionEnds(_)
+        | Change::AdvancePartitionStarts(_)
+        | Change::Census(_)
+        | Change::Trim(_) => FormatLevel::TWO,
+        Change::Seal(_)
+        | Change::Retire(_)
+        | Change::Stuck(_)
+        | Change::Forfeit(_)
+        | Change::Lagging(_)
+        | Change::CallOffMerge(_)
+        | Change::SetReplicas(_)
+        | Change::ReportCopy(_)
+        | Change::Expire(_)
+        | Change::WriteOff(_)
+        | Change::AdvanceStart(_) => FormatLevel::ONE,
     }
 }
 

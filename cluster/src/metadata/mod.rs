@@ -14,6 +14,8 @@ mod level;
 mod members;
 mod model;
 mod numbering;
+mod partition_log;
+mod partitions;
 mod queues;
 mod quotas;
 mod ranges;
@@ -31,12 +33,14 @@ pub use assignments::Assignment;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
-pub use model::{ActiveSegment, Load, Member, Range, SealedSegment, Topic};
+pub use model::{ActiveSegment, Holding, Load, Member, Range, SealedSegment, Topic};
 pub use numbering::Ranges;
+pub use partition_log::{PartitionLog, Stretch};
 pub use quotas::Quotas;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
-    peer::control::{Charter, Command, RangeCommand, ThrottleKind, command::Kind, range_command::Change},
+    elastic::PartitionOffsets,
+    peer::control::{Charter, Command, Labelling, RangeCommand, ThrottleKind, command::Kind, range_command::Change},
 };
 pub use segments::Segments;
 pub use sketch::Sketch;
@@ -46,7 +50,8 @@ pub(crate) use self::{
     assignments::to_labels,
     codec::{from_ids, to_ids, to_settings},
     level::{level_of, too_new},
-    topics::{MAX_START, check_settings},
+    partitions::store_holdings,
+    topics::{check_first_width, check_settings},
 };
 
 /// The most members that vote.
@@ -75,6 +80,8 @@ pub struct Metadata {
     queue_homes: OrdSet<(TopicId, u32)>,
     quotas: Quotas,
     throttles: OrdMap<(Option<NodeLabel>, ThrottleKind), u64>,
+    labelling: Option<Labelling>,
+    partition_floors: OrdMap<TopicId, PartitionOffsets>,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,

@@ -4,8 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use rangelog_protocol::{
-    FormatLevel, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, elastic::Lineage,
-    peer::control::Fate, topic::TopicSettings,
+    FormatLevel, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId,
+    elastic::{Lineage, PartitionOffsets},
+    peer::control::Fate,
+    topic::TopicSettings,
 };
 
 use super::{Assignment, Ranges, Segments};
@@ -146,10 +148,14 @@ pub struct ActiveSegment {
     pub lagging: bool,
     /// Why it cannot be sealed, although it must be. Its range is unavailable meanwhile.
     pub stuck: Option<Arc<str>>,
+    /// Present if it is labelled: the offset at which each of its range's partitions begins in it.
+    pub partition_bases: Option<PartitionOffsets>,
     /// An operator has accepted that its tail may be lost.
     pub(crate) forfeited: bool,
     /// The least offset at which its range goes on after it.
     pub(crate) next_base: Offset,
+    /// The same for partitions.
+    pub(crate) next_partition_bases: Option<PartitionOffsets>,
     /// What follows it.
     pub(crate) fate: Fate,
 }
@@ -186,6 +192,23 @@ pub struct SealedSegment {
     /// The producer table as of its end, once it has been vacated: that is then all that is left of it, and it has no
     /// bytes, replicas or holders.
     pub producers: Option<Bytes>,
+    /// Its batches carry their offsets in an elastic topic's partitions.
+    pub is_labelled: bool,
+    /// What it holds of each of its range's partitions, in order. An unlabelled segment gets them by a census.
+    pub holdings: Option<Arc<[Holding]>>,
+}
+
+/// What a sealed segment holds of one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The partition.
+    pub partition: u32,
+    /// The offset there of the first record.
+    pub first: Offset,
+    /// The offset after the last. It is the same as `first` if there is none.
+    pub end: Offset,
+    /// How many records there are. In an unlabelled segment there are gaps between them.
+    pub records: u64,
 }
 
 impl SealedSegment {

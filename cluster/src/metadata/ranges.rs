@@ -8,10 +8,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rangelog_protocol::{
     Error, ErrorKind, NodeId, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
+    elastic::PartitionOffsets,
     peer::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
 };
 
-use super::{ActiveSegment, Metadata, Range, SealedSegment, meaningless_command, to_ids};
+use super::{
+    ActiveSegment, Metadata, Range, SealedSegment, elastic::Reached, meaningless_command, partitions::load_holdings,
+    to_ids,
+};
 
 /// Offsets and ids skipped after an accepted loss, so that none that was ever handed out can be handed out again.
 pub(super) const LOSS_GAP: u64 = 1 << 32;
@@ -32,6 +36,11 @@ impl Metadata {
                 active.next_base = active.next_base.max(Offset(*end));
                 active.retiring = true;
             }),
+            Change::AdvancePartitionEnds(ends) => active.into_iter().for_each(|active| {
+                let earlier = active.next_partition_bases.take().unwrap_or_default();
+                active.next_partition_bases = Some(earlier.iter().chain(PartitionOffsets::from(ends).iter()).collect());
+                active.retiring = true;
+            }),
             Change::Lagging(lagging) => active.into_iter().for_each(|active| active.lagging = *lagging),
             Change::Stuck(why) => active.into_iter().for_each(|active| active.stuck = Some(why.as_str().into())),
             Change::Forfeit(_) => active.into_iter().for_each(|active| active.forfeited = true),
@@ -50,9 +59,15 @@ impl Metadata {
                 let lost = range.sealed_segment(segment).is_some_and(|sealed| self.is_lost(sealed));
                 self.drop_sealed(&mut range, lost.then_some(segment));
             }
-            Change::AdvanceStart(start) => {
-                self.check_trim(&range)?;
-                range.start = range.start.max(Offset(*start));
+            Change::Census(holdings) => self.edit_sealed(&mut range, segment, |sealed| {
+                sealed.holdings.get_or_insert_with(|| load_holdings(holdings));
+            }),
+            Change::AdvanceStart(start) => self.advance_start(&mut range, Offset(*start), None)?,
+            Change::Trim(trim) => {
+                self.advance_start(&mut range, Offset(trim.start), trim.partition_starts.as_ref().map(Into::into))?;
+            }
+            Change::AdvancePartitionStarts(starts) => {
+                self.raise_partition_floors(range.topic, PartitionOffsets::from(starts).iter());
             }
         }
         // The last segment stays behind the start, for its producer table (R6).
@@ -66,10 +81,21 @@ impl Metadata {
             self.ranges.insert(range.id, range.clone());
         }
         match change {
-            Change::AdvanceStart(_) => self.tidy_lineage(&range, range.start > Offset(0) || range.active.is_none()),
+            Change::AdvanceStart(_) | Change::Trim(_) => {
+                self.tidy_lineage(&range, range.start > Offset(0) || range.active.is_none())
+            }
             Change::Expire(_) | Change::WriteOff(_) => self.tidy_lineage(&range, false),
             _ => {}
         }
+        Ok(())
+    }
+
+    /// `cut` says where partitions start in the segment that `start` lies within.
+    fn advance_start(&mut self, range: &mut Range, start: Offset, cut: Option<PartitionOffsets>) -> Result<()> {
+        self.check_trim(range)?;
+        range.start = range.start.max(start);
+        self.raise_floors_to_start(range);
+        self.raise_partition_floors(range.topic, cut.unwrap_or_default().iter());
         Ok(())
     }
 
@@ -94,7 +120,9 @@ impl Metadata {
             lagging: false,
             stuck: None,
             forfeited: false,
+            partition_bases: None,
             next_base: Offset(0),
+            next_partition_bases: None,
             fate: Fate::Roll,
         };
         self.loads.count_active(&active, 1);
@@ -116,12 +144,17 @@ impl Metadata {
             Fate::Merge if self.completes_merge(range) => vec![next],
             Fate::Roll | Fate::Merge | Fate::Held => Vec::new(),
         };
+        let holdings = active.holdings(seal)?;
         self.loads.count_active(&active, -1);
         let now_ms = self.clock_ms().unwrap_or(seal.sealed_at);
         let next_base = if active.forfeited { end.max(range.start) + LOSS_GAP } else { end }.max(active.next_base);
+        let partitions = active.partitions_after(holdings.as_deref());
         if children.is_empty() {
+            let partition_bases =
+                self.partition_bases(&self.topics[&range.topic], range.number, next_base, &partitions);
             let fate = if active.fate == Fate::Roll { Fate::Roll } else { Fate::Held };
-            range.active = Some(ActiveSegment { fate, ..self.open_segment(range.id, next_base, next) });
+            range.active =
+                Some(ActiveSegment { fate, partition_bases, ..self.open_segment(range.id, next_base, next) });
         }
         if end > base {
             let mut holders = to_ids(&seal.holders);
@@ -138,12 +171,14 @@ impl Metadata {
                 holders,
                 revision: 0,
                 producers: None,
+                is_labelled: holdings.is_some(),
+                holdings,
             };
             self.loads.count_sealed(&sealed, 1);
             range.sealed.push(sealed);
         }
         if !children.is_empty() {
-            self.open_children(range, next_base, &children, active.fate, now_ms);
+            self.open_children(range, Reached { offset: next_base, partitions }, &children, active.fate, now_ms);
         }
         Ok(())
     }
@@ -171,6 +206,7 @@ impl Metadata {
             replicas: Vec::new(),
             holders: Vec::new(),
             revision: spent.revision + 1,
+            holdings: spent.holdings.clone(),
             ..**spent
         };
         self.drop_sealed(range, Some(segment));

@@ -1,6 +1,6 @@
 //! A range's sealed segments, kept so that a change costs the same however many there are.
 
-use std::{iter::Inspect, ops::Index, sync::Arc};
+use std::{cmp::Ordering, iter::Inspect, ops::Index, sync::Arc};
 
 use imbl::{OrdMap, Vector, ordmap::DiffItem, shared_ptr::DefaultSharedPtr, vector};
 use rangelog_protocol::{Offset, SegmentId};
@@ -52,6 +52,13 @@ impl Segments {
     /// The first that ends after `offset`.
     pub fn first_beyond(&self, offset: Offset) -> Option<&Arc<SealedSegment>> {
         self.in_order.get(self.ending_by(offset)).inspect(count_visit)
+    }
+
+    /// Those that follow the ones which `is_before`, oldest first. These must all be at the front, and are not visited.
+    pub fn after(&self, is_before: impl Fn(&SealedSegment) -> bool) -> impl Iterator<Item = &SealedSegment> {
+        let order = |sealed: &Arc<SealedSegment>| if is_before(sealed) { Ordering::Less } else { Ordering::Greater };
+        let skipped = self.in_order.binary_search_by(order).unwrap_or_else(|at| at);
+        (skipped..self.len()).map(|at| &self.in_order[at]).inspect(count_visit).map(|sealed| &**sealed)
     }
 
     /// All of them, oldest first. Whatever runs after each change should use [`Segments::changed_since`] instead.
@@ -170,6 +177,8 @@ mod tests {
             holders: Vec::new(),
             revision,
             producers: None,
+            is_labelled: false,
+            holdings: None,
         }
     }
 

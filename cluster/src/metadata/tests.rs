@@ -206,7 +206,7 @@ fn kafkas_clients_can_read_every_range_that_a_topic_is_created_with() {
         let topic = metadata.topic("t").unwrap();
         let shown = topic.settings.elasticity.partitions;
         assert_eq!(shown.count(), partitions);
-        assert!(topic.lineage.as_ref().unwrap().active().all(|(_, kin)| shown.can_show(kin.span)));
+        assert!(topic.lineage.as_ref().unwrap().active().all(|(_, kin)| shown.are_whole_in(kin.span)));
     }
 }
 

@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Offset, RangeId, Result, TopicId,
-    elastic::{Elasticity, Lineage, Partitions},
+    elastic::{Elasticity, KeySpan, Lineage, PartitionOffsets, Partitions},
     kafka_settings::{KafkaSetting, check_quorum},
     peer::control::{AlterTopic, CreateTopic, Placement, Setting},
-    topic::{TopicSettings, check_name},
+    topic::{MAX_START, TopicSettings, check_name},
 };
 
 use super::{INTERNAL_TOPIC, Metadata, Range, Ranges, Segments, Topic, assignments::check_partitioned, ranges::replan};
@@ -20,8 +20,6 @@ const DEFAULT_REPLICAS: u32 = 3;
 const MAX_SETTING_LEN: usize = 64;
 /// Kafka's tool lists every replica of a throttled move in one setting. This is the longest that it can send.
 const MAX_REPLICA_LIST_LEN: usize = i16::MAX as usize;
-/// It leaves room to grow within Kafka's signed offsets.
-pub(crate) const MAX_START: u64 = (1 << 62) - 1;
 
 /// The ranges that a command adds, each of which needs a placement.
 pub(crate) struct Growth {
@@ -101,6 +99,9 @@ impl Metadata {
         let (ranges, lineage) = (Ranges::default(), create.elastic.then(|| Arc::new(Lineage::new(create.ranges))));
         let topic = Topic { id, name, replicas: growth.replicas, ranges, lineage, settings, overrides };
         self.store_topic(topic, &create.placements, &create.starts);
+        for range in self.topics[&id].clone().ranges.ids() {
+            self.label_first_segment(range, &PartitionOffsets::default());
+        }
         self.assign_new_ranges(id, &create.assignments);
         Ok(())
     }
@@ -126,6 +127,7 @@ impl Metadata {
         self.topics.remove(&topic.id);
         self.replica_counts.count(&topic, -1);
         self.forget_queue_homes(topic.id);
+        self.partition_floors.remove(&topic.id);
         for range in topic.ranges.ids().filter_map(|id| self.ranges.remove(&id)) {
             self.loads.count_range(&range, -1);
         }
@@ -256,8 +258,19 @@ pub(super) fn settings_with(
 
 /// The level from which every node takes these settings alike.
 pub(super) fn level_of_settings(settings: &[Setting]) -> FormatLevel {
-    let levels = settings.iter().filter_map(|it| Some(KafkaSetting::named(&it.key)?.level_of(&it.value)));
+    let levels = settings.iter().filter_map(|Setting { key, value }| match &**key {
+        Elasticity::WITHIN_PARTITIONS => Some(FormatLevel::TWO),
+        _ => Some(KafkaSetting::named(key)?.level_of(value)),
+    });
     levels.max().unwrap_or(FormatLevel::ONE)
+}
+
+/// Refuses an elastic topic whose first ranges Kafka's clients could not read. Like the same check of a split, it is made
+/// before the command is proposed, since release 0.1 would apply it.
+pub(crate) fn check_first_width(create: &CreateTopic) -> Result<()> {
+    let (_, settings) = settings_with(implied_settings(create), &create.settings)?;
+    let narrowest = KeySpan::cover(create.ranges.min(MAX_RANGES_PER_TOPIC)).next().filter(|_| create.elastic);
+    narrowest.map_or(Ok(()), |span| settings.elasticity.check_width(span))
 }
 
 /// Refuses bad settings before they are proposed, so that they never reach the log.

@@ -5,8 +5,11 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::{StreamExt, stream};
 use rangelog_protocol::{
-    Error, NodeId, SegmentId, majority,
+    Error, NodeId, SegmentId,
+    elastic::PartitionOffsets,
+    majority,
     peer::{
         CopyOrder, CopyRequest,
         control::{Seal, range_command::Change},
@@ -15,13 +18,14 @@ use rangelog_protocol::{
 use rangelog_runtime::Sabotage;
 use tokio::sync::Semaphore;
 
-use super::{Job, Progress, Setback, call_while_up, decide::Verdict};
+use super::{Job, Progress, Setback, call_while_up, decide::Verdict, tally::tally};
 use crate::{Metadata, context::Context, metadata::from_ids};
 
 const COPY_TIMEOUT: Duration = Duration::from_secs(120);
 /// A segment that needs more than this copied goes alone.
 const LARGE_COPY_BYTES: u64 = 4 << 20;
 const MAX_ORDERS: usize = 256;
+const TALLIES_AT_ONCE: usize = 64;
 
 /// What segments must have in common to share calls and a commit.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +46,7 @@ struct Tail {
     verdict: Verdict,
     needed: usize,
     failure: Option<String>,
+    partition_ends: PartitionOffsets,
 }
 
 impl Tail {
@@ -70,7 +75,8 @@ pub(super) fn batches(metadata: &Metadata, decided: Vec<(Job, Verdict)>) -> Vec<
             let bytes = last_needed.map_or(verdict.bytes, |&(_, lacking)| lacking);
             route.alone = (bytes > LARGE_COPY_BYTES).then_some(active.segment.id);
         }
-        by_route.entry(route).or_default().push(Tail { job, verdict, needed, failure: None });
+        let tail = Tail { job, verdict, needed, failure: None, partition_ends: PartitionOffsets::default() };
+        by_route.entry(route).or_default().push(tail);
     }
 
     let mut batches = Vec::new();
@@ -91,13 +97,21 @@ pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, 
     }
     drop(permit);
 
-    let (short, whole): (Vec<Tail>, Vec<Tail>) = tails.into_iter().partition(Tail::is_short);
+    let (short, copied): (Vec<Tail>, Vec<Tail>) = tails.into_iter().partition(Tail::is_short);
     let setback = |tail: &Tail, why| Setback { segment: tail.job.active.segment, why };
     let lacking = |tail: &Tail| {
         let cause = tail.failure.as_deref().unwrap_or("no other node is alive");
         setback(tail, format!("its tail must be on {} nodes, but {cause}", tail.needed))
     };
     let mut setbacks: Vec<Setback> = short.iter().map(lacking).collect();
+    let mut whole = Vec::new();
+    let mut tallied = stream::iter(copied).map(|tail| find_partition_ends(&context, tail)).buffered(TALLIES_AT_ONCE);
+    while let Some(outcome) = tallied.next().await {
+        match outcome {
+            Ok(tail) => whole.push(tail),
+            Err(setback) => setbacks.push(setback),
+        }
+    }
     if let Err(error) = commit(&context, &whole).await {
         setbacks.extend(whole.iter().map(|tail| setback(tail, format!("its seal could not be committed: {error}"))));
     }
@@ -130,12 +144,23 @@ async fn copy_to(context: &Context, target: NodeId, tails: Vec<&mut Tail>) {
     }
 }
 
+async fn find_partition_ends(context: &Context, mut tail: Tail) -> Result<Tail, Setback> {
+    let segment = tail.job.active.segment;
+    if tail.job.active.partition_bases.is_some() {
+        let unknown = |error| Setback { segment, why: format!("it is not known where its partitions end: {error}") };
+        tail.partition_ends = tally(context, segment, &mut tail.verdict).await.map_err(unknown)?;
+    }
+    Ok(tail)
+}
+
 async fn commit(context: &Context, tails: &[Tail]) -> Result<(), Error> {
     let metadata = context.metadata();
-    let seal = |Tail { job, verdict, .. }: &Tail| {
+    let seal = |Tail { job, verdict, partition_ends, .. }: &Tail| {
         let (segment, &Verdict { end, bytes, max_timestamp, .. }) = (job.active.segment, verdict);
         let holders = from_ids(&verdict.holders);
-        let seal = Seal { end: end.0, bytes, max_timestamp, holders, depose: job.depose, ..Seal::default() };
+        let partition_ends = (!partition_ends.is_empty()).then(|| partition_ends.into());
+        let seal =
+            Seal { end: end.0, bytes, max_timestamp, partition_ends, holders, depose: job.depose, ..Seal::default() };
         metadata.active(segment.range, segment.id)?;
         Some(metadata.range(segment.range)?.command(segment.id, Change::Seal(seal)))
     };

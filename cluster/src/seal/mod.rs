@@ -6,6 +6,7 @@
 mod copy;
 mod decide;
 mod fence;
+mod tally;
 #[cfg(test)]
 mod tests;
 

@@ -65,6 +65,7 @@ impl Copies {
         let (segment, (end, _)) = (active.segment, self.end(active.primary, active.segment));
         let holders = active.replicas.iter().copied().filter(|&node| self.end(node, segment).0 == end).collect();
         Seal {
+            partition_ends: Default::default(),
             segment,
             end,
             bytes: (end.0 - segment.base.0) * RECORD_BYTES,

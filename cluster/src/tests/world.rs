@@ -211,6 +211,7 @@ impl World {
             self.write(&active, &[10; 9]);
             let (segment, bytes) = (active.segment, 10 * stand_in::RECORD_BYTES);
             Seal {
+                partition_ends: Default::default(),
                 segment,
                 end: segment.base + 10,
                 bytes,

@@ -1,6 +1,7 @@
 //! What an operator does to groups of any kind: list, describe, reset and delete them, and watch their lag.
 
 mod answers;
+mod lag;
 mod positions;
 mod ranking;
 
@@ -10,6 +11,7 @@ use std::{
 };
 
 use futures::future::{join_all, try_join_all};
+pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
@@ -18,11 +20,11 @@ use rangelog_protocol::{
 };
 pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 
+use self::lag::{Positions, lag};
 use crate::{
     Delivery, GroupKind, MemberInfo,
     forward::{HOMES, Route},
-    partitions::furthest,
-    table::Table,
+    partitions::{partition_of, position_number},
 };
 
 /// Topics asked for their ends at once. They share their probes.
@@ -110,17 +112,6 @@ pub struct ResetRange {
     pub to: Offset,
 }
 
-/// How far a group is behind in one topic.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lag {
-    /// The group's name.
-    pub group: String,
-    /// The topic's name.
-    pub topic: String,
-    /// The sum over its ranges.
-    pub records: u64,
-}
-
 pub(crate) fn serve(delivery: &Delivery) {
     answers::serve(delivery);
     delivery.handle(|delivery, _, request| ranking::rank(delivery, request));
@@ -157,18 +148,51 @@ impl Delivery {
         topics.sort_by_key(|topic| &topic.name);
         let mut ranges = Vec::new();
         for topics in topics.chunks(QUESTIONS_AT_ONCE) {
-            let ends = topics.iter().map(async |topic| self.broker().end_offsets(topic, &numbers(topic)).await);
-            for (topic, ends) in topics.iter().zip(join_all(ends).await) {
-                ranges.extend(topic.ranges.numbers().zip(ends).map(|(range, end)| {
-                    let (committed, end) =
-                        (furthest(topic, range, |it| positions.get(&(topic.id, it)).copied()), end.ok());
-                    let lag = end.map(|end| lag(committed, metadata.start_of(topic, range), end));
-                    let holder = holders.get(&(topic.id, range)).copied();
-                    GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder }
-                }));
+            let described = topics.iter().map(|topic| {
+                let own = positions.range((topic.id, 0)..=(topic.id, u32::MAX));
+                self.describe_ranges(&metadata, topic, own.map(|(&(_, number), &offset)| (number, offset)).collect())
+            });
+            for (topic, described) in topics.iter().zip(join_all(described).await) {
+                let held = |it: GroupRange| GroupRange { holder: holders.get(&(topic.id, it.range)).copied(), ..it };
+                ranges.extend(described.into_iter().map(held));
             }
         }
         Ok(GroupDescription { kind: GroupKind::from_number(reply.kind)?, members, ranges, skipped: reply.skipped })
+    }
+
+    async fn describe_ranges(&self, metadata: &Metadata, topic: &Topic, positions: Positions) -> Vec<GroupRange> {
+        let ends = self.broker().end_offsets(topic, &numbers(topic)).await;
+        let ranges = topic.ranges.numbers().zip(ends).map(|(range, end)| {
+            let committed = positions.get(&range).copied();
+            let end = end.ok();
+            let lag = end.map(|end| lag(committed, metadata.start_of(topic, range), end));
+            GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder: None }
+        });
+        let mut ranges = Vec::from_iter(ranges);
+        if topic.lineage.is_some() && positions.keys().copied().any(|number| partition_of(number).is_some()) {
+            self.recount_by_partition(topic, &positions, &mut ranges).await;
+        }
+        ranges
+    }
+
+    /// Kafka's clients have no one place in a range, so they are shown as far from its end as they have records to read.
+    async fn recount_by_partition(&self, topic: &Topic, positions: &Positions, ranges: &mut [GroupRange]) {
+        // The probes for `ranges` have advanced the horizons, perhaps into segments that only this metadata has.
+        let metadata = self.fresh_metadata().await;
+        let Some(topic) = metadata.topic_by_id(topic.id) else { return };
+        let ends = self.broker().known_partition_ends(&metadata, topic).await.unwrap_or_default();
+        let lags = self.lags_by_partition(&metadata, topic, positions, &ends).await.unwrap_or_default();
+        for described in ranges {
+            let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(described.range));
+            let mut partitions =
+                kin.into_iter().flat_map(|kin| topic.settings.elasticity.partitions.overlapping(kin.span));
+            let has_committed = partitions.any(|partition| positions.contains_key(&position_number(topic, partition)));
+            described.lag = described.end.and(lags.get(&described.range).copied());
+            if has_committed {
+                described.committed =
+                    described.end.zip(described.lag).map(|(end, lag)| Offset(end.0.saturating_sub(lag)));
+            }
+        }
     }
 
     /// Deletes a group that nobody is using, with its positions.
@@ -195,30 +219,6 @@ impl Delivery {
         Ok(ranges.into_iter().zip(targets).map(moved).collect())
     }
 
-    /// The lag of the groups that this node owns, by its horizons. It costs no I/O, and may be a little low.
-    pub fn lags(&self) -> Vec<Lag> {
-        let metadata = self.broker().cluster().metadata();
-        let mut lags = Vec::new();
-        self.glance(|group, table| {
-            for (topic, records) in self.lags_of(&metadata, table) {
-                lags.push(Lag { group: group.to_owned(), topic: topic.name.clone(), records });
-            }
-        });
-        lags
-    }
-
-    /// One group's lag in each of its topics, by this node's horizons.
-    fn lags_of<'a>(&'a self, metadata: &'a Metadata, table: &'a Table) -> impl Iterator<Item = (&'a Arc<Topic>, u64)> {
-        let horizons = self.broker().horizons();
-        table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
-            let ranges = topic.ranges.iter().map(|(range, id)| {
-                let committed = furthest(topic, range, |it| Some(table.position(topic.id, it)?.offset));
-                lag(committed, metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
-            });
-            (topic, ranges.sum())
-        })
-    }
-
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {
         if let ResetTo::Time(timestamp) = to {
             return self.broker().offsets_for_time(topic, ranges, timestamp).await;
@@ -240,11 +240,6 @@ impl Delivery {
         let cluster = self.broker().cluster();
         cluster.refresh().await.unwrap_or_else(|_| cluster.metadata())
     }
-}
-
-/// Records that retention has removed are not waiting for anybody.
-fn lag(committed: Option<Offset>, start: Offset, end: Offset) -> u64 {
-    end.0.saturating_sub(committed.unwrap_or(start).max(start).0)
 }
 
 fn numbers(topic: &Topic) -> Vec<u32> {

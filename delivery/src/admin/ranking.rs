@@ -11,6 +11,7 @@ use rangelog_protocol::{
 };
 use tokio::time::timeout;
 
+use super::lag::Estimate;
 use crate::{
     Delivery, GroupKind, GroupSummary,
     forward::{HOMES, Route},
@@ -83,30 +84,56 @@ impl Delivery {
     }
 }
 
+/// A group's lag, name, kind and number of members.
+type Ranked = (Reverse<u64>, String, u32, u32);
+
 /// The owner's side.
 pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Result<RankGroupsReply> {
     let metadata = delivery.broker().cluster().metadata();
     let choice = Choice::of(&request, &metadata)?;
     let count = (request.count as usize).min(MAX_RANKED_GROUPS);
     // The top of the heap is the group that ranks last.
-    let mut kept = BinaryHeap::<(Reverse<u64>, String, u32, u32)>::new();
+    let mut kept = BinaryHeap::<Ranked>::new();
     let mut total = 0;
+    let mut keep = |group: Ranked| {
+        kept.push(group);
+        if kept.len() > count {
+            kept.pop();
+        }
+    };
+    // Groups whose lag needs more than a look at their table, each with the part of it that does not.
+    let mut unsettled = Vec::<Ranked>::new();
+    let mut estimates = Vec::new();
     let surveyed = delivery.survey(request.home, |name, table, kind| {
         if !choice.has_group(name) {
             return;
         }
         total += 1;
-        let lags = delivery.lags_of(&metadata, table).filter(|(topic, _)| choice.sees(Scope::Topic, &topic.name));
-        let lag = Reverse(lags.map(|(_, lag)| lag).fold(0, u64::saturating_add));
-        if kept.len() < count || kept.peek().is_some_and(|last| (lag, name) < (last.0, &last.1)) {
-            let members = kind.members(&metadata).len() as u32;
-            kept.push((lag, name.to_owned(), table.kind_number().unwrap_or_default(), members));
+        let mut lag = 0_u64;
+        let estimates_before = estimates.len();
+        for (topic, estimate) in
+            delivery.estimates(&metadata, table).filter(|(it, _)| choice.sees(Scope::Topic, &it.name))
+        {
+            match estimate {
+                Estimate::Records(records) => lag = lag.saturating_add(records),
+                Estimate::ByPartition(_) => estimates.push((unsettled.len(), topic.clone(), estimate)),
+            }
         }
-        if kept.len() > count {
-            kept.pop();
-        }
+        let members = kind.members(&metadata).len() as u32;
+        let group = (Reverse(lag), name.to_owned(), table.kind_number().unwrap_or_default(), members);
+        if estimates.len() > estimates_before { unsettled.push(group) } else { keep(group) }
     });
     surveyed.await?;
+    let asked = estimates.len();
+    let settled = delivery.settle_estimates(&metadata, estimates).await;
+    if settled.len() < asked {
+        return Err(ErrorKind::Unavailable.error("cannot tell where the partitions of an elastic topic end"));
+    }
+    for (index, _, records) in settled {
+        let (Reverse(lag), ..) = &mut unsettled[index];
+        *lag = lag.saturating_add(records);
+    }
+    unsettled.into_iter().for_each(keep);
     let groups = kept.into_iter().map(|(Reverse(lag), name, kind, members)| RankedGroup { name, kind, members, lag });
     Ok(RankGroupsReply { groups: groups.collect(), total })
 }

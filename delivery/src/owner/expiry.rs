@@ -10,11 +10,11 @@ use std::{
     time::Duration,
 };
 
-use rangelog_cluster::{Metadata, Topic};
+use rangelog_cluster::{Metadata, PartitionLog, Topic};
 use rangelog_protocol::{Offset, Result, TopicId};
 
 use super::{Tenure, ledger::Tables};
-use crate::{partitions::furthest, table::Table};
+use crate::{partitions, table::Table};
 
 /// Kafka's `offsets.retention.minutes`.
 const MIN_IDLE: Duration = Duration::from_secs(7 * 86_400);
@@ -115,9 +115,14 @@ fn is_overdue(table: &Table, metadata: &Metadata) -> bool {
 /// or while a queue still owes them, and a quiet topic may have had new ones.
 fn is_spent(table: &Table, metadata: &Metadata, ends: &Ends) -> bool {
     let is_spent_in = |topic: &Topic, ends: &BTreeMap<u32, Offset>| {
+        let floor = |partition| metadata.partition_log(topic.id, partition).map(PartitionLog::floor);
+        let keeps_a_partition =
+            partitions::committed(table, topic.id).any(|(partition, at)| Some(at) >= floor(partition));
         topic.ranges.numbers().all(|range| {
-            let position = furthest(topic, range, |it| Some(table.position(topic.id, it)?.offset));
-            ends.get(&range).is_some_and(|&end| !is_usable(position, metadata.start_of(topic, range), end))
+            let start = metadata.start_of(topic, range);
+            let position =
+                if keeps_a_partition { Some(start) } else { table.position(topic.id, range).map(|it| it.offset) };
+            ends.get(&range).is_some_and(|&end| !is_usable(position, start, end))
         })
     };
     table.topics().all(|id| match (metadata.topic_by_id(id), ends.get(&id)) {

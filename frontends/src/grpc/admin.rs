@@ -114,6 +114,22 @@ impl Admin for Frontend {
         Ok(Response::new(api::AdvanceEndResponse {}))
     }
 
+    async fn get_partitions(&self, request: Request<api::GetPartitionsRequest>) -> Answer<api::PartitionList> {
+        let (who, request) = opened(request);
+        Ok(Response::new(self.list_partitions(&who, request.topic).await?))
+    }
+
+    async fn get_runs(&self, request: Request<api::GetRunsRequest>) -> Answer<api::GetRunsResponse> {
+        let (who, request) = opened(request);
+        Ok(Response::new(self.list_runs(&who, request).await?))
+    }
+
+    async fn restore_partitions(&self, request: Request<api::PartitionList>) -> Answer<api::RestorePartitionsResponse> {
+        let (who, request) = opened(request);
+        self.advance_partitions(&who, request).await?;
+        Ok(Response::new(api::RestorePartitionsResponse {}))
+    }
+
     async fn unassign(&self, request: Request<api::UnassignRequest>) -> Answer<api::UnassignResponse> {
         let (who, api::UnassignRequest { topic, range }) = opened(request);
         let which = range.map_or("every range".to_owned(), |range| format!("range {range}"));
@@ -220,7 +236,6 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
             nodes: assignment.nodes.iter().map(|label| label.0).collect(),
             moving: range.is_moving(),
         }),
-        shift: kin.map_or(0, |kin| kin.shift),
         children: kin.map(|kin| kin.children.clone()).unwrap_or_default(),
     }
 }

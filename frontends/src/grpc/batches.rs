@@ -29,7 +29,19 @@ const RESULTS_PER_RESPONSE: usize = 1024;
 const ROUTES_INTERVAL: Duration = Duration::from_millis(250);
 
 /// `None` answers a message that had no batches.
-type Answer = Option<api::BatchResult>;
+type Answer = Option<Answered>;
+
+pub(super) struct Answered {
+    result: api::BatchResult,
+    /// The range that it was sent to had been sealed.
+    went_elsewhere: bool,
+}
+
+impl From<api::BatchResult> for Answered {
+    fn from(result: api::BatchResult) -> Self {
+        Self { result, went_elsewhere: false }
+    }
+}
 
 impl Frontend {
     pub(super) async fn admit_batches(
@@ -49,10 +61,8 @@ impl Frontend {
                 intake.reserve(1).await.fill(ready(None));
             }
             for api::RangeBatch { request_id, range, batch, keyless_hash } in batches {
-                let failed = move |error: Error| api::BatchResult {
-                    request_id,
-                    error: Some(error.into()),
-                    ..Default::default()
+                let failed = move |error: Error| {
+                    Answered::from(api::BatchResult { request_id, error: Some(error.into()), ..Default::default() })
                 };
                 match (topic.as_ref().map_err(Clone::clone), self.validate(batch).await) {
                     (Ok(topic), Ok(batch)) if topic.lineage.is_none() => {
@@ -81,7 +91,7 @@ impl Frontend {
     }
 
     /// Inflating may take long enough to delay heartbeats, so it is kept off the threads that run tasks.
-    async fn validate(&self, bytes: Bytes) -> Result<Batch> {
+    pub(super) async fn validate(&self, bytes: Bytes) -> Result<Batch> {
         let unchecked = Batch::from_trusted(bytes.clone())?;
         match unchecked.compression()? {
             Compression::None => Batch::validate(bytes),
@@ -99,11 +109,10 @@ impl Frontend {
         let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
             // Only the last item of the stream can be an error.
             let failure = answers.pop_if(|answer| answer.is_err()).and_then(Result::err);
-            // A client whose batch had to be divided is using old routes, at a cost.
-            let asked =
-                answers.iter().flatten().any(|answer| answer.as_ref().is_none_or(|it| !it.positions.is_empty()));
+            // A client whose batch went to other ranges is using old routes, at a cost.
+            let asked = answers.iter().flatten().any(|answer| answer.as_ref().is_none_or(|it| it.went_elsewhere));
             let response = (!answers.is_empty()).then(|| api::ProduceBatchesResponse {
-                results: answers.into_iter().flatten().flatten().collect(),
+                results: answers.into_iter().flatten().flatten().map(|answered| answered.result).collect(),
                 routes: news.next(asked),
                 throttled: false,
             });
@@ -113,16 +122,19 @@ impl Frontend {
     }
 }
 
-fn stored(request_id: u64, Appended { offset, duplicate, .. }: Appended) -> api::BatchResult {
-    api::BatchResult { request_id, offset: offset.0, duplicate, ..Default::default() }
+fn stored(request_id: u64, Appended { offset, duplicate, .. }: Appended) -> Answered {
+    api::BatchResult { request_id, offset: offset.0, duplicate, ..Default::default() }.into()
 }
 
-fn routed(request_id: u64, range: u32, placed: &Placed) -> api::BatchResult {
+fn routed(request_id: u64, range: u32, placed: &Placed) -> Answered {
     let result = api::BatchResult { request_id, duplicate: placed.duplicate, ..Default::default() };
-    match placed.whole() {
-        Some((only, offset)) if only == range => api::BatchResult { offset: offset.0, ..result },
-        _ => api::BatchResult { positions: positions(placed), ..result },
+    let positions = positions(placed);
+    let first = positions[0].offset;
+    if positions.iter().zip(first..).all(|(position, offset)| *position == api::Position { range, offset }) {
+        return api::BatchResult { offset: first, ..result }.into();
     }
+    let went_elsewhere = positions.iter().any(|position| position.range != range);
+    Answered { result: api::BatchResult { positions, ..result }, went_elsewhere }
 }
 
 /// What one stream has been told of its topic's routes.

@@ -21,6 +21,12 @@ impl Log for Frontend {
         Ok(Response::new(outcome.await?))
     }
 
+    async fn produce_runs(&self, request: Request<api::ProduceRunsRequest>) -> Answer<api::ProduceRunsResponse> {
+        let (who, request) = opened(request);
+        self.store_runs(&who, request).await?;
+        Ok(Response::new(api::ProduceRunsResponse {}))
+    }
+
     type ProduceStreamStream = BoxStream<'static, Result<api::ProduceResponse, Status>>;
 
     async fn produce_stream(

@@ -4,6 +4,7 @@
 
 mod admin;
 mod answers;
+mod backup;
 mod batches;
 mod budget;
 mod expiring;
@@ -126,7 +127,7 @@ fn key_span(span: KeySpan) -> api::KeySpan {
 }
 
 fn positions(placed: &Placed) -> Vec<api::Position> {
-    placed.positions().map(|(range, offset)| api::Position { range, offset: offset.0 }).collect()
+    placed.positions().into_iter().map(|(range, offset)| api::Position { range, offset: offset.0 }).collect()
 }
 
 fn cluster_id(metadata: &Metadata) -> Result<ClusterId> {

@@ -26,7 +26,7 @@ use tonic::Status;
 
 use super::budget::{Budget, Framing, PREFIX_LEN};
 
-/// The start of the paths of all three calls that produce.
+/// The start of the paths of all the calls that produce.
 const PRODUCE: &str = "/rangelog.v1.Log/Produce";
 const PRODUCE_BATCHES: &str = "/rangelog.v1.Log/ProduceBatches";
 /// Of the frames in which a connection's waiting requests begin.

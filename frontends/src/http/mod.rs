@@ -79,7 +79,7 @@ pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", readiness::route(node.clone()))
-        .route("/metrics", get(move |who: Who| std::future::ready(metrics(label, &*scraped, who))))
+        .route("/metrics", get(move |who: Who| metrics(label, scraped, who)))
         .merge(dashboard::routes())
         .merge(api::routes(node.clone(), history::start(runtime)))
         .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")))
@@ -101,8 +101,9 @@ async fn confined(response: Response) -> impl IntoResponse {
     (headers, response)
 }
 
-fn metrics(label: NodeLabel, node: &dyn Observed, who: Who) -> Response {
-    let standing = standing::render(label, node.readiness().is_ok(), node.delivery().as_ref().zip(who.as_deref()));
+async fn metrics(label: NodeLabel, node: Arc<dyn Observed>, who: Who) -> Response {
+    let standing =
+        standing::render(label, node.readiness().is_ok(), node.delivery().as_ref().zip(who.as_deref())).await;
     match recorder::render().map(|text| text + &standing) {
         Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         None => {

@@ -13,12 +13,13 @@ use super::catalog;
 const MAX_LAG_SERIES: usize = 2000;
 const MAX_THROTTLED_SERIES: usize = 2000;
 
-pub(super) fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery, &Principal)>) -> String {
+pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery, &Principal)>) -> String {
     let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
     let ready = gauge("rangelog_ready", is_ready.into());
     let Some((delivery, who)) = serving else { return ready };
     let cluster = delivery.broker().cluster();
     let (metadata, me) = (cluster.metadata(), cluster.me());
+    let lags = delivery.lags().await;
     let is_seen = |lag: &Lag| who.sees_group(&lag.group) && who.sees_topic(&lag.topic);
     [
         ready,
@@ -26,7 +27,7 @@ pub(super) fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery
         gauge("rangelog_wrong_clock", metadata.clock_skew_ms(me).is_some().into()),
         gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
         gauge("rangelog_primaries", metadata.load(me).primaries),
-        lag(node, delivery.lags().into_iter().filter(is_seen).collect()),
+        lag(node, lags.into_iter().filter(is_seen).collect()),
         throttled(node, who.throttled_users()),
     ]
     .concat()

@@ -153,6 +153,7 @@ fn of_existing(topic: &Topic, level: FormatLevel) -> Vec<Setting> {
         ("split.bytes_per_second", hot, Type::Long),
         ("split.max_ranges", elasticity.max_ranges.to_string(), Type::Long),
         ("split.min_ranges", elasticity.min_ranges.to_string(), Type::Long),
+        (Elasticity::WITHIN_PARTITIONS, elasticity.splits_within_partitions.to_string(), Type::Boolean),
     ];
     let setting = |(name, value, kind)| Setting { name, value, kind, source: source_in(&topic.overrides, name) };
     let mut all = of_topic(&topic.overrides, topic.replicas, level);

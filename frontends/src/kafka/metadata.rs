@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
+use rangelog_broker::Log;
 use rangelog_cluster::{Assignment, Metadata, Range, Topic};
 use rangelog_protocol::{ErrorKind, NodeId, NodeLabel, access::Permission, topic::check_name};
 
@@ -12,7 +13,6 @@ use super::{
     assignments::to_ids,
     brokers::{Endpoint, Endpoints},
     code::Code,
-    elastic,
     names::{Name, View, partition_count},
     operations,
     wire::{Uuid, messages},
@@ -170,12 +170,8 @@ pub(super) fn partition_rows(
     topic: &Topic,
     numbers: impl Iterator<Item = u32>,
 ) -> Vec<PartitionRow> {
-    let mut ring = Vec::from_iter(metadata.members());
-    ring.sort_by_key(|member| member.label);
-    let ring = Vec::from_iter(ring.into_iter().map(|member| endpoints.get(member.id)));
-    let row = |number| match metadata.range_of(topic, number) {
-        _ if topic.lineage.is_some() => elastic::partition_row(topic, number, &ring),
-        Some(range) => partition_row(metadata, endpoints, range),
+    let row = |number| match Log::of_partition(topic, number).and_then(|log| log.newest_range(metadata)) {
+        Some(range) => partition_row(metadata, endpoints, range, number),
         None => {
             PartitionRow { error: Code::LeaderNotAvailable, index: number as i32, leader: -1, ..Default::default() }
         }
@@ -189,7 +185,7 @@ pub(super) fn is_served(metadata: &Metadata, range: &Range) -> bool {
     range.active.as_ref().is_some_and(|active| active.stuck.is_none() && active.replicas.iter().any(is_alive))
 }
 
-fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range) -> PartitionRow {
+fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range, number: u32) -> PartitionRow {
     let replicas = range.active.as_ref().map_or(&[][..], |active| &active.replicas);
     let is_alive = |node: &NodeId| metadata.member(*node).is_some_and(|member| member.alive);
     let label = |node: &NodeId| metadata.label_of(*node).map(|label| label.0 as i32);
@@ -199,7 +195,7 @@ fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range) -> P
     let leader = endpoints.or_this_node(nearest).filter(|_| is_served(metadata, range));
     let mut row = PartitionRow {
         error: if leader.is_some() { Code::None } else { Code::LeaderNotAvailable },
-        index: range.number as i32,
+        index: number as i32,
         leader: leader.map_or(-1, |leader| leader.id),
         replicas: replicas.iter().filter_map(label).collect(),
         in_sync: replicas.iter().filter(|node| is_alive(node)).filter_map(label).collect(),

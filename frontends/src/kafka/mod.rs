@@ -1,8 +1,8 @@
 //! Kafka's protocol, translated onto the broker's operations. Any node answers any request, for any partition.
 //!
 //! `connection` frames and orders requests, `requests` lists those that are served, and each has a module with its
-//! messages and its handler. A partition is a range, its leader is the primary, and leader epochs are always -1.
-//! `elastic` shows the topics for which the first is not so.
+//! messages and its handler. A partition is a [`Log`](rangelog_broker::Log), its leader is the primary of the range
+//! that has its end, and leader epochs are always -1.
 
 mod admin;
 mod assignments;
@@ -10,7 +10,6 @@ mod brokers;
 mod code;
 mod configs;
 mod connection;
-mod elastic;
 mod epochs;
 mod fetch;
 mod gaps;
@@ -36,7 +35,7 @@ use rangelog_broker::{Broker, Session};
 use rangelog_cluster::Metadata;
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
-use rangelog_runtime::{Door, Pass, Visitor, network::Listener};
+use rangelog_runtime::{Door, Pass, Seldom, Visitor, network::Listener};
 use tokio_util::sync::CancellationToken;
 
 use self::code::{Code, Refusal};
@@ -51,6 +50,7 @@ struct Frontend {
     groups: GroupSettings,
     limits: Limits,
     fetch_sessions: fetch::Sessions,
+    unreadable_warning: Seldom,
     draining: CancellationToken,
 }
 
@@ -106,7 +106,16 @@ pub fn serve(
     let (broker, draining) = (delivery.broker().clone(), door.closing().clone());
     let limits = Limits::new(broker.read_memory());
     let fetch_sessions = fetch::Sessions::start(broker.runtime());
-    let frontend = Arc::new(Frontend { broker, delivery, gate, groups, limits, fetch_sessions, draining });
+    let frontend = Arc::new(Frontend {
+        broker,
+        delivery,
+        gate,
+        groups,
+        limits,
+        fetch_sessions,
+        unreadable_warning: Seldom::default(),
+        draining,
+    });
     for (name, listener) in listeners {
         let (frontend, name) = (frontend.clone(), Arc::<str>::from(name));
         let needs_login = frontend.gate.needs_login();

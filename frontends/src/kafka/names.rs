@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
+use rangelog_broker::Log;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Error, RangeId, TopicId, access::Permission, topic::check_name};
 
@@ -132,17 +133,21 @@ pub(super) struct Partition {
 }
 
 impl Partition {
+    pub fn log(&self) -> Log {
+        Log::of_partition(&self.topic, self.number).expect("the view has checked its number")
+    }
+
     /// The range that it is, unless the topic is elastic.
     pub fn range(&self) -> Option<RangeId> {
-        self.topic.ranges.get(self.number).filter(|_| self.topic.lineage.is_none())
+        if let Log::Range(range) = self.log() { Some(range) } else { None }
+    }
+
+    /// The offset of its first record, or -1 if it has been deleted.
+    pub fn log_start(&self, metadata: &Metadata) -> i64 {
+        self.log().start(metadata).map_or(-1, |start| start.0 as i64)
     }
 }
 
 pub(super) fn partition_count(topic: &Topic) -> u32 {
     if topic.lineage.is_some() { topic.settings.elasticity.partitions.count() } else { topic.ranges.made() }
-}
-
-/// The offset of a range's first record, or -1 if it has been deleted.
-pub(super) fn log_start(metadata: &Metadata, range: RangeId) -> i64 {
-    metadata.range(range).map_or(-1, |range| range.start.0 as i64)
 }

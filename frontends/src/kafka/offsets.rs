@@ -1,24 +1,24 @@
 //! ListOffsets and DeleteRecords. An end is always a confirmed one (R9).
 
 use futures::{StreamExt, stream};
-use rangelog_broker::{Broker, SinceTime};
-use rangelog_protocol::{Error, Offset, RangeId, access::Permission};
+use rangelog_access::Need;
+use rangelog_broker::{Broker, Log, SinceTime};
+use rangelog_protocol::{Error, FormatLevel, Offset, RangeId, access::Permission};
 
 use super::{
     Call,
     code::{Code, Refusal},
-    elastic,
-    names::{Name, Partition, View, log_start},
+    names::{Name, Partition, View},
     wire::messages,
 };
 
 /// What a client may ask for in place of a time.
 pub(super) const LATEST: i64 = -1;
-pub(super) const EARLIEST: i64 = -2;
-pub(super) const NEWEST_TIMESTAMP: i64 = -3;
-pub(super) const EARLIEST_LOCAL: i64 = -4;
-pub(super) const LATEST_TIERED: i64 = -5;
-pub(super) const EARLIEST_PENDING_UPLOAD: i64 = -6;
+const EARLIEST: i64 = -2;
+const NEWEST_TIMESTAMP: i64 = -3;
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
+const EARLIEST_PENDING_UPLOAD: i64 = -6;
 
 /// Questions that are asked together share their probes. A search on its own reads batches, so fewer of those are.
 pub(super) const ENDS_AT_ONCE: usize = 4096;
@@ -135,22 +135,27 @@ async fn list_one(
 
 /// An offset, and the timestamp of its record or -1.
 pub(super) async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Option<(i64, i64)>, Refusal> {
-    let Some(range) = partition.range() else { return elastic::look_up(broker, partition, time).await };
-    let record = match time {
-        LATEST => Some((end_of(broker, partition).await?, -1)),
-        EARLIEST | EARLIEST_LOCAL => {
-            let start = broker.cluster().metadata().range(range).map(|range| range.start);
-            Some((start.ok_or(Code::UnknownTopicOrPartition)?, -1))
+    let record = match (time, partition.log()) {
+        (LATEST, _) => Some((end_of(broker, partition).await?, -1)),
+        (EARLIEST | EARLIEST_LOCAL, log) => {
+            Some((log.start(&broker.cluster().metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
-        NEWEST_TIMESTAMP => broker.newest_record(range).await?,
-        LATEST_TIERED | EARLIEST_PENDING_UPLOAD => None,
+        (NEWEST_TIMESTAMP, Log::Range(range)) => broker.newest_record(range).await?,
+        (NEWEST_TIMESTAMP, Log::Partition(topic, number)) => broker.newest_partition_record(topic, number).await?,
+        (0.., Log::Partition(topic, number)) => broker.partition_record_since(topic, number, time).await?,
+        (LATEST_TIERED | EARLIEST_PENDING_UPLOAD, _) => None,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))
 }
 
 async fn end_of(broker: &Broker, partition: &Partition) -> Result<Offset, Refusal> {
-    Ok(broker.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?)
+    Ok(match partition.log() {
+        Log::Range(_) => broker.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?,
+        Log::Partition(topic, number) => {
+            broker.partition_ends(topic, &[number]).await?.get(number).expect("it was asked for")
+        }
+    })
 }
 
 pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
@@ -168,19 +173,38 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
                 Err(refusal) => TrimmedPartition { index, log_start: -1, error: refusal.code },
             }
         });
-        topics.push(TrimmedTopic { name, partitions: trims.buffered(SEARCHES_AT_ONCE).collect().await });
+        let mut partitions: Vec<TrimmedPartition> = trims.buffered(SEARCHES_AT_ONCE).collect().await;
+        let has_trimmed = partitions.iter().any(|row| row.error == Code::None);
+        // Native readers go by ranges, and must lose the records too. Told to try again, the client repeats all of it.
+        if let Some(topic) = topic.ok().filter(|topic| topic.lineage.is_some() && has_trimmed)
+            && let Err(error) = call.broker().trim_to_partition_starts(topic.id).await
+        {
+            let code = Refusal::from(error).code;
+            partitions.iter_mut().filter(|row| row.error == Code::None).for_each(|row| row.error = code);
+        }
+        topics.push(TrimmedTopic { name, partitions });
     }
     DeleteRecordsResponse { throttle_ms: 0, topics }
 }
 
 async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
     let (broker, partition) = (call.broker(), partition?);
-    let shared = "an elastic topic's partitions share its ranges; trim those with `rangelog topic trim`";
-    let range = partition.range().ok_or_else(|| Code::PolicyViolation.because(shared))?;
     let start = match offset {
         LATEST => end_of(broker, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
-    crate::shared::trim(broker, &call.who, &partition.topic, partition.number, start).await?;
-    Ok(log_start(&broker.cluster().metadata(), range))
+    match partition.log() {
+        Log::Range(_) => crate::shared::trim(broker, &call.who, &partition.topic, partition.number, start).await?,
+        Log::Partition(topic, number) => {
+            let name = &partition.topic.name;
+            let level = broker.cluster().metadata().require_level(FormatLevel::TWO, "deleting a partition's records");
+            level.map_err(|error| Code::PolicyViolation.because(error.message()))?;
+            let starts = [(number, start)].into_iter().collect();
+            let what = format!("trim partition {number} of topic {name:?} to offset {start}");
+            call.who
+                .change(Need::Topic(Permission::Delete, name), what, broker.advance_partition_starts(topic, &starts))
+                .await?;
+        }
+    }
+    Ok(partition.log_start(&broker.cluster().metadata()))
 }

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, TryFutureExt, future::BoxFuture};
-use rangelog_broker::{Appended, Numbering};
+use rangelog_broker::Acknowledged;
 use rangelog_protocol::{
     ErrorKind, Offset,
     access::Permission,
@@ -15,9 +15,8 @@ use rangelog_runtime::Flights;
 use super::{
     Call,
     code::{Code, Refusal},
-    elastic,
     gaps::Numbered,
-    names::{Name, Partition, View, log_start},
+    names::{Name, Partition, View},
     wire::{Uuid, messages},
 };
 
@@ -90,13 +89,7 @@ impl ProduceResponse {
 }
 
 /// Of one batch, with the number of its row in the response.
-type Outcome = (usize, Option<Partition>, Result<Stored, Refusal>);
-
-pub(super) struct Stored {
-    /// That of the first record, or -1 if the others do not follow it.
-    pub offset: i64,
-    pub stamp: Option<i64>,
-}
+type Outcome = (usize, Option<Partition>, Result<Acknowledged, Refusal>);
 
 /// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
 pub(super) async fn admit(
@@ -154,8 +147,9 @@ pub(super) async fn admit(
         };
         let numbered = Numbered::of(partition.number as i32, &batch);
         let gaps = call.gaps.clone();
+        let topic = partition.topic.clone();
         // The room that this batch waits for may be held by the request's own earlier ones.
-        let mut admission = pin!(append(call, partition.clone(), batch));
+        let mut admission = pin!(call.session.append_to_partition(&topic, partition.number, batch));
         let appended = loop {
             tokio::select! {
                 biased;
@@ -163,7 +157,7 @@ pub(super) async fn admit(
                 Some(outcome) = pending.next() => outcomes.push(outcome),
             }
         };
-        let explained = appended.map_err(move |refusal| gaps.explain(numbered, refusal));
+        let explained = appended.map_err(move |error| gaps.explain(numbered, error.into()));
         pending.push(explained.map(move |outcome| (row, Some(partition), outcome)));
     }
 
@@ -175,28 +169,17 @@ pub(super) async fn admit(
         let metadata = cluster.metadata();
         let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
         for (row, (_, partition, outcome)) in rows.zip(outcomes) {
-            row.log_start = partition.map_or(-1, |partition| match partition.range() {
-                Some(range) => log_start(&metadata, range),
-                // It takes a search, and clients need it only to decide what `UnknownProducerId` means.
-                None if outcome.is_err() => elastic::log_start(&metadata, &partition),
-                None => -1,
-            });
+            row.log_start = partition.map_or(-1, |partition| partition.log_start(&metadata));
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
-                Ok(Stored { offset, stamp }) => (row.base_offset, row.append_time) = (offset, stamp.unwrap_or(-1)),
+                Ok(Acknowledged { offset, stamp }) => {
+                    row.base_offset = offset.map_or(-1, |offset| offset.0 as i64);
+                    row.append_time = stamp.unwrap_or(-1);
+                }
                 Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
             }
         }
         response
     })
-}
-
-async fn append(call: &mut Call, partition: Partition, batch: Batch) -> BoxFuture<'static, Result<Stored, Refusal>> {
-    if partition.range().is_none() {
-        return elastic::append(call, &partition, batch).await;
-    }
-    let appended = call.session.append(&partition.topic, partition.number, batch, Numbering::Consecutive).await;
-    let stored = |Appended { offset, stamp, .. }| Stored { offset: offset.0 as i64, stamp };
-    appended.map(move |outcome| Ok(stored(outcome?))).boxed()
 }
 
 /// If single records are at fault, they are put in `record_errors`.

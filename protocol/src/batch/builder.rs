@@ -2,8 +2,8 @@
 
 use bytes::BufMut;
 
-use super::{Batch, Compression, HEADER_LEN, MAGIC, Record, Sequence, at, attribute};
-use crate::checksum;
+use super::{Batch, Compression, HEADER_LEN, MAGIC, Record, Sequence, at};
+use crate::{Offset, checksum};
 
 /// Encodes records into one batch.
 #[derive(Debug)]
@@ -91,16 +91,15 @@ impl BatchBuilder {
         self.close(span, compression, sequence)
     }
 
-    /// A batch that takes up `span` offsets from `base`, with records at some of them or at none, as compaction leaves
-    /// it. It is for readers only.
+    /// A batch that takes up `span` offsets from `base`, with records at only some of them, as compaction leaves it.
+    /// It is for readers only.
     ///
-    /// An empty one is a control batch. librdkafka takes any other for a sign of a record too large to fetch: it
-    /// doubles its limit each time, and from the tenth on it reports an error.
-    pub fn finish_spanning(mut self, base: u64, span: u32) -> Batch {
-        (&mut self.buffer[at::BASE_OFFSET..]).put_u64(base);
-        if self.count == 0 {
-            (self.base_timestamp, self.max_timestamp) = (-1, -1);
-        }
+    /// # Panics
+    ///
+    /// If no record was pushed: some clients repeat or stall on an empty batch (E2).
+    pub fn finish_spanning(mut self, base: Offset, span: u32) -> Batch {
+        assert!(self.count > 0, "a batch needs a record");
+        (&mut self.buffer[at::BASE_OFFSET..]).put_u64(base.0);
         self.close(span, Compression::None, None)
     }
 
@@ -111,7 +110,7 @@ impl BatchBuilder {
         header.put_i32(-1);
         header.put_u8(MAGIC);
         header.put_u32(0); // The checksum, which covers all that follows.
-        header.put_u16(if self.count == 0 { attribute::CONTROL } else { compression as u16 });
+        header.put_u16(compression as u16);
         header.put_u32(span - 1);
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);
@@ -131,6 +130,14 @@ impl Batch {
     /// A copy with another sequence.
     pub fn renumbered(&self, sequence: Sequence) -> Self {
         signed(self.0.to_vec(), Some(sequence))
+    }
+
+    /// A copy that also takes up the offsets before `end`, or as many of them as a batch can. It is for readers only.
+    pub fn stretched_to(&self, end: Offset) -> Self {
+        let span = (end.max(self.end_offset()).0 - self.base_offset().0).min(i32::MAX as u64);
+        let mut buffer = self.0.to_vec();
+        (&mut buffer[at::LAST_OFFSET_DELTA..]).put_u32(span as u32 - 1);
+        signed(buffer, self.sequence())
     }
 }
 

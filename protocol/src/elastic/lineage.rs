@@ -24,7 +24,8 @@ pub struct Kin {
     pub sealed_at: i64,
     /// It is sealed, and its start has reached its end.
     pub is_drained: bool,
-    /// Added to its offsets, it puts them after those of all its ancestors.
+    /// Added to the offset of one of its unlabelled records, it gives the record's offset in its partition. That lies
+    /// after all that the range's ancestors have.
     pub shift: u64,
     /// An operator asked for the split that made it.
     pub is_by_hand: bool,
@@ -173,11 +174,10 @@ impl Lineage {
         children
     }
 
-    /// Shifts the new children of a range past `offset` in it. After an accepted loss, that may lie beyond its end.
-    pub fn shift_children_past(&mut self, number: u32, offset: Offset) {
-        let Kin { shift, children, .. } = self.ranges[&number].clone();
-        for child in children {
-            self.ranges.entry(child).and_modify(|kin| kin.shift = kin.shift.max(shift + offset.0));
+    /// Raises the shift of a range's new children to `least`.
+    pub fn shift_children(&mut self, number: u32, least: u64) {
+        for child in self.ranges[&number].children.clone() {
+            self.ranges.entry(child).and_modify(|kin| kin.shift = kin.shift.max(least));
         }
     }
 

@@ -10,7 +10,7 @@ mod tests;
 
 pub use frontier::Frontier;
 pub use lineage::{Kin, Lineage, Parent};
-pub use partitions::Partitions;
+pub use partitions::{PartitionOffsets, Partitions};
 pub use settings::Elasticity;
 pub use span::KeySpan;
 
@@ -26,4 +26,6 @@ pub struct Piece {
     pub span: KeySpan,
     /// The offset of the first of those records. The others follow it.
     pub offset: Offset,
+    /// They are sorted by partition, and not in the batch's order.
+    pub is_parted: bool,
 }

@@ -1,7 +1,8 @@
-//! How Kafka's clients see an elastic topic: as a fixed number of partitions, each a fixed span of keys.
+//! An elastic topic's partitions: a fixed number of logs, each of which lies in one range at a time.
 //!
-//! A key never changes its partition, so its order asks nothing of clients. A partition shows its keys' records from
-//! the ranges that have had them, one range after another, at offsets that are shifted so that they rise throughout.
+//! A partition is a fixed span of hashes, so a range is a group of partitions, and a split parts the group.
+
+use std::sync::Arc;
 
 use super::{KeySpan, Kin, Lineage};
 use crate::Offset;
@@ -36,15 +37,59 @@ impl Partitions {
         KeySpan::around(partition.reverse_bits(), self.depth)
     }
 
-    /// The partitions that have any key of `span`.
+    /// The partitions that have any key of `span`, in order.
     pub fn overlapping(self, span: KeySpan) -> impl Iterator<Item = u32> {
         (self.of_hash(span.first())..self.count()).step_by(1 << span.depth().min(self.depth))
     }
 
-    /// Whether a range with this span can be shown. A narrower one would share its partition with others that grow at
-    /// the same time, and their records could not be given lasting offsets.
-    pub fn can_show(self, span: KeySpan) -> bool {
+    /// Whether a range with this span holds whole partitions. A narrower one shares its partition with others that grow
+    /// at the same time, so their records cannot be given offsets in it.
+    pub fn are_whole_in(self, span: KeySpan) -> bool {
         span.depth() <= self.depth
+    }
+}
+
+impl KeySpan {
+    /// Whether a span of whole partitions has this one, however many the topic has.
+    pub fn has_partition(self, partition: u32) -> bool {
+        self.contains(partition.reverse_bits())
+    }
+}
+
+/// An offset in each of some partitions. Clones share them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PartitionOffsets(Arc<[(u32, Offset)]>);
+
+impl FromIterator<(u32, Offset)> for PartitionOffsets {
+    /// A partition that is named more than once gets the highest of its offsets.
+    fn from_iter<I: IntoIterator<Item = (u32, Offset)>>(offsets: I) -> Self {
+        let mut offsets = Vec::from_iter(offsets);
+        offsets.sort_unstable_by(|one, other| one.0.cmp(&other.0).then(other.1.cmp(&one.1)));
+        offsets.dedup_by_key(|&mut (partition, _)| partition);
+        Self(offsets.into())
+    }
+}
+
+impl PartitionOffsets {
+    /// The offset in one partition.
+    pub fn get(&self, partition: u32) -> Option<Offset> {
+        self.0.binary_search_by_key(&partition, |&(partition, _)| partition).ok().map(|at| self.0[at].1)
+    }
+
+    /// Each partition with its offset, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, Offset)> {
+        self.0.iter().copied()
+    }
+
+    /// Whether there is no partition.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The same partitions, each at its offset in `other` if that is higher.
+    #[must_use]
+    pub fn raised_to(&self, other: &Self) -> Self {
+        self.iter().map(|(partition, offset)| (partition, offset.max(other.get(partition).unwrap_or(offset)))).collect()
     }
 }
 
@@ -54,18 +99,10 @@ impl Lineage {
         self.iter().filter(move |(_, kin)| kin.span.overlaps(span) && !kin.is_drained && kin.end != Some(Offset(0)))
     }
 
-    /// The range that has the next records of `span` from the shifted `offset` on, and that place within it.
-    pub fn unshift(&self, span: KeySpan, offset: u64) -> (u32, &Kin, Offset) {
-        let found = self.chain(span).find(|(_, kin)| kin.end.is_none_or(|end| offset < kin.shift + end.0));
-        let (number, kin) = found.expect("the active spans cover every hash");
-        (number, kin, Offset(offset.saturating_sub(kin.shift)))
-    }
-
-    /// Where in `span` a group stands that has these positions in ranges, as a shifted offset.
-    pub fn shifted_position(&self, span: KeySpan, position: impl Fn(u32) -> Option<Offset>) -> Option<u64> {
-        let is_unfinished = |&(number, kin): &(u32, &Kin)| kin.end.is_none() || position(number) < kin.end;
-        let (number, kin) = self.chain(span).find(is_unfinished)?;
+    /// Where a group with these positions in ranges has come to for the keys in `span`: a range, and an offset there.
+    pub fn progress(&self, span: KeySpan, position: impl Fn(u32) -> Option<Offset>) -> Option<(u32, Offset)> {
+        let (number, _) = self.chain(span).find(|&(number, kin)| kin.end.is_none() || position(number) < kin.end)?;
         let has_begun = || self.ancestors([number]).into_iter().any(|ancestor| position(ancestor).is_some());
-        Some(kin.shift + position(number).or_else(|| has_begun().then_some(Offset(0)))?.0)
+        Some((number, position(number).or_else(|| has_begun().then_some(Offset(0)))?))
     }
 }

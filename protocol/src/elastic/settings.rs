@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Partitions;
+use super::{KeySpan, Partitions};
 use crate::{
     ErrorKind, Result,
     topic::{positive_age, size_within},
@@ -23,6 +23,8 @@ pub struct Elasticity {
     pub min_ranges: u32,
     /// `split.max_ranges`: no split makes more by itself.
     pub max_ranges: u32,
+    /// `split.within_partitions`: an operator may make ranges narrower than a partition, which Kafka's clients cannot read.
+    pub splits_within_partitions: bool,
     /// `kafka.partitions`, which never changes.
     pub partitions: Partitions,
 }
@@ -35,6 +37,7 @@ impl Default for Elasticity {
             merge_after: Duration::from_secs(30),
             min_ranges: 1,
             max_ranges: 64,
+            splits_within_partitions: false,
             partitions: Partitions::new(64).expect("it is a power of two"),
         }
     }
@@ -43,9 +46,11 @@ impl Default for Elasticity {
 impl Elasticity {
     /// The name of the setting that never changes.
     pub const PARTITIONS: &str = "kafka.partitions";
+    /// The name of the setting that allows ranges which Kafka's clients cannot read.
+    pub const WITHIN_PARTITIONS: &str = "split.within_partitions";
 
     /// Every setting with its value, as a topic's overrides spell them.
-    pub fn entries(&self) -> [(&'static str, String); 6] {
+    pub fn entries(&self) -> [(&'static str, String); 7] {
         [
             (Self::PARTITIONS, self.partitions.count().to_string()),
             ("merge.after.ms", format_duration(self.merge_after)),
@@ -53,7 +58,21 @@ impl Elasticity {
             ("split.bytes_per_second", self.hot_bytes_per_second.map_or_else(|| "-1".to_owned(), format_size)),
             ("split.max_ranges", self.max_ranges.to_string()),
             ("split.min_ranges", self.min_ranges.to_string()),
+            (Self::WITHIN_PARTITIONS, self.splits_within_partitions.to_string()),
         ]
+    }
+
+    /// Refuses a range with this span, if Kafka's clients could not read it and the topic has not asked for that.
+    pub fn check_width(&self, span: KeySpan) -> Result<()> {
+        if self.splits_within_partitions || self.partitions.are_whole_in(span) {
+            return Ok(());
+        }
+        Err(ErrorKind::Conflict.error(format!(
+            "that would make a range narrower than one of the topic's {} partitions, and Kafka's clients could not read \
+             it; if none will, set {}=true",
+            self.partitions.count(),
+            Self::WITHIN_PARTITIONS
+        )))
     }
 
     /// Says whether `key` is one of these settings.
@@ -69,6 +88,9 @@ impl Elasticity {
             "merge.after.ms" => self.merge_after = positive_age(value)?,
             "split.min_ranges" => self.min_ranges = count()?,
             "split.max_ranges" => self.max_ranges = count()?,
+            Self::WITHIN_PARTITIONS => {
+                self.splits_within_partitions = value.to_lowercase().parse().map_err(|_| invalid("true or false"))?;
+            }
             Self::PARTITIONS => {
                 let wrong = || invalid(&format!("a power of two from 1 to {}", Partitions::MAX));
                 self.partitions = value.parse().ok().and_then(Partitions::new).ok_or_else(wrong)?;

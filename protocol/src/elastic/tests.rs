@@ -81,11 +81,11 @@ proptest! {
     fn a_partitions_shifted_offsets_rise_through_every_range_that_has_had_it(steps in history(), partition in 0..1024u32) {
         let (mut lineage, partitions) = (Lineage::new(1), Partitions::new(1024).unwrap());
         steps.into_iter().for_each(|step| reshape(&mut lineage, step));
-        prop_assume!(lineage.iter().all(|(_, kin)| partitions.can_show(kin.span)));
+        prop_assume!(lineage.iter().all(|(_, kin)| partitions.are_whole_in(kin.span)));
         let (span, mut next) = (partitions.span(partition), 0);
-        for (number, kin) in lineage.chain(span) {
+        for (_, kin) in lineage.chain(span) {
             prop_assert!(partitions.overlapping(kin.span).any(|it| it == partition));
-            prop_assert_eq!(lineage.unshift(span, next), (number, kin, Offset(0)));
+            prop_assert!(kin.span.has_partition(partition) && kin.shift >= next);
             next = kin.shift + kin.end.unwrap_or_default().0;
         }
     }

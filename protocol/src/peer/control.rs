@@ -1,6 +1,7 @@
 //! Calls and stored formats of the control plane. Its methods are numbered from 1 to 39.
 
 use super::{Call, Lane};
+use crate::{Offset, elastic};
 
 #[allow(missing_docs, clippy::all)]
 mod generated {
@@ -32,4 +33,17 @@ control_calls! {
     13: TransferRequest -> Done on Control;
     20: SurveyRequest -> SurveyReply on Control;
     21: TakeOverRequest -> Done on Control;
+}
+
+impl From<&elastic::PartitionOffsets> for PartitionOffsets {
+    fn from(offsets: &elastic::PartitionOffsets) -> Self {
+        let (partitions, offsets) = offsets.iter().map(|(partition, offset)| (partition, offset.0)).unzip();
+        Self { partitions, offsets }
+    }
+}
+
+impl From<&PartitionOffsets> for elastic::PartitionOffsets {
+    fn from(stored: &PartitionOffsets) -> Self {
+        stored.partitions.iter().copied().zip(stored.offsets.iter().copied().map(Offset)).collect()
+    }
 }

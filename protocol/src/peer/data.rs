@@ -34,13 +34,13 @@ impl FromIterator<(RangeId, Mark)> for CommitPoints {
 }
 
 impl From<Piece> for StoredPiece {
-    fn from(Piece { range, span, offset }: Piece) -> Self {
-        Self { range, first_hash: span.first(), last_hash: span.last(), offset: offset.0 }
+    fn from(Piece { range, span, offset, is_parted }: Piece) -> Self {
+        Self { range, first_hash: span.first(), last_hash: span.last(), offset: offset.0, parted: is_parted }
     }
 }
 
 impl From<StoredPiece> for Piece {
-    fn from(StoredPiece { range, first_hash, last_hash, offset }: StoredPiece) -> Self {
-        Self { range, span: KeySpan::between(first_hash, last_hash), offset: Offset(offset) }
+    fn from(StoredPiece { range, first_hash, last_hash, offset, parted }: StoredPiece) -> Self {
+        Self { range, span: KeySpan::between(first_hash, last_hash), offset: Offset(offset), is_parted: parted }
     }
 }

@@ -2,14 +2,16 @@
 
 use std::collections::VecDeque;
 
-use rangelog_protocol::{Error, Mark, Offset};
+use rangelog_protocol::{Error, Mark};
 use tokio::time::Instant;
 
-use super::request::{Answer, Committed};
+use super::{
+    producers::Place,
+    request::{Answer, Committed},
+};
 
 pub(super) struct Waiter {
-    pub offset: Offset,
-    pub end: Offset,
+    pub place: Place,
     pub duplicate: bool,
     pub answer: Answer,
 }
@@ -26,14 +28,13 @@ impl Committer {
     /// A duplicate takes its place beside the original, and so shares its outcome (R6).
     pub fn wait(&mut self, waiter: Waiter, now: Instant) {
         self.stalled_since.get_or_insert(now);
-        let place = self.waiters.partition_point(|earlier| earlier.end <= waiter.end);
-        self.waiters.insert(place, waiter);
+        let turn = self.waiters.partition_point(|earlier| earlier.place.end <= waiter.place.end);
+        self.waiters.insert(turn, waiter);
     }
 
     pub fn answer_up_to(&mut self, mark: Mark, now: Instant) {
-        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.end <= mark.commit) {
-            let Waiter { offset, duplicate, answer, .. } = waiter;
-            answer.send(Ok(Committed { offset, duplicate, mark, earlier: Vec::new() }));
+        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.place.end <= mark.commit) {
+            waiter.answer.send(Ok(Committed::at(waiter.place, waiter.duplicate, mark)));
         }
         self.stalled_since = (!self.waiters.is_empty()).then_some(now);
     }

@@ -6,11 +6,16 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
-use rangelog_protocol::{ErrorKind, Mark, NodeId, Offset, SegmentRef, elastic::KeySpan};
+use rangelog_protocol::{
+    ErrorKind, Mark, NodeId, Offset, SegmentRef,
+    elastic::{KeySpan, PartitionOffsets},
+};
 use tokio::time::Instant;
 
 use super::{
     committer::{Committer, Waiter},
+    content::Content,
+    labeller::Labeller,
     producers::{ProducerTable, Verdict},
     quorum::Quorum,
     replicator::Feed,
@@ -29,6 +34,8 @@ pub struct Assignment {
     pub predecessor: Option<Predecessor>,
     /// Where the table comes from instead, in a range that a split or a merge has made and that has no records yet.
     pub inheritance: Option<Inheritance>,
+    /// Present if the segment is labelled: the offset at which each partition begins in it.
+    pub partition_bases: Option<PartitionOffsets>,
     /// The segment rolls at this size.
     pub max_bytes: u64,
     /// The segment rolls this long after its first record.
@@ -72,6 +79,8 @@ pub struct Finished {
     pub segment: SegmentRef,
     /// What it holds.
     pub extent: Extent,
+    /// If it is labelled: where the partitions end that have records in it.
+    pub partition_ends: PartitionOffsets,
     /// The replicas that have synced all of it: a majority at least.
     pub holders: Vec<NodeId>,
     /// When its last record was stored, if it has any.
@@ -123,13 +132,13 @@ pub(super) struct Lead {
 impl Lead {
     /// `earlier` is this node's lead of an earlier segment of the same range, whose producer table may still be good.
     pub fn new(assignment: Assignment, me: NodeId, earlier: Option<&mut Lead>) -> Self {
-        let SegmentRef { id, base, .. } = assignment.segment;
+        let base = assignment.segment.base;
         let inherited = earlier.filter(|earlier| earlier.ends_where_starts(&assignment));
         let producers = inherited.and_then(|earlier| earlier.sequencer.producers.take());
         let followers = assignment.replicas.iter().filter(|&&replica| replica != me);
         Self {
             phase: Phase::Appending,
-            sequencer: Sequencer::new(id, base, producers),
+            sequencer: Sequencer::new(assignment.segment, assignment.partition_bases.clone(), producers),
             quorum: Quorum::new(&assignment.replicas, base),
             committer: Committer::default(),
             feeds: followers.map(|&follower| (follower, Feed::At(base))).collect(),
@@ -186,23 +195,28 @@ impl Lead {
             return self.parked.push_back(request);
         }
         let Request { produce, answer, .. } = request;
-        let (offset, verdict) = match self.sequencer.sequence(&produce.batch, produce.numbering, out, now) {
+        let end_before = self.end();
+        let (place, verdict) = match self.sequencer.sequence(&produce.content, produce.numbering, out, now) {
             Ok(sequenced) => sequenced,
             Err(refusal) => return answer.send(Err(refusal)),
         };
-        let (end, duplicate) = (offset + produce.batch.span().into(), verdict != Verdict::New);
-        let earlier = if let Verdict::Earlier(pieces) = verdict { pieces } else { Vec::new() };
-        if end <= self.quorum.commit() || !earlier.is_empty() {
-            return answer.send(Ok(Committed { offset, duplicate, mark: self.mark(), earlier }));
+        let duplicate = verdict != Verdict::New;
+        if place.end <= self.quorum.commit() {
+            let earlier = if let Verdict::Earlier(pieces) = verdict { pieces } else { Vec::new() };
+            return answer.send(Ok(Committed { earlier, ..Committed::at(place, duplicate, self.mark()) }));
+        }
+        if !duplicate && matches!(produce.content, Content::Parted(_)) {
+            self.quorum.keep_together(end_before..place.end);
         }
         self.first_append.get_or_insert(now);
         self.last_append = Some(now);
-        self.committer.wait(Waiter { offset, end, duplicate, answer }, now);
+        self.committer.wait(Waiter { place, duplicate, answer }, now);
     }
 
     pub fn is_due_to_roll(&self, now: Instant) -> bool {
         self.assignment.retiring
             || self.sequencer.extent.bytes >= self.assignment.max_bytes
+            || self.sequencer.labeller.as_ref().is_some_and(Labeller::is_full)
             || self.first_append.is_some_and(|first| now - first >= self.assignment.max_age)
     }
 
@@ -211,6 +225,7 @@ impl Lead {
         (self.phase == Phase::Draining && self.quorum.commit() == self.end()).then(|| Finished {
             segment: self.segment(),
             extent: self.sequencer.extent,
+            partition_ends: self.sequencer.labeller.as_ref().map(Labeller::ends).unwrap_or_default(),
             holders: self.quorum.holders(self.end()).collect(),
             last_append: self.last_append,
         })

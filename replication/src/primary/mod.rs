@@ -5,6 +5,8 @@
 mod accumulator;
 mod board;
 mod committer;
+mod content;
+mod labeller;
 mod lead;
 mod pipeline;
 mod producers;
@@ -19,6 +21,7 @@ mod tests;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use accumulator::AccumulateConfig;
+pub use content::{Content, Part};
 use futures::{FutureExt, future::BoxFuture};
 pub use lead::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
@@ -162,7 +165,7 @@ impl Primary {
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
         self.0.edges.store.check_room_for(produce.range)?;
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
-        let charge = produce.batch.bytes().len() + REQUEST_OVERHEAD;
+        let charge = produce.content.bytes() + REQUEST_OVERHEAD;
         let room = self.0.room.clone().try_acquire_many_owned(charge as u32).map_err(|_| overloaded())?;
         let ((reply, outcome), segment) = (oneshot::channel(), produce.segment);
         let request = Request { produce, arrived: Instant::now(), answer: Answer { reply, _room: room } };

@@ -1,18 +1,29 @@
 //! Decides how much of an active segment readers may see, from what each replica has acknowledged (R3).
 //!
 //! Invariant: every offset below the commit point is synced on a majority of the segment's replicas, and the commit
-//! point never moves back. Sealing relies on both to keep acknowledged records.
+//! point never moves back. Sealing relies on both to keep acknowledged records. It never lies among the parts of one
+//! batch, so a seal may drop those if it finds only some.
+
+use std::{collections::VecDeque, ops::Range};
 
 use rangelog_protocol::{NodeId, Offset, majority};
 
 pub(super) struct Quorum {
     synced: Vec<(NodeId, Offset)>,
     commit: Offset,
+    /// The offsets of the parted batches that are not committed yet, in order.
+    parted: VecDeque<Range<Offset>>,
 }
 
 impl Quorum {
     pub fn new(replicas: &[NodeId], base: Offset) -> Self {
-        Self { synced: replicas.iter().map(|&replica| (replica, base)).collect(), commit: base }
+        let synced = replicas.iter().map(|&replica| (replica, base)).collect();
+        Self { synced, commit: base, parted: VecDeque::new() }
+    }
+
+    /// Has these offsets, which have just been sequenced, committed all at once.
+    pub fn keep_together(&mut self, offsets: Range<Offset>) {
+        self.parted.push_back(offsets);
     }
 
     pub fn commit(&self) -> Offset {
@@ -36,6 +47,8 @@ impl Quorum {
         let ends = self.synced.iter().map(|&(_, end)| end);
         let reached = ends.filter(|&end| self.holders(end).count() >= majority(self.synced.len())).max();
         let reached = reached.expect("every replica holds the lowest end");
+        while self.parted.pop_front_if(|parts| parts.end <= reached).is_some() {}
+        let reached = self.parted.front().map_or(reached, |parts| reached.min(parts.start));
         assert!(reached >= self.commit, "{reached:?} fell behind {:?}", self.commit);
         std::mem::replace(&mut self.commit, reached) < reached
     }
@@ -58,6 +71,15 @@ mod tests {
         assert_eq!(commit_after(3, &[(0, 30), (2, 20)]), 20);
         assert_eq!(commit_after(4, &[(0, 30), (1, 30)]), 10);
         assert_eq!(commit_after(5, &[(0, 50), (1, 40), (2, 15), (3, 30)]), 30);
+    }
+
+    #[test]
+    fn the_parts_of_a_batch_are_committed_all_at_once() {
+        let mut quorum = Quorum::new(&[NodeId(0)], Offset(10));
+        quorum.keep_together(Offset(12)..Offset(15));
+        quorum.keep_together(Offset(15)..Offset(20));
+        let commits = [11, 14, 19, 21].map(|end| (quorum.on_synced(NodeId(0), Offset(end)), quorum.commit().0).1);
+        assert_eq!(commits, [11, 12, 15, 21]);
     }
 
     #[test]

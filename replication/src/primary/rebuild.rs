@@ -57,7 +57,7 @@ fn replay(table: &mut ProducerTable, frames: Vec<Frame>, mut next: Offset) -> Re
         if !frame.table.is_empty() {
             *table = ProducerTable::decode(&frame.table, now)?;
         }
-        table.record(&frame.batch, frame.batch.base_offset(), now);
+        table.record(&frame.batch, frame.label, frame.batch.base_offset(), now);
         next = frame.batch.end_offset();
     }
     Ok(next)

@@ -1,12 +1,12 @@
 //! A producer's batch on its way through the primary, and the answer that it is owed.
 
-use rangelog_protocol::{Error, Mark, Offset, RangeId, Result, SegmentId, batch::Batch, elastic::Piece};
+use rangelog_protocol::{Error, Mark, Offset, RangeId, Result, SegmentId, elastic::Piece};
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
     time::Instant,
 };
 
-use super::{Numbering, accumulator::Weighed};
+use super::{Content, Numbering, accumulator::Weighed, producers::Place};
 
 /// A batch to append.
 #[derive(Clone, Debug)]
@@ -15,8 +15,8 @@ pub struct Produce {
     pub range: RangeId,
     /// The segment that the sender believes active. If that is news to the primary, it waits to hear of it too.
     pub segment: SegmentId,
-    /// The batch, already validated.
-    pub batch: Batch,
+    /// The batch.
+    pub content: Content,
     /// How its producer numbers batches, if it is idempotent.
     pub numbering: Numbering,
 }
@@ -24,14 +24,22 @@ pub struct Produce {
 /// A batch that a majority has synced.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Committed {
-    /// The offset of its first record.
+    /// The offset of its first record: in the partition that it was sent to, or else in the range.
     pub offset: Offset,
+    /// Its records are stored sorted by partition.
+    pub is_parted: bool,
     /// It had been stored before, and was not stored again.
     pub duplicate: bool,
     /// The commit point that covers it.
     pub mark: Mark,
     /// The parts of it that the range's ancestors have. If there are any, this range has stored nothing for the call.
     pub earlier: Vec<Piece>,
+}
+
+impl Committed {
+    pub(super) fn at(place: Place, duplicate: bool, mark: Mark) -> Self {
+        Self { offset: place.offset, is_parted: place.is_parted, duplicate, mark, earlier: Vec::new() }
+    }
 }
 
 pub(super) struct Request {
@@ -59,11 +67,11 @@ pub(super) fn refuse(requests: impl IntoIterator<Item = Request>, why: &Error) {
 
 impl Weighed for Request {
     fn records(&self) -> usize {
-        self.produce.batch.span() as usize
+        self.produce.content.records() as usize
     }
 
     fn bytes(&self) -> usize {
-        self.produce.batch.bytes().len()
+        self.produce.content.bytes()
     }
 
     fn arrived(&self) -> Instant {

@@ -1,10 +1,19 @@
 //! Gives batches their offsets, and turns them into the one stream of frames that every copy is a prefix of (R2).
 
 use bytes::BytesMut;
-use rangelog_protocol::{Offset, Result, SegmentId, batch::Batch, frame::Frame};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, SegmentRef,
+    batch::Batch,
+    elastic::PartitionOffsets,
+    frame::{Frame, Label},
+};
 use tokio::time::Instant;
 
-use super::producers::{Numbering, ProducerTable, Verdict};
+use super::{
+    content::Content,
+    labeller::Labeller,
+    producers::{Numbering, Place, ProducerTable, Verdict},
+};
 
 /// How far apart producer tables stand in the stream, and so how much the next primary must read to rebuild one.
 const TABLE_SPACING: u64 = 4 << 20;
@@ -23,47 +32,65 @@ pub struct Extent {
 }
 
 pub(super) struct Sequencer {
-    segment: SegmentId,
+    segment: SegmentRef,
     pub extent: Extent,
     /// `None` until it has been rebuilt as of the segment's base. Nothing can be sequenced before.
     pub producers: Option<ProducerTable>,
+    /// Present if the segment is labelled.
+    pub labeller: Option<Labeller>,
     /// The size at which the next table is due. At 0, the first frame carries one (R6).
     next_table_at: u64,
 }
 
 impl Sequencer {
-    pub fn new(segment: SegmentId, base: Offset, producers: Option<ProducerTable>) -> Self {
-        Self { segment, extent: Extent { end: base, bytes: 0, max_timestamp: -1 }, producers, next_table_at: 0 }
+    pub fn new(segment: SegmentRef, partitions: Option<PartitionOffsets>, producers: Option<ProducerTable>) -> Self {
+        let extent = Extent { end: segment.base, bytes: 0, max_timestamp: -1 };
+        Self { segment, extent, producers, labeller: partitions.map(Labeller::new), next_table_at: 0 }
     }
 
-    /// Appends `batch`'s frame to `out`, unless it is refused or was stored before. Returns its offset, and which it was.
+    /// Appends the frames of `content` to `out`, unless it is refused or was stored before. Says where it is, and which
+    /// it was.
     pub fn sequence(
         &mut self,
-        batch: &Batch,
+        content: &Content,
         numbering: Numbering,
         out: &mut BytesMut,
         now: Instant,
-    ) -> Result<(Offset, Verdict)> {
-        let producers = self.producers.as_mut().expect("requests are parked until the table is rebuilt");
-        match producers.judge(batch, numbering)? {
+    ) -> Result<(Place, Verdict)> {
+        if content.is_labelled() != self.labeller.is_some() {
+            return Err(ErrorKind::Unavailable.error("the range is changing over to labelled batches"));
+        }
+        let producers = self.producers.as_ref().expect("requests are parked until the table is rebuilt");
+        match producers.judge(content, numbering)? {
             Verdict::New => {}
-            verdict @ Verdict::Duplicate(offset) => return Ok((offset, verdict)),
-            verdict @ Verdict::Earlier(_) => return Ok((self.extent.end, verdict)),
+            verdict @ Verdict::Duplicate(place) => return Ok((place, verdict)),
+            verdict @ Verdict::Earlier(_) => return Ok((Place::default(), verdict)),
         }
         let mut table = Vec::new();
         if self.extent.bytes >= self.next_table_at {
             producers.check_size()?;
             table = producers.encode(now);
+        }
+        let labels = self.labeller.as_mut().map(|labeller| labeller.label(content)).transpose()?.unwrap_or_default();
+        if !table.is_empty() {
             self.next_table_at = self.extent.bytes + TABLE_SPACING.max(table.len() as u64 * TABLE_SHARE);
         }
-        let (offset, len_before) = (self.extent.end, out.len());
-        Frame::encode(out, self.segment, offset, &table, batch);
-        producers.record(batch, offset, now);
+        let place = Place::of(labels.first().copied(), self.extent.end, content.records());
+        for (index, batch) in content.batches().enumerate() {
+            self.write(batch, labels.get(index).copied(), &std::mem::take(&mut table), out, now);
+        }
+        Ok((place, Verdict::New))
+    }
+
+    fn write(&mut self, batch: &Batch, label: Option<Label>, table: &[u8], out: &mut BytesMut, now: Instant) {
+        let offset = self.extent.end;
+        let len_before = out.len();
+        Frame::encode_labelled(out, self.segment.id, offset, label, table, batch);
+        self.producers.as_mut().expect("it has judged the batch").record(batch, label, offset, now);
         self.extent = Extent {
             end: offset + batch.span().into(),
             bytes: self.extent.bytes + (out.len() - len_before) as u64,
             max_timestamp: self.extent.max_timestamp.max(batch.max_timestamp()),
         };
-        Ok((offset, Verdict::New))
     }
 }

@@ -75,7 +75,12 @@ impl Node {
         segment: SegmentRef,
         batch: Batch,
     ) -> impl Future<Output = Result<(u64, bool), ErrorKind>> + use<> {
-        let produce = Produce { range: segment.range, segment: segment.id, batch, numbering: Numbering::Consecutive };
+        let produce = Produce {
+            range: segment.range,
+            segment: segment.id,
+            content: Content::Unlabelled(batch),
+            numbering: Numbering::Consecutive,
+        };
         self.primary.append(produce).map(|it| it.map(|it| (it.offset.0, it.duplicate)).map_err(|error| error.kind()))
     }
 
@@ -97,6 +102,7 @@ impl Node {
 fn assignment(segment: SegmentRef) -> Assignment {
     let replicas = [1, 2, 3].map(NodeId).into();
     Assignment {
+        partition_bases: None,
         segment,
         replicas,
         predecessor: None,

@@ -4,14 +4,14 @@ use futures::{StreamExt, stream};
 use rangelog_protocol::{
     NodeId, Offset, Result, SegmentRef,
     peer::{
-        self, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply, FetchRequest,
-        LastTableRequest, SeekTimeRequest, SoughtReply, named,
+        self, Boundary, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply,
+        FetchRequest, LastTableRequest, SeekTimeRequest, SoughtReply, TallyReply, TallyRequest, named,
     },
 };
 use rangelog_runtime::Peers;
 
 use super::{Asked, Completion, Replica};
-use crate::store::{Health, Record};
+use crate::store::{Health, Record, Store};
 
 /// How many of one request's segments are copied at a time. They share syncs, and each holds one fetch in memory.
 const CONCURRENT_COPIES: usize = 64;
@@ -27,15 +27,19 @@ pub(super) fn register(peers: &Peers, replica: &Replica) {
     peers.handle(move |_, request| copy(copier.clone(), request));
 
     let store = replica.store.clone();
-    peers.handle(move |_, FetchRequest { segment, from, until, max_bytes, is_patient }| {
+    peers.handle(move |_, FetchRequest { segment, from, until, max_bytes, is_patient, partition }| {
         let (store, max_bytes) = (store.clone(), max_bytes.try_into().unwrap_or(usize::MAX));
         async move {
             let (segment, from, until) = (named(segment)?, Offset(from), Offset(until));
-            let read = Asked { segment, from, until, max_bytes, is_patient }.read(&store).await;
-            Ok(match read {
-                Ok((run, pause)) => {
-                    FetchReply { frames: run.bytes, failure: None, pause_micros: pause.as_micros() as u32 }
+            let read = match partition {
+                Some(partition) => store.read_partition(segment, partition, from, until, max_bytes).await,
+                None => {
+                    let asked = Asked { segment, from, until, max_bytes, is_patient };
+                    asked.read(&store).await.map(|(run, pause)| (run.bytes, pause))
                 }
+            };
+            Ok(match read {
+                Ok((frames, pause)) => FetchReply { frames, failure: None, pause_micros: pause.as_micros() as u32 },
                 Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
             })
         }
@@ -48,10 +52,30 @@ pub(super) fn register(peers: &Peers, replica: &Replica) {
     });
 
     let store = replica.store.clone();
-    peers.handle(move |_, request: SeekTimeRequest| {
-        let (store, from, until) = (store.clone(), Offset(request.from), Offset(request.until));
-        async move { Ok(sought(store.seek_time(named(request.segment)?, from, until, request.timestamp).await)) }
-    });
+    peers.handle(move |_, request| seek_time(store.clone(), request));
+
+    let store = replica.store.clone();
+    peers.handle(move |_, request| tally(store.clone(), request));
+}
+
+async fn seek_time(store: Store, request: SeekTimeRequest) -> Result<SoughtReply> {
+    let segment = named(request.segment)?;
+    let [from, until] = [request.from, request.until].map(Offset);
+    Ok(sought(match request.partition {
+        Some(partition) => store.seek_partition_time(segment, partition, from, until, request.timestamp).await,
+        None => store.seek_time(segment, from, until, request.timestamp).await,
+    }))
+}
+
+async fn tally(store: Store, request: TallyRequest) -> Result<TallyReply> {
+    Ok(match store.tally(named(request.segment)?, Offset(request.end)).await {
+        Ok(tally) => {
+            let (partitions, ends) = tally.ends.iter().map(|(partition, end)| (partition, end.0)).unzip();
+            let torn_from = tally.torn_from.map(|at| Boundary { offset: at.offset.0, bytes: at.position });
+            TallyReply { partitions, ends, torn_from, failure: None }
+        }
+        Err(error) => TallyReply { failure: Some(error.into()), ..TallyReply::default() },
+    })
 }
 
 /// An unknown copy reports only the part that it can still serve.

@@ -4,6 +4,7 @@
 //! copy costs the reader nothing while another is good.
 
 mod handlers;
+mod partitions;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use rangelog_protocol::{
 };
 use rangelog_runtime::{Peers, Runtime};
 
+pub use self::partitions::PartitionSpan;
 use self::sources::Sources;
 use crate::store::{Cursor, Need, Run, Store};
 
@@ -130,7 +132,8 @@ impl Replica {
             Err(error) => error,
             found => return found,
         };
-        let request = SeekTimeRequest { segment: Some(segment.into()), from: from.0, until: until.0, timestamp };
+        let request =
+            SeekTimeRequest { segment: Some(segment.into()), from: from.0, until: until.0, timestamp, partition: None };
         let found = self.sources.ask(sources, &request, local, sought).await;
         found.map_err(|error| error.context(format_args!("cannot search segment {} by time", segment.id)))
     }
@@ -154,8 +157,14 @@ impl Replica {
     async fn fetch(&self, asked: Asked, sources: &[NodeId], local: Error) -> Result<(Run, Duration)> {
         let Asked { segment, from, until, max_bytes, is_patient } = asked;
         let max_bytes = max_bytes as u64;
-        let request =
-            FetchRequest { segment: Some(segment.into()), from: from.0, until: until.0, max_bytes, is_patient };
+        let request = FetchRequest {
+            segment: Some(segment.into()),
+            from: from.0,
+            until: until.0,
+            max_bytes,
+            is_patient,
+            partition: None,
+        };
         let accept = |reply: FetchReply| match reply.failure {
             Some(failure) => Err(failure.into()),
             None => answering(segment, from, until, &reply.frames)

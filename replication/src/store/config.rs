@@ -36,7 +36,7 @@ impl Default for StoreConfig {
             journal_bytes: 128 << 20,
             bypass_bytes: 128 << 10,
             memory_bytes: 32 << 20,
-            index_bytes: 16 << 20,
+            index_bytes: 64 << 20,
             open_files: 256,
             read_bytes_per_second: 48 << 20,
             min_free_bytes: 512 << 20,

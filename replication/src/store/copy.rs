@@ -212,6 +212,14 @@ impl LocalCopy {
         Some(self.index.as_ref().map_or(chunk, |index| index.before(offset).max(chunk)))
     }
 
+    /// The frame of `len` bytes at `position`, if that is in memory.
+    pub fn recent_frame(&self, position: u64, len: usize) -> Option<Bytes> {
+        let after = self.recent.partition_point(|chunk| chunk.from.position <= position);
+        let chunk = &self.recent[after.checked_sub(1)?];
+        let start = (position - chunk.from.position) as usize;
+        (start + len <= chunk.bytes.len()).then(|| chunk.bytes.slice(start..start + len))
+    }
+
     /// Whole frames from memory, starting at `position`: all of one chunk, and more until there are `wanted` bytes.
     pub fn recent_from(&self, position: u64, wanted: usize) -> Vec<Bytes> {
         let first = self.recent.partition_point(|chunk| chunk.from.position <= position).saturating_sub(1);

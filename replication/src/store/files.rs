@@ -165,6 +165,21 @@ impl Files {
         Ok(read().or_else(|_| read()).unwrap_or_default().into())
     }
 
+    /// Appends to `out` the bytes at each position, of the given size. Where [`Files::read`] would give fewer, they are
+    /// made up with zeros, which are no frame.
+    pub fn read_extents(&self, segment: SegmentRef, extents: &[(u64, usize)], out: &mut Vec<u8>) -> io::Result<()> {
+        let file = self.open(segment)?;
+        for &(position, len) in extents {
+            let start = out.len();
+            out.resize(start + len, 0);
+            let mut read = |file: &Arc<dyn File>| file.read_at(&mut out[start..], HEADER_LEN + position).is_ok();
+            if !file.as_ref().is_some_and(|file| read(file) || read(file)) {
+                out[start..].fill(0);
+            }
+        }
+        Ok(())
+    }
+
     /// Whether the file begins as it should. It is opened afresh, to notice if its name is gone.
     pub fn has_header(&self, segment: SegmentRef) -> io::Result<bool> {
         self.open.lock().pop(&segment);

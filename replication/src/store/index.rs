@@ -1,4 +1,5 @@
-//! A sparse index of one copy: by offset, by time, and of the frames that carry a producer table.
+//! A sparse index of one copy: by offset, by time, and of the frames that carry a producer table. That of a
+//! labelled segment also knows its partitions.
 //!
 //! It describes a prefix of the segment's stream, which never changes, so an old index is merely short. That is why
 //! index files are never synced: one that is missing, stale or damaged costs a scan of what it does not cover.
@@ -8,6 +9,7 @@ use rangelog_protocol::{Offset, SegmentRef};
 use super::{
     copy::{Cursor, Run},
     envelope::Format,
+    partition_index::PartitionIndex,
     stored,
 };
 
@@ -15,6 +17,7 @@ use super::{
 pub(super) const SPAN_BYTES: u64 = 32 << 10;
 
 const FORMAT: Format = Format { magic: *b"RLINDEX\0", version: 1 };
+const LABELLED_FORMAT: Format = Format { magic: *b"RLPINDEX", version: 1 };
 
 #[derive(Clone, Debug)]
 pub(super) struct Index {
@@ -22,6 +25,7 @@ pub(super) struct Index {
     pub covered: Cursor,
     pub spans: Vec<Span>,
     pub tables: Vec<Offset>,
+    pub partitions: PartitionIndex,
     /// The position that its file covers.
     pub saved: u64,
     /// When it was last used, by the store's count of uses.
@@ -36,19 +40,36 @@ pub(super) struct Span {
 
 impl Index {
     pub fn new(segment: SegmentRef) -> Self {
-        Self { segment, covered: Cursor::start(segment), spans: Vec::new(), tables: Vec::new(), saved: 0, used: 0 }
+        Self {
+            segment,
+            covered: Cursor::start(segment),
+            spans: Vec::new(),
+            tables: Vec::new(),
+            partitions: PartitionIndex::default(),
+            saved: 0,
+            used: 0,
+        }
     }
 
     pub fn decode(segment: SegmentRef, file: &[u8]) -> Option<Self> {
-        stored::decode_index(FORMAT.unwrap(file).ok()?).ok().filter(|index| index.segment == segment)
+        let index = match LABELLED_FORMAT.unwrap(file) {
+            Ok(body) => stored::decode_labelled_index(body),
+            Err(_) => stored::decode_index(FORMAT.unwrap(file).ok()?),
+        };
+        index.ok().filter(|index| index.segment == segment)
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        FORMAT.wrap(&stored::encode_index(self))
+        if self.partitions.is_empty() {
+            FORMAT.wrap(&stored::encode_index(self))
+        } else {
+            LABELLED_FORMAT.wrap(&stored::encode_labelled_index(self))
+        }
     }
 
     pub fn memory(&self) -> usize {
-        size_of::<Self>() + self.spans.capacity() * size_of::<Span>() + self.tables.capacity() * size_of::<Offset>()
+        let sparse = self.spans.capacity() * size_of::<Span>() + self.tables.capacity() * size_of::<Offset>();
+        size_of::<Self>() + sparse + self.partitions.memory()
     }
 
     /// Takes in the frames of `run` that continue what is covered.
@@ -64,6 +85,7 @@ impl Index {
                 if !frame.table.is_empty() {
                     self.tables.push(at.offset);
                 }
+                self.partitions.push(at, frame);
                 self.covered = at.after(frame);
             }
             at = at.after(frame);

@@ -16,6 +16,8 @@ mod index;
 mod journal;
 mod own_files;
 mod pace;
+mod partition_index;
+mod partition_read;
 mod read;
 mod recovery;
 mod repair;

@@ -6,6 +6,7 @@
 use std::{io, sync::atomic::Ordering, time::Duration};
 
 use bytes::{Buf, Bytes};
+use futures::future::OptionFuture;
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result, SegmentRef,
     frame::{self, Frame, FrameError},
@@ -21,7 +22,7 @@ use super::{
 };
 
 /// No read returns more, unless its one frame is larger.
-const MAX_READ_BYTES: usize = 16 << 20;
+pub(super) const MAX_READ_BYTES: usize = 16 << 20;
 /// A frame that claims to be larger is damaged: no peer's message could have carried it.
 const MAX_FRAME_BYTES: usize = 2 * MAX_BATCH_BYTES;
 /// How much is read at a time to rebuild an index, or to verify a copy.
@@ -127,7 +128,7 @@ impl Store {
     }
 
     /// Where the copy's live records end, provided that this is not before `needed`.
-    fn reach(&self, segment: SegmentRef, needed: Offset) -> Result<Offset> {
+    pub(super) fn reach(&self, segment: SegmentRef, needed: Offset) -> Result<Offset> {
         let record = self.0.state.lock().live(segment).ok_or_else(|| absent(segment))?.record;
         let end = record.sealed.map_or(record.end.offset, |sealed| sealed.min(record.end.offset));
         if end >= needed {
@@ -157,11 +158,29 @@ impl Store {
     }
 
     /// Asks a question of the index, once it covers everything below `end`.
-    async fn with_index<T>(&self, segment: SegmentRef, end: Offset, ask: impl FnOnce(&Index) -> T) -> Result<T> {
-        // The index is built here and then handed over, so that a full cache cannot take it away half-done.
-        let loaded = match self.0.state.lock().index(segment) {
+    pub(super) async fn with_index<T>(
+        &self,
+        segment: SegmentRef,
+        end: Offset,
+        ask: impl FnOnce(&Index) -> T,
+    ) -> Result<T> {
+        // One that is a little behind, as that of a growing copy is after it was loaded, is extended where it is.
+        let behind = match self.0.state.lock().index(segment) {
             Some(index) if index.covered.offset >= end => return Ok(ask(index)),
-            partial => partial.cloned(),
+            partial => partial.map(|index| index.covered),
+        };
+        let next =
+            OptionFuture::from(behind.map(|covered| self.verify(segment, covered, SCAN_BYTES))).await.transpose()?;
+        // Any other is built here and then handed over, so that a full cache cannot take it away half-done.
+        let loaded = match self.0.state.lock().index(segment) {
+            Some(index) => {
+                next.iter().for_each(|run| index.extend(run));
+                if index.covered.offset >= end {
+                    return Ok(ask(index));
+                }
+                Some(index.clone())
+            }
+            None => None,
         };
         let mut index = match loaded {
             Some(index) => index,
@@ -209,7 +228,6 @@ impl Store {
         self.scan_counting(segment, at, wanted, &mut 0).await
     }
 
-    /// Adds to `fetched` what had to come from the disk, if there are writes that this may have held up.
     async fn scan_counting(&self, segment: SegmentRef, at: Cursor, wanted: usize, fetched: &mut u64) -> Result<Run> {
         let (file_end, worth_reading, recent) = {
             let mut state = self.0.state.lock();
@@ -223,18 +241,27 @@ impl Store {
             Some([only]) => Ok(Run::about(segment, at, only, wanted)),
             Some(parts) => Ok(Run::longest(segment, at, &parts.concat().into())),
             None => {
-                let counts = self.0.pace.lock().is_writing(Instant::now());
-                let read = move |files: &Files| {
-                    let so_far = || if counts { files.disk.fetched_by_thread() } else { 0 };
-                    let before = so_far();
-                    let run = read_frames(files, segment, at, worth_reading, file_end)?;
-                    Ok((run, so_far().saturating_sub(before)))
-                };
-                let (run, from_disk) = self.with_files(read).await?;
-                *fetched += from_disk;
-                Ok(run)
+                let read = move |files: &Files| read_frames(files, segment, at, worth_reading, file_end);
+                self.with_files_counting(fetched, read).await
             }
         }
+    }
+
+    /// Adds to `fetched` what had to come from the disk, if there are writes that this may have held up.
+    pub(super) async fn with_files_counting<T: Send + 'static>(
+        &self,
+        fetched: &mut u64,
+        read: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let counts = self.0.pace.lock().is_writing(Instant::now());
+        let counting = move |files: &Files| {
+            let so_far = || if counts { files.disk.fetched_by_thread() } else { 0 };
+            let before = so_far();
+            Ok((read(files)?, so_far().saturating_sub(before)))
+        };
+        let (found, from_disk) = self.with_files(counting).await?;
+        *fetched += from_disk;
+        Ok(found)
     }
 
     /// Guesses the boundary after the bad frame at `at`, from the lengths that it claims.
@@ -285,6 +312,6 @@ pub(super) fn absent(segment: SegmentRef) -> Error {
     ErrorKind::Unavailable.error(format!("this node has no copy of segment {}", segment.id))
 }
 
-fn damaged(segment: SegmentRef, offset: Offset) -> Error {
+pub(super) fn damaged(segment: SegmentRef, offset: Offset) -> Error {
     ErrorKind::Damaged.error(format!("this copy of segment {} is damaged at offset {offset}", segment.id))
 }

@@ -6,7 +6,7 @@
 use rangelog_protocol::{Offset, RangeId, SegmentId, SegmentRef};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{catalog, copy, index, journal};
+use super::{catalog, copy, index, journal, partition_index};
 
 /// The bytes passed their checksum, and yet are nothing that this release writes.
 #[derive(Debug, PartialEq, Eq)]
@@ -39,6 +39,15 @@ pub(super) fn encode_index(index: &index::Index) -> Vec<u8> {
 
 pub(super) fn decode_index(body: &[u8]) -> Result<index::Index, Undecodable> {
     decode::<Index>(body).map(Into::into)
+}
+
+pub(super) fn encode_labelled_index(index: &index::Index) -> Vec<u8> {
+    encode(&(Index::from(index), PartitionIndex::from(&index.partitions)))
+}
+
+pub(super) fn decode_labelled_index(body: &[u8]) -> Result<index::Index, Undecodable> {
+    let (index, partitions) = decode::<(Index, PartitionIndex)>(body)?;
+    Ok(index::Index { partitions: partitions.into(), ..index.into() })
 }
 
 /// Its numbers have a fixed width, so that the frames of every segment file start at the same place.
@@ -110,6 +119,21 @@ struct Index {
 #[derive(Serialize, Deserialize)]
 struct Span {
     from: Cursor,
+    max_timestamp: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PartitionIndex {
+    frames: Vec<(u32, Vec<IndexedFrame>)>,
+    parted: Vec<(Cursor, Option<u64>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct IndexedFrame {
+    at: Cursor,
+    len: u32,
+    records: u32,
+    offset: u64,
     max_timestamp: i64,
 }
 
@@ -246,8 +270,42 @@ impl From<Index> for index::Index {
             covered: stored.covered.into(),
             spans: stored.spans.into_iter().map(span).collect(),
             tables: stored.tables.into_iter().map(Offset).collect(),
+            partitions: partition_index::PartitionIndex::default(),
             used: 0,
         }
+    }
+}
+
+impl From<&partition_index::PartitionIndex> for PartitionIndex {
+    fn from(index: &partition_index::PartitionIndex) -> Self {
+        let frame = |&partition_index::Entry { at, len, records, offset, max_timestamp }| IndexedFrame {
+            at: at.into(),
+            len,
+            records,
+            offset: offset.0,
+            max_timestamp,
+        };
+        Self {
+            frames: index.frames.iter().map(|(&partition, its)| (partition, its.iter().map(frame).collect())).collect(),
+            parted: index.parted.iter().map(|parted| (parted.from.into(), parted.end.map(|end| end.0))).collect(),
+        }
+    }
+}
+
+impl From<PartitionIndex> for partition_index::PartitionIndex {
+    fn from(stored: PartitionIndex) -> Self {
+        let entry = |IndexedFrame { at, len, records, offset, max_timestamp }| partition_index::Entry {
+            at: at.into(),
+            len,
+            records,
+            offset: Offset(offset),
+            max_timestamp,
+        };
+        let parted =
+            |(from, end): (Cursor, Option<u64>)| partition_index::Parted { from: from.into(), end: end.map(Offset) };
+        let frames =
+            stored.frames.into_iter().map(|(partition, its)| (partition, its.into_iter().map(entry).collect()));
+        Self { frames: frames.collect(), parted: stored.parted.into_iter().map(parted).collect() }
     }
 }
 

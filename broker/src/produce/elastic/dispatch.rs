@@ -6,17 +6,17 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::join_all;
-use rangelog_cluster::Topic;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
     Error, ErrorKind, Result, TopicId,
-    batch::{Batch, Sequence},
-    elastic::{KeySpan, Lineage, Piece},
+    batch::Sequence,
+    elastic::{KeySpan, Piece},
 };
-use rangelog_replication::Numbering;
+use rangelog_replication::{Content, Numbering};
 
 use super::{Placed, keyed::Keyed};
 use crate::{
-    Broker,
+    Broker, Log,
     produce::delivery::{Delivery, Outcome},
     topics::{deleted, in_range},
 };
@@ -49,9 +49,14 @@ impl Dispatch {
         Self { broker, topic, keyed, stamp, stored: Vec::new(), consulted: BTreeSet::new(), is_new: false, doubt: None }
     }
 
-    /// The batch, as a range that takes all of it is to store it.
-    pub fn whole(&self) -> Batch {
-        self.stamped(self.keyed.batch.clone())
+    /// The batch, as the range `number` is to store it if that takes all of it.
+    pub async fn whole(&self, topic: &Topic, number: u32) -> Result<Content> {
+        let is_labelled = self.broker.cluster().metadata().labels(topic, number);
+        let content = match self.keyed.undivided(is_labelled) {
+            Some(content) => content,
+            None => self.divide(move |_| (number, is_labelled)).await?.swap_remove(0).1,
+        };
+        Ok(self.stamped(content))
     }
 
     pub fn is_done(&self) -> bool {
@@ -61,15 +66,16 @@ impl Dispatch {
     /// Takes the outcome of sending a range its part.
     pub fn note(&mut self, range: u32, span: KeySpan, outcome: Result<Outcome>) -> Result<()> {
         match outcome {
-            Ok(Outcome::Stored(appended)) => {
+            Ok(Outcome::Stored(appended, is_parted)) => {
                 self.is_new |= !appended.duplicate;
-                self.stored.push(Piece { range, span, offset: appended.offset });
+                self.stored.push(Piece { range, span, offset: appended.offset, is_parted });
             }
             Ok(Outcome::Earlier(pieces)) => {
                 self.consulted.insert(range);
                 self.stored.extend(pieces);
             }
             Ok(Outcome::Gone(doubt)) => self.doubt = self.doubt.take().or(doubt),
+            Ok(Outcome::Divided) => unreachable!("it was sent to a range"),
             Err(error) => {
                 if error.kind() == ErrorKind::OutcomeUnknown {
                     self.doubt = Some(error.clone());
@@ -82,12 +88,14 @@ impl Dispatch {
         Ok(())
     }
 
-    /// Each round either stores something, or has met a range that is sealed or has not been consulted before.
+    /// Each round either stores something, or has met a range that is sealed, has begun to label its segments, or has not
+    /// been consulted before.
     pub async fn run(&mut self) -> Result<()> {
         while !self.is_done() {
-            let topic = self.broker.cluster().metadata().topic_by_id(self.topic).cloned().ok_or_else(deleted)?;
+            let metadata = self.broker.cluster().metadata();
+            let topic = metadata.topic_by_id(self.topic).cloned().ok_or_else(deleted)?;
             let lineage = topic.lineage.clone().ok_or_else(deleted)?;
-            let parts = self.divide(&lineage).await?;
+            let parts = self.next_parts(metadata, topic.clone()).await?;
             let sent = parts.into_iter().map(async |(number, part)| (number, self.send(&topic, number, part).await));
             let mut round = Ok(());
             for (number, outcome) in join_all(sent).await {
@@ -98,23 +106,36 @@ impl Dispatch {
         Ok(())
     }
 
-    async fn divide(&self, lineage: &Arc<Lineage>) -> Result<Vec<(u32, Batch)>> {
+    async fn next_parts(&self, metadata: Arc<Metadata>, topic: Arc<Topic>) -> Result<Vec<(u32, Content)>> {
+        let lineage = topic.lineage.clone().ok_or_else(deleted)?;
         let first = lineage.route(self.keyed.hashes[0]);
-        if self.stored.is_empty() && lineage.get(first).is_some_and(|kin| self.keyed.lies_within(kin.span)) {
-            return Ok(vec![(first, self.keyed.batch.clone())]);
+        if self.stored.is_empty()
+            && lineage.get(first).is_some_and(|kin| self.keyed.lies_within(kin.span))
+            && let Some(content) = self.keyed.undivided(metadata.labels(&topic, first))
+        {
+            return Ok(vec![(first, content)]);
         }
-        let (keyed, lineage, stored) = (self.keyed.clone(), lineage.clone(), self.stored.clone());
-        self.broker.decoding(std::slice::from_ref(&self.keyed.batch), move || keyed.divide(&lineage, &stored)).await
+        let route = move |hash| {
+            let number = lineage.route(hash);
+            (number, metadata.labels(&topic, number))
+        };
+        self.divide(route).await
     }
 
-    fn send(&self, topic: &Topic, number: u32, part: Batch) -> impl Future<Output = Result<Outcome>> + use<> {
+    async fn divide(&self, route: impl Fn(u32) -> (u32, bool) + Send + 'static) -> Result<Vec<(u32, Content)>> {
+        let keyed = self.keyed.clone();
+        let stored = self.stored.clone();
+        self.broker.decoding(std::slice::from_ref(&self.keyed.batch), move || keyed.divide(route, &stored)).await
+    }
+
+    fn send(&self, topic: &Topic, number: u32, part: Content) -> impl Future<Output = Result<Outcome>> + use<> {
         let numbering = if self.consulted.contains(&number) { Numbering::Remainder } else { Numbering::Sparse };
-        Delivery::begin(self.broker.clone(), Arc::default(), topic.ranges[number], self.stamped(part), numbering)
-            .finish()
+        let log = Log::Range(topic.ranges[number]);
+        Delivery::begin(self.broker.clone(), Arc::default(), log, self.stamped(part), numbering).finish()
     }
 
-    fn stamped(&self, batch: Batch) -> Batch {
-        self.stamp.map(|stamp| batch.stamped(stamp)).unwrap_or(batch)
+    fn stamped(&self, content: Content) -> Content {
+        self.stamp.map(|stamp| content.stamped(stamp)).unwrap_or(content)
     }
 
     /// Only a batch of which nothing is stored may be said to be refused, unless no retry could ever complete it

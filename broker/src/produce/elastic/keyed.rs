@@ -5,10 +5,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, BatchBuilder},
-    elastic::{KeySpan, Lineage, Piece},
+    elastic::{KeySpan, Partitions, Piece},
     routing::key_hash,
     topic::MAX_BATCH_BYTES,
 };
+use rangelog_replication::{Content, Part};
 
 #[derive(Clone, Debug)]
 pub(super) struct Keyed {
@@ -16,16 +17,17 @@ pub(super) struct Keyed {
     pub hashes: Arc<[u32]>,
     /// What stands for the hash of a record without a key.
     pub keyless: u32,
+    partitions: Partitions,
     /// The smallest span that has all the hashes.
     extent: KeySpan,
 }
 
 impl Keyed {
-    pub fn of(batch: Batch, keyless: u32) -> Result<Self> {
+    pub fn of(batch: Batch, keyless: u32, partitions: Partitions) -> Result<Self> {
         let hashes = batch.records()?.map(|record| Ok(record?.1.key.map_or(keyless, |key| key_hash(&key))));
         let hashes: Arc<[u32]> = hashes.collect::<Result<_>>()?;
         let [first, last] = [hashes.iter().min(), hashes.iter().max()].map(|hash| *hash.unwrap_or(&keyless));
-        Ok(Self { batch, hashes, keyless, extent: KeySpan::between(first, last) })
+        Ok(Self { batch, hashes, keyless, partitions, extent: KeySpan::between(first, last) })
     }
 
     /// What it and its parts take in memory.
@@ -41,32 +43,59 @@ impl Keyed {
         pieces.iter().any(|piece| self.lies_within(piece.span)) || self.hashes.iter().all(|&hash| has(pieces, hash))
     }
 
-    /// A batch for each active range, of its records that are in none of the `stored` pieces.
-    pub fn divide(&self, lineage: &Lineage, stored: &[Piece]) -> Result<Vec<(u32, Batch)>> {
-        let mut builders = BTreeMap::new();
-        for (record, &hash) in self.batch.records()?.zip(&*self.hashes).filter(|(_, hash)| !has(stored, **hash)) {
-            builders.entry(lineage.route(hash)).or_insert_with(|| BatchBuilder::with_capacity(0)).push(&record?.1);
+    /// The batch as it is, if a range that takes all of it can store it so.
+    pub fn undivided(&self, is_labelled: bool) -> Option<Content> {
+        if !is_labelled {
+            return Some(Content::Unlabelled(self.batch.clone()));
         }
-        let (sequence, compression) = (self.batch.sequence(), self.batch.compression()?);
-        let parts =
-            builders.into_iter().map(|(number, builder)| match builder.finish_compressed(sequence, compression) {
-                part if part.bytes().len() <= MAX_BATCH_BYTES => Ok((number, part)),
-                _ => {
-                    Err(ErrorKind::RecordTooLarge
-                        .error("a part of the batch is too large once it is divided; send less"))
-                }
-            });
-        parts.collect()
+        let partition = self.partitions.of_hash(self.extent.first());
+        let only = || Content::Parted(vec![Part { partition, offset: None, batch: self.batch.clone() }]);
+        self.lies_within(self.partitions.span(partition)).then(only)
     }
 
-    /// `pieces` cover every record, and are in the order of their ranges.
-    pub fn positions(&self, mut pieces: Vec<Piece>) -> impl Iterator<Item = (u32, Offset)> {
-        self.hashes.iter().filter_map(move |&hash| {
-            let piece = pieces.iter_mut().find(|piece| piece.span.contains(hash))?;
-            let offset = piece.offset;
-            piece.offset = offset + 1;
-            Some((piece.range, offset))
-        })
+    /// For each range that `route` names, its records that are in none of the `stored` pieces. `route` also says whether
+    /// the range is labelled, and they are then parted by partition.
+    pub fn divide(&self, route: impl Fn(u32) -> (u32, bool), stored: &[Piece]) -> Result<Vec<(u32, Content)>> {
+        let mut ranges = BTreeMap::<u32, BTreeMap<Option<u32>, BatchBuilder>>::new();
+        for (record, &hash) in self.batch.records()?.zip(&*self.hashes).filter(|(_, hash)| !has(stored, **hash)) {
+            let (range, is_labelled) = route(hash);
+            let builder = ranges.entry(range).or_default().entry(is_labelled.then(|| self.partitions.of_hash(hash)));
+            builder.or_insert_with(|| BatchBuilder::with_capacity(0)).push(&record?.1);
+        }
+        ranges.into_iter().map(|(range, builders)| Ok((range, self.finish(builders)?))).collect()
+    }
+
+    fn finish(&self, mut builders: BTreeMap<Option<u32>, BatchBuilder>) -> Result<Content> {
+        let compression = self.batch.compression()?;
+        let finish = |builder: BatchBuilder| builder.finish_compressed(self.batch.sequence(), compression);
+        let part = |(partition, builder): (Option<u32>, _)| {
+            Some(Part { partition: partition?, offset: None, batch: finish(builder) })
+        };
+        let content = match builders.remove(&None) {
+            Some(builder) => Content::Unlabelled(finish(builder)),
+            None => Content::Parted(builders.into_iter().filter_map(part).collect()),
+        };
+        if content.batches().map(|batch| batch.bytes().len()).sum::<usize>() > MAX_BATCH_BYTES {
+            return Err(ErrorKind::RecordTooLarge.error("the batch is too large once it is divided; send less"));
+        }
+        Ok(content)
+    }
+
+    /// The range and the offset of each record. `pieces` cover them all, and are in the order of their ranges.
+    pub fn positions(&self, pieces: &[Piece]) -> Vec<(u32, Offset)> {
+        let place = |(index, &hash): (usize, &u32)| {
+            let piece =
+                pieces.iter().position(|piece| piece.span.contains(hash)).expect("the pieces cover every record");
+            (piece, pieces[piece].is_parted.then(|| self.partitions.of_hash(hash)), index)
+        };
+        let mut stored_order = Vec::from_iter(self.hashes.iter().enumerate().map(place));
+        stored_order.sort_unstable();
+        let mut positions = vec![(0, Offset(0)); stored_order.len()];
+        for records in stored_order.chunk_by(|one, next| one.0 == next.0) {
+            let Piece { range, offset, .. } = pieces[records[0].0];
+            (0..).zip(records).for_each(|(nth, &(.., index))| positions[index] = (range, offset + nth));
+        }
+        positions
     }
 }
 
@@ -80,23 +109,47 @@ mod tests {
 
     use super::*;
 
+    /// Records whose keys lie in these of four partitions. The even ones have the lower half of all hashes.
+    fn keyed<const N: usize>(in_partitions: [u32; N]) -> (Keyed, [Record; N]) {
+        let partitions = Partitions::new(4).unwrap();
+        let mut keys = (0..).map(|key: u32| key.to_string());
+        let records = in_partitions.map(|partition| {
+            let key = keys.find(|key| partitions.of_hash(key_hash(key.as_bytes())) == partition);
+            Record { key: key.map(Into::into), ..Record::default() }
+        });
+        (Keyed::of(Batch::of(&records, None), 0, partitions).unwrap(), records)
+    }
+
+    fn positions(keyed: &Keyed, pieces: &[Piece]) -> Vec<(u32, u64)> {
+        keyed.positions(pieces).into_iter().map(|(range, offset)| (range, offset.0)).collect()
+    }
+
     #[test]
     fn what_a_half_has_stored_is_left_out_and_each_record_is_found_where_it_went() {
         let [lower, _] = KeySpan::ALL.halves().unwrap();
-        let keys = |is_lower| {
-            (0..)
-                .map(|key: u32| key.to_string())
-                .filter(move |key| lower.contains(key_hash(key.as_bytes())) == is_lower)
-        };
-        let keys = keys(true).zip(keys(false)).take(2).flat_map(<[String; 2]>::from);
-        let records = Vec::from_iter(keys.map(|key| Record { key: Some(key.into()), ..Record::default() }));
-        let keyed = Keyed::of(Batch::of(&records, None), 0).unwrap();
-
-        let mut pieces = vec![Piece { range: 1, span: lower, offset: Offset(40) }];
+        let (keyed, records) = keyed([2, 3, 0, 1]);
+        let mut pieces = vec![Piece { range: 1, span: lower, offset: Offset(40), is_parted: false }];
         assert!(!keyed.is_covered_by(&pieces));
-        assert_eq!(keyed.divide(&Lineage::new(1), &pieces), Ok(vec![(0, Batch::of([&records[1], &records[3]], None))]));
-        pieces.push(Piece { range: 3, span: KeySpan::ALL, offset: Offset(0) });
-        let positions = Vec::from_iter(keyed.positions(pieces).map(|(range, offset)| (range, offset.0)));
-        assert_eq!(positions, [(1, 40), (3, 0), (1, 41), (3, 1)]);
+        let rest = Content::Unlabelled(Batch::of([&records[1], &records[3]], None));
+        assert_eq!(keyed.divide(|_| (3, false), &pieces), Ok(vec![(3, rest)]));
+        pieces.push(Piece { range: 3, span: KeySpan::ALL, offset: Offset(0), is_parted: false });
+        assert_eq!(positions(&keyed, &pieces), [(1, 40), (3, 0), (1, 41), (3, 1)]);
+    }
+
+    #[test]
+    fn a_labelled_range_gets_the_records_sorted_by_partition_and_otherwise_in_their_order() {
+        let (keyed, records) = keyed([3, 0, 3, 0]);
+        let part = |partition, at: [usize; 2]| Part {
+            partition,
+            offset: None,
+            batch: Batch::of(at.map(|it| &records[it]), None),
+        };
+        assert_eq!(keyed.undivided(true), None);
+        assert_eq!(
+            keyed.divide(|_| (0, true), &[]),
+            Ok(vec![(0, Content::Parted(vec![part(0, [1, 3]), part(3, [0, 2])]))])
+        );
+        let piece = Piece { range: 0, span: KeySpan::ALL, offset: Offset(10), is_parted: true };
+        assert_eq!(positions(&keyed, &[piece]), [(0, 12), (0, 10), (0, 13), (0, 11)]);
     }
 }

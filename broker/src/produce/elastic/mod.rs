@@ -1,4 +1,4 @@
-//! Producing to an elastic topic: a batch goes wherever its keys belong by the time that it is stored.
+//! Producing to an elastic topic by key: a batch goes wherever its keys belong by the time that it is stored.
 //!
 //! A client's batches for one [`Addressee`] are a *stream*. While they are addressed to an active range, they are
 //! pipelined to it as in any topic, and its primary sees a gap in their numbers. Any other batch is divided by key, so
@@ -9,6 +9,7 @@
 //! batch's acknowledgement for that of all before it.
 
 mod dispatch;
+mod divided;
 mod keyed;
 mod order;
 mod recall;
@@ -33,6 +34,7 @@ use rangelog_replication::Numbering;
 use rangelog_runtime::Sabotage;
 pub(crate) use recall::Recall;
 use rustc_hash::FxHashMap;
+pub(super) use succession::Precedent;
 use tokio::sync::oneshot;
 pub(crate) use traffic::Traffic;
 
@@ -42,6 +44,7 @@ use self::{
     order::{Order, Turn},
 };
 use super::{Delivery, LANES_KEPT, Session, check_size};
+use crate::Log;
 
 /// What a client sent a batch to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +53,7 @@ pub enum Addressee {
     Topic,
     /// A range, active or not, whose span has the batch's keys and this hash for its keyless records.
     Range(u32, u32),
-    /// One of the partitions that Kafka's clients see, whatever the batch's keys.
+    /// A partition whose batches cannot be labelled, whatever the batch's keys.
     Partition(u32),
 }
 
@@ -67,14 +70,9 @@ pub struct Placed {
 }
 
 impl Placed {
-    /// The range and the first offset, if they are all in one range.
-    pub fn whole(&self) -> Option<(u32, Offset)> {
-        if let [only] = self.pieces[..] { Some((only.range, only.offset)) } else { None }
-    }
-
     /// The range and the offset of each, in the batch's order.
-    pub fn positions(&self) -> impl Iterator<Item = (u32, Offset)> {
-        self.keyed.positions(self.pieces.clone())
+    pub fn positions(&self) -> Vec<(u32, Offset)> {
+        self.keyed.positions(&self.pieces)
     }
 }
 
@@ -118,11 +116,16 @@ impl Session {
         let next = sequence.map(|sequence| sequence.after(keyed.batch.span()));
         let stamp = topic.settings.stamps_records.then(|| broker.runtime().now_ms());
         let mut dispatch = Dispatch::new(broker.clone(), topic.id, keyed, sequence, stamp);
-        let direct = label.zip(kin.filter(|kin| kin.end.is_none())).map(|(number, kin)| {
-            let range = topic.ranges[number];
-            let lane = self.lane(range);
-            (number, kin.span, Delivery::begin(broker.clone(), lane, range, dispatch.whole(), Numbering::Consecutive))
-        });
+        let mut direct = None;
+        if let Some((number, kin)) = label.zip(kin.filter(|kin| kin.end.is_none())) {
+            let content = match dispatch.whole(topic, number).await {
+                Ok(content) => content,
+                Err(refusal) => return ready(Err(refusal)).boxed(),
+            };
+            let log = Log::Range(topic.ranges[number]);
+            let delivery = Delivery::begin(broker.clone(), self.lane(log), log, content, Numbering::Consecutive);
+            direct = Some((number, kin.span, delivery));
+        }
         let topic = topic.id;
         let (stream, (done, last)) = (self.stream(topic, label), oneshot::channel());
         let (order, earlier) = (stream.order.clone(), stream.last.replace(last));
@@ -143,9 +146,9 @@ impl Session {
                         return Err(dispatch.explain(order::out_of_turn()));
                     }
                     Turn::Unproven(sequence) if !broker.runtime().sabotaged(Sabotage::DivideUnproven) => {
-                        match Box::pin(broker.check_succession(topic, sequence)).await {
+                        match Box::pin(broker.precedent(topic, sequence, Precedent::Next)).await {
                             Err(refusal) if claim.as_ref().is_some_and(|claim| claim.overrules(&refusal)) => Ok(()),
-                            verdict => verdict,
+                            verdict => verdict.map(drop),
                         }
                     }
                     Turn::Unproven(_) | Turn::Granted => Ok(()),
@@ -163,14 +166,15 @@ impl Session {
             }
             dispatch.finish(outcome)
         };
-        placed.inspect(meter).boxed()
+        placed.inspect(|placed| meter(placed.is_ok())).boxed()
     }
 
     /// Refuses what is wrong in itself, and finds the batch's keys.
     async fn admit(&self, topic: &Topic, batch: Batch, keyless: u32, span: Option<KeySpan>) -> Result<Keyed> {
         check_size(topic, &batch)?;
         let work = batch.clone();
-        let keyed = self.broker.decoding(&[batch], move || Keyed::of(work, keyless)).await?;
+        let partitions = topic.settings.elasticity.partitions;
+        let keyed = self.broker.decoding(&[batch], move || Keyed::of(work, keyless, partitions)).await?;
         match span.filter(|&span| !keyed.lies_within(span)) {
             Some(span) => Err(ErrorKind::InvalidArgument
                 .error(format!("the batch has a hash outside its range's span, {span}; divide it by the routes"))),

@@ -20,7 +20,7 @@ use rangelog_replication::{Assignment, Predecessor, Primary};
 use rangelog_runtime::{Coalescer, Runtime};
 use tokio::time::timeout;
 
-use super::succession::{Answers, judge};
+use super::succession::{Answers, Precedent, judge};
 use crate::{Broker, duties::assignment, produce::delivery::PATIENCE, retry::Retry, topics::deleted};
 
 /// Covers a primary's own round trip to its followers.
@@ -37,8 +37,9 @@ type Found = Arc<BTreeMap<(RangeId, i64), Option<NewestBatch>>>;
 pub(crate) struct Recall(Coalescer<Wanted, Found>);
 
 impl Broker {
-    /// Succeeds only if the batch numbered before `sequence` is wholly stored. It waits through failovers.
-    pub(super) async fn check_succession(&self, topic: TopicId, sequence: Sequence) -> Result<()> {
+    /// Succeeds only if the batch numbered before `sequence` is wholly stored. It waits through failovers, and for
+    /// every range unless the answers so far amount to `enough`.
+    pub(super) async fn precedent(&self, topic: TopicId, sequence: Sequence, enough: Precedent) -> Result<Precedent> {
         let mut retry = Retry::within(PATIENCE, self.cluster());
         loop {
             let metadata = self.cluster().metadata();
@@ -52,7 +53,7 @@ impl Broker {
                 answers.extend(recalled.into_iter().filter_map(number_of));
                 let verdict = judge(sequence, &answers);
                 // Proof needs no word from the other ranges, so one that is down holds up only those who wrote to it.
-                if verdict.is_ok() || unheard.is_empty() {
+                if verdict.as_ref().is_ok_and(|&found| found >= enough) || unheard.is_empty() {
                     return verdict;
                 }
             }

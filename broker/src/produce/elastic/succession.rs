@@ -13,8 +13,17 @@ use super::order::out_of_turn;
 /// The answers of some of a topic's active ranges, by number.
 pub(super) type Answers = BTreeMap<u32, Option<NewestBatch>>;
 
+/// Why a batch may be sent. More answers can only make it greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::produce) enum Precedent {
+    /// It is its producer's first, or the one before it is wholly stored.
+    Next,
+    /// A part of it, or of a later one, is stored.
+    Retry,
+}
+
 /// Whether the batch may be sent. More answers can turn a refusal into consent, and never the reverse.
-pub(super) fn judge(sequence: Sequence, answers: &Answers) -> Result<()> {
+pub(super) fn judge(sequence: Sequence, answers: &Answers) -> Result<Precedent> {
     let known = || answers.iter().filter_map(|(&number, newest)| Some((number, newest.as_ref()?)));
     // Both children of a split tell of their parent's part, which must count once.
     let mut batches = BTreeMap::<i32, BTreeMap<u32, u32>>::new();
@@ -22,12 +31,14 @@ pub(super) fn judge(sequence: Sequence, answers: &Answers) -> Result<()> {
         let parts = newest.parts.iter().map(|part| (part.ancestor.unwrap_or(number), part.records));
         batches.entry(newest.first).or_default().extend(parts);
     }
-    let is_proof = |(&first, parts): (&i32, &BTreeMap<u32, u32>)| {
-        let stored = Sequence { first, ..sequence };
-        stored.follows(sequence.first) || stored == sequence || stored.after(parts.values().sum()) == sequence
-    };
-    if batches.iter().any(is_proof) {
-        return Ok(());
+    let stored = |first| Sequence { first, ..sequence };
+    if batches.keys().any(|&first| first == sequence.first || stored(first).follows(sequence.first)) {
+        return Ok(Precedent::Retry);
+    }
+    if sequence.first == 0
+        || batches.iter().any(|(&first, parts)| stored(first).after(parts.values().sum()) == sequence)
+    {
+        return Ok(Precedent::Next);
     }
     if known().any(|(_, newest)| newest.epoch > i32::from(sequence.epoch)) {
         return Err(ErrorKind::ProducerFenced.error(format!("a later epoch has replaced {}", sequence.epoch)));
@@ -54,29 +65,29 @@ mod tests {
         NewestBatch { epoch: 1, first, parts, is_idle: false }
     }
 
-    fn verdict<const N: usize>(sequence: Sequence, answers: [NewestBatch; N]) -> Result<(), ErrorKind> {
+    fn verdict<const N: usize>(sequence: Sequence, answers: [NewestBatch; N]) -> Result<Precedent, ErrorKind> {
         judge(sequence, &(1..).zip(answers.map(Some)).chain([(99, None)]).collect()).map_err(|error| error.kind())
     }
 
     #[test]
     fn a_batch_goes_once_the_parts_of_the_one_before_it_add_up() {
         let part = |first, records| newest(first, &[(None, records)]);
-        assert_eq!(verdict(TENTH, [part(4, 2), part(0, 4), part(4, 4)]), Ok(()));
+        assert_eq!(verdict(TENTH, [part(4, 2), part(0, 4), part(4, 4)]), Ok(Precedent::Next));
         assert_eq!(verdict(TENTH, [part(4, 2), part(0, 4), newest(4, &[])]), Err(ErrorKind::Unavailable));
         assert_eq!(verdict(TENTH, [part(0, 4)]), Err(ErrorKind::Unavailable));
-        assert_eq!(verdict(TENTH, [part(i32::MAX, 5), part(i32::MAX, 6)]), Ok(()));
+        assert_eq!(verdict(TENTH, [part(i32::MAX, 5), part(i32::MAX, 6)]), Ok(Precedent::Next));
     }
 
     #[test]
     fn a_part_that_two_children_have_inherited_counts_once() {
         let inherited = || newest(4, &[(Some(0), 3)]);
         assert_eq!(verdict(TENTH, [inherited(), inherited()]), Err(ErrorKind::Unavailable));
-        assert_eq!(verdict(TENTH, [inherited(), newest(4, &[(Some(0), 3), (None, 3)])]), Ok(()));
+        assert_eq!(verdict(TENTH, [inherited(), newest(4, &[(Some(0), 3), (None, 3)])]), Ok(Precedent::Next));
     }
 
     #[test]
     fn a_retry_goes_though_the_batch_before_it_is_forgotten() {
-        assert_eq!([10, 14].map(|first| verdict(TENTH, [newest(first, &[])])), [Ok(()), Ok(())]);
+        assert_eq!([10, 14].map(|first| verdict(TENTH, [newest(first, &[])])), [Ok(Precedent::Retry); 2]);
     }
 
     #[test]
@@ -90,6 +101,6 @@ mod tests {
         let idle = |records| NewestBatch { is_idle: true, ..newest(4, &[(None, records)]) };
         assert_eq!(verdict(TENTH, []), Err(ErrorKind::UnknownProducer));
         assert_eq!(verdict(TENTH, [idle(2)]), Err(ErrorKind::UnknownProducer));
-        assert_eq!(verdict(TENTH, [idle(2), idle(4)]), Ok(()));
+        assert_eq!(verdict(TENTH, [idle(2), idle(4)]), Ok(Precedent::Next));
     }
 }

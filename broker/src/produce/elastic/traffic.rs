@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     TopicId,
+    batch::Batch,
     peer::{TopicTraffic, TrafficReply, TrafficRequest},
 };
 use rangelog_runtime::Peers;
@@ -30,19 +31,26 @@ impl Traffic {
     }
 
     pub(super) fn count(&self, topic: &Topic, Keyed { batch, hashes, keyless, .. }: &Keyed) {
-        if !topic.follows_load() {
-            return;
-        }
-        let (partitions, each) = (topic.settings.elasticity.partitions, batch.bytes().len().div_ceil(hashes.len()));
-        let (none, mut counts) = (|| vec![0; partitions.count() as usize], self.0.lock());
-        let traffic = counts.1.entry(topic.id).or_insert_with(|| TopicTraffic {
-            topic: topic.id.0,
-            keyed: none(),
-            keyless: none(),
+        let partitions = topic.settings.elasticity.partitions;
+        let each = batch.bytes().len().div_ceil(hashes.len());
+        self.update(topic, |traffic| {
+            for hash in hashes.iter() {
+                let bytes = if hash == keyless { &mut traffic.keyless } else { &mut traffic.keyed };
+                bytes[partitions.of_hash(*hash) as usize] += each as u64;
+            }
         });
-        for hash in hashes.iter() {
-            let bytes = if hash == keyless { &mut traffic.keyless } else { &mut traffic.keyed };
-            bytes[partitions.of_hash(*hash) as usize] += each as u64;
+    }
+
+    /// What is sent to a partition stays there, as a key's records do.
+    pub(in crate::produce) fn count_partition(&self, topic: &Topic, partition: u32, batch: &Batch) {
+        self.update(topic, |traffic| traffic.keyed[partition as usize] += batch.bytes().len() as u64);
+    }
+
+    fn update(&self, topic: &Topic, add: impl FnOnce(&mut TopicTraffic)) {
+        if topic.follows_load() {
+            let none = || vec![0; topic.settings.elasticity.partitions.count() as usize];
+            let first = || TopicTraffic { topic: topic.id.0, keyed: none(), keyless: none() };
+            add(self.0.lock().1.entry(topic.id).or_insert_with(first));
         }
     }
 }

@@ -1,13 +1,17 @@
-//! A read of ranges of any topics, with a limit for each and a least amount to wait for: what Kafka's Fetch asks.
+//! A read of [logs](Log) of any topics, with a limit for each and a least amount to wait for: what Kafka's Fetch asks.
 //!
-//! Promise (R9): a range comes back with no records and its end at the reader's position only after a probe sent after
+//! Promise (R9): a log comes back with no records and its end at the reader's position only after a probe sent after
 //! the request arrived. One whose end cannot be confirmed fails alone, and delays the others by [`GRACE`] at most.
 //! Nothing is said of a range that is [`Quiet`] and stays so.
 
 mod quiet;
 mod share;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{
     FutureExt, StreamExt,
@@ -28,7 +32,7 @@ use super::{
     position::Need,
 };
 use crate::{
-    Broker,
+    Broker, Log,
     horizon::{Signal, Watch},
     retry::Retry,
 };
@@ -39,7 +43,7 @@ const GRACE: Duration = Duration::from_millis(500);
 /// What to gather.
 pub struct Gather<'a> {
     /// Earlier ones have first claim on `max_bytes`.
-    pub ranges: &'a [Wanted],
+    pub logs: &'a [Wanted],
     /// More ranges that are wanted, which cost nothing unless they change.
     pub quiet: Option<&'a mut Quiet>,
     /// How much is worth an answer before `wait` is over.
@@ -50,60 +54,60 @@ pub struct Gather<'a> {
     pub wait: Duration,
 }
 
-/// One range of a [`Gather`].
+/// One log of a [`Gather`].
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
-    /// The range.
-    pub range: RangeId,
+    /// The log.
+    pub log: Log,
     /// The first offset wanted.
     pub from: Offset,
-    /// How much of this range to return.
+    /// How much of this log to return.
     pub max_bytes: usize,
-    /// Whether to add it to [`Gather::quiet`] if there is nothing to read.
-    pub may_go_quiet: bool,
 }
 
 /// What was gathered.
 #[derive(Debug)]
 pub struct Gathered {
-    /// One for each range of the request.
-    pub ranges: Vec<Result<Found>>,
+    /// One for each log of the request.
+    pub logs: Vec<Result<Found>>,
     /// The quiet ranges that changed meanwhile.
     pub woken: Vec<(RangeId, Result<Found>)>,
-    /// The first range that has records, and was left no room for any.
-    pub passed_over: Option<RangeId>,
+    /// The first log that has records, and was left no room for any.
+    pub passed_over: Option<Log>,
 }
 
-/// What was gathered of one range.
+/// What was gathered of one log.
 #[derive(Clone, Debug)]
 pub struct Found {
     /// Whole batches, so the first may begin before the position.
     pub batches: Vec<Batch>,
-    /// How far the range is known to be committed: never before the position, or the end of the batches.
+    /// How far the log is known to be committed: never before the position, or the end of the batches.
     pub end: Offset,
 }
 
 impl Broker {
-    /// Reads from any number of ranges.
+    /// Reads from any number of logs.
     pub async fn gather(&self, request: Gather<'_>) -> Gathered {
+        let metadata = self.cluster().metadata();
         let mut gathering = Gathering {
             broker: self,
-            shares: request.ranges.iter().copied().map(Share::new).collect(),
+            shares: request.logs.iter().map(|&wanted| Share::new(wanted, &metadata, &self.0.unlabelled)).collect(),
             quiet: request.quiet,
             signal: Arc::default(),
             watches: Vec::new(),
+            is_watching: false,
             room: request.max_bytes.min(self.read_memory().read_limit()).clamp(1, MAX_READ_BYTES),
             has_records: false,
             pauses: Pauses::default(),
             probes: FuturesUnordered::new(),
         };
         gathering.run(request.min_bytes, request.wait.min(MAX_WAIT)).await;
-        gathering.finish(request.ranges.len())
+        gathering.finish(request.logs.len())
     }
 }
 
 /// A primary's answers, each with the index of the share that asked.
-type Answers = Vec<(usize, Result<Mark>)>;
+type Answers = Vec<(usize, RangeId, Result<Mark>)>;
 
 struct Gathering<'a> {
     broker: &'a Broker,
@@ -113,6 +117,7 @@ struct Gathering<'a> {
     /// Raised by the watches, which cover all shares if the reader waits or will come back.
     signal: Arc<Signal>,
     watches: Vec<Watch>,
+    is_watching: bool,
     room: usize,
     has_records: bool,
     pauses: Pauses,
@@ -123,10 +128,8 @@ impl Gathering<'_> {
     async fn run(&mut self, min_bytes: usize, wait: Duration) {
         let broker = self.broker;
         let arrived = Instant::now();
-        let is_watching = (min_bytes > 0 && !wait.is_zero()) || self.quiet.is_some();
-        if is_watching {
-            self.watch(self.shares.iter().map(Share::range).collect());
-        }
+        self.is_watching = (min_bytes > 0 && !wait.is_zero()) || self.quiet.is_some();
+        self.watch(self.shares.iter().map(Share::range).collect());
         if let Some(quiet) = &mut self.quiet {
             self.shares.iter().for_each(|share| quiet.remove(share.range()));
         }
@@ -135,10 +138,9 @@ impl Gathering<'_> {
         loop {
             self.take_in_woken();
             let metadata = self.serve().await;
-            self.probe(&metadata, is_watching);
+            self.probe(&metadata);
             let now = Instant::now();
-            // What follows a sealed range is in others, which its reader must now ask for.
-            if self.has_enough(min_bytes) || self.shares.iter().any(|share| share.is_finished(&metadata)) {
+            if self.has_enough(min_bytes) {
                 due = due.min(now);
             }
             let in_doubt = self.shares.iter().filter(|share| share.is_in_doubt()).count();
@@ -155,7 +157,7 @@ impl Gathering<'_> {
             tokio::select! {
                 biased;
                 Some(answers) = self.probes.next() => {
-                    answers.into_iter().for_each(|(index, end)| self.shares[index].on_probed(end));
+                    answers.into_iter().for_each(|(index, range, end)| self.shares[index].on_probed(range, end));
                 }
                 () = self.signal.raised() => {}
                 Some(()) = OptionFuture::from(self.quiet.as_deref().map(Quiet::changed)) => {}
@@ -167,30 +169,37 @@ impl Gathering<'_> {
         }
     }
 
-    fn watch(&mut self, ranges: Vec<RangeId>) {
-        self.watches.push(self.broker.horizons().watch_with(self.signal.clone(), ranges));
+    fn watch(&mut self, mut ranges: Vec<RangeId>) {
+        if self.is_watching && !ranges.is_empty() {
+            // Neighbouring partitions often share a range.
+            ranges.sort_unstable();
+            ranges.dedup();
+            self.watches.push(self.broker.horizons().watch_with(self.signal.clone(), ranges));
+        }
     }
 
     /// Gives a share to each quiet range that has changed.
     fn take_in_woken(&mut self) {
         let woken = self.quiet.as_deref_mut().map(Quiet::take_changed).unwrap_or_default();
-        if !woken.is_empty() {
-            self.watch(woken.iter().map(|(wanted, _)| wanted.range).collect());
-            self.shares.extend(woken.into_iter().map(|(wanted, end)| Share::woken(wanted, end)));
-        }
+        let woken = Vec::from_iter(woken.into_iter().map(|(range, wanted, end)| Share::woken(wanted, range, end)));
+        self.watch(woken.iter().map(Share::range).collect());
+        self.shares.extend(woken);
     }
 
-    /// `named` is how many ranges the request had.
+    /// `named` is how many logs the request had.
     fn finish(mut self, named: usize) -> Gathered {
         let horizons = self.broker.horizons();
         if let Some(quiet) = &mut self.quiet {
             self.shares.iter().filter(|it| it.is_in_doubt()).for_each(|share| quiet.on_unconfirmed(share.range()));
-            self.shares.iter().filter_map(Share::caught_up).for_each(|(wanted, end)| quiet.add(wanted, end));
+            self.shares
+                .iter()
+                .filter_map(Share::caught_up)
+                .for_each(|(range, wanted, end)| quiet.add(range, wanted, end));
         }
-        let passed_over = self.shares.iter().find(|share| share.is_passed_over(horizons)).map(Share::range);
+        let passed_over = self.shares.iter().find(|share| share.is_passed_over(horizons)).map(Share::log);
         let woken = self.shares.drain(named..).map(|share| (share.range(), share.finish(horizons))).collect();
-        let ranges = self.shares.into_iter().map(|share| share.finish(horizons)).collect();
-        Gathered { ranges, woken, passed_over }
+        let logs = self.shares.into_iter().map(|share| share.finish(horizons)).collect();
+        Gathered { logs, woken, passed_over }
     }
 
     /// An error that will not pass is reported at once, and more is not waited for where it would not fit.
@@ -204,6 +213,7 @@ impl Gathering<'_> {
     /// Fetches what lies below the horizons, until there is no more or no room. Gives the metadata that it went by.
     async fn serve(&mut self) -> Arc<Metadata> {
         let (mut metadata, mut first_unserved) = (self.broker.cluster().metadata(), 0);
+        self.follow_partitions(&metadata).await;
         loop {
             let (mut spans, mut stale) = (Vec::new(), Vec::new());
             for (index, share) in self.shares.iter_mut().enumerate().skip(first_unserved) {
@@ -227,10 +237,26 @@ impl Gathering<'_> {
             }
             if !stale.is_empty() {
                 match self.broker.cluster().refresh().await {
-                    Ok(fresh) => metadata = fresh,
+                    Ok(fresh) => {
+                        metadata = fresh;
+                        self.follow_partitions(&metadata).await;
+                    }
                     Err(error) => stale.into_iter().for_each(|index| self.shares[index].fail(error.clone())),
                 }
             }
+        }
+    }
+
+    /// Moves the shares of partitions on to the ranges that now hold them, and finds how far they have come there.
+    async fn follow_partitions(&mut self, metadata: &Metadata) {
+        let moved = self.shares.iter_mut().filter_map(|share| share.follow(metadata)).collect();
+        self.watch(moved);
+        let ranges = BTreeSet::from_iter(self.shares.iter().filter(|share| share.is_partition()).map(Share::range));
+        if ranges.is_empty() {
+            return;
+        }
+        for (range, error) in self.broker.tally_horizons(metadata, ranges.into_iter()).await {
+            self.shares.iter_mut().filter(|share| share.range() == range).for_each(|share| share.on_untallied(&error));
         }
     }
 
@@ -240,16 +266,17 @@ impl Gathering<'_> {
         let limited = Vec::from_iter(spans.iter().map(|(index, span)| (span, size(*index))));
         let charging = if self.has_records { Charging::IfThereIsRoom } else { Charging::WaitForRoom };
         let fetched = self.broker.fetch_all(&limited, charging).await;
-        let is_short = fetched.iter().flatten().any(|fetched| fetched.batches.is_empty());
+        let is_short = fetched.iter().flatten().any(Fetched::found_no_room);
         for ((index, span), fetched) in spans.into_iter().zip(fetched) {
             match fetched {
-                Ok(Fetched { batches, pause, .. }) => {
+                Ok(Fetched { batches, gap_end, pause, .. }) => {
                     self.pauses.owe(pause);
+                    gap_end.into_iter().for_each(|end| self.shares[index].cross_gap(end, &self.broker.0.unlabelled));
                     batches.into_iter().for_each(|batch| self.offer(index, batch));
                 }
                 Err(error) => self.shares[index].fail(error.context(format_args!("offset {}", span.from))),
             }
-            self.shares[index].close_if_next_is_too_large(span.until, self.room);
+            self.shares[index].close_if_done_with(&span, self.room);
         }
         if is_short && self.has_records {
             self.room = 0;
@@ -268,7 +295,7 @@ impl Gathering<'_> {
     }
 
     /// Asks about every range whose end is unconfirmed, with one call to each primary.
-    fn probe(&mut self, metadata: &Metadata, watch: bool) {
+    fn probe(&mut self, metadata: &Metadata) {
         let mut asking: BTreeMap<RangeId, Vec<usize>> = BTreeMap::new();
         for (index, share) in self.shares.iter_mut().enumerate() {
             if share.begin_probe(metadata) {
@@ -279,10 +306,11 @@ impl Gathering<'_> {
             return;
         }
         let asking = Arc::new(asking);
-        for call in self.broker.0.prober.probe(metadata, asking.keys().copied(), watch) {
+        for call in self.broker.0.prober.probe(metadata, asking.keys().copied(), self.is_watching) {
             let asking = asking.clone();
             let answers = call.map(move |ends| {
-                let askers = ends.iter().flat_map(|(range, end)| asking[range].iter().map(|&it| (it, end.clone())));
+                let askers =
+                    ends.iter().flat_map(|(range, end)| asking[range].iter().map(|&it| (it, *range, end.clone())));
                 askers.collect()
             });
             self.probes.push(answers.boxed());

@@ -71,7 +71,7 @@ impl Quiet {
         if self.broker.readiness().is_err() {
             return self.take_all();
         }
-        let mut due = Vec::from_iter(self.take_changed().into_iter().map(|(wanted, _)| wanted.range));
+        let mut due = Vec::from_iter(self.take_changed().into_iter().map(|(range, ..)| range));
         let oldest = |(&primary, turns): (&NodeId, &BTreeMap<u64, RangeId>)| Some((*turns.values().next()?, primary));
         self.samples = self.by_primary.iter().filter_map(oldest).collect();
         due.extend(self.samples.keys());
@@ -92,7 +92,7 @@ impl Quiet {
     }
 
     /// Takes out the ranges that have changed, each with the end that was last confirmed.
-    pub(super) fn take_changed(&mut self) -> Vec<(Wanted, Mark)> {
+    pub(super) fn take_changed(&mut self) -> Vec<(RangeId, Wanted, Mark)> {
         let mut changed = self.signal.take_ranges();
         // Horizons follow the metadata a moment late, and do not move with a range's start.
         let metadata = self.broker.cluster().metadata();
@@ -100,18 +100,18 @@ impl Quiet {
             changed.extend(metadata.changed_ranges(&self.metadata));
             self.metadata = metadata;
         }
-        changed.into_iter().filter_map(|range| self.take(range)).map(|quiet| (quiet.wanted, quiet.end)).collect()
+        changed.into_iter().filter_map(|range| self.take(range).map(|quiet| (range, quiet.wanted, quiet.end))).collect()
     }
 
     /// Adds a range for which a probe has confirmed `end`, if there is still nothing to read. The caller must have
     /// watched it since before that probe: a primary stops its notifications once this node has no watch left.
-    pub(super) fn add(&mut self, wanted: Wanted, end: Mark) {
-        self.remove(wanted.range);
+    pub(super) fn add(&mut self, range: RangeId, wanted: Wanted, end: Mark) {
+        self.remove(range);
         // Armed before the look at the horizon, so that a commit in between is not missed.
-        let watch = self.broker.horizons().watch_with(self.signal.clone(), vec![wanted.range]);
-        let horizon = self.broker.horizons().get(wanted.range).unwrap_or_default();
+        let watch = self.broker.horizons().watch_with(self.signal.clone(), vec![range]);
+        let horizon = self.broker.horizons().get(range).unwrap_or_default();
         let metadata = self.broker.cluster().metadata();
-        let Some(range) = metadata.range(wanted.range) else { return };
+        let Some(range) = metadata.range(range) else { return };
         let Some(active) = range.active.as_ref().filter(|active| active.segment.id == end.segment) else { return };
         if locate(&metadata, range, horizon, wanted.from) != Location::AtHorizon {
             return;

@@ -1,20 +1,34 @@
-//! One range's share of a gather: what it has been given, and what is known of its end.
+//! One log's share of a gather: what it has been given, and what is known of its end.
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, batch::Batch};
+use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, TopicId, batch::Batch};
 
 use super::{Found, Wanted};
 use crate::{
+    Log,
     horizon::{Horizons, floor},
     read::{
-        locate::{Location, locate},
+        locate::{Location, Span, locate},
+        partition::{Head, Unlabelled, span_of},
         position::Need,
     },
     topics::deleted,
 };
 
+/// How many chunks without a record of its own a partition goes through in one gather. The next goes on from there.
+const MAX_CROSSINGS: u32 = 16;
+
 pub(super) struct Share {
     wanted: Wanted,
+    /// The range that has the log's end.
+    range: RangeId,
+    /// The log has no record between the wanted offset, or the last batch, and this one.
+    gap_end: Offset,
+    crossings: u32,
+    /// How far a partition was last seen to be committed.
+    head: Option<Head>,
+    /// Why that may be less than its range's horizon, if it may.
+    untallied: Option<Error>,
     batches: Vec<Batch>,
     bytes: usize,
     /// It has more records, for which there is no room.
@@ -35,17 +49,59 @@ enum End {
 }
 
 impl Share {
-    pub fn new(wanted: Wanted) -> Self {
-        Self { wanted, batches: Vec::new(), bytes: 0, is_full: false, end: End::Unasked, error: None }
+    pub fn new(wanted: Wanted, metadata: &Metadata, unlabelled: &Unlabelled) -> Self {
+        match wanted.log {
+            Log::Range(range) => Self::of(wanted, range, End::Unasked),
+            Log::Partition(..) => {
+                let range = wanted.log.newest_range(metadata).map(|range| range.id).unwrap_or_default();
+                Self { gap_end: unlabelled.past_gap(wanted.log, wanted.from), ..Self::of(wanted, range, End::Unasked) }
+            }
+        }
     }
 
     /// For a quiet range that has changed. If it has records, they are returned without the round trip of a probe.
-    pub fn woken(wanted: Wanted, end: Mark) -> Self {
-        Self { end: End::Watched(end), ..Self::new(wanted) }
+    pub fn woken(wanted: Wanted, range: RangeId, end: Mark) -> Self {
+        Self::of(wanted, range, End::Watched(end))
+    }
+
+    fn of(wanted: Wanted, range: RangeId, end: End) -> Self {
+        let gap_end = wanted.from;
+        Self {
+            wanted,
+            range,
+            gap_end,
+            crossings: 0,
+            head: None,
+            untallied: None,
+            batches: Vec::new(),
+            bytes: 0,
+            is_full: false,
+            end,
+            error: None,
+        }
+    }
+
+    pub fn log(&self) -> Log {
+        self.wanted.log
+    }
+
+    pub fn is_partition(&self) -> bool {
+        matches!(self.wanted.log, Log::Partition(..))
     }
 
     pub fn range(&self) -> RangeId {
-        self.wanted.range
+        self.range
+    }
+
+    /// Gives the log's newest range if that has changed. Nothing is known of the end there.
+    pub fn follow(&mut self, metadata: &Metadata) -> Option<RangeId> {
+        let newest = Some(self.wanted.log).filter(|_| self.is_partition())?.newest_range(metadata)?.id;
+        self.untallied = None;
+        (newest != self.range).then(|| {
+            self.range = newest;
+            self.end = End::Unasked;
+            newest
+        })
     }
 
     pub fn room(&self) -> usize {
@@ -58,10 +114,16 @@ impl Share {
     }
 
     fn next(&self) -> Offset {
-        self.batches.last().map_or(self.wanted.from, Batch::end_offset)
+        self.batches.last().map_or(self.wanted.from, Batch::end_offset).max(self.gap_end)
     }
 
     pub fn need(&mut self, metadata: &Metadata, horizons: &Horizons) -> Need {
+        if let Log::Partition(topic, number) = self.wanted.log {
+            return self.need_of_partition(metadata, horizons, topic, number).unwrap_or_else(|error| {
+                self.fail(error);
+                Need::Nothing
+            });
+        }
         if self.is_full || self.error.is_some() {
             return Need::Nothing;
         }
@@ -76,6 +138,50 @@ impl Share {
         Need::Nothing
     }
 
+    fn need_of_partition(
+        &mut self,
+        metadata: &Metadata,
+        horizons: &Horizons,
+        topic: TopicId,
+        number: u32,
+    ) -> Result<Need> {
+        let log = metadata.partition_log(topic, number).ok_or_else(deleted)?;
+        let head = Head::of(log, horizons);
+        self.head = head.or(self.head);
+        if self.is_full || self.error.is_some() {
+            return Ok(Need::Nothing);
+        }
+        let Some(head) = head else { return Ok(Need::FreshMetadata) };
+        if self.next() < log.floor() {
+            self.out_of_range(format!("is gone; the log begins at {}", log.start()));
+        } else if matches!(self.end, End::Confirmed(end) if end <= head.mark) && self.wanted.from > head.end {
+            self.out_of_range(format!("is past the end, {}", head.end));
+        } else {
+            let stretch = log.seek(self.next());
+            match span_of(metadata, log, stretch, head)? {
+                Some(span) => return Ok(Need::Fetch(span)),
+                None => self.gap_end = self.gap_end.max(stretch.from.min(head.end)),
+            }
+            self.untallied.take().map_or(Ok(()), Err)?;
+        }
+        Ok(Need::Nothing)
+    }
+
+    /// The partition has no record before `end`.
+    pub fn cross_gap(&mut self, end: Offset, unlabelled: &Unlabelled) {
+        if self.batches.is_empty() {
+            unlabelled.note_gap(self.wanted.log, self.wanted.from..end);
+        }
+        self.gap_end = end;
+        self.crossings += 1;
+        self.is_full |= self.crossings == MAX_CROSSINGS;
+    }
+
+    /// It cannot be told how far the partition has come in its active segment, though sealed ones can still be read.
+    pub fn on_untallied(&mut self, error: &Error) {
+        self.untallied = Some(error.clone());
+    }
+
     pub fn push(&mut self, batch: Batch) {
         self.bytes += batch.bytes().len();
         self.batches.push(batch);
@@ -85,15 +191,13 @@ impl Share {
         self.is_full = true;
     }
 
-    /// Takes the next batch to be as large as the last, rather than read it only to find that it does not fit.
-    pub fn close_if_next_is_too_large(&mut self, stored_until: Offset, total_room: usize) {
-        let is_too_large = |last: &Batch| last.bytes().len() > self.room().min(total_room);
-        self.is_full |= self.next() < stored_until && self.batches.last().is_some_and(is_too_large);
-    }
-
-    /// Whether it has come to the end of a range that has been split or merged.
-    pub fn is_finished(&self, metadata: &Metadata) -> bool {
-        metadata.range(self.range()).is_some_and(|range| range.active.is_none() && self.next() >= range.sealed_end())
+    /// Takes the next batch to be as large as the last, rather than read it only to find that it does not fit. Unlabelled
+    /// records are taken a chunk at a time, so that the partitions of one consumer keep in step and share each chunk.
+    pub fn close_if_done_with(&mut self, span: &Span, total_room: usize) {
+        let until = span.selection.map_or(span.until, |selection| selection.until);
+        let is_sifted = span.selection.is_some_and(|selection| selection.is_sifted());
+        let is_enough = |last: &Batch| is_sifted || last.bytes().len() > self.room().min(total_room);
+        self.is_full |= self.next() < until && self.batches.last().is_some_and(is_enough);
     }
 
     pub fn is_full(&self) -> bool {
@@ -116,10 +220,15 @@ impl Share {
         is_needed
     }
 
-    pub fn on_probed(&mut self, end: Result<Mark>) {
+    pub fn on_probed(&mut self, range: RangeId, end: Result<Mark>) {
+        if range != self.range {
+            return;
+        }
         self.end = end.as_ref().map_or(End::Unasked, |&end| End::Confirmed(end));
         match end {
-            Ok(end) if self.wanted.from > end.commit => self.out_of_range(format!("is past the end, {}", end.commit)),
+            Ok(end) if !self.is_partition() && self.wanted.from > end.commit => {
+                self.out_of_range(format!("is past the end, {}", end.commit))
+            }
             Ok(_) => {}
             Err(error) => self.fail(error),
         }
@@ -155,10 +264,14 @@ impl Share {
         is_unconfirmed && !self.is_full && !self.has_failed()
     }
 
-    /// What a [`Quiet`](super::Quiet) needs to know, if the range may go quiet and was found with nothing to read.
-    pub fn caught_up(&self) -> Option<(Wanted, Mark)> {
+    /// What a [`Quiet`](super::Quiet) needs to know, if it is a range and was found with nothing to read.
+    pub fn caught_up(&self) -> Option<(RangeId, Wanted, Mark)> {
         let End::Confirmed(end) = self.end else { return None };
-        (self.wanted.may_go_quiet && self.batches.is_empty() && self.error.is_none()).then_some((self.wanted, end))
+        (!self.is_partition() && self.batches.is_empty() && self.error.is_none()).then_some((
+            self.range,
+            self.wanted,
+            end,
+        ))
     }
 
     pub fn is_passed_over(&self, horizons: &Horizons) -> bool {
@@ -166,13 +279,20 @@ impl Share {
     }
 
     fn known_end(&self, horizons: &Horizons) -> Offset {
-        horizons.get(self.range()).unwrap_or_default().commit.max(self.next())
+        let end = match self.wanted.log {
+            Log::Range(range) => horizons.get(range).unwrap_or_default().commit,
+            Log::Partition(..) => self.head.map(|head| head.end).unwrap_or_default(),
+        };
+        end.max(self.next())
     }
 
     /// Records that were read before an error are returned, and the next read meets the error again.
     pub fn finish(self, horizons: &Horizons) -> Result<Found> {
         let end = self.known_end(horizons);
-        let says_something = end > self.wanted.from || matches!(self.end, End::Confirmed(_));
+        let is_confirmed = matches!(self.end, End::Confirmed(_));
+        // A reader that has only a gap ahead is at the end, and no batch will ever take it further.
+        let end = if is_confirmed && self.batches.is_empty() && self.next() == end { self.wanted.from } else { end };
+        let says_something = end > self.wanted.from || is_confirmed;
         match self.error {
             Some(error) if self.batches.is_empty() => Err(error),
             _ if says_something => Ok(Found { batches: self.batches, end }),

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 
 use rangelog_access::Need;
+use rangelog_broker::Log;
 use rangelog_cluster::{Metadata, Preference, Range};
 use rangelog_protocol::access::Permission;
 
@@ -79,8 +80,8 @@ fn every_partition(metadata: &Metadata) -> Vec<NamedPartitions> {
 /// The partition's range, if it is to get another primary.
 fn candidate<'a>(metadata: &'a Metadata, kind: i8, name: &str, index: i32) -> Result<&'a Range, Refusal> {
     let (topic, number) = find_partition(metadata, name, index)?;
-    // Any node leads a partition of an elastic topic equally well.
-    let range = metadata.range_of(topic, number).filter(|_| topic.lineage.is_none()).ok_or(Code::ElectionNotNeeded)?;
+    let range = Log::of_partition(topic, number).and_then(|log| log.newest_range(metadata));
+    let range = range.ok_or(Code::UnknownTopicOrPartition)?;
     match (kind, is_served(metadata, range), metadata.preference(range)) {
         (UNCLEAN, true, _) | (PREFERRED, true, Preference::Met) => Err(Code::ElectionNotNeeded.into()),
         (UNCLEAN, false, _) => Err(Code::EligibleLeadersNotAvailable.because(

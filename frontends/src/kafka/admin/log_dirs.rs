@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangelog_access::Need;
-use rangelog_broker::Broker;
+use rangelog_broker::{Broker, Log};
 use rangelog_cluster::{Metadata, Range, Topic};
 use rangelog_protocol::access::Permission;
 
@@ -66,14 +66,19 @@ pub(in crate::kafka) async fn describe(call: &Call, request: DescribeRequest) ->
 fn held_partitions(broker: &Broker, metadata: &Metadata, topic: &Topic) -> Vec<HeldPartition> {
     let mut partitions = BTreeMap::new();
     for range in topic.ranges.ids().filter_map(|range| metadata.range(range)) {
-        // A range of an elastic topic counts for the first of its partitions.
-        let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
-        let index =
-            kin.map_or(range.number, |kin| topic.settings.elasticity.partitions.of_hash(kin.span.first())) as i32;
-        for (bytes, offset_lag) in copies(broker, range) {
+        // A range of an elastic topic is shared evenly among its partitions.
+        let numbers = match topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number)) {
+            Some(kin) => topic.settings.elasticity.partitions.overlapping(kin.span).collect(),
+            None => vec![range.number],
+        };
+        let Some((bytes, offset_lag)) = copies(broker, range).reduce(|sum, it| (sum.0 + it.0, sum.1 + it.1)) else {
+            continue;
+        };
+        for &number in &numbers {
+            let index = number as i32;
             let held = partitions.entry(index).or_insert(HeldPartition { index, ..Default::default() });
-            held.bytes += bytes as i64;
-            held.offset_lag += offset_lag as i64;
+            held.bytes += bytes.div_ceil(numbers.len() as u64) as i64;
+            held.offset_lag += offset_lag.div_ceil(numbers.len() as u64) as i64;
         }
     }
     partitions.into_values().collect()
@@ -105,8 +110,8 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
             return Err(Code::LogDirNotFound);
         }
         let (topic, number) = find_partition(metadata, name, index).map_err(|refusal| refusal.code)?;
-        let is_here = topic.lineage.is_some()
-            || metadata.range_of(topic, number).is_some_and(|range| copies(broker, range).next().is_some());
+        let range = Log::of_partition(topic, number).and_then(|log| log.newest_range(metadata));
+        let is_here = range.is_some_and(|range| copies(broker, range).next().is_some());
         if is_here { Ok(()) } else { Err(Code::ReplicaNotAvailable) }
     };
     let mut topics = Vec::new();

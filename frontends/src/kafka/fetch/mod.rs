@@ -10,17 +10,14 @@ mod session;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use rangelog_protocol::RangeId;
+use rangelog_broker::Log;
 use tokio::time::Instant;
 
+pub(super) use self::cache::Sessions;
 use self::{
     cache::Lease,
-    read::{Limits, Row, read},
+    read::{Answer, Ask, Limits, Row, read},
     session::Session,
-};
-pub(super) use self::{
-    cache::Sessions,
-    read::{Answer, Ask},
 };
 use super::{
     Call,
@@ -80,8 +77,8 @@ messages! { Encode:
 /// What a connection remembers from one fetch to the next.
 #[derive(Default)]
 pub(super) struct History {
-    /// The first range that the last fetch had no room for.
-    passed_over: Option<RangeId>,
+    /// The first partition that the last fetch had no room for.
+    passed_over: Option<Log>,
     /// The sessions that it has opened, oldest first.
     opened: VecDeque<i32>,
 }

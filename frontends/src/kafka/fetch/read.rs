@@ -1,20 +1,22 @@
-//! Reads a fetch's partitions: finds them, gathers their ranges, and checks that the client may still have them.
+//! Reads a fetch's partitions: finds them, gathers their records, and checks that the client may still have them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_access::Need;
-use rangelog_broker::{Found, Gather, Gathered, Quiet, Wanted};
+use rangelog_broker::{Found, Gather, Gathered, Log, Quiet, Wanted};
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, Offset, RangeId, access::Permission, batch::Batch};
-use tokio::time::Instant;
+use rangelog_protocol::{Error, ErrorKind, Offset, access::Permission, batch::Batch};
+use tokio::time::{Instant, sleep};
 
 use super::{Key, Position, TopicKey, session::Session};
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
-    elastic::Scans,
-    names::{Name, Partition, View, log_start},
+    names::{Name, Partition, View},
 };
+
+/// Some clients ask again at once after any refusal, however final.
+const UNREADABLE_PAUSE: Duration = Duration::from_millis(500);
 
 /// What a fetch waits for, and how much it takes.
 #[derive(Clone, Copy)]
@@ -25,24 +27,32 @@ pub(super) struct Limits {
 }
 
 /// What is wanted of one partition.
-pub(in crate::kafka) struct Ask {
+pub(super) struct Ask {
     pub partition: Partition,
     pub from: u64,
     pub max_bytes: usize,
 }
 
 /// What one partition has to give.
-pub(in crate::kafka) struct Answer {
+pub(super) struct Answer {
     pub batches: Vec<Batch>,
     pub start: i64,
     pub end: i64,
 }
 
 impl Answer {
-    fn of(found: Result<Found, Error>, range: RangeId, metadata: &Metadata) -> Result<Self, Refusal> {
-        let Found { batches, end } = found?;
-        Ok(Self { batches, start: log_start(metadata, range), end: end.0 as i64 })
+    fn of(found: Result<Found, Error>, partition: &Partition, metadata: &Metadata) -> Result<Self, Refusal> {
+        match found {
+            Ok(Found { batches, end }) => Ok(Self { batches, start: partition.log_start(metadata), end: end.0 as i64 }),
+            Err(error) if is_unreadable(&error) => Err(Code::PolicyViolation.into()),
+            Err(error) => Err(error.into()),
+        }
     }
+}
+
+/// Whether a partition has come to a range that is narrower than it.
+fn is_unreadable(error: &Error) -> bool {
+    error.kind() == ErrorKind::InvalidArgument
 }
 
 pub(super) struct Row {
@@ -65,47 +75,39 @@ pub(super) async fn read(
         limits.min_bytes = 0;
     }
 
-    let answers = loop {
-        let scans = Scans::plan(&broker.cluster().metadata(), &asks);
-        let whole = |ask: &Ask| {
-            let range = ask.partition.range()?;
-            Some(Wanted { range, from: Offset(ask.from), max_bytes: ask.max_bytes, may_go_quiet: true })
-        };
-        let ranges = Vec::from_iter(asks.iter().filter_map(whole).chain(scans.wanted()));
-        // Earlier ranges have first claim on the room, and not every client takes turns by itself. A session does
-        // that for its partitions, but scans do not follow their order.
-        let first = call.fetches.passed_over.filter(|_| session.is_none() || scans.wanted().len() > 0);
-        let gathered = gather(call, ranges, first, limits, session.as_deref_mut().map(Session::quiet)).await;
-
-        let mut found = gathered.ranges;
-        let scanned = found.split_off(found.len() - scans.wanted().len());
-        for (range, woken) in gathered.woken {
-            let (key, ask) = session.as_deref_mut().expect("only a session has quiet ranges").on_woken(range);
-            refusals.push((key, None));
-            asks.push(ask);
-            found.push(woken);
+    let wanted = |ask: &Ask| Wanted { log: ask.partition.log(), from: Offset(ask.from), max_bytes: ask.max_bytes };
+    let logs = Vec::from_iter(asks.iter().map(wanted));
+    // Earlier partitions have first claim on the room, and not every client takes turns by itself. A session does.
+    let first = call.fetches.passed_over.filter(|_| session.is_none());
+    let gathered = gather(call, logs, first, limits, session.as_deref_mut().map(Session::quiet)).await;
+    let mut found = gathered.logs;
+    for (range, woken) in gathered.woken {
+        let (key, ask) = session.as_deref_mut().expect("only a session has quiet ranges").on_woken(range);
+        refusals.push((key, None));
+        asks.push(ask);
+        found.push(woken);
+    }
+    if let Some(at) = found.iter().position(|found| found.as_ref().is_err_and(is_unreadable)) {
+        if let Err(error) = &found[at]
+            && call.frontend.unreadable_warning.is_due()
+        {
+            tracing::warn!(topic = asks[at].partition.topic.name, "refused a Kafka client's fetch: {error}");
         }
-        if let Some(shown) = scans.show(&broker, scanned, limits.max_bytes).await {
-            let metadata = broker.cluster().metadata();
-            let mut found = found.into_iter();
-            let mut shown = shown.into_iter();
-            let answer = |ask: &Ask| match ask.partition.range() {
-                Some(range) => found.next().map(|found| Answer::of(found, range, &metadata)),
-                None => shown.next(),
-            };
-            break Vec::from_iter(asks.iter().filter_map(answer));
+        if call.held.is_empty() {
+            sleep(UNREADABLE_PAUSE).await;
         }
-    };
+    }
 
-    let mut answers = asks.into_iter().zip(answers);
+    let metadata = broker.cluster().metadata();
+    let mut answers = asks.into_iter().zip(found);
     let row = |(key, refusal)| {
         if let Some(code) = refusal {
             return Row { key, partition: None, answer: Err(code) };
         }
-        let (Ask { partition, .. }, answer) = answers.next().expect("every ask has an answer");
+        let (Ask { partition, .. }, found) = answers.next().expect("every ask has an answer");
         // The permission may have been revoked during the wait.
         let allowed = call.who.check_now(Need::Topic(Permission::Read, &partition.topic.name));
-        let answer = allowed.map_err(Refusal::from).and(answer);
+        let answer = allowed.map_err(Refusal::from).and(Answer::of(found, &partition, &metadata));
         let answer = answer.map_err(|refusal| refusal.for_client(call.version >= 6).code);
         Row { key, partition: Some(partition), answer }
     };
@@ -137,23 +139,21 @@ async fn find(call: &Call, wanted: Vec<(Key, Position)>) -> (Vec<(Key, Option<Co
     (refusals, asks)
 }
 
-/// Gives the first claim on the room to the range `first`, and to those after it.
+/// Gives the first claim on the room to `first`, and to those after it.
 async fn gather(
     call: &mut Call,
-    mut ranges: Vec<Wanted>,
-    first: Option<RangeId>,
+    mut logs: Vec<Wanted>,
+    first: Option<Log>,
     Limits { min_bytes, max_bytes, deadline }: Limits,
     quiet: Option<&mut Quiet>,
 ) -> Gathered {
-    let first = ranges.iter().position(|wanted| Some(wanted.range) == first).unwrap_or(0);
-    ranges.rotate_left(first);
-    // Those of an earlier try must go first, since a reader that holds memory may not wait for more.
-    call.held.clear();
+    let first = logs.iter().position(|wanted| Some(wanted.log) == first).unwrap_or(0);
+    logs.rotate_left(first);
     let wait = deadline.saturating_duration_since(Instant::now());
-    let mut gathered = call.broker().gather(Gather { ranges: &ranges, quiet, min_bytes, max_bytes, wait }).await;
+    let mut gathered = call.broker().gather(Gather { logs: &logs, quiet, min_bytes, max_bytes, wait }).await;
     call.fetches.passed_over = gathered.passed_over;
-    let all = gathered.ranges.iter().chain(gathered.woken.iter().map(|(_, found)| found));
+    let all = gathered.logs.iter().chain(gathered.woken.iter().map(|(_, found)| found));
     call.held.extend(all.flatten().flat_map(|found| found.batches.iter().cloned()));
-    gathered.ranges.rotate_right(first);
+    gathered.logs.rotate_right(first);
     gathered
 }

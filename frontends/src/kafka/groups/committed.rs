@@ -4,13 +4,10 @@
 //! owner or of fresh metadata. Any doubt is an error that the client retries. An error is given for the group and in
 //! every row, since some clients read only the one and some only the other.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use rangelog_cluster::Topic;
-use rangelog_delivery::{inherited_position, position_number};
+use rangelog_cluster::Metadata;
+use rangelog_delivery::{inherited_positions, position_number};
 use rangelog_protocol::{
     Offset, TopicId,
     access::Permission,
@@ -119,10 +116,14 @@ async fn fetch_group(
         ranges.extend(numbers.filter_map(|range| Some(ClassicRange { topic: id.ok()?, range })));
         ids.push(id);
     }
-    let found = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
-    let by_topic = found.chunk_by(|a, b| a.topic == b.topic);
-    let found =
-        Vec::from_iter(by_topic.flat_map(|it| by_partition(view.metadata.topic_by_id(TopicId(it[0].topic)), it)));
+    let stored = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
+    let asked = BTreeSet::from_iter(ids.iter().flatten().copied());
+    let mut found = Vec::new();
+    for of_topic in stored.chunk_by(|a, b| a.topic == b.topic) {
+        if asked.contains(&of_topic[0].topic) {
+            found.extend(by_partition(call, &view.metadata, of_topic).await?);
+        }
+    }
     let found = BTreeMap::from_iter(found.iter().map(|it| ((it.topic, it.range as i32), it)));
 
     let mut given = BTreeSet::new();
@@ -153,23 +154,38 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
         topics.push(FetchedTopic {
             name,
             id,
-            partitions: by_partition(Some(topic), positions).iter().map(row).collect(),
+            partitions: by_partition(call, &view.metadata, positions).await?.iter().map(row).collect(),
         });
     }
     Ok(topics)
 }
 
 /// A group's positions in one topic, with those in an elastic one put as Kafka's clients see them.
-fn by_partition(topic: Option<&Arc<Topic>>, positions: &[ClassicPosition]) -> Vec<ClassicPosition> {
-    let Some(topic) = topic.filter(|topic| topic.lineage.is_some()) else { return positions.to_vec() };
+async fn by_partition(
+    call: &Call,
+    metadata: &Metadata,
+    positions: &[ClassicPosition],
+) -> Result<Vec<ClassicPosition>, Code> {
+    let topic = metadata.topic_by_id(TopicId(positions[0].topic)).filter(|topic| topic.lineage.is_some());
+    let Some(topic) = topic else { return Ok(positions.to_vec()) };
     let stored = |number| positions.binary_search_by_key(&number, |it| it.range).ok().map(|at| &positions[at]);
-    let position = |range| match stored(position_number(topic, range)) {
-        Some(own) => Some(ClassicPosition { range, ..own.clone() }),
-        None => inherited_position(topic, range, |number| stored(number)?.offset?.try_into().ok().map(Offset)).map(
-            |offset| ClassicPosition { topic: topic.id.0, range, offset: Some(offset as i64), ..Default::default() },
-        ),
+    let offset_of = |position: &ClassicPosition| position.offset?.try_into().ok().map(Offset);
+    let own = |partition| stored(position_number(topic, partition));
+    let others = (0..partition_count(topic)).filter(|&partition| own(partition).is_none());
+    let inherited = inherited_positions(call.broker(), topic, others, |range| offset_of(stored(range)?)).await;
+    let inherited = inherited.map_err(|_| Code::CoordinatorLoadInProgress)?;
+
+    let position = |partition| {
+        let none = ClassicPosition { topic: topic.id.0, ..Default::default() };
+        let (position, offset) = match own(partition) {
+            Some(own) => (own.clone(), offset_of(own)),
+            None => (none, Some(inherited.get(partition)?)),
+        };
+        let log = metadata.partition_log(topic.id, partition)?;
+        let offset = offset.map(|offset| log.past_last_gap(offset).0 as i64).or(position.offset);
+        Some(ClassicPosition { range: partition, offset, ..position })
     };
-    (0..partition_count(topic)).filter_map(position).collect()
+    Ok((0..partition_count(topic)).filter_map(position).collect())
 }
 
 async fn positions(call: &Call, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {

@@ -21,7 +21,7 @@ use std::{
 use bytes::BytesMut;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Offset, RangeId, Result, SegmentId, SegmentRef, frame,
+    Error, ErrorKind, NodeId, Offset, RangeId, Result, SegmentId, SegmentRef,
     peer::{RecallRequest, Recalled},
 };
 use rangelog_runtime::{Peers, Runtime};
@@ -189,7 +189,7 @@ impl Pipeline {
         let mut requests = self.accumulator.take_round();
         // Stable, so each range keeps its order, and its frames come out in one piece.
         requests.sort_by_key(|request| request.produce.range);
-        self.buffer.reserve(requests.iter().map(|request| frame::HEADER_LEN + request.bytes()).sum());
+        self.buffer.reserve(requests.iter().map(Weighed::bytes).sum());
 
         let mut round = Vec::new();
         let mut requests = requests.into_iter().peekable();

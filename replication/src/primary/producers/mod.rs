@@ -3,40 +3,35 @@
 //! Invariant: the table is a function of the batches in the range up to some offset. It is stored in the stream, in
 //! front of a batch, so the table as of any sealed end is the last one stored before it plus the batches between.
 //!
-//! ```text
-//! version u8 | per producer: id i64, epoch i16, idle ms u32, count u32 | per batch:
-//!              first i32, span u32, digest u32, offset u64, inherited u8 | if so: range u32, first and last hash u32
-//! ```
-//!
-//! A range of an elastic topic starts with its parents' tables. An inherited entry says where that batch's records with
-//! keys in the ancestor's span are, and nothing about its others.
+//! A range of an elastic topic starts with its parents' tables. A producer that sends to partitions has an entry for
+//! each, which goes with its partition (E1). Any other inherited entry says where that batch's records with keys in the
+//! ancestor's span are, and nothing about its others.
 
+mod stored;
 #[cfg(test)]
 mod tests;
 
 use std::{cmp::min_by_key, collections::VecDeque, time::Duration};
 
-use bytes::{Buf, BufMut};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Compression, Sequence},
     checksum,
     elastic::{KeySpan, Piece},
+    frame::{Label, LabelKind},
     peer::{BatchPart, NewestBatch},
     topic::PRODUCER_EXPIRY,
 };
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
-const VERSION: u8 = 1;
+use super::content::Content;
+
 /// How many of a producer's latest batches are recognised, and so how many it may have in flight.
 pub const BATCHES_REMEMBERED: usize = 5;
 const MAX_PRODUCERS: usize = 32_768;
 /// Only merges can make a table this large. With the largest batch, it must fit a frame that can be read back.
 const MAX_STORED_BYTES: usize = 16 << 20;
-/// What a producer takes when stored, and the most that one of its batches does.
-const PRODUCER_BYTES: usize = 18;
-const WRITTEN_BYTES: usize = 33;
 /// The most recent producers are kept however long they are idle, since some clients never recover from being forgotten.
 const ALWAYS_KEPT: usize = 64;
 /// Beyond this many, those that have been idle longest make room, so that newcomers find some between two expiries.
@@ -58,15 +53,41 @@ pub enum Numbering {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     New,
-    /// It was sequenced before, at this offset.
-    Duplicate(Offset),
+    /// It was sequenced before.
+    Duplicate(Place),
     /// Ancestors have these parts of it. Whatever is left must be sent as a [`Numbering::Remainder`].
     Earlier(Vec<Piece>),
 }
 
+/// Where a batch stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Place {
+    /// What its producer is told: the offset in the partition that it was sent to, or else in the range.
+    pub offset: Offset,
+    /// It is safe once the range is committed up to here.
+    pub end: Offset,
+    /// Its records are sorted by partition.
+    pub is_parted: bool,
+}
+
+impl Place {
+    /// That of `records` from `offset` of the range on, the first of which has this label.
+    pub fn of(label: Option<Label>, offset: Offset, records: u32) -> Self {
+        Layout::of(label).place(offset, records)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct ProducerTable {
-    producers: FxHashMap<i64, Producer>,
+    producers: FxHashMap<Key, Producer>,
+}
+
+/// A series of sequence numbers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Key {
+    id: i64,
+    /// The partition of an elastic topic that the batches were sent to.
+    partition: Option<u32>,
 }
 
 struct Producer {
@@ -97,6 +118,44 @@ struct Written {
     offset: Offset,
     /// The ancestor that has it, unless it is in this range.
     origin: Option<(u32, KeySpan)>,
+    layout: Layout,
+}
+
+/// How a batch was stored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layout {
+    Unlabelled,
+    /// At this offset of the partition that it was sent to.
+    Whole(Offset),
+    Parted,
+}
+
+impl Layout {
+    fn of(label: Option<Label>) -> Self {
+        label.map_or(
+            Self::Unlabelled,
+            |it| if it.kind == LabelKind::Whole { Self::Whole(it.offset) } else { Self::Parted },
+        )
+    }
+
+    fn place(self, offset: Offset, records: u32) -> Place {
+        let told = if let Self::Whole(in_partition) = self { in_partition } else { offset };
+        Place { offset: told, end: offset + records.into(), is_parted: self == Self::Parted }
+    }
+}
+
+impl Written {
+    fn place(&self) -> Place {
+        let place = self.layout.place(self.offset, self.span);
+        // What an ancestor has is committed.
+        Place { end: if self.origin.is_some() { Offset(0) } else { place.end }, ..place }
+    }
+
+    /// Where its records are, if an ancestor has them and may have only some of the batch.
+    fn piece(&self) -> Option<Piece> {
+        let (range, span) = self.origin.filter(|_| !matches!(self.layout, Layout::Whole(_)))?;
+        Some(Piece { range, span, offset: self.offset, is_parted: self.layout == Layout::Parted })
+    }
 }
 
 impl Producer {
@@ -115,14 +174,15 @@ impl Producer {
 }
 
 impl ProducerTable {
-    /// Decides whether `batch` may be appended.
-    pub fn judge(&self, batch: &Batch, numbering: Numbering) -> Result<Verdict> {
-        let Some(sequence @ Sequence { producer: id, epoch, first }) = batch.sequence() else {
+    /// Decides whether `content` may be appended.
+    pub fn judge(&self, content: &Content, numbering: Numbering) -> Result<Verdict> {
+        let Some(sequence @ Sequence { producer: id, epoch, first }) = content.sequence() else {
             return Ok(Verdict::New);
         };
+        let partition = if let Content::Whole(partition, _) = *content { Some(partition) } else { None };
         let may_begin = first == 0 || numbering != Numbering::Consecutive;
         let refuse = |kind: ErrorKind, why: String| Err(kind.error(format!("producer {id}, sequence {first}: {why}")));
-        let Some(producer) = self.producers.get(&id) else {
+        let Some(producer) = self.producers.get(&Key { id, partition }) else {
             return if !may_begin {
                 refuse(ErrorKind::UnknownProducer, "the range has no earlier batch of it; begin again at 0".into())
             } else if self.producers.len() >= MAX_PRODUCERS {
@@ -142,19 +202,19 @@ impl ProducerTable {
             };
         }
         let parts = || producer.batches.iter().filter(|it| it.first == first);
-        let inherited =
-            parts().filter_map(|it| it.origin.map(|(range, span)| Piece { range, span, offset: it.offset }));
-        let earlier = Vec::from_iter(inherited);
+        let earlier = Vec::from_iter(parts().filter_map(Written::piece));
         if !earlier.is_empty() && numbering != Numbering::Remainder {
             return Ok(Verdict::Earlier(earlier));
         }
-        if let Some(written) = parts().find(|it| it.origin.is_none() && it.span == batch.span()) {
-            if written.digest != digest(batch) {
+        if let Some(written) = parts().find(|it| it.piece().is_none() && it.span == content.records()) {
+            // Parting reorders the records, so a retry that has crossed the change to labels cannot be compared.
+            let is_comparable = content.is_labelled() == (written.layout != Layout::Unlabelled);
+            if is_comparable && written.digest != content.batches().fold(0, digest) {
                 let why = "other records are stored under that number; a retry must have the same records, and \
                            cannot be recognised if the topic has gained ranges since";
                 return refuse(ErrorKind::OutOfSequence, why.into());
             }
-            return Ok(Verdict::Duplicate(written.offset));
+            return Ok(Verdict::Duplicate(written.place()));
         }
         let last = producer.batches.back().expect("a producer is recorded with a batch");
         let next = Sequence { first: last.first, ..sequence }.after(last.span).first;
@@ -171,7 +231,7 @@ impl ProducerTable {
 
     /// The last batch of a producer, with those of its parts that ancestors have, or this range below `commit`.
     pub fn newest(&self, id: i64, commit: Offset, now: Instant) -> Option<NewestBatch> {
-        let producer = self.producers.get(&id)?;
+        let producer = self.producers.get(&Key { id, partition: None })?;
         let first = producer.batches.back()?.first;
         let is_committed = |written: &&Written| written.origin.is_some() || written.offset < commit;
         let part = |it: &Written| BatchPart { ancestor: it.origin.map(|(number, _)| number), records: it.span };
@@ -183,15 +243,25 @@ impl ProducerTable {
         })
     }
 
-    /// Notes that `batch` stands at `offset`.
-    pub fn record(&mut self, batch: &Batch, offset: Offset, now: Instant) {
-        let Some(Sequence { producer, epoch, first }) = batch.sequence() else { return };
+    /// Notes that `batch` stands at `offset` of the range.
+    pub fn record(&mut self, batch: &Batch, label: Option<Label>, offset: Offset, now: Instant) {
+        let Some(Sequence { producer: id, epoch, first }) = batch.sequence() else { return };
+        let partition = label.filter(|label| label.kind == LabelKind::Whole).map(|label| label.partition);
         let idleness = Idleness { measured: now, idle: Duration::ZERO };
-        let producer = self.producers.entry(producer).or_insert(Producer::new(epoch, idleness));
+        let producer = self.producers.entry(Key { id, partition }).or_insert(Producer::new(epoch, idleness));
         if producer.epoch != epoch {
             producer.batches.clear();
         }
-        producer.batches.push_back(Written { first, span: batch.span(), digest: digest(batch), offset, origin: None });
+        let layout = Layout::of(label);
+        let is_same_batch =
+            |last: &&mut Written| last.first == first && last.origin.is_none() && layout == Layout::Parted;
+        if let Some(earlier_parts) = producer.batches.back_mut().filter(is_same_batch) {
+            earlier_parts.span += batch.span();
+            earlier_parts.digest = digest(earlier_parts.digest, batch);
+            return;
+        }
+        let digest = digest(0, batch);
+        producer.batches.push_back(Written { first, span: batch.span(), digest, offset, origin: None, layout });
         producer.forget_old_batches();
         producer.epoch = epoch;
         producer.idleness = idleness;
@@ -199,12 +269,12 @@ impl ProducerTable {
 
     /// Takes in what the table of an ancestor, which has this number and span, says of the keys in `own`.
     pub fn inherit(&mut self, own: KeySpan, ancestor: (u32, KeySpan), table: Self) {
-        for (id, Producer { epoch, idleness, mut batches }) in table.producers {
+        for (key, Producer { epoch, idleness, mut batches }) in table.producers {
             batches.retain_mut(|written| written.origin.get_or_insert(ancestor).1.overlaps(own));
-            if batches.is_empty() {
+            if batches.is_empty() || key.partition.is_some_and(|partition| !own.has_partition(partition)) {
                 continue;
             }
-            let producer = self.producers.entry(id).or_insert(Producer::new(epoch, idleness));
+            let producer = self.producers.entry(key).or_insert(Producer::new(epoch, idleness));
             if epoch < producer.epoch {
                 continue;
             } else if epoch > producer.epoch {
@@ -212,7 +282,7 @@ impl ProducerTable {
             }
             for written in batches {
                 if !producer.batches.iter().any(|it| (it.first, it.origin) == (written.first, written.origin)) {
-                    let sequence = Sequence { producer: id, epoch, first: written.first };
+                    let sequence = Sequence { producer: key.id, epoch, first: written.first };
                     let is_before = |it: &&Written| it.first == written.first || sequence.follows(it.first);
                     producer.batches.insert(producer.batches.iter().take_while(is_before).count(), written);
                 }
@@ -236,83 +306,35 @@ impl ProducerTable {
         if surplus == 0 {
             return;
         }
-        let idle = self.producers.iter().map(|(&id, producer)| (producer.idleness.at(now), id));
+        let idle = self.producers.iter().map(|(&key, producer)| (producer.idleness.at(now), key));
         let mut expired = Vec::from_iter(idle.filter(|&(idle, _)| idle >= limit));
         expired.sort_unstable();
-        for (_, id) in expired.iter().rev().take(surplus) {
-            self.producers.remove(id);
+        for (_, key) in expired.iter().rev().take(surplus) {
+            self.producers.remove(key);
         }
     }
 
     /// Refuses to go on with a table that is too large to store. Leaving producers out would store their retries twice.
     pub fn check_size(&self) -> Result<()> {
-        let sizes = self.producers.values().map(|producer| PRODUCER_BYTES + producer.batches.len() * WRITTEN_BYTES);
-        if sizes.sum::<usize>() <= MAX_STORED_BYTES {
+        if self.encoded_len() <= MAX_STORED_BYTES {
             return Ok(());
         }
         let why = "merges have left the range too many producers to remember; it goes on once some have been idle for \
                    five minutes";
         Err(ErrorKind::Overloaded.error(why))
     }
-
-    /// Never empty, so that a frame with a table of no producers differs from a frame with no table.
-    pub fn encode(&self, now: Instant) -> Vec<u8> {
-        let mut out = vec![VERSION];
-        for (&id, producer) in &self.producers {
-            out.put_i64_le(id);
-            out.put_i16_le(producer.epoch);
-            out.put_u32_le(producer.idleness.at(now).as_millis().try_into().unwrap_or(u32::MAX));
-            out.put_u32_le(producer.batches.len() as u32);
-            for written in &producer.batches {
-                out.put_i32_le(written.first);
-                out.put_u32_le(written.span);
-                out.put_u32_le(written.digest);
-                out.put_u64_le(written.offset.0);
-                out.put_u8(written.origin.is_some().into());
-                if let Some((range, span)) = written.origin {
-                    [range, span.first(), span.last()].into_iter().for_each(|field| out.put_u32_le(field));
-                }
-            }
-        }
-        out
-    }
-
-    /// Each producer resumes as idle as it was, so a clock that differs between nodes expires nobody early.
-    pub fn decode(mut bytes: &[u8], now: Instant) -> Result<Self> {
-        let unreadable =
-            || ErrorKind::Internal.error("a stored producer table is not in a format that this node reads");
-        if bytes.try_get_u8() != Ok(VERSION) {
-            return Err(unreadable());
-        }
-        let entries = std::iter::from_fn(|| bytes.has_remaining().then(|| decode_producer(&mut bytes, now)));
-        Ok(Self { producers: entries.collect::<Option<_>>().ok_or_else(unreadable)? })
-    }
 }
 
 /// Once a topic has gained ranges, a retry of a request is divided differently, and its number alone would pass other
-/// records for the stored ones. Timestamps are left out, since a node may have set them anew.
-fn digest(batch: &Batch) -> u32 {
+/// records for the stored ones. Timestamps are left out, since a node may have set them anew. The parts of a batch
+/// are taken in one after another.
+fn digest(so_far: u32, batch: &Batch) -> u32 {
     let is_divided = batch.sequence().is_some_and(|sequence| sequence.epoch == Sequence::DIVIDED_EPOCH);
     if !is_divided || batch.compression() != Ok(Compression::None) {
-        return 0;
+        return so_far;
     }
     let fields = batch.records().into_iter().flatten().flatten().flat_map(|(_, record)| [record.key, record.value]);
-    fields.fold(0, |digest, field| {
+    fields.fold(so_far, |digest, field| {
         checksum([digest, field.map_or(u32::MAX, |bytes| checksum(&bytes))].map(u32::to_le_bytes).as_flattened())
     })
-}
-
-fn decode_producer(bytes: &mut &[u8], now: Instant) -> Option<(i64, Producer)> {
-    let (id, epoch) = (bytes.try_get_i64_le().ok()?, bytes.try_get_i16_le().ok()?);
-    let idle = Duration::from_millis(bytes.try_get_u32_le().ok()?.into());
-    let count = bytes.try_get_u32_le().ok().filter(|&count| count > 0)?;
-    let batches = (0..count).map(|_| {
-        let (first, span) = (bytes.try_get_i32_le().ok()?, bytes.try_get_u32_le().ok()?);
-        let (digest, offset) = (bytes.try_get_u32_le().ok()?, Offset(bytes.try_get_u64_le().ok()?));
-        let (is_inherited, mut field) = (bytes.try_get_u8().ok()? != 0, || bytes.try_get_u32_le().ok());
-        let origin = if is_inherited { Some((field()?, KeySpan::between(field()?, field()?))) } else { None };
-        Some(Written { first, span, digest, offset, origin })
-    });
-    let batches = batches.collect::<Option<_>>()?;
-    Some((id, Producer { epoch, idleness: Idleness { measured: now, idle }, batches }))
 }

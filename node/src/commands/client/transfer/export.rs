@@ -1,6 +1,7 @@
 //! `rangelog topic export`. The file appears only once it is whole and durable.
 
 use std::{
+    collections::VecDeque,
     fs::File,
     io::{BufWriter, Write},
     path::{Path, PathBuf},
@@ -9,12 +10,12 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
-use rangelog_client::{Client, ErrorKind, Start, StoredRecord};
+use rangelog_client::{Client, ErrorKind, Run, Start, StoredRecord};
 use rangelog_protocol::{batch::BatchBuilder, topic::MAX_BATCH_BYTES};
 use serde_json::json;
 
 use super::{
-    file::Writer,
+    file::{Place, Writer},
     manifest::{Group, Manifest, SavedRange},
 };
 use crate::commands::{
@@ -80,7 +81,10 @@ async fn copy(
     let manifest = survey(client, topic).await?;
     let mut writer = Writer::begin(out, &manifest).with_context(&cannot_write)?;
     let (bar, mut line) = (progress::of_count(manifest.records(), "records"), Vec::new());
-    for (number, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(|run| (range.number, run))) {
+    for (range, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(move |run| (range, run))) {
+        let number = range.number;
+        let mut places =
+            manifest.places(range).then(|| Places { client, topic, range: number, runs: VecDeque::new(), left: 0 });
         let mut reader = client.reader(topic).range(number).start(Start::Offset(run.start)).open().await?;
         for offset in run.clone() {
             let found = reader.next().await?.filter(|record| record.offset == offset);
@@ -93,6 +97,11 @@ async fn copy(
                 "offset {offset} of range {number} is too large to be imported once inflated; to save the \
                  records without their offsets, use `rangelog consume --format json`"
             );
+            if let Some(places) = &mut places
+                && let Some(place) = places.begun_by(offset).await?
+            {
+                writer.place(place).with_context(&cannot_write)?;
+            }
             line.clear();
             json::write_plain(&mut line, topic, number, offset, &record)?;
             writer.line(&line).with_context(&cannot_write)?;
@@ -101,6 +110,32 @@ async fn copy(
     }
     writer.finish().with_context(&cannot_write)?;
     Ok(manifest)
+}
+
+/// Follows the records of a range, one by one, through their partitions.
+struct Places<'a> {
+    client: &'a Client,
+    topic: &'a str,
+    range: u32,
+    runs: VecDeque<Run>,
+    /// The records of the current run that are yet to come.
+    left: u32,
+}
+
+impl Places<'_> {
+    /// The place of the next record, which has this offset, unless it follows from that of the one before.
+    async fn begun_by(&mut self, offset: u64) -> anyhow::Result<Option<Place>> {
+        if let Some(left) = self.left.checked_sub(1) {
+            self.left = left;
+            return Ok(None);
+        }
+        if self.runs.is_empty() {
+            self.runs = self.client.runs(self.topic, self.range, offset).await?.into();
+        }
+        let Run { partition, offset, records } = self.runs.pop_front().context("the node named no partition")?;
+        self.left = records.saturating_sub(1);
+        Ok(Some(Place { partition, offset }))
+    }
 }
 
 async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
@@ -117,5 +152,9 @@ async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
     let groups = groups.try_collect().await?;
     let topic = client.describe_topic(name).await?;
     let ranges = topic.ranges.iter().map(SavedRange::of).collect::<Result<_, _>>().map_err(|why| anyhow!(why))?;
-    Ok(Manifest { topic: topic.name, replicas: topic.replicas, settings: topic.settings, ranges, groups })
+    // And partitions after ranges, so that none ends before its records in the file.
+    let is_elastic = topic.ranges.iter().any(|range| range.lineage.is_some());
+    let partitions = if is_elastic { client.partitions(name).await? } else { Vec::new() };
+    let partitions = partitions.into_iter().map(|partition| partition.start..partition.end).collect();
+    Ok(Manifest { topic: topic.name, replicas: topic.replicas, settings: topic.settings, ranges, partitions, groups })
 }

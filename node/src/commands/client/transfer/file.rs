@@ -6,6 +6,9 @@
 //! {"checksum":N}
 //! ```
 //!
+//! In an elastic topic, the line `{"partition":P,"offset":O}` says that the records after it are those of that partition
+//! from that offset on. A range that is narrower than a partition has no such lines.
+//!
 //! The manifest says which records follow, and the checksum chains through every line before it, so a file that is
 //! cut short or changed is always refused.
 
@@ -14,7 +17,7 @@ use std::io::{self, BufRead, Read, Write};
 use anyhow::{Context, bail, ensure};
 use rangelog_client::Record;
 use rangelog_protocol::{checksum, topic::MAX_BATCH_BYTES};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::manifest::{FirstManifest, Manifest};
@@ -31,6 +34,18 @@ struct Head<'a> {
     version: u64,
     #[serde(flatten)]
     manifest: &'a Manifest,
+}
+
+/// Where a record is in an elastic topic's partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Place {
+    pub partition: u32,
+    pub offset: u64,
+}
+
+impl Place {
+    const BEGINNING: &[u8] = br#"{"partition":"#;
 }
 
 fn chain(sum: u32, line: &[u8]) -> u32 {
@@ -55,6 +70,11 @@ impl<W: Write> Writer<W> {
         self.out.write_all(line)
     }
 
+    /// Says where the next record is.
+    pub fn place(&mut self, place: Place) -> io::Result<()> {
+        self.line((serde_json::to_string(&place)? + "\n").as_bytes())
+    }
+
     pub fn finish(mut self) -> io::Result<()> {
         writeln!(self.out, "{}", json!({ "checksum": self.sum }))?;
         self.out.flush()
@@ -66,11 +86,12 @@ pub(super) struct Reader<R> {
     line: Vec<u8>,
     number: u64,
     sum: u32,
+    next_place: Option<Place>,
 }
 
 impl<R: BufRead> Reader<R> {
     pub fn begin(input: R) -> anyhow::Result<(Self, Manifest)> {
-        let mut reader = Self { input, line: Vec::new(), number: 0, sum: 0 };
+        let mut reader = Self { input, line: Vec::new(), number: 0, sum: 0, next_place: None };
         let mut head: Map<String, Value> = serde_json::from_slice(reader.line()?).unwrap_or_default();
         let [format, version] = ["format", "version"].map(|key| head.remove(key).unwrap_or_default());
         ensure!(format == FORMAT, "`topic export` did not write it; for plain records, use `rangelog produce`");
@@ -82,8 +103,16 @@ impl<R: BufRead> Reader<R> {
         Ok((reader, manifest.context("its first line is damaged; use another copy")?))
     }
 
-    pub fn record(&mut self) -> anyhow::Result<Record> {
-        json::parse(self.line()?).ok().with_context(|| self.damaged())
+    /// The next record, with its place if its range has places.
+    pub fn record(&mut self) -> anyhow::Result<(Record, Option<Place>)> {
+        if self.line()?.starts_with(Place::BEGINNING) {
+            self.next_place = Some(serde_json::from_slice(&self.line).ok().with_context(|| self.damaged())?);
+            self.line()?;
+        }
+        let record = json::parse(&self.line).ok().with_context(|| self.damaged())?;
+        let place = self.next_place;
+        self.next_place = place.map(|place| Place { offset: place.offset.saturating_add(1), ..place });
+        Ok((record, place))
     }
 
     /// To be called after the last record.
@@ -128,7 +157,7 @@ mod tests {
 
     fn read(bytes: &[u8]) -> anyhow::Result<Vec<Record>> {
         let (mut reader, manifest) = Reader::begin(bytes)?;
-        let records = (0..manifest.records()).map(|_| reader.record()).collect::<anyhow::Result<_>>()?;
+        let records = (0..manifest.records()).map(|_| Ok(reader.record()?.0)).collect::<anyhow::Result<_>>()?;
         reader.finish().map(|()| records)
     }
 

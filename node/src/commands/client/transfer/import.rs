@@ -9,12 +9,13 @@ use std::{
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
-use rangelog_client::{Client, ErrorKind, GroupKind, GroupPosition, Place, Producer, TopicOptions};
-use rangelog_protocol::kafka_settings::TIMESTAMP_TYPE;
+use rangelog_client::{Client, ErrorKind, GroupKind, GroupPosition, Partition, Place, TopicOptions};
+use rangelog_protocol::{elastic::Elasticity, kafka_settings::TIMESTAMP_TYPE};
 use serde_json::json;
 
 use super::{
     file::Reader,
+    fill::{produce, restore},
     manifest::{Group, Manifest, SavedPlace, SavedPosition, SavedRange},
     plan::{Plan, Step},
 };
@@ -26,10 +27,9 @@ use crate::commands::{
 /// These hold until all is in place, because the topic's own could delete, refuse or restamp records on their way in.
 const WHILE_IMPORTING: [(&str, &str); 4] =
     [("retention.ms", "-1"), ("retention.bytes", "-1"), ("max.message.bytes", "32MiB"), (TIMESTAMP_TYPE, "")];
-/// An elastic topic must not follow the load of its own import.
-const WHILE_IMPORTING_ELASTIC: (&str, &str) = ("split.bytes_per_second", "-1");
-/// A failure is noticed within this many records.
-const FLUSH_RECORDS: u64 = 50_000;
+/// An elastic topic must not follow the load of its own import, and may once have had narrower ranges than it allows now.
+const WHILE_IMPORTING_ELASTIC: [(&str, &str); 2] =
+    [("split.bytes_per_second", "-1"), (Elasticity::WITHIN_PARTITIONS, "true")];
 
 #[derive(Args)]
 #[command(after_help = "The topic must not exist. Start its producers and its groups' members only afterwards.
@@ -130,7 +130,8 @@ impl Import {
 
     fn interim_options(&self, manifest: &Manifest, plan: &Plan) -> TopicOptions {
         let mut settings = manifest.settings.clone();
-        let interim = WHILE_IMPORTING.into_iter().chain(manifest.is_elastic().then_some(WHILE_IMPORTING_ELASTIC));
+        let interim =
+            WHILE_IMPORTING.into_iter().chain(WHILE_IMPORTING_ELASTIC.into_iter().filter(|_| manifest.is_elastic()));
         settings.extend(interim.map(|(key, value)| (key.to_owned(), value.to_owned())));
         settings.retain(|_, value| !value.is_empty());
         let options = options(&settings).replicas(self.replicas.unwrap_or(manifest.replicas));
@@ -143,12 +144,15 @@ impl Import {
     async fn fill(&self, client: &Client, manifest: &Manifest, plan: &Plan) -> anyhow::Result<()> {
         let name = &manifest.topic;
         let (mut reader, _) = self.open("importing")?;
-        // A producer knows the ranges that there were when it was opened, so each series of fills has its own.
-        for steps in plan.steps.chunk_by(|a, b| matches!((a, b), (Step::Fill { .. }, Step::Fill { .. }))) {
+        let mut restorer = client.restorer(name);
+        let unplaced =
+            |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| !it.is_placed) } else { None };
+        for steps in plan.steps.chunk_by(|one, next| unplaced(one).and(unplaced(next)).is_some()) {
             match steps[0] {
-                Step::Fill { .. } => {
-                    let producer = client.producer(name).create_topic(false).open().await?;
-                    produce(&producer, &mut reader, steps, manifest.is_elastic()).await?;
+                Step::Fill(fill) if fill.is_placed => restore(&mut restorer, &mut reader, fill).await?,
+                Step::Fill(_) => {
+                    produce(client, name, &mut reader, steps.iter().filter_map(unplaced), manifest.is_elastic())
+                        .await?;
                 }
                 Step::AdvanceStart { range, start } => _ = client.advance_start(name, range, start).await?,
                 Step::AdvanceEnd { range, end } => client.advance_end(name, range, end).await?,
@@ -157,9 +161,17 @@ impl Import {
             }
         }
         reader.finish()?;
+        if manifest.is_elastic() {
+            let saved = (0..).zip(&manifest.partitions).map(|(partition, it)| Partition {
+                partition,
+                start: it.start,
+                end: it.end,
+            });
+            restorer.advance(&Vec::from_iter(saved)).await?;
+        }
 
         // Each record is stored once and in order, so only a stranger's record could have moved one from its offset.
-        let shape = |range: &SavedRange| (range.runs.clone(), range.lineage.as_ref().map(|it| (it.span, it.shift)));
+        let shape = |range: &SavedRange| (range.runs.clone(), range.lineage.as_ref().map(|it| it.span));
         let described = client.describe_topic(name).await?.ranges;
         for saved in &manifest.ranges {
             let found = described.binary_search_by_key(&plan.numbers[&saved.number], |range| range.range);
@@ -170,27 +182,6 @@ impl Import {
         set_positions(client, manifest, plan).await?;
         Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
     }
-}
-
-async fn produce(
-    producer: &Producer,
-    reader: &mut Reader<impl BufRead>,
-    fills: &[Step],
-    is_elastic: bool,
-) -> anyhow::Result<()> {
-    let ranges = fills.iter().flat_map(|step| match *step {
-        Step::Fill { range, records } => std::iter::repeat_n(range, records as usize),
-        _ => unreachable!("{step:?} is no fill"),
-    });
-    for (count, range) in (1..).zip(ranges) {
-        let record = reader.record()?;
-        // A key finds its range in an elastic topic by itself.
-        producer.send(if is_elastic && record.key.is_some() { record } else { record.range(range) }).await?;
-        if count % FLUSH_RECORDS == 0 {
-            producer.flush().await?;
-        }
-    }
-    Ok(producer.flush().await?)
 }
 
 async fn set_positions(client: &Client, manifest: &Manifest, plan: &Plan) -> rangelog_client::Result<()> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use rangelog_client::{GroupPosition, Place, RangeDescription};
-use rangelog_protocol::elastic::KeySpan;
+use rangelog_protocol::elastic::{KeySpan, Partitions};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -14,6 +14,9 @@ pub(super) struct Manifest {
     pub settings: BTreeMap<String, String>,
     /// By number, and so each after its parents.
     pub ranges: Vec<SavedRange>,
+    /// An elastic topic's partitions, by number.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<Range<u64>>,
     pub groups: Vec<Group>,
 }
 
@@ -36,8 +39,6 @@ pub(super) struct SavedLineage {
     pub span: [u32; 2],
     /// Those that retention has removed are not in the file.
     pub parents: Vec<u32>,
-    /// What Kafka's clients see added to the range's offsets.
-    pub shift: u64,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -77,6 +78,12 @@ impl Manifest {
     pub fn is_elastic(&self) -> bool {
         self.ranges.iter().any(|range| range.lineage.is_some())
     }
+
+    /// Whether the file says where a range's records are in their partitions, as it does if the range holds whole ones.
+    pub fn places(&self, range: &SavedRange) -> bool {
+        let partitions = Partitions::new(self.partitions.len() as u32);
+        partitions.zip(range.lineage.as_ref()).is_some_and(|(partitions, it)| partitions.are_whole_in(it.span()))
+    }
 }
 
 impl SavedRange {
@@ -92,7 +99,7 @@ impl SavedRange {
             }
         }
         let lineage = range.lineage.as_ref();
-        let lineage = lineage.map(|it| SavedLineage { span: it.span, parents: it.parents.clone(), shift: it.shift });
+        let lineage = lineage.map(|it| SavedLineage { span: it.span, parents: it.parents.clone() });
         Ok(Self { number: range.range, start: range.start, end, runs, lineage })
     }
 }
@@ -153,6 +160,13 @@ impl From<FirstManifest> for Manifest {
             positions: positions.into_iter().map(position).collect(),
         };
         let ranges = (0..).zip(ranges).map(range).collect();
-        Self { topic, replicas, settings, ranges, groups: groups.into_iter().map(group).collect() }
+        Self {
+            topic,
+            replicas,
+            settings,
+            ranges,
+            partitions: Vec::new(),
+            groups: groups.into_iter().map(group).collect(),
+        }
     }
 }

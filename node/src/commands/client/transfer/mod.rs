@@ -2,6 +2,7 @@
 
 mod export;
 mod file;
+mod fill;
 mod import;
 mod manifest;
 mod plan;

@@ -1,9 +1,9 @@
 //! Works out how an import makes a topic's ranges again: it repeats their history, as far as the file still has it.
 //!
-//! Invariant: every record gets the offset that it had, both in its range and in the partition that Kafka's clients see.
+//! Invariant: every record gets the offset that it had in its range.
 //! An elastic topic's ranges keep their numbers too, unless retention has removed some of their ancestors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use rangelog_protocol::{
@@ -18,21 +18,20 @@ const MALFORMED: &str = "its ranges do not descend from one another; use another
 /// One thing to do to the new topic. Ranges have their new numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    /// Stores the file's next records.
-    Fill {
-        range: u32,
-        records: u64,
-    },
-    AdvanceStart {
-        range: u32,
-        start: u64,
-    },
-    AdvanceEnd {
-        range: u32,
-        end: u64,
-    },
+    Fill(Fill),
+    AdvanceStart { range: u32, start: u64 },
+    AdvanceEnd { range: u32, end: u64 },
     Split(u32),
     Merge(u32),
+}
+
+/// Stores the file's next records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Fill {
+    pub range: u32,
+    pub records: u64,
+    /// They have places in an elastic topic's partitions.
+    pub is_placed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -51,29 +50,29 @@ impl Plan {
         }
         let mut plan = Self { first_ranges: manifest.ranges.len() as u32, ..Self::default() };
         for (number, saved) in (0..).zip(&manifest.ranges) {
-            plan.fill(number, saved);
+            plan.fill(number, saved, false);
         }
         Ok(plan)
     }
 
     /// Fills an empty range that starts where `saved` does.
-    fn fill(&mut self, range: u32, saved: &SavedRange) {
+    fn fill(&mut self, range: u32, saved: &SavedRange, is_placed: bool) {
         self.numbers.insert(saved.number, range);
         let mut next = saved.start;
         for run in &saved.runs {
             self.steps.extend((run.start > next).then_some(Step::AdvanceEnd { range, end: run.start }));
-            self.steps.push(Step::Fill { range, records: run.end.saturating_sub(run.start) });
+            self.steps.push(Step::Fill(Fill { range, records: run.end.saturating_sub(run.start), is_placed }));
             next = run.end;
         }
         self.steps.extend((saved.end > next).then_some(Step::AdvanceEnd { range, end: saved.end }));
     }
 }
 
-/// Follows the steps on a lineage of its own, and so knows which numbers and shifts the cluster will give.
+/// Follows the steps on a lineage of its own, and so knows which numbers the cluster will give.
 struct Replay {
     plan: Plan,
     lineage: Lineage,
-    ends: BTreeMap<u32, u64>,
+    filled: BTreeSet<u32>,
 }
 
 impl Replay {
@@ -85,43 +84,33 @@ impl Replay {
         let has_all_founders = KeySpan::cover(founding.len() as u32).eq(founding.iter().copied());
         let first_ranges = if has_all_founders { founding.len() as u32 } else { 1 };
         let plan = Plan { first_ranges, ..Plan::default() };
-        let mut replay = Self { plan, lineage: Lineage::new(first_ranges), ends: BTreeMap::new() };
+        let mut replay = Self { plan, lineage: Lineage::new(first_ranges), filled: BTreeSet::new() };
 
         for (saved, lineage) in ranges {
             let range = match lineage.parents.iter().find(|parent| is_saved(parent)) {
                 Some(parent) => replay.open_child(*replay.plan.numbers.get(parent).context(MALFORMED)?, lineage)?,
-                None => replay.open_root(lineage)?,
+                // Its ancestors are gone, so empty ranges stand in for them.
+                None => replay.carve(lineage.span())?,
             };
             if saved.start > 0 {
                 let start = saved.start;
                 replay.plan.steps.extend([Step::AdvanceEnd { range, end: start }, Step::AdvanceStart { range, start }]);
             }
-            replay.plan.fill(range, saved);
-            replay.ends.insert(range, saved.end);
+            replay.plan.fill(range, saved, manifest.places(saved));
+            replay.filled.insert(range);
         }
         Ok(replay.plan)
-    }
-
-    /// Makes a range whose ancestors are gone, out of empty ranges that stand in for them.
-    fn open_root(&mut self, wanted: &SavedLineage) -> anyhow::Result<u32> {
-        let range = self.carve(wanted.span())?;
-        if wanted.shift == 0 {
-            return Ok(range);
-        }
-        // Only ancestors can shift a range, so it is split and merged again.
-        let half = self.split(range, wanted.shift)?;
-        self.merge(half, wanted.shift)
     }
 
     fn open_child(&mut self, parent: u32, wanted: &SavedLineage) -> anyhow::Result<u32> {
         let kin = self.lineage.get(parent).context(MALFORMED)?;
         // The second child of a split is there already.
         if kin.end.is_none() && wanted.parents.len() == 1 {
-            self.split(parent, wanted.shift)?;
+            self.split(parent)?;
         } else if kin.end.is_none() {
             // If retention has removed the other parent, an empty range stands in for it.
             self.carve(kin.span.other_half().context(MALFORMED)?)?;
-            self.merge(parent, wanted.shift)?;
+            self.merge(parent)?;
         }
         let child = self.lineage.route(wanted.span().first());
         ensure!(self.lineage.get(child).is_some_and(|kin| kin.span == wanted.span()), MALFORMED);
@@ -135,34 +124,26 @@ impl Replay {
             if self.lineage.get(range).is_some_and(|kin| kin.span == span) {
                 return Ok(range);
             }
-            ensure!(!self.ends.contains_key(&range), MALFORMED);
-            self.split(range, 0)?;
+            ensure!(!self.filled.contains(&range), MALFORMED);
+            self.split(range)?;
         }
     }
 
-    /// Gives the lower half.
-    fn split(&mut self, range: u32, shift: u64) -> anyhow::Result<u32> {
+    fn split(&mut self, range: u32) -> anyhow::Result<()> {
         self.lineage.check_split(range).context(MALFORMED)?;
-        Ok(self.succeed(&[range], shift, Step::Split(range)))
+        self.succeed(&[range], Step::Split(range));
+        Ok(())
     }
 
-    fn merge(&mut self, range: u32, shift: u64) -> anyhow::Result<u32> {
+    fn merge(&mut self, range: u32) -> anyhow::Result<()> {
         let other = self.lineage.other_half(range).context(MALFORMED)?;
-        Ok(self.succeed(&[range, other], shift, Step::Merge(range)))
+        self.succeed(&[range, other], Step::Merge(range));
+        Ok(())
     }
 
-    /// Seals `parents`, so that their children are shifted by at least `shift`, and gives the first child.
-    fn succeed(&mut self, parents: &[u32], shift: u64, step: Step) -> u32 {
-        let end = |number| Offset(self.ends.get(&number).copied().unwrap_or(0));
-        let ends = Vec::from_iter(parents.iter().map(|&number| Parent { number, end: end(number) }));
-        let child = self.lineage.succeed(&ends, true, 0).start;
-        let [own, inherited] = [parents[0], child].map(|number| self.lineage.get(number).map_or(0, |kin| kin.shift));
-        if inherited < shift {
-            self.plan.steps.push(Step::AdvanceEnd { range: parents[0], end: shift - own });
-            self.lineage.shift_children_past(parents[0], Offset(shift - own));
-        }
+    fn succeed(&mut self, parents: &[u32], step: Step) {
+        self.lineage.succeed(&Vec::from_iter(parents.iter().map(|&number| Parent { number, end: Offset(0) })), true, 0);
         self.plan.steps.push(step);
-        child
     }
 }
 
@@ -177,8 +158,8 @@ mod tests {
         lineage: Lineage,
         /// Where each range's last record ends, and where its next would go.
         ends: BTreeMap<u32, (u64, u64)>,
-        /// The span, the offset and the shifted offset of each record, in the order stored.
-        records: Vec<(u32, KeySpan, u64, u64)>,
+        /// The range, the span and the offset of each record, in the order stored.
+        records: Vec<(u32, KeySpan, u64)>,
     }
 
     impl Model {
@@ -188,10 +169,10 @@ mod tests {
 
         fn take(&mut self, step: Step) {
             match step {
-                Step::Fill { range, records } => {
+                Step::Fill(Fill { range, records, .. }) => {
                     let kin = self.lineage.get(range).filter(|kin| kin.end.is_none()).expect("an active range");
                     let (end, next) = self.ends.entry(range).or_default();
-                    self.records.extend((*next..*next + records).map(|at| (range, kin.span, at, kin.shift + at)));
+                    self.records.extend((*next..*next + records).map(|at| (range, kin.span, at)));
                     *next += records;
                     *end = *next;
                 }
@@ -206,7 +187,6 @@ mod tests {
             let ends = |number| self.ends.get(&number).copied().unwrap_or_default();
             let sealed = Vec::from_iter(parents.iter().map(|&number| Parent { number, end: Offset(ends(number).0) }));
             self.lineage.succeed(&sealed, true, 0);
-            parents.into_iter().for_each(|number| self.lineage.shift_children_past(number, Offset(ends(number).1)));
         }
 
         fn manifest(&self) -> Manifest {
@@ -214,12 +194,18 @@ mod tests {
                 let (end, next) = self.ends.get(&number).copied().unwrap_or_default();
                 let runs = self.records.iter().filter(|it| it.0 == number).map(|it| it.2..it.2 + 1).collect();
                 let parents = kin.parents.iter().map(|parent| parent.number).collect();
-                let lineage =
-                    Some(SavedLineage { span: [kin.span.first(), kin.span.last()], parents, shift: kin.shift });
+                let lineage = Some(SavedLineage { span: [kin.span.first(), kin.span.last()], parents });
                 SavedRange { number, start: 0, end: if kin.end.is_some() { end } else { next }, runs, lineage }
             });
             let ranges = saved.collect();
-            Manifest { topic: "t".into(), replicas: 1, settings: BTreeMap::new(), ranges, groups: Vec::new() }
+            Manifest {
+                topic: "t".into(),
+                replicas: 1,
+                settings: BTreeMap::new(),
+                ranges,
+                partitions: Vec::new(),
+                groups: Vec::new(),
+            }
         }
     }
 
@@ -235,7 +221,7 @@ mod tests {
                     0 | 1 => Step::Split(range),
                     2 | 3 if old.lineage.other_half(range).is_ok() => Step::Merge(range),
                     4 => Step::AdvanceEnd { range, end: next + 100 },
-                    _ => Step::Fill { range, records: 2 },
+                    _ => Step::Fill(Fill { range, records: 2, is_placed: false }),
                 });
             }
             let trims = seed as usize % 3;
@@ -250,7 +236,7 @@ mod tests {
             plan.steps.iter().for_each(|&step| new.take(step));
             old.records.iter_mut().for_each(|record| record.0 = plan.numbers[&record.0]);
             assert_eq!(new.records, old.records, "seed {seed}");
-            let active = |model: &Model| Vec::from_iter(model.lineage.active().map(|(_, kin)| (kin.span, kin.shift)));
+            let active = |model: &Model| Vec::from_iter(model.lineage.active().map(|(_, kin)| kin.span));
             assert_eq!(active(&new), active(&old), "seed {seed}");
             assert!(trims > 0 || plan.numbers.iter().all(|(old, new)| old == new), "seed {seed}");
         }

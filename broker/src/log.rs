@@ -1,0 +1,43 @@
+//! What a Kafka client calls a partition: a range of a partitioned topic, or a partition of an elastic one.
+
+use std::sync::Arc;
+
+use rangelog_cluster::{Metadata, PartitionLog, Range, Topic};
+use rangelog_protocol::{Offset, RangeId, TopicId};
+
+/// A series of records with offsets of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Log {
+    /// A range.
+    Range(RangeId),
+    /// A partition of an elastic topic, which lies in one range after another.
+    Partition(TopicId, u32),
+}
+
+impl Log {
+    /// The one that Kafka's clients know by this number.
+    pub fn of_partition(topic: &Topic, number: u32) -> Option<Self> {
+        match topic.lineage {
+            Some(_) => {
+                (number < topic.settings.elasticity.partitions.count()).then_some(Self::Partition(topic.id, number))
+            }
+            None => topic.ranges.get(number).map(Self::Range),
+        }
+    }
+
+    /// The range that has its end, unless it has been deleted.
+    pub fn newest_range(self, metadata: &Metadata) -> Option<&Arc<Range>> {
+        match self {
+            Self::Range(range) => metadata.range(range),
+            Self::Partition(topic, number) => metadata.partition_log(topic, number).map(PartitionLog::active_range),
+        }
+    }
+
+    /// The offset of its first record, unless it has been deleted.
+    pub fn start(self, metadata: &Metadata) -> Option<Offset> {
+        match self {
+            Self::Range(range) => metadata.range(range).map(|range| range.start),
+            Self::Partition(topic, number) => metadata.partition_log(topic, number).map(PartitionLog::start),
+        }
+    }
+}

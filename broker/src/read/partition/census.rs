@@ -1,0 +1,101 @@
+//! Finds out what each unlabelled segment holds of each partition, once, and puts that into the metadata (E4).
+//!
+//! Until then a partition may have a record at any of the segment's offsets. Afterwards a reader skips the segments that
+//! have none of it, a lag counts only records, and a reader is told if retention has taken some.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use rangelog_cluster::{Holding, Metadata, SealedSegment};
+use rangelog_protocol::{FormatLevel, Offset, Result, SegmentRef, batch::Batch};
+use tokio::time::sleep;
+
+use super::sieve::Sieve;
+use crate::{Broker, read::sources_of};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// A segment that cannot be read now is most likely damaged, and waits for its repair.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+const READ_BYTES: usize = 1 << 20;
+
+/// Takes the census of each segment of which this node is the first live holder.
+pub(crate) async fn take_censuses(broker: Broker) {
+    let mut seen = Arc::<Metadata>::default();
+    let mut due = BTreeSet::new();
+    loop {
+        sleep(INTERVAL).await;
+        broker.0.unlabelled.release_one();
+        let metadata = broker.cluster().metadata();
+        if metadata.format_level() < FormatLevel::TWO || metadata.clock_ms().is_none() {
+            continue;
+        }
+        let is_elastic = |range: &_| {
+            metadata.range(*range).and_then(|it| metadata.topic_by_id(it.topic)?.lineage.as_ref()).is_some()
+        };
+        let changed = metadata.changed_ranges(&seen).into_iter().filter(is_elastic);
+        due.extend(changed.flat_map(|range| metadata.changed_segments(&seen, range)));
+        due.retain(|&segment| uncounted(&metadata, segment).is_some());
+        seen = metadata;
+        for &segment in &due {
+            if let Err(error) = broker.take_census(segment).await {
+                tracing::warn!(segment = %segment.id, %error, "cannot count a segment's records by partition yet");
+                sleep(PAUSE_AFTER_FAILURE).await;
+            }
+        }
+    }
+}
+
+/// The segment, with the partitions of its range and how it shows them, if it needs a census.
+fn uncounted(metadata: &Metadata, segment: SegmentRef) -> Option<(&SealedSegment, Vec<u32>, Sieve)> {
+    let range = metadata.range(segment.range)?;
+    let sealed = range.sealed_segment(segment.id).filter(|it| it.holdings.is_none() && it.end > range.start)?;
+    let topic = metadata.topic_by_id(range.topic).filter(|topic| metadata.labels(topic, range.number))?;
+    let kin = topic.lineage.as_ref()?.get(range.number)?;
+    let partitions = topic.settings.elasticity.partitions;
+    Some((sealed, partitions.overlapping(kin.span).collect(), Sieve::of(partitions, kin)))
+}
+
+impl Broker {
+    async fn take_census(&self, segment: SegmentRef) -> Result<()> {
+        let metadata = self.cluster().metadata();
+        let Some((sealed, partitions, sieve)) = uncounted(&metadata, segment) else { return Ok(()) };
+        let is_alive = |&&holder: &&_| metadata.member(holder).is_some_and(|member| member.alive);
+        if sealed.holders.iter().find(is_alive) != Some(&self.cluster().me()) {
+            return Ok(());
+        }
+        let base = segment.base + sieve.shift;
+        let nothing = |partition| (partition, Holding { partition, first: base, end: base, records: 0 });
+        let mut holdings = BTreeMap::from_iter(partitions.into_iter().map(nothing));
+        let sources = sources_of(&metadata, sealed);
+        let mut next = segment.base;
+        while next < sealed.end {
+            let (frames, pause) =
+                self.0.replica.read_patiently(segment, next, sealed.end, READ_BYTES, &sources).await?;
+            let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
+            next = batches.last().expect("a read is never empty").end_offset();
+            let work = batches.clone();
+            holdings = self.decoding_for_reader(&batches, move || count(sieve, &work, holdings)).await?;
+            // It must leave its thread to other tasks even where it owes the disk nothing.
+            sleep(pause.max(Duration::from_millis(1))).await;
+        }
+        self.cluster().report_census(segment, &Vec::from_iter(holdings.into_values())).await
+    }
+}
+
+fn count(sieve: Sieve, batches: &[Batch], mut holdings: BTreeMap<u32, Holding>) -> Result<BTreeMap<u32, Holding>> {
+    for batch in batches {
+        for placed in sieve.place(batch, Offset(0))? {
+            let (partition, offset, _) = placed?;
+            let holding = holdings.get_mut(&partition).expect("an unlabelled record's key lies in its range's span");
+            if holding.records == 0 {
+                holding.first = offset;
+            }
+            holding.end = offset + 1;
+            holding.records += 1;
+        }
+    }
+    Ok(holdings)
+}

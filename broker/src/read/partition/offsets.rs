@@ -1,0 +1,91 @@
+//! Where partitions end, and how their offsets relate to those of their ranges.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use rangelog_cluster::{Metadata, PartitionLog, Topic};
+use rangelog_protocol::{ErrorKind, Offset, RangeId, Result, TopicId, elastic::PartitionOffsets};
+
+use super::Head;
+use crate::{
+    Broker,
+    read::PATIENCE,
+    retry::Retry,
+    topics::{deleted, in_range},
+};
+
+impl Broker {
+    /// Where these partitions of an elastic topic end. Every record acknowledged before the call lies below (R9).
+    pub async fn partition_ends(&self, topic: TopicId, partitions: &[u32]) -> Result<PartitionOffsets> {
+        let (_, heads) = self.confirmed_heads(topic, partitions).await?;
+        Ok(partitions.iter().copied().zip(heads.into_iter().map(|head| head.end)).collect())
+    }
+
+    /// The same for all of them, by this node's horizons, and so perhaps a little low.
+    pub async fn known_partition_ends(&self, metadata: &Metadata, topic: &Topic) -> Result<PartitionOffsets> {
+        let active = topic.lineage.iter().flat_map(|lineage| lineage.active());
+        let ranges = Vec::from_iter(active.map(|(number, _)| topic.ranges[number]));
+        if let Some((range, error)) = self.tally_horizons(metadata, ranges.into_iter()).await.pop() {
+            return Err(in_range(error, metadata, range));
+        }
+        let end = |number| {
+            let log = metadata.partition_log(topic.id, number).ok_or_else(deleted)?;
+            // After a roll that `metadata` does not show, its active segment is known to be committed no further.
+            Ok((number, Head::of(log, self.horizons()).unwrap_or_else(|| Head::at_opening(log)).end))
+        };
+        (0..topic.settings.elasticity.partitions.count()).map(end).collect()
+    }
+
+    /// The heads of partitions, as of metadata in which their ranges were still active after they had been probed.
+    pub(super) async fn confirmed_heads(
+        &self,
+        topic: TopicId,
+        partitions: &[u32],
+    ) -> Result<(Arc<Metadata>, Vec<Head>)> {
+        let mut retry = Retry::within(PATIENCE, self.cluster());
+        loop {
+            let ranges = active_ranges(&self.cluster().metadata(), topic, partitions)?;
+            let ends = self.ends(ranges.iter().copied()).await;
+            let metadata = self.cluster().metadata();
+            let named = |range, error| in_range(error, &metadata, range);
+            if active_ranges(&metadata, topic, partitions)? == ranges {
+                ranges.iter().try_for_each(|&range| ends[&range].clone().map(drop).map_err(|it| named(range, it)))?;
+                if let Some((range, error)) = self.tally_horizons(&metadata, ranges.into_iter()).await.pop() {
+                    return Err(named(range, error));
+                }
+                let head = |&number| Head::of(metadata.partition_log(topic, number)?, self.horizons());
+                if let Some(heads) = partitions.iter().map(head).collect() {
+                    return Ok((metadata, heads));
+                }
+            }
+            if !retry.pause().await {
+                return Err(
+                    ErrorKind::Unavailable.error("cannot tell where the partitions end: their ranges keep changing")
+                );
+            }
+        }
+    }
+
+    /// For each partition of a range: the offset of its first record at or after `offset` of the range, or else the one
+    /// that its next record will have. The offset must be committed.
+    pub async fn partition_offsets_at(&self, topic: &Topic, number: u32, offset: Offset) -> Result<PartitionOffsets> {
+        let metadata = self.cluster().metadata();
+        let range = metadata.range_of(topic, number).ok_or_else(deleted)?;
+        let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(number)).ok_or_else(deleted)?;
+        let offset = offset.max(range.start);
+        let passed = self.tally_at(&metadata, range.id, offset).await?;
+        let at = |log: PartitionLog| match (range.sealed.first_beyond(offset), &range.active) {
+            (Some(sealed), _) if sealed.is_labelled => log.bounds_in(kin, sealed).start,
+            (None, Some(active)) if active.partition_bases.is_some() => log.base_in(kin, active),
+            (None, None) => range.sealed.last().map_or(log.floor(), |last| log.bounds_in(kin, last).end),
+            _ => offset + kin.shift,
+        };
+        let logs = topic.settings.elasticity.partitions.overlapping(kin.span);
+        let logs = logs.filter_map(|partition| metadata.partition_log(topic.id, partition));
+        Ok(PartitionOffsets::from_iter(logs.map(|log| (log.number(), at(log)))).raised_to(&passed))
+    }
+}
+
+fn active_ranges(metadata: &Metadata, topic: TopicId, partitions: &[u32]) -> Result<BTreeSet<RangeId>> {
+    let range = |&number| Ok(metadata.partition_log(topic, number).ok_or_else(deleted)?.active_range().id);
+    partitions.iter().map(range).collect()
+}

@@ -1,0 +1,69 @@
+//! Finds a partition's records by their timestamps.
+
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{Offset, Result, TopicId};
+
+use super::{Head, span_of};
+use crate::{
+    Broker,
+    read::times::{Hit, first_since, newest},
+    topics::deleted,
+};
+
+impl Broker {
+    /// The offset and the timestamp of a partition's first record whose timestamp is at or after `time`.
+    pub async fn partition_record_since(&self, topic: TopicId, partition: u32, time: i64) -> Result<Hit> {
+        let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
+        self.search_partition(&metadata, topic, partition, heads[0], time).await
+    }
+
+    /// The offset and the timestamp of the first record that has a partition's highest timestamp.
+    pub async fn newest_partition_record(&self, topic: TopicId, partition: u32) -> Result<Hit> {
+        let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
+        newest(|time| self.search_partition(&metadata, topic, partition, heads[0], time)).await
+    }
+
+    async fn search_partition(
+        &self,
+        metadata: &Metadata,
+        topic: TopicId,
+        partition: u32,
+        head: Head,
+        time: i64,
+    ) -> Result<Hit> {
+        let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
+        let mut next = Offset(0);
+        loop {
+            let is_too_old =
+                |it: &rangelog_cluster::Stretch| it.sealed.is_some_and(|sealed| sealed.max_timestamp < time);
+            let stretch = log.stretches_from(next).find(|it| !is_too_old(it)).expect("the last is active");
+            let Some(span) = span_of(metadata, log, stretch, head)? else { return Ok(None) };
+            let selection = span.selection.expect("it is of a partition");
+            let replica = &self.0.replica;
+            let candidate = match selection.sieve {
+                None => replica.seek_partition_time(selection.within(&span), time, &span.sources).await?,
+                Some(sieve) => {
+                    let found = replica.seek_time(span.segment, span.from, span.until, time, &span.sources).await?;
+                    found.map(|offset| offset + sieve.shift)
+                }
+            };
+            next = candidate.map_or(selection.until, |candidate| candidate.clamp(selection.from, selection.until));
+            if next == selection.until {
+                continue;
+            }
+
+            let span = span_of(metadata, log, log.seek(next), head)?.expect("it has the candidate");
+            let fetched = self.fetch(&span, 1).await?;
+            let Some(batch) = fetched.batches.first().cloned() else {
+                next = fetched.gap_end.expect("a fetch that waits for room brings a batch or a gap");
+                continue;
+            };
+            let end = batch.end_offset();
+            let hit = self.decoding_for_reader(&fetched.batches, move || first_since(&batch, next, time)).await?;
+            if hit.is_some() {
+                return Ok(hit);
+            }
+            next = end;
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Deletes the first records of partitions.
+//!
+//! A partition's readers lose them at once. A range's start can only move past what all of its partitions have deleted,
+//! so a record that lies behind another partition's kept one stays in the range until that one goes.
+
+use std::collections::BTreeSet;
+
+use rangelog_cluster::{Metadata, Range, Topic};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, TopicId,
+    elastic::{Kin, PartitionOffsets},
+};
+
+use crate::{Broker, topics::deleted};
+
+impl Broker {
+    /// Deletes the records of partitions before these offsets, each of which may be its partition's end at most.
+    pub async fn advance_partition_starts(&self, topic: TopicId, starts: &PartitionOffsets) -> Result<()> {
+        let ends = self.partition_ends(topic, &Vec::from_iter(starts.iter().map(|(partition, _)| partition))).await?;
+        if let Some(((partition, start), (_, end))) =
+            starts.iter().zip(ends.iter()).find(|(start, end)| start.1 > end.1)
+        {
+            let why = format!("offset {start} is past the end of partition {partition}, which is {end}");
+            return Err(ErrorKind::OffsetOutOfRange.error(why));
+        }
+        self.cluster().advance_partition_starts(topic, starts).await
+    }
+
+    /// Advances the starts of a topic's ranges past the records that their partitions have deleted.
+    pub async fn trim_to_partition_starts(&self, topic: TopicId) -> Result<()> {
+        let lineage =
+            self.cluster().metadata().topic_by_id(topic).and_then(|it| it.lineage.clone()).ok_or_else(deleted)?;
+        let mut blocked = BTreeSet::new();
+        for (number, kin) in lineage.iter() {
+            if blocked.contains(&number) || !self.trim_range(topic, number, kin).await? {
+                blocked.extend(kin.children.iter().copied());
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the range is left without records.
+    async fn trim_range(&self, topic: TopicId, number: u32, kin: &Kin) -> Result<bool> {
+        let metadata = self.cluster().metadata();
+        let topic = metadata.topic_by_id(topic).ok_or_else(deleted)?;
+        let Some(range) = metadata.range_of(topic, number).filter(|_| !kin.is_drained) else { return Ok(true) };
+        let end = self.end(range.id).await?.commit;
+        if range.start >= end || !metadata.labels(topic, number) {
+            return Ok(range.start >= end);
+        }
+        // A bisection for the last place before which every record has been deleted.
+        let mut deleted_before = range.start;
+        let mut kept_before = end + 1;
+        while deleted_before + 1 < kept_before {
+            let middle = Offset(deleted_before.0.midpoint(kept_before.0));
+            let reached = self.partition_offsets_at(topic, number, middle).await?;
+            if is_deleted(&metadata, topic, range, kin, &reached) {
+                deleted_before = middle;
+            } else {
+                kept_before = middle;
+            }
+        }
+        if deleted_before > range.start {
+            self.advance_start(topic, number, deleted_before).await?;
+        }
+        Ok(deleted_before == end)
+    }
+}
+
+/// Whether no partition has a kept record in the range before its offset in `reached`.
+fn is_deleted(metadata: &Metadata, topic: &Topic, range: &Range, kin: &Kin, reached: &PartitionOffsets) -> bool {
+    reached.iter().all(|(partition, offset)| {
+        let first_kept =
+            metadata.partition_log(topic.id, partition).and_then(|log| log.seek_in(range, kin, log.floor()));
+        first_kept.is_none_or(|stretch| offset <= stretch.from)
+    })
+}

@@ -1,0 +1,112 @@
+//! Serves a partition's unlabelled records, and crosses the gaps between them inside the node (E4).
+//!
+//! No client is sent an empty batch to move it on. So one that stands before a gap asks from there again and again, and
+//! the node remembers how far the gap is known to reach.
+
+use std::{collections::VecDeque, num::NonZero, sync::Arc, time::Duration};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use rangelog_protocol::{Offset, Result, SegmentId, batch::Batch};
+use rangelog_runtime::Sabotage;
+
+use super::{
+    Selection,
+    sieve::{Sieve, Sifted},
+};
+use crate::{
+    Broker, Log,
+    read::{fetch::Fetched, locate::Span},
+};
+
+/// How much of a range is sifted at a time.
+const CHUNK_BYTES: usize = 2 << 20;
+const KEPT_BYTES: usize = 16 << 20;
+const GAPS_KEPT: NonZero<usize> = NonZero::new(65_536).unwrap();
+
+pub(crate) struct Unlabelled {
+    /// What was sifted lately, oldest first. A consumer of many partitions wants the same chunk for each of them, so the
+    /// lock is held while one is being sifted.
+    chunks: tokio::sync::Mutex<VecDeque<(SegmentId, Arc<Sifted>)>>,
+    /// For a position that a client has asked from: the offset up to which there is no record.
+    gaps: Mutex<LruCache<(Log, Offset), Offset>>,
+}
+
+impl Default for Unlabelled {
+    fn default() -> Self {
+        Self { chunks: tokio::sync::Mutex::default(), gaps: Mutex::new(LruCache::sparse(GAPS_KEPT)) }
+    }
+}
+
+impl Unlabelled {
+    /// Where to look for the first record at or after `from`.
+    pub(in crate::read) fn past_gap(&self, log: Log, from: Offset) -> Offset {
+        self.gaps.lock().get(&(log, from)).copied().unwrap_or(from)
+    }
+
+    pub(in crate::read) fn note_gap(&self, log: Log, gap: std::ops::Range<Offset>) {
+        self.gaps.lock().put((log, gap.start), gap.end);
+    }
+
+    /// Gives back the memory of the oldest chunk, so that a node whose readers have moved on keeps none.
+    pub(super) fn release_one(&self) {
+        _ = self.chunks.try_lock().map(|mut chunks| chunks.pop_front());
+    }
+}
+
+impl Broker {
+    /// The selected batches of one chunk, or if there are none, where that ends.
+    pub(super) async fn fetch_unlabelled(
+        &self,
+        span: &Span,
+        selection: Selection,
+        sieve: Sieve,
+        max_bytes: usize,
+    ) -> Result<Fetched> {
+        let (sifted, pause) = self.sifted(span, sieve).await?;
+        let own = sifted.batches.get(&selection.partition).map_or(&[][..], Vec::as_slice);
+        let ahead = &own[own.partition_point(|batch| batch.end_offset() <= selection.from)..];
+        let Some((last, others)) = ahead.split_last() else {
+            let is_stuck = self.runtime().sabotaged(Sabotage::StopAtGap);
+            let gap_end = if is_stuck { selection.from } else { sifted.offsets.end };
+            return Ok(Fetched::gap(gap_end, pause));
+        };
+        // The last takes its reader as far as is known to be empty: to the next chunk, or to the partition's end.
+        let metadata = self.cluster().metadata();
+        let log = metadata.partition_log(selection.topic, selection.partition);
+        let last = last.stretched_to(log.map_or(sifted.offsets.end, |log| log.seek(sifted.offsets.end).from));
+        Ok(Fetched::of(fitting(others.iter().cloned().chain([last]), max_bytes), pause))
+    }
+
+    /// A chunk that has the span's first offset, and the pause that is owed for reading it.
+    async fn sifted(&self, span: &Span, sieve: Sieve) -> Result<(Arc<Sifted>, Duration)> {
+        let mut chunks = self.0.unlabelled.chunks.lock().await;
+        let has_it = |(segment, sifted): &&(SegmentId, Arc<Sifted>)| {
+            *segment == span.segment.id && sifted.offsets.contains(&(span.from + sieve.shift))
+        };
+        if let Some((_, sifted)) = chunks.iter().find(has_it) {
+            return Ok((sifted.clone(), Duration::ZERO));
+        }
+        let Span { segment, from, until, ref sources, .. } = *span;
+        let (frames, pause) = self.0.replica.read_patiently(segment, from, until, CHUNK_BYTES, sources).await?;
+        let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
+        let work = batches.clone();
+        let sifted = Arc::new(self.decoding_for_reader(&batches, move || sieve.sift(&work, from)).await?);
+        chunks.push_back((segment.id, sifted.clone()));
+        while chunks.iter().map(|(_, sifted)| sifted.bytes.max(KEPT_BYTES / 256)).sum::<usize>() > KEPT_BYTES {
+            chunks.pop_front();
+        }
+        Ok((sifted, pause))
+    }
+}
+
+/// The first batch, and as many more as fit `max_bytes`.
+fn fitting(batches: impl Iterator<Item = Batch>, max_bytes: usize) -> Vec<Batch> {
+    let mut bytes = 0;
+    let fits = |batch: &Batch| {
+        let is_first = bytes == 0;
+        bytes += batch.bytes().len();
+        is_first || bytes <= max_bytes
+    };
+    batches.take_while(fits).collect()
+}

@@ -1,0 +1,171 @@
+//! One partition of an elastic topic, as a log of its own: which segments have its records, and at which offsets.
+//!
+//! Invariant: a partition's offsets rise from each segment to the next, and from each range to its children.
+
+use std::sync::Arc;
+
+use rangelog_protocol::{
+    Offset, SegmentRef, TopicId,
+    elastic::{KeySpan, Kin, Lineage, Partitions},
+};
+
+use super::{ActiveSegment, Holding, Metadata, Range, SealedSegment, Topic};
+
+/// A partition, as of one snapshot.
+#[derive(Clone, Copy)]
+pub struct PartitionLog<'a> {
+    metadata: &'a Metadata,
+    topic: &'a Topic,
+    lineage: &'a Lineage,
+    number: u32,
+}
+
+/// What one segment has of a partition, from some offset on.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch<'a> {
+    /// The segment's range.
+    pub range: &'a Range,
+    /// That range's place in the lineage.
+    pub kin: &'a Kin,
+    /// The segment.
+    pub segment: SegmentRef,
+    /// Absent if it is the active one.
+    pub sealed: Option<&'a SealedSegment>,
+    /// Whether the segment is labelled.
+    pub is_labelled: bool,
+    /// The partition has no record between the offset that was sought and this one.
+    pub from: Offset,
+    /// Where the partition's records in it end, unless it is active.
+    pub end: Option<Offset>,
+}
+
+impl Metadata {
+    /// `None` unless the topic is elastic and has such a partition.
+    pub fn partition_log(&self, topic: TopicId, number: u32) -> Option<PartitionLog<'_>> {
+        let topic = self.topic_by_id(topic).filter(|it| number < it.settings.elasticity.partitions.count())?;
+        Some(PartitionLog { metadata: self, topic, lineage: topic.lineage.as_ref()?, number })
+    }
+}
+
+impl<'a> PartitionLog<'a> {
+    /// Its number.
+    pub fn number(self) -> u32 {
+        self.number
+    }
+
+    /// All the partitions of its topic.
+    pub fn partitions(self) -> Partitions {
+        self.topic.settings.elasticity.partitions
+    }
+
+    /// Its keys.
+    pub fn span(self) -> KeySpan {
+        self.partitions().span(self.number)
+    }
+
+    /// The range that takes its records, or the first of those if they are narrower than it.
+    pub fn active_range(self) -> &'a Arc<Range> {
+        self.active().0
+    }
+
+    /// That range, with its place in the lineage and its active segment.
+    pub fn active(self) -> (&'a Arc<Range>, &'a Kin, &'a ActiveSegment) {
+        let number = self.lineage.route(self.span().first());
+        let range = self.metadata.range_of(self.topic, number).expect("a lineage's active ranges exist");
+        (range, self.lineage.get(number).expect("it was routed to"), range.active.as_ref().expect("it was routed to"))
+    }
+
+    /// The records before this offset have been deleted. A reader that is further back has lost some.
+    pub fn floor(self) -> Offset {
+        self.metadata.partition_floor(self.topic.id, self.number)
+    }
+
+    /// The offset of its first record, as near as the metadata can tell, or its end if it has none.
+    pub fn start(self) -> Offset {
+        self.seek(Offset(0)).from
+    }
+
+    /// The first segment that may have a record of it at `offset` or later. That is the active one if no other can.
+    pub fn seek(self, offset: Offset) -> Stretch<'a> {
+        let offset = offset.max(self.floor());
+        let (newest, kin, active) = self.active();
+        let first_base =
+            newest.sealed.first().map_or_else(|| self.base_in(kin, active), |it| self.bounds_in(kin, it).start);
+        let found = if offset >= first_base && self.partitions().are_whole_in(kin.span) {
+            self.seek_in(newest, kin, offset)
+        } else {
+            let mut ranges = self.lineage.chain(self.span());
+            ranges.find_map(|(number, kin)| self.seek_in(self.metadata.range_of(self.topic, number)?, kin, offset))
+        };
+        found.expect("a partition has an active segment")
+    }
+
+    /// A position that leads to the same records. It is moved only past a gap that nothing follows but the active segment,
+    /// where no batch could take its reader any further.
+    pub fn past_last_gap(self, position: Offset) -> Offset {
+        let stretch = self.seek(position);
+        if position >= self.floor() && stretch.sealed.is_none() && stretch.is_labelled {
+            stretch.from
+        } else {
+            position
+        }
+    }
+
+    /// Each segment that may have a record of it at `offset` or later, in order. The last is the active one.
+    pub fn stretches_from(self, offset: Offset) -> impl Iterator<Item = Stretch<'a>> {
+        std::iter::successors(Some(self.seek(offset)), move |stretch| Some(self.seek(stretch.end?)))
+    }
+
+    /// As [`PartitionLog::seek`], within one range.
+    pub fn seek_in(self, range: &'a Range, kin: &'a Kin, offset: Offset) -> Option<Stretch<'a>> {
+        // The floor has moved with the start wherever it is known that the partition has lost records to it.
+        let kept = |is_labelled: bool| if is_labelled { offset } else { offset.max(range.start + kin.shift) };
+        let mut candidates = range.sealed.after(|sealed| self.bounds_in(kin, sealed).end <= offset);
+        let sealed = candidates.find_map(|sealed| {
+            let Holding { first, end, .. } = self.holding_in(kin, sealed);
+            let from = kept(sealed.is_labelled).max(first);
+            (from < end && sealed.end > range.start).then_some(Stretch {
+                range,
+                kin,
+                segment: sealed.segment,
+                sealed: Some(sealed),
+                is_labelled: sealed.is_labelled,
+                from,
+                end: Some(end),
+            })
+        });
+        sealed.or_else(|| {
+            let active = range.active.as_ref()?;
+            let is_labelled = active.partition_bases.is_some();
+            let from = kept(is_labelled).max(self.base_in(kin, active));
+            Some(Stretch { range, kin, segment: active.segment, sealed: None, is_labelled, from, end: None })
+        })
+    }
+
+    /// What a sealed segment holds of it. Until an unlabelled one has had its census, that may be any of its records.
+    pub fn holding_in(self, kin: &Kin, sealed: &SealedSegment) -> Holding {
+        sealed.holding(self.number).unwrap_or_else(|| {
+            let bounds = self.bounds_in(kin, sealed);
+            Holding {
+                partition: self.number,
+                first: bounds.start,
+                end: bounds.end,
+                records: bounds.end.0 - bounds.start.0,
+            }
+        })
+    }
+
+    /// The offsets that a sealed segment takes up in it, with or without records.
+    pub fn bounds_in(self, kin: &Kin, sealed: &SealedSegment) -> std::ops::Range<Offset> {
+        match sealed.holding(self.number).filter(|_| sealed.is_labelled) {
+            Some(holding) => holding.first..holding.end,
+            None => sealed.segment.base + kin.shift..sealed.end + kin.shift,
+        }
+    }
+
+    /// The offset at which it begins in an active segment.
+    pub fn base_in(self, kin: &Kin, active: &ActiveSegment) -> Offset {
+        let labelled = active.partition_bases.as_ref().and_then(|bases| bases.get(self.number));
+        labelled.unwrap_or(active.segment.base + kin.shift)
+    }
+}

@@ -1,0 +1,77 @@
+//! Changes to what the metadata knows of an elastic topic's partitions.
+
+use std::sync::Arc;
+
+use rangelog_protocol::{
+    ErrorKind, FormatLevel, Offset, RangeId, Result, SegmentRef, TopicId,
+    elastic::PartitionOffsets,
+    peer::control::{Trim, range_command::Change},
+};
+use tokio::time::timeout;
+
+use crate::{
+    ActiveSegment, Cluster, Holding, Metadata,
+    metadata::store_holdings,
+    reshape::{PATIENCE, slow},
+};
+
+impl Cluster {
+    /// As [`Cluster::advance_start`], to a place within a segment whose earlier records end at `cut` in their partitions.
+    pub async fn trim(&self, range: RangeId, start: Offset, cut: &PartitionOffsets) -> Result<()> {
+        self.change_range(range, Change::Trim(Trim { start: start.0, partition_starts: Some(cut.into()) })).await
+    }
+
+    /// Hides the records of partitions before these offsets, which the caller has checked to be at most their ends.
+    pub async fn advance_partition_starts(&self, topic: TopicId, starts: &PartitionOffsets) -> Result<()> {
+        let metadata = self.metadata();
+        metadata.require_level(FormatLevel::TWO, "deleting records of an elastic topic's partition")?;
+        // Any range of the topic can carry the command, and an active one is not about to be removed.
+        let range = metadata.partition_log(topic, 0).ok_or_else(deleted)?.active_range().id;
+        self.change_range(range, Change::AdvancePartitionStarts(starts.into())).await
+    }
+
+    /// Makes partitions go on at these offsets, unless they are there already.
+    pub async fn advance_partition_ends(&self, topic: TopicId, ends: &PartitionOffsets) -> Result<()> {
+        let mut changes = self.subscribe();
+        // A command names a segment, and so is made again if another seal came first.
+        let advanced = async {
+            loop {
+                let metadata = changes.borrow_and_update().clone();
+                let behind = segments_behind(&metadata, topic, ends)?;
+                if behind.is_empty() {
+                    return Ok(());
+                }
+                let unasked =
+                    behind.iter().filter(|(active, wanted)| active.next_partition_bases.as_ref() != Some(wanted));
+                let commands = unasked.map(|(it, wanted)| (it.segment, Change::AdvancePartitionEnds(wanted.into())));
+                self.change_segments(Vec::from_iter(commands).into_iter()).await?;
+                _ = changes.changed().await;
+            }
+        };
+        timeout(PATIENCE, advanced).await.unwrap_or_else(|_| Err(slow()))
+    }
+
+    /// Records what an unlabelled segment holds of each partition.
+    pub async fn report_census(&self, segment: SegmentRef, holdings: &[Holding]) -> Result<()> {
+        self.change_segments([(segment, Change::Census(store_holdings(holdings)))].into_iter()).await
+    }
+}
+
+/// The labelled active segments in which some partition begins before its offset in `ends`, with the bases wanted.
+fn segments_behind<'a>(
+    metadata: &'a Arc<Metadata>,
+    topic: TopicId,
+    ends: &PartitionOffsets,
+) -> Result<Vec<(&'a ActiveSegment, PartitionOffsets)>> {
+    let ranges = metadata.topic_by_id(topic).ok_or_else(deleted)?.ranges.ids();
+    let behind = ranges.filter_map(|range| {
+        let active = metadata.range(range)?.active.as_ref()?;
+        let bases = active.partition_bases.as_ref()?;
+        Some((active, bases.raised_to(ends))).filter(|(_, wanted)| wanted != bases)
+    });
+    Ok(behind.collect())
+}
+
+fn deleted() -> rangelog_protocol::Error {
+    ErrorKind::UnknownTopic.error("the topic has been deleted")
+}

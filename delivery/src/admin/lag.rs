@@ -1,0 +1,177 @@
+//! Counts the records that a group has yet to read.
+//!
+//! In an elastic topic, Kafka's clients stand at an offset in each partition. A range's lag is then what its partitions
+//! have in it past those offsets, so the lags add up to what Kafka's own tools show.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use rangelog_cluster::{Metadata, PartitionLog, Range, SealedSegment, Topic};
+use rangelog_protocol::{
+    Offset, Result,
+    elastic::{Kin, PartitionOffsets},
+};
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    Delivery,
+    partitions::{committed, inherited_positions, partition_of},
+    table::Table,
+};
+
+/// How long a look at many groups waits to hear where partitions end. A lag that is not known by then is left out.
+const PATIENCE: Duration = Duration::from_secs(2);
+const COUNTS_AT_ONCE: usize = 16;
+
+/// How far a group is behind in one topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lag {
+    /// The group's name.
+    pub group: String,
+    /// The topic's name.
+    pub topic: String,
+    /// The sum over its ranges.
+    pub records: u64,
+}
+
+/// A group's positions in one topic, by the numbers that it keeps them under.
+pub(super) type Positions = BTreeMap<u32, Offset>;
+
+/// A group's lag in one topic, as far as a look at its table tells.
+pub(super) enum Estimate {
+    Records(u64),
+    /// It has these positions, some of them in partitions.
+    ByPartition(Positions),
+}
+
+/// Where a group stands in one partition, and where that ends.
+struct Reader<'a> {
+    log: PartitionLog<'a>,
+    position: Offset,
+    end: Offset,
+}
+
+impl Delivery {
+    /// The lag of the groups that this node owns, by its horizons. It may be a little low.
+    pub async fn lags(&self) -> Vec<Lag> {
+        let metadata = self.broker().cluster().metadata();
+        let mut estimates = Vec::new();
+        self.glance(|group, table| {
+            estimates.extend(self.estimates(&metadata, table).map(|(topic, it)| (group.to_owned(), topic.clone(), it)));
+        });
+        let lags = self.settle_estimates(&metadata, estimates).await.into_iter();
+        lags.map(|(group, topic, records)| Lag { group, topic: topic.name.clone(), records }).collect()
+    }
+
+    /// One group's lag in each of its topics, by this node's horizons.
+    pub(super) fn estimates<'a>(
+        &'a self,
+        metadata: &'a Metadata,
+        table: &'a Table,
+    ) -> impl Iterator<Item = (&'a Arc<Topic>, Estimate)> {
+        let horizons = self.broker().horizons();
+        table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
+            let position = |number| Some(table.position(topic.id, number)?.offset);
+            if topic.lineage.is_some() && committed(table, topic.id).next().is_some() {
+                let positions = table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
+                return (topic, Estimate::ByPartition(positions.collect()));
+            }
+            let ranges = topic.ranges.iter().map(|(range, id)| {
+                lag(position(range), metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
+            });
+            (topic, Estimate::Records(ranges.sum()))
+        })
+    }
+
+    /// Turns estimates into numbers of records, and leaves out those that cannot be.
+    pub(super) async fn settle_estimates<T: Send>(
+        &self,
+        metadata: &Metadata,
+        estimates: Vec<(T, Arc<Topic>, Estimate)>,
+    ) -> Vec<(T, Arc<Topic>, u64)> {
+        let deadline = Instant::now() + PATIENCE;
+        let settle = |(whose, topic, estimate): (T, Arc<Topic>, Estimate)| async move {
+            let records = match estimate {
+                Estimate::Records(records) => records,
+                Estimate::ByPartition(positions) => {
+                    let counting = async {
+                        let ends = self.broker().known_partition_ends(metadata, &topic).await?;
+                        self.lags_by_partition(metadata, &topic, &positions, &ends).await
+                    };
+                    timeout_at(deadline, counting).await.ok()?.ok()?.into_values().sum()
+                }
+            };
+            Some((whose, topic, records))
+        };
+        let settled = stream::iter(estimates).map(settle).buffered(COUNTS_AT_ONCE);
+        settled.filter_map(std::future::ready).collect().await
+    }
+
+    /// The lag in each range of an elastic topic, for a group with positions in its partitions. A range is left out if
+    /// `ends` lacks one of its partitions.
+    pub(super) async fn lags_by_partition(
+        &self,
+        metadata: &Metadata,
+        topic: &Topic,
+        positions: &Positions,
+        ends: &PartitionOffsets,
+    ) -> Result<BTreeMap<u32, u64>> {
+        let partitions = topic.settings.elasticity.partitions;
+        let own = PartitionOffsets::from_iter(positions.iter().filter_map(|(&it, &at)| Some((partition_of(it)?, at))));
+        let others = (0..partitions.count()).filter(|&partition| own.get(partition).is_none());
+        let inherited =
+            inherited_positions(self.broker(), topic, others, |range| positions.get(&range).copied()).await?;
+
+        let lag_in = |(number, kin): (u32, &Kin)| {
+            let range = metadata.range_of(topic, number)?;
+            let reader = |partition| {
+                let log = metadata.partition_log(topic.id, partition)?;
+                let position = own.get(partition).or(inherited.get(partition)).unwrap_or_default().max(log.floor());
+                let end = ends.get(partition).or(range.active.is_none().then_some(Offset(0)))?;
+                Some(Reader { log, position, end })
+            };
+            let readers = partitions.overlapping(kin.span).map(reader).collect::<Option<Vec<_>>>()?;
+            Some((number, unread(range, kin, &readers)))
+        };
+        Ok(topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect())
+    }
+}
+
+/// Records that retention has removed are not waiting for anybody.
+pub(super) fn lag(committed: Option<Offset>, start: Offset, end: Offset) -> u64 {
+    end.0.saturating_sub(committed.unwrap_or(start).max(start).0)
+}
+
+/// The records of a range that lie past the positions in its partitions. Unlabelled segments come before the others.
+fn unread(range: &Range, kin: &Kin, readers: &[Reader]) -> u64 {
+    let start = range.start + kin.shift;
+    let unlabelled = range.sealed.iter().take_while(|sealed| !sealed.is_labelled);
+    let unlabelled = unlabelled.map(|sealed| unread_unlabelled(sealed, kin, start, readers));
+
+    let first_labelled = range.sealed.after(|sealed| !sealed.is_labelled).next();
+    let rest = readers.iter().filter_map(|&Reader { log, position, end }| {
+        let active = range.active.as_ref().map(|active| log.base_in(kin, active)..end);
+        let sealed = first_labelled.zip(range.sealed.last());
+        let sealed = sealed.map(|(first, last)| log.bounds_in(kin, first).start..log.bounds_in(kin, last).end);
+        let from = sealed.as_ref().or(active.as_ref())?.start;
+        Some(lag(Some(position), from, active.or(sealed)?.end))
+    });
+    // In an active segment without labels, all partitions share one series of offsets.
+    let is_shared = range.active.as_ref().is_some_and(|active| active.partition_bases.is_none());
+    unlabelled.sum::<u64>() + if is_shared { rest.max().unwrap_or(0) } else { rest.sum() }
+}
+
+/// It is exact after the segment's census, unless a position lies among its partition's records here. It is never low.
+fn unread_unlabelled(sealed: &SealedSegment, kin: &Kin, start: Offset, readers: &[Reader]) -> u64 {
+    let mut records = 0;
+    let mut earliest = sealed.end + kin.shift;
+    for Reader { log, position, .. } in readers {
+        let holding = log.holding_in(kin, sealed);
+        let from = start.max(holding.first).max(*position);
+        if from < holding.end {
+            records += holding.records.min(holding.end.0 - from.0);
+            earliest = earliest.min(from);
+        }
+    }
+    records.min(sealed.end.0 + kin.shift - earliest.0)
+}

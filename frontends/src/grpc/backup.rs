@@ -1,0 +1,101 @@
+//! The calls with which a backup saves an elastic topic's partitions, and restores them with the same offsets.
+
+use std::sync::Arc;
+
+use rangelog_access::{Need, Principal};
+use rangelog_broker::{Log, Part, Run};
+use rangelog_cluster::Topic;
+use rangelog_protocol::{
+    FormatLevel, Offset, Result,
+    access::Permission,
+    api,
+    batch::Batch,
+    elastic::PartitionOffsets,
+    topic::{MAX_BATCH_BYTES, MAX_START},
+};
+
+use super::{Frontend, invalid};
+
+impl Frontend {
+    pub(super) async fn list_partitions(&self, who: &Principal, name: String) -> Result<api::PartitionList> {
+        let topic = self.elastic_topic(who, Permission::Describe, &name).await?;
+        let numbers = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
+        let metadata = self.broker.cluster().metadata();
+        let ends = self.broker.partition_ends(topic.id, &numbers).await?;
+        let partitions = ends.iter().map(|(partition, end)| {
+            let start = Log::Partition(topic.id, partition).start(&metadata).unwrap_or_default();
+            api::Partition { partition, start: start.0, end: end.0 }
+        });
+        Ok(api::PartitionList { topic: name, partitions: partitions.collect() })
+    }
+
+    pub(super) async fn list_runs(
+        &self,
+        who: &Principal,
+        request: api::GetRunsRequest,
+    ) -> Result<api::GetRunsResponse> {
+        let topic = self.elastic_topic(who, Permission::Read, &request.topic).await?;
+        let runs = self.broker.runs(&topic, request.range, Offset(request.offset)).await?.into_iter();
+        let runs = runs.map(|Run { partition, offset, records }| api::Run { partition, offset: offset.0, records });
+        Ok(api::GetRunsResponse { runs: runs.collect() })
+    }
+
+    pub(super) async fn store_runs(&self, who: &Principal, request: api::ProduceRunsRequest) -> Result<()> {
+        let topic = self.topic_to_restore(who, &request.topic).await?;
+        who.check(Need::Topic(Permission::Write, &topic.name)).await?;
+        if request.runs.iter().map(|run| run.batch.len()).sum::<usize>() > MAX_BATCH_BYTES {
+            return Err(invalid("the runs have more than 32 MiB; send fewer at a time"));
+        }
+        let mut parts = Vec::with_capacity(request.runs.len());
+        for api::RestoredRun { partition, offset, batch } in request.runs {
+            parts.push(Part { partition, offset: Some(checked(offset)?), batch: self.validate(batch).await? });
+        }
+        let sequences = || parts.iter().map(|part| &part.batch).map(Batch::sequence);
+        if parts.is_empty() || sequences().zip(sequences().skip(1)).any(|(one, next)| one != next) {
+            return Err(invalid("a request needs at least one run, and all must have the same producer and sequence"));
+        }
+        self.broker.restore(&topic, request.range, parts).await
+    }
+
+    pub(super) async fn advance_partitions(&self, who: &Principal, list: api::PartitionList) -> Result<()> {
+        let topic = self.topic_to_restore(who, &list.topic).await?;
+        who.check(Need::Topic(Permission::Delete, &topic.name)).await?;
+        let count = topic.settings.elasticity.partitions.count();
+        if let Some(wrong) = list.partitions.iter().find(|it| it.partition >= count || it.start > it.end) {
+            return Err(invalid(format!(
+                "the topic has no partition {}, or it would start after its end",
+                wrong.partition
+            )));
+        }
+        let ends = list.partitions.iter().map(|it| Ok((it.partition, checked(it.end)?)));
+        let ends = ends.collect::<Result<PartitionOffsets>>()?;
+        let starts = list.partitions.iter().map(|it| (it.partition, Offset(it.start))).collect();
+        let advancing = async {
+            self.broker.cluster().advance_partition_ends(topic.id, &ends).await?;
+            self.broker.advance_partition_starts(topic.id, &starts).await
+        };
+        let what = format!("advance the starts and ends of the partitions of topic {:?}", topic.name);
+        who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
+    }
+
+    /// Choosing offsets takes what `AdvanceEnd` takes.
+    async fn topic_to_restore(&self, who: &Principal, name: &str) -> Result<Arc<Topic>> {
+        who.check(Need::Topic(Permission::Alter, name)).await?;
+        let topic = self.elastic_topic(who, Permission::Admin, name).await?;
+        self.broker.cluster().metadata().require_level(FormatLevel::TWO, "restoring partitions").map(|()| topic)
+    }
+
+    async fn elastic_topic(&self, who: &Principal, permission: Permission, name: &str) -> Result<Arc<Topic>> {
+        who.check(Need::Topic(permission, name)).await?;
+        self.catch_up().await;
+        let topic = self.broker.topic(name).await?;
+        if topic.lineage.is_none() {
+            return Err(invalid(format!("topic {name} is not elastic; its partitions are its ranges")));
+        }
+        Ok(topic)
+    }
+}
+
+fn checked(offset: u64) -> Result<Offset> {
+    if offset <= MAX_START { Ok(Offset(offset)) } else { Err(invalid("an offset must be below 2^62")) }
+}

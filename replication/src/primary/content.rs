@@ -1,0 +1,106 @@
+//! What one request asks a range to store, all of it or none.
+
+use rangelog_protocol::{
+    ErrorKind, Offset, Result,
+    batch::{Batch, Sequence},
+    frame,
+    peer::{ForwardRequest, ForwardedPart},
+};
+
+/// Validated records for one range.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// A batch for a segment without labels.
+    Unlabelled(Batch),
+    /// A batch that was sent to this partition of an elastic topic.
+    Whole(u32, Batch),
+    /// A batch that has been parted by partition. There is at least one part, and all have the batch's sequence.
+    Parted(Vec<Part>),
+}
+
+/// One partition's records of a batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// The partition.
+    pub partition: u32,
+    /// Where to store them there, if not at its end.
+    pub offset: Option<Offset>,
+    /// The records.
+    pub batch: Batch,
+}
+
+impl Content {
+    /// Each batch that is to be stored, in order.
+    pub fn batches(&self) -> impl Iterator<Item = &Batch> {
+        let (only, parts) = match self {
+            Self::Unlabelled(batch) | Self::Whole(_, batch) => (Some(batch), &[][..]),
+            Self::Parted(parts) => (None, &parts[..]),
+        };
+        only.into_iter().chain(parts.iter().map(|part| &part.batch))
+    }
+
+    /// The first of them.
+    pub fn head(&self) -> &Batch {
+        self.batches().next().expect("there is at least one part")
+    }
+
+    /// `None` unless its producer is idempotent.
+    pub fn sequence(&self) -> Option<Sequence> {
+        self.head().sequence()
+    }
+
+    /// How many records it has.
+    pub fn records(&self) -> u32 {
+        self.batches().map(Batch::span).fold(0, u32::saturating_add)
+    }
+
+    /// The most that its frames take up, but for a producer table.
+    pub fn bytes(&self) -> usize {
+        self.batches().map(|batch| frame::HEADER_LEN + frame::LABEL_LEN + batch.bytes().len()).sum()
+    }
+
+    /// Whether it is for a labelled segment.
+    pub fn is_labelled(&self) -> bool {
+        !matches!(self, Self::Unlabelled(_))
+    }
+
+    /// A copy in which every record has this timestamp.
+    #[must_use]
+    pub fn stamped(&self, timestamp: i64) -> Self {
+        match self {
+            Self::Unlabelled(batch) => Self::Unlabelled(batch.stamped(timestamp)),
+            Self::Whole(partition, batch) => Self::Whole(*partition, batch.stamped(timestamp)),
+            Self::Parted(parts) => {
+                Self::Parted(parts.iter().map(|part| Part { batch: part.batch.stamped(timestamp), ..*part }).collect())
+            }
+        }
+    }
+
+    /// A request that forwards it, and has yet to be told where.
+    pub fn to_request(&self) -> ForwardRequest {
+        let forwarded = |part: &Part| ForwardedPart {
+            partition: part.partition,
+            offset: part.offset.map(|offset| offset.0),
+            batch: part.batch.bytes().clone(),
+        };
+        let empty = ForwardRequest::default();
+        match self {
+            Self::Unlabelled(batch) => ForwardRequest { batch: batch.bytes().clone(), ..empty },
+            Self::Whole(to, batch) => ForwardRequest { batch: batch.bytes().clone(), partition: Some(*to), ..empty },
+            Self::Parted(parts) => ForwardRequest { parts: parts.iter().map(forwarded).collect(), ..empty },
+        }
+    }
+
+    /// What a frontend has forwarded.
+    pub fn from_request(request: ForwardRequest) -> Result<Self> {
+        let part = |ForwardedPart { partition, offset, batch }| {
+            Ok(Part { partition, offset: offset.map(Offset), batch: Batch::from_trusted(batch)? })
+        };
+        match (request.partition, request.parts.is_empty()) {
+            (None, true) => Batch::from_trusted(request.batch).map(Self::Unlabelled),
+            (Some(partition), true) => Batch::from_trusted(request.batch).map(|batch| Self::Whole(partition, batch)),
+            (None, false) => request.parts.into_iter().map(part).collect::<Result<_>>().map(Self::Parted),
+            (Some(_), false) => Err(ErrorKind::InvalidArgument.error("a batch is either whole or parted")),
+        }
+    }
+}

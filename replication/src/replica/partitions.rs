@@ -1,0 +1,109 @@
+//! Reads and searches one partition of a labelled segment, in whichever copy.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use rangelog_protocol::{
+    ErrorKind, NodeId, Offset, Result, SegmentRef,
+    batch::Batch,
+    elastic::PartitionOffsets,
+    frame,
+    peer::{FetchReply, FetchRequest, SeekTimeRequest, TallyReply, TallyRequest},
+};
+
+use super::{Replica, sought};
+
+/// What a labelled segment has of one partition, from some offset on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PartitionSpan {
+    /// The segment.
+    pub segment: SegmentRef,
+    /// The partition.
+    pub partition: u32,
+    /// An offset in the partition.
+    pub from: Offset,
+    /// An offset in the range, below which everything is committed.
+    pub until: Offset,
+}
+
+impl Replica {
+    /// Where the partitions end that have records before `end` in a segment.
+    pub async fn tally(&self, segment: SegmentRef, end: Offset, sources: &[NodeId]) -> Result<PartitionOffsets> {
+        let local = match self.store.tally(segment, end).await {
+            Ok(tally) => return Ok(tally.ends),
+            Err(error) => error,
+        };
+        let request = TallyRequest { segment: Some(segment.into()), end: end.0 };
+        let accept = |reply: TallyReply| reply.failure.clone().map_or(Ok(reply.partition_ends()), |it| Err(it.into()));
+        let tallied = self.sources.ask(sources, &request, local, accept).await;
+        tallied.map_err(|error| error.context(format_args!("cannot find the partitions of segment {}", segment.id)))
+    }
+
+    /// As [`Replica::read_patiently`], of a span that has a record. The batches have their offsets in the partition.
+    pub async fn read_partition(
+        &self,
+        span: PartitionSpan,
+        max_bytes: usize,
+        sources: &[NodeId],
+    ) -> Result<(Vec<Batch>, Duration)> {
+        let PartitionSpan { segment, partition, from, until } = span;
+        let (frames, pause) = match self.store.read_partition(segment, partition, from, until, max_bytes).await {
+            Ok(read) => read,
+            Err(local) => {
+                let request = FetchRequest {
+                    segment: Some(segment.into()),
+                    from: from.0,
+                    until: until.0,
+                    max_bytes: max_bytes as u64,
+                    is_patient: true,
+                    partition: Some(partition),
+                };
+                let accept = |reply: FetchReply| match reply.failure {
+                    Some(failure) => Err(failure.into()),
+                    None if span.is_answered_by(&reply.frames) => {
+                        Ok((reply.frames, Duration::from_micros(reply.pause_micros.into())))
+                    }
+                    None => Err(ErrorKind::Unavailable.error("it sent other bytes than those asked for")),
+                };
+                let fetched = self.sources.ask(sources, &request, local, accept).await;
+                fetched.map_err(|error| error.context(format_args!("cannot read segment {}", segment.id)))?
+            }
+        };
+        Ok((frame::at_partition_offsets(frames), pause))
+    }
+
+    /// The offset in its partition of a span's first batch with a record at or after `timestamp`.
+    pub async fn seek_partition_time(
+        &self,
+        span: PartitionSpan,
+        timestamp: i64,
+        sources: &[NodeId],
+    ) -> Result<Option<Offset>> {
+        let PartitionSpan { segment, partition, from, until } = span;
+        let local = match self.store.seek_partition_time(segment, partition, from, until, timestamp).await {
+            Err(error) => error,
+            found => return found,
+        };
+        let request = SeekTimeRequest {
+            segment: Some(segment.into()),
+            from: from.0,
+            until: until.0,
+            timestamp,
+            partition: Some(partition),
+        };
+        let found = self.sources.ask(sources, &request, local, sought).await;
+        found.map_err(|error| error.context(format_args!("cannot search segment {} by time", segment.id)))
+    }
+}
+
+impl PartitionSpan {
+    /// Whether `bytes` are intact frames, at least one, and all within the span.
+    fn is_answered_by(self, bytes: &Bytes) -> bool {
+        let is_within = |frame: frame::Frame| {
+            let label = frame.label.filter(|label| label.partition == self.partition);
+            frame.batch.base_offset() < self.until
+                && label.is_some_and(|label| label.offset + frame.batch.span().into() > self.from)
+        };
+        !bytes.is_empty() && frame::frames(bytes.clone(), self.segment.id).all(|frame| frame.is_ok_and(is_within))
+    }
+}

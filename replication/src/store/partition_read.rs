@@ -1,0 +1,118 @@
+//! Reads of one partition's frames in the local copy of a labelled segment.
+//!
+//! The promises are those of any read, and no byte of another partition is touched (E3).
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use rangelog_protocol::{ErrorKind, Offset, Result, SegmentRef, frame::Frame};
+use rangelog_runtime::Sabotage;
+use tokio::time::Instant;
+
+use super::{
+    Store,
+    index::Index,
+    partition_index::{Entry, Tally},
+    read::{MAX_READ_BYTES, absent, damaged},
+};
+
+impl Store {
+    /// Where the partitions stand at `end`.
+    pub(crate) async fn tally(&self, segment: SegmentRef, end: Offset) -> Result<Tally> {
+        self.reach(segment, end)?;
+        self.with_index(segment, end, |index| index.partitions.tally(end)).await
+    }
+
+    /// The offset in a partition of its first batch, from `from` on, that has a record at or after `timestamp`. Only
+    /// batches that start below `until` of the range count.
+    pub(crate) async fn seek_partition_time(
+        &self,
+        segment: SegmentRef,
+        partition: u32,
+        from: Offset,
+        until: Offset,
+        timestamp: i64,
+    ) -> Result<Option<Offset>> {
+        self.reach(segment, until)?;
+        let find = |index: &Index| {
+            let mut frames = index.partitions.frames_of(partition, from, until);
+            frames.find(|entry| entry.max_timestamp >= timestamp).map(|entry| entry.offset)
+        };
+        self.with_index(segment, until, find).await
+    }
+
+    /// As [`Store::read_patiently`], of one partition. `from` is an offset in that, and `until` one in the range.
+    pub(crate) async fn read_partition(
+        &self,
+        segment: SegmentRef,
+        partition: u32,
+        from: Offset,
+        until: Offset,
+        max_bytes: usize,
+    ) -> Result<(Bytes, Duration)> {
+        let until = until.min(self.reach(segment, segment.base + 1)?);
+        let max_bytes = self.0.pace.lock().piece(max_bytes.min(MAX_READ_BYTES), Instant::now());
+        let choose = |index: &Index| fitting(index.partitions.frames_of(partition, from, until), max_bytes);
+        let entries = self.with_index(segment, until, choose).await?;
+        let lacking = || format!("this copy of segment {} lacks offset {from} of partition {partition}", segment.id);
+        let first = *entries.first().ok_or_else(|| ErrorKind::Unavailable.error(lacking()))?;
+        self.0.state.lock().note_read(segment, first.at.position);
+        if self.0.runtime.sabotaged(Sabotage::ReadOtherPartitions) {
+            self.read_run(segment, first.at.offset, until, MAX_READ_BYTES).await?;
+        }
+
+        let (frames, fetched) = self.collect(segment, &entries).await?;
+        let mut rest = frames.clone();
+        let mut good_bytes = 0;
+        for entry in &entries {
+            let frame = Frame::take(&mut rest, segment.id).ok();
+            if !frame.is_some_and(|it| it.batch.base_offset() == entry.at.offset && it.label.is_some()) {
+                self.0.found_damage(segment, entry.at);
+                break;
+            }
+            good_bytes += entry.len as usize;
+        }
+        if good_bytes == 0 {
+            return Err(damaged(segment, first.at.offset));
+        }
+        Ok((frames.slice(..good_bytes), self.0.pace.lock().charge(fetched, Instant::now())))
+    }
+
+    /// The bytes of these frames, one after another and not yet verified, and how many had to come from the disk.
+    async fn collect(&self, segment: SegmentRef, entries: &[Entry]) -> Result<(Bytes, u64)> {
+        let (in_file, in_memory) = {
+            let mut state = self.0.state.lock();
+            let copy = state.live(segment).ok_or_else(|| absent(segment))?;
+            let (in_file, recent) = entries.split_at(entries.partition_point(|it| it.at.position < copy.file_end()));
+            let recent = recent.iter().map(|entry| copy.recent_frame(entry.at.position, entry.len as usize));
+            (extents(in_file), recent.collect::<Option<Vec<_>>>().ok_or_else(|| absent(segment))?)
+        };
+        let mut bytes = Vec::with_capacity(entries.iter().map(|entry| entry.len as usize).sum());
+        let mut fetched = 0;
+        if !in_file.is_empty() {
+            let read = self.with_files_counting(&mut fetched, move |files| {
+                files.read_extents(segment, &in_file, &mut bytes).map(|()| bytes)
+            });
+            bytes = read.await?;
+        }
+        in_memory.iter().for_each(|frame| bytes.extend_from_slice(frame));
+        Ok((bytes.into(), fetched))
+    }
+}
+
+/// The first of these frames, and as many more as fit `max_bytes`.
+fn fitting(entries: impl Iterator<Item = Entry>, max_bytes: usize) -> Vec<Entry> {
+    let mut bytes = 0;
+    let fits = |entry: &Entry| {
+        let is_first = bytes == 0;
+        bytes += entry.len as usize;
+        is_first || bytes <= max_bytes
+    };
+    entries.take_while(fits).collect()
+}
+
+/// The position and the size of each run of neighbouring frames.
+fn extents(entries: &[Entry]) -> Vec<(u64, usize)> {
+    let runs = entries.chunk_by(|one, next| one.at.position + u64::from(one.len) == next.at.position);
+    runs.map(|run| (run[0].at.position, run.iter().map(|entry| entry.len as usize).sum())).collect()
+}
