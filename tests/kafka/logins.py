@@ -78,17 +78,21 @@ def client_credentials(cluster, client, provider, name):
     }
 
 
-def topic_for(cluster, *users):
-    """A new topic of one partition. The users may do anything with it, and with the group of the same name."""
-    topic = acls.fresh("topic")
-    admin = acls.Session(cluster)
-    assert admin.logs_in(ADMINISTRATOR)
-    wanted = {"Name": topic, "NumPartitions": 1, "ReplicationFactor": 1}
-    assert admin.ask("CreateTopics", 5, Topics=[wanted], timeoutMs=60_000).Topics[0].ErrorCode == 0
-    kinds = acls.TOPIC, acls.GROUP
-    admin.create(*(acls.Acl(f"User:{user}", acls.ALL, kind, topic) for user in users for kind in kinds))
-    until("the topic has a leader", lambda: admin.list_offset(topic, -1).error == 0)
-    return topic
+@pytest.fixture
+def topic_for(topics):
+    """Makes a topic. The users may do anything with it, and with the group of the same name."""
+
+    def create(cluster, *users):
+        topic = acls.fresh("topic")
+        admin = acls.Session(cluster)
+        assert admin.logs_in(ADMINISTRATOR)
+        topics.create(cluster, topic, 1)
+        kinds = acls.TOPIC, acls.GROUP
+        admin.create(*(acls.Acl(f"User:{user}", acls.ALL, kind, topic) for user in users for kind in kinds))
+        until("the topic has a leader", lambda: admin.list_offset(topic, -1).error == 0)
+        return topic
+
+    return create
 
 
 def assert_round_trip(driver, topic):

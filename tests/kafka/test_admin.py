@@ -31,7 +31,10 @@ def refusal(futures):
 def settings_of(admin, topic):
     [described] = admin.describe_configs([ConfigResource("topic", topic)]).values()
     own = ConfigSource.DYNAMIC_TOPIC_CONFIG.value
-    return {name: entry.value for name, entry in described.result(20).items() if entry.source == own}
+    given = {name: entry.value for name, entry in described.result(20).items() if entry.source == own}
+    # An elastic topic is given this when it is made, and keeps it.
+    given.pop("kafka.partitions", None)
+    return given
 
 
 @pytest.mark.parametrize(
@@ -100,6 +103,7 @@ def test_each_fault_in_a_new_topic_has_its_own_code(broker, node):
     assert codes(placed) == [KafkaError.INVALID_REPLICA_ASSIGNMENT]
 
 
+@pytest.mark.fixed_only("CreatePartitions")
 def test_validating_changes_nothing(admin, node, topic, group):
     change = ConfigResource("topic", topic, set_config={"retention.ms": "1"})
     for futures in [
@@ -151,7 +155,9 @@ def test_a_recreated_topic_is_not_reached_by_the_old_ones_id(admin, node, new_to
 def test_log_append_time_replaces_the_producers_timestamps(bootstrap, node, new_topic, new_consumer, poll):
     topic, before, reports = new_topic(config={"message.timestamp.type": "LogAppendTime"}), time.time() * 1000 - 1, []
     producer = Producer({"bootstrap.servers": bootstrap, "compression.type": "lz4"})
-    producer.produce(topic, b"v" * 500, timestamp=1234, on_delivery=lambda _, sent: reports.append(sent.timestamp()))
+    producer.produce(
+        topic, b"v" * 500, partition=0, timestamp=1234, on_delivery=lambda _, sent: reports.append(sent.timestamp())
+    )
     assert producer.flush(20) == 0
     consumer = new_consumer({"check.crcs": True})
     consumer.assign([TopicPartition(topic, 0, 0)])

@@ -12,7 +12,7 @@ from harness.cluster import ADMINISTRATOR
 from harness.drivers import Driver
 from harness.provider import openssl
 from harness.waiting import until
-from logins import TOPIC_REFUSED, Connection, closed_by_broker, topic_for
+from logins import TOPIC_REFUSED, Connection, closed_by_broker
 
 pytestmark = pytest.mark.secured
 
@@ -101,7 +101,7 @@ def key_store(client, identity):
 
 
 @pytest.mark.parametrize("library", ["java-4.4", "librdkafka"])
-def test_a_client_with_a_key_store_is_its_subject(cluster, address, clients, library):
+def test_a_client_with_a_key_store_is_its_subject(cluster, address, clients, library, topic_for):
     topic = topic_for(cluster, "CN=billing,O=Acme Inc")
     settings = logins.settings_without_login(cluster, library) | {"bootstrap.servers": address}
     settings |= {"security.protocol": "SSL"} | key_store(library, clients.issue("billing", "/O=Acme Inc/CN=billing"))
@@ -110,7 +110,7 @@ def test_a_client_with_a_key_store_is_its_subject(cluster, address, clients, lib
 
 
 @pytest.mark.parametrize("library", ["java-4.4", "librdkafka"])
-def test_a_client_that_holds_a_certificate_still_logs_in_by_scram(cluster, clients, library):
+def test_a_client_that_holds_a_certificate_still_logs_in_by_scram(cluster, clients, library, topic_for):
     topic = topic_for(cluster, "someone else")
     settings = cluster.librdkafka_settings() if library == "librdkafka" else cluster.java_settings()
     settings |= key_store(library, clients.issue("nobody"))
@@ -119,21 +119,21 @@ def test_a_client_that_holds_a_certificate_still_logs_in_by_scram(cluster, clien
 
 
 @pytest.mark.parametrize("subject", SUBJECTS, ids=range(len(SUBJECTS)))
-def test_a_subject_has_the_name_that_kafka_gives_it(cluster, address, clients, subject):
+def test_a_subject_has_the_name_that_kafka_gives_it(cluster, address, clients, subject, topic_for):
     name = SUBJECTS[subject]
     node = Connection(cluster, clients.issue("subject", subject), address)
     assert node.write(topic_for(cluster, name)) == 0
     assert node.write(topic_for(cluster, f"{name}2")) == TOPIC_REFUSED
 
 
-def test_a_first_request_may_be_large_and_no_sasl_follows_it(cluster, address, clients):
+def test_a_first_request_may_be_large_and_no_sasl_follows_it(cluster, address, clients, topic_for):
     node = Connection(cluster, clients.issue("app"), address)
     assert node.produce(topic_for(cluster, "CN=app"), logins.batch([bytes(100_000)])).error == 0
     assert node.ask("SaslHandshake", 1, Mechanism="SCRAM-SHA-512").ErrorCode == logins.ILLEGAL_STATE
 
 
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
-def test_a_resumed_session_is_still_its_certificates(cluster, address, clients, version):
+def test_a_resumed_session_is_still_its_certificates(cluster, address, clients, version, topic_for):
     topic = topic_for(cluster, "CN=app")
     context = logins.tls(cluster, clients.issue("app"))
     context.maximum_version = version
@@ -145,7 +145,7 @@ def test_a_resumed_session_is_still_its_certificates(cluster, address, clients, 
     assert second.socket.session_reused or cluster.broker == "kafka"
 
 
-def test_no_other_certificate_is_a_login_and_none_hinders_a_password(cluster, address, impostors):
+def test_no_other_certificate_is_a_login_and_none_hinders_a_password(cluster, address, impostors, topic_for):
     topic = topic_for(cluster, "CN=app")
     for identity in [None, *impostors.values()]:
         with closed_by_broker():
@@ -154,7 +154,7 @@ def test_no_other_certificate_is_a_login_and_none_hinders_a_password(cluster, ad
         assert node.logs_in(ADMINISTRATOR) and node.write(topic) == 0
 
 
-def test_a_certificate_does_not_make_up_for_a_wrong_password(cluster, clients):
+def test_a_certificate_does_not_make_up_for_a_wrong_password(cluster, clients, topic_for):
     topic = topic_for(cluster, "CN=app")
     node = Connection(cluster, clients.issue("app"))
     assert not node.logs_in(ADMINISTRATOR._replace(user="app"))
@@ -172,7 +172,7 @@ def test_a_certificate_of_version_1_is_told_so_and_hinders_no_password(cluster, 
 
 
 @pytest.mark.rangelog_only("its own protocols")
-def test_the_commands_and_http_log_in_by_certificate(cluster, clients, impostors):
+def test_the_commands_and_http_log_in_by_certificate(cluster, clients, impostors, topic_for):
     topic = topic_for(cluster, "CN=app")
     app = clients.issue("app")
     login = "--cert-file", app.certificate, "--key-file", app.key
@@ -188,7 +188,7 @@ def test_the_commands_and_http_log_in_by_certificate(cluster, clients, impostors
 
 
 @pytest.mark.rangelog_only("in Kafka, all logins share one set of names")
-def test_a_certificate_is_never_a_user_with_a_password(cluster, clients):
+def test_a_certificate_is_never_a_user_with_a_password(cluster, clients, topic_for):
     def holder(name):
         return clients.issue(name, f"/OU=Services/CN={name}")
 

@@ -16,10 +16,11 @@ VALUES = [b"record %d " % n * 20 for n in range(500)]
 
 
 def send(bootstrap, topic, values, settings=None):
+    """To partition 0."""
     producer = Producer({"bootstrap.servers": bootstrap, "enable.idempotence": True} | (settings or {}))
     errors = []
     for value in values:
-        producer.produce(topic, value, key=value[:12], on_delivery=lambda error, _: errors.append(error))
+        producer.produce(topic, value, key=value[:12], partition=0, on_delivery=lambda error, _: errors.append(error))
     assert producer.flush(30) == 0
     assert errors == [None] * len(values)
 
@@ -32,6 +33,7 @@ def test_librdkafka_reads_what_it_wrote(bootstrap, topic, new_consumer, poll, co
     assert [(m.offset(), m.value()) for m in poll(consumer, len(VALUES))] == list(enumerate(VALUES))
 
 
+@pytest.mark.elastic_too
 def test_kafka_python_produces_and_consumes_in_a_group(bootstrap, new_topic, group):
     topic = new_topic(3)
     producer = kafka.KafkaProducer(bootstrap_servers=bootstrap.split(","), compression_type="snappy")
@@ -50,6 +52,7 @@ def test_kafka_python_produces_and_consumes_in_a_group(bootstrap, new_topic, gro
     assert sorted(received) == sorted(VALUES)
 
 
+@pytest.mark.elastic_too
 def test_aiokafka_produces_and_consumes_in_a_group(bootstrap, new_topic, group):
     topic = new_topic(3)
 
@@ -69,7 +72,7 @@ def test_null_and_empty_stay_distinct(bootstrap, topic, new_consumer, poll):
     pairs = [(None, None), (b"", b""), (b"key", None), (None, b"")]
     producer = Producer({"bootstrap.servers": bootstrap})
     for key, value in pairs:
-        producer.produce(topic, value, key=key)
+        producer.produce(topic, value, key=key, partition=0)
     assert producer.flush(20) == 0
     consumer = new_consumer()
     consumer.assign([TopicPartition(topic, 0, 0)])

@@ -1,175 +1,198 @@
-"""What docs/elastic.md promises to Kafka's clients."""
+"""Real clients on an elastic topic, while it splits and merges. `test_elastic_requests.py` has the exact requests."""
 
 import collections
-import json
-import subprocess
-import uuid
+import contextlib
+import time
 
-import kafka
 import pytest
-from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import KafkaException, Producer
 from confluent_kafka.admin import ConfigResource, NewPartitions
 
-from test_native_groups import command, rangelog
+import elastic
+from elastic import KEYS, PARTITIONS, RESHAPES, partition_of, reshape, write_natively
+from harness import reading
+from harness.drivers import Driver
+from harness.waiting import PATIENCE, meanwhile, until
 
-pytestmark = [pytest.mark.rangelog_only("elastic topics"), pytest.mark.usefixtures("cluster")]
+pytestmark = pytest.mark.rangelog_only("elastic topics")
 
-KEYS = [b"key-%d" % number for number in range(40)]
-RESHAPES = [("split", 0), ("split", 1), ("merge", 3), ("split", 2), ("merge", 6), ("merge", 5)]
-
-
-def succeed(*args):
-    done = rangelog(*args)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def reshape(topic, verb, number):
-    succeed("topic", verb, topic, "--range", str(number))
+POLICY_VIOLATION = 44
+REFUSAL_SECONDS = 0.5
 
 
 @pytest.fixture
-def elastic():
-    name = f"elastic-{uuid.uuid4().hex[:12]}"
-    succeed("topic", "create", name, "--elastic", "--set", "split.bytes_per_second=-1", "--set", "kafka.partitions=8")
-    return name
+def topic(cluster):
+    return elastic.create(cluster)
 
 
-def by_key(pairs):
-    values = collections.defaultdict(list)
-    for key, value in pairs:
-        values[key].append(int(value))
-    return dict(values)
+def rounds_by_key(values):
+    rounds = collections.defaultdict(list)
+    for key, round in (value.split("/") for value in values):
+        rounds[key].append(int(round))
+    return dict(rounds)
 
 
-def write_rounds(bootstrap, topic, rounds, settings=None):
-    reports = []
-    producer = Producer({"bootstrap.servers": bootstrap} | (settings or {}))
-    for number in rounds:
-        for key in KEYS:
-            producer.produce(topic, b"%d" % number, key, on_delivery=lambda *report: reports.append(report))
-    assert producer.flush(30) == 0 and [error for error, _ in reports if error] == []
-    return [message for _, message in reports]
-
-
-@pytest.mark.parametrize("codec", ["none", "lz4"])
-def test_a_producer_and_two_members_keep_each_keys_order_across_splits_and_merges(
-    codec, bootstrap, elastic, new_consumer, eventually, admin, group
+def test_mixed_writers_and_readers_keep_each_keys_order_and_no_member_is_disturbed(
+    cluster, bootstrap, topic, new_consumer, eventually
 ):
-    members, seen, reports = [new_consumer({"enable.auto.commit": True}) for _ in range(2)], [], []
+    members = [new_consumer({"fetch.wait.max.ms": 50}) for _ in range(2)]
+    read = []
+    revoked = []
     for member in members:
-        member.subscribe([elastic])
+        member.subscribe([topic], on_revoke=lambda _, lost: revoked.extend(lost))
 
     def consume():
         for member in members:
-            seen.extend((member, message) for message in member.consume(500, 0.01))
-        return len(seen)
+            read.extend(member.consume(500, 0.005))
+        return len(read)
 
     eventually(lambda: consume() == 0 and all(member.assignment() for member in members))
-    settings = {"bootstrap.servers": bootstrap, "enable.idempotence": True, "linger.ms": 1, "compression.type": codec}
-    producer, rounds = Producer(settings), 0
-    for verb, number in RESHAPES:
-        with subprocess.Popen(command("topic", verb, elastic, "--range", str(number))) as change:
-            for _ in range(2000):
-                for key in KEYS:
-                    producer.produce(elastic, b"%d" % rounds, key, on_delivery=lambda error, _: reports.append(error))
-                rounds += 1
-                producer.poll(0)
-                consume()
-                if change.poll() is not None:
-                    break
-        assert change.returncode == 0
-    assert producer.flush(30) == 0 and set(reports) == {None}
+    revoked.clear()
+    settings = {"enable.idempotence": True, "partitioner": "murmur2", "linger.ms": 1, "compression.type": "lz4"}
+    producer = Producer({"bootstrap.servers": bootstrap, **settings})
+    reports = []
+    rounds = 0
 
+    def write_through_kafka():
+        nonlocal rounds
+        if len(producer) < 10 * len(KEYS):
+            for key in KEYS:
+                producer.produce(topic, f"{key}/{rounds}", key, on_delivery=lambda *report: reports.append(report))
+            rounds += 1
+        producer.poll(0)
+        consume()
+
+    for change in RESHAPES:
+        write_through_kafka()
+        meanwhile(write_through_kafka, reshape, cluster, topic, *change)
+        assert producer.flush(PATIENCE) == 0
+        write_natively(cluster, topic, rounds)
+        rounds += 1
     eventually(lambda: consume() >= rounds * len(KEYS))
+
     expected = {key: list(range(rounds)) for key in KEYS}
-    assert [message.error() for _, message in seen if message.error()] == []
-    assert by_key((message.key(), message.value()) for _, message in seen) == expected
-    assert len({(message.key(), message.partition(), id(member)) for member, message in seen}) == len(KEYS)
-    assert {id(member) for member, _ in seen} == {id(member) for member in members}
-    assert len(admin.list_topics(elastic, 20).topics[elastic].partitions) == 8
-
-    native = [json.loads(line) for line in succeed("consume", elastic, "--format", "json").splitlines()]
-    assert by_key((line["key"].encode(), line["value"]) for line in native) == expected
-    for member in members:
-        try:
-            member.commit(asynchronous=False)
-        except KafkaException as failure:
-            assert failure.args[0].code() == KafkaError._NO_OFFSET, "only an automatic commit may have come first"
-    assert {row["lag"] for row in json.loads(succeed("group", "describe", group, "--json"))["ranges"]} == {0}
+    assert [it.error() for it in read if it.error()] + [error for error, _ in reports if error] + revoked == []
+    assert rounds_by_key(it.value().decode() for it in read) == expected
+    assert rounds_by_key(it["value"] for it in cluster.consume(topic)) == expected
+    assert all(it.partition() == partition_of(it.key().decode()) for it in read)
+    for partition in PARTITIONS:
+        offsets = [it.offset() for it in read if it.partition() == partition]
+        assert offsets == list(range(len(offsets)))
+    places = {it.value(): (it.partition(), it.offset()) for it in read}
+    assert all(places[it.value()] == (it.partition(), it.offset()) for _, it in reports)
 
 
-def test_a_quiet_partition_moves_past_the_others_records_without_an_error(bootstrap, elastic, new_consumer, poll):
-    producer = Producer({"bootstrap.servers": bootstrap, "linger.ms": 0})
-    consumer = new_consumer({"fetch.wait.max.ms": 20})
-    consumer.assign([TopicPartition(elastic, number, 0) for number in range(8)])
-    for number in range(40):
-        producer.produce(elastic, b"%d" % number, b"the only key")
-        assert producer.flush(30) == 0
-        assert [message.value() for message in poll(consumer, 1)] == [b"%d" % number]
+@pytest.mark.parametrize("library", ["kafka-go", "kafkajs"])
+def test_a_client_that_cannot_take_an_empty_batch_reads_each_record_once(cluster, group, library):
+    """Given one, kafka-go reads its partition again and KafkaJS stalls, and neither reports an error."""
+    topic = elastic.create(cluster, 16)
+    written = []
+
+    def write(keys):
+        """Through the native protocol, since kafka-go waits a second before it sends a batch that is not full."""
+        records = [{"key": key, "value": str(number)} for number, key in enumerate(keys, len(written))]
+        cluster.produce(topic, records)
+        written.extend(it["value"] for it in records)
+        until("all are read", lambda: driver.check_running() or {it.value for it in driver.read} >= set(written))
+
+    with contextlib.closing(Driver(library, cluster)) as driver:
+        driver.ask("join", group, topic)
+        write(f"key-{number}" for number in range(500))
+        # The other partitions are quiet, while their range grows and is then sealed.
+        write(["busy"] * 70)
+        reshape(cluster, topic, "split", 0)
+        write(f"key-{number}" for number in range(500))
+        write(["busy"] * 70)
+        reshape(cluster, topic, "merge", 1)
+        write(f"key-{number}" for number in range(100))
+
+    assert (sorted(driver.read), driver.warnings) == (sorted(reading.stored(cluster, topic)), [])
 
 
-def test_with_javas_partitioner_a_record_is_read_where_its_producer_was_told(bootstrap, elastic):
-    told = []
-    for number, (verb, which) in enumerate(RESHAPES[:3]):
-        told += write_rounds(bootstrap, elastic, [number], {"partitioner": "murmur2"})
-        reshape(elastic, verb, which)
-    consumer = kafka.KafkaConsumer(bootstrap_servers=bootstrap, auto_offset_reset="earliest")
-    partitions = [kafka.TopicPartition(elastic, number) for number in range(8)]
-    consumer.assign(partitions)
-    ends, read = consumer.end_offsets(partitions), []
-    for _ in range(200):
-        read += [record for records in consumer.poll(200).values() for record in records]
-        if all(consumer.position(partition) == ends[partition] for partition in partitions):
-            break
-    else:
-        pytest.fail("the consumer never reached the ends")
-    consumer.close()
-    found = sorted((record.partition, record.offset, record.key, record.value) for record in read)
-    assert found == sorted((it.partition(), it.offset(), it.key(), it.value()) for it in told)
-
-
-def test_a_consumer_goes_on_from_where_a_native_group_stopped_and_not_the_reverse(
-    bootstrap, elastic, group, new_consumer, poll, admin, eventually
+@pytest.mark.parametrize("stop", [15, len(KEYS) + 7, 2 * len(KEYS) + 25], ids=["parent", "child", "merged"])
+def test_a_consumer_goes_on_where_a_native_group_stopped_in_the_middle_of_a_range(
+    cluster, topic, group, new_consumer, poll, stop
 ):
-    write_rounds(bootstrap, elastic, [0])
-    reshape(elastic, "split", 0)
-    write_rounds(bootstrap, elastic, [1])
-    assert len(succeed("consume", elastic, "--group", group).split()) == 2 * len(KEYS)
-    reshape(elastic, "merge", 1)
-    write_rounds(bootstrap, elastic, [2])
+    for round, change in enumerate([("split", 0), ("merge", 1), ("split", 3)]):
+        write_natively(cluster, topic, round)
+        reshape(cluster, topic, *change)
+    write_natively(cluster, topic, 3)
+    first = [it["value"] for it in cluster.consume(topic, "--group", group, "--count", stop)]
 
+    member = new_consumer()
+    member.subscribe([topic])
+    rest = [it.value().decode() for it in poll(member, 4 * len(KEYS) - stop)]
+
+    assert rounds_by_key(first + rest) == {key: [0, 1, 2, 3] for key in KEYS}
+
+
+def test_a_native_member_is_kept_from_positions_that_kafkas_clients_have_moved(
+    cluster, topic, group, new_consumer, poll, admin, eventually
+):
+    write_natively(cluster, topic, 0)
+    reshape(cluster, topic, "split", 0)
+    assert len(cluster.consume(topic, "--group", group)) == len(KEYS)
+    write_natively(cluster, topic, 1)
+
+    # With a position in every partition, it has no use for this setting.
     member = new_consumer({"auto.offset.reset": "latest"})
-    member.subscribe([elastic])
-    messages = poll(member, len(KEYS))
-    assert {message.value() for message in messages} == {b"2"}
+    member.subscribe([topic])
+    assert rounds_by_key(it.value().decode() for it in poll(member, len(KEYS))) == {key: [1] for key in KEYS}
     member.commit(asynchronous=False)
     member.close()
     eventually(lambda: not admin.describe_consumer_groups([group])[group].result(20).members)
-    assert "rangelog group reset" in rangelog("consume", elastic, "--group", group).stderr
-    succeed("group", "reset", group, "--topic", elastic, "--to", "start")
-    assert len(succeed("consume", elastic, "--group", group).split()) == 3 * len(KEYS)
+
+    assert "rangelog group reset" in cluster.attempt("consume", topic, "--group", group).stderr
+    cluster.run("group", "reset", group, "--topic", topic, "--to", "start")
+    assert len(cluster.consume(topic, "--group", group)) == 2 * len(KEYS)
 
 
-def test_the_settings_are_listed_and_can_be_replaced(elastic, admin):
+def test_the_settings_are_listed_and_can_be_replaced_but_the_partitions_stay(topic, admin):
     def described():
-        [entries] = admin.describe_configs([ConfigResource("topic", elastic)]).values()
+        [entries] = admin.describe_configs([ConfigResource("topic", topic)]).values()
         return entries.result(20)
 
     before = described()
     assert (before["split.bytes_per_second"].value, before["merge.after.ms"].value) == ("-1", "30000")
     assert [name for name, entry in before.items() if entry.is_read_only] == ["kafka.partitions"]
-    change = ConfigResource("topic", elastic, set_config={"split.after.ms": "9s"})
+    change = ConfigResource("topic", topic, set_config={"split.after.ms": "9s"})
     admin.alter_configs([change])[change].result(20)
     given = {name: entry.value for name, entry in described().items() if not entry.is_default}
     assert given == {"kafka.partitions": "8", "split.after.ms": "9000"}
-
-
-def test_what_cannot_be_made_safe_is_refused(bootstrap, elastic, admin, new_consumer):
     with pytest.raises(KafkaException, match="is elastic"):
-        admin.create_partitions([NewPartitions(elastic, 16)])[elastic].result(20)
-    for number in (0, 1, 3, 5):
-        reshape(elastic, "split", number)
-    consumer = new_consumer()
-    consumer.assign([TopicPartition(elastic, 0, 0)])
-    assert consumer.poll(20).error().code() == KafkaError.POLICY_VIOLATION
+        admin.create_partitions([NewPartitions(topic, 16)])[topic].result(20)
+
+
+def test_no_range_gets_narrower_than_a_partition_unless_that_is_asked_for_by_name(cluster, group):
+    topic = elastic.create(cluster, 2)
+    reshape(cluster, topic, "split", 0)
+    creation = ["topic", "create", group, "--elastic", "--ranges", 4, "--set", "kafka.partitions=2"]
+
+    for refused in (cluster.attempt("topic", "split", topic, "--range", 1), cluster.attempt(*creation)):
+        assert refused.returncode == 1 and "split.within_partitions" in refused.stderr
+
+    write_natively(cluster, topic, 0)
+    assert len(reading.stored(cluster, topic)) == len(KEYS)
+    cluster.run(*creation, "--set", "split.within_partitions=true")
+
+
+def test_a_fetch_from_a_narrower_range_is_refused_slowly_and_logged(cluster, nodes, group):
+    topic = elastic.create(cluster, 2, {"split.within_partitions": "true"})
+    reshape(cluster, topic, "split", 0)
+    reshape(cluster, topic, "split", 1)
+    write_natively(cluster, topic, 0)
+    assert len(cluster.consume(topic)) == len(KEYS)
+
+    began = time.monotonic()
+    assert nodes[0].fetch(topic, 0).error == POLICY_VIOLATION
+    assert time.monotonic() - began >= REFUSAL_SECONDS
+    assert [line for line in cluster.log(1).read_text().splitlines() if "WARN" in line and topic in line]
+
+    # franz-go asks again as soon as it is refused.
+    began = time.monotonic()
+    with contextlib.closing(Driver("franz-go", cluster)) as driver:
+        driver.ask("join", group, topic)
+        readable = sum(partition_of(key, 2) == 1 for key in KEYS)
+        until("the other partition is read", lambda: len(driver.warnings) >= 2 and len(driver.read) >= readable)
+    assert len(driver.warnings) <= (time.monotonic() - began) / REFUSAL_SECONDS
+    assert [it.partition for it in driver.read] == [1] * readable

@@ -8,9 +8,12 @@ from confluent_kafka.admin import AdminClient, ScramCredentialInfo, ScramMechani
 
 from harness.cluster import ADMINISTRATOR, Login
 from harness.drivers import Driver, Refused
+from harness.topics import FIXED
 from harness.waiting import PATIENCE, until
 
-PLAIN_AND_SECURED = pytest.mark.parametrize("_", ["plain", pytest.param("secured", marks=pytest.mark.secured)])
+PLAIN_AND_SECURED = pytest.mark.parametrize(
+    "_", ["plain", pytest.param("secured", marks=[pytest.mark.secured, pytest.mark.elastic_too])]
+)
 
 
 @pytest.fixture
@@ -35,6 +38,14 @@ def until_answered(driver, order, expected):
     until(f"`{order}` gives {expected}", lambda: answer(driver, *order.split()) == expected)
 
 
+def create(driver, cluster, topics, name, partitions):
+    """Kafka's protocol has no way to ask for an elastic topic."""
+    if topics.kind == FIXED:
+        driver.ask("create-topic", name, partitions)
+    else:
+        topics.create(cluster, name, partitions)
+
+
 def produce(driver, topic, numbers):
     for number in numbers:
         driver.send(topic, f"key-{number % 20}", f"value-{number}")
@@ -46,12 +57,12 @@ def until_read(driver, count):
 
 
 @PLAIN_AND_SECURED
-def test_a_topic_and_its_group_from_creation_to_deletion(new_driver, name, group, _):
+def test_a_topic_and_its_group_from_creation_to_deletion(new_driver, cluster, topics, name, group, _):
     driver = new_driver()
 
-    driver.ask("create-topic", name, 3)
-    until_answered(driver, f"partitions {name}", "3")
-    assert answer(driver, "create-topic", name, 3) is None
+    create(driver, cluster, topics, name, 4)
+    until_answered(driver, f"partitions {name}", "4")
+    assert answer(driver, "create-topic", name, 4) is None
     driver.ask("set-config", name, "retention.ms", 86_400_000)
     until_answered(driver, f"config {name} retention.ms", "86400000")
 
@@ -68,26 +79,29 @@ def test_a_topic_and_its_group_from_creation_to_deletion(new_driver, name, group
     assert (user.failed, user.warnings) == ({}, [])
     assert sorted(it.value for it in user.read) == sorted(user.sent), "each is read once, across both memberships"
     assert {it for it in user.delivered if it.offset >= 0} <= set(user.read), "each is where it was said to be"
-    assert {it.partition for it in user.read} == {0, 1, 2}
+    assert {it.partition for it in user.read} == {0, 1, 2, 3}
 
     assert group in driver.ask("groups").split()
     driver.ask("delete-group", group)
     assert group not in driver.ask("groups").split()
-    driver.ask("add-partitions", name, 5)
-    until_answered(driver, f"partitions {name}", "5")
+    if topics.kind == FIXED:
+        driver.ask("add-partitions", name, 5)
+        until_answered(driver, f"partitions {name}", "5")
+    else:
+        assert answer(driver, "add-partitions", name, 8) is None
     driver.ask("delete-topic", name)
     until_answered(driver, f"config {name} retention.ms", None)
 
 
 @pytest.mark.secured
-def test_a_new_user_may_do_what_an_acl_allows_and_no_more(new_driver, cluster, name):
+def test_a_new_user_may_do_what_an_acl_allows_and_no_more(new_driver, cluster, topics, name):
     login = Login(f"user-{uuid.uuid4().hex[:12]}", "a password of its own")
     credential = ScramCredentialInfo(ScramMechanism.SCRAM_SHA_512, 4096)
     admin = AdminClient(cluster.librdkafka_settings())
     upsertion = UserScramCredentialUpsertion(login.user, credential, login.password.encode())
     admin.alter_user_scram_credentials([upsertion])[login.user].result(PATIENCE)
     driver = new_driver()
-    driver.ask("create-topic", name, 2)
+    create(driver, cluster, topics, name, 2)
 
     driver.ask("allow-reading", f"User:{login.user}", name)
 

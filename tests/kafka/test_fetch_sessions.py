@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import urllib.request
 
 import pytest
 
@@ -60,8 +59,7 @@ def produce(node, partition, value=b"v"):
 
 
 def delete_records(node, partition, offset):
-    wanted = [{"Name": partition[0], "Partitions": [{"PartitionIndex": partition[1], "Offset": offset}]}]
-    return node.ask("DeleteRecords", 2, Topics=wanted, TimeoutMs=10_000).Topics[0].Partitions[0].ErrorCode
+    return node.delete_records(partition[0], offset, partition[1])[0]
 
 
 def test_at_every_version_only_what_has_changed_is_sent(node, served):
@@ -146,6 +144,7 @@ def test_partitions_take_turns_at_the_room_in_a_response(node, served):
 
 
 @pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.mark.rangelog_only("any node serves a partition"))])
+@pytest.mark.elastic_too
 def test_a_record_in_any_partition_ends_the_wait(nodes, other, served):
     offsets = served(30)
     session = opened(other, offsets)
@@ -198,11 +197,11 @@ def test_a_client_that_reconnects_goes_on_or_begins_again(node, other, served):
     assert session.fetch(offsets) == dict.fromkeys(offsets, EMPTY) | lost
 
 
-@pytest.mark.parametrize(("seed", "version"), [(1, 12), (2, 17)])
+@pytest.mark.parametrize(("seed", "version"), [(1, 12), pytest.param(2, 17, marks=pytest.mark.elastic_too)])
 def test_a_consumer_with_a_session_sees_what_one_without_sees(node, served, seed, version):
     chance = random.Random(seed)
-    partitions = [*served(12), *served(12)]
-    partitions.append((partitions[0][0], 12))
+    partitions = [*served(16), *served(8)]
+    partitions.append((partitions[0][0], 16))
     ends = dict.fromkeys(partitions, 0)
     offsets = dict.fromkeys(partitions, 0)
     session = Session(node, version)
@@ -231,41 +230,19 @@ def test_a_consumer_with_a_session_sees_what_one_without_sees(node, served, seed
         moved = {it: row.next for it, row in news.items() if row.batches and chance.random() < 0.8}
 
 
-@pytest.mark.rangelog_only("elastic topics")
-def test_a_session_follows_an_elastic_topic_through_a_split(cluster, node, other, group):
-    cluster.run("topic", "create", group, "--elastic", "--set", "kafka.partitions=4")
-    offsets = from_the_start(group, 4)
-    session = opened(other, offsets)
-    for turn in range(2):
-        waiting = session.send(offsets, wait_ms=FOR_EVER_MS)
-        cluster.run("produce", group, stdin="record\n")
-        assert any(row.batches for row in session.receive(waiting).values())
-        for _ in range(3):
-            offsets |= {it: row.next for it, row in session.fetch(offsets).items() if row.batches}
-        assert {row[:1] + row[3:] for row in without_session(node, offsets).values()} == {(0, (), None)}
-        if turn == 0:
-            cluster.run("topic", "split", group, "--range", 0)
-
-
-def counter(cluster, name):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{cluster.address('http', 1)}/metrics") as page:
-        return sum(float(line.split()[-1]) for line in page if line.startswith(name.encode() + b"{"))
-
-
 @pytest.mark.rangelog_only("its metrics")
 @pytest.mark.parametrize("library", ["java-4.4", "franz-go"])
 def test_real_clients_read_through_one_session(cluster, node, served, group, library):
     offsets = served(20)
     topic, _ = next(iter(offsets))
-    before = counter(cluster, "rangelog_kafka_incremental_fetches_total")
+    before = sum(cluster.metric("rangelog_kafka_incremental_fetches_total"))
     with contextlib.closing(Driver(library, cluster)) as driver:
         driver.ask("join", group, topic)
         for count, partition in enumerate(offsets, 1):
             assert produce(node, partition, str(count).encode()) == 0
             until("it is read", lambda count=count: len(driver.read) >= count)
         assert driver.read == [(str(index + 1), index, 0) for index in range(20)] and driver.warnings == []
-    assert counter(cluster, "rangelog_kafka_incremental_fetches_total") - before >= 19
+    assert sum(cluster.metric("rangelog_kafka_incremental_fetches_total")) - before >= 19
 
 
 @pytest.mark.rangelog_only("Kafka has one limit, for all connections together")
@@ -280,15 +257,18 @@ def logged_in(login):
     return node
 
 
-def secured_topic(name, partitions):
-    wanted = [{"Name": name, "NumPartitions": partitions, "ReplicationFactor": 1}]
-    assert logged_in(secured.ADMINISTRATOR).ask("CreateTopics", 7, Topics=wanted).Topics[0].ErrorCode == 0
-    return from_the_start(name, partitions)
+@pytest.fixture
+def secured_topic(cluster, topics):
+    def create(name, partitions):
+        topics.create(cluster, name, partitions)
+        return from_the_start(name, partitions)
+
+    return create
 
 
 @pytest.mark.secured
 @pytest.mark.rangelog_only("in Kafka, whoever has a session's id may use it")
-def test_a_session_is_its_own_users_and_ends_with_each_grant(cluster, group):
+def test_a_session_is_its_own_users_and_ends_with_each_grant(secured_topic, group):
     kept, lost = secured_topic(f"{group}-kept", 3), secured_topic(f"{group}-lost", 3)
     grants = [secured.grant("read", "topic", f"{group}-{it}") for it in ("kept", "lost")]
     login = secured.new_user(*grants)
@@ -312,7 +292,7 @@ def test_a_session_is_its_own_users_and_ends_with_each_grant(cluster, group):
 
 @pytest.mark.secured
 @pytest.mark.rangelog_only("how its cache is shared")
-def test_a_user_who_fills_the_cache_takes_no_session_from_another(cluster, group):
+def test_a_user_who_fills_the_cache_takes_no_session_from_another(secured_topic, group):
     offsets = secured_topic(group, 1)
     earlier = opened(logged_in(secured.ADMINISTRATOR), offsets)
 

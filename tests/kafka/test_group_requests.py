@@ -163,8 +163,8 @@ def test_a_static_member_is_fenced_by_its_restart_and_removed_by_its_instance_id
 
 
 def test_a_commit_keeps_its_metadata_and_epoch_and_each_partition_fails_alone(new_client, new_topic):
-    topic, a = new_topic(3), new_client()
-    rows = [(0, 2**63 - 1, 7, "é" * 4096), (1, 5, -1, None), (2, 5, -1, "x" * 4097), (3, 5, -1, ""), (-1, 5, -1, "")]
+    topic, a = new_topic(4), new_client()
+    rows = [(0, 2**63 - 1, 7, "é" * 4096), (1, 5, -1, None), (2, 5, -1, "x" * 4097), (4, 5, -1, ""), (-1, 5, -1, "")]
     assert a.commit(topic, rows) == [0, 0, METADATA_TOO_LARGE, UNKNOWN_TOPIC, UNKNOWN_TOPIC]
     assert [a.committed() for _ in a.nodes] == [{topic: [rows[0], (1, 5, -1, "")]}] * len(a.nodes)
     assert (a.describe().GroupState, a.describe().ProtocolType) == ("Empty", "")

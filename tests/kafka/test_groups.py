@@ -38,7 +38,8 @@ def test_a_static_member_restarts_without_disturbing_the_other(new_topic, new_co
     assert revoked == []
 
 
-def test_an_admin_client_lists_describes_moves_and_deletes_a_group(admin, topic, group, new_consumer, eventually):
+def test_an_admin_client_lists_describes_moves_and_deletes_a_group(admin, new_topic, group, new_consumer, eventually):
+    topic = new_topic(2)
     member = new_consumer({"client.id": "worker"})
     member.subscribe([topic])
     eventually(lambda: partitions(member))
@@ -48,7 +49,10 @@ def test_an_admin_client_lists_describes_moves_and_deletes_a_group(admin, topic,
         [ConsumerGroupState.STABLE],
     )
     [described] = admin.describe_consumer_groups([group])[group].result(20).members
-    assert (described.client_id, described.assignment.topic_partitions) == ("worker", [TopicPartition(topic, 0)])
+    assert (described.client_id, described.assignment.topic_partitions) == (
+        "worker",
+        [TopicPartition(topic, it) for it in (0, 1)],
+    )
     with pytest.raises(KafkaException) as refusal:
         admin.delete_consumer_groups([group])[group].result(20)
     assert refusal.value.args[0].code() == KafkaError.NON_EMPTY_GROUP

@@ -2,9 +2,12 @@
 
 import subprocess
 
+import pytest
+
 from harness.waiting import PATIENCE
 
 
+@pytest.mark.elastic_too
 def test_kcat_writes_and_its_group_resumes_where_it_was(bootstrap, new_topic, group):
     def kcat(*args, stdin=""):
         command = ["kcat", "-b", bootstrap, *args]
@@ -12,8 +15,8 @@ def test_kcat_writes_and_its_group_resumes_where_it_was(bootstrap, new_topic, gr
             command, input=stdin, stdout=subprocess.PIPE, text=True, check=True, timeout=PATIENCE
         ).stdout
 
-    topic = new_topic(3)
-    assert f'topic "{topic}" with 3 partitions' in kcat("-L")
+    topic = new_topic(4)
+    assert f'topic "{topic}" with 4 partitions' in kcat("-L")
     for values in (range(100), range(100, 200)):
         kcat("-P", "-t", topic, "-K:", "-z", "lz4", stdin="".join(f"{it}:{it}\n" for it in values))
         read = kcat("-X", "auto.offset.reset=earliest", "-e", "-G", group, topic)

@@ -25,9 +25,9 @@ ANOMALIES = {
 }
 
 
-@pytest.mark.parametrize("kind", ANOMALIES)
-def test_an_anomaly_is_found(kind):
-    assert list(ANOMALIES[kind].anomalies()) == [kind]
+@pytest.mark.parametrize("anomaly", ANOMALIES)
+def test_an_anomaly_is_found(anomaly):
+    assert list(ANOMALIES[anomaly].anomalies()) == [anomaly]
 
 
 def test_a_sound_history_has_none():

@@ -1,27 +1,17 @@
 """One group, used through Kafka's protocol and the native one in turn."""
 
-import json
-import subprocess
-
 import pytest
 from confluent_kafka import KafkaError, TopicPartition
 
-from harness.rangelog import program
 from test_groups import partitions
 from wire import batch
 
-pytestmark = [pytest.mark.rangelog_only("the native protocol"), pytest.mark.usefixtures("cluster")]
+pytestmark = pytest.mark.rangelog_only("the native protocol")
 
 
-def command(*args):
-    return [program(), *args]
-
-
-def rangelog(*args):
-    return subprocess.run(command(*args), capture_output=True, text=True, timeout=60)
-
-
-def test_each_protocol_resumes_where_the_other_stopped(leader, topic, group, new_consumer, poll, admin, eventually):
+def test_each_protocol_resumes_where_the_other_stopped(
+    cluster, leader, topic, group, new_consumer, poll, admin, eventually
+):
     leader.produce(topic, batch([b"%d" % number for number in range(6)]))
 
     def through_kafka():
@@ -34,27 +24,29 @@ def test_each_protocol_resumes_where_the_other_stopped(leader, topic, group, new
         return [message.value() for message in messages]
 
     assert through_kafka() == [b"0", b"1"]
-    assert rangelog("consume", topic, "--group", group, "--count", "2").stdout == "2\n3\n"
+    assert cluster.run("consume", topic, "--group", group, "--count", 2) == "2\n3\n"
     assert through_kafka() == [b"4", b"5"]
 
 
-def test_rangelog_shows_kafka_members_and_keeps_native_ones_out(new_topic, group, new_consumer, eventually):
+def test_rangelog_shows_kafka_members_and_keeps_native_ones_out(cluster, new_topic, group, new_consumer, eventually):
     topic, members = new_topic(2), [new_consumer({"client.id": name}) for name in "ab"]
     for member in members:
         member.subscribe([topic])
     eventually(lambda: [partitions(member) for member in members] == [[0], [1]])
-    rows = json.loads(rangelog("group", "describe", group, "--json").stdout)["ranges"]
+    rows = cluster.ask("group", "describe", group)["ranges"]
     shown = [(row["topic"], row["range"], row["member"].split("-")[0], row["host"]) for row in rows]
     assert shown == [(topic, 0, "a", "127.0.0.1"), (topic, 1, "b", "127.0.0.1")]
-    assert "has Kafka clients" in rangelog("consume", topic, "--group", group).stderr
+    assert "has Kafka clients" in cluster.attempt("consume", topic, "--group", group).stderr
 
 
-def test_kafkas_tools_show_native_members_and_its_clients_are_kept_out(admin, topic, group, new_consumer, eventually):
+def test_kafkas_tools_show_native_members_and_its_clients_are_kept_out(
+    cluster, admin, topic, group, new_consumer, eventually
+):
     def assignments():
         members = admin.describe_consumer_groups([group])[group].result(20).members
         return [member.assignment.topic_partitions for member in members]
 
-    with subprocess.Popen(command("consume", topic, "--group", group, "--follow")) as native:
+    with cluster.launch("consume", topic, "--group", group, "--follow") as native:
         try:
             eventually(lambda: assignments() == [[TopicPartition(topic, 0)]])
             member = new_consumer()

@@ -33,6 +33,7 @@ def elect(operator, topic, partitions, kind=PREFERRED, version=2):
     return [row.ErrorCode for row in sorted(result.PartitionResult, key=lambda row: row.PartitionId)]
 
 
+@pytest.mark.fixed_only("assignments")
 def test_new_partitions_are_where_they_were_assigned(operator):
     topic = operator.create([3, 1, 2], [3, 2, 1])
     assert operator.leaders(topic) == [3, 3]
@@ -48,6 +49,7 @@ def test_new_partitions_are_where_they_were_assigned(operator):
     assert operator.leaders(topic) == [3, 3, 2, 3]
 
 
+@pytest.mark.fixed_only("assignments")
 def test_a_new_order_moves_no_leader_until_it_is_elected(operator, node):
     topic = operator.create([1, 2, 3], [1, 2, 3])
     for version in node.advertised()["ElectLeaders"]:
@@ -61,6 +63,7 @@ def test_a_new_order_moves_no_leader_until_it_is_elected(operator, node):
     assert elect(operator, "no-such-topic", [0]) == [UNKNOWN_PARTITION]
 
 
+@pytest.mark.fixed_only("assignments")
 def test_a_wrong_reassignment_is_refused_and_the_others_of_its_request_are_made(operator):
     topic = operator.create(*[[1, 2, 3]] * 6)
     codes = operator.reassign(topic, [], [1, 1, 2], [1, 2, 9], [1, 2, -1], None, [3, 2, 1], [1, 2, 3])
@@ -94,6 +97,7 @@ def test_an_assignment_costs_no_copy_and_can_be_seen_and_removed(operator, clust
     assert elect(operator, f"{group}-elastic", [0, 63, 64]) == [NOT_NEEDED, NOT_NEEDED, UNKNOWN_PARTITION]
 
 
+@pytest.mark.fixed_only("assignments")
 def test_with_a_node_gone_no_election_is_won_and_it_can_be_unregistered(own_cluster):
     cluster = own_cluster(3)
     cluster.start(cluster.nodes)
@@ -117,6 +121,7 @@ def test_with_a_node_gone_no_election_is_won_and_it_can_be_unregistered(own_clus
         assert [node["leaving"] for node in cluster.ask("cluster", "status")["nodes"]] == [False, False, True]
 
 
+@pytest.mark.fixed_only("assignments")
 def test_topics_are_described_a_page_at_a_time(operator):
     prefix = uuid.uuid4().hex
     first, missing, last = (f"{prefix}-{letter}" for letter in "abc")
@@ -149,6 +154,7 @@ def test_topics_are_described_a_page_at_a_time(operator):
     assert topic.TopicId == operator.node().topic_id(first)
 
 
+@pytest.mark.fixed_only("assignments")
 def test_a_replica_can_be_sent_only_to_the_directory_that_it_is_in(operator, cluster, node):
     topic = operator.create([1], [2])
     until("it is there", lambda: 0 in operator.stored(1, topic))
@@ -202,9 +208,7 @@ def test_no_flag_invites_a_client_to_use_what_is_missing(node, cluster):
         assert reply.FinalizedFeaturesEpoch >= 0
 
 
-def test_what_has_settings_is_listed(operator, node):
-    topic = operator.create([1, 2, 3])
-
+def test_what_has_settings_is_listed(node, topic):
     def listed(*kinds):
         reply = node.ask("ListConfigResources", 1, ResourceTypes=list(kinds))
         return reply.ErrorCode or {(it.ResourceType, it.ResourceName) for it in reply.ConfigResources}

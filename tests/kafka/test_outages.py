@@ -9,12 +9,11 @@ import time
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
 
 import wire
 from harness.waiting import PATIENCE, meanwhile, until
 
-TOPIC, GROUP, PARTITIONS = "orders", "billing", range(6)
+TOPIC, GROUP, PARTITIONS = "orders", "billing", range(8)
 KILLS = int(os.environ.get("KAFKA_KILLS", 4))
 # The producer stops by itself when it is this far ahead of its acknowledgements.
 MAX_UNACKNOWLEDGED = 3000
@@ -74,8 +73,11 @@ class Run:
         self.until("new records are committed", lambda: all(a >= b for a, b in zip(self.committed, wanted)))
 
     def until_shared(self):
-        share = len(PARTITIONS) // len(self.members)
-        self.until("all have a share", lambda: all(len(it.consumer.assignment()) == share for it in self.members))
+        def is_shared():
+            shares = [len(it.consumer.assignment()) for it in self.members]
+            return sum(shares) == len(PARTITIONS) and max(shares) - min(shares) <= 1
+
+        self.until("all have a share", is_shared)
 
     def __str__(self):
         return f"sent {self.sent}, acknowledged {self.acknowledged}, read {self.read}, committed {self.committed}"
@@ -114,13 +116,10 @@ class Member:
 
 
 @pytest.mark.rangelog_only("a failover that starts no rebalance")
-def test_kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_nothing(own_cluster):
+def test_kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_nothing(own_cluster, topics):
     cluster = own_cluster(3)
     cluster.start(cluster.nodes)
-    admin = AdminClient(cluster.librdkafka_settings())
-    admin.create_topics([NewTopic(TOPIC, len(PARTITIONS), 3, config={"segment.bytes": "65536"})])[TOPIC].result(
-        PATIENCE
-    )
+    topics.create(cluster, TOPIC, len(PARTITIONS), {"segment.bytes": 65536})
     run = Run(cluster.bootstrap)
     run.until_shared()
     run.until_all_advance()

@@ -126,18 +126,16 @@ def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(admin, broker, nodes,
 
 def test_deleted_records_are_out_of_range_on_every_node(nodes, new_topic):
     topic = new_topic(config={"retention.ms": "-1"})
-
-    def delete_before(offset):
-        wanted = [{"Name": topic, "Partitions": [{"Offset": offset}]}]
-        [row] = nodes[0].ask("DeleteRecords", 2, Topics=wanted, TimeoutMs=60_000).Topics[0].Partitions
-        return row.ErrorCode, row.LowWatermark
-
     nodes[0].produce(topic, batch([b"v"] * 5, [10, 20, 30, 40, 50]))
-    assert [delete_before(offset) for offset in (6, 3, 1)] == [(OFFSET_OUT_OF_RANGE, -1), (0, 3), (0, 3)]
+    assert [nodes[0].delete_records(topic, offset) for offset in (6, 3, 1)] == [
+        (OFFSET_OUT_OF_RANGE, -1),
+        (0, 3),
+        (0, 3),
+    ]
     for node in nodes:
         assert (node.list_offset(topic, EARLIEST).offset, node.list_offset(topic, 0)) == (3, (0, 40, 3))
         assert [node.fetch(topic, offset).error for offset in (2, 3)] == [OFFSET_OUT_OF_RANGE, 0]
-    assert delete_before(LATEST) == (0, 5)
+    assert nodes[0].delete_records(topic, LATEST) == (0, 5)
     assert nodes[-1].produce(topic, batch([b"next"])) == (0, 5)
 
 

@@ -32,12 +32,12 @@ def user():
 
 
 @pytest.fixture
-def alone(own_cluster):
+def alone(own_cluster, topics):
     """A cluster whose every client may be throttled. Kafka saves up a second of a rate here, as Rangelog does."""
     cluster = own_cluster(1, kafka={"quota.window.num": 2})
     cluster.start(cluster.nodes)
     node = connect(cluster)
-    node.ask("CreateTopics", 7, Topics=[{"Name": TOPIC, "NumPartitions": 1, "ReplicationFactor": 1}], timeoutMs=60_000)
+    topics.create(cluster, TOPIC, 1)
     until("the topic is served", lambda: node.list_offset(TOPIC, -1).error == 0)
     return cluster
 
@@ -213,7 +213,7 @@ def test_librdkafka_is_told_that_it_is_throttled_and_loses_nothing(alone):
 
     producer = Producer(settings | {"batch.size": 20_000})
     for value in values:
-        producer.produce(TOPIC, value, on_delivery=lambda error, _: error and errors.append(error))
+        producer.produce(TOPIC, value, partition=0, on_delivery=lambda error, _: error and errors.append(error))
     assert producer.flush(PATIENCE) == 0
     assert any(it.throttle_time > 0 for it in throttles)
 
@@ -228,9 +228,9 @@ def test_librdkafka_is_told_that_it_is_throttled_and_loses_nothing(alone):
 
 @pytest.mark.rangelog_only("its commands, metrics and audit log")
 @pytest.mark.secured
-def test_an_operator_sets_a_quota_and_sees_who_is_throttled(cluster):
+def test_an_operator_sets_a_quota_and_sees_who_is_throttled(cluster, topics):
     topic = f"topic-{uuid.uuid4().hex[:12]}"
-    cluster.run("topic", "create", topic)
+    topics.create(cluster, topic, 1)
     tenant = secured.new_user(secured.grant("admin", "topic", topic))
     neighbour = secured.new_user()
     name = tenant[0]

@@ -13,7 +13,7 @@ from harness.cluster import ADMINISTRATOR
 from harness.drivers import Driver
 from harness.provider import Provider
 from harness.waiting import until
-from logins import ILLEGAL_STATE, LOGIN_FAILED, Connection, closed_by_broker, topic_for
+from logins import ILLEGAL_STATE, LOGIN_FAILED, Connection, closed_by_broker
 from wire import batch
 
 pytestmark = pytest.mark.secured
@@ -65,7 +65,7 @@ def test_a_login_lasts_as_long_as_its_token_and_the_setting_allow(cluster, provi
     assert LONGEST_MS - 200_000 < lifetime(86_400) <= LONGEST_MS
 
 
-def test_an_expired_login_is_good_only_for_its_renewal(cluster, provider):
+def test_an_expired_login_is_good_only_for_its_renewal(cluster, provider, topic_for):
     topic = topic_for(cluster, "app")
     waiting, late, idle = (Connection(cluster) for _ in range(3))
     logged_in = (node.show(provider.token("app", exp=int(time.time()) + 4)) for node in (late, idle, waiting))
@@ -80,7 +80,7 @@ def test_an_expired_login_is_good_only_for_its_renewal(cluster, provider):
     assert idle.produce(topic, batch([b"the first"])) == (0, 0)
 
 
-def test_produces_on_both_sides_of_a_renewal_are_all_stored_in_order(cluster, provider, app):
+def test_produces_on_both_sides_of_a_renewal_are_all_stored_in_order(cluster, provider, app, topic_for):
     topic = topic_for(cluster, "app")
 
     def send(api, version, **request):
@@ -99,7 +99,7 @@ def test_produces_on_both_sides_of_a_renewal_are_all_stored_in_order(cluster, pr
     assert [app.produced(it) for it in after] == [(0, offset) for offset in range(20, 40)]
 
 
-def test_a_password_is_renewed_too(cluster):
+def test_a_password_is_renewed_too(cluster, topic_for):
     node = Connection(cluster)
     assert node.logs_in(ADMINISTRATOR) and node.logs_in(ADMINISTRATOR)
     assert node.write(topic_for(cluster, "other")) == 0
@@ -117,7 +117,7 @@ def test_a_renewal_cannot_change_the_mechanism(app):
         app.logs_in(ADMINISTRATOR)
 
 
-def test_nothing_is_served_in_the_middle_of_a_renewal(cluster, app):
+def test_nothing_is_served_in_the_middle_of_a_renewal(cluster, app, topic_for):
     topic = topic_for(cluster, "app")
     assert app.ask("SaslAuthenticate", 2, AuthBytes=b"with no handshake").ErrorCode == ILLEGAL_STATE
     assert app.ask("SaslHandshake", 1, Mechanism="OAUTHBEARER").ErrorCode == 0
@@ -130,7 +130,7 @@ def test_nothing_is_served_in_the_middle_of_a_renewal(cluster, app):
     assert admin.logs_in(ADMINISTRATOR) and admin.list_offset(topic, -1).offset == 0
 
 
-def test_real_clients_lose_nothing_through_renewals_and_new_tokens(own_cluster, provider, monkeypatch):
+def test_real_clients_lose_nothing_through_renewals_and_new_tokens(own_cluster, provider, monkeypatch, topic_for):
     cluster = own_cluster(1, secured=True)
     cluster.settings |= settings_for(cluster, provider, LONGEST_MS)
     cluster.start(cluster.nodes)

@@ -1,71 +1,107 @@
-"""Idempotent librdkafka producers with their default settings, while every node is restarted in turn.
+"""Idempotent producers with their default settings and partitioners, while every node is restarted in turn.
 
-What was reported delivered must be stored, once and in order. For each restart the case also prints how long a record
-of each topic waited at most, which means something only on a quiet machine. $KAFKA_RESTARTS makes the run longer.
+What was reported delivered must be stored once, in order, and where it was said to be. For each restart the case also
+prints how long a record of each topic waited at most, which means something only on a quiet machine. $KAFKA_RESTARTS
+is the number of nodes that are restarted, one after another.
 """
 
-import collections
-import json
+import contextlib
 import os
+import statistics
 import time
 
 import pytest
 from confluent_kafka import Producer
 
-from harness.waiting import PATIENCE, meanwhile, until
+from harness import reading
+from harness.drivers import Driver, Record
+from harness.ledger import Ledger
+from harness.topics import ELASTIC, FIXED, Topics
+from harness.waiting import meanwhile, until
 
 RESTARTS = int(os.environ.get("KAFKA_RESTARTS", 5))
-KEYS = [b"key-%d" % number for number in range(64)]
+PARTITIONS = 8
+LIBRDKAFKA_PRODUCERS = 6
+KEYS = [f"key-{number}" for number in range(64)]
+# The producer of this fixed topic is connected to one node only, and has nobody else to ask for the way when it stops.
+NARROW = "narrow"
 # librdkafka pipelines a partition's batches only while they are small, so records are written one by one.
 STEP_SECONDS = 0.02
 # A producer stops by itself when it is this far ahead of its acknowledgements.
-MAX_UNACKNOWLEDGED = 10
-# librdkafka's partitioner is not the one that elastic topics place keys by, so their batches are divided among ranges.
-TOPICS = {
-    "elastic": ["--elastic", "--ranges", "4", "--set", "split.bytes_per_second=-1", "--set", "kafka.partitions=8"],
-    "wide": ["--ranges", "6"],
-    # Its producer is connected to one node only, and has nobody else to ask for the way when that one stops.
-    "narrow": ["--ranges", "1"],
-}
+MAX_UNSETTLED = 10
+RESHAPE_PAUSE_SECONDS = 0.25
 
 
-class Writer:
-    """Numbers its records from 0, and gives them the keys in turn."""
+class Librdkafka:
+    """As much of a `Driver` as the case needs, in this process, since thirteen processes would crowd the machine."""
 
-    def __init__(self, bootstrap, topic, name):
-        self.topic, self.name = topic, name
-        self.sent, self.delivered, self.longest_wait = 0, 0, 0.0
-        self.producer = Producer({"bootstrap.servers": bootstrap, "enable.idempotence": True, "log_level": 2})
+    def __init__(self, cluster):
+        self.sent = set()
+        self.delivered = []
+        self.failed = {}
+        self.longest_delivery = 0.0
+        self._producer = Producer({**cluster.librdkafka_settings(), "enable.idempotence": True, "log_level": 2})
 
-    def on_delivery(self, error, message):
-        assert error is None, f"{self.name}: {error}"
-        self.delivered += 1
-        self.longest_wait = max(self.longest_wait, message.latency() or 0)
+    @property
+    def unsettled(self):
+        self._producer.poll(0)
+        return len(self.sent) - len(self.delivered) - len(self.failed)
+
+    def send(self, topic, key, value):
+        self.sent.add(value)
+        self._producer.produce(topic, value, key, on_delivery=self._on_delivery)
+
+    def _on_delivery(self, error, message):
+        value = message.value().decode()
+        if error:
+            self.failed[value] = str(error)
+        else:
+            offset = -1 if message.offset() is None else message.offset()
+            self.delivered.append(Record(value, message.partition(), offset))
+            self.longest_delivery = max(self.longest_delivery, message.latency())
+
+
+class Writers:
+    """The producers of one topic. Each numbers its records from 0, and gives them the keys in turn."""
+
+    def __init__(self, topic, producers):
+        self.topic = topic
+        self.producers = producers
+        self.longest_waits = []
 
     def step(self):
-        if self.sent - self.delivered < MAX_UNACKNOWLEDGED:
-            key, value = KEYS[self.sent % len(KEYS)], f"{self.name} {self.sent}"
-            self.producer.produce(self.topic, value, key, on_delivery=self.on_delivery)
-            self.sent += 1
-        self.producer.poll(0)
+        for index, producer in enumerate(self.producers):
+            assert not producer.failed, f"{self.topic}: {producer.failed}"
+            if producer.unsettled < MAX_UNSETTLED:
+                number = len(producer.sent)
+                producer.send(self.topic, KEYS[number % len(KEYS)], f"{index}-{number}")
 
-    def check(self, stored):
-        missing = sorted(set(range(self.sent)) - set(stored))
-        assert not missing, f"{self.name}: {len(missing)} delivered records are not stored, such as {missing[:10]}"
-        assert len(stored) == self.sent, f"{self.name}: {len(stored) - self.sent} records are stored twice"
-        by_key = sorted(stored, key=lambda number: number % len(KEYS))
-        assert by_key == sorted(range(self.sent), key=lambda number: number % len(KEYS)), f"{self.name}: reordered"
+    def take_longest_wait(self):
+        longest = max(it.longest_delivery for it in self.producers)
+        for producer in self.producers:
+            producer.longest_delivery = 0.0
+        return longest
+
+    def check(self, cluster):
+        until(f"all of {self.topic} is settled", lambda: not any(it.unsettled for it in self.producers))
+        sent = {value for it in self.producers for value in it.sent}
+        delivered = [record for it in self.producers for record in it.delivered]
+        ledger = Ledger(sent, delivered, reading.stored(cluster, self.topic), readings=[], is_idempotent=True)
+        assert {kind: records[:10] for kind, records in ledger.anomalies_of_writing().items()} == {}, self.topic
+        assert len(delivered) == len(sent)
+        waits = f"median {statistics.median(self.longest_waits):.3f} s, worst {max(self.longest_waits):.3f} s"
+        print(f"{self.topic}: {len(delivered)} delivered; the longest wait in a restart: {waits}")
 
 
-def step(writers):
-    for writer in writers:
-        writer.step()
+def step(all_writers):
+    for writers in all_writers:
+        writers.step()
     time.sleep(STEP_SECONDS)
 
 
-def write_some(writers):
-    wanted = {writer: writer.sent + 3 * MAX_UNACKNOWLEDGED for writer in writers}
-    until("all producers advance", lambda: step(writers) or all(it.delivered >= wanted[it] for it in writers))
+def write_some(all_writers):
+    wanted = {it: len(it.sent) + 3 * MAX_UNSETTLED for writers in all_writers for it in writers.producers}
+    until("all producers advance", lambda: step(all_writers) or all(len(it.delivered) >= wanted[it] for it in wanted))
 
 
 def restart(cluster, node):
@@ -80,28 +116,34 @@ def restart(cluster, node):
 
 
 @pytest.mark.rangelog_only("elastic topics")
-def test_rolling_restarts_of_five_nodes_lose_and_double_nothing_that_librdkafka_delivered(own_cluster):
+def test_rolling_restarts_of_five_nodes_lose_and_double_nothing_that_was_delivered(own_cluster):
     cluster = own_cluster(5)
     cluster.start(cluster.nodes)
-    for topic, options in TOPICS.items():
-        cluster.run("topic", "create", topic, *options)
-    writers = [Writer(cluster.bootstrap, topic, f"{topic}-{index}") for index, topic in enumerate([*TOPICS, "elastic"])]
-    write_some(writers)
+    with contextlib.ExitStack() as cleanup:
+        fixed = Topics(FIXED)
+        elastic = cleanup.enter_context(contextlib.closing(Topics(ELASTIC, RESHAPE_PAUSE_SECONDS)))
+        fixed.create(cluster, NARROW, 1)
+        all_writers = [Writers(NARROW, [Librdkafka(cluster)])]
+        for topics in (fixed, elastic):
+            topics.create(cluster, topics.kind, PARTITIONS)
+            java = cleanup.enter_context(contextlib.closing(Driver("java-4.4", cluster)))
+            all_writers.append(
+                Writers(topics.kind, [java, *(Librdkafka(cluster) for _ in range(LIBRDKAFKA_PRODUCERS))])
+            )
+        write_some(all_writers)
+        for writers in all_writers:
+            writers.take_longest_wait()
 
-    for done in range(RESTARTS):
-        node = cluster.nodes[done % len(cluster.nodes)]
-        for writer in writers:
-            writer.longest_wait = 0.0
-        meanwhile(lambda: step(writers), restart, cluster, node)
-        write_some(writers)
-        waits = {topic: max(it.longest_wait for it in writers if it.topic == topic) for topic in TOPICS}
-        print(f"node {node}:", ", ".join(f"{topic} {wait:.3f} s" for topic, wait in waits.items()))
+        for done in range(RESTARTS):
+            node = cluster.nodes[done % len(cluster.nodes)]
+            meanwhile(lambda: step(all_writers), restart, cluster, node)
+            meanwhile(lambda: step(all_writers), elastic.await_change)
+            write_some(all_writers)
+            for writers in all_writers:
+                writers.longest_waits.append(writers.take_longest_wait())
+            print(f"node {node}:", ", ".join(f"{it.topic} {it.longest_waits[-1]:.3f} s" for it in all_writers))
 
-    assert [writer.producer.flush(PATIENCE) for writer in writers] == [0] * len(writers)
-    stored = collections.defaultdict(list)
-    for topic in TOPICS:
-        for line in cluster.run("consume", topic, "--format", "json").splitlines():
-            name, number = json.loads(line)["value"].split()
-            stored[name].append(int(number))
-    for writer in writers:
-        writer.check(stored[writer.name])
+        elastic.prove_reshaped()
+        print(f"{sum(elastic.changes())} splits and merges")
+        for writers in all_writers:
+            writers.check(cluster)

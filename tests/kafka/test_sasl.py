@@ -24,8 +24,10 @@ LARGE = bytes(range(256)) * 3500
 
 
 @pytest.fixture
-def topic():
-    return call(ADMINISTRATOR, "CreateTopic", topic=f"topic-{uuid.uuid4().hex[:12]}", ranges=3).name
+def topic(cluster, topics):
+    name = f"topic-{uuid.uuid4().hex[:12]}"
+    topics.create(cluster, name, 4)
+    return name
 
 
 @pytest.fixture
@@ -50,14 +52,14 @@ def librdkafka(bootstrap, mechanism, login):
 def test_librdkafka(bootstrap, mechanism, login, topic, new_consumer, poll):
     settings = librdkafka(bootstrap, mechanism, login)
     producer = confluent_kafka.Producer(settings | {"enable.idempotence": True})
-    for partition in range(3):
+    for partition in range(4):
         producer.produce(topic, LARGE, partition=partition)
     assert producer.flush(30) == 0
 
     consumer = new_consumer(settings)
     consumer.subscribe([topic])
-    assert [message.value() == LARGE for message in poll(consumer, 3)] == [True] * 3
-    assert [(it.offset, it.error) for it in consumer.commit(asynchronous=False)] == [(1, None)] * 3
+    assert [message.value() == LARGE for message in poll(consumer, 4)] == [True] * 4
+    assert [(it.offset, it.error) for it in consumer.commit(asynchronous=False)] == [(1, None)] * 4
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
@@ -129,7 +131,7 @@ def test_retiring_a_password_cuts_off_only_the_clients_that_have_it(login, topic
 def test_a_plain_grpc_client_is_told_to_use_tls():
     address = os.environ["RANGELOG_SERVER"].split(",")[0]
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        for _ in range(3):
+        for _ in range(4):
             with pytest.raises(grpc.RpcError, match="this port speaks TLS"):
                 secured.stubs.AdminStub(channel).ListTopics(secured.api.ListTopicsRequest(), timeout=60)
 

@@ -10,9 +10,12 @@ import pytest
 from harness import drivers, java, rangelog
 from harness.machines import can_isolate, isolated
 from harness.soak import LONG, SHORT, Soak
+from harness.topics import ELASTIC, FIXED, KINDS
+
+SIZES = [3, 5]
 
 
-@pytest.mark.parametrize("nodes", [3, 5])
+@pytest.mark.parametrize("nodes", SIZES)
 def test_what_a_client_called_delivered_is_stored_and_read_by_its_group(own_cluster, nodes, pytestconfig):
     if not can_isolate() and os.environ.get("CI") != "true":
         pytest.skip("the soak needs root and iproute2; `unshare --map-root-user` gives the first")
@@ -20,6 +23,9 @@ def test_what_a_client_called_delivered_is_stored_and_read_by_its_group(own_clus
     draw = random.Random(f"{pytestconfig.getoption('--soak-seed')} {nodes}")
     cluster = own_cluster(nodes, rangelog={"insecure": "true"})
     clients = pytestconfig.getoption("--client") or drivers.CLIENTS
+    wanted = [FIXED] if cluster.broker == "kafka" else pytestconfig.getoption("--topics") or KINDS
+    # The kinds of topic take turns, so that each cluster has both and each client meets both.
+    kinds = {client: wanted[turn % len(wanted)] for turn, client in enumerate(clients, SIZES.index(nodes))}
     # Nothing can be fetched from inside the namespaces.
     (java.jars if cluster.broker == "kafka" else rangelog.program)()
     for client in clients:
@@ -28,13 +34,14 @@ def test_what_a_client_called_delivered_is_stored_and_read_by_its_group(own_clus
     def run():
         with contextlib.ExitStack() as cleanup:
             soak = Soak(cluster, LONG if minutes else SHORT, cleanup)
-            soak.start(clients)
+            soak.start(kinds)
             end = time.monotonic() + 60 * (minutes or 0)
             soak.run_round(draw)
             while time.monotonic() < end:
                 soak.run_round(draw)
             ledgers = soak.finish()
-            print(*(summary(load, ledgers[load.client]) for load in soak.loads), sep="\n")
+            print(*(summary(load, kinds[load.client], ledgers[load.client]) for load in soak.loads), sep="\n")
+            print(f"splits and merges of each elastic topic: {soak.topics[ELASTIC].changes()}")
             return ledgers
 
     found = {client: ledger.anomalies() for client, ledger in isolated(run).items()}
@@ -43,11 +50,12 @@ def test_what_a_client_called_delivered_is_stored_and_read_by_its_group(own_clus
     assert shown == {}
 
 
-def summary(load, ledger):
+def summary(load, kind, ledger):
     failed = sum(len(driver.failed) for driver in load.drivers)
     longest_delivery = max(driver.longest_delivery for driver in load.drivers)
     return (
-        f"{load.client}: {len(ledger.delivered)} delivered, {failed} failed, {len(ledger.doubled())} stored twice, "
+        f"{load.client}, {kind}: {len(ledger.delivered)} delivered, {failed} failed, "
+        f"{len(ledger.doubled())} stored twice, "
         f"{len(ledger.readings) - len(ledger.stored)} read twice; the slowest delivery took {longest_delivery:.1f} s, "
         f"and the slowest recovery {load.longest_recovery:.1f} s"
     )

@@ -17,7 +17,7 @@ from harness.cluster import ADMINISTRATOR, environment
 from harness.drivers import Driver
 from harness.provider import KEY_OPTIONS, Key, Provider, base64url, good_claims, signed_part
 from harness.waiting import PATIENCE, until
-from logins import LOGIN_FAILED, TOPIC_REFUSED, Connection, closed_by_broker, topic_for
+from logins import LOGIN_FAILED, TOPIC_REFUSED, Connection, closed_by_broker
 
 pytestmark = pytest.mark.secured
 
@@ -58,7 +58,7 @@ def status_of(cluster, token):
 
 
 @pytest.mark.parametrize("library", ["java-4.4", "librdkafka"])
-def test_a_client_fetches_a_token_and_is_its_subject(cluster, provider, library):
+def test_a_client_fetches_a_token_and_is_its_subject(cluster, provider, library, topic_for):
     topic = topic_for(cluster, "billing")
     settings = logins.client_credentials(cluster, library, provider, "billing")
     with contextlib.closing(Driver(library, cluster, settings=settings)) as driver:
@@ -67,7 +67,7 @@ def test_a_client_fetches_a_token_and_is_its_subject(cluster, provider, library)
         assert "uthoriz" in until("the record fails", lambda: driver.failed)["refused"]
 
 
-def test_every_algorithm_and_every_version(cluster, provider):
+def test_every_algorithm_and_every_version(cluster, provider, topic_for):
     topic = topic_for(cluster, "app")
     for key in provider.keys:
         for version in range(3):
@@ -118,7 +118,7 @@ def test_a_bad_token_is_refused_and_is_in_no_log(cluster, provider, tmp_path):
 
 
 @pytest.mark.rangelog_only("in Kafka, all logins share one set of names")
-def test_a_token_is_never_a_user_with_a_password_nor_gives_itself_one(cluster, provider):
+def test_a_token_is_never_a_user_with_a_password_nor_gives_itself_one(cluster, provider, topic_for):
     with_password, _ = secured.new_user()
     for name in (ADMINISTRATOR.user, with_password, "*", "", "line\nbreak", "long" * 200):
         assert status_of(cluster, provider.token(name)) == 401, name
@@ -143,7 +143,7 @@ def test_mixed_logins_and_another_claim_for_the_name(node_with, provider):
 
 
 @pytest.mark.rangelog_only("its own protocols")
-def test_a_stream_ends_with_its_token_unless_the_client_has_the_next(cluster, provider, tmp_path):
+def test_a_stream_ends_with_its_token_unless_the_client_has_the_next(cluster, provider, tmp_path, topic_for):
     topic = topic_for(cluster, "app")
     files = {name: tmp_path / name for name in ("renewed", "stale")}
     have_begun = threading.Event()

@@ -76,6 +76,7 @@ def test_metadata_quorum(operator):
     assert max(int(row["LastFetchTimestamp"]) for row in rows) >= began_ms
 
 
+@pytest.mark.fixed_only("assignments")
 def test_log_dirs(operator, cluster):
     topic = operator.create([1], [3])
     operator.produce(topic, [bytes(10_000)] * 10, partition=1)
@@ -89,6 +90,7 @@ def test_log_dirs(operator, cluster):
     assert directories[2][0]["partitions"] == []
 
 
+@pytest.mark.fixed_only("assignments")
 def test_leader_election(operator):
     topic = operator.create([1, 2, 3], [1, 2, 3])
     assert operator.reassign(topic, [2, 3, 1], [3, 1, 2]) == [0, 0]
@@ -106,6 +108,7 @@ def test_leader_election(operator):
     until("the second has its leader", lambda: operator.leaders(topic) == [2, 3])
 
 
+@pytest.mark.fixed_only("assignments")
 def test_reassign_partitions_by_a_generated_plan_and_back(operator, reassign, tmp_path):
     topic = operator.create([1], segment_bytes=MIB)
     operator.produce(topic, [bytes(100_000)] * 30)
@@ -123,6 +126,7 @@ def test_reassign_partitions_by_a_generated_plan_and_back(operator, reassign, tm
     assert f"Reassignment of partition {topic}-0 is completed" in reassign("--verify", plan=rollback)
 
 
+@pytest.mark.fixed_only("assignments")
 def test_reassign_partitions_with_a_throttle(operator, reassign):
     # With so many, the list of throttled replicas is longer than other settings may be.
     topic = operator.create(*[[1]] * 12, segment_bytes=MIB, min_insync_replicas=1)

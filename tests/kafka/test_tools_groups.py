@@ -45,8 +45,10 @@ def commit(bootstrap, group, *positions):
     consumer.close()
 
 
-def test_a_group_with_a_member_is_listed_and_described_and_not_deleted(operator, groups, group, new_consumer, poll):
-    topic = operator.create([1, 2, 3], [2, 3, 1])
+def test_a_group_with_a_member_is_listed_and_described_and_not_deleted(
+    operator, new_topic, groups, group, new_consumer, poll
+):
+    topic = new_topic(2)
     operator.produce(topic, [b"record"] * 5)
     consumer = new_consumer({"client.id": "the-member"})
     consumer.subscribe([topic])
@@ -71,8 +73,8 @@ def test_a_group_with_a_member_is_listed_and_described_and_not_deleted(operator,
     assert "GroupNotEmptyException" in refused.stdout + refused.stderr
 
 
-def test_every_kind_of_reset(operator, groups, group, bootstrap, positions, tmp_path):
-    topic = operator.create([1, 2, 3])
+def test_every_kind_of_reset(operator, new_topic, groups, group, bootstrap, positions, tmp_path):
+    topic = new_topic(2)
     now_ms = int(time.time()) * 1000
     for hours_ago in (5, 3, 1):
         operator.produce(topic, [b"record"] * 3, timestamp=now_ms - hours_ago * HOUR_MS)
@@ -93,12 +95,12 @@ def test_every_kind_of_reset(operator, groups, group, bootstrap, positions, tmp_
         (["--by-duration", "PT2H"], 6),
         (["--from-file", tmp_path / "plan.csv"], 8),
     ]:
-        [row] = table(groups(*reset, "--topic", topic, *how, "--execute"))
+        [row] = table(groups(*reset, "--topic", f"{topic}:0", *how, "--execute"))
         assert (row["NEW-OFFSET"], positions()) == (str(offset), {(topic, 0): offset}), how
 
 
-def test_positions_and_then_their_group_are_deleted(operator, groups, group, bootstrap, positions, admin):
-    topic = operator.create([1, 2, 3], [2, 3, 1])
+def test_positions_and_then_their_group_are_deleted(new_topic, groups, operator, group, bootstrap, positions, admin):
+    topic = new_topic(2)
     commit(bootstrap, group, (topic, 0, 0), (topic, 1, 0))
     assert re.search(
         rf"{topic}\s+0\s+Successful", groups("--delete-offsets", "--group", group, "--topic", f"{topic}:0")

@@ -9,16 +9,14 @@ import pytest
 
 from operating import Operator
 
-EVERYWHERE = [[1, 2, 3], [2, 3, 1]]
-
 
 @pytest.fixture
 def operator(cluster):
     return Operator(cluster)
 
 
-def test_the_console_producer_and_consumer(operator, group):
-    topic = operator.create(*EVERYWHERE)
+def test_the_console_producer_and_consumer(operator, new_topic, group):
+    topic = new_topic(2)
     lines = [f"colour:{colour}\tkey-{number}\tvalue {number}" for number, colour in enumerate(["red", "green", "blue"])]
     parsed = ["--reader-property", "parse.key=true", "--reader-property", "parse.headers=true"]
     operator.tools.run("console-producer", "--topic", topic, *parsed, stdin="".join(f"{line}\n" for line in lines))
@@ -31,8 +29,8 @@ def test_the_console_producer_and_consumer(operator, group):
     assert operator.tools.run("console-consumer", *reading, "--max-messages", 1) == "NO_HEADERS\tnull\tlater\n"
 
 
-def test_get_offsets_and_delete_records(operator, tmp_path):
-    topic = operator.create(*EVERYWHERE)
+def test_get_offsets_and_delete_records(operator, new_topic, tmp_path):
+    topic = new_topic(2)
     start_ms = int(time.time()) * 1000 - 60_000
     for timestamp in (start_ms, start_ms + 9000, start_ms + 5000):
         operator.produce(topic, [b"first", b"second"], timestamp=timestamp)
@@ -52,8 +50,8 @@ def test_get_offsets_and_delete_records(operator, tmp_path):
     assert operator.tools.run("console-consumer", *reading) == "second\nfirst\n"
 
 
-def test_the_performance_tests(operator, group):
-    topic = operator.create(*EVERYWHERE)
+def test_the_performance_tests(operator, new_topic, group):
+    topic = new_topic(2)
     load = ["--topic", topic, "--num-records", 2000]
     assert re.search(
         r"(?m)^2000 records sent",
@@ -64,8 +62,8 @@ def test_the_performance_tests(operator, group):
     assert (result["data.consumed.in.nMsg"], result["data.consumed.in.MB"]) == ("2000", f"{2000 * 512 / 2**20:.4f}")
 
 
-def test_the_verifiable_producer_and_consumer(operator, group):
-    topic = operator.create(*EVERYWHERE)
+def test_the_verifiable_producer_and_consumer(operator, new_topic, group):
+    topic = new_topic(2)
 
     def events(tool, *args):
         printed = operator.tools.run(tool, "--topic", topic, "--max-messages", 100, *args)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from harness.topics import ELASTIC
 from harness.waiting import until
 from operating import BROKER, TOPIC, Operator
 
@@ -13,6 +14,7 @@ def operator(cluster):
     return Operator(cluster)
 
 
+@pytest.mark.fixed_only("CreateTopics and CreatePartitions")
 def test_topics(operator, group):
     topic = group
 
@@ -46,14 +48,15 @@ def test_topics(operator, group):
     wait_for_partitions(0)
 
 
+@pytest.mark.fixed_only("assignments")
 def test_topics_with_an_assignment(operator, group):
     operator.tools.run("topics", "--create", "--topic", group, "--replica-assignment", "2:3:1,3:1:2")
     operator.wait_for_replicas(group, [[2, 3, 1], [3, 1, 2]])
     assert operator.leaders(group) == [2, 3]
 
 
-def test_configs_of_a_topic(operator):
-    topic = operator.create([1, 2, 3], segment_ms=3_600_000)
+def test_configs_of_a_topic(operator, new_topic, kind):
+    topic = new_topic(2, config={"segment.ms": "3600000"})
 
     def configs(*args):
         return operator.tools.run("configs", "--entity-type", "topics", "--entity-name", topic, *args)
@@ -61,6 +64,7 @@ def test_configs_of_a_topic(operator):
     wanted = {"retention.ms": "60000", "max.message.bytes": "2000"}
     added = ",".join(f"{name}={value}" for name, value in wanted.items())
     assert "Completed updating" in configs("--alter", "--add-config", added, "--delete-config", "segment.ms")
+    wanted |= {"kafka.partitions": "2"} if kind == ELASTIC else {}
     operator.wait_until_all("they are changed", lambda node: operator.settings(TOPIC, topic, node) == wanted)
     assert dict(re.findall(r"(?m)^\s+(\S+)=(\S*) sensitive=false", configs("--describe"))) == wanted
     assert "cleanup.policy=delete sensitive=false" in configs("--describe", "--all")

@@ -1,81 +1,85 @@
 """Kafka's clients see an imported topic as they saw the exported one."""
 
-import json
-import uuid
-
 import pytest
-from confluent_kafka import KafkaError, Producer, TopicPartition
+from confluent_kafka import Producer, TopicPartition
 
+import elastic
 import wire
-from test_elastic import RESHAPES, reshape, succeed, write_rounds
+from elastic import KEYS, PARTITIONS, RESHAPES
+from harness import reading
 
-pytestmark = [
-    pytest.mark.rangelog_only("exports"),
-    pytest.mark.parametrize("size", [1]),
-    pytest.mark.usefixtures("cluster"),
-]
-
-PARTITIONS = range(8)
+pytestmark = [pytest.mark.rangelog_only("exports"), pytest.mark.parametrize("size", [1])]
 
 
-def view(consumer, topic):
-    """Every record with its place, and every position with its metadata."""
-    consumer.assign([TopicPartition(topic, partition, wire.EARLIEST) for partition in PARTITIONS])
-    records, ended = [], set()
-    while len(ended) < len(PARTITIONS):
-        it = consumer.poll(30)
-        assert it is not None and (not it.error() or it.error().code() == KafkaError._PARTITION_EOF)
-        if it.error():
-            ended.add(it.partition())
-        else:
-            records.append((it.partition(), it.offset(), it.key(), it.value(), it.timestamp()))
+def view(cluster, node, consumer, topic):
+    """Every record with its place, every position with its metadata, and every partition's start and end."""
+    messages = reading.messages(cluster, topic)
     positions = consumer.committed([TopicPartition(topic, partition) for partition in PARTITIONS], 30)
-    return sorted(records), [(it.partition, it.offset, it.metadata) for it in positions]
+    return (
+        [(it.partition(), it.offset(), it.key(), it.value(), it.timestamp()) for it in messages],
+        [(it.partition, it.offset, it.metadata) for it in positions],
+        [node.list_offset(topic, which, it) for it in PARTITIONS for which in (wire.EARLIEST, wire.LATEST)],
+    )
 
 
-def unread(topic, group):
-    lines = succeed("consume", topic, "--group", group, "--format", "json").splitlines()
-    return sorted((str(it["key"]), it["value"], it["offset"]) for it in map(json.loads, lines))
+def unread(cluster, topic, group):
+    return sorted((str(it["key"]), it["value"], it["offset"]) for it in cluster.consume(topic, "--group", group))
 
 
 @pytest.mark.parametrize("trimmed", [[], [0, 1, 3]])
-def test_an_elastic_topic_keeps_its_offsets_and_its_groups(bootstrap, new_consumer, group, tmp_path, trimmed):
-    topic, file = f"elastic-{uuid.uuid4().hex[:12]}", str(tmp_path / "export")
-    succeed("topic", "create", topic, "--elastic", "--set", "kafka.partitions=8")
-    keyless = Producer({"bootstrap.servers": bootstrap})
+def test_an_elastic_topic_keeps_its_offsets_and_its_groups(cluster, node, new_consumer, group, tmp_path, trimmed):
+    topic = elastic.create(cluster)
+    copy = f"{topic}-copy"
+    producer = Producer(cluster.librdkafka_settings())
     for round, change in enumerate([*RESHAPES[:4], None]):
-        write_rounds(bootstrap, topic, [round])
+        elastic.write_natively(cluster, topic, round)
+        # Some have no key, and the keys of the others belong in other partitions.
         for partition in PARTITIONS:
-            keyless.produce(topic, b"%d" % round, partition=partition)
-        assert keyless.flush(30) == 0
+            producer.produce(topic, b"%d" % round, KEYS[round] if round % 2 else None, partition)
+        assert producer.flush(30) == 0
         if change:
-            reshape(topic, *change)
-    succeed("consume", topic, "--group", f"{group}-native", "--count", "180")
-    ends = {it["range"]: it["end"] for it in json.loads(succeed("topic", "describe", topic, "--json"))["ranges"]}
+            elastic.reshape(cluster, topic, *change)
+    cluster.consume(topic, "--group", f"{group}-native", "--count", 180)
+    ends = {it["range"]: it["end"] for it in cluster.ask("topic", "describe", topic)["ranges"]}
     for number in trimmed:
-        succeed("topic", "trim", topic, "--range", str(number), "--before", str(ends[number]))
-    consumer = new_consumer({"enable.partition.eof": True})
-    consumer.commit(offsets=[TopicPartition(topic, it, 90 + it, f"note {it}") for it in (1, 6)], asynchronous=False)
+        cluster.run("topic", "trim", topic, "--range", number, "--before", ends[number])
+    consumer = new_consumer()
+    consumer.commit(offsets=[TopicPartition(topic, it, 10 + it, f"note {it}") for it in (1, 6)], asynchronous=False)
 
-    succeed("topic", "export", topic, file)
-    succeed("topic", "import", file, "--name", f"{topic}-copy", "--existing-groups")
+    cluster.run("topic", "export", topic, tmp_path / "export")
+    cluster.run("topic", "import", tmp_path / "export", "--name", copy, "--existing-groups")
 
-    records, positions = view(consumer, topic)
+    records, positions, bounds = view(cluster, node, consumer, topic)
     assert len(records) == sum(end for number, end in ends.items() if number not in trimmed)
-    assert (6, 96, "note 6") in positions
-    assert view(consumer, f"{topic}-copy") == (records, positions)
-    assert unread(f"{topic}-copy", f"{group}-native") == unread(topic, f"{group}-native") != []
+    assert (6, 16, "note 6") in positions
+    assert view(cluster, node, consumer, copy) == (records, positions, bounds)
+    assert unread(cluster, copy, f"{group}-native") == unread(cluster, topic, f"{group}-native") != []
+    for partition in PARTITIONS:
+        assert len({node.produce(it, wire.batch([b"next"]), partition) for it in (topic, copy)}) == 1
 
 
-def test_a_commits_metadata_and_a_missing_timestamp_are_kept(node, new_topic, leader_of, group, tmp_path):
+def test_an_elastic_topic_keeps_the_start_that_delete_records_gave_a_partition(cluster, node, tmp_path):
+    topic = elastic.create(cluster)
+    for round, change in enumerate(RESHAPES[:2]):
+        elastic.write_natively(cluster, topic, round)
+        elastic.reshape(cluster, topic, *change)
+    assert node.delete_records(topic, 2, partition=3) == (0, 2)
+
+    cluster.run("topic", "export", topic, tmp_path / "export")
+    cluster.run("topic", "import", tmp_path / "export", "--name", f"{topic}-copy")
+
+    assert reading.stored(cluster, f"{topic}-copy") == reading.stored(cluster, topic)
+
+
+def test_a_commits_metadata_and_a_missing_timestamp_are_kept(cluster, node, new_topic, leader_of, group, tmp_path):
     topic, file = new_topic(), str(tmp_path / "export")
     assert leader_of(topic).produce(topic, wire.batch([b"undated"], [-1])).error == 0
     coordinator = node.coordinator(group)
     assert coordinator.commit(group, topic, 1, "a note") == 0
 
-    succeed("topic", "export", topic, file)
-    succeed("topic", "delete", topic)
-    succeed("topic", "import", file)
+    cluster.run("topic", "export", topic, file)
+    cluster.run("topic", "delete", topic)
+    cluster.run("topic", "import", file)
 
     assert coordinator.committed(group, [topic]) == (0, {topic: [(0, 1, "a note", 0)]})
-    assert json.loads(succeed("consume", topic, "--format", "json"))["timestamp"] == -1
+    assert [it["timestamp"] for it in cluster.consume(topic)] == [-1]

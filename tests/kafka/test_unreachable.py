@@ -65,11 +65,11 @@ CLIENTS = {
 
 
 @pytest.mark.rangelog_only("an owner without a majority, which gives no positions")
-def test_every_client_waits_for_an_unreachable_owner_and_resumes_at_its_position(own_cluster):
+def test_every_client_waits_for_an_unreachable_owner_and_resumes_at_its_position(own_cluster, topics):
     cluster = own_cluster(3)
     cluster.start(cluster.nodes)
     node = specs.Connection(*cluster.address("kafka", 1).rsplit(":", 1))
-    node.ask("CreateTopics", 7, Topics=[{"Name": TOPIC, "NumPartitions": 2, "ReplicationFactor": 3}])
+    topics.create(cluster, TOPIC, 2)
     assert node.produce(TOPIC, wire.batch([b"v"] * RECORDS)).error == 0
     assert node.commit(GROUP, TOPIC, POSITION, "") == 0
     owner = node.ask("FindCoordinator", 0, Key=GROUP)

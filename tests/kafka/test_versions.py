@@ -11,6 +11,7 @@ from wire import EARLIEST, LATEST, batch, batches
 
 TOPIC, BROKER = 2, 4
 MEMBER_ID_REQUIRED = 79
+NO_PARTITION = 2
 PATIENT = {"TimeoutMs": 60_000}
 
 pytestmark = pytest.mark.any_node
@@ -38,6 +39,7 @@ def test_the_manual_lists_exactly_the_versions_that_are_advertised(versions):
 
 
 @pytest.mark.rangelog_only("its manual")
+@pytest.mark.fixed_only("the settings of elastic topics have a page of their own")
 def test_the_manual_lists_exactly_the_topic_settings_that_are_described(node, topic):
     [described] = node.ask("DescribeConfigs", 4, Resources=[{"ResourceType": TOPIC, "ResourceName": topic}]).Results
     listed = [name for names, _, _ in manual.table("Topic setting") for name in re.findall("`(.+?)`", names)]
@@ -88,7 +90,7 @@ def test_describe_cluster(node, versions):
 
 def produce_to_two(node, version, topic):
     named = {"Name": topic, "TopicId": node.topic_id(topic)}
-    data = [named | {"PartitionData": [{"Index": index, "Records": batch([b"x"])} for index in (0, 1)]}]
+    data = [named | {"PartitionData": [{"Index": index, "Records": batch([b"x"])} for index in (0, NO_PARTITION)]}]
     [result] = node.ask("Produce", version, Acks=-1, TopicData=data, **PATIENT).Responses
     assert holds(result, **named), version
     return sorted(result.PartitionResponses, key=lambda row: row.Index)
@@ -98,7 +100,7 @@ def test_produce(node, versions, topic):
     for version in versions["Produce"][3:]:
         stored, missing = produce_to_two(node, version, topic)
         assert holds(stored, ErrorCode=0, BaseOffset=version - 3, LogAppendTimeMs=-1, LogStartOffset=0), version
-        assert holds(missing, Index=1, ErrorCode=3, BaseOffset=-1), version
+        assert holds(missing, Index=NO_PARTITION, ErrorCode=3, BaseOffset=-1), version
 
 
 @pytest.mark.rangelog_only("Kafka lists these versions too, and closes the connection")
@@ -109,14 +111,14 @@ def test_a_produce_in_a_format_before_kafka_0_11_is_refused(node, topic):
 def test_fetch(node, versions, topic):
     node.produce(topic, batch([b"a", b"b"]))
     named = {"Topic": topic, "TopicId": node.topic_id(topic)}
-    wanted = [named | {"Partitions": [{"Partition": index, "PartitionMaxBytes": 1000} for index in (0, 1)]}]
+    wanted = [named | {"Partitions": [{"Partition": index, "PartitionMaxBytes": 1000} for index in (0, NO_PARTITION)]}]
     for version in versions["Fetch"]:
         reply = node.ask("Fetch", version, IsolationLevel=1, SessionEpoch=-1, Topics=wanted, RackId="rack")
         found, missing = sorted(reply.Responses[0].Partitions, key=lambda row: row.PartitionIndex)
         assert holds(reply, ErrorCode=0, SessionId=0) and holds(reply.Responses[0], **named), version
         assert holds(found, ErrorCode=0, HighWatermark=2, LastStableOffset=2, LogStartOffset=0), version
         assert holds(found, PreferredReadReplica=-1) and batches(found.Records) == [(0, 2, 0)], version
-        assert holds(missing, PartitionIndex=1, ErrorCode=3, Records=b""), version
+        assert holds(missing, PartitionIndex=NO_PARTITION, ErrorCode=3, Records=b""), version
 
 
 def test_list_offsets(node, versions, new_topic, leader_epoch):
@@ -138,7 +140,7 @@ def test_list_offsets(node, versions, new_topic, leader_epoch):
 
 def test_offset_for_leader_epoch(node, versions, topic):
     node.produce(topic, batch([b"v"] * 3))
-    wanted = [{"Topic": topic, "Partitions": [{"Partition": index, "LeaderEpoch": 0} for index in (0, 1)]}]
+    wanted = [{"Topic": topic, "Partitions": [{"Partition": index, "LeaderEpoch": 0} for index in (0, NO_PARTITION)]}]
     for version in versions["OffsetForLeaderEpoch"]:
         rows = node.ask("OffsetForLeaderEpoch", version, ReplicaId=-1, Topics=wanted).Topics[0].Partitions
         assert [(it.ErrorCode, it.LeaderEpoch, it.EndOffset) for it in rows] == [(0, 0, 3), (3, -1, -1)], version
@@ -163,6 +165,7 @@ def test_init_producer_id(node, versions):
     assert len({it.ProducerId for it in given}) == len(given)
 
 
+@pytest.mark.fixed_only("CreateTopics")
 def test_create_and_delete_topics(node, nodes, versions, group, leader_of):
     deletions = versions["DeleteTopics"]
     for version in versions["CreateTopics"]:
@@ -181,6 +184,7 @@ def test_create_and_delete_topics(node, nodes, versions, group, leader_of):
         assert node.ask("DeleteTopics", version, **doomed).Responses[0].ErrorCode == (100 if version >= 6 else 3)
 
 
+@pytest.mark.fixed_only("CreatePartitions")
 def test_create_partitions(node, versions, topic, soon):
     for version in versions["CreatePartitions"]:
         wanted = [{"Name": topic, "Count": version + 2, "Assignments": None}]

@@ -9,7 +9,7 @@ import crc32c
 
 PRODUCE, FETCH, LIST_OFFSETS, METADATA = 0, 1, 2, 3
 OFFSET_COMMIT, OFFSET_FETCH, FIND_COORDINATOR, JOIN_GROUP = 8, 9, 10, 11
-API_VERSIONS, INIT_PRODUCER_ID = 18, 22
+API_VERSIONS, DELETE_RECORDS, INIT_PRODUCER_ID = 18, 21, 22
 LATEST, EARLIEST = -1, -2
 
 Produced = namedtuple("Produced", "error offset")
@@ -116,35 +116,43 @@ class Connection:
     def call(self, key, version, body, client="cases"):
         return self.receive(self.send(key, version, body, client))
 
-    def send_produce(self, topic, records, acks=-1, version=7):
-        partitions = array([pack("ii", 0, len(records)) + records])
+    def send_produce(self, topic, records, acks=-1, version=7, partition=0):
+        partitions = array([pack("ii", partition, len(records)) + records])
         body = string(None) + pack("hi", acks, 10_000) + array([string(topic) + partitions])
         return self.send(PRODUCE, version, body)
 
-    def produced(self, request_id):
-        return Produced(*self.receive(request_id).only_partition().take("hq"))
+    def produced(self, request_id, partition=0):
+        return Produced(*self.receive(request_id).only_partition(partition).take("hq"))
 
-    def produce(self, topic, records):
-        return self.produced(self.send_produce(topic, records))
+    def produce(self, topic, records, partition=0):
+        return self.produced(self.send_produce(topic, records, partition=partition), partition)
 
-    def send_fetch(self, topic, offset, wait_ms=0, min_bytes=1, max_bytes=1 << 20):
-        partitions = array([pack("iiqqi", 0, -1, offset, -1, max_bytes)])
+    def send_fetch(self, topic, offset, wait_ms=0, min_bytes=1, max_bytes=1 << 20, partition=0):
+        partitions = array([pack("iiqqi", partition, -1, offset, -1, max_bytes)])
         head = pack("iiiibii", -1, wait_ms, min_bytes, max_bytes, 0, 0, -1)
         return self.send(FETCH, 10, head + array([string(topic) + partitions]) + array([]))
 
-    def fetched(self, request_id):
+    def fetched(self, request_id, partition=0):
         reply = self.receive(request_id)
         assert reply.take("ihi")[1] == 0
-        error, high_watermark, _, _ = reply.only_partition().take("hqqq")
+        error, high_watermark, _, _ = reply.only_partition(partition).take("hqqq")
         reply.array(lambda: reply.take("qq"))
         return Fetched(error, high_watermark, reply.bytes())
 
-    def fetch(self, topic, offset, **limits):
-        return self.fetched(self.send_fetch(topic, offset, **limits))
+    def fetch(self, topic, offset, partition=0, **limits):
+        return self.fetched(self.send_fetch(topic, offset, partition=partition, **limits), partition)
 
     def list_offset(self, topic, timestamp, partition=0):
         body = pack("i", -1) + array([string(topic) + array([pack("iq", partition, timestamp)])])
         return Found(*self.call(LIST_OFFSETS, 1, body).only_partition(partition).take("hqq"))
+
+    def delete_records(self, topic, before, partition=0):
+        """The error code, and the partition's start."""
+        body = array([string(topic) + array([pack("iq", partition, before)])]) + pack("i", 60_000)
+        reply = self.call(DELETE_RECORDS, 1, body)
+        reply.take("i")
+        start, error = reply.only_partition(partition).take("qh")
+        return error, start
 
     def metadata(self, topics):
         """`topics` in the result maps a name to (error, {partition: leader})."""

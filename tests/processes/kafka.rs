@@ -11,6 +11,8 @@ use crate::harness::{
 // The cases are run in parts, so that they share the test threads.
 const SOAK: &[&str] = &["test_soak.py"];
 const CLIENTS: &[&str] = &["test_every_client.py"];
+const ELASTIC: &[&str] =
+    &["test_elastic.py", "test_elastic_requests.py", "test_lag.py", "test_restarts.py", "test_sequences.py"];
 const TOOLS: &[&str] = &[
     "test_differential.py",
     "test_tools_cluster.py",
@@ -47,6 +49,11 @@ fn every_client_produces_consumes_and_administers() {
 }
 
 #[test]
+fn a_partition_of_an_elastic_topic_is_as_one_of_a_fixed_topic() {
+    assert_passes(ELASTIC);
+}
+
+#[test]
 fn kafkas_tools_work_and_replies_match_a_real_kafkas() {
     assert_passes(TOOLS);
 }
@@ -58,7 +65,7 @@ fn logins_permissions_and_quotas_hold() {
 
 #[test]
 fn all_other_cases_pass() {
-    let others = [SOAK, CLIENTS, TOOLS, ACCESS].concat();
+    let others = [SOAK, CLIENTS, ELASTIC, TOOLS, ACCESS].concat();
     assert_passes(&Vec::from_iter(others.iter().map(|file| format!("--ignore={file}"))));
 }
 

@@ -45,11 +45,15 @@ class Sequence(random.Random):
     def run(self):
         for topic in self.topics[:2]:
             self.create(topic, 2)
-        for _, function in self.sample(STEPS, len(STEPS)):
+        steps = self.steps()
+        for function in self.sample(steps, len(steps)):
             function(self)
         for node in self.pair.nodes:
             node.hang_up()
         return self.exchanges
+
+    def steps(self):
+        return [function for _, function in STEPS]
 
     def version(self, api):
         """The versions take turns, and each seed starts at another, so that a few seeds try them all."""

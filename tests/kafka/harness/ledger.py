@@ -26,15 +26,24 @@ class Ledger(NamedTuple):
 
     def anomalies(self) -> dict[str, list[Record]]:
         """The records that show each kind of anomaly, for the kinds that are there."""
+        return self.anomalies_of_writing() | self.anomalies_of_reading()
+
+    def anomalies_of_writing(self) -> dict[str, list[Record]]:
         stored = set(self.stored)
         values = {it.value for it in stored}
-        read = {it.record for it in self.readings}
         found = {
             "lost": [it for it in self.delivered if it.value not in values],
             "not where it was said to be": [it for it in self.delivered if it.offset >= 0 and it not in stored],
             "never sent": [it for it in self.stored if it.value not in self.sent],
             "stored twice": self.doubled() if self.is_idempotent else [],
             "reordered": list(overtaken(self.stored)) if self.is_idempotent else [],
+        }
+        return {kind: records for kind, records in found.items() if records}
+
+    def anomalies_of_reading(self) -> dict[str, list[Record]]:
+        stored = set(self.stored)
+        read = {it.record for it in self.readings}
+        found = {
             "skipped by the group": sorted(stored - read),
             "read, but not stored": sorted(read - stored),
             "read again after its commit": [it.record for it in self.readings if it.record.offset < it.committed],

@@ -1,17 +1,16 @@
 """One client's share of a soak: several producers and a group, on a topic of their own."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+from confluent_kafka import Consumer, TopicPartition
 
 from .cluster import Cluster
 from .drivers import IDEMPOTENT, Driver, Record
 from .ledger import Ledger, Reading
 from .waiting import PATIENCE
 
-PARTITIONS = 6
+PARTITIONS = 8
 PRODUCERS = 3
 MEMBERS = 2
 # A producer waits while it is this far ahead of its outcomes.
@@ -31,7 +30,7 @@ class Load:
         self._values_read: set[str] = set()
         self._committed = [0] * PARTITIONS
         self._newly_committed = self._committed
-        settings = {"group.id": client, "enable.auto.commit": False, "enable.partition.eof": True, "log_level": 0}
+        settings = {"group.id": client, "enable.auto.commit": False, "log_level": 0}
         self._observer: Any = Consumer({**cluster.librdkafka_settings(), **settings})
 
     def join(self) -> None:
@@ -44,7 +43,7 @@ class Load:
             driver.check_running()
             number = len(driver.sent)
             if driver.unsettled < MAX_UNSETTLED:
-                driver.send(self.client, f"key-{number}", f"{index}-{number}")
+                driver.send(self.client, f"key-{index}-{number}", f"{index}-{number}")
 
     def mark(self) -> list[int]:
         """How many records each producer has sent."""
@@ -77,21 +76,6 @@ class Load:
         for driver in self.drivers:
             driver.check_running()
         return not any(driver.unsettled for driver in self.drivers)
-
-    def stored(self) -> list[Record]:
-        self._observer.assign([TopicPartition(self.client, it, OFFSET_BEGINNING) for it in range(PARTITIONS)])
-        records = []
-        unfinished = set(range(PARTITIONS))
-        deadline = time.monotonic() + PATIENCE
-        while unfinished:
-            assert time.monotonic() < deadline, f"cannot read partitions {unfinished} of {self.client} to their ends"
-            for message in self._observer.consume(10_000, 0.05):
-                if not message.error():
-                    records.append(Record(message.value().decode(), message.partition(), message.offset()))
-                elif message.error().code() == KafkaError._PARTITION_EOF:
-                    unfinished.discard(message.partition())
-        self._observer.unassign()
-        return records
 
     def ledger(self, stored: Sequence[Record]) -> Ledger:
         self._take_readings()

@@ -1,4 +1,4 @@
-"""Makes the broker a parameter of every case, and gives the cases their clusters."""
+"""Makes the broker and the kind of topic parameters of the cases, and gives them their clusters."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from .apache_kafka import Kafka
 from .cluster import Cluster
 from .drivers import CLIENTS
 from .rangelog import Rangelog
+from .topics import ELASTIC, FIXED, KINDS, Topics
 
 BROKERS: dict[str, type[Cluster]] = {"rangelog": Rangelog, "kafka": Kafka}
 # No node of a shared cluster dies, so a busy machine must not be taken for a reason to fail over.
@@ -27,6 +28,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--broker", action="append", choices=list(BROKERS), help="may be repeated; rangelog by default")
     parser.addoption("--client", action="append", choices=CLIENTS, help="may be repeated; all of them by default")
     parser.addoption(
+        "--topics",
+        action="append",
+        choices=KINDS,
+        help="may be repeated; by default fixed, and both in the cases that are marked elastic_too",
+    )
+    parser.addoption(
         "--soak-minutes", type=float, help="for how long each soak goes on; once through its faults by default"
     )
     parser.addoption("--soak-seed", type=int, default=1, help="picks the faults of a soak, and whom they strike")
@@ -34,6 +41,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "rangelog_only(reason): the case is about something that Kafka does not have")
+    config.addinivalue_line("markers", "fixed_only(reason): the case is about something that an elastic topic refuses")
+    config.addinivalue_line("markers", "elastic_too: the case is run on both kinds of topic by default")
     config.addinivalue_line("markers", "any_node: the case sends requests to nodes that need not lead what they name")
     config.addinivalue_line("markers", "secured: the case's cluster has TLS, logins and permissions")
 
@@ -43,15 +52,32 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("broker", metafunc.config.getoption("--broker") or ["rangelog"])
     if "client" in metafunc.fixturenames:
         metafunc.parametrize("client", metafunc.config.getoption("--client") or CLIENTS)
+    if "kind" in metafunc.fixturenames:
+        metafunc.parametrize("kind", metafunc.config.getoption("--topics") or KINDS)
 
 
-def broker_of(item: pytest.Item) -> str:
+def parameter(item: pytest.Item, name: str) -> object:
     callspec = getattr(item, "callspec", None)
-    return str(callspec.params.get("broker", "rangelog")) if callspec else "rangelog"
+    return callspec.params.get(name) if callspec else None
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def broker_of(item: pytest.Item) -> object:
+    return parameter(item, "broker") or "rangelog"
+
+
+def is_wanted(item: pytest.Item) -> bool:
+    if parameter(item, "kind") != ELASTIC:
+        return True
+    is_asked_for = item.config.getoption("--topics") or item.get_closest_marker("elastic_too")
+    return broker_of(item) == "rangelog" and bool(is_asked_for)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    items[:] = filter(is_wanted, items)
+    wants_fixed = FIXED in (config.getoption("--topics") or KINDS)
     for item in items:
+        if (parameter(item, "kind") == ELASTIC or not wants_fixed) and (only := item.get_closest_marker("fixed_only")):
+            item.add_marker(pytest.mark.skip(reason=f"Fixed topics only: {only.args[0]}"))
         if broker_of(item) == "kafka" and (only := item.get_closest_marker("rangelog_only")):
             item.add_marker(pytest.mark.skip(reason=f"Rangelog only: {only.args[0]}"))
     # Kafka's brokers are busy even when idle, so they start only after Rangelog's turn.
@@ -129,3 +155,11 @@ def own_cluster(
             return cluster
 
         yield make
+
+
+@pytest.fixture
+def topics(kind: str, own_cluster: object) -> Iterator[Topics]:
+    """It names `own_cluster` so that it ends first, while the nodes still run."""
+    with contextlib.closing(Topics(kind)) as topics:
+        yield topics
+        topics.prove_reshaped()

@@ -4,6 +4,8 @@ import functools
 import json
 import os
 import subprocess
+import urllib.request
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,3 +82,30 @@ class Rangelog(Cluster):
 
     def ask(self, *args: object) -> Any:
         return json.loads(self.run(*args, "--json"))
+
+    def launch(self, *args: object) -> subprocess.Popen[bytes]:
+        """Starts a client command, which the caller must end."""
+        return subprocess.Popen([str(program()), *map(str, args)], env=self.shell())
+
+    def produce(self, topic: str, records: list[dict[str, Any]], *options: object) -> None:
+        """Writes through the native protocol."""
+        self.run("produce", topic, "--format", "json", *options, stdin="".join(f"{json.dumps(it)}\n" for it in records))
+
+    def consume(self, topic: str, *options: object) -> list[Any]:
+        """Reads through the native protocol."""
+        return [json.loads(line) for line in self.run("consume", topic, "--format", "json", *options).splitlines()]
+
+    def create_elastic(self, topic: str, partitions: int, settings: Mapping[str, object] = {}) -> None:
+        flags = (f"--set={name}={value}" for name, value in {"kafka.partitions": partitions, **settings}.items())
+        self.run("topic", "create", topic, "--elastic", *flags)
+
+    def metric(self, name: str, **labels: str) -> list[float]:
+        """The value of each series that has these labels, on any node. The cluster must not be secured."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        lines: list[str] = []
+        for node in self.nodes:
+            with opener.open(f"http://{self.address('http', node)}/metrics", timeout=PATIENCE) as page:
+                lines += page.read().decode().splitlines()
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        series = (line for line in lines if line.startswith(name + "{") and all(it in line for it in wanted))
+        return [float(line.split()[-1]) for line in series]

@@ -4,19 +4,21 @@ import contextlib
 import random
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from confluent_kafka.admin import AdminClient, NewTopic
-
+from . import reading
 from .cluster import Cluster
 from .ledger import Ledger
 from .load import PARTITIONS, Load
 from .machines import Namespaces
+from .topics import ELASTIC, KINDS, Topics
 from .waiting import PATIENCE, meanwhile, until
 
 # Small segments, so that the faults also meet rolls and sealed segments. Kafka allows no less.
 TOPIC_SETTINGS = {"segment.bytes": str(1 << 20), "segment.ms": "10000"}
+# Short enough that every fault meets splits and merges.
+RESHAPE_PAUSE_SECONDS = 0.5
 
 
 class Pace(NamedTuple):
@@ -41,15 +43,15 @@ class Soak:
         self.cleanup = cleanup
         self.machines = cluster.machines = Namespaces({node: cluster.directory(node) for node in cluster.nodes})
         self.loads: list[Load] = []
+        self.topics = {it: cleanup.enter_context(contextlib.closing(Topics(it, RESHAPE_PAUSE_SECONDS))) for it in KINDS}
         cluster.start(cluster.nodes)
 
-    def start(self, clients: Sequence[str]) -> None:
-        admin: Any = AdminClient({**self.cluster.librdkafka_settings(), "log_level": 0})
-        topics = [NewTopic(client, PARTITIONS, 3, config=TOPIC_SETTINGS) for client in clients]
-        for creation in admin.create_topics(topics).values():
-            creation.result(PATIENCE)
+    def start(self, kinds: Mapping[str, str]) -> None:
+        """Starts these clients, each on a topic of its kind."""
+        for client, kind in kinds.items():
+            self.topics[kind].create(self.cluster, client, PARTITIONS, TOPIC_SETTINGS)
         until("the topics have all their copies", self.cluster.is_whole)
-        self.loads = [self.cleanup.enter_context(contextlib.closing(Load(it, self.cluster))) for it in clients]
+        self.loads = [self.cleanup.enter_context(contextlib.closing(Load(it, self.cluster))) for it in kinds]
         for load in self.loads:
             load.join()
         self._until_all_advance("the start")
@@ -84,12 +86,14 @@ class Soak:
 
     def finish(self) -> dict[str, Ledger]:
         """Lets the clients catch up, and gives the history of each."""
+        for topics in self.topics.values():
+            topics.prove_reshaped()
         for load in self.loads:
             until(f"{load.client} knows the outcome of every record", load.is_settled)
         return {load.client: self._final_ledger(load) for load in self.loads}
 
     def _final_ledger(self, load: Load) -> Ledger:
-        stored = load.stored()
+        stored = reading.stored(self.cluster, load.client)
         ends = [sum(it.partition == partition for it in stored) for partition in range(PARTITIONS)]
         until(f"the group of {load.client} has committed {ends}", lambda: load.committed() == ends)
         return load.ledger(stored)
@@ -129,7 +133,11 @@ class Soak:
             meanwhile(self._offer, self.cluster.start, [node])
 
     def _recover(self, fault: str) -> None:
+        changes = self.topics[ELASTIC].changes()
         self._until_all_advance(fault)
+        meanwhile(
+            self._offer, until, f"reshaping goes on after {fault}", lambda: self.topics[ELASTIC].have_changed(changes)
+        )
         meanwhile(self._offer, until, f"the cluster is whole after {fault}", self.cluster.is_whole)
         for load in self.loads:
             meanwhile(self._offer, load.note_commits)
