@@ -2,7 +2,8 @@
 
 A driver is one producer, one member of a group and one admin client. All have their library's default settings, except
 that a new group starts at the oldest record. A *careful* driver also asks for `acks=all`, and for idempotence if it is
-one of `IDEMPOTENT`. It reads one order a line, and ends when its input does.
+one of `IDEMPOTENT`. On a secured cluster kafka-go and KafkaJS make shorter fetches, so that they leave a group sooner.
+A driver reads one order a line, and ends when its input does.
 
     send TOPIC KEY VALUE            Later: `delivered VALUE PARTITION OFFSET`, with -1 for what it was not told, or
                                     `failed VALUE WHY`.

@@ -36,7 +36,8 @@ async function send(topic, key, value) {
 }
 
 async function join(groupId, topic) {
-  member = kafka.consumer({ groupId });
+  // Leaving waits for the last fetch, which by default takes five seconds.
+  member = kafka.consumer({ groupId, ...(security && { maxWaitTimeInMs: 500 }) });
   member.on(member.events.CRASH, ({ payload }) => say(payload.restart ? "warning" : "fatal", payload.error));
   await member.connect();
   await member.subscribe({ topic, fromBeginning: true });

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log"
+	"time"
 
 	"github.com/segmentio/kafka-go"
 	"github.com/segmentio/kafka-go/sasl/scram"
@@ -50,13 +51,18 @@ func (s segmentio) send(topic, key, value string) {
 }
 
 func (s segmentio) consume(ctx context.Context, group, topic string) error {
-	reader := kafka.NewReader(kafka.ReaderConfig{
+	config := kafka.ReaderConfig{
 		Brokers:     bootstrap,
 		GroupID:     group,
 		Topic:       topic,
 		Dialer:      s.dialer,
 		ErrorLogger: log.Default(),
-	})
+	}
+	if secured {
+		// Closing waits for the last fetch, which by default takes ten seconds.
+		config.MaxWait = time.Second
+	}
+	reader := kafka.NewReader(config)
 	for ctx.Err() == nil {
 		message, err := reader.FetchMessage(ctx)
 		if err == nil {

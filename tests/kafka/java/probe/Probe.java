@@ -1,10 +1,13 @@
 import java.time.Duration;
+import java.time.Instant;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
+import java.util.function.Function;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.consumer.ConsumerRecords;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.KafkaShareConsumer;
 import org.apache.kafka.clients.producer.KafkaProducer;
@@ -31,12 +34,12 @@ public final class Probe {
             var settings = settings(args, "group.id", "new", "group.protocol", "consumer");
             var consumer = new KafkaConsumer<>(settings, text, text);
             consumer.subscribe(topics);
-            return consumer.poll(PATIENCE).count();
+            return keepPolling(consumer::poll);
         });
         attempt("share-group", () -> {
             var consumer = new KafkaShareConsumer<>(settings(args, "group.id", "shared"), text, text);
             consumer.subscribe(topics);
-            return consumer.poll(PATIENCE).count();
+            return keepPolling(consumer::poll);
         });
         attempt("list-transactions", () -> admin.listTransactions().all().get());
         attempt("describe-transactions", () -> admin.describeTransactions(List.of("payments")).all().get());
@@ -46,6 +49,16 @@ public final class Probe {
         attempt("describe-streams-groups", () -> admin.describeStreamsGroups(List.of("streams")).all().get());
         attempt("create-token", () -> admin.createDelegationToken().delegationToken().get());
         System.exit(0);
+    }
+
+    /** A poll that is waiting for records does not notice a refusal, so one long poll would take all its time. */
+    private static int keepPolling(Function<Duration, ConsumerRecords<String, String>> poll) {
+        var deadline = Instant.now().plus(PATIENCE);
+        int count = 0;
+        while (Instant.now().isBefore(deadline)) {
+            count += poll.apply(Duration.ofMillis(100)).count();
+        }
+        return count;
     }
 
     private static Map<String, Object> settings(String[] args, String... namesAndValues) {
