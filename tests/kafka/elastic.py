@@ -5,6 +5,7 @@ import uuid
 from kafka.partitioner import murmur2
 
 from harness.rangelog import Rangelog
+from wire import EARLIEST, LATEST, Connection
 
 PARTITIONS = range(8)
 # Down to a range of one partition on one side, and back to a single range.
@@ -34,6 +35,11 @@ def create(cluster: Rangelog, partitions: int = len(PARTITIONS), settings: dict[
 
 def reshape(cluster: Rangelog, topic: str, verb: str, number: int) -> None:
     cluster.run("topic", verb, topic, "--range", number)
+
+
+def bounds(node: Connection, topic: str, partition: int) -> tuple[int, int]:
+    """A partition's start and end."""
+    return node.list_offset(topic, EARLIEST, partition).offset, node.list_offset(topic, LATEST, partition).offset
 
 
 def write_natively(cluster: Rangelog, topic: str, round: int) -> None:

@@ -100,6 +100,11 @@ def split(it):
     return {"topic": it.elastic, "range": 1}
 
 
+def stored_run(it):
+    call(ADMINISTRATOR, "Produce", topic=it.elastic, records=RECORDS)
+    return {"topic": it.elastic}
+
+
 def partitions(it, rows, name="Name", key="Partitions"):
     return [{name: it.topic, key: rows}]
 
@@ -156,6 +161,10 @@ GRPC = {
     "DeleteTopic": ("admin topic", rpc(topic())),
     "AdvanceStart": ("admin topic", rpc(topic(start=1))),
     "AdvanceEnd": ("admin topic", rpc(topic(end=100))),
+    "GetPartitions": ("describe elastic", rpc(lambda it: {"topic": it.elastic})),
+    "GetRuns": ("read elastic", rpc(stored_run)),
+    "ProduceRuns": ("admin elastic", rpc(lambda it: {"topic": it.elastic, "runs": [{"batch": batch([b"v"])}]})),
+    "RestorePartitions": ("admin elastic", rpc(lambda it: {"topic": it.elastic, "partitions": [{"end": 5}]})),
     "Unassign": (ADMINISTRATORS, rpc(topic())),
     "GetClusterStatus": (USER, rpc()),
     "Decommission": (ADMINISTRATORS, rpc(lambda _: {"node": 1}, fails="CONFLICT")),

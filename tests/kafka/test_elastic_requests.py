@@ -9,10 +9,10 @@ from kafka.codec import snappy_encode
 from kafka.record import MemoryRecords
 
 import elastic
-from elastic import KEYS, PARTITIONS, RESHAPES, partition_of, reshape, write_natively
+from elastic import KEYS, PARTITIONS, RESHAPES, bounds, partition_of, reshape, write_natively
 from sessions import Row, Session, from_the_start
 from specs import with_body
-from wire import EARLIEST, LATEST, batch, batches, pack
+from wire import LATEST, batch, batches, pack
 
 pytestmark = pytest.mark.rangelog_only("elastic topics")
 
@@ -46,10 +46,6 @@ def read(node, topic, partition, offset, **limits):
             offset = one.last_offset + 1
     assert fetched == (0, offset, b"")
     return values
-
-
-def bounds(node, topic, partition):
-    return tuple(node.list_offset(topic, it, partition).offset for it in (EARLIEST, LATEST))
 
 
 def test_a_record_is_where_its_acknowledgement_says_whatever_its_key(cluster, node):

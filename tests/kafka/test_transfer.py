@@ -14,11 +14,12 @@ pytestmark = [pytest.mark.rangelog_only("exports"), pytest.mark.parametrize("siz
 def view(cluster, node, consumer, topic):
     """Every record with its place, every position with its metadata, and every partition's start and end."""
     messages = reading.messages(cluster, topic)
-    positions = consumer.committed([TopicPartition(topic, partition) for partition in PARTITIONS], 30)
+    partitions = sorted(node.metadata([topic]).topics[topic][1])
+    positions = consumer.committed([TopicPartition(topic, partition) for partition in partitions], 30)
     return (
         [(it.partition(), it.offset(), it.key(), it.value(), it.timestamp()) for it in messages],
         [(it.partition, it.offset, it.metadata) for it in positions],
-        [node.list_offset(topic, which, it) for it in PARTITIONS for which in (wire.EARLIEST, wire.LATEST)],
+        [elastic.bounds(node, topic, it) for it in partitions],
     )
 
 
@@ -58,17 +59,29 @@ def test_an_elastic_topic_keeps_its_offsets_and_its_groups(cluster, node, new_co
         assert len({node.produce(it, wire.batch([b"next"]), partition) for it in (topic, copy)}) == 1
 
 
-def test_an_elastic_topic_keeps_the_start_that_delete_records_gave_a_partition(cluster, node, tmp_path):
-    topic = elastic.create(cluster)
-    for round, change in enumerate(RESHAPES[:2]):
-        elastic.write_natively(cluster, topic, round)
-        elastic.reshape(cluster, topic, *change)
-    assert node.delete_records(topic, 2, partition=3) == (0, 2)
+def test_an_elastic_topic_keeps_each_partitions_records_start_and_end(cluster, node, new_consumer, tmp_path):
+    topic = elastic.create(cluster, 16)
+    copy = f"{topic}-copy"
+    # Its partitioner is not that of native producers, so a copy that placed records by key would differ.
+    producer = Producer(cluster.librdkafka_settings())
+    for change in [*RESHAPES[:4], None]:
+        for key in KEYS[:10]:
+            producer.produce(topic, b"keyed", key)
+        assert producer.flush(30) == 0
+        for partition in (3, 5):
+            assert node.produce(topic, wire.batch([b"keyless"] * 2), partition).error == 0
+        if change:
+            elastic.reshape(cluster, topic, *change)
+    assert node.delete_records(topic, 3, partition=3) == (0, 3)
+    assert node.delete_records(topic, wire.LATEST, partition=5)[0] == 0
 
     cluster.run("topic", "export", topic, tmp_path / "export")
-    cluster.run("topic", "import", tmp_path / "export", "--name", f"{topic}-copy")
+    cluster.run("topic", "import", tmp_path / "export", "--name", copy)
 
-    assert reading.stored(cluster, f"{topic}-copy") == reading.stored(cluster, topic)
+    consumer = new_consumer()
+    records, positions, bounds = view(cluster, node, consumer, topic)
+    assert (0, 0) in bounds, "some partition is empty"
+    assert view(cluster, node, consumer, copy) == (records, positions, bounds)
 
 
 def test_a_commits_metadata_and_a_missing_timestamp_are_kept(cluster, node, new_topic, leader_of, group, tmp_path):
