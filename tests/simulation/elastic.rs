@@ -7,7 +7,7 @@ use rangelog_client::{Client, ErrorKind, Record, Recovery, Result, Start, State,
 use rangelog_protocol::{api, routing::key_hash};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
-    simulation::{Setup, Simulation},
+    simulation::{Release, Setup, Simulation},
     workload::Subject,
 };
 
@@ -71,6 +71,8 @@ fn of_two_splits_at_once_one_wins_and_the_children_go_to_different_nodes() {
 fn what_an_elastic_topic_cannot_do_is_refused_with_the_reason() {
     let (mut sim, _) = start(by_hand());
     sim.create_topic("orders", TopicOptions::new());
+    let of_one_partition = by_hand().set("kafka.partitions", "1");
+    sim.create_topic("single", of_one_partition.clone());
     let refusals = sim.ask(|client| async move {
         write(&client, 1).await.unwrap();
         client.split_range(TOPIC, 0).await.unwrap();
@@ -82,6 +84,8 @@ fn what_an_elastic_topic_cannot_do_is_refused_with_the_reason() {
             (client.split_range("orders", 0).await.err(), "it is partitioned"),
             (client.split_range(TOPIC, 0).await.err(), "range 0 is sealed"),
             (client.split_range(TOPIC, 9).await.err(), "the active ranges are 1, 3, 4"),
+            (client.split_range("single", 0).await.err(), "set split.within_partitions=true"),
+            (client.create_topic("views", of_one_partition.ranges(2)).await.err(), "Kafka's clients could not read"),
             (client.merge_range(TOPIC, 1).await.err(), "has split further, into ranges 3, 4"),
             (client.alter_topic(TOPIC, TopicOptions::new().ranges(9)).await.err(), "split or merge its ranges"),
             (client.alter_topic(TOPIC, TopicOptions::new().set("kafka.partitions", "8")).await.err(), "cannot change"),
@@ -260,23 +264,29 @@ fn the_ranges_follow_the_load_but_not_one_hot_key() {
 }
 
 #[test]
-fn the_checker_notices_when_children_forget_their_producers_or_are_read_too_soon_or_a_batch_is_passed_over() {
-    let verdict = |sabotage: Option<Sabotage>, seed| {
-        let mut sim = Setup::nodes(1).seed(seed).tick(ms(10)).sabotage(sabotage).start();
+fn the_checker_notices_each_planted_fault() {
+    let verdict = |release, sabotage: Option<Sabotage>, seed| {
+        let mut sim = Setup::nodes(1).seed(seed).tick(ms(10)).release(release).sabotage(sabotage).start();
         let keyed = sim.start_keyed(1);
+        if release == Release::Old {
+            keyed.begin_at_old_level(false);
+        }
         let run = std::panic::AssertUnwindSafe(|| {
             sim.run_for(SECOND * 15);
-            sim.stop_keyed(keyed, sabotage.is_none())
+            sim.stop_keyed(keyed, matches!(sabotage, None | Some(Sabotage::StopAtGap)))
         });
         std::panic::catch_unwind(run).unwrap_or_else(|panic| Err(*panic.downcast::<String>().unwrap()))
     };
-    assert!(verdict(None, 0).unwrap() > 100);
-    for (sabotage, sign) in [
-        (Sabotage::InheritNoProducers, "duplicated"),
-        (Sabotage::ChildrenBeforeParents, "overtook"),
-        (Sabotage::DivideUnproven, "of producer 3"),
+    assert!([Release::Old, Release::New].into_iter().all(|release| verdict(release, None, 0).unwrap() > 100));
+    for (release, sabotage, signs) in [
+        (Release::New, Sabotage::InheritNoProducers, &["duplicated"][..]),
+        (Release::New, Sabotage::ChildrenBeforeParents, &["overtook"]),
+        (Release::New, Sabotage::PartitionTakesAnySequence, &["of producer 3"]),
+        (Release::New, Sabotage::ForgetPartitionEnds, &["Kafka's consumer", "out of range"]),
+        (Release::Old, Sabotage::DivideUnproven, &["of producer 3"]),
+        (Release::Old, Sabotage::StopAtGap, &["Kafka's consumer never got"]),
     ] {
-        let why = (0..4).find_map(|seed| verdict(Some(sabotage), seed).err());
-        assert!(why.as_ref().is_some_and(|why| why.contains(sign)), "{sabotage:?} gave {why:?}");
+        let why = (0..4).find_map(|seed| verdict(release, Some(sabotage), seed).err()).unwrap_or_default();
+        assert!(signs.iter().any(|sign| why.contains(sign)), "{sabotage:?} gave {why:?}");
     }
 }

@@ -14,6 +14,7 @@ mod idle_groups;
 mod membership;
 mod old_copies;
 mod ordering;
+mod partitions;
 mod queues;
 mod quiet_ranges;
 mod quotas;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rangelog_client::TopicOptions;
 use rangelog_protocol::SegmentRef;
 use rangelog_tests::{
-    simulation::{Simulation, network::Host},
+    simulation::{Release, Simulation, network::Host},
     workload::Subject,
 };
 
@@ -75,4 +75,15 @@ pub fn let_days_pass(sim: &mut Simulation, days: u64) {
     sim.run_for(SECOND * 2);
     sim.nodes().for_each(|node| sim.machine(node).skip_time(days * 86_400_000));
     sim.run_for(SECOND * 4);
+}
+
+/// Restarts every node on this release, and lets time pass until elastic topics label their segments.
+pub fn upgrade(sim: &mut Simulation) {
+    for node in sim.nodes() {
+        sim.install(node, Release::New);
+        sim.restart(node);
+        sim.run_until_healthy();
+    }
+    sim.run_until("the cluster had a clock", |sim| sim.nodes().all(|node| sim.metadata_of(node).clock_ms().is_some()));
+    sim.run_until_healthy();
 }

@@ -22,12 +22,34 @@ pub fn address(node: Host) -> String {
     format!("node{node}:9092")
 }
 
-/// The answer to a fetch.
-pub struct Fetched {
-    /// How many batches it has.
-    pub batches: u64,
+/// The answer to a produce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Produced {
+    /// Kafka's error code.
+    pub error: i16,
+    /// That of the first record, unless the node did not say.
+    pub offset: Option<u64>,
     /// How long the client should wait before the next.
     pub throttle_time: Duration,
+}
+
+/// The answer to a fetch.
+pub struct Fetched {
+    /// One for each partition asked for, or none if the client is throttled.
+    pub partitions: Vec<FetchedPartition>,
+    /// How long the client should wait before the next.
+    pub throttle_time: Duration,
+}
+
+/// What a fetch brought of one partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FetchedPartition {
+    /// Kafka's error code.
+    pub error: i16,
+    /// The high watermark.
+    pub end: i64,
+    /// The batches.
+    pub batches: Vec<Batch>,
 }
 
 /// One connection. Answers come in the order of the requests.
@@ -47,18 +69,18 @@ impl Connection {
 
     /// Sends a batch to partition 0, and does not wait for the answer.
     pub async fn produce(&mut self, topic: &str, batch: &Batch) -> io::Result<()> {
-        self.produce_with_acks(topic, batch, -1).await
+        self.produce_to(topic, 0, batch, -1).await
     }
 
-    /// As [`Connection::produce`]. With `acks` of 0 there is no answer.
-    pub async fn produce_with_acks(&mut self, topic: &str, batch: &Batch, acks: i16) -> io::Result<()> {
+    /// As [`Connection::produce`], to any partition. With `acks` of 0 there is no answer.
+    pub async fn produce_to(&mut self, topic: &str, partition: u32, batch: &Batch, acks: i16) -> io::Result<()> {
         let mut body = Vec::new();
         body.put_i16(-1); // No transaction.
         body.put_i16(acks);
         body.put_i32(30_000);
         put_only_topic(&mut body, topic);
         body.put_i32(1);
-        body.put_i32(0);
+        body.put_u32(partition);
         body.put_i32(batch.bytes().len() as i32);
         body.put_slice(batch.bytes());
         self.send(PRODUCE, 7, &body).await
@@ -66,22 +88,23 @@ impl Connection {
 
     /// The error code of the oldest unanswered produce.
     pub async fn produced(&mut self) -> io::Result<i16> {
-        self.produced_with_throttle_time().await.map(|(error, _)| error)
+        self.produce_answer().await.map(|produced| produced.error)
     }
 
-    /// As [`Connection::produced`], with how long the client should wait before the next.
-    pub async fn produced_with_throttle_time(&mut self) -> io::Result<(i16, Duration)> {
+    /// The whole answer to the oldest unanswered produce.
+    pub async fn produce_answer(&mut self) -> io::Result<Produced> {
         let mut answer = self.receive().await?;
         answer.advance(4);
         skip_string(&mut answer);
         answer.advance(8);
         let error = answer.get_i16();
-        answer.advance(24);
-        Ok((error, Duration::from_millis(answer.get_u32().into())))
+        let offset = answer.get_i64().try_into().ok();
+        answer.advance(16);
+        Ok(Produced { error, offset, throttle_time: Duration::from_millis(answer.get_u32().into()) })
     }
 
-    /// Fetches up to 1 MiB of partition 0, and waits up to half a second for it.
-    pub async fn fetch(&mut self, topic: &str, offset: u64) -> io::Result<Fetched> {
+    /// Fetches up to 1 MiB of these partitions from these offsets, and waits up to half a second for a record.
+    pub async fn fetch(&mut self, topic: &str, positions: &[(u32, u64)]) -> io::Result<Fetched> {
         let mut body = Vec::new();
         body.put_i32(-1); // No replica.
         body.put_i32(500);
@@ -89,26 +112,21 @@ impl Connection {
         body.put_i32(1 << 20);
         body.put_i8(0); // Uncommitted records too.
         put_only_topic(&mut body, topic);
-        body.put_i32(1);
-        body.put_i32(0);
-        body.put_u64(offset);
-        body.put_i32(1 << 20);
+        body.put_u32(positions.len() as u32);
+        for &(partition, offset) in positions {
+            body.put_u32(partition);
+            body.put_u64(offset);
+            body.put_i32(1 << 20);
+        }
         self.send(FETCH, 4, &body).await?;
         let mut answer = self.receive().await?;
-        let mut fetched = Fetched { batches: 0, throttle_time: Duration::from_millis(answer.get_u32().into()) };
-        if answer.get_i32() > 0 {
+        let throttle_time = Duration::from_millis(answer.get_u32().into());
+        let mut partitions = Vec::new();
+        for _topic in 0..answer.get_u32() {
             skip_string(&mut answer);
-            answer.advance(8);
-            assert_eq!(answer.get_i16(), 0, "the fetch failed");
-            answer.advance(24);
+            partitions.extend((0..answer.get_u32()).map(|_| take_partition(&mut answer)));
         }
-        while answer.has_remaining() {
-            answer.advance(8);
-            let length = answer.get_u32();
-            answer.advance(length as usize);
-            fetched.batches += 1;
-        }
-        Ok(fetched)
+        Ok(Fetched { partitions, throttle_time })
     }
 
     /// The leader of partition 0.
@@ -144,6 +162,21 @@ impl Connection {
         self.0.read_exact(&mut frame).await?;
         Ok(Bytes::from(frame).slice(4..))
     }
+}
+
+fn take_partition(answer: &mut Bytes) -> FetchedPartition {
+    answer.advance(4);
+    let error = answer.get_i16();
+    let end = answer.get_i64();
+    answer.advance(12);
+    let len = answer.get_u32();
+    let mut records = answer.split_to(len as usize);
+    let mut batches = Vec::new();
+    while !records.is_empty() {
+        let len = 12 + (&records[8..]).get_u32() as usize;
+        batches.push(Batch::from_trusted(records.split_to(len)).expect("a node sends whole batches"));
+    }
+    FetchedPartition { error, end, batches }
 }
 
 fn put_only_topic(body: &mut Vec<u8>, topic: &str) {

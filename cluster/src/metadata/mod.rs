@@ -15,6 +15,8 @@ mod members;
 mod model;
 mod numbering;
 mod partition_log;
+#[cfg(test)]
+mod partition_tests;
 mod partitions;
 mod queues;
 mod quotas;

@@ -193,7 +193,10 @@ fn a_placement_on_a_member_that_has_since_gone_is_refused() {
 }
 
 fn create_elastic(ranges: u32) -> Metadata {
-    let mut metadata = Sketch::new(3).0;
+    create_elastic_in(Sketch::new(3).0, ranges)
+}
+
+pub(super) fn create_elastic_in(mut metadata: Metadata, ranges: u32) -> Metadata {
     let create = CreateTopic { name: "t".to_owned(), ranges, elastic: true, ..CreateTopic::default() };
     commit(&mut metadata, command(Kind::CreateTopic(create))).unwrap();
     metadata
@@ -242,7 +245,7 @@ fn after_a_loss_of_the_log_no_range_number_or_shifted_offset_is_used_again() {
 }
 
 /// A command on an elastic topic: any step of a split or a merge, in any order, or of retention.
-fn reshaping(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
+pub(super) fn reshaping(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Command {
     let range = metadata.ranges().nth(usize::from(a) % metadata.ranges.len()).unwrap();
     let ask = |fate: Fate| command(Kind::Reshape(Reshape { topic: 1, range: range.number, fate: fate.into() }));
     match (kind % 8, &range.active, range.sealed.last()) {

@@ -18,7 +18,7 @@ use rangelog_tests::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::support::{SECOND, ms};
+use crate::support::{SECOND, ms, upgrade};
 
 const TOPIC: &str = "clicks";
 
@@ -68,9 +68,9 @@ fn stored(sim: &mut Simulation) -> Vec<i32> {
 }
 
 #[test]
-fn a_batch_that_is_stored_in_part_holds_back_the_next_on_every_node_for_any_time_and_at_either_level() {
-    for release in [Release::Old, Release::New] {
-        let mut sim = Setup::nodes(3).tick(ms(10)).release(release).start();
+fn a_batch_that_was_divided_and_is_stored_in_part_holds_back_the_next_on_every_node_and_through_the_upgrade() {
+    for upgrades in [false, true] {
+        let mut sim = Setup::nodes(3).tick(ms(10)).release(Release::Old).start();
         let topic = sim.create_topic(TOPIC, elastic().replicas(1));
         let [lower, upper] = [0, 1].map(|range| sim.primary(&topic, range));
         assert_eq!(send(&mut sim, upper, batch(0, Some(0), &[0, 1])), 0);
@@ -95,12 +95,16 @@ fn a_batch_that_is_stored_in_part_holds_back_the_next_on_every_node_for_any_time
         sim.run_until_healthy();
         assert_eq!(stored(&mut sim), [0, 0, 1]);
 
+        if upgrades {
+            upgrade(&mut sim);
+        }
         sim.run_for(SECOND * 11);
         assert_eq!([1, 2, 3].map(|node| send(&mut sim, node, next())), [NOT_LEADER; 3]);
         sim.ask(|client| async move { client.split_range(TOPIC, 0).await }).unwrap();
-        assert_eq!([1, 2, 3].map(|node| send(&mut sim, node, next())), [NOT_LEADER; 3]);
-        assert_eq!([send(&mut sim, upper, torn()), send(&mut sim, lower, next())], [0, 0]);
-        assert_eq!(stored(&mut sim), [0, 0, 1, 1, 2]);
+        assert_eq!(send(&mut sim, 1, next()), NOT_LEADER);
+        let in_order = [batch(0, Some(0), &[0, 1]), torn(), next(), torn(), next(), batch(3, Some(5), &[1])];
+        assert_eq!(in_order.map(|batch| send(&mut sim, upper, batch)), [0; 6]);
+        assert_eq!(stored(&mut sim), [0, 0, 1, 1, 2, 3]);
     }
 }
 

@@ -7,7 +7,7 @@ use rangelog_client::{QuotaEntity, Rate};
 use rangelog_protocol::batch::{Batch, Record};
 use rangelog_runtime::network::Network;
 use rangelog_tests::{
-    kafka::Connection,
+    kafka::{Connection, Produced},
     simulation::{Simulation, network::CLIENTS},
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -29,7 +29,7 @@ fn in_debt(sim: &mut Simulation, seconds: u32) -> Connection {
     sim.run(async move {
         let mut connection = Connection::open(&*network, 1).await.unwrap();
         connection.produce(TOPIC, &batch((1 + seconds as usize) * SLOW_RATE)).await.unwrap();
-        let (error, throttle_time) = connection.produced_with_throttle_time().await.unwrap();
+        let Produced { error, throttle_time, .. } = connection.produce_answer().await.unwrap();
         assert_eq!(error, 0, "a batch of more than the quota gets through");
         assert!(throttle_time.abs_diff(SECOND * seconds) < ms(300), "{throttle_time:?}");
         connection
@@ -48,7 +48,7 @@ fn a_producer_gets_its_rate_whether_it_pipelines_wants_no_answers_or_opens_more_
             for _ in 0..connections {
                 let mut connection = Connection::open(&*network, 1).await.unwrap();
                 for _ in 0..RECORDS / connections {
-                    connection.produce_with_acks(TOPIC, &batch(RECORD_BYTES), acks).await.unwrap();
+                    connection.produce_to(TOPIC, 0, &batch(RECORD_BYTES), acks).await.unwrap();
                 }
                 open.push(connection);
             }
@@ -71,7 +71,7 @@ fn a_producer_that_waits_as_long_as_it_is_told_gets_its_rate_and_is_never_held()
         for _ in 0..RECORDS / 8 {
             let sent = Instant::now();
             connection.produce(TOPIC, &batch(8 * RECORD_BYTES)).await.unwrap();
-            let (_, throttle_time) = connection.produced_with_throttle_time().await.unwrap();
+            let throttle_time = connection.produce_answer().await.unwrap().throttle_time;
             assert!(sent.elapsed() < ms(200), "{:?}", sent.elapsed());
             sleep(throttle_time).await;
         }
@@ -152,13 +152,15 @@ async fn consume(network: Arc<dyn Network>, manner: Manner, records: usize) -> i
     let mut offset = 0;
     while offset < records as u64 {
         let sent = Instant::now();
-        let fetched = connection.fetch(TOPIC, offset).await?;
+        let fetched = connection.fetch(TOPIC, &[(0, offset)]).await?;
+        assert!(fetched.partitions.iter().all(|partition| partition.error == 0), "the fetch failed");
+        let batches = fetched.partitions.iter().map(|partition| partition.batches.len() as u64).sum::<u64>();
         assert!(sent.elapsed() < ms(600), "a fetch outlasted its wait: {:?}", sent.elapsed());
-        assert!(fetched.batches > 0 || !fetched.throttle_time.is_zero(), "an empty answer did not say why");
-        offset += fetched.batches;
+        assert!(batches > 0 || !fetched.throttle_time.is_zero(), "an empty answer did not say why");
+        offset += batches;
         match manner {
             Manner::Heeds if offset < records as u64 => sleep(fetched.throttle_time).await,
-            Manner::Reconnects if fetched.batches > 0 => connection = Connection::open(&*network, 1).await?,
+            Manner::Reconnects if batches > 0 => connection = Connection::open(&*network, 1).await?,
             _ => {}
         }
     }

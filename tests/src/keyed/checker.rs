@@ -2,6 +2,8 @@
 //!
 //! A *view* is all that one reader was handed, or one group. In each, an acknowledged record must come after the one
 //! that its producer sent before it with the same key, which covers both skipping and reordering.
+//!
+//! Kafka's consumer is a view too. Its places are partitions and offsets there, which must have no gaps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,12 +12,14 @@ use crate::history::RecordId;
 /// Violations shown in a report. One fault tends to cause hundreds.
 const SHOWN: usize = 6;
 
-/// A range's number and an offset.
+/// The number of a range or a partition, and an offset there.
 pub(super) type Place = (u32, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
     Stored(Place),
+    /// At this place in a partition.
+    StoredInPartition(Place),
     /// Its producer takes it for stored, and was not told where.
     Delivered,
     Refused,
@@ -24,7 +28,7 @@ pub(super) enum Fate {
 
 impl Fate {
     fn is_acknowledged(self) -> bool {
-        matches!(self, Self::Stored(_) | Self::Delivered)
+        matches!(self, Self::Stored(_) | Self::StoredInPartition(_) | Self::Delivered)
     }
 }
 
@@ -37,12 +41,18 @@ pub(super) enum Step {
 
 /// The one view that may be handed a record again, until it is committed.
 pub(super) const GROUP: &str = "the group";
+/// The one view that reads by partition.
+pub(super) const KAFKA: &str = "Kafka's consumer";
 
 #[derive(Default)]
 pub(super) struct Diary {
     /// Each record's key, and what its producer was told.
     pub sent: BTreeMap<RecordId, (u8, Fate)>,
     pub views: BTreeMap<&'static str, Vec<Step>>,
+    /// Records were stored at format level 1, or a loss may have been accepted.
+    pub may_have_gaps: bool,
+    /// A Kafka producer whose records went by key before an upgrade, and go to the partition that it names after it.
+    pub moved_producer: Option<u32>,
 }
 
 impl Diary {
@@ -52,13 +62,22 @@ impl Diary {
         for (&id, &(key, _)) in self.sent.iter().filter(|(_, (_, fate))| fate.is_acknowledged()) {
             previous.extend(latest.insert((id.producer, key), id).map(|before| (id, before)));
         }
-        let stored = self
-            .sent
-            .iter()
-            .filter_map(|(&id, it)| if let Fate::Stored(place) = it.1 { Some((id, place)) } else { None });
-        let (mut places, mut broken, mut count) = (BTreeMap::from_iter(stored), Vec::new(), 0);
+        previous.retain(|id, _| Some(id.producer) != self.moved_producer);
+        let told = |by_partition| {
+            let place = |(&id, &(_, fate)): (&RecordId, &(u8, Fate))| match (fate, by_partition) {
+                (Fate::Stored(place), false) | (Fate::StoredInPartition(place), true) => Some((id, place)),
+                _ => None,
+            };
+            BTreeMap::from_iter(self.sent.iter().filter_map(place))
+        };
+        let mut in_ranges = told(false);
+        let mut in_partitions = told(true);
+        let mut next_offsets = BTreeMap::new();
+        let mut broken = Vec::new();
+        let mut count = 0;
         for (&view, steps) in &self.views {
             let (mut seen, mut acknowledged, mut committed) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+            let places = if view == KAFKA { &mut in_partitions } else { &mut in_ranges };
             for &step in steps {
                 let (id, place) = match step {
                     Step::Seen(id, place) => (id, place),
@@ -73,6 +92,7 @@ impl Diary {
                 };
                 count += 1;
                 let (known, is_repeat) = (*places.entry(id).or_insert(place), !seen.insert(id));
+                let is_after_gap = view == KAFKA && next_offsets.insert(place.0, place.1 + 1).unwrap_or(0) != place.1;
                 let fault = match previous.get(&id) {
                     _ if self.sent.get(&id).is_none_or(|it| it.1 == Fate::Refused) => {
                         "was refused or never sent".to_owned()
@@ -83,6 +103,7 @@ impl Diary {
                     Some(before) if view == GROUP && places[before].0 != place.0 && !acknowledged.contains(before) => {
                         format!("overtook the acknowledgement of {before}")
                     }
+                    _ if is_after_gap && !self.may_have_gaps => "follows a gap".to_owned(),
                     _ => continue,
                 };
                 broken.push(format!("for {view}, {id} at {place:?} {fault}"));
@@ -122,7 +143,7 @@ mod tests {
 
     fn verdict(view: &'static str, steps: &[Step]) -> String {
         let sent = [(FIRST, (7, Fate::Stored((0, 5)))), (SECOND, (7, Fate::Stored((1, 0))))].into();
-        let diary = Diary { sent, views: [(view, steps.to_vec())].into() };
+        let diary = Diary { sent, views: [(view, steps.to_vec())].into(), ..Diary::default() };
         diary.check().err().or_else(|| diary.unseen(&[view])).unwrap_or_default()
     }
 
@@ -135,6 +156,7 @@ mod tests {
             ("a reader", &[PARENT, PARENT], "came again"),
             ("a reader", &[PARENT, Step::Seen(FIRST, (1, 1))], "is duplicated"),
             ("a reader", &[PARENT], "never got record 1"),
+            (KAFKA, &[PARENT, CHILD], "follows a gap"),
             (GROUP, &[PARENT, CHILD], "overtook the acknowledgement"),
             (GROUP, &[PARENT, Step::Committed(FIRST), PARENT], "came again"),
         ] {

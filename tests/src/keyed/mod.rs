@@ -19,7 +19,7 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use self::checker::{Diary, GROUP};
+use self::checker::{Diary, GROUP, KAFKA};
 
 const TOPIC: &str = "elastic";
 const CURSOR: &str = "the reader by cursor";
@@ -27,6 +27,8 @@ const LONER: &str = "the lone subscriber";
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// More would only make each run slower.
 const MOST_RANGES: usize = 4;
+const PARTITIONS: u32 = 8;
+const KAFKA_PRODUCER: u32 = 3;
 
 /// Running producers, readers and an operator. Dropping it stops them.
 pub struct Keyed {
@@ -42,7 +44,7 @@ struct Actor {
 
 impl Keyed {
     /// The first client should know every node. `nodes` are for a producer that uses nothing but the `.proto`.
-    /// Kafka's producer reaches the same nodes over `network`.
+    /// Kafka's clients reach the same nodes over `network`.
     pub async fn start(
         clients: Vec<Client>,
         nodes: Vec<LogClient<Channel>>,
@@ -56,14 +58,15 @@ impl Keyed {
         let options =
             options.set("split.bytes_per_second", *["-1", "512"].choose(&mut random).expect("there are choices"));
         let options = options.set("split.after.ms", "1s").set("split.max_ranges", MOST_RANGES.to_string());
-        clients[0].create_topic(TOPIC, options).await?;
+        clients[0].create_topic(TOPIC, options.set("kafka.partitions", PARTITIONS.to_string())).await?;
 
         let mut actor = || Actor { diary: diary.clone(), random: StdRng::from_rng(&mut random) };
         let (mut writers, mut readers, last) = (JoinSet::new(), JoinSet::new(), clients.len() - 1);
         writers.spawn(reshape(clients[0].clone(), TOPIC, actor().random));
         writers.spawn(actor().produce(0, clients[0].clone()));
         writers.spawn(actor().produce(1, clients[last].clone()));
-        writers.spawn(actor().produce_as_librdkafka(3, network, nodes.len() as u32));
+        writers.spawn(actor().produce_as_librdkafka(KAFKA_PRODUCER, network.clone(), nodes.len() as u32));
+        readers.spawn(actor().fetch_partitions(network, nodes.len() as u32));
         writers.spawn(actor().produce_plainly(2, nodes));
         readers.spawn(actor().read_by_cursor(clients.clone()));
         readers.spawn(actor().follow_alone(clients.clone()));
@@ -73,12 +76,24 @@ impl Keyed {
         Ok(Self { diary, writers, readers })
     }
 
+    /// Says that the cluster is at format level 1, and whether it will be upgraded.
+    pub fn begin_at_old_level(&self, will_upgrade: bool) {
+        let mut diary = self.diary.lock();
+        diary.may_have_gaps = true;
+        diary.moved_producer = will_upgrade.then_some(KAFKA_PRODUCER);
+    }
+
+    /// Says that a loss may be accepted, which leaves a gap in the offsets.
+    pub fn allow_gaps(&self) {
+        self.diary.lock().may_have_gaps = true;
+    }
+
     /// Stops them, and judges what was read. Gives how many records that was. With a `limit`, which is for when the
     /// faults are over, every reader must first get every record.
     pub async fn stop(mut self, limit: Option<Duration>) -> Result<usize, String> {
         halt(&mut self.writers).await;
         let (deadline, diary) = (limit.map(|limit| Instant::now() + limit), self.diary);
-        let unseen = || deadline.and_then(|_| diary.lock().unseen(&[CURSOR, LONER, GROUP]));
+        let unseen = || deadline.and_then(|_| diary.lock().unseen(&[CURSOR, LONER, GROUP, KAFKA]));
         while unseen().is_some() && Some(Instant::now()) < deadline {
             sleep(RETRY_PAUSE * 3).await;
         }

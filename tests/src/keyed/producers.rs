@@ -1,7 +1,11 @@
-//! The ways to produce by key: the Rust client's batches for single ranges, and the plain requests and Kafka's
-//! batches that nodes divide.
+//! The ways to produce by key: the Rust client's batches for single ranges, and the plain requests that nodes
+//! divide, and Kafka's batches for one partition.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use rand::{RngExt, seq::IndexedRandom};
@@ -17,7 +21,7 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use super::{Actor, RETRY_PAUSE, TOPIC, checker::Fate};
+use super::{Actor, PARTITIONS, RETRY_PAUSE, TOPIC, checker::Fate};
 use crate::{history::RecordId, kafka::Connection, simulation::network::Host};
 
 const KEYS: u8 = 8;
@@ -95,6 +99,7 @@ impl Actor {
     /// acknowledgement for that of all before it. It changes nodes with batches in flight, and some never arrive.
     pub(super) async fn produce_as_librdkafka(mut self, producer: u32, network: Arc<dyn Network>, nodes: Host) {
         let mut unanswered = VecDeque::<(Batch, Vec<RecordId>)>::new();
+        let partition = self.random.random_range(0..PARTITIONS);
         let mut next = Sequence { producer: 78, epoch: 0, first: 0 };
         loop {
             self.rest(1000).await;
@@ -119,32 +124,43 @@ impl Actor {
             runs.retain(|run| !run.is_empty() && self.random.random_ratio(7, 8));
             let patience =
                 Duration::from_millis(*[30, 2000, 2000].choose(&mut self.random).expect("there are choices"));
-            let pipelines =
-                runs.iter().map(|run| pipeline(&*network, self.random.random_range(1..=nodes), run, patience));
-            let delivered = join_all(pipelines).await.into_iter().max().unwrap_or(0);
-            for id in unanswered.drain(..delivered).flat_map(|(_, ids)| ids) {
-                self.diary.lock().sent.entry(id).and_modify(|sent| sent.1 = Fate::Delivered);
+            let pipelines = runs
+                .iter()
+                .map(|run| pipeline(&*network, self.random.random_range(1..=nodes), partition, run, patience));
+            let acknowledged = BTreeMap::from_iter(join_all(pipelines).await.into_iter().flatten());
+            let delivered = acknowledged.last_key_value().map_or(0, |(index, _)| index + 1);
+            for (index, (_, ids)) in unanswered.drain(..delivered).enumerate() {
+                let first = acknowledged.get(&index).copied().flatten();
+                for (nth, id) in (0..).zip(ids) {
+                    let fate = first.map_or(Fate::Delivered, |first| Fate::StoredInPartition((partition, first + nth)));
+                    self.diary.lock().sent.entry(id).and_modify(|sent| sent.1 = fate);
+                }
             }
         }
     }
 }
 
-/// Sends numbered batches over a new connection. Gives the number after the last that was acknowledged in time.
-async fn pipeline(network: &dyn Network, node: Host, run: &[(usize, &Batch)], patience: Duration) -> usize {
-    let mut delivered = 0;
+/// Sends numbered batches over a new connection. Gives those that were acknowledged in time, with their offsets.
+async fn pipeline(
+    network: &dyn Network,
+    node: Host,
+    partition: u32,
+    run: &[(usize, &Batch)],
+    patience: Duration,
+) -> Vec<(usize, Option<u64>)> {
+    let mut acknowledged = Vec::new();
     let exchange = async {
         let mut connection = Connection::open(network, node).await?;
         connection.introduce().await?;
         for (_, batch) in run {
-            connection.produce(TOPIC, batch).await?;
+            connection.produce_to(TOPIC, partition, batch, -1).await?;
         }
-        for (index, _) in run {
-            if connection.produced().await? == 0 {
-                delivered = index + 1;
-            }
+        for &(index, _) in run {
+            let produced = connection.produce_answer().await?;
+            acknowledged.extend((produced.error == 0).then_some((index, produced.offset)));
         }
         std::io::Result::Ok(())
     };
     _ = timeout(patience, exchange).await;
-    delivered
+    acknowledged
 }

@@ -1,19 +1,22 @@
-//! Readers that keep breaking off and resuming: by cursor, by subscription, and as members of a group.
+//! Readers that keep breaking off and resuming: by cursor, by subscription, as members of a group, and by partition.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use rand::{RngExt, seq::IndexedRandom};
 use rangelog_client::{Client, Result, Start, StoredRecord};
+use rangelog_runtime::network::Network;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Actor, CURSOR, LONER, TOPIC,
-    checker::{GROUP, Step},
+    Actor, CURSOR, LONER, PARTITIONS, TOPIC,
+    checker::{GROUP, KAFKA, Place, Step},
 };
-use crate::history::RecordId;
+use crate::{history::RecordId, kafka::Connection, simulation::network::Host};
 
 /// With room for every range that is active at once, and none for their history.
 const LONGEST_CURSOR: usize = 80;
+const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
+const OFFSET_OUT_OF_RANGE: i16 = 1;
 
 impl Actor {
     fn note(&self, view: &'static str, step: Step) {
@@ -21,13 +24,17 @@ impl Actor {
     }
 
     fn see(&self, view: &'static str, record: &StoredRecord) -> RecordId {
-        let value = String::from_utf8_lossy(record.value.as_deref().unwrap_or_default());
+        self.see_at(view, record.value.as_deref(), (record.range, record.offset))
+    }
+
+    fn see_at(&self, view: &'static str, value: Option<&[u8]>, place: Place) -> RecordId {
+        let value = String::from_utf8_lossy(value.unwrap_or_default());
         let (producer, number) = value.split_once(' ').expect("a producer wrote it");
         let id = RecordId {
             producer: producer.parse().expect("it is a number"),
             number: number.parse().expect("it is a number"),
         };
-        self.note(view, Step::Seen(id, (record.range, record.offset)));
+        self.note(view, Step::Seen(id, place));
         id
     }
 
@@ -65,6 +72,32 @@ impl Actor {
             };
             tolerate(timeout(lifetime, following).await.unwrap_or(Ok(())));
             self.rest(1500).await;
+        }
+    }
+
+    /// Fetches all partitions through any node. As KafkaJS does, it goes on after the last record that it was handed.
+    pub(super) async fn fetch_partitions(mut self, network: Arc<dyn Network>, nodes: Host) {
+        let mut positions = Vec::from_iter((0..PARTITIONS).map(|partition| (partition, 0)));
+        loop {
+            self.rest(800).await;
+            let node = self.random.random_range(1..=nodes);
+            let fetching = async { Connection::open(&*network, node).await?.fetch(TOPIC, &positions).await };
+            let Ok(Ok(fetched)) = timeout(FETCH_TIMEOUT, fetching).await else { continue };
+            for ((partition, next), fetched) in positions.iter_mut().zip(fetched.partitions) {
+                assert_ne!(
+                    fetched.error, OFFSET_OUT_OF_RANGE,
+                    "offset {next} of partition {partition} is out of range"
+                );
+                for batch in fetched.batches {
+                    let records = batch.records().expect("it was valid").map(|record| record.expect("it was valid"));
+                    let from = *next;
+                    for (offset, record) in records.filter(|(offset, _)| offset.0 >= from) {
+                        self.see_at(KAFKA, record.value.as_deref(), (*partition, offset.0));
+                        *next = offset.0 + 1;
+                    }
+                    assert!(*next > from && batch.is_intact(), "partition {partition} got a batch with nothing new");
+                }
+            }
         }
     }
 

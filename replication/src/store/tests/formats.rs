@@ -1,7 +1,10 @@
-//! The exact bytes of every stored structure, as release 0.1 wrote them, and what a reader makes of any others.
+//! The exact bytes of every stored structure, as the release that brought it in wrote them, and what a reader makes of any others.
 
 use bytes::BufMut;
-use rangelog_protocol::{Error, checksum};
+use rangelog_protocol::{
+    Error, checksum,
+    frame::{Label, LabelKind},
+};
 
 use super::*;
 use crate::store::{
@@ -23,6 +26,7 @@ const ROUND: &str = "68ff053e010000000807060504030201000400000000000000040000000
     050003ac0264f0a204f403f4a204f603010103ac02640101f0a204f4030101016400000202026403\
     03ac0264f0a204f403f4a204f6030161626364";
 const STAMP: &str = "c4a3c4a2010000000807060504030201000600000000000000040000000000000000000000000000";
+const LABELLED_INDEX: &str = "";
 const INDEX: &str = "dedaf2a9524c494e44455800010000001f00000003ac0264cf9c02f001020064cc10f78302e201d8\
     1005648401a401c401e401";
 const HEADER: &str = "2a0c8914524c5345474d4e54010000001800000003000000000000002c0100000000000064000000\
@@ -82,6 +86,21 @@ fn an_index_keeps_its_bytes() {
     let file = index.encode();
     assert_eq!(hex(&file), INDEX);
     assert_eq!(Index::decode(SEGMENT, &file).unwrap().encode(), file);
+}
+
+#[test]
+fn the_index_of_a_labelled_segment_keeps_its_bytes() {
+    let batch = Batch::of(&[Message { timestamp: 5, ..Message::default() }], None);
+    let mut frames = BytesMut::new();
+    for (nth, (kind, partition)) in (0..).zip([(LabelKind::Part, 1), (LabelKind::LastPart, 3)]) {
+        let label = Label { kind, partition, offset: Offset(9) };
+        Frame::encode_labelled(&mut frames, SEGMENT.id, SEGMENT.base + nth, Some(label), b"", &batch);
+    }
+    let mut index = Index::new(SEGMENT);
+    index.extend(&Run::longest(SEGMENT, Cursor::start(SEGMENT), &frames.freeze()));
+    let file = index.encode();
+    assert_eq!(hex(&file), LABELLED_INDEX);
+    assert_eq!(Index::decode(SEGMENT, &file).unwrap().partitions, index.partitions);
 }
 
 #[tokio::test(start_paused = true)]

@@ -23,7 +23,7 @@ use rustc_hash::FxHasher;
 
 use self::{departure::Departure, weather::Weather};
 use super::{PATIENCE, Simulation};
-use crate::workload::Subject;
+use crate::{keyed::Keyed, workload::Subject};
 
 /// How a run that passed went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,8 @@ impl Storm {
     fn run(mut self) -> Result<Report, String> {
         let workers = self.plan.has_workers().then(|| self.sim.start_workers(self.plan.replicas));
         let keyed = self.plan.has_keyed().then(|| self.sim.start_keyed(self.plan.replicas));
+        keyed.iter().filter(|_| self.plan.upgraded_last.is_some()).for_each(|keyed| keyed.begin_at_old_level(true));
+        keyed.iter().filter(|_| self.plan.reckless).for_each(Keyed::allow_gaps);
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for strike in 0..self.plan.strikes {
