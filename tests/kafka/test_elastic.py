@@ -13,6 +13,7 @@ from elastic import KEYS, PARTITIONS, RESHAPES, partition_of, reshape, write_nat
 from harness import reading
 from harness.drivers import Driver
 from harness.waiting import PATIENCE, meanwhile, until
+from test_groups import partitions
 
 pytestmark = pytest.mark.rangelog_only("elastic topics")
 
@@ -145,6 +146,19 @@ def test_a_native_member_is_kept_from_positions_that_kafkas_clients_have_moved(
     assert "rangelog group reset" in cluster.attempt("consume", topic, "--group", group).stderr
     cluster.run("group", "reset", group, "--topic", topic, "--to", "start")
     assert len(cluster.consume(topic, "--group", group)) == 2 * len(KEYS)
+
+
+def test_a_range_of_one_partition_is_shown_with_that_partitions_member(cluster, group, new_consumer, eventually):
+    topic = elastic.create(cluster, 2)
+    reshape(cluster, topic, "split", 0)
+    members = [new_consumer({"client.id": name}) for name in "ab"]
+    for member in members:
+        member.subscribe([topic])
+    eventually(lambda: [partitions(member) for member in members] == [[0], [1]])
+
+    rows = cluster.ask("group", "describe", group)["ranges"]
+    assert {row["range"]: row["member"].split("-")[0] for row in rows if row["member"]} == {1: "a", 2: "b"}
+    assert "has Kafka clients" in cluster.attempt("consume", topic, "--group", group).stderr
 
 
 def test_the_settings_are_listed_and_can_be_replaced_but_the_partitions_stay(topic, admin):

@@ -1,7 +1,7 @@
 """One group, used through Kafka's protocol and the native one in turn."""
 
 import pytest
-from confluent_kafka import KafkaError, TopicPartition
+from confluent_kafka import KafkaError
 
 from test_groups import partitions
 from wire import batch
@@ -9,6 +9,7 @@ from wire import batch
 pytestmark = pytest.mark.rangelog_only("the native protocol")
 
 
+@pytest.mark.fixed_only("a native member goes on after Kafka's clients only once the group is reset")
 def test_each_protocol_resumes_where_the_other_stopped(
     cluster, leader, topic, group, new_consumer, poll, admin, eventually
 ):
@@ -28,6 +29,7 @@ def test_each_protocol_resumes_where_the_other_stopped(
     assert through_kafka() == [b"4", b"5"]
 
 
+@pytest.mark.fixed_only("it names partitions by their ranges")
 def test_rangelog_shows_kafka_members_and_keeps_native_ones_out(cluster, new_topic, group, new_consumer, eventually):
     topic, members = new_topic(2), [new_consumer({"client.id": name}) for name in "ab"]
     for member in members:
@@ -40,15 +42,17 @@ def test_rangelog_shows_kafka_members_and_keeps_native_ones_out(cluster, new_top
 
 
 def test_kafkas_tools_show_native_members_and_its_clients_are_kept_out(
-    cluster, admin, topic, group, new_consumer, eventually
+    cluster, admin, new_topic, group, new_consumer, eventually
 ):
+    topic = new_topic(2)
+
     def assignments():
         members = admin.describe_consumer_groups([group])[group].result(20).members
-        return [member.assignment.topic_partitions for member in members]
+        return [sorted((it.topic, it.partition) for it in member.assignment.topic_partitions) for member in members]
 
     with cluster.launch("consume", topic, "--group", group, "--follow") as native:
         try:
-            eventually(lambda: assignments() == [[TopicPartition(topic, 0)]])
+            eventually(lambda: assignments() == [[(topic, 0), (topic, 1)]])
             member = new_consumer()
             member.subscribe([topic])
             assert member.poll(20).error().code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL
