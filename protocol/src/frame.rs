@@ -89,13 +89,8 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// Appends the frame that puts `batch` at `offset` of `segment`.
-    pub fn encode(out: &mut BytesMut, segment: SegmentId, offset: Offset, table: &[u8], batch: &Batch) {
-        Self::encode_labelled(out, segment, offset, None, table, batch);
-    }
-
-    /// As [`Frame::encode`], with the batch's place in its partition if it has one.
-    pub fn encode_labelled(
+    /// Appends the frame that puts `batch` at `offset` of `segment`, and at its `label` in its partition.
+    pub fn encode(
         out: &mut BytesMut,
         segment: SegmentId,
         offset: Offset,
@@ -187,7 +182,7 @@ mod tests {
     fn encoded() -> BytesMut {
         let record = Record { value: Some("invoice".into()), ..Record::default() };
         let mut out = BytesMut::new();
-        Frame::encode(&mut out, SEGMENT, Offset(41), b"table", &Batch::of([&record, &record], None));
+        Frame::encode(&mut out, SEGMENT, Offset(41), None, b"table", &Batch::of([&record, &record], None));
         out
     }
 
@@ -205,7 +200,7 @@ mod tests {
         let label = Label { kind: LabelKind::Part, partition: 5, offset: Offset(9) };
         let mut out = BytesMut::new();
         for table in [&b"\x01table"[..], b""] {
-            Frame::encode_labelled(&mut out, SEGMENT, Offset(41), Some(label), table, &batch);
+            Frame::encode(&mut out, SEGMENT, Offset(41), Some(label), table, &batch);
         }
         assert_eq!(&out[HEADER_LEN..][..LABEL_LEN + 1], b"\x81\x05\0\0\0\x09\0\0\0\0\0\0\0\x01");
 

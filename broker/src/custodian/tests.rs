@@ -90,7 +90,7 @@ impl Node {
     async fn write(&self, segment: SegmentRef, count: u64) -> Result<Offset, Refusal> {
         let batch = Batch::of([&Record { value: Some(vec![7; 1024].into()), ..Record::default() }], None);
         let mut frames = BytesMut::new();
-        (0..count).for_each(|number| Frame::encode(&mut frames, segment.id, segment.base + number, b"", &batch));
+        (0..count).for_each(|number| Frame::encode(&mut frames, segment.id, segment.base + number, None, b"", &batch));
         self.store.append(vec![Append { segment, at: segment.base, frames: frames.freeze() }]).await.remove(0)
     }
 

@@ -120,8 +120,14 @@ impl Delivery {
     pub async fn finish(mut self) -> Result<Outcome> {
         let mut retry = Retry::within(PATIENCE, self.broker.cluster());
         let mut in_doubt: Option<Error> = None;
-        if self.must_ask_first() && self.precedent().await? == Precedent::Retry {
-            return Ok(Outcome::Divided);
+        if self.must_ask_first() {
+            let precedent = self.precedent().await;
+            // The batches behind it must not resume in its place.
+            if precedent.inspect_err(|error| self.claim.iter().for_each(|claim| claim.on_failure(error)))?
+                == Precedent::Retry
+            {
+                return Ok(Outcome::Divided);
+            }
         }
         loop {
             let (outcome, pipelined) = match self.next_attempt().await {

@@ -15,7 +15,7 @@ use rangelog_replication::{Content, Numbering, Part};
 use rangelog_runtime::Sabotage;
 
 use super::{
-    Appended, Session, check_size,
+    Addressee, Appended, Session, check_size,
     delivery::{Delivery, Outcome},
 };
 use crate::{
@@ -39,7 +39,8 @@ impl From<Appended> for Acknowledged {
 }
 
 impl Session {
-    /// As [`Session::append`], to a partition of either kind of topic.
+    /// As [`Session::append`], to a partition of either kind of topic. It fails with `InvalidArgument` if the partition
+    /// has been split.
     pub async fn append_to_partition(
         &mut self,
         topic: &Topic,
@@ -50,10 +51,8 @@ impl Session {
             return self.append(topic, partition, batch, Numbering::Consecutive).await.map_ok(Into::into).boxed();
         }
         let log = Log::Partition(topic.id, partition);
-        let metadata = self.broker.cluster().metadata();
-        let current = metadata.topic_by_id(topic.id).zip(log.newest_range(&metadata));
-        if !current.is_some_and(|(topic, range)| metadata.labels(topic, range.number)) {
-            return self.append_divided(topic, partition, batch).await;
+        if !self.broker.cluster().metadata().is_labelling() {
+            return self.append_divided(topic, Addressee::Partition(partition), batch).await;
         }
         if let Err(refusal) = check_size(topic, &batch) {
             return ready(Err(refusal)).boxed();
@@ -70,10 +69,15 @@ impl Session {
             match delivered.await? {
                 Outcome::Stored(appended, _) => Ok(appended.into()),
                 Outcome::Gone(Some(doubt)) => Err(doubt),
-                // The partition has been split since, or the batch was first sent before format level 2.
-                Outcome::Gone(None) | Outcome::Divided => {
+                Outcome::Gone(None) => {
+                    broker.cluster().metadata().topic_by_id(topic).ok_or_else(deleted)?;
+                    let why =
+                        format!("partition {partition} has been split, and takes nothing until its ranges are merged");
+                    Err(ErrorKind::InvalidArgument.error(why))
+                }
+                Outcome::Divided => {
                     let topic = broker.cluster().metadata().topic_by_id(topic).cloned().ok_or_else(deleted)?;
-                    Box::pin(broker.session().append_divided(&topic, partition, batch)).await.await
+                    Box::pin(broker.session().append_divided(&topic, Addressee::Retried(partition), batch)).await.await
                 }
                 Outcome::Earlier(_) => unreachable!("a whole batch has no pieces"),
             }

@@ -77,7 +77,7 @@ mod tests {
 
     /// A range with one segment sealed at 10, and where a read at `offset` ends under a horizon that is `ahead`
     /// segments newer than the active one.
-    fn until(offset: u64, ahead: i64, commit: u64) -> Result<u64, Location> {
+    fn until(offset: u64, ahead: i64, commit: u64) -> Result<u64, Box<Location>> {
         let mut sketch = Sketch::new(3);
         let range = sketch.create_topic("t", &[NodeId(1)]).ranges[0];
         sketch.seal(range, Offset(10), NodeId(2));
@@ -86,7 +86,7 @@ mod tests {
         let segment = SegmentId(range.active.as_ref().unwrap().segment.id.0.strict_add_signed(ahead));
         match locate(&metadata, range, Mark { segment, commit: Offset(commit) }, Offset(offset)) {
             Location::Stored(span) => Ok(span.until.0),
-            other => Err(other),
+            other => Err(other.into()),
         }
     }
 
@@ -97,8 +97,8 @@ mod tests {
 
     #[test]
     fn a_horizon_bounds_reads_of_its_own_segment_only() {
-        assert_eq!([until(10, 0, 20), until(20, 0, 20)], [Ok(20), Err(Location::AtHorizon)]);
-        assert_eq!(until(10, -1, 20), Err(Location::AtHorizon));
-        assert_eq!(until(10, 1, 20), Err(Location::MetadataIsStale));
+        assert_eq!([until(10, 0, 20), until(20, 0, 20)], [Ok(20), Err(Location::AtHorizon.into())]);
+        assert_eq!(until(10, -1, 20), Err(Location::AtHorizon.into()));
+        assert_eq!(until(10, 1, 20), Err(Location::MetadataIsStale.into()));
     }
 }

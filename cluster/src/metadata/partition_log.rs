@@ -94,8 +94,7 @@ impl<'a> PartitionLog<'a> {
         let found = if offset >= first_base && self.partitions().are_whole_in(kin.span) {
             self.seek_in(newest, kin, offset)
         } else {
-            let mut ranges = self.lineage.chain(self.span());
-            ranges.find_map(|(number, kin)| self.seek_in(self.metadata.range_of(self.topic, number)?, kin, offset))
+            self.stretches_from(offset).next()
         };
         found.expect("a partition has an active segment")
     }
@@ -113,7 +112,11 @@ impl<'a> PartitionLog<'a> {
 
     /// Each segment that may have a record of it at `offset` or later, in order. The last is the active one.
     pub fn stretches_from(self, offset: Offset) -> impl Iterator<Item = Stretch<'a>> {
-        std::iter::successors(Some(self.seek(offset)), move |stretch| Some(self.seek(stretch.end?)))
+        let offset = offset.max(self.floor());
+        self.lineage.chain(self.span()).flat_map(move |(number, kin)| {
+            let first = self.metadata.range_of(self.topic, number).and_then(|range| self.seek_in(range, kin, offset));
+            std::iter::successors(first, move |stretch| self.seek_in(stretch.range, kin, stretch.end?))
+        })
     }
 
     /// As [`PartitionLog::seek`], within one range.

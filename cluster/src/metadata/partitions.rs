@@ -19,10 +19,15 @@ use super::{ActiveSegment, Holding, Metadata, Range, SealedSegment, Topic, range
 const DIVIDED_RETRY_MS: i64 = 3_600_000;
 
 impl Metadata {
+    /// Whether elastic topics have begun to label their segments.
+    pub fn is_labelling(&self) -> bool {
+        self.labelling.is_some()
+    }
+
     /// Whether a range's new segments are labelled.
     pub fn labels(&self, topic: &Topic, number: u32) -> bool {
         let span = topic.lineage.as_ref().and_then(|lineage| lineage.get(number)).map(|kin| kin.span);
-        self.labelling.is_some() && span.is_some_and(|span| topic.settings.elasticity.partitions.are_whole_in(span))
+        self.is_labelling() && span.is_some_and(|span| topic.settings.elasticity.partitions.are_whole_in(span))
     }
 
     /// Whether a Kafka producer may still retry, or go on from, a batch that was divided by key before format level 2.

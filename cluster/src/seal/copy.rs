@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, stream::FuturesUnordered};
 use rangelog_protocol::{
     Error, NodeId, SegmentId,
     elastic::PartitionOffsets,
@@ -25,7 +25,6 @@ const COPY_TIMEOUT: Duration = Duration::from_secs(120);
 /// A segment that needs more than this copied goes alone.
 const LARGE_COPY_BYTES: u64 = 4 << 20;
 const MAX_ORDERS: usize = 256;
-const TALLIES_AT_ONCE: usize = 64;
 
 /// What segments must have in common to share calls and a commit.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,16 +103,22 @@ pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, 
         setback(tail, format!("its tail must be on {} nodes, but {cause}", tail.needed))
     };
     let mut setbacks: Vec<Setback> = short.iter().map(lacking).collect();
-    let mut whole = Vec::new();
-    let mut tallied = stream::iter(copied).map(|tail| find_partition_ends(&context, tail)).buffered(TALLIES_AT_ONCE);
-    while let Some(outcome) = tallied.next().await {
-        match outcome {
-            Ok(tail) => whole.push(tail),
-            Err(setback) => setbacks.push(setback),
+    // Each is committed with those that are ready when it is, so a slow tally holds up no other segment.
+    let count = copied.len().max(1);
+    let tallies = FuturesUnordered::from_iter(copied.into_iter().map(|tail| find_partition_ends(&context, tail)));
+    let mut tallied = tallies.ready_chunks(count);
+    while let Some(outcomes) = tallied.next().await {
+        let mut whole = Vec::new();
+        for outcome in outcomes {
+            match outcome {
+                Ok(tail) => whole.push(tail),
+                Err(setback) => setbacks.push(setback),
+            }
         }
-    }
-    if let Err(error) = commit(&context, &whole).await {
-        setbacks.extend(whole.iter().map(|tail| setback(tail, format!("its seal could not be committed: {error}"))));
+        if let Err(error) = commit(&context, &whole).await {
+            setbacks
+                .extend(whole.iter().map(|tail| setback(tail, format!("its seal could not be committed: {error}"))));
+        }
     }
     Progress { setbacks, ..Progress::default() }
 }

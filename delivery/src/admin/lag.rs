@@ -15,11 +15,11 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Delivery,
-    partitions::{committed, inherited_positions, partition_of},
+    partitions::{committed, inherited_positions, position_number},
     table::Table,
 };
 
-/// How long a look at many groups waits to hear where partitions end. A lag that is not known by then is left out.
+/// How long a look at many groups waits to hear where partitions stand. After that it goes by what is known.
 const PATIENCE: Duration = Duration::from_secs(2);
 const COUNTS_AT_ONCE: usize = 16;
 
@@ -45,6 +45,7 @@ pub(super) enum Estimate {
 }
 
 /// Where a group stands in one partition, and where that ends.
+#[derive(Clone, Copy)]
 struct Reader<'a> {
     log: PartitionLog<'a>,
     position: Offset,
@@ -83,7 +84,7 @@ impl Delivery {
         })
     }
 
-    /// Turns estimates into numbers of records, and leaves out those that cannot be.
+    /// Turns estimates into numbers of records.
     pub(super) async fn settle_estimates<T: Send>(
         &self,
         metadata: &Metadata,
@@ -94,46 +95,44 @@ impl Delivery {
             let records = match estimate {
                 Estimate::Records(records) => records,
                 Estimate::ByPartition(positions) => {
-                    let counting = async {
-                        let ends = self.broker().known_partition_ends(metadata, &topic).await?;
-                        self.lags_by_partition(metadata, &topic, &positions, &ends).await
-                    };
-                    timeout_at(deadline, counting).await.ok()?.ok()?.into_values().sum()
+                    _ = timeout_at(deadline, self.broker().tally_topic(metadata, &topic)).await;
+                    let inherited = timeout_at(deadline, self.inherited(&topic, &positions)).await;
+                    let inherited = inherited.ok().and_then(Result::ok).unwrap_or_default();
+                    self.lags_by_partition(metadata, &topic, &positions, &inherited).into_values().sum()
                 }
             };
-            Some((whose, topic, records))
+            (whose, topic, records)
         };
-        let settled = stream::iter(estimates).map(settle).buffered(COUNTS_AT_ONCE);
-        settled.filter_map(std::future::ready).collect().await
+        stream::iter(estimates).map(settle).buffered(COUNTS_AT_ONCE).collect().await
     }
 
-    /// The lag in each range of an elastic topic, for a group with positions in its partitions. A range is left out if
-    /// `ends` lacks one of its partitions.
-    pub(super) async fn lags_by_partition(
+    /// Where a group stands in the partitions in which it has no position of their own.
+    pub(super) async fn inherited(&self, topic: &Topic, positions: &Positions) -> Result<PartitionOffsets> {
+        let partitions = 0..topic.settings.elasticity.partitions.count();
+        let others = partitions.filter(|&partition| !positions.contains_key(&position_number(topic, partition)));
+        inherited_positions(self.broker(), topic, others, |range| positions.get(&range).copied()).await
+    }
+
+    /// The lag in each range of an elastic topic as of the latest tallies, for a group with positions in its partitions.
+    pub(super) fn lags_by_partition(
         &self,
         metadata: &Metadata,
         topic: &Topic,
         positions: &Positions,
-        ends: &PartitionOffsets,
-    ) -> Result<BTreeMap<u32, u64>> {
+        inherited: &PartitionOffsets,
+    ) -> BTreeMap<u32, u64> {
         let partitions = topic.settings.elasticity.partitions;
-        let own = PartitionOffsets::from_iter(positions.iter().filter_map(|(&it, &at)| Some((partition_of(it)?, at))));
-        let others = (0..partitions.count()).filter(|&partition| own.get(partition).is_none());
-        let inherited =
-            inherited_positions(self.broker(), topic, others, |range| positions.get(&range).copied()).await?;
-
+        let logs = (0..partitions.count()).filter_map(|partition| metadata.partition_log(topic.id, partition));
+        let readers = Vec::from_iter(logs.map(|log| {
+            let own = positions.get(&position_number(topic, log.number())).copied();
+            let position = own.or(inherited.get(log.number())).unwrap_or_default().max(log.floor());
+            Reader { log, position: log.past_last_gap(position), end: self.broker().known_partition_end(log) }
+        }));
         let lag_in = |(number, kin): (u32, &Kin)| {
-            let range = metadata.range_of(topic, number)?;
-            let reader = |partition| {
-                let log = metadata.partition_log(topic.id, partition)?;
-                let position = own.get(partition).or(inherited.get(partition)).unwrap_or_default().max(log.floor());
-                let end = ends.get(partition).or(range.active.is_none().then_some(Offset(0)))?;
-                Some(Reader { log, position, end })
-            };
-            let readers = partitions.overlapping(kin.span).map(reader).collect::<Option<Vec<_>>>()?;
-            Some((number, unread(range, kin, &readers)))
+            let readers = Vec::from_iter(partitions.overlapping(kin.span).map(|partition| readers[partition as usize]));
+            Some((number, unread(metadata.range_of(topic, number)?, kin, &readers)))
         };
-        Ok(topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect())
+        topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect()
     }
 }
 

@@ -180,8 +180,10 @@ impl Delivery {
         // The probes for `ranges` have advanced the horizons, perhaps into segments that only this metadata has.
         let metadata = self.fresh_metadata().await;
         let Some(topic) = metadata.topic_by_id(topic.id) else { return };
-        let ends = self.broker().known_partition_ends(&metadata, topic).await.unwrap_or_default();
-        let lags = self.lags_by_partition(&metadata, topic, positions, &ends).await.unwrap_or_default();
+        let untallied = self.broker().tally_topic(&metadata, topic).await;
+        let inherited = self.inherited(topic, positions).await;
+        let mut lags = inherited.map(|it| self.lags_by_partition(&metadata, topic, positions, &it)).unwrap_or_default();
+        lags.retain(|&number, _| !untallied.contains(&topic.ranges[number]));
         for described in ranges {
             let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(described.range));
             let mut partitions =

@@ -124,12 +124,7 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
         if estimates.len() > estimates_before { unsettled.push(group) } else { keep(group) }
     });
     surveyed.await?;
-    let asked = estimates.len();
-    let settled = delivery.settle_estimates(&metadata, estimates).await;
-    if settled.len() < asked {
-        return Err(ErrorKind::Unavailable.error("cannot tell where the partitions of an elastic topic end"));
-    }
-    for (index, _, records) in settled {
+    for (index, _, records) in delivery.settle_estimates(&metadata, estimates).await {
         let (Reverse(lag), ..) = &mut unsettled[index];
         *lag = lag.saturating_add(records);
     }

@@ -1,8 +1,8 @@
 //! Groups as Kafka's tools see them. A native group looks like one of consumers, so their lag monitors cover it too.
 
-use std::any::Any;
+use std::{any::Any, collections::BTreeSet};
 
-use rangelog_cluster::Metadata;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
     Result,
     peer::{
@@ -53,8 +53,17 @@ fn native_summary(table: &Table, kind: &dyn Kind) -> Option<ClassicDescription> 
 
 fn native_member(MemberInfo { id, host, ranges }: MemberInfo, metadata: &Metadata) -> ClassicMember {
     let held = ranges.chunk_by(|a, b| a.0 == b.0).filter_map(|ranges| {
-        Some((&*metadata.topic_by_id(ranges[0].0)?.name, ranges.iter().map(|&(_, number)| number).collect()))
+        let topic = metadata.topic_by_id(ranges[0].0)?;
+        Some((&*topic.name, partitions_in(topic, ranges.iter().map(|&(_, number)| number))))
     });
     let [metadata, assignment] = consumer::encode(&Vec::from_iter(held));
     ClassicMember { id, instance: None, metadata, assignment, client_id: NATIVE.to_owned(), host }
+}
+
+/// The partitions that have records in these ranges.
+fn partitions_in(topic: &Topic, ranges: impl Iterator<Item = u32>) -> Vec<u32> {
+    let Some(lineage) = &topic.lineage else { return ranges.collect() };
+    let spans = ranges.filter_map(|number| Some(lineage.get(number)?.span));
+    let partitions = spans.flat_map(|span| topic.settings.elasticity.partitions.overlapping(span));
+    Vec::from_iter(BTreeSet::from_iter(partitions))
 }

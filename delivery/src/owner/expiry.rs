@@ -10,11 +10,15 @@ use std::{
     time::Duration,
 };
 
-use rangelog_cluster::{Metadata, PartitionLog, Topic};
+use rangelog_broker::Broker;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, Result, TopicId};
 
 use super::{Tenure, ledger::Tables};
-use crate::{partitions, table::Table};
+use crate::{
+    partitions::{committed, position_number},
+    table::Table,
+};
 
 /// Kafka's `offsets.retention.minutes`.
 const MIN_IDLE: Duration = Duration::from_secs(7 * 86_400);
@@ -27,7 +31,8 @@ const STAMP_STEP_MS: i64 = 60_000;
 /// How much too early a stamp can be. It is rounded, and the cluster's clock may be a minute behind.
 const STAMP_ERROR: Duration = Duration::from_secs(120);
 
-/// The ends of topics' ranges, by number. A topic has none if any of them could not be confirmed.
+/// The ends of topics' ranges and elastic partitions, by the numbers that positions in them are kept under. A topic has
+/// none if any of them could not be confirmed.
 type Ends = BTreeMap<TopicId, Option<BTreeMap<u32, Offset>>>;
 
 /// What to store for a group that becomes idle now. There is no clock before format level 2, and so nothing to store.
@@ -89,12 +94,22 @@ async fn ask_ends(tenure: &Tenure, topics: Vec<TopicId>, ends: &mut Ends) -> Res
     let metadata = tenure.broker.cluster().refresh().await?;
     for topic in topics.into_iter().filter_map(|topic| metadata.topic_by_id(topic)) {
         if let Entry::Vacant(unknown) = ends.entry(topic.id) {
-            let numbers = Vec::from_iter(topic.ranges.numbers());
-            let found = tenure.broker.end_offsets(topic, &numbers).await;
-            unknown.insert(numbers.into_iter().zip(found).map(|(range, end)| Some((range, end.ok()?))).collect());
+            unknown.insert(ends_of(&tenure.broker, topic).await.ok());
         }
     }
     Ok(())
+}
+
+async fn ends_of(broker: &Broker, topic: &Topic) -> Result<BTreeMap<u32, Offset>> {
+    let numbers = Vec::from_iter(topic.ranges.numbers());
+    let found = numbers.iter().zip(broker.end_offsets(topic, &numbers).await);
+    let mut ends = found.map(|(&range, end)| Ok((range, end?))).collect::<Result<BTreeMap<_, _>>>()?;
+    if topic.lineage.is_some() {
+        let partitions = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
+        let found = broker.partition_ends(topic.id, &partitions).await?;
+        ends.extend(found.iter().map(|(partition, end)| (position_number(topic, partition), end)));
+    }
+    Ok(ends)
 }
 
 /// Whether the group has been idle for seven days and for the retention of each of its topics.
@@ -115,15 +130,20 @@ fn is_overdue(table: &Table, metadata: &Metadata) -> bool {
 /// or while a queue still owes them, and a quiet topic may have had new ones.
 fn is_spent(table: &Table, metadata: &Metadata, ends: &Ends) -> bool {
     let is_spent_in = |topic: &Topic, ends: &BTreeMap<u32, Offset>| {
-        let floor = |partition| metadata.partition_log(topic.id, partition).map(PartitionLog::floor);
-        let keeps_a_partition =
-            partitions::committed(table, topic.id).any(|(partition, at)| Some(at) >= floor(partition));
-        topic.ranges.numbers().all(|range| {
-            let start = metadata.start_of(topic, range);
-            let position =
-                if keeps_a_partition { Some(start) } else { table.position(topic.id, range).map(|it| it.offset) };
-            ends.get(&range).is_some_and(|&end| !is_usable(position, start, end))
-        })
+        let is_spent_in_partition = |(partition, position)| {
+            let log = metadata.partition_log(topic.id, partition);
+            let end = ends.get(&position_number(topic, partition));
+            log.zip(end).is_some_and(|(log, &end)| position < log.floor() || log.start() >= end)
+        };
+        let is_spent_in_range = |range| {
+            let position = table.position(topic.id, range).map(|it| it.offset);
+            ends.get(&range).is_some_and(|&end| !is_usable(position, metadata.start_of(topic, range), end))
+        };
+        let mut partitions = committed(table, topic.id).peekable();
+        // Kafka's clients go on from a group's positions in ranges, if it has any.
+        let has_ranges =
+            partitions.peek().is_none() || topic.ranges.numbers().any(|it| table.position(topic.id, it).is_some());
+        partitions.all(is_spent_in_partition) && (!has_ranges || topic.ranges.numbers().all(is_spent_in_range))
     };
     table.topics().all(|id| match (metadata.topic_by_id(id), ends.get(&id)) {
         (Some(topic), Some(Some(ends))) => is_spent_in(topic, ends),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
-use rangelog_broker::{Log, Part, Run};
-use rangelog_cluster::Topic;
+use rangelog_broker::{Part, Run};
+use rangelog_cluster::{PartitionLog, Topic};
 use rangelog_protocol::{
     FormatLevel, Offset, Result,
     access::Permission,
@@ -16,6 +16,9 @@ use rangelog_protocol::{
 
 use super::{Frontend, invalid};
 
+/// Each becomes a frame, and takes an entry in its segment's index.
+const MAX_RUNS: usize = 65_536;
+
 impl Frontend {
     pub(super) async fn list_partitions(&self, who: &Principal, name: String) -> Result<api::PartitionList> {
         let topic = self.elastic_topic(who, Permission::Describe, &name).await?;
@@ -23,7 +26,7 @@ impl Frontend {
         let metadata = self.broker.cluster().metadata();
         let ends = self.broker.partition_ends(topic.id, &numbers).await?;
         let partitions = ends.iter().map(|(partition, end)| {
-            let start = Log::Partition(topic.id, partition).start(&metadata).unwrap_or_default();
+            let start = metadata.partition_log(topic.id, partition).map(PartitionLog::floor).unwrap_or_default();
             api::Partition { partition, start: start.0, end: end.0 }
         });
         Ok(api::PartitionList { topic: name, partitions: partitions.collect() })
@@ -43,8 +46,10 @@ impl Frontend {
     pub(super) async fn store_runs(&self, who: &Principal, request: api::ProduceRunsRequest) -> Result<()> {
         let topic = self.topic_to_restore(who, &request.topic).await?;
         who.check(Need::Topic(Permission::Write, &topic.name)).await?;
-        if request.runs.iter().map(|run| run.batch.len()).sum::<usize>() > MAX_BATCH_BYTES {
-            return Err(invalid("the runs have more than 32 MiB; send fewer at a time"));
+        if request.runs.len() > MAX_RUNS
+            || request.runs.iter().map(|run| run.batch.len()).sum::<usize>() > MAX_BATCH_BYTES
+        {
+            return Err(invalid("a request has at most 65,536 runs and 32 MiB; send fewer at a time"));
         }
         let mut parts = Vec::with_capacity(request.runs.len());
         for api::RestoredRun { partition, offset, batch } in request.runs {

@@ -136,6 +136,15 @@ impl From<Error> for Refusal {
 }
 
 impl Refusal {
+    /// For a produce or a fetch, which is wrong in itself only if the partition has been split.
+    pub fn of_partition(error: Error) -> Self {
+        if error.kind() == ErrorKind::InvalidArgument {
+            Code::PolicyViolation.because(error.message())
+        } else {
+            error.into()
+        }
+    }
+
     /// For a change to the metadata. `invalid` is the code for one that is wrong in itself.
     pub fn of_change(error: Error, invalid: Code) -> Self {
         match error.kind() {

@@ -157,7 +157,7 @@ pub(super) async fn admit(
                 Some(outcome) = pending.next() => outcomes.push(outcome),
             }
         };
-        let explained = appended.map_err(move |error| gaps.explain(numbered, error.into()));
+        let explained = appended.map_err(move |error| gaps.explain(numbered, Refusal::of_partition(error)));
         pending.push(explained.map(move |outcome| (row, Some(partition), outcome)));
     }
 

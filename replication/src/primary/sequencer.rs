@@ -85,7 +85,7 @@ impl Sequencer {
     fn write(&mut self, batch: &Batch, label: Option<Label>, table: &[u8], out: &mut BytesMut, now: Instant) {
         let offset = self.extent.end;
         let len_before = out.len();
-        Frame::encode_labelled(out, self.segment.id, offset, label, table, batch);
+        Frame::encode(out, self.segment.id, offset, label, table, batch);
         self.producers.as_mut().expect("it has judged the batch").record(batch, label, offset, now);
         self.extent = Extent {
             end: offset + batch.span().into(),

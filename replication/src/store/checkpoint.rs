@@ -76,6 +76,8 @@ fn tidy(state: &mut State, trimmed: Vec<SegmentRef>, index_bytes: usize) {
     for (&segment, copy) in &mut state.copies {
         if let Some(index) = &mut copy.index
             && index.covered.position >= index.saved + UNSAVED_INDEX_BYTES
+            // A labelled segment's index is large, so while that grows it is saved only in ever longer steps.
+            && (copy.record.fenced || index.partitions.is_empty() || index.covered.position >= index.saved / 4 * 5)
         {
             index.saved = index.covered.position;
             state.backlog.push((segment, Change::SaveIndex(index.encode())));

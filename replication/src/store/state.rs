@@ -302,9 +302,13 @@ impl State {
         Some(index)
     }
 
-    /// Drops the indexes that have gone unused longest, until the rest fit in `max_bytes`.
+    /// Drops the indexes that have gone unused longest, until the rest fit in `max_bytes`. That of a labelled segment
+    /// stays while the segment grows: each commit needs all of it, and so does its seal.
     pub fn trim_indexes(&mut self, max_bytes: usize) {
-        let mut loaded: Vec<_> = self.copies.values_mut().map(|copy| &mut copy.index).filter(|i| i.is_some()).collect();
+        let may_go = |copy: &&mut LocalCopy| {
+            copy.index.as_ref().is_some_and(|it| copy.record.fenced || it.partitions.is_empty())
+        };
+        let mut loaded: Vec<_> = self.copies.values_mut().filter(may_go).map(|copy| &mut copy.index).collect();
         loaded.sort_by_key(|index| index.as_ref().map(|index| std::cmp::Reverse(index.used)));
         let mut bytes = 0;
         for index in loaded.into_iter().skip(1) {

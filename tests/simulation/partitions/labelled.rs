@@ -10,7 +10,8 @@ use rangelog_tests::{
 };
 
 use super::{
-    OFFSET_OUT_OF_RANGE, PARTITIONS, TOPIC, batch, fetch, key_in, lag, offsets, options, produce, write_natively,
+    OFFSET_OUT_OF_RANGE, PARTITIONS, TOPIC, batch, fetch, key_in, lag, offsets, options, produce, try_produce,
+    write_natively,
 };
 use crate::support::{SECOND, contents, let_days_pass, ms, path_of, run_until_sealed, settle};
 
@@ -193,13 +194,14 @@ fn trimming_a_range_moves_its_partitions_starts_and_deleting_from_partitions_mov
 }
 
 #[test]
-fn a_fetch_that_comes_to_a_range_narrower_than_its_partition_is_refused_slowly_and_can_seek_past_it() {
+fn a_partition_that_has_been_split_refuses_produces_and_slowly_fetches_and_works_again_after_its_merge() {
     const POLICY_VIOLATION: i16 = 44;
     let mut sim = Setup::nodes(1).tick(ms(4)).start();
     sim.create_topic(TOPIC, options().set("kafka.partitions", "1").set("split.within_partitions", "true"));
     assert_eq!(produce(&mut sim, 1, 0, batch(&[0; 4], 1)), Some(0));
     sim.ask(|client| async move { client.split_range(TOPIC, 0).await }).unwrap();
-    produce(&mut sim, 1, 0, batch(&[0; 4], 1));
+    assert_eq!(try_produce(&mut sim, 1, 0, batch(&[0], 1)).error, POLICY_VIOLATION);
+    write_natively(&mut sim, &[0, 1, 2, 3], 1);
     sim.ask(|client| async move { client.merge_range(TOPIC, 1).await }).unwrap();
     let after = produce(&mut sim, 1, 0, batch(&[0], 1)).unwrap();
 

@@ -9,7 +9,7 @@ use rangelog_protocol::{
     routing::range_for_key,
 };
 use rangelog_tests::{
-    kafka::{Connection, FetchedPartition},
+    kafka::{Connection, FetchedPartition, Produced},
     simulation::{
         Simulation,
         network::{CLIENTS, Host},
@@ -54,14 +54,19 @@ fn batch(timestamps: &[i64], size: usize) -> Batch {
 
 /// Gives the acknowledged offset.
 fn produce(sim: &mut Simulation, node: Host, partition: u32, batch: Batch) -> Option<u64> {
+    let produced = try_produce(sim, node, partition, batch);
+    assert_eq!(produced.error, 0);
+    produced.offset
+}
+
+fn try_produce(sim: &mut Simulation, node: Host, partition: u32, batch: Batch) -> Produced {
     let network = sim.network().interface(CLIENTS);
     let produced = sim.run(async move {
         let mut connection = Connection::open(&*network, node).await?;
         connection.produce_to(TOPIC, partition, &batch, -1).await?;
         connection.produce_answer().await
     });
-    assert_eq!(produced.as_ref().unwrap().error, 0);
-    produced.unwrap().offset
+    produced.unwrap()
 }
 
 fn fetch(sim: &mut Simulation, node: Host, partition: u32, offset: u64) -> FetchedPartition {

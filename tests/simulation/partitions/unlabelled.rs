@@ -1,7 +1,10 @@
 //! Partitions whose records were stored at format level 1.
 
-use rangelog_protocol::Offset;
-use rangelog_tests::simulation::{Release, Setup, Simulation};
+use rangelog_protocol::{Offset, batch::Sequence};
+use rangelog_tests::{
+    kafka::{Connection, NOT_LEADER},
+    simulation::{Release, Setup, Simulation, network::CLIENTS},
+};
 
 use super::{OFFSET_OUT_OF_RANGE, TOPIC, batch, fetch, lag, offsets, options, produce, write_natively};
 use crate::support::{ms, upgrade};
@@ -88,4 +91,29 @@ fn a_gap_that_takes_several_fetches_to_cross_is_crossed_and_so_is_one_in_a_searc
     let topic = sim.metadata().topic(TOPIC).unwrap().id;
     let found = sim.on(1, |broker| async move { broker.partition_record_since(topic, 1, 0).await });
     assert_eq!(found.unwrap().map(|(offset, _)| offset), Some(Offset(20)));
+}
+
+#[test]
+fn a_producer_that_may_resume_does_not_pass_its_own_first_batch_while_a_range_cannot_say_whether_that_is_a_retry() {
+    let mut sim = Setup::nodes(3).tick(ms(10)).release(Release::Old).start();
+    let topic = sim.create_topic(TOPIC, options().ranges(2).replicas(1));
+    upgrade_and_count(&mut sim);
+    let [own, other] = [0, 1].map(|range| sim.primary(&topic, range));
+    let numbered = |first| batch(&[0], 1).renumbered(Sequence { producer: 7, epoch: 0, first });
+    let send = |sim: &mut Simulation, mut connection: Connection, first| {
+        sim.run(async move {
+            connection.produce(TOPIC, &numbered(first)).await.unwrap();
+            (connection.produced().await.unwrap(), connection)
+        })
+    };
+    let network = sim.network().interface(CLIENTS);
+    let connection = sim.run(async move { Connection::open(&*network, own).await }).unwrap();
+
+    sim.crash(other);
+    let (first, connection) = send(&mut sim, connection, 0);
+    sim.start(other);
+    sim.run_until_healthy();
+    let (second, connection) = send(&mut sim, connection, 1);
+    let (first_again, connection) = send(&mut sim, connection, 0);
+    assert_eq!([first, second, first_again, send(&mut sim, connection, 1).0], [NOT_LEADER, NOT_LEADER, 0, 0]);
 }

@@ -14,7 +14,7 @@ use rangelog_protocol::{
 };
 use rangelog_replication::{Content, Numbering};
 
-use super::{Placed, keyed::Keyed};
+use super::{Addressee, Placed, keyed::Keyed};
 use crate::{
     Broker, Log,
     produce::delivery::{Delivery, Outcome},
@@ -24,6 +24,7 @@ use crate::{
 pub(super) struct Dispatch {
     broker: Broker,
     topic: TopicId,
+    to: Addressee,
     keyed: Keyed,
     stamp: Option<i64>,
     stored: Vec<Piece>,
@@ -39,6 +40,7 @@ impl Dispatch {
     pub fn new(
         broker: Broker,
         topic: TopicId,
+        to: Addressee,
         mut keyed: Keyed,
         sequence: Option<Sequence>,
         stamp: Option<i64>,
@@ -46,7 +48,17 @@ impl Dispatch {
         if let Some(sequence) = sequence {
             keyed.batch = keyed.batch.renumbered(sequence);
         }
-        Self { broker, topic, keyed, stamp, stored: Vec::new(), consulted: BTreeSet::new(), is_new: false, doubt: None }
+        Self {
+            broker,
+            topic,
+            to,
+            keyed,
+            stamp,
+            stored: Vec::new(),
+            consulted: BTreeSet::new(),
+            is_new: false,
+            doubt: None,
+        }
     }
 
     /// The batch, as the range `number` is to store it if that takes all of it.
@@ -93,6 +105,13 @@ impl Dispatch {
     pub async fn run(&mut self) -> Result<()> {
         while !self.is_done() {
             let metadata = self.broker.cluster().metadata();
+            // Through another node, its producer may have stored it whole already.
+            let is_untouched = self.stored.is_empty() && self.doubt.is_none();
+            if is_untouched && metadata.is_labelling() && matches!(self.to, Addressee::Partition(_)) {
+                return Err(
+                    ErrorKind::Unavailable.error("the topic has just begun to store batches whole; send it again")
+                );
+            }
             let topic = metadata.topic_by_id(self.topic).cloned().ok_or_else(deleted)?;
             let lineage = topic.lineage.clone().ok_or_else(deleted)?;
             let parts = self.next_parts(metadata, topic.clone()).await?;

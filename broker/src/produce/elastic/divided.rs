@@ -1,5 +1,5 @@
-//! A Kafka producer's batches where they cannot be labelled: before format level 2, and in ranges that are narrower than
-//! a partition. A record is then shown in its key's partition, so the batch is divided by key as a native one is.
+//! A Kafka producer's batches before format level 2. A record is then shown in its key's partition, so the batch is divided
+//! by key as a native one is.
 
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Metadata, Topic};
@@ -18,12 +18,15 @@ impl Session {
     pub(in crate::produce) async fn append_divided(
         &mut self,
         topic: &Topic,
-        partition: u32,
+        to: Addressee,
         batch: Batch,
     ) -> BoxFuture<'static, Result<Acknowledged>> {
+        let (Addressee::Partition(partition) | Addressee::Retried(partition)) = to else {
+            unreachable!("Kafka's producers send to partitions");
+        };
         let cluster = self.broker.cluster().clone();
         let id = topic.id;
-        let placed = self.append_by_key(topic, Addressee::Partition(partition), batch).await;
+        let placed = self.append_by_key(topic, to, batch).await;
         let acknowledged = placed.map(move |placed| match placed {
             Ok(placed) => {
                 Ok(Acknowledged { offset: offset_in(&cluster.metadata(), id, partition, &placed), stamp: placed.stamp })

@@ -53,8 +53,10 @@ pub enum Addressee {
     Topic,
     /// A range, active or not, whose span has the batch's keys and this hash for its keyless records.
     Range(u32, u32),
-    /// A partition whose batches cannot be labelled, whatever the batch's keys.
+    /// A partition, before format level 2, whatever the batch's keys.
     Partition(u32),
+    /// The same, for a batch that was first sent then and is sent again after.
+    Retried(u32),
 }
 
 /// Where a batch's records are stored.
@@ -99,7 +101,9 @@ impl Session {
         let (label, keyless) = match to {
             Addressee::Topic => (None, sequence.map_or_else(|| broker.runtime().random() as u32, sequence_hash)),
             Addressee::Range(number, keyless) => (Some(number), keyless),
-            Addressee::Partition(index) => (Some(index), topic.settings.elasticity.partitions.span(index).first()),
+            Addressee::Partition(index) | Addressee::Retried(index) => {
+                (Some(index), topic.settings.elasticity.partitions.span(index).first())
+            }
         };
         let kin =
             label.filter(|_| matches!(to, Addressee::Range(..))).and_then(|number| topic.lineage.as_ref()?.get(number));
@@ -115,7 +119,7 @@ impl Session {
         let sequence = label.zip(sequence).map(own_sequence);
         let next = sequence.map(|sequence| sequence.after(keyed.batch.span()));
         let stamp = topic.settings.stamps_records.then(|| broker.runtime().now_ms());
-        let mut dispatch = Dispatch::new(broker.clone(), topic.id, keyed, sequence, stamp);
+        let mut dispatch = Dispatch::new(broker.clone(), topic.id, to, keyed, sequence, stamp);
         let mut direct = None;
         if let Some((number, kin)) = label.zip(kin.filter(|kin| kin.end.is_none())) {
             let content = match dispatch.whole(topic, number).await {

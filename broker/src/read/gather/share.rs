@@ -289,7 +289,9 @@ impl Share {
     /// Records that were read before an error are returned, and the next read meets the error again.
     pub fn finish(self, horizons: &Horizons) -> Result<Found> {
         let end = self.known_end(horizons);
-        let is_confirmed = matches!(self.end, End::Confirmed(_));
+        // A partition's end is confirmed only once its head has caught up with the probe.
+        let has_caught_up = |probed| !self.is_partition() || self.head.is_some_and(|head| head.mark >= probed);
+        let is_confirmed = matches!(self.end, End::Confirmed(probed) if has_caught_up(probed));
         // A reader that has only a gap ahead is at the end, and no batch will ever take it further.
         let end = if is_confirmed && self.batches.is_empty() && self.next() == end { self.wanted.from } else { end };
         let says_something = end > self.wanted.from || is_confirmed;

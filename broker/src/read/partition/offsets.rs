@@ -20,19 +20,17 @@ impl Broker {
         Ok(partitions.iter().copied().zip(heads.into_iter().map(|head| head.end)).collect())
     }
 
-    /// The same for all of them, by this node's horizons, and so perhaps a little low.
-    pub async fn known_partition_ends(&self, metadata: &Metadata, topic: &Topic) -> Result<PartitionOffsets> {
+    /// Finds how far a topic's partitions have come at this node's horizons. Gives the ranges for which it cannot.
+    pub async fn tally_topic(&self, metadata: &Metadata, topic: &Topic) -> Vec<RangeId> {
         let active = topic.lineage.iter().flat_map(|lineage| lineage.active());
         let ranges = Vec::from_iter(active.map(|(number, _)| topic.ranges[number]));
-        if let Some((range, error)) = self.tally_horizons(metadata, ranges.into_iter()).await.pop() {
-            return Err(in_range(error, metadata, range));
-        }
-        let end = |number| {
-            let log = metadata.partition_log(topic.id, number).ok_or_else(deleted)?;
-            // After a roll that `metadata` does not show, its active segment is known to be committed no further.
-            Ok((number, Head::of(log, self.horizons()).unwrap_or_else(|| Head::at_opening(log)).end))
-        };
-        (0..topic.settings.elasticity.partitions.count()).map(end).collect()
+        self.tally_horizons(metadata, ranges.into_iter()).await.into_iter().map(|(range, _)| range).collect()
+    }
+
+    /// Where a partition ends as of the latest tally, which may be a little low.
+    pub fn known_partition_end(&self, log: PartitionLog) -> Offset {
+        // After a roll that the metadata does not show, its active segment is known to be committed no further.
+        Head::of(log, self.horizons()).unwrap_or_else(|| Head::at_opening(log)).end
     }
 
     /// The heads of partitions, as of metadata in which their ranges were still active after they had been probed.

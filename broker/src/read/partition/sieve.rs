@@ -1,4 +1,4 @@
-//! Sorts unlabelled records into partitions. This is the one place that knows how release 0.1 showed them (E4).
+//! Sorts unlabelled records into partitions, as release 0.1 showed them (E4).
 //!
 //! A record is in its key's partition, or without a key in the first of its range. Its offset there is its offset in the
 //! range plus the range's shift, so a partition has gaps where the others' records are.
@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use rangelog_protocol::{
     Offset, Result,
     batch::{Batch, BatchBuilder, Record},
-    elastic::{Kin, Partitions},
+    elastic::{KeySpan, Kin, Partitions},
     routing::key_hash,
 };
 
@@ -21,7 +21,7 @@ const SIFTED_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Sieve {
     partitions: Partitions,
-    keyless: u32,
+    pub span: KeySpan,
     pub shift: u64,
 }
 
@@ -48,7 +48,7 @@ impl Open {
 
 impl Sieve {
     pub fn of(partitions: Partitions, kin: &Kin) -> Self {
-        Self { partitions, keyless: partitions.of_hash(kin.span.first()), shift: kin.shift }
+        Self { partitions, span: kin.span, shift: kin.shift }
     }
 
     /// Each record of a stored batch from `from` of the range on, with its partition and its offset there.
@@ -56,7 +56,7 @@ impl Sieve {
         let wanted = batch.records()?.filter(move |record| !record.as_ref().is_ok_and(|(offset, _)| *offset < from));
         Ok(wanted.map(move |record| {
             let (offset, record) = record?;
-            let partition = record.key.as_ref().map_or(self.keyless, |key| self.partitions.of_hash(key_hash(key)));
+            let partition = self.partitions.of_hash(record.key.as_deref().map_or(self.span.first(), key_hash));
             Ok((partition, offset + self.shift, record))
         }))
     }
@@ -93,7 +93,7 @@ impl Sieve {
 mod tests {
     use super::*;
 
-    const SIEVE: fn() -> Sieve = || Sieve { partitions: Partitions::new(4).unwrap(), keyless: 0, shift: 100 };
+    const SIEVE: fn() -> Sieve = || Sieve { partitions: Partitions::new(4).unwrap(), span: KeySpan::ALL, shift: 100 };
 
     fn record(partition: Option<u32>, size: usize) -> Record {
         let is_there = |key: &String| Some(SIEVE().partitions.of_hash(key_hash(key.as_bytes()))) == partition;

@@ -1,6 +1,6 @@
 //! Finds a partition's records by their timestamps.
 
-use rangelog_cluster::Metadata;
+use rangelog_cluster::{Metadata, Stretch};
 use rangelog_protocol::{Offset, Result, TopicId};
 
 use super::{Head, span_of};
@@ -34,8 +34,7 @@ impl Broker {
         let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
         let mut next = Offset(0);
         loop {
-            let is_too_old =
-                |it: &rangelog_cluster::Stretch| it.sealed.is_some_and(|sealed| sealed.max_timestamp < time);
+            let is_too_old = |it: &Stretch| it.sealed.is_some_and(|sealed| sealed.max_timestamp < time);
             let stretch = log.stretches_from(next).find(|it| !is_too_old(it)).expect("the last is active");
             let Some(span) = span_of(metadata, log, stretch, head)? else { return Ok(None) };
             let selection = span.selection.expect("it is of a partition");

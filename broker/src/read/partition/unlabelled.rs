@@ -19,22 +19,29 @@ use crate::{
     read::{fetch::Fetched, locate::Span},
 };
 
-/// How much of a range is sifted at a time.
+/// How much is sifted at a time of all of a topic's ranges together. Each has its share, so one chunk of each can be kept.
 const CHUNK_BYTES: usize = 2 << 20;
-const KEPT_BYTES: usize = 16 << 20;
+const MIN_CHUNK_BYTES: usize = 64 << 10;
+const KEPT_BYTES: usize = 32 << 20;
+const TURNS_KEPT: NonZero<usize> = NonZero::new(1024).unwrap();
 const GAPS_KEPT: NonZero<usize> = NonZero::new(65_536).unwrap();
 
 pub(crate) struct Unlabelled {
-    /// What was sifted lately, oldest first. A consumer of many partitions wants the same chunk for each of them, so the
-    /// lock is held while one is being sifted.
-    chunks: tokio::sync::Mutex<VecDeque<(SegmentId, Arc<Sifted>)>>,
+    /// What was sifted lately, oldest first.
+    chunks: Mutex<VecDeque<(SegmentId, Arc<Sifted>)>>,
+    /// A consumer wants the same chunk for each of its partitions, so the readers of one segment take turns to sift it.
+    turns: Mutex<LruCache<SegmentId, Arc<tokio::sync::Mutex<()>>>>,
     /// For a position that a client has asked from: the offset up to which there is no record.
     gaps: Mutex<LruCache<(Log, Offset), Offset>>,
 }
 
 impl Default for Unlabelled {
     fn default() -> Self {
-        Self { chunks: tokio::sync::Mutex::default(), gaps: Mutex::new(LruCache::sparse(GAPS_KEPT)) }
+        Self {
+            chunks: Mutex::default(),
+            turns: Mutex::new(LruCache::sparse(TURNS_KEPT)),
+            gaps: Mutex::new(LruCache::sparse(GAPS_KEPT)),
+        }
     }
 }
 
@@ -50,7 +57,20 @@ impl Unlabelled {
 
     /// Gives back the memory of the oldest chunk, so that a node whose readers have moved on keeps none.
     pub(super) fn release_one(&self) {
-        _ = self.chunks.try_lock().map(|mut chunks| chunks.pop_front());
+        self.chunks.lock().pop_front();
+    }
+
+    fn chunk_with(&self, segment: SegmentId, offset: Offset) -> Option<Arc<Sifted>> {
+        let chunks = self.chunks.lock();
+        chunks.iter().find(|(of, sifted)| *of == segment && sifted.offsets.contains(&offset)).map(|(_, it)| it.clone())
+    }
+
+    fn keep(&self, segment: SegmentId, sifted: Arc<Sifted>) {
+        let mut chunks = self.chunks.lock();
+        chunks.push_back((segment, sifted));
+        while chunks.iter().map(|(_, sifted)| sifted.bytes.max(MIN_CHUNK_BYTES)).sum::<usize>() > KEPT_BYTES {
+            chunks.pop_front();
+        }
     }
 }
 
@@ -80,22 +100,19 @@ impl Broker {
 
     /// A chunk that has the span's first offset, and the pause that is owed for reading it.
     async fn sifted(&self, span: &Span, sieve: Sieve) -> Result<(Arc<Sifted>, Duration)> {
-        let mut chunks = self.0.unlabelled.chunks.lock().await;
-        let has_it = |(segment, sifted): &&(SegmentId, Arc<Sifted>)| {
-            *segment == span.segment.id && sifted.offsets.contains(&(span.from + sieve.shift))
-        };
-        if let Some((_, sifted)) = chunks.iter().find(has_it) {
-            return Ok((sifted.clone(), Duration::ZERO));
-        }
         let Span { segment, from, until, ref sources, .. } = *span;
-        let (frames, pause) = self.0.replica.read_patiently(segment, from, until, CHUNK_BYTES, sources).await?;
+        let unlabelled = &self.0.unlabelled;
+        let turn = unlabelled.turns.lock().get_or_insert(segment.id, Arc::default).clone();
+        let _turn = turn.lock().await;
+        if let Some(sifted) = unlabelled.chunk_with(segment.id, from + sieve.shift) {
+            return Ok((sifted, Duration::ZERO));
+        }
+        let max_bytes = (CHUNK_BYTES >> sieve.span.depth()).max(MIN_CHUNK_BYTES);
+        let (frames, pause) = self.0.replica.read_patiently(segment, from, until, max_bytes, sources).await?;
         let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
         let work = batches.clone();
         let sifted = Arc::new(self.decoding_for_reader(&batches, move || sieve.sift(&work, from)).await?);
-        chunks.push_back((segment.id, sifted.clone()));
-        while chunks.iter().map(|(_, sifted)| sifted.bytes.max(KEPT_BYTES / 256)).sum::<usize>() > KEPT_BYTES {
-            chunks.pop_front();
-        }
+        unlabelled.keep(segment.id, sifted.clone());
         Ok((sifted, pause))
     }
 }

@@ -42,11 +42,8 @@ pub(super) struct Answer {
 
 impl Answer {
     fn of(found: Result<Found, Error>, partition: &Partition, metadata: &Metadata) -> Result<Self, Refusal> {
-        match found {
-            Ok(Found { batches, end }) => Ok(Self { batches, start: partition.log_start(metadata), end: end.0 as i64 }),
-            Err(error) if is_unreadable(&error) => Err(Code::PolicyViolation.into()),
-            Err(error) => Err(error.into()),
-        }
+        let Found { batches, end } = found.map_err(Refusal::of_partition)?;
+        Ok(Self { batches, start: partition.log_start(metadata), end: end.0 as i64 })
     }
 }
 

@@ -116,13 +116,12 @@ async fn fetch_group(
         ranges.extend(numbers.filter_map(|range| Some(ClassicRange { topic: id.ok()?, range })));
         ids.push(id);
     }
+    let asked = BTreeSet::from_iter(ranges.iter().map(|it| (it.topic, it.range)));
     let stored = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
-    let asked = BTreeSet::from_iter(ids.iter().flatten().copied());
     let mut found = Vec::new();
     for of_topic in stored.chunk_by(|a, b| a.topic == b.topic) {
-        if asked.contains(&of_topic[0].topic) {
-            found.extend(by_partition(call, &view.metadata, of_topic).await?);
-        }
+        let is_asked = |range| asked.contains(&(of_topic[0].topic, range));
+        found.extend(by_partition(call, &view.metadata, of_topic, is_asked).await?);
     }
     let found = BTreeMap::from_iter(found.iter().map(|it| ((it.topic, it.range as i32), it)));
 
@@ -154,24 +153,26 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
         topics.push(FetchedTopic {
             name,
             id,
-            partitions: by_partition(call, &view.metadata, positions).await?.iter().map(row).collect(),
+            partitions: by_partition(call, &view.metadata, positions, |_| true).await?.iter().map(row).collect(),
         });
     }
     Ok(topics)
 }
 
-/// A group's positions in one topic, with those in an elastic one put as Kafka's clients see them.
+/// A group's positions in one topic, with those in an elastic one put as Kafka's clients see them. One that
+/// has to be worked out is left out unless it `is_asked` for.
 async fn by_partition(
     call: &Call,
     metadata: &Metadata,
     positions: &[ClassicPosition],
+    is_asked: impl Fn(u32) -> bool,
 ) -> Result<Vec<ClassicPosition>, Code> {
     let topic = metadata.topic_by_id(TopicId(positions[0].topic)).filter(|topic| topic.lineage.is_some());
     let Some(topic) = topic else { return Ok(positions.to_vec()) };
     let stored = |number| positions.binary_search_by_key(&number, |it| it.range).ok().map(|at| &positions[at]);
     let offset_of = |position: &ClassicPosition| position.offset?.try_into().ok().map(Offset);
     let own = |partition| stored(position_number(topic, partition));
-    let others = (0..partition_count(topic)).filter(|&partition| own(partition).is_none());
+    let others = (0..partition_count(topic)).filter(|&partition| is_asked(partition) && own(partition).is_none());
     let inherited = inherited_positions(call.broker(), topic, others, |range| offset_of(stored(range)?)).await;
     let inherited = inherited.map_err(|_| Code::CoordinatorLoadInProgress)?;
 

@@ -26,7 +26,8 @@ const ROUND: &str = "68ff053e010000000807060504030201000400000000000000040000000
     050003ac0264f0a204f403f4a204f603010103ac02640101f0a204f4030101016400000202026403\
     03ac0264f0a204f403f4a204f6030161626364";
 const STAMP: &str = "c4a3c4a2010000000807060504030201000600000000000000040000000000000000000000000000";
-const LABELLED_INDEX: &str = "";
+const LABELLED_INDEX: &str = "75e7d1c5524c50494e444558010000002200000003ac0264ca01660100640a0002010100646501090a\
+    030165656501090a0100640166";
 const INDEX: &str = "dedaf2a9524c494e44455800010000001f00000003ac0264cf9c02f001020064cc10f78302e201d8\
     1005648401a401c401e401";
 const HEADER: &str = "2a0c8914524c5345474d4e54010000001800000003000000000000002c0100000000000064000000\
@@ -94,7 +95,7 @@ fn the_index_of_a_labelled_segment_keeps_its_bytes() {
     let mut frames = BytesMut::new();
     for (nth, (kind, partition)) in (0..).zip([(LabelKind::Part, 1), (LabelKind::LastPart, 3)]) {
         let label = Label { kind, partition, offset: Offset(9) };
-        Frame::encode_labelled(&mut frames, SEGMENT.id, SEGMENT.base + nth, Some(label), b"", &batch);
+        Frame::encode(&mut frames, SEGMENT.id, SEGMENT.base + nth, Some(label), b"", &batch);
     }
     let mut index = Index::new(SEGMENT);
     index.extend(&Run::longest(SEGMENT, Cursor::start(SEGMENT), &frames.freeze()));

@@ -41,7 +41,7 @@ pub(crate) fn frames(segment: SegmentRef, from: u64, to: u64) -> Bytes {
         let timestamp = if number % 10 == 9 { 0 } else { 1000 + number as i64 };
         let message = Message { timestamp, value: Some(value.into()), ..Message::default() };
         let table: &[u8] = if number % 16 == 0 { b"table" } else { b"" };
-        Frame::encode(&mut out, segment.id, offset(number), table, &Batch::of([&message, &message], None));
+        Frame::encode(&mut out, segment.id, offset(number), None, table, &Batch::of([&message, &message], None));
     }
     out.freeze()
 }

@@ -151,7 +151,7 @@ async fn a_large_frame_that_does_not_fit_is_not_read_in_vain() {
     let node = Node::on(Machine::new(NodeLabel(1), 7), config).await.unwrap();
     let (batch, mut bytes) =
         (Batch::of([&Message { value: Some(vec![7; 200 << 10].into()), ..Message::default() }], None), BytesMut::new());
-    (0..3).for_each(|number| Frame::encode(&mut bytes, A.id, A.base + number, b"", &batch));
+    (0..3).for_each(|number| Frame::encode(&mut bytes, A.id, A.base + number, None, b"", &batch));
     let frame_len = bytes.len() / 3;
     node.store.append(vec![Append { segment: A, at: A.base, frames: bytes.freeze() }]).await.remove(0).unwrap();
     node.rest().await;
