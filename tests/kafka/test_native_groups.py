@@ -41,6 +41,7 @@ def test_rangelog_shows_kafka_members_and_keeps_native_ones_out(cluster, new_top
     assert "has Kafka clients" in cluster.attempt("consume", topic, "--group", group).stderr
 
 
+@pytest.mark.elastic_too
 def test_kafkas_tools_show_native_members_and_its_clients_are_kept_out(
     cluster, admin, new_topic, group, new_consumer, eventually
 ):

@@ -35,6 +35,17 @@ fn still_says(found: &Value, expected: &Value) -> bool {
     }
 }
 
+/// Release 0.1 took one partition's position for its whole range's, so the lag that it gave for a Kafka group in an
+/// elastic topic was too low. The positions themselves are held to the answer of `kafka show`.
+fn without_wrong_lags(mut expected: Value) -> Value {
+    let groups = expected.as_array_mut().into_iter().flatten().filter(|line| line["kind"] == "kafka");
+    let rows = groups.filter_map(|group| group.get_mut("ranges")?.as_array_mut()).flatten();
+    for row in rows.filter(|row| row["topic"] == "clicks") {
+        row.as_object_mut().unwrap().retain(|field, _| field != "committed" && field != "lag");
+    }
+    expected
+}
+
 /// Starts a node on the directory in `home`, and gives it with a client and its Kafka address.
 fn serve(home: &TempDir, flags: &str) -> (Process, Cli, String) {
     let addresses = "--listen 127.0.0.1:0 --peer-listen 127.0.0.1:0 --kafka-listen 127.0.0.1:0 --http-listen off";
@@ -72,7 +83,8 @@ fn all_that_a_release_stored_opens_and_says_what_that_release_said() {
                 },
             );
             let found = Process::run(command.current_dir(&home), "").success();
-            assert!(still_says(&parse(&found), &parse(expected)), "{fixture:?}: {args} now prints\n{found}");
+            let expected = without_wrong_lags(parse(expected));
+            assert!(still_says(&parse(&found), &expected), "{fixture:?}: {args} now prints\n{found}");
         }
         drop(node);
 

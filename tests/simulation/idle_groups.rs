@@ -1,7 +1,7 @@
 //! Groups that nobody uses: what they cost the others, and when they go.
 
 use futures::future::join_all;
-use rangelog_client::{GroupKind, GroupPosition, Place, TopicOptions};
+use rangelog_client::{Client, GroupKind, GroupPosition, Place, Record, TopicOptions};
 use rangelog_protocol::{
     checksum,
     peer::{ClassicCommitRequest, ClassicJoinRequest, ClassicPosition, ClassicProtocol, ClassicVerdict as Verdict},
@@ -123,16 +123,21 @@ fn an_idle_group_stays_for_as_long_as_its_position_leads_to_a_record() {
 #[test]
 fn partitions_of_an_elastic_topic_that_nobody_writes_keep_no_group() {
     let mut sim = stage();
-    let topic = sim.create_topic("clicks", kept_for("5d").elastic(true).set("kafka.partitions", "4"));
+    sim.create_topic("clicks", kept_for("5d").elastic(true).set("kafka.partitions", "4"));
+    let write = |client: Client| async move {
+        let producer = client.producer("clicks").open().await?;
+        producer.send_all([Record::new("click").key("the only key")]).await?;
+        producer.flush().await
+    };
     let positions = Vec::from_iter((0..4).map(|partition| GroupPosition::new(Place::Partition(partition), 0)));
     sim.ask(|client| async move { client.set_group_positions("g", GroupKind::Kafka, "clicks", positions).await })
         .unwrap();
     assert_eq!(listed_after_days(&mut sim, 6), ["g"]);
-    sim.produce(&topic, 0).unwrap();
+    sim.ask(write).unwrap();
     assert_eq!(listed_after_days(&mut sim, 2), ["g"]);
 
     // The topic lives on, but the group's place in its one written partition is gone.
-    sim.produce(&topic, 0).unwrap();
+    sim.ask(write).unwrap();
     sim.ask(|client| async move { client.advance_start("clicks", 0, 2).await }).unwrap();
     assert_eq!(listed_after_days(&mut sim, 1), [""; 0]);
 }
