@@ -12,6 +12,7 @@ mod native;
 mod owner;
 mod partitions;
 mod queue;
+mod removals;
 mod subscription;
 mod table;
 

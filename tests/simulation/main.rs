@@ -24,6 +24,7 @@ mod repair;
 mod retention;
 mod sabotage;
 mod seeds;
+mod skipped;
 mod subscribers;
 mod subscriptions;
 mod support;

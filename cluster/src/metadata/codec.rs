@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use rangelog_protocol::{
     ClusterId, ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
     TopicId,
-    elastic::{KeySpan, Kin, Lineage, Parent, PartitionOffsets},
+    elastic::{KeySpan, Kin, Lineage, Parent, PartitionOffsets, Removals},
     peer::control as stored,
 };
 
@@ -42,6 +42,7 @@ impl Metadata {
             id: topic.id.0,
             name: topic.name.clone(),
             replicas: topic.replicas,
+            removals: topic.lineage.as_ref().and_then(|lineage| store_removals(&lineage.removals)),
             settings: to_settings(&topic.overrides),
             ranges: topic.ranges.ids().map(|id| store_range(&self.ranges[&id], topic.lineage.as_deref())).collect(),
             next_number: topic.ranges.made(),
@@ -111,6 +112,7 @@ impl Metadata {
             let kin = topic.ranges.iter().map(|range| Some((range.number, load_kin(range.kin.clone()?))));
             let lineage = kin.collect::<Option<Lineage>>().map(|mut lineage| {
                 lineage.skip_to(made);
+                lineage.removals = topic.removals.as_ref().map(load_removals).unwrap_or_default();
                 Arc::new(lineage)
             });
             for range in topic.ranges {
@@ -181,6 +183,16 @@ fn store_kin(kin: &Kin) -> stored::Kin {
         shift: kin.shift,
         by_hand: kin.is_by_hand,
     }
+}
+
+fn store_removals(removals: &Removals) -> Option<stored::Removals> {
+    let listed = removals.listed.iter().map(|it| stored::Parent { number: it.number, end: it.end.0 }).collect();
+    (removals.total() > 0).then_some(stored::Removals { unlisted: removals.unlisted, listed })
+}
+
+fn load_removals(removals: &stored::Removals) -> Removals {
+    let listed = removals.listed.iter().map(|it| Parent { number: it.number, end: Offset(it.end) }).collect();
+    Removals { unlisted: removals.unlisted, listed }
 }
 
 fn load_kin(kin: stored::Kin) -> Kin {

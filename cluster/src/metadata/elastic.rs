@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
+    ErrorKind, FormatLevel, Offset, Result, TopicId,
     elastic::{Lineage, Parent, PartitionOffsets},
     peer::control::{Fate, Placement, Reshape},
 };
@@ -190,6 +190,10 @@ impl Metadata {
             lineage.note_trimmed(range.number, end == Some(range.start));
         }
         let forgotten = lineage.forget(|number| self.range_of(topic, number).is_some_and(|it| it.sealed.is_empty()));
+        for &number in forgotten.iter().filter(|_| self.format_level >= FormatLevel::TWO) {
+            let end = before.end_of(number).expect("only a sealed range is forgotten");
+            lineage.removals.push(Parent { number, end });
+        }
         if lineage != *before {
             let mut topic = Topic { lineage: Some(Arc::new(lineage)), ..Topic::clone(topic) };
             for (_, id) in topic.ranges.listed.extract_if(.., |(number, _)| forgotten.contains(number)) {

@@ -28,6 +28,8 @@ struct Held {
     sent: Offset,
     acknowledged: Offset,
     committed: Offset,
+    /// The member has been told that the records from `sent` up to here are gone.
+    skipped_to: Offset,
     phase: Phase,
 }
 
@@ -45,6 +47,14 @@ enum Phase {
 impl Held {
     fn at(&self, range: u32, offset: Offset) -> HeldOffset {
         HeldOffset { range, grant: self.grant, offset }
+    }
+
+    /// Moves the position past deleted records, so that they are reported once, unless earlier ones are still out.
+    fn pass_skipped(&mut self) {
+        if self.acknowledged == self.sent && self.sent < self.skipped_to {
+            self.sent = self.skipped_to;
+            self.acknowledged = self.skipped_to;
+        }
     }
 
     fn is_done(&self, now: Instant) -> bool {
@@ -69,7 +79,7 @@ impl Holds {
         let (mut earlier, mut events) = (std::mem::take(&mut self.held), Vec::new());
         let revoke =
             |range, held: Held| (held.phase != Phase::Released).then(|| Event::Revoked(held.at(range, held.committed)));
-        for &Holding { range, grant, offset, is_recalled, .. } in holdings {
+        for &Holding { range, grant, offset, is_recalled, removed_end } in holdings {
             let mut held = match earlier.remove(&range) {
                 Some(held) if held.grant == grant => held,
                 other => {
@@ -80,12 +90,16 @@ impl Holds {
                     let committed = offset.map_or_else(|| start(range), Offset);
                     let sent = begin(HeldOffset { range, grant, offset: committed });
                     events.push(Event::Assigned(HeldOffset { range, grant, offset: sent }));
-                    Held { grant, sent, acknowledged: committed, committed, phase: Phase::Active }
+                    Held { grant, sent, acknowledged: committed, committed, skipped_to: sent, phase: Phase::Active }
                 }
             };
             if is_recalled && held.phase == Phase::Active {
                 held.phase = Phase::Recalled(now + RECALL_PATIENCE);
                 events.push(Event::Recalled(held.at(range, held.sent)));
+            }
+            let unsent = held.sent.max(held.skipped_to);
+            if let Some(end) = removed_end.map(Offset).filter(|&end| held.phase == Phase::Active && end > unsent) {
+                events.push(Event::Skipped(range, unsent..end));
             }
             self.held.insert(range, held);
         }
@@ -100,10 +114,11 @@ impl Holds {
         held.grant
     }
 
-    /// Moves the position past deleted records, so that they are reported once, unless earlier ones are still out.
+    /// Notes that the member is being told that the next records, up to `start`, have been deleted.
     pub fn on_skipped(&mut self, range: u32, start: Offset) {
-        if let Some(held) = self.held.get_mut(&range).filter(|held| held.acknowledged == held.sent) {
-            (held.acknowledged, held.sent) = (start, start);
+        if let Some(held) = self.held.get_mut(&range) {
+            held.skipped_to = start;
+            held.pass_skipped();
         }
     }
 
@@ -119,6 +134,7 @@ impl Holds {
             }
             Some(held) if matches!(held.phase, Phase::Active | Phase::Recalled(_)) => {
                 held.acknowledged = offset;
+                held.pass_skipped();
                 None
             }
             _ => Some(lost(wanted)),

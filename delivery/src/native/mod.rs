@@ -9,13 +9,14 @@ mod holds;
 mod member;
 mod state;
 mod stored;
+mod untold;
 
 use std::time::Duration;
 
 pub(crate) use assign::MemberId;
 pub(crate) use member::Member;
 use rangelog_protocol::{
-    ErrorKind, Result,
+    ErrorKind, Result, TopicId,
     peer::{AdvanceReply, AdvanceRequest, AttendRequest, Empty, EnlistRequest, Holdings, WithdrawRequest},
 };
 pub(crate) use state::Native;
@@ -45,6 +46,10 @@ pub(crate) fn serve(delivery: &Delivery) {
 
 async fn enlist(delivery: Delivery, request: EnlistRequest) -> Result<Holdings> {
     let group = delivery.group(&request.group).await?;
+    if request.replaces.is_none() && group.inspect(|table, _| table.has_topic(TopicId(request.topic))) != Ok(true) {
+        // A group that is new to the topic would take a deletion that this node has yet to hear of for its own loss.
+        _ = delivery.broker().cluster().refresh().await;
+    }
     let enlist = |native: &mut Native, cx: &mut Context| native.enlist(cx, &request);
     // A subscriber that comes back only to repeat its acknowledgements must not bring back a deleted group.
     group.answer(if request.replaces.is_some() { group.with(enlist) } else { group.with_new(enlist) }).await

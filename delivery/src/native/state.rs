@@ -17,12 +17,13 @@ use super::{
     LEASE,
     assign::{Hold, MemberId, plan},
     stored::{self, Row},
+    untold,
 };
 use crate::{
     GroupKind, MemberInfo, Position,
     kinds::Kind,
     owner::Context,
-    partitions,
+    partitions, removals,
     table::{POSITION_BYTES, Table},
 };
 
@@ -70,6 +71,7 @@ impl Native {
             match row.expect("the table has been checked") {
                 Row::LastGrant(grant) => last_grant = Some(grant),
                 Row::Member { .. } | Row::Hold { .. } => return None,
+                Row::Untold { .. } => {}
             }
         }
         Some(Self { last_grant, ..Self::default() })
@@ -122,12 +124,12 @@ impl Native {
 
     pub(super) fn holdings(&self, cx: &Context, id: MemberId) -> Result<Holdings> {
         let member = self.members.get(&id).ok_or_else(|| not_a_member(cx))?;
-        let holding = |(range, Hold { grant, is_recalled, .. })| Holding {
-            range,
-            grant,
-            is_recalled,
-            offset: cx.position(member.topic, range).map(|it| it.offset.0),
-            removed_end: None,
+        let is_reckoned = cx.metadata.topic_by_id(member.topic).is_some_and(|topic| removals::is_reckoned(cx, topic));
+        let holding = |(range, Hold { grant, is_recalled, .. })| {
+            let untold = stored::untold_in(cx, member.topic, range);
+            let position = || cx.position(member.topic, range).map(|it| it.offset.0).or(is_reckoned.then_some(0));
+            let offset = untold.as_ref().map(|offsets| offsets.start.0).or_else(position);
+            Holding { range, grant, is_recalled, offset, removed_end: untold.map(|offsets| offsets.end.0) }
         };
         let (version, ranges) = (*member.version.borrow(), self.held_by(id).map(holding).collect());
         let awaits_more = member.is_short || self.may_inherit(id, member);
@@ -159,7 +161,9 @@ impl Native {
         let has_finished = held.iter().any(finishes);
         for &GrantOffset { range, offset, .. } in held {
             // A request that was given up on may still arrive after its successor.
-            if cx.position(topic, range).is_none_or(|position| position.offset.0 < offset) {
+            if !untold::advance(cx, topic, range, Offset(offset))
+                && cx.position(topic, range).is_none_or(|position| position.offset.0 < offset)
+            {
                 cx.set_position(topic, range, Position::at(Offset(offset)));
             }
         }
@@ -194,6 +198,8 @@ impl Native {
     }
 
     fn rebalance(&mut self, cx: &mut Context, topic: TopicId) {
+        let metadata = cx.metadata;
+        metadata.topic_by_id(topic).into_iter().for_each(|topic| untold::gather(cx, topic));
         let members = Vec::from_iter(self.members.iter().filter(|(_, it)| it.topic == topic).map(|(&id, _)| id));
         if members.is_empty() {
             self.holds.remove(&topic);
@@ -205,7 +211,9 @@ impl Native {
         let finished =
             holds.range(..made).filter(|(range, hold)| !hold.is_recalled && due.binary_search(range).is_err());
         let mut recall = Vec::from_iter(finished.map(|(&range, _)| range));
-        let due = Vec::from_iter(due.into_iter().chain(holds.range(made..).map(|(&range, _)| range)));
+        let due = Vec::from_iter(
+            due.into_iter().filter(|&range| range < made).chain(holds.range(made..).map(|(&range, _)| range)),
+        );
         let plan = plan(&Vec::from_iter(due.iter().map(|range| holds.get(range).copied())), members.into_iter());
 
         recall.extend(plan.recall.into_iter().map(|index| due[index as usize]));
@@ -262,6 +270,7 @@ impl Kind for Native {
                 }
                 // Members sort first. A hold can be without its member only after a loss that an operator accepted.
                 Row::Hold { topic, range, .. } => stored::remove_hold(cx, topic, range),
+                Row::Untold { .. } => {}
             }
         }
         group.on_topics_changed(cx);
@@ -294,23 +303,36 @@ impl Kind for Native {
 
     fn on_topics_changed(&mut self, cx: &mut Context) {
         self.dismiss_all(cx, |cx, member| cx.is_deleted(member.topic));
+        stored::drop_deleted(cx);
         let topics = Vec::from_iter(self.holds.keys().copied().chain(cx.topics()));
         topics.into_iter().for_each(|topic| self.rebalance(cx, topic));
         if cx.topics().next().is_none() && !self.is_busy() {
             cx.remove_all(&[]);
         }
     }
+
+    fn on_reset(&mut self, cx: &mut Context, topic: TopicId, _: u32) {
+        self.rebalance(cx, topic);
+    }
 }
 
 /// The ranges that members should hold, in order. In an elastic topic, a range is due once the group has committed the
-/// ends of its parents, whoever held them, and until it has committed its own.
+/// ends of its parents, whoever held them, and until it has committed its own. One whose records have been deleted is due
+/// until a member has been told of those that the group had not read.
 fn due_ranges(cx: &Context, id: TopicId) -> Vec<u32> {
     let Some(topic) = cx.metadata.topic_by_id(id) else { return Vec::new() };
     let Some(lineage) = topic.lineage.as_ref().filter(|_| !cx.runtime.sabotaged(Sabotage::ChildrenBeforeParents))
     else {
         return topic.ranges.numbers().collect();
     };
-    lineage.ready(|range, kin| kin.is_drained || Some(cx.position(id, range).unwrap_or_default().offset) >= kin.end)
+    let is_reckoned = removals::is_reckoned(cx, topic);
+    let mut due = lineage.ready(|range, kin| {
+        kin.is_drained && !is_reckoned || Some(cx.position(id, range).unwrap_or_default().offset) >= kin.end
+    });
+    due.extend(stored::untold(cx, id).map(|(range, _)| range));
+    due.sort_unstable();
+    due.dedup();
+    due
 }
 
 fn not_a_member(cx: &Context) -> Error {

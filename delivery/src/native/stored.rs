@@ -4,18 +4,26 @@
 //! 0                    the last grant
 //! 1 | member           its topic and host
 //! 2 | topic | range    who holds it
+//! 3 | topic            see `removals`
+//! 4 | topic | range    from format level 2: the offsets that were lost with a removed range, until a member is told
 //! ```
+
+use std::ops::Range;
 
 use bytes::Buf;
 use prost::Message;
-use rangelog_protocol::{Result, TopicId, decode_whole};
+use rangelog_protocol::{Offset, Result, TopicId, decode_whole};
 
 use super::assign::{Hold, MemberId};
-use crate::table::{Table, unknown_entry};
+use crate::{
+    removals,
+    table::{Table, unknown_entry},
+};
 
 const LAST_GRANT: u8 = 0;
 const MEMBER: u8 = 1;
 const HOLD: u8 = 2;
+const UNTOLD: u8 = 4;
 
 #[derive(Message)]
 struct StoredMember {
@@ -35,11 +43,20 @@ struct StoredHold {
     is_recalled: bool,
 }
 
+#[derive(Message)]
+struct StoredOffsets {
+    #[prost(uint64, tag = "1")]
+    start: u64,
+    #[prost(uint64, tag = "2")]
+    end: u64,
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Row {
     LastGrant(u64),
     Member { id: MemberId, topic: TopicId, host: String },
     Hold { topic: TopicId, range: u32, hold: Hold },
+    Untold { topic: TopicId, range: u32, offsets: Range<Offset> },
 }
 
 impl Row {
@@ -50,7 +67,11 @@ impl Row {
                 table.put(&member_key(id), StoredMember { topic: topic.0, host }.encode_to_vec());
             }
             Self::Hold { topic, range, hold: Hold { member, grant, is_recalled } } => {
-                table.put(&hold_key(topic, range), StoredHold { member, grant, is_recalled }.encode_to_vec());
+                table.put(&range_key(HOLD, topic, range), StoredHold { member, grant, is_recalled }.encode_to_vec());
+            }
+            Self::Untold { topic, range, offsets } => {
+                let offsets = StoredOffsets { start: offsets.start.0, end: offsets.end.0 };
+                table.put(&range_key(UNTOLD, topic, range), offsets.encode_to_vec());
             }
         }
     }
@@ -67,6 +88,11 @@ impl Row {
                 let topic = TopicId(key.try_get_u64().ok()?);
                 Self::Hold { topic, range: key.try_get_u32().ok()?, hold: Hold { member, grant, is_recalled } }
             }
+            UNTOLD => {
+                let StoredOffsets { start, end } = decode_whole(value).ok()?;
+                let topic = TopicId(key.try_get_u64().ok()?);
+                Self::Untold { topic, range: key.try_get_u32().ok()?, offsets: Offset(start)..Offset(end) }
+            }
             _ => return None,
         };
         key.is_empty().then_some(row)
@@ -75,7 +101,24 @@ impl Row {
 
 /// In the order above.
 pub(super) fn rows(table: &Table) -> impl Iterator<Item = Result<Row>> {
-    table.entries(&[]).map(|(key, value)| Row::decode(key, value).ok_or_else(|| unknown_entry(key)))
+    let entries = table.entries(&[]).filter(|(key, value)| !removals::is_entry(key, value));
+    entries.map(|(key, value)| Row::decode(key, value).ok_or_else(|| unknown_entry(key)))
+}
+
+/// A topic's untold losses, by range.
+pub(super) fn untold(table: &Table, topic: TopicId) -> impl Iterator<Item = (u32, Range<Offset>)> {
+    untold_under(table, &[&[UNTOLD][..], &topic.0.to_be_bytes()].concat()).map(|(_, range, offsets)| (range, offsets))
+}
+
+pub(super) fn untold_in(table: &Table, topic: TopicId, range: u32) -> Option<Range<Offset>> {
+    untold_under(table, &range_key(UNTOLD, topic, range)).next().map(|(.., offsets)| offsets)
+}
+
+fn untold_under<'a>(table: &'a Table, prefix: &[u8]) -> impl Iterator<Item = (TopicId, u32, Range<Offset>)> + use<'a> {
+    table.entries(prefix).map(|(key, value)| match Row::decode(key, value) {
+        Some(Row::Untold { topic, range, offsets }) => (topic, range, offsets),
+        _ => unreachable!("the table has been checked"),
+    })
 }
 
 /// Refuses an entry that this release cannot read whole.
@@ -88,15 +131,26 @@ pub(super) fn remove_member(table: &mut Table, id: MemberId) {
 }
 
 pub(super) fn remove_hold(table: &mut Table, topic: TopicId, range: u32) {
-    table.remove(&hold_key(topic, range));
+    table.remove(&range_key(HOLD, topic, range));
+}
+
+pub(super) fn remove_untold(table: &mut Table, topic: TopicId, range: u32) {
+    table.remove(&range_key(UNTOLD, topic, range));
+}
+
+/// Removes what is known of losses in the topics that have left the table.
+pub(super) fn drop_deleted(table: &mut Table) {
+    let deleted = Vec::from_iter(untold_under(table, &[UNTOLD]).filter(|&(topic, ..)| !table.has_topic(topic)));
+    deleted.into_iter().for_each(|(topic, range, _)| remove_untold(table, topic, range));
+    removals::drop_deleted(table);
 }
 
 fn member_key(id: MemberId) -> Vec<u8> {
     [&[MEMBER][..], &id.to_be_bytes()].concat()
 }
 
-fn hold_key(topic: TopicId, range: u32) -> Vec<u8> {
-    [&[HOLD][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
+fn range_key(family: u8, topic: TopicId, range: u32) -> Vec<u8> {
+    [&[family][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
 }
 
 #[cfg(test)]
@@ -133,6 +187,8 @@ mod tests {
     fn an_unknown_row_or_field_is_refused() {
         let strangers: Rows = &[
             (b"\x03\x03", b""),
+            (b"\x03\x03\0\0\0\0\0\0\0\x01", b"\0"),
+            (b"\x03\x04\0\0\0\0\0\0\0\x01\0\0\0\0", b"\x18\x01"),
             (b"\x03\x00", b"\0\0\0\0\0\0\0\0\0"),
             (b"\x03\x01\0\0\0\0\0\0\0\0", b"\x18\x01"),
             (b"\x03\x01\0\0\0\0\0\0\0\0\0", b""),

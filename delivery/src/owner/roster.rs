@@ -151,14 +151,16 @@ impl Roster {
             return;
         }
         self.visit(scene, name, Visit::Upkeep, |state, cx| {
-            for topic in changed {
+            for &topic in &changed {
                 if cx.is_deleted(topic) {
                     cx.remove_topic(topic);
-                } else if let Some(topic) = scene.metadata.topic_by_id(topic) {
-                    partitions::prune(cx, topic);
                 }
             }
             state.iter_mut().for_each(|(_, state)| state.on_topics_changed(cx));
+            // This comes last, since the positions in removed ranges tell the kind what it has lost.
+            for topic in changed.into_iter().filter_map(|topic| scene.metadata.topic_by_id(topic)) {
+                partitions::prune(cx, topic);
+            }
         });
     }
 

@@ -6,13 +6,14 @@
 //! 1 | topic | range | 0 | offset       the line of one record
 //! 1 | topic | range | 1 | key's hash   the line of a key
 //! 2 | topic                            the topic's account, from format level 2 on
+//! 3 | topic                            see `removals`
 //! ```
 //!
 //! The group's position in a range is the shelf's floor, so that lag and resets mean what they do for any group.
 
 use std::time::Duration;
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 use prost::Message;
 use rangelog_protocol::{FormatLevel, Offset, Result, TopicId, decode_whole, peer::TakeTry};
 use tokio::time::Instant;
@@ -23,7 +24,7 @@ use super::{
     stock::account::Account,
 };
 use crate::{
-    Position,
+    Position, removals,
     table::{Table, unknown_entry},
 };
 
@@ -96,7 +97,14 @@ impl Row {
 
 /// Refuses an entry that this release cannot read whole.
 pub(crate) fn check(table: &Table) -> Result<()> {
-    table.entries(&[]).try_for_each(|(key, value)| Row::decode(key, value).map(drop))
+    let mut entries = table.entries(&[]).filter(|(key, value)| !removals::is_entry(key, value));
+    entries.try_for_each(|(key, value)| Row::decode(key, value).map(drop))
+}
+
+/// The ranges whose shelves have been saved. One that has been removed has no position, and may still have leases.
+pub(super) fn shelves(table: &Table) -> impl Iterator<Item = Place> {
+    let keys = table.entries(&[SHELF]).map(|(key, _)| key).filter(|key| key.len() == SHELF_KEY_BYTES);
+    keys.map(|key| (TopicId((&key[1..]).get_u64()), (&key[9..]).get_u32()))
 }
 
 pub(super) fn is_ordered(table: &Table) -> Option<bool> {

@@ -142,6 +142,13 @@ impl Feed {
         self.places.remove(&id);
     }
 
+    /// Stops following a range that the group's owner knows to have been removed, which this node may not yet.
+    pub fn stop_if_before(&mut self, number: u32, end: Offset) {
+        if self.places.values().any(|place| place.number == number && place.next < end) {
+            self.stop(number);
+        }
+    }
+
     pub fn is_past_horizon(&self, at: HeldOffset) -> bool {
         let horizon = |id| self.broker.horizons().get(id).unwrap_or_default();
         self.topic.ranges.get(at.range).is_some_and(|id| at.offset > horizon(id).commit)
@@ -213,10 +220,16 @@ impl Feed {
             Err(_) if let Some(topic) = forgetful.filter(|_| self.frontier.is_some()) => {
                 self.follow_changes(topic.clone())
             }
-            Err(_) if forgetful.is_some() && if_deleted == IfDeleted::SkipAndTell => {
+            Err(_) if let Some(topic) = forgetful => {
                 self.stop(number);
-                let end = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(number)?.end);
-                return Ok(end.filter(|&end| end > next).map(|end| Event::Skipped(number, next..end)));
+                let end = [topic, &self.topic].into_iter().find_map(|topic| topic.lineage.as_ref()?.end_of(number));
+                if if_deleted == IfDeleted::SkipAndTell {
+                    return Ok(end.filter(|&end| end > next).map(|end| Event::Skipped(number, next..end)));
+                }
+                if if_deleted == IfDeleted::Fail && end.is_none_or(|end| end > next) {
+                    let why = format!("offset {next} has been removed, and so has the whole range");
+                    return Err(self.in_range(number, ErrorKind::OffsetOutOfRange.error(why)));
+                }
             }
             Err(error) => return Err(self.in_range(number, error)),
         }

@@ -272,6 +272,7 @@ impl Subscription {
                 }
                 Event::Skipped(range, ref offsets) => {
                     self.member.iter_mut().for_each(|member| member.holds.on_skipped(range, offsets.end));
+                    self.feed.stop_if_before(range, offsets.end);
                 }
                 Event::Recalled(held) | Event::Revoked(held) => self.feed.stop(held.range),
                 _ => {}

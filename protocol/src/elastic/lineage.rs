@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::KeySpan;
+use super::{KeySpan, Removals};
 use crate::{Error, ErrorKind, Offset, Result};
 
 /// One range's place in a [`Lineage`].
@@ -47,6 +47,8 @@ pub struct Lineage {
     /// The numbers of the active ranges, by their first hashes.
     active: BTreeMap<u32, u32>,
     next_number: u32,
+    /// What went with the ranges that have been forgotten, from format level 2 on.
+    pub removals: Removals,
 }
 
 impl FromIterator<(u32, Kin)> for Lineage {
@@ -54,7 +56,8 @@ impl FromIterator<(u32, Kin)> for Lineage {
         let ranges = BTreeMap::from_iter(ranges);
         let active = ranges.iter().filter(|(_, kin)| kin.end.is_none());
         let next_number = ranges.last_key_value().map_or(0, |(number, _)| number + 1);
-        Self { active: active.map(|(&number, kin)| (kin.span.first(), number)).collect(), ranges, next_number }
+        let active = active.map(|(&number, kin)| (kin.span.first(), number)).collect();
+        Self { active, ranges, next_number, removals: Removals::default() }
     }
 }
 
@@ -97,6 +100,15 @@ impl Lineage {
     /// Whether there may have been such a range, and retention or an accepted loss has removed it.
     pub fn has_forgotten(&self, number: u32) -> bool {
         number < self.next_number() && self.get(number).is_none()
+    }
+
+    /// Where a sealed range ended. That is still known for a while after it has been forgotten.
+    pub fn end_of(&self, number: u32) -> Option<Offset> {
+        if let Some(kin) = self.get(number) {
+            return kin.end;
+        }
+        let mut named = self.removals.listed.iter().chain(self.ranges.values().flat_map(|kin| &kin.parents));
+        named.find(|range| range.number == number).map(|range| range.end)
     }
 
     /// The ancestors of any of `ranges`, but for those that have been forgotten.

@@ -3,6 +3,7 @@
 mod frontier;
 mod lineage;
 mod partitions;
+mod removals;
 mod settings;
 mod span;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 pub use frontier::Frontier;
 pub use lineage::{Kin, Lineage, Parent};
 pub use partitions::{PartitionOffsets, Partitions};
+pub use removals::Removals;
 pub use settings::Elasticity;
 pub use span::KeySpan;
 

@@ -41,10 +41,10 @@ impl Shelf {
         mem::take(&mut self.skipped)
     }
 
-    /// How many records are lost when the range is removed, if it ended at `end`.
-    pub fn into_skipped(self, end: Offset) -> u64 {
+    /// How many records are lost when the range is removed, once the shelf has been told that it starts at its end.
+    pub fn into_skipped(self) -> u64 {
         let in_lines = self.lines.iter().map(|(_, line)| u64::from(line.status != Status::Seeking) + line.waiting);
-        self.skipped + in_lines.sum::<u64>() + end.0.saturating_sub(self.frontier.0)
+        self.skipped + in_lines.sum::<u64>()
     }
 
     /// Finishes with a line's first record, which is gone.

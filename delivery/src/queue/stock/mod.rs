@@ -3,6 +3,7 @@
 //! Invariant: a shelf is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
 
 pub(super) mod account;
+mod ranges;
 mod shelves;
 mod surroundings;
 
@@ -21,17 +22,14 @@ use rangelog_protocol::{
 use tokio::time::Instant;
 
 pub(super) use self::surroundings::{range_of, start_of, terms};
-use self::{
-    shelves::{Shelves, end_in},
-    surroundings::moment,
-};
+use self::{shelves::Shelves, surroundings::moment};
 use super::{
     Place,
     claim::Claimed,
     rows::{self, LINE_BYTES, SHELF_BYTES},
     shelf::{Lease, Shelf, Supply},
 };
-use crate::{Position, owner::Context};
+use crate::{Position, owner::Context, removals};
 
 /// The records that may be leased, delayed or dying at once. Past it, only those that come again are handed out.
 const MAX_LINES: usize = 32_768;
@@ -61,8 +59,8 @@ pub(super) struct Stock {
 impl Stock {
     pub fn restore(cx: &mut Context) -> Result<Self> {
         let mut stock = Self::default();
-        for (topic, range, _) in cx.positions() {
-            stock.add_shelf(cx, (topic, range))?;
+        for place in cx.positions().map(|(topic, range, _)| (topic, range)).chain(rows::shelves(cx)) {
+            stock.add_shelf(cx, place)?;
         }
         let metadata = cx.metadata;
         for topic in Vec::from_iter(cx.topics().filter_map(|topic| metadata.topic_by_id(topic))) {
@@ -103,6 +101,7 @@ impl Stock {
             shelves.by_range.values().for_each(|shelf| self.uncount(shelf));
             rows::remove_topic(cx, topic);
         }
+        removals::drop_deleted(cx);
         self.faults.retain(|&(topic, _), _| cx.has_topic(topic));
         self.has_new_wants = true;
     }
@@ -271,6 +270,7 @@ impl Stock {
             account::note_skipped(cx, topic, shelf.take_skipped());
             shelf.next_timer().inspect(|&next| cx.wake_at(next));
             has_dying |= shelf.dying().next().is_some();
+            self.drop_if_removed(cx, place);
         }
         has_dying
     }
@@ -289,26 +289,6 @@ impl Stock {
                 cx.set_position(topic.id, range.number, Position::at(range.start));
             }
         }
-    }
-
-    /// Gives each of a topic's ranges a shelf, and drops those of ranges that retention has removed.
-    fn follow(&mut self, cx: &mut Context, topic: &Topic) -> Result<()> {
-        topic.ranges.numbers().try_for_each(|range| self.add_shelf(cx, (topic.id, range)))?;
-        let shelves = self.topics.entry(topic.id).or_default();
-        let is_removed = |range: u32| topic.lineage.as_ref().is_some_and(|lineage| lineage.has_forgotten(range));
-        let removed = Vec::from_iter(shelves.by_range.extract_if(.., |&range, _| is_removed(range)));
-        let (_, earlier) = mem::replace(&mut shelves.seen, (topic.ranges.made(), topic.lineage.clone()));
-        shelves.reopen();
-        for (range, shelf) in removed {
-            self.uncount(&shelf);
-            let end = [&earlier, &topic.lineage].into_iter().flatten().find_map(|lineage| end_in(lineage, range));
-            account::note_skipped(cx, topic.id, shelf.into_skipped(end.unwrap_or_default()));
-            self.faults.remove(&(topic.id, range));
-            rows::remove_shelf(cx, (topic.id, range));
-            cx.remove_position(topic.id, range);
-        }
-        self.has_new_wants = true;
-        Ok(())
     }
 
     fn add_shelf(&mut self, cx: &Context, place: Place) -> Result<()> {

@@ -1,8 +1,11 @@
 //! The shelves of one topic, and which of them may be served.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use rangelog_protocol::{Offset, elastic::Lineage};
+use rangelog_protocol::elastic::{Kin, Lineage};
 
 use crate::queue::shelf::Shelf;
 
@@ -11,6 +14,8 @@ pub(super) struct Shelves {
     pub by_range: BTreeMap<u32, Shelf>,
     /// The ranges that may be served, in order.
     pub open: Vec<u32>,
+    /// The ranges that retention has removed, while some of their records are still with workers.
+    pub removed: BTreeSet<u32>,
     /// The range that is served first.
     pub turn: u32,
     /// How many ranges the topic had had when it was last looked at, and their lineage.
@@ -23,9 +28,14 @@ impl Shelves {
         let is_finished = |range| self.is_finished(range);
         self.open = match &self.seen.1 {
             Some(lineage) if self.by_range.values().any(Shelf::is_ordered) => {
-                lineage.ready(|range, _| is_finished(range))
+                // Descent is no longer known among removed ranges, so any later one may be a descendant.
+                let is_busy = |range| lineage.has_forgotten(range) && self.removed.range(..=range).next().is_some();
+                let waits = |kin: &Kin| kin.parents.iter().any(|parent| is_busy(parent.number));
+                let mut ready = lineage.ready(|range, kin| is_finished(range) && !waits(kin));
+                ready.retain(|&range| !lineage.get(range).is_some_and(waits));
+                ready
             }
-            _ => self.by_range.keys().copied().filter(|&range| !is_finished(range)).collect(),
+            _ => self.by_range.keys().copied().filter(|it| !is_finished(*it) && !self.removed.contains(it)).collect(),
         };
     }
 
@@ -35,10 +45,4 @@ impl Shelves {
             kin.end.is_some_and(|end| shelf.floor() >= end) || kin.is_drained && shelf.line_count() == 0
         })
     }
-}
-
-/// Where a sealed range ended. Its children remember that after it has been removed.
-pub(super) fn end_in(lineage: &Lineage, range: u32) -> Option<Offset> {
-    let mut parents = lineage.iter().flat_map(|(_, kin)| &kin.parents);
-    parents.find(|parent| parent.number == range).map(|parent| parent.end)
 }

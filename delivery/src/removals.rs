@@ -1,0 +1,133 @@
+//! What a native group or a queue has lost with the ranges that retention has removed (V3).
+//!
+//! Promise: each removed range is held against the group's position there once, before that position is dropped. The
+//! topic remembers its removals, so this can wait for as long as the group is idle.
+//!
+//! Both kinds have one entry for it in each topic, which is a stored format of level 2:
+//!
+//! ```text
+//! 3 | topic    the total of the topic's removals at the last reckoning
+//! ```
+
+use std::collections::BTreeMap;
+
+use rangelog_cluster::Topic;
+use rangelog_protocol::{FormatLevel, Offset, TopicId, elastic::Removals};
+
+use crate::{Position, owner::Context, table::Table};
+
+const RECKONED: u8 = 3;
+
+/// The records that a group has lost since its last reckoning.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Losses {
+    /// By range, in the order of their removal.
+    pub listed: Vec<(u32, std::ops::Range<Offset>)>,
+    /// How many more there were in earlier ranges, which the topic no longer lists.
+    pub unlisted: u64,
+}
+
+/// Finds what a group has lost in a topic since this was last asked, and drops its positions in removed ranges.
+pub(crate) fn reckon(cx: &mut Context, topic: &Topic) -> Losses {
+    let earlier = reckoned(cx, topic.id);
+    let total = total(topic);
+    // A new owner's metadata may be older than its predecessor's.
+    if cx.metadata.format_level() < FormatLevel::TWO || !cx.has_topic(topic.id) || earlier >= Some(total) {
+        return Losses::default();
+    }
+    cx.put(&key(topic.id), total.to_be_bytes().to_vec());
+    if earlier.is_none() {
+        place_at_starts(cx, topic);
+    }
+    let Some(lineage) = &topic.lineage else { return Losses::default() };
+    let removed = Vec::from_iter(cx.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
+    let positions = removed.iter().filter_map(|&range| Some((range, cx.position(topic.id, range)?.offset)));
+    let losses = losses(&lineage.removals, earlier, positions.collect());
+    removed.into_iter().for_each(|range| cx.remove_position(topic.id, range));
+    losses
+}
+
+/// Whether the group has been reckoned with, and by metadata no newer than this. It then stands at offset 0 of a range
+/// in which it has no position, and has lost whatever lies between its position and the range's start.
+pub(crate) fn is_reckoned(table: &Table, topic: &Topic) -> bool {
+    reckoned(table, topic.id).is_some_and(|reckoned| reckoned <= total(topic))
+}
+
+/// Removes the entries of the topics that have left the table.
+pub(crate) fn drop_deleted(table: &mut Table) {
+    let topics = table.entries(&[RECKONED]).filter_map(|(key, _)| key.last_chunk().copied().map(u64::from_be_bytes));
+    let deleted = Vec::from_iter(topics.map(TopicId).filter(|&topic| !table.has_topic(topic)));
+    deleted.into_iter().for_each(|topic| table.remove(&key(topic)));
+}
+
+pub(crate) fn is_entry(key: &[u8], value: &[u8]) -> bool {
+    matches!(key, [RECKONED, topic @ ..] if topic.len() == 8) && value.len() == 8
+}
+
+/// What was deleted before the first reckoning may have gone before the group came, so it is no loss.
+fn place_at_starts(cx: &mut Context, topic: &Topic) {
+    let metadata = cx.metadata;
+    for range in topic.ranges.ids().filter_map(|id| metadata.range(id)).filter(|range| range.start > Offset(0)) {
+        if cx.position(topic.id, range.number).is_none() {
+            cx.set_position(topic.id, range.number, Position::at(range.start));
+        }
+    }
+}
+
+/// `positions` are the group's in removed ranges. Without an `earlier` reckoning, only they can show a loss.
+fn losses(removals: &Removals, earlier: Option<u64>, mut positions: BTreeMap<u32, Offset>) -> Losses {
+    let unread = removals.since(earlier.unwrap_or(0)).filter_map(|range| {
+        let position = positions.remove(&range.number).or(earlier.map(|_| Offset(0)))?;
+        (position < range.end).then_some((range.number, position..range.end))
+    });
+    let listed = unread.collect();
+    let read = positions.values().map(|position| position.0).sum();
+    let unlisted = earlier.map_or(0, |earlier| removals.unlisted.saturating_sub(earlier).saturating_sub(read));
+    Losses { listed, unlisted }
+}
+
+fn reckoned(table: &Table, topic: TopicId) -> Option<u64> {
+    table.get(&key(topic))?.first_chunk().copied().map(u64::from_be_bytes)
+}
+
+fn total(topic: &Topic) -> u64 {
+    topic.lineage.as_ref().map_or(0, |lineage| lineage.removals.total())
+}
+
+fn key(topic: TopicId) -> Vec<u8> {
+    [&[RECKONED][..], &topic.0.to_be_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_protocol::elastic::Parent;
+
+    use super::*;
+
+    /// So many ranges of ten records each.
+    fn removals(ranges: usize) -> Removals {
+        let mut removals = Removals::default();
+        (0..ranges as u32).for_each(|number| removals.push(Parent { number, end: Offset(10) }));
+        removals
+    }
+
+    #[test]
+    fn only_ranges_that_were_removed_since_the_last_reckoning_count() {
+        let positions = BTreeMap::from([(1, Offset(10)), (2, Offset(4))]);
+        let known = (2, Offset(4)..Offset(10));
+        assert_eq!(
+            losses(&removals(4), Some(10), positions.clone()).listed,
+            [known.clone(), (3, Offset(0)..Offset(10))]
+        );
+        assert_eq!(losses(&removals(4), None, positions).listed, [known]);
+    }
+
+    #[test]
+    fn the_count_is_exact_however_many_ranges_have_gone() {
+        let ranges = 3 * Removals::MAX_LISTED;
+        let positions = BTreeMap::from([(1, Offset(10)), (2, Offset(4))]);
+        let Losses { listed, unlisted } = losses(&removals(ranges), Some(10), positions);
+        assert_eq!(listed.len(), Removals::MAX_LISTED);
+        assert_eq!(unlisted + 10 * listed.len() as u64, 10 * ranges as u64 - 24);
+    }
+}
