@@ -11,7 +11,7 @@ use rangelog_tests::simulation::{Setup, Simulation};
 
 use crate::{
     subscribers::{Bare, Subscriber},
-    support::{SECOND, ms},
+    support::{SECOND, let_days_pass, ms},
 };
 
 const TOPIC: &str = "clicks";
@@ -222,6 +222,23 @@ fn a_lone_subscriber_fails_only_if_a_removed_range_had_records_that_it_was_not_s
         assert_eq!(failure.map(|error| error.kind()), Some(ErrorKind::OffsetOutOfRange), "range {range:?}");
         assert_eq!(quick.drain(&mut sim).len(), if range.is_some() { 8 } else { 16 });
     }
+}
+
+#[test]
+fn a_cursor_that_had_read_everything_resumes_however_old_the_empty_ranges_after_it_are() {
+    let mut sim = stage();
+    let mut subscriber = Subscriber::open(&mut sim, &[1], TOPIC, |it| it).unwrap();
+    subscriber.take(&mut sim, 4);
+    let cursor = Start::Cursor(subscriber.client().cursor().unwrap());
+    split(&mut sim, 0);
+    merge(&mut sim, 1);
+    let_days_pass(&mut sim, 8);
+    write(&mut sim);
+    sim.run_until("range 0 was gone", |sim| sim.metadata().topic(TOPIC).unwrap().ranges.get(0).is_none());
+    sim.run_for(SECOND * 5);
+
+    let mut subscriber = Subscriber::open(&mut sim, &[1], TOPIC, |it| it.start(cursor)).unwrap();
+    assert_eq!(subscriber.drain(&mut sim).len(), 4);
 }
 
 fn workers(sim: &mut Simulation, is_ordered: bool) -> Queue {

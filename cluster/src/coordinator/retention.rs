@@ -151,9 +151,11 @@ impl Family {
 
     pub fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64, owed: Offset) -> Option<Offset> {
         let kin = topic.lineage.as_ref()?.get(range.number).filter(|_| !self.waiting.contains(&range.number))?;
-        // With no records to expire, it is kept for as long as they would be: cursors find their way through it.
+        // Cursors find their way through a range that never had records, and have lost nothing by it. So it goes only
+        // when a descendant loses records.
         if kin.end == Some(range.start) && !kin.is_drained {
-            return is_too_old(kin.sealed_at, &topic.settings, now_ms).then_some(range.start);
+            let has_had_records = range.start > Offset(0);
+            return (has_had_records && is_too_old(kin.sealed_at, &topic.settings, now_ms)).then_some(range.start);
         }
         new_start(range, &topic.settings, self.newer_bytes.get(&range.number).copied().unwrap_or(0), now_ms, owed)
     }
