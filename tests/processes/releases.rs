@@ -19,7 +19,16 @@ fn files(folder: PathBuf) -> Vec<PathBuf> {
 fn parse(text: &str) -> Value {
     let mut lines = Vec::from_iter(text.lines().map(|line| line.parse().unwrap_or_else(|_| Value::from(line))));
     lines.sort_by_key(|line| line["range"].as_u64());
-    lines.into()
+    Vec::from_iter(lines.iter().map(|line| resolve_position(line, &lines))).into()
+}
+
+/// Offsets may have gaps, so a position that `kafka show` prints stands for the record that its group would read next.
+fn resolve_position(line: &Value, lines: &[Value]) -> Value {
+    let Some(position) = line[3].as_u64().filter(|_| line[2] == "position") else { return line.clone() };
+    let offsets = lines.iter().filter(|it| it[0] == line[0] && it[1] == line[1]).filter_map(|it| it[2].as_u64());
+    let mut line = line.clone();
+    line[3] = offsets.filter(|&offset| offset >= position).min().into();
+    line
 }
 
 /// A later release may add fields, and spell a cursor or a receipt in another way.
