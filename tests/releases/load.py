@@ -15,7 +15,19 @@ KEYS = 16
 PACE = 0.01
 # A producer ends by itself after this many, whatever becomes of the script.
 MAX_RECORDS = 200_000
-TOPICS = {"native": "--ranges 3", "elastic": "--elastic", "kafka": "--ranges 3", "jobs": "--ranges 2"}
+TOPICS = {
+    "native": "--ranges 3",
+    "elastic": "--elastic",
+    "kafka": "--ranges 3",
+    "kafka-elastic": "--elastic --set kafka.partitions=8",
+    "jobs": "--ranges 2",
+}
+# What a producer of each topic must set. Release 0.1 moves a record to the partition that Java's client would choose,
+# and may lose one that is overtaken on its way to an elastic topic.
+KAFKA_TOPICS: dict[str, dict[str, str]] = {
+    "kafka": {},
+    "kafka-elastic": {"partitioner": "murmur2_random", "max.in.flight": "1"},
+}
 
 
 def check_once_in_order(topic: str, numbers: list[int], count: int) -> None:
@@ -40,9 +52,10 @@ class Load:
             nodes.run(f"topic create {topic} {options} --set segment.bytes=64KiB --set queue.max_attempts=-1")
         pool = ThreadPoolExecutor(2 * len(TOPICS))
         self.writers = [pool.submit(self.produce, topic) for topic in ("native", "elastic", "jobs")]
-        self.writers.append(pool.submit(self.produce_as_kafka))
+        self.writers += [pool.submit(self.produce_as_kafka, topic) for topic in KAFKA_TOPICS]
         self.readers = [pool.submit(self.consume, topic) for topic in ("native", "elastic")]
-        self.readers += [pool.submit(self.consume_as_kafka), pool.submit(self.work)]
+        self.readers += [pool.submit(self.consume_as_kafka, topic) for topic in KAFKA_TOPICS]
+        self.readers.append(pool.submit(self.work))
 
     def may_send(self, topic: str) -> bool:
         return not self.stop_writing.wait(PACE) and self.sent[topic] < MAX_RECORDS
@@ -59,20 +72,19 @@ class Load:
                 self.sent[topic] += 1
         assert producer.returncode == 0, f"the producer of {topic} failed"
 
-    def produce_as_kafka(self) -> None:
+    def produce_as_kafka(self, topic: str) -> None:
         errors: list[KafkaError] = []
 
         def on_delivery(error: KafkaError | None, _: Message) -> None:
             errors.extend([error] if error else [])
 
-        producer = Producer(
-            {"bootstrap.servers": self.nodes.addresses("kafka"), "enable.idempotence": True, "log_level": 2}
-        )
-        while self.may_send("kafka"):
-            number = self.sent["kafka"]
-            producer.produce("kafka", f"{number:0200}", str(number % KEYS), on_delivery=on_delivery)
+        settings = {"bootstrap.servers": self.nodes.addresses("kafka"), "enable.idempotence": True, "log_level": 2}
+        producer = Producer(settings | KAFKA_TOPICS[topic])
+        while self.may_send(topic):
+            number = self.sent[topic]
+            producer.produce(topic, f"{number:0200}", str(number % KEYS), on_delivery=on_delivery)
             producer.poll(0)
-            self.sent["kafka"] += 1
+            self.sent[topic] += 1
         assert producer.flush(PATIENCE) == 0 and not errors, f"librdkafka failed: {errors[:3]}"
 
     def consume(self, topic: str) -> None:
@@ -87,17 +99,17 @@ class Load:
             consumer.send_signal(signal.SIGTERM)
             reading.join()
 
-    def consume_as_kafka(self) -> None:
+    def consume_as_kafka(self, topic: str) -> None:
         settings = {
-            "group.id": "kafka",
+            "group.id": topic,
             "auto.offset.reset": "earliest",
             "auto.commit.interval.ms": 100,
             "log_level": 2,
         }
         consumer = Consumer({"bootstrap.servers": self.nodes.addresses("kafka")} | settings)
-        consumer.subscribe(["kafka"])
+        consumer.subscribe([topic])
         while not self.stop_reading.is_set():
-            self.read["kafka"] += [int(it.value() or b"") for it in consumer.consume(1000, 0.1) if not it.error()]
+            self.read[topic] += [int(it.value() or b"") for it in consumer.consume(1000, 0.1) if not it.error()]
         consumer.close()
 
     def work(self) -> None:

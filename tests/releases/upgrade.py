@@ -89,9 +89,10 @@ class Upgrade:
             self.nodes.run(f"user add {name}", node, "a long password")
             self.nodes.run(f"user password {name}", node, "another password")
         self.nodes.run(f"topic delete step{self.steps}-node1")
-        ranges = self.nodes.ask("topic describe elastic")["ranges"]
-        active = [it["range"] for it in ranges if it["state"] == "active"]
-        self.nodes.run(f"topic {'split' if len(active) == 1 else 'merge'} elastic --range {active[0]}")
+        for topic in "elastic", "kafka-elastic":
+            ranges = self.nodes.ask(f"topic describe {topic}")["ranges"]
+            active = [it["range"] for it in ranges if it["state"] == "active"]
+            self.nodes.run(f"topic {'split' if len(active) == 1 else 'merge'} {topic} --range {active[0]}")
 
         def view(node: int) -> object:
             topics = [(it["name"], it["ranges"], it["replicas"]) for it in self.nodes.ask("topic list", node)]
