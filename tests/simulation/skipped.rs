@@ -7,7 +7,7 @@ use rangelog_protocol::{
     api::{self, subscribe_response::Event},
     routing::key_hash,
 };
-use rangelog_tests::simulation::{Setup, Simulation};
+use rangelog_tests::simulation::{Release, Setup, Simulation};
 
 use crate::{
     subscribers::{Bare, Subscriber},
@@ -19,7 +19,11 @@ const GROUP: &str = "billing";
 
 /// One node, and a topic with four records in its one range.
 fn stage() -> Simulation {
-    let mut sim = Setup::nodes(1).tick(ms(10)).start();
+    stage_of(Release::New)
+}
+
+fn stage_of(release: Release) -> Simulation {
+    let mut sim = Setup::nodes(1).release(release).tick(ms(10)).start();
     sim.create_topic(TOPIC, TopicOptions::new().elastic(true).set("split.bytes_per_second", "-1"));
     write(&mut sim);
     sim
@@ -108,6 +112,19 @@ fn a_group_is_told_once_of_a_sealed_range_that_was_trimmed_to_its_end() {
     split(&mut sim, 0);
     trim(&mut sim, 0, 4);
     assert_eq!([finish(&mut sim), finish(&mut sim)], [(0, 3), (0, 0)]);
+}
+
+#[test]
+fn a_group_that_was_idle_through_the_upgrade_is_told_of_ranges_that_it_never_saw() {
+    let mut sim = stage_of(Release::Old);
+    read(&mut sim, 1);
+    sim.install(1, Release::New);
+    restart(&mut sim);
+    let_days_pass(&mut sim, 1);
+    grow(&mut sim);
+    remove(&mut sim, &[0, 1, 2]);
+    trim(&mut sim, 3, 1);
+    assert_eq!(finish(&mut sim), (3, 8));
 }
 
 #[test]

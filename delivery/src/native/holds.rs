@@ -28,8 +28,10 @@ struct Held {
     sent: Offset,
     acknowledged: Offset,
     committed: Offset,
-    /// The member has been told that the records from `sent` up to here are gone.
+    /// The records from `sent` up to here are gone, and an event that says so has been queued.
     skipped_to: Offset,
+    /// As `skipped_to`, for the events that have gone out.
+    told_to: Offset,
     phase: Phase,
 }
 
@@ -51,9 +53,9 @@ impl Held {
 
     /// Moves the position past deleted records, so that they are reported once, unless earlier ones are still out.
     fn pass_skipped(&mut self) {
-        if self.acknowledged == self.sent && self.sent < self.skipped_to {
-            self.sent = self.skipped_to;
-            self.acknowledged = self.skipped_to;
+        if self.acknowledged == self.sent && self.sent < self.told_to {
+            self.sent = self.told_to;
+            self.acknowledged = self.told_to;
         }
     }
 
@@ -90,7 +92,15 @@ impl Holds {
                     let committed = offset.map_or_else(|| start(range), Offset);
                     let sent = begin(HeldOffset { range, grant, offset: committed });
                     events.push(Event::Assigned(HeldOffset { range, grant, offset: sent }));
-                    Held { grant, sent, acknowledged: committed, committed, skipped_to: sent, phase: Phase::Active }
+                    Held {
+                        grant,
+                        sent,
+                        acknowledged: committed,
+                        committed,
+                        skipped_to: sent,
+                        told_to: sent,
+                        phase: Phase::Active,
+                    }
                 }
             };
             if is_recalled && held.phase == Phase::Active {
@@ -114,10 +124,20 @@ impl Holds {
         held.grant
     }
 
-    /// Notes that the member is being told that the next records, up to `start`, have been deleted.
+    /// Notes that the next records, up to `start`, have been deleted.
     pub fn on_skipped(&mut self, range: u32, start: Offset) {
         if let Some(held) = self.held.get_mut(&range) {
             held.skipped_to = start;
+        }
+    }
+
+    /// Notes that the subscriber has been sent word of that. Until then the position stays, so that the next member is
+    /// told if this one goes first.
+    pub fn on_told(&mut self, range: u32, start: Offset) {
+        if let Some(held) =
+            self.held.get_mut(&range).filter(|it| matches!(it.phase, Phase::Active | Phase::Recalled(_)))
+        {
+            held.told_to = start.min(held.skipped_to);
             held.pass_skipped();
         }
     }
@@ -287,5 +307,16 @@ mod tests {
         assert_eq!(refusal(holds.acknowledge(at(11))), Some(ErrorKind::InvalidArgument));
         assert_eq!(refusal(holds.acknowledge(HeldOffset { grant: 6, ..at(5) })), Some(ErrorKind::RangeLost));
         assert_eq!(holds.request(), None);
+    }
+
+    #[test]
+    fn a_position_passes_deleted_records_only_once_the_subscriber_has_been_told() {
+        let mut holds = Holds::default();
+        let holding = Holding { range: 7, grant: 1, offset: Some(1), is_recalled: false, removed_end: None };
+        holds.reconcile(&[holding], Instant::now(), |_| Offset(0), |held| held.offset);
+        holds.on_skipped(7, Offset(4));
+        assert_eq!(holds.held[&7].acknowledged, Offset(1));
+        holds.on_told(7, Offset(4));
+        assert_eq!(holds.held[&7].acknowledged, Offset(4));
     }
 }

@@ -117,9 +117,12 @@ impl Roster {
         })
     }
 
-    /// Starts a group's idle time, if it is at rest and has none.
+    /// Starts a group's idle time, if it is at rest and has none. Such a group is from before format level 2, so its
+    /// kind also begins to count what retention takes from it.
     pub fn start_idle_time(&mut self, scene: Scene, name: &Arc<str>) {
-        self.visit(scene, name, Visit::Upkeep, |_, _| ());
+        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+            state.iter_mut().filter(|(_, state)| state.is_at_rest()).for_each(|(_, state)| state.on_topics_changed(cx));
+        });
     }
 
     /// Removes a group that is at rest.

@@ -181,6 +181,9 @@ impl Subscription {
                 () = out.closed(), if is_awaited => self.hang_up(Ok(())),
                 Ok(room) = out.reserve(), if !self.unread.is_empty() => {
                     let event = self.unread.pop_front().expect("it is not empty");
+                    if let (Event::Skipped(range, offsets), Some(member)) = (&event, &mut self.member) {
+                        member.holds.on_told(*range, offsets.end);
+                    }
                     room.send(translate(event, std::mem::take(&mut self.memory)));
                     if self.unread.is_empty() {
                         self.unread.shrink_to_fit();

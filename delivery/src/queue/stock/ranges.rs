@@ -3,7 +3,7 @@
 use std::mem;
 
 use rangelog_cluster::Topic;
-use rangelog_protocol::Result;
+use rangelog_protocol::{FormatLevel, Result};
 
 use super::{Stock, account};
 use crate::{
@@ -40,7 +40,9 @@ impl Stock {
 
     /// Drops the shelf of a removed range, unless it has leases: a record with a worker is lost only if that fails.
     pub(super) fn drop_if_removed(&mut self, cx: &mut Context, place @ (topic, range): Place) {
-        let has_leases = self.shelf(place).is_some_and(|shelf| shelf.lease_count() > 0);
+        // Release 0.1 would never find such a shelf's rows again.
+        let may_stay = cx.metadata.format_level() >= FormatLevel::TWO;
+        let has_leases = may_stay && self.shelf(place).is_some_and(|shelf| shelf.lease_count() > 0);
         let Some(shelves) = self.topics.get_mut(&topic) else { return };
         if has_leases || !shelves.removed.remove(&range) {
             return;
