@@ -28,7 +28,7 @@ install -m 755 "$binary" "$root/bin/rangelog"
 "$binary" completions zsh >"$root/completions/_rangelog"
 "$binary" completions fish >"$root/completions/rangelog.fish"
 # Laid out as in the source, so that the manual's links and the examples' commands hold.
-cp -R "$source_dir"/{README.md,CHANGELOG.md,docs,examples} "$root"
+cp -R "$source_dir"/{README.md,CHANGELOG.md,CONTRIBUTING.md,LICENSE,docs,examples} "$root"
 cp "$source_dir"/deploy/*.{yaml,json,service,toml} "$root/deploy"
 cp -R "$source_dir/protocol/proto/rangelog" "$root/protocol/proto"
 
