@@ -1,13 +1,14 @@
 //! Who a client is, and what it may do. Every frontend asks here, and none decides for itself.
 //!
-//! The [`Gate`] turns credentials into a [`Principal`], which is asked before each operation. A principal remembers no
-//! answer: it looks at the newest metadata every time, so a revocation holds as soon as this node has applied it.
+//! The [`Authenticator`] turns credentials into a [`Principal`], which is asked before each operation. A principal
+//! remembers no answer: it looks at the newest metadata every time, so a revocation holds as soon as this node has
+//! applied it.
 
 mod acls;
 mod audit;
+mod authenticator;
 mod certificate;
 mod decoy;
-mod gate;
 mod login_delays;
 mod logins;
 mod need;
@@ -20,8 +21,8 @@ mod users;
 
 pub use acls::{ByUser, CredentialChange};
 pub use audit::AUDIT_TARGET;
+pub use authenticator::{Authenticator, Policy};
 pub use certificate::NameRules;
-pub use gate::{Gate, Policy};
 pub use logins::{LoginSettings, Logins};
 pub use need::Need;
 pub use principal::Principal;

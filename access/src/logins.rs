@@ -14,8 +14,9 @@ use rangelog_runtime::{Runtime, tls::Certificate};
 use tokio::time::Instant;
 
 use crate::{
-    Gate, NameRules, Principal, TokenSettings, certificate,
-    gate::FIRST_ADMINISTRATOR,
+    Authenticator, NameRules, Principal, TokenSettings,
+    authenticator::FIRST_ADMINISTRATOR,
+    certificate,
     principal::Proof,
     token::{Bearer, Tokens},
 };
@@ -55,7 +56,7 @@ impl Logins {
     }
 }
 
-impl Gate {
+impl Authenticator {
     /// Whether any token could be a login.
     pub fn takes_tokens(&self) -> bool {
         self.0.logins.tokens.is_some()

@@ -10,14 +10,14 @@ use rangelog_protocol::{
 };
 use tokio::time::Instant;
 
-use crate::{Gate, Logins, Need, audit::Entry};
+use crate::{Authenticator, Logins, Need, audit::Entry};
 
 /// A client that has been let in. Clones share it.
 #[derive(Clone)]
 pub struct Principal(Arc<Inner>);
 
 struct Inner {
-    gate: Gate,
+    authenticator: Authenticator,
     from: SocketAddr,
     /// `None` on an open node.
     login: Option<Login>,
@@ -48,16 +48,16 @@ impl Login {
 }
 
 impl Principal {
-    pub(crate) fn anonymous(gate: Gate, from: SocketAddr) -> Self {
-        Self(Arc::new(Inner { gate, from, login: None }))
+    pub(crate) fn anonymous(authenticator: Authenticator, from: SocketAddr) -> Self {
+        Self(Arc::new(Inner { authenticator, from, login: None }))
     }
 
-    pub(crate) fn user(gate: Gate, from: SocketAddr, name: &str, proof: Proof) -> Self {
-        Self(Arc::new(Inner { gate, from, login: Some(Login { name: name.to_owned(), proof }) }))
+    pub(crate) fn user(authenticator: Authenticator, from: SocketAddr, name: &str, proof: Proof) -> Self {
+        Self(Arc::new(Inner { authenticator, from, login: Some(Login { name: name.to_owned(), proof }) }))
     }
 
-    pub(crate) fn gate(&self) -> &Gate {
-        &self.0.gate
+    pub(crate) fn authenticator(&self) -> &Authenticator {
+        &self.0.authenticator
     }
 
     /// The user, unless the node has no logins.
@@ -87,8 +87,8 @@ impl Principal {
     /// For leaving things out of a list, so a no is not a refusal.
     pub fn may(&self, need: Need<'_>) -> bool {
         let Some(login) = &self.0.login else { return true };
-        let metadata = self.gate().0.cluster.metadata();
-        login.holds(&metadata, &self.gate().0.logins) && need.is_met(&metadata, &login.name, self.0.from.ip())
+        let metadata = self.authenticator().0.cluster.metadata();
+        login.holds(&metadata, &self.authenticator().0.logins) && need.is_met(&metadata, &login.name, self.0.from.ip())
     }
 
     /// Whether a list may show this topic.
@@ -110,12 +110,12 @@ impl Principal {
     pub fn check_now(&self, need: Need<'_>) -> Result<()> {
         let Some(name) = self.name().filter(|_| !self.may(need)) else { return Ok(()) };
         let refusal = if self.may(Need::Login) {
-            need.refusal(&self.gate().0.cluster.metadata(), name, self.0.from.ip())
+            need.refusal(&self.authenticator().0.cluster.metadata(), name, self.0.from.ip())
         } else {
             ErrorKind::Unauthenticated
                 .error(format!("user {name} has been deleted or has a new password; log in again"))
         };
-        self.gate().0.audit.refusal(Some(name), self.0.from, refusal.message());
+        self.authenticator().0.audit.refusal(Some(name), self.0.from, refusal.message());
         Err(refusal)
     }
 
@@ -125,7 +125,7 @@ impl Principal {
             return Ok(());
         }
         // Boxed, since every request would otherwise make room for it.
-        Box::pin(self.gate().catch_up()).await;
+        Box::pin(self.authenticator().catch_up()).await;
         self.check_now(need)
     }
 
@@ -149,7 +149,7 @@ impl Principal {
     }
 
     async fn revoked(&self, needs: &[Need<'_>]) -> Error {
-        let mut changes = self.gate().0.users_changed.subscribe();
+        let mut changes = self.authenticator().0.users_changed.subscribe();
         loop {
             if let Err(refusal) = needs.iter().try_for_each(|&need| self.check_now(need)) {
                 return refusal;

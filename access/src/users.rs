@@ -9,7 +9,7 @@ use rangelog_protocol::{
         EVERYONE, Grant, Password,
         Permission::{Alter, Describe},
     },
-    peer::control::{Credentials, Grants, Mark, user_command::Change},
+    peer::control::{Credentials, Flag, Grants, user_command::Change},
 };
 
 use crate::{Need, Principal};
@@ -20,7 +20,7 @@ const GRANTS_AT_ONCE: usize = 16;
 impl Principal {
     /// Every user, or for one who may not describe the cluster, those whose grants count for it.
     pub async fn users(&self) -> Result<Vec<Arc<User>>> {
-        let metadata = self.gate().0.cluster.refresh().await?;
+        let metadata = self.authenticator().0.cluster.refresh().await?;
         let sees_all = self.may(Need::Cluster(Describe));
         let is_own = |name: &str| self.name() == Some(name) || name == EVERYONE;
         Ok(metadata.users().filter(|user| sees_all || is_own(&user.name)).cloned().collect())
@@ -33,8 +33,10 @@ impl Principal {
         let what = format!("add {role} {name:?}{}", if password.is_none() { " with no password" } else { "" });
         let change = async {
             match password {
-                Some(password) if is_administrator => Change::AddAdministrator(self.gate().new_secret(password).await),
-                Some(password) => Change::Add(self.gate().new_secret(password).await),
+                Some(password) if is_administrator => {
+                    Change::AddAdministrator(self.authenticator().new_secret(password).await)
+                }
+                Some(password) => Change::Add(self.authenticator().new_secret(password).await),
                 None => Change::AddWithoutPassword(is_administrator),
             }
         };
@@ -43,7 +45,7 @@ impl Principal {
 
     /// Replaces a user's password, and the old one too if it has two.
     pub async fn change_password(&self, name: &str, password: Password) -> Result<()> {
-        let change = async { Change::SetSecret(self.gate().new_secret(password).await) };
+        let change = async { Change::SetSecret(self.authenticator().new_secret(password).await) };
         self.change_user(self.need_for_password(name).await, format!("change the password of {name:?}"), name, change)
             .await
     }
@@ -51,7 +53,7 @@ impl Principal {
     /// Gives a user a new password, beside the present one.
     pub async fn rotate_password(&self, name: &str, password: Password) -> Result<()> {
         let change = async {
-            let credentials = self.gate().second_credentials(name, password).await;
+            let credentials = self.authenticator().second_credentials(name, password).await;
             Change::Rotate(Credentials { credentials: credentials.into_iter().map(Into::into).collect() })
         };
         self.change_user(self.need_for_password(name).await, format!("rotate the password of {name:?}"), name, change)
@@ -60,7 +62,7 @@ impl Principal {
 
     /// Ends the password from before a rotation.
     pub async fn retire_password(&self, name: &str) -> Result<()> {
-        let change = async { Change::RetireSecret(Mark {}) };
+        let change = async { Change::RetireSecret(Flag {}) };
         self.change_user(
             self.need_for_password(name).await,
             format!("retire the old password of {name:?}"),
@@ -72,21 +74,22 @@ impl Principal {
 
     /// A user manages its own password only if it has shown one, or a short-lived token would buy a lasting login.
     async fn need_for_password(&self, name: &str) -> Need<'static> {
-        self.gate().catch_up().await;
+        self.authenticator().catch_up().await;
         if self.has_password_of(name) { Need::Login } else { self.need_to_manage(name) }
     }
 
     /// Whoever may alter the cluster manages users, but must not become an administrator by setting one's password.
     pub(crate) fn need_to_manage(&self, name: &str) -> Need<'static> {
-        let is_administrator = self.gate().0.cluster.metadata().user(name).is_some_and(|user| user.is_administrator);
+        let is_administrator =
+            self.authenticator().0.cluster.metadata().user(name).is_some_and(|user| user.is_administrator);
         // Anyone else gets the same refusal for every name, and so does not learn who the administrators are.
         if is_administrator && self.may(Need::Cluster(Alter)) { Need::Administrator } else { Need::Cluster(Alter) }
     }
 
     /// Deletes a user and its grants.
     pub async fn delete_user(&self, name: &str) -> Result<()> {
-        let change = async { Change::Delete(Mark {}) };
-        self.gate().catch_up().await;
+        let change = async { Change::Delete(Flag {}) };
+        self.authenticator().catch_up().await;
         self.change_user(self.need_to_manage(name), format!("delete user {name:?}"), name, change).await
     }
 
@@ -123,7 +126,7 @@ impl Principal {
         change: impl Future<Output = Change>,
     ) -> Result<()> {
         let spares_administrators = !matches!(need, Need::Login) && !self.may(Need::Administrator);
-        let change = async { self.gate().change_user(name, change.await, spares_administrators).await };
+        let change = async { self.authenticator().change_user(name, change.await, spares_administrators).await };
         self.change(need, what, change).await
     }
 }

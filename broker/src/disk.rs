@@ -7,7 +7,7 @@ use rangelog_replication::Store;
 use rangelog_runtime::Runtime;
 use tokio::time::sleep;
 
-use crate::CustodianConfig;
+use crate::ReplicaManagerConfig;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// The fewest steps of the scrubber from one pass over the control plane's files to the next.
@@ -15,7 +15,7 @@ const STEPS_PER_PASS: u64 = 5;
 /// Over time, those files add no more than this fraction to what the scrubber reads.
 const BUDGET_SHARE: u64 = 4;
 
-pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, store: &Store, config: &CustodianConfig) {
+pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, store: &Store, config: &ReplicaManagerConfig) {
     runtime.spawn("disk reserve", reserve_for_groups(cluster.clone(), store.clone()));
     runtime.spawn("disk watch", watch(cluster.clone(), store.clone()));
     let scrubbed = runtime.counter("rangelog_scrub_bytes_total");

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Cluster, Metadata, Range, Seal, SealedSegment};
-use rangelog_protocol::{Mark, NodeId, Offset, RangeId, Result, RunId, SegmentRef};
+use rangelog_protocol::{HighWatermark, NodeId, Offset, RangeId, Result, RunId, SegmentRef};
 use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Predecessor, Primary};
 use rangelog_runtime::{Runtime, Sabotage};
 
@@ -25,8 +25,8 @@ impl Control for ControlPlane {
         self.cluster.metadata().is_closed(segment)
     }
 
-    fn committed(&self, range: RangeId, mark: Mark) {
-        self.horizons.advance(Source::Local, range, mark);
+    fn committed(&self, range: RangeId, watermark: HighWatermark) {
+        self.horizons.advance(Source::Local, range, watermark);
     }
 
     fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>> {

@@ -17,7 +17,7 @@ use std::{
 use dashmap::{DashMap, Entry, mapref::one::RefMut};
 use parking_lot::Mutex;
 use rangelog_cluster::{Metadata, Range};
-use rangelog_protocol::{Mark, RangeId, SegmentId, elastic::PartitionOffsets};
+use rangelog_protocol::{HighWatermark, RangeId, SegmentId, elastic::PartitionOffsets};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::Instant};
 
@@ -68,9 +68,10 @@ pub struct Horizons {
 
 #[derive(Default)]
 struct Horizon {
-    mark: Mark,
-    /// Where the partitions of a labelled segment ended at this mark or an earlier one. It follows as readers need it.
-    tally: Option<Box<(Mark, PartitionOffsets)>>,
+    watermark: HighWatermark,
+    /// Where the partitions of a labelled segment ended at this high watermark or an earlier one. It follows as readers
+    /// need it.
+    tally: Option<Box<(HighWatermark, PartitionOffsets)>>,
     /// When a source other than the reconcile cycle last brought the primary's word.
     refreshed: Option<Instant>,
     watches: FxHashMap<u64, Arc<Signal>>,
@@ -86,7 +87,7 @@ impl Horizons {
     pub(crate) fn new(metadata: &Metadata, sources: Sources) -> Self {
         let ranges = metadata.ranges_from(RangeId::default());
         Self {
-            ranges: ranges.map(|range| (range.id, Horizon { mark: floor(range), ..Horizon::default() })).collect(),
+            ranges: ranges.map(|range| (range.id, Horizon { watermark: floor(range), ..Horizon::default() })).collect(),
             seen_below: metadata.next_range_id().0.into(),
             next_watch: AtomicU64::default(),
             sources,
@@ -94,15 +95,15 @@ impl Horizons {
     }
 
     /// The horizon of `range`, unless nothing is known of it.
-    pub fn get(&self, range: RangeId) -> Option<Mark> {
-        self.ranges.get(&range).map(|horizon| horizon.mark)
+    pub fn get(&self, range: RangeId) -> Option<HighWatermark> {
+        self.ranges.get(&range).map(|horizon| horizon.watermark)
     }
 
     /// Merges news of a commit point, and wakes the range's readers if it is an advance.
-    pub fn advance(&self, source: Source, range: RangeId, mark: Mark) {
+    pub fn advance(&self, source: Source, range: RangeId, watermark: HighWatermark) {
         let Some(mut horizon) = self.heeds(source).then(|| self.entry(range)).flatten() else { return };
-        if mark > horizon.mark {
-            horizon.mark = mark;
+        if watermark > horizon.watermark {
+            horizon.watermark = watermark;
             horizon.wake(range);
         }
         if matches!(source, Source::Acknowledgement | Source::Notification | Source::Probe) {
@@ -110,17 +111,17 @@ impl Horizons {
         }
     }
 
-    /// The latest mark at which the ends of a range's partitions are known, and the ends of those that have records in
-    /// its segment.
-    pub(crate) fn tally(&self, range: RangeId) -> Option<(Mark, PartitionOffsets)> {
+    /// The latest high watermark at which the ends of a range's partitions are known, and the ends of those that have
+    /// records in its segment.
+    pub(crate) fn tally(&self, range: RangeId) -> Option<(HighWatermark, PartitionOffsets)> {
         self.ranges.get(&range)?.tally.as_deref().cloned()
     }
 
-    pub(crate) fn advance_tally(&self, range: RangeId, mark: Mark, ends: PartitionOffsets) {
+    pub(crate) fn advance_tally(&self, range: RangeId, watermark: HighWatermark, ends: PartitionOffsets) {
         if let Some(mut horizon) = self.entry(range)
-            && horizon.tally.as_ref().is_none_or(|known| known.0 < mark)
+            && horizon.tally.as_ref().is_none_or(|known| known.0 < watermark)
         {
-            horizon.tally = Some(Box::new((mark, ends)));
+            horizon.tally = Some(Box::new((watermark, ends)));
         }
     }
 
@@ -200,10 +201,11 @@ impl Horizons {
 }
 
 /// What the metadata alone proves to be committed.
-pub(crate) fn floor(range: &Range) -> Mark {
-    let opened = range.active.as_ref().map(|active| Mark { segment: active.segment.id, commit: active.segment.base });
+pub(crate) fn floor(range: &Range) -> HighWatermark {
+    let opened =
+        range.active.as_ref().map(|active| HighWatermark { segment: active.segment.id, commit: active.segment.base });
     // No segment will follow, so no news is later than this.
-    opened.unwrap_or_else(|| Mark { segment: SegmentId(u64::MAX), commit: range.sealed_end() })
+    opened.unwrap_or_else(|| HighWatermark { segment: SegmentId(u64::MAX), commit: range.sealed_end() })
 }
 
 /// Wakes one reader.

@@ -3,7 +3,6 @@
 //! At the centre are the [`Horizons`], which say how far each range is known to be committed. Produces and reads
 //! consult and advance them; the `BrokerServer` actor (in `server`) keeps them in step when nothing else does.
 
-mod custodian;
 mod disk;
 mod duties;
 mod horizon;
@@ -12,6 +11,7 @@ mod log;
 mod probe;
 mod produce;
 mod read;
+mod replica_manager;
 mod retry;
 mod server;
 mod topics;
@@ -19,7 +19,6 @@ mod vacate;
 
 use std::{sync::Arc, time::Duration};
 
-pub use custodian::CustodianConfig;
 use futures::{FutureExt, future::ready};
 pub use horizon::{Horizons, Source, Sources};
 pub use log::Log;
@@ -33,8 +32,9 @@ pub use rangelog_replication::{AccumulateConfig, Numbering, Part};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Peers, Runtime};
 pub use read::{
-    Follower, Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, Run, SinceTime, Wanted,
+    Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, Run, SinceTime, TailReader, Wanted,
 };
+pub use replica_manager::ReplicaManagerConfig;
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
 use tokio::sync::Semaphore;
 pub use topics::range_id;
@@ -55,7 +55,7 @@ pub struct BrokerConfig {
     /// When the primary flushes a round.
     pub accumulate: AccumulateConfig,
     /// The pace of scrubbing and repair.
-    pub custodian: CustodianConfig,
+    pub replica_manager: ReplicaManagerConfig,
     /// Whether a produce creates its topic.
     pub auto_create_topics: bool,
     /// How many ranges a new topic has, unless its creator says.
@@ -73,7 +73,7 @@ impl Default for BrokerConfig {
         Self {
             reconcile: ReconcileConfig::default(),
             accumulate: AccumulateConfig::default(),
-            custodian: CustodianConfig::default(),
+            replica_manager: ReplicaManagerConfig::default(),
             auto_create_topics: true,
             default_ranges: 1,
             min_replicas: 3,
@@ -127,8 +127,8 @@ impl Broker {
         let horizons = Arc::new(Horizons::new(&metadata, config.sources));
 
         let replica = Replica::start(runtime, peers, store);
-        disk::start(runtime, cluster, store, &config.custodian);
-        custodian::start(runtime, cluster, store, &replica, config.custodian);
+        disk::start(runtime, cluster, store, &config.replica_manager);
+        replica_manager::start(runtime, cluster, store, &replica, config.replica_manager);
         let control =
             Arc::new(ControlPlane { runtime: runtime.clone(), cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);
@@ -242,7 +242,7 @@ fn accept_notifications(peers: &Peers, cluster: &Cluster, horizons: &Arc<Horizon
     let (cluster, horizons) = (cluster.clone(), horizons.clone());
     peers.handle(move |_, request: NotifyRequest| {
         let (metadata, mut reply) = (cluster.metadata(), NotifyReply::default());
-        for (range, mark) in request.points.unwrap_or_default().marks() {
+        for (range, watermark) in request.points.unwrap_or_default().watermarks() {
             if metadata.range(range).is_none() {
                 reply.rejected.push(range.0);
                 continue;
@@ -250,7 +250,7 @@ fn accept_notifications(peers: &Peers, cluster: &Cluster, horizons: &Arc<Horizon
             if !horizons.is_watched(range) {
                 reply.unwatched.push(range.0);
             }
-            horizons.advance(Source::Notification, range, mark);
+            horizons.advance(Source::Notification, range, watermark);
         }
         ready(Ok(reply))
     });

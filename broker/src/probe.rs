@@ -12,7 +12,7 @@ use futures::{
 };
 use parking_lot::Mutex;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, Mark, NodeId, RangeId, Result, peer::ProbeRequest};
+use rangelog_protocol::{ErrorKind, HighWatermark, NodeId, RangeId, Result, peer::ProbeRequest};
 use rangelog_runtime::{Coalescer, Peers, Runtime};
 use rustc_hash::FxHashMap;
 
@@ -23,8 +23,8 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Each range, and whether a reader wants to be notified of its later commits.
 type Question = FxHashMap<RangeId, bool>;
-type Answer = Result<Arc<FxHashMap<RangeId, Mark>>>;
-type Ends = Vec<(RangeId, Result<Mark>)>;
+type Answer = Result<Arc<FxHashMap<RangeId, HighWatermark>>>;
+type Ends = Vec<(RangeId, Result<HighWatermark>)>;
 
 pub(crate) struct Prober {
     runtime: Runtime,
@@ -80,15 +80,15 @@ impl Prober {
             let (reply, horizons) = (peers.call(primary, &request, TIMEOUT), horizons.clone());
             async move {
                 let points = reply.await?;
-                points.marks().for_each(|(range, mark)| horizons.advance(Source::Probe, range, mark));
-                Ok(Arc::new(points.marks().collect()))
+                points.watermarks().for_each(|(range, watermark)| horizons.advance(Source::Probe, range, watermark));
+                Ok(Arc::new(points.watermarks().collect()))
             }
         })
     }
 }
 
-fn end_of(range: RangeId, answer: &Answer) -> Result<Mark> {
+fn end_of(range: RangeId, answer: &Answer) -> Result<HighWatermark> {
     let unknown = |why: &str| ErrorKind::Unavailable.error(format!("cannot tell where the range ends: {why}"));
-    let marks = answer.as_ref().map_err(|error| unknown(error.message()))?;
-    marks.get(&range).copied().ok_or_else(|| unknown("its primary is being replaced, or cannot reach a majority"))
+    let watermarks = answer.as_ref().map_err(|error| unknown(error.message()))?;
+    watermarks.get(&range).copied().ok_or_else(|| unknown("its primary is being replaced, or cannot reach a majority"))
 }

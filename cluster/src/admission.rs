@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::{
     Identity,
     context::Context,
-    coordinator,
+    controller,
     lookout::{self, Answers},
     metadata::command,
     raft::Consensus,
@@ -94,7 +94,7 @@ async fn enter(context: &Arc<Context>, charter: &Charter) -> Result<()> {
     let consensus = Consensus::start(runtime, peers, config, charter, published.clone()).await?;
     let consensus = context.consensus.get_or_init(|| consensus);
     watchers::start(context, consensus);
-    coordinator::start(context, consensus);
+    controller::start(context, consensus);
     Ok(())
 }
 

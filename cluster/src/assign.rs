@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use rangelog_protocol::{
     ErrorKind, FormatLevel, NodeLabel, RangeId, Result, TopicId,
-    peer::control::{self as wire, Mark, Throttle, command::Kind, reassignment::Change},
+    peer::control::{self as wire, Flag, Throttle, command::Kind, reassignment::Change},
 };
 use tokio::time::timeout;
 
-use crate::{Cluster, Metadata, Range, coordinator::MAX_RETIRING, metadata::to_labels, placement::is_fit};
+use crate::{Cluster, Metadata, Range, controller::MAX_RETIRING, metadata::to_labels, placement::is_fit};
 
 /// Outlasts a failover of the range.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(10);
@@ -56,8 +56,8 @@ impl Cluster {
         let stored = |(range, reassignment)| {
             let change = match reassignment {
                 Reassignment::To(nodes) => Change::Assign(to_labels(&nodes)),
-                Reassignment::Cancel => Change::Cancel(Mark {}),
-                Reassignment::Remove => Change::Remove(Mark {}),
+                Reassignment::Cancel => Change::Cancel(Flag {}),
+                Reassignment::Remove => Change::Remove(Flag {}),
             };
             wire::Reassignment { range, change: Some(change) }
         };

@@ -21,7 +21,7 @@ use tokio::{
 use crate::{
     ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, admission,
     context::Context,
-    coordinator, hung_disk, leader,
+    controller, hung_disk, leader,
     metadata::{command, from_ids},
     placement::is_fit,
     quorum,
@@ -163,7 +163,8 @@ impl Cluster {
         self.change_range(range, Change::AdvanceStart(start.0)).await
     }
 
-    /// Has retention ask the owner of the internal topic's range `home` before it deletes records of `topic` by age.
+    /// Has retention ask the coordinator of the internal topic's range `home` before it deletes records of `topic` by
+    /// age.
     pub async fn add_queue_home(&self, topic: TopicId, home: u32) -> Result<()> {
         self.context.propose(vec![command(Kind::AddQueueHome(wire::QueueHome { topic: topic.0, home }))]).await
     }
@@ -198,7 +199,7 @@ impl Cluster {
         self.change_segments(seals.into_iter().map(seal)).await
     }
 
-    /// Asks the coordinator to fence, copy and seal these segments. It may be lost, so repeat it while it is needed.
+    /// Asks the controller to fence, copy and seal these segments. It may be lost, so repeat it while it is needed.
     pub fn request_seal(&self, segments: Vec<SegmentRef>) {
         if !segments.is_empty() {
             drop(self.seal_requests.ask(|wanted| wanted.extend(segments.iter().map(|at| (at.range, at.id)))));
@@ -260,7 +261,7 @@ impl Cluster {
         };
         _ = timeout(RETIRE_TIMEOUT, retire).await;
 
-        let heir = coordinator::heir(&self.metadata(), &consensus.group(), me);
+        let heir = controller::heir(&self.metadata(), &consensus.group(), me);
         if let (Some(heir), Some(_)) = (heir, context.leading_term()) {
             _ = consensus.regroup(Regroup::PassLead(heir)).await;
             _ = timeout(PASS_LEAD_TIMEOUT, until(|| context.route().is_some_and(|leader| leader != me))).await;
@@ -274,7 +275,7 @@ impl Cluster {
 
     /// Asks the primaries of these active segments to seal them.
     pub(crate) async fn retire(&self, segments: Vec<SegmentRef>) -> Result<()> {
-        self.change_segments(segments.into_iter().map(|segment| (segment, Change::Retire(wire::Mark {})))).await
+        self.change_segments(segments.into_iter().map(|segment| (segment, Change::Retire(wire::Flag {})))).await
     }
 
     pub(crate) async fn change_range(&self, range: RangeId, change: Change) -> Result<()> {

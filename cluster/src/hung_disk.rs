@@ -7,7 +7,7 @@ use std::{sync::atomic::Ordering, time::Duration};
 
 use rangelog_protocol::{ErrorKind, Result};
 
-use crate::{context::Context, coordinator::heir, raft::Regroup};
+use crate::{context::Context, controller::heir, raft::Regroup};
 
 /// A disk that takes this long over one sync is hung, and no longer just slow.
 const HUNG_AFTER: Duration = Duration::from_secs(5);

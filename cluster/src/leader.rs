@@ -17,7 +17,7 @@ use tokio::{
 use crate::{
     Metadata,
     context::{Context, MAX_PROPOSAL_LEN},
-    coordinator::heir,
+    controller::heir,
     metadata::command,
     placement,
     raft::{Regroup, not_leading},

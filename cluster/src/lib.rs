@@ -1,14 +1,14 @@
 //! Rangelog's control plane: metadata on Raft, liveness, placement and sealing.
 //!
 //! Every node runs a [`Cluster`], which applies the Raft log and publishes it as immutable [`Metadata`]. The Raft
-//! leader also places segments and runs the coordinator. Records never pass through here.
+//! leader also places segments and runs the controller. Records never pass through here.
 
 mod admission;
 mod assign;
 mod cluster;
 mod config;
 mod context;
-mod coordinator;
+mod controller;
 mod envelope;
 mod hung_disk;
 mod identity;

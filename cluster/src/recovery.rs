@@ -13,7 +13,7 @@ use futures::future::join_all;
 use rangelog_protocol::{
     ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, majority,
     peer::control::{
-        Abandon, Command, Done, Mark, SurveyReply, SurveyRequest, TakeOverRequest, command::Kind, range_command::Change,
+        Abandon, Command, Done, Flag, SurveyReply, SurveyRequest, TakeOverRequest, command::Kind, range_command::Change,
     },
 };
 
@@ -230,7 +230,7 @@ impl Scope {
 
         let sealed = range.sealed.iter().filter(|sealed| metadata.is_lost(sealed));
         let sealed = sealed.filter(|sealed| touched(&sealed.holders) || touched(&sealed.replicas)).map(|sealed| {
-            (loss(sealed.segment.base, Some(sealed.end)), range.command(sealed.segment.id, Change::WriteOff(Mark {})))
+            (loss(sealed.segment.base, Some(sealed.end)), range.command(sealed.segment.id, Change::WriteOff(Flag {})))
         });
         let active = range.active.iter().filter(|active| {
             let left = active.replicas.iter().filter(|&&node| metadata.member(node).is_some()).count();
@@ -238,7 +238,7 @@ impl Scope {
             too_few || active.forfeited || named && active.stuck.is_some()
         });
         let active = active.map(|active| {
-            (loss(active.segment.base, None), range.command(active.segment.id, Change::Forfeit(Mark {})))
+            (loss(active.segment.base, None), range.command(active.segment.id, Change::Forfeit(Flag {})))
         });
         sealed.chain(active).collect()
     }

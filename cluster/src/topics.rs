@@ -68,7 +68,7 @@ impl Cluster {
 
     /// The internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
     pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
-        // What its owners trim is freed a segment at a time, so segments are small.
+        // What its coordinators trim is freed a segment at a time, so segments are small.
         let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
         let (name, settings) = (INTERNAL_TOPIC.to_owned(), settings.into());
         let create = wire::CreateTopic { name, ranges, settings: to_settings(&settings), ..Default::default() };

@@ -1,4 +1,4 @@
-//! Takes a request from any node to the owner of its group, and sees it through a failover.
+//! Takes a request from any node to the coordinator of its group, and sees it through a failover.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,11 +13,11 @@ use crate::Delivery;
 pub(crate) const HOMES: u32 = 16;
 
 const MAX_NAME_BYTES: usize = 255;
-/// How long a request waits for its group to have an owner. It outlasts a failover.
+/// How long a request waits for its group to have a coordinator. It outlasts a failover.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Covers the owner's rebuild, and its round trip to its followers.
+/// Covers the coordinator's rebuild, and its round trip to its followers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a replaced owner may still answer. One that is alive does so at once, and so leaves no doubt.
+/// How long a replaced coordinator may still answer. One that is alive does so at once, and so leaves no doubt.
 const LAST_WORD: Duration = Duration::from_millis(100);
 
 /// How a request may be forwarded.
@@ -27,7 +27,7 @@ pub(crate) struct Route {
     pub create: bool,
     /// It does no harm to make it twice.
     pub repeatable: bool,
-    /// How long the owner may keep it waiting on purpose.
+    /// How long the coordinator may keep it waiting on purpose.
     pub wait: Duration,
 }
 
@@ -55,15 +55,15 @@ pub(crate) fn unknown_group(name: &str) -> Error {
 }
 
 /// The run that owns the groups of `home`.
-pub(crate) fn owner_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
+pub(crate) fn coordinator_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
     let range = metadata.range_of(metadata.internal_topic()?, home)?;
     range.active.as_ref().map(|active| (active.primary, active.run))
 }
 
 impl Delivery {
     /// The node that owns `group` or would, as far as this one knows. There is none until some group has been used.
-    pub fn owner_of(&self, group: &str) -> Option<NodeId> {
-        owner_at(&self.broker().cluster().metadata(), home_of(group)).map(|(node, _)| node)
+    pub fn coordinator_of(&self, group: &str) -> Option<NodeId> {
+        coordinator_at(&self.broker().cluster().metadata(), home_of(group)).map(|(node, _)| node)
     }
 
     /// Answers calls of type `C`, from whichever node forwards them.
@@ -75,7 +75,7 @@ impl Delivery {
         self.broker().peers().handle(move |caller, request| handler(delivery.clone(), caller, request));
     }
 
-    /// Calls the owner of `group`, which may be this node.
+    /// Calls the coordinator of `group`, which may be this node.
     pub(crate) async fn forward<C: Call>(&self, group: &str, request: &C, route: Route) -> Result<C::Reply> {
         check_group_name(group)?;
         self.internal_topic(route.create).await?.ok_or_else(|| unknown_group(group))?;
@@ -102,8 +102,8 @@ impl Delivery {
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let mut is_in_doubt = false;
         loop {
-            let owner = owner_at(&changes.borrow_and_update(), home);
-            let error = match self.call_owner(home, owner, request, route.wait).await {
+            let coordinator = coordinator_at(&changes.borrow_and_update(), home);
+            let error = match self.call_coordinator(home, coordinator, request, route.wait).await {
                 Err(error) if error.kind() == ErrorKind::Unavailable => error,
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown && route.repeatable => {
                     is_in_doubt = true;
@@ -113,30 +113,31 @@ impl Delivery {
             };
             if Instant::now() >= deadline {
                 let kind = if is_in_doubt { ErrorKind::OutcomeUnknown } else { ErrorKind::Unavailable };
-                return Err(kind.error(format!("cannot reach the group's owner: {error}")));
+                return Err(kind.error(format!("cannot reach the group's coordinator: {error}")));
             }
             _ = timeout(backoff.fail(), changes.changed()).await;
         }
     }
 
-    /// A frozen owner never answers, so the wait also ends when the metadata names another.
-    async fn call_owner<C: Call>(
+    /// A frozen coordinator never answers, so the wait also ends when the metadata names another.
+    async fn call_coordinator<C: Call>(
         &self,
         home: u32,
-        owner: Option<(NodeId, RunId)>,
+        coordinator: Option<(NodeId, RunId)>,
         request: &C,
         wait: Duration,
     ) -> Result<C::Reply> {
-        let (node, _) = owner.ok_or_else(|| ErrorKind::Unavailable.error("the group has no owner just now"))?;
+        let (node, _) =
+            coordinator.ok_or_else(|| ErrorKind::Unavailable.error("the group has no coordinator just now"))?;
         let mut changes = self.broker().cluster().subscribe();
         let replaced = async {
-            _ = changes.wait_for(|metadata| owner_at(metadata, home) != owner).await;
+            _ = changes.wait_for(|metadata| coordinator_at(metadata, home) != coordinator).await;
             sleep(LAST_WORD).await;
         };
         tokio::select! {
             biased;
             answer = self.broker().peers().call(node, request, wait + ANSWER_TIMEOUT) => answer,
-            () = replaced => Err(ErrorKind::OutcomeUnknown.error("the owner was replaced before it answered")),
+            () = replaced => Err(ErrorKind::OutcomeUnknown.error("the coordinator was replaced before it answered")),
         }
     }
 }

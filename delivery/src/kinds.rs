@@ -1,4 +1,4 @@
-//! The kinds of group, and what the owner needs of each.
+//! The kinds of group, and what the coordinator needs of each.
 
 use std::{any::Any, fmt};
 
@@ -7,8 +7,8 @@ use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 
 use crate::{
     classic::Classic,
+    coordinator::Context,
     native::{self, Native},
-    owner::Context,
     queue,
     table::Table,
 };
@@ -16,7 +16,7 @@ use crate::{
 /// How a group shares out records. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GroupKind {
-    /// The owner assigns whole ranges to subscriptions.
+    /// The coordinator assigns whole ranges to subscriptions.
     Native = 1,
     /// Kafka clients assign ranges among themselves. It has the same positions as a native group.
     Classic = 2,
@@ -51,7 +51,8 @@ pub struct MemberInfo {
     pub ranges: Vec<(TopicId, u32)>,
 }
 
-/// What an owner keeps in memory for one group. It is dropped with the tenure, so all that must last is in the table.
+/// What a coordinator keeps in memory for one group. It is dropped with the epoch, so all that must last is in the
+/// table.
 ///
 /// Every method, and `Drop`, runs under a lock that the group shares with others: none may block, or use a `Group`.
 pub(crate) trait Kind: Any + Send {

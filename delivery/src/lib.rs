@@ -1,15 +1,16 @@
 //! Delivery: following a topic, sharing its records among consumers, and resuming where they stopped.
 //!
-//! A group lives in one range of an internal topic, and that range's primary is its owner. So a group's state is
-//! batched, replicated, fenced and failed over like any record. `owner` keeps that state, as one `table` per group;
-//! `forward` takes a request to the owner from any node; and each of the `kinds` of group builds on the two.
+//! A group lives in one range of an internal topic, and that range's primary is its coordinator. So a group's state is
+//! batched, replicated, fenced and failed over like any record. `coordinator` keeps that state, as one `table` per
+//! group; `forward` takes a request to the coordinator from any node; and each of the `kinds` of group builds on the
+//! two.
 
 mod admin;
 mod classic;
+mod coordinator;
 mod forward;
 mod kinds;
 mod native;
-mod owner;
 mod partitions;
 mod queue;
 mod removals;
@@ -31,15 +32,15 @@ pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Shar
 pub use table::Position;
 use tokio::sync::watch;
 
-use crate::owner::Owners;
+use crate::coordinator::Coordinators;
 
-/// One node's part in delivery: a frontend for every group, and the owner of some. Clones are the same one.
+/// One node's part in delivery: a frontend for every group, and the coordinator of some. Clones are the same one.
 #[derive(Clone)]
 pub struct Delivery(Arc<Inner>);
 
 struct Inner {
     broker: Broker,
-    owners: Owners,
+    coordinators: Coordinators,
     prefetched: queue::Prefetched,
     /// Changes when a topic is created, altered or deleted, which is far rarer than a change of metadata.
     topic_changes: watch::Sender<()>,
@@ -50,8 +51,9 @@ struct Inner {
 impl Delivery {
     /// Starts to answer other nodes' calls, and to own the groups of the ranges that `broker` leads.
     pub fn start(broker: &Broker) -> Self {
-        let (owners, prefetched, topic_changes, cut_off) = Default::default();
-        let delivery = Self(Arc::new(Inner { broker: broker.clone(), owners, prefetched, topic_changes, cut_off }));
+        let (coordinators, prefetched, topic_changes, cut_off) = Default::default();
+        let delivery =
+            Self(Arc::new(Inner { broker: broker.clone(), coordinators, prefetched, topic_changes, cut_off }));
         admin::serve(&delivery);
         classic::serve(&delivery);
         native::serve(&delivery);

@@ -10,7 +10,7 @@ use rangelog_broker::Broker;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
 
-use crate::{owner::Context, table::Table};
+use crate::{coordinator::Context, table::Table};
 
 const PARTITION: u32 = 1 << 31;
 

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{FormatLevel, Offset, TopicId, elastic::Removals};
 
-use crate::{Position, owner::Context, table::Table};
+use crate::{Position, coordinator::Context, table::Table};
 
 const RECKONED: u8 = 3;
 
@@ -31,7 +31,7 @@ pub(crate) struct Losses {
 pub(crate) fn reckon(cx: &mut Context, topic: &Topic) -> Losses {
     let earlier = reckoned(cx, topic.id);
     let total = total(topic);
-    // A new owner's metadata may be older than its predecessor's.
+    // A new coordinator's metadata may be older than its predecessor's.
     if cx.metadata.format_level() < FormatLevel::TWO || !cx.has_topic(topic.id) || earlier >= Some(total) {
         return Losses::default();
     }

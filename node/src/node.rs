@@ -5,14 +5,14 @@
 use std::time::Duration;
 
 use futures::future::join;
-use rangelog_access::{Gate, Logins};
+use rangelog_access::{Authenticator, Logins};
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
 use rangelog_delivery::Delivery;
 use rangelog_frontends::{grpc, http, kafka};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
-use rangelog_runtime::{Door, Peers, Runtime};
+use rangelog_runtime::{Acceptor, Peers, Runtime};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -36,14 +36,14 @@ pub struct Node {
     broker: Broker,
     delivery: Delivery,
     addresses: Addresses,
-    gate: Gate,
-    doors: [Door; 2],
+    authenticator: Authenticator,
+    acceptors: [Acceptor; 2],
     phase: watch::Sender<Phase>,
 }
 
 enum Phase {
     Recovering,
-    Serving(Delivery, Gate),
+    Serving(Delivery, Authenticator),
     Stopping,
 }
 
@@ -56,7 +56,7 @@ impl http::Observed for Observer {
     fn readiness(&self) -> Result<()> {
         match &*self.phase.borrow() {
             Phase::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
-            Phase::Serving(delivery, gate) => delivery.broker().readiness().and(gate.readiness()),
+            Phase::Serving(delivery, authenticator) => delivery.broker().readiness().and(authenticator.readiness()),
             Phase::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
         }
     }
@@ -65,8 +65,8 @@ impl http::Observed for Observer {
         if let Phase::Serving(delivery, _) = &*self.phase.borrow() { Some(delivery.clone()) } else { None }
     }
 
-    fn gate(&self) -> Option<Gate> {
-        if let Phase::Serving(_, gate) = &*self.phase.borrow() { Some(gate.clone()) } else { None }
+    fn authenticator(&self) -> Option<Authenticator> {
+        if let Phase::Serving(_, authenticator) = &*self.phase.borrow() { Some(authenticator.clone()) } else { None }
     }
 
     fn audience(&self) -> http::Audience {
@@ -124,12 +124,12 @@ impl Node {
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
         let delivery = Delivery::start(&broker);
-        let gate = Gate::start(runtime, &cluster, policy, logins);
-        let doors = ["gRPC", "Kafka"].map(|protocol| Door::new(runtime, protocol, settings.max_connections));
-        grpc::serve(delivery.clone(), gate.clone(), &doors[0], grpc);
-        kafka::serve(delivery.clone(), gate.clone(), settings.kafka_groups, &doors[1], kafka);
-        phase.send_replace(Phase::Serving(delivery.clone(), gate.clone()));
-        Ok(Self { broker, delivery, addresses, gate, doors, phase })
+        let authenticator = Authenticator::start(runtime, &cluster, policy, logins);
+        let acceptors = ["gRPC", "Kafka"].map(|protocol| Acceptor::new(runtime, protocol, settings.max_connections));
+        grpc::serve(delivery.clone(), authenticator.clone(), &acceptors[0], grpc);
+        kafka::serve(delivery.clone(), authenticator.clone(), settings.kafka_groups, &acceptors[1], kafka);
+        phase.send_replace(Phase::Serving(delivery.clone(), authenticator.clone()));
+        Ok(Self { broker, delivery, addresses, authenticator, acceptors, phase })
     }
 
     /// The node's operations, without a network in between.
@@ -149,7 +149,7 @@ impl Node {
 
     /// Waits until the node can serve: it is a member, in touch with a leader, and has someone to let in.
     pub async fn ready(&self) {
-        while self.broker.readiness().and(self.gate.readiness()).is_err() {
+        while self.broker.readiness().and(self.authenticator.readiness()).is_err() {
             sleep(READINESS_POLL).await;
         }
     }
@@ -160,7 +160,7 @@ impl Node {
     pub async fn shutdown(self) {
         self.phase.send_replace(Phase::Stopping);
         self.broker.cluster().hand_over().await;
-        let [grpc, kafka] = self.doors.map(Door::drain);
+        let [grpc, kafka] = self.acceptors.map(Acceptor::drain);
         _ = join(timeout(DRAIN_TIMEOUT, grpc), timeout(KAFKA_DRAIN_TIMEOUT, kafka)).await;
         self.broker.runtime().stop().await;
     }

@@ -72,10 +72,10 @@ pub struct SegmentRef {
 
 /// A commit point, with the segment that it was reached in.
 ///
-/// Marks of one range are ordered by segment and then by offset, so the greater of two is the later news.
+/// High watermarks of one range are ordered by segment and then by offset, so the greater of two is the later news.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
-    /// The only segment whose reads this mark may bound (R8).
+pub struct HighWatermark {
+    /// The only segment whose reads this high watermark may bound (R8).
     pub segment: SegmentId,
     /// Every offset below this one is synced on a majority.
     pub commit: Offset,

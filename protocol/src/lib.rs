@@ -20,7 +20,9 @@ pub mod units;
 
 pub use error::{Error, ErrorKind, Result};
 pub use format::{FormatLevel, Undecodable, VERSION, decode_whole};
-pub use ids::{ClusterId, Mark, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, majority};
+pub use ids::{
+    ClusterId, HighWatermark, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, majority,
+};
 
 /// The CRC-32C of `bytes`: the one checksum of every Rangelog format.
 pub fn checksum(bytes: &[u8]) -> u32 {

@@ -4,21 +4,21 @@
 //! a seed. Monotonic time is `tokio::time`, which a simulation pauses. For the same reason, no code may depend on the
 //! iteration order of a randomly seeded hash map.
 
+mod acceptor;
 mod backoff;
 mod coalesce;
 pub mod disk;
-mod door;
 mod flights;
 mod lobby;
 mod memory;
 pub mod network;
 mod peers;
 mod sabotage;
-mod seldom;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 mod tasks;
 pub mod tls;
+mod warning_limiter;
 mod watchdog;
 
 use std::{
@@ -29,9 +29,9 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+pub use acceptor::{Acceptor, Visitor};
 pub use backoff::Backoff;
 pub use coalesce::Coalescer;
-pub use door::{Door, Visitor};
 pub use flights::Flights;
 pub use lobby::Pass;
 pub use memory::keep_freed_memory;
@@ -40,7 +40,7 @@ pub use peers::{Peers, Seeker, Witness};
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;
-pub use seldom::Seldom;
+pub use warning_limiter::WarningLimiter;
 pub use watchdog::Watchdog;
 
 use crate::{disk::Disk, network::Network, tasks::Tasks};

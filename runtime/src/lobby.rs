@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
-/// Connections of one door that may be waiting to log in.
+/// Connections of one acceptor that may be waiting to log in.
 const MAX_STRANGERS: usize = 1024;
 
 #[derive(Clone, Default)]
 pub(crate) struct Lobby(Arc<Mutex<Vec<Arc<Seat>>>>);
 
 struct Seat {
-    /// Its place among the door's connections, until a newcomer takes that.
+    /// Its place among the acceptor's connections, until a newcomer takes that.
     place: Mutex<Option<OwnedSemaphorePermit>>,
     displaced: CancellationToken,
 }

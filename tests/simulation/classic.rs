@@ -1,4 +1,4 @@
-//! Groups of Kafka clients, through failures of their owner. The protocol itself is tested with its coordinator.
+//! Groups of Kafka clients, through failures of their coordinator. The protocol itself is tested with its rebalancer.
 
 use rangelog_client::TopicOptions;
 use rangelog_delivery::Delivery;
@@ -71,19 +71,19 @@ fn committed(sim: &mut Simulation, node: Host) -> Option<i64> {
     ask(sim, node, async move |it| it.classic_positions(request).await).unwrap().first()?.offset
 }
 
-/// Makes a the only member of a stable generation 1. Returns the group's owner.
+/// Makes a the only member of a stable generation 1. Returns the group's coordinator.
 fn form_group(sim: &mut Simulation) -> Host {
     sim.create_topic("orders", TopicOptions::new());
     assert_eq!(sim.wait(join(sim, 1, "", "a")).unwrap().generation, 1);
     assert_eq!(sync(sim, 1, "all"), "all");
-    sim.label(sim.delivery(1).owner_of(GROUP).unwrap())
+    sim.label(sim.delivery(1).coordinator_of(GROUP).unwrap())
 }
 
 #[test]
 fn a_commit_and_its_generation_outlast_a_power_cut_of_every_node_right_after_the_answer() {
     let mut sim = Simulation::with_nodes(3);
-    let owner = form_group(&mut sim);
-    assert_eq!(commit(&mut sim, owner, 7), Ok(Verdict::Accepted));
+    let coordinator = form_group(&mut sim);
+    assert_eq!(commit(&mut sim, coordinator, 7), Ok(Verdict::Accepted));
     sim.nodes().for_each(|node| sim.power_cut(node));
     sim.nodes().for_each(|node| sim.start(node));
     sim.run_until_healthy();
@@ -93,25 +93,25 @@ fn a_commit_and_its_generation_outlast_a_power_cut_of_every_node_right_after_the
 }
 
 #[test]
-fn an_owner_that_is_cut_off_accepts_neither_heartbeats_nor_commits() {
+fn a_coordinator_that_is_cut_off_accepts_neither_heartbeats_nor_commits() {
     let mut sim = Simulation::with_nodes(3);
-    let owner = form_group(&mut sim);
-    let other = sim.others(&[owner])[0];
-    sim.isolate(owner);
-    assert!(heartbeat(&mut sim, owner).unwrap_err().kind().is_transient());
+    let coordinator = form_group(&mut sim);
+    let other = sim.others(&[coordinator])[0];
+    sim.isolate(coordinator);
+    assert!(heartbeat(&mut sim, coordinator).unwrap_err().kind().is_transient());
     assert_eq!(commit(&mut sim, other, 7), Ok(Verdict::Accepted));
-    assert!(commit(&mut sim, owner, 3).unwrap_err().kind().is_transient());
+    assert!(commit(&mut sim, coordinator, 3).unwrap_err().kind().is_transient());
 
     sim.heal();
     sim.run_until_healthy();
-    assert_eq!(committed(&mut sim, owner), Some(7));
+    assert_eq!(committed(&mut sim, coordinator), Some(7));
 }
 
 #[test]
 fn a_group_outlasts_as_many_dead_nodes_as_its_topic_does() {
     let mut sim = Setup::nodes(5).tick(ms(4)).start();
-    let owner = form_group(&mut sim);
-    assert_eq!(commit(&mut sim, owner, 7), Ok(Verdict::Accepted));
+    let coordinator = form_group(&mut sim);
+    assert_eq!(commit(&mut sim, coordinator, 7), Ok(Verdict::Accepted));
     sim.ask(|client| async move { client.alter_topic("orders", TopicOptions::new().replicas(5)).await }).unwrap();
     sim.run_for(SECOND);
     sim.run_until_healthy();
@@ -126,13 +126,13 @@ fn a_group_outlasts_as_many_dead_nodes_as_its_topic_does() {
 }
 
 #[test]
-fn a_join_that_has_waited_long_sees_no_error_when_the_owner_dies() {
+fn a_join_that_has_waited_long_sees_no_error_when_the_coordinator_dies() {
     let mut sim = Simulation::with_nodes(3);
-    let owner = form_group(&mut sim);
-    let other = sim.others(&[owner])[0];
+    let coordinator = form_group(&mut sim);
+    let other = sim.others(&[coordinator])[0];
     let newcomer = join(&sim, other, "", "b");
     sim.run_for(SECOND * 12);
-    sim.power_cut(owner);
+    sim.power_cut(coordinator);
 
     assert_eq!(heartbeat(&mut sim, other), Ok(Verdict::Rebalancing));
     let leader = sim.wait(join(&sim, other, "a", "")).unwrap();

@@ -98,7 +98,7 @@ fn a_wrong_clock_that_all_nodes_share_deletes_nothing() {
 }
 
 #[test]
-fn a_wrong_clock_ends_no_lease_and_no_delay_also_on_a_new_owner() {
+fn a_wrong_clock_ends_no_lease_and_no_delay_also_on_a_new_coordinator() {
     let mut sim = Setup::nodes(1).tick(ms(10)).start();
     sim.create_topic("jobs", TopicOptions::new());
     let queue = sim.client().queue("workers", ["jobs"]).lease(SECOND * 600);

@@ -60,11 +60,11 @@ fn home(sim: &Simulation) -> Range {
     Range::clone(metadata.range(id).unwrap())
 }
 
-/// The group's owner, and the other two nodes. It makes the group, without a position.
-fn owner_and_others(sim: &mut Simulation) -> (Host, [Host; 2]) {
+/// The group's coordinator, and the other two nodes. It makes the group, without a position.
+fn coordinator_and_others(sim: &mut Simulation) -> (Host, [Host; 2]) {
     join(sim, &[1]).close(sim).unwrap();
-    let owner = sim.label(home(sim).active.unwrap().primary);
-    (owner, sim.others(&[owner]).try_into().unwrap())
+    let coordinator = sim.label(home(sim).active.unwrap().primary);
+    (coordinator, sim.others(&[coordinator]).try_into().unwrap())
 }
 
 fn kind<T>(outcome: Result<T>) -> Option<ErrorKind> {
@@ -87,28 +87,28 @@ fn a_dead_members_unacknowledged_records_are_delivered_again_in_order() {
 #[test]
 fn a_member_that_dies_with_its_node_loses_its_range_when_its_lease_ends() {
     let (mut sim, _) = stage(1, 4);
-    let (owner, [frontend, _]) = owner_and_others(&mut sim);
+    let (coordinator, [frontend, _]) = coordinator_and_others(&mut sim);
     let mut first = join(&mut sim, &[frontend]);
     let handled = first.take(&mut sim, 3);
     first.commit(&mut sim, &handled[..1]).unwrap();
-    let mut second = join(&mut sim, &[owner]);
+    let mut second = join(&mut sim, &[coordinator]);
 
     sim.power_cut(frontend);
     assert_eq!(offsets(&second.take(&mut sim, 3)), [1, 2, 3]);
 }
 
 #[test]
-fn a_crashed_owners_groups_move_and_their_members_carry_on() {
+fn a_crashed_coordinators_groups_move_and_their_members_carry_on() {
     let (mut sim, topic) = stage(1, 4);
-    let (owner, [frontend, other]) = owner_and_others(&mut sim);
+    let (coordinator, [frontend, other]) = coordinator_and_others(&mut sim);
     let mut member = join(&mut sim, &[frontend]);
     let handled = member.take(&mut sim, 4);
     member.commit(&mut sim, &handled[..2]).unwrap();
     let before = holders(&mut sim);
 
-    sim.power_cut(owner);
+    sim.power_cut(coordinator);
     assert_eq!(committed(&mut sim), [Some(2)]);
-    assert_ne!(sim.label(home(&sim).active.unwrap().primary), owner);
+    assert_ne!(sim.label(home(&sim).active.unwrap().primary), coordinator);
     member.commit(&mut sim, &handled).unwrap();
     sim.run_for(SECOND * 15);
     sim.produce_through(&[other], &topic, 0).unwrap();
@@ -117,29 +117,29 @@ fn a_crashed_owners_groups_move_and_their_members_carry_on() {
 }
 
 #[test]
-fn an_owner_that_is_cut_off_answers_no_acknowledgement() {
+fn a_coordinator_that_is_cut_off_answers_no_acknowledgement() {
     let (mut sim, _) = stage(1, 2);
-    let (owner, _) = owner_and_others(&mut sim);
-    let mut member = join_bare(&mut sim, owner);
+    let (coordinator, _) = coordinator_and_others(&mut sim);
+    let mut member = join_bare(&mut sim, coordinator);
     let sent = member.hear(&mut sim).unwrap();
     let &api::Pushed { range, grant, .. } = pushed(&sent).last().unwrap();
     let [first, second] = [1, 2].map(|offset| api::HeldOffset { range, grant, offset });
     member.acknowledge(first);
     assert_eq!(member.hear(&mut sim), Ok(vec![Event::Committed(first)]));
 
-    sim.isolate(owner);
+    sim.isolate(coordinator);
     member.acknowledge(second);
     assert_eq!(member.hear(&mut sim), Ok(vec![]));
-    sim.power_cut(owner);
+    sim.power_cut(coordinator);
     assert_eq!(committed(&mut sim), [Some(1)]);
 }
 
 #[test]
 fn a_member_whose_node_crashes_keeps_its_range_and_is_handed_nothing_twice() {
     let (mut sim, _) = stage(1, 5);
-    let (owner, [frontend, other]) = owner_and_others(&mut sim);
+    let (coordinator, [frontend, other]) = coordinator_and_others(&mut sim);
     let mut member = join(&mut sim, &[frontend, other]);
-    let mut standby = join(&mut sim, &[owner]);
+    let mut standby = join(&mut sim, &[coordinator]);
     let handled = member.take(&mut sim, 3);
 
     sim.crash(frontend);
@@ -152,12 +152,12 @@ fn a_member_whose_node_crashes_keeps_its_range_and_is_handed_nothing_twice() {
 fn two_members_never_hold_one_range_even_if_one_cannot_be_told() {
     for client_is_cut_off in [false, true] {
         let (mut sim, _) = stage(1, 4);
-        let (owner, [frontend, _]) = owner_and_others(&mut sim);
+        let (coordinator, [frontend, _]) = coordinator_and_others(&mut sim);
         let mut first = join(&mut sim, &[frontend]);
         let handled = first.take(&mut sim, 1);
-        let mut second = join(&mut sim, &[owner]);
-        // The frontend still hears from a leader, unless that is the owner, so only its lease can stop it.
-        sim.sever(frontend, owner);
+        let mut second = join(&mut sim, &[coordinator]);
+        // The frontend still hears from a leader, unless that is the coordinator, so only its lease can stop it.
+        sim.sever(frontend, coordinator);
         if client_is_cut_off {
             sim.sever(frontend, CLIENTS);
         }
@@ -212,17 +212,17 @@ fn a_stalled_member_loses_a_recalled_range_and_its_acknowledgement_is_refused() 
 #[test]
 fn a_late_acknowledgement_does_not_bring_back_a_deleted_group() {
     let (mut sim, _) = stage(1, 2);
-    let (owner, [frontend, _]) = owner_and_others(&mut sim);
+    let (coordinator, [frontend, _]) = coordinator_and_others(&mut sim);
     let (mut bare, mut member) = (join_bare(&mut sim, frontend), join(&mut sim, &[frontend]));
     let sent = bare.hear(&mut sim).unwrap();
     let &api::Pushed { range, grant, next, .. } = pushed(&sent).last().unwrap();
 
     // The acknowledgement reaches the frontend, and is then held up for longer than any lease.
-    sim.network().delay(frontend, owner, SECOND);
+    sim.network().delay(frontend, coordinator, SECOND);
     bare.acknowledge(api::HeldOffset { range, grant, offset: next });
     sim.freeze(frontend);
     sim.run_for(SECOND * 15);
-    let client = sim.client_of(&[owner], SECOND);
+    let client = sim.client_of(&[coordinator], SECOND);
     sim.run(async move { client.delete_group(GROUP).await }).unwrap();
     sim.heal();
     sim.thaw(frontend);

@@ -51,7 +51,7 @@ impl Stage {
 
     fn horizon(&mut self) -> u64 {
         self.sim.on(self.outsider, |broker| async move {
-            broker.horizons().get(topic(&broker).await.ranges[0]).map_or(0, |mark| mark.commit.0)
+            broker.horizons().get(topic(&broker).await.ranges[0]).map_or(0, |watermark| watermark.commit.0)
         })
     }
 }

@@ -50,7 +50,7 @@ fn listed(sim: &mut Simulation) -> Vec<String> {
     sim.ask(|client| async move { client.list_groups().await }).unwrap().into_iter().map(|it| it.group).collect()
 }
 
-/// The groups that are left once days have passed, and the owners have looked at theirs.
+/// The groups that are left once days have passed, and the coordinators have looked at theirs.
 fn listed_after_days(sim: &mut Simulation, days: i64) -> Vec<String> {
     sim.nodes().for_each(|node| sim.machine(node).skip_time((days * DAY_MS) as u64));
     sim.run_for(SECOND * 3);

@@ -12,7 +12,7 @@ use crate::support::{Cast, SECOND, cast, contents, ms, path_of, rolling, settle,
 fn with_a_sealed_segment(scrubs: bool) -> (Simulation, Subject, String) {
     let interval = if scrubs { SECOND } else { SECOND * 3600 };
     let setup = Setup::nodes(3).tick(ms(4));
-    let mut sim = setup.configure(move |_, it| it.broker.custodian.scrub_interval = interval).start();
+    let mut sim = setup.configure(move |_, it| it.broker.replica_manager.scrub_interval = interval).start();
     let topic = sim.create_topic("orders", rolling());
     sim.fill(&topic, 0, 160).unwrap();
     settle(&mut sim);
@@ -56,7 +56,7 @@ fn a_dead_nodes_segments_are_copied_elsewhere_after_the_grace_period() {
 
 #[test]
 fn repair_keeps_to_its_rate() {
-    let slow = |_, it: &mut rangelog::Settings| it.broker.custodian.repair_bytes_per_second = 64 << 10;
+    let slow = |_, it: &mut rangelog::Settings| it.broker.replica_manager.repair_bytes_per_second = 64 << 10;
     let mut sim = Setup::nodes(3).tick(ms(10)).configure(slow).start();
     let topic = sim.create_topic("orders", rolling().set("segment.ms", "1ms"));
     sim.fill(&topic, 0, 800).unwrap();

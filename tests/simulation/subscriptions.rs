@@ -78,7 +78,7 @@ fn idle_and_stalled_subscribers_cause_no_reads() {
     sim.run_for(SECOND * 6);
     assert!((fetches(), probes()) == before && before.1 > 0);
 
-    // A member renews its lease, for which the owner confirms itself, but it fetches nothing either.
+    // A member renews its lease, for which the coordinator confirms itself, but it fetches nothing either.
     let mut member = Subscriber::open(&mut sim, &[outsider], "orders", |it| it.group("billing")).unwrap();
     assert_eq!(member.drain(&mut sim).len(), 20);
     let before = fetches();

@@ -28,7 +28,7 @@ const TO_ALTER: Need<'static> = Need::Cluster(Permission::AlterConfigs);
 impl Principal {
     /// Every quota, or for one who may not see them all, the default and its own.
     pub async fn quotas(&self) -> Result<Vec<(QuotaEntity, Quota)>> {
-        let metadata = self.gate().0.cluster.refresh().await?;
+        let metadata = self.authenticator().0.cluster.refresh().await?;
         let sees_all = self.may(TO_SEE_ALL);
         let is_seen = |entity: &QuotaEntity| sees_all || entity.user().is_none_or(|user| user == self.quota_name());
         Ok(metadata.quotas().iter().filter(|(entity, _)| is_seen(entity)).collect())
@@ -47,15 +47,15 @@ impl Principal {
 
     /// Makes a change, and gives the quota as it is afterwards.
     pub async fn alter_quota(&self, change: &QuotaChange) -> Result<Quota> {
-        let cluster = &self.gate().0.cluster;
+        let cluster = &self.authenticator().0.cluster;
         self.change(TO_ALTER, change.to_string(), cluster.alter_quota(change)).await?;
         Ok(cluster.metadata().quotas().of(change.entity()))
     }
 
     /// The users whom this node has throttled, of those that the client may know of.
     pub fn throttled_users(&self) -> Vec<Throttled> {
-        let gate = &self.gate().0;
-        let mut throttled = gate.ledger.throttled(gate.cluster.metadata().quotas());
+        let authenticator = &self.authenticator().0;
+        let mut throttled = authenticator.ledger.throttled(authenticator.cluster.metadata().quotas());
         // Only a grant on every topic, as monitoring is given, covers the empty name.
         if !self.may(TO_SEE_ALL) && !self.sees_topic("") {
             throttled.retain(|it| it.user == self.quota_name());

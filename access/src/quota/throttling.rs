@@ -39,11 +39,11 @@ impl Principal {
     }
 
     fn limit(&self, rate: Rate) -> Option<u64> {
-        self.gate().0.cluster.metadata().quotas().limit(self.quota_name(), rate)
+        self.authenticator().0.cluster.metadata().quotas().limit(self.quota_name(), rate)
     }
 
     fn with_account<T>(&self, rate: Rate, act: impl FnOnce(&mut Account, AccountId) -> T) -> Option<T> {
-        Some(self.gate().0.ledger.with(self.quota_name(), rate, self.limit(rate)?, act))
+        Some(self.authenticator().0.ledger.with(self.quota_name(), rate, self.limit(rate)?, act))
     }
 }
 
@@ -84,12 +84,17 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         // The account is reached by its id, since its quota may have been deleted for a while.
-        self.who.gate().0.ledger.with_existing(self.who.quota_name(), Rate::Producer, self.account, |account| {
-            account.dequeue(self.bytes);
-            if !self.is_redeemed {
-                account.refund(self.bytes);
-            }
-        });
+        self.who.authenticator().0.ledger.with_existing(
+            self.who.quota_name(),
+            Rate::Producer,
+            self.account,
+            |account| {
+                account.dequeue(self.bytes);
+                if !self.is_redeemed {
+                    account.refund(self.bytes);
+                }
+            },
+        );
     }
 }
 

@@ -89,7 +89,9 @@ impl Sequential {
             let request = ProbeRequest { ranges: vec![range.0], ..Default::default() };
             if let Ok(points) = peers.call(primary, &request, self.config.probe_timeout).await {
                 // As `Local`, because the horizons of this node heed no reconcile cycle.
-                points.marks().for_each(|(range, mark)| self.broker.horizons().advance(Source::Local, range, mark));
+                points
+                    .watermarks()
+                    .for_each(|(range, watermark)| self.broker.horizons().advance(Source::Local, range, watermark));
             }
             *probed += 1;
         }

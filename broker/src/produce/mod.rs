@@ -3,13 +3,13 @@
 //! Promises: a session's batches for one range are stored in the order in which they were given; a batch is sent
 //! again only where that cannot store it twice; and an error other than `OutcomeUnknown` means that it was not stored.
 
-mod delivery;
 mod elastic;
-mod lane;
 mod local;
 mod meter;
 mod partition;
 mod resumption;
+mod send_queue;
+mod submission;
 mod trace;
 
 use std::sync::Arc;
@@ -31,9 +31,9 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::{
-    delivery::{Delivery, Outcome, SharedLane},
     elastic::Streams,
     resumption::{Claim, Resumption},
+    submission::{Outcome, SharedSendQueue, Submission},
 };
 pub use self::{
     elastic::{Addressee, Placed},
@@ -53,7 +53,7 @@ pub(crate) const NODE_BYTES: usize = 64 << 20;
 const SESSION_BYTES: usize = 8 << 20;
 /// What a batch is charged beyond its size, which also bounds how many there can be.
 const BATCH_OVERHEAD: usize = 2048;
-const LANES_KEPT: usize = 1024;
+const SEND_QUEUES_KEPT: usize = 1024;
 
 /// A batch that is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ pub struct Appended {
 pub struct Session {
     broker: Broker,
     room: Arc<Semaphore>,
-    lanes: FxHashMap<Log, Arc<SharedLane>>,
+    send_queues: FxHashMap<Log, Arc<SharedSendQueue>>,
     streams: Streams,
     failures: Arc<Resumption>,
     resumes: bool,
@@ -82,7 +82,7 @@ impl Session {
         Self {
             broker,
             room,
-            lanes: FxHashMap::default(),
+            send_queues: FxHashMap::default(),
             streams: Streams::default(),
             failures: Arc::default(),
             resumes: false,
@@ -146,10 +146,11 @@ impl Session {
             Log::Range(_) => Content::Unlabelled(batch),
             Log::Partition(_, partition) => Content::Whole(partition, batch),
         };
-        let delivery = Delivery::begin(self.broker.clone(), self.lane(log), log, content, numbering).claiming(claim);
+        let submission =
+            Submission::begin(self.broker.clone(), self.send_queue(log), log, content, numbering).claiming(claim);
         let broker = self.broker.clone();
         let delivered = async move {
-            let outcome = delivery.finish().await;
+            let outcome = submission.finish().await;
             drop(room);
             outcome.map_err(|error| {
                 let metadata = broker.cluster().metadata();
@@ -168,11 +169,11 @@ impl Session {
         [take(&self.room, charge.min(SESSION_BYTES)).await, take(&self.broker.0.produce_room, charge).await]
     }
 
-    fn lane(&mut self, log: Log) -> Arc<SharedLane> {
-        if self.lanes.len() >= LANES_KEPT && self.lanes.len() == self.lanes.capacity() {
-            self.lanes.retain(|_, lane| Arc::strong_count(lane) > 1);
+    fn send_queue(&mut self, log: Log) -> Arc<SharedSendQueue> {
+        if self.send_queues.len() >= SEND_QUEUES_KEPT && self.send_queues.len() == self.send_queues.capacity() {
+            self.send_queues.retain(|_, send_queue| Arc::strong_count(send_queue) > 1);
         }
-        self.lanes.entry(log).or_default().clone()
+        self.send_queues.entry(log).or_default().clone()
     }
 }
 
@@ -207,13 +208,13 @@ pub(crate) fn accept_forwarded(peers: &Peers, primary: &Primary) {
             trace::within(span, primary.append(Produce { range, segment, content, numbering }))
         });
         async move {
-            let Committed { offset, is_parted, duplicate, mark, earlier } = queued?.await?;
+            let Committed { offset, is_parted, duplicate, watermark, earlier } = queued?.await?;
             Ok(ForwardReply {
                 offset: offset.0,
                 parted: is_parted,
                 duplicate,
-                segment: mark.segment.0,
-                commit: mark.commit.0,
+                segment: watermark.segment.0,
+                commit: watermark.commit.0,
                 earlier: earlier.into_iter().map(Into::into).collect(),
             })
         }

@@ -16,7 +16,7 @@ use rangelog_runtime::Sabotage;
 
 use super::{
     Addressee, Appended, Session, check_size,
-    delivery::{Delivery, Outcome},
+    submission::{Outcome, Submission},
 };
 use crate::{
     Broker, Log,
@@ -93,8 +93,9 @@ impl Broker {
         let range = range_id(topic, number)?;
         let content = Content::Parted(parts);
         let _room = self.session().reserve(content.bytes()).await;
-        let outcome =
-            Delivery::begin(self.clone(), Arc::default(), Log::Range(range), content, Numbering::Sparse).finish().await;
+        let outcome = Submission::begin(self.clone(), Arc::default(), Log::Range(range), content, Numbering::Sparse)
+            .finish()
+            .await;
         let stored = outcome.and_then(|outcome| match outcome {
             Outcome::Stored(..) => Ok(()),
             Outcome::Gone(Some(doubt)) => Err(doubt),

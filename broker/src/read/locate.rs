@@ -4,7 +4,7 @@
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
 use rangelog_cluster::{ActiveSegment, Metadata, Range, SealedSegment};
-use rangelog_protocol::{Mark, NodeId, Offset, SegmentRef};
+use rangelog_protocol::{HighWatermark, NodeId, Offset, SegmentRef};
 
 use super::partition::Selection;
 
@@ -31,7 +31,7 @@ pub(crate) struct Span {
     pub selection: Option<Selection>,
 }
 
-pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: Mark, offset: Offset) -> Location {
+pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: HighWatermark, offset: Offset) -> Location {
     if offset < range.start {
         return Location::BeforeStart(range.start);
     }
@@ -84,7 +84,7 @@ mod tests {
         let metadata = sketch.metadata();
         let range = metadata.range(range).unwrap();
         let segment = SegmentId(range.active.as_ref().unwrap().segment.id.0.strict_add_signed(ahead));
-        match locate(&metadata, range, Mark { segment, commit: Offset(commit) }, Offset(offset)) {
+        match locate(&metadata, range, HighWatermark { segment, commit: Offset(commit) }, Offset(offset)) {
             Location::Stored(span) => Ok(span.until.0),
             other => Err(other.into()),
         }

@@ -5,7 +5,6 @@
 //! the request arrived (R9). A failure is an error, never an empty answer.
 
 mod fetch;
-mod follow;
 mod gather;
 mod locate;
 mod memory;
@@ -16,11 +15,11 @@ mod position;
 mod reach;
 mod room;
 mod shared_fetch;
+mod tail;
 mod times;
 
 use std::{sync::Arc, time::Duration};
 
-pub use follow::Follower;
 use futures::StreamExt;
 pub use gather::{Found, Gather, Gathered, Quiet, Wanted};
 pub(crate) use locate::sources_of;
@@ -33,6 +32,7 @@ pub(crate) use reach::CutOff;
 pub(crate) use room::ReadRoom;
 use rustc_hash::FxHashMap;
 pub(crate) use shared_fetch::SharedFetches;
+pub use tail::TailReader;
 pub use times::SinceTime;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -185,7 +185,7 @@ impl Reading<'_> {
             };
             first_unserved = first;
             self.fetch(spans).await;
-            // Groups cannot commit until their new owner has read their log, so that read waits for nobody.
+            // Groups cannot commit until their new coordinator has read their log, so that read waits for nobody.
             if !self.topic.is_internal() && !self.pauses.take().await {
                 self.room = 0;
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::StreamExt;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
-    ErrorKind, Mark, Offset, RangeId, Result,
+    ErrorKind, HighWatermark, Offset, RangeId, Result,
     elastic::{Frontier, Lineage},
 };
 use rustc_hash::FxHashMap;
@@ -79,14 +79,17 @@ impl Broker {
         }
     }
 
-    pub(super) async fn end(&self, range: RangeId) -> Result<Mark> {
+    pub(super) async fn end(&self, range: RangeId) -> Result<HighWatermark> {
         self.ends([range].into_iter()).await[&range].clone()
     }
 
-    pub(super) async fn ends(&self, ranges: impl Iterator<Item = RangeId>) -> FxHashMap<RangeId, Result<Mark>> {
+    pub(super) async fn ends(
+        &self,
+        ranges: impl Iterator<Item = RangeId>,
+    ) -> FxHashMap<RangeId, Result<HighWatermark>> {
         let unasked = Err(ErrorKind::Unavailable.error("its primary has not been asked yet"));
         let mut ends: FxHashMap<_, _> = ranges.map(|range| (range, unasked.clone())).collect();
-        let is_open = |end: &Result<Mark>| end.as_ref().is_err_and(|error| error.kind().is_transient());
+        let is_open = |end: &Result<HighWatermark>| end.as_ref().is_err_and(|error| error.kind().is_transient());
         let mut retry = Retry::within(PATIENCE, self.cluster());
         loop {
             let metadata = self.cluster().metadata();

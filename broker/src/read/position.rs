@@ -1,7 +1,7 @@
 //! One range of one read: how far it has come, and what is known of its end.
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, batch::Batch};
+use rangelog_protocol::{Error, ErrorKind, HighWatermark, Offset, RangeId, Result, batch::Batch};
 
 use super::{
     CutOff, RangeRead,
@@ -17,7 +17,7 @@ pub(super) struct Position {
     next: Offset,
     batches: Vec<Batch>,
     /// The range's end, from a probe sent after the request arrived.
-    confirmed: Option<Mark>,
+    confirmed: Option<HighWatermark>,
     /// A transient error is only a setback, after which the range may be tried again.
     error: Option<Error>,
 }
@@ -74,7 +74,7 @@ impl Position {
     }
 
     /// Takes a probe's answer, and says whether it shows more to read.
-    pub fn on_probed(&mut self, end: Result<Mark>) -> bool {
+    pub fn on_probed(&mut self, end: Result<HighWatermark>) -> bool {
         match end {
             Ok(end) if self.next > end.commit => self.out_of_range(format!("is past the end, which is {}", end.commit)),
             Ok(end) => self.confirmed = Some(end),

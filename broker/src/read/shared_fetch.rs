@@ -1,7 +1,7 @@
-//! Lets followers at the same place share one fetch, and one copy of what it brings.
+//! Lets tail readers at the same place share one fetch, and one copy of what it brings.
 //!
-//! A commit wakes every follower of its range at once, and they all want the same bytes. Whatever was fetched from an
-//! offset is committed, and so is a true answer for any of them.
+//! A commit wakes every tail reader of its range at once, and they all want the same bytes. Whatever was fetched from
+//! an offset is committed, and so is a true answer for any of them.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ type Fetched = Shared<oneshot::Receiver<Result<Arc<[Batch]>>>>;
 pub(crate) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), Fetched>>);
 
 impl Broker {
-    /// At least one batch, and more while they fit `max_bytes`. The fetch is a task, so that a follower that stalls
+    /// At least one batch, and more while they fit `max_bytes`. The fetch is a task, so that a tail reader that stalls
     /// keeps none of the node's room for reads.
     pub(super) fn fetch_shared(
         &self,

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::{StreamExt, future::join_all, stream};
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{
-    FormatLevel, Mark, NodeId, Offset, RangeId, Result,
+    FormatLevel, HighWatermark, NodeId, Offset, RangeId, Result,
     batch::Batch,
     peer::{FindTimesReply, FindTimesRequest, FoundTime, SeekTimeRequest, named},
 };
@@ -40,7 +40,7 @@ pub struct SinceTime {
 struct Search {
     range: RangeId,
     time: i64,
-    end: Mark,
+    end: HighWatermark,
     /// What lies before this is too old.
     next: Offset,
     outcome: Option<Result<Hit>>,
@@ -54,7 +54,7 @@ struct Step {
 }
 
 impl Search {
-    fn new(metadata: &Metadata, range: RangeId, time: i64, end: Result<Mark>) -> Self {
+    fn new(metadata: &Metadata, range: RangeId, time: i64, end: Result<HighWatermark>) -> Self {
         let begun = metadata.range(range).ok_or_else(deleted).and_then(|range| {
             let too_old = range.sealed.iter().take_while(|sealed| sealed.max_timestamp < time);
             Ok((end?, too_old.last().map_or(range.start, |sealed| sealed.end.max(range.start))))
@@ -98,7 +98,7 @@ impl Broker {
         newest(|time| self.search_one(&metadata, range, end, time)).await
     }
 
-    async fn search_one(&self, metadata: &Metadata, range: RangeId, end: Mark, time: i64) -> Result<Hit> {
+    async fn search_one(&self, metadata: &Metadata, range: RangeId, end: HighWatermark, time: i64) -> Result<Hit> {
         let mut searches = [Search::new(metadata, range, time, Ok(end))];
         self.search(metadata, &mut searches).await;
         searches[0].outcome.take().unwrap_or(Ok(None))

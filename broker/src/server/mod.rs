@@ -144,7 +144,9 @@ impl BrokerServer {
             }
             Message::Probed(primary, Ok(points)) => {
                 state.planner.on_answer(primary);
-                points.marks().for_each(|(range, mark)| self.horizons.advance(Source::Reconcile, range, mark));
+                points
+                    .watermarks()
+                    .for_each(|(range, watermark)| self.horizons.advance(Source::Reconcile, range, watermark));
             }
             Message::Probed(primary, Err(error)) => {
                 tracing::debug!(%primary, %error, "a reconcile probe failed");

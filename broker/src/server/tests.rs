@@ -10,7 +10,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use rangelog_cluster::Sketch;
-use rangelog_protocol::{Mark, NodeLabel, Offset, RangeId, SegmentId};
+use rangelog_protocol::{HighWatermark, NodeLabel, Offset, RangeId, SegmentId};
 use rangelog_runtime::simulation::Machine;
 use tokio::time::sleep;
 
@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_secs(1);
 const MOMENT: Duration = Duration::from_millis(10);
 const CONFIG: ReconcileConfig = ReconcileConfig { interval: TICK, batch: 4, probe_timeout: Duration::from_millis(250) };
 /// What a healthy primary answers for every range.
-const NEWS: Mark = Mark { segment: SegmentId(1 << 40), commit: Offset(7) };
+const NEWS: HighWatermark = HighWatermark { segment: SegmentId(1 << 40), commit: Offset(7) };
 
 #[derive(Clone, Copy, PartialEq)]
 enum Conduct {
@@ -118,7 +118,7 @@ async fn a_tick_probes_one_batch_with_one_call_per_primary() {
 #[tokio::test(start_paused = true)]
 async fn ranges_that_it_leads_or_has_just_heard_of_need_no_probe() {
     let (rig, ranges) = Rig::start(CONFIG, &[ME, B, B], |_| Conduct::Answers).await;
-    rig.horizons.advance(Source::Notification, ranges[1], Mark::default());
+    rig.horizons.advance(Source::Notification, ranges[1], HighWatermark::default());
     sleep(2 * TICK).await;
     assert_eq!([rig.probed_in(1), rig.probed_in(2)], [&ranges[2..], &ranges[1..]]);
 }
@@ -194,11 +194,12 @@ async fn a_seal_in_the_metadata_advances_the_horizon_without_a_probe() {
     let (mut rig, ranges) = Rig::start(CONFIG, &[B], |_| Conduct::Hangs).await;
     rig.change(|sketch| sketch.seal(ranges[0], Offset(10), C));
     sleep(MOMENT).await;
-    assert_eq!(rig.horizons.get(ranges[0]).map(|mark| mark.commit), Some(Offset(10)));
+    assert_eq!(rig.horizons.get(ranges[0]).map(|watermark| watermark.commit), Some(Offset(10)));
 }
 
-fn mark() -> impl Strategy<Value = Mark> {
-    (100..104u64, 0..50u64).prop_map(|(segment, commit)| Mark { segment: SegmentId(segment), commit: Offset(commit) })
+fn watermark() -> impl Strategy<Value = HighWatermark> {
+    (100..104u64, 0..50u64)
+        .prop_map(|(segment, commit)| HighWatermark { segment: SegmentId(segment), commit: Offset(commit) })
 }
 
 proptest! {
@@ -206,7 +207,7 @@ proptest! {
 
     #[test]
     fn late_repeated_and_reordered_probe_results_never_rewind_a_horizon(
-        answers in vec(mark(), 1..12).prop_flat_map(|marks| Just(marks.repeat(2)).prop_shuffle()),
+        answers in vec(watermark(), 1..12).prop_flat_map(|watermarks| Just(watermarks.repeat(2)).prop_shuffle()),
     ) {
         let executor = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         executor.block_on(async {
@@ -221,7 +222,7 @@ proptest! {
                 metadata: watch::channel(sketch.metadata()).1,
                 horizons: horizons.clone(),
                 probe: Arc::new(move |_, _| {
-                    futures::future::ok(script.lock().next().map(|mark| (range, mark)).into_iter().collect()).boxed()
+                    futures::future::ok(script.lock().next().map(|watermark| (range, watermark)).into_iter().collect()).boxed()
                 }),
             };
             server.start(sketch.metadata()).await.unwrap();

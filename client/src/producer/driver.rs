@@ -1,6 +1,7 @@
-//! The task behind a producer: it joins the outbox, the lanes and the links, and owns all of their I/O and timing.
+//! The task behind a producer: it joins the outbox, the send windows and the links, and owns all of their I/O and
+//! timing.
 //!
-//! Invariant: the tries that a lane is waiting for all went over one link. Two links could overtake each other.
+//! Invariant: the tries that a send window is waiting for all went over one link. Two links could overtake each other.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,10 +18,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Shared,
-    lane::{Lane, not_stored},
     link::{self, Link},
     outbox::{Stored, Ticket},
     routes::Routes,
+    send_window::{SendWindow, not_stored},
 };
 use crate::{Client, Position, client::gave_up};
 
@@ -32,10 +33,10 @@ pub(super) struct Driver {
     routes: Routes,
     links: Vec<Link>,
     /// By range, with the link that each last used.
-    lanes: BTreeMap<u32, (Lane<Ticket, Stored>, usize)>,
-    /// Ranges whose lanes hold batches.
+    send_windows: BTreeMap<u32, (SendWindow<Ticket, Stored>, usize)>,
+    /// Ranges whose send windows hold batches.
     busy: BTreeSet<u32>,
-    /// Ranges whose lanes may have something to do.
+    /// Ranges whose send windows may have something to do.
     stirred: Vec<u32>,
     producer: i64,
     compression: Compression,
@@ -48,7 +49,7 @@ impl Driver {
             links: client.connections().iter().map(|to| Link::new(to.clone(), shared.topic.clone())).collect(),
             shared,
             routes,
-            lanes: BTreeMap::new(),
+            send_windows: BTreeMap::new(),
             busy: BTreeSet::new(),
             stirred: Vec::new(),
             producer: (client.random() >> 1) as i64,
@@ -73,7 +74,7 @@ impl Driver {
                 if acted { Poll::Ready(()) } else { Poll::Pending }
             })
             .await;
-            self.advance_lanes(Instant::now());
+            self.advance_send_windows(Instant::now());
         }
     }
 
@@ -109,12 +110,12 @@ impl Driver {
             self.stirred.extend(&self.busy);
         }
         if response.throttled {
-            let waiting = self.lanes.values_mut().filter(|(_, used)| *used == link);
-            waiting.for_each(|(lane, _)| lane.on_throttled(now));
+            let waiting = self.send_windows.values_mut().filter(|(_, used)| *used == link);
+            waiting.for_each(|(send_window, _)| send_window.on_throttled(now));
         }
         for result in response.results {
             let (range, try_number) = ((result.request_id >> 32) as u32, result.request_id as u32);
-            let Some((lane, _)) = self.lanes.get_mut(&range) else { continue };
+            let Some((send_window, _)) = self.send_windows.get_mut(&range) else { continue };
             let positions = result.positions.iter().map(|&api::Position { range, offset }| Position { range, offset });
             let outcome = match result.error {
                 Some(error) => Err(Error::from(error)),
@@ -131,26 +132,26 @@ impl Driver {
                 }
                 Err(_) => {}
             }
-            if let Some(error) = lane.answer(try_number, outcome, now) {
+            if let Some(error) = send_window.answer(try_number, outcome, now) {
                 self.fail_waiting(range, &error);
             }
             self.stirred.push(range);
         }
     }
 
-    /// No record is routed to a sealed range again, so its lane is not needed once its batches are settled.
+    /// No record is routed to a sealed range again, so its send window is not needed once its batches are settled.
     fn forget_sealed_ranges(&mut self) {
         let (outbox, routes) = (self.shared.outbox.lock(), &self.routes);
         let is_needed = |range| routes.is_active(range) || outbox.span(range).is_some();
-        self.lanes.retain(|&range, _| is_needed(range) || self.busy.contains(&range));
+        self.send_windows.retain(|&range, _| is_needed(range) || self.busy.contains(&range));
     }
 
     fn reopen(&mut self, link: usize, cause: Error) {
         self.links[link].reopen(cause);
         for range in &self.busy {
-            let (lane, used) = self.lanes.get_mut(range).expect("a busy range has a lane");
-            if *used == link && lane.is_waiting_for_answers() {
-                lane.start_round();
+            let (send_window, used) = self.send_windows.get_mut(range).expect("a busy range has a send window");
+            if *used == link && send_window.is_waiting_for_answers() {
+                send_window.start_round();
                 self.stirred.push(*range);
             }
         }
@@ -161,15 +162,15 @@ impl Driver {
         let denial = self.denial();
         for range in Vec::from_iter(self.busy.iter().copied()) {
             self.stirred.push(range);
-            let (lane, link) = self.lanes.get_mut(&range).expect("a busy range has a lane");
+            let (send_window, link) = self.send_windows.get_mut(&range).expect("a busy range has a send window");
             let link = *link;
-            if denial.is_some() || lane.stuck_for(now) >= self.timeout {
+            if denial.is_some() || send_window.stuck_for(now) >= self.timeout {
                 let failures = self.links.iter().filter_map(|link| link.last_error.clone());
                 let error = denial.clone().unwrap_or_else(|| gave_up(self.timeout, failures));
-                lane.fail(&error);
+                send_window.fail(&error);
                 self.fail_waiting(range, &error);
-            } else if has_choice && lane.is_stalled(self.links[link].standing.patience(now), now) {
-                lane.start_round();
+            } else if has_choice && send_window.is_stalled(self.links[link].standing.patience(now), now) {
+                send_window.start_round();
                 self.links[link].shun(now);
             } else {
                 continue;
@@ -189,10 +190,11 @@ impl Driver {
         denial.filter(|_| self.links.iter().all(|link| !link.standing.open)).cloned()
     }
 
-    /// Fails the batches that wait behind a lane that has failed.
+    /// Fails the batches that wait behind a send window that has failed.
     fn fail_waiting(&mut self, range: u32, cause: &Error) {
         let mut outbox = self.shared.outbox.lock();
-        let settled = self.lanes.get_mut(&range).into_iter().flat_map(|(lane, _)| lane.take_settled());
+        let settled =
+            self.send_windows.get_mut(&range).into_iter().flat_map(|(send_window, _)| send_window.take_settled());
         let heirs = outbox.span(range).map(|span| outbox.heirs(range, span)).unwrap_or_default();
         let mut permits: usize = settled.map(|(ticket, outcome)| outbox.settle(ticket, outcome)).sum();
         for range in [range].into_iter().chain(heirs) {
@@ -203,7 +205,7 @@ impl Driver {
         self.shared.room.add_permits(permits);
     }
 
-    fn advance_lanes(&mut self, now: Instant) {
+    fn advance_send_windows(&mut self, now: Instant) {
         let mut ranges = mem::take(&mut self.stirred);
         ranges.extend(self.shared.outbox.lock().take_fresh());
         ranges.sort_unstable();
@@ -217,28 +219,29 @@ impl Driver {
         self.links.iter_mut().for_each(Link::flush);
     }
 
-    /// Reports what the range's lane has settled, refills it, and sends what is due.
+    /// Reports what the range's send window has settled, refills it, and sends what is due.
     fn advance(&mut self, range: u32, now: Instant) {
         let Shared { outbox, room, .. } = &*self.shared;
         let home = self.producer as usize % self.links.len();
-        let (lane, used) = self.lanes.entry(range).or_insert_with(|| (Lane::new(self.producer, now), home));
-        for (ticket, outcome) in lane.take_settled() {
+        let (send_window, used) =
+            self.send_windows.entry(range).or_insert_with(|| (SendWindow::new(self.producer, now), home));
+        for (ticket, outcome) in send_window.take_settled() {
             room.add_permits(outbox.lock().settle(ticket, outcome));
         }
 
         let primary = self.routes.primary(range);
         let best = link::choose(self.links.iter().map(|link| link.standing), primary, *used, now);
-        if best != Some(*used) && lane.is_waiting_for_answers() {
+        if best != Some(*used) && send_window.is_waiting_for_answers() {
             return;
         }
-        while lane.has_room() {
+        while send_window.has_room() {
             let Some((builder, ticket)) = outbox.lock().take(range) else { break };
-            lane.push(builder, self.compression, ticket, now);
+            send_window.push(builder, self.compression, ticket, now);
         }
         if let Some(best) = best {
             *used = best;
             let keyless_hash = outbox.lock().span(range).map_or(0, |span| span.first());
-            lane.send_due(now, |try_number, batch| {
+            send_window.send_due(now, |try_number, batch| {
                 let request_id = u64::from(range) << 32 | u64::from(try_number);
                 self.links[best].gather(api::RangeBatch {
                     request_id,
@@ -248,7 +251,7 @@ impl Driver {
                 });
             });
         }
-        if lane.is_idle() {
+        if send_window.is_idle() {
             self.busy.remove(&range);
         } else {
             self.busy.insert(range);

@@ -158,7 +158,8 @@ impl Link {
         self.gathered_bytes += bytes;
     }
 
-    /// Sends what has been gathered. If that fails, the lanes find out as they would from a node that never answers.
+    /// Sends what has been gathered. If that fails, the send windows find out as they would from a node that never
+    /// answers.
     pub(super) fn flush(&mut self) {
         if let (State::Open(stream), false) = (&self.state, self.gathered.is_empty()) {
             let batches = std::mem::take(&mut self.gathered);

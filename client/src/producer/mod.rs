@@ -1,14 +1,14 @@
 //! Sending records: stored once each, and in order for each key, through failovers, splits and merges.
 //!
-//! Senders encode records into the [`outbox`]. One task, the [`driver`], moves its batches into a [`lane`] per range,
-//! and sends them over a [`link`] per address. A batch leaves as soon as its lane has room, so an idle producer adds no
-//! delay and a busy one batches by itself.
+//! Senders encode records into the [`outbox`]. One task, the [`driver`], moves its batches into a [`send_window`] per
+//! range, and sends them over a [`link`] per address. A batch leaves as soon as its send window has room, so an idle
+//! producer adds no delay and a busy one batches by itself.
 
 mod driver;
-mod lane;
 mod link;
 mod outbox;
 mod routes;
+mod send_window;
 
 use std::{
     fmt,

@@ -1,4 +1,4 @@
-//! Routes records to ranges and gathers them into batches, which keep growing until their lane takes them.
+//! Routes records to ranges and gathers them into batches, which keep growing until their send window takes them.
 
 use std::{
     collections::{BTreeMap, VecDeque},

@@ -142,7 +142,7 @@ pub struct ActiveSegment {
     pub run: RunId,
     /// The primary, and then its followers.
     pub replicas: Vec<NodeId>,
-    /// The coordinator wants the primary to seal it.
+    /// The controller wants the primary to seal it.
     pub retiring: bool,
     /// Its primary has said that a live replica is not keeping up.
     pub lagging: bool,

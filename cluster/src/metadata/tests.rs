@@ -5,7 +5,7 @@ use prost::Message;
 use rangelog_protocol::{
     ErrorKind, NodeId, Offset, RangeId, Result,
     peer::control::{
-        Abandon, AlterTopic, Card, Command, CreateTopic, DeleteTopic, Fate, Labels, Mark, Reassign, Reassignment,
+        Abandon, AlterTopic, Card, Command, CreateTopic, DeleteTopic, Fate, Flag, Labels, Reassign, Reassignment,
         ReportCopy, Reshape, Seal, SetReplicas, SetStatus, Setting, State, Throttle, Throttles, command::Kind,
         range_command::Change, reassignment,
     },
@@ -81,7 +81,7 @@ pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
         (8..12, Some(range), _) => seal(metadata, range.id, (b % 4).into()),
         (14 | 15, Some(range), _) => {
             let nodes = Vec::from_iter((0..=b % 3).map(|nth| u32::from((b / 3 + nth) % 4 + 1)));
-            reassign(range, if b % 5 == 0 { reassignment::Change::Cancel(Mark {}) } else { assign(&nodes) })
+            reassign(range, if b % 5 == 0 { reassignment::Change::Cancel(Flag {}) } else { assign(&nodes) })
         }
         (16, ..) => {
             let throttle =
@@ -140,11 +140,11 @@ fn a_copy_is_released_only_while_every_replica_has_its_own() {
 #[test]
 fn a_segment_is_dropped_only_for_the_reason_given() {
     let (mut metadata, change) = one_sealed_segment();
-    assert_eq!(change(&mut metadata, Change::WriteOff(Mark {})).len(), 3);
+    assert_eq!(change(&mut metadata, Change::WriteOff(Flag {})).len(), 3);
     assert_eq!(change(&mut metadata, Change::AdvanceStart(9)).len(), 3);
-    assert_eq!(change(&mut metadata, Change::Expire(Mark {})).len(), 3);
+    assert_eq!(change(&mut metadata, Change::Expire(Flag {})).len(), 3);
     assert_eq!(change(&mut metadata, Change::AdvanceStart(10)).len(), 3, "it has the producer table");
-    assert_eq!(change(&mut metadata, Change::Expire(Mark {})).len(), 0);
+    assert_eq!(change(&mut metadata, Change::Expire(Flag {})).len(), 0);
 }
 
 #[test]
@@ -251,11 +251,11 @@ pub(super) fn reshaping(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
     match (kind % 8, &range.active, range.sealed.last()) {
         (0, ..) => ask(Fate::Split),
         (1 | 2, ..) => ask(Fate::Merge),
-        (3, Some(active), _) => range.command(active.segment.id, Change::CallOffMerge(Mark {})),
+        (3, Some(active), _) => range.command(active.segment.id, Change::CallOffMerge(Flag {})),
         (_, Some(_), _) => {
             seal(metadata, range.id, if range.active.as_ref().unwrap().is_held() { 0 } else { (b % 3).into() })
         }
-        (3..6, None, Some(last)) => range.command(last.segment.id, Change::Expire(Mark {})),
+        (3..6, None, Some(last)) => range.command(last.segment.id, Change::Expire(Flag {})),
         _ => range.command(Default::default(), Change::AdvanceStart(range.sealed_end().0)),
     }
 }

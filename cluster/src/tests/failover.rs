@@ -80,7 +80,7 @@ async fn seal_with_a_lagging_follower(sabotage: Option<Sabotage>) {
     world.machines.values_mut().for_each(|machine| machine.sabotage = sabotage);
     let mut world = world.founded().await;
     world.create("t", 3, 3).await;
-    world.copies.lock().idle_custodians = true;
+    world.copies.lock().idle_replica_managers = true;
     let (active, primary) = off_leader(&world);
     world.write(&active, &[9, 7, 2]);
     world.kill(primary).await;

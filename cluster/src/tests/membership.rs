@@ -152,13 +152,13 @@ async fn old_segments_follow_a_new_replica_count() {
 async fn a_decommissioned_leader_goes_only_once_others_hold_its_data() {
     let world = with_data(4, 3).await;
     let (label, other) = (world.leader(), world.follower());
-    world.copies.lock().idle_custodians = true;
+    world.copies.lock().idle_replica_managers = true;
     world.node(other).decommission(NodeLabel(label)).await.unwrap();
     assert_eq!(world.node(other).decommission(NodeLabel(other)).await.unwrap_err().kind(), ErrorKind::Conflict);
     pass(5).await;
     assert_eq!(world.metadata().remaining(NodeLabel(label)), Some(6));
 
-    world.copies.lock().idle_custodians = false;
+    world.copies.lock().idle_replica_managers = false;
     world.create("u", 1, 3).await;
     world.until("it is gone", || world.metadata().remaining(NodeLabel(label)).is_none()).await;
     world.node(label).decommissioned().await;

@@ -1,4 +1,4 @@
-//! Stands in for the data plane: copies that are only an end and a health, a primary, and a custodian.
+//! Stands in for the data plane: copies that are only an end and a health, a primary, and a replica manager.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rangelog_protocol::{
-    ErrorKind, Mark, NodeId, Offset, SegmentId, SegmentRef,
+    ErrorKind, HighWatermark, NodeId, Offset, SegmentId, SegmentRef,
     peer::{
         CopyOrder, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, Health, ProbeRequest,
         Segment,
@@ -32,8 +32,8 @@ pub struct Copies {
     pub endless: BTreeSet<SegmentId>,
     /// These primaries never seal.
     pub stubborn: BTreeSet<NodeId>,
-    /// Custodians copy nothing.
-    pub idle_custodians: bool,
+    /// Replica managers copy nothing.
+    pub idle_replica_managers: bool,
 }
 
 impl Copies {
@@ -98,7 +98,9 @@ pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, shared: &Arc<M
         let (metadata, copies) = (node.metadata(), copies.lock());
         let asked = metadata.ranges().filter(|range| probe.ranges.contains(&range.id.0));
         let segments = asked.filter_map(|range| Some(range.active.as_ref()?.segment));
-        ready(Ok(segments.map(|at| (at.range, Mark { segment: at.id, commit: copies.end(me, at).0 })).collect()))
+        ready(Ok(segments
+            .map(|at| (at.range, HighWatermark { segment: at.id, commit: copies.end(me, at).0 }))
+            .collect()))
     });
     runtime.spawn("stand-in", follow(cluster.clone(), shared.clone()));
 }
@@ -113,7 +115,7 @@ async fn follow(cluster: Cluster, copies: Arc<Mutex<Copies>>) {
             let retiring =
                 active.filter(|active| active.retiring && (active.primary, active.run) == (me, cluster.run()));
             let seals = retiring.filter(|_| !copies.stubborn.contains(&me)).map(|at| copies.own_seal(at)).collect();
-            let idle = copies.idle_custodians;
+            let idle = copies.idle_replica_managers;
             let lacks = |sealed: &&Arc<SealedSegment>| {
                 let has_source = sealed.holders.iter().any(|&holder| metadata.is_alive(holder));
                 !idle && has_source && sealed.replicas.contains(&me) && !sealed.holders.contains(&me)

@@ -1,4 +1,4 @@
-//! The owner's side of an operator's requests.
+//! The coordinator's side of an operator's requests.
 
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
@@ -11,9 +11,9 @@ use rangelog_protocol::{
 use crate::{
     Delivery, GroupKind, MemberInfo, Position,
     classic::Classic,
+    coordinator::Context,
     kinds::Kind,
     native::Native,
-    owner::Context,
     partitions,
     queue::Queue,
     table::{POSITION_BYTES, Table},

@@ -1,4 +1,4 @@
-//! Finds the groups that lag most. Each owner ranks its own, so no answer grows with the number of groups.
+//! Finds the groups that lag most. Each coordinator ranks its own, so no answer grows with the number of groups.
 
 use std::{cmp::Reverse, collections::BinaryHeap, net::IpAddr, time::Duration};
 
@@ -19,19 +19,19 @@ use crate::{
 
 /// The most groups that a ranking holds.
 pub const MAX_RANKED_GROUPS: usize = 2000;
-/// An owner that takes longer is left out, so that it does not hold back the groups of the others.
-const OWNER_TIMEOUT: Duration = Duration::from_secs(3);
+/// A coordinator that takes longer is left out, so that it does not hold back the groups of the others.
+const COORDINATOR_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The groups that lag most.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ranking {
-    /// The largest lag first, and then by name. Each lag is by its owner's horizons, and may be a little low.
+    /// The largest lag first, and then by name. Each lag is by its coordinator's horizons, and may be a little low.
     pub groups: Vec<(GroupSummary, u64)>,
     /// How many groups there were to choose from.
     pub total: u64,
-    /// Some owner did not answer, so its groups are neither listed nor counted.
+    /// Some coordinator did not answer, so its groups are neither listed nor counted.
     pub is_partial: bool,
-    /// False below format level 2, where owners cannot be asked for lags, and every lag is given as 0.
+    /// False below format level 2, where coordinators cannot be asked for lags, and every lag is given as 0.
     pub is_by_lag: bool,
 }
 
@@ -54,19 +54,20 @@ impl Delivery {
             let groups = Vec::from_iter(chosen.map(|group| (group, 0)));
             Ranking { total: groups.len() as u64, groups, ..Ranking::default() }
         } else {
-            self.ask_owners(&request).await?
+            self.ask_coordinators(&request).await?
         };
         ranking.groups.sort_by(|(a, a_lag), (b, b_lag)| b_lag.cmp(a_lag).then_with(|| a.name.cmp(&b.name)));
         ranking.groups.truncate(count);
         Ok(ranking)
     }
 
-    async fn ask_owners(&self, request: &RankGroupsRequest) -> Result<Ranking> {
+    async fn ask_coordinators(&self, request: &RankGroupsRequest) -> Result<Ranking> {
         let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
         let asked = homes.map(async |home| {
             let request = RankGroupsRequest { home, ..request.clone() };
-            let late = |_| ErrorKind::Unavailable.error("the groups' owners do not answer; check the cluster's nodes");
-            timeout(OWNER_TIMEOUT, self.forward_to(home, &request, Route::READ)).await.map_err(late)?
+            let late =
+                |_| ErrorKind::Unavailable.error("the groups' coordinators do not answer; check the cluster's nodes");
+            timeout(COORDINATOR_TIMEOUT, self.forward_to(home, &request, Route::READ)).await.map_err(late)?
         });
         let replies = join_all(asked).await;
         if let Some(Err(error)) = replies.first().filter(|_| replies.iter().all(Result::is_err)) {
@@ -87,7 +88,7 @@ impl Delivery {
 /// A group's lag, name, kind and number of members.
 type Ranked = (Reverse<u64>, String, u32, u32);
 
-/// The owner's side.
+/// The coordinator's side.
 pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Result<RankGroupsReply> {
     let metadata = delivery.broker().cluster().metadata();
     let choice = Choice::of(&request, &metadata)?;

@@ -1,4 +1,5 @@
-//! A frontend's side of Kafka's group requests. Each goes to the group's owner, from any node and through a failover.
+//! A frontend's side of Kafka's group requests. Each goes to the group's coordinator, from any node and through a
+//! failover.
 //!
 //! A request fails with `UnknownGroup`, or is given that verdict, when there is no such group.
 
@@ -17,14 +18,14 @@ use rangelog_protocol::{
 use super::PARKING;
 use crate::{
     Delivery,
-    forward::{HOMES, Route, owner_at},
+    forward::{HOMES, Route, coordinator_at},
 };
 
 /// More than a group can store, and less than a call can carry.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 impl Delivery {
-    /// Makes the place where groups are kept, if need be, so that [`Delivery::owner_of`] has an answer.
+    /// Makes the place where groups are kept, if need be, so that [`Delivery::coordinator_of`] has an answer.
     pub async fn prepare_groups(&self) -> Result<()> {
         self.internal_topic(true).await.map(drop)
     }
@@ -82,11 +83,12 @@ impl Delivery {
         self.ask(group, &ClassicDescribeRequest { group: group.to_owned() }, Route::READ).await
     }
 
-    /// The consumer groups whose owner, or lack of one, `is_wanted`.
+    /// The consumer groups whose coordinator, or lack of one, `is_wanted`.
     pub async fn classic_list(&self, is_wanted: impl Fn(Option<NodeId>) -> bool) -> Result<Vec<ClassicDescription>> {
         let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
         let metadata = self.broker().cluster().metadata();
-        let homes = Vec::from_iter(homes.filter(|&home| is_wanted(owner_at(&metadata, home).map(|(node, _)| node))));
+        let homes =
+            Vec::from_iter(homes.filter(|&home| is_wanted(coordinator_at(&metadata, home).map(|(node, _)| node))));
         let list = |home| async move { self.forward_to(home, &ClassicListRequest { home }, Route::READ).await };
         Ok(try_join_all(homes.into_iter().map(list)).await?.into_iter().flat_map(|reply| reply.groups).collect())
     }

@@ -19,7 +19,7 @@ const NATIVE: &str = "rangelog";
 pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> Result<ClassicDescription> {
     let (group, metadata) = (delivery.group(&request.group).await?, delivery.broker().cluster().metadata());
     let description = group.inspect(|table, kind| match as_classic(kind) {
-        Some(classic) => Some(classic.coordinator.description()),
+        Some(classic) => Some(classic.rebalancer.description()),
         None => native_summary(table, kind).map(|summary| ClassicDescription {
             protocol: if kind.is_busy() { NATIVE.to_owned() } else { String::new() },
             members: kind.members(&metadata).into_iter().map(|member| native_member(member, &metadata)).collect(),
@@ -32,7 +32,7 @@ pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> 
 
 pub(super) async fn list(delivery: Delivery, request: ClassicListRequest) -> Result<ClassicListReply> {
     let groups = delivery.survey(request.home, |name, table, kind| {
-        let summary = as_classic(kind).map(|it| it.coordinator.summary()).or_else(|| native_summary(table, kind))?;
+        let summary = as_classic(kind).map(|it| it.rebalancer.summary()).or_else(|| native_summary(table, kind))?;
         Some(ClassicDescription { group: name.to_owned(), ..summary })
     });
     Ok(ClassicListReply { groups: groups.await?.into_iter().flatten().collect() })

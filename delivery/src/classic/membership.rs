@@ -1,4 +1,4 @@
-//! The owner's side of joining, syncing, staying and leaving.
+//! The coordinator's side of joining, syncing, staying and leaving.
 
 use rangelog_protocol::{
     ErrorKind, Result,
@@ -10,16 +10,16 @@ use rangelog_protocol::{
 use tokio::time::timeout;
 
 use super::{
-    PARKING, act,
-    coordinator::{Promise, Sender, at_once, refused_join, refused_sync},
-    has_room, verdict_of,
+    PARKING, act, has_room,
+    rebalancer::{Promise, Sender, at_once, refused_join, refused_sync},
+    verdict_of,
 };
-use crate::{Delivery, owner::Group};
+use crate::{Delivery, coordinator::Group};
 
 pub(super) async fn join(delivery: Delivery, request: ClassicJoinRequest) -> Result<ClassicJoinReply> {
     let (group, is_newcomer) = (delivery.group(&request.group).await?, request.member.is_empty());
     let promise = act(&group, is_newcomer, |classic, cx| {
-        let promise = classic.coordinator.join(cx.now, &request, |bytes| has_room(cx, bytes))?;
+        let promise = classic.rebalancer.join(cx.now, &request, |bytes| has_room(cx, bytes))?;
         classic.settle(cx);
         Ok(promise)
     })?;
@@ -31,7 +31,7 @@ pub(super) async fn join(delivery: Delivery, request: ClassicJoinRequest) -> Res
 pub(super) async fn sync(delivery: Delivery, request: ClassicSyncRequest) -> Result<ClassicSyncReply> {
     let group = delivery.group(&request.group).await?;
     let promise = act(&group, false, |classic, cx| {
-        let promise = classic.coordinator.sync(cx.now, &request, |bytes| has_room(cx, bytes));
+        let promise = classic.rebalancer.sync(cx.now, &request, |bytes| has_room(cx, bytes));
         classic.settle(cx);
         promise
     })?;
@@ -43,14 +43,14 @@ pub(super) async fn heartbeat(delivery: Delivery, request: ClassicHeartbeatReque
     let ClassicHeartbeatRequest { group, member, instance, generation } = &request;
     let (group, sender) =
         (delivery.group(group).await?, Sender { member, instance: instance.as_deref(), generation: *generation });
-    let outcome = group.answer(act(&group, false, |classic, cx| classic.coordinator.heartbeat(cx.now, sender))).await?;
+    let outcome = group.answer(act(&group, false, |classic, cx| classic.rebalancer.heartbeat(cx.now, sender))).await?;
     Ok(ClassicHeartbeatReply { verdict: verdict_of(&outcome) })
 }
 
 pub(super) async fn leave(delivery: Delivery, request: ClassicLeaveRequest) -> Result<ClassicLeaveReply> {
     let group = delivery.group(&request.group).await?;
     let verdicts = act(&group, false, |classic, cx| {
-        let outcomes = request.members.iter().map(|who| classic.coordinator.leave(cx.now, who, &request.reason));
+        let outcomes = request.members.iter().map(|who| classic.rebalancer.leave(cx.now, who, &request.reason));
         let verdicts = outcomes.map(|outcome| verdict_of(&outcome)).collect();
         classic.settle(cx);
         Ok(verdicts)
@@ -62,7 +62,7 @@ pub(super) async fn leave(delivery: Delivery, request: ClassicLeaveRequest) -> R
 /// The promised answer once it is safe to give, or `None` if there is none for a while.
 async fn park<T: Clone>(group: &Group, mut promise: Promise<T>) -> Result<Option<T>> {
     let kept = async { promise.wait_for(Option::is_some).await.map(|answer| answer.clone()) };
-    // Only the end of a tenure breaks a promise.
+    // Only the end of an epoch breaks a promise.
     let answer = timeout(PARKING, kept).await.unwrap_or(Ok(None));
-    group.answer(answer.map_err(|_| ErrorKind::OutcomeUnknown.error("the group's owner was replaced"))).await
+    group.answer(answer.map_err(|_| ErrorKind::OutcomeUnknown.error("the group's coordinator was replaced"))).await
 }

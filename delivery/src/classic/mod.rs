@@ -1,14 +1,14 @@
 //! Groups of Kafka clients, which assign ranges among themselves. They have the same positions as native groups.
 //!
-//! `coordinator` is the protocol. `calls` is a frontend's side of it, and `membership`, `positions` and `describe` are
-//! the owner's. Every answer waits until the state that it came from is durable.
+//! `rebalancer` is the protocol. `calls` is a frontend's side of it, and `membership`, `positions` and `describe` are
+//! the coordinator's. Every answer waits until the state that it came from is durable.
 
 mod calls;
 mod consumer;
-mod coordinator;
 mod describe;
 mod membership;
 mod positions;
+mod rebalancer;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -16,15 +16,16 @@ use rangelog_cluster::Metadata;
 use rangelog_protocol::{ErrorKind, Result, TopicId, elastic::Kin, peer::ClassicVerdict as Verdict};
 use tokio::time::Instant;
 
-use self::coordinator::Coordinator;
+use self::rebalancer::Rebalancer;
 use crate::{
     Delivery, GroupKind, MemberInfo,
+    coordinator::{Context, Group},
     kinds::Kind,
-    owner::{Context, Group},
     table::Table,
 };
 
-/// How long the owner keeps a join or a sync that is undecided. The frontend then asks again, if its client is there.
+/// How long the coordinator keeps a join or a sync that is undecided. The frontend then asks again, if its client is
+/// there.
 const PARKING: Duration = Duration::from_secs(3);
 
 pub(crate) fn serve(delivery: &Delivery) {
@@ -40,35 +41,35 @@ pub(crate) fn serve(delivery: &Delivery) {
 }
 
 pub(crate) struct Classic {
-    coordinator: Coordinator,
+    rebalancer: Rebalancer,
 }
 
 impl Classic {
     pub(crate) fn read(table: &Table) -> Result<Self> {
-        Ok(Self { coordinator: Coordinator::restore(table, Instant::now())? })
+        Ok(Self { rebalancer: Rebalancer::restore(table, Instant::now())? })
     }
 
     /// Follows whatever may have changed the members: does what is due, stores it, and sets the timer.
     fn settle(&mut self, cx: &mut Context) {
-        self.coordinator.advance(cx.now);
-        self.coordinator.store(cx);
-        if let Some(cause) = self.coordinator.cause.take() {
+        self.rebalancer.advance(cx.now);
+        self.rebalancer.store(cx);
+        if let Some(cause) = self.rebalancer.cause.take() {
             tracing::info!(group = ?cx.name(), "rebalancing: {cause}");
         }
-        self.coordinator.next_deadline().inspect(|&at| cx.wake_at(at));
+        self.rebalancer.next_deadline().inspect(|&at| cx.wake_at(at));
     }
 
     /// The topics that members read, unless that cannot be told.
     fn subscriptions(&self) -> Option<BTreeSet<&str>> {
         let mut topics = BTreeSet::new();
-        for protocol in self.coordinator.profiles().flat_map(|(_, profile)| &profile.protocols) {
+        for protocol in self.rebalancer.profiles().flat_map(|(_, profile)| &profile.protocols) {
             topics.extend(consumer::subscription(&protocol.metadata)?);
         }
         Some(topics)
     }
 
     fn has_consumers(&self) -> bool {
-        self.coordinator.protocol_type() == consumer::PROTOCOL_TYPE
+        self.rebalancer.protocol_type() == consumer::PROTOCOL_TYPE
     }
 }
 
@@ -78,21 +79,21 @@ impl Kind for Classic {
     }
 
     fn restore(cx: &mut Context) -> Result<Self> {
-        let mut group = Self { coordinator: Coordinator::restore(cx, cx.now)? };
+        let mut group = Self { rebalancer: Rebalancer::restore(cx, cx.now)? };
         group.settle(cx);
         Ok(group)
     }
 
     fn is_busy(&self) -> bool {
-        self.coordinator.has_members()
+        self.rebalancer.has_members()
     }
 
     fn is_at_rest(&self) -> bool {
-        !self.coordinator.has_members() && !self.coordinator.expects_members()
+        !self.rebalancer.has_members() && !self.rebalancer.expects_members()
     }
 
     fn members(&self, metadata: &Metadata) -> Vec<MemberInfo> {
-        let members = self.coordinator.profiles().map(|(id, profile)| {
+        let members = self.rebalancer.profiles().map(|(id, profile)| {
             let ranges = if self.has_consumers() { ranges_of(&profile.assignment, metadata) } else { Vec::new() };
             MemberInfo { id: id.clone(), host: profile.host.clone(), ranges }
         });

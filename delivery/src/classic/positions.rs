@@ -1,4 +1,4 @@
-//! The owner's side of committing, reading and removing positions for Kafka's clients.
+//! The coordinator's side of committing, reading and removing positions for Kafka's clients.
 
 use std::collections::BTreeSet;
 
@@ -10,11 +10,11 @@ use rangelog_protocol::{
     },
 };
 
-use super::{Classic, act, coordinator::Sender, has_room, verdict_of};
+use super::{Classic, act, has_room, rebalancer::Sender, verdict_of};
 use crate::{
     Delivery, GroupKind,
+    coordinator::Context,
     kinds::Kind,
-    owner::Context,
     table::{Commit, POSITION_BYTES, Table},
 };
 
@@ -26,7 +26,7 @@ pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) ->
     let group = delivery.group(&group).await?;
     let outcome = act(&group, generation < 0, |classic, cx| {
         let sender = Sender { member: &member, instance: instance.as_deref(), generation };
-        classic.coordinator.allow_commit(cx.now, sender)?;
+        classic.rebalancer.allow_commit(cx.now, sender)?;
         let refused = write(cx, positions)?;
         // Settling costs a look at every member, and has nothing to do while there are some.
         if !classic.is_busy() {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_protocol::{
     ErrorKind, Offset,
-    peer::{AdvanceRequest, GrantOffset, Holding},
+    peer::{GrantOffset, Holding, NativeCommitRequest},
 };
 use tokio::time::Instant;
 
@@ -19,7 +19,7 @@ const RECALL_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Holds {
     held: BTreeMap<u32, Held>,
-    /// The member is about to withdraw, which gives back every range at once.
+    /// The member is about to leave, which gives back every range at once.
     is_leaving: bool,
 }
 
@@ -42,7 +42,7 @@ enum Phase {
     Recalled(Instant),
     /// No more are taken.
     Done,
-    /// The owner has it back. It is remembered while holdings from before then may still come.
+    /// The coordinator has it back. It is remembered while holdings from before then may still come.
     Released,
 }
 
@@ -69,8 +69,8 @@ impl Held {
 }
 
 impl Holds {
-    /// Takes in the owner's list of ranges. A new one begins where `begin` says, given the group's position, which is
-    /// at the `start` of a range that has none.
+    /// Takes in the coordinator's list of ranges. A new one begins where `begin` says, given the group's position,
+    /// which is at the `start` of a range that has none.
     pub fn reconcile(
         &mut self,
         holdings: &[Holding],
@@ -142,7 +142,7 @@ impl Holds {
         }
     }
 
-    /// Gives the answer, unless that must wait for the owner.
+    /// Gives the answer, unless that must wait for the coordinator.
     pub fn acknowledge(&mut self, wanted: HeldOffset) -> Option<Event> {
         let HeldOffset { range, grant, offset } = wanted;
         match self.held.get_mut(&range).filter(|held| held.grant == grant) {
@@ -194,12 +194,12 @@ impl Holds {
         self.held.values_mut().filter(|held| held.is_done(now)).for_each(|held| held.phase = Phase::Done);
     }
 
-    /// What there is to ask of the owner, but for the member's names.
+    /// What there is to ask of the coordinator, but for the member's names.
     ///
-    /// No request both acknowledges and releases one range: if it had to be repeated, the owner would refuse an
+    /// No request both acknowledges and releases one range: if it had to be repeated, the coordinator would refuse an
     /// acknowledgement that it had stored.
-    pub fn request(&self) -> Option<AdvanceRequest> {
-        let mut request = AdvanceRequest::default();
+    pub fn request(&self) -> Option<NativeCommitRequest> {
+        let mut request = NativeCommitRequest::default();
         for (&range, held) in &self.held {
             let at = GrantOffset { range, grant: held.grant, offset: held.acknowledged.0 };
             match held.phase {
@@ -209,11 +209,11 @@ impl Holds {
                 _ => {}
             }
         }
-        (request != AdvanceRequest::default()).then_some(request)
+        (request != NativeCommitRequest::default()).then_some(request)
     }
 
     /// Takes in the answer to [`Holds::request`]. There may have been no [`Holds::reconcile`] in between.
-    pub fn on_answer(&mut self, request: &AdvanceRequest, refused: &[u32]) -> Vec<Event> {
+    pub fn on_answer(&mut self, request: &NativeCommitRequest, refused: &[u32]) -> Vec<Event> {
         let mut events = Vec::new();
         for &GrantOffset { range, offset, .. } in &request.acknowledged {
             let held = self.held.get_mut(&range).expect("it was held when the request was made");
@@ -265,7 +265,7 @@ mod tests {
         holds
     }
 
-    fn ask_owner(holds: &mut Holds, now: Instant) -> Vec<Event> {
+    fn ask_coordinator(holds: &mut Holds, now: Instant) -> Vec<Event> {
         holds.expire(now);
         holds.request().map_or(Vec::new(), |request| holds.on_answer(&request, &[]))
     }
@@ -278,17 +278,17 @@ mod tests {
     fn a_recalled_range_goes_back_only_after_its_last_acknowledgement_is_stored() {
         let now = Instant::now();
         let mut holds = recalled(now);
-        assert_eq!(ask_owner(&mut holds, now), []);
+        assert_eq!(ask_coordinator(&mut holds, now), []);
         assert_eq!(holds.acknowledge(at(10)), None);
-        assert_eq!(ask_owner(&mut holds, now), [Event::Committed(at(10))]);
-        assert_eq!(ask_owner(&mut holds, now), [Event::Revoked(at(10))]);
+        assert_eq!(ask_coordinator(&mut holds, now), [Event::Committed(at(10))]);
+        assert_eq!(ask_coordinator(&mut holds, now), [Event::Revoked(at(10))]);
     }
 
     #[test]
     fn a_member_that_keeps_a_recalled_range_loses_it_and_is_refused() {
         let now = Instant::now();
         let mut holds = recalled(now);
-        assert_eq!(ask_owner(&mut holds, now + RECALL_PATIENCE), [Event::Revoked(at(2))]);
+        assert_eq!(ask_coordinator(&mut holds, now + RECALL_PATIENCE), [Event::Revoked(at(2))]);
         assert_eq!(refusal(holds.acknowledge(at(5))), Some(ErrorKind::RangeLost));
     }
 
@@ -297,7 +297,7 @@ mod tests {
         let now = Instant::now();
         let mut holds = recalled(now);
         holds.release(at(0));
-        assert_eq!(ask_owner(&mut holds, now), [Event::Revoked(at(2))]);
+        assert_eq!(ask_coordinator(&mut holds, now), [Event::Revoked(at(2))]);
         assert_eq!((hear(&mut holds, true, now), holds.request()), (Vec::new(), None));
     }
 

@@ -1,6 +1,6 @@
 //! A member of a native group, on its frontend: it keeps its lease, hears what it holds, and stores acknowledgements.
 //!
-//! One call waits at the owner for news, and one at a time carries whatever has been acknowledged since the last.
+//! One call waits at the coordinator for news, and one at a time carries whatever has been acknowledged since the last.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,11 +12,14 @@ use rangelog_cluster::Topic;
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result,
     cursor::Cursor,
-    peer::{AdvanceReply, AdvanceRequest, AttendRequest, EnlistRequest, GroupOffset, Holdings, WithdrawRequest},
+    peer::{
+        GroupOffset, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
+        NativeLeaveRequest,
+    },
 };
 use tokio::time::{Instant, sleep_until};
 
-use super::{ATTENDANCE, LEASE, MemberId, holds::Holds, member_name};
+use super::{HEARTBEAT_WAIT, LEASE, MemberId, holds::Holds, member_name};
 use crate::{Delivery, Event, HeldOffset, Joining, forward::Route};
 
 const MAX_HOST_BYTES: usize = 255;
@@ -32,8 +35,8 @@ pub(crate) struct Member {
     awaits_more: bool,
     /// Holdings wait here while acknowledgements are being stored, so that those are answered before a range is lost.
     unheeded: Option<Holdings>,
-    attending: BoxFuture<'static, Result<News>>,
-    advancing: Option<BoxFuture<'static, (AdvanceRequest, Result<AdvanceReply>)>>,
+    heartbeating: BoxFuture<'static, Result<News>>,
+    committing: Option<BoxFuture<'static, (NativeCommitRequest, Result<NativeCommitReply>)>>,
 }
 
 struct News {
@@ -65,13 +68,13 @@ impl Member {
             initial.into_iter().map(|(range, Offset(offset))| GroupOffset { topic: topic.id.0, range, offset });
         let id = delivery.broker().runtime().random();
         let request =
-            EnlistRequest { group, member: id, topic: topic.id.0, host, replaces, initial: initial.collect() };
+            NativeJoinRequest { group, member: id, topic: topic.id.0, host, replaces, initial: initial.collect() };
 
         let asked = Instant::now();
         let holdings = delivery.forward(&request.group, &request, Route::WRITE).await?;
         let topic = covering(delivery, topic.clone(), &holdings).await?;
         let mut member = Self {
-            attending: attend(delivery, &request.group, id, &topic, &holdings),
+            heartbeating: heartbeat(delivery, &request.group, id, &topic, &holdings),
             delivery: delivery.clone(),
             group: request.group,
             id,
@@ -80,7 +83,7 @@ impl Member {
             lease_ends: asked + LEASE,
             awaits_more: false,
             unheeded: None,
-            advancing: None,
+            committing: None,
         };
         let resume = BTreeMap::from_iter(resume.into_iter().map(|held| ((held.range, held.grant), held.offset)));
         let resumed = holdings.ranges.iter().filter(|it| resume.contains_key(&(it.range, it.grant))).map(|it| it.range);
@@ -100,22 +103,22 @@ impl Member {
             return Err(self.lease_ran_out());
         }
         self.holds.expire(now);
-        if self.advancing.is_none() {
+        if self.committing.is_none() {
             if let Some(holdings) = self.unheeded.take() {
                 return Ok(self.heed(&holdings, |position| position.offset));
             }
-            self.advancing = self.holds.request().map(|request| self.advance(request));
+            self.committing = self.holds.request().map(|request| self.commit(request));
         }
         let wake_at = self.holds.deadline().map_or(self.lease_ends, |deadline| deadline.min(self.lease_ends));
         tokio::select! {
             biased;
-            Some((request, reply)) = OptionFuture::from(self.advancing.as_mut()) => {
-                self.advancing = None;
+            Some((request, reply)) = OptionFuture::from(self.committing.as_mut()) => {
+                self.committing = None;
                 return Ok(self.holds.on_answer(&request, &reply?.refused));
             }
-            news = &mut self.attending => {
+            news = &mut self.heartbeating => {
                 let News { asked, holdings, topic } = news?;
-                self.attending = attend(&self.delivery, &self.group, self.id, &topic, &holdings);
+                self.heartbeating = heartbeat(&self.delivery, &self.group, self.id, &topic, &holdings);
                 (self.lease_ends, self.topic, self.unheeded) = (asked + LEASE, topic, Some(holdings));
             }
             () = sleep_until(wake_at) => {}
@@ -128,15 +131,15 @@ impl Member {
         !self.awaits_more
     }
 
-    /// Whether it can withdraw without leaving an acknowledgement unanswered.
+    /// Whether it can leave without leaving an acknowledgement unanswered.
     pub fn is_settled(&self) -> bool {
         self.holds.is_settled(Instant::now())
     }
 
     /// Frees its ranges at once. If that fails, the end of its lease will.
-    pub async fn withdraw(self) {
+    pub async fn leave(self) {
         let Self { delivery, group, id, .. } = self;
-        let request = WithdrawRequest { group, member: id };
+        let request = NativeLeaveRequest { group, member: id };
         if let Err(error) = delivery.forward(&request.group, &request, Route::READ).await {
             tracing::debug!(%error, "a member cannot leave its group");
         }
@@ -148,9 +151,12 @@ impl Member {
         self.holds.reconcile(&holdings.ranges, Instant::now(), |range| metadata.start_of(&self.topic, range), begin)
     }
 
-    fn advance(&self, request: AdvanceRequest) -> BoxFuture<'static, (AdvanceRequest, Result<AdvanceReply>)> {
+    fn commit(
+        &self,
+        request: NativeCommitRequest,
+    ) -> BoxFuture<'static, (NativeCommitRequest, Result<NativeCommitReply>)> {
         let (delivery, request) =
-            (self.delivery.clone(), AdvanceRequest { group: self.group.clone(), member: self.id, ..request });
+            (self.delivery.clone(), NativeCommitRequest { group: self.group.clone(), member: self.id, ..request });
         Box::pin(async move {
             let reply = delivery.forward(&request.group, &request, Route::READ).await;
             (request, reply)
@@ -158,29 +164,33 @@ impl Member {
     }
 
     fn lease_ran_out(&self) -> Error {
-        let why =
-            format!("this node has lost touch with the owner of group {:?}; subscribe through another", self.group);
+        let why = format!(
+            "this node has lost touch with the coordinator of group {:?}; subscribe through another",
+            self.group
+        );
         ErrorKind::Unavailable.error(why)
     }
 }
 
-fn attend(
+fn heartbeat(
     delivery: &Delivery,
     group: &str,
     member: MemberId,
     topic: &Arc<Topic>,
     known: &Holdings,
 ) -> BoxFuture<'static, Result<News>> {
-    let request = AttendRequest { group: group.to_owned(), member, tenure: known.tenure, version: known.version };
+    let request =
+        NativeHeartbeatRequest { group: group.to_owned(), member, epoch: known.epoch, version: known.version };
     let (delivery, topic, asked) = (delivery.clone(), topic.clone(), Instant::now());
     async move {
-        let holdings = delivery.forward(&request.group, &request, Route { wait: ATTENDANCE, ..Route::READ }).await?;
+        let holdings =
+            delivery.forward(&request.group, &request, Route { wait: HEARTBEAT_WAIT, ..Route::READ }).await?;
         Ok(News { asked, topic: covering(&delivery, topic, &holdings).await?, holdings })
     }
     .boxed()
 }
 
-/// The topic with every range of `holdings`. The owner may have heard of new ranges before this node.
+/// The topic with every range of `holdings`. The coordinator may have heard of new ranges before this node.
 async fn covering(delivery: &Delivery, topic: Arc<Topic>, holdings: &Holdings) -> Result<Arc<Topic>> {
     if holdings.ranges.iter().all(|held| held.range < topic.ranges.made()) {
         return Ok(topic);

@@ -1,7 +1,7 @@
-//! Native groups, whose owner assigns the ranges of a topic to subscriptions.
+//! Native groups, whose coordinator assigns the ranges of a topic to subscriptions.
 //!
 //! Promise: two members never hold one range. A frontend delivers only under a lease, which it counts from before it
-//! asked; the owner gives the range to another only once it is released, or the lease has run out as counted from
+//! asked; the coordinator gives the range to another only once it is released, or the lease has run out as counted from
 //! after it was asked. An acknowledgement names its grant, so one from an earlier holder is refused.
 
 mod assign;
@@ -17,7 +17,10 @@ pub(crate) use assign::MemberId;
 pub(crate) use member::Member;
 use rangelog_protocol::{
     ErrorKind, Result, TopicId,
-    peer::{AdvanceReply, AdvanceRequest, AttendRequest, Empty, EnlistRequest, Holdings, WithdrawRequest},
+    peer::{
+        Empty, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
+        NativeLeaveRequest,
+    },
 };
 pub(crate) use state::Native;
 pub(crate) use stored::check;
@@ -25,60 +28,60 @@ use tokio::time::timeout;
 
 use crate::{
     Delivery,
-    owner::{Context, Group},
+    coordinator::{Context, Group},
 };
 
-/// How long a member keeps its ranges without word from its frontend. It outlasts a failover of the owner.
+/// How long a member keeps its ranges without word from its frontend. It outlasts a failover of the coordinator.
 pub(crate) const LEASE: Duration = Duration::from_secs(10);
-/// How long the owner keeps a frontend's call when it has no news, and so how often leases are renewed.
-pub(crate) const ATTENDANCE: Duration = Duration::from_secs(2);
+/// How long the coordinator keeps a frontend's call when it has no news, and so how often leases are renewed.
+pub(crate) const HEARTBEAT_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) fn member_name(id: MemberId) -> String {
     format!("{id:016x}")
 }
 
 pub(crate) fn serve(delivery: &Delivery) {
-    delivery.handle(|delivery, _, request| enlist(delivery, request));
-    delivery.handle(|delivery, _, request| attend(delivery, request));
-    delivery.handle(|delivery, _, request| advance(delivery, request));
-    delivery.handle(|delivery, _, request| withdraw(delivery, request));
+    delivery.handle(|delivery, _, request| join(delivery, request));
+    delivery.handle(|delivery, _, request| heartbeat(delivery, request));
+    delivery.handle(|delivery, _, request| commit(delivery, request));
+    delivery.handle(|delivery, _, request| leave(delivery, request));
 }
 
-async fn enlist(delivery: Delivery, request: EnlistRequest) -> Result<Holdings> {
+async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings> {
     let group = delivery.group(&request.group).await?;
     if request.replaces.is_none() && group.inspect(|table, _| table.has_topic(TopicId(request.topic))) != Ok(true) {
         // A group that is new to the topic would take a deletion that this node has yet to hear of for its own loss.
         _ = delivery.broker().cluster().refresh().await;
     }
-    let enlist = |native: &mut Native, cx: &mut Context| native.enlist(cx, &request);
+    let join = |native: &mut Native, cx: &mut Context| native.join(cx, &request);
     // A subscriber that comes back only to repeat its acknowledgements must not bring back a deleted group.
-    group.answer(if request.replaces.is_some() { group.with(enlist) } else { group.with_new(enlist) }).await
+    group.answer(if request.replaces.is_some() { group.with(join) } else { group.with_new(join) }).await
 }
 
-async fn attend(delivery: Delivery, request: AttendRequest) -> Result<Holdings> {
+async fn heartbeat(delivery: Delivery, request: NativeHeartbeatRequest) -> Result<Holdings> {
     let group = delivery.group(&request.group).await?;
-    let renewed = as_member(&group, |native, cx| Ok((native.renew(cx, request.member)?, cx.tenure())));
-    if let Ok((mut version, tenure)) = renewed
-        && tenure == request.tenure
+    let renewed = as_member(&group, |native, cx| Ok((native.renew(cx, request.member)?, cx.epoch())));
+    if let Ok((mut version, epoch)) = renewed
+        && epoch == request.epoch
     {
-        _ = timeout(ATTENDANCE, version.wait_for(|&version| version != request.version)).await;
+        _ = timeout(HEARTBEAT_WAIT, version.wait_for(|&version| version != request.version)).await;
     }
     group.answer(as_member(&group, |native, cx| native.holdings(cx, request.member))).await
 }
 
-async fn advance(delivery: Delivery, request: AdvanceRequest) -> Result<AdvanceReply> {
+async fn commit(delivery: Delivery, request: NativeCommitRequest) -> Result<NativeCommitReply> {
     let group = delivery.group(&request.group).await?;
-    let refused = group.answer(as_member(&group, |native, cx| native.advance(cx, &request))).await?;
-    Ok(AdvanceReply { refused })
+    let refused = group.answer(as_member(&group, |native, cx| native.commit(cx, &request))).await?;
+    Ok(NativeCommitReply { refused })
 }
 
-async fn withdraw(delivery: Delivery, request: WithdrawRequest) -> Result<Empty> {
+async fn leave(delivery: Delivery, request: NativeLeaveRequest) -> Result<Empty> {
     let group = delivery.group(&request.group).await?;
-    let withdrawn = as_member(&group, |native, cx| {
-        native.withdraw(cx, request.member);
+    let left = as_member(&group, |native, cx| {
+        native.leave(cx, request.member);
         Ok(Empty {})
     });
-    group.answer(withdrawn).await
+    group.answer(left).await
 }
 
 /// A member's late request must neither bring back a deleted group, nor take one back from Kafka's clients.

@@ -1,14 +1,14 @@
-//! A native group on its owner: its members, their leases, and who holds which range.
+//! A native group on its coordinator: its members, their leases, and who holds which range.
 //!
-//! Members and holds are stored, so a new owner carries on where the last one stopped, and nobody pauses. Leases are
-//! not: each begins afresh with a tenure, which is later than any renewal that an earlier owner answered.
+//! Members and holds are stored, so a new coordinator carries on where the last one stopped, and nobody pauses. Leases
+//! are not: each begins afresh with an epoch, which is later than any renewal that an earlier coordinator answered.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result, TopicId,
-    peer::{AdvanceRequest, EnlistRequest, GrantOffset, Holding, Holdings},
+    peer::{GrantOffset, Holding, Holdings, NativeCommitRequest, NativeJoinRequest},
 };
 use rangelog_runtime::Sabotage;
 use tokio::{sync::watch, time::Instant};
@@ -21,15 +21,15 @@ use super::{
 };
 use crate::{
     GroupKind, MemberInfo, Position,
+    coordinator::Context,
     kinds::Kind,
-    owner::Context,
     partitions, removals,
     table::{POSITION_BYTES, Table},
 };
 
 const MAX_MEMBERS: usize = 2048;
-/// The owner waits this much longer than a frontend believes in a lease. Their clocks may run differently, and a client
-/// takes two seconds to notice that its frontend has fallen silent.
+/// The coordinator waits this much longer than a frontend believes in a lease. Their clocks may run differently, and a
+/// client takes two seconds to notice that its frontend has fallen silent.
 const LEASE_MARGIN: Duration = Duration::from_secs(3);
 /// About what a member, and a hold, add to the table.
 const MEMBER_BYTES: usize = 512;
@@ -47,9 +47,9 @@ struct Member {
     topic: TopicId,
     host: String,
     expires: Instant,
-    /// When this owner first knew of it, and when its frontend has last attended since.
+    /// When this coordinator first knew of it, and when its frontend has last sent a heartbeat since.
     joined: Instant,
-    attended: Option<Instant>,
+    last_heartbeat: Option<Instant>,
     is_short: bool,
     /// Rises when its holdings change. It is closed when the member is gone.
     version: watch::Sender<u64>,
@@ -59,7 +59,15 @@ impl Member {
     fn new(topic: TopicId, host: String, cx: &mut Context) -> Self {
         let expires = cx.now + LEASE + LEASE_MARGIN;
         cx.wake_at(expires);
-        Self { topic, host, expires, joined: cx.now, attended: None, is_short: false, version: watch::Sender::new(0) }
+        Self {
+            topic,
+            host,
+            expires,
+            joined: cx.now,
+            last_heartbeat: None,
+            is_short: false,
+            version: watch::Sender::new(0),
+        }
     }
 }
 
@@ -77,7 +85,7 @@ impl Native {
         Some(Self { last_grant, ..Self::default() })
     }
 
-    pub(super) fn enlist(&mut self, cx: &mut Context, request: &EnlistRequest) -> Result<Holdings> {
+    pub(super) fn join(&mut self, cx: &mut Context, request: &NativeJoinRequest) -> Result<Holdings> {
         let (id, topic) = (request.member, TopicId(request.topic));
         if let Some(member) = self.members.get_mut(&id) {
             member.expires = cx.now + LEASE + LEASE_MARGIN;
@@ -86,7 +94,7 @@ impl Native {
         let ranges = match cx.metadata.topic_by_id(topic) {
             Some(topic) => topic.ranges.iter().len(),
             None if cx.is_deleted(topic) => return Err(ErrorKind::UnknownTopic.error("the topic has been deleted")),
-            None => return Err(ErrorKind::Unavailable.error("the group's owner has not heard of the topic yet")),
+            None => return Err(ErrorKind::Unavailable.error("the group's coordinator has not heard of the topic yet")),
         };
         partitions::check_unused(cx, topic)?;
         let replaced = request.replaces.filter(|old| self.members.get(old).is_some_and(|old| old.topic == topic));
@@ -118,7 +126,7 @@ impl Native {
     pub(super) fn renew(&mut self, cx: &Context, id: MemberId) -> Result<watch::Receiver<u64>> {
         let member = self.members.get_mut(&id).ok_or_else(|| not_a_member(cx))?;
         member.expires = cx.now + LEASE + LEASE_MARGIN;
-        member.attended = Some(cx.now);
+        member.last_heartbeat = Some(cx.now);
         Ok(member.version.subscribe())
     }
 
@@ -133,7 +141,7 @@ impl Native {
         };
         let (version, ranges) = (*member.version.borrow(), self.held_by(id).map(holding).collect());
         let awaits_more = member.is_short || self.may_inherit(id, member);
-        Ok(Holdings { tenure: cx.tenure(), version, ranges, awaits_more })
+        Ok(Holdings { epoch: cx.epoch(), version, ranges, awaits_more })
     }
 
     /// Whether the topic is shared with a member that has given no sign of life since this one joined. It may have been
@@ -142,11 +150,11 @@ impl Native {
         let mut holds = self.holds.get(&member.topic).into_iter().flat_map(BTreeMap::values);
         let mut others = self.members.iter().filter(|&(&other, it)| other != id && it.topic == member.topic);
         holds.any(|hold| hold.member != id || hold.is_recalled)
-            && others.any(|(_, other)| other.attended < Some(member.joined))
+            && others.any(|(_, other)| other.last_heartbeat < Some(member.joined))
     }
 
     /// Returns the acknowledged ranges that the member does not hold.
-    pub(super) fn advance(&mut self, cx: &mut Context, request: &AdvanceRequest) -> Result<Vec<u32>> {
+    pub(super) fn commit(&mut self, cx: &mut Context, request: &NativeCommitRequest) -> Result<Vec<u32>> {
         let topic = self.members.get(&request.member).ok_or_else(|| not_a_member(cx))?.topic;
         let is_held = |it: &&GrantOffset| {
             let hold = self.holds.get(&topic).and_then(|holds| holds.get(&it.range));
@@ -161,7 +169,7 @@ impl Native {
         let has_finished = held.iter().any(finishes);
         for &GrantOffset { range, offset, .. } in held {
             // A request that was given up on may still arrive after its successor.
-            if !untold::advance(cx, topic, range, Offset(offset))
+            if !untold::commit(cx, topic, range, Offset(offset))
                 && cx.position(topic, range).is_none_or(|position| position.offset.0 < offset)
             {
                 cx.set_position(topic, range, Position::at(Offset(offset)));
@@ -174,7 +182,7 @@ impl Native {
         Ok(lost.into_iter().map(|it| it.range).collect())
     }
 
-    pub(super) fn withdraw(&mut self, cx: &mut Context, id: MemberId) {
+    pub(super) fn leave(&mut self, cx: &mut Context, id: MemberId) {
         if let Some(topic) = self.dismiss(cx, id) {
             self.rebalance(cx, topic);
         }
@@ -206,7 +214,8 @@ impl Native {
             return;
         }
         let (due, holds) = (due_ranges(cx, topic), self.holds.entry(topic).or_default());
-        // A new owner's metadata may be older than its predecessor's, so a range that is news to it stays where it is.
+        // A new coordinator's metadata may be older than its predecessor's, so a range that is news to it stays where
+        // it is.
         let made = cx.metadata.topic_by_id(topic).map_or(0, |topic| topic.ranges.made());
         let finished =
             holds.range(..made).filter(|(range, hold)| !hold.is_recalled && due.binary_search(range).is_err());

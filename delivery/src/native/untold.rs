@@ -8,7 +8,7 @@ use rangelog_protocol::{Offset, TopicId, elastic::Removals};
 
 use super::stored::{self, Row};
 use crate::{
-    owner::Context,
+    coordinator::Context,
     removals::{self, Losses},
     table::Table,
 };
@@ -38,7 +38,7 @@ pub(super) fn gather(cx: &mut Context, topic: &Topic) {
 }
 
 /// Takes a member's word that it has come to `offset`. Says whether the range is one with an untold loss.
-pub(super) fn advance(table: &mut Table, topic: TopicId, range: u32, offset: Offset) -> bool {
+pub(super) fn commit(table: &mut Table, topic: TopicId, range: u32, offset: Offset) -> bool {
     let Some(offsets) = stored::untold_in(table, topic, range) else { return false };
     if offset >= offsets.end {
         stored::remove_untold(table, topic, range);

@@ -1,4 +1,4 @@
-//! The owner's side of a queue's calls. Nothing is answered before the round that stores it.
+//! The coordinator's side of a queue's calls. Nothing is answered before the round that stores it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,10 +17,10 @@ use tokio::{
     time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{Queue, claim::Claim, millis, shelf::Verdict, state::Ticket, stock::account};
+use super::{Queue, claim::Claim, millis, range_queue::Verdict, state::Ticket, stock::account};
 use crate::{
     Delivery,
-    owner::{Context, Group},
+    coordinator::{Context, Group},
 };
 
 /// How long past its wait a take may spend on finding out whether its topics are empty.
@@ -61,7 +61,7 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
             }
         }
     };
-    let outcome = outcome.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the queue's owner was replaced")));
+    let outcome = outcome.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the queue's coordinator was replaced")));
     let outcome = outcome.map(|reply| {
         let skipped = group.with_same(|_: &mut Queue, cx| Ok(account::tell(cx, &ids, take.id)));
         LeaseRecordsReply { skipped: skipped.unwrap_or(0), ..reply }
@@ -117,7 +117,7 @@ async fn wait_out(
             })?;
             confirmed += 1;
         }
-        found_nothing.await.map_err(|_| ErrorKind::Unavailable.error("the queue's owner was replaced"))
+        found_nothing.await.map_err(|_| ErrorKind::Unavailable.error("the queue's coordinator was replaced"))
     };
     let looked = timeout_at(deadline + LOOK_TIMEOUT, look).await;
     looked.unwrap_or_else(|_| {
@@ -149,7 +149,9 @@ async fn settle(delivery: Delivery, request: SettleLeasesRequest) -> Result<Sett
         Some(settle::Verdict::Ack(_)) => Verdict::Ack,
         Some(settle::Verdict::Nack(nacked)) => Verdict::Nack(nacked.delay_ms.map(millis)),
         Some(settle::Verdict::ExtendMs(length)) => Verdict::Extend(millis(length)),
-        None => return Err(ErrorKind::Unavailable.error("the queue's owner is too old for this call; upgrade it")),
+        None => {
+            return Err(ErrorKind::Unavailable.error("the queue's coordinator is too old for this call; upgrade it"));
+        }
     };
     let group = delivery.group(&request.group).await?;
     let refused =

@@ -16,8 +16,8 @@ use rangelog_protocol::{
     units::format_size,
 };
 
-use super::{Place, Queue, shelf::Slot};
-use crate::owner::Group;
+use super::{Place, Queue, range_queue::Slot};
+use crate::coordinator::Group;
 
 const LETTERS_AT_ONCE: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -43,12 +43,12 @@ pub(super) fn start(group: Group) {
 async fn send_all(group: &Group) -> Result<()> {
     loop {
         let letters = group.with_same(|queue: &mut Queue, _| {
-            let dying = queue.stock.shelves().flat_map(|(place, shelf)| {
-                shelf.dying().map(move |(slot, line)| Letter {
+            let dying = queue.stock.range_queues().flat_map(|(place, range_queue)| {
+                range_queue.dying().map(move |(slot, key_queue)| Letter {
                     place,
                     slot,
-                    offset: line.from,
-                    attempts: line.attempts,
+                    offset: key_queue.from,
+                    attempts: key_queue.attempts,
                 })
             });
             let letters = Vec::from_iter(dying.take(LETTERS_AT_ONCE));
@@ -58,17 +58,17 @@ async fn send_all(group: &Group) -> Result<()> {
         if letters.is_empty() {
             return Ok(());
         }
-        // A deposed owner must not give up on a record that its successor has seen acknowledged.
+        // A deposed coordinator must not give up on a record that its successor has seen acknowledged.
         group.sync().await?;
         let outcomes = join_all(letters.iter().map(|letter| send(group, letter))).await;
         group.with_same(|queue: &mut Queue, cx| {
             for (Letter { place, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
-                queue.stock.edit(place, |shelf| match outcome {
-                    Ok(Sent::Stored) => shelf.on_dead_letter(slot, offset, None),
-                    Ok(Sent::RecordIsGone) => shelf.on_dead_letter_lost(slot, offset),
+                queue.stock.edit(place, |range_queue| match outcome {
+                    Ok(Sent::Stored) => range_queue.on_dead_letter(slot, offset, None),
+                    Ok(Sent::RecordIsGone) => range_queue.on_dead_letter_lost(slot, offset),
                     Err(error) => {
                         tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
-                        shelf.on_dead_letter(slot, offset, Some(cx.now + RETRY_PAUSE));
+                        range_queue.on_dead_letter(slot, offset, Some(cx.now + RETRY_PAUSE));
                     }
                 });
             }

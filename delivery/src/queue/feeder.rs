@@ -1,7 +1,7 @@
-//! The task that reads for a queue: ahead of its workers within a bound, and again where a shelf needs it.
+//! The task that reads for a queue: ahead of its workers within a bound, and again where a range queue needs it.
 //!
 //! It is told of commits, so a queue with nothing to read does no I/O. What it reads is committed, so a chunk is true
-//! whenever it arrives, and a shelf takes from it whatever it still needs.
+//! whenever it arrives, and a range queue takes from it whatever it still needs.
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +12,7 @@ use std::{
 };
 
 use prost::Message;
-use rangelog_broker::Follower;
+use rangelog_broker::TailReader;
 use rangelog_cluster::{Metadata, Range};
 use rangelog_protocol::{
     ErrorKind, Offset, RangeId, Result, api,
@@ -23,10 +23,10 @@ use tokio::sync::watch;
 
 use super::{
     Place, Queue,
-    shelf::{Chunk, Item, Shelf},
+    range_queue::{Chunk, Item, RangeQueue},
     stock::range_of,
 };
-use crate::owner::{Context, Group};
+use crate::coordinator::{Context, Group};
 
 /// Past either, a queue reads only for takes that are waiting.
 const QUEUE_BYTES: usize = 32 << 20;
@@ -64,7 +64,7 @@ impl Drop for Share {
 /// Where each range is to be read.
 type Reads = BTreeMap<RangeId, (Place, Offset)>;
 
-/// Starts a feeder, which looks at the shelves again on each send, and ends when the sender is dropped.
+/// Starts a feeder, which looks at the range queues again on each send, and ends when the sender is dropped.
 pub(super) fn start(group: Group, prefetched: Prefetched) -> watch::Sender<()> {
     let (wake, woken) = watch::channel(());
     let runtime = group.broker().runtime().clone();
@@ -73,17 +73,17 @@ pub(super) fn start(group: Group, prefetched: Prefetched) -> watch::Sender<()> {
 }
 
 async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) -> Result<()> {
-    let reader = |max_bytes| Reader { follower: group.broker().follow(), reads: Reads::new(), max_bytes };
+    let reader = |max_bytes| Reader { tail_reader: group.broker().tail(), reads: Reads::new(), max_bytes };
     let (mut ahead, mut behind) = (reader(READ_AHEAD_BYTES), reader(READ_AGAIN_BYTES));
     while woken.has_changed().is_ok() {
         woken.mark_unchanged();
         let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut share)))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
-        let ((place, fetched), stock): (_, fn(&mut Shelf, Chunk)) = tokio::select! {
+        let ((place, fetched), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
             biased;
-            read = behind.next(&group) => (read, Shelf::on_reread),
-            read = ahead.next_unless(is_paused, &group) => (read, Shelf::on_read),
+            read = behind.next(&group) => (read, RangeQueue::on_reread),
+            read = ahead.next_unless(is_paused, &group) => (read, RangeQueue::on_read),
             _ = woken.changed() => continue,
         };
         let chunk = match fetched {
@@ -97,10 +97,10 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
             match chunk {
                 Ok(chunk) => {
                     let start = range_of(cx.metadata, place).map(|range| range.start).unwrap_or_default();
-                    queue.stock.edit(place, |shelf| {
-                        // This comes first, so that the shelf can tell a gap that retention made from any other.
-                        shelf.on_start(start);
-                        stock(shelf, chunk);
+                    queue.stock.edit(place, |range_queue| {
+                        // This comes first, so that the range queue can tell a gap that retention made from any other.
+                        range_queue.on_start(start);
+                        stock(range_queue, chunk);
                     });
                 }
                 Err(error) => {
@@ -118,11 +118,11 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
 
 /// What to read ahead, unless that is to pause, and what to read again.
 fn plan(queue: &mut Queue, cx: &mut Context, share: &mut Share) -> (Option<Reads>, Reads) {
-    let has_room = share.set(queue.stock.shelves().map(|(_, shelf)| shelf.bytes()).sum());
+    let has_room = share.set(queue.stock.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
     let awaited = (!has_room).then(|| queue.awaited(cx));
     let (mut ahead, mut behind) = (Reads::new(), Reads::new());
-    for (place, shelf) in queue.stock.open_shelves().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
-        let (Some(range), wants) = (range_of(cx.metadata, place), shelf.wants()) else { continue };
+    for (place, range_queue) in queue.stock.open_range_queues().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
+        let (Some(range), wants) = (range_of(cx.metadata, place), range_queue.wants()) else { continue };
         let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&place.0));
         ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (place, from))));
         behind.extend(wants.behind.map(|from| (range.id, (place, from))));
@@ -132,16 +132,16 @@ fn plan(queue: &mut Queue, cx: &mut Context, share: &mut Share) -> (Option<Reads
 }
 
 struct Reader {
-    follower: Follower,
+    tail_reader: TailReader,
     reads: Reads,
     max_bytes: usize,
 }
 
 impl Reader {
     fn aim(&mut self, reads: Reads) {
-        self.reads.keys().filter(|range| !reads.contains_key(range)).for_each(|&range| self.follower.remove(range));
+        self.reads.keys().filter(|range| !reads.contains_key(range)).for_each(|&range| self.tail_reader.remove(range));
         for (&range, &(_, from)) in reads.iter().filter(|&(range, read)| self.reads.get(range) != Some(read)) {
-            self.follower.seek(range, from);
+            self.tail_reader.seek(range, from);
         }
         self.reads = reads;
     }
@@ -149,7 +149,7 @@ impl Reader {
     /// While it is paused, it only gives up what it has fetched ahead, if other readers need the memory.
     async fn next_unless(&mut self, is_paused: bool, group: &Group) -> (Place, Result<Fetched>) {
         if is_paused {
-            self.follower.shed_when_short().await;
+            self.tail_reader.shed_when_short().await;
             return std::future::pending().await;
         }
         self.next(group).await
@@ -161,7 +161,7 @@ impl Reader {
         if let Some(gap) = self.gap(&metadata()) {
             return gap;
         }
-        let (range, batches) = self.follower.next(self.max_bytes).await;
+        let (range, batches) = self.tail_reader.next(self.max_bytes).await;
         let (place, from) = self.reads[&range];
         match batches {
             Ok(batches) => {
@@ -235,7 +235,7 @@ fn fill(chunk: &mut Chunk, range: u32, batches: &[Batch]) -> Result<()> {
 
 /// Encoding copies the record, so it keeps no batch alive, and is charged what it costs.
 fn item(range: u32, offset: Offset, Record { timestamp, key, value, headers }: Record) -> Result<Item> {
-    // The hash is stored, so it can never change. Keys that share one are merely served in one line.
+    // The hash is stored, so it can never change. Keys that share one are merely served in one key queue.
     let hash = key.as_deref().map(crc_fast::crc64_nvme);
     let headers = headers.into_iter().map(|Header { name, value }| api::Header { name, value }).collect();
     let record = api::StoredRecord { range, offset: offset.0, timestamp, key, value, headers };

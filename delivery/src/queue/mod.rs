@@ -4,18 +4,18 @@
 //! ordered queue a key, is with one worker at a time. Leases are stored before they are answered, so all of this holds
 //! across a failover; a take and the acknowledgements that it carries share one round with every other worker's.
 //!
-//! `requests` is the frontend's side of a call and `answers` the owner's. On the owner, `state` matches waiting takes
-//! with the `stock`, which is a `shelf` for each range. The `feeder` and `dead_letter` tasks do the I/O.
-//! `state::retention` keeps what is owed from being deleted.
+//! `requests` is the frontend's side of a call and `answers` the coordinator's. On the coordinator, `state` matches
+//! waiting takes with the `stock`, which is a `range_queue` for each range. The `feeder` and `dead_letter` tasks do the
+//! I/O. `state::retention` keeps what is owed from being deleted.
 
 mod answers;
 mod claim;
 mod dead_letter;
 mod feeder;
+mod range_queue;
 mod receipt;
 mod requests;
 mod rows;
-mod shelf;
 mod state;
 mod stock;
 

@@ -4,7 +4,8 @@
 //! base64url( version u8 | length and LeaseRef | the queue's name | CRC-32C of all that, little-endian )
 //! ```
 //!
-//! The checksum only catches accidents. What makes a receipt unforgeable is its nonce, which the owner drew at random.
+//! The checksum only catches accidents. What makes a receipt unforgeable is its nonce, which the coordinator drew at
+//! random.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use prost::Message;

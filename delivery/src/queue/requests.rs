@@ -1,4 +1,5 @@
-//! A frontend's side of a queue's calls: it checks them, takes them to the owner, and sees them through a failover.
+//! A frontend's side of a queue's calls: it checks them, takes them to the coordinator, and sees them through a
+//! failover.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -165,7 +166,7 @@ impl Drop for Try<'_> {
 }
 
 fn response(mut request: LeaseRecordsRequest, reply: LeaseRecordsReply) -> Result<api::TakeResponse> {
-    let malformed = || ErrorKind::Internal.error("the queue's owner sent a malformed record");
+    let malformed = || ErrorKind::Internal.error("the queue's coordinator sent a malformed record");
     let leased = |RecordOnLease { lease, attempt, record }| {
         let record = Some(api::StoredRecord::decode(record).map_err(|_| malformed())?);
         Ok(api::LeasedRecord {

@@ -3,13 +3,13 @@
 //! ```text
 //! 0                                    whether the queue is ordered, as one byte
 //! 1 | topic | range                    the frontier
-//! 1 | topic | range | 0 | offset       the line of one record
-//! 1 | topic | range | 1 | key's hash   the line of a key
+//! 1 | topic | range | 0 | offset       the key queue of one record
+//! 1 | topic | range | 1 | key's hash   the key queue of a key
 //! 2 | topic                            the topic's account, from format level 2 on
 //! 3 | topic                            see `removals`
 //! ```
 //!
-//! The group's position in a range is the shelf's floor, so that lag and resets mean what they do for any group.
+//! The group's position in a range is the range queue's floor, so that lag and resets mean what they do for any group.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 use super::{
     Place, millis,
-    shelf::{Lease, Line, Shelf, Slot, Status},
+    range_queue::{KeyQueue, Lease, RangeQueue, Slot, Status},
     stock::account::Account,
 };
 use crate::{
@@ -29,14 +29,14 @@ use crate::{
 };
 
 const ORDERED: u8 = 0;
-const SHELF: u8 = 1;
+const RANGE_QUEUE: u8 = 1;
 const ACCOUNT: u8 = 2;
-/// [`SHELF`], a topic and a range.
-const SHELF_KEY_BYTES: usize = 13;
+/// [`RANGE_QUEUE`], a topic and a range.
+const RANGE_QUEUE_KEY_BYTES: usize = 13;
 
-/// The most that a line's row is charged, and a range's two.
-pub(super) const LINE_BYTES: usize = 144;
-pub(super) const SHELF_BYTES: usize = 160;
+/// The most that a key queue's row is charged, and a range's two.
+pub(super) const KEY_QUEUE_BYTES: usize = 144;
+pub(super) const RANGE_QUEUE_BYTES: usize = 160;
 
 /// One moment, on both clocks.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ pub(super) struct Moment {
 }
 
 #[derive(Message)]
-struct StoredLine {
+struct StoredKeyQueue {
     #[prost(uint64, tag = "1")]
     from: u64,
     #[prost(uint32, tag = "2")]
@@ -76,18 +76,20 @@ enum Row {
     Ordered,
     Account,
     Frontier(Offset),
-    Line(Slot, StoredLine),
+    KeyQueue(Slot, StoredKeyQueue),
 }
 
 impl Row {
     fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
         let number = |bytes: &[u8]| bytes.try_into().ok().map(u64::from_be_bytes);
-        let line = |slot| Some(Self::Line(slot, decode_whole(value).ok()?));
-        let row = match (key, key.get(SHELF_KEY_BYTES..)) {
+        let key_queue = |slot| Some(Self::KeyQueue(slot, decode_whole(value).ok()?));
+        let row = match (key, key.get(RANGE_QUEUE_KEY_BYTES..)) {
             ([ORDERED], _) => matches!(value, [0 | 1]).then_some(Self::Ordered),
-            ([SHELF, ..], Some([])) => number(value).map(Offset).map(Self::Frontier),
-            ([SHELF, ..], Some([0, offset @ ..])) => number(offset).map(Offset).map(Slot::Record).and_then(line),
-            ([SHELF, ..], Some([1, hash @ ..])) => number(hash).map(Slot::Key).and_then(line),
+            ([RANGE_QUEUE, ..], Some([])) => number(value).map(Offset).map(Self::Frontier),
+            ([RANGE_QUEUE, ..], Some([0, offset @ ..])) => {
+                number(offset).map(Offset).map(Slot::Record).and_then(key_queue)
+            }
+            ([RANGE_QUEUE, ..], Some([1, hash @ ..])) => number(hash).map(Slot::Key).and_then(key_queue),
             ([ACCOUNT, topic @ ..], _) => number(topic).and(decode_whole::<Account>(value).ok()).map(|_| Self::Account),
             _ => None,
         };
@@ -101,9 +103,9 @@ pub(crate) fn check(table: &Table) -> Result<()> {
     entries.try_for_each(|(key, value)| Row::decode(key, value).map(drop))
 }
 
-/// The ranges whose shelves have been saved. One that has been removed has no position, and may still have leases.
-pub(super) fn shelves(table: &Table) -> impl Iterator<Item = Place> {
-    let keys = table.entries(&[SHELF]).map(|(key, _)| key).filter(|key| key.len() == SHELF_KEY_BYTES);
+/// The ranges whose range queues have been saved. One that has been removed has no position, and may still have leases.
+pub(super) fn range_queues(table: &Table) -> impl Iterator<Item = Place> {
+    let keys = table.entries(&[RANGE_QUEUE]).map(|(key, _)| key).filter(|key| key.len() == RANGE_QUEUE_KEY_BYTES);
     keys.map(|key| (TopicId((&key[1..]).get_u64()), (&key[9..]).get_u32()))
 }
 
@@ -115,39 +117,39 @@ pub(super) fn set_ordered(table: &mut Table, is_ordered: bool) {
     table.put(&[ORDERED], vec![u8::from(is_ordered)]);
 }
 
-pub(super) fn save(table: &mut Table, place: Place, shelf: &mut Shelf, moment: Moment) {
-    shelf.take_changes().for_each(|slot| save_line(table, place, slot, shelf.line(slot), moment));
-    table.put(&shelf_key(place), shelf.frontier().0.to_be_bytes().to_vec());
-    table.set_position(place.0, place.1, Position::at(shelf.floor()));
+pub(super) fn save(table: &mut Table, place: Place, range_queue: &mut RangeQueue, moment: Moment) {
+    range_queue.take_changes().for_each(|slot| save_key_queue(table, place, slot, range_queue.key_queue(slot), moment));
+    table.put(&range_queue_key(place), range_queue.frontier().0.to_be_bytes().to_vec());
+    table.set_position(place.0, place.1, Position::at(range_queue.floor()));
 }
 
-fn save_line(table: &mut Table, place: Place, slot: Slot, line: Option<&Line>, moment: Moment) {
+fn save_key_queue(table: &mut Table, place: Place, slot: Slot, key_queue: Option<&KeyQueue>, moment: Moment) {
     let (tag, name) = match slot {
         Slot::Record(offset) => (0, offset.0),
         Slot::Key(key) => (1, key),
     };
-    let key = [&shelf_key(place)[..], &[tag], &name.to_be_bytes()].concat();
-    match line {
-        Some(line) => table.put(&key, stored(slot, line, moment).encode_to_vec()),
+    let key = [&range_queue_key(place)[..], &[tag], &name.to_be_bytes()].concat();
+    match key_queue {
+        Some(key_queue) => table.put(&key, stored(slot, key_queue, moment).encode_to_vec()),
         None => table.remove(&key),
     }
 }
 
-pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<Shelf> {
+pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<RangeQueue> {
     let mut frontier = table.position(place.0, place.1).unwrap_or_default().offset;
-    let mut lines = Vec::new();
-    for (key, value) in table.entries(&shelf_key(place)) {
+    let mut key_queues = Vec::new();
+    for (key, value) in table.entries(&range_queue_key(place)) {
         match Row::decode(key, value)? {
             Row::Frontier(stored) => frontier = stored,
-            Row::Line(slot, stored) => lines.push((slot, restored(slot, stored, moment))),
-            Row::Ordered | Row::Account => unreachable!("its key is no shelf's"),
+            Row::KeyQueue(slot, stored) => key_queues.push((slot, restored(slot, stored, moment))),
+            Row::Ordered | Row::Account => unreachable!("its key is no range queue's"),
         }
     }
-    Ok(Shelf::new(is_ordered(table) == Some(true), frontier, lines))
+    Ok(RangeQueue::new(is_ordered(table) == Some(true), frontier, key_queues))
 }
 
-pub(super) fn remove_shelf(table: &mut Table, place: Place) {
-    table.remove_all(&shelf_key(place));
+pub(super) fn remove_range_queue(table: &mut Table, place: Place) {
+    table.remove_all(&range_queue_key(place));
 }
 
 pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
@@ -159,14 +161,15 @@ pub(super) fn account_key(topic: TopicId) -> Vec<u8> {
     [&[ACCOUNT][..], &topic.0.to_be_bytes()].concat()
 }
 
-fn stored(slot: Slot, line: &Line, moment: Moment) -> StoredLine {
-    let mut stored = StoredLine { from: line.from.0, attempts: line.attempts, ..StoredLine::default() };
+fn stored(slot: Slot, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
+    let mut stored =
+        StoredKeyQueue { from: key_queue.from.0, attempts: key_queue.attempts, ..StoredKeyQueue::default() };
     if moment.level >= FormatLevel::TWO {
         // A key's first record that has not been tried is sought again after a restore, and so waits with the rest.
-        let is_sought_again = slot.key().is_some() && line.status == Status::Ready && line.attempts == 0;
-        stored.waiting = line.waiting + u64::from(is_sought_again);
+        let is_sought_again = slot.key().is_some() && key_queue.status == Status::Ready && key_queue.attempts == 0;
+        stored.waiting = key_queue.waiting + u64::from(is_sought_again);
     }
-    match line.status {
+    match key_queue.status {
         Status::Leased(Lease { nonce, take, length }, _) => {
             (stored.nonce, stored.take, stored.take_try) = (Some(nonce), take.id, take.number);
             stored.length_ms = length.as_millis() as u32;
@@ -182,7 +185,7 @@ fn stored(slot: Slot, line: &Line, moment: Moment) -> StoredLine {
 
 /// A lease starts again, since no clock can say that it has run out. A delay that ends early breaks no promise, so it
 /// goes by the wall clock, or else failovers could put a long one off for ever.
-fn restored(slot: Slot, stored: StoredLine, Moment { now, wall_ms, .. }: Moment) -> Line {
+fn restored(slot: Slot, stored: StoredKeyQueue, Moment { now, wall_ms, .. }: Moment) -> KeyQueue {
     let (length, take) = (millis(stored.length_ms), TakeTry { id: stored.take, number: stored.take_try });
     let status = match (stored.nonce, stored.attempts, slot) {
         (Some(nonce), ..) => Status::Leased(Lease { nonce, take, length }, now + length),
@@ -193,18 +196,18 @@ fn restored(slot: Slot, stored: StoredLine, Moment { now, wall_ms, .. }: Moment)
             Status::Delayed(now + left.min(length))
         }
     };
-    let mut line = Line::new(slot, Offset(stored.from), stored.attempts, status);
-    line.waiting = stored.waiting;
-    line
+    let mut key_queue = KeyQueue::new(slot, Offset(stored.from), stored.attempts, status);
+    key_queue.waiting = stored.waiting;
+    key_queue
 }
 
 fn topic_key(topic: TopicId) -> Vec<u8> {
-    let mut key = vec![SHELF];
+    let mut key = vec![RANGE_QUEUE];
     key.put_u64(topic.0);
     key
 }
 
-fn shelf_key((topic, range): Place) -> Vec<u8> {
+fn range_queue_key((topic, range): Place) -> Vec<u8> {
     let mut key = topic_key(topic);
     key.put_u32(range);
     key
@@ -238,18 +241,20 @@ mod tests {
     #[test]
     fn rows_have_the_bytes_that_the_first_release_wrote() {
         let moment = Moment { now: Instant::now(), wall_ms: DUE_MS - 3_600_000, level: FormatLevel::ONE };
-        let mut shelf = load(&table_of(FIRST_RELEASE), PLACE, moment).unwrap();
+        let mut range_queue = load(&table_of(FIRST_RELEASE), PLACE, moment).unwrap();
         let [delayed, leased] = [Slot::Record(Offset(0)), Slot::Key(0xd4ee_8961_bcb4_10bb)];
         let take = TakeTry { id: 0xdf87_60d8_8868_e8de, number: 0 };
         let lease = Lease { nonce: 0x7a32_d413_d5dc_f794, take, length: millis(30_000) };
-        assert_eq!((shelf.is_ordered(), shelf.frontier()), (true, Offset(1)));
-        assert_eq!(shelf.line(delayed).unwrap().status, Status::Delayed(moment.now + millis(3_600_000)));
-        assert_eq!(shelf.line(leased).unwrap().status, Status::Leased(lease, moment.now + lease.length));
+        assert_eq!((range_queue.is_ordered(), range_queue.frontier()), (true, Offset(1)));
+        assert_eq!(range_queue.key_queue(delayed).unwrap().status, Status::Delayed(moment.now + millis(3_600_000)));
+        assert_eq!(range_queue.key_queue(leased).unwrap().status, Status::Leased(lease, moment.now + lease.length));
 
         let mut table = table_of(&FIRST_RELEASE[..1]);
         set_ordered(&mut table, true);
-        save(&mut table, PLACE, &mut shelf, moment);
-        [delayed, leased].into_iter().for_each(|slot| save_line(&mut table, PLACE, slot, shelf.line(slot), moment));
+        save(&mut table, PLACE, &mut range_queue, moment);
+        [delayed, leased]
+            .into_iter()
+            .for_each(|slot| save_key_queue(&mut table, PLACE, slot, range_queue.key_queue(slot), moment));
         assert_eq!(rows_of(&table), FIRST_RELEASE);
     }
 

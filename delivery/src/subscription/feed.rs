@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use rangelog_broker::{Broker, Follower, Grant};
+use rangelog_broker::{Broker, Grant, TailReader};
 use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{Error, ErrorKind, Offset, RangeId, Result, batch::Batch, cursor::Cursor, elastic::Frontier};
 use tokio::time::timeout;
@@ -19,7 +19,7 @@ const CHECK_PATIENCE: Duration = Duration::from_secs(1);
 pub(super) struct Feed {
     broker: Broker,
     pub topic: Arc<Topic>,
-    follower: Follower,
+    tail_reader: TailReader,
     places: BTreeMap<RangeId, Place>,
     unsent: Option<Unsent>,
     /// If it finds its own way through an elastic topic. Ranges that wait for their other halves are here too.
@@ -61,8 +61,8 @@ pub(super) enum IfDeleted {
 
 impl Feed {
     pub fn new(broker: &Broker, topic: Arc<Topic>) -> Self {
-        let (broker, follower) = (broker.clone(), broker.follow());
-        Self { broker, topic, follower, places: BTreeMap::new(), unsent: None, frontier: None, may_advance: false }
+        let (broker, tail_reader) = (broker.clone(), broker.tail());
+        Self { broker, topic, tail_reader, places: BTreeMap::new(), unsent: None, frontier: None, may_advance: false }
     }
 
     pub fn start_of(&self, number: u32) -> Offset {
@@ -127,10 +127,11 @@ impl Feed {
     }
 
     pub fn follow(&mut self, number: u32, next: Offset, if_deleted: IfDeleted) {
-        // Retention may have removed it since the group's owner gave it out, and the owner will hear of that too.
+        // Retention may have removed it since the group's coordinator gave it out, and the coordinator will hear of
+        // that too.
         let Some(id) = self.topic.ranges.get(number) else { return };
         self.unsent.take_if(|unsent| unsent.range == id);
-        self.follower.seek(id, next);
+        self.tail_reader.seek(id, next);
         self.places.insert(id, Place { number, next, if_deleted });
     }
 
@@ -138,11 +139,11 @@ impl Feed {
         let forgotten = || self.places.iter().find(|(_, place)| place.number == number).map(|(&id, _)| id);
         let Some(id) = self.topic.ranges.get(number).or_else(forgotten) else { return };
         self.unsent.take_if(|unsent| unsent.range == id);
-        self.follower.remove(id);
+        self.tail_reader.remove(id);
         self.places.remove(&id);
     }
 
-    /// Stops following a range that the group's owner knows to have been removed, which this node may not yet.
+    /// Stops following a range that the group's coordinator knows to have been removed, which this node may not yet.
     pub fn stop_if_before(&mut self, number: u32, end: Offset) {
         if self.places.values().any(|place| place.number == number && place.next < end) {
             self.stop(number);
@@ -173,11 +174,11 @@ impl Feed {
 
     /// Waits until other readers need the memory of what has been fetched and not sent, and then drops that.
     async fn shed_when_short(&mut self) {
-        let Some(&Unsent { range, .. }) = self.unsent.as_ref() else { return self.follower.shed_when_short().await };
+        let Some(&Unsent { range, .. }) = self.unsent.as_ref() else { return self.tail_reader.shed_when_short().await };
         self.broker.read_memory().shortage().await;
         self.unsent = None;
-        self.follower.shed();
-        self.follower.seek(range, self.places[&range].next);
+        self.tail_reader.shed();
+        self.tail_reader.seek(range, self.places[&range].next);
     }
 
     /// Whether everything below `ends`, which are by range number, has been sent. If it `goes_on` to children, that
@@ -206,7 +207,7 @@ impl Feed {
     }
 
     async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
-        let (id, batches) = self.follower.next(max_bytes).await;
+        let (id, batches) = self.tail_reader.next(max_bytes).await;
         let (&Place { number, next, if_deleted }, metadata) = (&self.places[&id], self.broker.cluster().metadata());
         let forgetful = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
         match batches {

@@ -159,7 +159,7 @@ impl Subscription {
             self.prepare().await?;
             if let Some(outcome) = self.ending.take_if(|_| self.member.as_ref().is_none_or(|it| it.is_settled())) {
                 if let Some(member) = self.member.take() {
-                    Box::pin(member.withdraw()).await;
+                    Box::pin(member.leave()).await;
                 }
                 while let Some(event) = self.unread.pop_front() {
                     _ = out.send(translate(event, std::mem::take(&mut self.memory))).await;

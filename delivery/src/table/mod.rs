@@ -1,4 +1,4 @@
-//! A group's durable state: a small ordered map, of which every change is noted for the owner to write.
+//! A group's durable state: a small ordered map, of which every change is noted for the coordinator to write.
 //!
 //! A key's first byte says what it is, and the rest sorts as its numbers do. These keys are a stored format.
 
@@ -74,7 +74,7 @@ impl Commit {
 pub(crate) struct Table {
     rows: BTreeMap<Bytes, Bytes>,
     bytes: usize,
-    /// The keys changed since the owner last looked, in order, each with whether it was there before.
+    /// The keys changed since the coordinator last looked, in order, each with whether it was there before.
     changes: Vec<(Bytes, bool)>,
 }
 
@@ -167,7 +167,7 @@ impl Table {
     }
 }
 
-/// The table as its owner sees it: rows, whatever they mean.
+/// The table as its coordinator sees it: rows, whatever they mean.
 impl Table {
     /// `None` until the group has been stored.
     pub fn kind(&self) -> Option<GroupKind> {
@@ -192,7 +192,7 @@ impl Table {
         self.write(&[IDLE_SINCE], since.map(|since| since.to_be_bytes().to_vec().into()));
     }
 
-    /// Whether there is nothing here but what the owner keeps of every group.
+    /// Whether there is nothing here but what the coordinator keeps of every group.
     pub(crate) fn is_blank(&self) -> bool {
         self.rows.keys().all(|key| matches!(key[..], [KIND | IDLE_SINCE]))
     }

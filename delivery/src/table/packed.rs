@@ -34,7 +34,7 @@ impl PackedTable {
 
 impl Table {
     pub(crate) fn pack(&self) -> PackedTable {
-        assert!(self.changes.is_empty(), "the owner would never hear of these changes");
+        assert!(self.changes.is_empty(), "the coordinator would never hear of these changes");
         let mut packed = Vec::with_capacity(self.logged_bytes());
         let mut previous = &[][..];
         for (key, value) in &self.rows {

@@ -24,7 +24,7 @@ mod users;
 
 use std::sync::Arc;
 
-use rangelog_access::{Gate, Principal};
+use rangelog_access::{Authenticator, Principal};
 use rangelog_broker::{Broker, Placed, range_id};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_delivery::Delivery;
@@ -37,7 +37,7 @@ use rangelog_protocol::{
     },
     elastic::KeySpan,
 };
-use rangelog_runtime::{Door, network::Listener};
+use rangelog_runtime::{Acceptor, network::Listener};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::pb::health_server::HealthServer;
@@ -45,9 +45,10 @@ use tonic_health::pb::health_server::HealthServer;
 /// Health and reflection need no login, keep their requests for as long as their streams, and take only names.
 const PUBLIC_REQUEST_BYTES: usize = 512;
 
-/// Answers gRPC on `listener` until the broker's runtime stops. Draining the door lets the calls in flight finish.
-pub fn serve(delivery: Delivery, gate: Gate, door: &Door, listener: Box<dyn Listener>) {
-    let frontend = Frontend { broker: delivery.broker().clone(), delivery, gate, draining: door.closing().clone() };
+/// Answers gRPC on `listener` until the broker's runtime stops. Draining the acceptor lets the calls in flight finish.
+pub fn serve(delivery: Delivery, authenticator: Authenticator, acceptor: &Acceptor, listener: Box<dyn Listener>) {
+    let frontend =
+        Frontend { broker: delivery.broker().clone(), delivery, authenticator, draining: acceptor.closing().clone() };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
@@ -64,7 +65,7 @@ pub fn serve(delivery: Delivery, gate: Gate, door: &Door, listener: Box<dyn List
         .add_service(HealthServer::new(frontend.clone()).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1alpha().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES));
-    server::start(&frontend, door, listener, routes.prepare());
+    server::start(&frontend, acceptor, listener, routes.prepare());
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -79,7 +80,7 @@ fn opened<T>(request: Request<T>) -> (Principal, T) {
 struct Frontend {
     broker: Broker,
     delivery: Delivery,
-    gate: Gate,
+    authenticator: Authenticator,
     /// Cancelled when the node begins to shut down.
     draining: CancellationToken,
 }

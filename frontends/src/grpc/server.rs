@@ -13,11 +13,11 @@ use std::{
 
 use hyper::{Request, Response, body::Incoming, header::AUTHORIZATION, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rangelog_access::{Gate, Need, Principal};
+use rangelog_access::{Authenticator, Need, Principal};
 use rangelog_broker::Broker;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{
-    Door, Pass, Runtime, Visitor,
+    Acceptor, Pass, Runtime, Visitor,
     network::{Listener, Stream},
     tls::Certificate,
 };
@@ -59,19 +59,19 @@ const STRANGER_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// What needs no login. Neither says anything of the cluster but whether this node is ready.
 const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 
-pub(super) fn start(frontend: &Frontend, door: &Door, listener: Box<dyn Listener>, routes: Routes) {
+pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn Listener>, routes: Routes) {
     let frontend = frontend.clone();
     let requests = Budget::new(budget::REQUEST_BYTES);
-    door.serve_with_logins(listener, frontend.gate.needs_login(), move |visitor, pass| {
+    acceptor.serve_with_logins(listener, frontend.authenticator.needs_login(), move |visitor, pass| {
         let Visitor { stream, from, certificate, is_refused } = visitor;
-        let anyone = frontend.gate.anonymous(from);
+        let anyone = frontend.authenticator.anonymous(from);
         let connection = Connection {
             activity: Arc::default(),
             routes: routes.clone(),
             requests: requests.clone(),
             outbox: Outbox::default(),
             throttle: Throttle::new(frontend.draining.child_token()),
-            gate: frontend.gate.clone(),
+            authenticator: frontend.authenticator.clone(),
             from,
             certificate,
             is_refused,
@@ -90,7 +90,7 @@ struct Connection {
     requests: Budget,
     outbox: Outbox,
     throttle: Throttle,
-    gate: Gate,
+    authenticator: Authenticator,
     from: SocketAddr,
     certificate: Certificate,
     is_refused: bool,
@@ -215,7 +215,7 @@ impl Connection {
         if let Some(last) = login.as_ref().filter(|last| last.holds_for(header)) {
             return Ok(last.who.clone());
         }
-        let who = Box::pin(self.gate.log_in_by_header(self.from, header, &self.certificate)).await?;
+        let who = Box::pin(self.authenticator.log_in_by_header(self.from, header, &self.certificate)).await?;
         *login = Some(LastLogin { header: header.map(Vec::from), who: who.clone() });
         Ok(who)
     }

@@ -78,8 +78,8 @@ async fn principal(node: &dyn Observed, caller: &Caller, header: Option<&[u8]>) 
     if caller.is_refused {
         return Err(ErrorKind::Overloaded.error("this node has too many HTTP connections; try again"));
     }
-    match node.gate() {
-        Some(gate) => gate.log_in_by_header(caller.from, header, &caller.certificate).await.map(Some),
+    match node.authenticator() {
+        Some(authenticator) => authenticator.log_in_by_header(caller.from, header, &caller.certificate).await.map(Some),
         None if node.audience() != Audience::Users => Ok(None),
         None => Err(ErrorKind::Unavailable.error("this node is starting or stopping, and cannot check a login")),
     }

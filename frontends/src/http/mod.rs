@@ -30,10 +30,10 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use rangelog_access::{Gate, Principal};
+use rangelog_access::{Authenticator, Principal};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{NodeLabel, Result};
-use rangelog_runtime::{Door, Runtime, Visitor, network::Listener};
+use rangelog_runtime::{Acceptor, Runtime, Visitor, network::Listener};
 use tokio::time::timeout;
 use tower::Layer;
 
@@ -63,7 +63,7 @@ pub trait Observed: Send + Sync + 'static {
     fn delivery(&self) -> Option<Delivery>;
 
     /// What checks logins, while the node has operations.
-    fn gate(&self) -> Option<Gate>;
+    fn authenticator(&self) -> Option<Authenticator>;
 
     /// Whom the node serves.
     fn audience(&self) -> Audience;
@@ -85,7 +85,7 @@ pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed
         .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")))
         .layer(from_fn_with_state(node, login::admit))
         .layer(map_response(confined));
-    Door::new(runtime, "HTTP", MAX_CONNECTIONS).serve(listener, move |visitor| answer(visitor, routes.clone()));
+    Acceptor::new(runtime, "HTTP", MAX_CONNECTIONS).serve(listener, move |visitor| answer(visitor, routes.clone()));
 }
 
 /// What [`login::admit`] found.

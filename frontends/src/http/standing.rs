@@ -1,5 +1,5 @@
 //! The gauges that are written out afresh for each scrape. The recorder can never forget a series, and a group that is
-//! deleted, or has moved to another owner, must leave none behind.
+//! deleted, or has moved to another coordinator, must leave none behind.
 
 use std::{cmp::Reverse, fmt::Write};
 

@@ -34,7 +34,7 @@ impl Observed for Arc<AtomicBool> {
         None
     }
 
-    fn gate(&self) -> Option<Gate> {
+    fn authenticator(&self) -> Option<Authenticator> {
         None
     }
 

@@ -30,12 +30,12 @@ mod wire;
 
 use std::sync::Arc;
 
-use rangelog_access::{Gate, Need, Principal, ReadTurn};
+use rangelog_access::{Authenticator, Need, Principal, ReadTurn};
 use rangelog_broker::{Broker, Session};
 use rangelog_cluster::Metadata;
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
-use rangelog_runtime::{Door, Pass, Seldom, Visitor, network::Listener};
+use rangelog_runtime::{Acceptor, Pass, Visitor, WarningLimiter, network::Listener};
 use tokio_util::sync::CancellationToken;
 
 use self::code::{Code, Refusal};
@@ -46,11 +46,11 @@ pub use self::groups::GroupSettings;
 struct Frontend {
     broker: Broker,
     delivery: Delivery,
-    gate: Gate,
+    authenticator: Authenticator,
     groups: GroupSettings,
     limits: Limits,
     fetch_sessions: fetch::Sessions,
-    unreadable_warning: Seldom,
+    unreadable_warning: WarningLimiter,
     draining: CancellationToken,
 }
 
@@ -94,33 +94,33 @@ impl Call {
     }
 }
 
-/// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops. Draining the door
+/// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops. Draining the acceptor
 /// sends producers on to other nodes, which may take a second or two.
 pub fn serve(
     delivery: Delivery,
-    gate: Gate,
+    authenticator: Authenticator,
     groups: GroupSettings,
-    door: &Door,
+    acceptor: &Acceptor,
     listeners: Vec<(String, Box<dyn Listener>)>,
 ) {
-    let (broker, draining) = (delivery.broker().clone(), door.closing().clone());
+    let (broker, draining) = (delivery.broker().clone(), acceptor.closing().clone());
     let limits = Limits::new(broker.read_memory());
     let fetch_sessions = fetch::Sessions::start(broker.runtime());
     let frontend = Arc::new(Frontend {
         broker,
         delivery,
-        gate,
+        authenticator,
         groups,
         limits,
         fetch_sessions,
-        unreadable_warning: Seldom::default(),
+        unreadable_warning: WarningLimiter::default(),
         draining,
     });
     for (name, listener) in listeners {
         let (frontend, name) = (frontend.clone(), Arc::<str>::from(name));
-        let needs_login = frontend.gate.needs_login();
+        let needs_login = frontend.authenticator.needs_login();
         let serve = move |visitor, pass| answer(frontend.clone(), name.clone(), visitor, pass);
-        door.serve_with_logins(listener, needs_login, serve);
+        acceptor.serve_with_logins(listener, needs_login, serve);
     }
 }
 

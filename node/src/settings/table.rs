@@ -167,15 +167,15 @@ table! {
     /// How long a reconcile pass waits for one primary.
     "reconcile.probe_timeout" => broker.reconcile.probe_timeout: Time(1, 60 * SECOND);
     /// How fast the node fetches the copies that it lacks.
-    "repair.bytes_per_second" => broker.custodian.repair_bytes_per_second: Size(64 * KIB, 64 * GIB);
+    "repair.bytes_per_second" => broker.replica_manager.repair_bytes_per_second: Size(64 * KIB, 64 * GIB);
     /// How long a node may be dead before its segments are copied elsewhere.
     "repair.grace" => cluster.repair_grace: Time(0, 30 * DAY);
     /// How often a part of the ranges is checked for expired segments.
     "retention.interval" => cluster.retention_interval: Time(10, HOUR);
     /// How much stored data the scrubber verifies at each tick.
-    "scrub.bytes" => broker.custodian.scrub_bytes: Size(4 * KIB, GIB);
+    "scrub.bytes" => broker.replica_manager.scrub_bytes: Size(4 * KIB, GIB);
     /// The time between the scrubber's ticks.
-    "scrub.interval" => broker.custodian.scrub_interval: Time(1, DAY);
+    "scrub.interval" => broker.replica_manager.scrub_interval: Time(1, DAY);
     /// Whether a produce to an unknown topic creates it, as does a Kafka metadata request that allows it.
     "topics.auto_create" => broker.auto_create_topics: Switch;
     /// How many ranges a topic that is created through this node has, unless its creator says.

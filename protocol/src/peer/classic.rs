@@ -1,4 +1,4 @@
-//! Calls to the owner of a group of Kafka clients. Their methods are numbered from 140 to 159.
+//! Calls to the coordinator of a group of Kafka clients. Their methods are numbered from 140 to 159.
 
 calls! {
     140: ClassicJoinRequest -> ClassicJoinReply on Parked;

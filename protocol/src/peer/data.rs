@@ -2,7 +2,7 @@
 
 use super::{CommitPoints, StoredPiece};
 use crate::{
-    Mark, Offset, RangeId, SegmentId,
+    HighWatermark, Offset, RangeId, SegmentId,
     elastic::{KeySpan, Piece},
 };
 
@@ -18,17 +18,20 @@ calls! {
 
 impl CommitPoints {
     /// Each range, with its commit point.
-    pub fn marks(&self) -> impl Iterator<Item = (RangeId, Mark)> + '_ {
-        let marks = self.segments.iter().zip(&self.commits);
-        let marks = marks.map(|(&segment, &commit)| Mark { segment: SegmentId(segment), commit: Offset(commit) });
-        self.ranges.iter().copied().map(RangeId).zip(marks)
+    pub fn watermarks(&self) -> impl Iterator<Item = (RangeId, HighWatermark)> + '_ {
+        let watermarks = self.segments.iter().zip(&self.commits);
+        let watermarks =
+            watermarks.map(|(&segment, &commit)| HighWatermark { segment: SegmentId(segment), commit: Offset(commit) });
+        self.ranges.iter().copied().map(RangeId).zip(watermarks)
     }
 }
 
-impl FromIterator<(RangeId, Mark)> for CommitPoints {
-    fn from_iter<I: IntoIterator<Item = (RangeId, Mark)>>(marks: I) -> Self {
-        let (ranges, segments, commits) =
-            marks.into_iter().map(|(range, mark)| (range.0, mark.segment.0, mark.commit.0)).collect();
+impl FromIterator<(RangeId, HighWatermark)> for CommitPoints {
+    fn from_iter<I: IntoIterator<Item = (RangeId, HighWatermark)>>(watermarks: I) -> Self {
+        let (ranges, segments, commits) = watermarks
+            .into_iter()
+            .map(|(range, watermark)| (range.0, watermark.segment.0, watermark.commit.0))
+            .collect();
         Self { ranges, segments, commits }
     }
 }

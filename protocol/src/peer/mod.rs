@@ -23,9 +23,10 @@ pub enum Lane {
     Forward = 3,
     /// Stored data, for readers and for repair.
     Fetch = 4,
-    /// Requests to a group's owner that it answers promptly.
+    /// Requests to a group's coordinator that it answers promptly.
     Group = 5,
-    /// Requests that a group's owner may keep waiting. However many there are, they take no room from other calls.
+    /// Requests that a group's coordinator may keep waiting. However many there are, they take no room from other
+    /// calls.
     Parked = 6,
 }
 

@@ -1,4 +1,4 @@
-//! Calls to the owner of a queue. Their methods are numbered from 160 to 169.
+//! Calls to the coordinator of a queue. Their methods are numbered from 160 to 169.
 
 calls! {
     160: LeaseRecordsRequest -> LeaseRecordsReply on Parked;

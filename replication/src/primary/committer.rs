@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rangelog_protocol::{Error, Mark};
+use rangelog_protocol::{Error, HighWatermark};
 use tokio::time::Instant;
 
 use super::{
@@ -32,9 +32,9 @@ impl Committer {
         self.waiters.insert(turn, waiter);
     }
 
-    pub fn answer_up_to(&mut self, mark: Mark, now: Instant) {
-        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.place.end <= mark.commit) {
-            waiter.answer.send(Ok(Committed::at(waiter.place, waiter.duplicate, mark)));
+    pub fn answer_up_to(&mut self, watermark: HighWatermark, now: Instant) {
+        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.place.end <= watermark.commit) {
+            waiter.answer.send(Ok(Committed::at(waiter.place, waiter.duplicate, watermark)));
         }
         self.stalled_since = (!self.waiters.is_empty()).then_some(now);
     }

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use rangelog_protocol::{
-    ErrorKind, Mark, NodeId, Offset, SegmentRef,
+    ErrorKind, HighWatermark, NodeId, Offset, SegmentRef,
     elastic::{KeySpan, PartitionOffsets},
 };
 use tokio::time::Instant;
@@ -169,8 +169,8 @@ impl Lead {
         self.sequencer.extent.end
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark { segment: self.segment().id, commit: self.quorum.commit() }
+    pub fn watermark(&self) -> HighWatermark {
+        HighWatermark { segment: self.segment().id, commit: self.quorum.commit() }
     }
 
     pub fn lags(&self) -> impl Iterator<Item = Lag> {
@@ -203,7 +203,7 @@ impl Lead {
         let duplicate = verdict != Verdict::New;
         if place.end <= self.quorum.commit() {
             let earlier = if let Verdict::Earlier(pieces) = verdict { pieces } else { Vec::new() };
-            return answer.send(Ok(Committed { earlier, ..Committed::at(place, duplicate, self.mark()) }));
+            return answer.send(Ok(Committed { earlier, ..Committed::at(place, duplicate, self.watermark()) }));
         }
         if !duplicate && matches!(produce.content, Content::Parted(_)) {
             self.quorum.keep_together(end_before..place.end);

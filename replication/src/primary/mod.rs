@@ -3,7 +3,6 @@
 //! Promise: a batch is answered with an offset only once a majority of its segment's replicas has synced it.
 
 mod accumulator;
-mod board;
 mod committer;
 mod content;
 mod labeller;
@@ -17,6 +16,7 @@ mod request;
 mod sequencer;
 #[cfg(test)]
 mod tests;
+mod watermark_table;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -26,7 +26,7 @@ use futures::{FutureExt, future::BoxFuture};
 pub use lead::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
 use rangelog_protocol::{
-    ErrorKind, Mark, NodeId, RangeId, Result, SegmentId, SegmentRef,
+    ErrorKind, HighWatermark, NodeId, RangeId, Result, SegmentId, SegmentRef,
     peer::{CommitPoints, NewestBatch, ProbeRequest, RecallReply, RecallRequest},
 };
 use rangelog_runtime::{Peers, Runtime, Sabotage};
@@ -38,9 +38,9 @@ use tokio::{
 };
 
 use self::{
-    board::Board,
     pipeline::{Command, Edges, Pipeline},
     request::{Answer, Request},
+    watermark_table::WatermarkTable,
 };
 use crate::{Replica, Store, follower, pump::Pumps};
 
@@ -55,7 +55,7 @@ pub trait Control: Send + Sync + 'static {
     fn is_closed(&self, segment: SegmentRef) -> bool;
 
     /// A commit point has moved.
-    fn committed(&self, range: RangeId, mark: Mark);
+    fn committed(&self, range: RangeId, watermark: HighWatermark);
 
     /// Proposes the seals of segments that this primary has finished.
     fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>>;
@@ -102,7 +102,7 @@ impl Primary {
             store: store.clone(),
             replica: replica.clone(),
             control,
-            board: Arc::new(Board::new(runtime, peers)),
+            watermark_table: Arc::new(WatermarkTable::new(runtime, peers)),
             pumps: Pumps::over(runtime, peers),
         };
         let (commands, inbox) = mpsc::channel(MAX_HELD_BYTES / REQUEST_OVERHEAD);
@@ -141,7 +141,7 @@ impl Primary {
                 // would begin again under a new epoch, and store a second time what the successor already has.
                 Err(refusal) if matches!(refusal.kind(), ErrorKind::OutOfSequence | ErrorKind::UnknownProducer) => {
                     let confirmed = primary.confirm([range].into_iter()).await;
-                    let is_current = confirmed.marks().any(|(_, mark)| mark.segment == segment);
+                    let is_current = confirmed.watermarks().any(|(_, watermark)| watermark.segment == segment);
                     Err(if is_current { refusal } else { ErrorKind::Unavailable.error("the primary may have changed") })
                 }
                 outcome => outcome,
@@ -174,16 +174,18 @@ impl Primary {
     }
 
     async fn answer_probe(self, caller: NodeId, request: ProbeRequest) -> CommitPoints {
-        let Edges { runtime, peers, board, pumps, .. } = &self.0.edges;
+        let Edges { runtime, peers, watermark_table, pumps, .. } = &self.0.edges;
         // Watched before the commit points are read, so that a commit in between is notified rather than missed.
         if caller != peers.me() {
-            pumps.watch(caller, request.watch.into_iter().map(RangeId), |range| board.postings.contains_key(&range));
+            pumps.watch(caller, request.watch.into_iter().map(RangeId), |range| {
+                watermark_table.postings.contains_key(&range)
+            });
         }
         let ranges = request.ranges.into_iter().map(RangeId);
         if request.confirm && !runtime.sabotaged(Sabotage::UnconfirmedProbe) {
             self.confirm(ranges).await
         } else {
-            board.glance(ranges)
+            watermark_table.glance(ranges)
         }
     }
 
@@ -193,13 +195,14 @@ impl Primary {
         _ = self.0.commands.try_send(Command::Recall(request, reply));
         let recalled = recalled.await.unwrap_or_default();
         let confirmed = self.confirm(recalled.iter().map(|(_, it)| RangeId(it.range))).await;
-        let current = BTreeMap::from_iter(confirmed.marks().map(|(range, mark)| (range.0, mark.segment)));
+        let current =
+            BTreeMap::from_iter(confirmed.watermarks().map(|(range, watermark)| (range.0, watermark.segment)));
         let vouched = recalled.into_iter().filter(|(segment, it)| current.get(&it.range) == Some(segment));
         RecallReply { ranges: vouched.map(|(_, recalled)| recalled).collect() }
     }
 
     async fn confirm(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
-        let (confirmed, fenced) = self.0.edges.board.confirm(ranges).await;
+        let (confirmed, fenced) = self.0.edges.watermark_table.confirm(ranges).await;
         if !fenced.is_empty() {
             // Only a hint: if the queue is full, the next append meets the same fences.
             _ = self.0.commands.try_send(Command::Fenced(fenced));

@@ -1,6 +1,6 @@
 //! A producer's batch on its way through the primary, and the answer that it is owed.
 
-use rangelog_protocol::{Error, Mark, Offset, RangeId, Result, SegmentId, elastic::Piece};
+use rangelog_protocol::{Error, HighWatermark, Offset, RangeId, Result, SegmentId, elastic::Piece};
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
     time::Instant,
@@ -31,14 +31,14 @@ pub struct Committed {
     /// It had been stored before, and was not stored again.
     pub duplicate: bool,
     /// The commit point that covers it.
-    pub mark: Mark,
+    pub watermark: HighWatermark,
     /// The parts of it that the range's ancestors have. If there are any, this range has stored nothing for the call.
     pub earlier: Vec<Piece>,
 }
 
 impl Committed {
-    pub(super) fn at(place: Place, duplicate: bool, mark: Mark) -> Self {
-        Self { offset: place.offset, is_parted: place.is_parted, duplicate, mark, earlier: Vec::new() }
+    pub(super) fn at(place: Place, duplicate: bool, watermark: HighWatermark) -> Self {
+        Self { offset: place.offset, is_parted: place.is_parted, duplicate, watermark, earlier: Vec::new() }
     }
 }
 

@@ -33,7 +33,7 @@ impl Control for Script {
         self.closed.lock().contains(&segment)
     }
 
-    fn committed(&self, _: RangeId, _: Mark) {}
+    fn committed(&self, _: RangeId, _: HighWatermark) {}
 
     fn seal(&self, finished: Vec<Finished>) -> BoxFuture<'static, Result<()>> {
         self.sealed.lock().extend(finished);

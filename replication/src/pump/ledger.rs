@@ -2,7 +2,7 @@
 //!
 //! Invariant: there is one entry per watched range, so memory follows distinct ranges and never traffic.
 
-use rangelog_protocol::{Mark, RangeId};
+use rangelog_protocol::{HighWatermark, RangeId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// How often a healthy peer may reject a range before it is dropped. The usual cause, metadata that lags, is brief.
@@ -19,7 +19,7 @@ pub(super) struct Ledger {
 
 #[derive(Default)]
 struct Watch {
-    mark: Mark,
+    mark: HighWatermark,
     rejections: u32,
     /// The number of drains that had begun when the peer last asked for this range.
     renewed: u64,
@@ -37,14 +37,14 @@ impl Ledger {
     }
 
     /// Notes a commit, and says whether there is now something to send.
-    pub fn committed(&mut self, range: RangeId, mark: Mark) -> bool {
+    pub fn committed(&mut self, range: RangeId, mark: HighWatermark) -> bool {
         let Some(watch) = self.watched.get_mut(&range) else { return false };
         watch.mark = watch.mark.max(mark);
         !self.rejected.contains(&range) && self.pending.insert(range)
     }
 
     /// Swaps the pending set out, with each range's current commit point.
-    pub fn drain(&mut self) -> Vec<(RangeId, Mark)> {
+    pub fn drain(&mut self) -> Vec<(RangeId, HighWatermark)> {
         self.drains += 1;
         let pending = std::mem::take(&mut self.pending).into_iter();
         pending.filter_map(|range| Some((range, self.watched.get(&range)?.mark))).collect()

@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, RwLock};
 use rangelog_protocol::{
-    Mark, NodeId, RangeId, Result,
+    HighWatermark, NodeId, RangeId, Result,
     peer::{NotifyReply, NotifyRequest},
 };
 use rangelog_runtime::{Backoff, Peers, Runtime};
@@ -66,7 +66,7 @@ impl Pumps {
     }
 
     /// Never waits.
-    pub fn committed(&self, range: RangeId, mark: Mark) {
+    pub fn committed(&self, range: RangeId, mark: HighWatermark) {
         for pump in self.pumps.read().values() {
             if pump.ledger.lock().committed(range, mark) {
                 // A full slot means that the pump is about to look anyway.

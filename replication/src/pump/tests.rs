@@ -24,7 +24,7 @@ impl Rig {
         let (arrive, deliveries) = mpsc::channel(1);
         let deliver = move |_, request: NotifyRequest| {
             let mut commits: Vec<_> =
-                request.points.unwrap().marks().map(|(range, mark)| (range, mark.commit.0)).collect();
+                request.points.unwrap().watermarks().map(|(range, watermark)| (range, watermark.commit.0)).collect();
             commits.sort_unstable();
             let (reply, answer) = oneshot::channel();
             assert!(arrive.try_send(Delivery { commits, reply }).is_ok(), "two deliveries are in flight");
@@ -36,7 +36,7 @@ impl Rig {
     }
 
     fn commit(&self, range: RangeId, commit: u64) {
-        self.pumps.committed(range, Mark { segment: SegmentId(1), commit: Offset(commit) });
+        self.pumps.committed(range, HighWatermark { segment: SegmentId(1), commit: Offset(commit) });
     }
 
     async fn next(&mut self) -> Delivery {

@@ -74,7 +74,7 @@ pub(super) struct State {
     pub free_bytes: u64,
     /// The ranges that have the use of the disk's reserve.
     pub reserved_for: BTreeSet<RangeId>,
-    /// The copies that have been created, fenced or found damaged since the custodian last asked.
+    /// The copies that have been created, fenced or found damaged since the replica manager last asked.
     pub changed: BTreeSet<SegmentRef>,
     /// The scrubber has found damage in the journal, and the writer has yet to mend it.
     pub is_journal_damaged: bool,

@@ -1,4 +1,4 @@
-//! What the custodian sees of the store, and the changes that only committed metadata can justify.
+//! What the replica manager sees of the store, and the changes that only committed metadata can justify.
 
 use std::{collections::BTreeSet, ops::Bound};
 

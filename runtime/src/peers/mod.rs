@@ -36,7 +36,7 @@ use self::{link::Link, wire::Packet, witness::NoWitness};
 use crate::{
     Runtime,
     network::{Listener, Network},
-    seldom::Seldom,
+    warning_limiter::WarningLimiter,
 };
 
 /// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
@@ -63,7 +63,7 @@ struct Inner {
     callers: Mutex<FxHashMap<(NodeId, u32), Arc<Notify>>>,
     losses: broadcast::Sender<NodeId>,
     sought: Mutex<Option<Seeker>>,
-    tls_warning: Seldom,
+    tls_warning: WarningLimiter,
 }
 
 /// A member of some cluster that has looked for another node at this address.
@@ -123,10 +123,10 @@ impl Peers {
             callers: Mutex::default(),
             losses: broadcast::Sender::new(LOSSES_KEPT),
             sought: Mutex::default(),
-            tls_warning: Seldom::default(),
+            tls_warning: WarningLimiter::default(),
         }));
         let serving = Serving(peers.clone());
-        server::door(runtime).serve(listener, move |visitor| {
+        server::acceptor(runtime).serve(listener, move |visitor| {
             let serving = &serving;
             server::answer(serving.0.clone(), visitor)
         });

@@ -17,7 +17,7 @@ use super::{
     Peers, Seeker,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader},
 };
-use crate::{Door, Flights, Runtime, Sabotage, Visitor, network::Stream};
+use crate::{Acceptor, Flights, Runtime, Sabotage, Visitor, network::Stream};
 
 /// Past either limit a connection is not read until some of its calls have been answered.
 const MAX_CALLS_IN_PROGRESS: usize = 16_384;
@@ -27,8 +27,8 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each node has one for each lane, so this is room for hundreds of nodes.
 const MAX_CONNECTIONS: u32 = 4096;
 
-pub(super) fn door(runtime: &Runtime) -> Door {
-    Door::new(runtime, "peer", MAX_CONNECTIONS)
+pub(super) fn acceptor(runtime: &Runtime) -> Acceptor {
+    Acceptor::new(runtime, "peer", MAX_CONNECTIONS)
 }
 
 pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused, .. }: Visitor) {

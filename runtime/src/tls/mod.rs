@@ -29,7 +29,7 @@ use self::{
 use crate::{
     Runtime,
     network::{Listener, Network, Stream},
-    seldom::Seldom,
+    warning_limiter::WarningLimiter,
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -55,7 +55,7 @@ struct Inner {
     /// What the files held at the start.
     first: Contents,
     current: Mutex<Arc<Configs>>,
-    warning: Seldom,
+    warning: WarningLimiter,
 }
 
 impl Tls {
@@ -63,7 +63,7 @@ impl Tls {
     pub fn load(files: Files, plaintext: Plaintext) -> Result<Self> {
         let first = files.read()?;
         let current = Mutex::new(Arc::new(files.parse(&first)?));
-        Ok(Self(Arc::new(Inner { files, plaintext, first, current, warning: Seldom::default() })))
+        Ok(Self(Arc::new(Inner { files, plaintext, first, current, warning: WarningLimiter::default() })))
     }
 
     /// Takes up changes to the files, until the runtime stops.

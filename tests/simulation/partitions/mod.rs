@@ -103,7 +103,7 @@ fn lag(sim: &mut Simulation, positions: &[(u32, i64)]) -> u64 {
         client.describe_group("g").await
     });
     let described = described.unwrap().ranges.iter().map(|range| range.lag.unwrap()).sum();
-    // The owner goes by its horizons, which the reconcile cycle brings up to date.
+    // The coordinator goes by its horizons, which the reconcile cycle brings up to date.
     sim.run_for(crate::support::SECOND * 3);
     let measured = sim.nodes().flat_map(|node| {
         let delivery = sim.delivery(node).clone();

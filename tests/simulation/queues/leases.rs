@@ -75,11 +75,11 @@ fn after_a_power_cut_of_every_node_acknowledged_records_stay_so_and_the_rest_com
 }
 
 #[test]
-fn an_owner_that_is_cut_off_hands_out_nothing_that_its_successor_has_seen_acknowledged() {
+fn a_coordinator_that_is_cut_off_hands_out_nothing_that_its_successor_has_seen_acknowledged() {
     let mut sim = stage(TopicOptions::new(), &["J1", "J2"]);
     let queue = workers(&mut sim, &["jobs"]);
     expect(&mut sim, &queue, NOW, "J1");
-    let deposed = owner(&sim, "workers");
+    let deposed = coordinator(&sim, "workers");
     sim.freeze(deposed);
     sim.isolate(deposed);
     let second = expect(&mut sim, &queue, NOW, "J2");
@@ -91,16 +91,16 @@ fn an_owner_that_is_cut_off_hands_out_nothing_that_its_successor_has_seen_acknow
 }
 
 #[test]
-fn a_waiting_take_outlasts_its_owner() {
+fn a_waiting_take_outlasts_its_coordinator() {
     let mut sim = stage(TopicOptions::new(), &[]);
     let queue = workers(&mut sim, &["jobs"]);
     expect_none(&mut sim, &queue, NOW);
-    let owner = owner(&sim, "workers");
-    let queue = sim.client_of(&sim.others(&[owner])[..1], SECOND * 30).queue("workers", ["jobs"]);
+    let coordinator = coordinator(&sim, "workers");
+    let queue = sim.client_of(&sim.others(&[coordinator])[..1], SECOND * 30).queue("workers", ["jobs"]);
     let waiting = sim.spawn(async move { queue.take(SECOND * 15).await });
     sim.run_for(ms(100));
 
-    sim.crash(owner);
+    sim.crash(coordinator);
     produce(&mut sim, "jobs", &["J1"]);
     assert_eq!(shown(&sim.wait(waiting).unwrap()), "J1");
 }
@@ -121,7 +121,7 @@ fn a_reset_is_refused_while_a_lease_runs_and_then_serves_from_the_new_position()
     sim.run_for(SECOND);
     reset(&mut sim).unwrap();
     assert_eq!(kind(ack(&mut sim, &third.receipt)), Some(ErrorKind::LeaseExpired));
-    sim.crash(owner(&sim, "workers"));
+    sim.crash(coordinator(&sim, "workers"));
     expect(&mut sim, &queue, NOW, "J2");
     expect(&mut sim, &queue, NOW, "J3");
 }

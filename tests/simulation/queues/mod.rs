@@ -80,7 +80,7 @@ fn expect_none(sim: &mut Simulation, queue: &Queue, wait: Duration) {
 }
 
 /// The node that owns a group, or would. Some group must have been used.
-fn owner(sim: &Simulation, group: &str) -> Host {
+fn coordinator(sim: &Simulation, group: &str) -> Host {
     let metadata = sim.metadata();
     let homes = &metadata.internal_topic().expect("a group has been used").ranges;
     let home = metadata.range(homes[checksum(group.as_bytes()) % homes.made()]).unwrap();

@@ -17,7 +17,7 @@ use crate::{
 
 struct Race {
     sim: Simulation,
-    owner: Host,
+    coordinator: Host,
     /// Another node, which only the racing take goes through.
     frontend: Host,
     producer: Arc<Producer>,
@@ -31,10 +31,16 @@ impl Race {
         sim.create_topic("idle", TopicOptions::new());
         let first = workers(&mut sim, &["jobs"]);
         expect_none(&mut sim, &first, NOW);
-        let owner = owner(&sim, "workers");
-        let client = sim.client_of(&[owner], SECOND * 10);
+        let coordinator = coordinator(&sim, "workers");
+        let client = sim.client_of(&[coordinator], SECOND * 10);
         let producer = Arc::new(sim.run(client.producer("jobs").open()).unwrap());
-        Self { frontend: sim.others(&[owner])[0], heir: client.queue("workers", ["jobs"]), sim, owner, producer }
+        Self {
+            frontend: sim.others(&[coordinator])[0],
+            heir: client.queue("workers", ["jobs"]),
+            sim,
+            coordinator,
+            producer,
+        }
     }
 
     fn start_take(&mut self, topics: &[&str], wait: Duration) -> Task<Result<Option<Job>>> {
@@ -134,7 +140,7 @@ fn a_record_claimed_by_a_worker_that_vanishes_goes_back_with_no_attempt_counted(
 #[test]
 fn a_take_that_is_tried_again_after_a_lost_connection_costs_its_record_no_attempt() {
     let of_the_worker = race_a_disconnect(|race| race.sim.network().reset(CLIENTS, race.frontend));
-    let of_the_frontend = race_a_disconnect(|race| race.sim.network().reset(race.frontend, race.owner));
+    let of_the_frontend = race_a_disconnect(|race| race.sim.network().reset(race.frontend, race.coordinator));
     for endings in [of_the_worker, of_the_frontend] {
         assert_eq!(BTreeSet::from_iter(endings), [Ending::Unclaimed, Ending::Returned, Ending::Received].into());
     }

@@ -75,7 +75,7 @@ fn what_a_size_limit_deletes_is_counted_and_told_to_the_next_taker_once() {
     assert!(start > 2, "it starts at {start}");
     assert_eq!(described(&mut sim, "workers"), start - 1);
 
-    sim.crash(owner(&sim, "workers"));
+    sim.crash(coordinator(&sim, "workers"));
     assert_eq!(work(&mut sim, &queue, 25), (Vec::from_iter(start..25), start - 1));
     assert_eq!(described(&mut sim, "workers"), start - 1);
     assert_eq!(counters.named("rangelog_queue_skipped_records_total").load(Relaxed), start - 1);

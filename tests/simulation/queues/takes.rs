@@ -17,7 +17,7 @@ fn topics_by_primary(sim: &mut Simulation) -> [Vec<&'static str>; 3] {
 }
 
 #[test]
-fn a_take_of_a_b_b_c_gets_b1_and_leaves_the_rest_wherever_frontend_owner_and_primaries_are() {
+fn a_take_of_a_b_b_c_gets_b1_and_leaves_the_rest_wherever_frontend_coordinator_and_primaries_are() {
     let mut sim = Simulation::with_nodes(3);
     let topics = topics_by_primary(&mut sim);
     for led in &topics {
@@ -32,8 +32,8 @@ fn a_take_of_a_b_b_c_gets_b1_and_leaves_the_rest_wherever_frontend_owner_and_pri
     let frontends = [1, 2, 3].map(|node| sim.client_of(&[node], SECOND * 10));
     let mut groups = (0..).map(|number| format!("queue{number}"));
     let stories = Vec::from_iter((0..3_usize.pow(5)).map(|placement| {
-        let [frontend, owner_at, a, b, c] = [0, 1, 2, 3, 4].map(|digit| placement / 3_usize.pow(digit) % 3);
-        let group = groups.find(|group| owner(&sim, group) as usize == owner_at + 1).unwrap();
+        let [frontend, coordinator_at, a, b, c] = [0, 1, 2, 3, 4].map(|digit| placement / 3_usize.pow(digit) % 3);
+        let group = groups.find(|group| coordinator(&sim, group) as usize == coordinator_at + 1).unwrap();
         let (client, a, b, c) = (frontends[frontend].clone(), topics[a][0], topics[b][1], topics[c][2]);
         async move {
             let mut seen = Vec::new();
@@ -50,22 +50,22 @@ fn a_take_of_a_b_b_c_gets_b1_and_leaves_the_rest_wherever_frontend_owner_and_pri
 }
 
 #[test]
-fn an_earlier_topic_wins_though_its_owner_has_yet_to_hear_of_the_record_and_has_a_later_one_at_hand() {
+fn an_earlier_topic_wins_though_its_coordinator_has_yet_to_hear_of_the_record_and_has_a_later_one_at_hand() {
     let mut sim = stage(TopicOptions::new(), &["J1", "J2", "J3"]);
     let jobs = workers(&mut sim, &["jobs"]);
     expect(&mut sim, &jobs, NOW, "J1");
-    let owner = owner(&sim, "workers");
-    let primary = sim.others(&[owner])[0];
+    let coordinator = coordinator(&sim, "workers");
+    let primary = sim.others(&[coordinator])[0];
     let urgent = topics_by_primary(&mut sim)[primary as usize - 1][0];
-    let queue = sim.client_of(&[owner], SECOND * 10).queue("workers", [urgent, "jobs"]);
+    let queue = sim.client_of(&[coordinator], SECOND * 10).queue("workers", [urgent, "jobs"]);
     expect(&mut sim, &queue, NOW, "J2");
 
-    sim.network().delay(primary, owner, ms(100));
+    sim.network().delay(primary, coordinator, ms(100));
     let (client, began) = (sim.client_of(&[primary], SECOND * 10), sim.now());
     let send = async move { client.producer(urgent).open().await?.send(record("U1")).await?.await };
     sim.run(send).unwrap();
     let range = sim.metadata().topic(urgent).unwrap().ranges[0];
-    assert_eq!(sim.broker(owner).horizons().get(range).unwrap().commit.0, 0, "after {:?}", sim.now() - began);
+    assert_eq!(sim.broker(coordinator).horizons().get(range).unwrap().commit.0, 0, "after {:?}", sim.now() - began);
 
     expect(&mut sim, &queue, NOW, "U1");
 }
@@ -118,7 +118,7 @@ fn an_ordered_queue_feeds_many_workers_from_one_range_and_a_key_to_one_at_a_time
     expect(&mut sim, &queue, NOW, "b:2");
     let a1 = expect(&mut sim, &queue, SECOND * 2, "a:1#2");
 
-    sim.crash(owner(&sim, "workers"));
+    sim.crash(coordinator(&sim, "workers"));
     expect_none(&mut sim, &queue, NOW);
     ack(&mut sim, &a1.receipt).unwrap();
     expect(&mut sim, &queue, NOW, "a:2");

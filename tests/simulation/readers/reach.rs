@@ -42,8 +42,8 @@ impl Stage {
     fn group_owned_by(&mut self, node: Host) -> String {
         Subscriber::open(&mut self.sim, &[node], "orders", |it| it.group("first")).unwrap();
         self.sim.run_until_healthy();
-        let owner = |name: &String| self.sim.label(self.sim.delivery(node).owner_of(name).unwrap());
-        (0..100).map(|number| format!("group-{number}")).find(|name| owner(name) == node).unwrap()
+        let coordinator = |name: &String| self.sim.label(self.sim.delivery(node).coordinator_of(name).unwrap());
+        (0..100).map(|number| format!("group-{number}")).find(|name| coordinator(name) == node).unwrap()
     }
 
     fn cut(&mut self) {
@@ -112,7 +112,7 @@ fn a_busy_range_does_not_hide_from_a_following_reader_that_another_is_cut_off() 
 }
 
 #[test]
-fn a_queue_whose_owner_is_cut_off_from_a_primary_fails_its_takes_until_the_link_is_mended() {
+fn a_queue_whose_coordinator_is_cut_off_from_a_primary_fails_its_takes_until_the_link_is_mended() {
     let mut stage = Stage::new();
     let name = stage.group_owned_by(stage.frontend);
     let queue = stage.sim.client_of(&[stage.leader], EVENTUALLY / 2).queue(name, ["orders"]);

@@ -17,7 +17,7 @@ use rangelog_replication::{Content, Numbering};
 use super::{Addressee, Placed, keyed::Keyed};
 use crate::{
     Broker, Log,
-    produce::delivery::{Delivery, Outcome},
+    produce::submission::{Outcome, Submission},
     topics::{deleted, in_range},
 };
 
@@ -150,7 +150,7 @@ impl Dispatch {
     fn send(&self, topic: &Topic, number: u32, part: Content) -> impl Future<Output = Result<Outcome>> + use<> {
         let numbering = if self.consulted.contains(&number) { Numbering::Remainder } else { Numbering::Sparse };
         let log = Log::Range(topic.ranges[number]);
-        Delivery::begin(self.broker.clone(), Arc::default(), log, self.stamped(part), numbering).finish()
+        Submission::begin(self.broker.clone(), Arc::default(), log, self.stamped(part), numbering).finish()
     }
 
     fn stamped(&self, content: Content) -> Content {

@@ -43,7 +43,7 @@ use self::{
     keyed::Keyed,
     order::{Order, Turn},
 };
-use super::{Delivery, LANES_KEPT, Session, check_size};
+use super::{SEND_QUEUES_KEPT, Session, Submission, check_size};
 use crate::Log;
 
 /// What a client sent a batch to.
@@ -127,8 +127,9 @@ impl Session {
                 Err(refusal) => return ready(Err(refusal)).boxed(),
             };
             let log = Log::Range(topic.ranges[number]);
-            let delivery = Delivery::begin(broker.clone(), self.lane(log), log, content, Numbering::Consecutive);
-            direct = Some((number, kin.span, delivery));
+            let submission =
+                Submission::begin(broker.clone(), self.send_queue(log), log, content, Numbering::Consecutive);
+            direct = Some((number, kin.span, submission));
         }
         let topic = topic.id;
         let (stream, (done, last)) = (self.stream(topic, label), oneshot::channel());
@@ -138,8 +139,8 @@ impl Session {
         let placed = async move {
             let _held = (room, done);
             let mut outcome = Ok(());
-            if let Some((number, span, delivery)) = direct {
-                outcome = dispatch.note(number, span, delivery.finish().await);
+            if let Some((number, span, submission)) = direct {
+                outcome = dispatch.note(number, span, submission.finish().await);
             }
             OptionFuture::from(earlier).await;
             if outcome.is_ok() && !dispatch.is_done() {
@@ -187,7 +188,7 @@ impl Session {
     }
 
     fn stream(&mut self, topic: TopicId, label: Option<u32>) -> &mut Stream {
-        if self.streams.len() >= LANES_KEPT && self.streams.len() == self.streams.capacity() {
+        if self.streams.len() >= SEND_QUEUES_KEPT && self.streams.len() == self.streams.capacity() {
             self.streams.retain(|_, stream| Arc::strong_count(&stream.order) > 1);
         }
         self.streams.entry((topic, label)).or_default()

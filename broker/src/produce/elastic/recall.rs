@@ -12,7 +12,7 @@ use std::{
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_cluster::{Cluster, Metadata};
 use rangelog_protocol::{
-    ErrorKind, FormatLevel, Mark, NodeId, RangeId, Result, SegmentRef, TopicId,
+    ErrorKind, FormatLevel, HighWatermark, NodeId, RangeId, Result, SegmentRef, TopicId,
     batch::Sequence,
     peer::{NewestBatch, RecallRequest, Recalled},
 };
@@ -21,7 +21,7 @@ use rangelog_runtime::{Coalescer, Runtime};
 use tokio::time::timeout;
 
 use super::succession::{Answers, Precedent, judge};
-use crate::{Broker, duties::assignment, produce::delivery::PATIENCE, retry::Retry, topics::deleted};
+use crate::{Broker, duties::assignment, produce::submission::PATIENCE, retry::Retry, topics::deleted};
 
 /// Covers a primary's own round trip to its followers.
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const READS_AT_ONCE: usize = 8;
 
 /// For each range: the commit point to read its table at, and the producers to look up.
-type Wanted = BTreeMap<RangeId, (Mark, BTreeSet<i64>)>;
+type Wanted = BTreeMap<RangeId, (HighWatermark, BTreeSet<i64>)>;
 type Found = Arc<BTreeMap<(RangeId, i64), Option<NewestBatch>>>;
 
 /// Reads producer tables. When a node stops, all of its clients' streams ask at once, so they share the reads.
@@ -97,7 +97,7 @@ impl Recall {
         Self(Coalescer::new(runtime, move |wanted| read_tables(cluster.metadata(), primary.clone(), wanted)))
     }
 
-    async fn read(&self, ends: Vec<(RangeId, Result<Mark>)>, producer: i64) -> Vec<Recalled> {
+    async fn read(&self, ends: Vec<(RangeId, Result<HighWatermark>)>, producer: i64) -> Vec<Recalled> {
         let ends = Vec::from_iter(ends.into_iter().filter_map(|(range, end)| Some((range, end.ok()?))));
         let found = self.0.ask(|wanted| {
             for &(range, end) in &ends {
@@ -114,7 +114,7 @@ impl Recall {
 }
 
 async fn read_tables(metadata: Arc<Metadata>, primary: Primary, wanted: Wanted) -> Found {
-    let read = async |(range, (end, producers)): (RangeId, (Mark, BTreeSet<i64>))| {
+    let read = async |(range, (end, producers)): (RangeId, (HighWatermark, BTreeSet<i64>))| {
         let producers = Vec::from_iter(producers);
         let sequel = sequel(&metadata, range, end)?;
         let newest = timeout(READ_TIMEOUT, primary.read_newest(&sequel, &producers)).await.ok()?.ok()?;
@@ -126,7 +126,7 @@ async fn read_tables(metadata: Arc<Metadata>, primary: Primary, wanted: Wanted) 
 }
 
 /// What a new primary would be assigned if the range's active segment were sealed at `end`.
-fn sequel(metadata: &Metadata, range: RangeId, end: Mark) -> Option<Assignment> {
+fn sequel(metadata: &Metadata, range: RangeId, end: HighWatermark) -> Option<Assignment> {
     let range = metadata.range(range)?;
     let active = range.active.as_ref().filter(|active| active.segment.id == end.segment)?;
     let current = assignment(metadata, range, active.primary, active.run)?;

@@ -1,4 +1,4 @@
-//! Counts what this frontend is offered for each elastic topic, and by which keys, until the coordinator asks.
+//! Counts what this frontend is offered for each elastic topic, and by which keys, until the controller asks.
 
 use std::{collections::BTreeMap, future::ready, sync::Arc};
 

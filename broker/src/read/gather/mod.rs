@@ -19,7 +19,7 @@ use futures::{
     stream::FuturesUnordered,
 };
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Mark, Offset, RangeId, Result, batch::Batch};
+use rangelog_protocol::{HighWatermark, Offset, RangeId, Result, batch::Batch};
 use tokio::time::{Instant, sleep_until};
 
 pub use self::quiet::Quiet;
@@ -107,7 +107,7 @@ impl Broker {
 }
 
 /// A primary's answers, each with the index of the share that asked.
-type Answers = Vec<(usize, RangeId, Result<Mark>)>;
+type Answers = Vec<(usize, RangeId, Result<HighWatermark>)>;
 
 struct Gathering<'a> {
     broker: &'a Broker,

@@ -9,7 +9,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Mark, NodeId, RangeId};
+use rangelog_protocol::{HighWatermark, NodeId, RangeId};
 use rustc_hash::FxHashMap;
 
 use super::Wanted;
@@ -35,7 +35,7 @@ pub struct Quiet {
 
 struct QuietRange {
     wanted: Wanted,
-    end: Mark,
+    end: HighWatermark,
     primary: NodeId,
     turn: u64,
     _watch: Watch,
@@ -92,7 +92,7 @@ impl Quiet {
     }
 
     /// Takes out the ranges that have changed, each with the end that was last confirmed.
-    pub(super) fn take_changed(&mut self) -> Vec<(RangeId, Wanted, Mark)> {
+    pub(super) fn take_changed(&mut self) -> Vec<(RangeId, Wanted, HighWatermark)> {
         let mut changed = self.signal.take_ranges();
         // Horizons follow the metadata a moment late, and do not move with a range's start.
         let metadata = self.broker.cluster().metadata();
@@ -105,7 +105,7 @@ impl Quiet {
 
     /// Adds a range for which a probe has confirmed `end`, if there is still nothing to read. The caller must have
     /// watched it since before that probe: a primary stops its notifications once this node has no watch left.
-    pub(super) fn add(&mut self, range: RangeId, wanted: Wanted, end: Mark) {
+    pub(super) fn add(&mut self, range: RangeId, wanted: Wanted, end: HighWatermark) {
         self.remove(range);
         // Armed before the look at the horizon, so that a commit in between is not missed.
         let watch = self.broker.horizons().watch_with(self.signal.clone(), vec![range]);

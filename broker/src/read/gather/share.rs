@@ -1,7 +1,7 @@
 //! One log's share of a gather: what it has been given, and what is known of its end.
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Mark, Offset, RangeId, Result, TopicId, batch::Batch};
+use rangelog_protocol::{Error, ErrorKind, HighWatermark, Offset, RangeId, Result, TopicId, batch::Batch};
 
 use super::{Found, Wanted};
 use crate::{
@@ -43,9 +43,9 @@ enum End {
     Unasked,
     Asked,
     /// By a probe sent after the request arrived.
-    Confirmed(Mark),
+    Confirmed(HighWatermark),
     /// By a probe for an earlier request, and the range has been quiet from then until during this one.
-    Watched(Mark),
+    Watched(HighWatermark),
 }
 
 impl Share {
@@ -60,7 +60,7 @@ impl Share {
     }
 
     /// For a quiet range that has changed. If it has records, they are returned without the round trip of a probe.
-    pub fn woken(wanted: Wanted, range: RangeId, end: Mark) -> Self {
+    pub fn woken(wanted: Wanted, range: RangeId, end: HighWatermark) -> Self {
         Self::of(wanted, range, End::Watched(end))
     }
 
@@ -154,7 +154,7 @@ impl Share {
         let Some(head) = head else { return Ok(Need::FreshMetadata) };
         if self.next() < log.floor() {
             self.out_of_range(format!("is gone; the log begins at {}", log.start()));
-        } else if matches!(self.end, End::Confirmed(end) if end <= head.mark) && self.wanted.from > head.end {
+        } else if matches!(self.end, End::Confirmed(end) if end <= head.watermark) && self.wanted.from > head.end {
             self.out_of_range(format!("is past the end, {}", head.end));
         } else {
             let stretch = log.seek(self.next());
@@ -220,7 +220,7 @@ impl Share {
         is_needed
     }
 
-    pub fn on_probed(&mut self, range: RangeId, end: Result<Mark>) {
+    pub fn on_probed(&mut self, range: RangeId, end: Result<HighWatermark>) {
         if range != self.range {
             return;
         }
@@ -265,7 +265,7 @@ impl Share {
     }
 
     /// What a [`Quiet`](super::Quiet) needs to know, if it is a range and was found with nothing to read.
-    pub fn caught_up(&self) -> Option<(RangeId, Wanted, Mark)> {
+    pub fn caught_up(&self) -> Option<(RangeId, Wanted, HighWatermark)> {
         let End::Confirmed(end) = self.end else { return None };
         (!self.is_partition() && self.batches.is_empty() && self.error.is_none()).then_some((
             self.range,
@@ -290,7 +290,7 @@ impl Share {
     pub fn finish(self, horizons: &Horizons) -> Result<Found> {
         let end = self.known_end(horizons);
         // A partition's end is confirmed only once its head has caught up with the probe.
-        let has_caught_up = |probed| !self.is_partition() || self.head.is_some_and(|head| head.mark >= probed);
+        let has_caught_up = |probed| !self.is_partition() || self.head.is_some_and(|head| head.watermark >= probed);
         let is_confirmed = matches!(self.end, End::Confirmed(probed) if has_caught_up(probed));
         // A reader that has only a gap ahead is at the end, and no batch will ever take it further.
         let end = if is_confirmed && self.batches.is_empty() && self.next() == end { self.wanted.from } else { end };

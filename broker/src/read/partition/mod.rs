@@ -14,7 +14,7 @@ mod unlabelled;
 pub(crate) use census::take_censuses;
 use futures::future::join_all;
 use rangelog_cluster::{Metadata, PartitionLog, Stretch};
-use rangelog_protocol::{ErrorKind, Mark, Offset, RangeId, Result, TopicId, elastic::PartitionOffsets};
+use rangelog_protocol::{ErrorKind, HighWatermark, Offset, RangeId, Result, TopicId, elastic::PartitionOffsets};
 use rangelog_replication::PartitionSpan;
 pub use runs::Run;
 pub(crate) use unlabelled::Unlabelled;
@@ -41,7 +41,7 @@ pub(crate) struct Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Head {
     /// A commit point in the active segment of its range.
-    pub mark: Mark,
+    pub watermark: HighWatermark,
     /// The partition's end there.
     pub end: Offset,
 }
@@ -51,19 +51,22 @@ impl Head {
     pub fn of(log: PartitionLog, horizons: &Horizons) -> Option<Self> {
         let opening = Self::at_opening(log);
         let (range, kin, active) = log.active();
-        let horizon = horizons.get(range.id).unwrap_or_default().max(opening.mark);
-        let head = match horizons.tally(range.id).filter(|(mark, _)| *mark > opening.mark) {
-            Some((mark, ends)) => Self { mark, end: ends.get(log.number()).unwrap_or(opening.end) },
+        let horizon = horizons.get(range.id).unwrap_or_default().max(opening.watermark);
+        let head = match horizons.tally(range.id).filter(|(watermark, _)| *watermark > opening.watermark) {
+            Some((watermark, ends)) => Self { watermark, end: ends.get(log.number()).unwrap_or(opening.end) },
             None if active.partition_bases.is_some() => opening,
-            None => Self { mark: horizon, end: horizon.commit + kin.shift },
+            None => Self { watermark: horizon, end: horizon.commit + kin.shift },
         };
-        (horizon.max(head.mark).segment == active.segment.id).then_some(head)
+        (horizon.max(head.watermark).segment == active.segment.id).then_some(head)
     }
 
     /// Where the partition stood when the active segment was opened.
     fn at_opening(log: PartitionLog) -> Self {
         let (_, kin, active) = log.active();
-        Self { mark: Mark { segment: active.segment.id, commit: active.segment.base }, end: log.base_in(kin, active) }
+        Self {
+            watermark: HighWatermark { segment: active.segment.id, commit: active.segment.base },
+            end: log.base_in(kin, active),
+        }
     }
 }
 
@@ -79,7 +82,9 @@ pub(super) fn span_of(metadata: &Metadata, log: PartitionLog, stretch: Stretch, 
     }
     let (until, sources) = match sealed {
         Some(sealed) => (sealed.end, sources_of(metadata, sealed)),
-        None => (head.mark.commit, active_sources_of(metadata, range.active.as_ref().expect("it is the active one"))),
+        None => {
+            (head.watermark.commit, active_sources_of(metadata, range.active.as_ref().expect("it is the active one")))
+        }
     };
     let sieve = (!is_labelled).then(|| Sieve::of(log.partitions(), kin));
     let selection =
@@ -108,7 +113,7 @@ impl Broker {
         let due = ranges.filter_map(|range| {
             let active = metadata.range(range)?.active.as_ref().filter(|active| active.partition_bases.is_some())?;
             let horizon = self.horizons().get(range).filter(|it| it.segment == active.segment.id)?;
-            let is_behind = self.horizons().tally(range).is_none_or(|(mark, _)| mark < horizon);
+            let is_behind = self.horizons().tally(range).is_none_or(|(watermark, _)| watermark < horizon);
             (is_behind && horizon.commit > active.segment.base).then_some((active, horizon))
         });
         let tallies = due.map(async |(active, horizon)| {

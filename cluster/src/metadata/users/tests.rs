@@ -2,7 +2,7 @@ use std::net::Ipv4Addr;
 
 use rangelog_protocol::{
     access::{Acl, Grant, Permission, Scope},
-    peer::control::{self as stored, Mark, ScramKeys},
+    peer::control::{self as stored, Flag, ScramKeys},
 };
 
 use super::*;
@@ -52,12 +52,12 @@ fn the_first_administrator_is_made_once_and_the_last_one_stays() {
     }
     assert_eq!(passwords(&metadata, "admin"), ["first", "first"]);
     change(&mut metadata, "CN=operator", Change::AddWithoutPassword(true)).unwrap();
-    assert_eq!(change(&mut metadata, "admin", Change::Delete(Mark {})), Err(ErrorKind::Conflict));
+    assert_eq!(change(&mut metadata, "admin", Change::Delete(Flag {})), Err(ErrorKind::Conflict));
     change(&mut metadata, "admin", Change::DeleteCredential(Hash::Sha256 as i32)).unwrap();
     assert_eq!(change(&mut metadata, "admin", Change::DeleteCredential(Hash::Sha512 as i32)), Err(ErrorKind::Conflict));
 
     change(&mut metadata, "heir", Change::AddAdministrator(secret("salt", "heir"))).unwrap();
-    change(&mut metadata, "admin", Change::Delete(Mark {})).unwrap();
+    change(&mut metadata, "admin", Change::Delete(Flag {})).unwrap();
     change(&mut metadata, "admin", Change::AddFirstAdministrator(secret("salt", "restart"))).unwrap();
     assert_eq!(metadata.user("admin"), None);
     assert_eq!(Metadata::from_stored(metadata.to_stored()).unwrap().decoy_key(), b"admin");
@@ -71,7 +71,7 @@ fn a_rotation_keeps_the_old_password_until_it_is_retired_or_replaced() {
     };
     let mut metadata = Metadata::default();
     change(&mut metadata, "app", Change::Add(secret("salt", "first"))).unwrap();
-    for refused in [Change::RetireSecret(Mark {}), rotate("salt", "first"), rotate("other salt", "second")] {
+    for refused in [Change::RetireSecret(Flag {}), rotate("salt", "first"), rotate("other salt", "second")] {
         assert_eq!(change(&mut metadata, "app", refused), Err(ErrorKind::Conflict));
     }
 
@@ -81,7 +81,7 @@ fn a_rotation_keeps_the_old_password_until_it_is_retired_or_replaced() {
     assert_eq!(change(&mut metadata, "app", rotate("salt", "third")), Err(ErrorKind::Conflict));
     assert_eq!(passwords(&metadata, "app"), ["second", "first", "second", "first"]);
 
-    change(&mut metadata, "app", Change::RetireSecret(Mark {})).unwrap();
+    change(&mut metadata, "app", Change::RetireSecret(Flag {})).unwrap();
     assert_eq!(passwords(&metadata, "app"), ["second", "second"]);
     change(&mut metadata, "app", rotate("salt", "third")).unwrap();
     change(&mut metadata, "app", credential(Hash::Sha256, "its own salt")).unwrap();
@@ -169,7 +169,7 @@ fn with_two_administrators() -> Metadata {
 fn a_change_that_was_allowed_for_an_ordinary_user_does_not_reach_one_that_has_become_an_administrator() {
     let mut metadata = with_two_administrators();
     change(&mut metadata, "shop", Change::Add(secret("salt", "first"))).unwrap();
-    for late in [Change::SetSecret(secret("salt", "mine")), credential(Hash::Sha256, "other"), Change::Delete(Mark {})]
+    for late in [Change::SetSecret(secret("salt", "mine")), credential(Hash::Sha256, "other"), Change::Delete(Flag {})]
     {
         let outcomes = ["ops", "shop"].map(|name| {
             let command = UserCommand { spares_administrators: true, ..command(name, late.clone()) };

@@ -1,4 +1,4 @@
-//! A queue on its owner: the takes that wait, and which of them gets what.
+//! A queue on its coordinator: the takes that wait, and which of them gets what.
 //!
 //! Invariant: between steps, no waiting take could be served. So a new one never passes an older one, and n records
 //! serve the n oldest (R11). A take passes over a topic only when a probe made after it arrived, and a read up to that
@@ -30,11 +30,12 @@ use super::{
     claim::Claim,
     dead_letter,
     feeder::{self, Prefetched},
-    millis, rows,
-    shelf::{self, Lease, Slot, Supply, Verdict},
+    millis,
+    range_queue::{self, Lease, Slot, Supply, Verdict},
+    rows,
     stock::{Stock, account, start_of, terms},
 };
-use crate::{GroupKind, MemberInfo, kinds::Kind, owner::Context, table::Table};
+use crate::{GroupKind, MemberInfo, coordinator::Context, kinds::Kind, table::Table};
 
 const MAX_WAITERS: usize = 16_384;
 /// A queue that has had no take for this long stops reading, and lets go of what it has read.
@@ -102,7 +103,8 @@ impl Queue {
         if let Err(error) = self.follow_topic(cx, topic) {
             return self.refuse(arrival, error);
         }
-        ends.iter().for_each(|&(range, end)| _ = self.stock.edit((topic, range), |shelf| shelf.on_end(end)));
+        ends.iter()
+            .for_each(|&(range, end)| _ = self.stock.edit((topic, range), |range_queue| range_queue.on_end(end)));
         self.offer(cx, arrival);
         self.conclude(cx);
     }
@@ -123,9 +125,12 @@ impl Queue {
 
     /// Ends a take's tries up to `last`, and puts back what they were served.
     pub(super) fn abandon(&mut self, cx: &mut Context, last: TakeTry) {
-        self.refuse_all(|waiter| shelf::ends(last, waiter.take), ErrorKind::Conflict.error("the take was cancelled"));
+        self.refuse_all(
+            |waiter| range_queue::ends(last, waiter.take),
+            ErrorKind::Conflict.error("the take was cancelled"),
+        );
         let mut returned = 0;
-        self.stock.edit_all(|_, shelf| returned += shelf.abandon(last));
+        self.stock.edit_all(|_, range_queue| returned += range_queue.abandon(last));
         if returned > 0 {
             cx.runtime.counter("rangelog_queue_returned_records_total").increment(returned as u64);
             self.reconsider(cx);
@@ -134,7 +139,7 @@ impl Queue {
 
     /// Passes over what has been deleted from the start of any range.
     pub(super) fn on_trimmed(&mut self, cx: &mut Context) {
-        self.stock.edit_all(|place, shelf| shelf.on_start(start_of(cx.metadata, place)));
+        self.stock.edit_all(|place, range_queue| range_queue.on_start(start_of(cx.metadata, place)));
         self.reconsider(cx);
     }
 
@@ -154,14 +159,14 @@ impl Queue {
         account::skipped(table)
     }
 
-    /// Serves whoever can be served, after a change to any shelf.
+    /// Serves whoever can be served, after a change to any range queue.
     pub(super) fn reconsider(&mut self, cx: &mut Context) {
         self.serve(cx, Vec::from_iter(self.stock.topics()));
         mem::take(&mut self.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
         self.conclude(cx);
     }
 
-    /// The topics that some take waits for a read of. No read helps while there is no room for another line.
+    /// The topics that some take waits for a read of. No read helps while there is no room for another key queue.
     pub(super) fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
         if !self.stock.has_room(cx) {
             return BTreeSet::new();
@@ -202,10 +207,10 @@ impl Queue {
         for (index, lease) in (0..).zip(leases) {
             let (topic, offset) = (TopicId(lease.topic), Offset(lease.offset));
             let (slot, terms) = (Slot::new(offset, lease.key), terms(cx, topic));
-            let is_settled = self.stock.edit((topic, lease.range), |shelf| {
-                shelf.settle(slot, offset, lease.nonce, verdict, terms)
+            let is_settled = self.stock.edit((topic, lease.range), |range_queue| {
+                range_queue.settle(slot, offset, lease.nonce, verdict, terms)
                     || match verdict {
-                        Verdict::Ack => is_retry && shelf.is_finished(slot, offset),
+                        Verdict::Ack => is_retry && range_queue.is_finished(slot, offset),
                         Verdict::Nack(_) => is_retry,
                         Verdict::Extend(_) => false,
                     }
@@ -323,7 +328,8 @@ impl Kind for Queue {
     }
 
     fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
-        let holding = self.stock.shelves().flat_map(|(_, shelf)| shelf.leases()).map(|lease| lease.take.id);
+        let holding =
+            self.stock.range_queues().flat_map(|(_, range_queue)| range_queue.leases()).map(|lease| lease.take.id);
         let takes = BTreeSet::from_iter(self.waiters.values().map(|waiter| waiter.take.id).chain(holding));
         takes.into_iter().map(|id| MemberInfo { id: format!("{id:016x}"), ..MemberInfo::default() }).collect()
     }
@@ -335,7 +341,7 @@ impl Kind for Queue {
             self.last_used = cx.now;
         }
         if self.feeder.take_if(|_| self.last_used + IDLE <= cx.now).is_some() {
-            self.stock.edit_all(|_, shelf| shelf.unload());
+            self.stock.edit_all(|_, range_queue| range_queue.unload());
         } else if self.feeder.is_some() {
             cx.wake_at(self.last_used + IDLE);
         }

@@ -13,7 +13,7 @@ use rangelog_protocol::{
 use tokio::time::sleep;
 
 use super::Queue;
-use crate::{Delivery, GroupKind, forward::home_of, owner::Group, queue::stock::account::Account, table::Table};
+use crate::{Delivery, GroupKind, coordinator::Group, forward::home_of, queue::stock::account::Account, table::Table};
 
 /// A queue has abandoned a topic once it has not taken from it for this long, and for the topic's retention.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
@@ -95,7 +95,7 @@ async fn follow_starts(delivery: Delivery) {
                 }
             });
         }
-        // If a queue has moved on meanwhile, its new owner looks at the starts as it restores it.
+        // If a queue has moved on meanwhile, its new coordinator looks at the starts as it restores it.
         for name in queues {
             if let Ok(group) = delivery.group(&name).await {
                 _ = group.with_same(|queue: &mut Queue, cx| {

@@ -8,7 +8,7 @@ use prost::Message;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{TopicId, decode_whole};
 
-use crate::{GroupKind, owner::Context, queue::rows::account_key, table::Table};
+use crate::{GroupKind, coordinator::Context, queue::rows::account_key, table::Table};
 
 /// A take is noted only if the last one that was is this old, so that takes do not each cost a row.
 const NOTE_USE_AFTER_MS: i64 = 3_600_000;

@@ -1,10 +1,10 @@
-//! A queue's shelves, one for each range of its topics, and the limits that they share.
+//! A queue's range queues, one for each range of its topics, and the limits that they share.
 //!
-//! Invariant: a shelf is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
+//! Invariant: a range queue is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
 
 pub(super) mod account;
+mod range_queues;
 mod ranges;
-mod shelves;
 mod surroundings;
 
 use std::{
@@ -22,19 +22,19 @@ use rangelog_protocol::{
 use tokio::time::Instant;
 
 pub(super) use self::surroundings::{range_of, start_of, terms};
-use self::{shelves::Shelves, surroundings::moment};
+use self::{range_queues::RangeQueues, surroundings::moment};
 use super::{
     Place,
     claim::Claimed,
-    rows::{self, LINE_BYTES, SHELF_BYTES},
-    shelf::{Lease, Shelf, Supply},
+    range_queue::{Lease, RangeQueue, Supply},
+    rows::{self, KEY_QUEUE_BYTES, RANGE_QUEUE_BYTES},
 };
-use crate::{Position, owner::Context, removals};
+use crate::{Position, coordinator::Context, removals};
 
 /// The records that may be leased, delayed or dying at once. Past it, only those that come again are handed out.
-const MAX_LINES: usize = 32_768;
-const MAX_SHELVES: usize = 16_384;
-/// What all lines together keep in memory.
+const MAX_KEY_QUEUES: usize = 32_768;
+const MAX_RANGE_QUEUES: usize = 16_384;
+/// What all key queues together keep in memory.
 const CACHE_BYTES: usize = 8 << 20;
 /// A take is given no further record once it has this much.
 const TAKE_BYTES: usize = 1 << 20;
@@ -43,9 +43,9 @@ const FAULT_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Stock {
-    topics: BTreeMap<TopicId, Shelves>,
-    shelf_count: usize,
-    lines: usize,
+    topics: BTreeMap<TopicId, RangeQueues>,
+    range_queue_count: usize,
+    key_queues: usize,
     leases: usize,
     unsaved: BTreeSet<Place>,
     /// The ranges that cannot be read, with why and until when.
@@ -59,8 +59,8 @@ pub(super) struct Stock {
 impl Stock {
     pub fn restore(cx: &mut Context) -> Result<Self> {
         let mut stock = Self::default();
-        for place in cx.positions().map(|(topic, range, _)| (topic, range)).chain(rows::shelves(cx)) {
-            stock.add_shelf(cx, place)?;
+        for place in cx.positions().map(|(topic, range, _)| (topic, range)).chain(rows::range_queues(cx)) {
+            stock.add_range_queue(cx, place)?;
         }
         let metadata = cx.metadata;
         for topic in Vec::from_iter(cx.topics().filter_map(|topic| metadata.topic_by_id(topic))) {
@@ -69,10 +69,10 @@ impl Stock {
         Ok(stock)
     }
 
-    /// Makes sure that there is a shelf for each range of these topics: for all of them, or none.
+    /// Makes sure that there is a range queue for each range of these topics: for all of them, or none.
     pub fn add_topics(&mut self, cx: &mut Context, topics: &[&Topic]) -> Result<()> {
         let is_seen = |topic: &Topic| {
-            self.topics.get(&topic.id).is_some_and(|Shelves { seen: (made, lineage), .. }| {
+            self.topics.get(&topic.id).is_some_and(|RangeQueues { seen: (made, lineage), .. }| {
                 *made == topic.ranges.made()
                     && lineage.as_ref().map(Arc::as_ptr) == topic.lineage.as_ref().map(Arc::as_ptr)
             })
@@ -82,12 +82,13 @@ impl Stock {
             return Ok(());
         }
         let places = topics.iter().flat_map(|topic| topic.ranges.numbers().map(|range| (topic.id, range)));
-        let missing = places.filter(|&place| self.shelf(place).is_none()).count();
-        if self.shelf_count + missing > MAX_SHELVES {
-            let why = format!("queue {:?} would read more than {MAX_SHELVES} ranges; use several queues", cx.name());
+        let missing = places.filter(|&place| self.range_queue(place).is_none()).count();
+        if self.range_queue_count + missing > MAX_RANGE_QUEUES {
+            let why =
+                format!("queue {:?} would read more than {MAX_RANGE_QUEUES} ranges; use several queues", cx.name());
             return Err(ErrorKind::Conflict.error(why));
         }
-        cx.check_room(missing * SHELF_BYTES)?;
+        cx.check_room(missing * RANGE_QUEUE_BYTES)?;
         for topic in topics {
             self.begin(cx, topic.id);
             self.follow(cx, topic)?;
@@ -97,8 +98,8 @@ impl Stock {
 
     /// Forgets the topics that have left the table.
     pub fn drop_deleted(&mut self, cx: &mut Context) {
-        for (topic, shelves) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
-            shelves.by_range.values().for_each(|shelf| self.uncount(shelf));
+        for (topic, range_queues) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
+            range_queues.by_range.values().for_each(|range_queue| self.uncount(range_queue));
             rows::remove_topic(cx, topic);
         }
         removals::drop_deleted(cx);
@@ -110,12 +111,12 @@ impl Stock {
     pub fn reset(&mut self, cx: &mut Context, place: Place) -> Result<()> {
         self.begin(cx, place.0);
         account::note_use(cx, place.0);
-        rows::remove_shelf(cx, place);
+        rows::remove_range_queue(cx, place);
         let fresh = rows::load(cx, place, moment(cx))?;
-        self.edit(place, |shelf| *shelf = fresh);
+        self.edit(place, |range_queue| *range_queue = fresh);
         self.faults.remove(&place);
-        self.add_shelf(cx, place)?;
-        self.topics.values_mut().for_each(Shelves::reopen);
+        self.add_range_queue(cx, place)?;
+        self.topics.values_mut().for_each(RangeQueues::reopen);
         Ok(())
     }
 
@@ -123,37 +124,39 @@ impl Stock {
         self.topics.keys().copied()
     }
 
-    pub fn shelves(&self) -> impl Iterator<Item = (Place, &Shelf)> {
+    pub fn range_queues(&self) -> impl Iterator<Item = (Place, &RangeQueue)> {
         let topics = self.topics.iter();
-        topics.flat_map(|(&topic, it)| it.by_range.iter().map(move |(&range, shelf)| ((topic, range), shelf)))
+        topics
+            .flat_map(|(&topic, it)| it.by_range.iter().map(move |(&range, range_queue)| ((topic, range), range_queue)))
     }
 
-    /// The shelves that may be served, and so are worth reading for.
-    pub fn open_shelves(&self) -> impl Iterator<Item = (Place, &Shelf)> {
+    /// The range queues that may be served, and so are worth reading for.
+    pub fn open_range_queues(&self) -> impl Iterator<Item = (Place, &RangeQueue)> {
         let places = self.topics.iter().flat_map(|(&topic, it)| it.open.iter().map(move |&range| (topic, range)));
-        places.filter_map(|place| Some((place, self.shelf(place)?)))
+        places.filter_map(|place| Some((place, self.range_queue(place)?)))
     }
 
-    pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut Shelf) -> T) -> Option<T> {
-        let shelves = self.topics.get_mut(&place.0)?;
-        let (was_finished, shelf) = (shelves.is_finished(place.1), shelves.by_range.get_mut(&place.1)?);
-        let (lines, leases, wants) = (shelf.line_count(), shelf.lease_count(), shelf.wants());
-        shelf.limit_cache(CACHE_BYTES / self.shelf_count);
-        let outcome = act(shelf);
-        self.lines = self.lines + shelf.line_count() - lines;
-        self.leases = self.leases + shelf.lease_count() - leases;
-        self.has_new_wants |= shelf.wants() != wants;
-        self.unsaved.extend(shelf.has_changes().then_some(place));
-        if shelves.is_finished(place.1) != was_finished {
-            shelves.reopen();
+    pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut RangeQueue) -> T) -> Option<T> {
+        let range_queues = self.topics.get_mut(&place.0)?;
+        let (was_finished, range_queue) = (range_queues.is_finished(place.1), range_queues.by_range.get_mut(&place.1)?);
+        let (key_queues, leases, wants) =
+            (range_queue.key_queue_count(), range_queue.lease_count(), range_queue.wants());
+        range_queue.limit_cache(CACHE_BYTES / self.range_queue_count);
+        let outcome = act(range_queue);
+        self.key_queues = self.key_queues + range_queue.key_queue_count() - key_queues;
+        self.leases = self.leases + range_queue.lease_count() - leases;
+        self.has_new_wants |= range_queue.wants() != wants;
+        self.unsaved.extend(range_queue.has_changes().then_some(place));
+        if range_queues.is_finished(place.1) != was_finished {
+            range_queues.reopen();
             self.has_new_wants = true;
         }
         Some(outcome)
     }
 
-    pub fn edit_all(&mut self, mut act: impl FnMut(Place, &mut Shelf)) {
-        for place in Vec::from_iter(self.shelves().map(|(place, _)| place)) {
-            self.edit(place, |shelf| act(place, shelf));
+    pub fn edit_all(&mut self, mut act: impl FnMut(Place, &mut RangeQueue)) {
+        for place in Vec::from_iter(self.range_queues().map(|(place, _)| place)) {
+            self.edit(place, |range_queue| act(place, range_queue));
         }
     }
 
@@ -161,15 +164,15 @@ impl Stock {
         self.leases > 0
     }
 
-    /// Whether there may be another line.
+    /// Whether there may be another key queue.
     pub fn has_room(&self, cx: &Context) -> bool {
-        self.lines < MAX_LINES && cx.check_room(LINE_BYTES).is_ok()
+        self.key_queues < MAX_KEY_QUEUES && cx.check_room(KEY_QUEUE_BYTES).is_ok()
     }
 
     /// The best that any of a topic's ranges has. If that is a record, it is that range's turn.
     pub fn supply(&mut self, cx: &Context, topic: TopicId) -> Supply {
         let (has_room, mut best) = (self.has_room(cx), Supply::Empty);
-        let Some(turn) = self.topics.get(&topic).map(|shelves| shelves.turn) else { return best };
+        let Some(turn) = self.topics.get(&topic).map(|range_queues| range_queues.turn) else { return best };
         // A look at one range may finish it and open its children, which have higher numbers.
         let (mut from, mut has_wrapped) = (turn, turn == 0);
         loop {
@@ -183,15 +186,15 @@ impl Stock {
                 continue;
             };
             from = range + 1;
-            let supply = self.edit((topic, range), |shelf| {
-                if shelf.bytes() > 0 {
-                    shelf.on_start(start_of(cx.metadata, (topic, range)));
+            let supply = self.edit((topic, range), |range_queue| {
+                if range_queue.bytes() > 0 {
+                    range_queue.on_start(start_of(cx.metadata, (topic, range)));
                 }
-                shelf.supply(has_room)
+                range_queue.supply(has_room)
             });
             match supply {
                 Some(Supply::Ready) => {
-                    self.topics.entry(topic).and_modify(|shelves| shelves.turn = range);
+                    self.topics.entry(topic).and_modify(|range_queues| range_queues.turn = range);
                     return Supply::Ready;
                 }
                 Some(Supply::Loading) if !self.is_faulty((topic, range)) => best = Supply::Loading,
@@ -211,12 +214,12 @@ impl Stock {
     ) -> Vec<RecordOnLease> {
         let (mut records, mut bytes) = (Vec::new(), 0);
         while records.len() < most && bytes < TAKE_BYTES && self.supply(cx, topic) == Supply::Ready {
-            let shelves = self.topics.get_mut(&topic).expect("it has a supply");
-            let range = shelves.turn;
-            shelves.turn += 1;
+            let range_queues = self.topics.get_mut(&topic).expect("it has a supply");
+            let range = range_queues.turn;
+            range_queues.turn += 1;
             while records.len() < most && bytes < TAKE_BYTES {
                 let has_room = self.has_room(cx);
-                let next = self.edit((topic, range), |shelf| shelf.hand_out(lease, cx.now, has_room));
+                let next = self.edit((topic, range), |range_queue| range_queue.hand_out(lease, cx.now, has_room));
                 let Some((slot, attempt, item)) = next.flatten() else { break };
                 let (offset, key, nonce) = (item.offset.0, slot.key(), lease.nonce);
                 bytes += item.record.len();
@@ -241,21 +244,23 @@ impl Stock {
         if let Some((_, (error, _))) = self.faults.iter().find(|((topic, _), _)| topics.contains(topic)) {
             return Err(error.clone());
         }
-        if self.lines >= MAX_LINES {
-            let why = format!("queue {:?} has {MAX_LINES} records leased or delayed; acknowledge some", cx.name());
+        if self.key_queues >= MAX_KEY_QUEUES {
+            let why = format!("queue {:?} has {MAX_KEY_QUEUES} records leased or delayed; acknowledge some", cx.name());
             return Err(ErrorKind::Overloaded.error(why));
         }
-        cx.check_room(LINE_BYTES)
+        cx.check_room(KEY_QUEUE_BYTES)
     }
 
     pub fn on_timer(&mut self, cx: &mut Context) {
         self.has_new_wants |= self.faults.extract_if(.., |_, (_, until)| *until <= cx.now).count() > 0;
-        self.edit_all(|place, shelf| {
-            shelf.on_timer(terms(cx, place.0));
-            shelf.on_start(start_of(cx.metadata, place));
+        self.edit_all(|place, range_queue| {
+            range_queue.on_timer(terms(cx, place.0));
+            range_queue.on_start(start_of(cx.metadata, place));
         });
         let faults = self.faults.values().map(|&(_, until)| until);
-        if let Some(next) = self.shelves().filter_map(|(_, shelf)| shelf.next_timer()).chain(faults).min() {
+        if let Some(next) =
+            self.range_queues().filter_map(|(_, range_queue)| range_queue.next_timer()).chain(faults).min()
+        {
             cx.wake_at(next);
         }
     }
@@ -264,18 +269,20 @@ impl Stock {
     pub fn save(&mut self, cx: &mut Context) -> bool {
         let mut has_dying = false;
         for place @ (topic, range) in mem::take(&mut self.unsaved) {
-            let Some(shelf) = self.topics.get_mut(&topic).and_then(|it| it.by_range.get_mut(&range)) else { continue };
+            let Some(range_queue) = self.topics.get_mut(&topic).and_then(|it| it.by_range.get_mut(&range)) else {
+                continue;
+            };
             let moment = moment(cx);
-            rows::save(cx, place, shelf, moment);
-            account::note_skipped(cx, topic, shelf.take_skipped());
-            shelf.next_timer().inspect(|&next| cx.wake_at(next));
-            has_dying |= shelf.dying().next().is_some();
+            rows::save(cx, place, range_queue, moment);
+            account::note_skipped(cx, topic, range_queue.take_skipped());
+            range_queue.next_timer().inspect(|&next| cx.wake_at(next));
+            has_dying |= range_queue.dying().next().is_some();
             self.drop_if_removed(cx, place);
         }
         has_dying
     }
 
-    fn shelf(&self, (topic, range): Place) -> Option<&Shelf> {
+    fn range_queue(&self, (topic, range): Place) -> Option<&RangeQueue> {
         self.topics.get(&topic)?.by_range.get(&range)
     }
 
@@ -291,22 +298,22 @@ impl Stock {
         }
     }
 
-    fn add_shelf(&mut self, cx: &Context, place: Place) -> Result<()> {
-        if self.shelf(place).is_none() {
-            let shelf = rows::load(cx, place, moment(cx))?;
-            self.lines += shelf.line_count();
-            self.leases += shelf.lease_count();
-            self.shelf_count += 1;
+    fn add_range_queue(&mut self, cx: &Context, place: Place) -> Result<()> {
+        if self.range_queue(place).is_none() {
+            let range_queue = rows::load(cx, place, moment(cx))?;
+            self.key_queues += range_queue.key_queue_count();
+            self.leases += range_queue.lease_count();
+            self.range_queue_count += 1;
             self.unannounced.extend((!self.topics.contains_key(&place.0)).then_some(place.0));
-            self.topics.entry(place.0).or_default().by_range.insert(place.1, shelf);
+            self.topics.entry(place.0).or_default().by_range.insert(place.1, range_queue);
             self.has_new_wants = true;
         }
         Ok(())
     }
 
-    fn uncount(&mut self, shelf: &Shelf) {
-        self.lines -= shelf.line_count();
-        self.leases -= shelf.lease_count();
-        self.shelf_count -= 1;
+    fn uncount(&mut self, range_queue: &RangeQueue) {
+        self.key_queues -= range_queue.key_queue_count();
+        self.leases -= range_queue.lease_count();
+        self.range_queue_count -= 1;
     }
 }

@@ -4,8 +4,8 @@ use rangelog_cluster::{Metadata, Range};
 use rangelog_protocol::{Offset, TopicId};
 
 use crate::{
-    owner::Context,
-    queue::{Place, rows::Moment, shelf::Terms},
+    coordinator::Context,
+    queue::{Place, range_queue::Terms, rows::Moment},
 };
 
 /// Nothing dies by the settings of a topic that this node has not heard of yet.

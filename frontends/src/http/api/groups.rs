@@ -16,7 +16,7 @@ const DESCRIBED_AT_ONCE: usize = 8;
 const LAG_TIMEOUT: Duration = Duration::from_secs(2);
 const TOPICS_SHOWN: usize = 8;
 
-/// The owners' ranking chooses a page's groups. Each of those is then described, which gives its exact lag.
+/// The coordinators' ranking chooses a page's groups. Each of those is then described, which gives its exact lag.
 pub(super) async fn list(delivery: &Delivery, who: &Principal, filter: &str, page: Page) -> Result<Value> {
     let mut ranking = delivery.rank_groups(filter, who.name(), who.address().ip(), page.rows_needed()).await?;
     ranking.groups.retain(|(group, _)| who.sees_group(&group.name));
@@ -39,7 +39,7 @@ async fn row(delivery: &Delivery, who: &Principal, group: &GroupSummary, ranked:
     let mut described = timeout_at(deadline, delivery.describe_group(&group.name)).await.ok().and_then(Result::ok);
     let lag = match &mut described {
         Some(group) => Lag::of_what_is_seen(group, who),
-        None => Lag { at_least: ranked, doubt: Some("its owner or a range does not answer") },
+        None => Lag { at_least: ranked, doubt: Some("its coordinator or a range does not answer") },
     };
     let topics = BTreeSet::from_iter(described.iter().flat_map(|group| &group.ranges).map(|range| &range.topic));
     json!({

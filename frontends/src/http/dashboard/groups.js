@@ -31,7 +31,7 @@ export function groups(parameters) {
     draw: ({ groups, paging, left_out, is_partial, is_by_lag }) => [
       card(
         null,
-        note("bad", is_partial && "Some groups may be missing, because their owner does not answer."),
+        note("bad", is_partial && "Some groups may be missing, because their coordinator does not answer."),
         note("warn", !is_by_lag && "Until every node has been upgraded, pages go by name, and each is sorted by lag."),
         note("faint", left_out > 0 && `This leaves out ${counted(left_out, "group")} after these. Filter by name to see one.`),
         table([...columns, lagColumn(groups)], groups, ifEmpty, (it) => it.name),

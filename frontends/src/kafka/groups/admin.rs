@@ -53,12 +53,13 @@ messages! { Encode:
     struct DeletedGroup { group: String, error: Code, message: Option<String> [3..] }
 }
 
-/// Clients ask every node and join the answers, so each group is in one: its owner's, or else the first node's.
+/// Clients ask every node and join the answers, so each group is in one: its coordinator's, or else the first node's.
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let cluster = call.broker().cluster();
     let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);
     let (me, first) = (endpoints.get(cluster.me()).map(|it| it.id), endpoints.all().first().map(|it| it.id));
-    let is_mine = |owner: Option<NodeId>| owner.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
+    let is_mine =
+        |coordinator: Option<NodeId>| coordinator.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
     let groups = match call.delivery().classic_list(is_mine).await {
         Ok(groups) => groups,
         Err(error) => return ListGroupsResponse { error: Codes::OPERATOR.of_error(&error), ..Default::default() },

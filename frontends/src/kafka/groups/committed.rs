@@ -1,8 +1,8 @@
 //! OffsetFetch.
 //!
 //! Promise: "nothing is committed" makes a client reset its position, so it is said only on the word of the group's
-//! owner or of fresh metadata. Any doubt is an error that the client retries. An error is given for the group and in
-//! every row, since some clients read only the one and some only the other.
+//! coordinator or of fresh metadata. Any doubt is an error that the client retries. An error is given for the group and
+//! in every row, since some clients read only the one and some only the other.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -40,7 +40,7 @@ pub(in crate::kafka) async fn find(call: &Call, request: FindCoordinatorRequest)
     };
     let endpoints = Endpoints::new(call, &call.broker().cluster().metadata());
     let find = |key: String| {
-        let endpoint = endpoints.or_this_node(call.delivery().owner_of(&key)).cloned();
+        let endpoint = endpoints.or_this_node(call.delivery().coordinator_of(&key)).cloned();
         match served.clone().and(endpoint.ok_or(Code::CoordinatorNotAvailable.into())) {
             Ok(Endpoint { id, host, port, .. }) => Coordinator { key, node: id, host, port, ..Default::default() },
             Err(Refusal { code, message }) => Coordinator { key, error: code, message, ..Default::default() },

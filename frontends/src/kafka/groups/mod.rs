@@ -1,4 +1,4 @@
-//! Consumer groups, in Kafka's classic protocol. The coordinator is the group's owner, and any node forwards to it.
+//! Consumer groups, in Kafka's classic protocol. Any node forwards to a group's coordinator.
 
 pub(super) mod admin;
 pub(super) mod commit;
@@ -17,7 +17,7 @@ use super::{
     wire::Uuid,
 };
 
-/// Groups that one request names are asked about together, so that they share their owners' rounds.
+/// Groups that one request names are asked about together, so that they share their coordinators' rounds.
 const GROUPS_AT_ONCE: usize = 8;
 /// Groups that come after this much of a response are told to ask again. A few bytes can name a large group.
 const RESPONSE_BYTES: usize = 32 << 20;
@@ -51,7 +51,7 @@ struct Codes {
     /// The group is a queue, or has native members.
     other_kind: Code,
     too_large: Code,
-    /// The group's owner is out of reach for now.
+    /// The group's coordinator is out of reach for now.
     unreachable: Code,
 }
 
@@ -85,7 +85,7 @@ impl Codes {
             Ok(Verdict::Full) => self.too_large,
             Ok(Verdict::OtherKind) => self.other_kind,
             Ok(Verdict::InUse) => Code::NonEmptyGroup,
-            // A newer owner's refusal must not pass for consent.
+            // A newer coordinator's refusal must not pass for consent.
             Err(_) => Code::UnknownServerError,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rangelog_access::{Challenge, Gate, Hash, Principal};
+use rangelog_access::{Authenticator, Challenge, Hash, Principal};
 use rangelog_protocol::{Error, Result};
 
 /// The longest message, with the request around it.
@@ -24,8 +24,8 @@ const MECHANISMS: [(&str, Mechanism); 4] = [
 ];
 
 /// Those that this node has, with their names.
-pub(super) fn offered(gate: &Gate) -> impl Iterator<Item = (&'static str, Mechanism)> {
-    MECHANISMS.into_iter().filter(|&(_, mechanism)| mechanism != Mechanism::OAuthBearer || gate.takes_tokens())
+pub(super) fn offered(authenticator: &Authenticator) -> impl Iterator<Item = (&'static str, Mechanism)> {
+    MECHANISMS.into_iter().filter(|&(_, mechanism)| mechanism != Mechanism::OAuthBearer || authenticator.takes_tokens())
 }
 
 /// A login that awaits the client's next message.
@@ -43,27 +43,32 @@ pub(super) enum Progress {
 
 impl Exchange {
     /// Takes the client's message, and gives the answer to it.
-    pub async fn advance(self, gate: &Gate, from: SocketAddr, message: &[u8]) -> Result<(Progress, String)> {
+    pub async fn advance(
+        self,
+        authenticator: &Authenticator,
+        from: SocketAddr,
+        message: &[u8],
+    ) -> Result<(Progress, String)> {
         let malformed =
-            |name| gate.turn_away(from, &format!("the {name} message is malformed, or acts for another user"));
+            |name| authenticator.turn_away(from, &format!("the {name} message is malformed, or acts for another user"));
         match self {
             _ if message.len() > MAX_MESSAGE_BYTES => Err(malformed("SASL")),
             Self::Begun(Mechanism::Plain) => {
                 let (name, password) = plain_credentials(message).ok_or_else(|| malformed("PLAIN"))?;
-                Ok((Progress::LoggedIn(gate.log_in(from, name, password.as_bytes()).await?), String::new()))
+                Ok((Progress::LoggedIn(authenticator.log_in(from, name, password.as_bytes()).await?), String::new()))
             }
             Self::Begun(Mechanism::Scram(hash)) => {
-                let challenge = gate.challenge(from, hash, message).await?;
+                let challenge = authenticator.challenge(from, hash, message).await?;
                 let answer = challenge.message().to_owned();
                 Ok((Progress::Continues(Self::Challenged(Box::new(challenge))), answer))
             }
             Self::Challenged(challenge) => {
-                let (who, answer) = gate.prove(from, *challenge, message).await?;
+                let (who, answer) = authenticator.prove(from, *challenge, message).await?;
                 Ok((Progress::LoggedIn(who), answer))
             }
             Self::Begun(Mechanism::OAuthBearer) => {
                 let (acting_as, token) = bearer_credentials(message).ok_or_else(|| malformed("OAUTHBEARER"))?;
-                match gate.log_in_by_token(from, token).await {
+                match authenticator.log_in_by_token(from, token).await {
                     Ok(who) if acting_as.is_some_and(|name| who.name() != Some(&name)) => Err(malformed("OAUTHBEARER")),
                     Ok(who) => Ok((Progress::LoggedIn(who), String::new())),
                     Err(error) if error.kind().is_transient() => Err(error),

@@ -10,7 +10,7 @@ mod stranger;
 use std::{mem, time::Duration};
 
 use bytes::Bytes;
-use rangelog_access::{Gate, Principal};
+use rangelog_access::{Authenticator, Principal};
 use rangelog_protocol::{Error, ErrorKind};
 use tokio::time::Instant;
 
@@ -61,8 +61,8 @@ enum Stage {
 }
 
 impl Login {
-    fn new(gate: &Gate, mechanism: Mechanism, who: &Principal) -> Self {
-        let longest = gate.max_session().map(|lifetime| Instant::now() + lifetime);
+    fn new(authenticator: &Authenticator, mechanism: Mechanism, who: &Principal) -> Self {
+        let longest = authenticator.max_session().map(|lifetime| Instant::now() + lifetime);
         let expires = longest.into_iter().chain(who.expires()).min();
         Self { term: expires.map(|expires| Term { mechanism, expires, grace: GRACE }), stage: Stage::LoggedIn }
     }
@@ -111,12 +111,12 @@ pub(super) async fn handshake(call: &mut Call, request: SaslHandshakeRequest) ->
     let Some(term) = call.login.term.filter(|_| call.version > 0) else {
         return SaslHandshakeResponse { error: Code::IllegalSaslState, mechanisms: Vec::new() };
     };
-    let gate = &call.frontend.gate;
-    let (mechanism, response) = choose(gate, &request);
+    let authenticator = &call.frontend.authenticator;
+    let (mechanism, response) = choose(authenticator, &request);
     call.login.stage = if mechanism == Some(term.mechanism) {
         Stage::Renewing(Exchange::Begun(term.mechanism))
     } else {
-        gate.turn_away(call.who.address(), "a re-authentication cannot change the SASL mechanism");
+        authenticator.turn_away(call.who.address(), "a re-authentication cannot change the SASL mechanism");
         Stage::Refused
     };
     response
@@ -128,19 +128,19 @@ pub(super) async fn authenticate(call: &mut Call, request: SaslAuthenticateReque
         let why = Some("this connection has logged in already, or this node was started without --auth".to_owned());
         return SaslAuthenticateResponse { error: Code::IllegalSaslState, why, ..Default::default() };
     };
-    let gate = &call.frontend.gate;
+    let authenticator = &call.frontend.authenticator;
     let from = call.who.address();
-    let error = match Box::pin(exchange.advance(gate, from, &request.message)).await {
+    let error = match Box::pin(exchange.advance(authenticator, from, &request.message)).await {
         Ok((Progress::Continues(exchange), message)) => {
             call.login.stage = Stage::Renewing(exchange);
             return accepted(message, 0);
         }
         Ok((Progress::LoggedIn(who), message)) if who.name() == call.who.name() => {
-            call.login = Login::new(gate, term.mechanism, &who);
+            call.login = Login::new(authenticator, term.mechanism, &who);
             call.who = who;
             return accepted(message, call.login.lifetime_ms());
         }
-        Ok((Progress::LoggedIn(_), _)) => gate.turn_away(from, "a re-authentication cannot change the user"),
+        Ok((Progress::LoggedIn(_), _)) => authenticator.turn_away(from, "a re-authentication cannot change the user"),
         Err(error) => error,
     };
     let refusal = refused(&error);
@@ -148,10 +148,13 @@ pub(super) async fn authenticate(call: &mut Call, request: SaslAuthenticateReque
     refusal.unwrap_or_default()
 }
 
-fn choose(gate: &Gate, request: &SaslHandshakeRequest) -> (Option<Mechanism>, SaslHandshakeResponse) {
-    let chosen = offered(gate).find(|(name, _)| *name == request.mechanism).map(|(_, mechanism)| mechanism);
+fn choose(authenticator: &Authenticator, request: &SaslHandshakeRequest) -> (Option<Mechanism>, SaslHandshakeResponse) {
+    let chosen = offered(authenticator).find(|(name, _)| *name == request.mechanism).map(|(_, mechanism)| mechanism);
     let error = if chosen.is_some() { Code::None } else { Code::UnsupportedSaslMechanism };
-    (chosen, SaslHandshakeResponse { error, mechanisms: offered(gate).map(|(name, _)| name.to_owned()).collect() })
+    (
+        chosen,
+        SaslHandshakeResponse { error, mechanisms: offered(authenticator).map(|(name, _)| name.to_owned()).collect() },
+    )
 }
 
 fn accepted(message: String, lifetime_ms: i64) -> SaslAuthenticateResponse {

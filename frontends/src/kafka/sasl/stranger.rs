@@ -7,7 +7,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
-use rangelog_access::{Gate, Principal};
+use rangelog_access::{Authenticator, Principal};
 use rangelog_runtime::{Pass, network::Stream, tls::Certificate};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -45,7 +45,7 @@ pub(in crate::kafka) async fn log_in(
     pass: &Pass,
     parting: &mut Parting,
 ) -> Result<Arrival, Closed> {
-    if let Some(who) = frontend.gate.anonymous(from) {
+    if let Some(who) = frontend.authenticator.anonymous(from) {
         return Ok(Arrival { who, login: Login::default(), head: Vec::new() });
     }
     let mut patience = LOGIN_TIMEOUT;
@@ -54,13 +54,13 @@ pub(in crate::kafka) async fn log_in(
         patience = IDLE_TIMEOUT;
         pass.welcome();
     }
-    let arriving = Stranger { gate: &frontend.gate, stream, from, parting }.log_in(certificate);
+    let arriving = Stranger { authenticator: &frontend.authenticator, stream, from, parting }.log_in(certificate);
     let arrival = frontend.draining.run_until_cancelled(timeout(patience, arriving)).await;
     arrival.and_then(Result::ok).unwrap_or(Err(Closed::Quietly)).inspect(|_| pass.welcome())
 }
 
 struct Stranger<'a> {
-    gate: &'a Gate,
+    authenticator: &'a Authenticator,
     stream: &'a mut Stream,
     from: SocketAddr,
     parting: &'a mut Parting,
@@ -75,7 +75,7 @@ impl Stranger<'_> {
                 let key = self.stream.read_i16().await.map_err(|_| Closed::Quietly)?;
                 start.extend(key.to_be_bytes());
                 if !BEFORE_LOGIN.contains(&key) {
-                    let who = self.gate.log_in_by_certificate(self.from, certificate).await;
+                    let who = self.authenticator.log_in_by_certificate(self.from, certificate).await;
                     let head = [&size.to_be_bytes(), &start[..]].concat();
                     return Ok(Arrival { who: who.map_err(|_| Closed::Quietly)?, login: Login::default(), head });
                 }
@@ -91,19 +91,19 @@ impl Stranger<'_> {
     }
 
     async fn log_in_by_sasl(mut self, mut handshake: Request) -> Result<Arrival, Closed> {
-        let (mechanism, listing) = choose(self.gate, &handshake.body.read()?);
+        let (mechanism, listing) = choose(self.authenticator, &handshake.body.read()?);
         self.respond(handshake.response, &listing).await?;
         let mechanism = mechanism.ok_or_else(|| self.turn_away("the client's SASL mechanism is not supported"))?;
         let mut exchange = Exchange::Begun(mechanism);
         loop {
             let (message, response) = self.message(handshake.version).await?;
-            match exchange.advance(self.gate, self.from, &message).await {
+            match exchange.advance(self.authenticator, self.from, &message).await {
                 Ok((Progress::Continues(next), answer)) => {
                     self.answer(response, accepted(answer, 0)).await?;
                     exchange = next;
                 }
                 Ok((Progress::LoggedIn(who), answer)) => {
-                    let login = Login::new(self.gate, mechanism, &who);
+                    let login = Login::new(self.authenticator, mechanism, &who);
                     self.answer(response, accepted(answer, login.lifetime_ms())).await?;
                     return Ok(Arrival { who, login, head: Vec::new() });
                 }
@@ -164,7 +164,7 @@ impl Stranger<'_> {
 
     /// The audit log has the reason, and limits how often a stranger can write to it.
     fn turn_away(&self, why: &str) -> Closed {
-        self.gate.turn_away(self.from, why);
+        self.authenticator.turn_away(self.from, why);
         Closed::Quietly
     }
 }

@@ -46,7 +46,7 @@ messages! { Encode:
 
 /// A node without logins would accept ACLs and heed none, so it answers as Kafka does without an authorizer.
 async fn permitted(call: &Call, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
-    if !call.frontend.gate.needs_login() {
+    if !call.frontend.authenticator.needs_login() {
         return Err(Code::SecurityDisabled.because("this node heeds no ACLs, since it was started without --auth"));
     }
     call.fresh_metadata(permission).await

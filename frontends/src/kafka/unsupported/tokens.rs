@@ -24,7 +24,7 @@ messages! { Encode:
 }
 
 fn refusal(call: &Call) -> Code {
-    if call.frontend.gate.needs_login() {
+    if call.frontend.authenticator.needs_login() {
         Code::DelegationTokenAuthDisabled
     } else {
         Code::DelegationTokenRequestNotAllowed

@@ -7,10 +7,10 @@
 //!
 //! It owns the stages' state and never waits for anything but its next event, so no disk, peer or range can hold up
 //! another. This file carries a round from the accumulator to its answers; [`followers`] deals with the peers, and
-//! [`tenure`] with segments that begin and end.
+//! [`segments`] with segments that begin and end.
 
 mod followers;
-mod tenure;
+mod segments;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -35,11 +35,11 @@ use self::followers::{Sent, Stretch};
 use super::{
     AccumulateConfig, Assignments, Control, Finished,
     accumulator::{Accumulator, Weighed},
-    board::Board,
     lead::{Lag, Lead},
     producers::ProducerTable,
     replicator::Replicator,
     request::Request,
+    watermark_table::WatermarkTable,
 };
 use crate::{Append, Refusal, Replica, Store, pump::Pumps};
 
@@ -74,7 +74,7 @@ pub(super) struct Edges {
     pub store: Store,
     pub replica: Replica,
     pub control: Arc<dyn Control>,
-    pub board: Arc<Board>,
+    pub watermark_table: Arc<WatermarkTable>,
     pub pumps: Pumps,
 }
 
@@ -245,14 +245,14 @@ impl Pipeline {
         let Some(lead) = lead_of(&mut self.leads, segment) else { return };
         assert!(end <= lead.end(), "{replica} acknowledged {end} of {segment:?}, which ends at {}", lead.end());
         if lead.quorum.on_synced(replica, end) {
-            let mark = lead.mark();
+            let watermark = lead.watermark();
             // Posted before it is answered, so that no probe can miss an acknowledged record.
-            if let Some(mut posting) = self.edges.board.postings.get_mut(&segment.range) {
-                posting.commit = mark.commit;
+            if let Some(mut posting) = self.edges.watermark_table.postings.get_mut(&segment.range) {
+                posting.commit = watermark.commit;
             }
-            self.edges.control.committed(segment.range, mark);
-            self.edges.pumps.committed(segment.range, mark);
-            lead.committer.answer_up_to(mark, now);
+            self.edges.control.committed(segment.range, watermark);
+            self.edges.pumps.committed(segment.range, watermark);
+            lead.committer.answer_up_to(watermark, now);
         }
         self.seal_if_finished(segment.range, false);
     }

@@ -1,0 +1,268 @@
+//! Logins. Whatever went wrong with one by password, the client hears the same and after the same time.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rangelog_cluster::Cluster;
+use rangelog_protocol::{
+    Error, ErrorKind, Result,
+    access::{Credential, Password},
+    peer::control::{ScramKeys, Secret, UserCommand, user_command::Change},
+};
+use rangelog_runtime::{Backoff, Runtime, tls::Certificate};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::timeout,
+};
+
+use crate::{
+    Challenge, Hash, Logins, Principal, audit::Audit, decoy::decoy, login_delays::LoginDelays, principal::Proof,
+    quota::Ledger, scram::Opening, secret,
+};
+
+pub(crate) const FIRST_ADMINISTRATOR: &str = "admin";
+/// Strangers can ask for hashing, and must not be able to take every core with it.
+const HASHES_AT_ONCE: usize = 1;
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Whom a node serves.
+#[derive(Clone, Debug, Default)]
+pub enum Policy {
+    /// Anyone, with every permission.
+    #[default]
+    Open,
+    /// Only users. If the cluster has no administrator, `admin` is added with this password.
+    Users(Option<Password>),
+}
+
+/// A node's one way in. Clones share it.
+#[derive(Clone)]
+pub struct Authenticator(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    runtime: Runtime,
+    pub cluster: Cluster,
+    pub audit: Audit,
+    pub ledger: Ledger,
+    pub logins: Logins,
+    /// Wakes open streams, which would otherwise have to look at every change to the metadata.
+    pub users_changed: watch::Sender<()>,
+    is_open: bool,
+    delays: LoginDelays,
+    hashing: Arc<Semaphore>,
+}
+
+impl Authenticator {
+    /// Serves until the runtime stops.
+    pub fn start(runtime: &Runtime, cluster: &Cluster, policy: Policy, logins: Logins) -> Self {
+        let authenticator = Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            cluster: cluster.clone(),
+            audit: Audit::new(runtime),
+            ledger: Ledger::new(runtime),
+            logins,
+            users_changed: watch::Sender::default(),
+            is_open: matches!(policy, Policy::Open),
+            delays: LoginDelays::new(),
+            hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
+        }));
+        if let Policy::Users(first_password) = policy {
+            runtime.spawn("user watch", authenticator.clone().watch_users());
+            runtime.spawn("first administrator", authenticator.clone().ensure_administrator(first_password));
+        }
+        authenticator
+    }
+
+    /// `Ok` unless the node needs logins and nobody could make one.
+    pub fn readiness(&self) -> Result<()> {
+        let why = "the cluster has no administrator yet; start a node with --admin-password-file to add one";
+        (self.0.is_open || self.0.cluster.metadata().has_administrator())
+            .then_some(())
+            .ok_or_else(|| ErrorKind::Unavailable.error(why))
+    }
+
+    /// Whether clients must log in.
+    pub fn needs_login(&self) -> bool {
+        !self.0.is_open
+    }
+
+    /// The principal of a client that has not logged in, if the node serves such clients.
+    pub fn anonymous(&self, from: SocketAddr) -> Option<Principal> {
+        self.0.is_open.then(|| Principal::anonymous(self.clone(), from))
+    }
+
+    /// Records that a client was turned away before it named a user, and gives the error for it.
+    pub fn turn_away(&self, from: SocketAddr, why: &str) -> Error {
+        self.0.audit.refusal(None, from, why);
+        ErrorKind::Unauthenticated.error(why)
+    }
+
+    /// Logs in by the `authorization` header of HTTP or gRPC, or without one by the connection's certificate. An open
+    /// node looks at neither.
+    pub async fn log_in_by_header(
+        &self,
+        from: SocketAddr,
+        header: Option<&[u8]>,
+        certificate: &Certificate,
+    ) -> Result<Principal> {
+        if let Some(anyone) = self.anonymous(from) {
+            return Ok(anyone);
+        }
+        let Some(header) = header else { return self.log_in_by_certificate(from, certificate).await };
+        if let Some(token) = credentials(header, "bearer") {
+            return self.log_in_by_token(from, token).await;
+        }
+        let why = "the authorization header is neither `Basic BASE64(USER:PASSWORD)` nor `Bearer TOKEN`";
+        let (name, password) = basic_credentials(header).ok_or_else(|| self.turn_away(from, why))?;
+        self.log_in(from, &name, password.as_bytes()).await
+    }
+
+    /// Logs in by a password that was sent as it is.
+    pub async fn log_in(&self, from: SocketAddr, name: &str, password: &[u8]) -> Result<Principal> {
+        let credentials = self.credentials_of(name).await?;
+        let password = password.to_vec();
+        let verify = self.hash(move || secret::matching(&credentials, &password).map(|keys| (keys, ())));
+        self.conclude(from, name, verify).await.map(|(principal, ())| principal)
+    }
+
+    /// Answers the first message of a SCRAM login.
+    pub async fn challenge(&self, from: SocketAddr, hash: Hash, message: &[u8]) -> Result<Challenge> {
+        let malformed = || self.turn_away(from, "the first SCRAM message is malformed, or asks for an extension");
+        let opening = Opening::parse(message).ok_or_else(malformed)?;
+        let credentials = self.credentials_of(&opening.name).await?;
+        Ok(opening.challenge(hash, &credentials, &BASE64_STANDARD.encode(secret::unpredictable())))
+    }
+
+    /// Ends a SCRAM login, and gives the last message for the client.
+    pub async fn prove(&self, from: SocketAddr, challenge: Challenge, answer: &[u8]) -> Result<(Principal, String)> {
+        self.conclude(from, &challenge.name, async { challenge.verify(answer) }).await
+    }
+
+    async fn conclude<T>(
+        &self,
+        from: SocketAddr,
+        name: &str,
+        verify: impl Future<Output = Option<(ScramKeys, T)>>,
+    ) -> Result<(Principal, T)> {
+        let verify = async {
+            let verified = verify.await;
+            // Before the delay, which the client need not wait for. A name that is nobody's may be a misplaced password.
+            if verified.is_none() {
+                self.0.audit.refusal(self.0.cluster.metadata().user(name).map(|_| name), from, "a login failed");
+            }
+            verified
+        };
+        match self.0.delays.attempt(from.ip(), name, verify).await? {
+            Some((keys, verified)) => {
+                let is_old = |credential: &Credential| credential.old_keys.as_ref() == Some(&keys);
+                if self.0.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {
+                    self.0.audit.old_password(name, from);
+                }
+                Ok((Principal::user(self.clone(), from, name, Proof::Password(keys)), verified))
+            }
+            None => Err(ErrorKind::Unauthenticated.error("the user's name or password is wrong")),
+        }
+    }
+
+    /// There is at least one, since an administrator has one that a decoy can imitate.
+    async fn credentials_of(&self, name: &str) -> Result<Vec<Credential>> {
+        self.catch_up().await;
+        self.readiness()?;
+        let metadata = self.0.cluster.metadata();
+        // It is made for every name, or the time that it takes would tell who exists.
+        let decoy = decoy(metadata.decoy_key(), name, &Vec::from_iter(metadata.users().map(|it| &it.credentials[..])));
+        Ok(metadata.user(name).map(|user| user.credentials.clone()).filter(|real| !real.is_empty()).unwrap_or(decoy))
+    }
+
+    /// Takes in changes made through other nodes. Without a leader it goes by what it knows, so that operators get in.
+    pub(crate) async fn catch_up(&self) {
+        if self.0.cluster.leader().is_some() {
+            _ = timeout(CATCH_UP_TIMEOUT, self.0.cluster.refresh()).await;
+        }
+    }
+
+    pub(crate) async fn change_user(&self, name: &str, change: Change, spares_administrators: bool) -> Result<()> {
+        let decoy_key = secret::unpredictable().to_vec().into();
+        let command = UserCommand { name: name.to_owned(), change: Some(change), decoy_key, spares_administrators };
+        self.0.cluster.change_user(command).await
+    }
+
+    pub(crate) async fn new_secret(&self, password: Password) -> Secret {
+        self.hash(move || secret::fresh(password.reveal().as_bytes())).await
+    }
+
+    /// The credentials of a password that is to work beside a user's present one. If the user has none there are none,
+    /// and the rotation is refused where it is applied.
+    pub(crate) async fn second_credentials(&self, name: &str, password: Password) -> Vec<Credential> {
+        self.catch_up().await;
+        let present = self.0.cluster.metadata().user(name).map(|user| user.credentials.clone()).unwrap_or_default();
+        self.hash(move || present.iter().map(|it| secret::beside(it, password.reveal().as_bytes())).collect()).await
+    }
+
+    async fn hash<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        // The work keeps its turn, since it goes on even if the client hangs up.
+        let turn = self.0.hashing.clone().acquire_owned().await;
+        self.0.runtime.blocking(move || (work(), turn).0).await
+    }
+
+    async fn watch_users(self) {
+        let mut changes = self.0.cluster.subscribe();
+        let mut seen = changes.borrow_and_update().clone();
+        self.0.users_changed.send_replace(());
+        while changes.changed().await.is_ok() {
+            let before = std::mem::replace(&mut seen, changes.borrow_and_update().clone());
+            if seen.has_changed_users(&before) {
+                self.0.users_changed.send_replace(());
+            }
+        }
+    }
+
+    async fn ensure_administrator(self, password: Option<Password>) {
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(1));
+        while let Err(lack) = self.readiness() {
+            let is_sure = self.0.cluster.refresh().await.is_ok_and(|fresh| !fresh.has_administrator());
+            match password.clone().filter(|_| is_sure) {
+                Some(password) => {
+                    let add = Change::AddFirstAdministrator(self.new_secret(password).await);
+                    match self.change_user(FIRST_ADMINISTRATOR, add, false).await {
+                        Ok(()) => {
+                            tracing::info!(target: crate::AUDIT_TARGET, "the cluster has its first administrator")
+                        }
+                        Err(error) if error.kind().is_transient() => backoff.wait().await,
+                        Err(error) => {
+                            return self.0.runtime.fail(format!("cannot add the first administrator ({error}); start without --auth, and run `rangelog user add --administrator`"));
+                        }
+                    }
+                }
+                None if is_sure => return tracing::warn!("{lack}"),
+                None => backoff.wait().await,
+            }
+        }
+    }
+}
+
+/// What follows the name of the scheme in a header, if it is this scheme.
+fn credentials<'a>(header: &'a [u8], scheme: &str) -> Option<&'a str> {
+    let (named, credentials) = str::from_utf8(header).ok()?.split_once(' ')?;
+    named.eq_ignore_ascii_case(scheme).then(|| credentials.trim())
+}
+
+/// The name and the password in a header of HTTP's Basic scheme (RFC 7617).
+fn basic_credentials(header: &[u8]) -> Option<(String, String)> {
+    let text = String::from_utf8(BASE64_STANDARD.decode(credentials(header, "basic")?).ok()?).ok()?;
+    text.split_once(':').map(|(name, password)| (name.to_owned(), password.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_in_a_header_may_hold_colons() {
+        let header = format!("basic {}", BASE64_STANDARD.encode("app:a:b é"));
+        assert_eq!(basic_credentials(header.as_bytes()), Some(("app".to_owned(), "a:b é".to_owned())));
+        for header in ["", "Basic", "Basic !", "Basic YXBw", "Bearer YTpi"] {
+            assert_eq!(basic_credentials(header.as_bytes()), None, "{header}");
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! Makes this node's copies match the metadata: truncates, completes, repairs, reports and deletes them.
+//!
+//! It is level-triggered. Nothing here remembers a duty that cannot be worked out again from the metadata and the
+//! store, so a restart or a lost message costs only time. It looks at what has changed in either, and sweeps slowly
+//! through the rest in case something was missed.
+
+mod plan;
+mod repair;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Fuse, FusedFuture},
+};
+use parking_lot::Mutex;
+use rangelog_cluster::{Cluster, CopyChange, Metadata};
+use rangelog_protocol::{Error, NodeId, RangeId, Result, SegmentId, SegmentRef};
+use rangelog_replication::{Replica, Scrubber, Store};
+use rangelog_runtime::{Backoff, Runtime, Sabotage};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use self::{
+    plan::{Duty, Fate},
+    repair::{Repairs, Worker},
+};
+
+/// How many segments a tick sweeps, of the store's and of the metadata's, and how many failed repairs it tries again.
+const SWEEP_SEGMENTS: usize = 256;
+const MAX_REPORTS: usize = 4096;
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The pace of the replica manager and the scrubber.
+#[derive(Clone, Debug)]
+pub struct ReplicaManagerConfig {
+    /// How often it repeats what has not worked yet, and sweeps on.
+    pub interval: Duration,
+    /// The pause between two steps of the scrubber.
+    pub scrub_interval: Duration,
+    /// How much stored data one step verifies.
+    pub scrub_bytes: u64,
+    /// How fast this node fetches the copies that it should hold.
+    pub repair_bytes_per_second: u64,
+}
+
+impl Default for ReplicaManagerConfig {
+    fn default() -> Self {
+        Self {
+            interval: Duration::from_millis(500),
+            scrub_interval: Duration::from_secs(1),
+            scrub_bytes: 8 << 20,
+            repair_bytes_per_second: 64 << 20,
+        }
+    }
+}
+
+/// What the replica manager needs of the control plane.
+trait Control: Clone + Send + Sync + 'static {
+    fn me(&self) -> NodeId;
+    fn subscribe(&self) -> watch::Receiver<Arc<Metadata>>;
+    fn refresh(&self) -> impl Future<Output = Result<Arc<Metadata>>> + Send;
+    fn request_seal(&self, segments: Vec<SegmentRef>);
+    fn report_copies(&self, reports: Vec<CopyChange>) -> impl Future<Output = Result<()>> + Send;
+    fn set_disk_full(&self, full: bool);
+}
+
+impl Control for Cluster {
+    fn me(&self) -> NodeId {
+        self.me()
+    }
+
+    fn subscribe(&self) -> watch::Receiver<Arc<Metadata>> {
+        self.subscribe()
+    }
+
+    async fn refresh(&self) -> Result<Arc<Metadata>> {
+        self.refresh().await
+    }
+
+    fn request_seal(&self, segments: Vec<SegmentRef>) {
+        self.request_seal(segments);
+    }
+
+    async fn report_copies(&self, reports: Vec<CopyChange>) -> Result<()> {
+        self.report_copies(reports).await
+    }
+
+    fn set_disk_full(&self, full: bool) {
+        self.set_disk_full(full);
+    }
+}
+
+/// Starts the replica manager and the scrubber. They stop with the runtime.
+pub(crate) fn start(
+    runtime: &Runtime,
+    cluster: &Cluster,
+    store: &Store,
+    replica: &Replica,
+    config: ReplicaManagerConfig,
+) {
+    start_with(runtime, cluster.clone(), store, replica, config);
+}
+
+fn start_with(
+    runtime: &Runtime,
+    control: impl Control,
+    store: &Store,
+    replica: &Replica,
+    config: ReplicaManagerConfig,
+) {
+    let mut scrubber = Scrubber::new(store);
+    runtime.spawn("scrubber", async move {
+        loop {
+            sleep(config.scrub_interval).await;
+            scrubber.step(config.scrub_bytes).await;
+        }
+    });
+
+    let repairs = Repairs::new(Worker {
+        me: control.me(),
+        store: store.clone(),
+        replica: replica.clone(),
+        metadata: control.subscribe(),
+        bytes_per_second: config.repair_bytes_per_second,
+        paid_until: Mutex::new(Instant::now()),
+        last_throttled: Mutex::new((Instant::now(), 0)),
+        moved: runtime.counter("rangelog_repair_bytes_total"),
+    });
+    let replica_manager = ReplicaManager {
+        runtime: runtime.clone(),
+        control,
+        store: store.clone(),
+        metadata: Arc::default(),
+        repairs,
+        to_seal: BTreeSet::new(),
+        to_report: BTreeMap::new(),
+        to_retry: BTreeMap::new(),
+        swept_copy: None,
+        swept_segment: None,
+        complained: None,
+    };
+    runtime.spawn("replica manager", replica_manager.run(config.interval));
+}
+
+struct ReplicaManager<C> {
+    runtime: Runtime,
+    control: C,
+    store: Store,
+    /// What every decision is made from. It only moves forwards.
+    metadata: Arc<Metadata>,
+    repairs: Repairs,
+    // Each of these names a segment at most once.
+    to_seal: BTreeSet<SegmentRef>,
+    to_report: BTreeMap<SegmentRef, CopyChange>,
+    /// When each last failed.
+    to_retry: BTreeMap<SegmentRef, Instant>,
+    /// Where the sweep stands in the store, and in the metadata.
+    swept_copy: Option<SegmentRef>,
+    swept_segment: Option<SegmentRef>,
+    complained: Option<Instant>,
+}
+
+impl<C: Control> ReplicaManager<C> {
+    async fn run(mut self, interval: Duration) {
+        let (mut updates, store) = (self.control.subscribe(), self.store.clone());
+        self.metadata = updates.borrow_and_update().clone();
+        self.examine_all();
+        let mut bounding = bound_suspicion(self.control.clone(), store.clone()).boxed().fuse();
+        let mut reporting = Fuse::terminated();
+        let mut tick = Box::pin(sleep(Duration::ZERO));
+        loop {
+            if reporting.is_terminated() && !self.to_report.is_empty() {
+                reporting = self.report().fuse();
+            }
+            tokio::select! {
+                biased;
+                () = &mut tick => {
+                    self.tick();
+                    tick.as_mut().reset(Instant::now() + interval);
+                }
+                was_unbounded = &mut bounding, if !bounding.is_terminated() => if was_unbounded {
+                    self.examine_all();
+                    tick.as_mut().reset(Instant::now());
+                },
+                (segments, outcome) = &mut reporting, if !reporting.is_terminated() => {
+                    self.follow(updates.borrow_and_update().clone());
+                    self.reported(segments, outcome);
+                }
+                (segment, outcome) = self.repairs.next() => {
+                    // The repair may have seen newer metadata, and must not be started again from the older.
+                    self.follow(updates.borrow_and_update().clone());
+                    match outcome {
+                        Ok(()) => self.examine(segment),
+                        Err(error) => self.postpone(segment, &error),
+                    }
+                }
+                Ok(()) = updates.changed() => self.follow(updates.borrow_and_update().clone()),
+                changed = store.changes() => changed.into_iter().for_each(|segment| self.examine(segment)),
+            }
+        }
+    }
+
+    fn examine(&mut self, segment: SegmentRef) {
+        let fate = Fate::of(&self.metadata, self.control.me(), segment);
+        let mut duty = self.decide(segment, fate);
+        if let Duty::Finish { sealed, .. } = duty {
+            // Nearly always this is all that it takes.
+            self.store.seal(segment, sealed.end);
+            duty = self.decide(segment, fate);
+        }
+        self.to_seal.remove(&segment);
+        self.to_report.remove(&segment);
+        match duty {
+            Duty::Nothing => {}
+            Duty::AskForSeal => _ = self.to_seal.insert(segment),
+            Duty::Finish { sealed, disclaim } => {
+                if disclaim {
+                    self.to_report.insert(segment, CopyChange { segment, revision: sealed.revision, held: false });
+                }
+                // It has no status while an earlier copy is being deleted, and the store says when that is over.
+                if let Some(copy) = self.store.status(segment) {
+                    self.repairs.add(segment, sealed.bytes.saturating_sub(copy.intact_bytes));
+                }
+            }
+            Duty::Claim { revision } => {
+                _ = self.to_report.insert(segment, CopyChange { segment, revision, held: true })
+            }
+            Duty::Delete => self.store.delete(segment),
+        }
+    }
+
+    fn decide(&self, segment: SegmentRef, fate: Fate) -> Duty {
+        let mut copy = self.store.status(segment);
+        if let (Fate::Sealed(sealed), Some(copy)) = (fate, &mut copy)
+            && (self.runtime.sabotaged(Sabotage::ServeDeadBytes)
+                || self.runtime.sabotaged(Sabotage::ProducerTablePastSealedEnd))
+        {
+            copy.is_final |= copy.intact_end > sealed.end;
+        }
+        // Until the suspicion has a bound it covers new segments too, which need no seal.
+        let suspect = copy.is_none() && !self.store.suspects_everything() && self.store.is_fenced(segment);
+        plan::decide(fate, copy, suspect)
+    }
+
+    fn examine_all(&mut self) {
+        let mut segments: BTreeSet<SegmentRef> = self.store.segments_after(None, usize::MAX).into_iter().collect();
+        segments.extend(segments_after(&self.metadata, None));
+        segments.into_iter().for_each(|segment| self.examine(segment));
+    }
+
+    fn follow(&mut self, metadata: Arc<Metadata>) {
+        let before = mem::replace(&mut self.metadata, metadata.clone());
+        for range in metadata.changed_ranges(&before) {
+            // The store may have a copy of a segment that came and went between the two snapshots.
+            let mut segments = BTreeSet::from_iter(self.store.segments_of(range, before.next_segment_id()));
+            segments.extend(metadata.changed_segments(&before, range));
+            segments.into_iter().for_each(|segment| self.examine(segment));
+        }
+        // A death changes no range, but may turn a spare copy into one that is needed.
+        if before.members().any(|was| was.alive && metadata.member(was.id).is_none_or(|is| !is.alive)) {
+            self.repairs.spare().into_iter().for_each(|segment| self.examine(segment));
+        }
+    }
+
+    fn tick(&mut self) {
+        self.control.set_disk_full(self.store.check_room().is_err());
+
+        let mut failed: Vec<(Instant, SegmentRef)> =
+            self.to_retry.iter().map(|(&segment, &at)| (at, segment)).collect();
+        failed.sort_unstable();
+        let mut due: Vec<SegmentRef> = failed.into_iter().take(SWEEP_SEGMENTS).map(|(_, segment)| segment).collect();
+        due.iter().for_each(|segment| _ = self.to_retry.remove(segment));
+        due.extend(self.sweep());
+        due.extend(&self.to_seal);
+        due.into_iter().for_each(|segment| self.examine(segment));
+
+        if !self.to_seal.is_empty() {
+            self.control.request_seal(self.to_seal.iter().copied().collect());
+        }
+    }
+
+    fn sweep(&mut self) -> Vec<SegmentRef> {
+        let copies = self.store.segments_after(self.swept_copy, SWEEP_SEGMENTS);
+        let segments = Vec::from_iter(segments_after(&self.metadata, self.swept_segment).take(SWEEP_SEGMENTS));
+        self.swept_copy = copies.get(SWEEP_SEGMENTS - 1).copied();
+        self.swept_segment = segments.get(SWEEP_SEGMENTS - 1).copied();
+        [copies, segments].concat()
+    }
+
+    /// One report is under way at a time, so that they are applied in order and gather into batches.
+    fn report(&mut self) -> BoxFuture<'static, (Vec<SegmentRef>, Result<()>)> {
+        let (segments, reports) = std::iter::from_fn(|| self.to_report.pop_first()).take(MAX_REPORTS).unzip();
+        let control = self.control.clone();
+        async move { (segments, control.report_copies(reports).await) }.boxed()
+    }
+
+    /// A report that was applied has changed the metadata. One that was not is made again after a pause.
+    fn reported(&mut self, segments: Vec<SegmentRef>, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            segments.into_iter().for_each(|segment| self.postpone(segment, &error));
+        }
+    }
+
+    fn postpone(&mut self, segment: SegmentRef, error: &Error) {
+        let now = Instant::now();
+        self.to_retry.insert(segment, now);
+        if self.complained.is_none_or(|at| now - at >= COMPLAINT_INTERVAL) {
+            self.complained = Some(now);
+            tracing::warn!(range = %segment.range, segment = %segment.id, %error, "cannot bring a copy up to date yet");
+        }
+    }
+}
+
+/// The metadata's segments, by range and id.
+fn segments_after(metadata: &Metadata, after: Option<SegmentRef>) -> impl Iterator<Item = SegmentRef> {
+    metadata.ranges_from(after.map_or(RangeId(0), |after| after.range)).flat_map(move |range| {
+        let first =
+            after.filter(|after| after.range == range.id).map_or(SegmentId(0), |after| SegmentId(after.id.0 + 1));
+        let active = range.active.as_ref().map(|active| active.segment).filter(|active| active.id >= first);
+        range.sealed.iter_from(first).map(|sealed| sealed.segment).chain(active)
+    })
+}
+
+/// After damage to the journal, tells the store which segments are too new to have been in it. Says whether it had to.
+async fn bound_suspicion(control: impl Control, store: Store) -> bool {
+    if !store.suspects_everything() {
+        return false;
+    }
+    let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(100));
+    loop {
+        match control.refresh().await {
+            Ok(fresh) => {
+                store.bound_suspicion(fresh.next_segment_id());
+                return true;
+            }
+            Err(_) => backoff.wait().await,
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Completes sealed copies from other replicas, a few at a time and at a limited rate.
+//!
+//! A follower is often a few rounds short when its segment rolls. Such copies have a queue of their own and do not wait
+//! for the rate, so that a large repair cannot keep every new segment under-replicated. The copies that a move asks for
+//! have a queue too, so that a large or throttled move holds up no repair.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use rangelog_cluster::Metadata;
+use rangelog_protocol::{NodeId, Result, SegmentRef};
+use rangelog_replication::{Completion, Replica, Store};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until},
+};
+
+/// A copy that lacks no more than this goes in the quick queue.
+const QUICK_BYTES: u64 = 4 << 20;
+const QUICK_AT_ONCE: usize = 32;
+const BULK_AT_ONCE: usize = 2;
+/// How soon a copy that waits for a throttle notices that it has been changed.
+const THROTTLE_POLL: Duration = Duration::from_millis(200);
+
+pub(super) struct Repairs {
+    worker: Arc<Worker>,
+    quick: RepairQueue,
+    bulk: RepairQueue,
+    moves: RepairQueue,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    Quick,
+    Bulk,
+    Move,
+}
+
+pub(super) struct Worker {
+    pub me: NodeId,
+    pub store: Store,
+    pub replica: Replica,
+    pub metadata: watch::Receiver<Arc<Metadata>>,
+    pub bytes_per_second: u64,
+    /// When the bytes moved so far will have been paid for.
+    pub paid_until: Mutex<Instant>,
+    /// When a move's bytes were last fetched, and how many. They are paid for at whatever the rate is by then.
+    pub last_throttled: Mutex<(Instant, usize)>,
+    pub moved: metrics::Counter,
+}
+
+#[derive(Default)]
+struct RepairQueue {
+    waiting: BTreeSet<SegmentRef>,
+    started: BTreeSet<SegmentRef>,
+    running: FuturesUnordered<BoxFuture<'static, (SegmentRef, Result<()>)>>,
+}
+
+impl Repairs {
+    pub fn new(worker: Worker) -> Self {
+        Self {
+            worker: Arc::new(worker),
+            quick: RepairQueue::default(),
+            bulk: RepairQueue::default(),
+            moves: RepairQueue::default(),
+        }
+    }
+
+    /// Queues the copy, unless it is being seen to.
+    pub fn add(&mut self, segment: SegmentRef, missing_bytes: u64) {
+        // It may have lost a copy since it was queued, and so be a spare one no longer.
+        self.moves.waiting.remove(&segment);
+        if self.quick.has(segment) || self.bulk.has(segment) || self.moves.has(segment) {
+            return;
+        }
+        let queue = if self.worker.is_spare(segment) {
+            &mut self.moves
+        } else if missing_bytes <= QUICK_BYTES {
+            &mut self.quick
+        } else {
+            &mut self.bulk
+        };
+        queue.waiting.insert(segment);
+    }
+
+    /// The copies that wait their turn in a move.
+    pub fn spare(&self) -> Vec<SegmentRef> {
+        self.moves.waiting.iter().copied().collect()
+    }
+
+    /// Works until one repair ends. Safe to cancel.
+    pub async fn next(&mut self) -> (SegmentRef, Result<()>) {
+        tokio::select! {
+            biased;
+            ended = self.bulk.next(&self.worker, Pace::Bulk) => ended,
+            ended = self.quick.next(&self.worker, Pace::Quick) => ended,
+            ended = self.moves.next(&self.worker, Pace::Move) => ended,
+        }
+    }
+}
+
+impl RepairQueue {
+    fn has(&self, segment: SegmentRef) -> bool {
+        self.waiting.contains(&segment) || self.started.contains(&segment)
+    }
+
+    async fn next(&mut self, worker: &Arc<Worker>, pace: Pace) -> (SegmentRef, Result<()>) {
+        let at_once = match pace {
+            Pace::Quick => QUICK_AT_ONCE,
+            Pace::Bulk => BULK_AT_ONCE,
+            Pace::Move => 1,
+        };
+        while self.started.len() < at_once
+            && let Some(segment) = self.waiting.pop_first()
+        {
+            self.started.insert(segment);
+            self.running.push(worker.clone().repair(segment, pace).map(move |outcome| (segment, outcome)).boxed());
+        }
+        let Some((segment, outcome)) = self.running.next().await else { return std::future::pending().await };
+        self.started.remove(&segment);
+        (segment, outcome)
+    }
+}
+
+impl Worker {
+    /// It also ends, with the copy unfinished, once that belongs in another queue. The replica manager then queues it
+    /// again.
+    async fn repair(self: Arc<Self>, segment: SegmentRef, pace: Pace) -> Result<()> {
+        let Some(copy) = self.store.status(segment) else { return Ok(()) };
+        let catching_up = pace == Pace::Quick && copy.intact_bytes > 0;
+        loop {
+            if self.is_spare(segment) != (pace == Pace::Move) {
+                return Ok(());
+            }
+            let throttle = self.metadata.borrow().throttle_on(self.me, segment);
+            if let Some(wait) = throttle.and_then(|rate| self.wait_for_throttle(rate)) {
+                sleep(wait.min(THROTTLE_POLL)).await;
+                continue;
+            }
+            if !catching_up {
+                let paid_until = *self.paid_until.lock();
+                sleep_until(paid_until).await;
+                // Mending seldom takes more room; a new copy must not take what is left for producers' last rounds.
+                if !copy.damaged {
+                    self.store.check_room_for(segment.range)?;
+                }
+            }
+            let metadata = self.metadata.borrow().clone();
+            let sealed = metadata.range(segment.range).and_then(|range| range.sealed_segment(segment.id));
+            let Some(sealed) = sealed.filter(|s| s.replicas.contains(&self.me) || s.holders.contains(&self.me)) else {
+                return Ok(());
+            };
+            // A replica that is no holder may still have the very frames that the holders have lost.
+            let mut sources: Vec<NodeId> = sealed.holders.iter().chain(&sealed.replicas).copied().collect();
+            sources.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
+            match self.replica.complete(segment, sealed.end, &sources).await? {
+                Completion::Done => return Ok(()),
+                Completion::Advanced(bytes) => self.charge(bytes, pace),
+            }
+        }
+    }
+
+    fn is_spare(&self, segment: SegmentRef) -> bool {
+        self.metadata.borrow().is_spare_copy(self.me, segment)
+    }
+
+    fn wait_for_throttle(&self, bytes_per_second: u64) -> Option<Duration> {
+        let (moved_at, bytes) = *self.last_throttled.lock();
+        cost(bytes, bytes_per_second).checked_sub(moved_at.elapsed()).filter(|wait| !wait.is_zero())
+    }
+
+    fn charge(&self, bytes: usize, pace: Pace) {
+        if pace == Pace::Move {
+            *self.last_throttled.lock() = (Instant::now(), bytes);
+        }
+        self.moved.increment(bytes as u64);
+        let mut paid_until = self.paid_until.lock();
+        *paid_until = Instant::now().max(*paid_until) + cost(bytes, self.bytes_per_second);
+    }
+}
+
+fn cost(bytes: usize, bytes_per_second: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / bytes_per_second.max(1) as f64)
+}

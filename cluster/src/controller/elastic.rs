@@ -1,0 +1,112 @@
+//! Has elastic topics follow their load, and calls off the merges that keep one half waiting.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use rangelog_protocol::{
+    RangeId, TopicId,
+    peer::{
+        TrafficReply, TrafficRequest,
+        control::{Fate, Flag, Reshape, command::Kind, range_command::Change},
+    },
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Controller, TICK,
+    thermostat::{Rates, Thermostat},
+};
+use crate::{ActiveSegment, Metadata, Topic, metadata::command};
+
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const SAMPLE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a half's writes wait for the other half to be sealed.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(controller: &Controller) {
+    tokio::join!(biased; follow_load(controller), end_long_holds(controller));
+}
+
+async fn follow_load(controller: &Controller) {
+    let (context, mut thermostats) = (&controller.context, BTreeMap::<TopicId, Thermostat>::new());
+    let mut seen = Arc::<Metadata>::default();
+    loop {
+        sleep(SAMPLE_INTERVAL).await;
+        let metadata = context.metadata();
+        let before = std::mem::replace(&mut seen, metadata.clone());
+        for id in metadata.changed_topics(&before) {
+            if metadata.topic_by_id(id).is_some_and(|topic| topic.follows_load()) {
+                thermostats.entry(id).or_default();
+            } else {
+                thermostats.remove(&id);
+            }
+        }
+        if thermostats.is_empty() {
+            continue;
+        }
+        let frontends = metadata.members().filter(|member| member.alive);
+        let replies = join_all(frontends.map(|it| context.peers.call(it.id, &TrafficRequest {}, SAMPLE_TIMEOUT))).await;
+        // A part of the load could pass for a cold topic.
+        let Ok(replies) = replies.into_iter().collect::<Result<Vec<_>, _>>() else { continue };
+
+        let (rates, mut commands) = (rates(&replies), Vec::new());
+        for (&id, thermostat) in &mut thermostats {
+            let topic = &metadata.topic_by_id(id).expect("it has a thermostat");
+            let Some(lineage) = topic.lineage.as_ref().filter(|_| is_at_rest(&metadata, topic)) else { continue };
+            let load = rates.get(&id).cloned().unwrap_or_default();
+            for (range, fate) in thermostat.decide(lineage, &topic.settings.elasticity, &load, Instant::now()) {
+                tracing::info!(
+                    topic = topic.name,
+                    range,
+                    "{}",
+                    if fate == Fate::Merge { "merging" } else { "splitting" }
+                );
+                commands.push(command(Kind::Reshape(Reshape { topic: id.0, range, fate: fate.into() })));
+            }
+        }
+        controller.propose(commands).await;
+    }
+}
+
+fn rates(replies: &[TrafficReply]) -> BTreeMap<TopicId, Rates> {
+    let mut rates = BTreeMap::<TopicId, Rates>::new();
+    for reply in replies {
+        for traffic in &reply.topics {
+            rates.entry(TopicId(traffic.topic)).or_default().add(traffic, Duration::from_millis(reply.elapsed_ms));
+        }
+    }
+    rates
+}
+
+/// Whether no split or merge is under way, which the floor and the ceiling would have to count, and no failover.
+fn is_at_rest(metadata: &Metadata, topic: &Topic) -> bool {
+    let mut active = topic.ranges.ids().filter_map(|id| metadata.range(id)?.active.as_ref());
+    active.all(|active| active.fate == Fate::Roll && !metadata.needs_fence(active))
+}
+
+async fn end_long_holds(controller: &Controller) {
+    let mut published = controller.context.published.subscribe();
+    let (mut seen, mut held_since) = (Arc::<Metadata>::default(), BTreeMap::<RangeId, Instant>::new());
+    loop {
+        let metadata = published.borrow_and_update().clone();
+        let before = std::mem::replace(&mut seen, metadata.clone());
+        for id in metadata.changed_ranges(&before) {
+            if metadata.range(id).and_then(|range| range.active.as_ref()).is_some_and(ActiveSegment::is_held) {
+                held_since.entry(id).or_insert_with(Instant::now);
+            } else {
+                held_since.remove(&id);
+            }
+        }
+        let overdue = held_since.iter().filter(|(_, since)| since.elapsed() >= LONGEST_HOLD);
+        let call_offs = overdue.filter_map(|(&id, _)| {
+            let range = metadata.range(id)?;
+            Some(range.command(range.active.as_ref()?.segment.id, Change::CallOffMerge(Flag {})))
+        });
+        controller.propose(call_offs.collect()).await;
+        if held_since.is_empty() {
+            _ = published.changed().await;
+        } else {
+            _ = timeout(TICK, published.changed()).await;
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Decides which segments get a full seal, and when. Each is tried until it is sealed, and says why while it is not.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use rangelog_protocol::{
+    RangeId, SegmentId,
+    peer::control::{Command, range_command::Change},
+};
+use tokio::time::{Instant, sleep_until};
+
+use super::{Controller, TICK, to_review};
+use crate::{
+    Metadata,
+    seal::{Driver, Job, Setback},
+};
+
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// Failures after which a segment is declared stuck. The first few may be no more than a node that is starting.
+const FAILURES_UNTIL_STUCK: u32 = 3;
+
+pub(super) async fn run(controller: &Controller) {
+    let context = &controller.context;
+    let (mut published, mut driver) = (context.published.subscribe(), Driver::new(context.clone()));
+    let mut agenda = Agenda::new(2 * context.config.liveness_timeout);
+    let mut notices = FuturesUnordered::new();
+    loop {
+        let (metadata, now) = (published.borrow_and_update().clone(), Instant::now());
+        agenda.review(metadata, now);
+        for (range, (segment, depose)) in std::mem::take(&mut *controller.requests.lock()) {
+            agenda.want(range, segment, now, depose);
+        }
+        // A fence from a leader without a majority would stop a segment that it cannot then seal.
+        let jobs = if context.leading_term().is_some() { agenda.take_due(now) } else { Vec::new() };
+        if jobs.iter().any(|job| job.depose) {
+            *controller.deposed_at.lock() = Some(now);
+        }
+        driver.start(&jobs);
+
+        let wake = agenda.next.map(|next| if next > now { next } else { now + TICK });
+        tokio::select! {
+            biased;
+            setbacks = driver.setbacks() => {
+                notices.push(controller.propose(agenda.postpone(setbacks, Instant::now())));
+            }
+            Some(_) = notices.next() => {}
+            _ = published.changed() => {}
+            () = controller.requested.notified() => {}
+            () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
+        }
+    }
+}
+
+/// The full seals that are wanted.
+pub(super) struct Agenda {
+    /// How long a primary has to seal a segment that is retiring.
+    patience: Duration,
+    seen: Arc<Metadata>,
+    items: BTreeMap<RangeId, Item>,
+    /// No item is due before this.
+    next: Option<Instant>,
+}
+
+struct Item {
+    segment: SegmentId,
+    /// `None` while an attempt is running.
+    due: Option<Instant>,
+    depose: bool,
+    failures: u32,
+}
+
+impl Agenda {
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, seen: Arc::default(), items: BTreeMap::new(), next: None }
+    }
+
+    pub fn review(&mut self, metadata: Arc<Metadata>, now: Instant) {
+        let before = std::mem::replace(&mut self.seen, metadata.clone());
+        for range in to_review(&metadata, &before) {
+            if self.items.get(&range).is_some_and(|item| metadata.active(range, item.segment).is_none()) {
+                self.items.remove(&range);
+            }
+            match metadata.range(range).and_then(|range| range.active.as_ref()) {
+                Some(active) if metadata.needs_fence(active) => self.want(range, active.segment.id, now, false),
+                Some(active) if active.retiring => self.want(range, active.segment.id, now + self.patience, true),
+                _ => {}
+            }
+        }
+        // A node that has come back may be the one that a stuck segment was waiting for.
+        if !metadata.members().eq(before.members()) {
+            let waiting = self.items.values_mut().filter(|item| item.failures > 0).filter_map(|item| item.due.as_mut());
+            waiting.for_each(|due| (*due, self.next) = (now, Some(now)));
+        }
+    }
+
+    pub fn want(&mut self, range: RangeId, segment: SegmentId, due: Instant, depose: bool) {
+        if self.seen.active(range, segment).is_none() {
+            return;
+        }
+        let item = self.items.entry(range).or_insert(Item { segment, due: Some(due), depose, failures: 0 });
+        if item.failures == 0 && item.due >= Some(due) {
+            (item.due, item.depose) = (Some(due), depose);
+            self.next = earlier(self.next, due);
+        }
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> Vec<Job> {
+        if self.next.is_none_or(|next| next > now) {
+            return Vec::new();
+        }
+        let due = self.items.iter_mut().filter_map(|(&range, item)| {
+            item.due.take_if(|due| *due <= now)?;
+            Some(Job { active: self.seen.active(range, item.segment)?.clone(), depose: item.depose })
+        });
+        let jobs = due.collect();
+        self.next = self.items.values().filter_map(|item| item.due).min();
+        jobs
+    }
+
+    /// Sets a time for the next attempts, and gives the commands that record why ranges are unavailable.
+    pub fn postpone(&mut self, setbacks: Vec<Setback>, now: Instant) -> Vec<Command> {
+        let (mut notices, mut example) = (Vec::new(), None);
+        for Setback { segment, why } in setbacks {
+            let item = self.items.get_mut(&segment.range).filter(|item| item.segment == segment.id);
+            let (Some(item), Some(range)) = (item, self.seen.range(segment.range)) else { continue };
+            item.failures = item.failures.saturating_add(1);
+            let due = now + TICK.saturating_mul(item.failures).min(LONGEST_RETRY_DELAY);
+            (item.due, self.next) = (Some(due), earlier(self.next, due));
+
+            let why = format!("its active segment cannot be sealed: {why}");
+            let recorded = range.active.as_ref().and_then(|active| active.stuck.as_deref());
+            // Causes may alternate, so a reason that is already recorded is replaced only now and then.
+            let time_to_say = recorded.is_none() || item.failures % FAILURES_UNTIL_STUCK == 0;
+            if item.failures >= FAILURES_UNTIL_STUCK && time_to_say && recorded != Some(&why) {
+                example.get_or_insert_with(|| (range, why.clone()));
+                notices.push(range.command(segment.id, Change::Stuck(why)));
+            }
+        }
+        if let Some((range, why)) = example {
+            let topic = self.seen.topic_by_id(range.topic).map(|topic| topic.name.as_str());
+            tracing::warn!(topic, range = range.number, others = notices.len() - 1, why, "a range is unavailable");
+        }
+        notices
+    }
+}
+
+fn earlier(next: Option<Instant>, due: Instant) -> Option<Instant> {
+    Some(next.map_or(due, |next| next.min(due)))
+}

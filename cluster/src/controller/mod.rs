@@ -1,0 +1,181 @@
+//! What the Raft leader does besides leading: it compares what is with what should be, and proposes the difference.
+//!
+//! Its loops remember nothing that matters, and their commands are compare-and-set. So a new leader simply starts
+//! them again, and an old one that has not noticed its fall does no harm.
+
+#[cfg(test)]
+mod assignment_tests;
+mod clock;
+mod elastic;
+mod failover;
+mod owed;
+mod plan;
+mod preferred;
+mod retention;
+#[cfg(test)]
+mod tests;
+mod thermostat;
+mod upkeep;
+mod voters;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use rangelog_protocol::{
+    NodeId, RangeId, SegmentId,
+    peer::control::{Command, Done, SealRequest, SetStatus, command::Kind},
+};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+pub(crate) use upkeep::MAX_RETIRING;
+pub(crate) use voters::heir;
+
+use crate::{Member, Metadata, context::Context, liveness::Sightings, metadata::command, raft::Consensus};
+
+/// The longest that a loop goes without looking at its clocks.
+const TICK: Duration = Duration::from_millis(100);
+
+struct Controller {
+    context: Arc<Context>,
+    consensus: Consensus,
+    /// Full seals that nodes have asked for, at most one per range, with whether the primary itself asked.
+    requests: Mutex<BTreeMap<RangeId, (SegmentId, bool)>>,
+    requested: Notify,
+    /// When each dead member was first seen to be, by this leader.
+    dead_since: Mutex<BTreeMap<NodeId, Instant>>,
+    /// When a primary that looked alive last had to be replaced.
+    deposed_at: Mutex<Option<Instant>>,
+}
+
+/// Runs the controller whenever this node leads.
+pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
+    let controller = Arc::new(Controller {
+        context: context.clone(),
+        consensus: consensus.clone(),
+        requests: Mutex::default(),
+        requested: Notify::new(),
+        dead_since: Mutex::default(),
+        deposed_at: Mutex::default(),
+    });
+    let inbox = controller.clone();
+    context.peers.handle(move |caller, request| {
+        inbox.request(caller, request);
+        std::future::ready(Ok(Done {}))
+    });
+    context.runtime.spawn("controller", async move {
+        let (mut reign, me) = (controller.context.reign.subscribe(), controller.context.me());
+        while reign.wait_for(|reign| reign.leader == Some(me)).await.is_ok() {
+            tokio::select! {
+                biased;
+                _ = reign.changed() => {}
+                () = controller.lead() => {}
+            }
+        }
+    });
+}
+
+impl Controller {
+    async fn lead(&self) {
+        self.requests.lock().clear();
+        self.dead_since.lock().clear();
+        while self.context.refresh().await.is_err() {}
+        tokio::join!(
+            biased;
+            self.record_statuses(),
+            clock::run(self),
+            failover::run(self),
+            upkeep::run(self),
+            preferred::run(self),
+            retention::run(self),
+            elastic::run(self),
+            voters::run(self),
+        );
+    }
+
+    fn request(&self, caller: NodeId, request: SealRequest) {
+        let (metadata, mut requests) = (self.context.metadata(), self.requests.lock());
+        for (range, segment) in request.ranges.into_iter().map(RangeId).zip(request.segments) {
+            if let Some(active) = metadata.active(range, SegmentId(segment)) {
+                let gave_up = active.primary == caller && !metadata.needs_fence(active);
+                requests.insert(range, (active.segment.id, gave_up));
+            }
+        }
+        self.requested.notify_one();
+    }
+
+    /// Carries what heartbeats show into the metadata, on which every other loop acts.
+    async fn record_statuses(&self) {
+        let (context, mut sightings) = (&self.context, self.context.liveness.subscribe());
+        loop {
+            let metadata = context.metadata();
+            let changes: Vec<SetStatus> = {
+                let sightings = sightings.borrow_and_update();
+                metadata.members().filter_map(|member| self.new_status(member, &sightings)).collect()
+            };
+            if self.propose(changes.iter().map(|&status| command(Kind::SetStatus(status))).collect()).await {
+                for SetStatus { node, alive, disk_full, .. } in changes {
+                    let state = if !alive {
+                        "dead"
+                    } else if disk_full {
+                        "alive, with a full disk"
+                    } else {
+                        "alive"
+                    };
+                    tracing::info!("{} is {state}", metadata.name_of(NodeId(node)));
+                }
+            }
+            _ = tokio::time::timeout(TICK, sightings.changed()).await;
+        }
+    }
+
+    fn new_status(&self, member: &Member, sightings: &Sightings) -> Option<SetStatus> {
+        let (alive, disk_full) = if member.id == self.context.me() {
+            (true, self.context.disk_full.load(Ordering::Relaxed))
+        } else {
+            // The answers of a later run say nothing of the registered one, and it will register itself.
+            let sighting = sightings.get(&member.id).filter(|sighting| sighting.run >= member.run)?;
+            match sighting.answer {
+                Some(_) if sighting.run > member.run => return None,
+                Some(answer) => (true, answer.disk_full),
+                None => (false, member.disk_full),
+            }
+        };
+        let changed = (alive, disk_full) != (member.alive, member.disk_full);
+        changed.then_some(SetStatus { node: member.id.0, run: member.run.0, alive, disk_full })
+    }
+
+    /// The members that have been dead for longer than the grace period.
+    fn overdue(&self, metadata: &Metadata) -> BTreeSet<NodeId> {
+        let (mut dead_since, grace) = (self.dead_since.lock(), self.context.config.repair_grace);
+        let since = |node| (node, dead_since.get(&node).copied().unwrap_or_else(Instant::now));
+        *dead_since = metadata.members().filter(|member| !member.alive).map(|member| since(member.id)).collect();
+        dead_since.iter().filter(|(_, since)| since.elapsed() >= grace).map(|(&node, _)| node).collect()
+    }
+
+    /// Says whether the commands were committed. If not, it pauses, so that its caller may simply plan again.
+    async fn propose(&self, commands: Vec<Command>) -> bool {
+        // What a leader without a majority has seen says more about itself than about the others.
+        let done = commands.is_empty()
+            || self.context.leading_term().is_some() && self.context.propose(commands).await.is_ok();
+        if !done {
+            sleep(TICK).await;
+        }
+        done
+    }
+}
+
+/// The ranges that need another look, or all of them if the members have changed.
+fn to_review(metadata: &Metadata, seen: &Metadata) -> Vec<RangeId> {
+    let mut ranges = metadata.changed_ranges(seen);
+    if !metadata.members().eq(seen.members()) {
+        ranges.retain(|&id| metadata.range(id).is_none());
+        ranges.extend(metadata.ranges().map(|range| range.id));
+    }
+    ranges
+}

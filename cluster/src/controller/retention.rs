@@ -1,0 +1,214 @@
+//! Advances each range's start past the segments that its topic no longer keeps.
+//!
+//! Age is measured on the cluster's clock, from when a segment's last record was stored, and deletes nothing that a
+//! queue in use still owes. A size limit waits for nobody.
+//!
+//! The last sealed segment outlives its records, because a new primary takes the producer table from it (R6). It goes
+//! once the active segment has committed a table of its own, or once every producer in it has expired.
+//!
+//! An elastic topic's ranges are trimmed oldest first, as if each went on in its children. The last segment of a sealed
+//! range goes once no active range has its table still to take, and the range goes with it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures::future::join_all;
+use rangelog_protocol::{
+    NodeId, Offset, RangeId, SegmentId, TopicId,
+    peer::{
+        ProbeRequest,
+        control::{Command, Flag, range_command::Change},
+    },
+    topic::{PRODUCER_EXPIRY, TopicSettings},
+};
+use tokio::time::{Instant, sleep};
+
+use super::{Controller, owed::owed_from};
+use crate::{Metadata, Range, SealedSegment, Topic, context::Context};
+
+const RANGES_PER_PASS: usize = 4096;
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How soon queues are asked again about a range that they hold back. Each answer costs their coordinator a write.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(5);
+/// Stands for what is owed in a range that no queue reads.
+pub(super) const NOTHING_OWED: Offset = Offset(u64::MAX);
+
+pub(super) async fn run(controller: &Controller) {
+    let (context, mut next) = (&controller.context, RangeId(0));
+    // By the monotonic clock: a jump of the wall clock must not cost a producer table.
+    let mut spent_since = BTreeMap::<RangeId, (SegmentId, Instant)>::new();
+    let mut held_at = BTreeMap::<RangeId, Instant>::new();
+    loop {
+        sleep(context.config.retention_interval).await;
+        let metadata = context.metadata();
+        let Some(now_ms) = now_ms(context, &metadata) else { continue };
+        held_at.retain(|_, at| at.elapsed() < ASK_AGAIN_AFTER);
+        let mut contested = Vec::new();
+        let (mut commands, mut kept) = (Vec::new(), Vec::new());
+        let mut families = BTreeMap::<TopicId, Family>::new();
+        for range in metadata.ranges_from(next).take(RANGES_PER_PASS) {
+            next = RangeId(range.id.0 + 1);
+            let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
+            let family = topic
+                .lineage
+                .is_some()
+                .then(|| &*families.entry(topic.id).or_insert_with(|| Family::of(&metadata, topic)));
+            let has_queues = metadata.queue_homes(topic.id).next().is_some();
+            let owed = if has_queues { range.start } else { NOTHING_OWED };
+            commands.extend(advance(topic, family, range, now_ms, owed));
+            let oldest = || range.sealed.first_beyond(range.start);
+            let is_due = || oldest().is_some_and(|it| is_too_old(it.stored_at, &topic.settings, now_ms));
+            if has_queues && !held_at.contains_key(&range.id) && is_due() {
+                contested.push(&**range);
+            }
+
+            let Some(spent) = spent(range) else { continue };
+            let since = spent_since.get(&range.id).filter(|(segment, _)| *segment == spent.segment.id);
+            let since = since.map_or_else(Instant::now, |&(_, since)| since);
+            spent_since.insert(range.id, (spent.segment.id, since));
+            let heirs = match family.filter(|_| range.active.is_none()) {
+                _ if since.elapsed() >= PRODUCER_EXPIRY => Vec::new(),
+                Some(family) => family.heirs.get(&range.id).cloned().unwrap_or_default(),
+                None => vec![range.id],
+            };
+            kept.push((range, heirs));
+        }
+        if metadata.ranges_from(next).next().is_none() {
+            next = RangeId(0);
+            spent_since.retain(|&id, _| metadata.range(id).is_some_and(|range| spent(range).is_some()));
+        }
+        let release = async {
+            let owed = owed_from(context, &metadata, &contested).await;
+            let mut commands = Vec::new();
+            for range in &contested {
+                let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
+                match advance(topic, families.get(&topic.id), range, now_ms, owed[&range.id]) {
+                    Some(command) => commands.push(command),
+                    None => _ = held_at.insert(range.id, Instant::now()),
+                }
+            }
+            controller.propose(commands).await
+        };
+        tokio::join!(biased; controller.propose(commands), release, async {
+            let written = written(context, &metadata, kept.iter().flat_map(|(_, heirs)| heirs).copied()).await;
+            let superseded = kept.iter().filter(|(_, heirs)| heirs.iter().all(|heir| written.contains(heir)));
+            controller.propose(superseded.filter_map(|(range, _)| expire(range)).collect()).await
+        });
+    }
+}
+
+/// The time on the clock that dates segments. Below format level 2 that is the leader's wall clock.
+fn now_ms(context: &Context, metadata: &Metadata) -> Option<i64> {
+    match context.tick(metadata) {
+        Some(tick) => Some(metadata.clock_after(&tick).now_ms),
+        // This run's registration may be about to raise the level.
+        None => context.standing.lock().is_ok().then(|| context.runtime.now_ms()),
+    }
+}
+
+fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, owed: Offset) -> Option<Command> {
+    let start = match family {
+        Some(family) => family.new_start(topic, range, now_ms, owed),
+        None => new_start(range, &topic.settings, 0, now_ms, owed),
+    };
+    Some(range.command(SegmentId(0), Change::AdvanceStart(start?.0)))
+}
+
+/// What the retention of an elastic topic's ranges depends on, beyond each range itself.
+#[derive(Default)]
+pub(super) struct Family {
+    /// By number: the most sealed bytes in any one line of the range's descendants.
+    newer_bytes: BTreeMap<u32, u64>,
+    /// The ranges that have an ancestor with records.
+    waiting: BTreeSet<u32>,
+    /// The active ranges that may have to take their producer tables from each sealed one.
+    heirs: BTreeMap<RangeId, Vec<RangeId>>,
+}
+
+impl Family {
+    pub fn of(metadata: &Metadata, topic: &Topic) -> Self {
+        let (mut family, ranges) = (Self::default(), || topic.lineage.iter().flat_map(|lineage| lineage.iter()));
+        for (number, kin) in ranges().rev() {
+            let Some(range) = metadata.range_of(topic, number) else { continue };
+            let bytes = range.sealed.bytes() + family.newer_bytes.get(&number).unwrap_or(&0);
+            for parent in &kin.parents {
+                let most = family.newer_bytes.entry(parent.number).or_default();
+                *most = bytes.max(*most);
+            }
+            for donor in range.active.iter().flat_map(|_| metadata.donors(range)) {
+                family.heirs.entry(donor.id).or_default().push(range.id);
+            }
+        }
+        for (number, kin) in ranges() {
+            if family.waiting.contains(&number) || !kin.is_drained && kin.end > Some(Offset(0)) {
+                family.waiting.extend(&kin.children);
+            }
+        }
+        family
+    }
+
+    pub fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64, owed: Offset) -> Option<Offset> {
+        let kin = topic.lineage.as_ref()?.get(range.number).filter(|_| !self.waiting.contains(&range.number))?;
+        // Cursors find their way through a range that never had records, and have lost nothing by it. So it goes only
+        // when a descendant loses records.
+        if kin.end == Some(range.start) && !kin.is_drained {
+            let has_had_records = range.start > Offset(0);
+            return (has_had_records && is_too_old(kin.sealed_at, &topic.settings, now_ms)).then_some(range.start);
+        }
+        new_start(range, &topic.settings, self.newer_bytes.get(&range.number).copied().unwrap_or(0), now_ms, owed)
+    }
+}
+
+fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
+    let age = u64::try_from(now_ms.saturating_sub(time_ms)).map(Duration::from_millis);
+    settings.retention_age.is_some_and(|limit| age.is_ok_and(|age| age > limit))
+}
+
+/// Where a range that `newer_bytes` follow should start, if that is later than where it does. Queues have yet to finish
+/// with the records from `owed` on.
+pub(super) fn new_start(
+    range: &Range,
+    settings: &TopicSettings,
+    newer_bytes: u64,
+    now_ms: i64,
+    owed: Offset,
+) -> Option<Offset> {
+    let too_old =
+        |sealed: &SealedSegment| sealed.end <= owed.max(range.start) && is_too_old(sealed.stored_at, settings, now_ms);
+    // A segment goes only if the sealed ones after it fill the limit by themselves.
+    let mut spare_bytes =
+        settings.retention_bytes.and_then(|limit| (range.sealed.bytes() + newer_bytes).checked_sub(limit));
+    let expired = range.sealed.iter().take_while(|sealed| {
+        spare_bytes = spare_bytes.and_then(|spare| spare.checked_sub(sealed.bytes));
+        spare_bytes.is_some() || too_old(sealed)
+    });
+    expired.last().map(|sealed| sealed.end).filter(|&end| end > range.start)
+}
+
+/// The segment that is kept only for its producer table.
+fn spent(range: &Range) -> Option<&SealedSegment> {
+    range.sealed.last().map(|last| &**last).filter(|last| last.end <= range.start)
+}
+
+fn expire(range: &Range) -> Option<Command> {
+    Some(range.command(spent(range)?.segment.id, Change::Expire(Flag {})))
+}
+
+/// Those of `ranges` whose active segments have committed anything.
+async fn written(context: &Context, metadata: &Metadata, ranges: impl Iterator<Item = RangeId>) -> BTreeSet<RangeId> {
+    let mut by_primary = BTreeMap::<NodeId, Vec<u64>>::new();
+    for active in ranges.filter_map(|id| metadata.range(id)?.active.as_ref()).filter(|it| metadata.is_alive(it.primary))
+    {
+        by_primary.entry(active.primary).or_default().push(active.segment.range.0);
+    }
+    let probes = by_primary.into_iter().map(|(primary, ranges)| {
+        context.peers.call(primary, &ProbeRequest { ranges, ..ProbeRequest::default() }, PROBE_TIMEOUT)
+    });
+    let answers = join_all(probes).await;
+    let written = answers.iter().flatten().flat_map(|points| points.watermarks()).filter(|&(range, watermark)| {
+        metadata.active(range, watermark.segment).is_some_and(|active| watermark.commit > active.segment.base)
+    });
+    written.map(|(range, _)| range).collect()
+}

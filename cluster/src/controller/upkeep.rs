@@ -1,0 +1,154 @@
+//! Carries out the plans: retires segments, has copies made and released, ends moves, and removes emptied members.
+//!
+//! It looks only at segments that have changed, at all those of a topic that has, and at everything when the members have.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use rangelog_protocol::{
+    RangeId, SegmentId,
+    peer::control::{Command, command::Kind, range_command::Change},
+};
+use tokio::time::{Instant, timeout};
+
+use super::{
+    Controller, TICK,
+    plan::{self, Outlook, Pinned, retire},
+    to_review,
+};
+use crate::{Load, Metadata, context::MAX_PROPOSAL_LEN, metadata::command};
+
+/// How many segments may be retiring at once. Producers wait through each roll, so they go a part at a time.
+pub(crate) const MAX_RETIRING: usize = 2048;
+const RANGES_PER_ROUND: usize = 4096;
+/// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
+const DEPOSED_DELAY_FACTOR: u32 = 5;
+
+pub(super) async fn run(controller: &Controller) {
+    let (context, delay) = (&controller.context, controller.context.config.rebalance_delay);
+    let (mut published, mut upkeep) = (context.published.subscribe(), Upkeep::default());
+    let mut steady_since = Instant::now();
+    loop {
+        let metadata = published.borrow_and_update().clone();
+        if !metadata.members().eq(upkeep.seen.members()) {
+            steady_since = Instant::now();
+        }
+        let calm = steady_since.elapsed() >= delay;
+        let trusting = controller.deposed_at.lock().is_none_or(|at| at.elapsed() >= delay * DEPOSED_DELAY_FACTOR);
+        upkeep.review(metadata.clone(), Outlook { overdue: controller.overdue(&metadata), calm });
+        if !controller.propose(upkeep.plan(calm && trusting)).await {
+            upkeep.review_all(metadata.ranges().map(|range| range.id));
+        }
+        if upkeep.backlog.is_empty() {
+            _ = timeout(TICK, published.changed()).await;
+        } else {
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    seen: Arc<Metadata>,
+    outlook: Outlook,
+    /// Ranges to look at.
+    backlog: BTreeMap<RangeId, Scope>,
+    /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
+    retiring: BTreeSet<RangeId>,
+    waiting: BTreeSet<RangeId>,
+    /// Ranges that are to go to their assigned nodes. Like the evening out of primaries, that waits for calm.
+    astray: BTreeSet<RangeId>,
+    pinned: Pinned,
+}
+
+/// Which of a range's sealed segments to look at.
+enum Scope {
+    All,
+    /// Those that have changed.
+    Only(BTreeSet<SegmentId>),
+}
+
+impl Upkeep {
+    pub fn review(&mut self, metadata: Arc<Metadata>, outlook: Outlook) {
+        for id in to_review(&metadata, &self.seen) {
+            for (snapshot, by) in [(&self.seen, -1), (&metadata, 1)] {
+                let assigned = snapshot.range(id).filter(|range| range.assignment.is_some());
+                if let Some(active) = assigned.and_then(|range| range.active.as_ref()) {
+                    let count = self.pinned.entry(active.primary).or_default();
+                    *count = count.strict_add_signed(by);
+                }
+            }
+            match metadata.range(id).and_then(|range| range.active.as_ref()) {
+                Some(active) if active.retiring && !metadata.needs_fence(active) => self.retiring.insert(id),
+                _ => self.retiring.remove(&id),
+            };
+            let scope = self.backlog.entry(id).or_insert(Scope::Only(BTreeSet::new()));
+            if metadata.is_reassigned(&self.seen, id) {
+                *scope = Scope::All;
+            } else if let Scope::Only(segments) = scope {
+                segments.extend(metadata.changed_segments(&self.seen, id).map(|segment| segment.id));
+            }
+        }
+        self.pinned.retain(|_, count| *count > 0);
+        let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
+        self.review_all(altered.flat_map(|topic| topic.ranges.ids()));
+        if outlook != self.outlook || !metadata.members().eq(self.seen.members()) {
+            self.review_all(metadata.ranges().map(|range| range.id));
+        }
+        (self.seen, self.outlook) = (metadata, outlook);
+    }
+
+    fn review_all(&mut self, ranges: impl Iterator<Item = RangeId>) {
+        self.backlog.extend(ranges.map(|id| (id, Scope::All)));
+    }
+
+    /// The next commands, which are a bounded part of all that is to be done.
+    pub fn plan(&mut self, may_rebalance: bool) -> Vec<Command> {
+        let (metadata, mut commands) = (&*self.seen, Vec::new());
+        // Each repair counts against the next, so that they do not all go to one node.
+        let mut planned = metadata.clone();
+        for _ in 0..RANGES_PER_ROUND {
+            let Some((id, scope)) = self.backlog.pop_first() else { break };
+            let Some(range) = metadata.range(id) else { continue };
+            if plan::should_retire(metadata, &self.outlook, range) {
+                self.waiting.insert(id);
+            } else if plan::is_astray(metadata, range) {
+                self.astray.insert(id);
+            }
+            commands.extend(plan::finish_move(metadata, range));
+            let segments = match scope {
+                Scope::All => Vec::from_iter(range.sealed.iter()),
+                Scope::Only(ids) => Vec::from_iter(ids.into_iter().filter_map(|id| range.sealed.get(id))),
+            };
+            for sealed in segments {
+                if let Some(set) = plan::repair(&planned, &self.outlook, range, sealed) {
+                    let repair = range.command(sealed.segment.id, Change::SetReplicas(set));
+                    _ = planned.apply(&repair);
+                    commands.push(repair);
+                }
+            }
+            if commands.len() >= MAX_PROPOSAL_LEN {
+                break;
+            }
+        }
+
+        let idle = self.backlog.is_empty() && self.waiting.is_empty() && self.retiring.is_empty();
+        if idle && may_rebalance && !self.astray.is_empty() {
+            let astray = std::iter::from_fn(|| self.astray.pop_first()).filter_map(|id| metadata.range(id));
+            let due = astray.filter(|range| plan::is_astray(metadata, range));
+            commands.extend(due.take(MAX_RETIRING).filter_map(|range| retire(range)));
+        } else if idle && may_rebalance {
+            commands.extend(plan::uneven(metadata, &self.pinned, MAX_RETIRING).into_iter().filter_map(retire));
+        }
+        let waiting = std::iter::from_fn(|| self.waiting.pop_first()).filter_map(|id| metadata.range(id));
+        let due = waiting.filter(|range| plan::should_retire(metadata, &self.outlook, range));
+        commands.extend(due.take(MAX_RETIRING.saturating_sub(self.retiring.len())).filter_map(|range| retire(range)));
+
+        let leaving = metadata.members().filter(|member| member.leaving && !metadata.is_voter(member.id));
+        let emptied = leaving.filter(|member| metadata.load(member.id) == Load::default());
+        commands.extend(emptied.map(|member| command(Kind::Remove(member.id.0))));
+        commands
+    }
+}

@@ -1,0 +1,80 @@
+//! Keeps the Raft group in step with the members: all of them learn, and up to five vote.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use rangelog_protocol::{NodeId, majority};
+use tokio::time::{sleep, timeout};
+
+use super::{Controller, TICK};
+use crate::{
+    Member, Metadata,
+    metadata::MAX_VOTERS,
+    placement::next_replica,
+    raft::{Group, Regroup},
+};
+
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) async fn run(controller: &Controller) {
+    let (context, consensus) = (&controller.context, &controller.consensus);
+    let mut published = context.published.subscribe();
+    loop {
+        let metadata = published.borrow_and_update().clone();
+        let Some(change) = plan(&metadata, &consensus.group(), &controller.overdue(&metadata), context.me()) else {
+            _ = timeout(TICK, published.changed()).await;
+            continue;
+        };
+        if let (Ok(Ok(())), Regroup::SetVoters(voters)) =
+            (timeout(CHANGE_TIMEOUT, consensus.regroup(change.clone())).await, change)
+        {
+            let voters: Vec<String> = voters.into_iter().map(|voter| metadata.name_of(voter)).collect();
+            tracing::info!("the voters are now {}", voters.join(", "));
+        }
+        sleep(TICK / 4).await;
+    }
+}
+
+/// The next change that leader `me` should make.
+pub(super) fn plan(metadata: &Metadata, group: &Group, overdue: &BTreeSet<NodeId>, me: NodeId) -> Option<Regroup> {
+    let members: BTreeSet<NodeId> = metadata.members().map(|member| member.id).collect();
+    if !members.is_subset(&group.nodes) {
+        return Some(Regroup::AddLearners(&members - &group.nodes));
+    }
+
+    let staying = || metadata.members().filter(|member| !member.leaving);
+    let voting = |member: &&Member| group.voters.contains(&member.id);
+    let able = |member: &&Member| member.alive && group.caught_up.contains(&member.id);
+    // Voters stay, learners fill the seats that are free, and the long dead keep those that nobody else can take.
+    let tiers: [Vec<&Member>; 3] = [
+        staying().filter(voting).filter(|member| !overdue.contains(&member.id)).collect(),
+        staying().filter(able).collect(),
+        staying().filter(voting).collect(),
+    ];
+    let mut chosen = Vec::new();
+    for tier in &tiers {
+        while chosen.len() < MAX_VOTERS {
+            let Some(next) = next_replica(tier.iter().copied(), &[], &chosen, |member| member.id != me) else { break };
+            chosen.push(next);
+        }
+    }
+    let voters: BTreeSet<NodeId> = chosen.iter().map(|member| member.id).collect();
+    if voters != group.voters || group.changing {
+        // A change is committed by the new voters too, and blocks the log until it is.
+        if chosen.iter().filter(|member| member.id == me || able(member)).count() < majority(chosen.len()) {
+            return None;
+        }
+        let heir = heir(metadata, group, me).filter(|_| !voters.contains(&me));
+        let voters = voters.into_iter().chain([me]).collect();
+        return Some(heir.map_or(Regroup::SetVoters(voters), Regroup::PassLead))
+            .filter(|change| group.changing || *change != Regroup::SetVoters(group.voters.clone()));
+    }
+    let gone = &group.nodes - &members;
+    (!gone.is_empty()).then_some(Regroup::RemoveLearners(gone))
+}
+
+/// The voter to which leader `me` should pass the lead.
+pub(crate) fn heir(metadata: &Metadata, group: &Group, me: NodeId) -> Option<NodeId> {
+    let ready = group.voters.intersection(&group.caught_up).filter_map(|&voter| metadata.member(voter));
+    let willing = ready.filter(|voter| voter.id != me && voter.alive && !voter.draining && !voter.leaving);
+    willing.min_by_key(|voter| voter.label).map(|voter| voter.id)
+}

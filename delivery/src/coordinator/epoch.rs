@@ -1,0 +1,200 @@
+//! One unbroken spell as the coordinator of a range's groups, and the handle through which a group is used during it.
+//!
+//! Promise: memory runs ahead of the log, but no answer does. [`Group::sync`] succeeds only after a round that was cut
+//! after it was called, and such a round succeeds only if nobody else has written to the range. So a deposed
+//! coordinator can neither commit nor answer from stale state. After any failure the epoch is over, and its memory is
+//! thrown away.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rangelog_broker::Broker;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use super::{
+    context::{Context, Scene},
+    ledger::Tables,
+    roster::Roster,
+};
+use crate::{forward::unknown_group, kinds::Kind, table::Table};
+
+/// The groups that a walk takes under the lock at once, and so what it adds to a request's wait.
+const WALK_GROUPS: usize = 512;
+
+pub(super) struct Epoch {
+    pub broker: Broker,
+    /// The offset of the record with which this coordinator took over.
+    pub began: Offset,
+    /// `None` once the epoch is over.
+    pub roster: Mutex<Option<Roster>>,
+    pub rounds: watch::Sender<Rounds>,
+    /// There is something to write, or somebody waits for a round.
+    pub has_work: Notify,
+    pub has_earlier_timer: Notify,
+}
+
+/// Rounds are numbered from 1.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rounds {
+    pub wanted: u64,
+    pub cut: u64,
+    pub done: u64,
+    pub is_over: bool,
+}
+
+impl Epoch {
+    pub fn new(broker: &Broker, began: Offset) -> Arc<Self> {
+        Arc::new(Self {
+            broker: broker.clone(),
+            began,
+            roster: Mutex::default(),
+            rounds: watch::Sender::default(),
+            has_work: Notify::new(),
+            has_earlier_timer: Notify::new(),
+        })
+    }
+
+    /// Acts on the roster, and wakes whatever that gives work to.
+    pub fn act<T>(self: &Arc<Self>, act: impl FnOnce(&mut Roster, Scene) -> Result<T>) -> Result<T> {
+        let mut roster = self.roster.lock();
+        let roster = roster.as_mut().ok_or_else(no_longer_coordinator)?;
+        // Taken under the lock, so that a group never sees time or metadata go back.
+        let (now, metadata, timer) = (Instant::now(), self.broker.cluster().metadata(), roster.next_timer());
+        let outcome = act(roster, Scene { now, metadata: &metadata, epoch: self });
+        if roster.ledger.has_work() {
+            self.has_work.notify_one();
+        }
+        if roster.next_timer().is_some_and(|next| timer.is_none_or(|timer| next < timer)) {
+            self.has_earlier_timer.notify_one();
+        }
+        outcome
+    }
+
+    /// Acts on the next few groups by name, and moves `after` past them. Says whether there may be more.
+    pub fn step(
+        self: &Arc<Self>,
+        after: &mut Arc<str>,
+        mut act: impl FnMut(&mut Roster, Scene, &Arc<str>),
+    ) -> Result<bool> {
+        self.act(|roster, scene| {
+            let names = Vec::from_iter(roster.groups.names_after(after).take(WALK_GROUPS).cloned());
+            names.iter().for_each(|name| act(roster, scene, name));
+            names.last().inspect(|&last| *after = last.clone());
+            Ok(names.len() == WALK_GROUPS)
+        })
+    }
+
+    /// Lets requests in between two steps, and keeps what waits to be written from piling up.
+    pub async fn pause(self: &Arc<Self>) -> Result<()> {
+        if self.act(|roster, _| Ok(roster.ledger.has_work()))? {
+            return self.sync().await;
+        }
+        tokio::task::yield_now().await;
+        Ok(())
+    }
+
+    /// Acts on every group that exists throughout, a step at a time.
+    pub async fn walk(self: &Arc<Self>, mut act: impl FnMut(&mut Roster, Scene, &Arc<str>)) -> Result<()> {
+        let mut after = Arc::default();
+        while self.step(&mut after, &mut act)? {
+            self.pause().await?;
+        }
+        Ok(())
+    }
+
+    pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (mut rounds, mut round) = (self.rounds.subscribe(), 0);
+        self.rounds.send_if_modified(|rounds| {
+            round = rounds.cut + 1;
+            rounds.wanted = round;
+            false
+        });
+        self.has_work.notify_one();
+        async move {
+            let seen = rounds.wait_for(|rounds| rounds.done >= round || rounds.is_over).await;
+            if seen.is_ok_and(|rounds| rounds.done >= round) {
+                return Ok(());
+            }
+            Err(ErrorKind::OutcomeUnknown.error("the group's coordinator was replaced, or cannot reach a majority"))
+        }
+    }
+
+    /// Drops every group's state, which also frees the handles that they hold.
+    pub fn end(&self) {
+        let roster = self.roster.lock().take();
+        self.rounds.send_modify(|rounds| rounds.is_over = true);
+        drop(roster);
+    }
+}
+
+/// One group's name, on its coordinator, during one epoch. The group itself may come and go.
+#[derive(Clone)]
+pub(crate) struct Group {
+    pub(super) epoch: Arc<Epoch>,
+    pub(super) name: Arc<str>,
+}
+
+impl Group {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn broker(&self) -> &Broker {
+        &self.epoch.broker
+    }
+
+    /// Runs `act` on the group, which must exist, under a lock. All that it writes is stored together or not at all,
+    /// and stays written even if it fails. Nothing that it found may be answered before a [`Group::sync`].
+    pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+        self.epoch.act(|roster, scene| roster.with(scene, &self.name, false, act))
+    }
+
+    /// As [`Group::with`], but creates the group if need be.
+    pub fn with_new<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+        self.epoch.act(|roster, scene| roster.with(scene, &self.name, true, act))
+    }
+
+    /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
+    pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+        self.epoch.act(|roster, scene| match roster.groups.table(&self.name).and_then(|table| table.kind()) {
+            Some(kind) if kind == K::kind() => roster.with(scene, &self.name, false, act),
+            _ => Err(unknown_group(&self.name)),
+        })
+    }
+
+    /// As [`Group::with`], for a group of any kind, but only while nobody is using it.
+    pub fn with_idle<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>) -> Result<T> {
+        self.epoch.act(|roster, scene| roster.with_idle(scene, &self.name, act))
+    }
+
+    /// As [`Group::with`], for a group of any kind, in use or not. Nothing can be changed.
+    pub fn consult<T>(&self, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+        self.epoch.act(|roster, scene| roster.consult(scene, &self.name, look))
+    }
+
+    /// Looks at a group of any kind.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Result<T> {
+        self.epoch.act(|roster, _| roster.groups.inspect(&self.name, look).ok_or_else(|| unknown_group(&self.name)))
+    }
+
+    /// Succeeds once all that was written before the call is durable, and this node was still the coordinator after it.
+    pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.epoch.sync()
+    }
+
+    /// `outcome`, once it is safe to give. A refusal comes from the group's state too, and must wait like the rest.
+    pub async fn answer<T>(&self, outcome: Result<T>) -> Result<T> {
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+            self.sync().await?;
+        }
+        outcome
+    }
+}
+
+fn no_longer_coordinator() -> Error {
+    ErrorKind::Unavailable.error("this node no longer owns the group")
+}

@@ -1,0 +1,153 @@
+//! A coordinator's I/O: reading its range, taking it over, and writing one round at a time.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use rangelog_broker::{Broker, ReadRequest};
+use rangelog_cluster::{Range, Topic};
+use rangelog_protocol::{Error, ErrorKind, Offset, RangeId, Result};
+
+use super::{
+    Epoch,
+    ledger::Replay,
+    record::{self, GroupChanges},
+};
+use crate::{kinds, table::PackedTable};
+
+const READ_BYTES: usize = 4 << 20;
+/// A checkpoint is due when the log exceeds this plus three times the state, so checkpoints are a third of it at most.
+const MIN_LOG_BYTES: usize = 1 << 20;
+/// A quiet range grows by a small segment with every failover, so their number calls for a checkpoint too.
+const MAX_SEGMENTS: usize = 8;
+
+pub(super) struct Log {
+    broker: Broker,
+    topic: Arc<Topic>,
+    home: u32,
+    /// Everything below has been read or written by this coordinator.
+    end: Offset,
+    /// Where the latest checkpoint began, and the size of what has been written since.
+    checkpoint: Offset,
+    bytes: usize,
+}
+
+impl Log {
+    /// Reads the whole range, and gives the tables that it describes. It fails unless every row is understood (U2).
+    pub async fn read(
+        broker: &Broker,
+        topic: Arc<Topic>,
+        home: u32,
+    ) -> Result<(Self, BTreeMap<Arc<str>, PackedTable>)> {
+        let mut log = Self { broker: broker.clone(), topic, home, end: Offset(0), checkpoint: Offset(0), bytes: 0 };
+        (log.end, log.checkpoint) = (log.confirmed_end().await?, log.range()?.start);
+        let mut replay = Replay::default();
+        let mut next = log.checkpoint;
+        while next < log.end && log.has_records_from(next)? {
+            let (topic, positions) = (log.topic.clone(), vec![(home, next)]);
+            let read =
+                broker.read(ReadRequest { topic, positions, max_bytes: READ_BYTES, wait: Duration::ZERO }).await?;
+            let read = read.ranges.into_iter().next().expect("one position was asked for")?;
+            if read.next <= next {
+                return Err(ErrorKind::Unavailable.error(format!("offset {next} cannot be read yet")));
+            }
+            for batch in &read.batches {
+                replay.apply(record::decode(batch)?);
+                log.bytes += batch.bytes().len();
+            }
+            (next, log.end) = (read.next, log.end.max(read.next));
+        }
+        let tables = replay.finish();
+        for (name, table) in &tables {
+            kinds::check(&table.unpack()).map_err(|error| error.context(format_args!("group {name:?}")))?;
+        }
+        Ok((log, tables))
+    }
+
+    /// Writes a record, so that from now on no earlier coordinator's round can succeed. Returns its offset.
+    pub async fn take_over(&mut self) -> Result<Offset> {
+        let began = self.end;
+        self.append(Vec::new()).await.map(|()| began)
+    }
+
+    /// Writes rounds until one fails.
+    pub async fn keep(mut self, epoch: &Arc<Epoch>) -> Result<Infallible> {
+        loop {
+            let mut is_wanted = false;
+            // Numbered before it is cut, so that whoever waits for it made their changes before that.
+            epoch.rounds.send_if_modified(|rounds| {
+                rounds.cut += 1;
+                is_wanted = rounds.wanted == rounds.cut;
+                false
+            });
+            let range = self.range()?;
+            let (records, ends_checkpoint) = epoch.act(|roster, _| {
+                if !roster.ledger.is_sweeping() && self.needs_checkpoint(&range, roster.groups.logged_bytes()) {
+                    roster.ledger.begin_sweep();
+                    (self.checkpoint, self.bytes) = (self.end, 0);
+                }
+                let was_sweeping = roster.ledger.is_sweeping();
+                Ok((roster.cut(), was_sweeping && !roster.ledger.is_sweeping()))
+            })?;
+
+            if records.is_empty() && is_wanted && self.confirmed_end().await? != self.end {
+                return Err(superseded());
+            }
+            for record in records {
+                self.append(record).await?;
+            }
+            epoch.rounds.send_modify(|rounds| rounds.done = rounds.cut);
+            if ends_checkpoint {
+                self.trim();
+            }
+            epoch.has_work.notified().await;
+        }
+    }
+
+    fn needs_checkpoint(&self, range: &Range, state_bytes: usize) -> bool {
+        let segments = range.sealed.iter().rev().take_while(|sealed| sealed.end > self.checkpoint);
+        self.bytes > MIN_LOG_BYTES + 3 * state_bytes || segments.count() > MAX_SEGMENTS
+    }
+
+    async fn append(&mut self, changes: Vec<GroupChanges>) -> Result<()> {
+        let batch = record::encode(self.end, changes, self.broker.runtime().now_ms());
+        self.bytes += batch.bytes().len();
+        if self.broker.append_as_primary(self.id(), batch).await? != self.end {
+            return Err(superseded());
+        }
+        self.end = self.end + 1;
+        Ok(())
+    }
+
+    /// Commits must not wait for the control plane, so this goes on beside them. If it fails, the next one covers it.
+    fn trim(&self) {
+        let (cluster, range, start) = (self.broker.cluster().clone(), self.id(), self.checkpoint);
+        self.broker.runtime().spawn("group trim", async move {
+            if let Err(error) = cluster.advance_start(range, start).await {
+                tracing::debug!(%range, %error, "cannot trim the groups' log");
+            }
+        });
+    }
+
+    /// A loss that an operator accepted may have left nothing between `offset` and the end.
+    fn has_records_from(&self, offset: Offset) -> Result<bool> {
+        let range = self.range()?;
+        let is_sealed = range.sealed.last().is_some_and(|sealed| offset < sealed.end);
+        Ok(is_sealed || range.active.as_ref().is_none_or(|active| active.segment.base != self.end))
+    }
+
+    async fn confirmed_end(&self) -> Result<Offset> {
+        self.broker.end_offsets(&self.topic, &[self.home]).await.remove(0)
+    }
+
+    fn id(&self) -> RangeId {
+        self.topic.ranges[self.home]
+    }
+
+    fn range(&self) -> Result<Arc<Range>> {
+        let missing = || ErrorKind::Internal.error("the groups' range is missing from the metadata");
+        self.broker.cluster().metadata().range(self.id()).cloned().ok_or_else(missing)
+    }
+}
+
+fn superseded() -> Error {
+    ErrorKind::Unavailable.error("another coordinator has written to the groups' range")
+}

@@ -1,0 +1,230 @@
+//! The groups of one internal range, in memory, during one epoch.
+//!
+//! Invariant: whatever changes a group goes through [`Roster::visit`], which notes its changes for the next round,
+//! keeps its timer, its idle time and the range's size up to date, and drops it once there is nothing left of it.
+
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use rangelog_protocol::{ErrorKind, Result, TopicId};
+use tokio::time::Instant;
+
+use super::{
+    context::{Context, Scene, is_deleted},
+    expiry,
+    ledger::{Ledger, Tables},
+    record::GroupChanges,
+    slots::{Entry, Slots, State},
+};
+use crate::{
+    GroupKind,
+    forward::unknown_group,
+    kinds::{self, Kind},
+    partitions,
+    table::PackedTable,
+};
+
+#[derive(Default)]
+pub(super) struct Roster {
+    pub groups: Slots,
+    timers: BTreeSet<(Instant, Arc<str>)>,
+    pub ledger: Ledger,
+}
+
+/// Whether a visit starts the group's idle time afresh.
+#[derive(Clone, Copy, PartialEq)]
+enum Visit {
+    Use,
+    Upkeep,
+}
+
+impl Roster {
+    /// `tables` must have passed [`kinds::check`].
+    pub fn restore(scene: Scene, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<Self> {
+        let mut roster = Self::default();
+        for (name, packed) in tables {
+            let table = packed.unpack();
+            let is_at_rest = kinds::at_rest(&table).is_some();
+            // Only a loss that an operator accepted leaves a table without its kind. Its positions are still good.
+            let kind = table.kind().unwrap_or(GroupKind::Native);
+            let is_current = is_at_rest && !table.topics().any(|topic| is_deleted(scene.metadata, topic));
+            roster.groups.insert(name.clone(), table, is_at_rest);
+            if !is_at_rest {
+                let restored: Result<()> = roster.visit(scene, &name, Visit::Upkeep, |state, cx| {
+                    if cx.kind().is_none() {
+                        cx.remove_all(&[]);
+                    }
+                    *state = Some((kind, kinds::restore(kind, cx)?));
+                    Ok(())
+                });
+                restored.map_err(|error| error.context(format_args!("group {name:?}")))?;
+            }
+            if !is_current {
+                roster.on_topics_changed(scene, &name, |topic| is_deleted(scene.metadata, topic));
+            }
+        }
+        Ok(roster)
+    }
+
+    /// Acts on the group as one of kind `K`, which it becomes if it may.
+    pub fn with<K: Kind, T>(
+        &mut self,
+        scene: Scene,
+        name: &Arc<str>,
+        create: bool,
+        act: impl FnOnce(&mut K, &mut Context) -> Result<T>,
+    ) -> Result<T> {
+        match self.groups.contains(name) {
+            true => {}
+            false if create => self.groups.check_room_for(name)?,
+            false => return Err(unknown_group(name)),
+        }
+        self.visit(scene, name, Visit::Use, |state, cx| {
+            if state.as_ref().is_none_or(|(kind, _)| *kind != K::kind()) {
+                state.as_ref().map_or(Ok(()), |(kind, state)| check_change(name, *kind, state.is_busy(), K::kind()))?;
+                cx.remove_all(&[]);
+                *state = Some((K::kind(), Box::new(K::restore(cx)?)));
+            }
+            let state = state.as_mut().and_then(|(_, state)| (&mut **state as &mut dyn Any).downcast_mut());
+            act(state.expect("each kind has one type"), cx)
+        })
+    }
+
+    /// Acts on a group of any kind that nobody is using.
+    pub fn with_idle<T>(
+        &mut self,
+        scene: Scene,
+        name: &Arc<str>,
+        act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
+    ) -> Result<T> {
+        self.visit(scene, name, Visit::Use, |state, cx| match state {
+            None => Err(unknown_group(name)),
+            Some((_, state)) if state.is_busy() => {
+                Err(ErrorKind::Conflict.error(format!("group {name:?} has active members; stop them first")))
+            }
+            Some((_, state)) => act(&mut **state, cx),
+        })
+    }
+
+    /// Looks at a group of any kind, in use or not, with all that its kind would have at hand.
+    pub fn consult<T>(&mut self, scene: Scene, name: &Arc<str>, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+        self.visit(scene, name, Visit::Upkeep, |state, cx| match state {
+            Some(_) => look(cx),
+            None => Err(unknown_group(name)),
+        })
+    }
+
+    /// Starts a group's idle time, if it is at rest and has none. Such a group is from before format level 2, so its
+    /// kind also begins to count what retention takes from it.
+    pub fn start_idle_time(&mut self, scene: Scene, name: &Arc<str>) {
+        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+            state.iter_mut().filter(|(_, state)| state.is_at_rest()).for_each(|(_, state)| state.on_topics_changed(cx));
+        });
+    }
+
+    /// Removes a group that is at rest.
+    pub fn expire(&mut self, scene: Scene, name: &Arc<str>) {
+        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+            assert!(state.as_ref().is_some_and(|(_, state)| state.is_at_rest()), "group {name:?} is in use");
+            cx.clear();
+        });
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    pub fn on_timer(&mut self, scene: Scene) {
+        let due = self.timers.iter().take_while(|(at, _)| *at <= scene.now);
+        for name in Vec::from_iter(due.map(|(_, name)| name.clone())) {
+            self.visit(scene, &name, Visit::Upkeep, |state, cx| {
+                *cx.wake_at = None;
+                state.iter_mut().for_each(|(_, state)| state.on_timer(cx));
+            });
+        }
+    }
+
+    pub fn on_topics_changed(&mut self, scene: Scene, name: &Arc<str>, has_changed: impl Fn(TopicId) -> bool) {
+        let Some(table) = self.groups.table(name) else { return };
+        let changed = Vec::from_iter(table.topics().filter(|&topic| has_changed(topic)));
+        if changed.is_empty() {
+            return;
+        }
+        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+            for &topic in &changed {
+                if cx.is_deleted(topic) {
+                    cx.remove_topic(topic);
+                }
+            }
+            state.iter_mut().for_each(|(_, state)| state.on_topics_changed(cx));
+            // This comes last, since the positions in removed ranges tell the kind what it has lost.
+            for topic in changed.into_iter().filter_map(|topic| scene.metadata.topic_by_id(topic)) {
+                partitions::prune(cx, topic);
+            }
+        });
+    }
+
+    pub fn cut(&mut self) -> Vec<Vec<GroupChanges>> {
+        self.ledger.cut(&self.groups)
+    }
+
+    fn visit<T>(
+        &mut self,
+        scene: Scene,
+        name: &Arc<str>,
+        visit: Visit,
+        act: impl FnOnce(&mut State, &mut Context) -> T,
+    ) -> T {
+        let Scene { now, metadata, epoch } = scene;
+        let runtime = epoch.broker.runtime();
+        self.groups.edit(name, |entry, others_bytes| {
+            let Entry { table, state, wake_at } = entry;
+            let earlier_wake = *wake_at;
+            let mut cx = Context { now, metadata, runtime, epoch, name, table, wake_at, others_bytes };
+            if state.is_none() {
+                *state = kinds::at_rest(&cx);
+            }
+            let outcome = act(state, &mut cx);
+
+            match state.as_ref().filter(|(_, state)| state.is_busy() || !table.is_blank()) {
+                Some((kind, state)) if state.is_at_rest() => {
+                    table.set_kind(*kind);
+                    if visit == Visit::Use || table.idle_since_ms().is_none() {
+                        table.set_idle_since_ms(expiry::idle_stamp(metadata));
+                    }
+                    *wake_at = None;
+                }
+                Some((kind, _)) => {
+                    table.set_kind(*kind);
+                    table.set_idle_since_ms(None);
+                }
+                None => {
+                    table.clear();
+                    *state = None;
+                    *wake_at = None;
+                }
+            }
+            self.ledger.note(name, table.take_changes());
+            if *wake_at != earlier_wake {
+                earlier_wake.inspect(|&at| _ = self.timers.remove(&(at, name.clone())));
+                self.timers.extend(wake_at.map(|at| (at, name.clone())));
+            }
+            outcome
+        })
+    }
+}
+
+/// Native and classic groups have the same positions, so either may take over a group that the other has left.
+fn check_change(name: &str, present: GroupKind, is_busy: bool, wanted: GroupKind) -> Result<()> {
+    let why = match (present, wanted) {
+        (GroupKind::Queue, _) => "is a queue, and cannot also be a consumer group; use another name",
+        (_, GroupKind::Queue) => "is a consumer group, and cannot also be a queue; use another name",
+        _ if !is_busy => return Ok(()),
+        (GroupKind::Native, _) => "has native members, and cannot also have Kafka clients; stop them first",
+        (GroupKind::Classic, _) => "has Kafka clients, and cannot also have native members; stop them first",
+    };
+    Err(ErrorKind::Conflict.error(format!("group {name:?} {why}")))
+}

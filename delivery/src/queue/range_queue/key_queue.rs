@@ -1,0 +1,129 @@
+//! A key queue: records that are served one at a time and in order, of which only the first can be with a worker.
+
+use std::{collections::VecDeque, time::Duration};
+
+use bytes::Bytes;
+use rangelog_protocol::{Offset, peer::TakeTry};
+use tokio::time::Instant;
+
+/// What a record in memory is charged beyond its size, which also bounds how many there can be.
+const ITEM_OVERHEAD: usize = 96;
+
+/// Names a key queue within its range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::queue) enum Slot {
+    /// A record that waits for no other.
+    Record(Offset),
+    /// The records whose keys have this hash.
+    Key(u64),
+}
+
+impl Slot {
+    pub fn new(offset: Offset, key: Option<u64>) -> Self {
+        key.map_or(Self::Record(offset), Self::Key)
+    }
+
+    pub fn key(self) -> Option<u64> {
+        match self {
+            Self::Record(_) => None,
+            Self::Key(key) => Some(key),
+        }
+    }
+}
+
+/// A record that has been read.
+#[derive(Clone, Debug)]
+pub(in crate::queue) struct Item {
+    pub offset: Offset,
+    /// The hash of its key.
+    pub key: Option<u64>,
+    /// As a worker is sent it.
+    pub record: Bytes,
+}
+
+impl Item {
+    pub fn charge(&self) -> usize {
+        self.record.len() + ITEM_OVERHEAD
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::queue) struct Lease {
+    /// Only its holder has been told this.
+    pub nonce: u64,
+    pub take: TakeTry,
+    pub length: Duration,
+}
+
+/// Where a key queue's first record stands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::queue) enum Status {
+    /// It has yet to be found in the log, and there may be none.
+    Seeking,
+    Ready,
+    Leased(Lease, Instant),
+    Delayed(Instant),
+    /// It is on its way to the dead-letter topic.
+    Dying,
+}
+
+#[derive(Debug)]
+pub(in crate::queue) struct KeyQueue {
+    /// The offset of the first record, or while `Seeking` the least that it can be. All before are finished with.
+    pub from: Offset,
+    /// How often the first record has been handed out.
+    pub attempts: u32,
+    pub status: Status,
+    /// How many records wait behind the first, or while `Seeking` how many there are. It tells how many were lost.
+    pub waiting: u64,
+    /// The first record, if it is `Ready` and at hand.
+    pub(super) head: Option<Item>,
+    /// The next ones, as far as there was room.
+    pub(super) rest: VecDeque<Item>,
+    pub(super) rest_bytes: usize,
+    /// From here to the range queue's frontier, the log may have records of the key queue that are not in `rest`.
+    pub(super) unread: Option<Offset>,
+}
+
+impl KeyQueue {
+    /// A key queue of which nothing is known but this.
+    pub fn new(slot: Slot, from: Offset, attempts: u32, status: Status) -> Self {
+        let unread = slot.key().map(|_| if status == Status::Seeking { from } else { from + 1 });
+        Self { from, attempts, status, waiting: 0, head: None, rest: VecDeque::new(), rest_bytes: 0, unread }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.head.as_ref().map_or(0, Item::charge) + self.rest_bytes
+    }
+
+    pub(super) fn lease(&self) -> Option<Lease> {
+        if let Status::Leased(lease, _) = self.status { Some(lease) } else { None }
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        match self.status {
+            Status::Leased(_, due) | Status::Delayed(due) => Some(due),
+            Status::Seeking | Status::Ready | Status::Dying => None,
+        }
+    }
+
+    /// The key queue without its first record, unless that leaves none below `frontier`.
+    pub(super) fn advanced(mut self, frontier: Offset) -> Option<Self> {
+        (self.attempts, self.head) = (0, self.rest.pop_front());
+        match &self.head {
+            Some(next) => {
+                (self.from, self.status) = (next.offset, Status::Ready);
+                self.rest_bytes -= next.charge();
+                self.waiting = self.waiting.saturating_sub(1);
+            }
+            None => (self.from, self.status) = (self.unread.filter(|&unread| unread < frontier)?, Status::Seeking),
+        }
+        Some(self)
+    }
+
+    /// Lets go of the records in memory.
+    pub(super) fn unload(&mut self) {
+        self.unread = self.rest.front().map(|next| next.offset).or(self.unread);
+        (self.head, self.rest, self.rest_bytes) = (None, VecDeque::new(), 0);
+    }
+}

@@ -1,0 +1,115 @@
+//! A range's key queues, with the orders in which they are needed.
+//!
+//! Invariant: a key queue is changed only between [`KeyQueues::remove`] and [`KeyQueues::insert`], which keep the
+//! orders true.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rangelog_protocol::Offset;
+use tokio::time::Instant;
+
+use super::{Item, KeyQueue, Slot, Status};
+
+/// No key queue keeps more than this fraction of a range queue's cache, so a stuck key leaves room for the others.
+const KEY_QUEUES_THAT_FILL_THE_CACHE: usize = 16;
+
+pub(super) type ByOffset = BTreeSet<(Offset, Slot)>;
+
+#[derive(Default)]
+pub(super) struct KeyQueues {
+    by_slot: BTreeMap<Slot, KeyQueue>,
+    pub all: ByOffset,
+    pub ready: ByOffset,
+    pub seeking: ByOffset,
+    pub dying: ByOffset,
+    pub timers: BTreeSet<(Instant, Slot)>,
+    pub leases: usize,
+    /// What the records that key queues keep in memory are charged.
+    pub bytes: usize,
+    pub cache_bytes: usize,
+    /// The key queues that may differ from their rows.
+    pub changed: BTreeSet<Slot>,
+}
+
+impl KeyQueues {
+    pub fn get(&self, slot: Slot) -> Option<&KeyQueue> {
+        self.by_slot.get(&slot)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Slot, &KeyQueue)> {
+        self.by_slot.iter().map(|(&slot, key_queue)| (slot, key_queue))
+    }
+
+    pub fn keyed(&self) -> impl Iterator<Item = (Slot, &KeyQueue)> {
+        self.by_slot.range(Slot::Key(0)..).map(|(&slot, key_queue)| (slot, key_queue))
+    }
+
+    pub fn insert(&mut self, slot: Slot, key_queue: KeyQueue) {
+        self.all.insert((key_queue.from, slot));
+        self.order_of(key_queue.status).map(|order| order.insert((key_queue.from, slot)));
+        self.timers.extend(key_queue.due().map(|due| (due, slot)));
+        self.leases += usize::from(key_queue.lease().is_some());
+        self.bytes += key_queue.bytes();
+        self.changed.insert(slot);
+        assert!(self.by_slot.insert(slot, key_queue).is_none(), "{slot:?} has two key queues");
+    }
+
+    pub fn remove(&mut self, slot: Slot) -> KeyQueue {
+        let key_queue = self.by_slot.remove(&slot).expect("only a key queue that was just seen is removed");
+        self.all.remove(&(key_queue.from, slot));
+        self.order_of(key_queue.status).map(|order| order.remove(&(key_queue.from, slot)));
+        key_queue.due().map(|due| self.timers.remove(&(due, slot)));
+        self.leases -= usize::from(key_queue.lease().is_some());
+        self.bytes -= key_queue.bytes();
+        self.changed.insert(slot);
+        key_queue
+    }
+
+    pub fn change(&mut self, slot: Slot, change: impl FnOnce(&mut KeyQueue)) {
+        let mut key_queue = self.remove(slot);
+        change(&mut key_queue);
+        self.insert(slot, key_queue);
+    }
+
+    pub fn has_room_for(&self, item: &Item) -> bool {
+        self.bytes + item.charge() <= self.cache_bytes
+    }
+
+    /// Keeps a record at the end of its key queue, and says whether there was room. No order or row depends on this.
+    pub fn append(&mut self, slot: Slot, item: &Item) -> bool {
+        let (has_room, share) = (self.has_room_for(item), self.cache_bytes / KEY_QUEUES_THAT_FILL_THE_CACHE);
+        let Some(key_queue) = self.by_slot.get_mut(&slot).filter(|key_queue| has_room && key_queue.rest_bytes < share)
+        else {
+            return false;
+        };
+        key_queue.rest.push_back(item.clone());
+        key_queue.rest_bytes += item.charge();
+        self.bytes += item.charge();
+        true
+    }
+
+    /// Counts a record that has joined the end of its key queue.
+    pub fn add_waiting(&mut self, slot: Slot) {
+        self.by_slot.entry(slot).and_modify(|key_queue| key_queue.waiting += 1);
+        self.changed.insert(slot);
+    }
+
+    /// No order or row depends on this.
+    pub fn set_unread(&mut self, slot: Slot, unread: Option<Offset>) {
+        self.by_slot.entry(slot).and_modify(|key_queue| key_queue.unread = unread);
+    }
+
+    pub fn unload(&mut self) {
+        self.by_slot.values_mut().for_each(KeyQueue::unload);
+        self.bytes = 0;
+    }
+
+    fn order_of(&mut self, status: Status) -> Option<&mut ByOffset> {
+        match status {
+            Status::Ready => Some(&mut self.ready),
+            Status::Seeking => Some(&mut self.seeking),
+            Status::Dying => Some(&mut self.dying),
+            Status::Leased(..) | Status::Delayed(_) => None,
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Passes over the records of a range queue that have been deleted from the log, and counts them.
+
+use std::mem;
+
+use rangelog_protocol::Offset;
+
+use super::{RangeQueue, Slot, Status};
+
+impl RangeQueue {
+    /// The log now begins at `start`. A record that is with a worker, or dying, is not lost until that has failed.
+    pub fn on_start(&mut self, start: Offset) {
+        if start > self.frontier {
+            self.skipped += start.0 - self.frontier.0;
+            while self.fresh.front().is_some_and(|next| next.offset < start) {
+                self.pop_fresh();
+            }
+            self.read_to = self.read_to.max(start);
+            self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
+        }
+        let behind = self.key_queues.all.iter().take_while(|&&(from, _)| from < start);
+        for slot in Vec::from_iter(behind.map(|&(_, slot)| slot)) {
+            if self
+                .key_queues
+                .get(slot)
+                .is_some_and(|key_queue| key_queue.lease().is_none() && key_queue.status != Status::Dying)
+            {
+                self.key_queues.change(slot, |key_queue| {
+                    key_queue.unload();
+                    key_queue.unread = key_queue.unread.map(|unread| unread.max(start));
+                });
+                self.lose(slot);
+            }
+        }
+    }
+
+    /// A dying record was no longer there to be copied.
+    pub fn on_dead_letter_lost(&mut self, slot: Slot, offset: Offset) {
+        if self.key_queues.dying.contains(&(offset, slot)) {
+            self.lose(slot);
+        }
+    }
+
+    /// How many records have been passed over since this was last asked.
+    pub fn take_skipped(&mut self) -> u64 {
+        mem::take(&mut self.skipped)
+    }
+
+    /// How many records are lost when the range is removed, once the range queue has been told that it starts at its
+    /// end.
+    pub fn into_skipped(self) -> u64 {
+        let in_key_queues = self
+            .key_queues
+            .iter()
+            .map(|(_, key_queue)| u64::from(key_queue.status != Status::Seeking) + key_queue.waiting);
+        self.skipped + in_key_queues.sum::<u64>()
+    }
+
+    /// Finishes with a key queue's first record, which is gone.
+    pub(super) fn lose(&mut self, slot: Slot) {
+        self.skipped +=
+            u64::from(self.key_queues.get(slot).is_some_and(|key_queue| key_queue.status != Status::Seeking));
+        self.finish(slot);
+    }
+}

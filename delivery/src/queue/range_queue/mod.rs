@@ -1,0 +1,330 @@
+//! Decides which record of one range is handed out next, and what becomes of it. It has no clock and does no I/O.
+//!
+//! Invariant: a record is finished with exactly if it lies below the **frontier**, and is not in a [`KeyQueue`] at or
+//! after that key queue's `from`. The frontier and each key queue's first record are all that is stored. So a stuck
+//! record costs one key queue, however far the others get; and a stuck key costs one too, however many records pile up
+//! behind it, since those that do not fit in memory are found again by reading the log.
+
+mod key_queue;
+mod key_queues;
+mod loss;
+mod reread;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::VecDeque, mem, time::Duration};
+
+pub(super) use key_queue::{Item, KeyQueue, Lease, Slot, Status};
+use rangelog_protocol::{Offset, peer::TakeTry};
+use tokio::time::Instant;
+
+use self::key_queues::KeyQueues;
+
+/// More is read ahead once less than this is left.
+const LOW_WATER_BYTES: usize = 256 << 10;
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+/// All the records that a range has in `from..to`.
+#[derive(Debug)]
+pub(super) struct Chunk {
+    pub from: Offset,
+    pub to: Offset,
+    pub items: Vec<Item>,
+}
+
+/// Whether there is a record to hand out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Supply {
+    Empty,
+    /// A read will tell.
+    Loading,
+    Ready,
+}
+
+/// Where a range queue would like the log read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wants {
+    /// For records that have never been handed out.
+    pub ahead: Option<Offset>,
+    /// For records of its key queues.
+    pub behind: Option<Offset>,
+}
+
+/// What a worker says of a record.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Verdict {
+    Ack,
+    Nack(Option<Duration>),
+    Extend(Duration),
+}
+
+/// The time, and the topic's `queue.max_attempts`.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub now: Instant,
+    pub max_attempts: Option<u32>,
+}
+
+impl Terms {
+    fn after_failure(self, attempts: u32, delay: Option<Duration>) -> Status {
+        let backoff = || FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(attempts.saturating_sub(1)));
+        match delay.unwrap_or_else(|| backoff().min(LONGEST_BACKOFF)) {
+            _ if self.max_attempts.is_some_and(|most| attempts >= most) => Status::Dying,
+            Duration::ZERO => Status::Ready,
+            delay => Status::Delayed(self.now + delay),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct RangeQueue {
+    is_ordered: bool,
+    frontier: Offset,
+    saved_frontier: Offset,
+    key_queues: KeyQueues,
+    /// All the records in `frontier..read_to`.
+    fresh: VecDeque<Item>,
+    fresh_bytes: usize,
+    read_to: Offset,
+    /// The range is known to reach this far.
+    end: Offset,
+    /// Records that were deleted unfinished, and are yet to be reported.
+    skipped: u64,
+}
+
+impl RangeQueue {
+    pub fn new(is_ordered: bool, frontier: Offset, stored: impl IntoIterator<Item = (Slot, KeyQueue)>) -> Self {
+        let mut range_queue =
+            Self { is_ordered, frontier, saved_frontier: frontier, read_to: frontier, ..Self::default() };
+        stored.into_iter().for_each(|(slot, key_queue)| range_queue.key_queues.insert(slot, key_queue));
+        range_queue.key_queues.changed.clear();
+        range_queue
+    }
+
+    /// Sets how much of their records the key queues may keep in memory.
+    pub fn limit_cache(&mut self, bytes: usize) {
+        self.key_queues.cache_bytes = bytes;
+    }
+
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
+    }
+
+    pub fn frontier(&self) -> Offset {
+        self.frontier
+    }
+
+    /// Every record below this is finished with.
+    pub fn floor(&self) -> Offset {
+        self.key_queues.all.first().map_or(self.frontier, |&(from, _)| from)
+    }
+
+    pub fn key_queue(&self, slot: Slot) -> Option<&KeyQueue> {
+        self.key_queues.get(slot)
+    }
+
+    pub fn key_queue_count(&self) -> usize {
+        self.key_queues.all.len()
+    }
+
+    pub fn lease_count(&self) -> usize {
+        self.key_queues.leases
+    }
+
+    pub fn leases(&self) -> impl Iterator<Item = Lease> {
+        self.key_queues.iter().filter_map(|(_, key_queue)| key_queue.lease())
+    }
+
+    /// What its records in memory are charged.
+    pub fn bytes(&self) -> usize {
+        self.fresh_bytes + self.key_queues.bytes
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.key_queues.timers.first().map(|&(due, _)| due)
+    }
+
+    pub fn dying(&self) -> impl Iterator<Item = (Slot, &KeyQueue)> {
+        self.key_queues.dying.iter().filter_map(|&(_, slot)| Some((slot, self.key_queues.get(slot)?)))
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.frontier != self.saved_frontier || !self.key_queues.changed.is_empty() || self.skipped > 0
+    }
+
+    /// The key queues that must be stored, or removed from storage, together with the frontier.
+    pub fn take_changes(&mut self) -> impl Iterator<Item = Slot> + use<> {
+        self.saved_frontier = self.frontier;
+        mem::take(&mut self.key_queues.changed).into_iter()
+    }
+
+    pub fn wants(&self) -> Wants {
+        let seeking = || self.key_queues.seeking.first().map(|&(from, _)| from);
+        Wants {
+            ahead: (self.fresh_bytes < LOW_WATER_BYTES).then_some(self.read_to),
+            behind: self
+                .front()
+                .filter(|key_queue| key_queue.head.is_none())
+                .map(|key_queue| key_queue.from)
+                .or_else(seeking),
+        }
+    }
+
+    pub fn on_end(&mut self, end: Offset) {
+        self.end = self.end.max(end);
+    }
+
+    /// Takes what was read ahead.
+    pub fn on_read(&mut self, chunk: Chunk) {
+        if (chunk.from..chunk.to).contains(&self.read_to) {
+            for item in chunk.items.into_iter().filter(|item| item.offset >= self.read_to) {
+                self.fresh_bytes += item.charge();
+                self.fresh.push_back(item);
+            }
+            self.read_to = chunk.to;
+            self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
+        }
+    }
+
+    /// Lets go of every record in memory.
+    pub fn unload(&mut self) {
+        (self.fresh, self.fresh_bytes, self.read_to) = (VecDeque::new(), 0, self.frontier);
+        self.key_queues.unload();
+    }
+
+    /// Looks for the next record, passing over those whose keys are busy. A new one needs room for a key queue.
+    pub fn supply(&mut self, has_room: bool) -> Supply {
+        if let Some(key_queue) = self.front() {
+            return if key_queue.head.is_some() { Supply::Ready } else { Supply::Loading };
+        }
+        while let Some(slot) = self.fresh.front().map(|next| self.slot_of(next))
+            && let Some(unread) = self.key_queues.get(slot).map(|key_queue| key_queue.unread)
+        {
+            let item = self.pop_fresh().expect("it was just seen");
+            self.key_queues.add_waiting(slot);
+            if unread.is_none() && !self.key_queues.append(slot, &item) {
+                self.key_queues.set_unread(slot, Some(item.offset));
+            }
+        }
+        match self.fresh.is_empty() {
+            false if has_room => Supply::Ready,
+            true if has_room && self.read_to < self.end => Supply::Loading,
+            _ if self.key_queues.seeking.is_empty() => Supply::Empty,
+            _ => Supply::Loading,
+        }
+    }
+
+    /// Leases the next record, if it is at hand. Gives its key queue and which attempt this is too.
+    pub fn hand_out(&mut self, lease: Lease, now: Instant, has_room: bool) -> Option<(Slot, u32, Item)> {
+        if self.supply(has_room) != Supply::Ready {
+            return None;
+        }
+        let (slot, mut key_queue) = match self.key_queues.ready.first() {
+            Some(&(_, slot)) => (slot, self.key_queues.remove(slot)),
+            None => {
+                let item = self.pop_fresh()?;
+                let (slot, from) = (self.slot_of(&item), item.offset);
+                (slot, KeyQueue { head: Some(item), unread: None, ..KeyQueue::new(slot, from, 0, Status::Ready) })
+            }
+        };
+        // The record is not kept: most are never needed again, and the log has the rest.
+        let (item, attempt) =
+            (key_queue.head.take().expect("the supply is ready"), key_queue.attempts.saturating_add(1));
+        (key_queue.attempts, key_queue.status) = (attempt, Status::Leased(lease, now + lease.length));
+        self.key_queues.insert(slot, key_queue);
+        Some((slot, attempt, item))
+    }
+
+    /// Acts on a worker's word, and says whether it held the lease.
+    pub fn settle(&mut self, slot: Slot, offset: Offset, nonce: u64, verdict: Verdict, terms: Terms) -> bool {
+        let Some(&KeyQueue { from, attempts, status: Status::Leased(lease, until), .. }) = self.key_queues.get(slot)
+        else {
+            return false;
+        };
+        if (from, lease.nonce) != (offset, nonce) || until <= terms.now {
+            return false;
+        }
+        match verdict {
+            Verdict::Ack => self.finish(slot),
+            Verdict::Nack(delay) => self.set_status(slot, terms.after_failure(attempts, delay)),
+            Verdict::Extend(length) => {
+                self.set_status(slot, Status::Leased(Lease { length, ..lease }, terms.now + length));
+            }
+        }
+        true
+    }
+
+    pub fn is_finished(&self, slot: Slot, offset: Offset) -> bool {
+        offset < self.frontier && self.key_queues.get(slot).is_none_or(|key_queue| offset < key_queue.from)
+    }
+
+    /// Puts back what a take's tries up to this one were served, with no attempt counted (R11). Says how many.
+    pub fn abandon(&mut self, last: TakeTry) -> usize {
+        let is_abandoned = |key_queue: &KeyQueue| key_queue.lease().is_some_and(|lease| ends(last, lease.take));
+        let slots = Vec::from_iter(
+            self.key_queues.iter().filter(|(_, key_queue)| is_abandoned(key_queue)).map(|(slot, _)| slot),
+        );
+        for &slot in &slots {
+            self.key_queues.change(slot, |key_queue| {
+                (key_queue.attempts, key_queue.status) = (key_queue.attempts.saturating_sub(1), Status::Ready);
+            });
+        }
+        slots.len()
+    }
+
+    /// Ends the leases and delays that have run out.
+    pub fn on_timer(&mut self, terms: Terms) {
+        while let Some(&(_, slot)) = self.key_queues.timers.first().filter(|&&(due, _)| due <= terms.now) {
+            self.key_queues.change(slot, |key_queue| {
+                let delay = matches!(key_queue.status, Status::Delayed(_)).then_some(Duration::ZERO);
+                key_queue.status = terms.after_failure(key_queue.attempts, delay);
+            });
+        }
+    }
+
+    /// A dying record has reached the dead-letter topic, or else is to be tried again at `retry`.
+    pub fn on_dead_letter(&mut self, slot: Slot, offset: Offset, retry: Option<Instant>) {
+        if self.key_queues.dying.contains(&(offset, slot)) {
+            match retry {
+                Some(retry) => self.set_status(slot, Status::Delayed(retry)),
+                None => self.finish(slot),
+            }
+        }
+    }
+
+    /// The key queue that is served next. Whatever comes again goes before what is new, even if it must be read first.
+    fn front(&self) -> Option<&KeyQueue> {
+        self.key_queues.ready.first().and_then(|&(_, slot)| self.key_queues.get(slot))
+    }
+
+    fn slot_of(&self, item: &Item) -> Slot {
+        Slot::new(item.offset, item.key.filter(|_| self.is_ordered))
+    }
+
+    fn pop_fresh(&mut self) -> Option<Item> {
+        let item = self.fresh.pop_front()?;
+        self.fresh_bytes -= item.charge();
+        self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
+        Some(item)
+    }
+
+    fn set_status(&mut self, slot: Slot, status: Status) {
+        self.key_queues.change(slot, |key_queue| key_queue.status = status);
+    }
+
+    fn finish(&mut self, slot: Slot) {
+        let key_queue = self.key_queues.remove(slot);
+        let waiting = key_queue.waiting;
+        match key_queue.advanced(self.frontier) {
+            Some(key_queue) => self.key_queues.insert(slot, key_queue),
+            // The log has no more of this key queue, so any that still wait have been deleted.
+            None => self.skipped += waiting,
+        }
+    }
+}
+
+/// Whether giving up `last` gives up `take` too.
+pub(super) fn ends(last: TakeTry, take: TakeTry) -> bool {
+    take.id == last.id && take.number <= last.number
+}

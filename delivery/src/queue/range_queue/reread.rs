@@ -1,0 +1,77 @@
+//! Fills a range queue's key queues from a part of the log that is read again. One read serves every key queue that has
+//! reached it.
+
+use std::collections::BTreeSet;
+
+use rangelog_protocol::Offset;
+
+use super::{Chunk, Item, RangeQueue, Slot, Status};
+
+impl RangeQueue {
+    /// Takes what was read behind the frontier.
+    pub fn on_reread(&mut self, Chunk { from, to, items }: Chunk) {
+        let to = to.min(self.frontier);
+        let items = &items[..items.partition_point(|item| item.offset < to)];
+        if from < to {
+            self.load_heads(from, to, items);
+            self.extend_key_queues(from, to, items);
+        }
+    }
+
+    fn load_heads(&mut self, from: Offset, to: Offset, items: &[Item]) {
+        let least = Slot::Record(Offset(0));
+        for (offset, slot) in Vec::from_iter(self.key_queues.ready.range((from, least)..(to, least)).copied()) {
+            if self.key_queues.get(slot).is_some_and(|key_queue| key_queue.head.is_some()) {
+                continue;
+            }
+            let is_front = self.key_queues.ready.first() == Some(&(offset, slot));
+            match items.binary_search_by_key(&offset, |item| item.offset).map(|at| &items[at]) {
+                Ok(item) if is_front || self.key_queues.has_room_for(item) => {
+                    self.key_queues.change(slot, |key_queue| key_queue.head = Some(item.clone()));
+                }
+                Ok(_) => {}
+                Err(_) => self.lose(slot),
+            }
+        }
+    }
+
+    fn extend_key_queues(&mut self, from: Offset, to: Offset, items: &[Item]) {
+        let has_reached = |unread: Option<Offset>, at: Offset| unread.is_some_and(|it| (from..=at).contains(&it));
+        let mut full = BTreeSet::new();
+        for item in items {
+            let slot = self.slot_of(item);
+            let Some(key_queue) =
+                self.key_queues.get(slot).filter(|key_queue| has_reached(key_queue.unread, item.offset))
+            else {
+                continue;
+            };
+            if key_queue.status == Status::Seeking {
+                let head = self.key_queues.has_room_for(item).then(|| item.clone());
+                self.key_queues.change(slot, |key_queue| {
+                    key_queue.from = item.offset;
+                    key_queue.status = Status::Ready;
+                    key_queue.head = head;
+                    key_queue.waiting = key_queue.waiting.saturating_sub(1);
+                });
+            } else if full.contains(&slot) {
+                continue;
+            } else if !self.key_queues.append(slot, item) {
+                self.key_queues.set_unread(slot, Some(item.offset));
+                full.insert(slot);
+                continue;
+            }
+            self.key_queues.set_unread(slot, Some(item.offset + 1));
+        }
+
+        let through = self
+            .key_queues
+            .keyed()
+            .filter(|(slot, key_queue)| has_reached(key_queue.unread, to) && !full.contains(slot));
+        for (slot, status) in Vec::from_iter(through.map(|(slot, key_queue)| (slot, key_queue.status))) {
+            self.key_queues.set_unread(slot, (to < self.frontier).then_some(to));
+            if status == Status::Seeking {
+                self.finish(slot);
+            }
+        }
+    }
+}

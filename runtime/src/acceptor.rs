@@ -1,0 +1,137 @@
+//! Accepts connections up to a limit, and gives each a task. Those past the limit are refused, and never left waiting.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{sync::Semaphore, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Backoff, Runtime,
+    lobby::{Lobby, Pass},
+    network::{Listener, Stream},
+    tls::Certificate,
+    warning_limiter::WarningLimiter,
+};
+
+/// Connections past the limit that are being told so, and for how long. Yet more are simply closed.
+const REFUSALS_AT_ONCE: usize = 64;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A connection that has been accepted.
+pub struct Visitor {
+    /// Its bytes.
+    pub stream: Stream,
+    /// Where it comes from.
+    pub from: SocketAddr,
+    /// What it has shown in its handshake.
+    pub certificate: Certificate,
+    /// It is past the limit, and has only a moment in which to be told so.
+    pub is_refused: bool,
+}
+
+/// The connections of one protocol, over any number of listeners. Clones share them.
+#[derive(Clone)]
+pub struct Acceptor {
+    runtime: Runtime,
+    protocol: &'static str,
+    limit: u32,
+    places: Arc<Semaphore>,
+    lobby: Lobby,
+    closing: CancellationToken,
+}
+
+impl Acceptor {
+    /// For at most `limit` connections. `protocol` names them in the log.
+    pub fn new(runtime: &Runtime, protocol: &'static str, limit: u32) -> Self {
+        let places = Arc::new(Semaphore::new(limit as usize));
+        Self {
+            runtime: runtime.clone(),
+            protocol,
+            limit,
+            places,
+            lobby: Lobby::default(),
+            closing: CancellationToken::new(),
+        }
+    }
+
+    /// Cancelled by [`Acceptor::drain`].
+    pub fn closing(&self) -> &CancellationToken {
+        &self.closing
+    }
+
+    /// Takes no more connections, and waits until those that were taken have ended.
+    pub async fn drain(self) {
+        self.closing.cancel();
+        _ = self.places.acquire_many(self.limit).await;
+    }
+
+    /// Runs `answer` for each connection to `listener`, until this is drained or the runtime stops.
+    pub fn serve<F>(&self, listener: Box<dyn Listener>, answer: impl Fn(Visitor) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.serve_with_logins(listener, false, move |visitor, _| answer(visitor));
+    }
+
+    /// As [`Acceptor::serve`]. If it `needs_login`, a newcomer may take a connection's place until that is
+    /// [welcome](Pass::welcome).
+    pub fn serve_with_logins<F>(
+        &self,
+        listener: Box<dyn Listener>,
+        needs_login: bool,
+        answer: impl Fn(Visitor, Pass) -> F + Send + Sync + 'static,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let accepting = self.clone().accept(listener, needs_login, Arc::new(answer));
+        let accepting = self.closing.clone().run_until_cancelled_owned(accepting);
+        self.runtime.spawn("listener", async move { _ = accepting.await });
+    }
+
+    async fn accept<F>(
+        self,
+        listener: Box<dyn Listener>,
+        needs_login: bool,
+        answer: Arc<impl Fn(Visitor, Pass) -> F + Send + Sync + 'static>,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let Self { runtime, protocol, limit, places, lobby, .. } = self;
+        let (refusals, warning) = (Arc::new(Semaphore::new(REFUSALS_AT_ONCE)), WarningLimiter::default());
+        // Lets a shortage of file descriptors pass, where retrying at once would spin.
+        let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+        loop {
+            let (stream, from) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a {protocol} connection");
+                    backoff.wait().await;
+                    continue;
+                }
+            };
+            backoff.reset();
+            let free = if lobby.is_full() { None } else { places.clone().try_acquire_owned().ok() };
+            if free.is_none() {
+                runtime.counter("rangelog_refused_connections_total").increment(1);
+            }
+            let place = free.or_else(|| lobby.displace(|| runtime.random()));
+            let is_refused = place.is_none();
+            if is_refused && warning.is_due() {
+                tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
+            }
+            let Some(place) = place.or_else(|| refusals.clone().try_acquire_owned().ok()) else { continue };
+            let pass = lobby.admit(place, needs_login && !is_refused);
+            let (shaking, answer) = (listener.handshake(stream, from), answer.clone());
+            let visit = Box::pin(pass.clone().hold_during(async move {
+                if let Ok((stream, certificate)) = shaking.await {
+                    answer(Visitor { stream, from, certificate, is_refused }, pass).await;
+                }
+            }));
+            if is_refused {
+                runtime.spawn(protocol, async move { _ = timeout(REFUSAL_TIMEOUT, visit).await });
+            } else {
+                runtime.spawn(protocol, visit);
+            }
+        }
+    }
+}
