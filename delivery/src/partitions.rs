@@ -7,10 +7,13 @@
 use std::collections::BTreeMap;
 
 use rangelog_broker::Broker;
-use rangelog_cluster::Topic;
-use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
+use rangelog_cluster::{Metadata, Topic};
+use rangelog_protocol::{
+    ErrorKind, Offset, Result, TopicId,
+    elastic::{Lineage, PartitionOffsets},
+};
 
-use crate::{coordinator::Context, table::Table};
+use crate::{Position, coordinator::Context, removals, table::Table};
 
 const PARTITION: u32 = 1 << 31;
 
@@ -25,6 +28,9 @@ pub(crate) fn partition_of(number: u32) -> Option<u32> {
 }
 
 /// Where a group stands in these partitions of an elastic topic by its positions in ranges, for those that it has begun.
+///
+/// None lies before its partition's start. It cannot be told whether the group had read what was deleted there, and a
+/// client that is told of a loss may skip to the end, past records that are kept.
 pub async fn inherited_positions(
     broker: &Broker,
     topic: &Topic,
@@ -37,10 +43,16 @@ pub async fn inherited_positions(
         let place = topic.lineage.as_ref().and_then(|lineage| lineage.progress(span, &position));
         place.into_iter().for_each(|place| by_place.entry(place).or_default().push(partition));
     }
+    let metadata = broker.cluster().metadata();
+    let floor = |partition| Some(metadata.partition_log(topic.id, partition)?.floor());
     let mut inherited = Vec::new();
     for ((range, offset), partitions) in by_place {
         let offsets = broker.partition_offsets_at(topic, range, offset).await?;
-        inherited.extend(partitions.into_iter().filter_map(|partition| Some((partition, offsets.get(partition)?))));
+        inherited.extend(
+            partitions
+                .into_iter()
+                .filter_map(|partition| Some((partition, offsets.get(partition).max(floor(partition))?))),
+        );
     }
     Ok(inherited.into_iter().collect())
 }
@@ -66,9 +78,28 @@ pub(crate) fn remove(table: &mut Table, topic: TopicId) {
     Vec::from_iter(table.positions_from(topic, PARTITION)).into_iter().for_each(|it| table.remove_position(topic, it));
 }
 
+/// Where a group goes on if it has a position in a range that retention has removed: in the oldest ranges that are left.
+/// Without these it would seem to Kafka's clients, and to an export, never to have read the topic.
+pub(crate) fn successors(table: &Table, metadata: &Metadata, topic: &Topic) -> Vec<(u32, Offset)> {
+    let has_lost_a_range = |lineage: &&Lineage| table.positions_from(topic.id, 0).any(|it| lineage.has_forgotten(it));
+    let Some(lineage) = topic.lineage.as_deref().filter(has_lost_a_range) else { return Vec::new() };
+    let oldest =
+        lineage.iter().filter(|(_, kin)| kin.parents.iter().any(|parent| lineage.has_forgotten(parent.number)));
+    let unplaced = oldest.map(|(number, _)| number).filter(|&number| table.position(topic.id, number).is_none());
+    let is_reckoned = removals::is_reckoned(table, topic);
+    unplaced.map(|number| (number, if is_reckoned { Offset(0) } else { metadata.start_of(topic, number) })).collect()
+}
+
+pub(crate) fn place_in_successors(cx: &mut Context, topic: &Topic) {
+    for (range, offset) in successors(cx, cx.metadata, topic) {
+        cx.set_position(topic.id, range, Position::at(offset));
+    }
+}
+
 /// Removes the positions in ranges that retention has removed.
-pub(crate) fn prune(table: &mut Table, topic: &Topic) {
+pub(crate) fn prune(cx: &mut Context, topic: &Topic) {
     let Some(lineage) = &topic.lineage else { return };
-    let forgotten = Vec::from_iter(table.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
-    forgotten.into_iter().for_each(|range| table.remove_position(topic.id, range));
+    place_in_successors(cx, topic);
+    let forgotten = Vec::from_iter(cx.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
+    forgotten.into_iter().for_each(|range| cx.remove_position(topic.id, range));
 }

@@ -5,7 +5,7 @@ import contextlib
 import time
 
 import pytest
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import ConfigResource, NewPartitions
 
 import elastic
@@ -14,6 +14,7 @@ from harness import reading
 from harness.drivers import Driver
 from harness.waiting import PATIENCE, meanwhile, until
 from test_groups import partitions
+from wire import batch
 
 pytestmark = pytest.mark.rangelog_only("elastic topics")
 
@@ -144,8 +145,39 @@ def test_a_native_member_is_kept_from_positions_that_kafkas_clients_have_moved(
     eventually(lambda: not admin.describe_consumer_groups([group])[group].result(20).members)
 
     assert "rangelog group reset" in cluster.attempt("consume", topic, "--group", group).stderr
-    cluster.run("group", "reset", group, "--topic", topic, "--to", "start")
+    assert cluster.ask("group", "describe", group)["kind"] == "kafka"
+    moves = cluster.ask("group", "reset", group, "--topic", topic, "--to", "start")
+    assert sum(row["before"] for row in moves["ranges"]) == 2 * len(KEYS)
     assert len(cluster.consume(topic, "--group", group)) == 2 * len(KEYS)
+
+
+def test_a_reset_to_the_start_leads_to_what_each_partition_has_kept(cluster, node, topic, group, new_consumer):
+    for partition in (0, 1):
+        assert node.produce(topic, batch([b"v"] * 10), partition).error == 0
+    consumer = new_consumer()
+    consumer.commit(offsets=[TopicPartition(topic, partition, 10) for partition in (0, 1)], asynchronous=False)
+    assert node.delete_records(topic, 6, 1) == (0, 6)
+
+    cluster.run("group", "reset", group, "--topic", topic, "--to", "start")
+
+    assert positions(consumer, topic)[:2] == [0, 6]
+    assert sum(row["lag"] for row in cluster.ask("group", "describe", group)["ranges"]) == 14
+
+
+def test_a_native_group_whose_ranges_are_gone_stands_at_the_starts(cluster, node, topic, group, new_consumer):
+    write_natively(cluster, topic, 0)
+    assert len(cluster.consume(topic, "--group", group, "--count", 5)) == 5
+    reshape(cluster, topic, "split", 0)
+    write_natively(cluster, topic, 1)
+
+    cluster.run("topic", "trim", topic, "--range", 0, "--before", len(KEYS))
+    until("range 0 is gone", lambda: cluster.ask("topic", "describe", topic)["ranges"][0]["range"] != 0)
+
+    assert positions(new_consumer(), topic) == [elastic.bounds(node, topic, it)[0] for it in PARTITIONS]
+
+
+def positions(consumer, topic):
+    return [it.offset for it in consumer.committed([TopicPartition(topic, it) for it in PARTITIONS], PATIENCE)]
 
 
 def test_a_range_of_one_partition_is_shown_with_that_partitions_member(cluster, group, new_consumer, eventually):

@@ -65,7 +65,9 @@ impl Metadata {
         if topic.lineage.is_some() {
             let refuse = |why| Err(ErrorKind::InvalidArgument.error(format!("topic {} is elastic: {why}", topic.name)));
             if alter.ranges.is_some() {
-                return refuse("split or merge its ranges, or set split.min_ranges and split.max_ranges");
+                return refuse(
+                    "split or merge its ranges, or set split.min_ranges and split.max_ranges; its Kafka partitions never change",
+                );
             } else if settings.elasticity.partitions != topic.settings.elasticity.partitions {
                 return refuse("its kafka.partitions cannot change, since that would reorder keys; create another");
             }

@@ -14,7 +14,7 @@ use rangelog_protocol::{
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    Delivery,
+    Delivery, GroupKind,
     partitions::{committed, inherited_positions, position_number},
     table::Table,
 };
@@ -40,7 +40,7 @@ pub(super) type Positions = BTreeMap<u32, Offset>;
 /// A group's lag in one topic, as far as a look at its table tells.
 pub(super) enum Estimate {
     Records(u64),
-    /// It has these positions, some of them in partitions.
+    /// It has these positions, and Kafka's clients read from them by partition.
     ByPartition(Positions),
 }
 
@@ -73,7 +73,8 @@ impl Delivery {
         let horizons = self.broker().horizons();
         table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
             let position = |number| Some(table.position(topic.id, number)?.offset);
-            if topic.lineage.is_some() && committed(table, topic.id).next().is_some() {
+            let is_kafkas = table.kind() == Some(GroupKind::Classic) || committed(table, topic.id).next().is_some();
+            if topic.lineage.is_some() && is_kafkas {
                 let positions = table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
                 return (topic, Estimate::ByPartition(positions.collect()));
             }

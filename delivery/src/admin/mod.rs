@@ -10,7 +10,7 @@ use std::{
     sync::Arc,
 };
 
-use futures::future::{join_all, try_join_all};
+use futures::future::{OptionFuture, join_all, try_join_all};
 pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_cluster::{Metadata, Topic};
@@ -141,6 +141,7 @@ impl Delivery {
             members.iter().enumerate().flat_map(|(index, it)| it.ranges.iter().map(move |&range| (range, index)));
         let (holders, positions) = (BTreeMap::from_iter(held), by_range(reply.positions));
 
+        let kind = GroupKind::from_number(reply.kind)?;
         let metadata = self.fresh_metadata().await;
         // Kafka's clients may hold ranges of a topic in which they have not committed yet.
         let ids = reply.topics.into_iter().map(TopicId).chain(holders.keys().map(|&(topic, _)| topic));
@@ -150,17 +151,28 @@ impl Delivery {
         for topics in topics.chunks(QUESTIONS_AT_ONCE) {
             let described = topics.iter().map(|topic| {
                 let own = positions.range((topic.id, 0)..=(topic.id, u32::MAX));
-                self.describe_ranges(&metadata, topic, own.map(|(&(_, number), &offset)| (number, offset)).collect())
+                self.describe_ranges(
+                    &metadata,
+                    topic,
+                    kind,
+                    own.map(|(&(_, number), &offset)| (number, offset)).collect(),
+                )
             });
             for (topic, described) in topics.iter().zip(join_all(described).await) {
                 let held = |it: GroupRange| GroupRange { holder: holders.get(&(topic.id, it.range)).copied(), ..it };
                 ranges.extend(described.into_iter().map(held));
             }
         }
-        Ok(GroupDescription { kind: GroupKind::from_number(reply.kind)?, members, ranges, skipped: reply.skipped })
+        Ok(GroupDescription { kind, members, ranges, skipped: reply.skipped })
     }
 
-    async fn describe_ranges(&self, metadata: &Metadata, topic: &Topic, positions: Positions) -> Vec<GroupRange> {
+    async fn describe_ranges(
+        &self,
+        metadata: &Metadata,
+        topic: &Topic,
+        kind: GroupKind,
+        positions: Positions,
+    ) -> Vec<GroupRange> {
         let ends = self.broker().end_offsets(topic, &numbers(topic)).await;
         let ranges = topic.ranges.numbers().zip(ends).map(|(range, end)| {
             let committed = positions.get(&range).copied();
@@ -169,7 +181,8 @@ impl Delivery {
             GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder: None }
         });
         let mut ranges = Vec::from_iter(ranges);
-        if topic.lineage.is_some() && positions.keys().copied().any(|number| partition_of(number).is_some()) {
+        let is_kafkas = kind == GroupKind::Classic || positions.keys().any(|&number| partition_of(number).is_some());
+        if topic.lineage.is_some() && is_kafkas {
             self.recount_by_partition(topic, &positions, &mut ranges).await;
         }
         ranges
@@ -216,9 +229,19 @@ impl Delivery {
         let create = create.filter(|_| !dry_run).map(|kind| kind as u32);
         let request = ResetGroupRequest { positions, group, dry_run, is_whole: range.is_none(), create };
         let route = Route { create: create.is_some(), ..Route::READ };
-        let earlier = by_range(self.forward(&request.group, &request, route).await?.earlier);
+        let shown = self.shown_positions(&request.group, &topic).await;
+        let mut earlier = by_range(self.forward(&request.group, &request, route).await?.earlier);
+        earlier.extend(shown);
         let moved = |(range, to)| ResetRange { range, from: earlier.get(&(topic.id, range)).copied(), to };
         Ok(ranges.into_iter().zip(targets).map(moved).collect())
+    }
+
+    /// Where a description shows a group of Kafka's clients in an elastic topic, since it stores no positions by range.
+    async fn shown_positions(&self, group: &str, topic: &Topic) -> Vec<((TopicId, u32), Offset)> {
+        let described = OptionFuture::from(topic.lineage.is_some().then(|| self.describe_group(group))).await;
+        let described = described.and_then(Result::ok).filter(|it| it.kind == GroupKind::Classic);
+        let ranges = described.into_iter().flat_map(|it| it.ranges).filter(|it| it.topic == topic.name);
+        ranges.filter_map(|it| Some(((topic.id, it.range), it.committed?))).collect()
     }
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {

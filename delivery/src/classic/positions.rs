@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rangelog_protocol::{
-    ErrorKind, Result, TopicId,
+    ErrorKind, Offset, Result, TopicId,
     peer::{
         ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest,
         ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict,
@@ -15,6 +15,7 @@ use crate::{
     Delivery, GroupKind,
     coordinator::Context,
     kinds::Kind,
+    partitions,
     table::{Commit, POSITION_BYTES, Table},
 };
 
@@ -115,9 +116,22 @@ pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -
         metadata: at.metadata,
         leader_epoch: at.leader_epoch,
     };
+    let metadata = delivery.broker().cluster().metadata();
     let positions = group.inspect(|table, _| {
         if request.all {
-            return table.commits().map(to_wire).collect();
+            // An idle group is not visited as its topics change, so it may not have moved on from a removed range yet.
+            let successors = table.topics().filter_map(|topic| metadata.topic_by_id(topic)).flat_map(|topic| {
+                let implied = |(range, offset): (u32, Offset)| ClassicPosition {
+                    topic: topic.id.0,
+                    range,
+                    offset: Some(offset.0 as i64),
+                    ..Default::default()
+                };
+                partitions::successors(table, &metadata, topic).into_iter().map(implied)
+            });
+            let mut all = Vec::from_iter(table.commits().map(to_wire).chain(successors));
+            all.sort_by_key(|position| (position.topic, position.range));
+            return all;
         }
         let found = wanted.into_iter().filter_map(|(topic, range)| Some((topic, range, table.commit(topic, range)?)));
         found.map(to_wire).collect()

@@ -29,6 +29,7 @@ use tokio::time::timeout;
 use crate::{
     Delivery,
     coordinator::{Context, Group},
+    partitions,
 };
 
 /// How long a member keeps its ranges without word from its frontend. It outlasts a failover of the coordinator.
@@ -52,6 +53,10 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
     if request.replaces.is_none() && group.inspect(|table, _| table.has_topic(TopicId(request.topic))) != Ok(true) {
         // A group that is new to the topic would take a deletion that this node has yet to hear of for its own loss.
         _ = delivery.broker().cluster().refresh().await;
+    }
+    // Joining would make the group a native one even if it were then refused.
+    if let Ok(refusal @ Err(_)) = group.consult(|cx| Ok(partitions::check_unused(cx, TopicId(request.topic)))) {
+        group.answer(refusal).await?;
     }
     let join = |native: &mut Native, cx: &mut Context| native.join(cx, &request);
     // A subscriber that comes back only to repeat its acknowledgements must not bring back a deleted group.

@@ -9,6 +9,7 @@ use rangelog_protocol::{Offset, TopicId, elastic::Removals};
 use super::stored::{self, Row};
 use crate::{
     coordinator::Context,
+    partitions,
     removals::{self, Losses},
     table::Table,
 };
@@ -18,6 +19,7 @@ const MAX_RANGES: usize = Removals::MAX_LISTED;
 
 /// Stores what the group has lost with the ranges that have been removed since this was last done.
 pub(super) fn gather(cx: &mut Context, topic: &Topic) {
+    partitions::place_in_successors(cx, topic);
     let Losses { listed, unlisted } = removals::reckon(cx, topic);
     if listed.is_empty() && unlisted == 0 {
         return;
