@@ -95,7 +95,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn guesses_made_at_once_are_tried_ever_more_slowly_and_the_rest_refused() {
-        let (delays, began) = (LoginDelays::new(), Instant::now());
+        let delays = LoginDelays::new();
+        let began = Instant::now();
         let guess = |_| delays.attempt(HERE, "admin", ready(None::<()>)).map(|it| it.map(|_| began.elapsed()));
         let answered =
             Vec::from_iter(join_all((0..100).map(guess)).await.into_iter().flatten().map(|it| it.as_millis()));
@@ -104,7 +105,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn hanging_up_spares_no_delay_and_other_addresses_have_none() {
-        let (delays, began) = (LoginDelays::new(), Instant::now());
+        let delays = LoginDelays::new();
+        let began = Instant::now();
         assert_eq!(delays.attempt(HERE, "admin", ready(None::<()>)).now_or_never(), None);
         for (from, name, waited) in
             [(THERE, "admin", Duration::ZERO), (HERE, "app", ADDRESS_DELAY), (HERE, "admin", FIRST_DELAY)]

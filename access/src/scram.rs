@@ -21,7 +21,8 @@ impl<'a> Opening<'a> {
         let message = str::from_utf8(message).ok()?;
         let (acting_as, bare) = message.strip_prefix("n,").or_else(|| message.strip_prefix("y,"))?.split_once(',')?;
         let mut attributes = bare.split(',');
-        let (name, nonce) = (attributes.next()?.strip_prefix("n=")?, attributes.next()?.strip_prefix("r=")?);
+        let name = attributes.next()?.strip_prefix("n=")?;
+        let nonce = attributes.next()?.strip_prefix("r=")?;
         let is_itself = acting_as.is_empty() || acting_as.strip_prefix("a=") == Some(name);
         let name = name.replace("=2C", ",").replace("=3D", "=");
         is_itself.then_some(Self { name, header: &message[..message.len() - bare.len()], bare, nonce })
@@ -34,7 +35,8 @@ impl<'a> Opening<'a> {
         let keys = fitting.map_or_else(|| vec![ScramKeys::default()], |it| it.valid_keys().cloned().collect());
         let nonce = format!("{}{own_nonce}", self.nonce);
         let message = format!("r={nonce},s={},i={iterations}", BASE64_STANDARD.encode(salt));
-        let (binding, opening) = (BASE64_STANDARD.encode(self.header), self.bare.to_owned());
+        let binding = BASE64_STANDARD.encode(self.header);
+        let opening = self.bare.to_owned();
         Challenge { name: self.name, keys, hash, binding, nonce, opening, message }
     }
 }
@@ -64,7 +66,8 @@ impl Challenge {
     fn verify_with(&self, keys: &ScramKeys, answer: &[u8]) -> Option<String> {
         let (signed, proof) = str::from_utf8(answer).ok()?.rsplit_once(",p=")?;
         let mut attributes = signed.split(',');
-        let (binding, nonce) = (attributes.next()?.strip_prefix("c=")?, attributes.next()?.strip_prefix("r=")?);
+        let binding = attributes.next()?.strip_prefix("c=")?;
+        let nonce = attributes.next()?.strip_prefix("r=")?;
         // Older librdkafka puts its own nonce in front once more.
         if binding != self.binding || !nonce.ends_with(&self.nonce) {
             return None;

@@ -59,7 +59,8 @@ impl Consume {
         record_bytes: usize,
         report: &mut Report,
     ) -> Result<()> {
-        let (client, options) = (cluster.client()?, TopicOptions::new().ranges(self.ranges));
+        let client = cluster.client()?;
+        let options = TopicOptions::new().ranges(self.ranges);
         let topic =
             Topic::create(&client, replicas.into_iter().fold(options, TopicOptions::replicas), record_bytes).await?;
         Flood::fill(cluster, &topic, self.bytes).await?;
@@ -71,12 +72,15 @@ impl Consume {
             (0..self.ranges).map(|range| Ok(reader()?.range(range))).collect::<Result<_>>()?;
         for readers in [vec![reader()?], by_range] {
             let usage = || [cluster.usage(), vec![Usage::of(std::process::id())]].concat();
-            let (count, before, began) = (readers.len(), usage(), Instant::now());
+            let count = readers.len();
+            let before = usage();
+            let began = Instant::now();
             topic.verify_with(readers).await?;
             let seconds = began.elapsed().as_secs_f64();
             let mut cores: Vec<_> =
                 before.into_iter().zip(usage()).map(|(from, to)| Usage::cores(from, to, seconds)).collect();
-            let (own, per_second) = (cores.remove(cluster.nodes.len()), topic.acknowledged() as f64 / seconds);
+            let own = cores.remove(cluster.nodes.len());
+            let per_second = topic.acknowledged() as f64 / seconds;
             let row = Row::default()
                 .figure("nodes", cluster.nodes.len() as u64)
                 .figure("replicas", replicas)

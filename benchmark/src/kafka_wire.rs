@@ -69,18 +69,25 @@ impl Broker {
         reply.skip(4)?;
         let mut layout = Layout { brokers: Vec::new(), leaders: BTreeMap::new() };
         for _ in 0..reply.i32()? {
-            let (id, host, port, _rack) = (reply.i32()?, reply.string()?, reply.i32()?, reply.string()?);
+            let id = reply.i32()?;
+            let host = reply.string()?;
+            let port = reply.i32()?;
+            let _rack = reply.string()?;
             layout
                 .brokers
                 .push((id, if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }));
         }
-        let (_cluster, _controller) = (reply.string()?, reply.i32()?);
+        let _cluster = reply.string()?;
+        let _controller = reply.i32()?;
         for _ in 0..reply.i32()? {
-            let (_error, _name, _is_internal) = (reply.take(2)?, reply.string()?, reply.take(1)?);
+            let _error = reply.take(2)?;
+            let _name = reply.string()?;
+            let _is_internal = reply.take(1)?;
             for _ in 0..reply.i32()? {
                 reply.skip(2)?;
                 layout.leaders.insert(reply.i32()? as u32, reply.i32()?);
-                let (_replicas, _in_sync) = (reply.counted(4)?, reply.counted(4)?);
+                let _replicas = reply.counted(4)?;
+                let _in_sync = reply.counted(4)?;
             }
         }
         Ok(layout)
@@ -149,7 +156,10 @@ impl Broker {
 
     /// As [`Broker::fetch`], from an offset in each of several partitions.
     pub async fn fetch_from_each(&mut self, topic: &str, offsets: &BTreeMap<u32, u64>) -> Result<Vec<Fetched>> {
-        let (replica, max_wait_ms, min_bytes, isolation) = (-1, 0, 0, 0);
+        let replica = -1;
+        let max_wait_ms = 0;
+        let min_bytes = 0;
+        let isolation = 0;
         let request = Request::new(FETCH).i32(replica).i32(max_wait_ms).i32(min_bytes).i32(FETCH_BYTES).i8(isolation);
         let mut request = request.only_topic(topic, offsets.len());
         for (&partition, &offset) in offsets {
@@ -160,7 +170,9 @@ impl Broker {
         for _ in 0..reply.skip(4)?.only_topic()?.i32()? {
             let partition = reply.i32()? as u32;
             reply.no_error()?;
-            let (end, _last_stable, _aborted) = (reply.0.try_get_u64()?, reply.0.try_get_u64()?, reply.counted(16)?);
+            let end = reply.0.try_get_u64()?;
+            let _last_stable = reply.0.try_get_u64()?;
+            let _aborted = reply.counted(16)?;
             fetched.push(Fetched { partition, end, batches: reply.counted(1)? });
         }
         Ok(fetched)

@@ -74,7 +74,8 @@ impl Latency {
         let mut reader = frontend.client()?.reader(topic.name()).follow(true).open().await?;
         reader.next().await?;
 
-        let (schedule, (arrived, mut arrivals)) = (Schedule::from_now(rate), watch::channel(Timings::default()));
+        let schedule = Schedule::from_now(rate);
+        let (arrived, mut arrivals) = watch::channel(Timings::default());
         let reading =
             AbortOnDropHandle::new(tokio::spawn(follow(topic.clone(), reader, schedule, topic.sent(), arrived)));
         let load = Paced::start(&topic, producer, vec![0], schedule);

@@ -90,7 +90,8 @@ impl Tallies {
     pub fn add(&mut self, other: Self) {
         for (range, other) in other.0 {
             let tally = self.0.entry(range).or_default();
-            (tally.records, tally.digest) = (tally.records + other.records, tally.digest.wrapping_add(other.digest));
+            tally.records += other.records;
+            tally.digest = tally.digest.wrapping_add(other.digest);
         }
     }
 

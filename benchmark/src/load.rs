@@ -58,7 +58,8 @@ impl Flood {
         for _ in 0..self.producers {
             producers.push(topic.producer(&cluster.client()?).await?);
         }
-        let (began, latency) = (Instant::now(), Arc::new(Mutex::default()));
+        let began = Instant::now();
+        let latency = Arc::new(Mutex::default());
         let tasks = (0..).zip(producers).map(|(number, producer)| {
             let flooding = self.flood(topic.clone(), producer, number, began + self.duration, latency.clone());
             AbortOnDropHandle::new(tokio::spawn(flooding))
@@ -109,7 +110,8 @@ impl Schedule {
     }
 
     pub fn due(self, record: u64) -> Instant {
-        let (rate, second) = (u64::from(self.per_second), Duration::from_secs(1).as_nanos() as u64);
+        let rate = u64::from(self.per_second);
+        let second = Duration::from_secs(1).as_nanos() as u64;
         self.start + Duration::new(record / rate, (record % rate * second / rate) as u32)
     }
 
@@ -163,8 +165,11 @@ async fn pace(
     schedule: Schedule,
     mut stopped: oneshot::Receiver<()>,
 ) -> Result<Waits> {
-    let (mut ticks, mut ranges) = (schedule.ticks(), ranges.into_iter().cycle());
-    let (mut unanswered, mut waits, mut goes_on) = (FuturesUnordered::new(), Waits::default(), true);
+    let mut ticks = schedule.ticks();
+    let mut ranges = ranges.into_iter().cycle();
+    let mut unanswered = FuturesUnordered::new();
+    let mut waits = Waits::default();
+    let mut goes_on = true;
     loop {
         tokio::select! {
             biased;

@@ -149,7 +149,8 @@ fn main() -> ExitCode {
 
 async fn run(Cli { benchmark, options }: Cli) -> anyhow::Result<()> {
     let mut report = Report::new(cluster::describe(&options)?);
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let bench = Bench { options, progress: Progress::new() };
     // Dropping the benchmark is what ends its nodes and removes their data.
     tokio::select! {

@@ -45,10 +45,12 @@ impl Nats {
     }
 
     pub async fn start(bench: &Bench) -> Result<Self> {
-        let (program, scratch) = (Self::program()?, cluster::scratch(bench)?);
+        let program = Self::program()?;
+        let scratch = cluster::scratch(bench)?;
         let mut reserved = Vec::new();
         let mut reserve = || (0..NODES).map(|_| cluster::reserve(&mut reserved)).collect::<Result<Vec<_>>>();
-        let (addresses, routes) = (reserve()?, reserve()?);
+        let addresses = reserve()?;
+        let routes = reserve()?;
         drop(reserved);
 
         let mut processes = Vec::new();

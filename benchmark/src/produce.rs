@@ -46,7 +46,9 @@ pub struct Produce {
 
 impl Produce {
     pub async fn run(self, bench: &Bench, report: &mut Report) -> Result<()> {
-        let (sizes, shapes, mut errors) = (bench.cluster_sizes(&self.nodes), self.shapes(), 0);
+        let sizes = bench.cluster_sizes(&self.nodes);
+        let shapes = self.shapes();
+        let mut errors = 0;
         bench.progress.plan(sizes.len() * shapes.len());
         for size in sizes {
             for &(flood, record_bytes) in &shapes {
@@ -81,10 +83,13 @@ impl Produce {
     async fn measure(&self, cluster: &Cluster, flood: Flood, record_bytes: usize, report: &mut Report) -> Result<u64> {
         let topic = Topic::create(&cluster.client()?, TopicOptions::new().ranges(self.ranges), record_bytes).await?;
         let flood = Flood { max_bytes: flood.max_bytes.min(cluster.room().unwrap_or(u64::MAX)), ..flood };
-        let (metrics_before, usage_before) = (cluster.metrics().await, cluster.usage());
+        let metrics_before = cluster.metrics().await;
+        let usage_before = cluster.usage();
         let own_before = Usage::of(std::process::id());
         let flooded = flood.run(cluster, &topic).await?;
-        let (own, usage, metrics) = (Usage::of(std::process::id()), cluster.usage(), cluster.metrics().await);
+        let own = Usage::of(std::process::id());
+        let usage = cluster.usage();
+        let metrics = cluster.metrics().await;
 
         let mut per_sync = Vec::new();
         for ((node, before), after) in cluster.nodes.iter().zip(metrics_before).zip(metrics) {
@@ -97,7 +102,9 @@ impl Produce {
                 .push(counted.map(|it| it.sum("rangelog_stored_records_total") / it.sum("rangelog_disk_syncs_total")));
         }
         let seconds = flooded.elapsed.as_secs_f64();
-        let (per_second, errors, size) = (topic.acknowledged() as f64 / seconds, topic.errors(), cluster.nodes.len());
+        let per_second = topic.acknowledged() as f64 / seconds;
+        let errors = topic.errors();
+        let size = cluster.nodes.len();
 
         let shape = Row::default()
             .figure("nodes", size as u64)

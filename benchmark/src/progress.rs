@@ -26,7 +26,8 @@ impl Progress {
     pub fn step(&self, what: String) {
         self.0.inc(1);
         if self.0.is_hidden() {
-            let (seconds, steps) = (self.0.elapsed().as_secs(), self.0.length().unwrap_or_default());
+            let seconds = self.0.elapsed().as_secs();
+            let steps = self.0.length().unwrap_or_default();
             _ = writeln!(io::stderr(), "{seconds:>4}s {}/{steps} {what}", self.0.position());
         }
         self.0.set_message(what);

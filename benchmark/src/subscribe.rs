@@ -151,7 +151,8 @@ impl Subscribe {
 
     /// Subscribes to the end of each of `topics`, all through one node.
     async fn open_all(&self, node: &Node, topics: impl Iterator<Item = &Topic>) -> Result<Vec<Subscription>> {
-        let (mut builders, mut client) = (Vec::new(), None::<Client>);
+        let mut builders = Vec::new();
+        let mut client = None::<Client>;
         for (number, topic) in (0..).zip(topics) {
             let shared = client.take().filter(|_| number % self.per_connection != 0);
             let client = client.insert(shared.map_or_else(|| node.client(), Ok)?);
@@ -173,14 +174,17 @@ struct Produced {
 
 /// Sends single records on a schedule, whatever became of the earlier ones.
 async fn produce(topic: &Topic, producer: &Producer, rate: u32, records: u64) -> Result<Vec<Produced>> {
-    let (mut ticks, mut unanswered) = (Schedule::from_now(rate).ticks(), stream::FuturesOrdered::new());
-    let (mut produced, mut unsent) = (Vec::with_capacity(records as usize), records);
+    let mut ticks = Schedule::from_now(rate).ticks();
+    let mut unanswered = stream::FuturesOrdered::new();
+    let mut produced = Vec::with_capacity(records as usize);
+    let mut unsent = records;
     loop {
         tokio::select! {
             biased;
             Some(answered) = unanswered.next() => produced.push(answered),
             Some(_) = ticks.recv(), if unsent > 0 => {
-                let (sent, answer) = (Instant::now(), topic.send(producer, 0, 1).await?);
+                let sent = Instant::now();
+                let answer = topic.send(producer, 0, 1).await?;
                 unanswered.push_back(async move { Produced { sent, acknowledged: answer.await } });
                 unsent -= 1;
             }
@@ -191,7 +195,8 @@ async fn produce(topic: &Topic, producer: &Producer, rate: u32, records: u64) ->
 
 /// When each of the topic's next `records` records arrives. They must come in order, and each once.
 fn receive(topic: &Topic, mut subscription: Subscription, records: u64) -> AbortOnDropHandle<Result<Vec<Instant>>> {
-    let (topic, first) = (topic.clone(), topic.sent());
+    let first = topic.sent();
+    let topic = topic.clone();
     AbortOnDropHandle::new(tokio::spawn(async move {
         let mut arrivals = Vec::with_capacity(records as usize);
         for expected in first..first + records {

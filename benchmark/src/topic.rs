@@ -110,13 +110,15 @@ impl Topic {
             Some(range) => Record::new(value).range(range),
             None => Record::new(value).key(id.to_le_bytes().to_vec()),
         });
-        let (deliveries, topic) = (producer.send_all(records).await.context("a record was refused")?, self.clone());
+        let deliveries = producer.send_all(records).await.context("a record was refused")?;
+        let topic = self.clone();
         Ok(async move {
             let mut outcomes = Vec::with_capacity(deliveries.len());
             for delivery in deliveries {
                 outcomes.push(delivery.await);
             }
-            let (answered, mut ledger) = (Instant::now(), topic.0.ledger.lock());
+            let answered = Instant::now();
+            let mut ledger = topic.0.ledger.lock();
             for (id, outcome) in ids.zip(outcomes) {
                 match outcome {
                     Ok(position) => ledger.acknowledged.count(position.range, position.offset, id),
@@ -178,7 +180,8 @@ impl Topic {
     }
 
     async fn tally(self, reader: ReaderBuilder, ledger: Arc<Ledger>) -> Result<Tallies> {
-        let (mut reader, mut tallies) = (reader.open().await?, Tallies::default());
+        let mut reader = reader.open().await?;
+        let mut tallies = Tallies::default();
         while let Some(record) = reader.next().await? {
             let id = self.id_of(&record)?;
             if !ledger.in_doubt.contains(&id) {

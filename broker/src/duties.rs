@@ -39,7 +39,8 @@ impl Control for ControlPlane {
                 if self.runtime.sabotaged(Sabotage::ForgetPartitionEnds) { forgotten() } else { partition_ends };
             Seal { segment, end, bytes, max_timestamp, partition_ends, holders, idle }
         });
-        let (cluster, seals) = (self.cluster.clone(), seals.collect());
+        let cluster = self.cluster.clone();
+        let seals = seals.collect();
         async move { cluster.seal(seals).await }.boxed()
     }
 
@@ -50,7 +51,8 @@ impl Control for ControlPlane {
 
 /// Keeps `primary` told of what this run leads, at the cost of what changes.
 pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
-    let (mut changes, mut old) = (cluster.subscribe(), Arc::new(Metadata::default()));
+    let mut changes = cluster.subscribe();
+    let mut old = Arc::new(Metadata::default());
     loop {
         let new = changes.borrow_and_update().clone();
         let changed = new.changed_ranges(&old);
@@ -78,7 +80,8 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
     let active =
         range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run) && !active.is_held())?;
     let topic = metadata.topic_by_id(range.topic)?;
-    let (settings, span) = (topic.settings, |number| Some(topic.lineage.as_ref()?.get(number)?.span));
+    let settings = topic.settings;
+    let span = |number| Some(topic.lineage.as_ref()?.get(number)?.span);
     let stored = |sealed: &Arc<SealedSegment>| predecessor(metadata, sealed);
     let donors = metadata.donors(range).into_iter();
     let donors =

@@ -239,9 +239,11 @@ fn reconcile_probe(peers: Peers, timeout: Duration) -> Probe {
 
 /// The receiving end of other nodes' notify pumps.
 fn accept_notifications(peers: &Peers, cluster: &Cluster, horizons: &Arc<Horizons>) {
-    let (cluster, horizons) = (cluster.clone(), horizons.clone());
+    let cluster = cluster.clone();
+    let horizons = horizons.clone();
     peers.handle(move |_, request: NotifyRequest| {
-        let (metadata, mut reply) = (cluster.metadata(), NotifyReply::default());
+        let metadata = cluster.metadata();
+        let mut reply = NotifyReply::default();
         for (range, watermark) in request.points.unwrap_or_default().watermarks() {
             if metadata.range(range).is_none() {
                 reply.rejected.push(range.0);

@@ -68,7 +68,8 @@ impl Prober {
     }
 
     fn calls_to(&self, primary: NodeId) -> Coalescer<Question, Answer> {
-        let (peers, horizons) = (self.peers.clone(), self.horizons.clone());
+        let peers = self.peers.clone();
+        let horizons = self.horizons.clone();
         let calls = self.runtime.counter("rangelog_demand_probe_calls_total");
         Coalescer::new(&self.runtime, move |question: Question| {
             calls.increment(1);
@@ -77,7 +78,8 @@ impl Prober {
                 watch: question.iter().filter(|(_, watch)| **watch).map(|(range, _)| range.0).collect(),
                 confirm: true,
             };
-            let (reply, horizons) = (peers.call(primary, &request, TIMEOUT), horizons.clone());
+            let reply = peers.call(primary, &request, TIMEOUT);
+            let horizons = horizons.clone();
             async move {
                 let points = reply.await?;
                 points.watermarks().for_each(|(range, watermark)| horizons.advance(Source::Probe, range, watermark));

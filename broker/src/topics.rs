@@ -38,7 +38,8 @@ impl Broker {
 /// The range of a topic that has this number.
 pub fn range_id(topic: &Topic, number: u32) -> Result<RangeId> {
     topic.ranges.get(number).ok_or_else(|| {
-        let (name, last) = (&topic.name, topic.ranges.made() - 1);
+        let name = &topic.name;
+        let last = topic.ranges.made() - 1;
         ErrorKind::UnknownRange.error(match number <= last {
             true => format!("range {number} of topic {name} has been removed, with all its records"),
             false => format!("topic {name} has no range {number}; its ranges are 0 to {last}"),

@@ -240,7 +240,8 @@ impl Client {
         let deadline = Instant::now() + self.timeout();
         let mut patience = if connections.len() == 1 { self.timeout() } else { FIRST_PATIENCE };
         let mut failures: Vec<Option<Error>> = vec![None; connections.len()];
-        let (first, mut in_doubt) = (preferred.load(Relaxed), false);
+        let first = preferred.load(Relaxed);
+        let mut in_doubt = false;
         let mut mismatch: Option<Error> = None;
         for tries in 0.. {
             let index = (first + tries) % connections.len();

@@ -95,7 +95,8 @@ impl Client {
 
     /// Finishes with up to 1,000 records of one queue, and gives the receipts that were refused.
     pub async fn ack_all(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Result<Vec<RefusedReceipt>> {
-        let (receipts, tries) = (&Vec::from_iter(receipts.into_iter().map(Into::into)), &Tries::default());
+        let receipts = &Vec::from_iter(receipts.into_iter().map(Into::into));
+        let tries = &Tries::default();
         let called = self.change(|to| async move {
             let request = api::AckRequest { receipts: receipts.clone(), retry: tries.count() > 0 };
             tries.make(to.queues().ack(request)).await
@@ -106,7 +107,8 @@ impl Client {
     /// Gives a record back as failed. It comes again after `delay`, or by default after a pause that grows with each
     /// attempt; or, if that was its last attempt, it goes to the dead-letter topic.
     pub async fn nack(&self, receipt: &str, delay: Option<Duration>) -> Result<()> {
-        let (delay_ms, tries) = (delay.map(millis), &Tries::default());
+        let delay_ms = delay.map(millis);
+        let tries = &Tries::default();
         let called = self.change(|to| async move {
             let request = api::NackRequest { receipts: vec![receipt.to_owned()], retry: tries.count() > 0, delay_ms };
             tries.make(to.queues().nack(request)).await
@@ -172,7 +174,8 @@ impl Queue {
         };
         // A call that fails at the end of its wait must leave time to try another node.
         let longest_call = LONGEST_CALL.min(self.client.timeout() / 2);
-        let (began, mut taken) = (Instant::now(), Taken::default());
+        let began = Instant::now();
+        let mut taken = Taken::default();
         loop {
             request.take_id = self.client.random().max(1);
             let response = self.call(&request, wait.saturating_sub(began.elapsed()).min(longest_call)).await?;
@@ -192,7 +195,8 @@ impl Queue {
     }
 
     async fn call(&self, request: &api::TakeRequest, wait: Duration) -> Result<api::TakeResponse> {
-        let (deadline, tries) = (Instant::now() + wait, &Tries::default());
+        let deadline = Instant::now() + wait;
+        let tries = &Tries::default();
         let mut unanswered = Unanswered(Some((self, request.take_id)));
         let called = self.client.slow_change(wait, |to| async move {
             let wait_ms = millis(deadline.saturating_duration_since(Instant::now()));
@@ -227,7 +231,8 @@ struct Unanswered<'a>(Option<(&'a Queue, u64)>);
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
         let (Some((queue, take_id)), Ok(runtime)) = (self.0, Handle::try_current()) else { return };
-        let (client, request) = (queue.client.clone(), api::CancelTakeRequest { group: queue.group.clone(), take_id });
+        let client = queue.client.clone();
+        let request = api::CancelTakeRequest { group: queue.group.clone(), take_id };
         runtime.spawn(async move {
             let request = &request;
             client.change(|to| async move { to.queues().cancel_take(request.clone()).await }).await;

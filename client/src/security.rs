@@ -101,7 +101,8 @@ pub(crate) fn over_tls(connector: Connector, authorities: &[u8], identity: Optio
     let tls = TlsConnector::from(Arc::new(config));
     Ok(Arc::new(move |address| {
         let host = address.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
-        let (name, tls) = (ServerName::try_from(host.to_owned()), tls.clone());
+        let name = ServerName::try_from(host.to_owned());
+        let tls = tls.clone();
         let connecting = connector(address);
         Box::pin(async move {
             let stream = tls.connect(name.map_err(io::Error::other)?, connecting.await?).await.map_err(explained)?;

@@ -64,7 +64,8 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
 
 /// Founds a cluster or finds one, and ties the data directory to it.
 async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option<Charter>>) -> Result<Charter> {
-    let (mut retry, began) = (RETRY, Instant::now());
+    let mut retry = RETRY;
+    let began = Instant::now();
     let (charter, answers) = loop {
         let answers = lookout::ask_founders(context).await;
         match choose(&context.card, &context.config.founders, &answers, context.runtime.random()) {

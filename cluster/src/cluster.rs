@@ -85,7 +85,8 @@ impl Cluster {
         quorum::serve(&context);
         recovery::serve(&context);
 
-        let (refresher, requester) = (context.clone(), context.clone());
+        let refresher = context.clone();
+        let requester = context.clone();
         let refreshes = Coalescer::new(runtime, move |()| {
             let context = refresher.clone();
             async move { context.refresh().await }
@@ -247,7 +248,8 @@ impl Cluster {
     /// Before a shutdown: moves this run's primaries to other nodes, and then passes on the lead if it has it.
     /// It takes a few seconds at most, and does what it can in them.
     pub async fn hand_over(&self) {
-        let (context, me) = (&self.context, self.me());
+        let context = &self.context;
+        let me = self.me();
         let (Ok(()), Ok(consensus)) = (self.readiness(), context.consensus()) else { return };
         let retired = || {
             let metadata = self.metadata();

@@ -131,7 +131,8 @@ impl Context {
         if let Some(emptied) = &*self.emptied.lock() {
             return ErrorKind::Unavailable.error(format!("node {} has no leader: {emptied}", self.card.label));
         }
-        let (metadata, label) = (self.metadata(), self.card.label);
+        let metadata = self.metadata();
+        let label = self.card.label;
         let mut voters: Vec<_> = metadata.members().filter(|member| metadata.is_voter(member.id)).collect();
         voters.sort_by_key(|voter| voter.label);
         let down = voters.iter().filter(|voter| self.liveness.is_down(voter.id));
@@ -188,7 +189,9 @@ impl Context {
     }
 
     async fn commit(&self, request: &ProposeRequest) -> Result<()> {
-        let (started, mut retry, mut in_doubt) = (Instant::now(), RETRY, false);
+        let started = Instant::now();
+        let mut retry = RETRY;
+        let mut in_doubt = false;
         let deadline = started + PROPOSE_TIMEOUT;
         loop {
             let error = match self.ask_leader(request, deadline).await {
@@ -217,7 +220,8 @@ impl Context {
     /// Metadata that includes all that was committed before the call.
     pub async fn refresh(&self) -> Result<Arc<Metadata>> {
         self.consensus()?;
-        let (deadline, mut retry) = (Instant::now() + REFRESH_TIMEOUT, RETRY);
+        let deadline = Instant::now() + REFRESH_TIMEOUT;
+        let mut retry = RETRY;
         while Instant::now() < deadline {
             if let Ok(reply) = self.ask_leader(&ReadIndexRequest {}, deadline).await {
                 let behind = format!("node {} is behind the leader; try again, or use another node", self.card.label);

@@ -34,7 +34,8 @@ impl Envelope {
     /// The level and the body of the envelope at the start of `bytes`.
     pub fn unwrap<'a>(&self, bytes: &'a [u8]) -> Result<(FormatLevel, &'a [u8])> {
         let (mut header, rest) = bytes.split_at_checked(HEADER_LEN).ok_or_else(|| self.damaged("it is cut short"))?;
-        let (sum, magic) = (header.get_u32_le(), header.get_u64_le().to_le_bytes());
+        let sum = header.get_u32_le();
+        let magic = header.get_u64_le().to_le_bytes();
         let level = FormatLevel(header.get_u32_le());
         let length = header.get_u64_le() as usize;
         let body = rest.get(..length).ok_or_else(|| self.damaged("it is cut short"))?;

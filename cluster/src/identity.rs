@@ -81,7 +81,9 @@ impl Identity {
     }
 
     pub(crate) async fn save(&self, runtime: &Runtime) -> Result<()> {
-        let (node, run, charter) = (self.node.0, self.run.0, self.charter.clone());
+        let node = self.node.0;
+        let run = self.run.0;
+        let charter = self.charter.clone();
         write(runtime, runtime.format_level(), &stored::Identity { node, label: runtime.label().0, run, charter }).await
     }
 }

@@ -82,7 +82,8 @@ async fn commit(context: &Context, mut commands: Vec<Command>) -> Result<(u64, R
     if context.reign.borrow().leader != Some(context.me()) {
         return Err(not_leading());
     }
-    let (mut outlook, now_ms) = (Metadata::clone(&context.metadata()), context.runtime.now_ms());
+    let mut outlook = Metadata::clone(&context.metadata());
+    let now_ms = context.runtime.now_ms();
     let mut rest = commands.iter_mut().peekable();
     while let Some(command) = rest.next() {
         placement::complete(&outlook, command, now_ms);

@@ -67,7 +67,8 @@ impl Liveness {
             contacts: Mutex::default(),
             sightings: watch::Sender::default(),
         }));
-        let (checker, mut losses) = (liveness.clone(), peers.losses());
+        let checker = liveness.clone();
+        let mut losses = peers.losses();
         runtime.spawn("connection watcher", async move {
             loop {
                 match losses.recv().await {
@@ -142,7 +143,8 @@ impl Liveness {
     }
 
     async fn beat(self, node: NodeId) {
-        let (limit, mut suspicion) = (self.0.timeout, Suspicion::default());
+        let limit = self.0.timeout;
+        let mut suspicion = Suspicion::default();
         let mut watched = RunId::default();
         while let Some(Contact { run, wake, .. }) = self.contact(node) {
             if std::mem::replace(&mut watched, run) != run {

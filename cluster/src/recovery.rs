@@ -110,7 +110,8 @@ pub(crate) async fn recover(context: &Context, request: Recovery) -> Result<Reco
     after.apply(&abandon)?;
     let mut survivors: Vec<NodeLabel> = after.members().map(|member| member.label).collect();
     survivors.sort_unstable();
-    let (majority_lost, losses) = (take_over.is_some(), scope.assess(&after).0);
+    let majority_lost = take_over.is_some();
+    let losses = scope.assess(&after).0;
     let mut report = RecoveryReport { survivors, majority_lost, losses, applied: request.accept_loss };
     if !request.accept_loss {
         return Ok(report);

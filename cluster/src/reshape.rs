@@ -71,7 +71,8 @@ impl Cluster {
         }
         let topic = topic.id;
         self.once(Kind::Reshape(Reshape { topic: topic.0, range, fate: fate.into() })).await?;
-        let (mut changes, mut found) = (self.subscribe(), None);
+        let mut changes = self.subscribe();
+        let mut found = None;
         let is_settled = |metadata: &Arc<Metadata>| {
             found = outcome(metadata, topic, range);
             found.is_some()

@@ -49,8 +49,11 @@ impl Cluster {
     /// Creates a topic.
     pub async fn create_topic(&self, spec: NewTopic) -> Result<Arc<Topic>> {
         check_name(&spec.name)?;
-        let (name, settings) = (spec.name.clone(), check_settings(to_settings(&spec.settings))?);
-        let (ranges, replicas, elastic) = (spec.ranges.unwrap_or(1), spec.replicas, spec.elastic);
+        let name = spec.name.clone();
+        let settings = check_settings(to_settings(&spec.settings))?;
+        let ranges = spec.ranges.unwrap_or(1);
+        let replicas = spec.replicas;
+        let elastic = spec.elastic;
         let create = wire::CreateTopic {
             name,
             ranges,
@@ -70,7 +73,8 @@ impl Cluster {
     pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
         // What its coordinators trim is freed a segment at a time, so segments are small.
         let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
-        let (name, settings) = (INTERNAL_TOPIC.to_owned(), settings.into());
+        let name = INTERNAL_TOPIC.to_owned();
+        let settings = settings.into();
         let create = wire::CreateTopic { name, ranges, settings: to_settings(&settings), ..Default::default() };
         let metadata = match self.once(Kind::CreateTopic(create)).await {
             Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
@@ -85,8 +89,9 @@ impl Cluster {
     /// Changes a topic. Its segments follow a new replica count in the background.
     pub async fn alter_topic(&self, name: &str, change: TopicChange) -> Result<Arc<Topic>> {
         check_name(name)?;
-        let (ranges, replicas, settings) =
-            (change.ranges, change.replicas, check_settings(to_settings(&change.settings))?);
+        let ranges = change.ranges;
+        let replicas = change.replicas;
+        let settings = check_settings(to_settings(&change.settings))?;
         let assignments = change.assignments.iter().map(|nodes| to_labels(nodes)).collect();
         let alter =
             wire::AlterTopic { name: name.to_owned(), ranges, replicas, settings, assignments, placements: vec![] };

@@ -27,7 +27,8 @@ const LONGEST_CAMPAIGN_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
     let runtime = &context.runtime;
-    let (node, raft) = (context.clone(), consensus.clone());
+    let node = context.clone();
+    let raft = consensus.clone();
     runtime.spawn("raft supervisor", async move { node.runtime.fail(raft.supervise(&node.reign).await) });
     runtime.spawn("election watcher", hasten_elections(context.clone(), consensus.clone()));
     runtime.spawn("member watcher", follow_members(context.clone()));
@@ -55,7 +56,8 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
 
 /// Keeps the address book current, and notices when this node has been removed.
 async fn follow_members(context: Arc<Context>) {
-    let (mut published, mut sightings) = (context.published.subscribe(), context.liveness.subscribe());
+    let mut published = context.published.subscribe();
+    let mut sightings = context.liveness.subscribe();
     loop {
         let metadata = published.borrow_and_update().clone();
         metadata.members().for_each(|member| context.liveness.meet(member.id, member.run, &member.peer_address));
@@ -88,7 +90,8 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
     if consensus.group().voters.iter().eq([&context.me()]) {
         consensus.campaign().await;
     }
-    let (mut reign, mut sightings) = (context.reign.subscribe(), context.liveness.subscribe());
+    let mut reign = context.reign.subscribe();
+    let mut sightings = context.liveness.subscribe();
     let pause = (context.config.liveness_timeout / CAMPAIGNS_PER_TIMEOUT).min(LONGEST_CAMPAIGN_PAUSE);
     let is_lowest = context.metadata().members().min_by_key(|it| it.label).is_some_and(|it| it.id == context.me());
     let mut announced = None;
@@ -118,7 +121,8 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
 /// Counts again only the segments that changed, unless members or topics did.
 async fn gauge_under_replication(context: Arc<Context>) {
     let gauge = context.runtime.gauge("rangelog_under_replicated_segments");
-    let (mut seen, mut segments) = (Arc::<Metadata>::default(), 0);
+    let mut seen = Arc::<Metadata>::default();
+    let mut segments = 0;
     loop {
         let metadata = context.metadata();
         let ranges = metadata.changed_ranges(&seen);

@@ -98,7 +98,8 @@ impl Delivery {
     }
 
     pub(crate) async fn forward_to<C: Call>(&self, home: u32, request: &C, route: Route) -> Result<C::Reply> {
-        let (deadline, mut changes) = (Instant::now() + PATIENCE, self.broker().cluster().subscribe());
+        let deadline = Instant::now() + PATIENCE;
+        let mut changes = self.broker().cluster().subscribe();
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let mut is_in_doubt = false;
         loop {

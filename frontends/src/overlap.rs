@@ -26,7 +26,8 @@ pub(crate) async fn overlap<T, A: Future>(
     admit: impl FnOnce(Handover<T>) -> A,
     mut finish: impl FnMut(T),
 ) -> A::Output {
-    let (handed, mut flights) = (Arc::default(), Flights::default());
+    let handed = Arc::default();
+    let mut flights = Flights::default();
     let mut admitting = pin!(maybe_done(admit(Handover(Arc::clone(&handed)))));
     poll_fn(|context| {
         let admitted = admitting.as_mut().poll(context);

@@ -12,7 +12,8 @@ use rangelog_protocol::{
 };
 
 pub(crate) async fn create_topic(broker: &Broker, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
-    let (name, what) = (spec.name.clone(), format!("create topic {:?} with settings {:?}", spec.name, spec.settings));
+    let name = spec.name.clone();
+    let what = format!("create topic {:?} with settings {:?}", spec.name, spec.settings);
     who.change(Need::Topic(Create, &name), what, broker.cluster().create_topic(spec)).await
 }
 

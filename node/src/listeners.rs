@@ -110,7 +110,8 @@ impl Listeners {
             None => None,
         }
         .unzip();
-        let (mut kafka, mut kafka_addresses) = (Vec::new(), BTreeMap::new());
+        let mut kafka = Vec::new();
+        let mut kafka_addresses = BTreeMap::new();
         for (name, address) in &settings.kafka_listen {
             let (listener, address) = bound(listen(address).await, address, "--kafka-listen")?;
             kafka.push((name.clone(), listener));

@@ -200,7 +200,8 @@ fn attempts(value: &str) -> Result<u32> {
 
 pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
     Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| {
-        let (least, most) = (format_size(least), format_size(most));
+        let least = format_size(least);
+        let most = format_size(most);
         ErrorKind::InvalidArgument.error(format!("{value:?} is out of bounds; use {least} to {most}"))
     })
 }

@@ -18,10 +18,12 @@ use rangelog_runtime::Peers;
 use crate::{Append, Control, Refusal, Store};
 
 pub(crate) fn serve(peers: &Peers, store: &Store, control: &Arc<dyn Control>) {
-    let (appending, closing) = (store.clone(), control.clone());
+    let appending = store.clone();
+    let closing = control.clone();
     peers.handle(move |_, request| append(&appending, closing.clone(), request));
 
-    let (store, control) = (store.clone(), control.clone());
+    let store = store.clone();
+    let control = control.clone();
     peers.handle(move |_, request: ConfirmRequest| {
         let segments = request.segments.into_iter().map(SegmentRef::from);
         let fenced = segments.filter(|&segment| store.is_fenced(segment) || control.is_closed(segment));

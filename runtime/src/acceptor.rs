@@ -97,7 +97,8 @@ impl Acceptor {
         F: Future<Output = ()> + Send + 'static,
     {
         let Self { runtime, protocol, limit, places, lobby, .. } = self;
-        let (refusals, warning) = (Arc::new(Semaphore::new(REFUSALS_AT_ONCE)), WarningLimiter::default());
+        let refusals = Arc::new(Semaphore::new(REFUSALS_AT_ONCE));
+        let warning = WarningLimiter::default();
         // Lets a shortage of file descriptors pass, where retrying at once would spin.
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
         loop {
@@ -121,7 +122,8 @@ impl Acceptor {
             }
             let Some(place) = place.or_else(|| refusals.clone().try_acquire_owned().ok()) else { continue };
             let pass = lobby.admit(place, needs_login && !is_refused);
-            let (shaking, answer) = (listener.handshake(stream, from), answer.clone());
+            let shaking = listener.handshake(stream, from);
+            let answer = answer.clone();
             let visit = Box::pin(pass.clone().hold_during(async move {
                 if let Ok((stream, certificate)) = shaking.await {
                     answer(Visitor { stream, from, certificate, is_refused }, pass).await;

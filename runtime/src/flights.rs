@@ -78,7 +78,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_lone_future_costs_no_needless_poll() {
-        let (mut flights, mut polls) = (Flights::default(), 0);
+        let mut flights = Flights::default();
+        let mut polls = 0;
         flights.push(after(1));
         let counted = poll_fn(|context| {
             polls += 1;

@@ -35,11 +35,13 @@ struct Stop {
 
 impl Tasks {
     pub(crate) fn spawn(&self, node: NodeLabel, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        let (stop, failure) = (self.stop.clone(), self.failure.clone());
+        let stop = self.stop.clone();
+        let failure = self.failure.clone();
         // Each async layer below would otherwise keep room of its own for the task, which triples its size.
         let mut task = AssertUnwindSafe(Box::pin(task)).catch_unwind();
         let supervised = async move {
-            let (mut woken, mut is_armed) = (pin!(stop.wake.notified()), false);
+            let mut woken = pin!(stop.wake.notified());
+            let mut is_armed = false;
             let outcome = poll_fn(|context| {
                 // A spawned task keeps its waker for life. It is left before the flag is read, so no stop is missed.
                 if !std::mem::replace(&mut is_armed, true) {

@@ -51,7 +51,8 @@ async fn a_request_repeated_through_another_node_is_stored_once() {
     let repeated = answer(async || second.produce(request.clone()).await).await.unwrap();
     assert_eq!((repeated.duplicate, &repeated.positions), (true, &stored.positions));
 
-    let (mut from, mut records) = (None, Vec::new());
+    let mut from = None;
+    let mut records = Vec::new();
     loop {
         let request = api::ReadRequest { max_records: 2, ..read(from) };
         let page = answer(async || third.read(request.clone()).await).await.unwrap();
@@ -135,7 +136,8 @@ async fn a_stream_keeps_its_order_and_outlives_a_bad_request() {
 async fn a_compressed_batch_wakes_a_plain_reader_and_a_corrupt_one_fails_alone() {
     let cluster = Cluster::start(1);
     cluster.cli().run("topic create t").success();
-    let (mut writer, mut reader) = (LogClient::new(channel(&cluster, 1)), LogClient::new(channel(&cluster, 1)));
+    let mut writer = LogClient::new(channel(&cluster, 1));
+    let mut reader = LogClient::new(channel(&cluster, 1));
     let end = answer(async || reader.read(read(Some(From::Edge(api::Edge::End.into())))).await).await.unwrap();
     let waiting = reader.read(api::ReadRequest { wait_ms: 60_000, ..read(Some(From::Cursor(end.cursor))) });
 

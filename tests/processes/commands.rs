@@ -139,7 +139,8 @@ fn a_typed_line_reaches_a_follower_which_ends_quietly_when_its_pipe_closes() {
     cli.run("topic create t").success();
     let mut producer = Process::spawn(&mut cli.command("produce t"));
     let mut follower = cli.command("consume t --follow").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let (mut typed, mut printed) = (producer.stdin(), BufReader::new(follower.stdout.take().unwrap()).lines());
+    let mut typed = producer.stdin();
+    let mut printed = BufReader::new(follower.stdout.take().unwrap()).lines();
     for line in ["one", "two"] {
         writeln!(typed, "{line}").unwrap();
         assert_eq!(printed.next().unwrap().unwrap(), line);

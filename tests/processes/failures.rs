@@ -116,7 +116,8 @@ fn a_node_whose_writes_fail_recovers_by_itself_once_they_work_again() {
     cluster.wait_until_ready(1);
     let mut load = Load::start(cluster.cli(), "orders");
 
-    let (pid, usual) = (cluster.process(1).pid(), rustix::process::getrlimit(Resource::Fsize));
+    let pid = cluster.process(1).pid();
+    let usual = rustix::process::getrlimit(Resource::Fsize);
     prlimit(Some(pid), Resource::Fsize, Rlimit { current: Some(0), ..usual }).unwrap();
     cluster.process(1).wait_for_line("recovering from the disk in 500ms");
     prlimit(Some(pid), Resource::Fsize, usual).unwrap();

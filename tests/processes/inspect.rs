@@ -13,7 +13,8 @@ fn inspect(dir: &Path, args: &str) -> Output {
 #[test]
 fn what_a_killed_node_acknowledged_is_dumped_and_nothing_is_changed() {
     let mut cluster = Cluster::start(1);
-    let (cli, dir) = (cluster.cli(), cluster.data_dir(1));
+    let cli = cluster.cli();
+    let dir = cluster.data_dir(1);
     cli.run("topic create orders --ranges 2").success();
     cli.feed("produce orders --range 1", "a\nb\nc\n").success();
     cli.run("topic trim orders --range 1 --before 1").success();
@@ -48,7 +49,8 @@ fn damage_to_any_kind_of_file_is_found_and_named() {
     let segment = format!("segments/{}", report["copies"][0]["file"].as_str().unwrap());
 
     for (file, words) in [(&*segment, "damaged at offset 0"), ("raft/log", "raft/log"), ("identity", "identity")] {
-        let (path, sound) = (dir.join(file), fs::read(dir.join(file)).unwrap());
+        let path = dir.join(file);
+        let sound = fs::read(dir.join(file)).unwrap();
         let mut damaged = sound.clone();
         *damaged.last_mut().unwrap() ^= 1;
         fs::write(&path, damaged).unwrap();

@@ -79,7 +79,8 @@ fn kcat_reaches_the_docker_cluster_from_the_host_and_from_a_container() {
     cluster.run("up", "").success();
     cluster.cli().run("topic create orders --ranges 3").success();
 
-    let (name, image) = (&cluster.name, &kcat.name);
+    let name = &cluster.name;
+    let image = &kcat.name;
     let on_the_host = format!("kcat -b {}", cluster.ports.kafka[0]);
     let in_a_container = format!(
         "docker run --rm --interactive --label rangelog.cluster={name} --network {name}-clients --dns 127.0.0.1 \

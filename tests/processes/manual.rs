@@ -19,7 +19,8 @@ fn the_quick_start_and_the_tour_work_word_for_word_from_a_release_archive() {
     if !is_installed("kcat", &["-V"], "apt-get install kcat") {
         return;
     }
-    let (home, ports) = (TempDir::new().unwrap(), PortOffset::reserve(3));
+    let home = TempDir::new().unwrap();
+    let ports = PortOffset::reserve(3);
     let shell = |script: &str| {
         let mut command = clean_command("bash");
         let path = format!("{}/bin:{}", home.path().display(), std::env::var("PATH").unwrap());
@@ -38,7 +39,8 @@ fn the_quick_start_and_the_tour_work_word_for_word_from_a_release_archive() {
     Process::run(shell(unpack).env("SOURCE", SOURCE).env("RANGELOG_BINARY", PROGRAM), "").success();
 
     let page = |name| std::fs::read_to_string(home.path().join(name)).unwrap();
-    let (readme, tour) = (page("README.md"), page("docs/getting-started.md"));
+    let readme = page("README.md");
+    let tour = page("docs/getting-started.md");
     let start = readme.lines().find(|line| line.starts_with("rangelog dev")).unwrap();
     let mut dev = Process::spawn(&mut shell(&format!("exec {start}")));
     assert!(dev.wait_for_line("The dashboard is at").ends_with(&format!("http://{}/", ports.nodes[0].1)));
@@ -59,7 +61,8 @@ fn a_node_is_secured_word_for_word() {
     if !tools.iter().all(|(tool, arg)| is_installed(tool, &[arg], "apt-get install kcat curl openssl")) {
         return;
     }
-    let (home, ports) = (TempDir::new().unwrap(), [(); 4].map(|()| Port::reserve()));
+    let home = TempDir::new().unwrap();
+    let ports = [(); 4].map(|()| Port::reserve());
     let [grpc, peer, http, kafka] = ports.each_ref().map(Port::to_string);
     std::os::unix::fs::symlink(PROGRAM, home.path().join("rangelog")).unwrap();
     let shell = |script: &str| {
@@ -100,7 +103,8 @@ fn the_python_example_runs_as_its_first_lines_say() {
     if !is_installed("python3", &["-c", "import grpc_tools"], install) {
         return;
     }
-    let (cluster, home) = (Cluster::start(1), TempDir::new().unwrap());
+    let cluster = Cluster::start(1);
+    let home = TempDir::new().unwrap();
     let parts = ["examples", "protocol"].map(|part| Path::new(SOURCE).join(part));
     Process::run(clean_command("cp").arg("-R").args(parts).arg(home.path()), "").success();
     let after_installing = include_str!("../../examples/python/orders.py").split_once(install).unwrap().1;

@@ -16,9 +16,11 @@ struct Pods(Script);
 impl Pods {
     /// Docker gives each container the lowest address that is free, so the order decides who gets which.
     fn create(&self, ordinals: &[usize]) {
-        let (name, label) = (&self.0.name, format!("--label rangelog.cluster={}", self.0.name));
+        let name = &self.0.name;
+        let label = format!("--label rangelog.cluster={}", self.0.name);
         for &ordinal in ordinals {
-            let (pod, (grpc, http)) = (format!("rangelog-{ordinal}"), &self.0.ports.nodes[ordinal]);
+            let pod = format!("rangelog-{ordinal}");
+            let (grpc, http) = &self.0.ports.nodes[ordinal];
             let variables = MANIFEST.lines().filter_map(|line| line.split_once("name: ")?.1.split_once(", value: \""));
             let variables = variables.map(|(name, rest)| format!(" --env {name}={}", rest.split('"').next().unwrap()));
             let variables = String::from_iter(variables).replace("$(POD)", &pod).replace("$(NAMESPACE)", "default");

@@ -109,7 +109,8 @@ fn changes_and_refusals_are_audited_and_no_password_is_logged_or_stored() {
 
 #[test]
 fn certificates_and_their_authority_are_replaced_without_a_restart() {
-    let (mut secured, next) = (Secured::start(2, "warn,rangelog_runtime::tls=info"), Authority::new("the next"));
+    let mut secured = Secured::start(2, "warn,rangelog_runtime::tls=info");
+    let next = Authority::new("the next");
     // The new files are saved as an editor on Windows would save them.
     let resaved = |file| format!("\u{feff}{}", fs::read_to_string(next.path(file)).unwrap().replace('\n', "\r\n"));
     let replace = |file| fs::write(secured.authority.path(file), resaved(file)).unwrap();
@@ -191,7 +192,8 @@ fn plain_http_to_any_tls_port_is_told_to_use_https() {
 
 #[test]
 fn a_node_that_the_authority_has_not_certified_cannot_join() {
-    let (mut secured, other) = (Secured::start(1, "warn"), Authority::new("another cluster's"));
+    let mut secured = Secured::start(1, "warn");
+    let other = Authority::new("another cluster's");
     // It trusts the cluster, so it is the cluster that must do the refusing.
     let both = [&secured.authority, &other].map(|it| fs::read(it.path("ca.pem")).unwrap()).concat();
     fs::write(other.path("ca.pem"), both).unwrap();
@@ -233,7 +235,8 @@ fn a_node_with_logins_has_no_default_password() {
 
 #[test]
 fn a_file_that_cannot_be_used_is_named_before_any_data_is_touched() {
-    let (ours, other) = (Authority::new("ours"), Authority::new("other"));
+    let ours = Authority::new("ours");
+    let other = Authority::new("other");
     let mut cluster = Cluster::plan(1).with(&ours.flags());
     for (flag, path, words) in [
         ("--tls-key", other.path("node.key"), "must be the key of"),

@@ -75,7 +75,8 @@ fn the_promised_metrics_exist_from_the_start() {
 
 #[test]
 fn dev_runs_a_cluster_on_the_promised_ports_and_leaves_nothing_behind() {
-    let (offset, scratch) = (PortOffset::reserve(3), TempDir::new().unwrap());
+    let offset = PortOffset::reserve(3);
+    let scratch = TempDir::new().unwrap();
     let mut command = rangelog(&format!("dev {SMALL}"));
     command.env("RANGELOG_PORT_OFFSET", offset.to_string()).env("TMPDIR", scratch.path()).current_dir(&scratch);
     let mut dev = Process::spawn(&mut command);

@@ -21,8 +21,12 @@ fn contents(cli: &Cli) -> Value {
 
 #[test]
 fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_groups() {
-    let (old, mut new, folder) = (Cluster::start(1), Cluster::start(3), TempDir::new().unwrap());
-    let (from, to, file) = (old.cli(), new.cli(), folder.path().join("orders.export").display().to_string());
+    let old = Cluster::start(1);
+    let mut new = Cluster::start(3);
+    let folder = TempDir::new().unwrap();
+    let from = old.cli();
+    let to = new.cli();
+    let file = folder.path().join("orders.export").display().to_string();
     from.run("topic create orders --ranges 3 --set retention.ms=30d --set message.timestamp.type=LogAppendTime")
         .success();
     from.feed("produce orders --range 0", String::from_iter((0..500).map(|number| format!("{number}\n")))).success();
@@ -54,8 +58,10 @@ fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_grou
 
 #[test]
 fn a_bad_file_creates_nothing_and_a_failed_export_replaces_nothing() {
-    let (cluster, folder) = (Cluster::start(1), TempDir::new().unwrap());
-    let (cli, file) = (cluster.cli(), folder.path().join("orders.export").display().to_string());
+    let cluster = Cluster::start(1);
+    let folder = TempDir::new().unwrap();
+    let cli = cluster.cli();
+    let file = folder.path().join("orders.export").display().to_string();
     cli.feed("produce orders", "one\ntwo\n").success();
     cli.run(&format!("topic export orders {file}")).success();
     let sound = std::fs::read_to_string(&file).unwrap();

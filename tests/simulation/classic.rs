@@ -47,7 +47,8 @@ fn join(sim: &Simulation, node: Host, member: &str, id: &str) -> Task<Result<Cla
 /// Member a's assignment in generation 1.
 fn sync(sim: &mut Simulation, node: Host, assigns: &'static str) -> String {
     let assignments = vec![ClassicAssignment { member: "a".to_owned(), assignment: assigns.into() }];
-    let (group, member) = (GROUP.to_owned(), "a".to_owned());
+    let group = GROUP.to_owned();
+    let member = "a".to_owned();
     let request = ClassicSyncRequest { group, member, generation: 1, assignments, ..Default::default() };
     String::from_utf8(ask(sim, node, async move |it| it.classic_sync(request).await).unwrap().assignment.into())
         .unwrap()
@@ -61,7 +62,8 @@ fn heartbeat(sim: &mut Simulation, node: Host) -> Result<Verdict> {
 fn commit(sim: &mut Simulation, node: Host, offset: i64) -> Result<Verdict> {
     let topic = sim.metadata().topic("orders").unwrap().id.0;
     let positions = vec![ClassicPosition { topic, offset: Some(offset), ..Default::default() }];
-    let (group, member) = (GROUP.to_owned(), "a".to_owned());
+    let group = GROUP.to_owned();
+    let member = "a".to_owned();
     let request = ClassicCommitRequest { group, member, instance: None, generation: 1, positions };
     ask(sim, node, async move |it| Ok(it.classic_commit(request).await?.verdict()))
 }

@@ -28,7 +28,8 @@ async fn consume(client: Client) -> Result<usize> {
 #[test]
 fn nearly_full_disks_refuse_produces_but_not_reads_or_deletes_and_recover_by_themselves() {
     let mut sim = Setup::nodes(3).tick(ms(2)).start();
-    let (topic, ballast) = (sim.create_topic("orders", rolling()), sim.create_topic("ballast", rolling()));
+    let topic = sim.create_topic("orders", rolling());
+    let ballast = sim.create_topic("ballast", rolling());
     sim.produce(&topic, 0).unwrap();
     sim.fill(&ballast, 0, 512).unwrap();
     settle(&mut sim);

@@ -39,7 +39,8 @@ async fn write(client: &Client, value: i64) -> Result<()> {
 
 /// The values from `start` on, sorted, and the cursor after them.
 async fn read(client: &Client, start: Start) -> Result<(String, Start)> {
-    let (mut reader, mut values) = (client.reader(TOPIC).start(start).open().await?, Vec::new());
+    let mut reader = client.reader(TOPIC).start(start).open().await?;
+    let mut values = Vec::new();
     while let Some(record) = reader.next().await? {
         values.extend(record.value.unwrap());
     }
@@ -105,13 +106,15 @@ fn what_an_elastic_topic_cannot_do_is_refused_with_the_reason() {
 #[test]
 fn a_retry_that_straddles_a_merge_and_a_split_stores_only_the_part_that_was_missing() {
     let (mut sim, topic) = start(by_hand().ranges(2).replicas(1));
-    let (lower, upper) = (sim.primary(&topic, 0), sim.primary(&topic, 1));
+    let lower = sim.primary(&topic, 0);
+    let upper = sim.primary(&topic, 1);
     let record = |key: String| api::Record { key: Some(key.into()), value: Some("x".into()), ..Default::default() };
     let records = [two_keys(), two_keys()].concat().into_iter().map(record).collect();
     let sequence = Some(api::Sequence { producer_id: 9, number: 4 });
     let request = api::ProduceRequest { topic: TOPIC.to_owned(), records, sequence, ..Default::default() };
     let send = |sim: &mut Simulation| {
-        let (mut node, request) = (sim.stub(lower), request.clone());
+        let mut node = sim.stub(lower);
+        let request = request.clone();
         let response = sim.run(async move { node.produce(request).await }).map(tonic::Response::into_inner);
         response.map(|it| (Vec::from_iter(it.positions.iter().map(|at| (at.range, at.offset))), it.duplicate))
     };
@@ -177,7 +180,8 @@ fn a_member_that_does_not_follow_stops_only_after_the_newest_range() {
         client.merge_range(TOPIC, 1).await?;
         client.split_range(TOPIC, 3).await?;
         write(&client, 3).await?;
-        let (mut member, mut values) = (client.subscription(TOPIC).group("g").follow(false).open().await?, Vec::new());
+        let mut member = client.subscription(TOPIC).group("g").follow(false).open().await?;
+        let mut values = Vec::new();
         while let Some(record) = member.next().await? {
             member.acknowledge(record.position());
             values.extend(record.value.unwrap());
@@ -230,7 +234,8 @@ fn a_cursor_in_ranges_that_a_recovery_gave_up_does_not_resume_in_later_ones() {
     sim.run_for(SECOND * 2);
 
     let named = lost.iter().copied().fold(Recovery::new(), Recovery::lost_node);
-    let (client, cursor) = (sim.client_of(&[survivor], SECOND * 30), cursor.unwrap().1);
+    let client = sim.client_of(&[survivor], SECOND * 30);
+    let cursor = cursor.unwrap().1;
     let (resumed, afresh) = sim.run(async move {
         client.recover(named.accept_loss(true)).await.unwrap();
         write(&client, 3).await.unwrap();

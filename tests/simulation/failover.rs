@@ -34,7 +34,8 @@ fn outage(strike: impl Fn(&mut Simulation, Cast)) -> Duration {
 
 #[test]
 fn a_crashed_primary_is_replaced_without_waiting_for_its_silence() {
-    let (crashed, silent) = (outage(|sim, it| sim.crash(it.primary)), outage(|sim, it| sim.power_cut(it.primary)));
+    let crashed = outage(|sim, it| sim.crash(it.primary));
+    let silent = outage(|sim, it| sim.power_cut(it.primary));
     assert!(crashed < silent / 2 && silent < SECOND * 3, "{crashed:?} after a crash, {silent:?} after a power cut");
 }
 
@@ -86,7 +87,8 @@ fn about_to_seal() -> (Simulation, Subject, Cast) {
 /// Runs the same seal again and again, and interrupts it one tick later each time.
 fn at_each_step_of_a_seal(interrupt: impl Fn(&mut Simulation, Cast)) {
     let (mut sim, topic, cast) = about_to_seal();
-    let (began, segment) = (sim.now(), sim.active(&topic, cast.range).segment);
+    let began = sim.now();
+    let segment = sim.active(&topic, cast.range).segment;
     run_until_sealed(&mut sim, segment);
     let took = sim.now() - began;
 

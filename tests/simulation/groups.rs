@@ -213,7 +213,8 @@ fn a_stalled_member_loses_a_recalled_range_and_its_acknowledgement_is_refused() 
 fn a_late_acknowledgement_does_not_bring_back_a_deleted_group() {
     let (mut sim, _) = stage(1, 2);
     let (coordinator, [frontend, _]) = coordinator_and_others(&mut sim);
-    let (mut bare, mut member) = (join_bare(&mut sim, frontend), join(&mut sim, &[frontend]));
+    let mut bare = join_bare(&mut sim, frontend);
+    let mut member = join(&mut sim, &[frontend]);
     let sent = bare.hear(&mut sim).unwrap();
     let &api::Pushed { range, grant, next, .. } = pushed(&sent).last().unwrap();
 
@@ -288,7 +289,8 @@ fn a_position_past_the_end_is_refused_rather_than_waited_for() {
     let heard = first.hear(&mut sim).unwrap();
     let [Event::Opened(opened), Event::Assigned(held), ..] = &heard[..] else { panic!("{heard:?}") };
     let forged = api::HeldOffset { offset: 1000, ..*held };
-    let (group, replaces) = (GROUP.to_owned(), opened.member.clone());
+    let group = GROUP.to_owned();
+    let replaces = opened.member.clone();
     let membership = Some(api::Membership { group, replaces, resume: vec![forged], ..Default::default() });
     let open = api::Subscription { topic: "orders".to_owned(), membership, ..Default::default() };
 

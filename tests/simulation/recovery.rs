@@ -21,7 +21,8 @@ fn recover(sim: &mut Simulation, through: u32, recovery: Recovery) -> RecoveryRe
 /// The offsets of all that a range still has. The checker is not asked, since an accepted loss leaves a gap.
 fn offsets(sim: &mut Simulation, range: u32) -> Vec<u64> {
     let read = sim.ask(|client| async move {
-        let (mut reader, mut offsets) = (client.reader("orders").range(range).open().await?, Vec::new());
+        let mut reader = client.reader("orders").range(range).open().await?;
+        let mut offsets = Vec::new();
         while let Some(record) = reader.next().await? {
             offsets.push(record.offset);
         }
@@ -116,7 +117,8 @@ fn two_survivors_of_five_keep_all_that_either_holds_and_turn_the_lost_nodes_away
     let mut sim = cluster(5);
     let topic = sim.create_topic("orders", TopicOptions::new().replicas(5));
     let primary = sim.primary(&topic, 0);
-    let (ahead, behind) = (sim.others(&[primary])[0], sim.others(&[primary])[1]);
+    let ahead = sim.others(&[primary])[0];
+    let behind = sim.others(&[primary])[1];
     sim.produce(&topic, 0).unwrap();
     sim.network().cut(primary, behind);
     sim.produce_through(&[primary], &topic, 0).unwrap();

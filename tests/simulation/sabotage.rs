@@ -181,7 +181,8 @@ fn an_unconfirmed_probe_lets_a_deposed_primary_say_where_the_log_ends() {
         run_until_sealed(sim, segment);
         sim.produce_through(&[leader], topic, range).unwrap();
 
-        let (history, began) = (topic.history.clone(), topic.history.now());
+        let history = topic.history.clone();
+        let began = topic.history.now();
         let known = sim.metadata_of(primary).topic(&topic.topic).unwrap().clone();
         if let [Ok(end)] = sim.on(primary, |broker| async move { broker.end_offsets(&known, &[range]).await })[..] {
             history.note(range, began, Action::End(end.0));

@@ -100,7 +100,8 @@ pub struct Bare {
 
 impl Bare {
     pub fn open(sim: &mut Simulation, node: Host, open: api::Subscription) -> Self {
-        let (network, (requests, outgoing)) = (sim.network().interface(CLIENTS), mpsc::unbounded());
+        let network = sim.network().interface(CLIENTS);
+        let (requests, outgoing) = mpsc::unbounded();
         let connect = tower::service_fn(move |_| {
             let network = network.clone();
             async move { network.connect(&format!("node{node}:7400")).await.map(TokioIo::new) }

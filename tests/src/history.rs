@@ -122,7 +122,8 @@ impl History {
     /// Notes that a record is about to be sent.
     pub fn send(&self, range: u32, id: RecordId) -> Sent {
         let mut log = self.0.lock();
-        let (began, action) = (log.tick(), Action::Produce(id, Outcome::Unknown));
+        let began = log.tick();
+        let action = Action::Produce(id, Outcome::Unknown);
         log.operations.push(Operation { range, began, ended: Moment(u64::MAX), action });
         Sent { history: self.clone(), index: log.operations.len() - 1, id }
     }
@@ -165,7 +166,8 @@ impl Sent {
         let log = &mut *self.history.0.lock();
         let ended = log.tick();
         let operation = &mut log.operations[self.index];
-        (operation.ended, operation.action) = (ended, Action::Produce(self.id, outcome));
+        operation.ended = ended;
+        operation.action = Action::Produce(self.id, outcome);
         if let Outcome::Acknowledged(offset) = outcome {
             log.acknowledged += 1;
             raise(&mut log.acknowledged_ends, operation.range, offset + 1);

@@ -48,7 +48,8 @@ pub fn describe(options: &Options) -> Result<String> {
     let read = |file| fs::read_to_string(file).unwrap_or_default();
     let build = if cfg!(debug_assertions) { "DEBUG build, whose figures mean nothing" } else { "release build" };
     let mut parts = vec![format!("rangelog-bench {}, {build}", env!("CARGO_PKG_VERSION"))];
-    let (cores, cpus) = (std::thread::available_parallelism().map_or(1, usize::from), read("/proc/cpuinfo"));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cpus = read("/proc/cpuinfo");
     parts.push(format!("{cores} cores of {}", field(&cpus, "model name").unwrap_or(std::env::consts::ARCH)));
     parts.extend(
         kibibytes(&read("/proc/meminfo"), "MemTotal").map(|bytes| format!("{} of memory", Figure::bytes(bytes))),

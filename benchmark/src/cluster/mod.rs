@@ -50,7 +50,8 @@ impl Cluster {
     }
 
     fn given(bench: &Bench) -> Result<Self> {
-        let (servers, http) = (&bench.options.server, &bench.options.http);
+        let servers = &bench.options.server;
+        let http = &bench.options.http;
         Client::new(servers)?;
         ensure!(http.is_empty() || http.len() == servers.len(), "give --http one address for each of --server");
         let node = |(index, grpc): (usize, &String)| {
@@ -64,7 +65,10 @@ impl Cluster {
     /// Chooses directories and ports, and starts no node. If `proxied`, nodes reach each other through [`Proxies`].
     pub fn lay_out(bench: &Bench, size: u32, proxied: bool, settings: &[(&str, String)]) -> Result<Self> {
         let scratch = scratch(bench)?;
-        let (mut proxies, mut reserved, mut nodes, mut founders) = (Proxies::default(), vec![], vec![], vec![]);
+        let mut proxies = Proxies::default();
+        let mut reserved = vec![];
+        let mut nodes = vec![];
+        let mut founders = vec![];
         for id in 1..=size {
             let mut reserve = || reserve(&mut reserved);
             let [grpc, peer, http, kafka] = [reserve()?, reserve()?, reserve()?, reserve()?];

@@ -47,8 +47,11 @@ impl Proxies {
     pub(super) fn put_before(&mut self, node: &str) -> Result<String> {
         let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
         listener.set_nonblocking(true)?;
-        let (address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
-        let (node, identity, conditions) = (node.to_owned(), Arc::<OnceLock<u64>>::default(), self.conditions.clone());
+        let address = listener.local_addr()?;
+        let listener = TcpListener::from_std(listener)?;
+        let node = node.to_owned();
+        let identity = Arc::<OnceLock<u64>>::default();
+        let conditions = self.conditions.clone();
         self.identities.push(identity.clone());
         self.tasks.spawn(async move {
             let mut connections = JoinSet::new();
@@ -94,7 +97,8 @@ async fn connect(
     caller.set_nodelay(true)?;
     callee.set_nodelay(true)?;
     let is_cut = || conditions.lock().cut_off.is_some_and(|node| node == hello.caller || identity.get() == Some(&node));
-    let ((from_caller, to_caller), (from_callee, to_callee)) = (caller.split(), callee.split());
+    let (from_caller, to_caller) = caller.split();
+    let (from_callee, to_callee) = callee.split();
     let calls = carry(opening.as_slice().chain(from_caller), to_callee, || conditions.lock().delay, is_cut);
     let answers = carry(from_callee, to_caller, || Duration::ZERO, is_cut);
     tokio::try_join!(calls, answers).map(drop)
@@ -109,7 +113,8 @@ async fn carry(
 ) -> io::Result<()> {
     let (depart, mut on_the_way) = mpsc::channel::<(Instant, Bytes)>(MAX_CHUNKS_ON_THE_WAY);
     let reading = async {
-        let (depart, mut buffer) = (depart, BytesMut::with_capacity(CHUNK_BYTES));
+        let depart = depart;
+        let mut buffer = BytesMut::with_capacity(CHUNK_BYTES);
         while from.read_buf(&mut buffer).await.is_ok_and(|read| read > 0) {
             _ = depart.send((Instant::now() + delay(), buffer.split().freeze())).await;
             buffer.reserve(CHUNK_BYTES / 4);
@@ -144,7 +149,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn calls_are_each_delayed_once_and_do_not_queue_behind_one_another() {
-        let ((mut sender, from), (to, mut receiver)) = (duplex(64), duplex(64));
+        let (mut sender, from) = duplex(64);
+        let (to, mut receiver) = duplex(64);
         tokio::spawn(carry(from, to, || DELAY, || false));
         let began = Instant::now();
         for call in [1, 2] {
@@ -157,7 +163,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn neither_bytes_nor_the_end_of_a_connection_cross_a_cut() {
-        let ((mut sender, from), (to, mut receiver)) = (duplex(64), duplex(64));
+        let (mut sender, from) = duplex(64);
+        let (to, mut receiver) = duplex(64);
         tokio::spawn(carry(from, to, || Duration::ZERO, || true));
         sender.write_u8(1).await.unwrap();
         drop(sender);

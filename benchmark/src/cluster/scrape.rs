@@ -15,7 +15,8 @@ const MAX_RESPONSE_BYTES: u64 = 16 << 20;
 /// The body of a 200 answer. HTTP/1.0 has no chunks: the body is all that comes before the connection closes.
 pub(super) async fn get(address: &str, path: &str) -> Result<String> {
     let exchange = async {
-        let (mut stream, mut response) = (TcpStream::connect(address).await?, String::new());
+        let mut stream = TcpStream::connect(address).await?;
+        let mut response = String::new();
         stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
         stream.take(MAX_RESPONSE_BYTES).read_to_string(&mut response).await.map(|_| response)
     };

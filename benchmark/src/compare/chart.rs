@@ -23,7 +23,8 @@ const PANELS: [Panel; 4] = [
 ];
 
 pub(super) fn draw(results: &Results) -> String {
-    let (mut parts, mut y) = (Vec::new(), 0.0);
+    let mut parts = Vec::new();
+    let mut y = 0.0;
     for (workload, what, of) in PANELS {
         let ran = results.iter().filter(|((name, _), _)| *name == workload.name);
         let bars = Vec::from_iter(ran.filter_map(|(&(_, system), runs)| Some((system, of(runs), of(runs).value?))));
@@ -41,7 +42,8 @@ pub(super) fn draw(results: &Results) -> String {
             ]);
         }
     }
-    let (height, parts) = (y + LINE, parts.join("\n"));
+    let height = y + LINE;
+    let parts = parts.join("\n");
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#24292f">
 <rect width="{WIDTH}" height="{height}" fill="white"/>

@@ -103,7 +103,8 @@ impl<L: Log> Generator<L> {
         let ended = timeout(span.warm_up + span.measured + PATIENCE, async { futures::try_join!(warming, loads) });
         let ((began, before, own_before), _) = ended.await.context("some batches were never answered")??;
 
-        let ((_, after, own_after), books) = (look(), self.books.borrow());
+        let (_, after, own_after) = look();
+        let books = self.books.borrow();
         Ok(Run {
             records: books.records,
             elapsed: books.last_answer.context("the load ended within its warm-up; raise --max-bytes")? - began,
@@ -116,7 +117,8 @@ impl<L: Log> Generator<L> {
     /// At a fixed rate a batch is timed from when it was due, so that a stall counts against all that it held up.
     async fn load(&self, mut connection: L::Connection, range: u32, goes_on: impl Fn() -> bool) -> Result<()> {
         let Workload { batch, in_flight, rate, .. } = self.workload;
-        let (mut ticks, mut unanswered) = (rate.map(|rate| Schedule::from_now(rate).ticks()), VecDeque::new());
+        let mut ticks = rate.map(|rate| Schedule::from_now(rate).ticks());
+        let mut unanswered = VecDeque::new();
         loop {
             while unanswered.len() < in_flight as usize && goes_on() {
                 unanswered.push_back(match &mut ticks {
@@ -129,7 +131,8 @@ impl<L: Log> Generator<L> {
             let mut stored = |offset, id| self.books.borrow_mut().ledger.acknowledged.count(range, offset, id);
             connection.receive(batch, &mut stored).await?;
 
-            let (now, mut books) = (Instant::now(), self.books.borrow_mut());
+            let now = Instant::now();
+            let mut books = self.books.borrow_mut();
             books.records += u64::from(batch);
             books.latency.record(now - due);
             books.last_answer = Some(now);
@@ -155,7 +158,8 @@ impl<L: Log> Generator<L> {
             self.log.read(range, &mut found).await.with_context(|| format!("cannot read range {range} back"))?;
             anyhow::Ok(tallies)
         });
-        let (mut ranges, mut read) = (ranges.buffer_unordered(CONNECTING_AT_ONCE), Tallies::default());
+        let mut ranges = ranges.buffer_unordered(CONNECTING_AT_ONCE);
+        let mut read = Tallies::default();
         while let Some(tallies) = ranges.try_next().await? {
             read.add(tallies);
         }

@@ -25,7 +25,8 @@ pub fn disk(dir: &Path, duration: Duration) -> Result<f64> {
     let start = Barrier::new(WRITERS);
     let write = |file: &File| {
         start.wait();
-        let (began, mut blocks) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut blocks = 0;
         while began.elapsed() < duration {
             file.write_all_at(&block, blocks % FILE_BLOCKS * BLOCK_BYTES as u64)?;
             file.sync_data()?;
@@ -43,13 +44,16 @@ pub fn disk(dir: &Path, duration: Duration) -> Result<f64> {
 /// A cached file, read and written to a loopback socket whose other end is read and dropped.
 pub fn file_to_socket(dir: &Path, duration: Duration) -> Result<f64> {
     let mut block = random_block();
-    let (mut file, listener) = (filled_file(dir, &block)?, TcpListener::bind("127.0.0.1:0")?);
-    let (mut sender, (mut receiver, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    let mut file = filled_file(dir, &block)?;
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let mut sender = TcpStream::connect(listener.local_addr()?)?;
+    let (mut receiver, _) = listener.accept()?;
     let receiving = thread::spawn(move || {
         let mut block = vec![0; BLOCK_BYTES];
         while receiver.read(&mut block).is_ok_and(|read| read > 0) {}
     });
-    let (began, mut blocks) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut blocks = 0;
     while began.elapsed() < duration {
         if blocks % FILE_BLOCKS == 0 {
             file.rewind()?;

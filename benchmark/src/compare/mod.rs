@@ -152,7 +152,9 @@ impl Session<'_> {
     }
 
     async fn bulk(&mut self) -> Result<()> {
-        let (dir, duration, mut rates) = (&self.bench.options.dir, self.span.measured, Vec::new());
+        let dir = &self.bench.options.dir;
+        let duration = self.span.measured;
+        let mut rates = Vec::new();
         let cases = [(BULK, Route::ToPrimary)];
         self.take_turns(&self.systems(), &cases, || limits::disk(dir, duration).map(|rate| rates.push(rate))).await?;
         let limit = self.limit("three writers that overwrite and sync, each", &rates);
@@ -277,7 +279,8 @@ impl Session<'_> {
 
     /// Holds a workload's rate to a share of that of `base` on the same protocol.
     fn hold_rate(&mut self, workload: Workload, base: Workload, share: f64) {
-        let (what, rate) = (format!("rate over that of \"{}\"", base.name), Runs::records_per_second);
+        let what = format!("rate over that of \"{}\"", base.name);
+        let rate = Runs::records_per_second;
         self.hold((workload, &what), rate, |it, system| it.figure(base, system, rate), Bound::AtLeast(share));
     }
 

@@ -41,7 +41,8 @@ impl Session<'_> {
         let kafka = self.filled(kafka).await?;
         cluster.settle().await;
 
-        let (mut copies, mut rates) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let mut copies = Vec::new();
+        let mut rates = [Vec::new(), Vec::new()];
         for _ in 0..self.args.repeats {
             copies
                 .push(limits::file_to_socket(&self.bench.options.dir, self.span.measured.min(Duration::from_secs(1)))?);
@@ -73,7 +74,8 @@ impl Session<'_> {
         backlog.verify().await?;
         cluster.settle().await;
 
-        let (data, server) = (cluster.scratch().unwrap_or_default(), cluster.nodes[0].grpc.clone());
+        let data = cluster.scratch().unwrap_or_default();
+        let server = cluster.nodes[0].grpc.clone();
         let running = Running::Grpc(cluster);
         let [mut alone, mut beside] = ["500/s, alone", "500/s, beside a cold reader"]
             .map(|name| Runs { workload: Workload { name, ..PACED }, runs: Vec::new() });
@@ -85,11 +87,14 @@ impl Session<'_> {
             alone.runs.push(running.measure(PACED, Route::ToPrimary, self.span).await?);
 
             let (stop, stopped) = oneshot::channel::<()>();
-            let (data, server, topic) = (data.clone(), server.clone(), backlog.name().to_owned());
+            let data = data.clone();
+            let server = server.clone();
+            let topic = backlog.name().to_owned();
             // On the generator's thread, the reader would delay the very answers that are being timed.
             let reader = thread::spawn(move || {
                 tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-                    let (began, mut records) = (Instant::now(), 0);
+                    let began = Instant::now();
+                    let mut records = 0;
                     tokio::select! {
                         failed = read_cold(&data, &server, &topic, &mut records) => failed?,
                         _ = stopped => {}
@@ -103,7 +108,8 @@ impl Session<'_> {
             beside.runs.push(run?);
         }
         report_reading(self.report, "Reading cold data beside those writes", System::Grpc, rates);
-        let (workload, p99) = (beside.workload, |runs: &Runs| runs.latency(0.99));
+        let workload = beside.workload;
+        let p99 = |runs: &Runs| runs.latency(0.99);
         let base = p99(&alone);
         self.keep(System::Grpc, [alone, beside]);
         self.hold((workload, "p99 over that with no reader"), p99, |_, _| base, Bound::AtMost(2.0));

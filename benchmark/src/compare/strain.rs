@@ -22,8 +22,8 @@ const MAX_IDLE_BYTES: f64 = (40 << 20) as f64;
 
 impl Session<'_> {
     pub(super) async fn forwarded(&mut self) -> Result<()> {
-        let (direct, forwarded) =
-            (Workload { name: "bulk, direct", ..BULK }, Workload { name: "bulk, forwarded", ..BULK });
+        let direct = Workload { name: "bulk, direct", ..BULK };
+        let forwarded = Workload { name: "bulk, forwarded", ..BULK };
         let cases = [(direct, Route::ToPrimary), (forwarded, Route::PastPrimary)];
         self.take_turns(&self.rangelog_systems(), &cases, || Ok(())).await?;
         self.hold_rate(forwarded, direct, 0.7);
@@ -31,8 +31,8 @@ impl Session<'_> {
     }
 
     pub(super) async fn overload(&mut self) -> Result<()> {
-        let (bulk, single) =
-            (Workload { name: "bulk, as usual", ..BULK }, Workload { name: "single, as usual", ..SINGLE });
+        let bulk = Workload { name: "bulk, as usual", ..BULK };
+        let single = Workload { name: "single, as usual", ..SINGLE };
         let deep = Workload { name: "bulk, 10× in flight", in_flight: BULK.in_flight * 10, ..BULK };
         let many = Workload { name: "bulk, 10× connections", connections: BULK.connections * 10, ..BULK };
         let crowd = Workload { name: "single, 10× connections", connections: SINGLE.connections * 10, ..SINGLE };
@@ -95,7 +95,8 @@ impl Session<'_> {
                 runs.push(running.measure(*workload, Route::ToPrimary, self.span).await?);
             }
         }
-        let (small, large) = (cases[0].1.workload, cases[1].1.workload);
+        let small = cases[0].1.workload;
+        let large = cases[1].1.workload;
         self.keep(System::Grpc, cases.into_iter().map(|(_, runs)| runs));
         self.hold_cost(large, small);
         Ok(())
@@ -113,7 +114,8 @@ impl Session<'_> {
     }
 
     fn hold_cost(&mut self, workload: Workload, base: Workload) {
-        let (what, cost) = (format!("CPU per record over that of \"{}\"", base.name), Runs::cpu_per_record);
+        let what = format!("CPU per record over that of \"{}\"", base.name);
+        let cost = Runs::cpu_per_record;
         self.hold((workload, &what), cost, |it, system| it.figure(base, system, cost), Bound::AtMost(1.0));
     }
 }

@@ -15,17 +15,21 @@ const PANELS: [Panel; 3] =
     [("Throughput", |it| it.throughput), ("Active ranges", |it| it.ranges.into()), ("Produce p99", |it| it.p99)];
 
 pub(super) fn draw(samples: &[Sample]) -> String {
-    let (mut parts, whole) = (Vec::new(), samples.last().map(|sample| sample.at).unwrap_or_default());
+    let mut parts = Vec::new();
+    let whole = samples.last().map(|sample| sample.at).unwrap_or_default();
     let label = |x: f64, y: f64, text: Figure| format!(r#"<text x="{x}" y="{y}" text-anchor="end">{text}</text>"#);
     for ((title, of), index) in PANELS.into_iter().zip(1..) {
-        let (floor, values) = (f64::from(index) * PANEL, samples.iter().filter_map(|it| Some((it.at, of(it).value?))));
+        let floor = f64::from(index) * PANEL;
+        let values = samples.iter().filter_map(|it| Some((it.at, of(it).value?)));
         let Some(most) = values.clone().map(|(_, value)| value).reduce(f64::max).filter(|&most| most > 0.0) else {
             continue;
         };
         let points = values.map(|(at, value)| {
             format!("{:.1},{:.1}", LEFT + PLOT * at.div_duration_f64(whole), floor - LINES * value / most)
         });
-        let (points, unit, top) = (Vec::from_iter(points).join(" "), of(&samples[0]).unit, floor - LINES);
+        let points = Vec::from_iter(points).join(" ");
+        let unit = of(&samples[0]).unit;
+        let top = floor - LINES;
         parts.extend([
             format!(r#"<text x="{LEFT}" y="{}" font-weight="bold">{title}</text>"#, top - 10.0),
             format!(r##"<path d="M{LEFT} {floor}h{PLOT}M{LEFT} {top}h{PLOT}" stroke="#d8dee4"/>"##),

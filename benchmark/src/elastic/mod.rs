@@ -68,15 +68,17 @@ async fn offer(
     let producer = topic.producer(&cluster.client()?).await?;
     // The first record pays for the connections, so it is not timed.
     topic.send_to(&producer, None, 1).await?.await;
-    let (mut ticks, mut unanswered, mut writes) =
-        (Schedule::from_now(per_second).ticks(), FuturesUnordered::new(), Vec::new());
+    let mut ticks = Schedule::from_now(per_second).ticks();
+    let mut unanswered = FuturesUnordered::new();
+    let mut writes = Vec::new();
     loop {
         tokio::select! {
             biased;
             Some(write) = unanswered.next() => writes.push(write),
             Some(due) = ticks.recv() => {
                 let Some(records) = records(due) else { break };
-                let (first_id, answer) = (topic.sent(), topic.send_to(&producer, None, records).await?);
+                let first_id = topic.sent();
+                let answer = topic.send_to(&producer, None, records).await?;
                 unanswered.push(async move { Write { first_id, records, due, answered: answer.await } });
             }
         }

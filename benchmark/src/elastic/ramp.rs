@@ -32,7 +32,8 @@ pub(super) async fn measure(cluster: &Cluster, peak: u64, step: Duration, report
     let client = cluster.client()?;
     let options = TopicOptions::new().elastic(true).set("split.bytes_per_second", (peak / 6).to_string());
     let options = options.set("split.after.ms", "1s").set("merge.after.ms", "2s");
-    let (topic, began) = (Topic::create(&client, options, RECORD_BYTES).await?, Instant::now());
+    let topic = Topic::create(&client, options, RECORD_BYTES).await?;
+    let began = Instant::now();
 
     let mut owed = 0;
     let records = |due: Instant| {

@@ -51,7 +51,8 @@ pub(super) async fn measure(cluster: &Cluster, count: u32, repeats: u32, report:
 async fn measure_once(cluster: &Cluster, count: u32, report: &mut Report) -> Result<Cost> {
     let client = cluster.client()?;
     let options = TopicOptions::new().elastic(true).ranges(RANGES).set("split.bytes_per_second", "-1");
-    let (topic, is_over) = (Topic::create(&client, options, RECORD_BYTES).await?, Cell::new(false));
+    let topic = Topic::create(&client, options, RECORD_BYTES).await?;
+    let is_over = Cell::new(false);
     let changing = async {
         let changes = reshape(&client, topic.name(), count).await;
         is_over.set(true);
@@ -59,7 +60,8 @@ async fn measure_once(cluster: &Cluster, count: u32, report: &mut Report) -> Res
     };
     let (writes, changes) =
         tokio::join!(offer(cluster, &topic, RECORDS_PER_SECOND, |_| (!is_over.get()).then_some(1)), changing);
-    let (writes, [splits, merges]) = (writes?, changes?);
+    let writes = writes?;
+    let [splits, merges] = changes?;
 
     let wait = |write: &Write| write.answered - write.due;
     let is_calm = |write: &&Write| splits.iter().chain(&merges).all(|change| !change.during.contains(&write.due));
@@ -82,7 +84,8 @@ async fn measure_once(cluster: &Cluster, count: u32, report: &mut Report) -> Res
 
 /// Gives the splits, and the merges.
 async fn reshape(client: &Client, topic: &str, count: u32) -> Result<[Vec<Change>; 2]> {
-    let (mut splits, mut merges) = (Vec::new(), Vec::new());
+    let mut splits = Vec::new();
+    let mut merges = Vec::new();
     for _ in 0..count {
         let mut ranges = client.describe_topic(topic).await?.ranges.into_iter();
         let oldest = ranges.find(|range| range.state == State::Active).context("the topic has no active range")?;

@@ -100,7 +100,8 @@ pub(super) async fn run(
                 (_, true) => "Raft leader",
                 (_, false) => "Raft follower",
             };
-            let (mut stalls, mut errors) = (Timings::default(), 0);
+            let mut stalls = Timings::default();
+            let mut errors = 0;
             for number in 1..=trials {
                 bench.progress.step(format!("{ranges} ranges, {}, {victim}, trial {number}", fault.name()));
                 let (stall, topic) = trial(bench, ranges, fault, of_leader).await?;
@@ -111,7 +112,8 @@ pub(super) async fn run(
             let row = Row::default().figure("ranges", ranges).text("fault", fault.name()).text("victim", victim);
             let row = row.figure("median stall", stalls.p50()).figure("worst stall", stalls.max());
             report.row("Faults", row.figure("errors", errors));
-            (worst, all_errors) = (worst.max(stalls.max()), all_errors + errors);
+            worst = worst.max(stalls.max());
+            all_errors += errors;
         }
         if let Some(bound) = fault.longest_stall_seconds(ranges) {
             report.target(format!("stall after {}, {ranges} ranges", fault.name()), worst.into(), Bound::AtMost(bound));
@@ -126,7 +128,8 @@ async fn trial(bench: &Bench, ranges: u32, fault: Fault, of_leader: bool) -> Res
     let mut cluster = Cluster::lay_out(bench, NODES, fault == Fault::Cut, &[])?.start().await?;
     let client = cluster.client()?;
     let topic = Topic::create(&client, TopicOptions::new().ranges(ranges), RECORD_BYTES).await?;
-    let (sweeper, steady) = (topic.producer(&client).await?, topic.producer(&cluster.client()?).await?);
+    let sweeper = topic.producer(&client).await?;
+    let steady = topic.producer(&cluster.client()?).await?;
     topic.sweep(&sweeper, 1).await?;
     cluster.settle().await;
 
@@ -164,7 +167,8 @@ pub(super) async fn watch(bench: &Bench, ranges: u32, duration: Duration, report
     let cluster = Cluster::open(bench, NODES).await?;
     let client = cluster.client()?;
     let topic = Topic::create(&client, TopicOptions::new().ranges(ranges), RECORD_BYTES).await?;
-    let (producer, routes) = (topic.producer(&client).await?, cluster.nodes[0].routes(topic.name()).await?);
+    let producer = topic.producer(&client).await?;
+    let routes = cluster.nodes[0].routes(topic.name()).await?;
     let load = Paced::start(&topic, producer, sample(&routes), Schedule::from_now(STEADY_RATE));
     sleep(duration).await;
     let waits = load.stop().await?.since_due;

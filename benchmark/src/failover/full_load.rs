@@ -29,7 +29,8 @@ pub(super) async fn run(bench: &Bench, duration: Duration, report: &mut Report) 
     let topic = Topic::create(&client, TopicOptions::new().ranges(RANGES), RECORD_BYTES).await?;
     let flood = Flood::bulk(RECORD_BYTES, duration, cluster.room().unwrap_or(MAX_BYTES));
 
-    let (before, mut upsets) = (failovers(&cluster).await, 0);
+    let before = failovers(&cluster).await;
+    let mut upsets = 0;
     let flooded = tokio::select! {
         flooded = flood.run(&cluster, &topic) => flooded?,
         error = count_upsets(&client, &mut upsets) => return Err(error.into()),

@@ -24,7 +24,8 @@ pub(super) async fn run(bench: &Bench, bytes: u64, trials: u32, report: &mut Rep
     bench.progress.plan(2 * trials as usize);
     let mut medians = Vec::new();
     for bytes in [bytes, 10 * bytes] {
-        let (mut ready, mut written) = (Timings::default(), Timings::default());
+        let mut ready = Timings::default();
+        let mut written = Timings::default();
         for number in 1..=trials {
             bench.progress.step(format!("restart with {}, trial {number}", Figure::bytes(bytes)));
             let (until_ready, until_written) = trial(bench, bytes).await?;

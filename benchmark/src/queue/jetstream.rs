@@ -36,7 +36,9 @@ pub struct Filled<'a> {
 
 impl<'a> Filled<'a> {
     pub async fn create(nats: &'a Nats, records: u32, record_bytes: usize) -> Result<Self> {
-        let (name, values, records) = (fresh_name(), Arc::new(Values::new(record_bytes)), u64::from(records));
+        let name = fresh_name();
+        let values = Arc::new(Values::new(record_bytes));
+        let records = u64::from(records);
         let config = stream::Config { retention: RetentionPolicy::WorkQueue, ..name.as_str().into() };
         let (stream, _) = nats.create_stream(config).await?;
         let consumer = stream.create_consumer(pull::Config {
@@ -121,7 +123,8 @@ impl Puller {
 
 impl Worker for Puller {
     async fn exchange(&mut self, most: u32) -> Result<Vec<u64>> {
-        let (mut unconfirmed, mut ids) = (0, Vec::new());
+        let mut unconfirmed = 0;
+        let mut ids = Vec::new();
         for ack in mem::take(&mut self.held) {
             if self.acks == Acks::Unconfirmed {
                 self.client.publish(ack, Bytes::new()).await?;

@@ -89,7 +89,8 @@ impl Queue {
         }
         bench.progress.plan(self.take.len() * if has_nats { 5 } else { 2 });
         for &most in &self.take {
-            let (cluster, mut ours) = (Cluster::open(bench, 3).await?, Vec::new());
+            let cluster = Cluster::open(bench, 3).await?;
+            let mut ours = Vec::new();
             for acks in [Acks::WithTake, Acks::Apart] {
                 bench.progress.step(format!("Rangelog, {most} at a time, acks {}", acks.name()));
                 let backlog = native::Filled::create(&cluster, self.records, self.record_bytes).await?;
@@ -99,7 +100,8 @@ impl Queue {
             if !has_nats {
                 continue;
             }
-            let (nats, mut theirs) = (Nats::start(bench).await?, Vec::new());
+            let nats = Nats::start(bench).await?;
+            let mut theirs = Vec::new();
             for acks in [Acks::WithTake, Acks::Apart, Acks::Unconfirmed] {
                 bench.progress.step(format!("{}, {most} at a time, acks {}", nats.version, acks.name()));
                 let backlog = jetstream::Filled::create(&nats, self.records, self.record_bytes).await?;
@@ -125,7 +127,9 @@ impl Queue {
         let workers = try_join_all((0..self.workers as usize).map(|number| backlog.worker(number, acks))).await?;
         let usage = || [backlog.usage(), vec![Usage::of(std::process::id())]].concat();
 
-        let (left, before, began) = (self.records as usize, usage(), Instant::now());
+        let left = self.records as usize;
+        let before = usage();
+        let began = Instant::now();
         let tally = Tally { is_taken: vec![false; left], left, exchanges: Timings::default(), last_served: began };
         let tally = Arc::new(Mutex::new(tally));
         let spawn = |worker| AbortOnDropHandle::new(tokio::spawn(work(worker, most, tally.clone())));
@@ -134,7 +138,8 @@ impl Queue {
         let mut cores = Vec::from_iter(before.into_iter().zip(usage()).map(|(a, b)| Usage::cores(a, b, seconds)));
         backlog.finish().await?;
 
-        let (own, per_second) = (cores.remove(cores.len() - 1), f64::from(self.records) / seconds);
+        let own = cores.remove(cores.len() - 1);
+        let per_second = f64::from(self.records) / seconds;
         let exchanges = &tally.lock().exchanges;
         let row = Row::default()
             .text("system", system)

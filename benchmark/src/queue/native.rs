@@ -39,7 +39,8 @@ impl Backlog for Filled<'_> {
     type Worker = Taker;
 
     async fn worker(&self, number: usize, acks: Acks) -> Result<Taker> {
-        let (client, topic) = (self.cluster.nodes[number % self.cluster.nodes.len()].client()?, self.topic.clone());
+        let client = self.cluster.nodes[number % self.cluster.nodes.len()].client()?;
+        let topic = self.topic.clone();
         // So that it is connected before the clock starts.
         client.offsets(topic.name()).await?;
         let queue = client.queue(topic.name(), [topic.name()]).lease(LEASE);

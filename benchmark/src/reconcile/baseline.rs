@@ -52,7 +52,8 @@ struct Sequential {
 impl Baseline {
     /// Runs on the threads of the caller, which are to be the node's.
     pub async fn start(broker: Broker, config: ReconcileConfig) -> Result<Self> {
-        let (instruments, was_cut_off) = (Instruments::default(), Arc::<AtomicBool>::default());
+        let instruments = Instruments::default();
+        let was_cut_off = Arc::<AtomicBool>::default();
         let mut changes = broker.cluster().subscribe();
         let sequential =
             Sequential { broker, config, instruments: instruments.clone(), was_cut_off: was_cut_off.clone() };
@@ -81,7 +82,8 @@ impl Drop for Baseline {
 
 impl Sequential {
     async fn probe_every_range(&self, probed: &mut u64) {
-        let (metadata, peers) = (self.broker.cluster().metadata(), self.broker.peers());
+        let metadata = self.broker.cluster().metadata();
+        let peers = self.broker.peers();
         let active =
             metadata.ranges_from(RangeId::default()).filter_map(|range| Some((range.id, range.active.as_ref()?)));
         let remote = active.filter(|(_, active)| active.primary != peers.me());
@@ -115,8 +117,8 @@ impl Actor for Sequential {
         letter: Letter,
         last: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
-        let (Letter(message, mailed), Instruments { pass, cycle, probing, mailbox_delay, probed_ranges, .. }) =
-            (letter, &self.instruments);
+        let Letter(message, mailed) = letter;
+        let Instruments { pass, cycle, probing, mailbox_delay, probed_ranges, .. } = &self.instruments;
         mailbox_delay.push(mailed.elapsed());
         match message {
             Message::MetadataChanged(taken) => _ = taken.send(()),
@@ -126,7 +128,8 @@ impl Actor for Sequential {
                     probed_ranges.fetch_add(probed, Relaxed);
                     [pass, probing, cycle].into_iter().for_each(|series| series.push(elapsed));
                 }
-                let (began, mut probed) = (Instant::now(), 0);
+                let began = Instant::now();
+                let mut probed = 0;
                 let is_cut_off = timeout(CUT_OFF, self.probe_every_range(&mut probed)).await.is_err();
                 self.was_cut_off.fetch_or(is_cut_off, Relaxed);
                 *last = Some((began.elapsed(), probed));

@@ -80,7 +80,9 @@ pub(super) fn draw(results: &Results) -> String {
 }
 
 fn panel(results: &Results, primaries: Primaries, left: f64, y: Axis) -> Vec<String> {
-    let (right, middle, bottom) = (left + PANEL_WIDTH, left + PANEL_WIDTH / 2.0, TOP + PANEL_HEIGHT);
+    let right = left + PANEL_WIDTH;
+    let middle = left + PANEL_WIDTH / 2.0;
+    let bottom = TOP + PANEL_HEIGHT;
     let x = Axis::around(results.keys().map(|&(_, ranges, _)| f64::from(ranges)), (left + INSET, right - INSET));
     let mut svg = vec![
         text(middle, TOP - 12.0, "middle", INK, format_args!("primaries: {}", primaries.name())),
@@ -114,7 +116,8 @@ fn colour(design: Design) -> &'static str {
 }
 
 fn point(x: f64, y: f64, design: Design, is_cut_off: bool) -> String {
-    let (stroke, fill) = (colour(design), if is_cut_off { "white" } else { colour(design) });
+    let stroke = colour(design);
+    let fill = if is_cut_off { "white" } else { colour(design) };
     format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="3.5" fill="{fill}" stroke="{stroke}" stroke-width="2"/>"#)
 }
 

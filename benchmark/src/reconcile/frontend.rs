@@ -24,7 +24,8 @@ impl Frontend {
 
         std::fs::create_dir_all(&all.data_dir)?;
         let runtime = Runtime::real(all.node_id, Arc::new(Directory::lock(&all.data_dir)?));
-        let (config, threads) = (all.broker.reconcile, Threads(Some(tokio::runtime::Runtime::new()?)));
+        let config = all.broker.reconcile;
+        let threads = Threads(Some(tokio::runtime::Runtime::new()?));
         let node = threads.get().spawn(Node::start(runtime, all)).await?.context("cannot start the frontend")?;
         Ok(Self { broker: node.broker().clone(), config, threads })
     }

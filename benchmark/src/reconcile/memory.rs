@@ -21,11 +21,13 @@ pub(super) async fn run(bench: &Bench, ranges: u32, report: &mut Report) -> Resu
         bench.progress.step(format!("memory of a {size}-node cluster with {ranges} ranges"));
         let cluster = Cluster::open(bench, size).await?;
         let peaks = || Vec::from_iter(cluster.usage().into_iter().map(|usage| Some(usage?.peak_resident_bytes)));
-        let (empty, client) = (peaks(), cluster.client()?);
+        let empty = peaks();
+        let client = cluster.client()?;
         let topic = Topic::create(&client, TopicOptions::new().ranges(ranges), RECORD_BYTES).await?;
         cluster.settle().await;
 
-        let (created, producer) = (peaks(), topic.producer(&client).await?);
+        let created = peaks();
+        let producer = topic.producer(&client).await?;
         for _ in 0..ROUNDS {
             topic.sweep(&producer, 1).await?;
         }

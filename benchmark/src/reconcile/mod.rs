@@ -135,7 +135,8 @@ impl Reconcile {
             opened.with_context(|| format!("cannot write to {path:?}"))?;
         }
         bench.progress.plan(self.ranges.len() * designs.len() * self.primaries.len());
-        let (instruments, mut results) = (Instruments::install()?, Results::new());
+        let instruments = Instruments::install()?;
+        let mut results = Results::new();
         // Healthy primaries are reached without a proxy, whose extra hop would count against the baseline most.
         // A frozen one comes after them in the same cluster, so that the two differ in nothing else.
         let clusters = [&[Primaries::Healthy, Primaries::Frozen][..], &[Primaries::Slow]];
@@ -197,7 +198,8 @@ fn judge(results: &Results, report: &mut Report) {
         let what = format!("probing per cycle, baseline over Rangelog, {}", primaries.name());
         ratio(&what, |it| it.probing, (primaries, MANY, Baseline), (primaries, MANY, Rangelog), Bound::AtLeast(bound));
     }
-    let (healthy, frozen) = ((Healthy, MANY, Rangelog), (Frozen, MANY, Rangelog));
+    let healthy = (Healthy, MANY, Rangelog);
+    let frozen = (Frozen, MANY, Rangelog);
     ratio(
         "CPU per tick, over that at 2,000",
         |it| it.tick_cpu,

@@ -45,13 +45,15 @@ async fn measure(cluster: &Cluster, primaries: Primaries, duration: Duration, re
     topic.expect_no_errors()?;
 
     let frontend = cluster.nodes.last().context("there is no node")?;
-    let (routes, mut api) = (frontend.routes(topic.name()).await?, frontend.api().await?);
+    let routes = frontend.routes(topic.name()).await?;
+    let mut api = frontend.api().await?;
     let Some(range) = routes.first_range(|primary| primary != routes.node) else {
         report.note("A probe on demand was not measured: the node leads every range, so it has no one to ask.");
         return topic.finish().await;
     };
     let mut read = async |to_the_end: bool| {
-        let (topic, max_bytes) = (topic.name().to_owned(), if to_the_end { 1 << 20 } else { 1 });
+        let topic = topic.name().to_owned();
+        let max_bytes = if to_the_end { 1 << 20 } else { 1 };
         let request =
             ReadRequest { topic, from: Some(From::Offset(0)), range: Some(range), max_bytes, ..Default::default() };
         let began = Instant::now();
@@ -62,7 +64,9 @@ async fn measure(cluster: &Cluster, primaries: Primaries, duration: Duration, re
     };
     // This one brings the horizon up to the record.
     read(true).await?;
-    let (mut below, mut probing, began) = (Timings::default(), Timings::default(), Instant::now());
+    let mut below = Timings::default();
+    let mut probing = Timings::default();
+    let began = Instant::now();
     while began.elapsed() < duration {
         below.record(read(false).await?);
         probing.record(read(true).await?);

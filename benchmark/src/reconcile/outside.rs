@@ -21,7 +21,8 @@ const CYCLE_PATIENCE: Duration = Duration::from_secs(600);
 pub(super) async fn run(bench: &Bench, sizes: &[u32], duration: Duration, report: &mut Report) -> Result<()> {
     bench.progress.plan(sizes.len());
     let cluster = Cluster::open(bench, 3).await?;
-    let (client, frontend) = (cluster.client()?, &cluster.nodes[0]);
+    let client = cluster.client()?;
+    let frontend = &cluster.nodes[0];
     for &ranges in sizes {
         bench.progress.step(format!("{ranges} ranges"));
         client.cluster_status().await?;
@@ -57,7 +58,8 @@ pub(super) async fn run(bench: &Bench, sizes: &[u32], duration: Duration, report
 
 /// The node's metrics, just after its next cycle has ended.
 async fn end_of_cycle(node: &Node, id: u32) -> Result<Metrics> {
-    let (began, mut first) = (Instant::now(), None);
+    let began = Instant::now();
+    let mut first = None;
     loop {
         let metrics = node.metrics().await?.of_node(id);
         let cycles = metrics.sum("rangelog_reconcile_cycle_seconds_count");

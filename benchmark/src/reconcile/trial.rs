@@ -83,7 +83,8 @@ impl Trial {
 
     pub async fn measure(&mut self, primaries: Primaries, of_process: &Instruments) -> Result<Measured> {
         let frontend = &self.cluster.nodes[FRONTEND];
-        let (client, routes) = (frontend.client()?, frontend.routes(self.topic.name()).await?);
+        let client = frontend.client()?;
+        let routes = frontend.routes(self.topic.name()).await?;
         let range = routes.first_range(|primary| primary == self.healthy).context("the healthy node leads no range")?;
         let producer = self.topic.producer(&client).await?;
         self.topic.send(&producer, range, 1).await?.await;
@@ -134,8 +135,10 @@ impl Trial {
 
 /// All but the producer's figure.
 fn summarise(instruments: &Instruments, stale_cycles: usize, is_cut_off: bool) -> Measured {
-    let (cpu, probed) = (instruments.cpu_nanoseconds.load(Relaxed), instruments.probed_ranges.load(Relaxed));
-    let (passes, cycles) = (instruments.pass.take(), instruments.cycle.take());
+    let cpu = instruments.cpu_nanoseconds.load(Relaxed);
+    let probed = instruments.probed_ranges.load(Relaxed);
+    let passes = instruments.pass.take();
+    let cycles = instruments.cycle.take();
     let median = |samples: &[Duration], skip| {
         Figure::from(samples.iter().copied().skip(skip).collect::<Timings>().p50()).cut_off(is_cut_off)
     };

@@ -141,7 +141,8 @@ impl Row {
 impl Target {
     /// `None` if the measurement cannot tell.
     fn is_met(&self) -> Option<bool> {
-        let (measured, may_be_more) = (self.measured.value?, self.measured.is_cut_off);
+        let measured = self.measured.value?;
+        let may_be_more = self.measured.is_cut_off;
         match self.bound {
             Bound::AtMost(bound) if measured > bound => Some(false),
             Bound::AtLeast(bound) if measured >= bound => Some(true),
@@ -166,7 +167,8 @@ impl Target {
             Bound::AtMost(bound) => ("at_most", bound),
             Bound::AtLeast(bound) => ("at_least", bound),
         };
-        let (measured, cut_off) = (self.measured.to_json(), self.measured.is_cut_off);
+        let measured = self.measured.to_json();
+        let cut_off = self.measured.is_cut_off;
         json!({"target": self.what, kind: bound, "measured": measured, "cut_off": cut_off, "met": self.is_met()})
     }
 }

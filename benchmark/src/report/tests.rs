@@ -26,7 +26,8 @@ fn a_figure_has_three_digits_in_the_unit_that_suits_it() {
 #[test]
 fn a_target_is_met_only_when_the_measurement_shows_it() {
     let is_met = |measured, bound| Target { what: String::new(), measured, bound }.is_met();
-    let (ten, over_ten) = (seconds(10.0), seconds(10.0).cut_off(true));
+    let ten = seconds(10.0);
+    let over_ten = seconds(10.0).cut_off(true);
     assert_eq!([10.0, 9.0].map(|bound| is_met(ten, Bound::AtMost(bound))), [Some(true), Some(false)]);
     assert_eq!([10.0, 11.0].map(|bound| is_met(ten, Bound::AtLeast(bound))), [Some(true), Some(false)]);
     assert_eq!([11.0, 9.0].map(|bound| is_met(over_ten, Bound::AtMost(bound))), [None, Some(false)]);

@@ -14,7 +14,8 @@ impl Broker {
     /// Appends a batch to a range that this run leads, waiting through a roll, and gives its offset. The topic's
     /// `max.message.bytes` does not apply. Any error but `OutcomeUnknown` means that it was not stored.
     pub async fn append_as_primary(&self, range: RangeId, batch: Batch) -> Result<Offset> {
-        let (cluster, mut retry) = (self.cluster(), Retry::within(PATIENCE, self.cluster()));
+        let cluster = self.cluster();
+        let mut retry = Retry::within(PATIENCE, self.cluster());
         loop {
             let active = cluster.metadata().range(range).and_then(|range| range.active.clone());
             let Some(active) = active.filter(|active| (active.primary, active.run) == (cluster.me(), cluster.run()))

@@ -26,7 +26,10 @@ impl Meters {
 
 /// Starts the clock for a batch that has been admitted. What it returns is to be told whether it was stored.
 pub(super) fn start(broker: &Broker, batch: &Batch) -> impl FnOnce(bool) + use<> {
-    let (broker, admitted, records, bytes) = (broker.clone(), Instant::now(), batch.span(), batch.bytes().len());
+    let broker = broker.clone();
+    let admitted = Instant::now();
+    let records = batch.span();
+    let bytes = batch.bytes().len();
     move |is_stored| {
         let meters = &broker.0.produces;
         if !is_stored {

@@ -182,7 +182,8 @@ async fn take(room: &Arc<Semaphore>, bytes: usize) -> OwnedSemaphorePermit {
 }
 
 fn check_size(topic: &Topic, batch: &Batch) -> Result<()> {
-    let (size, limit) = (batch.bytes().len(), topic.settings.max_message_bytes);
+    let size = batch.bytes().len();
+    let limit = topic.settings.max_message_bytes;
     if size as u64 <= limit {
         return Ok(());
     }
@@ -197,7 +198,8 @@ fn check_size(topic: &Topic, batch: &Batch) -> Result<()> {
 pub(crate) fn accept_forwarded(peers: &Peers, primary: &Primary) {
     let primary = primary.clone();
     peers.handle(move |frontend, request: ForwardRequest| {
-        let (range, segment) = (RangeId(request.range), SegmentId(request.segment));
+        let range = RangeId(request.range);
+        let segment = SegmentId(request.segment);
         let numbering = match (request.remainder, request.sparse) {
             (true, _) => Numbering::Remainder,
             (false, true) => Numbering::Sparse,

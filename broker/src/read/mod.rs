@@ -164,9 +164,11 @@ impl Reading<'_> {
 
     /// Fetches what lies below the horizons, until there is no more or no room.
     async fn serve(&mut self) {
-        let (mut metadata, mut first_unserved) = (self.broker.cluster().metadata(), 0);
+        let mut metadata = self.broker.cluster().metadata();
+        let mut first_unserved = 0;
         while self.room > 0 {
-            let (mut spans, mut stale) = (Vec::new(), Vec::new());
+            let mut spans = Vec::new();
+            let mut stale = Vec::new();
             for (index, position) in self.positions.iter_mut().enumerate().skip(first_unserved) {
                 match position.need(&metadata, self.broker.horizons()) {
                     Need::Fetch(span) => spans.push((index, span)),
@@ -224,7 +226,8 @@ impl Reading<'_> {
                     self.room = 0;
                     return;
                 }
-                (self.room, self.has_records) = (self.room.saturating_sub(size), true);
+                self.room = self.room.saturating_sub(size);
+                self.has_records = true;
                 position.push(batch);
             }
         }

@@ -34,7 +34,8 @@ impl Broker {
 
     /// The place in an elastic topic before each key's first record with `timestamp` or a later one.
     pub async fn frontier_at_time(&self, topic: &Topic, lineage: &Lineage, timestamp: i64) -> Result<Frontier> {
-        let (mut frontier, mut sought) = (lineage.beginning(|_| Offset(0)), BTreeSet::new());
+        let mut frontier = lineage.beginning(|_| Offset(0));
+        let mut sought = BTreeSet::new();
         loop {
             let unsought =
                 frontier.keys().copied().filter(|&number| topic.ranges.get(number).is_some() && sought.insert(number));

@@ -39,7 +39,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_request_takes_the_longest_pause_of_each_step_and_ends_when_they_add_up() {
-        let (mut pauses, began, mut steps) = (Pauses::default(), Instant::now(), 0);
+        let mut pauses = Pauses::default();
+        let began = Instant::now();
+        let mut steps = 0;
         while pauses.take().await {
             [ENOUGH / 4, ENOUGH / 10].into_iter().for_each(|pause| pauses.owe(pause));
             steps += 1;

@@ -31,7 +31,8 @@ impl Broker {
         let key = (span.segment.id, span.from, magnitude);
         let mut fetches = self.0.shared_fetches.0.lock();
         let fetched = fetches.entry(key).or_insert_with(|| {
-            let (broker, (reply, fetched)) = (self.clone(), oneshot::channel());
+            let broker = self.clone();
+            let (reply, fetched) = oneshot::channel();
             self.runtime().spawn("shared fetch", async move {
                 let fetched = broker.fetch(&span, 1 << magnitude).await;
                 if let Some(pause) = fetched.as_ref().ok().map(|it| it.pause).filter(|pause| !pause.is_zero()) {

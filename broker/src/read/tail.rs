@@ -94,7 +94,9 @@ impl TailReader {
                 _watch: self.broker.horizons().watch_with(self.signal.clone(), vec![range]),
             })
         });
-        (position.next, position.seek, position.is_fetching) = (next, self.seeks, false);
+        position.next = next;
+        position.seek = self.seeks;
+        position.is_fetching = false;
     }
 
     /// Stops following `range`.
@@ -148,9 +150,11 @@ impl TailReader {
 
     /// Starts the fetches and probes that are called for, unless it meets a range that cannot be followed.
     fn begin_work(&mut self, max_bytes: usize) -> Option<(RangeId, Error)> {
-        let (broker, metadata) = (&self.broker, self.broker.cluster().metadata());
+        let broker = &self.broker;
+        let metadata = self.broker.cluster().metadata();
         let share = (max_bytes / self.positions.len().clamp(1, FETCHES_AT_ONCE)).min(MAX_FETCH_BYTES);
-        let (mut unannounced, mut readable) = (Vec::new(), Vec::new());
+        let mut unannounced = Vec::new();
+        let mut readable = Vec::new();
         let is_cut_off = !broker.0.cut_off.is_empty();
         for (&id, position) in &self.positions {
             let Some(range) = metadata.range(id) else { return Some((id, deleted())) };
@@ -181,8 +185,11 @@ impl TailReader {
         readable.rotate_left(first);
         for (id, span) in readable.into_iter().take(FETCHES_AT_ONCE - self.fetches) {
             let position = self.positions.get_mut(&id).expect("it was just seen");
-            let (range_seek, cluster) = ((id, position.seek), broker.cluster().clone());
-            (position.is_fetching, self.turn, self.fetches) = (true, RangeId(id.0 + 1), self.fetches + 1);
+            let range_seek = (id, position.seek);
+            let cluster = broker.cluster().clone();
+            position.is_fetching = true;
+            self.turn = RangeId(id.0 + 1);
+            self.fetches += 1;
             let fetched = match span {
                 Some(span) => broker.fetch_shared(span, share).boxed(),
                 None => async move { cluster.refresh().await.map(|_| Arc::default()) }.boxed(),
@@ -217,7 +224,8 @@ impl TailReader {
         position.has_failed = batches.is_err();
         match batches {
             Ok(batches) => {
-                (position.is_fetching, position.backoff) = (false, RETRY);
+                position.is_fetching = false;
+                position.backoff = RETRY;
                 position.next = batches.last()?.end_offset();
                 Some((range_seek.0, Ok(batches.to_vec())))
             }
@@ -234,7 +242,9 @@ impl TailReader {
         let Some(position) = self.positions.get_mut(&range) else { return };
         match end {
             Ok(end) if position.announced < Some(end.segment) => {
-                (position.announced, position.is_probing, position.backoff) = (Some(end.segment), false, RETRY);
+                position.announced = Some(end.segment);
+                position.is_probing = false;
+                position.backoff = RETRY;
             }
             // The primary failed, or has not yet heard of the segment that this node has.
             _ => self.work.push(sleep(position.backoff.fail()).map(move |()| Done::MayProbe(range)).boxed()),

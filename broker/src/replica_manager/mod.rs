@@ -172,7 +172,8 @@ struct ReplicaManager<C> {
 
 impl<C: Control> ReplicaManager<C> {
     async fn run(mut self, interval: Duration) {
-        let (mut updates, store) = (self.control.subscribe(), self.store.clone());
+        let mut updates = self.control.subscribe();
+        let store = self.store.clone();
         self.metadata = updates.borrow_and_update().clone();
         self.examine_all();
         let mut bounding = bound_suspicion(self.control.clone(), store.clone()).boxed().fuse();

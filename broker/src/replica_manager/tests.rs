@@ -110,10 +110,12 @@ struct World {
 
 impl World {
     async fn new() -> Self {
-        let (network, mut sketch) = (Loopback::default(), Sketch::new(2));
+        let network = Loopback::default();
+        let mut sketch = Sketch::new(2);
         sketch.create_topic("orders", &[OTHER]);
         let segment = active(&sketch);
-        let (me, other) = (Node::on(network.machine(1)).await, Node::on(network.machine(2)).await);
+        let me = Node::on(network.machine(1)).await;
+        let other = Node::on(network.machine(2)).await;
         let world = Self { sketch, desk: Desk::default(), me, other, segment };
         world.publish();
         world
@@ -159,7 +161,9 @@ fn a_sealed_copy_is_claimed_disclaimed_kept_or_deleted_as_the_two_lists_say() {
     let copy = |end, is_final| {
         Some(CopyStatus { intact_end: Offset(end), intact_bytes: 1, damaged: false, fenced: true, is_final })
     };
-    let (short, long, whole) = (copy(4, false), copy(12, false), copy(9, true));
+    let short = copy(4, false);
+    let long = copy(12, false);
+    let whole = copy(9, true);
     let named = |is_replica, is_holder| Sealed {
         end: Offset(9),
         bytes: 1,
@@ -168,7 +172,9 @@ fn a_sealed_copy_is_claimed_disclaimed_kept_or_deleted_as_the_two_lists_say() {
         is_holder,
         has_holders: true,
     };
-    let (wanted, leaving, unwanted) = (named(true, false), named(false, true), named(false, false));
+    let wanted = named(true, false);
+    let leaving = named(false, true);
+    let unwanted = named(false, false);
     for (sealed, copy, duty) in [
         (wanted, whole, Duty::Claim { revision: 3 }),
         (wanted, short, Duty::Finish { sealed: wanted, disclaim: false }),

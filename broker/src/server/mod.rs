@@ -112,7 +112,8 @@ impl BrokerServer {
             }
         }
 
-        let (runtime, changes) = (self.runtime.clone(), self.metadata.clone());
+        let runtime = self.runtime.clone();
+        let changes = self.metadata.clone();
         // Unnamed, because names are global to a process, which may hold several nodes.
         let spawned = Actor::spawn(None, Running(self), metadata).await;
         let (actor, exit) = spawned.map_err(|error| ErrorKind::Internal.error(format!("BrokerServer: {error}")))?;

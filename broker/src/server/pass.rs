@@ -16,7 +16,8 @@ pub(crate) type Probe = Arc<dyn Fn(NodeId, Vec<RangeId>) -> BoxFuture<'static, R
 /// Makes the calls, and mails each result as it arrives, so that a hung primary holds up nobody else's.
 pub(super) async fn run(calls: Calls, probe: Probe, timeout: Duration, mailbox: Mailbox) {
     let probing = stream::iter(calls).for_each_concurrent(MAX_CALLS_AT_ONCE, |(primary, ranges)| {
-        let (answer, mailbox) = (tokio::time::timeout(timeout, probe(primary, ranges)), &mailbox);
+        let answer = tokio::time::timeout(timeout, probe(primary, ranges));
+        let mailbox = &mailbox;
         async move {
             let late = |_| Err(ErrorKind::Unavailable.error("the primary did not answer in time"));
             mailbox.mail(Message::Probed(primary, answer.await.unwrap_or_else(late)));

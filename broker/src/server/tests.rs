@@ -64,7 +64,8 @@ impl Rig {
             calls: Arc::default(),
             sketch,
         };
-        let (calls, started) = (rig.calls.clone(), Instant::now());
+        let calls = rig.calls.clone();
+        let started = Instant::now();
         let probe: Probe = Arc::new(move |primary, ranges| {
             let call = Call { primary, ranges, tick: started.elapsed().as_secs() };
             calls.lock().push(call.clone());
@@ -74,7 +75,9 @@ impl Rig {
                 Conduct::Panics => panic!("a bug in the pass"),
             }
         });
-        let (runtime, metadata, horizons) = (rig.runtime.clone(), rig.publish.subscribe(), rig.horizons.clone());
+        let runtime = rig.runtime.clone();
+        let metadata = rig.publish.subscribe();
+        let horizons = rig.horizons.clone();
         BrokerServer { runtime, config, me: ME, metadata, horizons, probe }.start(rig.sketch.metadata()).await.unwrap();
         sleep(MOMENT).await;
         (rig, ranges)
@@ -240,7 +243,9 @@ proptest! {
         churn in vec((0..12usize, 1..9usize), 64),
         limit in 1..7usize,
     ) {
-        let (mut sketch, mut cycle, mut visited) = (Sketch::new(2), Cycle::default(), Vec::new());
+        let mut sketch = Sketch::new(2);
+        let mut cycle = Cycle::default();
+        let mut visited = Vec::new();
         sizes.iter().enumerate().for_each(|(topic, &size)| _ = sketch.create_topic(&format!("old{topic}"), &vec![B; size]));
         let ids = |metadata: &Metadata| BTreeSet::from_iter(metadata.ranges_from(RangeId(0)).map(|range| range.id));
         let at_start = ids(&sketch.metadata());

@@ -139,7 +139,8 @@ impl RangeDescription {
         let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children, assignment } =
             described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
-        let (state, error) = (if sealed { State::Sealed } else { State::Active }, error.map(|error| error.message));
+        let state = if sealed { State::Sealed } else { State::Active };
+        let error = error.map(|error| error.message);
         let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
         let assignment = assignment.map(|api::Assignment { nodes, moving }| Assignment { nodes, moving });
         Self { range, state, primary, start, end, error, lineage, assignment, segments }

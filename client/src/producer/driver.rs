@@ -114,7 +114,8 @@ impl Driver {
             waiting.for_each(|(send_window, _)| send_window.on_throttled(now));
         }
         for result in response.results {
-            let (range, try_number) = ((result.request_id >> 32) as u32, result.request_id as u32);
+            let range = (result.request_id >> 32) as u32;
+            let try_number = result.request_id as u32;
             let Some((send_window, _)) = self.send_windows.get_mut(&range) else { continue };
             let positions = result.positions.iter().map(|&api::Position { range, offset }| Position { range, offset });
             let outcome = match result.error {
@@ -141,7 +142,8 @@ impl Driver {
 
     /// No record is routed to a sealed range again, so its send window is not needed once its batches are settled.
     fn forget_sealed_ranges(&mut self) {
-        let (outbox, routes) = (self.shared.outbox.lock(), &self.routes);
+        let outbox = self.shared.outbox.lock();
+        let routes = &self.routes;
         let is_needed = |range| routes.is_active(range) || outbox.span(range).is_some();
         self.send_windows.retain(|&range, _| is_needed(range) || self.busy.contains(&range));
     }

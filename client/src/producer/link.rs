@@ -108,7 +108,8 @@ impl Link {
     pub(super) fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<api::ProduceBatchesResponse>> {
         Poll::Ready(match &mut self.state {
             State::Opening(opening) => ready!(opening.poll_unpin(context)).map(|(stream, first)| {
-                (self.state, self.standing.open) = (State::Open(stream), true);
+                self.state = State::Open(stream);
+                self.standing.open = true;
                 first
             }),
             State::Open(stream) => match ready!(stream.responses.poll_next_unpin(context)) {
@@ -130,7 +131,8 @@ impl Link {
 
     /// Notes that the node has stored a batch.
     pub(super) fn credit(&mut self, now: Instant) {
-        (self.standing.stored_at, self.last_error) = (Some(now), None);
+        self.standing.stored_at = Some(now);
+        self.last_error = None;
     }
 
     /// Passes the link over for a while.
@@ -204,7 +206,8 @@ mod tests {
 
     #[test]
     fn a_shunned_primary_is_passed_over_until_its_time_is_up() {
-        let (mut links, now) = (three(), Instant::now());
+        let mut links = three();
+        let now = Instant::now();
         links[2].shunned_until = Some(now + SHUN);
         assert_eq!(choose(links.into_iter(), Some(3), 2, now), Some(0));
         assert_eq!(choose(links.into_iter(), Some(3), 0, now + SHUN), Some(2));
@@ -219,8 +222,10 @@ mod tests {
 
     #[test]
     fn when_every_open_link_is_shunned_they_take_turns() {
-        let (mut links, now) = (three(), Instant::now());
-        (links[0].shunned_until, links[1].shunned_until) = (Some(now + SHUN), Some(now + SHUN / 2));
+        let mut links = three();
+        let now = Instant::now();
+        links[0].shunned_until = Some(now + SHUN);
+        links[1].shunned_until = Some(now + SHUN / 2);
         links[2].open = false;
         assert_eq!(choose(links.into_iter(), Some(1), 0, now), Some(1));
     }

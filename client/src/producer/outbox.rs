@@ -37,7 +37,8 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub(super) fn new(record: Record) -> Result<Self> {
-        let (range, record) = (record.range, record.checked()?);
+        let range = record.range;
+        let record = record.checked()?;
         Ok(Self { len_alone: BatchBuilder::len_alone(&record), record, range })
     }
 
@@ -144,7 +145,8 @@ impl Outbox {
         });
         if queue.back().is_none_or(is_full) {
             let (sender, receiver) = oneshot::channel();
-            let (serial, outcome) = (self.next_serial, receiver.shared());
+            let serial = self.next_serial;
+            let outcome = receiver.shared();
             self.next_serial += 1;
             self.unsettled.insert(serial, outcome.clone());
             self.routes.span(range).inspect(|&span| self.spans.entry(range).or_insert((span, 0)).1 += 1);

@@ -62,7 +62,8 @@ impl Unread {
     }
 
     pub fn next_record(&mut self) -> Result<Option<StoredRecord>> {
-        let (range, at) = (self.range, self.next);
+        let range = self.range;
+        let at = self.next;
         let record = self.next().map_err(|error| {
             error.context(format_args!("cannot decode the record at offset {at} of range {range}{}", self.way_past()))
         })?;

@@ -65,7 +65,8 @@ impl SubscriptionBuilder {
     /// How far the node may run ahead of [`Subscription::next`]: 10,000 records and 1 MiB by default, and at most
     /// 1,000,000 and 64 MiB. One batch may overdraw it.
     pub fn window(mut self, records: u32, bytes: u32) -> Self {
-        (self.request.window_records, self.request.window_bytes) = (Some(records), Some(bytes));
+        self.request.window_records = Some(records);
+        self.request.window_bytes = Some(bytes);
         self
     }
 
@@ -202,7 +203,8 @@ impl Subscription {
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.shared.state.lock();
-        let (had_news, outcome) = (state.has_news(), act(&mut state));
+        let had_news = state.has_news();
+        let outcome = act(&mut state);
         if !had_news && state.has_news() {
             self.shared.wake_driver.notify_one();
         }

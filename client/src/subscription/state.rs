@@ -94,7 +94,8 @@ impl State {
     pub fn opening(&self) -> api::Subscription {
         let mut request = self.request.clone();
         if let Some(cursor) = &self.cursor {
-            (request.from, request.wait_for_topic) = (Some(From::Cursor(cursor.to_string())), false);
+            request.from = Some(From::Cursor(cursor.to_string()));
+            request.wait_for_topic = false;
         }
         if let Some(membership) = &mut request.membership {
             let place =
@@ -115,7 +116,10 @@ impl State {
             Event::Moved(moved) => self.inbox.push_back(Letter::Moved(moved)),
             Event::CaughtUp(_) => self.is_caught_up = true,
             Event::Assigned(api::HeldOffset { range, grant, offset }) => {
-                let (handed, acknowledged, reported, committed) = (offset, offset, offset, offset);
+                let handed = offset;
+                let acknowledged = offset;
+                let reported = offset;
+                let committed = offset;
                 self.holds.entry(range).or_insert(Hold {
                     grant,
                     handed,
@@ -172,7 +176,8 @@ impl State {
     /// The stream has ended, and its window with it.
     pub fn on_broken(&mut self) {
         self.inbox.clear();
-        (self.owed, self.is_caught_up) = (api::Credit::default(), false);
+        self.owed = api::Credit::default();
+        self.is_caught_up = false;
     }
 
     /// Hands out a record, if there is one. After an error, the next call fails in the same place.

@@ -67,11 +67,13 @@ impl Fake {
     }
 
     fn connect(&self, id: u32) -> io::Result<DuplexStream> {
-        let (frozen, killed) = (self.frozen[id as usize].clone(), self.killed[id as usize].clone());
+        let frozen = self.frozen[id as usize].clone();
+        let killed = self.killed[id as usize].clone();
         if killed.is_cancelled() {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        let ((client, mut near), (mut far, server)) = (duplex(1 << 16), duplex(1 << 16));
+        let (client, mut near) = duplex(1 << 16);
+        let (mut far, server) = duplex(1 << 16);
         tokio::spawn(killed.run_until_cancelled_owned(async move {
             if frozen.run_until_cancelled(tokio::io::copy_bidirectional(&mut near, &mut far)).await.is_none() {
                 pending::<()>().await;
@@ -102,7 +104,8 @@ impl Node {
                 Some(Fault::Refusing(kind)) => Err(kind.error("refused")),
                 _ => self.store(Batch::validate(batch).unwrap()),
             };
-            let (offset, error) = (stored.clone().unwrap_or(0), stored.err().map(Into::into));
+            let offset = stored.clone().unwrap_or(0);
+            let error = stored.err().map(Into::into);
             (fault != Some(Fault::Mute)).then_some(api::BatchResult { request_id, offset, error, ..Default::default() })
         });
         api::ProduceBatchesResponse { results: results.collect(), routes: Some(self.routes()), throttled: false }
@@ -110,7 +113,8 @@ impl Node {
 
     /// Kafka's rule, for one producer.
     fn store(&self, batch: Batch) -> Result<u64> {
-        let (log, sequence) = (&mut self.fake.state().log, batch.sequence().unwrap());
+        let log = &mut self.fake.state().log;
+        let sequence = batch.sequence().unwrap();
         if let Some((offset, ..)) = log.iter().rev().take(5).find(|(_, stored, _)| stored.sequence() == Some(sequence))
         {
             return Ok(*offset);

@@ -33,7 +33,8 @@ async fn trickle(producer: &Producer, numbers: std::ops::Range<u64>) -> Vec<Deli
 /// Lets `fault` strike the primary in the middle of a stream of records, and says how long they all took.
 async fn outage(fault: impl FnOnce(&Fake)) -> Duration {
     let (fake, producer) = start().await;
-    let (mut deliveries, began) = (trickle(&producer, 0..10).await, Instant::now());
+    let mut deliveries = trickle(&producer, 0..10).await;
+    let began = Instant::now();
     fault(&fake);
     deliveries.extend(trickle(&producer, 10..30).await);
     let positions = try_join_all(deliveries).await.unwrap();
@@ -124,7 +125,8 @@ async fn dropping_the_producer_loses_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_passes_dead_and_frozen_nodes_and_in_the_end_names_each_failure() {
-    let (fake, began) = (Fake::default(), Instant::now());
+    let fake = Fake::default();
+    let began = Instant::now();
     fake.kill(2);
     fake.freeze(1);
     fake.client().producer("t").open().await.unwrap();

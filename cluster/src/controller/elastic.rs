@@ -28,7 +28,8 @@ pub(super) async fn run(controller: &Controller) {
 }
 
 async fn follow_load(controller: &Controller) {
-    let (context, mut thermostats) = (&controller.context, BTreeMap::<TopicId, Thermostat>::new());
+    let context = &controller.context;
+    let mut thermostats = BTreeMap::<TopicId, Thermostat>::new();
     let mut seen = Arc::<Metadata>::default();
     loop {
         sleep(SAMPLE_INTERVAL).await;
@@ -49,7 +50,8 @@ async fn follow_load(controller: &Controller) {
         // A part of the load could pass for a cold topic.
         let Ok(replies) = replies.into_iter().collect::<Result<Vec<_>, _>>() else { continue };
 
-        let (rates, mut commands) = (rates(&replies), Vec::new());
+        let rates = rates(&replies);
+        let mut commands = Vec::new();
         for (&id, thermostat) in &mut thermostats {
             let topic = &metadata.topic_by_id(id).expect("it has a thermostat");
             let Some(lineage) = topic.lineage.as_ref().filter(|_| is_at_rest(&metadata, topic)) else { continue };
@@ -86,7 +88,8 @@ fn is_at_rest(metadata: &Metadata, topic: &Topic) -> bool {
 
 async fn end_long_holds(controller: &Controller) {
     let mut published = controller.context.published.subscribe();
-    let (mut seen, mut held_since) = (Arc::<Metadata>::default(), BTreeMap::<RangeId, Instant>::new());
+    let mut seen = Arc::<Metadata>::default();
+    let mut held_since = BTreeMap::<RangeId, Instant>::new();
     loop {
         let metadata = published.borrow_and_update().clone();
         let before = std::mem::replace(&mut seen, metadata.clone());

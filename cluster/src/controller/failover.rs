@@ -21,11 +21,13 @@ const FAILURES_UNTIL_STUCK: u32 = 3;
 
 pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
-    let (mut published, mut driver) = (context.published.subscribe(), Driver::new(context.clone()));
+    let mut published = context.published.subscribe();
+    let mut driver = Driver::new(context.clone());
     let mut agenda = Agenda::new(2 * context.config.liveness_timeout);
     let mut notices = FuturesUnordered::new();
     loop {
-        let (metadata, now) = (published.borrow_and_update().clone(), Instant::now());
+        let metadata = published.borrow_and_update().clone();
+        let now = Instant::now();
         agenda.review(metadata, now);
         for (range, (segment, depose)) in std::mem::take(&mut *controller.requests.lock()) {
             agenda.want(range, segment, now, depose);
@@ -99,7 +101,8 @@ impl Agenda {
         }
         let item = self.items.entry(range).or_insert(Item { segment, due: Some(due), depose, failures: 0 });
         if item.failures == 0 && item.due >= Some(due) {
-            (item.due, item.depose) = (Some(due), depose);
+            item.due = Some(due);
+            item.depose = depose;
             self.next = earlier(self.next, due);
         }
     }
@@ -119,13 +122,15 @@ impl Agenda {
 
     /// Sets a time for the next attempts, and gives the commands that record why ranges are unavailable.
     pub fn postpone(&mut self, setbacks: Vec<Setback>, now: Instant) -> Vec<Command> {
-        let (mut notices, mut example) = (Vec::new(), None);
+        let mut notices = Vec::new();
+        let mut example = None;
         for Setback { segment, why } in setbacks {
             let item = self.items.get_mut(&segment.range).filter(|item| item.segment == segment.id);
             let (Some(item), Some(range)) = (item, self.seen.range(segment.range)) else { continue };
             item.failures = item.failures.saturating_add(1);
             let due = now + TICK.saturating_mul(item.failures).min(LONGEST_RETRY_DELAY);
-            (item.due, self.next) = (Some(due), earlier(self.next, due));
+            item.due = Some(due);
+            self.next = earlier(self.next, due);
 
             let why = format!("its active segment cannot be sealed: {why}");
             let recorded = range.active.as_ref().and_then(|active| active.stuck.as_deref());

@@ -69,7 +69,8 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
         std::future::ready(Ok(Done {}))
     });
     context.runtime.spawn("controller", async move {
-        let (mut reign, me) = (controller.context.reign.subscribe(), controller.context.me());
+        let mut reign = controller.context.reign.subscribe();
+        let me = controller.context.me();
         while reign.wait_for(|reign| reign.leader == Some(me)).await.is_ok() {
             tokio::select! {
                 biased;
@@ -99,7 +100,8 @@ impl Controller {
     }
 
     fn request(&self, caller: NodeId, request: SealRequest) {
-        let (metadata, mut requests) = (self.context.metadata(), self.requests.lock());
+        let metadata = self.context.metadata();
+        let mut requests = self.requests.lock();
         for (range, segment) in request.ranges.into_iter().map(RangeId).zip(request.segments) {
             if let Some(active) = metadata.active(range, SegmentId(segment)) {
                 let gave_up = active.primary == caller && !metadata.needs_fence(active);
@@ -111,7 +113,8 @@ impl Controller {
 
     /// Carries what heartbeats show into the metadata, on which every other loop acts.
     async fn record_statuses(&self) {
-        let (context, mut sightings) = (&self.context, self.context.liveness.subscribe());
+        let context = &self.context;
+        let mut sightings = self.context.liveness.subscribe();
         loop {
             let metadata = context.metadata();
             let changes: Vec<SetStatus> = {
@@ -152,7 +155,8 @@ impl Controller {
 
     /// The members that have been dead for longer than the grace period.
     fn overdue(&self, metadata: &Metadata) -> BTreeSet<NodeId> {
-        let (mut dead_since, grace) = (self.dead_since.lock(), self.context.config.repair_grace);
+        let mut dead_since = self.dead_since.lock();
+        let grace = self.context.config.repair_grace;
         let since = |node| (node, dead_since.get(&node).copied().unwrap_or_else(Instant::now));
         *dead_since = metadata.members().filter(|member| !member.alive).map(|member| since(member.id)).collect();
         dead_since.iter().filter(|(_, since)| since.elapsed() >= grace).map(|(&node, _)| node).collect()

@@ -116,7 +116,8 @@ pub(super) fn repair(
     if !sealed.holders.iter().any(|&holder| metadata.is_alive(holder)) {
         return None;
     }
-    let (wanted, holds) = (wanted(metadata, range), |member: &Member| sealed.holders.contains(&member.id));
+    let wanted = wanted(metadata, range);
+    let holds = |member: &Member| sealed.holders.contains(&member.id);
     let expendable =
         |member: &Member| member.leaving || outlook.overdue.contains(&member.id) || member.disk_full && !holds(member);
     let named = || sealed.replicas.iter().filter_map(|&node| metadata.member(node));

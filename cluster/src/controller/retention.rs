@@ -36,7 +36,8 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(5);
 pub(super) const NOTHING_OWED: Offset = Offset(u64::MAX);
 
 pub(super) async fn run(controller: &Controller) {
-    let (context, mut next) = (&controller.context, RangeId(0));
+    let context = &controller.context;
+    let mut next = RangeId(0);
     // By the monotonic clock: a jump of the wall clock must not cost a producer table.
     let mut spent_since = BTreeMap::<RangeId, (SegmentId, Instant)>::new();
     let mut held_at = BTreeMap::<RangeId, Instant>::new();
@@ -46,7 +47,8 @@ pub(super) async fn run(controller: &Controller) {
         let Some(now_ms) = now_ms(context, &metadata) else { continue };
         held_at.retain(|_, at| at.elapsed() < ASK_AGAIN_AFTER);
         let mut contested = Vec::new();
-        let (mut commands, mut kept) = (Vec::new(), Vec::new());
+        let mut commands = Vec::new();
+        let mut kept = Vec::new();
         let mut families = BTreeMap::<TopicId, Family>::new();
         for range in metadata.ranges_from(next).take(RANGES_PER_PASS) {
             next = RangeId(range.id.0 + 1);
@@ -129,7 +131,8 @@ pub(super) struct Family {
 
 impl Family {
     pub fn of(metadata: &Metadata, topic: &Topic) -> Self {
-        let (mut family, ranges) = (Self::default(), || topic.lineage.iter().flat_map(|lineage| lineage.iter()));
+        let mut family = Self::default();
+        let ranges = || topic.lineage.iter().flat_map(|lineage| lineage.iter());
         for (number, kin) in ranges().rev() {
             let Some(range) = metadata.range_of(topic, number) else { continue };
             let bytes = range.sealed.bytes() + family.newer_bytes.get(&number).unwrap_or(&0);

@@ -42,7 +42,8 @@ fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
     }
     let start_if_owed = |bytes, age_ms: Option<u64>, now_ms, owed| {
         let mut settings = TopicSettings::default();
-        (settings.retention_bytes, settings.retention_age) = (bytes, age_ms.map(Duration::from_millis));
+        settings.retention_bytes = bytes;
+        settings.retention_age = age_ms.map(Duration::from_millis);
         new_start(metadata.range(RangeId(1)).unwrap(), &settings, 0, now_ms, owed).map_or(0, |start| start.0)
     };
     let start = |bytes, age_ms, now_ms| start_if_owed(bytes, age_ms, now_ms, NOTHING_OWED);
@@ -72,7 +73,8 @@ fn a_replacement_votes_only_once_it_has_caught_up() {
 
 #[test]
 fn segments_retire_a_part_at_a_time() {
-    let (mut sketch, mut upkeep) = (Sketch::new(2), Upkeep::default());
+    let mut sketch = Sketch::new(2);
+    let mut upkeep = Upkeep::default();
     sketch.create_topic("t", &[NodeId(1); 2100]);
     let mut metadata = sketch.0;
     let fills_up = status(&metadata, NodeId(1), true, true);
@@ -125,7 +127,8 @@ proptest! {
         let staying: Vec<NodeId> = metadata.members().filter(|at| !at.leaving).map(|at| at.id).collect();
         metadata.follow(0, staying.into_iter().take(5));
 
-        let (mut upkeep, start) = (Upkeep::default(), metadata.clone());
+        let mut upkeep = Upkeep::default();
+        let start = metadata.clone();
         for round in 0.. {
             prop_assert!(round < 12, "the plans never end");
             let overdue = metadata.members().filter(|member| !member.alive).map(|member| member.id).collect();

@@ -37,7 +37,8 @@ impl Rates {
         let of = |rates: &[u64]| {
             Vec::from_iter(partitions.overlapping(span).filter_map(|it| rates.get(it as usize).copied()))
         };
-        let (keyed, keyless) = (of(&self.keyed), of(&self.keyless));
+        let keyed = of(&self.keyed);
+        let keyless = of(&self.keyless);
         (
             keyed.iter().chain(&keyless).fold(0, |sum, &rate| sum.saturating_add(rate)),
             keyed.into_iter().max().unwrap_or(0),
@@ -61,7 +62,9 @@ impl Thermostat {
         now: Instant,
     ) -> Vec<(u32, Fate)> {
         let Some(hot) = settings.hot_bytes_per_second else { return Vec::new() };
-        let (cold, earlier, mut due) = (hot.div_ceil(COLD_DIVISOR), std::mem::take(&mut self.since), Vec::new());
+        let cold = hot.div_ceil(COLD_DIVISOR);
+        let earlier = std::mem::take(&mut self.since);
+        let mut due = Vec::new();
         for (number, kin) in lineage.active() {
             let (rate, indivisible) = rates.within(kin.span, settings.partitions);
             let can_split = kin.span.halves().is_some_and(|[half, _]| settings.partitions.are_whole_in(half));
@@ -82,7 +85,8 @@ impl Thermostat {
         // Where the ceiling leaves room for only some, the hottest have it.
         due.sort_unstable_by(|a, b| b.cmp(a));
         let count = lineage.active().len() as u32;
-        let (mut splits, mut merges) = (count..settings.max_ranges, settings.min_ranges..count);
+        let mut splits = count..settings.max_ranges;
+        let mut merges = settings.min_ranges..count;
         due.retain(|&(_, _, fate)| if fate == Fate::Split { splits.next() } else { merges.next() }.is_some());
         due.into_iter().map(|(_, number, fate)| (number, fate)).collect()
     }
@@ -98,7 +102,9 @@ mod tests {
 
     /// The number of ranges after each second under a steady load.
     fn counts(lineage: &mut Lineage, settings: Elasticity, keyed: Vec<u64>, seconds: u64) -> Vec<usize> {
-        let (mut thermostat, began, rates) = (Thermostat::default(), Instant::now(), Rates { keyed, keyless: vec![] });
+        let mut thermostat = Thermostat::default();
+        let began = Instant::now();
+        let rates = Rates { keyed, keyless: vec![] };
         let second = |second| {
             for (number, fate) in thermostat.decide(lineage, &settings, &rates, began + Duration::from_secs(second)) {
                 let other = (fate == Fate::Merge).then(|| lineage.other_half(number).unwrap());
@@ -116,7 +122,8 @@ mod tests {
 
     #[test]
     fn the_count_follows_a_lasting_load_up_and_down_and_rests_in_between() {
-        let (mut lineage, settings) = (Lineage::new(1), Elasticity::default());
+        let mut lineage = Lineage::new(1);
+        let settings = Elasticity::default();
         assert_eq!(counts(&mut lineage, settings, spread(3 * HOT), 10), [1, 1, 1, 2, 2, 2, 2, 4, 4, 4]);
         assert_eq!(counts(&mut lineage, settings, spread(HOT / 2), 100), [4; 100]);
         let cooling = counts(&mut lineage, settings, spread(HOT / 8), 100);
@@ -134,8 +141,10 @@ mod tests {
 
     #[test]
     fn the_count_stays_between_the_floor_and_the_ceiling_and_still_if_that_is_asked() {
-        let (mut lineage, mut settings) = (Lineage::new(1), Elasticity::default());
-        (settings.min_ranges, settings.max_ranges) = (3, 5);
+        let mut lineage = Lineage::new(1);
+        let mut settings = Elasticity::default();
+        settings.min_ranges = 3;
+        settings.max_ranges = 5;
         assert_eq!(counts(&mut lineage, settings, spread(100 * HOT), 50).last(), Some(&5));
         assert_eq!(counts(&mut lineage, settings, spread(0), 200).last(), Some(&3));
         settings.hot_bytes_per_second = None;

@@ -27,8 +27,10 @@ const RANGES_PER_ROUND: usize = 4096;
 const DEPOSED_DELAY_FACTOR: u32 = 5;
 
 pub(super) async fn run(controller: &Controller) {
-    let (context, delay) = (&controller.context, controller.context.config.rebalance_delay);
-    let (mut published, mut upkeep) = (context.published.subscribe(), Upkeep::default());
+    let context = &controller.context;
+    let delay = controller.context.config.rebalance_delay;
+    let mut published = context.published.subscribe();
+    let mut upkeep = Upkeep::default();
     let mut steady_since = Instant::now();
     loop {
         let metadata = published.borrow_and_update().clone();
@@ -97,7 +99,8 @@ impl Upkeep {
         if outlook != self.outlook || !metadata.members().eq(self.seen.members()) {
             self.review_all(metadata.ranges().map(|range| range.id));
         }
-        (self.seen, self.outlook) = (metadata, outlook);
+        self.seen = metadata;
+        self.outlook = outlook;
     }
 
     fn review_all(&mut self, ranges: impl Iterator<Item = RangeId>) {
@@ -106,7 +109,8 @@ impl Upkeep {
 
     /// The next commands, which are a bounded part of all that is to be done.
     pub fn plan(&mut self, may_rebalance: bool) -> Vec<Command> {
-        let (metadata, mut commands) = (&*self.seen, Vec::new());
+        let metadata = &*self.seen;
+        let mut commands = Vec::new();
         // Each repair counts against the next, so that they do not all go to one node.
         let mut planned = metadata.clone();
         for _ in 0..RANGES_PER_ROUND {

@@ -16,7 +16,8 @@ use crate::{
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(controller: &Controller) {
-    let (context, consensus) = (&controller.context, &controller.consensus);
+    let context = &controller.context;
+    let consensus = &controller.consensus;
     let mut published = context.published.subscribe();
     loop {
         let metadata = published.borrow_and_update().clone();

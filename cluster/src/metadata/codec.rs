@@ -209,7 +209,8 @@ fn load_kin(kin: stored::Kin) -> Kin {
 }
 
 fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
-    let (id, number) = (RangeId(range.id), range.number);
+    let id = RangeId(range.id);
+    let number = range.number;
     let segment = |segment, base| SegmentRef { range: id, id: SegmentId(segment), base: Offset(base) };
     let sealed = |sealed: stored::SealedSegment| SealedSegment {
         segment: segment(sealed.id, sealed.base),
@@ -226,7 +227,8 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
         holdings: sealed.holdings.as_ref().map(load_holdings),
     };
     let active = |active: stored::ActiveSegment| {
-        let (fate, placement) = (active.fate(), active.placement.unwrap_or_default());
+        let fate = active.fate();
+        let placement = active.placement.unwrap_or_default();
         let replicas = to_ids(&placement.replicas);
         Ok(ActiveSegment {
             segment: segment(active.id, active.base),

@@ -11,7 +11,9 @@ use crate::{NewTopic, TopicChange};
 impl Metadata {
     /// How many replicas the topic would have, or why it could not be created.
     pub fn could_create(&self, spec: &NewTopic) -> Result<u32> {
-        let (name, ranges, settings) = (spec.name.clone(), spec.ranges.unwrap_or(1), to_settings(&spec.settings));
+        let name = spec.name.clone();
+        let ranges = spec.ranges.unwrap_or(1);
+        let settings = to_settings(&spec.settings);
         let create = CreateTopic {
             name,
             ranges,
@@ -27,7 +29,9 @@ impl Metadata {
 
     /// Why the topic could not be changed so, if it could not.
     pub fn could_alter(&self, name: &str, change: &TopicChange) -> Result<()> {
-        let (ranges, replicas, settings) = (change.ranges, change.replicas, to_settings(&change.settings));
+        let ranges = change.ranges;
+        let replicas = change.replicas;
+        let settings = to_settings(&change.settings);
         let assignments = change.assignments.iter().map(|nodes| to_labels(nodes)).collect();
         let alter = AlterTopic { name: name.to_owned(), ranges, replicas, settings, assignments, placements: vec![] };
         self.check_alter(&alter).map(drop)

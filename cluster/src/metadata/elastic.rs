@@ -40,7 +40,8 @@ impl Metadata {
     pub fn donors(&self, range: &Range) -> Vec<&Arc<Range>> {
         let Some((topic, lineage)) = self.lineage_of(range) else { return Vec::new() };
         let is_empty = |range: &Range| range.sealed_end() == Offset(0);
-        let (mut donors, mut wanted) = (Vec::new(), std::collections::BTreeSet::new());
+        let mut donors = Vec::new();
+        let mut wanted = std::collections::BTreeSet::new();
         let mut heir = Some(range).filter(|range| is_empty(range));
         loop {
             let parents = heir.and_then(|heir| lineage.get(heir.number)).into_iter().flat_map(|kin| &kin.parents);
@@ -100,7 +101,8 @@ impl Metadata {
 
     fn set_fate(&mut self, topic: &Topic, number: u32, fate: Fate) {
         if let Some(active) = &mut Arc::make_mut(&mut self.ranges[&topic.ranges[number]]).active {
-            (active.fate, active.retiring) = (fate, active.retiring || fate != Fate::Roll);
+            active.fate = fate;
+            active.retiring = active.retiring || fate != Fate::Roll;
         }
     }
 
@@ -182,7 +184,8 @@ impl Metadata {
     /// Follows a change that may have removed some of a range's records or segments.
     pub(super) fn tidy_lineage(&mut self, range: &Range, was_trimmed: bool) {
         let Some((topic, before)) = self.lineage_of(range) else { return };
-        let (mut lineage, end) = (before.clone(), range.active.is_none().then(|| range.sealed_end()));
+        let mut lineage = before.clone();
+        let end = range.active.is_none().then(|| range.sealed_end());
         if let Some(end) = end.filter(|&end| before.get(range.number).is_some_and(|kin| kin.end > Some(end))) {
             lineage.shorten(range.number, end);
         }

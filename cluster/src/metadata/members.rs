@@ -68,7 +68,8 @@ impl Metadata {
         if status.alive && !member.alive {
             member.present_since = next_segment;
         }
-        (member.alive, member.disk_full) = (status.alive, status.disk_full);
+        member.alive = status.alive;
+        member.disk_full = status.disk_full;
     }
 
     pub(super) fn drain(&mut self, drain: &Drain) {

@@ -273,7 +273,8 @@ impl Metadata {
 impl Range {
     /// The command that makes `change` to one of this range's segments.
     pub(crate) fn command(&self, segment: SegmentId, change: Change) -> Command {
-        let (topic, range) = (self.topic.0, self.id.0);
+        let topic = self.topic.0;
+        let range = self.id.0;
         command(Kind::Range(RangeCommand { topic, range, segment: segment.0, change: Some(change) }))
     }
 }

@@ -27,7 +27,8 @@ impl Metadata {
         else {
             return Ok(());
         };
-        let (mut range, segment) = (Range::clone(&before), SegmentId(command.segment));
+        let mut range = Range::clone(&before);
+        let segment = SegmentId(command.segment);
         let active = range.active.as_mut().filter(|active| active.segment.id == segment);
         match change {
             Change::Seal(seal) => self.seal(&mut range, segment, seal)?,
@@ -109,7 +110,8 @@ impl Metadata {
     pub(super) fn open_segment(&mut self, range: RangeId, base: Offset, placement: &Placement) -> ActiveSegment {
         let segment = SegmentRef { range, id: self.next_segment, base };
         self.next_segment = SegmentId(segment.id.0 + 1);
-        let (replicas, run) = (to_ids(&placement.replicas), RunId(placement.run));
+        let replicas = to_ids(&placement.replicas);
+        let run = RunId(placement.run);
         let primary = replicas[0];
         let active = ActiveSegment {
             segment,
@@ -131,7 +133,8 @@ impl Metadata {
 
     fn seal(&mut self, range: &mut Range, segment: SegmentId, seal: &Seal) -> Result<()> {
         let Some(active) = range.active.take_if(|active| active.segment.id == segment) else { return Ok(()) };
-        let (base, end) = (active.segment.base, Offset(seal.end));
+        let base = active.segment.base;
+        let end = Offset(seal.end);
         if end < base || (end > base && seal.holders.is_empty()) {
             let why = format!("segment {segment} starts at {base}, and cannot end at {end} on {:?}", seal.holders);
             return Err(ErrorKind::Internal.error(why));
@@ -242,7 +245,8 @@ fn set_replicas(sealed: &mut SealedSegment, set: &SetReplicas) {
 
 fn report_copy(sealed: &mut SealedSegment, report: &ReportCopy) {
     let node = NodeId(report.node);
-    let (wanted, held) = (sealed.replicas.contains(&node), sealed.holders.contains(&node));
+    let wanted = sealed.replicas.contains(&node);
+    let held = sealed.holders.contains(&node);
     if report.held && !held && wanted && report.revision == sealed.revision {
         sealed.holders.push(node);
     } else if !report.held && held {

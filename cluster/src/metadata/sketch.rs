@@ -30,7 +30,8 @@ impl Sketch {
     /// Creates a topic with one range for each of `primaries`, and up to three replicas.
     pub fn create_topic(&mut self, name: &str, primaries: &[NodeId]) -> Arc<Topic> {
         let placements = primaries.iter().map(|&primary| self.led_by(primary)).collect();
-        let (name, ranges) = (name.to_owned(), primaries.len() as u32);
+        let name = name.to_owned();
+        let ranges = primaries.len() as u32;
         self.apply(Kind::CreateTopic(CreateTopic { name: name.clone(), ranges, placements, ..Default::default() }));
         self.0.topic(&name).expect("it was just created").clone()
     }
@@ -44,7 +45,8 @@ impl Sketch {
     pub fn seal(&mut self, range: RangeId, end: Offset, primary: NodeId) {
         let range = self.0.range(range).expect("the range exists");
         let active = range.active.as_ref().expect("the range is active");
-        let (holders, next) = (from_ids(&active.replicas), Some(self.led_by(primary)));
+        let holders = from_ids(&active.replicas);
+        let next = Some(self.led_by(primary));
         let seal = Seal { end: end.0, max_timestamp: -1, holders, next, ..Seal::default() };
         self.apply(range.command(active.segment.id, Change::Seal(seal)).kind.expect("it was just built"));
     }

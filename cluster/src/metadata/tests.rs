@@ -33,7 +33,8 @@ pub(crate) fn create(name: &str, ranges: u32, replicas: u32) -> Command {
 pub(crate) fn seal(metadata: &Metadata, range: RangeId, records: u64) -> Command {
     let range = metadata.range(range).unwrap();
     let active = range.active.as_ref().unwrap();
-    let (end, holders) = (active.segment.base.0 + records, from_ids(&active.replicas));
+    let end = active.segment.base.0 + records;
+    let holders = from_ids(&active.replicas);
     range.command(active.segment.id, Change::Seal(Seal { end, bytes: records, holders, ..Seal::default() }))
 }
 
@@ -65,7 +66,8 @@ pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
     match (kind % 17, range, sealed) {
         (0, ..) => command(Kind::DeleteTopic(DeleteTopic { name })),
         (1, ..) => {
-            let (ranges, replicas) = ((b % 2 == 0).then_some(u32::from(b % 7)), Some(u32::from(b % 5)));
+            let ranges = (b % 2 == 0).then_some(u32::from(b % 7));
+            let replicas = Some(u32::from(b % 5));
             command(Kind::AlterTopic(AlterTopic { name, ranges, replicas, ..AlterTopic::default() }))
         }
         (2 | 3, ..) => status(metadata, member.id, a % 2 == 0, a % 5 == 0),
@@ -109,7 +111,8 @@ fn one_sealed_segment() -> (Metadata, impl Fn(&mut Metadata, Change) -> Vec<u64>
 fn the_first_seal_wins_and_an_empty_segment_leaves_no_trace() {
     let mut metadata = Sketch::new(3).0;
     commit(&mut metadata, create("t", 1, 3)).unwrap();
-    let (before, range) = (metadata.clone(), RangeId(1));
+    let before = metadata.clone();
+    let range = RangeId(1);
     let first = before.ranges[&range].active.as_ref().unwrap().segment;
     for records in [5, 9] {
         commit(&mut metadata, seal(&before, range, records)).unwrap();
@@ -184,7 +187,8 @@ fn a_refusal_names_its_remedy() {
 
 #[test]
 fn a_placement_on_a_member_that_has_since_gone_is_refused() {
-    let (mut metadata, mut late) = (Sketch::new(3).0, create("t", 1, 3));
+    let mut metadata = Sketch::new(3).0;
+    let mut late = create("t", 1, 3);
     placement::complete(&metadata, &mut late, 0);
     for command in [status(&metadata, NodeId(3), false, false), register(30, 3, None)] {
         metadata.apply(&command).unwrap();

@@ -95,10 +95,12 @@ impl Metadata {
         let growth = self.check_create(create)?;
         self.check_placements(&growth, &create.placements)?;
         let (overrides, settings) = settings_with(implied_settings(create), &create.settings)?;
-        let (id, name) = (self.next_topic, create.name.clone());
+        let id = self.next_topic;
+        let name = create.name.clone();
         self.next_topic = TopicId(id.0 + 1);
         self.names.insert(name.clone(), id);
-        let (ranges, lineage) = (Ranges::default(), create.elastic.then(|| Arc::new(Lineage::new(create.ranges))));
+        let ranges = Ranges::default();
+        let lineage = create.elastic.then(|| Arc::new(Lineage::new(create.ranges)));
         let topic = Topic { id, name, replicas: growth.replicas, ranges, lineage, settings, overrides };
         self.store_topic(topic, &create.placements, &create.starts);
         for range in self.topics[&id].clone().ranges.ids() {
@@ -145,7 +147,8 @@ impl Metadata {
     ) {
         topic.settings = topic.settings.for_topic(&topic.name, &topic.overrides);
         for placement in placements {
-            let (id, number) = (self.next_range, topic.ranges.made());
+            let id = self.next_range;
+            let number = topic.ranges.made();
             self.next_range = RangeId(id.0 + 1);
             let start = Offset(starts.get(number as usize).copied().unwrap_or(0));
             let active = Some(self.open_segment(id, start, placement));
@@ -229,7 +232,8 @@ fn check_kind(overrides: &BTreeMap<String, String>, is_elastic: bool) -> Result<
 /// Whoever asks for an elastic topic with several ranges does not want them merged for being idle, or too narrow for
 /// Kafka's clients to read.
 fn implied_settings(create: &CreateTopic) -> BTreeMap<String, String> {
-    let (defaults, ranges) = (Elasticity::default(), create.ranges);
+    let defaults = Elasticity::default();
+    let ranges = create.ranges;
     let bounds = [
         ("split.min_ranges", defaults.min_ranges, ranges),
         ("split.max_ranges", defaults.max_ranges, ranges),

@@ -24,7 +24,8 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
                 .and_then(|range| successors(metadata, range, SegmentId(*segment), seal))
                 .unwrap_or_default()
                 .into_iter();
-            (seal.next, seal.upper) = (placed.next(), placed.next());
+            seal.next = placed.next();
+            seal.upper = placed.next();
             // Only for a cluster that has no clock of its own yet.
             seal.sealed_at = now_ms;
             return;
@@ -81,7 +82,8 @@ fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Sea
     }
     let assigned = range.assigned_labels();
     let next = placer.place(metadata.replicas_of(range), assigned, &active.replicas, |member, load| {
-        let (incumbent, stranger) = (member.id == active.primary, !holders.contains(&member.id.0));
+        let incumbent = member.id == active.primary;
+        let stranger = !holders.contains(&member.id.0);
         // Writes are waiting on a failover, so it goes where the data is. A roll can afford to even out the load.
         (seal.depose && incumbent, failover && stranger, rank(assigned, member), load.primaries, !incumbent, stranger)
     });

@@ -54,7 +54,8 @@ fn a_failover_goes_to_a_node_that_holds_the_segment_however_busy() {
     let mut sketch = Sketch::new(4);
     sketch.create_topic("t", &[1, 3, 3].map(NodeId));
     let mut metadata = sketch.0;
-    let (dies, mut seal) = (status(&metadata, NodeId(1), false, false), seal(&metadata, RangeId(1), 5));
+    let dies = status(&metadata, NodeId(1), false, false);
+    let mut seal = seal(&metadata, RangeId(1), 5);
     if let Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) = &mut seal.kind {
         seal.holders = vec![1, 3];
     }

@@ -61,7 +61,8 @@ impl Log {
         let disk = runtime.disk().clone();
         count_syncs(runtime, 2);
         let (file, steps) = runtime.blocking(move || LogFile::open(&*disk)).await?;
-        let (entries, committed) = (BTreeMap::new(), file.head.committed.map(types::log_id));
+        let entries = BTreeMap::new();
+        let committed = file.head.committed.map(types::log_id);
         let mut state = State {
             entries,
             vote: None,
@@ -76,9 +77,11 @@ impl Log {
         steps.into_iter().try_for_each(|step| state.replay(step)).map_err(|error| FILE.damaged(error.message()))?;
 
         let state = Arc::new(Mutex::new(state));
-        let (node, shared) = (runtime.clone(), state.clone());
+        let node = runtime.clone();
+        let shared = state.clone();
         let writer = Coalescer::new(runtime, move |waiting: Vec<IOFlushed<Types>>| {
-            let (runtime, state) = (node.clone(), shared.clone());
+            let runtime = node.clone();
+            let state = shared.clone();
             async move {
                 let written = write(&runtime, &state).await;
                 waiting.into_iter().for_each(|flushed| flushed.io_completed(written.clone().map_err(io::Error::other)));
@@ -197,7 +200,8 @@ async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
     state.lock().writing_since = Some(Instant::now());
     let written = runtime.blocking(work).await.map_err(|error| FILE.failed(error));
     let mut state = state.lock();
-    (state.file, state.writing_since) = (written.clone(), None);
+    state.file = written.clone();
+    state.writing_since = None;
     written.map(|_| state.durable = reached).inspect_err(|error| runtime.fail(error.message()))
 }
 
@@ -214,7 +218,8 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        let (state, mut bytes) = (self.state.lock(), 0);
+        let state = self.state.lock();
+        let mut bytes = 0;
         let entries = state.entries.range(start..end.max(start)).map(|(_, entry)| entry).take_while(|entry| {
             let room = bytes < MAX_APPEND_BYTES;
             bytes += size(entry);

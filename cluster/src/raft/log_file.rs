@@ -119,7 +119,8 @@ fn encode(steps: Vec<Step>) -> Vec<u8> {
 
 fn decode(mut records: &[u8]) -> Result<Vec<Step>> {
     fn next(records: &mut &[u8]) -> Option<Step> {
-        let (length, sum) = (records.try_get_u32_le().ok()?, records.try_get_u32_le().ok()?);
+        let length = records.try_get_u32_le().ok()?;
+        let sum = records.try_get_u32_le().ok()?;
         let body = records.split_off(..length as usize).filter(|body| checksum(body) == sum)?;
         decode_whole::<LogRecord>(body).ok()?.step
     }

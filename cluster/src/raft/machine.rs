@@ -62,7 +62,8 @@ impl Machine {
         // A snapshot must not be ahead of the log's own vote and truncations.
         self.log.flush().await?;
         count_syncs(&self.runtime, 2);
-        let (disk, copy) = (self.runtime.disk().clone(), snapshot.clone());
+        let disk = self.runtime.disk().clone();
+        let copy = snapshot.clone();
         if let Err(error) = self.runtime.blocking(move || disk.replace(FILE.path, &encode(&copy))).await {
             let error = FILE.failed(error);
             self.runtime.fail(error.message());
@@ -93,7 +94,8 @@ impl Machine {
 
 /// The stored snapshot, and the log that goes on from it.
 pub(super) async fn open(runtime: &Runtime, charter: &Charter) -> Result<(Snapshot, Log)> {
-    let (snapshot, log) = (load(runtime, charter).await?, Log::open(runtime).await?);
+    let snapshot = load(runtime, charter).await?;
+    let log = Log::open(runtime).await?;
     if log.purged() > snapshot.meta.last_log_id {
         return Err(FILE.damaged("it is missing, or older than the log"));
     }

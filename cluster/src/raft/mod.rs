@@ -99,7 +99,8 @@ impl Consensus {
     ) -> Result<Self> {
         let (snapshot, log) = machine::open(runtime, charter).await?;
         identity::raise_level(runtime, snapshot.snapshot.format_level()).await?;
-        let (metadata, network) = (published.subscribe(), Network { runtime: runtime.clone(), peers: peers.clone() });
+        let metadata = published.subscribe();
+        let network = Network { runtime: runtime.clone(), peers: peers.clone() };
         let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
         let scrubber = Arc::new(Scrubber::new(runtime, log.clone(), machine.saved()).await?);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
@@ -111,7 +112,8 @@ impl Consensus {
 
     /// Keeps `reign` current and the log short. Returns, with the reason, only if Raft stops.
     pub async fn supervise(&self, reign: &watch::Sender<Reign>) -> String {
-        let (mut metrics, mut checked) = (self.raft.metrics(), (None, None));
+        let mut metrics = self.raft.metrics();
+        let mut checked = (None, None);
         loop {
             let (now, progress, state) = {
                 let metrics = metrics.borrow_watched();
@@ -156,7 +158,8 @@ impl Consensus {
 
     pub fn group(&self) -> Group {
         self.with_metrics(|metrics| {
-            let (membership, last) = (metrics.membership_config.membership(), metrics.last_log_index.unwrap_or(0));
+            let membership = metrics.membership_config.membership();
+            let last = metrics.last_log_index.unwrap_or(0);
             let progress = metrics.replication.iter().flatten();
             let caught_up = progress.filter(|(_, matched)| matched.is_some_and(|at| at.index + MAX_LAG >= last));
             Group {

@@ -64,7 +64,8 @@ impl Connection {
     }
 
     async fn ask_vote(&self, request: VoteRequest<Types>, trial: bool) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let (vote, last) = (Some(types::stored_vote(request.vote)), request.last_log_id.map(types::stored_log_id));
+        let vote = Some(types::stored_vote(request.vote));
+        let last = request.last_log_id.map(types::stored_log_id);
         let request = wire::VoteRequest { vote, last, trial, transfer: request.leadership_transfer };
         let reply = self.call(request, CALL_TIMEOUT).await?;
         let vote = types::vote(reply.vote).map_err(unreachable)?;
@@ -73,7 +74,8 @@ impl Connection {
 
     async fn send_snapshot(&self, vote: Vote, snapshot: Snapshot) -> Result<Vote, Unreachable<Types>> {
         let mut rest = Bytes::from(self.network.runtime.blocking(move || machine::encode(&snapshot)).await);
-        let (vote, length) = (Some(types::stored_vote(vote)), rest.len());
+        let vote = Some(types::stored_vote(vote));
+        let length = rest.len();
         loop {
             let position = (length - rest.len()) as u64;
             let part = rest.split_to(rest.len().min(SNAPSHOT_PART_LEN));
@@ -197,7 +199,8 @@ impl Server {
     /// openraft answers a heartbeat only once all earlier writes are synced, so slow disks would cost the leader its
     /// lease. But a heartbeat's answer claims only the vote and the entry that it names, and those may be durable already.
     async fn append(self, _: NodeId, request: wire::AppendEntriesRequest) -> Result<wire::AppendEntriesReply> {
-        let (vote, previous) = (types::vote(request.vote)?, request.previous.map(types::log_id));
+        let vote = types::vote(request.vote)?;
+        let previous = request.previous.map(types::log_id);
         let is_heartbeat = request.entries.is_empty();
         let mut answer = pin!(append(&self.raft, request));
         match timeout(HEARTBEAT_PATIENCE, &mut answer).await {
@@ -210,11 +213,13 @@ impl Server {
     }
 
     async fn vote(self, _: NodeId, request: wire::VoteRequest) -> Result<wire::VoteReply> {
-        let (vote, last_log_id) = (types::vote(request.vote)?, request.last.map(types::log_id));
+        let vote = types::vote(request.vote)?;
+        let last_log_id = request.last.map(types::log_id);
         let asked = VoteRequest { vote, last_log_id, leadership_transfer: request.transfer };
         let reply = if request.trial { self.raft.pre_vote(asked).await } else { self.raft.vote(asked).await };
         let reply = reply.map_err(stopped)?;
-        let (vote, last) = (Some(types::stored_vote(reply.vote)), reply.last_log_id.map(types::stored_log_id));
+        let vote = Some(types::stored_vote(reply.vote));
+        let last = reply.last_log_id.map(types::stored_log_id);
         Ok(wire::VoteReply { vote, last, granted: reply.vote_granted })
     }
 
@@ -222,7 +227,8 @@ impl Server {
         let bytes = {
             let (sender, bytes) = &mut *self.arriving.lock();
             if request.position == 0 {
-                (*sender, *bytes) = (caller, Vec::new());
+                *sender = caller;
+                *bytes = Vec::new();
             }
             if *sender != caller || request.position != bytes.len() as u64 || bytes.len() > MAX_SNAPSHOT_LEN {
                 return Err(types::malformed("does not continue the snapshot that is arriving"));
@@ -239,7 +245,8 @@ impl Server {
     }
 
     async fn transfer(self, _: NodeId, request: wire::TransferRequest) -> Result<Done> {
-        let (vote, last) = (types::vote(request.vote)?, request.last.map(types::log_id));
+        let vote = types::vote(request.vote)?;
+        let last = request.last.map(types::log_id);
         let outcome = self.raft.handle_transfer_leader(TransferLeaderRequest::new(vote, request.successor, last)).await;
         outcome.map_err(stopped)?.map(|()| Done {}).map_err(|why| ErrorKind::Conflict.error(why.to_string()))
     }

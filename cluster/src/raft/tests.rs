@@ -48,7 +48,8 @@ fn entry(term: u64, index: u64, bytes: usize) -> Entry {
 type Contents = (Option<Vote>, Option<LogId>, Option<LogId>, Vec<Entry>);
 
 async fn contents(log: &mut Log) -> Contents {
-    let (vote, committed) = (log.read_vote().await.unwrap(), log.read_committed().await.unwrap());
+    let vote = log.read_vote().await.unwrap();
+    let committed = log.read_committed().await.unwrap();
     (vote, committed, log.purged(), log.try_get_log_entries(..).await.unwrap())
 }
 
@@ -91,7 +92,8 @@ async fn a_flipped_bit_is_never_taken_for_a_torn_write() {
     for number in 0..7 {
         step(&mut log, number, 3).await.unwrap();
     }
-    let (written, disk) = (contents(&mut log).await, machine.disk.inspect());
+    let written = contents(&mut log).await;
+    let disk = machine.disk.inspect();
     let original = disk.read_whole(FILE.path).unwrap().unwrap();
     for position in (0..48).chain(RECORDS_AT / 2..RECORDS_AT / 2 + 48).chain(RECORDS_AT..original.len()) {
         disk.replace(FILE.path, &original).unwrap();
@@ -119,7 +121,8 @@ async fn what_a_failed_sync_left_in_the_cache_is_durable_once_it_has_been_read()
 #[tokio::test(start_paused = true)]
 async fn the_log_vouches_only_for_what_is_durable_and_for_no_leader_that_it_has_left() {
     let (_machine, _runtime, mut log) = fresh(0).await;
-    let (reader, vote) = (log.clone(), Vote::new(1, 1));
+    let reader = log.clone();
+    let vote = Vote::new(1, 1);
     step(&mut log, 0, 3).await.unwrap();
     log.append([entry(1, 1, 3)], IOFlushed::noop()).await.unwrap();
     assert!(reader.vouches_for(vote, None) && !reader.vouches_for(vote, Some(id(1, 1))));

@@ -161,7 +161,8 @@ async fn find_partition_ends(context: &Context, mut tail: Tail) -> Result<Tail, 
 async fn commit(context: &Context, tails: &[Tail]) -> Result<(), Error> {
     let metadata = context.metadata();
     let seal = |Tail { job, verdict, partition_ends, .. }: &Tail| {
-        let (segment, &Verdict { end, bytes, max_timestamp, .. }) = (job.active.segment, verdict);
+        let segment = job.active.segment;
+        let &Verdict { end, bytes, max_timestamp, .. } = verdict;
         let holders = from_ids(&verdict.holders);
         let partition_ends = (!partition_ends.is_empty()).then(|| partition_ends.into());
         let seal =

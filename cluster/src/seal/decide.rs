@@ -35,7 +35,8 @@ pub(crate) fn quorum(replicas: usize) -> usize {
 /// The end, if the answers prove one. There is an entry for every replica.
 pub(crate) fn decide(base: Offset, answers: &[Answer]) -> Option<Verdict> {
     let counted = |health| answers.iter().filter(|(_, report)| report.is_some_and(|r| r.health() == health)).count();
-    let (sound, doubtful) = (counted(Health::Sound), counted(Health::Doubtful));
+    let sound = counted(Health::Sound);
+    let doubtful = counted(Health::Doubtful);
     // A doubtful copy may have lost what it acknowledged, but only damage to a majority hides that from everyone.
     let all_heard = sound + doubtful == answers.len();
     let counts = |health| health == Health::Sound || all_heard;

@@ -80,7 +80,8 @@ pub(super) async fn decide_early(jobs: Vec<Job>, fences: Fences) -> Progress {
     let expected = fences.0.iter().filter(|fence| fence.expected).map(|fence| fence.reports.clone());
     _ = timeout_at(Instant::now() + PATIENCE, join_all(expected)).await;
 
-    let (mut decided, mut undecided) = (Vec::new(), Vec::new());
+    let mut decided = Vec::new();
+    let mut undecided = Vec::new();
     for job in jobs {
         match decide(job.active.segment.base, &fences.answers(job.active.segment.id)) {
             Some(verdict) => decided.push((job, verdict)),
@@ -93,9 +94,11 @@ pub(super) async fn decide_early(jobs: Vec<Job>, fences: Fences) -> Progress {
 /// Waits for every replica, for the segments that the first answers did not decide.
 pub(super) async fn decide_late(context: Arc<Context>, jobs: Vec<Job>, fences: Fences) -> Progress {
     join_all(fences.0.iter().map(|fence| fence.reports.clone())).await;
-    let (metadata, mut progress) = (context.metadata(), Progress::default());
+    let metadata = context.metadata();
+    let mut progress = Progress::default();
     for job in jobs {
-        let (segment, answers) = (job.active.segment, fences.answers(job.active.segment.id));
+        let segment = job.active.segment;
+        let answers = fences.answers(job.active.segment.id);
         let living_heard = answers.iter().all(|(node, report)| report.is_some() || !metadata.is_alive(*node));
         let salvaged = || (job.active.forfeited && living_heard).then(|| salvage(segment.base, &answers));
         match decide(segment.base, &answers).or_else(salvaged) {

@@ -47,7 +47,8 @@ async fn a_killed_leader_is_replaced_within_a_second_and_a_cut_one_within_two() 
             1 => (1..=3).for_each(|other| world.cut(victim, other)),
             _ => (1..=3).for_each(|other| world.cut(other, victim)),
         }
-        let (took, limit) = (deposed(&world, victim).await, if seed % 3 == 0 { 1000 } else { 2000 });
+        let took = deposed(&world, victim).await;
+        let limit = if seed % 3 == 0 { 1000 } else { 2000 };
         assert!(took < Duration::from_millis(limit), "seed {seed} took {took:?}");
     }
 }
@@ -57,7 +58,8 @@ async fn slow_disks_cause_no_failover_and_no_election() {
     let world = with_ranges(3, 6, 3).await;
     // The cluster's clock takes an entry of its own once the wall clocks have been heard.
     pass(3).await;
-    let (before, leader) = (world.metadata(), world.leader());
+    let before = world.metadata();
+    let leader = world.leader();
     let active = world.active();
     (1..=3).for_each(|label| world.disk(label).set_latency(Duration::from_millis(1000)..=Duration::from_millis(1200)));
     for name in ["a", "b", "c"] {
@@ -70,7 +72,8 @@ async fn slow_disks_cause_no_failover_and_no_election() {
 #[tokio::test(start_paused = true)]
 async fn a_leader_whose_disk_hangs_passes_on_the_lead() {
     let world = World::of(3).await;
-    let (leader, follower) = (world.leader(), world.follower());
+    let leader = world.leader();
+    let follower = world.follower();
     world.disk(leader).stall(Duration::from_secs(600));
     world.node(follower).create_topic(named("t")).await.unwrap();
 }
@@ -141,7 +144,8 @@ async fn a_range_with_too_few_sound_copies_waits_says_why_and_delays_no_other() 
 async fn a_seal_is_finished_whenever_its_sealer_dies() {
     for millis in (30..66).step_by(6) {
         let mut world = with_ranges(5, 5, 5).await;
-        let (leader, (active, primary)) = (world.leader(), off_leader(&world));
+        let leader = world.leader();
+        let (active, primary) = off_leader(&world);
         world.write(&active, &[9, 6, 6, 2, 1]);
         world.kill(primary).await;
         sleep(Duration::from_millis(millis)).await;
@@ -176,7 +180,8 @@ async fn a_primary_that_asks_to_be_replaced_is() {
 #[tokio::test(start_paused = true)]
 async fn primaries_even_out_after_a_return_even_if_one_will_not_let_go() {
     let mut world = with_ranges(3, 30, 3).await;
-    let (absent, stubborn) = (world.follower(), world.node(world.leader()).me());
+    let absent = world.follower();
+    let stubborn = world.node(world.leader()).me();
     world.kill(absent).await;
     deposed(&world, absent).await;
     world.copies.lock().stubborn.insert(stubborn);
@@ -205,7 +210,8 @@ async fn a_follower_that_was_away_counts_as_under_replicated_until_it_has_caught
 #[tokio::test(start_paused = true)]
 async fn a_hand_over_passes_on_primaries_and_the_lead_without_a_fence() {
     let world = with_ranges(3, 30, 3).await;
-    let (leaving, started) = (world.leader(), Instant::now());
+    let leaving = world.leader();
+    let started = Instant::now();
     world.node(leaving).hand_over().await;
     assert!(started.elapsed() < Duration::from_millis(150));
     assert!(world.led_by(leaving).is_empty());
@@ -216,7 +222,8 @@ async fn a_hand_over_passes_on_primaries_and_the_lead_without_a_fence() {
 
 #[tokio::test(start_paused = true)]
 async fn a_whole_cluster_that_shuts_down_waits_for_nobody() {
-    let (world, started) = (with_ranges(3, 30, 3).await, Instant::now());
+    let world = with_ranges(3, 30, 3).await;
+    let started = Instant::now();
     tokio::join!(world.node(1).hand_over(), world.node(2).hand_over(), world.node(3).hand_over());
     assert!(started.elapsed() < Duration::from_millis(150));
 }
@@ -234,8 +241,8 @@ async fn a_node_with_a_full_disk_is_relieved() {
 #[tokio::test(start_paused = true)]
 async fn retention_keeps_the_last_segment_until_its_producer_table_is_not_needed() {
     let mut world = World::new(1);
-    (world.config.retention_interval, world.config.liveness_timeout) =
-        (Duration::from_secs(5), Duration::from_secs(600));
+    world.config.retention_interval = Duration::from_secs(5);
+    world.config.liveness_timeout = Duration::from_secs(600);
     let world = world.founded().await;
     world.create("t", 2, 1).await;
     world.roll().await;

@@ -141,7 +141,8 @@ async fn a_node_that_missed_the_log_catches_up_from_a_snapshot() {
 #[tokio::test(start_paused = true)]
 async fn a_refresh_shows_what_any_node_has_been_told_is_done() {
     let world = World::of(3).await;
-    let (leader, follower) = (world.leader(), world.follower());
+    let leader = world.leader();
+    let follower = world.follower();
     world.disk(follower).stall(Duration::from_millis(300));
     world.node(leader).create_topic(named("t")).await.unwrap();
     assert!(world.node(follower).metadata().topic("t").is_none());
@@ -152,7 +153,8 @@ async fn a_refresh_shows_what_any_node_has_been_told_is_done() {
 async fn a_retry_across_an_election_does_not_turn_success_into_an_error() {
     for millis in (0..14).step_by(2) {
         let mut world = World::of(3).await;
-        let (leader, node) = (world.leader(), world.node(world.follower()).clone());
+        let leader = world.leader();
+        let node = world.node(world.follower()).clone();
         let created = tokio::spawn(async move { node.create_topic(named("t")).await });
         sleep(Duration::from_millis(millis)).await;
         world.kill(leader).await;

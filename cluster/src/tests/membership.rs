@@ -68,7 +68,8 @@ async fn a_sabotaged_node_is_taken_for_its_old_self() {
     let mut world = World::new(3);
     world.machines.values_mut().for_each(|machine| machine.sabotage = Some(Sabotage::WipedNodeKeepsIdentity));
     let mut world = world.founded().await;
-    let (label, old) = (world.follower(), world.node(world.follower()).me());
+    let label = world.follower();
+    let old = world.node(world.follower()).me();
     world.wipe(label).await;
     world.machines[&label].jump_clock(1000);
     world.start(label).await;
@@ -125,7 +126,8 @@ async fn two_wiped_nodes_do_not_make_a_majority() {
 #[tokio::test(start_paused = true)]
 async fn a_dead_nodes_segments_are_copied_elsewhere_only_after_the_grace_period() {
     let mut world = with_data(4, 3).await;
-    let (label, id) = (world.follower(), world.node(world.follower()).me());
+    let label = world.follower();
+    let id = world.node(world.follower()).me();
     let held = world.metadata().load(id).sealed;
     world.kill(label).await;
     pass(8).await;
@@ -151,7 +153,8 @@ async fn old_segments_follow_a_new_replica_count() {
 #[tokio::test(start_paused = true)]
 async fn a_decommissioned_leader_goes_only_once_others_hold_its_data() {
     let world = with_data(4, 3).await;
-    let (label, other) = (world.leader(), world.follower());
+    let label = world.leader();
+    let other = world.follower();
     world.copies.lock().idle_replica_managers = true;
     world.node(other).decommission(NodeLabel(label)).await.unwrap();
     assert_eq!(world.node(other).decommission(NodeLabel(other)).await.unwrap_err().kind(), ErrorKind::Conflict);

@@ -63,7 +63,8 @@ async fn a_survivor_that_was_behind_reuses_no_id_and_no_offset() {
 #[tokio::test(start_paused = true)]
 async fn the_survivor_with_the_latest_log_is_the_one_that_counts() {
     let mut world = World::of(5).await;
-    let (informed, behind) = (world.leader(), world.follower());
+    let informed = world.leader();
+    let behind = world.follower();
     world.kill(behind).await;
     world.create("t", 1, 5).await;
     let lost: Vec<u32> = world.labels().into_iter().filter(|&label| label != informed).collect();

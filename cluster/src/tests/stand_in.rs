@@ -62,7 +62,8 @@ impl Copies {
     }
 
     fn own_seal(&self, active: &ActiveSegment) -> Seal {
-        let (segment, (end, _)) = (active.segment, self.end(active.primary, active.segment));
+        let segment = active.segment;
+        let (end, _) = self.end(active.primary, active.segment);
         let holders = active.replicas.iter().copied().filter(|&node| self.end(node, segment).0 == end).collect();
         Seal {
             partition_ends: Default::default(),
@@ -77,7 +78,8 @@ impl Copies {
 }
 
 pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, shared: &Arc<Mutex<Copies>>) {
-    let (me, copies) = (cluster.me(), shared.clone());
+    let me = cluster.me();
+    let copies = shared.clone();
     peers.handle(move |_, FenceRequest { segments }| {
         let mut copies = copies.lock();
         copies.fence_calls += 1;
@@ -93,9 +95,11 @@ pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, shared: &Arc<M
             Ok(CopyReply { outcomes: orders.iter().map(|order| copies.lock().copy(me, order)).collect() })
         }
     });
-    let (copies, node) = (shared.clone(), cluster.clone());
+    let copies = shared.clone();
+    let node = cluster.clone();
     peers.handle(move |_, probe: ProbeRequest| {
-        let (metadata, copies) = (node.metadata(), copies.lock());
+        let metadata = node.metadata();
+        let copies = copies.lock();
         let asked = metadata.ranges().filter(|range| probe.ranges.contains(&range.id.0));
         let segments = asked.filter_map(|range| Some(range.active.as_ref()?.segment));
         ready(Ok(segments
@@ -106,7 +110,8 @@ pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, shared: &Arc<M
 }
 
 async fn follow(cluster: Cluster, copies: Arc<Mutex<Copies>>) {
-    let (me, mut published) = (cluster.me(), cluster.subscribe());
+    let me = cluster.me();
+    let mut published = cluster.subscribe();
     loop {
         let metadata = published.borrow_and_update().clone();
         let (seals, reports): (Vec<Seal>, Vec<CopyChange>) = {

@@ -29,7 +29,8 @@ impl Network for Wire {
     fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Stream>> {
         Box::pin(async move {
             let other = address.split(':').next().unwrap().parse().unwrap();
-            let (out, back) = ((self.label, other), (other, self.label));
+            let out = (self.label, other);
+            let back = (other, self.label);
             self.cuts.subscribe().wait_for(|cuts| !cuts.contains(&out) && !cuts.contains(&back)).await.unwrap();
             let (far_reader, far_writer) = tokio::io::split(self.network.connect(address).await?);
             let (caller, near) = tokio::io::duplex(1 << 16);
@@ -46,7 +47,8 @@ impl Network for Wire {
 }
 
 async fn relay(mut from: ReadHalf<Stream>, mut to: WriteHalf<Stream>, cuts: Cuts, link: (u32, u32)) {
-    let (mut buffer, mut cuts) = (vec![0; 1 << 16], cuts.subscribe());
+    let mut buffer = vec![0; 1 << 16];
+    let mut cuts = cuts.subscribe();
     loop {
         let length = from.read(&mut buffer).await.unwrap_or(0);
         sleep(LATENCY).await;

@@ -42,7 +42,8 @@ impl World {
     }
 
     pub fn seeded(founders: u32, seed: u64) -> Self {
-        let (network, cuts) = (Loopback::default(), Cuts::default());
+        let network = Loopback::default();
+        let cuts = Cuts::default();
         let machine = |label: u32| {
             let mut machine = Machine::new(NodeLabel(label), seed * 100 + u64::from(label));
             machine.network = Arc::new(Wire { label, network: network.clone(), cuts: cuts.clone() });
@@ -209,7 +210,8 @@ impl World {
     pub async fn roll(&self) {
         let seal = |active: ActiveSegment| {
             self.write(&active, &[10; 9]);
-            let (segment, bytes) = (active.segment, 10 * stand_in::RECORD_BYTES);
+            let segment = active.segment;
+            let bytes = 10 * stand_in::RECORD_BYTES;
             Seal {
                 partition_ends: Default::default(),
                 segment,

@@ -37,7 +37,8 @@ async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGrou
 }
 
 async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<DescribeGroupReply> {
-    let (group, metadata) = (delivery.group(&request.group).await?, delivery.broker().cluster().metadata());
+    let group = delivery.group(&request.group).await?;
+    let metadata = delivery.broker().cluster().metadata();
     let member = |MemberInfo { id, host, ranges }| {
         let (topics, ranges) = ranges.into_iter().map(|(topic, range)| (topic.0, range)).unzip();
         GroupMember { id, host, topics, ranges }

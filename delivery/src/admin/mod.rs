@@ -139,7 +139,8 @@ impl Delivery {
         }));
         let held =
             members.iter().enumerate().flat_map(|(index, it)| it.ranges.iter().map(move |&range| (range, index)));
-        let (holders, positions) = (BTreeMap::from_iter(held), by_range(reply.positions));
+        let holders = BTreeMap::from_iter(held);
+        let positions = by_range(reply.positions);
 
         let kind = GroupKind::from_number(reply.kind)?;
         let metadata = self.fresh_metadata().await;

@@ -17,7 +17,8 @@ use crate::{Delivery, GroupKind, MemberInfo, forward::unknown_group, kinds::Kind
 const NATIVE: &str = "rangelog";
 
 pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> Result<ClassicDescription> {
-    let (group, metadata) = (delivery.group(&request.group).await?, delivery.broker().cluster().metadata());
+    let group = delivery.group(&request.group).await?;
+    let metadata = delivery.broker().cluster().metadata();
     let description = group.inspect(|table, kind| match as_classic(kind) {
         Some(classic) => Some(classic.rebalancer.description()),
         None => native_summary(table, kind).map(|summary| ClassicDescription {

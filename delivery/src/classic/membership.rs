@@ -17,7 +17,8 @@ use super::{
 use crate::{Delivery, coordinator::Group};
 
 pub(super) async fn join(delivery: Delivery, request: ClassicJoinRequest) -> Result<ClassicJoinReply> {
-    let (group, is_newcomer) = (delivery.group(&request.group).await?, request.member.is_empty());
+    let group = delivery.group(&request.group).await?;
+    let is_newcomer = request.member.is_empty();
     let promise = act(&group, is_newcomer, |classic, cx| {
         let promise = classic.rebalancer.join(cx.now, &request, |bytes| has_room(cx, bytes))?;
         classic.settle(cx);
@@ -41,8 +42,8 @@ pub(super) async fn sync(delivery: Delivery, request: ClassicSyncRequest) -> Res
 
 pub(super) async fn heartbeat(delivery: Delivery, request: ClassicHeartbeatRequest) -> Result<ClassicHeartbeatReply> {
     let ClassicHeartbeatRequest { group, member, instance, generation } = &request;
-    let (group, sender) =
-        (delivery.group(group).await?, Sender { member, instance: instance.as_deref(), generation: *generation });
+    let group = delivery.group(group).await?;
+    let sender = Sender { member, instance: instance.as_deref(), generation: *generation };
     let outcome = group.answer(act(&group, false, |classic, cx| classic.rebalancer.heartbeat(cx.now, sender))).await?;
     Ok(ClassicHeartbeatReply { verdict: verdict_of(&outcome) })
 }

@@ -117,7 +117,8 @@ fn ranges_of(assignment: &[u8], metadata: &Metadata) -> Vec<(TopicId, u32)> {
         let ranges = match &topic.lineage {
             None => Vec::from_iter(numbers.into_iter().filter(|&number| number < topic.ranges.made())),
             Some(lineage) => {
-                let (partitions, held) = (topic.settings.elasticity.partitions, BTreeSet::from_iter(numbers));
+                let partitions = topic.settings.elasticity.partitions;
+                let held = BTreeSet::from_iter(numbers);
                 let is_read = |kin: &Kin| partitions.overlapping(kin.span).any(|partition| held.contains(&partition));
                 lineage.active().filter(|(_, kin)| is_read(kin)).map(|(number, _)| number).collect()
             }

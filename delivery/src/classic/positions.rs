@@ -48,7 +48,8 @@ fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, V
     if growth > 0 && !has_room(cx, growth) {
         return Err(Verdict::Full);
     }
-    let (mut deleted, mut removed) = (Refused::new(), Vec::new());
+    let mut deleted = Refused::new();
+    let mut removed = Vec::new();
     for ClassicPosition { topic, range, offset, metadata, leader_epoch } in positions {
         match offset {
             _ if cx.is_deleted(TopicId(topic)) => _ = deleted.insert(topic),

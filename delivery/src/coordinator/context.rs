@@ -61,7 +61,8 @@ impl Context<'_> {
 
     /// Whether the table may grow by about this much.
     pub fn check_room(&self, bytes: usize) -> Result<()> {
-        let (name, size) = (self.name, self.table.bytes() + bytes);
+        let name = self.name;
+        let size = self.table.bytes() + bytes;
         let why = if size > MAX_GROUP_BYTES {
             let limit = format_size(MAX_GROUP_BYTES as u64);
             format!("group {name:?} would have more than {limit} of state; divide its topics among several groups")

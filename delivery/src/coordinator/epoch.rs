@@ -63,7 +63,9 @@ impl Epoch {
         let mut roster = self.roster.lock();
         let roster = roster.as_mut().ok_or_else(no_longer_coordinator)?;
         // Taken under the lock, so that a group never sees time or metadata go back.
-        let (now, metadata, timer) = (Instant::now(), self.broker.cluster().metadata(), roster.next_timer());
+        let now = Instant::now();
+        let metadata = self.broker.cluster().metadata();
+        let timer = roster.next_timer();
         let outcome = act(roster, Scene { now, metadata: &metadata, epoch: self });
         if roster.ledger.has_work() {
             self.has_work.notify_one();
@@ -107,7 +109,8 @@ impl Epoch {
     }
 
     pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let (mut rounds, mut round) = (self.rounds.subscribe(), 0);
+        let mut rounds = self.rounds.subscribe();
+        let mut round = 0;
         self.rounds.send_if_modified(|rounds| {
             round = rounds.cut + 1;
             rounds.wanted = round;

@@ -56,7 +56,8 @@ impl Ledger {
     /// The records of the next round. A row that came and went since the last is in none.
     pub fn cut(&mut self, tables: &impl Tables) -> Vec<Vec<GroupChanges>> {
         self.advance_sweep(tables);
-        let (mut records, mut room) = (Vec::new(), 0);
+        let mut records = Vec::new();
+        let mut room = 0;
         for (name, keys) in std::mem::take(&mut self.unwritten) {
             let table = tables.table(&name);
             let rows = keys.into_iter().filter_map(|(key, is_logged)| {

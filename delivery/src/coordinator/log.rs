@@ -38,11 +38,13 @@ impl Log {
         home: u32,
     ) -> Result<(Self, BTreeMap<Arc<str>, PackedTable>)> {
         let mut log = Self { broker: broker.clone(), topic, home, end: Offset(0), checkpoint: Offset(0), bytes: 0 };
-        (log.end, log.checkpoint) = (log.confirmed_end().await?, log.range()?.start);
+        log.end = log.confirmed_end().await?;
+        log.checkpoint = log.range()?.start;
         let mut replay = Replay::default();
         let mut next = log.checkpoint;
         while next < log.end && log.has_records_from(next)? {
-            let (topic, positions) = (log.topic.clone(), vec![(home, next)]);
+            let topic = log.topic.clone();
+            let positions = vec![(home, next)];
             let read =
                 broker.read(ReadRequest { topic, positions, max_bytes: READ_BYTES, wait: Duration::ZERO }).await?;
             let read = read.ranges.into_iter().next().expect("one position was asked for")?;
@@ -53,7 +55,8 @@ impl Log {
                 replay.apply(record::decode(batch)?);
                 log.bytes += batch.bytes().len();
             }
-            (next, log.end) = (read.next, log.end.max(read.next));
+            next = read.next;
+            log.end = log.end.max(read.next);
         }
         let tables = replay.finish();
         for (name, table) in &tables {
@@ -82,7 +85,8 @@ impl Log {
             let (records, ends_checkpoint) = epoch.act(|roster, _| {
                 if !roster.ledger.is_sweeping() && self.needs_checkpoint(&range, roster.groups.logged_bytes()) {
                     roster.ledger.begin_sweep();
-                    (self.checkpoint, self.bytes) = (self.end, 0);
+                    self.checkpoint = self.end;
+                    self.bytes = 0;
                 }
                 let was_sweeping = roster.ledger.is_sweeping();
                 Ok((roster.cut(), was_sweeping && !roster.ledger.is_sweeping()))
@@ -113,13 +117,15 @@ impl Log {
         if self.broker.append_as_primary(self.id(), batch).await? != self.end {
             return Err(superseded());
         }
-        self.end = self.end + 1;
+        self.end += 1;
         Ok(())
     }
 
     /// Commits must not wait for the control plane, so this goes on beside them. If it fails, the next one covers it.
     fn trim(&self) {
-        let (cluster, range, start) = (self.broker.cluster().clone(), self.id(), self.checkpoint);
+        let cluster = self.broker.cluster().clone();
+        let range = self.id();
+        let start = self.checkpoint;
         self.broker.runtime().spawn("group trim", async move {
             if let Err(error) = cluster.advance_start(range, start).await {
                 tracing::debug!(%range, %error, "cannot trim the groups' log");

@@ -91,7 +91,8 @@ impl Delivery {
 
     /// Takes over the ranges that fall to this node, and tells those who care when topics change.
     pub(crate) async fn follow_metadata(self) {
-        let (mut changes, mut old) = (self.broker().cluster().subscribe(), Arc::new(Metadata::default()));
+        let mut changes = self.broker().cluster().subscribe();
+        let mut old = Arc::new(Metadata::default());
         loop {
             let new = changes.borrow_and_update().clone();
             if !new.changed_topics(&old).is_empty() {
@@ -159,7 +160,8 @@ impl Delivery {
 
     /// Serves one epoch after another, for as long as this run leads the range.
     async fn own(self, home: u32) {
-        let (standing, mut changes) = (&self.0.coordinators.0[home as usize], self.broker().cluster().subscribe());
+        let standing = &self.0.coordinators.0[home as usize];
+        let mut changes = self.broker().cluster().subscribe();
         let epochs = async {
             let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
@@ -198,8 +200,9 @@ impl Delivery {
         let topic = broker.cluster().metadata().internal_topic().cloned().expect("this run leads one of its ranges");
         let (mut log, tables) = Log::read(broker, topic, home).await?;
         let ending = Ending(Epoch::new(broker, log.take_over().await?));
-        let (epoch, topic_changes, metadata) =
-            (&ending.0, self.0.topic_changes.subscribe(), broker.cluster().metadata());
+        let epoch = &ending.0;
+        let topic_changes = self.0.topic_changes.subscribe();
+        let metadata = broker.cluster().metadata();
         {
             // Held from the start, since a task that a group spawns as it is restored will ask for it.
             let mut roster = epoch.roster.lock();

@@ -84,7 +84,9 @@ proptest! {
 
     #[test]
     fn the_log_gives_the_same_tables_from_a_finished_checkpoint_as_from_its_beginning(steps in vec(step(), 1..80)) {
-        let (mut coordinator, mut sweep_began, mut start) = (Coordinator::default(), None, 0);
+        let mut coordinator = Coordinator::default();
+        let mut sweep_began = None;
+        let mut start = 0;
         for step in steps {
             match step {
                 Step::Write(group, key, fill) => coordinator.write(group, key, fill.map(|fill| vec![fill; 100_000].into())),

@@ -42,11 +42,14 @@ pub(super) fn plan(holds: &[Option<Hold>], members: impl Iterator<Item = MemberI
     let mut kept = Vec::from_iter(kept);
     kept.sort_by_key(|(_, ranges)| std::cmp::Reverse(ranges.len()));
 
-    let (mut plan, mut free, members) = (Plan::default(), free.into_iter(), kept.len());
+    let mut plan = Plan::default();
+    let mut free = free.into_iter();
+    let members = kept.len();
     for (rank, (member, ranges)) in kept.into_iter().enumerate() {
         let share = holds.len() / members + usize::from(rank < holds.len() % members);
         plan.recall.extend(ranges.iter().skip(share));
-        let (wanted, given_before) = (share.saturating_sub(ranges.len()), plan.give.len());
+        let wanted = share.saturating_sub(ranges.len());
+        let given_before = plan.give.len();
         plan.give.extend(free.by_ref().take(wanted).map(|range| (range, member)));
         if plan.give.len() - given_before < wanted {
             plan.short.push(member);
@@ -96,7 +99,8 @@ mod tests {
             comings_and_goings in vec(0..8u64, 1..24),
             picks in vec(any::<usize>(), 1..8),
         ) {
-            let (mut holds, mut members) = (vec![None; ranges], BTreeSet::new());
+            let mut holds = vec![None; ranges];
+            let mut members = BTreeSet::new();
             for member in comings_and_goings {
                 let joins = members.insert(member) || !members.remove(&member);
                 holds.iter_mut().for_each(|hold| _ = hold.take_if(|it: &mut Hold| !members.contains(&it.member)));

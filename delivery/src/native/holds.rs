@@ -78,7 +78,8 @@ impl Holds {
         start: impl Fn(u32) -> Offset,
         begin: impl Fn(HeldOffset) -> Offset,
     ) -> Vec<Event> {
-        let (mut earlier, mut events) = (std::mem::take(&mut self.held), Vec::new());
+        let mut earlier = std::mem::take(&mut self.held);
+        let mut events = Vec::new();
         let revoke =
             |range, held: Held| (held.phase != Phase::Released).then(|| Event::Revoked(held.at(range, held.committed)));
         for &Holding { range, grant, offset, is_recalled, removed_end } in holdings {
@@ -220,7 +221,8 @@ impl Holds {
             if refused.contains(&range) {
                 events
                     .extend([lost(held.at(range, held.acknowledged)), Event::Revoked(held.at(range, held.committed))]);
-                (held.acknowledged, held.phase) = (held.committed, Phase::Released);
+                held.acknowledged = held.committed;
+                held.phase = Phase::Released;
             } else {
                 held.committed = Offset(offset);
                 events.push(Event::Committed(held.at(range, held.committed)));

@@ -119,7 +119,9 @@ impl Member {
             news = &mut self.heartbeating => {
                 let News { asked, holdings, topic } = news?;
                 self.heartbeating = heartbeat(&self.delivery, &self.group, self.id, &topic, &holdings);
-                (self.lease_ends, self.topic, self.unheeded) = (asked + LEASE, topic, Some(holdings));
+                self.lease_ends = asked + LEASE;
+                self.topic = topic;
+                self.unheeded = Some(holdings);
             }
             () = sleep_until(wake_at) => {}
         }
@@ -155,8 +157,8 @@ impl Member {
         &self,
         request: NativeCommitRequest,
     ) -> BoxFuture<'static, (NativeCommitRequest, Result<NativeCommitReply>)> {
-        let (delivery, request) =
-            (self.delivery.clone(), NativeCommitRequest { group: self.group.clone(), member: self.id, ..request });
+        let delivery = self.delivery.clone();
+        let request = NativeCommitRequest { group: self.group.clone(), member: self.id, ..request };
         Box::pin(async move {
             let reply = delivery.forward(&request.group, &request, Route::READ).await;
             (request, reply)
@@ -181,7 +183,9 @@ fn heartbeat(
 ) -> BoxFuture<'static, Result<News>> {
     let request =
         NativeHeartbeatRequest { group: group.to_owned(), member, epoch: known.epoch, version: known.version };
-    let (delivery, topic, asked) = (delivery.clone(), topic.clone(), Instant::now());
+    let delivery = delivery.clone();
+    let topic = topic.clone();
+    let asked = Instant::now();
     async move {
         let holdings =
             delivery.forward(&request.group, &request, Route { wait: HEARTBEAT_WAIT, ..Route::READ }).await?;

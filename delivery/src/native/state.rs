@@ -86,7 +86,8 @@ impl Native {
     }
 
     pub(super) fn join(&mut self, cx: &mut Context, request: &NativeJoinRequest) -> Result<Holdings> {
-        let (id, topic) = (request.member, TopicId(request.topic));
+        let id = request.member;
+        let topic = TopicId(request.topic);
         if let Some(member) = self.members.get_mut(&id) {
             member.expires = cx.now + LEASE + LEASE_MARGIN;
             return self.holdings(cx, id);
@@ -139,7 +140,8 @@ impl Native {
             let offset = untold.as_ref().map(|offsets| offsets.start.0).or_else(position);
             Holding { range, grant, is_recalled, offset, removed_end: untold.map(|offsets| offsets.end.0) }
         };
-        let (version, ranges) = (*member.version.borrow(), self.held_by(id).map(holding).collect());
+        let version = *member.version.borrow();
+        let ranges = self.held_by(id).map(holding).collect();
         let awaits_more = member.is_short || self.may_inherit(id, member);
         Ok(Holdings { epoch: cx.epoch(), version, ranges, awaits_more })
     }
@@ -213,7 +215,8 @@ impl Native {
             self.holds.remove(&topic);
             return;
         }
-        let (due, holds) = (due_ranges(cx, topic), self.holds.entry(topic).or_default());
+        let due = due_ranges(cx, topic);
+        let holds = self.holds.entry(topic).or_default();
         // A new coordinator's metadata may be older than its predecessor's, so a range that is news to it stays where
         // it is.
         let made = cx.metadata.topic_by_id(topic).map_or(0, |topic| topic.ranges.made());

@@ -35,11 +35,13 @@ pub(crate) fn serve(delivery: &Delivery) {
 }
 
 async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseRecordsReply> {
-    let (deadline, mut topics) = (Instant::now() + millis(request.wait_ms), Vec::new());
+    let deadline = Instant::now() + millis(request.wait_ms);
+    let mut topics = Vec::new();
     for name in &request.topics {
         topics.push(delivery.broker().topic(name).await?);
     }
-    let (group, ids) = (delivery.group(&request.group).await?, Vec::from_iter(topics.iter().map(|topic| topic.id)));
+    let group = delivery.group(&request.group).await?;
+    let ids = Vec::from_iter(topics.iter().map(|topic| topic.id));
     let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone(), &delivery.0.prefetched);
     // A late acknowledgement must not bring back a deleted queue.
     let entered = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };

@@ -90,14 +90,19 @@ mod tests {
         let endings = std::sync::Arc::new(Tally::new(BTreeSet::new()));
         let seen = endings.clone();
         let mut model = loom::model::Builder::new();
-        (model.preemption_bound, model.max_permutations, model.max_duration) = (None, None, None);
+        model.preemption_bound = None;
+        model.max_permutations = None;
+        model.max_duration = None;
         model.check(move || {
-            let (claim, served) = (Arc::new(Claim::<W>::default()), Arc::new(Mutex::new(Vec::new())));
+            let claim = Arc::new(Claim::<W>::default());
+            let served = Arc::new(Mutex::new(Vec::new()));
             let servers = ['a', 'b'].map(|record| {
-                let (claim, served) = (claim.clone(), served.clone());
+                let claim = claim.clone();
+                let served = served.clone();
                 thread::spawn(move || claim.serve(|_| served.lock().unwrap().push(record)))
             });
-            let (timed_out, dropped) = (claim.give_up(), claim.give_up());
+            let timed_out = claim.give_up();
+            let dropped = claim.give_up();
             servers.into_iter().for_each(|server| _ = server.join().unwrap());
 
             let served = served.lock().unwrap().clone();

@@ -79,7 +79,8 @@ async fn send_all(group: &Group) -> Result<()> {
 }
 
 async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
-    let (broker, (topic, range)) = (group.broker(), letter.place);
+    let broker = group.broker();
+    let (topic, range) = letter.place;
     let origin = broker.cluster().metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
     let Some(mut record) = read(broker, origin.clone(), range, letter.offset).await? else {

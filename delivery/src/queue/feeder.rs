@@ -74,7 +74,8 @@ pub(super) fn start(group: Group, prefetched: Prefetched) -> watch::Sender<()> {
 
 async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) -> Result<()> {
     let reader = |max_bytes| Reader { tail_reader: group.broker().tail(), reads: Reads::new(), max_bytes };
-    let (mut ahead, mut behind) = (reader(READ_AHEAD_BYTES), reader(READ_AGAIN_BYTES));
+    let mut ahead = reader(READ_AHEAD_BYTES);
+    let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {
         woken.mark_unchanged();
         let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut share)))?;
@@ -120,7 +121,8 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
 fn plan(queue: &mut Queue, cx: &mut Context, share: &mut Share) -> (Option<Reads>, Reads) {
     let has_room = share.set(queue.stock.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
     let awaited = (!has_room).then(|| queue.awaited(cx));
-    let (mut ahead, mut behind) = (Reads::new(), Reads::new());
+    let mut ahead = Reads::new();
+    let mut behind = Reads::new();
     for (place, range_queue) in queue.stock.open_range_queues().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
         let (Some(range), wants) = (range_of(cx.metadata, place), range_queue.wants()) else { continue };
         let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&place.0));
@@ -222,7 +224,8 @@ fn fill(chunk: &mut Chunk, range: u32, batches: &[Batch]) -> Result<()> {
                 continue;
             }
             let item = item(range, offset, record)?;
-            (chunk.to, bytes) = (offset + 1, bytes + item.charge());
+            chunk.to = offset + 1;
+            bytes += item.charge();
             chunk.items.push(item);
             if bytes >= CHUNK_BYTES {
                 return Ok(());

@@ -38,7 +38,8 @@ impl Delivery {
             request;
         check_group_name(&group)?;
         check_count("records", max_records.max(1) as usize, MAX_RECORDS)?;
-        let (topics, lease_ms) = (distinct(topics)?, lease_or_default(lease_ms)?);
+        let topics = distinct(topics)?;
+        let lease_ms = lease_or_default(lease_ms)?;
         let acknowledged = if ack.is_empty() { Vec::new() } else { leases_of(&ack, Some(&group))?.1 };
         let id = if take_id == 0 { self.broker().runtime().random() } else { take_id };
         // Each of the client's tries has room below the next for those of its frontend.
@@ -132,7 +133,8 @@ struct Try<'a> {
 impl<'a> Try<'a> {
     fn start(delivery: &'a Delivery, request: &'a LeaseRecordsRequest) -> Self {
         let route = Route { create: true, repeatable: false, wait: millis(request.wait_ms) };
-        let (forwarder, sent) = (delivery.clone(), request.clone());
+        let forwarder = delivery.clone();
+        let sent = request.clone();
         let call = async move { forwarder.forward(&sent.group, &sent, route).await };
         Self { delivery, request, call: Some(call.boxed()), is_in_doubt: true }
     }
@@ -150,8 +152,10 @@ impl Drop for Try<'_> {
         if !self.is_in_doubt {
             return;
         }
-        let (delivery, call) = (self.delivery.clone(), self.call.take());
-        let (group, take) = (self.request.group.clone(), self.request.take.unwrap_or_default());
+        let delivery = self.delivery.clone();
+        let call = self.call.take();
+        let group = self.request.group.clone();
+        let take = self.request.take.unwrap_or_default();
         // If this fails, the leases run out instead.
         self.delivery.broker().runtime().spawn("abandoned take", async move {
             _ = delivery.abandon(group.clone(), take).await;
@@ -202,7 +206,8 @@ fn refusals(leases: &[LeaseRef], refused: Vec<u32>) -> Vec<api::RefusedReceipt> 
 /// The queue that receipts are of, which must be `expected` if that is given, and their leases.
 fn leases_of(receipts: &[String], expected: Option<&str>) -> Result<(String, Vec<LeaseRef>)> {
     check_count("receipts", receipts.len(), MAX_RECORDS)?;
-    let (mut queue, mut leases) = (expected.map(str::to_owned), Vec::new());
+    let mut queue = expected.map(str::to_owned);
+    let mut leases = Vec::new();
     for text in receipts {
         let (group, lease) = receipt::read(text)?;
         if let Some(queue) = queue.as_ref().filter(|&queue| *queue != group) {

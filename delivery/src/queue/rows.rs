@@ -171,7 +171,9 @@ fn stored(slot: Slot, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
     }
     match key_queue.status {
         Status::Leased(Lease { nonce, take, length }, _) => {
-            (stored.nonce, stored.take, stored.take_try) = (Some(nonce), take.id, take.number);
+            stored.nonce = Some(nonce);
+            stored.take = take.id;
+            stored.take_try = take.number;
             stored.length_ms = length.as_millis() as u32;
         }
         Status::Delayed(due) => {
@@ -186,7 +188,8 @@ fn stored(slot: Slot, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
 /// A lease starts again, since no clock can say that it has run out. A delay that ends early breaks no promise, so it
 /// goes by the wall clock, or else failovers could put a long one off for ever.
 fn restored(slot: Slot, stored: StoredKeyQueue, Moment { now, wall_ms, .. }: Moment) -> KeyQueue {
-    let (length, take) = (millis(stored.length_ms), TakeTry { id: stored.take, number: stored.take_try });
+    let length = millis(stored.length_ms);
+    let take = TakeTry { id: stored.take, number: stored.take_try };
     let status = match (stored.nonce, stored.attempts, slot) {
         (Some(nonce), ..) => Status::Leased(Lease { nonce, take, length }, now + length),
         (None, 0, Slot::Key(_)) => Status::Seeking,

@@ -61,7 +61,8 @@ pub(super) enum IfDeleted {
 
 impl Feed {
     pub fn new(broker: &Broker, topic: Arc<Topic>) -> Self {
-        let (broker, tail_reader) = (broker.clone(), broker.tail());
+        let tail_reader = broker.tail();
+        let broker = broker.clone();
         Self { broker, topic, tail_reader, places: BTreeMap::new(), unsent: None, frontier: None, may_advance: false }
     }
 
@@ -71,7 +72,8 @@ impl Feed {
 
     /// Follows all of the topic on the subscriber's own account. In an elastic one, [`Feed::advance`] begins that.
     pub fn follow_all(&mut self, start: &Cursor) {
-        (self.frontier, self.may_advance) = (start.frontier().cloned(), true);
+        self.frontier = start.frontier().cloned();
+        self.may_advance = true;
         if self.frontier.is_none() {
             self.topic.clone().ranges.numbers().for_each(|number| self.follow_alone(number, start.position(number)));
         }
@@ -208,7 +210,8 @@ impl Feed {
 
     async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
         let (id, batches) = self.tail_reader.next(max_bytes).await;
-        let (&Place { number, next, if_deleted }, metadata) = (&self.places[&id], self.broker.cluster().metadata());
+        let &Place { number, next, if_deleted } = &self.places[&id];
+        let metadata = self.broker.cluster().metadata();
         let forgetful = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
         match batches {
             Ok(batches) => self.unsent = Some(Unsent { range: id, batches, cutting: None }),

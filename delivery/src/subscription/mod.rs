@@ -64,7 +64,8 @@ pub struct Subscription {
 impl Delivery {
     /// Waits until there is a topic of this name.
     pub async fn await_topic(&self, name: &str) -> Result<Arc<Topic>> {
-        let (mut changes, mut cut_off) = (self.0.topic_changes.subscribe(), self.0.cut_off.subscribe());
+        let mut changes = self.0.topic_changes.subscribe();
+        let mut cut_off = self.0.cut_off.subscribe();
         loop {
             if let Some(topic) = self.broker().cluster().metadata().topic(name) {
                 return Ok(topic.clone());
@@ -80,7 +81,8 @@ impl Delivery {
     /// Opens a subscription. In a group it is then a member, and leaves only by being [run](Subscription::run).
     pub async fn subscribe(&self, request: Subscribe) -> Result<Subscription> {
         let Subscribe { topic, start, share, window, wants_batches, reports_end } = request;
-        let (mut topic_changes, cut_off) = (self.0.topic_changes.subscribe(), self.0.cut_off.subscribe());
+        let mut topic_changes = self.0.topic_changes.subscribe();
+        let cut_off = self.0.cut_off.subscribe();
         // The topic may have changed since the caller looked it up.
         topic_changes.mark_changed();
         let numbers = match share {
@@ -115,7 +117,8 @@ impl Delivery {
             Share::Range(number) => subscription.feed.follow_alone(number, start.position(number)),
             Share::Group(joining) => {
                 let (member, first) = Member::join(self, &topic, &start, joining).await?;
-                (subscription.member, events) = (Some(Box::new(member)), first);
+                subscription.member = Some(Box::new(member));
+                events = first;
             }
         }
         events.extend(subscription.feed.advance()?);

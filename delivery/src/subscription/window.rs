@@ -176,7 +176,8 @@ mod tests {
     fn the_records_before_one_that_cannot_be_decoded_are_sent_and_then_it_is_named() {
         let mut damaged = bytes_at(0);
         *damaged.last_mut().unwrap() = 0x7e; // The third record now claims headers that it lacks.
-        let (window, batches) = (Window::new(None, None).unwrap(), [Batch::from_trusted(damaged.into()).unwrap()]);
+        let window = Window::new(None, None).unwrap();
+        let batches = [Batch::from_trusted(damaged.into()).unwrap()];
         let pushed = window.cut_records(&batches, Offset(0)).unwrap();
         assert_eq!(offsets(&pushed), [0, 1]);
         assert!(window.cut_records(&batches, pushed.next).unwrap_err().message().contains("at offset 2"));

@@ -28,7 +28,8 @@ impl Admin for Frontend {
     }
 
     async fn list_topics(&self, request: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
-        let (who, metadata) = (opened(request).0, self.broker.cluster().refresh().await?);
+        let who = opened(request).0;
+        let metadata = self.broker.cluster().refresh().await?;
         let mut topics: Vec<_> = metadata
             .topics()
             .filter(|topic| who.sees_topic(&topic.name))

@@ -51,7 +51,8 @@ impl Frontend {
         mut requests: Streaming<api::ProduceBatchesRequest>,
         intake: Intake<Answer>,
     ) -> Result<(), Status> {
-        let (name, mut batches) = (first.topic, first.batches);
+        let name = first.topic;
+        let mut batches = first.batches;
         let mut session = self.broker.session();
         loop {
             let allowed = who.check_now(Need::Topic(Write, &name));
@@ -104,7 +105,8 @@ impl Frontend {
         topic: String,
         answers: impl Stream<Item = Result<Answer, Status>> + Send + 'static,
     ) -> BoxStream<'static, Result<api::ProduceBatchesResponse, Status>> {
-        let (node, cluster) = (self.broker.runtime().label(), self.broker.cluster().clone());
+        let node = self.broker.runtime().label();
+        let cluster = self.broker.cluster().clone();
         let mut news = RouteNews { node, cluster, topic, told: None, looked: None };
         let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
             // Only the last item of the stream can be an error.

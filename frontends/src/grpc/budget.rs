@@ -62,8 +62,8 @@ impl Budget {
 impl Charge {
     /// Says whether they fit. They do if the call has the budget to itself.
     fn add(&self, bytes: usize) -> bool {
-        let (own, all) =
-            (self.bytes.fetch_add(bytes, Relaxed) + bytes, self.budget.used.fetch_add(bytes, Relaxed) + bytes);
+        let own = self.bytes.fetch_add(bytes, Relaxed) + bytes;
+        let all = self.budget.used.fetch_add(bytes, Relaxed) + bytes;
         own <= FREE_BYTES || all <= self.budget.limit.max(own)
     }
 
@@ -159,7 +159,8 @@ impl Framing {
         while !data.is_empty() {
             if self.partial < PREFIX_LEN {
                 // The flag is shifted out by the four bytes after it.
-                (self.length, self.partial) = (self.length << 8 | u32::from(data.get_u8()), self.partial + 1);
+                self.length = self.length << 8 | u32::from(data.get_u8());
+                self.partial += 1;
             } else {
                 let taken = data.len().min(self.next_part());
                 data.advance(taken);

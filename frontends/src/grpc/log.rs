@@ -33,7 +33,8 @@ impl Log for Frontend {
         &self,
         request: Request<Streaming<api::ProduceRequest>>,
     ) -> Answer<Self::ProduceStreamStream> {
-        let (frontend, (who, requests)) = (self.clone(), opened(request));
+        let frontend = self.clone();
+        let (who, requests) = opened(request);
         let (task, answers) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_stream(who, requests, intake));
         self.broker.runtime().spawn("produce stream", task);
@@ -51,7 +52,8 @@ impl Log for Frontend {
         let first = requests.message().await?.unwrap_or_default();
         rangelog_protocol::topic::check_name(&first.topic)?;
         who.check(Need::Topic(Write, &first.topic)).await?;
-        let (frontend, topic) = (self.clone(), first.topic.clone());
+        let frontend = self.clone();
+        let topic = first.topic.clone();
         let (task, results) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_batches(who, first, requests, intake));
         self.broker.runtime().spawn("batch stream", task);
@@ -76,7 +78,8 @@ impl Log for Frontend {
         let (who, api::GetOffsetsRequest { topic, range }) = opened(request);
         who.check(Need::Topic(Describe, &topic)).await?;
         self.catch_up().await;
-        let (metadata, topic) = (self.broker.cluster().metadata(), self.topic_with_range(&topic, range).await?);
+        let metadata = self.broker.cluster().metadata();
+        let topic = self.topic_with_range(&topic, range).await?;
         let numbers = selected_ranges(&topic, range)?;
         let ends = self.broker.end_offsets(&topic, &numbers).await;
         let ranges = numbers.into_iter().zip(ends).map(|(range, end)| {

@@ -20,7 +20,8 @@ impl Queues for Frontend {
     async fn take(&self, request: Request<api::TakeRequest>) -> Answer<api::TakeResponse> {
         let turn = throttled::read_turn(&request);
         let (who, request) = opened(request);
-        let (group, topics) = (request.group.clone(), request.topics.clone());
+        let group = request.group.clone();
+        let topics = request.topics.clone();
         // R10: one forbidden topic fails the take before anything is claimed.
         let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
         let taking = pin!(self.take_in_turn(&who, &turn, request));

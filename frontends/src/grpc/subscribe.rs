@@ -70,7 +70,8 @@ impl Frontend {
         // Boxed, as is the opening, so that an idle stream does not keep the memory that it took.
         let mut first = Box::new(Box::pin(requests.message()).await?.unwrap_or_default());
         let open = first.open.as_ref().ok_or_else(|| invalid("a subscription's first message must have `open`"))?;
-        let (topic, group) = (open.topic.clone(), open.membership.as_ref().map(|it| it.group.clone()));
+        let topic = open.topic.clone();
+        let group = open.membership.as_ref().map(|it| it.group.clone());
         let needs = [Need::Topic(Read, &topic), group.as_ref().map_or(Need::Login, |group| Need::Group(Read, group))];
 
         let opening = Box::pin(self.open(first.open.take().unwrap_or_default(), who, out));
@@ -160,7 +161,8 @@ fn share(membership: Option<api::Membership>, range: Option<u32>, who: &Principa
         return Err(invalid("a group assigns ranges itself; name either a range or a group"));
     }
     let host = if host.is_empty() { who.address().to_string() } else { host };
-    let (replaces, resume) = (Some(replaces).filter(|name| !name.is_empty()), resume.into_iter().map(held).collect());
+    let replaces = Some(replaces).filter(|name| !name.is_empty());
+    let resume = resume.into_iter().map(held).collect();
     Ok(Share::Group(Joining { group, host, replaces, resume }))
 }
 

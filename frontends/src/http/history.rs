@@ -33,7 +33,8 @@ pub(super) struct Sample {
 pub(super) type History = watch::Receiver<VecDeque<Sample>>;
 
 pub(super) fn start(runtime: &Runtime) -> History {
-    let ((samples, history), node) = (watch::channel(VecDeque::new()), runtime.clone());
+    let (samples, history) = watch::channel(VecDeque::new());
+    let node = runtime.clone();
     runtime.spawn("metrics history", async move {
         let read = || Some((Instant::now(), Reading::parse(&recorder::render()?, node.label())));
         let Some(mut last) = read() else { return };
@@ -56,7 +57,8 @@ struct Reading(BTreeMap<String, Vec<(f64, f64)>>);
 
 impl Reading {
     fn parse(text: &str, node: NodeLabel) -> Self {
-        let (mut series, label) = (BTreeMap::<_, Vec<_>>::new(), format!("{{node=\"{node}\""));
+        let mut series = BTreeMap::<_, Vec<_>>::new();
+        let label = format!("{{node=\"{node}\"");
         for (name, rest) in text.lines().filter_map(|line| line.split_once(&label)) {
             let bound = rest.split('"').nth(1).and_then(|bound| bound.parse().ok()).unwrap_or(f64::INFINITY);
             let value = rest.rsplit(' ').next().and_then(|value| value.parse().ok()).unwrap_or(0.0);
@@ -96,7 +98,8 @@ impl Reading {
 fn quantile(buckets: &[(f64, f64)], share: f64) -> Option<f64> {
     let rank = buckets.last().filter(|&&(_, all)| all > 0.0)?.1 * share;
     let index = buckets.iter().position(|&(_, count)| count >= rank)?;
-    let ((low, below), (high, upto)) = (index.checked_sub(1).map_or((0.0, 0.0), |it| buckets[it]), buckets[index]);
+    let (low, below) = index.checked_sub(1).map_or((0.0, 0.0), |it| buckets[it]);
+    let (high, upto) = buckets[index];
     Some(if high.is_finite() { low + (high - low) * (rank - below) / (upto - below) } else { low })
 }
 

@@ -74,7 +74,8 @@ pub trait Observed: Send + Sync + 'static {
 /// This installs the process's metrics recorder, and a metric made before that records nothing: call it first.
 pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed) {
     recorder::start(runtime);
-    let (node, label): (Arc<dyn Observed>, _) = (Arc::new(node), runtime.label());
+    let node: Arc<dyn Observed> = Arc::new(node);
+    let label = runtime.label();
     let scraped = node.clone();
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))

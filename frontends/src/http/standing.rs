@@ -18,7 +18,8 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&De
     let ready = gauge("rangelog_ready", is_ready.into());
     let Some((delivery, who)) = serving else { return ready };
     let cluster = delivery.broker().cluster();
-    let (metadata, me) = (cluster.metadata(), cluster.me());
+    let metadata = cluster.metadata();
+    let me = cluster.me();
     let lags = delivery.lags().await;
     let is_seen = |lag: &Lag| who.sees_group(&lag.group) && who.sees_topic(&lag.topic);
     [

@@ -211,7 +211,8 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
             _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic, view.metadata.format_level())),
         };
         let row = |setting: Setting| {
-            let (name, source) = (setting.name.to_owned(), setting.source);
+            let name = setting.name.to_owned();
+            let source = setting.source;
             let synonym = || Synonym { name: name.clone(), value: setting.value.clone(), source };
             SettingRow {
                 synonyms: request.with_synonyms.then(synonym).into_iter().collect(),

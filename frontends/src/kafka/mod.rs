@@ -103,7 +103,8 @@ pub fn serve(
     acceptor: &Acceptor,
     listeners: Vec<(String, Box<dyn Listener>)>,
 ) {
-    let (broker, draining) = (delivery.broker().clone(), acceptor.closing().clone());
+    let broker = delivery.broker().clone();
+    let draining = acceptor.closing().clone();
     let limits = Limits::new(broker.read_memory());
     let fetch_sessions = fetch::Sessions::start(broker.runtime());
     let frontend = Arc::new(Frontend {
@@ -117,7 +118,8 @@ pub fn serve(
         draining,
     });
     for (name, listener) in listeners {
-        let (frontend, name) = (frontend.clone(), Arc::<str>::from(name));
+        let frontend = frontend.clone();
+        let name = Arc::<str>::from(name);
         let needs_login = frontend.authenticator.needs_login();
         let serve = move |visitor, pass| answer(frontend.clone(), name.clone(), visitor, pass);
         acceptor.serve_with_logins(listener, needs_login, serve);

@@ -36,7 +36,9 @@ pub(super) struct View {
 impl View {
     /// What this node knows, to be refreshed if something is missing.
     pub fn new(call: &Call, permission: Permission) -> Self {
-        let (metadata, frontend, who) = (call.broker().cluster().metadata(), call.frontend.clone(), call.who.clone());
+        let metadata = call.broker().cluster().metadata();
+        let frontend = call.frontend.clone();
+        let who = call.who.clone();
         Self { metadata, frontend, who, permission, refreshed: None }
     }
 

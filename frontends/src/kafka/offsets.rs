@@ -188,7 +188,8 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
 }
 
 async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
-    let (broker, partition) = (call.broker(), partition?);
+    let broker = call.broker();
+    let partition = partition?;
     let start = match offset {
         LATEST => end_of(broker, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),

@@ -97,9 +97,13 @@ pub(super) async fn admit(
     request: ProduceRequest,
     is_redirected: bool,
 ) -> BoxFuture<'static, ProduceResponse> {
-    let (cluster, version) = (call.broker().cluster().clone(), call.version);
-    let (mut view, allowed) = (View::new(call, Permission::Write), request.check(version, is_redirected));
-    let (mut response, mut checked, mut refusals) = (ProduceResponse::default(), Vec::new(), 0);
+    let cluster = call.broker().cluster().clone();
+    let version = call.version;
+    let mut view = View::new(call, Permission::Write);
+    let allowed = request.check(version, is_redirected);
+    let mut response = ProduceResponse::default();
+    let mut checked = Vec::new();
+    let mut refusals = 0;
     // A recent client takes a new epoch when a partition does not know it (KIP-360).
     call.session.let_resume(!call.parting.is_recent());
     for TopicData { name, id, partitions } in request.topics {
@@ -136,7 +140,8 @@ pub(super) async fn admit(
         response.topics.push(TopicResult { name, id, partitions: rows });
     }
 
-    let (mut pending, mut outcomes) = (Flights::default(), Vec::<Outcome>::with_capacity(checked.len()));
+    let mut pending = Flights::default();
+    let mut outcomes = Vec::<Outcome>::with_capacity(checked.len());
     for (row, checked) in checked.into_iter().enumerate() {
         let (partition, batch) = match checked {
             Ok(checked) => checked,

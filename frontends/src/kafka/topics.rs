@@ -62,7 +62,8 @@ messages! { Encode:
 }
 
 pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let (mut view, mut wanted) = (View::fresh(call, Permission::Create).await, Vec::new());
+    let mut view = View::fresh(call, Permission::Create).await;
+    let mut wanted = Vec::new();
     for (topic, once) in once_each(request.topics, |topic| topic.name.clone()) {
         wanted.push((once.and(view.permit(&topic.name).await), topic));
     }
@@ -87,7 +88,8 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
 fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
     check_name(&wanted.name).map_err(invalid(Code::InvalidTopic))?;
     let mut spec = NewTopic { name: wanted.name.clone(), ..NewTopic::default() };
-    let (mut partitions, mut replicas) = (wanted.partitions, i32::from(wanted.replicas));
+    let mut partitions = wanted.partitions;
+    let mut replicas = i32::from(wanted.replicas);
     metadata.could_create(&spec).map_err(invalid(Code::InvalidTopic))?;
 
     let mut assigned = Vec::new();
@@ -95,7 +97,8 @@ fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
         if (partitions, replicas) != (-1, -1) {
             return Err(Code::InvalidRequest.because("give an assignment, or numbers of partitions and replicas"));
         }
-        (partitions, replicas) = (wanted.placements.len() as i32, first.brokers.len() as i32);
+        partitions = wanted.placements.len() as i32;
+        replicas = first.brokers.len() as i32;
         let by_index = BTreeMap::from_iter(wanted.placements.iter().map(|it| (it.index, &it.brokers[..])));
         if !by_index.keys().copied().eq(0..partitions) {
             return Err(Code::InvalidReplicaAssignment.because("number the partitions from 0, each once"));
@@ -125,7 +128,8 @@ async fn carry_out(
     validate_only: bool,
     is_described: bool,
 ) -> Result<Created, Refusal> {
-    let (partitions, replicas) = (spec.ranges.unwrap_or(1), spec.replicas.unwrap_or(1));
+    let partitions = spec.ranges.unwrap_or(1);
+    let replicas = spec.replicas.unwrap_or(1);
     let level = view.metadata.format_level();
     let described = if is_described { configs::of_topic(&spec.settings, replicas, level) } else { Vec::new() };
     let settings = described.into_iter().map(|setting| CreatedSetting {
@@ -134,7 +138,9 @@ async fn carry_out(
         value: setting.value,
         ..Default::default()
     });
-    let (partitions, replicas, settings) = (partitions as i32, replicas as i16, settings.collect());
+    let partitions = partitions as i32;
+    let replicas = replicas as i16;
+    let settings = settings.collect();
     let mut created = Created { partitions, replicas, settings, ..Default::default() };
     if !validate_only {
         let topic = shared::create_topic(call.broker(), &call.who, spec).await;
@@ -189,7 +195,8 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
 }
 
 fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<TopicChange, Refusal> {
-    let (present, wanted) = (partition_count(topic) as usize, growth.count.max(0) as usize);
+    let present = partition_count(topic) as usize;
+    let wanted = growth.count.max(0) as usize;
     if wanted <= present {
         let why = format!("topic {} already has {present} partitions; ask for more", topic.name);
         return Err(Code::InvalidPartitions.because(why));
@@ -231,7 +238,8 @@ pub(super) fn once_each<T, K: Ord>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> Vec<(T, Result<(), Refusal>)> {
-    let (mut places, mut kept) = (BTreeMap::new(), Vec::new());
+    let mut places = BTreeMap::new();
+    let mut kept = Vec::new();
     for item in items {
         let place = *places.entry(key(&item)).or_insert(kept.len());
         match kept.get_mut(place) {

@@ -57,7 +57,8 @@ mod tests {
     fn a_clients_text_cannot_start_a_line_or_steer_the_terminal() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let log = tracing_subscriber::fmt().with_writer(file.reopen().unwrap()).with_ansi(false);
-        let (log, name) = (log.fmt_fields(debug_fn(write_field).delimited(" ")).finish(), "a\nb\x1b");
+        let log = log.fmt_fields(debug_fn(write_field).delimited(" ")).finish();
+        let name = "a\nb\x1b";
         tracing::subscriber::with_default(log, || tracing::info!(client = %name, "refused {name}"));
         let text = std::fs::read_to_string(file).unwrap();
         assert!(text.ends_with("refused a\\nb\\u{1b} client=a\\nb\\u{1b}\n"), "{text}");

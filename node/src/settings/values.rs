@@ -282,7 +282,8 @@ impl Kind<BTreeMap<NodeLabel, String>> for Founders {
         let mut founders = BTreeMap::new();
         for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (label, address) = entry.split_once('=').ok_or_else(|| self.refuse(entry, "has no node id"))?;
-            let (label, address) = (Label.parse(label.trim())?, Address::Reachable.parse(address.trim())?);
+            let label = Label.parse(label.trim())?;
+            let address = Address::Reachable.parse(address.trim())?;
             if founders.values().any(|other| *other == address) {
                 return Err(invalid(format!("{address} is named twice; give each node its own peer address")));
             }

@@ -114,7 +114,10 @@ fn read_within(decoder: impl Read, limit: usize) -> io::Result<Vec<u8>> {
 fn after_lz4_frame(deflated: &[u8]) -> Option<&[u8]> {
     let flags = *deflated.strip_prefix(LZ4_MAGIC)?.first()?;
     let optional = |bit: u8, len: usize| if flags & (1 << bit) == 0 { 0 } else { len };
-    let (dictionary, checksum, size, block_checksum) = (optional(0, 4), optional(2, 4), optional(3, 8), optional(4, 4));
+    let dictionary = optional(0, 4);
+    let checksum = optional(2, 4);
+    let size = optional(3, 8);
+    let block_checksum = optional(4, 4);
     let mut blocks = deflated.get(LZ4_MAGIC.len() + 3 + size + dictionary..)?;
     loop {
         let (header, rest) = blocks.split_first_chunk()?;
@@ -130,7 +133,8 @@ fn after_lz4_frame(deflated: &[u8]) -> Option<&[u8]> {
 fn inflate_snappy(deflated: &[u8], limit: usize) -> io::Result<Vec<u8>> {
     let mut plain = Vec::new();
     let mut append = |block: &[u8]| {
-        let (at, len) = (plain.len(), snap::raw::decompress_len(block)?);
+        let at = plain.len();
+        let len = snap::raw::decompress_len(block)?;
         if len > limit - at {
             return Err(io::Error::from(io::ErrorKind::FileTooLarge));
         }

@@ -101,7 +101,8 @@ pub(super) fn validate(batch: &Batch, mut on_record: impl FnMut(Outline)) -> Res
     let inflated = batch.compression()?.inflate(encoded)?;
     let mut rest = Fields(inflated.as_deref().unwrap_or(encoded));
     let base_timestamp = i64::from_be_bytes(batch.field(at::BASE_TIMESTAMP));
-    let (mut count, mut max_timestamp) = (0, i64::MIN);
+    let mut count = 0;
+    let mut max_timestamp = i64::MIN;
     while !rest.0.is_empty() {
         let record = rest.record(|_, _| ()).ok_or_else(malformed)?;
         if record.offset_delta != count {

@@ -24,7 +24,8 @@ fn decoded(batch: &Batch) -> Result<Vec<Record>> {
 fn tampered(batch: &Batch, change: impl FnOnce(&mut Vec<u8>)) -> Bytes {
     let mut bytes = batch.0.to_vec();
     change(&mut bytes);
-    let (len, crc) = (bytes.len() - at::LEADER_EPOCH, checksum(&bytes[at::ATTRIBUTES..]));
+    let len = bytes.len() - at::LEADER_EPOCH;
+    let crc = checksum(&bytes[at::ATTRIBUTES..]);
     (&mut bytes[at::LENGTH..]).put_u32(len as u32);
     (&mut bytes[at::CRC..]).put_u32(crc);
     bytes.into()
@@ -100,7 +101,8 @@ fn compressed_records_that_are_cut_off_or_followed_by_anything_are_refused() {
 
 #[test]
 fn a_renumbered_batch_is_valid_and_holds_the_same_records() {
-    let (records, sequence) = ([text("a", 1)], Sequence { producer: 8, epoch: 2, first: 0 });
+    let records = [text("a", 1)];
+    let sequence = Sequence { producer: 8, epoch: 2, first: 0 };
     let batch = Batch::validate(compressed(&records, Compression::Lz4).renumbered(sequence).0).unwrap();
     assert_eq!((batch.sequence(), decoded(&batch).unwrap()), (Some(sequence), records.to_vec()));
 }

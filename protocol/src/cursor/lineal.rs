@@ -15,7 +15,8 @@ pub(super) fn encode(frontier: &Frontier, out: &mut Vec<u8>) {
 }
 
 pub(super) fn decode(mut body: &[u8]) -> Option<Frontier> {
-    let (mut frontier, mut due) = (Frontier::new(), 0_u32);
+    let mut frontier = Frontier::new();
+    let mut due = 0_u32;
     while !body.is_empty() {
         let number = due.checked_add(decode_varint(&mut body).ok()?.try_into().ok()?)?;
         let offset = Offset(decode_varint(&mut body).ok()?);

@@ -113,7 +113,8 @@ impl Lineage {
 
     /// The ancestors of any of `ranges`, but for those that have been forgotten.
     pub fn ancestors(&self, ranges: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
-        let (mut found, mut unvisited) = (BTreeSet::new(), Vec::from_iter(ranges));
+        let mut found = BTreeSet::new();
+        let mut unvisited = Vec::from_iter(ranges);
         while let Some(number) = unvisited.pop() {
             let parents = self.get(number).into_iter().flat_map(|kin| &kin.parents).map(|parent| parent.number);
             unvisited.extend(parents.filter(|&parent| self.get(parent).is_some() && found.insert(parent)));
@@ -130,7 +131,8 @@ impl Lineage {
     /// The ranges that a reader may be in: it has finished all their ancestors, and not them. `is_finished` is asked
     /// only about sealed ranges.
     pub fn ready(&self, is_finished: impl Fn(u32, &Kin) -> bool) -> Vec<u32> {
-        let (mut unfinished, mut ready) = (BTreeSet::new(), Vec::new());
+        let mut unfinished = BTreeSet::new();
+        let mut ready = Vec::new();
         for (number, kin) in self.iter() {
             let must_wait = kin.parents.iter().any(|parent| unfinished.contains(&parent.number));
             if must_wait || kin.end.is_none() || !is_finished(number, kin) {
@@ -174,7 +176,9 @@ impl Lineage {
         let mut shift = 0;
         for &Parent { number, end } in parents {
             let kin = self.ranges.get_mut(&number).expect("a parent was active");
-            (kin.end, kin.sealed_at, kin.children) = (Some(end), now_ms, children.clone().collect());
+            kin.end = Some(end);
+            kin.sealed_at = now_ms;
+            kin.children = children.clone().collect();
             shift = shift.max(kin.shift + end.0);
             self.active.remove(&kin.span.first());
         }

@@ -60,7 +60,8 @@ proptest! {
         let mut lineage = Lineage::new(1);
         steps.into_iter().for_each(|step| reshape(&mut lineage, step));
         let records = |number| (0..lineage.get(number).unwrap().end.unwrap_or(Offset(1)).0).map(move |it| (number, it));
-        let (mut frontier, mut read) = (lineage.beginning(|_| Offset(0)), BTreeSet::new());
+        let mut frontier = lineage.beginning(|_| Offset(0));
+        let mut read = BTreeSet::new();
         for pick in picks.into_iter().cycle() {
             lineage.advance(&mut frontier).unwrap();
             prop_assert!(is_exact_cover(frontier.keys().map(|&number| lineage.get(number).unwrap().span)));
@@ -79,10 +80,12 @@ proptest! {
 
     #[test]
     fn a_partitions_shifted_offsets_rise_through_every_range_that_has_had_it(steps in history(), partition in 0..1024u32) {
-        let (mut lineage, partitions) = (Lineage::new(1), Partitions::new(1024).unwrap());
+        let mut lineage = Lineage::new(1);
+        let partitions = Partitions::new(1024).unwrap();
         steps.into_iter().for_each(|step| reshape(&mut lineage, step));
         prop_assume!(lineage.iter().all(|(_, kin)| partitions.are_whole_in(kin.span)));
-        let (span, mut next) = (partitions.span(partition), 0);
+        let span = partitions.span(partition);
+        let mut next = 0;
         for (_, kin) in lineage.chain(span) {
             prop_assert!(partitions.overlapping(kin.span).any(|it| it == partition));
             prop_assert!(kin.span.has_partition(partition) && kin.shift >= next);

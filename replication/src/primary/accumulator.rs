@@ -91,7 +91,8 @@ impl<T: Weighed> Accumulator<T> {
 
     /// The next round: the oldest appends, up to and including the one that fills it.
     pub fn take_round(&mut self) -> Vec<T> {
-        let (mut round, mut taken) = (Vec::new(), Load::default());
+        let mut round = Vec::new();
+        let mut taken = Load::default();
         while let Some(append) = self.waiting.pop_front() {
             taken.add(&append);
             round.push(append);

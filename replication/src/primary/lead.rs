@@ -174,7 +174,8 @@ impl Lead {
     }
 
     pub fn lags(&self) -> impl Iterator<Item = Lag> {
-        let (segment, commit) = (self.segment(), self.quorum.commit());
+        let segment = self.segment();
+        let commit = self.quorum.commit();
         self.assignment.replicas.iter().filter_map(move |&replica| {
             let synced = self.quorum.synced(replica).filter(|&synced| synced < commit)?;
             Some(Lag { segment, replica, synced, commit })

@@ -131,7 +131,8 @@ impl Primary {
     /// Appends a batch. It is queued before this returns, so calls keep their order, and dropping the future
     /// cancels nothing. Any error but `OutcomeUnknown` means that this call stored nothing.
     pub fn append(&self, produce: Produce) -> impl Future<Output = Result<Committed>> + Send + use<> {
-        let (primary, range) = (self.clone(), produce.range);
+        let primary = self.clone();
+        let range = produce.range;
         let queued = self.enqueue(produce);
         async move {
             let stopping = |_| ErrorKind::OutcomeUnknown.error("the primary is stopping");
@@ -167,7 +168,8 @@ impl Primary {
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
         let charge = produce.content.bytes() + REQUEST_OVERHEAD;
         let room = self.0.room.clone().try_acquire_many_owned(charge as u32).map_err(|_| overloaded())?;
-        let ((reply, outcome), segment) = (oneshot::channel(), produce.segment);
+        let (reply, outcome) = oneshot::channel();
+        let segment = produce.segment;
         let request = Request { produce, arrived: Instant::now(), answer: Answer { reply, _room: room } };
         self.0.commands.try_send(Command::Produce(request)).map_err(|_| overloaded())?;
         Ok((segment, outcome))

@@ -56,7 +56,8 @@ struct Node {
 
 impl Node {
     async fn start(machine: Machine) -> Self {
-        let (runtime, script) = (machine.boot(), Arc::<Script>::default());
+        let runtime = machine.boot();
+        let script = Arc::<Script>::default();
         let peers = Loopback::peers(&runtime, 3).await;
         let store = Store::open(&runtime, StoreConfig { journal_bytes: 1 << 20, ..Default::default() }).await.unwrap();
         let replica = Replica::start(&runtime, &peers, &store);
@@ -66,7 +67,8 @@ impl Node {
 
     async fn lead(&self, assignment: Assignment) {
         let next_segment = SegmentId(assignment.segment.id.0 + 1);
-        let (members, range) = (assignment.replicas.to_vec(), assignment.segment.range);
+        let members = assignment.replicas.to_vec();
+        let range = assignment.segment.range;
         self.primary.assign(Assignments { changes: vec![(range, Some(assignment))], next_segment, members }).await;
     }
 
@@ -258,7 +260,8 @@ async fn the_next_primary_knows_the_retries_below_the_sealed_end_and_no_others()
     for next in 0..2 {
         let nodes = cluster().await;
         join_all([0, 1, 2].map(|first| nodes[0].append(FIRST, numbered(first)))).await;
-        let (primary, segment) = (&nodes[next], successor(2).segment);
+        let primary = &nodes[next];
+        let segment = successor(2).segment;
         // The frontend's metadata is ahead of the primary's.
         let retries = join_all([1, 2].map(|first| primary.append(segment, numbered(first))));
         sleep(MOMENT).await;

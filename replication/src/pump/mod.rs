@@ -85,7 +85,8 @@ impl Pumps {
     }
 
     fn start(&self, peer: NodeId) -> Pump {
-        let (ledger, (nudge, nudges)) = (Arc::<Mutex<Ledger>>::default(), mpsc::channel(1));
+        let ledger = Arc::<Mutex<Ledger>>::default();
+        let (nudge, nudges) = mpsc::channel(1);
         let dropped = self.runtime.counter("rangelog_notifications_dropped_total");
         let task = Task { peer, ledger: ledger.clone(), deliver: self.deliver.clone(), dropped };
         self.runtime.spawn("notify pump", task.run(nudges));
@@ -102,7 +103,9 @@ struct Task {
 
 impl Task {
     async fn run(self, mut nudges: mpsc::Receiver<()>) {
-        let (mut outage, mut rejection, mut retry_at) = (RETRY, RETRY, None);
+        let mut outage = RETRY;
+        let mut rejection = RETRY;
+        let mut retry_at = None;
         loop {
             tokio::select! {
                 biased;
@@ -131,7 +134,8 @@ impl Task {
             return Ok(());
         }
         let reply = (self.deliver)(self.peer, NotifyRequest { points: Some(marks.iter().copied().collect()) }).await;
-        let (mut ledger, sent) = (self.ledger.lock(), marks.iter().map(|&(range, _)| range));
+        let mut ledger = self.ledger.lock();
+        let sent = marks.iter().map(|&(range, _)| range);
         let reply = reply.inspect_err(|_| ledger.on_outage(sent.clone()))?;
         let rejected: FxHashSet<RangeId> = reply.rejected.into_iter().map(RangeId).collect();
         for range in sent {

@@ -28,9 +28,12 @@ pub(super) fn register(peers: &Peers, replica: &Replica) {
 
     let store = replica.store.clone();
     peers.handle(move |_, FetchRequest { segment, from, until, max_bytes, is_patient, partition }| {
-        let (store, max_bytes) = (store.clone(), max_bytes.try_into().unwrap_or(usize::MAX));
+        let store = store.clone();
+        let max_bytes = max_bytes.try_into().unwrap_or(usize::MAX);
         async move {
-            let (segment, from, until) = (named(segment)?, Offset(from), Offset(until));
+            let segment = named(segment)?;
+            let from = Offset(from);
+            let until = Offset(until);
             let read = match partition {
                 Some(partition) => store.read_partition(segment, partition, from, until, max_bytes).await,
                 None => {
@@ -94,7 +97,8 @@ async fn copy(replica: Replica, request: CopyRequest) -> Result<CopyReply> {
     // A spare has seen no fence, and neither has a replica that was out of reach when the others were fenced.
     replica.store.fence(segments.clone()).await?;
     let copies = segments.into_iter().zip(request.orders).map(|(segment, order)| {
-        let (replica, sources) = (replica.clone(), order.sources.into_iter().map(NodeId).collect::<Vec<_>>());
+        let replica = replica.clone();
+        let sources = order.sources.into_iter().map(NodeId).collect::<Vec<_>>();
         async move {
             while replica.complete(segment, Offset(order.end), &sources).await? != Completion::Done {}
             Result::<()>::Ok(())

@@ -36,8 +36,10 @@ impl Sources {
         if local.kind() == ErrorKind::InvalidArgument {
             return Err(local);
         }
-        let (mut untried, mut calls) = (self.in_order(sources).into_iter(), FuturesUnordered::new());
-        let (mut damaged, mut all_answered) = (local.kind() == ErrorKind::Damaged, true);
+        let mut untried = self.in_order(sources).into_iter();
+        let mut calls = FuturesUnordered::new();
+        let mut damaged = local.kind() == ErrorKind::Damaged;
+        let mut all_answered = true;
         let mut reasons = vec![local.message().to_owned()];
         loop {
             let asked = untried.next();
@@ -75,7 +77,8 @@ impl Sources {
                 others.push(node);
             }
         }
-        let (mut slow, now) = (self.slow.lock(), Instant::now());
+        let mut slow = self.slow.lock();
+        let now = Instant::now();
         slow.retain(|_, until| *until > now);
         others.sort_by_key(|node| slow.contains_key(node));
         others

@@ -43,7 +43,8 @@ impl Member {
 
 /// Members that hold so many frames of A each, in their files.
 async fn cluster(lengths: [u64; 3]) -> [Member; 3] {
-    let (network, mut members) = (Loopback::default(), Vec::new());
+    let network = Loopback::default();
+    let mut members = Vec::new();
     Loopback::peers(&network.machine(4).boot(), 4).await.handle(|_, _: FetchRequest| pending());
     for (label, length) in (1..).zip(lengths) {
         let node = Node::on(network.machine(label), StoreConfig::small()).await.unwrap();

@@ -46,7 +46,9 @@ impl Run {
 
     /// As `longest`, but no longer than it takes to have `wanted` bytes and one frame.
     pub fn about(segment: SegmentRef, from: Cursor, bytes: &Bytes, wanted: usize) -> Self {
-        let (mut rest, mut to, mut frames) = (bytes.clone(), from, Vec::new());
+        let mut rest = bytes.clone();
+        let mut to = from;
+        let mut frames = Vec::new();
         while bytes.len() - rest.len() < wanted.max(1)
             && let Ok(frame) = Frame::take(&mut rest, segment.id)
             && frame.batch.base_offset() == to.offset
@@ -66,7 +68,8 @@ impl Run {
     pub fn split_to(&mut self, count: usize) -> Self {
         let rest = self.frames.split_off(count);
         let frames = std::mem::replace(&mut self.frames, rest);
-        let (from, to) = (self.from, frames.iter().fold(self.from, Cursor::after));
+        let from = self.from;
+        let to = frames.iter().fold(self.from, Cursor::after);
         self.from = to;
         Self { from, to, bytes: self.bytes.split_to((to.position - from.position) as usize), frames }
     }
@@ -181,7 +184,8 @@ pub(super) struct LocalCopy {
 
 impl LocalCopy {
     pub fn new(record: Record) -> Self {
-        let (queued, recent) = (record.end, VecDeque::new());
+        let queued = record.end;
+        let recent = VecDeque::new();
         Self {
             record,
             queued,
@@ -223,10 +227,12 @@ impl LocalCopy {
     /// Whole frames from memory, starting at `position`: all of one chunk, and more until there are `wanted` bytes.
     pub fn recent_from(&self, position: u64, wanted: usize) -> Vec<Bytes> {
         let first = self.recent.partition_point(|chunk| chunk.from.position <= position).saturating_sub(1);
-        let (mut parts, mut taken) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut taken = 0;
         for chunk in self.recent.range(first..) {
             let within = |position: u64| chunk.bytes.len().min(position.saturating_sub(chunk.from.position) as usize);
-            let (start, end) = (within(position), within(self.record.end.position));
+            let start = within(position);
+            let end = within(self.record.end.position);
             if start >= end || (taken > 0 && taken + end - start > wanted) {
                 break;
             }

@@ -40,7 +40,9 @@ impl Format {
     /// The body of the envelope at the front of `bytes`.
     pub fn unwrap<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], Unreadable> {
         let mut header = bytes.get(..HEADER_LEN).ok_or(Unreadable::Damaged)?;
-        let (crc, magic, version) = (header.get_u32_le(), header.get_u64().to_be_bytes(), header.get_u32_le());
+        let crc = header.get_u32_le();
+        let magic = header.get_u64().to_be_bytes();
+        let version = header.get_u32_le();
         let whole = bytes.get(..HEADER_LEN + header.get_u32_le() as usize).ok_or(Unreadable::Damaged)?;
         if magic != self.magic || checksum(&whole[4..]) != crc {
             return Err(Unreadable::Damaged);

@@ -76,7 +76,9 @@ pub(super) fn index_path(segment: SegmentRef) -> String {
 pub(super) fn parse_name(name: &str) -> Option<(SegmentRef, &str)> {
     let (stem, extension) = name.split_once('.')?;
     let mut numbers = stem.splitn(3, '-').map(|number| number.parse().ok());
-    let (range, id, base) = (numbers.next()??, numbers.next()??, numbers.next()??);
+    let range = numbers.next()??;
+    let id = numbers.next()??;
+    let base = numbers.next()??;
     Some((SegmentRef { range: RangeId(range), id: SegmentId(id), base: Offset(base) }, extension))
 }
 
@@ -140,7 +142,8 @@ impl Files {
     pub async fn sync_copies(self: &Arc<Self>, runtime: &Runtime, copies: Vec<SegmentRef>) -> io::Result<()> {
         let lanes = copies.chunks(copies.len().div_ceil(CONCURRENT_SYNCS).max(1)).map(|lane| async move {
             for job in lane.chunks(SYNCS_PER_JOB) {
-                let (files, job) = (self.clone(), job.to_vec());
+                let files = self.clone();
+                let job = job.to_vec();
                 let sync = move |segment| files.open(segment)?.map_or(Ok(()), |file| files.sync_copy(segment, &*file));
                 runtime.blocking(move || job.into_iter().try_for_each(sync)).await?;
             }
@@ -203,7 +206,9 @@ impl Files {
     /// Makes the changes, without syncing. Returns the copies whose file had vanished from under them.
     pub fn apply(&self, mut changes: Vec<(SegmentRef, Change)>) -> io::Result<Vec<SegmentRef>> {
         changes.sort_by_key(|(segment, _)| *segment);
-        let (mut changes, mut vanished, mut gathered) = (changes.into_iter().peekable(), Vec::new(), Vec::new());
+        let mut changes = changes.into_iter().peekable();
+        let mut vanished = Vec::new();
+        let mut gathered = Vec::new();
         while let Some((segment, change)) = changes.next() {
             match change {
                 Change::Write { position, bytes } => {

@@ -180,7 +180,8 @@ impl Ring {
             return None;
         }
         let synced = bytes.get_u64_le();
-        let (directory_len, frames_len) = (bytes.get_u32_le() as usize, bytes.get_u32_le() as usize);
+        let directory_len = bytes.get_u32_le() as usize;
+        let frames_len = bytes.get_u32_le() as usize;
         Some(Header { position, synced, directory_len, frames_len })
             .filter(|header| header.end() - position <= self.capacity)
     }

@@ -118,7 +118,8 @@ impl Store {
     pub async fn open(runtime: &Runtime, config: StoreConfig) -> Result<Self> {
         let files = Arc::new(Files::new(runtime, config.open_files));
         let (catalog, journal) = recovery::recover(runtime, &files, config.capacity()).await?;
-        let (mut state, disk) = (State::new(catalog), runtime.disk().clone());
+        let mut state = State::new(catalog);
+        let disk = runtime.disk().clone();
         state.free_bytes = runtime.blocking(move || disk.space()).await.map_or(u64::MAX, |space| space.free);
         let store = Arc::new(Inner {
             runtime: runtime.clone(),
@@ -232,7 +233,8 @@ impl Inner {
         let mut state = self.state.lock();
         let before = state.tickets;
         change(&mut state);
-        let (ticket, changed) = (state.tickets, !state.changed.is_empty());
+        let ticket = state.tickets;
+        let changed = !state.changed.is_empty();
         drop(state);
         if ticket > before {
             self.queued.notify_one();

@@ -66,7 +66,8 @@ mod tests {
 
     /// It allows a megabyte each millisecond, and has just had a round of `bytes`.
     fn writing(bytes: u64) -> (Pace, Instant) {
-        let (mut pace, now) = (Pace::new(1000 * MB), Instant::now());
+        let mut pace = Pace::new(1000 * MB);
+        let now = Instant::now();
         pace.on_round(bytes, now);
         (pace, now)
     }

@@ -47,7 +47,8 @@ impl Store {
         until: Offset,
         max_bytes: usize,
     ) -> Result<(Run, Duration)> {
-        let (max_bytes, mut fetched) = (self.0.pace.lock().piece(max_bytes, Instant::now()), 0);
+        let max_bytes = self.0.pace.lock().piece(max_bytes, Instant::now());
+        let mut fetched = 0;
         let run = self.read_counting(segment, from, until, max_bytes, &mut fetched).await?;
         Ok((run, self.0.pace.lock().charge(fetched, Instant::now())))
     }
@@ -68,8 +69,10 @@ impl Store {
             let why = format!("{from}..{until} is no part of segment {}, which starts at {}", segment.id, segment.base);
             return Err(ErrorKind::InvalidArgument.error(why));
         }
-        let (until, max_bytes) = (until.min(self.reach(segment, from + 1)?), max.min(MAX_READ_BYTES));
-        let (mut at, mut past_damage) = (self.boundary_before(segment, from).await?, false);
+        let until = until.min(self.reach(segment, from + 1)?);
+        let max_bytes = max.min(MAX_READ_BYTES);
+        let mut at = self.boundary_before(segment, from).await?;
+        let mut past_damage = false;
         self.0.state.lock().note_read(segment, at.position);
         loop {
             let lead_in = if at.offset == from { 0 } else { SPAN_BYTES as usize };
@@ -81,7 +84,8 @@ impl Store {
                 }
                 let next =
                     self.step_over(segment, at).await?.filter(|next| at.offset < next.offset && next.offset <= from);
-                (at, past_damage) = (next.ok_or_else(|| damaged(segment, from))?, true);
+                at = next.ok_or_else(|| damaged(segment, from))?;
+                past_damage = true;
             } else if run.to.offset <= from {
                 at = run.to;
             } else {
@@ -185,7 +189,8 @@ impl Store {
         let mut index = match loaded {
             Some(index) => index,
             None => {
-                let (_turn, files) = (self.0.file_reads.acquire().await, self.0.files.clone());
+                let _turn = self.0.file_reads.acquire().await;
+                let files = self.0.files.clone();
                 self.0.runtime.blocking(move || files.load_index(segment)).await.unwrap_or_else(|| Index::new(segment))
             }
         };
@@ -199,7 +204,8 @@ impl Store {
     }
 
     fn keep_index(&self, segment: SegmentRef, index: Index) {
-        let (limit, memory) = (self.0.config.index_bytes, index.memory());
+        let limit = self.0.config.index_bytes;
+        let memory = index.memory();
         let mut state = self.0.state.lock();
         if let Some(copy) = state.live(segment)
             && copy.index.as_ref().is_none_or(|kept| kept.covered < index.covered)
@@ -232,7 +238,8 @@ impl Store {
         let (file_end, worth_reading, recent) = {
             let mut state = self.0.state.lock();
             let copy = state.live(segment).ok_or_else(|| absent(segment))?;
-            let (in_memory, limit) = (at.position >= copy.file_end(), at.position + wanted as u64);
+            let in_memory = at.position >= copy.file_end();
+            let limit = at.position + wanted as u64;
             let limit = copy.index.as_ref().map_or(limit, |index| index.worth_reading_to(limit));
             let recent = in_memory.then(|| copy.recent_from(at.position, wanted));
             (copy.file_end(), limit.saturating_sub(at.position) as usize, recent)
@@ -287,7 +294,8 @@ impl Store {
         &self,
         read: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (_turn, files) = (self.0.file_reads.acquire().await, self.0.files.clone());
+        let _turn = self.0.file_reads.acquire().await;
+        let files = self.0.files.clone();
         let outcome = self.0.runtime.blocking(move || read(&files)).await;
         outcome.map_err(|error| ErrorKind::Unavailable.error(format!("cannot open a segment file: {error}")))
     }

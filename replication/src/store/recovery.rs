@@ -40,7 +40,8 @@ pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64
     let (mut catalog, written) = runtime.blocking(|| recovery.run()).await?;
     files.sync_copies(runtime, written).await.map_err(cannot)?;
 
-    let (files, ring) = (files.clone(), Ring { generation: runtime.random(), capacity });
+    let files = files.clone();
+    let ring = Ring { generation: runtime.random(), capacity };
     let begin = move || {
         catalog.save(&files)?;
         let journal = Journal::begin(&files, ring, 0)?;
@@ -92,7 +93,8 @@ impl Recovery {
         self.restore(catalog).map_err(cannot)?;
 
         let count = |health| self.copies.values().filter(|copy| copy.health == health).count();
-        let (doubtful, unknown) = (count(Health::Doubtful), count(Health::Unknown));
+        let doubtful = count(Health::Doubtful);
+        let unknown = count(Health::Unknown);
         if doubtful + unknown > 0 {
             tracing::warn!(doubtful, unknown, "some copies may lack data; they will be repaired from other replicas");
         }

@@ -82,7 +82,8 @@ impl Store {
     /// Stores frames that [`Need::Frames`] asked for, unless somebody else has been quicker.
     pub(crate) async fn supply(&self, segment: SegmentRef, at: Cursor, frames: &Bytes) -> Result<()> {
         let run = Run::whole(segment, at, frames).ok_or_else(|| super::not_frames(segment, at.offset))?;
-        let (mut outcome, mut patches) = (Ok(()), false);
+        let mut outcome = Ok(());
+        let mut patches = false;
         let synced = self.0.queue(|state| {
             let Some(copy) = state.live(segment) else { return };
             patches = copy.record.damage == Some(at);

@@ -120,7 +120,8 @@ impl Rounds {
     /// Lets the stamp say that the last round was synced, so that damage to it is not mistaken for a torn write.
     /// It needs no sync of its own: either stamp is true.
     pub async fn confirm_last_round(&self) -> io::Result<()> {
-        let (journal, head) = (self.journal.clone(), self.head);
+        let journal = self.journal.clone();
+        let head = self.head;
         self.runtime.blocking(move || journal.write(head, &journal.ring.stamp(head, head))).await
     }
 }

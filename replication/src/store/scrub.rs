@@ -48,7 +48,8 @@ impl Scrubber {
             let verified = reached.map_or(0, |reached| reached.position - at.position);
             self.scrubbed.increment(verified);
             budget = budget.saturating_sub(verified.max(VISIT_BYTES));
-            (self.finished, self.current) = (Some(segment), reached.map(|reached| (segment, reached)));
+            self.finished = Some(segment);
+            self.current = reached.map(|reached| (segment, reached));
         }
     }
 

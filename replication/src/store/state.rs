@@ -194,7 +194,10 @@ impl State {
     /// Takes the oldest entries that fit in `max_bytes`, and at least one. Appends of `bypass_bytes` or more are
     /// meant for their own files.
     pub fn take_round(&mut self, max_bytes: usize, bypass_bytes: usize) -> Plan {
-        let (mut queued, mut bytes, mut bypassing, mut syncs_names) = (Vec::new(), 0, BTreeSet::new(), false);
+        let mut queued = Vec::new();
+        let mut bytes = 0;
+        let mut bypassing = BTreeSet::new();
+        let mut syncs_names = false;
         while let Some(mut next) = self.queue.pop_front_if(|next| bytes == 0 || bytes + next.cost() <= max_bytes) {
             if let Entry::Write(extent) = next.entry
                 && extent.len() >= bypass_bytes
@@ -220,7 +223,9 @@ impl State {
     pub fn apply(&mut self, round: Vec<Queued>, head: u64) -> (u64, bool) {
         let filed = round.iter().filter(|it| matches!(it.entry, Entry::Filed(_))).map(|it| it.frames.len() as u64);
         let end = self.intake + (head - self.head) + filed.sum::<u64>();
-        let (mut held, mut records, mut urgent) = (Held { start: self.intake, end, copies: Vec::new() }, 0, false);
+        let mut held = Held { start: self.intake, end, copies: Vec::new() };
+        let mut records = 0;
+        let mut urgent = false;
         for Queued { entry, frames: bytes } in round {
             match entry {
                 Entry::Write(extent) | Entry::Filed(extent) => {
@@ -252,7 +257,8 @@ impl State {
                 }
             }
         }
-        (self.head, self.intake) = (head, held.end);
+        self.head = head;
+        self.intake = held.end;
         self.held.push_back(held);
         (records, urgent)
     }

@@ -26,7 +26,9 @@ impl Store {
     pub fn status(&self, segment: SegmentRef) -> Option<CopyStatus> {
         let record = self.0.state.lock().live(segment)?.record;
         let intact = record.intact();
-        let (damaged, fenced, is_final) = (record.damage.is_some(), record.fenced, record.is_final());
+        let damaged = record.damage.is_some();
+        let fenced = record.fenced;
+        let is_final = record.is_final();
         Some(CopyStatus { intact_end: intact.offset, intact_bytes: intact.position, damaged, fenced, is_final })
     }
 
@@ -64,7 +66,8 @@ impl Store {
     pub fn seal(&self, segment: SegmentRef, end: Offset) {
         let mut state = self.0.state.lock();
         let copy = state.copy(segment);
-        (copy.record.sealed, copy.record.fenced) = (Some(end), true);
+        copy.record.sealed = Some(end);
+        copy.record.fenced = true;
         // What a torn write may have taken is now known: whatever is missing below the end.
         if copy.record.health == Health::Doubtful || copy.record.end.offset == segment.base {
             copy.record.health = Health::Sound;

@@ -16,7 +16,8 @@ use super::{Inner, journal::Journal, round::Rounds, state::Queued};
 const FEW_COPIES: usize = 64;
 
 pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
-    let (rounds, watchdog) = (Rounds::new(&store, journal), Watchdog::default());
+    let rounds = Rounds::new(&store, journal);
+    let watchdog = Watchdog::default();
     let mut writer = Writer { store, rounds, watchdog, intake: 0, synced: 0 };
     let quiet = writer.store.config.quiet_period;
     loop {

@@ -248,7 +248,8 @@ impl Peers {
         }
         let link = Arc::new(Link::default());
         peer.links.insert(lane, link.clone());
-        let (address, hello) = (peer.address.clone(), self.hello(Some(node), lane));
+        let address = peer.address.clone();
+        let hello = self.hello(Some(node), lane);
         drop(book);
 
         let running = link.clone();

@@ -53,7 +53,8 @@ async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
         return answer_calls(&peers, &hello, stream).await;
     }
     // A caller has one connection per lane. Ending the one that it gave up frees it even where no reset arrives.
-    let (key, superseded) = ((caller, hello.lane), Arc::new(Notify::new()));
+    let key = (caller, hello.lane);
+    let superseded = Arc::new(Notify::new());
     if let Some(earlier) = peers.0.callers.lock().insert(key, superseded.clone()) {
         earlier.notify_one();
     }

@@ -68,7 +68,8 @@ impl Tls {
 
     /// Takes up changes to the files, until the runtime stops.
     pub fn follow_files(&self, runtime: &Runtime) {
-        let (tls, disk) = (self.0.clone(), runtime.clone());
+        let tls = self.0.clone();
+        let disk = runtime.clone();
         runtime.spawn("certificates", async move {
             let mut seen = Ok(tls.first.clone());
             loop {

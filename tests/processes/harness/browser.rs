@@ -25,7 +25,8 @@ impl Browser {
         if !is_installed("chromedriver", &["--version"], "apt-get install chromium chromium-driver") {
             return None;
         }
-        let (port, home) = (Port::reserve(), TempDir::new().unwrap());
+        let port = Port::reserve();
+        let home = TempDir::new().unwrap();
         let mut command = clean_command("chromedriver");
         command.arg(format!("--port={}", port.number())).env("HOME", home.path()).env("TMPDIR", home.path());
         let mut driver = Process::spawn(&mut command);
@@ -137,11 +138,13 @@ impl Drop for Browser {
 
 fn call(port: &Port, method: &str, path: &str, body: &Value) -> Result<Value, String> {
     let exchange = || -> std::io::Result<Value> {
-        let (mut stream, body) = (TcpStream::connect(port.to_string())?, body.to_string());
+        let mut stream = TcpStream::connect(port.to_string())?;
+        let body = body.to_string();
         stream.set_read_timeout(Some(PATIENCE))?;
         let head = format!("{method} {path} HTTP/1.1\r\nHost: {port}\r\nContent-Length: {}\r\n\r\n", body.len());
         stream.write_all((head + &body).as_bytes())?;
-        let (mut answer, mut length) = (BufReader::new(stream), 0);
+        let mut answer = BufReader::new(stream);
+        let mut length = 0;
         for line in answer.by_ref().lines() {
             match line?.to_lowercase().as_str() {
                 "" => break,

@@ -120,7 +120,8 @@ impl Cluster {
 
     /// Every file in the directory of a node that is not running, with its contents.
     pub fn files(&self, node: u32) -> BTreeMap<PathBuf, Vec<u8>> {
-        let (mut files, mut folders) = (BTreeMap::new(), vec![self.data_dir(node)]);
+        let mut files = BTreeMap::new();
+        let mut folders = vec![self.data_dir(node)];
         while let Some(folder) = folders.pop() {
             for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
                 if path.is_dir() {
@@ -144,7 +145,8 @@ impl Cluster {
 
     /// The first sample of a node's metric.
     pub fn metric(&self, node: u32, name: &str) -> Option<f64> {
-        let (text, start) = (http_get(&self.http(node), "/metrics").unwrap().1, format!("{name}{{node=\"{node}\""));
+        let text = http_get(&self.http(node), "/metrics").unwrap().1;
+        let start = format!("{name}{{node=\"{node}\"");
         text.lines().find(|line| line.starts_with(&start))?.rsplit(' ').next()?.parse().ok()
     }
 

@@ -38,7 +38,8 @@ impl Containers {
         let docker = EXECUTOR.block_on(docker_client_instance()).unwrap();
         let mut cluster = Self { containers: Vec::new(), docker, script };
         for (network, internal) in [("peers", true), ("clients", false)] {
-            let (name, labels) = (cluster.name(network), Some(cluster.labels()));
+            let name = cluster.name(network);
+            let labels = Some(cluster.labels());
             let request = NetworkCreateRequest { name, labels, internal: Some(internal), ..Default::default() };
             EXECUTOR.block_on(cluster.docker.create_network(request)).unwrap();
         }
@@ -60,7 +61,8 @@ impl Containers {
         let (grpc, http) = &self.script.ports.nodes[node as usize - 1];
         let bindings: HashMap<_, _> = [("7400/tcp", grpc), ("7402/tcp", http)]
             .map(|(inner, outer)| {
-                let (host_ip, host_port) = (Some("127.0.0.1".to_owned()), Some(outer.number().to_string()));
+                let host_ip = Some("127.0.0.1".to_owned());
+                let host_port = Some(outer.number().to_string());
                 (inner.to_owned(), Some(vec![PortBinding { host_ip, host_port }]))
             })
             .into();
@@ -76,8 +78,10 @@ impl Containers {
             .with_network(self.name("clients"))
             .with_mount(Mount::volume_mount(volume, "/data"))
             .with_host_config_modifier(move |host| {
-                (host.port_bindings, host.publish_all_ports) = (Some(bindings.clone()), Some(false));
-                (host.dns, host.dns_search) = (Some(vec!["127.0.0.1".to_owned()]), Some(vec![".".to_owned()]));
+                host.port_bindings = Some(bindings.clone());
+                host.publish_all_ports = Some(false);
+                host.dns = Some(vec!["127.0.0.1".to_owned()]);
+                host.dns_search = Some(vec![".".to_owned()]);
             })
             .start()
             .await

@@ -39,7 +39,9 @@ impl Load {
         let patience = PATIENCE.as_secs();
         let mut producer =
             Process::spawn(&mut cli.command(&format!("produce {topic} --format json --timeout {patience}s")));
-        let (mut stdin, fed, (stop, stopped)) = (producer.stdin(), Arc::new(AtomicU64::new(0)), mpsc::channel());
+        let mut stdin = producer.stdin();
+        let fed = Arc::new(AtomicU64::new(0));
+        let (stop, stopped) = mpsc::channel();
         let count = fed.clone();
         let feeder = thread::spawn(move || {
             for number in 0..MAX_RECORDS {
@@ -90,7 +92,8 @@ impl Acknowledged {
     #[track_caller]
     pub fn assert_read_by(&self, cli: &Cli) {
         let text = cli.run(&format!("consume {} --format json", self.topic)).success();
-        let (mut next_offsets, mut next_numbers) = (BTreeMap::new(), Vec::from_iter(0..KEYS));
+        let mut next_offsets = BTreeMap::new();
+        let mut next_numbers = Vec::from_iter(0..KEYS);
         for line in text.lines() {
             let record: Value = serde_json::from_str(line).unwrap();
             let number: u64 = record["value"].as_str().unwrap().parse().unwrap();
@@ -98,7 +101,8 @@ impl Acknowledged {
             let next_number = &mut next_numbers[(number % KEYS) as usize];
             assert_eq!(record["offset"], *next_offset, "offsets are not consecutive at {line}");
             assert_eq!(number, *next_number, "a record is lost, repeated or out of order at {line}");
-            (*next_offset, *next_number) = (*next_offset + 1, number + KEYS);
+            *next_offset += 1;
+            *next_number = number + KEYS;
         }
         assert_eq!(text.lines().count() as u64, self.records, "records are missing at the end");
     }

@@ -35,7 +35,8 @@ const POLL: Duration = Duration::from_millis(20);
 /// Asks until `check` gives a value. Its error says what it saw instead, and the last one is shown if none comes.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T, String>) -> T {
-    let (deadline, mut pause) = (Instant::now() + PATIENCE, POLL / 10);
+    let deadline = Instant::now() + PATIENCE;
+    let mut pause = POLL / 10;
     loop {
         match check() {
             Ok(value) => return value,

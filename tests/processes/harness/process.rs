@@ -83,7 +83,8 @@ impl Process {
     /// Runs a command to its end, with `input` as its standard input.
     pub fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Output {
         let mut process = Self::spawn(command);
-        let (mut stdin, input) = (process.stdin(), input.as_ref().to_vec());
+        let mut stdin = process.stdin();
+        let input = input.as_ref().to_vec();
         // The process may rightly exit before it has read everything.
         thread::spawn(move || stdin.write_all(&input));
         process.wait()

@@ -15,12 +15,15 @@ impl Authority {
     pub fn new(name: &str) -> Self {
         let mut own = CertificateParams::default();
         own.distinguished_name.push(DnType::CommonName, name);
-        (own.is_ca, own.key_usages) = (IsCa::Ca(BasicConstraints::Unconstrained), vec![KeyUsagePurpose::KeyCertSign]);
+        own.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        own.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let issuer = CertifiedIssuer::self_signed(own, KeyPair::generate().unwrap()).unwrap();
 
-        let (mut node, key) = (CertificateParams::new(["127.0.0.1".to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        let mut node = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        let key = KeyPair::generate().unwrap();
         node.use_authority_key_identifier_extension = true;
-        let (authority, node) = (Self(TempDir::new().unwrap()), node.signed_by(&key, &issuer).unwrap());
+        let authority = Self(TempDir::new().unwrap());
+        let node = node.signed_by(&key, &issuer).unwrap();
         for (file, text) in [("ca.pem", issuer.pem()), ("node.pem", node.pem()), ("node.key", key.serialize_pem())] {
             fs::write(authority.path(file), text).unwrap();
         }
@@ -55,7 +58,8 @@ impl Secured {
         let calm = "--set group.initial_rebalance_delay=0ms --set liveness.timeout=1m";
         let mut cluster = Cluster::plan(nodes).with(&format!("--auth {} {calm}", authority.flags()));
         for node in 1..=nodes {
-            let (mut command, password) = (cluster.command(node), (node == 1).then(|| password_of("admin")));
+            let mut command = cluster.command(node);
+            let password = (node == 1).then(|| password_of("admin"));
             command.env("RANGELOG_LOG", log).env("RANGELOG_ADMIN_PASSWORD", password.unwrap_or_default());
             cluster.spawn_with(node, &mut command);
         }

@@ -17,7 +17,8 @@ const BATCHES: u64 = 600;
 
 /// Sends a batch every millisecond without waiting for answers, and returns each one's offset.
 async fn pipeline(broker: Broker, idempotent: bool) -> Vec<Result<u64, ErrorKind>> {
-    let (topic, mut session) = (broker.topic("orders").await.unwrap(), broker.session());
+    let topic = broker.topic("orders").await.unwrap();
+    let mut session = broker.session();
     let record = Record { value: Some(vec![0; 1000].into()), ..Record::default() };
     let mut answers = FuturesOrdered::new();
     for first in 0..BATCHES as i32 {

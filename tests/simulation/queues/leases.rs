@@ -45,7 +45,8 @@ fn after_its_last_attempt_a_record_is_in_the_dead_letter_topic_with_its_origin_a
 fn a_record_whose_dead_letter_is_refused_is_kept_until_it_fits() {
     let mut sim = stage(TopicOptions::new().set("queue.max_attempts", "1"), &["J1", "J2"]);
     sim.create_topic("jobs.dead-letter", TopicOptions::new().set("max.message.bytes", "128"));
-    let (queue, dead) = (workers(&mut sim, &["jobs"]), sim.client().queue("post-mortem", ["jobs.dead-letter"]));
+    let queue = workers(&mut sim, &["jobs"]);
+    let dead = sim.client().queue("post-mortem", ["jobs.dead-letter"]);
     let first = expect(&mut sim, &queue, NOW, "J1");
     nack(&mut sim, &first, None).unwrap();
     expect_none(&mut sim, &dead, SECOND);

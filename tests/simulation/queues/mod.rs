@@ -31,7 +31,8 @@ fn record(text: &str) -> Record {
 }
 
 fn produce(sim: &mut Simulation, topic: &str, records: &[&str]) {
-    let (topic, records) = (topic.to_owned(), Vec::from_iter(records.iter().copied().map(record)));
+    let topic = topic.to_owned();
+    let records = Vec::from_iter(records.iter().copied().map(record));
     let produced = sim.ask(|client| async move {
         let producer = client.producer(topic).open().await?;
         producer.send_all(records).await?;

@@ -56,10 +56,12 @@ impl Race {
     /// Checks that the record is there exactly once, and acknowledges it. Gives the attempt at which it was taken.
     #[track_caller]
     fn settle(&mut self, produce: Task<Result<Position>>, taken: Option<Job>) -> u32 {
-        let (produced, sim) = (self.sim.wait(produce).unwrap(), &mut self.sim);
+        let produced = self.sim.wait(produce).unwrap();
+        let sim = &mut self.sim;
         let job = taken.or_else(|| take(sim, &self.heir, SECOND * 2).unwrap()).expect("the record was lost");
         assert_eq!(job.record.offset, produced.offset);
-        let (heir, attempt) = (self.heir.clone(), job.attempt);
+        let heir = self.heir.clone();
+        let attempt = job.attempt;
         let rest = sim.run(async move { heir.ack_and_take([job.receipt], 1, NOW).await }).unwrap();
         assert_eq!((rest.jobs, rest.refused), (vec![], vec![]));
         attempt
@@ -72,11 +74,14 @@ fn a_record_that_races_a_timeout_is_delivered_or_left_untouched() {
 
     let mut race = Race::new();
     for topics in [&["jobs"][..], &["idle", "jobs"]] {
-        let (mut delivered_late, mut missed_narrowly) = (0, 0);
+        let mut delivered_late = 0;
+        let mut missed_narrowly = 0;
         for lead in 28..52 {
-            let (began, take) = (race.sim.now(), race.start_take(topics, WAIT));
+            let began = race.sim.now();
+            let take = race.start_take(topics, WAIT);
             race.sim.run_for(ms(lead));
-            let (was_waiting, produce) = (!take.is_finished(), race.start_produce());
+            let was_waiting = !take.is_finished();
+            let produce = race.start_produce();
             let taken = race.sim.wait(take).unwrap();
             let elapsed = race.sim.now() - began;
             assert!(taken.is_some() || elapsed >= WAIT, "it gave up after {elapsed:?}");
@@ -104,7 +109,8 @@ fn race_a_disconnect(disconnect: impl Fn(&mut Race)) -> Vec<Ending> {
     let counters = Counters::default();
     let _recording = metrics::set_default_local_recorder(&counters);
     let returned = counters.named("rangelog_queue_returned_records_total");
-    let (mut race, mut endings) = (Race::new(), Vec::new());
+    let mut race = Race::new();
+    let mut endings = Vec::new();
     while endings.last() != Some(&Ending::Received) {
         let take = race.start_take(&["jobs"], ms(400));
         race.sim.run_for(ms(50));

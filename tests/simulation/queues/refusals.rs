@@ -42,7 +42,8 @@ fn a_queue_stays_ordered_or_not() {
 #[test]
 fn a_receipt_that_is_garbled_used_or_of_another_queue_is_refused_alone() {
     let mut sim = stage(TopicOptions::new(), &["J1", "J2"]);
-    let (queue, other) = (workers(&mut sim, &["jobs"]), sim.client().queue("other", ["jobs"]));
+    let queue = workers(&mut sim, &["jobs"]);
+    let other = sim.client().queue("other", ["jobs"]);
     let [first, second] = ["J1", "J2"].map(|wanted| expect(&mut sim, &queue, NOW, wanted).receipt);
     for garbled in ["", "receipt", &first[1..], &first[..first.len() - 1], &first.repeat(100)] {
         assert_eq!(kind(ack(&mut sim, garbled)), Some(ErrorKind::InvalidReceipt));
@@ -66,7 +67,8 @@ fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_
     let delete = |sim: &mut Simulation| sim.ask(|client| async move { client.delete_group("workers").await });
     delete(&mut sim).unwrap();
     assert_eq!(kind(ack(&mut sim, &old.receipt)), Some(ErrorKind::UnknownGroup));
-    let (worker, receipt) = (queue.clone(), old.receipt.clone());
+    let worker = queue.clone();
+    let receipt = old.receipt.clone();
     let taken = sim.run(async move { worker.ack_and_take([receipt], 1, NOW).await });
     assert_eq!(kind(taken), Some(ErrorKind::UnknownGroup));
     assert_eq!(groups(&mut sim), [""; 0]);
@@ -80,7 +82,8 @@ fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_
 fn a_waiting_take_keeps_its_queue_from_being_deleted_and_fails_when_its_topic_is() {
     let mut sim = stage(TopicOptions::new(), &["J1"]);
     let queue = workers(&mut sim, &["jobs"]);
-    let (old, waiter) = (expect(&mut sim, &queue, NOW, "J1"), queue.clone());
+    let old = expect(&mut sim, &queue, NOW, "J1");
+    let waiter = queue.clone();
     nack(&mut sim, &old, Some(SECOND * 60)).unwrap();
     let waiting = sim.spawn(async move { waiter.take(SECOND * 4).await });
     sim.run_for(ms(100));

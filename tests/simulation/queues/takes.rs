@@ -7,7 +7,8 @@ use crate::support::{SECOND, ms};
 
 /// For each node, three topics whose only copy it holds.
 fn topics_by_primary(sim: &mut Simulation) -> [Vec<&'static str>; 3] {
-    let (mut names, mut topics) = ((0..64).map(|number| &*format!("t{number}").leak()), [vec![], vec![], vec![]]);
+    let mut names = (0..64).map(|number| &*format!("t{number}").leak());
+    let mut topics = [vec![], vec![], vec![]];
     while topics.iter().any(|led| led.len() < 3) {
         let name = names.next().expect("primaries are spread");
         let topic = sim.create_topic(name, TopicOptions::new().replicas(1));
@@ -34,7 +35,10 @@ fn a_take_of_a_b_b_c_gets_b1_and_leaves_the_rest_wherever_frontend_coordinator_a
     let stories = Vec::from_iter((0..3_usize.pow(5)).map(|placement| {
         let [frontend, coordinator_at, a, b, c] = [0, 1, 2, 3, 4].map(|digit| placement / 3_usize.pow(digit) % 3);
         let group = groups.find(|group| coordinator(&sim, group) as usize == coordinator_at + 1).unwrap();
-        let (client, a, b, c) = (frontends[frontend].clone(), topics[a][0], topics[b][1], topics[c][2]);
+        let client = frontends[frontend].clone();
+        let a = topics[a][0];
+        let b = topics[b][1];
+        let c = topics[c][2];
         async move {
             let mut seen = Vec::new();
             for topics in [&[a, b, b, c][..], &[c], &[b], &[a, b, b, c], &[a, b, b, c]] {
@@ -61,7 +65,8 @@ fn an_earlier_topic_wins_though_its_coordinator_has_yet_to_hear_of_the_record_an
     expect(&mut sim, &queue, NOW, "J2");
 
     sim.network().delay(primary, coordinator, ms(100));
-    let (client, began) = (sim.client_of(&[primary], SECOND * 10), sim.now());
+    let client = sim.client_of(&[primary], SECOND * 10);
+    let began = sim.now();
     let send = async move { client.producer(urgent).open().await?.send(record("U1")).await?.await };
     sim.run(send).unwrap();
     let range = sim.metadata().topic(urgent).unwrap().ranges[0];
@@ -77,7 +82,8 @@ fn a_take_of_several_records_is_served_from_one_topic() {
     produce(&mut sim, "later", &["L1"]);
     let queue = workers(&mut sim, &["jobs", "later"]);
     let takes = sim.run(async move {
-        let (mut takes, mut receipts) = (Vec::new(), Vec::new());
+        let mut takes = Vec::new();
+        let mut receipts = Vec::new();
         for _ in 0..4 {
             let taken = queue.ack_and_take(receipts, 2, NOW).await.unwrap();
             assert_eq!(taken.refused, []);

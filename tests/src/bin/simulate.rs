@@ -44,8 +44,12 @@ fn main() -> ExitCode {
         println!("fresh seeds: {first}..{}", first + u64::from(count));
         seeds.push(first..first + u64::from(count));
     }
-    let (began, mut failed) = (Instant::now(), Vec::new());
-    let (mut runs, mut simulated, mut records, mut segments) = (0, Duration::ZERO, 0, 0);
+    let began = Instant::now();
+    let mut failed = Vec::new();
+    let mut runs = 0;
+    let mut simulated = Duration::ZERO;
+    let mut records = 0;
+    let mut segments = 0;
     for seed in seeds.into_iter().flatten() {
         match storm::run(seed) {
             Ok(report) if replay && storm::run(seed) != Ok(report) => {
@@ -57,7 +61,8 @@ fn main() -> ExitCode {
                     println!("seed {seed} passed ({}): {report:?}", Plan::of(seed));
                 }
                 simulated += report.elapsed;
-                (records, segments) = (records + report.acknowledged, segments + report.segments);
+                records += report.acknowledged;
+                segments += report.segments;
             }
             Err(failure) => {
                 println!("{failure}\n");

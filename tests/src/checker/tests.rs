@@ -77,7 +77,8 @@ fn a_record_at_two_offsets_is_duplicated() {
 #[test]
 fn pipelined_records_of_one_producer_must_keep_their_order() {
     let history = History::default();
-    let (first, second) = (history.send(0, A0), history.send(0, A1));
+    let first = history.send(0, A0);
+    let second = history.send(0, A1);
     first.answered(Outcome::Acknowledged(1));
     second.answered(Outcome::Acknowledged(0));
     assert_eq!(Story(history).anomalies(), [Reordered]);

@@ -58,7 +58,8 @@ pub(super) struct Diary {
 impl Diary {
     /// Gives the number of records that were seen, or the broken promises.
     pub fn check(&self) -> Result<usize, String> {
-        let (mut latest, mut previous) = (BTreeMap::new(), BTreeMap::new());
+        let mut latest = BTreeMap::new();
+        let mut previous = BTreeMap::new();
         for (&id, &(key, _)) in self.sent.iter().filter(|(_, (_, fate))| fate.is_acknowledged()) {
             previous.extend(latest.insert((id.producer, key), id).map(|before| (id, before)));
         }
@@ -76,7 +77,9 @@ impl Diary {
         let mut broken = Vec::new();
         let mut count = 0;
         for (&view, steps) in &self.views {
-            let (mut seen, mut acknowledged, mut committed) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+            let mut seen = BTreeSet::new();
+            let mut acknowledged = BTreeSet::new();
+            let mut committed = BTreeSet::new();
             let places = if view == KAFKA { &mut in_partitions } else { &mut in_ranges };
             for &step in steps {
                 let (id, place) = match step {
@@ -91,7 +94,8 @@ impl Diary {
                     }
                 };
                 count += 1;
-                let (known, is_repeat) = (*places.entry(id).or_insert(place), !seen.insert(id));
+                let known = *places.entry(id).or_insert(place);
+                let is_repeat = !seen.insert(id);
                 let is_after_gap = view == KAFKA && next_offsets.insert(place.0, place.1 + 1).unwrap_or(0) != place.1;
                 let fault = match previous.get(&id) {
                     _ if self.sent.get(&id).is_none_or(|it| it.1 == Fate::Refused) => {

@@ -52,7 +52,8 @@ impl Keyed {
         replicas: u32,
         seed: u64,
     ) -> Result<Self> {
-        let (mut random, diary) = (StdRng::seed_from_u64(seed), Arc::<Mutex<Diary>>::default());
+        let mut random = StdRng::seed_from_u64(seed);
+        let diary = Arc::<Mutex<Diary>>::default();
         let options = TopicOptions::new().elastic(true).replicas(replicas).set("retention.ms", "-1");
         let options = options.set("segment.ms", *["700ms", "1h"].choose(&mut random).expect("there are choices"));
         let options =
@@ -61,7 +62,9 @@ impl Keyed {
         clients[0].create_topic(TOPIC, options.set("kafka.partitions", PARTITIONS.to_string())).await?;
 
         let mut actor = || Actor { diary: diary.clone(), random: StdRng::from_rng(&mut random) };
-        let (mut writers, mut readers, last) = (JoinSet::new(), JoinSet::new(), clients.len() - 1);
+        let mut writers = JoinSet::new();
+        let mut readers = JoinSet::new();
+        let last = clients.len() - 1;
         writers.spawn(reshape(clients[0].clone(), TOPIC, actor().random));
         writers.spawn(actor().produce(0, clients[0].clone()));
         writers.spawn(actor().produce(1, clients[last].clone()));
@@ -92,7 +95,8 @@ impl Keyed {
     /// faults are over, every reader must first get every record.
     pub async fn stop(mut self, limit: Option<Duration>) -> Result<usize, String> {
         halt(&mut self.writers).await;
-        let (deadline, diary) = (limit.map(|limit| Instant::now() + limit), self.diary);
+        let deadline = limit.map(|limit| Instant::now() + limit);
+        let diary = self.diary;
         let unseen = || deadline.and_then(|_| diary.lock().unseen(&[CURSOR, LONER, GROUP, KAFKA]));
         while unseen().is_some() && Some(Instant::now()) < deadline {
             sleep(RETRY_PAUSE * 3).await;
@@ -117,7 +121,8 @@ pub(crate) async fn reshape(client: Client, topic: &'static str, mut random: Std
         sleep(Duration::from_millis(*[0, 100, 600, 2500].choose(&mut random).expect("there are choices"))).await;
         let Ok(described) = client.describe_topic(topic).await else { continue };
         let active = Vec::from_iter(described.ranges.iter().filter(|range| range.state == State::Active));
-        let (client, range) = (client.clone(), active.choose(&mut random).expect("every key has a range").range);
+        let client = client.clone();
+        let range = active.choose(&mut random).expect("every key has a range").range;
         let splits = random.random_range(1..MOST_RANGES) >= active.len();
         requests.spawn(async move {
             _ = if splits { client.split_range(topic, range).await } else { client.merge_range(topic, range).await };

@@ -51,7 +51,8 @@ impl Actor {
             if unanswered.len() == MAX_UNANSWERED {
                 unanswered.join_next().await;
             }
-            let ((key, value), diary) = (self.compose(id), self.diary.clone());
+            let (key, value) = self.compose(id);
+            let diary = self.diary.clone();
             let delivery = producer.send(Record::new(value).key(key).timestamp(0)).await.expect("it is a valid record");
             unanswered.spawn(async move {
                 let fate =

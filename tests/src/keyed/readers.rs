@@ -42,7 +42,8 @@ impl Actor {
         let mut start = Start::Beginning;
         loop {
             let client = clients.choose(&mut self.random).expect("there are clients");
-            let (most, fetch_bytes) = (1 << self.random.random_range(0..10), 1 << self.random.random_range(8..16));
+            let most = 1 << self.random.random_range(0..10);
+            let fetch_bytes = 1 << self.random.random_range(8..16);
             let reading = async {
                 let mut reader = client.reader(TOPIC).start(start.clone()).fetch_bytes(fetch_bytes).open().await?;
                 for _ in 0..most {

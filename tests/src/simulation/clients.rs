@@ -120,7 +120,8 @@ impl Simulation {
 
     /// Reads all of a range through these nodes, and returns its end.
     pub fn read_through(&mut self, nodes: &[Host], subject: &Subject, range: u32) -> Result<u64> {
-        let (witness, start) = (self.witness(subject, nodes), subject.history.trimmed(range));
+        let witness = self.witness(subject, nodes);
+        let start = subject.history.trimmed(range);
         self.run(async move { witness.read(range, start, usize::MAX, 1 << 20).await })
     }
 

@@ -11,7 +11,8 @@ use crate::{
 impl Simulation {
     /// Starts a lone subscriber, and a group with two members that know all nodes and one that knows only one.
     pub fn start_consumers(&mut self, subject: &Subject) -> Consumers {
-        let (node, seed) = (self.random.random_range(self.nodes()), self.random.random());
+        let node = self.random.random_range(self.nodes());
+        let seed = self.random.random();
         // Each begins at another node.
         let backwards = Vec::from_iter(self.nodes().rev());
         let clients = vec![

@@ -26,7 +26,8 @@ impl Simulation {
 
     /// Starts them on two clients that know all nodes, and one that knows only one.
     pub fn start_keyed(&mut self, replicas: u32) -> Keyed {
-        let (node, seed) = (self.random.random_range(self.nodes()), self.random.random());
+        let node = self.random.random_range(self.nodes());
+        let seed = self.random.random();
         let backwards = Vec::from_iter(self.nodes().rev());
         let clients = vec![
             self.client(),

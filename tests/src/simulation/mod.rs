@@ -114,7 +114,8 @@ impl Setup {
     pub fn boot(self) -> Simulation {
         logging::start();
         let mut random = StdRng::seed_from_u64(self.seed);
-        let (network, clients) = (SimNetwork::new(random.random()), Process::new(random.random()));
+        let network = SimNetwork::new(random.random());
+        let clients = Process::new(random.random());
         let founders = self.nodes;
         let mut sim = Simulation { setup: self, random, now: Duration::ZERO, network, clients, sites: BTreeMap::new() };
         (0..founders).for_each(|_| _ = sim.add_node());
@@ -193,11 +194,16 @@ impl Simulation {
         tracing::info!(node, "starting");
         self.network.power_on(node);
         let release = self.release(node);
-        let (process, settings, now) = (Process::new(self.random.random()), self.settings(node), self.now);
-        let (delivery, terminate, site) = (Arc::default(), Arc::default(), self.site(node));
+        let process = Process::new(self.random.random());
+        let settings = self.settings(node);
+        let now = self.now;
+        let delivery = Arc::default();
+        let terminate = Arc::default();
+        let site = self.site(node);
         let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&delivery), Arc::clone(&terminate));
         let main = Task(process.spawn(main));
-        (site.run, site.exit) = (Some(Run { process, main, delivery, terminate, is_stopping: false, release }), None);
+        site.run = Some(Run { process, main, delivery, terminate, is_stopping: false, release });
+        site.exit = None;
     }
 
     /// Changes [`Setup::tick`], for a story whose exact moments are over.
@@ -275,7 +281,8 @@ impl Simulation {
     }
 
     fn step(&mut self) {
-        let (now, tick) = (self.now, self.setup.tick);
+        let now = self.now;
+        let tick = self.setup.tick;
         self.network.deliver(now);
         logging::enter(now, CLIENTS);
         self.clients.run(tick).unwrap_or_else(|panic| panic!("at {now:?}, a client {panic}"));
@@ -316,7 +323,8 @@ impl Simulation {
             store: StoreConfig::small(),
             ..Settings::default()
         };
-        (settings.broker.auto_create_topics, settings.security.insecure) = (false, true);
+        settings.broker.auto_create_topics = false;
+        settings.security.insecure = true;
         self.setup.configure.iter().for_each(|configure| configure(node, &mut settings));
         settings
     }

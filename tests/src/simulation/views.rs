@@ -131,7 +131,8 @@ impl Simulation {
         let mut text = format!("at {:?}, with leader {:?}:", self.now, self.leader());
         for node in self.nodes() {
             let serving = |broker: &Broker| {
-                let (me, missing) = (broker.cluster().me(), broker.cluster().metadata().under_replicated());
+                let me = broker.cluster().me();
+                let missing = broker.cluster().metadata().under_replicated();
                 format!("member {me}, {missing} under-replicated, readiness {:?}", broker.readiness())
             };
             let idle = || if self.is_up(node) { "starting".to_owned() } else { format!("down: {:?}", self.exit(node)) };
@@ -143,7 +144,8 @@ impl Simulation {
         for range in metadata.ranges() {
             _ = write!(text, "\n  range {} from {}:", range.id, range.start);
             for it in &range.sealed {
-                let (replicas, holders) = (labels(&it.replicas), labels(&it.holders));
+                let replicas = labels(&it.replicas);
+                let holders = labels(&it.holders);
                 _ = write!(text, " #{} to {} for {replicas} on {holders};", it.segment.id, it.end);
             }
             if let Some(it) = &range.active {

@@ -74,7 +74,8 @@ type Line<'a> = (&'a str, Result<&'a Bytes, (u32, u64)>);
 impl Diary {
     /// Gives the number of deliveries, or the broken promises.
     pub fn check(&self, logs: Option<&Logs>) -> Result<usize, String> {
-        let (mut lines, mut broken) = (BTreeMap::<Line, Vec<&Delivery>>::new(), Vec::new());
+        let mut lines = BTreeMap::<Line, Vec<&Delivery>>::new();
+        let mut broken = Vec::new();
         for delivery in &self.deliveries {
             let earlier = lines.entry(self.line_of(&delivery.entry)).or_default();
             let clash = |earlier: &&Delivery| Some(format!("{}: {earlier:?}, {delivery:?}", clash(earlier, delivery)?));
@@ -117,7 +118,8 @@ impl Diary {
 
 /// The promise that two deliveries of one line break between them, if any.
 fn clash(earlier: &Delivery, later: &Delivery) -> Option<&'static str> {
-    let (first, second) = (&earlier.entry.place, &later.entry.place);
+    let first = &earlier.entry.place;
+    let second = &later.entry.place;
     if first == second && earlier.acked.is_some_and(|acked| acked < later.asked) {
         Some("came again after its acknowledgement")
     } else if later.received + SKEW < earlier.held_until.min(later.held_until) {

@@ -37,7 +37,8 @@ pub struct Workers {
 impl Workers {
     /// Creates the queue's topics, and starts a worker for each client. The first client should know every node.
     pub async fn start(clients: Vec<Client>, replicas: u32, seed: u64) -> Result<Self> {
-        let (mut random, client) = (StdRng::seed_from_u64(seed), clients[0].clone());
+        let mut random = StdRng::seed_from_u64(seed);
+        let client = clients[0].clone();
         let is_elastic = random.random();
         for (topic, (ranges, is_elastic)) in TOPICS.into_iter().zip([(1, false), (2, is_elastic)]) {
             let options =
@@ -45,7 +46,9 @@ impl Workers {
             client.create_topic(topic, options.set("queue.max_attempts", MAX_ATTEMPTS.to_string())).await?;
         }
         let diary = Diary { is_ordered: random.random_ratio(2, 3), max_attempts: MAX_ATTEMPTS, ..Diary::default() };
-        let (diary, began, mut actors) = (Arc::new(Mutex::new(diary)), Instant::now(), JoinSet::new());
+        let diary = Arc::new(Mutex::new(diary));
+        let began = Instant::now();
+        let mut actors = JoinSet::new();
         if is_elastic {
             actors.spawn(crate::keyed::reshape(client.clone(), TOPICS[1], StdRng::from_rng(&mut random)));
         }
@@ -68,8 +71,11 @@ impl Workers {
     /// Call it once the faults are over. As [`Workers::stop`], but every record must first be finished with.
     pub async fn finish(mut self, limit: Duration) -> Result<usize, String> {
         self.halt().await;
-        let (client, diary, random) = (self.client.clone(), self.diary.clone(), StdRng::seed_from_u64(0));
-        let (actor, mut why) = (Actor { client, diary, began: self.began, random }, "there was no answer".to_owned());
+        let client = self.client.clone();
+        let diary = self.diary.clone();
+        let random = StdRng::seed_from_u64(0);
+        let actor = Actor { client, diary, began: self.began, random };
+        let mut why = "there was no answer".to_owned();
         let drained = timeout(limit, async {
             loop {
                 match actor.drain().await {
@@ -133,9 +139,11 @@ impl Actor {
     async fn work(mut self) {
         let mut done = Vec::new();
         loop {
-            let (lease, wait) = (self.one_of(&[150, 600, 2500]), self.one_of(&[0, 200, 1000, 1000]));
+            let lease = self.one_of(&[150, 600, 2500]);
+            let wait = self.one_of(&[0, 200, 1000, 1000]);
             let topics = *[&TOPICS[..], &TOPICS[..], &TOPICS[1..]].choose(&mut self.random).expect("there are choices");
-            let (most, patience) = (self.random.random_range(1..=3), self.one_of(&[8, 40, 60_000, 60_000, 60_000]));
+            let most = self.random.random_range(1..=3);
+            let patience = self.one_of(&[8, 40, 60_000, 60_000, 60_000]);
             let taken = timeout(patience, self.take(topics, lease, std::mem::take(&mut done), most, wait)).await;
             let Ok(Ok(held)) = taken else {
                 sleep(RETRY_PAUSE).await;
@@ -159,7 +167,8 @@ impl Actor {
                 _ = self.client.nack(&job.receipt, delay).await;
             }
             3 => {
-                let (asked, lease) = (self.now(), Duration::from_secs(3));
+                let asked = self.now();
+                let lease = Duration::from_secs(3);
                 if self.client.extend(&job.receipt, lease).await.is_ok() {
                     self.diary.lock().deliveries[index].held_until = asked + lease;
                 }
@@ -185,17 +194,21 @@ impl Actor {
         most: u32,
         wait: Duration,
     ) -> Result<Vec<Held>> {
-        let (asked, is_ordered) = (self.now(), self.diary.lock().is_ordered);
+        let asked = self.now();
+        let is_ordered = self.diary.lock().is_ordered;
         let queue: Queue = self.client.queue(GROUP, topics.iter().copied()).lease(lease).ordered(is_ordered);
         done.iter().for_each(|&(index, _)| self.diary.lock().deliveries[index].send_ack(asked));
         let taken = queue.ack_and_take(done.iter().map(|(_, job)| &job.receipt), most, wait).await?;
 
-        let (mut diary, received) = (self.diary.lock(), self.now());
+        let mut diary = self.diary.lock();
+        let received = self.now();
         for (number, &(index, _)) in done.iter().enumerate() {
             diary.deliveries[index].acked = taken.refused.iter().all(|it| it.index != number).then_some(received);
         }
         let note = |job: Job| {
-            let (entry, attempt, held_until) = (entry(&job.topic, &job.record), job.attempt, asked + lease);
+            let entry = entry(&job.topic, &job.record);
+            let attempt = job.attempt;
+            let held_until = asked + lease;
             diary.deliveries.push(Delivery {
                 entry,
                 attempt,
@@ -238,7 +251,8 @@ impl Actor {
     }
 
     async fn read(&self, topic: &str) -> Result<Vec<StoredRecord>> {
-        let (mut reader, mut records) = (self.client.reader(topic).open().await?, Vec::new());
+        let mut reader = self.client.reader(topic).open().await?;
+        let mut records = Vec::new();
         while let Some(record) = reader.next().await? {
             records.push(record);
         }

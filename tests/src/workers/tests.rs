@@ -12,7 +12,10 @@ fn record(offset: u64) -> Entry {
 
 /// Asked for at `at`, received 10 ms later, and acknowledged within another 40.
 fn handled(offset: u64, attempt: u32, at: u64) -> Delivery {
-    let (asked, received, held_until, acked) = (ms(at), ms(at + 10), ms(at + 40), Some(ms(at + 50)));
+    let asked = ms(at);
+    let received = ms(at + 10);
+    let held_until = ms(at + 40);
+    let acked = Some(ms(at + 50));
     Delivery { entry: record(offset), attempt, asked, received, held_until, ack_sent: Some(held_until), acked }
 }
 

@@ -36,7 +36,9 @@ pub struct Consumers {
 impl Consumers {
     /// Starts a member on each client. The first client, which should know all nodes, also follows alone.
     pub fn start(subject: &Subject, clients: Vec<Client>, seed: u64) -> Self {
-        let (group, loner, mut seeds) = (Deliveries::default(), Deliveries::default(), StdRng::seed_from_u64(seed));
+        let group = Deliveries::default();
+        let loner = Deliveries::default();
+        let mut seeds = StdRng::seed_from_u64(seed);
         let mut consumer = |number, client: &Client, deliveries: &Deliveries| Consumer {
             number,
             subject: subject.clone(),
@@ -133,7 +135,8 @@ impl Consumer {
     async fn be_a_member(&mut self) -> Result<()> {
         let mut subscription = self.open(Start::Beginning, Some(GROUP)).await?;
         let leaves = Instant::now() + self.up_to(LONGEST_MEMBERSHIP);
-        let (mut handled, mut acknowledged) = (BTreeMap::new(), Vec::new());
+        let mut handled = BTreeMap::new();
+        let mut acknowledged = Vec::new();
         while Instant::now() < leaves {
             let rests = Instant::now() + LONGEST_WORK;
             if let Ok(next) = timeout_at(rests, subscription.next()).await {
@@ -164,14 +167,16 @@ impl Consumer {
     }
 
     async fn open(&mut self, start: Start, group: Option<&str>) -> Result<Subscription> {
-        let (records, bytes) = (1 << self.random.random_range(3..=10), 1 << self.random.random_range(12..=20));
+        let records = 1 << self.random.random_range(3..=10);
+        let bytes = 1 << self.random.random_range(12..=20);
         let builder = self.client.subscription(&self.subject.topic).start(start).window(records, bytes);
         self.opened = self.subject.history.now();
         group.into_iter().fold(builder, |builder, group| builder.group(group)).open().await
     }
 
     fn note(&self, record: &StoredRecord) {
-        let (&StoredRecord { range, offset, .. }, history) = (record, &self.subject.history);
+        let &StoredRecord { range, offset, .. } = record;
+        let history = &self.subject.history;
         let records = vec![(offset, recognise(record))];
         history.note(range, self.opened, Action::Read { from: offset, records, at_end: false });
         self.deliveries.note(self.number, range, Step::Delivered { offset, trimmed: history.trimmed(range) });

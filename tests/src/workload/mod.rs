@@ -176,8 +176,10 @@ impl Actor {
         let history = self.witness.subject.history.clone();
         loop {
             sleep(self.pause(6.0)).await;
-            let (range, fetch_bytes) = (self.range(), self.fetch_bytes());
-            let (start, end) = (history.trimmed(range), history.acknowledged_end(range));
+            let range = self.range();
+            let fetch_bytes = self.fetch_bytes();
+            let start = history.trimmed(range);
+            let end = history.acknowledged_end(range);
             let tail = end.saturating_sub(self.random.random_range(0..4)).max(start);
             let anywhere = self.random.random_range(start..=end);
             match self.random.random_range(0..32) {

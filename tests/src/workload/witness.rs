@@ -68,7 +68,8 @@ impl Witness {
     /// Reads a range from `from` to its end, or until it has `limit` records, and returns the offset that follows.
     pub async fn read(&self, range: u32, from: u64, limit: usize, fetch_bytes: u32) -> Result<u64> {
         let Subject { topic, history, .. } = &self.subject;
-        let (began, mut records) = (history.now(), Vec::new());
+        let began = history.now();
+        let mut records = Vec::new();
         let reading = async {
             let reader = self.client.reader(topic).range(range).start(Start::Offset(from)).fetch_bytes(fetch_bytes);
             let mut reader = reader.open().await?;
@@ -98,7 +99,8 @@ impl Witness {
         loop {
             match reader.next().await {
                 Ok(Some(record)) => {
-                    let (range, offset) = (record.range, record.offset);
+                    let range = record.range;
+                    let offset = record.offset;
                     let from = due.insert(range, offset + 1).unwrap_or_else(|| offset.min(history.trimmed(range)));
                     let records = vec![(offset, recognise(&record))];
                     history.note(range, began, Action::Read { from, records, at_end: false });

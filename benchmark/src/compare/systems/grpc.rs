@@ -28,9 +28,11 @@ pub struct Topic {
 
 impl Topic {
     pub async fn create(cluster: &Cluster, ranges: u32, route: Route) -> Result<Self> {
-        let (client, name) = (cluster.client()?, fresh_name());
+        let client = cluster.client()?;
+        let name = fresh_name();
         client.create_topic(&name, TopicOptions::new().ranges(ranges)).await.context("cannot create a topic")?;
-        let (mut nodes, mut primaries) = (Vec::new(), Vec::new());
+        let mut nodes = Vec::new();
+        let mut primaries = Vec::new();
         for node in &cluster.nodes {
             let routes = node.routes(&name).await?;
             nodes.push((routes.node, node.grpc.clone()));

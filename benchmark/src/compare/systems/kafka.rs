@@ -31,7 +31,8 @@ pub async fn replicas_at(bootstrap: &str) -> Result<i16> {
 
 impl Topic {
     pub async fn create(bootstrap: &str, partitions: u32, route: Route) -> Result<Self> {
-        let (mut broker, name) = (Broker::connect(bootstrap).await?, fresh_name());
+        let mut broker = Broker::connect(bootstrap).await?;
+        let name = fresh_name();
         let replicas = replicas_at(bootstrap).await?;
         broker.create_topic(&name, partitions, replicas).await.context("cannot create a topic")?;
 
@@ -71,7 +72,8 @@ impl Log for Topic {
     }
 
     async fn read(&self, partition: u32, found: &mut dyn FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        let (mut broker, mut next) = (Broker::connect(&self.leaders[partition as usize]).await?, 0);
+        let mut broker = Broker::connect(&self.leaders[partition as usize]).await?;
+        let mut next = 0;
         loop {
             let (end, batches) = broker.fetch(&self.name, partition, next).await?;
             if next >= end {

@@ -97,7 +97,8 @@ impl Session {
         to: Addressee,
         batch: Batch,
     ) -> BoxFuture<'static, Result<Placed>> {
-        let (broker, sequence) = (self.broker.clone(), batch.sequence());
+        let broker = self.broker.clone();
+        let sequence = batch.sequence();
         let (label, keyless) = match to {
             Addressee::Topic => (None, sequence.map_or_else(|| broker.runtime().random() as u32, sequence_hash)),
             Addressee::Range(number, keyless) => (Some(number), keyless),
@@ -132,8 +133,10 @@ impl Session {
             direct = Some((number, kin.span, submission));
         }
         let topic = topic.id;
-        let (stream, (done, last)) = (self.stream(topic, label), oneshot::channel());
-        let (order, earlier) = (stream.order.clone(), stream.last.replace(last));
+        let stream = self.stream(topic, label);
+        let (done, last) = oneshot::channel();
+        let order = stream.order.clone();
+        let earlier = stream.last.replace(last);
         let ticket = order.lock().enter();
 
         let placed = async move {

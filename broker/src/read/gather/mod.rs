@@ -212,10 +212,12 @@ impl Gathering<'_> {
 
     /// Fetches what lies below the horizons, until there is no more or no room. Gives the metadata that it went by.
     async fn serve(&mut self) -> Arc<Metadata> {
-        let (mut metadata, mut first_unserved) = (self.broker.cluster().metadata(), 0);
+        let mut metadata = self.broker.cluster().metadata();
+        let mut first_unserved = 0;
         self.follow_partitions(&metadata).await;
         loop {
-            let (mut spans, mut stale) = (Vec::new(), Vec::new());
+            let mut spans = Vec::new();
+            let mut stale = Vec::new();
             for (index, share) in self.shares.iter_mut().enumerate().skip(first_unserved) {
                 match share.need(&metadata, self.broker.horizons()) {
                     Need::Fetch(_) | Need::FreshMetadata if self.room == 0 => share.close(),

@@ -120,7 +120,8 @@ impl<T, S> SendWindow<T, S> {
         for (index, flight) in self.window.iter_mut().enumerate() {
             if matches!(flight.state, State::Due) {
                 self.next_try = self.next_try.wrapping_add(1);
-                (flight.state, flight.led) = (State::Sent(self.next_try), index == 0);
+                flight.state = State::Sent(self.next_try);
+                flight.led = index == 0;
                 send(self.next_try, &flight.batch);
             }
         }
@@ -138,7 +139,8 @@ impl<T, S> SendWindow<T, S> {
             self.window.pop_front_if(|it| matches!(it.state, State::Stored(_)))
         {
             self.settled.push((ticket, Ok(place)));
-            (self.progress_at, self.failures) = (now, 0);
+            self.progress_at = now;
+            self.failures = 0;
         }
         if self.is_waiting_for_answers() { None } else { self.recover(now) }
     }

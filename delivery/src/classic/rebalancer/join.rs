@@ -84,7 +84,8 @@ impl Rebalancer {
     ) -> Promise<ClassicJoinReply> {
         let is_first = self.phase == Phase::Empty;
         if is_first {
-            (self.protocol_type, self.leader) = (request.protocol_type.clone(), id.to_owned());
+            self.protocol_type = request.protocol_type.clone();
+            self.leader = id.to_owned();
         }
         self.withdraw_invitation(id);
         self.insert(id, profile, now);
@@ -124,7 +125,8 @@ impl Rebalancer {
         earlier: &str,
         profile: Profile,
     ) -> Promise<ClassicJoinReply> {
-        let (id, leader) = (&request.fresh_id, self.leader.clone());
+        let id = &request.fresh_id;
+        let leader = self.leader.clone();
         self.remove(earlier, Verdict::Fenced);
         self.insert(id, profile, now);
         if leader == earlier {
@@ -159,7 +161,8 @@ impl Rebalancer {
         for id in self.ids(|member| !member.join.is_awaited() && member.profile.instance.is_none()) {
             self.remove(&id, Verdict::UnknownMember);
         }
-        let (joined, deadline) = (self.ids(|member| member.join.is_awaited()), self.rebalance_deadline(now));
+        let joined = self.ids(|member| member.join.is_awaited());
+        let deadline = self.rebalance_deadline(now);
         if joined.is_empty() && self.has_members() {
             // There is nobody to lead.
             self.phase = Phase::Joining { deadline, gathers_until: None };
@@ -173,7 +176,8 @@ impl Rebalancer {
         if !joined.contains(&self.leader) {
             self.leader = first.clone();
         }
-        (self.phase, self.protocol) = (Phase::Syncing, self.vote());
+        self.protocol = self.vote();
+        self.phase = Phase::Syncing;
         self.members.values_mut().for_each(|member| member.sync_by = Some(deadline));
         for id in joined {
             let welcome = self.welcome(&id);

@@ -185,7 +185,8 @@ impl Rebalancer {
     }
 
     fn hand_out(&mut self, now: Instant, id: &str) {
-        let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone());
+        let protocol_type = self.protocol_type.clone();
+        let protocol = self.protocol.clone();
         let member = self.member(id);
         let assignment = member.profile.assignment.clone();
         member.sync.answer(ClassicSyncReply { verdict: Verdict::Accepted.into(), protocol_type, protocol, assignment });

@@ -66,14 +66,16 @@ impl Rebalancer {
     }
 
     pub fn restore(table: &Table, now: Instant) -> Result<Self> {
-        let (mut group, mut header) = (Self::default(), Header::default());
+        let mut group = Self::default();
+        let mut header = Header::default();
         for (key, value) in table.entries(&[]) {
             group.restore_row(&mut header, key, value, now).ok_or_else(|| unknown_entry(key))?;
         }
         let Header { phase, generation, protocol_type, protocol, leader } = header;
         group = Self { generation, protocol_type, protocol, leader, ..group };
 
-        let (deadline, has_leader) = (group.rebalance_deadline(now), group.members.contains_key(&group.leader));
+        let deadline = group.rebalance_deadline(now);
+        let has_leader = group.members.contains_key(&group.leader);
         // The rows disagree only after a loss that an operator accepted, and a rebalance mends that.
         group.phase = match phase {
             _ if !group.has_members() => Phase::Empty,

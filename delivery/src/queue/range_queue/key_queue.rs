@@ -109,10 +109,12 @@ impl KeyQueue {
 
     /// The key queue without its first record, unless that leaves none below `frontier`.
     pub(super) fn advanced(mut self, frontier: Offset) -> Option<Self> {
-        (self.attempts, self.head) = (0, self.rest.pop_front());
+        self.attempts = 0;
+        self.head = self.rest.pop_front();
         match &self.head {
             Some(next) => {
-                (self.from, self.status) = (next.offset, Status::Ready);
+                self.from = next.offset;
+                self.status = Status::Ready;
                 self.rest_bytes -= next.charge();
                 self.waiting = self.waiting.saturating_sub(1);
             }
@@ -124,6 +126,8 @@ impl KeyQueue {
     /// Lets go of the records in memory.
     pub(super) fn unload(&mut self) {
         self.unread = self.rest.front().map(|next| next.offset).or(self.unread);
-        (self.head, self.rest, self.rest_bytes) = (None, VecDeque::new(), 0);
+        self.head = None;
+        self.rest = VecDeque::new();
+        self.rest_bytes = 0;
     }
 }

@@ -77,7 +77,8 @@ impl KeyQueues {
 
     /// Keeps a record at the end of its key queue, and says whether there was room. No order or row depends on this.
     pub fn append(&mut self, slot: Slot, item: &Item) -> bool {
-        let (has_room, share) = (self.has_room_for(item), self.cache_bytes / KEY_QUEUES_THAT_FILL_THE_CACHE);
+        let has_room = self.has_room_for(item);
+        let share = self.cache_bytes / KEY_QUEUES_THAT_FILL_THE_CACHE;
         let Some(key_queue) = self.by_slot.get_mut(&slot).filter(|key_queue| has_room && key_queue.rest_bytes < share)
         else {
             return false;

@@ -189,7 +189,9 @@ impl RangeQueue {
 
     /// Lets go of every record in memory.
     pub fn unload(&mut self) {
-        (self.fresh, self.fresh_bytes, self.read_to) = (VecDeque::new(), 0, self.frontier);
+        self.fresh = VecDeque::new();
+        self.fresh_bytes = 0;
+        self.read_to = self.frontier;
         self.key_queues.unload();
     }
 
@@ -224,14 +226,16 @@ impl RangeQueue {
             Some(&(_, slot)) => (slot, self.key_queues.remove(slot)),
             None => {
                 let item = self.pop_fresh()?;
-                let (slot, from) = (self.slot_of(&item), item.offset);
+                let slot = self.slot_of(&item);
+                let from = item.offset;
                 (slot, KeyQueue { head: Some(item), unread: None, ..KeyQueue::new(slot, from, 0, Status::Ready) })
             }
         };
         // The record is not kept: most are never needed again, and the log has the rest.
-        let (item, attempt) =
-            (key_queue.head.take().expect("the supply is ready"), key_queue.attempts.saturating_add(1));
-        (key_queue.attempts, key_queue.status) = (attempt, Status::Leased(lease, now + lease.length));
+        let item = key_queue.head.take().expect("the supply is ready");
+        let attempt = key_queue.attempts.saturating_add(1);
+        key_queue.attempts = attempt;
+        key_queue.status = Status::Leased(lease, now + lease.length);
         self.key_queues.insert(slot, key_queue);
         Some((slot, attempt, item))
     }
@@ -267,7 +271,8 @@ impl RangeQueue {
         );
         for &slot in &slots {
             self.key_queues.change(slot, |key_queue| {
-                (key_queue.attempts, key_queue.status) = (key_queue.attempts.saturating_sub(1), Status::Ready);
+                key_queue.attempts = key_queue.attempts.saturating_sub(1);
+                key_queue.status = Status::Ready;
             });
         }
         slots.len()

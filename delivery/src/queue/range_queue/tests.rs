@@ -31,7 +31,8 @@ struct Bench {
 
 impl Bench {
     fn new(is_ordered: bool, log: Vec<Option<u64>>, cache_bytes: usize, max_attempts: Option<u32>) -> Self {
-        let (mut table, terms) = (Table::default(), Terms { now: Instant::now(), max_attempts });
+        let mut table = Table::default();
+        let terms = Terms { now: Instant::now(), max_attempts };
         rows::set_ordered(&mut table, is_ordered);
         let (held, attempts, finished) = Default::default();
         let range_queue = RangeQueue::new(is_ordered, Offset(0), []);

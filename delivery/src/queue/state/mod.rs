@@ -75,9 +75,12 @@ impl Queue {
         }
         cx.wake_at(cx.now + IDLE);
 
-        let (arrival, claim) = (self.arrivals, Arc::<Claim>::default());
-        let (served, found_nothing) = (oneshot::channel(), oneshot::channel());
-        (self.arrivals, self.last_used) = (arrival + 1, cx.now);
+        let arrival = self.arrivals;
+        let claim = Arc::<Claim>::default();
+        let served = oneshot::channel();
+        let found_nothing = oneshot::channel();
+        self.arrivals = arrival + 1;
+        self.last_used = cx.now;
         self.by_topic.extend(topics.iter().map(|&topic| (topic, arrival)));
         let waiter = Waiter {
             take,
@@ -178,7 +181,8 @@ impl Queue {
     }
 
     fn admit(&mut self, cx: &mut Context, request: &LeaseRecordsRequest, topics: &[TopicId]) -> Result<()> {
-        let (name, is_ordered) = (&request.group, rows::is_ordered(cx));
+        let name = &request.group;
+        let is_ordered = rows::is_ordered(cx);
         if let Some((is, _)) = is_ordered.zip(request.ordered).filter(|(is, wanted)| is != wanted) {
             let is = if is { "ordered" } else { "not ordered" };
             let why = format!("queue {name:?} is {is}, and that cannot change; use another name, or delete the queue");
@@ -203,10 +207,13 @@ impl Queue {
     }
 
     fn apply(&mut self, cx: &mut Context, leases: &[LeaseRef], verdict: Verdict, is_retry: bool) -> Vec<u32> {
-        let (had_room, mut refused) = (self.stock.has_room(cx), Vec::new());
+        let had_room = self.stock.has_room(cx);
+        let mut refused = Vec::new();
         for (index, lease) in (0..).zip(leases) {
-            let (topic, offset) = (TopicId(lease.topic), Offset(lease.offset));
-            let (slot, terms) = (Slot::new(offset, lease.key), terms(cx, topic));
+            let topic = TopicId(lease.topic);
+            let offset = Offset(lease.offset);
+            let slot = Slot::new(offset, lease.key);
+            let terms = terms(cx, topic);
             let is_settled = self.stock.edit((topic, lease.range), |range_queue| {
                 range_queue.settle(slot, offset, lease.nonce, verdict, terms)
                     || match verdict {

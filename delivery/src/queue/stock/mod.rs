@@ -138,9 +138,11 @@ impl Stock {
 
     pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut RangeQueue) -> T) -> Option<T> {
         let range_queues = self.topics.get_mut(&place.0)?;
-        let (was_finished, range_queue) = (range_queues.is_finished(place.1), range_queues.by_range.get_mut(&place.1)?);
-        let (key_queues, leases, wants) =
-            (range_queue.key_queue_count(), range_queue.lease_count(), range_queue.wants());
+        let was_finished = range_queues.is_finished(place.1);
+        let range_queue = range_queues.by_range.get_mut(&place.1)?;
+        let key_queues = range_queue.key_queue_count();
+        let leases = range_queue.lease_count();
+        let wants = range_queue.wants();
         range_queue.limit_cache(CACHE_BYTES / self.range_queue_count);
         let outcome = act(range_queue);
         self.key_queues = self.key_queues + range_queue.key_queue_count() - key_queues;
@@ -171,10 +173,12 @@ impl Stock {
 
     /// The best that any of a topic's ranges has. If that is a record, it is that range's turn.
     pub fn supply(&mut self, cx: &Context, topic: TopicId) -> Supply {
-        let (has_room, mut best) = (self.has_room(cx), Supply::Empty);
+        let has_room = self.has_room(cx);
+        let mut best = Supply::Empty;
         let Some(turn) = self.topics.get(&topic).map(|range_queues| range_queues.turn) else { return best };
         // A look at one range may finish it and open its children, which have higher numbers.
-        let (mut from, mut has_wrapped) = (turn, turn == 0);
+        let mut from = turn;
+        let mut has_wrapped = turn == 0;
         loop {
             let open = &self.topics[&topic].open;
             let next = open.get(open.partition_point(|&range| range < from));
@@ -212,7 +216,8 @@ impl Stock {
         lease: Lease,
         most: usize,
     ) -> Vec<RecordOnLease> {
-        let (mut records, mut bytes) = (Vec::new(), 0);
+        let mut records = Vec::new();
+        let mut bytes = 0;
         while records.len() < most && bytes < TAKE_BYTES && self.supply(cx, topic) == Supply::Ready {
             let range_queues = self.topics.get_mut(&topic).expect("it has a supply");
             let range = range_queues.turn;
@@ -221,7 +226,9 @@ impl Stock {
                 let has_room = self.has_room(cx);
                 let next = self.edit((topic, range), |range_queue| range_queue.hand_out(lease, cx.now, has_room));
                 let Some((slot, attempt, item)) = next.flatten() else { break };
-                let (offset, key, nonce) = (item.offset.0, slot.key(), lease.nonce);
+                let offset = item.offset.0;
+                let key = slot.key();
+                let nonce = lease.nonce;
                 bytes += item.record.len();
                 let lease = Some(LeaseRef { topic: topic.0, range, offset, key, nonce });
                 records.push(RecordOnLease { lease, attempt, record: item.record });

@@ -55,7 +55,8 @@ impl Frontend {
         session: &mut Session,
         mut request: api::ProduceRequest,
     ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
-        let (name, runtime) = (std::mem::take(&mut request.topic), self.broker.runtime());
+        let name = std::mem::take(&mut request.topic);
+        let runtime = self.broker.runtime();
         check_name(&name)?;
         who.check(Need::Topic(Write, &name)).await?;
         let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
@@ -67,7 +68,8 @@ impl Frontend {
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 
-        let (mut appending, mut outcomes) = (Flights::default(), Vec::with_capacity(batches.len()));
+        let mut appending = Flights::default();
+        let mut outcomes = Vec::with_capacity(batches.len());
         for (range, batch) in batches {
             let mut admitting = std::pin::pin!(session.append(&topic, range, batch, Numbering::Sparse));
             // The room that this batch waits for may be held by the request's earlier ones.

@@ -34,7 +34,8 @@ impl Checked {
         let records = records.into_iter().enumerate().map(|(index, record)| {
             checked_record(record, now_ms).map_err(|error| error.context(format_args!("records[{index}]")))
         });
-        let (records, sequence) = (records.collect::<Result<_>>()?, sequence.map(checked_sequence).transpose()?);
+        let records = records.collect::<Result<_>>()?;
+        let sequence = sequence.map(checked_sequence).transpose()?;
         Ok(Self { request_id, records, range, sequence, random })
     }
 
@@ -59,11 +60,13 @@ impl Checked {
             Some(sequence) => range_for_sequence(sequence, ranges),
             None => (self.random % u64::from(ranges)) as u32,
         };
-        let (mut builders, mut positions) = (BTreeMap::new(), Vec::with_capacity(self.records.len()));
+        let mut builders = BTreeMap::new();
+        let mut positions = Vec::with_capacity(self.records.len());
         for record in &self.records {
             let range = named.or_else(|| Some(range_for_key(record.key.as_ref()?, ranges))).unwrap_or(keyless);
             let builder = builders.entry(range).or_insert_with(|| BatchBuilder::with_capacity(0));
-            let (len, limit) = (builder.len_with(record), settings.max_message_bytes);
+            let len = builder.len_with(record);
+            let limit = settings.max_message_bytes;
             if len as u64 > limit {
                 return Err(ErrorKind::RecordTooLarge.error(format!(
                     "the records for range {range} take at least {len} bytes, and the max.message.bytes of topic \

@@ -121,7 +121,8 @@ impl Frontend {
         // The start and the end are those of the topic as it is now, whichever node changed it last.
         self.catch_up().await;
         let topic = self.topic_with_range(&request.topic, request.range).await?;
-        let (metadata, ranges) = (self.broker.cluster().metadata(), selected_ranges(&topic, request.range)?);
+        let metadata = self.broker.cluster().metadata();
+        let ranges = selected_ranges(&topic, request.range)?;
         let lineage = topic.lineage.as_ref().filter(|_| request.range.is_none());
         let at = |offsets: Vec<Offset>| Frontier::from_iter(ranges.iter().copied().zip(offsets));
         let positions = match (&request.from, lineage) {
@@ -189,7 +190,8 @@ struct Plan {
 }
 
 fn plan(metadata: &Metadata, topic: &Topic, cursor: &Cursor, range: Option<u32>) -> Result<Plan> {
-    let (mut cursor, mut is_complete) = (cursor.clone(), true);
+    let mut cursor = cursor.clone();
+    let mut is_complete = true;
     let ranges = match topic.lineage.as_ref().zip(cursor.frontier_mut()).filter(|_| range.is_none()) {
         Some((lineage, frontier)) => {
             if frontier.is_empty() {

@@ -26,7 +26,8 @@ impl Page {
     /// A range that is only unavailable does not hold back the records of the others. Any other failure is reported at
     /// once, or a busy topic would hide it for ever.
     pub(super) fn new(cursor: Cursor, parts: impl Iterator<Item = Part<Result<RangeRead>>>) -> Result<Self> {
-        let (mut page, mut setback) = (Self { cursor, parts: Vec::new(), at_end: true }, None);
+        let mut page = Self { cursor, parts: Vec::new(), at_end: true };
+        let mut setback = None;
         for Part { range, from, read } in parts {
             page.cursor.set_position(range, from);
             page.at_end &= read.as_ref().is_ok_and(|read| read.at_end);
@@ -140,7 +141,8 @@ mod tests {
 
     #[test]
     fn small_reads_take_turns_among_ranges_and_return_each_record_once() {
-        let (mut cursor, mut seen) = (start(), Vec::new());
+        let mut cursor = start();
+        let mut seen = Vec::new();
         loop {
             let parts = cursor
                 .serving_order(0..2)

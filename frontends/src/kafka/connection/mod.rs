@@ -130,11 +130,13 @@ pub(super) async fn serve(call: Call, head: Vec<u8>, stream: Stream) -> Result<(
     // A token of its own, so that connections do not contend for one at every request.
     let draining = frontend.draining.child_token();
 
-    let (incoming, room) = (Incoming::new(reading, &frontend.limits), Arc::new(Semaphore::new(MAX_UNANSWERED)));
+    let incoming = Incoming::new(reading, &frontend.limits);
+    let room = Arc::new(Semaphore::new(MAX_UNANSWERED));
     let take = |outcomes| {
         stop_taking.run_until_cancelled(Requests { call, incoming, room, outcomes, taken: 0, draining }.take())
     };
-    let (mut early, mut next) = (BTreeMap::new(), 0);
+    let mut early = BTreeMap::new();
+    let mut next = 0;
     let taking = overlap(take, move |(number, outcome)| {
         early.insert(number, outcome);
         while let Some(outcome) = early.remove(&next) {
@@ -254,7 +256,8 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     }
 
     async fn produce(&mut self, request: produce::ProduceRequest, mut response: Writer, charge: Charge) {
-        let (room, wants_reply) = (self.reserve(request.weight()).await, request.acks != 0);
+        let room = self.reserve(request.weight()).await;
+        let wants_reply = request.acks != 0;
         let reception = self.call.parting.on_produce(self.call.version, wants_reply, self.stopping());
         if reception == Reception::HangUpAndTake {
             _ = self.hang_up();

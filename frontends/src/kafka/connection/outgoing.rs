@@ -90,7 +90,8 @@ struct Pools {
 }
 
 async fn unless_stalled<T>(pools: &Pools, io: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
-    let (mut io, mut stalled) = (pin!(io), Duration::ZERO);
+    let mut io = pin!(io);
+    let mut stalled = Duration::ZERO;
     loop {
         if let Ok(done) = timeout(CROWDED_STALL_TIMEOUT, &mut io).await {
             return done.map_err(|_| Closed::Quietly);

@@ -41,7 +41,8 @@ fn replies(pieces: &[&[&[u8]]]) -> mpsc::UnboundedReceiver<Result<Reply, Closed>
 
 #[tokio::test(start_paused = true)]
 async fn silence_closes_a_connection_and_is_a_fault_only_within_a_request() {
-    let (limits, started) = (roomy(), Instant::now());
+    let limits = roomy();
+    let started = Instant::now();
     let (mut stalled, _client) = having_sent(&framed(LARGE)[..LARGE / 2], &limits).await;
     assert!(matches!(stalled.next().await, Err(Closed::Fault(why)) if why.contains("stopped at")));
     assert_eq!(started.elapsed(), incoming::STALL_TIMEOUT);
@@ -84,7 +85,8 @@ async fn a_client_that_never_reads_is_dropped_and_sooner_if_others_need_its_memo
     let mut waiting = pin!(readers.for_answer(usize::MAX));
     assert!((&mut waiting).now_or_never().is_none());
     for (limits, patience) in [(roomy(), outgoing::STALL_TIMEOUT), (crowded, outgoing::CROWDED_STALL_TIMEOUT)] {
-        let ((_client, server), started) = (duplex(3), Instant::now());
+        let (_client, server) = duplex(3);
+        let started = Instant::now();
         assert!(is_fault(&Outgoing::new(server, &limits).send(replies(&[&[b"unread"]])).await));
         assert_eq!(started.elapsed(), patience);
     }

@@ -57,7 +57,8 @@ messages! { Encode:
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let cluster = call.broker().cluster();
     let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);
-    let (me, first) = (endpoints.get(cluster.me()).map(|it| it.id), endpoints.all().first().map(|it| it.id));
+    let me = endpoints.get(cluster.me()).map(|it| it.id);
+    let first = endpoints.all().first().map(|it| it.id);
     let is_mine =
         |coordinator: Option<NodeId>| coordinator.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
     let groups = match call.delivery().classic_list(is_mine).await {
@@ -80,7 +81,8 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> L
 }
 
 pub(in crate::kafka) async fn describe(call: &Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-    let (mut groups, mut bytes) = (Vec::new(), 0);
+    let mut groups = Vec::new();
+    let mut bytes = 0;
     let blank = |group: &String| DescribedGroup {
         group: group.clone(),
         operations: operations::on_group(&call.who, request.with_operations, group),

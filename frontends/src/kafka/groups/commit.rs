@@ -55,9 +55,12 @@ enum Standing {
 
 pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let OffsetCommitRequest { group, generation, member, instance, topics, .. } = request;
-    let (mut view, mut asked, mut positions) = (View::new(call, Permission::Read), Vec::new(), Vec::new());
+    let mut view = View::new(call, Permission::Read);
+    let mut asked = Vec::new();
+    let mut positions = Vec::new();
     for CommitTopic { name, id, partitions } in topics {
-        let (mut topic, mut standings) = (view.topic(name_of(call, &name, id)).await, Vec::new());
+        let mut topic = view.topic(name_of(call, &name, id)).await;
+        let mut standings = Vec::new();
         for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
             let standing = match view.partition(&mut topic, index).await {
                 Err(refusal) => Standing::Unknown(Codes::MEMBER.unresolved(&refusal)),
@@ -91,9 +94,12 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
 }
 
 pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
-    let (mut view, mut asked, mut ranges) = (View::new(call, Permission::Read), Vec::new(), Vec::new());
+    let mut view = View::new(call, Permission::Read);
+    let mut asked = Vec::new();
+    let mut ranges = Vec::new();
     for DeleteTopic { name, partitions } in request.topics {
-        let (mut topic, mut standings) = (view.topic(Name::Text(&name)).await, Vec::new());
+        let mut topic = view.topic(Name::Text(&name)).await;
+        let mut standings = Vec::new();
         for index in partitions {
             let standing = match view.partition(&mut topic, index).await {
                 Err(refusal) => Standing::Unknown(Codes::OPERATOR.unresolved(&refusal)),
@@ -109,7 +115,8 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
         }
         asked.push(Asked { name, id: Uuid::default(), partitions: standings });
     }
-    let (group, topics) = (&request.group, Vec::from_iter(asked.iter().map(|topic| &topic.name)));
+    let group = &request.group;
+    let topics = Vec::from_iter(asked.iter().map(|topic| &topic.name));
     let what = format!("delete positions of group {group:?} in topics {topics:?}");
     let removing = call.delivery().classic_remove(ClassicRemoveRequest { group: group.clone(), ranges });
     let reply = call.who.change(Need::PositionDeletion(group), what, removing).await;

@@ -58,7 +58,8 @@ pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) ->
         let (topics, error) = answer(found, wanted, call.version, is_stable);
         return OffsetFetchResponse { topics, error, ..Default::default() };
     }
-    let (mut groups, mut bytes) = (Vec::new(), 0);
+    let mut groups = Vec::new();
+    let mut bytes = 0;
     for WantedGroup { group, topics: wanted, .. } in request.groups {
         let found = match bytes {
             ..RESPONSE_BYTES => fetch_group(call, &mut view, &group, wanted.as_deref()).await,
@@ -99,7 +100,9 @@ async fn fetch_group(
 ) -> Result<Vec<FetchedTopic>, Code> {
     call.group(Permission::Describe, group).await.map_err(|error| Codes::MEMBER.of_error(&error))?;
     let Some(wanted) = wanted else { return fetch_all(call, view, group).await };
-    let (mut ids, mut ranges, mut all) = (Vec::new(), Vec::new(), false);
+    let mut ids = Vec::new();
+    let mut ranges = Vec::new();
+    let mut all = false;
     for topic in wanted {
         let found = view.topic(name_of(call, &topic.name, topic.id)).await;
         let id = match found.map_err(|refusal| Codes::MEMBER.unresolved(&refusal)) {
@@ -149,7 +152,8 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
         if !call.who.sees_topic(&topic.name) {
             continue;
         }
-        let (name, id) = (topic.name.clone(), view.id_of(topic.id));
+        let name = topic.name.clone();
+        let id = view.id_of(topic.id);
         topics.push(FetchedTopic {
             name,
             id,

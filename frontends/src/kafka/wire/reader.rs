@@ -36,7 +36,8 @@ impl Reader {
     pub fn skip_tagged_fields(&mut self) -> Result<(), Malformed> {
         if self.layout.flexible {
             for _ in 0..self.varint()? {
-                let (_tag, size) = (self.varint()?, self.varint()?);
+                let _tag = self.varint()?;
+                let size = self.varint()?;
                 self.take(size)?;
             }
         }

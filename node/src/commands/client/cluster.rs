@@ -134,11 +134,14 @@ fn wrong_clock(skew_ms: i64) -> String {
 /// Shows what is left on `node` until it is no longer a member.
 async fn watch_leaving(client: &Client, node: u32, timeout: Duration) -> anyhow::Result<()> {
     let bar = progress::of_count(0, "segments moved");
-    let (mut shown, mut shown_at, mut most) = (None, Instant::now(), 0);
+    let mut shown = None;
+    let mut shown_at = Instant::now();
+    let mut most = 0;
     while let Some(leaving) = client.cluster_status().await?.nodes.into_iter().find(|member| member.id == node) {
         let left = counted(leaving.segments, "segment");
         if shown.replace(leaving.segments) != Some(leaving.segments) {
-            (shown_at, most) = (Instant::now(), most.max(leaving.segments));
+            shown_at = Instant::now();
+            most = most.max(leaving.segments);
             bar.set_length(most);
             bar.set_position(most - leaving.segments);
             if !io::stderr().is_terminal() {

@@ -93,7 +93,8 @@ impl Consume {
     }
 
     async fn open(&self) -> anyhow::Result<Source> {
-        let (client, start) = (self.target.client()?, self.offset.map_or_else(|| self.from.clone(), Start::Offset));
+        let client = self.target.client()?;
+        let start = self.offset.map_or_else(|| self.from.clone(), Start::Offset);
         if !self.follow && self.group.is_none() {
             let builder = self.range.into_iter().fold(client.reader(&self.topic), |it, range| it.range(range));
             return Ok(Source::Read(Box::new(builder.start(start).open().await?)));

@@ -83,7 +83,8 @@ struct Fields<'a> {
 
 fn write_fields(out: &mut impl Write, fields: Fields, tail: Tail) -> io::Result<()> {
     let Fields { topic, range, offset, timestamp, key, value, headers } = fields;
-    let ((key, key_base64), (value, value_base64)) = (spelled(key), spelled(value));
+    let (key, key_base64) = spelled(key);
+    let (value, value_base64) = spelled(value);
     let headers = headers.iter().map(|header| match spelled(&header.value) {
         (_, Some(base64)) => (&*header.name, json!({ "base64": base64 })),
         (text, None) => (&*header.name, json!(text)),

@@ -73,7 +73,8 @@ struct Tally {
 impl Produce {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         check_name(&self.topic)?;
-        let (client, input) = (self.target.client()?, Input::new(self.open_input()?, self.format));
+        let client = self.target.client()?;
+        let input = Input::new(self.open_input()?, self.format);
         let (parsed, chunks) = mpsc::channel(1);
         thread::spawn(move || parse(input, &parsed));
 
@@ -125,7 +126,8 @@ impl Produce {
             let mut deliveries = Vec::with_capacity(records.len());
             let sending = async {
                 for (line, mut record) in records {
-                    (record.key, record.range) = (record.key.or_else(|| key.clone()), self.range);
+                    record.key = record.key.or_else(|| key.clone());
+                    record.range = self.range;
                     let delivery = self.send_one(client, &mut producer, record).await;
                     deliveries.push((line, delivery.with_context(|| format!("line {line}"))?));
                 }
@@ -151,7 +153,8 @@ impl Produce {
         let producer = match producer {
             Some(producer) => producer,
             None => {
-                let (size, limit) = (record.stored_len()?, TopicSettings::default().max_message_bytes);
+                let size = record.stored_len()?;
+                let limit = TopicSettings::default().max_message_bytes;
                 if size as u64 > limit {
                     let limit = format_size(limit);
                     bail!(

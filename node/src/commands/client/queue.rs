@@ -155,7 +155,8 @@ impl Receipts {
         done: &str,
         settle: impl AsyncFn(&Client, &str) -> rangelog_client::Result<()>,
     ) -> anyhow::Result<ExitCode> {
-        let (client, mut settled) = (self.report.target.client()?, 0_u32);
+        let client = self.report.target.client()?;
+        let mut settled = 0_u32;
         for (number, receipt) in (1..).zip(&self.receipts) {
             match settle(&client, receipt).await {
                 Ok(()) => settled += 1,

@@ -246,8 +246,10 @@ fn assignment(range: &RangeDescription) -> Option<[String; 3]> {
 }
 
 fn descent(range: &RangeDescription) -> Option<[String; 5]> {
-    let (lineage, state) = (range.lineage.as_ref()?, if range.state == State::Active { "active" } else { "sealed" });
-    let ([first, last], numbers) = (lineage.span, |ranges: &[u32]| or_dash((!ranges.is_empty()).then(|| list(ranges))));
+    let lineage = range.lineage.as_ref()?;
+    let state = if range.state == State::Active { "active" } else { "sealed" };
+    let [first, last] = lineage.span;
+    let numbers = |ranges: &[u32]| or_dash((!ranges.is_empty()).then(|| list(ranges)));
     let span = format!("{first:08x}-{last:08x}");
     Some([range.range.to_string(), state.to_owned(), span, numbers(&lineage.parents), numbers(&lineage.children)])
 }

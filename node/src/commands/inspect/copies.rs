@@ -42,7 +42,8 @@ pub(super) fn list(store: &Store, metadata: &Metadata, me: NodeId) -> Vec<Copy> 
 
 /// `None` for a copy that only waits to be deleted.
 fn judge(store: &Store, metadata: &Metadata, me: NodeId, segment: SegmentRef) -> Option<Copy> {
-    let (range, status) = (metadata.range(segment.range), store.status(segment));
+    let range = metadata.range(segment.range);
+    let status = store.status(segment);
     let sealed = range.and_then(|range| range.sealed_segment(segment.id));
     if sealed.is_none() && metadata.is_closed(segment) {
         return None;
@@ -82,7 +83,8 @@ impl Copy {
         while next < self.end {
             match store.read(self.segment, next, self.end, READ_BYTES).await {
                 Err(error) if error.kind() == ErrorKind::Damaged => {
-                    (self.end, self.fault) = (next, Some(format!("damaged at offset {next}")));
+                    self.end = next;
+                    self.fault = Some(format!("damaged at offset {next}"));
                 }
                 bytes => {
                     for frame in frame::frames(bytes.with_context(|| self.file.clone())?, self.segment.id) {

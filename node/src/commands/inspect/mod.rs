@@ -92,7 +92,8 @@ impl Inspect {
         }
         drop(bar);
 
-        let (node, metadata) = (stored.label, &stored.metadata);
+        let node = stored.label;
+        let metadata = &stored.metadata;
         let cluster = metadata.cluster_id().map(|id| id.to_string());
         let topics = Vec::from_iter(metadata.topics().map(|topic| &topic.name));
         let text = if self.json {
@@ -100,7 +101,8 @@ impl Inspect {
             json!({ "node": node, "cluster_id": cluster, "raft_index": index, "topics": topics, "copies": copies })
                 .to_string()
         } else {
-            let (cluster, topics) = (or_dash(cluster), counted(topics.len() as u64, "topic"));
+            let cluster = or_dash(cluster);
+            let topics = counted(topics.len() as u64, "topic");
             let rows = table(["TOPIC", "RANGE", "FILE", "BASE", "END", "BYTES", "STATE"], copies.iter().map(row));
             format!("Node {node} of cluster {cluster}: Raft index {}, {topics}\n\n{rows}", metadata.index())
         };

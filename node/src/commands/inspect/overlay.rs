@@ -120,7 +120,8 @@ impl Opened {
         zeros.fill(0);
         self.real.iter().try_for_each(|file| file.read_exact_at(real, position))?;
         for (&start, page) in contents.pages.range(position - position % PAGE..end) {
-            let (from, to) = (start.max(position), end.min(start + PAGE));
+            let from = start.max(position);
+            let to = end.min(start + PAGE);
             let part = &page[(from - start) as usize..(to - start) as usize];
             buffer[(from - position) as usize..(to - position) as usize].copy_from_slice(part);
         }
@@ -140,7 +141,8 @@ impl File for Opened {
     fn write_at(&self, mut bytes: &[u8], mut position: u64) -> io::Result<()> {
         let mut contents = self.contents.lock();
         while !bytes.is_empty() {
-            let (start, mut page) = (position - position % PAGE, vec![0; PAGE as usize]);
+            let start = position - position % PAGE;
+            let mut page = vec![0; PAGE as usize];
             let (part, rest) = bytes.split_at(bytes.len().min((start + PAGE - position) as usize));
             self.fill(&contents, &mut page, start)?;
             let place = &mut page[(position - start) as usize..][..part.len()];
@@ -148,7 +150,8 @@ impl File for Opened {
                 place.copy_from_slice(part);
                 contents.pages.insert(start, page);
             }
-            (bytes, position) = (rest, position + part.len() as u64);
+            bytes = rest;
+            position += part.len() as u64;
             contents.size = contents.size.max(position);
         }
         Ok(())
@@ -164,7 +167,8 @@ impl File for Opened {
 
     fn resize(&self, size: u64) -> io::Result<()> {
         let mut contents = self.contents.lock();
-        (contents.size, contents.kept) = (size, contents.kept.min(size));
+        contents.size = size;
+        contents.kept = contents.kept.min(size);
         drop(contents.pages.split_off(&size));
         if let Some(last) = contents.pages.get_mut(&(size - size % PAGE)) {
             last[(size % PAGE) as usize..].fill(0);
@@ -179,7 +183,8 @@ mod tests {
 
     #[test]
     fn changes_are_seen_through_the_overlay_and_not_on_the_disk() {
-        let (root, before) = (tempfile::tempdir().unwrap(), vec![7; 3 * PAGE as usize]);
+        let root = tempfile::tempdir().unwrap();
+        let before = vec![7; 3 * PAGE as usize];
         fs::write(root.path().join("old"), &before).unwrap();
         let overlay = Overlay::lock(root.path()).unwrap();
 

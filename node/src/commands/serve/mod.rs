@@ -29,7 +29,8 @@ pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
 
     let mut restarts = Restarts::default();
     loop {
-        let (disk, began) = (Arc::new(Watched::new(directory.clone())), Instant::now());
+        let disk = Arc::new(Watched::new(directory.clone()));
+        let began = Instant::now();
         let runtime = Runtime::real(settings.node_id, disk.clone());
         let outcome = one_run(&runtime, &settings, listeners, &mut stop).await;
         runtime.stop().await;

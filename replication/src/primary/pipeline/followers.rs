@@ -118,13 +118,16 @@ impl Pipeline {
             if replicator.reading || !replicator.may_send(now) {
                 continue;
             }
-            let (mut asks, mut wanted) = (Vec::new(), Vec::new());
+            let mut asks = Vec::new();
+            let mut wanted = Vec::new();
             for range in replicator.take_lagging(CATCH_UP_RANGES) {
                 let Some(lead) = self.leads.get_mut(&range) else { continue };
                 if matches!(lead.phase, Phase::Deposed(_)) {
                     continue;
                 }
-                let (segment, end, on_disk) = (lead.segment(), lead.end(), lead.quorum.synced(me).unwrap_or_default());
+                let segment = lead.segment();
+                let end = lead.end();
+                let on_disk = lead.quorum.synced(me).unwrap_or_default();
                 match lead.feed(follower) {
                     Some(feed @ Feed::Lost) => {
                         *feed = Feed::Asked;
@@ -169,7 +172,9 @@ impl Pipeline {
 
 /// Reads each span in turn. Those that the turn's bytes do not reach come back empty, and first, to be next in line.
 async fn read_stretches(store: Store, wanted: Vec<(SegmentRef, Offset, Offset)>) -> Vec<(SegmentRef, Result<Stretch>)> {
-    let (mut skipped, mut read, mut room) = (Vec::new(), Vec::new(), CATCH_UP_BYTES);
+    let mut skipped = Vec::new();
+    let mut read = Vec::new();
+    let mut room = CATCH_UP_BYTES;
     for (segment, at, until) in wanted {
         if room == 0 {
             skipped.push((segment, Ok(Stretch { segment, at, end: at, frames: Bytes::new() })));

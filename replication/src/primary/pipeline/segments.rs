@@ -58,7 +58,8 @@ impl Pipeline {
             self.edges.pumps.forget(range);
             return refuse(parked.unwrap_or_default(), &not_primary(&self.edges.runtime));
         };
-        let (segment, replicas) = (assignment.segment, assignment.replicas.clone());
+        let segment = assignment.segment;
+        let replicas = assignment.replicas.clone();
         self.leads.insert(range, Lead::new(assignment, self.edges.peers.me(), earlier.as_mut()));
         self.edges
             .watermark_table
@@ -86,8 +87,9 @@ impl Pipeline {
             if self.tables_being_rebuilt < MAX_TABLES_BEING_REBUILT {
                 self.tables_being_rebuilt += 1;
                 lead.rebuilding_table = true;
-                let (segment, runtime, replica) =
-                    (lead.segment(), self.edges.runtime.clone(), self.edges.replica.clone());
+                let segment = lead.segment();
+                let runtime = self.edges.runtime.clone();
+                let replica = self.edges.replica.clone();
                 let rebuilt =
                     async move { Event::TableRebuilt(segment, rebuild(&runtime, &replica, &assignment).await) };
                 self.events.push(rebuilt.boxed());

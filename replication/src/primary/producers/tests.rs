@@ -90,7 +90,8 @@ fn a_divided_request_is_a_duplicate_only_with_the_same_keys_and_values_whatever_
         let record = Record { key: Some(key.into()), value: Some(value.into()), timestamp, headers: Vec::new() };
         Batch::of([&record], Some(Sequence { producer: 7, epoch: Sequence::DIVIDED_EPOCH, first: 3 }))
     };
-    let (mut table, now) = (ProducerTable::default(), Instant::now());
+    let mut table = ProducerTable::default();
+    let now = Instant::now();
     table.record(&divided("a", "b", 1), None, Offset(5), now);
     let table = ProducerTable::decode(&table.encode(now), now).unwrap();
     assert_eq!(judge(&table, divided("a", "b", 2), Sparse), Ok(duplicate(5, 1)));
@@ -101,7 +102,8 @@ fn a_divided_request_is_a_duplicate_only_with_the_same_keys_and_values_whatever_
 
 #[test]
 fn a_merged_range_knows_which_half_has_a_batch_and_takes_the_rest_once() {
-    let (now, [lower, upper]) = (Instant::now(), KeySpan::ALL.halves().unwrap());
+    let now = Instant::now();
+    let [lower, upper] = KeySpan::ALL.halves().unwrap();
     let mut merged = ProducerTable::default();
     merged.inherit(KeySpan::ALL, (1, lower), table([0, 2], now));
     merged.inherit(KeySpan::ALL, (2, upper), table([0], now));
@@ -166,7 +168,8 @@ fn a_producer_is_remembered_for_a_day_counted_across_storage_and_for_longer_whil
 
 #[test]
 fn a_full_table_refuses_newcomers_rather_than_forget_a_producer_that_may_retry() {
-    let (mut table, now) = (ProducerTable::default(), Instant::now());
+    let mut table = ProducerTable::default();
+    let now = Instant::now();
     (0..MAX_PRODUCERS as i64).for_each(|id| table.record(&batch(id, 0, 0), None, Offset(0), now));
     table.expire(now + CROWDED_EXPIRY / 2);
     assert_eq!(judge(&table, batch(1 << 40, 0, 0), Consecutive), Err(ErrorKind::Overloaded));
@@ -198,7 +201,8 @@ fn only_the_committed_parts_of_the_newest_batch_are_recalled() {
 
 #[test]
 fn no_batch_is_stored_behind_a_table_too_large_to_read_back() {
-    let (mut merged, now) = (ProducerTable::default(), Instant::now());
+    let mut merged = ProducerTable::default();
+    let now = Instant::now();
     merged.inherit(KeySpan::ALL, (1, KeySpan::ALL), table([0], now));
     assert_eq!(merged.encode(now).len(), 1 + PRODUCER_BYTES + WRITTEN_BYTES);
     let parts = &mut merged.producers.get_mut(&Key { id: 7, partition: None }).unwrap().batches;

@@ -87,7 +87,8 @@ async fn far_more_than_the_journal_holds_goes_through_it_in_bounded_memory() {
 
 #[tokio::test(start_paused = true)]
 async fn a_batch_too_large_for_the_journal_is_refused_by_name() {
-    let (node, mut frames) = (Node::new().await, BytesMut::new());
+    let node = Node::new().await;
+    let mut frames = BytesMut::new();
     let message = Message { value: Some(vec![0; 129 << 10].into()), ..Message::default() };
     Frame::encode(&mut frames, A.id, A.base, None, b"", &Batch::of([&message], None));
     let outcome = node.store.append(vec![Append { segment: A, at: A.base, frames: frames.freeze() }]).await.remove(0);
@@ -101,7 +102,8 @@ async fn rounds_go_on_while_a_checkpoint_syncs_many_files() {
     let node = Node::on(Machine::new(NodeLabel(1), 1), config).await.unwrap();
     node.store.append((10..2010).map(|id| append(segment(id), 0, 1)).collect()).await;
     node.store.0.wants_checkpoint.notify_one();
-    let (head, mut rounds) = (node.intake(), 0);
+    let head = node.intake();
+    let mut rounds = 0;
     while node.store.0.positions().1 < head {
         node.write(A, rounds, rounds + 1).await;
         rounds += 1;

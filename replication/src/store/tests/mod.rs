@@ -97,7 +97,8 @@ impl Node {
     }
 
     pub async fn read(&self, segment: SegmentRef, from: u64, to: u64) -> Result<Bytes> {
-        let (mut at, mut bytes) = (offset(from), BytesMut::new());
+        let mut at = offset(from);
+        let mut bytes = BytesMut::new();
         while at < offset(to) {
             let run = self.store.read_run(segment, at, offset(to), 64 << 10).await?;
             bytes.extend_from_slice(&run.bytes);

@@ -71,7 +71,8 @@ impl History {
     }
 
     async fn step(&mut self) {
-        let (disk, which) = (self.node.machine.disk.clone(), self.below(SEGMENTS as u64) as usize);
+        let disk = self.node.machine.disk.clone();
+        let which = self.below(SEGMENTS as u64) as usize;
         match self.below(24) {
             0..=9 => self.append().await,
             10 => self.fence(which).await,
@@ -105,7 +106,8 @@ impl History {
     async fn append(&mut self) {
         let mut sent = Vec::new();
         for _ in 0..=self.below(4) {
-            let (which, count) = (self.below(SEGMENTS as u64) as usize, self.below(6));
+            let which = self.below(SEGMENTS as u64) as usize;
+            let count = self.below(6);
             let copy = &mut self.copies[which];
             let end = self.node.store.0.state.lock().live(copy.segment).map_or(0, |copy| number(copy.queued.offset));
             copy.sent = copy.sent.max(end + count);
@@ -124,20 +126,23 @@ impl History {
     async fn fence(&mut self, which: usize) {
         let copy = &mut self.copies[which];
         let Ok(reports) = self.node.store.fence(vec![copy.segment]).await else { return };
-        let (health, end) = (reports[0].health, number(reports[0].intact().offset));
+        let health = reports[0].health;
+        let end = number(reports[0].intact().offset);
         assert!(end <= copy.sent, "{copy:?} reports {end}");
         if copy.sealed.is_none() {
             assert!(health >= copy.health, "{copy:?} has become {health:?}");
             assert!(end >= copy.acknowledged || (self.harmed && health != Health::Sound), "{copy:?} reports {end}");
             assert!(self.harmed || health <= if self.torn { Health::Doubtful } else { Health::Sound }, "{health:?}");
         }
-        (copy.fenced, copy.health) = (true, health);
+        copy.fenced = true;
+        copy.health = health;
     }
 
     /// Seals the segment, completes the copy as a repair would, and in time deletes it.
     async fn finish(&mut self, which: usize) {
         self.fence(which).await;
-        let (store, extra) = (self.node.store.clone(), self.below(5));
+        let store = self.node.store.clone();
+        let extra = self.below(5);
         let copy = &mut self.copies[which];
         if !copy.fenced {
             return;
@@ -148,7 +153,8 @@ impl History {
             return;
         }
         let end = *copy.sealed.get_or_insert((copy.acknowledged + extra).saturating_sub(2));
-        (copy.acknowledged, copy.sent) = (copy.acknowledged.min(end), copy.sent.max(end));
+        copy.acknowledged = copy.acknowledged.min(end);
+        copy.sent = copy.sent.max(end);
         store.seal(copy.segment, offset(end));
         let complete = async {
             loop {
@@ -181,7 +187,8 @@ impl History {
     }
 
     async fn harm(&mut self) {
-        let (disk, capacity) = (self.node.machine.disk.clone(), self.node.store.0.config.capacity());
+        let disk = self.node.machine.disk.clone();
+        let capacity = self.node.store.0.config.capacity();
         let files = disk.files();
         match self.below(8) {
             // Most of the journal is dead, so aim at what is not.
@@ -202,7 +209,8 @@ impl History {
 
     /// Starts again, perhaps losing the power once more in the middle of recovery.
     async fn restart(&mut self) {
-        let (machine, config) = (self.node.machine.clone(), self.node.store.0.config.clone());
+        let machine = self.node.machine.clone();
+        let config = self.node.store.0.config.clone();
         machine.disk.crash();
         machine.disk.disarm();
         self.node.runtime.stop().await;

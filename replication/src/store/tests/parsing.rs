@@ -14,7 +14,8 @@ const RING: Ring = Ring { generation: 7, capacity: 1 << 20 };
 
 /// The header and the directory of a round with one entry of each kind.
 fn directory() -> Vec<u8> {
-    let (from, frames) = (Cursor::start(A), frames(A, 0, 2));
+    let from = Cursor::start(A);
+    let frames = frames(A, 0, 2);
     let to = Cursor { offset: offset(2), position: frames.len() as u64 };
     let extent = Extent { segment: A, from, to, max_timestamp: 1001 };
     let entries = [

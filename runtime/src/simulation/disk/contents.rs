@@ -86,7 +86,8 @@ impl Contents {
             self.disk.truncate(size);
         }
         // A file's length and its sectors travel apart, so a longer file may show zeros where data was written.
-        let (old, new) = (self.disk.len(), self.cache.len());
+        let old = self.disk.len();
+        let new = self.cache.len();
         if new > old && luck.lands(random) {
             let partway = random.random_range(old..=new).next_multiple_of(SECTOR).min(new);
             resize(&mut self.disk, if luck.lands(random) { new } else { partway }, true);

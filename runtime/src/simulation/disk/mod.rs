@@ -124,7 +124,9 @@ impl SimDisk {
     /// Calls off every fault that has yet to strike.
     pub fn disarm(&self) {
         let mut state = self.0.lock();
-        (state.failing_write, state.failing_sync, state.changes_until_power_cut) = (None, None, None);
+        state.failing_write = None;
+        state.failing_sync = None;
+        state.changes_until_power_cut = None;
         state.next_stall = None;
     }
 
@@ -207,7 +209,8 @@ impl SimDisk {
 impl State {
     fn unmount(&mut self) {
         self.mount += 1;
-        (self.stalled_until, self.changes_until_power_cut) = (None, None);
+        self.stalled_until = None;
+        self.changes_until_power_cut = None;
     }
 
     fn power_cut(&mut self, luck: Option<Luck>) {

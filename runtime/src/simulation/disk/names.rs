@@ -95,7 +95,8 @@ impl Names {
     /// Makes durable the changes in `dir`, and the earlier ones elsewhere that a rename into it builds on.
     pub(super) fn sync(&mut self, dir: &str) -> io::Result<()> {
         self.require_directory(dir)?;
-        let (mut needed, mut landing) = (BTreeSet::new(), Vec::new());
+        let mut needed = BTreeSet::new();
+        let mut landing = Vec::new();
         for change in mem::take(&mut self.pending).into_iter().rev() {
             if change.iter().any(|(path, _)| split(path).0 == dir || needed.contains(path)) {
                 needed.extend(change.iter().map(|(path, _)| path.clone()));

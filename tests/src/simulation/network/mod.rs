@@ -169,7 +169,8 @@ impl SimNetwork {
         let state = &mut *self.0.lock();
         state.unpowered.insert(host);
         for id in state.release(host) {
-            let (now, left) = (state.now, state.random.random_range(0..3));
+            let now = state.now;
+            let left = state.random.random_range(0..3);
             let socket = state.socket(id);
             socket.outbound.truncate(left);
             socket.outbound.push_back((now + KEEPALIVE, Segment::Reset));

@@ -167,7 +167,8 @@ impl AsyncWrite for Connection {
             socket.writer = Some(context.waker().clone());
             return Poll::Pending;
         }
-        let (mut bytes, room) = (Vec::new(), WINDOW - socket.unread);
+        let mut bytes = Vec::new();
+        let room = WINDOW - socket.unread;
         for slice in slices {
             bytes.extend_from_slice(&slice[..slice.len().min(room - bytes.len())]);
         }

@@ -159,7 +159,8 @@ impl Storm {
         for node in self.sim.nodes() {
             let witness = self.subject.through(self.sim.client_of(&[node], Duration::from_secs(1)));
             for range in 0..self.subject.ranges {
-                let (witness, start) = (witness.clone(), self.subject.history.trimmed(range));
+                let witness = witness.clone();
+                let start = self.subject.history.trimmed(range);
                 reads.push(self.sim.spawn(async move { witness.read(range, start, usize::MAX, 1 << 16).await }));
             }
         }

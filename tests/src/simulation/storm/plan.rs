@@ -63,7 +63,8 @@ impl Plan {
             record_bytes: one_of(random, &[256, 2048, 8192]),
             trims: random.random_ratio(1, 4),
         };
-        let (ranges, strikes) = (random.random_range(1..=3), random.random_range(8..=20));
+        let ranges = random.random_range(1..=3);
+        let strikes = random.random_range(8..=20);
         // Groups have three copies, so the damage that five can stand is beyond their budget.
         let consumers = random.random() && !(damages && replicas > 3);
         let upgraded_last = (seed % 7 % 3 == 2).then(|| random.random_range(1..=nodes));
@@ -99,10 +100,12 @@ impl Plan {
             .release(if self.upgraded_last.is_some() { Release::Old } else { Release::New })
             .configure(move |node, settings| {
                 settings.rack = racks.map(|racks| format!("rack{}", node % racks));
-                (settings.store.journal_bytes, settings.store.memory_bytes) = (journal_bytes, journal_bytes / 4);
+                settings.store.journal_bytes = journal_bytes;
+                settings.store.memory_bytes = journal_bytes / 4;
                 settings.store.bypass_bytes = bypass_bytes;
                 settings.broker.accumulate.interval = accumulate;
-                (settings.cluster.repair_grace, settings.cluster.snapshot_entries) = (repair_grace, snapshot_entries);
+                settings.cluster.repair_grace = repair_grace;
+                settings.cluster.snapshot_entries = snapshot_entries;
             })
             .boot();
         sim.network().set_latency(Duration::ZERO..=milliseconds(random, &[0, 3, 15]));

@@ -83,7 +83,8 @@ pub(super) struct Weather {
 
 impl Storm {
     pub(super) fn strike(&mut self, fault: Fault) {
-        let (victims, until) = (self.victims(), self.sim.now() + self.span(LONGEST_FAULT));
+        let victims = self.victims();
+        let until = self.sim.now() + self.span(LONGEST_FAULT);
         tracing::info!(?fault, ?victims, ?until, "strike");
         let mut links = Vec::new();
         for &node in &victims {
@@ -105,7 +106,8 @@ impl Storm {
 
     /// Most often one node, and then most often one that has a part to play.
     fn victims(&mut self) -> Vec<Host> {
-        let (nodes, metadata) = (self.sim.nodes(), self.sim.metadata());
+        let nodes = self.sim.nodes();
+        let metadata = self.sim.metadata();
         let primary = metadata.ranges().filter_map(|range| metadata.label_of(range.active.as_ref()?.primary));
         let chosen = match self.random.random_range(0..8) {
             0 => return nodes.collect(),
@@ -179,11 +181,13 @@ impl Storm {
             Fault::Join if *self.sim.nodes().end() < MOST_NODES => _ = self.sim.add_node(),
             Fault::AlterReplicas => {
                 let options = TopicOptions::new().replicas(self.random.random_range(1..=self.plan.nodes));
-                let (client, topic) = (self.sim.client(), self.subject.topic.clone());
+                let client = self.sim.client();
+                let topic = self.subject.topic.clone();
                 self.sim.spawn(async move { client.alter_topic(&topic, options).await });
             }
             Fault::Churn => {
-                let (client, options) = (self.sim.client(), TopicOptions::new().replicas(self.plan.replicas));
+                let client = self.sim.client();
+                let options = TopicOptions::new().replicas(self.plan.replicas);
                 self.sim.spawn(async move {
                     if client.create_topic("churn", options).await.is_err() {
                         _ = client.delete_topic("churn").await;

@@ -18,7 +18,8 @@ fn the_leader_alone_sees_the_members_and_each_gets_its_own_share() {
     assert!(waits(&a));
     assert_eq!(story.heartbeat("b"), Err(Verdict::Rebalancing));
 
-    let (b, a) = (answer(&story.join(again("b"))), answer(&a));
+    let b = answer(&story.join(again("b")));
+    let a = answer(&a);
     assert_eq!((a.generation, &*a.leader, &*a.protocol, a.members.len()), (2, "b", "range", 0));
     assert_eq!(Vec::from_iter(b.members.iter().map(|it| (&*it.id, &it.metadata[..]))), [("a", &b"a"[..]), ("b", b"b")]);
     let a = story.sync("a");

@@ -40,7 +40,8 @@ fn a_rebalance_goes_through_although_every_answer_is_lost_with_a_coordinator() {
 #[test]
 fn a_request_that_is_repeated_while_it_waits_shares_the_answer() {
     let mut story = Story::stable([newcomer("a")]);
-    let (first, second) = (story.join(newcomer("b")), story.join(again("b")));
+    let first = story.join(newcomer("b"));
+    let second = story.join(again("b"));
     story.join(again("a"));
     assert_eq!((answer(&first).generation, answer(&second).generation), (2, 2));
 }
@@ -64,7 +65,8 @@ fn step() -> impl Strategy<Value = Step> {
         let request = offering(&offer, if is_new { newcomer(name) } else { again(name) });
         // A fresh id comes twice only in a repeated request, and so with the same instance.
         let instance = if is_new { (name.len() == 2).then(|| &name[..1]) } else { instance };
-        let (instance, gathering_ms) = (instance.map(str::to_owned), if gathers { 3000 } else { 0 });
+        let instance = instance.map(str::to_owned);
+        let gathering_ms = if gathers { 3000 } else { 0 };
         Step::Join(ClassicJoinRequest { instance, takes_invitation, gathering_ms, ..request })
     });
     prop_oneof![
@@ -82,7 +84,9 @@ proptest! {
 
     #[test]
     fn in_any_order_of_events_the_table_has_the_whole_state_and_every_request_is_answered(steps in vec(step(), 1..60)) {
-        let (mut story, mut joins, mut syncs) = (Story::new(), Vec::new(), Vec::new());
+        let mut story = Story::new();
+        let mut joins = Vec::new();
+        let mut syncs = Vec::new();
         for step in steps {
             let generation = story.group.generation;
             match step {
@@ -96,7 +100,8 @@ proptest! {
                     (joins, syncs) = Default::default();
                 }
             }
-            let (live, restored) = (&story.group, Rebalancer::restore(&story.table, story.now).unwrap());
+            let live = &story.group;
+            let restored = Rebalancer::restore(&story.table, story.now).unwrap();
             prop_assert!(live.generation >= generation);
             prop_assert_eq!(live.has_members(), story.state().0 != Empty);
             prop_assert_eq!(live.description(), restored.description());

@@ -3,7 +3,8 @@ use std::io;
 use super::*;
 
 fn values(input: &[u8], format: Format) -> Result<Vec<Vec<u8>>, String> {
-    let (mut input, mut values) = (Input::new(input, format), Vec::new());
+    let mut input = Input::new(input, format);
+    let mut values = Vec::new();
     while let Some((_, record)) = input.next().map_err(|error| format!("{error:#}"))? {
         values.push(record.value.unwrap().to_vec());
     }

@@ -45,7 +45,8 @@ pub(crate) struct Export {
 
 impl Export {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let (client, path) = (self.report.target.client()?, &self.file);
+        let client = self.report.target.client()?;
+        let path = &self.file;
         let is_file = path.as_os_str() != "-" && path.metadata().map_or(true, |found| found.is_file());
         ensure!(is_file, "{path:?} is not a regular file; name one");
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -65,7 +66,8 @@ impl Export {
         };
         keep().with_context(cannot_write)?;
 
-        let (records, groups) = (manifest.records(), manifest.groups.len() as u64);
+        let records = manifest.records();
+        let groups = manifest.groups.len() as u64;
         self.report.print(&json!({ "name": self.name, "records": records, "groups": groups }), |_| {
             format!("Exported {} and the positions of {}.", counted(records, "record"), counted(groups, "group"))
         })
@@ -80,7 +82,8 @@ async fn copy(
 ) -> anyhow::Result<Manifest> {
     let manifest = survey(client, topic).await?;
     let mut writer = Writer::begin(out, &manifest).with_context(&cannot_write)?;
-    let (bar, mut line) = (progress::of_count(manifest.records(), "records"), Vec::new());
+    let bar = progress::of_count(manifest.records(), "records");
+    let mut line = Vec::new();
     for (range, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(move |run| (range, run))) {
         let number = range.number;
         let mut places =

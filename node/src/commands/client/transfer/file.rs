@@ -59,7 +59,8 @@ pub(super) struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     pub fn begin(out: W, manifest: &Manifest) -> io::Result<Self> {
-        let (mut writer, head) = (Self { out, sum: 0 }, Head { format: FORMAT, version: VERSION, manifest });
+        let mut writer = Self { out, sum: 0 };
+        let head = Head { format: FORMAT, version: VERSION, manifest };
         writer.line((serde_json::to_string(&head)? + "\n").as_bytes())?;
         Ok(writer)
     }
