@@ -59,7 +59,7 @@ impl Delivery {
         native::serve(&delivery);
         queue::serve(&delivery);
         queue::Queue::serve_retention(&delivery);
-        broker.runtime().spawn("group ownership", delivery.clone().follow_metadata());
+        broker.runtime().spawn("group coordination", delivery.clone().follow_metadata());
         broker.runtime().spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery
     }

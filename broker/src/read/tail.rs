@@ -40,7 +40,7 @@ pub struct TailReader {
 
 struct Position {
     next: Offset,
-    /// Tells work that was begun for this position from work for an earlier one in the same range.
+    /// Counts seeks, so that a fetch that was begun before the last one is dropped.
     seek: u64,
     /// The newest segment whose primary knows to notify this node.
     announced: Option<SegmentId>,
@@ -79,7 +79,7 @@ impl Broker {
 }
 
 impl TailReader {
-    /// Follows `range` from `next`, in position of wherever it was followed from.
+    /// Follows `range` from `next`, in place of wherever it was followed from.
     pub fn seek(&mut self, range: RangeId, next: Offset) {
         self.seeks += 1;
         let position = self.positions.entry(range).or_insert_with(|| {

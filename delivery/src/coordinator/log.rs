@@ -117,7 +117,7 @@ impl Log {
         if self.broker.append_as_primary(self.id(), batch).await? != self.end {
             return Err(superseded());
         }
-        self.end += 1;
+        self.end = self.end + 1;
         Ok(())
     }
 
