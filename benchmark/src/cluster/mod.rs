@@ -155,11 +155,13 @@ impl Cluster {
     pub async fn settle(&self) {
         const STILL_FOR: Duration = Duration::from_millis(300);
         const MAX_LOOKS: u32 = 200;
+        /// Even an idle node syncs twice a second, so a cluster may never be wholly still.
+        const IDLE_SYNCS_PER_NODE: f64 = 1.0;
 
         let mut earlier = None;
         for _ in 0..MAX_LOOKS {
             let syncs: f64 = self.metrics().await.iter().flatten().map(|it| it.sum("rangelog_disk_syncs_total")).sum();
-            if earlier.replace(syncs) == Some(syncs) {
+            if earlier.replace(syncs).is_some_and(|it| syncs - it <= IDLE_SYNCS_PER_NODE * self.nodes.len() as f64) {
                 return;
             }
             sleep(STILL_FOR).await;
