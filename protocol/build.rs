@@ -5,22 +5,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const PUBLIC: &[&str] = &["rangelog/v1/rangelog.proto"];
-const PEER: &[&str] = &[
-    "peer/classic.proto",
-    "peer/connection.proto",
-    "peer/control.proto",
-    "peer/copies.proto",
-    "peer/data.proto",
-    "peer/groups.proto",
-    "peer/queues.proto",
-];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
     let public = protox::compile(PUBLIC, ["proto"])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("public.descriptors"), public.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(PEER, ["proto"])?)?;
     tonic_prost_build::configure().bytes(".").btree_map(".").build_server(false).compile_fds(public.clone())?;
 
     // Servers are generated apart, so that they alone decode with the codec that bounds a request's memory.

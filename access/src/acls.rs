@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
+use rangelog_cluster::{Credential, Hash};
+use rangelog_peer::messages::control::{Grants, user_command::Change};
 use rangelog_protocol::{
     Result,
-    access::{Credential, Grant, Hash, Permission::Alter},
-    peer::control::{Grants, user_command::Change},
+    access::{Grant, Permission::Alter},
 };
 
 use crate::{Need, Principal, audit::Entry, users::grant_lines};

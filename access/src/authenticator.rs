@@ -3,12 +3,9 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rangelog_cluster::Cluster;
-use rangelog_protocol::{
-    Error, ErrorKind, Result,
-    access::{Credential, Password},
-    peer::control::{ScramKeys, Secret, UserCommand, user_command::Change},
-};
+use rangelog_cluster::{Cluster, Credential};
+use rangelog_peer::messages::control::{ScramKeys, Secret, UserCommand, user_command::Change};
+use rangelog_protocol::{Error, ErrorKind, Result, access::Password};
 use rangelog_runtime::{Backoff, Runtime, tls::Certificate};
 use tokio::{
     sync::{Semaphore, watch},

@@ -3,7 +3,7 @@
 //! SCRAM shows anyone a user's salt and iterations, and each tool that makes credentials has its own habits in those.
 //! So a decoy imitates one of the cluster's users. Promise: it is the same on every node and after a restart.
 
-use rangelog_protocol::access::{Credential, Hash};
+use rangelog_cluster::{Credential, Hash};
 
 /// Those that tools draw salts from, the smallest first. Any other salt is taken for random bytes.
 const ALPHABETS: [&[u8]; 4] = [

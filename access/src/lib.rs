@@ -27,6 +27,6 @@ pub use logins::{LoginSettings, Logins};
 pub use need::Need;
 pub use principal::Principal;
 pub use quota::{ReadTurn, Reservation, Throttled};
-pub use rangelog_protocol::access::Hash;
+pub use rangelog_cluster::Hash;
 pub use scram::Challenge;
 pub use token::{KeySource, TokenSettings};

@@ -2,12 +2,9 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use rangelog_cluster::Metadata;
-use rangelog_protocol::{
-    Error, ErrorKind, Result,
-    access::{Credential, Permission},
-    peer::control::ScramKeys,
-};
+use rangelog_cluster::{Credential, Metadata};
+use rangelog_peer::messages::control::ScramKeys;
+use rangelog_protocol::{Error, ErrorKind, Result, access::Permission};
 use tokio::time::Instant;
 
 use crate::{Authenticator, Logins, Need, audit::Entry};

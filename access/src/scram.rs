@@ -1,10 +1,8 @@
 //! The server's side of SCRAM (RFC 5802), without channel binding, which Kafka's clients do not use.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rangelog_protocol::{
-    access::{Credential, Hash},
-    peer::control::ScramKeys,
-};
+use rangelog_cluster::{Credential, Hash};
+use rangelog_peer::messages::control::ScramKeys;
 use subtle::ConstantTimeEq;
 
 /// A client's first message.

@@ -1,9 +1,7 @@
 //! Makes the credentials of a password, and checks one that is sent as it is.
 
-use rangelog_protocol::{
-    access::{Credential, Hash},
-    peer::control::{ScramKeys, Secret},
-};
+use rangelog_cluster::{Credential, Hash};
+use rangelog_peer::messages::control::{ScramKeys, Secret};
 use subtle::ConstantTimeEq;
 
 /// A SCRAM client does this work at every login, and Kafka's refuse fewer than 4,096 rounds. Each credential stores its

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use rangelog_cluster::User;
+use rangelog_peer::messages::control::{Credentials, Flag, Grants, user_command::Change};
 use rangelog_protocol::{
     ErrorKind, Result,
     access::{
         EVERYONE, Grant, Password,
         Permission::{Alter, Describe},
     },
-    peer::control::{Credentials, Flag, Grants, user_command::Change},
 };
 
 use crate::{Need, Principal};

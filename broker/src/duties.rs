@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Cluster, Metadata, Range, Seal, SealedSegment};
-use rangelog_protocol::{HighWatermark, NodeId, Offset, RangeId, Result, RunId, SegmentRef};
+use rangelog_peer::{HighWatermark, NodeId, RangeId, RunId, SegmentRef};
+use rangelog_protocol::{Offset, Result};
 use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Predecessor, Primary};
 use rangelog_runtime::{Runtime, Sabotage};
 
@@ -93,7 +94,7 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         inheritance: span(range.number).filter(|_| !donors.is_empty()).map(|span| Inheritance { span, donors }),
         partition_bases: active.partition_bases.clone(),
         max_bytes: settings.segment_bytes,
-        max_age: settings.roll_age(active.segment.id),
+        max_age: settings.roll_age(active.segment.id.0),
         retiring: active.retiring || range.start > active.segment.base,
     })
 }

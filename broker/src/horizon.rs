@@ -17,7 +17,8 @@ use std::{
 use dashmap::{DashMap, Entry, mapref::one::RefMut};
 use parking_lot::Mutex;
 use rangelog_cluster::{Metadata, Range};
-use rangelog_protocol::{HighWatermark, RangeId, SegmentId, elastic::PartitionOffsets};
+use rangelog_peer::{HighWatermark, RangeId, SegmentId};
+use rangelog_protocol::elastic::PartitionOffsets;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::Instant};
 

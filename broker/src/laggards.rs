@@ -9,7 +9,8 @@ use std::{
 };
 
 use rangelog_cluster::Cluster;
-use rangelog_protocol::{NodeId, Offset, SegmentRef};
+use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_protocol::Offset;
 use rangelog_replication::{Lag, Primary};
 use tokio::time::sleep;
 

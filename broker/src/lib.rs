@@ -24,13 +24,14 @@ pub use horizon::{Horizons, Source, Sources};
 pub use log::Log;
 pub use produce::{Acknowledged, Addressee, Appended, Placed, Session};
 use rangelog_cluster::Cluster;
-use rangelog_protocol::{
-    RangeId, Result, SegmentRef,
-    peer::{NotifyReply, NotifyRequest, ProbeRequest},
+use rangelog_peer::{
+    Peers, RangeId, SegmentRef,
+    messages::{NotifyReply, NotifyRequest, ProbeRequest},
 };
+use rangelog_protocol::Result;
 pub use rangelog_replication::{AccumulateConfig, Numbering, Part};
 use rangelog_replication::{Primary, Replica, Store};
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_runtime::Runtime;
 pub use read::{
     Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, Run, SinceTime, TailReader, Wanted,
 };

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rangelog_cluster::{Metadata, PartitionLog, Range, Topic};
-use rangelog_protocol::{Offset, RangeId, TopicId};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{Offset, TopicId};
 
 /// A series of records with offsets of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

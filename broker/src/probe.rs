@@ -12,8 +12,9 @@ use futures::{
 };
 use parking_lot::Mutex;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, HighWatermark, NodeId, RangeId, Result, peer::ProbeRequest};
-use rangelog_runtime::{Coalescer, Peers, Runtime};
+use rangelog_peer::{HighWatermark, NodeId, Peers, RangeId, messages::ProbeRequest};
+use rangelog_protocol::{ErrorKind, Result};
+use rangelog_runtime::{Coalescer, Runtime};
 use rustc_hash::FxHashMap;
 
 use crate::horizon::{Horizons, Source, floor};

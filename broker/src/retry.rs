@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use rangelog_cluster::{Cluster, Metadata};
-use rangelog_protocol::RangeId;
+use rangelog_peer::RangeId;
 use rangelog_runtime::Backoff;
 use tokio::{
     sync::watch,

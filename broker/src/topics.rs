@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rangelog_cluster::{Metadata, NewTopic, Topic};
-use rangelog_protocol::{Error, ErrorKind, RangeId, Result, topic::check_name};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{Error, ErrorKind, Result, topic::check_name};
 
 use crate::Broker;
 

@@ -7,7 +7,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use rangelog_cluster::{Cluster, Metadata, SealedSegment};
-use rangelog_protocol::{FormatLevel, NodeId, RangeId, SegmentRef};
+use rangelog_peer::{NodeId, RangeId, SegmentRef};
+use rangelog_protocol::FormatLevel;
 use rangelog_replication::Primary;
 use tokio::time::sleep;
 

@@ -7,10 +7,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeLabel, Result,
-    peer::control::{Card, Charter, IntroduceReply, IntroduceRequest, command::Kind},
-};
+use rangelog_peer::messages::control::{Card, Charter, IntroduceReply, IntroduceRequest, command::Kind};
+use rangelog_protocol::{ClusterId, ErrorKind, NodeLabel, Result};
 use rangelog_runtime::Backoff;
 use tokio::time::{Instant, sleep_until};
 

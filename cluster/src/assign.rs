@@ -2,10 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, NodeLabel, RangeId, Result, TopicId,
-    peer::control::{self as wire, Flag, Throttle, command::Kind, reassignment::Change},
+use rangelog_peer::{
+    RangeId,
+    messages::{
+        control as wire,
+        control::{Flag, Throttle, command::Kind, reassignment::Change},
+    },
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, NodeLabel, Result, TopicId};
 use tokio::time::timeout;
 
 use crate::{Cluster, Metadata, Range, controller::MAX_RETIRING, metadata::to_labels, placement::is_fit};

@@ -6,13 +6,17 @@ use std::{
     time::Duration,
 };
 
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef, TopicId,
-    access::check_user_name,
-    elastic::PartitionOffsets,
-    peer::control::{self as wire, Command, command::Kind, range_command::Change},
+use rangelog_peer::{
+    NodeId, Peers, RangeId, RunId, SegmentId, SegmentRef,
+    messages::{
+        control as wire,
+        control::{Command, command::Kind, range_command::Change},
+    },
 };
-use rangelog_runtime::{Coalescer, Peers, Runtime};
+use rangelog_protocol::{
+    ErrorKind, FormatLevel, NodeLabel, Offset, Result, TopicId, access::check_user_name, elastic::PartitionOffsets,
+};
+use rangelog_runtime::{Coalescer, Runtime};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},

@@ -6,14 +6,15 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    Error, ErrorKind, FormatLevel, NodeId, Result, RunId, majority,
-    peer::{
+use rangelog_peer::{
+    NodeId, Peers, RunId,
+    messages::{
         Call,
         control::{Card, Command, NodeTime, ProposeRequest, ReadIndexRequest, Tick},
     },
 };
-use rangelog_runtime::{Backoff, Peers, Runtime, Sabotage};
+use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result, majority};
+use rangelog_runtime::{Backoff, Runtime, Sabotage};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},

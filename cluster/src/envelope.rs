@@ -6,7 +6,8 @@
 use std::io;
 
 use bytes::{Buf, BufMut};
-use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result, checksum, decode_whole};
+use rangelog_peer::decode_whole;
+use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result, checksum};
 
 use crate::metadata::too_new;
 

@@ -6,10 +6,11 @@
 use std::{io, sync::Arc};
 
 use prost::Message;
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, NodeId, Result, RunId,
-    peer::control::{self as stored, Charter},
+use rangelog_peer::{
+    NodeId, RunId,
+    messages::{control as stored, control::Charter},
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use rangelog_runtime::{Runtime, Sabotage, disk::Disk};
 
 use crate::{
@@ -71,7 +72,7 @@ impl Identity {
     }
 
     /// What this node's connections to the others must consult.
-    pub fn witness(&self) -> Arc<dyn rangelog_runtime::Witness> {
+    pub fn witness(&self) -> Arc<dyn rangelog_peer::Witness> {
         Arc::new(self.witness.clone())
     }
 

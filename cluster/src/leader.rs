@@ -5,10 +5,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rangelog_protocol::{
-    ErrorKind, Result,
-    peer::control::{Command, ProposeReply, ProposeRequest, ReadIndexReply, ReadIndexRequest, Refusals, command::Kind},
+use rangelog_peer::messages::control::{
+    Command, ProposeReply, ProposeRequest, ReadIndexReply, ReadIndexRequest, Refusals, command::Kind,
 };
+use rangelog_protocol::{ErrorKind, Result};
 use tokio::{
     sync::{mpsc, oneshot},
     time::timeout,

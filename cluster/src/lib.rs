@@ -9,6 +9,7 @@ mod cluster;
 mod config;
 mod context;
 mod controller;
+mod credential;
 mod envelope;
 mod hung_disk;
 mod identity;
@@ -34,6 +35,7 @@ mod witness;
 pub use assign::{Preference, Reassignment};
 pub use cluster::{Cluster, CopyChange, Seal};
 pub use config::ClusterConfig;
+pub use credential::{Credential, Hash};
 pub use identity::Identity;
 pub use metadata::{
     ActiveSegment, Assignment, Holding, Load, Member, Metadata, PartitionLog, Quotas, Range, Ranges, SealedSegment,

@@ -5,11 +5,11 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    NodeId, RunId,
-    peer::control::{Card, PingReply, PingRequest},
+use rangelog_peer::{
+    NodeId, Peers, RunId,
+    messages::control::{Card, PingReply, PingRequest},
 };
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_runtime::Runtime;
 use tokio::{
     sync::{Notify, broadcast::error::RecvError, watch},
     time::{Instant, sleep, timeout},

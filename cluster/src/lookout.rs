@@ -6,11 +6,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::join_all;
-use rangelog_protocol::{
-    ClusterId, ErrorKind, NodeId, NodeLabel, Result, RunId, majority,
-    peer::control::{Card, Charter, IntroduceReply, IntroduceRequest},
+use rangelog_peer::{
+    NodeId, RunId, Seeker,
+    messages::control::{Card, Charter, IntroduceReply, IntroduceRequest},
 };
-use rangelog_runtime::Seeker;
+use rangelog_protocol::{ClusterId, ErrorKind, NodeLabel, Result, majority};
 use tokio::time::sleep;
 
 use crate::{Metadata, context::Context};

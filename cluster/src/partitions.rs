@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, Offset, RangeId, Result, SegmentRef, TopicId,
-    elastic::PartitionOffsets,
-    peer::control::{Trim, range_command::Change},
+use rangelog_peer::{
+    RangeId, SegmentRef,
+    messages::control::{Trim, range_command::Change},
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, elastic::PartitionOffsets};
 use tokio::time::timeout;
 
 use crate::{

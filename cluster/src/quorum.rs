@@ -2,10 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rangelog_protocol::{
-    FormatLevel, Result,
-    peer::control::{QuorumReply, QuorumRequest},
-};
+use rangelog_peer::messages::control::{QuorumReply, QuorumRequest};
+use rangelog_protocol::{FormatLevel, Result};
 
 use crate::context::Context;
 

@@ -1,6 +1,7 @@
 //! Proposes changes to quotas.
 
-use rangelog_protocol::{Result, peer::control::command::Kind, quota::QuotaChange};
+use rangelog_peer::messages::control::command::Kind;
+use rangelog_protocol::{Result, quota::QuotaChange};
 
 use crate::Cluster;
 

@@ -10,12 +10,13 @@ use std::{
 };
 
 use futures::future::join_all;
-use rangelog_protocol::{
-    ErrorKind, NodeId, NodeLabel, Offset, RangeId, Result, majority,
-    peer::control::{
+use rangelog_peer::{
+    NodeId, RangeId,
+    messages::control::{
         Abandon, Command, Done, Flag, SurveyReply, SurveyRequest, TakeOverRequest, command::Kind, range_command::Change,
     },
 };
+use rangelog_protocol::{ErrorKind, NodeLabel, Offset, Result, majority};
 
 use crate::{
     Metadata, Range,

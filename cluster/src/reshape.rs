@@ -2,11 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, Offset, Result, TopicId,
-    peer::control::{Fate, Reshape, command::Kind, range_command::Change},
-    topic::MAX_START,
-};
+use rangelog_peer::messages::control::{Fate, Reshape, command::Kind, range_command::Change};
+use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, topic::MAX_START};
 use tokio::time::timeout;
 
 use crate::{Cluster, Metadata};

@@ -1,6 +1,7 @@
 //! What a stopped node's directory says of the node and of its cluster.
 
-use rangelog_protocol::{NodeId, NodeLabel, Result};
+use rangelog_peer::NodeId;
+use rangelog_protocol::{NodeLabel, Result};
 use rangelog_runtime::Runtime;
 
 use crate::{Metadata, identity, raft, witness};

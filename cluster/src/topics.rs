@@ -2,11 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use rangelog_protocol::{
-    ErrorKind, NodeLabel, Result,
-    peer::control::{self as wire, command::Kind},
-    topic::check_name,
-};
+use rangelog_peer::messages::{control as wire, control::command::Kind};
+use rangelog_protocol::{ErrorKind, NodeLabel, Result, topic::check_name};
 
 use crate::{
     Cluster, Topic,

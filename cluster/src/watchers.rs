@@ -5,10 +5,11 @@ use std::{
     time::Duration,
 };
 
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, NodeId, Result, RunId,
-    peer::control::{PingReply, PingRequest},
+use rangelog_peer::{
+    NodeId, RunId,
+    messages::control::{PingReply, PingRequest},
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use tokio::time::sleep;
 
 use crate::{

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{Error, ErrorKind, NodeId, Result, RunId, checksum, peer::Call};
+use rangelog_peer::{NodeId, RunId, messages::Call};
+use rangelog_protocol::{Error, ErrorKind, Result, checksum};
 use rangelog_runtime::Backoff;
 use tokio::time::{Instant, sleep, timeout};
 

@@ -10,9 +10,10 @@ use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
 use rangelog_delivery::Delivery;
 use rangelog_frontends::{grpc, http, kafka};
+use rangelog_peer::Peers;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
-use rangelog_runtime::{Acceptor, Peers, Runtime};
+use rangelog_runtime::{Acceptor, Runtime};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},

@@ -1,12 +1,9 @@
-//! Format levels, which let two releases share a cluster, and the one way in which stored and sent messages are read.
+//! Format levels, which let two releases share a cluster.
 //!
 //! A level covers all that nodes store and send to each other, and what a command does to the metadata. A cluster is at
 //! the newest level that all its members read, and nothing of a newer one is written, sent or offered (U1).
 
 use std::fmt;
-
-use bytes::Buf;
-use prost::{DecodeError, Message};
 
 /// This release's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -34,48 +31,5 @@ impl Default for FormatLevel {
 impl fmt::Display for FormatLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-/// Why [`decode_whole`] refused a message.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Undecodable {
-    /// It is not protobuf, or a field has the wrong type.
-    #[error(transparent)]
-    Malformed(#[from] DecodeError),
-    /// A newer release must have written it.
-    #[error("it has a field that this release does not know")]
-    UnknownField,
-}
-
-/// Decodes a message that a node wrote, and refuses one with a field that this release does not know (U2).
-///
-/// Protobuf would drop that field, and two nodes would then apply one log differently. Nodes encode each message in its
-/// shortest form, so a dropped field shows as a difference in length.
-pub fn decode_whole<M: Message + Default>(bytes: impl Buf) -> Result<M, Undecodable> {
-    let length = bytes.remaining();
-    let message = M::decode(bytes)?;
-    if message.encoded_len() == length { Ok(message) } else { Err(Undecodable::UnknownField) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::peer::control::{Command, Commands, command::Kind};
-
-    #[test]
-    fn an_unknown_field_is_refused_at_any_depth() {
-        const UNKNOWN: [u8; 3] = [0xf8, 0x7f, 0x01];
-        let command = Command { request: 7, kind: Some(Kind::Decommission(3)) };
-        let entry = Commands { format: 1, commands: vec![command.clone()] };
-        assert_eq!(decode_whole(&*entry.encode_to_vec()), Ok(entry.clone()));
-
-        let on_top = [&entry.encode_to_vec()[..], &UNKNOWN].concat();
-        let longer_command = [&command.encode_to_vec()[..], &UNKNOWN].concat();
-        let nested = [&[0x08, 0x01, 0x12, longer_command.len() as u8][..], &longer_command].concat();
-        for bytes in [on_top, nested] {
-            assert_eq!(Commands::decode(&*bytes), Ok(entry.clone()), "protobuf alone drops the field");
-            assert_eq!(decode_whole::<Commands>(&*bytes), Err(Undecodable::UnknownField));
-        }
     }
 }

@@ -1,6 +1,6 @@
-//! The vocabulary that every part of Rangelog shares: ids, errors, record formats and wire messages.
+//! What clients and nodes both know: ids, errors, record batches, topics' settings and the public gRPC API.
 //!
-//! Nothing here touches a clock, a socket or a file.
+//! What only nodes say to each other is in `rangelog-peer`. Nothing here touches a clock, a socket or a file.
 
 pub mod access;
 pub mod api;
@@ -9,20 +9,16 @@ pub mod cursor;
 pub mod elastic;
 mod error;
 mod format;
-pub mod frame;
 mod ids;
 pub mod kafka_settings;
-pub mod peer;
 pub mod quota;
 pub mod routing;
 pub mod topic;
 pub mod units;
 
 pub use error::{Error, ErrorKind, Result};
-pub use format::{FormatLevel, Undecodable, VERSION, decode_whole};
-pub use ids::{
-    ClusterId, HighWatermark, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId, majority,
-};
+pub use format::{FormatLevel, VERSION};
+pub use ids::{ClusterId, NodeLabel, Offset, TopicId, majority};
 
 /// The CRC-32C of `bytes`: the one checksum of every Rangelog format.
 pub fn checksum(bytes: &[u8]) -> u32 {

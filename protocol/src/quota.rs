@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use crate::{Error, ErrorKind, Result, api, peer::control as stored};
+use crate::{Error, ErrorKind, Result, api};
 
 /// Enough for a certificate's distinguished name.
 const MAX_NAME_BYTES: usize = 1024;
@@ -150,6 +150,11 @@ impl QuotaChange {
         &self.entity
     }
 
+    /// What becomes of a rate: nothing, its removal, or a new value.
+    pub fn of(&self, rate: Rate) -> Option<Option<u64>> {
+        self.rates.get(&rate).copied()
+    }
+
     /// What it makes of `quota`.
     pub fn applied_to(&self, quota: Quota) -> Quota {
         self.rates.iter().fold(quota, |quota, (&rate, &value)| quota.with(rate, value))
@@ -192,27 +197,6 @@ impl From<&QuotaChange> for api::AlterQuotaRequest {
     }
 }
 
-impl TryFrom<&stored::Quota> for QuotaChange {
-    type Error = Error;
-
-    fn try_from(quota: &stored::Quota) -> Result<Self> {
-        let rates = [(Rate::Producer, quota.producer_byte_rate), (Rate::Consumer, quota.consumer_byte_rate)];
-        let named = rates.into_iter().filter_map(|(rate, value)| Some((rate, Some(value?).filter(|&it| it > 0))));
-        Self::new(QuotaEntity::named(quota.user.clone()), named)
-    }
-}
-
-impl From<&QuotaChange> for stored::Quota {
-    fn from(QuotaChange { entity, rates }: &QuotaChange) -> Self {
-        let value = |rate| rates.get(&rate).map(|value| value.unwrap_or(0));
-        Self {
-            user: entity.user().map(str::to_owned),
-            producer_byte_rate: value(Rate::Producer),
-            consumer_byte_rate: value(Rate::Consumer),
-        }
-    }
-}
-
 fn invalid(message: impl Into<String>) -> Error {
     ErrorKind::InvalidArgument.error(message)
 }
@@ -231,7 +215,6 @@ mod tests {
             for rates in [vec![(Rate::Producer, Some(5))], vec![(Rate::Producer, None), (Rate::Consumer, Some(1))]] {
                 let change = QuotaChange::new(entity.clone(), rates).unwrap();
                 assert_eq!(QuotaChange::try_from(api::AlterQuotaRequest::from(&change)).as_ref(), Ok(&change));
-                assert_eq!(QuotaChange::try_from(&stored::Quota::from(&change)), Ok(change));
             }
         }
     }

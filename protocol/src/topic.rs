@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    ErrorKind, Result, SegmentId,
+    ErrorKind, Result,
     batch::BatchRules,
     checksum,
     elastic::Elasticity,
@@ -131,11 +131,11 @@ impl TopicSettings {
     }
 
     /// How long after its first record this segment rolls.
-    pub fn roll_age(&self, segment: SegmentId) -> Duration {
+    pub fn roll_age(&self, segment_id: u64) -> Duration {
         // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.
         let longest = self.retention_age.map_or(self.segment_age, |kept| kept.min(self.segment_age));
         // The jitter follows from the id, so that it stays the same whenever the topic's settings are read again.
-        let fraction = f64::from(checksum(&segment.0.to_le_bytes())) / 2_f64.powi(32);
+        let fraction = f64::from(checksum(&segment_id.to_le_bytes())) / 2_f64.powi(32);
         longest.saturating_sub(self.segment_jitter.min(longest).mul_f64(fraction))
     }
 
@@ -247,7 +247,7 @@ mod tests {
     fn jitter_spreads_the_rolls_of_segments_that_were_opened_together() {
         let minutes = |jitter_ms| {
             let settings = with("segment.jitter.ms", jitter_ms).unwrap();
-            BTreeSet::from_iter((1..=1000).map(|id| settings.roll_age(SegmentId(id)).as_secs() / 60))
+            BTreeSet::from_iter((1..=1000).map(|id| settings.roll_age(id).as_secs() / 60))
         };
         assert_eq!(minutes("0"), [360].into());
         assert_eq!(minutes("600000"), (350..360).collect());

@@ -7,13 +7,13 @@
 use std::sync::Arc;
 
 use futures::future::ready;
-use rangelog_protocol::{
-    ErrorKind, Offset, Result, SegmentRef,
-    peer::{
-        self, AppendOutcome, AppendReply, AppendRequest, ConfirmReply, ConfirmRequest, Empty, append_outcome::Outcome,
+use rangelog_peer::{
+    Peers, SegmentRef, messages,
+    messages::{
+        AppendOutcome, AppendReply, AppendRequest, ConfirmReply, ConfirmRequest, Empty, append_outcome::Outcome,
     },
 };
-use rangelog_runtime::Peers;
+use rangelog_protocol::{ErrorKind, Offset, Result};
 
 use crate::{Append, Control, Refusal, Store};
 
@@ -37,7 +37,7 @@ fn append(
     request: AppendRequest,
 ) -> impl Future<Output = Result<AppendReply>> + use<> {
     let appends = request.appends.into_iter().map(|append| {
-        let segment = peer::named(append.segment)?;
+        let segment = messages::named(append.segment)?;
         Ok((segment, Append { segment, at: Offset(append.at), frames: append.frames }))
     });
     let queued = appends.collect::<Result<(Vec<_>, Vec<_>)>>().map(|(named, appends)| (named, store.append(appends)));

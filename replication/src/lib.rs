@@ -1,6 +1,7 @@
 //! Rangelog's data plane: stored copies of segments, and the primary that writes them.
 
 mod follower;
+pub mod frame;
 mod primary;
 mod pump;
 mod replica;

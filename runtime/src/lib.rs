@@ -12,7 +12,6 @@ mod flights;
 mod lobby;
 mod memory;
 pub mod network;
-mod peers;
 mod sabotage;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -36,7 +35,6 @@ pub use flights::Flights;
 pub use lobby::Pass;
 pub use memory::keep_freed_memory;
 use parking_lot::Mutex;
-pub use peers::{Peers, Seeker, Witness};
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;

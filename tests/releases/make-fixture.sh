@@ -133,7 +133,7 @@ mkdir "$fixture"
 tar --sparse --owner=0 --group=0 --numeric-owner -czf "$fixture/stored.tar.gz" data orders.export expected
 
 # What the release's nodes can say to each other, against which the simulation checks all that an old node is sent.
-git -C "$here/../.." archive "$commit" protocol | tar -x
-(cd protocol/proto && python3 -m grpc_tools.protoc -I . --descriptor_set_out="$fixture/peers.binpb" peer/*.proto)
-sed -n 's/^ *\([0-9]*\): \([A-Za-z]*\) -> \([A-Za-z]*\) on .*/\1 \2 \3/p' protocol/src/peer/*.rs | sort -n >"$fixture/calls.txt"
+git -C "$here/../.." archive "$commit" peer | tar -x
+(cd peer/proto && python3 -m grpc_tools.protoc -I . --descriptor_set_out="$fixture/peers.binpb" ./*.proto)
+sed -n 's/^ *\([0-9]*\): \([A-Za-z]*\) -> \([A-Za-z]*\) on .*/\1 \2 \3/p' peer/src/messages/*.rs | sort -n >"$fixture/calls.txt"
 echo "Wrote $fixture"

@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 
 use rangelog_client::TopicOptions;
 use rangelog_cluster::{Preference, Reassignment};
-use rangelog_protocol::{
-    ErrorKind, NodeLabel, Result,
-    peer::control::{Throttle, ThrottleKind},
-};
+use rangelog_peer::messages::control::{Throttle, ThrottleKind};
+use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 use rangelog_tests::{
     simulation::{Release, Setup, Simulation, network::Host},
     workload::{Load, Subject},

@@ -2,13 +2,11 @@
 
 use rangelog_client::TopicOptions;
 use rangelog_delivery::Delivery;
-use rangelog_protocol::{
-    Result, checksum,
-    peer::{
-        ClassicAssignment, ClassicCommitRequest, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest,
-        ClassicPosition, ClassicPositionsRequest, ClassicProtocol, ClassicSyncRequest, ClassicVerdict as Verdict,
-    },
+use rangelog_peer::messages::{
+    ClassicAssignment, ClassicCommitRequest, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest,
+    ClassicPosition, ClassicPositionsRequest, ClassicProtocol, ClassicSyncRequest, ClassicVerdict as Verdict,
 };
+use rangelog_protocol::{Result, checksum};
 use rangelog_tests::simulation::{Setup, Simulation, Task, network::Host};
 
 use crate::support::{SECOND, ms};

@@ -2,10 +2,10 @@
 
 use futures::future::join_all;
 use rangelog_client::{Client, GroupKind, GroupPosition, Place, Record, TopicOptions};
-use rangelog_protocol::{
-    checksum,
-    peer::{ClassicCommitRequest, ClassicJoinRequest, ClassicPosition, ClassicProtocol, ClassicVerdict as Verdict},
+use rangelog_peer::messages::{
+    ClassicCommitRequest, ClassicJoinRequest, ClassicPosition, ClassicProtocol, ClassicVerdict as Verdict,
 };
+use rangelog_protocol::checksum;
 use rangelog_tests::simulation::{Release, Setup, Simulation};
 
 use crate::support::{SECOND, ms};

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_broker::{Broker, Gather, Log, Quiet, Sources, Wanted};
 use rangelog_client::TopicOptions;
-use rangelog_protocol::{Offset, RangeId};
+use rangelog_peer::RangeId;
+use rangelog_protocol::Offset;
 use rangelog_tests::{
     simulation::{Setup, Simulation, Task, network::Host},
     workload::Subject,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rangelog_client::TopicOptions;
-use rangelog_protocol::SegmentRef;
+use rangelog_peer::SegmentRef;
 use rangelog_tests::{
     simulation::{Release, Simulation, network::Host},
     workload::Subject,

@@ -12,7 +12,7 @@ use anyhow::Result;
 use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 use prost::Message;
-use rangelog_protocol::peer::Hello;
+use rangelog_peer::messages::Hello;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},

@@ -14,7 +14,7 @@ use std::{
 use anyhow::Result;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rangelog_broker::{Broker, ReconcileConfig, Source};
-use rangelog_protocol::{RangeId, peer::ProbeRequest};
+use rangelog_peer::{RangeId, messages::ProbeRequest};
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout},

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rangelog_protocol::{ErrorKind, Offset, RangeId, Result, batch::Batch};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
 use rangelog_replication::{Content, Numbering, Produce};
 
 use crate::{Broker, retry::Retry};

@@ -19,14 +19,16 @@ use futures::{
     future::{BoxFuture, ready},
 };
 use rangelog_cluster::Topic;
+use rangelog_peer::{
+    Peers, RangeId, SegmentId,
+    messages::{ForwardReply, ForwardRequest},
+};
 use rangelog_protocol::{
-    ErrorKind, Offset, RangeId, Result, SegmentId,
+    ErrorKind, Offset, Result,
     batch::{Batch, Sequence},
-    peer::{ForwardReply, ForwardRequest},
     units::format_size,
 };
 use rangelog_replication::{Committed, Content, Numbering, Primary, Produce};
-use rangelog_runtime::Peers;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use rangelog_protocol::{NodeId, RangeId, RunId};
+use rangelog_peer::{NodeId, RangeId, RunId};
 
 /// A batch's place in its send queue.
 pub(super) type Ticket = u64;

@@ -5,12 +5,11 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use rangelog_cluster::{ActiveSegment, Metadata};
-use rangelog_protocol::{
-    Error, ErrorKind, HighWatermark, Offset, RangeId, Result, SegmentId, SegmentRef,
-    elastic::Piece,
-    majority,
-    peer::{ForwardReply, ForwardRequest},
+use rangelog_peer::{
+    HighWatermark, Piece, RangeId, SegmentId, SegmentRef,
+    messages::{ForwardReply, ForwardRequest},
 };
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, majority};
 use rangelog_replication::{BATCHES_REMEMBERED, Committed, Content, Numbering, Produce};
 use tokio::{
     sync::Notify,

@@ -3,7 +3,8 @@
 //! Both name it by a checksum of its head, which holds that of its records. So they match with no id on the wire, and
 //! either node can be traced without the other.
 
-use rangelog_protocol::{NodeId, RangeId, Result, batch::Batch, checksum};
+use rangelog_peer::{NodeId, RangeId};
+use rangelog_protocol::{Result, batch::Batch, checksum};
 use tracing::{Instrument, Span, debug, debug_span};
 
 const HEAD_BYTES: usize = 64;

@@ -4,7 +4,8 @@
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
 use rangelog_cluster::{ActiveSegment, Metadata, Range, SealedSegment};
-use rangelog_protocol::{HighWatermark, NodeId, Offset, SegmentRef};
+use rangelog_peer::{HighWatermark, NodeId, SegmentRef};
+use rangelog_protocol::Offset;
 
 use super::partition::Selection;
 
@@ -71,7 +72,7 @@ fn best_first(metadata: &Metadata, likely: &[NodeId], others: &[NodeId]) -> Vec<
 #[cfg(test)]
 mod tests {
     use rangelog_cluster::Sketch;
-    use rangelog_protocol::SegmentId;
+    use rangelog_peer::SegmentId;
 
     use super::*;
 

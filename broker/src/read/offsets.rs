@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use futures::StreamExt;
 use rangelog_cluster::Topic;
+use rangelog_peer::{HighWatermark, RangeId};
 use rangelog_protocol::{
-    ErrorKind, HighWatermark, Offset, RangeId, Result,
+    ErrorKind, Offset, Result,
     elastic::{Frontier, Lineage},
 };
 use rustc_hash::FxHashMap;

@@ -1,7 +1,8 @@
 //! One range of one read: how far it has come, and what is known of its end.
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, HighWatermark, Offset, RangeId, Result, batch::Batch};
+use rangelog_peer::{HighWatermark, RangeId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch};
 
 use super::{
     CutOff, RangeRead,

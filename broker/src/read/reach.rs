@@ -7,7 +7,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 use rangelog_cluster::{Cluster, Metadata, Range, Topic};
-use rangelog_protocol::{Error, ErrorKind, NodeId, RangeId, Result};
+use rangelog_peer::{NodeId, RangeId};
+use rangelog_protocol::{Error, ErrorKind, Result};
 use tokio::time::sleep;
 
 use super::locate::Location;

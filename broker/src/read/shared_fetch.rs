@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use futures::{FutureExt, channel::oneshot, future::Shared};
 use parking_lot::Mutex;
-use rangelog_protocol::{ErrorKind, Offset, Result, SegmentId, batch::Batch};
+use rangelog_peer::SegmentId;
+use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
 use rustc_hash::FxHashMap;
 
 use super::locate::Span;

@@ -8,7 +8,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_protocol::{Error, ErrorKind, HighWatermark, Offset, RangeId, Result, SegmentId, batch::Batch};
+use rangelog_peer::{HighWatermark, RangeId, SegmentId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch};
 use rangelog_runtime::Backoff;
 use tokio::time::sleep;
 

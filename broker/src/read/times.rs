@@ -7,11 +7,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{
-    FormatLevel, HighWatermark, NodeId, Offset, RangeId, Result,
-    batch::Batch,
-    peer::{FindTimesReply, FindTimesRequest, FoundTime, SeekTimeRequest, named},
+use rangelog_peer::{
+    HighWatermark, NodeId, RangeId,
+    messages::{FindTimesReply, FindTimesRequest, FoundTime, SeekTimeRequest, named},
 };
+use rangelog_protocol::{FormatLevel, Offset, Result, batch::Batch};
 
 use super::{
     PATIENCE,

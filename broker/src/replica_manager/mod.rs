@@ -22,7 +22,8 @@ use futures::{
 };
 use parking_lot::Mutex;
 use rangelog_cluster::{Cluster, CopyChange, Metadata};
-use rangelog_protocol::{Error, NodeId, RangeId, Result, SegmentId, SegmentRef};
+use rangelog_peer::{NodeId, RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::{Error, Result};
 use rangelog_replication::{Replica, Scrubber, Store};
 use rangelog_runtime::{Backoff, Runtime, Sabotage};
 use tokio::{

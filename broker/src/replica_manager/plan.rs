@@ -4,7 +4,8 @@
 //! not mention it (R7).
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{NodeId, Offset, SegmentRef};
+use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_protocol::Offset;
 use rangelog_replication::CopyStatus;
 
 /// What the metadata says of a segment, as far as it concerns one node.

@@ -9,7 +9,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{NodeId, Result, SegmentRef};
+use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_protocol::Result;
 use rangelog_replication::{Completion, Replica, Store};
 use tokio::{
     sync::watch,

@@ -2,17 +2,13 @@
 
 use bytes::BytesMut;
 use rangelog_cluster::Sketch;
+use rangelog_peer::{Peers, SegmentId, messages::FenceRequest};
 use rangelog_protocol::{
-    ErrorKind, Offset, SegmentId,
+    ErrorKind, Offset,
     batch::{Batch, Record},
-    frame::Frame,
-    peer::FenceRequest,
 };
-use rangelog_replication::{Append, CopyStatus, Refusal, StoreConfig};
-use rangelog_runtime::{
-    Peers,
-    simulation::{Loopback, Machine},
-};
+use rangelog_replication::{Append, CopyStatus, Refusal, StoreConfig, frame::Frame};
+use rangelog_runtime::simulation::{Loopback, Machine};
 
 use super::{plan::Sealed, *};
 
@@ -82,7 +78,7 @@ impl Node {
     async fn on(machine: Machine) -> Self {
         let runtime = machine.boot();
         let store = Store::open(&runtime, StoreConfig::small()).await.unwrap();
-        let peers = Loopback::peers(&runtime, 2).await;
+        let peers = Peers::on_loopback(&runtime, 2).await;
         Self { replica: Replica::start(&runtime, &peers, &store), machine, runtime, peers, store }
     }
 

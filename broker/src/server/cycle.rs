@@ -4,7 +4,7 @@
 //! them are all its state: deletions cannot make it skip a range, and creations cannot keep it from ending.
 
 use rangelog_cluster::{Metadata, Range};
-use rangelog_protocol::RangeId;
+use rangelog_peer::RangeId;
 
 #[derive(Default)]
 pub(super) struct Cycle {

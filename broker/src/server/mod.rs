@@ -21,7 +21,8 @@ use std::{sync::Arc, time::Duration};
 pub(crate) use pass::Probe;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, NodeId, Result, peer::CommitPoints};
+use rangelog_peer::{NodeId, messages::CommitPoints};
+use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::Runtime;
 use tokio::{
     sync::{oneshot, watch},

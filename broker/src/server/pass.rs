@@ -3,7 +3,8 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
-use rangelog_protocol::{ErrorKind, NodeId, RangeId, Result, peer::CommitPoints};
+use rangelog_peer::{NodeId, RangeId, messages::CommitPoints};
+use rangelog_protocol::{ErrorKind, Result};
 use tracing::Instrument;
 
 use super::{Mailbox, Message, RECONCILE_SPAN, plan::Calls};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_cluster::Range;
-use rangelog_protocol::{NodeId, RangeId};
+use rangelog_peer::{NodeId, RangeId};
 use rangelog_runtime::Backoff;
 use tokio::time::Instant;
 

@@ -10,7 +10,8 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use rangelog_cluster::Sketch;
-use rangelog_protocol::{HighWatermark, NodeLabel, Offset, RangeId, SegmentId};
+use rangelog_peer::{HighWatermark, RangeId, SegmentId};
+use rangelog_protocol::{NodeLabel, Offset};
 use rangelog_runtime::simulation::Machine;
 use tokio::time::sleep;
 

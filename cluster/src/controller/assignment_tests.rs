@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
-use rangelog_protocol::{
-    ErrorKind, NodeLabel, RangeId, Result,
-    peer::control::{AlterTopic, Charter, Flag, Setting, command::Kind, reassignment::Change},
+use rangelog_peer::{
+    RangeId,
+    messages::control::{AlterTopic, Charter, Flag, Setting, command::Kind, reassignment::Change},
 };
+use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 
 use super::{
     plan::{Outlook, repair},

@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use rangelog_protocol::{
-    RangeId, TopicId,
-    peer::{
+use rangelog_peer::{
+    RangeId,
+    messages::{
         TrafficReply, TrafficRequest,
         control::{Fate, Flag, Reshape, command::Kind, range_command::Change},
     },
 };
+use rangelog_protocol::TopicId;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{

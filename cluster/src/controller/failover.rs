@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use rangelog_protocol::{
+use rangelog_peer::{
     RangeId, SegmentId,
-    peer::control::{Command, range_command::Change},
+    messages::control::{Command, range_command::Change},
 };
 use tokio::time::{Instant, sleep_until};
 

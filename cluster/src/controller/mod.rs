@@ -25,9 +25,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rangelog_protocol::{
+use rangelog_peer::{
     NodeId, RangeId, SegmentId,
-    peer::control::{Command, Done, SealRequest, SetStatus, command::Kind},
+    messages::control::{Command, Done, SealRequest, SetStatus, command::Kind},
 };
 use tokio::{
     sync::Notify,

@@ -6,10 +6,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::join_all;
-use rangelog_protocol::{
-    Offset, RangeId,
-    peer::{OwedRange, OwedRequest},
+use rangelog_peer::{
+    RangeId,
+    messages::{OwedRange, OwedRequest},
 };
+use rangelog_protocol::Offset;
 
 use crate::{Metadata, Range, context::Context};
 

@@ -8,9 +8,9 @@ use std::{
     num::NonZero,
 };
 
-use rangelog_protocol::{
+use rangelog_peer::{
     NodeId,
-    peer::control::{
+    messages::control::{
         Command, Flag, Reassign, Reassignment, SetReplicas, command::Kind, range_command::Change, reassignment,
     },
 };

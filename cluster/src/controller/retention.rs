@@ -15,12 +15,15 @@ use std::{
 };
 
 use futures::future::join_all;
-use rangelog_protocol::{
-    NodeId, Offset, RangeId, SegmentId, TopicId,
-    peer::{
+use rangelog_peer::{
+    NodeId, RangeId, SegmentId,
+    messages::{
         ProbeRequest,
         control::{Command, Flag, range_command::Change},
     },
+};
+use rangelog_protocol::{
+    Offset, TopicId,
     topic::{PRODUCER_EXPIRY, TopicSettings},
 };
 use tokio::time::{Instant, sleep};

@@ -1,11 +1,11 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use proptest::prelude::*;
-use rangelog_protocol::{
-    NodeId, Offset, RangeId,
-    peer::control::{Command, RangeCommand, ReportCopy, command::Kind, range_command::Change},
-    topic::TopicSettings,
+use rangelog_peer::{
+    NodeId, RangeId,
+    messages::control::{Command, RangeCommand, ReportCopy, command::Kind, range_command::Change},
 };
+use rangelog_protocol::{Offset, topic::TopicSettings};
 
 use super::{
     plan::Outlook,

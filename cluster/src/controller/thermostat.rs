@@ -5,10 +5,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use rangelog_protocol::{
-    elastic::{Elasticity, KeySpan, Lineage, Partitions},
-    peer::{TopicTraffic, control::Fate},
-};
+use rangelog_peer::messages::{TopicTraffic, control::Fate};
+use rangelog_protocol::elastic::{Elasticity, KeySpan, Lineage, Partitions};
 use tokio::time::Instant;
 
 /// A load of less than this part of `split.bytes_per_second` is cold.

@@ -7,9 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use rangelog_protocol::{
+use rangelog_peer::{
     RangeId, SegmentId,
-    peer::control::{Command, command::Kind, range_command::Change},
+    messages::control::{Command, command::Kind, range_command::Change},
 };
 use tokio::time::{Instant, timeout};
 

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use rangelog_protocol::{NodeId, majority};
+use rangelog_peer::NodeId;
+use rangelog_protocol::majority;
 use tokio::time::{sleep, timeout};
 
 use super::{Controller, TICK};

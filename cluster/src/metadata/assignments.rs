@@ -5,11 +5,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use rangelog_protocol::{
-    ErrorKind, NodeId, NodeLabel, RangeId, Result, TopicId,
-    kafka_settings::check_quorum,
-    peer::control::{self as stored, Reassign, reassignment::Change},
+use rangelog_peer::{
+    NodeId, RangeId,
+    messages::{
+        control as stored,
+        control::{Reassign, reassignment::Change},
+    },
 };
+use rangelog_protocol::{ErrorKind, NodeLabel, Result, TopicId, kafka_settings::check_quorum};
 
 use super::{Member, Metadata, Range, SealedSegment, Topic, meaningless_command, topics::MAX_REPLICAS};
 

@@ -7,10 +7,11 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use rangelog_protocol::{
-    NodeId, RunId, majority,
-    peer::control::{self as stored, Tick},
+use rangelog_peer::{
+    NodeId, RunId,
+    messages::{control as stored, control::Tick},
 };
+use rangelog_protocol::majority;
 
 use super::Metadata;
 
@@ -184,7 +185,8 @@ impl From<stored::Clock> for Clock {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use rangelog_protocol::{Offset, RangeId, peer::control::NodeTime};
+    use rangelog_peer::{RangeId, messages::control::NodeTime};
+    use rangelog_protocol::Offset;
 
     use super::*;
     use crate::{Sketch, metadata::tests::seeded};

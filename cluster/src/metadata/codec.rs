@@ -2,11 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use rangelog_peer::{NodeId, RangeId, RunId, SegmentId, SegmentRef, messages::control as stored};
 use rangelog_protocol::{
-    ClusterId, ErrorKind, FormatLevel, NodeId, NodeLabel, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
-    TopicId,
+    ClusterId, ErrorKind, FormatLevel, NodeLabel, Offset, Result, TopicId,
     elastic::{KeySpan, Kin, Lineage, Parent, PartitionOffsets, Removals},
-    peer::control as stored,
 };
 
 use super::{

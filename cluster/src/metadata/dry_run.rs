@@ -1,9 +1,7 @@
 //! Says whether a change to a topic would be refused, without proposing it.
 
-use rangelog_protocol::{
-    Result,
-    peer::control::{AlterTopic, CreateTopic},
-};
+use rangelog_peer::messages::control::{AlterTopic, CreateTopic};
+use rangelog_protocol::Result;
 
 use super::{Metadata, to_labels, to_settings};
 use crate::{NewTopic, TopicChange};

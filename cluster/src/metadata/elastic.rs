@@ -7,10 +7,10 @@
 
 use std::sync::Arc;
 
+use rangelog_peer::messages::control::{Fate, Placement, Reshape};
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Offset, Result, TopicId,
     elastic::{Lineage, Parent, PartitionOffsets},
-    peer::control::{Fate, Placement, Reshape},
 };
 
 use super::{Metadata, Range, Topic};

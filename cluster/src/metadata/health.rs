@@ -1,6 +1,7 @@
 //! Judges whether everything has the copies that it should.
 
-use rangelog_protocol::{NodeId, NodeLabel, SegmentRef};
+use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_protocol::NodeLabel;
 
 use super::{ActiveSegment, MAX_VOTERS, Metadata, Range, SealedSegment};
 

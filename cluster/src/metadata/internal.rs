@@ -68,7 +68,7 @@ impl Metadata {
 
 #[cfg(test)]
 mod tests {
-    use rangelog_protocol::peer::control::{Card, Charter, Command, CreateTopic, DeleteTopic, command::Kind};
+    use rangelog_peer::messages::control::{Card, Charter, Command, CreateTopic, DeleteTopic, command::Kind};
 
     use super::*;
     use crate::metadata::{

@@ -3,10 +3,8 @@
 //! Invariant: it never falls. It follows from the members alone, and a node that reads less cannot register. So it needs
 //! no command of its own, which a release that is still in the cluster would have to read.
 
-use rangelog_protocol::{
-    Error, ErrorKind, FormatLevel, Result,
-    peer::control::{Command, RangeCommand, command::Kind, range_command::Change},
-};
+use rangelog_peer::messages::control::{Command, RangeCommand, command::Kind, range_command::Change};
+use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result};
 
 use super::{Member, Metadata, topics::level_of_settings, users::level_of_user};
 

@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use rangelog_protocol::{
-    ErrorKind, NodeId, NodeLabel, RangeId, Result, RunId,
-    peer::control::{Abandon, Card, Drain, SetStatus},
+use rangelog_peer::{
+    NodeId, RangeId, RunId,
+    messages::control::{Abandon, Card, Drain, SetStatus},
 };
+use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 
 use super::{FormerMember, Load, Member, Metadata, ranges::LOSS_GAP};
 use crate::identity::starts;

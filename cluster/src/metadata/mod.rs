@@ -39,10 +39,14 @@ pub use model::{ActiveSegment, Holding, Load, Member, Range, SealedSegment, Topi
 pub use numbering::Ranges;
 pub use partition_log::{PartitionLog, Stretch};
 pub use quotas::Quotas;
+use rangelog_peer::{
+    NodeId, RangeId, SegmentId, SegmentRef,
+    messages::control::{
+        Charter, Command, Labelling, RangeCommand, ThrottleKind, command::Kind, range_command::Change,
+    },
+};
 use rangelog_protocol::{
-    ClusterId, Error, ErrorKind, FormatLevel, NodeId, NodeLabel, RangeId, Result, SegmentId, SegmentRef, TopicId,
-    elastic::PartitionOffsets,
-    peer::control::{Charter, Command, Labelling, RangeCommand, ThrottleKind, command::Kind, range_command::Change},
+    ClusterId, Error, ErrorKind, FormatLevel, NodeLabel, Result, TopicId, elastic::PartitionOffsets,
 };
 pub use segments::Segments;
 pub use sketch::Sketch;

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use rangelog_peer::{NodeId, RangeId, RunId, SegmentId, SegmentRef, messages::control::Fate};
 use rangelog_protocol::{
-    FormatLevel, NodeId, NodeLabel, Offset, RangeId, RunId, SegmentId, SegmentRef, TopicId,
+    FormatLevel, NodeLabel, Offset, TopicId,
     elastic::{Lineage, PartitionOffsets},
-    peer::control::Fate,
     topic::TopicSettings,
 };
 

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use rangelog_protocol::RangeId;
+use rangelog_peer::RangeId;
 
 /// Those of a partitioned topic have every number from 0. Retention and recovery leave gaps in an elastic one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

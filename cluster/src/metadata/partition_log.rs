@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
+use rangelog_peer::SegmentRef;
 use rangelog_protocol::{
-    Offset, SegmentRef, TopicId,
+    Offset, TopicId,
     elastic::{KeySpan, Kin, Lineage, Partitions},
 };
 

@@ -1,11 +1,11 @@
 //! Partitions through any history of seals, splits, merges and retention (E2).
 
 use proptest::prelude::*;
-use rangelog_protocol::{
-    Offset, RangeId,
-    elastic::PartitionOffsets,
-    peer::control::{Abandon, Command, RangeCommand, command::Kind, range_command::Change},
+use rangelog_peer::{
+    RangeId,
+    messages::control::{Abandon, Command, RangeCommand, command::Kind, range_command::Change},
 };
+use rangelog_protocol::{Offset, elastic::PartitionOffsets};
 
 use super::{
     Metadata, Sketch, command,

@@ -7,11 +7,11 @@
 
 use std::sync::Arc;
 
-use rangelog_protocol::{
-    ErrorKind, Offset, RangeId, Result, SegmentId, TopicId,
-    elastic::PartitionOffsets,
-    peer::control::{Holdings, Labelling, Seal},
+use rangelog_peer::{
+    RangeId, SegmentId,
+    messages::control::{Holdings, Labelling, Seal},
 };
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
 
 use super::{ActiveSegment, Holding, Metadata, Range, SealedSegment, Topic, ranges::LOSS_GAP};
 

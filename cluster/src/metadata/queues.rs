@@ -3,7 +3,8 @@
 //! A queue's progress changes too often for Raft. So all that is kept here is its home: the range of the internal topic
 //! in which it is stored. That is at most one entry for each topic and home, however many queues there are.
 
-use rangelog_protocol::{TopicId, peer::control::QueueHome};
+use rangelog_peer::messages::control::QueueHome;
+use rangelog_protocol::TopicId;
 
 use super::Metadata;
 

@@ -2,9 +2,9 @@
 //! entry there.
 
 use imbl::OrdMap;
+use rangelog_peer::messages::control as stored;
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Result,
-    peer::control as stored,
     quota::{Quota, QuotaChange, QuotaEntity, Rate},
 };
 

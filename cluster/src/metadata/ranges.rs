@@ -6,11 +6,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Offset, RangeId, Result, RunId, SegmentId, SegmentRef,
-    elastic::PartitionOffsets,
-    peer::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
+use rangelog_peer::{
+    NodeId, RangeId, RunId, SegmentId, SegmentRef,
+    messages::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
 };
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, elastic::PartitionOffsets};
 
 use super::{
     ActiveSegment, Metadata, Range, SealedSegment, elastic::Reached, meaningless_command, partitions::load_holdings,

@@ -3,7 +3,8 @@
 use std::{cmp::Ordering, iter::Inspect, ops::Index, sync::Arc};
 
 use imbl::{OrdMap, Vector, ordmap::DiffItem, shared_ptr::DefaultSharedPtr, vector};
-use rangelog_protocol::{Offset, SegmentId};
+use rangelog_peer::SegmentId;
+use rangelog_protocol::Offset;
 
 use super::SealedSegment;
 
@@ -160,7 +161,7 @@ mod tests {
     use std::collections::{BTreeMap, BTreeSet};
 
     use proptest::prelude::*;
-    use rangelog_protocol::{RangeId, SegmentRef};
+    use rangelog_peer::{RangeId, SegmentRef};
 
     use super::*;
     use crate::metadata::tests::seeded;

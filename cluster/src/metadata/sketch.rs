@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use rangelog_protocol::{
-    FormatLevel, NodeId, Offset, RangeId,
-    peer::control::{Card, Charter, CreateTopic, DeleteTopic, Placement, Seal, command::Kind, range_command::Change},
+use rangelog_peer::{
+    NodeId, RangeId,
+    messages::control::{
+        Card, Charter, CreateTopic, DeleteTopic, Placement, Seal, command::Kind, range_command::Change,
+    },
 };
+use rangelog_protocol::{FormatLevel, Offset};
 
 use super::{Metadata, Topic, command, from_ids};
 

@@ -2,14 +2,15 @@ use std::collections::BTreeSet;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use prost::Message;
-use rangelog_protocol::{
-    ErrorKind, NodeId, Offset, RangeId, Result,
-    peer::control::{
+use rangelog_peer::{
+    NodeId, RangeId,
+    messages::control::{
         Abandon, AlterTopic, Card, Command, CreateTopic, DeleteTopic, Fate, Flag, Labels, Reassign, Reassignment,
         ReportCopy, Reshape, Seal, SetReplicas, SetStatus, Setting, State, Throttle, Throttles, command::Kind,
         range_command::Change, reassignment,
     },
 };
+use rangelog_protocol::{ErrorKind, Offset, Result};
 
 use super::{Metadata, Range, Sketch, command, from_ids};
 use crate::placement;

@@ -2,10 +2,11 @@
 //!
 //! Invariant: no throttle applies to a segment that is short of copies, so none delays a repair.
 
-use rangelog_protocol::{
-    NodeId, NodeLabel, SegmentRef,
-    peer::control::{Throttle, ThrottleKind},
+use rangelog_peer::{
+    NodeId, SegmentRef,
+    messages::control::{Throttle, ThrottleKind},
 };
+use rangelog_protocol::NodeLabel;
 
 use super::Metadata;
 

@@ -2,11 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use rangelog_peer::{
+    RangeId,
+    messages::control::{AlterTopic, CreateTopic, Placement, Setting},
+};
 use rangelog_protocol::{
-    ErrorKind, FormatLevel, Offset, RangeId, Result, TopicId,
+    ErrorKind, FormatLevel, Offset, Result, TopicId,
     elastic::{Elasticity, KeySpan, Lineage, PartitionOffsets, Partitions},
     kafka_settings::{KafkaSetting, check_quorum},
-    peer::control::{AlterTopic, CreateTopic, Placement, Setting},
     topic::{MAX_START, TopicSettings, check_name},
 };
 
@@ -288,7 +291,7 @@ pub(crate) fn check_settings(settings: Vec<Setting>) -> Result<Vec<Setting>> {
 
 #[cfg(test)]
 mod tests {
-    use rangelog_protocol::peer::control::command::Kind;
+    use rangelog_peer::messages::control::command::Kind;
 
     use super::*;
     use crate::metadata::{command, level_of};

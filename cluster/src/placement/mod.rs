@@ -6,10 +6,11 @@
 #[cfg(test)]
 mod tests;
 
-use rangelog_protocol::{
-    NodeId, NodeLabel, RangeId, SegmentId,
-    peer::control::{Command, Fate, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
+use rangelog_peer::{
+    NodeId, RangeId, SegmentId,
+    messages::control::{Command, Fate, Placement, RangeCommand, Seal, command::Kind, range_command::Change},
 };
+use rangelog_protocol::NodeLabel;
 
 use crate::{Load, Member, Metadata, Range, metadata::from_ids};
 

@@ -1,9 +1,9 @@
 use std::collections::BTreeSet;
 
 use proptest::prelude::*;
-use rangelog_protocol::{
+use rangelog_peer::{
     NodeId, RangeId,
-    peer::control::{Charter, RangeCommand, command::Kind, range_command::Change},
+    messages::control::{Charter, RangeCommand, command::Kind, range_command::Change},
 };
 
 use super::is_fit;

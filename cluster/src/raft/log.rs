@@ -10,7 +10,8 @@ use openraft::{
     storage::{IOFlushed, RaftLogStorage},
 };
 use parking_lot::Mutex;
-use rangelog_protocol::{ErrorKind, Result, peer::control::log_record::Step};
+use rangelog_peer::messages::control::log_record::Step;
+use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{Coalescer, Runtime};
 use tokio::time::Instant;
 

@@ -11,10 +11,11 @@ use std::{io, sync::Arc};
 
 use bytes::{Buf, BufMut};
 use prost::Message;
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, Result, checksum, decode_whole,
-    peer::control::{LogId, LogRecord, log_record::Step},
+use rangelog_peer::{
+    decode_whole,
+    messages::control::{LogId, LogRecord, log_record::Step},
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Result, checksum};
 use rangelog_runtime::disk::{Disk, File};
 
 use super::DIRECTORY;

@@ -11,10 +11,14 @@ use openraft::{
     storage::{EntryResponder, RaftStateMachine},
 };
 use prost::Message;
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, NodeId, Result, decode_whole,
-    peer::control::{self as stored, Charter, Commands, Refusal, Refusals},
+use rangelog_peer::{
+    NodeId, decode_whole,
+    messages::{
+        control as stored,
+        control::{Charter, Commands, Refusal, Refusals},
+    },
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use rangelog_runtime::Runtime;
 use tokio::sync::{Mutex, watch};
 

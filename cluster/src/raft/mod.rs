@@ -18,13 +18,15 @@ use openraft::{
     errors::{ClientWriteError, RaftError},
 };
 use prost::Message;
-use rangelog_protocol::{
-    Error, ErrorKind, FormatLevel, NodeId, Result,
-    peer::control::{
-        self as wire, Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload,
+use rangelog_peer::{
+    NodeId, Peers,
+    messages::{
+        control as wire,
+        control::{Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload},
     },
 };
-use rangelog_runtime::{Peers, Runtime, Sabotage};
+use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result};
+use rangelog_runtime::{Runtime, Sabotage};
 use tokio::sync::watch;
 
 pub(crate) use self::machine::replay;

@@ -13,14 +13,15 @@ use openraft::{
     },
 };
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Result,
-    peer::{
-        Call,
-        control::{self as wire, Done, append_entries_reply::Outcome},
+use rangelog_peer::{
+    NodeId, Peers,
+    messages::{
+        Call, control as wire,
+        control::{Done, append_entries_reply::Outcome},
     },
 };
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_protocol::{Error, ErrorKind, Result};
+use rangelog_runtime::Runtime;
 use tokio::{sync::watch, time::timeout};
 
 use super::{

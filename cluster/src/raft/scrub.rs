@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use prost::Message;
-use rangelog_protocol::{ErrorKind, Result, peer::control as stored};
+use rangelog_peer::messages::control as stored;
+use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::Runtime;
 use tokio::sync::Mutex;
 

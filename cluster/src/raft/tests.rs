@@ -4,7 +4,8 @@ use openraft::{
     storage::{IOFlushed, RaftLogStorage, RaftLogStorageExt},
     testing::log::{StoreBuilder, Suite},
 };
-use rangelog_protocol::{ErrorKind, NodeLabel, Result, peer::control as stored};
+use rangelog_peer::messages::control as stored;
+use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 use rangelog_runtime::{Runtime, simulation};
 use tokio::sync::watch;
 

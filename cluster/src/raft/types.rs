@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use openraft::{EmptyNode, EntryPayload, impls::leader_id_adv::LeaderId, type_config::alias};
-use rangelog_protocol::{Error, ErrorKind, Result, peer::control as stored};
+use rangelog_peer::messages::control as stored;
+use rangelog_protocol::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::executor::Executor;

@@ -6,15 +6,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use rangelog_protocol::{
-    Error, NodeId, SegmentId,
-    elastic::PartitionOffsets,
-    majority,
-    peer::{
+use rangelog_peer::{
+    NodeId, SegmentId,
+    messages::{
         CopyOrder, CopyRequest,
         control::{Seal, range_command::Change},
     },
 };
+use rangelog_protocol::{Error, elastic::PartitionOffsets, majority};
 use rangelog_runtime::Sabotage;
 use tokio::sync::Semaphore;
 

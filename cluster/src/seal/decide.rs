@@ -5,10 +5,11 @@
 
 use std::cmp::Reverse;
 
-use rangelog_protocol::{
-    NodeId, Offset, majority,
-    peer::{CopyReport, Health},
+use rangelog_peer::{
+    NodeId,
+    messages::{CopyReport, Health},
 };
+use rangelog_protocol::{Offset, majority};
 
 /// One replica's answer to a fence, if it gave one.
 pub(crate) type Answer = (NodeId, Option<CopyReport>);

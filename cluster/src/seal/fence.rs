@@ -7,9 +7,9 @@ use futures::{
     future::{BoxFuture, Shared, join_all},
     stream::FuturesUnordered,
 };
-use rangelog_protocol::{
+use rangelog_peer::{
     NodeId, SegmentId, SegmentRef,
-    peer::{CopyReport, FenceRequest, Health},
+    messages::{CopyReport, FenceRequest, Health},
 };
 use tokio::time::{Instant, timeout_at};
 

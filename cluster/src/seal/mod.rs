@@ -14,7 +14,8 @@ use std::{sync::Arc, time::Duration};
 
 pub(crate) use decide::quorum;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_protocol::{ErrorKind, NodeId, Result, SegmentRef, peer::Call};
+use rangelog_peer::{NodeId, SegmentRef, messages::Call};
+use rangelog_protocol::{ErrorKind, Result};
 use tokio::{sync::Semaphore, time::sleep};
 
 use self::{decide::Verdict, fence::Fences};

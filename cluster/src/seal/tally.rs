@@ -5,11 +5,11 @@
 
 use std::time::Duration;
 
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, SegmentRef,
-    elastic::PartitionOffsets,
-    peer::{TallyReply, TallyRequest},
+use rangelog_peer::{
+    SegmentRef,
+    messages::{TallyReply, TallyRequest},
 };
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, elastic::PartitionOffsets};
 use rangelog_runtime::Sabotage;
 
 use super::{call_while_up, decide::Verdict};

@@ -1,8 +1,9 @@
 use proptest::prelude::*;
-use rangelog_protocol::{
-    NodeId, Offset, majority,
-    peer::{CopyReport, Health},
+use rangelog_peer::{
+    NodeId,
+    messages::{CopyReport, Health},
 };
+use rangelog_protocol::{Offset, majority};
 
 use super::decide::{Answer, decide, salvage};
 use crate::metadata::tests::seeded;

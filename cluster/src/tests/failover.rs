@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rangelog_protocol::{Offset, peer::Health, topic::PRODUCER_EXPIRY};
+use rangelog_peer::messages::Health;
+use rangelog_protocol::{Offset, topic::PRODUCER_EXPIRY};
 use rangelog_runtime::Sabotage;
 use tokio::time::{Instant, sleep};
 

@@ -1,6 +1,7 @@
 //! A node is put back from an older copy of its directory. The stories with records are in `tests/simulation`.
 
-use rangelog_protocol::{FormatLevel, peer::control::SurveyRequest};
+use rangelog_peer::messages::control::SurveyRequest;
+use rangelog_protocol::FormatLevel;
 
 use super::world::{World, pass};
 

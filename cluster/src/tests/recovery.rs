@@ -1,6 +1,7 @@
 //! Giving up nodes and ranges.
 
-use rangelog_protocol::{ErrorKind, NodeLabel, Offset, peer::Health};
+use rangelog_peer::messages::Health;
+use rangelog_protocol::{ErrorKind, NodeLabel, Offset};
 
 use super::world::{World, named, pass};
 use crate::Recovery;

@@ -8,14 +8,15 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    ErrorKind, HighWatermark, NodeId, Offset, SegmentId, SegmentRef,
-    peer::{
+use rangelog_peer::{
+    HighWatermark, NodeId, Peers, SegmentId, SegmentRef,
+    messages::{
         CopyOrder, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, Health, ProbeRequest,
         Segment,
     },
 };
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_protocol::{ErrorKind, Offset};
+use rangelog_runtime::Runtime;
 use tokio::time::sleep;
 
 use crate::{ActiveSegment, Cluster, CopyChange, Seal, SealedSegment};

@@ -4,9 +4,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use rangelog_protocol::{NodeId, NodeLabel, Offset, Result, SegmentRef, peer::Health};
+use rangelog_peer::{NodeId, Peers, SegmentRef, messages::Health};
+use rangelog_protocol::{NodeLabel, Offset, Result};
 use rangelog_runtime::{
-    Peers, Runtime,
+    Runtime,
     simulation::{Loopback, Machine, SimDisk},
 };
 use tokio::time::{Instant, sleep};

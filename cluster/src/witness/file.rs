@@ -62,7 +62,7 @@ fn decode(slot: &[u8]) -> Result<History> {
 
 #[cfg(test)]
 mod tests {
-    use rangelog_protocol::{NodeId, RunId};
+    use rangelog_peer::{NodeId, RunId};
     use rangelog_runtime::simulation::SimDisk;
 
     use super::{super::Progress, *};

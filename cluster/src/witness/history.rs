@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_protocol::{NodeId, NodeLabel, RunId, peer::control as stored};
+use rangelog_peer::{NodeId, RunId, messages::control as stored};
+use rangelog_protocol::NodeLabel;
 
 use crate::identity::starts;
 

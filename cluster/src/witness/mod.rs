@@ -20,13 +20,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    Error, ErrorKind, FormatLevel, NodeId, NodeLabel, Result, RunId,
-    peer::{
+use rangelog_peer::{
+    NodeId, RunId,
+    messages::{
         Call, Testimony,
         control::{IntroduceRequest, PingRequest},
     },
 };
+use rangelog_protocol::{Error, ErrorKind, FormatLevel, NodeLabel, Result};
 use rangelog_runtime::{Runtime, Sabotage, disk::Disk};
 use tokio::{sync::Notify, time::timeout};
 
@@ -162,7 +163,7 @@ pub(crate) async fn serve_probation(context: Arc<Context>) {
     context.witness.0.is_trusted.store(history.exposed_by.is_none(), Ordering::Release);
 }
 
-impl rangelog_runtime::Witness for Witness {
+impl rangelog_peer::Witness for Witness {
     fn testify(&self, node: NodeId) -> Option<Testimony> {
         let runtime = &self.0.runtime;
         let Progress { run, tick } = *self.0.history.lock().seen.get(&node)?;

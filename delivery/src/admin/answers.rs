@@ -1,12 +1,10 @@
 //! The coordinator's side of an operator's requests.
 
-use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
-    peer::{
-        DeleteGroupRequest, DescribeGroupReply, DescribeGroupRequest, Empty, GroupMember, GroupOffset, ListGroupsReply,
-        ListGroupsRequest, ListedGroup, ResetGroupReply, ResetGroupRequest,
-    },
+use rangelog_peer::messages::{
+    DeleteGroupRequest, DescribeGroupReply, DescribeGroupRequest, Empty, GroupMember, GroupOffset, ListGroupsReply,
+    ListGroupsRequest, ListedGroup, ResetGroupReply, ResetGroupRequest,
 };
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 
 use crate::{
     Delivery, GroupKind, MemberInfo, Position,

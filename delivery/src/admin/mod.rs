@@ -14,10 +14,10 @@ use futures::future::{OptionFuture, join_all, try_join_all};
 pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
-    peer::{DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest},
+use rangelog_peer::messages::{
+    DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest,
 };
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 
 use self::lag::{Positions, lag};

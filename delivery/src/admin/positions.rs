@@ -1,12 +1,10 @@
 //! Reads and writes a group's positions exactly as they are stored, for a backup and its restore.
 
 use rangelog_cluster::Topic;
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, Result,
-    peer::{
-        ClassicCommitRequest, ClassicPosition, ClassicPositionsRequest, ClassicVerdict, GroupOffset, ResetGroupRequest,
-    },
+use rangelog_peer::messages::{
+    ClassicCommitRequest, ClassicPosition, ClassicPositionsRequest, ClassicVerdict, GroupOffset, ResetGroupRequest,
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 
 use crate::{
     Delivery, GroupKind,

@@ -4,10 +4,10 @@ use std::{cmp::Reverse, collections::BinaryHeap, net::IpAddr, time::Duration};
 
 use futures::future::join_all;
 use rangelog_cluster::Metadata;
+use rangelog_peer::messages::{RankGroupsReply, RankGroupsRequest, RankedGroup};
 use rangelog_protocol::{
     ErrorKind, FormatLevel, Result,
     access::{Permission, Scope, Verdict, Wanted},
-    peer::{RankGroupsReply, RankGroupsRequest, RankedGroup},
 };
 use tokio::time::timeout;
 

@@ -4,16 +4,16 @@
 //! A request fails with `UnknownGroup`, or is given that verdict, when there is no such group.
 
 use futures::future::try_join_all;
-use rangelog_protocol::{
-    ErrorKind, NodeId, Result,
-    peer::{
+use rangelog_peer::{
+    NodeId,
+    messages::{
         Call, ClassicChangeReply, ClassicCommitRequest, ClassicDescribeRequest, ClassicDescription,
         ClassicHeartbeatReply, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest, ClassicLeaveReply,
         ClassicLeaveRequest, ClassicListRequest, ClassicPosition, ClassicPositionsRequest, ClassicRemoveRequest,
         ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
     },
-    units::format_size,
 };
+use rangelog_protocol::{ErrorKind, Result, units::format_size};
 
 use super::PARKING;
 use crate::{

@@ -3,12 +3,10 @@
 use std::{any::Any, collections::BTreeSet};
 
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{
-    Result,
-    peer::{
-        ClassicDescribeRequest, ClassicDescription, ClassicListReply, ClassicListRequest, ClassicMember, ClassicPhase,
-    },
+use rangelog_peer::messages::{
+    ClassicDescribeRequest, ClassicDescription, ClassicListReply, ClassicListRequest, ClassicMember, ClassicPhase,
 };
+use rangelog_protocol::Result;
 
 use super::{Classic, consumer};
 use crate::{Delivery, GroupKind, MemberInfo, forward::unknown_group, kinds::Kind, table::Table};

@@ -1,12 +1,10 @@
 //! The coordinator's side of joining, syncing, staying and leaving.
 
-use rangelog_protocol::{
-    ErrorKind, Result,
-    peer::{
-        ClassicHeartbeatReply, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest, ClassicLeaveReply,
-        ClassicLeaveRequest, ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
-    },
+use rangelog_peer::messages::{
+    ClassicHeartbeatReply, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest, ClassicLeaveReply,
+    ClassicLeaveRequest, ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
 };
+use rangelog_protocol::{ErrorKind, Result};
 use tokio::time::timeout;
 
 use super::{

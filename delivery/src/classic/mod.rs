@@ -13,7 +13,8 @@ mod rebalancer;
 use std::{collections::BTreeSet, time::Duration};
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, Result, TopicId, elastic::Kin, peer::ClassicVerdict as Verdict};
+use rangelog_peer::messages::ClassicVerdict as Verdict;
+use rangelog_protocol::{ErrorKind, Result, TopicId, elastic::Kin};
 use tokio::time::Instant;
 
 use self::rebalancer::Rebalancer;

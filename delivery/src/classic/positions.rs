@@ -2,13 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
-    peer::{
-        ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest,
-        ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict,
-    },
+use rangelog_peer::messages::{
+    ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest,
+    ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict,
 };
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 
 use super::{Classic, act, has_room, rebalancer::Sender, verdict_of};
 use crate::{

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 
 use rangelog_broker::{Broker, ReadRequest};
 use rangelog_cluster::{Range, Topic};
-use rangelog_protocol::{Error, ErrorKind, Offset, RangeId, Result};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 
 use super::{
     Epoch,

@@ -8,10 +8,10 @@
 
 use bytes::Bytes;
 use prost::Message;
+use rangelog_peer::decode_whole;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Record},
-    decode_whole,
 };
 
 const VERSION: u8 = 1;

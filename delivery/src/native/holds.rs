@@ -5,10 +5,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use rangelog_protocol::{
-    ErrorKind, Offset,
-    peer::{GrantOffset, Holding, NativeCommitRequest},
-};
+use rangelog_peer::messages::{GrantOffset, Holding, NativeCommitRequest};
+use rangelog_protocol::{ErrorKind, Offset};
 use tokio::time::Instant;
 
 use crate::{Event, HeldOffset};

@@ -9,14 +9,11 @@ use futures::{
     future::{BoxFuture, OptionFuture},
 };
 use rangelog_cluster::Topic;
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result,
-    cursor::Cursor,
-    peer::{
-        GroupOffset, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
-        NativeLeaveRequest,
-    },
+use rangelog_peer::messages::{
+    GroupOffset, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
+    NativeLeaveRequest,
 };
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, cursor::Cursor};
 use tokio::time::{Instant, sleep_until};
 
 use super::{HEARTBEAT_WAIT, LEASE, MemberId, holds::Holds, member_name};

@@ -15,13 +15,11 @@ use std::time::Duration;
 
 pub(crate) use assign::MemberId;
 pub(crate) use member::Member;
-use rangelog_protocol::{
-    ErrorKind, Result, TopicId,
-    peer::{
-        Empty, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
-        NativeLeaveRequest,
-    },
+use rangelog_peer::messages::{
+    Empty, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
+    NativeLeaveRequest,
 };
+use rangelog_protocol::{ErrorKind, Result, TopicId};
 pub(crate) use state::Native;
 pub(crate) use stored::check;
 use tokio::time::timeout;

@@ -6,10 +6,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, TopicId,
-    peer::{GrantOffset, Holding, Holdings, NativeCommitRequest, NativeJoinRequest},
-};
+use rangelog_peer::messages::{GrantOffset, Holding, Holdings, NativeCommitRequest, NativeJoinRequest};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 use rangelog_runtime::Sabotage;
 use tokio::{sync::watch, time::Instant};
 

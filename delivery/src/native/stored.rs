@@ -12,7 +12,8 @@ use std::ops::Range;
 
 use bytes::Buf;
 use prost::Message;
-use rangelog_protocol::{Offset, Result, TopicId, decode_whole};
+use rangelog_peer::decode_whole;
+use rangelog_protocol::{Offset, Result, TopicId};
 
 use super::assign::{Hold, MemberId};
 use crate::{

@@ -5,13 +5,11 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, future::join, stream::FuturesOrdered};
 use rangelog_broker::Broker;
 use rangelog_cluster::Topic;
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, TopicId,
-    peer::{
-        AbandonTakeRequest, Empty, LeaseRecordsReply, LeaseRecordsRequest, SettleLeasesReply, SettleLeasesRequest,
-        TakeTry, settle_leases_request as settle,
-    },
+use rangelog_peer::messages::{
+    AbandonTakeRequest, Empty, LeaseRecordsReply, LeaseRecordsRequest, SettleLeasesReply, SettleLeasesRequest, TakeTry,
+    settle_leases_request as settle,
 };
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until, timeout, timeout_at},

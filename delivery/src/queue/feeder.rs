@@ -14,8 +14,9 @@ use std::{
 use prost::Message;
 use rangelog_broker::TailReader;
 use rangelog_cluster::{Metadata, Range};
+use rangelog_peer::RangeId;
 use rangelog_protocol::{
-    ErrorKind, Offset, RangeId, Result, api,
+    ErrorKind, Offset, Result, api,
     batch::{Batch, Header, Record},
     units::format_size,
 };

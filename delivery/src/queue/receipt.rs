@@ -9,7 +9,8 @@
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use prost::Message;
-use rangelog_protocol::{ErrorKind, Result, checksum, peer::LeaseRef};
+use rangelog_peer::messages::LeaseRef;
+use rangelog_protocol::{ErrorKind, Result, checksum};
 
 const VERSION: u8 = 1;
 /// Above the longest that is ever written.

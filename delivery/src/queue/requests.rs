@@ -5,16 +5,11 @@ use std::{collections::BTreeSet, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use prost::Message;
-use rangelog_protocol::{
-    Error, ErrorKind, Result, api,
-    peer::{
-        AbandonTakeRequest, LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, RecordOnLease, SettleLeasesRequest,
-        TakeTry,
-        settle_leases_request::{Acked, Nacked, Verdict},
-    },
-    topic::check_name,
-    units::format_duration,
+use rangelog_peer::messages::{
+    AbandonTakeRequest, LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, RecordOnLease, SettleLeasesRequest, TakeTry,
+    settle_leases_request::{Acked, Nacked, Verdict},
 };
+use rangelog_protocol::{Error, ErrorKind, Result, api, topic::check_name, units::format_duration};
 use rangelog_runtime::Backoff;
 use tokio::time::Instant;
 

@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use prost::Message;
-use rangelog_protocol::{FormatLevel, Offset, Result, TopicId, decode_whole, peer::TakeTry};
+use rangelog_peer::{decode_whole, messages::TakeTry};
+use rangelog_protocol::{FormatLevel, Offset, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{

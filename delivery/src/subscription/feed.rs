@@ -8,7 +8,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_broker::{Broker, Grant, TailReader};
 use rangelog_cluster::{Range, Topic};
-use rangelog_protocol::{Error, ErrorKind, Offset, RangeId, Result, batch::Batch, cursor::Cursor, elastic::Frontier};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch, cursor::Cursor, elastic::Frontier};
 use tokio::time::timeout;
 
 use super::{Event, HeldOffset, Pushed, Window};

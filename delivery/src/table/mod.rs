@@ -10,7 +10,8 @@ use std::{collections::BTreeMap, ops::Bound};
 
 use bytes::{Buf, Bytes};
 use prost::Message;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, decode_whole};
+use rangelog_peer::decode_whole;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 
 pub(crate) use self::packed::PackedTable;
 use crate::GroupKind;

@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 
 use rangelog_access::{Need, Principal};
 use rangelog_cluster::{Cluster, Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
+use rangelog_peer::NodeId;
 use rangelog_protocol::{
-    ErrorKind, NodeId, NodeLabel, Offset, Result,
-    access::Permission,
-    api::{self, admin_server::Admin},
-    elastic::Kin,
+    ErrorKind, NodeLabel, Offset, Result, access::Permission, api, api::admin_server::Admin, elastic::Kin,
     kafka_settings::KafkaSetting,
 };
 use tonic::{Request, Response};

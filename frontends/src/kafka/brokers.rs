@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use rangelog_cluster::{Member, Metadata};
-use rangelog_protocol::{NodeId, access::Permission};
+use rangelog_peer::NodeId;
+use rangelog_protocol::access::Permission;
 
 use super::{Call, code::Code, names::View, operations, wire::messages};
 

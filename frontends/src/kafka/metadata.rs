@@ -6,7 +6,8 @@ use futures::{StreamExt, stream};
 use rangelog_access::Need;
 use rangelog_broker::Log;
 use rangelog_cluster::{Assignment, Metadata, Range, Topic};
-use rangelog_protocol::{ErrorKind, NodeId, NodeLabel, access::Permission, topic::check_name};
+use rangelog_peer::NodeId;
+use rangelog_protocol::{ErrorKind, NodeLabel, access::Permission, topic::check_name};
 
 use super::{
     Call,

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::Log;
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{Error, RangeId, TopicId, access::Permission, topic::check_name};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{Error, TopicId, access::Permission, topic::check_name};
 
 use super::{
     Call, Frontend,

@@ -3,7 +3,8 @@
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
 use rangelog_broker::{Broker, Log, SinceTime};
-use rangelog_protocol::{Error, FormatLevel, Offset, RangeId, access::Permission};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{Error, FormatLevel, Offset, access::Permission};
 
 use super::{
     Call,

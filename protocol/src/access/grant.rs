@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Serialize, Serializer};
 
 use super::invalid;
-use crate::{Error, Result, api, peer::control as stored, topic::check_name};
+use crate::{Error, Result, api, topic::check_name};
 
 /// The one name in [`Scope::Cluster`], which is Kafka's.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
@@ -267,36 +267,30 @@ fn can_be_plain(permission: Permission, scope: Scope) -> bool {
 }
 
 /// An ACL's message has no `permission`, so that a release without ACLs refuses it and cannot take a denial for a grant.
-macro_rules! convert {
-    ($($wire:ident),*) => {$(
-        impl TryFrom<$wire::Grant> for Grant {
-            type Error = Error;
+impl TryFrom<api::Grant> for Grant {
+    type Error = Error;
 
-            fn try_from($wire::Grant { permission, scope, name, prefix, acl }: $wire::Grant) -> Result<Self> {
-                let Some($wire::Acl { operation, deny, host }) = acl else {
-                    return Self::numbered(permission, scope, name, prefix, None);
-                };
-                if permission != 0 {
-                    return Err(invalid("a grant has a permission or an ACL, not both"));
-                }
-                let host = host.as_deref().map(str::parse).transpose()?;
-                Self::numbered(operation, scope, name, prefix, Some(Acl { deny, host }))
-            }
+    fn try_from(api::Grant { permission, scope, name, prefix, acl }: api::Grant) -> Result<Self> {
+        let Some(api::Acl { operation, deny, host }) = acl else {
+            return Self::numbered(permission, scope, name, prefix, None);
+        };
+        if permission != 0 {
+            return Err(invalid("a grant has a permission or an ACL, not both"));
         }
-
-        impl From<&Grant> for $wire::Grant {
-            fn from(it: &Grant) -> Self {
-                let operation = it.permission as i32;
-                let host = it.host().map(Host::to_string);
-                let acl = it.acl.as_ref().map(|acl| $wire::Acl { operation, deny: acl.deny, host });
-                let permission = if acl.is_some() { 0 } else { operation };
-                Self { permission, scope: it.scope as i32, name: it.name.clone(), prefix: it.prefix, acl }
-            }
-        }
-    )*};
+        let host = host.as_deref().map(str::parse).transpose()?;
+        Self::numbered(operation, scope, name, prefix, Some(Acl { deny, host }))
+    }
 }
 
-convert!(api, stored);
+impl From<&Grant> for api::Grant {
+    fn from(it: &Grant) -> Self {
+        let operation = it.permission as i32;
+        let host = it.host().map(Host::to_string);
+        let acl = it.acl.as_ref().map(|acl| api::Acl { operation, deny: acl.deny, host });
+        let permission = if acl.is_some() { 0 } else { operation };
+        Self { permission, scope: it.scope as i32, name: it.name.clone(), prefix: it.prefix, acl }
+    }
+}
 
 impl Serialize for Grant {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

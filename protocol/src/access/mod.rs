@@ -1,16 +1,12 @@
 //! What users can be granted, what their names and passwords may be, and where they need none.
 
-mod credential;
 mod grant;
 #[cfg(test)]
 mod tests;
 
 use std::{fmt, net::SocketAddr};
 
-pub use self::{
-    credential::{Credential, Hash},
-    grant::{Acl, CLUSTER_NAME, Grant, Host, Permission, Scope, Verdict, Wanted},
-};
+pub use self::grant::{Acl, CLUSTER_NAME, Grant, Host, Permission, Scope, Verdict, Wanted};
 use crate::{Error, ErrorKind, Result};
 
 /// The `tracing` target of the audit log's events.

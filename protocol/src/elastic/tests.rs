@@ -8,7 +8,7 @@ use proptest::{
 
 use super::*;
 use crate::{
-    ErrorKind,
+    ErrorKind, Offset,
     routing::{key_hash, range_for_key},
 };
 

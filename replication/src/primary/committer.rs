@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use rangelog_protocol::{Error, HighWatermark};
+use rangelog_peer::HighWatermark;
+use rangelog_protocol::Error;
 use tokio::time::Instant;
 
 use super::{

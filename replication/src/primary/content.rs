@@ -1,11 +1,12 @@
 //! What one request asks a range to store, all of it or none.
 
+use rangelog_peer::messages::{ForwardRequest, ForwardedPart};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Sequence},
-    frame,
-    peer::{ForwardRequest, ForwardedPart},
 };
+
+use crate::frame;
 
 /// Validated records for one range.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,13 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_protocol::{
-    ErrorKind, Offset, Result,
-    elastic::PartitionOffsets,
-    frame::{Label, LabelKind},
-};
+use rangelog_protocol::{ErrorKind, Offset, Result, elastic::PartitionOffsets};
 
 use super::content::Content;
+use crate::frame::{Label, LabelKind};
 
 /// A segment rolls at this many frames, since its index has an entry for each.
 const MAX_FRAMES: usize = 1 << 17;

@@ -6,8 +6,9 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
+use rangelog_peer::{HighWatermark, NodeId, SegmentRef};
 use rangelog_protocol::{
-    ErrorKind, HighWatermark, NodeId, Offset, SegmentRef,
+    ErrorKind, Offset,
     elastic::{KeySpan, PartitionOffsets},
 };
 use tokio::time::Instant;

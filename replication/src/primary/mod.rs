@@ -25,11 +25,12 @@ pub use content::{Content, Part};
 use futures::{FutureExt, future::BoxFuture};
 pub use lead::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
-use rangelog_protocol::{
-    ErrorKind, HighWatermark, NodeId, RangeId, Result, SegmentId, SegmentRef,
-    peer::{CommitPoints, NewestBatch, ProbeRequest, RecallReply, RecallRequest},
+use rangelog_peer::{
+    HighWatermark, NodeId, Peers, RangeId, SegmentId, SegmentRef,
+    messages::{CommitPoints, NewestBatch, ProbeRequest, RecallReply, RecallRequest},
 };
-use rangelog_runtime::{Peers, Runtime, Sabotage};
+use rangelog_protocol::{ErrorKind, Result};
+use rangelog_runtime::{Runtime, Sabotage};
 pub use request::{Committed, Produce};
 pub use sequencer::Extent;
 use tokio::{

@@ -6,7 +6,8 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use rangelog_protocol::{NodeId, Offset, majority};
+use rangelog_peer::NodeId;
+use rangelog_protocol::{Offset, majority};
 
 pub(super) struct Quorum {
     synced: Vec<(NodeId, Offset)>,

@@ -3,7 +3,7 @@
 //! With less than that, a retry would be stored twice. With more, the retry of a batch that died past the sealed end
 //! would be acknowledged as a duplicate, and lost.
 
-use rangelog_protocol::{Offset, Result, frame::Frame};
+use rangelog_protocol::{Offset, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::Instant;
 
@@ -11,7 +11,7 @@ use super::{
     lead::{Assignment, Inheritance, Predecessor},
     producers::ProducerTable,
 };
-use crate::Replica;
+use crate::{Replica, frame::Frame};
 
 const READ_BYTES: usize = 1 << 20;
 

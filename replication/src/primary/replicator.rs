@@ -5,7 +5,8 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use rangelog_protocol::{Offset, RangeId};
+use rangelog_peer::RangeId;
+use rangelog_protocol::Offset;
 use rangelog_runtime::Backoff;
 use rustc_hash::FxHashSet;
 use tokio::time::Instant;

@@ -1,6 +1,7 @@
 //! A producer's batch on its way through the primary, and the answer that it is owed.
 
-use rangelog_protocol::{Error, HighWatermark, Offset, RangeId, Result, SegmentId, elastic::Piece};
+use rangelog_peer::{HighWatermark, Piece, RangeId, SegmentId};
+use rangelog_protocol::{Error, Offset, Result};
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
     time::Instant,

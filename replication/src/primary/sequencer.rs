@@ -1,12 +1,8 @@
 //! Gives batches their offsets, and turns them into the one stream of frames that every copy is a prefix of (R2).
 
 use bytes::BytesMut;
-use rangelog_protocol::{
-    ErrorKind, Offset, Result, SegmentRef,
-    batch::Batch,
-    elastic::PartitionOffsets,
-    frame::{Frame, Label},
-};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch, elastic::PartitionOffsets};
 use tokio::time::Instant;
 
 use super::{
@@ -14,6 +10,7 @@ use super::{
     labeller::Labeller,
     producers::{Numbering, Place, ProducerTable, Verdict},
 };
+use crate::frame::{Frame, Label};
 
 /// How far apart producer tables stand in the stream, and so how much the next primary must read to rebuild one.
 const TABLE_SPACING: u64 = 4 << 20;

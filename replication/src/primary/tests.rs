@@ -4,17 +4,16 @@ use std::time::Duration;
 
 use futures::future::{join_all, pending};
 use parking_lot::Mutex;
+use rangelog_peer::messages::{FenceRequest, NotifyReply, NotifyRequest};
 use rangelog_protocol::{
     Offset,
     batch::{Batch, Record, Sequence},
-    frame,
-    peer::{FenceRequest, NotifyReply, NotifyRequest},
 };
 use rangelog_runtime::simulation::{Loopback, Machine};
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::StoreConfig;
+use crate::{StoreConfig, frame};
 
 const RANGE: RangeId = RangeId(1);
 const FIRST: SegmentRef = SegmentRef { range: RANGE, id: SegmentId(1), base: Offset(0) };
@@ -58,7 +57,7 @@ impl Node {
     async fn start(machine: Machine) -> Self {
         let runtime = machine.boot();
         let script = Arc::<Script>::default();
-        let peers = Loopback::peers(&runtime, 3).await;
+        let peers = Peers::on_loopback(&runtime, 3).await;
         let store = Store::open(&runtime, StoreConfig { journal_bytes: 1 << 20, ..Default::default() }).await.unwrap();
         let replica = Replica::start(&runtime, &peers, &store);
         let primary = Primary::start(&runtime, &peers, &store, &replica, script.clone(), AccumulateConfig::default());

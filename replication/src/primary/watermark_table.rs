@@ -9,11 +9,12 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use dashmap::DashMap;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use rangelog_protocol::{
-    HighWatermark, NodeId, Offset, RangeId, SegmentId, SegmentRef, majority,
-    peer::{CommitPoints, ConfirmRequest},
+use rangelog_peer::{
+    HighWatermark, NodeId, Peers, RangeId, SegmentId, SegmentRef,
+    messages::{CommitPoints, ConfirmRequest},
 };
-use rangelog_runtime::{Coalescer, Peers, Runtime};
+use rangelog_protocol::{Offset, majority};
+use rangelog_runtime::{Coalescer, Runtime};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 const CONFIRM_TIMEOUT: Duration = Duration::from_millis(750);

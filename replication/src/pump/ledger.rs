@@ -2,7 +2,7 @@
 //!
 //! Invariant: there is one entry per watched range, so memory follows distinct ranges and never traffic.
 
-use rangelog_protocol::{HighWatermark, RangeId};
+use rangelog_peer::{HighWatermark, RangeId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// How often a healthy peer may reject a range before it is dropped. The usual cause, metadata that lags, is brief.

@@ -12,11 +12,12 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, RwLock};
-use rangelog_protocol::{
-    HighWatermark, NodeId, RangeId, Result,
-    peer::{NotifyReply, NotifyRequest},
+use rangelog_peer::{
+    HighWatermark, NodeId, Peers, RangeId,
+    messages::{NotifyReply, NotifyRequest},
 };
-use rangelog_runtime::{Backoff, Peers, Runtime};
+use rangelog_protocol::Result;
+use rangelog_runtime::{Backoff, Runtime};
 use rustc_hash::FxHashSet;
 use tokio::{
     sync::mpsc,

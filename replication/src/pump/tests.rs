@@ -1,4 +1,5 @@
-use rangelog_protocol::{ErrorKind, NodeLabel, Offset, SegmentId};
+use rangelog_peer::SegmentId;
+use rangelog_protocol::{ErrorKind, NodeLabel, Offset};
 use rangelog_runtime::simulation::Machine;
 use tokio::{sync::oneshot, time::timeout};
 

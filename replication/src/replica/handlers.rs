@@ -1,14 +1,14 @@
 //! Answers other nodes' calls on this node's copies.
 
 use futures::{StreamExt, stream};
-use rangelog_protocol::{
-    NodeId, Offset, Result, SegmentRef,
-    peer::{
-        self, Boundary, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply,
-        FetchRequest, LastTableRequest, SeekTimeRequest, SoughtReply, TallyReply, TallyRequest, named,
+use rangelog_peer::{
+    NodeId, Peers, SegmentRef, messages,
+    messages::{
+        Boundary, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply, FetchRequest,
+        LastTableRequest, SeekTimeRequest, SoughtReply, TallyReply, TallyRequest, named,
     },
 };
-use rangelog_runtime::Peers;
+use rangelog_protocol::{Offset, Result};
 
 use super::{Asked, Completion, Replica};
 use crate::store::{Health, Record, Store};
@@ -84,9 +84,9 @@ async fn tally(store: Store, request: TallyRequest) -> Result<TallyReply> {
 /// An unknown copy reports only the part that it can still serve.
 fn report(copy: &Record) -> CopyReport {
     let health = match copy.health {
-        Health::Sound => peer::Health::Sound,
-        Health::Doubtful => peer::Health::Doubtful,
-        Health::Unknown => peer::Health::Unknown,
+        Health::Sound => messages::Health::Sound,
+        Health::Doubtful => messages::Health::Doubtful,
+        Health::Unknown => messages::Health::Unknown,
     };
     let end = copy.intact();
     CopyReport { health: health.into(), end: end.offset.0, bytes: end.position, max_timestamp: copy.max_timestamp }

@@ -12,16 +12,20 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Offset, Result, SegmentRef,
-    frame::{self, Frame},
-    peer::{FetchReply, FetchRequest, LastTableRequest, SeekTimeRequest, SoughtReply},
+use rangelog_peer::{
+    NodeId, Peers, SegmentRef,
+    messages::{FetchReply, FetchRequest, LastTableRequest, SeekTimeRequest, SoughtReply},
 };
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_runtime::Runtime;
 
 pub use self::partitions::PartitionSpan;
 use self::sources::Sources;
-use crate::store::{Cursor, Need, Run, Store};
+use crate::{
+    frame,
+    frame::Frame,
+    store::{Cursor, Need, Run, Store},
+};
 
 /// How much of a copy is fetched at a time.
 const COPY_BYTES: usize = 512 << 10;

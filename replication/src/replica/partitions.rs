@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use rangelog_protocol::{
-    ErrorKind, NodeId, Offset, Result, SegmentRef,
-    batch::Batch,
-    elastic::PartitionOffsets,
-    frame,
-    peer::{FetchReply, FetchRequest, SeekTimeRequest, TallyReply, TallyRequest},
+use rangelog_peer::{
+    NodeId, SegmentRef,
+    messages::{FetchReply, FetchRequest, SeekTimeRequest, TallyReply, TallyRequest},
 };
+use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch, elastic::PartitionOffsets};
 
 use super::{Replica, sought};
+use crate::frame;
 
 /// What a labelled segment has of one partition, from some offset on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

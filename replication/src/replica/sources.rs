@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use rangelog_protocol::{Error, ErrorKind, NodeId, Result, peer::Call};
-use rangelog_runtime::Peers;
+use rangelog_peer::{NodeId, Peers, messages::Call};
+use rangelog_protocol::{Error, ErrorKind, Result};
 use tokio::time::{Instant, timeout};
 
 /// How long a source has before the next one is asked as well.

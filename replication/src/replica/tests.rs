@@ -1,7 +1,7 @@
 //! Three replicas on an in-memory network, and a fourth node that never answers.
 
 use futures::future::{join, pending};
-use rangelog_protocol::peer::{CopyOrder, CopyRequest, FenceRequest, Health};
+use rangelog_peer::messages::{CopyOrder, CopyRequest, FenceRequest, Health};
 use rangelog_runtime::simulation::Loopback;
 use tokio::time::{Instant, sleep};
 
@@ -45,10 +45,10 @@ impl Member {
 async fn cluster(lengths: [u64; 3]) -> [Member; 3] {
     let network = Loopback::default();
     let mut members = Vec::new();
-    Loopback::peers(&network.machine(4).boot(), 4).await.handle(|_, _: FetchRequest| pending());
+    Peers::on_loopback(&network.machine(4).boot(), 4).await.handle(|_, _: FetchRequest| pending());
     for (label, length) in (1..).zip(lengths) {
         let node = Node::on(network.machine(label), StoreConfig::small()).await.unwrap();
-        let peers = Loopback::peers(&node.runtime, 4).await;
+        let peers = Peers::on_loopback(&node.runtime, 4).await;
         node.write(A, 0, length).await;
         members.push(Member { replica: Replica::start(&node.runtime, &peers, &node.store), node, peers });
     }

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use rangelog_protocol::SegmentId;
+use rangelog_peer::SegmentId;
 
 use super::{
     copy::{Health, Record},

@@ -5,7 +5,7 @@
 
 use std::{io, mem, sync::Arc};
 
-use rangelog_protocol::SegmentRef;
+use rangelog_peer::SegmentRef;
 use tokio::time::timeout;
 
 use super::{Inner, catalog::Catalog, copy::Cursor, files::Change, journal::Ring, state::State};

@@ -6,9 +6,11 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use rangelog_protocol::{Offset, SegmentRef, frame::Frame};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::Offset;
 
 use super::index::Index;
+use crate::frame::Frame;
 
 /// The boundary between two frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -13,7 +13,8 @@ use bytes::{BufMut, Bytes};
 use futures::future::try_join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
-use rangelog_protocol::{Offset, RangeId, SegmentId, SegmentRef};
+use rangelog_peer::{RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::Offset;
 use rangelog_runtime::{
     Runtime,
     disk::{Disk, File},

@@ -4,7 +4,8 @@
 //! It describes a prefix of the segment's stream, which never changes, so an old index is merely short. That is why
 //! index files are never synced: one that is missing, stale or damaged costs a scan of what it does not cover.
 
-use rangelog_protocol::{Offset, SegmentRef};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::Offset;
 
 use super::{
     copy::{Cursor, Run},

@@ -17,7 +17,8 @@
 use std::{io, ops::Range, sync::Arc};
 
 use bytes::{Buf, BufMut, Bytes};
-use rangelog_protocol::{SegmentRef, checksum};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::checksum;
 use rangelog_runtime::disk::File;
 
 use super::{

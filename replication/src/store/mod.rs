@@ -41,7 +41,8 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, SegmentRef};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::sync::{Notify, Semaphore, watch};
 

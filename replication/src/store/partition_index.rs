@@ -2,13 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_protocol::{
-    Offset,
-    elastic::PartitionOffsets,
-    frame::{Frame, LabelKind},
-};
+use rangelog_protocol::{Offset, elastic::PartitionOffsets};
 
 use super::copy::Cursor;
+use crate::frame::{Frame, LabelKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct PartitionIndex {

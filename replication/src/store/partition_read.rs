@@ -5,7 +5,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use rangelog_protocol::{ErrorKind, Offset, Result, SegmentRef, frame::Frame};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{ErrorKind, Offset, Result};
 use rangelog_runtime::Sabotage;
 use tokio::time::Instant;
 
@@ -15,6 +16,7 @@ use super::{
     partition_index::{Entry, Tally},
     read::{MAX_READ_BYTES, absent, damaged},
 };
+use crate::frame::Frame;
 
 impl Store {
     /// Where the partitions stand at `end`.

@@ -7,11 +7,8 @@ use std::{io, sync::atomic::Ordering, time::Duration};
 
 use bytes::{Buf, Bytes};
 use futures::future::OptionFuture;
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, SegmentRef,
-    frame::{self, Frame, FrameError},
-    topic::MAX_BATCH_BYTES,
-};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, topic::MAX_BATCH_BYTES};
 use tokio::time::Instant;
 
 use super::{
@@ -19,6 +16,10 @@ use super::{
     copy::{Cursor, Health, Run},
     files::Files,
     index::{Index, SPAN_BYTES},
+};
+use crate::{
+    frame,
+    frame::{Frame, FrameError},
 };
 
 /// No read returns more, unless its one frame is larger.

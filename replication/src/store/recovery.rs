@@ -12,7 +12,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use rangelog_protocol::{Error, ErrorKind, Result, SegmentRef};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{Error, ErrorKind, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 
 use super::{

@@ -5,7 +5,8 @@
 //! and queued under one lock, so any number of callers may work on a copy at once, and stop at any point.
 
 use bytes::Bytes;
-use rangelog_protocol::{ErrorKind, Offset, Result, SegmentRef};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{ErrorKind, Offset, Result};
 use rangelog_runtime::Sabotage;
 
 use super::{

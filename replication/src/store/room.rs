@@ -3,7 +3,8 @@
 //! The last `min_free_bytes` are a reserve for what it takes to drain the disk: groups and queues must record their
 //! progress, and no range can be read to its end or expire until its segment is sealed.
 
-use rangelog_protocol::{ErrorKind, RangeId, Result};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{ErrorKind, Result};
 
 use super::{Inner, Store, state::State};
 

@@ -9,7 +9,7 @@
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use futures::future::{try_join_all, try_join3};
-use rangelog_protocol::SegmentRef;
+use rangelog_peer::SegmentRef;
 use rangelog_runtime::{Runtime, disk::File};
 
 use super::{

@@ -1,7 +1,8 @@
 //! Finds damage before a reader does, by walking round all the stored frames a little at a time.
 
 use bytes::Bytes;
-use rangelog_protocol::{Result, SegmentRef};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::Result;
 use tokio::time::{Instant, sleep};
 
 use super::{

@@ -5,7 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use rangelog_protocol::{ErrorKind, Offset, RangeId, SegmentId, SegmentRef};
+use rangelog_peer::{RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::{ErrorKind, Offset};
 
 use super::{
     Refusal,

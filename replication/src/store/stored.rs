@@ -3,7 +3,8 @@
 //! The types here are the format: `postcard` stores fields and variants by their order, and no names. They are plain
 //! numbers, apart from the live types, so that those can change freely. A body is read whole or not at all (U2).
 
-use rangelog_protocol::{Offset, RangeId, SegmentId, SegmentRef};
+use rangelog_peer::{RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::Offset;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{catalog, copy, index, journal, partition_index};

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, ops::Bound};
 
-use rangelog_protocol::{Offset, RangeId, SegmentId, SegmentRef};
+use rangelog_peer::{RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::Offset;
 
 use super::{Store, copy::Health};
 

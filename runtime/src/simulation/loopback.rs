@@ -4,14 +4,11 @@ use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc};
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use rangelog_protocol::{NodeId, NodeLabel};
+use rangelog_protocol::NodeLabel;
 use tokio::sync::mpsc;
 
 use super::Machine;
-use crate::{
-    Peers, Runtime,
-    network::{Listener, Network, Stream},
-};
+use crate::network::{Listener, Network, Stream};
 
 const BUFFER_BYTES: usize = 256 << 10;
 const BACKLOG: usize = 64;
@@ -25,14 +22,6 @@ impl Loopback {
     /// A machine on this network.
     pub fn machine(&self, label: u32) -> Machine {
         Machine { network: Arc::new(self.clone()), ..Machine::new(NodeLabel(label), label.into()) }
-    }
-
-    /// Starts the peer connections of a run, among nodes 1 to `nodes` whose ids and addresses are their labels.
-    pub async fn peers(runtime: &Runtime, nodes: u64) -> Peers {
-        let listener = runtime.network().listen(&runtime.label().to_string()).await.expect("any address is free");
-        let peers = Peers::start(runtime, NodeId(runtime.label().0.into()), listener);
-        (1..=nodes).for_each(|node| peers.learn(NodeId(node), &node.to_string()));
-        peers
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt::Write, ops::RangeInclusive, sync::Arc};
 use rangelog_broker::Broker;
 use rangelog_cluster::{ActiveSegment, Metadata, Range};
 use rangelog_delivery::Delivery;
-use rangelog_protocol::NodeId;
+use rangelog_peer::NodeId;
 
 use super::{Simulation, network::Host};
 use crate::workload::Subject;

@@ -7,11 +7,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::join_all;
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_protocol::{
-    Error, ErrorKind, Result, TopicId,
-    batch::Sequence,
-    elastic::{KeySpan, Piece},
-};
+use rangelog_peer::Piece;
+use rangelog_protocol::{Error, ErrorKind, Result, TopicId, batch::Sequence, elastic::KeySpan};
 use rangelog_replication::{Content, Numbering};
 
 use super::{Addressee, Placed, keyed::Keyed};

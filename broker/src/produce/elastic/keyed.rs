@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use rangelog_peer::Piece;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, BatchBuilder},
-    elastic::{KeySpan, Partitions, Piece},
+    elastic::{KeySpan, Partitions},
     routing::key_hash,
     topic::MAX_BATCH_BYTES,
 };

@@ -24,10 +24,11 @@ use futures::{
 };
 use parking_lot::Mutex;
 use rangelog_cluster::Topic;
+use rangelog_peer::Piece;
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
     batch::{Batch, Sequence},
-    elastic::{KeySpan, Piece},
+    elastic::KeySpan,
     routing::sequence_hash,
 };
 use rangelog_replication::Numbering;

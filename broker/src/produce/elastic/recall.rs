@@ -11,11 +11,11 @@ use std::{
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_cluster::{Cluster, Metadata};
-use rangelog_protocol::{
-    ErrorKind, FormatLevel, HighWatermark, NodeId, RangeId, Result, SegmentRef, TopicId,
-    batch::Sequence,
-    peer::{NewestBatch, RecallRequest, Recalled},
+use rangelog_peer::{
+    HighWatermark, NodeId, RangeId, SegmentRef,
+    messages::{NewestBatch, RecallRequest, Recalled},
 };
+use rangelog_protocol::{ErrorKind, FormatLevel, Result, TopicId, batch::Sequence};
 use rangelog_replication::{Assignment, Predecessor, Primary};
 use rangelog_runtime::{Coalescer, Runtime};
 use tokio::time::timeout;

@@ -6,7 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_protocol::{ErrorKind, Result, batch::Sequence, peer::NewestBatch};
+use rangelog_peer::messages::NewestBatch;
+use rangelog_protocol::{ErrorKind, Result, batch::Sequence};
 
 use super::order::out_of_turn;
 
@@ -54,7 +55,7 @@ pub(super) fn judge(sequence: Sequence, answers: &Answers) -> Result<Precedent> 
 
 #[cfg(test)]
 mod tests {
-    use rangelog_protocol::peer::BatchPart;
+    use rangelog_peer::messages::BatchPart;
 
     use super::*;
 

@@ -4,12 +4,11 @@ use std::{collections::BTreeMap, future::ready, sync::Arc};
 
 use parking_lot::Mutex;
 use rangelog_cluster::Topic;
-use rangelog_protocol::{
-    TopicId,
-    batch::Batch,
-    peer::{TopicTraffic, TrafficReply, TrafficRequest},
+use rangelog_peer::{
+    Peers,
+    messages::{TopicTraffic, TrafficReply, TrafficRequest},
 };
-use rangelog_runtime::Peers;
+use rangelog_protocol::{TopicId, batch::Batch};
 use tokio::time::Instant;
 
 use super::keyed::Keyed;

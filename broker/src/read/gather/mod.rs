@@ -19,7 +19,8 @@ use futures::{
     stream::FuturesUnordered,
 };
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{HighWatermark, Offset, RangeId, Result, batch::Batch};
+use rangelog_peer::{HighWatermark, RangeId};
+use rangelog_protocol::{Offset, Result, batch::Batch};
 use tokio::time::{Instant, sleep_until};
 
 pub use self::quiet::Quiet;

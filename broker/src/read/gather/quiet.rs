@@ -9,7 +9,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{HighWatermark, NodeId, RangeId};
+use rangelog_peer::{HighWatermark, NodeId, RangeId};
 use rustc_hash::FxHashMap;
 
 use super::Wanted;

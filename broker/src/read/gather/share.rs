@@ -1,7 +1,8 @@
 //! One log's share of a gather: what it has been given, and what is known of its end.
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, HighWatermark, Offset, RangeId, Result, TopicId, batch::Batch};
+use rangelog_peer::{HighWatermark, RangeId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, batch::Batch};
 
 use super::{Found, Wanted};
 use crate::{

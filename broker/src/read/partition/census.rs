@@ -10,7 +10,8 @@ use std::{
 };
 
 use rangelog_cluster::{Holding, Metadata, SealedSegment};
-use rangelog_protocol::{FormatLevel, Offset, Result, SegmentRef, batch::Batch};
+use rangelog_peer::SegmentRef;
+use rangelog_protocol::{FormatLevel, Offset, Result, batch::Batch};
 use tokio::time::sleep;
 
 use super::sieve::Sieve;

@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use rangelog_cluster::{Metadata, PartitionLog, Topic};
-use rangelog_protocol::{ErrorKind, Offset, RangeId, Result, TopicId, elastic::PartitionOffsets};
+use rangelog_peer::RangeId;
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
 
 use super::Head;
 use crate::{

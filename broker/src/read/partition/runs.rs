@@ -1,7 +1,8 @@
 //! Says where the records of a range are in their partitions, for a backup.
 
 use rangelog_cluster::Topic;
-use rangelog_protocol::{ErrorKind, Offset, Result, frame::Frame};
+use rangelog_protocol::{ErrorKind, Offset, Result};
+use rangelog_replication::frame::Frame;
 
 use super::sieve::Sieve;
 use crate::{

@@ -7,7 +7,8 @@ use std::{collections::VecDeque, num::NonZero, sync::Arc, time::Duration};
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use rangelog_protocol::{Offset, Result, SegmentId, batch::Batch};
+use rangelog_peer::SegmentId;
+use rangelog_protocol::{Offset, Result, batch::Batch};
 use rangelog_runtime::Sabotage;
 
 use super::{

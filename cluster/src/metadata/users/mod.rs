@@ -8,15 +8,16 @@ mod user;
 
 use std::{net::IpAddr, sync::Arc};
 
+use rangelog_peer::messages::control::{Secret, UserCommand, user_command::Change};
 use rangelog_protocol::{
     Error, ErrorKind, FormatLevel, Result,
-    access::{Credential, EVERYONE, Hash, Verdict, Wanted, check_user_name},
-    peer::control::{Secret, UserCommand, user_command::Change},
+    access::{EVERYONE, Verdict, Wanted, check_user_name},
 };
 
 pub use self::user::User;
 use self::user::loaded;
 use super::{Metadata, meaningless_command};
+use crate::credential::{Credential, Hash};
 
 const MAX_USERS: usize = 10_000;
 

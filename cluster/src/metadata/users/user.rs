@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use rangelog_peer::messages::control as stored;
 use rangelog_protocol::{
     ErrorKind, Result,
-    access::{Credential, EVERYONE, Grant, Hash},
-    peer::control as stored,
+    access::{EVERYONE, Grant},
 };
 
 use super::conflict;
+use crate::credential::{Credential, Hash};
 
 /// Of one user. Each request that the user makes may be held against all of them.
 const MAX_GRANTS: usize = 1000;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use prost::Message;
-use rangelog_protocol::peer::{ClassicJoinReply, ClassicJoinRequest, ClassicMember, ClassicVerdict as Verdict};
+use rangelog_peer::messages::{ClassicJoinReply, ClassicJoinRequest, ClassicMember, ClassicVerdict as Verdict};
 use tokio::time::Instant;
 
 use super::{

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use rangelog_protocol::peer::{ClassicJoinReply, ClassicJoinRequest, ClassicSyncReply, ClassicVerdict as Verdict};
+use rangelog_peer::messages::{ClassicJoinReply, ClassicJoinRequest, ClassicSyncReply, ClassicVerdict as Verdict};
 use tokio::{sync::watch, time::Instant};
 
 /// An answer, now or once other members have acted. A request that is repeated meanwhile shares it.

@@ -18,7 +18,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use rangelog_protocol::peer::{
+use rangelog_peer::messages::{
     ClassicDescription, ClassicIdentity, ClassicMember, ClassicPhase, ClassicSyncReply, ClassicSyncRequest,
     ClassicVerdict as Verdict,
 };

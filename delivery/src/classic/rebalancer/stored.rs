@@ -4,7 +4,8 @@
 //! generation, even in the middle of a rebalance. Only deadlines are not: each begins afresh.
 
 use prost::Message;
-use rangelog_protocol::{Result, decode_whole};
+use rangelog_peer::decode_whole;
+use rangelog_protocol::Result;
 use tokio::time::Instant;
 
 use super::{

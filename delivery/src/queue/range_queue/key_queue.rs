@@ -3,7 +3,8 @@
 use std::{collections::VecDeque, time::Duration};
 
 use bytes::Bytes;
-use rangelog_protocol::{Offset, peer::TakeTry};
+use rangelog_peer::messages::TakeTry;
+use rangelog_protocol::Offset;
 use tokio::time::Instant;
 
 /// What a record in memory is charged beyond its size, which also bounds how many there can be.

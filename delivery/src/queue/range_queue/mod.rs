@@ -15,7 +15,8 @@ mod tests;
 use std::{collections::VecDeque, mem, time::Duration};
 
 pub(super) use key_queue::{Item, KeyQueue, Lease, Slot, Status};
-use rangelog_protocol::{Offset, peer::TakeTry};
+use rangelog_peer::messages::TakeTry;
+use rangelog_protocol::Offset;
 use tokio::time::Instant;
 
 use self::key_queues::KeyQueues;

@@ -15,10 +15,8 @@ use std::{
 };
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, TopicId,
-    peer::{LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, TakeTry},
-};
+use rangelog_peer::messages::{LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, TakeTry};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 use tokio::{
     sync::{oneshot, watch},
     time::Instant,

@@ -6,10 +6,8 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{
-    Result, TopicId,
-    peer::{OwedRange, OwedReply, OwedRequest},
-};
+use rangelog_peer::messages::{OwedRange, OwedReply, OwedRequest};
+use rangelog_protocol::{Result, TopicId};
 use tokio::time::sleep;
 
 use super::Queue;

@@ -2,10 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rangelog_protocol::{
-    Result, TopicId,
-    peer::{LeaseRecordsReply, TakeTry},
-};
+use rangelog_peer::messages::{LeaseRecordsReply, TakeTry};
+use rangelog_protocol::{Result, TopicId};
 use tokio::sync::oneshot;
 
 use crate::queue::claim::Claim;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use prost::Message;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{TopicId, decode_whole};
+use rangelog_peer::decode_whole;
+use rangelog_protocol::TopicId;
 
 use crate::{GroupKind, coordinator::Context, queue::rows::account_key, table::Table};
 

@@ -15,10 +15,8 @@ use std::{
 };
 
 use rangelog_cluster::Topic;
-use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result, TopicId,
-    peer::{LeaseRef, RecordOnLease},
-};
+use rangelog_peer::messages::{LeaseRef, RecordOnLease};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 use tokio::time::Instant;
 
 pub(super) use self::surroundings::{range_of, start_of, terms};

@@ -9,7 +9,8 @@ use futures::future::join_all;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::Broker;
 use rangelog_cluster::{Metadata, Range, Topic};
-use rangelog_protocol::{NodeId, Offset, Result, access::Permission};
+use rangelog_peer::NodeId;
+use rangelog_protocol::{Offset, Result, access::Permission};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 

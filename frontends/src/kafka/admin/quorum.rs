@@ -2,11 +2,11 @@
 
 use rangelog_access::Need;
 use rangelog_cluster::{Member, Metadata};
-use rangelog_protocol::{
+use rangelog_peer::{
     NodeId,
-    access::Permission,
-    peer::control::{LogProgress, QuorumReply},
+    messages::control::{LogProgress, QuorumReply},
 };
+use rangelog_protocol::access::Permission;
 
 use crate::kafka::{
     Call,

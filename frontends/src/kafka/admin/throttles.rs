@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 
 use rangelog_access::Need;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{
-    NodeLabel,
-    access::Permission,
-    peer::control::{Throttle, ThrottleKind},
-};
+use rangelog_peer::messages::control::{Throttle, ThrottleKind};
+use rangelog_protocol::{NodeLabel, access::Permission};
 
 use crate::kafka::{
     Call,

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use rangelog_broker::Quiet;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::RangeId;
+use rangelog_peer::RangeId;
 
 use super::{Ask, INITIAL_EPOCH, Key, Position, TopicKey, read::Row, uses_topic_ids};
 use crate::kafka::{Call, code::Code, names::Partition};

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use futures::future::join_all;
 use prost::Message;
-use rangelog_protocol::{
+use rangelog_peer::{
     NodeId,
-    access::Permission,
-    peer::{ClassicDescription, ClassicMember, ClassicPhase},
+    messages::{ClassicDescription, ClassicMember, ClassicPhase},
 };
+use rangelog_protocol::access::Permission;
 
 use super::{Codes, GROUPS_AT_ONCE, RESPONSE_BYTES, is_absent};
 use crate::{

@@ -2,11 +2,10 @@
 
 use rangelog_access::Need;
 use rangelog_delivery::{MAX_METADATA_LEN, position_number};
-use rangelog_protocol::{
-    Error, FormatLevel, TopicId,
-    access::Permission,
-    peer::{ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest},
+use rangelog_peer::messages::{
+    ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest,
 };
+use rangelog_protocol::{Error, FormatLevel, TopicId, access::Permission};
 
 use super::{Codes, name_of};
 use crate::kafka::{

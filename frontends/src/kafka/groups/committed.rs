@@ -8,11 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rangelog_cluster::Metadata;
 use rangelog_delivery::{inherited_positions, position_number};
-use rangelog_protocol::{
-    Offset, TopicId,
-    access::Permission,
-    peer::{ClassicPosition, ClassicPositionsRequest, ClassicRange},
-};
+use rangelog_peer::messages::{ClassicPosition, ClassicPositionsRequest, ClassicRange};
+use rangelog_protocol::{Offset, TopicId, access::Permission};
 
 use super::{Codes, RESPONSE_BYTES, is_absent, name_of};
 use crate::kafka::{

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rangelog_delivery::check_group_name;
-use rangelog_protocol::{
-    access::Permission::Read,
-    peer::{
-        ClassicAssignment, ClassicHeartbeatRequest, ClassicIdentity, ClassicJoinReply, ClassicJoinRequest,
-        ClassicLeaveRequest, ClassicMember, ClassicProtocol, ClassicSyncRequest,
-    },
+use rangelog_peer::messages::{
+    ClassicAssignment, ClassicHeartbeatRequest, ClassicIdentity, ClassicJoinReply, ClassicJoinRequest,
+    ClassicLeaveRequest, ClassicMember, ClassicProtocol, ClassicSyncRequest,
 };
+use rangelog_protocol::access::Permission::Read;
 
 use super::Codes;
 use crate::kafka::{Call, code::Code, wire::messages};

@@ -8,7 +8,8 @@ pub(super) mod membership;
 
 use std::time::Duration;
 
-use rangelog_protocol::{Error, ErrorKind, peer::ClassicVerdict as Verdict};
+use rangelog_peer::messages::ClassicVerdict as Verdict;
+use rangelog_protocol::{Error, ErrorKind};
 
 use super::{
     Call,

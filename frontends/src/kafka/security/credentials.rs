@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use rangelog_access::{ByUser, CredentialChange};
-use rangelog_cluster::User;
+use rangelog_cluster::{Credential, Hash, User};
 use rangelog_protocol::{
     Error, ErrorKind,
-    access::{Credential, Hash, Permission, check_user_name},
+    access::{Permission, check_user_name},
 };
 
 use super::check_count;

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Context;
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{ErrorKind, NodeId, Offset, SegmentRef, batch::Batch, frame};
-use rangelog_replication::Store;
+use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_protocol::{ErrorKind, Offset, batch::Batch};
+use rangelog_replication::{Store, frame};
 use serde::Serialize;
 
 const READ_BYTES: usize = 4 << 20;

@@ -4,15 +4,16 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use futures::FutureExt;
-use rangelog_protocol::{
-    ErrorKind, NodeId, Offset, Result, SegmentRef, frame,
-    peer::{AppendRequest, SegmentAppend},
+use rangelog_peer::{
+    NodeId, SegmentRef,
+    messages::{AppendRequest, SegmentAppend},
 };
+use rangelog_protocol::{ErrorKind, Offset, Result};
 use tokio::time::Instant;
 
 use super::{Event, Pipeline, lead_of};
 use crate::{
-    Refusal, Store, follower,
+    Refusal, Store, follower, frame,
     primary::{lead::Phase, replicator::Feed},
 };
 

@@ -20,11 +20,12 @@ use std::{
 
 use bytes::BytesMut;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_protocol::{
-    Error, ErrorKind, NodeId, Offset, RangeId, Result, SegmentId, SegmentRef,
-    peer::{RecallRequest, Recalled},
+use rangelog_peer::{
+    NodeId, Peers, RangeId, SegmentId, SegmentRef,
+    messages::{RecallRequest, Recalled},
 };
-use rangelog_runtime::{Peers, Runtime};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_runtime::Runtime;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::{
     sync::{mpsc, oneshot},

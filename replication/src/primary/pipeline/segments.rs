@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use rangelog_protocol::{ErrorKind, NodeId, RangeId, Result, SegmentId, SegmentRef, majority, peer::Recalled};
+use rangelog_peer::{NodeId, RangeId, SegmentId, SegmentRef, messages::Recalled};
+use rangelog_protocol::{ErrorKind, Result, majority};
 use tokio::time::Instant;
 
 use super::{Event, Pipeline, lead_of, not_primary};

@@ -13,19 +13,22 @@ mod tests;
 
 use std::{cmp::min_by_key, collections::VecDeque, time::Duration};
 
+use rangelog_peer::{
+    Piece,
+    messages::{BatchPart, NewestBatch},
+};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Compression, Sequence},
     checksum,
-    elastic::{KeySpan, Piece},
-    frame::{Label, LabelKind},
-    peer::{BatchPart, NewestBatch},
+    elastic::KeySpan,
     topic::PRODUCER_EXPIRY,
 };
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
 use super::content::Content;
+use crate::frame::{Label, LabelKind};
 
 /// How many of a producer's latest batches are recognised, and so how many it may have in flight.
 pub const BATCHES_REMEMBERED: usize = 5;

@@ -1,5 +1,6 @@
 use bytes::BytesMut;
-use rangelog_protocol::{RangeId, SegmentId, SegmentRef, batch::Record};
+use rangelog_peer::{RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::batch::Record;
 
 use super::{Numbering::*, stored::*, *};
 use crate::{Part, primary::sequencer::Sequencer};

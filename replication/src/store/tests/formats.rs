@@ -1,17 +1,17 @@
 //! The exact bytes of every stored structure, as the release that brought it in wrote them, and what a reader makes of any others.
 
 use bytes::BufMut;
-use rangelog_protocol::{
-    Error, checksum,
-    frame::{Label, LabelKind},
-};
+use rangelog_protocol::{Error, checksum};
 
 use super::*;
-use crate::store::{
-    catalog::{Catalog, Suspicion},
-    files::Change,
-    index::Index,
-    journal::{Entry, Extent, Ring},
+use crate::{
+    frame::{Label, LabelKind},
+    store::{
+        catalog::{Catalog, Suspicion},
+        files::Change,
+        index::Index,
+        journal::{Entry, Extent, Ring},
+    },
 };
 
 const SEGMENT: SegmentRef = SegmentRef { range: RangeId(3), id: SegmentId(300), base: Offset(100) };

@@ -13,15 +13,18 @@ mod tears;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use rangelog_peer::{RangeId, SegmentId, SegmentRef};
 use rangelog_protocol::{
-    NodeLabel, Offset, RangeId, Result, SegmentId, SegmentRef,
+    NodeLabel, Offset, Result,
     batch::{Batch, Record as Message},
-    frame::Frame,
 };
 use rangelog_runtime::{Runtime, simulation::Machine};
 
-use super::files::{HEADER_LEN as FILE_HEADER_LEN, log_path};
-use super::*;
+use super::{
+    files::{HEADER_LEN as FILE_HEADER_LEN, log_path},
+    *,
+};
+use crate::frame::Frame;
 
 pub(crate) const A: SegmentRef = segment(1);
 pub(crate) const B: SegmentRef = segment(2);

@@ -6,7 +6,7 @@ mod instances;
 
 use std::time::Duration;
 
-use rangelog_protocol::peer::{
+use rangelog_peer::messages::{
     ClassicAssignment, ClassicIdentity, ClassicJoinReply, ClassicJoinRequest, ClassicPhase, ClassicProtocol,
     ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
 };

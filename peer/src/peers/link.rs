@@ -7,7 +7,8 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rangelog_protocol::{Error, ErrorKind, Result, peer::Welcome};
+use rangelog_protocol::{Error, ErrorKind, Result};
+use rangelog_runtime::network::{Network, Stream};
 use rustc_hash::FxHashMap;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -19,7 +20,7 @@ use super::{
     Witness,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader},
 };
-use crate::network::{Network, Stream};
+use crate::messages::Welcome;
 
 /// Bytes that may wait to be written before further calls are refused.
 const MAX_QUEUED_BYTES: usize = 64 << 20;

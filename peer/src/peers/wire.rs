@@ -11,8 +11,10 @@ use std::io::{self, IoSlice};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::Message;
-use rangelog_protocol::{Error, ErrorKind, Result, Undecodable, decode_whole, peer::Failure, topic::MAX_BATCH_BYTES};
+use rangelog_protocol::{Error, ErrorKind, Result, topic::MAX_BATCH_BYTES};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::{Undecodable, decode_whole, messages::Failure};
 
 pub(super) const MAGIC: [u8; 8] = *b"RANGELOG";
 

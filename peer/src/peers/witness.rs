@@ -1,6 +1,8 @@
 //! The part of the handshake that keeps out a node whose data directory is an old copy.
 
-use rangelog_protocol::{NodeId, Result, peer::Testimony};
+use rangelog_protocol::Result;
+
+use crate::{NodeId, messages::Testimony};
 
 /// Remembers how far the other nodes had come, and checks what they remember of this one.
 ///

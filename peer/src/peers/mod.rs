@@ -4,6 +4,8 @@
 //! calls that are handled in the order in which they were made, and failures that say whether the call was sent.
 
 mod link;
+#[cfg(feature = "simulation")]
+mod loopback;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -21,9 +23,10 @@ use futures::{
     future::{BoxFuture, Either, ready},
 };
 use parking_lot::{Mutex, RwLock};
-use rangelog_protocol::{
-    ClusterId, ErrorKind, FormatLevel, NodeId, Result, VERSION,
-    peer::{Call, Empty, Hello, Lane},
+use rangelog_protocol::{ClusterId, ErrorKind, FormatLevel, Result, VERSION};
+use rangelog_runtime::{
+    Runtime, WarningLimiter,
+    network::{Listener, Network},
 };
 use rustc_hash::FxHashMap;
 use tokio::{
@@ -34,9 +37,8 @@ use tokio::{
 pub use self::witness::Witness;
 use self::{link::Link, wire::Packet, witness::NoWitness};
 use crate::{
-    Runtime,
-    network::{Listener, Network},
-    warning_limiter::WarningLimiter,
+    NodeId,
+    messages::{Call, Empty, Hello, Lane},
 };
 
 /// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.

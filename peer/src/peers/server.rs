@@ -3,10 +3,8 @@
 use std::{io, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt};
-use rangelog_protocol::{
-    ClusterId, ErrorKind, FormatLevel, NodeId, Result, VERSION,
-    peer::{Hello, Welcome},
-};
+use rangelog_protocol::{ClusterId, ErrorKind, FormatLevel, Result, VERSION};
+use rangelog_runtime::{Acceptor, Flights, Runtime, Sabotage, Visitor, network::Stream};
 use tokio::{
     io::AsyncReadExt,
     sync::Notify,
@@ -17,7 +15,10 @@ use super::{
     Peers, Seeker,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader},
 };
-use crate::{Acceptor, Flights, Runtime, Sabotage, Visitor, network::Stream};
+use crate::{
+    NodeId,
+    messages::{Hello, Welcome},
+};
 
 /// Past either limit a connection is not read until some of its calls have been answered.
 const MAX_CALLS_IN_PROGRESS: usize = 16_384;

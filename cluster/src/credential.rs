@@ -3,13 +3,9 @@
 use std::{fmt, num::NonZeroU32, ops::RangeInclusive};
 
 use bytes::Bytes;
+use rangelog_peer::messages::control::{self as stored, ScramKeys, Secret};
+use rangelog_protocol::{Error, ErrorKind, Result};
 use ring::{digest, hmac, pbkdf2};
-
-use super::invalid;
-use crate::{
-    Error, Result,
-    peer::control::{self as stored, ScramKeys, Secret},
-};
 
 /// Kafka's limits. Its clients refuse fewer, and a stranger can make a node do this many.
 const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
@@ -157,4 +153,8 @@ impl From<Credential> for stored::Credential {
     fn from(Credential { hash, salt, iterations, keys, old_keys }: Credential) -> Self {
         Self { hash: hash as i32, salt, iterations, keys: Some(keys), old_keys }
     }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    ErrorKind::InvalidArgument.error(message)
 }

@@ -1,7 +1,8 @@
 //! Calls on stored copies. Their methods are numbered from 40 to 59.
 
+use rangelog_protocol::{Offset, elastic::PartitionOffsets};
+
 use super::TallyReply;
-use crate::{Offset, elastic::PartitionOffsets};
 
 calls! {
     40: FenceRequest -> FenceReply on Query;

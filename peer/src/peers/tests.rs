@@ -1,9 +1,9 @@
 use futures::future::{join_all, pending};
-use rangelog_protocol::peer::{ForwardReply, ForwardRequest};
+use rangelog_runtime::{Coalescer, simulation::Loopback};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::{Coalescer, simulation::Loopback};
+use crate::messages::{ForwardReply, ForwardRequest};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 const CALLEE: NodeId = NodeId(2);
@@ -15,7 +15,7 @@ struct Pair {
 }
 
 async fn start(network: &Loopback, label: u32) -> Peers {
-    Loopback::peers(&network.machine(label).boot(), 2).await
+    Peers::on_loopback(&network.machine(label).boot(), 2).await
 }
 
 async fn pair() -> Pair {

@@ -14,8 +14,8 @@
 //! The journal, the segment file and the peer handshake that carry frames each state the format's version.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-
-use crate::{Offset, SegmentId, batch::Batch, checksum};
+use rangelog_peer::SegmentId;
+use rangelog_protocol::{Offset, batch::Batch, checksum};
 
 /// The bytes of a frame before its lead.
 pub const HEADER_LEN: usize = 20;
@@ -174,8 +174,9 @@ pub fn frames(mut bytes: Bytes, segment: SegmentId) -> impl Iterator<Item = Resu
 
 #[cfg(test)]
 mod tests {
+    use rangelog_protocol::batch::Record;
+
     use super::*;
-    use crate::batch::Record;
 
     const SEGMENT: SegmentId = SegmentId(7);
 

@@ -1,10 +1,9 @@
 //! Calls to and from primaries. Their methods are numbered from 60 to 79.
 
+use rangelog_protocol::{Offset, elastic::KeySpan};
+
 use super::{CommitPoints, StoredPiece};
-use crate::{
-    HighWatermark, Offset, RangeId, SegmentId,
-    elastic::{KeySpan, Piece},
-};
+use crate::{HighWatermark, Piece, RangeId, SegmentId};
 
 calls! {
     60: AppendRequest -> AppendReply on Replication;

@@ -1,6 +1,8 @@
 //! The calls that nodes make on each other. They are private to a cluster: clients never see them.
 
-use crate::{Error, ErrorKind, Offset, RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::{Error, ErrorKind, Offset};
+
+use crate::{RangeId, SegmentId, SegmentRef};
 
 #[allow(missing_docs, clippy::all)]
 mod generated {
@@ -42,10 +44,10 @@ pub trait Call: prost::Message + Default + 'static {
 
 macro_rules! calls {
     ($($method:literal: $request:ident -> $reply:ident on $lane:ident;)*) => {$(
-        impl $crate::peer::Call for $crate::peer::$request {
+        impl $crate::messages::Call for $crate::messages::$request {
             const METHOD: u16 = $method;
-            const LANE: $crate::peer::Lane = $crate::peer::Lane::$lane;
-            type Reply = $crate::peer::$reply;
+            const LANE: $crate::messages::Lane = $crate::messages::Lane::$lane;
+            type Reply = $crate::messages::$reply;
         }
     )*};
 }

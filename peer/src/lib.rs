@@ -1,0 +1,13 @@
+//! What the nodes of a cluster say to each other, and the connections that carry it. No client sees any of it.
+//!
+//! These formats change only with a [`FormatLevel`](rangelog_protocol::FormatLevel), since two releases share a cluster
+//! during an upgrade.
+
+mod decode;
+mod ids;
+pub mod messages;
+mod peers;
+
+pub use decode::{Undecodable, decode_whole};
+pub use ids::{HighWatermark, NodeId, Piece, RangeId, RunId, SegmentId, SegmentRef};
+pub use peers::{Peers, Seeker, Witness};
