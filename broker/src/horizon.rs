@@ -67,6 +67,15 @@ pub struct Horizons {
     sources: Sources,
 }
 
+/// How far a range may be read.
+#[derive(Default)]
+pub(crate) struct Bound {
+    pub watermark: HighWatermark,
+    /// The latest high watermark at which the ends of the range's partitions are known, and the ends of those that have
+    /// records in its segment.
+    pub tally: Option<(HighWatermark, PartitionOffsets)>,
+}
+
 #[derive(Default)]
 struct Horizon {
     watermark: HighWatermark,
@@ -112,10 +121,11 @@ impl Horizons {
         }
     }
 
-    /// The latest high watermark at which the ends of a range's partitions are known, and the ends of those that have
-    /// records in its segment.
-    pub(crate) fn tally(&self, range: RangeId) -> Option<(HighWatermark, PartitionOffsets)> {
-        self.ranges.get(&range)?.tally.as_deref().cloned()
+    /// How far a reader of `range` may go.
+    pub(crate) fn bound(&self, range: RangeId) -> Bound {
+        let bound =
+            |horizon: &Horizon| Bound { watermark: horizon.watermark, tally: horizon.tally.as_deref().cloned() };
+        self.ranges.get(&range).map(|horizon| bound(&horizon)).unwrap_or_default()
     }
 
     pub(crate) fn advance_tally(&self, range: RangeId, watermark: HighWatermark, ends: PartitionOffsets) {
@@ -151,18 +161,13 @@ impl Horizons {
         self.ranges.get(&range).is_some_and(|horizon| !horizon.watches.is_empty())
     }
 
-    /// Arms a wake-up for `ranges`. A reader does this before it reads, so a commit in between is never missed.
-    pub(crate) fn watch(self: &Arc<Self>, ranges: Vec<RangeId>) -> Watch {
-        self.watch_with(Arc::default(), ranges)
-    }
-
-    /// As [`Horizons::watch`], with a signal that several watches may share.
-    pub(crate) fn watch_with(self: &Arc<Self>, signal: Arc<Signal>, ranges: Vec<RangeId>) -> Watch {
+    /// Has `signal` raised when one of `ranges` changes. A reader does this before it reads, so it misses no commit.
+    pub(crate) fn watch(self: &Arc<Self>, signal: Arc<Signal>, ranges: Vec<RangeId>) -> Watch {
         let id = self.next_watch.fetch_add(1, SeqCst);
         for mut horizon in ranges.iter().filter_map(|&range| self.entry(range)) {
             horizon.watches.insert(id, signal.clone());
         }
-        Watch { horizons: self.clone(), id, ranges, signal }
+        Watch { horizons: self.clone(), id, ranges }
     }
 
     /// Takes in the step from `old` metadata to `new`, at the cost of what changed.
@@ -246,14 +251,6 @@ pub(crate) struct Watch {
     horizons: Arc<Horizons>,
     id: u64,
     ranges: Vec<RangeId>,
-    signal: Arc<Signal>,
-}
-
-impl Watch {
-    /// Returns once any of the ranges has changed since the watch was armed, or since this last returned.
-    pub async fn changed(&self) {
-        self.signal.raised().await;
-    }
 }
 
 impl Drop for Watch {

@@ -3,6 +3,7 @@
 //! At the centre are the [`Horizons`], which say how far each range is known to be committed. Produces and reads
 //! consult and advance them; the `BrokerServer` actor (in `server`) keeps them in step when nothing else does.
 
+mod decoder;
 mod disk;
 mod duties;
 mod horizon;
@@ -22,31 +23,29 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, future::ready};
 pub use horizon::{Horizons, Source, Sources};
 pub use log::Log;
-pub use produce::{Acknowledged, Addressee, Appended, Placed, Session};
+pub use produce::{Addressee, Appended, Appends, Placed, Placement, Session, WritePath};
 use rangelog_cluster::Cluster;
 use rangelog_peer::{
-    Peers, RangeId, SegmentRef,
+    Peers, RangeId,
     messages::{NotifyReply, NotifyRequest, ProbeRequest},
 };
 use rangelog_protocol::Result;
-pub use rangelog_replication::{AccumulateConfig, Numbering, Part};
+pub use rangelog_replication::{AccumulateConfig, Part};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::Runtime;
 pub use read::{
-    Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadRequest, Run, SinceTime, TailReader, Wanted,
+    Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadPath, ReadRequest, Run, SinceTime,
+    TailReader, Tailed, Wanted,
 };
 pub use replica_manager::ReplicaManagerConfig;
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
-use tokio::sync::Semaphore;
-pub use topics::range_id;
+pub use topics::{Topics, range_id};
 
 use crate::{
     duties::ControlPlane,
     probe::Prober,
     server::{BrokerServer, Probe},
 };
-
-const INFLATIONS_AT_ONCE: usize = 4;
 
 /// A broker's settings.
 #[derive(Clone, Debug)]
@@ -84,35 +83,15 @@ impl Default for BrokerConfig {
     }
 }
 
-/// One node's broker. Clones are the same one.
+/// The parts of one node's broker. Each is handed to those who use it.
 #[derive(Clone)]
-pub struct Broker(Arc<Inner>);
-
-struct Inner {
-    runtime: Runtime,
-    peers: Peers,
-    cluster: Cluster,
-    store: Store,
-    replica: Replica,
-    primary: Primary,
-    horizons: Arc<Horizons>,
-    prober: Prober,
-    produce_room: Arc<Semaphore>,
-    traffic: Arc<produce::Traffic>,
-    recall: produce::Recall,
-    inflations: Arc<Semaphore>,
-    read_room: read::ReadRoom,
-    shared_fetches: read::SharedFetches,
-    unlabelled: read::Unlabelled,
-    read_memory: ReadMemory,
-    cut_off: read::CutOff,
-    fetches: metrics::Counter,
-    fetched_bytes: metrics::Counter,
-    produces: produce::Meters,
-    probe_timeout: Duration,
-    auto_create_topics: bool,
-    default_ranges: u32,
-    min_replicas: u32,
+pub struct Broker {
+    /// Finds topics by name.
+    pub topics: Topics,
+    /// Reads any log.
+    pub reads: Arc<ReadPath>,
+    /// Appends to any log.
+    pub writes: Arc<WritePath>,
 }
 
 impl Broker {
@@ -136,7 +115,8 @@ impl Broker {
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
         runtime.spawn("vacate", vacate::run(cluster.clone(), primary.clone()));
         runtime.spawn("laggards", laggards::report(cluster.clone(), primary.clone()));
-        produce::accept_forwarded(peers, &primary);
+        let prober = Arc::new(Prober::new(runtime, peers, &horizons));
+        let writes = WritePath::start(runtime, peers, cluster, primary, prober.clone());
         accept_notifications(peers, cluster, &horizons);
 
         let server = BrokerServer {
@@ -149,84 +129,15 @@ impl Broker {
         };
         server.start(metadata).await?;
 
-        let broker = Self(Arc::new(Inner {
-            runtime: runtime.clone(),
-            peers: peers.clone(),
+        let probe_timeout = config.reconcile.probe_timeout;
+        let reads = ReadPath::start(runtime, peers, cluster, replica, prober, config.reader_memory, probe_timeout);
+        let topics = Topics {
             cluster: cluster.clone(),
-            store: store.clone(),
-            replica,
-            recall: produce::Recall::new(runtime, cluster, &primary),
-            primary,
-            prober: Prober::new(runtime, peers, &horizons),
-            horizons,
-            produce_room: Arc::new(Semaphore::new(produce::NODE_BYTES)),
-            traffic: produce::Traffic::serve(peers),
-            inflations: Arc::new(Semaphore::new(INFLATIONS_AT_ONCE)),
-            read_room: read::ReadRoom::default(),
-            shared_fetches: read::SharedFetches::default(),
-            unlabelled: read::Unlabelled::default(),
-            read_memory: ReadMemory::new(runtime, config.reader_memory),
-            cut_off: read::CutOff::default(),
-            fetches: runtime.counter("rangelog_fetches_total"),
-            fetched_bytes: runtime.counter("rangelog_fetched_bytes_total"),
-            produces: produce::Meters::new(runtime),
-            probe_timeout: config.reconcile.probe_timeout,
-            auto_create_topics: config.auto_create_topics,
+            auto_create: config.auto_create_topics,
             default_ranges: config.default_ranges,
             min_replicas: config.min_replicas,
-        }));
-        read::start(&broker);
-        Ok(broker)
-    }
-
-    /// The node's runtime.
-    pub fn runtime(&self) -> &Runtime {
-        &self.0.runtime
-    }
-
-    /// The node's connections to the others.
-    pub fn peers(&self) -> &Peers {
-        &self.0.peers
-    }
-
-    /// The control plane, for administration.
-    pub fn cluster(&self) -> &Cluster {
-        &self.0.cluster
-    }
-
-    /// How far each range is known here to be committed.
-    pub fn horizons(&self) -> &Arc<Horizons> {
-        &self.0.horizons
-    }
-
-    /// Whether `topics.auto_create` is on.
-    pub fn creates_topics(&self) -> bool {
-        self.0.auto_create_topics
-    }
-
-    /// The value of `topics.default_ranges`.
-    pub fn default_ranges(&self) -> u32 {
-        self.0.default_ranges
-    }
-
-    /// The value of `topics.min_replicas`.
-    pub fn min_replicas(&self) -> u32 {
-        self.0.min_replicas
-    }
-
-    /// The size of this node's copy of a segment.
-    pub fn stored_bytes(&self, segment: SegmentRef) -> u64 {
-        self.0.store.size_of(segment)
-    }
-
-    /// Whether this node can serve, or why not.
-    pub fn readiness(&self) -> Result<()> {
-        self.cluster().readiness()
-    }
-
-    /// A new stream of batches, for one client.
-    pub fn session(&self) -> Session {
-        Session::new(self.clone())
+        };
+        Ok(Self { topics, reads, writes })
     }
 }
 

@@ -26,6 +26,11 @@ impl Log {
         }
     }
 
+    /// Whether it is a partition of an elastic topic.
+    pub fn is_partition(self) -> bool {
+        matches!(self, Self::Partition(..))
+    }
+
     /// The range that has its end, unless it has been deleted.
     pub fn newest_range(self, metadata: &Metadata) -> Option<&Arc<Range>> {
         match self {

@@ -30,7 +30,8 @@ type Ends = Vec<(RangeId, Result<HighWatermark>)>;
 pub(crate) struct Prober {
     runtime: Runtime,
     peers: Peers,
-    horizons: Arc<Horizons>,
+    /// Every answer advances them.
+    pub horizons: Arc<Horizons>,
     primaries: Mutex<FxHashMap<NodeId, Coalescer<Question, Answer>>>,
 }
 

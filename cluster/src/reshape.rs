@@ -63,7 +63,7 @@ impl Cluster {
         let topic = self.refresh().await?.existing(name)?.clone();
         let parent = topic.lineage.as_ref().and_then(|lineage| lineage.get(range)).filter(|kin| kin.end.is_none());
         if let Some([half, _]) = parent.filter(|_| fate == Fate::SplitByHand).and_then(|kin| kin.span.halves()) {
-            let named = |error: rangelog_protocol::Error| error.context(format_args!("topic {name}, range {range}"));
+            let named = |error: rangelog_protocol::Error| error.in_range(name, range);
             topic.settings.elasticity.check_width(half).map_err(named)?;
         }
         let topic = topic.id;
@@ -75,7 +75,7 @@ impl Cluster {
             found.is_some()
         };
         _ = timeout(PATIENCE, changes.wait_for(is_settled)).await;
-        found.unwrap_or_else(|| Err(slow())).map_err(|error| error.context(format_args!("topic {name}, range {range}")))
+        found.unwrap_or_else(|| Err(slow())).map_err(|error| error.in_range(name, range))
     }
 }
 

@@ -64,7 +64,7 @@ pub(crate) fn coordinator_at(metadata: &Metadata, home: u32) -> Option<(NodeId, 
 impl Delivery {
     /// The node that owns `group` or would, as far as this one knows. There is none until some group has been used.
     pub fn coordinator_of(&self, group: &str) -> Option<NodeId> {
-        coordinator_at(&self.broker().cluster().metadata(), home_of(group)).map(|(node, _)| node)
+        coordinator_at(&self.0.cluster.metadata(), home_of(group)).map(|(node, _)| node)
     }
 
     /// Answers calls of type `C`, from whichever node forwards them.
@@ -73,7 +73,7 @@ impl Delivery {
         F: Future<Output = Result<C::Reply>> + Send + 'static,
     {
         let delivery = self.clone();
-        self.broker().peers().handle(move |caller, request| handler(delivery.clone(), caller, request));
+        self.0.peers.handle(move |caller, request| handler(delivery.clone(), caller, request));
     }
 
     /// Calls the coordinator of `group`, which may be this node.
@@ -85,7 +85,7 @@ impl Delivery {
 
     /// The internal topic. It is called absent only after fresh metadata says so.
     pub(crate) async fn internal_topic(&self, create: bool) -> Result<Option<Arc<Topic>>> {
-        let cluster = self.broker().cluster();
+        let cluster = &self.0.cluster;
         if let Some(topic) = cluster.metadata().internal_topic() {
             return Ok(Some(topic.clone()));
         }
@@ -100,7 +100,7 @@ impl Delivery {
 
     pub(crate) async fn forward_to<C: Call>(&self, home: u32, request: &C, route: Route) -> Result<C::Reply> {
         let deadline = Instant::now() + PATIENCE;
-        let mut changes = self.broker().cluster().subscribe();
+        let mut changes = self.0.cluster.subscribe();
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let mut is_in_doubt = false;
         loop {
@@ -131,14 +131,14 @@ impl Delivery {
     ) -> Result<C::Reply> {
         let (node, _) =
             coordinator.ok_or_else(|| ErrorKind::Unavailable.error("the group has no coordinator just now"))?;
-        let mut changes = self.broker().cluster().subscribe();
+        let mut changes = self.0.cluster.subscribe();
         let replaced = async {
             _ = changes.wait_for(|metadata| coordinator_at(metadata, home) != coordinator).await;
             sleep(LAST_WORD).await;
         };
         tokio::select! {
             biased;
-            answer = self.broker().peers().call(node, request, wait + ANSWER_TIMEOUT) => answer,
+            answer = self.0.peers.call(node, request, wait + ANSWER_TIMEOUT) => answer,
             () = replaced => Err(ErrorKind::OutcomeUnknown.error("the coordinator was replaced before it answered")),
         }
     }

@@ -28,6 +28,9 @@ pub use kinds::{GroupKind, MemberInfo};
 pub use partitions::{inherited_positions, position_number};
 pub use queue::queue_of;
 use rangelog_broker::Broker;
+use rangelog_cluster::Cluster;
+use rangelog_peer::Peers;
+use rangelog_runtime::Runtime;
 pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window};
 pub use table::Position;
 use tokio::sync::watch;
@@ -39,6 +42,9 @@ use crate::coordinator::Coordinators;
 pub struct Delivery(Arc<Inner>);
 
 struct Inner {
+    runtime: Runtime,
+    peers: Peers,
+    cluster: Cluster,
     broker: Broker,
     coordinators: Coordinators,
     prefetched: queue::Prefetched,
@@ -49,23 +55,25 @@ struct Inner {
 }
 
 impl Delivery {
-    /// Starts to answer other nodes' calls, and to own the groups of the ranges that `broker` leads.
-    pub fn start(broker: &Broker) -> Self {
-        let (coordinators, prefetched, topic_changes, cut_off) = Default::default();
-        let delivery =
-            Self(Arc::new(Inner { broker: broker.clone(), coordinators, prefetched, topic_changes, cut_off }));
+    /// Starts to answer other nodes' calls, and to own the groups of the ranges that this node leads.
+    pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, broker: Broker) -> Self {
+        let delivery = Self(Arc::new(Inner {
+            runtime: runtime.clone(),
+            peers: peers.clone(),
+            cluster: cluster.clone(),
+            broker,
+            coordinators: Coordinators::default(),
+            prefetched: queue::Prefetched::default(),
+            topic_changes: watch::Sender::default(),
+            cut_off: watch::Sender::default(),
+        }));
         admin::serve(&delivery);
         classic::serve(&delivery);
         native::serve(&delivery);
         queue::serve(&delivery);
         queue::Queue::serve_retention(&delivery);
-        broker.runtime().spawn("group coordination", delivery.clone().follow_metadata());
-        broker.runtime().spawn("subscribers' lookout", delivery.clone().watch_readiness());
+        runtime.spawn("group coordination", delivery.clone().follow_metadata());
+        runtime.spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery
-    }
-
-    /// The broker underneath.
-    pub fn broker(&self) -> &Broker {
-        &self.0.broker
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_broker::Broker;
+use rangelog_broker::ReadPath;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
@@ -32,7 +32,8 @@ pub(crate) fn partition_of(number: u32) -> Option<u32> {
 /// None lies before its partition's start. It cannot be told whether the group had read what was deleted there, and a
 /// client that is told of a loss may skip to the end, past records that are kept.
 pub async fn inherited_positions(
-    broker: &Broker,
+    reads: &ReadPath,
+    metadata: &Metadata,
     topic: &Topic,
     partitions: impl Iterator<Item = u32>,
     position: impl Fn(u32) -> Option<Offset>,
@@ -43,11 +44,10 @@ pub async fn inherited_positions(
         let place = topic.lineage.as_ref().and_then(|lineage| lineage.progress(span, &position));
         place.into_iter().for_each(|place| by_place.entry(place).or_default().push(partition));
     }
-    let metadata = broker.cluster().metadata();
     let floor = |partition| Some(metadata.partition_log(topic.id, partition)?.floor());
     let mut inherited = Vec::new();
     for ((range, offset), partitions) in by_place {
-        let offsets = broker.partition_offsets_at(topic, range, offset).await?;
+        let offsets = reads.partition_offsets_at(topic, range, offset).await?;
         inherited.extend(
             partitions
                 .into_iter()

@@ -3,34 +3,34 @@
 use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
-use rangelog_broker::Broker;
-use rangelog_cluster::{NewTopic, Topic, TopicChange};
+use rangelog_broker::{ReadPath, Topics};
+use rangelog_cluster::{Cluster, NewTopic, Topic, TopicChange};
 use rangelog_delivery::{Delivery, GroupDescription, GroupSummary};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe},
 };
 
-pub(crate) async fn create_topic(broker: &Broker, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
+pub(crate) async fn create_topic(cluster: &Cluster, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
     let name = spec.name.clone();
     let what = format!("create topic {:?} with settings {:?}", spec.name, spec.settings);
-    who.change(Need::Topic(Create, &name), what, broker.cluster().create_topic(spec)).await
+    who.change(Need::Topic(Create, &name), what, cluster.create_topic(spec)).await
 }
 
 /// The topic, which is created if it is missing and the node does so. That takes the same permission as any creation.
-pub(crate) async fn topic_or_new(broker: &Broker, who: &Principal, name: &str) -> Result<Arc<Topic>> {
-    match broker.topic(name).await {
-        Err(error) if error.kind() == ErrorKind::UnknownTopic && broker.creates_topics() => {
+pub(crate) async fn topic_or_new(topics: &Topics, who: &Principal, name: &str) -> Result<Arc<Topic>> {
+    match topics.get(name).await {
+        Err(error) if error.kind() == ErrorKind::UnknownTopic && topics.auto_create => {
             let need = Need::Topic(Create, name);
             who.check(need).await.map_err(|refusal| refusal.context(format_args!("topic {name} does not exist")))?;
-            who.change(need, format!("create topic {name:?} on its first use"), broker.topic_for_produce(name)).await
+            who.change(need, format!("create topic {name:?} on its first use"), topics.get_or_create(name)).await
         }
         found => found,
     }
 }
 
 pub(crate) async fn alter_topic(
-    broker: &Broker,
+    cluster: &Cluster,
     who: &Principal,
     name: &str,
     change: TopicChange,
@@ -47,16 +47,16 @@ pub(crate) async fn alter_topic(
         who.check(Need::Topic(Admin, name)).await?;
     }
     let need = Need::Topic(if has_counts { Alter } else { AlterConfigs }, name);
-    who.change(need, what, broker.cluster().alter_topic(name, change)).await
+    who.change(need, what, cluster.alter_topic(name, change)).await
 }
 
-pub(crate) async fn delete_topic(broker: &Broker, who: &Principal, name: &str) -> Result<()> {
-    who.change(Need::TopicDeletion(name), format!("delete topic {name:?}"), broker.cluster().delete_topic(name)).await
+pub(crate) async fn delete_topic(cluster: &Cluster, who: &Principal, name: &str) -> Result<()> {
+    who.change(Need::TopicDeletion(name), format!("delete topic {name:?}"), cluster.delete_topic(name)).await
 }
 
-pub(crate) async fn trim(broker: &Broker, who: &Principal, topic: &Topic, range: u32, start: Offset) -> Result<()> {
+pub(crate) async fn trim(reads: &ReadPath, who: &Principal, topic: &Topic, range: u32, start: Offset) -> Result<()> {
     let what = format!("trim range {range} of topic {:?} to offset {start}", topic.name);
-    who.change(Need::Topic(Delete, &topic.name), what, broker.advance_start(topic, range, start)).await
+    who.change(Need::Topic(Delete, &topic.name), what, reads.advance_start(topic, range, start)).await
 }
 
 pub(crate) async fn list_groups(delivery: &Delivery, who: &Principal) -> Result<Vec<GroupSummary>> {

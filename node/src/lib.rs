@@ -9,4 +9,5 @@ mod settings;
 pub use commands::main;
 pub use listeners::Addresses;
 pub use node::Node;
+pub use rangelog_frontends::Backend;
 pub use settings::{LogFormat, Security, Settings};

@@ -9,7 +9,7 @@ use rangelog_access::{Authenticator, Logins};
 use rangelog_broker::Broker;
 use rangelog_cluster::{Cluster, ClusterConfig, Identity};
 use rangelog_delivery::Delivery;
-use rangelog_frontends::{grpc, http, kafka};
+use rangelog_frontends::{Backend, grpc, http, kafka};
 use rangelog_peer::Peers;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_replication::Store;
@@ -34,8 +34,8 @@ const KAFKA_DRAIN_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// A running node. Dropping it does not stop it: [`Node::shutdown`] or [`Runtime::stop`] does.
 pub struct Node {
-    broker: Broker,
-    delivery: Delivery,
+    backend: Backend,
+    peers: Peers,
     addresses: Addresses,
     authenticator: Authenticator,
     acceptors: [Acceptor; 2],
@@ -44,7 +44,7 @@ pub struct Node {
 
 enum Phase {
     Recovering,
-    Serving(Delivery, Authenticator),
+    Serving(Backend, Authenticator),
     Stopping,
 }
 
@@ -57,13 +57,13 @@ impl http::Observed for Observer {
     fn readiness(&self) -> Result<()> {
         match &*self.phase.borrow() {
             Phase::Recovering => Err(ErrorKind::Unavailable.error("this node is recovering its data directory")),
-            Phase::Serving(delivery, authenticator) => delivery.broker().readiness().and(authenticator.readiness()),
+            Phase::Serving(backend, authenticator) => backend.cluster.readiness().and(authenticator.readiness()),
             Phase::Stopping => Err(ErrorKind::Unavailable.error("this node is shutting down")),
         }
     }
 
-    fn delivery(&self) -> Option<Delivery> {
-        if let Phase::Serving(delivery, _) = &*self.phase.borrow() { Some(delivery.clone()) } else { None }
+    fn backend(&self) -> Option<Backend> {
+        if let Phase::Serving(backend, _) = &*self.phase.borrow() { Some(backend.clone()) } else { None }
     }
 
     fn authenticator(&self) -> Option<Authenticator> {
@@ -124,23 +124,25 @@ impl Node {
         };
         let cluster = Cluster::start(runtime, &peers, identity, cluster_config).await?;
         let broker = Broker::start(runtime, &peers, &cluster, &store, settings.broker).await?;
-        let delivery = Delivery::start(&broker);
+        let delivery = Delivery::start(runtime, &peers, &cluster, broker.clone());
         let authenticator = Authenticator::start(runtime, &cluster, policy, logins);
+        let Broker { topics, reads, writes } = broker;
+        let backend = Backend { runtime: runtime.clone(), cluster, topics, reads, writes, delivery };
         let acceptors = ["gRPC", "Kafka"].map(|protocol| Acceptor::new(runtime, protocol, settings.max_connections));
-        grpc::serve(delivery.clone(), authenticator.clone(), &acceptors[0], grpc);
-        kafka::serve(delivery.clone(), authenticator.clone(), settings.kafka_groups, &acceptors[1], kafka);
-        phase.send_replace(Phase::Serving(delivery.clone(), authenticator.clone()));
-        Ok(Self { broker, delivery, addresses, authenticator, acceptors, phase })
+        grpc::serve(backend.clone(), authenticator.clone(), &acceptors[0], grpc);
+        kafka::serve(backend.clone(), authenticator.clone(), settings.kafka_groups, &acceptors[1], kafka);
+        phase.send_replace(Phase::Serving(backend.clone(), authenticator.clone()));
+        Ok(Self { backend, peers, addresses, authenticator, acceptors, phase })
     }
 
     /// The node's operations, without a network in between.
-    pub fn broker(&self) -> &Broker {
-        &self.broker
+    pub fn backend(&self) -> &Backend {
+        &self.backend
     }
 
-    /// The node's groups and subscriptions, without a network in between.
-    pub fn delivery(&self) -> &Delivery {
-        &self.delivery
+    /// The node's connections to the others.
+    pub fn peers(&self) -> &Peers {
+        &self.peers
     }
 
     /// Where the node listens.
@@ -150,7 +152,7 @@ impl Node {
 
     /// Waits until the node can serve: it is a member, in touch with a leader, and has someone to let in.
     pub async fn ready(&self) {
-        while self.broker.readiness().and(self.authenticator.readiness()).is_err() {
+        while self.backend.cluster.readiness().and(self.authenticator.readiness()).is_err() {
             sleep(READINESS_POLL).await;
         }
     }
@@ -160,9 +162,9 @@ impl Node {
     /// It takes a bounded time, whatever the state of the other nodes.
     pub async fn shutdown(self) {
         self.phase.send_replace(Phase::Stopping);
-        self.broker.cluster().hand_over().await;
+        self.backend.cluster.hand_over().await;
         let [grpc, kafka] = self.acceptors.map(Acceptor::drain);
         _ = join(timeout(DRAIN_TIMEOUT, grpc), timeout(KAFKA_DRAIN_TIMEOUT, kafka)).await;
-        self.broker.runtime().stop().await;
+        self.backend.runtime.stop().await;
     }
 }

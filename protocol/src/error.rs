@@ -1,6 +1,8 @@
-//! The one error that crosses nodes and reaches clients: a kind for programs, and a message for people.
+//! The one error that crosses nodes and reaches clients: a kind and fields for programs, and a message for people.
 
 use std::fmt;
+
+use crate::{Offset, api::ErrorFields};
 
 /// A result whose error is Rangelog's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -94,7 +96,7 @@ impl ErrorKind {
 
     /// An error of this kind. The message names the cause and, where there is one, the remedy.
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into() }
+        Error { kind: self, message: message.into(), fields: None }
     }
 }
 
@@ -103,9 +105,27 @@ impl ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    pub(crate) fields: Option<Box<ErrorFields>>,
 }
 
 impl Error {
+    /// Retention has removed `offset`, and its log now begins at `start`.
+    pub fn before_start(offset: Offset, start: Offset) -> Self {
+        let why = format!("offset {offset} has been removed; the log begins at {start}, so read from there");
+        ErrorKind::OffsetOutOfRange.error(why).with(|fields| fields.log_start = Some(start.0))
+    }
+
+    /// `offset` lies past the `end` of its log.
+    pub fn past_end(offset: Offset, end: Offset) -> Self {
+        let why = format!("offset {offset} is past the end, which is {end}");
+        ErrorKind::OffsetOutOfRange.error(why).with(|fields| fields.log_end = Some(end.0))
+    }
+
+    /// Records exceed their topic's limit of `max_bytes`.
+    pub fn too_large(message: impl Into<String>, max_bytes: u64) -> Self {
+        ErrorKind::RecordTooLarge.error(message).with(|fields| fields.max_bytes = Some(max_bytes))
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -116,10 +136,55 @@ impl Error {
         &self.message
     }
 
+    /// The topic in which it happened, if it happened in one range.
+    pub fn topic(&self) -> Option<&str> {
+        self.fields.as_ref()?.topic.as_deref()
+    }
+
+    /// The number of that range.
+    pub fn range(&self) -> Option<u32> {
+        self.fields.as_ref()?.range
+    }
+
+    /// Where the range now begins, if retention has removed the offset that was wanted.
+    pub fn log_start(&self) -> Option<u64> {
+        self.fields.as_ref()?.log_start
+    }
+
+    /// Where the range ends, if the offset that was wanted lies past that.
+    pub fn log_end(&self) -> Option<u64> {
+        self.fields.as_ref()?.log_end
+    }
+
+    /// The topic's `max.message.bytes`, if records exceed it.
+    pub fn max_bytes(&self) -> Option<u64> {
+        self.fields.as_ref()?.max_bytes
+    }
+
     /// The same error, with what was being done put in front of its message.
     #[must_use]
     pub fn context(self, doing: impl fmt::Display) -> Self {
-        self.kind.error(format!("{doing}: {}", self.message))
+        Self { message: format!("{doing}: {}", self.message), ..self }
+    }
+
+    /// The same error, with more put behind its message.
+    #[must_use]
+    pub fn adding(self, more: impl fmt::Display) -> Self {
+        Self { message: format!("{}; {more}", self.message), ..self }
+    }
+
+    /// The same error, as having happened in this range of this topic.
+    #[must_use]
+    pub fn in_range(self, topic: &str, range: u32) -> Self {
+        self.context(format_args!("topic {topic}, range {range}")).with(|fields| {
+            fields.topic = Some(topic.to_owned());
+            fields.range = Some(range);
+        })
+    }
+
+    fn with(mut self, set: impl FnOnce(&mut ErrorFields)) -> Self {
+        set(self.fields.get_or_insert_default());
+        self
     }
 }
 

@@ -15,7 +15,7 @@ use crate::support::{SECOND, ms, primaries, rolling, settle, stored};
 
 fn reassign(sim: &mut Simulation, topic: &Subject, range: u32, change: Reassignment) -> Result<()> {
     let topic = sim.range(topic, range).topic;
-    sim.on(sim.leader().unwrap(), |broker| async move { broker.cluster().reassign(topic, vec![(range, change)]).await })
+    sim.on(sim.leader().unwrap(), |backend| async move { backend.cluster.reassign(topic, vec![(range, change)]).await })
 }
 
 fn to(nodes: &[Host]) -> Reassignment {
@@ -24,7 +24,7 @@ fn to(nodes: &[Host]) -> Reassignment {
 
 fn throttle(sim: &mut Simulation, bytes_per_second: Option<u64>) {
     let throttle = Throttle { node: None, kind: ThrottleKind::Follower.into(), bytes_per_second };
-    sim.on(sim.leader().unwrap(), |broker| async move { broker.cluster().set_throttles(vec![throttle]).await })
+    sim.on(sim.leader().unwrap(), |backend| async move { backend.cluster.set_throttles(vec![throttle]).await })
         .unwrap();
 }
 
@@ -165,7 +165,7 @@ fn preferred_primaries_take_over_when_elected_or_in_time_and_the_others_even_out
     strangers.iter().for_each(|&range| reassign(&mut sim, &topic, range, to(&[1, 2, 3])).unwrap());
 
     let elected = [sim.range(&topic, strangers[0]).id];
-    sim.on(2, |broker| async move { broker.cluster().elect_preferred(&elected).await }).unwrap();
+    sim.on(2, |backend| async move { backend.cluster.elect_preferred(&elected).await }).unwrap();
     assert_eq!(sim.primary(&topic, strangers[0]), 1);
     assert_ne!(sim.primary(&topic, strangers[1]), 1);
 
@@ -182,6 +182,6 @@ fn nothing_is_assigned_while_the_last_release_runs() {
     let mut sim = Setup::nodes(3).tick(ms(8)).release(Release::Old).start();
     let topic = sim.create_topic("orders", TopicOptions::new());
     assert_eq!(reassign(&mut sim, &topic, 0, to(&[1, 2, 3])).map_err(|error| error.kind()), Err(ErrorKind::Conflict));
-    let quorum = sim.on(2, |broker| async move { broker.cluster().quorum().await });
+    let quorum = sim.on(2, |backend| async move { backend.cluster.quorum().await });
     assert_eq!(quorum.map_err(|error| error.kind()), Err(ErrorKind::Conflict));
 }

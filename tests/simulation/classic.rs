@@ -17,7 +17,7 @@ fn spawn<F>(sim: &Simulation, node: Host, work: impl FnOnce(Delivery) -> F) -> T
 where
     F: Future<Output: Send + 'static> + Send + 'static,
 {
-    sim.spawn_on(node, |_| work(sim.delivery(node).clone()))
+    sim.spawn_on(node, |_| work(sim.backend(node).delivery.clone()))
 }
 
 fn ask<F>(sim: &mut Simulation, node: Host, work: impl FnOnce(Delivery) -> F) -> F::Output
@@ -76,7 +76,7 @@ fn form_group(sim: &mut Simulation) -> Host {
     sim.create_topic("orders", TopicOptions::new());
     assert_eq!(sim.wait(join(sim, 1, "", "a")).unwrap().generation, 1);
     assert_eq!(sync(sim, 1, "all"), "all");
-    sim.label(sim.delivery(1).coordinator_of(GROUP).unwrap())
+    sim.label(sim.backend(1).delivery.coordinator_of(GROUP).unwrap())
 }
 
 #[test]

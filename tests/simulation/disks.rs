@@ -167,9 +167,9 @@ fn a_node_whose_disk_hangs_is_given_no_range_until_the_disk_answers() {
         let others = sim.others(&[hung]);
         let client = sim.client_of(&others, SECOND * 5);
         sim.run(async move { client.create_topic("new", TopicOptions::new().ranges(8)).await }).unwrap();
-        let id = sim.broker(hung).cluster().me();
+        let id = sim.backend(hung).cluster.me();
         assert_eq!(sim.metadata().load(id).primaries, 0);
-        let why = sim.look(hung, |broker| broker.readiness()).unwrap().unwrap_err();
+        let why = sim.look(hung, |backend| backend.cluster.readiness()).unwrap().unwrap_err();
         assert!(why.message().contains("disk"), "{why}");
         (0..4).for_each(|range| assert_eq!(sim.produce_through(&others, &old, range), Ok(0)));
 

@@ -114,8 +114,8 @@ fn of_two_leaders_that_seal_at_once_only_one_succeeds() {
     at_each_step_of_a_seal(|sim, cast| {
         sim.freeze(cast.leader);
         sim.start(cast.primary);
-        let deposed = sim.broker(cast.leader).cluster().me();
-        let has_rival = |sim: &Simulation| sim.look(cast.follower, |it| it.cluster().leader()).flatten();
+        let deposed = sim.backend(cast.leader).cluster.me();
+        let has_rival = |sim: &Simulation| sim.look(cast.follower, |it| it.cluster.leader()).flatten();
         sim.run_until("there was a second leader", |sim| has_rival(sim).is_some_and(|leader| leader != deposed));
         sim.thaw(cast.leader);
     });

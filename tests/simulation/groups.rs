@@ -307,7 +307,7 @@ fn positions_outlive_checkpoints_trimming_and_a_restart_of_every_node() {
     member.commit(&mut sim, &handled).unwrap();
     member.close(&mut sim).unwrap();
     let written =
-        sim.metadata().range(home(&sim).id).map(|range| sim.broker(1).horizons().get(range.id).unwrap().commit);
+        sim.metadata().range(home(&sim).id).map(|range| sim.backend(1).reads.horizons.get(range.id).unwrap().commit);
 
     // Each failover adds a segment, and enough of them call for a checkpoint.
     for _ in 0..24 {

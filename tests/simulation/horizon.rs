@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use rangelog_broker::{Broker, Numbering, ReadRequest, Sources};
+use rangelog::Backend;
+use rangelog_broker::{Addressee, ReadRequest, Session, Sources};
 use rangelog_cluster::{NewTopic, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset,
@@ -26,10 +27,10 @@ struct Stage {
 impl Stage {
     fn new(sources: Sources) -> Self {
         let mut sim = Setup::nodes(4).configure(move |_, settings| settings.broker.sources = sources).start();
-        let (primary, outsider) = sim.on(1, |broker| async move {
+        let (primary, outsider) = sim.on(1, |backend| async move {
             let spec = NewTopic { name: TOPIC.into(), replicas: Some(3), ..NewTopic::default() };
-            let range = broker.cluster().create_topic(spec).await.unwrap().ranges[0];
-            let metadata = broker.cluster().metadata();
+            let range = backend.cluster.create_topic(spec).await.unwrap().ranges[0];
+            let metadata = backend.cluster.metadata();
             let active = metadata.range(range).unwrap().active.clone().unwrap();
             let outsider = metadata.members().find(|member| !active.replicas.contains(&member.id)).unwrap();
             (metadata.member(active.primary).unwrap().label.0, outsider.label.0)
@@ -38,34 +39,36 @@ impl Stage {
     }
 
     fn produce(&mut self, through: u32, value: String) -> u64 {
-        self.sim.on(through, |broker| async move {
+        self.sim.on(through, |backend| async move {
             let batch = Batch::of([&Record { value: Some(value.into()), ..Record::default() }], None);
-            let appended = broker.session().append(&*topic(&broker).await, 0, batch, Numbering::Consecutive).await;
-            appended.await.unwrap().offset.0
+            let appended =
+                Session::new(&backend.writes).append(&*topic(&backend).await, Addressee::Partition(0), batch).await;
+            appended.await.unwrap().offset().unwrap().0
         })
     }
 
     fn read(&mut self, through: u32, from: u64) -> Result<(Vec<String>, bool), ErrorKind> {
-        self.sim.on(through, move |broker| read(broker, from, Duration::ZERO))
+        self.sim.on(through, move |backend| read(backend, from, Duration::ZERO))
     }
 
     fn horizon(&mut self) -> u64 {
-        self.sim.on(self.outsider, |broker| async move {
-            broker.horizons().get(topic(&broker).await.ranges[0]).map_or(0, |watermark| watermark.commit.0)
+        self.sim.on(self.outsider, |backend| async move {
+            backend.reads.horizons.get(topic(&backend).await.ranges[0]).map_or(0, |watermark| watermark.commit.0)
         })
     }
 }
 
-async fn topic(broker: &Broker) -> Arc<Topic> {
-    broker.topic(TOPIC).await.unwrap()
+async fn topic(backend: &Backend) -> Arc<Topic> {
+    backend.topics.get(TOPIC).await.unwrap()
 }
 
 /// The values read, and whether the read claimed to have reached the end.
-async fn read(broker: Broker, from: u64, wait: Duration) -> Result<(Vec<String>, bool), ErrorKind> {
+async fn read(backend: Backend, from: u64, wait: Duration) -> Result<(Vec<String>, bool), ErrorKind> {
     let request =
-        ReadRequest { topic: topic(&broker).await, positions: vec![(0, Offset(from))], max_bytes: 1 << 20, wait };
-    let read = broker.read(request).await.and_then(|mut read| read.ranges.remove(0)).map_err(|error| error.kind())?;
-    let records = read.batches.iter().flat_map(|batch| batch.records().unwrap()).map(|record| record.unwrap().1);
+        ReadRequest { topic: topic(&backend).await, positions: vec![(0, Offset(from))], max_bytes: 1 << 20, wait };
+    let read =
+        backend.reads.read(request).await.and_then(|mut read| read.ranges.remove(0)).map_err(|error| error.kind())?;
+    let records = read.batches.iter().flat_map(|batch| batch.records()).map(|record| record.unwrap().1);
     Ok((records.map(|record| String::from_utf8(record.value.unwrap().into()).unwrap()).collect(), read.at_end))
 }
 
@@ -83,7 +86,7 @@ fn a_record_acknowledged_through_any_node_is_read_through_every_other_at_once() 
 #[test]
 fn with_every_source_off_the_horizon_stands_still_and_no_read_claims_the_end() {
     let mut stage = Stage::new(NONE);
-    let reader = stage.sim.spawn_on(stage.outsider, |broker| read(broker, 0, 2 * LONG));
+    let reader = stage.sim.spawn_on(stage.outsider, |backend| read(backend, 0, 2 * LONG));
     stage.produce(stage.outsider, "unheard".into());
     stage.sim.run_for(LONG);
     assert_eq!(stage.read(stage.outsider, 0), Ok((vec![], false)));
@@ -102,7 +105,7 @@ fn acknowledgements_alone_advance_the_horizon() {
 #[test]
 fn notifications_alone_advance_the_horizon_while_a_reader_waits() {
     let mut stage = Stage::new(Sources { notifications: true, ..NONE });
-    let reader = stage.sim.spawn_on(stage.outsider, |broker| read(broker, 0, 10 * LONG));
+    let reader = stage.sim.spawn_on(stage.outsider, |backend| read(backend, 0, 10 * LONG));
     stage.sim.run_for(LONG);
     stage.produce(stage.primary, "awaited".into());
     stage.sim.run_for(Duration::from_millis(50));
@@ -135,7 +138,7 @@ fn the_reconcile_cycle_alone_advances_the_horizon_and_wakes_a_reader() {
     stage.sim.run_for(LONG);
     assert_eq!(stage.horizon(), 1);
 
-    let reader = stage.sim.spawn_on(stage.outsider, |broker| read(broker, 1, 10 * LONG));
+    let reader = stage.sim.spawn_on(stage.outsider, |backend| read(backend, 1, 10 * LONG));
     stage.sim.run_for(LONG);
     stage.produce(stage.primary, "its notification is lost".into());
     stage.sim.run_for(LONG);
@@ -155,7 +158,7 @@ fn an_offset_is_out_of_range_only_past_the_true_end_however_far_behind_the_horiz
 #[test]
 fn a_waiting_reader_is_notified_by_the_next_primary_after_a_failover() {
     let mut stage = Stage::new(Sources { notifications: true, ..NONE });
-    let reader = stage.sim.spawn_on(stage.outsider, |broker| read(broker, 0, 10 * LONG));
+    let reader = stage.sim.spawn_on(stage.outsider, |backend| read(backend, 0, 10 * LONG));
     stage.sim.run_for(LONG);
     stage.sim.crash(stage.primary);
     stage.sim.run_for(LONG);

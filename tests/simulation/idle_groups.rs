@@ -27,7 +27,7 @@ fn commit(sim: &mut Simulation, topic: &str, groups: impl IntoIterator<Item = im
     let request = ClassicCommitRequest { generation: -1, positions, ..Default::default() };
     let requests = groups.into_iter().map(|group| ClassicCommitRequest { group: group.to_string(), ..request.clone() });
     let requests = Vec::from_iter(requests);
-    let delivery = sim.delivery(1).clone();
+    let delivery = sim.backend(1).delivery.clone();
     let replies = sim.on(1, async move |_| join_all(requests.into_iter().map(|it| delivery.classic_commit(it))).await);
     replies.into_iter().for_each(|reply| assert_eq!(reply.unwrap().verdict(), Verdict::Accepted));
 }
@@ -42,7 +42,7 @@ fn join(sim: &mut Simulation, group: &str, session_timeout_ms: u32) {
         protocols: vec![ClassicProtocol::default()],
         ..Default::default()
     };
-    let delivery = sim.delivery(1).clone();
+    let delivery = sim.backend(1).delivery.clone();
     assert_eq!(sim.on(1, async move |_| delivery.classic_join(request).await).unwrap().verdict(), Verdict::Accepted);
 }
 

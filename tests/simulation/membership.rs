@@ -101,7 +101,7 @@ fn a_node_that_hears_of_its_decommission_while_it_registers_goes_on_saying_so() 
     sim.sever(leader, leaver);
     sim.start(leaver);
     let says_so = |sim: &Simulation| {
-        let refusal = sim.look(leaver, |broker| broker.readiness().err()).flatten();
+        let refusal = sim.look(leaver, |backend| backend.cluster.readiness().err()).flatten();
         refusal.is_some_and(|refusal| refusal.message().contains("has been decommissioned"))
     };
     sim.run_until("it had heard", says_so);

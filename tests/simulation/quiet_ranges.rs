@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use rangelog_broker::{Broker, Gather, Log, Quiet, Sources, Wanted};
+use rangelog::Backend;
+use rangelog_broker::{Gather, Log, Quiet, Sources, Wanted};
 use rangelog_client::TopicOptions;
 use rangelog_peer::RangeId;
 use rangelog_protocol::Offset;
@@ -26,14 +27,14 @@ struct Reader {
 }
 
 impl Reader {
-    async fn gather(mut self, broker: Broker, wait: Duration) -> Self {
+    async fn gather(mut self, backend: Backend, wait: Duration) -> Self {
         self.quiet.take_due();
         let active = self.positions.iter().filter(|(range, _)| !self.quiet.contains(**range));
         let wanted = |(&range, &from)| Wanted { log: Log::Range(range), from, max_bytes: 1 << 20 };
         let ranges = Vec::from_iter(active.clone().map(|(&range, _)| range));
         let logs = Vec::from_iter(active.map(wanted));
         let request = Gather { logs: &logs, quiet: Some(&mut self.quiet), min_bytes: 1, max_bytes: 1 << 20, wait };
-        let gathered = broker.gather(request).await;
+        let gathered = backend.reads.gather(request).await;
         self.looked_at = gathered.logs.len() + gathered.woken.len();
         self.failed.clear();
         for (range, found) in ranges.into_iter().zip(gathered.logs).chain(gathered.woken) {
@@ -63,18 +64,19 @@ impl Stage {
         sim.run_for(SECOND);
         let node = sim.others(&[sim.leader().unwrap()])[0];
         let positions = (0..RANGES).map(|range| (sim.range(&topic, range).id, Offset(0))).collect();
-        let reader = Reader { quiet: Quiet::new(sim.broker(node)), positions, looked_at: 0, failed: Vec::new() };
+        let reader =
+            Reader { quiet: Quiet::new(&sim.backend(node).reads), positions, looked_at: 0, failed: Vec::new() };
         let mut stage = Self { sim, topic, node };
         let reader = stage.gather(reader);
         (stage, reader)
     }
 
     fn wait_for_records(&self, reader: Reader) -> Task<Reader> {
-        self.sim.spawn_on(self.node, |broker| reader.gather(broker, FOR_EVER))
+        self.sim.spawn_on(self.node, |backend| reader.gather(backend, FOR_EVER))
     }
 
     fn gather(&mut self, reader: Reader) -> Reader {
-        self.sim.on(self.node, |broker| reader.gather(broker, Duration::ZERO))
+        self.sim.on(self.node, |backend| reader.gather(backend, Duration::ZERO))
     }
 
     /// Writes to `range` through its primary while the reader waits, and sees that the reader has the record at once.

@@ -146,7 +146,7 @@ fn replacing_all_three_disks_one_after_another_loses_nothing() {
     let topic = sim.create_topic("orders", rolling().ranges(2));
     for node in sim.nodes() {
         sim.fill(&topic, node % 2, 100).unwrap();
-        let old = sim.broker(node).cluster().me();
+        let old = sim.backend(node).cluster.me();
         sim.wipe(node);
         sim.start(node);
         sim.run_until_healthy();
@@ -167,5 +167,5 @@ fn a_follower_that_looks_alive_but_gets_no_appends_counts_as_under_replicated() 
     let segment = sim.active(&topic, range).segment;
     sim.heal();
     sim.run_until_healthy();
-    assert_eq!(sim.broker(follower).stored_bytes(segment), sim.broker(primary).stored_bytes(segment));
+    assert_eq!(sim.backend(follower).reads.stored_bytes(segment), sim.backend(primary).reads.stored_bytes(segment));
 }

@@ -184,7 +184,9 @@ fn an_unconfirmed_probe_lets_a_deposed_primary_say_where_the_log_ends() {
         let history = topic.history.clone();
         let began = topic.history.now();
         let known = sim.metadata_of(primary).topic(&topic.topic).unwrap().clone();
-        if let [Ok(end)] = sim.on(primary, |broker| async move { broker.end_offsets(&known, &[range]).await })[..] {
+        if let [Ok(end)] =
+            sim.on(primary, |backend| async move { backend.reads.end_offsets(&known, &[range]).await })[..]
+        {
             history.note(range, began, Action::End(end.0));
         }
         sim.heal();

@@ -113,7 +113,7 @@ fn an_old_release_cannot_join_a_newer_cluster_and_stores_nothing_of_it() {
     sim.install(node, Release::Old);
     sim.start(node);
     sim.run_for(SECOND * 3);
-    let why = sim.look(node, |broker| broker.readiness()).unwrap().unwrap_err();
+    let why = sim.look(node, |backend| backend.cluster.readiness()).unwrap().unwrap_err();
     assert!(why.message().contains("at format level 2") && why.message().contains("run a newer release"), "{why}");
     assert_eq!(levels(&mut sim), (2, vec![2, 2, 2]));
     assert!(files(&sim, node).iter().all(|(path, _)| !path.starts_with("raft/")));

@@ -13,8 +13,9 @@ use std::{
 
 use anyhow::Result;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use rangelog_broker::{Broker, ReconcileConfig, Source};
-use rangelog_peer::{RangeId, messages::ProbeRequest};
+use rangelog::Backend;
+use rangelog_broker::{ReconcileConfig, Source};
+use rangelog_peer::{Peers, RangeId, messages::ProbeRequest};
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout},
@@ -43,7 +44,8 @@ enum Message {
 struct Letter(Message, Instant);
 
 struct Sequential {
-    broker: Broker,
+    backend: Backend,
+    peers: Peers,
     config: ReconcileConfig,
     instruments: Instruments,
     was_cut_off: Arc<AtomicBool>,
@@ -51,12 +53,12 @@ struct Sequential {
 
 impl Baseline {
     /// Runs on the threads of the caller, which are to be the node's.
-    pub async fn start(broker: Broker, config: ReconcileConfig) -> Result<Self> {
+    pub async fn start(backend: Backend, peers: Peers, config: ReconcileConfig) -> Result<Self> {
         let instruments = Instruments::default();
         let was_cut_off = Arc::<AtomicBool>::default();
-        let mut changes = broker.cluster().subscribe();
+        let mut changes = backend.cluster.subscribe();
         let sequential =
-            Sequential { broker, config, instruments: instruments.clone(), was_cut_off: was_cut_off.clone() };
+            Sequential { backend, peers, config, instruments: instruments.clone(), was_cut_off: was_cut_off.clone() };
         let (actor, _) = Actor::spawn(None, sequential, ()).await?;
         let mailbox = actor.clone();
         let notices = tokio::spawn(async move {
@@ -82,8 +84,8 @@ impl Drop for Baseline {
 
 impl Sequential {
     async fn probe_every_range(&self, probed: &mut u64) {
-        let metadata = self.broker.cluster().metadata();
-        let peers = self.broker.peers();
+        let metadata = self.backend.cluster.metadata();
+        let peers = &self.peers;
         let active =
             metadata.ranges_from(RangeId::default()).filter_map(|range| Some((range.id, range.active.as_ref()?)));
         let remote = active.filter(|(_, active)| active.primary != peers.me());
@@ -91,9 +93,9 @@ impl Sequential {
             let request = ProbeRequest { ranges: vec![range.0], ..Default::default() };
             if let Ok(points) = peers.call(primary, &request, self.config.probe_timeout).await {
                 // As `Local`, because the horizons of this node heed no reconcile cycle.
-                points
-                    .watermarks()
-                    .for_each(|(range, watermark)| self.broker.horizons().advance(Source::Local, range, watermark));
+                points.watermarks().for_each(|(range, watermark)| {
+                    self.backend.reads.horizons.advance(Source::Local, range, watermark)
+                });
             }
             *probed += 1;
         }

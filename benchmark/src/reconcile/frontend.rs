@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rangelog::{Node, Settings};
-use rangelog_broker::{Broker, ReconcileConfig};
+use rangelog::{Backend, Node, Settings};
+use rangelog_broker::ReconcileConfig;
+use rangelog_peer::Peers;
 use rangelog_runtime::{Runtime, disk::Directory};
 
 use super::{Design, baseline::Baseline};
 
 pub struct Frontend {
-    broker: Broker,
+    backend: Backend,
+    peers: Peers,
     config: ReconcileConfig,
     threads: Threads,
 }
@@ -27,15 +29,15 @@ impl Frontend {
         let config = all.broker.reconcile;
         let threads = Threads(Some(tokio::runtime::Runtime::new()?));
         let node = threads.get().spawn(Node::start(runtime, all)).await?.context("cannot start the frontend")?;
-        Ok(Self { broker: node.broker().clone(), config, threads })
+        Ok(Self { backend: node.backend().clone(), peers: node.peers().clone(), config, threads })
     }
 
     pub fn is_ready(&self) -> bool {
-        self.broker.readiness().is_ok()
+        self.backend.cluster.readiness().is_ok()
     }
 
     pub async fn start_baseline(&self) -> Result<Baseline> {
-        self.threads.get().spawn(Baseline::start(self.broker.clone(), self.config)).await?
+        self.threads.get().spawn(Baseline::start(self.backend.clone(), self.peers.clone(), self.config)).await?
     }
 }
 

@@ -6,22 +6,23 @@ use rangelog_peer::RangeId;
 use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
 use rangelog_replication::{Content, Numbering, Produce};
 
-use crate::{Broker, retry::Retry};
+use super::WritePath;
+use crate::retry::Retry;
 
 /// How long a batch waits for the range's next segment.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-impl Broker {
+impl WritePath {
     /// Appends a batch to a range that this run leads, waiting through a roll, and gives its offset. The topic's
     /// `max.message.bytes` does not apply. Any error but `OutcomeUnknown` means that it was not stored.
     pub async fn append_as_primary(&self, range: RangeId, batch: Batch) -> Result<Offset> {
-        let cluster = self.cluster();
-        let mut retry = Retry::within(PATIENCE, self.cluster());
+        let cluster = &self.cluster;
+        let mut retry = Retry::within(PATIENCE, cluster);
         loop {
             let active = cluster.metadata().range(range).and_then(|range| range.active.clone());
             let Some(active) = active.filter(|active| (active.primary, active.run) == (cluster.me(), cluster.run()))
             else {
-                return Err(ErrorKind::Unavailable.error(format!("node {} is not the primary", self.runtime().label())));
+                return Err(ErrorKind::Unavailable.error(format!("node {} is not the primary", self.runtime.label())));
             };
             let produce = Produce {
                 range,
@@ -29,7 +30,7 @@ impl Broker {
                 content: Content::Unlabelled(batch.clone()),
                 numbering: Numbering::Sparse,
             };
-            match self.0.primary.append(produce).await {
+            match self.primary.append(produce).await {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Overloaded)
                         && retry.pause().await => {}

@@ -1,12 +1,14 @@
 //! The metrics of produces, as this frontend's clients see them.
 
-use rangelog_protocol::batch::Batch;
+use std::sync::Arc;
+
+use rangelog_protocol::Result;
 use rangelog_runtime::Runtime;
 use tokio::time::Instant;
 
-use crate::Broker;
+use super::{Appended, WritePath};
 
-pub(crate) struct Meters {
+pub(super) struct Meters {
     records: metrics::Counter,
     bytes: metrics::Counter,
     failures: metrics::Counter,
@@ -14,7 +16,7 @@ pub(crate) struct Meters {
 }
 
 impl Meters {
-    pub(crate) fn new(runtime: &Runtime) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
             records: runtime.counter("rangelog_produced_records_total"),
             bytes: runtime.counter("rangelog_produced_bytes_total"),
@@ -24,15 +26,13 @@ impl Meters {
     }
 }
 
-/// Starts the clock for a batch that has been admitted. What it returns is to be told whether it was stored.
-pub(super) fn start(broker: &Broker, batch: &Batch) -> impl FnOnce(bool) + use<> {
-    let broker = broker.clone();
+/// Starts the clock for a batch that has been admitted. What it returns is to be shown the outcome.
+pub(super) fn start(writes: &Arc<WritePath>, records: u32, bytes: usize) -> impl FnOnce(&Result<Appended>) + use<> {
+    let writes = writes.clone();
     let admitted = Instant::now();
-    let records = batch.span();
-    let bytes = batch.bytes().len();
-    move |is_stored| {
-        let meters = &broker.0.produces;
-        if !is_stored {
+    move |outcome| {
+        let meters = &writes.meters;
+        if outcome.is_err() {
             return meters.failures.increment(1);
         }
         meters.records.increment(records.into());

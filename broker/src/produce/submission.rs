@@ -11,28 +11,41 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, majority};
 use rangelog_replication::{BATCHES_REMEMBERED, Committed, Content, Numbering, Produce};
+use rustc_hash::FxHashMap;
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
 };
 
 use super::{
-    Appended,
-    elastic::Precedent,
+    PATIENCE, WritePath,
     resumption::Claim,
     send_queue::{Route, SendQueue, Ticket},
+    succession::{Precedent, own_sequence},
     trace,
 };
-use crate::{Broker, Log, horizon::Source, retry::Retry};
+use crate::{Log, horizon::Source, retry::Retry};
 
-/// How long a batch waits for its range to have a working primary. It outlasts any one failover.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a primary may take to answer. It gives up on a stalled segment sooner.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Nearly every answer comes within this time, and so spares its batch the cost of watching the metadata.
 const PROMPT: Duration = Duration::from_millis(100);
 /// How long a replaced primary's answer is still waited for, where the batch could not safely be sent again.
 const LAST_WORD: Duration = Duration::from_secs(1);
+const SEND_QUEUES_KEPT: usize = 1024;
+
+/// Those of one session.
+#[derive(Default)]
+pub(super) struct SendQueues(FxHashMap<Log, Arc<SharedSendQueue>>);
+
+impl SendQueues {
+    pub fn of(&mut self, log: Log) -> Arc<SharedSendQueue> {
+        if self.0.len() >= SEND_QUEUES_KEPT && self.0.len() == self.0.capacity() {
+            self.0.retain(|_, send_queue| Arc::strong_count(send_queue) > 1);
+        }
+        self.0.entry(log).or_default().clone()
+    }
+}
 
 #[derive(Default)]
 pub(super) struct SharedSendQueue {
@@ -52,7 +65,7 @@ impl SharedSendQueue {
 }
 
 pub(super) struct Submission {
-    broker: Broker,
+    writes: Arc<WritePath>,
     send_queue: Arc<SharedSendQueue>,
     ticket: Ticket,
     log: Log,
@@ -69,8 +82,8 @@ pub(super) struct Submission {
 
 /// How a submission ended, unless it failed.
 pub(super) enum Outcome {
-    /// With whether its records are sorted by partition.
-    Stored(Appended, bool),
+    /// If it `is_parted`, its records are sorted by partition.
+    Stored { offset: Offset, duplicate: bool, is_parted: bool },
     /// The range's ancestors have these parts of the batch, and it has stored nothing.
     Earlier(Vec<Piece>),
     /// The log takes no more of this kind of content. It may have the batch only if there is this doubt.
@@ -89,7 +102,7 @@ struct Attempt {
 impl Submission {
     /// Takes the next place in `send_queue` and, if nothing stands in the way, sends the batch at once.
     pub fn begin(
-        broker: Broker,
+        writes: &Arc<WritePath>,
         send_queue: Arc<SharedSendQueue>,
         log: Log,
         content: Content,
@@ -97,9 +110,9 @@ impl Submission {
     ) -> Self {
         let ticket = send_queue.send_queue.lock().enter();
         let may_follow_divided = matches!(log, Log::Partition(topic, _)
-            if content.sequence().is_some() && broker.cluster().metadata().may_have_divided_batches(topic));
+            if content.sequence().is_some() && writes.cluster.metadata().may_have_divided_batches(topic));
         let mut submission = Self {
-            broker,
+            writes: writes.clone(),
             send_queue,
             ticket,
             log,
@@ -123,7 +136,7 @@ impl Submission {
     }
 
     pub async fn finish(mut self) -> Result<Outcome> {
-        let mut retry = Retry::within(PATIENCE, self.broker.cluster());
+        let mut retry = Retry::within(PATIENCE, &self.writes.cluster);
         let mut in_doubt: Option<Error> = None;
         if self.must_ask_first() {
             let precedent = self.precedent().await;
@@ -147,9 +160,8 @@ impl Submission {
             let mut error = match outcome {
                 Ok((_, Committed { earlier, .. })) if !earlier.is_empty() => return Ok(Outcome::Earlier(earlier)),
                 Ok((range, Committed { offset, is_parted, duplicate, watermark, .. })) => {
-                    self.broker.horizons().advance(Source::Acknowledgement, range, watermark);
-                    let stamp = self.content.head().stamp().filter(|_| !duplicate);
-                    return Ok(Outcome::Stored(Appended { offset, duplicate, stamp }, is_parted));
+                    self.writes.horizons.advance(Source::Acknowledgement, range, watermark);
+                    return Ok(Outcome::Stored { offset, duplicate, is_parted });
                 }
                 Err(error) => error,
             };
@@ -172,7 +184,7 @@ impl Submission {
                 self.numbering = Numbering::Sparse;
             }
             if resumes || may_retry(error.kind(), self.is_idempotent(), pipelined) {
-                let metadata = self.broker.cluster().metadata();
+                let metadata = self.writes.cluster.metadata();
                 let Some(range) = self.open_range(&metadata) else { return Ok(Outcome::Gone(in_doubt)) };
                 self.send_queue.update(|send_queue| send_queue.on_failed(self.ticket));
                 if !retry.is_in_vain(range) && retry.pause().await {
@@ -197,7 +209,7 @@ impl Submission {
         let (Log::Partition(topic, partition), Some(sequence)) = (self.log, self.content.sequence()) else {
             unreachable!("only a partition's numbered batches can follow divided ones");
         };
-        Box::pin(self.broker.divided_precedent(topic, partition, sequence)).await
+        Box::pin(self.writes.recall.precedent(topic, own_sequence(partition, sequence), Precedent::Retry)).await
     }
 
     /// The log's active range, if that takes this kind of content or is about to.
@@ -226,7 +238,7 @@ impl Submission {
     }
 
     fn try_send(&self) -> Result<Option<Attempt>> {
-        let metadata = self.broker.cluster().metadata();
+        let metadata = self.writes.cluster.metadata();
         let active = self.destination(&metadata)?;
         let route = route_to(active);
         // With more in flight, the retry of the oldest might no longer be recognised.
@@ -249,10 +261,10 @@ impl Submission {
         let active = self.log.newest_range(metadata).and_then(|range| range.active.as_ref());
         let closed = || ErrorKind::Unavailable.error("the range is being split or merged");
         let active = active.filter(|active| !active.is_held()).ok_or_else(closed)?;
-        if self.broker.horizons().get(active.segment.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
+        if self.writes.horizons.get(active.segment.range).is_some_and(|horizon| horizon.segment > active.segment.id) {
             return Err(ErrorKind::Unavailable.error("the range has a newer segment than this node's metadata shows"));
         }
-        if let Some(refusal) = self.broker.cluster().cut_off_from(&active.replicas) {
+        if let Some(refusal) = self.writes.cluster.cut_off_from(&active.replicas) {
             return Err(refusal);
         }
         let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
@@ -267,9 +279,12 @@ impl Submission {
     fn send(&self, to: &ActiveSegment) -> BoxFuture<'static, Result<Committed>> {
         let SegmentRef { range, id: segment, .. } = to.segment;
         let numbering = self.numbering;
-        let inner = &self.broker.0;
-        if to.primary == inner.peers.me() {
-            return inner.primary.append(Produce { range, segment, content: self.content.clone(), numbering }).boxed();
+        if to.primary == self.writes.peers.me() {
+            return self
+                .writes
+                .primary
+                .append(Produce { range, segment, content: self.content.clone(), numbering })
+                .boxed();
         }
         let request = ForwardRequest {
             range: range.0,
@@ -285,7 +300,7 @@ impl Submission {
             duplicate,
             watermark: HighWatermark { segment: SegmentId(segment), commit: Offset(commit) },
         };
-        let call = inner.peers.call(to.primary, &request, ANSWER_TIMEOUT);
+        let call = self.writes.peers.call(to.primary, &request, ANSWER_TIMEOUT);
         trace::within(trace::sending(self.content.head(), range, to.primary), call).map_ok(committed).boxed()
     }
 
@@ -300,7 +315,7 @@ impl Submission {
     async fn late_answer_to(&mut self, attempt: Attempt) -> Result<Committed> {
         let (range, ..) = attempt.route;
         let grace = if self.is_idempotent() { Duration::ZERO } else { LAST_WORD };
-        let mut changes = self.broker.cluster().subscribe();
+        let mut changes = self.writes.cluster.subscribe();
         let replaced = pin!(async move {
             let route = |metadata: &Metadata| metadata.range(range)?.active.as_ref().map(route_to);
             _ = changes.wait_for(|metadata| route(metadata) != Some(attempt.route)).await;

@@ -3,17 +3,15 @@
 //! A batch's size is known only once it has been read. So a fetch takes its room afterwards, and if there is none it
 //! drops what it has read. Fetches that are under way are bounded apart, by source, so a hung peer takes no room.
 
-use std::time::Duration;
-
 use futures::future::join_all;
-use rangelog_protocol::{Offset, Result, batch::Batch};
+use rangelog_protocol::{Offset, Result};
 use rangelog_runtime::Sabotage;
 
 use super::{
-    locate::Span,
+    ReadPath,
     memory::{Stage, charged},
+    span::{Fetched, Selection, Span},
 };
-use crate::Broker;
 
 /// What a fetch does about the budget.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,32 +23,7 @@ pub(super) enum Charging {
     Free,
 }
 
-#[derive(Default)]
-pub(super) struct Fetched {
-    /// None, if there was no room for them or there is a `gap_end`.
-    pub batches: Vec<Batch>,
-    /// The selected partition has no record before this offset.
-    pub gap_end: Option<Offset>,
-    /// To be taken before reading on, so that the disk is left to writes.
-    pub pause: Duration,
-    bytes: usize,
-}
-
-impl Fetched {
-    pub fn of(batches: Vec<Batch>, pause: Duration) -> Self {
-        Self { bytes: batches.iter().map(|batch| batch.bytes().len()).sum(), batches, gap_end: None, pause }
-    }
-
-    pub fn gap(end: Offset, pause: Duration) -> Self {
-        Self { gap_end: Some(end), pause, ..Self::default() }
-    }
-
-    pub fn found_no_room(&self) -> bool {
-        self.batches.is_empty() && self.gap_end.is_none()
-    }
-}
-
-impl Broker {
+impl ReadPath {
     /// At least one batch, and more while they fit `max_bytes`. The caller must hold no other batches.
     pub(super) async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
         self.fetch_all(&[(span, max_bytes)], Charging::WaitForRoom).await.swap_remove(0)
@@ -66,7 +39,7 @@ impl Broker {
             && outcomes.iter().flatten().all(|fetched| fetched.batches.is_empty())
             && let Some((index, bytes)) = (0..).zip(&outcomes).find_map(unfitted)
         {
-            let grant = self.read_memory().take(Stage::Fetched, bytes).await;
+            let grant = self.memory.take(Stage::Fetched, bytes).await;
             let again = Box::pin(self.fetch_uncharged(spans[index].0, bytes)).await;
             outcomes[index] = again.map(|fetched| Fetched { batches: charged(fetched.batches, grant), ..fetched });
         }
@@ -78,33 +51,41 @@ impl Broker {
         if charging == Charging::Free || fetched.gap_end.is_some() {
             return Ok(fetched);
         }
-        let grant = self.read_memory().try_take(Stage::Fetched, fetched.bytes);
+        let grant = self.memory.try_take(Stage::Fetched, fetched.bytes);
         Ok(Fetched { batches: grant.map(|grant| charged(fetched.batches, grant)).unwrap_or_default(), ..fetched })
     }
 
     async fn fetch_uncharged(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
-        let me = self.peers().me();
+        let me = self.peers.me();
         let source = span.sources.first().filter(|_| !span.sources.contains(&me)).map_or(me, |&source| source);
-        let _room = self.0.read_room.take(source, max_bytes).await;
-        self.0.fetches.increment(1);
+        let _room = self.room.take(source, max_bytes).await;
+        self.fetches.increment(1);
         let fetched = match span.selection {
             Some(selection) => self.fetch_selection(span, selection, max_bytes).await?,
             None => self.fetch_whole(span, max_bytes).await?,
         };
-        self.0.fetched_bytes.increment(fetched.bytes as u64);
+        self.fetched_bytes.increment(fetched.bytes as u64);
         Ok(fetched)
     }
 
     async fn fetch_whole(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
-        let until = if self.runtime().sabotaged(Sabotage::ServeDeadBytes)
-            && self.cluster().metadata().is_closed(span.segment)
-        {
-            Offset(u64::MAX)
-        } else {
-            span.until
-        };
+        let until =
+            if self.runtime.sabotaged(Sabotage::ServeDeadBytes) && self.cluster.metadata().is_closed(span.segment) {
+                Offset(u64::MAX)
+            } else {
+                span.until
+            };
         let (frames, pause) =
-            self.0.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
+            self.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
         Ok(Fetched::of(frames.into_iter().map(|frame| frame.batch).collect(), pause))
+    }
+
+    /// At least one of the selected batches, or else how far there are none.
+    async fn fetch_selection(&self, span: &Span, selection: Selection, max_bytes: usize) -> Result<Fetched> {
+        if let Some(sieve) = selection.sieve {
+            return Box::pin(self.fetch_unlabelled(span, selection, sieve, max_bytes)).await;
+        }
+        let (batches, pause) = self.replica.read_partition(selection.within(span), max_bytes, &span.sources).await?;
+        Ok(Fetched::of(batches, pause))
     }
 }

@@ -3,53 +3,119 @@
 //! Invariant: a span ends at a sealed end or a commit point of its own segment. A copy may hold more than that, but
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
-use rangelog_cluster::{ActiveSegment, Metadata, Range, SealedSegment};
+use rangelog_cluster::{ActiveSegment, Metadata, PartitionLog, Range, SealedSegment, Stretch};
 use rangelog_peer::{HighWatermark, NodeId, SegmentRef};
-use rangelog_protocol::Offset;
+use rangelog_protocol::{ErrorKind, Offset, Result};
 
-use super::partition::Selection;
+use super::{
+    sieve::Sieve,
+    span::{Selection, Span},
+};
+use crate::horizon::Bound;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Location {
-    /// Retention has removed it; the range now begins here.
+pub(super) enum Location {
+    /// Retention has removed it; the log now begins here.
     BeforeStart(Offset),
     Stored(Span),
-    /// Nothing at or after it is known to be committed.
-    AtHorizon,
+    /// Nothing at or after it is known to be committed, and no record will ever lie between it and this offset.
+    AtHorizon(Offset),
     /// The horizon names a segment that the metadata does not, so the active one has been sealed at an unknown end.
     MetadataIsStale,
 }
 
-/// Committed records of one segment.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Span {
-    pub segment: SegmentRef,
-    pub from: Offset,
-    pub until: Offset,
-    /// The nodes to ask, best first.
-    pub sources: Vec<NodeId>,
-    /// Present if only one partition's records are wanted.
-    pub selection: Option<Selection>,
+/// How far a log is known to be committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Head {
+    /// A commit point of the range that has the log's end.
+    pub watermark: HighWatermark,
+    /// The log's end there.
+    pub end: Offset,
 }
 
-pub(crate) fn locate(metadata: &Metadata, range: &Range, horizon: HighWatermark, offset: Offset) -> Location {
+impl Head {
+    /// That of a partition. `None` if the bound lies in a later segment than the metadata has (R8).
+    pub fn of(log: PartitionLog, bound: &Bound) -> Option<Self> {
+        let opening = Self::at_opening(log);
+        let (_, kin, active) = log.active();
+        let horizon = bound.watermark.max(opening.watermark);
+        let head = match bound.tally.as_ref().filter(|(watermark, _)| *watermark > opening.watermark) {
+            Some((watermark, ends)) => {
+                Self { watermark: *watermark, end: ends.get(log.number()).unwrap_or(opening.end) }
+            }
+            None if active.partition_bases.is_some() => opening,
+            None => Self { watermark: horizon, end: horizon.commit + kin.shift },
+        };
+        (horizon.max(head.watermark).segment == active.segment.id).then_some(head)
+    }
+
+    /// Where a partition stood when the active segment was opened.
+    pub fn at_opening(log: PartitionLog) -> Self {
+        let (_, kin, active) = log.active();
+        Self {
+            watermark: HighWatermark { segment: active.segment.id, commit: active.segment.base },
+            end: log.base_in(kin, active),
+        }
+    }
+}
+
+pub(super) fn locate(metadata: &Metadata, range: &Range, horizon: HighWatermark, offset: Offset) -> Location {
     if offset < range.start {
         return Location::BeforeStart(range.start);
     }
     // Offsets may have gaps, so a read goes on at the next segment's base.
-    let span = |segment: SegmentRef, until, sources| {
-        Location::Stored(Span { segment, from: offset.max(segment.base), until, sources, selection: None })
+    let first_in = |segment: SegmentRef| offset.max(segment.base);
+    let span = |segment, until, sources| {
+        Location::Stored(Span { segment, from: first_in(segment), until, sources, selection: None })
     };
     if let Some(sealed) = range.sealed.first_beyond(offset) {
         return span(sealed.segment, sealed.end, sources_of(metadata, sealed));
     }
     match &range.active {
         Some(active) if horizon.segment > active.segment.id => Location::MetadataIsStale,
-        Some(active) if horizon.segment == active.segment.id && offset.max(active.segment.base) < horizon.commit => {
+        Some(active) if horizon.segment == active.segment.id && first_in(active.segment) < horizon.commit => {
             span(active.segment, horizon.commit, active_sources_of(metadata, active))
         }
-        _ => Location::AtHorizon,
+        Some(active) => Location::AtHorizon(first_in(active.segment)),
+        None => Location::AtHorizon(offset),
     }
+}
+
+pub(super) fn locate_in_partition(
+    metadata: &Metadata,
+    log: PartitionLog,
+    head: Head,
+    offset: Offset,
+) -> Result<Location> {
+    if offset < log.floor() {
+        return Ok(Location::BeforeStart(log.start()));
+    }
+    let stretch = log.seek(offset);
+    let span = span_of(metadata, log, stretch, head)?;
+    Ok(span.map_or(Location::AtHorizon(stretch.from.min(head.end)), Location::Stored))
+}
+
+/// The committed records that a stretch has, unless it is the active one and has none up to `head`.
+pub(super) fn span_of(metadata: &Metadata, log: PartitionLog, stretch: Stretch, head: Head) -> Result<Option<Span>> {
+    let Stretch { range, kin, segment, sealed, is_labelled, from, end } = stretch;
+    if !log.partitions().are_whole_in(kin.span) {
+        return Err(ErrorKind::InvalidArgument.error(format!(
+            "range {} is narrower than partition {}, which cannot be read there; merge it, and seek past it",
+            range.number,
+            log.number()
+        )));
+    }
+    let (until, sources) = match sealed {
+        Some(sealed) => (sealed.end, sources_of(metadata, sealed)),
+        None => {
+            (head.watermark.commit, active_sources_of(metadata, range.active.as_ref().expect("it is the active one")))
+        }
+    };
+    let sieve = (!is_labelled).then(|| Sieve::of(log.partitions(), kin));
+    let selection =
+        Selection { topic: range.topic, partition: log.number(), from, until: end.unwrap_or(head.end), sieve };
+    let from = sieve.map_or(segment.base, |sieve| Offset(from.0 - sieve.shift));
+    Ok((selection.from < selection.until).then_some(Span { segment, from, until, sources, selection: Some(selection) }))
 }
 
 /// Where a sealed segment can be read. A replica that is no holder has a part of it, which may be enough.
@@ -57,7 +123,7 @@ pub(crate) fn sources_of(metadata: &Metadata, sealed: &SealedSegment) -> Vec<Nod
     best_first(metadata, &sealed.holders, &sealed.replicas)
 }
 
-pub(crate) fn active_sources_of(metadata: &Metadata, active: &ActiveSegment) -> Vec<NodeId> {
+pub(super) fn active_sources_of(metadata: &Metadata, active: &ActiveSegment) -> Vec<NodeId> {
     best_first(metadata, &[active.primary], &active.replicas)
 }
 
@@ -67,39 +133,4 @@ fn best_first(metadata: &Metadata, likely: &[NodeId], others: &[NodeId]) -> Vec<
         likely.iter().chain(others.iter().filter(|it| !likely.contains(it))).copied().collect();
     nodes.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
     nodes
-}
-
-#[cfg(test)]
-mod tests {
-    use rangelog_cluster::Sketch;
-    use rangelog_peer::SegmentId;
-
-    use super::*;
-
-    /// A range with one segment sealed at 10, and where a read at `offset` ends under a horizon that is `ahead`
-    /// segments newer than the active one.
-    fn until(offset: u64, ahead: i64, commit: u64) -> Result<u64, Box<Location>> {
-        let mut sketch = Sketch::new(3);
-        let range = sketch.create_topic("t", &[NodeId(1)]).ranges[0];
-        sketch.seal(range, Offset(10), NodeId(2));
-        let metadata = sketch.metadata();
-        let range = metadata.range(range).unwrap();
-        let segment = SegmentId(range.active.as_ref().unwrap().segment.id.0.strict_add_signed(ahead));
-        match locate(&metadata, range, HighWatermark { segment, commit: Offset(commit) }, Offset(offset)) {
-            Location::Stored(span) => Ok(span.until.0),
-            other => Err(other.into()),
-        }
-    }
-
-    #[test]
-    fn a_sealed_segment_is_read_to_its_sealed_end_whatever_the_horizon_says() {
-        assert_eq!([until(9, -1, 3), until(0, 0, 20), until(9, 1, 30)], [Ok(10), Ok(10), Ok(10)]);
-    }
-
-    #[test]
-    fn a_horizon_bounds_reads_of_its_own_segment_only() {
-        assert_eq!([until(10, 0, 20), until(20, 0, 20)], [Ok(20), Err(Location::AtHorizon.into())]);
-        assert_eq!(until(10, -1, 20), Err(Location::AtHorizon.into()));
-        assert_eq!(until(10, 1, 20), Err(Location::MetadataIsStale.into()));
-    }
 }

@@ -10,14 +10,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rangelog_protocol::{
-    Result,
-    batch::{Batch, Compression},
-};
+use rangelog_protocol::{Result, batch::Batch};
 use rangelog_runtime::Runtime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use crate::Broker;
+use crate::decoder::Decoder;
 
 /// Of each stage, this fraction is kept for small amounts, so that they need not queue behind large ones.
 const RESERVE_DIVISOR: usize = 8;
@@ -25,10 +22,7 @@ const RESERVE_DIVISOR: usize = 8;
 const SMALL_AT_ONCE: usize = 8;
 /// One read asks for at most this fraction of what is free, so a few cannot take it all.
 const READ_DIVISOR: usize = 8;
-/// A batch's inflated size is known only afterwards, so inflations are limited by their number.
 const INFLATIONS_AT_ONCE: usize = 2;
-/// Going through the records of more than this would keep other tasks waiting.
-const DECODED_IN_PLACE_BYTES: usize = 1 << 20;
 
 /// A node's memory for readers. Clones share it.
 #[derive(Clone)]
@@ -39,7 +33,7 @@ struct Inner {
     answers: Pool,
     /// How many readers are waiting for room.
     waiting: watch::Sender<usize>,
-    inflations: Arc<Semaphore>,
+    decoder: Decoder,
     gauge: metrics::Gauge,
 }
 
@@ -116,7 +110,7 @@ impl ReadMemory {
             fetched: Pool::new(bytes / 2),
             answers: Pool::new(bytes / 2),
             waiting: watch::Sender::default(),
-            inflations: Arc::new(Semaphore::new(INFLATIONS_AT_ONCE)),
+            decoder: Decoder::new(runtime, INFLATIONS_AT_ONCE),
             gauge: runtime.gauge("rangelog_reader_memory_bytes"),
         }))
     }
@@ -139,6 +133,36 @@ impl ReadMemory {
     /// Waits for room for an answer. The caller may hold fetched batches, but no other answer.
     pub async fn for_answer(&self, bytes: usize) -> Grant {
         self.take(Stage::Answer, bytes).await
+    }
+
+    /// Does `work` on the records of these batches, off the threads that run tasks if that may take long. What it
+    /// returns must keep no inflated batch alive.
+    pub async fn decode<T: Send + 'static>(&self, batches: &[Batch], work: impl FnOnce() -> T + Send + 'static) -> T {
+        self.0.decoder.run(batches, work).await
+    }
+
+    /// Has `decode` make an answer of these batches and say its size, and finds room for it.
+    ///
+    /// An answer that does not fit is dropped, and is made again once there is room.
+    pub async fn decode_answer<T: Send + 'static>(
+        &self,
+        batches: &[Batch],
+        decode: impl Fn() -> Result<(T, usize)> + Send + Sync + 'static,
+    ) -> Result<(T, Grant)> {
+        let decode = Arc::new(decode);
+        let first_try = {
+            let decode = decode.clone();
+            let memory = self.clone();
+            move || {
+                decode().map(|(answer, bytes)| (memory.try_take(Stage::Answer, bytes).map(|it| (answer, it)), bytes))
+            }
+        };
+        let (fitted, bytes) = self.decode(batches, first_try).await?;
+        if let Some(fitted) = fitted {
+            return Ok(fitted);
+        }
+        let grant = self.for_answer(bytes).await;
+        self.decode(batches, move || Ok((decode()?.0, grant))).await
     }
 
     /// How much one read may ask for now. It gets one batch in any case.
@@ -211,67 +235,6 @@ pub(super) fn charged(batches: Vec<Batch>, grant: Grant) -> Vec<Batch> {
     batches.into_iter().map(|batch| charge(batch).expect("it was a batch before")).collect()
 }
 
-impl Broker {
-    /// The node's memory for readers.
-    pub fn read_memory(&self) -> &ReadMemory {
-        &self.0.read_memory
-    }
-
-    /// Does a producer's `work` on the records of these batches. If that may take long, or inflate them, it takes its
-    /// turn with other such work, off the threads that run tasks.
-    pub async fn decoding<T: Send + 'static>(&self, batches: &[Batch], work: impl FnOnce() -> T + Send + 'static) -> T {
-        self.decoding_in_turn(&self.0.inflations, batches, work).await
-    }
-
-    /// As [`Broker::decoding`], in the turns that readers share. What `work` returns must keep no inflated batch alive.
-    pub async fn decoding_for_reader<T: Send + 'static>(
-        &self,
-        batches: &[Batch],
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> T {
-        self.decoding_in_turn(&self.read_memory().0.inflations, batches, work).await
-    }
-
-    /// Has `decode` make an answer of these batches and say its size, and finds room for it.
-    ///
-    /// An answer that does not fit is dropped, and is made again once there is room.
-    pub async fn decode_answer<T: Send + 'static>(
-        &self,
-        batches: &[Batch],
-        decode: impl Fn() -> Result<(T, usize)> + Send + Sync + 'static,
-    ) -> Result<(T, Grant)> {
-        let decode = Arc::new(decode);
-        let first_try = {
-            let decode = decode.clone();
-            let memory = self.read_memory().clone();
-            move || {
-                decode().map(|(answer, bytes)| (memory.try_take(Stage::Answer, bytes).map(|it| (answer, it)), bytes))
-            }
-        };
-        let (fitted, bytes) = self.decoding_for_reader(batches, first_try).await?;
-        if let Some(fitted) = fitted {
-            return Ok(fitted);
-        }
-        let grant = self.read_memory().for_answer(bytes).await;
-        self.decoding_for_reader(batches, move || Ok((decode()?.0, grant))).await
-    }
-
-    async fn decoding_in_turn<T: Send + 'static>(
-        &self,
-        turns: &Arc<Semaphore>,
-        batches: &[Batch],
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> T {
-        let size: usize = batches.iter().map(|batch| batch.bytes().len()).sum();
-        if size <= DECODED_IN_PLACE_BYTES && batches.iter().all(|batch| batch.compression() == Ok(Compression::None)) {
-            return work();
-        }
-        // The work keeps its turn, since it goes on even if its caller does not.
-        let turn = turns.clone().acquire_owned().await;
-        self.runtime().blocking(move || (work(), turn).0).await
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
@@ -307,7 +270,7 @@ mod tests {
         let memory = memory();
         let batch = Batch::of(&[Record { value: Some("kept".into()), ..Record::default() }], None);
         let batches = charged(vec![batch.clone(), batch], memory.take(Stage::Fetched, 500).await);
-        let record = batches[1].records().unwrap().next();
+        let record = batches[1].records().next();
         drop(batches);
         assert_eq!(memory.used(), 500);
         drop(record);

@@ -6,23 +6,22 @@ use futures::StreamExt;
 use rangelog_cluster::Topic;
 use rangelog_peer::{HighWatermark, RangeId};
 use rangelog_protocol::{
-    ErrorKind, Offset, Result,
+    Error, ErrorKind, Offset, Result,
     elastic::{Frontier, Lineage},
 };
 use rustc_hash::FxHashMap;
 
-use super::PATIENCE;
+use super::{PATIENCE, ReadPath};
 use crate::{
-    Broker,
     retry::Retry,
     topics::{deleted, in_range, range_id},
 };
 
-impl Broker {
+impl ReadPath {
     /// Where each of these ranges ends. Every record acknowledged before the call lies below its answer (R9).
     pub async fn end_offsets(&self, topic: &Topic, numbers: &[u32]) -> Vec<Result<Offset>> {
         let ends = self.ends(numbers.iter().filter_map(|&number| range_id(topic, number).ok())).await;
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let end_of = |range| ends[&range].clone().map_err(|error| in_range(error, &metadata, range));
         numbers.iter().map(|&number| Ok(end_of(range_id(topic, number)?)?.commit)).collect()
     }
@@ -55,7 +54,7 @@ impl Broker {
         let questions = numbers.iter().map(|&number| Ok((range_id(topic, number)?, timestamp)));
         let questions = questions.collect::<Result<Vec<_>>>()?;
         let found = self.records_since(&questions).await;
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let offsets = questions.into_iter().zip(found).map(|((range, _), found)| match found {
             Ok(found) => Ok(found.record.map_or(found.end, |(offset, _)| offset)),
             Err(error) => Err(in_range(error, &metadata, range)),
@@ -66,18 +65,17 @@ impl Broker {
     /// Removes the records before `start`, which may be the range's end at most.
     pub async fn advance_start(&self, topic: &Topic, number: u32, start: Offset) -> Result<()> {
         let range = range_id(topic, number)?;
-        let named = |error| in_range(error, &self.cluster().metadata(), range);
+        let named = |error| in_range(error, &self.cluster.metadata(), range);
         let end = self.end(range).await.map_err(named)?.commit;
         if start > end {
-            let past = ErrorKind::OffsetOutOfRange.error(format!("offset {start} is past the end, which is {end}"));
-            return Err(named(past));
+            return Err(named(Error::past_end(start, end)));
         }
         // Fresh, so that it knows the segment that the probe named (R8).
         let metadata =
-            if topic.lineage.is_some() { self.fresh_metadata(PATIENCE).await? } else { self.cluster().metadata() };
+            if topic.lineage.is_some() { self.fresh_metadata(PATIENCE).await? } else { self.cluster.metadata() };
         match self.tally_at(&metadata, range, start).await.map_err(named)? {
-            cut if cut.is_empty() => self.cluster().advance_start(range, start).await,
-            cut => self.cluster().trim(range, start, &cut).await,
+            cut if cut.is_empty() => self.cluster.advance_start(range, start).await,
+            cut => self.cluster.trim(range, start, &cut).await,
         }
     }
 
@@ -92,14 +90,14 @@ impl Broker {
         let unasked = Err(ErrorKind::Unavailable.error("its primary has not been asked yet"));
         let mut ends: FxHashMap<_, _> = ranges.map(|range| (range, unasked.clone())).collect();
         let is_open = |end: &Result<HighWatermark>| end.as_ref().is_err_and(|error| error.kind().is_transient());
-        let mut retry = Retry::within(PATIENCE, self.cluster());
+        let mut retry = Retry::within(PATIENCE, &self.cluster);
         loop {
-            let metadata = self.cluster().metadata();
+            let metadata = self.cluster.metadata();
             ends.iter_mut()
                 .filter(|(range, _)| metadata.range(**range).is_none())
                 .for_each(|(_, end)| *end = Err(deleted()));
             let open = ends.iter().filter(|(_, end)| is_open(end)).map(|(&range, _)| range);
-            let answers = self.0.prober.probe(&metadata, open, false);
+            let answers = self.prober.probe(&metadata, open, false);
             ends.extend(answers.concat().await);
             if !ends.iter().any(|(&range, end)| is_open(end) && !retry.is_in_vain(range)) || !retry.pause().await {
                 return ends;

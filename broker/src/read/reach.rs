@@ -11,8 +11,12 @@ use rangelog_peer::{NodeId, RangeId};
 use rangelog_protocol::{Error, ErrorKind, Result};
 use tokio::time::sleep;
 
-use super::locate::Location;
-use crate::{Broker, Horizons, topics::in_range};
+use super::{
+    ReadPath,
+    locate::{Location, locate},
+    log_reader::LogReader,
+};
+use crate::{Horizons, topics::in_range};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The leader takes fewer checks than this to declare a node dead.
@@ -20,7 +24,7 @@ const CHECKS_FORGIVEN: u32 = 2;
 
 /// The nodes that this one is cut off from. Clones share them.
 #[derive(Clone, Default)]
-pub(crate) struct CutOff(Arc<RwLock<Vec<NodeId>>>);
+pub(super) struct CutOff(Arc<RwLock<Vec<NodeId>>>);
 
 impl CutOff {
     /// Keeps the list, and wakes the readers that wait for a node when that enters it.
@@ -46,40 +50,48 @@ impl CutOff {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         self.0.read().is_empty()
     }
 
-    /// Why a reader at `location` would wait in vain. A fetch is tried once, since any of its sources may do.
-    pub(super) fn obstacle(
-        &self,
-        metadata: &Metadata,
-        range: &Range,
-        location: &Location,
-        has_failed: bool,
-    ) -> Option<Error> {
-        let (role, needed) = match location {
-            Location::AtHorizon => ("is the range's primary", std::slice::from_ref(&range.active.as_ref()?.primary)),
-            Location::Stored(span) if has_failed => ("has the records", &span.sources[..]),
-            _ => return None,
-        };
+    /// Names one of the `needed` nodes that this one is cut off from, if there is one.
+    fn refusal(&self, metadata: &Metadata, needed: &[NodeId], role: &str) -> Option<Error> {
         let cut_off = self.0.read();
         let label = metadata.member(*needed.iter().find(|node| cut_off.contains(node))?)?.label;
         Some(ErrorKind::Unavailable.error(format!(
             "this node is cut off from node {label}, which {role}; use another node, or mend the link between the two"
         )))
     }
+
+    fn at_horizon(&self, metadata: &Metadata, range: &Range) -> Option<Error> {
+        self.refusal(metadata, &[range.active.as_ref()?.primary], "is the range's primary")
+    }
 }
 
-impl Broker {
+impl ReadPath {
+    /// Why a range's reader would wait in vain. A fetch is tried once, since any of its sources may do.
+    pub(super) fn obstacle(&self, metadata: &Metadata, reader: &LogReader) -> Option<Error> {
+        if self.cut_off.is_empty() {
+            return None;
+        }
+        let range = metadata.range(reader.range())?;
+        match locate(metadata, range, self.horizons.get(range.id).unwrap_or_default(), reader.next()) {
+            Location::AtHorizon(_) => self.cut_off.at_horizon(metadata, range),
+            Location::Stored(span) if reader.cannot_fetch() => {
+                self.cut_off.refusal(metadata, &span.sources, "has the records")
+            }
+            _ => None,
+        }
+    }
+
     /// Fails if this node would not hear of new records in one of these ranges, though other nodes do.
     pub fn check_reach(&self, topic: &Topic, numbers: impl Iterator<Item = u32>) -> Result<()> {
-        if self.0.cut_off.is_empty() {
+        if self.cut_off.is_empty() {
             return Ok(());
         }
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         for range in numbers.filter_map(|number| metadata.range_of(topic, number)) {
-            if let Some(error) = self.0.cut_off.obstacle(&metadata, range, &Location::AtHorizon, false) {
+            if let Some(error) = self.cut_off.at_horizon(&metadata, range) {
                 return Err(in_range(error, &metadata, range.id));
             }
         }

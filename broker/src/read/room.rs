@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 const SOURCE_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
-pub(crate) struct ReadRoom(Mutex<FxHashMap<NodeId, Arc<Semaphore>>>);
+pub(super) struct ReadRoom(Mutex<FxHashMap<NodeId, Arc<Semaphore>>>);
 
 impl ReadRoom {
     pub(super) async fn take(&self, source: NodeId, bytes: usize) -> OwnedSemaphorePermit {

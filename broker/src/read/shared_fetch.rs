@@ -1,4 +1,4 @@
-//! Lets tail readers at the same place share one fetch, and one copy of what it brings.
+//! Lets tail readers at the same offset share one fetch, and one copy of what it brings.
 //!
 //! A commit wakes every tail reader of its range at once, and they all want the same bytes. Whatever was fetched from
 //! an offset is committed, and so is a true answer for any of them.
@@ -11,35 +11,34 @@ use rangelog_peer::SegmentId;
 use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
 use rustc_hash::FxHashMap;
 
-use super::locate::Span;
-use crate::Broker;
+use super::{ReadPath, span::Span};
 
 type Fetched = Shared<oneshot::Receiver<Result<Arc<[Batch]>>>>;
 
 /// The fetches under way, by where they begin and by the magnitude of their size.
 #[derive(Default)]
-pub(crate) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), Fetched>>);
+pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), Fetched>>);
 
-impl Broker {
+impl ReadPath {
     /// At least one batch, and more while they fit `max_bytes`. The fetch is a task, so that a tail reader that stalls
     /// keeps none of the node's room for reads.
     pub(super) fn fetch_shared(
-        &self,
+        self: &Arc<Self>,
         span: Span,
         max_bytes: usize,
     ) -> impl Future<Output = Result<Arc<[Batch]>>> + use<> {
         let magnitude = max_bytes.max(1).ilog2();
         let key = (span.segment.id, span.from, magnitude);
-        let mut fetches = self.0.shared_fetches.0.lock();
+        let mut fetches = self.shared_fetches.0.lock();
         let fetched = fetches.entry(key).or_insert_with(|| {
-            let broker = self.clone();
+            let reads = self.clone();
             let (reply, fetched) = oneshot::channel();
-            self.runtime().spawn("shared fetch", async move {
-                let fetched = broker.fetch(&span, 1 << magnitude).await;
+            self.runtime.spawn("shared fetch", async move {
+                let fetched = reads.fetch(&span, 1 << magnitude).await;
                 if let Some(pause) = fetched.as_ref().ok().map(|it| it.pause).filter(|pause| !pause.is_zero()) {
                     tokio::time::sleep(pause).await;
                 }
-                broker.0.shared_fetches.0.lock().remove(&key);
+                reads.shared_fetches.0.lock().remove(&key);
                 _ = reply.send(fetched.map(|fetched| fetched.batches.into()));
             });
             fetched.shared()

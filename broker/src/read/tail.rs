@@ -8,17 +8,16 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use rangelog_peer::{HighWatermark, RangeId, SegmentId};
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch};
+use rangelog_peer::{HighWatermark, RangeId};
+use rangelog_protocol::{Offset, Result, batch::Batch};
 use rangelog_runtime::Backoff;
 use tokio::time::sleep;
 
-use super::locate::{Location, locate};
-use crate::{
-    Broker,
-    horizon::{Signal, Watch},
-    topics::deleted,
+use super::{
+    ReadPath,
+    log_reader::{LogReader, Step},
 };
+use crate::horizon::{Signal, Watch};
 
 /// So that one slow range delays no other. They divide the caller's `max_bytes` among them.
 const FETCHES_AT_ONCE: usize = 4;
@@ -27,49 +26,50 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_mil
 
 /// Reads any ranges, of any topics, as they grow.
 pub struct TailReader {
-    broker: Broker,
+    reads: Arc<ReadPath>,
     /// Boxed, since a map makes room for eleven at once and most tail readers have one.
-    positions: BTreeMap<RangeId, Box<Position>>,
+    tails: BTreeMap<RangeId, Box<Tail>>,
     /// Shared by the watches of all ranges.
     signal: Arc<Signal>,
     /// The range that is served first.
     turn: RangeId,
     work: FuturesUnordered<BoxFuture<'static, Done>>,
     fetches: usize,
+    /// Counts seeks, so that work which was begun before a range's last one is dropped.
     seeks: u64,
 }
 
-struct Position {
-    next: Offset,
-    /// Counts seeks, so that a fetch that was begun before the last one is dropped.
-    seek: u64,
-    /// The newest segment whose primary knows to notify this node.
-    announced: Option<SegmentId>,
-    is_probing: bool,
-    /// A fetch is under way, or the pause after one that failed.
+/// What a range has next.
+#[derive(Debug)]
+pub struct Tailed {
+    /// Whole batches, so the first may begin before the position. There are none if the reader has crossed a gap.
+    pub batches: Vec<Batch>,
+    /// Where the reader goes on.
+    pub next: Offset,
+}
+
+struct Tail {
+    reader: LogReader,
+    /// The count of seeks when it began. Work carries the count at which it was begun.
+    since: u64,
     is_fetching: bool,
-    /// The last fetch failed.
-    has_failed: bool,
+    is_backing_off: bool,
     backoff: Backoff,
     _watch: Watch,
 }
 
-/// A range, and the seek that work on it was begun for.
-type RangeSeek = (RangeId, u64);
-
 enum Done {
-    Fetched(RangeSeek, Result<Arc<[Batch]>>),
-    Probed(Vec<(RangeId, Result<HighWatermark>)>),
-    MayFetch(RangeSeek),
-    MayProbe(RangeId),
+    Fetched(u64, RangeId, Result<Arc<[Batch]>>),
+    Probed(u64, Vec<(RangeId, Result<HighWatermark>)>),
+    BackedOff(u64, RangeId),
 }
 
-impl Broker {
-    /// A tail reader of no ranges yet.
-    pub fn tail(&self) -> TailReader {
-        TailReader {
-            broker: self.clone(),
-            positions: BTreeMap::new(),
+impl TailReader {
+    /// One with no ranges yet.
+    pub fn new(reads: &Arc<ReadPath>) -> Self {
+        Self {
+            reads: reads.clone(),
+            tails: BTreeMap::new(),
             signal: Arc::default(),
             turn: RangeId::default(),
             work: FuturesUnordered::new(),
@@ -77,32 +77,24 @@ impl Broker {
             seeks: 0,
         }
     }
-}
 
-impl TailReader {
     /// Follows `range` from `next`, in place of wherever it was followed from.
     pub fn seek(&mut self, range: RangeId, next: Offset) {
         self.seeks += 1;
-        let position = self.positions.entry(range).or_insert_with(|| {
-            Box::new(Position {
-                next,
-                seek: 0,
-                announced: None,
-                is_probing: false,
-                is_fetching: false,
-                has_failed: false,
-                backoff: RETRY,
-                _watch: self.broker.horizons().watch_with(self.signal.clone(), vec![range]),
-            })
-        });
-        position.next = next;
-        position.seek = self.seeks;
-        position.is_fetching = false;
+        let tail = Tail {
+            reader: LogReader::of_range(range, next),
+            since: self.seeks,
+            is_fetching: false,
+            is_backing_off: false,
+            backoff: RETRY,
+            _watch: self.reads.horizons.watch(self.signal.clone(), vec![range]),
+        };
+        self.tails.insert(range, Box::new(tail));
     }
 
     /// Stops following `range`.
     pub fn remove(&mut self, range: RangeId) {
-        self.positions.remove(&range);
+        self.tails.remove(&range);
     }
 
     /// Waits until other readers need the memory of what it has fetched ahead, and then drops that. It is for the times
@@ -111,7 +103,7 @@ impl TailReader {
         if self.fetches == 0 {
             return std::future::pending().await;
         }
-        self.broker.read_memory().shortage().await;
+        self.reads.memory.shortage().await;
         self.shed();
     }
 
@@ -119,140 +111,122 @@ impl TailReader {
     pub fn shed(&mut self) {
         self.work.clear();
         self.fetches = 0;
-        for position in self.positions.values_mut() {
-            position.is_fetching = false;
-            position.is_probing = false;
+        for tail in self.tails.values_mut() {
+            tail.is_fetching = false;
+            tail.is_backing_off = false;
+            tail.reader.on_probe_dropped();
         }
     }
 
-    /// Waits for the next batches of any range, in turn: one, or as many as fit `max_bytes`. The first may begin before
-    /// the position. It waits out whatever may pass, so an error is lasting, or is `Unavailable` because another node
-    /// could do better. Either way, its range is no longer followed.
+    /// Waits for the next batches of any range, in turn: one, or as many as fit `max_bytes`. It waits out whatever may
+    /// pass, so an error is lasting, or is `Unavailable` because another node could do better. Either way, its range is
+    /// no longer followed.
     ///
     /// Dropping the future loses nothing.
-    pub async fn next(&mut self, max_bytes: usize) -> (RangeId, Result<Vec<Batch>>) {
+    pub async fn next(&mut self, max_bytes: usize) -> (RangeId, Result<Tailed>) {
         loop {
-            let mut outcome = self.begin_work(max_bytes).map(|(range, error)| (range, Err(error)));
-            if outcome.is_none() {
-                outcome = tokio::select! {
-                    biased;
-                    Some(done) = self.work.next() => self.on_done(done),
-                    () = self.signal.raised() => None,
-                };
+            if let Some((range, outcome)) = self.begin_work(max_bytes) {
+                return (range, outcome.inspect_err(|_| self.remove(range)));
             }
-            if let Some((range, batches)) = outcome {
-                if batches.is_err() {
-                    self.remove(range);
-                }
-                return (range, batches);
+            tokio::select! {
+                biased;
+                Some(done) = self.work.next() => if let Some((range, tailed)) = self.on_done(done) {
+                    return (range, Ok(tailed));
+                },
+                () = self.signal.raised() => {}
             }
         }
     }
 
-    /// Starts the fetches and probes that are called for, unless it meets a range that cannot be followed.
-    fn begin_work(&mut self, max_bytes: usize) -> Option<(RangeId, Error)> {
-        let broker = &self.broker;
-        let metadata = self.broker.cluster().metadata();
-        let share = (max_bytes / self.positions.len().clamp(1, FETCHES_AT_ONCE)).min(MAX_FETCH_BYTES);
-        let mut unannounced = Vec::new();
+    /// Starts what the readers ask for, unless one of them has crossed a gap or failed.
+    fn begin_work(&mut self, max_bytes: usize) -> Option<(RangeId, Result<Tailed>)> {
+        let metadata = self.reads.cluster.metadata();
+        let began = self.seeks;
         let mut readable = Vec::new();
-        let is_cut_off = !broker.0.cut_off.is_empty();
-        for (&id, position) in &self.positions {
-            let Some(range) = metadata.range(id) else { return Some((id, deleted())) };
-            let active = range.active.as_ref().map(|active| active.segment.id);
-            unannounced.extend((!position.is_probing && position.announced < active).then_some(id));
-            let location = locate(&metadata, range, broker.horizons().get(id).unwrap_or_default(), position.next);
-            if is_cut_off
-                && let Some(error) = broker.0.cut_off.obstacle(&metadata, range, &location, position.has_failed)
-            {
-                return Some((id, error));
+        for (&range, tail) in self.tails.iter_mut().filter(|(_, tail)| !tail.is_fetching) {
+            let reader = &mut tail.reader;
+            let before = reader.next();
+            let step = reader.step(&metadata, &self.reads.horizons.bound(range));
+            if reader.next() > before {
+                return Some((range, Ok(Tailed { batches: Vec::new(), next: reader.next() })));
             }
-            match location {
-                _ if position.is_fetching => {}
-                Location::BeforeStart(start) => {
-                    let why = format!(
-                        "offset {} has been removed; the log begins at {start}, so read from there",
-                        position.next
-                    );
-                    return Some((id, ErrorKind::OffsetOutOfRange.error(why)));
-                }
-                Location::AtHorizon => {}
-                Location::Stored(span) => readable.push((id, Some(span))),
-                Location::MetadataIsStale => readable.push((id, None)),
+            let failure = reader.error().filter(|_| reader.has_failed()).cloned();
+            if let Some(error) = failure.or_else(|| self.reads.obstacle(&metadata, reader)) {
+                return Some((range, Err(error)));
+            }
+            if reader.has_setback() && !std::mem::replace(&mut tail.is_backing_off, true) {
+                self.work.push(sleep(tail.backoff.fail()).map(move |()| Done::BackedOff(began, range)).boxed());
+            }
+            if matches!(step, Step::Fetch(_) | Step::Refresh) {
+                readable.push((range, step));
             }
         }
 
-        let first = readable.partition_point(|&(id, _)| id < self.turn);
+        let size = (max_bytes / self.tails.len().clamp(1, FETCHES_AT_ONCE)).min(MAX_FETCH_BYTES);
+        let first = readable.partition_point(|&(range, _)| range < self.turn);
         readable.rotate_left(first);
-        for (id, span) in readable.into_iter().take(FETCHES_AT_ONCE - self.fetches) {
-            let position = self.positions.get_mut(&id).expect("it was just seen");
-            let range_seek = (id, position.seek);
-            let cluster = broker.cluster().clone();
-            position.is_fetching = true;
-            self.turn = RangeId(id.0 + 1);
+        for (range, step) in readable.into_iter().take(FETCHES_AT_ONCE - self.fetches) {
+            self.tails.get_mut(&range).expect("it was just seen").is_fetching = true;
+            self.turn = RangeId(range.0 + 1);
             self.fetches += 1;
-            let fetched = match span {
-                Some(span) => broker.fetch_shared(span, share).boxed(),
-                None => async move { cluster.refresh().await.map(|_| Arc::default()) }.boxed(),
+            let fetched = match step {
+                Step::Fetch(span) => self.reads.fetch_shared(span, size).boxed(),
+                _ => {
+                    let cluster = self.reads.cluster.clone();
+                    async move { cluster.refresh().await.map(|_| Arc::default()) }.boxed()
+                }
             };
-            self.work.push(fetched.map(move |batches| Done::Fetched(range_seek, batches)).boxed());
+            self.work.push(fetched.map(move |batches| Done::Fetched(began, range, batches)).boxed());
         }
-        if !unannounced.is_empty() {
-            unannounced.iter().for_each(|id| self.positions.get_mut(id).expect("it was just seen").is_probing = true);
-            let calls = broker.0.prober.probe(&metadata, unannounced.into_iter(), true);
-            self.work.extend(calls.into_iter().map(|call| call.map(Done::Probed).boxed()));
+
+        let due =
+            self.tails.iter_mut().filter_map(|(&range, tail)| tail.reader.begin_probe(&metadata).then_some(range));
+        let due = Vec::from_iter(due);
+        if !due.is_empty() {
+            let calls = self.reads.prober.probe(&metadata, due.into_iter(), true);
+            self.work.extend(calls.into_iter().map(|call| call.map(move |ends| Done::Probed(began, ends)).boxed()));
         }
         None
     }
 
-    fn on_done(&mut self, done: Done) -> Option<(RangeId, Result<Vec<Batch>>)> {
+    fn on_done(&mut self, done: Done) -> Option<(RangeId, Tailed)> {
         match done {
-            Done::Fetched(range_seek, batches) => return self.on_fetched(range_seek, batches),
-            Done::Probed(ends) => ends.into_iter().for_each(|(range, end)| self.on_probed(range, end)),
-            Done::MayFetch(range_seek) => self.place_of(range_seek)?.is_fetching = false,
-            Done::MayProbe(range) => self.positions.get_mut(&range)?.is_probing = false,
+            Done::Fetched(began, range, fetched) => {
+                self.fetches -= 1;
+                return self.tail(began, range)?.on_fetched(fetched).map(|tailed| (range, tailed));
+            }
+            Done::Probed(began, ends) => {
+                for (range, end) in ends {
+                    let Some(tail) = self.tail(began, range) else { continue };
+                    tail.reader.on_probed(range, end);
+                    if !tail.reader.has_setback() {
+                        tail.backoff = RETRY;
+                    }
+                }
+            }
+            Done::BackedOff(began, range) => {
+                let tail = self.tail(began, range)?;
+                tail.is_backing_off = false;
+                tail.reader.retry();
+            }
         }
         None
     }
 
-    fn on_fetched(
-        &mut self,
-        range_seek: RangeSeek,
-        batches: Result<Arc<[Batch]>>,
-    ) -> Option<(RangeId, Result<Vec<Batch>>)> {
-        self.fetches -= 1;
-        let position = self.place_of(range_seek)?;
-        position.has_failed = batches.is_err();
-        match batches {
-            Ok(batches) => {
-                position.is_fetching = false;
-                position.backoff = RETRY;
-                position.next = batches.last()?.end_offset();
-                Some((range_seek.0, Ok(batches.to_vec())))
-            }
-            Err(error) if error.kind().is_transient() => {
-                let pause = sleep(position.backoff.fail());
-                self.work.push(pause.map(move |()| Done::MayFetch(range_seek)).boxed());
-                None
-            }
-            Err(error) => Some((range_seek.0, Err(error.context(format_args!("offset {}", position.next))))),
-        }
+    /// The range's tail, unless it has been removed or replaced since the work `began`.
+    fn tail(&mut self, began: u64, range: RangeId) -> Option<&mut Tail> {
+        self.tails.get_mut(&range).map(Box::as_mut).filter(|tail| tail.since <= began)
     }
+}
 
-    fn on_probed(&mut self, range: RangeId, end: Result<HighWatermark>) {
-        let Some(position) = self.positions.get_mut(&range) else { return };
-        match end {
-            Ok(end) if position.announced < Some(end.segment) => {
-                position.announced = Some(end.segment);
-                position.is_probing = false;
-                position.backoff = RETRY;
-            }
-            // The primary failed, or has not yet heard of the segment that this node has.
-            _ => self.work.push(sleep(position.backoff.fail()).map(move |()| Done::MayProbe(range)).boxed()),
-        }
-    }
-
-    fn place_of(&mut self, (range, seek): RangeSeek) -> Option<&mut Position> {
-        self.positions.get_mut(&range).map(Box::as_mut).filter(|position| position.seek == seek)
+impl Tail {
+    fn on_fetched(&mut self, fetched: Result<Arc<[Batch]>>) -> Option<Tailed> {
+        self.is_fetching = false;
+        let at = self.reader.next();
+        let batches =
+            fetched.map_err(|error| self.reader.on_failed(error.context(format_args!("offset {at}")))).ok()?;
+        self.backoff = RETRY;
+        self.reader.on_fetched(batches.last()?);
+        Some(Tailed { batches: batches.to_vec(), next: self.reader.next() })
     }
 }

@@ -3,7 +3,7 @@
 //! Any number of ranges are searched together: one probe of each primary, and then one call to each node that has
 //! segments to search and this one lacks.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use rangelog_cluster::Metadata;
@@ -11,13 +11,17 @@ use rangelog_peer::{
     HighWatermark, NodeId, RangeId,
     messages::{FindTimesReply, FindTimesRequest, FoundTime, SeekTimeRequest, named},
 };
-use rangelog_protocol::{FormatLevel, Offset, Result, batch::Batch};
+use rangelog_protocol::{
+    FormatLevel, Offset, Result,
+    batch::{Batch, Records},
+};
 
 use super::{
-    PATIENCE,
-    locate::{Location, Span, locate},
+    PATIENCE, ReadPath,
+    locate::{Location, locate},
+    span::Span,
 };
-use crate::{Broker, topics::deleted};
+use crate::topics::deleted;
 
 /// Segments that one request searches at once, on one node.
 const SEARCHES_AT_ONCE: usize = 64;
@@ -69,7 +73,7 @@ impl Search {
     }
 }
 
-impl Broker {
+impl ReadPath {
     /// Searches each of these ranges for its time.
     pub async fn records_since(&self, questions: &[(RangeId, i64)]) -> Vec<Result<SinceTime>> {
         if questions.is_empty() {
@@ -106,13 +110,13 @@ impl Broker {
 
     /// Takes each search to its outcome, or to its end. A second round is needed only where timestamps fall.
     async fn search(&self, metadata: &Metadata, searches: &mut [Search]) {
-        let me = self.peers().me();
+        let me = self.peers.me();
         let may_delegate = metadata.format_level() >= FormatLevel::TWO;
         loop {
             let mut steps = BTreeMap::<NodeId, Vec<Step>>::new();
             for (index, search) in searches.iter_mut().enumerate() {
                 let Some(span) = search.next_span(metadata) else { continue };
-                let holder = span.sources.iter().copied().find(|&node| !self.cluster().is_silent(node));
+                let holder = span.sources.iter().copied().find(|&node| !self.cluster.is_silent(node));
                 let node = holder.filter(|_| may_delegate && !span.sources.contains(&me)).unwrap_or(me);
                 search.next = span.until;
                 steps.entry(node).or_default().push(Step { index, span, time: search.time });
@@ -131,7 +135,7 @@ impl Broker {
     async fn search_on(&self, node: NodeId, steps: &[Step]) -> Vec<Result<Hit>> {
         let mut hits = Vec::with_capacity(steps.len());
         for steps in steps.chunks(SEARCHES_PER_CALL) {
-            let answers = if node == self.peers().me() { Vec::new() } else { self.ask(node, steps).await };
+            let answers = if node == self.peers.me() { Vec::new() } else { self.ask(node, steps).await };
             let outcomes = stream::iter(0..steps.len()).map(|at| {
                 let answer = answers.get(at).filter(|found| found.failure.is_none());
                 async move {
@@ -155,16 +159,16 @@ impl Broker {
             partition: None,
         };
         let request = FindTimesRequest { searches: steps.iter().map(question).collect() };
-        self.peers().call(node, &request, CALL_TIMEOUT).await.map(|reply| reply.found).unwrap_or_default()
+        self.peers.call(node, &request, CALL_TIMEOUT).await.map(|reply| reply.found).unwrap_or_default()
     }
 
-    /// The other end of [`Broker::ask`], which searches this node's own copies.
-    pub(super) async fn answer_searches(self, request: FindTimesRequest) -> Result<FindTimesReply> {
-        let broker = &self;
+    /// The other end of [`ReadPath::ask`], which searches this node's own copies.
+    pub(super) async fn answer_searches(self: Arc<Self>, request: FindTimesRequest) -> Result<FindTimesReply> {
+        let reads = &self;
         let search = move |SeekTimeRequest { segment, from, until, timestamp, .. }| async move {
             let [from, until] = [from, until].map(Offset);
             let span = Span { segment: named(segment)?, from, until, sources: Vec::new(), selection: None };
-            broker.search_span(&span, timestamp).await
+            reads.search_span(&span, timestamp).await
         };
         let found = stream::iter(request.searches).map(search).buffered(SEARCHES_AT_ONCE).map(|hit| match hit {
             Ok(Some((offset, timestamp))) => FoundTime { offset: Some(offset.0), timestamp, failure: None },
@@ -176,11 +180,11 @@ impl Broker {
 
     async fn search_span(&self, span: &Span, time: i64) -> Result<Hit> {
         let Span { segment, mut from, until, ref sources, .. } = *span;
-        while let Some(base) = self.0.replica.seek_time(segment, from, until, time, sources).await? {
+        while let Some(base) = self.replica.seek_time(segment, from, until, time, sources).await? {
             let candidate = Span { segment, from: base.max(from), until, sources: sources.clone(), selection: None };
             let batches = self.fetch(&candidate, 1).await?.batches;
             let batch = batches[0].clone();
-            let hit = self.decoding_for_reader(&batches, move || first_since(&batch, from, time)).await?;
+            let hit = self.memory.decode(&batches, move || first_since(&batch, from, time)).await?;
             // Without a hit, its late records all lie before the range's start.
             from = batches[0].end_offset();
             if hit.is_some() || from >= until {
@@ -207,9 +211,9 @@ pub(super) async fn newest<F: Future<Output = Result<Hit>>>(first_since: impl Fn
 }
 
 pub(super) fn first_since(batch: &Batch, from: Offset, time: i64) -> Result<Hit> {
-    for record in batch.records()? {
+    for record in Records::new([batch.clone()], from) {
         let (offset, record) = record?;
-        if offset >= from && record.timestamp >= time {
+        if record.timestamp >= time {
             return Ok(Some((offset, record.timestamp)));
         }
     }

@@ -16,7 +16,7 @@ use rangelog_runtime::simulation::Machine;
 use tokio::time::sleep;
 
 use super::*;
-use crate::Sources;
+use crate::{Sources, horizon::Signal};
 
 const ME: NodeId = NodeId(1);
 const B: NodeId = NodeId(2);
@@ -183,11 +183,12 @@ async fn a_deleted_range_wakes_its_readers_and_late_news_does_not_bring_it_back(
     let (mut rig, ranges) = Rig::start(CONFIG, &[B], |_| Conduct::Answers).await;
     // This one comes and goes between two of the actor's looks, but a reader has heard of it.
     let fleeting = rig.sketch.create_topic("fleeting", &[B]).ranges[0];
-    let readers = [ranges[0], fleeting].map(|range| rig.horizons.watch(vec![range]));
+    let readers = [ranges[0], fleeting].map(|range| (range, Arc::<Signal>::default()));
+    let _watches = readers.clone().map(|(range, signal)| rig.horizons.watch(signal, vec![range]));
     rig.change(|sketch| ["t", "fleeting"].map(|topic| sketch.delete_topic(topic)));
     sleep(MOMENT).await;
-    for (range, reader) in [ranges[0], fleeting].into_iter().zip(readers) {
-        assert_eq!(reader.changed().now_or_never(), Some(()));
+    for (range, signal) in readers {
+        assert_eq!(signal.raised().now_or_never(), Some(()));
         rig.horizons.advance(Source::Reconcile, range, NEWS);
         assert_eq!(rig.horizons.get(range), None);
     }

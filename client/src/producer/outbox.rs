@@ -8,8 +8,8 @@ use std::{
 
 use futures::{FutureExt, channel::oneshot, future::Shared};
 use rangelog_protocol::{
-    Error, ErrorKind, Offset, Result,
-    batch::{self, BatchBuilder, HEADER_LEN},
+    Error, Offset, Result, batch,
+    batch::{BatchBuilder, HEADER_LEN},
     elastic::KeySpan,
 };
 
@@ -104,10 +104,13 @@ impl Outbox {
     pub(super) fn check(&self, record: &Outgoing) -> Result<()> {
         record.range.map_or(Ok(()), |range| self.routes.check(range, record.record.key.is_some()))?;
         match self.routes.max_batch_bytes() {
-            limit if record.len_alone > limit => Err(ErrorKind::RecordTooLarge.error(format!(
-                "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",
-                record.len_alone
-            ))),
+            limit if record.len_alone > limit => {
+                let why = format!(
+                    "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",
+                    record.len_alone
+                );
+                Err(Error::too_large(why, limit as u64))
+            }
             _ => Ok(()),
         }
     }

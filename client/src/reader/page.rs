@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use rangelog_protocol::{
-    Offset, Result, api,
+    Error, Offset, Result, api,
     batch::{Batch, Record, Records},
     cursor::Cursor,
 };
@@ -21,16 +21,15 @@ pub(super) struct Page {
 /// What is left of one range.
 pub(crate) struct Unread {
     pub range: u32,
-    next: Offset,
-    batches: VecDeque<Bytes>,
-    /// The rest of the first batch, once it has been opened.
-    records: Option<Records>,
+    records: Records<std::vec::IntoIter<Batch>>,
+    /// Kept, so that the next call fails again where it would otherwise skip.
+    failure: Option<Error>,
 }
 
 impl Page {
     pub(super) fn new(response: api::ReadBatchesResponse) -> Result<Self> {
         let unread = response.ranges.into_iter().map(|it| Unread::new(it.range, it.offset, it.batches));
-        Ok(Self { unread: unread.collect(), end: response.cursor.parse()?, at_end: response.at_end })
+        Ok(Self { unread: unread.collect::<Result<_>>()?, end: response.cursor.parse()?, at_end: response.at_end })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<StoredRecord>> {
@@ -50,56 +49,27 @@ impl Page {
     /// The cursor just after the last record handed out.
     pub(super) fn cursor(&self) -> Cursor {
         let mut cursor = self.end.clone();
-        self.unread.iter().for_each(|unread| cursor.set_position(unread.range, unread.next));
+        self.unread.iter().for_each(|unread| cursor.set_position(unread.range, unread.records.position()));
         cursor
     }
 }
 
 impl Unread {
     /// The records of `batches` from `offset` on.
-    pub fn new(range: u32, offset: u64, batches: Vec<Bytes>) -> Self {
-        Self { range, next: Offset(offset), batches: batches.into(), records: None }
+    pub fn new(range: u32, offset: u64, batches: Vec<Bytes>) -> Result<Self> {
+        let batches = batches.into_iter().map(Batch::from_trusted).collect::<Result<Vec<_>>>()?;
+        Ok(Self { range, records: Records::new(batches, Offset(offset)), failure: None })
     }
 
     pub fn next_record(&mut self) -> Result<Option<StoredRecord>> {
         let range = self.range;
-        let at = self.next;
-        let record = self.next().map_err(|error| {
-            error.context(format_args!("cannot decode the record at offset {at} of range {range}{}", self.way_past()))
-        })?;
-        let Some((Offset(offset), Record { timestamp, key, value, headers })) = record else { return Ok(None) };
-        Ok(Some(StoredRecord { range, offset, timestamp, key, value, headers }))
-    }
-
-    fn way_past(&self) -> String {
-        let batch = self.batches.front().and_then(|batch| Batch::from_trusted(batch.clone()).ok());
-        batch.map_or_else(String::new, |batch| format!(" (the next batch is at {})", batch.end_offset()))
-    }
-
-    fn next(&mut self) -> Result<Option<(Offset, Record)>> {
-        while let Some(batch) = self.batches.front() {
-            let records = match &mut self.records {
-                Some(records) => records,
-                None => self.records.insert(Batch::from_trusted(batch.clone())?.records()?),
-            };
-            match records.next() {
-                Some(Ok((offset, _))) if offset < self.next => {}
-                Some(Ok((offset, record))) => {
-                    self.next = offset + 1;
-                    return Ok(Some((offset, record)));
-                }
-                // The batch stays, so that the next call fails again where it would otherwise skip.
-                Some(Err(error)) => {
-                    self.records = None;
-                    return Err(error);
-                }
-                None => {
-                    self.records = None;
-                    self.batches.pop_front();
-                }
+        match self.records.next() {
+            Some(Ok((Offset(offset), Record { timestamp, key, value, headers }))) => {
+                Ok(Some(StoredRecord { range, offset, timestamp, key, value, headers }))
             }
+            Some(Err(error)) => Err(self.failure.insert(error.context(format_args!("range {range}"))).clone()),
+            None => self.failure.clone().map_or(Ok(None), Err),
         }
-        Ok(None)
     }
 }
 
@@ -151,7 +121,7 @@ mod tests {
             page.next().unwrap();
         }
         for _ in 0..2 {
-            assert!(page.next().unwrap_err().message().contains("offset 1 of range 1"));
+            assert!(page.next().unwrap_err().message().contains("range 1: cannot decode the record at offset 1"));
             assert_eq!(positions(&page), [13, 1]);
         }
     }

@@ -111,7 +111,7 @@ impl State {
             Event::Waiting(_) => self.request.from = None,
             Event::Opened(opened) => self.on_opened(opened)?,
             Event::Records(api::Pushed { range, offset, batches, cost, .. }) => {
-                self.inbox.push_back(Letter::Records(Unread::new(range, offset, batches), cost.unwrap_or_default()));
+                self.inbox.push_back(Letter::Records(Unread::new(range, offset, batches)?, cost.unwrap_or_default()));
             }
             Event::Moved(moved) => self.inbox.push_back(Letter::Moved(moved)),
             Event::CaughtUp(_) => self.is_caught_up = true,

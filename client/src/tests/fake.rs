@@ -6,7 +6,10 @@ use futures::{StreamExt, stream::BoxStream};
 use parking_lot::{Mutex, MutexGuard};
 use rangelog_protocol::{
     ErrorKind, Result,
-    api::{self, log_server::Log, log_server::LogServer},
+    api::{
+        self,
+        log_server::{Log, LogServer},
+    },
     batch::Batch,
 };
 use tokio::io::{DuplexStream, duplex};
@@ -62,7 +65,7 @@ impl Fake {
     }
 
     pub fn values(&self) -> Vec<String> {
-        let records = Vec::from_iter(self.state().log.iter().flat_map(|(_, batch, _)| batch.records().unwrap()));
+        let records = Vec::from_iter(self.state().log.iter().flat_map(|(_, batch, _)| batch.records()));
         records.into_iter().map(|it| String::from_utf8(it.unwrap().1.value.unwrap().into()).unwrap()).collect()
     }
 

@@ -54,6 +54,13 @@ impl Sketch {
         self.apply(range.command(active.segment.id, Change::Seal(seal)).kind.expect("it was just built"));
     }
 
+    /// Removes a range's records before `start`.
+    pub fn advance_start(&mut self, range: RangeId, start: Offset) {
+        let range = self.0.range(range).expect("the range exists");
+        let active = range.active.as_ref().expect("the range is active");
+        self.apply(range.command(active.segment.id, Change::AdvanceStart(start.0)).kind.expect("it was just built"));
+    }
+
     pub(crate) fn apply(&mut self, kind: Kind) {
         self.0.apply(&command(kind)).expect("the command is valid");
         self.0.index += 1;

@@ -25,7 +25,7 @@ pub(crate) fn serve(delivery: &Delivery) {
 }
 
 async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGroupsReply> {
-    let metadata = delivery.broker().cluster().metadata();
+    let metadata = delivery.0.cluster.metadata();
     let groups = delivery.survey(request.home, |name, table, kind| ListedGroup {
         name: name.to_owned(),
         kind: kind_of(table),
@@ -36,7 +36,7 @@ async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGrou
 
 async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<DescribeGroupReply> {
     let group = delivery.group(&request.group).await?;
-    let metadata = delivery.broker().cluster().metadata();
+    let metadata = delivery.0.cluster.metadata();
     let member = |MemberInfo { id, host, ranges }| {
         let (topics, ranges) = ranges.into_iter().map(|(topic, range)| (topic.0, range)).unzip();
         GroupMember { id, host, topics, ranges }

@@ -174,7 +174,7 @@ impl Delivery {
         kind: GroupKind,
         positions: Positions,
     ) -> Vec<GroupRange> {
-        let ends = self.broker().end_offsets(topic, &numbers(topic)).await;
+        let ends = self.0.broker.reads.end_offsets(topic, &numbers(topic)).await;
         let ranges = topic.ranges.numbers().zip(ends).map(|(range, end)| {
             let committed = positions.get(&range).copied();
             let end = end.ok();
@@ -194,7 +194,7 @@ impl Delivery {
         // The probes for `ranges` have advanced the horizons, perhaps into segments that only this metadata has.
         let metadata = self.fresh_metadata().await;
         let Some(topic) = metadata.topic_by_id(topic.id) else { return };
-        let untallied = self.broker().tally_topic(&metadata, topic).await;
+        let untallied = self.0.broker.reads.tally_topic(&metadata, topic).await;
         let inherited = self.inherited(topic, positions).await;
         let mut lags = inherited.map(|it| self.lags_by_partition(&metadata, topic, positions, &it)).unwrap_or_default();
         lags.retain(|&number, _| !untallied.contains(&topic.ranges[number]));
@@ -221,7 +221,7 @@ impl Delivery {
     pub async fn reset_group(&self, reset: Reset) -> Result<Vec<ResetRange>> {
         let Reset { group, topic, range, to, dry_run, create } = reset;
         let metadata = self.fresh_metadata().await;
-        let topic = self.broker().topic(&topic).await?;
+        let topic = self.0.broker.topics.get(&topic).await?;
         let ranges = range.map_or_else(|| numbers(&topic), |range| vec![range]);
         let targets = self.resolve(&metadata, &topic, &ranges, to).await?;
 
@@ -247,7 +247,7 @@ impl Delivery {
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {
         if let ResetTo::Time(timestamp) = to {
-            return self.broker().offsets_for_time(topic, ranges, timestamp).await;
+            return self.0.broker.reads.offsets_for_time(topic, ranges, timestamp).await;
         }
         let target = |(&range, end): (&u32, Result<Offset>)| match (to, metadata.start_of(topic, range), end?) {
             (ResetTo::Start, start, _) => Ok(start),
@@ -258,12 +258,12 @@ impl Delivery {
             ))),
             (_, _, end) => Ok(end),
         };
-        ranges.iter().zip(self.broker().end_offsets(topic, ranges).await).map(target).collect()
+        ranges.iter().zip(self.0.broker.reads.end_offsets(topic, ranges).await).map(target).collect()
     }
 
     /// Without a leader, what this node knows must do.
     async fn fresh_metadata(&self) -> Arc<Metadata> {
-        let cluster = self.broker().cluster();
+        let cluster = &self.0.cluster;
         cluster.refresh().await.unwrap_or_else(|_| cluster.metadata())
     }
 }

@@ -47,7 +47,7 @@ impl Delivery {
             from: from.to_string(),
             count: count as u32,
         };
-        let metadata = self.broker().cluster().metadata();
+        let metadata = self.0.cluster.metadata();
         let mut ranking = if metadata.format_level() < FormatLevel::TWO {
             let choice = Choice::of(&request, &metadata)?;
             let chosen = self.list_groups().await?.into_iter().filter(|group| choice.has_group(&group.name));
@@ -90,7 +90,7 @@ type Ranked = (Reverse<u64>, String, u32, u32);
 
 /// The coordinator's side.
 pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Result<RankGroupsReply> {
-    let metadata = delivery.broker().cluster().metadata();
+    let metadata = delivery.0.cluster.metadata();
     let choice = Choice::of(&request, &metadata)?;
     let count = (request.count as usize).min(MAX_RANKED_GROUPS);
     // The top of the heap is the group that ranks last.

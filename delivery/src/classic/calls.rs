@@ -86,7 +86,7 @@ impl Delivery {
     /// The consumer groups whose coordinator, or lack of one, `is_wanted`.
     pub async fn classic_list(&self, is_wanted: impl Fn(Option<NodeId>) -> bool) -> Result<Vec<ClassicDescription>> {
         let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
-        let metadata = self.broker().cluster().metadata();
+        let metadata = self.0.cluster.metadata();
         let homes =
             Vec::from_iter(homes.filter(|&home| is_wanted(coordinator_at(&metadata, home).map(|(node, _)| node))));
         let list = |home| async move { self.forward_to(home, &ClassicListRequest { home }, Route::READ).await };

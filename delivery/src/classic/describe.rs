@@ -16,7 +16,7 @@ const NATIVE: &str = "rangelog";
 
 pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> Result<ClassicDescription> {
     let group = delivery.group(&request.group).await?;
-    let metadata = delivery.broker().cluster().metadata();
+    let metadata = delivery.0.cluster.metadata();
     let description = group.inspect(|table, kind| match as_classic(kind) {
         Some(classic) => Some(classic.rebalancer.description()),
         None => native_summary(table, kind).map(|summary| ClassicDescription {

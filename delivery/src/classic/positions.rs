@@ -115,7 +115,7 @@ pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -
         metadata: at.metadata,
         leader_epoch: at.leader_epoch,
     };
-    let metadata = delivery.broker().cluster().metadata();
+    let metadata = delivery.0.cluster.metadata();
     let positions = group.inspect(|table, _| {
         if request.all {
             // An idle group is not visited as its topics change, so it may not have moved on from a removed range yet.

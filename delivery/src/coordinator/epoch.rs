@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangelog_broker::Broker;
+use rangelog_cluster::Cluster;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_runtime::Runtime;
 use tokio::{
     sync::{Notify, watch},
     time::Instant,
@@ -26,6 +28,8 @@ use crate::{forward::unknown_group, kinds::Kind, table::Table};
 const WALK_GROUPS: usize = 512;
 
 pub(super) struct Epoch {
+    pub runtime: Runtime,
+    pub cluster: Cluster,
     pub broker: Broker,
     /// The offset of the record with which this coordinator took over.
     pub began: Offset,
@@ -47,8 +51,10 @@ pub(super) struct Rounds {
 }
 
 impl Epoch {
-    pub fn new(broker: &Broker, began: Offset) -> Arc<Self> {
+    pub fn new(runtime: &Runtime, cluster: &Cluster, broker: &Broker, began: Offset) -> Arc<Self> {
         Arc::new(Self {
+            runtime: runtime.clone(),
+            cluster: cluster.clone(),
             broker: broker.clone(),
             began,
             roster: Mutex::default(),
@@ -64,7 +70,7 @@ impl Epoch {
         let roster = roster.as_mut().ok_or_else(no_longer_coordinator)?;
         // Taken under the lock, so that a group never sees time or metadata go back.
         let now = Instant::now();
-        let metadata = self.broker.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let timer = roster.next_timer();
         let outcome = act(roster, Scene { now, metadata: &metadata, epoch: self });
         if roster.ledger.has_work() {
@@ -144,6 +150,14 @@ pub(crate) struct Group {
 impl Group {
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        &self.epoch.runtime
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.epoch.cluster
     }
 
     pub fn broker(&self) -> &Broker {

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use rangelog_broker::Broker;
+use rangelog_broker::ReadPath;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, Result, TopicId};
 
@@ -41,7 +41,7 @@ pub(super) fn idle_stamp(metadata: &Metadata) -> Option<i64> {
 }
 
 pub(super) async fn run(epoch: &Arc<Epoch>) -> Result<Infallible> {
-    let mut changes = epoch.broker.cluster().subscribe();
+    let mut changes = epoch.cluster.subscribe();
     loop {
         // Any time is later than `None`, so the first look after an upgrade comes at once.
         let next = changes.borrow().clock_ms().map(|now| now + INTERVAL_MS);
@@ -91,22 +91,22 @@ async fn expire_all(epoch: &Arc<Epoch>) -> Result<()> {
 }
 
 async fn ask_ends(epoch: &Epoch, topics: Vec<TopicId>, ends: &mut Ends) -> Result<()> {
-    let metadata = epoch.broker.cluster().refresh().await?;
+    let metadata = epoch.cluster.refresh().await?;
     for topic in topics.into_iter().filter_map(|topic| metadata.topic_by_id(topic)) {
         if let Entry::Vacant(unknown) = ends.entry(topic.id) {
-            unknown.insert(ends_of(&epoch.broker, topic).await.ok());
+            unknown.insert(ends_of(&epoch.broker.reads, topic).await.ok());
         }
     }
     Ok(())
 }
 
-async fn ends_of(broker: &Broker, topic: &Topic) -> Result<BTreeMap<u32, Offset>> {
+async fn ends_of(reads: &ReadPath, topic: &Topic) -> Result<BTreeMap<u32, Offset>> {
     let numbers = Vec::from_iter(topic.ranges.numbers());
-    let found = numbers.iter().zip(broker.end_offsets(topic, &numbers).await);
+    let found = numbers.iter().zip(reads.end_offsets(topic, &numbers).await);
     let mut ends = found.map(|(&range, end)| Ok((range, end?))).collect::<Result<BTreeMap<_, _>>>()?;
     if topic.lineage.is_some() {
         let partitions = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
-        let found = broker.partition_ends(topic.id, &partitions).await?;
+        let found = reads.partition_ends(topic.id, &partitions).await?;
         ends.extend(found.iter().map(|(partition, end)| (position_number(topic, partition), end)));
     }
     Ok(ends)

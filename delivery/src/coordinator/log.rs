@@ -1,11 +1,12 @@
 //! A coordinator's I/O: reading its range, taking it over, and writing one round at a time.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use rangelog_broker::{Broker, ReadRequest};
-use rangelog_cluster::{Range, Topic};
+use rangelog_broker::{Broker, ReadPath, WritePath};
+use rangelog_cluster::{Cluster, Range, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_runtime::Runtime;
 
 use super::{
     Epoch,
@@ -21,7 +22,10 @@ const MIN_LOG_BYTES: usize = 1 << 20;
 const MAX_SEGMENTS: usize = 8;
 
 pub(super) struct Log {
-    broker: Broker,
+    runtime: Runtime,
+    cluster: Cluster,
+    reads: Arc<ReadPath>,
+    writes: Arc<WritePath>,
     topic: Arc<Topic>,
     home: u32,
     /// Everything below has been read or written by this coordinator.
@@ -34,21 +38,29 @@ pub(super) struct Log {
 impl Log {
     /// Reads the whole range, and gives the tables that it describes. It fails unless every row is understood (U2).
     pub async fn read(
+        runtime: &Runtime,
+        cluster: &Cluster,
         broker: &Broker,
         topic: Arc<Topic>,
         home: u32,
     ) -> Result<(Self, BTreeMap<Arc<str>, PackedTable>)> {
-        let mut log = Self { broker: broker.clone(), topic, home, end: Offset(0), checkpoint: Offset(0), bytes: 0 };
+        let mut log = Self {
+            runtime: runtime.clone(),
+            cluster: cluster.clone(),
+            reads: broker.reads.clone(),
+            writes: broker.writes.clone(),
+            topic,
+            home,
+            end: Offset(0),
+            checkpoint: Offset(0),
+            bytes: 0,
+        };
         log.end = log.confirmed_end().await?;
         log.checkpoint = log.range()?.start;
         let mut replay = Replay::default();
         let mut next = log.checkpoint;
-        while next < log.end && log.has_records_from(next)? {
-            let topic = log.topic.clone();
-            let positions = vec![(home, next)];
-            let read =
-                broker.read(ReadRequest { topic, positions, max_bytes: READ_BYTES, wait: Duration::ZERO }).await?;
-            let read = read.ranges.into_iter().next().expect("one position was asked for")?;
+        while next < log.end {
+            let read = log.reads.read_range(&log.topic, home, next, READ_BYTES).await?;
             if read.next <= next {
                 return Err(ErrorKind::Unavailable.error(format!("offset {next} cannot be read yet")));
             }
@@ -113,9 +125,9 @@ impl Log {
     }
 
     async fn append(&mut self, changes: Vec<GroupChanges>) -> Result<()> {
-        let batch = record::encode(self.end, changes, self.broker.runtime().now_ms());
+        let batch = record::encode(self.end, changes, self.runtime.now_ms());
         self.bytes += batch.bytes().len();
-        if self.broker.append_as_primary(self.id(), batch).await? != self.end {
+        if self.writes.append_as_primary(self.id(), batch).await? != self.end {
             return Err(superseded());
         }
         self.end = self.end + 1;
@@ -124,25 +136,18 @@ impl Log {
 
     /// Commits must not wait for the control plane, so this goes on beside them. If it fails, the next one covers it.
     fn trim(&self) {
-        let cluster = self.broker.cluster().clone();
+        let cluster = self.cluster.clone();
         let range = self.id();
         let start = self.checkpoint;
-        self.broker.runtime().spawn("group trim", async move {
+        self.runtime.spawn("group trim", async move {
             if let Err(error) = cluster.advance_start(range, start).await {
                 tracing::debug!(%range, %error, "cannot trim the groups' log");
             }
         });
     }
 
-    /// A loss that an operator accepted may have left nothing between `offset` and the end.
-    fn has_records_from(&self, offset: Offset) -> Result<bool> {
-        let range = self.range()?;
-        let is_sealed = range.sealed.last().is_some_and(|sealed| offset < sealed.end);
-        Ok(is_sealed || range.active.as_ref().is_none_or(|active| active.segment.base != self.end))
-    }
-
     async fn confirmed_end(&self) -> Result<Offset> {
-        self.broker.end_offsets(&self.topic, &[self.home]).await.remove(0)
+        self.reads.end_offsets(&self.topic, &[self.home]).await.remove(0)
     }
 
     fn id(&self) -> RangeId {
@@ -151,7 +156,7 @@ impl Log {
 
     fn range(&self) -> Result<Arc<Range>> {
         let missing = || ErrorKind::Internal.error("the groups' range is missing from the metadata");
-        self.broker.cluster().metadata().range(self.id()).cloned().ok_or_else(missing)
+        self.cluster.metadata().range(self.id()).cloned().ok_or_else(missing)
     }
 }
 

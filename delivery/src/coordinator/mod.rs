@@ -33,7 +33,7 @@ use self::{
     roster::Roster,
 };
 use crate::{
-    Delivery,
+    Delivery, Inner,
     forward::{HOMES, coordinator_at, home_of},
     kinds::Kind,
     table::Table,
@@ -91,7 +91,7 @@ impl Delivery {
 
     /// Takes over the ranges that fall to this node, and tells those who care when topics change.
     pub(crate) async fn follow_metadata(self) {
-        let mut changes = self.broker().cluster().subscribe();
+        let mut changes = self.0.cluster.subscribe();
         let mut old = Arc::new(Metadata::default());
         loop {
             let new = changes.borrow_and_update().clone();
@@ -111,7 +111,7 @@ impl Delivery {
     }
 
     async fn epoch(&self, home: u32) -> Result<Arc<Epoch>> {
-        let not_coordinator = || format!("node {} does not own the group", self.broker().runtime().label());
+        let not_coordinator = || format!("node {} does not own the group", self.0.runtime.label());
         let standing = self
             .0
             .coordinators
@@ -136,32 +136,32 @@ impl Delivery {
     }
 
     fn is_any_room_left(&self) -> bool {
-        self.broker().cluster().metadata().members().any(|member| member.alive && !member.disk_full)
+        self.0.cluster.metadata().members().any(|member| member.alive && !member.disk_full)
     }
 
     fn leads(&self, metadata: &Metadata, home: u32) -> bool {
-        let cluster = self.broker().cluster();
+        let cluster = &self.0.cluster;
         coordinator_at(metadata, home) == Some((cluster.me(), cluster.run()))
     }
 
     /// Starts the range's task, if this run leads the range and there is none.
     fn claim(&self, home: u32) {
         let is_new = self.0.coordinators.0[home as usize].send_if_modified(|standing| {
-            let is_new = matches!(standing, Standing::Absent) && self.leads(&self.broker().cluster().metadata(), home);
+            let is_new = matches!(standing, Standing::Absent) && self.leads(&self.0.cluster.metadata(), home);
             if is_new {
                 *standing = Standing::Rebuilding(None);
             }
             is_new
         });
         if is_new {
-            self.broker().runtime().spawn("group coordinator", self.clone().own(home));
+            self.0.runtime.spawn("group coordinator", self.clone().own(home));
         }
     }
 
     /// Serves one epoch after another, for as long as this run leads the range.
     async fn own(self, home: u32) {
         let standing = &self.0.coordinators.0[home as usize];
-        let mut changes = self.broker().cluster().subscribe();
+        let mut changes = self.0.cluster.subscribe();
         let epochs = async {
             let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
@@ -196,13 +196,13 @@ impl Delivery {
             }
         }
 
-        let broker = self.broker();
-        let topic = broker.cluster().metadata().internal_topic().cloned().expect("this run leads one of its ranges");
-        let (mut log, tables) = Log::read(broker, topic, home).await?;
-        let ending = Ending(Epoch::new(broker, log.take_over().await?));
+        let Inner { runtime, cluster, broker, .. } = &*self.0;
+        let topic = cluster.metadata().internal_topic().cloned().expect("this run leads one of its ranges");
+        let (mut log, tables) = Log::read(runtime, cluster, broker, topic, home).await?;
+        let ending = Ending(Epoch::new(runtime, cluster, broker, log.take_over().await?));
         let epoch = &ending.0;
         let topic_changes = self.0.topic_changes.subscribe();
-        let metadata = broker.cluster().metadata();
+        let metadata = cluster.metadata();
         {
             // Held from the start, since a task that a group spawns as it is restored will ask for it.
             let mut roster = epoch.roster.lock();
@@ -239,7 +239,7 @@ async fn follow_topics(
 ) -> Result<Infallible> {
     loop {
         changes.changed().await.expect("the sender outlives every epoch");
-        let new = epoch.broker.cluster().metadata();
+        let new = epoch.cluster.metadata();
         let changed = new.changed_topics(&old);
         // A topic that came and went between the two snapshots is in neither.
         let created = (old.next_topic_id().0..new.next_topic_id().0).map(TopicId);

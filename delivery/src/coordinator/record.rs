@@ -54,7 +54,7 @@ pub(super) fn decode(batch: &Batch) -> Result<Vec<GroupChanges>> {
     if batch.span() != 1 {
         return Err(unreadable("is one of several in a batch"));
     }
-    let value = batch.records()?.next().transpose()?.and_then(|(_, record)| record.value).unwrap_or_default();
+    let value = batch.records().next().transpose()?.and_then(|(_, record)| record.value).unwrap_or_default();
     match value.first() {
         Some(&VERSION) => {}
         Some(_) => return Err(unreadable("was written by a newer release; upgrade this node")),

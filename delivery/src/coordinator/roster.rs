@@ -179,7 +179,7 @@ impl Roster {
         act: impl FnOnce(&mut State, &mut Context) -> T,
     ) -> T {
         let Scene { now, metadata, epoch } = scene;
-        let runtime = epoch.broker.runtime();
+        let runtime = &epoch.runtime;
         self.groups.edit(name, |entry, others_bytes| {
             let Entry { table, state, wake_at } = entry;
             let earlier_wake = *wake_at;

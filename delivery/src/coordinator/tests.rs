@@ -160,7 +160,7 @@ fn a_record_has_the_bytes_that_the_first_release_wrote() {
     let row = |key: &'static [u8], value: Option<&'static [u8]>| Row { key: key.into(), value: value.map(Bytes::from) };
     let rows = vec![row(b"\x00", Some(b"\x03")), row(b"\x01\0\0\0\0\0\0\0\x02", Some(b"")), row(b"\x03\x00", None)];
     let changes = vec![GroupChanges { name: "oq".to_owned(), rows }];
-    let (_, written) = record::encode(Offset(1), changes.clone(), 0).records().unwrap().next().unwrap().unwrap();
+    let (_, written) = record::encode(Offset(1), changes.clone(), 0).records().next().unwrap().unwrap();
     assert_eq!(written.value.unwrap(), AT_OFFSET_1);
     let at_offset_0 = [&AT_OFFSET_1[..1], &AT_OFFSET_1[3..]].concat();
     assert_eq!(record::decode(&batch_of(&[&at_offset_0])), Ok(changes));

@@ -63,7 +63,7 @@ impl Member {
         };
         let initial =
             initial.into_iter().map(|(range, Offset(offset))| GroupOffset { topic: topic.id.0, range, offset });
-        let id = delivery.broker().runtime().random();
+        let id = delivery.0.runtime.random();
         let request =
             NativeJoinRequest { group, member: id, topic: topic.id.0, host, replaces, initial: initial.collect() };
 
@@ -145,7 +145,7 @@ impl Member {
     }
 
     fn heed(&mut self, holdings: &Holdings, begin: impl Fn(HeldOffset) -> Offset) -> Vec<Event> {
-        let metadata = self.delivery.broker().cluster().metadata();
+        let metadata = self.delivery.0.cluster.metadata();
         self.awaits_more = holdings.awaits_more;
         self.holds.reconcile(&holdings.ranges, Instant::now(), |range| metadata.start_of(&self.topic, range), begin)
     }
@@ -197,5 +197,5 @@ async fn covering(delivery: &Delivery, topic: Arc<Topic>, holdings: &Holdings) -
         return Ok(topic);
     }
     let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
-    delivery.broker().cluster().refresh().await?.topic_by_id(topic.id).cloned().ok_or_else(deleted)
+    delivery.0.cluster.refresh().await?.topic_by_id(topic.id).cloned().ok_or_else(deleted)
 }

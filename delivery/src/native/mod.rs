@@ -50,7 +50,7 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
     let group = delivery.group(&request.group).await?;
     if request.replaces.is_none() && group.inspect(|table, _| table.has_topic(TopicId(request.topic))) != Ok(true) {
         // A group that is new to the topic would take a deletion that this node has yet to hear of for its own loss.
-        _ = delivery.broker().cluster().refresh().await;
+        _ = delivery.0.cluster.refresh().await;
     }
     // Joining would make the group a native one even if it were then refused.
     if let Ok(refusal @ Err(_)) = group.consult(|cx| Ok(partitions::check_unused(cx, TopicId(request.topic)))) {

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join, stream::FuturesOrdered};
-use rangelog_broker::Broker;
-use rangelog_cluster::Topic;
+use rangelog_broker::ReadPath;
+use rangelog_cluster::{Cluster, Topic};
 use rangelog_peer::messages::{
     AbandonTakeRequest, Empty, LeaseRecordsReply, LeaseRecordsRequest, SettleLeasesReply, SettleLeasesRequest, TakeTry,
     settle_leases_request as settle,
@@ -36,7 +36,7 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
     let deadline = Instant::now() + millis(request.wait_ms);
     let mut topics = Vec::new();
     for name in &request.topics {
-        topics.push(delivery.broker().topic(name).await?);
+        topics.push(delivery.0.broker.topics.get(name).await?);
     }
     let group = delivery.group(&request.group).await?;
     let ids = Vec::from_iter(topics.iter().map(|topic| topic.id));
@@ -109,7 +109,9 @@ async fn wait_out(
     }
     let mut confirmed = 0;
     let look = async {
-        let mut ends = FuturesOrdered::from_iter(topics.iter().map(|topic| confirmed_ends(group.broker(), topic)));
+        let mut ends = FuturesOrdered::from_iter(
+            topics.iter().map(|topic| confirmed_ends(&group.broker().reads, group.cluster(), topic)),
+        );
         while let Some(ends) = ends.next().await.transpose()? {
             group.with_same(|queue: &mut Queue, cx| {
                 queue.confirm(cx, arrival, &ends);
@@ -130,14 +132,14 @@ async fn wait_out(
 }
 
 /// The ends of all the ranges that the topic had when this was called, some of which may be news to this node.
-async fn confirmed_ends(broker: &Broker, topic: &Arc<Topic>) -> Result<Vec<(u32, Offset)>> {
-    broker.check_reach(topic, topic.ranges.numbers())?;
+async fn confirmed_ends(reads: &ReadPath, cluster: &Cluster, topic: &Arc<Topic>) -> Result<Vec<(u32, Offset)>> {
+    reads.check_reach(topic, topic.ranges.numbers())?;
     let ends_from = async |topic: &Topic, first: u32| {
         let numbers = Vec::from_iter(topic.ranges.numbers().filter(|&number| number >= first));
-        Vec::from_iter(numbers.iter().copied().zip(broker.end_offsets(topic, &numbers).await))
+        Vec::from_iter(numbers.iter().copied().zip(reads.end_offsets(topic, &numbers).await))
     };
-    let (mut ends, _) = join(ends_from(topic, 0), timeout(REFRESH_TIMEOUT, broker.cluster().refresh())).await;
-    if let Some(newer) = broker.cluster().metadata().topic_by_id(topic.id).cloned() {
+    let (mut ends, _) = join(ends_from(topic, 0), timeout(REFRESH_TIMEOUT, cluster.refresh())).await;
+    if let Some(newer) = cluster.metadata().topic_by_id(topic.id).cloned() {
         ends.retain(|&(number, _)| newer.ranges.get(number).is_some());
         ends.extend(ends_from(&newer, topic.ranges.made()).await);
     }

@@ -5,12 +5,12 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use rangelog_broker::{Addressee, Broker, Numbering, ReadRequest};
+use rangelog_broker::{Addressee, ReadPath, Session};
 use rangelog_cluster::{NewTopic, Topic};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     access::AUDIT_TARGET,
-    batch::{BatchBuilder, Compression, Header, MAX_HEADERS, Record},
+    batch::{BatchBuilder, Compression, Header, MAX_HEADERS, Record, Records},
     routing::range_for_key,
     topic::{MAX_BATCH_BYTES, dead_letter_name},
     units::format_size,
@@ -36,7 +36,7 @@ enum Sent {
 
 /// Starts a task that ends when the queue has no dying record left.
 pub(super) fn start(group: Group) {
-    let runtime = group.broker().runtime().clone();
+    let runtime = group.runtime().clone();
     runtime.spawn("dead letters", async move { _ = send_all(&group).await });
 }
 
@@ -79,11 +79,10 @@ async fn send_all(group: &Group) -> Result<()> {
 }
 
 async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
-    let broker = group.broker();
     let (topic, range) = letter.place;
-    let origin = broker.cluster().metadata().topic_by_id(topic).cloned();
+    let origin = group.cluster().metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
-    let Some(mut record) = read(broker, origin.clone(), range, letter.offset).await? else {
+    let Some(mut record) = read(&group.broker().reads, &origin, range, letter.offset).await? else {
         return Ok(Sent::RecordIsGone);
     };
 
@@ -97,7 +96,7 @@ async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
     ];
     record.headers.truncate(MAX_HEADERS - headers.len());
     record.headers.extend(headers.map(|(name, value)| Header { name: name.to_owned(), value: Some(value.into()) }));
-    record.timestamp = broker.runtime().now_ms();
+    record.timestamp = group.runtime().now_ms();
 
     let topic = dead_letter_topic(group, &origin).await?;
     let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.made()));
@@ -106,26 +105,20 @@ async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
     // The record may have fitted its own topic only because it was compressed.
     let fits = batch.encoded_len() as u64 <= topic.settings.max_message_bytes;
     let batch = batch.finish_compressed(None, if fits { Compression::None } else { Compression::Zstd });
-    let stored = match topic.lineage {
-        Some(_) => broker.session().append_by_key(&topic, Addressee::Topic, batch).await.await.map(drop),
-        None => broker.session().append(&topic, range, batch, Numbering::Sparse).await.await.map(drop),
-    };
-    stored?;
-    broker.runtime().counter("rangelog_queue_dead_letters_total").increment(1);
+    let to = if topic.lineage.is_some() { Addressee::Topic } else { Addressee::Part(range) };
+    Session::new(&group.broker().writes).append(&topic, to, batch).await.await?;
+    group.runtime().counter("rangelog_queue_dead_letters_total").increment(1);
     Ok(Sent::Stored)
 }
 
 /// The record, unless retention has removed it.
-async fn read(broker: &Broker, topic: Arc<Topic>, range: u32, offset: Offset) -> Result<Option<Record>> {
-    let request = ReadRequest { topic, positions: vec![(range, offset)], max_bytes: 1, wait: Duration::ZERO };
-    let read = match broker.read(request).await?.ranges.remove(0) {
+async fn read(reads: &ReadPath, topic: &Arc<Topic>, range: u32, offset: Offset) -> Result<Option<Record>> {
+    let read = match reads.read_range(topic, range, offset, 1).await {
         Err(error) if error.kind() == ErrorKind::OffsetOutOfRange => return Ok(None),
         read => read?,
     };
-    for batch in &read.batches {
-        if let Some(found) = batch.records()?.find(|record| !matches!(record, Ok((at, _)) if *at != offset)) {
-            return found.map(|(_, record)| Some(record));
-        }
+    if let Some((at, record)) = Records::new(read.batches, offset).next().transpose()? {
+        return Ok((at == offset).then_some(record));
     }
     let unread = || ErrorKind::Unavailable.error(format!("offset {offset} cannot be read yet"));
     (read.next > offset).then_some(None).ok_or_else(unread)
@@ -133,20 +126,19 @@ async fn read(broker: &Broker, topic: Arc<Topic>, range: u32, offset: Offset) ->
 
 /// It is created whatever `topics.auto_create` says, since the record has nowhere else to go.
 async fn dead_letter_topic(group: &Group, origin: &Topic) -> Result<Arc<Topic>> {
-    let broker = group.broker();
     let name = dead_letter_name(&origin.name);
-    match broker.topic(&name).await {
+    match group.broker().topics.get(&name).await {
         Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
         found => return found,
     }
     // The retention is spelt out for nodes of format level 1, and for a copy under another name.
     let settings = [("max.message.bytes", format_size(MAX_BATCH_BYTES as u64)), ("retention.ms", "-1".to_owned())];
     let settings = settings.map(|(key, value)| (key.to_owned(), value)).into();
-    let created = broker.cluster().create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await;
+    let created = group.cluster().create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await;
     let outcome = created.as_ref().map_or_else(|error| error.kind().name(), |_| "done");
     tracing::info!(target: AUDIT_TARGET, outcome, "create topic {name:?} for the dead letters of queue {:?}", group.name());
     match created {
-        Err(error) if error.kind() == ErrorKind::TopicExists => broker.topic(&name).await,
+        Err(error) if error.kind() == ErrorKind::TopicExists => group.broker().topics.get(&name).await,
         created => created,
     }
 }

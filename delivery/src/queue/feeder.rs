@@ -12,12 +12,11 @@ use std::{
 };
 
 use prost::Message;
-use rangelog_broker::TailReader;
-use rangelog_cluster::{Metadata, Range};
+use rangelog_broker::{TailReader, Tailed};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{
     ErrorKind, Offset, Result, api,
-    batch::{Batch, Header, Record},
+    batch::{Header, Record, Records},
     units::format_size,
 };
 use tokio::sync::watch;
@@ -68,13 +67,14 @@ type Reads = BTreeMap<RangeId, (Place, Offset)>;
 /// Starts a feeder, which looks at the range queues again on each send, and ends when the sender is dropped.
 pub(super) fn start(group: Group, prefetched: Prefetched) -> watch::Sender<()> {
     let (wake, woken) = watch::channel(());
-    let runtime = group.broker().runtime().clone();
+    let runtime = group.runtime().clone();
     runtime.spawn("queue feeder", async move { _ = feed(group, Share(prefetched, 0), woken).await });
     wake
 }
 
 async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) -> Result<()> {
-    let reader = |max_bytes| Reader { tail_reader: group.broker().tail(), reads: Reads::new(), max_bytes };
+    let reader =
+        |max_bytes| Reader { tail_reader: TailReader::new(&group.broker().reads), reads: Reads::new(), max_bytes };
     let mut ahead = reader(READ_AHEAD_BYTES);
     let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {
@@ -84,14 +84,14 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
         behind.aim(rereads);
         let ((place, fetched), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
             biased;
-            read = behind.next(&group) => (read, RangeQueue::on_reread),
-            read = ahead.next_unless(is_paused, &group) => (read, RangeQueue::on_read),
+            read = behind.next() => (read, RangeQueue::on_reread),
+            read = ahead.next_unless(is_paused) => (read, RangeQueue::on_read),
             _ = woken.changed() => continue,
         };
         let chunk = match fetched {
             Ok(fetched) => {
-                let batches = fetched.batches.clone();
-                group.broker().decoding_for_reader(&batches, move || fetched.decode(place.1)).await
+                let batches = fetched.tailed.batches.clone();
+                group.broker().reads.memory.decode(&batches, move || fetched.decode(place.1)).await
             }
             Err(error) => Err(error),
         };
@@ -107,7 +107,7 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
                 }
                 Err(error) => {
                     let topic = cx.metadata.topic_by_id(place.0).map_or("that was deleted", |topic| &topic.name);
-                    let error = error.context(format_args!("topic {topic}, range {}", place.1));
+                    let error = error.in_range(topic, place.1);
                     queue.stock.on_fault(cx, place, error);
                 }
             }
@@ -150,91 +150,62 @@ impl Reader {
     }
 
     /// While it is paused, it only gives up what it has fetched ahead, if other readers need the memory.
-    async fn next_unless(&mut self, is_paused: bool, group: &Group) -> (Place, Result<Fetched>) {
+    async fn next_unless(&mut self, is_paused: bool) -> (Place, Result<Fetched>) {
         if is_paused {
             self.tail_reader.shed_when_short().await;
             return std::future::pending().await;
         }
-        self.next(group).await
+        self.next().await
     }
 
     /// Dropping the future loses nothing.
-    async fn next(&mut self, group: &Group) -> (Place, Result<Fetched>) {
-        let metadata = || group.broker().cluster().metadata();
-        if let Some(gap) = self.gap(&metadata()) {
-            return gap;
-        }
-        let (range, batches) = self.tail_reader.next(self.max_bytes).await;
-        let (place, from) = self.reads[&range];
-        match batches {
-            Ok(batches) => {
-                self.reads.insert(range, (place, batches.last().map_or(from, Batch::end_offset)));
-                (place, Ok(Fetched { from, first: from, batches }))
+    async fn next(&mut self) -> (Place, Result<Fetched>) {
+        let (range, tailed) = self.tail_reader.next(self.max_bytes).await;
+        let (place, from) = self.reads.remove(&range).expect("it is followed");
+        let fetched = match tailed {
+            Ok(tailed) => {
+                self.reads.insert(range, (place, tailed.next));
+                Ok(Fetched { from, tailed })
             }
-            Err(error) => {
-                let gap = self.gap(&metadata()).filter(|_| error.kind() == ErrorKind::OffsetOutOfRange);
-                self.reads.remove(&range);
-                gap.unwrap_or((place, Err(error)))
-            }
-        }
+            // To a queue, what retention has removed is a gap like any other.
+            Err(error) => match error.log_start() {
+                Some(start) => Ok(Fetched { from, tailed: Tailed { batches: Vec::new(), next: Offset(start) } }),
+                None => Err(error),
+            },
+        };
+        (place, fetched)
     }
-
-    /// Offsets that are wanted and have no records, because of retention or of a loss that an operator accepted.
-    fn gap(&self, metadata: &Metadata) -> Option<(Place, Result<Fetched>)> {
-        self.reads.iter().find_map(|(&range, &(place, from))| {
-            let to = first_stored(metadata.range(range)?, from);
-            (to > from).then(|| (place, Ok(Fetched { from, first: to, batches: Vec::new() })))
-        })
-    }
-}
-
-fn first_stored(range: &Range, from: Offset) -> Offset {
-    let from = from.max(range.start);
-    let sealed = range.sealed.first_beyond(from).map(|sealed| sealed.segment.base);
-    sealed.or(range.active.as_ref().map(|active| active.segment.base)).map_or(from, |base| base.max(from))
 }
 
 /// What a range holds from an offset on.
 struct Fetched {
     from: Offset,
-    /// There is no record before this.
-    first: Offset,
-    batches: Vec<Batch>,
+    tailed: Tailed,
 }
 
 impl Fetched {
     fn decode(self, range: u32) -> Result<Chunk> {
-        let Self { from, first, batches } = self;
-        let mut chunk = Chunk { from, to: first, items: Vec::new() };
-        match fill(&mut chunk, range, &batches) {
-            Err(error) if chunk.to == from => {
-                Err(error.context(format_args!("cannot take the record at offset {from}")))
-            }
-            // What came before an error is good, and the next read meets the error again.
-            _ => Ok(chunk),
-        }
-    }
-}
-
-fn fill(chunk: &mut Chunk, range: u32, batches: &[Batch]) -> Result<()> {
-    let mut bytes = 0;
-    for batch in batches {
-        for record in batch.records()? {
-            let (offset, record) = record?;
-            if offset < chunk.from {
-                continue;
-            }
-            let item = item(range, offset, record)?;
-            chunk.to = offset + 1;
-            bytes += item.charge();
-            chunk.items.push(item);
-            if bytes >= CHUNK_BYTES {
-                return Ok(());
+        let Self { from, tailed: Tailed { batches, next } } = self;
+        let mut chunk = Chunk { from, to: next, items: Vec::new() };
+        let mut bytes = 0;
+        for record in Records::new(batches, from) {
+            match record.and_then(|(offset, record)| item(range, offset, record)) {
+                Ok(item) if bytes < CHUNK_BYTES => {
+                    bytes += item.charge();
+                    chunk.items.push(item);
+                }
+                Err(error) if chunk.items.is_empty() => {
+                    return Err(error.context(format_args!("cannot take the record at offset {from}")));
+                }
+                // What came before an error is good, and the next read meets the error again.
+                _ => {
+                    chunk.to = chunk.items.last().expect("one has fitted").offset + 1;
+                    break;
+                }
             }
         }
-        chunk.to = batch.end_offset();
+        Ok(chunk)
     }
-    Ok(())
 }
 
 /// Encoding copies the record, so it keeps no batch alive, and is charged what it costs.

@@ -36,7 +36,7 @@ impl Delivery {
         let topics = distinct(topics)?;
         let lease_ms = lease_or_default(lease_ms)?;
         let acknowledged = if ack.is_empty() { Vec::new() } else { leases_of(&ack, Some(&group))?.1 };
-        let id = if take_id == 0 { self.broker().runtime().random() } else { take_id };
+        let id = if take_id == 0 { self.0.runtime.random() } else { take_id };
         // Each of the client's tries has room below the next for those of its frontend.
         let mut take = TakeTry { id, number: u64::from(retries) << u32::BITS };
 
@@ -152,7 +152,7 @@ impl Drop for Try<'_> {
         let group = self.request.group.clone();
         let take = self.request.take.unwrap_or_default();
         // If this fails, the leases run out instead.
-        self.delivery.broker().runtime().spawn("abandoned take", async move {
+        self.delivery.0.runtime.spawn("abandoned take", async move {
             _ = delivery.abandon(group.clone(), take).await;
             // The take travels on another lane, and so may have arrived second.
             if let Some(call) = call

@@ -6,8 +6,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use rangelog_broker::{Broker, Grant, TailReader};
-use rangelog_cluster::{Range, Topic};
+use rangelog_broker::{Grant, ReadMemory, ReadPath, TailReader, Tailed};
+use rangelog_cluster::{Cluster, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch, cursor::Cursor, elastic::Frontier};
 use tokio::time::timeout;
@@ -18,7 +18,8 @@ use super::{Event, HeldOffset, Pushed, Window};
 const CHECK_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Feed {
-    broker: Broker,
+    cluster: Cluster,
+    reads: Arc<ReadPath>,
     pub topic: Arc<Topic>,
     tail_reader: TailReader,
     places: BTreeMap<RangeId, Place>,
@@ -61,14 +62,21 @@ pub(super) enum IfDeleted {
 }
 
 impl Feed {
-    pub fn new(broker: &Broker, topic: Arc<Topic>) -> Self {
-        let tail_reader = broker.tail();
-        let broker = broker.clone();
-        Self { broker, topic, tail_reader, places: BTreeMap::new(), unsent: None, frontier: None, may_advance: false }
+    pub fn new(cluster: &Cluster, reads: &Arc<ReadPath>, topic: Arc<Topic>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            reads: reads.clone(),
+            topic,
+            tail_reader: TailReader::new(reads),
+            places: BTreeMap::new(),
+            unsent: None,
+            frontier: None,
+            may_advance: false,
+        }
     }
 
     pub fn start_of(&self, number: u32) -> Offset {
-        self.broker.cluster().metadata().start_of(&self.topic, number)
+        self.cluster.metadata().start_of(&self.topic, number)
     }
 
     /// Follows all of the topic on the subscriber's own account. In an elastic one, [`Feed::advance`] begins that.
@@ -154,7 +162,7 @@ impl Feed {
     }
 
     pub fn is_past_horizon(&self, at: HeldOffset) -> bool {
-        let horizon = |id| self.broker.horizons().get(id).unwrap_or_default();
+        let horizon = |id| self.reads.horizons.get(id).unwrap_or_default();
         self.topic.ranges.get(at.range).is_some_and(|id| at.offset > horizon(id).commit)
     }
 
@@ -162,14 +170,11 @@ impl Feed {
     /// clients may commit any offset. A range whose end cannot be found out is given the benefit of the doubt.
     pub async fn check_reached(&mut self, positions: Vec<HeldOffset>) -> Result<()> {
         let numbers = Vec::from_iter(positions.iter().map(|at| at.range));
-        let ends = timeout(CHECK_PATIENCE, self.broker.end_offsets(&self.topic, &numbers)).await.unwrap_or_default();
+        let ends = timeout(CHECK_PATIENCE, self.reads.end_offsets(&self.topic, &numbers)).await.unwrap_or_default();
         for (at, end) in positions.into_iter().zip(ends) {
             if let Some(end) = end.ok().filter(|&end| at.offset > end) {
-                let why = format!(
-                    "the group's position, {}, is past the end, which is {end}; move it with `rangelog group reset`",
-                    at.offset
-                );
-                return Err(self.in_range(at.range, ErrorKind::OffsetOutOfRange.error(why)));
+                let error = Error::past_end(at.offset, end).context("the group's position");
+                return Err(self.in_range(at.range, error.adding("move it with `rangelog group reset`")));
             }
         }
         Ok(())
@@ -178,7 +183,7 @@ impl Feed {
     /// Waits until other readers need the memory of what has been fetched and not sent, and then drops that.
     async fn shed_when_short(&mut self) {
         let Some(&Unsent { range, .. }) = self.unsent.as_ref() else { return self.tail_reader.shed_when_short().await };
-        self.broker.read_memory().shortage().await;
+        self.reads.memory.shortage().await;
         self.unsent = None;
         self.tail_reader.shed();
         self.tail_reader.seek(range, self.places[&range].next);
@@ -187,12 +192,10 @@ impl Feed {
     /// Whether everything below `ends`, which are by range number, has been sent. If it `goes_on` to children, that
     /// includes what they have.
     pub fn has_reached(&self, ends: &BTreeMap<u32, Offset>, goes_on: bool) -> bool {
-        let metadata = self.broker.cluster().metadata();
-        self.places.iter().all(|(&id, place)| {
-            let is_gap = |end| metadata.range(id).is_some_and(|range| is_gap(range, place.next, end));
+        self.places.values().all(|place| {
             let kin = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(place.number)).filter(|_| goes_on);
             !kin.is_some_and(|kin| kin.children.iter().any(|child| ends.contains_key(child)))
-                && ends.get(&place.number).is_none_or(|&end| place.next >= end || is_gap(end))
+                && ends.get(&place.number).is_none_or(|&end| place.next >= end)
         })
     }
 
@@ -210,14 +213,17 @@ impl Feed {
     }
 
     async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
-        let (id, batches) = self.tail_reader.next(max_bytes).await;
+        let (id, tailed) = self.tail_reader.next(max_bytes).await;
         let &Place { number, next, if_deleted } = &self.places[&id];
-        let metadata = self.broker.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let forgetful = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
-        match batches {
-            Ok(batches) => self.unsent = Some(Unsent { range: id, batches, cutting: None }),
-            Err(_) if if_deleted != IfDeleted::Fail && self.start_of(number) > next => {
-                let start = self.start_of(number);
+        match tailed {
+            Ok(Tailed { batches, next }) if batches.is_empty() => {
+                self.places.get_mut(&id).expect("it was just seen").next = next;
+                self.note_progress(number, next);
+            }
+            Ok(Tailed { batches, .. }) => self.unsent = Some(Unsent { range: id, batches, cutting: None }),
+            Err(error) if let Some(start) = error.log_start().map(Offset).filter(|_| if_deleted != IfDeleted::Fail) => {
                 self.follow(number, start, if_deleted);
                 self.note_progress(number, start);
                 return Ok((if_deleted == IfDeleted::SkipAndTell).then_some(Event::Skipped(number, next..start)));
@@ -245,7 +251,7 @@ impl Feed {
     async fn cut(&mut self, window: Window, wants_batches: bool) -> Result<Fed> {
         let Unsent { range, batches, cutting } = self.unsent.as_mut().expect("the caller has looked");
         let Place { number, next: from, .. } = self.places[range];
-        let begin = || message(self.broker.clone(), batches.clone(), from, window, wants_batches).boxed();
+        let begin = || message(self.reads.memory.clone(), batches.clone(), from, window, wants_batches).boxed();
         let cut = cutting.get_or_insert_with(begin).await;
         let Unsent { range: id, mut batches, .. } = self.unsent.take().expect("it was just seen");
         let (pushed, memory) = cut.map_err(|error| self.in_range(number, error))?;
@@ -263,13 +269,13 @@ impl Feed {
     }
 
     fn in_range(&self, number: u32, error: Error) -> Error {
-        error.context(format_args!("topic {}, range {number}", self.topic.name))
+        error.in_range(&self.topic.name, number)
     }
 }
 
 /// The next message, once the node has room for it.
 async fn message(
-    broker: Broker,
+    memory: ReadMemory,
     batches: Vec<Batch>,
     from: Offset,
     window: Window,
@@ -277,8 +283,8 @@ async fn message(
 ) -> Result<(Pushed, Grant)> {
     if wants_batches {
         let pushed = window.cut_batches(&batches, from);
-        let memory = broker.read_memory().for_answer(pushed.cost.bytes as usize).await;
-        return Ok((pushed, memory));
+        let grant = memory.for_answer(pushed.cost.bytes as usize).await;
+        return Ok((pushed, grant));
     }
     let source = batches.clone();
     let decode = move || {
@@ -286,12 +292,5 @@ async fn message(
         let bytes = pushed.cost.bytes as usize;
         Ok((pushed, bytes))
     };
-    broker.decode_answer(&batches, decode).await
-}
-
-/// A loss that an operator accepted may have left no record between two offsets.
-fn is_gap(range: &Range, from: Offset, until: Offset) -> bool {
-    from >= range.start
-        && range.sealed.last().is_none_or(|sealed| sealed.end <= from)
-        && range.active.as_ref().is_some_and(|active| active.segment.base >= until)
+    memory.decode_answer(&batches, decode).await
 }

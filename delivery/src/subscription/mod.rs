@@ -67,7 +67,7 @@ impl Delivery {
         let mut changes = self.0.topic_changes.subscribe();
         let mut cut_off = self.0.cut_off.subscribe();
         loop {
-            if let Some(topic) = self.broker().cluster().metadata().topic(name) {
+            if let Some(topic) = self.0.cluster.metadata().topic(name) {
                 return Ok(topic.clone());
             }
             tokio::select! {
@@ -89,15 +89,15 @@ impl Delivery {
             Share::Range(number) => vec![number],
             _ => topic.ranges.numbers().collect(),
         };
-        self.broker().check_reach(&topic, numbers.iter().copied())?;
+        self.0.broker.reads.check_reach(&topic, numbers.iter().copied())?;
         let mut ends = None;
         if reports_end {
-            let found = numbers.iter().zip(self.broker().end_offsets(&topic, &numbers).await);
+            let found = numbers.iter().zip(self.0.broker.reads.end_offsets(&topic, &numbers).await);
             ends = Some(found.map(|(&number, end)| Ok((number, end?))).collect::<Result<_>>()?);
         }
         let mut subscription = Subscription {
             delivery: self.clone(),
-            feed: Feed::new(self.broker(), topic.clone()),
+            feed: Feed::new(&self.0.cluster, &self.0.broker.reads, topic.clone()),
             window,
             wants_batches,
             follows_new_ranges: matches!(share, Share::All),
@@ -130,7 +130,7 @@ impl Delivery {
         let mut failures = 0;
         loop {
             sleep(READINESS_CHECK).await;
-            failures = if self.broker().readiness().is_ok() { 0 } else { failures + 1 };
+            failures = if self.0.cluster.readiness().is_ok() { 0 } else { failures + 1 };
             if failures > CHECKS_FORGIVEN {
                 self.0.cut_off.send_replace(());
             }
@@ -292,7 +292,7 @@ impl Subscription {
     }
 
     fn follow_topic(&mut self) {
-        match self.delivery.broker().cluster().metadata().topic_by_id(self.feed.topic.id) {
+        match self.delivery.0.cluster.metadata().topic_by_id(self.feed.topic.id) {
             None => {
                 let why = format!("topic {} has been deleted", self.feed.topic.name);
                 self.hang_up(Err(ErrorKind::UnknownTopic.error(why)));

@@ -5,7 +5,7 @@
 
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    batch::{Batch, Compression, Record},
+    batch::{Batch, Record, Records},
     units::format_size,
 };
 
@@ -83,36 +83,20 @@ impl Window {
 
     /// As many records as there is room for. One that cannot be decoded is an error only once it is the first.
     pub(super) fn cut_records(&self, batches: &[Batch], from: Offset) -> Result<Pushed> {
-        let mut pushed = Pushed { from, next: from, ..Pushed::default() };
-        match self.decode(batches, &mut pushed) {
-            Err(error) if pushed.records.is_empty() => {
-                let at = pushed.next;
-                let after = batches.iter().map(Batch::end_offset).find(|&end| end > at).unwrap_or(at);
-                Err(error
-                    .context(format_args!("cannot decode the record at offset {at} (the next batch is at {after})")))
-            }
-            _ => Ok(pushed),
-        }
-    }
-
-    fn decode(&self, batches: &[Batch], pushed: &mut Pushed) -> Result<()> {
-        for batch in batches {
-            let is_compressed = batch.compression()? != Compression::None;
-            for record in batch.records()? {
-                let (offset, record) = record?;
-                if offset < pushed.from {
-                    continue;
+        let mut pushed = Pushed { from, ..Pushed::default() };
+        let mut records = Records::new(batches.iter().cloned(), from).kept();
+        while self.has_room_after(pushed.cost) && pushed.cost.bytes < MESSAGE_BYTES {
+            match records.next() {
+                Some(Ok((offset, record))) => {
+                    pushed.cost =
+                        Credit { records: pushed.cost.records + 1, bytes: pushed.cost.bytes + charge(&record) };
+                    pushed.records.push((offset, record));
                 }
-                if !self.has_room_after(pushed.cost) || pushed.cost.bytes >= MESSAGE_BYTES {
-                    return Ok(());
-                }
-                pushed.cost = Credit { records: pushed.cost.records + 1, bytes: pushed.cost.bytes + charge(&record) };
-                pushed.next = offset + 1;
-                pushed.records.push((offset, if is_compressed { record.copied() } else { record }));
+                Some(Err(error)) if pushed.records.is_empty() => return Err(error),
+                _ => break,
             }
-            pushed.next = batch.end_offset();
         }
-        Ok(())
+        Ok(Pushed { next: records.position(), ..pushed })
     }
 
     fn has_room_after(&self, cost: Credit) -> bool {
@@ -121,9 +105,7 @@ impl Window {
 }
 
 fn charge(record: &Record) -> u64 {
-    let len = |field: &Option<bytes::Bytes>| field.as_ref().map_or(0, |bytes| bytes.len());
-    let headers = record.headers.iter().map(|header| PART_BYTES + header.name.len() + len(&header.value));
-    (PART_BYTES + len(&record.key) + len(&record.value) + headers.sum::<usize>()) as u64
+    (PART_BYTES * (1 + record.headers.len()) + record.content_len()) as u64
 }
 
 #[cfg(test)]

@@ -19,15 +19,15 @@ impl Admin for Frontend {
     async fn create_topic(&self, request: Request<api::CreateTopicRequest>) -> Answer<api::Topic> {
         let (who, api::CreateTopicRequest { topic: name, ranges, replicas, settings, elastic, starts }) =
             opened(request);
-        let ranges = ranges.or((!elastic).then(|| self.broker.default_ranges()));
+        let ranges = ranges.or((!elastic).then_some(self.topics.default_ranges));
         let spec = NewTopic { name, ranges, replicas, settings, elastic, starts, assignments: Vec::new() };
-        let topic = shared::create_topic(&self.broker, &who, spec).await?;
+        let topic = shared::create_topic(&self.cluster, &who, spec).await?;
         Ok(Response::new(definition(&who, &topic)))
     }
 
     async fn list_topics(&self, request: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
         let who = opened(request).0;
-        let metadata = self.broker.cluster().refresh().await?;
+        let metadata = self.cluster.refresh().await?;
         let mut topics: Vec<_> = metadata
             .topics()
             .filter(|topic| who.sees_topic(&topic.name))
@@ -44,9 +44,9 @@ impl Admin for Frontend {
         who.check(Need::Topic(Permission::DescribeConfigs, &request.topic)).await?;
         // Without a leader it still answers: that is when an operator most needs it.
         self.catch_up().await;
-        let topic = self.broker.topic(&request.topic).await?;
-        let ends = self.broker.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
-        let metadata = self.broker.cluster().metadata();
+        let topic = self.topics.get(&request.topic).await?;
+        let ends = self.reads.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
+        let metadata = self.cluster.metadata();
         let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
         let mut ends = BTreeMap::from_iter(topic.ranges.numbers().zip(ends));
         let topic = metadata.topic_by_id(topic.id).ok_or_else(deleted)?;
@@ -64,7 +64,7 @@ impl Admin for Frontend {
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {
         let (who, api::AlterTopicRequest { topic, ranges, replicas, settings }) = opened(request);
         let change = TopicChange { ranges, replicas, settings, assignments: Vec::new() };
-        let topic = shared::alter_topic(&self.broker, &who, &topic, change).await?;
+        let topic = shared::alter_topic(&self.cluster, &who, &topic, change).await?;
         Ok(Response::new(definition(&who, &topic)))
     }
 
@@ -72,8 +72,7 @@ impl Admin for Frontend {
         let (who, api::TopicRange { topic, range }) = opened(request);
         let need = Need::Topic(Permission::Alter, &topic);
         let what = format!("split range {range} of topic {topic:?}");
-        let Succession { parents, children } =
-            who.change(need, what, self.broker.cluster().split(&topic, range)).await?;
+        let Succession { parents, children } = who.change(need, what, self.cluster.split(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
     }
 
@@ -81,14 +80,13 @@ impl Admin for Frontend {
         let (who, api::TopicRange { topic, range }) = opened(request);
         let need = Need::Topic(Permission::Alter, &topic);
         let what = format!("merge range {range} of topic {topic:?}");
-        let Succession { parents, children } =
-            who.change(need, what, self.broker.cluster().merge(&topic, range)).await?;
+        let Succession { parents, children } = who.change(need, what, self.cluster.merge(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
     }
 
     async fn delete_topic(&self, request: Request<api::DeleteTopicRequest>) -> Answer<api::DeleteTopicResponse> {
         let (who, request) = opened(request);
-        shared::delete_topic(&self.broker, &who, &request.topic).await?;
+        shared::delete_topic(&self.cluster, &who, &request.topic).await?;
         Ok(Response::new(api::DeleteTopicResponse {}))
     }
 
@@ -96,17 +94,17 @@ impl Admin for Frontend {
         let (who, api::AdvanceStartRequest { topic, range, start }) = opened(request);
         // Before it is looked up, so that the answer does not tell whether it exists.
         who.check(Need::Topic(Permission::Delete, &topic)).await?;
-        self.broker.cluster().refresh().await?;
-        let topic = self.broker.topic(&topic).await?;
-        shared::trim(&self.broker, &who, &topic, range, Offset(start)).await?;
-        let start = self.broker.cluster().metadata().start_of(&topic, range).0.max(start);
+        self.cluster.refresh().await?;
+        let topic = self.topics.get(&topic).await?;
+        shared::trim(&self.reads, &who, &topic, range, Offset(start)).await?;
+        let start = self.cluster.metadata().start_of(&topic, range).0.max(start);
         Ok(Response::new(api::AdvanceStartResponse { start }))
     }
 
     async fn advance_end(&self, request: Request<api::AdvanceEndRequest>) -> Answer<api::AdvanceEndResponse> {
         let (who, api::AdvanceEndRequest { topic, range, end }) = opened(request);
         let what = format!("advance the end of range {range} of topic {topic:?} to offset {end}");
-        let advancing = self.broker.cluster().advance_end(&topic, range, Offset(end));
+        let advancing = self.cluster.advance_end(&topic, range, Offset(end));
         // Kafka has no such operation, so no narrow ACL allows it. One that denies altering the topic still forbids it.
         who.check(Need::Topic(Permission::Alter, &topic)).await?;
         who.change(Need::Topic(Permission::Admin, &topic), what, advancing).await?;
@@ -133,17 +131,15 @@ impl Admin for Frontend {
         let (who, api::UnassignRequest { topic, range }) = opened(request);
         let which = range.map_or("every range".to_owned(), |range| format!("range {range}"));
         let what = format!("unassign {which} of topic {topic:?}");
-        let ranges =
-            who.change(Need::Cluster(Permission::Alter), what, self.broker.cluster().unassign(&topic, range)).await?;
+        let ranges = who.change(Need::Cluster(Permission::Alter), what, self.cluster.unassign(&topic, range)).await?;
         Ok(Response::new(api::UnassignResponse { ranges }))
     }
 
     async fn get_cluster_status(&self, _: Request<api::GetClusterStatusRequest>) -> Answer<api::ClusterStatus> {
         let is_confirmed = self.catch_up().await;
-        let metadata = self.broker.cluster().metadata();
-        let leader = self.broker.cluster().leader().filter(|_| is_confirmed).and_then(|id| metadata.label_of(id));
-        let mut nodes: Vec<_> =
-            metadata.members().map(|member| node(self.broker.cluster(), &metadata, member)).collect();
+        let metadata = self.cluster.metadata();
+        let leader = self.cluster.leader().filter(|_| is_confirmed).and_then(|id| metadata.label_of(id));
+        let mut nodes: Vec<_> = metadata.members().map(|member| node(&self.cluster, &metadata, member)).collect();
         nodes.sort_by_key(|node| node.id);
         Ok(Response::new(api::ClusterStatus {
             cluster_id: cluster_id(&metadata)?.to_string(),
@@ -157,7 +153,7 @@ impl Admin for Frontend {
 
     async fn decommission(&self, request: Request<api::DecommissionRequest>) -> Answer<api::DecommissionResponse> {
         let (who, api::DecommissionRequest { node }) = opened(request);
-        let leaving = self.broker.cluster().decommission(NodeLabel(node));
+        let leaving = self.cluster.decommission(NodeLabel(node));
         who.change(Need::Administrator, format!("decommission node {node}"), leaving).await?;
         Ok(Response::new(api::DecommissionResponse {}))
     }
@@ -167,7 +163,7 @@ impl Admin for Frontend {
         let what = format!("recover without nodes {lost_nodes:?} and ranges {ranges:?}, accepting loss: {accept_loss}");
         let lost = lost_nodes.into_iter().map(NodeLabel).collect();
         let ranges = ranges.into_iter().map(|api::TopicRange { topic, range }| (topic, range)).collect();
-        let recovering = self.broker.cluster().recover(Recovery { lost, ranges, accept_loss });
+        let recovering = self.cluster.recover(Recovery { lost, ranges, accept_loss });
         let report = who.change(Need::Administrator, what, recovering).await?;
         let losses = report.losses.into_iter().map(|loss| api::Loss {
             topic: loss.topic,

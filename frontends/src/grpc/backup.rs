@@ -23,8 +23,8 @@ impl Frontend {
     pub(super) async fn list_partitions(&self, who: &Principal, name: String) -> Result<api::PartitionList> {
         let topic = self.elastic_topic(who, Permission::Describe, &name).await?;
         let numbers = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
-        let metadata = self.broker.cluster().metadata();
-        let ends = self.broker.partition_ends(topic.id, &numbers).await?;
+        let metadata = self.cluster.metadata();
+        let ends = self.reads.partition_ends(topic.id, &numbers).await?;
         let partitions = ends.iter().map(|(partition, end)| {
             let start = metadata.partition_log(topic.id, partition).map(PartitionLog::floor).unwrap_or_default();
             api::Partition { partition, start: start.0, end: end.0 }
@@ -38,7 +38,7 @@ impl Frontend {
         request: api::GetRunsRequest,
     ) -> Result<api::GetRunsResponse> {
         let topic = self.elastic_topic(who, Permission::Read, &request.topic).await?;
-        let runs = self.broker.runs(&topic, request.range, Offset(request.offset)).await?.into_iter();
+        let runs = self.reads.runs(&topic, request.range, Offset(request.offset)).await?.into_iter();
         let runs = runs.map(|Run { partition, offset, records }| api::Run { partition, offset: offset.0, records });
         Ok(api::GetRunsResponse { runs: runs.collect() })
     }
@@ -53,13 +53,13 @@ impl Frontend {
         }
         let mut parts = Vec::with_capacity(request.runs.len());
         for api::RestoredRun { partition, offset, batch } in request.runs {
-            parts.push(Part { partition, offset: Some(checked(offset)?), batch: self.validate(batch).await? });
+            parts.push(Part { partition, offset: Some(checked(offset)?), batch: self.writes.validate(batch).await? });
         }
         let sequences = || parts.iter().map(|part| &part.batch).map(Batch::sequence);
         if parts.is_empty() || sequences().zip(sequences().skip(1)).any(|(one, next)| one != next) {
             return Err(invalid("a request needs at least one run, and all must have the same producer and sequence"));
         }
-        self.broker.restore(&topic, request.range, parts).await
+        self.writes.restore(&topic, request.range, parts).await
     }
 
     pub(super) async fn advance_partitions(&self, who: &Principal, list: api::PartitionList) -> Result<()> {
@@ -76,8 +76,8 @@ impl Frontend {
         let ends = ends.collect::<Result<PartitionOffsets>>()?;
         let starts = list.partitions.iter().map(|it| (it.partition, Offset(it.start))).collect();
         let advancing = async {
-            self.broker.cluster().advance_partition_ends(topic.id, &ends).await?;
-            self.broker.advance_partition_starts(topic.id, &starts).await
+            self.cluster.advance_partition_ends(topic.id, &ends).await?;
+            self.reads.advance_partition_starts(topic.id, &starts).await
         };
         let what = format!("advance the starts and ends of the partitions of topic {:?}", topic.name);
         who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
@@ -87,13 +87,13 @@ impl Frontend {
     async fn topic_to_restore(&self, who: &Principal, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(Permission::Alter, name)).await?;
         let topic = self.elastic_topic(who, Permission::Admin, name).await?;
-        self.broker.cluster().metadata().require_level(FormatLevel::TWO, "restoring partitions").map(|()| topic)
+        self.cluster.metadata().require_level(FormatLevel::TWO, "restoring partitions").map(|()| topic)
     }
 
     async fn elastic_topic(&self, who: &Principal, permission: Permission, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(permission, name)).await?;
         self.catch_up().await;
-        let topic = self.broker.topic(name).await?;
+        let topic = self.topics.get(name).await?;
         if topic.lineage.is_none() {
             return Err(invalid(format!("topic {name} is not elastic; its partitions are its ranges")));
         }

@@ -2,18 +2,11 @@
 
 use std::{future::ready, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
 use rangelog_access::{Need, Principal};
-use rangelog_broker::{Addressee, Appended, Numbering, Placed};
+use rangelog_broker::{Addressee, Appended, Placement, Session};
 use rangelog_cluster::{Cluster, Metadata, Topic};
-use rangelog_protocol::{
-    Error, NodeLabel, Result,
-    access::Permission::Write,
-    api,
-    batch::{Batch, Compression},
-    elastic::Kin,
-};
+use rangelog_protocol::{NodeLabel, Offset, Result, access::Permission::Write, api, elastic::Kin};
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 
@@ -53,7 +46,7 @@ impl Frontend {
     ) -> Result<(), Status> {
         let name = first.topic;
         let mut batches = first.batches;
-        let mut session = self.broker.session();
+        let mut session = Session::new(&self.writes);
         loop {
             let allowed = who.check_now(Need::Topic(Write, &name));
             let topic = self.topic_with_range(&name, batches.iter().map(|batch| batch.range).max()).await;
@@ -62,27 +55,20 @@ impl Frontend {
                 intake.reserve(1).await.fill(ready(None));
             }
             for api::RangeBatch { request_id, range, batch, keyless_hash } in batches {
-                let failed = move |error: Error| {
-                    Answered::from(api::BatchResult { request_id, error: Some(error.into()), ..Default::default() })
+                let checked = match (&topic, self.writes.validate(batch).await) {
+                    (Ok(topic), Ok(batch)) => check_range(&name, range, topic.ranges.made()).map(|_| (topic, batch)),
+                    (Err(error), _) => Err(error.clone()),
+                    (_, Err(error)) => Err(error),
                 };
-                match (topic.as_ref().map_err(Clone::clone), self.validate(batch).await) {
-                    (Ok(topic), Ok(batch)) if topic.lineage.is_none() => {
-                        let place = intake.reserve(1).await;
-                        let appended = session.append(topic, range, batch, Numbering::Consecutive).await;
-                        place.fill(appended.map(move |it| Some(it.map_or_else(failed, |it| stored(request_id, it)))));
-                    }
-                    (Ok(topic), Ok(batch)) => {
-                        let place = intake.reserve(batch.span() as usize / RECORDS_PER_WEIGHT).await;
-                        let placed = match check_range(&name, range, topic.ranges.made()) {
-                            Ok(_) => session.append_by_key(topic, Addressee::Range(range, keyless_hash), batch).await,
-                            Err(error) => ready(Err(error)).boxed(),
-                        };
-                        place.fill(
-                            placed.map(move |it| Some(it.map_or_else(failed, |it| routed(request_id, range, &it)))),
-                        );
-                    }
-                    (Err(error), _) | (_, Err(error)) => intake.reserve(1).await.fill(ready(Some(failed(error)))),
-                }
+                // Only records that are placed by key may each have a position in the answer.
+                let positions = checked.iter().filter(|(topic, _)| topic.lineage.is_some()).map(|(_, it)| it.span());
+                let slot = intake.reserve(positions.sum::<u32>() as usize / RECORDS_PER_WEIGHT).await;
+                let to = Addressee::Range { number: range, keyless: keyless_hash };
+                let appended = match checked {
+                    Ok((topic, batch)) => session.append(topic, to, batch).await,
+                    Err(error) => ready(Err(error)).boxed(),
+                };
+                slot.fill(appended.map(move |appended| Some(answered(request_id, range, appended))));
             }
             // Each batch has had its own answer, so the client knows that none of them was stored.
             allowed?;
@@ -91,22 +77,13 @@ impl Frontend {
         }
     }
 
-    /// Inflating may take long enough to delay heartbeats, so it is kept off the threads that run tasks.
-    pub(super) async fn validate(&self, bytes: Bytes) -> Result<Batch> {
-        let unchecked = Batch::from_trusted(bytes.clone())?;
-        match unchecked.compression()? {
-            Compression::None => Batch::validate(bytes),
-            _ => self.broker.decoding(&[unchecked], || Batch::validate(bytes)).await,
-        }
-    }
-
     pub(super) fn batch_responses(
         &self,
         topic: String,
         answers: impl Stream<Item = Result<Answer, Status>> + Send + 'static,
     ) -> BoxStream<'static, Result<api::ProduceBatchesResponse, Status>> {
-        let node = self.broker.runtime().label();
-        let cluster = self.broker.cluster().clone();
+        let node = self.runtime.label();
+        let cluster = self.cluster.clone();
         let mut news = RouteNews { node, cluster, topic, told: None, looked: None };
         let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
             // Only the last item of the stream can be an error.
@@ -124,13 +101,17 @@ impl Frontend {
     }
 }
 
-fn stored(request_id: u64, Appended { offset, duplicate, .. }: Appended) -> Answered {
-    api::BatchResult { request_id, offset: offset.0, duplicate, ..Default::default() }.into()
-}
-
-fn routed(request_id: u64, range: u32, placed: &Placed) -> Answered {
-    let result = api::BatchResult { request_id, duplicate: placed.duplicate, ..Default::default() };
-    let positions = positions(placed);
+fn answered(request_id: u64, range: u32, appended: Result<Appended>) -> Answered {
+    let result = api::BatchResult { request_id, ..Default::default() };
+    let (result, positions) = match appended {
+        Ok(Appended { placement: Placement::At(Offset(offset)), duplicate, .. }) => {
+            return api::BatchResult { offset, duplicate, ..result }.into();
+        }
+        Ok(Appended { placement: Placement::ByKey(placed), duplicate, .. }) => {
+            (api::BatchResult { duplicate, ..result }, positions(&placed))
+        }
+        Err(error) => return api::BatchResult { error: Some(error.into()), ..result }.into(),
+    };
     let first = positions[0].offset;
     if positions.iter().zip(first..).all(|(position, offset)| *position == api::Position { range, offset }) {
         return api::BatchResult { offset: first, ..result }.into();

@@ -4,6 +4,7 @@ use std::pin::pin;
 
 use futures::{StreamExt, stream::BoxStream};
 use rangelog_access::Need;
+use rangelog_broker::Session;
 use rangelog_protocol::{
     access::Permission::{Describe, Read, Write},
     api::{self, log_server::Log},
@@ -17,7 +18,7 @@ use crate::shared::topic_or_new;
 impl Log for Frontend {
     async fn produce(&self, request: Request<api::ProduceRequest>) -> Answer<api::ProduceResponse> {
         let (who, request) = opened(request);
-        let outcome = self.admit_records(&who, &mut self.broker.session(), request).await?;
+        let outcome = self.admit_records(&who, &mut Session::new(&self.writes), request).await?;
         Ok(Response::new(outcome.await?))
     }
 
@@ -37,7 +38,7 @@ impl Log for Frontend {
         let (who, requests) = opened(request);
         let (task, answers) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_stream(who, requests, intake));
-        self.broker.runtime().spawn("produce stream", task);
+        self.runtime.spawn("produce stream", task);
         Ok(Response::new(answers.boxed()))
     }
 
@@ -56,7 +57,7 @@ impl Log for Frontend {
         let topic = first.topic.clone();
         let (task, results) =
             pipeline(self.draining.child_token(), |intake| frontend.admit_batches(who, first, requests, intake));
-        self.broker.runtime().spawn("batch stream", task);
+        self.runtime.spawn("batch stream", task);
         Ok(Response::new(notices.among(self.batch_responses(topic, results))))
     }
 
@@ -78,10 +79,10 @@ impl Log for Frontend {
         let (who, api::GetOffsetsRequest { topic, range }) = opened(request);
         who.check(Need::Topic(Describe, &topic)).await?;
         self.catch_up().await;
-        let metadata = self.broker.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let topic = self.topic_with_range(&topic, range).await?;
         let numbers = selected_ranges(&topic, range)?;
-        let ends = self.broker.end_offsets(&topic, &numbers).await;
+        let ends = self.reads.end_offsets(&topic, &numbers).await;
         let ranges = numbers.into_iter().zip(ends).map(|(range, end)| {
             Ok(api::RangeOffsets { range, start: metadata.start_of(&topic, range).0, end: end?.0 })
         });
@@ -94,7 +95,7 @@ impl Log for Frontend {
         // A producer that starts after ranges were added must route its keys by the new number.
         self.catch_up().await;
         let topic =
-            if create { topic_or_new(&self.broker, &who, &topic).await } else { self.broker.topic(&topic).await }?;
-        Ok(Response::new(routes(self.broker.runtime().label(), &self.broker.cluster().metadata(), &topic)?))
+            if create { topic_or_new(&self.topics, &who, &topic).await } else { self.topics.get(&topic).await }?;
+        Ok(Response::new(routes(self.runtime.label(), &self.cluster.metadata(), &topic)?))
     }
 }

@@ -25,8 +25,8 @@ mod users;
 use std::sync::Arc;
 
 use rangelog_access::{Authenticator, Principal};
-use rangelog_broker::{Broker, Placed, range_id};
-use rangelog_cluster::{Metadata, Topic};
+use rangelog_broker::{Placed, ReadPath, Topics, WritePath, range_id};
+use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, Result,
@@ -37,18 +37,29 @@ use rangelog_protocol::{
     },
     elastic::KeySpan,
 };
-use rangelog_runtime::{Acceptor, network::Listener};
+use rangelog_runtime::{Acceptor, Runtime, network::Listener};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 use tonic_health::pb::health_server::HealthServer;
 
+use crate::Backend;
+
 /// Health and reflection need no login, keep their requests for as long as their streams, and take only names.
 const PUBLIC_REQUEST_BYTES: usize = 512;
 
-/// Answers gRPC on `listener` until the broker's runtime stops. Draining the acceptor lets the calls in flight finish.
-pub fn serve(delivery: Delivery, authenticator: Authenticator, acceptor: &Acceptor, listener: Box<dyn Listener>) {
-    let frontend =
-        Frontend { broker: delivery.broker().clone(), delivery, authenticator, draining: acceptor.closing().clone() };
+/// Answers gRPC on `listener` until the node's runtime stops. Draining the acceptor lets the calls in flight finish.
+pub fn serve(backend: Backend, authenticator: Authenticator, acceptor: &Acceptor, listener: Box<dyn Listener>) {
+    let Backend { runtime, cluster, topics, reads, writes, delivery } = backend;
+    let frontend = Frontend {
+        runtime,
+        cluster,
+        topics,
+        reads,
+        writes,
+        delivery,
+        authenticator,
+        draining: acceptor.closing().clone(),
+    };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
@@ -78,7 +89,11 @@ fn opened<T>(request: Request<T>) -> (Principal, T) {
 
 #[derive(Clone)]
 struct Frontend {
-    broker: Broker,
+    runtime: Runtime,
+    cluster: Cluster,
+    topics: Topics,
+    reads: Arc<ReadPath>,
+    writes: Arc<WritePath>,
     delivery: Delivery,
     authenticator: Authenticator,
     /// Cancelled when the node begins to shut down.
@@ -89,17 +104,17 @@ impl Frontend {
     /// Takes in changes made through other nodes, and says whether it could. Without a leader, requests go on with
     /// what this node knows.
     async fn catch_up(&self) -> bool {
-        self.broker.cluster().refresh().await.is_ok()
+        self.cluster.refresh().await.is_ok()
     }
 
     /// The topic, fresh if `range` is not in the local copy: it may have been added through another node just now.
     async fn topic_with_range(&self, name: &str, range: Option<u32>) -> Result<Arc<Topic>> {
-        let topic = self.broker.topic(name).await?;
+        let topic = self.topics.get(name).await?;
         if range.is_none_or(|range| range < range_count(&topic)) {
             return Ok(topic);
         }
-        self.broker.cluster().refresh().await?;
-        self.broker.topic(name).await
+        self.cluster.refresh().await?;
+        self.topics.get(name).await
     }
 }
 

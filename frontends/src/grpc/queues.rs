@@ -28,7 +28,7 @@ impl Queues for Frontend {
         let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
         // The acknowledgements that it carried may have been made.
         let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
-        let memory = self.broker.read_memory().for_answer(taken.encoded_len()).await;
+        let memory = self.reads.memory.for_answer(taken.encoded_len()).await;
         turn.charge(&who, || taken.records.iter().map(Message::encoded_len).sum());
         Ok(answers::charged(taken, memory))
     }

@@ -14,7 +14,7 @@ use std::{
 use hyper::{Request, Response, body::Incoming, header::AUTHORIZATION, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rangelog_access::{Authenticator, Need, Principal};
-use rangelog_broker::Broker;
+use rangelog_broker::ReadMemory;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{
     Acceptor, Pass, Runtime, Visitor,
@@ -80,7 +80,12 @@ pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn 
             anyone,
             login: Mutex::default(),
         };
-        connection.serve(stream, frontend.broker.clone(), frontend.draining.child_token())
+        connection.serve(
+            stream,
+            frontend.runtime.clone(),
+            frontend.reads.memory.clone(),
+            frontend.draining.child_token(),
+        )
     });
 }
 
@@ -121,13 +126,13 @@ impl LastLogin {
 }
 
 impl Connection {
-    async fn serve(self, stream: Stream, broker: Broker, draining: CancellationToken) {
+    async fn serve(self, stream: Stream, runtime: Runtime, memory: ReadMemory, draining: CancellationToken) {
         let stream = match &self.stranger {
             Some(stranger) => stranger.meter(stream),
             None => stream,
         };
         let shared = Arc::new(self);
-        let calls = Calls { runtime: broker.runtime().clone(), activity: shared.activity.clone() };
+        let calls = Calls { runtime: runtime.clone(), activity: shared.activity.clone() };
         let connection = http2::Builder::new(calls)
             .timer(TokioTimer::new())
             .auto_date_header(false)
@@ -142,8 +147,8 @@ impl Connection {
         let ended = tokio::select! {
             biased;
             ended = connection.as_mut() => ended,
-            () = shared.outbox.stalls_others(broker.read_memory()) => {
-                broker.runtime().counter("rangelog_stalled_readers_total").increment(1);
+            () = shared.outbox.stalls_others(&memory) => {
+                runtime.counter("rangelog_stalled_readers_total").increment(1);
                 tracing::info!(client = %shared.from, "closed a gRPC connection whose unread answers kept others waiting");
                 return;
             }

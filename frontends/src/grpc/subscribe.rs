@@ -14,7 +14,7 @@ use rangelog_delivery::{
     Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
 };
 use rangelog_protocol::{
-    ErrorKind, Offset, Result,
+    Error, ErrorKind, Offset, Result,
     access::Permission::Read,
     api::{
         self, read_request, subscribe_response::Event as Wire, subscription::From, subscriptions_server::Subscriptions,
@@ -45,7 +45,7 @@ impl Subscriptions for Frontend {
         let frontend = self.clone();
         let (out, messages) = mpsc::channel(1);
         let (finish, outcome) = oneshot::channel();
-        self.broker.runtime().spawn("subscription", async move {
+        self.runtime.spawn("subscription", async move {
             let draining = frontend.draining.child_token();
             let ended = tokio::select! {
                 biased;
@@ -97,7 +97,7 @@ impl Frontend {
     ) -> Result<Option<(Box<Subscription>, Speaker)>> {
         let window = Window::new(open.window_records, open.window_bytes)?;
         let share = share(open.membership.take(), open.range, who)?;
-        self.broker.readiness()?;
+        self.cluster.readiness()?;
 
         // A cursor can only be of a topic that has existed.
         if open.wait_for_topic && !matches!(open.from, Some(From::Cursor(_))) && self.lacks(&open.topic).await? {
@@ -121,11 +121,9 @@ impl Frontend {
             rangelog_broker::range_id(&topic, range)?;
         }
         if let (Some(range), Some(read_request::From::Offset(offset))) = (open.range, place.from) {
-            let end = Box::pin(self.broker.end_offsets(&topic, &[range])).await.remove(0)?;
+            let end = Box::pin(self.reads.end_offsets(&topic, &[range])).await.remove(0)?;
             if offset > end.0 {
-                let why =
-                    format!("topic {}, range {range}: offset {offset} is past the end, which is {end}", topic.name);
-                return Err(ErrorKind::OffsetOutOfRange.error(why));
+                return Err(Error::past_end(Offset(offset), end).in_range(&topic.name, range));
             }
         }
 
@@ -140,7 +138,7 @@ impl Frontend {
     async fn lacks(&self, topic: &str) -> Result<bool> {
         // It may have been deleted, or created, through another node just now.
         Box::pin(self.catch_up()).await;
-        match Box::pin(self.broker.topic(topic)).await {
+        match Box::pin(self.topics.get(topic)).await {
             Err(error) if error.kind() == ErrorKind::UnknownTopic => Ok(true),
             found => found.map(|_| false),
         }

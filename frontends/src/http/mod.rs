@@ -31,7 +31,6 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use rangelog_access::{Authenticator, Principal};
-use rangelog_delivery::Delivery;
 use rangelog_protocol::{NodeLabel, Result};
 use rangelog_runtime::{Acceptor, Runtime, Visitor, network::Listener};
 use tokio::time::timeout;
@@ -39,6 +38,7 @@ use tower::Layer;
 
 pub use self::login::Audience;
 use self::login::Caller;
+use crate::Backend;
 
 /// Connections served at once.
 const MAX_CONNECTIONS: u32 = 256;
@@ -60,7 +60,7 @@ pub trait Observed: Send + Sync + 'static {
     fn readiness(&self) -> Result<()>;
 
     /// The node's operations, while it has any.
-    fn delivery(&self) -> Option<Delivery>;
+    fn backend(&self) -> Option<Backend>;
 
     /// What checks logins, while the node has operations.
     fn authenticator(&self) -> Option<Authenticator>;
@@ -103,8 +103,7 @@ async fn confined(response: Response) -> impl IntoResponse {
 }
 
 async fn metrics(label: NodeLabel, node: Arc<dyn Observed>, who: Who) -> Response {
-    let standing =
-        standing::render(label, node.readiness().is_ok(), node.delivery().as_ref().zip(who.as_deref())).await;
+    let standing = standing::render(label, node.readiness().is_ok(), node.backend().as_ref().zip(who.as_deref())).await;
     match recorder::render().map(|text| text + &standing) {
         Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         None => {

@@ -12,6 +12,7 @@ use axum::{
 use rangelog_protocol::{ErrorKind, Result};
 
 use super::Observed;
+use crate::Backend;
 
 pub(super) fn route(node: Arc<dyn Observed>) -> MethodRouter {
     let has_caught_up = Arc::new(AtomicBool::new(false));
@@ -32,8 +33,7 @@ pub(super) fn route(node: Arc<dyn Observed>) -> MethodRouter {
 /// one that has just been restarted.
 fn caught_up(node: &dyn Observed, has_caught_up: &AtomicBool) -> Result<()> {
     let may_pass = || {
-        let Some(delivery) = node.delivery() else { return false };
-        let cluster = delivery.broker().cluster();
+        let Some(Backend { cluster, .. }) = node.backend() else { return false };
         let metadata = cluster.metadata();
         metadata.is_longest_present(cluster.me()) || metadata.under_replicated() == 0
     };

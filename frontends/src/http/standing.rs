@@ -4,20 +4,20 @@
 use std::{cmp::Reverse, fmt::Write};
 
 use rangelog_access::{Principal, Throttled};
-use rangelog_delivery::{Delivery, Lag};
+use rangelog_delivery::Lag;
 use rangelog_protocol::NodeLabel;
 
 use super::catalog;
+use crate::Backend;
 
 /// Clients choose how many groups there are, and must not be able to swamp the monitoring.
 const MAX_LAG_SERIES: usize = 2000;
 const MAX_THROTTLED_SERIES: usize = 2000;
 
-pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Delivery, &Principal)>) -> String {
+pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Backend, &Principal)>) -> String {
     let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
     let ready = gauge("rangelog_ready", is_ready.into());
-    let Some((delivery, who)) = serving else { return ready };
-    let cluster = delivery.broker().cluster();
+    let Some((Backend { cluster, delivery, .. }, who)) = serving else { return ready };
     let metadata = cluster.metadata();
     let me = cluster.me();
     let lags = delivery.lags().await;

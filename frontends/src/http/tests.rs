@@ -30,7 +30,7 @@ impl Observed for Arc<AtomicBool> {
         self.load(Ordering::Relaxed).then_some(()).ok_or_else(|| ErrorKind::Unavailable.error("no leader"))
     }
 
-    fn delivery(&self) -> Option<Delivery> {
+    fn backend(&self) -> Option<Backend> {
         None
     }
 

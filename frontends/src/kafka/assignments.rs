@@ -1,6 +1,6 @@
 //! Kafka's replica assignments, to and from the cluster's. A broker's id is a node's label.
 
-use rangelog_broker::Broker;
+use rangelog_broker::Topics;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{FormatLevel, NodeLabel};
 
@@ -20,8 +20,8 @@ pub(super) fn to_ids<'a>(nodes: impl IntoIterator<Item = &'a NodeLabel>) -> Vec<
 
 /// The fewest copies that Kafka's clients can give a partition. Many frameworks ask for one unless they are told
 /// otherwise, and their users never chose that risk.
-pub(super) fn min_replicas(broker: &Broker, metadata: &Metadata) -> u32 {
-    broker.min_replicas().min(metadata.default_replicas())
+pub(super) fn min_replicas(topics: &Topics, metadata: &Metadata) -> u32 {
+    topics.min_replicas.min(metadata.default_replicas())
 }
 
 /// The assignments of new partitions, in order.

@@ -39,7 +39,7 @@ pub(super) struct Endpoints {
 
 impl Endpoints {
     pub fn new(call: &Call, metadata: &Metadata) -> Self {
-        let me = call.broker().cluster().me();
+        let me = call.frontend.cluster.me();
         let live = metadata.members().filter(|member| member.alive || member.id == me);
         Self { me, nodes: live.filter_map(|it| Some((it.id, Endpoint::of(it, &call.listener)?))).collect() }
     }
@@ -50,7 +50,7 @@ impl Endpoints {
     }
 
     pub fn controller(&self, call: &Call) -> i32 {
-        self.or_this_node(call.broker().cluster().leader()).map_or(-1, |endpoint| endpoint.id)
+        self.or_this_node(call.frontend.cluster.leader()).map_or(-1, |endpoint| endpoint.id)
     }
 
     pub fn get(&self, node: NodeId) -> Option<&Endpoint> {

@@ -175,12 +175,12 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
     }
     let replicas = metadata.default_replicas();
     let own = [
-        ("auto.create.topics.enable", call.broker().creates_topics().to_string(), Type::Boolean),
+        ("auto.create.topics.enable", call.frontend.topics.auto_create.to_string(), Type::Boolean),
         ("broker.id", name.to_owned(), Type::Int),
         ("default.replication.factor", replicas.to_string(), Type::Int),
         ("delete.topic.enable", true.to_string(), Type::Boolean),
         ("node.id", name.to_owned(), Type::Int),
-        ("num.partitions", call.broker().default_ranges().to_string(), Type::Int),
+        ("num.partitions", call.frontend.topics.default_ranges.to_string(), Type::Int),
     ];
     let defaults = of_topic(&BTreeMap::new(), replicas, metadata.format_level()).into_iter().filter_map(|setting| {
         let name = match setting.name {
@@ -331,7 +331,7 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             }
             view.metadata.could_alter(&name, &change).map_err(invalid(Code::InvalidConfig))?;
             if !validate_only {
-                let altered = shared::alter_topic(call.broker(), &call.who, &name, change).await;
+                let altered = shared::alter_topic(&call.frontend.cluster, &call.who, &name, change).await;
                 altered.map_err(invalid(Code::InvalidConfig))?;
             }
             Ok(())

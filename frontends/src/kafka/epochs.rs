@@ -44,7 +44,7 @@ pub(super) async fn find_ends(call: &Call, request: EpochsRequest) -> EpochsResp
 
 async fn end_of(call: &Call, partition: Result<Partition, Refusal>, asked: AskedEpoch) -> EpochEnd {
     let row = EpochEnd { index: asked.index, ..Default::default() };
-    match async { look_up(call.broker(), &partition?, LATEST).await }.await {
+    match async { look_up(&call.frontend, &partition?, LATEST).await }.await {
         Ok(Some((end, _))) if asked.epoch >= 0 => EpochEnd { epoch: asked.epoch, end, ..row },
         Ok(_) => row,
         Err(refusal) => EpochEnd { error: refusal.for_client(false).code, ..row },

@@ -31,20 +31,27 @@ mod wire;
 use std::sync::Arc;
 
 use rangelog_access::{Authenticator, Need, Principal, ReadTurn};
-use rangelog_broker::{Broker, Session};
-use rangelog_cluster::Metadata;
+use rangelog_broker::{ReadPath, Session, Topics, WritePath};
+use rangelog_cluster::{Cluster, Metadata};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
-use rangelog_runtime::{Acceptor, Pass, Visitor, WarningLimiter, network::Listener};
+use rangelog_runtime::{Acceptor, Pass, Runtime, Visitor, WarningLimiter, network::Listener};
 use tokio_util::sync::CancellationToken;
 
-use self::code::{Code, Refusal};
-use self::connection::{Closed, Limits, Parting};
 pub use self::groups::GroupSettings;
+use self::{
+    code::{Code, Refusal},
+    connection::{Closed, Limits, Parting},
+};
+use crate::Backend;
 
 /// What all of a node's connections share.
 struct Frontend {
-    broker: Broker,
+    runtime: Runtime,
+    cluster: Cluster,
+    topics: Topics,
+    reads: Arc<ReadPath>,
+    writes: Arc<WritePath>,
     delivery: Delivery,
     authenticator: Authenticator,
     groups: GroupSettings,
@@ -73,17 +80,13 @@ struct Call {
 }
 
 impl Call {
-    fn broker(&self) -> &Broker {
-        &self.frontend.broker
-    }
-
     fn delivery(&self) -> &Delivery {
         &self.frontend.delivery
     }
 
     /// The metadata with every change so far, if the client has `permission` on the cluster.
     async fn fresh_metadata(&self, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
-        let fresh = self.broker().cluster().refresh().await;
+        let fresh = self.frontend.cluster.refresh().await;
         let permitted = self.who.check_now(Need::Cluster(permission)).and(fresh);
         permitted.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))
     }
@@ -94,21 +97,25 @@ impl Call {
     }
 }
 
-/// Answers Kafka's protocol on each of the named `listeners`, until the broker's runtime stops. Draining the acceptor
+/// Answers Kafka's protocol on each of the named `listeners`, until the node's runtime stops. Draining the acceptor
 /// sends producers on to other nodes, which may take a second or two.
 pub fn serve(
-    delivery: Delivery,
+    backend: Backend,
     authenticator: Authenticator,
     groups: GroupSettings,
     acceptor: &Acceptor,
     listeners: Vec<(String, Box<dyn Listener>)>,
 ) {
-    let broker = delivery.broker().clone();
+    let Backend { runtime, cluster, topics, reads, writes, delivery } = backend;
     let draining = acceptor.closing().clone();
-    let limits = Limits::new(broker.read_memory());
-    let fetch_sessions = fetch::Sessions::start(broker.runtime());
+    let limits = Limits::new(&reads.memory);
+    let fetch_sessions = fetch::Sessions::start(&runtime);
     let frontend = Arc::new(Frontend {
-        broker,
+        runtime,
+        cluster,
+        topics,
+        reads,
+        writes,
         delivery,
         authenticator,
         groups,
@@ -147,7 +154,7 @@ async fn answer(
             login,
             client_id: String::new(),
             version: 0,
-            session: frontend.broker.session(),
+            session: Session::new(&frontend.writes),
             gaps: Arc::default(),
             parting,
             fetches: fetch::History::default(),
@@ -157,7 +164,7 @@ async fn answer(
         connection::serve(call, head, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {
-        frontend.broker.runtime().counter("rangelog_kafka_dropped_connections_total").increment(1);
+        frontend.runtime.counter("rangelog_kafka_dropped_connections_total").increment(1);
         tracing::info!(client = %from, "closed a Kafka connection: {why}");
     }
 }

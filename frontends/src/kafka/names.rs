@@ -37,7 +37,7 @@ pub(super) struct View {
 impl View {
     /// What this node knows, to be refreshed if something is missing.
     pub fn new(call: &Call, permission: Permission) -> Self {
-        let metadata = call.broker().cluster().metadata();
+        let metadata = call.frontend.cluster.metadata();
         let frontend = call.frontend.clone();
         let who = call.who.clone();
         Self { metadata, frontend, who, permission, refreshed: None }
@@ -52,7 +52,7 @@ impl View {
 
     pub async fn refresh(&mut self) -> Result<(), Error> {
         if self.refreshed.is_none() {
-            self.refreshed = Some(self.frontend.broker.cluster().refresh().await.map(|fresh| self.metadata = fresh));
+            self.refreshed = Some(self.frontend.cluster.refresh().await.map(|fresh| self.metadata = fresh));
         }
         self.refreshed.clone().unwrap_or(Ok(()))
     }

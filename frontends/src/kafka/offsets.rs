@@ -2,12 +2,12 @@
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
-use rangelog_broker::{Broker, Log, SinceTime};
+use rangelog_broker::{Log, SinceTime};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, FormatLevel, Offset, access::Permission};
 
 use super::{
-    Call,
+    Call, Frontend,
     code::{Code, Refusal},
     names::{Name, Partition, View},
     wire::messages,
@@ -72,7 +72,7 @@ pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffset
         }
     }
     let timed = Vec::from_iter(questions.iter().filter_map(|(asked, partition)| by_time(asked, partition)));
-    let mut timed = call.broker().records_since(&timed).await.into_iter();
+    let mut timed = call.frontend.reads.records_since(&timed).await.into_iter();
     let is_slow = |time| time >= 0 || time == NEWEST_TIMESTAMP;
     let searches = questions.iter().any(|(asked, it)| is_slow(asked.timestamp) && by_time(asked, it).is_none());
     let mut rows = Vec::with_capacity(questions.len());
@@ -119,7 +119,7 @@ async fn list_one(
         (Err(refusal), _) => Err(refusal.clone()),
         (_, Some(Ok(found))) => Ok(found.record.map(|(offset, timestamp)| (offset.0 as i64, timestamp))),
         (_, Some(Err(error))) => Err(error.into()),
-        (Ok(partition), None) => look_up(call.broker(), partition, asked.timestamp).await,
+        (Ok(partition), None) => look_up(&call.frontend, partition, asked.timestamp).await,
     };
     let row = ListedPartition { index: asked.index, ..Default::default() };
     match found {
@@ -135,26 +135,32 @@ async fn list_one(
 }
 
 /// An offset, and the timestamp of its record or -1.
-pub(super) async fn look_up(broker: &Broker, partition: &Partition, time: i64) -> Result<Option<(i64, i64)>, Refusal> {
+pub(super) async fn look_up(
+    frontend: &Frontend,
+    partition: &Partition,
+    time: i64,
+) -> Result<Option<(i64, i64)>, Refusal> {
     let record = match (time, partition.log()) {
-        (LATEST, _) => Some((end_of(broker, partition).await?, -1)),
+        (LATEST, _) => Some((end_of(frontend, partition).await?, -1)),
         (EARLIEST | EARLIEST_LOCAL, log) => {
-            Some((log.start(&broker.cluster().metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
+            Some((log.start(&frontend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
-        (NEWEST_TIMESTAMP, Log::Range(range)) => broker.newest_record(range).await?,
-        (NEWEST_TIMESTAMP, Log::Partition(topic, number)) => broker.newest_partition_record(topic, number).await?,
-        (0.., Log::Partition(topic, number)) => broker.partition_record_since(topic, number, time).await?,
+        (NEWEST_TIMESTAMP, Log::Range(range)) => frontend.reads.newest_record(range).await?,
+        (NEWEST_TIMESTAMP, Log::Partition(topic, number)) => {
+            frontend.reads.newest_partition_record(topic, number).await?
+        }
+        (0.., Log::Partition(topic, number)) => frontend.reads.partition_record_since(topic, number, time).await?,
         (LATEST_TIERED | EARLIEST_PENDING_UPLOAD, _) => None,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))
 }
 
-async fn end_of(broker: &Broker, partition: &Partition) -> Result<Offset, Refusal> {
+async fn end_of(frontend: &Frontend, partition: &Partition) -> Result<Offset, Refusal> {
     Ok(match partition.log() {
-        Log::Range(_) => broker.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?,
+        Log::Range(_) => frontend.reads.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?,
         Log::Partition(topic, number) => {
-            broker.partition_ends(topic, &[number]).await?.get(number).expect("it was asked for")
+            frontend.reads.partition_ends(topic, &[number]).await?.get(number).expect("it was asked for")
         }
     })
 }
@@ -178,7 +184,7 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
         let has_trimmed = partitions.iter().any(|row| row.error == Code::None);
         // Native readers go by ranges, and must lose the records too. Told to try again, the client repeats all of it.
         if let Some(topic) = topic.ok().filter(|topic| topic.lineage.is_some() && has_trimmed)
-            && let Err(error) = call.broker().trim_to_partition_starts(topic.id).await
+            && let Err(error) = call.frontend.reads.trim_to_partition_starts(topic.id).await
         {
             let code = Refusal::from(error).code;
             partitions.iter_mut().filter(|row| row.error == Code::None).for_each(|row| row.error = code);
@@ -189,24 +195,30 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
 }
 
 async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
-    let broker = call.broker();
+    let frontend = &call.frontend;
     let partition = partition?;
     let start = match offset {
-        LATEST => end_of(broker, &partition).await?,
+        LATEST => end_of(frontend, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
     match partition.log() {
-        Log::Range(_) => crate::shared::trim(broker, &call.who, &partition.topic, partition.number, start).await?,
+        Log::Range(_) => {
+            crate::shared::trim(&frontend.reads, &call.who, &partition.topic, partition.number, start).await?
+        }
         Log::Partition(topic, number) => {
             let name = &partition.topic.name;
-            let level = broker.cluster().metadata().require_level(FormatLevel::TWO, "deleting a partition's records");
+            let level = frontend.cluster.metadata().require_level(FormatLevel::TWO, "deleting a partition's records");
             level.map_err(|error| Code::PolicyViolation.because(error.message()))?;
             let starts = [(number, start)].into_iter().collect();
             let what = format!("trim partition {number} of topic {name:?} to offset {start}");
             call.who
-                .change(Need::Topic(Permission::Delete, name), what, broker.advance_partition_starts(topic, &starts))
+                .change(
+                    Need::Topic(Permission::Delete, name),
+                    what,
+                    frontend.reads.advance_partition_starts(topic, &starts),
+                )
                 .await?;
         }
     }
-    Ok(partition.log_start(&broker.cluster().metadata()))
+    Ok(partition.log_start(&frontend.cluster.metadata()))
 }

@@ -1,16 +1,13 @@
 //! Produce and InitProducerId. Batches are checked and passed on as they are, and every `acks` waits for a majority.
 
-use std::pin::pin;
-
 use bytes::Bytes;
-use futures::{FutureExt, StreamExt, TryFutureExt, future::BoxFuture};
-use rangelog_broker::Acknowledged;
+use futures::future::BoxFuture;
+use rangelog_broker::{Addressee, Appended, Appends};
 use rangelog_protocol::{
     ErrorKind, Offset,
     access::Permission,
     batch::{Batch, Compression, Rejection},
 };
-use rangelog_runtime::Flights;
 
 use super::{
     Call,
@@ -20,8 +17,6 @@ use super::{
     wire::{Uuid, messages},
 };
 
-/// Checking a larger batch would keep other tasks waiting.
-const CHECKED_IN_PLACE_BYTES: usize = 1 << 20;
 /// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
 const MAX_EXPLAINED: usize = 100;
 
@@ -88,16 +83,13 @@ impl ProduceResponse {
     }
 }
 
-/// Of one batch, with the number of its row in the response.
-type Outcome = (usize, Option<Partition>, Result<Acknowledged, Refusal>);
-
 /// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
 pub(super) async fn admit(
     call: &mut Call,
     request: ProduceRequest,
     is_redirected: bool,
 ) -> BoxFuture<'static, ProduceResponse> {
-    let cluster = call.broker().cluster().clone();
+    let cluster = call.frontend.cluster.clone();
     let version = call.version;
     let mut view = View::new(call, Permission::Write);
     let allowed = request.check(version, is_redirected);
@@ -140,45 +132,35 @@ pub(super) async fn admit(
         response.topics.push(TopicResult { name, id, partitions: rows });
     }
 
-    let mut pending = Flights::default();
-    let mut outcomes = Vec::<Outcome>::with_capacity(checked.len());
-    for (row, checked) in checked.into_iter().enumerate() {
+    let mut appends = Appends::default();
+    for checked in checked {
         let (partition, batch) = match checked {
             Ok(checked) => checked,
             Err(refusal) => {
-                outcomes.push((row, None, Err(refusal)));
+                appends.push_refused((None, Err(refusal)));
                 continue;
             }
         };
         let numbered = Numbered::of(partition.number as i32, &batch);
         let gaps = call.gaps.clone();
         let topic = partition.topic.clone();
-        // The room that this batch waits for may be held by the request's own earlier ones.
-        let mut admission = pin!(call.session.append_to_partition(&topic, partition.number, batch));
-        let appended = loop {
-            tokio::select! {
-                biased;
-                appended = &mut admission => break appended,
-                Some(outcome) = pending.next() => outcomes.push(outcome),
-            }
+        let to = Addressee::Partition(partition.number);
+        let conclude = move |appended: Result<Appended, _>| {
+            (Some(partition), appended.map_err(|error| gaps.explain(numbered, Refusal::of_partition(error))))
         };
-        let explained = appended.map_err(move |error| gaps.explain(numbered, Refusal::of_partition(error)));
-        pending.push(explained.map(move |outcome| (row, Some(partition), outcome)));
+        appends.push(&mut call.session, &topic, to, batch, conclude).await;
     }
 
     Box::pin(async move {
-        while let Some(outcome) = pending.next().await {
-            outcomes.push(outcome);
-        }
-        outcomes.sort_unstable_by_key(|&(row, ..)| row);
+        let outcomes = appends.finish().await;
         let metadata = cluster.metadata();
         let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-        for (row, (_, partition, outcome)) in rows.zip(outcomes) {
+        for (row, (partition, outcome)) in rows.zip(outcomes) {
             row.log_start = partition.map_or(-1, |partition| partition.log_start(&metadata));
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
-                Ok(Acknowledged { offset, stamp }) => {
-                    row.base_offset = offset.map_or(-1, |offset| offset.0 as i64);
-                    row.append_time = stamp.unwrap_or(-1);
+                Ok(appended) => {
+                    row.base_offset = appended.offset().map_or(-1, |offset| offset.0 as i64);
+                    row.append_time = appended.stamp.unwrap_or(-1);
                 }
                 Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
             }
@@ -207,15 +189,8 @@ async fn check_batch(
     if rules.codec.is_some() && records.len() as u64 > partition.topic.settings.max_message_bytes {
         return Err(Code::MessageTooLarge.because("the batch is larger than the topic's max.message.bytes"));
     }
-    let now_ms = call.broker().runtime().now_ms();
-    let is_plain = codec == Ok(Compression::None) && rules.codec.is_none();
-    let adopted = if is_plain && records.len() <= CHECKED_IN_PLACE_BYTES {
-        Batch::adopt(records, &rules, now_ms)
-    } else {
-        // The work keeps its turn, since it goes on even if the client hangs up.
-        let turn = call.frontend.limits.inflations.clone().acquire_owned().await;
-        call.broker().runtime().blocking(move || (Batch::adopt(records, &rules, now_ms), turn).0).await
-    };
+    let now_ms = call.frontend.runtime.now_ms();
+    let adopted = call.frontend.writes.adopt(&unchecked, rules, now_ms).await;
     adopted.map_err(|rejection| match rejection {
         // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
         Rejection::Invalid(error) if error.kind() == ErrorKind::CorruptBatch && !unchecked.is_intact() => {
@@ -246,6 +221,6 @@ pub(super) async fn init_producer_id(call: &Call, request: InitProducerIdRequest
     if (request.producer_id == -1) != (request.producer_epoch == -1) {
         return refused(Code::InvalidRequest);
     }
-    let producer_id = (call.broker().runtime().random() >> 1) as i64;
+    let producer_id = (call.frontend.runtime.random() >> 1) as i64;
     InitProducerIdResponse { producer_id, epoch: 0, ..Default::default() }
 }

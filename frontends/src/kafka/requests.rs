@@ -194,9 +194,9 @@ async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersio
     call.parting.on_api_versions(call.version);
     match check_destination(call, &request) {
         Ok(()) => {
-            let (epoch, finalized) = features::finalized(&call.broker().cluster().metadata());
+            let (epoch, finalized) = features::finalized(&call.frontend.cluster.metadata());
             ApiVersionsResponse {
-                supported_features: Some(features::supported(call.broker())),
+                supported_features: Some(features::supported(&call.frontend.runtime)),
                 features_epoch: Some(epoch),
                 finalized_features: Some(finalized),
                 ..listed_versions(call.version)
@@ -211,7 +211,7 @@ fn check_destination(call: &Call, request: &ApiVersionsRequest) -> Result<(), Co
     if request.cluster_id.is_none() != (request.node == -1) {
         return Err(Code::InvalidRequest);
     }
-    let cluster = call.broker().cluster();
+    let cluster = &call.frontend.cluster;
     let metadata = cluster.metadata();
     // A node that has not joined yet cannot tell.
     let me = metadata.cluster_id().zip(metadata.label_of(cluster.me()));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
-use rangelog_broker::Broker;
+use rangelog_broker::Topics;
 use rangelog_cluster::{Metadata, NewTopic, Topic, TopicChange};
 use rangelog_protocol::{Error, access::Permission, topic::check_name};
 
@@ -71,7 +71,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
     let validate_only = request.validate_only;
     let mut descriptions = MAX_DESCRIBED;
     let creations = stream::iter(wanted).map(|(allowed, wanted)| {
-        let plan = allowed.and_then(|()| plan(call.broker(), &view.metadata, &wanted));
+        let plan = allowed.and_then(|()| plan(&call.frontend.topics, &view.metadata, &wanted));
         let is_described =
             plan.is_ok() && descriptions > 0 && call.who.may(Need::Topic(Permission::DescribeConfigs, &wanted.name));
         descriptions -= usize::from(is_described);
@@ -85,7 +85,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
 }
 
 /// The cluster refuses with one kind of error and Kafka with four, so the request is put to it a part at a time.
-fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
+fn plan(topics: &Topics, metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
     check_name(&wanted.name).map_err(invalid(Code::InvalidTopic))?;
     let mut spec = NewTopic { name: wanted.name.clone(), ..NewTopic::default() };
     let mut partitions = wanted.partitions;
@@ -105,11 +105,11 @@ fn plan(broker: &Broker, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
         }
         assigned = assignments::of_new_partitions(metadata, &Vec::from_iter(by_index.into_values()))?;
     }
-    spec.ranges = count(partitions).or(Some(broker.default_ranges()));
+    spec.ranges = count(partitions).or(Some(topics.default_ranges));
     metadata.could_create(&spec).map_err(invalid(Code::InvalidPartitions))?;
     spec.replicas = count(replicas);
     metadata.could_create(&spec).map_err(invalid(Code::InvalidReplicationFactor))?;
-    spec.replicas = spec.replicas.map(|wanted| wanted.max(assignments::min_replicas(broker, metadata)));
+    spec.replicas = spec.replicas.map(|wanted| wanted.max(assignments::min_replicas(topics, metadata)));
     spec.assignments = assigned;
     spec.settings = configs::assigned(&wanted.settings)?;
     spec.replicas = Some(metadata.could_create(&spec).map_err(invalid(Code::InvalidConfig))?);
@@ -143,7 +143,7 @@ async fn carry_out(
     let settings = settings.collect();
     let mut created = Created { partitions, replicas, settings, ..Default::default() };
     if !validate_only {
-        let topic = shared::create_topic(call.broker(), &call.who, spec).await;
+        let topic = shared::create_topic(&call.frontend.cluster, &call.who, spec).await;
         created.id = view.id_of(topic.map_err(invalid(Code::InvalidRequest))?.id);
     }
     Ok(created)
@@ -164,7 +164,9 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
     }
     let deletions = stream::iter(doomed).map(|(name, id, topic)| async move {
         let deleted = async {
-            shared::delete_topic(call.broker(), &call.who, &topic?.name).await.map_err(invalid(Code::InvalidRequest))
+            shared::delete_topic(&call.frontend.cluster, &call.who, &topic?.name)
+                .await
+                .map_err(invalid(Code::InvalidRequest))
         };
         let Refusal { code, message } = deleted.await.err().unwrap_or_default();
         Deleted { name, id, error: code, message }
@@ -183,7 +185,7 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
     let changes = stream::iter(plans).map(|(plan, name)| async move {
         let outcome = match plan {
             Ok(change) if !validate_only => {
-                let grown = shared::alter_topic(call.broker(), &call.who, &name, change).await;
+                let grown = shared::alter_topic(&call.frontend.cluster, &call.who, &name, change).await;
                 grown.map(drop).map_err(invalid(Code::InvalidPartitions))
             }
             plan => plan.map(drop),

@@ -118,7 +118,7 @@ async fn serve(runtimes: &[Runtime], plans: Vec<(Settings, Listeners)>, root: &P
     let nodes = try_join_all(starts).await?;
     for node in &nodes {
         node.ready().await;
-        say(format_args!("node {} listens on {}", node.broker().runtime().label(), node.addresses()));
+        say(format_args!("node {} listens on {}", node.backend().runtime.label(), node.addresses()));
     }
     let servers: Vec<_> = nodes.iter().map(|node| node.addresses().grpc.to_string()).collect();
     say(format_args!(

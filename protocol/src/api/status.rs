@@ -2,11 +2,13 @@
 
 use std::{error::Error as _, iter};
 
+use prost::Message;
 use tonic::{Code, ConnectError, Status, metadata::MetadataValue};
 
 use crate::{Error, ErrorKind, api};
 
 const KIND_TRAILER: &str = "rangelog-error-kind";
+const FIELDS_TRAILER: &str = "rangelog-error-fields-bin";
 const TLS_TRAILER: &str = "rangelog-tls-required";
 
 /// Clients drop trailers of more than 8 KiB, and escaping may triple a message.
@@ -59,6 +61,9 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let mut status = Self::new(code(error.kind()), shortened(error.message()));
         status.metadata_mut().insert(KIND_TRAILER, MetadataValue::from_static(error.kind().name()));
+        if let Some(fields) = error.fields {
+            status.metadata_mut().insert_bin(FIELDS_TRAILER, MetadataValue::from_bytes(&fields.encode_to_vec()));
+        }
         status
     }
 }
@@ -66,7 +71,9 @@ impl From<Error> for Status {
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         if let Some(kind) = status.metadata().get(KIND_TRAILER).and_then(|name| name.to_str().ok()) {
-            return ErrorKind::from_name(kind).error(status.message());
+            let fields = status.metadata().get_bin(FIELDS_TRAILER).and_then(|value| value.to_bytes().ok());
+            let fields = fields.and_then(|bytes| api::ErrorFields::decode(bytes).ok());
+            return api::Error { kind: kind.to_owned(), message: status.message().to_owned(), fields }.into();
         }
         let causes = || iter::successors(status.source(), |&cause| cause.source());
         let cause = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);
@@ -85,13 +92,16 @@ impl From<Status> for Error {
 
 impl From<Error> for api::Error {
     fn from(error: Error) -> Self {
-        Self { kind: error.kind().name().to_owned(), message: shortened(error.message()).to_owned() }
+        let message = shortened(error.message()).to_owned();
+        Self { kind: error.kind().name().to_owned(), message, fields: error.fields.map(|fields| *fields) }
     }
 }
 
 impl From<api::Error> for Error {
     fn from(error: api::Error) -> Self {
-        ErrorKind::from_name(&error.kind).error(error.message)
+        let mut converted = ErrorKind::from_name(&error.kind).error(error.message);
+        converted.fields = error.fields.map(Box::new);
+        converted
     }
 }
 
@@ -105,6 +115,15 @@ mod tests {
             let status = Status::from(kind.error("why"));
             assert_eq!(status.code(), Code::ResourceExhausted);
             assert_eq!(Error::from(status), kind.error("why"));
+        }
+    }
+
+    #[test]
+    fn fields_reach_the_client_in_a_status_and_within_a_response() {
+        let sent = Error::before_start(crate::Offset(3), crate::Offset(10)).in_range("orders", 2).context("reading");
+        for error in [Error::from(Status::from(sent.clone())), Error::from(api::Error::from(sent))] {
+            assert_eq!((error.topic(), error.range()), (Some("orders"), Some(2)));
+            assert_eq!((error.log_start(), error.log_end()), (Some(10), None));
         }
     }
 

@@ -1,8 +1,10 @@
-//! Reads the records inside a batch. Nothing is allocated from a length that the bytes only claim.
+//! Reads the records inside batches. Nothing is allocated from a length that the bytes only claim.
+
+use std::iter::{Once, once};
 
 use bytes::Bytes;
 
-use super::{Batch, HEADER_LEN, at, corrupt};
+use super::{Batch, HEADER_LEN, at, attribute, corrupt};
 use crate::{Error, Offset, Result};
 
 /// The most headers that a record may have. A decoded header is far larger than an encoded one.
@@ -40,50 +42,129 @@ impl Record {
         }
         self
     }
+
+    /// The bytes of its key, its value and its headers.
+    pub fn content_len(&self) -> usize {
+        let len = |field: &Option<Bytes>| field.as_ref().map_or(0, Bytes::len);
+        let headers = self.headers.iter().map(|header| header.name.len() + len(&header.value));
+        len(&self.key) + len(&self.value) + headers.sum::<usize>()
+    }
 }
 
-/// A batch's records with their offsets, which rise but may have gaps. The first error ends the iteration.
+/// The one way from batches to records: yields those of consecutive batches from an offset on, with their offsets.
+///
+/// Offsets rise, and may have gaps. Control batches hold nothing for a reader, and are passed over (V2). Each batch is
+/// inflated only when it is reached. The first error ends the iteration.
 #[derive(Debug)]
-pub struct Records {
+pub struct Records<I> {
+    /// `None` after an error.
+    batches: Option<I>,
+    open: Option<OpenBatch>,
+    position: Offset,
+    copies_inflated: bool,
+}
+
+#[derive(Debug)]
+struct OpenBatch {
+    /// The encoded records, which keys and values share.
     body: Bytes,
     read: usize,
-    base_offset: Offset,
+    is_inflated: bool,
+    offsets: std::ops::Range<Offset>,
     base_timestamp: i64,
     stamp: Option<i64>,
 }
 
 impl Batch {
-    /// The records, inflated if need be. Their keys and values share one buffer.
-    pub fn records(&self) -> Result<Records> {
-        let body = self.compression()?.inflate(&self.0[HEADER_LEN..])?;
-        Ok(Records {
-            body: body.map_or_else(|| self.0.slice(HEADER_LEN..), Bytes::from),
-            read: 0,
-            base_offset: self.base_offset(),
-            base_timestamp: i64::from_be_bytes(self.field(at::BASE_TIMESTAMP)),
-            stamp: self.stamp(),
-        })
+    /// All of its records.
+    pub fn records(&self) -> Records<Once<Batch>> {
+        Records::new(once(self.clone()), self.base_offset())
     }
 }
 
-impl Iterator for Records {
+impl<I: Iterator<Item = Batch>> Records<I> {
+    /// The first batch may begin before `from`.
+    pub fn new(batches: impl IntoIterator<IntoIter = I>, from: Offset) -> Self {
+        Self { batches: Some(batches.into_iter()), open: None, position: from, copies_inflated: false }
+    }
+
+    /// Copies the records of compressed batches, for a caller that keeps them: one would keep all that was inflated.
+    #[must_use]
+    pub fn kept(self) -> Self {
+        Self { copies_inflated: true, ..self }
+    }
+
+    /// Where to go on: every record before this offset has been yielded, and none after it.
+    pub fn position(&self) -> Offset {
+        self.position
+    }
+
+    fn fail(&mut self, error: Error, batch_end: Offset) -> Error {
+        self.batches = None;
+        self.open = None;
+        let at = self.position;
+        error.context(format_args!("cannot decode the record at offset {at} (the next batch is at {batch_end})"))
+    }
+}
+
+impl<I: Iterator<Item = Batch>> Iterator for Records<I> {
     type Item = Result<(Offset, Record)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let mut rest = Fields(self.body.get(self.read..).filter(|rest| !rest.is_empty())?);
+        loop {
+            let Some(open) = self.open.as_mut().filter(|open| !open.is_read()) else {
+                let batch = self.batches.as_mut()?.find(|batch| batch.end_offset() > self.position)?;
+                match OpenBatch::of(&batch) {
+                    Ok(open) if open.is_read() => self.position = open.offsets.end,
+                    Ok(open) => self.open = Some(open),
+                    Err(error) => return Some(Err(self.fail(error, batch.end_offset()))),
+                }
+                continue;
+            };
+            let end = open.offsets.end;
+            let Some((offset, record)) = open.next_record() else { return Some(Err(self.fail(malformed(), end))) };
+            let is_wanted = offset >= self.position;
+            self.position = self.position.max(if open.is_read() { end } else { offset + 1 });
+            if is_wanted {
+                let is_copied = self.copies_inflated && open.is_inflated;
+                return Some(Ok((offset, if is_copied { record.copied() } else { record })));
+            }
+        }
+    }
+}
+
+impl OpenBatch {
+    fn of(batch: &Batch) -> Result<Self> {
+        let is_control = u16::from_be_bytes(batch.field(at::ATTRIBUTES)) & attribute::CONTROL != 0;
+        let inflated = batch.compression()?.inflate(&batch.0[HEADER_LEN..])?;
+        let is_inflated = inflated.is_some();
+        let body = inflated.map_or_else(|| batch.0.slice(HEADER_LEN..), Bytes::from);
+        Ok(Self {
+            read: if is_control { body.len() } else { 0 },
+            body,
+            is_inflated,
+            offsets: batch.base_offset()..batch.end_offset(),
+            base_timestamp: i64::from_be_bytes(batch.field(at::BASE_TIMESTAMP)),
+            stamp: batch.stamp(),
+        })
+    }
+
+    fn is_read(&self) -> bool {
+        self.read == self.body.len()
+    }
+
+    /// `None` if it is malformed.
+    fn next_record(&mut self) -> Option<(Offset, Record)> {
+        let mut rest = Fields(&self.body[self.read..]);
         let share = |field: Option<&[u8]>| field.map(|bytes| self.body.slice_ref(bytes));
         let mut headers = Vec::new();
         let parsed = rest.record(|name, value| {
             headers.push(Header { name: String::from_utf8_lossy(name).into_owned(), value: share(value) });
-        });
-        let Some(parsed) = parsed else {
-            self.read = self.body.len();
-            return Some(Err(malformed()));
-        };
+        })?;
         self.read = self.body.len() - rest.0.len();
         let timestamp = self.stamp.unwrap_or(self.base_timestamp.wrapping_add(parsed.timestamp_delta));
         let record = Record { timestamp, key: share(parsed.key), value: share(parsed.value), headers };
-        Some(Ok((self.base_offset + parsed.offset_delta.into(), record)))
+        Some((self.offsets.start + parsed.offset_delta.into(), record))
     }
 }
 

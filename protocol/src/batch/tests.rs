@@ -17,7 +17,7 @@ fn compressed(records: &[Record], compression: Compression) -> Batch {
 }
 
 fn decoded(batch: &Batch) -> Result<Vec<Record>> {
-    batch.records()?.map(|record| Ok(record?.1)).collect()
+    batch.records().map(|record| Ok(record?.1)).collect()
 }
 
 /// The batch as a faulty producer would send it: changed, with a length and a checksum that match.
@@ -161,4 +161,42 @@ proptest! {
         *place.get_mut(&mut bytes[at::CRC..]) ^= 1_u8 << bit;
         prop_assert!(Batch::validate(bytes.into()).is_err());
     }
+}
+
+/// Records at these distances from `base`, in a batch that takes up `span` offsets.
+fn sparse(base: u64, deltas: &[u32], span: u32) -> Batch {
+    let mut builder = BatchBuilder::with_capacity(0);
+    deltas.iter().for_each(|&delta| builder.push_at(delta, &Record::default()));
+    builder.finish_spanning(Offset(base), span)
+}
+
+/// Each offset that is yielded with the position after it, and the position at the end.
+fn walk(batches: &[Batch], from: u64) -> (Vec<(u64, u64)>, u64) {
+    let mut records = Records::new(batches.iter().cloned(), Offset(from));
+    let steps = std::iter::from_fn(|| Some((records.next()?.unwrap().0.0, records.position().0))).collect();
+    (steps, records.position().0)
+}
+
+#[test]
+fn records_begin_at_the_wanted_offset_and_their_position_crosses_every_gap() {
+    let batches = [sparse(0, &[0, 1], 2), sparse(2, &[0, 3], 8), sparse(20, &[1], 5)];
+    assert_eq!(walk(&batches, 3), (vec![(5, 10), (21, 25)], 25));
+    assert_eq!(walk(&batches, 1), (vec![(1, 2), (2, 3), (5, 10), (21, 25)], 25));
+    assert_eq!(walk(&batches, 22), (vec![], 25));
+}
+
+#[test]
+fn a_control_batch_yields_no_record_and_is_passed() {
+    let marker = tampered(&sparse(1, &[0], 1), |bytes| bytes[at::ATTRIBUTES + 1] |= attribute::CONTROL as u8);
+    assert_eq!(walk(&[sparse(0, &[0], 1), Batch::from_trusted(marker).unwrap()], 0), (vec![(0, 1)], 2));
+}
+
+#[test]
+fn a_record_that_cannot_be_decoded_is_named_and_nothing_after_it_is_yielded() {
+    // The second record now claims headers that it lacks.
+    let damaged = tampered(&sparse(4, &[0, 1], 2), |bytes| *bytes.last_mut().unwrap() = 0x7e);
+    let mut records = Records::new([Batch::from_trusted(damaged).unwrap(), sparse(6, &[0], 1)], Offset(0));
+    assert_eq!(records.next().unwrap().unwrap().0, Offset(4));
+    assert!(records.next().unwrap().unwrap_err().message().contains("offset 5 (the next batch is at 6)"));
+    assert_eq!((records.next(), records.position()), (None, Offset(5)));
 }

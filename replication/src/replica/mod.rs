@@ -68,6 +68,11 @@ impl Asked {
 }
 
 impl Replica {
+    /// The size of this node's copy of a segment.
+    pub fn stored_bytes(&self, segment: SegmentRef) -> u64 {
+        self.store.size_of(segment)
+    }
+
     /// Starts to answer other nodes' calls to fence, copy and fetch.
     pub fn start(_runtime: &Runtime, peers: &Peers, store: &Store) -> Self {
         let replica = Self { store: store.clone(), sources: Arc::new(Sources::new(peers)) };

@@ -5,7 +5,8 @@ mod kafka_producers;
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesOrdered};
-use rangelog_broker::{Broker, Numbering};
+use rangelog::Backend;
+use rangelog_broker::{Addressee, Session};
 use rangelog_client::TopicOptions;
 use rangelog_protocol::{
     ErrorKind,
@@ -16,17 +17,17 @@ use rangelog_tests::simulation::Simulation;
 const BATCHES: u64 = 600;
 
 /// Sends a batch every millisecond without waiting for answers, and returns each one's offset.
-async fn pipeline(broker: Broker, idempotent: bool) -> Vec<Result<u64, ErrorKind>> {
-    let topic = broker.topic("orders").await.unwrap();
-    let mut session = broker.session();
+async fn pipeline(backend: Backend, idempotent: bool) -> Vec<Result<u64, ErrorKind>> {
+    let topic = backend.topics.get("orders").await.unwrap();
+    let mut session = Session::new(&backend.writes);
     let record = Record { value: Some(vec![0; 1000].into()), ..Record::default() };
     let mut answers = FuturesOrdered::new();
     for first in 0..BATCHES as i32 {
         let batch = Batch::of([&record], idempotent.then_some(Sequence { producer: 1, epoch: 0, first }));
-        answers.push_back(tokio::spawn(session.append(&topic, 0, batch, Numbering::Consecutive).await));
+        answers.push_back(tokio::spawn(session.append(&topic, Addressee::Partition(0), batch).await));
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    answers.map(|answer| answer.unwrap().map(|it| it.offset.0).map_err(|error| error.kind())).collect().await
+    answers.map(|answer| answer.unwrap().map(|it| it.offset().unwrap().0).map_err(|error| error.kind())).collect().await
 }
 
 /// Runs the pipeline through a node that is not the primary, over many rolls, and strikes the primary half way.
@@ -34,7 +35,7 @@ fn outcomes(idempotent: bool, strike: fn(&mut Simulation, u32)) -> Vec<Result<u6
     let mut sim = Simulation::with_nodes(3);
     let orders = sim.create_topic("orders", TopicOptions::new().set("segment.bytes", "64KiB"));
     let primary = sim.primary(&orders, 0);
-    let answers = sim.spawn_on(sim.others(&[primary])[0], move |broker| pipeline(broker, idempotent));
+    let answers = sim.spawn_on(sim.others(&[primary])[0], move |backend| pipeline(backend, idempotent));
     sim.run_for(Duration::from_millis(BATCHES / 2));
     assert_eq!(sim.primary(&orders, 0), primary);
     strike(&mut sim, primary);

@@ -134,7 +134,7 @@ fn a_seal_keeps_all_the_parts_of_a_batch_or_none() {
             producer.send_all(records).await?;
             producer.flush().await
         });
-        sim.run_until("a part was synced", |sim| sim.broker(1).stored_bytes(segment) > 40_000);
+        sim.run_until("a part was synced", |sim| sim.backend(1).reads.stored_bytes(segment) > 40_000);
         sim.power_cut(1);
         assert!(sim.wait(producing).is_err());
         sim.start(1);
@@ -155,12 +155,12 @@ fn a_search_by_time_finds_the_partitions_own_record() {
     produce(&mut sim, 1, 2, batch(&[40], 1));
     produce(&mut sim, 1, 0, batch(&[25, 50, 50], 1));
     let topic = topic_id(&sim);
-    let found = sim.on(2, |broker| async move {
+    let found = sim.on(2, |backend| async move {
         let mut found = Vec::new();
         for (partition, time) in [(0, 11), (0, 31), (0, 51), (3, 0)] {
-            found.push(broker.partition_record_since(topic, partition, time).await.unwrap());
+            found.push(backend.reads.partition_record_since(topic, partition, time).await.unwrap());
         }
-        found.push(broker.newest_partition_record(topic, 0).await.unwrap());
+        found.push(backend.reads.newest_partition_record(topic, 0).await.unwrap());
         found
     });
     assert_eq!(found, [Some((Offset(1), 30)), Some((Offset(3), 50)), None, None, Some((Offset(3), 50))]);
@@ -182,9 +182,9 @@ fn trimming_a_range_moves_its_partitions_starts_and_deleting_from_partitions_mov
     let topic = topic_id(&sim);
     let mut delete = |starts: &[(u32, u64)]| {
         let starts = starts.iter().map(|&(partition, start)| (partition, Offset(start))).collect();
-        sim.on(3, |broker| async move {
-            broker.advance_partition_starts(topic, &starts).await.unwrap();
-            broker.trim_to_partition_starts(topic).await.unwrap();
+        sim.on(3, |backend| async move {
+            backend.reads.advance_partition_starts(topic, &starts).await.unwrap();
+            backend.reads.trim_to_partition_starts(topic).await.unwrap();
         });
         native_count(&mut sim)
     };

@@ -87,7 +87,7 @@ fn offsets(sim: &mut Simulation, node: Host, partition: u32, from: u64) -> Vec<u
         }
         for batch in fetched.batches {
             let count_before = offsets.len();
-            offsets.extend(batch.records().unwrap().map(|record| record.unwrap().0.0).filter(|&offset| offset >= next));
+            offsets.extend(batch.records().map(|record| record.unwrap().0.0).filter(|&offset| offset >= next));
             assert!(offsets.len() > count_before, "a batch has nothing for the consumer");
         }
     }
@@ -106,7 +106,7 @@ fn lag(sim: &mut Simulation, positions: &[(u32, i64)]) -> u64 {
     // The coordinator goes by its horizons, which the reconcile cycle brings up to date.
     sim.run_for(crate::support::SECOND * 3);
     let measured = sim.nodes().flat_map(|node| {
-        let delivery = sim.delivery(node).clone();
+        let delivery = sim.backend(node).delivery.clone();
         sim.on(node, |_| async move { delivery.lags().await })
     });
     assert_eq!(Vec::from_iter(measured.map(|lag| lag.records)), [described]);

@@ -89,7 +89,7 @@ fn a_gap_that_takes_several_fetches_to_cross_is_crossed_and_so_is_one_in_a_searc
     assert_eq!(offsets(&mut sim, 1, 1, 0), [20]);
 
     let topic = sim.metadata().topic(TOPIC).unwrap().id;
-    let found = sim.on(1, |broker| async move { broker.partition_record_since(topic, 1, 0).await });
+    let found = sim.on(1, |backend| async move { backend.reads.partition_record_since(topic, 1, 0).await });
     assert_eq!(found.unwrap().map(|(offset, _)| offset), Some(Offset(20)));
 }
 

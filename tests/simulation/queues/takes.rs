@@ -70,7 +70,12 @@ fn an_earlier_topic_wins_though_its_coordinator_has_yet_to_hear_of_the_record_an
     let send = async move { client.producer(urgent).open().await?.send(record("U1")).await?.await };
     sim.run(send).unwrap();
     let range = sim.metadata().topic(urgent).unwrap().ranges[0];
-    assert_eq!(sim.broker(coordinator).horizons().get(range).unwrap().commit.0, 0, "after {:?}", sim.now() - began);
+    assert_eq!(
+        sim.backend(coordinator).reads.horizons.get(range).unwrap().commit.0,
+        0,
+        "after {:?}",
+        sim.now() - began
+    );
 
     expect(&mut sim, &queue, NOW, "U1");
 }

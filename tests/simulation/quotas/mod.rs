@@ -47,7 +47,7 @@ fn set_default(sim: &mut Simulation, rate: Rate, bytes: usize) {
 #[track_caller]
 fn run_until_stored(sim: &mut Simulation, topic: &Subject, records: usize) {
     let range = sim.range(topic, 0).id;
-    let end = |sim: &Simulation| sim.broker(1).horizons().get(range).map_or(0, |horizon| horizon.commit.0);
+    let end = |sim: &Simulation| sim.backend(1).reads.horizons.get(range).map_or(0, |horizon| horizon.commit.0);
     sim.run_until("the records were stored", |sim| end(sim) >= records as u64);
 }
 

@@ -158,7 +158,7 @@ fn a_reader_that_owes_more_than_its_timeout_waits_without_failing_or_holding_mem
         [reader.next().await, reader.next().await].map(|record| record.unwrap().unwrap().offset)
     });
     assert!(!sim.run_until_or(SECOND * 6, |_| reading.is_finished()));
-    assert_eq!(sim.broker(1).read_memory().used(), 0);
+    assert_eq!(sim.backend(1).reads.memory.used(), 0);
     assert_eq!(sim.wait(reading), [0, 1]);
 }
 

@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures::{StreamExt, stream};
 use rangelog_broker::ReadMemory;
-use rangelog_client::Start;
-use rangelog_client::TopicOptions;
+use rangelog_client::{Start, TopicOptions};
 use rangelog_protocol::api::{self, log_client::LogClient, subscriptions_client::SubscriptionsClient};
 use rangelog_tests::{
     simulation::{Setup, Simulation, network::CLIENTS},
@@ -29,7 +28,7 @@ fn stage() -> (Simulation, Subject, ReadMemory) {
     let topic = sim.create_topic("orders", TopicOptions::new());
     let witness = topic.through(sim.client());
     sim.wait(sim.spawn_produce(witness, 0, RECORDS, RECORD_BYTES)).unwrap();
-    let memory = sim.broker(1).read_memory().clone();
+    let memory = sim.backend(1).reads.memory.clone();
     (sim, topic, memory)
 }
 

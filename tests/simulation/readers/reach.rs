@@ -42,7 +42,7 @@ impl Stage {
     fn group_owned_by(&mut self, node: Host) -> String {
         Subscriber::open(&mut self.sim, &[node], "orders", |it| it.group("first")).unwrap();
         self.sim.run_until_healthy();
-        let coordinator = |name: &String| self.sim.label(self.sim.delivery(node).coordinator_of(name).unwrap());
+        let coordinator = |name: &String| self.sim.label(self.sim.backend(node).delivery.coordinator_of(name).unwrap());
         (0..100).map(|number| format!("group-{number}")).find(|name| coordinator(name) == node).unwrap()
     }
 

@@ -42,9 +42,9 @@ fn a_time_is_found_in_all_ranges_by_one_probe_and_one_search_of_each_node() {
     let mut sim = stage();
     let leader = sim.leader().unwrap();
     let search = |sim: &mut Simulation| {
-        sim.on(leader, |broker| async move {
-            let topic = broker.topic("orders").await?;
-            broker.offsets_for_time(&topic, &Vec::from_iter(0..RANGES), TIME).await
+        sim.on(leader, |backend| async move {
+            let topic = backend.topics.get("orders").await?;
+            backend.reads.offsets_for_time(&topic, &Vec::from_iter(0..RANGES), TIME).await
         })
     };
     // The first also opens connections.

@@ -90,7 +90,7 @@ impl Actor {
                     "offset {next} of partition {partition} is out of range"
                 );
                 for batch in fetched.batches {
-                    let records = batch.records().expect("it was valid").map(|record| record.expect("it was valid"));
+                    let records = batch.records().map(|record| record.expect("it was valid"));
                     let from = *next;
                     for (offset, record) in records.filter(|(offset, _)| offset.0 >= from) {
                         self.see_at(KAFKA, record.value.as_deref(), (*partition, offset.0));

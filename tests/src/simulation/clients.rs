@@ -61,7 +61,7 @@ impl Simulation {
     #[track_caller]
     pub fn create_topic(&mut self, name: &'static str, options: TopicOptions) -> Subject {
         let topic = self.ask(|client| async move { client.create_topic(name, options).await }).expect("a new topic");
-        let knows = |sim: &Self, node| sim.broker(node).cluster().metadata().topic(name).is_some();
+        let knows = |sim: &Self, node| sim.backend(node).cluster.metadata().topic(name).is_some();
         self.run_until_or(CLIENT_TIMEOUT, |sim| sim.nodes().all(|node| !sim.is_serving(node) || knows(sim, node)));
         Subject::new(name, topic.ranges, EPOCH_MS + self.now.as_millis() as i64)
     }

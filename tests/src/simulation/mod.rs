@@ -38,9 +38,7 @@ use std::{
 
 use futures::FutureExt;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rangelog::{Node, Settings};
-use rangelog_broker::Broker;
-use rangelog_delivery::Delivery;
+use rangelog::{Backend, Node, Settings};
 use rangelog_protocol::NodeLabel;
 use rangelog_replication::StoreConfig;
 use rangelog_runtime::{Runtime, Sabotage, simulation::Machine};
@@ -151,7 +149,7 @@ struct Site {
 struct Run {
     process: Process,
     main: Task<Result<(), String>>,
-    delivery: Arc<OnceLock<Delivery>>,
+    backend: Arc<OnceLock<Backend>>,
     terminate: Arc<Notify>,
     is_stopping: bool,
     release: Release,
@@ -197,12 +195,12 @@ impl Simulation {
         let process = Process::new(self.random.random());
         let settings = self.settings(node);
         let now = self.now;
-        let delivery = Arc::default();
+        let backend = Arc::default();
         let terminate = Arc::default();
         let site = self.site(node);
-        let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&delivery), Arc::clone(&terminate));
+        let main = || serve(site.machine.boot_at(now), settings, Arc::clone(&backend), Arc::clone(&terminate));
         let main = Task(process.spawn(main));
-        site.run = Some(Run { process, main, delivery, terminate, is_stopping: false, release });
+        site.run = Some(Run { process, main, backend, terminate, is_stopping: false, release });
         site.exit = None;
     }
 
@@ -246,17 +244,17 @@ impl Simulation {
     }
 
     /// Starts work inside a node.
-    pub fn spawn_on<F>(&self, node: Host, work: impl FnOnce(Broker) -> F) -> Task<F::Output>
+    pub fn spawn_on<F>(&self, node: Host, work: impl FnOnce(Backend) -> F) -> Task<F::Output>
     where
         F: Future<Output: Send + 'static> + Send + 'static,
     {
-        let broker = self.broker(node).clone();
-        Task(self.sites[&node].run.as_ref().expect("it has a broker").process.spawn(|| work(broker)))
+        let backend = self.backend(node).clone();
+        Task(self.sites[&node].run.as_ref().expect("it has a broker").process.spawn(|| work(backend)))
     }
 
     /// Does work inside a node, and lets time pass until it is done.
     #[track_caller]
-    pub fn on<F>(&mut self, node: Host, work: impl FnOnce(Broker) -> F) -> F::Output
+    pub fn on<F>(&mut self, node: Host, work: impl FnOnce(Backend) -> F) -> F::Output
     where
         F: Future<Output: Send + 'static> + Send + 'static,
     {
@@ -338,11 +336,11 @@ fn client_address(node: Host) -> String {
 async fn serve(
     runtime: Runtime,
     settings: Settings,
-    delivery: Arc<OnceLock<Delivery>>,
+    backend: Arc<OnceLock<Backend>>,
     terminate: Arc<Notify>,
 ) -> Result<(), String> {
     let node = Node::start(runtime.clone(), settings).await.map_err(|error| error.to_string())?;
-    delivery.get_or_init(|| node.delivery().clone());
+    backend.get_or_init(|| node.backend().clone());
     tokio::select! {
         biased;
         why = runtime.failed() => return Err(why),

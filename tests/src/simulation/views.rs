@@ -2,9 +2,8 @@
 
 use std::{fmt::Write, ops::RangeInclusive, sync::Arc};
 
-use rangelog_broker::Broker;
+use rangelog::Backend;
 use rangelog_cluster::{ActiveSegment, Metadata, Range};
-use rangelog_delivery::Delivery;
 use rangelog_peer::NodeId;
 
 use super::{Simulation, network::Host};
@@ -38,7 +37,7 @@ impl Simulation {
 
     /// Whether a node says that it is ready.
     pub fn is_ready(&self, node: Host) -> bool {
-        self.look(node, |broker| broker.readiness().is_ok()) == Some(true)
+        self.look(node, |backend| backend.cluster.readiness().is_ok()) == Some(true)
     }
 
     /// Whether every node that is up is ready, and counts nothing as under-replicated.
@@ -52,28 +51,22 @@ impl Simulation {
         self.sites[&node].exit.as_ref()
     }
 
-    /// A node's broker. Whatever awaits or reads the clock belongs in [`Simulation::on`].
+    /// A node's operations. Whatever awaits or reads the clock belongs in [`Simulation::on`].
     #[track_caller]
-    pub fn broker(&self, node: Host) -> &Broker {
-        self.delivery(node).broker()
-    }
-
-    /// A node's groups, of which the same holds.
-    #[track_caller]
-    pub fn delivery(&self, node: Host) -> &Delivery {
+    pub fn backend(&self, node: Host) -> &Backend {
         self.serving(node).unwrap_or_else(|| panic!("node {node} is not serving\n{}", self.describe()))
     }
 
     /// Looks at a node's broker on the node's own clock. `None` if it has no broker now.
-    pub fn look<T>(&self, node: Host, look: impl FnOnce(&Broker) -> T) -> Option<T> {
+    pub fn look<T>(&self, node: Host, look: impl FnOnce(&Backend) -> T) -> Option<T> {
         let run = self.sites[&node].run.as_ref()?;
-        run.delivery.get().map(|delivery| run.process.enter(|| look(delivery.broker())))
+        run.backend.get().map(|backend| run.process.enter(|| look(backend)))
     }
 
     /// The metadata as one node has it.
     #[track_caller]
     pub fn metadata_of(&self, node: Host) -> Arc<Metadata> {
-        self.broker(node).cluster().metadata()
+        self.backend(node).cluster.metadata()
     }
 
     /// The newest metadata that any node has.
@@ -84,9 +77,9 @@ impl Simulation {
 
     /// The node that leads the control plane in its own opinion and that of most others, if there is one.
     pub fn leader(&self) -> Option<Host> {
-        let opinions: Vec<_> = self.nodes().filter_map(|node| self.look(node, |it| it.cluster().leader())?).collect();
+        let opinions: Vec<_> = self.nodes().filter_map(|node| self.look(node, |it| it.cluster.leader())?).collect();
         let following = |node: &Host| {
-            let (me, leader) = self.look(*node, |it| (it.cluster().me(), it.cluster().leader()))?;
+            let (me, leader) = self.look(*node, |it| (it.cluster.me(), it.cluster.leader()))?;
             (leader == Some(me)).then(|| opinions.iter().filter(|leader| **leader == me).count())
         };
         self.nodes().filter(|node| following(node).is_some()).max_by_key(following)
@@ -130,10 +123,10 @@ impl Simulation {
     pub fn describe(&self) -> String {
         let mut text = format!("at {:?}, with leader {:?}:", self.now, self.leader());
         for node in self.nodes() {
-            let serving = |broker: &Broker| {
-                let me = broker.cluster().me();
-                let missing = broker.cluster().metadata().under_replicated();
-                format!("member {me}, {missing} under-replicated, readiness {:?}", broker.readiness())
+            let serving = |backend: &Backend| {
+                let me = backend.cluster.me();
+                let missing = backend.cluster.metadata().under_replicated();
+                format!("member {me}, {missing} under-replicated, readiness {:?}", backend.cluster.readiness())
             };
             let idle = || if self.is_up(node) { "starting".to_owned() } else { format!("down: {:?}", self.exit(node)) };
             _ = write!(text, "\n  node {node}: {}", self.look(node, serving).unwrap_or_else(idle));
@@ -155,7 +148,7 @@ impl Simulation {
         text
     }
 
-    fn serving(&self, node: Host) -> Option<&Delivery> {
-        self.sites[&node].run.as_ref()?.delivery.get()
+    fn serving(&self, node: Host) -> Option<&Backend> {
+        self.sites[&node].run.as_ref()?.backend.get()
     }
 }

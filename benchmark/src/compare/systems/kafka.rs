@@ -82,7 +82,7 @@ impl Log for Topic {
             let asked = next;
             for batch in whole_batches(batches) {
                 let batch = batch?;
-                for record in batch.records()? {
+                for record in batch.records() {
                     let (offset, record) = record?;
                     found(offset.0, record.value.as_deref().unwrap_or_default())?;
                 }

@@ -29,7 +29,7 @@ pub async fn read(mut leader: Broker, topic: &str, partitions: &[u32], values: &
             read.bytes += fetched.batches.len() as u64;
             for batch in whole_batches(fetched.batches) {
                 let batch = batch?;
-                for record in batch.records()? {
+                for record in batch.records() {
                     let (offset, record) = record?;
                     let id = values.id_of(record.value.as_deref().unwrap_or_default());
                     let id = id.with_context(|| format!("partition {partition}, offset {offset}"))?;

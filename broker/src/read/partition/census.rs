@@ -14,40 +14,12 @@ use rangelog_peer::SegmentRef;
 use rangelog_protocol::{FormatLevel, Offset, Result, batch::Batch};
 use tokio::time::sleep;
 
-use super::sieve::Sieve;
-use crate::{Broker, read::sources_of};
+use crate::read::{ReadPath, locate::sources_of, sieve::Sieve};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A segment that cannot be read now is most likely damaged, and waits for its repair.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 1 << 20;
-
-/// Takes the census of each segment of which this node is the first live holder.
-pub(crate) async fn take_censuses(broker: Broker) {
-    let mut seen = Arc::<Metadata>::default();
-    let mut due = BTreeSet::new();
-    loop {
-        sleep(INTERVAL).await;
-        broker.0.unlabelled.release_one();
-        let metadata = broker.cluster().metadata();
-        if metadata.format_level() < FormatLevel::TWO || metadata.clock_ms().is_none() {
-            continue;
-        }
-        let is_elastic = |range: &_| {
-            metadata.range(*range).and_then(|it| metadata.topic_by_id(it.topic)?.lineage.as_ref()).is_some()
-        };
-        let changed = metadata.changed_ranges(&seen).into_iter().filter(is_elastic);
-        due.extend(changed.flat_map(|range| metadata.changed_segments(&seen, range)));
-        due.retain(|&segment| uncounted(&metadata, segment).is_some());
-        seen = metadata;
-        for &segment in &due {
-            if let Err(error) = broker.take_census(segment).await {
-                tracing::warn!(segment = %segment.id, %error, "cannot count a segment's records by partition yet");
-                sleep(PAUSE_AFTER_FAILURE).await;
-            }
-        }
-    }
-}
 
 /// The segment, with the partitions of its range and how it shows them, if it needs a census.
 fn uncounted(metadata: &Metadata, segment: SegmentRef) -> Option<(&SealedSegment, Vec<u32>, Sieve)> {
@@ -59,12 +31,39 @@ fn uncounted(metadata: &Metadata, segment: SegmentRef) -> Option<(&SealedSegment
     Some((sealed, partitions.overlapping(kin.span).collect(), Sieve::of(partitions, kin)))
 }
 
-impl Broker {
+impl ReadPath {
+    /// Takes the census of each segment of which this node is the first live holder.
+    pub(in crate::read) async fn take_censuses(self: Arc<Self>) {
+        let mut seen = Arc::<Metadata>::default();
+        let mut due = BTreeSet::new();
+        loop {
+            sleep(INTERVAL).await;
+            self.unlabelled.release_one();
+            let metadata = self.cluster.metadata();
+            if metadata.format_level() < FormatLevel::TWO || metadata.clock_ms().is_none() {
+                continue;
+            }
+            let is_elastic = |range: &_| {
+                metadata.range(*range).and_then(|it| metadata.topic_by_id(it.topic)?.lineage.as_ref()).is_some()
+            };
+            let changed = metadata.changed_ranges(&seen).into_iter().filter(is_elastic);
+            due.extend(changed.flat_map(|range| metadata.changed_segments(&seen, range)));
+            due.retain(|&segment| uncounted(&metadata, segment).is_some());
+            seen = metadata;
+            for &segment in &due {
+                if let Err(error) = self.take_census(segment).await {
+                    tracing::warn!(segment = %segment.id, %error, "cannot count a segment's records by partition yet");
+                    sleep(PAUSE_AFTER_FAILURE).await;
+                }
+            }
+        }
+    }
+
     async fn take_census(&self, segment: SegmentRef) -> Result<()> {
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let Some((sealed, partitions, sieve)) = uncounted(&metadata, segment) else { return Ok(()) };
         let is_alive = |&&holder: &&_| metadata.member(holder).is_some_and(|member| member.alive);
-        if sealed.holders.iter().find(is_alive) != Some(&self.cluster().me()) {
+        if sealed.holders.iter().find(is_alive) != Some(&self.cluster.me()) {
             return Ok(());
         }
         let base = segment.base + sieve.shift;
@@ -73,30 +72,27 @@ impl Broker {
         let sources = sources_of(&metadata, sealed);
         let mut next = segment.base;
         while next < sealed.end {
-            let (frames, pause) =
-                self.0.replica.read_patiently(segment, next, sealed.end, READ_BYTES, &sources).await?;
+            let (frames, pause) = self.replica.read_patiently(segment, next, sealed.end, READ_BYTES, &sources).await?;
             let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
             next = batches.last().expect("a read is never empty").end_offset();
             let work = batches.clone();
-            holdings = self.decoding_for_reader(&batches, move || count(sieve, &work, holdings)).await?;
+            holdings = self.memory.decode(&batches, move || count(sieve, &work, holdings)).await?;
             // It must leave its thread to other tasks even where it owes the disk nothing.
             sleep(pause.max(Duration::from_millis(1))).await;
         }
-        self.cluster().report_census(segment, &Vec::from_iter(holdings.into_values())).await
+        self.cluster.report_census(segment, &Vec::from_iter(holdings.into_values())).await
     }
 }
 
 fn count(sieve: Sieve, batches: &[Batch], mut holdings: BTreeMap<u32, Holding>) -> Result<BTreeMap<u32, Holding>> {
-    for batch in batches {
-        for placed in sieve.place(batch, Offset(0))? {
-            let (partition, offset, _) = placed?;
-            let holding = holdings.get_mut(&partition).expect("an unlabelled record's key lies in its range's span");
-            if holding.records == 0 {
-                holding.first = offset;
-            }
-            holding.end = offset + 1;
-            holding.records += 1;
+    for placed in sieve.place(batches, Offset(0)) {
+        let (partition, offset, _) = placed?;
+        let holding = holdings.get_mut(&partition).expect("an unlabelled record's key lies in its range's span");
+        if holding.records == 0 {
+            holding.first = offset;
         }
+        holding.end = offset + 1;
+        holding.records += 1;
     }
     Ok(holdings)
 }

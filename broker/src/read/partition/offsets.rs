@@ -6,15 +6,13 @@ use rangelog_cluster::{Metadata, PartitionLog, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
 
-use super::Head;
 use crate::{
-    Broker,
-    read::PATIENCE,
+    read::{PATIENCE, ReadPath, locate::Head},
     retry::Retry,
     topics::{deleted, in_range},
 };
 
-impl Broker {
+impl ReadPath {
     /// Where these partitions of an elastic topic end. Every record acknowledged before the call lies below (R9).
     pub async fn partition_ends(&self, topic: TopicId, partitions: &[u32]) -> Result<PartitionOffsets> {
         let (_, heads) = self.confirmed_heads(topic, partitions).await?;
@@ -31,7 +29,11 @@ impl Broker {
     /// Where a partition ends as of the latest tally, which may be a little low.
     pub fn known_partition_end(&self, log: PartitionLog) -> Offset {
         // After a roll that the metadata does not show, its active segment is known to be committed no further.
-        Head::of(log, self.horizons()).unwrap_or_else(|| Head::at_opening(log)).end
+        self.head_of(log).unwrap_or_else(|| Head::at_opening(log)).end
+    }
+
+    fn head_of(&self, log: PartitionLog) -> Option<Head> {
+        Head::of(log, &self.horizons.bound(log.active_range().id))
     }
 
     /// The heads of partitions, as of metadata in which their ranges were still active after they had been probed.
@@ -40,18 +42,18 @@ impl Broker {
         topic: TopicId,
         partitions: &[u32],
     ) -> Result<(Arc<Metadata>, Vec<Head>)> {
-        let mut retry = Retry::within(PATIENCE, self.cluster());
+        let mut retry = Retry::within(PATIENCE, &self.cluster);
         loop {
-            let ranges = active_ranges(&self.cluster().metadata(), topic, partitions)?;
+            let ranges = active_ranges(&self.cluster.metadata(), topic, partitions)?;
             let ends = self.ends(ranges.iter().copied()).await;
-            let metadata = self.cluster().metadata();
+            let metadata = self.cluster.metadata();
             let named = |range, error| in_range(error, &metadata, range);
             if active_ranges(&metadata, topic, partitions)? == ranges {
                 ranges.iter().try_for_each(|&range| ends[&range].clone().map(drop).map_err(|it| named(range, it)))?;
                 if let Some((range, error)) = self.tally_horizons(&metadata, ranges.into_iter()).await.pop() {
                     return Err(named(range, error));
                 }
-                let head = |&number| Head::of(metadata.partition_log(topic, number)?, self.horizons());
+                let head = |&number| self.head_of(metadata.partition_log(topic, number)?);
                 if let Some(heads) = partitions.iter().map(head).collect() {
                     return Ok((metadata, heads));
                 }
@@ -67,7 +69,7 @@ impl Broker {
     /// For each partition of a range: the offset of its first record at or after `offset` of the range, or else the one
     /// that its next record will have. The offset must be committed.
     pub async fn partition_offsets_at(&self, topic: &Topic, number: u32, offset: Offset) -> Result<PartitionOffsets> {
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let range = metadata.range_of(topic, number).ok_or_else(deleted)?;
         let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(number)).ok_or_else(deleted)?;
         let offset = offset.max(range.start);

@@ -4,12 +4,11 @@ use rangelog_cluster::Topic;
 use rangelog_protocol::{ErrorKind, Offset, Result};
 use rangelog_replication::frame::Frame;
 
-use super::sieve::Sieve;
 use crate::{
-    Broker,
     read::{
-        PATIENCE,
+        PATIENCE, ReadPath,
         locate::{Location, locate},
+        sieve::Sieve,
     },
     topics::{deleted, in_range, range_id},
 };
@@ -28,7 +27,7 @@ pub struct Run {
     pub records: u32,
 }
 
-impl Broker {
+impl ReadPath {
     /// At least one run, of the records from `from` on in a range that holds whole partitions.
     pub async fn runs(&self, topic: &Topic, number: u32, from: Offset) -> Result<Vec<Run>> {
         let id = range_id(topic, number)?;
@@ -44,12 +43,12 @@ impl Broker {
                 Location::Stored(span) if span.from == from => span,
                 _ => return Err(ErrorKind::OffsetOutOfRange.error(format!("there is no record at offset {from}"))),
             };
-            let frames = self.0.replica.read(span.segment, from, span.until, READ_BYTES, &span.sources).await?;
+            let frames = self.replica.read(span.segment, from, span.until, READ_BYTES, &span.sources).await?;
             let batches = Vec::from_iter(frames.iter().map(|frame| frame.batch.clone()));
             let sieve = Sieve::of(partitions, kin);
-            self.decoding_for_reader(&batches, move || runs_of(&frames, sieve, from)).await
+            self.memory.decode(&batches, move || runs_of(&frames, sieve, from)).await
         };
-        read.await.map_err(|error| in_range(error, &self.cluster().metadata(), id))
+        read.await.map_err(|error| in_range(error, &self.cluster.metadata(), id))
     }
 }
 
@@ -73,7 +72,7 @@ fn runs_of(frames: &[Frame], sieve: Sieve, from: Offset) -> Result<Vec<Run>> {
             });
             continue;
         }
-        for placed in sieve.place(batch, from)? {
+        for placed in sieve.place(std::slice::from_ref(batch), from) {
             let (partition, offset, _) = placed?;
             if !add(Run { partition, offset, records: 1 }) {
                 break 'adding;

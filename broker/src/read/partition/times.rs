@@ -3,14 +3,16 @@
 use rangelog_cluster::{Metadata, Stretch};
 use rangelog_protocol::{Offset, Result, TopicId};
 
-use super::{Head, span_of};
 use crate::{
-    Broker,
-    read::times::{Hit, first_since, newest},
+    read::{
+        ReadPath,
+        locate::{Head, span_of},
+        times::{Hit, first_since, newest},
+    },
     topics::deleted,
 };
 
-impl Broker {
+impl ReadPath {
     /// The offset and the timestamp of a partition's first record whose timestamp is at or after `time`.
     pub async fn partition_record_since(&self, topic: TopicId, partition: u32, time: i64) -> Result<Hit> {
         let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
@@ -38,7 +40,7 @@ impl Broker {
             let stretch = log.stretches_from(next).find(|it| !is_too_old(it)).expect("the last is active");
             let Some(span) = span_of(metadata, log, stretch, head)? else { return Ok(None) };
             let selection = span.selection.expect("it is of a partition");
-            let replica = &self.0.replica;
+            let replica = &self.replica;
             let candidate = match selection.sieve {
                 None => replica.seek_partition_time(selection.within(&span), time, &span.sources).await?,
                 Some(sieve) => {
@@ -58,7 +60,7 @@ impl Broker {
                 continue;
             };
             let end = batch.end_offset();
-            let hit = self.decoding_for_reader(&fetched.batches, move || first_since(&batch, next, time)).await?;
+            let hit = self.memory.decode(&fetched.batches, move || first_since(&batch, next, time)).await?;
             if hit.is_some() {
                 return Ok(hit);
             }

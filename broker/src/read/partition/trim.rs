@@ -7,29 +7,28 @@ use std::collections::BTreeSet;
 
 use rangelog_cluster::{Metadata, Range, Topic};
 use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
+    Error, Offset, Result, TopicId,
     elastic::{Kin, PartitionOffsets},
 };
 
-use crate::{Broker, topics::deleted};
+use crate::{read::ReadPath, topics::deleted};
 
-impl Broker {
+impl ReadPath {
     /// Deletes the records of partitions before these offsets, each of which may be its partition's end at most.
     pub async fn advance_partition_starts(&self, topic: TopicId, starts: &PartitionOffsets) -> Result<()> {
         let ends = self.partition_ends(topic, &Vec::from_iter(starts.iter().map(|(partition, _)| partition))).await?;
         if let Some(((partition, start), (_, end))) =
             starts.iter().zip(ends.iter()).find(|(start, end)| start.1 > end.1)
         {
-            let why = format!("offset {start} is past the end of partition {partition}, which is {end}");
-            return Err(ErrorKind::OffsetOutOfRange.error(why));
+            return Err(Error::past_end(start, end).context(format_args!("partition {partition}")));
         }
-        self.cluster().advance_partition_starts(topic, starts).await
+        self.cluster.advance_partition_starts(topic, starts).await
     }
 
     /// Advances the starts of a topic's ranges past the records that their partitions have deleted.
     pub async fn trim_to_partition_starts(&self, topic: TopicId) -> Result<()> {
         let lineage =
-            self.cluster().metadata().topic_by_id(topic).and_then(|it| it.lineage.clone()).ok_or_else(deleted)?;
+            self.cluster.metadata().topic_by_id(topic).and_then(|it| it.lineage.clone()).ok_or_else(deleted)?;
         let mut blocked = BTreeSet::new();
         for (number, kin) in lineage.iter() {
             if blocked.contains(&number) || !self.trim_range(topic, number, kin).await? {
@@ -41,7 +40,7 @@ impl Broker {
 
     /// Says whether the range is left without records.
     async fn trim_range(&self, topic: TopicId, number: u32, kin: &Kin) -> Result<bool> {
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let topic = metadata.topic_by_id(topic).ok_or_else(deleted)?;
         let Some(range) = metadata.range_of(topic, number).filter(|_| !kin.is_drained) else { return Ok(true) };
         let end = self.end(range.id).await?.commit;

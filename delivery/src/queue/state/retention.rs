@@ -21,19 +21,19 @@ impl Queue {
     /// Answers the leader's questions, and follows what retention does, for all of a node's queues.
     pub(crate) fn serve_retention(delivery: &Delivery) {
         delivery.handle(|delivery, _, request| owed(delivery, request));
-        delivery.broker().runtime().spawn("queue starts", follow_starts(delivery.clone()));
+        delivery.0.runtime.spawn("queue starts", follow_starts(delivery.clone()));
     }
 }
 
 /// Starts a task that tells the leader that this queue reads `topic`, as soon as the cluster is able to hear it.
 pub(super) fn announce(group: Group, topic: TopicId) {
-    let runtime = group.broker().runtime().clone();
+    let runtime = group.runtime().clone();
     runtime.spawn("queue announcement", async move { _ = announce_until_heard(&group, topic).await });
 }
 
 async fn announce_until_heard(group: &Group, topic: TopicId) -> Result<()> {
     let home = home_of(group.name());
-    let cluster = group.broker().cluster();
+    let cluster = group.cluster();
     loop {
         let is_read = group.with_same(|_: &mut Queue, cx| {
             // A queue from before format level 2 has no account, and counts as used when it gets one.
@@ -52,7 +52,7 @@ async fn announce_until_heard(group: &Group, topic: TopicId) -> Result<()> {
 }
 
 async fn owed(delivery: Delivery, request: OwedRequest) -> Result<OwedReply> {
-    let metadata = delivery.broker().cluster().metadata();
+    let metadata = delivery.0.cluster.metadata();
     let floors = delivery.survey(request.home, |_, table, _| {
         let floors = request.ranges.iter().map(|range| floor(&metadata, table, range));
         (table.kind() == Some(GroupKind::Queue)).then(|| Vec::from_iter(floors))
@@ -79,7 +79,7 @@ fn has_abandoned(metadata: &Metadata, table: &Table, topic: TopicId) -> bool {
 
 /// Has this node's queues count what they lose when they lose it. An abandoned one would never find out by itself.
 async fn follow_starts(delivery: Delivery) {
-    let mut changes = delivery.broker().cluster().subscribe();
+    let mut changes = delivery.0.cluster.subscribe();
     let mut seen = changes.borrow_and_update().clone();
     while changes.changed().await.is_ok() {
         let metadata = changes.borrow_and_update().clone();

@@ -4,9 +4,9 @@ mod plan;
 
 use std::sync::Arc;
 
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::{FutureExt, future::BoxFuture};
 use rangelog_access::{Need, Principal};
-use rangelog_broker::{Addressee, Numbering, Session};
+use rangelog_broker::{Addressee, Appended, Appends, Placement, Session};
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     ErrorKind, Result,
@@ -14,7 +14,6 @@ use rangelog_protocol::{
     api,
     topic::{TopicSettings, check_name},
 };
-use rangelog_runtime::Flights;
 use tonic::{Status, Streaming};
 
 use self::plan::Checked;
@@ -32,7 +31,7 @@ impl Frontend {
         mut requests: Streaming<api::ProduceRequest>,
         intake: Intake<api::ProduceResponse>,
     ) -> Result<(), Status> {
-        let mut session = self.broker.session();
+        let mut session = Session::new(&self.writes);
         while let Some(request) = requests.message().await? {
             let request_id = request.request_id;
             let place = intake.reserve(request.records.len() / RECORDS_PER_WEIGHT).await;
@@ -56,7 +55,7 @@ impl Frontend {
         mut request: api::ProduceRequest,
     ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
         let name = std::mem::take(&mut request.topic);
-        let runtime = self.broker.runtime();
+        let runtime = &self.runtime;
         check_name(&name)?;
         who.check(Need::Topic(Write, &name)).await?;
         let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
@@ -68,33 +67,20 @@ impl Frontend {
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 
-        let mut appending = Flights::default();
-        let mut outcomes = Vec::with_capacity(batches.len());
+        let mut appends = Appends::default();
         for (range, batch) in batches {
-            let mut admitting = std::pin::pin!(session.append(&topic, range, batch, Numbering::Sparse));
-            // The room that this batch waits for may be held by the request's earlier ones.
-            let outcome = loop {
-                tokio::select! {
-                    biased;
-                    outcome = &mut admitting => break outcome,
-                    Some(outcome) = appending.next() => outcomes.push(outcome),
-                }
-            };
-            appending.push(outcome.map(move |outcome| (range, outcome)));
+            appends.push(session, &topic, Addressee::Part(range), batch, move |appended| (range, appended)).await;
         }
-        Ok(Box::pin(async move {
-            outcomes.extend(appending.collect::<Vec<_>>().await);
-            receipt.complete(outcomes.into_iter().collect())
-        }))
+        Ok(appends.finish().map(|outcomes| receipt.complete(outcomes.collect())).boxed())
     }
 
     /// A missing topic is created only for a request that it would take.
     async fn topic_to_take(&self, who: &Principal, name: &str, request: &Checked) -> Result<Arc<Topic>> {
-        let ranges = self.broker.default_ranges();
+        let ranges = self.topics.default_ranges;
         match self.topic_with_range(name, request.range()).await {
             Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range().unwrap_or(0) < ranges => {
                 request.divide(name, ranges, &TopicSettings::default())?;
-                Box::pin(topic_or_new(&self.broker, who, name)).await
+                Box::pin(topic_or_new(&self.topics, who, name)).await
             }
             found => found,
         }
@@ -110,12 +96,9 @@ async fn admit_by_key(
         return Err(invalid(format!("topic {} is elastic, so keys choose the ranges; name none", topic.name)));
     }
     let (request_id, batch) = request.into_batch();
-    let placed = session.append_by_key(topic, Addressee::Topic, batch).await;
-    let answer = move |placed| api::ProduceResponse {
-        request_id,
-        positions: positions(&placed),
-        duplicate: placed.duplicate,
-        error: None,
+    let answer = move |Appended { placement, duplicate, .. }| {
+        let Placement::ByKey(placed) = placement else { unreachable!("it was sent to the topic") };
+        api::ProduceResponse { request_id, positions: positions(&placed), duplicate, error: None }
     };
-    Ok(placed.map(move |placed| placed.map(answer)).boxed())
+    Ok(session.append(topic, Addressee::Topic, batch).await.map(move |appended| appended.map(answer)).boxed())
 }

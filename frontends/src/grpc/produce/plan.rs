@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rangelog_broker::Appended;
 use rangelog_protocol::{
-    ErrorKind, Result, api,
+    Error, ErrorKind, Result, api,
     batch::{Batch, BatchBuilder, Header, MAX_HEADERS, Record, Sequence},
     routing::{range_for_key, range_for_sequence},
     topic::TopicSettings,
@@ -68,10 +68,11 @@ impl Checked {
             let len = builder.len_with(record);
             let limit = settings.max_message_bytes;
             if len as u64 > limit {
-                return Err(ErrorKind::RecordTooLarge.error(format!(
+                let why = format!(
                     "the records for range {range} take at least {len} bytes, and the max.message.bytes of topic \
                      {topic} is {limit}; send less at a time, or raise it"
-                )));
+                );
+                return Err(Error::too_large(why, limit));
             }
             positions.push(api::Position { range, offset: builder.count().into() });
             builder.push(record);
@@ -117,9 +118,9 @@ impl Receipt {
         }
         let mut response = api::ProduceResponse { duplicate: true, ..self.0 };
         for position in &mut response.positions {
-            let Appended { offset, duplicate, .. } = outcomes[&position.range].clone()?;
-            position.offset += offset.0;
-            response.duplicate &= duplicate;
+            let appended = outcomes[&position.range].as_ref().map_err(Error::clone)?;
+            position.offset += appended.offset().expect("it was sent to a range of a partitioned topic").0;
+            response.duplicate &= appended.duplicate;
         }
         Ok(response)
     }
@@ -127,6 +128,7 @@ impl Receipt {
 
 #[cfg(test)]
 mod tests {
+    use rangelog_broker::Placement;
     use rangelog_protocol::Offset;
 
     use super::*;
@@ -145,7 +147,7 @@ mod tests {
         let (_, receipt) = divided(request(&[Some("21"), Some("abc"), Some("21")]), 0).unwrap();
         let outcome = |outcome: Result<u64, ErrorKind>| {
             outcome
-                .map(|base| Appended { offset: Offset(base), duplicate: false, stamp: None })
+                .map(|base| Appended { placement: Placement::At(Offset(base)), duplicate: false, stamp: None })
                 .map_err(|kind| kind.error("why"))
         };
         receipt.complete([(107, outcome(range_107)), (340, outcome(range_340))].into())

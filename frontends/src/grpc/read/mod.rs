@@ -9,7 +9,7 @@ use rangelog_access::{Principal, ReadTurn};
 use rangelog_broker::ReadRequest;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{
-    ErrorKind, Offset, Result,
+    Error, ErrorKind, Offset, Result,
     api::{self, read_request::From},
     cursor::Cursor,
     elastic::Frontier,
@@ -39,7 +39,7 @@ impl Frontend {
         let batches = page.batches();
         let max_records = request.max_records;
         let (response, memory) =
-            self.broker.decode_answer(&batches, move || page.to_records(max_bytes, max_records)).await?;
+            self.reads.memory.decode_answer(&batches, move || page.to_records(max_bytes, max_records)).await?;
         turn.charge(who, || response.records.iter().map(Message::encoded_len).sum());
         Ok(answers::charged(response, memory))
     }
@@ -51,7 +51,7 @@ impl Frontend {
         request: &api::ReadRequest,
     ) -> Result<Response<api::ReadBatchesResponse>> {
         let response = self.fetch(who, turn, request).await?.0.into_batches();
-        let memory = self.broker.read_memory().for_answer(response.encoded_len()).await;
+        let memory = self.reads.memory.for_answer(response.encoded_len()).await;
         turn.charge(who, || response.ranges.iter().map(Message::encoded_len).sum());
         Ok(answers::charged(response, memory))
     }
@@ -86,16 +86,17 @@ impl Frontend {
         deadline: Instant,
     ) -> Result<(Option<Page>, Arc<Topic>)> {
         let Plan { cursor: advanced, positions, is_complete } =
-            plan(&self.broker.cluster().metadata(), topic, cursor, request.range)?;
+            plan(&self.cluster.metadata(), topic, cursor, request.range)?;
         let wait = deadline.saturating_duration_since(Instant::now());
         let read = ReadRequest { topic: topic.clone(), positions: positions.clone(), max_bytes, wait };
-        let read = self.broker.read(read).await?;
+        let read = self.reads.read(read).await?;
 
-        let metadata = self.broker.cluster().metadata();
         let is_at_start = |range| cursor.frontier().map_or(cursor.position(range).is_none(), Frontier::is_empty);
-        let lost_a_race_with_retention = positions.iter().zip(&read.ranges).any(|(&(range, from), outcome)| {
-            let is_trimmed = is_at_start(range) && from < metadata.start_of(topic, range);
-            outcome.is_err() && (is_trimmed || read.topic.ranges.get(range).is_none())
+        let lost_a_race_with_retention = positions.iter().zip(&read.ranges).any(|(&(range, _), outcome)| {
+            let is_gone = |error: &Error| {
+                (is_at_start(range) && error.log_start().is_some()) || read.topic.ranges.get(range).is_none()
+            };
+            outcome.as_ref().is_err_and(is_gone)
         });
         if lost_a_race_with_retention {
             return Ok((None, read.topic));
@@ -121,7 +122,7 @@ impl Frontend {
         // The start and the end are those of the topic as it is now, whichever node changed it last.
         self.catch_up().await;
         let topic = self.topic_with_range(&request.topic, request.range).await?;
-        let metadata = self.broker.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let ranges = selected_ranges(&topic, request.range)?;
         let lineage = topic.lineage.as_ref().filter(|_| request.range.is_none());
         let at = |offsets: Vec<Offset>| Frontier::from_iter(ranges.iter().copied().zip(offsets));
@@ -130,13 +131,11 @@ impl Frontend {
                 return Err(invalid(format!("edge {edge} is unknown; use EDGE_START or EDGE_END")));
             }
             (&Some(From::Edge(edge)), lineage) if edge == api::Edge::End as i32 => match lineage {
-                Some(lineage) => self.broker.frontier_at_end(&topic, lineage).await?,
-                None => at(self.broker.end_offsets(&topic, &ranges).await.into_iter().collect::<Result<_>>()?),
+                Some(lineage) => self.reads.frontier_at_end(&topic, lineage).await?,
+                None => at(self.reads.end_offsets(&topic, &ranges).await.into_iter().collect::<Result<_>>()?),
             },
-            (&Some(From::Timestamp(time)), Some(lineage)) => {
-                self.broker.frontier_at_time(&topic, lineage, time).await?
-            }
-            (&Some(From::Timestamp(time)), None) => at(self.broker.offsets_for_time(&topic, &ranges, time).await?),
+            (&Some(From::Timestamp(time)), Some(lineage)) => self.reads.frontier_at_time(&topic, lineage, time).await?,
+            (&Some(From::Timestamp(time)), None) => at(self.reads.offsets_for_time(&topic, &ranges, time).await?),
             (Some(From::Offset(_)), _) if request.range.is_none() => {
                 return Err(invalid("an offset means something only within one range; name the range too"));
             }
@@ -161,18 +160,13 @@ impl Frontend {
 
     async fn resume(&self, request: &api::ReadRequest, cursor: Cursor) -> Result<(Arc<Topic>, Cursor)> {
         let check = |topic: &Topic| {
-            cursor.check(
-                cluster_id(&self.broker.cluster().metadata())?,
-                topic.id,
-                &topic.name,
-                range_count(topic) as usize,
-            )
+            cursor.check(cluster_id(&self.cluster.metadata())?, topic.id, &topic.name, range_count(topic) as usize)
         };
         let mut topic = self.topic_with_range(&request.topic, request.range).await?;
         if check(&topic).is_err() {
             // The cursor may come from a node that has newer metadata.
-            self.broker.cluster().refresh().await?;
-            topic = self.broker.topic(&request.topic).await?;
+            self.cluster.refresh().await?;
+            topic = self.topics.get(&request.topic).await?;
             check(&topic)?;
         }
         cursor.check_scope(topic.lineage.is_some(), request.range)?;

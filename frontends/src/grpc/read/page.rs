@@ -3,7 +3,7 @@
 use rangelog_broker::RangeRead;
 use rangelog_protocol::{
     ErrorKind, Offset, Result, api,
-    batch::{Batch, Compression, Header, Record},
+    batch::{Batch, Header, Record, Records},
     cursor::Cursor,
 };
 
@@ -79,24 +79,15 @@ impl Page {
         let mut records = Vec::new();
         let mut bytes = 0;
         for &Part { range, from, ref read } in &self.parts {
-            for batch in &read.batches {
-                let undecodable = |error: rangelog_protocol::Error| {
-                    error.context(format_args!("range {range}, offset {}", batch.base_offset()))
-                };
-                let is_compressed = batch.compression() != Ok(Compression::None);
-                for record in batch.records().map_err(undecodable)? {
-                    let (offset, record) = record.map_err(undecodable)?;
-                    if offset < from {
-                        continue;
-                    }
-                    let size = decoded_size(&record);
-                    if !records.is_empty() && (bytes + size > max_bytes || records.len() == max_records as usize) {
-                        return Ok((api::ReadResponse { records, cursor: cursor.to_string(), at_end: false }, bytes));
-                    }
-                    bytes += size;
-                    cursor.served(range, offset + 1);
-                    records.push(stored(range, offset, if is_compressed { record.copied() } else { record }));
+            for record in Records::new(read.batches.iter().cloned(), from).kept() {
+                let (offset, record) = record.map_err(|error| error.context(format_args!("range {range}")))?;
+                let size = decoded_size(&record);
+                if !records.is_empty() && (bytes + size > max_bytes || records.len() == max_records as usize) {
+                    return Ok((api::ReadResponse { records, cursor: cursor.to_string(), at_end: false }, bytes));
                 }
+                bytes += size;
+                cursor.served(range, offset + 1);
+                records.push(stored(range, offset, record));
             }
             cursor.served(range, read.next);
         }
@@ -105,9 +96,7 @@ impl Page {
 }
 
 fn decoded_size(record: &Record) -> usize {
-    let len = |field: &Option<bytes::Bytes>| field.as_ref().map_or(0, |bytes| bytes.len());
-    let headers = record.headers.iter().map(|header| size_of::<api::Header>() + header.name.len() + len(&header.value));
-    size_of::<api::StoredRecord>() + len(&record.key) + len(&record.value) + headers.sum::<usize>()
+    size_of::<api::StoredRecord>() + record.headers.len() * size_of::<api::Header>() + record.content_len()
 }
 
 pub(in crate::grpc) fn stored(

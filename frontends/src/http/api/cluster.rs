@@ -3,12 +3,13 @@
 //! Only a leader records that a node has died. Without one the metadata goes on calling every node alive and every
 //! segment whole, so then neither is passed on.
 
-use rangelog_broker::Broker;
 use rangelog_protocol::Result;
 use serde_json::{Value, json};
 
-pub(super) fn describe(broker: &Broker, readiness: Result<()>) -> Value {
-    let cluster = broker.cluster();
+use crate::Backend;
+
+pub(super) fn describe(backend: &Backend, readiness: Result<()>) -> Value {
+    let cluster = &backend.cluster;
     let metadata = cluster.metadata();
     let leader = cluster.leader().and_then(|id| metadata.label_of(id));
     let mut members = Vec::from_iter(metadata.members());
@@ -38,7 +39,7 @@ pub(super) fn describe(broker: &Broker, readiness: Result<()>) -> Value {
     });
     json!({
         "cluster_id": metadata.cluster_id().map(|id| id.to_string()),
-        "node": broker.runtime().label(),
+        "node": backend.runtime.label(),
         "version": env!("CARGO_PKG_VERSION"),
         "format_level": metadata.format_level().to_string(),
         "unready": readiness.err().map(|error| error.to_string()),

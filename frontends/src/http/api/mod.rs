@@ -85,8 +85,7 @@ impl Api {
     }
 
     async fn answer(&self, who: Option<&Principal>, route: Route, query: &Query) -> Result<Value> {
-        let (delivery, who) = self.node.delivery().zip(who).ok_or_else(|| self.unready())?;
-        let broker = delivery.broker();
+        let (backend, who) = self.node.backend().zip(who).ok_or_else(|| self.unready())?;
         let reader = ReadTurn::default();
         if matches!(route, Route::Records) {
             let throttled = || ErrorKind::Overloaded.error("your user is over its consumer_byte_rate; try again");
@@ -96,21 +95,21 @@ impl Api {
         let waits = !matches!(route, Route::Cluster | Route::History);
         let _turn = if waits { self.turns.acquire().await.ok() } else { None };
         match route {
-            Route::Cluster => Ok(cluster::describe(broker, self.node.readiness())),
+            Route::Cluster => Ok(cluster::describe(&backend, self.node.readiness())),
             Route::History => Ok(json!({ "samples": *self.history.borrow() })),
-            Route::Topics => Ok(topics::list(broker, who, query.text("filter"), query.page()?).await),
+            Route::Topics => Ok(topics::list(&backend, who, query.text("filter"), query.page()?).await),
             Route::Topic => {
                 who.check(Need::Topic(Describe, query.name("topic")?)).await?;
-                topics::describe(broker, who, query.name("topic")?, query.page()?).await
+                topics::describe(&backend, who, query.name("topic")?, query.page()?).await
             }
             Route::Records => {
                 who.check(Need::Topic(Read, query.name("topic")?)).await?;
-                let page = records::browse(broker, query.name("topic")?, query).await?;
+                let page = records::browse(&backend, query.name("topic")?, query).await?;
                 reader.charge(who, || page["records"].to_string().len());
                 Ok(page)
             }
-            Route::Groups => groups::list(&delivery, who, query.text("filter"), query.page()?).await,
-            Route::Group => groups::describe(&delivery, who, query.name("group")?, query.page()?).await,
+            Route::Groups => groups::list(&backend.delivery, who, query.text("filter"), query.page()?).await,
+            Route::Group => groups::describe(&backend.delivery, who, query.name("group")?, query.page()?).await,
         }
     }
 

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use rangelog_access::{Need, Principal};
-use rangelog_broker::Broker;
+use rangelog_broker::ReadPath;
 use rangelog_cluster::{Metadata, Range, Topic};
 use rangelog_peer::NodeId;
 use rangelog_protocol::{Offset, Result, access::Permission};
@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::query::Page;
+use crate::Backend;
 
 /// How long primaries have to bring the horizons up to date.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -23,17 +24,19 @@ const PROBED_PER_TOPIC: usize = 64;
 /// Only the newest are drawn.
 const SEGMENTS_SHOWN: usize = 16;
 
-pub(super) async fn list(broker: &Broker, who: &Principal, filter: &str, page: Page) -> Value {
-    let metadata = broker.cluster().metadata();
+pub(super) async fn list(backend: &Backend, who: &Principal, filter: &str, page: Page) -> Value {
+    let metadata = backend.cluster.metadata();
     let filter = filter.to_lowercase();
     let is_wanted = |name: &str| name.to_lowercase().contains(&filter) && who.sees_topic(name);
     let topics = Vec::from_iter(metadata.topics().filter(|topic| is_wanted(&topic.name)));
     let (shown, paging) = page.of(&topics);
     let ranges = Vec::from_iter(shown.iter().map(|topic| ranges_of(&metadata, topic)));
-    let probes =
-        shown.iter().zip(&ranges).map(|(topic, all)| probe(broker, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
+    let probes = shown
+        .iter()
+        .zip(&ranges)
+        .map(|(topic, all)| probe(&backend.reads, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
     join_all(Vec::from_iter(probes)).await;
-    let has_leader = broker.cluster().leader().is_some();
+    let has_leader = backend.cluster.leader().is_some();
     let rows = shown.iter().zip(&ranges).map(|(topic, ranges)| {
         let under_replicated = ranges.iter().map(|range| metadata.under_replicated_in(range));
         json!({
@@ -41,22 +44,22 @@ pub(super) async fn list(broker: &Broker, who: &Principal, filter: &str, page: P
             "replicas": topic.replicas,
             "elastic": topic.lineage.is_some(),
             "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
-            "records": ranges.iter().map(|range| end_of(broker, range).0 - range.start.0).fold(0, u64::saturating_add),
+            "records": ranges.iter().map(|range| end_of(&backend.reads, range).0 - range.start.0).fold(0, u64::saturating_add),
             "under_replicated": has_leader.then(|| under_replicated.sum::<u64>()),
         })
     });
     json!({ "topics": Vec::from_iter(rows), "paging": paging })
 }
 
-pub(super) async fn describe(broker: &Broker, who: &Principal, name: &str, page: Page) -> Result<Value> {
-    let topic = broker.topic(name).await?;
-    let metadata = broker.cluster().metadata();
+pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, page: Page) -> Result<Value> {
+    let topic = backend.topics.get(name).await?;
+    let metadata = backend.cluster.metadata();
     let ranges = ranges_of(&metadata, &topic);
     let (shown, paging) = page.of(&ranges);
-    probe(broker, &topic, shown).await;
-    let has_leader = broker.cluster().leader().is_some();
+    probe(&backend.reads, &topic, shown).await;
+    let has_leader = backend.cluster.leader().is_some();
     let states = ranges.iter().filter_map(|range| state(&metadata, range, has_leader).chars().next());
-    let rows = shown.iter().map(|range| row(&metadata, &topic, range, end_of(broker, range), has_leader));
+    let rows = shown.iter().map(|range| row(&metadata, &topic, range, end_of(&backend.reads, range), has_leader));
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
     let settings = topic.settings.entries().into_iter().chain(elasticity);
     let sees_settings = who.may(Need::Topic(Permission::DescribeConfigs, name));
@@ -80,14 +83,14 @@ pub(super) fn ranges_of(metadata: &Metadata, topic: &Topic) -> Vec<Arc<Range>> {
     topic.ranges.ids().filter_map(|id| metadata.range(id).cloned()).collect()
 }
 
-async fn probe(broker: &Broker, topic: &Topic, ranges: &[Arc<Range>]) {
+async fn probe(reads: &ReadPath, topic: &Topic, ranges: &[Arc<Range>]) {
     let numbers = Vec::from_iter(ranges.iter().map(|range| range.number));
-    _ = timeout(PROBE_TIMEOUT, broker.end_offsets(topic, &numbers)).await;
+    _ = timeout(PROBE_TIMEOUT, reads.end_offsets(topic, &numbers)).await;
 }
 
-pub(super) fn end_of(broker: &Broker, range: &Range) -> Offset {
+pub(super) fn end_of(reads: &ReadPath, range: &Range) -> Offset {
     let base = range.active.as_ref().map_or(range.sealed_end(), |active| active.segment.base);
-    broker.horizons().get(range.id).unwrap_or_default().commit.max(base).max(range.start)
+    reads.horizons.get(range.id).unwrap_or_default().commit.max(base).max(range.start)
 }
 
 fn primary(metadata: &Metadata, range: &Range) -> Option<u32> {

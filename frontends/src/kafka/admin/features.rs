@@ -3,9 +3,9 @@
 //! Kafka's own features are left out, which to a client means that they are off. So none chooses transactions of
 //! version 2, the new consumer groups or share groups on our word.
 
-use rangelog_broker::Broker;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{FormatLevel, access::Permission};
+use rangelog_runtime::Runtime;
 
 use crate::kafka::{
     Call,
@@ -36,8 +36,8 @@ messages! { Encode:
     struct Updated { name: String, error: Code, message: Option<String> }
 }
 
-pub(in crate::kafka) fn supported(broker: &Broker) -> Vec<Supported> {
-    let max = broker.runtime().max_format_level().0 as i16;
+pub(in crate::kafka) fn supported(runtime: &Runtime) -> Vec<Supported> {
+    let max = runtime.max_format_level().0 as i16;
     vec![Supported { name: FORMAT_LEVEL.to_owned(), min: FormatLevel::ONE.0 as i16, max }]
 }
 

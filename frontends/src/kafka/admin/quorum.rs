@@ -69,13 +69,13 @@ async fn answer(call: &Call, request: DescribeQuorumRequest) -> Result<DescribeQ
             ..Default::default()
         });
     }
-    let cluster = call.broker().cluster();
+    let cluster = &call.frontend.cluster;
     let reply = cluster.quorum().await.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
     let metadata = cluster.metadata();
     let voters = reply.nodes.iter().filter(|it| it.is_voter).filter_map(|it| metadata.member(NodeId(it.node)));
     let mut nodes = Vec::from_iter(voters.map(node));
     nodes.sort_by_key(|node| node.id);
-    let partitions = vec![quorum(&metadata, &reply, call.broker().runtime().now_ms())];
+    let partitions = vec![quorum(&metadata, &reply, call.frontend.runtime.now_ms())];
     let topics = vec![TopicQuorums { name: METADATA_TOPIC.to_owned(), partitions }];
     Ok(DescribeQuorumResponse { topics, nodes, ..Default::default() })
 }

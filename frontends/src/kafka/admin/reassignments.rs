@@ -65,7 +65,7 @@ async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, ma
     let mut done = Ok(());
     if let Some(topic) = metadata.topic(&wanted.name).filter(|_| !changes.is_empty()) {
         let what = format!("reassign topic {:?}: {}", topic.name, summary(&changes));
-        let reassigning = call.broker().cluster().reassign(topic.id, changes);
+        let reassigning = call.frontend.cluster.reassign(topic.id, changes);
         let outcome = call.who.change(Need::Cluster(Permission::Alter), what, reassigning).await;
         done = outcome.map_err(|error| Refusal::on_cluster(error, Code::InvalidReplicaAssignment));
     }
@@ -92,7 +92,7 @@ fn plan(
     }
     let nodes = assignments::to_labels(nodes)?;
     metadata.could_assign(topic, &nodes).map_err(invalid(Code::InvalidReplicaAssignment))?;
-    let floor = assignments::min_replicas(call.broker(), metadata).min(present);
+    let floor = assignments::min_replicas(&call.frontend.topics, metadata).min(present);
     if nodes.len() < floor as usize {
         let why = format!("name at least {floor} nodes, or lower the nodes' setting topics.min_replicas");
         return Err(Code::InvalidReplicaAssignment.because(why));

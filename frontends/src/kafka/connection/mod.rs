@@ -62,8 +62,6 @@ pub(super) struct Limits {
     readers: ReadMemory,
     /// All other bytes of large responses, until they have been sent.
     replies: Arc<Semaphore>,
-    /// Batches being inflated at once.
-    pub inflations: Arc<Semaphore>,
 }
 
 impl Limits {
@@ -73,7 +71,6 @@ impl Limits {
             overdraft: Arc::new(Semaphore::new(1)),
             readers: readers.clone(),
             replies: Arc::new(Semaphore::new(REPLY_BYTES)),
-            inflations: Arc::new(Semaphore::new(4)),
         }
     }
 }
@@ -290,7 +287,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     fn stopping(&self) -> Stopping {
         if self.draining.is_cancelled() {
             Stopping::ThisNode
-        } else if self.call.broker().cluster().metadata().members().any(|member| member.draining && member.alive) {
+        } else if self.call.frontend.cluster.metadata().members().any(|member| member.draining && member.alive) {
             Stopping::Member
         } else {
             Stopping::Nobody

@@ -66,7 +66,6 @@ pub(super) async fn read(
     mut limits: Limits,
     mut session: Option<&mut Session>,
 ) -> Vec<Row> {
-    let broker = call.broker().clone();
     let (mut refusals, mut asks) = find(call, wanted).await;
     if refusals.iter().any(|(_, refusal)| refusal.is_some()) {
         limits.min_bytes = 0;
@@ -95,7 +94,7 @@ pub(super) async fn read(
         }
     }
 
-    let metadata = broker.cluster().metadata();
+    let metadata = call.frontend.cluster.metadata();
     let mut answers = asks.into_iter().zip(found);
     let row = |(key, refusal)| {
         if let Some(code) = refusal {
@@ -147,7 +146,7 @@ async fn gather(
     let first = logs.iter().position(|wanted| Some(wanted.log) == first).unwrap_or(0);
     logs.rotate_left(first);
     let wait = deadline.saturating_duration_since(Instant::now());
-    let mut gathered = call.broker().gather(Gather { logs: &logs, quiet, min_bytes, max_bytes, wait }).await;
+    let mut gathered = call.frontend.reads.gather(Gather { logs: &logs, quiet, min_bytes, max_bytes, wait }).await;
     call.fetches.passed_over = gathered.passed_over;
     let all = gathered.logs.iter().chain(gathered.woken.iter().map(|(_, found)| found));
     call.held.extend(all.flatten().flat_map(|found| found.batches.iter().cloned()));

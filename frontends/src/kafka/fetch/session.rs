@@ -53,9 +53,9 @@ impl Session {
             weight: OWN_WEIGHT,
             active: BTreeMap::new(),
             next_turn: 0,
-            quiet: Quiet::new(call.broker()),
+            quiet: Quiet::new(&call.frontend.reads),
             quiet_partitions: BTreeMap::new(),
-            permitted_by: call.broker().cluster().metadata(),
+            permitted_by: call.frontend.cluster.metadata(),
             permitted_from: call.who.address(),
         }
     }
@@ -109,7 +109,7 @@ impl Session {
 
     /// The partitions that the next fetch must read, in their turns.
     pub fn due(&mut self, call: &Call) -> Vec<(Key, Position)> {
-        let metadata = call.broker().cluster().metadata();
+        let metadata = call.frontend.cluster.metadata();
         let is_permitted = !metadata.has_changed_users(&self.permitted_by) && call.who.address() == self.permitted_from;
         self.permitted_by = metadata;
         self.permitted_from = call.who.address();

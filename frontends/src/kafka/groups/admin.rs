@@ -55,7 +55,7 @@ messages! { Encode:
 
 /// Clients ask every node and join the answers, so each group is in one: its coordinator's, or else the first node's.
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
-    let cluster = call.broker().cluster();
+    let cluster = &call.frontend.cluster;
     let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);
     let me = endpoints.get(cluster.me()).map(|it| it.id);
     let first = endpoints.all().first().map(|it| it.id);

@@ -174,7 +174,11 @@ async fn by_partition(
     let offset_of = |position: &ClassicPosition| position.offset?.try_into().ok().map(Offset);
     let own = |partition| stored(position_number(topic, partition));
     let others = (0..partition_count(topic)).filter(|&partition| is_asked(partition) && own(partition).is_none());
-    let inherited = inherited_positions(call.broker(), topic, others, |range| offset_of(stored(range)?)).await;
+    let inherited =
+        inherited_positions(&call.frontend.reads, &call.frontend.cluster.metadata(), topic, others, |range| {
+            offset_of(stored(range)?)
+        })
+        .await;
     let inherited = inherited.map_err(|_| Code::CoordinatorLoadInProgress)?;
 
     let position = |partition| {

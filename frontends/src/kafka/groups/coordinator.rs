@@ -38,7 +38,7 @@ pub(in crate::kafka) async fn find(call: &Call, request: FindCoordinatorRequest)
         TRANSACTION => Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported")),
         _ => Err(Code::InvalidRequest.because("only consumer groups have coordinators")),
     };
-    let endpoints = Endpoints::new(call, &call.broker().cluster().metadata());
+    let endpoints = Endpoints::new(call, &call.frontend.cluster.metadata());
     let find = |key: String| {
         let endpoint = endpoints.or_this_node(call.delivery().coordinator_of(&key)).cloned();
         match served.clone().and(endpoint.ok_or(Code::CoordinatorNotAvailable.into())) {

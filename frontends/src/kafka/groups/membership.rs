@@ -141,7 +141,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
 
 /// Shaped as Kafka's are. Assignors sort members by id, so people name their clients to decide the order.
 fn member_id(call: &Call, name: &str) -> String {
-    let runtime = call.broker().runtime();
+    let runtime = &call.frontend.runtime;
     let hex = format!("{:016x}{:016x}", runtime.random(), runtime.random());
     [quote(name), &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }

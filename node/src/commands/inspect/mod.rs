@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use rangelog_cluster::Stored;
-use rangelog_protocol::NodeLabel;
+use rangelog_protocol::{NodeLabel, batch::Records};
 use rangelog_replication::{Store, StoreConfig};
 use rangelog_runtime::Runtime;
 use serde_json::json;
@@ -120,11 +120,9 @@ impl Inspect {
         let mut out = BufWriter::new(io::stdout());
         for copy in copies {
             copy.read(store, |copy, batch| {
-                for record in batch.records()? {
+                for record in Records::new([batch.clone()], copy.start) {
                     let (offset, record) = record?;
-                    if offset >= copy.start {
-                        json::write_plain(&mut out, topic, copy.range.unwrap_or_default(), offset.0, &record)?;
-                    }
+                    json::write_plain(&mut out, topic, copy.range.unwrap_or_default(), offset.0, &record)?;
                 }
                 Ok(())
             })

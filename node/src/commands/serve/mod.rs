@@ -80,7 +80,7 @@ async fn one_run(
     let announce = async {
         node.ready().await;
         say(format_args!("node {label} is ready"));
-        node.broker().cluster().decommissioned().await;
+        node.backend().cluster.decommissioned().await;
         // It stays up, since whoever is watching it leave may be watching through it.
         say(format_args!("node {label} has left the cluster, and may be stopped"));
         std::future::pending().await

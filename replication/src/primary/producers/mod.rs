@@ -336,7 +336,7 @@ fn digest(so_far: u32, batch: &Batch) -> u32 {
     if !is_divided || batch.compression() != Ok(Compression::None) {
         return so_far;
     }
-    let fields = batch.records().into_iter().flatten().flatten().flat_map(|(_, record)| [record.key, record.value]);
+    let fields = batch.records().flatten().flat_map(|(_, record)| [record.key, record.value]);
     fields.fold(so_far, |digest, field| {
         checksum([digest, field.map_or(u32::MAX, |bytes| checksum(&bytes))].map(u32::to_le_bytes).as_flattened())
     })

@@ -34,7 +34,7 @@ impl Storm {
 
     pub(super) fn wipe_if_departed(&mut self) {
         let Some(Departure { node, .. }) = self.departure else { return };
-        if let Some(Err(why)) = self.sim.look(node, |broker| broker.readiness())
+        if let Some(Err(why)) = self.sim.look(node, |backend| backend.cluster.readiness())
             && why.message().contains(HAS_LEFT)
         {
             self.sim.wipe(node);

@@ -29,9 +29,9 @@ impl Storm {
             1 | 2 if range.is_moving() => Reassignment::Cancel,
             _ => Reassignment::To(nodes),
         };
-        self.sim.spawn_on(through, |broker| async move {
-            broker.cluster().reassign(range.topic, vec![(number, change)]).await?;
-            broker.cluster().elect_preferred(&[range.id]).await.map(drop)
+        self.sim.spawn_on(through, |backend| async move {
+            backend.cluster.reassign(range.topic, vec![(number, change)]).await?;
+            backend.cluster.elect_preferred(&[range.id]).await.map(drop)
         });
     }
 

@@ -8,7 +8,7 @@ mod tail;
 
 use std::sync::Arc;
 
-use rangelog_broker::Broker;
+use rangelog_broker::ReadPath;
 use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{ErrorKind, Offset, Result};
 use serde_json::{Value, json};
@@ -18,13 +18,14 @@ use super::{
     query::Query,
     topics::{end_of, ranges_of},
 };
+use crate::Backend;
 
 const RECORDS_SHOWN: usize = 50;
 
-pub(super) async fn browse(broker: &Broker, name: &str, query: &Query) -> Result<Value> {
-    let topic = broker.topic(name).await?;
+pub(super) async fn browse(backend: &Backend, name: &str, query: &Query) -> Result<Value> {
+    let topic = backend.topics.get(name).await?;
     let number: Option<u32> = query.number("range")?;
-    let mut ranges = ranges_of(&broker.cluster().metadata(), &topic);
+    let mut ranges = ranges_of(&backend.cluster.metadata(), &topic);
     ranges.retain(|range| number.is_none_or(|number| number == range.number));
     if let (Some(number), []) = (number, &ranges[..]) {
         return Err(ErrorKind::UnknownRange.error(format!("topic {name} has no range {number}; choose another")));
@@ -32,14 +33,14 @@ pub(super) async fn browse(broker: &Broker, name: &str, query: &Query) -> Result
     let edge = match (query.number("offset")?, query.number("before")?) {
         (Some(offset), _) => Edge::From(Offset(offset)),
         (None, Some(offset)) => Edge::Before(Offset(offset)),
-        (None, None) => return Ok(tail::newest(broker, &topic, ranges, query.text("since")).await),
+        (None, None) => return Ok(tail::newest(&backend.reads, &topic, ranges, query.text("since")).await),
     };
     let [range] = &ranges[..] else {
         return Err(ErrorKind::InvalidArgument.error("an offset belongs to one range; name the range too"));
     };
     // A browser asks for no rows to learn whether the page that it has is still good.
     let rows = query.number("rows")?.unwrap_or(RECORDS_SHOWN).min(RECORDS_SHOWN);
-    page(broker, &topic, range, edge, rows).await
+    page(&backend.reads, &topic, range, edge, rows).await
 }
 
 #[derive(Clone, Copy)]
@@ -48,10 +49,10 @@ enum Edge {
     Before(Offset),
 }
 
-async fn page(broker: &Broker, topic: &Arc<Topic>, range: &Range, edge: Edge, rows: usize) -> Result<Value> {
-    let trouble = tail::trouble_of(broker, topic, range).await;
-    let end = end_of(broker, range);
-    let mut scanner = Scanner::new(broker, topic);
+async fn page(reads: &ReadPath, topic: &Arc<Topic>, range: &Range, edge: Edge, rows: usize) -> Result<Value> {
+    let trouble = tail::trouble_of(reads, topic, range).await;
+    let end = end_of(reads, range);
+    let mut scanner = Scanner::new(reads, topic);
     let scanned = match edge {
         Edge::From(offset) => scanner.forwards(range.number, offset.max(range.start), rows).await?,
         Edge::Before(offset) => {

@@ -1,10 +1,13 @@
 //! Reads a run of records in either direction, however large they are.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use rangelog_broker::{Broker, ReadRequest};
+use rangelog_broker::ReadPath;
 use rangelog_cluster::Topic;
-use rangelog_protocol::{Offset, Result, batch::Batch};
+use rangelog_protocol::{
+    Offset, Result,
+    batch::{Batch, Records},
+};
 use serde_json::Value;
 
 use super::shown::shown;
@@ -24,14 +27,14 @@ pub(super) struct Scanned {
 
 /// The reads of one answer.
 pub(super) struct Scanner<'a> {
-    broker: &'a Broker,
+    reads: &'a ReadPath,
     topic: &'a Arc<Topic>,
     bytes_read: usize,
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(broker: &'a Broker, topic: &'a Arc<Topic>) -> Self {
-        Self { broker, topic, bytes_read: 0 }
+    pub fn new(reads: &'a ReadPath, topic: &'a Arc<Topic>) -> Self {
+        Self { reads, topic, bytes_read: 0 }
     }
 
     /// The first `count` records from an offset on.
@@ -113,15 +116,13 @@ impl<'a> Scanner<'a> {
 
     /// Some batches, the offset after them, and whether that is the range's end.
     async fn read(&mut self, range: u32, from: Offset) -> Result<(Vec<Batch>, Offset, bool)> {
-        let positions = vec![(range, from)];
-        let request = ReadRequest { topic: self.topic.clone(), positions, max_bytes: READ_BYTES, wait: Duration::ZERO };
-        let read = self.broker.read(request).await?.ranges.remove(0)?;
+        let read = self.reads.read_range(self.topic, range, from, READ_BYTES).await?;
         self.bytes_read += read.batches.iter().map(|batch| batch.bytes().len()).sum::<usize>();
         Ok((read.batches, read.next, read.at_end))
     }
 
     async fn decode(&self, range: u32, batches: Vec<Batch>, among: Range<Offset>, keep: Keep) -> Result<Decoded> {
-        self.broker.decoding_for_reader(&batches.clone(), move || decode(range, &batches, among, keep)).await
+        self.reads.memory.decode(&batches.clone(), move || decode(range, &batches, among, keep)).await
     }
 }
 
@@ -135,18 +136,15 @@ enum Keep {
 
 fn decode(range: u32, batches: &[Batch], among: Range<Offset>, keep: Keep) -> Result<Decoded> {
     let mut kept = VecDeque::new();
-    'batches: for batch in batches {
-        for record in batch.records()? {
-            let (offset, record) = record?;
-            match keep {
-                _ if offset < among.start => continue,
-                _ if offset >= among.end => break 'batches,
-                Keep::First(count) if kept.len() == count => break 'batches,
-                Keep::Last(count) if kept.len() == count => drop(kept.pop_front()),
-                _ => {}
-            }
-            kept.push_back((offset, record));
+    for record in Records::new(batches.iter().cloned(), among.start) {
+        let (offset, record) = record?;
+        match keep {
+            _ if offset >= among.end => break,
+            Keep::First(count) if kept.len() == count => break,
+            Keep::Last(count) if kept.len() == count => drop(kept.pop_front()),
+            _ => {}
         }
+        kept.push_back((offset, record));
     }
     Ok(kept.into_iter().map(|(offset, record)| (offset, shown(range, offset, &record))).collect())
 }

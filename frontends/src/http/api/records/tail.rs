@@ -5,7 +5,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use rangelog_broker::Broker;
+use rangelog_broker::ReadPath;
 use rangelog_cluster::{Range, Topic};
 use rangelog_protocol::{Error, ErrorKind, Offset, TopicId};
 use serde_json::{Value, json};
@@ -21,21 +21,21 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const SCAN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// `since` is the cursor of the answer before, if the browser still has its records.
-pub(super) async fn newest(broker: &Broker, topic: &Arc<Topic>, mut ranges: Vec<Arc<Range>>, since: &str) -> Value {
+pub(super) async fn newest(reads: &ReadPath, topic: &Arc<Topic>, mut ranges: Vec<Arc<Range>>, since: &str) -> Value {
     // Those that can still grow, and are known to have records, come first. The probe reveals any others that fit.
-    ranges.sort_by_cached_key(|range| (range.active.is_none(), end_of(broker, range) == range.start));
+    ranges.sort_by_cached_key(|range| (range.active.is_none(), end_of(reads, range) == range.start));
     let left_out = ranges.split_off(ranges.len().min(RANGES_READ)).len();
     ranges.sort_by_key(|range| range.number);
-    let troubles = join_all(Vec::from_iter(ranges.iter().map(|range| trouble_of(broker, topic, range)))).await;
+    let troubles = join_all(Vec::from_iter(ranges.iter().map(|range| trouble_of(reads, topic, range)))).await;
 
     let earlier = parse_cursor(since, topic.id);
     let unseen = Vec::from_iter(ranges.iter().zip(&troubles).map(|(range, trouble)| {
         let from = earlier.get(&range.number).map_or(range.start, |&seen| seen.max(range.start));
-        from..if trouble.is_some() { from } else { end_of(broker, range).max(from) }
+        from..if trouble.is_some() { from } else { end_of(reads, range).max(from) }
     }));
     let quotas = fair_shares(RECORDS_SHOWN, &Vec::from_iter(unseen.iter().map(|it| it.end.0 - it.start.0)));
 
-    let mut scanner = Scanner::new(broker, topic);
+    let mut scanner = Scanner::new(reads, topic);
     let mut cursor = earlier.clone();
     let mut runs = Vec::new();
     let mut states = Vec::new();
@@ -67,8 +67,8 @@ pub(super) async fn newest(broker: &Broker, topic: &Arc<Topic>, mut ranges: Vec<
 }
 
 /// Brings a range's horizon up to date, or says why it cannot.
-pub(super) async fn trouble_of(broker: &Broker, topic: &Topic, range: &Range) -> Option<Error> {
-    match timeout(PROBE_TIMEOUT, broker.end_offsets(topic, &[range.number])).await {
+pub(super) async fn trouble_of(reads: &ReadPath, topic: &Topic, range: &Range) -> Option<Error> {
+    match timeout(PROBE_TIMEOUT, reads.end_offsets(topic, &[range.number])).await {
         Ok(mut ends) => ends.remove(0).err(),
         Err(_) => Some(ErrorKind::Unavailable.error("its primary does not answer")),
     }

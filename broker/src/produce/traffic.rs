@@ -11,9 +11,7 @@ use rangelog_peer::{
 use rangelog_protocol::{TopicId, batch::Batch};
 use tokio::time::Instant;
 
-use super::keyed::Keyed;
-
-pub(crate) struct Traffic(Mutex<(Instant, BTreeMap<TopicId, TopicTraffic>)>);
+pub(super) struct Traffic(Mutex<(Instant, BTreeMap<TopicId, TopicTraffic>)>);
 
 impl Traffic {
     pub fn serve(peers: &Peers) -> Arc<Self> {
@@ -29,19 +27,20 @@ impl Traffic {
         traffic
     }
 
-    pub(super) fn count(&self, topic: &Topic, Keyed { batch, hashes, keyless, .. }: &Keyed) {
+    /// `hashes` are those of the batch's keys, with `keyless` for each record that has none.
+    pub fn count(&self, topic: &Topic, batch: &Batch, hashes: &[u32], keyless: u32) {
         let partitions = topic.settings.elasticity.partitions;
         let each = batch.bytes().len().div_ceil(hashes.len());
         self.update(topic, |traffic| {
-            for hash in hashes.iter() {
-                let bytes = if hash == keyless { &mut traffic.keyless } else { &mut traffic.keyed };
+            for hash in hashes {
+                let bytes = if *hash == keyless { &mut traffic.keyless } else { &mut traffic.keyed };
                 bytes[partitions.of_hash(*hash) as usize] += each as u64;
             }
         });
     }
 
     /// What is sent to a partition stays there, as a key's records do.
-    pub(in crate::produce) fn count_partition(&self, topic: &Topic, partition: u32, batch: &Batch) {
+    pub fn count_partition(&self, topic: &Topic, partition: u32, batch: &Batch) {
         self.update(topic, |traffic| traffic.keyed[partition as usize] += batch.bytes().len() as u64);
     }
 

@@ -12,7 +12,7 @@ use std::{
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_cluster::{Cluster, Metadata};
 use rangelog_peer::{
-    HighWatermark, NodeId, RangeId, SegmentRef,
+    HighWatermark, NodeId, Peers, RangeId, SegmentRef,
     messages::{NewestBatch, RecallRequest, Recalled},
 };
 use rangelog_protocol::{ErrorKind, FormatLevel, Result, TopicId, batch::Sequence};
@@ -20,8 +20,11 @@ use rangelog_replication::{Assignment, Predecessor, Primary};
 use rangelog_runtime::{Coalescer, Runtime};
 use tokio::time::timeout;
 
-use super::succession::{Answers, Precedent, judge};
-use crate::{Broker, duties::assignment, produce::submission::PATIENCE, retry::Retry, topics::deleted};
+use super::{
+    PATIENCE,
+    succession::{Answers, Precedent, judge},
+};
+use crate::{duties::assignment, probe::Prober, retry::Retry, topics::deleted};
 
 /// Covers a primary's own round trip to its followers.
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,16 +36,28 @@ const READS_AT_ONCE: usize = 8;
 type Wanted = BTreeMap<RangeId, (HighWatermark, BTreeSet<i64>)>;
 type Found = Arc<BTreeMap<(RangeId, i64), Option<NewestBatch>>>;
 
-/// Reads producer tables. When a node stops, all of its clients' streams ask at once, so they share the reads.
-pub(crate) struct Recall(Coalescer<Wanted, Found>);
+pub(super) struct Recall {
+    peers: Peers,
+    cluster: Cluster,
+    prober: Arc<Prober>,
+    /// Reads producer tables. When a node stops, all of its clients' streams ask at once, so they share the reads.
+    tables: Coalescer<Wanted, Found>,
+}
 
-impl Broker {
+impl Recall {
+    pub fn new(runtime: &Runtime, peers: &Peers, cluster: &Cluster, primary: &Primary, prober: Arc<Prober>) -> Self {
+        let current = cluster.clone();
+        let primary = primary.clone();
+        let tables = Coalescer::new(runtime, move |wanted| read_tables(current.metadata(), primary.clone(), wanted));
+        Self { peers: peers.clone(), cluster: cluster.clone(), prober, tables }
+    }
+
     /// Succeeds only if the batch numbered before `sequence` is wholly stored. It waits through failovers, and for
     /// every range unless the answers so far amount to `enough`.
-    pub(super) async fn precedent(&self, topic: TopicId, sequence: Sequence, enough: Precedent) -> Result<Precedent> {
-        let mut retry = Retry::within(PATIENCE, self.cluster());
+    pub async fn precedent(&self, topic: TopicId, sequence: Sequence, enough: Precedent) -> Result<Precedent> {
+        let mut retry = Retry::within(PATIENCE, &self.cluster);
         loop {
-            let metadata = self.cluster().metadata();
+            let metadata = self.cluster.metadata();
             let topic = metadata.topic_by_id(topic).ok_or_else(deleted)?;
             let active = topic.lineage.iter().flat_map(|lineage| lineage.active());
             let mut unheard = BTreeMap::from_iter(active.map(|(number, _)| (topic.ranges[number], number)));
@@ -75,31 +90,23 @@ impl Broker {
         producer: i64,
     ) -> FuturesUnordered<BoxFuture<'_, Vec<Recalled>>> {
         if metadata.format_level() < FormatLevel::TWO {
-            let probes = self.0.prober.probe(metadata, ranges, false).into_iter();
-            return probes.map(|ends| ends.then(move |ends| self.0.recall.read(ends, producer)).boxed()).collect();
+            let probes = self.prober.probe(metadata, ranges, false).into_iter();
+            return probes.map(|ends| ends.then(move |ends| self.read(ends, producer)).boxed()).collect();
         }
         let mut by_primary = BTreeMap::<NodeId, Vec<u64>>::new();
         for active in ranges.filter_map(|range| metadata.range(range)?.active.as_ref()) {
             by_primary.entry(active.primary).or_default().push(active.segment.range.0);
         }
         let calls = by_primary.into_iter().map(|(primary, ranges)| {
-            let call = self.peers().call(primary, &RecallRequest { ranges, producer }, CALL_TIMEOUT);
+            let call = self.peers.call(primary, &RecallRequest { ranges, producer }, CALL_TIMEOUT);
             call.map(|reply| reply.unwrap_or_default().ranges).boxed()
         });
         calls.collect()
     }
-}
-
-impl Recall {
-    pub fn new(runtime: &Runtime, cluster: &Cluster, primary: &Primary) -> Self {
-        let cluster = cluster.clone();
-        let primary = primary.clone();
-        Self(Coalescer::new(runtime, move |wanted| read_tables(cluster.metadata(), primary.clone(), wanted)))
-    }
 
     async fn read(&self, ends: Vec<(RangeId, Result<HighWatermark>)>, producer: i64) -> Vec<Recalled> {
         let ends = Vec::from_iter(ends.into_iter().filter_map(|(range, end)| Some((range, end.ok()?))));
-        let found = self.0.ask(|wanted| {
+        let found = self.tables.ask(|wanted| {
             for &(range, end) in &ends {
                 let (furthest, producers) = wanted.entry(range).or_insert((end, BTreeSet::new()));
                 *furthest = end.max(*furthest);

@@ -7,16 +7,14 @@
 use std::collections::BTreeMap;
 
 use rangelog_peer::messages::NewestBatch;
-use rangelog_protocol::{ErrorKind, Result, batch::Sequence};
-
-use super::order::out_of_turn;
+use rangelog_protocol::{Error, ErrorKind, Result, batch::Sequence};
 
 /// The answers of some of a topic's active ranges, by number.
 pub(super) type Answers = BTreeMap<u32, Option<NewestBatch>>;
 
 /// Why a batch may be sent. More answers can only make it greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::produce) enum Precedent {
+pub(super) enum Precedent {
     /// It is its producer's first, or the one before it is wholly stored.
     Next,
     /// A part of it, or of a later one, is stored.
@@ -51,6 +49,17 @@ pub(super) fn judge(sequence: Sequence, answers: &Answers) -> Result<Precedent> 
     }
     // Told that it is out of sequence, a client would number the batches afresh, and repeat the parts that are stored.
     Err(out_of_turn())
+}
+
+pub(super) fn out_of_turn() -> Error {
+    ErrorKind::Unavailable.error("a batch that was sent before this one has not been stored; send both again, in order")
+}
+
+/// A producer numbers each addressee's batches from 0, and those of several meet in one range. So each stream is a
+/// producer of its own there.
+pub(super) fn own_sequence(addressee: u32, sequence: Sequence) -> Sequence {
+    let salt = (u64::from(addressee) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1;
+    Sequence { producer: sequence.producer ^ salt as i64, ..sequence }
 }
 
 #[cfg(test)]

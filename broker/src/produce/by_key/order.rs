@@ -3,7 +3,7 @@
 //! It remembers only what stays true for ever: that a batch is stored. So forgetting costs a question to the ranges,
 //! and can never let a batch pass a missing one.
 
-use rangelog_protocol::{Error, ErrorKind, batch::Sequence};
+use rangelog_protocol::batch::Sequence;
 
 #[derive(Default)]
 pub(super) struct Order {
@@ -50,10 +50,6 @@ impl Order {
     pub fn on_failed(&mut self) {
         self.refused_through = self.tickets;
     }
-}
-
-pub(super) fn out_of_turn() -> Error {
-    ErrorKind::Unavailable.error("a batch that was sent before this one has not been stored; send both again, in order")
 }
 
 #[cfg(test)]

@@ -10,18 +10,20 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_cluster::Metadata;
 use rangelog_peer::{HighWatermark, NodeId, RangeId};
+use rangelog_protocol::Offset;
 use rustc_hash::FxHashMap;
 
-use super::Wanted;
-use crate::{
-    Broker,
-    horizon::{Signal, Watch},
-    read::locate::{Location, locate},
+use super::{
+    ReadPath,
+    gathering::Portion,
+    locate::{Location, locate},
+    log_reader::LogReader,
 };
+use crate::horizon::{Signal, Watch};
 
 /// One reader's quiet ranges. A gather adds those that it finds at their end, and takes back those that change.
 pub struct Quiet {
-    broker: Broker,
+    reads: Arc<ReadPath>,
     /// Changes up to this snapshot have been taken into account.
     metadata: Arc<Metadata>,
     signal: Arc<Signal>,
@@ -34,7 +36,8 @@ pub struct Quiet {
 }
 
 struct QuietRange {
-    wanted: Wanted,
+    from: Offset,
+    max_bytes: usize,
     end: HighWatermark,
     primary: NodeId,
     turn: u64,
@@ -43,10 +46,10 @@ struct QuietRange {
 
 impl Quiet {
     /// With no ranges yet.
-    pub fn new(broker: &Broker) -> Self {
+    pub fn new(reads: &Arc<ReadPath>) -> Self {
         Self {
-            broker: broker.clone(),
-            metadata: broker.cluster().metadata(),
+            reads: reads.clone(),
+            metadata: reads.cluster.metadata(),
             signal: Arc::new(Signal::naming_ranges()),
             ranges: FxHashMap::default(),
             by_primary: BTreeMap::new(),
@@ -68,10 +71,10 @@ impl Quiet {
     /// Takes out the ranges that the next gather must name: those that have changed, and the samples.
     pub fn take_due(&mut self) -> Vec<RangeId> {
         // Without a leader, this node may not hear that a range has moved to another primary.
-        if self.broker.readiness().is_err() {
+        if self.reads.cluster.readiness().is_err() {
             return self.take_all();
         }
-        let mut due = Vec::from_iter(self.take_changed().into_iter().map(|(range, ..)| range));
+        let mut due = Vec::from_iter(self.take_changed().into_iter().map(|portion| portion.reader.range()));
         let oldest = |(&primary, turns): (&NodeId, &BTreeMap<u64, RangeId>)| Some((*turns.values().next()?, primary));
         self.samples = self.by_primary.iter().filter_map(oldest).collect();
         due.extend(self.samples.keys());
@@ -82,7 +85,7 @@ impl Quiet {
     /// Takes out every range.
     pub fn take_all(&mut self) -> Vec<RangeId> {
         let all = self.by_primary.values().flat_map(BTreeMap::values).copied().collect();
-        *self = Self::new(&self.broker);
+        *self = Self::new(&self.reads);
         all
     }
 
@@ -91,35 +94,43 @@ impl Quiet {
         self.signal.raised().await;
     }
 
-    /// Takes out the ranges that have changed, each with the end that was last confirmed.
-    pub(super) fn take_changed(&mut self) -> Vec<(RangeId, Wanted, HighWatermark)> {
+    /// Takes out the ranges that have changed, each with a reader that goes on where it stood.
+    pub(super) fn take_changed(&mut self) -> Vec<Portion> {
         let mut changed = self.signal.take_ranges();
         // Horizons follow the metadata a moment late, and do not move with a range's start.
-        let metadata = self.broker.cluster().metadata();
+        let metadata = self.reads.cluster.metadata();
         if !Arc::ptr_eq(&metadata, &self.metadata) {
             changed.extend(metadata.changed_ranges(&self.metadata));
             self.metadata = metadata;
         }
-        changed.into_iter().filter_map(|range| self.take(range).map(|quiet| (range, quiet.wanted, quiet.end))).collect()
+        let woken = changed.into_iter().filter_map(|range| {
+            let QuietRange { from, max_bytes, end, .. } = self.take(range)?;
+            Some(Portion::new(LogReader::after_watch(range, from, end), max_bytes))
+        });
+        woken.collect()
     }
 
-    /// Adds a range for which a probe has confirmed `end`, if there is still nothing to read. The caller must have
-    /// watched it since before that probe: a primary stops its notifications once this node has no watch left.
-    pub(super) fn add(&mut self, range: RangeId, wanted: Wanted, end: HighWatermark) {
+    /// Adds a range whose reader has confirmed its end, if there is still nothing to read. The caller must have watched
+    /// it since before that probe: a primary stops its notifications once this node has no watch left.
+    pub(super) fn add_if_caught_up(&mut self, &Portion { ref reader, ref batches, max_bytes, .. }: &Portion) {
+        let is_idle = !reader.log().is_partition() && batches.is_empty() && reader.error().is_none();
+        let Some(end) = reader.confirmed().filter(|_| is_idle) else { return };
+        let range = reader.range();
+        let from = reader.from();
         self.remove(range);
         // Armed before the look at the horizon, so that a commit in between is not missed.
-        let watch = self.broker.horizons().watch_with(self.signal.clone(), vec![range]);
-        let horizon = self.broker.horizons().get(range).unwrap_or_default();
-        let metadata = self.broker.cluster().metadata();
+        let watch = self.reads.horizons.watch(self.signal.clone(), vec![range]);
+        let horizon = self.reads.horizons.get(range).unwrap_or_default();
+        let metadata = self.reads.cluster.metadata();
         let Some(range) = metadata.range(range) else { return };
         let Some(active) = range.active.as_ref().filter(|active| active.segment.id == end.segment) else { return };
-        if locate(&metadata, range, horizon, wanted.from) != Location::AtHorizon {
+        if !matches!(locate(&metadata, range, horizon, from), Location::AtHorizon(_)) {
             return;
         }
         let turn = self.next_turn;
         self.next_turn += 1;
         self.by_primary.entry(active.primary).or_default().insert(turn, range.id);
-        self.ranges.insert(range.id, QuietRange { wanted, end, primary: active.primary, turn, _watch: watch });
+        self.ranges.insert(range.id, QuietRange { from, max_bytes, end, primary: active.primary, turn, _watch: watch });
     }
 
     /// The end of `range` could not be confirmed. If it was a sample, its primary's other ranges are in doubt too.

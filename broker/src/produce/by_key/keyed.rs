@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use rangelog_cluster::Topic;
 use rangelog_peer::Piece;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    batch::{Batch, BatchBuilder},
+    batch::{Batch, BatchBuilder, Sequence},
     elastic::{KeySpan, Partitions},
     routing::key_hash,
     topic::MAX_BATCH_BYTES,
@@ -13,7 +14,7 @@ use rangelog_protocol::{
 use rangelog_replication::{Content, Part};
 
 #[derive(Clone, Debug)]
-pub(super) struct Keyed {
+pub(in crate::produce) struct Keyed {
     pub batch: Batch,
     pub hashes: Arc<[u32]>,
     /// What stands for the hash of a record without a key.
@@ -25,10 +26,15 @@ pub(super) struct Keyed {
 
 impl Keyed {
     pub fn of(batch: Batch, keyless: u32, partitions: Partitions) -> Result<Self> {
-        let hashes = batch.records()?.map(|record| Ok(record?.1.key.map_or(keyless, |key| key_hash(&key))));
+        let hashes = batch.records().map(|record| Ok(record?.1.key.map_or(keyless, |key| key_hash(&key))));
         let hashes: Arc<[u32]> = hashes.collect::<Result<_>>()?;
         let [first, last] = [hashes.iter().min(), hashes.iter().max()].map(|hash| *hash.unwrap_or(&keyless));
         Ok(Self { batch, hashes, keyless, partitions, extent: KeySpan::between(first, last) })
+    }
+
+    /// The same, to be stored under `sequence` if that is given.
+    pub fn renumbered(self, sequence: Option<Sequence>) -> Self {
+        Self { batch: sequence.map(|sequence| self.batch.renumbered(sequence)).unwrap_or(self.batch), ..self }
     }
 
     /// What it and its parts take in memory.
@@ -58,7 +64,7 @@ impl Keyed {
     /// the range is labelled, and they are then parted by partition.
     pub fn divide(&self, route: impl Fn(u32) -> (u32, bool), stored: &[Piece]) -> Result<Vec<(u32, Content)>> {
         let mut ranges = BTreeMap::<u32, BTreeMap<Option<u32>, BatchBuilder>>::new();
-        for (record, &hash) in self.batch.records()?.zip(&*self.hashes).filter(|(_, hash)| !has(stored, **hash)) {
+        for (record, &hash) in self.batch.records().zip(&*self.hashes).filter(|(_, hash)| !has(stored, **hash)) {
             let (range, is_labelled) = route(hash);
             let builder = ranges.entry(range).or_default().entry(is_labelled.then(|| self.partitions.of_hash(hash)));
             builder.or_insert_with(|| BatchBuilder::with_capacity(0)).push(&record?.1);
@@ -97,6 +103,31 @@ impl Keyed {
             (0..).zip(records).for_each(|(nth, &(.., index))| positions[index] = (range, offset + nth));
         }
         positions
+    }
+}
+
+/// Where a batch's records have been stored by key.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    pub(super) keyed: Keyed,
+    /// By range number.
+    pub(super) pieces: Vec<Piece>,
+}
+
+impl Placed {
+    /// The range and the offset of each, in the batch's order.
+    pub fn positions(&self) -> Vec<(u32, Offset)> {
+        self.keyed.positions(&self.pieces)
+    }
+
+    /// Where the first is in `partition`, if all of them are shown there.
+    pub(super) fn offset_in(&self, topic: &Topic, partition: u32) -> Option<Offset> {
+        let Keyed { hashes, keyless, partitions, .. } = &self.keyed;
+        let [piece] = self.pieces[..] else { return None };
+        let shown_by = |hash: &u32| if hash == keyless { piece.span.first() } else { *hash };
+        let is_shown_there = hashes.iter().all(|hash| partitions.of_hash(shown_by(hash)) == partition);
+        let shift = topic.lineage.as_ref()?.get(piece.range)?.shift;
+        (!piece.is_parted && is_shown_there).then_some(piece.offset + shift)
     }
 }
 

@@ -8,20 +8,25 @@ use std::{collections::BTreeSet, sync::Arc};
 use futures::future::join_all;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_peer::Piece;
-use rangelog_protocol::{Error, ErrorKind, Result, TopicId, batch::Sequence, elastic::KeySpan};
+use rangelog_protocol::{Error, ErrorKind, Result, TopicId, elastic::KeySpan};
 use rangelog_replication::{Content, Numbering};
 
-use super::{Addressee, Placed, keyed::Keyed};
+use super::keyed::{Keyed, Placed};
 use crate::{
-    Broker, Log,
-    produce::submission::{Outcome, Submission},
+    Log,
+    produce::{
+        Addressee, Appended, Placement, WritePath,
+        submission::{Outcome, Submission},
+    },
     topics::{deleted, in_range},
 };
 
 pub(super) struct Dispatch {
-    broker: Broker,
+    writes: Arc<WritePath>,
     topic: TopicId,
     to: Addressee,
+    /// A part of it was known to be stored before it came.
+    is_retry: bool,
     keyed: Keyed,
     stamp: Option<i64>,
     stored: Vec<Piece>,
@@ -33,22 +38,19 @@ pub(super) struct Dispatch {
 }
 
 impl Dispatch {
-    /// The batch is stored under `sequence`, if that is given.
     pub fn new(
-        broker: Broker,
+        writes: &Arc<WritePath>,
         topic: TopicId,
         to: Addressee,
-        mut keyed: Keyed,
-        sequence: Option<Sequence>,
+        is_retry: bool,
+        keyed: Keyed,
         stamp: Option<i64>,
     ) -> Self {
-        if let Some(sequence) = sequence {
-            keyed.batch = keyed.batch.renumbered(sequence);
-        }
         Self {
-            broker,
+            writes: writes.clone(),
             topic,
             to,
+            is_retry,
             keyed,
             stamp,
             stored: Vec::new(),
@@ -60,7 +62,7 @@ impl Dispatch {
 
     /// The batch, as the range `number` is to store it if that takes all of it.
     pub async fn whole(&self, topic: &Topic, number: u32) -> Result<Content> {
-        let is_labelled = self.broker.cluster().metadata().labels(topic, number);
+        let is_labelled = self.writes.cluster.metadata().labels(topic, number);
         let content = match self.keyed.undivided(is_labelled) {
             Some(content) => content,
             None => self.divide(move |_| (number, is_labelled)).await?.swap_remove(0).1,
@@ -75,9 +77,9 @@ impl Dispatch {
     /// Takes the outcome of sending a range its part.
     pub fn note(&mut self, range: u32, span: KeySpan, outcome: Result<Outcome>) -> Result<()> {
         match outcome {
-            Ok(Outcome::Stored(appended, is_parted)) => {
-                self.is_new |= !appended.duplicate;
-                self.stored.push(Piece { range, span, offset: appended.offset, is_parted });
+            Ok(Outcome::Stored { offset, duplicate, is_parted }) => {
+                self.is_new |= !duplicate;
+                self.stored.push(Piece { range, span, offset, is_parted });
             }
             Ok(Outcome::Earlier(pieces)) => {
                 self.consulted.insert(range);
@@ -89,7 +91,7 @@ impl Dispatch {
                 if error.kind() == ErrorKind::OutcomeUnknown {
                     self.doubt = Some(error.clone());
                 }
-                let metadata = self.broker.cluster().metadata();
+                let metadata = self.writes.cluster.metadata();
                 let id = metadata.topic_by_id(self.topic).and_then(|topic| topic.ranges.get(range));
                 return Err(in_range(error, &metadata, id.unwrap_or_default()));
             }
@@ -101,9 +103,9 @@ impl Dispatch {
     /// been consulted before.
     pub async fn run(&mut self) -> Result<()> {
         while !self.is_done() {
-            let metadata = self.broker.cluster().metadata();
+            let metadata = self.writes.cluster.metadata();
             // Through another node, its producer may have stored it whole already.
-            let is_untouched = self.stored.is_empty() && self.doubt.is_none();
+            let is_untouched = !self.is_retry && self.stored.is_empty() && self.doubt.is_none();
             if is_untouched && metadata.is_labelling() && matches!(self.to, Addressee::Partition(_)) {
                 return Err(
                     ErrorKind::Unavailable.error("the topic has just begun to store batches whole; send it again")
@@ -141,13 +143,13 @@ impl Dispatch {
     async fn divide(&self, route: impl Fn(u32) -> (u32, bool) + Send + 'static) -> Result<Vec<(u32, Content)>> {
         let keyed = self.keyed.clone();
         let stored = self.stored.clone();
-        self.broker.decoding(std::slice::from_ref(&self.keyed.batch), move || keyed.divide(route, &stored)).await
+        self.writes.decoder.run(std::slice::from_ref(&self.keyed.batch), move || keyed.divide(route, &stored)).await
     }
 
     fn send(&self, topic: &Topic, number: u32, part: Content) -> impl Future<Output = Result<Outcome>> + use<> {
         let numbering = if self.consulted.contains(&number) { Numbering::Remainder } else { Numbering::Sparse };
         let log = Log::Range(topic.ranges[number]);
-        Submission::begin(self.broker.clone(), Arc::default(), log, self.stamped(part), numbering).finish()
+        Submission::begin(&self.writes, Arc::default(), log, self.stamped(part), numbering).finish()
     }
 
     fn stamped(&self, content: Content) -> Content {
@@ -166,11 +168,22 @@ impl Dispatch {
         kind.error(format!("some of the records may be stored: {error}"))
     }
 
-    pub fn finish(mut self, outcome: Result<()>) -> Result<Placed> {
-        outcome.map_err(|error| self.explain(error))?;
+    pub fn finish(mut self, outcome: Result<()>) -> Result<Appended> {
+        let partition = if let Addressee::Partition(number) = self.to { Some(number) } else { None };
+        outcome.map_err(|error| match self.explain(error) {
+            // Told that it is out of sequence, Kafka's client would number it afresh and send it again, behind later ones.
+            error if error.kind() == ErrorKind::OutOfSequence && partition.is_some() => {
+                ErrorKind::CorruptBatch.error(error.message())
+            }
+            error => error,
+        })?;
+        assert!(self.is_done(), "a batch was acknowledged with only these parts stored: {:?}", self.stored);
         self.stored.sort_unstable();
         self.stored.dedup();
-        let stamp = self.stamp.filter(|_| self.is_new);
-        Ok(Placed { keyed: self.keyed, pieces: self.stored, duplicate: !self.is_new, stamp })
+        let placed = Placed { keyed: self.keyed, pieces: self.stored };
+        let offset =
+            partition.and_then(|it| placed.offset_in(self.writes.cluster.metadata().topic_by_id(self.topic)?, it));
+        let placement = offset.map_or(Placement::ByKey(placed), Placement::At);
+        Ok(Appended { placement, duplicate: !self.is_new, stamp: self.stamp.filter(|_| self.is_new) })
     }
 }

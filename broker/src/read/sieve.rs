@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use rangelog_protocol::{
     Offset, Result,
-    batch::{Batch, BatchBuilder, Record},
+    batch::{Batch, BatchBuilder, Record, Records},
     elastic::{KeySpan, Kin, Partitions},
     routing::key_hash,
 };
@@ -51,14 +51,13 @@ impl Sieve {
         Self { partitions, span: kin.span, shift: kin.shift }
     }
 
-    /// Each record of a stored batch from `from` of the range on, with its partition and its offset there.
-    pub fn place(self, batch: &Batch, from: Offset) -> Result<impl Iterator<Item = Result<(u32, Offset, Record)>>> {
-        let wanted = batch.records()?.filter(move |record| !record.as_ref().is_ok_and(|(offset, _)| *offset < from));
-        Ok(wanted.map(move |record| {
+    /// Each record of consecutive stored batches from `from` of the range on, with its partition and its offset there.
+    pub fn place(self, batches: &[Batch], from: Offset) -> impl Iterator<Item = Result<(u32, Offset, Record)>> {
+        Records::new(batches.iter().cloned(), from).map(move |record| {
             let (offset, record) = record?;
             let partition = self.partitions.of_hash(record.key.as_deref().map_or(self.span.first(), key_hash));
             Ok((partition, offset + self.shift, record))
-        }))
+        })
     }
 
     /// Sorts consecutive stored batches from `from` of the range on, as far as there is room. It takes at least one record.
@@ -66,23 +65,21 @@ impl Sieve {
         let first = from + self.shift;
         let mut sifted = Sifted { offsets: first..first, batches: BTreeMap::new(), bytes: 0 };
         let mut open = BTreeMap::<u32, Open>::new();
-        'sifting: for batch in batches {
-            for placed in self.place(batch, from)? {
-                let (partition, offset, record) = placed?;
-                if sifted.bytes >= SIFTED_BYTES {
-                    break 'sifting;
-                }
-                if open.get(&partition).is_some_and(|it| it.builder.len_with(&record) > BATCH_BYTES) {
-                    sifted.batches.entry(partition).or_default().extend(open.remove(&partition).map(Open::finish));
-                }
-                let empty = || Open { builder: BatchBuilder::with_capacity(0), first: offset, last: offset };
-                let filling = open.entry(partition).or_insert_with(empty);
-                let len_before = filling.builder.encoded_len();
-                filling.builder.push_at((offset.0 - filling.first.0) as u32, &record);
-                filling.last = offset;
-                sifted.bytes += filling.builder.encoded_len() - len_before;
-                sifted.offsets.end = offset + 1;
+        for placed in self.place(batches, from) {
+            let (partition, offset, record) = placed?;
+            if sifted.bytes >= SIFTED_BYTES {
+                break;
             }
+            if open.get(&partition).is_some_and(|it| it.builder.len_with(&record) > BATCH_BYTES) {
+                sifted.batches.entry(partition).or_default().extend(open.remove(&partition).map(Open::finish));
+            }
+            let empty = || Open { builder: BatchBuilder::with_capacity(0), first: offset, last: offset };
+            let filling = open.entry(partition).or_insert_with(empty);
+            let len_before = filling.builder.encoded_len();
+            filling.builder.push_at((offset.0 - filling.first.0) as u32, &record);
+            filling.last = offset;
+            sifted.bytes += filling.builder.encoded_len() - len_before;
+            sifted.offsets.end = offset + 1;
         }
         open.into_iter().for_each(|(partition, it)| sifted.batches.entry(partition).or_default().push(it.finish()));
         Ok(sifted)
@@ -103,7 +100,7 @@ mod tests {
 
     fn offsets(sifted: &Sifted, partition: u32) -> Vec<Vec<u64>> {
         let of = |batch: &Batch| {
-            let offsets = Vec::from_iter(batch.records().unwrap().map(|record| record.unwrap().0));
+            let offsets = Vec::from_iter(batch.records().map(|record| record.unwrap().0));
             assert_eq!([batch.base_offset(), batch.end_offset()], [offsets[0], offsets[offsets.len() - 1] + 1]);
             offsets.into_iter().map(|offset| offset.0).collect()
         };

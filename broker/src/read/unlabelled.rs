@@ -12,13 +12,11 @@ use rangelog_protocol::{Offset, Result, batch::Batch};
 use rangelog_runtime::Sabotage;
 
 use super::{
-    Selection,
+    ReadPath,
     sieve::{Sieve, Sifted},
+    span::{Fetched, Selection, Span},
 };
-use crate::{
-    Broker, Log,
-    read::{fetch::Fetched, locate::Span},
-};
+use crate::Log;
 
 /// How much is sifted at a time of all of a topic's ranges together. Each has its share, so one chunk of each can be kept.
 const CHUNK_BYTES: usize = 2 << 20;
@@ -27,7 +25,7 @@ const KEPT_BYTES: usize = 32 << 20;
 const TURNS_KEPT: NonZero<usize> = NonZero::new(1024).unwrap();
 const GAPS_KEPT: NonZero<usize> = NonZero::new(65_536).unwrap();
 
-pub(crate) struct Unlabelled {
+pub(super) struct Unlabelled {
     /// What was sifted lately, oldest first.
     chunks: Mutex<VecDeque<(SegmentId, Arc<Sifted>)>>,
     /// A consumer wants the same chunk for each of its partitions, so the readers of one segment take turns to sift it.
@@ -48,16 +46,16 @@ impl Default for Unlabelled {
 
 impl Unlabelled {
     /// Where to look for the first record at or after `from`.
-    pub(in crate::read) fn past_gap(&self, log: Log, from: Offset) -> Offset {
+    pub fn past_gap(&self, log: Log, from: Offset) -> Offset {
         self.gaps.lock().get(&(log, from)).copied().unwrap_or(from)
     }
 
-    pub(in crate::read) fn note_gap(&self, log: Log, gap: std::ops::Range<Offset>) {
+    pub fn note_gap(&self, log: Log, gap: std::ops::Range<Offset>) {
         self.gaps.lock().put((log, gap.start), gap.end);
     }
 
     /// Gives back the memory of the oldest chunk, so that a node whose readers have moved on keeps none.
-    pub(super) fn release_one(&self) {
+    pub fn release_one(&self) {
         self.chunks.lock().pop_front();
     }
 
@@ -75,7 +73,7 @@ impl Unlabelled {
     }
 }
 
-impl Broker {
+impl ReadPath {
     /// The selected batches of one chunk, or if there are none, where that ends.
     pub(super) async fn fetch_unlabelled(
         &self,
@@ -88,12 +86,12 @@ impl Broker {
         let own = sifted.batches.get(&selection.partition).map_or(&[][..], Vec::as_slice);
         let ahead = &own[own.partition_point(|batch| batch.end_offset() <= selection.from)..];
         let Some((last, others)) = ahead.split_last() else {
-            let is_stuck = self.runtime().sabotaged(Sabotage::StopAtGap);
+            let is_stuck = self.runtime.sabotaged(Sabotage::StopAtGap);
             let gap_end = if is_stuck { selection.from } else { sifted.offsets.end };
             return Ok(Fetched::gap(gap_end, pause));
         };
         // The last takes its reader as far as is known to be empty: to the next chunk, or to the partition's end.
-        let metadata = self.cluster().metadata();
+        let metadata = self.cluster.metadata();
         let log = metadata.partition_log(selection.topic, selection.partition);
         let last = last.stretched_to(log.map_or(sifted.offsets.end, |log| log.seek(sifted.offsets.end).from));
         Ok(Fetched::of(fitting(others.iter().cloned().chain([last]), max_bytes), pause))
@@ -102,17 +100,17 @@ impl Broker {
     /// A chunk that has the span's first offset, and the pause that is owed for reading it.
     async fn sifted(&self, span: &Span, sieve: Sieve) -> Result<(Arc<Sifted>, Duration)> {
         let Span { segment, from, until, ref sources, .. } = *span;
-        let unlabelled = &self.0.unlabelled;
+        let unlabelled = &self.unlabelled;
         let turn = unlabelled.turns.lock().get_or_insert(segment.id, Arc::default).clone();
         let _turn = turn.lock().await;
         if let Some(sifted) = unlabelled.chunk_with(segment.id, from + sieve.shift) {
             return Ok((sifted, Duration::ZERO));
         }
         let max_bytes = (CHUNK_BYTES >> sieve.span.depth()).max(MIN_CHUNK_BYTES);
-        let (frames, pause) = self.0.replica.read_patiently(segment, from, until, max_bytes, sources).await?;
+        let (frames, pause) = self.replica.read_patiently(segment, from, until, max_bytes, sources).await?;
         let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch));
         let work = batches.clone();
-        let sifted = Arc::new(self.decoding_for_reader(&batches, move || sieve.sift(&work, from)).await?);
+        let sifted = Arc::new(self.memory.decode(&batches, move || sieve.sift(&work, from)).await?);
         unlabelled.keep(segment.id, sifted.clone());
         Ok((sifted, pause))
     }

@@ -1,0 +1,308 @@
+//! Does the I/O that the readers of one request ask for, and shares the request's room among them.
+//!
+//! When to answer is up to the request: see `read` and `gather`.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use rangelog_cluster::Metadata;
+use rangelog_peer::{HighWatermark, RangeId};
+use rangelog_protocol::{Error, Result, batch::Batch};
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    ReadPath,
+    fetch::Charging,
+    log_reader::{LogReader, Step},
+    pause::Pauses,
+    span::{Fetched, Span},
+};
+use crate::{
+    horizon::{Signal, Watch},
+    retry::Retry,
+};
+
+/// What one request may return.
+const MAX_BYTES: usize = 16 << 20;
+const FETCHES_AT_ONCE: usize = 8;
+/// How many chunks without a record of its own a partition goes through in one request. The next goes on from there.
+const MAX_CROSSINGS: u32 = 16;
+
+/// One log's part of an answer.
+pub(super) struct Portion {
+    pub reader: LogReader,
+    pub batches: Vec<Batch>,
+    pub bytes: usize,
+    pub max_bytes: usize,
+    /// The log has more records, for which there is no room.
+    pub is_full: bool,
+    crossings: u32,
+}
+
+impl Portion {
+    pub fn new(reader: LogReader, max_bytes: usize) -> Self {
+        Self { reader, batches: Vec::new(), bytes: 0, max_bytes, is_full: false, crossings: 0 }
+    }
+
+    fn room(&self) -> usize {
+        self.max_bytes.saturating_sub(self.bytes)
+    }
+}
+
+/// On whose behalf, and for how much.
+pub(super) struct Terms {
+    pub max_bytes: usize,
+    /// Whether to be woken by commits, because the client is willing to wait or will come back.
+    pub is_watching: bool,
+    /// The node's own reads wait neither for clients' memory nor for the disk: groups cannot commit until their new
+    /// coordinator has read their log.
+    pub is_internal: bool,
+    /// How long setbacks are retried.
+    pub patience: Duration,
+}
+
+/// A primary's answers, each with the index of the portion that asked.
+type Answers = Vec<(usize, RangeId, Result<HighWatermark>)>;
+
+pub(super) struct Gathering<'a> {
+    reads: &'a ReadPath,
+    terms: Terms,
+    /// Earlier ones have first claim on the room.
+    pub portions: Vec<Portion>,
+    pub room: usize,
+    pub has_records: bool,
+    pub retry: Retry,
+    signal: Arc<Signal>,
+    watches: Vec<Watch>,
+    pauses: Pauses,
+    probes: FuturesUnordered<BoxFuture<'static, Answers>>,
+    /// The ranges whose partitions may be committed further than their heads show.
+    untallied: Vec<(RangeId, Error)>,
+}
+
+impl<'a> Gathering<'a> {
+    pub fn new(reads: &'a ReadPath, terms: Terms) -> Self {
+        let limit = if terms.is_internal { MAX_BYTES } else { reads.memory.read_limit().min(MAX_BYTES) };
+        Self {
+            reads,
+            portions: Vec::new(),
+            room: terms.max_bytes.min(limit).max(1),
+            has_records: false,
+            retry: Retry::within(terms.patience, &reads.cluster),
+            signal: Arc::default(),
+            watches: Vec::new(),
+            pauses: Pauses::default(),
+            probes: FuturesUnordered::new(),
+            untallied: Vec::new(),
+            terms,
+        }
+    }
+
+    /// Their ranges are watched before they are first looked at, so that no commit is missed.
+    pub fn add(&mut self, portions: impl IntoIterator<Item = Portion>) {
+        let first = self.portions.len();
+        self.portions.extend(portions);
+        self.watch(self.portions[first..].iter().map(|portion| portion.reader.range()).collect());
+    }
+
+    pub fn readers(&self) -> impl Iterator<Item = &LogReader> {
+        self.portions.iter().map(|portion| &portion.reader)
+    }
+
+    /// Fetches what lies below the horizons, until there is no more or no room. Gives the metadata that it went by.
+    pub async fn serve(&mut self) -> Arc<Metadata> {
+        let mut metadata = self.reads.cluster.metadata();
+        self.follow_partitions(&metadata).await;
+        let mut first_unserved = 0;
+        while self.room > 0 {
+            let (spans, stale) = self.plan(&metadata, first_unserved);
+            let Some(&first) = spans.first().map(|(index, _)| index).into_iter().chain(stale.first()).min() else {
+                break;
+            };
+            first_unserved = first;
+            self.fetch(spans).await;
+            if !self.terms.is_internal && !self.pauses.take().await {
+                self.room = 0;
+            }
+            if stale.is_empty() {
+                continue;
+            }
+            match self.reads.cluster.refresh().await {
+                Ok(fresh) => {
+                    metadata = fresh;
+                    self.follow_partitions(&metadata).await;
+                }
+                Err(error) => stale.into_iter().for_each(|index| self.portions[index].reader.on_failed(error.clone())),
+            }
+        }
+        metadata
+    }
+
+    /// Once the room is used up, finds which of the logs have records that must be left for the next request.
+    pub fn close_unserved(&mut self, metadata: &Metadata) {
+        for index in 0..self.portions.len() {
+            if let Some(Step::Fetch(_) | Step::Refresh) = self.step(index, metadata) {
+                self.portions[index].is_full = true;
+            }
+        }
+    }
+
+    /// Asks about every range whose end is unconfirmed, with one call to each primary.
+    pub fn probe(&mut self, metadata: &Metadata) {
+        let mut asking: BTreeMap<RangeId, Vec<usize>> = BTreeMap::new();
+        for (index, Portion { reader, is_full, .. }) in self.portions.iter_mut().enumerate() {
+            if !*is_full && reader.begin_probe(metadata) {
+                asking.entry(reader.range()).or_default().push(index);
+            }
+        }
+        if asking.is_empty() {
+            return;
+        }
+        let asking = Arc::new(asking);
+        for call in self.reads.prober.probe(metadata, asking.keys().copied(), self.terms.is_watching) {
+            let asking = asking.clone();
+            let answers = call.map(move |ends| {
+                let askers =
+                    ends.iter().flat_map(|(range, end)| asking[range].iter().map(|&it| (it, *range, end.clone())));
+                askers.collect()
+            });
+            self.probes.push(answers.boxed());
+        }
+    }
+
+    /// Waits until there may be more to do, or until `deadline`. Dropping the future loses nothing.
+    pub async fn wait(&mut self, deadline: Instant) {
+        let has_setback = self.readers().any(LogReader::has_setback);
+        tokio::select! {
+            biased;
+            Some(answers) = self.probes.next() => {
+                answers.into_iter().for_each(|(index, range, end)| self.portions[index].reader.on_probed(range, end));
+            }
+            () = self.signal.raised() => {}
+            true = self.retry.pause(), if has_setback => self.portions.iter_mut().for_each(|it| it.reader.retry()),
+            () = sleep_until(deadline) => {}
+        }
+    }
+
+    fn watch(&mut self, mut ranges: Vec<RangeId>) {
+        if self.terms.is_watching && !ranges.is_empty() {
+            // Neighbouring partitions often share a range.
+            ranges.sort_unstable();
+            ranges.dedup();
+            self.watches.push(self.reads.horizons.watch(self.signal.clone(), ranges));
+        }
+    }
+
+    /// Moves the readers of partitions on to the ranges that now hold them, and finds how far they have come there.
+    async fn follow_partitions(&mut self, metadata: &Metadata) {
+        let mut ranges = Vec::new();
+        let mut entered = Vec::new();
+        for reader in self.portions.iter_mut().map(|it| &mut it.reader).filter(|it| it.log().is_partition()) {
+            entered.extend(reader.follow(metadata).then_some(reader.range()));
+            ranges.push(reader.range());
+        }
+        if ranges.is_empty() {
+            return;
+        }
+        self.watch(entered);
+        ranges.sort_unstable();
+        ranges.dedup();
+        self.untallied = self.reads.tally_horizons(metadata, ranges.into_iter()).await;
+    }
+
+    fn step(&mut self, index: usize, metadata: &Metadata) -> Option<Step> {
+        let reader = &mut self.portions.get_mut(index).filter(|portion| !portion.is_full)?.reader;
+        let step = reader.step(metadata, &self.reads.horizons.bound(reader.range()));
+        // Without a tally, only the sealed segments can be read.
+        if let Some((_, error)) = self.untallied.iter().find(|(range, _)| *range == reader.range())
+            && matches!(step, Step::Wait | Step::End)
+        {
+            reader.on_failed(error.clone());
+        }
+        Some(step)
+    }
+
+    /// What to fetch side by side next, and the portions that need fresh metadata.
+    fn plan(&mut self, metadata: &Metadata, first: usize) -> (Vec<(usize, Span)>, Vec<usize>) {
+        let mut spans = Vec::new();
+        let mut stale = Vec::new();
+        for index in first..self.portions.len() {
+            match self.step(index, metadata) {
+                Some(Step::Fetch(span)) => spans.push((index, span)),
+                Some(Step::Refresh) => stale.push(index),
+                Some(Step::Wait | Step::End | Step::Failed) | None => {}
+            }
+            // A backlog may fill the answer alone, and whatever was fetched beside it would be thrown away. Finding
+            // that out costs no round trip if it is on this node.
+            let goes_alone = |(index, span): &(usize, Span)| {
+                self.portions[*index].room() >= self.room && span.sources.contains(&self.reads.cluster.me())
+            };
+            if spans.len() == FETCHES_AT_ONCE || (!self.has_records && spans.first().is_some_and(goes_alone)) {
+                break;
+            }
+        }
+        (spans, stale)
+    }
+
+    async fn fetch(&mut self, spans: Vec<(usize, Span)>) {
+        let Some(even) = self.room.checked_div(spans.len()) else { return };
+        let size = |index: usize| self.portions[index].room().min(even).max(1);
+        let limited = Vec::from_iter(spans.iter().map(|(index, span)| (span, size(*index))));
+        let charging = match self.has_records {
+            _ if self.terms.is_internal => Charging::Free,
+            true => Charging::IfThereIsRoom,
+            false => Charging::WaitForRoom,
+        };
+        let fetched = self.reads.fetch_all(&limited, charging).await;
+        let is_short = fetched.iter().flatten().any(Fetched::found_no_room);
+        let mut largest_next = 0;
+        for ((index, span), fetched) in spans.into_iter().zip(fetched) {
+            match fetched {
+                Ok(fetched) => largest_next = largest_next.max(self.take(index, &span, fetched)),
+                Err(error) => {
+                    let reader = &mut self.portions[index].reader;
+                    reader.on_failed(error.context(format_args!("offset {}", reader.next())));
+                }
+            }
+        }
+        if self.has_records && (is_short || largest_next > self.room) {
+            self.room = 0;
+        }
+    }
+
+    /// Gives a portion what fits of a fetch. Returns the likely size of the span's next batch, which is that of its last:
+    /// to read it, only to find that it does not fit, would be wasted.
+    fn take(&mut self, index: usize, span: &Span, Fetched { batches, gap_end, pause, .. }: Fetched) -> usize {
+        let portion = &mut self.portions[index];
+        self.pauses.owe(pause);
+        if let Some(end) = gap_end {
+            if portion.batches.is_empty() {
+                self.reads.unlabelled.note_gap(portion.reader.log(), portion.reader.from()..end);
+            }
+            portion.reader.cross_gap(end);
+            portion.crossings += 1;
+            portion.is_full = portion.crossings == MAX_CROSSINGS;
+        }
+        for batch in batches {
+            let size = batch.bytes().len();
+            if self.has_records && size > portion.room().min(self.room) {
+                portion.is_full = true;
+                // If later logs took the rest, one with large batches might never get its turn.
+                if size <= portion.room() {
+                    self.room = 0;
+                }
+                return 0;
+            }
+            self.has_records = true;
+            self.room = self.room.saturating_sub(size);
+            portion.bytes += size;
+            portion.reader.on_fetched(&batch);
+            portion.batches.push(batch);
+        }
+        let last = portion.batches.last().filter(|_| portion.reader.next() < span.offsets().end);
+        let Some(next_size) = last.map(|last| last.bytes().len()) else { return 0 };
+        // Unlabelled records go a chunk at a time, so that the partitions of one consumer keep in step and share each.
+        portion.is_full |= span.is_sifted() || next_size > portion.room();
+        if portion.is_full { 0 } else { next_size }
+    }
+}

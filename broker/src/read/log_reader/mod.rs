@@ -1,0 +1,275 @@
+//! The one reader: decides what comes next for anyone who walks a log, be it a fetch, a read or a subscription.
+//!
+//! It has no clock and does no I/O. Its caller gives it the metadata and the bound, does what it asks for, and tells it
+//! how that went. It promises:
+//!
+//! - Nothing beyond the bound is fetched (R8).
+//! - It only moves forward, and crosses gaps, so it reaches the end even if the last offsets hold no record (V1).
+//! - It is at the end, or past it, only by a probe that was sent after it began (R9).
+//! - If retention has removed its next record, it fails with the offsets that were lost, and never skips them (V3).
+
+#[cfg(test)]
+mod tests;
+
+use rangelog_cluster::Metadata;
+use rangelog_peer::{HighWatermark, RangeId, SegmentId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch};
+
+use super::{
+    locate::{Head, Location, locate, locate_in_partition},
+    span::Span,
+};
+use crate::{
+    Log,
+    horizon::{Bound, floor},
+    topics::deleted,
+};
+
+pub(super) struct LogReader {
+    log: Log,
+    /// The range that has the log's end.
+    range: RangeId,
+    from: Offset,
+    /// Every record between `from` and this offset has been fetched.
+    next: Offset,
+    has_fetched: bool,
+    /// How far the log was committed at the last step.
+    head: Option<Head>,
+    end: End,
+    /// Why it cannot fetch. A transient error is only a setback, after which it may try again.
+    error: Option<Error>,
+}
+
+/// What a reader's caller is to do.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Fetch(Span),
+    /// The bound lies in a segment that the metadata does not have yet.
+    Refresh,
+    /// There is nothing below the bound, but the log may go on beyond it.
+    Wait,
+    /// Every record that was acknowledged before the reader began has been fetched.
+    End,
+    Failed,
+}
+
+/// What is known of the end of the log's range.
+enum End {
+    Unasked,
+    /// The probe went to the primary of this segment.
+    Asked(SegmentId),
+    /// The probe failed. That does not stop the reader from fetching what is known to be committed.
+    Unanswered(Error),
+    Confirmed(HighWatermark),
+    /// An earlier reader confirmed it, and the range has been watched ever since.
+    Watched(HighWatermark),
+}
+
+impl LogReader {
+    pub fn new(log: Log, from: Offset, metadata: &Metadata) -> Self {
+        match log {
+            Log::Range(range) => Self::of_range(range, from),
+            Log::Partition(..) => {
+                let newest = log.newest_range(metadata).map(|range| range.id);
+                Self { log, ..Self::of_range(newest.unwrap_or_default(), from) }
+            }
+        }
+    }
+
+    pub fn of_range(range: RangeId, from: Offset) -> Self {
+        let log = Log::Range(range);
+        Self { log, range, from, next: from, has_fetched: false, head: None, end: End::Unasked, error: None }
+    }
+
+    /// Goes on from a reader that had confirmed `end`. If there are new records, it needs no probe.
+    pub fn after_watch(range: RangeId, from: Offset, end: HighWatermark) -> Self {
+        Self { end: End::Watched(end), ..Self::of_range(range, from) }
+    }
+
+    pub fn log(&self) -> Log {
+        self.log
+    }
+
+    pub fn range(&self) -> RangeId {
+        self.range
+    }
+
+    pub fn from(&self) -> Offset {
+        self.from
+    }
+
+    pub fn next(&self) -> Offset {
+        self.next
+    }
+
+    /// Moves a partition's reader on to the range that now has its end, and says whether that has changed.
+    pub fn follow(&mut self, metadata: &Metadata) -> bool {
+        let newest = self.log.newest_range(metadata).map_or(self.range, |range| range.id);
+        let has_moved = std::mem::replace(&mut self.range, newest) != newest;
+        if has_moved {
+            self.end = End::Unasked;
+        }
+        has_moved
+    }
+
+    /// `bound` is that of [`LogReader::range`], once the reader has followed `metadata`.
+    pub fn step(&mut self, metadata: &Metadata, bound: &Bound) -> Step {
+        match self.try_step(metadata, bound) {
+            Ok(step) if self.error.is_none() => return step,
+            Ok(_) => {}
+            // This replaces the failure of a fetch, which it explains.
+            Err(error) => self.error = Some(error),
+        }
+        Step::Failed
+    }
+
+    fn try_step(&mut self, metadata: &Metadata, bound: &Bound) -> Result<Step> {
+        let location = match self.log {
+            Log::Range(range) => {
+                self.head = Some(Head { watermark: bound.watermark, end: bound.watermark.commit });
+                locate(metadata, metadata.range(range).ok_or_else(deleted)?, bound.watermark, self.next)
+            }
+            Log::Partition(topic, number) => {
+                let log = metadata.partition_log(topic, number).ok_or_else(deleted)?;
+                debug_assert_eq!(log.active_range().id, self.range, "the bound is that of another range");
+                let Some(head) = Head::of(log, bound) else { return Ok(Step::Refresh) };
+                self.head = Some(head);
+                locate_in_partition(metadata, log, head, self.next)?
+            }
+        };
+        match location {
+            Location::BeforeStart(start) => Err(Error::before_start(self.next, start)),
+            Location::MetadataIsStale => Ok(Step::Refresh),
+            Location::Stored(span) => {
+                self.cross_gap(span.offsets().start);
+                Ok(Step::Fetch(span))
+            }
+            Location::AtHorizon(gap_end) => {
+                self.cross_gap(gap_end);
+                match self.confirmed_end() {
+                    Some(end) if self.from > end => Err(Error::past_end(self.from, end)),
+                    Some(end) if self.next >= end => Ok(Step::End),
+                    _ => Ok(Step::Wait),
+                }
+            }
+        }
+    }
+
+    /// The log has no record between the reader's position and `end`.
+    pub fn cross_gap(&mut self, end: Offset) {
+        self.next = self.next.max(end);
+    }
+
+    pub fn on_fetched(&mut self, batch: &Batch) {
+        let end = batch.end_offset();
+        assert!(
+            end > self.next,
+            "{:?} was at offset {}, and was given a batch that ends at {end}",
+            self.log,
+            self.next
+        );
+        self.next = end;
+        self.has_fetched = true;
+    }
+
+    /// A fetch has failed, or something else that the next step needs.
+    pub fn on_failed(&mut self, error: Error) {
+        if !self.has_failed() {
+            self.error = Some(without_doubt(error));
+        }
+    }
+
+    /// Says whether to probe the range now. The primary of each new segment is asked, so that it learns of the reader.
+    pub fn begin_probe(&mut self, metadata: &Metadata) -> bool {
+        let known = match self.end {
+            _ if self.error.is_some() => return false,
+            End::Asked(_) | End::Unanswered(_) => return false,
+            End::Unasked => None,
+            End::Watched(_) if !self.has_fetched => None,
+            End::Confirmed(end) | End::Watched(end) => Some(end.segment),
+        };
+        let newest = metadata.range(self.range).map(|range| floor(range).segment);
+        let due = newest.filter(|&newest| known < Some(newest));
+        due.inspect(|&segment| self.end = End::Asked(segment)).is_some()
+    }
+
+    /// Takes the answer to a probe of `range`, which the reader may have left meanwhile.
+    pub fn on_probed(&mut self, range: RangeId, answer: Result<HighWatermark>) {
+        let End::Asked(segment) = self.end else { return };
+        match answer {
+            _ if range != self.range => {}
+            Ok(end) if end.segment >= segment => self.end = End::Confirmed(end),
+            Ok(_) => self.end = End::Unanswered(ErrorKind::Unavailable.error("its next segment is not open yet")),
+            Err(error) => self.end = End::Unanswered(without_doubt(error)),
+        }
+    }
+
+    pub fn is_probing(&self) -> bool {
+        matches!(self.end, End::Asked(_))
+    }
+
+    /// The range's end, if this reader has confirmed it.
+    pub fn confirmed(&self) -> Option<HighWatermark> {
+        if let End::Confirmed(end) = self.end { Some(end) } else { None }
+    }
+
+    /// A partition's end is known only once its head has caught up with the probe.
+    fn confirmed_end(&self) -> Option<Offset> {
+        let confirmed = self.confirmed()?;
+        match self.log {
+            Log::Range(_) => Some(confirmed.commit),
+            Log::Partition(..) => self.head.filter(|head| head.watermark >= confirmed).map(|head| head.end),
+        }
+    }
+
+    /// How far the log is known to be committed. It is never before the reader's position.
+    pub fn known_end(&self) -> Offset {
+        self.head.map_or(self.next, |head| head.end.max(self.next))
+    }
+
+    /// Whether it has fetched every record that was acknowledged before it began.
+    pub fn is_at_end(&self) -> bool {
+        self.error.is_none() && self.confirmed_end().is_some_and(|end| (self.from..=self.next).contains(&end))
+    }
+
+    /// Whether it may have missed records that were acknowledged before it began, and can still find out.
+    pub fn is_in_doubt(&self) -> bool {
+        !self.has_failed() && (self.has_setback() || matches!(self.end, End::Unasked | End::Asked(_)))
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        self.error.as_ref().or(if let End::Unanswered(error) = &self.end { Some(error) } else { None })
+    }
+
+    pub fn has_setback(&self) -> bool {
+        self.error().is_some_and(|error| error.kind().is_transient())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.error().is_some() && !self.has_setback()
+    }
+
+    pub fn cannot_fetch(&self) -> bool {
+        self.error.is_some()
+    }
+
+    /// Lets it try again whatever met a setback.
+    pub fn retry(&mut self) {
+        self.error.take_if(|error| error.kind().is_transient());
+        if matches!(self.end, End::Unanswered(_)) {
+            self.end = End::Unasked;
+        }
+    }
+
+    /// Its caller has dropped the probe that was under way, if one was.
+    pub fn on_probe_dropped(&mut self) {
+        if self.is_probing() {
+            self.end = End::Unasked;
+        }
+    }
+}
+
+/// A read has no effect, so there is no outcome to be in doubt about.
+fn without_doubt(error: Error) -> Error {
+    if error.kind().is_transient() { ErrorKind::Unavailable.error(error.message()) } else { error }
+}

@@ -1,0 +1,75 @@
+//! What one fetch asks for, and what it brings.
+
+use std::{ops::Range, time::Duration};
+
+use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_protocol::{Offset, TopicId, batch::Batch};
+use rangelog_replication::PartitionSpan;
+
+use super::sieve::Sieve;
+
+/// Committed records of one segment, between two offsets of its range.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Span {
+    pub segment: SegmentRef,
+    pub from: Offset,
+    pub until: Offset,
+    /// The nodes to ask, best first.
+    pub sources: Vec<NodeId>,
+    /// Present if only one partition's records are wanted.
+    pub selection: Option<Selection>,
+}
+
+/// Which records of a [`Span`] are wanted: those of one partition, between two of its offsets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Selection {
+    pub topic: TopicId,
+    pub partition: u32,
+    pub from: Offset,
+    pub until: Offset,
+    /// How to find them, if the segment is unlabelled.
+    pub sieve: Option<Sieve>,
+}
+
+impl Span {
+    /// The offsets that it covers in the log that is being read.
+    pub fn offsets(&self) -> Range<Offset> {
+        self.selection.map_or(self.from..self.until, |selection| selection.from..selection.until)
+    }
+
+    pub fn is_sifted(&self) -> bool {
+        self.selection.is_some_and(|selection| selection.sieve.is_some())
+    }
+}
+
+impl Selection {
+    pub fn within(self, span: &Span) -> PartitionSpan {
+        PartitionSpan { segment: span.segment, partition: self.partition, from: self.from, until: span.until }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Fetched {
+    /// None, if there was no room for them or there is a `gap_end`.
+    pub batches: Vec<Batch>,
+    /// The selected partition has no record before this offset.
+    pub gap_end: Option<Offset>,
+    /// To be taken before reading on, so that the disk is left to writes.
+    pub pause: Duration,
+    /// The size of what was read, whether or not there was room for it.
+    pub bytes: usize,
+}
+
+impl Fetched {
+    pub fn of(batches: Vec<Batch>, pause: Duration) -> Self {
+        Self { bytes: batches.iter().map(|batch| batch.bytes().len()).sum(), batches, gap_end: None, pause }
+    }
+
+    pub fn gap(end: Offset, pause: Duration) -> Self {
+        Self { gap_end: Some(end), pause, ..Self::default() }
+    }
+
+    pub fn found_no_room(&self) -> bool {
+        self.batches.is_empty() && self.gap_end.is_none()
+    }
+}
