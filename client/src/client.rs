@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rangelog_protocol::{Error, ErrorKind, Result, access::is_loopback, api, units::format_duration};
+use rangelog_protocol::{Error, ErrorKind, Result, address::is_loopback, api, units::format_duration};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep, timeout},

@@ -6,6 +6,7 @@ use futures::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use rangelog_protocol::{
     ErrorKind, Result,
+    address::HostPort,
     api::{
         admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient,
         quotas_client::QuotasClient, subscriptions_client::SubscriptionsClient, users_client::UsersClient,
@@ -111,26 +112,10 @@ pub fn check_address(address: &str) -> Result<()> {
 }
 
 fn endpoint(address: &str) -> Result<Endpoint> {
-    let is_host_and_port = |endpoint: &Endpoint| {
-        let uri = endpoint.uri();
-        uri.host().zip(uri.port()).is_some_and(|(host, port)| !host.is_empty() && format!("{host}:{port}") == address)
-    };
-    Endpoint::from_shared(format!("http://{address}")).ok().filter(is_host_and_port).ok_or_else(|| {
-        ErrorKind::InvalidArgument.error(format!("{address:?} is not an address; write HOST:PORT, like 127.0.0.1:7400"))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_is_a_host_and_a_port_and_nothing_else() {
-        for address in ["localhost:7400", "127.0.0.1:1", "[::1]:7400", "node_1:7400"] {
-            assert!(endpoint(address).is_ok(), "{address}");
-        }
-        for address in ["", "localhost", ":7400", "http://localhost:7400", "a:7400/b", "a:99999", "a b:1", "u@a:1"] {
-            assert!(endpoint(address).is_err(), "{address}");
-        }
-    }
+    HostPort::parse(address).and_then(|address| Endpoint::from_shared(format!("http://{address}")).ok()).ok_or_else(
+        || {
+            ErrorKind::InvalidArgument
+                .error(format!("{address:?} is not an address; write HOST:PORT, like 127.0.0.1:7400"))
+        },
+    )
 }

@@ -3,7 +3,7 @@
 use std::{error::Error as _, io, iter, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rangelog_protocol::{ErrorKind, Result, access::pem_text, api};
+use rangelog_protocol::{ErrorKind, Result, access::pem_text, address::HostPort, api};
 use tokio_rustls::{
     TlsConnector,
     rustls::{
@@ -100,7 +100,7 @@ pub(crate) fn over_tls(connector: Connector, authorities: &[u8], identity: Optio
     config.alpn_protocols = vec![b"h2".to_vec()];
     let tls = TlsConnector::from(Arc::new(config));
     Ok(Arc::new(move |address| {
-        let host = address.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
+        let host = HostPort::parse(&address).map_or("", |address| address.host);
         let name = ServerName::try_from(host.to_owned());
         let tls = tls.clone();
         let connecting = connector(address);

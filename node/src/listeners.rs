@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, io, net::SocketAddr};
 
-use rangelog_protocol::{ErrorKind, Result};
+use rangelog_protocol::{ErrorKind, Result, address::HostPort};
 use rangelog_runtime::{network::Listener, tls::Tls};
 
 use crate::{Settings, settings::listeners::UNNAMED};
@@ -25,8 +25,8 @@ impl Addresses {
     /// Writes the chosen ports into `settings`, which keep their hosts as the user spelled them.
     pub(crate) fn pin(&self, settings: &mut Settings) {
         let pin = |address: &mut String, bound: SocketAddr| {
-            if let Some((host, _)) = address.rsplit_once(':') {
-                *address = format!("{host}:{}", bound.port());
+            if let Some(wanted) = HostPort::parse(address) {
+                *address = wanted.with_port(bound.port()).to_string();
             }
         };
         pin(&mut settings.listen, self.grpc);

@@ -3,6 +3,7 @@
 //! What only nodes say to each other is in `rangelog-peer`. Nothing here touches a clock, a socket or a file.
 
 pub mod access;
+pub mod address;
 pub mod api;
 pub mod batch;
 pub mod cursor;

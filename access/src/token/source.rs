@@ -10,10 +10,7 @@ use std::{
     time::Duration,
 };
 
-use rangelog_protocol::{
-    Error, ErrorKind, Result,
-    access::{is_loopback, pem_text},
-};
+use rangelog_protocol::{Error, ErrorKind, Result, access::pem_text, address::is_loopback};
 use rangelog_runtime::{Runtime, tls};
 use reqwest::{Certificate, Client, StatusCode, Url, header::ACCEPT, redirect};
 

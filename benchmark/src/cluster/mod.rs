@@ -12,7 +12,10 @@ pub use machine::{Usage, describe, free_bytes};
 pub use process::{NODE_VARIABLE, Process, be_a_node};
 pub use proxy::Proxies;
 use rangelog_client::Client;
-use rangelog_protocol::api::{self, log_client::LogClient};
+use rangelog_protocol::{
+    address::HostPort,
+    api::{self, log_client::LogClient},
+};
 pub use scrape::Metrics;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
@@ -234,6 +237,6 @@ pub fn reserve(reserved: &mut Vec<TcpListener>) -> Result<String> {
 
 /// Under `serve`, `dev` and `docker-cluster.sh` alike, a node's HTTP port is two above its gRPC port.
 fn usual_http_address(grpc: &str) -> Option<String> {
-    let (host, port) = grpc.rsplit_once(':')?;
-    Some(format!("{host}:{}", port.parse::<u16>().ok()?.checked_add(2)?))
+    let grpc = HostPort::parse(grpc)?;
+    Some(grpc.with_port(grpc.port.checked_add(2)?).to_string())
 }

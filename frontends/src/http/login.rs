@@ -12,7 +12,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use rangelog_access::Principal;
-use rangelog_protocol::{ErrorKind, Result, access::is_loopback};
+use rangelog_protocol::{ErrorKind, Result, address::is_loopback};
 use rangelog_runtime::tls::Certificate;
 
 use super::Observed;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rangelog_cluster::{Member, Metadata};
 use rangelog_peer::NodeId;
-use rangelog_protocol::access::Permission;
+use rangelog_protocol::{access::Permission, address::HostPort};
 
 use super::{Call, code::Code, names::View, operations, wire::messages};
 
@@ -24,10 +24,14 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     fn of(member: &Member, listener: &str) -> Option<Self> {
-        let (host, port) = member.kafka_addresses.get(listener)?.rsplit_once(':')?;
-        let host = host.trim_matches(['[', ']']).to_owned();
-        let port = port.parse().ok()?;
-        Some(Self { id: member.label.0 as i32, host, port, rack: member.rack.clone(), is_stopping: member.draining })
+        let address = HostPort::parse(member.kafka_addresses.get(listener)?)?;
+        Some(Self {
+            id: member.label.0 as i32,
+            host: address.host.to_owned(),
+            port: address.port.into(),
+            rack: member.rack.clone(),
+            is_stopping: member.draining,
+        })
     }
 }
 

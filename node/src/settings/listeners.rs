@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_protocol::Result;
+use rangelog_protocol::{
+    Result,
+    address::{HostPort, is_wildcard},
+};
 
 use super::{
     Settings, invalid,
-    values::{Address, Kind, is_wildcard},
+    values::{Address, Kind},
 };
 
 /// The name of the listener that is given none.
@@ -67,8 +70,8 @@ impl Settings {
     pub(crate) fn kafka_addresses(&self) -> BTreeMap<String, String> {
         let reachable = self.advertise.as_ref().or(self.peer_advertise.as_ref()).unwrap_or(&self.peer_listen);
         let advertised = |name: &String, listening: &String| {
-            let parts = reachable.rsplit_once(':').zip(listening.rsplit_once(':')).filter(|_| is_wildcard(listening));
-            let default = parts.map_or_else(|| listening.clone(), |((host, _), (_, port))| format!("{host}:{port}"));
+            let parts = HostPort::parse(reachable).zip(HostPort::parse(listening)).filter(|_| is_wildcard(listening));
+            let default = parts.map_or_else(|| listening.clone(), |(host, own)| host.with_port(own.port).to_string());
             self.kafka_advertise.get(name).cloned().unwrap_or(default)
         };
         self.kafka_listen.iter().map(|(name, listening)| (name.clone(), advertised(name, listening))).collect()

@@ -18,7 +18,9 @@ use std::{collections::BTreeMap, path::PathBuf};
 use rangelog_broker::BrokerConfig;
 use rangelog_cluster::ClusterConfig;
 use rangelog_frontends::kafka::GroupSettings;
-use rangelog_protocol::{Error, ErrorKind, NodeLabel, Result, topic::TopicSettings, units::nearest};
+use rangelog_protocol::{
+    Error, ErrorKind, NodeLabel, Result, address::is_wildcard, topic::TopicSettings, units::nearest,
+};
 use rangelog_replication::StoreConfig;
 
 pub use self::security::Security;
@@ -110,7 +112,7 @@ impl Settings {
 
     /// Refuses settings that are each valid, but could not work together.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.peer_advertise.is_none() && values::is_wildcard(&self.peer_listen) {
+        if self.peer_advertise.is_none() && is_wildcard(&self.peer_listen) {
             let example = self.peers.get(&self.node_id).map_or("HOST:PORT", String::as_str);
             return Err(invalid(format!(
                 "this node would tell its peers to reach it at {}, a wildcard that leads each of them to itself; \

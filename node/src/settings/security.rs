@@ -4,10 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rangelog_access::{KeySource, LoginSettings, NameRules};
 use rangelog_frontends::http::Audience;
-use rangelog_protocol::{
-    Result,
-    access::{Password, is_loopback},
-};
+use rangelog_protocol::{Result, access::Password, address::is_loopback};
 
 use super::{Settings, invalid};
 

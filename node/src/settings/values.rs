@@ -1,20 +1,15 @@
 //! The kinds of value that settings take, each read from text and written back as text.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use rangelog_protocol::{
     NodeLabel, Result,
+    address::{HostPort, is_wildcard},
     units::{format_duration, format_size, parse_duration, parse_size},
 };
 
 use super::{LogFormat, invalid};
 
-const MAX_HOST_LEN: usize = 253;
 const MAX_RACK_LEN: usize = 64;
 
 /// A way of writing values of type `T`, with its bounds.
@@ -222,17 +217,7 @@ pub(super) enum Address {
 
 impl Kind<String> for Address {
     fn parse(&self, text: &str) -> Result<String> {
-        let is_name = |host: &str| {
-            let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
-            // The C library reads digits such as "0" or "10.1" as an address that nobody meant.
-            let is_numeric = host.chars().all(|c| c.is_ascii_digit() || c == '.');
-            host.len() <= MAX_HOST_LEN && host.chars().all(legal) && (!is_numeric || host.parse::<Ipv4Addr>().is_ok())
-        };
-        let port = text.parse::<SocketAddr>().map(|address| address.port()).ok().or_else(|| {
-            let (host, port) = text.rsplit_once(':')?;
-            port.parse::<u16>().ok().filter(|_| is_name(host))
-        });
-        match (port, self) {
+        match (HostPort::parse(text).map(|address| address.port), self) {
             (None, _) => Err(self.refuse(text, "is not an address")),
             (Some(0), Self::Reachable) => Err(invalid(format!("nobody can connect to {text:?}; name its port"))),
             (Some(_), Self::Reachable) if is_wildcard(text) => Err(invalid(format!(
@@ -250,11 +235,6 @@ impl Kind<String> for Address {
     fn accepts(&self) -> String {
         "HOST:PORT".to_owned()
     }
-}
-
-/// Whether an address stands for every interface.
-pub(crate) fn is_wildcard(address: &str) -> bool {
-    address.parse::<SocketAddr>().is_ok_and(|address| IpAddr::is_unspecified(&address.ip().to_canonical()))
 }
 
 /// Another kind of value, or none: that is written as the given word, or as nothing.

@@ -4,7 +4,7 @@ mod grant;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, net::SocketAddr};
+use std::fmt;
 
 pub use self::grant::{Acl, CLUSTER_NAME, Grant, Host, Permission, Scope, Verdict, Wanted};
 use crate::{Error, ErrorKind, Result};
@@ -29,12 +29,6 @@ pub fn check_user_name(name: &str) -> Result<()> {
         return Ok(());
     }
     Err(invalid(format!("a user's name has 1 to {MAX_USER_BYTES} bytes, and no control characters")))
-}
-
-/// Whether `HOST:PORT` can only be this machine. Any other name could lead anywhere by the time that it is used.
-pub fn is_loopback(address: &str) -> bool {
-    let is_localhost = address.rsplit_once(':').is_some_and(|(host, _)| host.eq_ignore_ascii_case("localhost"));
-    is_localhost || address.parse::<SocketAddr>().is_ok_and(|address| address.ip().to_canonical().is_loopback())
 }
 
 /// A password that may be given to a user. It is never printed.

@@ -12,7 +12,7 @@ pub use certificate::Certificate;
 pub use files::{Files, Role, provider};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use rangelog_protocol::Result;
+use rangelog_protocol::{Result, address::HostPort};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     time::{sleep, timeout},
@@ -183,7 +183,7 @@ struct Connecting {
 impl Network for Connecting {
     fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Stream>> {
         Box::pin(async move {
-            let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+            let host = HostPort::parse(address).map_or(address, |address| address.host);
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             let configs = self.tls.0.current.lock().clone();
             let stream = self.network.connect(address).await?;

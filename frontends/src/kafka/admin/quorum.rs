@@ -6,7 +6,7 @@ use rangelog_peer::{
     NodeId,
     messages::control::{LogProgress, QuorumReply},
 };
-use rangelog_protocol::access::Permission;
+use rangelog_protocol::{access::Permission, address::HostPort};
 
 use crate::kafka::{
     Call,
@@ -107,12 +107,10 @@ fn quorum(metadata: &Metadata, reply: &QuorumReply, now_ms: i64) -> Quorum {
 }
 
 fn node(member: &Member) -> Node {
-    let listener = member.peer_address.rsplit_once(':').and_then(|(host, port)| {
-        Some(Listener {
-            name: LISTENER.to_owned(),
-            host: host.trim_matches(['[', ']']).to_owned(),
-            port: port.parse().ok()?,
-        })
+    let listener = HostPort::parse(&member.peer_address).map(|HostPort { host, port }| Listener {
+        name: LISTENER.to_owned(),
+        host: host.to_owned(),
+        port,
     });
     Node { id: member.label.0 as i32, listeners: listener.into_iter().collect() }
 }
