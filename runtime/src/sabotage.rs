@@ -39,6 +39,12 @@ pub enum Sabotage {
     ReadOtherPartitions,
     /// A fetch does not go on past a stretch of unlabelled records that has none of its partition (E4).
     StopAtGap,
+    /// Kafka's fetch answers with no records where it cannot tell whether there are any (R9).
+    FetchHidesFailure,
+    /// Kafka's fetch leaves out a batch that begins before the wanted offset (V1).
+    FetchSkipsBegunBatch,
+    /// A fetch session goes on reading a partition from the offset at which it was added (V1).
+    SessionKeepsOffset,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

@@ -8,6 +8,7 @@ mod counters;
 mod disks;
 mod elastic;
 mod failover;
+mod fetches;
 mod groups;
 mod horizon;
 mod idle_groups;

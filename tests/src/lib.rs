@@ -7,3 +7,6 @@ pub mod keyed;
 pub mod simulation;
 pub mod workers;
 pub mod workload;
+
+/// A simulated machine: a node's label, or the one of all clients. Its name is `node` and the number.
+pub type Host = u32;

@@ -22,7 +22,7 @@ use tokio::{
 use tonic::transport::Channel;
 
 use super::{Actor, PARTITIONS, RETRY_PAUSE, TOPIC, checker::Fate};
-use crate::{history::RecordId, kafka::Connection, simulation::network::Host};
+use crate::{Host, history::RecordId, kafka::Connection};
 
 const KEYS: u8 = 8;
 const MAX_UNANSWERED: usize = 24;

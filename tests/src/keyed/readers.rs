@@ -11,7 +11,7 @@ use super::{
     Actor, CURSOR, LONER, PARTITIONS, TOPIC,
     checker::{GROUP, KAFKA, Place, Step},
 };
-use crate::{history::RecordId, kafka::Connection, simulation::network::Host};
+use crate::{Host, history::RecordId, kafka::Connection};
 
 /// With room for every range that is active at once, and none for their history.
 const LONGEST_CURSOR: usize = 80;

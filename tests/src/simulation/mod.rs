@@ -19,6 +19,7 @@
 mod clients;
 mod consumers;
 mod faults;
+mod kafka;
 mod keyed;
 mod logging;
 pub mod network;
@@ -45,11 +46,11 @@ use rangelog_runtime::{Runtime, Sabotage, simulation::Machine};
 use rustc_hash::FxHasher;
 use tokio::{sync::Notify, task::JoinHandle};
 
-pub use self::releases::{OLD_LEVEL, Release};
 use self::{
     network::{CLIENTS, Host, SimNetwork},
     process::Process,
 };
+pub use self::{old_release::OLD_LEVEL, releases::Release};
 
 /// How long a test waits for anything before it fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);

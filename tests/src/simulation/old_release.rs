@@ -16,10 +16,14 @@ use std::{
 use bytes::{Buf, Bytes, BytesMut};
 use futures::future::BoxFuture;
 use prost_reflect::{DescriptorPool, DynamicMessage, Kind, MessageDescriptor, ReflectMessage, Value};
+use rangelog_protocol::FormatLevel;
 use rangelog_runtime::network::{Listener, Network, Stream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{OLD_LEVEL, PEER_PORT};
+use super::PEER_PORT;
+
+/// The format level of the last release.
+pub const OLD_LEVEL: FormatLevel = FormatLevel::ONE;
 
 const MAGIC_LEN: usize = 8;
 const HEADER_LEN: usize = 10;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use rangelog_protocol::FormatLevel;
 
-use super::{Simulation, network::Host, old_release::Checked};
-
-/// The format level of the last release.
-pub const OLD_LEVEL: FormatLevel = FormatLevel::ONE;
+use super::{
+    Simulation,
+    network::Host,
+    old_release::{Checked, OLD_LEVEL},
+};
 
 /// What is installed on a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

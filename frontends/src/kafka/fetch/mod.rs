@@ -11,6 +11,7 @@ mod session;
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use rangelog_broker::Log;
+use rangelog_runtime::Sabotage;
 use tokio::time::Instant;
 
 pub(super) use self::cache::Sessions;
@@ -140,7 +141,9 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
 async fn incremental(call: &mut Call, request: FetchRequest, limits: Option<Limits>) -> Result<FetchResponse, Code> {
     let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call));
     let (lease, mut session) = call.frontend.fetch_sessions.lease(&call.who, request.session_id, is_next)?;
-    session.update(request.wanted(call), request.forgotten(call));
+    let moved =
+        if call.frontend.runtime.sabotaged(Sabotage::SessionKeepsOffset) { Vec::new() } else { request.wanted(call) };
+    session.update(moved, request.forgotten(call));
     if session.is_empty() {
         // As in Kafka, that ends the session.
         drop(lease);

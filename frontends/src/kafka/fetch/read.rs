@@ -6,6 +6,7 @@ use rangelog_access::Need;
 use rangelog_broker::{Found, Gather, Gathered, Log, Quiet, Wanted};
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{Error, ErrorKind, Offset, access::Permission, batch::Batch};
+use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{Instant, sleep};
 
 use super::{Key, Position, TopicKey, session::Session};
@@ -100,7 +101,8 @@ pub(super) async fn read(
         if let Some(code) = refusal {
             return Row { key, partition: None, answer: Err(code) };
         }
-        let (Ask { partition, .. }, found) = answers.next().expect("every ask has an answer");
+        let (Ask { partition, from, .. }, found) = answers.next().expect("every ask has an answer");
+        let found = sabotaged(&call.frontend.runtime, found, Offset(from));
         // The permission may have been revoked during the wait.
         let allowed = call.who.check_now(Need::Topic(Permission::Read, &partition.topic.name));
         let answer = allowed.map_err(Refusal::from).and(Answer::of(found, &partition, &metadata));
@@ -108,6 +110,18 @@ pub(super) async fn read(
         Row { key, partition: Some(partition), answer }
     };
     refusals.into_iter().map(row).collect()
+}
+
+/// Outside a simulation, this changes nothing.
+fn sabotaged(runtime: &Runtime, found: Result<Found, Error>, from: Offset) -> Result<Found, Error> {
+    match found {
+        Err(_) if runtime.sabotaged(Sabotage::FetchHidesFailure) => Ok(Found { batches: Vec::new(), end: from }),
+        Ok(mut found) if runtime.sabotaged(Sabotage::FetchSkipsBegunBatch) => {
+            found.batches.retain(|batch| batch.base_offset() >= from);
+            Ok(found)
+        }
+        found => found,
+    }
 }
 
 /// Each key with the code that it is refused with, if any, and an ask for each that is not refused.

@@ -22,8 +22,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_runtime::network::Network;
 use rustc_hash::FxHasher;
 
-/// A machine: a node's label, or [`CLIENTS`]. Its name is `node` and the number.
-pub type Host = u32;
+pub use crate::Host;
 
 /// The machine on which every client runs.
 pub const CLIENTS: Host = 0;

@@ -40,6 +40,8 @@ pub struct Report {
     pub jobs: usize,
     /// How many times a record of the elastic topic was read.
     pub keyed: usize,
+    /// How many records were acknowledged to Kafka's producers, and read by its consumers.
+    pub kafka: u64,
     /// How many segments were opened.
     pub segments: u64,
 }
@@ -75,6 +77,7 @@ impl Storm {
         let keyed = self.plan.has_keyed().then(|| self.sim.start_keyed(self.plan.replicas));
         keyed.iter().filter(|_| self.plan.upgraded_last.is_some()).for_each(|keyed| keyed.begin_at_old_level(true));
         keyed.iter().filter(|_| self.plan.reckless).for_each(Keyed::allow_gaps);
+        let kafka = self.plan.has_kafka().then(|| self.sim.start_kafka(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for strike in 0..self.plan.strikes {
@@ -111,6 +114,8 @@ impl Storm {
         let jobs = jobs.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         let keyed = keyed.map_or(Ok(0), |keyed| self.sim.stop_keyed(keyed, !self.plan.reckless));
         let keyed = keyed.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        let kafka = kafka.map_or(Ok(0), |clients| self.sim.stop_kafka(clients));
+        let kafka = kafka.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
 
         let mut digest = FxHasher::default();
         (self.sim.digest(), self.subject.history.operations()).hash(&mut digest);
@@ -121,6 +126,7 @@ impl Storm {
             delivered,
             jobs,
             keyed,
+            kafka,
             segments: self.sim.metadata().next_segment_id().0,
         })
     }

@@ -76,6 +76,11 @@ impl Plan {
         self.seed % 5 == 4 && !(self.damages && self.replicas > 3)
     }
 
+    /// Whether Kafka's clients use a topic of their own. Their checker allows for no loss.
+    pub fn has_kafka(&self) -> bool {
+        self.seed.is_multiple_of(2) && !self.reckless
+    }
+
     /// Whether an elastic topic is split and merged under producers and readers. Its group has three copies too.
     pub fn has_keyed(&self) -> bool {
         self.seed % 3 == 2 && !(self.damages && self.replicas > 3)
@@ -130,11 +135,12 @@ impl fmt::Display for Plan {
         };
         let consumers = if self.consumers { "consumers, " } else { "" };
         let keyed = if self.has_keyed() { "an elastic topic, " } else { "" };
+        let kafka = if self.has_kafka() { "Kafka's clients, " } else { "" };
         let moves = if self.has_moves() { "reassignments, " } else { "" };
         let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
         write!(
             f,
-            "{} nodes, {} replicas, {consumers}{keyed}{moves}{upgrade}{damage}, {:?}",
+            "{} nodes, {} replicas, {consumers}{keyed}{kafka}{moves}{upgrade}{damage}, {:?}",
             self.nodes, self.replicas, self.faults
         )
     }

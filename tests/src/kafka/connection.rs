@@ -7,13 +7,14 @@ use rangelog_protocol::batch::Batch;
 use rangelog_runtime::network::{Network, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::simulation::network::Host;
+use crate::Host;
 
 /// The error code that sends a client to another node, and has it try again.
 pub const NOT_LEADER: i16 = 6;
 
 const PRODUCE: i16 = 0;
 const FETCH: i16 = 1;
+const LIST_OFFSETS: i16 = 2;
 const METADATA: i16 = 3;
 const API_VERSIONS: i16 = 18;
 
@@ -33,9 +34,31 @@ pub struct Produced {
     pub throttle_time: Duration,
 }
 
+/// What a fetch asks for.
+pub(super) struct Fetch<'a> {
+    pub topic: &'a str,
+    /// Partitions, each with its offset.
+    pub positions: &'a [(u32, u64)],
+    /// For each partition, and for all together.
+    pub max_bytes: u32,
+}
+
+/// A fetch session's id, and the epoch of its next request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Session(i32, i32);
+
+impl Session {
+    pub const NONE: Self = Self(0, -1);
+    pub const WANTED: Self = Self(0, 0);
+
+    pub fn is_open(self) -> bool {
+        self.0 != 0
+    }
+}
+
 /// The answer to a fetch.
 pub struct Fetched {
-    /// One for each partition asked for, or none if the client is throttled.
+    /// One for each partition asked for, unless the client is throttled or has a session.
     pub partitions: Vec<FetchedPartition>,
     /// How long the client should wait before the next.
     pub throttle_time: Duration,
@@ -44,6 +67,8 @@ pub struct Fetched {
 /// What a fetch brought of one partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FetchedPartition {
+    /// Its number.
+    pub index: u32,
     /// Kafka's error code.
     pub error: i16,
     /// The high watermark.
@@ -105,28 +130,58 @@ impl Connection {
 
     /// Fetches up to 1 MiB of these partitions from these offsets, and waits up to half a second for a record.
     pub async fn fetch(&mut self, topic: &str, positions: &[(u32, u64)]) -> io::Result<Fetched> {
+        let mut session = Session::NONE;
+        self.fetch_in(&mut session, Fetch { topic, positions, max_bytes: 1 << 20 }).await
+    }
+
+    /// If the node has no session afterwards, the next fetch asks for a new one.
+    pub(super) async fn fetch_in(&mut self, session: &mut Session, fetch: Fetch<'_>) -> io::Result<Fetched> {
+        let Fetch { topic, positions, max_bytes } = fetch;
         let mut body = Vec::new();
         body.put_i32(-1); // No replica.
         body.put_i32(500);
         body.put_i32(1);
-        body.put_i32(1 << 20);
+        body.put_u32(max_bytes);
         body.put_i8(0); // Uncommitted records too.
+        body.put_i32(session.0);
+        body.put_i32(session.1);
         put_only_topic(&mut body, topic);
         body.put_u32(positions.len() as u32);
         for &(partition, offset) in positions {
             body.put_u32(partition);
             body.put_u64(offset);
-            body.put_i32(1 << 20);
+            body.put_i64(-1); // No log start.
+            body.put_u32(max_bytes);
         }
-        self.send(FETCH, 4, &body).await?;
+        body.put_i32(0); // Nothing is forgotten.
+        self.send(FETCH, 7, &body).await?;
         let mut answer = self.receive().await?;
         let throttle_time = Duration::from_millis(answer.get_u32().into());
+        answer.advance(2);
+        *session = match answer.get_i32() {
+            _ if *session == Session::NONE => Session::NONE,
+            0 => Session::WANTED,
+            id => Session(id, session.1 + 1),
+        };
         let mut partitions = Vec::new();
         for _topic in 0..answer.get_u32() {
             skip_string(&mut answer);
             partitions.extend((0..answer.get_u32()).map(|_| take_partition(&mut answer)));
         }
         Ok(Fetched { partitions, throttle_time })
+    }
+
+    /// Where a partition ends, unless the node cannot tell.
+    pub(super) async fn end_of(&mut self, topic: &str, partition: u32) -> io::Result<Option<u64>> {
+        let mut body = Vec::new();
+        body.put_i32(-1); // No replica.
+        put_only_topic(&mut body, topic);
+        body.put_i32(1);
+        body.put_u32(partition);
+        body.put_i64(-1); // The latest offset.
+        self.send(LIST_OFFSETS, 1, &body).await?;
+        let answer = self.receive().await?;
+        Ok((&answer[answer.len() - 8..]).get_i64().try_into().ok())
     }
 
     /// The leader of partition 0.
@@ -165,10 +220,10 @@ impl Connection {
 }
 
 fn take_partition(answer: &mut Bytes) -> FetchedPartition {
-    answer.advance(4);
+    let index = answer.get_u32();
     let error = answer.get_i16();
     let end = answer.get_i64();
-    answer.advance(12);
+    answer.advance(20);
     let len = answer.get_u32();
     let mut records = answer.split_to(len as usize);
     let mut batches = Vec::new();
@@ -176,7 +231,7 @@ fn take_partition(answer: &mut Bytes) -> FetchedPartition {
         let len = 12 + (&records[8..]).get_u32() as usize;
         batches.push(Batch::from_trusted(records.split_to(len)).expect("a node sends whole batches"));
     }
-    FetchedPartition { error, end, batches }
+    FetchedPartition { index, error, end, batches }
 }
 
 fn put_only_topic(body: &mut Vec<u8>, topic: &str) {
