@@ -10,22 +10,18 @@ use parking_lot::Mutex;
 use rangelog_peer::messages::control::{Card, Charter, IntroduceReply, IntroduceRequest, command::Kind};
 use rangelog_protocol::{ClusterId, ErrorKind, NodeLabel, Result};
 use rangelog_runtime::Backoff;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{
-    Identity,
-    context::Context,
-    controller,
-    lookout::{self, Answers},
-    metadata::command,
-    raft::Consensus,
-    watchers, witness,
+    Identity, context::Context, controller, lookout, lookout::Answers, metadata::command, raft::Consensus, watchers,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
 
 /// How long a founder listens for heartbeats that are meant for its former self. By default, several fit.
 pub(crate) const LISTEN: Duration = Duration::from_millis(300);
+/// How long a node that starts waits for a member that neither answers nor refuses.
+const PROBATION: Duration = Duration::from_millis(500);
 
 /// Resumes the node's cluster if it has one. Finding one, and registering, go on in the background.
 pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<()> {
@@ -33,7 +29,7 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
     if let Some(charter) = &identity.charter {
         enter(context, charter).await?;
     }
-    context.runtime.spawn("probation", witness::serve_probation(context.clone()));
+    context.runtime.spawn("probation", serve_probation(context.clone()));
     let shown = known.clone();
     context.handle(move |context, _, IntroduceRequest {}| {
         let members = context.metadata().members().map(Card::from).collect();
@@ -58,6 +54,15 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
         }
     });
     Ok(())
+}
+
+/// Keeps the node out until every other member has testified, or is down. A member that was away when an old copy was
+/// made cannot expose that copy, and must not rely on it before the members that can have been heard.
+async fn serve_probation(context: Arc<Context>) {
+    let others = Vec::from_iter(context.metadata().members().map(|member| member.id).filter(|&id| id != context.me()));
+    let mut sightings = context.liveness.subscribe();
+    _ = timeout(PROBATION, sightings.wait_for(|it| others.iter().all(|node| it.contains_key(node)))).await;
+    context.witness.end_probation();
 }
 
 /// Founds a cluster or finds one, and ties the data directory to it.

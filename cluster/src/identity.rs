@@ -14,17 +14,13 @@ use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use rangelog_runtime::{Runtime, Sabotage, disk::Disk};
 
 use crate::{
-    envelope::Envelope,
+    files::{Envelope, RAFT_DIRECTORY, count_syncs, on_disk},
     metadata::too_new,
-    raft,
+    run::{run_number, starts},
     witness::{Past, Witness},
 };
 
 pub(crate) const FILE: Envelope = Envelope { path: "identity", magic: *b"RLIDENTY" };
-
-/// A run's number is a count of starts with this many random bits below it. So a directory that is restored from a
-/// backup does not repeat the number of a run that it has forgotten, and cannot be taken for that run (R2).
-const RUN_SALT_BITS: u32 = 20;
 
 /// This node's identity, and this run's number.
 #[derive(Clone, Debug)]
@@ -42,10 +38,9 @@ impl Identity {
     ///
     /// It changes nothing in a directory that is damaged, of a newer format, another label's, or known to be an old copy.
     pub async fn open(runtime: &Runtime) -> Result<Identity> {
-        let disk = runtime.disk().clone();
         let label = runtime.label();
         let run_after = |last| run_number(starts(RunId(last)) + 1, runtime.random());
-        let (level, found) = runtime.blocking(move || read(&*disk)).await?.unzip();
+        let (level, found) = on_disk(runtime, read).await?.unzip();
         let level = level.unwrap_or_default();
         check_readable(runtime, "the data directory", level)?;
         runtime.raise_format_level(level);
@@ -58,8 +53,7 @@ impl Identity {
                 )));
             }
             Some(found) => {
-                let disk = runtime.disk().clone();
-                let past = runtime.blocking(move || Past::read(&*disk, RunId(found.run))).await?;
+                let past = on_disk(runtime, move |disk| Past::read(disk, RunId(found.run))).await?;
                 (found, Some(past))
             }
             None => (newcomer(runtime), None),
@@ -106,8 +100,7 @@ pub(crate) async fn raise_level(runtime: &Runtime, level: FormatLevel) -> Result
         return Ok(());
     }
     check_readable(runtime, "the cluster", level)?;
-    let disk = runtime.disk().clone();
-    if let Some((_, identity)) = runtime.blocking(move || read(&*disk)).await? {
+    if let Some((_, identity)) = on_disk(runtime, read).await? {
         write(runtime, level, &identity).await?;
     }
     runtime.raise_format_level(level);
@@ -123,25 +116,15 @@ pub(crate) fn check_readable(runtime: &Runtime, what: &str, level: FormatLevel) 
 
 async fn write(runtime: &Runtime, level: FormatLevel, identity: &stored::Identity) -> Result<()> {
     let bytes = FILE.wrap(level, &identity.encode_to_vec());
-    let disk = runtime.disk().clone();
-    raft::count_syncs(runtime, 2);
-    runtime.blocking(move || disk.replace(FILE.path, &bytes)).await.map_err(|error| FILE.failed(error))
-}
-
-pub(crate) fn run_number(starts: u64, random: u64) -> RunId {
-    RunId(starts << RUN_SALT_BITS | random & ((1 << RUN_SALT_BITS) - 1))
-}
-
-/// How often the directory had been started when `run` began.
-pub(crate) fn starts(run: RunId) -> u64 {
-    run.0 >> RUN_SALT_BITS
+    count_syncs(runtime, 2);
+    on_disk(runtime, move |disk| disk.replace(FILE.path, &bytes)).await.map_err(|error| FILE.failed(error))
 }
 
 pub(crate) fn read(disk: &dyn Disk) -> Result<Option<(FormatLevel, stored::Identity)>> {
     if let Some(bytes) = disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))? {
         return FILE.decode(&bytes).map(Some);
     }
-    match disk.list(raft::DIRECTORY) {
+    match disk.list(RAFT_DIRECTORY) {
         Ok(files) if !files.is_empty() => Err(FILE.damaged("it is missing, although the directory has been used")),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(FILE.failed(error)),
         _ => check_unused(disk).map(|()| None),

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use rangelog_peer::messages::control::{
-    Command, ProposeReply, ProposeRequest, ReadIndexReply, ReadIndexRequest, Refusals, command::Kind,
+    Command, ProposeReply, ProposeRequest, QuorumRequest, ReadIndexReply, ReadIndexRequest, Refusals, command::Kind,
 };
 use rangelog_protocol::{ErrorKind, Result};
 use tokio::{
@@ -49,6 +49,7 @@ pub(crate) fn serve(context: &Arc<Context>) {
     context.handle(|context, _, ReadIndexRequest {}| async move {
         Ok(ReadIndexReply { index: context.consensus()?.read_index().await? })
     });
+    context.handle(|context, _, QuorumRequest {}| async move { context.consensus()?.quorum() });
 }
 
 async fn drain(context: Arc<Context>, mut waiting: mpsc::Receiver<Proposal>) {

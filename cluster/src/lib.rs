@@ -4,44 +4,37 @@
 //! leader also places segments and runs the controller. Records never pass through here.
 
 mod admission;
-mod assign;
 mod cluster;
 mod config;
 mod context;
 mod controller;
 mod credential;
-mod envelope;
+mod files;
 mod hung_disk;
 mod identity;
 mod leader;
 mod liveness;
 mod lookout;
 mod metadata;
-mod partitions;
 mod placement;
-mod quorum;
-mod quotas;
 mod raft;
 mod recovery;
-mod reshape;
+mod run;
 mod seal;
 mod stored;
 #[cfg(test)]
 mod tests;
-mod topics;
 mod watchers;
 mod witness;
 
-pub use assign::{Preference, Reassignment};
-pub use cluster::{Cluster, CopyChange, Seal};
+pub use cluster::{Cluster, CopyChange, Reassignment, Seal, Succession};
 pub use config::ClusterConfig;
 pub use credential::{Credential, Hash};
 pub use identity::Identity;
 pub use metadata::{
-    ActiveSegment, Assignment, Holding, Load, Member, Metadata, PartitionLog, Quotas, Range, Ranges, SealedSegment,
-    Segments, Sketch, Stretch, Topic, User,
+    ActiveSegment, Assignment, Holding, Load, Member, Metadata, NewTopic, PartitionLog, Quotas, Range, Ranges,
+    SealedSegment, Segments, Sketch, Stretch, Topic, TopicChange, User,
 };
+pub use placement::Preference;
 pub use recovery::{Loss, Recovery, RecoveryReport};
-pub use reshape::Succession;
 pub use stored::Stored;
-pub use topics::{NewTopic, TopicChange};

@@ -4,7 +4,7 @@ use rangelog_peer::NodeId;
 use rangelog_protocol::{NodeLabel, Result};
 use rangelog_runtime::Runtime;
 
-use crate::{Metadata, identity, raft, witness};
+use crate::{Metadata, files::on_disk, identity, raft, witness};
 
 /// The control plane's files, verified and read.
 #[non_exhaustive]
@@ -20,10 +20,8 @@ pub struct Stored {
 impl Stored {
     /// Reads the runtime's disk, and takes no part in a cluster. `None` if no node has run there.
     pub async fn read(runtime: &Runtime) -> Result<Option<Self>> {
-        let disk = runtime.disk().clone();
-        let Some((_, identity)) = runtime.blocking(move || identity::read(&*disk)).await? else { return Ok(None) };
-        let disk = runtime.disk().clone();
-        runtime.blocking(move || witness::verify(&*disk)).await?;
+        let Some((_, identity)) = on_disk(runtime, identity::read).await? else { return Ok(None) };
+        on_disk(runtime, witness::verify).await?;
         let metadata = match &identity.charter {
             Some(charter) => raft::replay(runtime, charter).await?,
             None => Metadata::default(),

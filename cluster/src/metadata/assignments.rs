@@ -14,19 +14,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, NodeLabel, Result, TopicId, kafka_settings::check_quorum};
 
-use super::{Member, Metadata, Range, SealedSegment, Topic, meaningless_command, topics::MAX_REPLICAS};
-
-/// The nodes on which a range is to be.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Assignment {
-    /// The preferred primary comes first. They are labels, so that a node's replacement takes its place.
-    pub nodes: Vec<NodeLabel>,
-    /// How many copies each segment is to have. Those beyond `nodes` are placed afresh.
-    pub replicas: u32,
-    /// Where the range was, for as long as it is being moved from there.
-    pub origin: Option<Box<Assignment>>,
-}
+use super::{Assignment, Member, Metadata, Range, SealedSegment, Topic, meaningless_command, model::MAX_REPLICAS};
 
 impl Assignment {
     pub(super) fn new(nodes: &[u32], replicas: u32) -> Self {

@@ -9,9 +9,8 @@ use rangelog_protocol::{
 };
 
 use super::{
-    ActiveSegment, FormerMember, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Topic, User,
-    partitions::{load_holdings, store_holdings},
-    topics::settings_with,
+    ActiveSegment, FormerMember, Holding, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Topic, User,
+    settings::settings_with,
 };
 
 pub(crate) fn to_ids(nodes: &[u64]) -> Vec<NodeId> {
@@ -168,6 +167,26 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
         assignment: range.assignment.as_deref().map(Into::into),
         kin: lineage.and_then(|lineage| lineage.get(range.number)).map(store_kin),
     }
+}
+
+pub(crate) fn store_holdings(holdings: &[Holding]) -> stored::Holdings {
+    stored::Holdings {
+        partitions: holdings.iter().map(|it| it.partition).collect(),
+        firsts: holdings.iter().map(|it| it.first.0).collect(),
+        lengths: holdings.iter().map(|it| it.end.0 - it.first.0).collect(),
+        records: holdings.iter().map(|it| it.records).collect(),
+    }
+}
+
+pub(super) fn load_holdings(holdings: &stored::Holdings) -> Arc<[Holding]> {
+    let columns = holdings.partitions.iter().zip(&holdings.firsts).zip(&holdings.lengths).zip(&holdings.records);
+    let holding = |(((&partition, &first), &length), &records)| Holding {
+        partition,
+        first: Offset(first),
+        end: Offset(first) + length,
+        records,
+    };
+    columns.map(holding).collect()
 }
 
 fn store_kin(kin: &Kin) -> stored::Kin {

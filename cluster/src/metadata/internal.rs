@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rangelog_protocol::{FormatLevel, TopicId};
 
-use super::{MAX_VOTERS, Metadata, Topic, topics::MAX_REPLICAS};
+use super::{MAX_VOTERS, Metadata, Topic, model::MAX_REPLICAS};
 
 pub(crate) const INTERNAL_TOPIC: &str = "#groups";
 

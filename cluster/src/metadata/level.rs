@@ -6,7 +6,7 @@
 use rangelog_peer::messages::control::{Command, RangeCommand, command::Kind, range_command::Change};
 use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result};
 
-use super::{Member, Metadata, topics::level_of_settings, users::level_of_user};
+use super::{Member, Metadata, settings::level_of_settings, users::level_of_user};
 
 impl Metadata {
     /// The newest level whose formats may be written, and whose features may be offered.

@@ -10,8 +10,8 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 
-use super::{FormerMember, Load, Member, Metadata, ranges::LOSS_GAP};
-use crate::identity::starts;
+use super::{FormerMember, Load, Member, Metadata, model::LOSS_GAP};
+use crate::run::starts;
 
 const MAX_MEMBERS: usize = 128;
 const FORMER_MEMBERS_KEPT: usize = 1024;

@@ -6,7 +6,6 @@
 mod assignments;
 mod clock;
 mod codec;
-mod dry_run;
 mod elastic;
 mod health;
 mod internal;
@@ -22,7 +21,9 @@ mod queues;
 mod quotas;
 mod ranges;
 mod segments;
+mod settings;
 mod sketch;
+mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttles;
@@ -31,11 +32,10 @@ mod users;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-pub use assignments::Assignment;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
-pub use model::{ActiveSegment, Holding, Load, Member, Range, SealedSegment, Topic};
+pub use model::{ActiveSegment, Assignment, Load, Member, Range, Topic};
 pub use numbering::Ranges;
 pub use partition_log::{PartitionLog, Stretch};
 pub use quotas::Quotas;
@@ -48,16 +48,16 @@ use rangelog_peer::{
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeLabel, Result, TopicId, elastic::PartitionOffsets,
 };
-pub use segments::Segments;
+pub use segments::{Holding, SealedSegment, Segments};
 pub use sketch::Sketch;
+pub use spec::{NewTopic, TopicChange};
 pub use users::User;
 
 pub(crate) use self::{
     assignments::to_labels,
-    codec::{from_ids, to_ids, to_settings},
+    codec::{from_ids, store_holdings, to_ids, to_settings},
     level::{level_of, too_new},
-    partitions::store_holdings,
-    topics::{check_first_width, check_settings},
+    settings::{check_first_width, check_settings},
 };
 
 /// The most members that vote.

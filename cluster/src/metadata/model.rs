@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use bytes::Bytes;
 use rangelog_peer::{NodeId, RangeId, RunId, SegmentId, SegmentRef, messages::control::Fate};
 use rangelog_protocol::{
     FormatLevel, NodeLabel, Offset, TopicId,
@@ -10,7 +9,12 @@ use rangelog_protocol::{
     topic::TopicSettings,
 };
 
-use super::{Assignment, Ranges, Segments};
+use super::{Ranges, SealedSegment, Segments};
+
+pub(super) const MAX_RANGES_PER_TOPIC: u32 = 50_000;
+pub(super) const MAX_REPLICAS: u32 = 9;
+/// Offsets and ids skipped after an accepted loss, so that none that was ever handed out can be handed out again.
+pub(super) const LOSS_GAP: u64 = 1 << 32;
 
 /// A node that belongs to the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -130,6 +134,18 @@ impl Range {
     }
 }
 
+/// The nodes on which a range is to be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Assignment {
+    /// The preferred primary comes first. They are labels, so that a node's replacement takes its place.
+    pub nodes: Vec<NodeLabel>,
+    /// How many copies each segment is to have. Those beyond `nodes` are placed afresh.
+    pub replicas: u32,
+    /// Where the range was, for as long as it is being moved from there.
+    pub origin: Option<Box<Assignment>>,
+}
+
 /// A segment whose end is not yet decided.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -164,56 +180,5 @@ impl ActiveSegment {
     /// Whether it only stands in until its range is merged. Nothing may be appended to it meanwhile.
     pub fn is_held(&self) -> bool {
         self.fate == Fate::Held
-    }
-}
-
-/// A segment that will never change.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SealedSegment {
-    /// Which segment.
-    pub segment: SegmentRef,
-    /// Bytes from this offset on are dead (R5).
-    pub end: Offset,
-    /// Its size.
-    pub bytes: u64,
-    /// Its newest record timestamp, or -1.
-    pub max_timestamp: i64,
-    /// When its last record was stored, by the cluster's clock. After a failover that is taken to be when it was sealed.
-    pub stored_at: i64,
-    /// Tells it from a rewritten segment that takes its place.
-    pub generation: u32,
-    /// The nodes that should hold it.
-    pub replicas: Vec<NodeId>,
-    /// The nodes that have a complete, sound copy.
-    pub holders: Vec<NodeId>,
-    /// Rises whenever a node may have been told to delete its copy, so that an older report of that copy is ignored.
-    pub revision: u64,
-    /// The producer table as of its end, once it has been vacated: that is then all that is left of it, and it has no
-    /// bytes, replicas or holders.
-    pub producers: Option<Bytes>,
-    /// Its batches carry their offsets in an elastic topic's partitions.
-    pub is_labelled: bool,
-    /// What it holds of each of its range's partitions, in order. An unlabelled segment gets them by a census.
-    pub holdings: Option<Arc<[Holding]>>,
-}
-
-/// What a sealed segment holds of one partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holding {
-    /// The partition.
-    pub partition: u32,
-    /// The offset there of the first record.
-    pub first: Offset,
-    /// The offset after the last. It is the same as `first` if there is none.
-    pub end: Offset,
-    /// How many records there are. In an unlabelled segment there are gaps between them.
-    pub records: u64,
-}
-
-impl SealedSegment {
-    /// Every node that holds it or should, once each.
-    pub(crate) fn nodes(&self) -> impl Iterator<Item = NodeId> + '_ {
-        self.replicas.iter().chain(self.holders.iter().filter(|node| !self.replicas.contains(node))).copied()
     }
 }

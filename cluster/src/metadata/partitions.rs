@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use rangelog_peer::{
     RangeId, SegmentId,
-    messages::control::{Holdings, Labelling, Seal},
+    messages::control::{Labelling, Seal},
 };
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
 
-use super::{ActiveSegment, Holding, Metadata, Range, SealedSegment, Topic, ranges::LOSS_GAP};
+use super::{ActiveSegment, Holding, Metadata, Range, Topic, model::LOSS_GAP};
 
 /// How long release 0.1 remembered a producer.
 const DIVIDED_RETRY_MS: i64 = 3_600_000;
@@ -119,32 +119,4 @@ impl ActiveSegment {
         let ends = holdings.into_iter().flatten().map(|holding| (holding.partition, holding.end + gap));
         PartitionOffsets::from_iter(ends).raised_to(&self.next_partition_bases.clone().unwrap_or_default())
     }
-}
-
-impl SealedSegment {
-    /// What it holds of a partition, if that is known.
-    pub fn holding(&self, partition: u32) -> Option<Holding> {
-        let holdings = self.holdings.as_ref()?;
-        holdings.binary_search_by_key(&partition, |holding| holding.partition).ok().map(|at| holdings[at])
-    }
-}
-
-pub(crate) fn store_holdings(holdings: &[Holding]) -> Holdings {
-    Holdings {
-        partitions: holdings.iter().map(|it| it.partition).collect(),
-        firsts: holdings.iter().map(|it| it.first.0).collect(),
-        lengths: holdings.iter().map(|it| it.end.0 - it.first.0).collect(),
-        records: holdings.iter().map(|it| it.records).collect(),
-    }
-}
-
-pub(super) fn load_holdings(stored: &Holdings) -> Arc<[Holding]> {
-    let columns = stored.partitions.iter().zip(&stored.firsts).zip(&stored.lengths).zip(&stored.records);
-    let holding = |(((&partition, &first), &length), &records)| Holding {
-        partition,
-        first: Offset(first),
-        end: Offset(first) + length,
-        records,
-    };
-    columns.map(holding).collect()
 }

@@ -13,12 +13,9 @@ use rangelog_peer::{
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, elastic::PartitionOffsets};
 
 use super::{
-    ActiveSegment, Metadata, Range, SealedSegment, elastic::Reached, meaningless_command, partitions::load_holdings,
-    to_ids,
+    ActiveSegment, Metadata, Range, SealedSegment, codec::load_holdings, elastic::Reached, meaningless_command,
+    model::LOSS_GAP, to_ids,
 };
-
-/// Offsets and ids skipped after an accepted loss, so that none that was ever handed out can be handed out again.
-pub(super) const LOSS_GAP: u64 = 1 << 32;
 
 impl Metadata {
     pub(super) fn change_range(&mut self, command: &RangeCommand) -> Result<()> {

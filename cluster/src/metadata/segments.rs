@@ -1,14 +1,70 @@
-//! A range's sealed segments, kept so that a change costs the same however many there are.
+//! Sealed segments, and a range's list of them, in which a change costs the same however long the list is.
 
 use std::{cmp::Ordering, iter::Inspect, ops::Index, sync::Arc};
 
+use bytes::Bytes;
 use imbl::{OrdMap, Vector, ordmap::DiffItem, shared_ptr::DefaultSharedPtr, vector};
-use rangelog_peer::SegmentId;
+use rangelog_peer::{NodeId, SegmentId, SegmentRef};
 use rangelog_protocol::Offset;
 
-use super::SealedSegment;
-
 type Iter<'a> = Inspect<vector::Iter<'a, Arc<SealedSegment>, DefaultSharedPtr>, fn(&&Arc<SealedSegment>)>;
+
+/// A segment that will never change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SealedSegment {
+    /// Which segment.
+    pub segment: SegmentRef,
+    /// Bytes from this offset on are dead (R5).
+    pub end: Offset,
+    /// Its size.
+    pub bytes: u64,
+    /// Its newest record timestamp, or -1.
+    pub max_timestamp: i64,
+    /// When its last record was stored, by the cluster's clock. After a failover that is taken to be when it was sealed.
+    pub stored_at: i64,
+    /// Tells it from a rewritten segment that takes its place.
+    pub generation: u32,
+    /// The nodes that should hold it.
+    pub replicas: Vec<NodeId>,
+    /// The nodes that have a complete, sound copy.
+    pub holders: Vec<NodeId>,
+    /// Rises whenever a node may have been told to delete its copy, so that an older report of that copy is ignored.
+    pub revision: u64,
+    /// The producer table as of its end, once it has been vacated: that is then all that is left of it, and it has no
+    /// bytes, replicas or holders.
+    pub producers: Option<Bytes>,
+    /// Its batches carry their offsets in an elastic topic's partitions.
+    pub is_labelled: bool,
+    /// What it holds of each of its range's partitions, in order. An unlabelled segment gets them by a census.
+    pub holdings: Option<Arc<[Holding]>>,
+}
+
+/// What a sealed segment holds of one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The partition.
+    pub partition: u32,
+    /// The offset there of the first record.
+    pub first: Offset,
+    /// The offset after the last. It is the same as `first` if there is none.
+    pub end: Offset,
+    /// How many records there are. In an unlabelled segment there are gaps between them.
+    pub records: u64,
+}
+
+impl SealedSegment {
+    /// What it holds of a partition, if that is known.
+    pub fn holding(&self, partition: u32) -> Option<Holding> {
+        let holdings = self.holdings.as_ref()?;
+        holdings.binary_search_by_key(&partition, |holding| holding.partition).ok().map(|at| holdings[at])
+    }
+
+    /// Every node that holds it or should, once each.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.replicas.iter().chain(self.holders.iter().filter(|node| !self.replicas.contains(node))).copied()
+    }
+}
 
 /// Sealed segments, in the order of their offsets.
 #[derive(Clone, Debug, Default)]
@@ -161,7 +217,7 @@ mod tests {
     use std::collections::{BTreeMap, BTreeSet};
 
     use proptest::prelude::*;
-    use rangelog_peer::{RangeId, SegmentRef};
+    use rangelog_peer::RangeId;
 
     use super::*;
     use crate::metadata::tests::seeded;

@@ -49,6 +49,31 @@ pub(crate) fn is_fit(member: &Member) -> bool {
     member.alive && !(member.draining || member.leaving || member.disk_full)
 }
 
+/// How a range's primary stands to its assignment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Preference {
+    /// It is the preferred one, or none is preferred.
+    Met,
+    /// The preferred one could take over.
+    Unmet,
+    /// The preferred one is dead, stopping, leaving or nearly out of disk.
+    Unavailable,
+}
+
+impl Metadata {
+    /// Whether an election would give a range another primary.
+    pub fn preference(&self, range: &Range) -> Preference {
+        let (Some(&label), Some(active)) = (range.assigned_labels().first(), &range.active) else {
+            return Preference::Met;
+        };
+        match self.member_labelled(label) {
+            Some(preferred) if preferred.alive && preferred.id == active.primary => Preference::Met,
+            Some(preferred) if is_fit(preferred) => Preference::Unmet,
+            _ => Preference::Unavailable,
+        }
+    }
+}
+
 /// Where the segment after `segment` goes, or the two after a split.
 fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Seal) -> Option<Vec<Placement>> {
     let active = range.active_segment(segment)?;

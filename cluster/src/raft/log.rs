@@ -12,15 +12,15 @@ use openraft::{
 use parking_lot::Mutex;
 use rangelog_peer::messages::control::log_record::Step;
 use rangelog_protocol::{ErrorKind, Result};
-use rangelog_runtime::{Coalescer, Runtime};
+use rangelog_runtime::{Coalescer, Runtime, disk::Disk};
 use tokio::time::Instant;
 
 use super::{
-    DIRECTORY, count_syncs,
     log_file::{FILE, LogFile},
-    scrub::report_damage,
-    types::{self, Entry, LogId, Types, Vote},
+    types,
+    types::{Entry, LogId, Types, Vote},
 };
+use crate::files::{RAFT_DIRECTORY, count_syncs, on_disk, report_damage};
 
 /// The most that one message to a follower carries, unless a single entry is larger.
 const MAX_APPEND_BYTES: usize = 1 << 20;
@@ -48,20 +48,18 @@ struct State {
 impl Log {
     /// Durably creates an empty log.
     pub async fn create(runtime: &Runtime) -> Result<()> {
-        let disk = runtime.disk().clone();
         count_syncs(runtime, 3);
-        let create = move || {
-            disk.create_dir(DIRECTORY)?;
+        let create = move |disk: &dyn Disk| {
+            disk.create_dir(RAFT_DIRECTORY)?;
             disk.sync_dir("")?;
-            LogFile::create(&*disk, Vec::new(), None).map(drop)
+            LogFile::create(disk, Vec::new(), None).map(drop)
         };
-        runtime.blocking(create).await.map_err(|error| FILE.failed(error))
+        on_disk(runtime, create).await.map_err(|error| FILE.failed(error))
     }
 
     pub async fn open(runtime: &Runtime) -> Result<Self> {
-        let disk = runtime.disk().clone();
         count_syncs(runtime, 2);
-        let (file, steps) = runtime.blocking(move || LogFile::open(&*disk)).await?;
+        let (file, steps) = on_disk(runtime, LogFile::open).await?;
         let entries = BTreeMap::new();
         let committed = file.head.committed.map(types::log_id);
         let mut state = State {
@@ -172,8 +170,7 @@ impl State {
 }
 
 async fn is_damaged(runtime: &Runtime) -> bool {
-    let disk = runtime.disk().clone();
-    runtime.blocking(move || LogFile::verify(&*disk)).await.is_err_and(|error| error.kind() == ErrorKind::Damaged)
+    on_disk(runtime, LogFile::verify).await.is_err_and(|error| error.kind() == ErrorKind::Damaged)
 }
 
 async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
@@ -193,13 +190,12 @@ async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
         return Ok(());
     }
     count_syncs(runtime, if steps.is_empty() { 1 } else { 2 });
-    let disk = runtime.disk().clone();
-    let work = move || match compact {
-        true => LogFile::create(&*disk, steps, committed),
+    let work = move |disk: &dyn Disk| match compact {
+        true => LogFile::create(disk, steps, committed),
         false => file.append(steps, committed).map(|()| file),
     };
     state.lock().writing_since = Some(Instant::now());
-    let written = runtime.blocking(work).await.map_err(|error| FILE.failed(error));
+    let written = on_disk(runtime, work).await.map_err(|error| FILE.failed(error));
     let mut state = state.lock();
     state.file = written.clone();
     state.writing_since = None;

@@ -18,8 +18,7 @@ use rangelog_peer::{
 use rangelog_protocol::{ErrorKind, FormatLevel, Result, checksum};
 use rangelog_runtime::disk::{Disk, File};
 
-use super::DIRECTORY;
-use crate::envelope::Envelope;
+use crate::files::{Envelope, RAFT_DIRECTORY};
 
 pub(super) const FILE: Envelope = Envelope { path: "raft/log", magic: *b"RLRAFTLG" };
 const BLOCK_LEN: usize = 4096;
@@ -78,7 +77,7 @@ impl LogFile {
         let steps = decode(bytes.get(RECORDS_AT..head.end as usize).ok_or_else(|| FILE.damaged("it is cut short"))?)?;
         let mut log = Self { file: disk.open(FILE.path).map_err(failed)?, head };
         // The last run may have died before its syncs, which leaves in the cache what the disk lacks.
-        log.append(Vec::new(), head.committed).and_then(|()| disk.sync_dir(DIRECTORY)).map_err(failed)?;
+        log.append(Vec::new(), head.committed).and_then(|()| disk.sync_dir(RAFT_DIRECTORY)).map_err(failed)?;
         Ok((log, steps))
     }
 

@@ -19,15 +19,20 @@ use rangelog_peer::{
     },
 };
 use rangelog_protocol::{ErrorKind, FormatLevel, Result};
-use rangelog_runtime::Runtime;
+use rangelog_runtime::{Runtime, disk::Disk};
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    count_syncs,
     log::Log,
-    types::{self, Encoded, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
+    types,
+    types::{Encoded, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
 };
-use crate::{Metadata, envelope::Envelope, identity, metadata::MAX_VOTERS};
+use crate::{
+    Metadata,
+    files::{Envelope, count_syncs, on_disk},
+    identity,
+    metadata::MAX_VOTERS,
+};
 
 pub(super) const FILE: Envelope = Envelope { path: "raft/snapshot", magic: *b"RLSNAPSH" };
 
@@ -66,9 +71,8 @@ impl Machine {
         // A snapshot must not be ahead of the log's own vote and truncations.
         self.log.flush().await?;
         count_syncs(&self.runtime, 2);
-        let disk = self.runtime.disk().clone();
         let copy = snapshot.clone();
-        if let Err(error) = self.runtime.blocking(move || disk.replace(FILE.path, &encode(&copy))).await {
+        if let Err(error) = on_disk(&self.runtime, move |disk| disk.replace(FILE.path, &encode(&copy))).await {
             let error = FILE.failed(error);
             self.runtime.fail(error.message());
             return Err(io::Error::other(error));
@@ -123,9 +127,9 @@ pub(crate) async fn replay(runtime: &Runtime, charter: &Charter) -> Result<Metad
 
 /// The stored snapshot or, if none has been taken yet, the state that `charter` founds.
 pub(super) async fn load(runtime: &Runtime, charter: &Charter) -> Result<Snapshot> {
-    let disk = runtime.disk().clone();
-    let read = move || disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))?.map(decode).transpose();
-    let snapshot = runtime.blocking(read).await?.unwrap_or_else(|| founded(charter));
+    let read =
+        move |disk: &dyn Disk| disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))?.map(decode).transpose();
+    let snapshot = on_disk(runtime, read).await?.unwrap_or_else(|| founded(charter));
     if snapshot.snapshot.cluster_id().is_some_and(|cluster| cluster.0 != charter.cluster) {
         return Err(FILE.damaged("it is another cluster's"));
     }

@@ -39,8 +39,6 @@ use self::{
 };
 use crate::{ClusterConfig, Metadata, identity, metadata::level_of};
 
-pub(crate) const DIRECTORY: &str = "raft";
-
 /// A log with more than this many bytes of commands is cut, however few its entries.
 const MAX_LOG_BYTES: usize = 16 << 20;
 /// A node that is no more than this many entries behind may vote or lead.
@@ -293,10 +291,6 @@ fn tuning(config: &ClusterConfig) -> Config {
         ..Config::default()
     };
     tuning.validate().expect("the liveness timeout was checked")
-}
-
-pub(crate) fn count_syncs(runtime: &Runtime, syncs: u64) {
-    runtime.counter("rangelog_disk_syncs_total").increment(syncs);
 }
 
 pub(crate) fn not_leading() -> Error {

@@ -8,11 +8,14 @@ use std::sync::Arc;
 use prost::Message;
 use rangelog_peer::messages::control as stored;
 use rangelog_protocol::{ErrorKind, Result};
-use rangelog_runtime::Runtime;
+use rangelog_runtime::{Runtime, disk::Disk};
 use tokio::sync::Mutex;
 
-use super::{count_syncs, log::Log, log_file::LogFile, machine, types::Snapshot};
-use crate::{envelope::Envelope, identity};
+use super::{log::Log, log_file::LogFile, machine, types::Snapshot};
+use crate::{
+    files::{Envelope, count_syncs, on_disk, report_damage},
+    identity,
+};
 
 pub(super) struct Scrubber {
     runtime: Runtime,
@@ -25,8 +28,7 @@ pub(super) struct Scrubber {
 impl Scrubber {
     /// Comes after the last change that this run makes to its identity.
     pub async fn new(runtime: &Runtime, log: Log, saved: Arc<Mutex<Option<Snapshot>>>) -> Result<Self> {
-        let disk = runtime.disk().clone();
-        let found = runtime.blocking(move || identity::read(&*disk)).await?;
+        let found = on_disk(runtime, identity::read).await?;
         let (_, identity) = found.ok_or_else(|| identity::FILE.damaged("it is missing"))?;
         Ok(Self { runtime: runtime.clone(), log, saved, identity })
     }
@@ -47,31 +49,23 @@ impl Scrubber {
     }
 
     async fn scrub_log(&self) -> Result<u64> {
-        let disk = self.runtime.disk().clone();
-        match self.runtime.blocking(move || LogFile::verify(&*disk)).await {
+        match on_disk(&self.runtime, LogFile::verify).await {
             Err(error) if error.kind() == ErrorKind::Damaged => self.log.mend().await.map(|()| 0),
             verified => verified,
         }
     }
 
     async fn scrub(&self, file: &'static Envelope, contents: impl FnOnce() -> Vec<u8> + Send + 'static) -> Result<u64> {
-        let disk = self.runtime.disk().clone();
-        let intact_len = move || {
+        let intact_len = move |disk: &dyn Disk| {
             let bytes = disk.read_afresh(file.path).map_err(|error| file.failed(error))?;
             Result::<_>::Ok(bytes.filter(|bytes| file.unwrap(bytes).is_ok()).map(|bytes| bytes.len() as u64))
         };
-        if let Some(len) = self.runtime.blocking(intact_len).await? {
+        if let Some(len) = on_disk(&self.runtime, intact_len).await? {
             return Ok(len);
         }
         report_damage(&self.runtime, file);
         count_syncs(&self.runtime, 2);
-        let disk = self.runtime.disk().clone();
-        let replaced = self.runtime.blocking(move || disk.replace(file.path, &contents())).await;
+        let replaced = on_disk(&self.runtime, move |disk| disk.replace(file.path, &contents())).await;
         replaced.map(|()| 0).map_err(|error| file.failed(error)).inspect_err(|error| self.runtime.fail(error.message()))
     }
-}
-
-pub(super) fn report_damage(runtime: &Runtime, file: &Envelope) {
-    tracing::error!(file = file.path, "found damage; the file will be written again from memory");
-    runtime.counter("rangelog_scrub_repairs_total").increment(1);
 }

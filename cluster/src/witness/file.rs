@@ -10,7 +10,7 @@ use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use rangelog_runtime::disk::{Disk, File};
 
 use super::history::History;
-use crate::envelope::Envelope;
+use crate::files::Envelope;
 
 pub(super) const FILE: Envelope = Envelope { path: "history", magic: *b"RLHISTRY" };
 /// Twice what the most members and runs take.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rangelog_peer::{NodeId, RunId, messages::control as stored};
 use rangelog_protocol::NodeLabel;
 
-use crate::identity::starts;
+use crate::run::starts;
 
 /// A witness that has missed more of a node's starts than this cannot judge it.
 const RUNS_KEPT: usize = 64;
@@ -73,7 +73,7 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::identity::run_number;
+    use crate::run::run_number;
 
     fn at(starts: u64, salt: u64, tick: u64) -> Progress {
         Progress { run: run_number(starts, salt), tick }

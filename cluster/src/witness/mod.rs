@@ -36,12 +36,13 @@ use self::{
     file::{FILE, HistoryFile},
     history::History,
 };
-use crate::{Metadata, context::Context, raft::count_syncs};
+use crate::{
+    Metadata,
+    files::{count_syncs, on_disk},
+};
 
 /// A copy that is younger than this when its original stops may pass for that. Each tick costs a sync.
 const TICK_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a node that starts waits for a member that neither answers nor refuses.
-const PROBATION: Duration = Duration::from_millis(500);
 
 /// This node as a witness of the others, and as the one that they testify about. Clones share it.
 #[derive(Clone)]
@@ -121,6 +122,12 @@ impl Witness {
         }
     }
 
+    /// Lets the node take part, unless testimony has shown its directory to be an old copy.
+    pub fn end_probation(&self) {
+        let history = self.0.history.lock();
+        self.0.is_trusted.store(history.exposed_by.is_none(), Ordering::Release);
+    }
+
     async fn keep_ticking(&self, mut file: Option<HistoryFile>) -> Result<Infallible> {
         loop {
             _ = timeout(TICK_INTERVAL, self.0.urgent.notified()).await;
@@ -140,27 +147,15 @@ impl Witness {
         }
         next.tick();
         let exposed_by = next.exposed_by;
-        let disk = runtime.disk().clone();
         count_syncs(runtime, if file.is_some() { 1 } else { 2 });
-        let write = move || match file {
+        let write = move |disk: &dyn Disk| match file {
             Some(file) => file.write(&next).map(|()| file),
-            None => HistoryFile::create(&*disk, &next),
+            None => HistoryFile::create(disk, &next),
         };
-        let file = runtime.blocking(write).await.map_err(|error| FILE.failed(error))?;
+        let file = on_disk(runtime, write).await.map_err(|error| FILE.failed(error))?;
         self.0.history.lock().tick();
         exposed_by.map_or(Ok(Some(file)), |witness| Err(old_copy(witness)))
     }
-}
-
-/// Lets the node take part once every other member has testified, or is down. A member that was away when the copy was
-/// made knows nothing against it, and must not get to use it before those that do know have spoken.
-pub(crate) async fn serve_probation(context: Arc<Context>) {
-    let metadata = context.metadata();
-    let others = Vec::from_iter(metadata.members().map(|member| member.id).filter(|&node| node != context.me()));
-    let mut sightings = context.liveness.subscribe();
-    _ = timeout(PROBATION, sightings.wait_for(|it| others.iter().all(|node| it.contains_key(node)))).await;
-    let history = context.witness.0.history.lock();
-    context.witness.0.is_trusted.store(history.exposed_by.is_none(), Ordering::Release);
 }
 
 impl rangelog_peer::Witness for Witness {

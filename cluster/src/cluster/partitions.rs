@@ -9,11 +9,11 @@ use rangelog_peer::{
 use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, elastic::PartitionOffsets};
 use tokio::time::timeout;
 
-use crate::{
-    ActiveSegment, Cluster, Holding, Metadata,
-    metadata::store_holdings,
+use super::{
+    Cluster,
     reshape::{PATIENCE, slow},
 };
+use crate::{ActiveSegment, Holding, Metadata, metadata::store_holdings};
 
 impl Cluster {
     /// As [`Cluster::advance_start`], to a place within a segment whose earlier records end at `cut` in their partitions.

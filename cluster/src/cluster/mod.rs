@@ -1,5 +1,10 @@
 //! The control plane, as the rest of a node sees it.
 
+mod assign;
+mod partitions;
+mod reshape;
+mod topics;
+
 use std::{
     collections::BTreeMap,
     sync::{Arc, atomic::Ordering},
@@ -15,6 +20,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{
     ErrorKind, FormatLevel, NodeLabel, Offset, Result, TopicId, access::check_user_name, elastic::PartitionOffsets,
+    quota::QuotaChange,
 };
 use rangelog_runtime::{Coalescer, Runtime};
 use tokio::{
@@ -22,18 +28,19 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub use self::{assign::Reassignment, reshape::Succession};
 use crate::{
     ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, admission,
     context::Context,
     controller, hung_disk, leader,
     metadata::{command, from_ids},
     placement::is_fit,
-    quorum,
     raft::Regroup,
     recovery, watchers,
 };
 
 const SEAL_REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 const RETIRE_TIMEOUT: Duration = Duration::from_secs(5);
 const PASS_LEAD_TIMEOUT: Duration = Duration::from_secs(1);
 const HAND_OVER_POLL: Duration = Duration::from_millis(5);
@@ -86,7 +93,6 @@ impl Cluster {
         admission::start(&context, identity).await?;
         context.handle(watchers::answer_ping);
         leader::serve(&context);
-        quorum::serve(&context);
         recovery::serve(&context);
 
         let refresher = context.clone();
@@ -121,7 +127,10 @@ impl Cluster {
 
     /// How far each member has the Raft log, as the leader sees it.
     pub async fn quorum(&self) -> Result<wire::QuorumReply> {
-        quorum::describe(&self.context).await
+        let context = &self.context;
+        context.refresh().await?.require_level(FormatLevel::TWO, "describing the quorum")?;
+        let leader = context.route().ok_or_else(|| context.leaderless())?;
+        context.peers.call(leader, &wire::QuorumRequest {}, QUORUM_TIMEOUT).await
     }
 
     /// The release that a member runs, if this node is in touch with it.
@@ -178,6 +187,12 @@ impl Cluster {
     pub async fn change_user(&self, command: wire::UserCommand) -> Result<()> {
         check_user_name(&command.name)?;
         self.once(Kind::User(command)).await
+    }
+
+    /// Sets or removes rates of one quota.
+    pub async fn alter_quota(&self, change: &QuotaChange) -> Result<()> {
+        self.refresh().await?.could_alter_quota(change)?;
+        self.once(Kind::AlterQuota(change.into())).await
     }
 
     /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.
@@ -275,22 +290,22 @@ impl Cluster {
     }
 
     /// Proposes a command that must not take effect twice, nor be refused because it already has.
-    pub(crate) async fn once(&self, kind: Kind) -> Result<()> {
+    async fn once(&self, kind: Kind) -> Result<()> {
         self.context.propose(vec![Command { request: self.context.runtime.random().max(1), kind: Some(kind) }]).await
     }
 
     /// Asks the primaries of these active segments to seal them.
-    pub(crate) async fn retire(&self, segments: Vec<SegmentRef>) -> Result<()> {
+    async fn retire(&self, segments: Vec<SegmentRef>) -> Result<()> {
         self.change_segments(segments.into_iter().map(|segment| (segment, Change::Retire(wire::Flag {})))).await
     }
 
-    pub(crate) async fn change_range(&self, range: RangeId, change: Change) -> Result<()> {
+    async fn change_range(&self, range: RangeId, change: Change) -> Result<()> {
         let gone = || ErrorKind::UnknownTopic.error("the range's topic has been deleted");
         let command = self.metadata().range(range).ok_or_else(gone)?.command(SegmentId(0), change);
         self.context.propose(vec![command]).await
     }
 
-    pub(crate) async fn change_segments(&self, changes: impl Iterator<Item = (SegmentRef, Change)>) -> Result<()> {
+    async fn change_segments(&self, changes: impl Iterator<Item = (SegmentRef, Change)>) -> Result<()> {
         let metadata = self.metadata();
         let commands = changes.filter_map(|(at, change)| Some(metadata.range(at.range)?.command(at.id, change)));
         self.context.propose(commands.collect()).await

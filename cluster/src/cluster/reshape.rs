@@ -6,10 +6,11 @@ use rangelog_peer::messages::control::{Fate, Reshape, command::Kind, range_comma
 use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, topic::MAX_START};
 use tokio::time::timeout;
 
-use crate::{Cluster, Metadata};
+use super::Cluster;
+use crate::Metadata;
 
 /// Outlasts a failover of the range.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a split or a merge did.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,7 +80,7 @@ impl Cluster {
     }
 }
 
-pub(crate) fn slow() -> rangelog_protocol::Error {
+pub(super) fn slow() -> rangelog_protocol::Error {
     ErrorKind::OutcomeUnknown.error("it cannot be sealed yet; `rangelog topic describe` shows when it is")
 }
 

@@ -1,6 +1,6 @@
-//! Wraps what the control plane stores in a checksum, a name and a format level.
+//! What the control plane's files have in common: an envelope with a checksum, a name and a format level.
 //!
-//! The layout is the same at every level, so that any release can tell a newer file from a damaged one:
+//! The envelope is the same at every level, so that any release can tell a newer file from a damaged one:
 //! `checksum: u32, magic: [u8; 8], level: u32, length: u64, body`, in little-endian order.
 
 use std::io;
@@ -8,9 +8,11 @@ use std::io;
 use bytes::{Buf, BufMut};
 use rangelog_peer::decode_whole;
 use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result, checksum};
+use rangelog_runtime::{Runtime, disk::Disk};
 
 use crate::metadata::too_new;
 
+pub(crate) const RAFT_DIRECTORY: &str = "raft";
 const HEADER_LEN: usize = 24;
 
 /// One kind of file.
@@ -66,4 +68,22 @@ impl Envelope {
     pub fn failed(&self, error: io::Error) -> Error {
         ErrorKind::Internal.error(format!("cannot use {} in the data directory: {error}; check the disk", self.path))
     }
+}
+
+/// Runs blocking work on the data directory.
+pub(crate) async fn on_disk<T: Send + 'static>(
+    runtime: &Runtime,
+    work: impl FnOnce(&dyn Disk) -> T + Send + 'static,
+) -> T {
+    let disk = runtime.disk().clone();
+    runtime.blocking(move || work(&*disk)).await
+}
+
+pub(crate) fn count_syncs(runtime: &Runtime, syncs: u64) {
+    runtime.counter("rangelog_disk_syncs_total").increment(syncs);
+}
+
+pub(crate) fn report_damage(runtime: &Runtime, file: &Envelope) {
+    tracing::error!(file = file.path, "found damage; the file will be written again from memory");
+    runtime.counter("rangelog_scrub_repairs_total").increment(1);
 }

@@ -12,7 +12,8 @@ use rangelog_peer::{
 use rangelog_protocol::{ErrorKind, FormatLevel, NodeLabel, Result, TopicId};
 use tokio::time::timeout;
 
-use crate::{Cluster, Metadata, Range, controller::MAX_RETIRING, metadata::to_labels, placement::is_fit};
+use super::Cluster;
+use crate::{Metadata, Preference, controller::MAX_RETIRING, metadata::to_labels};
 
 /// Outlasts a failover of the range.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(10);
@@ -26,31 +27,6 @@ pub enum Reassignment {
     Cancel,
     /// Has its segments placed afresh from now on.
     Remove,
-}
-
-/// How a range's primary stands to its assignment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Preference {
-    /// It is the preferred one, or none is preferred.
-    Met,
-    /// The preferred one could take over.
-    Unmet,
-    /// The preferred one is dead, stopping, leaving or nearly out of disk.
-    Unavailable,
-}
-
-impl Metadata {
-    /// Whether an election would give a range another primary.
-    pub fn preference(&self, range: &Range) -> Preference {
-        let (Some(&label), Some(active)) = (range.assigned_labels().first(), &range.active) else {
-            return Preference::Met;
-        };
-        match self.member_labelled(label) {
-            Some(preferred) if preferred.alive && preferred.id == active.primary => Preference::Met,
-            Some(preferred) if is_fit(preferred) => Preference::Unmet,
-            _ => Preference::Unavailable,
-        }
-    }
 }
 
 impl Cluster {

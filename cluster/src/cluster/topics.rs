@@ -1,0 +1,60 @@
+//! Creating, changing and deleting topics.
+
+use std::sync::Arc;
+
+use rangelog_peer::messages::{control as wire, control::command::Kind};
+use rangelog_protocol::{ErrorKind, Result, topic::check_name};
+
+use super::Cluster;
+use crate::{
+    NewTopic, Topic, TopicChange,
+    metadata::{INTERNAL_TOPIC, check_first_width, check_settings, to_settings},
+};
+
+impl Cluster {
+    /// Creates a topic.
+    pub async fn create_topic(&self, spec: NewTopic) -> Result<Arc<Topic>> {
+        check_name(&spec.name)?;
+        let create = spec.to_command();
+        check_settings(&create.settings)?;
+        check_first_width(&create)?;
+        self.once(Kind::CreateTopic(create)).await?;
+        self.changed_topic(&spec.name)
+    }
+
+    /// The internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
+    pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
+        // What its coordinators trim is freed a segment at a time, so segments are small.
+        let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
+        let settings = to_settings(&settings.into());
+        let create = wire::CreateTopic { name: INTERNAL_TOPIC.to_owned(), ranges, settings, ..Default::default() };
+        let metadata = match self.once(Kind::CreateTopic(create)).await {
+            Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
+            created => created.map(|()| self.metadata())?,
+        };
+        metadata
+            .internal_topic()
+            .cloned()
+            .ok_or_else(|| ErrorKind::Unavailable.error("its creation is not applied yet"))
+    }
+
+    /// Changes a topic. Its segments follow a new replica count in the background.
+    pub async fn alter_topic(&self, name: &str, change: TopicChange) -> Result<Arc<Topic>> {
+        check_name(name)?;
+        let alter = change.to_command(name);
+        check_settings(&alter.settings)?;
+        self.once(Kind::AlterTopic(alter)).await?;
+        self.changed_topic(name)
+    }
+
+    /// Deletes a topic and its records.
+    pub async fn delete_topic(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        self.once(Kind::DeleteTopic(wire::DeleteTopic { name: name.to_owned() })).await
+    }
+
+    fn changed_topic(&self, name: &str) -> Result<Arc<Topic>> {
+        let why = || format!("topic {name:?} was deleted right after this change");
+        self.metadata().topic(name).cloned().ok_or_else(|| ErrorKind::UnknownTopic.error(why()))
+    }
+}
