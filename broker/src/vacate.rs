@@ -110,6 +110,5 @@ impl Survey {
 }
 
 fn spent(metadata: &Metadata, range: RangeId) -> Option<&SealedSegment> {
-    let range = metadata.range(range)?;
-    range.sealed.last().map(|last| &**last).filter(|last| last.end <= range.start)
+    metadata.range(range)?.spent_segment()
 }

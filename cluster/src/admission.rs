@@ -33,11 +33,8 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
     let shown = known.clone();
     context.handle(move |context, _, IntroduceRequest {}| {
         let members = context.metadata().members().map(Card::from).collect();
-        std::future::ready(Ok(IntroduceReply {
-            card: Some(context.card.clone()),
-            charter: shown.lock().clone(),
-            members,
-        }))
+        let charter = shown.lock().clone();
+        std::future::ready(Ok(IntroduceReply { card: Some(context.card.clone()), charter, members }))
     });
     let context = context.clone();
     context.runtime.clone().spawn("admission", async move {

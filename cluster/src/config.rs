@@ -51,14 +51,14 @@ impl Default for ClusterConfig {
 impl ClusterConfig {
     pub(crate) fn check(&self) -> Result<()> {
         let texts = self.rack.iter().chain([&self.peer_address, &self.client_address]);
-        let texts = texts.chain(self.kafka_addresses.values());
+        let mut texts = texts.chain(self.kafka_addresses.values());
         let why = if !(Duration::from_millis(100)..=Duration::from_secs(600)).contains(&self.liveness_timeout) {
             "the liveness timeout is out of bounds; use 100ms to 10m".to_owned()
         } else if self.rebalance_delay.max(self.retention_interval) > Duration::from_secs(365 * 86_400) {
             "the rebalance delay or the retention interval is too long; use at most 365d".to_owned()
         } else if self.retention_interval.is_zero() || self.snapshot_entries == 0 {
             "the retention interval and the entries between snapshots must be above zero".to_owned()
-        } else if texts.into_iter().any(|text| text.len() > MAX_TEXT_LEN) {
+        } else if texts.any(|text| text.len() > MAX_TEXT_LEN) {
             format!("a rack or an advertised address is too long; use at most {MAX_TEXT_LEN} bytes")
         } else {
             return Ok(());

@@ -23,7 +23,7 @@ use tokio::{
 use crate::{
     ClusterConfig, Identity, Metadata,
     liveness::Liveness,
-    metadata::level_of,
+    metadata::{level_of, to_settings},
     raft::{Consensus, Reign},
     witness::Witness,
 };
@@ -66,7 +66,7 @@ impl Context {
             rack: config.rack.clone(),
             peer_address: config.peer_address.clone(),
             client_address: config.client_address.clone(),
-            kafka_addresses: crate::metadata::to_settings(&config.kafka_addresses),
+            kafka_addresses: to_settings(&config.kafka_addresses),
             format: runtime.max_format_level().0,
         };
         peers.advertise(&card.peer_address);

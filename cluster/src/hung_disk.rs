@@ -7,7 +7,7 @@ use std::{sync::atomic::Ordering, time::Duration};
 
 use rangelog_protocol::{ErrorKind, Result};
 
-use crate::{context::Context, controller::heir, raft::Regroup};
+use crate::{context::Context, controller::pass_lead};
 
 /// A disk that takes this long over one sync is hung, and no longer just slow.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
@@ -22,11 +22,8 @@ pub(crate) async fn judge(context: &Context, store_waited: Duration) {
         (true, false) => tracing::info!("the disk answers again"),
         _ => {}
     }
-    if hangs
-        && context.leading_term().is_some()
-        && let Some(heir) = heir(&context.metadata(), &consensus.group(), context.me())
-    {
-        _ = consensus.regroup(Regroup::PassLead(heir)).await;
+    if hangs && context.leading_term().is_some() {
+        pass_lead(context, consensus).await;
     }
 }
 

@@ -39,7 +39,6 @@ impl Identity {
     /// It changes nothing in a directory that is damaged, of a newer format, another label's, or known to be an old copy.
     pub async fn open(runtime: &Runtime) -> Result<Identity> {
         let label = runtime.label();
-        let run_after = |last| run_number(starts(RunId(last)) + 1, runtime.random());
         let (level, found) = on_disk(runtime, read).await?.unzip();
         let level = level.unwrap_or_default();
         check_readable(runtime, "the data directory", level)?;
@@ -58,9 +57,9 @@ impl Identity {
             }
             None => (newcomer(runtime), None),
         };
-        let stored = stored::Identity { run: run_after(stored.run).0, ..stored };
+        let run = run_number(starts(RunId(stored.run)) + 1, runtime.random());
+        let stored = stored::Identity { run: run.0, ..stored };
         write(runtime, level, &stored).await?;
-        let run = RunId(stored.run);
         let witness = Witness::start(runtime, past, run).await?;
         Ok(Identity { node: NodeId(stored.node), run, charter: stored.charter, witness })
     }
@@ -76,10 +75,9 @@ impl Identity {
     }
 
     pub(crate) async fn save(&self, runtime: &Runtime) -> Result<()> {
-        let node = self.node.0;
-        let run = self.run.0;
         let charter = self.charter.clone();
-        write(runtime, runtime.format_level(), &stored::Identity { node, label: runtime.label().0, run, charter }).await
+        let identity = stored::Identity { node: self.node.0, label: runtime.label().0, run: self.run.0, charter };
+        write(runtime, runtime.format_level(), &identity).await
     }
 }
 
@@ -134,12 +132,9 @@ pub(crate) fn read(disk: &dyn Disk) -> Result<Option<(FormatLevel, stored::Ident
 /// A node makes its identity before any other file. So these belong to somebody else, or to an identity that is lost.
 fn check_unused(disk: &dyn Disk) -> Result<()> {
     let names = disk.list("").map_err(|error| FILE.failed(error))?;
-    names.iter().find(|name| ["catalog", "history", "journal", "segments"].contains(&name.as_str())).map_or(
-        Ok(()),
-        |name| {
-            Err(rangelog_protocol::ErrorKind::InvalidArgument.error(format!(
-            "the data directory holds {name:?}, which a new node would overwrite; give --data-dir an empty directory"
-        )))
-        },
-    )
+    let is_ours = |name: &&String| ["catalog", "history", "journal", "segments"].contains(&name.as_str());
+    let Some(name) = names.iter().find(is_ours) else { return Ok(()) };
+    Err(ErrorKind::InvalidArgument.error(format!(
+        "the data directory holds {name:?}, which a new node would overwrite; give --data-dir an empty directory"
+    )))
 }

@@ -17,10 +17,10 @@ use tokio::{
 use crate::{
     Metadata,
     context::{Context, MAX_PROPOSAL_LEN},
-    controller::heir,
+    controller::pass_lead,
     metadata::command,
     placement,
-    raft::{Regroup, not_leading},
+    raft::not_leading,
 };
 
 const MAX_WAITING: usize = 4096;
@@ -97,11 +97,8 @@ async fn commit(context: &Context, mut commands: Vec<Command>) -> Result<(u64, R
         return written;
     }
     // A leader whose disk hangs still sends heartbeats, so nobody else would ever be elected.
-    if consensus.unanswered_for() > COMMIT_TIMEOUT * 3 / 4
-        && let Some(heir) = heir(&context.metadata(), &consensus.group(), context.me())
-    {
+    if consensus.unanswered_for() > COMMIT_TIMEOUT * 3 / 4 && pass_lead(context, consensus).await {
         tracing::warn!("this node's disk is not answering; passing on the lead");
-        _ = consensus.regroup(Regroup::PassLead(heir)).await;
     }
     Err(ErrorKind::OutcomeUnknown.error("the leader could not commit in time"))
 }

@@ -21,7 +21,7 @@ use rangelog_protocol::{ErrorKind, NodeLabel, Offset, Result, majority};
 use crate::{
     Metadata, Range,
     context::Context,
-    metadata::{command, from_ids},
+    metadata::{command, from_ids, unknown_node},
     seal::quorum,
 };
 
@@ -134,10 +134,9 @@ pub(crate) async fn recover(context: &Context, request: Recovery) -> Result<Reco
     let (losses, commands) = scope.assess(&*fresh.map_err(unfinished)?);
     context.propose(commands).await.map_err(unfinished)?;
     // The survivor that took over may have known more than this node did.
-    let known: BTreeSet<_> = report.losses.iter().map(|loss| (loss.topic.clone(), loss.range, loss.from)).collect();
-    report
-        .losses
-        .extend(losses.into_iter().filter(|loss| !known.contains(&(loss.topic.clone(), loss.range, loss.from))));
+    let key = |loss: &Loss| (loss.topic.clone(), loss.range, loss.from);
+    let known: BTreeSet<_> = report.losses.iter().map(key).collect();
+    report.losses.extend(losses.into_iter().filter(|loss| !known.contains(&key(loss))));
     tracing::warn!(lost = ?request.lost, losses = report.losses.len(), "an operator accepted a loss");
     Ok(report)
 }
@@ -200,8 +199,7 @@ impl Scope {
             let former = metadata.former_members().filter(|former| former.label == label).map(|former| former.id);
             let nodes: Vec<NodeId> = former.chain(metadata.member_labelled(label).map(|member| member.id)).collect();
             if nodes.is_empty() {
-                let why = format!("the cluster has no node {label}; `rangelog cluster status` lists its nodes");
-                return Err(ErrorKind::InvalidArgument.error(why));
+                return Err(unknown_node(label));
             }
             scope.lost.extend(nodes);
         }
@@ -217,11 +215,7 @@ impl Scope {
 
     /// What is lost once the lost nodes are no members, and the commands that give it up.
     fn assess(&self, metadata: &Metadata) -> (Vec<Loss>, Vec<Command>) {
-        let mut assessment = (Vec::new(), Vec::new());
-        for range in metadata.ranges() {
-            assessment.extend(self.assess_range(metadata, range));
-        }
-        assessment
+        metadata.ranges().flat_map(|range| self.assess_range(metadata, range)).unzip()
     }
 
     fn assess_range(&self, metadata: &Metadata, range: &Range) -> Vec<(Loss, Command)> {

@@ -35,7 +35,6 @@ use crate::{
     controller, hung_disk, leader,
     metadata::{command, from_ids},
     placement::is_fit,
-    raft::Regroup,
     recovery, watchers,
 };
 
@@ -275,16 +274,14 @@ impl Cluster {
             metadata.load(me).primaries == 0 || !metadata.members().any(is_fit)
         };
         let retire = async {
-            if context.propose(vec![command(Kind::Drain(wire::Drain { node: me.0, run: self.run().0 }))]).await.is_ok()
-            {
+            let drain = command(Kind::Drain(wire::Drain { node: me.0, run: self.run().0 }));
+            if context.propose(vec![drain]).await.is_ok() {
                 until(|| retired() || self.leader().is_none()).await;
             }
         };
         _ = timeout(RETIRE_TIMEOUT, retire).await;
 
-        let heir = controller::heir(&self.metadata(), &consensus.group(), me);
-        if let (Some(heir), Some(_)) = (heir, context.leading_term()) {
-            _ = consensus.regroup(Regroup::PassLead(heir)).await;
+        if context.leading_term().is_some() && controller::pass_lead(context, consensus).await {
             _ = timeout(PASS_LEAD_TIMEOUT, until(|| context.route().is_some_and(|leader| leader != me))).await;
         }
     }

@@ -1,19 +1,20 @@
 //! Changes to what the metadata knows of an elastic topic's partitions.
 
-use std::sync::Arc;
-
 use rangelog_peer::{
     RangeId, SegmentRef,
     messages::control::{Trim, range_command::Change},
 };
-use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, elastic::PartitionOffsets};
+use rangelog_protocol::{FormatLevel, Offset, Result, TopicId, elastic::PartitionOffsets};
 use tokio::time::timeout;
 
 use super::{
     Cluster,
     reshape::{PATIENCE, slow},
 };
-use crate::{ActiveSegment, Holding, Metadata, metadata::store_holdings};
+use crate::{
+    ActiveSegment, Holding, Metadata,
+    metadata::{store_holdings, topic_deleted},
+};
 
 impl Cluster {
     /// As [`Cluster::advance_start`], to a place within a segment whose earlier records end at `cut` in their partitions.
@@ -26,7 +27,7 @@ impl Cluster {
         let metadata = self.metadata();
         metadata.require_level(FormatLevel::TWO, "deleting records of an elastic topic's partition")?;
         // Any range of the topic can carry the command, and an active one is not about to be removed.
-        let range = metadata.partition_log(topic, 0).ok_or_else(deleted)?.active_range().id;
+        let range = metadata.partition_log(topic, 0).ok_or_else(topic_deleted)?.active_range().id;
         self.change_range(range, Change::AdvancePartitionStarts(starts.into())).await
     }
 
@@ -59,19 +60,15 @@ impl Cluster {
 
 /// The labelled active segments in which some partition begins before its offset in `ends`, with the bases wanted.
 fn segments_behind<'a>(
-    metadata: &'a Arc<Metadata>,
+    metadata: &'a Metadata,
     topic: TopicId,
     ends: &PartitionOffsets,
 ) -> Result<Vec<(&'a ActiveSegment, PartitionOffsets)>> {
-    let ranges = metadata.topic_by_id(topic).ok_or_else(deleted)?.ranges.ids();
+    let ranges = metadata.topic_by_id(topic).ok_or_else(topic_deleted)?.ranges.ids();
     let behind = ranges.filter_map(|range| {
-        let active = metadata.range(range)?.active.as_ref()?;
+        let active = metadata.active_in(range)?;
         let bases = active.partition_bases.as_ref()?;
         Some((active, bases.raised_to(ends))).filter(|(_, wanted)| wanted != bases)
     });
     Ok(behind.collect())
-}
-
-fn deleted() -> rangelog_protocol::Error {
-    ErrorKind::UnknownTopic.error("the topic has been deleted")
 }

@@ -7,7 +7,7 @@ use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, topic::
 use tokio::time::timeout;
 
 use super::Cluster;
-use crate::Metadata;
+use crate::{Metadata, metadata::topic_deleted};
 
 /// Outlasts a failover of the range.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
@@ -87,7 +87,7 @@ pub(super) fn slow() -> rangelog_protocol::Error {
 /// `None` while the range waits for its seal.
 fn outcome(metadata: &Metadata, topic: TopicId, number: u32) -> Option<Result<Succession>> {
     let Some((topic, lineage)) = metadata.topic_by_id(topic).and_then(|it| Some((it, it.lineage.as_ref()?))) else {
-        return Some(Err(ErrorKind::UnknownTopic.error("the topic has been deleted")));
+        return Some(Err(topic_deleted()));
     };
     if let Some(active) = metadata.range_of(topic, number).and_then(|range| range.active.as_ref()) {
         let why = "the merge was called off, because one half could not be sealed in time; try again";

@@ -32,10 +32,8 @@ impl Cluster {
             Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
             created => created.map(|()| self.metadata())?,
         };
-        metadata
-            .internal_topic()
-            .cloned()
-            .ok_or_else(|| ErrorKind::Unavailable.error("its creation is not applied yet"))
+        let topic = metadata.internal_topic().cloned();
+        topic.ok_or_else(|| ErrorKind::Unavailable.error("its creation is not applied yet"))
     }
 
     /// Changes a topic. Its segments follow a new replica count in the background.

@@ -15,7 +15,7 @@ use crate::{
     Metadata, SealedSegment, Sketch,
     metadata::{
         command,
-        tests::{assign, commit, create, reassign, register, seal},
+        tests::{assign, commit, create, reassign, register, roll},
     },
 };
 
@@ -72,8 +72,7 @@ fn a_topic_takes_the_replica_count_that_all_its_ranges_have_been_moved_to() {
 fn assigned_ranges_follow_a_new_replica_count_on_the_nodes_named_first() {
     let mut metadata = Sketch::new(4).0;
     commit(&mut metadata, create("t", 1, 3)).unwrap();
-    let roll = seal(&metadata, RangeId(1), 10);
-    commit(&mut metadata, roll).unwrap();
+    roll(&mut metadata, RangeId(1), 10);
     change(&mut metadata, 0, assign(&[4, 3, 2])).unwrap();
     alter(&mut metadata, Some(2), "").unwrap();
     come_to_rest(&mut metadata);
@@ -99,8 +98,7 @@ fn a_segment_that_is_short_of_copies_is_completed_before_it_is_moved() {
     commit(&mut metadata, create("t", 1, 3)).unwrap();
     change(&mut metadata, 0, assign(&[1, 2, 3])).unwrap();
     come_to_rest(&mut metadata);
-    let roll = seal(&metadata, RangeId(1), 10);
-    commit(&mut metadata, roll).unwrap();
+    roll(&mut metadata, RangeId(1), 10);
     change(&mut metadata, 0, assign(&[4, 5, 6])).unwrap();
 
     let range = metadata.range(RangeId(1)).unwrap();

@@ -54,16 +54,12 @@ async fn follow_load(controller: &Controller) {
         let rates = rates(&replies);
         let mut commands = Vec::new();
         for (&id, thermostat) in &mut thermostats {
-            let topic = &metadata.topic_by_id(id).expect("it has a thermostat");
+            let topic = metadata.topic_by_id(id).expect("it has a thermostat");
             let Some(lineage) = topic.lineage.as_ref().filter(|_| is_at_rest(&metadata, topic)) else { continue };
             let load = rates.get(&id).cloned().unwrap_or_default();
             for (range, fate) in thermostat.decide(lineage, &topic.settings.elasticity, &load, Instant::now()) {
-                tracing::info!(
-                    topic = topic.name,
-                    range,
-                    "{}",
-                    if fate == Fate::Merge { "merging" } else { "splitting" }
-                );
+                let doing = if fate == Fate::Merge { "merging" } else { "splitting" };
+                tracing::info!(topic = topic.name, range, "{doing}");
                 commands.push(command(Kind::Reshape(Reshape { topic: id.0, range, fate: fate.into() })));
             }
         }
@@ -83,7 +79,7 @@ fn rates(replies: &[TrafficReply]) -> BTreeMap<TopicId, Rates> {
 
 /// Whether no split or merge is under way, which the floor and the ceiling would have to count, and no failover.
 fn is_at_rest(metadata: &Metadata, topic: &Topic) -> bool {
-    let mut active = topic.ranges.ids().filter_map(|id| metadata.range(id)?.active.as_ref());
+    let mut active = topic.ranges.ids().filter_map(|id| metadata.active_in(id));
     active.all(|active| active.fate == Fate::Roll && !metadata.needs_fence(active))
 }
 
@@ -95,17 +91,15 @@ async fn end_long_holds(controller: &Controller) {
         let metadata = published.borrow_and_update().clone();
         let before = std::mem::replace(&mut seen, metadata.clone());
         for id in metadata.changed_ranges(&before) {
-            if metadata.range(id).and_then(|range| range.active.as_ref()).is_some_and(ActiveSegment::is_held) {
+            if metadata.active_in(id).is_some_and(ActiveSegment::is_held) {
                 held_since.entry(id).or_insert_with(Instant::now);
             } else {
                 held_since.remove(&id);
             }
         }
         let overdue = held_since.iter().filter(|(_, since)| since.elapsed() >= LONGEST_HOLD);
-        let call_offs = overdue.filter_map(|(&id, _)| {
-            let range = metadata.range(id)?;
-            Some(range.command(range.active.as_ref()?.segment.id, Change::CallOffMerge(Flag {})))
-        });
+        let call_offs =
+            overdue.filter_map(|(&id, _)| metadata.range(id)?.active_command(Change::CallOffMerge(Flag {})));
         controller.propose(call_offs.collect()).await;
         if held_since.is_empty() {
             _ = published.changed().await;

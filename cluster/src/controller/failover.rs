@@ -54,7 +54,7 @@ pub(super) async fn run(controller: &Controller) {
 }
 
 /// The full seals that are wanted.
-pub(super) struct Agenda {
+struct Agenda {
     /// How long a primary has to seal a segment that is retiring.
     patience: Duration,
     seen: Arc<Metadata>,
@@ -72,17 +72,17 @@ struct Item {
 }
 
 impl Agenda {
-    pub fn new(patience: Duration) -> Self {
+    fn new(patience: Duration) -> Self {
         Self { patience, seen: Arc::default(), items: BTreeMap::new(), next: None }
     }
 
-    pub fn review(&mut self, metadata: Arc<Metadata>, now: Instant) {
+    fn review(&mut self, metadata: Arc<Metadata>, now: Instant) {
         let before = std::mem::replace(&mut self.seen, metadata.clone());
         for range in to_review(&metadata, &before) {
             if self.items.get(&range).is_some_and(|item| metadata.active(range, item.segment).is_none()) {
                 self.items.remove(&range);
             }
-            match metadata.range(range).and_then(|range| range.active.as_ref()) {
+            match metadata.active_in(range) {
                 Some(active) if metadata.needs_fence(active) => self.want(range, active.segment.id, now, false),
                 Some(active) if active.retiring => self.want(range, active.segment.id, now + self.patience, true),
                 _ => {}
@@ -91,11 +91,14 @@ impl Agenda {
         // A node that has come back may be the one that a stuck segment was waiting for.
         if !metadata.members().eq(before.members()) {
             let waiting = self.items.values_mut().filter(|item| item.failures > 0).filter_map(|item| item.due.as_mut());
-            waiting.for_each(|due| (*due, self.next) = (now, Some(now)));
+            for due in waiting {
+                *due = now;
+                self.next = Some(now);
+            }
         }
     }
 
-    pub fn want(&mut self, range: RangeId, segment: SegmentId, due: Instant, depose: bool) {
+    fn want(&mut self, range: RangeId, segment: SegmentId, due: Instant, depose: bool) {
         if self.seen.active(range, segment).is_none() {
             return;
         }
@@ -103,11 +106,11 @@ impl Agenda {
         if item.failures == 0 && item.due >= Some(due) {
             item.due = Some(due);
             item.depose = depose;
-            self.next = earlier(self.next, due);
+            self.next = Some(self.next.unwrap_or(due).min(due));
         }
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Vec<Job> {
+    fn take_due(&mut self, now: Instant) -> Vec<Job> {
         if self.next.is_none_or(|next| next > now) {
             return Vec::new();
         }
@@ -121,7 +124,7 @@ impl Agenda {
     }
 
     /// Sets a time for the next attempts, and gives the commands that record why ranges are unavailable.
-    pub fn postpone(&mut self, setbacks: Vec<Setback>, now: Instant) -> Vec<Command> {
+    fn postpone(&mut self, setbacks: Vec<Setback>, now: Instant) -> Vec<Command> {
         let mut notices = Vec::new();
         let mut example = None;
         for Setback { segment, why } in setbacks {
@@ -130,7 +133,7 @@ impl Agenda {
             item.failures = item.failures.saturating_add(1);
             let due = now + TICK.saturating_mul(item.failures).min(LONGEST_RETRY_DELAY);
             item.due = Some(due);
-            self.next = earlier(self.next, due);
+            self.next = Some(self.next.unwrap_or(due).min(due));
 
             let why = format!("its active segment cannot be sealed: {why}");
             let recorded = range.active.as_ref().and_then(|active| active.stuck.as_deref());
@@ -147,8 +150,4 @@ impl Agenda {
         }
         notices
     }
-}
-
-fn earlier(next: Option<Instant>, due: Instant) -> Option<Instant> {
-    Some(next.map_or(due, |next| next.min(due)))
 }

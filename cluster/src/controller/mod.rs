@@ -34,7 +34,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 pub(crate) use upkeep::MAX_RETIRING;
-pub(crate) use voters::heir;
+pub(crate) use voters::pass_lead;
 
 use crate::{Member, Metadata, context::Context, liveness::Sightings, metadata::command, raft::Consensus};
 
@@ -123,12 +123,10 @@ impl Controller {
             };
             if self.propose(changes.iter().map(|&status| command(Kind::SetStatus(status))).collect()).await {
                 for SetStatus { node, alive, disk_full, .. } in changes {
-                    let state = if !alive {
-                        "dead"
-                    } else if disk_full {
-                        "alive, with a full disk"
-                    } else {
-                        "alive"
+                    let state = match (alive, disk_full) {
+                        (false, _) => "dead",
+                        (true, true) => "alive, with a full disk",
+                        (true, false) => "alive",
                     };
                     tracing::info!("{} is {state}", metadata.name_of(NodeId(node)));
                 }

@@ -37,7 +37,7 @@ pub(super) fn retirable<'a>(metadata: &Metadata, range: &'a Range) -> Option<&'a
 
 /// Asks the primary to seal a range's active segment.
 pub(super) fn retire(range: &Range) -> Option<Command> {
-    Some(range.command(range.active.as_ref()?.segment.id, Change::Retire(Flag {})))
+    range.active_command(Change::Retire(Flag {}))
 }
 
 /// Whether a range's active segment is in the wrong place.

@@ -56,10 +56,8 @@ pub(super) async fn run(controller: &Controller) {
         for range in metadata.ranges_from(next).take(RANGES_PER_PASS) {
             next = RangeId(range.id.0 + 1);
             let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
-            let family = topic
-                .lineage
-                .is_some()
-                .then(|| &*families.entry(topic.id).or_insert_with(|| Family::of(&metadata, topic)));
+            let is_elastic = topic.lineage.is_some();
+            let family = is_elastic.then(|| &*families.entry(topic.id).or_insert_with(|| Family::of(&metadata, topic)));
             let has_queues = metadata.queue_homes(topic.id).next().is_some();
             let owed = if has_queues { range.start } else { NOTHING_OWED };
             commands.extend(advance(topic, family, range, now_ms, owed));
@@ -69,7 +67,7 @@ pub(super) async fn run(controller: &Controller) {
                 contested.push(&**range);
             }
 
-            let Some(spent) = spent(range) else { continue };
+            let Some(spent) = range.spent_segment() else { continue };
             let since = spent_since.get(&range.id).filter(|(segment, _)| *segment == spent.segment.id);
             let since = since.map_or_else(Instant::now, |&(_, since)| since);
             spent_since.insert(range.id, (spent.segment.id, since));
@@ -82,7 +80,7 @@ pub(super) async fn run(controller: &Controller) {
         }
         if metadata.ranges_from(next).next().is_none() {
             next = RangeId(0);
-            spent_since.retain(|&id, _| metadata.range(id).is_some_and(|range| spent(range).is_some()));
+            spent_since.retain(|&id, _| metadata.range(id).is_some_and(|range| range.spent_segment().is_some()));
         }
         let release = async {
             let owed = owed_from(context, &metadata, &contested).await;
@@ -123,7 +121,7 @@ fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, o
 
 /// What the retention of an elastic topic's ranges depends on, beyond each range itself.
 #[derive(Default)]
-pub(super) struct Family {
+struct Family {
     /// By number: the most sealed bytes in any one line of the range's descendants.
     newer_bytes: BTreeMap<u32, u64>,
     /// The ranges that have an ancestor with records.
@@ -133,7 +131,7 @@ pub(super) struct Family {
 }
 
 impl Family {
-    pub fn of(metadata: &Metadata, topic: &Topic) -> Self {
+    fn of(metadata: &Metadata, topic: &Topic) -> Self {
         let mut family = Self::default();
         let ranges = || topic.lineage.iter().flat_map(|lineage| lineage.iter());
         for (number, kin) in ranges().rev() {
@@ -155,7 +153,7 @@ impl Family {
         family
     }
 
-    pub fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64, owed: Offset) -> Option<Offset> {
+    fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64, owed: Offset) -> Option<Offset> {
         let kin = topic.lineage.as_ref()?.get(range.number).filter(|_| !self.waiting.contains(&range.number))?;
         // Cursors find their way through a range that never had records, and have lost nothing by it. So it goes only
         // when a descendant loses records.
@@ -193,20 +191,14 @@ pub(super) fn new_start(
     expired.last().map(|sealed| sealed.end).filter(|&end| end > range.start)
 }
 
-/// The segment that is kept only for its producer table.
-fn spent(range: &Range) -> Option<&SealedSegment> {
-    range.sealed.last().map(|last| &**last).filter(|last| last.end <= range.start)
-}
-
 fn expire(range: &Range) -> Option<Command> {
-    Some(range.command(spent(range)?.segment.id, Change::Expire(Flag {})))
+    Some(range.command(range.spent_segment()?.segment.id, Change::Expire(Flag {})))
 }
 
 /// Those of `ranges` whose active segments have committed anything.
 async fn written(context: &Context, metadata: &Metadata, ranges: impl Iterator<Item = RangeId>) -> BTreeSet<RangeId> {
     let mut by_primary = BTreeMap::<NodeId, Vec<u64>>::new();
-    for active in ranges.filter_map(|id| metadata.range(id)?.active.as_ref()).filter(|it| metadata.is_alive(it.primary))
-    {
+    for active in ranges.filter_map(|id| metadata.active_in(id)).filter(|it| metadata.is_alive(it.primary)) {
         by_primary.entry(active.primary).or_default().push(active.segment.range.0);
     }
     let probes = by_primary.into_iter().map(|(primary, ranges)| {

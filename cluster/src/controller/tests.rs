@@ -17,7 +17,7 @@ use crate::{
     Load, Metadata, Sketch,
     metadata::{
         command,
-        tests::{arbitrary, commit, create, register, seal, seeded, status},
+        tests::{arbitrary, commit, create, register, roll, seal, seeded, status},
     },
     placement::is_fit,
     raft::{Group, Regroup},
@@ -84,8 +84,7 @@ fn segments_retire_a_part_at_a_time() {
         upkeep.plan(false).iter().map(|command| metadata.apply(command).unwrap()).count()
     };
     assert_eq!([round(&mut metadata), round(&mut metadata)], [2048, 0]);
-    let done = seal(&metadata, RangeId(1), 0);
-    commit(&mut metadata, done).unwrap();
+    roll(&mut metadata, RangeId(1), 0);
     assert_eq!(round(&mut metadata), 1);
 }
 

@@ -37,10 +37,8 @@ impl Rates {
         };
         let keyed = of(&self.keyed);
         let keyless = of(&self.keyless);
-        (
-            keyed.iter().chain(&keyless).fold(0, |sum, &rate| sum.saturating_add(rate)),
-            keyed.into_iter().max().unwrap_or(0),
-        )
+        let total = keyed.iter().chain(&keyless).fold(0_u64, |sum, &rate| sum.saturating_add(rate));
+        (total, keyed.into_iter().max().unwrap_or(0))
     }
 }
 

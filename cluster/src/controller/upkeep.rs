@@ -82,7 +82,7 @@ impl Upkeep {
                     *count = count.strict_add_signed(by);
                 }
             }
-            match metadata.range(id).and_then(|range| range.active.as_ref()) {
+            match metadata.active_in(id) {
                 Some(active) if active.retiring && !metadata.needs_fence(active) => self.retiring.insert(id),
                 _ => self.retiring.remove(&id),
             };

@@ -9,9 +9,10 @@ use tokio::time::{sleep, timeout};
 use super::{Controller, TICK};
 use crate::{
     Member, Metadata,
+    context::Context,
     metadata::MAX_VOTERS,
     placement::next_replica,
-    raft::{Group, Regroup},
+    raft::{Consensus, Group, Regroup},
 };
 
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -74,8 +75,15 @@ pub(super) fn plan(metadata: &Metadata, group: &Group, overdue: &BTreeSet<NodeId
     (!gone.is_empty()).then_some(Regroup::RemoveLearners(gone))
 }
 
+/// Asks Raft to pass the lead to another voter, and says whether there was one to take it.
+pub(crate) async fn pass_lead(context: &Context, consensus: &Consensus) -> bool {
+    let Some(heir) = heir(&context.metadata(), &consensus.group(), context.me()) else { return false };
+    _ = consensus.regroup(Regroup::PassLead(heir)).await;
+    true
+}
+
 /// The voter to which leader `me` should pass the lead.
-pub(crate) fn heir(metadata: &Metadata, group: &Group, me: NodeId) -> Option<NodeId> {
+fn heir(metadata: &Metadata, group: &Group, me: NodeId) -> Option<NodeId> {
     let ready = group.voters.intersection(&group.caught_up).filter_map(|&voter| metadata.member(voter));
     let willing = ready.filter(|voter| voter.id != me && voter.alive && !voter.draining && !voter.leaving);
     willing.min_by_key(|voter| voter.label).map(|voter| voter.id)

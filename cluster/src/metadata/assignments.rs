@@ -14,7 +14,9 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, NodeLabel, Result, TopicId, kafka_settings::check_quorum};
 
-use super::{Assignment, Member, Metadata, Range, SealedSegment, Topic, meaningless_command, model::MAX_REPLICAS};
+use super::{
+    Assignment, Member, Metadata, Range, SealedSegment, Topic, meaningless_command, model::MAX_REPLICAS, topic_deleted,
+};
 
 impl Assignment {
     pub(super) fn new(nodes: &[u32], replicas: u32) -> Self {
@@ -123,8 +125,7 @@ impl Metadata {
 
     /// Makes all the changes, or none.
     pub(super) fn reassign(&mut self, command: &Reassign) -> Result<()> {
-        let deleted = || ErrorKind::UnknownTopic.error("the topic has been deleted");
-        let topic = self.topic_by_id(TopicId(command.topic)).ok_or_else(deleted)?.clone();
+        let topic = self.topic_by_id(TopicId(command.topic)).ok_or_else(topic_deleted)?.clone();
         let mut changed = Vec::new();
         for reassignment in &command.ranges {
             let unknown = || format!("topic {} has no range {}", topic.name, reassignment.range);
@@ -229,9 +230,7 @@ impl From<&Assignment> for stored::Assignment {
 
 impl From<stored::Assignment> for Assignment {
     fn from(stored: stored::Assignment) -> Self {
-        Self {
-            origin: stored.origin.map(|origin| Box::new((*origin).into())),
-            ..Self::new(&stored.nodes, stored.replicas)
-        }
+        let origin = stored.origin.map(|origin| Box::new((*origin).into()));
+        Self { origin, ..Self::new(&stored.nodes, stored.replicas) }
     }
 }

@@ -46,6 +46,7 @@ impl Metadata {
             next_number: topic.ranges.made(),
             partition_floors: self.partition_floors.get(&topic.id).map(Into::into),
         };
+        let queue_home = |&(topic, home): &(TopicId, u32)| stored::QueueHome { topic: topic.0, home };
         stored::State {
             cluster: self.cluster.unwrap_or_default().0,
             next_topic: self.next_topic.0,
@@ -61,11 +62,7 @@ impl Metadata {
             clock: self.clock.as_ref().map(Into::into),
             throttles: self.stored_throttles(),
             labelling: self.labelling,
-            queue_homes: self
-                .queue_homes
-                .iter()
-                .map(|&(topic, home)| stored::QueueHome { topic: topic.0, home })
-                .collect(),
+            queue_homes: self.queue_homes.iter().map(queue_home).collect(),
         }
     }
 
@@ -78,6 +75,7 @@ impl Metadata {
             present_since: SegmentId(stored.present_since),
             ..Member::from(&stored.card.unwrap_or_default())
         };
+        let throttle = |it: &stored::Throttle| ((it.node.map(NodeLabel), it.kind()), it.bytes_per_second());
         let mut metadata = Self {
             cluster: Some(ClusterId(state.cluster)),
             members: state.members.into_iter().map(member).map(|member| (member.id, member)).collect(),
@@ -91,11 +89,7 @@ impl Metadata {
             clock: state.clock.map(Into::into),
             labelling: state.labelling,
             queue_homes: state.queue_homes.iter().map(|it| (TopicId(it.topic), it.home)).collect(),
-            throttles: state
-                .throttles
-                .iter()
-                .map(|it| ((it.node.map(NodeLabel), it.kind()), it.bytes_per_second()))
-                .collect(),
+            throttles: state.throttles.iter().map(throttle).collect(),
             ..Self::default()
         };
         metadata.fit_format_level();
@@ -228,7 +222,6 @@ fn load_kin(kin: stored::Kin) -> Kin {
 
 fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
     let id = RangeId(range.id);
-    let number = range.number;
     let segment = |segment, base| SegmentRef { range: id, id: SegmentId(segment), base: Offset(base) };
     let sealed = |sealed: stored::SealedSegment| SealedSegment {
         segment: segment(sealed.id, sealed.base),
@@ -266,7 +259,7 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
     let active: Result<_> = range.active.map(active).transpose();
     let sealed = range.sealed.into_iter().map(sealed).collect();
     let assignment = range.assignment.map(|assignment| Arc::new(assignment.into()));
-    Ok(Range { id, topic, number, start: Offset(range.start), sealed, active: active?, assignment })
+    Ok(Range { id, topic, number: range.number, start: Offset(range.start), sealed, active: active?, assignment })
 }
 
 impl From<&stored::Card> for Member {

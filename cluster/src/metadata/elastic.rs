@@ -13,7 +13,7 @@ use rangelog_protocol::{
     elastic::{Lineage, Parent, PartitionOffsets},
 };
 
-use super::{Metadata, Range, Topic};
+use super::{Metadata, Range, Topic, topic_deleted};
 
 /// Range numbers skipped after a loss of the log.
 const NUMBER_GAP: u32 = 1_000_000;
@@ -64,8 +64,7 @@ impl Metadata {
     }
 
     pub(super) fn reshape(&mut self, request: &Reshape) -> Result<()> {
-        let deleted = || ErrorKind::UnknownTopic.error("the topic has been deleted");
-        let topic = self.topic_by_id(TopicId(request.topic)).ok_or_else(deleted)?.clone();
+        let topic = self.topic_by_id(TopicId(request.topic)).ok_or_else(topic_deleted)?.clone();
         let named = |error: rangelog_protocol::Error| error.context(format_args!("topic {}", topic.name));
         for number in self.check_reshape(&topic, request).map_err(named)? {
             self.set_fate(&topic, number, request.fate());

@@ -8,7 +8,7 @@ use rangelog_peer::{
     NodeId, RangeId, RunId,
     messages::control::{Abandon, Card, Drain, SetStatus},
 };
-use rangelog_protocol::{ErrorKind, NodeLabel, Result};
+use rangelog_protocol::{Error, ErrorKind, NodeLabel, Result};
 
 use super::{FormerMember, Load, Member, Metadata, model::LOSS_GAP};
 use crate::run::starts;
@@ -80,10 +80,7 @@ impl Metadata {
     }
 
     pub(super) fn decommission(&mut self, label: NodeLabel) -> Result<()> {
-        let Some(member) = self.member_labelled(label) else {
-            let why = format!("the cluster has no node {label}; `rangelog cluster status` lists its nodes");
-            return Err(ErrorKind::InvalidArgument.error(why));
-        };
+        let member = self.member_labelled(label).ok_or_else(|| unknown_node(label))?;
         if member.leaving {
             return Ok(());
         }
@@ -166,4 +163,9 @@ impl FormerMember {
             )
         }
     }
+}
+
+pub(crate) fn unknown_node(label: NodeLabel) -> Error {
+    ErrorKind::InvalidArgument
+        .error(format!("the cluster has no node {label}; `rangelog cluster status` lists its nodes"))
 }

@@ -57,6 +57,7 @@ pub(crate) use self::{
     assignments::to_labels,
     codec::{from_ids, store_holdings, to_ids, to_settings},
     level::{level_of, too_new},
+    members::unknown_node,
     settings::{check_first_width, check_settings},
 };
 
@@ -186,7 +187,7 @@ impl Metadata {
     pub fn changed_segments(&self, since: &Metadata, range: RangeId) -> impl Iterator<Item = SegmentRef> + use<> {
         let none = Segments::default();
         let [before, after] = [since, self].map(|it| it.range(range).map_or(&none, |range| &range.sealed));
-        let active = [since, self].into_iter().filter_map(|it| Some(it.range(range)?.active.as_ref()?.segment));
+        let active = [since, self].into_iter().filter_map(|it| Some(it.active_in(range)?.segment));
         BTreeSet::from_iter(after.changed_since(before).map(|sealed| sealed.segment).chain(active)).into_iter()
     }
 
@@ -202,6 +203,10 @@ impl Metadata {
 
     pub(crate) fn active(&self, range: RangeId, segment: SegmentId) -> Option<&ActiveSegment> {
         self.range(range)?.active_segment(segment)
+    }
+
+    pub(crate) fn active_in(&self, range: RangeId) -> Option<&ActiveSegment> {
+        self.range(range)?.active.as_ref()
     }
 
     pub(crate) fn former_members(&self) -> impl Iterator<Item = &FormerMember> {
@@ -277,9 +282,13 @@ impl Metadata {
 impl Range {
     /// The command that makes `change` to one of this range's segments.
     pub(crate) fn command(&self, segment: SegmentId, change: Change) -> Command {
-        let topic = self.topic.0;
-        let range = self.id.0;
-        command(Kind::Range(RangeCommand { topic, range, segment: segment.0, change: Some(change) }))
+        let change = Some(change);
+        command(Kind::Range(RangeCommand { topic: self.topic.0, range: self.id.0, segment: segment.0, change }))
+    }
+
+    /// The command that makes `change` to this range's active segment, if it has one.
+    pub(crate) fn active_command(&self, change: Change) -> Option<Command> {
+        Some(self.command(self.active.as_ref()?.segment.id, change))
     }
 }
 
@@ -291,6 +300,10 @@ pub(crate) fn command(kind: Kind) -> Command {
 /// Every release refuses these alike. A command of a newer release never gets this far (U2).
 fn meaningless_command() -> Error {
     ErrorKind::InvalidArgument.error("the command asks for nothing")
+}
+
+pub(crate) fn topic_deleted() -> Error {
+    ErrorKind::UnknownTopic.error("the topic has been deleted")
 }
 
 fn changed<K: Ord + Copy, V: PartialEq>(before: &OrdMap<K, V>, after: &OrdMap<K, V>) -> Vec<K> {

@@ -128,6 +128,11 @@ impl Range {
         self.active.as_ref().filter(|active| active.segment.id == id)
     }
 
+    /// The last sealed segment, if all its records have expired. It is kept only for its producer table (R6).
+    pub fn spent_segment(&self) -> Option<&SealedSegment> {
+        self.sealed.last().map(|last| &**last).filter(|last| last.end <= self.start)
+    }
+
     /// Where its sealed segments end: once there is no active one, that is where it ends for good.
     pub fn sealed_end(&self) -> Offset {
         self.sealed.last().map_or(self.start, |last| last.end.max(self.start))

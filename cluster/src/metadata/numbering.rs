@@ -45,7 +45,7 @@ impl Index<u32> for Ranges {
     type Output = RangeId;
 
     fn index(&self, number: u32) -> &RangeId {
-        &self.listed[self.listed.binary_search_by_key(&number, |&(number, _)| number).expect("the topic has the range")]
-            .1
+        let position = self.listed.binary_search_by_key(&number, |&(number, _)| number);
+        &self.listed[position.expect("the topic has the range")].1
     }
 }

@@ -149,13 +149,8 @@ impl<'a> PartitionLog<'a> {
     /// What a sealed segment holds of it. Until an unlabelled one has had its census, that may be any of its records.
     pub fn holding_in(self, kin: &Kin, sealed: &SealedSegment) -> Holding {
         sealed.holding(self.number).unwrap_or_else(|| {
-            let bounds = self.bounds_in(kin, sealed);
-            Holding {
-                partition: self.number,
-                first: bounds.start,
-                end: bounds.end,
-                records: bounds.end.0 - bounds.start.0,
-            }
+            let std::ops::Range { start: first, end } = self.bounds_in(kin, sealed);
+            Holding { partition: self.number, first, end, records: end.0 - first.0 }
         })
     }
 

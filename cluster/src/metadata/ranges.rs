@@ -108,12 +108,10 @@ impl Metadata {
         let segment = SegmentRef { range, id: self.next_segment, base };
         self.next_segment = SegmentId(segment.id.0 + 1);
         let replicas = to_ids(&placement.replicas);
-        let run = RunId(placement.run);
-        let primary = replicas[0];
         let active = ActiveSegment {
             segment,
-            primary,
-            run,
+            primary: replicas[0],
+            run: RunId(placement.run),
             replicas,
             retiring: false,
             lagging: false,
@@ -197,8 +195,8 @@ impl Metadata {
     }
 
     fn vacate(&mut self, range: &mut Range, segment: SegmentId, producers: &[u8]) {
-        let last = range.sealed.last().filter(|last| last.segment.id == segment);
-        let Some(spent) = last.filter(|last| last.end <= range.start && last.producers.is_none()) else { return };
+        let spent = range.spent_segment().filter(|spent| spent.segment.id == segment && spent.producers.is_none());
+        let Some(spent) = spent else { return };
         let vacated = SealedSegment {
             // A copy, since the original would keep its whole entry of the log in memory.
             producers: Some(Bytes::copy_from_slice(producers)),
@@ -207,7 +205,7 @@ impl Metadata {
             holders: Vec::new(),
             revision: spent.revision + 1,
             holdings: spent.holdings.clone(),
-            ..**spent
+            ..*spent
         };
         self.drop_sealed(range, Some(segment));
         range.sealed.push(vacated);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rangelog_peer::{
     NodeId, RangeId,
     messages::control::{
-        Card, Charter, CreateTopic, DeleteTopic, Placement, Seal, command::Kind, range_command::Change,
+        Card, Charter, Command, CreateTopic, DeleteTopic, Placement, Seal, command::Kind, range_command::Change,
     },
 };
 use rangelog_protocol::{FormatLevel, Offset};
@@ -33,15 +33,15 @@ impl Sketch {
     /// Creates a topic with one range for each of `primaries`, and up to three replicas.
     pub fn create_topic(&mut self, name: &str, primaries: &[NodeId]) -> Arc<Topic> {
         let placements = primaries.iter().map(|&primary| self.led_by(primary)).collect();
-        let name = name.to_owned();
         let ranges = primaries.len() as u32;
-        self.apply(Kind::CreateTopic(CreateTopic { name: name.clone(), ranges, placements, ..Default::default() }));
-        self.0.topic(&name).expect("it was just created").clone()
+        let create = CreateTopic { name: name.to_owned(), ranges, placements, ..Default::default() };
+        self.apply(command(Kind::CreateTopic(create)));
+        self.0.topic(name).expect("it was just created").clone()
     }
 
     /// Deletes a topic.
     pub fn delete_topic(&mut self, name: &str) {
-        self.apply(Kind::DeleteTopic(DeleteTopic { name: name.to_owned() }));
+        self.apply(command(Kind::DeleteTopic(DeleteTopic { name: name.to_owned() })));
     }
 
     /// Seals a range's active segment at `end`, on all its replicas, and opens the next on `primary`.
@@ -51,18 +51,17 @@ impl Sketch {
         let holders = from_ids(&active.replicas);
         let next = Some(self.led_by(primary));
         let seal = Seal { end: end.0, max_timestamp: -1, holders, next, ..Seal::default() };
-        self.apply(range.command(active.segment.id, Change::Seal(seal)).kind.expect("it was just built"));
+        self.apply(range.command(active.segment.id, Change::Seal(seal)));
     }
 
     /// Removes a range's records before `start`.
     pub fn advance_start(&mut self, range: RangeId, start: Offset) {
         let range = self.0.range(range).expect("the range exists");
-        let active = range.active.as_ref().expect("the range is active");
-        self.apply(range.command(active.segment.id, Change::AdvanceStart(start.0)).kind.expect("it was just built"));
+        self.apply(range.active_command(Change::AdvanceStart(start.0)).expect("the range is active"));
     }
 
-    pub(crate) fn apply(&mut self, kind: Kind) {
-        self.0.apply(&command(kind)).expect("the command is valid");
+    fn apply(&mut self, command: Command) {
+        self.0.apply(&command).expect("the command is valid");
         self.0.index += 1;
     }
 

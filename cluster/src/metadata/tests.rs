@@ -39,6 +39,12 @@ pub(crate) fn seal(metadata: &Metadata, range: RangeId, records: u64) -> Command
     range.command(active.segment.id, Change::Seal(Seal { end, bytes: records, holders, ..Seal::default() }))
 }
 
+/// Commits a [`seal`].
+pub(crate) fn roll(metadata: &mut Metadata, range: RangeId, records: u64) {
+    let command = seal(metadata, range, records);
+    commit(metadata, command).unwrap();
+}
+
 pub(crate) fn status(metadata: &Metadata, node: NodeId, alive: bool, disk_full: bool) -> Command {
     command(Kind::SetStatus(SetStatus { node: node.0, run: metadata.member(node).unwrap().run.0, alive, disk_full }))
 }
@@ -118,8 +124,7 @@ fn the_first_seal_wins_and_an_empty_segment_leaves_no_trace() {
     for records in [5, 9] {
         commit(&mut metadata, seal(&before, range, records)).unwrap();
     }
-    let empty = seal(&metadata, range, 0);
-    commit(&mut metadata, empty).unwrap();
+    roll(&mut metadata, range, 0);
 
     let after = &metadata.ranges[&range];
     let last = after.active.as_ref().unwrap().segment;
@@ -229,17 +234,11 @@ fn after_a_loss_of_the_log_no_range_number_or_shifted_offset_is_used_again() {
     ];
     for (fate, before, after) in cases {
         let mut metadata = create_elastic(2);
-        let seal_each = |metadata: &mut Metadata, ranges: &[u64]| {
-            for &range in ranges {
-                let sealing = seal(metadata, RangeId(range), 5);
-                commit(metadata, sealing).unwrap();
-            }
-        };
         commit(&mut metadata, command(Kind::Reshape(Reshape { topic: 1, range: 0, fate: fate.into() }))).unwrap();
-        seal_each(&mut metadata, before);
+        before.iter().for_each(|&range| roll(&mut metadata, RangeId(range), 5));
         commit(&mut metadata, command(Kind::Abandon(Abandon { nodes: vec![], log_lost: true }))).unwrap();
         let mut metadata = Metadata::from_stored(metadata.to_stored()).unwrap();
-        seal_each(&mut metadata, after);
+        after.iter().for_each(|&range| roll(&mut metadata, RangeId(range), 5));
 
         let topic = metadata.topic("t").unwrap();
         let lineage = topic.lineage.as_ref().unwrap();
@@ -257,9 +256,7 @@ pub(super) fn reshaping(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
         (0, ..) => ask(Fate::Split),
         (1 | 2, ..) => ask(Fate::Merge),
         (3, Some(active), _) => range.command(active.segment.id, Change::CallOffMerge(Flag {})),
-        (_, Some(_), _) => {
-            seal(metadata, range.id, if range.active.as_ref().unwrap().is_held() { 0 } else { (b % 3).into() })
-        }
+        (_, Some(active), _) => seal(metadata, range.id, if active.is_held() { 0 } else { (b % 3).into() }),
         (3..6, None, Some(last)) => range.command(last.segment.id, Change::Expire(Flag {})),
         _ => range.command(Default::default(), Change::AdvanceStart(range.sealed_end().0)),
     }

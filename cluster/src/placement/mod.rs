@@ -20,11 +20,9 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
         Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &create.assignments, &mut create.placements),
         Some(Kind::AlterTopic(alter)) => (metadata.check_alter(alter), &alter.assignments, &mut alter.placements),
         Some(Kind::Range(RangeCommand { range, segment, change: Some(Change::Seal(seal)), .. })) => {
-            let range = metadata.range(RangeId(*range));
-            let mut placed = range
-                .and_then(|range| successors(metadata, range, SegmentId(*segment), seal))
-                .unwrap_or_default()
-                .into_iter();
+            let placed =
+                metadata.range(RangeId(*range)).and_then(|it| successors(metadata, it, SegmentId(*segment), seal));
+            let mut placed = placed.into_iter().flatten();
             seal.next = placed.next();
             seal.upper = placed.next();
             // Only for a cluster that has no clock of its own yet.
@@ -90,8 +88,7 @@ fn successors(metadata: &Metadata, range: &Range, segment: SegmentId, seal: &Sea
     let topic = metadata.topic_by_id(range.topic)?;
     if matches!(active.fate, Fate::Split | Fate::SplitByHand) {
         // The point of a split is to have more nodes write this topic, however many idle ranges they have of others.
-        let others =
-            topic.ranges.ids().filter(|&id| id != range.id).filter_map(|id| metadata.range(id)?.active.as_ref());
+        let others = topic.ranges.ids().filter(|&id| id != range.id).filter_map(|id| metadata.active_in(id));
         let mut writers = Vec::from_iter(others.map(|other| other.primary));
         let mut place = || {
             let placement = placer.place(topic.replicas, &[], &active.replicas, |member, load| {

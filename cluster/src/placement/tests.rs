@@ -9,7 +9,7 @@ use rangelog_peer::{
 use super::is_fit;
 use crate::{
     ActiveSegment, Metadata, Sketch,
-    metadata::tests::{arbitrary, commit, create, register, seal, seeded, status},
+    metadata::tests::{arbitrary, commit, create, register, roll, seal, seeded, status},
 };
 
 fn active(metadata: &Metadata, range: u64) -> ActiveSegment {
@@ -42,8 +42,7 @@ fn a_roll_moves_the_primary_only_if_the_load_is_uneven() {
     sketch.create_topic("t", &[3, 3, 3, 2].map(NodeId));
     let mut metadata = sketch.0;
     let primaries = [1, 2, 3, 4].map(|range| {
-        let seal = seal(&metadata, RangeId(range), 5);
-        commit(&mut metadata, seal).unwrap();
+        roll(&mut metadata, RangeId(range), 5);
         active(&metadata, range).primary.0
     });
     assert_eq!(primaries, [1, 3, 3, 2]);

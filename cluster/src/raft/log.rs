@@ -60,13 +60,11 @@ impl Log {
     pub async fn open(runtime: &Runtime) -> Result<Self> {
         count_syncs(runtime, 2);
         let (file, steps) = on_disk(runtime, LogFile::open).await?;
-        let entries = BTreeMap::new();
-        let committed = file.head.committed.map(types::log_id);
         let mut state = State {
-            entries,
+            entries: BTreeMap::new(),
             vote: None,
             purged: None,
-            committed,
+            committed: file.head.committed.map(types::log_id),
             unwritten: Vec::new(),
             is_suspect: false,
             writing_since: None,

@@ -126,9 +126,8 @@ fn decode(mut records: &[u8]) -> Result<Vec<Step>> {
     }
     let mut steps = Vec::new();
     while !records.is_empty() {
-        steps.push(
-            next(&mut records).ok_or_else(|| FILE.damaged("a record fails its checksum, or is of an unknown kind"))?,
-        );
+        let damaged = || FILE.damaged("a record fails its checksum, or is of an unknown kind");
+        steps.push(next(&mut records).ok_or_else(damaged)?);
     }
     Ok(steps)
 }

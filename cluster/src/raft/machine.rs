@@ -42,7 +42,7 @@ pub(crate) struct Machine {
     runtime: Runtime,
     log: Log,
     now: Snapshot,
-    saved: Arc<Mutex<Option<Snapshot>>>,
+    pub(super) saved: Arc<Mutex<Option<Snapshot>>>,
     published: watch::Sender<Arc<Metadata>>,
 }
 
@@ -56,10 +56,6 @@ impl Machine {
         let now = saved.clone().unwrap_or(Snapshot { meta: SnapshotMeta::default(), snapshot: Metadata::default() });
         published.send_replace(Arc::new(now.snapshot.clone()));
         Self { runtime: runtime.clone(), log, now, saved: Arc::new(Mutex::new(saved)), published }
-    }
-
-    pub(super) fn saved(&self) -> Arc<Mutex<Option<Snapshot>>> {
-        self.saved.clone()
     }
 
     async fn save(&self, snapshot: Snapshot) -> io::Result<()> {
@@ -100,9 +96,14 @@ impl Machine {
     }
 }
 
-/// The stored snapshot, and the log that goes on from it.
+/// The stored snapshot, or the state that `charter` founds if none has been taken, and the log that goes on from it.
 pub(super) async fn open(runtime: &Runtime, charter: &Charter) -> Result<(Snapshot, Log)> {
-    let snapshot = load(runtime, charter).await?;
+    let read =
+        move |disk: &dyn Disk| disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))?.map(decode).transpose();
+    let snapshot = on_disk(runtime, read).await?.unwrap_or_else(|| founded(charter));
+    if snapshot.snapshot.cluster_id().is_some_and(|cluster| cluster.0 != charter.cluster) {
+        return Err(FILE.damaged("it is another cluster's"));
+    }
     let log = Log::open(runtime).await?;
     if log.purged() > snapshot.meta.last_log_id {
         return Err(FILE.damaged("it is missing, or older than the log"));
@@ -123,17 +124,6 @@ pub(crate) async fn replay(runtime: &Runtime, charter: &Charter) -> Result<Metad
     }
     follow(&mut metadata, &meta);
     Ok(metadata)
-}
-
-/// The stored snapshot or, if none has been taken yet, the state that `charter` founds.
-pub(super) async fn load(runtime: &Runtime, charter: &Charter) -> Result<Snapshot> {
-    let read =
-        move |disk: &dyn Disk| disk.read_whole(FILE.path).map_err(|error| FILE.failed(error))?.map(decode).transpose();
-    let snapshot = on_disk(runtime, read).await?.unwrap_or_else(|| founded(charter));
-    if snapshot.snapshot.cluster_id().is_some_and(|cluster| cluster.0 != charter.cluster) {
-        return Err(FILE.damaged("it is another cluster's"));
-    }
-    Ok(snapshot)
 }
 
 /// Entry 0, which every member derives from the charter, so that founding needs no election.

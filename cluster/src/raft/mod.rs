@@ -102,7 +102,7 @@ impl Consensus {
         let metadata = published.subscribe();
         let network = Network { runtime: runtime.clone(), peers: peers.clone() };
         let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
-        let scrubber = Arc::new(Scrubber::new(runtime, log.clone(), machine.saved()).await?);
+        let scrubber = Arc::new(Scrubber::new(runtime, log.clone(), machine.saved.clone()).await?);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
         let raft = raft.map_err(|error| ErrorKind::Internal.error(format!("cannot replay the Raft log: {error}")))?;

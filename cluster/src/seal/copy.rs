@@ -115,8 +115,8 @@ pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, 
             }
         }
         if let Err(error) = commit(&context, &whole).await {
-            setbacks
-                .extend(whole.iter().map(|tail| setback(tail, format!("its seal could not be committed: {error}"))));
+            let why = format!("its seal could not be committed: {error}");
+            setbacks.extend(whole.iter().map(|tail| setback(tail, why.clone())));
         }
     }
     Progress { setbacks, ..Progress::default() }

@@ -12,11 +12,11 @@ use rangelog_peer::{
 use rangelog_protocol::{Offset, majority};
 
 /// One replica's answer to a fence, if it gave one.
-pub(crate) type Answer = (NodeId, Option<CopyReport>);
+pub(super) type Answer = (NodeId, Option<CopyReport>);
 
 /// Where a segment ends, and who has how much of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Verdict {
+pub(super) struct Verdict {
     pub end: Offset,
     pub bytes: u64,
     pub max_timestamp: i64,
@@ -34,7 +34,7 @@ pub(crate) fn quorum(replicas: usize) -> usize {
 }
 
 /// The end, if the answers prove one. There is an entry for every replica.
-pub(crate) fn decide(base: Offset, answers: &[Answer]) -> Option<Verdict> {
+pub(super) fn decide(base: Offset, answers: &[Answer]) -> Option<Verdict> {
     let counted = |health| answers.iter().filter(|(_, report)| report.is_some_and(|r| r.health() == health)).count();
     let sound = counted(Health::Sound);
     let doubtful = counted(Health::Doubtful);
@@ -46,7 +46,7 @@ pub(crate) fn decide(base: Offset, answers: &[Answer]) -> Option<Verdict> {
 
 /// The best end that is left, for a segment whose loss has been accepted. An unknown copy reports the part that
 /// comes before its damage, and that is better than nothing.
-pub(crate) fn salvage(base: Offset, answers: &[Answer]) -> Verdict {
+pub(super) fn salvage(base: Offset, answers: &[Answer]) -> Verdict {
     longest(base, answers, |_| true)
 }
 

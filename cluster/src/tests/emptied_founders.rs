@@ -18,6 +18,15 @@ async fn survivor_alone() -> World {
     world
 }
 
+async fn founders_waiting() -> World {
+    let mut world = survivor_alone().await;
+    for founder in 1..=3 {
+        world.start(founder).await;
+    }
+    pass(5).await;
+    world
+}
+
 async fn recover(world: &World) {
     let lost = [1, 2, 3].map(NodeLabel).into();
     world.node(4).recover(Recovery { lost, accept_loss: true, ..Recovery::default() }).await.unwrap();
@@ -30,11 +39,7 @@ fn assert_says(world: &World, label: u32, words: &[&str]) {
 
 #[tokio::test(start_paused = true)]
 async fn empty_founders_wait_for_as_long_as_a_member_has_their_clusters_data() {
-    let mut world = survivor_alone().await;
-    for founder in 1..=3 {
-        world.start(founder).await;
-    }
-    pass(5).await;
+    let mut world = founders_waiting().await;
     (1..=3).for_each(|founder| assert_says(&world, founder, &["node 4 at \"4:0\"", "still has its data"]));
     assert_says(&world, 4, &["node 1,2,3 has started with an empty data directory", "--lost 1,2,3"]);
 
@@ -54,11 +59,7 @@ async fn empty_founders_wait_for_as_long_as_a_member_has_their_clusters_data() {
 
 #[tokio::test(start_paused = true)]
 async fn empty_founders_found_anew_once_the_survivor_is_stopped() {
-    let mut world = survivor_alone().await;
-    for founder in 1..=3 {
-        world.start(founder).await;
-    }
-    pass(5).await;
+    let mut world = founders_waiting().await;
     world.kill(4).await;
     world.ready().await;
 }

@@ -130,9 +130,8 @@ async fn a_range_with_too_few_sound_copies_waits_says_why_and_delays_no_other() 
     world.write(plain, &[4, 4, 1]);
     world.kill(primary).await;
 
-    assert!(
-        world.until("one is sealed", || world.metadata().is_closed(plain.segment)).await < Duration::from_millis(150)
-    );
+    let took = world.until("one is sealed", || world.metadata().is_closed(plain.segment)).await;
+    assert!(took < Duration::from_millis(150));
     pass(3).await;
     let stuck = world.metadata().range(doubted.segment.range).unwrap().active.clone().unwrap().stuck.unwrap();
     assert!(stuck.contains(&format!("node {primary} does not answer")) && stuck.contains("lost the end"), "{stuck}");

@@ -69,7 +69,7 @@ async fn a_sabotaged_node_is_taken_for_its_old_self() {
     world.machines.values_mut().for_each(|machine| machine.sabotage = Some(Sabotage::WipedNodeKeepsIdentity));
     let mut world = world.founded().await;
     let label = world.follower();
-    let old = world.node(world.follower()).me();
+    let old = world.node(label).me();
     world.wipe(label).await;
     world.machines[&label].jump_clock(1000);
     world.start(label).await;
@@ -127,14 +127,13 @@ async fn two_wiped_nodes_do_not_make_a_majority() {
 async fn a_dead_nodes_segments_are_copied_elsewhere_only_after_the_grace_period() {
     let mut world = with_data(4, 3).await;
     let label = world.follower();
-    let id = world.node(world.follower()).me();
+    let id = world.node(label).me();
     let held = world.metadata().load(id).sealed;
     world.kill(label).await;
     pass(8).await;
     assert_eq!(world.metadata().load(id).sealed, held);
-    assert!(
-        world.until("all has moved", || world.metadata().load(id) == Load::default()).await < Duration::from_secs(3)
-    );
+    let took = world.until("all has moved", || world.metadata().load(id) == Load::default()).await;
+    assert!(took < Duration::from_secs(3));
     assert_eq!((holders(&world), world.metadata().under_replicated()), (vec![3], 1), "only its vote is missed");
 }
 

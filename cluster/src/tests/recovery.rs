@@ -18,10 +18,9 @@ async fn a_survivor_that_was_behind_reuses_no_id_and_no_offset() {
     let survivor = world.follower();
     let lost: Vec<u32> = (1..=3).filter(|&label| label != survivor).collect();
     world.node(survivor).refresh().await.unwrap();
-    world
-        .active()
-        .iter()
-        .for_each(|active| world.set_copy(world.node(survivor).me(), active.segment, 4, Health::Sound));
+    for active in world.active() {
+        world.set_copy(world.node(survivor).me(), active.segment, 4, Health::Sound);
+    }
     world.kill(survivor).await;
     world.create("later", 3, 3).await;
     let latest = world.metadata();
@@ -31,19 +30,14 @@ async fn a_survivor_that_was_behind_reuses_no_id_and_no_offset() {
     world.start(survivor).await;
 
     let report = world.node(survivor).recover(without(&lost, false)).await.unwrap();
-    assert_eq!(
-        (report.majority_lost, report.applied, &report.survivors[..]),
-        (true, false, &[NodeLabel(survivor)][..])
-    );
+    assert!(report.majority_lost && !report.applied);
+    assert_eq!(report.survivors, [NodeLabel(survivor)]);
     assert_eq!(report.losses.iter().map(|loss| (loss.from, loss.until)).collect::<Vec<_>>(), [(Offset(10), None); 3]);
     assert!(world.node(survivor).readiness().is_err(), "a report changes nothing");
 
     assert!(world.node(survivor).recover(without(&lost, true)).await.unwrap().applied);
-    world
-        .until("all ranges take writes", || {
-            world.led_by(survivor).len() == 3 && world.active().iter().all(|a| !a.forfeited)
-        })
-        .await;
+    let is_writable = || world.led_by(survivor).len() == 3 && world.active().iter().all(|active| !active.forfeited);
+    world.until("all ranges take writes", is_writable).await;
     assert!((0..3).all(|number| world.range("t", number).sealed[1].end == Offset(14)));
     assert!(world.active().iter().all(|at| at.segment.id >= latest.next_segment_id() && at.segment.base.0 > 1 << 32));
     let new = world.node(survivor).create_topic(named("new")).await.unwrap();

@@ -21,7 +21,7 @@ use tokio::time::sleep;
 
 use crate::{ActiveSegment, Cluster, CopyChange, Seal, SealedSegment};
 
-pub const RECORD_BYTES: u64 = 100;
+const RECORD_BYTES: u64 = 100;
 
 /// What all nodes hold, and how they misbehave.
 #[derive(Default)]
@@ -45,12 +45,8 @@ impl Copies {
     fn fence(&mut self, node: NodeId, segment: SegmentRef) -> CopyReport {
         self.fenced.insert((node, segment.id));
         let (end, health) = self.end(node, segment);
-        CopyReport {
-            health: health.into(),
-            end: end.0,
-            bytes: (end.0 - segment.base.0) * RECORD_BYTES,
-            max_timestamp: -1,
-        }
+        let bytes = (end.0 - segment.base.0) * RECORD_BYTES;
+        CopyReport { health: health.into(), end: end.0, bytes, max_timestamp: -1 }
     }
 
     fn copy(&mut self, node: NodeId, order: &CopyOrder) -> CopyOutcome {
@@ -63,19 +59,15 @@ impl Copies {
     }
 
     fn own_seal(&self, active: &ActiveSegment) -> Seal {
-        let segment = active.segment;
         let (end, _) = self.end(active.primary, active.segment);
-        let holders = active.replicas.iter().copied().filter(|&node| self.end(node, segment).0 == end).collect();
-        Seal {
-            partition_ends: Default::default(),
-            segment,
-            end,
-            bytes: (end.0 - segment.base.0) * RECORD_BYTES,
-            max_timestamp: -1,
-            holders,
-            idle: Default::default(),
-        }
+        let holders = active.replicas.iter().copied().filter(|&node| self.end(node, active.segment).0 == end);
+        seal(active.segment, end, holders.collect())
     }
+}
+
+pub fn seal(segment: SegmentRef, end: Offset, holders: Vec<NodeId>) -> Seal {
+    let bytes = (end.0 - segment.base.0) * RECORD_BYTES;
+    Seal { segment, end, bytes, max_timestamp: -1, partition_ends: Default::default(), holders, idle: Duration::ZERO }
 }
 
 pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, shared: &Arc<Mutex<Copies>>) {

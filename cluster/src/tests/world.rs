@@ -16,7 +16,7 @@ use super::{
     stand_in::{self, Copies},
     wire::{Cuts, Wire},
 };
-use crate::{ActiveSegment, Cluster, ClusterConfig, Identity, Metadata, NewTopic, Range, Seal};
+use crate::{ActiveSegment, Cluster, ClusterConfig, Identity, Metadata, NewTopic, Range};
 
 const LABELS: std::ops::RangeInclusive<u32> = 1..=9;
 
@@ -211,17 +211,7 @@ impl World {
     pub async fn roll(&self) {
         let seal = |active: ActiveSegment| {
             self.write(&active, &[10; 9]);
-            let segment = active.segment;
-            let bytes = 10 * stand_in::RECORD_BYTES;
-            Seal {
-                partition_ends: Default::default(),
-                segment,
-                end: segment.base + 10,
-                bytes,
-                max_timestamp: -1,
-                holders: active.replicas,
-                idle: Duration::ZERO,
-            }
+            stand_in::seal(active.segment, active.segment.base + 10, active.replicas)
         };
         let leader = self.node(self.leader());
         leader.refresh().await.unwrap();
