@@ -93,6 +93,7 @@ async fn enter(context: &Arc<Context>, charter: &Charter) -> Result<()> {
     let Context { runtime, peers, config, published, .. } = &**context;
     peers.set_cluster(ClusterId(charter.cluster));
     let consensus = Consensus::start(runtime, peers, config, charter, published.clone()).await?;
+    assert!(context.consensus.get().is_none(), "this run entered a second cluster, {}", ClusterId(charter.cluster));
     let consensus = context.consensus.get_or_init(|| consensus);
     watchers::start(context, consensus);
     controller::start(context, consensus);

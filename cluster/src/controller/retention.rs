@@ -115,8 +115,10 @@ fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, o
     let start = match family {
         Some(family) => family.new_start(topic, range, now_ms, owed),
         None => new_start(range, &topic.settings, 0, now_ms, owed),
-    };
-    Some(range.command(SegmentId(0), Change::AdvanceStart(start?.0)))
+    }?;
+    let end = range.sealed_end();
+    assert!(start <= end, "retention would start range {} at {start}, past its sealed end {end}", range.id);
+    Some(range.command(SegmentId(0), Change::AdvanceStart(start.0)))
 }
 
 /// What the retention of an elastic topic's ranges depends on, beyond each range itself.

@@ -166,6 +166,6 @@ impl FormerMember {
 }
 
 pub(crate) fn unknown_node(label: NodeLabel) -> Error {
-    ErrorKind::InvalidArgument
-        .error(format!("the cluster has no node {label}; `rangelog cluster status` lists its nodes"))
+    let why = format!("the cluster has no node {label}; `rangelog cluster status` lists its nodes");
+    ErrorKind::InvalidArgument.error(why)
 }

@@ -162,6 +162,8 @@ impl<'a> Placer<'a> {
             chosen.push(follower);
         }
         let chosen: Vec<NodeId> = chosen.iter().map(|member| member.id).collect();
+        let due = (replicas as usize).clamp(1, self.members.len());
+        assert_eq!(chosen.len(), due, "{replicas} replicas were asked of {} members", self.members.len());
         self.count(&chosen, 1);
         Some(Placement { replicas: from_ids(&chosen), run: primary.run.0 })
     }

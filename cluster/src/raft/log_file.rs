@@ -36,6 +36,7 @@ impl Head {
         body.extend(self.committed.iter().flat_map(Message::encode_length_delimited_to_vec));
         // The file's layout is that of the first level. Each entry states its own.
         let mut block = FILE.wrap(FormatLevel::ONE, &body);
+        assert!(block.len() <= BLOCK_LEN, "a head of {} bytes does not fit its block", block.len());
         block.resize(BLOCK_LEN, 0);
         block.repeat(2)
     }

@@ -91,6 +91,9 @@ impl Machine {
 
     fn publish(&mut self) {
         let Snapshot { meta, snapshot: metadata } = &mut self.now;
+        let level = metadata.format_level();
+        let stamped = self.runtime.format_level();
+        assert!(level <= stamped, "metadata of level {level} is published from a directory of level {stamped} (U1)");
         follow(metadata, meta);
         self.published.send_replace(Arc::new(metadata.clone()));
     }

@@ -159,10 +159,11 @@ async fn find_partition_ends(context: &Context, mut tail: Tail) -> Result<Tail, 
 
 async fn commit(context: &Context, tails: &[Tail]) -> Result<(), Error> {
     let metadata = context.metadata();
-    let seal = |Tail { job, verdict, partition_ends, .. }: &Tail| {
+    let seal = |Tail { job, verdict, needed, partition_ends, .. }: &Tail| {
         let segment = job.active.segment;
         let &Verdict { end, bytes, max_timestamp, .. } = verdict;
         let holders = from_ids(&verdict.holders);
+        assert!(holders.len() >= *needed, "{segment:?} is sealed on {} nodes of {needed}", holders.len());
         let partition_ends = (!partition_ends.is_empty()).then(|| partition_ends.into());
         let seal =
             Seal { end: end.0, bytes, max_timestamp, partition_ends, holders, depose: job.depose, ..Seal::default() };

@@ -56,6 +56,9 @@ fn longest(base: Offset, answers: &[Answer], counts: impl Fn(Health) -> bool) ->
     reports.sort_by_key(|(_, report)| Reverse((counts(report), report.end, report.health() == Health::Sound)));
     let empty = CopyReport { end: base.0, max_timestamp: -1, ..CopyReport::default() };
     let best = reports.first().map(|&(_, best)| best).filter(|best| counts(best) && best.end > base.0).unwrap_or(empty);
+    for (node, sound) in reports.iter().filter(|(_, report)| report.health() == Health::Sound) {
+        assert!(sound.end <= best.end, "a seal at {} would cut {node}'s sound copy of {}", best.end, sound.end);
+    }
 
     let reaches = |report: &CopyReport| counts(report) && report.end >= best.end;
     let holds = |report: &CopyReport| reaches(report) && report.health() == Health::Sound;

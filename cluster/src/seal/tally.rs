@@ -23,8 +23,10 @@ pub(super) async fn tally(context: &Context, segment: SegmentRef, verdict: &mut 
     while verdict.end > segment.base {
         let reply = ask_holders(context, segment, verdict).await?;
         match reply.torn_from.filter(|_| !context.runtime.sabotaged(Sabotage::SealTornBatch)) {
+            Some(whole) if whole.offset >= verdict.end.0 => {
+                return Err(ErrorKind::Internal.error("a holder says that a torn batch begins at or past its end"));
+            }
             Some(whole) => {
-                assert!(whole.offset < verdict.end.0, "a torn batch of {segment:?} begins at or past its end");
                 verdict.end = Offset(whole.offset);
                 verdict.bytes = whole.bytes;
             }

@@ -147,13 +147,16 @@ impl Witness {
         }
         next.tick();
         let exposed_by = next.exposed_by;
+        let synced = next.latest();
         count_syncs(runtime, if file.is_some() { 1 } else { 2 });
         let write = move |disk: &dyn Disk| match file {
             Some(file) => file.write(&next).map(|()| file),
             None => HistoryFile::create(disk, &next),
         };
         let file = on_disk(runtime, write).await.map_err(|error| FILE.failed(error))?;
-        self.0.history.lock().tick();
+        let mut history = self.0.history.lock();
+        history.tick();
+        assert_eq!(history.latest(), synced, "heartbeats would announce a tick that is not synced");
         exposed_by.map_or(Ok(Some(file)), |witness| Err(old_copy(witness)))
     }
 }
