@@ -24,7 +24,7 @@ use crate::{
     ClusterConfig, Identity, Metadata,
     liveness::Liveness,
     metadata::{level_of, to_settings},
-    raft::{Consensus, Reign},
+    raft::{Consensus, Leadership},
     witness::Witness,
 };
 
@@ -45,11 +45,11 @@ pub(crate) struct Context {
     pub liveness: Liveness,
     pub witness: Witness,
     pub published: watch::Sender<Arc<Metadata>>,
-    pub reign: watch::Sender<Reign>,
+    pub leadership: watch::Sender<Leadership>,
     /// Set once the node has found its cluster.
     pub consensus: OnceLock<Consensus>,
     /// `Ok` while this run is a registered member, and otherwise why it is not.
-    pub standing: Mutex<Result<()>>,
+    pub registration: Mutex<Result<()>>,
     /// What to say of members that have come back without their data, and have not rejoined.
     pub emptied: Mutex<Option<String>>,
     pub decommissioned: watch::Sender<bool>,
@@ -75,11 +75,11 @@ impl Context {
             peers: peers.clone(),
             liveness: Liveness::start(runtime, peers, &card, &identity.witness, config.liveness_timeout),
             witness: identity.witness.clone(),
-            standing: Mutex::new(Err(ErrorKind::Unavailable.error(format!("node {} is starting", card.label)))),
+            registration: Mutex::new(Err(ErrorKind::Unavailable.error(format!("node {} is starting", card.label)))),
             config,
             card,
             published: watch::Sender::default(),
-            reign: watch::Sender::default(),
+            leadership: watch::Sender::default(),
             consensus: OnceLock::new(),
             emptied: Mutex::default(),
             decommissioned: watch::Sender::new(false),
@@ -101,13 +101,13 @@ impl Context {
     }
 
     pub fn consensus(&self) -> Result<&Consensus> {
-        self.consensus.get().ok_or_else(|| self.standing.lock().clone().err().unwrap_or_else(|| self.leaderless()))
+        self.consensus.get().ok_or_else(|| self.registration.lock().clone().err().unwrap_or_else(|| self.leaderless()))
     }
 
     /// Says whether that is news. A decommission is final, however late an answer to the registration comes.
-    pub fn set_standing(&self, new: Result<()>) -> bool {
-        let mut standing = self.standing.lock();
-        !*self.decommissioned.borrow() && std::mem::replace(&mut *standing, new.clone()) != new
+    pub fn set_registration(&self, new: Result<()>) -> bool {
+        let mut registration = self.registration.lock();
+        !*self.decommissioned.borrow() && std::mem::replace(&mut *registration, new.clone()) != new
     }
 
     pub fn leading_term(&self) -> Option<u64> {
@@ -117,14 +117,14 @@ impl Context {
     /// The leader, if this node is in touch with one that has a majority behind it.
     pub fn leader(&self) -> Option<NodeId> {
         let mine = self.leading_term().map(|term| (term, self.me()));
-        mine.max(self.liveness.claimant()).map(|(_, leader)| leader)
+        mine.max(self.liveness.claimed_leader()).map(|(_, leader)| leader)
     }
 
     /// The best guess at the leader. Raft hears of an election first, but tells a node only once it is in the group.
-    pub fn route(&self) -> Option<NodeId> {
-        let Reign { term, leader } = *self.reign.borrow();
+    pub fn presumed_leader(&self) -> Option<NodeId> {
+        let Leadership { term, leader } = *self.leadership.borrow();
         let elected = leader.filter(|&leader| !self.liveness.is_down(leader)).map(|leader| (term, leader));
-        elected.max(self.liveness.claimant()).map(|(_, leader)| leader)
+        elected.max(self.liveness.claimed_leader()).map(|(_, leader)| leader)
     }
 
     /// Why no leader is to be had.
@@ -185,7 +185,7 @@ impl Context {
     }
 
     /// Commits an entry that holds nothing but the leader's tick.
-    pub async fn record_tick(&self) -> Result<()> {
+    pub async fn commit_tick(&self) -> Result<()> {
         self.commit(&ProposeRequest::default()).await
     }
 
@@ -234,9 +234,9 @@ impl Context {
     }
 
     async fn ask_leader<C: Call>(&self, request: &C, deadline: Instant) -> Result<C::Reply> {
-        let leader = self.route().ok_or_else(|| self.leaderless())?;
+        let leader = self.presumed_leader().ok_or_else(|| self.leaderless())?;
         let replaced = async {
-            while self.route() == Some(leader) {
+            while self.presumed_leader() == Some(leader) {
                 sleep(REROUTE_INTERVAL).await;
             }
         };

@@ -7,7 +7,7 @@ use std::{sync::atomic::Ordering, time::Duration};
 
 use rangelog_protocol::{ErrorKind, Result};
 
-use crate::{context::Context, controller::pass_lead};
+use crate::{context::Context, controller::transfer_leadership};
 
 /// A disk that takes this long over one sync is hung, and no longer just slow.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
@@ -15,7 +15,7 @@ const HUNG_AFTER: Duration = Duration::from_secs(5);
 /// Judges the disk by how long the store, and Raft's log, have been waiting for it.
 pub(crate) async fn judge(context: &Context, store_waited: Duration) {
     let Ok(consensus) = context.consensus() else { return };
-    let waited = store_waited.max(consensus.unanswered_for());
+    let waited = store_waited.max(consensus.disk_wait());
     let hangs = waited >= HUNG_AFTER.max(context.config.liveness_timeout);
     match (context.disk_hangs.swap(hangs, Ordering::Relaxed), hangs) {
         (false, true) => tracing::error!(?waited, "the disk does not answer; this node counts as dead until it does"),
@@ -23,7 +23,7 @@ pub(crate) async fn judge(context: &Context, store_waited: Duration) {
         _ => {}
     }
     if hangs && context.leading_term().is_some() {
-        pass_lead(context, consensus).await;
+        transfer_leadership(context, consensus).await;
     }
 }
 

@@ -17,7 +17,7 @@ use tokio::{
 use crate::{
     Metadata,
     context::{Context, MAX_PROPOSAL_LEN},
-    controller::pass_lead,
+    controller::transfer_leadership,
     metadata::command,
     placement,
     raft::not_leading,
@@ -80,16 +80,16 @@ async fn drain(context: Arc<Context>, mut waiting: mpsc::Receiver<Proposal>) {
 }
 
 async fn commit(context: &Context, mut commands: Vec<Command>) -> Result<(u64, Refusals)> {
-    if context.reign.borrow().leader != Some(context.me()) {
+    if context.leadership.borrow().leader != Some(context.me()) {
         return Err(not_leading());
     }
-    let mut outlook = Metadata::clone(&context.metadata());
+    let mut projected = Metadata::clone(&context.metadata());
     let now_ms = context.runtime.now_ms();
     let mut rest = commands.iter_mut().peekable();
     while let Some(command) = rest.next() {
-        placement::complete(&outlook, command, now_ms);
+        placement::complete(&projected, command, now_ms);
         if rest.peek().is_some() {
-            _ = outlook.apply(command);
+            _ = projected.apply(command);
         }
     }
     let consensus = context.consensus()?;
@@ -97,7 +97,7 @@ async fn commit(context: &Context, mut commands: Vec<Command>) -> Result<(u64, R
         return written;
     }
     // A leader whose disk hangs still sends heartbeats, so nobody else would ever be elected.
-    if consensus.unanswered_for() > COMMIT_TIMEOUT * 3 / 4 && pass_lead(context, consensus).await {
+    if consensus.disk_wait() > COMMIT_TIMEOUT * 3 / 4 && transfer_leadership(context, consensus).await {
         tracing::warn!("this node's disk is not answering; passing on the lead");
     }
     Err(ErrorKind::OutcomeUnknown.error("the leader could not commit in time"))

@@ -3,18 +3,18 @@
 //! Every node runs a [`Cluster`], which applies the Raft log and publishes it as immutable [`Metadata`]. The Raft
 //! leader also places segments and runs the controller. Records never pass through here.
 
-mod admission;
+mod bootstrap;
 mod cluster;
 mod config;
 mod context;
 mod controller;
 mod credential;
+mod discovery;
 mod files;
 mod hung_disk;
 mod identity;
 mod leader;
 mod liveness;
-mod lookout;
 mod metadata;
 mod placement;
 mod raft;

@@ -26,14 +26,14 @@ const STRIKE_DELAY: Duration = Duration::from_millis(15);
 
 /// What the latest heartbeats to a node showed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Sighting {
+pub(crate) struct PeerStatus {
     /// The node's latest run that was known when they were sent.
     pub run: RunId,
     /// Its answer, or `None` if it is down.
     pub answer: Option<PingReply>,
 }
 
-pub(crate) type Sightings = BTreeMap<NodeId, Sighting>;
+pub(crate) type PeerStatuses = BTreeMap<NodeId, PeerStatus>;
 
 #[derive(Clone)]
 pub(crate) struct Liveness(Arc<Inner>);
@@ -45,7 +45,7 @@ struct Inner {
     witness: Witness,
     timeout: Duration,
     contacts: Mutex<BTreeMap<NodeId, Contact>>,
-    sightings: watch::Sender<Sightings>,
+    statuses: watch::Sender<PeerStatuses>,
 }
 
 #[derive(Clone, Default)]
@@ -65,7 +65,7 @@ impl Liveness {
             witness: witness.clone(),
             timeout,
             contacts: Mutex::default(),
-            sightings: watch::Sender::default(),
+            statuses: watch::Sender::default(),
         }));
         let checker = liveness.clone();
         let mut losses = peers.losses();
@@ -82,7 +82,7 @@ impl Liveness {
     }
 
     /// Notes where a run of a node listens, unless a later run is known, and watches the node from now on.
-    pub fn meet(&self, node: NodeId, run: RunId, address: &str) {
+    pub fn track(&self, node: NodeId, run: RunId, address: &str) {
         let mut contacts = self.0.contacts.lock();
         let known = contacts.get(&node).map(|contact| contact.run);
         if node == self.0.peers.me() || known >= Some(run) {
@@ -92,7 +92,7 @@ impl Liveness {
         contact.run = run;
         contact.wake.notify_one();
         self.0.peers.learn(node, address);
-        self.0.sightings.send_if_modified(|sightings| sightings.remove(&node).is_some());
+        self.0.statuses.send_if_modified(|statuses| statuses.remove(&node).is_some());
         if known.is_none() {
             self.0.runtime.spawn("heartbeat", self.clone().beat(node));
         }
@@ -102,7 +102,7 @@ impl Liveness {
         let mut contacts = self.0.contacts.lock();
         if contacts.remove(&node).is_some() {
             self.0.peers.forget(node);
-            self.0.sightings.send_if_modified(|sightings| sightings.remove(&node).is_some());
+            self.0.statuses.send_if_modified(|statuses| statuses.remove(&node).is_some());
         }
     }
 
@@ -113,23 +113,23 @@ impl Liveness {
         }
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Sightings> {
-        self.0.sightings.subscribe()
+    pub fn subscribe(&self) -> watch::Receiver<PeerStatuses> {
+        self.0.statuses.subscribe()
     }
 
     pub fn is_down(&self, node: NodeId) -> bool {
-        is_down(&self.0.sightings.borrow(), node)
+        is_down(&self.0.statuses.borrow(), node)
     }
 
     /// Waits until a node is down.
     pub async fn down(&self, node: NodeId) {
-        _ = self.subscribe().wait_for(|sightings| is_down(sightings, node)).await;
+        _ = self.subscribe().wait_for(|statuses| is_down(statuses, node)).await;
     }
 
     /// The other node that claims to lead in the highest term, and that term.
-    pub fn claimant(&self) -> Option<(u64, NodeId)> {
-        let sightings = self.0.sightings.borrow();
-        sightings.iter().filter_map(|(&node, sighting)| Some((sighting.answer?.leading_term?, node))).max()
+    pub fn claimed_leader(&self) -> Option<(u64, NodeId)> {
+        let statuses = self.0.statuses.borrow();
+        statuses.iter().filter_map(|(&node, status)| Some((status.answer?.leading_term?, node))).max()
     }
 
     /// What the wall clocks of the nodes that answer show now. Each may be behind by a round trip.
@@ -159,7 +159,7 @@ impl Liveness {
                 sleep(STRIKE_DELAY).await;
                 continue;
             }
-            self.record(node, Sighting { run, answer });
+            self.record(node, PeerStatus { run, answer });
             _ = timeout(limit / HEARTBEATS_PER_TIMEOUT, wake.notified()).await;
         }
     }
@@ -168,20 +168,20 @@ impl Liveness {
         self.0.contacts.lock().get(&node).cloned()
     }
 
-    fn record(&self, node: NodeId, mut sighting: Sighting) {
+    fn record(&self, node: NodeId, mut status: PeerStatus) {
         let mut contacts = self.0.contacts.lock();
-        if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == sighting.run) {
+        if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == status.run) {
             // The time is kept apart, or every heartbeat would wake those who watch the sightings.
-            if let Some(wall_ms) = sighting.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
+            if let Some(wall_ms) = status.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
                 contact.wall = Some((wall_ms, Instant::now()));
             }
-            self.0.sightings.send_if_modified(|sightings| sightings.insert(node, sighting) != Some(sighting));
+            self.0.statuses.send_if_modified(|statuses| statuses.insert(node, status) != Some(status));
         }
     }
 }
 
-fn is_down(sightings: &Sightings, node: NodeId) -> bool {
-    sightings.get(&node).is_some_and(|sighting| sighting.answer.is_none())
+fn is_down(statuses: &PeerStatuses, node: NodeId) -> bool {
+    statuses.get(&node).is_some_and(|status| status.answer.is_none())
 }
 
 /// The heartbeats that have failed in a row.

@@ -22,7 +22,7 @@ use crate::{
     Metadata, Range,
     context::Context,
     metadata::{command, from_ids, unknown_node},
-    seal::quorum,
+    seal::fence_quorum,
 };
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -101,9 +101,9 @@ pub(crate) async fn recover(context: &Context, request: Recovery) -> Result<Reco
     if unnamed {
         scope.ranges = metadata.ranges().map(|range| range.id).collect();
     }
-    let (heir, term) = survey(context, &metadata, &scope.lost).await?;
+    let (best_informed, term) = survey(context, &metadata, &scope.lost).await?;
     let lost = from_ids(&Vec::from_iter(scope.lost.iter().copied()));
-    let take_over = heir.filter(|(_, best)| !has_majority(best, &lost));
+    let take_over = best_informed.filter(|(_, best)| !has_majority(best, &lost));
 
     let mut after = Metadata::clone(&metadata);
     let log_lost = take_over.as_ref().is_some_and(|(_, best)| may_lack_entries(best, &lost));
@@ -119,7 +119,9 @@ pub(crate) async fn recover(context: &Context, request: Recovery) -> Result<Reco
     }
 
     match take_over {
-        Some((heir, _)) => _ = context.peers.call(heir, &TakeOverRequest { lost, term }, TAKE_OVER_TIMEOUT).await?,
+        Some((best_informed, _)) => {
+            _ = context.peers.call(best_informed, &TakeOverRequest { lost, term }, TAKE_OVER_TIMEOUT).await?
+        }
         None => context.propose(vec![abandon]).await?,
     }
     let mut fresh = context.refresh().await;
@@ -230,7 +232,7 @@ impl Scope {
         });
         let active = range.active.iter().filter(|active| {
             let left = active.replicas.iter().filter(|&&node| metadata.member(node).is_some()).count();
-            let too_few = touched(&active.replicas) && left < quorum(active.replicas.len());
+            let too_few = touched(&active.replicas) && left < fence_quorum(active.replicas.len());
             too_few || active.forfeited || named && active.stuck.is_some()
         });
         let active = active.map(|active| {

@@ -17,7 +17,7 @@ use crate::{
     context::Context,
     hung_disk,
     metadata::FormerMember,
-    raft::{Consensus, Reign},
+    raft::{Consensus, Leadership},
     witness::Progress,
 };
 
@@ -30,7 +30,7 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
     let runtime = &context.runtime;
     let node = context.clone();
     let raft = consensus.clone();
-    runtime.spawn("raft supervisor", async move { node.runtime.fail(raft.supervise(&node.reign).await) });
+    runtime.spawn("raft supervisor", async move { node.runtime.fail(raft.supervise(&node.leadership).await) });
     runtime.spawn("election watcher", hasten_elections(context.clone(), consensus.clone()));
     runtime.spawn("member watcher", follow_members(context.clone()));
     runtime.spawn("replication gauge", gauge_under_replication(context.clone()));
@@ -39,7 +39,7 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
 pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: PingRequest) -> Result<PingReply> {
     let metadata = context.metadata();
     if metadata.member(caller).is_some() {
-        context.liveness.meet(caller, RunId(ping.run), &ping.peer_address);
+        context.liveness.track(caller, RunId(ping.run), &ping.peer_address);
         context.witness.note(caller, Progress { run: RunId(ping.run), tick: ping.tick });
     }
     let leading_term = context.leading_term();
@@ -58,29 +58,29 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
 /// Keeps the address book current, and notices when this node has been removed.
 async fn follow_members(context: Arc<Context>) {
     let mut published = context.published.subscribe();
-    let mut sightings = context.liveness.subscribe();
+    let mut statuses = context.liveness.subscribe();
     loop {
         let metadata = published.borrow_and_update().clone();
-        metadata.members().for_each(|member| context.liveness.meet(member.id, member.run, &member.peer_address));
+        metadata.members().for_each(|member| context.liveness.track(member.id, member.run, &member.peer_address));
         context.witness.follow(&metadata, context.me());
         metadata.former_members().for_each(|former| context.liveness.forget(former.id));
         // The leader stops sending to a node that it removes, so the news may come only with a heartbeat.
-        let told = sightings.borrow_and_update().values().find_map(|sighting| sighting.answer?.removed);
+        let told = statuses.borrow_and_update().values().find_map(|status| status.answer?.removed);
         if let Some(former) = metadata.former_member(context.me()).copied().or(told.map(FormerMember::from)) {
             // It is held until the decommission is noted, so that no other standing gets in between.
-            let mut standing = context.standing.lock();
-            *standing = Err(ErrorKind::Unavailable.error(former.explain()));
+            let mut registration = context.registration.lock();
+            *registration = Err(ErrorKind::Unavailable.error(former.explain()));
             if former.decommissioned {
                 context.decommissioned.send_replace(true);
                 return tracing::info!("{}", former.explain());
             }
-            drop(standing);
+            drop(registration);
             return context.runtime.fail(former.explain());
         }
         tokio::select! {
             biased;
             _ = published.changed() => {}
-            _ = sightings.changed() => {}
+            _ = statuses.changed() => {}
         }
     }
 }
@@ -91,19 +91,19 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
     if consensus.group().voters.iter().eq([&context.me()]) {
         consensus.campaign().await;
     }
-    let mut reign = context.reign.subscribe();
-    let mut sightings = context.liveness.subscribe();
+    let mut leadership = context.leadership.subscribe();
+    let mut statuses = context.liveness.subscribe();
     let pause = (context.config.liveness_timeout / CAMPAIGNS_PER_TIMEOUT).min(LONGEST_CAMPAIGN_PAUSE);
     let is_lowest = context.metadata().members().min_by_key(|it| it.label).is_some_and(|it| it.id == context.me());
     let mut announced = None;
     loop {
-        let Reign { term, leader } = *reign.borrow_and_update();
+        let Leadership { term, leader } = *leadership.borrow_and_update();
         if let Some(leader) = leader.filter(|&leader| announced.replace(leader) != Some(leader)) {
             tracing::info!("{} leads the cluster", context.metadata().name_of(leader));
             context.liveness.check(leader);
         }
-        let sighting = leader.and_then(|leader| sightings.borrow_and_update().get(&leader).copied());
-        let is_gone = sighting.is_some_and(|it| it.answer.is_none_or(|answer| answer.leading_term.is_none()));
+        let status = leader.and_then(|leader| statuses.borrow_and_update().get(&leader).copied());
+        let is_gone = status.is_some_and(|it| it.answer.is_none_or(|answer| answer.leading_term.is_none()));
         if is_gone || (term == 0 && is_lowest) {
             consensus.campaign().await;
             // One that has just been elected may not have heard from its majority when it last answered.
@@ -113,8 +113,8 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
         }
         tokio::select! {
             biased;
-            _ = reign.changed() => {}
-            _ = sightings.changed() => {}
+            _ = leadership.changed() => {}
+            _ = statuses.changed() => {}
         }
     }
 }

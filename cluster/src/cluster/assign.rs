@@ -42,7 +42,7 @@ impl Cluster {
             wire::Reassignment { range, change: Some(change) }
         };
         let ranges = changes.into_iter().map(stored).collect();
-        self.once(Kind::Reassign(wire::Reassign { topic: topic.0, ranges })).await
+        self.propose_once(Kind::Reassign(wire::Reassign { topic: topic.0, ranges })).await
     }
 
     /// Removes the assignment of one range of a topic, or of every range. Gives those that had one.
@@ -64,7 +64,7 @@ impl Cluster {
     /// Sets and lifts throttles.
     pub async fn set_throttles(&self, throttles: Vec<Throttle>) -> Result<()> {
         self.refresh().await?.require_level(FormatLevel::TWO, "a throttle")?;
-        self.once(Kind::SetThrottles(wire::Throttles { throttles })).await
+        self.propose_once(Kind::SetThrottles(wire::Throttles { throttles })).await
     }
 
     /// Has the preferred primaries of these ranges take over. Gives the metadata as of when all that can have done so,

@@ -30,7 +30,7 @@ use tokio::{
 
 pub use self::{assign::Reassignment, reshape::Succession};
 use crate::{
-    ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, admission,
+    ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, bootstrap,
     context::Context,
     controller, hung_disk, leader,
     metadata::{command, from_ids},
@@ -41,7 +41,7 @@ use crate::{
 const SEAL_REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(2);
 const RETIRE_TIMEOUT: Duration = Duration::from_secs(5);
-const PASS_LEAD_TIMEOUT: Duration = Duration::from_secs(1);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 const HAND_OVER_POLL: Duration = Duration::from_millis(5);
 
 /// How a live primary ends its segment, once all of it is committed.
@@ -89,7 +89,7 @@ impl Cluster {
     pub async fn start(runtime: &Runtime, peers: &Peers, identity: Identity, config: ClusterConfig) -> Result<Cluster> {
         config.check()?;
         let context = Context::new(runtime, peers, &identity, config);
-        admission::start(&context, identity).await?;
+        bootstrap::start(&context, identity).await?;
         context.handle(watchers::answer_ping);
         leader::serve(&context);
         recovery::serve(&context);
@@ -103,7 +103,8 @@ impl Cluster {
         let seal_requests = Coalescer::new(runtime, move |wanted: BTreeMap<RangeId, SegmentId>| {
             let (ranges, segments) = wanted.into_iter().map(|(range, segment)| (range.0, segment.0)).unzip();
             let request = wire::SealRequest { ranges, segments };
-            let call = requester.route().map(|leader| requester.peers.call(leader, &request, SEAL_REQUEST_TIMEOUT));
+            let call =
+                requester.presumed_leader().map(|leader| requester.peers.call(leader, &request, SEAL_REQUEST_TIMEOUT));
             async move { _ = futures::future::OptionFuture::from(call).await }
         });
         Ok(Self { context, refreshes, seal_requests })
@@ -128,7 +129,7 @@ impl Cluster {
     pub async fn quorum(&self) -> Result<wire::QuorumReply> {
         let context = &self.context;
         context.refresh().await?.require_level(FormatLevel::TWO, "describing the quorum")?;
-        let leader = context.route().ok_or_else(|| context.leaderless())?;
+        let leader = context.presumed_leader().ok_or_else(|| context.leaderless())?;
         context.peers.call(leader, &wire::QuorumRequest {}, QUORUM_TIMEOUT).await
     }
 
@@ -154,7 +155,7 @@ impl Cluster {
 
     /// `Ok` if this run is registered and in touch with a leader, and otherwise why it is not.
     pub fn readiness(&self) -> Result<()> {
-        self.context.standing.lock().clone()?;
+        self.context.registration.lock().clone()?;
         hung_disk::check(&self.context)?;
         self.leader().map(drop).ok_or_else(|| self.context.leaderless())
     }
@@ -185,18 +186,18 @@ impl Cluster {
     /// Adds, changes or deletes a user.
     pub async fn change_user(&self, command: wire::UserCommand) -> Result<()> {
         check_user_name(&command.name)?;
-        self.once(Kind::User(command)).await
+        self.propose_once(Kind::User(command)).await
     }
 
     /// Sets or removes rates of one quota.
     pub async fn alter_quota(&self, change: &QuotaChange) -> Result<()> {
         self.refresh().await?.could_alter_quota(change)?;
-        self.once(Kind::AlterQuota(change.into())).await
+        self.propose_once(Kind::AlterQuota(change.into())).await
     }
 
     /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.
     pub async fn decommission(&self, node: NodeLabel) -> Result<()> {
-        self.once(Kind::Decommission(node.0)).await
+        self.propose_once(Kind::Decommission(node.0)).await
     }
 
     /// Waits until this node has been decommissioned, and holds nothing that the cluster needs.
@@ -281,13 +282,13 @@ impl Cluster {
         };
         _ = timeout(RETIRE_TIMEOUT, retire).await;
 
-        if context.leading_term().is_some() && controller::pass_lead(context, consensus).await {
-            _ = timeout(PASS_LEAD_TIMEOUT, until(|| context.route().is_some_and(|leader| leader != me))).await;
+        if context.leading_term().is_some() && controller::transfer_leadership(context, consensus).await {
+            _ = timeout(TRANSFER_TIMEOUT, until(|| context.presumed_leader().is_some_and(|leader| leader != me))).await;
         }
     }
 
     /// Proposes a command that must not take effect twice, nor be refused because it already has.
-    async fn once(&self, kind: Kind) -> Result<()> {
+    async fn propose_once(&self, kind: Kind) -> Result<()> {
         self.context.propose(vec![Command { request: self.context.runtime.random().max(1), kind: Some(kind) }]).await
     }
 

@@ -52,7 +52,7 @@ impl Cluster {
                 }
                 if active.next_base < end {
                     let command = range.command(active.segment.id, Change::AdvanceEnd(end.0));
-                    self.once(command.kind.expect("it was just made")).await?;
+                    self.propose_once(command.kind.expect("it was just made")).await?;
                 }
                 _ = changes.changed().await;
             }
@@ -68,7 +68,7 @@ impl Cluster {
             topic.settings.elasticity.check_width(half).map_err(named)?;
         }
         let topic = topic.id;
-        self.once(Kind::Reshape(Reshape { topic: topic.0, range, fate: fate.into() })).await?;
+        self.propose_once(Kind::Reshape(Reshape { topic: topic.0, range, fate: fate.into() })).await?;
         let mut changes = self.subscribe();
         let mut found = None;
         let is_settled = |metadata: &Arc<Metadata>| {

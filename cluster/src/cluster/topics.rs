@@ -18,7 +18,7 @@ impl Cluster {
         let create = spec.to_command();
         check_settings(&create.settings)?;
         check_first_width(&create)?;
-        self.once(Kind::CreateTopic(create)).await?;
+        self.propose_once(Kind::CreateTopic(create)).await?;
         self.changed_topic(&spec.name)
     }
 
@@ -28,7 +28,7 @@ impl Cluster {
         let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
         let settings = to_settings(&settings.into());
         let create = wire::CreateTopic { name: INTERNAL_TOPIC.to_owned(), ranges, settings, ..Default::default() };
-        let metadata = match self.once(Kind::CreateTopic(create)).await {
+        let metadata = match self.propose_once(Kind::CreateTopic(create)).await {
             Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
             created => created.map(|()| self.metadata())?,
         };
@@ -41,14 +41,14 @@ impl Cluster {
         check_name(name)?;
         let alter = change.to_command(name);
         check_settings(&alter.settings)?;
-        self.once(Kind::AlterTopic(alter)).await?;
+        self.propose_once(Kind::AlterTopic(alter)).await?;
         self.changed_topic(name)
     }
 
     /// Deletes a topic and its records.
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
         check_name(name)?;
-        self.once(Kind::DeleteTopic(wire::DeleteTopic { name: name.to_owned() })).await
+        self.propose_once(Kind::DeleteTopic(wire::DeleteTopic { name: name.to_owned() })).await
     }
 
     fn changed_topic(&self, name: &str) -> Result<Arc<Topic>> {

@@ -7,7 +7,7 @@ use rangelog_peer::{
 use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 
 use super::{
-    plan::{Outlook, repair},
+    plan::{Conditions, repair},
     tests::responses,
     upkeep::Upkeep,
 };
@@ -34,7 +34,7 @@ fn alter(metadata: &mut Metadata, replicas: Option<u32>, min_insync: &str) -> Re
 fn come_to_rest(metadata: &mut Metadata) {
     let mut upkeep = Upkeep::default();
     for _ in 0..8 {
-        upkeep.review(Arc::new(metadata.clone()), Outlook::default());
+        upkeep.review(Arc::new(metadata.clone()), Conditions::default());
         [upkeep.plan(true), responses(metadata)].concat().into_iter().for_each(|it| commit(metadata, it).unwrap());
     }
 }
@@ -104,6 +104,6 @@ fn a_segment_that_is_short_of_copies_is_completed_before_it_is_moved() {
     let range = metadata.range(RangeId(1)).unwrap();
     let whole = range.sealed.iter().next().unwrap();
     let with_holders = |count: usize| SealedSegment { holders: whole.replicas[..count].into(), ..(**whole).clone() };
-    let is_moved = |count| repair(&metadata, &Outlook::default(), range, &with_holders(count)).is_some();
+    let is_moved = |count| repair(&metadata, &Conditions::default(), range, &with_holders(count)).is_some();
     assert_eq!([2, 3].map(is_moved), [false, true]);
 }

@@ -26,7 +26,7 @@ pub(super) async fn run(controller: &Controller) {
             .clock()
             .is_none_or(|last| clock.is_news_since(last) || clock.now_ms - last.now_ms >= RECORD_INTERVAL_MS);
         if is_due && context.leading_term().is_some() {
-            _ = context.record_tick().await;
+            _ = context.commit_tick().await;
         }
     }
 }

@@ -14,8 +14,8 @@ use rangelog_protocol::TopicId;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Controller, TICK,
-    thermostat::{Rates, Thermostat},
+    Controller, POLL_INTERVAL,
+    autoscaler::{Autoscaler, Rates},
 };
 use crate::{ActiveSegment, Metadata, Topic, metadata::command};
 
@@ -30,7 +30,7 @@ pub(super) async fn run(controller: &Controller) {
 
 async fn follow_load(controller: &Controller) {
     let context = &controller.context;
-    let mut thermostats = BTreeMap::<TopicId, Thermostat>::new();
+    let mut autoscalers = BTreeMap::<TopicId, Autoscaler>::new();
     let mut seen = Arc::<Metadata>::default();
     loop {
         sleep(SAMPLE_INTERVAL).await;
@@ -38,12 +38,12 @@ async fn follow_load(controller: &Controller) {
         let before = std::mem::replace(&mut seen, metadata.clone());
         for id in metadata.changed_topics(&before) {
             if metadata.topic_by_id(id).is_some_and(|topic| topic.follows_load()) {
-                thermostats.entry(id).or_default();
+                autoscalers.entry(id).or_default();
             } else {
-                thermostats.remove(&id);
+                autoscalers.remove(&id);
             }
         }
-        if thermostats.is_empty() {
+        if autoscalers.is_empty() {
             continue;
         }
         let frontends = metadata.members().filter(|member| member.alive);
@@ -53,11 +53,11 @@ async fn follow_load(controller: &Controller) {
 
         let rates = rates(&replies);
         let mut commands = Vec::new();
-        for (&id, thermostat) in &mut thermostats {
-            let topic = metadata.topic_by_id(id).expect("it has a thermostat");
+        for (&id, autoscaler) in &mut autoscalers {
+            let topic = metadata.topic_by_id(id).expect("it has an autoscaler");
             let Some(lineage) = topic.lineage.as_ref().filter(|_| is_at_rest(&metadata, topic)) else { continue };
             let load = rates.get(&id).cloned().unwrap_or_default();
-            for (range, fate) in thermostat.decide(lineage, &topic.settings.elasticity, &load, Instant::now()) {
+            for (range, fate) in autoscaler.decide(lineage, &topic.settings.elasticity, &load, Instant::now()) {
                 let doing = if fate == Fate::Merge { "merging" } else { "splitting" };
                 tracing::info!(topic = topic.name, range, "{doing}");
                 commands.push(command(Kind::Reshape(Reshape { topic: id.0, range, fate: fate.into() })));
@@ -104,7 +104,7 @@ async fn end_long_holds(controller: &Controller) {
         if held_since.is_empty() {
             _ = published.changed().await;
         } else {
-            _ = timeout(TICK, published.changed()).await;
+            _ = timeout(POLL_INTERVAL, published.changed()).await;
         }
     }
 }

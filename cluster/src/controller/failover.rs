@@ -9,10 +9,10 @@ use rangelog_peer::{
 };
 use tokio::time::{Instant, sleep_until};
 
-use super::{Controller, TICK, to_review};
+use super::{Controller, POLL_INTERVAL, to_review};
 use crate::{
     Metadata,
-    seal::{Driver, Job, Setback},
+    seal::{Driver, FailedAttempt, Job},
 };
 
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -23,27 +23,27 @@ pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
     let mut published = context.published.subscribe();
     let mut driver = Driver::new(context.clone());
-    let mut agenda = Agenda::new(2 * context.config.liveness_timeout);
+    let mut pending = PendingSeals::new(2 * context.config.liveness_timeout);
     let mut notices = FuturesUnordered::new();
     loop {
         let metadata = published.borrow_and_update().clone();
         let now = Instant::now();
-        agenda.review(metadata, now);
+        pending.review(metadata, now);
         for (range, (segment, depose)) in std::mem::take(&mut *controller.requests.lock()) {
-            agenda.want(range, segment, now, depose);
+            pending.want(range, segment, now, depose);
         }
         // A fence from a leader without a majority would stop a segment that it cannot then seal.
-        let jobs = if context.leading_term().is_some() { agenda.take_due(now) } else { Vec::new() };
+        let jobs = if context.leading_term().is_some() { pending.take_due(now) } else { Vec::new() };
         if jobs.iter().any(|job| job.depose) {
             *controller.deposed_at.lock() = Some(now);
         }
         driver.start(&jobs);
 
-        let wake = agenda.next.map(|next| if next > now { next } else { now + TICK });
+        let wake = pending.next.map(|next| if next > now { next } else { now + POLL_INTERVAL });
         tokio::select! {
             biased;
-            setbacks = driver.setbacks() => {
-                notices.push(controller.propose(agenda.postpone(setbacks, Instant::now())));
+            failed = driver.failed_attempts() => {
+                notices.push(controller.propose(pending.postpone(failed, Instant::now())));
             }
             Some(_) = notices.next() => {}
             _ = published.changed() => {}
@@ -54,16 +54,16 @@ pub(super) async fn run(controller: &Controller) {
 }
 
 /// The full seals that are wanted.
-struct Agenda {
+struct PendingSeals {
     /// How long a primary has to seal a segment that is retiring.
     patience: Duration,
     seen: Arc<Metadata>,
-    items: BTreeMap<RangeId, Item>,
+    seals: BTreeMap<RangeId, PendingSeal>,
     /// No item is due before this.
     next: Option<Instant>,
 }
 
-struct Item {
+struct PendingSeal {
     segment: SegmentId,
     /// `None` while an attempt is running.
     due: Option<Instant>,
@@ -71,16 +71,16 @@ struct Item {
     failures: u32,
 }
 
-impl Agenda {
+impl PendingSeals {
     fn new(patience: Duration) -> Self {
-        Self { patience, seen: Arc::default(), items: BTreeMap::new(), next: None }
+        Self { patience, seen: Arc::default(), seals: BTreeMap::new(), next: None }
     }
 
     fn review(&mut self, metadata: Arc<Metadata>, now: Instant) {
         let before = std::mem::replace(&mut self.seen, metadata.clone());
         for range in to_review(&metadata, &before) {
-            if self.items.get(&range).is_some_and(|item| metadata.active(range, item.segment).is_none()) {
-                self.items.remove(&range);
+            if self.seals.get(&range).is_some_and(|seal| metadata.active(range, seal.segment).is_none()) {
+                self.seals.remove(&range);
             }
             match metadata.active_in(range) {
                 Some(active) if metadata.needs_fence(active) => self.want(range, active.segment.id, now, false),
@@ -90,7 +90,7 @@ impl Agenda {
         }
         // A node that has come back may be the one that a stuck segment was waiting for.
         if !metadata.members().eq(before.members()) {
-            let waiting = self.items.values_mut().filter(|item| item.failures > 0).filter_map(|item| item.due.as_mut());
+            let waiting = self.seals.values_mut().filter(|seal| seal.failures > 0).filter_map(|seal| seal.due.as_mut());
             for due in waiting {
                 *due = now;
                 self.next = Some(now);
@@ -102,10 +102,10 @@ impl Agenda {
         if self.seen.active(range, segment).is_none() {
             return;
         }
-        let item = self.items.entry(range).or_insert(Item { segment, due: Some(due), depose, failures: 0 });
-        if item.failures == 0 && item.due >= Some(due) {
-            item.due = Some(due);
-            item.depose = depose;
+        let seal = self.seals.entry(range).or_insert(PendingSeal { segment, due: Some(due), depose, failures: 0 });
+        if seal.failures == 0 && seal.due >= Some(due) {
+            seal.due = Some(due);
+            seal.depose = depose;
             self.next = Some(self.next.unwrap_or(due).min(due));
         }
     }
@@ -114,32 +114,32 @@ impl Agenda {
         if self.next.is_none_or(|next| next > now) {
             return Vec::new();
         }
-        let due = self.items.iter_mut().filter_map(|(&range, item)| {
-            item.due.take_if(|due| *due <= now)?;
-            Some(Job { active: self.seen.active(range, item.segment)?.clone(), depose: item.depose })
+        let due = self.seals.iter_mut().filter_map(|(&range, seal)| {
+            seal.due.take_if(|due| *due <= now)?;
+            Some(Job { active: self.seen.active(range, seal.segment)?.clone(), depose: seal.depose })
         });
         let jobs = due.collect();
-        self.next = self.items.values().filter_map(|item| item.due).min();
+        self.next = self.seals.values().filter_map(|seal| seal.due).min();
         jobs
     }
 
     /// Sets a time for the next attempts, and gives the commands that record why ranges are unavailable.
-    fn postpone(&mut self, setbacks: Vec<Setback>, now: Instant) -> Vec<Command> {
+    fn postpone(&mut self, failed: Vec<FailedAttempt>, now: Instant) -> Vec<Command> {
         let mut notices = Vec::new();
         let mut example = None;
-        for Setback { segment, why } in setbacks {
-            let item = self.items.get_mut(&segment.range).filter(|item| item.segment == segment.id);
-            let (Some(item), Some(range)) = (item, self.seen.range(segment.range)) else { continue };
-            item.failures = item.failures.saturating_add(1);
-            let due = now + TICK.saturating_mul(item.failures).min(LONGEST_RETRY_DELAY);
-            item.due = Some(due);
+        for FailedAttempt { segment, why } in failed {
+            let seal = self.seals.get_mut(&segment.range).filter(|seal| seal.segment == segment.id);
+            let (Some(seal), Some(range)) = (seal, self.seen.range(segment.range)) else { continue };
+            seal.failures = seal.failures.saturating_add(1);
+            let due = now + POLL_INTERVAL.saturating_mul(seal.failures).min(LONGEST_RETRY_DELAY);
+            seal.due = Some(due);
             self.next = Some(self.next.unwrap_or(due).min(due));
 
             let why = format!("its active segment cannot be sealed: {why}");
             let recorded = range.active.as_ref().and_then(|active| active.stuck.as_deref());
             // Causes may alternate, so a reason that is already recorded is replaced only now and then.
-            let time_to_say = recorded.is_none() || item.failures % FAILURES_UNTIL_STUCK == 0;
-            if item.failures >= FAILURES_UNTIL_STUCK && time_to_say && recorded != Some(&why) {
+            let time_to_say = recorded.is_none() || seal.failures % FAILURES_UNTIL_STUCK == 0;
+            if seal.failures >= FAILURES_UNTIL_STUCK && time_to_say && recorded != Some(&why) {
                 example.get_or_insert_with(|| (range, why.clone()));
                 notices.push(range.command(segment.id, Change::Stuck(why)));
             }

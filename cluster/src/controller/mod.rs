@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod assignment_tests;
+mod autoscaler;
 mod clock;
 mod elastic;
 mod failover;
@@ -14,7 +15,6 @@ mod preferred;
 mod retention;
 #[cfg(test)]
 mod tests;
-mod thermostat;
 mod upkeep;
 mod voters;
 
@@ -34,12 +34,12 @@ use tokio::{
     time::{Instant, sleep},
 };
 pub(crate) use upkeep::MAX_RETIRING;
-pub(crate) use voters::pass_lead;
+pub(crate) use voters::transfer_leadership;
 
-use crate::{Member, Metadata, context::Context, liveness::Sightings, metadata::command, raft::Consensus};
+use crate::{Member, Metadata, context::Context, liveness::PeerStatuses, metadata::command, raft::Consensus};
 
 /// The longest that a loop goes without looking at its clocks.
-const TICK: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Controller {
     context: Arc<Context>,
@@ -69,12 +69,12 @@ pub(crate) fn start(context: &Arc<Context>, consensus: &Consensus) {
         std::future::ready(Ok(Done {}))
     });
     context.runtime.spawn("controller", async move {
-        let mut reign = controller.context.reign.subscribe();
+        let mut leadership = controller.context.leadership.subscribe();
         let me = controller.context.me();
-        while reign.wait_for(|reign| reign.leader == Some(me)).await.is_ok() {
+        while leadership.wait_for(|leadership| leadership.leader == Some(me)).await.is_ok() {
             tokio::select! {
                 biased;
-                _ = reign.changed() => {}
+                _ = leadership.changed() => {}
                 () = controller.lead() => {}
             }
         }
@@ -114,12 +114,12 @@ impl Controller {
     /// Carries what heartbeats show into the metadata, on which every other loop acts.
     async fn record_statuses(&self) {
         let context = &self.context;
-        let mut sightings = self.context.liveness.subscribe();
+        let mut statuses = self.context.liveness.subscribe();
         loop {
             let metadata = context.metadata();
             let changes: Vec<SetStatus> = {
-                let sightings = sightings.borrow_and_update();
-                metadata.members().filter_map(|member| self.new_status(member, &sightings)).collect()
+                let statuses = statuses.borrow_and_update();
+                metadata.members().filter_map(|member| self.new_status(member, &statuses)).collect()
             };
             if self.propose(changes.iter().map(|&status| command(Kind::SetStatus(status))).collect()).await {
                 for SetStatus { node, alive, disk_full, .. } in changes {
@@ -131,18 +131,18 @@ impl Controller {
                     tracing::info!("{} is {state}", metadata.name_of(NodeId(node)));
                 }
             }
-            _ = tokio::time::timeout(TICK, sightings.changed()).await;
+            _ = tokio::time::timeout(POLL_INTERVAL, statuses.changed()).await;
         }
     }
 
-    fn new_status(&self, member: &Member, sightings: &Sightings) -> Option<SetStatus> {
+    fn new_status(&self, member: &Member, statuses: &PeerStatuses) -> Option<SetStatus> {
         let (alive, disk_full) = if member.id == self.context.me() {
             (true, self.context.disk_full.load(Ordering::Relaxed))
         } else {
             // The answers of a later run say nothing of the registered one, and it will register itself.
-            let sighting = sightings.get(&member.id).filter(|sighting| sighting.run >= member.run)?;
-            match sighting.answer {
-                Some(_) if sighting.run > member.run => return None,
+            let status = statuses.get(&member.id).filter(|status| status.run >= member.run)?;
+            match status.answer {
+                Some(_) if status.run > member.run => return None,
                 Some(answer) => (true, answer.disk_full),
                 None => (false, member.disk_full),
             }
@@ -166,7 +166,7 @@ impl Controller {
         let done = commands.is_empty()
             || self.context.leading_term().is_some() && self.context.propose(commands).await.is_ok();
         if !done {
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
         }
         done
     }

@@ -23,7 +23,7 @@ use crate::{
 
 /// What the controller knows beyond the metadata.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Outlook {
+pub(super) struct Conditions {
     /// The members that have been dead for longer than the grace period.
     pub overdue: BTreeSet<NodeId>,
     /// No member has changed lately.
@@ -41,22 +41,22 @@ pub(super) fn retire(range: &Range) -> Option<Command> {
 }
 
 /// Whether a range's active segment is in the wrong place.
-pub(super) fn should_retire(metadata: &Metadata, outlook: &Outlook, range: &Range) -> bool {
+pub(super) fn should_retire(metadata: &Metadata, conditions: &Conditions, range: &Range) -> bool {
     let Some(active) = retirable(metadata, range) else { return false };
     let outsiders = || metadata.members().filter(|member| !active.replicas.contains(&member.id));
     let misplaced = |&node: &NodeId| match metadata.member(node) {
         None => true,
         Some(primary) if node == active.primary => !is_fit(primary) && metadata.members().any(is_fit),
         Some(follower) if follower.leaving => outsiders().any(|member| !member.leaving),
-        Some(follower) => (follower.disk_full || outlook.overdue.contains(&node)) && outsiders().any(is_fit),
+        Some(follower) => (follower.disk_full || conditions.overdue.contains(&node)) && outsiders().any(is_fit),
     };
     active.replicas.len() != wanted(metadata, range)
         || active.replicas.iter().any(misplaced)
-        || outlook.calm && metadata.may_lag(active)
+        || conditions.calm && metadata.may_lag(active)
 }
 
 /// Whether a range's active segment leaves out a node that is assigned to it, and fit to take it.
-pub(super) fn is_astray(metadata: &Metadata, range: &Range) -> bool {
+pub(super) fn is_off_assignment(metadata: &Metadata, range: &Range) -> bool {
     let Some(active) = retirable(metadata, range) else { return false };
     metadata.assigned(range).any(|member| is_fit(member) && !active.replicas.contains(&member.id))
 }
@@ -73,28 +73,29 @@ pub(super) fn finish_move(metadata: &Metadata, range: &Range) -> Option<Command>
 pub(super) type Pinned = BTreeMap<NodeId, u64>;
 
 /// How many primaries each fit member should have: an even share, or its pinned ones if those are more.
-fn shares(metadata: &Metadata, pinned: &Pinned) -> Vec<(NodeId, u64)> {
+fn targets(metadata: &Metadata, pinned: &Pinned) -> Vec<(NodeId, u64)> {
     let pinned = |node: NodeId| pinned.get(&node).copied().unwrap_or(0);
     let mut fit: Vec<_> = metadata.members().filter(|member| is_fit(member)).map(|member| member.id).collect();
     let mut total: u64 = fit.iter().map(|&node| metadata.load(node).primaries).sum();
-    let mut shares = Vec::new();
+    let mut targets = Vec::new();
     fit.sort_by_key(|&node| pinned(node));
     while let Some(&node) = fit.last().filter(|&&node| pinned(node) * fit.len() as u64 > total) {
         fit.pop();
         total -= pinned(node);
-        shares.push((node, pinned(node)));
+        targets.push((node, pinned(node)));
     }
     fit.sort_by_key(|&node| Reverse(metadata.load(node).primaries));
     let nodes = fit.len() as u64;
-    shares.extend(fit.into_iter().zip(0..).map(|(node, rank)| (node, total / nodes + u64::from(rank < total % nodes))));
-    shares
+    targets
+        .extend(fit.into_iter().zip(0..).map(|(node, rank)| (node, total / nodes + u64::from(rank < total % nodes))));
+    targets
 }
 
 /// Up to `limit` ranges to retire, so that no fit member is the primary of two more than another, unless by assignment.
 pub(super) fn uneven<'a>(metadata: &'a Metadata, pinned: &Pinned, limit: usize) -> Vec<&'a Range> {
     let mut moves = Vec::new();
-    for (node, share) in shares(metadata, pinned) {
-        let surplus = (metadata.load(node).primaries.saturating_sub(share) as usize).min(limit - moves.len());
+    for (node, target) in targets(metadata, pinned) {
+        let surplus = (metadata.load(node).primaries.saturating_sub(target) as usize).min(limit - moves.len());
         if let Some(surplus) = NonZero::new(surplus) {
             let led = metadata.ranges().filter(|range| retirable(metadata, range).is_some_and(|a| a.primary == node));
             let led: Vec<&Range> = led.filter(|range| range.assignment.is_none()).map(|range| &**range).collect();
@@ -108,7 +109,7 @@ pub(super) fn uneven<'a>(metadata: &'a Metadata, pinned: &Pinned, limit: usize) 
 /// A better set of replicas for a sealed segment, if there is one. Replica managers do the copying.
 pub(super) fn repair(
     metadata: &Metadata,
-    outlook: &Outlook,
+    conditions: &Conditions,
     range: &Range,
     sealed: &SealedSegment,
 ) -> Option<SetReplicas> {
@@ -118,8 +119,9 @@ pub(super) fn repair(
     }
     let wanted = wanted(metadata, range);
     let holds = |member: &Member| sealed.holders.contains(&member.id);
-    let expendable =
-        |member: &Member| member.leaving || outlook.overdue.contains(&member.id) || member.disk_full && !holds(member);
+    let expendable = |member: &Member| {
+        member.leaving || conditions.overdue.contains(&member.id) || member.disk_full && !holds(member)
+    };
     let named = || sealed.replicas.iter().filter_map(|&node| metadata.member(node));
     let able = |member: &&Member| is_fit(member) || holds(member) && member.alive && !member.leaving;
     let mut kept: Vec<&Member> = named().filter(|member| !expendable(member)).collect();

@@ -107,7 +107,7 @@ fn now_ms(context: &Context, metadata: &Metadata) -> Option<i64> {
     match context.tick(metadata) {
         Some(tick) => Some(metadata.clock_after(&tick).now_ms),
         // This run's registration may be about to raise the level.
-        None => context.standing.lock().is_ok().then(|| context.runtime.now_ms()),
+        None => context.registration.lock().is_ok().then(|| context.runtime.now_ms()),
     }
 }
 

@@ -8,7 +8,7 @@ use rangelog_peer::{
 use rangelog_protocol::{Offset, topic::TopicSettings};
 
 use super::{
-    plan::Outlook,
+    plan::Conditions,
     retention::{NOTHING_OWED, new_start},
     upkeep::Upkeep,
     voters,
@@ -20,7 +20,7 @@ use crate::{
         tests::{arbitrary, commit, create, register, roll, seal, seeded, status},
     },
     placement::is_fit,
-    raft::{Group, Regroup},
+    raft::{GroupChange, RaftGroup},
 };
 
 fn nodes(ids: &[u64]) -> BTreeSet<NodeId> {
@@ -60,14 +60,15 @@ fn a_replacement_votes_only_once_it_has_caught_up() {
         metadata.apply(&command).unwrap();
     }
     let plan = |all: &[u64], voters: &[u64], caught_up: &[u64]| {
-        let group = Group { nodes: nodes(all), voters: nodes(voters), caught_up: nodes(caught_up), changing: false };
+        let group =
+            RaftGroup { nodes: nodes(all), voters: nodes(voters), caught_up: nodes(caught_up), changing: false };
         voters::plan(&metadata, &group, &BTreeSet::new(), NodeId(1))
     };
-    assert_eq!(plan(&[1, 2, 3], &[1, 2, 3], &[1, 2]), Some(Regroup::AddLearners(nodes(&[30]))));
+    assert_eq!(plan(&[1, 2, 3], &[1, 2, 3], &[1, 2]), Some(GroupChange::AddLearners(nodes(&[30]))));
     assert_eq!(plan(&[1, 2, 3, 30], &[1, 2, 3], &[1]), None, "the new voters could not commit the change");
-    assert_eq!(plan(&[1, 2, 3, 30], &[1, 2, 3], &[1, 2]), Some(Regroup::SetVoters(nodes(&[1, 2]))));
-    assert_eq!(plan(&[1, 2, 3, 30], &[1, 2], &[1, 2]), Some(Regroup::RemoveLearners(nodes(&[3]))));
-    assert_eq!(plan(&[1, 2, 30], &[1, 2], &[1, 2, 30]), Some(Regroup::SetVoters(nodes(&[1, 2, 30]))));
+    assert_eq!(plan(&[1, 2, 3, 30], &[1, 2, 3], &[1, 2]), Some(GroupChange::SetVoters(nodes(&[1, 2]))));
+    assert_eq!(plan(&[1, 2, 3, 30], &[1, 2], &[1, 2]), Some(GroupChange::RemoveLearners(nodes(&[3]))));
+    assert_eq!(plan(&[1, 2, 30], &[1, 2], &[1, 2, 30]), Some(GroupChange::SetVoters(nodes(&[1, 2, 30]))));
     assert_eq!(plan(&[1, 2, 30], &[1, 2, 30], &[1, 2, 30]), None);
 }
 
@@ -79,13 +80,13 @@ fn segments_retire_a_part_at_a_time() {
     let mut metadata = sketch.0;
     let fills_up = status(&metadata, NodeId(1), true, true);
     metadata.apply(&fills_up).unwrap();
-    let mut round = |metadata: &mut Metadata| {
-        upkeep.review(Arc::new(metadata.clone()), Outlook::default());
+    let mut step = |metadata: &mut Metadata| {
+        upkeep.review(Arc::new(metadata.clone()), Conditions::default());
         upkeep.plan(false).iter().map(|command| metadata.apply(command).unwrap()).count()
     };
-    assert_eq!([round(&mut metadata), round(&mut metadata)], [2048, 0]);
+    assert_eq!([step(&mut metadata), step(&mut metadata)], [2048, 0]);
     roll(&mut metadata, RangeId(1), 0);
-    assert_eq!(round(&mut metadata), 1);
+    assert_eq!(step(&mut metadata), 1);
 }
 
 /// What primaries, sealers and replica managers would do next.
@@ -124,14 +125,14 @@ proptest! {
             metadata.apply(&returns).unwrap();
         }
         let staying: Vec<NodeId> = metadata.members().filter(|at| !at.leaving).map(|at| at.id).collect();
-        metadata.follow(0, staying.into_iter().take(5));
+        metadata.set_raft_state(0, staying.into_iter().take(5));
 
         let mut upkeep = Upkeep::default();
         let start = metadata.clone();
-        for round in 0.. {
-            prop_assert!(round < 12, "the plans never end");
+        for step in 0.. {
+            prop_assert!(step < 12, "the plans never end");
             let overdue = metadata.members().filter(|member| !member.alive).map(|member| member.id).collect();
-            upkeep.review(Arc::new(metadata.clone()), Outlook { overdue, calm: true });
+            upkeep.review(Arc::new(metadata.clone()), Conditions { overdue, calm: true });
             let commands = [upkeep.plan(true), responses(&metadata)].concat();
             if commands.is_empty() {
                 break;

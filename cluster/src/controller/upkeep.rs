@@ -14,15 +14,15 @@ use rangelog_peer::{
 use tokio::time::{Instant, timeout};
 
 use super::{
-    Controller, TICK,
-    plan::{self, Outlook, Pinned, retire},
+    Controller, POLL_INTERVAL,
+    plan::{self, Conditions, Pinned, retire},
     to_review,
 };
 use crate::{Load, Metadata, context::MAX_PROPOSAL_LEN, metadata::command};
 
 /// How many segments may be retiring at once. Producers wait through each roll, so they go a part at a time.
 pub(crate) const MAX_RETIRING: usize = 2048;
-const RANGES_PER_ROUND: usize = 4096;
+const RANGES_PER_PLAN: usize = 4096;
 /// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
 const DEPOSED_DELAY_FACTOR: u32 = 5;
 
@@ -39,12 +39,12 @@ pub(super) async fn run(controller: &Controller) {
         }
         let calm = steady_since.elapsed() >= delay;
         let trusting = controller.deposed_at.lock().is_none_or(|at| at.elapsed() >= delay * DEPOSED_DELAY_FACTOR);
-        upkeep.review(metadata.clone(), Outlook { overdue: controller.overdue(&metadata), calm });
+        upkeep.review(metadata.clone(), Conditions { overdue: controller.overdue(&metadata), calm });
         if !controller.propose(upkeep.plan(calm && trusting)).await {
             upkeep.review_all(metadata.ranges().map(|range| range.id));
         }
         if upkeep.backlog.is_empty() {
-            _ = timeout(TICK, published.changed()).await;
+            _ = timeout(POLL_INTERVAL, published.changed()).await;
         } else {
             tokio::task::yield_now().await;
         }
@@ -54,14 +54,14 @@ pub(super) async fn run(controller: &Controller) {
 #[derive(Default)]
 pub(super) struct Upkeep {
     seen: Arc<Metadata>,
-    outlook: Outlook,
+    conditions: Conditions,
     /// Ranges to look at.
     backlog: BTreeMap<RangeId, Scope>,
     /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
     retiring: BTreeSet<RangeId>,
     waiting: BTreeSet<RangeId>,
     /// Ranges that are to go to their assigned nodes. Like the evening out of primaries, that waits for calm.
-    astray: BTreeSet<RangeId>,
+    off_assignment: BTreeSet<RangeId>,
     pinned: Pinned,
 }
 
@@ -73,7 +73,7 @@ enum Scope {
 }
 
 impl Upkeep {
-    pub fn review(&mut self, metadata: Arc<Metadata>, outlook: Outlook) {
+    pub fn review(&mut self, metadata: Arc<Metadata>, conditions: Conditions) {
         for id in to_review(&metadata, &self.seen) {
             for (snapshot, by) in [(&self.seen, -1), (&metadata, 1)] {
                 let assigned = snapshot.range(id).filter(|range| range.assignment.is_some());
@@ -96,11 +96,11 @@ impl Upkeep {
         self.pinned.retain(|_, count| *count > 0);
         let altered = metadata.changed_topics(&self.seen).into_iter().filter_map(|id| metadata.topic_by_id(id));
         self.review_all(altered.flat_map(|topic| topic.ranges.ids()));
-        if outlook != self.outlook || !metadata.members().eq(self.seen.members()) {
+        if conditions != self.conditions || !metadata.members().eq(self.seen.members()) {
             self.review_all(metadata.ranges().map(|range| range.id));
         }
         self.seen = metadata;
-        self.outlook = outlook;
+        self.conditions = conditions;
     }
 
     fn review_all(&mut self, ranges: impl Iterator<Item = RangeId>) {
@@ -113,13 +113,13 @@ impl Upkeep {
         let mut commands = Vec::new();
         // Each repair counts against the next, so that they do not all go to one node.
         let mut planned = metadata.clone();
-        for _ in 0..RANGES_PER_ROUND {
+        for _ in 0..RANGES_PER_PLAN {
             let Some((id, scope)) = self.backlog.pop_first() else { break };
             let Some(range) = metadata.range(id) else { continue };
-            if plan::should_retire(metadata, &self.outlook, range) {
+            if plan::should_retire(metadata, &self.conditions, range) {
                 self.waiting.insert(id);
-            } else if plan::is_astray(metadata, range) {
-                self.astray.insert(id);
+            } else if plan::is_off_assignment(metadata, range) {
+                self.off_assignment.insert(id);
             }
             commands.extend(plan::finish_move(metadata, range));
             let segments = match scope {
@@ -127,7 +127,7 @@ impl Upkeep {
                 Scope::Only(ids) => Vec::from_iter(ids.into_iter().filter_map(|id| range.sealed.get(id))),
             };
             for sealed in segments {
-                if let Some(set) = plan::repair(&planned, &self.outlook, range, sealed) {
+                if let Some(set) = plan::repair(&planned, &self.conditions, range, sealed) {
                     let repair = range.command(sealed.segment.id, Change::SetReplicas(set));
                     _ = planned.apply(&repair);
                     commands.push(repair);
@@ -139,15 +139,16 @@ impl Upkeep {
         }
 
         let idle = self.backlog.is_empty() && self.waiting.is_empty() && self.retiring.is_empty();
-        if idle && may_rebalance && !self.astray.is_empty() {
-            let astray = std::iter::from_fn(|| self.astray.pop_first()).filter_map(|id| metadata.range(id));
-            let due = astray.filter(|range| plan::is_astray(metadata, range));
+        if idle && may_rebalance && !self.off_assignment.is_empty() {
+            let off_assignment =
+                std::iter::from_fn(|| self.off_assignment.pop_first()).filter_map(|id| metadata.range(id));
+            let due = off_assignment.filter(|range| plan::is_off_assignment(metadata, range));
             commands.extend(due.take(MAX_RETIRING).filter_map(|range| retire(range)));
         } else if idle && may_rebalance {
             commands.extend(plan::uneven(metadata, &self.pinned, MAX_RETIRING).into_iter().filter_map(retire));
         }
         let waiting = std::iter::from_fn(|| self.waiting.pop_first()).filter_map(|id| metadata.range(id));
-        let due = waiting.filter(|range| plan::should_retire(metadata, &self.outlook, range));
+        let due = waiting.filter(|range| plan::should_retire(metadata, &self.conditions, range));
         commands.extend(due.take(MAX_RETIRING.saturating_sub(self.retiring.len())).filter_map(|range| retire(range)));
 
         let leaving = metadata.members().filter(|member| member.leaving && !metadata.is_voter(member.id));

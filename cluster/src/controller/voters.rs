@@ -6,13 +6,13 @@ use rangelog_peer::NodeId;
 use rangelog_protocol::majority;
 use tokio::time::{sleep, timeout};
 
-use super::{Controller, TICK};
+use super::{Controller, POLL_INTERVAL};
 use crate::{
     Member, Metadata,
     context::Context,
     metadata::MAX_VOTERS,
     placement::next_replica,
-    raft::{Consensus, Group, Regroup},
+    raft::{Consensus, GroupChange, RaftGroup},
 };
 
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,24 +24,29 @@ pub(super) async fn run(controller: &Controller) {
     loop {
         let metadata = published.borrow_and_update().clone();
         let Some(change) = plan(&metadata, &consensus.group(), &controller.overdue(&metadata), context.me()) else {
-            _ = timeout(TICK, published.changed()).await;
+            _ = timeout(POLL_INTERVAL, published.changed()).await;
             continue;
         };
-        if let (Ok(Ok(())), Regroup::SetVoters(voters)) =
-            (timeout(CHANGE_TIMEOUT, consensus.regroup(change.clone())).await, change)
+        if let (Ok(Ok(())), GroupChange::SetVoters(voters)) =
+            (timeout(CHANGE_TIMEOUT, consensus.change_group(change.clone())).await, change)
         {
             let voters: Vec<String> = voters.into_iter().map(|voter| metadata.name_of(voter)).collect();
             tracing::info!("the voters are now {}", voters.join(", "));
         }
-        sleep(TICK / 4).await;
+        sleep(POLL_INTERVAL / 4).await;
     }
 }
 
 /// The next change that leader `me` should make.
-pub(super) fn plan(metadata: &Metadata, group: &Group, overdue: &BTreeSet<NodeId>, me: NodeId) -> Option<Regroup> {
+pub(super) fn plan(
+    metadata: &Metadata,
+    group: &RaftGroup,
+    overdue: &BTreeSet<NodeId>,
+    me: NodeId,
+) -> Option<GroupChange> {
     let members: BTreeSet<NodeId> = metadata.members().map(|member| member.id).collect();
     if !members.is_subset(&group.nodes) {
-        return Some(Regroup::AddLearners(&members - &group.nodes));
+        return Some(GroupChange::AddLearners(&members - &group.nodes));
     }
 
     let staying = || metadata.members().filter(|member| !member.leaving);
@@ -66,24 +71,24 @@ pub(super) fn plan(metadata: &Metadata, group: &Group, overdue: &BTreeSet<NodeId
         if chosen.iter().filter(|member| member.id == me || able(member)).count() < majority(chosen.len()) {
             return None;
         }
-        let heir = heir(metadata, group, me).filter(|_| !voters.contains(&me));
+        let transferee = transferee(metadata, group, me).filter(|_| !voters.contains(&me));
         let voters = voters.into_iter().chain([me]).collect();
-        return Some(heir.map_or(Regroup::SetVoters(voters), Regroup::PassLead))
-            .filter(|change| group.changing || *change != Regroup::SetVoters(group.voters.clone()));
+        return Some(transferee.map_or(GroupChange::SetVoters(voters), GroupChange::TransferLeadership))
+            .filter(|change| group.changing || *change != GroupChange::SetVoters(group.voters.clone()));
     }
     let gone = &group.nodes - &members;
-    (!gone.is_empty()).then_some(Regroup::RemoveLearners(gone))
+    (!gone.is_empty()).then_some(GroupChange::RemoveLearners(gone))
 }
 
 /// Asks Raft to pass the lead to another voter, and says whether there was one to take it.
-pub(crate) async fn pass_lead(context: &Context, consensus: &Consensus) -> bool {
-    let Some(heir) = heir(&context.metadata(), &consensus.group(), context.me()) else { return false };
-    _ = consensus.regroup(Regroup::PassLead(heir)).await;
+pub(crate) async fn transfer_leadership(context: &Context, consensus: &Consensus) -> bool {
+    let Some(transferee) = transferee(&context.metadata(), &consensus.group(), context.me()) else { return false };
+    _ = consensus.change_group(GroupChange::TransferLeadership(transferee)).await;
     true
 }
 
 /// The voter to which leader `me` should pass the lead.
-fn heir(metadata: &Metadata, group: &Group, me: NodeId) -> Option<NodeId> {
+fn transferee(metadata: &Metadata, group: &RaftGroup, me: NodeId) -> Option<NodeId> {
     let ready = group.voters.intersection(&group.caught_up).filter_map(|&voter| metadata.member(voter));
     let willing = ready.filter(|voter| voter.id != me && voter.alive && !voter.draining && !voter.leaving);
     willing.min_by_key(|voter| voter.label).map(|voter| voter.id)

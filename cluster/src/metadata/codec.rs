@@ -26,7 +26,7 @@ pub(crate) fn to_settings(settings: &BTreeMap<String, String>) -> Vec<stored::Se
 }
 
 impl Metadata {
-    /// All but what [`Metadata::follow`] sets, which Raft stores itself.
+    /// All but what [`Metadata::set_raft_state`] sets, which Raft stores itself.
     pub(crate) fn to_stored(&self) -> stored::State {
         let member = |member: &Member| stored::Member {
             card: Some(member.into()),

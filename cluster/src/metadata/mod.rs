@@ -238,7 +238,7 @@ impl Metadata {
     }
 
     /// Notes what Raft itself has decided: how far the log is applied, and who votes.
-    pub(crate) fn follow(&mut self, index: u64, voters: impl IntoIterator<Item = NodeId>) {
+    pub(crate) fn set_raft_state(&mut self, index: u64, voters: impl IntoIterator<Item = NodeId>) {
         self.index = index;
         self.voters = voters.into_iter().collect();
     }

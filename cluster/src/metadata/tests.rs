@@ -282,7 +282,7 @@ proptest! {
             prop_assert_eq!((end, lineage.iter().count()), (Some(1 << 32), metadata.ranges.len()));
         }
         let mut restored = Metadata::from_stored(metadata.to_stored()).unwrap();
-        restored.follow(metadata.index, metadata.voters.clone());
+        restored.set_raft_state(metadata.index, metadata.voters.clone());
         prop_assert_eq!(restored, metadata);
     }
 
@@ -312,7 +312,7 @@ proptest! {
         // This counts the loads afresh, too.
         let stored = State::decode(&*metadata.to_stored().encode_to_vec()).unwrap();
         let mut restored = Metadata::from_stored(stored).unwrap();
-        restored.follow(metadata.index, metadata.voters.clone());
+        restored.set_raft_state(metadata.index, metadata.voters.clone());
         prop_assert_eq!(restored, metadata);
     }
 }

@@ -94,7 +94,7 @@ impl Log {
     }
 
     /// Verifies the file between two writes, and writes it again from memory if it is damaged.
-    pub async fn mend(&self) -> Result<()> {
+    pub async fn repair(&self) -> Result<()> {
         self.state.lock().is_suspect = true;
         self.writer.ask(|_| ()).await
     }

@@ -38,7 +38,7 @@ pub(super) const FILE: Envelope = Envelope { path: "raft/snapshot", magic: *b"RL
 
 /// The state machine. A clone is frozen at the time of cloning, and can write itself out as a snapshot.
 #[derive(Clone)]
-pub(crate) struct Machine {
+pub(crate) struct StateMachine {
     runtime: Runtime,
     log: Log,
     now: Snapshot,
@@ -46,7 +46,7 @@ pub(crate) struct Machine {
     published: watch::Sender<Arc<Metadata>>,
 }
 
-impl Machine {
+impl StateMachine {
     pub(super) fn new(
         runtime: &Runtime,
         log: Log,
@@ -162,7 +162,7 @@ fn follow(metadata: &mut Metadata, meta: &SnapshotMeta) {
     // A node that is being given a vote does not count yet: until the change ends, the old voters are needed too.
     let sets = meta.last_membership.get_joint_config();
     let voters = meta.last_membership.voter_ids().filter(|voter| sets.iter().all(|set| set.contains(voter)));
-    metadata.follow(meta.last_log_id.map_or(0, |last| last.index), voters.map(NodeId));
+    metadata.set_raft_state(meta.last_log_id.map_or(0, |last| last.index), voters.map(NodeId));
 }
 
 /// Applies one entry's commands. One that this release cannot read is an error, because skipping it would diverge (U2).
@@ -177,7 +177,7 @@ fn apply(runtime: &Runtime, metadata: &mut Metadata, entry: &Encoded) -> Result<
     Ok(Refusals { refusals: refusals.collect() })
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for StateMachine {
     type SnapshotData = Metadata;
     type SnapshotBuilder = Self;
 
@@ -228,7 +228,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 }
 
-impl RaftSnapshotBuilder<Types> for Machine {
+impl RaftSnapshotBuilder<Types> for StateMachine {
     type SnapshotData = Metadata;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {

@@ -32,7 +32,7 @@ use tokio::sync::watch;
 pub(crate) use self::machine::replay;
 use self::{
     log::Log,
-    machine::Machine,
+    machine::StateMachine,
     network::Network,
     scrub::Scrubber,
     types::{Encoded, Types},
@@ -44,7 +44,7 @@ const MAX_LOG_BYTES: usize = 16 << 20;
 /// A node that is no more than this many entries behind may vote or lead.
 const MAX_LAG: u64 = 8;
 
-type Raft = openraft::Raft<Types, Machine>;
+type Raft = openraft::Raft<Types, StateMachine>;
 
 /// This node's part in the Raft group.
 #[derive(Clone)]
@@ -58,14 +58,14 @@ pub(crate) struct Consensus {
 
 /// Who leads, as far as Raft knows. A leader that is cut off goes on naming itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Reign {
+pub(crate) struct Leadership {
     pub term: u64,
     pub leader: Option<NodeId>,
 }
 
 /// The Raft group, as the latest entry in this node's log has it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Group {
+pub(crate) struct RaftGroup {
     pub nodes: BTreeSet<NodeId>,
     /// While the voters are being changed, both the old and the new.
     pub voters: BTreeSet<NodeId>,
@@ -76,11 +76,11 @@ pub(crate) struct Group {
 
 /// A change to the Raft group.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Regroup {
+pub(crate) enum GroupChange {
     AddLearners(BTreeSet<NodeId>),
     SetVoters(BTreeSet<NodeId>),
     RemoveLearners(BTreeSet<NodeId>),
-    PassLead(NodeId),
+    TransferLeadership(NodeId),
 }
 
 impl Consensus {
@@ -101,7 +101,7 @@ impl Consensus {
         identity::raise_level(runtime, snapshot.snapshot.format_level()).await?;
         let metadata = published.subscribe();
         let network = Network { runtime: runtime.clone(), peers: peers.clone() };
-        let machine = Machine::new(runtime, log.clone(), Some(snapshot), published);
+        let machine = StateMachine::new(runtime, log.clone(), Some(snapshot), published);
         let scrubber = Arc::new(Scrubber::new(runtime, log.clone(), machine.saved.clone()).await?);
         let raft = Raft::new(peers.me().0, Arc::new(tuning(config)), network.clone(), log.clone(), machine);
         let raft = executor::within(runtime, Box::pin(raft)).await;
@@ -110,20 +110,20 @@ impl Consensus {
         Ok(Self { raft, log, scrubber, lease: config.liveness_timeout, runtime: runtime.clone() })
     }
 
-    /// Keeps `reign` current and the log short. Returns, with the reason, only if Raft stops.
-    pub async fn supervise(&self, reign: &watch::Sender<Reign>) -> String {
+    /// Keeps `leadership` current and the log short. Returns, with the reason, only if Raft stops.
+    pub async fn supervise(&self, leadership: &watch::Sender<Leadership>) -> String {
         let mut metrics = self.raft.metrics();
         let mut checked = (None, None);
         loop {
             let (now, progress, state) = {
                 let metrics = metrics.borrow_watched();
-                let now = Reign { term: metrics.current_term, leader: metrics.current_leader.map(NodeId) };
+                let now = Leadership { term: metrics.current_term, leader: metrics.current_leader.map(NodeId) };
                 (now, (metrics.last_applied, metrics.snapshot), metrics.running_state.clone())
             };
             if let Err(fatal) = state {
                 return format!("Raft has stopped: {fatal}");
             }
-            reign.send_if_modified(|reign| std::mem::replace(reign, now) != now);
+            leadership.send_if_modified(|leadership| std::mem::replace(leadership, now) != now);
             if std::mem::replace(&mut checked, progress) != progress && self.log.bytes() > MAX_LOG_BYTES {
                 let (applied, snapshot) = progress;
                 _ = self.raft.trigger().purge_log(snapshot.map_or(0, |last| last.index)).await;
@@ -147,7 +147,7 @@ impl Consensus {
     }
 
     /// How long the write to the log that is under way has been going on, or zero.
-    pub fn unanswered_for(&self) -> Duration {
+    pub fn disk_wait(&self) -> Duration {
         self.log.writing_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
@@ -156,13 +156,13 @@ impl Consensus {
         self.scrubber.pass().await
     }
 
-    pub fn group(&self) -> Group {
+    pub fn group(&self) -> RaftGroup {
         self.with_metrics(|metrics| {
             let membership = metrics.membership_config.membership();
             let last = metrics.last_log_index.unwrap_or(0);
             let progress = metrics.replication.iter().flatten();
             let caught_up = progress.filter(|(_, matched)| matched.is_some_and(|at| at.index + MAX_LAG >= last));
-            Group {
+            RaftGroup {
                 nodes: membership.nodes().map(|(&node, _)| NodeId(node)).collect(),
                 voters: membership.voter_ids().map(NodeId).collect(),
                 changing: membership.get_joint_config().len() > 1,
@@ -206,13 +206,17 @@ impl Consensus {
         read.map(|read| read.read_log_id().index()).map_err(|_| not_leading())
     }
 
-    pub async fn regroup(&self, change: Regroup) -> Result<()> {
+    pub async fn change_group(&self, change: GroupChange) -> Result<()> {
         let ids = |nodes: BTreeSet<NodeId>| nodes.into_iter().map(|node| node.0);
         let change = match change {
-            Regroup::AddLearners(nodes) => ChangeMembers::AddNodes(ids(nodes).map(|id| (id, EmptyNode {})).collect()),
-            Regroup::SetVoters(nodes) => ChangeMembers::ReplaceAllVoters(ids(nodes).collect()),
-            Regroup::RemoveLearners(nodes) => ChangeMembers::RemoveNodes(ids(nodes).collect()),
-            Regroup::PassLead(node) => return self.raft.trigger().transfer_leader(node.0).await.map_err(stopped),
+            GroupChange::AddLearners(nodes) => {
+                ChangeMembers::AddNodes(ids(nodes).map(|id| (id, EmptyNode {})).collect())
+            }
+            GroupChange::SetVoters(nodes) => ChangeMembers::ReplaceAllVoters(ids(nodes).collect()),
+            GroupChange::RemoveLearners(nodes) => ChangeMembers::RemoveNodes(ids(nodes).collect()),
+            GroupChange::TransferLeadership(node) => {
+                return self.raft.trigger().transfer_leader(node.0).await.map_err(stopped);
+            }
         };
         let changed = self.raft.change_membership(change, true).await;
         changed.map(drop).map_err(|error| ErrorKind::OutcomeUnknown.error(error.to_string()))

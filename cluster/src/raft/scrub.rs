@@ -50,7 +50,7 @@ impl Scrubber {
 
     async fn scrub_log(&self) -> Result<u64> {
         match on_disk(&self.runtime, LogFile::verify).await {
-            Err(error) if error.kind() == ErrorKind::Damaged => self.log.mend().await.map(|()| 0),
+            Err(error) if error.kind() == ErrorKind::Damaged => self.log.repair().await.map(|()| 0),
             verified => verified,
         }
     }

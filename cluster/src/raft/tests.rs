@@ -13,7 +13,7 @@ use super::{
     executor,
     log::Log,
     log_file::{FILE, RECORDS_AT},
-    machine::Machine,
+    machine::StateMachine,
     types::{self, Encoded, Entry, LogId, Types, Vote},
 };
 
@@ -28,10 +28,10 @@ async fn fresh(seed: u64) -> (simulation::Machine, Runtime, Log) {
 #[tokio::test(start_paused = true)]
 async fn the_store_passes_openrafts_suite() {
     struct Builder;
-    impl StoreBuilder<Types, Log, Machine> for Builder {
-        async fn build(&self) -> Result<((), Log, Machine), StorageError<Types>> {
+    impl StoreBuilder<Types, Log, StateMachine> for Builder {
+        async fn build(&self) -> Result<((), Log, StateMachine), StorageError<Types>> {
             let (_, runtime, log) = fresh(0).await;
-            Ok(((), log.clone(), Machine::new(&runtime, log, None, watch::Sender::default())))
+            Ok(((), log.clone(), StateMachine::new(&runtime, log, None, watch::Sender::default())))
         }
     }
     let (_, runtime, _) = fresh(0).await;

@@ -17,7 +17,7 @@ use rangelog_protocol::{Error, elastic::PartitionOffsets, majority};
 use rangelog_runtime::Sabotage;
 use tokio::sync::Semaphore;
 
-use super::{Job, Progress, Setback, call_while_up, decide::Verdict, tally::tally};
+use super::{FailedAttempt, Job, StepOutcome, call_while_up, decide::Verdict, tally::tally};
 use crate::{Metadata, context::Context, metadata::from_ids};
 
 const COPY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -34,7 +34,7 @@ struct Route {
     alone: Option<SegmentId>,
 }
 
-pub(super) struct Batch {
+pub(super) struct CopyPlan {
     route: Route,
     tails: Vec<Tail>,
 }
@@ -53,7 +53,7 @@ impl Tail {
     }
 }
 
-pub(super) fn batches(metadata: &Metadata, decided: Vec<(Job, Verdict)>) -> Vec<Batch> {
+pub(super) fn plans(metadata: &Metadata, decided: Vec<(Job, Verdict)>) -> Vec<CopyPlan> {
     let mut spares: Vec<_> = metadata.members().filter(|member| member.alive).collect();
     spares.sort_by_key(|spare| (spare.draining, spare.disk_full, spare.leaving, metadata.load(spare.id).sealed));
     let members = metadata.members().count();
@@ -77,18 +77,18 @@ pub(super) fn batches(metadata: &Metadata, decided: Vec<(Job, Verdict)>) -> Vec<
         by_route.entry(route).or_default().push(tail);
     }
 
-    let mut batches = Vec::new();
+    let mut plans = Vec::new();
     for (route, mut tails) in by_route {
         while !route.targets.is_empty() && tails.len() > MAX_ORDERS {
-            batches.push(Batch { route: route.clone(), tails: tails.split_off(tails.len() - MAX_ORDERS) });
+            plans.push(CopyPlan { route: route.clone(), tails: tails.split_off(tails.len() - MAX_ORDERS) });
         }
-        batches.push(Batch { route, tails });
+        plans.push(CopyPlan { route, tails });
     }
-    batches
+    plans
 }
 
-pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, batch: Batch) -> Progress {
-    let Batch { route, mut tails } = batch;
+pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, plan: CopyPlan) -> StepOutcome {
+    let CopyPlan { route, mut tails } = plan;
     let permit = if route.alone.is_some() { large_copies.acquire().await.ok() } else { None };
     for &target in &route.targets {
         copy_to(&context, target, tails.iter_mut().filter(|tail| tail.is_short()).collect()).await;
@@ -96,12 +96,12 @@ pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, 
     drop(permit);
 
     let (short, copied): (Vec<Tail>, Vec<Tail>) = tails.into_iter().partition(Tail::is_short);
-    let setback = |tail: &Tail, why| Setback { segment: tail.job.active.segment, why };
+    let failed_attempt = |tail: &Tail, why| FailedAttempt { segment: tail.job.active.segment, why };
     let lacking = |tail: &Tail| {
         let cause = tail.failure.as_deref().unwrap_or("no other node is alive");
-        setback(tail, format!("its tail must be on {} nodes, but {cause}", tail.needed))
+        failed_attempt(tail, format!("its tail must be on {} nodes, but {cause}", tail.needed))
     };
-    let mut setbacks: Vec<Setback> = short.iter().map(lacking).collect();
+    let mut failed: Vec<FailedAttempt> = short.iter().map(lacking).collect();
     // Each is committed with those that are ready when it is, so a slow tally holds up no other segment.
     let count = copied.len().max(1);
     let tallies = FuturesUnordered::from_iter(copied.into_iter().map(|tail| find_partition_ends(&context, tail)));
@@ -111,15 +111,15 @@ pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, 
         for outcome in outcomes {
             match outcome {
                 Ok(tail) => whole.push(tail),
-                Err(setback) => setbacks.push(setback),
+                Err(failure) => failed.push(failure),
             }
         }
         if let Err(error) = commit(&context, &whole).await {
             let why = format!("its seal could not be committed: {error}");
-            setbacks.extend(whole.iter().map(|tail| setback(tail, why.clone())));
+            failed.extend(whole.iter().map(|tail| failed_attempt(tail, why.clone())));
         }
     }
-    Progress { setbacks, ..Progress::default() }
+    StepOutcome { failed, ..StepOutcome::default() }
 }
 
 async fn copy_to(context: &Context, target: NodeId, tails: Vec<&mut Tail>) {
@@ -148,10 +148,11 @@ async fn copy_to(context: &Context, target: NodeId, tails: Vec<&mut Tail>) {
     }
 }
 
-async fn find_partition_ends(context: &Context, mut tail: Tail) -> Result<Tail, Setback> {
+async fn find_partition_ends(context: &Context, mut tail: Tail) -> Result<Tail, FailedAttempt> {
     let segment = tail.job.active.segment;
     if tail.job.active.partition_bases.is_some() {
-        let unknown = |error| Setback { segment, why: format!("it is not known where its partitions end: {error}") };
+        let unknown =
+            |error| FailedAttempt { segment, why: format!("it is not known where its partitions end: {error}") };
         tail.partition_ends = tally(context, segment, &mut tail.verdict).await.map_err(unknown)?;
     }
     Ok(tail)

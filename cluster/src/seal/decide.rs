@@ -29,7 +29,7 @@ pub(super) struct Verdict {
 }
 
 /// How many sound copies, of `replicas`, are sure to include every acknowledged offset.
-pub(crate) fn quorum(replicas: usize) -> usize {
+pub(crate) fn fence_quorum(replicas: usize) -> usize {
     replicas + 1 - majority(replicas)
 }
 
@@ -41,7 +41,7 @@ pub(super) fn decide(base: Offset, answers: &[Answer]) -> Option<Verdict> {
     // A doubtful copy may have lost what it acknowledged, but only damage to a majority hides that from everyone.
     let all_heard = sound + doubtful == answers.len();
     let counts = |health| health == Health::Sound || all_heard;
-    (all_heard || sound >= quorum(answers.len())).then(|| longest(base, answers, counts))
+    (all_heard || sound >= fence_quorum(answers.len())).then(|| longest(base, answers, counts))
 }
 
 /// The best end that is left, for a segment whose loss has been accepted. An unknown copy reports the part that

@@ -14,8 +14,8 @@ use rangelog_peer::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Job, PATIENCE, Progress, Setback, call_while_up,
-    decide::{Answer, decide, quorum, salvage},
+    FailedAttempt, Job, PATIENCE, StepOutcome, call_while_up,
+    decide::{Answer, decide, fence_quorum, salvage},
 };
 use crate::{Metadata, context::Context};
 
@@ -70,10 +70,10 @@ async fn ask(context: Arc<Context>, node: NodeId, segments: Vec<SegmentRef>) -> 
 }
 
 /// Waits for enough replicas, and then briefly for the others that are believed alive: each may save a copy.
-pub(super) async fn decide_early(jobs: Vec<Job>, fences: Fences) -> Progress {
+pub(super) async fn decide_early(jobs: Vec<Job>, fences: Fences) -> StepOutcome {
     let mut pending: FuturesUnordered<_> = fences.0.iter().map(|fence| fence.reports.clone()).collect();
     let mut answered = 0;
-    while answered < quorum(fences.0.len()) {
+    while answered < fence_quorum(fences.0.len()) {
         let Some(reports) = pending.next().await else { break };
         answered += usize::from(reports.is_some());
     }
@@ -88,25 +88,25 @@ pub(super) async fn decide_early(jobs: Vec<Job>, fences: Fences) -> Progress {
             None => undecided.push(job),
         }
     }
-    Progress { undecided: (!undecided.is_empty()).then_some((undecided, fences)), decided, setbacks: Vec::new() }
+    StepOutcome { undecided: (!undecided.is_empty()).then_some((undecided, fences)), decided, failed: Vec::new() }
 }
 
 /// Waits for every replica, for the segments that the first answers did not decide.
-pub(super) async fn decide_late(context: Arc<Context>, jobs: Vec<Job>, fences: Fences) -> Progress {
+pub(super) async fn decide_late(context: Arc<Context>, jobs: Vec<Job>, fences: Fences) -> StepOutcome {
     join_all(fences.0.iter().map(|fence| fence.reports.clone())).await;
     let metadata = context.metadata();
-    let mut progress = Progress::default();
+    let mut outcome = StepOutcome::default();
     for job in jobs {
         let segment = job.active.segment;
         let answers = fences.answers(job.active.segment.id);
         let living_heard = answers.iter().all(|(node, report)| report.is_some() || !metadata.is_alive(*node));
         let salvaged = || (job.active.forfeited && living_heard).then(|| salvage(segment.base, &answers));
         match decide(segment.base, &answers).or_else(salvaged) {
-            Some(verdict) => progress.decided.push((job, verdict)),
-            None => progress.setbacks.push(Setback { segment, why: explain(&metadata, &answers) }),
+            Some(verdict) => outcome.decided.push((job, verdict)),
+            None => outcome.failed.push(FailedAttempt { segment, why: explain(&metadata, &answers) }),
         }
     }
-    progress
+    outcome
 }
 
 fn explain(metadata: &Metadata, answers: &[Answer]) -> String {
@@ -123,7 +123,7 @@ fn explain(metadata: &Metadata, answers: &[Answer]) -> String {
     format!(
         "it needs {} of its {} copies to be sound, but {}; bring the nodes back, or accept the loss with \
          `rangelog cluster recover`",
-        quorum(answers.len()),
+        fence_quorum(answers.len()),
         answers.len(),
         faults.collect::<Vec<_>>().join(", ")
     )

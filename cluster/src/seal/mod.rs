@@ -12,7 +12,7 @@ mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-pub(crate) use decide::quorum;
+pub(crate) use decide::fence_quorum;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_peer::{NodeId, SegmentRef, messages::Call};
 use rangelog_protocol::{ErrorKind, Result};
@@ -37,25 +37,25 @@ pub(crate) struct Job {
 
 /// An attempt that did not end in a commit. The next one starts again with a fence.
 #[derive(Clone, Debug)]
-pub(crate) struct Setback {
+pub(crate) struct FailedAttempt {
     pub segment: SegmentRef,
     pub why: String,
 }
 
 /// What one step made of its jobs.
 #[derive(Default)]
-struct Progress {
+struct StepOutcome {
     /// These need the answers that have not come yet.
     undecided: Option<(Vec<Job>, Fences)>,
     decided: Vec<(Job, Verdict)>,
-    setbacks: Vec<Setback>,
+    failed: Vec<FailedAttempt>,
 }
 
 /// The attempts in progress. Dropping it abandons them.
 pub(crate) struct Driver {
     context: Arc<Context>,
     large_copies: Arc<Semaphore>,
-    steps: FuturesUnordered<BoxFuture<'static, Progress>>,
+    steps: FuturesUnordered<BoxFuture<'static, StepOutcome>>,
 }
 
 impl Driver {
@@ -73,16 +73,16 @@ impl Driver {
     }
 
     /// Drives the attempts until some fail. Those that succeed show in the metadata. Cancelling this loses nothing.
-    pub async fn setbacks(&mut self) -> Vec<Setback> {
-        while let Some(Progress { undecided, decided, setbacks }) = self.steps.next().await {
+    pub async fn failed_attempts(&mut self) -> Vec<FailedAttempt> {
+        while let Some(StepOutcome { undecided, decided, failed }) = self.steps.next().await {
             if let Some((jobs, fences)) = undecided {
                 self.steps.push(fence::decide_late(self.context.clone(), jobs, fences).boxed());
             }
-            for batch in copy::batches(&self.context.metadata(), decided) {
-                self.steps.push(copy::finish(self.context.clone(), self.large_copies.clone(), batch).boxed());
+            for plan in copy::plans(&self.context.metadata(), decided) {
+                self.steps.push(copy::finish(self.context.clone(), self.large_copies.clone(), plan).boxed());
             }
-            if !setbacks.is_empty() {
-                return setbacks;
+            if !failed.is_empty() {
+                return failed;
             }
         }
         std::future::pending().await

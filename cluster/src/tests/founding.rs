@@ -7,7 +7,7 @@ use rangelog_protocol::{ErrorKind, FormatLevel, NodeLabel};
 use tokio::time::{Instant, sleep};
 
 use super::world::{World, named, pass};
-use crate::{Identity, admission::LISTEN, identity};
+use crate::{Identity, bootstrap::LISTEN, identity};
 
 #[tokio::test(start_paused = true)]
 async fn a_lone_node_is_ready_without_waiting_for_an_election_timeout() {

@@ -67,8 +67,8 @@ impl User {
 
     pub(super) fn without_credential(mut self, hash: Hash) -> Result<Self> {
         let lacking = || ErrorKind::UnknownUser.error(format!("user {} has no credential for {hash}", self.name));
-        let place = self.credentials.iter().position(|it| it.hash == hash).ok_or_else(lacking)?;
-        self.credentials.remove(place);
+        let position = self.credentials.iter().position(|it| it.hash == hash).ok_or_else(lacking)?;
+        self.credentials.remove(position);
         // Kafka's operators lock a user out in this way, and here any token or certificate in its name would then do.
         if self.is_administrator && self.credentials.is_empty() {
             let name = &self.name;

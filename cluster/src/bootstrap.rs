@@ -13,7 +13,7 @@ use rangelog_runtime::Backoff;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{
-    Identity, context::Context, controller, lookout, lookout::Answers, metadata::command, raft::Consensus, watchers,
+    Identity, context::Context, controller, discovery, discovery::Answers, metadata::command, raft::Consensus, watchers,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
@@ -37,17 +37,17 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
         std::future::ready(Ok(IntroduceReply { card: Some(context.card.clone()), charter, members }))
     });
     let context = context.clone();
-    context.runtime.clone().spawn("admission", async move {
+    context.runtime.clone().spawn("bootstrap", async move {
         let admitted = async {
             let charter = match &identity.charter {
                 Some(charter) => charter.clone(),
                 None => settle(&context, identity, &known).await?,
             };
-            tokio::try_join!(biased; register(&context), lookout::look_out(&context, &charter))
+            tokio::try_join!(biased; register(&context), discovery::watch_founders(&context, &charter))
         };
         if let Err(error) = admitted.await {
             context.runtime.fail(error.message());
-            context.set_standing(Err(ErrorKind::Unavailable.error(error.message())));
+            context.set_registration(Err(ErrorKind::Unavailable.error(error.message())));
         }
     });
     Ok(())
@@ -57,8 +57,8 @@ pub(crate) async fn start(context: &Arc<Context>, identity: Identity) -> Result<
 /// made cannot expose that copy, and must not rely on it before the members that can have been heard.
 async fn serve_probation(context: Arc<Context>) {
     let others = Vec::from_iter(context.metadata().members().map(|member| member.id).filter(|&id| id != context.me()));
-    let mut sightings = context.liveness.subscribe();
-    _ = timeout(PROBATION, sightings.wait_for(|it| others.iter().all(|node| it.contains_key(node)))).await;
+    let mut statuses = context.liveness.subscribe();
+    _ = timeout(PROBATION, statuses.wait_for(|it| others.iter().all(|node| it.contains_key(node)))).await;
     context.witness.end_probation();
 }
 
@@ -67,14 +67,14 @@ async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option
     let mut retry = RETRY;
     let began = Instant::now();
     let (charter, answers) = loop {
-        let answers = lookout::ask_founders(context).await;
+        let answers = discovery::ask_founders(context).await;
         match choose(&context.card, &context.config.founders, &answers, context.runtime.random()) {
             Ok(charter) if answers.values().flatten().any(|reply| reply.charter.is_some()) => break (charter, answers),
             Ok(_) if began.elapsed() < LISTEN => {
                 sleep_until(began + LISTEN).await;
                 continue;
             }
-            chosen => match (lookout::reason_not_to_found(context).await, chosen) {
+            chosen => match (discovery::reason_not_to_found(context).await, chosen) {
                 (Some(reason), _) | (None, Err(reason)) => wait_because(context, &reason),
                 (None, Ok(charter)) => break (charter, answers),
             },
@@ -84,7 +84,7 @@ async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option
     Consensus::create(&context.runtime).await?;
     Identity { charter: Some(charter.clone()), ..identity }.save(&context.runtime).await?;
     tracing::info!(cluster = %ClusterId(charter.cluster), "this node now belongs to a cluster");
-    lookout::meet(context, ClusterId(charter.cluster), &answers);
+    discovery::learn_addresses(context, ClusterId(charter.cluster), &answers);
     enter(context, &charter).await?;
     Ok(known.lock().insert(charter).clone())
 }
@@ -147,13 +147,13 @@ async fn register(context: &Context) -> Result<()> {
         retry.wait().await;
     }
     tracing::info!(run = %context.run(), "this node has registered with the cluster");
-    context.set_standing(Ok(()));
+    context.set_registration(Ok(()));
     Ok(())
 }
 
 fn wait_because(context: &Context, reason: &str) {
-    let standing = Err(ErrorKind::Unavailable.error(format!("node {} is waiting: {reason}", context.card.label)));
-    if context.set_standing(standing) {
+    let registration = Err(ErrorKind::Unavailable.error(format!("node {} is waiting: {reason}", context.card.label)));
+    if context.set_registration(registration) {
         tracing::info!(reason, "waiting to take part in the cluster");
     }
 }

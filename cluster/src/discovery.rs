@@ -25,14 +25,14 @@ const TIMEOUTS_OF_SILENCE: u32 = 5;
 pub(crate) type Answers = BTreeMap<NodeLabel, Result<IntroduceReply>>;
 
 /// Checks that the founders are of this node's cluster, and asks them for addresses whenever no leader is in reach.
-pub(crate) async fn look_out(context: &Context, charter: &Charter) -> Result<()> {
+pub(crate) async fn watch_founders(context: &Context, charter: &Charter) -> Result<()> {
     let cluster = ClusterId(charter.cluster);
     let mut confirmed = false;
     let mut reported = None;
     loop {
         if !confirmed || context.leader().is_none() || context.emptied.lock().is_some() {
             let answers = ask_founders(context).await;
-            confirmed |= meet(context, cluster, &answers);
+            confirmed |= learn_addresses(context, cluster, &answers);
             let view = View { me: &context.card, charter, metadata: &context.metadata(), answers: &answers };
             if let Some((label, theirs)) = view.outvoted(context.config.founders.len()) {
                 return Err(ErrorKind::InvalidArgument.error(format!(
@@ -152,12 +152,12 @@ pub(crate) async fn ask_founders(context: &Context) -> Answers {
 }
 
 /// Notes the addresses that nodes of `cluster` gave, and says whether there were any.
-pub(crate) fn meet(context: &Context, cluster: ClusterId, answers: &Answers) -> bool {
+pub(crate) fn learn_addresses(context: &Context, cluster: ClusterId, answers: &Answers) -> bool {
     let ours = Vec::from_iter(answers.values().flatten().filter(|reply| cluster_of(reply) == Some(cluster)));
     let metadata = context.metadata();
     for card in ours.iter().flat_map(|reply| reply.members.iter().chain(&reply.card)) {
         if metadata.former_member(NodeId(card.node)).is_none() {
-            context.liveness.meet(NodeId(card.node), RunId(card.run), &card.peer_address);
+            context.liveness.track(NodeId(card.node), RunId(card.run), &card.peer_address);
         }
     }
     !ours.is_empty()

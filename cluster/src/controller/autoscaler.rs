@@ -43,12 +43,12 @@ impl Rates {
 }
 
 #[derive(Default)]
-pub(super) struct Thermostat {
+pub(super) struct Autoscaler {
     /// Since when each range has been due for a split, or as the lower of two halves for a merge.
     since: BTreeMap<(u32, Fate), Instant>,
 }
 
-impl Thermostat {
+impl Autoscaler {
     /// Takes a sample of the load, and gives the ranges to split or merge now.
     pub fn decide(
         &mut self,
@@ -98,11 +98,11 @@ mod tests {
 
     /// The number of ranges after each second under a steady load.
     fn counts(lineage: &mut Lineage, settings: Elasticity, keyed: Vec<u64>, seconds: u64) -> Vec<usize> {
-        let mut thermostat = Thermostat::default();
+        let mut autoscaler = Autoscaler::default();
         let began = Instant::now();
         let rates = Rates { keyed, keyless: vec![] };
         let second = |second| {
-            for (number, fate) in thermostat.decide(lineage, &settings, &rates, began + Duration::from_secs(second)) {
+            for (number, fate) in autoscaler.decide(lineage, &settings, &rates, began + Duration::from_secs(second)) {
                 let other = (fate == Fate::Merge).then(|| lineage.other_half(number).unwrap());
                 let parents = [number].into_iter().chain(other).map(|number| Parent { number, end: Offset(1) });
                 lineage.succeed(&Vec::from_iter(parents), false, 0);
