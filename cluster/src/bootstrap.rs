@@ -1,8 +1,8 @@
 //! How a node finds its cluster, and how each run registers with it (R1).
 //!
-//! Invariant: a node takes part in Raft only under a charter that it has stored, and it stores only one. Only the
-//! lowest of the founders writes a charter, and only when every other founder says that it has none, and no
-//! member of a cluster is looking for a node that used to be here.
+//! Invariant: a node takes part in Raft only under a charter (the cluster's id and its founders) that it has stored,
+//! and it stores only one. Only the founder with the lowest label writes a charter, and only when every other founder
+//! says that it has none, and no member of a cluster is looking for a node that used to be at this address.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
 
-/// How long a founder listens for heartbeats that are meant for its former self. By default, several fit.
+/// How long a founder listens for heartbeats to a member that used to be at its address. By default, several fit.
 pub(crate) const LISTEN: Duration = Duration::from_millis(300);
 /// How long a node that starts waits for a member that neither answers nor refuses.
 const PROBATION: Duration = Duration::from_millis(500);
@@ -135,7 +135,7 @@ fn choose(
     }
 }
 
-/// Makes this run known, as a member or in the place of a dead one of the same label.
+/// Registers this run. A new node becomes a member, and replaces any dead member that has the same label.
 async fn register(context: &Context) -> Result<()> {
     let mut retry = RETRY;
     loop {

@@ -6,7 +6,7 @@ use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 
 const MAX_TEXT_LEN: usize = 300;
 
-/// Where a node is, whom it founds a cluster with, and how patient it is.
+/// A node's addresses, the nodes that it founds a cluster with, and its timeouts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterConfig {
     /// Replicas are spread across racks.

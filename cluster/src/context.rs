@@ -30,7 +30,7 @@ use crate::{
 
 /// The most commands that one proposal may carry.
 pub(crate) const MAX_PROPOSAL_LEN: usize = 4096;
-/// How long a proposal may take, while a leader is to be had.
+/// How long a proposal may take while there is a leader.
 const PROPOSE_TIMEOUT: Duration = Duration::from_secs(15);
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 /// How soon a call to a leader that has been replaced is given up.
@@ -50,7 +50,7 @@ pub(crate) struct Context {
     pub consensus: OnceLock<Consensus>,
     /// `Ok` while this run is a registered member, and otherwise why it is not.
     pub registration: Mutex<Result<()>>,
-    /// What to say of members that have come back without their data, and have not rejoined.
+    /// The warning for the operator, while members have come back without their data and have not rejoined.
     pub emptied: Mutex<Option<String>>,
     pub decommissioned: watch::Sender<bool>,
     pub disk_full: AtomicBool,
@@ -104,7 +104,7 @@ impl Context {
         self.consensus.get().ok_or_else(|| self.registration.lock().clone().err().unwrap_or_else(|| self.leaderless()))
     }
 
-    /// Says whether that is news. A decommission is final, however late an answer to the registration comes.
+    /// Returns whether it changed. A decommissioned node keeps its error, even if its registration is answered later.
     pub fn set_registration(&self, new: Result<()>) -> bool {
         let mut registration = self.registration.lock();
         !*self.decommissioned.borrow() && std::mem::replace(&mut *registration, new.clone()) != new
@@ -120,14 +120,15 @@ impl Context {
         mine.max(self.liveness.claimed_leader()).map(|(_, leader)| leader)
     }
 
-    /// The best guess at the leader. Raft hears of an election first, but tells a node only once it is in the group.
+    /// The best guess at the leader, from Raft or else from heartbeats. Raft hears of an election sooner, but tells
+    /// only the nodes that are already in its group.
     pub fn presumed_leader(&self) -> Option<NodeId> {
         let Leadership { term, leader } = *self.leadership.borrow();
         let elected = leader.filter(|&leader| !self.liveness.is_down(leader)).map(|leader| (term, leader));
         elected.max(self.liveness.claimed_leader()).map(|(_, leader)| leader)
     }
 
-    /// Why no leader is to be had.
+    /// The error that says why this node has no leader.
     pub fn leaderless(&self) -> Error {
         if let Some(emptied) = &*self.emptied.lock() {
             return ErrorKind::Unavailable.error(format!("node {} has no leader: {emptied}", self.card.label));
@@ -198,7 +199,7 @@ impl Context {
             let error = match self.ask_leader(request, deadline).await {
                 Ok(reply) => match reply.refusal.map(|why| ErrorKind::from_name(&why.kind).error(why.message)) {
                     Some(refusal) if refusal.kind().is_transient() => refusal,
-                    // A refusal waits too: whoever hears that a topic exists will look it up next.
+                    // A refusal also waits to be applied here: a caller who hears that a topic exists looks it up next.
                     Some(refusal) => {
                         self.applied(reply.index, deadline.min(Instant::now() + REFRESH_TIMEOUT)).await;
                         return Err(refusal);

@@ -7,24 +7,24 @@ use rangelog_peer::messages::control::{self as stored, ScramKeys, Secret};
 use rangelog_protocol::{Error, ErrorKind, Result};
 use ring::{digest, hmac, pbkdf2};
 
-/// Kafka's limits. Its clients refuse fewer, and a stranger can make a node do this many.
+/// Kafka's limits. Its clients refuse fewer iterations, and any login attempt can cost a node this many.
 const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
 const SALT_BYTES: RangeInclusive<usize> = 1..=256;
 
 /// The hash function of a SCRAM mechanism. The numbers are stored, and are Kafka's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hash {
-    /// That of SCRAM-SHA-256.
+    /// For SCRAM-SHA-256.
     Sha256 = 1,
-    /// That of SCRAM-SHA-512.
+    /// For SCRAM-SHA-512.
     Sha512 = 2,
 }
 
 impl Hash {
-    /// Both.
+    /// Every supported hash.
     pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
 
-    /// The one with this number.
+    /// The hash with this number.
     pub fn numbered(number: i32) -> Result<Self> {
         let found = Self::ALL.into_iter().find(|&it| it as i32 == number);
         found.ok_or_else(|| invalid("the SCRAM mechanisms are SCRAM-SHA-256 and SCRAM-SHA-512"))
@@ -79,14 +79,14 @@ impl fmt::Display for Hash {
 pub struct Credential {
     /// The mechanism.
     pub hash: Hash,
-    /// Any client is told this.
+    /// Not a secret: any client that begins a login is sent it.
     pub salt: Bytes,
-    /// Rounds of PBKDF2.
+    /// Iterations of PBKDF2.
     pub iterations: u32,
-    /// Those of the password.
+    /// The keys of the password.
     pub keys: ScramKeys,
-    /// Those of the password from before a rotation, until that is retired. The two share the salt, since a SCRAM
-    /// client is told the salt before it shows which password it has.
+    /// The keys of the password from before a rotation, until that is retired. The two passwords share the salt, since
+    /// a SCRAM client is told the salt before it shows which password it has.
     pub old_keys: Option<ScramKeys>,
 }
 
@@ -113,7 +113,7 @@ impl Credential {
         std::iter::once(&self.keys).chain(&self.old_keys)
     }
 
-    /// Those of a secret, which has one salt for both mechanisms.
+    /// The credentials in a secret, which has one salt for both mechanisms.
     pub fn of_secret(Secret { salt, iterations, sha256, sha512 }: Secret) -> Vec<Self> {
         let credential = |(hash, keys): (Hash, Option<ScramKeys>)| {
             Some(Self { hash, salt: salt.clone(), iterations, keys: keys?, old_keys: None })

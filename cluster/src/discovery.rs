@@ -1,7 +1,7 @@
-//! Watches who answers at the founders' addresses, and who looks for a member at this one.
+//! Asks the founders which cluster they are in and where its members are, and notices members of another cluster.
 //!
-//! A node that was left alone with a cluster's data keeps it, and both it and the founders say what has happened. Only a
-//! node whose directory is plainly in the wrong place stops.
+//! If the founders have lost their data, a member that still has its own keeps running, and both sides log the
+//! conflict. A node stops only if its own directory is plainly that of another cluster.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -99,7 +99,8 @@ impl View<'_> {
         replies.filter(|(_, reply)| cluster_of(reply) != Some(ClusterId(self.charter.cluster)))
     }
 
-    /// Whether an outsider stands where a node of this cluster stood, and has no other node in this one's place.
+    /// Whether an outsider is one of our members after a wipe: it has that member's label and address under another id,
+    /// and its cluster has no node with this node's label.
     fn was_emptied(&self, reply: &IntroduceReply) -> bool {
         let Some(card) = &reply.card else { return false };
         let mut ours = self.metadata.members().map(Card::from).chain(self.charter.founders.iter().cloned());
@@ -131,7 +132,8 @@ impl View<'_> {
         })
     }
 
-    /// A founder of another cluster, if it is this node that is out of place. One stray node must not stop the others.
+    /// A founder of another cluster, if so many are that this node must be the stray. One stray must not stop the
+    /// others.
     fn outvoted(&self, founders: usize) -> Option<(NodeLabel, ClusterId)> {
         let strangers = self.outsiders().filter(|(_, reply)| !self.was_emptied(reply));
         let foreign = Vec::from_iter(strangers.filter_map(|(label, reply)| Some((label, cluster_of(reply)?))));

@@ -64,7 +64,7 @@ impl Identity {
         Ok(Identity { node: NodeId(stored.node), run, charter: stored.charter, witness })
     }
 
-    /// What this node's connections to the others must consult.
+    /// The witness for this node's connections. It exposes old copies of data directories in each handshake.
     pub fn witness(&self) -> Arc<dyn rangelog_peer::Witness> {
         Arc::new(self.witness.clone())
     }
@@ -129,7 +129,8 @@ pub(crate) fn read(disk: &dyn Disk) -> Result<Option<(FormatLevel, stored::Ident
     }
 }
 
-/// A node makes its identity before any other file. So these belong to somebody else, or to an identity that is lost.
+/// Refuses a directory with a node's files but no identity. The identity is always made first, so those files are
+/// somebody else's, or belong to an identity that is lost.
 fn check_unused(disk: &dyn Disk) -> Result<()> {
     let names = disk.list("").map_err(|error| FILE.failed(error))?;
     let is_ours = |name: &&String| ["catalog", "history", "journal", "segments"].contains(&name.as_str());

@@ -20,7 +20,7 @@ use crate::witness::Witness;
 const HEARTBEATS_PER_TIMEOUT: u32 = 10;
 /// A node is down after this many quick failures in a row: nothing listens there.
 const STRIKES: u32 = 3;
-/// A failure that takes this long is a connection that was given up. That is silence, which only the timeout judges.
+/// A heartbeat that takes this long to fail has met silence and no refusal, so it counts towards the timeout only.
 const SLOW_FAILURE: Duration = Duration::from_millis(500);
 const STRIKE_DELAY: Duration = Duration::from_millis(15);
 
@@ -171,7 +171,7 @@ impl Liveness {
     fn record(&self, node: NodeId, mut status: PeerStatus) {
         let mut contacts = self.0.contacts.lock();
         if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == status.run) {
-            // The time is kept apart, or every heartbeat would wake those who watch the sightings.
+            // The wall clock is kept out of the status, or every heartbeat would wake those who watch the statuses.
             if let Some(wall_ms) = status.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
                 contact.wall = Some((wall_ms, Instant::now()));
             }
@@ -194,7 +194,7 @@ struct Suspicion {
 impl Suspicion {
     /// Counts a heartbeat that failed after `waited`, and says whether the node is now down.
     fn confirmed_by(&mut self, waited: Duration, limit: Duration) -> bool {
-        // A timer that fires this late means that this node stood still, and the answer may be waiting to be read.
+        // A timeout this late means that this node was paused, and the answer may be waiting to be read.
         let silence = if waited < limit + limit / 10 { waited } else { Duration::ZERO };
         self.silence += silence;
         self.strikes = if silence < SLOW_FAILURE { self.strikes.saturating_add(1) } else { 0 };

@@ -143,8 +143,8 @@ pub(crate) async fn recover(context: &Context, request: Recovery) -> Result<Reco
     Ok(report)
 }
 
-/// Checks that the lost nodes are silent and that no others are. Gives the survivor with the latest log, if any node is
-/// lost, and the highest term.
+/// Checks that the lost nodes are silent and that no others are. Returns the survivor with the latest log, if any node
+/// is lost, and the highest term among the survivors.
 async fn survey(
     context: &Context,
     metadata: &Metadata,
@@ -206,7 +206,7 @@ impl Scope {
             scope.lost.extend(nodes);
         }
         for (name, number) in &request.ranges {
-            // The groups' ranges can be stuck like any other, and a report shows them under their topic's name.
+            // The internal topic's ranges can be stuck too and are named in reports, so its name is accepted here.
             let internal = metadata.internal_topic().filter(|topic| topic.name == *name);
             let ranges = &internal.map_or_else(|| metadata.existing(name), Ok)?.ranges;
             let unknown = || format!("topic {name:?} has no range {number}; it has 0 to {}", ranges.made() - 1);

@@ -43,7 +43,7 @@ pub(crate) async fn answer_ping(context: Arc<Context>, caller: NodeId, ping: Pin
         context.witness.note(caller, Progress { run: RunId(ping.run), tick: ping.tick });
     }
     let leading_term = context.leading_term();
-    // Nodes find the leader by its answers, so it goes on answering until it has passed on the lead.
+    // Nodes find the leader by its answers, so a leader whose disk hangs answers until it has passed on the lead.
     if leading_term.is_none() {
         hung_disk::check(&context)?;
     }
@@ -67,7 +67,7 @@ async fn follow_members(context: Arc<Context>) {
         // The leader stops sending to a node that it removes, so the news may come only with a heartbeat.
         let told = statuses.borrow_and_update().values().find_map(|status| status.answer?.removed);
         if let Some(former) = metadata.former_member(context.me()).copied().or(told.map(FormerMember::from)) {
-            // It is held until the decommission is noted, so that no other standing gets in between.
+            // The lock is held until the decommission is noted, so that a late registration cannot clear the error.
             let mut registration = context.registration.lock();
             *registration = Err(ErrorKind::Unavailable.error(former.explain()));
             if former.decommissioned {
@@ -106,7 +106,7 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
         let is_gone = status.is_some_and(|it| it.answer.is_none_or(|answer| answer.leading_term.is_none()));
         if is_gone || (term == 0 && is_lowest) {
             consensus.campaign().await;
-            // One that has just been elected may not have heard from its majority when it last answered.
+            // A new leader may not have heard from its majority when it last answered, so it is asked again.
             leader.into_iter().for_each(|leader| context.liveness.check(leader));
             sleep(context.runtime.jitter(pause)).await;
             continue;
@@ -119,7 +119,7 @@ async fn hasten_elections(context: Arc<Context>, consensus: Consensus) {
     }
 }
 
-/// Counts again only the segments that changed, unless members or topics did.
+/// Keeps the gauge current. It counts again only the segments that changed, unless members or topics did.
 async fn gauge_under_replication(context: Arc<Context>) {
     let gauge = context.runtime.gauge("rangelog_under_replicated_segments");
     let mut seen = Arc::<Metadata>::default();

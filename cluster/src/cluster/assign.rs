@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::Cluster;
 use crate::{Metadata, Preference, controller::MAX_RETIRING, metadata::to_labels};
 
-/// Outlasts a failover of the range.
+/// How long an election is waited for. It outlasts a failover of the range.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A change to one range's assignment.
@@ -71,7 +71,8 @@ impl Cluster {
     /// or when it stopped waiting for them.
     pub async fn elect_preferred(&self, ranges: &[RangeId]) -> Result<Arc<Metadata>> {
         let mut changes = self.subscribe();
-        // A failover that comes first may choose another primary, which is then asked in its turn.
+        // A failover that comes first may choose yet another primary, so this retires segments until the preferred ones
+        // lead.
         let electing = async {
             loop {
                 let metadata = changes.borrow_and_update().clone();

@@ -63,7 +63,7 @@ pub struct Seal {
     pub idle: Duration,
 }
 
-/// News of this node's copy of a sealed segment.
+/// Says that this node has gained, or lost, its copy of a sealed segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopyChange {
     /// The segment.
@@ -165,7 +165,7 @@ impl Cluster {
         self.context.liveness.is_down(node)
     }
 
-    /// Why not to try a segment with these replicas, if this node has no leader and cannot reach a majority of them.
+    /// The error for a request to these replicas, if this node has no leader and cannot reach a majority of them.
     pub fn cut_off_from(&self, replicas: &[NodeId]) -> Option<rangelog_protocol::Error> {
         let in_reach = replicas.iter().filter(|&&node| !self.context.liveness.is_down(node)).count();
         (in_reach < rangelog_protocol::majority(replicas.len()) && self.leader().is_none())
@@ -265,7 +265,7 @@ impl Cluster {
     }
 
     /// Before a shutdown: moves this run's primaries to other nodes, and then passes on the lead if it has it.
-    /// It takes a few seconds at most, and does what it can in them.
+    /// It gives up on whatever is not done within a few seconds.
     pub async fn hand_over(&self) {
         let context = &self.context;
         let me = self.me();
@@ -287,7 +287,7 @@ impl Cluster {
         }
     }
 
-    /// Proposes a command that must not take effect twice, nor be refused because it already has.
+    /// Proposes a command under a random request id, so that a retry neither repeats its effect nor is refused.
     async fn propose_once(&self, kind: Kind) -> Result<()> {
         self.context.propose(vec![Command { request: self.context.runtime.random().max(1), kind: Some(kind) }]).await
     }

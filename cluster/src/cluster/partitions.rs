@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl Cluster {
-    /// As [`Cluster::advance_start`], to a place within a segment whose earlier records end at `cut` in their partitions.
+    /// As [`Cluster::advance_start`], to an offset inside a segment. `cut` says where each partition then starts.
     pub async fn trim(&self, range: RangeId, start: Offset, cut: &PartitionOffsets) -> Result<()> {
         self.change_range(range, Change::Trim(Trim { start: start.0, partition_starts: Some(cut.into()) })).await
     }
@@ -34,7 +34,7 @@ impl Cluster {
     /// Makes partitions go on at these offsets, unless they are there already.
     pub async fn advance_partition_ends(&self, topic: TopicId, ends: &PartitionOffsets) -> Result<()> {
         let mut changes = self.subscribe();
-        // A command names a segment, and so is made again if another seal came first.
+        // The command names a segment, so it is proposed again if that segment is sealed first.
         let advanced = async {
             loop {
                 let metadata = changes.borrow_and_update().clone();

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::Cluster;
 use crate::{Metadata, metadata::topic_deleted};
 
-/// Outlasts a failover of the range.
+/// How long the seal is waited for. It outlasts a failover of the range.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a split or a merge did.
@@ -39,7 +39,7 @@ impl Cluster {
         }
         let mut changes = self.subscribe();
         self.refresh().await?.require_level(FormatLevel::TWO, "leaving a gap in a range's offsets")?;
-        // The command names a segment, and so is made again if another seal came first.
+        // The command names a segment, so it is proposed again if that segment is sealed first.
         let advanced = async {
             loop {
                 let metadata = changes.borrow_and_update().clone();

@@ -24,7 +24,7 @@ impl Cluster {
 
     /// The internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
     pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
-        // What its coordinators trim is freed a segment at a time, so segments are small.
+        // Records that group coordinators trim are freed a segment at a time, so the segments are small.
         let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
         let settings = to_settings(&settings.into());
         let create = wire::CreateTopic { name: INTERNAL_TOPIC.to_owned(), ranges, settings, ..Default::default() };

@@ -1,7 +1,7 @@
 //! Decides when the ranges of one elastic topic split and merge by themselves.
 //!
 //! Invariant: under a steady load it comes to rest. Two halves merge only at a quarter of the rate that splits a range,
-//! and a range splits only if that would take a real share of the load away from its hottest keys.
+//! and a range splits only if a real part of its load lies outside its hottest partition.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,9 +9,9 @@ use rangelog_peer::messages::{TopicTraffic, control::Fate};
 use rangelog_protocol::elastic::{Elasticity, KeySpan, Lineage, Partitions};
 use tokio::time::Instant;
 
-/// A load of less than this part of `split.bytes_per_second` is cold.
+/// A load below `split.bytes_per_second` divided by this is cold.
 const COLD_DIVISOR: u64 = 4;
-/// An operator splits for a load that is yet to come, so those halves must be cold this many times as long.
+/// An operator splits ahead of a load, so halves that were split by hand must be cold this many times as long to merge.
 const BY_HAND_FACTOR: u32 = 10;
 
 /// Bytes per second, by the Kafka partition that their hashes fall in.
@@ -30,7 +30,7 @@ impl Rates {
         }
     }
 
-    /// All that a span takes, and the most of it that no split could divide.
+    /// A span's whole rate, and the keyed rate of its hottest partition, which no split can divide.
     fn within(&self, span: KeySpan, partitions: Partitions) -> (u64, u64) {
         let of = |rates: &[u64]| {
             Vec::from_iter(partitions.overlapping(span).filter_map(|it| rates.get(it as usize).copied()))
@@ -78,7 +78,7 @@ impl Autoscaler {
             due.extend((now - since >= patience).then_some((rate, number, fate)));
         }
 
-        // Where the ceiling leaves room for only some, the hottest have it.
+        // If `split.max_ranges` leaves room for only some splits, the hottest ranges go first.
         due.sort_unstable_by(|a, b| b.cmp(a));
         let count = lineage.active().len() as u32;
         let mut splits = count..settings.max_ranges;

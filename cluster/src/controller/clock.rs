@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::Controller;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-/// Every entry carries a tick. An idle cluster commits one this often, which is the most that a crash can cost the clock.
+/// Every entry carries a tick. An idle cluster commits one this often, so a crash costs the clock no more than this.
 const RECORD_INTERVAL_MS: i64 = 60_000;
 
 pub(super) async fn run(controller: &Controller) {

@@ -48,7 +48,7 @@ async fn follow_load(controller: &Controller) {
         }
         let frontends = metadata.members().filter(|member| member.alive);
         let replies = join_all(frontends.map(|it| context.peers.call(it.id, &TrafficRequest {}, SAMPLE_TIMEOUT))).await;
-        // A part of the load could pass for a cold topic.
+        // Without every node's figures, a busy topic could look cold.
         let Ok(replies) = replies.into_iter().collect::<Result<Vec<_>, _>>() else { continue };
 
         let rates = rates(&replies);
@@ -77,7 +77,7 @@ fn rates(replies: &[TrafficReply]) -> BTreeMap<TopicId, Rates> {
     rates
 }
 
-/// Whether no split or merge is under way, which the floor and the ceiling would have to count, and no failover.
+/// Whether a topic has no failover, split or merge under way. The limits on its ranges would miscount the last two.
 fn is_at_rest(metadata: &Metadata, topic: &Topic) -> bool {
     let mut active = topic.ranges.ids().filter_map(|id| metadata.active_in(id));
     active.all(|active| active.fate == Fate::Roll && !metadata.needs_fence(active))

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(1);
-/// Failures after which a segment is declared stuck. The first few may be no more than a node that is starting.
+/// Failures after which a segment is declared stuck. The first few may only mean that a node is still starting.
 const FAILURES_UNTIL_STUCK: u32 = 3;
 
 pub(super) async fn run(controller: &Controller) {
@@ -59,7 +59,7 @@ struct PendingSeals {
     patience: Duration,
     seen: Arc<Metadata>,
     seals: BTreeMap<RangeId, PendingSeal>,
-    /// No item is due before this.
+    /// No seal is due before this.
     next: Option<Instant>,
 }
 

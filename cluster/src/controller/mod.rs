@@ -1,7 +1,7 @@
 //! What the Raft leader does besides leading: it compares what is with what should be, and proposes the difference.
 //!
-//! Its loops remember nothing that matters, and their commands are compare-and-set. So a new leader simply starts
-//! them again, and an old one that has not noticed its fall does no harm.
+//! Its loops remember nothing that matters, and their commands are compare-and-set. So a new leader simply starts them
+//! again, and a deposed leader that has not noticed yet does no harm.
 
 #[cfg(test)]
 mod assignment_tests;
@@ -38,7 +38,7 @@ pub(crate) use voters::transfer_leadership;
 
 use crate::{Member, Metadata, context::Context, liveness::PeerStatuses, metadata::command, raft::Consensus};
 
-/// The longest that a loop goes without looking at its clocks.
+/// The longest that a loop goes without checking its timers.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Controller {
@@ -47,7 +47,7 @@ struct Controller {
     /// Full seals that nodes have asked for, at most one per range, with whether the primary itself asked.
     requests: Mutex<BTreeMap<RangeId, (SegmentId, bool)>>,
     requested: Notify,
-    /// When each dead member was first seen to be, by this leader.
+    /// When this leader first saw that each dead member was dead.
     dead_since: Mutex<BTreeMap<NodeId, Instant>>,
     /// When a primary that looked alive last had to be replaced.
     deposed_at: Mutex<Option<Instant>>,
@@ -139,7 +139,7 @@ impl Controller {
         let (alive, disk_full) = if member.id == self.context.me() {
             (true, self.context.disk_full.load(Ordering::Relaxed))
         } else {
-            // The answers of a later run say nothing of the registered one, and it will register itself.
+            // An answer from a later run does not show that the registered run is alive. The later run will register.
             let status = statuses.get(&member.id).filter(|status| status.run >= member.run)?;
             match status.answer {
                 Some(_) if status.run > member.run => return None,
@@ -162,7 +162,7 @@ impl Controller {
 
     /// Says whether the commands were committed. If not, it pauses, so that its caller may simply plan again.
     async fn propose(&self, commands: Vec<Command>) -> bool {
-        // What a leader without a majority has seen says more about itself than about the others.
+        // A leader without a majority is probably cut off itself, so what it has seen of the others is not proposed.
         let done = commands.is_empty()
             || self.context.leading_term().is_some() && self.context.propose(commands).await.is_ok();
         if !done {

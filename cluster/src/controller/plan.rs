@@ -72,7 +72,7 @@ pub(super) fn finish_move(metadata: &Metadata, range: &Range) -> Option<Command>
 /// For each node, how many assigned ranges it is the primary of. Evening out leaves those alone.
 pub(super) type Pinned = BTreeMap<NodeId, u64>;
 
-/// How many primaries each fit member should have: an even share, or its pinned ones if those are more.
+/// How many primaries each fit member should have: the average, or the number pinned to it if that is higher.
 fn targets(metadata: &Metadata, pinned: &Pinned) -> Vec<(NodeId, u64)> {
     let pinned = |node: NodeId| pinned.get(&node).copied().unwrap_or(0);
     let mut fit: Vec<_> = metadata.members().filter(|member| is_fit(member)).map(|member| member.id).collect();
@@ -99,7 +99,7 @@ pub(super) fn uneven<'a>(metadata: &'a Metadata, pinned: &Pinned, limit: usize) 
         if let Some(surplus) = NonZero::new(surplus) {
             let led = metadata.ranges().filter(|range| retirable(metadata, range).is_some_and(|a| a.primary == node));
             let led: Vec<&Range> = led.filter(|range| range.assignment.is_none()).map(|range| &**range).collect();
-            // Spread out, so that every topic gives up its part.
+            // Picked at even steps, so that the moves are spread over the topics.
             moves.extend(led.iter().step_by((led.len() / surplus).max(1)).take(surplus.get()));
         }
     }
@@ -113,7 +113,7 @@ pub(super) fn repair(
     range: &Range,
     sealed: &SealedSegment,
 ) -> Option<SetReplicas> {
-    // With nothing to copy from, the lists are the only record of where parts of it may be.
+    // With no live holder to copy from, the lists are left alone: they alone say where parts of the segment may be.
     if !sealed.holders.iter().any(|&holder| metadata.is_alive(holder)) {
         return None;
     }

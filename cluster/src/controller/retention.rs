@@ -7,7 +7,7 @@
 //! once the active segment has committed a table of its own, or once every producer in it has expired.
 //!
 //! An elastic topic's ranges are trimmed oldest first, as if each went on in its children. The last segment of a sealed
-//! range goes once no active range has its table still to take, and the range goes with it.
+//! range goes once no active range still needs its producer table, and the range goes with it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -33,7 +33,8 @@ use crate::{Metadata, Range, SealedSegment, Topic, context::Context};
 
 const RANGES_PER_PASS: usize = 4096;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
-/// How soon queues are asked again about a range that they hold back. Each answer costs their coordinator a write.
+/// How soon queues are asked again about a range whose deletion they delay. Each answer costs their coordinator a
+/// write.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(5);
 /// Stands for what is owed in a range that no queue reads.
 pub(super) const NOTHING_OWED: Offset = Offset(u64::MAX);
@@ -157,8 +158,8 @@ impl Family {
 
     fn new_start(&self, topic: &Topic, range: &Range, now_ms: i64, owed: Offset) -> Option<Offset> {
         let kin = topic.lineage.as_ref()?.get(range.number).filter(|_| !self.waiting.contains(&range.number))?;
-        // Cursors find their way through a range that never had records, and have lost nothing by it. So it goes only
-        // when a descendant loses records.
+        // Cursors pass through a range that never had records without losing any. So such a range is removed only when
+        // a descendant loses records.
         if kin.end == Some(range.start) && !kin.is_drained {
             let has_had_records = range.start > Offset(0);
             return (has_had_records && is_too_old(kin.sealed_at, &topic.settings, now_ms)).then_some(range.start);
@@ -172,8 +173,8 @@ fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
     settings.retention_age.is_some_and(|limit| age.is_ok_and(|age| age > limit))
 }
 
-/// Where a range that `newer_bytes` follow should start, if that is later than where it does. Queues have yet to finish
-/// with the records from `owed` on.
+/// A range's new start, if it should advance. `newer_bytes` is the size of its descendants, which counts towards the
+/// limit. Queues have yet to finish with the records from `owed` on.
 pub(super) fn new_start(
     range: &Range,
     settings: &TopicSettings,

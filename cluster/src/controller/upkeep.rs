@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{Load, Metadata, context::MAX_PROPOSAL_LEN, metadata::command};
 
-/// How many segments may be retiring at once. Producers wait through each roll, so they go a part at a time.
+/// How many segments may be retiring at once. Producers wait through each roll, so not all ranges roll together.
 pub(crate) const MAX_RETIRING: usize = 2048;
 const RANGES_PER_PLAN: usize = 4096;
 /// A primary that was deposed while it looked alive may be half cut off, so it gets ranges back this much later.
@@ -60,7 +60,8 @@ pub(super) struct Upkeep {
     /// Ranges whose primaries have been asked to seal, and those that are waiting for their turn.
     retiring: BTreeSet<RangeId>,
     waiting: BTreeSet<RangeId>,
-    /// Ranges that are to go to their assigned nodes. Like the evening out of primaries, that waits for calm.
+    /// Ranges that are to move to their assigned nodes. Like the evening out of primaries, that waits for steady
+    /// members.
     off_assignment: BTreeSet<RangeId>,
     pinned: Pinned,
 }

@@ -52,7 +52,7 @@ pub(super) fn plan(
     let staying = || metadata.members().filter(|member| !member.leaving);
     let voting = |member: &&Member| group.voters.contains(&member.id);
     let able = |member: &&Member| member.alive && group.caught_up.contains(&member.id);
-    // Voters stay, learners fill the seats that are free, and the long dead keep those that nobody else can take.
+    // Present voters come first, then learners that have caught up, then long-dead voters that nobody can replace.
     let tiers: [Vec<&Member>; 3] = [
         staying().filter(voting).filter(|member| !overdue.contains(&member.id)).collect(),
         staying().filter(able).collect(),

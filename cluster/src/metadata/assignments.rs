@@ -23,7 +23,7 @@ impl Assignment {
         Self { nodes: nodes.iter().copied().map(NodeLabel).collect(), replicas, origin: None }
     }
 
-    /// The same with another number of copies. The nodes that are named last give way.
+    /// This assignment with another number of copies. If that is fewer, the nodes that are named last are dropped.
     fn resized(&self, replicas: u32) -> Self {
         let nodes = self.nodes.iter().copied().take(replicas as usize).collect();
         Self { nodes, replicas, origin: self.origin.as_ref().map(|origin| Box::new(origin.resized(replicas))) }
@@ -58,14 +58,14 @@ impl Metadata {
         range.assigned_labels().iter().filter_map(|&label| self.member_labelled(label))
     }
 
-    /// Why a range of `topic` could not be assigned to `nodes`, if it could not.
+    /// Fails if a range of `topic` could not be assigned to `nodes`.
     pub fn could_assign(&self, topic: &Topic, nodes: &[NodeLabel]) -> Result<()> {
         check_partitioned(topic.lineage.is_some())?;
         self.check_nodes(nodes)?;
         check_quorum(&topic.overrides, nodes.len() as u32, self.format_level)
     }
 
-    /// Why no range could be assigned to `nodes`, if none could. A dead node may be named, as in Kafka.
+    /// Fails if no range could be assigned to `nodes`. A dead node may be named, as in Kafka.
     pub fn check_nodes(&self, nodes: &[NodeLabel]) -> Result<()> {
         let refuse = |why: String| Err(ErrorKind::InvalidArgument.error(why));
         if !(1..=MAX_REPLICAS as usize).contains(&nodes.len()) {

@@ -19,9 +19,9 @@ use super::Metadata;
 const TOLERANCE_MS: i64 = 5_000;
 /// Covers an election, and the minute for which the last leader may have recorded no reading.
 const LONGEST_UNMEASURED_MS: i64 = 120_000;
-/// Where no two clocks agree, one that is ahead by less than this under a new leader is put down to a stop.
+/// Where no two clocks agree, a new leader takes a jump ahead of less than this for time that the cluster was stopped.
 const LONGEST_STOP_MS: i64 = 7 * 86_400_000;
-/// When every clock has been wrong for this long, it is more likely that they were wrong before.
+/// After every wall clock has disagreed with the cluster's for this long, the nearest of them is taken to be right.
 const LONGEST_DOUBT_MS: i64 = 3_600_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl Clock {
                 }
                 wall_ms = agreed;
             }
-            // These clocks cannot say what has aged. They only settle which of them is to be called wrong.
+            // Without agreement no unmeasured time is counted. This only settles which clocks are reported as wrong.
             None => {
                 let nearest = walls(tick).min_by_key(|wall| wall.abs_diff(wall_ms)).unwrap_or(wall_ms);
                 let was_stopped =
@@ -75,7 +75,7 @@ impl Clock {
         Self { now_ms, wall_ms, is_witnessed, matched_at_ms, leader, uptime_ms: tick.uptime_ms, skews_ms }
     }
 
-    /// Whether it says more than that time has passed since `earlier`.
+    /// Whether the leader, the agreement or the set of wrong clocks has changed since `earlier`.
     pub fn is_news_since(&self, earlier: &Self) -> bool {
         self.leader != earlier.leader
             || self.is_witnessed != earlier.is_witnessed

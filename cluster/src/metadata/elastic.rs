@@ -105,7 +105,7 @@ impl Metadata {
         }
     }
 
-    /// `range` is held, and is the caller's to store.
+    /// Returns both halves to plain rolls. `range` is the held half, which the caller must store.
     pub(super) fn call_off_merge(&mut self, range: &mut Range) {
         range.active.iter_mut().for_each(|active| active.fate = Fate::Roll);
         if let Some(other) = self.other_half(range).map(|other| other.number) {
@@ -180,7 +180,7 @@ impl Metadata {
         })
     }
 
-    /// Follows a change that may have removed some of a range's records or segments.
+    /// Updates the lineage after a range may have lost records or segments, and removes the ranges that are used up.
     pub(super) fn tidy_lineage(&mut self, range: &Range, was_trimmed: bool) {
         let Some((topic, before)) = self.lineage_of(range) else { return };
         let mut lineage = before.clone();

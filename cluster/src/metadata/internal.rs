@@ -56,7 +56,7 @@ impl Metadata {
         self.default_replicas().max(wanted as u32)
     }
 
-    /// Follows a change of members or topics.
+    /// Updates the internal topic's replica count after a change of members or topics.
     pub(super) fn fit_internal_topic(&mut self) {
         let Some(topic) = self.internal_topic() else { return };
         let replicas = self.internal_replicas();

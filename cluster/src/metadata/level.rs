@@ -36,7 +36,7 @@ impl Metadata {
         Ok(())
     }
 
-    /// Follows a change of members.
+    /// Updates the level after a change of members.
     pub(super) fn fit_format_level(&mut self) {
         let level = self.members().map(|member| member.max_format_level).min().unwrap_or(self.format_level);
         assert!(level >= self.format_level, "the format level fell from {} to {level}", self.format_level);

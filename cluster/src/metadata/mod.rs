@@ -297,7 +297,7 @@ pub(crate) fn command(kind: Kind) -> Command {
     Command { request: 0, kind: Some(kind) }
 }
 
-/// Every release refuses these alike. A command of a newer release never gets this far (U2).
+/// The refusal of an empty or senseless command, in every release. A newer release's command never gets this far (U2).
 fn meaningless_command() -> Error {
     ErrorKind::InvalidArgument.error("the command asks for nothing")
 }

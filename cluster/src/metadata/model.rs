@@ -44,7 +44,8 @@ pub struct Member {
     pub draining: bool,
     /// Whether it is being decommissioned.
     pub leaving: bool,
-    /// It has not been away since this segment was opened. It may have missed appends to earlier ones.
+    /// The first segment id since which it has been alive without a break. It may have missed appends to earlier
+    /// segments.
     pub(crate) present_since: SegmentId,
 }
 
@@ -81,7 +82,7 @@ pub struct Topic {
     pub replicas: u32,
     /// Its ranges.
     pub ranges: Ranges,
-    /// Their spans and descent, if it is elastic.
+    /// Its ranges' key spans, parents and children, if it is elastic.
     pub lineage: Option<Arc<Lineage>>,
     /// Its settings, with defaults filled in.
     pub settings: TopicSettings,
@@ -175,9 +176,9 @@ pub struct ActiveSegment {
     pub(crate) forfeited: bool,
     /// The least offset at which its range goes on after it.
     pub(crate) next_base: Offset,
-    /// The same for partitions.
+    /// The least offsets at which its partitions go on after it.
     pub(crate) next_partition_bases: Option<PartitionOffsets>,
-    /// What follows it.
+    /// What its seal leads to: a roll, a split or a merge.
     pub(crate) fate: Fate,
 }
 

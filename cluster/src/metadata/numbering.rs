@@ -4,7 +4,8 @@ use std::ops::Index;
 
 use rangelog_peer::RangeId;
 
-/// Those of a partitioned topic have every number from 0. Retention and recovery leave gaps in an elastic one.
+/// A topic's ranges. A partitioned topic has every number from 0, but retention and recovery leave gaps in an elastic
+/// one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ranges {
     pub(super) listed: Vec<(u32, RangeId)>,

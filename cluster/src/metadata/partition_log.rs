@@ -26,7 +26,7 @@ pub struct PartitionLog<'a> {
 pub struct Stretch<'a> {
     /// The segment's range.
     pub range: &'a Range,
-    /// That range's place in the lineage.
+    /// That range's entry in the lineage.
     pub kin: &'a Kin,
     /// The segment.
     pub segment: SegmentRef,
@@ -64,12 +64,12 @@ impl<'a> PartitionLog<'a> {
         self.partitions().span(self.number)
     }
 
-    /// The range that takes its records, or the first of those if they are narrower than it.
+    /// The range that takes the partition's records. If several ranges divide the partition, the first of them.
     pub fn active_range(self) -> &'a Arc<Range> {
         self.active().0
     }
 
-    /// That range, with its place in the lineage and its active segment.
+    /// The active range, with its entry in the lineage and its active segment.
     pub fn active(self) -> (&'a Arc<Range>, &'a Kin, &'a ActiveSegment) {
         let number = self.lineage.route(self.span().first());
         let range = self.metadata.range_of(self.topic, number).expect("a lineage's active ranges exist");
@@ -100,8 +100,8 @@ impl<'a> PartitionLog<'a> {
         found.expect("a partition has an active segment")
     }
 
-    /// A position that leads to the same records. It is moved only past a gap that nothing follows but the active segment,
-    /// where no batch could take its reader any further.
+    /// Moves a position over a gap in the offsets, if only the active segment follows the gap. A batch takes a reader
+    /// over any other gap, but here there may be none yet.
     pub fn past_last_gap(self, position: Offset) -> Offset {
         let stretch = self.seek(position);
         if position >= self.floor() && stretch.sealed.is_none() && stretch.is_labelled {
@@ -122,7 +122,7 @@ impl<'a> PartitionLog<'a> {
 
     /// As [`PartitionLog::seek`], within one range.
     pub fn seek_in(self, range: &'a Range, kin: &'a Kin, offset: Offset) -> Option<Stretch<'a>> {
-        // The floor has moved with the start wherever it is known that the partition has lost records to it.
+        // A trim of a labelled segment has raised the floor. In an unlabelled one, the range's start must be applied.
         let kept = |is_labelled: bool| if is_labelled { offset } else { offset.max(range.start + kin.shift) };
         let mut candidates = range.sealed.after(|sealed| self.bounds_in(kin, sealed).end <= offset);
         let sealed = candidates.find_map(|sealed| {

@@ -37,7 +37,7 @@ impl Metadata {
         self.labelling.zip(self.clock_ms()).is_some_and(is_recent)
     }
 
-    /// Has the segments from before format level 2 give way to labelled ones. It comes with that level's first entry.
+    /// Retires the active segments that should now be labelled. It runs with the first entry of format level 2.
     pub(super) fn begin_labelling(&mut self, now_ms: i64) {
         self.labelling = Some(Labelling { since_ms: now_ms, first_topic: self.next_topic.0 });
         let is_due = |range: &&Arc<Range>| {
@@ -97,7 +97,7 @@ impl Metadata {
 }
 
 impl ActiveSegment {
-    /// What it holds of each partition if it is labelled, and is sealed thus.
+    /// What the segment holds of each partition once `seal` ends it, or `None` if it is not labelled.
     pub(super) fn holdings(&self, seal: &Seal) -> Result<Option<Arc<[Holding]>>> {
         let Some(bases) = &self.partition_bases else { return Ok(None) };
         let ends = seal.partition_ends.as_ref().map(PartitionOffsets::from).unwrap_or_default();

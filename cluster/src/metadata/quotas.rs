@@ -75,7 +75,7 @@ impl Metadata {
         &self.quotas
     }
 
-    /// Why a quota could not be changed so, if it could not.
+    /// Fails with the error that this change to a quota would get.
     pub fn could_alter_quota(&self, change: &QuotaChange) -> Result<()> {
         self.require_level(FormatLevel::TWO, "a quota")?;
         self.quotas.clone().alter(change)

@@ -68,7 +68,7 @@ impl Metadata {
                 self.raise_partition_floors(range.topic, PartitionOffsets::from(starts).iter());
             }
         }
-        // The last segment stays behind the start, for its producer table (R6).
+        // The last segment is kept even if it lies before the start, for its producer table (R6).
         while range.sealed.len() > 1
             && let Some(first) = range.sealed.first().filter(|first| first.end <= range.start).map(|it| it.segment.id)
         {

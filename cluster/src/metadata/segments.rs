@@ -70,7 +70,7 @@ impl SealedSegment {
 #[derive(Clone, Debug, Default)]
 pub struct Segments {
     in_order: Vector<Arc<SealedSegment>>,
-    /// The same again. Two maps are compared without a look at the nodes that they share, and two vectors are not.
+    /// The same segments by id, for diffs: two maps are compared without visiting the nodes that they share.
     by_id: OrdMap<SegmentId, Arc<SealedSegment>>,
     bytes: u64,
 }
@@ -111,7 +111,7 @@ impl Segments {
         self.in_order.get(self.ending_by(offset)).inspect(count_visit)
     }
 
-    /// Those that follow the ones which `is_before`, oldest first. These must all be at the front, and are not visited.
+    /// The segments after those for which `is_before` holds, oldest first. The skipped ones must all be at the front.
     pub fn after(&self, is_before: impl Fn(&SealedSegment) -> bool) -> impl Iterator<Item = &SealedSegment> {
         let order = |sealed: &Arc<SealedSegment>| if is_before(sealed) { Ordering::Less } else { Ordering::Greater };
         let skipped = self.in_order.binary_search_by(order).unwrap_or_else(|at| at);
@@ -136,7 +136,7 @@ impl Segments {
         earlier.by_id.diff(&self.by_id).map(latest).inspect(count_visit)
     }
 
-    /// How many segments this thread has looked at. Tests count this where they would otherwise have to time.
+    /// How many segments this thread has looked at, so that tests can measure work without timing it.
     #[cfg(debug_assertions)]
     #[doc(hidden)]
     pub fn visits() -> u64 {

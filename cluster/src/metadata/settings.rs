@@ -16,7 +16,7 @@ const MAX_SETTING_LEN: usize = 64;
 /// Kafka's tool lists every replica of a throttled move in one setting. This is the longest that it can send.
 const MAX_REPLICA_LIST_LEN: usize = i16::MAX as usize;
 
-/// A topic cannot become elastic later, so whoever forgot to ask for that must hear of it now.
+/// Refuses elastic settings on a partitioned topic. It cannot become elastic later, so the mistake must show now.
 pub(super) fn check_kind(overrides: &BTreeMap<String, String>, is_elastic: bool) -> Result<()> {
     let mut keys = Elasticity::default().entries().into_iter().map(|(key, _)| key);
     keys.find(|&key| !is_elastic && overrides.contains_key(key)).map_or(Ok(()), |key| {
@@ -25,8 +25,8 @@ pub(super) fn check_kind(overrides: &BTreeMap<String, String>, is_elastic: bool)
     })
 }
 
-/// Whoever asks for an elastic topic with several ranges does not want them merged for being idle, or too narrow for
-/// Kafka's clients to read.
+/// The settings that an elastic topic's first range count implies, so that those ranges are neither merged for being
+/// idle nor too narrow for Kafka's clients to read.
 pub(super) fn implied_settings(create: &CreateTopic) -> BTreeMap<String, String> {
     let defaults = Elasticity::default();
     let ranges = create.ranges;
@@ -77,7 +77,7 @@ pub(crate) fn check_first_width(create: &CreateTopic) -> Result<()> {
 
 /// Refuses bad settings before they are proposed, so that they never reach the log.
 pub(crate) fn check_settings(settings: &[Setting]) -> Result<()> {
-    // The ceiling that the floor must be under may be one that the topic has already.
+    // `split.min_ranges` must not exceed `split.max_ranges`, but the topic may already have a high enough maximum.
     let unbounded = [("split.max_ranges".to_owned(), u32::MAX.to_string())];
     settings_with(unbounded.into(), settings).map(drop)
 }

@@ -38,7 +38,8 @@ impl Metadata {
         sending.chain(rate(node, ThrottleKind::Follower)).min()
     }
 
-    /// It also forgets those of nodes that have left, so there are at most three for each member, and three defaults.
+    /// Also drops the throttles of nodes that have left, so there are at most three for each member, and three
+    /// defaults.
     pub(super) fn set_throttles(&mut self, changes: &[Throttle]) {
         for change in changes {
             let key = (change.node.map(NodeLabel), change.kind());

@@ -14,7 +14,7 @@ use rangelog_protocol::NodeLabel;
 
 use crate::{Load, Member, Metadata, Range, metadata::from_ids};
 
-/// Fills in what a command leaves to the leader. One that is going to be refused is left as it is.
+/// Fills in the placements that a command leaves to the leader. A command that will be refused is left as it is.
 pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) {
     let (growth, assignments, placements) = match &mut command.kind {
         Some(Kind::CreateTopic(create)) => (metadata.check_create(create), &create.assignments, &mut create.placements),
@@ -42,12 +42,12 @@ pub(crate) fn complete(metadata: &Metadata, command: &mut Command, now_ms: i64) 
     }
 }
 
-/// Whether a member may be given anything.
+/// Whether a member may be given new segments or copies.
 pub(crate) fn is_fit(member: &Member) -> bool {
     member.alive && !(member.draining || member.leaving || member.disk_full)
 }
 
-/// How a range's primary stands to its assignment.
+/// Whether a range's primary is the preferred one, which is the first node of its assignment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Preference {
     /// It is the preferred one, or none is preferred.

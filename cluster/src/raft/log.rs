@@ -37,7 +37,7 @@ struct State {
     purged: Option<LogId>,
     committed: Option<LogId>,
     unwritten: Vec<Step>,
-    /// The scrubber has seen damage in the file, or a write that was under way.
+    /// The scrubber has seen what looks like damage. It may have been a write under way, so the writer checks again.
     is_suspect: bool,
     writing_since: Option<Instant>,
     /// The vote and the last entry, as of the last write to have finished.

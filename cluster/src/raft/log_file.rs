@@ -84,7 +84,7 @@ impl LogFile {
 
     /// Checks all that a start would read, and both copies of the head. Returns the file's size.
     ///
-    /// Beside a write, it may fail as `Damaged` for no reason.
+    /// During a write it may report `Damaged` falsely.
     pub fn verify(disk: &dyn Disk) -> Result<u64> {
         let bytes = disk.read_afresh(FILE.path).map_err(|error| FILE.failed(error))?.unwrap_or_default();
         let cut_short = || FILE.damaged("it is cut short");

@@ -1,7 +1,7 @@
 //! Applies committed entries to the metadata, publishes it, and keeps its snapshot.
 //!
-//! Invariant: metadata is published only once a restart would arrive at it again. Copies and fence markers are deleted
-//! on its word (R7), so it must never move back.
+//! Invariant: metadata is published only once a restart would arrive at it again. Nodes delete copies and fence markers
+//! because of what it says (R7), so it must never move back.
 
 use std::{io, sync::Arc};
 
@@ -77,7 +77,7 @@ impl StateMachine {
         Ok(())
     }
 
-    /// Comes before anything of the new state is written or published.
+    /// Stamps the directory with the metadata's format level. It must run before that metadata is written or published.
     async fn follow_level(&self) -> io::Result<()> {
         let level = self.now.snapshot.format_level();
         if level <= self.runtime.format_level() {

@@ -56,7 +56,7 @@ pub(crate) struct Consensus {
     runtime: Runtime,
 }
 
-/// Who leads, as far as Raft knows. A leader that is cut off goes on naming itself.
+/// The term and its leader, as far as Raft knows. A leader that is cut off goes on naming itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Leadership {
     pub term: u64,
@@ -137,7 +137,7 @@ impl Consensus {
         }
     }
 
-    /// This node's term, if it leads and a majority has lately said so. Good for routing; never a proof.
+    /// This node's term, if it leads and a majority has lately acknowledged that. Fit for routing, never for safety.
     pub fn leading_term(&self) -> Option<u64> {
         self.with_metrics(|metrics| {
             let alone = metrics.membership_config.voter_ids().eq([metrics.id]);
@@ -151,7 +151,7 @@ impl Consensus {
         self.log.writing_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    /// Verifies the control plane's files, and mends them from memory. Returns their size.
+    /// Verifies the control plane's files, and rewrites damaged ones from memory. Returns their size.
     pub async fn scrub(&self) -> Result<u64> {
         self.scrubber.pass().await
     }
@@ -259,7 +259,7 @@ impl Consensus {
     }
 
     /// An entry states its level, so that a release that would apply it differently stops instead (U2). A proposer may
-    /// have heard of a rise before this node has, so the commands count too.
+    /// have heard of a higher level before this node has, so the levels of the commands count too.
     fn entry(&self, commands: Vec<Command>) -> Commands {
         let level = match self.runtime.sabotaged(Sabotage::WriteNewerLevel) {
             true => self.runtime.max_format_level(),

@@ -32,7 +32,7 @@ use super::{
 };
 use crate::Metadata;
 
-/// openraft's own limit is one heartbeat, which a single slow sync would exceed.
+/// Replaces openraft's timeout of one heartbeat interval, which a single slow sync would exceed.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);

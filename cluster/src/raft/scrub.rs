@@ -26,14 +26,14 @@ pub(super) struct Scrubber {
 }
 
 impl Scrubber {
-    /// Comes after the last change that this run makes to its identity.
+    /// Remembers the identity, so it must be called after the last change that this run makes to that file.
     pub async fn new(runtime: &Runtime, log: Log, saved: Arc<Mutex<Option<Snapshot>>>) -> Result<Self> {
         let found = on_disk(runtime, identity::read).await?;
         let (_, identity) = found.ok_or_else(|| identity::FILE.damaged("it is missing"))?;
         Ok(Self { runtime: runtime.clone(), log, saved, identity })
     }
 
-    /// Verifies the three files, and mends those that need it. Returns their size.
+    /// Verifies the three files, and rewrites those that are damaged. Returns their size.
     ///
     /// The identity comes last, so that a directory which has been emptied under the node does not get it back.
     pub async fn pass(&self) -> Result<u64> {

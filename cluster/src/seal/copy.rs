@@ -102,7 +102,7 @@ pub(super) async fn finish(context: Arc<Context>, large_copies: Arc<Semaphore>, 
         failed_attempt(tail, format!("its tail must be on {} nodes, but {cause}", tail.needed))
     };
     let mut failed: Vec<FailedAttempt> = short.iter().map(lacking).collect();
-    // Each is committed with those that are ready when it is, so a slow tally holds up no other segment.
+    // Segments are committed as their tallies arrive, so a slow tally holds up no other segment.
     let count = copied.len().max(1);
     let tallies = FuturesUnordered::from_iter(copied.into_iter().map(|tail| find_partition_ends(&context, tail)));
     let mut tallied = tallies.ready_chunks(count);

@@ -69,7 +69,7 @@ async fn ask(context: Arc<Context>, node: NodeId, segments: Vec<SegmentRef>) -> 
     Some(Arc::new(segments.iter().map(|segment| segment.id).zip(reply.copies).collect()))
 }
 
-/// Waits for enough replicas, and then briefly for the others that are believed alive: each may save a copy.
+/// Waits for a fence quorum, and then briefly for the other live replicas: each that has the tail need not copy it.
 pub(super) async fn decide_early(jobs: Vec<Job>, fences: Fences) -> StepOutcome {
     let mut pending: FuturesUnordered<_> = fences.0.iter().map(|fence| fence.reports.clone()).collect();
     let mut answered = 0;

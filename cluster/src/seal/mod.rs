@@ -1,7 +1,7 @@
 //! The full seal: fence, copy, commit. It ends a segment whose primary cannot.
 //!
 //! Every step is safe to repeat, to abandon, and to run on two nodes at once, because only the first commit counts.
-//! Segments share calls, and part ways as soon as their fates differ, so one that is stuck never delays another.
+//! Segments share a call only while they need the same thing, so one that is stuck never delays another.
 
 mod copy;
 mod decide;
@@ -31,7 +31,7 @@ const MAX_LARGE_COPIES: usize = 8;
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
     pub active: ActiveSegment,
-    /// Its primary failed at its job, so another should follow it.
+    /// Its primary looks alive but has failed at its job, so the next segment should have another.
     pub depose: bool,
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct FailedAttempt {
 /// What one step made of its jobs.
 #[derive(Default)]
 struct StepOutcome {
-    /// These need the answers that have not come yet.
+    /// Jobs that must wait for the replicas that have not answered yet.
     undecided: Option<(Vec<Job>, Fences)>,
     decided: Vec<(Job, Verdict)>,
     failed: Vec<FailedAttempt>,

@@ -1,7 +1,8 @@
 //! The step of a seal that only a labelled segment needs: finding where its partitions end.
 //!
-//! A copy may end among the parts of one batch. Those were never committed, since the commit point passes them all at
-//! once, so the segment is sealed before the first. A batch is thus stored whole or not at all (E1).
+//! A batch for several partitions is stored in parts, and a copy may end among them. Those parts were never committed,
+//! since the commit point passes them all at once, so the segment is sealed before the first. A batch is thus stored
+//! whole or not at all (E1).
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
 //! The file that holds a [`History`]. Every call blocks.
 //!
-//! Invariant: no crash makes it read as less than a write that had returned. It has two slots, which are overwritten in
+//! Invariant: after any crash the file has every write that had returned. It has two slots, which are overwritten in
 //! turn, so a torn write leaves the other whole. Writing in place also takes one sync, and no free space.
 
 use std::{io, sync::Arc};
@@ -13,7 +13,7 @@ use super::history::History;
 use crate::files::Envelope;
 
 pub(super) const FILE: Envelope = Envelope { path: "history", magic: *b"RLHISTRY" };
-/// Twice what the most members and runs take.
+/// Twice the size of a history with the most members and runs.
 const SLOT_LEN: usize = 8 << 10;
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use rangelog_protocol::NodeLabel;
 
 use crate::run::starts;
 
-/// A witness that has missed more of a node's starts than this cannot judge it.
+/// How many of its runs a directory remembers. Testimony about an earlier run is not held against it.
 const RUNS_KEPT: usize = 64;
 
 /// A moment in the life of a data directory. Later ones are greater.

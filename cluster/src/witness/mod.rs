@@ -41,16 +41,16 @@ use crate::{
     files::{count_syncs, on_disk},
 };
 
-/// A copy that is younger than this when its original stops may pass for that. Each tick costs a sync.
+/// A copy made less than this long before the node stopped may pass for its current directory. Each tick costs a sync.
 const TICK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// This node as a witness of the others, and as the one that they testify about. Clones share it.
+/// Testifies to how far other nodes have come, and checks what they testify about this one. Clones share it.
 #[derive(Clone)]
 pub(crate) struct Witness(Arc<Inner>);
 
 struct Inner {
     runtime: Runtime,
-    /// Its ticks are synced. The rest is written with the next tick.
+    /// The ticks in it are on disk already. Its other changes are written with the next tick.
     history: Mutex<History>,
     /// Whether the node takes part. It does not until the members in reach have testified, nor once it is exposed.
     is_trusted: AtomicBool,
@@ -135,7 +135,7 @@ impl Witness {
         }
     }
 
-    /// Writes the next tick, if one is of use. Fails once the history says that the directory is an old copy.
+    /// Writes the next tick, unless there is no member to tell. Fails once the directory is exposed as an old copy.
     async fn tick(&self, file: Option<HistoryFile>) -> Result<Option<HistoryFile>> {
         let runtime = &self.0.runtime;
         let mut next = self.0.history.lock().clone();
@@ -179,7 +179,7 @@ impl rangelog_peer::Witness for Witness {
     }
 
     fn permit(&self, method: u16) -> Result<()> {
-        // Those two promise nothing, and are how nodes come to testify.
+        // Heartbeats and introductions promise nothing, and they open the connections on which members testify.
         if self.0.is_trusted.load(Ordering::Acquire)
             || [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method)
         {

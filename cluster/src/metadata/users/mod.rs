@@ -64,7 +64,7 @@ impl Metadata {
             Change::AddFirstAdministrator(_) if self.has_administrator() => return Ok(()),
             change => self.changed_user(name, change)?.checked()?,
         };
-        // Its author's node has checked this too, but the user may have become an administrator since.
+        // The proposing node has checked this too, but the user may have become an administrator since.
         let alters = |before: &Arc<User>| before.credentials != user.credentials || !user.is_administrator;
         if *spares_administrators && self.user(name).is_some_and(|before| before.is_administrator && alters(before)) {
             return Err(ErrorKind::PermissionDenied.error("only an administrator may change an administrator"));

@@ -11,7 +11,7 @@ use rangelog_protocol::{
 use super::conflict;
 use crate::credential::{Credential, Hash};
 
-/// Of one user. Each request that the user makes may be held against all of them.
+/// The most grants of one user, since each of its requests may be checked against all of them.
 const MAX_GRANTS: usize = 1000;
 
 /// A name that has passwords or grants.
@@ -69,7 +69,8 @@ impl User {
         let lacking = || ErrorKind::UnknownUser.error(format!("user {} has no credential for {hash}", self.name));
         let position = self.credentials.iter().position(|it| it.hash == hash).ok_or_else(lacking)?;
         self.credentials.remove(position);
-        // Kafka's operators lock a user out in this way, and here any token or certificate in its name would then do.
+        // Kafka's operators lock a user out by deleting its credentials. Here that would admit any token or certificate
+        // in its name.
         if self.is_administrator && self.credentials.is_empty() {
             let name = &self.name;
             return Err(conflict(format!(
@@ -79,7 +80,8 @@ impl User {
         Ok(self)
     }
 
-    /// Repeating a rotation changes nothing. Any other would cut off the clients that still have the old password.
+    /// Adds a second password. Repeating the same rotation changes nothing, and a further one is refused, since it
+    /// would cut off the clients that still have the old password.
     pub(super) fn rotated(mut self, next: Vec<Credential>) -> Result<Self> {
         let name = &self.name;
         if self.credentials.is_empty() {
