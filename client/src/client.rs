@@ -19,8 +19,10 @@ use tokio::{
 use tonic::{Response, Status};
 
 use crate::{
-    connection::{self, Connection, Connector},
-    security::{Credentials, Identity, is_tls_mismatch, over_tls},
+    connection,
+    connection::{Connection, Connector},
+    credentials::Credentials,
+    tls::{Identity, is_tls_mismatch, over_tls},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);

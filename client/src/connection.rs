@@ -22,7 +22,7 @@ use tonic::{
     transport::{self, Endpoint},
 };
 
-use crate::security::Credentials;
+use crate::credentials::Credentials;
 
 type Channel = InterceptedService<transport::Channel, Credentials>;
 

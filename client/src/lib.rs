@@ -27,6 +27,7 @@
 mod admin;
 mod client;
 mod connection;
+mod credentials;
 mod groups;
 mod partitions;
 mod positions;
@@ -35,10 +36,10 @@ mod queue;
 mod quotas;
 mod reader;
 mod record;
-mod security;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod users;
 
 pub use admin::{

@@ -8,7 +8,7 @@ use crate::{
     checksum,
     elastic::Elasticity,
     kafka_settings::{KAFKA_SETTINGS, KafkaSetting, batch_rules, segment_jitter, stamps_records},
-    units::{format_duration, format_size, nearest, parse_duration, parse_size},
+    units::{age, format_duration, format_size, nearest, parse_size, positive_age, size_within},
 };
 
 const MAX_NAME_LEN: usize = 249;
@@ -182,27 +182,9 @@ impl TopicSettings {
     }
 }
 
-fn age(value: &str) -> Result<Duration> {
-    value.parse().map(Duration::from_millis).or_else(|_| parse_duration(value))
-}
-
-pub(crate) fn positive_age(value: &str) -> Result<Duration> {
-    Some(age(value)?)
-        .filter(|age| age.as_millis() > 0)
-        .ok_or_else(|| ErrorKind::InvalidArgument.error(format!("{value:?} is too short; use at least 1ms")))
-}
-
 fn attempts(value: &str) -> Result<u32> {
     value.parse().ok().filter(|&attempts| attempts > 0).ok_or_else(|| {
         ErrorKind::InvalidArgument.error(format!("{value:?} is not a number of attempts; use 1 or more, or -1"))
-    })
-}
-
-pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
-    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| {
-        let least = format_size(least);
-        let most = format_size(most);
-        ErrorKind::InvalidArgument.error(format!("{value:?} is out of bounds; use {least} to {most}"))
     })
 }
 

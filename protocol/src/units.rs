@@ -27,6 +27,25 @@ pub fn parse_size(text: &str) -> Result<u64> {
     })
 }
 
+/// A duration with its unit, or Kafka's plain milliseconds.
+pub(crate) fn age(value: &str) -> Result<Duration> {
+    value.parse().map(Duration::from_millis).or_else(|_| parse_duration(value))
+}
+
+pub(crate) fn positive_age(value: &str) -> Result<Duration> {
+    Some(age(value)?)
+        .filter(|age| age.as_millis() > 0)
+        .ok_or_else(|| ErrorKind::InvalidArgument.error(format!("{value:?} is too short; use at least 1ms")))
+}
+
+pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
+    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| {
+        let least = format_size(least);
+        let most = format_size(most);
+        ErrorKind::InvalidArgument.error(format!("{value:?} is out of bounds; use {least} to {most}"))
+    })
+}
+
 /// Writes whole milliseconds in the largest unit that holds them exactly.
 pub fn format_duration(duration: Duration) -> String {
     let ms = duration.as_millis();

@@ -15,25 +15,29 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, Offset, Result};
 
-use crate::{Append, Control, Refusal, Store};
+use crate::{Append, Refusal, Store};
 
-pub(crate) fn serve(peers: &Peers, store: &Store, control: &Arc<dyn Control>) {
-    let appending = store.clone();
-    let closing = control.clone();
-    peers.handle(move |_, request| append(&appending, closing.clone(), request));
+/// Whether durably applied metadata says that a segment will never take another append.
+type IsClosed = Arc<dyn Fn(SegmentRef) -> bool + Send + Sync>;
+
+pub(crate) fn serve(peers: &Peers, store: &Store, is_closed: IsClosed) {
+    peers.handle({
+        let store = store.clone();
+        let is_closed = is_closed.clone();
+        move |_, request| append(&store, is_closed.clone(), request)
+    });
 
     let store = store.clone();
-    let control = control.clone();
     peers.handle(move |_, request: ConfirmRequest| {
         let segments = request.segments.into_iter().map(SegmentRef::from);
-        let fenced = segments.filter(|&segment| store.is_fenced(segment) || control.is_closed(segment));
+        let fenced = segments.filter(|&segment| store.is_fenced(segment) || is_closed(segment));
         ready(Ok(ConfirmReply { fenced: fenced.map(|segment| segment.id.0).collect() }))
     });
 }
 
 fn append(
     store: &Store,
-    control: Arc<dyn Control>,
+    is_closed: IsClosed,
     request: AppendRequest,
 ) -> impl Future<Output = Result<AppendReply>> + use<> {
     let appends = request.appends.into_iter().map(|append| {
@@ -44,7 +48,7 @@ fn append(
     async move {
         let (segments, written) = queued?;
         let outcomes = segments.into_iter().zip(written.await).map(|(segment, outcome)| match outcome {
-            _ if control.is_closed(segment) => Outcome::Fenced(Empty {}),
+            _ if is_closed(segment) => Outcome::Fenced(Empty {}),
             Ok(end) => Outcome::Synced(end.0),
             Err(Refusal::EndsAt(end)) => Outcome::EndsAt(end.0),
             Err(Refusal::Fenced) => Outcome::Fenced(Empty {}),

@@ -8,8 +8,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Backoff, Runtime,
     lobby::{Lobby, Pass},
-    network::{Listener, Stream},
-    tls::Certificate,
+    network::{Certificate, Listener, Stream},
     warning_limiter::WarningLimiter,
 };
 

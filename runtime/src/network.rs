@@ -2,14 +2,13 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
 };
-
-use crate::tls::Certificate;
 
 /// Silence after which the kernel starts to check that the other end still exists.
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -21,6 +20,18 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// An open connection.
 pub type Stream = Box<dyn Io>;
+
+/// What a client has shown in its handshake.
+#[derive(Clone, Debug, Default)]
+pub enum Certificate {
+    /// Nothing, or it was not asked.
+    #[default]
+    None,
+    /// One from the clients' authority, whose key it holds. This is its DER.
+    Trusted(Bytes),
+    /// One that proves nothing, for this reason.
+    Untrusted(String),
+}
 
 /// Opens connections and listens for them. Addresses are `HOST:PORT`, and names are resolved on every call.
 pub trait Network: Send + Sync {

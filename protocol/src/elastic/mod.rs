@@ -1,6 +1,7 @@
 //! Elastic topics: the spans of keys that their ranges take, and how those ranges descend from one another.
 
 mod frontier;
+mod kin;
 mod lineage;
 mod partitions;
 mod removals;
@@ -10,7 +11,8 @@ mod span;
 mod tests;
 
 pub use frontier::Frontier;
-pub use lineage::{Kin, Lineage, Parent};
+pub use kin::{Kin, Parent};
+pub use lineage::Lineage;
 pub use partitions::{PartitionOffsets, Partitions};
 pub use removals::Removals;
 pub use settings::Elasticity;

@@ -5,8 +5,7 @@ use std::time::Duration;
 use super::{KeySpan, Partitions};
 use crate::{
     ErrorKind, Result,
-    topic::{positive_age, size_within},
-    units::{format_duration, format_size},
+    units::{format_duration, format_size, positive_age, size_within},
 };
 
 /// When an elastic topic's ranges split and merge by themselves, and how Kafka's clients see it.

@@ -96,7 +96,8 @@ impl Primary {
         control: Arc<dyn Control>,
         config: AccumulateConfig,
     ) -> Self {
-        follower::serve(peers, store, &control);
+        let metadata = control.clone();
+        follower::serve(peers, store, Arc::new(move |segment| metadata.is_closed(segment)));
         let edges = Edges {
             runtime: runtime.clone(),
             peers: peers.clone(),

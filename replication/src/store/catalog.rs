@@ -31,7 +31,14 @@ pub(super) struct Catalog {
 impl Catalog {
     /// The file holds the catalog twice, so that damage to one half costs nothing.
     pub fn save(&self, files: &Files) -> io::Result<()> {
-        files.replace(PATH, &FORMAT.wrap(&stored::encode_catalog(self)).repeat(2))
+        let replay = |(Ring { generation, capacity }, start)| stored::Replay { generation, capacity, start };
+        let body = stored::encode(&stored::Catalog {
+            replay: self.replay.map(replay),
+            doubtful_below: self.suspicion.doubtful_below.0,
+            unknown_below: self.suspicion.unknown_below.0,
+            copies: self.copies.iter().copied().map(Into::into).collect(),
+        });
+        files.replace(PATH, &FORMAT.wrap(&body).repeat(2))
     }
 
     pub fn decode(file: &[u8]) -> Result<Self, Unreadable> {
@@ -39,7 +46,13 @@ impl Catalog {
             Err(Unreadable::Damaged) => FORMAT.unwrap(&file[file.len() / 2..]),
             first => first,
         };
-        stored::decode_catalog(body?).map_err(|_| Unreadable::Undecodable)
+        let stored::Catalog { replay, doubtful_below, unknown_below, copies } =
+            stored::decode(body?).ok_or(Unreadable::Undecodable)?;
+        Ok(Self {
+            replay: replay.map(|stored::Replay { generation, capacity, start }| (Ring { generation, capacity }, start)),
+            suspicion: Suspicion { doubtful_below: SegmentId(doubtful_below), unknown_below: SegmentId(unknown_below) },
+            copies: copies.into_iter().map(Into::into).collect(),
+        })
     }
 }
 

@@ -53,18 +53,34 @@ impl Index {
     }
 
     pub fn decode(segment: SegmentRef, file: &[u8]) -> Option<Self> {
-        let index = match LABELLED_FORMAT.unwrap(file) {
-            Ok(body) => stored::decode_labelled_index(body),
-            Err(_) => stored::decode_index(FORMAT.unwrap(file).ok()?),
+        let (index, partitions): (stored::Index, stored::PartitionIndex) = match LABELLED_FORMAT.unwrap(file) {
+            Ok(body) => stored::decode(body)?,
+            Err(_) => (stored::decode(FORMAT.unwrap(file).ok()?)?, stored::PartitionIndex::default()),
         };
-        index.ok().filter(|index| index.segment == segment)
+        let covered = Cursor::from(index.covered);
+        let span = |span: stored::Span| Span { from: span.from.into(), max_timestamp: span.max_timestamp };
+        (SegmentRef::from(index.segment) == segment).then(|| Self {
+            covered,
+            spans: index.spans.into_iter().map(span).collect(),
+            tables: index.tables.into_iter().map(Offset).collect(),
+            partitions: partitions.into(),
+            saved: covered.position,
+            ..Self::new(segment)
+        })
     }
 
     pub fn encode(&self) -> Vec<u8> {
+        let span = |span: &Span| stored::Span { from: span.from.into(), max_timestamp: span.max_timestamp };
+        let index = stored::Index {
+            segment: self.segment.into(),
+            covered: self.covered.into(),
+            spans: self.spans.iter().map(span).collect(),
+            tables: self.tables.iter().map(|offset| offset.0).collect(),
+        };
         if self.partitions.is_empty() {
-            FORMAT.wrap(&stored::encode_index(self))
+            FORMAT.wrap(&stored::encode(&index))
         } else {
-            LABELLED_FORMAT.wrap(&stored::encode_labelled_index(self))
+            LABELLED_FORMAT.wrap(&stored::encode(&(index, stored::PartitionIndex::from(&self.partitions))))
         }
     }
 

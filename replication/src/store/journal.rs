@@ -17,15 +17,10 @@
 use std::{io, ops::Range, sync::Arc};
 
 use bytes::{Buf, BufMut, Bytes};
-use rangelog_peer::SegmentRef;
 use rangelog_protocol::checksum;
 use rangelog_runtime::disk::File;
 
-use super::{
-    copy::{Cursor, Health},
-    files::Files,
-    stored,
-};
+use super::{entry::Entry, files::Files, stored};
 
 pub(super) const PATH: &str = "journal";
 /// Rounds start on a multiple of this, so that none rewrites a sector that holds acknowledged bytes.
@@ -40,49 +35,6 @@ const BLANK_MAGIC: [u8; 8] = *b"RLBLANK\0";
 /// Blanks are written in pieces of this size. Linux caches a file in units as large as its writes, and each sync of a
 /// small round then walks all the blocks of its unit.
 const BLANK_PIECE_BYTES: u64 = 32 << 10;
-
-/// One change to one copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Entry {
-    /// The round carries these frames: an append, or a patch over damage.
-    Write(Extent),
-    /// The copy refuses its primary, and this is what is known against it.
-    Fence {
-        segment: SegmentRef,
-        health: Health,
-        damage: Option<Cursor>,
-    },
-    Delete {
-        segment: SegmentRef,
-    },
-    /// These frames bypassed the journal. They are in their segment file, which was synced with the round.
-    Filed(Extent),
-}
-
-/// The frames of a copy between two boundaries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
-    pub segment: SegmentRef,
-    pub from: Cursor,
-    pub to: Cursor,
-    pub max_timestamp: i64,
-}
-
-impl Extent {
-    pub fn len(&self) -> usize {
-        (self.to.position - self.from.position) as usize
-    }
-}
-
-impl Entry {
-    /// What it adds to its round's frames.
-    pub fn frames_len(&self) -> usize {
-        match self {
-            Self::Write(extent) => extent.len(),
-            Self::Fence { .. } | Self::Delete { .. } | Self::Filed(_) => 0,
-        }
-    }
-}
 
 /// One run's use of the journal file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,7 +84,7 @@ impl Round {
 impl Ring {
     /// Rounds are synced one at a time, so everything before `position` is known to be.
     pub fn round<'a>(&self, position: u64, entries: &[Entry], frames: impl Iterator<Item = &'a Bytes>) -> Round {
-        let directory = stored::encode_directory(entries);
+        let directory = stored::encode(&Vec::from_iter(entries.iter().copied().map(stored::Entry::from)));
         let frames_len = entries.iter().map(Entry::frames_len).sum();
         let header = Header { position, synced: position, directory_len: directory.len(), frames_len };
         let len = (header.end() - position) as usize;
@@ -197,9 +149,9 @@ pub(super) fn entries(mut bytes: &[u8]) -> io::Result<Option<Vec<Entry>>> {
     }
     bytes.advance(HEADER_LEN - 8);
     let frames_len = u64::from(bytes.get_u32_le());
-    let entries = if bytes.is_empty() { Ok(Vec::new()) } else { stored::decode_directory(bytes) };
-    match entries {
-        Ok(entries) if account_for(&entries, frames_len) => Ok(Some(entries)),
+    let stored = if bytes.is_empty() { Some(Vec::new()) } else { stored::decode::<Vec<stored::Entry>>(bytes) };
+    match stored.map(|entries| Vec::from_iter(entries.into_iter().map(Entry::from))) {
+        Some(entries) if account_for(&entries, frames_len) => Ok(Some(entries)),
         _ => Err(io::Error::new(io::ErrorKind::InvalidData, "the journal has a round that this release cannot decode")),
     }
 }

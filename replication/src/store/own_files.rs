@@ -8,11 +8,13 @@ use std::{io, sync::Arc};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Inner, Store,
-    catalog::{self, Catalog},
+    Inner, Store, catalog,
+    catalog::Catalog,
     copy::Run,
+    entry::Entry,
     files::Files,
-    journal::{self, Entry, Journal, Ring, SECTOR},
+    journal,
+    journal::{Journal, Ring, SECTOR},
     read::SCAN_BYTES,
 };
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rangelog_protocol::{Offset, elastic::PartitionOffsets};
 
-use super::copy::Cursor;
+use super::{copy::Cursor, stored};
 use crate::frame::{Frame, LabelKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -84,5 +84,36 @@ impl PartitionIndex {
         let last_parted = self.parted[..self.parted.partition_point(|parted| parted.from.offset < end)].last();
         let torn = last_parted.filter(|parted| parted.end.is_none_or(|whole| end < whole));
         Tally { ends: self.frames.iter().filter_map(end_of).collect(), torn_from: torn.map(|parted| parted.from) }
+    }
+}
+
+impl From<&PartitionIndex> for stored::PartitionIndex {
+    fn from(index: &PartitionIndex) -> Self {
+        let frame = |&Entry { at, len, records, offset, max_timestamp }| stored::IndexedFrame {
+            at: at.into(),
+            len,
+            records,
+            offset: offset.0,
+            max_timestamp,
+        };
+        Self {
+            frames: index.frames.iter().map(|(&partition, its)| (partition, its.iter().map(frame).collect())).collect(),
+            parted: index.parted.iter().map(|parted| (parted.from.into(), parted.end.map(|end| end.0))).collect(),
+        }
+    }
+}
+
+impl From<stored::PartitionIndex> for PartitionIndex {
+    fn from(stored::PartitionIndex { frames, parted }: stored::PartitionIndex) -> Self {
+        let frame = |stored::IndexedFrame { at, len, records, offset, max_timestamp }| Entry {
+            at: at.into(),
+            len,
+            records,
+            offset: Offset(offset),
+            max_timestamp,
+        };
+        let frames = frames.into_iter().map(|(partition, its)| (partition, its.into_iter().map(frame).collect()));
+        let parted = parted.into_iter().map(|(from, end)| Parted { from: from.into(), end: end.map(Offset) });
+        Self { frames: frames.collect(), parted: parted.collect() }
     }
 }

@@ -17,11 +17,15 @@ use rangelog_protocol::{Error, ErrorKind, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 
 use super::{
-    catalog::{self, Catalog, Suspicion},
+    catalog,
+    catalog::{Catalog, Suspicion},
     copy::{Cursor, Health, Record, Run},
+    entry::{Entry, Extent},
     envelope::Unreadable,
-    files::{self, Change, Files},
-    journal::{self, Entry, Extent, Journal, Ring},
+    files,
+    files::{Change, Files},
+    journal,
+    journal::{Journal, Ring},
     read::read_frames,
     replay::{Piece, Replay},
 };

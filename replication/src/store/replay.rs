@@ -9,7 +9,9 @@ use bytes::Bytes;
 
 use super::{
     copy::Health,
-    journal::{self, Entry, HEADER_LEN, Header, Journal, SECTOR},
+    entry::Entry,
+    journal,
+    journal::{HEADER_LEN, Header, Journal, SECTOR},
     stored,
 };
 

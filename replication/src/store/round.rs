@@ -14,8 +14,10 @@ use rangelog_runtime::{Runtime, disk::File};
 
 use super::{
     Inner,
-    files::{self, Files},
-    journal::{Entry, Journal, Round, SECTOR},
+    entry::Entry,
+    files,
+    files::Files,
+    journal::{Journal, Round, SECTOR},
     state::{Plan, Queued},
 };
 

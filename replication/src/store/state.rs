@@ -11,10 +11,12 @@ use rangelog_protocol::{ErrorKind, Offset};
 use super::{
     Refusal,
     catalog::{Catalog, Suspicion},
-    copy::{Chunk, Cursor, Health, LocalCopy, Record, Run},
+    copy::{Cursor, Health, Record, Run},
+    entry::{Entry, Extent},
     files::{Change, WRITE_BYTES},
     index::Index,
-    journal::{self, Entry, Extent},
+    journal,
+    local_copy::{Chunk, LocalCopy},
 };
 
 /// Past this many bytes waiting for the journal, frames are refused.

@@ -16,17 +16,7 @@ use tokio_rustls::rustls::{
     },
 };
 
-/// What a client has shown in its handshake.
-#[derive(Clone, Debug, Default)]
-pub enum Certificate {
-    /// Nothing, or it was not asked.
-    #[default]
-    None,
-    /// One from the clients' authority, whose key it holds. This is its DER.
-    Trusted(Bytes),
-    /// One that proves nothing, for this reason.
-    Untrusted(String),
-}
+use crate::network::Certificate;
 
 pub(super) type Verifier = Arc<dyn ClientCertVerifier>;
 

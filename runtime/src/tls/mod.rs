@@ -8,7 +8,6 @@ mod plaintext;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-pub use certificate::Certificate;
 pub use files::{Files, Role, provider};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -26,6 +25,7 @@ use self::{
     files::{Configs, Contents},
     plaintext::{OPENING_LEN, Opening},
 };
+pub use crate::network::Certificate;
 use crate::{
     Runtime,
     network::{Listener, Network, Stream},

@@ -8,9 +8,10 @@ use crate::{
     frame::{Label, LabelKind},
     store::{
         catalog::{Catalog, Suspicion},
+        entry::{Entry, Extent},
         files::Change,
         index::Index,
-        journal::{Entry, Extent, Ring},
+        journal::Ring,
     },
 };
 

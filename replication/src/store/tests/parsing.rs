@@ -7,7 +7,8 @@ use rangelog_protocol::checksum;
 use super::*;
 use crate::store::{
     copy::Cursor,
-    journal::{Entry, Extent, HEADER_LEN, Ring},
+    entry::{Entry, Extent},
+    journal::{HEADER_LEN, Ring},
 };
 
 const RING: Ring = Ring { generation: 7, capacity: 1 << 20 };

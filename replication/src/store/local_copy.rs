@@ -1,0 +1,98 @@
+//! What a node keeps in memory of its copy of one segment: where it ends, its newest frames, and its index.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use rangelog_protocol::Offset;
+
+use super::{
+    copy::{Cursor, Record},
+    index::Index,
+};
+
+/// Synced frames that are still in memory.
+pub(super) struct Chunk {
+    /// The store's intake at the end of their round.
+    pub round: u64,
+    pub from: Cursor,
+    pub bytes: Bytes,
+}
+
+pub(super) struct LocalCopy {
+    pub record: Record,
+    /// The end, counting writes that are not yet synced.
+    pub queued: Cursor,
+    /// The newest frames, up to the end. Whatever is not here is in the file.
+    pub recent: VecDeque<Chunk>,
+    /// Absent until a read needs it, and again once it has gone unused.
+    pub index: Option<Box<Index>>,
+    /// Its deletion is queued.
+    pub doomed: bool,
+    /// Its file goes on past the sealed end.
+    pub has_dead_bytes: bool,
+    /// Its file's name is known to be durable.
+    pub is_named: bool,
+    /// Its range has been read from files and not from memory, so its file is worth the system's cache.
+    pub has_late_readers: bool,
+}
+
+impl LocalCopy {
+    pub fn new(record: Record) -> Self {
+        let queued = record.end;
+        let recent = VecDeque::new();
+        Self {
+            record,
+            queued,
+            recent,
+            index: None,
+            doomed: false,
+            has_dead_bytes: false,
+            is_named: false,
+            has_late_readers: false,
+        }
+    }
+
+    /// Whether a primary's appends may go straight to the file. A copy that is fenced may be cut, deleted and made
+    /// again, and one that has nothing in its file yet may be waiting for its predecessor's file to be removed.
+    pub fn takes_bypass(&self) -> bool {
+        !self.record.fenced && !self.doomed && self.file_end() > 0
+    }
+
+    /// The position up to which frames must be read from the file.
+    pub fn file_end(&self) -> u64 {
+        self.recent.front().map_or(self.record.end, |chunk| chunk.from.min(self.record.end)).position
+    }
+
+    /// A boundary at or before `offset`, if that is in memory.
+    pub fn recent_before(&self, offset: Offset) -> Option<Cursor> {
+        let after = self.recent.partition_point(|chunk| chunk.from.offset <= offset);
+        let chunk = self.recent[after.checked_sub(1)?].from;
+        Some(self.index.as_ref().map_or(chunk, |index| index.before(offset).max(chunk)))
+    }
+
+    /// The frame of `len` bytes at `position`, if that is in memory.
+    pub fn recent_frame(&self, position: u64, len: usize) -> Option<Bytes> {
+        let after = self.recent.partition_point(|chunk| chunk.from.position <= position);
+        let chunk = &self.recent[after.checked_sub(1)?];
+        let start = (position - chunk.from.position) as usize;
+        (start + len <= chunk.bytes.len()).then(|| chunk.bytes.slice(start..start + len))
+    }
+
+    /// Whole frames from memory, starting at `position`: all of one chunk, and more until there are `wanted` bytes.
+    pub fn recent_from(&self, position: u64, wanted: usize) -> Vec<Bytes> {
+        let first = self.recent.partition_point(|chunk| chunk.from.position <= position).saturating_sub(1);
+        let mut parts = Vec::new();
+        let mut taken = 0;
+        for chunk in self.recent.range(first..) {
+            let within = |position: u64| chunk.bytes.len().min(position.saturating_sub(chunk.from.position) as usize);
+            let start = within(position);
+            let end = within(self.record.end.position);
+            if start >= end || (taken > 0 && taken + end - start > wanted) {
+                break;
+            }
+            taken += end - start;
+            parts.push(chunk.bytes.slice(start..end));
+        }
+        parts
+    }
+}
