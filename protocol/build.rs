@@ -4,11 +4,9 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: &[&str] = &["rangelog/v1/rangelog.proto"];
-
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
-    let public = protox::compile(PUBLIC, ["proto"])?;
+    let public = protox::compile(["rangelog/v1/rangelog.proto"], ["proto"])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("public.descriptors"), public.encode_to_vec())?;
     tonic_prost_build::configure().bytes(".").btree_map(".").build_server(false).compile_fds(public.clone())?;

@@ -146,9 +146,8 @@ impl ClientBuilder {
         let connector = match &self.authorities {
             Some(authorities) => over_tls(self.connector, authorities, self.identity.as_ref())?,
             None if self.identity.is_some() => {
-                return Err(
-                    ErrorKind::InvalidArgument.error("a client's certificate needs TLS; name an authority (--tls-ca)")
-                );
+                let why = "a client's certificate needs TLS; name an authority (--tls-ca)";
+                return Err(ErrorKind::InvalidArgument.error(why));
             }
             None => self.connector,
         };

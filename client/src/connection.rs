@@ -76,35 +76,38 @@ impl Connection {
         }));
         Ok(Self { address: address.into(), channel: Channel::new(channel, credentials) })
     }
-
-    pub(crate) fn log(&self) -> LogClient<Channel> {
-        LogClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    pub(crate) fn subscriptions(&self) -> SubscriptionsClient<Channel> {
-        SubscriptionsClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    pub(crate) fn groups(&self) -> GroupsClient<Channel> {
-        GroupsClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    pub(crate) fn queues(&self) -> QueuesClient<Channel> {
-        QueuesClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    pub(crate) fn users(&self) -> UsersClient<Channel> {
-        UsersClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    pub(crate) fn quotas(&self) -> QuotasClient<Channel> {
-        QuotasClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
-
-    pub(crate) fn admin(&self) -> AdminClient<Channel> {
-        AdminClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
-    }
 }
+
+macro_rules! stubs {
+    ($($service:ident: $stub:ident,)*) => {
+        impl Connection {$(
+            pub(crate) fn $service(&self) -> $stub<Channel> {
+                $stub::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+            }
+        )*}
+    };
+}
+
+stubs! {
+    admin: AdminClient,
+    groups: GroupsClient,
+    log: LogClient,
+    queues: QueuesClient,
+    quotas: QuotasClient,
+    subscriptions: SubscriptionsClient,
+    users: UsersClient,
+}
+
+/// One try of `method`, on the stub that `service` makes from a connection.
+macro_rules! attempt {
+    ($service:ident.$method:ident($request:expr)) => {
+        |connection: crate::connection::Connection| {
+            let request = $request.clone();
+            async move { connection.$service().$method(request).await }
+        }
+    };
+}
+pub(crate) use attempt;
 
 /// Checks that `address` is written `HOST:PORT`, without looking it up.
 pub fn check_address(address: &str) -> Result<()> {
@@ -112,10 +115,7 @@ pub fn check_address(address: &str) -> Result<()> {
 }
 
 fn endpoint(address: &str) -> Result<Endpoint> {
-    HostPort::parse(address).and_then(|address| Endpoint::from_shared(format!("http://{address}")).ok()).ok_or_else(
-        || {
-            ErrorKind::InvalidArgument
-                .error(format!("{address:?} is not an address; write HOST:PORT, like 127.0.0.1:7400"))
-        },
-    )
+    let endpoint = HostPort::parse(address).and_then(|address| Endpoint::from_shared(format!("http://{address}")).ok());
+    let why = || format!("{address:?} is not an address; write HOST:PORT, like 127.0.0.1:7400");
+    endpoint.ok_or_else(|| ErrorKind::InvalidArgument.error(why()))
 }

@@ -8,7 +8,7 @@ use rangelog_protocol::{
 };
 use serde::Serialize;
 
-use crate::{Client, admin::attempt, client::Called};
+use crate::{Client, client::Called, connection::attempt};
 
 impl Client {
     /// Every group, by name.

@@ -7,7 +7,7 @@ use rangelog_protocol::{
     batch::{Batch, Sequence},
 };
 
-use crate::{Client, Record, admin::attempt};
+use crate::{Client, Record, connection::attempt};
 
 /// How long a node may wait for the ranges to take a change.
 const RANGE_TIME: Duration = Duration::from_secs(10);

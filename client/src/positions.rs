@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rangelog_protocol::{ErrorKind, Result, api};
 
-use crate::{Client, GroupKind, admin::attempt};
+use crate::{Client, GroupKind, connection::attempt};
 
 impl Client {
     /// All the positions that a group has in a topic.

@@ -12,7 +12,7 @@ use rangelog_protocol::{Error, ErrorKind, Result, api, batch::Header};
 use tokio::{runtime::Handle, time::Instant};
 use tonic::Status;
 
-use crate::{Client, StoredRecord};
+use crate::{Client, StoredRecord, connection::attempt};
 
 /// The longest that one call waits. A longer wait is made of several.
 const LONGEST_CALL: Duration = Duration::from_secs(60);
@@ -118,9 +118,8 @@ impl Client {
 
     /// Makes a lease last for `lease` from now. The receipt stays valid.
     pub async fn extend(&self, receipt: &str, lease: Duration) -> Result<()> {
-        let request = &api::ExtendRequest { receipts: vec![receipt.to_owned()], lease_ms: lease_ms(lease)? };
-        let called = self.change(|to| async move { to.queues().extend(request.clone()).await });
-        only(refusals(called.await.result?.refused))
+        let request = api::ExtendRequest { receipts: vec![receipt.to_owned()], lease_ms: lease_ms(lease)? };
+        only(refusals(self.change(attempt!(queues.extend(request))).await.result?.refused))
     }
 }
 
@@ -233,10 +232,7 @@ impl Drop for Unanswered<'_> {
         let (Some((queue, take_id)), Ok(runtime)) = (self.0, Handle::try_current()) else { return };
         let client = queue.client.clone();
         let request = api::CancelTakeRequest { group: queue.group.clone(), take_id };
-        runtime.spawn(async move {
-            let request = &request;
-            client.change(|to| async move { to.queues().cancel_take(request.clone()).await }).await;
-        });
+        runtime.spawn(async move { _ = client.change(attempt!(queues.cancel_take(request))).await });
     }
 }
 

@@ -7,7 +7,7 @@ use rangelog_protocol::{
     quota::{Quota, QuotaChange, QuotaEntity, Rate},
 };
 
-use crate::{Client, admin::attempt};
+use crate::{Client, connection::attempt};
 
 impl Client {
     /// Sets some rates, and gives the whole quota. It holds at once, for clients that are connected too.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rangelog_protocol::{ErrorKind, Result, access::Grant, api};
 use serde::Serialize;
 
-use crate::{Client, admin::attempt, client::Called};
+use crate::{Client, client::Called, connection::attempt};
 
 /// Someone who can log in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

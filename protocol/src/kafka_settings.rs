@@ -6,9 +6,9 @@
 use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
 use crate::{
-    ErrorKind, FormatLevel, Result,
+    FormatLevel, Result,
     batch::{BatchRules, Compression, MAX_INFLATED_BYTES},
-    majority,
+    invalid, majority,
 };
 
 const UNLIMITED: &str = "9223372036854775807";
@@ -140,7 +140,7 @@ impl KafkaSetting {
             }
             _ => return Ok(()),
         };
-        Err(ErrorKind::InvalidArgument.error(format!("{value:?} is not accepted: {remedy}")))
+        Err(invalid(format!("{value:?} is not accepted: {remedy}")))
     }
 }
 
@@ -152,7 +152,7 @@ pub fn check_quorum(overrides: &BTreeMap<String, String>, replicas: u32, level: 
     let most = majority(replicas as usize);
     let syncs_all = most == replicas as usize && level >= FormatLevel::TWO;
     match number::<usize>(overrides, MIN_INSYNC_REPLICAS) {
-        Some(wanted) if wanted > most && !syncs_all => Err(ErrorKind::InvalidArgument.error(format!(
+        Some(wanted) if wanted > most && !syncs_all => Err(invalid(format!(
             "topic setting {MIN_INSYNC_REPLICAS:?}: {wanted} is not accepted: a write is acknowledged once a majority \
              has synced it, which is {most} of {replicas}; use at most {most}, or more replicas"
         ))),

@@ -25,3 +25,7 @@ pub use ids::{ClusterId, NodeLabel, Offset, TopicId, majority};
 pub fn checksum(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
+
+fn invalid(message: impl Into<String>) -> Error {
+    ErrorKind::InvalidArgument.error(message)
+}

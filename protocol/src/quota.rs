@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use crate::{Error, ErrorKind, Result, api};
+use crate::{Error, Result, api, invalid};
 
 /// Enough for a certificate's distinguished name.
 const MAX_NAME_BYTES: usize = 1024;
@@ -195,10 +195,6 @@ impl From<&QuotaChange> for api::AlterQuotaRequest {
             remove: rates.iter().filter(|(_, value)| value.is_none()).map(|(rate, _)| rate.to_string()).collect(),
         }
     }
-}
-
-fn invalid(message: impl Into<String>) -> Error {
-    ErrorKind::InvalidArgument.error(message)
 }
 
 #[cfg(test)]

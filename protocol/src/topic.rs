@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    ErrorKind, Result,
+    Result,
     batch::BatchRules,
     checksum,
     elastic::Elasticity,
+    invalid,
     kafka_settings::{KAFKA_SETTINGS, KafkaSetting, batch_rules, segment_jitter, stamps_records},
     units::{age, format_duration, format_size, nearest, parse_size, positive_age, size_within},
 };
@@ -40,7 +41,7 @@ pub fn check_name(name: &str) -> Result<()> {
         return Ok(());
     };
     let shown: String = name.chars().take(60).collect();
-    Err(ErrorKind::InvalidArgument.error(format!(
+    Err(invalid(format!(
         "{shown:?} is not a legal topic name: {fault}; use 1 to {MAX_NAME_LEN} ASCII letters, digits, '.', '_' or '-'"
     )))
 }
@@ -119,7 +120,7 @@ impl TopicSettings {
         let Elasticity { min_ranges, max_ranges, .. } = settings.elasticity;
         if min_ranges > max_ranges {
             let why = format!("split.min_ranges, {min_ranges}, is above split.max_ranges, {max_ranges}; change one");
-            return Err(ErrorKind::InvalidArgument.error(why));
+            return Err(invalid(why));
         }
         Ok(settings)
     }
@@ -175,7 +176,7 @@ impl TopicSettings {
             _ if self.elasticity.set(key, value)? => {}
             _ => {
                 let known = nearest(key, Self::keys()).unwrap_or_default();
-                return Err(ErrorKind::InvalidArgument.error(format!("no such setting; did you mean {known}?")));
+                return Err(invalid(format!("no such setting; did you mean {known}?")));
             }
         }
         Ok(())
@@ -183,9 +184,11 @@ impl TopicSettings {
 }
 
 fn attempts(value: &str) -> Result<u32> {
-    value.parse().ok().filter(|&attempts| attempts > 0).ok_or_else(|| {
-        ErrorKind::InvalidArgument.error(format!("{value:?} is not a number of attempts; use 1 or more, or -1"))
-    })
+    value
+        .parse()
+        .ok()
+        .filter(|&attempts| attempts > 0)
+        .ok_or_else(|| invalid(format!("{value:?} is not a number of attempts; use 1 or more, or -1")))
 }
 
 #[cfg(test)]
@@ -193,6 +196,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+    use crate::ErrorKind;
 
     fn with(key: &str, value: &str) -> Result<TopicSettings> {
         TopicSettings::from_overrides(&[(key.to_owned(), value.to_owned())].into())

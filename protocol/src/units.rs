@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use crate::{ErrorKind, Result};
+use crate::{Result, invalid};
 
 const SIZE_UNITS: [(&str, u64); 5] = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1)];
 const TIME_UNITS: [(&str, u128); 5] = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
 
 /// Reads a duration with its unit, such as `250ms`, `5s` or `7d`.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    humantime::parse_duration(text.trim()).map_err(|_| {
-        ErrorKind::InvalidArgument.error(format!("{text:?} is not a duration; write it like 250ms, 5s or 7d"))
-    })
+    humantime::parse_duration(text.trim())
+        .map_err(|_| invalid(format!("{text:?} is not a duration; write it like 250ms, 5s or 7d")))
 }
 
 /// Reads a size: a plain number of bytes, or one with a binary unit such as `64KiB` or `1GiB`.
@@ -22,9 +21,12 @@ pub fn parse_size(text: &str) -> Result<u64> {
         "" => Some(1),
         unit => SIZE_UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|&(_, scale)| scale),
     };
-    digits.parse::<u64>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale)).ok_or_else(|| {
-        ErrorKind::InvalidArgument.error(format!("{text:?} is not a size; write it like 4096, 64KiB or 1GiB"))
-    })
+    digits
+        .parse::<u64>()
+        .ok()
+        .zip(scale)
+        .and_then(|(number, scale)| number.checked_mul(scale))
+        .ok_or_else(|| invalid(format!("{text:?} is not a size; write it like 4096, 64KiB or 1GiB")))
 }
 
 /// A duration with its unit, or Kafka's plain milliseconds.
@@ -35,15 +37,13 @@ pub(crate) fn age(value: &str) -> Result<Duration> {
 pub(crate) fn positive_age(value: &str) -> Result<Duration> {
     Some(age(value)?)
         .filter(|age| age.as_millis() > 0)
-        .ok_or_else(|| ErrorKind::InvalidArgument.error(format!("{value:?} is too short; use at least 1ms")))
+        .ok_or_else(|| invalid(format!("{value:?} is too short; use at least 1ms")))
 }
 
 pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
-    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| {
-        let least = format_size(least);
-        let most = format_size(most);
-        ErrorKind::InvalidArgument.error(format!("{value:?} is out of bounds; use {least} to {most}"))
-    })
+    let outside =
+        || invalid(format!("{value:?} is out of bounds; use {} to {}", format_size(least), format_size(most)));
+    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(outside)
 }
 
 /// Writes whole milliseconds in the largest unit that holds them exactly.

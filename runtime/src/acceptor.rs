@@ -42,12 +42,11 @@ pub struct Acceptor {
 impl Acceptor {
     /// For at most `limit` connections. `protocol` names them in the log.
     pub fn new(runtime: &Runtime, protocol: &'static str, limit: u32) -> Self {
-        let places = Arc::new(Semaphore::new(limit as usize));
         Self {
             runtime: runtime.clone(),
             protocol,
             limit,
-            places,
+            places: Arc::new(Semaphore::new(limit as usize)),
             lobby: Lobby::default(),
             closing: CancellationToken::new(),
         }

@@ -99,10 +99,7 @@ pub trait Disk: Send + Sync {
 
     /// A whole file, or `None` if there is none.
     fn read_whole(&self, path: &str) -> io::Result<Option<Vec<u8>>> {
-        let file = match self.open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            opened => opened?,
-        };
+        let Some(file) = unless_missing(self.open(path))? else { return Ok(None) };
         let mut bytes = vec![0; file.size()? as usize];
         file.read_at(&mut bytes, 0)?;
         Ok(Some(bytes))
@@ -110,10 +107,7 @@ pub trait Disk: Send + Sync {
 
     /// A whole file as the disk has it, and not the system's cache. `None` if there is none, or it cannot be read.
     fn read_afresh(&self, path: &str) -> io::Result<Option<Vec<u8>>> {
-        let file = match self.open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            opened => opened?,
-        };
+        let Some(file) = unless_missing(self.open(path))? else { return Ok(None) };
         let size = file.size()?;
         // A page that is named only in part would stay cached.
         file.release(0, size.next_multiple_of(LARGEST_PAGE));
@@ -128,6 +122,14 @@ pub trait Disk: Send + Sync {
         file.sync()?;
         self.rename(&draft, path)?;
         self.sync_dir(path.rsplit_once('/').map_or("", |(dir, _)| dir))
+    }
+}
+
+/// `None` in place of [`ErrorKind::NotFound`].
+pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
     }
 }
 

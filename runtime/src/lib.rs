@@ -44,7 +44,7 @@ pub use watchdog::Watchdog;
 use crate::{disk::Disk, network::Network, tasks::Tasks};
 
 /// A node's clocks.
-pub trait Clock: Send + Sync {
+trait Clock: Send + Sync {
     /// The wall clock, in milliseconds since the Unix epoch. It may jump, so it dates records and never times anything.
     fn now_ms(&self) -> i64;
 

@@ -7,18 +7,7 @@ use std::time::Duration;
 use rangelog_protocol::{ErrorKind, Result, api, topic::TopicSettings};
 pub use types::*;
 
-use crate::{Client, client::Called};
-
-/// One try of `method`, on the stub that `service` makes from a connection.
-macro_rules! attempt {
-    ($service:ident.$method:ident($request:expr)) => {
-        |connection: crate::connection::Connection| {
-            let request = $request.clone();
-            async move { connection.$service().$method(request).await }
-        }
-    };
-}
-pub(crate) use attempt;
+use crate::{Client, client::Called, connection::attempt};
 
 impl Client {
     /// Creates a topic. Fails with [`ErrorKind::TopicExists`] if the name is taken.
@@ -51,9 +40,8 @@ impl Client {
     pub async fn alter_topic(&self, name: &str, options: TopicOptions) -> Result<Topic> {
         let TopicOptions { ranges, replicas, settings, elastic, starts } = options;
         if !starts.is_empty() {
-            return Err(
-                ErrorKind::InvalidArgument.error("start offsets are given only to a new topic; use advance_start")
-            );
+            let why = "start offsets are given only to a new topic; use advance_start";
+            return Err(ErrorKind::InvalidArgument.error(why));
         }
         if elastic {
             return Err(ErrorKind::InvalidArgument.error("a topic is made elastic only when it is created"));

@@ -272,31 +272,18 @@ pub struct NodeStatus {
 
 impl NodeStatus {
     fn from_api(node: api::Node) -> Self {
-        let api::Node {
-            id,
-            alive,
-            rack,
-            address,
-            primaries,
-            segments,
-            leaving,
-            disk_full,
-            version,
-            max_format_level,
-            clock_skew_ms,
-        } = node;
         Self {
-            id,
-            alive,
-            rack,
-            primaries,
-            segments,
-            address,
-            leaving,
-            disk_full,
-            version,
-            max_format_level,
-            clock_skew_ms,
+            id: node.id,
+            alive: node.alive,
+            rack: node.rack,
+            primaries: node.primaries,
+            segments: node.segments,
+            address: node.address,
+            leaving: node.leaving,
+            disk_full: node.disk_full,
+            version: node.version,
+            max_format_level: node.max_format_level,
+            clock_skew_ms: node.clock_skew_ms,
         }
     }
 }

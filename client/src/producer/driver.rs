@@ -101,7 +101,7 @@ impl Driver {
             }
             self.links[link].standing.node = Some(routes.node);
             // A node that lags must not take back ranges that another has shown, or keys would move to and fro.
-            let routes = Routes::new(routes);
+            let routes = Routes(routes);
             if routes.age() >= self.routes.age() {
                 self.shared.outbox.lock().follow(routes.clone());
                 self.routes = routes;
@@ -245,12 +245,8 @@ impl Driver {
             let keyless_hash = outbox.lock().span(range).map_or(0, |span| span.first());
             send_window.send_due(now, |try_number, batch| {
                 let request_id = u64::from(range) << 32 | u64::from(try_number);
-                self.links[best].gather(api::RangeBatch {
-                    request_id,
-                    range,
-                    batch: batch.bytes().clone(),
-                    keyless_hash,
-                });
+                let batch = batch.bytes().clone();
+                self.links[best].gather(api::RangeBatch { request_id, range, batch, keyless_hash });
             });
         }
         if send_window.is_idle() {

@@ -28,7 +28,7 @@ use self::{
     outbox::{Outbox, Outcome, Outgoing, Stored},
     routes::Routes,
 };
-use crate::{Client, Position, Record, admin::attempt};
+use crate::{Client, Position, Record, connection::attempt};
 
 const DEFAULT_BATCH_BYTES: usize = 1 << 20;
 const DEFAULT_BUFFER_BYTES: u32 = 32 << 20;
@@ -83,7 +83,7 @@ impl ProducerBuilder {
     /// Looks the topic up, and starts the producer.
     pub async fn open(self) -> Result<Producer> {
         let request = api::GetRoutesRequest { topic: self.topic.clone(), create: self.create };
-        let routes = Routes::new(self.client.query(Duration::ZERO, attempt!(log.get_routes(request))).await?);
+        let routes = Routes(self.client.query(Duration::ZERO, attempt!(log.get_routes(request))).await?);
         let shared = Arc::new(Shared {
             outbox: Mutex::new(Outbox::new(routes.clone(), self.batch_bytes, self.client.random() as u32)),
             room: Semaphore::new(self.buffer_bytes as usize),

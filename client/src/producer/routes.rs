@@ -7,13 +7,9 @@ use rangelog_protocol::{
 };
 
 #[derive(Clone, Debug)]
-pub(super) struct Routes(api::Routes);
+pub(super) struct Routes(pub api::Routes);
 
 impl Routes {
-    pub fn new(routes: api::Routes) -> Self {
-        Self(routes)
-    }
-
     pub fn cluster(&self) -> &str {
         &self.0.cluster_id
     }

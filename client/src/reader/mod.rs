@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::page::Page;
 pub(crate) use self::page::Unread;
-use crate::{Client, StoredRecord, admin::attempt};
+use crate::{Client, StoredRecord, connection::attempt};
 
 /// How long a node holds a following reader's request, if no record comes.
 const LONG_POLL: Duration = Duration::from_secs(2);

@@ -53,6 +53,12 @@ struct Hold {
     phase: Phase,
 }
 
+impl Hold {
+    fn at(grant: u64, offset: u64) -> Self {
+        Self { grant, handed: offset, acknowledged: offset, reported: offset, committed: offset, phase: Phase::Active }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Active,
@@ -116,18 +122,7 @@ impl State {
             Event::Moved(moved) => self.inbox.push_back(Letter::Moved(moved)),
             Event::CaughtUp(_) => self.is_caught_up = true,
             Event::Assigned(api::HeldOffset { range, grant, offset }) => {
-                let handed = offset;
-                let acknowledged = offset;
-                let reported = offset;
-                let committed = offset;
-                self.holds.entry(range).or_insert(Hold {
-                    grant,
-                    handed,
-                    acknowledged,
-                    reported,
-                    committed,
-                    phase: Phase::Active,
-                });
+                self.holds.entry(range).or_insert(Hold::at(grant, offset));
                 self.cursor.iter_mut().for_each(|cursor| cursor.set_position(range, Offset(offset)));
             }
             Event::Recalled(held) => {
@@ -168,7 +163,10 @@ impl State {
                 format!("range {range} was lost with its stream; what was acknowledged last may be delivered again");
             self.doubts.add(range, hold.acknowledged, ErrorKind::OutcomeUnknown.error(why));
         }
-        self.holds.values_mut().for_each(|hold| (hold.reported, hold.phase) = (hold.committed, Phase::Active));
+        for hold in self.holds.values_mut() {
+            hold.reported = hold.committed;
+            hold.phase = Phase::Active;
+        }
         self.is_dirty = true;
         Ok(())
     }
@@ -208,7 +206,10 @@ impl State {
 
     pub fn acknowledge(&mut self, Position { range, offset }: Position) {
         match self.holds.get_mut(&range).filter(|hold| offset < hold.handed) {
-            Some(hold) => (hold.acknowledged, self.is_dirty) = (hold.acknowledged.max(offset + 1), true),
+            Some(hold) => {
+                hold.acknowledged = hold.acknowledged.max(offset + 1);
+                self.is_dirty = true;
+            }
             None if self.request.membership.is_some() => self.doubts.add(range, offset.saturating_add(1), lost(range)),
             None => {
                 self.doubts.fail(ErrorKind::InvalidArgument.error("only a member of a group can acknowledge a record"))
@@ -222,9 +223,8 @@ impl State {
             return Some(Ok(()));
         }
         let cause = self.outcome.clone()?.err().map_or("the stream ended".to_owned(), |error| error.to_string());
-        Some(
-            Err(ErrorKind::OutcomeUnknown.error(format!("what was acknowledged last may be delivered again: {cause}"))),
-        )
+        let why = format!("what was acknowledged last may be delivered again: {cause}");
+        Some(Err(ErrorKind::OutcomeUnknown.error(why)))
     }
 
     pub fn has_news(&self) -> bool {
@@ -337,7 +337,7 @@ mod tests {
         let mut state = member(|batch| *batch.last_mut().unwrap() = 0x7e);
         assert_eq!(state.take().unwrap().unwrap().offset, 1);
         for _ in 0..2 {
-            assert!(state.take().unwrap_err().message().contains("offset 2 of range 0"));
+            assert!(state.take().unwrap_err().message().contains("range 0: cannot decode the record at offset 2"));
         }
     }
 }

@@ -1,8 +1,15 @@
 //! The calls that nodes make on each other. They are private to a cluster: clients never see them.
 
-use rangelog_protocol::{Error, ErrorKind, Offset};
+mod calls;
+pub mod control;
 
-use crate::{RangeId, SegmentId, SegmentRef};
+use rangelog_protocol::{
+    Error, ErrorKind, Offset,
+    elastic::{KeySpan, PartitionOffsets},
+};
+
+pub use self::calls::{Call, Lane};
+use crate::{HighWatermark, Piece, RangeId, SegmentId, SegmentRef};
 
 #[allow(missing_docs, clippy::all)]
 mod generated {
@@ -10,54 +17,6 @@ mod generated {
 }
 
 pub use generated::*;
-
-/// The connection that a call travels on. Each lane has its own, so that one kind of traffic never queues behind
-/// another; calls on one lane reach their handlers in the order in which they were made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Lane {
-    /// Raft and heartbeats, which bulk traffic must not be able to delay into a failover.
-    Control = 0,
-    /// Small questions with quick answers: probes, notifications, fences.
-    Query = 1,
-    /// Rounds, from a primary to its followers.
-    Replication = 2,
-    /// Batches, from a frontend to a primary.
-    Forward = 3,
-    /// Stored data, for readers and for repair.
-    Fetch = 4,
-    /// Requests to a group's coordinator that it answers promptly.
-    Group = 5,
-    /// Requests that a group's coordinator may keep waiting. However many there are, they take no room from other
-    /// calls.
-    Parked = 6,
-}
-
-/// A request, with the number that names it on the wire and the type of its answer.
-pub trait Call: prost::Message + Default + 'static {
-    /// Never reused for another call.
-    const METHOD: u16;
-    /// The connection that it travels on.
-    const LANE: Lane;
-    /// Its answer.
-    type Reply: prost::Message + Default + 'static;
-}
-
-macro_rules! calls {
-    ($($method:literal: $request:ident -> $reply:ident on $lane:ident;)*) => {$(
-        impl $crate::messages::Call for $crate::messages::$request {
-            const METHOD: u16 = $method;
-            const LANE: $crate::messages::Lane = $crate::messages::Lane::$lane;
-            type Reply = $crate::messages::$reply;
-        }
-    )*};
-}
-
-mod classic;
-pub mod control;
-mod copies;
-mod data;
-mod groups;
-mod queues;
 
 impl From<SegmentRef> for Segment {
     fn from(segment: SegmentRef) -> Self {
@@ -85,5 +44,44 @@ impl From<Error> for Failure {
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         ErrorKind::from_name(&failure.kind).error(failure.message)
+    }
+}
+
+impl TallyReply {
+    /// Where each partition ends.
+    pub fn partition_ends(&self) -> PartitionOffsets {
+        self.partitions.iter().copied().zip(self.ends.iter().copied().map(Offset)).collect()
+    }
+}
+
+impl CommitPoints {
+    /// Each range, with its commit point.
+    pub fn watermarks(&self) -> impl Iterator<Item = (RangeId, HighWatermark)> + '_ {
+        let watermarks = self.segments.iter().zip(&self.commits);
+        let watermarks =
+            watermarks.map(|(&segment, &commit)| HighWatermark { segment: SegmentId(segment), commit: Offset(commit) });
+        self.ranges.iter().copied().map(RangeId).zip(watermarks)
+    }
+}
+
+impl FromIterator<(RangeId, HighWatermark)> for CommitPoints {
+    fn from_iter<I: IntoIterator<Item = (RangeId, HighWatermark)>>(watermarks: I) -> Self {
+        let (ranges, segments, commits) = watermarks
+            .into_iter()
+            .map(|(range, watermark)| (range.0, watermark.segment.0, watermark.commit.0))
+            .collect();
+        Self { ranges, segments, commits }
+    }
+}
+
+impl From<Piece> for StoredPiece {
+    fn from(Piece { range, span, offset, is_parted }: Piece) -> Self {
+        Self { range, first_hash: span.first(), last_hash: span.last(), offset: offset.0, parted: is_parted }
+    }
+}
+
+impl From<StoredPiece> for Piece {
+    fn from(StoredPiece { range, first_hash, last_hash, offset, parted }: StoredPiece) -> Self {
+        Self { range, span: KeySpan::between(first_hash, last_hash), offset: Offset(offset), is_parted: parted }
     }
 }

@@ -25,7 +25,7 @@ use futures::{
 use parking_lot::{Mutex, RwLock};
 use rangelog_protocol::{ClusterId, ErrorKind, FormatLevel, Result, VERSION};
 use rangelog_runtime::{
-    Runtime, WarningLimiter,
+    Acceptor, Runtime, WarningLimiter,
     network::{Listener, Network},
 };
 use rustc_hash::FxHashMap;
@@ -128,7 +128,7 @@ impl Peers {
             tls_warning: WarningLimiter::default(),
         }));
         let serving = Serving(peers.clone());
-        server::acceptor(runtime).serve(listener, move |visitor| {
+        Acceptor::new(runtime, "peer", server::MAX_CONNECTIONS).serve(listener, move |visitor| {
             let serving = &serving;
             server::answer(serving.0.clone(), visitor)
         });

@@ -4,7 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt};
 use rangelog_protocol::{ClusterId, ErrorKind, FormatLevel, Result, VERSION};
-use rangelog_runtime::{Acceptor, Flights, Runtime, Sabotage, Visitor, network::Stream};
+use rangelog_runtime::{Flights, Runtime, Sabotage, Visitor, network::Stream};
 use tokio::{
     io::AsyncReadExt,
     sync::Notify,
@@ -26,11 +26,7 @@ const MAX_BYTES_IN_PROGRESS: usize = 64 << 20;
 const TLS_HANDSHAKE: &[u8] = &[0x16, 0x03];
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each node has one for each lane, so this is room for hundreds of nodes.
-const MAX_CONNECTIONS: u32 = 4096;
-
-pub(super) fn acceptor(runtime: &Runtime) -> Acceptor {
-    Acceptor::new(runtime, "peer", MAX_CONNECTIONS)
-}
+pub(super) const MAX_CONNECTIONS: u32 = 4096;
 
 pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused, .. }: Visitor) {
     if !is_refused && let Err(error) = converse(peers, stream).await {

@@ -8,8 +8,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use ipnet::IpNet;
 use serde::{Serialize, Serializer};
 
-use super::invalid;
-use crate::{Error, Result, api, topic::check_name};
+use crate::{Error, Result, api, invalid, topic::check_name};
 
 /// The one name in [`Scope::Cluster`], which is Kafka's.
 pub const CLUSTER_NAME: &str = "kafka-cluster";

@@ -7,7 +7,7 @@ mod tests;
 use std::fmt;
 
 pub use self::grant::{Acl, CLUSTER_NAME, Grant, Host, Permission, Scope, Verdict, Wanted};
-use crate::{Error, ErrorKind, Result};
+use crate::{Result, invalid};
 
 /// The `tracing` target of the audit log's events.
 pub const AUDIT_TARGET: &str = "rangelog::audit";
@@ -56,8 +56,4 @@ impl fmt::Debug for Password {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Password(..)")
     }
-}
-
-fn invalid(message: impl Into<String>) -> Error {
-    ErrorKind::InvalidArgument.error(message)
 }

@@ -16,7 +16,7 @@ use tonic::{
 };
 use tonic_prost::ProstEncoder;
 
-use crate::{ErrorKind, Result};
+use crate::{Result, invalid};
 
 /// The most strings, byte strings and messages in a request, down to the deepest level at which any repeats.
 const MAX_PARTS: usize = 500_000;
@@ -64,11 +64,11 @@ impl<T, U: Message + Default> Decoder for BoundedCodec<T, U> {
 fn decode<U: Message + Default>(encoded: bytes::Bytes) -> Result<U> {
     // A part takes at least two bytes, so most requests are too short to need counting.
     if encoded.len() > 2 * MAX_PARTS && count_parts(&encoded, REPEATING_LEVELS) > MAX_PARTS {
-        return Err(ErrorKind::InvalidArgument.error(format!(
+        return Err(invalid(format!(
             "the request has more than {MAX_PARTS} records, keys, values and headers; divide it into smaller ones"
         )));
     }
-    U::decode(encoded).map_err(|error| ErrorKind::InvalidArgument.error(format!("the request is malformed: {error}")))
+    U::decode(encoded).map_err(|error| invalid(format!("the request is malformed: {error}")))
 }
 
 /// Counts length-delimited fields. It stops at a malformed one, as decoding would.
@@ -89,7 +89,10 @@ fn count_parts(mut message: &[u8], levels: u32) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::{Header, ProduceRequest, Record};
+    use crate::{
+        ErrorKind,
+        api::{Header, ProduceRequest, Record},
+    };
 
     fn decoded(records: Vec<Record>) -> Result<usize, ErrorKind> {
         let encoded = ProduceRequest { records, ..Default::default() }.encode_to_vec();

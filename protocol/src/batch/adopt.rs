@@ -98,16 +98,14 @@ impl Batch {
     /// A copy in which every record has this timestamp. As in Kafka, the header says so and the records are untouched.
     pub fn stamped(&self, timestamp: i64) -> Self {
         let mut buffer = self.0.to_vec();
-        let attributes = u16::from_be_bytes(self.field(at::ATTRIBUTES)) | attribute::LOG_APPEND_TIME;
-        (&mut buffer[at::ATTRIBUTES..]).put_u16(attributes);
+        (&mut buffer[at::ATTRIBUTES..]).put_u16(self.attributes() | attribute::LOG_APPEND_TIME);
         (&mut buffer[at::MAX_TIMESTAMP..]).put_i64(timestamp);
         signed(buffer, self.sequence())
     }
 
     /// The timestamp of every record, if the batch was [stamped](Batch::stamped).
     pub fn stamp(&self) -> Option<i64> {
-        let attributes = u16::from_be_bytes(self.field(at::ATTRIBUTES));
-        (attributes & attribute::LOG_APPEND_TIME != 0).then(|| self.max_timestamp())
+        (self.attributes() & attribute::LOG_APPEND_TIME != 0).then(|| self.max_timestamp())
     }
 
     /// Whether the batch's own checksum matches.

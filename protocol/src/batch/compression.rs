@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::corrupt;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, invalid};
 
 /// The most that a batch's records may take up once inflated.
 pub const MAX_INFLATED_BYTES: usize = 64 << 20;
@@ -97,9 +97,9 @@ impl FromStr for Compression {
 
     fn from_str(text: &str) -> Result<Self> {
         let known = Self::ALL.into_iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
-        known.map(|(codec, _)| codec).ok_or_else(|| {
-            ErrorKind::InvalidArgument.error(format!("{text:?} is not a codec; use none, gzip, snappy, lz4 or zstd"))
-        })
+        known
+            .map(|(codec, _)| codec)
+            .ok_or_else(|| invalid(format!("{text:?} is not a codec; use none, gzip, snappy, lz4 or zstd")))
     }
 }
 

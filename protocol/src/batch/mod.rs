@@ -115,16 +115,14 @@ impl Batch {
         if !batch.is_intact() {
             return Err(corrupt("its checksum does not match"));
         }
-        let fault = match u16::from_be_bytes(batch.field(at::ATTRIBUTES)) & !attribute::COMPRESSION {
-            0 => None,
-            bits if bits & attribute::CONTROL != 0 => Some("it is a control batch, which no producer may write"),
-            bits if bits & attribute::TRANSACTIONAL != 0 => Some("it is transactional; produce without transactions"),
-            attribute::LOG_APPEND_TIME => Some("it asks for the broker's time; give each record a timestamp"),
-            _ => Some("it has attributes that no producer may set"),
+        let supported = match batch.attributes() & !attribute::COMPRESSION {
+            0 => Ok(()),
+            bits if bits & attribute::CONTROL != 0 => Err("it is a control batch, which no producer may write"),
+            bits if bits & attribute::TRANSACTIONAL != 0 => Err("it is transactional; produce without transactions"),
+            attribute::LOG_APPEND_TIME => Err("it asks for the broker's time; give each record a timestamp"),
+            _ => Err("it has attributes that no producer may set"),
         };
-        if let Some(fault) = fault {
-            return Err(corrupt(fault));
-        }
+        supported.map_err(corrupt)?;
         if batch.sequence().is_some_and(|sequence| sequence.epoch < 0 || sequence.first < 0) {
             return Err(corrupt("it has a producer id, but a negative epoch or sequence"));
         }
@@ -168,7 +166,11 @@ impl Batch {
 
     /// How the records are compressed.
     pub fn compression(&self) -> Result<Compression> {
-        Compression::from_code(u16::from_be_bytes(self.field(at::ATTRIBUTES)) & attribute::COMPRESSION)
+        Compression::from_code(self.attributes() & attribute::COMPRESSION)
+    }
+
+    fn attributes(&self) -> u16 {
+        u16::from_be_bytes(self.field(at::ATTRIBUTES))
     }
 
     fn field<const N: usize>(&self, at: usize) -> [u8; N] {

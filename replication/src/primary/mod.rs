@@ -199,8 +199,7 @@ impl Primary {
         _ = self.0.commands.try_send(Command::Recall(request, reply));
         let recalled = recalled.await.unwrap_or_default();
         let confirmed = self.confirm(recalled.iter().map(|(_, it)| RangeId(it.range))).await;
-        let current =
-            BTreeMap::from_iter(confirmed.watermarks().map(|(range, watermark)| (range.0, watermark.segment)));
+        let current = BTreeMap::from_iter(confirmed.watermarks().map(|(range, it)| (range.0, it.segment)));
         let vouched = recalled.into_iter().filter(|(segment, it)| current.get(&it.range) == Some(segment));
         RecallReply { ranges: vouched.map(|(_, recalled)| recalled).collect() }
     }

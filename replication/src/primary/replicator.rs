@@ -28,12 +28,12 @@ pub(super) enum Feed {
 }
 
 /// The traffic to one follower, which all segments share.
+#[derive(Default)]
 pub(super) struct Replicator {
     calls: usize,
     bytes: usize,
-    backoff: Backoff,
-    /// While the last call has failed: when to try again.
-    retry_at: Option<Instant>,
+    /// Present while the last call has failed: when to try again, and the wait after another failure.
+    retry: Option<(Instant, Backoff)>,
     /// The ranges in which the follower is behind, in the order of their turns.
     lagging: VecDeque<RangeId>,
     is_lagging: FxHashSet<RangeId>,
@@ -41,16 +41,9 @@ pub(super) struct Replicator {
     pub reading: bool,
 }
 
-impl Default for Replicator {
-    fn default() -> Self {
-        let (lagging, is_lagging) = Default::default();
-        Self { calls: 0, bytes: 0, backoff: RETRY, retry_at: None, lagging, is_lagging, reading: false }
-    }
-}
-
 impl Replicator {
     pub fn is_failing(&self) -> bool {
-        self.retry_at.is_some()
+        self.retry.is_some()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -59,8 +52,8 @@ impl Replicator {
 
     /// A failing follower gets one call at a time, after its backoff; a healthy one gets a window's worth.
     pub fn may_send(&self, now: Instant) -> bool {
-        match self.retry_at {
-            Some(retry_at) => self.calls == 0 && now >= retry_at,
+        match self.retry {
+            Some((retry_at, _)) => self.calls == 0 && now >= retry_at,
             None => self.calls < WINDOW_CALLS && self.bytes < WINDOW_BYTES,
         }
     }
@@ -73,10 +66,8 @@ impl Replicator {
     pub fn on_answered(&mut self, bytes: usize, failed: bool, now: Instant) {
         self.calls -= 1;
         self.bytes -= bytes;
-        if !failed {
-            self.backoff.reset();
-        }
-        self.retry_at = failed.then(|| now + self.backoff.fail());
+        let mut backoff = self.retry.map_or(RETRY, |(_, backoff)| backoff);
+        self.retry = failed.then(|| (now + backoff.fail(), backoff));
     }
 
     pub fn mark_lagging(&mut self, range: RangeId) {

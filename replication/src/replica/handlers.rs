@@ -4,13 +4,13 @@ use futures::{StreamExt, stream};
 use rangelog_peer::{
     NodeId, Peers, SegmentRef, messages,
     messages::{
-        Boundary, CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply, FetchRequest,
+        CopyOutcome, CopyReply, CopyReport, CopyRequest, FenceReply, FenceRequest, FetchReply, FetchRequest,
         LastTableRequest, SeekTimeRequest, SoughtReply, TallyReply, TallyRequest, named,
     },
 };
 use rangelog_protocol::{Offset, Result};
 
-use super::{Asked, Completion, Replica};
+use super::{Asked, Completion, Replica, search_locally};
 use crate::store::{Health, Record, Store};
 
 /// How many of one request's segments are copied at a time. They share syncs, and each holds one fetch in memory.
@@ -27,32 +27,10 @@ pub(super) fn register(peers: &Peers, replica: &Replica) {
     peers.handle(move |_, request| copy(copier.clone(), request));
 
     let store = replica.store.clone();
-    peers.handle(move |_, FetchRequest { segment, from, until, max_bytes, is_patient, partition }| {
-        let store = store.clone();
-        let max_bytes = max_bytes.try_into().unwrap_or(usize::MAX);
-        async move {
-            let segment = named(segment)?;
-            let from = Offset(from);
-            let until = Offset(until);
-            let read = match partition {
-                Some(partition) => store.read_partition(segment, partition, from, until, max_bytes).await,
-                None => {
-                    let asked = Asked { segment, from, until, max_bytes, is_patient };
-                    asked.read(&store).await.map(|(run, pause)| (run.bytes, pause))
-                }
-            };
-            Ok(match read {
-                Ok((frames, pause)) => FetchReply { frames, failure: None, pause_micros: pause.as_micros() as u32 },
-                Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
-            })
-        }
-    });
+    peers.handle(move |_, request| fetch(store.clone(), request));
 
     let store = replica.store.clone();
-    peers.handle(move |_, request: LastTableRequest| {
-        let store = store.clone();
-        async move { Ok(sought(store.last_table(named(request.segment)?, Offset(request.end)).await.map(Some))) }
-    });
+    peers.handle(move |_, request| last_table(store.clone(), request));
 
     let store = replica.store.clone();
     peers.handle(move |_, request| seek_time(store.clone(), request));
@@ -61,20 +39,34 @@ pub(super) fn register(peers: &Peers, replica: &Replica) {
     peers.handle(move |_, request| tally(store.clone(), request));
 }
 
-async fn seek_time(store: Store, request: SeekTimeRequest) -> Result<SoughtReply> {
+async fn fetch(store: Store, request: FetchRequest) -> Result<FetchReply> {
     let segment = named(request.segment)?;
     let [from, until] = [request.from, request.until].map(Offset);
-    Ok(sought(match request.partition {
-        Some(partition) => store.seek_partition_time(segment, partition, from, until, request.timestamp).await,
-        None => store.seek_time(segment, from, until, request.timestamp).await,
-    }))
+    let max_bytes = request.max_bytes.try_into().unwrap_or(usize::MAX);
+    let asked = Asked { segment, from, until, max_bytes, is_patient: request.is_patient };
+    let read = match request.partition {
+        Some(partition) => store.read_partition(segment, partition, from, until, max_bytes).await,
+        None => asked.read(&store).await.map(|(run, pause)| (run.bytes, pause)),
+    };
+    Ok(match read {
+        Ok((frames, pause)) => FetchReply { frames, failure: None, pause_micros: pause.as_micros() as u32 },
+        Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
+    })
+}
+
+async fn last_table(store: Store, request: LastTableRequest) -> Result<SoughtReply> {
+    Ok(sought(store.last_table(named(request.segment)?, Offset(request.end)).await.map(Some)))
+}
+
+async fn seek_time(store: Store, request: SeekTimeRequest) -> Result<SoughtReply> {
+    Ok(sought(search_locally(&store, named(request.segment)?, &request).await))
 }
 
 async fn tally(store: Store, request: TallyRequest) -> Result<TallyReply> {
     Ok(match store.tally(named(request.segment)?, Offset(request.end)).await {
         Ok(tally) => {
             let (partitions, ends) = tally.ends.iter().map(|(partition, end)| (partition, end.0)).unzip();
-            let torn_from = tally.torn_from.map(|at| Boundary { offset: at.offset.0, bytes: at.position });
+            let torn_from = tally.torn_from.map(|at| messages::Boundary { offset: at.offset.0, bytes: at.position });
             TallyReply { partitions, ends, torn_from, failure: None }
         }
         Err(error) => TallyReply { failure: Some(error.into()), ..TallyReply::default() },

@@ -9,14 +9,14 @@ mod sources;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use rangelog_peer::{
     NodeId, Peers, SegmentRef,
     messages::{FetchReply, FetchRequest, LastTableRequest, SeekTimeRequest, SoughtReply},
 };
-use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_protocol::{ErrorKind, Offset, Result};
 use rangelog_runtime::Runtime;
 
 pub use self::partitions::PartitionSpan;
@@ -57,6 +57,11 @@ struct Asked {
 }
 
 impl Asked {
+    fn request(self, partition: Option<u32>) -> FetchRequest {
+        let Self { segment, from: Offset(from), until: Offset(until), max_bytes, is_patient } = self;
+        FetchRequest { segment: Some(segment.into()), from, until, max_bytes: max_bytes as u64, is_patient, partition }
+    }
+
     async fn read(self, store: &Store) -> Result<(Run, Duration)> {
         let Self { segment, from, until, max_bytes, is_patient } = self;
         if is_patient {
@@ -91,9 +96,7 @@ impl Replica {
         max_bytes: usize,
         sources: &[NodeId],
     ) -> Result<Vec<Frame>> {
-        self.read_as(Asked { segment, from, until, max_bytes, is_patient: false }, sources)
-            .await
-            .map(|(frames, _)| frames)
+        Ok(self.read_as(Asked { segment, from, until, max_bytes, is_patient: false }, sources).await?.0)
     }
 
     /// As [`Replica::read`], for a client, which is to pause for the time given so that the disk is left to writes.
@@ -109,19 +112,13 @@ impl Replica {
     }
 
     async fn read_as(&self, asked: Asked, sources: &[NodeId]) -> Result<(Vec<Frame>, Duration)> {
-        let (run, pause) = match asked.read(&self.store).await {
-            Ok(read) => read,
-            Err(local) => self.fetch(asked, sources, local).await?,
-        };
+        let (run, pause) = self.fetch(asked, sources, asked.read(&self.store).await).await?;
         Ok((run.frames, pause))
     }
 
     /// The base offset of the last frame below `end` that carries a producer table.
     pub async fn last_table(&self, segment: SegmentRef, end: Offset, sources: &[NodeId]) -> Result<Offset> {
-        let local = match self.store.last_table(segment, end).await {
-            Err(error) => error,
-            found => return found,
-        };
+        let local = self.store.last_table(segment, end).await;
         let request = LastTableRequest { segment: Some(segment.into()), end: end.0 };
         let accept = |reply| sought(reply)?.ok_or_else(|| ErrorKind::Internal.error("its answer names no offset"));
         let found = self.sources.ask(sources, &request, local, accept).await;
@@ -137,12 +134,20 @@ impl Replica {
         timestamp: i64,
         sources: &[NodeId],
     ) -> Result<Option<Offset>> {
-        let local = match self.store.seek_time(segment, from, until, timestamp).await {
-            Err(error) => error,
-            found => return found,
-        };
-        let request =
-            SeekTimeRequest { segment: Some(segment.into()), from: from.0, until: until.0, timestamp, partition: None };
+        self.search(segment, None, from..until, timestamp, sources).await
+    }
+
+    async fn search(
+        &self,
+        segment: SegmentRef,
+        partition: Option<u32>,
+        within: Range<Offset>,
+        timestamp: i64,
+        sources: &[NodeId],
+    ) -> Result<Option<Offset>> {
+        let Range { start: Offset(from), end: Offset(until) } = within;
+        let request = SeekTimeRequest { segment: Some(segment.into()), from, until, timestamp, partition };
+        let local = search_locally(&self.store, segment, &request).await;
         let found = self.sources.ask(sources, &request, local, sought).await;
         found.map_err(|error| error.context(format_args!("cannot search segment {} by time", segment.id)))
     }
@@ -154,7 +159,7 @@ impl Replica {
             Need::Nothing => Ok(Completion::Done),
             Need::Time(verified) => Ok(Completion::Advanced(verified)),
             Need::Frames(at) => {
-                let local = ErrorKind::Unavailable.error("this node lacks it");
+                let local = Err(ErrorKind::Unavailable.error("this node lacks it"));
                 let asked = Asked { segment, from: at.offset, until: end, max_bytes: COPY_BYTES, is_patient: false };
                 let (run, _) = self.fetch(asked, sources, local).await?;
                 self.store.supply(segment, at, &run.bytes).await?;
@@ -163,26 +168,27 @@ impl Replica {
         }
     }
 
-    async fn fetch(&self, asked: Asked, sources: &[NodeId], local: Error) -> Result<(Run, Duration)> {
-        let Asked { segment, from, until, max_bytes, is_patient } = asked;
-        let max_bytes = max_bytes as u64;
-        let request = FetchRequest {
-            segment: Some(segment.into()),
-            from: from.0,
-            until: until.0,
-            max_bytes,
-            is_patient,
-            partition: None,
-        };
-        let accept = |reply: FetchReply| match reply.failure {
-            Some(failure) => Err(failure.into()),
-            None => answering(segment, from, until, &reply.frames)
-                .map(|run| (run, Duration::from_micros(reply.pause_micros.into())))
-                .ok_or_else(|| ErrorKind::Unavailable.error("it sent other bytes than those asked for")),
-        };
-        let fetched = self.sources.ask(sources, &request, local, accept).await;
+    async fn fetch(&self, asked: Asked, sources: &[NodeId], local: Result<(Run, Duration)>) -> Result<(Run, Duration)> {
+        let Asked { segment, from, until, .. } = asked;
+        let accept = |reply| verified(reply, |frames| answering(segment, from, until, &frames));
+        let fetched = self.sources.ask(sources, &asked.request(None), local, accept).await;
         fetched.map_err(|error| error.context(format_args!("cannot read offset {from} of segment {}", segment.id)))
     }
+}
+
+async fn search_locally(store: &Store, segment: SegmentRef, request: &SeekTimeRequest) -> Result<Option<Offset>> {
+    let [from, until] = [request.from, request.until].map(Offset);
+    match request.partition {
+        Some(partition) => store.seek_partition_time(segment, partition, from, until, request.timestamp).await,
+        None => store.seek_time(segment, from, until, request.timestamp).await,
+    }
+}
+
+/// What `verify` makes of the frames that a peer has sent, and the pause that the peer asks for.
+fn verified<T>(reply: FetchReply, verify: impl FnOnce(Bytes) -> Option<T>) -> Result<(T, Duration)> {
+    reply.failure.map_or(Ok(()), Err)?;
+    let mismatch = || ErrorKind::Unavailable.error("it sent other bytes than those asked for");
+    Ok((verify(reply.frames).ok_or_else(mismatch)?, Duration::from_micros(reply.pause_micros.into())))
 }
 
 /// The frames in `bytes`, if they are intact and are an answer to a read of `from..until`.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use rangelog_peer::{
     NodeId, SegmentRef,
-    messages::{FetchReply, FetchRequest, SeekTimeRequest, TallyReply, TallyRequest},
+    messages::{TallyReply, TallyRequest},
 };
-use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch, elastic::PartitionOffsets};
+use rangelog_protocol::{Offset, Result, batch::Batch, elastic::PartitionOffsets};
 
-use super::{Replica, sought};
+use super::{Asked, Replica, verified};
 use crate::frame;
 
 /// What a labelled segment has of one partition, from some offset on.
@@ -28,10 +28,7 @@ pub struct PartitionSpan {
 impl Replica {
     /// Where the partitions end that have records before `end` in a segment.
     pub async fn tally(&self, segment: SegmentRef, end: Offset, sources: &[NodeId]) -> Result<PartitionOffsets> {
-        let local = match self.store.tally(segment, end).await {
-            Ok(tally) => return Ok(tally.ends),
-            Err(error) => error,
-        };
+        let local = self.store.tally(segment, end).await.map(|tally| tally.ends);
         let request = TallyRequest { segment: Some(segment.into()), end: end.0 };
         let accept = |reply: TallyReply| reply.failure.clone().map_or(Ok(reply.partition_ends()), |it| Err(it.into()));
         let tallied = self.sources.ask(sources, &request, local, accept).await;
@@ -46,28 +43,11 @@ impl Replica {
         sources: &[NodeId],
     ) -> Result<(Vec<Batch>, Duration)> {
         let PartitionSpan { segment, partition, from, until } = span;
-        let (frames, pause) = match self.store.read_partition(segment, partition, from, until, max_bytes).await {
-            Ok(read) => read,
-            Err(local) => {
-                let request = FetchRequest {
-                    segment: Some(segment.into()),
-                    from: from.0,
-                    until: until.0,
-                    max_bytes: max_bytes as u64,
-                    is_patient: true,
-                    partition: Some(partition),
-                };
-                let accept = |reply: FetchReply| match reply.failure {
-                    Some(failure) => Err(failure.into()),
-                    None if span.is_answered_by(&reply.frames) => {
-                        Ok((reply.frames, Duration::from_micros(reply.pause_micros.into())))
-                    }
-                    None => Err(ErrorKind::Unavailable.error("it sent other bytes than those asked for")),
-                };
-                let fetched = self.sources.ask(sources, &request, local, accept).await;
-                fetched.map_err(|error| error.context(format_args!("cannot read segment {}", segment.id)))?
-            }
-        };
+        let local = self.store.read_partition(segment, partition, from, until, max_bytes).await;
+        let request = Asked { segment, from, until, max_bytes, is_patient: true }.request(Some(partition));
+        let accept = |reply| verified(reply, |frames| span.is_answered_by(&frames).then_some(frames));
+        let fetched = self.sources.ask(sources, &request, local, accept).await;
+        let (frames, pause) = fetched.map_err(|it| it.context(format_args!("cannot read segment {}", segment.id)))?;
         Ok((frame::at_partition_offsets(frames), pause))
     }
 
@@ -78,20 +58,7 @@ impl Replica {
         timestamp: i64,
         sources: &[NodeId],
     ) -> Result<Option<Offset>> {
-        let PartitionSpan { segment, partition, from, until } = span;
-        let local = match self.store.seek_partition_time(segment, partition, from, until, timestamp).await {
-            Err(error) => error,
-            found => return found,
-        };
-        let request = SeekTimeRequest {
-            segment: Some(segment.into()),
-            from: from.0,
-            until: until.0,
-            timestamp,
-            partition: Some(partition),
-        };
-        let found = self.sources.ask(sources, &request, local, sought).await;
-        found.map_err(|error| error.context(format_args!("cannot search segment {} by time", segment.id)))
+        self.search(span.segment, Some(span.partition), span.from..span.until, timestamp, sources).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use rangelog_peer::{NodeId, Peers, messages::Call};
-use rangelog_protocol::{Error, ErrorKind, Result};
+use rangelog_protocol::{ErrorKind, Result};
 use tokio::time::{Instant, timeout};
 
 /// How long a source has before the next one is asked as well.
@@ -25,17 +25,18 @@ impl Sources {
         Self { peers: peers.clone(), slow: Mutex::default() }
     }
 
-    /// The first answer that `accept` takes. `local` is why this node's own copy would not do.
+    /// `local`, which is the answer of this node's own copy; or if that failed, the first reply that `accept` takes.
     pub async fn ask<C: Call, T>(
         &self,
         sources: &[NodeId],
         request: &C,
-        local: Error,
+        local: Result<T>,
         accept: impl Fn(C::Reply) -> Result<T>,
     ) -> Result<T> {
-        if local.kind() == ErrorKind::InvalidArgument {
-            return Err(local);
-        }
+        let local = match local {
+            Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
+            decided => return decided,
+        };
         let mut untried = self.in_order(sources).into_iter();
         let mut calls = FuturesUnordered::new();
         let mut damaged = local.kind() == ErrorKind::Damaged;

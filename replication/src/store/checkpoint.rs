@@ -19,11 +19,9 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
         let wanted = timeout(store.config.space_interval, store.wants_flush.notified()).await.is_ok();
         let (changes, intake) = {
             let mut state = store.state.lock();
-            if wanted { (state.take_backlog(), state.intake) } else { (Vec::new(), store.positions().0) }
+            if wanted { (state.take_backlog(), state.intake) } else { (Vec::new(), store.flushed_intake()) }
         };
-        let files = store.files.clone();
-        let write = move || io::Result::Ok((files.apply(changes)?, files.disk.space()));
-        let work = store.runtime.blocking(write);
+        let work = store.files.blocking(|files| io::Result::Ok((files.apply(changes)?, files.disk.space())));
         // A good disk may take long to remove large files.
         let (vanished, space) = if wanted { work.await? } else { store.stopwatch.time(work).await? };
         for segment in vanished {
@@ -54,9 +52,8 @@ pub(super) async fn checkpoint(store: Arc<Inner>, ring: Ring) -> io::Result<()> 
             (catalog, state.intake, dirty, trimmed.collect())
         };
         store.flushed(intake).await;
-        store.files.sync_copies(&store.runtime, dirty).await?;
-        let files = store.files.clone();
-        store.runtime.blocking(move || catalog.save(&files)).await?;
+        store.files.sync_copies(dirty).await?;
+        store.files.blocking(move |files| catalog.save(files)).await?;
         store.progress.send_modify(|progress| progress.checkpointed = intake);
 
         tidy(&mut store.state.lock(), trimmed, store.config.index_bytes);

@@ -1,13 +1,8 @@
-//! Segment files and their indexes, behind a bounded cache of open files. Every call but `sync_copies` blocks.
+//! Segment files and their indexes, behind a bounded cache of open files. Every call that is not `async` blocks.
 //!
 //! A segment file is a header that names the segment, and then its frames.
 
-use std::{
-    io::{self, ErrorKind},
-    num::NonZeroUsize,
-    ops::Range,
-    sync::Arc,
-};
+use std::{io, num::NonZeroUsize, ops::Range, sync::Arc};
 
 use bytes::{BufMut, Bytes};
 use futures::future::try_join_all;
@@ -17,7 +12,7 @@ use rangelog_peer::{RangeId, SegmentId, SegmentRef};
 use rangelog_protocol::Offset;
 use rangelog_runtime::{
     Runtime,
-    disk::{Disk, File},
+    disk::{Disk, File, unless_missing},
 };
 
 use super::{
@@ -56,6 +51,7 @@ pub(super) enum Change {
 }
 
 pub(super) struct Files {
+    runtime: Runtime,
     pub disk: Arc<dyn Disk>,
     /// Files are opened and removed under this lock, so that it never holds one whose name is gone.
     open: Mutex<LruCache<SegmentRef, Arc<dyn File>>>,
@@ -102,18 +98,18 @@ pub(super) fn left_behind(from: u64, to: u64) -> Range<u64> {
     kept_from(from)..kept_from(to)
 }
 
-fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
-}
-
 impl Files {
     pub fn new(runtime: &Runtime, open_files: usize) -> Self {
         let open = Mutex::new(LruCache::new(NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN)));
         let failed = std::array::from_fn(|_| Mutex::new(false));
-        Self { disk: runtime.disk().clone(), open, failed, syncs: runtime.counter("rangelog_disk_syncs_total") }
+        let syncs = runtime.counter("rangelog_disk_syncs_total");
+        Self { runtime: runtime.clone(), disk: runtime.disk().clone(), open, failed, syncs }
+    }
+
+    /// Runs `work` on a disk thread.
+    pub async fn blocking<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+        let files = self.clone();
+        self.runtime.blocking(move || work(&files)).await
     }
 
     pub fn sync(&self, file: &dyn File) -> io::Result<()> {
@@ -140,19 +136,17 @@ impl Files {
     }
 
     /// Makes these copies' files durable, names and all. One that has been removed meanwhile is passed over.
-    pub async fn sync_copies(self: &Arc<Self>, runtime: &Runtime, copies: Vec<SegmentRef>) -> io::Result<()> {
-        let lanes = copies.chunks(copies.len().div_ceil(CONCURRENT_SYNCS).max(1)).map(|lane| async move {
-            for job in lane.chunks(SYNCS_PER_JOB) {
-                let files = self.clone();
+    pub async fn sync_copies(self: &Arc<Self>, copies: Vec<SegmentRef>) -> io::Result<()> {
+        let sync = |files: &Self, segment| files.open(segment)?.map_or(Ok(()), |file| files.sync_copy(segment, &*file));
+        let workers = copies.chunks(copies.len().div_ceil(CONCURRENT_SYNCS).max(1)).map(|assigned| async move {
+            for job in assigned.chunks(SYNCS_PER_JOB) {
                 let job = job.to_vec();
-                let sync = move |segment| files.open(segment)?.map_or(Ok(()), |file| files.sync_copy(segment, &*file));
-                runtime.blocking(move || job.into_iter().try_for_each(sync)).await?;
+                self.blocking(move |files| job.into_iter().try_for_each(|segment| sync(files, segment))).await?;
             }
             io::Result::Ok(())
         });
-        try_join_all(lanes).await?;
-        let files = self.clone();
-        runtime.blocking(move || files.sync_dir(DIRECTORY)).await
+        try_join_all(workers).await?;
+        self.blocking(|files| files.sync_dir(DIRECTORY)).await
     }
 
     /// The bytes of frames that a copy's file has room for, if there is a file.

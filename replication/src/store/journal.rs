@@ -18,7 +18,7 @@ use std::{io, ops::Range, sync::Arc};
 
 use bytes::{Buf, BufMut, Bytes};
 use rangelog_protocol::checksum;
-use rangelog_runtime::disk::File;
+use rangelog_runtime::disk::{File, unless_missing};
 
 use super::{entry::Entry, files::Files, stored};
 
@@ -174,20 +174,14 @@ pub(super) struct Journal {
 impl Journal {
     /// `None` if the file is missing or cut short.
     pub fn open(files: &Files, ring: Ring) -> io::Result<Option<Self>> {
-        match files.disk.open(PATH) {
-            Ok(file) => Ok((file.size()? >= ring.capacity).then_some(Self { ring, file })),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        }
+        let Some(file) = unless_missing(files.disk.open(PATH))? else { return Ok(None) };
+        Ok((file.size()? >= ring.capacity).then_some(Self { ring, file }))
     }
 
     /// Durably makes the journal end at `head`, with a stamp. Nothing before that may be needed any more. An existing
     /// file is reused for its blocks.
     pub fn begin(files: &Files, ring: Ring, head: u64) -> io::Result<Self> {
-        let file = match files.disk.open(PATH) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => files.disk.create(PATH)?,
-            opened => opened?,
-        };
+        let file = unless_missing(files.disk.open(PATH))?.map_or_else(|| files.disk.create(PATH), Ok)?;
         file.resize(ring.capacity)?;
         let journal = Self { ring, file };
         journal.write(head, &ring.stamp(head, head))?;

@@ -38,12 +38,10 @@ pub(super) struct LocalCopy {
 
 impl LocalCopy {
     pub fn new(record: Record) -> Self {
-        let queued = record.end;
-        let recent = VecDeque::new();
         Self {
             record,
-            queued,
-            recent,
+            queued: record.end,
+            recent: VecDeque::new(),
             index: None,
             doomed: false,
             has_dead_bytes: false,

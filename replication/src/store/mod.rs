@@ -122,8 +122,7 @@ impl Store {
         let files = Arc::new(Files::new(runtime, config.open_files));
         let (catalog, journal) = recovery::recover(runtime, &files, config.capacity()).await?;
         let mut state = State::new(catalog);
-        let disk = runtime.disk().clone();
-        state.free_bytes = runtime.blocking(move || disk.space()).await.map_or(u64::MAX, |space| space.free);
+        state.free_bytes = files.blocking(|files| files.disk.space()).await.map_or(u64::MAX, |space| space.free);
         let store = Arc::new(Inner {
             runtime: runtime.clone(),
             pace: Mutex::new(Pace::new(config.read_bytes_per_second)),
@@ -278,15 +277,17 @@ impl Inner {
         }
     }
 
-    /// The intake that the segment files, and the catalog, have reached.
-    fn positions(&self) -> (u64, u64) {
-        let progress = self.progress.borrow();
-        (progress.flushed, progress.checkpointed)
+    fn flushed_intake(&self) -> u64 {
+        self.progress.borrow().flushed
+    }
+
+    fn checkpointed_intake(&self) -> u64 {
+        self.progress.borrow().checkpointed
     }
 
     /// Waits until the segment files have been written up to an intake, or the store has stopped.
     async fn flushed(&self, intake: u64) {
-        if self.positions().0 < intake {
+        if self.flushed_intake() < intake {
             self.wants_flush.notify_one();
             self.reached(|progress| progress.flushed >= intake).await;
         }

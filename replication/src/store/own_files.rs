@@ -32,7 +32,7 @@ pub(super) struct OwnFiles {
 
 impl OwnFiles {
     pub fn new(store: &Store) -> Self {
-        Self { store: store.0.clone(), steps_until_pass: 1, checkpointed: store.0.positions().1 }
+        Self { store: store.0.clone(), steps_until_pass: 1, checkpointed: store.0.checkpointed_intake() }
     }
 
     /// Makes a pass if one is due. Returns the bytes that it verified.
@@ -50,7 +50,7 @@ impl OwnFiles {
     }
 
     async fn pass(&mut self) -> io::Result<u64> {
-        let checkpointed = self.store.positions().1;
+        let checkpointed = self.store.checkpointed_intake();
         let is_turning_over = std::mem::replace(&mut self.checkpointed, checkpointed) != checkpointed;
         let Some((ring, start, catalog_bytes)) = self.on_disk(read_catalog).await? else {
             self.found_damage(catalog::PATH);
@@ -68,7 +68,7 @@ impl OwnFiles {
             None => false,
         };
         // After a checkpoint, the rounds that were being read may have been overwritten with good reason.
-        if !is_intact && self.store.positions().1 == checkpointed {
+        if !is_intact && self.store.checkpointed_intake() == checkpointed {
             self.found_damage(journal::PATH);
             self.store.state.lock().is_journal_damaged = true;
             self.store.queued.notify_one();
@@ -108,8 +108,7 @@ impl OwnFiles {
         &self,
         work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let files = self.store.files.clone();
-        self.store.stopwatch.time(self.store.runtime.blocking(move || work(&files))).await
+        self.store.stopwatch.time(self.store.files.blocking(work)).await
     }
 
     fn found_damage(&self, file: &str) {

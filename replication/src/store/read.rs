@@ -189,11 +189,7 @@ impl Store {
         };
         let mut index = match loaded {
             Some(index) => index,
-            None => {
-                let _turn = self.0.file_reads.acquire().await;
-                let files = self.0.files.clone();
-                self.0.runtime.blocking(move || files.load_index(segment)).await.unwrap_or_else(|| Index::new(segment))
-            }
+            None => self.with_files(move |it| Ok(it.load_index(segment))).await?.unwrap_or_else(|| Index::new(segment)),
         };
         let mut outcome = Ok(());
         while index.covered.offset < end && outcome.is_ok() {
@@ -278,9 +274,8 @@ impl Store {
             let lengths = |position| {
                 let mut header = files.read(segment, position, frame::HEADER_LEN)?;
                 let mut field = || header.try_get_u32_le().map(u64::from).ok();
-                io::Result::Ok(
-                    field().and(field()).zip(field()).map(|(table, batch)| (frame::HEADER_LEN as u64 + table, batch)),
-                )
+                let lengths = field().and(field()).zip(field());
+                io::Result::Ok(lengths.map(|(lead, batch)| (frame::HEADER_LEN as u64 + lead, batch)))
             };
             let Some((lead, batch)) = lengths(at.position)? else { return Ok(None) };
             let position = at.position + lead + batch;
@@ -296,8 +291,7 @@ impl Store {
         read: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let _turn = self.0.file_reads.acquire().await;
-        let files = self.0.files.clone();
-        let outcome = self.0.runtime.blocking(move || read(&files)).await;
+        let outcome = self.0.files.blocking(read).await;
         outcome.map_err(|error| ErrorKind::Unavailable.error(format!("cannot open a segment file: {error}")))
     }
 }

@@ -43,18 +43,17 @@ pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64
         written: BTreeSet::new(),
     };
     let (mut catalog, written) = runtime.blocking(|| recovery.run()).await?;
-    files.sync_copies(runtime, written).await.map_err(cannot)?;
+    files.sync_copies(written).await.map_err(cannot)?;
 
-    let files = files.clone();
     let ring = Ring { generation: runtime.random(), capacity };
-    let begin = move || {
-        catalog.save(&files)?;
-        let journal = Journal::begin(&files, ring, 0)?;
+    let begin = move |files: &Files| {
+        catalog.save(files)?;
+        let journal = Journal::begin(files, ring, 0)?;
         catalog.replay = Some((ring, 0));
-        catalog.save(&files)?;
+        catalog.save(files)?;
         Ok((catalog, journal))
     };
-    runtime.blocking(begin).await.map_err(cannot)
+    files.blocking(begin).await.map_err(cannot)
 }
 
 pub(super) fn cannot(error: io::Error) -> Error {

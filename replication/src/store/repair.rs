@@ -88,7 +88,7 @@ impl Store {
         let synced = self.0.queue(|state| {
             let Some(copy) = state.live(segment) else { return };
             patches = copy.record.damage == Some(at);
-            let limit = if patches { Some(copy.record.end.offset) } else { None };
+            let limit = patches.then_some(copy.record.end.offset);
             let run = limit.into_iter().chain(copy.record.sealed).fold(run, Run::below);
             if (patches || copy.queued == at) && !run.frames.is_empty() {
                 outcome = self.0.write(state, segment, run, Purpose::Drain);
@@ -128,9 +128,8 @@ impl Store {
             }
         }
         if at.offset != end {
-            return Err(
-                ErrorKind::Internal.error(format!("segment {} was sealed inside a batch, at {end}", segment.id))
-            );
+            let why = format!("segment {} was sealed inside a batch, at {end}", segment.id);
+            return Err(ErrorKind::Internal.error(why));
         }
         let mut state = self.0.state.lock();
         let Some(copy) = state.live(segment).filter(|copy| copy.record == record && copy.queued == record.end) else {

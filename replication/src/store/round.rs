@@ -10,10 +10,9 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use futures::future::{try_join_all, try_join3};
 use rangelog_peer::SegmentRef;
-use rangelog_runtime::{Runtime, disk::File};
+use rangelog_runtime::disk::File;
 
 use super::{
-    Inner,
     entry::Entry,
     files,
     files::Files,
@@ -29,7 +28,6 @@ const BLANK_STEP: u64 = 32 << 10;
 const FIRST_LAP_BLANK_STEP: u64 = 1 << 20;
 
 pub(super) struct Rounds {
-    runtime: Runtime,
     files: Arc<Files>,
     journal: Journal,
     head: u64,
@@ -62,32 +60,30 @@ impl Staged {
 }
 
 impl Rounds {
-    pub fn new(store: &Inner, journal: Journal) -> Self {
-        Self { runtime: store.runtime.clone(), files: store.files.clone(), journal, head: 0, blank_until: 0 }
+    pub fn new(files: Arc<Files>, journal: Journal) -> Self {
+        Self { files, journal, head: 0, blank_until: 0 }
     }
 
     /// Writes and syncs a round. Returns its entries as they were stored, and where it ends in the journal.
     ///
     /// The durable catalog needs none of the next `free_bytes` of the ring.
     pub async fn store(&mut self, plan: Plan, free_bytes: u64) -> io::Result<(Vec<Queued>, u64)> {
-        let files = self.files.clone();
         let journal = self.journal.clone();
         let syncs_names = plan.syncs_names;
         let ahead = Ahead { head: self.head, blank_until: self.blank_until, free_until: self.head + free_bytes };
         // Most rounds need one sync, and then one trip to a disk thread.
-        let write = move || {
-            let staged = stage(&files, &journal, plan, ahead)?;
+        let write = move |files: &Files| {
+            let staged = stage(files, &journal, plan, ahead)?;
             if !staged.needs_early_syncs() {
-                staged.commit(&files, &journal)?;
+                staged.commit(files, &journal)?;
             }
             io::Result::Ok(staged)
         };
-        let mut staged = self.runtime.blocking(write).await?;
+        let mut staged = self.files.blocking(write).await?;
         if staged.needs_early_syncs() {
             self.sync_early(&staged, syncs_names).await?;
-            let files = self.files.clone();
             let journal = self.journal.clone();
-            staged = self.runtime.blocking(move || staged.commit(&files, &journal).map(|()| staged)).await?;
+            staged = self.files.blocking(move |files| staged.commit(files, &journal).map(|()| staged)).await?;
         }
         self.head = staged.round.header.end();
         self.blank_until = staged.blanks.end;
@@ -97,24 +93,18 @@ impl Rounds {
     /// Syncs, side by side, all that a round's header will vouch for.
     async fn sync_early(&self, staged: &Staged, syncs_names: bool) -> io::Result<()> {
         let copies = staged.bypassed.clone().into_iter();
-        let copies = copies.map(|(segment, file)| self.sync(move |files| files.sync_copy(segment, &*file)));
-        let names = syncs_names.then(|| self.sync(|files| files.sync_dir(files::DIRECTORY)));
+        let copies = copies.map(|(segment, file)| self.files.blocking(move |files| files.sync_copy(segment, &*file)));
+        let names = syncs_names.then(|| self.files.blocking(|files| files.sync_dir(files::DIRECTORY)));
         let journal = self.journal.clone();
-        let body = (!staged.is_over_blanks).then(|| self.sync(move |files| journal.sync(files)));
+        let body = (!staged.is_over_blanks).then(|| self.files.blocking(move |files| journal.sync(files)));
         try_join3(try_join_all(copies), try_join_all(names), try_join_all(body)).await.map(drop)
-    }
-
-    async fn sync(&self, sync: impl FnOnce(&Files) -> io::Result<()> + Send + 'static) -> io::Result<()> {
-        let files = self.files.clone();
-        self.runtime.blocking(move || sync(&files)).await
     }
 
     /// Puts a stamp at the head of whatever file has the journal's name now, or of a new one.
     pub async fn begin_again(&mut self) -> io::Result<()> {
-        let files = self.files.clone();
         let ring = self.journal.ring;
         let head = self.head;
-        self.journal = self.runtime.blocking(move || Journal::begin(&files, ring, head)).await?;
+        self.journal = self.files.blocking(move |files| Journal::begin(files, ring, head)).await?;
         self.blank_until = head;
         Ok(())
     }
@@ -124,7 +114,7 @@ impl Rounds {
     pub async fn confirm_last_round(&self) -> io::Result<()> {
         let journal = self.journal.clone();
         let head = self.head;
-        self.runtime.blocking(move || journal.write(head, &journal.ring.stamp(head, head))).await
+        self.files.blocking(move |_| journal.write(head, &journal.ring.stamp(head, head))).await
     }
 }
 

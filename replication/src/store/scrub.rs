@@ -57,13 +57,8 @@ impl Scrubber {
     /// Verifies some frames from `at`. `None` if the file has no more, or is waiting for repair anyway.
     async fn verify(&self, segment: SegmentRef, at: Cursor, budget: u64) -> Result<Option<Cursor>> {
         let store = &self.store;
-        if store
-            .0
-            .state
-            .lock()
-            .live(segment)
-            .is_none_or(|copy| at.position >= copy.file_end().min(copy.record.intact().position))
-        {
+        let end = store.0.state.lock().live(segment).map(|copy| copy.file_end().min(copy.record.intact().position));
+        if end.is_none_or(|end| at.position >= end) {
             return Ok(None);
         }
         if at.position == 0 && !store.with_files(move |files| files.has_header(segment)).await? {

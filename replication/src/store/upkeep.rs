@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, ops::Bound};
 use rangelog_peer::{RangeId, SegmentId, SegmentRef};
 use rangelog_protocol::Offset;
 
-use super::{Store, copy::Health};
+use super::{
+    Store,
+    copy::{Cursor, Health},
+};
 
 /// How a local copy stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,11 +29,9 @@ impl Store {
     /// `None` if this node has neither a copy of the segment nor a fence on it.
     pub fn status(&self, segment: SegmentRef) -> Option<CopyStatus> {
         let record = self.0.state.lock().live(segment)?.record;
-        let intact = record.intact();
+        let Cursor { offset: intact_end, position: intact_bytes } = record.intact();
         let damaged = record.damage.is_some();
-        let fenced = record.fenced;
-        let is_final = record.is_final();
-        Some(CopyStatus { intact_end: intact.offset, intact_bytes: intact.position, damaged, fenced, is_final })
+        Some(CopyStatus { intact_end, intact_bytes, damaged, fenced: record.fenced, is_final: record.is_final() })
     }
 
     /// Whether the copy is doubtful or unknown, and so may lack what it acknowledged (R4).

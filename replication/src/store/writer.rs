@@ -9,14 +9,14 @@ use std::{io, sync::Arc};
 use rangelog_runtime::Watchdog;
 use tokio::{task::yield_now, time::Instant};
 
-use super::{Inner, journal::Journal, round::Rounds, state::Queued};
+use super::{Inner, Progress, journal::Journal, round::Rounds, state::Queued};
 
 /// With this few files to sync a checkpoint is cheap. Making it early keeps it small, and so keeps the disk from
 /// being busy with it for long.
 const FEW_COPIES: usize = 64;
 
 pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
-    let rounds = Rounds::new(&store, journal);
+    let rounds = Rounds::new(store.files.clone(), journal);
     let watchdog = Watchdog::default();
     let mut writer = Writer { store, rounds, watchdog, intake: 0, synced: 0 };
     let quiet = writer.store.config.quiet_period;
@@ -61,7 +61,7 @@ impl Writer {
                 return Ok(());
             }
             self.wait_for_room(plan.room).await;
-            let free_bytes = config.capacity() - (self.intake - self.store.positions().1);
+            let free_bytes = config.capacity() - (self.intake - self.store.checkpointed_intake());
             let (round, head) = self.store.stopwatch.time(self.rounds.store(plan, free_bytes)).await?;
             self.on_synced(round, head);
             // Those who waited for this round have the next appends ready. Without this they would just miss a round.
@@ -71,7 +71,7 @@ impl Writer {
 
     fn on_synced(&mut self, round: Vec<Queued>, head: u64) {
         self.synced += round.len() as u64;
-        let (flushed, checkpointed) = self.store.positions();
+        let Progress { flushed, checkpointed, .. } = *self.store.progress.borrow();
         let memory = self.store.config.memory_bytes;
         let mut state = self.store.state.lock();
         let (records, urgent) = state.apply(round, head);
@@ -108,7 +108,7 @@ impl Writer {
     }
 
     async fn checkpointed(&self, intake: u64) {
-        if self.store.positions().1 < intake {
+        if self.store.checkpointed_intake() < intake {
             self.store.wants_checkpoint.notify_one();
             self.store.reached(|progress| progress.checkpointed >= intake).await;
         }

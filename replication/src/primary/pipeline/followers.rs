@@ -8,12 +8,12 @@ use rangelog_peer::{
     NodeId, SegmentRef,
     messages::{AppendRequest, SegmentAppend},
 };
-use rangelog_protocol::{ErrorKind, Offset, Result};
+use rangelog_protocol::{Offset, Result};
 use tokio::time::Instant;
 
 use super::{Event, Pipeline, lead_of};
 use crate::{
-    Refusal, Store, follower, frame,
+    Refusal, Store, follower,
     primary::{lead::Phase, replicator::Feed},
 };
 
@@ -181,11 +181,9 @@ async fn read_stretches(store: Store, wanted: Vec<(SegmentRef, Offset, Offset)>)
             skipped.push((segment, Ok(Stretch { segment, at, end: at, frames: Bytes::new() })));
             continue;
         }
-        let stretch = store.read(segment, at, until, room).await.and_then(|frames| {
-            room = room.saturating_sub(frames.len());
-            let last = frame::frames(frames.clone(), segment.id).last().and_then(Result::ok);
-            let last = last.ok_or_else(|| ErrorKind::Damaged.error("its frames fail their checksum"))?;
-            Ok(Stretch { segment, at, end: last.batch.end_offset(), frames })
+        let stretch = store.read_run(segment, at, until, room).await.map(|run| {
+            room = room.saturating_sub(run.bytes.len());
+            Stretch { segment, at, end: run.to.offset, frames: run.bytes }
         });
         read.push((segment, stretch));
     }

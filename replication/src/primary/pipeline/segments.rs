@@ -7,7 +7,7 @@ use rangelog_peer::{NodeId, RangeId, SegmentId, SegmentRef, messages::Recalled};
 use rangelog_protocol::{ErrorKind, Result, majority};
 use tokio::time::Instant;
 
-use super::{Event, Pipeline, lead_of, not_primary};
+use super::{Edges, Event, Pipeline, lead_of, not_primary};
 use crate::primary::{
     Assignment, Assignments,
     lead::{Lead, Phase},
@@ -77,23 +77,19 @@ impl Pipeline {
             self.post_stopped(range);
             self.seal_if_finished(range, false);
         } else if (lead.is_table_wanted || !lead.parked.is_empty()) && !lead.rebuilding_table {
-            let is_needed = lead.sequencer.producers.is_none();
-            let Some(assignment) =
-                (is_needed && lead.assignment.has_earlier_producers()).then(|| lead.assignment.clone())
-            else {
+            if lead.sequencer.producers.is_some() || !lead.assignment.has_earlier_producers() {
                 lead.sequencer.producers.get_or_insert_with(ProducerTable::default);
                 lead.is_table_wanted = false;
                 return self.accumulator.put_back(std::mem::take(&mut lead.parked));
-            };
+            }
             if self.tables_being_rebuilt < MAX_TABLES_BEING_REBUILT {
                 self.tables_being_rebuilt += 1;
                 lead.rebuilding_table = true;
-                let segment = lead.segment();
-                let runtime = self.edges.runtime.clone();
-                let replica = self.edges.replica.clone();
-                let rebuilt =
-                    async move { Event::TableRebuilt(segment, rebuild(&runtime, &replica, &assignment).await) };
-                self.events.push(rebuilt.boxed());
+                let assignment = lead.assignment.clone();
+                let Edges { runtime, replica, .. } = self.edges.clone();
+                self.events.push(Box::pin(async move {
+                    Event::TableRebuilt(assignment.segment, rebuild(&runtime, &replica, &assignment).await)
+                }));
             } else if !std::mem::replace(&mut lead.awaits_rebuild, true) {
                 self.rebuild_queue.push_back(range);
             }

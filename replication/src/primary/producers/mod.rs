@@ -135,10 +135,8 @@ enum Layout {
 
 impl Layout {
     fn of(label: Option<Label>) -> Self {
-        label.map_or(
-            Self::Unlabelled,
-            |it| if it.kind == LabelKind::Whole { Self::Whole(it.offset) } else { Self::Parted },
-        )
+        let Some(Label { kind, offset, .. }) = label else { return Self::Unlabelled };
+        if kind == LabelKind::Whole { Self::Whole(offset) } else { Self::Parted }
     }
 
     fn place(self, offset: Offset, records: u32) -> Place {

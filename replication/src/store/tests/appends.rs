@@ -104,7 +104,7 @@ async fn rounds_go_on_while_a_checkpoint_syncs_many_files() {
     node.store.0.wants_checkpoint.notify_one();
     let head = node.intake();
     let mut rounds = 0;
-    while node.store.0.positions().1 < head {
+    while node.store.0.checkpointed_intake() < head {
         node.write(A, rounds, rounds + 1).await;
         rounds += 1;
     }

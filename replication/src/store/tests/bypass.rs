@@ -32,7 +32,7 @@ async fn a_file_that_no_checkpoint_has_seen_gets_a_durable_name_with_its_first_l
     tokio::time::sleep(Duration::from_secs(2)).await;
     let head = node.head();
     node.write(A, 1, 40).await;
-    assert_eq!((node.head() - head, node.store.0.positions().1), (journal::SECTOR, 0));
+    assert_eq!((node.head() - head, node.store.0.checkpointed_intake()), (journal::SECTOR, 0));
     node.lose_power().await;
     node.assert_holds(A, 0, 40).await;
 }

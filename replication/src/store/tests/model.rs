@@ -194,7 +194,8 @@ impl History {
             // Most of the journal is dead, so aim at what is not.
             0..=3 if files.iter().any(|(path, _)| path == journal::PATH) => {
                 let head = self.node.head();
-                let tail = head.saturating_sub(self.node.intake() - self.node.store.0.positions().1) / 512 * 512;
+                let tail =
+                    head.saturating_sub(self.node.intake() - self.node.store.0.checkpointed_intake()) / 512 * 512;
                 let sector = tail + self.below((head - tail) / 512 + 1) * 512;
                 self.node.flip_journal((sector + self.below([64, 512][self.below(2) as usize])) % capacity);
             }
