@@ -30,13 +30,13 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// As good as for ever, and safe to add to an instant.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 
-/// How long a node may take before another is asked. It doubles with each round, so that slow calls still finish.
+/// How long a node may take before another is asked. It doubles once all have been, so that slow calls finish.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(320);
 
-/// The pause after `failures` rounds of tries have failed in a row.
+/// The pause before a retry, after this many `failures` in a row.
 pub(crate) fn pause_after(failures: u32) -> Duration {
     FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(failures)).min(LONGEST_PAUSE)
 }
@@ -247,7 +247,7 @@ impl Client {
         for tries in 0.. {
             let index = (first + tries) % connections.len();
             if tries > 0 && index == first {
-                // Once a node has taken a call, the fault is another node's, and its operator may yet mend it.
+                // A TLS mismatch is final only if no node has ever taken a call. Otherwise one node is misconfigured.
                 if let Some(error) = mismatch.take().filter(|_| !has_got_through.load(Relaxed)) {
                     return Called { result: Err(ErrorKind::InvalidArgument.error(error.message())), in_doubt };
                 }

@@ -207,7 +207,7 @@ impl Queue {
     }
 }
 
-/// Counts the tries of one call that may have had an effect. Only after one of them is a used receipt excused.
+/// Counts the tries of one call that may have had an effect. Only after such a try is a used receipt accepted.
 #[derive(Default)]
 struct Tries(AtomicU32);
 

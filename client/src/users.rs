@@ -99,10 +99,10 @@ impl Client {
     }
 }
 
-/// `echo` is how a second try is refused if the first took effect and its answer was lost.
-fn doubting(called: Called<api::UserChanged>, echo: ErrorKind) -> Result<()> {
+/// `repeat_refusal` is how a second try is refused if the first took effect and its answer was lost.
+fn doubting(called: Called<api::UserChanged>, repeat_refusal: ErrorKind) -> Result<()> {
     match called {
-        Called { result: Err(error), in_doubt: true } if error.kind() == echo => {
+        Called { result: Err(error), in_doubt: true } if error.kind() == repeat_refusal => {
             Err(ErrorKind::OutcomeUnknown.error(format!("an earlier try may have made the change: {error}")))
         }
         called => called.result.map(drop),

@@ -13,9 +13,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub struct FormatLevel(pub u32);
 
 impl FormatLevel {
-    /// That of release 0.1.
+    /// The level of release 0.1.
     pub const ONE: Self = Self(1);
-    /// That of release 0.2.
+    /// The level of release 0.2.
     pub const TWO: Self = Self(2);
     /// The newest that this release reads.
     pub const NEWEST: Self = Self::TWO;

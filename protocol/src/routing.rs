@@ -13,7 +13,7 @@ pub fn key_hash(key: &[u8]) -> u32 {
     murmur2(key).reverse_bits()
 }
 
-/// The same for a request's keyless records, which a retry must send the same way.
+/// As [`key_hash`], for a request's keyless records, which a retry must send the same way.
 pub fn sequence_hash(sequence: Sequence) -> u32 {
     key_hash(&(sequence.producer ^ i64::from(sequence.first)).to_le_bytes())
 }

@@ -184,11 +184,8 @@ impl TopicSettings {
 }
 
 fn attempts(value: &str) -> Result<u32> {
-    value
-        .parse()
-        .ok()
-        .filter(|&attempts| attempts > 0)
-        .ok_or_else(|| invalid(format!("{value:?} is not a number of attempts; use 1 or more, or -1")))
+    let wrong = || invalid(format!("{value:?} is not a number of attempts; use 1 or more, or -1"));
+    value.parse().ok().filter(|&attempts| attempts > 0).ok_or_else(wrong)
 }
 
 #[cfg(test)]

@@ -21,12 +21,8 @@ pub fn parse_size(text: &str) -> Result<u64> {
         "" => Some(1),
         unit => SIZE_UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|&(_, scale)| scale),
     };
-    digits
-        .parse::<u64>()
-        .ok()
-        .zip(scale)
-        .and_then(|(number, scale)| number.checked_mul(scale))
-        .ok_or_else(|| invalid(format!("{text:?} is not a size; write it like 4096, 64KiB or 1GiB")))
+    let bytes = digits.parse::<u64>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
+    bytes.ok_or_else(|| invalid(format!("{text:?} is not a size; write it like 4096, 64KiB or 1GiB")))
 }
 
 /// A duration with its unit, or Kafka's plain milliseconds.
@@ -35,15 +31,13 @@ pub(crate) fn age(value: &str) -> Result<Duration> {
 }
 
 pub(crate) fn positive_age(value: &str) -> Result<Duration> {
-    Some(age(value)?)
-        .filter(|age| age.as_millis() > 0)
-        .ok_or_else(|| invalid(format!("{value:?} is too short; use at least 1ms")))
+    let too_short = || invalid(format!("{value:?} is too short; use at least 1ms"));
+    Some(age(value)?).filter(|age| age.as_millis() > 0).ok_or_else(too_short)
 }
 
 pub(crate) fn size_within(value: &str, least: u64, most: u64) -> Result<u64> {
-    let outside =
-        || invalid(format!("{value:?} is out of bounds; use {} to {}", format_size(least), format_size(most)));
-    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(outside)
+    let why = || format!("{value:?} is out of bounds; use {} to {}", format_size(least), format_size(most));
+    Some(parse_size(value)?).filter(|size| (least..=most).contains(size)).ok_or_else(|| invalid(why()))
 }
 
 /// Writes whole milliseconds in the largest unit that holds them exactly.

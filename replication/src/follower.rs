@@ -1,7 +1,7 @@
 //! This node in its role as a follower: it stores other primaries' rounds, and tells them when they are fenced.
 //!
 //! Invariant: nothing is acknowledged or confirmed for a segment that is fenced here, or that the metadata has closed.
-//! The second half is what lets a fence marker be deleted at all (R7). The metadata is consulted after the store,
+//! Because the metadata refuses too, a fence marker may be deleted (R7). The metadata is consulted after the store,
 //! because a marker is deleted only after the metadata has changed.
 
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! A batch as it is replicated and stored. A segment is nothing but a run of frames.
+//! A batch as it is replicated and stored. A segment is nothing but a sequence of frames.
 //!
 //! ```text
 //! frame   checksum u32 | lead length u32 | batch length u32 | segment id u64 | lead | batch         (little-endian)
@@ -6,10 +6,10 @@
 //! label   kind u8 | partition u32 | offset u64
 //! ```
 //!
-//! The primary computes the checksum once, and every later holder verifies it. It covers the rest of the frame,
-//! because Kafka's own leaves out the base offset. The segment id exposes bytes that landed in the wrong file. The
-//! producer table is usually absent; where present, it is the range's table as of just before this batch (R6). It
-//! begins with its version, which is no kind of label.
+//! The primary computes the checksum once, and every later holder verifies it. It covers the rest of the frame, because
+//! Kafka's own leaves out the base offset. The segment id exposes bytes that landed in the wrong file. The producer
+//! table is usually absent; where present, it is the range's table as of just before this batch (R6). A table's first
+//! byte is its version, which no label's kind can equal.
 //!
 //! The journal, the segment file and the peer handshake that carry frames each state the format's version.
 
@@ -66,7 +66,7 @@ pub enum FrameError {
     /// The bytes end early.
     #[error("the frame is cut short of its {needed} bytes")]
     Incomplete {
-        /// How many it takes to go on. Damage can make this any number.
+        /// The bytes that decoding needs. A damaged length can make this any number.
         needed: usize,
     },
     /// The checksum or the batch's header is wrong.
@@ -112,7 +112,7 @@ impl Frame {
         }
         out.put_slice(table);
         out.put_u64(offset.0);
-        // Between the two is Kafka's leader epoch. Producers leave anything there, and readers must find none.
+        // Bytes 12 to 16 are Kafka's leader epoch. Producers leave anything there, and readers must find -1.
         out.put_slice(&batch.bytes()[8..12]);
         out.put_i32(-1);
         out.put_slice(&batch.bytes()[16..]);

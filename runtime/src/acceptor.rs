@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Backoff, Runtime,
-    lobby::{Lobby, Pass},
     network::{Certificate, Listener, Stream},
+    strangers::{Pass, Strangers},
     warning_limiter::WarningLimiter,
 };
 
@@ -34,8 +34,8 @@ pub struct Acceptor {
     runtime: Runtime,
     protocol: &'static str,
     limit: u32,
-    places: Arc<Semaphore>,
-    lobby: Lobby,
+    permits: Arc<Semaphore>,
+    strangers: Strangers,
     closing: CancellationToken,
 }
 
@@ -46,8 +46,8 @@ impl Acceptor {
             runtime: runtime.clone(),
             protocol,
             limit,
-            places: Arc::new(Semaphore::new(limit as usize)),
-            lobby: Lobby::default(),
+            permits: Arc::new(Semaphore::new(limit as usize)),
+            strangers: Strangers::default(),
             closing: CancellationToken::new(),
         }
     }
@@ -60,7 +60,7 @@ impl Acceptor {
     /// Takes no more connections, and waits until those that were taken have ended.
     pub async fn drain(self) {
         self.closing.cancel();
-        _ = self.places.acquire_many(self.limit).await;
+        _ = self.permits.acquire_many(self.limit).await;
     }
 
     /// Runs `answer` for each connection to `listener`, until this is drained or the runtime stops.
@@ -71,8 +71,8 @@ impl Acceptor {
         self.serve_with_logins(listener, false, move |visitor, _| answer(visitor));
     }
 
-    /// As [`Acceptor::serve`]. If it `needs_login`, a newcomer may take a connection's place until that is
-    /// [welcome](Pass::welcome).
+    /// As [`Acceptor::serve`]. With `needs_login`, a new connection may evict any that has yet to [log
+    /// in](Pass::welcome).
     pub fn serve_with_logins<F>(
         &self,
         listener: Box<dyn Listener>,
@@ -94,7 +94,7 @@ impl Acceptor {
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
-        let Self { runtime, protocol, limit, places, lobby, .. } = self;
+        let Self { runtime, protocol, limit, permits, strangers, .. } = self;
         let refusals = Arc::new(Semaphore::new(REFUSALS_AT_ONCE));
         let warning = WarningLimiter::default();
         // Lets a shortage of file descriptors pass, where retrying at once would spin.
@@ -109,21 +109,21 @@ impl Acceptor {
                 }
             };
             backoff.reset();
-            let free = if lobby.is_full() { None } else { places.clone().try_acquire_owned().ok() };
+            let free = if strangers.is_full() { None } else { permits.clone().try_acquire_owned().ok() };
             if free.is_none() {
                 runtime.counter("rangelog_refused_connections_total").increment(1);
             }
-            let place = free.or_else(|| lobby.displace(|| runtime.random()));
-            let is_refused = place.is_none();
+            let permit = free.or_else(|| strangers.evict(|| runtime.random()));
+            let is_refused = permit.is_none();
             if is_refused && warning.is_due() {
                 tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
             }
-            let Some(place) = place.or_else(|| refusals.clone().try_acquire_owned().ok()) else { continue };
-            let pass = lobby.admit(place, needs_login && !is_refused);
-            let shaking = listener.handshake(stream, from);
+            let Some(permit) = permit.or_else(|| refusals.clone().try_acquire_owned().ok()) else { continue };
+            let pass = strangers.admit(permit, needs_login && !is_refused);
+            let handshake = listener.handshake(stream, from);
             let answer = answer.clone();
             let visit = Box::pin(pass.clone().hold_during(async move {
-                if let Ok((stream, certificate)) = shaking.await {
+                if let Ok((stream, certificate)) = handshake.await {
                     answer(Visitor { stream, from, certificate, is_refused }, pass).await;
                 }
             }));

@@ -109,7 +109,7 @@ pub trait Disk: Send + Sync {
     fn read_afresh(&self, path: &str) -> io::Result<Option<Vec<u8>>> {
         let Some(file) = unless_missing(self.open(path))? else { return Ok(None) };
         let size = file.size()?;
-        // A page that is named only in part would stay cached.
+        // A page that is released only in part would stay cached.
         file.release(0, size.next_multiple_of(LARGEST_PAGE));
         Ok(file.read_up_to(0, size as usize).ok())
     }

@@ -12,25 +12,25 @@ use futures::{FutureExt, Stream, StreamExt, stream::FuturesUnordered};
 /// `FuturesUnordered` allocates for each future, and wakes its own task whenever it has polled all that it holds. With
 /// one future that is every time, which doubles the polls of the task.
 pub struct Flights<F> {
-    lone: Option<F>,
-    crowd: Option<FuturesUnordered<F>>,
+    first: Option<F>,
+    others: Option<FuturesUnordered<F>>,
 }
 
 impl<F> Default for Flights<F> {
     fn default() -> Self {
-        Self { lone: None, crowd: None }
+        Self { first: None, others: None }
     }
 }
 
 impl<F> Flights<F> {
     /// Adds a future, which makes no progress until the set is polled again.
     pub fn push(&mut self, future: F) {
-        if self.is_empty() { self.lone = Some(future) } else { self.crowd.get_or_insert_default().push(future) }
+        if self.is_empty() { self.first = Some(future) } else { self.others.get_or_insert_default().push(future) }
     }
 
     /// How many futures have yet to finish.
     pub fn len(&self) -> usize {
-        usize::from(self.lone.is_some()) + self.crowd.as_ref().map_or(0, FuturesUnordered::len)
+        usize::from(self.first.is_some()) + self.others.as_ref().map_or(0, FuturesUnordered::len)
     }
 
     /// Whether all have finished.
@@ -43,12 +43,12 @@ impl<F: Future + Unpin> Stream for Flights<F> {
     type Item = F::Output;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<F::Output>> {
-        if let Some(Poll::Ready(output)) = self.lone.as_mut().map(|lone| lone.poll_unpin(context)) {
-            self.lone = None;
+        if let Some(Poll::Ready(output)) = self.first.as_mut().map(|first| first.poll_unpin(context)) {
+            self.first = None;
             return Poll::Ready(Some(output));
         }
-        match self.crowd.as_mut().map_or(Poll::Ready(None), |crowd| crowd.poll_next_unpin(context)) {
-            Poll::Ready(None) if self.lone.is_some() => Poll::Pending,
+        match self.others.as_mut().map_or(Poll::Ready(None), |others| others.poll_next_unpin(context)) {
+            Poll::Ready(None) if self.first.is_some() => Poll::Pending,
             polled => polled,
         }
     }

@@ -9,12 +9,12 @@ mod backoff;
 mod coalesce;
 pub mod disk;
 mod flights;
-mod lobby;
 mod memory;
 pub mod network;
 mod sabotage;
 #[cfg(feature = "simulation")]
 pub mod simulation;
+mod strangers;
 mod tasks;
 pub mod tls;
 mod warning_limiter;
@@ -32,12 +32,12 @@ pub use acceptor::{Acceptor, Visitor};
 pub use backoff::Backoff;
 pub use coalesce::Coalescer;
 pub use flights::Flights;
-pub use lobby::Pass;
 pub use memory::keep_freed_memory;
 use parking_lot::Mutex;
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;
+pub use strangers::Pass;
 pub use warning_limiter::WarningLimiter;
 pub use watchdog::Watchdog;
 

@@ -22,7 +22,7 @@ pub(crate) struct Tasks {
     running: TaskTracker,
     stop: Arc<Stop>,
     failure: watch::Sender<Option<String>>,
-    /// Names the node in the log. All tasks share it, as one each would be much of what a small task costs.
+    /// Names the node in the log. All tasks share it, since a span would be much of what a small task costs.
     span: OnceLock<Span>,
 }
 
@@ -43,7 +43,7 @@ impl Tasks {
             let mut woken = pin!(stop.wake.notified());
             let mut is_armed = false;
             let outcome = poll_fn(|context| {
-                // A spawned task keeps its waker for life. It is left before the flag is read, so no stop is missed.
+                // A task's waker never changes. It is registered before the flag is read, so no stop is missed.
                 if !std::mem::replace(&mut is_armed, true) {
                     _ = woken.as_mut().poll(context);
                 }

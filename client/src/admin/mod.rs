@@ -62,7 +62,7 @@ impl Client {
         self.confirm(self.slow_change(SEAL_TIME, attempt!(admin.merge_range(request))).await, &request, 1).await
     }
 
-    /// What refused a split or a merge may be the work of a try whose answer was lost.
+    /// A split or a merge may be refused because an earlier try made it, whose answer was lost. The lineage tells.
     async fn confirm(
         &self,
         called: Called<api::Succession>,
@@ -76,9 +76,9 @@ impl Client {
             }
         };
         let ranges = self.describe_topic(&asked.topic).await?.ranges.into_iter();
-        let heirs = ranges.filter_map(|it| Some((it.range, it.lineage?.parents)));
+        let lineages = ranges.filter_map(|it| Some((it.range, it.lineage?.parents)));
         let (children, mut parents): (Vec<_>, Vec<_>) =
-            heirs.filter(|(_, parents)| parents.contains(&asked.range)).unzip();
+            lineages.filter(|(_, parents)| parents.contains(&asked.range)).unzip();
         match parents.pop() {
             Some(parents) if children.len() == count => Ok(Succession { parents, children }),
             Some(_) => Err(refusal),

@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Shared,
     link::{self, Link},
-    outbox::{Stored, Ticket},
+    outbox::{Promise, Stored},
     routes::Routes,
     send_window::{SendWindow, not_stored},
 };
@@ -33,11 +33,11 @@ pub(super) struct Driver {
     routes: Routes,
     links: Vec<Link>,
     /// By range, with the link that each last used.
-    send_windows: BTreeMap<u32, (SendWindow<Ticket, Stored>, usize)>,
+    send_windows: BTreeMap<u32, (SendWindow<Promise, Stored>, usize)>,
     /// Ranges whose send windows hold batches.
     busy: BTreeSet<u32>,
     /// Ranges whose send windows may have something to do.
-    stirred: Vec<u32>,
+    to_advance: Vec<u32>,
     producer: i64,
     compression: Compression,
     timeout: Duration,
@@ -51,7 +51,7 @@ impl Driver {
             routes,
             send_windows: BTreeMap::new(),
             busy: BTreeSet::new(),
-            stirred: Vec::new(),
+            to_advance: Vec::new(),
             producer: (client.random() >> 1) as i64,
             compression,
             timeout: client.timeout(),
@@ -99,15 +99,15 @@ impl Driver {
                 let fault = format!("it is in cluster {}, not {}", routes.cluster_id, self.routes.cluster());
                 return self.reopen(link, ErrorKind::Unavailable.error(fault));
             }
-            self.links[link].standing.node = Some(routes.node);
+            self.links[link].health.node = Some(routes.node);
             // A node that lags must not take back ranges that another has shown, or keys would move to and fro.
             let routes = Routes(routes);
-            if routes.age() >= self.routes.age() {
+            if routes.version() >= self.routes.version() {
                 self.shared.outbox.lock().follow(routes.clone());
                 self.routes = routes;
                 self.forget_sealed_ranges();
             }
-            self.stirred.extend(&self.busy);
+            self.to_advance.extend(&self.busy);
         }
         if response.throttled {
             let waiting = self.send_windows.values_mut().filter(|(_, used)| *used == link);
@@ -124,19 +124,19 @@ impl Driver {
                 None => Ok(Stored::Divided(positions.collect())),
             };
             match &outcome {
-                Ok(_) => self.links[link].credit(now),
+                Ok(_) => self.links[link].on_stored(now),
                 Err(error) if error.kind().is_transient() => {
                     if error.kind() != ErrorKind::Overloaded {
-                        self.links[link].shun(now);
+                        self.links[link].avoid(now);
                     }
-                    self.links[link].blame(error.clone());
+                    self.links[link].note_error(error.clone());
                 }
                 Err(_) => {}
             }
             if let Some(error) = send_window.answer(try_number, outcome, now) {
                 self.fail_waiting(range, &error);
             }
-            self.stirred.push(range);
+            self.to_advance.push(range);
         }
     }
 
@@ -153,17 +153,17 @@ impl Driver {
         for range in &self.busy {
             let (send_window, used) = self.send_windows.get_mut(range).expect("a busy range has a send window");
             if *used == link && send_window.is_waiting_for_answers() {
-                send_window.start_round();
-                self.stirred.push(*range);
+                send_window.retry_all();
+                self.to_advance.push(*range);
             }
         }
     }
 
     fn check_deadlines(&mut self, now: Instant) {
-        let has_choice = self.links.iter().filter(|link| link.standing.open).count() > 1;
+        let has_choice = self.links.iter().filter(|link| link.health.open).count() > 1;
         let denial = self.denial();
         for range in Vec::from_iter(self.busy.iter().copied()) {
-            self.stirred.push(range);
+            self.to_advance.push(range);
             let (send_window, link) = self.send_windows.get_mut(&range).expect("a busy range has a send window");
             let link = *link;
             if denial.is_some() || send_window.stuck_for(now) >= self.timeout {
@@ -171,14 +171,14 @@ impl Driver {
                 let error = denial.clone().unwrap_or_else(|| gave_up(self.timeout, failures));
                 send_window.fail(&error);
                 self.fail_waiting(range, &error);
-            } else if has_choice && send_window.is_stalled(self.links[link].standing.patience(now), now) {
-                send_window.start_round();
-                self.links[link].shun(now);
+            } else if has_choice && send_window.is_stalled(self.links[link].health.patience(now), now) {
+                send_window.retry_all();
+                self.links[link].avoid(now);
             } else {
                 continue;
             }
             // What the link still holds no longer counts against the buffer, so it must not be left to pile up.
-            if self.links[link].is_clogged() {
+            if self.links[link].has_backlog() {
                 self.reopen(link, ErrorKind::Unavailable.error("the node has stopped reading"));
             }
         }
@@ -189,7 +189,7 @@ impl Driver {
         let is_denial =
             |error: &&Error| matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::Unauthenticated);
         let denial = self.links.iter().filter_map(|link| link.last_error.as_ref()).find(is_denial);
-        denial.filter(|_| self.links.iter().all(|link| !link.standing.open)).cloned()
+        denial.filter(|_| self.links.iter().all(|link| !link.health.open)).cloned()
     }
 
     /// Fails the batches that wait behind a send window that has failed.
@@ -197,48 +197,48 @@ impl Driver {
         let mut outbox = self.shared.outbox.lock();
         let settled =
             self.send_windows.get_mut(&range).into_iter().flat_map(|(send_window, _)| send_window.take_settled());
-        let heirs = outbox.span(range).map(|span| outbox.heirs(range, span)).unwrap_or_default();
-        let mut permits: usize = settled.map(|(ticket, outcome)| outbox.settle(ticket, outcome)).sum();
-        for range in [range].into_iter().chain(heirs) {
-            for ticket in outbox.take_all(range) {
-                permits += outbox.settle(ticket, Err(not_stored(cause)));
+        let descendants = outbox.span(range).map(|span| outbox.descendants(range, span)).unwrap_or_default();
+        let mut permits: usize = settled.map(|(promise, outcome)| outbox.settle(promise, outcome)).sum();
+        for range in [range].into_iter().chain(descendants) {
+            for promise in outbox.take_all(range) {
+                permits += outbox.settle(promise, Err(not_stored(cause)));
             }
         }
         self.shared.room.add_permits(permits);
     }
 
     fn advance_send_windows(&mut self, now: Instant) {
-        let mut ranges = mem::take(&mut self.stirred);
-        ranges.extend(self.shared.outbox.lock().take_fresh());
+        let mut ranges = mem::take(&mut self.to_advance);
+        ranges.extend(self.shared.outbox.lock().take_ready());
         ranges.sort_unstable();
         ranges.dedup();
         ranges.drain(..).for_each(|range| self.advance(range, now));
-        // Settling a range's last batch lets its heirs go.
-        if self.shared.outbox.lock().has_fresh() {
+        // Settling a range's last batch lets its descendants send.
+        if self.shared.outbox.lock().has_ready() {
             self.shared.wake.notify_one();
         }
-        self.stirred = ranges;
+        self.to_advance = ranges;
         self.links.iter_mut().for_each(Link::flush);
     }
 
     /// Reports what the range's send window has settled, refills it, and sends what is due.
     fn advance(&mut self, range: u32, now: Instant) {
         let Shared { outbox, room, .. } = &*self.shared;
-        let home = self.producer as usize % self.links.len();
+        let first_link = self.producer as usize % self.links.len();
         let (send_window, used) =
-            self.send_windows.entry(range).or_insert_with(|| (SendWindow::new(self.producer, now), home));
-        for (ticket, outcome) in send_window.take_settled() {
-            room.add_permits(outbox.lock().settle(ticket, outcome));
+            self.send_windows.entry(range).or_insert_with(|| (SendWindow::new(self.producer, now), first_link));
+        for (promise, outcome) in send_window.take_settled() {
+            room.add_permits(outbox.lock().settle(promise, outcome));
         }
 
         let primary = self.routes.primary(range);
-        let best = link::choose(self.links.iter().map(|link| link.standing), primary, *used, now);
+        let best = link::choose(self.links.iter().map(|link| link.health), primary, *used, now);
         if best != Some(*used) && send_window.is_waiting_for_answers() {
             return;
         }
         while send_window.has_room() {
-            let Some((builder, ticket)) = outbox.lock().take(range) else { break };
-            send_window.push(builder, self.compression, ticket, now);
+            let Some((builder, promise)) = outbox.lock().take(range) else { break };
+            send_window.push(builder, self.compression, promise, now);
         }
         if let Some(best) = best {
             *used = best;

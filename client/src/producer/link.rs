@@ -30,7 +30,7 @@ const MAX_QUEUED_MESSAGES: usize = 1 << 16;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a node that has failed a batch, or sat on one, is passed over.
-const SHUN: Duration = Duration::from_secs(3);
+const AVOID_FOR: Duration = Duration::from_secs(3);
 
 /// How long a node may sit on a range's batches before another is tried.
 const PATIENCE: Duration = Duration::from_millis(1500);
@@ -44,7 +44,7 @@ pub(super) struct Link {
     gathered: Vec<api::RangeBatch>,
     gathered_bytes: usize,
     failures: u32,
-    pub(super) standing: Standing,
+    pub(super) health: Health,
     pub(super) last_error: Option<Error>,
 }
 
@@ -60,15 +60,15 @@ struct Stream {
 
 /// All that the choice of a link depends on.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Standing {
+pub(super) struct Health {
     pub(super) open: bool,
     /// Who answers at this address.
     pub(super) node: Option<u32>,
-    shunned_until: Option<Instant>,
+    avoided_until: Option<Instant>,
     stored_at: Option<Instant>,
 }
 
-impl Standing {
+impl Health {
     /// How long a range should wait for an answer over this link.
     pub(super) fn patience(&self, now: Instant) -> Duration {
         if self.stored_at.is_some_and(|at| now - at < PATIENCE) { PATIENCE_WHILE_STORING } else { PATIENCE }
@@ -76,16 +76,16 @@ impl Standing {
 }
 
 /// The link for a range: its primary's if that is sound, else `current` to save waiting for answers, else the next
-/// sound one. If all are shunned, it is the one that was shunned longest ago.
+/// sound one. If all are being avoided, it is the one that failed longest ago.
 pub(super) fn choose(
-    links: impl Iterator<Item = Standing>,
+    links: impl Iterator<Item = Health>,
     primary: Option<u32>,
     current: usize,
     now: Instant,
 ) -> Option<usize> {
-    let rank = |&(index, link): &(usize, Standing)| {
+    let rank = |&(index, link): &(usize, Health)| {
         let is_primary = primary.is_some() && link.node == primary;
-        (link.shunned_until.filter(|&until| until > now), !is_primary, index.wrapping_sub(current))
+        (link.avoided_until.filter(|&until| until > now), !is_primary, index.wrapping_sub(current))
     };
     links.enumerate().filter(|(_, link)| link.open).min_by_key(rank).map(|(index, _)| index)
 }
@@ -99,7 +99,7 @@ impl Link {
             gathered: Vec::new(),
             gathered_bytes: 0,
             failures: 0,
-            standing: Standing::default(),
+            health: Health::default(),
             last_error: None,
         }
     }
@@ -109,7 +109,7 @@ impl Link {
         Poll::Ready(match &mut self.state {
             State::Opening(opening) => ready!(opening.poll_unpin(context)).map(|(stream, first)| {
                 self.state = State::Open(stream);
-                self.standing.open = true;
+                self.health.open = true;
                 first
             }),
             State::Open(stream) => match ready!(stream.responses.poll_next_unpin(context)) {
@@ -125,28 +125,28 @@ impl Link {
         self.state =
             State::Opening(open(self.connection.clone(), self.topic.clone(), pause_after(self.failures)).boxed());
         self.failures = self.failures.saturating_add(1);
-        self.standing = Standing { open: false, node: None, ..self.standing };
-        self.blame(cause);
+        self.health = Health { open: false, node: None, ..self.health };
+        self.note_error(cause);
     }
 
     /// Notes that the node has stored a batch.
-    pub(super) fn credit(&mut self, now: Instant) {
-        self.standing.stored_at = Some(now);
+    pub(super) fn on_stored(&mut self, now: Instant) {
+        self.health.stored_at = Some(now);
         self.last_error = None;
     }
 
     /// Passes the link over for a while.
-    pub(super) fn shun(&mut self, now: Instant) {
-        self.standing.shunned_until = Some(now + SHUN);
+    pub(super) fn avoid(&mut self, now: Instant) {
+        self.health.avoided_until = Some(now + AVOID_FOR);
     }
 
     /// Keeps `cause`, to explain a later timeout.
-    pub(super) fn blame(&mut self, cause: Error) {
+    pub(super) fn note_error(&mut self, cause: Error) {
         self.last_error = Some(cause.context(&self.connection.address));
     }
 
     /// Whether messages wait for the node to read them.
-    pub(super) fn is_clogged(&self) -> bool {
+    pub(super) fn has_backlog(&self) -> bool {
         matches!(&self.state, State::Open(stream) if stream.requests.capacity() < MAX_QUEUED_MESSAGES)
     }
 
@@ -193,8 +193,8 @@ fn closed() -> Error {
 mod tests {
     use super::*;
 
-    fn three() -> [Standing; 3] {
-        [1, 2, 3].map(|node| Standing { open: true, node: Some(node), ..Standing::default() })
+    fn three() -> [Health; 3] {
+        [1, 2, 3].map(|node| Health { open: true, node: Some(node), ..Health::default() })
     }
 
     #[test]
@@ -205,27 +205,27 @@ mod tests {
     }
 
     #[test]
-    fn a_shunned_primary_is_passed_over_until_its_time_is_up() {
+    fn an_avoided_primary_is_passed_over_until_its_time_is_up() {
         let mut links = three();
         let now = Instant::now();
-        links[2].shunned_until = Some(now + SHUN);
+        links[2].avoided_until = Some(now + AVOID_FOR);
         assert_eq!(choose(links.into_iter(), Some(3), 2, now), Some(0));
-        assert_eq!(choose(links.into_iter(), Some(3), 0, now + SHUN), Some(2));
+        assert_eq!(choose(links.into_iter(), Some(3), 0, now + AVOID_FOR), Some(2));
     }
 
     #[test]
     fn a_node_is_given_longer_only_while_it_stores_something() {
         let now = Instant::now();
-        let link = Standing { stored_at: Some(now), ..Standing::default() };
+        let link = Health { stored_at: Some(now), ..Health::default() };
         assert_eq!([link.patience(now), link.patience(now + PATIENCE)], [PATIENCE_WHILE_STORING, PATIENCE]);
     }
 
     #[test]
-    fn when_every_open_link_is_shunned_they_take_turns() {
+    fn when_every_open_link_is_avoided_they_take_turns() {
         let mut links = three();
         let now = Instant::now();
-        links[0].shunned_until = Some(now + SHUN);
-        links[1].shunned_until = Some(now + SHUN / 2);
+        links[0].avoided_until = Some(now + AVOID_FOR);
+        links[1].avoided_until = Some(now + AVOID_FOR / 2);
         links[2].open = false;
         assert_eq!(choose(links.into_iter(), Some(1), 0, now), Some(1));
     }

@@ -140,9 +140,9 @@ impl Producer {
         records.iter().try_for_each(|record| outbox.check(record))?;
         let mut unassigned = permits.num_permits();
         let deliveries = records.into_iter().map(|record| {
-            let share = record.cost().min(unassigned);
-            unassigned -= share;
-            outbox.push(record, share)
+            let its_permits = record.cost().min(unassigned);
+            unassigned -= its_permits;
+            outbox.push(record, its_permits)
         });
         let deliveries = deliveries.collect();
         drop(outbox);
@@ -193,7 +193,7 @@ impl fmt::Debug for Producer {
 pub struct Delivery {
     outcome: Outcome,
     range: u32,
-    /// The record's place in its batch.
+    /// The record's index in its batch.
     index: u32,
 }
 

@@ -21,7 +21,7 @@ use crate::{Position, Record};
 pub(super) enum Stored {
     /// In the range that it was sent to, from this offset on.
     At(Offset),
-    /// Each in its own place, because that range had been split or merged.
+    /// Each at its own position, because that range had been split or merged.
     Divided(Arc<[Position]>),
 }
 
@@ -48,9 +48,9 @@ impl Outgoing {
     }
 }
 
-/// The right, and the duty, to say what became of a batch.
+/// Tells a batch's senders what became of it. Each is settled exactly once.
 #[derive(Debug)]
-pub(super) struct Ticket {
+pub(super) struct Promise {
     serial: u64,
     range: u32,
     permits: usize,
@@ -59,7 +59,7 @@ pub(super) struct Ticket {
 
 struct Open {
     builder: BatchBuilder,
-    ticket: Ticket,
+    promise: Promise,
     outcome: Outcome,
 }
 
@@ -70,8 +70,8 @@ pub(super) struct Outbox {
     keyless: u32,
     /// By range, oldest first. None of the queues is empty.
     open: BTreeMap<u32, VecDeque<Open>>,
-    /// Ranges that have had nothing to give, and now may have.
-    fresh: Vec<u32>,
+    /// Ranges that had no batch to send, and now may have one.
+    ready: Vec<u32>,
     unsettled: BTreeMap<u64, Outcome>,
     /// In an elastic topic: the keys of each range that has unsettled batches, and how many it has.
     spans: BTreeMap<u32, (KeySpan, usize)>,
@@ -88,7 +88,7 @@ impl Outbox {
             batch_bytes,
             keyless,
             open: BTreeMap::new(),
-            fresh: Vec::new(),
+            ready: Vec::new(),
             unsettled: BTreeMap::new(),
             next_serial: 0,
             failure: None,
@@ -121,8 +121,8 @@ impl Outbox {
     }
 
     /// The ranges with unsettled batches that came after `range` for some of its keys, and so wait for it.
-    pub(super) fn heirs(&self, range: u32, span: KeySpan) -> Vec<u32> {
-        self.spans.range(range + 1..).filter(|(_, (other, _))| other.overlaps(span)).map(|(&heir, _)| heir).collect()
+    pub(super) fn descendants(&self, range: u32, span: KeySpan) -> Vec<u32> {
+        self.spans.range(range + 1..).filter(|(_, (other, _))| other.overlaps(span)).map(|(&it, _)| it).collect()
     }
 
     fn must_wait(&self, range: u32) -> bool {
@@ -143,7 +143,7 @@ impl Outbox {
         let range = chosen.unwrap_or_else(|| self.routes.nth(self.keyless));
 
         let queue = self.open.entry(range).or_insert_with(|| {
-            self.fresh.push(range);
+            self.ready.push(range);
             VecDeque::with_capacity(1)
         });
         if queue.back().is_none_or(is_full) {
@@ -153,60 +153,60 @@ impl Outbox {
             self.next_serial += 1;
             self.unsettled.insert(serial, outcome.clone());
             self.routes.span(range).inspect(|&span| self.spans.entry(range).or_insert((span, 0)).1 += 1);
-            let ticket = Ticket { serial, range, permits: 0, outcome: sender };
-            queue.push_back(Open { builder: BatchBuilder::with_capacity(outgoing.cost()), ticket, outcome });
+            let promise = Promise { serial, range, permits: 0, outcome: sender };
+            queue.push_back(Open { builder: BatchBuilder::with_capacity(outgoing.cost()), promise, outcome });
         }
         let open = queue.back_mut().expect("one was just added");
         let delivery = Delivery { outcome: open.outcome.clone(), range, index: open.builder.count() };
         open.builder.push(record);
-        open.ticket.permits += permits;
+        open.promise.permits += permits;
         delivery
     }
 
-    pub(super) fn has_fresh(&self) -> bool {
-        !self.fresh.is_empty()
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
     }
 
     /// Gives up all the batches that wait for `range`.
-    pub(super) fn take_all(&mut self, range: u32) -> Vec<Ticket> {
-        self.open.remove(&range).into_iter().flatten().map(|open| open.ticket).collect()
+    pub(super) fn take_all(&mut self, range: u32) -> Vec<Promise> {
+        self.open.remove(&range).into_iter().flatten().map(|open| open.promise).collect()
     }
 
-    pub(super) fn take_fresh(&mut self) -> Vec<u32> {
-        mem::take(&mut self.fresh)
+    pub(super) fn take_ready(&mut self) -> Vec<u32> {
+        mem::take(&mut self.ready)
     }
 
     /// The oldest batch that waits for `range`, unless earlier records with its keys are still on their way.
-    pub(super) fn take(&mut self, range: u32) -> Option<(BatchBuilder, Ticket)> {
+    pub(super) fn take(&mut self, range: u32) -> Option<(BatchBuilder, Promise)> {
         if self.must_wait(range) {
             return None;
         }
         let queue = self.open.get_mut(&range)?;
-        let Open { builder, ticket, .. } = queue.pop_front()?;
+        let Open { builder, promise, .. } = queue.pop_front()?;
         if queue.is_empty() {
             self.open.remove(&range);
             if range == self.routes.nth(self.keyless) {
                 self.keyless = self.keyless.wrapping_add(1);
             }
         }
-        Some((builder, ticket))
+        Some((builder, promise))
     }
 
     /// Tells a batch's senders what became of it, and returns the permits that it held.
-    pub(super) fn settle(&mut self, ticket: Ticket, outcome: Result<Stored>) -> usize {
+    pub(super) fn settle(&mut self, promise: Promise, outcome: Result<Stored>) -> usize {
         if let Err(error) = &outcome {
             self.failure.get_or_insert_with(|| error.clone());
         }
-        _ = ticket.outcome.send(outcome);
-        self.unsettled.remove(&ticket.serial);
-        if let Some((span, batches)) = self.spans.get_mut(&ticket.range) {
+        _ = promise.outcome.send(outcome);
+        self.unsettled.remove(&promise.serial);
+        if let Some((span, batches)) = self.spans.get_mut(&promise.range) {
             *batches -= 1;
             if let (span, 0) = (*span, *batches) {
-                self.spans.remove(&ticket.range);
-                self.fresh.extend(self.heirs(ticket.range, span));
+                self.spans.remove(&promise.range);
+                self.ready.extend(self.descendants(promise.range, span));
             }
         }
-        ticket.permits
+        promise.permits
     }
 
     pub(super) fn unsettled(&self) -> Vec<Outcome> {

@@ -18,8 +18,8 @@ impl Routes {
         self.0.max_batch_bytes as usize
     }
 
-    /// Of two routes, the later have the higher age.
-    pub fn age(&self) -> (u64, usize) {
+    /// Rises with each change of the topic's ranges, so that stale routes can be told from newer ones.
+    pub fn version(&self) -> (u64, usize) {
         let newest = self.0.spans.iter().map(|route| route.range as usize + 1).max();
         (self.0.topic_id, newest.unwrap_or(self.0.primaries.len()))
     }
@@ -29,7 +29,7 @@ impl Routes {
         self.0.spans.len().max(self.0.primaries.len()).max(1) as u32
     }
 
-    /// One of those, counted round and round.
+    /// The range at `index` among those that take records, wrapping around.
     pub fn nth(&self, index: u32) -> u32 {
         self.0.spans.get((index % self.count()) as usize).map_or(index % self.count(), |route| route.range)
     }

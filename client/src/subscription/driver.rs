@@ -16,7 +16,7 @@ use super::state::State;
 use crate::{Client, client::pause_after, connection::Connection};
 
 /// A stream that has lasted this long was a good one, and its successor is opened without a pause.
-const SETTLED: Duration = Duration::from_secs(1);
+const STABLE_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Shared {
     pub state: Mutex<State>,
@@ -24,48 +24,48 @@ pub(super) struct Shared {
     pub wake_driver: Notify,
 }
 
-pub(super) struct Link {
+pub(super) struct Call {
     /// Dropping it closes our side of the stream.
     requests: Option<mpsc::Sender<api::SubscribeRequest>>,
     responses: Streaming<api::SubscribeResponse>,
 }
 
 /// Opens a stream, which counts only once the node has said something.
-pub(super) async fn connect(client: &Client, shared: &Shared) -> Result<Link> {
+pub(super) async fn connect(client: &Client, shared: &Shared) -> Result<Call> {
     let open = shared.state.lock().opening();
-    let (link, first) = client.query(Duration::ZERO, |to| attempt(to, open.clone())).await?;
-    shared.hear(first).map(|()| link)
+    let (call, first) = client.query(Duration::ZERO, |to| attempt(to, open.clone())).await?;
+    shared.receive(first).map(|()| call)
 }
 
-async fn attempt(to: Connection, open: api::Subscription) -> Result<Response<(Link, api::SubscribeResponse)>, Status> {
+async fn attempt(to: Connection, open: api::Subscription) -> Result<Response<(Call, api::SubscribeResponse)>, Status> {
     let (requests, outgoing) = mpsc::channel(1);
     _ = requests.try_send(api::SubscribeRequest { open: Some(open), ..Default::default() });
     let mut responses = to.subscriptions().subscribe(ReceiverStream::new(outgoing)).await?.into_inner();
     let first = responses.message().await?.ok_or_else(ended)?;
-    Ok(Response::new((Link { requests: Some(requests), responses }, first)))
+    Ok(Response::new((Call { requests: Some(requests), responses }, first)))
 }
 
-pub(super) async fn drive(client: Client, shared: Arc<Shared>, mut link: Link) {
+pub(super) async fn drive(client: Client, shared: Arc<Shared>, mut call: Call) {
     let mut failures = 0;
     let outcome = loop {
         let opened = Instant::now();
-        let error = match converse(link, &shared).await {
+        let error = match exchange(call, &shared).await {
             Err(error) if error.kind().is_transient() || error.kind() == ErrorKind::RangeLost => error,
             outcome => break outcome,
         };
         tracing::debug!(%error, "a subscription's stream broke");
         shared.state.lock().on_broken();
-        failures = if opened.elapsed() < SETTLED { failures + 1 } else { 0 };
+        failures = if opened.elapsed() < STABLE_AFTER { failures + 1 } else { 0 };
         if failures > 0 {
             sleep(pause_after(failures)).await;
         }
         match Box::pin(connect(&client, &shared)).await {
-            Ok(next) => link = next,
+            Ok(next) => call = next,
             Err(error) => break Err(error),
         }
     };
     let mut state = shared.state.lock();
-    // A member's ranges are now another's. Any other subscriber still gets what came before the error.
+    // A member loses its ranges, so it drops what it has buffered. Outside a group, that is still handed out.
     if state.is_member() {
         state.on_broken();
     }
@@ -74,7 +74,7 @@ pub(super) async fn drive(client: Client, shared: Arc<Shared>, mut link: Link) {
 }
 
 /// Returns `Ok` only if the subscription was closed.
-async fn converse(Link { mut requests, mut responses }: Link, shared: &Shared) -> Result<()> {
+async fn exchange(Call { mut requests, mut responses }: Call, shared: &Shared) -> Result<()> {
     loop {
         let (has_news, is_closing) = {
             let state = shared.state.lock();
@@ -90,7 +90,7 @@ async fn converse(Link { mut requests, mut responses }: Link, shared: &Shared) -
                 }
             }
             response = responses.message() => match response? {
-                Some(response) => shared.hear(response)?,
+                Some(response) => shared.receive(response)?,
                 None if is_closing => return Ok(()),
                 None => return Err(ended()),
             },
@@ -100,7 +100,7 @@ async fn converse(Link { mut requests, mut responses }: Link, shared: &Shared) -
 }
 
 impl Shared {
-    fn hear(&self, response: api::SubscribeResponse) -> Result<()> {
+    fn receive(&self, response: api::SubscribeResponse) -> Result<()> {
         response.event.map_or(Ok(()), |event| self.state.lock().on_event(event))?;
         self.wake_user.notify_one();
         Ok(())

@@ -88,8 +88,8 @@ impl SubscriptionBuilder {
         let topic = request.topic.clone();
         let state = Mutex::new(State::new(request));
         let shared = Arc::new(Shared { state, wake_user: Notify::new(), wake_driver: Notify::new() });
-        let link = driver::connect(&client, &shared).await?;
-        let _driver = AbortOnDropHandle::new(tokio::spawn(driver::drive(client.clone(), shared.clone(), link)));
+        let stream = driver::connect(&client, &shared).await?;
+        let _driver = AbortOnDropHandle::new(tokio::spawn(driver::drive(client.clone(), shared.clone(), stream)));
         Ok(Subscription { client, topic, shared, doubts: Doubts::default(), _driver })
     }
 }
@@ -114,7 +114,7 @@ pub struct Subscription {
     client: Client,
     topic: String,
     shared: Arc<Shared>,
-    /// Those that are being looked into. They stay here if that is given up, so that the next commit reports them.
+    /// Acknowledgements in doubt. They stay here if a commit is cancelled, so that the next one reports them.
     doubts: Doubts,
     _driver: AbortOnDropHandle<()>,
 }
@@ -163,7 +163,7 @@ impl Subscription {
     /// It fails only if a record that was acknowledged since the last commit may come again. So unlike
     /// [`Subscription::commit`], it does not report a refusal whose records the group has committed since.
     pub async fn close(mut self) -> Result<()> {
-        // One that still waits for its topic has joined nothing.
+        // A subscription that still waits for its topic has joined nothing.
         if self.with(|state| state.is_member() && state.cursor().is_some()) {
             self.with(|state| state.is_closing = true);
             self.shared.wake_driver.notify_one();

@@ -20,12 +20,12 @@ const CREDIT_STEPS: u64 = 4;
 pub(super) struct State {
     /// As the user asked, until the subscription has opened.
     request: api::Subscription,
-    inbox: VecDeque<Letter>,
+    inbox: VecDeque<Received>,
     /// Just after the records that were handed out.
     cursor: Option<Cursor>,
     holds: BTreeMap<u32, Hold>,
     owed: api::Credit,
-    /// Whether there may be something to say.
+    /// Whether there may be credit, acknowledgements or releases to send.
     is_dirty: bool,
     pub is_caught_up: bool,
     pub skipped: u64,
@@ -37,13 +37,13 @@ pub(super) struct State {
 }
 
 /// What has come and not been handed out.
-enum Letter {
+enum Received {
     Records(Unread, api::Credit),
     /// The cursor takes this step only after the records before it.
     Moved(api::Moved),
 }
 
-/// Each offset is the first that has not reached its stage.
+/// A range that the member holds. Each offset is the first that has not reached that stage.
 struct Hold {
     grant: u64,
     handed: u64,
@@ -104,9 +104,9 @@ impl State {
             request.wait_for_topic = false;
         }
         if let Some(membership) = &mut request.membership {
-            let place =
+            let held =
                 |(&range, hold): (&u32, &Hold)| api::HeldOffset { range, grant: hold.grant, offset: hold.handed };
-            membership.resume = self.holds.iter().map(place).collect();
+            membership.resume = self.holds.iter().map(held).collect();
         }
         request
     }
@@ -117,9 +117,9 @@ impl State {
             Event::Waiting(_) => self.request.from = None,
             Event::Opened(opened) => self.on_opened(opened)?,
             Event::Records(api::Pushed { range, offset, batches, cost, .. }) => {
-                self.inbox.push_back(Letter::Records(Unread::new(range, offset, batches)?, cost.unwrap_or_default()));
+                self.inbox.push_back(Received::Records(Unread::new(range, offset, batches)?, cost.unwrap_or_default()));
             }
-            Event::Moved(moved) => self.inbox.push_back(Letter::Moved(moved)),
+            Event::Moved(moved) => self.inbox.push_back(Received::Moved(moved)),
             Event::CaughtUp(_) => self.is_caught_up = true,
             Event::Assigned(api::HeldOffset { range, grant, offset }) => {
                 self.holds.entry(range).or_insert(Hold::at(grant, offset));
@@ -180,10 +180,10 @@ impl State {
 
     /// Hands out a record, if there is one. After an error, the next call fails in the same place.
     pub fn take(&mut self) -> Result<Option<StoredRecord>> {
-        while let Some(letter) = self.inbox.front_mut() {
-            let (unread, cost) = match letter {
-                Letter::Records(unread, cost) => (unread, cost),
-                Letter::Moved(api::Moved { left, entered }) => {
+        while let Some(received) = self.inbox.front_mut() {
+            let (unread, cost) = match received {
+                Received::Records(unread, cost) => (unread, cost),
+                Received::Moved(api::Moved { left, entered }) => {
                     if let Some(frontier) = self.cursor.as_mut().and_then(Cursor::frontier_mut) {
                         left.iter().for_each(|range| _ = frontier.remove(range));
                         frontier.extend(entered.iter().map(|at| (at.range, Offset(at.offset))));
@@ -250,10 +250,10 @@ impl State {
     }
 
     fn discard(&mut self, range: u32) {
-        for letter in std::mem::take(&mut self.inbox) {
-            match letter {
-                Letter::Records(unread, cost) if unread.range == range => self.owe(cost),
-                letter => self.inbox.push_back(letter),
+        for received in std::mem::take(&mut self.inbox) {
+            match received {
+                Received::Records(unread, cost) if unread.range == range => self.owe(cost),
+                received => self.inbox.push_back(received),
             }
         }
         self.is_dirty = true;

@@ -41,7 +41,7 @@ use crate::{
     messages::{Call, Empty, Hello, Lane},
 };
 
-/// Losses that a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
+/// How many lost connections a slow subscriber may fall behind by. They are only hints, so missing some is harmless.
 const LOSSES_KEPT: usize = 64;
 
 /// The only release that does not give its version in the handshake.
@@ -60,7 +60,7 @@ struct Inner {
     witness: Arc<dyn Witness>,
     cluster: OnceLock<ClusterId>,
     address: OnceLock<String>,
-    book: Mutex<FxHashMap<NodeId, Peer>>,
+    known: Mutex<FxHashMap<NodeId, Peer>>,
     handlers: RwLock<FxHashMap<u16, Handler>>,
     callers: Mutex<FxHashMap<(NodeId, u32), Arc<Notify>>>,
     losses: broadcast::Sender<NodeId>,
@@ -120,7 +120,7 @@ impl Peers {
             witness,
             cluster: OnceLock::new(),
             address: OnceLock::new(),
-            book: Mutex::default(),
+            known: Mutex::default(),
             handlers: RwLock::default(),
             callers: Mutex::default(),
             losses: broadcast::Sender::new(LOSSES_KEPT),
@@ -150,7 +150,7 @@ impl Peers {
         self.0.sought.lock().clone()
     }
 
-    /// Says where this node listens to those that it calls.
+    /// Sets the address that this node gives as its own when it calls others.
     pub fn advertise(&self, address: &str) {
         assert_eq!(self.0.address.get_or_init(|| address.to_owned()), address, "a run has one address");
     }
@@ -162,15 +162,15 @@ impl Peers {
 
     /// Notes where a node listens. If that has changed, connections to the old address are closed.
     pub fn learn(&self, node: NodeId, address: &str) {
-        let mut book = self.0.book.lock();
-        if book.get(&node).is_none_or(|peer| peer.address != address) {
-            book.insert(node, Peer { address: address.to_owned(), links: FxHashMap::default() });
+        let mut known = self.0.known.lock();
+        if known.get(&node).is_none_or(|peer| peer.address != address) {
+            known.insert(node, Peer { address: address.to_owned(), links: FxHashMap::default() });
         }
     }
 
     /// Closes the connections to a node that has left for good.
     pub fn forget(&self, node: NodeId) {
-        self.0.book.lock().remove(&node);
+        self.0.known.lock().remove(&node);
     }
 
     /// The release that a node runs, if this one is in touch with it.
@@ -178,7 +178,7 @@ impl Peers {
         if node == self.me() {
             return Some(VERSION.to_owned());
         }
-        let version = self.0.book.lock().get(&node)?.links.get(&Lane::Control)?.welcome()?.version;
+        let version = self.0.known.lock().get(&node)?.links.get(&Lane::Control)?.welcome()?.version;
         Some(if version.is_empty() { FIRST_VERSION.to_owned() } else { version })
     }
 
@@ -242,9 +242,9 @@ impl Peers {
     }
 
     fn link(&self, node: NodeId, lane: Lane) -> Result<Arc<Link>> {
-        let mut book = self.0.book.lock();
+        let mut known = self.0.known.lock();
         let unknown = || ErrorKind::Unavailable.error(format!("member {node} has no known address"));
-        let peer = book.get_mut(&node).ok_or_else(unknown)?;
+        let peer = known.get_mut(&node).ok_or_else(unknown)?;
         if let Some(link) = peer.links.get(&lane).filter(|link| !link.is_broken()) {
             return Ok(link.clone());
         }
@@ -252,7 +252,7 @@ impl Peers {
         peer.links.insert(lane, link.clone());
         let address = peer.address.clone();
         let hello = self.hello(Some(node), lane);
-        drop(book);
+        drop(known);
 
         let running = link.clone();
         let network = self.0.network.clone();

@@ -29,12 +29,12 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const MAX_CONNECTIONS: u32 = 4096;
 
 pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused, .. }: Visitor) {
-    if !is_refused && let Err(error) = converse(peers, stream).await {
+    if !is_refused && let Err(error) = serve(peers, stream).await {
         tracing::debug!(%from, %error, "a peer's connection ended");
     }
 }
 
-async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
+async fn serve(peers: Peers, mut stream: Stream) -> io::Result<()> {
     let hello = timeout(HELLO_TIMEOUT, read_hello(&peers, &mut stream)).await??;
     if let Some(cluster) = hello.cluster.filter(|_| hello.callee.is_some_and(|meant| meant != peers.me().0)) {
         *peers.0.sought.lock() =
@@ -49,7 +49,7 @@ async fn converse(peers: Peers, mut stream: Stream) -> io::Result<()> {
     if hello.callee.is_none() {
         return answer_calls(&peers, &hello, stream).await;
     }
-    // A caller has one connection per lane. Ending the one that it gave up frees it even where no reset arrives.
+    // A caller has one connection per lane. A new one ends the old, which may never get a TCP reset.
     let key = (caller, hello.lane);
     let superseded = Arc::new(Notify::new());
     if let Some(earlier) = peers.0.callers.lock().insert(key, superseded.clone()) {

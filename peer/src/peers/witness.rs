@@ -6,7 +6,7 @@ use crate::{NodeId, messages::Testimony};
 
 /// Remembers how far the other nodes had come, and checks what they remember of this one.
 ///
-/// Both ends of a connection testify before its first call, so a node never takes part with one that knows better.
+/// Both ends of a connection testify before its first call, so an old copy is found out before it takes part.
 pub trait Witness: Send + Sync {
     /// How far `node` had come when this node last heard from it.
     fn testify(&self, node: NodeId) -> Option<Testimony>;

@@ -18,7 +18,7 @@ pub const EVERYONE: &str = "*";
 const MAX_USER_BYTES: usize = 512;
 const PASSWORD_BYTES: std::ops::RangeInclusive<usize> = 8..=1024;
 
-/// A PEM file's text. Its parser would skip the first certificate behind the mark with which Windows begins a file.
+/// A PEM file without Windows's byte order mark, which would make the parser skip the first certificate.
 pub fn pem_text(file: &[u8]) -> &[u8] {
     file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file)
 }

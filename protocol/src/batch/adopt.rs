@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, Bytes};
 
-use super::{Batch, Compression, HEADER_LEN, at, attribute, builder::signed};
+use super::{Batch, Compression, HEADER_LEN, at, attribute, builder::with_sequence};
 use crate::{Error, ErrorKind, checksum};
 
 /// The timestamp of a record that has none.
@@ -92,7 +92,7 @@ impl Batch {
         (&mut buffer[at::LENGTH..]).put_u32(length);
         (&mut buffer[at::ATTRIBUTES..]).put_u16(codec as u16);
         (&mut buffer[at::MAX_TIMESTAMP..]).put_i64(max_timestamp);
-        Ok(signed(buffer, batch.sequence()))
+        Ok(with_sequence(buffer, batch.sequence()))
     }
 
     /// A copy in which every record has this timestamp. As in Kafka, the header says so and the records are untouched.
@@ -100,7 +100,7 @@ impl Batch {
         let mut buffer = self.0.to_vec();
         (&mut buffer[at::ATTRIBUTES..]).put_u16(self.attributes() | attribute::LOG_APPEND_TIME);
         (&mut buffer[at::MAX_TIMESTAMP..]).put_i64(timestamp);
-        signed(buffer, self.sequence())
+        with_sequence(buffer, self.sequence())
     }
 
     /// The timestamp of every record, if the batch was [stamped](Batch::stamped).

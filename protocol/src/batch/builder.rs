@@ -115,7 +115,7 @@ impl BatchBuilder {
         header.put_i64(self.base_timestamp);
         header.put_i64(self.max_timestamp);
         (&mut self.buffer[at::RECORD_COUNT..]).put_u32(self.count);
-        signed(self.buffer, sequence)
+        with_sequence(self.buffer, sequence)
     }
 }
 
@@ -129,7 +129,7 @@ impl Batch {
 
     /// A copy with another sequence.
     pub fn renumbered(&self, sequence: Sequence) -> Self {
-        signed(self.0.to_vec(), Some(sequence))
+        with_sequence(self.0.to_vec(), Some(sequence))
     }
 
     /// A copy that also takes up the offsets before `end`, or as many of them as a batch can. It is for readers only.
@@ -137,12 +137,12 @@ impl Batch {
         let span = (end.max(self.end_offset()).0 - self.base_offset().0).min(i32::MAX as u64);
         let mut buffer = self.0.to_vec();
         (&mut buffer[at::LAST_OFFSET_DELTA..]).put_u32(span as u32 - 1);
-        signed(buffer, self.sequence())
+        with_sequence(buffer, self.sequence())
     }
 }
 
 /// Fills in the sequence, and then the checksum that covers it.
-pub(super) fn signed(mut buffer: Vec<u8>, sequence: Option<Sequence>) -> Batch {
+pub(super) fn with_sequence(mut buffer: Vec<u8>, sequence: Option<Sequence>) -> Batch {
     let sequence = sequence.unwrap_or(Sequence { producer: -1, epoch: -1, first: -1 });
     let mut fields = &mut buffer[at::PRODUCER_ID..];
     fields.put_i64(sequence.producer);

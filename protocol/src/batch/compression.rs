@@ -97,9 +97,8 @@ impl FromStr for Compression {
 
     fn from_str(text: &str) -> Result<Self> {
         let known = Self::ALL.into_iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
-        known
-            .map(|(codec, _)| codec)
-            .ok_or_else(|| invalid(format!("{text:?} is not a codec; use none, gzip, snappy, lz4 or zstd")))
+        let unknown = || invalid(format!("{text:?} is not a codec; use none, gzip, snappy, lz4 or zstd"));
+        known.map(|(codec, _)| codec).ok_or_else(unknown)
     }
 }
 

@@ -57,10 +57,10 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// The epoch of batches that a node has made by dividing a request among ranges. Kafka's stop short of it.
+    /// The epoch of batches that a node has made by dividing a request among ranges. Kafka's clients never reach it.
     pub const DIVIDED_EPOCH: i16 = i16::MAX;
 
-    /// That of the batch which follows this one, if this one has `records`.
+    /// The sequence of the next batch, if this one has `records`.
     #[must_use]
     pub fn after(self, records: u32) -> Self {
         Self { first: self.first.wrapping_add_unsigned(records) & i32::MAX, ..self }

@@ -34,7 +34,7 @@ fn tampered(batch: &Batch, change: impl FnOnce(&mut Vec<u8>)) -> Bytes {
 #[test]
 fn a_header_that_is_untrue_or_unsupported_is_refused_by_name() {
     let batch = Batch::of(&[text("a", 20), text("b", 10)], Some(SEQUENCE));
-    for (place, byte, fault) in [
+    for (index, byte, fault) in [
         (at::ATTRIBUTES + 1, 0x10, "transactional"),
         (at::ATTRIBUTES + 1, 0x30, "control batch"),
         (at::ATTRIBUTES + 1, 0x08, "broker's time"),
@@ -49,7 +49,7 @@ fn a_header_that_is_untrue_or_unsupported_is_refused_by_name() {
         (HEADER_LEN + 4, 2, "not consecutive"),
         (at::MAGIC, 1, "magic"),
     ] {
-        let error = Batch::validate(tampered(&batch, |bytes| bytes[place] = byte)).unwrap_err();
+        let error = Batch::validate(tampered(&batch, |bytes| bytes[index] = byte)).unwrap_err();
         assert!(error.kind() == ErrorKind::CorruptBatch && error.message().contains(fault), "{fault}: {error}");
     }
 }
@@ -146,7 +146,7 @@ proptest! {
         cut in option::weighted(0.2, any::<Index>()),
     ) {
         let bytes = tampered(&compressed(&records, codec), |bytes| {
-            changes.iter().for_each(|(place, byte)| *place.get_mut(bytes) = *byte);
+            changes.iter().for_each(|(index, byte)| *index.get_mut(bytes) = *byte);
             cut.inspect(|cut| bytes.truncate(cut.index(bytes.len()).max(HEADER_LEN)));
         });
         let read = Batch::from_trusted(bytes.clone()).and_then(|batch| decoded(&batch));
@@ -156,9 +156,9 @@ proptest! {
     }
 
     #[test]
-    fn a_flipped_bit_under_the_checksum_is_noticed(records in any_records(), place: Index, bit in 0..8_u8) {
+    fn a_flipped_bit_under_the_checksum_is_noticed(records in any_records(), index: Index, bit in 0..8_u8) {
         let mut bytes = Batch::of(&records, None).0.to_vec();
-        *place.get_mut(&mut bytes[at::CRC..]) ^= 1_u8 << bit;
+        *index.get_mut(&mut bytes[at::CRC..]) ^= 1_u8 << bit;
         prop_assert!(Batch::validate(bytes.into()).is_err());
     }
 }

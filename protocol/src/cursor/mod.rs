@@ -1,4 +1,4 @@
-//! A reader's place in every range of a topic, as text that clients keep without looking inside.
+//! A reader's position in every range of a topic, as text that clients keep without looking inside.
 //!
 //! A cursor is either read exactly as it was written or refused: it never resumes somewhere else.
 //!
@@ -78,7 +78,7 @@ impl Cursor {
         if let Positions::Lineal(frontier) = &self.positions { Some(frontier) } else { None }
     }
 
-    /// The same, to move it from parents to their children.
+    /// As [`Cursor::frontier`], for moving the cursor from parents to their children.
     pub fn frontier_mut(&mut self) -> Option<&mut Frontier> {
         if let Positions::Lineal(frontier) = &mut self.positions { Some(frontier) } else { None }
     }

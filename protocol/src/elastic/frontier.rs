@@ -33,7 +33,7 @@ impl Lineage {
             if kin.parents.iter().all(|parent| is_finished(frontier, parent)) {
                 kin.parents.iter().for_each(|parent| _ = frontier.remove(&parent.number));
                 frontier.insert(number, Offset(0));
-                // The other child of a split may have been forgotten, and must be missed if so.
+                // The other child of a split may have been forgotten, and is then reported as missed below.
                 if let ([_], Some(other)) = (&kin.parents[..], kin.span.other_half()) {
                     frontier.insert(if other < kin.span { number - 1 } else { number + 1 }, Offset(0));
                 }
@@ -54,7 +54,7 @@ impl Lineage {
         self.get(number).is_some_and(|kin| kin.end.is_none_or(|end| next < end))
     }
 
-    /// The same place, spelt out: with every range that it has finished too, at its end.
+    /// The positions of `frontier`, and with them the end of every range that it has finished.
     pub fn positions(&self, frontier: &Frontier) -> Frontier {
         let ancestors = self.ancestors(frontier.keys().copied()).into_iter();
         let finished = ancestors.filter_map(|number| Some((number, self.get(number)?.end?)));

@@ -31,7 +31,7 @@ impl FromIterator<(u32, Kin)> for Lineage {
 }
 
 impl Lineage {
-    /// That of a new topic with this many ranges.
+    /// The lineage of a new topic with this many ranges.
     pub fn new(ranges: u32) -> Self {
         (0..).zip(KeySpan::cover(ranges).map(|span| Kin { span, ..Kin::default() })).collect()
     }
@@ -61,7 +61,7 @@ impl Lineage {
         self.next_number
     }
 
-    /// Has the numbers below `next` count as used, and those that no range has as forgotten.
+    /// Skips the unused numbers below `next`. They count as forgotten ranges from now on.
     pub fn skip_to(&mut self, next: u32) {
         self.next_number = self.next_number.max(next);
     }
@@ -166,7 +166,7 @@ impl Lineage {
         }
     }
 
-    /// Notes that retention has come to a range, and so is through with its ancestors; and with it, if `is_drained`.
+    /// Notes that retention has reached a range, which drains its ancestors, and the range itself if `is_drained`.
     pub fn note_trimmed(&mut self, number: u32, is_drained: bool) {
         for number in self.ancestors([number]).into_iter().chain(is_drained.then_some(number)) {
             self.ranges.entry(number).and_modify(|kin| kin.is_drained = true);

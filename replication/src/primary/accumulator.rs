@@ -12,8 +12,8 @@ const MAX_ROUNDS_IN_FLIGHT: usize = 2;
 /// When a round is flushed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AccumulateConfig {
-    /// How long the first append waits for company. At zero it waits only for the previous round to be written, so
-    /// an idle node adds no delay and a busy one batches by itself.
+    /// How long the first append waits for others. At zero it waits only for the previous round to be written, so an
+    /// idle node adds no delay and a busy one batches by itself.
     pub interval: Duration,
     /// A round is flushed once it has this many records.
     pub max_records: usize,

@@ -7,12 +7,12 @@ use rangelog_protocol::Error;
 use tokio::time::Instant;
 
 use super::{
-    producers::Place,
+    producers::Location,
     request::{Answer, Committed},
 };
 
 pub(super) struct Waiter {
-    pub place: Place,
+    pub location: Location,
     pub duplicate: bool,
     pub answer: Answer,
 }
@@ -26,16 +26,16 @@ pub(super) struct Committer {
 }
 
 impl Committer {
-    /// A duplicate takes its place beside the original, and so shares its outcome (R6).
+    /// A duplicate is queued beside its original, and so shares its outcome (R6).
     pub fn wait(&mut self, waiter: Waiter, now: Instant) {
         self.stalled_since.get_or_insert(now);
-        let turn = self.waiters.partition_point(|earlier| earlier.place.end <= waiter.place.end);
+        let turn = self.waiters.partition_point(|earlier| earlier.location.end <= waiter.location.end);
         self.waiters.insert(turn, waiter);
     }
 
     pub fn answer_up_to(&mut self, watermark: HighWatermark, now: Instant) {
-        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.place.end <= watermark.commit) {
-            waiter.answer.send(Ok(Committed::at(waiter.place, waiter.duplicate, watermark)));
+        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.location.end <= watermark.commit) {
+            waiter.answer.send(Ok(Committed::at(waiter.location, waiter.duplicate, watermark)));
         }
         self.stalled_since = (!self.waiters.is_empty()).then_some(now);
     }

@@ -77,7 +77,7 @@ impl Content {
         }
     }
 
-    /// A request that forwards it, and has yet to be told where.
+    /// A request that forwards it. The caller fills in the range and the segment.
     pub fn to_request(&self) -> ForwardRequest {
         let forwarded = |part: &Part| ForwardedPart {
             partition: part.partition,

@@ -15,7 +15,7 @@ const MAX_FRAMES: usize = 1 << 17;
 pub(super) struct Labeller {
     /// Where each partition of the range ended when the segment was opened.
     bases: PartitionOffsets,
-    /// Where those end that have been written since.
+    /// The end of each partition that has been written to since.
     ends: BTreeMap<u32, Offset>,
     frames: usize,
 }

@@ -3,10 +3,10 @@
 //! Promise: a batch is answered with an offset only once a majority of its segment's replicas has synced it.
 
 mod accumulator;
+mod active;
 mod committer;
 mod content;
 mod labeller;
-mod lead;
 mod pipeline;
 mod producers;
 mod quorum;
@@ -16,14 +16,14 @@ mod request;
 mod sequencer;
 #[cfg(test)]
 mod tests;
-mod watermark_table;
+mod watermarks;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use accumulator::AccumulateConfig;
+pub use active::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use content::{Content, Part};
 use futures::{FutureExt, future::BoxFuture};
-pub use lead::{Assignment, Finished, Inheritance, Lag, Predecessor};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
 use rangelog_peer::{
     HighWatermark, NodeId, Peers, RangeId, SegmentId, SegmentRef,
@@ -39,13 +39,13 @@ use tokio::{
 };
 
 use self::{
-    pipeline::{Command, Edges, Pipeline},
+    pipeline::{Command, Context, Pipeline},
     request::{Answer, Request},
-    watermark_table::WatermarkTable,
+    watermarks::WatermarkTable,
 };
 use crate::{Replica, Store, follower, pump::Pumps};
 
-/// What unanswered requests may hold. Frontends slow their clients long before; this stops what they cannot see.
+/// The memory for unanswered requests. Each frontend slows its clients long before, but cannot see the others.
 const MAX_HELD_BYTES: usize = 128 << 20;
 /// What a request is charged beyond its batch, which also bounds how many there can be.
 const REQUEST_OVERHEAD: usize = 512;
@@ -81,7 +81,7 @@ pub struct Assignments {
 pub struct Primary(Arc<Inner>);
 
 struct Inner {
-    edges: Edges,
+    context: Context,
     commands: mpsc::Sender<Command>,
     room: Arc<Semaphore>,
 }
@@ -98,19 +98,19 @@ impl Primary {
     ) -> Self {
         let metadata = control.clone();
         follower::serve(peers, store, Arc::new(move |segment| metadata.is_closed(segment)));
-        let edges = Edges {
+        let context = Context {
             runtime: runtime.clone(),
             peers: peers.clone(),
             store: store.clone(),
             replica: replica.clone(),
             control,
-            watermark_table: Arc::new(WatermarkTable::new(runtime, peers)),
+            watermarks: Arc::new(WatermarkTable::new(runtime, peers)),
             pumps: Pumps::over(runtime, peers),
         };
         let (commands, inbox) = mpsc::channel(MAX_HELD_BYTES / REQUEST_OVERHEAD);
-        runtime.spawn("write pipeline", Pipeline::new(edges.clone(), config).run(inbox));
+        runtime.spawn("write pipeline", Pipeline::new(context.clone(), config).run(inbox));
 
-        let primary = Self(Arc::new(Inner { edges, commands, room: Arc::new(Semaphore::new(MAX_HELD_BYTES)) }));
+        let primary = Self(Arc::new(Inner { context, commands, room: Arc::new(Semaphore::new(MAX_HELD_BYTES)) }));
         let probed = primary.clone();
         peers.handle(move |caller, request| probed.clone().answer_probe(caller, request).map(Ok));
         let asked = primary.clone();
@@ -118,7 +118,7 @@ impl Primary {
         primary
     }
 
-    /// Tells the primary what it leads. Calls must follow the metadata's order.
+    /// Tells the primary which segments are its own. Calls must follow the metadata's order.
     pub async fn assign(&self, assignments: Assignments) {
         _ = self.0.commands.send(Command::Assign(assignments)).await;
     }
@@ -140,8 +140,8 @@ impl Primary {
             let stopping = |_| ErrorKind::OutcomeUnknown.error("the primary is stopping");
             let (segment, outcome) = queued?;
             match outcome.await.map_err(stopping)? {
-                // A primary that was replaced without knowing it has a stale table. Were its word taken, the producer
-                // would begin again under a new epoch, and store a second time what the successor already has.
+                // A primary that was replaced without knowing it has a stale table. If its refusal were passed on, the
+                // producer would begin again under a new epoch, and store a second time what the successor already has.
                 Err(refusal) if matches!(refusal.kind(), ErrorKind::OutOfSequence | ErrorKind::UnknownProducer) => {
                     let confirmed = primary.confirm([range].into_iter()).await;
                     let is_current = confirmed.watermarks().any(|(_, watermark)| watermark.segment == segment);
@@ -155,18 +155,18 @@ impl Primary {
     /// The newest batch of each of these producers, as of where `assignment` begins. It is read from the range's
     /// replicas, so any node can do it, at the price of a few MiB.
     pub async fn read_newest(&self, assignment: &Assignment, producers: &[i64]) -> Result<Vec<Option<NewestBatch>>> {
-        let table = rebuild::rebuild(&self.0.edges.runtime, &self.0.edges.replica, assignment).await?;
+        let table = rebuild::rebuild(&self.0.context.runtime, &self.0.context.replica, assignment).await?;
         Ok(producers.iter().map(|&id| table.newest(id, assignment.segment.base, Instant::now())).collect())
     }
 
     /// The producer table as of the end of a sealed segment, in the form that [`Predecessor::table`] takes.
     pub async fn read_table(&self, sealed: &Predecessor) -> Result<Vec<u8>> {
-        let table = rebuild::read(&self.0.edges.runtime, &self.0.edges.replica, sealed).await?;
+        let table = rebuild::read(&self.0.context.runtime, &self.0.context.replica, sealed).await?;
         Ok(table.encode(Instant::now()))
     }
 
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
-        self.0.edges.store.check_room_for(produce.range)?;
+        self.0.context.store.check_room_for(produce.range)?;
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
         let charge = produce.content.bytes() + REQUEST_OVERHEAD;
         let room = self.0.room.clone().try_acquire_many_owned(charge as u32).map_err(|_| overloaded())?;
@@ -178,18 +178,18 @@ impl Primary {
     }
 
     async fn answer_probe(self, caller: NodeId, request: ProbeRequest) -> CommitPoints {
-        let Edges { runtime, peers, watermark_table, pumps, .. } = &self.0.edges;
+        let Context { runtime, peers, watermarks, pumps, .. } = &self.0.context;
         // Watched before the commit points are read, so that a commit in between is notified rather than missed.
         if caller != peers.me() {
             pumps.watch(caller, request.watch.into_iter().map(RangeId), |range| {
-                watermark_table.postings.contains_key(&range)
+                watermarks.published.contains_key(&range)
             });
         }
         let ranges = request.ranges.into_iter().map(RangeId);
         if request.confirm && !runtime.sabotaged(Sabotage::UnconfirmedProbe) {
             self.confirm(ranges).await
         } else {
-            watermark_table.glance(ranges)
+            watermarks.unconfirmed(ranges)
         }
     }
 
@@ -205,7 +205,7 @@ impl Primary {
     }
 
     async fn confirm(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
-        let (confirmed, fenced) = self.0.edges.watermark_table.confirm(ranges).await;
+        let (confirmed, fenced) = self.0.context.watermarks.confirm(ranges).await;
         if !fenced.is_empty() {
             // Only a hint: if the queue is full, the next append meets the same fences.
             _ = self.0.commands.try_send(Command::Fenced(fenced));

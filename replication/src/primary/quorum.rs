@@ -22,7 +22,7 @@ impl Quorum {
         Self { synced, commit: base, parted: VecDeque::new() }
     }
 
-    /// Has these offsets, which have just been sequenced, committed all at once.
+    /// Keeps the commit point from resting among these offsets, which are the parts of the newest batch.
     pub fn keep_together(&mut self, offsets: Range<Offset>) {
         self.parted.push_back(offsets);
     }

@@ -8,7 +8,7 @@ use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::Instant;
 
 use super::{
-    lead::{Assignment, Inheritance, Predecessor},
+    active::{Assignment, Inheritance, Predecessor},
     producers::ProducerTable,
 };
 use crate::{Replica, frame::Frame};

@@ -16,14 +16,14 @@ const WINDOW_BYTES: usize = 16 << 20;
 const WINDOW_CALLS: usize = 256;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
 
-/// Where one follower stands in one segment's stream.
+/// What one follower is to be sent next of one segment, like Raft's next index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Feed {
+pub(super) enum NextOffset {
     /// Everything below this offset has been sent.
     At(Offset),
     /// An append was refused or lost, so the follower must be asked where its copy ends.
     Lost,
-    /// It has been asked.
+    /// The follower has been asked, and has not answered yet.
     Asked,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Replicator {
     /// The ranges in which the follower is behind, in the order of their turns.
     lagging: VecDeque<RangeId>,
     is_lagging: FxHashSet<RangeId>,
-    /// Frames for it are being read.
+    /// Frames are being read from the store, to catch the follower up.
     pub reading: bool,
 }
 

@@ -7,7 +7,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Content, Numbering, accumulator::Weighed, producers::Place};
+use super::{Content, Numbering, accumulator::Weighed, producers::Location};
 
 /// A batch to append.
 #[derive(Clone, Debug)]
@@ -38,8 +38,8 @@ pub struct Committed {
 }
 
 impl Committed {
-    pub(super) fn at(place: Place, duplicate: bool, watermark: HighWatermark) -> Self {
-        Self { offset: place.offset, is_parted: place.is_parted, duplicate, watermark, earlier: Vec::new() }
+    pub(super) fn at(location: Location, duplicate: bool, watermark: HighWatermark) -> Self {
+        Self { offset: location.offset, is_parted: location.is_parted, duplicate, watermark, earlier: Vec::new() }
     }
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Request {
 
 pub(super) struct Answer {
     pub reply: oneshot::Sender<Result<Committed>>,
-    /// The request's share of the primary's memory, which it keeps until it is answered.
+    /// Counts the request against the primary's memory until it is answered.
     pub _room: OwnedSemaphorePermit,
 }
 

@@ -8,14 +8,14 @@ use tokio::time::Instant;
 use super::{
     content::Content,
     labeller::Labeller,
-    producers::{Numbering, Place, ProducerTable, Verdict},
+    producers::{Location, Numbering, ProducerTable, Verdict},
 };
 use crate::frame::{Frame, Label};
 
 /// How far apart producer tables stand in the stream, and so how much the next primary must read to rebuild one.
 const TABLE_SPACING: u64 = 4 << 20;
-/// A large table is spaced out further, so that tables never take more than this fraction of a segment.
-const TABLE_SHARE: u64 = 16;
+/// A large table is spaced out further, so that tables never take more than one byte in this many.
+const SPACING_PER_TABLE_BYTE: u64 = 16;
 
 /// What has been written to a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,23 +45,23 @@ impl Sequencer {
         Self { segment, extent, producers, labeller: partitions.map(Labeller::new), next_table_at: 0 }
     }
 
-    /// Appends the frames of `content` to `out`, unless it is refused or was stored before. Says where it is, and which
-    /// it was.
+    /// Appends the frames of `content` to `out`, unless it is refused or was stored before. Returns its location, and
+    /// whether it was new.
     pub fn sequence(
         &mut self,
         content: &Content,
         numbering: Numbering,
         out: &mut BytesMut,
         now: Instant,
-    ) -> Result<(Place, Verdict)> {
+    ) -> Result<(Location, Verdict)> {
         if content.is_labelled() != self.labeller.is_some() {
             return Err(ErrorKind::Unavailable.error("the range is changing over to labelled batches"));
         }
         let producers = self.producers.as_ref().expect("requests are parked until the table is rebuilt");
         match producers.judge(content, numbering)? {
             Verdict::New => {}
-            verdict @ Verdict::Duplicate(place) => return Ok((place, verdict)),
-            verdict @ Verdict::Earlier(_) => return Ok((Place::default(), verdict)),
+            verdict @ Verdict::Duplicate(location) => return Ok((location, verdict)),
+            verdict @ Verdict::Earlier(_) => return Ok((Location::default(), verdict)),
         }
         let mut table = Vec::new();
         if self.extent.bytes >= self.next_table_at {
@@ -70,13 +70,13 @@ impl Sequencer {
         }
         let labels = self.labeller.as_mut().map(|labeller| labeller.label(content)).transpose()?.unwrap_or_default();
         if !table.is_empty() {
-            self.next_table_at = self.extent.bytes + TABLE_SPACING.max(table.len() as u64 * TABLE_SHARE);
+            self.next_table_at = self.extent.bytes + TABLE_SPACING.max(table.len() as u64 * SPACING_PER_TABLE_BYTE);
         }
-        let place = Place::of(labels.first().copied(), self.extent.end, content.records());
+        let location = Location::of(labels.first().copied(), self.extent.end, content.records());
         for (index, batch) in content.batches().enumerate() {
             self.write(batch, labels.get(index).copied(), &std::mem::take(&mut table), out, now);
         }
-        Ok((place, Verdict::New))
+        Ok((location, Verdict::New))
     }
 
     fn write(&mut self, batch: &Batch, label: Option<Label>, table: &[u8], out: &mut BytesMut, now: Instant) {

@@ -3,7 +3,7 @@ use rangelog_protocol::{ErrorKind, NodeLabel, Offset};
 use rangelog_runtime::simulation::Machine;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{ledger::REJECTION_BUDGET, *};
+use super::{watches::REJECTION_BUDGET, *};
 
 const PEER: NodeId = NodeId(2);
 const A: RangeId = RangeId(1);
@@ -12,44 +12,44 @@ const B: RangeId = RangeId(2);
 /// Pumps whose one peer, played by the test, watches ranges A and B.
 struct Rig {
     pumps: Pumps,
-    deliveries: mpsc::Receiver<Delivery>,
+    notifications: mpsc::Receiver<Notification>,
 }
 
-struct Delivery {
+struct Notification {
     commits: Vec<(RangeId, u64)>,
     reply: oneshot::Sender<Result<NotifyReply>>,
 }
 
 impl Rig {
     fn new() -> Self {
-        let (arrive, deliveries) = mpsc::channel(1);
-        let deliver = move |_, request: NotifyRequest| {
+        let (arrive, notifications) = mpsc::channel(1);
+        let transport = move |_, request: NotifyRequest| {
             let mut commits: Vec<_> =
                 request.points.unwrap().watermarks().map(|(range, watermark)| (range, watermark.commit.0)).collect();
             commits.sort_unstable();
             let (reply, answer) = oneshot::channel();
-            assert!(arrive.try_send(Delivery { commits, reply }).is_ok(), "two deliveries are in flight");
+            assert!(arrive.try_send(Notification { commits, reply }).is_ok(), "two notifications are in flight");
             answer.map(|answer| answer.unwrap_or(Ok(NotifyReply::default()))).boxed()
         };
-        let pumps = Pumps::new(&Machine::new(NodeLabel(1), 0).boot(), Arc::new(deliver));
+        let pumps = Pumps::new(&Machine::new(NodeLabel(1), 0).boot(), Arc::new(transport));
         pumps.watch(PEER, [A, B].into_iter(), |_| true);
-        Self { pumps, deliveries }
+        Self { pumps, notifications }
     }
 
     fn commit(&self, range: RangeId, commit: u64) {
         self.pumps.committed(range, HighWatermark { segment: SegmentId(1), commit: Offset(commit) });
     }
 
-    async fn next(&mut self) -> Delivery {
+    async fn next(&mut self) -> Notification {
         self.next_if_any().await.expect("nothing was delivered")
     }
 
-    async fn next_if_any(&mut self) -> Option<Delivery> {
-        timeout(Duration::from_secs(60), self.deliveries.recv()).await.ok().flatten()
+    async fn next_if_any(&mut self) -> Option<Notification> {
+        timeout(Duration::from_secs(60), self.notifications.recv()).await.ok().flatten()
     }
 }
 
-impl Delivery {
+impl Notification {
     fn fail(self) {
         self.reply.send(Err(ErrorKind::Unavailable.error("cut off"))).unwrap();
     }
@@ -61,7 +61,7 @@ impl Delivery {
 }
 
 #[tokio::test(start_paused = true)]
-async fn five_hundred_commits_before_a_drain_make_one_delivery() {
+async fn five_hundred_commits_before_a_drain_make_one_notification() {
     let mut rig = Rig::new();
     (1..=500).for_each(|commit| rig.commit(A, commit));
     assert_eq!(rig.next().await.commits, [(A, 500)]);
@@ -69,7 +69,7 @@ async fn five_hundred_commits_before_a_drain_make_one_delivery() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn commits_during_a_delivery_follow_it_in_one_message() {
+async fn commits_during_a_notification_follow_it_in_one_message() {
     let mut rig = Rig::new();
     rig.commit(A, 1);
     let stalled = rig.next().await;
@@ -94,7 +94,7 @@ async fn an_outage_is_retried_with_backoff_for_as_long_as_it_lasts() {
     rig.next().await.fail();
     let failed = Instant::now();
     assert_eq!(rig.next().await.commits, [(A, 2)]);
-    assert!(failed.elapsed() < Duration::from_millis(50), "the delivery did not reset the backoff");
+    assert!(failed.elapsed() < Duration::from_millis(50), "the notification did not reset the backoff");
 }
 
 #[tokio::test(start_paused = true)]
@@ -119,9 +119,9 @@ async fn a_rejected_range_is_dropped_after_its_budget_and_never_slows_the_others
 async fn a_watch_ends_with_the_last_reader_unless_another_has_just_come() {
     let mut rig = Rig::new();
     [A, B].into_iter().for_each(|range| rig.commit(range, 1));
-    let delivery = rig.next().await;
+    let notification = rig.next().await;
     rig.pumps.watch(PEER, [B].into_iter(), |_| true);
-    delivery.answer(&[], &[A, B]);
+    notification.answer(&[], &[A, B]);
     assert!(rig.next_if_any().await.is_none());
 
     [A, B].into_iter().for_each(|range| rig.commit(range, 2));

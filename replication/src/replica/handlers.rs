@@ -10,8 +10,8 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{Offset, Result};
 
-use super::{Asked, Completion, Replica, search_locally};
-use crate::store::{Health, Record, Store};
+use super::{Completion, Read, Replica, search_locally};
+use crate::store::{Health, Store, Summary};
 
 /// How many of one request's segments are copied at a time. They share syncs, and each holds one fetch in memory.
 const CONCURRENT_COPIES: usize = 64;
@@ -43,12 +43,12 @@ async fn fetch(store: Store, request: FetchRequest) -> Result<FetchReply> {
     let segment = named(request.segment)?;
     let [from, until] = [request.from, request.until].map(Offset);
     let max_bytes = request.max_bytes.try_into().unwrap_or(usize::MAX);
-    let asked = Asked { segment, from, until, max_bytes, is_patient: request.is_patient };
-    let read = match request.partition {
+    let read = Read { segment, from, until, max_bytes, is_patient: request.is_patient };
+    let found = match request.partition {
         Some(partition) => store.read_partition(segment, partition, from, until, max_bytes).await,
-        None => asked.read(&store).await.map(|(run, pause)| (run.bytes, pause)),
+        None => read.locally(&store).await.map(|(slice, pause)| (slice.bytes, pause)),
     };
-    Ok(match read {
+    Ok(match found {
         Ok((frames, pause)) => FetchReply { frames, failure: None, pause_micros: pause.as_micros() as u32 },
         Err(error) => FetchReply { failure: Some(error.into()), ..FetchReply::default() },
     })
@@ -74,7 +74,7 @@ async fn tally(store: Store, request: TallyRequest) -> Result<TallyReply> {
 }
 
 /// An unknown copy reports only the part that it can still serve.
-fn report(copy: &Record) -> CopyReport {
+fn report(copy: &Summary) -> CopyReport {
     let health = match copy.health {
         Health::Sound => messages::Health::Sound,
         Health::Doubtful => messages::Health::Doubtful,
@@ -86,7 +86,7 @@ fn report(copy: &Record) -> CopyReport {
 
 async fn copy(replica: Replica, request: CopyRequest) -> Result<CopyReply> {
     let segments = request.orders.iter().map(|order| named(order.segment)).collect::<Result<Vec<_>>>()?;
-    // A spare has seen no fence, and neither has a replica that was out of reach when the others were fenced.
+    // This node has seen no fence if it is outside the replica set, or was out of reach when the others were fenced.
     replica.store.fence(segments.clone()).await?;
     let copies = segments.into_iter().zip(request.orders).map(|(segment, order)| {
         let replica = replica.clone();

@@ -24,7 +24,7 @@ use self::sources::Sources;
 use crate::{
     frame,
     frame::Frame,
-    store::{Cursor, Need, Run, Store},
+    store::{Boundary, Need, Slice, Store},
 };
 
 /// How much of a copy is fetched at a time.
@@ -48,7 +48,7 @@ pub enum Completion {
 
 /// One read, of whichever copy.
 #[derive(Clone, Copy)]
-struct Asked {
+struct Read {
     segment: SegmentRef,
     from: Offset,
     until: Offset,
@@ -56,18 +56,18 @@ struct Asked {
     is_patient: bool,
 }
 
-impl Asked {
+impl Read {
     fn request(self, partition: Option<u32>) -> FetchRequest {
         let Self { segment, from: Offset(from), until: Offset(until), max_bytes, is_patient } = self;
         FetchRequest { segment: Some(segment.into()), from, until, max_bytes: max_bytes as u64, is_patient, partition }
     }
 
-    async fn read(self, store: &Store) -> Result<(Run, Duration)> {
+    async fn locally(self, store: &Store) -> Result<(Slice, Duration)> {
         let Self { segment, from, until, max_bytes, is_patient } = self;
         if is_patient {
             store.read_patiently(segment, from, until, max_bytes).await
         } else {
-            Ok((store.read_run(segment, from, until, max_bytes).await?, Duration::ZERO))
+            Ok((store.read_slice(segment, from, until, max_bytes).await?, Duration::ZERO))
         }
     }
 }
@@ -96,7 +96,7 @@ impl Replica {
         max_bytes: usize,
         sources: &[NodeId],
     ) -> Result<Vec<Frame>> {
-        Ok(self.read_as(Asked { segment, from, until, max_bytes, is_patient: false }, sources).await?.0)
+        Ok(self.read_as(Read { segment, from, until, max_bytes, is_patient: false }, sources).await?.0)
     }
 
     /// As [`Replica::read`], for a client, which is to pause for the time given so that the disk is left to writes.
@@ -108,12 +108,12 @@ impl Replica {
         max_bytes: usize,
         sources: &[NodeId],
     ) -> Result<(Vec<Frame>, Duration)> {
-        self.read_as(Asked { segment, from, until, max_bytes, is_patient: true }, sources).await
+        self.read_as(Read { segment, from, until, max_bytes, is_patient: true }, sources).await
     }
 
-    async fn read_as(&self, asked: Asked, sources: &[NodeId]) -> Result<(Vec<Frame>, Duration)> {
-        let (run, pause) = self.fetch(asked, sources, asked.read(&self.store).await).await?;
-        Ok((run.frames, pause))
+    async fn read_as(&self, read: Read, sources: &[NodeId]) -> Result<(Vec<Frame>, Duration)> {
+        let (slice, pause) = self.fetch(read, sources, read.locally(&self.store).await).await?;
+        Ok((slice.frames, pause))
     }
 
     /// The base offset of the last frame below `end` that carries a producer table.
@@ -157,21 +157,26 @@ impl Replica {
     pub async fn complete(&self, segment: SegmentRef, end: Offset, sources: &[NodeId]) -> Result<Completion> {
         match self.store.need(segment, end).await? {
             Need::Nothing => Ok(Completion::Done),
-            Need::Time(verified) => Ok(Completion::Advanced(verified)),
+            Need::AnotherStep(verified) => Ok(Completion::Advanced(verified)),
             Need::Frames(at) => {
                 let local = Err(ErrorKind::Unavailable.error("this node lacks it"));
-                let asked = Asked { segment, from: at.offset, until: end, max_bytes: COPY_BYTES, is_patient: false };
-                let (run, _) = self.fetch(asked, sources, local).await?;
-                self.store.supply(segment, at, &run.bytes).await?;
-                Ok(Completion::Advanced(run.bytes.len()))
+                let read = Read { segment, from: at.offset, until: end, max_bytes: COPY_BYTES, is_patient: false };
+                let (slice, _) = self.fetch(read, sources, local).await?;
+                self.store.supply(segment, at, &slice.bytes).await?;
+                Ok(Completion::Advanced(slice.bytes.len()))
             }
         }
     }
 
-    async fn fetch(&self, asked: Asked, sources: &[NodeId], local: Result<(Run, Duration)>) -> Result<(Run, Duration)> {
-        let Asked { segment, from, until, .. } = asked;
+    async fn fetch(
+        &self,
+        read: Read,
+        sources: &[NodeId],
+        local: Result<(Slice, Duration)>,
+    ) -> Result<(Slice, Duration)> {
+        let Read { segment, from, until, .. } = read;
         let accept = |reply| verified(reply, |frames| answering(segment, from, until, &frames));
-        let fetched = self.sources.ask(sources, &asked.request(None), local, accept).await;
+        let fetched = self.sources.ask(sources, &read.request(None), local, accept).await;
         fetched.map_err(|error| error.context(format_args!("cannot read offset {from} of segment {}", segment.id)))
     }
 }
@@ -192,10 +197,10 @@ fn verified<T>(reply: FetchReply, verify: impl FnOnce(Bytes) -> Option<T>) -> Re
 }
 
 /// The frames in `bytes`, if they are intact and are an answer to a read of `from..until`.
-fn answering(segment: SegmentRef, from: Offset, until: Offset, bytes: &Bytes) -> Option<Run> {
+fn answering(segment: SegmentRef, from: Offset, until: Offset, bytes: &Bytes) -> Option<Slice> {
     let first = frame::frames(bytes.clone(), segment.id).next()?.ok()?.batch;
-    let run = Run::whole(segment, Cursor { position: 0, offset: first.base_offset() }, bytes)?.below(until);
-    ((first.base_offset()..first.end_offset()).contains(&from) && !run.frames.is_empty()).then_some(run)
+    let slice = Slice::whole(segment, Boundary { position: 0, offset: first.base_offset() }, bytes)?.below(until);
+    ((first.base_offset()..first.end_offset()).contains(&from) && !slice.frames.is_empty()).then_some(slice)
 }
 
 fn sought(reply: SoughtReply) -> Result<Option<Offset>> {

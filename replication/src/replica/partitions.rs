@@ -9,7 +9,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{Offset, Result, batch::Batch, elastic::PartitionOffsets};
 
-use super::{Asked, Replica, verified};
+use super::{Read, Replica, verified};
 use crate::frame;
 
 /// What a labelled segment has of one partition, from some offset on.
@@ -44,7 +44,7 @@ impl Replica {
     ) -> Result<(Vec<Batch>, Duration)> {
         let PartitionSpan { segment, partition, from, until } = span;
         let local = self.store.read_partition(segment, partition, from, until, max_bytes).await;
-        let request = Asked { segment, from, until, max_bytes, is_patient: true }.request(Some(partition));
+        let request = Read { segment, from, until, max_bytes, is_patient: true }.request(Some(partition));
         let accept = |reply| verified(reply, |frames| span.is_answered_by(&frames).then_some(frames));
         let fetched = self.sources.ask(sources, &request, local, accept).await;
         let (frames, pause) = fetched.map_err(|it| it.context(format_args!("cannot read segment {}", segment.id)))?;

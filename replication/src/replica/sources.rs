@@ -16,7 +16,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Sources {
     peers: Peers,
-    /// Until when each is out of favour. Entries are dropped as they expire.
+    /// Until when each slow source is asked last. Entries are dropped as they expire.
     slow: Mutex<BTreeMap<NodeId, Instant>>,
 }
 

@@ -195,6 +195,6 @@ async fn only_a_patient_read_of_a_file_on_a_node_that_takes_writes_is_told_to_pa
     assert!(!pauses(&one, 0).await);
     one.node.write(A, 100, 101).await;
     assert_eq!([pauses(&one, 0).await, pauses(&three, 0).await, pauses(&one, 100).await], [true, true, false]);
-    let asked = Asked { segment: A, from: offset(0), until: offset(100), max_bytes: 1 << 20, is_patient: false };
-    assert_eq!(three.replica.read_as(asked, &ALL).await.unwrap().1, Duration::ZERO);
+    let read = Read { segment: A, from: offset(0), until: offset(100), max_bytes: 1 << 20, is_patient: false };
+    assert_eq!(three.replica.read_as(read, &ALL).await.unwrap().1, Duration::ZERO);
 }

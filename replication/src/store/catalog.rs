@@ -8,7 +8,7 @@ use std::io;
 use rangelog_peer::SegmentId;
 
 use super::{
-    copy::{Health, Record},
+    copy::{Health, Summary},
     envelope::{Format, Unreadable},
     files::Files,
     journal::Ring,
@@ -17,15 +17,15 @@ use super::{
 
 pub(super) const PATH: &str = "catalog";
 
-/// Its version stands for the journal and the segment files too: it rises whenever one of theirs does.
+/// The catalog's version also rises whenever that of the journal or of the segment files does.
 pub(super) const FORMAT: Format = Format { magic: *b"RLCATLOG", version: 1 };
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Catalog {
-    /// Where replay starts. Absent while the journal is being made ready, and holds nothing.
+    /// Where replay starts. Absent during recovery, while the new journal holds nothing yet.
     pub replay: Option<(Ring, u64)>,
     pub suspicion: Suspicion,
-    pub copies: Vec<Record>,
+    pub copies: Vec<Summary>,
 }
 
 impl Catalog {
@@ -56,7 +56,7 @@ impl Catalog {
     }
 }
 
-/// What to think of a segment that this node has no record of.
+/// The health that is assumed for a segment that this node has never heard of.
 ///
 /// Damaged bytes of the journal may have held its first append, or its fence. Only segments that existed at the time
 /// can be affected, but which those are is not known until fresh metadata says so.

@@ -8,12 +8,12 @@ use std::{io, mem, sync::Arc};
 use rangelog_peer::SegmentRef;
 use tokio::time::timeout;
 
-use super::{Inner, catalog::Catalog, copy::Cursor, files::Change, journal::Ring, state::State};
+use super::{Inner, catalog::Catalog, copy::Boundary, files::Change, journal::Ring, state::State};
 
-/// An index is saved once it covers this much more than its file does. The rest is quick to scan.
+/// An index is saved again once it covers this much more than the saved one. Less is quick to scan.
 const UNSAVED_INDEX_BYTES: u64 = 1 << 20;
 
-/// Also measures the free space, which others may be using up too.
+/// Flushes when asked, and measures the free space at intervals, since other programs may use it up too.
 pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
     loop {
         let wanted = timeout(store.config.space_interval, store.wants_flush.notified()).await.is_ok();
@@ -22,10 +22,10 @@ pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
             if wanted { (state.take_backlog(), state.intake) } else { (Vec::new(), store.flushed_intake()) }
         };
         let work = store.files.blocking(|files| io::Result::Ok((files.apply(changes)?, files.disk.space())));
-        // A good disk may take long to remove large files.
+        // A flush is not timed as a sign of a hung disk, because a good one may take long to remove large files.
         let (vanished, space) = if wanted { work.await? } else { store.stopwatch.time(work).await? };
         for segment in vanished {
-            store.found_damage(segment, Cursor::start(segment));
+            store.found_damage(segment, Boundary::start(segment));
         }
         {
             let mut state = store.state.lock();
@@ -45,7 +45,7 @@ pub(super) async fn checkpoint(store: Arc<Inner>, ring: Ring) -> io::Result<()> 
         store.wants_checkpoint.notified().await;
         let (catalog, intake, dirty, trimmed) = {
             let mut state = store.state.lock();
-            let copies = state.copies.values().map(|copy| copy.record).collect();
+            let copies = state.copies.values().map(|copy| copy.summary).collect();
             let catalog = Catalog { replay: Some((ring, state.head)), suspicion: state.suspicion, copies };
             let dirty: Vec<SegmentRef> = mem::take(&mut state.dirty).into_iter().collect();
             let trimmed = state.copies.iter().filter(|(_, copy)| copy.has_dead_bytes).map(|(&segment, _)| segment);
@@ -67,14 +67,14 @@ fn tidy(state: &mut State, trimmed: Vec<SegmentRef>, index_bytes: usize) {
         if let Some(copy) = state.copies.get_mut(&segment)
             && mem::take(&mut copy.has_dead_bytes)
         {
-            state.backlog.push((segment, Change::Truncate { position: copy.record.end.position }));
+            state.backlog.push((segment, Change::Truncate { position: copy.summary.end.position }));
         }
     }
     for (&segment, copy) in &mut state.copies {
         if let Some(index) = &mut copy.index
             && index.covered.position >= index.saved + UNSAVED_INDEX_BYTES
             // A labelled segment's index is large, so while that grows it is saved only in ever longer steps.
-            && (copy.record.fenced || index.partitions.is_empty() || index.covered.position >= index.saved / 4 * 5)
+            && (copy.summary.fenced || index.partitions.is_empty() || index.covered.position >= index.saved / 4 * 5)
         {
             index.saved = index.covered.position;
             state.backlog.push((segment, Change::SaveIndex(index.encode())));

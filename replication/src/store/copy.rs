@@ -11,14 +11,14 @@ use crate::frame::Frame;
 
 /// The boundary between two frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Cursor {
+pub(crate) struct Boundary {
     /// The bytes of all the frames before it.
     pub position: u64,
     /// The offset of the record after it.
     pub offset: Offset,
 }
 
-impl Cursor {
+impl Boundary {
     pub fn start(segment: SegmentRef) -> Self {
         Self { position: 0, offset: segment.base }
     }
@@ -30,21 +30,21 @@ impl Cursor {
 
 /// Verified frames that follow each other, without a gap, from a known boundary.
 #[derive(Debug)]
-pub(crate) struct Run {
-    pub from: Cursor,
-    pub to: Cursor,
+pub(crate) struct Slice {
+    pub from: Boundary,
+    pub to: Boundary,
     pub bytes: Bytes,
     pub frames: Vec<Frame>,
 }
 
-impl Run {
-    /// The longest run at the front of `bytes`, which may be empty.
-    pub fn longest(segment: SegmentRef, from: Cursor, bytes: &Bytes) -> Self {
+impl Slice {
+    /// The longest slice at the front of `bytes`, which may be empty.
+    pub fn longest(segment: SegmentRef, from: Boundary, bytes: &Bytes) -> Self {
         Self::about(segment, from, bytes, usize::MAX)
     }
 
     /// As `longest`, but no longer than it takes to have `wanted` bytes and one frame.
-    pub fn about(segment: SegmentRef, from: Cursor, bytes: &Bytes, wanted: usize) -> Self {
+    pub fn about(segment: SegmentRef, from: Boundary, bytes: &Bytes, wanted: usize) -> Self {
         let mut rest = bytes.clone();
         let mut to = from;
         let mut frames = Vec::new();
@@ -58,9 +58,9 @@ impl Run {
         Self { from, to, bytes: bytes.slice(..(to.position - from.position) as usize), frames }
     }
 
-    /// All of `bytes` as a run, if that is what they are.
-    pub fn whole(segment: SegmentRef, from: Cursor, bytes: &Bytes) -> Option<Self> {
-        Some(Self::longest(segment, from, bytes)).filter(|run| run.bytes.len() == bytes.len())
+    /// `None` unless all of `bytes` are intact frames that go on from `from`.
+    pub fn whole(segment: SegmentRef, from: Boundary, bytes: &Bytes) -> Option<Self> {
+        Some(Self::longest(segment, from, bytes)).filter(|slice| slice.bytes.len() == bytes.len())
     }
 
     /// Takes off the first `count` frames.
@@ -68,7 +68,7 @@ impl Run {
         let rest = self.frames.split_off(count);
         let frames = std::mem::replace(&mut self.frames, rest);
         let from = self.from;
-        let to = frames.iter().fold(self.from, Cursor::after);
+        let to = frames.iter().fold(self.from, Boundary::after);
         self.from = to;
         Self { from, to, bytes: self.bytes.split_to((to.position - from.position) as usize), frames }
     }
@@ -103,12 +103,12 @@ pub(crate) enum Health {
     Unknown,
 }
 
-/// The part of a copy's state that outlives the process.
+/// The part of a copy's state that the catalog keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Record {
+pub(crate) struct Summary {
     pub segment: SegmentRef,
     /// Everything before this has been synced.
-    pub end: Cursor,
+    pub end: Boundary,
     pub max_timestamp: i64,
     pub fenced: bool,
     /// Only ever worsens, until the segment is sealed and the copy complete.
@@ -116,17 +116,17 @@ pub(crate) struct Record {
     /// The end that Raft committed.
     pub sealed: Option<Offset>,
     /// The first frame that is not known to be good. There may be more damage after it.
-    pub damage: Option<Cursor>,
+    pub damage: Option<Boundary>,
 }
 
-impl Record {
+impl Summary {
     pub fn empty(segment: SegmentRef) -> Self {
-        let end = Cursor::start(segment);
+        let end = Boundary::start(segment);
         Self { segment, end, max_timestamp: -1, fenced: false, health: Health::Sound, sealed: None, damage: None }
     }
 
     /// Notes that the frames between two boundaries are synced.
-    pub fn write(&mut self, from: Cursor, to: Cursor, max_timestamp: i64) {
+    pub fn write(&mut self, from: Boundary, to: Boundary, max_timestamp: i64) {
         if from > self.end {
             self.damage_at(self.end);
         }
@@ -139,13 +139,13 @@ impl Record {
         self.health = self.health.max(health);
     }
 
-    pub fn damage_at(&mut self, at: Cursor) {
+    pub fn damage_at(&mut self, at: Boundary) {
         self.damage = Some(self.damage.map_or(at, |known| known.min(at)));
         self.fence(Health::Unknown);
     }
 
     /// Everything before this is synced, and good as far as anyone has seen.
-    pub fn intact(&self) -> Cursor {
+    pub fn intact(&self) -> Boundary {
         self.damage.unwrap_or(self.end)
     }
 

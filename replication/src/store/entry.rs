@@ -3,7 +3,7 @@
 use rangelog_peer::SegmentRef;
 
 use super::{
-    copy::{Cursor, Health},
+    copy::{Boundary, Health},
     stored,
 };
 
@@ -15,21 +15,21 @@ pub(super) enum Entry {
     Fence {
         segment: SegmentRef,
         health: Health,
-        damage: Option<Cursor>,
+        damage: Option<Boundary>,
     },
     Delete {
         segment: SegmentRef,
     },
     /// These frames bypassed the journal. They are in their segment file, which was synced with the round.
-    Filed(Extent),
+    Bypassed(Extent),
 }
 
 /// The frames of a copy between two boundaries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Extent {
     pub segment: SegmentRef,
-    pub from: Cursor,
-    pub to: Cursor,
+    pub from: Boundary,
+    pub to: Boundary,
     pub max_timestamp: i64,
 }
 
@@ -44,7 +44,7 @@ impl Entry {
     pub fn frames_len(&self) -> usize {
         match self {
             Self::Write(extent) => extent.len(),
-            Self::Fence { .. } | Self::Delete { .. } | Self::Filed(_) => 0,
+            Self::Fence { .. } | Self::Delete { .. } | Self::Bypassed(_) => 0,
         }
     }
 }
@@ -63,7 +63,7 @@ impl From<Entry> for stored::Entry {
                 Self::Fence { segment: segment.into(), health: health.into(), damage: damage.map(Into::into) }
             }
             Entry::Delete { segment } => Self::Delete { segment: segment.into() },
-            Entry::Filed(frames) => Self::Filed(extent(frames)),
+            Entry::Bypassed(frames) => Self::Bypassed(extent(frames)),
         }
     }
 }
@@ -82,7 +82,7 @@ impl From<stored::Entry> for Entry {
                 Self::Fence { segment: segment.into(), health: health.into(), damage: damage.map(Into::into) }
             }
             stored::Entry::Delete { segment } => Self::Delete { segment: segment.into() },
-            stored::Entry::Filed(frames) => Self::Filed(extent(frames)),
+            stored::Entry::Bypassed(frames) => Self::Bypassed(extent(frames)),
         }
     }
 }

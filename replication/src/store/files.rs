@@ -9,17 +9,19 @@ use futures::future::try_join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
 use rangelog_peer::{RangeId, SegmentId, SegmentRef};
-use rangelog_protocol::Offset;
+use rangelog_protocol::{Offset, topic::MAX_BATCH_BYTES};
 use rangelog_runtime::{
     Runtime,
     disk::{Disk, File, unless_missing},
 };
 
 use super::{
+    copy::{Boundary, Slice},
     envelope::{self, Format},
     index::Index,
     stored,
 };
+use crate::frame::{self, Frame, FrameError};
 
 pub(super) const DIRECTORY: &str = "segments";
 pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
@@ -27,14 +29,16 @@ pub(super) const HEADER_LEN: u64 = envelope::HEADER_LEN as u64 + 24;
 const FORMAT: Format = Format { magic: *b"RLSEGMNT", version: 1 };
 /// Frames are gathered into writes of about this size; a piece that is larger by itself is not copied.
 pub(super) const WRITE_BYTES: usize = 256 << 10;
-/// How much of the end of a file stays in the system's cache when the rest is dropped. It is also the step in which
-/// that happens, since the system keeps any unit of its cache that is named only in part.
+/// How much of the end of a file stays in the system's cache when the rest is dropped. The rest is dropped in steps of
+/// this size, since the system keeps a unit of its cache that is released only in part.
 const CACHED_BYTES: u64 = 4 << 20;
 /// Syncs that overlap share the file system's commits, which matters when thousands of files are dirty.
 const CONCURRENT_SYNCS: usize = 16;
 /// Keeps each piece of blocking work short, so that a node can stop in the middle of a checkpoint.
 const SYNCS_PER_JOB: usize = 32;
 const SYNC_LOCKS: usize = 256;
+/// A frame that claims to be larger is damaged: no peer's message could have carried it.
+const MAX_FRAME_BYTES: usize = 2 * MAX_BATCH_BYTES;
 
 /// Something to be done to a copy's files. One copy's changes are made in order.
 pub(super) enum Change {
@@ -53,10 +57,10 @@ pub(super) enum Change {
 pub(super) struct Files {
     runtime: Runtime,
     pub disk: Arc<dyn Disk>,
-    /// Files are opened and removed under this lock, so that it never holds one whose name is gone.
+    /// Files are opened and removed under this lock, so that the cache never holds a file whose name is gone.
     open: Mutex<LruCache<SegmentRef, Arc<dyn File>>>,
-    /// The system tells only one caller that a file could not be written. So a file's syncs take turns, by these
-    /// locks, and each lock remembers a failure for those who come after (R4).
+    /// The system tells only one caller that a file could not be written. So a file's syncs take turns, by these locks,
+    /// and each lock remembers a failure for later syncs (R4).
     failed: [Mutex<bool>; SYNC_LOCKS],
     syncs: metrics::Counter,
 }
@@ -83,7 +87,7 @@ fn header(segment: SegmentRef) -> Vec<u8> {
     FORMAT.wrap(&stored::encode_segment_header(segment))
 }
 
-/// Sends a large write on its way to the disk at once. Left to the checkpoint, all would go together and stall rounds.
+/// Starts the writeback of a large write at once. Otherwise a checkpoint would start all of them, and stall rounds.
 fn write_early(file: &dyn File, bytes: &[u8], position: u64) -> io::Result<()> {
     file.write_at(bytes, HEADER_LEN + position)?;
     if bytes.len() >= WRITE_BYTES / 2 {
@@ -163,6 +167,21 @@ impl Files {
         Ok(read().or_else(|_| read()).unwrap_or_default().into())
     }
 
+    /// About `wanted` bytes of the good frames that the file has between `at` and position `end`, and the whole of the
+    /// first frame however large it is.
+    pub fn read_frames(&self, segment: SegmentRef, at: Boundary, wanted: usize, end: u64) -> io::Result<Slice> {
+        let available = (end - at.position) as usize;
+        let mut bytes = self.read(segment, at.position, wanted.max(frame::HEADER_LEN).min(available))?;
+        let slice = Slice::longest(segment, at, &bytes);
+        if slice.frames.is_empty()
+            && let Err(FrameError::Incomplete { needed }) = Frame::take(&mut bytes, segment.id)
+            && needed <= available.min(MAX_FRAME_BYTES)
+        {
+            return Ok(Slice::longest(segment, at, &self.read(segment, at.position, needed)?));
+        }
+        Ok(slice)
+    }
+
     /// Appends to `out` the bytes at each position, of the given size. Where [`Files::read`] would give fewer, they are
     /// made up with zeros, which are no frame.
     pub fn read_extents(&self, segment: SegmentRef, extents: &[(u64, usize)], out: &mut Vec<u8>) -> io::Result<()> {
@@ -189,7 +208,8 @@ impl Files {
         Index::decode(segment, &self.disk.read_whole(&index_path(segment)).ok()??)
     }
 
-    /// Writes frames to a copy's file, and returns that for syncing. Only `apply` makes files, so there may be none.
+    /// Writes frames to a copy's file, and returns the file for syncing. `None` if it is missing: only `apply` makes
+    /// one.
     pub fn write_through(&self, segment: SegmentRef, position: u64, bytes: &[u8]) -> io::Result<Option<Arc<dyn File>>> {
         let Some(file) = self.open(segment)? else { return Ok(None) };
         file.write_at(bytes, HEADER_LEN + position)?;
@@ -244,7 +264,7 @@ impl Files {
 
     fn remove(&self, segment: SegmentRef) -> io::Result<()> {
         unless_missing(self.disk.remove(&index_path(segment)))?;
-        // Freeing a large file's blocks is slow. While this handle lives, that waits until the lock is released.
+        // Freeing a large file's blocks is slow. This handle puts that off until the lock has been released.
         let _handle = self.open(segment)?;
         let mut open = self.open.lock();
         open.pop(&segment);

@@ -8,7 +8,7 @@ use rangelog_peer::SegmentRef;
 use rangelog_protocol::Offset;
 
 use super::{
-    copy::{Cursor, Run},
+    copy::{Boundary, Slice},
     envelope::Format,
     partition_index::PartitionIndex,
     stored,
@@ -23,7 +23,7 @@ const LABELLED_FORMAT: Format = Format { magic: *b"RLPINDEX", version: 1 };
 #[derive(Clone, Debug)]
 pub(super) struct Index {
     pub segment: SegmentRef,
-    pub covered: Cursor,
+    pub covered: Boundary,
     pub spans: Vec<Span>,
     pub tables: Vec<Offset>,
     pub partitions: PartitionIndex,
@@ -35,7 +35,7 @@ pub(super) struct Index {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span {
-    pub from: Cursor,
+    pub from: Boundary,
     pub max_timestamp: i64,
 }
 
@@ -43,7 +43,7 @@ impl Index {
     pub fn new(segment: SegmentRef) -> Self {
         Self {
             segment,
-            covered: Cursor::start(segment),
+            covered: Boundary::start(segment),
             spans: Vec::new(),
             tables: Vec::new(),
             partitions: PartitionIndex::default(),
@@ -57,7 +57,7 @@ impl Index {
             Ok(body) => stored::decode(body)?,
             Err(_) => (stored::decode(FORMAT.unwrap(file).ok()?)?, stored::PartitionIndex::default()),
         };
-        let covered = Cursor::from(index.covered);
+        let covered = Boundary::from(index.covered);
         let span = |span: stored::Span| Span { from: span.from.into(), max_timestamp: span.max_timestamp };
         (SegmentRef::from(index.segment) == segment).then(|| Self {
             covered,
@@ -89,10 +89,10 @@ impl Index {
         size_of::<Self>() + sparse + self.partitions.memory()
     }
 
-    /// Takes in the frames of `run` that continue what is covered.
-    pub fn extend(&mut self, run: &Run) {
-        let mut at = run.from;
-        for frame in &run.frames {
+    /// Takes in the frames of `slice` that continue what is covered.
+    pub fn extend(&mut self, slice: &Slice) {
+        let mut at = slice.from;
+        for frame in &slice.frames {
             if at == self.covered {
                 let max_timestamp = frame.batch.max_timestamp();
                 match self.spans.last_mut().filter(|span| at.position - span.from.position < SPAN_BYTES) {
@@ -110,14 +110,14 @@ impl Index {
     }
 
     /// The last known boundary at or before `offset`.
-    pub fn before(&self, offset: Offset) -> Cursor {
+    pub fn before(&self, offset: Offset) -> Boundary {
         if offset >= self.covered.offset {
             return self.covered;
         }
         self.spans.get(self.span_of(offset)).map_or(self.covered, |span| span.from)
     }
 
-    /// A position at or before `position`, with no boundary between the two. To read further would be in vain.
+    /// Where a read that may reach `position` can stop, because no frame ends between the two.
     pub fn worth_reading_to(&self, position: u64) -> u64 {
         let span = self.spans[..self.spans.partition_point(|span| span.from.position <= position)].last();
         let span = span.filter(|_| position < self.covered.position);

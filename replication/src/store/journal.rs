@@ -26,7 +26,7 @@ pub(super) const PATH: &str = "journal";
 /// Rounds start on a multiple of this, so that none rewrites a sector that holds acknowledged bytes.
 pub(super) const SECTOR: u64 = 512;
 pub(super) const HEADER_LEN: usize = 40;
-/// No entry takes more of the directory.
+/// The most that one entry takes of a directory.
 pub(super) const MAX_ENTRY_LEN: usize = 84;
 
 const VERSION: u32 = 1;
@@ -102,7 +102,7 @@ impl Ring {
         out
     }
 
-    /// How the blank at `position` begins. Whatever is written to a sector covers this much of it.
+    /// How the blank at `position` begins. Any write to the sector covers these bytes, and so destroys the blank.
     fn blank(&self, position: u64) -> [[u8; 8]; 3] {
         [BLANK_MAGIC, self.generation.to_le_bytes(), position.to_le_bytes()]
     }
@@ -158,13 +158,13 @@ pub(super) fn entries(mut bytes: &[u8]) -> io::Result<Option<Vec<Entry>>> {
 
 fn account_for(entries: &[Entry], frames_len: u64) -> bool {
     let unclaimed = entries.iter().try_fold(frames_len, |left, entry| match entry {
-        Entry::Write(extent) | Entry::Filed(extent) if extent.to.position < extent.from.position => None,
+        Entry::Write(extent) | Entry::Bypassed(extent) if extent.to.position < extent.from.position => None,
         entry => left.checked_sub(entry.frames_len() as u64),
     });
     unclaimed == Some(0)
 }
 
-/// The journal file, seen as an endless one.
+/// The journal file, addressed by positions that wrap around it.
 #[derive(Clone)]
 pub(super) struct Journal {
     pub ring: Ring,
@@ -219,7 +219,7 @@ impl Journal {
     }
 
     pub fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
-        let (at, before_wrap) = self.place(position, bytes.len());
+        let (at, before_wrap) = self.locate(position, bytes.len());
         let (first, second) = bytes.split_at(before_wrap);
         self.file.write_at(first, at)?;
         if second.is_empty() { Ok(()) } else { self.file.write_at(second, 0) }
@@ -227,7 +227,7 @@ impl Journal {
 
     pub fn read(&self, position: u64, len: usize) -> io::Result<Bytes> {
         let mut bytes = vec![0; len];
-        let (at, before_wrap) = self.place(position, len);
+        let (at, before_wrap) = self.locate(position, len);
         let (first, second) = bytes.split_at_mut(before_wrap);
         self.file.read_at(first, at)?;
         self.file.read_at(second, 0)?;
@@ -238,7 +238,7 @@ impl Journal {
     pub fn forget(&self, span: Range<u64>) {
         let start = span.start / PAGE * PAGE;
         let len = (span.end.next_multiple_of(PAGE) - start) as usize;
-        let (at, before_wrap) = self.place(start, len);
+        let (at, before_wrap) = self.locate(start, len);
         self.file.release(at, before_wrap as u64);
         self.file.release(0, (len - before_wrap) as u64);
     }
@@ -247,7 +247,7 @@ impl Journal {
         files.sync(&*self.file)
     }
 
-    fn place(&self, position: u64, len: usize) -> (u64, usize) {
+    fn locate(&self, position: u64, len: usize) -> (u64, usize) {
         let at = position % self.ring.capacity;
         (at, len.min((self.ring.capacity - at) as usize))
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use rangelog_protocol::Offset;
 
 use super::{
-    copy::{Cursor, Record},
+    copy::{Boundary, Summary},
     index::Index,
 };
 
@@ -14,55 +14,55 @@ use super::{
 pub(super) struct Chunk {
     /// The store's intake at the end of their round.
     pub round: u64,
-    pub from: Cursor,
+    pub from: Boundary,
     pub bytes: Bytes,
 }
 
 pub(super) struct LocalCopy {
-    pub record: Record,
+    pub summary: Summary,
     /// The end, counting writes that are not yet synced.
-    pub queued: Cursor,
+    pub queued: Boundary,
     /// The newest frames, up to the end. Whatever is not here is in the file.
     pub recent: VecDeque<Chunk>,
     /// Absent until a read needs it, and again once it has gone unused.
     pub index: Option<Box<Index>>,
     /// Its deletion is queued.
-    pub doomed: bool,
+    pub is_deleting: bool,
     /// Its file goes on past the sealed end.
     pub has_dead_bytes: bool,
     /// Its file's name is known to be durable.
-    pub is_named: bool,
-    /// Its range has been read from files and not from memory, so its file is worth the system's cache.
+    pub has_durable_name: bool,
+    /// A reader of its range has needed a file, so this copy's file is left in the page cache.
     pub has_late_readers: bool,
 }
 
 impl LocalCopy {
-    pub fn new(record: Record) -> Self {
+    pub fn new(summary: Summary) -> Self {
         Self {
-            record,
-            queued: record.end,
+            summary,
+            queued: summary.end,
             recent: VecDeque::new(),
             index: None,
-            doomed: false,
+            is_deleting: false,
             has_dead_bytes: false,
-            is_named: false,
+            has_durable_name: false,
             has_late_readers: false,
         }
     }
 
     /// Whether a primary's appends may go straight to the file. A copy that is fenced may be cut, deleted and made
-    /// again, and one that has nothing in its file yet may be waiting for its predecessor's file to be removed.
+    /// again, and one with nothing in its file yet may be waiting for a deleted copy's file to go.
     pub fn takes_bypass(&self) -> bool {
-        !self.record.fenced && !self.doomed && self.file_end() > 0
+        !self.summary.fenced && !self.is_deleting && self.file_end() > 0
     }
 
     /// The position up to which frames must be read from the file.
     pub fn file_end(&self) -> u64 {
-        self.recent.front().map_or(self.record.end, |chunk| chunk.from.min(self.record.end)).position
+        self.recent.front().map_or(self.summary.end, |chunk| chunk.from.min(self.summary.end)).position
     }
 
     /// A boundary at or before `offset`, if that is in memory.
-    pub fn recent_before(&self, offset: Offset) -> Option<Cursor> {
+    pub fn recent_before(&self, offset: Offset) -> Option<Boundary> {
         let after = self.recent.partition_point(|chunk| chunk.from.offset <= offset);
         let chunk = self.recent[after.checked_sub(1)?].from;
         Some(self.index.as_ref().map_or(chunk, |index| index.before(offset).max(chunk)))
@@ -84,7 +84,7 @@ impl LocalCopy {
         for chunk in self.recent.range(first..) {
             let within = |position: u64| chunk.bytes.len().min(position.saturating_sub(chunk.from.position) as usize);
             let start = within(position);
-            let end = within(self.record.end.position);
+            let end = within(self.summary.end.position);
             if start >= end || (taken > 0 && taken + end - start > wanted) {
                 break;
             }

@@ -17,7 +17,6 @@ mod index;
 mod journal;
 mod local_copy;
 mod own_files;
-mod pace;
 mod partition_index;
 mod partition_read;
 mod read;
@@ -32,6 +31,7 @@ mod stopwatch;
 mod stored;
 #[cfg(test)]
 pub(crate) mod tests;
+mod throttle;
 mod upkeep;
 mod writer;
 
@@ -50,10 +50,10 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 pub use self::{config::StoreConfig, scrub::Scrubber, upkeep::CopyStatus};
 pub(crate) use self::{
-    copy::{Cursor, Health, Record, Run},
+    copy::{Boundary, Health, Slice, Summary},
     repair::Need,
 };
-use self::{files::Files, pace::Pace, room::Purpose, state::State, stopwatch::Stopwatch};
+use self::{files::Files, room::Purpose, state::State, stopwatch::Stopwatch, throttle::Throttle};
 
 /// Reads of files beyond this many wait their turn, which bounds their threads and their buffers.
 const CONCURRENT_FILE_READS: usize = 16;
@@ -95,7 +95,7 @@ struct Inner {
     wants_flush: Notify,
     wants_checkpoint: Notify,
     file_reads: Semaphore,
-    pace: Mutex<Pace>,
+    throttle: Mutex<Throttle>,
     /// Times the work that a disk in good order finishes at once.
     stopwatch: Stopwatch,
     /// The memory of the indexes loaded since they were last trimmed.
@@ -108,7 +108,7 @@ struct Inner {
 struct Progress {
     /// How many entries have been synced.
     synced: u64,
-    /// The intake up to which the segment files have been written.
+    /// The intake (see `State::intake`) up to which the segment files have been written.
     flushed: u64,
     /// The intake as of the durable catalog.
     checkpointed: u64,
@@ -125,7 +125,7 @@ impl Store {
         state.free_bytes = files.blocking(|files| files.disk.space()).await.map_or(u64::MAX, |space| space.free);
         let store = Arc::new(Inner {
             runtime: runtime.clone(),
-            pace: Mutex::new(Pace::new(config.read_bytes_per_second)),
+            throttle: Mutex::new(Throttle::new(config.read_bytes_per_second)),
             stopwatch: Stopwatch::default(),
             config,
             files,
@@ -159,17 +159,17 @@ impl Store {
     pub fn append(&self, appends: Vec<Append>) -> impl Future<Output = Vec<Result<Offset, Refusal>>> + Send + use<> {
         // Verified before the lock is taken, and so before the frames' position is known.
         let verify =
-            |append: &Append| Run::whole(append.segment, Cursor { position: 0, offset: append.at }, &append.frames);
-        let runs: Vec<Option<Run>> = appends.iter().map(verify).collect();
+            |append: &Append| Slice::whole(append.segment, Boundary { position: 0, offset: append.at }, &append.frames);
+        let slices: Vec<Option<Slice>> = appends.iter().map(verify).collect();
         let mut outcomes = Vec::with_capacity(appends.len());
         let synced = self.0.queue(|state| {
-            outcomes.extend(appends.iter().zip(runs).map(|(&Append { segment, at, .. }, run)| {
+            outcomes.extend(appends.iter().zip(slices).map(|(&Append { segment, at, .. }, slice)| {
                 let from = state.admit(segment, at)?;
-                let run = run.ok_or_else(|| Refusal::Failed(not_frames(segment, at)))?;
-                let to = Cursor { position: from.position + run.to.position, offset: run.to.offset };
+                let slice = slice.ok_or_else(|| Refusal::Failed(not_frames(segment, at)))?;
+                let to = Boundary { position: from.position + slice.to.position, offset: slice.to.offset };
                 if from < to {
                     let purpose = state.purpose_in(segment.range, Purpose::Replicate);
-                    self.0.write(state, segment, Run { from, to, ..run }, purpose).map_err(Refusal::Failed)?;
+                    self.0.write(state, segment, Slice { from, to, ..slice }, purpose).map_err(Refusal::Failed)?;
                 }
                 Ok(to.offset)
             }));
@@ -193,7 +193,7 @@ impl Store {
 
     /// The bytes of the copy that are synced.
     pub fn size_of(&self, segment: SegmentRef) -> u64 {
-        self.0.state.lock().copies.get(&segment).map_or(0, |copy| copy.record.end.position)
+        self.0.state.lock().copies.get(&segment).map_or(0, |copy| copy.summary.end.position)
     }
 
     /// How long the disk has kept the node waiting for an answer that it has yet to give.
@@ -206,7 +206,7 @@ impl Inner {
     /// Runs until the first write or sync fails. That one is never tried again, for the system may have dropped what
     /// it could not write, and would report success (R4).
     async fn work(self: Arc<Self>, journal: journal::Journal) {
-        /// Also tells those who wait when the task is dropped, as the node stops.
+        /// Tells all waiters why the store has stopped, even if the task is dropped because the node stops.
         struct Stopping(Arc<Inner>, String);
         impl Drop for Stopping {
             fn drop(&mut self) {
@@ -233,12 +233,12 @@ impl Inner {
     /// Makes a change to the state. The future is ready once that, and all that was queued before it, is synced.
     fn queue<F: FnOnce(&mut State)>(&self, change: F) -> Synced {
         let mut state = self.state.lock();
-        let before = state.tickets;
+        let before = state.queued_entries;
         change(&mut state);
-        let ticket = state.tickets;
+        let last_entry = state.queued_entries;
         let changed = !state.changed.is_empty();
         drop(state);
-        if ticket > before {
+        if last_entry > before {
             self.queued.notify_one();
         }
         if changed {
@@ -246,30 +246,30 @@ impl Inner {
         }
         let mut progress = self.progress.subscribe();
         Box::pin(async move {
-            let progress = progress.wait_for(|progress| progress.synced >= ticket || progress.stopped.is_some()).await;
+            let progress = progress.wait_for(|it| it.synced >= last_entry || it.stopped.is_some()).await;
             let stopped = progress.map_or(Some("the node has stopped".to_owned()), |progress| progress.stopped.clone());
             stopped.map_or(Ok(()), |why| Err(ErrorKind::OutcomeUnknown.error(why)))
         })
     }
 
     /// Queues frames if the limits allow it.
-    fn write(&self, state: &mut State, segment: SegmentRef, run: Run, purpose: Purpose) -> Result<()> {
+    fn write(&self, state: &mut State, segment: SegmentRef, slice: Slice, purpose: Purpose) -> Result<()> {
         let largest = self.config.capacity() as usize / 2;
-        if let Some(frame) = run.frames.iter().find(|frame| frame.encoded_len() > largest) {
+        if let Some(frame) = slice.frames.iter().find(|frame| frame.encoded_len() > largest) {
             let len = frame.encoded_len();
             let why = format!("a batch of {len} bytes needs a journal of twice that size; give this node a larger one");
             return Err(ErrorKind::RecordTooLarge.error(why));
         }
-        self.check_room(state, purpose, run.bytes.len())?;
+        self.check_room(state, purpose, slice.bytes.len())?;
         if state.is_overloaded() {
             let why = format!("node {}'s disk is not keeping up; try again", self.runtime.label());
             return Err(ErrorKind::Overloaded.error(why));
         }
-        state.write(segment, run, self.config.round_bytes());
+        state.write(segment, slice, self.config.round_bytes());
         Ok(())
     }
 
-    fn found_damage(&self, segment: SegmentRef, at: Cursor) {
+    fn found_damage(&self, segment: SegmentRef, at: Boundary) {
         let mut is_news = false;
         drop(self.queue(|state| is_news = state.damage(segment, at)));
         if is_news {

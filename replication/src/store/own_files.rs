@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Inner, Store, catalog,
     catalog::Catalog,
-    copy::Run,
+    copy::Slice,
     entry::Entry,
     files::Files,
     journal,
@@ -20,8 +20,8 @@ use super::{
 
 /// The fewest steps of the scrubber from one pass over these files to the next.
 const STEPS_PER_PASS: u64 = 5;
-/// Over time, they take no more than this fraction of what the scrubber reads.
-const BUDGET_SHARE: u64 = 4;
+/// Over time, these files take no more than the scrubber's budget divided by this.
+const BUDGET_DIVISOR: u64 = 4;
 
 pub(super) struct OwnFiles {
     store: Arc<Inner>,
@@ -45,13 +45,13 @@ impl OwnFiles {
             tracing::warn!(%error, "cannot scrub the catalog and the journal just now");
             0
         });
-        self.steps_until_pass = STEPS_PER_PASS.max(verified * BUDGET_SHARE / budget.max(1));
+        self.steps_until_pass = STEPS_PER_PASS.max(verified * BUDGET_DIVISOR / budget.max(1));
         verified
     }
 
     async fn pass(&mut self) -> io::Result<u64> {
         let checkpointed = self.store.checkpointed_intake();
-        let is_turning_over = std::mem::replace(&mut self.checkpointed, checkpointed) != checkpointed;
+        let is_under_load = std::mem::replace(&mut self.checkpointed, checkpointed) != checkpointed;
         let Some((ring, start, catalog_bytes)) = self.on_disk(read_catalog).await? else {
             self.found_damage(catalog::PATH);
             self.store.wants_checkpoint.notify_one();
@@ -59,7 +59,7 @@ impl OwnFiles {
         };
         let head = self.store.state.lock().head;
         // Under load, a checkpoint frees these rounds before the next pass, and to read them would only slow the writes.
-        let rounds = if is_turning_over { head..head } else { start..head };
+        let rounds = if is_under_load { head..head } else { start..head };
         // It is opened by name, because the writer's handle goes on working after the name is gone.
         let is_intact = match self.on_disk(move |files| Journal::open(files, ring)).await? {
             Some(journal) => {
@@ -79,10 +79,10 @@ impl OwnFiles {
     async fn has_rounds(&self, journal: &Journal, mut from: u64, until: u64) -> io::Result<bool> {
         while from < until {
             let journal = journal.clone();
-            let piece_end = until.min(from + SCAN_BYTES as u64);
-            let verify = move |_: &Files| Ok(verify_rounds(&journal, from, piece_end).unwrap_or_default());
+            let step_end = until.min(from + SCAN_BYTES as u64);
+            let verify = move |_: &Files| Ok(verify_rounds(&journal, from, step_end).unwrap_or_default());
             let Some(reached) = self.on_disk(verify).await? else { return Ok(false) };
-            let pause = self.store.pace.lock().charge(reached - from, Instant::now());
+            let pause = self.store.throttle.lock().charge(reached - from, Instant::now());
             sleep(pause).await;
             from = reached;
         }
@@ -92,7 +92,7 @@ impl OwnFiles {
     /// A stamp that a round is overwriting counts as good.
     async fn has_stamp(&self, journal: Journal) -> io::Result<bool> {
         let synced = self.store.progress.borrow().synced;
-        let is_at_rest = || self.store.state.lock().tickets == synced;
+        let is_at_rest = || self.store.state.lock().queued_entries == synced;
         if !is_at_rest() {
             return Ok(true);
         }
@@ -133,8 +133,8 @@ fn verify_rounds(journal: &Journal, mut from: u64, until: u64) -> io::Result<Opt
         let Some((header, entries)) = journal.directory(from, &sector)? else { return Ok(None) };
         let mut frames = journal.frames(header)?;
         let mut is_intact = |entry: &Entry| match entry {
-            Entry::Write(extent) => Run::whole(extent.segment, extent.from, &frames.split_to(extent.len())).is_some(),
-            Entry::Fence { .. } | Entry::Delete { .. } | Entry::Filed(_) => true,
+            Entry::Write(extent) => Slice::whole(extent.segment, extent.from, &frames.split_to(extent.len())).is_some(),
+            Entry::Fence { .. } | Entry::Delete { .. } | Entry::Bypassed(_) => true,
         };
         if header.is_stamp() || !entries.iter().all(&mut is_intact) {
             return Ok(None);

@@ -4,31 +4,31 @@ use std::collections::BTreeMap;
 
 use rangelog_protocol::{Offset, elastic::PartitionOffsets};
 
-use super::{copy::Cursor, stored};
+use super::{copy::Boundary, stored};
 use crate::frame::{Frame, LabelKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct PartitionIndex {
     /// Each partition's frames, in order.
-    pub frames: BTreeMap<u32, Vec<Entry>>,
+    pub frames: BTreeMap<u32, Vec<IndexedFrame>>,
     /// The batches that have several parts, in order.
     pub parted: Vec<Parted>,
 }
 
 /// One frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Entry {
-    pub at: Cursor,
+pub(super) struct IndexedFrame {
+    pub at: Boundary,
     pub len: u32,
     pub records: u32,
-    /// Of its first record, in its partition.
+    /// The offset of its first record in its partition.
     pub offset: Offset,
     pub max_timestamp: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Parted {
-    pub from: Cursor,
+    pub from: Boundary,
     /// `None` until its last part has been seen.
     pub end: Option<Offset>,
 }
@@ -36,10 +36,10 @@ pub(super) struct Parted {
 /// Where a segment's partitions stand at one of its offsets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Tally {
-    /// Where those end that have records before it.
+    /// The end of each partition that has records before that offset.
     pub ends: PartitionOffsets,
-    /// If it lies among the parts of one batch: where the first of them begins.
-    pub torn_from: Option<Cursor>,
+    /// If that offset lies among the parts of one batch: where the first of them begins.
+    pub torn_from: Option<Boundary>,
 }
 
 impl PartitionIndex {
@@ -49,13 +49,13 @@ impl PartitionIndex {
 
     pub fn memory(&self) -> usize {
         let entries: usize = self.frames.values().map(Vec::capacity).sum();
-        entries * size_of::<Entry>() + self.parted.capacity() * size_of::<Parted>()
+        entries * size_of::<IndexedFrame>() + self.parted.capacity() * size_of::<Parted>()
     }
 
     /// Takes in the frame that follows all the others, if it has a label.
-    pub fn push(&mut self, at: Cursor, frame: &Frame) {
+    pub fn push(&mut self, at: Boundary, frame: &Frame) {
         let Some(label) = frame.label else { return };
-        self.frames.entry(label.partition).or_default().push(Entry {
+        self.frames.entry(label.partition).or_default().push(IndexedFrame {
             at,
             len: frame.encoded_len() as u32,
             records: frame.batch.span(),
@@ -70,14 +70,14 @@ impl PartitionIndex {
     }
 
     /// A partition's frames from the one that has its offset `from`, or else the next, that start below `until` of the range.
-    pub fn frames_of(&self, partition: u32, from: Offset, until: Offset) -> impl Iterator<Item = Entry> {
+    pub fn frames_of(&self, partition: u32, from: Offset, until: Offset) -> impl Iterator<Item = IndexedFrame> {
         let frames = self.frames.get(&partition).map_or(&[][..], Vec::as_slice);
         let passed = frames.partition_point(|entry| entry.offset + entry.records.into() <= from);
         frames[passed..].iter().copied().take_while(move |entry| entry.at.offset < until)
     }
 
     pub fn tally(&self, end: Offset) -> Tally {
-        let end_of = |(&partition, frames): (&u32, &Vec<Entry>)| {
+        let end_of = |(&partition, frames): (&u32, &Vec<IndexedFrame>)| {
             let last = frames[..frames.partition_point(|entry| entry.at.offset < end)].last()?;
             Some((partition, last.offset + (end.0 - last.at.offset.0).min(last.records.into())))
         };
@@ -89,7 +89,7 @@ impl PartitionIndex {
 
 impl From<&PartitionIndex> for stored::PartitionIndex {
     fn from(index: &PartitionIndex) -> Self {
-        let frame = |&Entry { at, len, records, offset, max_timestamp }| stored::IndexedFrame {
+        let frame = |&IndexedFrame { at, len, records, offset, max_timestamp }| stored::IndexedFrame {
             at: at.into(),
             len,
             records,
@@ -105,7 +105,7 @@ impl From<&PartitionIndex> for stored::PartitionIndex {
 
 impl From<stored::PartitionIndex> for PartitionIndex {
     fn from(stored::PartitionIndex { frames, parted }: stored::PartitionIndex) -> Self {
-        let frame = |stored::IndexedFrame { at, len, records, offset, max_timestamp }| Entry {
+        let frame = |stored::IndexedFrame { at, len, records, offset, max_timestamp }| IndexedFrame {
             at: at.into(),
             len,
             records,

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::{
     Store,
     index::Index,
-    partition_index::{Entry, Tally},
+    partition_index::{IndexedFrame, Tally},
     read::{MAX_READ_BYTES, absent, damaged},
 };
 use crate::frame::Frame;
@@ -53,14 +53,14 @@ impl Store {
         max_bytes: usize,
     ) -> Result<(Bytes, Duration)> {
         let until = until.min(self.reach(segment, segment.base + 1)?);
-        let max_bytes = self.0.pace.lock().piece(max_bytes.min(MAX_READ_BYTES), Instant::now());
+        let max_bytes = self.0.throttle.lock().piece(max_bytes.min(MAX_READ_BYTES), Instant::now());
         let choose = |index: &Index| fitting(index.partitions.frames_of(partition, from, until), max_bytes);
         let entries = self.with_index(segment, until, choose).await?;
         let lacking = || format!("this copy of segment {} lacks offset {from} of partition {partition}", segment.id);
         let first = *entries.first().ok_or_else(|| ErrorKind::Unavailable.error(lacking()))?;
         self.0.state.lock().note_read(segment, first.at.position);
         if self.0.runtime.sabotaged(Sabotage::ReadOtherPartitions) {
-            self.read_run(segment, first.at.offset, until, MAX_READ_BYTES).await?;
+            self.read_slice(segment, first.at.offset, until, MAX_READ_BYTES).await?;
         }
 
         let (frames, fetched) = self.collect(segment, &entries).await?;
@@ -77,11 +77,11 @@ impl Store {
         if good_bytes == 0 {
             return Err(damaged(segment, first.at.offset));
         }
-        Ok((frames.slice(..good_bytes), self.0.pace.lock().charge(fetched, Instant::now())))
+        Ok((frames.slice(..good_bytes), self.0.throttle.lock().charge(fetched, Instant::now())))
     }
 
     /// The bytes of these frames, one after another and not yet verified, and how many had to come from the disk.
-    async fn collect(&self, segment: SegmentRef, entries: &[Entry]) -> Result<(Bytes, u64)> {
+    async fn collect(&self, segment: SegmentRef, entries: &[IndexedFrame]) -> Result<(Bytes, u64)> {
         let (in_file, in_memory) = {
             let mut state = self.0.state.lock();
             let copy = state.live(segment).ok_or_else(|| absent(segment))?;
@@ -103,9 +103,9 @@ impl Store {
 }
 
 /// The first of these frames, and as many more as fit `max_bytes`.
-fn fitting(entries: impl Iterator<Item = Entry>, max_bytes: usize) -> Vec<Entry> {
+fn fitting(entries: impl Iterator<Item = IndexedFrame>, max_bytes: usize) -> Vec<IndexedFrame> {
     let mut bytes = 0;
-    let fits = |entry: &Entry| {
+    let fits = |entry: &IndexedFrame| {
         let is_first = bytes == 0;
         bytes += entry.len as usize;
         is_first || bytes <= max_bytes
@@ -113,8 +113,8 @@ fn fitting(entries: impl Iterator<Item = Entry>, max_bytes: usize) -> Vec<Entry>
     entries.take_while(fits).collect()
 }
 
-/// The position and the size of each run of neighbouring frames.
-fn extents(entries: &[Entry]) -> Vec<(u64, usize)> {
-    let runs = entries.chunk_by(|one, next| one.at.position + u64::from(one.len) == next.at.position);
-    runs.map(|run| (run[0].at.position, run.iter().map(|entry| entry.len as usize).sum())).collect()
+/// The position and the size of each group of neighbouring frames.
+fn extents(entries: &[IndexedFrame]) -> Vec<(u64, usize)> {
+    let groups = entries.chunk_by(|one, next| one.at.position + u64::from(one.len) == next.at.position);
+    groups.map(|group| (group[0].at.position, group.iter().map(|entry| entry.len as usize).sum())).collect()
 }

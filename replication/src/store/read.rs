@@ -8,28 +8,23 @@ use std::{io, sync::atomic::Ordering, time::Duration};
 use bytes::{Buf, Bytes};
 use futures::future::OptionFuture;
 use rangelog_peer::SegmentRef;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, topic::MAX_BATCH_BYTES};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 use tokio::time::Instant;
 
 use super::{
     Store,
-    copy::{Cursor, Health, Run},
+    copy::{Boundary, Health, Slice},
     files::Files,
     index::{Index, SPAN_BYTES},
 };
-use crate::{
-    frame,
-    frame::{Frame, FrameError},
-};
+use crate::frame;
 
 /// No read returns more, unless its one frame is larger.
 pub(super) const MAX_READ_BYTES: usize = 16 << 20;
-/// A frame that claims to be larger is damaged: no peer's message could have carried it.
-const MAX_FRAME_BYTES: usize = 2 * MAX_BATCH_BYTES;
 /// How much is read at a time to rebuild an index, or to verify a copy.
 pub(super) const SCAN_BYTES: usize = 1 << 20;
 /// An answer that is smaller gets a buffer of its own, so that it cannot keep a large one alive.
-const SHARE_FROM_BYTES: usize = 128 << 10;
+const ZERO_COPY_FROM_BYTES: usize = 128 << 10;
 
 impl Store {
     /// Verified, whole, synced frames of the local copy, from the one that contains `from`: only those that start
@@ -37,24 +32,30 @@ impl Store {
     ///
     /// It fails with `Damaged`, or with `Unavailable` if the copy does not reach `from`. The answer is never empty.
     pub async fn read(&self, segment: SegmentRef, from: Offset, until: Offset, max_bytes: usize) -> Result<Bytes> {
-        Ok(self.read_run(segment, from, until, max_bytes).await?.bytes)
+        Ok(self.read_slice(segment, from, until, max_bytes).await?.bytes)
     }
 
-    /// As [`Store::read`], for a reader that gives way to writes. It is to pause for this long before it reads on.
+    /// As [`Store::read`], for a reader that gives way to writes. It also returns the pause that the reader owes.
     pub(crate) async fn read_patiently(
         &self,
         segment: SegmentRef,
         from: Offset,
         until: Offset,
         max_bytes: usize,
-    ) -> Result<(Run, Duration)> {
-        let max_bytes = self.0.pace.lock().piece(max_bytes, Instant::now());
+    ) -> Result<(Slice, Duration)> {
+        let max_bytes = self.0.throttle.lock().piece(max_bytes, Instant::now());
         let mut fetched = 0;
-        let run = self.read_counting(segment, from, until, max_bytes, &mut fetched).await?;
-        Ok((run, self.0.pace.lock().charge(fetched, Instant::now())))
+        let slice = self.read_counting(segment, from, until, max_bytes, &mut fetched).await?;
+        Ok((slice, self.0.throttle.lock().charge(fetched, Instant::now())))
     }
 
-    pub(crate) async fn read_run(&self, segment: SegmentRef, from: Offset, until: Offset, max: usize) -> Result<Run> {
+    pub(crate) async fn read_slice(
+        &self,
+        segment: SegmentRef,
+        from: Offset,
+        until: Offset,
+        max: usize,
+    ) -> Result<Slice> {
         self.read_counting(segment, from, until, max, &mut 0).await
     }
 
@@ -65,7 +66,7 @@ impl Store {
         until: Offset,
         max: usize,
         fetched: &mut u64,
-    ) -> Result<Run> {
+    ) -> Result<Slice> {
         if from < segment.base || from >= until {
             let why = format!("{from}..{until} is no part of segment {}, which starts at {}", segment.id, segment.base);
             return Err(ErrorKind::InvalidArgument.error(why));
@@ -77,8 +78,8 @@ impl Store {
         self.0.state.lock().note_read(segment, at.position);
         loop {
             let lead_in = if at.offset == from { 0 } else { SPAN_BYTES as usize };
-            let mut run = self.scan_counting(segment, at, lead_in + max_bytes, fetched).await?;
-            if run.frames.is_empty() {
+            let mut slice = self.scan(segment, at, lead_in + max_bytes, fetched).await?;
+            if slice.frames.is_empty() {
                 // A boundary that was guessed must never be recorded: a repair would write at it.
                 if !past_damage {
                     self.0.found_damage(segment, at);
@@ -87,23 +88,23 @@ impl Store {
                     self.step_over(segment, at).await?.filter(|next| at.offset < next.offset && next.offset <= from);
                 at = next.ok_or_else(|| damaged(segment, from))?;
                 past_damage = true;
-            } else if run.to.offset <= from {
-                at = run.to;
+            } else if slice.to.offset <= from {
+                at = slice.to;
             } else {
-                let scanned = run.bytes.len();
-                run.split_to(run.frames.partition_point(|frame| frame.batch.end_offset() <= from));
-                let run = run.split_to(run.fitting(max_bytes)).below(until);
-                if run.bytes.len() < SHARE_FROM_BYTES || run.bytes.len() < scanned / 2 {
-                    return Ok(Run::longest(segment, run.from, &Bytes::copy_from_slice(&run.bytes)));
+                let scanned = slice.bytes.len();
+                slice.split_to(slice.frames.partition_point(|frame| frame.batch.end_offset() <= from));
+                let slice = slice.split_to(slice.fitting(max_bytes)).below(until);
+                if slice.bytes.len() < ZERO_COPY_FROM_BYTES || slice.bytes.len() < scanned / 2 {
+                    return Ok(Slice::longest(segment, slice.from, &Bytes::copy_from_slice(&slice.bytes)));
                 }
-                return Ok(run);
+                return Ok(slice);
             }
         }
     }
 
     /// The base offset of the last frame below `end` that carries a producer table.
     pub(crate) async fn last_table(&self, segment: SegmentRef, end: Offset) -> Result<Offset> {
-        let end = self.0.state.lock().live(segment).and_then(|copy| copy.record.sealed).map_or(end, |e| e.min(end));
+        let end = self.0.state.lock().live(segment).and_then(|copy| copy.summary.sealed).map_or(end, |e| e.min(end));
         self.reach(segment, end)?;
         self.with_index(segment, end, |index| index.last_table(end)).await?.ok_or_else(|| {
             ErrorKind::InvalidArgument.error(format!("segment {} has no producer table below {end}", segment.id))
@@ -123,22 +124,22 @@ impl Store {
             self.reach(segment, until)?;
             let candidate = self.with_index(segment, until, |index| index.first_candidate(from, timestamp)).await?;
             let Some(candidate) = candidate.filter(|&candidate| candidate < until) else { break };
-            let run = self.read_run(segment, candidate, until, SPAN_BYTES as usize).await?;
-            if let Some(frame) = run.frames.iter().find(|frame| frame.batch.max_timestamp() >= timestamp) {
+            let slice = self.read_slice(segment, candidate, until, SPAN_BYTES as usize).await?;
+            if let Some(frame) = slice.frames.iter().find(|frame| frame.batch.max_timestamp() >= timestamp) {
                 return Ok(Some(frame.batch.base_offset()));
             }
-            from = run.to.offset;
+            from = slice.to.offset;
         }
         Ok(None)
     }
 
     /// Where the copy's live records end, provided that this is not before `needed`.
     pub(super) fn reach(&self, segment: SegmentRef, needed: Offset) -> Result<Offset> {
-        let record = self.0.state.lock().live(segment).ok_or_else(|| absent(segment))?.record;
-        let end = record.sealed.map_or(record.end.offset, |sealed| sealed.min(record.end.offset));
+        let summary = self.0.state.lock().live(segment).ok_or_else(|| absent(segment))?.summary;
+        let end = summary.sealed.map_or(summary.end.offset, |sealed| sealed.min(summary.end.offset));
         if end >= needed {
             Ok(end)
-        } else if record.health == Health::Unknown && record.sealed.is_some_and(|sealed| sealed >= needed) {
+        } else if summary.health == Health::Unknown && summary.sealed.is_some_and(|sealed| sealed >= needed) {
             Err(damaged(segment, end))
         } else {
             Err(ErrorKind::Unavailable.error(format!("this copy of segment {} ends at {end}", segment.id)))
@@ -146,9 +147,9 @@ impl Store {
     }
 
     /// A boundary at or shortly before the frame that holds `offset`.
-    pub(super) async fn boundary_before(&self, segment: SegmentRef, offset: Offset) -> Result<Cursor> {
+    pub(super) async fn boundary_before(&self, segment: SegmentRef, offset: Offset) -> Result<Boundary> {
         if offset == segment.base {
-            return Ok(Cursor::start(segment));
+            return Ok(Boundary::start(segment));
         }
         if let Some(recent) = self.0.state.lock().live(segment).and_then(|copy| copy.recent_before(offset)) {
             return Ok(recent);
@@ -169,17 +170,17 @@ impl Store {
         end: Offset,
         ask: impl FnOnce(&Index) -> T,
     ) -> Result<T> {
-        // One that is a little behind, as that of a growing copy is after it was loaded, is extended where it is.
+        // An index that is only a little behind, as a growing copy's is after loading, is extended in place.
         let behind = match self.0.state.lock().index(segment) {
             Some(index) if index.covered.offset >= end => return Ok(ask(index)),
             partial => partial.map(|index| index.covered),
         };
         let next =
             OptionFuture::from(behind.map(|covered| self.verify(segment, covered, SCAN_BYTES))).await.transpose()?;
-        // Any other is built here and then handed over, so that a full cache cannot take it away half-done.
+        // Any other index is built here and then handed over, so that a full cache cannot take it away half-done.
         let loaded = match self.0.state.lock().index(segment) {
             Some(index) => {
-                next.iter().for_each(|run| index.extend(run));
+                next.iter().for_each(|slice| index.extend(slice));
                 if index.covered.offset >= end {
                     return Ok(ask(index));
                 }
@@ -193,7 +194,7 @@ impl Store {
         };
         let mut outcome = Ok(());
         while index.covered.offset < end && outcome.is_ok() {
-            outcome = self.verify(segment, index.covered, SCAN_BYTES).await.map(|run| index.extend(&run));
+            outcome = self.verify(segment, index.covered, SCAN_BYTES).await.map(|slice| index.extend(&slice));
         }
         let answer = outcome.map(|()| ask(&index));
         self.keep_index(segment, index);
@@ -217,21 +218,24 @@ impl Store {
     }
 
     /// As `scan` from a true boundary, but a bad first frame marks the copy and is an error.
-    pub(super) async fn verify(&self, segment: SegmentRef, at: Cursor, wanted: usize) -> Result<Run> {
-        let run = self.scan(segment, at, wanted).await?;
-        if run.frames.is_empty() {
+    pub(super) async fn verify(&self, segment: SegmentRef, at: Boundary, wanted: usize) -> Result<Slice> {
+        let slice = self.scan(segment, at, wanted, &mut 0).await?;
+        if slice.frames.is_empty() {
             self.0.found_damage(segment, at);
             return Err(damaged(segment, at.offset));
         }
-        Ok(run)
+        Ok(slice)
     }
 
-    /// About `wanted` bytes of good frames from `at`. There are none only if the first is bad.
-    pub(super) async fn scan(&self, segment: SegmentRef, at: Cursor, wanted: usize) -> Result<Run> {
-        self.scan_counting(segment, at, wanted, &mut 0).await
-    }
-
-    async fn scan_counting(&self, segment: SegmentRef, at: Cursor, wanted: usize, fetched: &mut u64) -> Result<Run> {
+    /// About `wanted` bytes of good frames from `at`. There are none only if the first is bad. What had to come from
+    /// the disk is added to `fetched`.
+    pub(super) async fn scan(
+        &self,
+        segment: SegmentRef,
+        at: Boundary,
+        wanted: usize,
+        fetched: &mut u64,
+    ) -> Result<Slice> {
         let (file_end, worth_reading, recent) = {
             let mut state = self.0.state.lock();
             let copy = state.live(segment).ok_or_else(|| absent(segment))?;
@@ -242,10 +246,10 @@ impl Store {
             (copy.file_end(), limit.saturating_sub(at.position) as usize, recent)
         };
         match recent.as_deref() {
-            Some([only]) => Ok(Run::about(segment, at, only, wanted)),
-            Some(parts) => Ok(Run::longest(segment, at, &parts.concat().into())),
+            Some([only]) => Ok(Slice::about(segment, at, only, wanted)),
+            Some(parts) => Ok(Slice::longest(segment, at, &parts.concat().into())),
             None => {
-                let read = move |files: &Files| read_frames(files, segment, at, worth_reading, file_end);
+                let read = move |files: &Files| files.read_frames(segment, at, worth_reading, file_end);
                 self.with_files_counting(fetched, read).await
             }
         }
@@ -257,7 +261,7 @@ impl Store {
         fetched: &mut u64,
         read: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let counts = self.0.pace.lock().is_writing(Instant::now());
+        let counts = self.0.throttle.lock().is_writing(Instant::now());
         let counting = move |files: &Files| {
             let so_far = || if counts { files.disk.fetched_by_thread() } else { 0 };
             let before = so_far();
@@ -269,7 +273,7 @@ impl Store {
     }
 
     /// Guesses the boundary after the bad frame at `at`, from the lengths that it claims.
-    async fn step_over(&self, segment: SegmentRef, at: Cursor) -> Result<Option<Cursor>> {
+    async fn step_over(&self, segment: SegmentRef, at: Boundary) -> Result<Option<Boundary>> {
         self.with_files(move |files| {
             let lengths = |position| {
                 let mut header = files.read(segment, position, frame::HEADER_LEN)?;
@@ -281,7 +285,7 @@ impl Store {
             let position = at.position + lead + batch;
             let Some((lead, _)) = lengths(position)? else { return Ok(None) };
             let base = files.read(segment, position + lead, size_of::<u64>())?.try_get_u64();
-            Ok(base.ok().map(|base| Cursor { position, offset: Offset(base) }))
+            Ok(base.ok().map(|base| Boundary { position, offset: Offset(base) }))
         })
         .await
     }
@@ -294,21 +298,6 @@ impl Store {
         let outcome = self.0.files.blocking(read).await;
         outcome.map_err(|error| ErrorKind::Unavailable.error(format!("cannot open a segment file: {error}")))
     }
-}
-
-/// About `wanted` bytes of the good frames that the file has between `at` and position `end`, and the whole of the
-/// first frame however large it is.
-pub(super) fn read_frames(files: &Files, segment: SegmentRef, at: Cursor, wanted: usize, end: u64) -> io::Result<Run> {
-    let available = (end - at.position) as usize;
-    let mut bytes = files.read(segment, at.position, wanted.max(frame::HEADER_LEN).min(available))?;
-    let run = Run::longest(segment, at, &bytes);
-    if run.frames.is_empty()
-        && let Err(FrameError::Incomplete { needed }) = Frame::take(&mut bytes, segment.id)
-        && needed <= available.min(MAX_FRAME_BYTES)
-    {
-        return Ok(Run::longest(segment, at, &files.read(segment, at.position, needed)?));
-    }
-    Ok(run)
 }
 
 pub(super) fn absent(segment: SegmentRef) -> Error {

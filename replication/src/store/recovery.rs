@@ -19,15 +19,14 @@ use rangelog_runtime::{Runtime, Sabotage};
 use super::{
     catalog,
     catalog::{Catalog, Suspicion},
-    copy::{Cursor, Health, Record, Run},
+    copy::{Boundary, Health, Slice, Summary},
     entry::{Entry, Extent},
     envelope::Unreadable,
     files,
     files::{Change, Files},
     journal,
     journal::{Journal, Ring},
-    read::read_frames,
-    replay::{Piece, Replay},
+    replay::{Replay, Replayed},
 };
 
 /// How much replayed data is gathered before it is written.
@@ -75,7 +74,7 @@ fn undecodable(what: &str) -> Error {
 struct Recovery {
     runtime: Runtime,
     files: Arc<Files>,
-    copies: BTreeMap<SegmentRef, Record>,
+    copies: BTreeMap<SegmentRef, Summary>,
     suspicion: Suspicion,
     changes: Vec<(SegmentRef, Change)>,
     written: BTreeSet<SegmentRef>,
@@ -135,7 +134,7 @@ impl Recovery {
         let strays: BTreeSet<SegmentRef> =
             named().map(|(segment, _)| segment).filter(|segment| !self.copies.contains_key(segment)).collect();
         for segment in strays {
-            // Unless its record may be among what was lost, this is a deletion that did not finish.
+            // If the journal and the catalog are whole, a file that they do not name is left from a deletion.
             if lost == Health::Sound {
                 self.changes.push((segment, Change::Remove));
             } else {
@@ -155,13 +154,13 @@ impl Recovery {
             if !logs.contains(&copy.segment)
                 || (copy.sealed.is_none() && self.files.len(copy.segment)? < Some(copy.end.position))
             {
-                copy.damage_at(Cursor::start(copy.segment));
+                copy.damage_at(Boundary::start(copy.segment));
             }
         }
         Ok(())
     }
 
-    /// Applies the journal. Returns what its gaps make of every copy, heard of or not.
+    /// Applies the journal. Returns the health that its gaps impose on every copy, known or not.
     fn replay(&mut self, ring: Ring, start: u64) -> io::Result<Health> {
         let Some(journal) = Journal::open(&self.files, ring)? else {
             tracing::error!("the journal is missing or cut short");
@@ -170,13 +169,13 @@ impl Recovery {
         let mut replay = Replay::new(journal, start)?;
         let mut lost = Health::Sound;
         let mut gathered = 0;
-        while let Some(piece) = replay.next()? {
-            match piece {
-                Piece::Gap(health) => {
+        while let Some(replayed) = replay.next()? {
+            match replayed {
+                Replayed::Gap(health) => {
                     tracing::warn!(?health, "a part of the journal is unreadable");
-                    lost = lost.max(if health == Health::Doubtful { self.after_a_cut() } else { health });
+                    lost = lost.max(if health == Health::Doubtful { self.health_after_cut() } else { health });
                 }
-                Piece::Round { entries, mut frames, synced } => {
+                Replayed::Round { entries, mut frames, synced } => {
                     gathered += frames.len();
                     for entry in entries {
                         self.apply(entry, frames.split_to(entry.frames_len()), synced)?;
@@ -193,18 +192,18 @@ impl Recovery {
 
     fn apply(&mut self, entry: Entry, mut bytes: Bytes, synced: bool) -> io::Result<()> {
         match entry {
-            Entry::Write(extent) | Entry::Filed(extent) => {
+            Entry::Write(extent) | Entry::Bypassed(extent) => {
                 let Extent { segment, from, to, max_timestamp } = extent;
-                let is_intact = |bytes: &Bytes| Run::longest(segment, from, bytes).to == to;
+                let is_intact = |bytes: &Bytes| Slice::longest(segment, from, bytes).to == to;
                 let mut intact = is_intact(&bytes);
                 if !intact {
-                    let filed = self.files.read(segment, from.position, extent.len())?;
-                    intact = is_intact(&filed);
+                    let bypassed = self.files.read(segment, from.position, extent.len())?;
+                    intact = is_intact(&bypassed);
                     if intact || bytes.is_empty() {
-                        bytes = filed;
+                        bytes = bypassed;
                     }
                 }
-                let cut = self.after_a_cut();
+                let cut = self.health_after_cut();
                 let copy = self.copy(segment);
                 if !synced && (!intact || from > copy.end) {
                     if cut != Health::Sound {
@@ -215,9 +214,9 @@ impl Recovery {
                 copy.write(from, to, max_timestamp);
                 if !intact {
                     // The bytes are stored all the same, for the sake of the good frames among them.
-                    copy.damage_at(Run::longest(segment, from, &bytes).to);
+                    copy.damage_at(Slice::longest(segment, from, &bytes).to);
                 }
-                if !(synced && matches!(entry, Entry::Filed(_))) {
+                if !(synced && matches!(entry, Entry::Bypassed(_))) {
                     self.changes.push((segment, Change::Write { position: from.position, bytes }));
                     self.written.insert(segment);
                 }
@@ -237,31 +236,31 @@ impl Recovery {
         Ok(())
     }
 
-    /// Keeps the good frames of a file that nothing accounts for: they may be the last of their kind.
+    /// Keeps the good frames of a file that nothing accounts for, since no other node may have them.
     fn adopt(&mut self, segment: SegmentRef) -> io::Result<()> {
         self.write_out()?;
         let Some(len) = self.files.len(segment)? else { return Ok(()) };
-        let mut copy = Record::empty(segment);
+        let mut copy = Summary::empty(segment);
         copy.fence(Health::Unknown);
         while copy.end.position < len {
-            let run = read_frames(&self.files, segment, copy.end, BATCH_BYTES, len)?;
-            if run.frames.is_empty() {
+            let slice = self.files.read_frames(segment, copy.end, BATCH_BYTES, len)?;
+            if slice.frames.is_empty() {
                 break;
             }
-            copy.write(run.from, run.to, run.max_timestamp());
-            self.files.apply(vec![(segment, Change::Write { position: run.from.position, bytes: run.bytes })])?;
+            copy.write(slice.from, slice.to, slice.max_timestamp());
+            self.files.apply(vec![(segment, Change::Write { position: slice.from.position, bytes: slice.bytes })])?;
         }
         self.copies.insert(segment, copy);
         self.written.insert(segment);
         Ok(())
     }
 
-    fn after_a_cut(&self) -> Health {
+    fn health_after_cut(&self) -> Health {
         if self.runtime.sabotaged(Sabotage::CutTailCountsAsSound) { Health::Sound } else { Health::Doubtful }
     }
 
-    fn copy(&mut self, segment: SegmentRef) -> &mut Record {
-        self.copies.entry(segment).or_insert_with(|| Record::empty(segment))
+    fn copy(&mut self, segment: SegmentRef) -> &mut Summary {
+        self.copies.entry(segment).or_insert_with(|| Summary::empty(segment))
     }
 
     /// A file that has vanished is known about already, from the catalog or from the gap before its next write.

@@ -11,7 +11,7 @@ use rangelog_runtime::Sabotage;
 
 use super::{
     Store,
-    copy::{Cursor, Health, Record, Run},
+    copy::{Boundary, Health, Slice, Summary},
     read::{SCAN_BYTES, absent},
     room::Purpose,
 };
@@ -21,14 +21,14 @@ use super::{
 pub(crate) enum Need {
     Nothing,
     /// This many bytes were verified, and there is more to look at.
-    Time(usize),
+    AnotherStep(usize),
     /// The frames from this boundary on, from another replica.
-    Frames(Cursor),
+    Frames(Boundary),
 }
 
 impl Store {
     /// Durably refuses these segments' primaries, and reports on each copy once its writes in flight are synced.
-    pub(crate) fn fence(&self, segments: Vec<SegmentRef>) -> impl Future<Output = Result<Vec<Record>>> + Send + use<> {
+    pub(crate) fn fence(&self, segments: Vec<SegmentRef>) -> impl Future<Output = Result<Vec<Summary>>> + Send + use<> {
         let forgetful = self.0.runtime.sabotaged(Sabotage::NoFenceOnEmptyReplica);
         let synced = self.0.queue(|state| {
             for &segment in &segments {
@@ -40,12 +40,12 @@ impl Store {
         let store = self.0.clone();
         async move {
             synced.await?;
-            // One that has been deleted meanwhile is closed, and nothing can be said for it.
+            // A copy that was deleted meanwhile is of a closed segment, and is reported as unknown.
             let health = if forgetful { Health::Sound } else { Health::Unknown };
-            let gone = |segment| Record { health, ..Record::empty(segment) };
+            let gone = |segment| Summary { health, ..Summary::empty(segment) };
             let mut copies = Vec::new();
             let synced = store.queue(|state| {
-                copies.extend(segments.iter().map(|&segment| state.live(segment).map_or(gone(segment), |c| c.record)));
+                copies.extend(segments.iter().map(|&segment| state.live(segment).map_or(gone(segment), |c| c.summary)));
             });
             // Damage may have been found since, and what is reported must still be so after a crash.
             if copies.iter().any(|copy| copy.damage.is_some()) {
@@ -57,41 +57,41 @@ impl Store {
 
     /// Takes the next step that a fenced copy can take by itself towards holding everything below `end`.
     pub(crate) async fn need(&self, segment: SegmentRef, end: Offset) -> Result<Need> {
-        let (record, queued) =
-            self.0.state.lock().live(segment).map(|copy| (copy.record, copy.queued)).ok_or_else(|| absent(segment))?;
-        if queued != record.end {
-            return self.0.queue(|_| ()).await.map(|()| Need::Time(0));
+        let (summary, queued) =
+            self.0.state.lock().live(segment).map(|copy| (copy.summary, copy.queued)).ok_or_else(|| absent(segment))?;
+        if queued != summary.end {
+            return self.0.queue(|_| ()).await.map(|()| Need::AnotherStep(0));
         }
-        if let Some(sealed) = record.sealed.filter(|&sealed| sealed < end) {
+        if let Some(sealed) = summary.sealed.filter(|&sealed| sealed < end) {
             return Err(ErrorKind::Conflict.error(format!("segment {} has been sealed at {sealed}", segment.id)));
         }
-        match record.damage {
+        match summary.damage {
             Some(at) if at.offset < end => {
-                let run = self.scan(segment, at, SCAN_BYTES).await?.below(end);
-                if run.frames.is_empty() {
+                let slice = self.scan(segment, at, SCAN_BYTES, &mut 0).await?.below(end);
+                if slice.frames.is_empty() {
                     return Ok(Need::Frames(at));
                 }
-                self.cleared(segment, &run);
-                Ok(Need::Time(run.bytes.len()))
+                self.cleared(segment, &slice);
+                Ok(Need::AnotherStep(slice.bytes.len()))
             }
-            _ if record.end.offset < end => Ok(Need::Frames(record.end)),
-            _ if record.sealed == Some(end) && !record.is_final() => self.trim(segment, record, end).await,
+            _ if summary.end.offset < end => Ok(Need::Frames(summary.end)),
+            _ if summary.sealed == Some(end) && !summary.is_final() => self.trim(segment, summary, end).await,
             _ => Ok(Need::Nothing),
         }
     }
 
-    /// Stores frames that [`Need::Frames`] asked for, unless somebody else has been quicker.
-    pub(crate) async fn supply(&self, segment: SegmentRef, at: Cursor, frames: &Bytes) -> Result<()> {
-        let run = Run::whole(segment, at, frames).ok_or_else(|| super::not_frames(segment, at.offset))?;
+    /// Stores frames that [`Need::Frames`] asked for, unless another caller has already.
+    pub(crate) async fn supply(&self, segment: SegmentRef, at: Boundary, frames: &Bytes) -> Result<()> {
+        let slice = Slice::whole(segment, at, frames).ok_or_else(|| super::not_frames(segment, at.offset))?;
         let mut outcome = Ok(());
         let mut patches = false;
         let synced = self.0.queue(|state| {
             let Some(copy) = state.live(segment) else { return };
-            patches = copy.record.damage == Some(at);
-            let limit = patches.then_some(copy.record.end.offset);
-            let run = limit.into_iter().chain(copy.record.sealed).fold(run, Run::below);
-            if (patches || copy.queued == at) && !run.frames.is_empty() {
-                outcome = self.0.write(state, segment, run, Purpose::Drain);
+            patches = copy.summary.damage == Some(at);
+            let limit = patches.then_some(copy.summary.end.offset);
+            let slice = limit.into_iter().chain(copy.summary.sealed).fold(slice, Slice::below);
+            if (patches || copy.queued == at) && !slice.frames.is_empty() {
+                outcome = self.0.write(state, segment, slice, Purpose::Drain);
             }
         });
         outcome?;
@@ -100,31 +100,31 @@ impl Store {
             // The damage stays on record until the patch has been read back from the file.
             let intake = self.0.state.lock().intake;
             self.0.flushed(intake).await;
-            let run = self.verify(segment, at, frames.len()).await?;
-            self.cleared(segment, &run);
+            let slice = self.verify(segment, at, frames.len()).await?;
+            self.cleared(segment, &slice);
         }
         Ok(())
     }
 
     /// Moves the mark of damage past frames that have been read back and found good.
-    fn cleared(&self, segment: SegmentRef, run: &Run) {
+    fn cleared(&self, segment: SegmentRef, slice: &Slice) {
         if let Some(copy) = self.0.state.lock().live(segment)
-            && copy.record.damage == Some(run.from)
+            && copy.summary.damage == Some(slice.from)
         {
-            copy.record.damage = Some(run.to).filter(|&next| next < copy.record.end);
+            copy.summary.damage = Some(slice.to).filter(|&next| next < copy.summary.end);
         }
     }
 
     /// Cuts a copy that is good up to the sealed `end` to just that.
-    async fn trim(&self, segment: SegmentRef, record: Record, end: Offset) -> Result<Need> {
-        let mut at = record.intact();
+    async fn trim(&self, segment: SegmentRef, summary: Summary, end: Offset) -> Result<Need> {
+        let mut at = summary.intact();
         if at.offset > end {
             at = self.boundary_before(segment, end).await?;
         }
         while at.offset < end {
             match self.verify(segment, at, SCAN_BYTES).await {
-                Err(error) if error.kind() == ErrorKind::Damaged => return Ok(Need::Time(0)),
-                run => at = run?.below(end).to,
+                Err(error) if error.kind() == ErrorKind::Damaged => return Ok(Need::AnotherStep(0)),
+                slice => at = slice?.below(end).to,
             }
         }
         if at.offset != end {
@@ -132,13 +132,13 @@ impl Store {
             return Err(ErrorKind::Internal.error(why));
         }
         let mut state = self.0.state.lock();
-        let Some(copy) = state.live(segment).filter(|copy| copy.record == record && copy.queued == record.end) else {
-            return Ok(Need::Time(0));
+        let Some(copy) = state.live(segment).filter(|it| it.summary == summary && it.queued == summary.end) else {
+            return Ok(Need::AnotherStep(0));
         };
-        copy.has_dead_bytes |= at < record.end;
+        copy.has_dead_bytes |= at < summary.end;
         copy.queued = at;
-        copy.record = Record { end: at, damage: None, health: Health::Sound, ..record };
-        if record.health == Health::Unknown {
+        copy.summary = Summary { end: at, damage: None, health: Health::Sound, ..summary };
+        if summary.health == Health::Unknown {
             tracing::info!(segment = %segment.id, "repaired a damaged copy");
             self.0.repairs.increment(1);
         }

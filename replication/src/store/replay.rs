@@ -17,10 +17,10 @@ use super::{
 
 const SEARCH_BYTES: u64 = 1 << 20;
 
-pub(super) enum Piece {
+pub(super) enum Replayed {
     /// Its directory is intact; its frames may not be. A copy that is `synced` here and damaged is unknown.
     Round { entries: Vec<Entry>, frames: Bytes, synced: bool },
-    /// Bytes that could have held anything, and what that makes of every copy that they may have touched.
+    /// Unreadable bytes, and the health that they impose on every copy that they may have touched.
     Gap(Health),
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Replay {
     expected: Option<u64>,
     /// The first intact header at or after that.
     found: Option<(Header, Vec<Entry>)>,
-    /// The writer never passed this, for it would have overwritten the start.
+    /// One lap after the start. A write past this would have overwritten the start.
     limit: u64,
 }
 
@@ -41,7 +41,7 @@ impl Replay {
         Ok(replay)
     }
 
-    pub fn next(&mut self) -> io::Result<Option<Piece>> {
+    pub fn next(&mut self) -> io::Result<Option<Replayed>> {
         let Some(expected) = self.expected.take() else { return Ok(None) };
         let round = self.found.take_if(|(header, _)| header.position == expected);
         if let Some((header, _)) = &round {
@@ -57,10 +57,10 @@ impl Replay {
         }
         let Some((header, entries)) = round else {
             self.expected = self.found.as_ref().map(|(header, _)| header.position);
-            return Ok(Some(Piece::Gap(if synced { Health::Unknown } else { Health::Doubtful })));
+            return Ok(Some(Replayed::Gap(if synced { Health::Unknown } else { Health::Doubtful })));
         };
         self.expected = Some(header.end());
-        Ok(Some(Piece::Round { entries, frames: self.journal.frames(header)?, synced }))
+        Ok(Some(Replayed::Round { entries, frames: self.journal.frames(header)?, synced }))
     }
 
     /// Whether the journal proves that no round at `position` was ever wholly on the disk.

@@ -8,7 +8,7 @@ use rangelog_protocol::{ErrorKind, Result};
 
 use super::{Inner, Store, state::State};
 
-/// What a write is for. Each is still taken when those before it are not.
+/// What a write is for. As the disk fills, writes are refused in the order of these variants.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     /// New records, or a new copy.

@@ -35,7 +35,7 @@ pub(super) struct Rounds {
     blank_until: u64,
 }
 
-/// A round of which all has been written that must be synced before its header is.
+/// A round before its header is written. All that must be synced ahead of the header has been written.
 struct Staged {
     queued: Vec<Queued>,
     round: Round,
@@ -145,7 +145,7 @@ fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Resu
     let mut queued = plan.queued;
     let mut bypassed = BTreeMap::new();
     for Queued { entry, frames } in &mut queued {
-        if let Entry::Filed(extent) = *entry {
+        if let Entry::Bypassed(extent) = *entry {
             match files.write_through(extent.segment, extent.from.position, frames)? {
                 Some(file) => {
                     // Writing to memory that has just been given back takes a fraction of the time of fresh memory.
@@ -155,7 +155,7 @@ fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Resu
                     }
                     bypassed.insert(extent.segment, file);
                 }
-                // The flush will notice that the file has vanished.
+                // The file has vanished. The frames go through the journal, and the flush will notice the loss.
                 None => *entry = Entry::Write(extent),
             }
         }
@@ -165,7 +165,7 @@ fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Resu
     let mut carried: Vec<_> =
         queued.iter_mut().filter(|it| it.entry.frames_len() > 0).map(|it| &mut it.frames).collect();
     let round = journal.ring.round(ahead.head, &entries, carried.iter().map(|frames| &**frames));
-    // The copy frees the buffers that the frames came in, and is what readers are served from.
+    // Readers are served from the round's own buffer, which frees the buffers that the frames came in.
     let mut copied = round.frames();
     carried.iter_mut().for_each(|frames| **frames = copied.split_to(frames.len()));
 

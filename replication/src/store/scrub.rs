@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Store,
-    copy::{Cursor, Run},
+    copy::{Boundary, Slice},
     own_files::OwnFiles,
     read::SCAN_BYTES,
 };
@@ -20,7 +20,7 @@ pub struct Scrubber {
     store: Store,
     own_files: OwnFiles,
     finished: Option<SegmentRef>,
-    current: Option<(SegmentRef, Cursor)>,
+    current: Option<(SegmentRef, Boundary)>,
     scrubbed: metrics::Counter,
 }
 
@@ -39,7 +39,7 @@ impl Scrubber {
     pub async fn step(&mut self, mut budget: u64) {
         self.scrubbed.increment(self.own_files.step(budget).await);
         while budget > 0 {
-            let next = || self.store.segments_after(self.finished, 1).pop().map(|next| (next, Cursor::start(next)));
+            let next = || self.store.segments_after(self.finished, 1).pop().map(|next| (next, Boundary::start(next)));
             let Some((segment, at)) = self.current.take().or_else(next) else {
                 self.finished = None;
                 return;
@@ -55,9 +55,9 @@ impl Scrubber {
     }
 
     /// Verifies some frames from `at`. `None` if the file has no more, or is waiting for repair anyway.
-    async fn verify(&self, segment: SegmentRef, at: Cursor, budget: u64) -> Result<Option<Cursor>> {
+    async fn verify(&self, segment: SegmentRef, at: Boundary, budget: u64) -> Result<Option<Boundary>> {
         let store = &self.store;
-        let end = store.0.state.lock().live(segment).map(|copy| copy.file_end().min(copy.record.intact().position));
+        let end = store.0.state.lock().live(segment).map(|copy| copy.file_end().min(copy.summary.intact().position));
         if end.is_none_or(|end| at.position >= end) {
             return Ok(None);
         }
@@ -65,15 +65,15 @@ impl Scrubber {
             // Writing no frames at the start writes the header. If the whole file is gone, the read below says so.
             drop(store.0.queue(|state| {
                 if state.live(segment).is_some() {
-                    state.write(segment, Run::longest(segment, at, &Bytes::new()), SCAN_BYTES);
+                    state.write(segment, Slice::longest(segment, at, &Bytes::new()), SCAN_BYTES);
                 }
             }));
         }
-        let run = store.verify(segment, at, SCAN_BYTES.min(budget as usize)).await?;
-        let pause = store.0.pace.lock().charge(run.bytes.len() as u64, Instant::now());
+        let slice = store.verify(segment, at, SCAN_BYTES.min(budget as usize)).await?;
+        let pause = store.0.throttle.lock().charge(slice.bytes.len() as u64, Instant::now());
         if !pause.is_zero() {
             sleep(pause).await;
         }
-        Ok(Some(run.to))
+        Ok(Some(slice.to))
     }
 }

@@ -11,7 +11,7 @@ use rangelog_protocol::{ErrorKind, Offset};
 use super::{
     Refusal,
     catalog::{Catalog, Suspicion},
-    copy::{Cursor, Health, Record, Run},
+    copy::{Boundary, Health, Slice, Summary},
     entry::{Entry, Extent},
     files::{Change, WRITE_BYTES},
     index::Index,
@@ -47,7 +47,7 @@ pub(super) struct Plan {
 }
 
 /// A synced round whose buffers are kept alive by the chunks of these copies.
-struct Held {
+struct CachedRound {
     start: u64,
     end: u64,
     copies: Vec<SegmentRef>,
@@ -59,8 +59,8 @@ pub(super) struct State {
     pub suspicion: Suspicion,
     queue: VecDeque<Queued>,
     queued_bytes: usize,
-    /// How many entries have ever been queued. An entry is synced once that many have been.
-    pub tickets: u64,
+    /// How many entries have ever been queued. They are synced in order, so a count says which are durable.
+    pub queued_entries: u64,
     /// Where the last synced round ends in the journal.
     pub head: u64,
     /// The bytes of all synced rounds, with the frames that bypassed the journal. Flushes and checkpoints are paced
@@ -68,11 +68,11 @@ pub(super) struct State {
     pub intake: u64,
     /// What is synced in the journal, and yet to be done to the files.
     pub backlog: Vec<(SegmentRef, Change)>,
-    /// The frames in that.
+    /// The bytes of the frames in `backlog`.
     backlog_bytes: usize,
     /// The copies written to since the last checkpoint began.
     pub dirty: BTreeSet<SegmentRef>,
-    held: VecDeque<Held>,
+    cached_rounds: VecDeque<CachedRound>,
     /// The free space last measured, less what has been taken in since.
     pub free_bytes: u64,
     /// The ranges that have the use of the disk's reserve.
@@ -86,33 +86,33 @@ pub(super) struct State {
 
 impl State {
     pub fn new(catalog: Catalog) -> Self {
-        let copies = catalog.copies.into_iter().map(|record| (record.segment, LocalCopy::new(record))).collect();
+        let copies = catalog.copies.into_iter().map(|summary| (summary.segment, LocalCopy::new(summary))).collect();
         Self { copies, suspicion: catalog.suspicion, ..Self::default() }
     }
 
     /// The copy, unless there is none or it is being deleted.
     pub fn live(&mut self, segment: SegmentRef) -> Option<&mut LocalCopy> {
-        self.copies.get_mut(&segment).filter(|copy| !copy.doomed)
+        self.copies.get_mut(&segment).filter(|copy| !copy.is_deleting)
     }
 
     /// The copy, which is made if there is none. It inherits any suspicion.
     pub fn copy(&mut self, segment: SegmentRef) -> &mut LocalCopy {
         self.copies.entry(segment).or_insert_with(|| {
             self.changed.insert(segment);
-            let record = Record { health: self.suspicion.of(segment.id), ..Record::empty(segment) };
-            LocalCopy { index: Some(Box::new(Index::new(segment))), ..LocalCopy::new(record) }
+            let summary = Summary { health: self.suspicion.of(segment.id), ..Summary::empty(segment) };
+            LocalCopy { index: Some(Box::new(Index::new(segment))), ..LocalCopy::new(summary) }
         })
     }
 
     pub fn is_fenced(&self, segment: SegmentRef) -> bool {
         match self.copies.get(&segment) {
-            Some(copy) => copy.record.fenced || copy.doomed,
+            Some(copy) => copy.summary.fenced || copy.is_deleting,
             None => self.suspicion.of(segment.id) != Health::Sound,
         }
     }
 
     /// The boundary at which a primary's append at `at` would go (R3).
-    pub fn admit(&self, segment: SegmentRef, at: Offset) -> Result<Cursor, Refusal> {
+    pub fn admit(&self, segment: SegmentRef, at: Offset) -> Result<Boundary, Refusal> {
         let copy = self.copies.get(&segment);
         if copy.is_none() && self.suspicion.is_unbounded() {
             // The segment may be a new one, so the refusal is not for good.
@@ -122,7 +122,7 @@ impl State {
         if self.is_fenced(segment) {
             return Err(Refusal::Fenced);
         }
-        let end = copy.map_or(Cursor::start(segment), |copy| copy.queued);
+        let end = copy.map_or(Boundary::start(segment), |copy| copy.queued);
         if at == end.offset { Ok(end) } else { Err(Refusal::EndsAt(end.offset)) }
     }
 
@@ -131,58 +131,58 @@ impl State {
     }
 
     /// Queues frames that start at or before the copy's end, in entries of about `max_bytes`.
-    pub fn write(&mut self, segment: SegmentRef, mut run: Run, max_bytes: usize) {
+    pub fn write(&mut self, segment: SegmentRef, mut slice: Slice, max_bytes: usize) {
         let uses = self.index_uses;
         let copy = self.copy(segment);
-        assert!(run.from <= copy.queued, "{:?} would leave a hole after {:?}", run.from, copy.queued);
-        let added = run.to.position.saturating_sub(copy.queued.position);
-        copy.queued = copy.queued.max(run.to);
+        assert!(slice.from <= copy.queued, "{:?} would leave a hole after {:?}", slice.from, copy.queued);
+        let added = slice.to.position.saturating_sub(copy.queued.position);
+        copy.queued = copy.queued.max(slice.to);
         if let Some(index) = &mut copy.index {
-            index.extend(&run);
+            index.extend(&slice);
             index.used = uses;
         }
         self.free_bytes = self.free_bytes.saturating_sub(added);
-        while run.bytes.len() > max_bytes && run.frames.len() > 1 {
-            let front = run.split_to(run.fitting(max_bytes));
+        while slice.bytes.len() > max_bytes && slice.frames.len() > 1 {
+            let front = slice.split_to(slice.fitting(max_bytes));
             self.push_write(segment, front);
         }
-        self.push_write(segment, run);
+        self.push_write(segment, slice);
     }
 
-    fn push_write(&mut self, segment: SegmentRef, run: Run) {
-        let extent = Extent { segment, from: run.from, to: run.to, max_timestamp: run.max_timestamp() };
-        self.push(Entry::Write(extent), run.bytes);
+    fn push_write(&mut self, segment: SegmentRef, slice: Slice) {
+        let extent = Extent { segment, from: slice.from, to: slice.to, max_timestamp: slice.max_timestamp() };
+        self.push(Entry::Write(extent), slice.bytes);
     }
 
     /// Refuses the primary from now on, and queues whatever makes that durable.
     pub fn fence(&mut self, segment: SegmentRef) {
         let copy = self.copy(segment);
-        if !copy.record.fenced && !copy.doomed {
-            copy.record.fenced = true;
+        if !copy.summary.fenced && !copy.is_deleting {
+            copy.summary.fenced = true;
             self.push_fence(segment);
         }
     }
 
     /// Notes that the frame at `at` is bad. Returns whether that is news.
-    pub fn damage(&mut self, segment: SegmentRef, at: Cursor) -> bool {
+    pub fn damage(&mut self, segment: SegmentRef, at: Boundary) -> bool {
         // The reader may have been overtaken by a truncation or a deletion.
-        if self.live(segment).is_none_or(|copy| at >= copy.record.intact()) {
+        if self.live(segment).is_none_or(|copy| at >= copy.summary.intact()) {
             return false;
         }
-        self.copy(segment).record.damage_at(at);
+        self.copy(segment).summary.damage_at(at);
         self.push_fence(segment);
         true
     }
 
     fn push_fence(&mut self, segment: SegmentRef) {
-        let Record { health, damage, .. } = self.copy(segment).record;
+        let Summary { health, damage, .. } = self.copy(segment).summary;
         self.changed.insert(segment);
         self.push(Entry::Fence { segment, health, damage }, Bytes::new());
     }
 
     pub fn delete(&mut self, segment: SegmentRef) {
         if let Some(copy) = self.live(segment) {
-            copy.doomed = true;
+            copy.is_deleting = true;
             self.push(Entry::Delete { segment }, Bytes::new());
         }
     }
@@ -190,7 +190,7 @@ impl State {
     fn push(&mut self, entry: Entry, frames: Bytes) {
         let queued = Queued { entry, frames };
         self.queued_bytes += queued.cost();
-        self.tickets += 1;
+        self.queued_entries += 1;
         self.queue.push_back(queued);
     }
 
@@ -208,8 +208,8 @@ impl State {
                 && (bypassing.len() < MAX_BYPASSES || bypassing.contains(&extent.segment))
             {
                 bypassing.insert(extent.segment);
-                syncs_names |= !copy.is_named;
-                next.entry = Entry::Filed(extent);
+                syncs_names |= !copy.has_durable_name;
+                next.entry = Entry::Bypassed(extent);
             }
             bytes += next.cost();
             queued.push(next);
@@ -222,28 +222,29 @@ impl State {
     }
 
     /// Applies a round that has been synced, and ends at `head`. Returns how many records it added, and whether it
-    /// holds anything but appends for the files: a patch or a deletion, which should not wait for company.
+    /// holds anything but appends for the files: a patch or a deletion, which should be flushed at once.
     pub fn apply(&mut self, round: Vec<Queued>, head: u64) -> (u64, bool) {
-        let filed = round.iter().filter(|it| matches!(it.entry, Entry::Filed(_))).map(|it| it.frames.len() as u64);
-        let end = self.intake + (head - self.head) + filed.sum::<u64>();
-        let mut held = Held { start: self.intake, end, copies: Vec::new() };
+        let bypassed =
+            round.iter().filter(|it| matches!(it.entry, Entry::Bypassed(_))).map(|it| it.frames.len() as u64);
+        let end = self.intake + (head - self.head) + bypassed.sum::<u64>();
+        let mut cached = CachedRound { start: self.intake, end, copies: Vec::new() };
         let mut records = 0;
         let mut urgent = false;
         for Queued { entry, frames: bytes } in round {
             match entry {
-                Entry::Write(extent) | Entry::Filed(extent) => {
+                Entry::Write(extent) | Entry::Bypassed(extent) => {
                     let Extent { segment, from, to, max_timestamp } = extent;
                     let copy = self.copies.get_mut(&segment).expect("a copy outlives its queued writes");
-                    if from == copy.record.end && from < to && to <= copy.queued {
-                        copy.record.write(from, to, max_timestamp);
+                    if from == copy.summary.end && from < to && to <= copy.queued {
+                        copy.summary.write(from, to, max_timestamp);
                         records += to.offset.0 - from.offset.0;
-                        copy.recent.push_back(Chunk { round: held.end, from, bytes: bytes.clone() });
-                        held.copies.push(segment);
+                        copy.recent.push_back(Chunk { round: cached.end, from, bytes: bytes.clone() });
+                        cached.copies.push(segment);
                     } else {
                         urgent = true;
                     }
-                    if matches!(entry, Entry::Filed(_)) {
-                        copy.is_named = true;
+                    if matches!(entry, Entry::Bypassed(_)) {
+                        copy.has_durable_name = true;
                     } else {
                         self.dirty.insert(segment);
                         self.backlog_bytes += bytes.len();
@@ -261,12 +262,13 @@ impl State {
             }
         }
         self.head = head;
-        self.intake = held.end;
-        self.held.push_back(held);
+        self.intake = cached.end;
+        self.cached_rounds.push_back(cached);
         (records, urgent)
     }
 
-    /// Whether there is a good write for each file. To gather more would only make rounds wait behind a longer flush.
+    /// Whether each dirty file would get a full-sized write, on average. To gather more would only make rounds wait
+    /// behind a longer flush.
     pub fn is_worth_a_flush(&self) -> bool {
         self.backlog_bytes >= WRITE_BYTES * self.dirty.len().max(1)
     }
@@ -278,12 +280,12 @@ impl State {
 
     /// Lets go of the oldest rounds until at most `keep_bytes` are held, but of none that ends after `flushed`.
     pub fn evict(&mut self, flushed: u64, keep_bytes: u64) {
-        while let Some(held) =
-            self.held.pop_front_if(|held| held.end <= flushed && self.intake - held.start > keep_bytes)
+        while let Some(cached) =
+            self.cached_rounds.pop_front_if(|cached| cached.end <= flushed && self.intake - cached.start > keep_bytes)
         {
-            for segment in held.copies {
+            for segment in cached.copies {
                 if let Some(copy) = self.copies.get_mut(&segment) {
-                    copy.recent.pop_front_if(|chunk| chunk.round <= held.end);
+                    copy.recent.pop_front_if(|chunk| chunk.round <= cached.end);
                     if copy.recent.len() * 4 < copy.recent.capacity() {
                         copy.recent.shrink_to(copy.recent.len() * 2);
                     }
@@ -292,8 +294,7 @@ impl State {
         }
     }
 
-    /// Notes a read at `position`. One that needs the file is by a reader who will be late for the range's newest
-    /// copy too.
+    /// Notes a read at `position`. A reader that needs the file will need that of the range's newest copy too.
     pub fn note_read(&mut self, segment: SegmentRef, position: u64) {
         let last = SegmentRef { id: SegmentId(u64::MAX), base: Offset(u64::MAX), ..segment };
         if self.copies.get(&segment).is_some_and(|copy| position < copy.file_end())
@@ -315,7 +316,7 @@ impl State {
     /// stays while the segment grows: each commit needs all of it, and so does its seal.
     pub fn trim_indexes(&mut self, max_bytes: usize) {
         let may_go = |copy: &&mut LocalCopy| {
-            copy.index.as_ref().is_some_and(|it| copy.record.fenced || it.partitions.is_empty())
+            copy.index.as_ref().is_some_and(|it| copy.summary.fenced || it.partitions.is_empty())
         };
         let mut loaded: Vec<_> = self.copies.values_mut().filter(may_go).map(|copy| &mut copy.index).collect();
         loaded.sort_by_key(|index| index.as_ref().map(|index| std::cmp::Reverse(index.used)));

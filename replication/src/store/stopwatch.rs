@@ -30,7 +30,7 @@ impl Stopwatch {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         let mut running = self.stopwatch.0.lock();
-        let place = running.iter().position(|&began| began == self.began).expect("it was added when it began");
-        running.remove(place);
+        let index = running.iter().position(|&began| began == self.began).expect("it was added when it began");
+        running.remove(index);
     }
 }

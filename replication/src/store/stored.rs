@@ -33,7 +33,7 @@ pub(super) struct Catalog {
     pub replay: Option<Replay>,
     pub doubtful_below: u64,
     pub unknown_below: u64,
-    pub copies: Vec<Record>,
+    pub copies: Vec<Summary>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,55 +44,55 @@ pub(super) struct Replay {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct Summary {
     segment: Segment,
-    end: Cursor,
+    end: Boundary,
     max_timestamp: i64,
     fenced: bool,
     health: Health,
     sealed: Option<u64>,
-    damage: Option<Cursor>,
+    damage: Option<Boundary>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Entry {
     Write(Extent),
-    Fence { segment: Segment, health: Health, damage: Option<Cursor> },
+    Fence { segment: Segment, health: Health, damage: Option<Boundary> },
     Delete { segment: Segment },
-    Filed(Extent),
+    Bypassed(Extent),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Extent {
     pub segment: Segment,
-    pub from: Cursor,
-    pub to: Cursor,
+    pub from: Boundary,
+    pub to: Boundary,
     pub max_timestamp: i64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Index {
     pub segment: Segment,
-    pub covered: Cursor,
+    pub covered: Boundary,
     pub spans: Vec<Span>,
     pub tables: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Span {
-    pub from: Cursor,
+    pub from: Boundary,
     pub max_timestamp: i64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct PartitionIndex {
     pub frames: Vec<(u32, Vec<IndexedFrame>)>,
-    pub parted: Vec<(Cursor, Option<u64>)>,
+    pub parted: Vec<(Boundary, Option<u64>)>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct IndexedFrame {
-    pub at: Cursor,
+    pub at: Boundary,
     pub len: u32,
     pub records: u32,
     pub offset: u64,
@@ -107,7 +107,7 @@ pub(super) struct Segment {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Cursor {
+pub(super) struct Boundary {
     position: u64,
     offset: u64,
 }
@@ -119,22 +119,22 @@ pub(super) enum Health {
     Unknown,
 }
 
-impl From<copy::Record> for Record {
-    fn from(record: copy::Record) -> Self {
+impl From<copy::Summary> for Summary {
+    fn from(summary: copy::Summary) -> Self {
         Self {
-            segment: record.segment.into(),
-            end: record.end.into(),
-            max_timestamp: record.max_timestamp,
-            fenced: record.fenced,
-            health: record.health.into(),
-            sealed: record.sealed.map(|end| end.0),
-            damage: record.damage.map(Into::into),
+            segment: summary.segment.into(),
+            end: summary.end.into(),
+            max_timestamp: summary.max_timestamp,
+            fenced: summary.fenced,
+            health: summary.health.into(),
+            sealed: summary.sealed.map(|end| end.0),
+            damage: summary.damage.map(Into::into),
         }
     }
 }
 
-impl From<Record> for copy::Record {
-    fn from(stored: Record) -> Self {
+impl From<Summary> for copy::Summary {
+    fn from(stored: Summary) -> Self {
         Self {
             segment: stored.segment.into(),
             end: stored.end.into(),
@@ -159,14 +159,14 @@ impl From<Segment> for SegmentRef {
     }
 }
 
-impl From<copy::Cursor> for Cursor {
-    fn from(cursor: copy::Cursor) -> Self {
-        Self { position: cursor.position, offset: cursor.offset.0 }
+impl From<copy::Boundary> for Boundary {
+    fn from(boundary: copy::Boundary) -> Self {
+        Self { position: boundary.position, offset: boundary.offset.0 }
     }
 }
 
-impl From<Cursor> for copy::Cursor {
-    fn from(stored: Cursor) -> Self {
+impl From<Boundary> for copy::Boundary {
+    fn from(stored: Boundary) -> Self {
         Self { position: stored.position, offset: Offset(stored.offset) }
     }
 }

@@ -7,7 +7,7 @@ use rangelog_protocol::Offset;
 
 use super::{
     Store,
-    copy::{Cursor, Health},
+    copy::{Boundary, Health},
 };
 
 /// How a local copy stands.
@@ -28,15 +28,15 @@ pub struct CopyStatus {
 impl Store {
     /// `None` if this node has neither a copy of the segment nor a fence on it.
     pub fn status(&self, segment: SegmentRef) -> Option<CopyStatus> {
-        let record = self.0.state.lock().live(segment)?.record;
-        let Cursor { offset: intact_end, position: intact_bytes } = record.intact();
-        let damaged = record.damage.is_some();
-        Some(CopyStatus { intact_end, intact_bytes, damaged, fenced: record.fenced, is_final: record.is_final() })
+        let summary = self.0.state.lock().live(segment)?.summary;
+        let Boundary { offset: intact_end, position: intact_bytes } = summary.intact();
+        let damaged = summary.damage.is_some();
+        Some(CopyStatus { intact_end, intact_bytes, damaged, fenced: summary.fenced, is_final: summary.is_final() })
     }
 
     /// Whether the copy is doubtful or unknown, and so may lack what it acknowledged (R4).
     pub fn is_suspect(&self, segment: SegmentRef) -> bool {
-        self.0.state.lock().live(segment).is_some_and(|copy| copy.record.health != Health::Sound)
+        self.0.state.lock().live(segment).is_some_and(|copy| copy.summary.health != Health::Sound)
     }
 
     /// The next `limit` segments that have a status, in order.
@@ -68,11 +68,11 @@ impl Store {
     pub fn seal(&self, segment: SegmentRef, end: Offset) {
         let mut state = self.0.state.lock();
         let copy = state.copy(segment);
-        copy.record.sealed = Some(end);
-        copy.record.fenced = true;
-        // What a torn write may have taken is now known: whatever is missing below the end.
-        if copy.record.health == Health::Doubtful || copy.record.end.offset == segment.base {
-            copy.record.health = Health::Sound;
+        copy.summary.sealed = Some(end);
+        copy.summary.fenced = true;
+        // The sealed end shows exactly what a doubtful or empty copy lacks, so the doubt is over.
+        if copy.summary.health == Health::Doubtful || copy.summary.end.offset == segment.base {
+            copy.summary.health = Health::Sound;
         }
     }
 

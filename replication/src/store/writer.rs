@@ -64,7 +64,7 @@ impl Writer {
             let free_bytes = config.capacity() - (self.intake - self.store.checkpointed_intake());
             let (round, head) = self.store.stopwatch.time(self.rounds.store(plan, free_bytes)).await?;
             self.on_synced(round, head);
-            // Those who waited for this round have the next appends ready. Without this they would just miss a round.
+            // Lets the tasks that waited for this round queue their next appends in time for the next one.
             yield_now().await;
         }
     }
@@ -77,19 +77,19 @@ impl Writer {
         let (records, urgent) = state.apply(round, head);
         let before = std::mem::replace(&mut self.intake, state.intake);
         state.evict(flushed, memory / 2);
-        let share = if state.dirty.len() <= FEW_COPIES { 4 } else { 2 };
+        let per_lap = if state.dirty.len() <= FEW_COPIES { 4 } else { 2 };
         let should_flush = urgent || state.is_worth_a_flush();
         drop(state);
-        self.store.pace.lock().on_round(self.intake - before, Instant::now());
+        self.store.throttle.lock().on_round(self.intake - before, Instant::now());
         self.store.progress.send_modify(|progress| progress.synced = self.synced);
         self.store.stored_records.increment(records);
 
-        // Only the round that crosses a mark asks, or a flush or checkpoint would be followed by a needless one.
+        // Only the round that crosses a threshold asks, or a needless flush or checkpoint would follow each.
         let crosses = |step: u64| before / step.max(1) != self.intake / step.max(1);
         if should_flush || crosses(memory / 4) {
             self.store.wants_flush.notify_one();
         }
-        let step = self.store.config.capacity() / share;
+        let step = self.store.config.capacity() / per_lap;
         if crosses(step) && self.intake - checkpointed >= step / 2 {
             self.store.wants_checkpoint.notify_one();
         }

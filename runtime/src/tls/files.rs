@@ -150,7 +150,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     read.map(|_| bytes).map_err(|error| unusable(path, error))
 }
 
-/// At least one.
+/// The certificates in `pem`, of which there must be at least one.
 fn certificates(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let found = CertificateDer::pem_slice_iter(pem_text(pem)).collect::<Result<Vec<_>, _>>().ok();
     found.filter(|found| !found.is_empty()).ok_or_else(|| unusable(path, "it holds no certificate in PEM"))

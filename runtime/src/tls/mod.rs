@@ -138,7 +138,7 @@ impl Tls {
     }
 
     fn note_failure(&self, with: &dyn std::fmt::Display, error: &io::Error) {
-        // Whatever checks that a port is open hangs up without a word.
+        // A health check hangs up without sending anything, and is not worth a warning.
         if error.kind() == io::ErrorKind::InvalidData && self.0.warning.is_due() {
             let remedy = "both ends must use TLS, with certificates that name their hosts, from a trusted authority";
             tracing::warn!(%with, %error, "a TLS handshake failed; {remedy}");
@@ -187,10 +187,10 @@ impl Network for Connecting {
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             let configs = self.tls.0.current.lock().clone();
             let stream = self.network.connect(address).await?;
-            let shaken = TlsConnector::from(configs.client.clone()).connect(name, stream).await;
-            match shaken.and_then(|stream| refuse_client(&configs, stream.get_ref().1).map(|()| stream)) {
+            let handshake = TlsConnector::from(configs.client.clone()).connect(name, stream).await;
+            match handshake.and_then(|stream| refuse_client(&configs, stream.get_ref().1).map(|()| stream)) {
                 Ok(stream) => Ok(Box::new(stream) as _),
-                // A node without TLS hangs up. A bad certificate must show now, and not once plaintext is refused.
+                // A node without TLS hangs up, and is tried in the clear. A bad certificate must fail now, not later.
                 Err(error)
                     if error.kind() != io::ErrorKind::InvalidData && self.tls.0.plaintext == Plaintext::Allowed =>
                 {

@@ -13,7 +13,7 @@ pub(super) const OPENING_LEN: usize = 4;
 const TLS_HANDSHAKE: u8 = 0x16;
 const HTTP_METHODS: [&[u8]; 7] = [b"GET ", b"HEAD", b"POST", b"PUT ", b"DELE", b"OPTI", b"PATC"];
 const HTTP2_PREFACE: &[u8] = b"PRI ";
-/// What a stranger may have the node hold.
+/// Bounds the memory that an unknown client can make the node use.
 const MAX_STREAMS: u32 = 16;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 

@@ -22,7 +22,7 @@ const WINDOW: usize = 5;
 /// `T` is whatever the caller needs in order to report a batch's outcome, and `S` says where a batch is stored.
 pub(super) struct SendWindow<T, S> {
     next: Sequence,
-    window: VecDeque<Flight<T, S>>,
+    window: VecDeque<Pending<T, S>>,
     settled: Vec<(T, Result<S>)>,
     next_try: u32,
     /// When a batch was last stored, or the send window last had nothing to do.
@@ -30,18 +30,18 @@ pub(super) struct SendWindow<T, S> {
     /// When an answer last came, or the send window last began to wait for one.
     heard_at: Instant,
     retry_at: Instant,
-    /// Rounds that have failed since the last progress.
+    /// Retries since the last progress.
     failures: u32,
 }
 
-struct Flight<T, S> {
+struct Pending<T, S> {
     batch: Batch,
-    ticket: T,
+    promise: T,
     state: State<S>,
     /// Whether some try may have stored it.
     in_doubt: bool,
     /// Whether every earlier batch was known to be stored when this one was last sent.
-    led: bool,
+    was_oldest: bool,
 }
 
 enum State<S> {
@@ -74,7 +74,7 @@ impl<T, S> SendWindow<T, S> {
     }
 
     pub(super) fn is_waiting_for_answers(&self) -> bool {
-        self.window.iter().any(|flight| matches!(flight.state, State::Sent(_)))
+        self.window.iter().any(|pending| matches!(pending.state, State::Sent(_)))
     }
 
     /// How long the send window has had work and stored nothing.
@@ -82,7 +82,7 @@ impl<T, S> SendWindow<T, S> {
         if self.is_idle() { Duration::ZERO } else { now - self.progress_at }
     }
 
-    /// Whether answers are overdue. Patience doubles with each failed round, so that overload is not fed with retries.
+    /// Whether answers are overdue. Patience doubles after a retry, so that overload is not fed with retries.
     pub(super) fn is_stalled(&self, patience: Duration, now: Instant) -> bool {
         self.is_waiting_for_answers() && now - self.heard_at >= patience * (1 << self.failures.min(1))
     }
@@ -96,7 +96,7 @@ impl<T, S> SendWindow<T, S> {
     }
 
     /// Numbers a batch, and makes it due.
-    pub(super) fn push(&mut self, builder: BatchBuilder, compression: Compression, ticket: T, now: Instant) {
+    pub(super) fn push(&mut self, builder: BatchBuilder, compression: Compression, promise: T, now: Instant) {
         if self.is_idle() {
             // The range may have forgotten the producer. Starting afresh now is safe; after a lost answer it is not.
             if now - self.progress_at > PRODUCER_EXPIRY / 2 {
@@ -106,7 +106,7 @@ impl<T, S> SendWindow<T, S> {
         }
         let sequence = self.number(builder.count());
         let batch = builder.finish_compressed(Some(sequence), compression);
-        self.window.push_back(Flight { batch, ticket, state: State::Due, in_doubt: false, led: false });
+        self.window.push_back(Pending { batch, promise, state: State::Due, in_doubt: false, was_oldest: false });
     }
 
     /// Hands `send` each batch that should go out now, in order, with the number that its answer must bear.
@@ -117,28 +117,28 @@ impl<T, S> SendWindow<T, S> {
         if !self.is_waiting_for_answers() {
             self.heard_at = now;
         }
-        for (index, flight) in self.window.iter_mut().enumerate() {
-            if matches!(flight.state, State::Due) {
+        for (index, pending) in self.window.iter_mut().enumerate() {
+            if matches!(pending.state, State::Due) {
                 self.next_try = self.next_try.wrapping_add(1);
-                flight.state = State::Sent(self.next_try);
-                flight.led = index == 0;
-                send(self.next_try, &flight.batch);
+                pending.state = State::Sent(self.next_try);
+                pending.was_oldest = index == 0;
+                send(self.next_try, &pending.batch);
             }
         }
     }
 
     /// Takes a node's answer to one try. Returns the error if it was final and ended the send window's whole window.
     pub(super) fn answer(&mut self, try_number: u32, result: Result<S>, now: Instant) -> Option<Error> {
-        let flight = self.window.iter_mut().find(|flight| matches!(flight.state, State::Sent(n) if n == try_number))?;
+        let pending = self.window.iter_mut().find(|it| matches!(it.state, State::Sent(n) if n == try_number))?;
         // A fault in the node says nothing about what it had done by then.
-        flight.in_doubt |=
+        pending.in_doubt |=
             result.as_ref().is_err_and(|e| matches!(e.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Internal));
-        flight.state = result.map_or_else(State::Refused, State::Stored);
+        pending.state = result.map_or_else(State::Refused, State::Stored);
         self.heard_at = now;
-        while let Some(Flight { state: State::Stored(place), ticket, .. }) =
+        while let Some(Pending { state: State::Stored(stored), promise, .. }) =
             self.window.pop_front_if(|it| matches!(it.state, State::Stored(_)))
         {
-            self.settled.push((ticket, Ok(place)));
+            self.settled.push((promise, Ok(stored)));
             self.progress_at = now;
             self.failures = 0;
         }
@@ -147,10 +147,10 @@ impl<T, S> SendWindow<T, S> {
 
     /// With every answer in, only the oldest batch's refusal means anything: the later ones follow from it.
     fn recover(&mut self, now: Instant) -> Option<Error> {
-        let Some(Flight { state: State::Refused(error), led, .. }) = self.window.front() else { return None };
+        let Some(Pending { state: State::Refused(error), was_oldest, .. }) = self.window.front() else { return None };
         match error.kind() {
-            ErrorKind::OutOfSequence | ErrorKind::UnknownProducer if !led => {}
-            ErrorKind::OutOfSequence | ErrorKind::UnknownProducer if self.window.iter().all(Flight::is_not_stored) => {
+            ErrorKind::OutOfSequence | ErrorKind::UnknownProducer if !was_oldest => {}
+            ErrorKind::OutOfSequence | ErrorKind::UnknownProducer if self.window.iter().all(Pending::is_not_stored) => {
                 self.renumber();
             }
             kind if kind.is_transient() => {}
@@ -161,30 +161,30 @@ impl<T, S> SendWindow<T, S> {
             }
         }
         self.retry_at = now + pause_after(self.failures);
-        self.start_round();
+        self.retry_all();
         None
     }
 
     /// Stops waiting for answers, and makes every unsettled batch due again.
-    pub(super) fn start_round(&mut self) {
+    pub(super) fn retry_all(&mut self) {
         self.failures = self.failures.saturating_add(1);
-        for flight in self.window.iter_mut().filter(|flight| !matches!(flight.state, State::Stored(_))) {
-            flight.in_doubt |= matches!(flight.state, State::Sent(_));
-            flight.state = State::Due;
+        for pending in self.window.iter_mut().filter(|pending| !matches!(pending.state, State::Stored(_))) {
+            pending.in_doubt |= matches!(pending.state, State::Sent(_));
+            pending.state = State::Due;
         }
     }
 
     /// Gives up on the whole window. The new epoch keeps a stray copy from being stored after what is sent next.
     pub(super) fn fail(&mut self, cause: &Error) {
-        for flight in self.window.drain(..) {
-            let outcome = match flight.state {
-                State::Stored(place) => Ok(place),
-                _ if flight.is_not_stored() => Err(not_stored(cause)),
+        for pending in self.window.drain(..) {
+            let outcome = match pending.state {
+                State::Stored(stored) => Ok(stored),
+                _ if pending.is_not_stored() => Err(not_stored(cause)),
                 _ => {
                     Err(ErrorKind::OutcomeUnknown.error(format!("the record may or may not have been stored: {cause}")))
                 }
             };
-            self.settled.push((flight.ticket, outcome));
+            self.settled.push((pending.promise, outcome));
         }
         self.failures = 0;
         self.start_epoch();
@@ -196,7 +196,7 @@ impl<T, S> SendWindow<T, S> {
     }
 
     fn is_refused(&self) -> bool {
-        self.window.iter().any(|flight| matches!(flight.state, State::Refused(_)))
+        self.window.iter().any(|pending| matches!(pending.state, State::Refused(_)))
     }
 
     fn renumber(&mut self) {
@@ -222,7 +222,7 @@ impl<T, S> SendWindow<T, S> {
     }
 }
 
-impl<T, S> Flight<T, S> {
+impl<T, S> Pending<T, S> {
     fn is_not_stored(&self) -> bool {
         !self.in_doubt && matches!(self.state, State::Due | State::Refused(_))
     }

@@ -79,7 +79,7 @@ fn a_late_answer_from_an_abandoned_node_is_ignored() {
     let mut story = Story::with("a");
     story.send();
     let abandoned = story.tries[0];
-    story.send_window.start_round();
+    story.send_window.retry_all();
     story.send();
     story.send_window.answer(abandoned, Err(DiskFull.error("why")), story.now);
     story.answer(0, Ok(9));
@@ -90,7 +90,7 @@ fn a_late_answer_from_an_abandoned_node_is_ignored() {
 fn a_refusal_does_not_clear_the_doubt_of_an_earlier_try() {
     let mut story = Story::with("a");
     story.send();
-    story.send_window.start_round();
+    story.send_window.retry_all();
     story.push("b");
     story.send();
     story.answer(0, Err(DiskFull));

@@ -11,10 +11,10 @@ use rangelog_peer::{
 use rangelog_protocol::{Offset, Result};
 use tokio::time::Instant;
 
-use super::{Event, Pipeline, lead_of};
+use super::{Event, Pipeline, if_active};
 use crate::{
     Refusal, Store, follower,
-    primary::{lead::Phase, replicator::Feed},
+    primary::{active::Phase, replicator::NextOffset},
 };
 
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,7 +34,7 @@ pub(super) struct Stretch {
 /// What is remembered of a call to a follower until it is answered.
 pub(super) struct Sent {
     bytes: usize,
-    /// Each segment, and whether the append was only a question.
+    /// Each segment, and whether its append had no frames and only asked where the follower's copy ends.
     appends: Vec<(SegmentRef, bool)>,
 }
 
@@ -43,11 +43,11 @@ impl Pipeline {
     pub(super) fn replicate(&mut self, round: &[Stretch], now: Instant) {
         let mut messages: BTreeMap<NodeId, Vec<Stretch>> = BTreeMap::new();
         for stretch in round {
-            let Some(lead) = lead_of(&mut self.leads, stretch.segment) else { continue };
-            for (follower, feed) in &mut lead.feeds {
+            let Some(active) = if_active(&mut self.ranges, stretch.segment) else { continue };
+            for (follower, next) in &mut active.next_offsets {
                 let replicator = self.replicators.entry(*follower).or_default();
-                if *feed == Feed::At(stretch.at) && replicator.may_send(now) {
-                    *feed = Feed::At(stretch.end);
+                if *next == NextOffset::At(stretch.at) && replicator.may_send(now) {
+                    *next = NextOffset::At(stretch.end);
                     messages.entry(*follower).or_default().push(stretch.clone());
                 } else {
                     replicator.mark_lagging(stretch.segment.range);
@@ -69,9 +69,8 @@ impl Pipeline {
         let appends = stretches.into_iter();
         let appends =
             appends.map(|it| SegmentAppend { segment: Some(it.segment.into()), at: it.at.0, frames: it.frames });
-        let reply = self.edges.peers.call(follower, &AppendRequest { appends: appends.collect() }, APPEND_TIMEOUT);
-        self.events
-            .push(reply.map(move |reply| Event::Replicated(follower, sent, reply.map(follower::outcomes))).boxed());
+        let reply = self.context.peers.call(follower, &AppendRequest { appends: appends.collect() }, APPEND_TIMEOUT);
+        self.events.push(Box::pin(reply.map(move |it| Event::Replicated(follower, sent, it.map(follower::outcomes)))));
     }
 
     pub(super) fn on_replicated(
@@ -87,19 +86,19 @@ impl Pipeline {
         for (segment, asked) in sent.appends {
             let outcome = outcomes.next();
             failed |= matches!(outcome, None | Some(Err(Refusal::Failed(_))));
-            let Some(lead) = lead_of(&mut self.leads, segment) else { continue };
-            let plausible = lead.quorum.synced(follower).unwrap_or_default()..=lead.end();
-            let Some(feed) = lead.feed(follower) else { continue };
+            let Some(active) = if_active(&mut self.ranges, segment) else { continue };
+            let plausible = active.quorum.synced(follower).unwrap_or_default()..=active.end();
+            let Some(next) = active.next_offset(follower) else { continue };
             match outcome {
-                Some(Ok(end)) if asked => *feed = Feed::At(end),
+                Some(Ok(end)) if asked => *next = NextOffset::At(end),
                 Some(Ok(_)) => {}
                 Some(Err(Refusal::Fenced)) => self.depose(segment, "it was fenced"),
                 // A refusal says where to go on, but is never an acknowledgement (R3).
-                Some(Err(Refusal::EndsAt(end))) if asked && plausible.contains(&end) => *feed = Feed::At(end),
+                Some(Err(Refusal::EndsAt(end))) if asked && plausible.contains(&end) => *next = NextOffset::At(end),
                 Some(Err(Refusal::EndsAt(_))) if asked => self.depose(segment, "a replica lost what it had synced"),
                 // The answer to the question under way will say what became of this append too.
-                _ if *feed == Feed::Asked && !asked => {}
-                _ => *feed = Feed::Lost,
+                _ if *next == NextOffset::Asked && !asked => {}
+                _ => *next = NextOffset::Lost,
             }
             if asked || !matches!(outcome, Some(Ok(_))) {
                 self.replicators.entry(follower).or_default().mark_lagging(segment.range);
@@ -113,7 +112,7 @@ impl Pipeline {
 
     /// Gives each follower that is behind, and has room, its next turn.
     pub(super) fn catch_up(&mut self, now: Instant) {
-        let me = self.edges.peers.me();
+        let me = self.context.peers.me();
         let mut questions = Vec::new();
         for (&follower, replicator) in &mut self.replicators {
             if replicator.reading || !replicator.may_send(now) {
@@ -122,27 +121,27 @@ impl Pipeline {
             let mut asks = Vec::new();
             let mut wanted = Vec::new();
             for range in replicator.take_lagging(CATCH_UP_RANGES) {
-                let Some(lead) = self.leads.get_mut(&range) else { continue };
-                if matches!(lead.phase, Phase::Deposed(_)) {
+                let Some(active) = self.ranges.get_mut(&range) else { continue };
+                if matches!(active.phase, Phase::Deposed(_)) {
                     continue;
                 }
-                let segment = lead.segment();
-                let end = lead.end();
-                let on_disk = lead.quorum.synced(me).unwrap_or_default();
-                match lead.feed(follower) {
-                    Some(feed @ Feed::Lost) => {
-                        *feed = Feed::Asked;
+                let segment = active.segment();
+                let end = active.end();
+                let on_disk = active.quorum.synced(me).unwrap_or_default();
+                match active.next_offset(follower) {
+                    Some(next @ NextOffset::Lost) => {
+                        *next = NextOffset::Asked;
                         asks.push(Stretch { segment, at: end, end, frames: Bytes::new() });
                     }
-                    Some(&mut Feed::At(at)) if at < on_disk => wanted.push((segment, at, on_disk)),
-                    Some(&mut Feed::At(at)) if at < end => replicator.mark_lagging(range),
+                    Some(&mut NextOffset::At(at)) if at < on_disk => wanted.push((segment, at, on_disk)),
+                    Some(&mut NextOffset::At(at)) if at < end => replicator.mark_lagging(range),
                     _ => {}
                 }
             }
             questions.push((follower, asks));
             if !wanted.is_empty() {
                 replicator.reading = true;
-                let read = read_stretches(self.edges.store.clone(), wanted);
+                let read = read_stretches(self.context.store.clone(), wanted);
                 self.events.push(read.map(move |stretches| Event::ReadForCatchUp(follower, stretches)).boxed());
             }
         }
@@ -153,10 +152,11 @@ impl Pipeline {
         let mut stretches = Vec::new();
         for (segment, stretch) in read {
             self.replicators.entry(follower).or_default().mark_lagging(segment.range);
-            let Some(feed) = lead_of(&mut self.leads, segment).and_then(|lead| lead.feed(follower)) else { continue };
+            let Some(active) = if_active(&mut self.ranges, segment) else { continue };
+            let Some(next) = active.next_offset(follower) else { continue };
             match stretch {
-                Ok(stretch) if *feed == Feed::At(stretch.at) && !stretch.frames.is_empty() => {
-                    *feed = Feed::At(stretch.end);
+                Ok(stretch) if *next == NextOffset::At(stretch.at) && !stretch.frames.is_empty() => {
+                    *next = NextOffset::At(stretch.end);
                     stretches.push(stretch);
                 }
                 Ok(_) => {}
@@ -171,7 +171,7 @@ impl Pipeline {
     }
 }
 
-/// Reads each span in turn. Those that the turn's bytes do not reach come back empty, and first, to be next in line.
+/// Reads the stretches until the turn's bytes are used up. The rest come back empty and first, to be next in line.
 async fn read_stretches(store: Store, wanted: Vec<(SegmentRef, Offset, Offset)>) -> Vec<(SegmentRef, Result<Stretch>)> {
     let mut skipped = Vec::new();
     let mut read = Vec::new();
@@ -181,9 +181,9 @@ async fn read_stretches(store: Store, wanted: Vec<(SegmentRef, Offset, Offset)>)
             skipped.push((segment, Ok(Stretch { segment, at, end: at, frames: Bytes::new() })));
             continue;
         }
-        let stretch = store.read_run(segment, at, until, room).await.map(|run| {
-            room = room.saturating_sub(run.bytes.len());
-            Stretch { segment, at, end: run.to.offset, frames: run.bytes }
+        let stretch = store.read_slice(segment, at, until, room).await.map(|slice| {
+            room = room.saturating_sub(slice.bytes.len());
+            Stretch { segment, at, end: slice.to.offset, frames: slice.bytes }
         });
         read.push((segment, stretch));
     }

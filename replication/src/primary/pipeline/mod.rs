@@ -36,11 +36,11 @@ use self::followers::{Sent, Stretch};
 use super::{
     AccumulateConfig, Assignments, Control, Finished,
     accumulator::{Accumulator, Weighed},
-    lead::{Lag, Lead},
+    active::{ActiveSegment, Lag},
     producers::ProducerTable,
     replicator::Replicator,
     request::Request,
-    watermark_table::WatermarkTable,
+    watermarks::WatermarkTable,
 };
 use crate::{Append, Refusal, Replica, Store, pump::Pumps};
 
@@ -54,7 +54,7 @@ pub(super) enum Command {
     /// A probe has met these fences.
     Fenced(FxHashSet<SegmentRef>),
     Lags(oneshot::Sender<Vec<Lag>>),
-    /// Each answer comes with the segment whose lead gave it.
+    /// Each answer comes with the segment whose table gave it.
     Recall(RecallRequest, oneshot::Sender<Vec<(SegmentId, Recalled)>>),
 }
 
@@ -69,27 +69,27 @@ enum Event {
 
 /// What the pipeline acts through.
 #[derive(Clone)]
-pub(super) struct Edges {
+pub(super) struct Context {
     pub runtime: Runtime,
     pub peers: Peers,
     pub store: Store,
     pub replica: Replica,
     pub control: Arc<dyn Control>,
-    pub watermark_table: Arc<WatermarkTable>,
+    pub watermarks: Arc<WatermarkTable>,
     pub pumps: Pumps,
 }
 
 pub(super) struct Pipeline {
-    edges: Edges,
+    context: Context,
     accumulator: Accumulator<Request>,
-    leads: FxHashMap<RangeId, Lead>,
-    /// The leads that a tick must look at. An idle one is not among them.
+    ranges: FxHashMap<RangeId, ActiveSegment>,
+    /// The ranges that a tick must look at, which leaves out idle ones.
     busy: FxHashSet<RangeId>,
     /// Every segment below this one has been heard of.
     next_segment: SegmentId,
     /// Requests from frontends whose metadata is ahead of ours.
     early: VecDeque<Request>,
-    /// When each round that the local disk is still writing left.
+    /// For each round that the local disk is still writing, when it was flushed.
     writing: VecDeque<Instant>,
     /// Rounds are cut from this buffer, which takes its memory back once they have been written and sent.
     buffer: BytesMut,
@@ -106,11 +106,11 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(edges: Edges, config: AccumulateConfig) -> Self {
+    pub fn new(context: Context, config: AccumulateConfig) -> Self {
         Self {
-            edges,
+            context,
             accumulator: Accumulator::new(config),
-            leads: FxHashMap::default(),
+            ranges: FxHashMap::default(),
             busy: FxHashSet::default(),
             next_segment: SegmentId::default(),
             early: VecDeque::new(),
@@ -168,7 +168,7 @@ impl Pipeline {
             Command::Produce(request) => self.accumulator.push(request),
             Command::Assign(assignments) => self.on_assignments(assignments, now),
             Command::Fenced(segments) => segments.into_iter().for_each(|segment| self.depose(segment, "it was fenced")),
-            Command::Lags(reply) => _ = reply.send(self.leads.values().flat_map(Lead::lags).collect()),
+            Command::Lags(reply) => _ = reply.send(self.ranges.values().flat_map(ActiveSegment::lags).collect()),
             Command::Recall(RecallRequest { ranges, producer }, reply) => {
                 _ = reply.send(ranges.iter().filter_map(|&it| self.recall(RangeId(it), producer, now)).collect());
             }
@@ -204,26 +204,27 @@ impl Pipeline {
 
         let segments = round.iter().map(|stretch| stretch.segment).collect();
         let appends = round.iter().map(|it| Append { segment: it.segment, at: it.at, frames: it.frames.clone() });
-        let written = self.edges.store.append(appends.collect());
+        let written = self.context.store.append(appends.collect());
         self.events.push(written.map(|outcomes| Event::Written(segments, outcomes)).boxed());
         self.writing.push_back(now);
         self.replicate(&round, now);
     }
 
     fn sequence(&mut self, range: RangeId, requests: impl Iterator<Item = Request>, now: Instant) -> Option<Stretch> {
-        let mut lead = self.leads.get_mut(&range);
-        let at = lead.as_ref().map(|lead| lead.end());
+        let mut active = self.ranges.get_mut(&range);
+        let at = active.as_ref().map(|active| active.end());
         for request in requests {
-            match &mut lead {
+            match &mut active {
                 _ if request.produce.segment >= self.next_segment => self.early.push_back(request),
-                Some(lead) => lead.admit(request, &mut self.buffer, now),
-                None => request.answer.send(Err(not_primary(&self.edges.runtime))),
+                Some(active) => active.admit(request, &mut self.buffer, now),
+                None => request.answer.send(Err(not_primary(&self.context.runtime))),
             }
         }
-        let (lead, at) = lead.zip(at)?;
-        let stretch = Stretch { segment: lead.segment(), at, end: lead.end(), frames: self.buffer.split().freeze() };
+        let (active, at) = active.zip(at)?;
+        let stretch =
+            Stretch { segment: active.segment(), at, end: active.end(), frames: self.buffer.split().freeze() };
         self.busy.insert(range);
-        self.tend(range, now);
+        self.start_due_work(range, now);
         (!stretch.frames.is_empty()).then_some(stretch)
     }
 
@@ -231,8 +232,8 @@ impl Pipeline {
         self.writing.pop_front();
         for (segment, outcome) in segments.into_iter().zip(outcomes) {
             match outcome {
-                Ok(_) if self.edges.control.is_closed(segment) => self.depose(segment, "it was replaced"),
-                Ok(end) => self.on_synced(segment, self.edges.peers.me(), end, now),
+                Ok(_) if self.context.control.is_closed(segment) => self.depose(segment, "it was replaced"),
+                Ok(end) => self.on_synced(segment, self.context.peers.me(), end, now),
                 Err(Refusal::Fenced) => self.depose(segment, "it was fenced"),
                 Err(refusal) => {
                     tracing::warn!(segment = %segment.id, ?refusal, "the primary's own store refused an append");
@@ -243,25 +244,25 @@ impl Pipeline {
     }
 
     fn on_synced(&mut self, segment: SegmentRef, replica: NodeId, end: Offset, now: Instant) {
-        let Some(lead) = lead_of(&mut self.leads, segment) else { return };
-        assert!(end <= lead.end(), "{replica} acknowledged {end} of {segment:?}, which ends at {}", lead.end());
-        if lead.quorum.on_synced(replica, end) {
-            let watermark = lead.watermark();
-            // Posted before it is answered, so that no probe can miss an acknowledged record.
-            if let Some(mut posting) = self.edges.watermark_table.postings.get_mut(&segment.range) {
-                posting.commit = watermark.commit;
+        let Some(active) = if_active(&mut self.ranges, segment) else { return };
+        assert!(end <= active.end(), "{replica} acknowledged {end} of {segment:?}, which ends at {}", active.end());
+        if active.quorum.on_synced(replica, end) {
+            let watermark = active.watermark();
+            // Published before any producer is answered, so that no probe can miss an acknowledged record.
+            if let Some(mut published) = self.context.watermarks.published.get_mut(&segment.range) {
+                published.commit = watermark.commit;
             }
-            self.edges.control.committed(segment.range, watermark);
-            self.edges.pumps.committed(segment.range, watermark);
-            lead.committer.answer_up_to(watermark, now);
+            self.context.control.committed(segment.range, watermark);
+            self.context.pumps.committed(segment.range, watermark);
+            active.committer.answer_up_to(watermark, now);
         }
         self.seal_if_finished(segment.range, false);
     }
 }
 
-/// The lead of `segment`, unless the event that names it is about a segment that has ended.
-fn lead_of(leads: &mut FxHashMap<RangeId, Lead>, segment: SegmentRef) -> Option<&mut Lead> {
-    leads.get_mut(&segment.range).filter(|lead| lead.segment() == segment)
+/// `None` if `segment` has ended here, as it may have by the time that an event names it.
+fn if_active(ranges: &mut FxHashMap<RangeId, ActiveSegment>, segment: SegmentRef) -> Option<&mut ActiveSegment> {
+    ranges.get_mut(&segment.range).filter(|active| active.segment() == segment)
 }
 
 fn not_primary(runtime: &Runtime) -> Error {

@@ -37,7 +37,7 @@ const MAX_PRODUCERS: usize = 32_768;
 const MAX_STORED_BYTES: usize = 16 << 20;
 /// The most recent producers are kept however long they are idle, since some clients never recover from being forgotten.
 const ALWAYS_KEPT: usize = 64;
-/// Beyond this many, those that have been idle longest make room, so that newcomers find some between two expiries.
+/// Beyond this many, the producers idle longest are forgotten early, to leave room until the next expiry.
 const CROWDED: usize = MAX_PRODUCERS / 8 * 7;
 /// How long a producer must be idle to make room. Clients have stopped retrying by then.
 const CROWDED_EXPIRY: Duration = Duration::from_secs(300);
@@ -57,26 +57,26 @@ pub enum Numbering {
 pub(super) enum Verdict {
     New,
     /// It was sequenced before.
-    Duplicate(Place),
+    Duplicate(Location),
     /// Ancestors have these parts of it. Whatever is left must be sent as a [`Numbering::Remainder`].
     Earlier(Vec<Piece>),
 }
 
 /// Where a batch stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct Location {
     /// What its producer is told: the offset in the partition that it was sent to, or else in the range.
     pub offset: Offset,
-    /// It is safe once the range is committed up to here.
+    /// The batch may be acknowledged once the range is committed up to here.
     pub end: Offset,
     /// Its records are sorted by partition.
     pub is_parted: bool,
 }
 
-impl Place {
-    /// That of `records` from `offset` of the range on, the first of which has this label.
+impl Location {
+    /// The location of `records` from `offset` of the range on, the first of which has this label.
     pub fn of(label: Option<Label>, offset: Offset, records: u32) -> Self {
-        Layout::of(label).place(offset, records)
+        Layout::of(label).location(offset, records)
     }
 }
 
@@ -85,7 +85,7 @@ pub(super) struct ProducerTable {
     producers: FxHashMap<Key, Producer>,
 }
 
-/// A series of sequence numbers.
+/// Names one series of sequence numbers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Key {
     id: i64,
@@ -97,10 +97,10 @@ struct Producer {
     epoch: i16,
     idleness: Idleness,
     /// Oldest first, and never empty. Several may be parts of one batch.
-    batches: VecDeque<Written>,
+    batches: VecDeque<BatchInfo>,
 }
 
-/// How long a producer has been silent. It is measured by monotonic clocks alone, each primary's adding to the last's.
+/// How long a producer has been silent. Each primary adds the time on its own monotonic clock to the last one's.
 #[derive(Clone, Copy)]
 struct Idleness {
     measured: Instant,
@@ -114,7 +114,7 @@ impl Idleness {
 }
 
 #[derive(Clone, Copy)]
-struct Written {
+struct BatchInfo {
     first: i32,
     span: u32,
     digest: u32,
@@ -139,17 +139,17 @@ impl Layout {
         if kind == LabelKind::Whole { Self::Whole(offset) } else { Self::Parted }
     }
 
-    fn place(self, offset: Offset, records: u32) -> Place {
+    fn location(self, offset: Offset, records: u32) -> Location {
         let told = if let Self::Whole(in_partition) = self { in_partition } else { offset };
-        Place { offset: told, end: offset + records.into(), is_parted: self == Self::Parted }
+        Location { offset: told, end: offset + records.into(), is_parted: self == Self::Parted }
     }
 }
 
-impl Written {
-    fn place(&self) -> Place {
-        let place = self.layout.place(self.offset, self.span);
+impl BatchInfo {
+    fn location(&self) -> Location {
+        let location = self.layout.location(self.offset, self.span);
         // What an ancestor has is committed.
-        Place { end: if self.origin.is_some() { Offset(0) } else { place.end }, ..place }
+        Location { end: if self.origin.is_some() { Offset(0) } else { location.end }, ..location }
     }
 
     /// Where its records are, if an ancestor has them and may have only some of the batch.
@@ -165,11 +165,11 @@ impl Producer {
     }
 
     fn forget_old_batches(&mut self) {
-        let firsts = || self.batches.iter().map(|written| written.first);
+        let firsts = || self.batches.iter().map(|batch| batch.first);
         let batches = 1 + firsts().zip(firsts().skip(1)).filter(|(earlier, later)| earlier != later).count();
         for _ in BATCHES_REMEMBERED..batches {
             let oldest = self.batches[0].first;
-            while self.batches.pop_front_if(|written| written.first == oldest).is_some() {}
+            while self.batches.pop_front_if(|batch| batch.first == oldest).is_some() {}
         }
     }
 }
@@ -203,19 +203,19 @@ impl ProducerTable {
             };
         }
         let parts = || producer.batches.iter().filter(|it| it.first == first);
-        let earlier = Vec::from_iter(parts().filter_map(Written::piece));
+        let earlier = Vec::from_iter(parts().filter_map(BatchInfo::piece));
         if !earlier.is_empty() && numbering != Numbering::Remainder {
             return Ok(Verdict::Earlier(earlier));
         }
-        if let Some(written) = parts().find(|it| it.piece().is_none() && it.span == content.records()) {
+        if let Some(batch) = parts().find(|it| it.piece().is_none() && it.span == content.records()) {
             // Parting reorders the records, so a retry that has crossed the change to labels cannot be compared.
-            let is_comparable = content.is_labelled() == (written.layout != Layout::Unlabelled);
-            if is_comparable && written.digest != content.batches().fold(0, digest) {
+            let is_comparable = content.is_labelled() == (batch.layout != Layout::Unlabelled);
+            if is_comparable && batch.digest != content.batches().fold(0, digest) {
                 let why = "other records are stored under that number; a retry must have the same records, and \
                            cannot be recognised if the topic has gained ranges since";
                 return refuse(ErrorKind::OutOfSequence, why.into());
             }
-            return Ok(Verdict::Duplicate(written.place()));
+            return Ok(Verdict::Duplicate(batch.location()));
         }
         let last = producer.batches.back().expect("a producer is recorded with a batch");
         let next = Sequence { first: last.first, ..sequence }.after(last.span).first;
@@ -234,8 +234,8 @@ impl ProducerTable {
     pub fn newest(&self, id: i64, commit: Offset, now: Instant) -> Option<NewestBatch> {
         let producer = self.producers.get(&Key { id, partition: None })?;
         let first = producer.batches.back()?.first;
-        let is_committed = |written: &&Written| written.origin.is_some() || written.offset < commit;
-        let part = |it: &Written| BatchPart { ancestor: it.origin.map(|(number, _)| number), records: it.span };
+        let is_committed = |batch: &&BatchInfo| batch.origin.is_some() || batch.offset < commit;
+        let part = |it: &BatchInfo| BatchPart { ancestor: it.origin.map(|(number, _)| number), records: it.span };
         Some(NewestBatch {
             epoch: producer.epoch.into(),
             first,
@@ -255,14 +255,14 @@ impl ProducerTable {
         }
         let layout = Layout::of(label);
         let is_same_batch =
-            |last: &&mut Written| last.first == first && last.origin.is_none() && layout == Layout::Parted;
+            |last: &&mut BatchInfo| last.first == first && last.origin.is_none() && layout == Layout::Parted;
         if let Some(earlier_parts) = producer.batches.back_mut().filter(is_same_batch) {
             earlier_parts.span += batch.span();
             earlier_parts.digest = digest(earlier_parts.digest, batch);
             return;
         }
         let digest = digest(0, batch);
-        producer.batches.push_back(Written { first, span: batch.span(), digest, offset, origin: None, layout });
+        producer.batches.push_back(BatchInfo { first, span: batch.span(), digest, offset, origin: None, layout });
         producer.forget_old_batches();
         producer.epoch = epoch;
         producer.idleness = idleness;
@@ -271,7 +271,7 @@ impl ProducerTable {
     /// Takes in what the table of an ancestor, which has this number and span, says of the keys in `own`.
     pub fn inherit(&mut self, own: KeySpan, ancestor: (u32, KeySpan), table: Self) {
         for (key, Producer { epoch, idleness, mut batches }) in table.producers {
-            batches.retain_mut(|written| written.origin.get_or_insert(ancestor).1.overlaps(own));
+            batches.retain_mut(|batch| batch.origin.get_or_insert(ancestor).1.overlaps(own));
             if batches.is_empty() || key.partition.is_some_and(|partition| !own.has_partition(partition)) {
                 continue;
             }
@@ -281,11 +281,11 @@ impl ProducerTable {
             } else if epoch > producer.epoch {
                 producer.batches.clear();
             }
-            for written in batches {
-                if !producer.batches.iter().any(|it| (it.first, it.origin) == (written.first, written.origin)) {
-                    let sequence = Sequence { producer: key.id, epoch, first: written.first };
-                    let is_before = |it: &&Written| it.first == written.first || sequence.follows(it.first);
-                    producer.batches.insert(producer.batches.iter().take_while(is_before).count(), written);
+            for batch in batches {
+                if !producer.batches.iter().any(|it| (it.first, it.origin) == (batch.first, batch.origin)) {
+                    let sequence = Sequence { producer: key.id, epoch, first: batch.first };
+                    let is_before = |it: &&BatchInfo| it.first == batch.first || sequence.follows(it.first);
+                    producer.batches.insert(producer.batches.iter().take_while(is_before).count(), batch);
                 }
             }
             producer.forget_old_batches();

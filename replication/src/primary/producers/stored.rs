@@ -13,7 +13,7 @@ use bytes::{Buf, BufMut};
 use rangelog_protocol::{ErrorKind, Offset, Result, elastic::KeySpan};
 use tokio::time::Instant;
 
-use super::{Idleness, Key, Layout, Producer, ProducerTable, Written};
+use super::{BatchInfo, Idleness, Key, Layout, Producer, ProducerTable};
 
 pub(super) const VERSION: u8 = 1;
 const INHERITED: u8 = 1;
@@ -23,13 +23,13 @@ const WHOLE: u8 = 4;
 
 pub(super) const PRODUCER_BYTES: usize = 18;
 /// With the fields of an inherited batch, which any may become.
-pub(super) const WRITTEN_BYTES: usize = 33;
+pub(super) const BATCH_BYTES: usize = 33;
 const WHOLE_BYTES: usize = 12;
 
 impl ProducerTable {
     /// The most that it takes when stored, here or in a descendant.
     pub(super) fn encoded_len(&self) -> usize {
-        let each = |key: &Key| WRITTEN_BYTES + key.partition.map_or(0, |_| WHOLE_BYTES);
+        let each = |key: &Key| BATCH_BYTES + key.partition.map_or(0, |_| WHOLE_BYTES);
         self.producers.iter().map(|(key, producer)| PRODUCER_BYTES + producer.batches.len() * each(key)).sum()
     }
 
@@ -41,7 +41,7 @@ impl ProducerTable {
             out.put_i16_le(producer.epoch);
             out.put_u32_le(producer.idleness.at(now).as_millis().try_into().unwrap_or(u32::MAX));
             out.put_u32_le(producer.batches.len() as u32);
-            producer.batches.iter().for_each(|written| encode_written(&mut out, written, key.partition));
+            producer.batches.iter().for_each(|batch| encode_batch(&mut out, batch, key.partition));
         }
         out
     }
@@ -58,21 +58,21 @@ impl ProducerTable {
     }
 }
 
-fn encode_written(out: &mut Vec<u8>, written: &Written, partition: Option<u32>) {
-    out.put_i32_le(written.first);
-    out.put_u32_le(written.span);
-    out.put_u32_le(written.digest);
-    out.put_u64_le(written.offset.0);
-    let layout = match written.layout {
+fn encode_batch(out: &mut Vec<u8>, batch: &BatchInfo, partition: Option<u32>) {
+    out.put_i32_le(batch.first);
+    out.put_u32_le(batch.span);
+    out.put_u32_le(batch.digest);
+    out.put_u64_le(batch.offset.0);
+    let layout = match batch.layout {
         Layout::Unlabelled => 0,
         Layout::Parted => PARTED,
         Layout::Whole(_) => WHOLE,
     };
-    out.put_u8(layout | written.origin.map_or(0, |_| INHERITED));
-    if let Some((range, span)) = written.origin {
+    out.put_u8(layout | batch.origin.map_or(0, |_| INHERITED));
+    if let Some((range, span)) = batch.origin {
         [range, span.first(), span.last()].into_iter().for_each(|field| out.put_u32_le(field));
     }
-    if let Layout::Whole(offset) = written.layout {
+    if let Layout::Whole(offset) = batch.layout {
         out.put_u32_le(partition.expect("a whole batch is kept under its partition"));
         out.put_u64_le(offset.0);
     }
@@ -83,12 +83,12 @@ fn decode_producer(bytes: &mut &[u8], now: Instant) -> Option<(Key, Producer)> {
     let epoch = bytes.try_get_i16_le().ok()?;
     let idle = Duration::from_millis(bytes.try_get_u32_le().ok()?.into());
     let count = bytes.try_get_u32_le().ok().filter(|&count| count > 0)?;
-    let batches = (0..count).map(|_| decode_written(bytes, &mut key)).collect::<Option<VecDeque<_>>>()?;
+    let batches = (0..count).map(|_| decode_batch(bytes, &mut key)).collect::<Option<VecDeque<_>>>()?;
     Some((key, Producer { epoch, idleness: Idleness { measured: now, idle }, batches }))
 }
 
 /// A whole batch also names its producer's partition, which goes into `key`.
-fn decode_written(bytes: &mut &[u8], key: &mut Key) -> Option<Written> {
+fn decode_batch(bytes: &mut &[u8], key: &mut Key) -> Option<BatchInfo> {
     let first = bytes.try_get_i32_le().ok()?;
     let span = bytes.try_get_u32_le().ok()?;
     let digest = bytes.try_get_u32_le().ok()?;
@@ -105,5 +105,5 @@ fn decode_written(bytes: &mut &[u8], key: &mut Key) -> Option<Written> {
         }
         _ => return None,
     };
-    Some(Written { first, span, digest, offset, origin, layout })
+    Some(BatchInfo { first, span, digest, offset, origin, layout })
 }

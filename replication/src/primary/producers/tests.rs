@@ -22,7 +22,7 @@ fn judge(table: &ProducerTable, batch: Batch, numbering: Numbering) -> Result<Ve
 }
 
 fn duplicate(offset: u64, records: u32) -> Verdict {
-    Verdict::Duplicate(Place::of(None, Offset(offset), records))
+    Verdict::Duplicate(Location::of(None, Offset(offset), records))
 }
 
 fn label(kind: LabelKind, partition: u32, offset: u64) -> Option<Label> {
@@ -50,7 +50,7 @@ fn a_producers_numbers_in_a_partition_go_with_that_partition_through_a_split_and
     let send = |table: &ProducerTable, partition, first| {
         table.judge(&Content::Whole(partition, batch(7, 1, first)), Consecutive).map_err(|error| error.kind())
     };
-    let inherited = |offset| Ok(Verdict::Duplicate(Place { offset: Offset(offset), ..Place::default() }));
+    let inherited = |offset| Ok(Verdict::Duplicate(Location { offset: Offset(offset), ..Location::default() }));
     assert_eq!(
         [0, 2, 4].map(|first| send(&merged, 0, first)),
         [inherited(30), Ok(Verdict::New), Err(ErrorKind::OutOfSequence)]
@@ -70,7 +70,7 @@ fn the_parts_of_a_batch_are_one_entry() {
         let parts = [0, 1].map(|partition| Part { partition, offset: None, batch: batch(7, 1, first) });
         table.judge(&Content::Parted(parts.into()), Consecutive).map_err(|error| error.kind())
     };
-    let both = Place { offset: Offset(100), end: Offset(104), is_parted: true };
+    let both = Location { offset: Offset(100), end: Offset(104), is_parted: true };
     assert_eq!([0, 2, 4].map(send), [Ok(Verdict::Duplicate(both)), Err(ErrorKind::OutOfSequence), Ok(Verdict::New)]);
 }
 
@@ -205,10 +205,10 @@ fn no_batch_is_stored_behind_a_table_too_large_to_read_back() {
     let mut merged = ProducerTable::default();
     let now = Instant::now();
     merged.inherit(KeySpan::ALL, (1, KeySpan::ALL), table([0], now));
-    assert_eq!(merged.encode(now).len(), 1 + PRODUCER_BYTES + WRITTEN_BYTES);
+    assert_eq!(merged.encode(now).len(), 1 + PRODUCER_BYTES + BATCH_BYTES);
     let parts = &mut merged.producers.get_mut(&Key { id: 7, partition: None }).unwrap().batches;
     let part = parts[0];
-    parts.resize(MAX_STORED_BYTES / WRITTEN_BYTES + 1, part);
+    parts.resize(MAX_STORED_BYTES / BATCH_BYTES + 1, part);
 
     let mut sequencer =
         Sequencer::new(SegmentRef { range: RangeId(1), id: SegmentId(1), base: Offset(0) }, None, Some(merged));

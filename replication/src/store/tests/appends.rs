@@ -89,7 +89,7 @@ async fn far_more_than_the_journal_holds_goes_through_it_in_bounded_memory() {
 async fn a_batch_too_large_for_the_journal_is_refused_by_name() {
     let node = Node::new().await;
     let mut frames = BytesMut::new();
-    let message = Message { value: Some(vec![0; 129 << 10].into()), ..Message::default() };
+    let message = Record { value: Some(vec![0; 129 << 10].into()), ..Record::default() };
     Frame::encode(&mut frames, A.id, A.base, None, b"", &Batch::of([&message], None));
     let outcome = node.store.append(vec![Append { segment: A, at: A.base, frames: frames.freeze() }]).await.remove(0);
     assert!(matches!(outcome, Err(Refusal::Failed(error)) if error.kind() == ErrorKind::RecordTooLarge));

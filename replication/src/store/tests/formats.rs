@@ -17,8 +17,8 @@ use crate::{
 
 const SEGMENT: SegmentRef = SegmentRef { range: RangeId(3), id: SegmentId(300), base: Offset(100) };
 const RING: Ring = Ring { generation: 0x0102_0304_0506_0708, capacity: 1 << 20 };
-const FROM: Cursor = Cursor { position: 70_000, offset: Offset(500) };
-const TO: Cursor = Cursor { position: 70_004, offset: Offset(502) };
+const FROM: Boundary = Boundary { position: 70_000, offset: Offset(500) };
+const TO: Boundary = Boundary { position: 70_004, offset: Offset(502) };
 
 const CATALOG: &str = "a7ea8784524c4341544c4f47010000003f00000001888e98a8c0e08081018080408020ffffffffff\
     ffffffff0100020101640064010000000003ac0264f4a204f60380a0abfef962010201d80401f0a2\
@@ -41,7 +41,7 @@ fn hex(bytes: &[u8]) -> String {
 fn catalog() -> Catalog {
     let mut suspicion = Suspicion::default();
     suspicion.raise(Health::Doubtful);
-    let full = Record {
+    let full = Summary {
         segment: SEGMENT,
         end: TO,
         max_timestamp: 1_700_000_000_000,
@@ -50,7 +50,7 @@ fn catalog() -> Catalog {
         sealed: Some(Offset(600)),
         damage: Some(FROM),
     };
-    Catalog { replay: Some((RING, 4096)), suspicion, copies: vec![Record::empty(A), full] }
+    Catalog { replay: Some((RING, 4096)), suspicion, copies: vec![Summary::empty(A), full] }
 }
 
 fn entries() -> [Entry; 5] {
@@ -60,7 +60,7 @@ fn entries() -> [Entry; 5] {
         Entry::Fence { segment: SEGMENT, health: Health::Doubtful, damage: Some(FROM) },
         Entry::Fence { segment: A, health: Health::Sound, damage: None },
         Entry::Delete { segment: B },
-        Entry::Filed(extent),
+        Entry::Bypassed(extent),
     ]
 }
 
@@ -84,7 +84,7 @@ fn a_round_and_its_stamp_keep_their_bytes() {
 #[test]
 fn an_index_keeps_its_bytes() {
     let mut index = Index::new(SEGMENT);
-    index.extend(&Run::longest(SEGMENT, Cursor::start(SEGMENT), &frames(SEGMENT, 0, 70)));
+    index.extend(&Slice::longest(SEGMENT, Boundary::start(SEGMENT), &frames(SEGMENT, 0, 70)));
     let file = index.encode();
     assert_eq!(hex(&file), INDEX);
     assert_eq!(Index::decode(SEGMENT, &file).unwrap().encode(), file);
@@ -92,14 +92,14 @@ fn an_index_keeps_its_bytes() {
 
 #[test]
 fn the_index_of_a_labelled_segment_keeps_its_bytes() {
-    let batch = Batch::of(&[Message { timestamp: 5, ..Message::default() }], None);
+    let batch = Batch::of(&[Record { timestamp: 5, ..Record::default() }], None);
     let mut frames = BytesMut::new();
     for (nth, (kind, partition)) in (0..).zip([(LabelKind::Part, 1), (LabelKind::LastPart, 3)]) {
         let label = Label { kind, partition, offset: Offset(9) };
         Frame::encode(&mut frames, SEGMENT.id, SEGMENT.base + nth, Some(label), b"", &batch);
     }
     let mut index = Index::new(SEGMENT);
-    index.extend(&Run::longest(SEGMENT, Cursor::start(SEGMENT), &frames.freeze()));
+    index.extend(&Slice::longest(SEGMENT, Boundary::start(SEGMENT), &frames.freeze()));
     let file = index.encode();
     assert_eq!(hex(&file), LABELLED_INDEX);
     assert_eq!(Index::decode(SEGMENT, &file).unwrap().partitions, index.partitions);
@@ -135,12 +135,12 @@ async fn a_catalog_with_trailing_bytes_stops_the_start() {
 #[tokio::test(start_paused = true)]
 async fn a_round_with_an_unknown_entry_or_trailing_bytes_stops_the_start() {
     // The directory is a count, and then one fence, which begins with its kind.
-    for (place, byte) in [(journal::HEADER_LEN + 1, 4), (journal::HEADER_LEN, 0)] {
+    for (position, byte) in [(journal::HEADER_LEN + 1, 4), (journal::HEADER_LEN, 0)] {
         let node = Node::new().await;
         node.fence(A).await;
         let file = node.machine.disk.inspect().open(journal::PATH).unwrap();
         let mut round = file.read_up_to(0, journal::HEADER_LEN + 7).unwrap();
-        round[place] = byte;
+        round[position] = byte;
         reseal(&mut round);
         file.write_at(&round, 0).unwrap();
         assert!(refusal(&node).await.message().contains("the journal has a round"));

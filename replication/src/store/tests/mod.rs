@@ -16,7 +16,7 @@ use bytes::{Bytes, BytesMut};
 use rangelog_peer::{RangeId, SegmentId, SegmentRef};
 use rangelog_protocol::{
     NodeLabel, Offset, Result,
-    batch::{Batch, Record as Message},
+    batch::{Batch, Record},
 };
 use rangelog_runtime::{Runtime, simulation::Machine};
 
@@ -42,7 +42,7 @@ pub(crate) fn frames(segment: SegmentRef, from: u64, to: u64) -> Bytes {
     for number in from..to {
         let value = vec![(segment.id.0 + number) as u8; 20 + (number * 37 % 400) as usize];
         let timestamp = if number % 10 == 9 { 0 } else { 1000 + number as i64 };
-        let message = Message { timestamp, value: Some(value.into()), ..Message::default() };
+        let message = Record { timestamp, value: Some(value.into()), ..Record::default() };
         let table: &[u8] = if number % 16 == 0 { b"table" } else { b"" };
         Frame::encode(&mut out, segment.id, offset(number), None, table, &Batch::of([&message, &message], None));
     }
@@ -103,9 +103,9 @@ impl Node {
         let mut at = offset(from);
         let mut bytes = BytesMut::new();
         while at < offset(to) {
-            let run = self.store.read_run(segment, at, offset(to), 64 << 10).await?;
-            bytes.extend_from_slice(&run.bytes);
-            at = run.to.offset;
+            let slice = self.store.read_slice(segment, at, offset(to), 64 << 10).await?;
+            bytes.extend_from_slice(&slice.bytes);
+            at = slice.to.offset;
         }
         Ok(bytes.freeze())
     }

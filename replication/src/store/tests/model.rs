@@ -160,7 +160,7 @@ impl History {
             loop {
                 match store.need(copy.segment, offset(end)).await? {
                     Need::Nothing => return Result::<()>::Ok(()),
-                    Need::Time(_) => {}
+                    Need::AnotherStep(_) => {}
                     Need::Frames(at) => {
                         let from = number(at.offset);
                         store.supply(copy.segment, at, &frames(copy.segment, from, end.min(from + 3))).await?;

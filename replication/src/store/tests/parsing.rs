@@ -6,7 +6,7 @@ use rangelog_protocol::checksum;
 
 use super::*;
 use crate::store::{
-    copy::Cursor,
+    copy::Boundary,
     entry::{Entry, Extent},
     journal::{HEADER_LEN, Ring},
 };
@@ -15,13 +15,13 @@ const RING: Ring = Ring { generation: 7, capacity: 1 << 20 };
 
 /// The header and the directory of a round with one entry of each kind.
 fn directory() -> Vec<u8> {
-    let from = Cursor::start(A);
+    let from = Boundary::start(A);
     let frames = frames(A, 0, 2);
-    let to = Cursor { offset: offset(2), position: frames.len() as u64 };
+    let to = Boundary { offset: offset(2), position: frames.len() as u64 };
     let extent = Extent { segment: A, from, to, max_timestamp: 1001 };
     let entries = [
         Entry::Write(extent),
-        Entry::Filed(extent),
+        Entry::Bypassed(extent),
         Entry::Fence { segment: A, health: Health::Doubtful, damage: Some(to) },
         Entry::Delete { segment: B },
     ];
@@ -39,7 +39,7 @@ proptest! {
         changes in vec((any::<Index>(), any::<u8>()), 1..4),
     ) {
         let mut bytes = directory();
-        changes.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
+        changes.iter().for_each(|(position, byte)| *position.get_mut(&mut bytes) = *byte);
         let crc = checksum(&bytes[4..]);
         (&mut bytes[..]).put_u32_le(crc);
         if let Some((header, entries)) = RING.claim(0, &bytes).zip(journal::entries(&bytes).ok().flatten()) {

@@ -1,4 +1,4 @@
-//! Answers probes from the commit points that the pipeline posts, so that a probe never queues behind a write.
+//! Answers probes from the commit points that the pipeline publishes, so that a probe never queues behind a write.
 //!
 //! Invariant (R9): a confirmed answer covers every record acknowledged before the probe arrived. A later segment can
 //! exist only after this primary has stopped, or after a fence that every majority would know of; so it is enough to
@@ -20,94 +20,90 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 const CONFIRM_TIMEOUT: Duration = Duration::from_millis(750);
 
 #[derive(Clone)]
-pub(super) struct Posting {
+pub(super) struct Published {
     pub segment: SegmentRef,
     pub replicas: Arc<[NodeId]>,
     pub commit: Offset,
     pub appending: bool,
 }
 
-impl Posting {
+impl Published {
     fn watermark(&self) -> HighWatermark {
         HighWatermark { segment: self.segment.id, commit: self.commit }
     }
 }
 
-/// Which of the segments asked about a replica has fenced, or `None` if it did not answer.
+/// The segments that a replica has fenced, of those that it was asked about, or `None` if it did not answer.
 type Fenced = Option<Arc<FxHashSet<SegmentId>>>;
 
 pub(super) struct WatermarkTable {
-    pub postings: DashMap<RangeId, Posting, FxBuildHasher>,
+    pub published: DashMap<RangeId, Published, FxBuildHasher>,
     runtime: Runtime,
     peers: Peers,
     /// One message per replica serves every probe that waits.
     confirmers: Mutex<FxHashMap<NodeId, Coalescer<FxHashSet<SegmentRef>, Fenced>>>,
 }
 
-/// What a probe found when it arrived, while the replicas' confirmations come in.
-struct Poll {
-    posting: Posting,
+/// Counts the replicas' confirmations of a commit point, as a probe found it when it arrived.
+struct Vote {
+    on: Published,
     confirmations: usize,
     unanswered: usize,
 }
 
-impl Poll {
+impl Vote {
     fn is_confirmed(&self) -> bool {
-        self.confirmations >= majority(self.posting.replicas.len())
+        self.confirmations >= majority(self.on.replicas.len())
     }
 
     fn is_decided(&self) -> bool {
-        self.is_confirmed() || self.confirmations + self.unanswered < majority(self.posting.replicas.len())
+        self.is_confirmed() || self.confirmations + self.unanswered < majority(self.on.replicas.len())
     }
 }
 
 impl WatermarkTable {
     pub fn new(runtime: &Runtime, peers: &Peers) -> Self {
         Self {
-            postings: DashMap::default(),
+            published: DashMap::default(),
             runtime: runtime.clone(),
             peers: peers.clone(),
             confirmers: Mutex::default(),
         }
     }
 
-    /// True commit points, though perhaps no longer the latest.
-    pub fn glance(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
-        ranges.filter_map(|range| Some((range, self.postings.get(&range)?.watermark()))).collect()
+    /// Commit points that were true, though a successor may have passed them.
+    pub fn unconfirmed(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
+        ranges.filter_map(|range| Some((range, self.published.get(&range)?.watermark()))).collect()
     }
 
     /// The latest commit points, of those ranges for which that can be confirmed. Also names the fenced segments met.
     pub async fn confirm(&self, ranges: impl Iterator<Item = RangeId>) -> (CommitPoints, FxHashSet<SegmentRef>) {
-        let postings = ranges.filter_map(|range| Some(self.postings.get(&range)?.clone()));
-        let mut polls: Vec<Poll> = postings
-            .filter(|posting| posting.appending)
-            .map(|posting| Poll { confirmations: 0, unanswered: posting.replicas.len(), posting })
-            .collect();
+        let appending = ranges.filter_map(|range| Some(self.published.get(&range)?.clone())).filter(|it| it.appending);
+        let mut votes =
+            Vec::from_iter(appending.map(|on| Vote { confirmations: 0, unanswered: on.replicas.len(), on }));
 
         let mut questions: BTreeMap<NodeId, Vec<SegmentRef>> = BTreeMap::new();
-        for Poll { posting, .. } in &polls {
-            posting.replicas.iter().for_each(|&replica| questions.entry(replica).or_default().push(posting.segment));
+        for Published { segment, replicas, .. } in votes.iter().map(|vote| &vote.on) {
+            replicas.iter().for_each(|&replica| questions.entry(replica).or_default().push(*segment));
         }
-        let mut answers: FuturesUnordered<_> = questions
-            .into_iter()
-            .map(|(replica, segments)| self.ask(replica, segments).map(move |fenced| (replica, fenced)))
-            .collect();
+        let ask = |(replica, segments)| self.ask(replica, segments).map(move |fenced| (replica, fenced));
+        let mut answers = FuturesUnordered::from_iter(questions.into_iter().map(ask));
 
         let mut met = FxHashSet::default();
-        while !polls.iter().all(Poll::is_decided)
+        while !votes.iter().all(Vote::is_decided)
             && let Some((replica, fenced)) = answers.next().await
         {
-            for poll in polls.iter_mut().filter(|poll| poll.posting.replicas.contains(&replica)) {
-                poll.unanswered -= 1;
+            for vote in votes.iter_mut().filter(|vote| vote.on.replicas.contains(&replica)) {
+                vote.unanswered -= 1;
                 match &fenced {
-                    Some(fenced) if fenced.contains(&poll.posting.segment.id) => _ = met.insert(poll.posting.segment),
-                    Some(_) => poll.confirmations += 1,
+                    Some(fenced) if fenced.contains(&vote.on.segment.id) => _ = met.insert(vote.on.segment),
+                    Some(_) => vote.confirmations += 1,
                     None => {}
                 }
             }
         }
-        let confirmed = polls.iter().filter(|poll| poll.is_confirmed());
-        (confirmed.map(|poll| (poll.posting.segment.range, poll.posting.watermark())).collect(), met)
+        let confirmed = votes.iter().filter(|vote| vote.is_confirmed());
+        (confirmed.map(|vote| (vote.on.segment.range, vote.on.watermark())).collect(), met)
     }
 
     /// Forgets the replicas that have left the cluster.

@@ -1,4 +1,4 @@
-//! What one peer is owed: the ranges that it watches, and those of their commit points that it has not had.
+//! The ranges that one peer watches, and those of their commit points that it has not been sent.
 //!
 //! Invariant: there is one entry per watched range, so memory follows distinct ranges and never traffic.
 
@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(super) const REJECTION_BUDGET: u32 = 5;
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Watches {
     watched: FxHashMap<RangeId, Watch>,
     pending: FxHashSet<RangeId>,
     /// Set aside until their retry, so that they hold up nothing else.
@@ -19,13 +19,13 @@ pub(super) struct Ledger {
 
 #[derive(Default)]
 struct Watch {
-    mark: HighWatermark,
+    watermark: HighWatermark,
     rejections: u32,
     /// The number of drains that had begun when the peer last asked for this range.
     renewed: u64,
 }
 
-impl Ledger {
+impl Watches {
     pub fn watch(&mut self, range: RangeId) {
         self.watched.entry(range).or_default().renewed = self.drains;
     }
@@ -37,9 +37,9 @@ impl Ledger {
     }
 
     /// Notes a commit, and says whether there is now something to send.
-    pub fn committed(&mut self, range: RangeId, mark: HighWatermark) -> bool {
+    pub fn committed(&mut self, range: RangeId, watermark: HighWatermark) -> bool {
         let Some(watch) = self.watched.get_mut(&range) else { return false };
-        watch.mark = watch.mark.max(mark);
+        watch.watermark = watch.watermark.max(watermark);
         !self.rejected.contains(&range) && self.pending.insert(range)
     }
 
@@ -47,7 +47,7 @@ impl Ledger {
     pub fn drain(&mut self) -> Vec<(RangeId, HighWatermark)> {
         self.drains += 1;
         let pending = std::mem::take(&mut self.pending).into_iter();
-        pending.filter_map(|range| Some((range, self.watched.get(&range)?.mark))).collect()
+        pending.filter_map(|range| Some((range, self.watched.get(&range)?.watermark))).collect()
     }
 
     /// The connection failed, which is not the entries' fault and costs none of their budget.
@@ -55,11 +55,11 @@ impl Ledger {
         self.pending.extend(sent.filter(|range| self.watched.contains_key(range)));
     }
 
-    pub fn on_delivered(&mut self, range: RangeId) {
+    pub fn on_accepted(&mut self, range: RangeId) {
         self.watched.entry(range).and_modify(|watch| watch.rejections = 0);
     }
 
-    /// The peer had no reader left. One that has come since the drain began keeps the watch.
+    /// The peer had no reader left. The watch stays if the peer has renewed it since the drain began.
     pub fn on_unwatched(&mut self, range: RangeId) {
         if self.watched.get(&range).is_some_and(|watch| watch.renewed < self.drains) {
             self.forget(range);

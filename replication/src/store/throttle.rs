@@ -1,7 +1,8 @@
 //! Makes readers that need the disk give way to rounds, so that reading a backlog costs producers little.
 //!
 //! A reader pays afterwards, with a pause, for what it made the disk fetch. So it never waits for what is cached, and
-//! holds nothing while it waits. Every byte that is written pays for a few, so that readers can gain on producers.
+//! holds nothing while it waits. Every byte that is written earns a few bytes of free reading, so that readers can gain
+//! on producers.
 
 use std::time::Duration;
 
@@ -13,18 +14,18 @@ const PIECE_BYTES: usize = 1 << 20;
 const WRITING_FOR: Duration = Duration::from_millis(250);
 const READ_PER_WRITTEN: u64 = 4;
 const MAX_CREDIT_BYTES: u64 = 16 << 20;
-/// However many the readers, none is made to look as if its node had hung.
+/// However many readers there are, none pauses for so long that its node seems to have hung.
 const MAX_PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) struct Pace {
+pub(super) struct Throttle {
     bytes_per_second: u64,
     last_round: Option<Instant>,
-    /// What writes have paid for, since they last began.
+    /// The bytes of free reading that the current spell of writes has earned.
     credit: u64,
     paid_until: Option<Instant>,
 }
 
-impl Pace {
+impl Throttle {
     pub fn new(bytes_per_second: u64) -> Self {
         Self { bytes_per_second: bytes_per_second.max(1), last_round: None, credit: 0, paid_until: None }
     }
@@ -65,41 +66,41 @@ mod tests {
     const MB: u64 = 1_000_000;
 
     /// It allows a megabyte each millisecond, and has just had a round of `bytes`.
-    fn writing(bytes: u64) -> (Pace, Instant) {
-        let mut pace = Pace::new(1000 * MB);
+    fn writing(bytes: u64) -> (Throttle, Instant) {
+        let mut throttle = Throttle::new(1000 * MB);
         let now = Instant::now();
-        pace.on_round(bytes, now);
-        (pace, now)
+        throttle.on_round(bytes, now);
+        (throttle, now)
     }
 
-    fn pauses<const N: usize>(pace: &mut Pace, fetched: [u64; N], now: Instant) -> [u128; N] {
-        fetched.map(|fetched| pace.charge(fetched, now).as_millis())
+    fn pauses<const N: usize>(throttle: &mut Throttle, fetched: [u64; N], now: Instant) -> [u128; N] {
+        fetched.map(|fetched| throttle.charge(fetched, now).as_millis())
     }
 
     #[test]
     fn readers_of_the_disk_share_the_rate_and_a_reader_of_the_cache_does_not_wait_for_them() {
-        let (mut pace, now) = writing(0);
-        assert_eq!(pauses(&mut pace, [2 * MB, 0, 3 * MB, 900 * MB], now), [2, 0, 5, MAX_PAUSE.as_millis()]);
-        assert_eq!(pauses(&mut pace, [2 * MB], now + 2 * MAX_PAUSE), [2]);
+        let (mut throttle, now) = writing(0);
+        assert_eq!(pauses(&mut throttle, [2 * MB, 0, 3 * MB, 900 * MB], now), [2, 0, 5, MAX_PAUSE.as_millis()]);
+        assert_eq!(pauses(&mut throttle, [2 * MB], now + 2 * MAX_PAUSE), [2]);
     }
 
     #[test]
     fn nobody_waits_or_is_cut_short_once_the_writes_have_stopped() {
-        let (mut pace, now) = writing(0);
-        assert_eq!([now, now + WRITING_FOR].map(|now| pace.piece(usize::MAX, now)), [PIECE_BYTES, usize::MAX]);
-        assert_eq!(pauses(&mut pace, [900 * MB], now + WRITING_FOR), [0]);
+        let (mut throttle, now) = writing(0);
+        assert_eq!([now, now + WRITING_FOR].map(|now| throttle.piece(usize::MAX, now)), [PIECE_BYTES, usize::MAX]);
+        assert_eq!(pauses(&mut throttle, [900 * MB], now + WRITING_FOR), [0]);
     }
 
     #[test]
     fn writes_pay_for_several_times_their_size() {
-        let (mut pace, now) = writing(MB);
-        assert_eq!(pauses(&mut pace, [3 * MB, 3 * MB], now), [0, 2]);
+        let (mut throttle, now) = writing(MB);
+        assert_eq!(pauses(&mut throttle, [3 * MB, 3 * MB], now), [0, 2]);
     }
 
     #[test]
     fn what_writes_paid_for_lapses_when_they_stop() {
-        let (mut pace, now) = writing(MB);
-        pace.on_round(0, now + WRITING_FOR);
-        assert_eq!(pauses(&mut pace, [3 * MB], now + WRITING_FOR), [3]);
+        let (mut throttle, now) = writing(MB);
+        throttle.on_round(0, now + WRITING_FOR);
+        assert_eq!(pauses(&mut throttle, [3 * MB], now + WRITING_FOR), [3]);
     }
 }

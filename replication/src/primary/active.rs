@@ -1,7 +1,6 @@
 //! One active segment, as its primary sees it: what may be appended, and when it must end.
 //!
-//! Invariant: once a lead has left [`Phase::Appending`] it never returns. A live seal needs no fence only because of
-//! this.
+//! Invariant: a segment never returns to [`Phase::Appending`]. That is why its primary's own seal needs no fence.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -19,12 +18,12 @@ use super::{
     labeller::Labeller,
     producers::{ProducerTable, Verdict},
     quorum::Quorum,
-    replicator::Feed,
+    replicator::NextOffset,
     request::{Committed, Request},
     sequencer::{Extent, Sequencer},
 };
 
-/// The metadata's word that this run is the primary of a segment.
+/// A segment that the metadata has made this run the primary of.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assignment {
     /// The active segment.
@@ -112,14 +111,14 @@ pub(super) enum Phase {
     Deposed(&'static str),
 }
 
-pub(super) struct Lead {
+pub(super) struct ActiveSegment {
     pub assignment: Assignment,
     pub phase: Phase,
     pub sequencer: Sequencer,
     pub quorum: Quorum,
     pub committer: Committer,
     /// One for each follower.
-    pub feeds: Vec<(NodeId, Feed)>,
+    pub next_offsets: Vec<(NodeId, NextOffset)>,
     /// Requests that wait for the producer table or for the next segment, oldest first.
     pub parked: VecDeque<Request>,
     /// A frontend has asked about a producer, so the table is rebuilt even if no request waits for it.
@@ -130,9 +129,9 @@ pub(super) struct Lead {
     last_append: Option<Instant>,
 }
 
-impl Lead {
-    /// `earlier` is this node's lead of an earlier segment of the same range, whose producer table may still be good.
-    pub fn new(assignment: Assignment, me: NodeId, earlier: Option<&mut Lead>) -> Self {
+impl ActiveSegment {
+    /// `earlier` is the range's last segment that this node was primary of, whose producer table may still be good.
+    pub fn new(assignment: Assignment, me: NodeId, earlier: Option<&mut ActiveSegment>) -> Self {
         let base = assignment.segment.base;
         let inherited = earlier.filter(|earlier| earlier.ends_where_starts(&assignment));
         let producers = inherited.and_then(|earlier| earlier.sequencer.producers.take());
@@ -142,7 +141,7 @@ impl Lead {
             sequencer: Sequencer::new(assignment.segment, assignment.partition_bases.clone(), producers),
             quorum: Quorum::new(&assignment.replicas, base),
             committer: Committer::default(),
-            feeds: followers.map(|&follower| (follower, Feed::At(base))).collect(),
+            next_offsets: followers.map(|&follower| (follower, NextOffset::At(base))).collect(),
             parked: VecDeque::new(),
             is_table_wanted: false,
             rebuilding_table: false,
@@ -153,8 +152,8 @@ impl Lead {
         }
     }
 
-    /// Whether all that this lead sequenced, and nothing else, comes before `next`. Equal offsets do not prove it:
-    /// this lead's tail may have died, and another primary have written as many records in its place.
+    /// Whether all that was sequenced here, and nothing else, comes before `next`. Equal offsets do not prove it: this
+    /// segment's tail may have been cut, and another primary have written as many records in its place.
     fn ends_where_starts(&self, next: &Assignment) -> bool {
         let sealed_as_written = |it: &Predecessor| it.segment == self.segment() && it.end == self.end();
         self.end() == next.segment.base
@@ -183,8 +182,8 @@ impl Lead {
         })
     }
 
-    pub fn feed(&mut self, follower: NodeId) -> Option<&mut Feed> {
-        self.feeds.iter_mut().find(|(node, _)| *node == follower).map(|(_, feed)| feed)
+    pub fn next_offset(&mut self, follower: NodeId) -> Option<&mut NextOffset> {
+        self.next_offsets.iter_mut().find(|(node, _)| *node == follower).map(|(_, next)| next)
     }
 
     /// Sequences a request into `out`, answers it, or parks it. Whatever happens to it affects no other request.
@@ -198,21 +197,21 @@ impl Lead {
         }
         let Request { produce, answer, .. } = request;
         let end_before = self.end();
-        let (place, verdict) = match self.sequencer.sequence(&produce.content, produce.numbering, out, now) {
+        let (location, verdict) = match self.sequencer.sequence(&produce.content, produce.numbering, out, now) {
             Ok(sequenced) => sequenced,
             Err(refusal) => return answer.send(Err(refusal)),
         };
         let duplicate = verdict != Verdict::New;
-        if place.end <= self.quorum.commit() {
+        if location.end <= self.quorum.commit() {
             let earlier = if let Verdict::Earlier(pieces) = verdict { pieces } else { Vec::new() };
-            return answer.send(Ok(Committed { earlier, ..Committed::at(place, duplicate, self.watermark()) }));
+            return answer.send(Ok(Committed { earlier, ..Committed::at(location, duplicate, self.watermark()) }));
         }
         if !duplicate && matches!(produce.content, Content::Parted(_)) {
-            self.quorum.keep_together(end_before..place.end);
+            self.quorum.keep_together(end_before..location.end);
         }
         self.first_append.get_or_insert(now);
         self.last_append = Some(now);
-        self.committer.wait(Waiter { place, duplicate, answer }, now);
+        self.committer.wait(Waiter { location, duplicate, answer }, now);
     }
 
     pub fn is_due_to_roll(&self, now: Instant) -> bool {
@@ -222,7 +221,7 @@ impl Lead {
             || self.first_append.is_some_and(|first| now - first >= self.assignment.max_age)
     }
 
-    /// The seal to propose, once the lead is draining and everything is committed.
+    /// The seal to propose, once the segment is draining and everything is committed.
     pub fn finished(&self) -> Option<Finished> {
         (self.phase == Phase::Draining && self.quorum.commit() == self.end()).then(|| Finished {
             segment: self.segment(),
