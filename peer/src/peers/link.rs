@@ -148,6 +148,7 @@ impl Link {
                 packets.clear();
                 packets.extend(state.unsent.drain(..count).map(|(_, packet)| packet));
                 state.unsent_bytes -= packets.iter().map(Bytes::len).sum::<usize>();
+                assert_eq!(state.unsent.is_empty(), state.unsent_bytes == 0, "{} bytes unsent", state.unsent_bytes);
             }
             if packets.is_empty() {
                 self.queued.notified().await;

@@ -9,7 +9,7 @@ fn cursor(positions: &[(u32, u64)]) -> Cursor {
 }
 
 /// Text with a sound checksum over whatever `bytes` are.
-fn checksummed(mut bytes: Vec<u8>) -> String {
+fn text_of(mut bytes: Vec<u8>) -> String {
     bytes.put_u32(checksum(&bytes));
     BASE64_URL_SAFE_NO_PAD.encode(bytes)
 }
@@ -41,14 +41,14 @@ fn a_foreign_cursor_is_refused_with_the_reason() {
     assert!(fault(ClusterId(9), cursor.topic, 2).unwrap_err().contains("belongs to cluster 0123456789abcdef"));
     assert!(fault(cursor.cluster, TopicId(4), 2).unwrap_err().contains("another topic"));
     assert!(fault(cursor.cluster, cursor.topic, 1).unwrap_err().contains("names 2 ranges"));
-    assert!(checksummed(vec![ALONE + 1]).parse::<Cursor>().unwrap_err().message().contains("newer release"));
+    assert!(text_of(vec![ALONE + 1]).parse::<Cursor>().unwrap_err().message().contains("newer release"));
 }
 
 #[test]
 fn a_run_of_absurd_length_is_refused_before_it_is_allocated() {
     let mut bytes = [&[LISTED][..], &[0; 10], &[1]].concat();
     encode_varint(1 << 60, &mut bytes);
-    assert!(checksummed(bytes).parse::<Cursor>().is_err());
+    assert!(text_of(bytes).parse::<Cursor>().is_err());
 }
 
 fn any_cursor() -> impl Strategy<Value = Cursor> {
@@ -75,7 +75,7 @@ proptest! {
 
     #[test]
     fn a_forged_body_is_refused_or_is_a_cursor_like_any_other(body in vec(any::<u8>(), 0..24)) {
-        for cursor in (LISTED..=ALONE).flat_map(|layout| checksummed([&[layout][..], &body].concat()).parse::<Cursor>()) {
+        for cursor in (LISTED..=ALONE).flat_map(|layout| text_of([&[layout][..], &body].concat()).parse::<Cursor>()) {
             prop_assert_eq!(cursor.serving_order(0..3).len(), 3);
             prop_assert_eq!(cursor.to_string().parse::<Cursor>()?, cursor);
         }

@@ -102,6 +102,7 @@ impl<T: Weighed> Accumulator<T> {
         }
         self.load.records -= taken.records;
         self.load.bytes -= taken.bytes;
+        assert!(!self.waiting.is_empty() || self.load.bytes == 0, "{} bytes wait in no append", self.load.bytes);
         round
     }
 

@@ -223,11 +223,14 @@ impl ActiveSegment {
 
     /// The seal to propose, once the segment is draining and everything is committed.
     pub fn finished(&self) -> Option<Finished> {
-        (self.phase == Phase::Draining && self.quorum.commit() == self.end()).then(|| Finished {
+        if self.phase != Phase::Draining || self.quorum.commit() != self.end() {
+            return None;
+        }
+        Some(Finished {
             segment: self.segment(),
             extent: self.sequencer.extent,
             partition_ends: self.sequencer.labeller.as_ref().map(Labeller::ends).unwrap_or_default(),
-            holders: self.quorum.holders(self.end()).collect(),
+            holders: self.quorum.holders_of_commit(),
             last_append: self.last_append,
         })
     }

@@ -24,6 +24,8 @@ impl Quorum {
 
     /// Keeps the commit point from resting among these offsets, which are the parts of the newest batch.
     pub fn keep_together(&mut self, offsets: Range<Offset>) {
+        let earliest = self.parted.back().map_or(self.commit, |earlier| earlier.end);
+        assert!(offsets.start >= earliest, "the parts at {offsets:?} begin before {earliest}");
         self.parted.push_back(offsets);
     }
 
@@ -36,8 +38,14 @@ impl Quorum {
         self.synced.iter().find(|(node, _)| *node == replica).map(|&(_, end)| end)
     }
 
-    /// The replicas that have acknowledged everything below `end`.
-    pub fn holders(&self, end: Offset) -> impl Iterator<Item = NodeId> {
+    /// The replicas that have acknowledged all that is committed.
+    pub fn holders_of_commit(&self) -> Vec<NodeId> {
+        let holders = Vec::from_iter(self.holders(self.commit));
+        assert!(holders.len() >= majority(self.synced.len()), "{} is committed with {:?}", self.commit, self.synced);
+        holders
+    }
+
+    fn holders(&self, end: Offset) -> impl Iterator<Item = NodeId> {
         self.synced.iter().filter(move |(_, synced)| *synced >= end).map(|&(node, _)| node)
     }
 

@@ -64,6 +64,7 @@ impl Replicator {
     }
 
     pub fn on_answered(&mut self, bytes: usize, failed: bool, now: Instant) {
+        assert!(self.calls > 0 && self.bytes >= bytes, "{bytes} of {} bytes in {} calls", self.bytes, self.calls);
         self.calls -= 1;
         self.bytes -= bytes;
         let mut backoff = self.retry.map_or(RETRY, |(_, backoff)| backoff);

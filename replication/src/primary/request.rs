@@ -39,6 +39,7 @@ pub struct Committed {
 
 impl Committed {
     pub(super) fn at(location: Location, duplicate: bool, watermark: HighWatermark) -> Self {
+        assert!(location.end <= watermark.commit, "{location:?} would be acknowledged at {watermark:?} (R3)");
         Self { offset: location.offset, is_parted: location.is_parted, duplicate, watermark, earlier: Vec::new() }
     }
 }

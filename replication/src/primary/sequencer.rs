@@ -81,6 +81,7 @@ impl Sequencer {
 
     fn write(&mut self, batch: &Batch, label: Option<Label>, table: &[u8], out: &mut BytesMut, now: Instant) {
         let offset = self.extent.end;
+        assert!(self.extent.bytes > 0 || !table.is_empty(), "{:?} would begin with no table (R6)", self.segment);
         let len_before = out.len();
         Frame::encode(out, self.segment.id, offset, label, table, batch);
         self.producers.as_mut().expect("it has judged the batch").record(batch, label, offset, now);

@@ -71,6 +71,14 @@ impl WatermarkTable {
         }
     }
 
+    /// Publishes a new commit point of the range's active segment.
+    pub fn advance(&self, range: RangeId, to: HighWatermark) {
+        let mut published = self.published.get_mut(&range).expect("an active segment is published");
+        let from = published.watermark();
+        assert!(from.segment == to.segment && from < to, "range {range} would move from {from:?} to {to:?}");
+        published.commit = to.commit;
+    }
+
     /// Commit points that were true, though a successor may have passed them.
     pub fn unconfirmed(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
         ranges.filter_map(|range| Some((range, self.published.get(&range)?.watermark()))).collect()

@@ -45,6 +45,8 @@ impl Watches {
 
     /// Swaps the pending set out, with each range's current commit point.
     pub fn drain(&mut self) -> Vec<(RangeId, HighWatermark)> {
+        let marked = self.pending.len() + self.rejected.len();
+        assert!(marked <= self.watched.len(), "{marked} ranges are marked, of {} watched", self.watched.len());
         self.drains += 1;
         let pending = std::mem::take(&mut self.pending).into_iter();
         pending.filter_map(|range| Some((range, self.watched.get(&range)?.watermark))).collect()

@@ -52,6 +52,8 @@ pub(super) async fn checkpoint(store: Arc<Inner>, ring: Ring) -> io::Result<()> 
             (catalog, state.intake, dirty, trimmed.collect())
         };
         store.flushed(intake).await;
+        let flushed = store.flushed_intake();
+        assert!(flushed >= intake, "the catalog would count an intake of {intake}, and the files have {flushed}");
         store.files.sync_copies(dirty).await?;
         store.files.blocking(move |files| catalog.save(files)).await?;
         store.progress.send_modify(|progress| progress.checkpointed = intake);

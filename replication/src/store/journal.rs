@@ -91,6 +91,7 @@ impl Ring {
         let mut out = Vec::with_capacity(len + HEADER_LEN);
         self.put(&mut out, header, &directory);
         frames.for_each(|frames| out.put_slice(frames));
+        assert_eq!(out.len(), HEADER_LEN + directory.len() + frames_len, "the bytes that a round's entries name");
         out.resize(len, 0);
         out.put_slice(&self.stamp(header.end(), position));
         Round { header, bytes: out.into() }

@@ -135,6 +135,7 @@ impl Store {
         let Some(copy) = state.live(segment).filter(|it| it.summary == summary && it.queued == summary.end) else {
             return Ok(Need::AnotherStep(0));
         };
+        assert_eq!(summary.sealed, Some(at.offset), "{segment:?} may be cut only to its sealed end (R5)");
         copy.has_dead_bytes |= at < summary.end;
         copy.queued = at;
         copy.summary = Summary { end: at, damage: None, health: Health::Sound, ..summary };

@@ -61,6 +61,8 @@ pub(super) struct State {
     queued_bytes: usize,
     /// How many entries have ever been queued. They are synced in order, so a count says which are durable.
     pub queued_entries: u64,
+    /// How many of those have been synced.
+    pub synced_entries: u64,
     /// Where the last synced round ends in the journal.
     pub head: u64,
     /// The bytes of all synced rounds, with the frames that bypassed the journal. Flushes and checkpoints are paced
@@ -224,6 +226,11 @@ impl State {
     /// Applies a round that has been synced, and ends at `head`. Returns how many records it added, and whether it
     /// holds anything but appends for the files: a patch or a deletion, which should be flushed at once.
     pub fn apply(&mut self, round: Vec<Queued>, head: u64) -> (u64, bool) {
+        assert!(head > self.head, "a round ends at {head} of the journal, and the one before at {}", self.head);
+        // Appends are acknowledged by these counts, so an entry that went missing would pass for synced (R3).
+        self.synced_entries += round.len() as u64;
+        assert_eq!(self.synced_entries + self.queue.len() as u64, self.queued_entries, "entries synced or waiting");
+
         let bypassed =
             round.iter().filter(|it| matches!(it.entry, Entry::Bypassed(_))).map(|it| it.frames.len() as u64);
         let end = self.intake + (head - self.head) + bypassed.sum::<u64>();
@@ -241,6 +248,9 @@ impl State {
                         copy.recent.push_back(Chunk { round: cached.end, from, bytes: bytes.clone() });
                         cached.copies.push(segment);
                     } else {
+                        // Only a patch, or a write of a file's header, lands anywhere but at the synced end (R3).
+                        let Summary { fenced, end, .. } = copy.summary;
+                        assert!(fenced || from == to, "{extent:?} does not continue its open copy at {end:?}");
                         urgent = true;
                     }
                     if matches!(entry, Entry::Bypassed(_)) {

@@ -18,7 +18,7 @@ const FEW_COPIES: usize = 64;
 pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
     let rounds = Rounds::new(store.files.clone(), journal);
     let watchdog = Watchdog::default();
-    let mut writer = Writer { store, rounds, watchdog, intake: 0, synced: 0 };
+    let mut writer = Writer { store, rounds, watchdog, intake: 0 };
     let quiet = writer.store.config.quiet_period;
     loop {
         writer.store.queued.notified().await;
@@ -46,7 +46,6 @@ struct Writer {
     rounds: Rounds,
     watchdog: Watchdog,
     intake: u64,
-    synced: u64,
 }
 
 impl Writer {
@@ -70,7 +69,6 @@ impl Writer {
     }
 
     fn on_synced(&mut self, round: Vec<Queued>, head: u64) {
-        self.synced += round.len() as u64;
         let Progress { flushed, checkpointed, .. } = *self.store.progress.borrow();
         let memory = self.store.config.memory_bytes;
         let mut state = self.store.state.lock();
@@ -79,9 +77,10 @@ impl Writer {
         state.evict(flushed, memory / 2);
         let per_lap = if state.dirty.len() <= FEW_COPIES { 4 } else { 2 };
         let should_flush = urgent || state.is_worth_a_flush();
+        let synced = state.synced_entries;
         drop(state);
         self.store.throttle.lock().on_round(self.intake - before, Instant::now());
-        self.store.progress.send_modify(|progress| progress.synced = self.synced);
+        self.store.progress.send_modify(|progress| progress.synced = synced);
         self.store.stored_records.increment(records);
 
         // Only the round that crosses a threshold asks, or a needless flush or checkpoint would follow each.

@@ -97,6 +97,7 @@ impl<T, S> SendWindow<T, S> {
 
     /// Numbers a batch, and makes it due.
     pub(super) fn push(&mut self, builder: BatchBuilder, compression: Compression, promise: T, now: Instant) {
+        assert!(self.window.len() < WINDOW, "a range would not recognise a retry of more than {WINDOW} batches");
         if self.is_idle() {
             // The range may have forgotten the producer. Starting afresh now is safe; after a lost answer it is not.
             if now - self.progress_at > PRODUCER_EXPIRY / 2 {

@@ -36,7 +36,7 @@ use self::followers::{Sent, Stretch};
 use super::{
     AccumulateConfig, Assignments, Control, Finished,
     accumulator::{Accumulator, Weighed},
-    active::{ActiveSegment, Lag},
+    active::{ActiveSegment, Lag, Phase},
     producers::ProducerTable,
     replicator::Replicator,
     request::Request,
@@ -221,11 +221,14 @@ impl Pipeline {
             }
         }
         let (active, at) = active.zip(at)?;
-        let stretch =
-            Stretch { segment: active.segment(), at, end: active.end(), frames: self.buffer.split().freeze() };
+        let segment = active.segment();
+        let end = active.end();
+        let frames = self.buffer.split().freeze();
+        assert_eq!(frames.is_empty(), at == end, "{} bytes for {at}..{end} of {segment:?}", frames.len());
+        assert!(at == end || active.phase == Phase::Appending, "{segment:?} grew to {end} while {:?}", active.phase);
         self.busy.insert(range);
         self.start_due_work(range, now);
-        (!stretch.frames.is_empty()).then_some(stretch)
+        (at < end).then_some(Stretch { segment, at, end, frames })
     }
 
     fn on_written(&mut self, segments: Vec<SegmentRef>, outcomes: Vec<Result<Offset, Refusal>>, now: Instant) {
@@ -249,9 +252,7 @@ impl Pipeline {
         if active.quorum.on_synced(replica, end) {
             let watermark = active.watermark();
             // Published before any producer is answered, so that no probe can miss an acknowledged record.
-            if let Some(mut published) = self.context.watermarks.published.get_mut(&segment.range) {
-                published.commit = watermark.commit;
-            }
+            self.context.watermarks.advance(segment.range, watermark);
             self.context.control.committed(segment.range, watermark);
             self.context.pumps.committed(segment.range, watermark);
             active.committer.answer_up_to(watermark, now);
