@@ -4,10 +4,7 @@ use rangelog_broker::Topics;
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{FormatLevel, NodeLabel};
 
-use super::{
-    code::{Code, Refusal},
-    topics::invalid,
-};
+use super::code::{Code, Refusal, if_invalid};
 
 pub(super) fn to_labels(brokers: &[i32]) -> Result<Vec<NodeLabel>, Refusal> {
     let unknown = |id| Code::InvalidReplicaAssignment.because(format!("the cluster has no node {id}"));
@@ -31,7 +28,7 @@ pub(super) fn of_new_partitions(metadata: &Metadata, asked: &[&[i32]]) -> Result
     }
     let assignments = asked.iter().map(|brokers| to_labels(brokers)).collect::<Result<Vec<_>, _>>()?;
     for nodes in &assignments {
-        metadata.check_nodes(nodes).map_err(invalid(Code::InvalidReplicaAssignment))?;
+        metadata.check_nodes(nodes).map_err(if_invalid(Code::InvalidReplicaAssignment))?;
     }
     match metadata.require_level(FormatLevel::TWO, "assigning partitions to nodes") {
         Ok(()) => Ok(assignments),

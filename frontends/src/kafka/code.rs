@@ -145,29 +145,34 @@ impl Refusal {
         }
     }
 
-    /// For a change to the metadata. `invalid` is the code for one that is wrong in itself.
-    pub fn of_change(error: Error, invalid: Code) -> Self {
-        match error.kind() {
-            ErrorKind::InvalidArgument => invalid.because(error.message()),
-            ErrorKind::Conflict => Code::PolicyViolation.because(error.message()),
-            ErrorKind::Unavailable | ErrorKind::Overloaded => Code::NotController.because(error.message()),
-            _ => error.into(),
-        }
-    }
-
     /// For a request about the cluster itself, rather than one of its topics or groups.
     pub fn on_cluster(error: Error, invalid: Code) -> Self {
         match error.kind() {
             ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
                 Code::ClusterAuthorizationFailed.because(error.message())
             }
-            _ => Self::of_change(error, invalid),
+            _ => if_invalid(invalid)(error),
         }
+    }
+
+    /// For a topic that could not be looked up: `NotController` is the code that admin clients retry.
+    pub fn for_admin_client(self) -> Self {
+        Self { code: if self.code == Code::NotLeaderOrFollower { Code::NotController } else { self.code }, ..self }
     }
 
     /// Clients too old to know `KafkaStorageError` would take it for final.
     pub fn for_client(self, knows_storage_error: bool) -> Self {
         let is_unknown = self.code == Code::KafkaStorageError && !knows_storage_error;
         Self { code: if is_unknown { Code::NotLeaderOrFollower } else { self.code }, ..self }
+    }
+}
+
+/// Translates the error of a change to the metadata, with `code` for a change that is wrong in itself.
+pub(super) fn if_invalid(code: Code) -> impl Fn(Error) -> Refusal {
+    move |error| match error.kind() {
+        ErrorKind::InvalidArgument => code.because(error.message()),
+        ErrorKind::Conflict => Code::PolicyViolation.because(error.message()),
+        ErrorKind::Unavailable | ErrorKind::Overloaded => Code::NotController.because(error.message()),
+        _ => error.into(),
     }
 }

@@ -145,8 +145,8 @@ async fn answer(
             return Err(Closed::Quietly);
         }
         let mut parting = Parting::default();
-        let arriving = Box::pin(sasl::log_in(&frontend, &mut stream, from, &certificate, &pass, &mut parting));
-        let sasl::Arrival { who, login, head } = arriving.await?;
+        let arriving = Box::pin(connection::log_in(&frontend, &mut stream, from, &certificate, &pass, &mut parting));
+        let connection::Arrival { who, login, head } = arriving.await?;
         let call = Call {
             frontend: frontend.clone(),
             listener,

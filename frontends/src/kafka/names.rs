@@ -3,7 +3,7 @@
 //! Promise: one is called unknown only on the word of fresh metadata, since it may have been created a moment ago
 //! through another node. However many a request names, that costs one refresh.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_access::{Need, Principal};
 use rangelog_broker::Log;
@@ -153,4 +153,21 @@ impl Partition {
 
 pub(super) fn partition_count(topic: &Topic) -> u32 {
     if topic.lineage.is_some() { topic.settings.elasticity.partitions.count() } else { topic.ranges.made() }
+}
+
+/// The first item with each key. It is refused if there are others, since it is not clear which was meant.
+pub(super) fn once_each<T, K: Ord>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(T, Result<(), Refusal>)> {
+    let mut places = BTreeMap::new();
+    let mut kept = Vec::new();
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert(kept.len());
+        match kept.get_mut(place) {
+            Some((_, once)) => *once = Err(Code::InvalidRequest.because("the request names it more than once")),
+            None => kept.push((item, Ok(()))),
+        }
+    }
+    kept
 }

@@ -94,7 +94,7 @@ apis! {
     57 UpdateFeatures [0..=2] flexible 0 => admin::features::update;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
     64 UnregisterBroker [0..=0] flexible 0 => admin::unregister::unregister;
-    74 ListConfigResources [0..=1] flexible 0 => admin::resources::list;
+    74 ListConfigResources [0..=1] flexible 0 => configs::resources::list;
     75 DescribeTopicPartitions [0..=0] flexible 0 => partitions::describe;
 
     24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;

@@ -6,13 +6,14 @@ use futures::{StreamExt, stream};
 use rangelog_access::Need;
 use rangelog_broker::Topics;
 use rangelog_cluster::{Metadata, NewTopic, Topic, TopicChange};
-use rangelog_protocol::{Error, access::Permission, topic::check_name};
+use rangelog_protocol::{access::Permission, topic::check_name};
 
 use super::{
     Call, assignments,
-    code::{Code, Refusal},
-    configs::{self, Assignment},
-    names::{Found, Name, View, partition_count},
+    code::{Code, Refusal, if_invalid},
+    configs,
+    configs::Assignment,
+    names::{Name, View, once_each, partition_count},
     wire::{Uuid, messages},
 };
 use crate::shared;
@@ -86,11 +87,11 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
 
 /// The cluster refuses with one kind of error and Kafka with four, so the request is put to it a part at a time.
 fn plan(topics: &Topics, metadata: &Metadata, wanted: &WantedTopic) -> Result<NewTopic, Refusal> {
-    check_name(&wanted.name).map_err(invalid(Code::InvalidTopic))?;
+    check_name(&wanted.name).map_err(if_invalid(Code::InvalidTopic))?;
     let mut spec = NewTopic { name: wanted.name.clone(), ..NewTopic::default() };
     let mut partitions = wanted.partitions;
     let mut replicas = i32::from(wanted.replicas);
-    metadata.could_create(&spec).map_err(invalid(Code::InvalidTopic))?;
+    metadata.could_create(&spec).map_err(if_invalid(Code::InvalidTopic))?;
 
     let mut assigned = Vec::new();
     if let Some(first) = wanted.placements.first() {
@@ -106,13 +107,13 @@ fn plan(topics: &Topics, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
         assigned = assignments::of_new_partitions(metadata, &Vec::from_iter(by_index.into_values()))?;
     }
     spec.ranges = count(partitions).or(Some(topics.default_ranges));
-    metadata.could_create(&spec).map_err(invalid(Code::InvalidPartitions))?;
+    metadata.could_create(&spec).map_err(if_invalid(Code::InvalidPartitions))?;
     spec.replicas = count(replicas);
-    metadata.could_create(&spec).map_err(invalid(Code::InvalidReplicationFactor))?;
+    metadata.could_create(&spec).map_err(if_invalid(Code::InvalidReplicationFactor))?;
     spec.replicas = spec.replicas.map(|wanted| wanted.max(assignments::min_replicas(topics, metadata)));
     spec.assignments = assigned;
     spec.settings = configs::assigned(&wanted.settings)?;
-    spec.replicas = Some(metadata.could_create(&spec).map_err(invalid(Code::InvalidConfig))?);
+    spec.replicas = Some(metadata.could_create(&spec).map_err(if_invalid(Code::InvalidConfig))?);
     Ok(spec)
 }
 
@@ -144,7 +145,7 @@ async fn carry_out(
     let mut created = Created { partitions, replicas, settings, ..Default::default() };
     if !validate_only {
         let topic = shared::create_topic(&call.frontend.cluster, &call.who, spec).await;
-        created.id = view.id_of(topic.map_err(invalid(Code::InvalidRequest))?.id);
+        created.id = view.id_of(topic.map_err(if_invalid(Code::InvalidRequest))?.id);
     }
     Ok(created)
 }
@@ -160,13 +161,13 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
             _ => Err(Code::InvalidRequest.because("give a topic's name or its id")),
         };
         let (name, id) = topic.as_ref().map_or((name, id), |topic| (Some(topic.name.clone()), view.id_of(topic.id)));
-        doomed.push((name, id, once.and(topic.map_err(retriable))));
+        doomed.push((name, id, once.and(topic.map_err(Refusal::for_admin_client))));
     }
     let deletions = stream::iter(doomed).map(|(name, id, topic)| async move {
         let deleted = async {
             shared::delete_topic(&call.frontend.cluster, &call.who, &topic?.name)
                 .await
-                .map_err(invalid(Code::InvalidRequest))
+                .map_err(if_invalid(Code::InvalidRequest))
         };
         let Refusal { code, message } = deleted.await.err().unwrap_or_default();
         Deleted { name, id, error: code, message }
@@ -178,7 +179,7 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
     let mut view = View::fresh(call, Permission::Alter).await;
     let mut plans = Vec::new();
     for (growth, once) in once_each(request.topics, |growth| growth.name.clone()) {
-        let topic = once.and(find(&mut view, Name::Text(&growth.name)).await);
+        let topic = once.and(view.topic(Name::Text(&growth.name)).await.map_err(Refusal::for_admin_client));
         plans.push((topic.and_then(|topic| plan_growth(&view.metadata, &topic, &growth)), growth.name));
     }
     let validate_only = request.validate_only;
@@ -186,7 +187,7 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
         let outcome = match plan {
             Ok(change) if !validate_only => {
                 let grown = shared::alter_topic(&call.frontend.cluster, &call.who, &name, change).await;
-                grown.map(drop).map_err(invalid(Code::InvalidPartitions))
+                grown.map(drop).map_err(if_invalid(Code::InvalidPartitions))
             }
             plan => plan.map(drop),
         };
@@ -215,39 +216,6 @@ fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<To
         let asked = Vec::from_iter(growth.placements.iter().map(|placement| &placement.brokers[..]));
         change.assignments = assignments::of_new_partitions(metadata, &asked)?;
     }
-    metadata.could_alter(&topic.name, &change).map_err(invalid(Code::InvalidPartitions))?;
+    metadata.could_alter(&topic.name, &change).map_err(if_invalid(Code::InvalidPartitions))?;
     Ok(change)
-}
-
-/// As [`View::topic`], with the code for doubt that administrative clients retry.
-pub(super) async fn find(view: &mut View, name: Name<'_>) -> Found {
-    view.topic(name).await.map_err(retriable)
-}
-
-fn retriable(refusal: Refusal) -> Refusal {
-    match refusal.code {
-        Code::NotLeaderOrFollower => Refusal { code: Code::NotController, ..refusal },
-        _ => refusal,
-    }
-}
-
-pub(super) fn invalid(code: Code) -> impl Fn(Error) -> Refusal {
-    move |error| Refusal::of_change(error, code)
-}
-
-/// The first item with each key. It is refused if there are others, since it is not clear which was meant.
-pub(super) fn once_each<T, K: Ord>(
-    items: impl IntoIterator<Item = T>,
-    key: impl Fn(&T) -> K,
-) -> Vec<(T, Result<(), Refusal>)> {
-    let mut places = BTreeMap::new();
-    let mut kept = Vec::new();
-    for item in items {
-        let place = *places.entry(key(&item)).or_insert(kept.len());
-        match kept.get_mut(place) {
-            Some((_, once)) => *once = Err(Code::InvalidRequest.because("the request names it more than once")),
-            None => kept.push((item, Ok(()))),
-        }
-    }
-    kept
 }

@@ -14,7 +14,7 @@ use tracing_subscriber::{
     fmt::format::{Writer, debug_fn},
 };
 
-use super::client::output::printable;
+use super::text::printable;
 use crate::{LogFormat, Settings};
 
 /// openraft logs every failed call to a dead peer as an error, which would bury all else.

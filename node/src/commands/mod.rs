@@ -3,10 +3,12 @@
 mod client;
 mod dev;
 mod inspect;
+mod json;
 mod log;
 mod process;
 mod progress;
 mod serve;
+mod text;
 
 use std::{
     io::{self, Write},
@@ -17,7 +19,7 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use tokio::runtime::{Builder, Runtime};
 
-use self::client::{ClientCommand, output::is_closed_pipe};
+use self::client::ClientCommand;
 use crate::settings::sources::Flags;
 
 /// A replicated log broker.
@@ -82,7 +84,7 @@ impl Command {
 /// The outcome of a command that prints. A reader that goes away is no error.
 fn printed(outcome: anyhow::Result<()>) -> anyhow::Result<ExitCode> {
     match outcome {
-        Err(error) if !is_closed_pipe(&error) => Err(error),
+        Err(error) if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) => Err(error),
         _ => Ok(ExitCode::SUCCESS),
     }
 }

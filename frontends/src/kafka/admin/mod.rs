@@ -5,8 +5,6 @@ pub(super) mod features;
 pub(super) mod log_dirs;
 pub(super) mod quorum;
 pub(super) mod reassignments;
-pub(super) mod resources;
-pub(super) mod throttles;
 pub(super) mod unregister;
 
 use rangelog_cluster::{Metadata, Topic};

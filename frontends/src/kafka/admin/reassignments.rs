@@ -10,10 +10,10 @@ use rangelog_protocol::{NodeLabel, access::Permission};
 
 use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition};
 use crate::kafka::{
-    Call,
-    assignments::{self, to_ids},
-    code::{Code, Refusal},
-    topics::{invalid, once_each},
+    Call, assignments,
+    assignments::to_ids,
+    code::{Code, Refusal, if_invalid},
+    names::once_each,
     wire::messages,
 };
 
@@ -91,7 +91,7 @@ fn plan(
         return Err(Code::InvalidReplicationFactor.because(why));
     }
     let nodes = assignments::to_labels(nodes)?;
-    metadata.could_assign(topic, &nodes).map_err(invalid(Code::InvalidReplicaAssignment))?;
+    metadata.could_assign(topic, &nodes).map_err(if_invalid(Code::InvalidReplicaAssignment))?;
     let floor = assignments::min_replicas(&call.frontend.topics, metadata).min(present);
     if nodes.len() < floor as usize {
         let why = format!("name at least {floor} nodes, or lower the nodes' setting topics.min_replicas");

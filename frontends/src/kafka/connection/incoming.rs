@@ -20,7 +20,7 @@ pub(super) const FREE_BYTES: usize = 16 << 10;
 const GROWTH: usize = 64;
 const BUFFER_BYTES: usize = 8 << 10;
 
-pub(in crate::kafka) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a client may pause in the middle of a frame, and take over a whole one while others need its room.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A request that waits for long, as a fetch or a join may, is seldom larger than this.
@@ -159,7 +159,7 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
     }
 }
 
-pub(in crate::kafka) fn frame_size(prefix: u32, limit: usize) -> Result<usize, String> {
+pub(super) fn frame_size(prefix: u32, limit: usize) -> Result<usize, String> {
     match &prefix.to_be_bytes() {
         _ if prefix as usize <= limit => Ok(prefix as usize),
         [0x16, 0x03, ..] => {

@@ -9,6 +9,7 @@ mod outgoing;
 mod parting;
 #[cfg(test)]
 mod tests;
+mod unauthenticated;
 
 use std::{collections::BTreeMap, future::ready, io::Cursor, pin::pin, sync::Arc, time::Duration};
 
@@ -31,8 +32,8 @@ use self::{
     parting::{Reception, Stopping},
 };
 pub(super) use self::{
-    incoming::{IDLE_TIMEOUT, frame_size},
     parting::Parting,
+    unauthenticated::{Arrival, log_in},
 };
 use super::{
     Call, produce, quotas,
@@ -176,7 +177,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             let size = bytes.len();
             let Request { api, version, client_id, mut body, response } =
                 Request::open(bytes).map_err(Closed::Fault)?;
-            self.call.login.admit(api.key)?;
+            self.call.login.admit(api.key).map_err(|why| Closed::Fault(why.to_owned()))?;
             self.call.version = version;
             self.call.client_id = client_id;
             let Some(handler) = api.handler else {

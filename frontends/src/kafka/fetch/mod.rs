@@ -4,11 +4,12 @@
 //! those that the client has added or moved, and is answered for those that have records, an error or new bounds.
 
 mod cache;
+mod partition;
 mod read;
 mod room;
 mod session;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
 use rangelog_broker::Log;
 use rangelog_runtime::Sabotage;
@@ -17,7 +18,8 @@ use tokio::time::Instant;
 pub(super) use self::cache::Sessions;
 use self::{
     cache::Lease,
-    read::{Answer, Ask, Limits, Row, read},
+    partition::{Answer, Key, Position, Row, TopicKey},
+    read::{Limits, read},
     session::Session,
 };
 use super::{
@@ -82,26 +84,6 @@ pub(super) struct History {
     passed_over: Option<Log>,
     /// The sessions that it has opened, oldest first.
     opened: VecDeque<i32>,
-}
-
-/// A partition, as the client names it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Key {
-    topic: TopicKey,
-    index: i32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum TopicKey {
-    Name(Arc<str>),
-    Id(Uuid),
-}
-
-/// What the client wants of a partition.
-#[derive(Clone, Copy, Debug)]
-struct Position {
-    offset: i64,
-    max_bytes: usize,
 }
 
 pub(super) async fn fetch(call: &mut Call, request: FetchRequest) -> FetchResponse {

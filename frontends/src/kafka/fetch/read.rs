@@ -5,11 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 use rangelog_access::Need;
 use rangelog_broker::{Found, Gather, Gathered, Log, Quiet, Wanted};
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Offset, access::Permission, batch::Batch};
+use rangelog_protocol::{Error, ErrorKind, Offset, access::Permission};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{Instant, sleep};
 
-use super::{Key, Position, TopicKey, session::Session};
+use super::{
+    partition::{Answer, Ask, Key, Position, Row, TopicKey},
+    session::Session,
+};
 use crate::kafka::{
     Call,
     code::{Code, Refusal},
@@ -27,20 +30,6 @@ pub(super) struct Limits {
     pub deadline: Instant,
 }
 
-/// What is wanted of one partition.
-pub(super) struct Ask {
-    pub partition: Partition,
-    pub from: u64,
-    pub max_bytes: usize,
-}
-
-/// What one partition has to give.
-pub(super) struct Answer {
-    pub batches: Vec<Batch>,
-    pub start: i64,
-    pub end: i64,
-}
-
 impl Answer {
     fn of(found: Result<Found, Error>, partition: &Partition, metadata: &Metadata) -> Result<Self, Refusal> {
         let Found { batches, end } = found.map_err(Refusal::of_partition)?;
@@ -51,13 +40,6 @@ impl Answer {
 /// Whether a partition has come to a range that is narrower than it.
 fn is_unreadable(error: &Error) -> bool {
     error.kind() == ErrorKind::InvalidArgument
-}
-
-pub(super) struct Row {
-    pub key: Key,
-    /// `None` if it was refused before it was read.
-    pub partition: Option<Partition>,
-    pub answer: Result<Answer, Code>,
 }
 
 /// A row for each of `wanted`, and then one for each of the session's quiet partitions that changed meanwhile.

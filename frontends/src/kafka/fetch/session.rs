@@ -9,7 +9,11 @@ use rangelog_broker::Quiet;
 use rangelog_cluster::Metadata;
 use rangelog_peer::RangeId;
 
-use super::{Ask, INITIAL_EPOCH, Key, Position, TopicKey, read::Row, uses_topic_ids};
+use super::{
+    INITIAL_EPOCH,
+    partition::{Ask, Key, Position, Row, TopicKey},
+    uses_topic_ids,
+};
 use crate::kafka::{Call, code::Code, names::Partition};
 
 /// What a session takes up beyond its partitions, counted in partitions.

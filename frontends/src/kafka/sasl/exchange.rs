@@ -6,11 +6,11 @@ use rangelog_access::{Authenticator, Challenge, Hash, Principal};
 use rangelog_protocol::{Error, Result};
 
 /// The longest message, with the request around it.
-pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 10;
+pub(in crate::kafka) const MAX_MESSAGE_BYTES: usize = 16 << 10;
 const INVALID_TOKEN: &str = r#"{"status":"invalid_token"}"#;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Mechanism {
+pub(in crate::kafka) enum Mechanism {
     Scram(Hash),
     Plain,
     OAuthBearer,
@@ -29,14 +29,14 @@ pub(super) fn offered(authenticator: &Authenticator) -> impl Iterator<Item = (&'
 }
 
 /// A login that awaits the client's next message.
-pub(super) enum Exchange {
+pub(in crate::kafka) enum Exchange {
     Begun(Mechanism),
     Challenged(Box<Challenge>),
     /// RFC 7628 has the client acknowledge that its token is bad, and only then does the login fail.
     Refused(Error),
 }
 
-pub(super) enum Progress {
+pub(in crate::kafka) enum Progress {
     Continues(Exchange),
     LoggedIn(Principal),
 }

@@ -4,8 +4,7 @@
 //! in Kafka that is checked when a request is taken, so one that is under way finishes, and a connection may be idle
 //! past the expiry. A renewal waits for the answers to the produces before it, as any other request does.
 
-mod exchange;
-mod stranger;
+pub(super) mod exchange;
 
 use std::{mem, time::Duration};
 
@@ -15,11 +14,10 @@ use rangelog_protocol::{Error, ErrorKind};
 use tokio::time::Instant;
 
 use self::exchange::{Exchange, Mechanism, Progress, offered};
-pub(super) use self::stranger::{Arrival, log_in};
-use super::{Call, code::Code, connection::Closed, wire::messages};
+use super::{Call, code::Code, wire::messages};
 
-const SASL_HANDSHAKE: i16 = 17;
-const SASL_AUTHENTICATE: i16 = 36;
+pub(super) const SASL_HANDSHAKE: i16 = 17;
+pub(super) const SASL_AUTHENTICATE: i16 = 36;
 /// The most by which waits for a quota put off a login's expiry.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -61,14 +59,14 @@ enum Stage {
 }
 
 impl Login {
-    fn new(authenticator: &Authenticator, mechanism: Mechanism, who: &Principal) -> Self {
+    pub fn new(authenticator: &Authenticator, mechanism: Mechanism, who: &Principal) -> Self {
         let longest = authenticator.max_session().map(|lifetime| Instant::now() + lifetime);
         let expires = longest.into_iter().chain(who.expires()).min();
         Self { term: expires.map(|expires| Term { mechanism, expires, grace: GRACE }), stage: Stage::LoggedIn }
     }
 
     /// To a client, 0 means no limit.
-    fn lifetime_ms(&self) -> i64 {
+    pub fn lifetime_ms(&self) -> i64 {
         let left = |term: Term| (term.expires - Instant::now()).max(Duration::from_millis(1));
         self.term.map_or(0, |term| left(term).as_millis() as i64)
     }
@@ -82,16 +80,17 @@ impl Login {
         }
     }
 
-    /// Whether the connection may make the request with this key.
-    pub fn admit(&self, key: i16) -> Result<(), Closed> {
-        let why = match self.stage {
-            Stage::Renewing(_) if key != SASL_AUTHENTICATE => "a request came in the middle of a re-authentication",
-            Stage::LoggedIn if key != SASL_HANDSHAKE && self.term.is_some_and(|it| it.expires <= Instant::now()) => {
-                "its login has expired, and the client has not re-authenticated"
+    /// Fails, with the reason, if the connection may not make the request with this key.
+    pub fn admit(&self, key: i16) -> Result<(), &'static str> {
+        match self.stage {
+            Stage::Renewing(_) if key != SASL_AUTHENTICATE => {
+                Err("a request came in the middle of a re-authentication")
             }
-            _ => return Ok(()),
-        };
-        Err(Closed::Fault(why.to_owned()))
+            Stage::LoggedIn if key != SASL_HANDSHAKE && self.term.is_some_and(|it| it.expires <= Instant::now()) => {
+                Err("its login has expired, and the client has not re-authenticated")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether the connection is to end after the answer to the request that has just been handled.
@@ -148,7 +147,10 @@ pub(super) async fn authenticate(call: &mut Call, request: SaslAuthenticateReque
     refusal.unwrap_or_default()
 }
 
-fn choose(authenticator: &Authenticator, request: &SaslHandshakeRequest) -> (Option<Mechanism>, SaslHandshakeResponse) {
+pub(super) fn choose(
+    authenticator: &Authenticator,
+    request: &SaslHandshakeRequest,
+) -> (Option<Mechanism>, SaslHandshakeResponse) {
     let chosen = offered(authenticator).find(|(name, _)| *name == request.mechanism).map(|(_, mechanism)| mechanism);
     let error = if chosen.is_some() { Code::None } else { Code::UnsupportedSaslMechanism };
     (
@@ -157,12 +159,12 @@ fn choose(authenticator: &Authenticator, request: &SaslHandshakeRequest) -> (Opt
     )
 }
 
-fn accepted(message: String, lifetime_ms: i64) -> SaslAuthenticateResponse {
+pub(super) fn accepted(message: String, lifetime_ms: i64) -> SaslAuthenticateResponse {
     SaslAuthenticateResponse { message: message.into(), lifetime_ms, ..Default::default() }
 }
 
 /// Clients take this for final. So a failure that may pass has no answer, and only closes the connection.
-fn refused(error: &Error) -> Option<SaslAuthenticateResponse> {
+pub(super) fn refused(error: &Error) -> Option<SaslAuthenticateResponse> {
     (error.kind() == ErrorKind::Unauthenticated).then(|| SaslAuthenticateResponse {
         error: Code::SaslAuthenticationFailed,
         why: Some(error.to_string()),

@@ -6,7 +6,8 @@ use rangelog_client::{Acl, Grant, Host, Permission, Scope};
 use rangelog_protocol::access::CLUSTER_NAME;
 use serde::Serialize;
 
-use super::output::{Report, table};
+use super::Report;
+use crate::commands::text::table;
 
 /// The flags that make plain grants.
 const PLAIN: [&str; 4] = ["describe", "read", "write", "admin"];

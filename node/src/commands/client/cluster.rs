@@ -12,8 +12,11 @@ use rangelog_protocol::units::format_duration;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::output::{Report, counted, list, or_dash, table};
-use crate::commands::progress;
+use super::Report;
+use crate::commands::{
+    progress,
+    text::{counted, list, or_dash, table},
+};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 

@@ -11,8 +11,8 @@ use clap::Args;
 use rangelog_client::{Position, Reader, Start, StoredRecord, Subscription};
 use tokio::time::timeout;
 
-use super::{Format, Target, json, output::counted, sink, start};
-use crate::commands::process::StopRequests;
+use super::{Format, Target, sink, start};
+use crate::commands::{json, process::StopRequests, text::counted};
 
 const WRITING: &str = "cannot write to standard output";
 /// `timeout` and its like send one request twice: to the process, and to its group.

@@ -5,10 +5,8 @@ use clap::Subcommand;
 use rangelog_client::{GroupDescription, GroupReset, GroupSummary, ResetRange, ResetTo, Start};
 use serde_json::json;
 
-use super::{
-    output::{Report, counted, or_dash, printable, table},
-    start,
-};
+use super::{Report, start};
+use crate::commands::text::{counted, or_dash, printable, table};
 
 #[derive(Subcommand)]
 pub(crate) enum GroupCommand {

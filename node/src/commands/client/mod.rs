@@ -5,9 +5,7 @@ mod cluster;
 mod consume;
 mod group;
 mod input;
-pub(super) mod json;
 mod login;
-pub(super) mod output;
 mod produce;
 mod queue;
 mod quota;
@@ -17,11 +15,16 @@ mod topic;
 mod transfer;
 mod user;
 
-use std::{process::ExitCode, time::Duration};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
 
 use clap::{Args, Subcommand, ValueEnum};
 use rangelog_client::Client;
 use rangelog_protocol::units::parse_duration;
+use serde::Serialize;
 
 #[derive(Subcommand)]
 pub(crate) enum ClientCommand {
@@ -90,6 +93,23 @@ impl Target {
     }
 }
 
+/// The flags of a command that prints one result.
+#[derive(Args)]
+pub(crate) struct Report {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Report {
+    fn print<T: Serialize>(&self, result: &T, text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+        let text = if self.json { serde_json::to_string(result)? } else { text(result) };
+        Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+    }
+}
+
 /// How records are written as lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Format {
@@ -107,4 +127,9 @@ fn positive_duration(text: &str) -> anyhow::Result<Duration> {
     let duration = parse_duration(text)?;
     anyhow::ensure!(!duration.is_zero(), "it must be more than zero");
     Ok(duration)
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE, like retention.ms=7d")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
 }

@@ -23,8 +23,8 @@ use rangelog_protocol::{
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::{Format, Target, input::Input, output::counted};
-use crate::commands::progress;
+use super::{Format, Target, input::Input};
+use crate::commands::{progress, text::counted};
 
 /// Records move between the stages in chunks of at most this many.
 const CHUNK_RECORDS: usize = 4096;

@@ -12,12 +12,8 @@ use rangelog_client::{Client, Job, Taken};
 use rangelog_protocol::units::{format_duration, parse_duration};
 use serde_json::json;
 
-use super::{
-    json,
-    output::{Report, counted},
-    positive_duration,
-    sink::Sink,
-};
+use super::{Report, positive_duration, sink::Sink};
+use crate::commands::{json, text::counted};
 
 const WAIT_RAN_OUT: u8 = 3;
 

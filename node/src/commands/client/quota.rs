@@ -6,7 +6,8 @@ use rangelog_client::{Quota, QuotaEntity, Rate};
 use rangelog_protocol::units::{format_size, parse_size};
 use serde::Serialize;
 
-use super::output::{Report, or_dash, table};
+use super::Report;
+use crate::commands::text::{or_dash, table};
 
 #[derive(Subcommand)]
 pub(crate) enum QuotaCommand {

@@ -4,10 +4,8 @@ use clap::{ArgGroup, Args, Subcommand};
 use rangelog_client::{RangeDescription, State, Succession, Topic, TopicDescription, TopicOptions};
 use serde_json::json;
 
-use super::{
-    output::{Report, counted, list, or_dash, table},
-    transfer,
-};
+use super::{Report, setting, transfer};
+use crate::commands::text::{counted, list, or_dash, table};
 
 const SETTINGS: &str = "\
 Settings, with their defaults:
@@ -138,11 +136,6 @@ impl From<Options> for TopicOptions {
         let options = replicas.into_iter().fold(options, Self::replicas);
         set.into_iter().fold(options, |options, (key, value)| options.set(key, value))
     }
-}
-
-pub(super) fn setting(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE, like retention.ms=7d")?;
-    Ok((key.trim().to_owned(), value.to_owned()))
 }
 
 impl TopicCommand {

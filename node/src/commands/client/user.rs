@@ -11,8 +11,11 @@ use rangelog_client::User;
 use rangelog_protocol::access::Password;
 use serde_json::json;
 
-use super::output::{Report, table};
-use crate::secrets::{password_in, read_password};
+use super::Report;
+use crate::{
+    commands::text::table,
+    secrets::{password_in, read_password},
+};
 
 #[derive(Subcommand)]
 pub(crate) enum UserCommand {

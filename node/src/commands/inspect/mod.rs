@@ -18,11 +18,8 @@ use serde_json::json;
 
 use self::{copies::Copy, overlay::Overlay};
 use super::{
-    client::{
-        json,
-        output::{counted, or_dash, table},
-    },
-    progress,
+    json, progress,
+    text::{counted, or_dash, table},
 };
 
 #[derive(clap::Args)]

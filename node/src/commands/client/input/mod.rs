@@ -13,7 +13,8 @@ use bytes::Bytes;
 use rangelog_client::Record;
 use rangelog_protocol::{topic::MAX_BATCH_BYTES, units::format_size};
 
-use super::{Format, json};
+use super::Format;
+use crate::commands::json;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const BUFFER_BYTES: usize = 256 << 10;

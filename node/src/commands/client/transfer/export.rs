@@ -18,14 +18,7 @@ use super::{
     file::{Place, Writer},
     manifest::{Group, Manifest, SavedRange},
 };
-use crate::commands::{
-    client::{
-        json,
-        output::{Report, counted},
-    },
-    process::StopRequests,
-    progress,
-};
+use crate::commands::{client::Report, json, process::StopRequests, progress, text::counted};
 
 const GROUPS_AT_ONCE: usize = 32;
 

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::manifest::{FirstManifest, Manifest};
-use crate::commands::client::json;
+use crate::commands::json;
 
 const FORMAT: &str = "rangelog-topic";
 const VERSION: u64 = 2;

@@ -20,8 +20,9 @@ use super::{
     plan::{Plan, Step},
 };
 use crate::commands::{
-    client::output::{Report, counted},
+    client::{Report, setting},
     progress,
+    text::counted,
 };
 
 /// These hold until all is in place, because the topic's own could delete, refuse or restamp records on their way in.
@@ -47,7 +48,7 @@ pub(crate) struct Import {
     #[arg(long, value_name = "N")]
     replicas: Option<u32>,
     /// A topic setting, in place of the exported one. May be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = crate::commands::client::topic::setting)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
     /// Leave out the groups' positions
     #[arg(long)]

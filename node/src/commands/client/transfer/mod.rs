@@ -13,7 +13,7 @@ pub(super) use import::Import;
 use rangelog_client::Client;
 use rangelog_protocol::FormatLevel;
 
-use super::output::list;
+use crate::commands::text::list;
 
 /// A node of release 0.1 does not say all that a file must hold, and cannot take it.
 async fn check_level(client: &Client) -> anyhow::Result<()> {

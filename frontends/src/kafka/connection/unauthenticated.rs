@@ -15,14 +15,17 @@ use tokio::{
 };
 
 use super::{
-    Login, SASL_AUTHENTICATE, SASL_HANDSHAKE, SaslAuthenticateRequest, SaslAuthenticateResponse, accepted, choose,
-    exchange::{Exchange, MAX_MESSAGE_BYTES, Progress},
-    refused,
+    Closed, Parting,
+    incoming::{IDLE_TIMEOUT, frame_size},
 };
 use crate::kafka::{
     Frontend,
-    connection::{Closed, IDLE_TIMEOUT, Parting, frame_size},
     requests::{API_VERSIONS, Request, listed_versions},
+    sasl::{
+        Login, SASL_AUTHENTICATE, SASL_HANDSHAKE, SaslAuthenticateRequest, SaslAuthenticateResponse, accepted, choose,
+        exchange::{Exchange, MAX_MESSAGE_BYTES, Progress},
+        refused,
+    },
     wire::{Encode, Writer},
 };
 

@@ -2,12 +2,8 @@
 
 use rangelog_protocol::access::Permission;
 
-use crate::kafka::{
-    Call,
-    code::Code,
-    configs::resource::{BROKER, TOPIC},
-    wire::messages,
-};
+use super::resource::{BROKER, TOPIC};
+use crate::kafka::{Call, code::Code, wire::messages};
 
 const BROKER_LOGGER: i8 = 8;
 const CLIENT_METRICS: i8 = 16;

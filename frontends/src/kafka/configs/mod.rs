@@ -1,7 +1,10 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. Values are given as Kafka's plain numbers, however they
 //! were written. A node's settings are read-only, but for its throttles.
 
-use std::{collections::BTreeMap, time::Duration};
+pub(super) mod resources;
+mod throttles;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use rangelog_access::Need;
 use rangelog_cluster::{Metadata, Topic, TopicChange};
@@ -14,12 +17,11 @@ use rangelog_protocol::{
     topic::{TopicSettings, check_name},
 };
 
+use self::throttles::InForce;
 use super::{
     Call,
-    admin::throttles::{self, InForce},
-    code::{Code, Refusal},
-    names::{Name, View},
-    topics::{find, invalid, once_each},
+    code::{Code, Refusal, if_invalid},
+    names::{Name, View, once_each},
     wire::messages,
 };
 use crate::shared;
@@ -27,7 +29,7 @@ use crate::shared;
 /// The topics whose settings one response lists. Each takes about a hundred times the bytes that asked for it.
 const MAX_DESCRIBED: usize = 20_000;
 
-pub(super) mod resource {
+mod resource {
     pub const TOPIC: i8 = 2;
     pub const BROKER: i8 = 4;
 }
@@ -236,11 +238,11 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
     DescribeConfigsResponse { throttle_ms: 0, resources }
 }
 
-async fn topic(view: &mut View, kind: i8, name: &str) -> Result<std::sync::Arc<Topic>, Refusal> {
+async fn topic(view: &mut View, kind: i8, name: &str) -> Result<Arc<Topic>, Refusal> {
     match kind {
         resource::TOPIC => {
-            check_name(name).map_err(invalid(Code::InvalidTopic))?;
-            find(view, Name::Text(name)).await
+            check_name(name).map_err(if_invalid(Code::InvalidTopic))?;
+            view.topic(Name::Text(name)).await.map_err(Refusal::for_admin_client)
         }
         _ => Err(Code::InvalidRequest.because("only topics and brokers have settings")),
     }
@@ -329,10 +331,10 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             for key in topic.overrides.keys().filter(|key| resets_others && *key != Elasticity::PARTITIONS) {
                 change.settings.entry(key.clone()).or_default();
             }
-            view.metadata.could_alter(&name, &change).map_err(invalid(Code::InvalidConfig))?;
+            view.metadata.could_alter(&name, &change).map_err(if_invalid(Code::InvalidConfig))?;
             if !validate_only {
                 let altered = shared::alter_topic(&call.frontend.cluster, &call.who, &name, change).await;
-                altered.map_err(invalid(Code::InvalidConfig))?;
+                altered.map_err(if_invalid(Code::InvalidConfig))?;
             }
             Ok(())
         };

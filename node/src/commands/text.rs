@@ -1,38 +1,9 @@
-//! Prints results, as text for people or as JSON. A reader that goes away is no error.
+//! Formats text for a terminal.
 
-use std::{
-    fmt::Display,
-    io::{self, Write},
-};
-
-use clap::Args;
-use serde::Serialize;
-
-use super::Target;
-
-/// The flags of a command that prints one result.
-#[derive(Args)]
-pub(crate) struct Report {
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    pub(super) target: Target,
-}
-
-impl Report {
-    pub(super) fn print<T: Serialize>(&self, result: &T, text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
-        let text = if self.json { serde_json::to_string(result)? } else { text(result) };
-        Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
-    }
-}
-
-pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-}
+use std::fmt::Display;
 
 /// Rows under a heading, in aligned columns.
-pub(crate) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(super) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<_> = std::iter::once(heading.map(str::to_owned)).chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -45,11 +16,11 @@ pub(crate) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<
 }
 
 /// Keeps text that came from elsewhere from breaking a line or steering the terminal.
-pub(crate) fn printable(text: &str) -> String {
+pub(super) fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
-pub(crate) fn or_dash(value: Option<impl Display>) -> String {
+pub(super) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
@@ -58,7 +29,7 @@ pub(super) fn list(numbers: &[u32]) -> String {
 }
 
 /// "1 range", "2 ranges".
-pub(crate) fn counted(count: impl Into<u64>, noun: &str) -> String {
+pub(super) fn counted(count: impl Into<u64>, noun: &str) -> String {
     let count = count.into();
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

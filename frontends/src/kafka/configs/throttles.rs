@@ -19,7 +19,7 @@ const NAMES: [(&str, ThrottleKind); 3] = [
 ];
 
 /// A throttle that applies to a node.
-pub(in crate::kafka) struct InForce {
+pub(super) struct InForce {
     pub name: &'static str,
     pub bytes_per_second: u64,
     /// It is set for this node, and not for all.
@@ -27,7 +27,7 @@ pub(in crate::kafka) struct InForce {
 }
 
 /// The node that a broker resource names. The empty name stands for all of them.
-pub(in crate::kafka) fn node_named(metadata: &Metadata, name: &str) -> Result<Option<NodeLabel>, Refusal> {
+pub(super) fn node_named(metadata: &Metadata, name: &str) -> Result<Option<NodeLabel>, Refusal> {
     if name.is_empty() {
         return Ok(None);
     }
@@ -35,7 +35,7 @@ pub(in crate::kafka) fn node_named(metadata: &Metadata, name: &str) -> Result<Op
     label.map(Some).ok_or_else(|| Code::InvalidRequest.because("the cluster has no node with that id"))
 }
 
-pub(in crate::kafka) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -> impl Iterator<Item = InForce> {
+pub(super) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -> impl Iterator<Item = InForce> {
     NAMES.into_iter().filter_map(move |(name, kind)| {
         let own = node.and_then(|_| metadata.throttle(node, kind));
         Some(InForce { name, bytes_per_second: own.or(metadata.throttle(None, kind))?, is_own: own.is_some() })
@@ -43,7 +43,7 @@ pub(in crate::kafka) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -
 }
 
 /// An empty value lifts a throttle, and so does leaving it out if `resets_others`.
-pub(in crate::kafka) async fn alter(
+pub(super) async fn alter(
     call: &Call,
     resource: &str,
     mut settings: BTreeMap<String, String>,

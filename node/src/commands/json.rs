@@ -55,7 +55,7 @@ pub(super) fn write_job(out: &mut impl Write, job: &Job) -> io::Result<()> {
 }
 
 /// Writes a record that no reader can resume from.
-pub(crate) fn write_plain(
+pub(super) fn write_plain(
     out: &mut impl Write,
     topic: &str,
     range: u32,
