@@ -1,6 +1,10 @@
 //! Reads the files that hold passwords and keys.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use rangelog_access::Policy;
 use rangelog_protocol::{ErrorKind, Result, access::Password};
@@ -65,9 +69,8 @@ pub(crate) fn read_password(source: impl Read) -> Result<Password> {
 
 /// What an editor or `echo` puts around the line is not part of it, but spaces are.
 fn read_line(source: impl Read) -> Result<String> {
-    let mut text = String::new();
-    let read = source.take(MAX_PASSWORD_FILE_BYTES).read_to_string(&mut text);
-    read.map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()))?;
+    let text = io::read_to_string(source.take(MAX_PASSWORD_FILE_BYTES));
+    let text = text.map_err(|error| ErrorKind::InvalidArgument.error(error.to_string()))?;
     let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
     if line.is_empty() || line.contains('\n') {
         return Err(ErrorKind::InvalidArgument.error("a password is one line, which is not empty"));
@@ -87,6 +90,6 @@ mod tests {
         for bytes in [&b""[..], b"\n", b"first line\nsecond line", b"\xff\xfeU\0T\0F\0-\0"] {
             assert!(read_password(bytes).is_err(), "{bytes:?}");
         }
-        assert!(read_password(std::io::repeat(b'x')).is_err());
+        assert!(read_password(io::repeat(b'x')).is_err());
     }
 }

@@ -1,6 +1,11 @@
 //! Reads a TOML file as keys and text.
 
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use rangelog_protocol::Result;
 use toml::{Table, Value};
@@ -12,42 +17,29 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Applies the file at `path`.
 pub(super) fn apply(settings: &mut Settings, path: &Path) -> Result<()> {
-    let applied = read(path).and_then(|bytes| apply_text(settings, &decode(bytes)?));
+    let applied = read(path).and_then(|text| apply_text(settings, &text));
     applied.map_err(|error| error.context(format_args!("settings file {path:?}")))
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| invalid(format!("{error}; check the path in --config or RANGELOG_CONFIG")))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(invalid("it is larger than 1MiB; check the path in --config or RANGELOG_CONFIG"));
+fn read(path: &Path) -> Result<String> {
+    let wrong_path = |why: String| invalid(format!("{why}; check the path in --config or RANGELOG_CONFIG"));
+    let mut file = File::open(path).map_err(|error| wrong_path(error.to_string()))?.take(MAX_FILE_BYTES + 1);
+    match io::read_to_string(&mut file) {
+        _ if file.limit() == 0 => Err(wrong_path("it is larger than 1MiB".to_owned())),
+        Err(error) if error.kind() != io::ErrorKind::InvalidData => Err(wrong_path(error.to_string())),
+        // TOML has no NULs. UTF-16 without a byte-order mark is full of them, and would otherwise pass for UTF-8.
+        Ok(text) if !text.contains('\0') => Ok(text),
+        _ => Err(invalid("it is not UTF-8; save it as UTF-8")),
     }
-    Ok(bytes)
 }
 
-/// TOML is UTF-8, but Windows tools add a byte-order mark or write UTF-16, and a mark leaves no doubt.
-pub(super) fn decode(bytes: Vec<u8>) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok(),
-        _ => None,
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| invalid("it is not UTF-8; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-pub(super) fn apply_text(settings: &mut Settings, text: &str) -> Result<()> {
+fn apply_text(settings: &mut Settings, text: &str) -> Result<()> {
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let index = before.matches('\n').count();
-        // Quoting the line reveals what an editor hides, such as a no-break space.
-        let line: String = text.lines().nth(index).unwrap_or_default().chars().take(60).collect();
+        // Quoting the line reveals what an editor hides, such as a no-break space. The parser skips a byte-order mark.
+        let line = text.strip_prefix('\u{feff}').unwrap_or(text).lines().nth(index).unwrap_or_default();
+        let line: String = line.chars().take(60).collect();
         invalid(format!(
             "line {}, {line:?}, is not TOML: {}; write one `key = value` a line, with text in quotes, like \"5s\"",
             index + 1,

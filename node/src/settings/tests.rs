@@ -14,9 +14,15 @@ fn gather(args: &[&str], variables: &[(&str, &str)]) -> Result<Settings> {
     flags(args).unwrap().settings(variable)
 }
 
-fn from_file(text: &str) -> Result<Settings> {
-    let mut settings = Settings::default();
-    file::apply_text(&mut settings, text).map(|()| settings)
+fn from_file(bytes: impl AsRef<[u8]>) -> Result<Settings> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    gather(&["--config", file.path().to_str().unwrap()], &[])
+}
+
+/// The error for a file, without the path that it begins with.
+fn file_refusal(bytes: impl AsRef<[u8]>) -> String {
+    from_file(bytes).unwrap_err().message().split_once("\": ").unwrap().1.to_owned()
 }
 
 fn values(settings: &Settings) -> Vec<String> {
@@ -60,7 +66,7 @@ fn unknown_and_empty_variables_are_ignored_but_a_bad_one_is_named() {
 fn an_unknown_key_suggests_the_nearest() {
     let by_flag = flags(&["--set", "reconcile.intervall=1s"]).unwrap_err().to_string();
     assert!(by_flag.contains("did you mean reconcile.interval?"), "{by_flag}");
-    let by_file = from_file("[topics]\nautocreate = true").unwrap_err().to_string();
+    let by_file = file_refusal("[topics]\nautocreate = true");
     assert!(by_file.contains("did you mean topics.auto_create?"), "{by_file}");
     assert!(refusal("retention.ms", "1d").contains("a setting of a topic"));
 }
@@ -119,26 +125,41 @@ fn every_way_of_writing_a_file_means_the_same() {
         gather(&["--peers", "1=a:1,2=[::1]:2", "--node-id", "2", "--set", "reconcile.batch=9"], &[]).unwrap();
     for text in [
         "peers = '1=a:1, 2=[::1]:2'\nnode_id = 2\nreconcile.batch = 9",
-        "peers = ['1=a:1', '2=[::1]:2']\r\nnode-id = '2'\r\n'reconcile.batch' = 9\r\n",
+        "peers = ['1=a:1', '2=[::1]:2']\nnode-id = '2'\n'reconcile.batch' = 9\n",
         "node_id = 2\n[peers]\n1 = 'a:1'\n2 = '[::1]:2'\n[reconcile]\nbatch = 9",
     ] {
-        let marked = format!("\u{feff}{text}");
-        let little_endian = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let big_endian = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in [text.into(), marked.into_bytes(), little_endian, big_endian] {
-            assert_eq!(values(&from_file(&file::decode(bytes).unwrap()).unwrap()), values(&expected), "{text}");
+        for text in [text.to_owned(), format!("\u{feff}{text}"), text.replace('\n', "\r\n")] {
+            assert_eq!(values(&from_file(&text).unwrap()), values(&expected), "{text:?}");
         }
     }
 }
 
 #[test]
-fn a_bad_file_is_refused_with_the_place_of_the_fault() {
-    let message = |text| from_file(text).unwrap_err().to_string();
-    assert!(message("node_id = 1\n\nscrub.interval = 5s").starts_with("line 3, \"scrub.interval = 5s\", is not TOML"));
-    assert!(message("node_id =\u{a0}1").contains("=\\u{a0}1"));
-    assert!(message("node_id = 1\nnode-id = 2").starts_with("node_id is set twice"));
-    assert!(message("rack = ['a', 'b']").starts_with("rack cannot take this array"));
+fn a_file_that_is_not_utf8_is_told_so() {
+    let mut files = vec![b"rack = 'caf\xe9'".to_vec()];
+    for text in ["node_id = 2\n", "\u{feff}node_id = 2\n"] {
+        files.extend([u16::to_le_bytes, u16::to_be_bytes].map(|unit| text.encode_utf16().flat_map(unit).collect()));
+    }
+    for bytes in files {
+        assert_eq!(file_refusal(&bytes), "it is not UTF-8; save it as UTF-8", "{bytes:?}");
+    }
+}
+
+#[test]
+fn a_file_may_have_one_mebibyte() {
+    assert!(from_file("#".repeat(1 << 20)).is_ok());
+    // The read stops in the middle of the last character, which must not be blamed on the encoding.
+    assert!(file_refusal("#".repeat(1 << 20) + "é").starts_with("it is larger than 1MiB"));
     assert!(gather(&["--config", "/dev/zero"], &[]).unwrap_err().to_string().contains("larger than 1MiB"));
+}
+
+#[test]
+fn a_bad_file_is_refused_with_the_place_of_the_fault() {
+    assert!(file_refusal("node_id = 1\n\nrack = a").starts_with("line 3, \"rack = a\", is not TOML"));
+    assert_eq!(file_refusal("\u{feff}rack = a\r\n"), file_refusal("rack = a\n"));
+    assert!(file_refusal("node_id =\u{a0}1").contains("=\\u{a0}1"));
+    assert!(file_refusal("node_id = 1\nnode-id = 2").starts_with("node_id is set twice"));
+    assert!(file_refusal("rack = ['a', 'b']").starts_with("rack cannot take this array"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::Read,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -112,8 +112,7 @@ fn following(path: PathBuf) -> anyhow::Result<impl Fn() -> String + Send + Sync>
 }
 
 fn token_in(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    File::open(path)?.take(MAX_TOKEN_FILE_BYTES).read_to_string(&mut text)?;
+    let text = io::read_to_string(File::open(path)?.take(MAX_TOKEN_FILE_BYTES))?;
     let token = text.trim_start_matches('\u{feff}').trim();
     let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     ensure!(!token.is_empty() && token.bytes().all(is_legal), "it must hold a JWT and nothing else");
