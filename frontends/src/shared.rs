@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{ReadPath, Topics};
-use rangelog_cluster::{Cluster, NewTopic, Topic, TopicChange};
-use rangelog_delivery::{Delivery, GroupDescription, GroupSummary};
+use rangelog_cluster::{Cluster, Metadata, NewTopic, Topic, TopicChange};
+use rangelog_delivery::Delivery;
+use rangelog_peer::NodeId;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe},
+    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete},
 };
 
 pub(crate) async fn create_topic(cluster: &Cluster, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
@@ -59,18 +60,10 @@ pub(crate) async fn trim(reads: &ReadPath, who: &Principal, topic: &Topic, range
     who.change(Need::Topic(Delete, &topic.name), what, reads.advance_start(topic, range, start)).await
 }
 
-pub(crate) async fn list_groups(delivery: &Delivery, who: &Principal) -> Result<Vec<GroupSummary>> {
-    Ok(delivery.list_groups().await?.into_iter().filter(|group| who.lists_group(&group.name)).collect())
-}
-
-/// It has no rows for topics that the client may not see.
-pub(crate) async fn describe_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<GroupDescription> {
-    who.check(Need::Group(Describe, name)).await?;
-    let mut group = delivery.describe_group(name).await?;
-    group.ranges.retain(|range| who.sees_topic(&range.topic));
-    Ok(group)
-}
-
 pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {
     who.change(Need::Group(Delete, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
+}
+
+pub(crate) fn is_alive(metadata: &Metadata, node: NodeId) -> bool {
+    metadata.member(node).is_some_and(|member| member.alive)
 }

@@ -117,13 +117,9 @@ impl Listeners {
             kafka.push((name.clone(), listener));
             kafka_addresses.insert(name.clone(), address);
         }
-        Ok(Self {
-            grpc,
-            peer,
-            http,
-            kafka,
-            addresses: Addresses { grpc: grpc_address, peer: peer_address, http: http_address, kafka: kafka_addresses },
-        })
+        let addresses =
+            Addresses { grpc: grpc_address, peer: peer_address, http: http_address, kafka: kafka_addresses };
+        Ok(Self { grpc, peer, http, kafka, addresses })
     }
 }
 

@@ -67,10 +67,8 @@ impl Frontend {
         who.check(Need::Topic(Permission::Delete, &topic.name)).await?;
         let count = topic.settings.elasticity.partitions.count();
         if let Some(wrong) = list.partitions.iter().find(|it| it.partition >= count || it.start > it.end) {
-            return Err(invalid(format!(
-                "the topic has no partition {}, or it would start after its end",
-                wrong.partition
-            )));
+            let why = format!("the topic has no partition {}, or it would start after its end", wrong.partition);
+            return Err(invalid(why));
         }
         let ends = list.partitions.iter().map(|it| Ok((it.partition, checked(it.end)?)));
         let ends = ends.collect::<Result<PartitionOffsets>>()?;

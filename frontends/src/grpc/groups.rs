@@ -1,7 +1,7 @@
 //! The `Groups` service: the calls that manage groups of every kind.
 
 use rangelog_access::Need;
-use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
+use rangelog_delivery::{Delivery, GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
 use rangelog_protocol::{
     Offset, Result,
     access::Permission::{Describe, Read},
@@ -9,20 +9,27 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, invalid, opened};
+use super::{Answer, invalid, opened};
 use crate::shared;
 
+pub(super) struct GroupsService {
+    pub delivery: Delivery,
+}
+
 #[tonic::async_trait]
-impl Groups for Frontend {
+impl Groups for GroupsService {
     async fn list_groups(&self, request: Request<api::ListGroupsRequest>) -> Answer<api::ListGroupsResponse> {
-        let groups = shared::list_groups(&self.delivery, &opened(request).0).await?.into_iter();
+        let who = opened(request).0;
+        let groups = self.delivery.list_groups().await?.into_iter().filter(|group| who.lists_group(&group.name));
         let groups = groups.map(|it| api::GroupSummary { group: it.name, kind: kind(it.kind), members: it.members });
         Ok(Response::new(api::ListGroupsResponse { groups: groups.collect() }))
     }
 
     async fn describe_group(&self, request: Request<api::DescribeGroupRequest>) -> Answer<api::DescribeGroupResponse> {
         let (who, request) = opened(request);
-        let group = shared::describe_group(&self.delivery, &who, &request.group).await?;
+        who.check(Need::Group(Describe, &request.group)).await?;
+        let mut group = self.delivery.describe_group(&request.group).await?;
+        group.ranges.retain(|range| who.sees_topic(&range.topic));
         let member = |MemberInfo { id, host, .. }| api::GroupMember { member: id, host };
         let members = Vec::from_iter(group.members.into_iter().map(member));
         let ranges = Vec::from_iter(group.ranges.into_iter().map(|range| api::GroupRange {

@@ -57,10 +57,8 @@ impl Health for Frontend {
             loop {
                 let status = frontend.health(&service);
                 if told != Some(status) {
-                    return Some((
-                        Ok(HealthCheckResponse { status: status.into() }),
-                        (frontend, service, Some(status)),
-                    ));
+                    let response = HealthCheckResponse { status: status.into() };
+                    return Some((Ok(response), (frontend, service, Some(status))));
                 }
                 if frontend.draining.is_cancelled() {
                     return None;

@@ -50,16 +50,8 @@ const PUBLIC_REQUEST_BYTES: usize = 512;
 /// Answers gRPC on `listener` until the node's runtime stops. Draining the acceptor lets the calls in flight finish.
 pub fn serve(backend: Backend, authenticator: Authenticator, acceptor: &Acceptor, listener: Box<dyn Listener>) {
     let Backend { runtime, cluster, topics, reads, writes, delivery } = backend;
-    let frontend = Frontend {
-        runtime,
-        cluster,
-        topics,
-        reads,
-        writes,
-        delivery,
-        authenticator,
-        draining: acceptor.closing().clone(),
-    };
+    let draining = acceptor.closing().clone();
+    let frontend = Frontend { runtime, cluster, topics, reads, writes, delivery, authenticator, draining };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(api::DESCRIPTORS)
@@ -69,10 +61,10 @@ pub fn serve(backend: Backend, authenticator: Authenticator, acceptor: &Acceptor
     let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(frontend.clone()))
         .add_service(SubscriptionsServer::new(frontend.clone()))
-        .add_service(GroupsServer::new(frontend.clone()))
+        .add_service(GroupsServer::new(groups::GroupsService { delivery: frontend.delivery.clone() }))
         .add_service(QueuesServer::new(frontend.clone()))
-        .add_service(UsersServer::new(frontend.clone()))
-        .add_service(QuotasServer::new(frontend.clone()))
+        .add_service(UsersServer::new(users::UsersService))
+        .add_service(QuotasServer::new(quotas::QuotasService))
         .add_service(HealthServer::new(frontend.clone()).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1alpha().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES));
@@ -110,17 +102,12 @@ impl Frontend {
     /// The topic, fresh if `range` is not in the local copy: it may have been added through another node just now.
     async fn topic_with_range(&self, name: &str, range: Option<u32>) -> Result<Arc<Topic>> {
         let topic = self.topics.get(name).await?;
-        if range.is_none_or(|range| range < range_count(&topic)) {
+        if range.is_none_or(|range| range < topic.ranges.made()) {
             return Ok(topic);
         }
         self.cluster.refresh().await?;
         self.topics.get(name).await
     }
-}
-
-/// How many ranges a topic has ever had.
-fn range_count(topic: &Topic) -> u32 {
-    topic.ranges.made()
 }
 
 fn check_range(name: &str, range: u32, ranges: u32) -> Result<u32> {

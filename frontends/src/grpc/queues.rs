@@ -4,7 +4,7 @@ use std::{pin::pin, time::Duration};
 
 use prost::Message;
 use rangelog_access::{Need, Principal, ReadTurn};
-use rangelog_delivery::queue_of;
+use rangelog_delivery::{Delivery, queue_of};
 use rangelog_protocol::{
     ErrorKind, Result,
     access::Permission::Read,
@@ -24,7 +24,7 @@ impl Queues for Frontend {
         let topics = request.topics.clone();
         // R10: one forbidden topic fails the take before anything is claimed.
         let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
-        let taking = pin!(self.take_in_turn(&who, &turn, request));
+        let taking = pin!(take_in_turn(&self.delivery, &who, &turn, request));
         let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
         // The acknowledgements that it carried may have been made.
         let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
@@ -59,25 +59,23 @@ impl Queues for Frontend {
     }
 }
 
-impl Frontend {
-    /// A throttled take waits before it leases anything, and after it has acknowledged. So no lease runs out for it.
-    async fn take_in_turn(
-        &self,
-        who: &Principal,
-        turn: &ReadTurn,
-        mut request: api::TakeRequest,
-    ) -> Result<api::TakeResponse> {
-        if turn.allowance(who).is_ok() {
-            return self.delivery.take(request).await;
-        }
-        let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
-        let refused = Box::pin(self.delivery.settle_ahead_of(&mut request)).await?;
-        if turn.wait(who, request.report_throttling.then(|| throttled::giving_up(deadline))).await.is_none() {
-            return Ok(api::TakeResponse { refused, throttled: true, ..Default::default() });
-        }
-        request.wait_ms = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as u32;
-        Ok(api::TakeResponse { refused, ..Box::pin(self.delivery.take(request)).await? })
+/// A throttled take waits before it leases anything, and after it has acknowledged. So no lease runs out for it.
+async fn take_in_turn(
+    delivery: &Delivery,
+    who: &Principal,
+    turn: &ReadTurn,
+    mut request: api::TakeRequest,
+) -> Result<api::TakeResponse> {
+    if turn.allowance(who).is_ok() {
+        return delivery.take(request).await;
     }
+    let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
+    let refused = Box::pin(delivery.settle_ahead_of(&mut request)).await?;
+    if turn.wait(who, request.report_throttling.then(|| throttled::giving_up(deadline))).await.is_none() {
+        return Ok(api::TakeResponse { refused, throttled: true, ..Default::default() });
+    }
+    request.wait_ms = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as u32;
+    Ok(api::TakeResponse { refused, ..Box::pin(delivery.take(request)).await? })
 }
 
 async fn may_settle(who: &Principal, receipts: &[String]) -> Result<()> {

@@ -6,10 +6,12 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, opened};
+use super::{Answer, opened};
+
+pub(super) struct QuotasService;
 
 #[tonic::async_trait]
-impl Quotas for Frontend {
+impl Quotas for QuotasService {
     async fn alter_quota(&self, request: Request<api::AlterQuotaRequest>) -> Answer<api::Quota> {
         let (who, request) = opened(request);
         let change = QuotaChange::try_from(request)?;

@@ -80,12 +80,8 @@ pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn 
             anyone,
             login: Mutex::default(),
         };
-        connection.serve(
-            stream,
-            frontend.runtime.clone(),
-            frontend.reads.memory.clone(),
-            frontend.draining.child_token(),
-        )
+        let memory = frontend.reads.memory.clone();
+        connection.serve(stream, frontend.runtime.clone(), memory, frontend.draining.child_token())
     });
 }
 

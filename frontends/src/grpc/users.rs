@@ -1,20 +1,23 @@
 //! The `Users` service: the calls that manage users and their grants.
 
 use rangelog_protocol::{
-    ErrorKind, Result,
+    Result,
     access::{Grant, Password},
-    api::{self, users_server::Users},
+    api,
+    api::users_server::Users,
 };
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, opened};
+use super::{Answer, invalid, opened};
+
+pub(super) struct UsersService;
 
 #[tonic::async_trait]
-impl Users for Frontend {
+impl Users for UsersService {
     async fn add_user(&self, request: Request<api::AddUserRequest>) -> Answer<api::UserChanged> {
         let (who, api::AddUserRequest { user, password, administrator, no_password }) = opened(request);
         if no_password && !password.is_empty() {
-            return Err(ErrorKind::InvalidArgument.error("give a password or no_password, not both").into());
+            return Err(invalid("give a password or no_password, not both").into());
         }
         let password = (!no_password).then(|| Password::new(password)).transpose()?;
         changed(who.add_user(&user, password, administrator).await)

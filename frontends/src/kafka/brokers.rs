@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_cluster::{Member, Metadata};
+use rangelog_cluster::{Cluster, Member, Metadata};
 use rangelog_peer::NodeId;
 use rangelog_protocol::{access::Permission, address::HostPort};
 
@@ -53,8 +53,8 @@ impl Endpoints {
         node.and_then(|node| self.nodes.get(&node)).or_else(|| self.nodes.get(&self.me))
     }
 
-    pub fn controller(&self, call: &Call) -> i32 {
-        self.or_this_node(call.frontend.cluster.leader()).map_or(-1, |endpoint| endpoint.id)
+    pub fn controller(&self, cluster: &Cluster) -> i32 {
+        self.or_this_node(cluster.leader()).map_or(-1, |endpoint| endpoint.id)
     }
 
     pub fn get(&self, node: NodeId) -> Option<&Endpoint> {
@@ -117,7 +117,7 @@ pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterReques
     brokers.sort_by_key(|broker| broker.id);
     DescribeClusterResponse {
         cluster_id: metadata.cluster_id().map(|id| id.to_string()).unwrap_or_default(),
-        controller: endpoints.controller(call),
+        controller: endpoints.controller(&call.frontend.cluster),
         brokers,
         operations: operations::on_cluster(&call.who, request.with_operations),
         ..Default::default()

@@ -4,6 +4,9 @@ use rangelog_protocol::{Error, ErrorKind};
 
 use super::wire::{Encode, Writer};
 
+/// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
+pub(super) const MAX_EXPLAINED: usize = 100;
+
 /// Named as in Kafka's protocol guide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(i16)]
@@ -146,7 +149,12 @@ impl Refusal {
     }
 
     /// For a request about the cluster itself, rather than one of its topics or groups.
-    pub fn on_cluster(error: Error, invalid: Code) -> Self {
+    pub fn on_cluster(error: Error) -> Self {
+        Self::on_cluster_with(error, Code::InvalidRequest)
+    }
+
+    /// As [`Refusal::on_cluster`], with the code for a request that is `invalid`.
+    pub fn on_cluster_with(error: Error, invalid: Code) -> Self {
         match error.kind() {
             ErrorKind::PermissionDenied | ErrorKind::Unauthenticated => {
                 Code::ClusterAuthorizationFailed.because(error.message())
@@ -175,4 +183,8 @@ pub(super) fn if_invalid(code: Code) -> impl Fn(Error) -> Refusal {
         ErrorKind::Unavailable | ErrorKind::Overloaded => Code::NotController.because(error.message()),
         _ => error.into(),
     }
+}
+
+pub(super) fn invalid(why: impl Into<String>) -> Refusal {
+    Code::InvalidRequest.because(why)
 }

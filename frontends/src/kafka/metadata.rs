@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures::{StreamExt, stream};
-use rangelog_access::Need;
+use rangelog_access::{Need, Principal};
 use rangelog_broker::Log;
 use rangelog_cluster::{Assignment, Metadata, Range, Topic};
 use rangelog_peer::NodeId;
@@ -18,7 +18,7 @@ use super::{
     operations,
     wire::{Uuid, messages},
 };
-use crate::shared::topic_or_new;
+use crate::shared::{is_alive, topic_or_new};
 
 /// The topics that one request creates. The client is told to ask again for the rest.
 const MAX_AUTO_CREATED: usize = 100;
@@ -95,7 +95,8 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
                     (_, Name::Text(text)) if failures.contains(&text) => Code::PolicyViolation,
                     (_, Name::Text(text)) if NEVER_AUTO_CREATED.contains(&text) => Code::UnknownTopicOrPartition,
                     (Err(refusal), Name::Text(text))
-                        if refusal.code == Code::UnknownTopicOrPartition && !(may_create && is_creator(call, text)) =>
+                        if refusal.code == Code::UnknownTopicOrPartition
+                            && !(may_create && is_creator(&call.who, text)) =>
                     {
                         refusal.code
                     }
@@ -120,7 +121,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
     MetadataResponse {
         brokers: endpoints.all().into_iter().map(broker_row).collect(),
         cluster_id: view.metadata.cluster_id().map(|id| id.to_string()),
-        controller: endpoints.controller(call),
+        controller: endpoints.controller(&call.frontend.cluster),
         topics,
         cluster_operations: operations::on_cluster(&call.who, request.with_cluster_operations),
         ..Default::default()
@@ -137,14 +138,14 @@ fn distinct(topics: &[WantedTopic]) -> Vec<Name<'_>> {
     names.filter(|&name| seen.insert(name)).collect()
 }
 
-fn is_creator(call: &Call, topic: &str) -> bool {
-    call.who.may(Need::Topic(Permission::Create, topic))
+fn is_creator(who: &Principal, topic: &str) -> bool {
+    who.may(Need::Topic(Permission::Create, topic))
 }
 
 /// Gives the names that the cluster's limits rule out.
 async fn create_missing<'a>(call: &Call, view: &mut View, names: &[Name<'a>]) -> Vec<&'a str> {
     let missing = names.iter().filter_map(|name| match *name {
-        Name::Text(text) if NEVER_AUTO_CREATED.contains(&text) || !is_creator(call, text) => None,
+        Name::Text(text) if NEVER_AUTO_CREATED.contains(&text) || !is_creator(&call.who, text) => None,
         Name::Text(text) if view.metadata.topic(text).is_none() && check_name(text).is_ok() => Some(text),
         _ => None,
     });
@@ -182,13 +183,12 @@ pub(super) fn partition_rows(
 
 /// Whether a range takes writes, or will once a failover is over.
 pub(super) fn is_served(metadata: &Metadata, range: &Range) -> bool {
-    let is_alive = |&node: &NodeId| metadata.member(node).is_some_and(|member| member.alive);
-    range.active.as_ref().is_some_and(|active| active.stuck.is_none() && active.replicas.iter().any(is_alive))
+    let active = range.active.as_ref().filter(|active| active.stuck.is_none());
+    active.is_some_and(|active| active.replicas.iter().any(|&node| is_alive(metadata, node)))
 }
 
 fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range, number: u32) -> PartitionRow {
     let replicas = range.active.as_ref().map_or(&[][..], |active| &active.replicas);
-    let is_alive = |node: &NodeId| metadata.member(*node).is_some_and(|member| member.alive);
     let label = |node: &NodeId| metadata.label_of(*node).map(|label| label.0 as i32);
 
     // While a dead primary is replaced, another replica takes requests and holds them, so clients see no error.
@@ -199,8 +199,8 @@ fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range, numb
         index: number as i32,
         leader: leader.map_or(-1, |leader| leader.id),
         replicas: replicas.iter().filter_map(label).collect(),
-        in_sync: replicas.iter().filter(|node| is_alive(node)).filter_map(label).collect(),
-        offline: replicas.iter().filter(|node| !is_alive(node)).filter_map(label).collect(),
+        in_sync: replicas.iter().filter(|&&node| is_alive(metadata, node)).filter_map(label).collect(),
+        offline: replicas.iter().filter(|&&node| !is_alive(metadata, node)).filter_map(label).collect(),
         ..Default::default()
     };
     if let Some(assignment) = &range.assignment {

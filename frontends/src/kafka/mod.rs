@@ -40,7 +40,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::groups::GroupSettings;
 use self::{
-    code::{Code, Refusal},
+    code::Refusal,
     connection::{Closed, Limits, Parting},
 };
 use crate::Backend;
@@ -88,7 +88,7 @@ impl Call {
     async fn fresh_metadata(&self, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
         let fresh = self.frontend.cluster.refresh().await;
         let permitted = self.who.check_now(Need::Cluster(permission)).and(fresh);
-        permitted.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))
+        permitted.map_err(Refusal::on_cluster)
     }
 
     /// The operations on groups, if the client has `permission` on this one.

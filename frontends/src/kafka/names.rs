@@ -7,13 +7,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_access::{Need, Principal};
 use rangelog_broker::Log;
-use rangelog_cluster::{Metadata, Topic};
+use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, TopicId, access::Permission, topic::check_name};
 
 use super::{
-    Call, Frontend,
-    code::{Code, Refusal},
+    Call,
+    code::{Code, Refusal, invalid},
     wire::Uuid,
 };
 
@@ -27,7 +27,7 @@ pub(super) enum Name<'a> {
 /// The metadata that one request is answered from. It gives out only topics on which the client has its permission.
 pub(super) struct View {
     pub metadata: Arc<Metadata>,
-    frontend: Arc<Frontend>,
+    cluster: Cluster,
     who: Principal,
     permission: Permission,
     /// How the request's one refresh went, once it has been tried.
@@ -37,10 +37,8 @@ pub(super) struct View {
 impl View {
     /// What this node knows, to be refreshed if something is missing.
     pub fn new(call: &Call, permission: Permission) -> Self {
-        let metadata = call.frontend.cluster.metadata();
-        let frontend = call.frontend.clone();
-        let who = call.who.clone();
-        Self { metadata, frontend, who, permission, refreshed: None }
+        let cluster = call.frontend.cluster.clone();
+        Self { metadata: cluster.metadata(), cluster, who: call.who.clone(), permission, refreshed: None }
     }
 
     /// All that was changed before the call, or while there is no leader, what this node knows.
@@ -52,7 +50,7 @@ impl View {
 
     pub async fn refresh(&mut self) -> Result<(), Error> {
         if self.refreshed.is_none() {
-            self.refreshed = Some(self.frontend.cluster.refresh().await.map(|fresh| self.metadata = fresh));
+            self.refreshed = Some(self.cluster.refresh().await.map(|fresh| self.metadata = fresh));
         }
         self.refreshed.clone().unwrap_or(Ok(()))
     }
@@ -165,7 +163,7 @@ pub(super) fn once_each<T, K: Ord>(
     for item in items {
         let place = *places.entry(key(&item)).or_insert(kept.len());
         match kept.get_mut(place) {
-            Some((_, once)) => *once = Err(Code::InvalidRequest.because("the request names it more than once")),
+            Some((_, once)) => *once = Err(invalid("the request names it more than once")),
             None => kept.push((item, Ok(()))),
         }
     }

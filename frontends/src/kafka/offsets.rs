@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
-use rangelog_broker::{Log, SinceTime};
+use rangelog_broker::{Log, ReadPath, SinceTime};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, FormatLevel, Offset, access::Permission};
 
@@ -12,6 +12,7 @@ use super::{
     names::{Name, Partition, View},
     wire::messages,
 };
+use crate::shared;
 
 /// What a client may ask for in place of a time.
 pub(super) const LATEST: i64 = -1;
@@ -141,7 +142,7 @@ pub(super) async fn look_up(
     time: i64,
 ) -> Result<Option<(i64, i64)>, Refusal> {
     let record = match (time, partition.log()) {
-        (LATEST, _) => Some((end_of(frontend, partition).await?, -1)),
+        (LATEST, _) => Some((end_of(&frontend.reads, partition).await?, -1)),
         (EARLIEST | EARLIEST_LOCAL, log) => {
             Some((log.start(&frontend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
@@ -156,11 +157,11 @@ pub(super) async fn look_up(
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))
 }
 
-async fn end_of(frontend: &Frontend, partition: &Partition) -> Result<Offset, Refusal> {
+async fn end_of(reads: &ReadPath, partition: &Partition) -> Result<Offset, Refusal> {
     Ok(match partition.log() {
-        Log::Range(_) => frontend.reads.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?,
+        Log::Range(_) => reads.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?,
         Log::Partition(topic, number) => {
-            frontend.reads.partition_ends(topic, &[number]).await?.get(number).expect("it was asked for")
+            reads.partition_ends(topic, &[number]).await?.get(number).expect("it was asked for")
         }
     })
 }
@@ -198,26 +199,19 @@ async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -
     let frontend = &call.frontend;
     let partition = partition?;
     let start = match offset {
-        LATEST => end_of(frontend, &partition).await?,
+        LATEST => end_of(&frontend.reads, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
     match partition.log() {
-        Log::Range(_) => {
-            crate::shared::trim(&frontend.reads, &call.who, &partition.topic, partition.number, start).await?
-        }
+        Log::Range(_) => shared::trim(&frontend.reads, &call.who, &partition.topic, partition.number, start).await?,
         Log::Partition(topic, number) => {
             let name = &partition.topic.name;
             let level = frontend.cluster.metadata().require_level(FormatLevel::TWO, "deleting a partition's records");
             level.map_err(|error| Code::PolicyViolation.because(error.message()))?;
             let starts = [(number, start)].into_iter().collect();
             let what = format!("trim partition {number} of topic {name:?} to offset {start}");
-            call.who
-                .change(
-                    Need::Topic(Permission::Delete, name),
-                    what,
-                    frontend.reads.advance_partition_starts(topic, &starts),
-                )
-                .await?;
+            let trimming = frontend.reads.advance_partition_starts(topic, &starts);
+            call.who.change(Need::Topic(Permission::Delete, name), what, trimming).await?;
         }
     }
     Ok(partition.log_start(&frontend.cluster.metadata()))

@@ -11,14 +11,11 @@ use rangelog_protocol::{
 
 use super::{
     Call,
-    code::{Code, Refusal},
+    code::{Code, MAX_EXPLAINED, Refusal},
     gaps::Numbered,
     names::{Name, Partition, View},
     wire::{Uuid, messages},
 };
-
-/// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
-const MAX_EXPLAINED: usize = 100;
 
 messages! { Decode:
     struct ProduceRequest {
@@ -162,7 +159,10 @@ pub(super) async fn admit(
                     row.base_offset = appended.offset().map_or(-1, |offset| offset.0 as i64);
                     row.append_time = appended.stamp.unwrap_or(-1);
                 }
-                Err(Refusal { code, message }) => (row.error, row.message) = (code, message),
+                Err(Refusal { code, message }) => {
+                    row.error = code;
+                    row.message = message;
+                }
             }
         }
         response

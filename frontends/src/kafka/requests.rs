@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
+use rangelog_cluster::Cluster;
 
 use super::{
     Call,
@@ -192,7 +193,7 @@ messages! { Encode:
 
 async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     call.parting.on_api_versions(call.version);
-    match check_destination(call, &request) {
+    match check_destination(&call.frontend.cluster, &request) {
         Ok(()) => {
             let (epoch, finalized) = features::finalized(&call.frontend.cluster.metadata());
             ApiVersionsResponse {
@@ -207,11 +208,10 @@ async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersio
 }
 
 /// A client may say whom it means to reach, since an address can pass to another node or cluster (KIP-1242).
-fn check_destination(call: &Call, request: &ApiVersionsRequest) -> Result<(), Code> {
+fn check_destination(cluster: &Cluster, request: &ApiVersionsRequest) -> Result<(), Code> {
     if request.cluster_id.is_none() != (request.node == -1) {
         return Err(Code::InvalidRequest);
     }
-    let cluster = &call.frontend.cluster;
     let metadata = cluster.metadata();
     // A node that has not joined yet cannot tell.
     let me = metadata.cluster_id().zip(metadata.label_of(cluster.me()));

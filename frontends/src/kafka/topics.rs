@@ -10,7 +10,7 @@ use rangelog_protocol::{access::Permission, topic::check_name};
 
 use super::{
     Call, assignments,
-    code::{Code, Refusal, if_invalid},
+    code::{Code, Refusal, if_invalid, invalid},
     configs,
     configs::Assignment,
     names::{Name, View, once_each, partition_count},
@@ -96,7 +96,7 @@ fn plan(topics: &Topics, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
     let mut assigned = Vec::new();
     if let Some(first) = wanted.placements.first() {
         if (partitions, replicas) != (-1, -1) {
-            return Err(Code::InvalidRequest.because("give an assignment, or numbers of partitions and replicas"));
+            return Err(invalid("give an assignment, or numbers of partitions and replicas"));
         }
         partitions = wanted.placements.len() as i32;
         replicas = first.brokers.len() as i32;
@@ -129,7 +129,7 @@ async fn carry_out(
     validate_only: bool,
     is_described: bool,
 ) -> Result<Created, Refusal> {
-    let partitions = spec.ranges.unwrap_or(1);
+    let partitions = spec.ranges.unwrap_or(1) as i32;
     let replicas = spec.replicas.unwrap_or(1);
     let level = view.metadata.format_level();
     let described = if is_described { configs::of_topic(&spec.settings, replicas, level) } else { Vec::new() };
@@ -139,10 +139,8 @@ async fn carry_out(
         value: setting.value,
         ..Default::default()
     });
-    let partitions = partitions as i32;
-    let replicas = replicas as i16;
     let settings = settings.collect();
-    let mut created = Created { partitions, replicas, settings, ..Default::default() };
+    let mut created = Created { partitions, replicas: replicas as i16, settings, ..Default::default() };
     if !validate_only {
         let topic = shared::create_topic(&call.frontend.cluster, &call.who, spec).await;
         created.id = view.id_of(topic.map_err(if_invalid(Code::InvalidRequest))?.id);
@@ -158,7 +156,7 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
         let topic = match (&name, id == Uuid::default()) {
             (Some(name), true) => view.topic_needing(Name::Text(name), |it| Need::TopicDeletion(it)).await,
             (None, false) => view.topic_needing(Name::Id(id), |it| Need::TopicDeletion(it)).await,
-            _ => Err(Code::InvalidRequest.because("give a topic's name or its id")),
+            _ => Err(invalid("give a topic's name or its id")),
         };
         let (name, id) = topic.as_ref().map_or((name, id), |topic| (Some(topic.name.clone()), view.id_of(topic.id)));
         doomed.push((name, id, once.and(topic.map_err(Refusal::for_admin_client))));

@@ -46,12 +46,8 @@ pub(super) fn write(out: &mut impl Write, topic: &str, record: &StoredRecord, cu
 }
 
 pub(super) fn write_job(out: &mut impl Write, job: &Job) -> io::Result<()> {
-    write_line(
-        out,
-        &job.topic,
-        &job.record,
-        Tail::Taken { receipt: &job.receipt, attempt: job.attempt, skipped: job.skipped },
-    )
+    let tail = Tail::Taken { receipt: &job.receipt, attempt: job.attempt, skipped: job.skipped };
+    write_line(out, &job.topic, &job.record, tail)
 }
 
 /// Writes a record that no reader can resume from.

@@ -5,13 +5,12 @@
 
 mod file;
 pub(crate) mod listeners;
-mod logins;
 mod security;
 pub(crate) mod sources;
 mod table;
 #[cfg(test)]
 mod tests;
-pub(crate) mod values;
+mod values;
 
 use std::{collections::BTreeMap, path::PathBuf};
 

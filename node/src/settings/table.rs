@@ -5,8 +5,10 @@ use rangelog_protocol::Result;
 use super::{
     Settings,
     listeners::Named,
-    logins::{AnyOf, Exact, FileOrUrl, Rules},
-    values::{Address, Count, Founders, Kind, Notation, Optional, OwnLabel, PathOf, Rack, Size, Switch, Time},
+    values::{
+        Address, AnyOf, Count, Exact, Founders, Kind, Notation, Optional, OwnLabel, Parsed, PathOf, Rack, Size, Switch,
+        Time,
+    },
 };
 
 const SECOND: u64 = 1000;
@@ -16,6 +18,8 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 const FILE: Optional<PathOf> = Optional(PathOf("file"), "");
+const NAME_RULES: Parsed = Parsed("a list of DEFAULT, CN and RULE:PATTERN/REPLACEMENT/[LU]");
+const FILE_OR_URL: Optional<Parsed> = Optional(Parsed("a file's path, or a URL"), "");
 
 pub(super) struct Setting {
     pub key: &'static str,
@@ -98,7 +102,7 @@ table! {
     /// The authority that signs the certificates with which clients log in. It cannot be that of the nodes.
     "tls_client_ca" ("tls-client-ca" "FILE") => security.tls_client_ca: FILE;
     /// How a certificate's subject becomes a user's name, as in Kafka's ssl.principal.mapping.rules.
-    "tls_client_names" ("tls-client-names" "RULES") => security.logins.certificate_names: Rules;
+    "tls_client_names" ("tls-client-names" "RULES") => security.logins.certificate_names: NAME_RULES;
     /// The authority that signs the nodes' certificates and no others. With it, nodes use mutual TLS.
     "tls_peer_ca" ("tls-peer-ca" "FILE") => security.tls_peer_ca: FILE;
     /// The certificate that is shown to other nodes, if it is not the one for clients.
@@ -108,7 +112,7 @@ table! {
     /// Whether nodes without TLS are still talked to, in the clear. It is for turning TLS on in a running cluster.
     "tls_peer_optional" ("tls-peer-optional" "") => security.tls_peer_optional: Switch;
     /// The keys (a JWKS) of the provider whose access tokens are logins.
-    "oauth_jwks" ("oauth-jwks" "FILE|URL") => security.logins.tokens.keys: Optional(FileOrUrl, "");
+    "oauth_jwks" ("oauth-jwks" "FILE|URL") => security.logins.tokens.keys: FILE_OR_URL;
     /// The authority of that URL's certificate, if it is not one of the system's.
     "oauth_ca" ("oauth-ca" "FILE") => security.logins.tokens.authority: FILE;
     /// What a token's iss claim must be.

@@ -1,9 +1,9 @@
 //! The kinds of value that settings take, each read from text and written back as text.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf, str::FromStr, time::Duration};
 
 use rangelog_protocol::{
-    NodeLabel, Result,
+    Error, NodeLabel, Result,
     address::{HostPort, is_wildcard},
     units::{format_duration, format_size, parse_duration, parse_size},
 };
@@ -22,7 +22,7 @@ pub(super) trait Kind<T> {
     /// What `parse` accepts, for a person.
     fn accepts(&self) -> String;
 
-    fn refuse(&self, text: &str, fault: &str) -> rangelog_protocol::Error {
+    fn refuse(&self, text: &str, fault: &str) -> Error {
         invalid(format!("{text:?} {fault}; use {}", self.accepts()))
     }
 }
@@ -85,24 +85,8 @@ impl<T: TryFrom<u64> + ToString> Kind<T> for Count {
     }
 }
 
-/// A node's label, which must fit Kafka's signed broker id.
-pub(super) struct Label;
-
+/// A node's label must fit Kafka's signed broker id.
 const LABELS: Count = Count(0, i32::MAX as u64);
-
-impl Kind<NodeLabel> for Label {
-    fn parse(&self, text: &str) -> Result<NodeLabel> {
-        LABELS.parse(text).map(NodeLabel)
-    }
-
-    fn format(&self, label: &NodeLabel) -> String {
-        label.to_string()
-    }
-
-    fn accepts(&self) -> String {
-        Kind::<u32>::accepts(&LABELS)
-    }
-}
 
 /// A node's own label. It may be given as a host name such as `rangelog-2`, so that all nodes can share their settings.
 pub(super) struct OwnLabel;
@@ -110,11 +94,11 @@ pub(super) struct OwnLabel;
 impl Kind<NodeLabel> for OwnLabel {
     fn parse(&self, text: &str) -> Result<NodeLabel> {
         if !text.starts_with(|c: char| c.is_ascii_alphabetic()) {
-            return Label.parse(text);
+            return LABELS.parse(text).map(NodeLabel);
         }
         let host = text.split('.').next().unwrap_or_default();
         let (_, number) = host.rsplit_once('-').unwrap_or_default();
-        Label.parse(number).map_err(|_| self.refuse(text, "does not end in a node's number"))
+        LABELS.parse(number).map(NodeLabel).map_err(|_| self.refuse(text, "does not end in a node's number"))
     }
 
     fn format(&self, label: &NodeLabel) -> String {
@@ -122,7 +106,7 @@ impl Kind<NodeLabel> for OwnLabel {
     }
 
     fn accepts(&self) -> String {
-        format!("{}, or a host name like rangelog-2", Label.accepts())
+        format!("{}, or a host name like rangelog-2", Kind::<u32>::accepts(&LABELS))
     }
 }
 
@@ -262,7 +246,7 @@ impl Kind<BTreeMap<NodeLabel, String>> for Founders {
         let mut founders = BTreeMap::new();
         for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (label, address) = entry.split_once('=').ok_or_else(|| self.refuse(entry, "has no node id"))?;
-            let label = Label.parse(label.trim())?;
+            let label = NodeLabel(LABELS.parse(label.trim())?);
             let address = Address::Reachable.parse(address.trim())?;
             if founders.values().any(|other| *other == address) {
                 return Err(invalid(format!("{address} is named twice; give each node its own peer address")));
@@ -280,5 +264,56 @@ impl Kind<BTreeMap<NodeLabel, String>> for Founders {
 
     fn accepts(&self) -> String {
         "ID=HOST:PORT,ID=HOST:PORT,...".to_owned()
+    }
+}
+
+/// A type that parses and prints itself, with the words that say what it accepts.
+pub(super) struct Parsed(pub &'static str);
+
+impl<T: FromStr<Err = Error> + Display> Kind<T> for Parsed {
+    fn parse(&self, text: &str) -> Result<T> {
+        text.parse()
+    }
+
+    fn format(&self, value: &T) -> String {
+        value.to_string()
+    }
+
+    fn accepts(&self) -> String {
+        self.0.to_owned()
+    }
+}
+
+/// Text that is compared with a token's, exactly as it is.
+pub(super) struct Exact;
+
+impl Kind<String> for Exact {
+    fn parse(&self, text: &str) -> Result<String> {
+        Ok(text.to_owned())
+    }
+
+    fn format(&self, text: &String) -> String {
+        text.clone()
+    }
+
+    fn accepts(&self) -> String {
+        "text".to_owned()
+    }
+}
+
+/// Several such, with commas between them.
+pub(super) struct AnyOf;
+
+impl Kind<Vec<String>> for AnyOf {
+    fn parse(&self, text: &str) -> Result<Vec<String>> {
+        Ok(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect())
+    }
+
+    fn format(&self, items: &Vec<String>) -> String {
+        items.join(",")
+    }
+
+    fn accepts(&self) -> String {
+        "NAME,...".to_owned()
     }
 }

@@ -9,7 +9,7 @@ use rangelog_access::{Need, Principal};
 use rangelog_broker::{Addressee, Appended, Appends, Placement, Session};
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
-    ErrorKind, Result,
+    Error, ErrorKind, Result,
     access::Permission::Write,
     api,
     topic::{TopicSettings, check_name},
@@ -20,7 +20,7 @@ use self::plan::Checked;
 use super::{
     Frontend, invalid,
     pipeline::{Intake, RECORDS_PER_WEIGHT},
-    positions, range_count,
+    positions,
 };
 use crate::shared::topic_or_new;
 
@@ -36,13 +36,12 @@ impl Frontend {
             let request_id = request.request_id;
             let place = intake.reserve(request.records.len() / RECORDS_PER_WEIGHT).await;
             let admitted = self.admit_records(&who, &mut session, request).await;
-            place.fill(async move { admitted?.await }.map(move |outcome| {
-                outcome.unwrap_or_else(|error: rangelog_protocol::Error| api::ProduceResponse {
-                    request_id,
-                    error: Some(error.into()),
-                    ..Default::default()
-                })
-            }));
+            let failed = move |error: Error| api::ProduceResponse {
+                request_id,
+                error: Some(error.into()),
+                ..Default::default()
+            };
+            place.fill(async move { admitted?.await }.map(move |outcome| outcome.unwrap_or_else(failed)));
         }
         Ok(())
     }
@@ -55,15 +54,14 @@ impl Frontend {
         mut request: api::ProduceRequest,
     ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
         let name = std::mem::take(&mut request.topic);
-        let runtime = &self.runtime;
         check_name(&name)?;
         who.check(Need::Topic(Write, &name)).await?;
-        let checked = Checked::new(request, runtime.now_ms(), runtime.random())?;
+        let checked = Checked::new(request, self.runtime.now_ms(), self.runtime.random())?;
         let topic = self.topic_to_take(who, &name, &checked).await?;
         if topic.lineage.is_some() {
             return admit_by_key(session, &topic, checked).await;
         }
-        let (batches, receipt) = checked.divide(&name, range_count(&topic), &topic.settings)?;
+        let (batches, receipt) = checked.divide(&name, topic.ranges.made(), &topic.settings)?;
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 

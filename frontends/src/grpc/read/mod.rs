@@ -19,9 +19,7 @@ use tonic::Response;
 
 pub(super) use self::page::stored;
 use self::page::{Page, Part};
-use super::{
-    Frontend, answers, cluster_id, invalid, range_count, selected_ranges, shutting_down, throttled::giving_up,
-};
+use super::{Frontend, answers, cluster_id, invalid, selected_ranges, shutting_down, throttled::giving_up};
 
 const DEFAULT_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
@@ -101,7 +99,7 @@ impl Frontend {
         if lost_a_race_with_retention {
             return Ok((None, read.topic));
         }
-        let has_grown = request.range.is_none() && range_count(&read.topic) > range_count(topic);
+        let has_grown = request.range.is_none() && read.topic.ranges.made() > topic.ranges.made();
         let parts = positions.into_iter().zip(read.ranges).map(|((range, from), read)| Part { range, from, read });
         let page = Page::new(advanced, parts)?;
         if has_grown || !is_complete {
@@ -160,7 +158,7 @@ impl Frontend {
 
     async fn resume(&self, request: &api::ReadRequest, cursor: Cursor) -> Result<(Arc<Topic>, Cursor)> {
         let check = |topic: &Topic| {
-            cursor.check(cluster_id(&self.cluster.metadata())?, topic.id, &topic.name, range_count(topic) as usize)
+            cursor.check(cluster_id(&self.cluster.metadata())?, topic.id, &topic.name, topic.ranges.made() as usize)
         };
         let mut topic = self.topic_with_range(&request.topic, request.range).await?;
         if check(&topic).is_err() {

@@ -3,13 +3,11 @@
 //! Only a leader records that a node has died. Without one the metadata goes on calling every node alive and every
 //! segment whole, so then neither is passed on.
 
-use rangelog_protocol::Result;
+use rangelog_cluster::Cluster;
+use rangelog_protocol::{NodeLabel, Result};
 use serde_json::{Value, json};
 
-use crate::Backend;
-
-pub(super) fn describe(backend: &Backend, readiness: Result<()>) -> Value {
-    let cluster = &backend.cluster;
+pub(super) fn describe(cluster: &Cluster, node: NodeLabel, readiness: Result<()>) -> Value {
     let metadata = cluster.metadata();
     let leader = cluster.leader().and_then(|id| metadata.label_of(id));
     let mut members = Vec::from_iter(metadata.members());
@@ -39,7 +37,7 @@ pub(super) fn describe(backend: &Backend, readiness: Result<()>) -> Value {
     });
     json!({
         "cluster_id": metadata.cluster_id().map(|id| id.to_string()),
-        "node": backend.runtime.label(),
+        "node": node,
         "version": env!("CARGO_PKG_VERSION"),
         "format_level": metadata.format_level().to_string(),
         "unready": readiness.err().map(|error| error.to_string()),

@@ -95,9 +95,11 @@ impl Api {
         let waits = !matches!(route, Route::Cluster | Route::History);
         let _turn = if waits { self.turns.acquire().await.ok() } else { None };
         match route {
-            Route::Cluster => Ok(cluster::describe(&backend, self.node.readiness())),
+            Route::Cluster => Ok(cluster::describe(&backend.cluster, backend.runtime.label(), self.node.readiness())),
             Route::History => Ok(json!({ "samples": *self.history.borrow() })),
-            Route::Topics => Ok(topics::list(&backend, who, query.text("filter"), query.page()?).await),
+            Route::Topics => {
+                Ok(topics::list(&backend.cluster, &backend.reads, who, query.text("filter"), query.page()?).await)
+            }
             Route::Topic => {
                 who.check(Need::Topic(Describe, query.name("topic")?)).await?;
                 topics::describe(&backend, who, query.name("topic")?, query.page()?).await

@@ -8,14 +8,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::join_all;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::ReadPath;
-use rangelog_cluster::{Metadata, Range, Topic};
+use rangelog_cluster::{Cluster, Metadata, Range, Topic};
 use rangelog_peer::NodeId;
 use rangelog_protocol::{Offset, Result, access::Permission};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::query::Page;
-use crate::Backend;
+use crate::{Backend, shared::is_alive};
 
 /// How long primaries have to bring the horizons up to date.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -24,19 +24,17 @@ const PROBED_PER_TOPIC: usize = 64;
 /// Only the newest are drawn.
 const SEGMENTS_SHOWN: usize = 16;
 
-pub(super) async fn list(backend: &Backend, who: &Principal, filter: &str, page: Page) -> Value {
-    let metadata = backend.cluster.metadata();
+pub(super) async fn list(cluster: &Cluster, reads: &ReadPath, who: &Principal, filter: &str, page: Page) -> Value {
+    let metadata = cluster.metadata();
     let filter = filter.to_lowercase();
     let is_wanted = |name: &str| name.to_lowercase().contains(&filter) && who.sees_topic(name);
     let topics = Vec::from_iter(metadata.topics().filter(|topic| is_wanted(&topic.name)));
     let (shown, paging) = page.of(&topics);
     let ranges = Vec::from_iter(shown.iter().map(|topic| ranges_of(&metadata, topic)));
-    let probes = shown
-        .iter()
-        .zip(&ranges)
-        .map(|(topic, all)| probe(&backend.reads, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
+    let probes =
+        shown.iter().zip(&ranges).map(|(topic, all)| probe(reads, topic, &all[..all.len().min(PROBED_PER_TOPIC)]));
     join_all(Vec::from_iter(probes)).await;
-    let has_leader = backend.cluster.leader().is_some();
+    let has_leader = cluster.leader().is_some();
     let rows = shown.iter().zip(&ranges).map(|(topic, ranges)| {
         let under_replicated = ranges.iter().map(|range| metadata.under_replicated_in(range));
         json!({
@@ -44,7 +42,7 @@ pub(super) async fn list(backend: &Backend, who: &Principal, filter: &str, page:
             "replicas": topic.replicas,
             "elastic": topic.lineage.is_some(),
             "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
-            "records": ranges.iter().map(|range| end_of(&backend.reads, range).0 - range.start.0).fold(0, u64::saturating_add),
+            "records": ranges.iter().map(|range| end_of(reads, range).0 - range.start.0).fold(0, u64::saturating_add),
             "under_replicated": has_leader.then(|| under_replicated.sum::<u64>()),
         })
     });
@@ -106,10 +104,6 @@ fn state(metadata: &Metadata, range: &Range, has_leader: bool) -> &'static str {
         Some(_) => "active",
         None => "sealed",
     }
-}
-
-fn is_alive(metadata: &Metadata, node: NodeId) -> bool {
-    metadata.member(node).is_some_and(|member| member.alive)
 }
 
 fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset, has_leader: bool) -> Value {

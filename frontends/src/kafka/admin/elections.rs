@@ -55,7 +55,7 @@ async fn hold(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<TopicOut
     let due = Vec::from_iter(BTreeSet::from_iter(due.map(|range| range.id)));
     let what = format!("elect the preferred primaries of {} ranges", due.len());
     let electing = call.who.change(Need::Cluster(Permission::Alter), what, call.frontend.cluster.elect_preferred(&due));
-    let after = electing.await.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
+    let after = electing.await.map_err(Refusal::on_cluster)?;
 
     let outcomes = |NamedPartitions { name, partitions }| {
         let outcome = |index| {

@@ -1,14 +1,16 @@
 //! DescribeLogDirs and AlterReplicaLogDirs. A node has one directory, and each answers for its own.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use rangelog_access::Need;
-use rangelog_broker::Log;
+use rangelog_broker::{Log, ReadPath};
 use rangelog_cluster::{Metadata, Range, Topic};
+use rangelog_peer::NodeId;
 use rangelog_protocol::access::Permission;
+use rangelog_runtime::disk::Disk;
 
-use super::{NamedPartitions, find_partition};
-use crate::kafka::{Call, Frontend, code::Code, names::View, wire::messages};
+use super::{NamedPartitions, find_partition, selection};
+use crate::kafka::{Call, code::Code, names::View, wire::messages};
 
 messages! { Decode:
     struct DescribeRequest { topics: Option<Vec<NamedPartitions>> }
@@ -35,36 +37,34 @@ messages! { Encode:
     struct Altered { index: i32, error: Code }
 }
 
-fn path(frontend: &Frontend) -> String {
-    frontend.runtime.disk().path().map_or_else(|| "/".to_owned(), |path| path.display().to_string())
+fn path(disk: &dyn Disk) -> String {
+    disk.path().map_or_else(|| "/".to_owned(), |path| path.display().to_string())
 }
 
 pub(in crate::kafka) async fn describe(call: &Call, request: DescribeRequest) -> DescribeResponse {
     let frontend = &call.frontend;
     let metadata = View::fresh(call, Permission::Describe).await.metadata;
-    let wanted: Option<BTreeSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
-        topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| (&*topic.name, index))).collect()
-    });
+    let is_wanted = selection(request.topics.as_deref());
     // Whoever may not describe the cluster is told of its own topics only, where Kafka would refuse.
     let sees_all = call.who.may(Need::Cluster(Permission::Describe));
     let describe = |topic: &Topic| {
-        let mut partitions = held_partitions(frontend, &metadata, topic);
-        partitions.retain(|held| wanted.as_ref().is_none_or(|all| all.contains(&(&*topic.name, held.index))));
+        let mut partitions = held_partitions(&frontend.reads, frontend.cluster.me(), &metadata, topic);
+        partitions.retain(|held| is_wanted(&topic.name, held.index));
         (!partitions.is_empty()).then(|| HeldTopic { name: topic.name.clone(), partitions })
     };
     let seen = metadata.topics().filter(|topic| sees_all || call.who.sees_topic(&topic.name));
     let topics = seen.filter_map(|topic| describe(topic)).collect();
 
     let disk = frontend.runtime.disk().clone();
+    let path = path(disk.as_ref());
     let space = frontend.runtime.blocking(move || disk.space()).await;
     let (total_bytes, usable_bytes) = space.map_or((-1, -1), |space| (space.total as i64, space.free as i64));
     let is_cordoned = metadata.member(frontend.cluster.me()).is_some_and(|me| me.leaving || me.disk_full);
-    let directory =
-        Directory { error: Code::None, path: path(frontend), topics, total_bytes, usable_bytes, is_cordoned };
+    let directory = Directory { error: Code::None, path, topics, total_bytes, usable_bytes, is_cordoned };
     DescribeResponse { directories: vec![directory], ..Default::default() }
 }
 
-fn held_partitions(frontend: &Frontend, metadata: &Metadata, topic: &Topic) -> Vec<HeldPartition> {
+fn held_partitions(reads: &ReadPath, me: NodeId, metadata: &Metadata, topic: &Topic) -> Vec<HeldPartition> {
     let mut partitions = BTreeMap::new();
     for range in topic.ranges.ids().filter_map(|range| metadata.range(range)) {
         // A range of an elastic topic is shared evenly among its partitions.
@@ -72,7 +72,7 @@ fn held_partitions(frontend: &Frontend, metadata: &Metadata, topic: &Topic) -> V
             Some(kin) => topic.settings.elasticity.partitions.overlapping(kin.span).collect(),
             None => vec![range.number],
         };
-        let Some((bytes, offset_lag)) = copies(frontend, range).reduce(|sum, it| (sum.0 + it.0, sum.1 + it.1)) else {
+        let Some((bytes, offset_lag)) = copies(reads, me, range).reduce(|sum, it| (sum.0 + it.0, sum.1 + it.1)) else {
             continue;
         };
         for &number in &numbers {
@@ -86,10 +86,9 @@ fn held_partitions(frontend: &Frontend, metadata: &Metadata, topic: &Topic) -> V
 }
 
 /// The size of each of this node's copies of a range's segments, and how many offsets it is yet to be counted on for.
-fn copies<'a>(frontend: &'a Frontend, range: &'a Range) -> impl Iterator<Item = (u64, u64)> + 'a {
-    let me = frontend.cluster.me();
+fn copies<'a>(reads: &'a ReadPath, me: NodeId, range: &'a Range) -> impl Iterator<Item = (u64, u64)> + 'a {
     let sealed = range.sealed.iter().filter_map(move |sealed| {
-        let unfinished = || (frontend.reads.stored_bytes(sealed.segment), sealed.end.0 - sealed.segment.base.0);
+        let unfinished = || (reads.stored_bytes(sealed.segment), sealed.end.0 - sealed.segment.base.0);
         if sealed.holders.contains(&me) {
             Some((sealed.bytes, 0))
         } else {
@@ -97,14 +96,14 @@ fn copies<'a>(frontend: &'a Frontend, range: &'a Range) -> impl Iterator<Item = 
         }
     });
     let active = range.active.iter().filter(move |active| active.replicas.contains(&me));
-    sealed.chain(active.map(|active| (frontend.reads.stored_bytes(active.segment), 0)))
+    sealed.chain(active.map(|active| (reads.stored_bytes(active.segment), 0)))
 }
 
 /// A plan that names the directory that a replica is in anyway, as a plan for a rollback does, has nothing left to do.
 pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> AlterResponse {
     let frontend = &call.frontend;
     let metadata = call.fresh_metadata(Permission::Alter).await;
-    let own_path = path(frontend);
+    let own_path = path(frontend.runtime.disk().as_ref());
     let check = |path: &str, name: &str, index| {
         let metadata = metadata.as_ref().map_err(|refusal| refusal.code)?;
         if path != own_path {
@@ -112,7 +111,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
         }
         let (topic, number) = find_partition(metadata, name, index).map_err(|refusal| refusal.code)?;
         let range = Log::of_partition(topic, number).and_then(|log| log.newest_range(metadata));
-        let is_here = range.is_some_and(|range| copies(frontend, range).next().is_some());
+        let is_here = range.is_some_and(|range| copies(&frontend.reads, frontend.cluster.me(), range).next().is_some());
         if is_here { Ok(()) } else { Err(Code::ReplicaNotAvailable) }
     };
     let mut topics = Vec::new();

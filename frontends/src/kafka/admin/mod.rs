@@ -7,6 +7,8 @@ pub(super) mod quorum;
 pub(super) mod reassignments;
 pub(super) mod unregister;
 
+use std::collections::BTreeSet;
+
 use rangelog_cluster::{Metadata, Topic};
 
 use super::{
@@ -37,4 +39,11 @@ fn find_partition<'a>(metadata: &'a Metadata, name: &str, index: i32) -> Result<
     let topic = metadata.topic(name).ok_or_else(|| Code::UnknownTopicOrPartition.because("there is no such topic"))?;
     let number = u32::try_from(index).ok().filter(|&number| number < partition_count(topic));
     Ok((topic, number.ok_or_else(|| Code::UnknownTopicOrPartition.because("the topic has no such partition"))?))
+}
+
+/// Tells whether a request asks about a partition. A request with no list asks about all of them.
+fn selection(topics: Option<&[NamedPartitions]>) -> impl Fn(&str, i32) -> bool {
+    let named = topics.into_iter().flatten().flat_map(|it| it.partitions.iter().map(|&index| (&*it.name, index)));
+    let named = BTreeSet::from_iter(named);
+    move |name, index| topics.is_none() || named.contains(&(name, index))
 }

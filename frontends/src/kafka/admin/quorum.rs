@@ -52,8 +52,7 @@ pub(in crate::kafka) async fn describe(call: &Call, request: DescribeQuorumReque
 }
 
 async fn answer(call: &Call, request: DescribeQuorumRequest) -> Result<DescribeQuorumResponse, Refusal> {
-    let permitted = call.who.check(Need::Cluster(Permission::Describe)).await;
-    permitted.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
+    call.who.check(Need::Cluster(Permission::Describe)).await.map_err(Refusal::on_cluster)?;
     let is_the_log = |topic: &AskedTopic| {
         topic.name == METADATA_TOPIC && matches!(topic.partitions[..], [AskedPartition { index: 0 }])
     };
@@ -64,13 +63,11 @@ async fn answer(call: &Call, request: DescribeQuorumRequest) -> Result<DescribeQ
             name: it.name,
             partitions: it.partitions.into_iter().map(unknown).collect(),
         };
-        return Ok(DescribeQuorumResponse {
-            topics: request.topics.into_iter().map(refuse).collect(),
-            ..Default::default()
-        });
+        let topics = request.topics.into_iter().map(refuse).collect();
+        return Ok(DescribeQuorumResponse { topics, ..Default::default() });
     }
     let cluster = &call.frontend.cluster;
-    let reply = cluster.quorum().await.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))?;
+    let reply = cluster.quorum().await.map_err(Refusal::on_cluster)?;
     let metadata = cluster.metadata();
     let voters = reply.nodes.iter().filter(|it| it.is_voter).filter_map(|it| metadata.member(NodeId(it.node)));
     let mut nodes = Vec::from_iter(voters.map(node));

@@ -5,10 +5,11 @@
 use std::collections::BTreeSet;
 
 use rangelog_access::Need;
+use rangelog_broker::Topics;
 use rangelog_cluster::{Metadata, Range, Reassignment, Topic};
 use rangelog_protocol::{NodeLabel, access::Permission};
 
-use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition};
+use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition, selection};
 use crate::kafka::{
     Call, assignments,
     assignments::to_ids,
@@ -58,7 +59,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
 /// Those of a topic's changes that are in order are made in one step.
 async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, may_resize: bool) -> Vec<Outcome> {
     let plan = |(target, once): (&Target, Result<(), Refusal>)| {
-        (target.index, once.and_then(|()| plan(call, metadata, &wanted.name, target, may_resize)))
+        (target.index, once.and_then(|()| plan(&call.frontend.topics, metadata, &wanted.name, target, may_resize)))
     };
     let plans = Vec::from_iter(once_each(&wanted.partitions, |target| target.index).into_iter().map(plan));
     let changes = Vec::from_iter(plans.iter().filter_map(|(index, plan)| Some((*index as u32, plan.clone().ok()?))));
@@ -67,13 +68,13 @@ async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, ma
         let what = format!("reassign topic {:?}: {}", topic.name, summary(&changes));
         let reassigning = call.frontend.cluster.reassign(topic.id, changes);
         let outcome = call.who.change(Need::Cluster(Permission::Alter), what, reassigning).await;
-        done = outcome.map_err(|error| Refusal::on_cluster(error, Code::InvalidReplicaAssignment));
+        done = outcome.map_err(|error| Refusal::on_cluster_with(error, Code::InvalidReplicaAssignment));
     }
     plans.into_iter().map(|(index, plan)| Outcome::new(index, plan.and(done.clone()))).collect()
 }
 
 fn plan(
-    call: &Call,
+    topics: &Topics,
     metadata: &Metadata,
     name: &str,
     target: &Target,
@@ -92,7 +93,7 @@ fn plan(
     }
     let nodes = assignments::to_labels(nodes)?;
     metadata.could_assign(topic, &nodes).map_err(if_invalid(Code::InvalidReplicaAssignment))?;
-    let floor = assignments::min_replicas(&call.frontend.topics, metadata).min(present);
+    let floor = assignments::min_replicas(topics, metadata).min(present);
     if nodes.len() < floor as usize {
         let why = format!("name at least {floor} nodes, or lower the nodes' setting topics.min_replicas");
         return Err(Code::InvalidReplicaAssignment.because(why));
@@ -113,13 +114,10 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListRes
         Ok(metadata) => metadata,
         Err(Refusal { code, message }) => return ListResponse { error: code, message, ..Default::default() },
     };
-    let wanted: Option<BTreeSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
-        topics.iter().flat_map(|topic| topic.partitions.iter().map(|&index| (&*topic.name, index))).collect()
-    });
+    let is_wanted = selection(request.topics.as_deref());
     let moves = |topic: &Topic| {
         let ranges = topic.ranges.ids().filter_map(|id| metadata.range(id)).filter(|range| range.is_moving());
-        let ranges =
-            ranges.filter(|it| wanted.as_ref().is_none_or(|all| all.contains(&(&*topic.name, it.number as i32))));
+        let ranges = ranges.filter(|it| is_wanted(&topic.name, it.number as i32));
         let partitions = Vec::from_iter(ranges.filter_map(|range| describe(&metadata, range)));
         (!partitions.is_empty()).then(|| TopicMoves { name: topic.name.clone(), partitions })
     };

@@ -5,7 +5,7 @@ use rangelog_protocol::{NodeLabel, access::Permission};
 
 use crate::kafka::{
     Call,
-    code::{Code, Refusal},
+    code::{Code, Refusal, invalid},
     wire::messages,
 };
 
@@ -30,9 +30,9 @@ async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {
     // In Kafka a restart undoes this. A decommission is final, so it is not begun on a node that runs.
     if member.alive {
         let why = format!("node {node} is running; stop it first, or use `rangelog cluster decommission {node}`");
-        return Err(Code::InvalidRequest.because(why));
+        return Err(invalid(why));
     }
     let leaving = call.frontend.cluster.decommission(member.label);
     let left = call.who.change(Need::Cluster(Permission::Alter), format!("decommission node {node}"), leaving).await;
-    left.map_err(|error| Refusal::on_cluster(error, Code::InvalidRequest))
+    left.map_err(Refusal::on_cluster)
 }

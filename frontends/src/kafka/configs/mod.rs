@@ -20,7 +20,7 @@ use rangelog_protocol::{
 use self::throttles::InForce;
 use super::{
     Call,
-    code::{Code, Refusal, if_invalid},
+    code::{Code, Refusal, if_invalid, invalid},
     names::{Name, View, once_each},
     wire::messages,
 };
@@ -208,7 +208,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
     // What is named twice is described once, so that the response is no larger than the cluster makes it.
     for (Asked { kind, name, keys }, _) in once_each(request.resources, |asked| (asked.kind, asked.name.clone())) {
         let found = match kind {
-            _ if resources.len() >= MAX_DESCRIBED => Err(Code::InvalidRequest.because("ask for fewer at a time")),
+            _ if resources.len() >= MAX_DESCRIBED => Err(invalid("ask for fewer at a time")),
             resource::BROKER => of_node(call, &view.metadata, &name),
             _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic, view.metadata.format_level())),
         };
@@ -244,7 +244,7 @@ async fn topic(view: &mut View, kind: i8, name: &str) -> Result<Arc<Topic>, Refu
             check_name(name).map_err(if_invalid(Code::InvalidTopic))?;
             view.topic(Name::Text(name)).await.map_err(Refusal::for_admin_client)
         }
-        _ => Err(Code::InvalidRequest.because("only topics and brokers have settings")),
+        _ => Err(invalid("only topics and brokers have settings")),
     }
 }
 
@@ -260,7 +260,7 @@ fn distinct(
     for change in changes {
         let (name, value) = change?;
         if all.insert(name, value).is_some() {
-            return Err(Code::InvalidRequest.because("a setting is named more than once"));
+            return Err(invalid("a setting is named more than once"));
         }
     }
     Ok(all)
@@ -275,7 +275,7 @@ fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
 
 /// Kafka takes a null in a change for a faulty request, and one in a new topic for a faulty setting.
 fn check_not_null(name: &str, value: &Option<String>) -> Result<(), Refusal> {
-    value.as_ref().map(drop).ok_or_else(|| Code::InvalidRequest.because(format!("setting {name:?} needs a value")))
+    value.as_ref().map(drop).ok_or_else(|| invalid(format!("setting {name:?} needs a value")))
 }
 
 /// AlterConfigs: a setting that is not named goes back to its default, unless it is read-only.
@@ -300,7 +300,7 @@ pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) 
             (operation::APPEND | operation::SUBTRACT, _) => {
                 return Err(Code::InvalidConfig.because(format!("topic setting {name:?} can only be set or deleted")));
             }
-            _ => return Err(Code::InvalidRequest.because(format!("there is no operation {operation}"))),
+            _ => return Err(invalid(format!("there is no operation {operation}"))),
         };
         Ok((name, value))
     };
@@ -321,7 +321,7 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
                 return throttles::alter(call, &name, settings?, validate_only, resets_others).await;
             }
             if name.is_empty() {
-                return Err(Code::InvalidRequest.because("only brokers have a default; name a topic"));
+                return Err(invalid("only brokers have a default; name a topic"));
             }
             let topic = topic(&mut view, kind, &name).await?;
             let mut change = TopicChange { settings: settings?, ..TopicChange::default() };

@@ -9,7 +9,7 @@ use rangelog_protocol::{NodeLabel, access::Permission};
 
 use crate::kafka::{
     Call,
-    code::{Code, Refusal},
+    code::{Code, Refusal, invalid},
 };
 
 const NAMES: [(&str, ThrottleKind); 3] = [
@@ -32,7 +32,7 @@ pub(super) fn node_named(metadata: &Metadata, name: &str) -> Result<Option<NodeL
         return Ok(None);
     }
     let label = metadata.members().map(|member| member.label).find(|label| label.to_string() == name);
-    label.map(Some).ok_or_else(|| Code::InvalidRequest.because("the cluster has no node with that id"))
+    label.map(Some).ok_or_else(|| invalid("the cluster has no node with that id"))
 }
 
 pub(super) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -> impl Iterator<Item = InForce> {
@@ -66,7 +66,7 @@ pub(super) async fn alter(
     let what = format!("alter the throttles of {whose}: {settings:?}");
     let altering = call.frontend.cluster.set_throttles(throttles);
     let altered = call.who.change(Need::Cluster(Permission::AlterConfigs), what, altering).await;
-    altered.map_err(|error| Refusal::on_cluster(error, Code::InvalidConfig))
+    altered.map_err(|error| Refusal::on_cluster_with(error, Code::InvalidConfig))
 }
 
 fn parse(node: Option<NodeLabel>, name: &str, value: &str) -> Result<Throttle, Refusal> {

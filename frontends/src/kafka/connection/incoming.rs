@@ -1,12 +1,12 @@
 //! Cuts a connection's bytes into frames. Memory follows the bytes that have arrived, not the length that they claim.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, time::Duration};
 
 use bytes::Bytes;
 use rangelog_runtime::Watchdog;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::OwnedSemaphorePermit,
     time::{Instant, sleep, timeout},
 };
 
@@ -57,8 +57,7 @@ impl Charge {
 pub(super) struct Incoming<R> {
     stream: BufReader<R>,
     idle: Watchdog,
-    room: Arc<Semaphore>,
-    overdraft: Arc<Semaphore>,
+    limits: Limits,
     /// The next frame, if its first bytes have been looked at.
     begun: Option<Begun>,
 }
@@ -71,13 +70,7 @@ struct Begun {
 impl<R: AsyncRead + Unpin> Incoming<R> {
     pub fn new(stream: R, limits: &Limits) -> Self {
         let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
-        Self {
-            stream,
-            idle: Watchdog::default(),
-            room: limits.requests.clone(),
-            overdraft: limits.overdraft.clone(),
-            begun: None,
-        }
+        Self { stream, idle: Watchdog::default(), limits: limits.clone(), begun: None }
     }
 
     /// Waits for the next frame to begin. Unlike [`Incoming::next`], it loses nothing if it is dropped.
@@ -115,7 +108,7 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         // Waiting for room is not the client's fault, and does not count.
         let mut waited = Duration::ZERO;
         while bytes.len() < size {
-            if waited > STALL_TIMEOUT && bytes.len() > FREE_BYTES && self.overdraft.available_permits() == 0 {
+            if waited > STALL_TIMEOUT && bytes.len() > FREE_BYTES && self.limits.overdraft.available_permits() == 0 {
                 return Err(Closed::Fault(format!("a request took {waited:?} for {} of {size} bytes", bytes.len())));
             }
             if bytes.len() == bytes.capacity() {
@@ -150,11 +143,11 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         }
         tokio::select! {
             biased;
-            Ok(more) = self.room.clone().acquire_many_owned(bytes as u32) => match &mut charge.bytes {
+            Ok(more) = self.limits.requests.clone().acquire_many_owned(bytes as u32) => match &mut charge.bytes {
                 Some(held) => held.merge(more),
                 None => charge.bytes = Some(more),
             },
-            overdraft = self.overdraft.clone().acquire_owned() => charge.overdraft = overdraft.ok(),
+            overdraft = self.limits.overdraft.clone().acquire_owned() => charge.overdraft = overdraft.ok(),
         }
     }
 }

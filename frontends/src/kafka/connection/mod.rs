@@ -54,6 +54,7 @@ const REPLY_BYTES: usize = 128 << 20;
 const FREE_REPLY_BYTES: usize = 64 << 10;
 
 /// The memory that all of a node's connections share.
+#[derive(Clone)]
 pub(super) struct Limits {
     /// The bytes of large requests, from their arrival until they have been handled.
     requests: Arc<Semaphore>,

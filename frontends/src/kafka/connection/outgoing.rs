@@ -1,19 +1,12 @@
 //! Sends a connection's replies, as many at a time as are ready, and gives up on a client that does not take them.
 
-use std::{
-    collections::VecDeque,
-    io::{self, IoSlice},
-    pin::pin,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, io, io::IoSlice, pin::pin, time::Duration};
 
 use bytes::Buf;
-use rangelog_broker::ReadMemory;
 use rangelog_protocol::topic::MAX_BATCH_BYTES;
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
-    sync::{Semaphore, mpsc::UnboundedReceiver},
+    sync::mpsc::UnboundedReceiver,
     time::timeout,
 };
 
@@ -26,15 +19,14 @@ pub(super) const CROWDED_STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Outgoing<W> {
     stream: W,
-    pools: Pools,
+    limits: Limits,
     /// Each with its pieces reversed, so that the next to be sent is the last.
     queue: VecDeque<Reply>,
 }
 
 impl<W: AsyncWrite + Unpin> Outgoing<W> {
     pub fn new(stream: W, limits: &Limits) -> Self {
-        let pools = Pools { readers: limits.readers.clone(), replies: limits.replies.clone() };
-        Self { stream, pools, queue: VecDeque::new() }
+        Self { stream, limits: limits.clone(), queue: VecDeque::new() }
     }
 
     /// Sends every reply up to the first error, and then closes its half of the connection.
@@ -47,9 +39,9 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
                 self.advance(sent);
             }
             // TLS keeps what the socket had no room for.
-            unless_stalled(&self.pools, self.stream.flush()).await?;
+            unless_stalled(&self.limits, self.stream.flush()).await?;
             if queued.is_err() {
-                _ = unless_stalled(&self.pools, self.stream.shutdown()).await;
+                _ = unless_stalled(&self.limits, self.stream.shutdown()).await;
                 return queued;
             }
         }
@@ -67,7 +59,7 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
         let pieces = self.queue.iter().flat_map(|reply| reply.pieces.iter().rev());
         let slices: Vec<_> = pieces.take(PIECES_PER_WRITE).map(|piece| IoSlice::new(piece)).collect();
         let writing = self.stream.write_vectored(&slices);
-        Some(unless_stalled(&self.pools, writing).await?).filter(|&sent| sent > 0).ok_or(Closed::Quietly)
+        Some(unless_stalled(&self.limits, writing).await?).filter(|&sent| sent > 0).ok_or(Closed::Quietly)
     }
 
     fn advance(&mut self, mut sent: usize) {
@@ -83,13 +75,7 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
     }
 }
 
-/// The memory that unsent replies take up.
-struct Pools {
-    readers: ReadMemory,
-    replies: Arc<Semaphore>,
-}
-
-async fn unless_stalled<T>(pools: &Pools, io: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
+async fn unless_stalled<T>(limits: &Limits, io: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
     let mut io = pin!(io);
     let mut stalled = Duration::ZERO;
     loop {
@@ -97,7 +83,7 @@ async fn unless_stalled<T>(pools: &Pools, io: impl Future<Output = io::Result<T>
             return done.map_err(|_| Closed::Quietly);
         }
         stalled += CROWDED_STALL_TIMEOUT;
-        let is_crowded = pools.readers.is_short() || pools.replies.available_permits() < MAX_BATCH_BYTES;
+        let is_crowded = limits.readers.is_short() || limits.replies.available_permits() < MAX_BATCH_BYTES;
         if stalled >= STALL_TIMEOUT || is_crowded {
             return Err(Closed::Fault(format!("the client has read nothing for {stalled:?}")));
         }

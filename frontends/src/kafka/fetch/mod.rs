@@ -105,7 +105,7 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
         sessions.close(&call.who, request.session_id);
     }
     let Some(limits) = limits else { return Ok(FetchResponse::default()) };
-    let wanted = request.wanted(call);
+    let wanted = request.wanted(call.version);
     if request.session_epoch == INITIAL_EPOCH {
         let mut session = Session::new(call);
         session.update(wanted.iter().cloned(), []);
@@ -121,16 +121,16 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
 }
 
 async fn incremental(call: &mut Call, request: FetchRequest, limits: Option<Limits>) -> Result<FetchResponse, Code> {
-    let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call));
+    let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call.version));
     let (lease, mut session) = call.frontend.fetch_sessions.lease(&call.who, request.session_id, is_next)?;
-    let moved =
-        if call.frontend.runtime.sabotaged(Sabotage::SessionKeepsOffset) { Vec::new() } else { request.wanted(call) };
-    session.update(moved, request.forgotten(call));
+    let is_sabotaged = call.frontend.runtime.sabotaged(Sabotage::SessionKeepsOffset);
+    let moved = if is_sabotaged { Vec::new() } else { request.wanted(call.version) };
+    session.update(moved, request.forgotten(call.version));
     if session.is_empty() {
         // As in Kafka, that ends the session.
         drop(lease);
         let Some(limits) = limits else { return Ok(FetchResponse::default()) };
-        return Ok(response(NO_SESSION, read(call, request.wanted(call), limits, None).await));
+        return Ok(response(NO_SESSION, read(call, request.wanted(call.version), limits, None).await));
     }
     if !lease.make_room_for(&session) {
         return Err(Code::FetchSessionIdNotFound);
@@ -146,7 +146,7 @@ async fn in_session(
 ) -> Result<FetchResponse, Code> {
     let mut rows = Vec::new();
     if let Some(limits) = limits {
-        let due = session.due(call);
+        let due = session.due(call.frontend.cluster.metadata(), call.who.address());
         // A session that has lost its room in the cache must not live on in a fetch that waits.
         let reading = lease.unless_closed(read(call, due, limits, Some(&mut session)));
         rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;
@@ -157,20 +157,20 @@ async fn in_session(
     Ok(response(id, rows))
 }
 
-fn uses_topic_ids(call: &Call) -> bool {
-    call.version >= 13
+fn uses_topic_ids(version: i16) -> bool {
+    version >= 13
 }
 
 impl TopicKey {
-    fn new(call: &Call, name: &str, id: Uuid) -> Self {
-        if uses_topic_ids(call) { Self::Id(id) } else { Self::Name(name.into()) }
+    fn new(version: i16, name: &str, id: Uuid) -> Self {
+        if uses_topic_ids(version) { Self::Id(id) } else { Self::Name(name.into()) }
     }
 }
 
 impl FetchRequest {
-    fn wanted(&self, call: &Call) -> Vec<(Key, Position)> {
+    fn wanted(&self, version: i16) -> Vec<(Key, Position)> {
         let topics = self.topics.iter().flat_map(|WantedTopic { name, id, partitions }| {
-            let topic = TopicKey::new(call, name, *id);
+            let topic = TopicKey::new(version, name, *id);
             partitions.iter().map(move |&WantedPartition { index, offset, max_bytes, .. }| {
                 (Key { topic: topic.clone(), index }, Position { offset, max_bytes: size(max_bytes) })
             })
@@ -178,9 +178,9 @@ impl FetchRequest {
         topics.collect()
     }
 
-    fn forgotten(&self, call: &Call) -> impl Iterator<Item = Key> {
+    fn forgotten(&self, version: i16) -> impl Iterator<Item = Key> {
         self.forgotten.iter().flat_map(move |ForgottenTopic { name, id, partitions }| {
-            let topic = TopicKey::new(call, name, *id);
+            let topic = TopicKey::new(version, name, *id);
             partitions.iter().map(move |&index| Key { topic: topic.clone(), index })
         })
     }

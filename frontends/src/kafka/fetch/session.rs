@@ -52,7 +52,7 @@ impl Session {
     pub fn new(call: &Call) -> Self {
         Self {
             epoch: INITIAL_EPOCH,
-            uses_topic_ids: uses_topic_ids(call),
+            uses_topic_ids: uses_topic_ids(call.version),
             partitions: BTreeMap::new(),
             weight: OWN_WEIGHT,
             active: BTreeMap::new(),
@@ -112,11 +112,10 @@ impl Session {
     }
 
     /// The partitions that the next fetch must read, in their turns.
-    pub fn due(&mut self, call: &Call) -> Vec<(Key, Position)> {
-        let metadata = call.frontend.cluster.metadata();
-        let is_permitted = !metadata.has_changed_users(&self.permitted_by) && call.who.address() == self.permitted_from;
+    pub fn due(&mut self, metadata: Arc<Metadata>, from: SocketAddr) -> Vec<(Key, Position)> {
+        let is_permitted = !metadata.has_changed_users(&self.permitted_by) && from == self.permitted_from;
         self.permitted_by = metadata;
-        self.permitted_from = call.who.address();
+        self.permitted_from = from;
         for range in if is_permitted { self.quiet.take_due() } else { self.quiet.take_all() } {
             self.on_woken(range);
         }

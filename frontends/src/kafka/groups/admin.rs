@@ -98,7 +98,7 @@ pub(in crate::kafka) async fn describe(call: &Call, request: DescribeGroupsReque
         bytes += found.iter().flatten().map(Message::encoded_len).sum::<usize>();
         groups.extend(names.iter().map(blank).zip(found).map(|(blank, found)| match found {
             Ok(description) => described(description, blank),
-            Err(error) if is_absent(&error) => dead(call, blank),
+            Err(error) if is_absent(&error) => dead(call.version, blank),
             Err(error) => DescribedGroup {
                 error: Codes::OPERATOR.of_error(&error),
                 message: Some(error.message().to_owned()),
@@ -128,14 +128,10 @@ fn described(description: ClassicDescription, blank: DescribedGroup) -> Describe
 }
 
 /// That a group does not exist is an error only from version 6 on (KIP-1043).
-fn dead(call: &Call, blank: DescribedGroup) -> DescribedGroup {
-    let error = if call.version >= 6 { Code::GroupIdNotFound } else { Code::None };
-    DescribedGroup {
-        error,
-        message: Some("there is no such consumer group".to_owned()),
-        state: "Dead".to_owned(),
-        ..blank
-    }
+fn dead(version: i16, blank: DescribedGroup) -> DescribedGroup {
+    let error = if version >= 6 { Code::GroupIdNotFound } else { Code::None };
+    let message = Some("there is no such consumer group".to_owned());
+    DescribedGroup { error, message, state: "Dead".to_owned(), ..blank }
 }
 
 fn state(phase: ClassicPhase) -> &'static str {

@@ -58,7 +58,7 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
     let mut asked = Vec::new();
     let mut positions = Vec::new();
     for CommitTopic { name, id, partitions } in topics {
-        let mut topic = view.topic(name_of(call, &name, id)).await;
+        let mut topic = view.topic(name_of(call.version, &name, id)).await;
         let mut standings = Vec::new();
         for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
             let standing = match view.partition(&mut topic, index).await {
@@ -103,10 +103,8 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
             let standing = match view.partition(&mut topic, index).await {
                 Err(refusal) => Standing::Unknown(Codes::OPERATOR.unresolved(&refusal)),
                 Ok(partition) => {
-                    ranges.push(ClassicRange {
-                        topic: partition.topic.id.0,
-                        range: position_number(&partition.topic, partition.number),
-                    });
+                    let range = position_number(&partition.topic, partition.number);
+                    ranges.push(ClassicRange { topic: partition.topic.id.0, range });
                     Standing::Sent(partition.topic.id)
                 }
             };

@@ -3,7 +3,7 @@
 use crate::kafka::{
     Call,
     brokers::{Endpoint, Endpoints},
-    code::{Code, Refusal},
+    code::{Code, Refusal, invalid},
     wire::messages,
 };
 
@@ -36,7 +36,7 @@ pub(in crate::kafka) async fn find(call: &Call, request: FindCoordinatorRequest)
         }
         // Of the codes that a transactional producer takes as final, this is the one that every client knows.
         TRANSACTION => Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported")),
-        _ => Err(Code::InvalidRequest.because("only consumer groups have coordinators")),
+        _ => Err(invalid("only consumer groups have coordinators")),
     };
     let endpoints = Endpoints::new(call, &call.frontend.cluster.metadata());
     let find = |key: String| {

@@ -9,6 +9,7 @@ use rangelog_peer::messages::{
     ClassicLeaveRequest, ClassicMember, ClassicProtocol, ClassicSyncRequest,
 };
 use rangelog_protocol::access::Permission::Read;
+use rangelog_runtime::Runtime;
 
 use super::Codes;
 use crate::kafka::{Call, code::Code, wire::messages};
@@ -121,7 +122,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
     let rebalance_timeout_ms = u32::try_from(request.rebalance_timeout_ms).ok().filter(|&ms| ms > 0);
     let protocols = request.protocols.into_iter().map(|Protocol { name, metadata }| ClassicProtocol { name, metadata });
     Ok(ClassicJoinRequest {
-        fresh_id: member_id(call, request.instance.as_ref().unwrap_or(&call.client_id)),
+        fresh_id: member_id(&call.frontend.runtime, request.instance.as_ref().unwrap_or(&call.client_id)),
         group: request.group,
         member: request.member,
         instance: request.instance,
@@ -140,8 +141,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
 }
 
 /// Shaped as Kafka's are. Assignors sort members by id, so people name their clients to decide the order.
-fn member_id(call: &Call, name: &str) -> String {
-    let runtime = &call.frontend.runtime;
+fn member_id(runtime: &Runtime, name: &str) -> String {
     let hex = format!("{:016x}{:016x}", runtime.random(), runtime.random());
     [quote(name), &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }

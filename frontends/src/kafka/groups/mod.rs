@@ -12,7 +12,6 @@ use rangelog_peer::messages::ClassicVerdict as Verdict;
 use rangelog_protocol::{Error, ErrorKind};
 
 use super::{
-    Call,
     code::{Code, Refusal},
     names::Name,
     wire::Uuid,
@@ -127,6 +126,6 @@ fn is_absent(error: &Error) -> bool {
 }
 
 /// Commits and their fetches name topics by id from version 10 on.
-fn name_of<'a>(call: &Call, name: &'a str, id: Uuid) -> Name<'a> {
-    if call.version >= 10 { Name::Id(id) } else { Name::Text(name) }
+fn name_of(version: i16, name: &str, id: Uuid) -> Name<'_> {
+    if version >= 10 { Name::Id(id) } else { Name::Text(name) }
 }

@@ -4,15 +4,12 @@ use std::collections::BTreeMap;
 
 use rangelog_protocol::quota::{QuotaChange, QuotaEntity, Rate};
 
-use super::{Component, USER, invalid, refusal};
+use super::{Component, USER, refusal};
 use crate::kafka::{
     Call,
-    code::{Code, Refusal},
+    code::{Code, MAX_EXPLAINED, Refusal, invalid},
     wire::messages,
 };
-
-/// The refusals in one response that say why. A message is far longer than the few bytes that can provoke it.
-const MAX_EXPLAINED: usize = 100;
 
 messages! { Decode:
     struct AlterRequest { entries: Vec<Entry>, validate_only: bool }

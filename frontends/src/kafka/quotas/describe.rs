@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use rangelog_protocol::quota::{Quota, QuotaEntity};
 
-use super::{CLIENT_ID, Component, IP, USER, invalid, refusal};
+use super::{CLIENT_ID, Component, IP, USER, refusal};
 use crate::kafka::{
     Call,
-    code::{Code, Refusal},
+    code::{Code, Refusal, invalid},
     wire::messages,
 };
 

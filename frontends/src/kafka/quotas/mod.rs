@@ -59,9 +59,5 @@ fn refusal(error: Error) -> Refusal {
     if error.kind().is_transient() {
         return Code::RequestTimedOut.because(error.message());
     }
-    Refusal::on_cluster(error, Code::InvalidRequest)
-}
-
-fn invalid(why: impl Into<String>) -> Refusal {
-    Code::InvalidRequest.because(why)
+    Refusal::on_cluster(error)
 }

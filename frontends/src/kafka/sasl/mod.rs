@@ -153,10 +153,8 @@ pub(super) fn choose(
 ) -> (Option<Mechanism>, SaslHandshakeResponse) {
     let chosen = offered(authenticator).find(|(name, _)| *name == request.mechanism).map(|(_, mechanism)| mechanism);
     let error = if chosen.is_some() { Code::None } else { Code::UnsupportedSaslMechanism };
-    (
-        chosen,
-        SaslHandshakeResponse { error, mechanisms: offered(authenticator).map(|(name, _)| name.to_owned()).collect() },
-    )
+    let mechanisms = offered(authenticator).map(|(name, _)| name.to_owned()).collect();
+    (chosen, SaslHandshakeResponse { error, mechanisms })
 }
 
 pub(super) fn accepted(message: String, lifetime_ms: i64) -> SaslAuthenticateResponse {

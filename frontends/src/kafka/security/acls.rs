@@ -8,7 +8,7 @@ use rangelog_protocol::access::{Grant, Permission};
 
 use super::{
     binding::{Binding, Filter},
-    check_count, refusal,
+    check_count,
 };
 use crate::kafka::{
     Call,
@@ -101,8 +101,8 @@ async fn create_all(call: &Call, bindings: &[Binding]) -> Result<Vec<Result<(), 
     for (user, grant) in wanted.iter().flatten() {
         grants.entry((*user).to_owned()).or_default().push(grant.clone());
     }
-    let outcomes = call.who.create_acls(grants).await.map_err(refusal)?;
-    Ok(wanted.into_iter().map(|wanted| outcomes[wanted?.0].clone().map_err(refusal)).collect())
+    let outcomes = call.who.create_acls(grants).await.map_err(Refusal::on_cluster)?;
+    Ok(wanted.into_iter().map(|wanted| outcomes[wanted?.0].clone().map_err(Refusal::on_cluster)).collect())
 }
 
 pub(in crate::kafka) async fn delete(call: &Call, request: DeleteAclsRequest) -> DeleteAclsResponse {
@@ -137,9 +137,9 @@ async fn delete_all(call: &Call, filters: &[Filter]) -> Result<Vec<Result<Vec<De
     for Held { user, grant, .. } in matched.iter().flatten().flatten() {
         grants.entry((*user).to_owned()).or_default().push(Grant::clone(grant));
     }
-    let outcomes = call.who.delete_acls(grants).await.map_err(refusal)?;
+    let outcomes = call.who.delete_acls(grants).await.map_err(Refusal::on_cluster)?;
     let row = |(binding, user): (&Binding, &str)| {
-        let Refusal { code, message } = outcomes[user].clone().err().map(refusal).unwrap_or_default();
+        let Refusal { code, message } = outcomes[user].clone().err().map(Refusal::on_cluster).unwrap_or_default();
         let Binding { resource_type, name, pattern, principal, host, operation, effect } = binding.clone();
         Deleted { error: code, message, resource_type, name, pattern, principal, host, operation, effect }
     };

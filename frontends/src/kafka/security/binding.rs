@@ -6,7 +6,7 @@
 use rangelog_protocol::access::{Acl, EVERYONE, Grant, Permission, Scope, check_user_name};
 
 use crate::kafka::{
-    code::{Code, Refusal},
+    code::{Refusal, invalid},
     operations::operation_of,
     wire::messages,
 };
@@ -65,7 +65,7 @@ impl Binding {
     pub fn to_grant(&self) -> Result<(&str, Grant), Refusal> {
         let user = self.principal.strip_prefix(USER);
         let user = user.ok_or_else(|| invalid(format!("a principal is {USER}NAME, or {USER}{EVERYONE} for all")))?;
-        check_user_name(user).map_err(super::refusal)?;
+        check_user_name(user).map_err(Refusal::on_cluster)?;
         let scope = SCOPES.into_iter().find(|it| it.0 == self.resource_type).map(|(_, scope)| scope);
         let scope = scope.ok_or_else(|| invalid("an ACL is for topics, groups, transactional ids or the cluster"))?;
         let permission = Permission::ALL.into_iter().find(|&it| operation_of(it) == self.operation);
@@ -85,8 +85,8 @@ impl Binding {
         if ![ALLOW, DENY].contains(&self.effect) {
             return Err(invalid("an ACL allows or denies"));
         }
-        let host = (self.host != WILDCARD).then(|| self.host.parse()).transpose().map_err(super::refusal)?;
-        let grant = grant.into_acl(Acl { deny: self.effect == DENY, host }).checked().map_err(super::refusal)?;
+        let host = (self.host != WILDCARD).then(|| self.host.parse()).transpose().map_err(Refusal::on_cluster)?;
+        let grant = grant.into_acl(Acl { deny: self.effect == DENY, host }).checked().map_err(Refusal::on_cluster)?;
         assert_eq!(&Self::of(user, &grant), self, "an ACL would not be described as it was created");
         Ok((user, grant))
     }
@@ -124,8 +124,4 @@ impl Filter {
             && self.principal.as_ref().is_none_or(|principal| *principal == binding.principal)
             && self.host.as_ref().is_none_or(|host| *host == binding.host)
     }
-}
-
-fn invalid(why: impl Into<String>) -> Refusal {
-    Code::InvalidRequest.because(why)
 }

@@ -126,6 +126,6 @@ fn refusal(error: Error) -> Refusal {
     match error.kind() {
         ErrorKind::InvalidArgument => Code::UnacceptableCredential.because(error.message()),
         ErrorKind::UnknownUser => Code::ResourceNotFound.because(error.message()),
-        _ => super::refusal(error),
+        _ => Refusal::on_cluster(error),
     }
 }

@@ -4,16 +4,10 @@ pub(super) mod acls;
 mod binding;
 pub(super) mod credentials;
 
-use rangelog_protocol::Error;
-
 use super::code::{Code, Refusal};
 
 /// The most ACLs, filters or credentials that one request changes, which is Kafka's limit too.
 const MAX_CHANGES: usize = 10_000;
-
-fn refusal(error: Error) -> Refusal {
-    Refusal::on_cluster(error, Code::InvalidRequest)
-}
 
 fn check_count(changes: usize) -> Result<(), Refusal> {
     if changes > MAX_CHANGES {

@@ -1,6 +1,7 @@
 //! Delegation tokens, which are refused as by a Kafka that has no key to sign them with.
 
 use bytes::Bytes;
+use rangelog_access::Authenticator;
 
 use super::NoRows;
 use crate::kafka::{Call, code::Code, wire::messages};
@@ -23,23 +24,19 @@ messages! { Encode:
     struct DescribeResponse { error: Code, tokens: NoRows, throttle_ms: i32 }
 }
 
-fn refusal(call: &Call) -> Code {
-    if call.frontend.authenticator.needs_login() {
-        Code::DelegationTokenAuthDisabled
-    } else {
-        Code::DelegationTokenRequestNotAllowed
-    }
+fn refusal(authenticator: &Authenticator) -> Code {
+    if authenticator.needs_login() { Code::DelegationTokenAuthDisabled } else { Code::DelegationTokenRequestNotAllowed }
 }
 
 pub(in crate::kafka) async fn create(call: &Call, _: ()) -> CreateResponse {
-    CreateResponse { error: refusal(call), ..Default::default() }
+    CreateResponse { error: refusal(&call.frontend.authenticator), ..Default::default() }
 }
 
 /// RenewDelegationToken and ExpireDelegationToken.
 pub(in crate::kafka) async fn change_expiry(call: &Call, _: ()) -> ExpiryResponse {
-    ExpiryResponse { error: refusal(call), ..Default::default() }
+    ExpiryResponse { error: refusal(&call.frontend.authenticator), ..Default::default() }
 }
 
 pub(in crate::kafka) async fn describe(call: &Call, _: ()) -> DescribeResponse {
-    DescribeResponse { error: refusal(call), ..Default::default() }
+    DescribeResponse { error: refusal(&call.frontend.authenticator), ..Default::default() }
 }

@@ -202,11 +202,8 @@ impl Source {
             && let skipped @ 1.. = subscription.skipped() - *skips_told
         {
             *skips_told += skipped;
-            _ = writeln!(
-                io::stderr(),
-                "warning: skipped {}, deleted before the group read them",
-                counted(skipped, "record")
-            );
+            let records = counted(skipped, "record");
+            _ = writeln!(io::stderr(), "warning: skipped {records}, deleted before the group read them");
         }
     }
 

@@ -107,11 +107,8 @@ impl Take {
         let queue = if self.ordered { queue.ordered(true) } else { queue };
         let Taken { jobs, skipped, .. } = queue.ack_and_take(None::<String>, self.count, self.wait).await?;
         if skipped > 0 {
-            _ = writeln!(
-                io::stderr(),
-                "warning: the queue skipped {}, deleted before it had finished",
-                counted(skipped, "record")
-            );
+            let records = counted(skipped, "record");
+            _ = writeln!(io::stderr(), "warning: the queue skipped {records}, deleted before it had finished");
         }
         if jobs.is_empty() {
             _ = writeln!(io::stderr(), "no record came within {}", format_duration(self.wait));

@@ -217,10 +217,8 @@ fn description(topic: &TopicDescription) -> String {
     });
     let mut ranges = table(["RANGE", "PRIMARY", "REPLICAS", "START", "END", "SEGMENTS"], ranges);
     if topic.elastic {
-        ranges = format!(
-            "{ranges}\n{}",
-            table(["RANGE", "STATE", "SPAN", "PARENTS", "CHILDREN"], topic.ranges.iter().filter_map(descent))
-        );
+        let lineage = table(["RANGE", "STATE", "SPAN", "PARENTS", "CHILDREN"], topic.ranges.iter().filter_map(descent));
+        ranges = format!("{ranges}\n{lineage}");
     }
     if topic.ranges.iter().any(|range| range.assignment.is_some()) {
         let assignments = table(["RANGE", "ASSIGNED", "MOVING"], topic.ranges.iter().filter_map(assignment));

@@ -9,6 +9,7 @@ mod restarts;
 use std::sync::Arc;
 
 use anyhow::{anyhow, bail};
+use rangelog_protocol::Error;
 use rangelog_runtime::{Runtime, disk::Disk};
 use tokio::time::{Instant, sleep};
 
@@ -22,7 +23,7 @@ pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
     // Each run reads them for itself. This is so that a bad file stops the node before it has touched anything.
     Secrets::load(&settings.security)?;
     let mut stop = process::prepare(tracing::Level::INFO, &settings)?;
-    let mut listeners = bind(&settings).await?;
+    let mut listeners = Listeners::bind_tcp(&settings).await.map_err(Error::from)?;
     listeners.addresses.pin(&mut settings);
     // The lock is held from run to run, so that no other process can slip in between two.
     let directory: Arc<dyn Disk> = Arc::new(disk::lock(&settings.data_dir)?);
@@ -51,14 +52,10 @@ pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
         };
         tracing::error!("{reason}; recovering from the disk in {delay:?}");
         tokio::select! {
-            () = sleep(delay) => listeners = bind(&settings).await?,
+            () = sleep(delay) => listeners = Listeners::bind_tcp(&settings).await.map_err(Error::from)?,
             () = stop.next() => return Ok(()),
         }
     }
-}
-
-async fn bind(settings: &Settings) -> rangelog_protocol::Result<Listeners> {
-    Ok(Listeners::bind_tcp(settings).await?)
 }
 
 /// Runs the node until it is told to stop or fails. The caller stops the runtime.

@@ -160,13 +160,7 @@ impl From<FirstManifest> for Manifest {
             positions: positions.into_iter().map(position).collect(),
         };
         let ranges = (0..).zip(ranges).map(range).collect();
-        Self {
-            topic,
-            replicas,
-            settings,
-            ranges,
-            partitions: Vec::new(),
-            groups: groups.into_iter().map(group).collect(),
-        }
+        let groups = groups.into_iter().map(group).collect();
+        Self { topic, replicas, settings, ranges, partitions: Vec::new(), groups }
     }
 }
