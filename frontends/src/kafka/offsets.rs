@@ -73,13 +73,14 @@ pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffset
         }
     }
     let timed = Vec::from_iter(questions.iter().filter_map(|(asked, partition)| by_time(asked, partition)));
-    let mut timed = call.frontend.reads.records_since(&timed).await.into_iter();
+    let mut found_by_time = call.frontend.reads.records_since(&timed).await.into_iter();
+    assert_eq!(found_by_time.len(), timed.len(), "each search by time must have one outcome");
     let is_slow = |time| time >= 0 || time == NEWEST_TIMESTAMP;
     let searches = questions.iter().any(|(asked, it)| is_slow(asked.timestamp) && by_time(asked, it).is_none());
     let mut rows = Vec::with_capacity(questions.len());
     for questions in questions.chunks(if searches { SEARCHES_AT_ONCE } else { ENDS_AT_ONCE }) {
         let answers = questions.iter().map(|(asked, partition)| {
-            let found = by_time(asked, partition).and_then(|_| timed.next());
+            let found = by_time(asked, partition).and_then(|_| found_by_time.next());
             list_one(call, asked, partition, found)
         });
         rows.extend(futures::future::join_all(answers).await);

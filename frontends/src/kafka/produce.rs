@@ -149,10 +149,10 @@ pub(super) async fn admit(
     }
 
     Box::pin(async move {
-        let outcomes = appends.finish().await;
+        let mut outcomes = appends.finish().await;
         let metadata = cluster.metadata();
-        let rows = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-        for (row, (partition, outcome)) in rows.zip(outcomes) {
+        for row in response.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+            let (partition, outcome) = outcomes.next().expect("a row with no outcome would read as an acknowledgement");
             row.log_start = partition.map_or(-1, |partition| partition.log_start(&metadata));
             match outcome.map_err(|refusal| refusal.for_client(version >= 4)) {
                 Ok(appended) => {

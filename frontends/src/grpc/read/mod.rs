@@ -88,6 +88,7 @@ impl Frontend {
         let wait = deadline.saturating_duration_since(Instant::now());
         let read = ReadRequest { topic: topic.clone(), positions: positions.clone(), max_bytes, wait };
         let read = self.reads.read(read).await?;
+        assert_eq!(read.ranges.len(), positions.len(), "a range with no outcome would count as read to its end");
 
         let is_at_start = |range| cursor.frontier().map_or(cursor.position(range).is_none(), Frontier::is_empty);
         let lost_a_race_with_retention = positions.iter().zip(&read.ranges).any(|(&(range, _), outcome)| {

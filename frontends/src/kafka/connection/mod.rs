@@ -137,6 +137,7 @@ pub(super) async fn serve(call: Call, head: Vec<u8>, stream: Stream) -> Result<(
     let mut early = BTreeMap::new();
     let mut next = 0;
     let taking = overlap(take, move |(number, outcome)| {
+        assert!(number >= next, "request {number} was answered again, while {next} was due");
         early.insert(number, outcome);
         while let Some(outcome) = early.remove(&next) {
             _ = replies.send(outcome);

@@ -72,6 +72,7 @@ impl<W: AsyncWrite + Unpin> Outgoing<W> {
             }
             self.queue.pop_front();
         }
+        assert_eq!(sent, 0, "more bytes were written than were queued");
     }
 }
 

@@ -66,6 +66,7 @@ pub(super) async fn read(
         asks.push(ask);
         found.push(woken);
     }
+    assert_eq!(found.len(), asks.len(), "a fetch must have one outcome for each partition that it read");
     if let Some(at) = found.iter().position(|found| found.as_ref().is_err_and(is_unreadable)) {
         if let Err(error) = &found[at]
             && call.frontend.unreadable_warning.is_due()

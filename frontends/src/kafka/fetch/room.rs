@@ -58,6 +58,7 @@ impl<T> Room<T> {
         self.used += weight;
         *self.used_by.entry(client.clone()).or_default() += weight;
         self.slots.insert(id, Slot { client: client.clone(), weight, last_used: now, value });
+        debug_assert_eq!(self.used, self.used_by.values().sum::<usize>(), "the clients' weights must add up");
     }
 
     pub fn remove(&mut self, client: &Client, id: i32) -> Option<T> {

@@ -119,7 +119,8 @@ impl Session {
         for range in if is_permitted { self.quiet.take_due() } else { self.quiet.take_all() } {
             self.on_woken(range);
         }
-        assert_eq!(self.active.len() + self.quiet_partitions.len(), self.partitions.len());
+        let counted = self.active.len() + self.quiet_partitions.len();
+        assert_eq!(counted, self.partitions.len(), "each of a session's partitions is either active or quiet");
         self.active.values().map(|key| (key.clone(), self.partitions[key].position)).collect()
     }
 

@@ -167,7 +167,9 @@ impl<T> Sink<T> {
             Output::Pipe(pipe) => self.progress.on_look(rustix::io::ioctl_fionread(pipe)?, Instant::now()),
             Output::Other(_) => self.progress.received = self.progress.written,
         }
-        while let Some((_, line)) = self.lines.pop_front_if(|(end, _)| *end <= self.progress.received) {
+        let Progress { received, written, .. } = self.progress;
+        assert!(received <= written, "{received} bytes count as received, and only {written} were written");
+        while let Some((_, line)) = self.lines.pop_front_if(|(end, _)| *end <= received) {
             on_received(line);
         }
         Ok(())
