@@ -13,9 +13,9 @@ use rangelog_runtime::Flights;
 ///
 /// It is for the future that [`overlap`] gave it to. It is emptied after each poll of that, so unlike a channel it need
 /// not wake the task that is running anyway.
-pub(crate) struct Handover<T>(Arc<Mutex<Vec<BoxFuture<'static, T>>>>);
+pub(crate) struct InFlight<T>(Arc<Mutex<Vec<BoxFuture<'static, T>>>>);
 
-impl<T> Handover<T> {
+impl<T> InFlight<T> {
     pub fn push(&self, outcome: impl Future<Output = T> + Send + 'static) {
         self.0.lock().push(Box::pin(outcome));
     }
@@ -23,12 +23,12 @@ impl<T> Handover<T> {
 
 /// Runs `admit` and all that it hands over to their ends, and shows `finish` each outcome as it comes.
 pub(crate) async fn overlap<T, A: Future>(
-    admit: impl FnOnce(Handover<T>) -> A,
+    admit: impl FnOnce(InFlight<T>) -> A,
     mut finish: impl FnMut(T),
 ) -> A::Output {
     let handed = Arc::default();
     let mut flights = Flights::default();
-    let mut admitting = pin!(maybe_done(admit(Handover(Arc::clone(&handed)))));
+    let mut admitting = pin!(maybe_done(admit(InFlight(Arc::clone(&handed)))));
     poll_fn(|context| {
         let admitted = admitting.as_mut().poll(context);
         handed.lock().drain(..).for_each(|outcome| flights.push(outcome));

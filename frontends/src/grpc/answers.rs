@@ -27,7 +27,7 @@ use tonic::{Response, Status};
 
 use super::{
     budget::{Budget, Charge, PREFIX_LEN, RESPONSE_BYTES},
-    stranger::StrangersCall,
+    unauthenticated::UnauthenticatedCall,
 };
 
 /// During a shortage, a call that has answers waiting must take this much of them in this time.
@@ -54,7 +54,7 @@ impl Encoded {
 
 /// What a handler hands to [`Outbox::send`], past tonic.
 #[derive(Default)]
-struct Cargo {
+struct Attachment {
     /// For the first message that tonic encodes.
     memory: Grant,
     /// They go before anything from tonic.
@@ -63,31 +63,31 @@ struct Cargo {
 
 /// An extension of a response must be `Clone`.
 #[derive(Clone)]
-struct Attached(Arc<Mutex<Cargo>>);
+struct SharedAttachment(Arc<Mutex<Attachment>>);
 
-fn with_cargo<T>(body: T, cargo: Cargo) -> Response<T> {
+fn with_attachment<T>(body: T, attachment: Attachment) -> Response<T> {
     let mut response = Response::new(body);
-    response.extensions_mut().insert(Attached(Arc::new(Mutex::new(cargo))));
+    response.extensions_mut().insert(SharedAttachment(Arc::new(Mutex::new(attachment))));
     response
 }
 
 /// A response of one message, which keeps `memory` until it has been written.
 pub(super) fn charged<T>(message: T, memory: Grant) -> Response<T> {
-    with_cargo(message, Cargo { memory, messages: None })
+    with_attachment(message, Attachment { memory, messages: None })
 }
 
 /// A response of `messages`, after which `ending` may give an error.
 ///
 /// tonic would encode them all in one buffer, and keep that at its largest size for as long as the stream lasts.
 pub(super) fn streamed<T>(messages: mpsc::Receiver<Box<Encoded>>, ending: T) -> Response<T> {
-    with_cargo(ending, Cargo { memory: Grant::default(), messages: Some(messages) })
+    with_attachment(ending, Attachment { memory: Grant::default(), messages: Some(messages) })
 }
 
 /// What may make a call's answer be refused.
 pub(super) enum Limit {
     None,
     Reads(Budget),
-    Stranger(StrangersCall),
+    Unauthenticated(UnauthenticatedCall),
 }
 
 /// One connection's answers.
@@ -116,9 +116,12 @@ impl Outbox {
     }
 
     pub fn send(&self, mut response: hyper::Response<tonic::body::Body>, limit: Limit) -> hyper::Response<Outgoing> {
-        let cargo = response.extensions_mut().remove().map(|Attached(cargo)| std::mem::take(&mut *cargo.lock()));
-        let progress = cargo.is_some().then(|| self.track());
-        response.map(|body| Outgoing { cargo: cargo.unwrap_or_default(), body: Some(body), limit, progress })
+        let attachment = response
+            .extensions_mut()
+            .remove()
+            .map(|SharedAttachment(attachment)| std::mem::take(&mut *attachment.lock()));
+        let progress = attachment.is_some().then(|| self.track());
+        response.map(|body| Outgoing { attachment: attachment.unwrap_or_default(), body: Some(body), limit, progress })
     }
 
     /// Returns once a call has left its answers unread while other readers waited for memory.
@@ -150,7 +153,7 @@ impl Outbox {
 
 /// The body of a response.
 pub(super) struct Outgoing {
-    cargo: Cargo,
+    attachment: Attachment,
     /// `None` once it has been refused.
     body: Option<tonic::body::Body>,
     limit: Limit,
@@ -166,8 +169,10 @@ impl Outgoing {
                 .try_charge(bytes.len())
                 .map(Some)
                 .ok_or("this connection has too many large answers unread; read less at once, and try again"),
-            Limit::Stranger(call) if call.may_be_sent(bytes.len()) => Ok(None),
-            Limit::Stranger(_) => Err("this connection has asked for too much without a login; log in, or reconnect"),
+            Limit::Unauthenticated(call) if call.may_be_sent(bytes.len()) => Ok(None),
+            Limit::Unauthenticated(_) => {
+                Err("this connection has asked for too much without a login; log in, or reconnect")
+            }
         };
         match charge {
             Ok(charge) => {
@@ -189,7 +194,7 @@ impl Body for Outgoing {
     type Error = Status;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Unsent>, Status>>> {
-        if let Some(messages) = &mut self.cargo.messages
+        if let Some(messages) = &mut self.attachment.messages
             && let Some(message) = ready!(messages.poll_recv(context))
         {
             return Poll::Ready(Some(self.admit(*message)));
@@ -198,7 +203,7 @@ impl Body for Outgoing {
         let Some(frame) = ready!(Pin::new(body).poll_frame(context)?) else { return Poll::Ready(None) };
         Poll::Ready(match frame.into_data() {
             Ok(bytes) => {
-                let memory = std::mem::take(&mut self.cargo.memory);
+                let memory = std::mem::take(&mut self.attachment.memory);
                 Some(self.admit(Encoded { bytes, memory }))
             }
             Err(frame) => frame.into_trailers().ok().map(|trailers| Ok(Frame::trailers(trailers))),

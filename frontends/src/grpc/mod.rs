@@ -17,9 +17,9 @@ mod queues;
 mod quotas;
 mod read;
 mod server;
-mod stranger;
 mod subscribe;
 mod throttled;
+mod unauthenticated;
 mod users;
 
 use std::sync::Arc;

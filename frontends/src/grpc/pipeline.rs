@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::shutting_down;
-use crate::overlap::{Handover, overlap};
+use crate::overlap::{InFlight, overlap};
 
 /// The weight of the requests that a stream has admitted and whose answers it has not yet sent.
 const MAX_UNREAD: usize = 16_384;
@@ -25,24 +25,24 @@ type Weighed<T> = (T, Option<OwnedSemaphorePermit>);
 /// Where a stream's admitted requests go.
 pub(super) struct Intake<T> {
     room: Arc<Semaphore>,
-    outcomes: Handover<Weighed<T>>,
+    outcomes: InFlight<Weighed<T>>,
 }
 
 /// Room for one request's answer.
-pub(super) struct Place<'a, T> {
+pub(super) struct Slot<'a, T> {
     intake: &'a Intake<T>,
     permit: Option<OwnedSemaphorePermit>,
 }
 
 impl<T: Send + 'static> Intake<T> {
     /// Waits for room for an answer of this weight. Call it before admitting the request.
-    pub(super) async fn reserve(&self, weight: usize) -> Place<'_, T> {
+    pub(super) async fn reserve(&self, weight: usize) -> Slot<'_, T> {
         let permit = self.room.clone().acquire_many_owned(weight.clamp(1, MAX_UNREAD) as u32).await.ok();
-        Place { intake: self, permit }
+        Slot { intake: self, permit }
     }
 }
 
-impl<T: Send + 'static> Place<'_, T> {
+impl<T: Send + 'static> Slot<'_, T> {
     pub(super) fn fill(self, outcome: impl Future<Output = T> + Send + 'static) {
         self.intake.outcomes.push(outcome.map(|answer| (answer, self.permit)));
     }

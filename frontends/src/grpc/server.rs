@@ -34,8 +34,8 @@ use super::{
     answers::{Limit, Outbox, Outgoing},
     budget::{self, Budget},
     expiring,
-    stranger::{Stranger, StrangersCall},
     throttled::Throttle,
+    unauthenticated::{Unauthenticated, UnauthenticatedCall},
 };
 
 /// Calls at once on one connection. A client queues further ones.
@@ -54,7 +54,7 @@ const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long one that is being closed has to end its calls.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
-const STRANGER_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+const UNAUTHENTICATED_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What needs no login. Neither says anything of the cluster but whether this node is ready.
 const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
@@ -76,7 +76,7 @@ pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn 
             certificate,
             is_refused,
             pass,
-            stranger: anyone.is_none().then(Stranger::default),
+            unauthenticated: anyone.is_none().then(Unauthenticated::default),
             anyone,
             login: Mutex::default(),
         };
@@ -97,7 +97,7 @@ struct Connection {
     is_refused: bool,
     pass: Pass,
     /// What it may do until it has logged in, on a node that needs logins.
-    stranger: Option<Stranger>,
+    unauthenticated: Option<Unauthenticated>,
     /// Whom every call is from, on an open node.
     anyone: Option<Principal>,
     /// Every call repeats its login, and checking that again would take milliseconds.
@@ -123,8 +123,8 @@ impl LastLogin {
 
 impl Connection {
     async fn serve(self, stream: Stream, runtime: Runtime, memory: ReadMemory, draining: CancellationToken) {
-        let stream = match &self.stranger {
-            Some(stranger) => stranger.meter(stream),
+        let stream = match &self.unauthenticated {
+            Some(unauthenticated) => unauthenticated.meter(stream),
             None => stream,
         };
         let shared = Arc::new(self);
@@ -158,10 +158,10 @@ impl Connection {
 
     /// Gives the time that it then has to end its calls.
     async fn is_due_to_close(&self) -> Duration {
-        if let Some(stranger) = &self.stranger
-            && !stranger.logs_in().await
+        if let Some(unauthenticated) = &self.unauthenticated
+            && !unauthenticated.logs_in().await
         {
-            return STRANGER_CLOSE_TIMEOUT;
+            return UNAUTHENTICATED_CLOSE_TIMEOUT;
         }
         self.activity.ceased().await;
         CLOSE_TIMEOUT
@@ -173,28 +173,29 @@ impl Connection {
         request: Request<Incoming>,
     ) -> impl Future<Output = Result<Response<Outgoing>, Infallible>> {
         let is_public = PUBLIC_SERVICES.iter().any(|service| request.uri().path().starts_with(service));
-        let visit = self.stranger.as_ref().and_then(|stranger| stranger.begin_call(!is_public));
-        self.answer(request, is_public, visit)
+        let early_call =
+            self.unauthenticated.as_ref().and_then(|unauthenticated| unauthenticated.begin_call(!is_public));
+        self.answer(request, is_public, early_call)
     }
 
     async fn answer(
         self: Arc<Self>,
         mut request: Request<Incoming>,
         is_public: bool,
-        visit: Option<StrangersCall>,
+        early_call: Option<UnauthenticatedCall>,
     ) -> Result<Response<Outgoing>, Infallible> {
         if !is_public {
             match self.principal(request.headers().get(AUTHORIZATION).map(AsRef::as_ref)).await {
                 Ok(principal) => drop(request.extensions_mut().insert(principal)),
                 Err(error) => return Ok(self.outbox.send(Status::from(error).into_http(), Limit::None)),
             }
-            if let Some(visit) = &visit {
-                visit.welcome();
+            if let Some(early_call) = &early_call {
+                early_call.on_login();
                 self.pass.welcome();
             }
         }
-        let limit = match visit {
-            Some(visit) if is_public => Limit::Stranger(visit),
+        let limit = match early_call {
+            Some(early_call) if is_public => Limit::Unauthenticated(early_call),
             // Any other call has had its effect by the time that it is answered.
             _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => self.outbox.limit_for_reads(),
             _ => Limit::None,

@@ -75,11 +75,11 @@ impl Frontend {
         let needs = [Need::Topic(Read, &topic), group.as_ref().map_or(Need::Login, |group| Need::Group(Read, group))];
 
         let opening = Box::pin(self.open(first.open.take().unwrap_or_default(), who, out));
-        let Some((mut subscription, mut speaker)) = who.while_allowed(&needs, opening).await? else { return Ok(()) };
+        let Some((mut subscription, mut translator)) = who.while_allowed(&needs, opening).await? else { return Ok(()) };
         let commands = stream::iter([command(*first)]).chain(requests.map(|request| command(request?)));
         let turn = ReadTurn::default();
         let translate = |event, memory| {
-            let event = speaker.say(event);
+            let event = translator.translate(event);
             if let Wire::Records(records) = &event {
                 turn.charge(who, || records.encoded_len());
             }
@@ -94,7 +94,7 @@ impl Frontend {
         mut open: api::Subscription,
         who: &Principal,
         out: &mpsc::Sender<Box<Encoded>>,
-    ) -> Result<Option<(Box<Subscription>, Speaker)>> {
+    ) -> Result<Option<(Box<Subscription>, Translator)>> {
         let window = Window::new(open.window_records, open.window_bytes)?;
         let share = share(open.membership.take(), open.range, who)?;
         self.cluster.readiness()?;
@@ -115,12 +115,12 @@ impl Frontend {
             From::Timestamp(timestamp) => read_request::From::Timestamp(timestamp),
             From::Offset(offset) => read_request::From::Offset(offset),
         });
-        let place = api::ReadRequest { topic: open.topic, from, range: open.range, ..Default::default() };
-        let (topic, start) = Box::pin(self.starting_place(&place)).await?;
+        let read = api::ReadRequest { topic: open.topic, from, range: open.range, ..Default::default() };
+        let (topic, start) = Box::pin(self.starting_cursor(&read)).await?;
         if let Some(range) = open.range {
             rangelog_broker::range_id(&topic, range)?;
         }
-        if let (Some(range), Some(read_request::From::Offset(offset))) = (open.range, place.from) {
+        if let (Some(range), Some(read_request::From::Offset(offset))) = (open.range, read.from) {
             let end = Box::pin(self.reads.end_offsets(&topic, &[range])).await.remove(0)?;
             if offset > end.0 {
                 return Err(Error::past_end(Offset(offset), end).in_range(&topic.name, range));
@@ -132,7 +132,7 @@ impl Frontend {
         let request =
             Subscribe { topic, start, share, window, wants_batches: open.batches, reports_end: open.report_end };
         let subscription = Box::new(Box::pin(self.delivery.subscribe(request)).await?);
-        Ok(Some((subscription, Speaker { cursor, omits_cursors: open.omit_cursors })))
+        Ok(Some((subscription, Translator { cursor, omits_cursors: open.omit_cursors })))
     }
 
     async fn lacks(&self, topic: &str) -> Result<bool> {
@@ -178,13 +178,13 @@ fn held(api::HeldOffset { range, grant, offset }: api::HeldOffset) -> HeldOffset
 }
 
 /// Words events for the client, and keeps the cursor that follows all that it has worded.
-struct Speaker {
+struct Translator {
     cursor: Cursor,
     omits_cursors: bool,
 }
 
-impl Speaker {
-    fn say(&mut self, event: Event) -> Wire {
+impl Translator {
+    fn translate(&mut self, event: Event) -> Wire {
         let held = |HeldOffset { range, grant, offset }| api::HeldOffset { range, grant, offset: offset.0 };
         match event {
             Event::Opened { member, resumed } => Wire::Opened(api::Opened {

@@ -5,11 +5,11 @@
 mod api;
 mod catalog;
 mod dashboard;
+mod gauges;
 mod history;
 mod login;
 mod readiness;
 mod recorder;
-mod standing;
 #[cfg(test)]
 mod tests;
 
@@ -103,8 +103,8 @@ async fn confined(response: Response) -> impl IntoResponse {
 }
 
 async fn metrics(label: NodeLabel, node: Arc<dyn Observed>, who: Who) -> Response {
-    let standing = standing::render(label, node.readiness().is_ok(), node.backend().as_ref().zip(who.as_deref())).await;
-    match recorder::render().map(|text| text + &standing) {
+    let gauges = gauges::render(label, node.readiness().is_ok(), node.backend().as_ref().zip(who.as_deref())).await;
+    match recorder::render().map(|text| text + &gauges) {
         Some(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
         None => {
             (StatusCode::NOT_FOUND, "the program that runs this node collects its metrics itself\n").into_response()

@@ -41,7 +41,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::groups::GroupSettings;
 use self::{
     code::Refusal,
-    connection::{Closed, Limits, Parting},
+    connection::{Closed, Drain, Limits},
 };
 use crate::Backend;
 
@@ -72,7 +72,7 @@ struct Call {
     version: i16,
     session: Session,
     gaps: Arc<gaps::Gaps>,
-    parting: Parting,
+    drain: Drain,
     fetches: fetch::History,
     read_turn: ReadTurn,
     /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
@@ -144,9 +144,9 @@ async fn answer(
         if is_refused {
             return Err(Closed::Quietly);
         }
-        let mut parting = Parting::default();
-        let arriving = Box::pin(connection::log_in(&frontend, &mut stream, from, &certificate, &pass, &mut parting));
-        let connection::Arrival { who, login, head } = arriving.await?;
+        let mut drain = Drain::default();
+        let arriving = Box::pin(connection::log_in(&frontend, &mut stream, from, &certificate, &pass, &mut drain));
+        let connection::Authenticated { who, login, head } = arriving.await?;
         let call = Call {
             frontend: frontend.clone(),
             listener,
@@ -156,7 +156,7 @@ async fn answer(
             version: 0,
             session: Session::new(&frontend.writes),
             gaps: Arc::default(),
-            parting,
+            drain,
             fetches: fetch::History::default(),
             read_turn: ReadTurn::default(),
             held: Vec::new(),

@@ -158,11 +158,11 @@ pub(super) fn once_each<T, K: Ord>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> Vec<(T, Result<(), Refusal>)> {
-    let mut places = BTreeMap::new();
+    let mut indexes = BTreeMap::new();
     let mut kept = Vec::new();
     for item in items {
-        let place = *places.entry(key(&item)).or_insert(kept.len());
-        match kept.get_mut(place) {
+        let index = *indexes.entry(key(&item)).or_insert(kept.len());
+        match kept.get_mut(index) {
             Some((_, once)) => *once = Err(invalid("the request names it more than once")),
             None => kept.push((item, Ok(()))),
         }

@@ -94,7 +94,7 @@ pub(super) async fn admit(
     let mut checked = Vec::new();
     let mut refusals = 0;
     // A recent client takes a new epoch when a partition does not know it (KIP-360).
-    call.session.let_resume(!call.parting.is_recent());
+    call.session.let_resume(!call.drain.is_recent_client());
     for TopicData { name, id, partitions } in request.topics {
         let mut topic = view.topic(if version < 13 { Name::Text(&name) } else { Name::Id(id) }).await;
         topic = allowed.clone().and(topic);

@@ -192,7 +192,7 @@ messages! { Encode:
 }
 
 async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
-    call.parting.on_api_versions(call.version);
+    call.drain.on_api_versions(call.version);
     match check_destination(&call.frontend.cluster, &request) {
         Ok(()) => {
             let (epoch, finalized) = features::finalized(&call.frontend.cluster.metadata());

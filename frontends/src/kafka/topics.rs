@@ -12,13 +12,13 @@ use super::{
     Call, assignments,
     code::{Code, Refusal, if_invalid, invalid},
     configs,
-    configs::Assignment,
+    configs::ConfigEntry,
     names::{Name, View, once_each, partition_count},
     wire::{Uuid, messages},
 };
 use crate::shared;
 
-/// Changes that are proposed together share a Raft round.
+/// Changes that are proposed together share one Raft append.
 const CHANGES_AT_ONCE: usize = 32;
 /// The new topics whose settings one response lists. In a dry run, each takes a hundred times the bytes that asked.
 const MAX_DESCRIBED: usize = 1000;
@@ -29,17 +29,17 @@ messages! { Decode:
         name: String,
         partitions: i32,
         replicas: i16,
-        placements: Vec<Placement>,
-        settings: Vec<Assignment>,
+        assignments: Vec<ReplicaAssignment>,
+        settings: Vec<ConfigEntry>,
     }
-    struct Placement { index: i32, brokers: Vec<i32> }
+    struct ReplicaAssignment { index: i32, brokers: Vec<i32> }
 
-    struct DeleteTopicsRequest { topics: Vec<DoomedTopic> [6..], names: Vec<String> [..=5], _timeout_ms: i32 }
-    struct DoomedTopic { name: Option<String>, id: Uuid }
+    struct DeleteTopicsRequest { topics: Vec<TopicToDelete> [6..], names: Vec<String> [..=5], _timeout_ms: i32 }
+    struct TopicToDelete { name: Option<String>, id: Uuid }
 
     struct CreatePartitionsRequest { topics: Vec<Growth>, _timeout_ms: i32, validate_only: bool }
-    struct Growth { name: String, count: i32, placements: Vec<NewPlacement> }
-    struct NewPlacement { brokers: Vec<i32> }
+    struct Growth { name: String, count: i32, assignments: Vec<NewAssignment> }
+    struct NewAssignment { brokers: Vec<i32> }
 }
 
 messages! { Encode:
@@ -77,7 +77,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
             plan.is_ok() && descriptions > 0 && call.who.may(Need::Topic(Permission::DescribeConfigs, &wanted.name));
         descriptions -= usize::from(is_described);
         async move {
-            let created = async { carry_out(call, view, plan?, validate_only, is_described).await }.await;
+            let created = async { create_one(call, view, plan?, validate_only, is_described).await }.await;
             let refused = |Refusal { code, message }| Created { error: code, message, ..Default::default() };
             Created { name: wanted.name, ..created.unwrap_or_else(refused) }
         }
@@ -94,13 +94,13 @@ fn plan(topics: &Topics, metadata: &Metadata, wanted: &WantedTopic) -> Result<Ne
     metadata.could_create(&spec).map_err(if_invalid(Code::InvalidTopic))?;
 
     let mut assigned = Vec::new();
-    if let Some(first) = wanted.placements.first() {
+    if let Some(first) = wanted.assignments.first() {
         if (partitions, replicas) != (-1, -1) {
             return Err(invalid("give an assignment, or numbers of partitions and replicas"));
         }
-        partitions = wanted.placements.len() as i32;
+        partitions = wanted.assignments.len() as i32;
         replicas = first.brokers.len() as i32;
-        let by_index = BTreeMap::from_iter(wanted.placements.iter().map(|it| (it.index, &it.brokers[..])));
+        let by_index = BTreeMap::from_iter(wanted.assignments.iter().map(|it| (it.index, &it.brokers[..])));
         if !by_index.keys().copied().eq(0..partitions) {
             return Err(Code::InvalidReplicaAssignment.because("number the partitions from 0, each once"));
         }
@@ -122,7 +122,7 @@ fn count(number: i32) -> Option<u32> {
     (number != -1).then(|| number.max(0) as u32)
 }
 
-async fn carry_out(
+async fn create_one(
     call: &Call,
     view: &View,
     spec: NewTopic,
@@ -150,18 +150,18 @@ async fn carry_out(
 
 pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
     let mut view = View::fresh(call, Permission::Delete).await;
-    let named = request.names.into_iter().map(|name| DoomedTopic { name: Some(name), id: Uuid::default() });
-    let mut doomed = Vec::new();
-    for (DoomedTopic { name, id }, once) in once_each(named.chain(request.topics), |it| (it.name.clone(), it.id)) {
+    let named = request.names.into_iter().map(|name| TopicToDelete { name: Some(name), id: Uuid::default() });
+    let mut wanted = Vec::new();
+    for (TopicToDelete { name, id }, once) in once_each(named.chain(request.topics), |it| (it.name.clone(), it.id)) {
         let topic = match (&name, id == Uuid::default()) {
             (Some(name), true) => view.topic_needing(Name::Text(name), |it| Need::TopicDeletion(it)).await,
             (None, false) => view.topic_needing(Name::Id(id), |it| Need::TopicDeletion(it)).await,
             _ => Err(invalid("give a topic's name or its id")),
         };
         let (name, id) = topic.as_ref().map_or((name, id), |topic| (Some(topic.name.clone()), view.id_of(topic.id)));
-        doomed.push((name, id, once.and(topic.map_err(Refusal::for_admin_client))));
+        wanted.push((name, id, once.and(topic.map_err(Refusal::for_admin_client))));
     }
-    let deletions = stream::iter(doomed).map(|(name, id, topic)| async move {
+    let deletions = stream::iter(wanted).map(|(name, id, topic)| async move {
         let deleted = async {
             shared::delete_topic(&call.frontend.cluster, &call.who, &topic?.name)
                 .await
@@ -203,15 +203,15 @@ fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<To
         return Err(Code::InvalidPartitions.because(why));
     }
     let mut change = TopicChange { ranges: Some(wanted as u32), ..TopicChange::default() };
-    if !growth.placements.is_empty() {
+    if !growth.assignments.is_empty() {
         // A topic that was assigned too few nodes was given more replicas than its creator knows of.
         let first = metadata.range_of(topic, 0).and_then(|range| range.assignment.as_ref());
         let counts = [topic.replicas as usize, first.map_or(topic.replicas as usize, |it| it.nodes.len())];
-        let is_whole = |placement: &NewPlacement| counts.contains(&placement.brokers.len());
-        if growth.placements.len() != wanted - present || !growth.placements.iter().all(is_whole) {
+        let is_whole = |assignment: &NewAssignment| counts.contains(&assignment.brokers.len());
+        if growth.assignments.len() != wanted - present || !growth.assignments.iter().all(is_whole) {
             return Err(Code::InvalidReplicaAssignment.because("assign all replicas of each new partition, or none"));
         }
-        let asked = Vec::from_iter(growth.placements.iter().map(|placement| &placement.brokers[..]));
+        let asked = Vec::from_iter(growth.assignments.iter().map(|assignment| &assignment.brokers[..]));
         change.assignments = assignments::of_new_partitions(metadata, &asked)?;
     }
     metadata.could_alter(&topic.name, &change).map_err(if_invalid(Code::InvalidPartitions))?;

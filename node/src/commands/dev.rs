@@ -13,7 +13,7 @@ use crate::{
     listeners::{Listeners, Unbound},
     settings::{
         listeners::UNNAMED,
-        sources::{Assignment, Flags},
+        sources::{Flags, Override},
     },
 };
 
@@ -33,13 +33,13 @@ pub(super) struct Dev {
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=MAX_NODES))]
     nodes: u32,
     /// A setting for every node; may be repeated. `rangelog serve --help` lists them
-    #[arg(long, value_name = "KEY=VALUE", value_parser = Assignment::tuning)]
-    set: Vec<Assignment>,
+    #[arg(long, value_name = "KEY=VALUE", value_parser = Override::tuning)]
+    set: Vec<Override>,
 }
 
 impl Dev {
     pub(super) async fn run(self) -> anyhow::Result<()> {
-        let shared = Flags { config: None, assignments: self.set }.settings(|name| std::env::var_os(name))?;
+        let shared = Flags { config: None, overrides: self.set }.settings(|name| std::env::var_os(name))?;
         if shared.security.auth || shared.security.tls_cert.is_some() {
             bail!("`dev` has neither logins nor TLS; unset RANGELOG_AUTH and RANGELOG_TLS_CERT, or use `serve`");
         }

@@ -16,18 +16,18 @@ Examples:
 
 /// A `KEY=VALUE` of `--set`, known to be valid.
 #[derive(Clone, Debug)]
-pub(crate) struct Assignment {
+pub(crate) struct Override {
     key: &'static str,
     value: String,
 }
 
-impl Assignment {
+impl Override {
     /// Reads `--set` for nodes whose place is chosen for them, so only their tuning may be set.
     pub(crate) fn tuning(text: &str) -> Result<Self> {
-        let assignment = Self::any(text)?;
-        match find(assignment.key)?.flag {
-            Some(_) => Err(invalid(format!("{} is chosen for each node; to choose it, use `serve`", assignment.key))),
-            None => Ok(assignment),
+        let given = Self::any(text)?;
+        match find(given.key)?.flag {
+            Some(_) => Err(invalid(format!("{} is chosen for each node; to choose it, use `serve`", given.key))),
+            None => Ok(given),
         }
     }
 
@@ -50,7 +50,7 @@ impl Assignment {
 pub(crate) struct Flags {
     pub config: Option<PathBuf>,
     /// In rising order of precedence.
-    pub assignments: Vec<Assignment>,
+    pub overrides: Vec<Override>,
 }
 
 impl Flags {
@@ -72,7 +72,7 @@ impl Flags {
             let password = value.into_string().map_err(|_| invalid("it is not UTF-8")).and_then(Password::new);
             settings.security.admin_password = Some(password.map_err(|error| error.context(ADMIN_PASSWORD))?);
         }
-        self.assignments.iter().try_for_each(|Assignment { key, value }| settings.set(key, value))?;
+        self.overrides.iter().try_for_each(|Override { key, value }| settings.set(key, value))?;
         Ok(settings)
     }
 }
@@ -96,7 +96,7 @@ impl Args for Flags {
                         _ => flag.value_name(value),
                     };
                     let flag = flag.action(if setting.is_list() { ArgAction::Append } else { ArgAction::Set });
-                    command = command.arg(flag.value_parser(|text: &str| Assignment::checked(setting.key, text)));
+                    command = command.arg(flag.value_parser(|text: &str| Override::checked(setting.key, text)));
                 }
                 None => tuning += &format!("\n  {:<31}{help} [{}]", setting.key, (setting.accepts)()),
             }
@@ -105,7 +105,7 @@ impl Args for Flags {
         let set = Arg::new("set").long("set").value_name("KEY=VALUE").action(ArgAction::Append);
         command
             .arg(config.help("A file of settings. Flags beat RANGELOG_* variables, which beat the file"))
-            .arg(set.value_parser(Assignment::any).help("Any setting; may be repeated"))
+            .arg(set.value_parser(Override::any).help("Any setting; may be repeated"))
             .after_help(tuning + EXAMPLES)
     }
 
@@ -116,15 +116,15 @@ impl Args for Flags {
 
 impl FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut assignments: Vec<_> = matches.get_many::<Assignment>("set").into_iter().flatten().cloned().collect();
+        let mut overrides: Vec<_> = matches.get_many::<Override>("set").into_iter().flatten().cloned().collect();
         for (key, (flag, _)) in TABLE.iter().filter_map(|setting| Some((setting.key, setting.flag?))) {
-            let Some(given) = matches.get_many::<Assignment>(key) else { continue };
+            let Some(given) = matches.get_many::<Override>(key) else { continue };
             // The values of a repeated flag make one list, and are checked as one.
             let list = given.map(|given| given.value.as_str()).collect::<Vec<_>>().join(",");
             let wrong = |error| clap::Error::raw(ErrorKind::ValueValidation, format!("--{flag}: {error}"));
-            assignments.push(Assignment::checked(key, &list).map_err(wrong)?);
+            overrides.push(Override::checked(key, &list).map_err(wrong)?);
         }
-        Ok(Self { config: matches.get_one("config").cloned(), assignments })
+        Ok(Self { config: matches.get_one("config").cloned(), overrides })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -6,8 +6,8 @@ use super::{
     Settings,
     listeners::Named,
     values::{
-        Address, AnyOf, Count, Exact, Founders, Kind, Notation, Optional, OwnLabel, Parsed, PathOf, Rack, Size, Switch,
-        Time,
+        Address, AnyOf, Count, Exact, Founders, Kind, LogFormats, Optional, OwnLabel, Parsed, PathOf, Rack, Size,
+        Switch, Time,
     },
 };
 
@@ -155,7 +155,7 @@ table! {
     /// The silence after which a node counts as dead, and its primaries are replaced.
     "liveness.timeout" => cluster.liveness_timeout: Time(100, 600 * SECOND);
     /// How the log on standard error is written.
-    "log.format" => log_format: Notation;
+    "log.format" => log_format: LogFormats;
     /// The memory for segments' indexes. One that does not fit is loaded when a read needs it.
     "memory.index_bytes" => store.index_bytes: Size(64 * KIB, 64 * GIB);
     /// The memory for journalled records that have not reached their segment files.

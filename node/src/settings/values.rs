@@ -110,9 +110,9 @@ impl Kind<NodeLabel> for OwnLabel {
     }
 }
 
-pub(super) struct Notation;
+pub(super) struct LogFormats;
 
-impl Kind<LogFormat> for Notation {
+impl Kind<LogFormat> for LogFormats {
     fn parse(&self, text: &str) -> Result<LogFormat> {
         let known =
             [LogFormat::Text, LogFormat::Json].into_iter().find(|it| self.format(it).eq_ignore_ascii_case(text));

@@ -34,14 +34,14 @@ impl Frontend {
         let mut session = Session::new(&self.writes);
         while let Some(request) = requests.message().await? {
             let request_id = request.request_id;
-            let place = intake.reserve(request.records.len() / RECORDS_PER_WEIGHT).await;
+            let slot = intake.reserve(request.records.len() / RECORDS_PER_WEIGHT).await;
             let admitted = self.admit_records(&who, &mut session, request).await;
             let failed = move |error: Error| api::ProduceResponse {
                 request_id,
                 error: Some(error.into()),
                 ..Default::default()
             };
-            place.fill(async move { admitted?.await }.map(move |outcome| outcome.unwrap_or_else(failed)));
+            slot.fill(async move { admitted?.await }.map(move |outcome| outcome.unwrap_or_else(failed)));
         }
         Ok(())
     }
@@ -61,7 +61,7 @@ impl Frontend {
         if topic.lineage.is_some() {
             return admit_by_key(session, &topic, checked).await;
         }
-        let (batches, receipt) = checked.divide(&name, topic.ranges.made(), &topic.settings)?;
+        let (batches, pending) = checked.divide(&name, topic.ranges.made(), &topic.settings)?;
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 
@@ -69,7 +69,7 @@ impl Frontend {
         for (range, batch) in batches {
             appends.push(session, &topic, Addressee::Part(range), batch, move |appended| (range, appended)).await;
         }
-        Ok(appends.finish().map(|outcomes| receipt.complete(outcomes.collect())).boxed())
+        Ok(appends.finish().map(|outcomes| pending.complete(outcomes.collect())).boxed())
     }
 
     /// A missing topic is created only for a request that it would take.

@@ -23,7 +23,7 @@ pub(super) struct Checked {
 }
 
 /// The answer to a request, with each offset still counted from the start of its batch.
-pub(super) struct Receipt(api::ProduceResponse);
+pub(super) struct PendingResponse(api::ProduceResponse);
 
 impl Checked {
     pub(super) fn new(request: api::ProduceRequest, now_ms: i64, random: u64) -> Result<Self> {
@@ -54,7 +54,7 @@ impl Checked {
         topic: &str,
         ranges: u32,
         settings: &TopicSettings,
-    ) -> Result<(Vec<(u32, Batch)>, Receipt)> {
+    ) -> Result<(Vec<(u32, Batch)>, PendingResponse)> {
         let named = self.range.map(|range| check_range(topic, range, ranges)).transpose()?;
         let keyless = match self.sequence {
             Some(sequence) => range_for_sequence(sequence, ranges),
@@ -78,7 +78,10 @@ impl Checked {
             builder.push(record);
         }
         let batches = builders.into_iter().map(|(range, builder)| (range, builder.finish(self.sequence))).collect();
-        Ok((batches, Receipt(api::ProduceResponse { request_id: self.request_id, positions, ..Default::default() })))
+        Ok((
+            batches,
+            PendingResponse(api::ProduceResponse { request_id: self.request_id, positions, ..Default::default() }),
+        ))
     }
 }
 
@@ -104,7 +107,7 @@ fn checked_sequence(api::Sequence { producer_id, number }: api::Sequence) -> Res
     Ok(Sequence { producer: producer_id, epoch: Sequence::DIVIDED_EPOCH, first: number })
 }
 
-impl Receipt {
+impl PendingResponse {
     /// The answer, given what became of each range's batch. Only a request that stored nothing may say so.
     pub(super) fn complete(self, outcomes: BTreeMap<u32, Result<Appended>>) -> Result<api::ProduceResponse> {
         let failures = || outcomes.values().filter_map(|outcome| outcome.as_ref().err());
@@ -138,19 +141,19 @@ mod tests {
         api::ProduceRequest { records: records.collect(), ..Default::default() }
     }
 
-    fn divided(request: api::ProduceRequest, random: u64) -> Result<(Vec<(u32, Batch)>, Receipt)> {
+    fn divided(request: api::ProduceRequest, random: u64) -> Result<(Vec<(u32, Batch)>, PendingResponse)> {
         Checked::new(request, 1, random)?.divide("t", 1000, &TopicSettings::default())
     }
 
     /// The keys go to ranges 340, 107 and 340.
     fn answer(range_107: Result<u64, ErrorKind>, range_340: Result<u64, ErrorKind>) -> Result<api::ProduceResponse> {
-        let (_, receipt) = divided(request(&[Some("21"), Some("abc"), Some("21")]), 0).unwrap();
+        let (_, pending) = divided(request(&[Some("21"), Some("abc"), Some("21")]), 0).unwrap();
         let outcome = |outcome: Result<u64, ErrorKind>| {
             outcome
                 .map(|base| Appended { placement: Placement::At(Offset(base)), duplicate: false, stamp: None })
                 .map_err(|kind| kind.error("why"))
         };
-        receipt.complete([(107, outcome(range_107)), (340, outcome(range_340))].into())
+        pending.complete([(107, outcome(range_107)), (340, outcome(range_340))].into())
     }
 
     #[test]

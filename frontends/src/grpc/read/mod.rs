@@ -58,7 +58,7 @@ impl Frontend {
     async fn fetch(&self, who: &Principal, turn: &ReadTurn, request: &api::ReadRequest) -> Result<(Page, usize)> {
         let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
         let fetching = async {
-            let (mut topic, cursor) = self.starting_place(request).await?;
+            let (mut topic, cursor) = self.starting_cursor(request).await?;
             let Some(allowance) = turn.wait(who, Some(giving_up(deadline))).await else {
                 return Ok((Page::throttled(cursor), 0));
             };
@@ -114,7 +114,7 @@ impl Frontend {
         Ok((Some(page), read.topic))
     }
 
-    pub(super) async fn starting_place(&self, request: &api::ReadRequest) -> Result<(Arc<Topic>, Cursor)> {
+    pub(super) async fn starting_cursor(&self, request: &api::ReadRequest) -> Result<(Arc<Topic>, Cursor)> {
         if let Some(From::Cursor(text)) = &request.from {
             return self.resume(request, text.parse()?).await;
         }

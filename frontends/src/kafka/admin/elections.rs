@@ -30,7 +30,7 @@ messages! { Encode:
 }
 
 pub(in crate::kafka) async fn elect(call: &Call, request: ElectLeadersRequest) -> ElectLeadersResponse {
-    match hold(call, &request).await {
+    match elect_all(call, &request).await {
         Ok(topics) => ElectLeadersResponse { topics, ..Default::default() },
         // Version 0 has no code for the whole request.
         Err(Refusal { code, .. }) => {
@@ -44,7 +44,7 @@ pub(in crate::kafka) async fn elect(call: &Call, request: ElectLeadersRequest) -
     }
 }
 
-async fn hold(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<TopicOutcomes>, Refusal> {
+async fn elect_all(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<TopicOutcomes>, Refusal> {
     let before = call.fresh_metadata(Permission::Alter).await?;
     if !matches!(request.kind, PREFERRED | UNCLEAN) {
         return Err(Code::InvalidRequest.into());

@@ -66,8 +66,8 @@ messages! { Decode:
     struct Asked { kind: i8, name: String, keys: Vec<String> }
 
     struct AlterConfigsRequest { resources: Vec<Replacement>, validate_only: bool }
-    struct Replacement { kind: i8, name: String, settings: Vec<Assignment> }
-    struct Assignment { name: String, value: Option<String> }
+    struct Replacement { kind: i8, name: String, settings: Vec<ConfigEntry> }
+    struct ConfigEntry { name: String, value: Option<String> }
 
     struct IncrementalAlterConfigsRequest { resources: Vec<Amendment>, validate_only: bool }
     struct Amendment { kind: i8, name: String, edits: Vec<Edit> }
@@ -249,8 +249,8 @@ async fn topic(view: &mut View, kind: i8, name: &str) -> Result<Arc<Topic>, Refu
 }
 
 /// The settings that a list gives values to.
-pub(super) fn assigned(settings: &[Assignment]) -> Result<BTreeMap<String, String>, Refusal> {
-    distinct(settings.iter().map(|Assignment { name, value }| Ok((name.clone(), given(name, value)?))))
+pub(super) fn assigned(settings: &[ConfigEntry]) -> Result<BTreeMap<String, String>, Refusal> {
+    distinct(settings.iter().map(|ConfigEntry { name, value }| Ok((name.clone(), given(name, value)?))))
 }
 
 fn distinct(
@@ -280,7 +280,7 @@ fn check_not_null(name: &str, value: &Option<String>) -> Result<(), Refusal> {
 
 /// AlterConfigs: a setting that is not named goes back to its default, unless it is read-only.
 pub(super) async fn replace(call: &Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
-    let checked = |settings: &[Assignment]| {
+    let checked = |settings: &[ConfigEntry]| {
         settings.iter().try_for_each(|it| check_not_null(&it.name, &it.value)).and_then(|()| assigned(settings))
     };
     let changes = request.resources.into_iter().map(|it| (it.kind, it.name, checked(&it.settings)));

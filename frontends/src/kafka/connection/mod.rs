@@ -4,9 +4,9 @@
 //! before it. Outcomes are driven whether or not the client reads them: one that stops reading holds none of the
 //! node's room for batches, and only stops its own requests.
 
+mod drain;
 mod incoming;
 mod outgoing;
-mod parting;
 #[cfg(test)]
 mod tests;
 mod unauthenticated;
@@ -26,21 +26,21 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::{
+    drain::Drain,
+    unauthenticated::{Authenticated, log_in},
+};
 use self::{
+    drain::{Action, Stopping},
     incoming::{Charge, Frame, Incoming},
     outgoing::Outgoing,
-    parting::{Reception, Stopping},
-};
-pub(super) use self::{
-    parting::Parting,
-    unauthenticated::{Arrival, log_in},
 };
 use super::{
     Call, produce, quotas,
     requests::{PRODUCE, Request},
     wire::{Malformed, Writer},
 };
-use crate::overlap::{Handover, overlap};
+use crate::overlap::{InFlight, overlap};
 
 /// The weight of a connection's unanswered requests. A produce weighs one for each batch, and any other all of it.
 const MAX_UNANSWERED: usize = 4096;
@@ -48,7 +48,7 @@ const MAX_UNANSWERED: usize = 4096;
 const LINGER: Duration = Duration::from_secs(5);
 /// Java's client gives up on a request after 30 s, and sends it again on a new connection. Nothing shows that while the
 /// first is unread, so a longer line of throttled produces would only grow, and take all of the node's connections.
-const LONGEST_LINE: Duration = Duration::from_secs(20);
+const MAX_QUOTA_WAIT: Duration = Duration::from_secs(20);
 const REPLY_BYTES: usize = 128 << 20;
 /// A response up to this size is always sent.
 const FREE_REPLY_BYTES: usize = 64 << 10;
@@ -164,7 +164,7 @@ struct Requests<R> {
     incoming: Incoming<R>,
     room: Arc<Semaphore>,
     /// Each with the number of its request.
-    outcomes: Handover<(u64, Outcome)>,
+    outcomes: InFlight<(u64, Outcome)>,
     taken: u64,
     draining: CancellationToken,
 }
@@ -187,7 +187,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
                 continue;
             };
             let frontend = self.call.frontend.clone();
-            let outlasts_draining = self.call.parting.answers(api.key);
+            let outlasts_draining = self.call.drain.answers(api.key);
             let mut evicted = pin!(charge.hold(size, &frontend.limits).map(|()| {
                 Err(Closed::Fault(format!("a request of {size} bytes waited while others needed its room")))
             }));
@@ -224,7 +224,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         let Some(reservation) = size.and_then(|size| self.call.who.reserve(size)) else {
             return self.incoming.next().await;
         };
-        if reservation.line() > LONGEST_LINE {
+        if reservation.line() > MAX_QUOTA_WAIT {
             return Err(Closed::Fault("its user's quota keeps too many produces waiting".to_owned()));
         }
         let arrived = Instant::now();
@@ -239,7 +239,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             let silence = async {
                 self.draining.cancelled().await;
                 drop(self.room.acquire_many(MAX_UNANSWERED as u32).await);
-                sleep(self.call.parting.silence()).await;
+                sleep(self.call.drain.silence()).await;
             };
             tokio::select! {
                 biased;
@@ -252,18 +252,18 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     /// Closes the sending half, behind the answers that are owed so far. It fails if that has been done before.
     fn hang_up(&mut self) -> Result<(), Closed> {
         self.answer(ready(Err(Closed::Quietly)));
-        if self.call.parting.hang_up() { Ok(()) } else { Err(Closed::Quietly) }
+        if self.call.drain.hang_up() { Ok(()) } else { Err(Closed::Quietly) }
     }
 
     async fn produce(&mut self, request: produce::ProduceRequest, mut response: Writer, charge: Charge) {
         let room = self.reserve(request.weight()).await;
         let wants_reply = request.acks != 0;
-        let reception = self.call.parting.on_produce(self.call.version, wants_reply, self.stopping());
-        if reception == Reception::HangUpAndTake {
+        let action = self.call.drain.on_produce(self.call.version, wants_reply, self.stopping());
+        if action == Action::HangUpAndTake {
             _ = self.hang_up();
         }
         let frontend = self.call.frontend.clone();
-        let admitted = produce::admit(&mut self.call, request, reception == Reception::Redirect).await;
+        let admitted = produce::admit(&mut self.call, request, action == Action::Redirect).await;
         let payer = self.call.who.is_limited(Rate::Producer).then(|| self.call.who.clone());
         let outcome = admitted.map(move |mut produced| {
             // Until now, its batches kept the whole frame alive.
@@ -280,8 +280,8 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
             };
             Reply::new(pieces, room, Vec::new(), &frontend.limits)
         });
-        if reception == Reception::TakeAndDelay {
-            self.answer(outcome.then(|outcome| sleep(parting::DELAY).map(|()| outcome)));
+        if action == Action::TakeAndDelay {
+            self.answer(outcome.then(|outcome| sleep(drain::DELAY).map(|()| outcome)));
         } else {
             self.answer(outcome);
         }

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    Closed, Parting,
+    Closed, Drain,
     incoming::{IDLE_TIMEOUT, frame_size},
 };
 use crate::kafka::{
@@ -33,7 +33,7 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 const BEFORE_LOGIN: [i16; 2] = [API_VERSIONS, SASL_HANDSHAKE];
 
 /// A connection that is ready to be served.
-pub(in crate::kafka) struct Arrival {
+pub(in crate::kafka) struct Authenticated {
     pub who: Principal,
     pub login: Login,
     /// The start of its first request, if that has been read already.
@@ -46,10 +46,10 @@ pub(in crate::kafka) async fn log_in(
     from: SocketAddr,
     certificate: &Certificate,
     pass: &Pass,
-    parting: &mut Parting,
-) -> Result<Arrival, Closed> {
+    drain: &mut Drain,
+) -> Result<Authenticated, Closed> {
     if let Some(who) = frontend.authenticator.anonymous(from) {
-        return Ok(Arrival { who, login: Login::default(), head: Vec::new() });
+        return Ok(Authenticated { who, login: Login::default(), head: Vec::new() });
     }
     let mut patience = LOGIN_TIMEOUT;
     // Such a client takes itself for logged in, and may have nothing to ask yet.
@@ -57,20 +57,20 @@ pub(in crate::kafka) async fn log_in(
         patience = IDLE_TIMEOUT;
         pass.welcome();
     }
-    let arriving = Stranger { authenticator: &frontend.authenticator, stream, from, parting }.log_in(certificate);
+    let arriving = Unauthenticated { authenticator: &frontend.authenticator, stream, from, drain }.log_in(certificate);
     let arrival = frontend.draining.run_until_cancelled(timeout(patience, arriving)).await;
     arrival.and_then(Result::ok).unwrap_or(Err(Closed::Quietly)).inspect(|_| pass.welcome())
 }
 
-struct Stranger<'a> {
+struct Unauthenticated<'a> {
     authenticator: &'a Authenticator,
     stream: &'a mut Stream,
     from: SocketAddr,
-    parting: &'a mut Parting,
+    drain: &'a mut Drain,
 }
 
-impl Stranger<'_> {
-    async fn log_in(mut self, certificate: &Certificate) -> Result<Arrival, Closed> {
+impl Unauthenticated<'_> {
+    async fn log_in(mut self, certificate: &Certificate) -> Result<Authenticated, Closed> {
         loop {
             let size = self.size().await?;
             let mut start = Vec::new();
@@ -80,7 +80,7 @@ impl Stranger<'_> {
                 if !BEFORE_LOGIN.contains(&key) {
                     let who = self.authenticator.log_in_by_certificate(self.from, certificate).await;
                     let head = [&size.to_be_bytes(), &start[..]].concat();
-                    return Ok(Arrival { who: who.map_err(|_| Closed::Quietly)?, login: Login::default(), head });
+                    return Ok(Authenticated { who: who.map_err(|_| Closed::Quietly)?, login: Login::default(), head });
                 }
             }
             let frame = self.frame(size, start).await?;
@@ -88,12 +88,12 @@ impl Stranger<'_> {
             if request.api.key == SASL_HANDSHAKE {
                 return self.log_in_by_sasl(request).await;
             }
-            self.parting.on_api_versions(request.version);
+            self.drain.on_api_versions(request.version);
             self.respond(request.response, &listed_versions(request.version)).await?;
         }
     }
 
-    async fn log_in_by_sasl(mut self, mut handshake: Request) -> Result<Arrival, Closed> {
+    async fn log_in_by_sasl(mut self, mut handshake: Request) -> Result<Authenticated, Closed> {
         let (mechanism, listing) = choose(self.authenticator, &handshake.body.read()?);
         self.respond(handshake.response, &listing).await?;
         let mechanism = mechanism.ok_or_else(|| self.turn_away("the client's SASL mechanism is not supported"))?;
@@ -108,7 +108,7 @@ impl Stranger<'_> {
                 Ok((Progress::LoggedIn(who), answer)) => {
                     let login = Login::new(self.authenticator, mechanism, &who);
                     self.answer(response, accepted(answer, login.lifetime_ms())).await?;
-                    return Ok(Arrival { who, login, head: Vec::new() });
+                    return Ok(Authenticated { who, login, head: Vec::new() });
                 }
                 Err(error) => {
                     if let Some((response, refusal)) = response.zip(refused(&error)) {

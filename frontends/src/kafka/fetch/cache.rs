@@ -1,7 +1,7 @@
 //! A node's fetch sessions. They outlive connections, as in Kafka, but only their own client finds them.
 //!
-//! A fetch takes its session out on a [`Lease`], so no lock is held while it reads. Losing a session costs its client
-//! one full fetch and nothing else, so any may be closed at any time.
+//! A fetch takes its session out on a [`Checkout`], so no lock is held while it reads. Losing a session costs its
+//! client one full fetch and nothing else, so any may be closed at any time.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    room::{Client, Room},
     session::Session,
+    slots::{Client, Slots},
 };
 use crate::kafka::code::Code;
 
@@ -29,7 +29,7 @@ pub(in crate::kafka) struct Sessions(Arc<Inner>);
 
 struct Inner {
     runtime: Runtime,
-    room: Mutex<Room<State>>,
+    slots: Mutex<Slots<State>>,
     count: metrics::Gauge,
     evictions: metrics::Counter,
     incremental_fetches: metrics::Counter,
@@ -38,14 +38,14 @@ struct Inner {
 enum State {
     Idle(Box<Session>),
     /// Dropping the guard tells the fetch that its session has been closed.
-    Leased {
+    CheckedOut {
         _closes: DropGuard,
     },
 }
 
 /// The room of a session that a fetch is using. Dropping it closes the session: the fetch may have been abandoned
 /// half-way, and its client has had no answer.
-pub(super) struct Lease {
+pub(super) struct Checkout {
     sessions: Sessions,
     client: Client,
     id: i32,
@@ -56,7 +56,7 @@ impl Sessions {
     pub fn start(runtime: &Runtime) -> Self {
         let sessions = Self(Arc::new(Inner {
             runtime: runtime.clone(),
-            room: Mutex::new(Room::new(MAX_CACHED_PARTITIONS)),
+            slots: Mutex::new(Slots::new(MAX_CACHED_PARTITIONS)),
             count: runtime.gauge("rangelog_kafka_fetch_sessions"),
             evictions: runtime.counter("rangelog_kafka_fetch_session_evictions_total"),
             incremental_fetches: runtime.counter("rangelog_kafka_incremental_fetches_total"),
@@ -66,83 +66,83 @@ impl Sessions {
     }
 
     /// Gives a new session an id, unless there is no room for it.
-    pub(super) fn open(&self, who: &Principal, session: &Session) -> Option<Lease> {
+    pub(super) fn open(&self, who: &Principal, session: &Session) -> Option<Checkout> {
         let client = client_of(who);
         let closed = CancellationToken::new();
-        let state = State::Leased { _closes: closed.clone().drop_guard() };
-        let id = self.evicting(|room, evicted| {
+        let state = State::CheckedOut { _closes: closed.clone().drop_guard() };
+        let id = self.evicting(|slots, evicted| {
             let mut ids = std::iter::repeat_with(|| self.0.runtime.random() as i32 & i32::MAX);
-            let id = ids.find(|&id| id > 0 && !room.contains(id)).expect("there is no end to them");
-            room.insert(&client, id, session.weight(), state, Instant::now(), evicted);
+            let id = ids.find(|&id| id > 0 && !slots.contains(id)).expect("there is no end to them");
+            slots.insert(&client, id, session.weight(), state, Instant::now(), evicted);
             id
         });
-        (!closed.is_cancelled()).then(|| Lease { sessions: self.clone(), client, id, closed })
+        (!closed.is_cancelled()).then(|| Checkout { sessions: self.clone(), client, id, closed })
     }
 
     /// Takes out a session for one fetch. If `check` refuses the fetch, the session stays as it was.
-    pub(super) fn lease(
+    pub(super) fn check_out(
         &self,
         who: &Principal,
         id: i32,
         check: impl FnOnce(&Session) -> Result<(), Code>,
-    ) -> Result<(Lease, Session), Code> {
+    ) -> Result<(Checkout, Session), Code> {
         let client = client_of(who);
         let closed = CancellationToken::new();
-        let session = self.change(|room| {
-            let slot = room.get(&client, id).ok_or(Code::FetchSessionIdNotFound)?;
+        let session = self.change(|slots| {
+            let slot = slots.get(&client, id).ok_or(Code::FetchSessionIdNotFound)?;
             // The epoch that a client may know of is that of the fetch which is still being answered.
             let State::Idle(session) = &slot.value else { return Err(Code::InvalidFetchSessionEpoch) };
             check(session)?;
-            match std::mem::replace(&mut slot.value, State::Leased { _closes: closed.clone().drop_guard() }) {
+            match std::mem::replace(&mut slot.value, State::CheckedOut { _closes: closed.clone().drop_guard() }) {
                 State::Idle(session) => Ok(*session),
-                State::Leased { .. } => unreachable!("it was just seen to be idle"),
+                State::CheckedOut { .. } => unreachable!("it was just seen to be idle"),
             }
         })?;
         self.0.incremental_fetches.increment(1);
-        Ok((Lease { sessions: self.clone(), client, id, closed }, session))
+        Ok((Checkout { sessions: self.clone(), client, id, closed }, session))
     }
 
     pub(super) fn close(&self, who: &Principal, id: i32) {
-        self.change(|room| room.remove(&client_of(who), id));
+        self.change(|slots| slots.remove(&client_of(who), id));
     }
 
     async fn sweep(self) {
         loop {
             sleep(SWEEP_INTERVAL).await;
-            self.change(|room| {
-                room.remove_if(|slot| matches!(slot.value, State::Idle(_)) && slot.last_used.elapsed() >= MAX_IDLE)
+            self.change(|slots| {
+                slots.remove_if(|slot| matches!(slot.value, State::Idle(_)) && slot.last_used.elapsed() >= MAX_IDLE)
             });
         }
     }
 
     /// Sessions that `change` removes are returned through this, since to drop a large one would hold up the lock.
-    fn change<T>(&self, change: impl FnOnce(&mut Room<State>) -> T) -> T {
-        let mut room = self.0.room.lock();
-        let outcome = change(&mut room);
-        self.0.count.set(room.len() as f64);
+    fn change<T>(&self, change: impl FnOnce(&mut Slots<State>) -> T) -> T {
+        let mut slots = self.0.slots.lock();
+        let outcome = change(&mut slots);
+        self.0.count.set(slots.len() as f64);
         outcome
     }
 
-    fn evicting<T>(&self, change: impl FnOnce(&mut Room<State>, &mut Vec<State>) -> T) -> T {
+    fn evicting<T>(&self, change: impl FnOnce(&mut Slots<State>, &mut Vec<State>) -> T) -> T {
         let mut evicted = Vec::new();
-        let outcome = self.change(|room| change(room, &mut evicted));
+        let outcome = self.change(|slots| change(slots, &mut evicted));
         self.0.evictions.increment(evicted.len() as u64);
         outcome
     }
 }
 
-impl Lease {
+impl Checkout {
     pub fn id(&self) -> i32 {
         self.id
     }
 
     /// Follows a change in the session's size, and says whether it is still in the cache.
     pub fn make_room_for(&self, session: &Session) -> bool {
-        self.sessions.evicting(|room, evicted| {
-            if let Some(state) = room.remove(&self.client, self.id) {
-                room.insert(&self.client, self.id, session.weight(), state, Instant::now(), evicted);
+        self.sessions.evicting(|slots, evicted| {
+            if let Some(state) = slots.remove(&self.client, self.id) {
+                slots.insert(&self.client, self.id, session.weight(), state, Instant::now(), evicted);
             }
-            room.contains(self.id)
+            slots.contains(self.id)
         })
     }
 
@@ -152,8 +152,8 @@ impl Lease {
 
     pub fn give_back(self, session: Session) {
         let mut state = State::Idle(Box::new(session));
-        self.sessions.change(|room| {
-            if let Some(slot) = room.get(&self.client, self.id) {
+        self.sessions.change(|slots| {
+            if let Some(slot) = slots.get(&self.client, self.id) {
                 slot.last_used = Instant::now();
                 std::mem::swap(&mut slot.value, &mut state);
             }
@@ -163,10 +163,10 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Checkout {
     fn drop(&mut self) {
         if !self.closed.is_cancelled() {
-            self.sessions.change(|room| room.remove(&self.client, self.id));
+            self.sessions.change(|slots| slots.remove(&self.client, self.id));
         }
     }
 }

@@ -6,8 +6,8 @@
 mod cache;
 mod partition;
 mod read;
-mod room;
 mod session;
+mod slots;
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 pub(super) use self::cache::Sessions;
 use self::{
-    cache::Lease,
+    cache::Checkout,
     partition::{Answer, Key, Position, Row, TopicKey},
     read::{Limits, read},
     session::Session,
@@ -109,12 +109,12 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
     if request.session_epoch == INITIAL_EPOCH {
         let mut session = Session::new(call);
         session.update(wanted.iter().cloned(), []);
-        if let Some(lease) = sessions.open(&call.who, &session) {
-            call.fetches.opened.push_back(lease.id());
+        if let Some(checkout) = sessions.open(&call.who, &session) {
+            call.fetches.opened.push_back(checkout.id());
             if call.fetches.opened.len() > SESSIONS_PER_CONNECTION {
                 sessions.close(&call.who, call.fetches.opened.pop_front().expect("there are too many"));
             }
-            return in_session(call, lease, session, Some(limits)).await;
+            return in_session(call, checkout, session, Some(limits)).await;
         }
     }
     Ok(response(NO_SESSION, read(call, wanted, limits, None).await))
@@ -122,25 +122,25 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
 
 async fn incremental(call: &mut Call, request: FetchRequest, limits: Option<Limits>) -> Result<FetchResponse, Code> {
     let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call.version));
-    let (lease, mut session) = call.frontend.fetch_sessions.lease(&call.who, request.session_id, is_next)?;
+    let (checkout, mut session) = call.frontend.fetch_sessions.check_out(&call.who, request.session_id, is_next)?;
     let is_sabotaged = call.frontend.runtime.sabotaged(Sabotage::SessionKeepsOffset);
     let moved = if is_sabotaged { Vec::new() } else { request.wanted(call.version) };
     session.update(moved, request.forgotten(call.version));
     if session.is_empty() {
         // As in Kafka, that ends the session.
-        drop(lease);
+        drop(checkout);
         let Some(limits) = limits else { return Ok(FetchResponse::default()) };
         return Ok(response(NO_SESSION, read(call, request.wanted(call.version), limits, None).await));
     }
-    if !lease.make_room_for(&session) {
+    if !checkout.make_room_for(&session) {
         return Err(Code::FetchSessionIdNotFound);
     }
-    in_session(call, lease, session, limits).await
+    in_session(call, checkout, session, limits).await
 }
 
 async fn in_session(
     call: &mut Call,
-    lease: Lease,
+    checkout: Checkout,
     mut session: Session,
     limits: Option<Limits>,
 ) -> Result<FetchResponse, Code> {
@@ -148,12 +148,12 @@ async fn in_session(
     if let Some(limits) = limits {
         let due = session.due(call.frontend.cluster.metadata(), call.who.address());
         // A session that has lost its room in the cache must not live on in a fetch that waits.
-        let reading = lease.unless_closed(read(call, due, limits, Some(&mut session)));
+        let reading = checkout.unless_closed(read(call, due, limits, Some(&mut session)));
         rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;
     }
     session.keep_news(&mut rows);
-    let id = lease.id();
-    lease.give_back(session);
+    let id = checkout.id();
+    checkout.give_back(session);
     Ok(response(id, rows))
 }
 

@@ -42,11 +42,11 @@ messages! { Encode:
 struct Asked {
     name: String,
     id: Uuid,
-    partitions: Vec<(i32, Standing)>,
+    partitions: Vec<(i32, Status)>,
 }
 
 #[derive(Clone, Copy)]
-enum Standing {
+enum Status {
     Sent(TopicId),
     Unknown(Code),
     TooLarge,
@@ -59,11 +59,11 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
     let mut positions = Vec::new();
     for CommitTopic { name, id, partitions } in topics {
         let mut topic = view.topic(name_of(call.version, &name, id)).await;
-        let mut standings = Vec::new();
+        let mut statuses = Vec::new();
         for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
-            let standing = match view.partition(&mut topic, index).await {
-                Err(refusal) => Standing::Unknown(Codes::MEMBER.unresolved(&refusal)),
-                Ok(_) if metadata.encode_utf16().count() > MAX_METADATA_LEN => Standing::TooLarge,
+            let status = match view.partition(&mut topic, index).await {
+                Err(refusal) => Status::Unknown(Codes::MEMBER.unresolved(&refusal)),
+                Ok(_) if metadata.encode_utf16().count() > MAX_METADATA_LEN => Status::TooLarge,
                 Ok(partition) => {
                     positions.push(ClassicPosition {
                         topic: partition.topic.id.0,
@@ -72,12 +72,12 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
                         metadata: Some(metadata).filter(|metadata| !metadata.is_empty()),
                         leader_epoch: Some(leader_epoch).filter(|&epoch| epoch >= 0),
                     });
-                    Standing::Sent(partition.topic.id)
+                    Status::Sent(partition.topic.id)
                 }
             };
-            standings.push((index, standing));
+            statuses.push((index, status));
         }
-        asked.push(Asked { name, id, partitions: standings });
+        asked.push(Asked { name, id, partitions: statuses });
     }
     let codes = Codes {
         unknown_group: if call.version >= 9 { Code::GroupIdNotFound } else { Code::IllegalGeneration },
@@ -98,19 +98,19 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
     let mut ranges = Vec::new();
     for DeleteTopic { name, partitions } in request.topics {
         let mut topic = view.topic(Name::Text(&name)).await;
-        let mut standings = Vec::new();
+        let mut statuses = Vec::new();
         for index in partitions {
-            let standing = match view.partition(&mut topic, index).await {
-                Err(refusal) => Standing::Unknown(Codes::OPERATOR.unresolved(&refusal)),
+            let status = match view.partition(&mut topic, index).await {
+                Err(refusal) => Status::Unknown(Codes::OPERATOR.unresolved(&refusal)),
                 Ok(partition) => {
                     let range = position_number(&partition.topic, partition.number);
                     ranges.push(ClassicRange { topic: partition.topic.id.0, range });
-                    Standing::Sent(partition.topic.id)
+                    Status::Sent(partition.topic.id)
                 }
             };
-            standings.push((index, standing));
+            statuses.push((index, status));
         }
-        asked.push(Asked { name, id: Uuid::default(), partitions: standings });
+        asked.push(Asked { name, id: Uuid::default(), partitions: statuses });
     }
     let group = &request.group;
     let topics = Vec::from_iter(asked.iter().map(|topic| &topic.name));
@@ -135,12 +135,12 @@ fn refused_topics(codes: Codes, reply: Result<ClassicChangeReply, Error>) -> Res
 
 /// `refusal` is the code for the topics that the group left alone.
 fn rows(asked: Vec<Asked>, outcome: &Result<Vec<u64>, Code>, refusal: Code) -> Vec<ChangedTopic> {
-    let row = |(index, standing)| {
-        let error = match (standing, outcome) {
-            (Standing::Unknown(code), _) | (_, &Err(code)) => code,
-            (Standing::TooLarge, _) => Code::OffsetMetadataTooLarge,
-            (Standing::Sent(topic), Ok(refused)) if refused.binary_search(&topic.0).is_ok() => refusal,
-            (Standing::Sent(_), Ok(_)) => Code::None,
+    let row = |(index, status)| {
+        let error = match (status, outcome) {
+            (Status::Unknown(code), _) | (_, &Err(code)) => code,
+            (Status::TooLarge, _) => Code::OffsetMetadataTooLarge,
+            (Status::Sent(topic), Ok(refused)) if refused.binary_search(&topic.0).is_ok() => refusal,
+            (Status::Sent(_), Ok(_)) => Code::None,
         };
         ChangedPartition { index, error }
     };

@@ -43,8 +43,8 @@ messages! { Decode:
 
     struct HeartbeatRequest { group: String, generation: i32, member: String, instance: Option<String> [3..] }
 
-    struct LeaveGroupRequest { group: String, member: String [..=2], members: Vec<Leaver> [3..] }
-    struct Leaver { member: String, instance: Option<String>, reason: String [5..] }
+    struct LeaveGroupRequest { group: String, member: String [..=2], members: Vec<LeavingMember> [3..] }
+    struct LeavingMember { member: String, instance: Option<String>, reason: String [5..] }
 }
 
 messages! { Encode:
@@ -184,7 +184,7 @@ pub(in crate::kafka) async fn heartbeat(call: &Call, request: HeartbeatRequest) 
 pub(in crate::kafka) async fn leave(call: &Call, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let LeaveGroupRequest { group, member, members } = request;
     let is_batch = call.version >= 3;
-    let leavers = if is_batch { members } else { vec![Leaver { member, ..Default::default() }] };
+    let leavers = if is_batch { members } else { vec![LeavingMember { member, ..Default::default() }] };
     let request = ClassicLeaveRequest {
         group,
         members: leavers
@@ -200,6 +200,6 @@ pub(in crate::kafka) async fn leave(call: &Call, request: LeaveGroupRequest) -> 
         Err(error) => return LeaveGroupResponse { error, ..Default::default() },
     };
     let error = errors.first().copied().filter(|_| !is_batch).unwrap_or_default();
-    let left = |(Leaver { member, instance, .. }, error)| LeftMember { member, instance, error };
+    let left = |(LeavingMember { member, instance, .. }, error)| LeftMember { member, instance, error };
     LeaveGroupResponse { throttle_ms: 0, error, members: leavers.into_iter().zip(errors).map(left).collect() }
 }

@@ -17,7 +17,7 @@ use super::{
     wire::Uuid,
 };
 
-/// Groups that one request names are asked about together, so that they share their coordinators' rounds.
+/// Groups that one request names are asked about together, so that they share their coordinators' writes.
 const GROUPS_AT_ONCE: usize = 8;
 /// Groups that come after this much of a response are told to ask again. A few bytes can name a large group.
 const RESPONSE_BYTES: usize = 32 << 20;

@@ -34,12 +34,12 @@ messages! { Encode:
 /// The default is a login that lasts as long as its connection.
 #[derive(Default)]
 pub(super) struct Login {
-    term: Option<Term>,
+    lifetime: Option<Lifetime>,
     stage: Stage,
 }
 
 #[derive(Clone, Copy)]
-struct Term {
+struct Lifetime {
     /// A renewal must use the same one.
     mechanism: Mechanism,
     expires: Instant,
@@ -60,23 +60,23 @@ enum Stage {
 
 impl Login {
     pub fn new(authenticator: &Authenticator, mechanism: Mechanism, who: &Principal) -> Self {
-        let longest = authenticator.max_session().map(|lifetime| Instant::now() + lifetime);
+        let longest = authenticator.max_session().map(|limit| Instant::now() + limit);
         let expires = longest.into_iter().chain(who.expires()).min();
-        Self { term: expires.map(|expires| Term { mechanism, expires, grace: GRACE }), stage: Stage::LoggedIn }
+        Self { lifetime: expires.map(|expires| Lifetime { mechanism, expires, grace: GRACE }), stage: Stage::LoggedIn }
     }
 
     /// To a client, 0 means no limit.
     pub fn lifetime_ms(&self) -> i64 {
-        let left = |term: Term| (term.expires - Instant::now()).max(Duration::from_millis(1));
-        self.term.map_or(0, |term| left(term).as_millis() as i64)
+        let left = |lifetime: Lifetime| (lifetime.expires - Instant::now()).max(Duration::from_millis(1));
+        self.lifetime.map_or(0, |lifetime| left(lifetime).as_millis() as i64)
     }
 
     /// The node has left the connection unread for this long, and a timely renewal may lie behind what waited.
     pub fn allow_for(&mut self, wait: Duration) {
-        if let Some(term) = &mut self.term {
-            let allowed = wait.min(term.grace);
-            term.expires += allowed;
-            term.grace -= allowed;
+        if let Some(lifetime) = &mut self.lifetime {
+            let allowed = wait.min(lifetime.grace);
+            lifetime.expires += allowed;
+            lifetime.grace -= allowed;
         }
     }
 
@@ -86,7 +86,9 @@ impl Login {
             Stage::Renewing(_) if key != SASL_AUTHENTICATE => {
                 Err("a request came in the middle of a re-authentication")
             }
-            Stage::LoggedIn if key != SASL_HANDSHAKE && self.term.is_some_and(|it| it.expires <= Instant::now()) => {
+            Stage::LoggedIn
+                if key != SASL_HANDSHAKE && self.lifetime.is_some_and(|it| it.expires <= Instant::now()) =>
+            {
                 Err("its login has expired, and the client has not re-authenticated")
             }
             _ => Ok(()),
@@ -107,13 +109,13 @@ impl Login {
 /// Begins a renewal, which only a login with a lifetime has.
 pub(super) async fn handshake(call: &mut Call, request: SaslHandshakeRequest) -> SaslHandshakeResponse {
     // After version 0, messages would travel without a request around them.
-    let Some(term) = call.login.term.filter(|_| call.version > 0) else {
+    let Some(lifetime) = call.login.lifetime.filter(|_| call.version > 0) else {
         return SaslHandshakeResponse { error: Code::IllegalSaslState, mechanisms: Vec::new() };
     };
     let authenticator = &call.frontend.authenticator;
     let (mechanism, response) = choose(authenticator, &request);
-    call.login.stage = if mechanism == Some(term.mechanism) {
-        Stage::Renewing(Exchange::Begun(term.mechanism))
+    call.login.stage = if mechanism == Some(lifetime.mechanism) {
+        Stage::Renewing(Exchange::Begun(lifetime.mechanism))
     } else {
         authenticator.turn_away(call.who.address(), "a re-authentication cannot change the SASL mechanism");
         Stage::Refused
@@ -123,7 +125,7 @@ pub(super) async fn handshake(call: &mut Call, request: SaslHandshakeRequest) ->
 
 /// Goes on with a renewal.
 pub(super) async fn authenticate(call: &mut Call, request: SaslAuthenticateRequest) -> SaslAuthenticateResponse {
-    let (Stage::Renewing(exchange), Some(term)) = (mem::take(&mut call.login.stage), call.login.term) else {
+    let (Stage::Renewing(exchange), Some(lifetime)) = (mem::take(&mut call.login.stage), call.login.lifetime) else {
         let why = Some("this connection has logged in already, or this node was started without --auth".to_owned());
         return SaslAuthenticateResponse { error: Code::IllegalSaslState, why, ..Default::default() };
     };
@@ -135,7 +137,7 @@ pub(super) async fn authenticate(call: &mut Call, request: SaslAuthenticateReque
             return accepted(message, 0);
         }
         Ok((Progress::LoggedIn(who), message)) if who.name() == call.who.name() => {
-            call.login = Login::new(authenticator, term.mechanism, &who);
+            call.login = Login::new(authenticator, lifetime.mechanism, &who);
             call.who = who;
             return accepted(message, call.login.lifetime_ms());
         }
@@ -176,8 +178,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_wait_for_a_quota_puts_off_the_expiry_but_not_for_ever() {
-        let term = Term { mechanism: Mechanism::Plain, expires: Instant::now() + GRACE / 10, grace: GRACE };
-        let mut login = Login { term: Some(term), ..Login::default() };
+        let lifetime = Lifetime { mechanism: Mechanism::Plain, expires: Instant::now() + GRACE / 10, grace: GRACE };
+        let mut login = Login { lifetime: Some(lifetime), ..Login::default() };
         for is_admitted in [true, true, false] {
             tokio::time::advance(GRACE / 2).await;
             login.allow_for(GRACE / 2);

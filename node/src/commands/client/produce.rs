@@ -63,7 +63,7 @@ pub(crate) struct Produce {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Outcomes {
     stored: u64,
     in_doubt: u64,
     /// The first record that failed, by the number of its line.
@@ -81,15 +81,15 @@ impl Produce {
         let (sent, deliveries) = mpsc::channel(CHUNKS_AWAITED);
         let failed = CancellationToken::new();
         // Counting goes first, so that a failure stops the sending before more records follow it.
-        let (tally, sending) = futures::join!(count(deliveries, &failed), self.send(&client, chunks, sent, &failed));
-        let cause = match (tally.failure, sending) {
+        let (outcomes, sending) = futures::join!(count(deliveries, &failed), self.send(&client, chunks, sent, &failed));
+        let cause = match (outcomes.failure, sending) {
             (Some((line, error)), _) => format!("line {line}: {error}"),
             (None, Err(error)) => format!("{error:#}"),
             (None, Ok(())) => return Ok(()),
         };
-        let stored =
-            format!("{} {} stored", counted(tally.stored, "record"), if tally.stored == 1 { "was" } else { "were" });
-        match tally.in_doubt {
+        let verb = if outcomes.stored == 1 { "was" } else { "were" };
+        let stored = format!("{} {verb} stored", counted(outcomes.stored, "record"));
+        match outcomes.in_doubt {
             0 => bail!("{cause}\n{stored}"),
             in_doubt => bail!("{cause}\n{stored}, and {in_doubt} more may have been"),
         }
@@ -188,19 +188,19 @@ fn parse(mut input: Input<impl Read>, parsed: &mpsc::Sender<Chunk>) {
     _ = parsed.blocking_send((records, ended));
 }
 
-async fn count(mut deliveries: mpsc::Receiver<Vec<(u64, Delivery)>>, failed: &CancellationToken) -> Tally {
-    let mut tally = Tally::default();
+async fn count(mut deliveries: mpsc::Receiver<Vec<(u64, Delivery)>>, failed: &CancellationToken) -> Outcomes {
+    let mut outcomes = Outcomes::default();
     while let Some(chunk) = deliveries.recv().await {
         for (line, delivery) in chunk {
             match delivery.await {
-                Ok(_) => tally.stored += 1,
+                Ok(_) => outcomes.stored += 1,
                 Err(error) => {
-                    tally.in_doubt += u64::from(error.kind() == ErrorKind::OutcomeUnknown);
-                    tally.failure.get_or_insert((line, error));
+                    outcomes.in_doubt += u64::from(error.kind() == ErrorKind::OutcomeUnknown);
+                    outcomes.failure.get_or_insert((line, error));
                     failed.cancel();
                 }
             }
         }
     }
-    tally
+    outcomes
 }

@@ -145,9 +145,9 @@ impl File for Opened {
             let mut page = vec![0; PAGE as usize];
             let (part, rest) = bytes.split_at(bytes.len().min((start + PAGE - position) as usize));
             self.fill(&contents, &mut page, start)?;
-            let place = &mut page[(position - start) as usize..][..part.len()];
-            if place != part {
-                place.copy_from_slice(part);
+            let target = &mut page[(position - start) as usize..][..part.len()];
+            if target != part {
+                target.copy_from_slice(part);
                 contents.pages.insert(start, page);
             }
             bytes = rest;

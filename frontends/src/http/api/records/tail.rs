@@ -77,7 +77,7 @@ pub(super) async fn trouble_of(reads: &ReadPath, topic: &Topic, range: &Range) -
 /// Deals out `rows` one at a time, to each that has not yet got all that it wants.
 fn fair_shares(rows: usize, wants: &[u64]) -> Vec<usize> {
     let mut shares = vec![0; wants.len()];
-    let turns = (0..rows as u64).flat_map(|round| (0..wants.len()).filter(move |&index| wants[index] > round));
+    let turns = (0..rows as u64).flat_map(|turn| (0..wants.len()).filter(move |&index| wants[index] > turn));
     turns.take(rows).for_each(|index| shares[index] += 1);
     shares
 }

@@ -15,7 +15,7 @@ use rangelog_protocol::{batch::BatchBuilder, topic::MAX_BATCH_BYTES};
 use serde_json::json;
 
 use super::{
-    file::{Place, Writer},
+    file::{Label, Writer},
     manifest::{Group, Manifest, SavedRange},
 };
 use crate::commands::{client::Report, json, process::StopRequests, progress, text::counted};
@@ -79,8 +79,13 @@ async fn copy(
     let mut line = Vec::new();
     for (range, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(move |run| (range, run))) {
         let number = range.number;
-        let mut places =
-            manifest.places(range).then(|| Places { client, topic, range: number, runs: VecDeque::new(), left: 0 });
+        let mut labels = manifest.is_labelled(range).then(|| Labels {
+            client,
+            topic,
+            range: number,
+            runs: VecDeque::new(),
+            left: 0,
+        });
         let mut reader = client.reader(topic).range(number).start(Start::Offset(run.start)).open().await?;
         for offset in run.clone() {
             let found = reader.next().await?.filter(|record| record.offset == offset);
@@ -93,10 +98,10 @@ async fn copy(
                 "offset {offset} of range {number} is too large to be imported once inflated; to save the \
                  records without their offsets, use `rangelog consume --format json`"
             );
-            if let Some(places) = &mut places
-                && let Some(place) = places.begun_by(offset).await?
+            if let Some(labels) = &mut labels
+                && let Some(label) = labels.begun_by(offset).await?
             {
-                writer.place(place).with_context(&cannot_write)?;
+                writer.label(label).with_context(&cannot_write)?;
             }
             line.clear();
             json::write_plain(&mut line, topic, number, offset, &record)?;
@@ -109,7 +114,7 @@ async fn copy(
 }
 
 /// Follows the records of a range, one by one, through their partitions.
-struct Places<'a> {
+struct Labels<'a> {
     client: &'a Client,
     topic: &'a str,
     range: u32,
@@ -118,9 +123,9 @@ struct Places<'a> {
     left: u32,
 }
 
-impl Places<'_> {
+impl Labels<'_> {
     /// The place of the next record, which has this offset, unless it follows from that of the one before.
-    async fn begun_by(&mut self, offset: u64) -> anyhow::Result<Option<Place>> {
+    async fn begun_by(&mut self, offset: u64) -> anyhow::Result<Option<Label>> {
         if let Some(left) = self.left.checked_sub(1) {
             self.left = left;
             return Ok(None);
@@ -130,7 +135,7 @@ impl Places<'_> {
         }
         let Run { partition, offset, records } = self.runs.pop_front().context("the node named no partition")?;
         self.left = records.saturating_sub(1);
-        Ok(Some(Place { partition, offset }))
+        Ok(Some(Label { partition, offset }))
     }
 }
 

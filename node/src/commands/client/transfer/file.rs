@@ -39,12 +39,12 @@ struct Head<'a> {
 /// Where a record is in an elastic topic's partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Place {
+pub(super) struct Label {
     pub partition: u32,
     pub offset: u64,
 }
 
-impl Place {
+impl Label {
     const BEGINNING: &[u8] = br#"{"partition":"#;
 }
 
@@ -72,8 +72,8 @@ impl<W: Write> Writer<W> {
     }
 
     /// Says where the next record is.
-    pub fn place(&mut self, place: Place) -> io::Result<()> {
-        self.line((serde_json::to_string(&place)? + "\n").as_bytes())
+    pub fn label(&mut self, label: Label) -> io::Result<()> {
+        self.line((serde_json::to_string(&label)? + "\n").as_bytes())
     }
 
     pub fn finish(mut self) -> io::Result<()> {
@@ -87,12 +87,12 @@ pub(super) struct Reader<R> {
     line: Vec<u8>,
     number: u64,
     sum: u32,
-    next_place: Option<Place>,
+    next_label: Option<Label>,
 }
 
 impl<R: BufRead> Reader<R> {
     pub fn begin(input: R) -> anyhow::Result<(Self, Manifest)> {
-        let mut reader = Self { input, line: Vec::new(), number: 0, sum: 0, next_place: None };
+        let mut reader = Self { input, line: Vec::new(), number: 0, sum: 0, next_label: None };
         let mut head: Map<String, Value> = serde_json::from_slice(reader.line()?).unwrap_or_default();
         let [format, version] = ["format", "version"].map(|key| head.remove(key).unwrap_or_default());
         ensure!(format == FORMAT, "`topic export` did not write it; for plain records, use `rangelog produce`");
@@ -105,15 +105,15 @@ impl<R: BufRead> Reader<R> {
     }
 
     /// The next record, with its place if its range has places.
-    pub fn record(&mut self) -> anyhow::Result<(Record, Option<Place>)> {
-        if self.line()?.starts_with(Place::BEGINNING) {
-            self.next_place = Some(serde_json::from_slice(&self.line).ok().with_context(|| self.damaged())?);
+    pub fn record(&mut self) -> anyhow::Result<(Record, Option<Label>)> {
+        if self.line()?.starts_with(Label::BEGINNING) {
+            self.next_label = Some(serde_json::from_slice(&self.line).ok().with_context(|| self.damaged())?);
             self.line()?;
         }
         let record = json::parse(&self.line).ok().with_context(|| self.damaged())?;
-        let place = self.next_place;
-        self.next_place = place.map(|place| Place { offset: place.offset.saturating_add(1), ..place });
-        Ok((record, place))
+        let label = self.next_label;
+        self.next_label = label.map(|label| Label { offset: label.offset.saturating_add(1), ..label });
+        Ok((record, label))
     }
 
     /// To be called after the last record.

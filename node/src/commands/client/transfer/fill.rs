@@ -6,7 +6,7 @@ use anyhow::Context;
 use rangelog_client::{Client, Record, Restorer, Run};
 
 use super::{
-    file::{Place, Reader},
+    file::{Label, Reader},
     plan::Fill,
 };
 
@@ -45,12 +45,12 @@ pub(super) async fn restore(
 ) -> anyhow::Result<()> {
     let mut pending = Pending::default();
     for _ in 0..fill.records {
-        let (record, place) = reader.record()?;
+        let (record, label) = reader.record()?;
         let size = size_of(&record);
         if pending.bytes > 0 && pending.bytes + size > RESTORED_BYTES {
             std::mem::take(&mut pending).send(restorer, fill.range).await?;
         }
-        pending.push(record, place.context("the file does not say which partition a record is in")?, size);
+        pending.push(record, label.context("the file does not say which partition a record is in")?, size);
     }
     pending.send(restorer, fill.range).await
 }
@@ -63,7 +63,7 @@ struct Pending {
 }
 
 impl Pending {
-    fn push(&mut self, record: Record, Place { partition, offset }: Place, size: usize) {
+    fn push(&mut self, record: Record, Label { partition, offset }: Label, size: usize) {
         let is_next = |run: &&mut Run| run.partition == partition && run.offset + u64::from(run.records) == offset;
         match self.runs.last_mut().filter(is_next) {
             Some(run) => run.records += 1,

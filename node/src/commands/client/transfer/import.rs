@@ -146,13 +146,13 @@ impl Import {
         let name = &manifest.topic;
         let (mut reader, _) = self.open("importing")?;
         let mut restorer = client.restorer(name);
-        let unplaced =
-            |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| !it.is_placed) } else { None };
-        for steps in plan.steps.chunk_by(|one, next| unplaced(one).and(unplaced(next)).is_some()) {
+        let unlabelled =
+            |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| !it.is_labelled) } else { None };
+        for steps in plan.steps.chunk_by(|one, next| unlabelled(one).and(unlabelled(next)).is_some()) {
             match steps[0] {
-                Step::Fill(fill) if fill.is_placed => restore(&mut restorer, &mut reader, fill).await?,
+                Step::Fill(fill) if fill.is_labelled => restore(&mut restorer, &mut reader, fill).await?,
                 Step::Fill(_) => {
-                    produce(client, name, &mut reader, steps.iter().filter_map(unplaced), manifest.is_elastic())
+                    produce(client, name, &mut reader, steps.iter().filter_map(unlabelled), manifest.is_elastic())
                         .await?;
                 }
                 Step::AdvanceStart { range, start } => _ = client.advance_start(name, range, start).await?,

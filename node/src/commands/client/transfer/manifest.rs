@@ -80,7 +80,7 @@ impl Manifest {
     }
 
     /// Whether the file says where a range's records are in their partitions, as it does if the range holds whole ones.
-    pub fn places(&self, range: &SavedRange) -> bool {
+    pub fn is_labelled(&self, range: &SavedRange) -> bool {
         let partitions = Partitions::new(self.partitions.len() as u32);
         partitions.zip(range.lineage.as_ref()).is_some_and(|(partitions, it)| partitions.are_whole_in(it.span()))
     }

@@ -31,7 +31,7 @@ pub(super) struct Fill {
     pub range: u32,
     pub records: u64,
     /// They have places in an elastic topic's partitions.
-    pub is_placed: bool,
+    pub is_labelled: bool,
 }
 
 #[derive(Debug, Default)]
@@ -56,12 +56,12 @@ impl Plan {
     }
 
     /// Fills an empty range that starts where `saved` does.
-    fn fill(&mut self, range: u32, saved: &SavedRange, is_placed: bool) {
+    fn fill(&mut self, range: u32, saved: &SavedRange, is_labelled: bool) {
         self.numbers.insert(saved.number, range);
         let mut next = saved.start;
         for run in &saved.runs {
             self.steps.extend((run.start > next).then_some(Step::AdvanceEnd { range, end: run.start }));
-            self.steps.push(Step::Fill(Fill { range, records: run.end.saturating_sub(run.start), is_placed }));
+            self.steps.push(Step::Fill(Fill { range, records: run.end.saturating_sub(run.start), is_labelled }));
             next = run.end;
         }
         self.steps.extend((saved.end > next).then_some(Step::AdvanceEnd { range, end: saved.end }));
@@ -96,7 +96,7 @@ impl Replay {
                 let start = saved.start;
                 replay.plan.steps.extend([Step::AdvanceEnd { range, end: start }, Step::AdvanceStart { range, start }]);
             }
-            replay.plan.fill(range, saved, manifest.places(saved));
+            replay.plan.fill(range, saved, manifest.is_labelled(saved));
             replay.filled.insert(range);
         }
         Ok(replay.plan)
@@ -221,7 +221,7 @@ mod tests {
                     0 | 1 => Step::Split(range),
                     2 | 3 if old.lineage.other_half(range).is_ok() => Step::Merge(range),
                     4 => Step::AdvanceEnd { range, end: next + 100 },
-                    _ => Step::Fill(Fill { range, records: 2, is_placed: false }),
+                    _ => Step::Fill(Fill { range, records: 2, is_labelled: false }),
                 });
             }
             let trims = seed as usize % 3;

@@ -16,7 +16,7 @@ pub(super) enum Client {
 }
 
 /// Sessions by id, each with a `T`. Methods hand back the `T`s that they remove, to be dropped outside any lock.
-pub(super) struct Room<T> {
+pub(super) struct Slots<T> {
     capacity: usize,
     used: usize,
     used_by: BTreeMap<Client, usize>,
@@ -30,7 +30,7 @@ pub(super) struct Slot<T> {
     pub value: T,
 }
 
-impl<T> Room<T> {
+impl<T> Slots<T> {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, used: 0, used_by: BTreeMap::new(), slots: BTreeMap::new() }
     }
@@ -101,39 +101,39 @@ mod tests {
     }
 
     /// Gives the ids that were evicted or refused. A higher id was used later.
-    fn open(room: &mut Room<i32>, name: &str, id: i32, weight: usize) -> Vec<i32> {
+    fn open(slots: &mut Slots<i32>, name: &str, id: i32, weight: usize) -> Vec<i32> {
         let mut evicted = Vec::new();
-        room.insert(&user(name), id, weight, id, Instant::now() + Duration::from_secs(id as u64), &mut evicted);
+        slots.insert(&user(name), id, weight, id, Instant::now() + Duration::from_secs(id as u64), &mut evicted);
         evicted
     }
 
     #[test]
     fn a_client_that_has_filled_the_room_gives_way_until_the_shares_are_even() {
-        let mut room = Room::new(100);
-        assert!((1..=10).all(|id| open(&mut room, "greedy", id, 10).is_empty()));
-        assert_eq!(open(&mut room, "greedy", 11, 10), [11]);
-        let evicted = Vec::from_iter((12..=17).flat_map(|id| open(&mut room, "late", id, 10)));
+        let mut slots = Slots::new(100);
+        assert!((1..=10).all(|id| open(&mut slots, "greedy", id, 10).is_empty()));
+        assert_eq!(open(&mut slots, "greedy", 11, 10), [11]);
+        let evicted = Vec::from_iter((12..=17).flat_map(|id| open(&mut slots, "late", id, 10)));
         assert_eq!(evicted, [1, 2, 3, 4, 5, 17]);
-        assert_eq!(open(&mut room, "greedy", 18, 10), [18]);
+        assert_eq!(open(&mut slots, "greedy", 18, 10), [18]);
     }
 
     #[test]
     fn a_large_session_evicts_no_smaller_client() {
-        let mut room = Room::new(100);
-        assert!(open(&mut room, "small", 1, 10).is_empty());
-        assert_eq!([open(&mut room, "large", 2, 95), open(&mut room, "large", 3, 101)], [[2], [3]]);
-        assert!(open(&mut room, "large", 4, 90).is_empty());
-        assert_eq!(open(&mut room, "small", 5, 10), [4]);
+        let mut slots = Slots::new(100);
+        assert!(open(&mut slots, "small", 1, 10).is_empty());
+        assert_eq!([open(&mut slots, "large", 2, 95), open(&mut slots, "large", 3, 101)], [[2], [3]]);
+        assert!(open(&mut slots, "large", 4, 90).is_empty());
+        assert_eq!(open(&mut slots, "small", 5, 10), [4]);
     }
 
     #[test]
     fn only_its_owner_finds_or_removes_a_session_and_its_room_is_then_free() {
-        let mut room = Room::new(100);
-        open(&mut room, "owner", 1, 50);
-        open(&mut room, "owner", 2, 50);
-        assert!(room.get(&user("other"), 1).is_none());
-        assert_eq!([room.remove(&user("other"), 1), room.remove(&user("owner"), 1)], [None, Some(1)]);
-        assert_eq!(room.remove_if(|slot| slot.value == 2), [2]);
-        assert_eq!((room.used, room.used_by.len(), room.len()), (0, 0, 0));
+        let mut slots = Slots::new(100);
+        open(&mut slots, "owner", 1, 50);
+        open(&mut slots, "owner", 2, 50);
+        assert!(slots.get(&user("other"), 1).is_none());
+        assert_eq!([slots.remove(&user("other"), 1), slots.remove(&user("owner"), 1)], [None, Some(1)]);
+        assert_eq!(slots.remove_if(|slot| slot.value == 2), [2]);
+        assert_eq!((slots.used, slots.used_by.len(), slots.len()), (0, 0, 0));
     }
 }

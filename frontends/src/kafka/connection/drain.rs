@@ -29,7 +29,7 @@ const FIRST_NAMED_API_VERSIONS: i16 = 3;
 const FIRST_RECENT_PRODUCE: i16 = 8;
 
 #[derive(Default)]
-pub(in crate::kafka) struct Parting {
+pub(in crate::kafka) struct Drain {
     is_recent: bool,
     stage: Stage,
     /// When the first produce came to the stopping node.
@@ -58,7 +58,7 @@ pub(super) enum Stopping {
 
 /// What to do with a produce.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Reception {
+pub(super) enum Action {
     Take,
     /// Answer after [`DELAY`].
     TakeAndDelay,
@@ -67,13 +67,13 @@ pub(super) enum Reception {
     HangUpAndTake,
 }
 
-impl Parting {
+impl Drain {
     pub fn on_api_versions(&mut self, version: i16) {
         self.is_recent |= version >= FIRST_NAMED_API_VERSIONS;
     }
 
     /// Whether the client is one like librdkafka or Java's, which can be redirected, and can take a new producer epoch.
-    pub fn is_recent(&self) -> bool {
+    pub fn is_recent_client(&self) -> bool {
         self.is_recent
     }
 
@@ -83,23 +83,21 @@ impl Parting {
     }
 
     /// A client that wants no answer cannot be told anything.
-    pub(super) fn on_produce(&mut self, version: i16, wants_answer: bool, stopping: Stopping) -> Reception {
+    pub(super) fn on_produce(&mut self, version: i16, wants_answer: bool, stopping: Stopping) -> Action {
         self.is_recent |= version >= FIRST_RECENT_PRODUCE;
         if self.stage == Stage::HungUp {
-            return Reception::Take;
+            return Action::Take;
         }
         self.stage = Stage::Producing;
         match stopping {
-            Stopping::Member if wants_answer && !self.is_recent => Reception::TakeAndDelay,
-            Stopping::Nobody | Stopping::Member => Reception::Take,
+            Stopping::Member if wants_answer && !self.is_recent => Action::TakeAndDelay,
+            Stopping::Nobody | Stopping::Member => Action::Take,
             Stopping::ThisNode if wants_answer && self.is_recent => {
                 self.stage = Stage::Redirected;
-                Reception::Redirect
+                Action::Redirect
             }
-            Stopping::ThisNode if self.busy_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE => {
-                Reception::Take
-            }
-            Stopping::ThisNode => Reception::HangUpAndTake,
+            Stopping::ThisNode if self.busy_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE => Action::Take,
+            Stopping::ThisNode => Action::HangUpAndTake,
         }
     }
 

@@ -28,11 +28,11 @@ const PIECE_BYTES: usize = 1 << 10;
 
 /// Clones are the same connection's.
 #[derive(Clone, Default)]
-pub(super) struct Stranger(Arc<watch::Sender<Account>>);
+pub(super) struct Unauthenticated(Arc<watch::Sender<Account>>);
 
 #[derive(Default)]
 struct Account {
-    is_welcome: bool,
+    is_logged_in: bool,
     request_bytes: usize,
     answer_bytes: usize,
     calls: usize,
@@ -44,37 +44,37 @@ struct Account {
 
 impl Account {
     fn may_read(&self) -> bool {
-        self.is_welcome || (self.request_bytes < REQUEST_BYTES && self.calls < CALLS_AT_ONCE)
+        self.is_logged_in || (self.request_bytes < REQUEST_BYTES && self.calls < CALLS_AT_ONCE)
     }
 
-    fn has_overstayed(&self) -> bool {
+    fn has_used_allowance(&self) -> bool {
         self.logins == 0 && (self.request_bytes >= REQUEST_BYTES / 2 || self.answer_bytes >= ANSWER_BYTES / 2)
     }
 }
 
-impl Stranger {
+impl Unauthenticated {
     /// The connection's bytes, which come only within the allowance.
     pub fn meter(&self, stream: Stream) -> Stream {
-        Box::new(Metered { stream, stranger: Some(self.clone()), has_just_read: false })
+        Box::new(Metered { stream, unauthenticated: Some(self.clone()), has_just_read: false })
     }
 
     /// Waits until it has logged in, or until it is to be sent away, and says which.
     pub async fn logs_in(&self) -> bool {
         let mut account = self.0.subscribe();
-        _ = Box::pin(timeout(LOGIN_TIMEOUT, account.wait_for(|it| it.is_welcome || it.has_overstayed()))).await;
-        self.0.borrow().is_welcome
+        _ = Box::pin(timeout(LOGIN_TIMEOUT, account.wait_for(|it| it.is_logged_in || it.has_used_allowance()))).await;
+        self.0.borrow().is_logged_in
     }
 
     /// Counts a call, unless the connection has logged in.
-    pub fn begin_call(&self, is_login: bool) -> Option<StrangersCall> {
-        if self.0.borrow().is_welcome {
+    pub fn begin_call(&self, is_login: bool) -> Option<UnauthenticatedCall> {
+        if self.0.borrow().is_logged_in {
             return None;
         }
         self.edit(|account| {
             account.calls += 1;
             account.logins += usize::from(is_login);
         });
-        Some(StrangersCall { stranger: self.clone(), is_login })
+        Some(UnauthenticatedCall { unauthenticated: self.clone(), is_login })
     }
 
     fn edit(&self, edit: impl FnOnce(&mut Account)) {
@@ -90,28 +90,28 @@ impl Stranger {
 }
 
 /// A call that began before its connection had logged in.
-pub(super) struct StrangersCall {
-    stranger: Stranger,
+pub(super) struct UnauthenticatedCall {
+    unauthenticated: Unauthenticated,
     is_login: bool,
 }
 
-impl StrangersCall {
+impl UnauthenticatedCall {
     /// Its login was right, which lifts every limit.
-    pub fn welcome(&self) {
-        self.stranger.edit(|account| account.is_welcome = true);
+    pub fn on_login(&self) {
+        self.unauthenticated.edit(|account| account.is_logged_in = true);
     }
 
     /// Counts an answer, and says whether it is within the allowance.
     pub fn may_be_sent(&self, bytes: usize) -> bool {
-        self.stranger.edit(|account| account.answer_bytes += bytes);
-        let account = self.stranger.0.borrow();
-        account.is_welcome || account.answer_bytes <= ANSWER_BYTES
+        self.unauthenticated.edit(|account| account.answer_bytes += bytes);
+        let account = self.unauthenticated.0.borrow();
+        account.is_logged_in || account.answer_bytes <= ANSWER_BYTES
     }
 }
 
-impl Drop for StrangersCall {
+impl Drop for UnauthenticatedCall {
     fn drop(&mut self) {
-        self.stranger.edit(|account| {
+        self.unauthenticated.edit(|account| {
             account.calls -= 1;
             account.logins -= usize::from(self.is_login);
         });
@@ -121,22 +121,22 @@ impl Drop for StrangersCall {
 struct Metered {
     stream: Stream,
     /// `None` once it has logged in.
-    stranger: Option<Stranger>,
+    unauthenticated: Option<Unauthenticated>,
     has_just_read: bool,
 }
 
 impl AsyncRead for Metered {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { stream, stranger, has_just_read } = self.get_mut();
-        stranger.take_if(|stranger| stranger.0.borrow().is_welcome);
-        let Some(stranger) = stranger else { return Pin::new(stream).poll_read(context, buffer) };
+        let Self { stream, unauthenticated, has_just_read } = self.get_mut();
+        unauthenticated.take_if(|unauthenticated| unauthenticated.0.borrow().is_logged_in);
+        let Some(unauthenticated) = unauthenticated else { return Pin::new(stream).poll_read(context, buffer) };
         // HTTP/2 starts the calls that it has read only once there is no more to read.
         if std::mem::take(has_just_read) {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
         let mut may_read = false;
-        stranger.0.send_if_modified(|account| {
+        unauthenticated.0.send_if_modified(|account| {
             may_read = account.may_read();
             account.reader = (!may_read).then(|| context.waker().clone());
             false
@@ -148,7 +148,7 @@ impl AsyncRead for Metered {
         ready!(Pin::new(stream).poll_read(context, &mut piece))?;
         let bytes = piece.filled().len();
         buffer.advance(bytes);
-        stranger.edit(|account| account.request_bytes += bytes);
+        unauthenticated.edit(|account| account.request_bytes += bytes);
         *has_just_read = true;
         Poll::Ready(Ok(()))
     }
