@@ -11,8 +11,8 @@ use rangelog_runtime::Flights;
 
 /// Takes what is left to do for the requests that have been admitted. Its user bounds how many there are.
 ///
-/// It is for the future that [`overlap`] gave it to. It is emptied after each poll of that, so unlike a channel it need
-/// not wake the task that is running anyway.
+/// Only the future that [`overlap`] gave it to may push. It is emptied after each poll of that future, so unlike a
+/// channel it need not wake the task that is running anyway.
 pub(crate) struct InFlight<T>(Arc<Mutex<Vec<BoxFuture<'static, T>>>>);
 
 impl<T> InFlight<T> {

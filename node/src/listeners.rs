@@ -78,7 +78,7 @@ impl From<Unbound> for rangelog_protocol::Error {
 }
 
 impl Listeners {
-    /// Puts TLS on those that have a certificate.
+    /// Puts TLS on the listeners that have a certificate.
     pub(crate) fn secured(self, for_clients: Option<&Tls>, for_peers: Option<&Tls>) -> Self {
         let secure = |tls: Option<&Tls>, listener, protocol| match tls {
             Some(tls) => tls.listener(listener, protocol),

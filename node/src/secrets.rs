@@ -12,7 +12,7 @@ use rangelog_runtime::tls::{Files, Plaintext, Role, Tls};
 
 use crate::Security;
 
-/// Above any password, in any encoding.
+/// More than any password takes.
 const MAX_PASSWORD_FILE_BYTES: u64 = 8 << 10;
 
 /// What a node's [`Security`] names.
@@ -53,7 +53,7 @@ pub(crate) fn password_in(path: &Path) -> Result<Password> {
     from_file(path, read_password)
 }
 
-/// One to log in with. It is not held to the rules for new ones, since Kafka's tools can set any.
+/// A password to log in with. It is not held to the rules for new passwords, since Kafka's tools can set any.
 pub(crate) fn present_password_in(path: &Path) -> Result<String> {
     from_file(path, read_line)
 }

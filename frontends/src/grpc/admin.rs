@@ -42,7 +42,7 @@ impl Admin for Frontend {
         who.check(Need::Topic(Permission::Describe, &request.topic)).await?;
         // An export is made from this answer, and must not lose the settings unnoticed.
         who.check(Need::Topic(Permission::DescribeConfigs, &request.topic)).await?;
-        // Without a leader it still answers: that is when an operator most needs it.
+        // The call goes on without a leader too, which is when an operator most needs it.
         self.catch_up().await;
         let topic = self.topics.get(&request.topic).await?;
         let ends = self.reads.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
@@ -51,10 +51,10 @@ impl Admin for Frontend {
         let mut ends = BTreeMap::from_iter(topic.ranges.numbers().zip(ends));
         let topic = metadata.topic_by_id(topic.id).ok_or_else(deleted)?;
         let ranges = topic.ranges.ids().filter_map(|id| metadata.range(id)).filter_map(|range| {
-            // One that was made meanwhile had no records when the call began.
+            // A range that was made meanwhile had no records when the call began.
             let end = ends.remove(&range.number).unwrap_or(Ok(Offset(0)));
             let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
-            // What retention has passed is kept only for its producer table.
+            // A range that retention has emptied is kept only for its producer table, and is not shown.
             kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, range, kin, end))
         });
         let ranges = ranges.collect();
@@ -92,7 +92,7 @@ impl Admin for Frontend {
 
     async fn advance_start(&self, request: Request<api::AdvanceStartRequest>) -> Answer<api::AdvanceStartResponse> {
         let (who, api::AdvanceStartRequest { topic, range, start }) = opened(request);
-        // Before it is looked up, so that the answer does not tell whether it exists.
+        // Checked before the topic is looked up, so that the answer does not tell whether it exists.
         who.check(Need::Topic(Permission::Delete, &topic)).await?;
         self.cluster.refresh().await?;
         let topic = self.topics.get(&topic).await?;
@@ -105,7 +105,7 @@ impl Admin for Frontend {
         let (who, api::AdvanceEndRequest { topic, range, end }) = opened(request);
         let what = format!("advance the end of range {range} of topic {topic:?} to offset {end}");
         let advancing = self.cluster.advance_end(&topic, range, Offset(end));
-        // Kafka has no such operation, so no narrow ACL allows it. One that denies altering the topic still forbids it.
+        // Kafka has no such operation, so no narrow ACL allows it. A denial of Alter still forbids it.
         who.check(Need::Topic(Permission::Alter, &topic)).await?;
         who.change(Need::Topic(Permission::Admin, &topic), what, advancing).await?;
         Ok(Response::new(api::AdvanceEndResponse {}))
@@ -180,7 +180,7 @@ impl Admin for Frontend {
     }
 }
 
-/// It has no settings if the client may not see them.
+/// A topic as the API gives it, without its settings if the client may not see them.
 fn definition(who: &Principal, topic: &Topic) -> api::Topic {
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
     let settings = topic.settings.entries().into_iter().chain(elasticity).map(|(key, value)| (key.to_owned(), value));

@@ -44,7 +44,7 @@ impl Encoded {
     pub fn new(message: &impl Message, memory: Grant) -> Self {
         let length = message.encoded_len();
         let mut bytes = Vec::with_capacity(PREFIX_LEN + length);
-        // It is not compressed.
+        // gRPC's prefix: a flag that says "not compressed", and the length.
         bytes.put_u8(0);
         bytes.put_u32(length as u32);
         message.encode(&mut bytes).expect("a vector grows as needed");
@@ -57,7 +57,7 @@ impl Encoded {
 struct Attachment {
     /// For the first message that tonic encodes.
     memory: Grant,
-    /// They go before anything from tonic.
+    /// Messages that are encoded already, and are sent before anything from tonic.
     messages: Option<mpsc::Receiver<Box<Encoded>>>,
 }
 
@@ -93,7 +93,7 @@ pub(super) enum Limit {
 /// One connection's answers.
 pub(super) struct Outbox {
     reads: Budget,
-    /// The calls that hold memory for readers. Those that have ended are dropped whenever the list is full.
+    /// The calls that hold memory for readers. Ended calls are dropped whenever the list is full.
     calls: Mutex<Vec<Weak<Progress>>>,
 }
 
@@ -154,7 +154,7 @@ impl Outbox {
 /// The body of a response.
 pub(super) struct Outgoing {
     attachment: Attachment,
-    /// `None` once it has been refused.
+    /// `None` once a message has been refused, which ends the response.
     body: Option<tonic::body::Body>,
     limit: Limit,
     progress: Option<Arc<Progress>>,
@@ -239,7 +239,7 @@ impl Buf for Unsent {
 }
 
 impl Drop for Unsent {
-    /// What a cancelled call leaves unsent holds up nobody.
+    /// Counts the unsent bytes of a cancelled call as written, so that the call does not look stalled.
     fn drop(&mut self) {
         self.advance(self.remaining());
     }

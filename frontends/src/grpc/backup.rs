@@ -16,7 +16,7 @@ use rangelog_protocol::{
 
 use super::{Frontend, invalid};
 
-/// Each becomes a frame, and takes an entry in its segment's index.
+/// The most runs in a request. Each becomes a frame, and takes an entry in its segment's index.
 const MAX_RUNS: usize = 65_536;
 
 impl Frontend {
@@ -81,7 +81,7 @@ impl Frontend {
         who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
     }
 
-    /// Choosing offsets takes what `AdvanceEnd` takes.
+    /// A restore chooses offsets, so it needs the same permissions as `AdvanceEnd`.
     async fn topic_to_restore(&self, who: &Principal, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(Permission::Alter, name)).await?;
         let topic = self.elastic_topic(who, Permission::Admin, name).await?;

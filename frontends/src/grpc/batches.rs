@@ -26,7 +26,7 @@ type Answer = Option<Answered>;
 
 pub(super) struct Answered {
     result: api::BatchResult,
-    /// The range that it was sent to had been sealed.
+    /// The batch's range had been sealed, so its records went to other ranges.
     went_elsewhere: bool,
 }
 
@@ -126,7 +126,7 @@ struct RouteNews {
     cluster: Cluster,
     topic: String,
     told: Option<api::Routes>,
-    /// When they were last worked out, and from which version of the metadata.
+    /// When the routes were last worked out, and from which version of the metadata.
     looked: Option<(Instant, u64)>,
 }
 

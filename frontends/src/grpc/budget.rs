@@ -22,14 +22,14 @@ use rangelog_protocol::ErrorKind;
 use tonic::{Status, service::Routes};
 use tower::ServiceExt;
 
-/// Of all a node's requests that are being received, or have not been admitted yet.
+/// The budget for all of a node's requests that are being received, or have not been admitted yet.
 pub(super) const REQUEST_BYTES: usize = 96 << 20;
-/// Of one connection's answers to reads that have not been sent yet. The rest of the node's memory for
+/// The budget for one connection's answers to reads that have not been sent yet. The rest of the node's memory for
 /// readers is left to other connections.
 pub(super) const RESPONSE_BYTES: usize = 64 << 20;
 /// A call is never refused for this much, so that small ones get through an overload.
 const FREE_BYTES: usize = 64 << 10;
-/// A flag and a length.
+/// What precedes each gRPC message: a compression flag and a length.
 pub(super) const PREFIX_LEN: usize = 5;
 
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl Budget {
 }
 
 impl Charge {
-    /// Says whether they fit. They do if the call has the budget to itself.
+    /// Charges `bytes`, and says whether they fit. Any amount fits if the call has the budget to itself.
     fn add(&self, bytes: usize) -> bool {
         let own = self.bytes.fetch_add(bytes, Relaxed) + bytes;
         let all = self.budget.used.fetch_add(bytes, Relaxed) + bytes;
@@ -135,7 +135,7 @@ impl<B: Body<Data = Bytes, Error = Status> + Unpin> Body for Incoming<B> {
 pub(super) struct Framing {
     /// How much has come of a message that is not whole yet.
     partial: usize,
-    /// Its length, once its prefix has come.
+    /// That message's length, once its prefix has come.
     length: u32,
 }
 

@@ -28,7 +28,7 @@ pub(super) fn apply<B>(request: Request<B>) -> Request<Expiring<B>> {
     request.map(|body| Expiring { body, expiry: expires.map(|expires| Box::pin(sleep_until(expires))) })
 }
 
-/// Returns when a stream of answers is to end. It may outlast its request.
+/// Returns when the caller's token expires. It ends a stream of answers, which may outlast its request's body.
 pub(super) async fn expiry(who: &Principal) -> Error {
     match who.expires() {
         Some(expires) => Box::pin(sleep_until(expires)).await,
@@ -37,7 +37,7 @@ pub(super) async fn expiry(who: &Principal) -> Error {
     expired()
 }
 
-/// It is transient, so that a client calls again with its newest token. If that is the same, the login fails.
+/// The error is transient, so that a client calls again with its newest token. An expired one then fails the login.
 fn expired() -> Error {
     ErrorKind::Unavailable.error("the token with which this call began has expired; call again with a new one")
 }

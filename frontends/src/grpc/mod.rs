@@ -73,7 +73,7 @@ pub fn serve(backend: Backend, authenticator: Authenticator, acceptor: &Acceptor
 
 type Answer<T> = Result<Response<T>, Status>;
 
-/// Who makes a call, and its message.
+/// Splits a request into its caller and its message.
 fn opened<T>(request: Request<T>) -> (Principal, T) {
     let (_, mut extensions, message) = request.into_parts();
     (extensions.remove().expect("the server lets no call in without a principal"), message)

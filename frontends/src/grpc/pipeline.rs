@@ -14,7 +14,7 @@ use tonic::Status;
 use super::shutting_down;
 use crate::overlap::{InFlight, overlap};
 
-/// The weight of the requests that a stream has admitted and whose answers it has not yet sent.
+/// The most weight of requests that a stream has admitted and whose answers it has not yet sent.
 const MAX_UNREAD: usize = 16_384;
 
 /// This many records' positions weigh as much as one batch's result.

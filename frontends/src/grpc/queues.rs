@@ -26,7 +26,7 @@ impl Queues for Frontend {
         let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
         let taking = pin!(take_in_turn(&self.delivery, &who, &turn, request));
         let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
-        // The acknowledgements that it carried may have been made.
+        // The acknowledgements that the take carried may have been made.
         let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
         let memory = self.reads.memory.for_answer(taken.encoded_len()).await;
         turn.charge(&who, || taken.records.iter().map(Message::encoded_len).sum());
@@ -59,7 +59,7 @@ impl Queues for Frontend {
     }
 }
 
-/// A throttled take waits before it leases anything, and after it has acknowledged. So no lease runs out for it.
+/// A throttled take first acknowledges, then waits, and only then leases, so that no lease runs out during the wait.
 async fn take_in_turn(
     delivery: &Delivery,
     who: &Principal,

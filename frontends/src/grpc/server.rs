@@ -52,11 +52,11 @@ const PING_AFTER: Duration = Duration::from_secs(30);
 /// How long a connection may wait before its first call, and between two calls. A client's library opens another.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long one that is being closed has to end its calls.
+/// How long a connection that is being closed has to end its calls.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const UNAUTHENTICATED_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What needs no login. Neither says anything of the cluster but whether this node is ready.
+/// The services that need no login. Neither says anything of the cluster but whether this node is ready.
 const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 
 pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn Listener>, routes: Routes) {
@@ -96,15 +96,15 @@ struct Connection {
     certificate: Certificate,
     is_refused: bool,
     pass: Pass,
-    /// What it may do until it has logged in, on a node that needs logins.
+    /// The connection's allowance until it has logged in, on a node that needs logins.
     unauthenticated: Option<Unauthenticated>,
     /// Whom every call is from, on an open node.
     anyone: Option<Principal>,
-    /// Every call repeats its login, and checking that again would take milliseconds.
+    /// Remembered because every call repeats its credentials, and checking a password takes milliseconds.
     login: Mutex<Option<LastLogin>>,
 }
 
-/// The last login on a connection that was right.
+/// A connection's last successful login.
 struct LastLogin {
     /// Its `authorization`, unless it was by certificate.
     header: Option<Vec<u8>>,
@@ -156,7 +156,7 @@ impl Connection {
         _ = ended.inspect_err(|error| tracing::debug!(%error, "a gRPC connection failed"));
     }
 
-    /// Gives the time that it then has to end its calls.
+    /// Waits until the connection is to be closed, and gives the time that it then has to end its calls.
     async fn is_due_to_close(&self) -> Duration {
         if let Some(unauthenticated) = &self.unauthenticated
             && !unauthenticated.logs_in().await
@@ -167,7 +167,7 @@ impl Connection {
         CLOSE_TIMEOUT
     }
 
-    /// A stranger's call is counted before its task runs, so that no more of the connection is read meanwhile.
+    /// A call before a login is counted before its task runs, so that no more of the connection is read meanwhile.
     fn call(
         self: Arc<Self>,
         request: Request<Incoming>,
@@ -196,7 +196,7 @@ impl Connection {
         }
         let limit = match early_call {
             Some(early_call) if is_public => Limit::Unauthenticated(early_call),
-            // Any other call has had its effect by the time that it is answered.
+            // Only a read's answer may be refused: any other call has had its effect by then.
             _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => self.outbox.limit_for_reads(),
             _ => Limit::None,
         };

@@ -88,7 +88,7 @@ impl Frontend {
         who.while_allowed(&needs, pin!(subscription.run(commands, out, translate, || turn.allowance(who)))).await
     }
 
-    /// Nothing, if the client went away while it waited for the topic.
+    /// Opens the subscription. Gives `None` if the client went away while it waited for the topic.
     async fn open(
         &self,
         mut open: api::Subscription,
@@ -127,7 +127,7 @@ impl Frontend {
             }
         }
 
-        // A group's own positions count, and are learnt range by range.
+        // In a group, the cursor follows the group's positions, which arrive as each range is assigned.
         let cursor = if matches!(share, Share::Group(_)) { start.at_start() } else { start.clone() };
         let request =
             Subscribe { topic, start, share, window, wants_batches: open.batches, reports_end: open.report_end };
@@ -136,7 +136,7 @@ impl Frontend {
     }
 
     async fn lacks(&self, topic: &str) -> Result<bool> {
-        // It may have been deleted, or created, through another node just now.
+        // The topic may have been deleted, or created, through another node just now.
         Box::pin(self.catch_up()).await;
         match Box::pin(self.topics.get(topic)).await {
             Err(error) if error.kind() == ErrorKind::UnknownTopic => Ok(true),
@@ -177,7 +177,7 @@ fn held(api::HeldOffset { range, grant, offset }: api::HeldOffset) -> HeldOffset
     HeldOffset { range, grant, offset: Offset(offset) }
 }
 
-/// Words events for the client, and keeps the cursor that follows all that it has worded.
+/// Translates events into the API's messages, and keeps the cursor just past all that it has translated.
 struct Translator {
     cursor: Cursor,
     omits_cursors: bool,

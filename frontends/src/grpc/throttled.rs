@@ -29,7 +29,7 @@ use super::budget::{Budget, Framing, PREFIX_LEN};
 /// The start of the paths of all the calls that produce.
 const PRODUCE: &str = "/rangelog.v1.Log/Produce";
 const PRODUCE_BATCHES: &str = "/rangelog.v1.Log/ProduceBatches";
-/// Of the frames in which a connection's waiting requests begin.
+/// The budget for the HTTP/2 frames that hold the starts of a connection's throttled requests.
 const WAITING_BYTES: usize = 16 << 20;
 /// Enough for a message that has only a topic's name.
 const OPENING_BYTES: usize = 512;
@@ -40,7 +40,7 @@ type BatchResponses = BoxStream<'static, Result<api::ProduceBatchesResponse, Sta
 
 /// What a connection's calls share.
 pub(super) struct Throttle {
-    /// A call is too short-lived to keep a reader's place.
+    /// The connection's turn among its user's readers. A single call is too short-lived to keep one.
     reads: Arc<ReadTurn>,
     waiting: Budget,
     draining: CancellationToken,
@@ -75,7 +75,7 @@ impl Throttle {
     }
 }
 
-/// The place of this call's connection among its user's readers.
+/// The turn of this call's connection among its user's readers.
 pub(super) fn read_turn<T>(request: &tonic::Request<T>) -> Arc<ReadTurn> {
     request.extensions().get().cloned().expect("every call that does not produce is given one")
 }
@@ -93,7 +93,7 @@ impl Notices {
         Self(request.extensions().get().cloned().expect("every stream of batches is given them"))
     }
 
-    /// Mixes them into the stream's `responses`, after the first, which must be the one with the routes.
+    /// Mixes the notices into the stream's `responses`, after the first, which must be the one with the routes.
     pub fn among(self, responses: BatchResponses) -> BatchResponses {
         let notices = stream::unfold(self.0, async |mut notices| {
             notices.changed().await.ok()?;
@@ -134,7 +134,7 @@ impl Meter {
             return Some(std::mem::take(&mut self.unread));
         }
         let piece = self.unread.split_to(self.framing.next_part().min(self.unread.len()));
-        // One that is too long is about to be refused, and must not leave its user with a debt.
+        // A message that is too long is about to be refused, and must not leave its user with a debt.
         let length = self.framing.length_ending_with(&piece).filter(|&length| length <= api::MAX_REQUEST_BYTES);
         self.framing.advance(&piece);
         let charged = length.filter(|&length| !self.is_opening(length));

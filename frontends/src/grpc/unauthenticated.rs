@@ -1,6 +1,6 @@
 //! What a connection may do before it has logged in.
 //!
-//! HTTP/2's windows are set before the first call, and are sized for users. So a stranger's connection is limited
+//! HTTP/2's windows are set before the first call, and are sized for users. So until its login a connection is limited
 //! beneath them: past its allowance it is simply not read, and a large first request waits there for its login.
 
 use std::{
@@ -19,14 +19,14 @@ use tokio::{
 };
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
-/// What it may send, and be sent, in all. It is asked to leave at half of either, so that its last calls still finish.
+/// What a connection may send, and be sent, in all. It is closed at half of either, so that its last calls finish.
 const REQUEST_BYTES: usize = 32 << 10;
 const ANSWER_BYTES: usize = 512 << 10;
 const CALLS_AT_ONCE: usize = 16;
-/// The calls in each piece are counted before the next is read.
+/// The most that is read at a time, so that the calls in one piece are counted before the next is read.
 const PIECE_BYTES: usize = 1 << 10;
 
-/// Clones are the same connection's.
+/// What one connection has used of its allowance. Clones share the account.
 #[derive(Clone, Default)]
 pub(super) struct Unauthenticated(Arc<watch::Sender<Account>>);
 
@@ -58,7 +58,7 @@ impl Unauthenticated {
         Box::new(Metered { stream, unauthenticated: Some(self.clone()), has_just_read: false })
     }
 
-    /// Waits until it has logged in, or until it is to be sent away, and says which.
+    /// Waits until the connection has logged in, or has run out of time or allowance. Says whether it logged in.
     pub async fn logs_in(&self) -> bool {
         let mut account = self.0.subscribe();
         _ = Box::pin(timeout(LOGIN_TIMEOUT, account.wait_for(|it| it.is_logged_in || it.has_used_allowance()))).await;
@@ -96,7 +96,7 @@ pub(super) struct UnauthenticatedCall {
 }
 
 impl UnauthenticatedCall {
-    /// Its login was right, which lifts every limit.
+    /// The call's login has succeeded, which lifts every limit from its connection.
     pub fn on_login(&self) {
         self.unauthenticated.edit(|account| account.is_logged_in = true);
     }
@@ -120,7 +120,7 @@ impl Drop for UnauthenticatedCall {
 
 struct Metered {
     stream: Stream,
-    /// `None` once it has logged in.
+    /// `None` once the connection has logged in.
     unauthenticated: Option<Unauthenticated>,
     has_just_read: bool,
 }

@@ -44,9 +44,9 @@ use crate::Backend;
 const MAX_CONNECTIONS: u32 = 256;
 /// The longest request head.
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// How long a connection may hold its place without sending a whole request.
+/// How long a connection may stay open without sending a whole request.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a connection may hold its place at all, so that one that never reads its answer gives it up.
+/// How long a connection may stay open at all, so that a client that never reads its answer does not keep a slot.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
 const ROUTES: &str = "/         the dashboard\n\
@@ -112,7 +112,7 @@ async fn metrics(label: NodeLabel, node: Arc<dyn Observed>, who: Who) -> Respons
     }
 }
 
-/// Answers one request. Probes and scrapes are seconds apart, so a connection kept alive would only hold a place.
+/// Answers one request. Probes and scrapes are seconds apart, so a connection kept alive would only hold a slot.
 async fn answer(Visitor { stream, from, certificate, is_refused }: Visitor, routes: Router) {
     let routes = Extension(Caller { from, certificate, is_refused }).layer(routes);
     let connection = http1::Builder::new()

@@ -32,7 +32,7 @@ pub(super) fn of_new_partitions(metadata: &Metadata, asked: &[&[i32]]) -> Result
     }
     match metadata.require_level(FormatLevel::TWO, "assigning partitions to nodes") {
         Ok(()) => Ok(assignments),
-        // Until the upgrade is over, one that names every node is met without being stored.
+        // Until the upgrade is over, an assignment that names every node is met without being stored.
         Err(_) if assignments.iter().all(|nodes| nodes.len() == metadata.members().count()) => Ok(Vec::new()),
         Err(error) => Err(Code::InvalidReplicaAssignment.because(error.message())),
     }

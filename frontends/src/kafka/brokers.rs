@@ -48,7 +48,7 @@ impl Endpoints {
         Self { me, nodes: live.filter_map(|it| Some((it.id, Endpoint::of(it, &call.listener)?))).collect() }
     }
 
-    /// `node` if the client can reach it, and otherwise this one, which forwards. `None` until this one has joined.
+    /// `node` if the client can reach it, and otherwise this one, which forwards. `None` until this node has joined.
     pub fn or_this_node(&self, node: Option<NodeId>) -> Option<&Endpoint> {
         node.and_then(|node| self.nodes.get(&node)).or_else(|| self.nodes.get(&self.me))
     }
@@ -67,7 +67,7 @@ impl Endpoints {
         reachable.min_by_key(|(_, endpoint)| endpoint.is_stopping).map(|(node, _)| node)
     }
 
-    /// By id.
+    /// Every endpoint, by id.
     pub fn all(&self) -> Vec<Endpoint> {
         let mut all: Vec<_> = self.nodes.values().cloned().collect();
         all.sort_by_key(|endpoint| endpoint.id);

@@ -113,8 +113,8 @@ impl From<Code> for Refusal {
     }
 }
 
-/// For an operation on a partition. What may pass gets a code that clients retry, and what may have been stored gets
-/// one that they do not take for proof that it was not.
+/// For an operation on a partition. A transient error gets a code that clients retry, and an unknown outcome gets
+/// one that they do not take for proof that nothing was stored.
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let code = match error.kind() {
@@ -128,7 +128,7 @@ impl From<Error> for Refusal {
             ErrorKind::OutOfSequence => Code::OutOfOrderSequenceNumber,
             ErrorKind::UnknownProducer => Code::UnknownProducerId,
             ErrorKind::ProducerFenced => Code::InvalidProducerEpoch,
-            // It also makes the client ask for metadata, which may lead it to a node that is better off.
+            // This code also makes the client ask for metadata, which may lead it to a node that is better off.
             ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::Conflict => Code::NotLeaderOrFollower,
             ErrorKind::OutcomeUnknown => Code::RequestTimedOut,
             ErrorKind::DiskFull | ErrorKind::Damaged => Code::KafkaStorageError,

@@ -128,7 +128,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
     }
 }
 
-/// Each once, or a short request could ask for the largest topic's description without end.
+/// Names each topic once, or a short request could ask for the largest topic's description without end.
 fn distinct(topics: &[WantedTopic]) -> Vec<Name<'_>> {
     let names = topics.iter().map(|topic| match topic.name.as_deref() {
         Some(text) if !text.is_empty() || topic.id == Uuid::default() => Name::Text(text),
@@ -142,7 +142,7 @@ fn is_creator(who: &Principal, topic: &str) -> bool {
     who.may(Need::Topic(Permission::Create, topic))
 }
 
-/// Gives the names that the cluster's limits rule out.
+/// Creates the missing topics, and gives the names of those that the cluster's limits rule out.
 async fn create_missing<'a>(call: &Call, view: &mut View, names: &[Name<'a>]) -> Vec<&'a str> {
     let missing = names.iter().filter_map(|name| match *name {
         Name::Text(text) if NEVER_AUTO_CREATED.contains(&text) || !is_creator(&call.who, text) => None,

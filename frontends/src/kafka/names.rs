@@ -41,7 +41,7 @@ impl View {
         Self { metadata: cluster.metadata(), cluster, who: call.who.clone(), permission, refreshed: None }
     }
 
-    /// All that was changed before the call, or while there is no leader, what this node knows.
+    /// A view with every change made before the call. While there is no leader, it has what this node knows.
     pub async fn fresh(call: &Call, permission: Permission) -> Self {
         let mut view = Self::new(call, permission);
         _ = view.refresh().await;
@@ -68,7 +68,7 @@ impl View {
             return self.find(name).await;
         }
         let topic = self.find(name).await?;
-        // The message would give its name away.
+        // The refusal's message is dropped, since it would give the topic's name away.
         self.check(need(&topic.name)).await.map_err(|refusal| refusal.code)?;
         Ok(topic)
     }
@@ -110,7 +110,8 @@ impl View {
         is_known.then(|| Partition { topic: topic.clone(), number }).ok_or(Code::UnknownTopicOrPartition.into())
     }
 
-    /// Holds the cluster's id too, so that an id from another cluster names nothing here, and none is zero.
+    /// A topic's id in Kafka's form. It holds the cluster's id too, so that an id from another cluster names nothing
+    /// here, and none is zero.
     pub fn id_of(&self, topic: TopicId) -> Uuid {
         Uuid(u128::from(self.metadata.cluster_id().unwrap_or_default().0 | 1) << 64 | u128::from(topic.0))
     }
@@ -138,7 +139,7 @@ impl Partition {
         Log::of_partition(&self.topic, self.number).expect("the view has checked its number")
     }
 
-    /// The range that it is, unless the topic is elastic.
+    /// The partition's range, or `None` in an elastic topic.
     pub fn range(&self) -> Option<RangeId> {
         if let Log::Range(range) = self.log() { Some(range) } else { None }
     }

@@ -22,7 +22,7 @@ const EARLIEST_LOCAL: i64 = -4;
 const LATEST_TIERED: i64 = -5;
 const EARLIEST_PENDING_UPLOAD: i64 = -6;
 
-/// Questions that are asked together share their probes. A search on its own reads batches, so fewer of those are.
+/// Questions that are asked together share their probes. A search reads batches, so fewer searches run at once.
 pub(super) const ENDS_AT_ONCE: usize = 4096;
 const SEARCHES_AT_ONCE: usize = 16;
 

@@ -3,7 +3,7 @@
 use rangelog_access::{Need, Principal};
 use rangelog_protocol::access::Permission::{self, *};
 
-/// Says that they were not asked for.
+/// Stands for the operations when the request did not ask for them.
 pub(super) const OMITTED: i32 = i32::MIN;
 
 pub(super) fn operation_of(permission: Permission) -> i8 {

@@ -80,7 +80,7 @@ impl ProduceResponse {
     }
 }
 
-/// Returns once each batch has its place in its range's order. The future that it gives waits for their outcomes.
+/// Returns once each batch is queued behind its range's earlier ones, with a future that waits for their outcomes.
 pub(super) async fn admit(
     call: &mut Call,
     request: ProduceRequest,
@@ -110,7 +110,7 @@ pub(super) async fn admit(
             };
             checked.push(outcome.map_err(|refusal| {
                 let batch = Batch::from_trusted(records).ok();
-                // A client that resumes does not send again what is wrong in itself, so no place is kept for that.
+                // A client that resumes never resends a batch that is wrong in itself, so no gap is kept for one.
                 let is_final =
                     matches!(refusal.code, Code::MessageTooLarge | Code::InvalidRecord | Code::InvalidTimestamp);
                 if let Some(sequence) = batch.as_ref().and_then(Batch::sequence).filter(|_| !is_final) {
@@ -192,7 +192,7 @@ async fn check_batch(
     let now_ms = call.frontend.runtime.now_ms();
     let adopted = call.frontend.writes.adopt(&unchecked, rules, now_ms).await;
     adopted.map_err(|rejection| match rejection {
-        // Only damage on the way may be gone at a second attempt, and only its code makes clients try one.
+        // A batch that was damaged in transit may arrive whole next time, and clients retry only `CorruptMessage`.
         Rejection::Invalid(error) if error.kind() == ErrorKind::CorruptBatch && !unchecked.is_intact() => {
             Code::CorruptMessage.because(error.message())
         }

@@ -11,8 +11,7 @@ use rangelog_protocol::{access::Permission, topic::check_name};
 use super::{
     Call, assignments,
     code::{Code, Refusal, if_invalid, invalid},
-    configs,
-    configs::ConfigEntry,
+    configs::{self, ConfigEntry},
     names::{Name, View, once_each, partition_count},
     wire::{Uuid, messages},
 };

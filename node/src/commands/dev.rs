@@ -78,7 +78,7 @@ fn port_offset(text: &str, nodes: u32) -> anyhow::Result<i64> {
     }
 }
 
-/// Binds every node's addresses, and gives each its settings. Whatever would place a node elsewhere is left out.
+/// Binds every node's addresses, and gives each its settings. Of the `shared` settings, only the tuning is used.
 async fn bind(shared: &Settings, nodes: u32, offset: i64) -> anyhow::Result<Vec<(Settings, Listeners)>> {
     let mut plans = Vec::new();
     for number in 1..=nodes {

@@ -22,7 +22,7 @@ pub(crate) struct Override {
 }
 
 impl Override {
-    /// Reads `--set` for nodes whose place is chosen for them, so only their tuning may be set.
+    /// Reads `--set` for `dev`, which chooses its nodes' addresses and directories, so only their tuning may be set.
     pub(crate) fn tuning(text: &str) -> Result<Self> {
         let given = Self::any(text)?;
         match find(given.key)?.flag {

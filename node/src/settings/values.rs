@@ -301,7 +301,7 @@ impl Kind<String> for Exact {
     }
 }
 
-/// Several such, with commas between them.
+/// Several texts like [`Exact`], with commas between them.
 pub(super) struct AnyOf;
 
 impl Kind<Vec<String>> for AnyOf {

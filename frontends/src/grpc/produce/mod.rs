@@ -46,7 +46,7 @@ impl Frontend {
         Ok(())
     }
 
-    /// Fixes the records' places in the session's order, and returns their outcome.
+    /// Queues the records behind the session's earlier ones, and returns a future of their outcome.
     pub(super) async fn admit_records(
         &self,
         who: &Principal,
@@ -72,7 +72,7 @@ impl Frontend {
         Ok(appends.finish().map(|outcomes| pending.complete(outcomes.collect())).boxed())
     }
 
-    /// A missing topic is created only for a request that it would take.
+    /// Finds the topic. A missing one is created only if it would then accept the request.
     async fn topic_to_take(&self, who: &Principal, name: &str, request: &Checked) -> Result<Arc<Topic>> {
         let ranges = self.topics.default_ranges;
         match self.topic_with_range(name, request.range()).await {

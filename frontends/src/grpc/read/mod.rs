@@ -1,4 +1,4 @@
-//! Turns a request's starting place into a cursor, and a cursor into positions for the broker to read.
+//! Turns a request's starting point into a cursor, and a cursor into positions for the broker to read.
 
 mod page;
 
@@ -23,7 +23,7 @@ use super::{Frontend, answers, cluster_id, invalid, selected_ranges, shutting_do
 
 const DEFAULT_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
-/// Of a read, and of a take.
+/// The longest that a read or a take waits for records.
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(60);
 
 impl Frontend {
@@ -175,10 +175,10 @@ impl Frontend {
 
 /// What one read asks the broker for.
 struct Plan {
-    /// In an elastic topic, it has moved on from the ranges that it had finished.
+    /// The request's cursor, moved on from the ranges of an elastic topic that it had finished.
     cursor: Cursor,
     positions: Vec<(u32, Offset)>,
-    /// Whether no range that the request covers comes after these.
+    /// False if `positions` stops short of some of the active ranges that the request covers.
     is_complete: bool,
 }
 

@@ -45,7 +45,7 @@ impl Page {
         Ok(page)
     }
 
-    /// The answer to a read that did not get its turn.
+    /// The answer to a read whose user stayed over its quota until the deadline.
     pub(super) fn throttled(cursor: Cursor) -> Self {
         Self { cursor, parts: Vec::new(), at_end: false }
     }
@@ -72,8 +72,8 @@ impl Page {
         api::ReadBatchesResponse { ranges: ranges.collect(), cursor: self.cursor.to_string(), at_end: self.at_end }
     }
 
-    /// Decodes one record, and more while they fit the limits. It also gives what they take in memory, and goes by that,
-    /// since it may be far more than they took in a batch.
+    /// Decodes one record, and more while they fit the limits, and gives their size in memory. `max_bytes` limits that
+    /// size, since it may be far more than they took in a batch.
     pub(super) fn to_records(&self, max_bytes: usize, max_records: u32) -> Result<(api::ReadResponse, usize)> {
         let mut cursor = self.cursor.clone();
         let mut records = Vec::new();

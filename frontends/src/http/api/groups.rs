@@ -86,7 +86,7 @@ pub(super) async fn describe(delivery: &Delivery, who: &Principal, name: &str, p
 
 struct Lag {
     at_least: u64,
-    /// Why it may be more.
+    /// Why the lag may be greater.
     doubt: Option<&'static str>,
 }
 

@@ -91,7 +91,7 @@ impl Api {
             let throttled = || ErrorKind::Overloaded.error("your user is over its consumer_byte_rate; try again");
             reader.wait(who, Some(Instant::now() + THROTTLED_PATIENCE)).await.ok_or_else(throttled)?;
         }
-        // The first two wait for nothing, and must answer while the others are stuck.
+        // These two routes wait for nothing, and must answer while the others are stuck.
         let waits = !matches!(route, Route::Cluster | Route::History);
         let _turn = if waits { self.turns.acquire().await.ok() } else { None };
         match route {

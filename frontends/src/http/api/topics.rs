@@ -21,7 +21,7 @@ use crate::{Backend, shared::is_alive};
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A list asks about no more of a topic's ranges than this, and leaves the rest to the reconcile cycle.
 const PROBED_PER_TOPIC: usize = 64;
-/// Only the newest are drawn.
+/// Only this many of a range's newest sealed segments are drawn.
 const SEGMENTS_SHOWN: usize = 16;
 
 pub(super) async fn list(cluster: &Cluster, reads: &ReadPath, who: &Principal, filter: &str, page: Page) -> Value {
@@ -76,7 +76,7 @@ pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, pag
     }))
 }
 
-/// By number.
+/// A topic's ranges, by number.
 pub(super) fn ranges_of(metadata: &Metadata, topic: &Topic) -> Vec<Arc<Range>> {
     topic.ranges.ids().filter_map(|id| metadata.range(id).cloned()).collect()
 }
@@ -95,7 +95,7 @@ fn primary(metadata: &Metadata, range: &Range) -> Option<u32> {
     Some(metadata.label_of(range.active.as_ref()?.primary)?.0)
 }
 
-/// No two begin with the same letter.
+/// A range's state. No two states begin with the same letter, since the map of ranges is sent only that.
 fn state(metadata: &Metadata, range: &Range, has_leader: bool) -> &'static str {
     match &range.active {
         _ if !has_leader => "not known",

@@ -61,7 +61,7 @@ async fn elect_all(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<Top
         let outcome = |index| {
             Outcome::new(index, candidate(&before, request.kind, &name, index).and_then(|range| result(&after, range)))
         };
-        // Whoever asks for every partition is not told of those that were in order.
+        // A request for every partition is not told of those that needed no election.
         let is_told = |outcome: &Outcome| request.topics.is_some() || outcome.error != Code::ElectionNotNeeded;
         TopicOutcomes { partitions: partitions.into_iter().map(outcome).filter(is_told).collect(), name }
     };

@@ -1,6 +1,6 @@
 //! Feature flags, which ApiVersions lists, and UpdateFeatures. The only feature is the cluster's format level.
 //!
-//! Kafka's own features are left out, which to a client means that they are off. So none chooses transactions of
+//! Kafka's own features are left out, which to a client means that they are off. So no client chooses transactions of
 //! version 2, the new consumer groups or share groups on our word.
 
 use rangelog_cluster::Metadata;
@@ -41,7 +41,7 @@ pub(in crate::kafka) fn supported(runtime: &Runtime) -> Vec<Supported> {
     vec![Supported { name: FORMAT_LEVEL.to_owned(), min: FormatLevel::ONE.0 as i16, max }]
 }
 
-/// With their epoch, which must rise whenever they change. The level never falls, so it serves as that too.
+/// The finalized features and their epoch, which must rise with each change. The level never falls, so it is both.
 pub(in crate::kafka) fn finalized(metadata: &Metadata) -> (i64, Vec<Finalized>) {
     let level = metadata.format_level().0 as i16;
     (level.into(), vec![Finalized { name: FORMAT_LEVEL.to_owned(), max: level, min: level }])

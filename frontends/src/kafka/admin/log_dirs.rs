@@ -85,7 +85,7 @@ fn held_partitions(reads: &ReadPath, me: NodeId, metadata: &Metadata, topic: &To
     partitions.into_values().collect()
 }
 
-/// The size of each of this node's copies of a range's segments, and how many offsets it is yet to be counted on for.
+/// The size of each of this node's copies of a range's segments, and the offset lag of a copy that is still being made.
 fn copies<'a>(reads: &'a ReadPath, me: NodeId, range: &'a Range) -> impl Iterator<Item = (u64, u64)> + 'a {
     let sealed = range.sealed.iter().filter_map(move |sealed| {
         let unfinished = || (reads.stored_bytes(sealed.segment), sealed.end.0 - sealed.segment.base.0);

@@ -11,8 +11,8 @@ use rangelog_protocol::{NodeLabel, access::Permission};
 
 use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition, selection};
 use crate::kafka::{
-    Call, assignments,
-    assignments::to_ids,
+    Call,
+    assignments::{self, to_ids},
     code::{Code, Refusal, if_invalid},
     names::once_each,
     wire::messages,
@@ -56,7 +56,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
     AlterResponse { throttle_ms: 0, may_resize: request.may_resize, error: code, message, topics }
 }
 
-/// Those of a topic's changes that are in order are made in one step.
+/// Makes all of a topic's valid changes in one step.
 async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, may_resize: bool) -> Vec<Outcome> {
     let plan = |(target, once): (&Target, Result<(), Refusal>)| {
         (target.index, once.and_then(|()| plan(&call.frontend.topics, metadata, &wanted.name, target, may_resize)))

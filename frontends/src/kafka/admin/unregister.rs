@@ -27,7 +27,7 @@ async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {
     let member = u32::try_from(node).ok().and_then(|label| metadata.member_labelled(NodeLabel(label)));
     let member =
         member.ok_or_else(|| Code::BrokerIdNotRegistered.because(format!("the cluster has no node {node}")))?;
-    // In Kafka a restart undoes this. A decommission is final, so it is not begun on a node that runs.
+    // In Kafka a restart undoes an unregistration. A decommission is final, so it is not begun on a node that runs.
     if member.alive {
         let why = format!("node {node} is running; stop it first, or use `rangelog cluster decommission {node}`");
         return Err(invalid(why));

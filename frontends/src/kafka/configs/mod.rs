@@ -266,7 +266,7 @@ fn distinct(
     Ok(all)
 }
 
-/// To the cluster an empty value means the default. That is what the client asked for only if the default is empty.
+/// To the cluster an empty value means the default. So a client may give one only where the default is empty too.
 fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
     let may_be_empty = KafkaSetting::named(name).is_some_and(|setting| setting.default.is_empty());
     let value = value.clone().filter(|value| may_be_empty || !value.trim().is_empty());

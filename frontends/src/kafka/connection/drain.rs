@@ -3,7 +3,7 @@
 //! By then other nodes lead this one's partitions, and it takes no new connections. Clients need one of two things.
 //!
 //! Most are *redirected*: their produces are refused with `NOT_LEADER_OR_FOLLOWER`, and the connection stays open for
-//! them to ask the way. If it were closed first, librdkafka might have no other, and would not ask for up to a second.
+//! them to ask for metadata. Were it closed first, librdkafka might have no other, and not ask for up to a second.
 //!
 //! KafkaJS must never be refused. It retries a `send` only at the nodes that have not answered it yet, and so drops the
 //! records of a partition that has moved to one that has. Its connection is closed at a lull, and it finds out before
@@ -20,9 +20,9 @@ use crate::kafka::requests::{API_VERSIONS, METADATA};
 const LULL: Duration = Duration::from_millis(20);
 /// How much later the other nodes answer meanwhile.
 pub(super) const DELAY: Duration = Duration::from_millis(100);
-/// How long a client has to ask the way after it was redirected, or to notice that its connection was closed.
+/// How long a client has to ask for metadata after it was redirected, or to notice that its connection was closed.
 const GRACE: Duration = Duration::from_millis(250);
-/// How long a producer's next produce is waited for, and then how long a lull is.
+/// How long a stopping node waits for a producer's next produce, and then how long it waits for a lull.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// KafkaJS does not say what it is. It is among the clients that know neither of these versions.
 const FIRST_NAMED_API_VERSIONS: i16 = 3;
@@ -104,14 +104,14 @@ impl Drain {
     /// How long a stopping node lets the client be silent, once all its requests are answered.
     pub(super) fn silence(&self) -> Duration {
         match self.stage {
-            // Only a produce can be redirected, and just after one the next is furthest away.
+            // Wait for a produce: only that can be redirected, and just after one the next is furthest away.
             Stage::Producing if self.busy_since.is_none() => PATIENCE,
             Stage::Redirected | Stage::HungUp => GRACE,
             Stage::NoProducer | Stage::Producing => LULL,
         }
     }
 
-    /// Whether the connection was open until now.
+    /// Notes that nothing more is sent, and says whether the connection was open until now.
     pub(super) fn hang_up(&mut self) -> bool {
         std::mem::replace(&mut self.stage, Stage::HungUp) != Stage::HungUp
     }

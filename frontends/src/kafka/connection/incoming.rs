@@ -25,7 +25,7 @@ pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A request that waits for long, as a fetch or a join may, is seldom larger than this.
 pub(super) const PARKED_BYTES: usize = 1 << 20;
-/// How long a larger one may go on while others need its room.
+/// How long a larger request may go on while others need its room.
 pub(super) const CROWDED_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Frame {
@@ -41,7 +41,7 @@ pub(super) struct Charge {
 }
 
 impl Charge {
-    /// Holds the room of a request of `size` bytes that is being handled, and returns if it must be given up.
+    /// Holds the memory of a request of `size` bytes while it is handled. Returns only if others need that memory.
     pub async fn hold(mut self, size: usize, limits: &Limits) {
         if size <= PARKED_BYTES {
             self.overdraft = None;
@@ -79,7 +79,7 @@ impl<R: AsyncRead + Unpin> Incoming<R> {
         buffered.and_then(Result::ok).map(drop).ok_or(Closed::Quietly)
     }
 
-    /// The size of the next frame, if it is a request with this key. That takes none of the node's room.
+    /// The size of the next frame, if it is a request with this key. Looking takes none of the node's room.
     pub async fn size_if(&mut self, key: i16) -> Result<Option<usize>, Closed> {
         let Begun { size, mut bytes } = self.begin().await?;
         if bytes.is_empty() && size >= size_of::<i16>() {

@@ -42,12 +42,12 @@ use super::{
 };
 use crate::overlap::{InFlight, overlap};
 
-/// The weight of a connection's unanswered requests. A produce weighs one for each batch, and any other all of it.
+/// The limit on a connection's unanswered requests. A produce counts one for each batch, and any other fills it.
 const MAX_UNANSWERED: usize = 4096;
 /// How long a request goes on after its client has closed the connection, which may be for writing only.
 const LINGER: Duration = Duration::from_secs(5);
 /// Java's client gives up on a request after 30 s, and sends it again on a new connection. Nothing shows that while the
-/// first is unread, so a longer line of throttled produces would only grow, and take all of the node's connections.
+/// first is unread, so a longer queue of throttled produces would only grow, and take all of the node's connections.
 const MAX_QUOTA_WAIT: Duration = Duration::from_secs(20);
 const REPLY_BYTES: usize = 128 << 20;
 /// A response up to this size is always sent.
@@ -58,9 +58,9 @@ const FREE_REPLY_BYTES: usize = 64 << 10;
 pub(super) struct Limits {
     /// The bytes of large requests, from their arrival until they have been handled.
     requests: Arc<Semaphore>,
-    /// Lets one request at a time go past `requests`, which unfinished ones might otherwise hold for ever.
+    /// Lets one request at a time go past `requests`, which half-received requests might otherwise fill for ever.
     overdraft: Arc<Semaphore>,
-    /// Has the bytes of fetched records, until they have been sent.
+    /// The bytes of fetched records, until they have been sent.
     readers: ReadMemory,
     /// All other bytes of large responses, until they have been sent.
     replies: Arc<Semaphore>,
@@ -99,7 +99,8 @@ struct Reply {
 }
 
 impl Reply {
-    /// `records` covers those of its bytes. To wait for room for the rest would be to hold them, so that is a fault.
+    /// `records` are charged to the readers' memory already. If the other bytes find no room it fails, since to wait
+    /// would hold them anyway.
     fn new(
         pieces: Vec<Bytes>,
         place: OwnedSemaphorePermit,
@@ -163,7 +164,7 @@ struct Requests<R> {
     call: Call,
     incoming: Incoming<R>,
     room: Arc<Semaphore>,
-    /// Each with the number of its request.
+    /// The outcomes to come, each with the number of its request.
     outcomes: InFlight<(u64, Outcome)>,
     taken: u64,
     draining: CancellationToken,
@@ -174,7 +175,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         loop {
             self.await_request().await?;
             let Frame { bytes, charge } = self.next_in_turn().await?;
-            // The client connects again, and learns from its login what has happened.
+            // If the login has been revoked, the client connects again, and learns the reason when it tries to log in.
             self.call.who.check_now(Need::Login).map_err(|_| Closed::Quietly)?;
             let size = bytes.len();
             let Request { api, version, client_id, mut body, response } =
@@ -217,7 +218,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         }
     }
 
-    /// The next frame. That of a produce is left unread until its user's quota allows it, or the node stops.
+    /// The next frame. A produce is left unread until its user's quota allows it, or the node stops.
     async fn next_in_turn(&mut self) -> Result<Frame, Closed> {
         let is_limited = self.call.who.is_limited(Rate::Producer);
         let size = if is_limited { self.incoming.size_if(PRODUCE).await? } else { None };
@@ -233,7 +234,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         self.incoming.next().await.inspect(|_| reservation.redeem())
     }
 
-    /// Waits until a request begins. If the node is stopping and none does, it hangs up, and later gives up.
+    /// Waits until a request begins. A stopping node closes its sending half after one silence, and ends after two.
     async fn await_request(&mut self) -> Result<(), Closed> {
         loop {
             let silence = async {
@@ -266,7 +267,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         let admitted = produce::admit(&mut self.call, request, action == Action::Redirect).await;
         let payer = self.call.who.is_limited(Rate::Producer).then(|| self.call.who.clone());
         let outcome = admitted.map(move |mut produced| {
-            // Until now, its batches kept the whole frame alive.
+            // Until now, the request's batches kept the whole frame alive.
             drop(charge);
             let pieces = if wants_reply {
                 produced.throttle_ms = payer.map_or(0, |who| quotas::throttle_ms(who.produce_throttle_time()));

@@ -1,6 +1,11 @@
 //! Sends a connection's replies, as many at a time as are ready, and gives up on a client that does not take them.
 
-use std::{collections::VecDeque, io, io::IoSlice, pin::pin, time::Duration};
+use std::{
+    collections::VecDeque,
+    io::{self, IoSlice},
+    pin::pin,
+    time::Duration,
+};
 
 use bytes::Buf;
 use rangelog_protocol::topic::MAX_BATCH_BYTES;

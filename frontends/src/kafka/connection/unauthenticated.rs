@@ -1,8 +1,8 @@
 //! All that a connection can do before it has logged in.
 //!
-//! A stranger gets a few small requests and a few seconds, and none of the memory that users share. One listener serves
-//! both `SASL_SSL` and `SSL`, so the first request after ApiVersions decides: SaslHandshake begins a login by SASL, in
-//! which a certificate counts for nothing, and any other request is made in the name of the certificate.
+//! Such a connection gets a few small requests and a few seconds, and none of the memory that users share. One listener
+//! serves both `SASL_SSL` and `SSL`, so the first request after ApiVersions decides: SaslHandshake begins a login by
+//! SASL, in which a certificate counts for nothing, and any other request is made in the name of the certificate.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -52,7 +52,7 @@ pub(in crate::kafka) async fn log_in(
         return Ok(Authenticated { who, login: Login::default(), head: Vec::new() });
     }
     let mut patience = LOGIN_TIMEOUT;
-    // Such a client takes itself for logged in, and may have nothing to ask yet.
+    // A client with a trusted certificate takes itself for logged in, and may have nothing to ask yet.
     if matches!(certificate, Certificate::Trusted(_)) {
         patience = IDLE_TIMEOUT;
         pass.welcome();
@@ -120,7 +120,7 @@ impl Unauthenticated<'_> {
         }
     }
 
-    /// The next message, and the response that is owed. After version 0 of the handshake, it has only its length.
+    /// The next message, and the response that is owed. After a handshake of version 0, messages have no headers.
     async fn message(&mut self, handshake_version: i16) -> Result<(Bytes, Option<Writer>), Closed> {
         let size = self.size().await?;
         let frame = self.frame(size, Vec::new()).await?;
@@ -165,7 +165,7 @@ impl Unauthenticated<'_> {
         self.stream.flush().await.map_err(|_| Closed::Quietly)
     }
 
-    /// The audit log has the reason, and limits how often a stranger can write to it.
+    /// The audit log has the reason, and limits how often a client without a login can write to it.
     fn turn_away(&self, why: &str) -> Closed {
         self.authenticator.turn_away(self.from, why);
         Closed::Quietly

@@ -43,7 +43,7 @@ enum State {
     },
 }
 
-/// The room of a session that a fetch is using. Dropping it closes the session: the fetch may have been abandoned
+/// The slot of a session that a fetch is using. Dropping it closes the session: the fetch may have been abandoned
 /// half-way, and its client has had no answer.
 pub(super) struct Checkout {
     sessions: Sessions,
@@ -90,7 +90,7 @@ impl Sessions {
         let closed = CancellationToken::new();
         let session = self.change(|slots| {
             let slot = slots.get(&client, id).ok_or(Code::FetchSessionIdNotFound)?;
-            // The epoch that a client may know of is that of the fetch which is still being answered.
+            // Another fetch has the session, so no client can know the next epoch yet.
             let State::Idle(session) = &slot.value else { return Err(Code::InvalidFetchSessionEpoch) };
             check(session)?;
             match std::mem::replace(&mut slot.value, State::CheckedOut { _closes: closed.clone().drop_guard() }) {
@@ -115,7 +115,7 @@ impl Sessions {
         }
     }
 
-    /// Sessions that `change` removes are returned through this, since to drop a large one would hold up the lock.
+    /// Runs `change` under the lock. It must return the sessions that it removes, since a large one is slow to drop.
     fn change<T>(&self, change: impl FnOnce(&mut Slots<State>) -> T) -> T {
         let mut slots = self.0.slots.lock();
         let outcome = change(&mut slots);
@@ -158,7 +158,7 @@ impl Checkout {
                 std::mem::swap(&mut slot.value, &mut state);
             }
         });
-        // This is now the guard, whose end tells the lease's own drop that the slot is no longer its to close.
+        // `state` is now the guard. Dropping it cancels `closed`, so the checkout's own drop leaves the slot alone.
         drop(state);
     }
 }

@@ -31,10 +31,10 @@ use super::{
 
 /// The session epoch of a full fetch that wants no session.
 const FINAL_EPOCH: i32 = -1;
-/// That of a full fetch that asks for one.
+/// The session epoch of a full fetch that asks for a session.
 const INITIAL_EPOCH: i32 = 0;
 const NO_SESSION: i32 = 0;
-/// A client needs one. This keeps one that asks for a session in every fetch, and never uses it, from filling the cache.
+/// One is enough. The limit keeps a client that opens a session with every fetch from filling the cache.
 const SESSIONS_PER_CONNECTION: usize = 8;
 
 messages! { Decode:
@@ -82,7 +82,7 @@ messages! { Encode:
 pub(super) struct History {
     /// The first partition that the last fetch had no room for.
     passed_over: Option<Log>,
-    /// The sessions that it has opened, oldest first.
+    /// The sessions that the connection has opened, oldest first.
     opened: VecDeque<i32>,
 }
 
@@ -127,7 +127,7 @@ async fn incremental(call: &mut Call, request: FetchRequest, limits: Option<Limi
     let moved = if is_sabotaged { Vec::new() } else { request.wanted(call.version) };
     session.update(moved, request.forgotten(call.version));
     if session.is_empty() {
-        // As in Kafka, that ends the session.
+        // As in Kafka, a session ends when its last partition is forgotten.
         drop(checkout);
         let Some(limits) = limits else { return Ok(FetchResponse::default()) };
         return Ok(response(NO_SESSION, read(call, request.wanted(call.version), limits, None).await));
@@ -203,7 +203,7 @@ fn response(session_id: i32, rows: Vec<Row>) -> FetchResponse {
 }
 
 impl Limits {
-    /// The same, for at most `bytes`. Whole batches seldom fill them exactly, so half is worth an answer.
+    /// These limits, cut to a quota's `bytes`. Whole batches seldom fill those exactly, so half is enough to answer.
     fn within(self, bytes: usize) -> Self {
         Self { min_bytes: self.min_bytes.min(bytes.div_ceil(2)), max_bytes: self.max_bytes.min(bytes), ..self }
     }

@@ -42,7 +42,7 @@ pub(super) struct Answer {
 
 pub(super) struct Row {
     pub key: Key,
-    /// `None` if it was refused before it was read.
+    /// `None` if the partition was refused before it was read.
     pub partition: Option<Partition>,
     pub answer: Result<Answer, Code>,
 }

@@ -22,12 +22,12 @@ const OWN_WEIGHT: usize = 50;
 const NAME_BYTES_PER_WEIGHT: usize = 256;
 
 pub(super) struct Session {
-    /// That of the request which is being answered, or is awaited.
+    /// The epoch of the request that is being answered, or else of the next.
     epoch: i32,
     uses_topic_ids: bool,
     partitions: BTreeMap<Key, Cached>,
     weight: usize,
-    /// By their turns.
+    /// The partitions that every fetch reads, by their turns.
     active: BTreeMap<u64, Key>,
     next_turn: u64,
     quiet: Quiet,
@@ -44,7 +44,7 @@ struct Cached {
     turn: u64,
     /// The log start and the high watermark that the client was last given, unless that was an error.
     told: Option<(i64, i64)>,
-    /// `None` while it is active.
+    /// `None` while the partition is active.
     quiet_range: Option<RangeId>,
 }
 
@@ -68,7 +68,7 @@ impl Session {
         self.partitions.is_empty()
     }
 
-    /// The room that it needs in the cache.
+    /// The room that the session needs in the cache.
     pub fn weight(&self) -> usize {
         self.weight
     }
@@ -124,7 +124,7 @@ impl Session {
         self.active.values().map(|key| (key.clone(), self.partitions[key].position)).collect()
     }
 
-    /// A range has been taken out of the quiet ones. Gives its partition, and what is wanted of that.
+    /// A range has been taken out of the quiet ones. Makes its partition active, and gives what to read of it.
     pub fn on_woken(&mut self, range: RangeId) -> (Key, Ask) {
         let (key, partition) = self.quiet_partitions.remove(&range).expect("every quiet range is a partition");
         let cached = self.partitions.get_mut(&key).expect("a forgotten partition is not watched");
@@ -141,13 +141,13 @@ impl Session {
         self.epoch = self.epoch.checked_add(1).unwrap_or(1);
     }
 
-    /// Says whether the row is news.
+    /// Notes what was read of a partition, and says whether the client must be sent the row.
     fn on_read(&mut self, Row { key, partition, answer }: &Row) -> bool {
         let range = partition.as_ref().and_then(Partition::range);
         let cached = self.partitions.get_mut(key).expect("only the session's partitions are read");
         let (Some(partition), Ok(answer)) = (partition, answer) else {
             cached.told = None;
-            // It may have gone quiet before its permission was found to be revoked.
+            // The range may have gone quiet before its permission was found to be revoked.
             self.stop_watching(range);
             return true;
         };
@@ -158,7 +158,7 @@ impl Session {
             cached.quiet_range = Some(range);
             self.quiet_partitions.insert(range, (key.clone(), partition.clone()));
         } else if !answer.batches.is_empty() {
-            // It has had its turn.
+            // The partition has been served, so it goes to the back.
             self.active.remove(&cached.turn);
             cached.turn = self.next_turn;
             self.next_turn += 1;

@@ -53,7 +53,7 @@ messages! { Encode:
     struct DeletedGroup { group: String, error: Code, message: Option<String> [3..] }
 }
 
-/// Clients ask every node and join the answers, so each group is in one: its coordinator's, or else the first node's.
+/// Clients ask every node and join the answers, so only one lists each group: its coordinator, or else the first node.
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let cluster = &call.frontend.cluster;
     let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);

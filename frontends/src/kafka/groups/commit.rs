@@ -123,7 +123,7 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
     }
 }
 
-/// Kafka keeps any number. It gives -1 for no position too, so that one need not be kept. KafkaJS commits -2 to ask
+/// Kafka stores any number. -1 also means "no position", so it need not be stored. KafkaJS commits -2 to ask
 /// for the earliest offset.
 fn stored_offset(offset: i64, level: FormatLevel) -> Option<i64> {
     (offset >= 0 || offset < -1 && level >= FormatLevel::TWO).then_some(offset)

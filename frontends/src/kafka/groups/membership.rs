@@ -14,7 +14,7 @@ use rangelog_runtime::Runtime;
 use super::Codes;
 use crate::kafka::{Call, code::Code, wire::messages};
 
-/// What is kept of a client's words, in a member's id and in the log.
+/// How much of a client's id or reason is kept, in a member's id and in the log.
 const MAX_QUOTED_BYTES: usize = 255;
 
 messages! { Decode:
@@ -140,7 +140,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
     })
 }
 
-/// Shaped as Kafka's are. Assignors sort members by id, so people name their clients to decide the order.
+/// A new id, shaped as Kafka's are. Assignors sort members by id, so people name their clients to decide the order.
 fn member_id(runtime: &Runtime, name: &str) -> String {
     let hex = format!("{:016x}{:016x}", runtime.random(), runtime.random());
     [quote(name), &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")

@@ -33,7 +33,7 @@ pub struct GroupSettings {
     pub max_session_timeout: Duration,
 }
 
-/// Kafka's.
+/// Kafka's defaults.
 impl Default for GroupSettings {
     fn default() -> Self {
         Self {
@@ -120,7 +120,7 @@ impl Codes {
     }
 }
 
-/// A name that no group can have is, to a question, one that no group has.
+/// Whether a group does not exist. A request that only asks about a group treats an illegal name as an unknown one.
 fn is_absent(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::UnknownGroup | ErrorKind::InvalidArgument)
 }

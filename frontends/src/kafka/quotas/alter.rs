@@ -56,7 +56,7 @@ fn change(Entry { entity, operations }: &Entry) -> Result<QuotaChange, Refusal> 
     for Operation { key, value, remove } in operations {
         match key.parse::<Rate>() {
             Ok(rate) if *remove => rates.push((rate, None)),
-            // One that is out of range becomes the nearest that fits, which is refused too.
+            // A value that is out of range becomes the nearest that fits, which is refused too.
             Ok(rate) if value.fract() == 0.0 => rates.push((rate, Some(bytes_per_second(*value)))),
             Ok(rate) => return Err(invalid(format!("{rate} is a whole number of bytes a second"))),
             // Tools remove all that they do not set, and what is never stored is gone already.

@@ -27,7 +27,7 @@ const LEAST_FETCH_WAIT: Duration = Duration::from_millis(250);
 const MAX_FETCH_THROTTLE_TIME: Duration = Duration::from_secs(2);
 
 messages! { Decode:
-    /// One part of an entity. That of the default has no name.
+    /// One part of an entity. The default entity's has no name.
     struct Component { kind: String, name: Option<String> }
 }
 

@@ -23,7 +23,7 @@ const MECHANISMS: [(&str, Mechanism); 4] = [
     ("OAUTHBEARER", Mechanism::OAuthBearer),
 ];
 
-/// Those that this node has, with their names.
+/// The mechanisms that this node offers, with their names.
 pub(super) fn offered(authenticator: &Authenticator) -> impl Iterator<Item = (&'static str, Mechanism)> {
     MECHANISMS.into_iter().filter(|&(_, mechanism)| mechanism != Mechanism::OAuthBearer || authenticator.takes_tokens())
 }

@@ -40,7 +40,7 @@ pub(super) struct Login {
 
 #[derive(Clone, Copy)]
 struct Lifetime {
-    /// A renewal must use the same one.
+    /// A renewal must use the same mechanism.
     mechanism: Mechanism,
     expires: Instant,
     /// What is left of [`GRACE`].
@@ -71,7 +71,7 @@ impl Login {
         self.lifetime.map_or(0, |lifetime| left(lifetime).as_millis() as i64)
     }
 
-    /// The node has left the connection unread for this long, and a timely renewal may lie behind what waited.
+    /// Puts off the expiry after a wait for a quota, since a timely renewal may lie unread behind the produce.
     pub fn allow_for(&mut self, wait: Duration) {
         if let Some(lifetime) = &mut self.lifetime {
             let allowed = wait.min(lifetime.grace);
@@ -100,7 +100,7 @@ impl Login {
         matches!(self.stage, Stage::Refused)
     }
 
-    /// Whether it is to end without that answer.
+    /// Whether the connection is to end without that answer.
     pub fn is_abandoned(&self) -> bool {
         matches!(self.stage, Stage::Abandoned)
     }
@@ -163,7 +163,7 @@ pub(super) fn accepted(message: String, lifetime_ms: i64) -> SaslAuthenticateRes
     SaslAuthenticateResponse { message: message.into(), lifetime_ms, ..Default::default() }
 }
 
-/// Clients take this for final. So a failure that may pass has no answer, and only closes the connection.
+/// Clients take this response for final, so a transient failure gets none, and only closes the connection.
 pub(super) fn refused(error: &Error) -> Option<SaslAuthenticateResponse> {
     (error.kind() == ErrorKind::Unauthenticated).then(|| SaslAuthenticateResponse {
         error: Code::SaslAuthenticationFailed,

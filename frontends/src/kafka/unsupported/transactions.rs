@@ -124,7 +124,8 @@ pub(in crate::kafka) async fn commit_offsets(_: &Call, request: CommitRequest) -
     CommitResponse { throttle_ms: 0, topics: request.topics.into_iter().map(refuse).collect() }
 }
 
-/// Tools ask it to find hanging transactions. An empty list would be untrue, since idempotent producers count too.
+/// Tools use DescribeProducers to find hanging transactions. An empty list would be untrue, since idempotent producers
+/// count too.
 pub(in crate::kafka) async fn describe_producers(_: &Call, topics: Vec<NamedTopic>) -> ProducersResponse {
     let refuse = |NamedTopic { name, partitions }| ProducersOfTopic {
         name,

@@ -85,7 +85,7 @@ impl Consume {
             _ = writeln!(io::stderr(), "warning: left {lines} uncommitted, which the output may not have read");
         }
         tokio::select! {
-            // Its failure comes first, since a closed pipe is no error.
+            // A failure to commit is reported before that of `copied`, which may be only a closed pipe.
             closed = source.close() => closed.context("not all that was printed has been committed")?,
             () = stop_insisted(&mut stops) => bail!("stopped before the last commit; some records may come again"),
         }
@@ -112,7 +112,7 @@ impl Consume {
             let mut next = if sink.is_full() { None } else { source.next_buffered().unwrap_or_default() };
             if next.is_none() {
                 source.flush(sink).await?;
-                // A file takes all that it is given without a wait, in which alone a signal would be heard.
+                // Writing to a file never waits, and a signal is heard only while the task yields.
                 tokio::task::yield_now().await;
                 next = source.next_while_settling(sink).await?;
             }

@@ -30,7 +30,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(25);
 pub(super) struct Sink<T> {
     output: Output,
     buffer: Vec<u8>,
-    /// How much came before the buffer.
+    /// How many bytes were written before those in the buffer.
     flushed: u64,
     progress: Progress,
     /// The lines that have not been reported, each with where it ends.
@@ -38,7 +38,7 @@ pub(super) struct Sink<T> {
 }
 
 enum Output {
-    /// It never blocks, so that Ctrl-C is heard while its reader is stalled.
+    /// Writes never block, so that Ctrl-C is heard while its reader is stalled.
     Pipe(pipe::Sender),
     Other(File),
 }
@@ -62,7 +62,7 @@ impl Progress {
     fn on_look(&mut self, unread: u64, now: Instant) {
         let read = self.written.saturating_sub(unread);
         if read > self.read {
-            // It came back for more, so it has finished with what it had.
+            // The reader came back for more, so it has finished with what it had.
             self.received = self.read;
             self.read = read;
             self.read_at = now;

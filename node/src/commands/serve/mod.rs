@@ -20,7 +20,7 @@ use crate::{Node, Settings, listeners::Listeners, secrets::Secrets, settings::so
 pub(super) async fn run(flags: &Flags) -> anyhow::Result<()> {
     let mut settings = flags.settings(|name| std::env::var_os(name))?;
     settings.check()?;
-    // Each run reads them for itself. This is so that a bad file stops the node before it has touched anything.
+    // Each run loads the secrets again. This first load stops a node with a bad file before it touches anything.
     Secrets::load(&settings.security)?;
     let mut stop = process::prepare(tracing::Level::INFO, &settings)?;
     let mut listeners = Listeners::bind_tcp(&settings).await.map_err(Error::from)?;
@@ -78,7 +78,7 @@ async fn one_run(
         node.ready().await;
         say(format_args!("node {label} is ready"));
         node.backend().cluster.decommissioned().await;
-        // It stays up, since whoever is watching it leave may be watching through it.
+        // The node stays up, since whoever is watching it leave may be watching through it.
         say(format_args!("node {label} has left the cluster, and may be stopped"));
         std::future::pending().await
     };

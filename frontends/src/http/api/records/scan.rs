@@ -21,7 +21,7 @@ pub(super) struct Scanned {
     /// Oldest first.
     pub records: VecDeque<Value>,
     pub offsets: Range<Offset>,
-    /// It stopped for the size of the records.
+    /// The scan stopped early, because the answer had read too many bytes.
     pub is_cut_short: bool,
 }
 

@@ -22,7 +22,7 @@ const SCAN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// `since` is the cursor of the answer before, if the browser still has its records.
 pub(super) async fn newest(reads: &ReadPath, topic: &Arc<Topic>, mut ranges: Vec<Arc<Range>>, since: &str) -> Value {
-    // Those that can still grow, and are known to have records, come first. The probe reveals any others that fit.
+    // Active ranges that are known to have records come first. The probe shows whether the other chosen ones have any.
     ranges.sort_by_cached_key(|range| (range.active.is_none(), end_of(reads, range) == range.start));
     let left_out = ranges.split_off(ranges.len().min(RANGES_READ)).len();
     ranges.sort_by_key(|range| range.number);
@@ -74,7 +74,7 @@ pub(super) async fn trouble_of(reads: &ReadPath, topic: &Topic, range: &Range) -
     }
 }
 
-/// Deals out `rows` one at a time, to each that has not yet got all that it wants.
+/// Deals out `rows` one at a time, to each range that has not yet got as many as it `wants`.
 fn fair_shares(rows: usize, wants: &[u64]) -> Vec<usize> {
     let mut shares = vec![0; wants.len()];
     let turns = (0..rows as u64).flat_map(|turn| (0..wants.len()).filter(move |&index| wants[index] > turn));

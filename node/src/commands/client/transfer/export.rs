@@ -124,7 +124,7 @@ struct Labels<'a> {
 }
 
 impl Labels<'_> {
-    /// The place of the next record, which has this offset, unless it follows from that of the one before.
+    /// The label of the next record, which has this offset. `None` if it follows from the label of the record before.
     async fn begun_by(&mut self, offset: u64) -> anyhow::Result<Option<Label>> {
         if let Some(left) = self.left.checked_sub(1) {
             self.left = left;

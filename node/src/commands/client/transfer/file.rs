@@ -36,7 +36,7 @@ struct Head<'a> {
     manifest: &'a Manifest,
 }
 
-/// Where a record is in an elastic topic's partitions.
+/// A record's partition in an elastic topic, and its offset there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Label {
@@ -71,7 +71,7 @@ impl<W: Write> Writer<W> {
         self.out.write_all(line)
     }
 
-    /// Says where the next record is.
+    /// Writes the label of the next record.
     pub fn label(&mut self, label: Label) -> io::Result<()> {
         self.line((serde_json::to_string(&label)? + "\n").as_bytes())
     }
@@ -104,7 +104,7 @@ impl<R: BufRead> Reader<R> {
         Ok((reader, manifest.context("its first line is damaged; use another copy")?))
     }
 
-    /// The next record, with its place if its range has places.
+    /// The next record, with its label if its range has labels.
     pub fn record(&mut self) -> anyhow::Result<(Record, Option<Label>)> {
         if self.line()?.starts_with(Label::BEGINNING) {
             self.next_label = Some(serde_json::from_slice(&self.line).ok().with_context(|| self.damaged())?);

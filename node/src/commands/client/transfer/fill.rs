@@ -16,7 +16,7 @@ const FLUSH_RECORDS: u64 = 50_000;
 const RESTORED_BYTES: usize = 4 << 20;
 const RECORD_OVERHEAD: usize = 100;
 
-/// Stores records that need no place in a partition. A producer knows only the ranges that there are when it is opened.
+/// Stores records that have no labels. A producer knows only the ranges that there are when it is opened.
 pub(super) async fn produce(
     client: &Client,
     topic: &str,
@@ -37,7 +37,7 @@ pub(super) async fn produce(
     Ok(producer.flush().await?)
 }
 
-/// Stores records at their places in their partitions.
+/// Stores records at the offsets that their labels give in their partitions.
 pub(super) async fn restore(
     restorer: &mut Restorer,
     reader: &mut Reader<impl BufRead>,

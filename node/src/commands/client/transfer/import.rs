@@ -72,7 +72,7 @@ impl Import {
         rangelog_protocol::topic::TopicSettings::from_overrides(&manifest.settings)?;
         let name = &manifest.topic;
         let exists = || anyhow!("topic {name} exists already; delete it, or give the imported one another --name");
-        // First, since it is the likely reason for a group to have members.
+        // Checked first, since an existing topic is the likely reason for a group to have members.
         ensure!(client.list_topics().await?.iter().all(|topic| topic.name != *name), exists());
 
         // A group that is here already reads the original, and positions in a copy would only add to its lag.
@@ -171,7 +171,7 @@ impl Import {
             restorer.advance(&Vec::from_iter(saved)).await?;
         }
 
-        // Each record is stored once and in order, so only a stranger's record could have moved one from its offset.
+        // Each record is stored once and in order, so only another producer could have moved one from its offset.
         let shape = |range: &SavedRange| (range.runs.clone(), range.lineage.as_ref().map(|it| it.span));
         let described = client.describe_topic(name).await?.ranges;
         for saved in &manifest.ranges {

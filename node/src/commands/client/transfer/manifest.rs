@@ -37,7 +37,7 @@ pub(super) struct SavedRange {
 #[serde(deny_unknown_fields)]
 pub(super) struct SavedLineage {
     pub span: [u32; 2],
-    /// Those that retention has removed are not in the file.
+    /// Parents that retention has removed are listed here, but have no range in the file.
     pub parents: Vec<u32>,
 }
 
@@ -65,7 +65,7 @@ pub(super) struct SavedPosition {
 #[serde(rename_all = "lowercase")]
 pub(super) enum SavedPlace {
     Range(u32),
-    /// One that Kafka's clients see in an elastic topic.
+    /// A partition that Kafka's clients see in an elastic topic.
     Partition(u32),
 }
 

@@ -30,7 +30,7 @@ pub(super) enum Step {
 pub(super) struct Fill {
     pub range: u32,
     pub records: u64,
-    /// They have places in an elastic topic's partitions.
+    /// The records have labels: offsets in an elastic topic's partitions.
     pub is_labelled: bool,
 }
 
