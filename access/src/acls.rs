@@ -62,7 +62,7 @@ impl Principal {
 
     /// Changes one credential of each user. That ends whatever was begun with the credential as it was.
     pub async fn change_credentials(&self, changes: ByUser<CredentialChange>) -> Result<ByUser<Result<()>>> {
-        self.authenticator().catch_up().await;
+        self.realm().catch_up().await;
         self.check_now(Need::Cluster(Alter))?;
         let step = |(user, change): (String, CredentialChange)| {
             let (verb, hash, change) = match change {
@@ -87,7 +87,7 @@ impl Principal {
             Err(refusal) => return (user, Err(refusal)),
         };
         let entries = Vec::from_iter(lines.into_iter().map(|line| Entry::begin(self.name(), self.address(), line)));
-        let outcome = self.authenticator().change_user(&user, change, !self.may(Need::Administrator)).await;
+        let outcome = self.realm().change_user(&user, change, !self.may(Need::Administrator)).await;
         (user, entries.into_iter().fold(outcome, |outcome, entry| entry.end(outcome)))
     }
 }

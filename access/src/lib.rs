@@ -4,29 +4,30 @@
 //! remembers no answer: it looks at the newest metadata every time, so a revocation holds as soon as this node has
 //! applied it.
 
+mod accounts;
 mod acls;
 mod audit;
 mod authenticator;
 mod certificate;
 mod decoy;
 mod login_delays;
-mod logins;
 mod need;
 mod principal;
 mod quota;
+mod realm;
 mod scram;
 mod secret;
 mod token;
 mod users;
 
+pub use accounts::Throttled;
 pub use acls::{ByUser, CredentialChange};
 pub use audit::AUDIT_TARGET;
-pub use authenticator::{Authenticator, Policy};
+pub use authenticator::{Authenticator, LoginSettings, Logins, Policy};
 pub use certificate::NameRules;
-pub use logins::{LoginSettings, Logins};
 pub use need::Need;
 pub use principal::Principal;
-pub use quota::{ReadTurn, Reservation, Throttled};
+pub use quota::{ReadTurn, Reservation};
 pub use rangelog_cluster::Hash;
 pub use scram::Challenge;
 pub use token::{KeySource, TokenSettings};

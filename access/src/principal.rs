@@ -7,14 +7,14 @@ use rangelog_peer::messages::control::ScramKeys;
 use rangelog_protocol::{Error, ErrorKind, Result, access::Permission};
 use tokio::time::Instant;
 
-use crate::{Authenticator, Logins, Need, audit::Entry};
+use crate::{Need, audit::Entry, realm::Realm};
 
 /// A client that has been let in. Clones share it.
 #[derive(Clone)]
 pub struct Principal(Arc<Inner>);
 
 struct Inner {
-    authenticator: Authenticator,
+    realm: Arc<Realm>,
     from: SocketAddr,
     /// `None` on an open node.
     login: Option<Login>,
@@ -34,27 +34,27 @@ pub(crate) enum Proof {
 }
 
 impl Login {
-    fn holds(&self, metadata: &Metadata, logins: &Logins) -> bool {
+    fn holds(&self, metadata: &Metadata, realm: &Realm) -> bool {
         match &self.proof {
             Proof::Password(proved) => metadata.user(&self.name).is_some_and(|user| {
                 user.credentials.iter().flat_map(Credential::valid_keys).any(|keys| keys == proved)
             }),
-            Proof::Vouched { .. } => !logins.needs_password(metadata, &self.name),
+            Proof::Vouched { .. } => !realm.needs_password(metadata, &self.name),
         }
     }
 }
 
 impl Principal {
-    pub(crate) fn anonymous(authenticator: Authenticator, from: SocketAddr) -> Self {
-        Self(Arc::new(Inner { authenticator, from, login: None }))
+    pub(crate) fn anonymous(realm: Arc<Realm>, from: SocketAddr) -> Self {
+        Self(Arc::new(Inner { realm, from, login: None }))
     }
 
-    pub(crate) fn user(authenticator: Authenticator, from: SocketAddr, name: &str, proof: Proof) -> Self {
-        Self(Arc::new(Inner { authenticator, from, login: Some(Login { name: name.to_owned(), proof }) }))
+    pub(crate) fn user(realm: Arc<Realm>, from: SocketAddr, name: &str, proof: Proof) -> Self {
+        Self(Arc::new(Inner { realm, from, login: Some(Login { name: name.to_owned(), proof }) }))
     }
 
-    pub(crate) fn authenticator(&self) -> &Authenticator {
-        &self.0.authenticator
+    pub(crate) fn realm(&self) -> &Realm {
+        &self.0.realm
     }
 
     /// The user, unless the node has no logins.
@@ -84,8 +84,8 @@ impl Principal {
     /// For leaving things out of a list, so a no is not a refusal.
     pub fn may(&self, need: Need<'_>) -> bool {
         let Some(login) = &self.0.login else { return true };
-        let metadata = self.authenticator().0.cluster.metadata();
-        login.holds(&metadata, &self.authenticator().0.logins) && need.is_met(&metadata, &login.name, self.0.from.ip())
+        let metadata = self.realm().cluster.metadata();
+        login.holds(&metadata, self.realm()) && need.is_met(&metadata, &login.name, self.0.from.ip())
     }
 
     /// Whether a list may show this topic.
@@ -107,12 +107,12 @@ impl Principal {
     pub fn check_now(&self, need: Need<'_>) -> Result<()> {
         let Some(name) = self.name().filter(|_| !self.may(need)) else { return Ok(()) };
         let refusal = if self.may(Need::Login) {
-            need.refusal(&self.authenticator().0.cluster.metadata(), name, self.0.from.ip())
+            need.refusal(&self.realm().cluster.metadata(), name, self.0.from.ip())
         } else {
             ErrorKind::Unauthenticated
                 .error(format!("user {name} has been deleted or has a new password; log in again"))
         };
-        self.authenticator().0.audit.refusal(Some(name), self.0.from, refusal.message());
+        self.realm().audit.refusal(Some(name), self.0.from, refusal.message());
         Err(refusal)
     }
 
@@ -122,7 +122,7 @@ impl Principal {
             return Ok(());
         }
         // Boxed, since every request would otherwise make room for it.
-        Box::pin(self.authenticator().catch_up()).await;
+        Box::pin(self.realm().catch_up()).await;
         self.check_now(need)
     }
 
@@ -146,7 +146,7 @@ impl Principal {
     }
 
     async fn revoked(&self, needs: &[Need<'_>]) -> Error {
-        let mut changes = self.authenticator().0.users_changed.subscribe();
+        let mut changes = self.realm().users_changed.subscribe();
         loop {
             if let Err(refusal) = needs.iter().try_for_each(|&need| self.check_now(need)) {
                 return refusal;

@@ -20,7 +20,7 @@ const GRANTS_AT_ONCE: usize = 16;
 impl Principal {
     /// Every user, or for one who may not describe the cluster, those whose grants count for it.
     pub async fn users(&self) -> Result<Vec<Arc<User>>> {
-        let metadata = self.authenticator().0.cluster.refresh().await?;
+        let metadata = self.realm().cluster.refresh().await?;
         let sees_all = self.may(Need::Cluster(Describe));
         let is_own = |name: &str| self.name() == Some(name) || name == EVERYONE;
         Ok(metadata.users().filter(|user| sees_all || is_own(&user.name)).cloned().collect())
@@ -33,10 +33,8 @@ impl Principal {
         let what = format!("add {role} {name:?}{}", if password.is_none() { " with no password" } else { "" });
         let change = async {
             match password {
-                Some(password) if is_administrator => {
-                    Change::AddAdministrator(self.authenticator().new_secret(password).await)
-                }
-                Some(password) => Change::Add(self.authenticator().new_secret(password).await),
+                Some(password) if is_administrator => Change::AddAdministrator(self.realm().new_secret(password).await),
+                Some(password) => Change::Add(self.realm().new_secret(password).await),
                 None => Change::AddWithoutPassword(is_administrator),
             }
         };
@@ -45,43 +43,35 @@ impl Principal {
 
     /// Replaces a user's password, and the old one too if it has two.
     pub async fn change_password(&self, name: &str, password: Password) -> Result<()> {
-        let change = async { Change::SetSecret(self.authenticator().new_secret(password).await) };
-        self.change_user(self.need_for_password(name).await, format!("change the password of {name:?}"), name, change)
-            .await
+        let change = async { Change::SetSecret(self.realm().new_secret(password).await) };
+        self.change_secret("change the password", name, change).await
     }
 
     /// Gives a user a new password, beside the present one.
     pub async fn rotate_password(&self, name: &str, password: Password) -> Result<()> {
         let change = async {
-            let credentials = self.authenticator().second_credentials(name, password).await;
+            let credentials = self.realm().second_credentials(name, password).await;
             Change::Rotate(Credentials { credentials: credentials.into_iter().map(Into::into).collect() })
         };
-        self.change_user(self.need_for_password(name).await, format!("rotate the password of {name:?}"), name, change)
-            .await
+        self.change_secret("rotate the password", name, change).await
     }
 
     /// Ends the password from before a rotation.
     pub async fn retire_password(&self, name: &str) -> Result<()> {
         let change = async { Change::RetireSecret(Flag {}) };
-        self.change_user(
-            self.need_for_password(name).await,
-            format!("retire the old password of {name:?}"),
-            name,
-            change,
-        )
-        .await
+        self.change_secret("retire the old password", name, change).await
     }
 
     /// A user manages its own password only if it has shown one, or a short-lived token would buy a lasting login.
-    async fn need_for_password(&self, name: &str) -> Need<'static> {
-        self.authenticator().catch_up().await;
-        if self.has_password_of(name) { Need::Login } else { self.need_to_manage(name) }
+    async fn change_secret(&self, what: &str, name: &str, change: impl Future<Output = Change>) -> Result<()> {
+        self.realm().catch_up().await;
+        let need = if self.has_password_of(name) { Need::Login } else { self.need_to_manage(name) };
+        self.change_user(need, format!("{what} of {name:?}"), name, change).await
     }
 
     /// Whoever may alter the cluster manages users, but must not become an administrator by setting one's password.
     pub(crate) fn need_to_manage(&self, name: &str) -> Need<'static> {
-        let is_administrator =
-            self.authenticator().0.cluster.metadata().user(name).is_some_and(|user| user.is_administrator);
+        let is_administrator = self.realm().cluster.metadata().user(name).is_some_and(|user| user.is_administrator);
         // Anyone else gets the same refusal for every name, and so does not learn who the administrators are.
         if is_administrator && self.may(Need::Cluster(Alter)) { Need::Administrator } else { Need::Cluster(Alter) }
     }
@@ -89,7 +79,7 @@ impl Principal {
     /// Deletes a user and its grants.
     pub async fn delete_user(&self, name: &str) -> Result<()> {
         let change = async { Change::Delete(Flag {}) };
-        self.authenticator().catch_up().await;
+        self.realm().catch_up().await;
         self.change_user(self.need_to_manage(name), format!("delete user {name:?}"), name, change).await
     }
 
@@ -126,7 +116,7 @@ impl Principal {
         change: impl Future<Output = Change>,
     ) -> Result<()> {
         let spares_administrators = !matches!(need, Need::Login) && !self.may(Need::Administrator);
-        let change = async { self.authenticator().change_user(name, change.await, spares_administrators).await };
+        let change = async { self.realm().change_user(name, change.await, spares_administrators).await };
         self.change(need, what, change).await
     }
 }

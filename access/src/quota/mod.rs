@@ -1,10 +1,7 @@
 //! Quotas: who may see and change them, and holding each user to its rates on this node.
 //!
-//! All of a user's clients share one `account` for each rate, whatever their protocol. The `ledger` keeps the accounts,
-//! and frontends go through `throttling`.
+//! All of a user's clients share one account for each rate, whatever their protocol. Frontends go through `throttling`.
 
-mod account;
-mod ledger;
 mod throttling;
 
 use rangelog_protocol::{
@@ -13,12 +10,8 @@ use rangelog_protocol::{
     quota::{Quota, QuotaChange, QuotaEntity},
 };
 
-pub(crate) use self::ledger::Ledger;
-pub use self::{
-    ledger::Throttled,
-    throttling::{ReadTurn, Reservation},
-};
-use crate::{Need, Principal};
+pub use self::throttling::{ReadTurn, Reservation};
+use crate::{Need, Principal, Throttled};
 
 /// Kafka's name for a client that has not logged in.
 const ANONYMOUS: &str = "ANONYMOUS";
@@ -28,7 +21,7 @@ const TO_ALTER: Need<'static> = Need::Cluster(Permission::AlterConfigs);
 impl Principal {
     /// Every quota, or for one who may not see them all, the default and its own.
     pub async fn quotas(&self) -> Result<Vec<(QuotaEntity, Quota)>> {
-        let metadata = self.authenticator().0.cluster.refresh().await?;
+        let metadata = self.realm().cluster.refresh().await?;
         let sees_all = self.may(TO_SEE_ALL);
         let is_seen = |entity: &QuotaEntity| sees_all || entity.user().is_none_or(|user| user == self.quota_name());
         Ok(metadata.quotas().iter().filter(|(entity, _)| is_seen(entity)).collect())
@@ -47,15 +40,14 @@ impl Principal {
 
     /// Makes a change, and gives the quota as it is afterwards.
     pub async fn alter_quota(&self, change: &QuotaChange) -> Result<Quota> {
-        let cluster = &self.authenticator().0.cluster;
+        let cluster = &self.realm().cluster;
         self.change(TO_ALTER, change.to_string(), cluster.alter_quota(change)).await?;
         Ok(cluster.metadata().quotas().of(change.entity()))
     }
 
     /// The users whom this node has throttled, of those that the client may know of.
     pub fn throttled_users(&self) -> Vec<Throttled> {
-        let authenticator = &self.authenticator().0;
-        let mut throttled = authenticator.ledger.throttled(authenticator.cluster.metadata().quotas());
+        let mut throttled = self.realm().accounts.throttled(self.realm().cluster.metadata().quotas());
         // Only a grant on every topic, as monitoring is given, covers the empty name.
         if !self.may(TO_SEE_ALL) && !self.sees_topic("") {
             throttled.retain(|it| it.user == self.quota_name());

@@ -9,11 +9,10 @@ use parking_lot::Mutex;
 use rangelog_protocol::quota::Rate;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    account::{Account, Turn},
-    ledger::AccountId,
+use crate::{
+    Principal,
+    accounts::{Account, AccountId, Turn},
 };
-use crate::Principal;
 
 /// How often a client that waits looks again, and so how soon it feels a change to its quota.
 const RECHECK: Duration = Duration::from_millis(500);
@@ -39,11 +38,11 @@ impl Principal {
     }
 
     fn limit(&self, rate: Rate) -> Option<u64> {
-        self.authenticator().0.cluster.metadata().quotas().limit(self.quota_name(), rate)
+        self.realm().cluster.metadata().quotas().limit(self.quota_name(), rate)
     }
 
     fn with_account<T>(&self, rate: Rate, act: impl FnOnce(&mut Account, AccountId) -> T) -> Option<T> {
-        Some(self.authenticator().0.ledger.with(self.quota_name(), rate, self.limit(rate)?, act))
+        Some(self.realm().accounts.with(self.quota_name(), rate, self.limit(rate)?, act))
     }
 }
 
@@ -84,17 +83,12 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         // The account is reached by its id, since its quota may have been deleted for a while.
-        self.who.authenticator().0.ledger.with_existing(
-            self.who.quota_name(),
-            Rate::Producer,
-            self.account,
-            |account| {
-                account.dequeue(self.bytes);
-                if !self.is_redeemed {
-                    account.refund(self.bytes);
-                }
-            },
-        );
+        self.who.realm().accounts.with_existing(self.who.quota_name(), Rate::Producer, self.account, |account| {
+            account.dequeue(self.bytes);
+            if !self.is_redeemed {
+                account.refund(self.bytes);
+            }
+        });
     }
 }
 

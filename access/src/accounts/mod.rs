@@ -1,5 +1,7 @@
 //! A node's accounts. Only users who have a quota and have used the node get one, so the rest never take its lock.
 
+mod account;
+
 use std::{num::NonZeroUsize, time::Duration};
 
 use lru::LruCache;
@@ -9,7 +11,7 @@ use rangelog_protocol::quota::Rate;
 use rangelog_runtime::Runtime;
 use tokio::time::Instant;
 
-use super::account::Account;
+pub(crate) use self::account::{Account, Turn};
 
 /// Beyond this, the account that has been unused for longest is forgotten with its debt. A client that waits looks at
 /// its account twice a second, so that is one whose clients have all gone.
@@ -17,7 +19,7 @@ const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 /// How often the log names a user who stays throttled.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(300);
 
-pub(crate) struct Ledger {
+pub(crate) struct Accounts {
     book: Mutex<Book>,
     throttled_seconds: metrics::Counter,
 }
@@ -35,7 +37,7 @@ struct Entry {
 
 /// Tells an account from any other, and from one of the same user that has been forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct AccountId(u64);
+pub(crate) struct AccountId(u64);
 
 /// How long one user has been over one rate on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,20 +50,14 @@ pub struct Throttled {
     pub time: Duration,
 }
 
-impl Ledger {
+impl Accounts {
     pub fn new(runtime: &Runtime) -> Self {
         let book = Book { entries: LruCache::sparse(MAX_ACCOUNTS), opened: 0 };
         Self { book: Mutex::new(book), throttled_seconds: runtime.counter("rangelog_throttled_seconds_total") }
     }
 
     /// Shows `act` a user's account, which is up to date and earns `limit` from now on.
-    pub(super) fn with<T>(
-        &self,
-        user: &str,
-        rate: Rate,
-        limit: u64,
-        act: impl FnOnce(&mut Account, AccountId) -> T,
-    ) -> T {
+    pub fn with<T>(&self, user: &str, rate: Rate, limit: u64, act: impl FnOnce(&mut Account, AccountId) -> T) -> T {
         let key = (rate, user.to_owned());
         let mut book = self.book.lock();
         let Book { entries, opened } = &mut *book;
@@ -81,14 +77,14 @@ impl Ledger {
     }
 
     /// Shows `act` an account as it is, unless it has been forgotten.
-    pub(super) fn with_existing(&self, user: &str, rate: Rate, id: AccountId, act: impl FnOnce(&mut Account)) {
+    pub fn with_existing(&self, user: &str, rate: Rate, id: AccountId, act: impl FnOnce(&mut Account)) {
         if let Some(entry) = self.book.lock().entries.peek_mut(&(rate, user.to_owned())).filter(|it| it.id == id) {
             act(&mut entry.account);
         }
     }
 
     /// Those who have been throttled, and still have a quota.
-    pub(super) fn throttled(&self, quotas: &Quotas) -> Vec<Throttled> {
+    pub fn throttled(&self, quotas: &Quotas) -> Vec<Throttled> {
         let mut book = self.book.lock();
         let now = Instant::now();
         let report = |((rate, user), entry): (&(Rate, String), &mut Entry)| {
@@ -115,10 +111,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_of_users_is_bounded_and_frees_no_user_whose_client_is_waiting() {
-        let ledger = Ledger::new(&Machine::new(NodeLabel(1), 0).boot());
-        let debt = |user: &str, rate| ledger.with(user, rate, 1, |account, _| account.debt().as_secs());
+        let accounts = Accounts::new(&Machine::new(NodeLabel(1), 0).boot());
+        let debt = |user: &str, rate| accounts.with(user, rate, 1, |account, _| account.debt().as_secs());
         for user in ["waiting", "gone"] {
-            ledger.with(user, Rate::Producer, 1, |account, _| account.charge(61));
+            accounts.with(user, Rate::Producer, 1, |account, _| account.charge(61));
         }
         for number in 0..MAX_ACCOUNTS.get() {
             debt(&number.to_string(), Rate::Producer);
@@ -126,7 +122,7 @@ mod tests {
                 debt("waiting", Rate::Producer);
             }
         }
-        assert_eq!(ledger.book.lock().entries.len(), MAX_ACCOUNTS.get());
+        assert_eq!(accounts.book.lock().entries.len(), MAX_ACCOUNTS.get());
         assert_eq!([debt("waiting", Rate::Producer), debt("gone", Rate::Producer)], [60, 0]);
         assert_eq!(debt("waiting", Rate::Consumer), 0);
     }

@@ -1,26 +1,25 @@
 //! Logins. Whatever went wrong with one by password, the client hears the same and after the same time.
 
+mod logins;
+
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rangelog_cluster::{Cluster, Credential};
-use rangelog_peer::messages::control::{ScramKeys, Secret, UserCommand, user_command::Change};
+use rangelog_peer::messages::control::{ScramKeys, user_command::Change};
 use rangelog_protocol::{Error, ErrorKind, Result, access::Password};
 use rangelog_runtime::{Backoff, Runtime, tls::Certificate};
-use tokio::{
-    sync::{Semaphore, watch},
-    time::timeout,
-};
 
+pub use self::logins::{LoginSettings, Logins};
 use crate::{
-    Challenge, Hash, Logins, Principal, audit::Audit, decoy::decoy, login_delays::LoginDelays, principal::Proof,
-    quota::Ledger, scram::Opening, secret,
+    AUDIT_TARGET, Challenge, Hash, Principal,
+    decoy::decoy,
+    login_delays::LoginDelays,
+    principal::Proof,
+    realm::{FIRST_ADMINISTRATOR, Realm},
+    scram::Opening,
+    secret,
 };
-
-pub(crate) const FIRST_ADMINISTRATOR: &str = "admin";
-/// Strangers can ask for hashing, and must not be able to take every core with it.
-const HASHES_AT_ONCE: usize = 1;
-const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Whom a node serves.
 #[derive(Clone, Debug, Default)]
@@ -34,37 +33,21 @@ pub enum Policy {
 
 /// A node's one way in. Clones share it.
 #[derive(Clone)]
-pub struct Authenticator(pub(crate) Arc<Inner>);
-
-pub(crate) struct Inner {
-    runtime: Runtime,
-    pub cluster: Cluster,
-    pub audit: Audit,
-    pub ledger: Ledger,
-    pub logins: Logins,
-    /// Wakes open streams, which would otherwise have to look at every change to the metadata.
-    pub users_changed: watch::Sender<()>,
+pub struct Authenticator {
+    realm: Arc<Realm>,
+    logins: Arc<Logins>,
+    delays: Arc<LoginDelays>,
     is_open: bool,
-    delays: LoginDelays,
-    hashing: Arc<Semaphore>,
 }
 
 impl Authenticator {
     /// Serves until the runtime stops.
     pub fn start(runtime: &Runtime, cluster: &Cluster, policy: Policy, logins: Logins) -> Self {
-        let authenticator = Self(Arc::new(Inner {
-            runtime: runtime.clone(),
-            cluster: cluster.clone(),
-            audit: Audit::new(runtime),
-            ledger: Ledger::new(runtime),
-            logins,
-            users_changed: watch::Sender::default(),
-            is_open: matches!(policy, Policy::Open),
-            delays: LoginDelays::new(),
-            hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
-        }));
+        let realm = Realm::new(runtime, cluster, logins.mixed);
+        let is_open = matches!(policy, Policy::Open);
+        let authenticator = Self { realm, logins: logins.into(), delays: LoginDelays::new().into(), is_open };
         if let Policy::Users(first_password) = policy {
-            runtime.spawn("user watch", authenticator.clone().watch_users());
+            runtime.spawn("user watch", authenticator.realm.clone().watch_users());
             runtime.spawn("first administrator", authenticator.clone().ensure_administrator(first_password));
         }
         authenticator
@@ -73,24 +56,24 @@ impl Authenticator {
     /// `Ok` unless the node needs logins and nobody could make one.
     pub fn readiness(&self) -> Result<()> {
         let why = "the cluster has no administrator yet; start a node with --admin-password-file to add one";
-        (self.0.is_open || self.0.cluster.metadata().has_administrator())
+        (self.is_open || self.realm.cluster.metadata().has_administrator())
             .then_some(())
             .ok_or_else(|| ErrorKind::Unavailable.error(why))
     }
 
     /// Whether clients must log in.
     pub fn needs_login(&self) -> bool {
-        !self.0.is_open
+        !self.is_open
     }
 
     /// The principal of a client that has not logged in, if the node serves such clients.
     pub fn anonymous(&self, from: SocketAddr) -> Option<Principal> {
-        self.0.is_open.then(|| Principal::anonymous(self.clone(), from))
+        self.is_open.then(|| Principal::anonymous(self.realm.clone(), from))
     }
 
     /// Records that a client was turned away before it named a user, and gives the error for it.
     pub fn turn_away(&self, from: SocketAddr, why: &str) -> Error {
-        self.0.audit.refusal(None, from, why);
+        self.realm.audit.refusal(None, from, why);
         ErrorKind::Unauthenticated.error(why)
     }
 
@@ -118,7 +101,7 @@ impl Authenticator {
     pub async fn log_in(&self, from: SocketAddr, name: &str, password: &[u8]) -> Result<Principal> {
         let credentials = self.credentials_of(name).await?;
         let password = password.to_vec();
-        let verify = self.hash(move || secret::matching(&credentials, &password).map(|keys| (keys, ())));
+        let verify = self.realm.hash(move || secret::matching(&credentials, &password).map(|keys| (keys, ())));
         self.conclude(from, name, verify).await.map(|(principal, ())| principal)
     }
 
@@ -145,17 +128,21 @@ impl Authenticator {
             let verified = verify.await;
             // Before the delay, which the client need not wait for. A name that is nobody's may be a misplaced password.
             if verified.is_none() {
-                self.0.audit.refusal(self.0.cluster.metadata().user(name).map(|_| name), from, "a login failed");
+                self.realm.audit.refusal(
+                    self.realm.cluster.metadata().user(name).map(|_| name),
+                    from,
+                    "a login failed",
+                );
             }
             verified
         };
-        match self.0.delays.attempt(from.ip(), name, verify).await? {
+        match self.delays.attempt(from.ip(), name, verify).await? {
             Some((keys, verified)) => {
                 let is_old = |credential: &Credential| credential.old_keys.as_ref() == Some(&keys);
-                if self.0.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {
-                    self.0.audit.old_password(name, from);
+                if self.realm.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {
+                    self.realm.audit.old_password(name, from);
                 }
-                Ok((Principal::user(self.clone(), from, name, Proof::Password(keys)), verified))
+                Ok((Principal::user(self.realm.clone(), from, name, Proof::Password(keys)), verified))
             }
             None => Err(ErrorKind::Unauthenticated.error("the user's name or password is wrong")),
         }
@@ -163,71 +150,28 @@ impl Authenticator {
 
     /// There is at least one, since an administrator has one that a decoy can imitate.
     async fn credentials_of(&self, name: &str) -> Result<Vec<Credential>> {
-        self.catch_up().await;
+        self.realm.catch_up().await;
         self.readiness()?;
-        let metadata = self.0.cluster.metadata();
+        let metadata = self.realm.cluster.metadata();
         // It is made for every name, or the time that it takes would tell who exists.
         let decoy = decoy(metadata.decoy_key(), name, &Vec::from_iter(metadata.users().map(|it| &it.credentials[..])));
         Ok(metadata.user(name).map(|user| user.credentials.clone()).filter(|real| !real.is_empty()).unwrap_or(decoy))
     }
 
-    /// Takes in changes made through other nodes. Without a leader it goes by what it knows, so that operators get in.
-    pub(crate) async fn catch_up(&self) {
-        if self.0.cluster.leader().is_some() {
-            _ = timeout(CATCH_UP_TIMEOUT, self.0.cluster.refresh()).await;
-        }
-    }
-
-    pub(crate) async fn change_user(&self, name: &str, change: Change, spares_administrators: bool) -> Result<()> {
-        let decoy_key = secret::unpredictable().to_vec().into();
-        let command = UserCommand { name: name.to_owned(), change: Some(change), decoy_key, spares_administrators };
-        self.0.cluster.change_user(command).await
-    }
-
-    pub(crate) async fn new_secret(&self, password: Password) -> Secret {
-        self.hash(move || secret::fresh(password.reveal().as_bytes())).await
-    }
-
-    /// The credentials of a password that is to work beside a user's present one. If the user has none there are none,
-    /// and the rotation is refused where it is applied.
-    pub(crate) async fn second_credentials(&self, name: &str, password: Password) -> Vec<Credential> {
-        self.catch_up().await;
-        let present = self.0.cluster.metadata().user(name).map(|user| user.credentials.clone()).unwrap_or_default();
-        self.hash(move || present.iter().map(|it| secret::beside(it, password.reveal().as_bytes())).collect()).await
-    }
-
-    async fn hash<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        // The work keeps its turn, since it goes on even if the client hangs up.
-        let turn = self.0.hashing.clone().acquire_owned().await;
-        self.0.runtime.blocking(move || (work(), turn).0).await
-    }
-
-    async fn watch_users(self) {
-        let mut changes = self.0.cluster.subscribe();
-        let mut seen = changes.borrow_and_update().clone();
-        self.0.users_changed.send_replace(());
-        while changes.changed().await.is_ok() {
-            let before = std::mem::replace(&mut seen, changes.borrow_and_update().clone());
-            if seen.has_changed_users(&before) {
-                self.0.users_changed.send_replace(());
-            }
-        }
-    }
-
     async fn ensure_administrator(self, password: Option<Password>) {
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(1));
         while let Err(lack) = self.readiness() {
-            let is_sure = self.0.cluster.refresh().await.is_ok_and(|fresh| !fresh.has_administrator());
+            let is_sure = self.realm.cluster.refresh().await.is_ok_and(|fresh| !fresh.has_administrator());
             match password.clone().filter(|_| is_sure) {
                 Some(password) => {
-                    let add = Change::AddFirstAdministrator(self.new_secret(password).await);
-                    match self.change_user(FIRST_ADMINISTRATOR, add, false).await {
+                    let add = Change::AddFirstAdministrator(self.realm.new_secret(password).await);
+                    match self.realm.change_user(FIRST_ADMINISTRATOR, add, false).await {
                         Ok(()) => {
-                            tracing::info!(target: crate::AUDIT_TARGET, "the cluster has its first administrator")
+                            tracing::info!(target: AUDIT_TARGET, "the cluster has its first administrator")
                         }
                         Err(error) if error.kind().is_transient() => backoff.wait().await,
                         Err(error) => {
-                            return self.0.runtime.fail(format!("cannot add the first administrator ({error}); start without --auth, and run `rangelog user add --administrator`"));
+                            return self.realm.runtime.fail(format!("cannot add the first administrator ({error}); start without --auth, and run `rangelog user add --administrator`"));
                         }
                     }
                 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// How much of its rate an idle user saves up.
-pub(super) const BURST: Duration = Duration::from_secs(1);
+const BURST: Duration = Duration::from_secs(1);
 /// How much of its rate one read may take, so that readers who take turns each wait only briefly.
 const READ_SLICE: Duration = Duration::from_millis(250);
 /// Amounts are kept in billionths of a byte, which is what one byte a second earns in a nanosecond. So nothing is lost
@@ -17,10 +17,10 @@ const PARTS_PER_BYTE: u128 = 1_000_000_000;
 
 /// A place in an account's line. It has come once all that was charged before it has been earned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Turn(u128);
+pub(crate) struct Turn(u128);
 
 #[derive(Debug)]
-pub(super) struct Account {
+pub(crate) struct Account {
     /// In bytes a second.
     rate: u64,
     /// Debt is kept as an amount and not as a time, so that a new rate applies to it at once.

@@ -5,7 +5,6 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use rangelog_cluster::Metadata;
 use rangelog_protocol::{
     ErrorKind, Result,
     access::{EVERYONE, check_user_name},
@@ -13,10 +12,9 @@ use rangelog_protocol::{
 use rangelog_runtime::{Runtime, tls::Certificate};
 use tokio::time::Instant;
 
+use super::Authenticator;
 use crate::{
-    Authenticator, NameRules, Principal, TokenSettings,
-    authenticator::FIRST_ADMINISTRATOR,
-    certificate,
+    NameRules, Principal, TokenSettings, certificate,
     principal::Proof,
     token::{Bearer, Tokens},
 };
@@ -38,7 +36,7 @@ pub struct LoginSettings {
 pub struct Logins {
     certificate_names: NameRules,
     tokens: Option<Tokens>,
-    mixed: bool,
+    pub(super) mixed: bool,
     max_session: Option<Duration>,
 }
 
@@ -48,29 +46,23 @@ impl Logins {
         let LoginSettings { certificate_names, tokens, mixed, max_session } = settings;
         Ok(Self { certificate_names, tokens: Tokens::start(runtime, tokens).await?, mixed, max_session })
     }
-
-    /// Whether only a password proves this name.
-    pub(crate) fn needs_password(&self, metadata: &Metadata, name: &str) -> bool {
-        let with_password = metadata.user(name).filter(|user| !user.credentials.is_empty());
-        name == FIRST_ADMINISTRATOR || with_password.is_some_and(|user| user.is_administrator || !self.mixed)
-    }
 }
 
 impl Authenticator {
     /// Whether any token could be a login.
     pub fn takes_tokens(&self) -> bool {
-        self.0.logins.tokens.is_some()
+        self.logins.tokens.is_some()
     }
 
     /// The longest that a login by SASL lasts unless it is renewed.
     pub fn max_session(&self) -> Option<Duration> {
-        self.0.logins.max_session
+        self.logins.max_session
     }
 
     /// Logs in by what the client has shown in its TLS handshake, for as long as that connection lasts.
     pub async fn log_in_by_certificate(&self, from: SocketAddr, certificate: &Certificate) -> Result<Principal> {
         let name = match certificate {
-            Certificate::Trusted(der) => certificate::name_of(der, &self.0.logins.certificate_names),
+            Certificate::Trusted(der) => certificate::name_of(der, &self.logins.certificate_names),
             Certificate::Untrusted(why) => Err(why.clone()),
             Certificate::None => {
                 let why = "this node needs a login; give a user and a password (--user and --password-file), \
@@ -84,7 +76,7 @@ impl Authenticator {
 
     /// Logs in by an access token. The principal [expires](Principal::expires) with it.
     pub async fn log_in_by_token(&self, from: SocketAddr, token: &str) -> Result<Principal> {
-        let Some(tokens) = &self.0.logins.tokens else {
+        let Some(tokens) = &self.logins.tokens else {
             return Err(self.turn_away(from, "this node takes no tokens, since it has no --oauth-jwks"));
         };
         match tokens.verify(token).await {
@@ -100,13 +92,13 @@ impl Authenticator {
         if name == EVERYONE {
             return Err(self.turn_away(from, "'*' stands for every user, and nobody logs in by that name"));
         }
-        self.catch_up().await;
+        self.realm.catch_up().await;
         self.readiness()?;
-        if self.0.logins.needs_password(&self.0.cluster.metadata(), name) {
+        if self.realm.needs_password(&self.realm.cluster.metadata(), name) {
             let why = format!("user {name} logs in only by password; use another name, or see --mixed-logins");
-            self.0.audit.refusal(Some(name), from, &why);
+            self.realm.audit.refusal(Some(name), from, &why);
             return Err(ErrorKind::Unauthenticated.error(why));
         }
-        Ok(Principal::user(self.clone(), from, name, Proof::Vouched { expires }))
+        Ok(Principal::user(self.realm.clone(), from, name, Proof::Vouched { expires }))
     }
 }
