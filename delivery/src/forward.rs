@@ -1,17 +1,17 @@
 //! Takes a request from any node to the coordinator of its group, and sees it through a failover.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use rangelog_cluster::{Metadata, Topic};
+use rangelog_cluster::Topic;
 use rangelog_peer::{NodeId, RunId, messages::Call};
-use rangelog_protocol::{Error, ErrorKind, Result, checksum};
+use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::Backoff;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Delivery;
-
-/// The ranges of the internal topic. With [`home_of`] it says where groups are stored, so it can never change.
-pub(crate) const HOMES: u32 = 16;
+use crate::{
+    Delivery,
+    coordinator::{HOMES, coordinator_at, home_of, unknown_group},
+};
 
 const MAX_NAME_BYTES: usize = 255;
 /// How long a request waits for its group to have a coordinator. It outlasts a failover.
@@ -46,21 +46,6 @@ pub fn check_group_name(name: &str) -> Result<()> {
     Err(ErrorKind::InvalidArgument.error(why))
 }
 
-/// The number of the internal range that a group lives in.
-pub(crate) fn home_of(group: &str) -> u32 {
-    checksum(group.as_bytes()) % HOMES
-}
-
-pub(crate) fn unknown_group(name: &str) -> Error {
-    ErrorKind::UnknownGroup.error(format!("group {name:?} does not exist; `rangelog group list` shows those that do"))
-}
-
-/// The run that owns the groups of `home`.
-pub(crate) fn coordinator_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
-    let range = metadata.range_of(metadata.internal_topic()?, home)?;
-    range.active.as_ref().map(|active| (active.primary, active.run))
-}
-
 impl Delivery {
     /// The node that owns `group` or would, as far as this one knows. There is none until some group has been used.
     pub fn coordinator_of(&self, group: &str) -> Option<NodeId> {
@@ -68,12 +53,12 @@ impl Delivery {
     }
 
     /// Answers calls of type `C`, from whichever node forwards them.
-    pub(crate) fn handle<C: Call, F>(&self, handler: impl Fn(Delivery, NodeId, C) -> F + Send + Sync + 'static)
+    pub(crate) fn handle<C: Call, F>(&self, handler: impl Fn(Delivery, C) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<C::Reply>> + Send + 'static,
     {
         let delivery = self.clone();
-        self.0.peers.handle(move |caller, request| handler(delivery.clone(), caller, request));
+        self.0.peers.handle(move |_, request| handler(delivery.clone(), request));
     }
 
     /// Calls the coordinator of `group`, which may be this node.
@@ -81,6 +66,11 @@ impl Delivery {
         check_group_name(group)?;
         self.internal_topic(route.create).await?.ok_or_else(|| unknown_group(group))?;
         self.forward_to(home_of(group), request, route).await
+    }
+
+    /// The homes that may have groups, which are none until there is an internal topic.
+    pub(crate) async fn homes(&self) -> Result<Range<u32>> {
+        Ok(0..self.internal_topic(false).await?.map_or(0, |_| HOMES))
     }
 
     /// The internal topic. It is called absent only after fresh metadata says so.

@@ -2,8 +2,8 @@
 //!
 //! A group lives in one range of an internal topic, and that range's primary is its coordinator. So a group's state is
 //! batched, replicated, fenced and failed over like any record. `coordinator` keeps that state, as one `table` per
-//! group; `forward` takes a request to the coordinator from any node; and each of the `kinds` of group builds on the
-//! two.
+//! group, and `forward` takes a request to the coordinator from any node. The `native`, `classic` and `queue` kinds of
+//! group build on the two, and the coordinator knows them only through the `registry`.
 
 mod admin;
 mod classic;
@@ -13,6 +13,7 @@ mod kinds;
 mod native;
 mod partitions;
 mod queue;
+mod registry;
 mod removals;
 mod subscription;
 mod table;
@@ -23,11 +24,12 @@ pub use admin::{
     GroupDescription, GroupRange, GroupSummary, Lag, MAX_METADATA_LEN, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange,
     ResetTo, StoredPosition,
 };
+pub use coordinator::MemberInfo;
 pub use forward::check_group_name;
-pub use kinds::{GroupKind, MemberInfo};
+pub use kinds::GroupKind;
 pub use partitions::{inherited_positions, position_number};
 pub use queue::queue_of;
-use rangelog_broker::Broker;
+use rangelog_broker::{Broker, ReadPath, Topics};
 use rangelog_cluster::Cluster;
 use rangelog_peer::Peers;
 use rangelog_runtime::Runtime;
@@ -35,7 +37,7 @@ pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Shar
 pub use table::Position;
 use tokio::sync::watch;
 
-use crate::coordinator::Coordinators;
+use crate::{coordinator::Coordinator, queue::QueueIo, registry::Registry};
 
 /// One node's part in delivery: a frontend for every group, and the coordinator of some. Clones are the same one.
 #[derive(Clone)]
@@ -45,34 +47,39 @@ struct Inner {
     runtime: Runtime,
     peers: Peers,
     cluster: Cluster,
-    broker: Broker,
-    coordinators: Coordinators,
-    prefetched: queue::Prefetched,
-    /// Changes when a topic is created, altered or deleted, which is far rarer than a change of metadata.
-    topic_changes: watch::Sender<()>,
+    topics: Topics,
+    reads: Arc<ReadPath>,
+    coordinator: Arc<Coordinator>,
     /// Changes again and again while this node has long been out of touch with its cluster.
     cut_off: watch::Sender<()>,
 }
 
 impl Delivery {
-    /// Starts to answer other nodes' calls, and to own the groups of the ranges that this node leads.
+    /// Starts to answer other nodes' calls, and to coordinate the groups of the ranges that this node leads.
     pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, broker: Broker) -> Self {
+        let Broker { topics, reads, writes } = broker;
+        let queue_io = Arc::new(QueueIo {
+            runtime: runtime.clone(),
+            cluster: cluster.clone(),
+            topics: topics.clone(),
+            reads: reads.clone(),
+            writes: writes.clone(),
+            prefetched_bytes: Default::default(),
+        });
         let delivery = Self(Arc::new(Inner {
             runtime: runtime.clone(),
             peers: peers.clone(),
             cluster: cluster.clone(),
-            broker,
-            coordinators: Coordinators::default(),
-            prefetched: queue::Prefetched::default(),
-            topic_changes: watch::Sender::default(),
+            coordinator: Coordinator::new(runtime, cluster, &reads, &writes, Arc::new(Registry { queue_io })),
+            topics,
+            reads,
             cut_off: watch::Sender::default(),
         }));
         admin::serve(&delivery);
         classic::serve(&delivery);
         native::serve(&delivery);
         queue::serve(&delivery);
-        queue::Queue::serve_retention(&delivery);
-        runtime.spawn("group coordination", delivery.clone().follow_metadata());
+        runtime.spawn("group coordination", delivery.0.coordinator.clone().follow_metadata());
         runtime.spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery
     }

@@ -13,7 +13,7 @@ use rangelog_protocol::{
     elastic::{Lineage, PartitionOffsets},
 };
 
-use crate::{Position, coordinator::Context, removals, table::Table};
+use crate::{Position, removals, table::Table};
 
 const PARTITION: u32 = 1 << 31;
 
@@ -63,14 +63,13 @@ pub(crate) fn committed(table: &Table, topic: TopicId) -> impl Iterator<Item = (
     numbers.filter_map(move |number| Some((partition_of(number)?, table.position(topic, number)?.offset)))
 }
 
-pub(crate) fn check_unused(cx: &Context, topic: TopicId) -> Result<()> {
-    if cx.positions_from(topic, PARTITION).next().is_none() {
+pub(crate) fn check_unused(table: &Table, group: &str, topic: TopicId) -> Result<()> {
+    if table.positions_from(topic, PARTITION).next().is_none() {
         return Ok(());
     }
     Err(ErrorKind::Conflict.error(format!(
-        "Kafka's clients have left group {:?} at places in this elastic topic that are not places in its ranges; reset \
-         the whole topic with `rangelog group reset`, or use another group",
-        cx.name()
+        "Kafka's clients have left group {group:?} at places in this elastic topic that are not places in its ranges; \
+         reset the whole topic with `rangelog group reset`, or use another group"
     )))
 }
 
@@ -90,16 +89,16 @@ pub(crate) fn successors(table: &Table, metadata: &Metadata, topic: &Topic) -> V
     unplaced.map(|number| (number, if is_reckoned { Offset(0) } else { metadata.start_of(topic, number) })).collect()
 }
 
-pub(crate) fn place_in_successors(cx: &mut Context, topic: &Topic) {
-    for (range, offset) in successors(cx, cx.metadata, topic) {
-        cx.set_position(topic.id, range, Position::at(offset));
+pub(crate) fn place_in_successors(table: &mut Table, metadata: &Metadata, topic: &Topic) {
+    for (range, offset) in successors(table, metadata, topic) {
+        table.set_position(topic.id, range, Position::at(offset));
     }
 }
 
 /// Removes the positions in ranges that retention has removed.
-pub(crate) fn prune(cx: &mut Context, topic: &Topic) {
+pub(crate) fn prune(table: &mut Table, metadata: &Metadata, topic: &Topic) {
     let Some(lineage) = &topic.lineage else { return };
-    place_in_successors(cx, topic);
-    let forgotten = Vec::from_iter(cx.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
-    forgotten.into_iter().for_each(|range| cx.remove_position(topic.id, range));
+    place_in_successors(table, metadata, topic);
+    let forgotten = Vec::from_iter(table.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
+    forgotten.into_iter().for_each(|range| table.remove_position(topic.id, range));
 }

@@ -11,10 +11,10 @@
 
 use std::collections::BTreeMap;
 
-use rangelog_cluster::Topic;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{FormatLevel, Offset, TopicId, elastic::Removals};
 
-use crate::{Position, coordinator::Context, table::Table};
+use crate::{Position, table::Table};
 
 const RECKONED: u8 = 3;
 
@@ -28,22 +28,22 @@ pub(crate) struct Losses {
 }
 
 /// Finds what a group has lost in a topic since this was last asked, and drops its positions in removed ranges.
-pub(crate) fn reckon(cx: &mut Context, topic: &Topic) -> Losses {
-    let earlier = reckoned(cx, topic.id);
+pub(crate) fn reckon(table: &mut Table, metadata: &Metadata, topic: &Topic) -> Losses {
+    let earlier = reckoned(table, topic.id);
     let total = total(topic);
     // A new coordinator's metadata may be older than its predecessor's.
-    if cx.metadata.format_level() < FormatLevel::TWO || !cx.has_topic(topic.id) || earlier >= Some(total) {
+    if metadata.format_level() < FormatLevel::TWO || !table.has_topic(topic.id) || earlier >= Some(total) {
         return Losses::default();
     }
-    cx.put(&key(topic.id), total.to_be_bytes().to_vec());
+    table.put(&key(topic.id), total.to_be_bytes().to_vec());
     if earlier.is_none() {
-        place_at_starts(cx, topic);
+        place_at_starts(table, metadata, topic);
     }
     let Some(lineage) = &topic.lineage else { return Losses::default() };
-    let removed = Vec::from_iter(cx.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
-    let positions = removed.iter().filter_map(|&range| Some((range, cx.position(topic.id, range)?.offset)));
+    let removed = Vec::from_iter(table.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
+    let positions = removed.iter().filter_map(|&range| Some((range, table.position(topic.id, range)?.offset)));
     let losses = losses(&lineage.removals, earlier, positions.collect());
-    removed.into_iter().for_each(|range| cx.remove_position(topic.id, range));
+    removed.into_iter().for_each(|range| table.remove_position(topic.id, range));
     losses
 }
 
@@ -64,12 +64,12 @@ pub(crate) fn is_entry(key: &[u8], value: &[u8]) -> bool {
     matches!(key, [RECKONED, topic @ ..] if topic.len() == 8) && value.len() == 8
 }
 
-/// What was deleted before the first reckoning may have gone before the group came, so it is no loss.
-fn place_at_starts(cx: &mut Context, topic: &Topic) {
-    let metadata = cx.metadata;
+/// Gives the group a position at the start of each trimmed range in which it has none. What was deleted there may have
+/// gone before the group came, and so is no loss.
+pub(crate) fn place_at_starts(table: &mut Table, metadata: &Metadata, topic: &Topic) {
     for range in topic.ranges.ids().filter_map(|id| metadata.range(id)).filter(|range| range.start > Offset(0)) {
-        if cx.position(topic.id, range.number).is_none() {
-            cx.set_position(topic.id, range.number, Position::at(range.start));
+        if table.position(topic.id, range.number).is_none() {
+            table.set_position(topic.id, range.number, Position::at(range.start));
         }
     }
 }

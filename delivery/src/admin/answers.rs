@@ -8,25 +8,22 @@ use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 
 use crate::{
     Delivery, GroupKind, MemberInfo, Position,
-    classic::Classic,
-    coordinator::Context,
-    kinds::Kind,
-    native::Native,
+    coordinator::{Context, Kind},
     partitions,
     queue::Queue,
     table::{POSITION_BYTES, Table},
 };
 
 pub(crate) fn serve(delivery: &Delivery) {
-    delivery.handle(|delivery, _, request| list(delivery, request));
-    delivery.handle(|delivery, _, request| describe(delivery, request));
-    delivery.handle(|delivery, _, request| delete(delivery, request));
-    delivery.handle(|delivery, _, request| reset(delivery, request));
+    delivery.handle(list);
+    delivery.handle(describe);
+    delivery.handle(delete);
+    delivery.handle(reset);
 }
 
 async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGroupsReply> {
     let metadata = delivery.0.cluster.metadata();
-    let groups = delivery.survey(request.home, |name, table, kind| ListedGroup {
+    let groups = delivery.0.coordinator.survey(request.home, |name, table, kind| ListedGroup {
         name: name.to_owned(),
         kind: kind_of(table),
         members: kind.members(&metadata).len() as u32,
@@ -35,7 +32,7 @@ async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGrou
 }
 
 async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<DescribeGroupReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let metadata = delivery.0.cluster.metadata();
     let member = |MemberInfo { id, host, ranges }| {
         let (topics, ranges) = ranges.into_iter().map(|(topic, range)| (topic.0, range)).unzip();
@@ -54,7 +51,7 @@ async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<D
 }
 
 async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let deleted = match group.with_same(Queue::delete) {
         // An idle group with an empty table is no group.
         Err(error) if error.kind() == ErrorKind::UnknownGroup => group.with_idle(|_, cx| {
@@ -67,7 +64,7 @@ async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty
 }
 
 async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     if request.dry_run {
         return group.answer(group.consult(|cx| check_reset(cx, &request))).await;
     }
@@ -83,11 +80,9 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
         Ok(reply)
     };
     let moved = match (group.with_idle(reset), request.create) {
-        (Err(error), Some(kind)) if error.kind() == ErrorKind::UnknownGroup => match GroupKind::from_number(kind)? {
-            GroupKind::Native => group.with_new(|kind: &mut Native, cx| reset(kind, cx)),
-            GroupKind::Classic => group.with_new(|kind: &mut Classic, cx| reset(kind, cx)),
-            GroupKind::Queue => group.with_new(|kind: &mut Queue, cx| reset(kind, cx)),
-        },
+        (Err(error), Some(kind)) if error.kind() == ErrorKind::UnknownGroup => {
+            group.with_kind(GroupKind::from_number(kind)? as u8, true, reset)
+        }
         (moved, _) => moved,
     };
     group.answer(moved).await
@@ -104,11 +99,11 @@ fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupRe
     let earlier = Vec::from_iter(request.positions.iter().filter_map(earlier));
     cx.check_room((request.positions.len() - earlier.len()) * POSITION_BYTES)?;
     if let Some(first) = request.positions.first().filter(|_| !request.is_whole) {
-        partitions::check_unused(cx, TopicId(first.topic))?;
+        partitions::check_unused(cx, cx.name(), TopicId(first.topic))?;
     }
     Ok(ResetGroupReply { earlier })
 }
 
-fn kind_of(table: &Table) -> u32 {
-    table.kind_number().unwrap_or_default()
+pub(super) fn kind_of(table: &Table) -> u32 {
+    table.kind().map_or(0, u32::from)
 }

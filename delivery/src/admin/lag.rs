@@ -57,7 +57,7 @@ impl Delivery {
     pub async fn lags(&self) -> Vec<Lag> {
         let metadata = self.0.cluster.metadata();
         let mut estimates = Vec::new();
-        self.glance(|group, table| {
+        self.0.coordinator.glance(|group, table| {
             estimates.extend(self.estimates(&metadata, table).map(|(topic, it)| (group.to_owned(), topic.clone(), it)));
         });
         let lags = self.settle_estimates(&metadata, estimates).await.into_iter();
@@ -70,10 +70,11 @@ impl Delivery {
         metadata: &'a Metadata,
         table: &'a Table,
     ) -> impl Iterator<Item = (&'a Arc<Topic>, Estimate)> {
-        let horizons = &self.0.broker.reads.horizons;
+        let horizons = &self.0.reads.horizons;
         table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
             let position = |number| Some(table.position(topic.id, number)?.offset);
-            let is_kafkas = table.kind() == Some(GroupKind::Classic) || committed(table, topic.id).next().is_some();
+            let is_kafkas =
+                GroupKind::of(table) == Some(GroupKind::Classic) || committed(table, topic.id).next().is_some();
             if topic.lineage.is_some() && is_kafkas {
                 let positions = table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
                 return (topic, Estimate::ByPartition(positions.collect()));
@@ -96,7 +97,7 @@ impl Delivery {
             let records = match estimate {
                 Estimate::Records(records) => records,
                 Estimate::ByPartition(positions) => {
-                    _ = timeout_at(deadline, self.0.broker.reads.tally_topic(metadata, &topic)).await;
+                    _ = timeout_at(deadline, self.0.reads.tally_topic(metadata, &topic)).await;
                     let inherited = timeout_at(deadline, self.inherited(&topic, &positions)).await;
                     let inherited = inherited.ok().and_then(Result::ok).unwrap_or_default();
                     self.lags_by_partition(metadata, &topic, &positions, &inherited).into_values().sum()
@@ -111,7 +112,7 @@ impl Delivery {
     pub(super) async fn inherited(&self, topic: &Topic, positions: &Positions) -> Result<PartitionOffsets> {
         let partitions = 0..topic.settings.elasticity.partitions.count();
         let others = partitions.filter(|&partition| !positions.contains_key(&position_number(topic, partition)));
-        inherited_positions(&self.0.broker.reads, &self.0.cluster.metadata(), topic, others, |range| {
+        inherited_positions(&self.0.reads, &self.0.cluster.metadata(), topic, others, |range| {
             positions.get(&range).copied()
         })
         .await
@@ -130,7 +131,7 @@ impl Delivery {
         let readers = Vec::from_iter(logs.map(|log| {
             let own = positions.get(&position_number(topic, log.number())).copied();
             let position = own.or(inherited.get(log.number())).unwrap_or_default().max(log.floor());
-            Reader { log, position: log.past_last_gap(position), end: self.0.broker.reads.known_partition_end(log) }
+            Reader { log, position: log.past_last_gap(position), end: self.0.reads.known_partition_end(log) }
         }));
         let lag_in = |(number, kin): (u32, &Kin)| {
             let readers = Vec::from_iter(partitions.overlapping(kin.span).map(|partition| readers[partition as usize]));

@@ -23,7 +23,7 @@ pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 use self::lag::{Positions, lag};
 use crate::{
     Delivery, GroupKind, MemberInfo,
-    forward::{HOMES, Route},
+    forward::Route,
     partitions::{partition_of, position_number},
 };
 
@@ -114,13 +114,13 @@ pub struct ResetRange {
 
 pub(crate) fn serve(delivery: &Delivery) {
     answers::serve(delivery);
-    delivery.handle(|delivery, _, request| ranking::rank(delivery, request));
+    delivery.handle(ranking::rank);
 }
 
 impl Delivery {
     /// Every group of every kind, by name.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>> {
-        let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
+        let homes = self.homes().await?;
         let lists = homes.map(async |home| self.forward_to(home, &ListGroupsRequest { home }, Route::READ).await);
         let listed = try_join_all(lists).await?.into_iter().flat_map(|reply| reply.groups);
         let groups = listed
@@ -174,7 +174,7 @@ impl Delivery {
         kind: GroupKind,
         positions: Positions,
     ) -> Vec<GroupRange> {
-        let ends = self.0.broker.reads.end_offsets(topic, &numbers(topic)).await;
+        let ends = self.0.reads.end_offsets(topic, &numbers(topic)).await;
         let ranges = topic.ranges.numbers().zip(ends).map(|(range, end)| {
             let committed = positions.get(&range).copied();
             let end = end.ok();
@@ -194,7 +194,7 @@ impl Delivery {
         // The probes for `ranges` have advanced the horizons, perhaps into segments that only this metadata has.
         let metadata = self.fresh_metadata().await;
         let Some(topic) = metadata.topic_by_id(topic.id) else { return };
-        let untallied = self.0.broker.reads.tally_topic(&metadata, topic).await;
+        let untallied = self.0.reads.tally_topic(&metadata, topic).await;
         let inherited = self.inherited(topic, positions).await;
         let mut lags = inherited.map(|it| self.lags_by_partition(&metadata, topic, positions, &it)).unwrap_or_default();
         lags.retain(|&number, _| !untallied.contains(&topic.ranges[number]));
@@ -221,7 +221,7 @@ impl Delivery {
     pub async fn reset_group(&self, reset: Reset) -> Result<Vec<ResetRange>> {
         let Reset { group, topic, range, to, dry_run, create } = reset;
         let metadata = self.fresh_metadata().await;
-        let topic = self.0.broker.topics.get(&topic).await?;
+        let topic = self.0.topics.get(&topic).await?;
         let ranges = range.map_or_else(|| numbers(&topic), |range| vec![range]);
         let targets = self.resolve(&metadata, &topic, &ranges, to).await?;
 
@@ -247,7 +247,7 @@ impl Delivery {
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {
         if let ResetTo::Time(timestamp) = to {
-            return self.0.broker.reads.offsets_for_time(topic, ranges, timestamp).await;
+            return self.0.reads.offsets_for_time(topic, ranges, timestamp).await;
         }
         let target = |(&range, end): (&u32, Result<Offset>)| match (to, metadata.start_of(topic, range), end?) {
             (ResetTo::Start, start, _) => Ok(start),
@@ -258,7 +258,7 @@ impl Delivery {
             ))),
             (_, _, end) => Ok(end),
         };
-        ranges.iter().zip(self.0.broker.reads.end_offsets(topic, ranges).await).map(target).collect()
+        ranges.iter().zip(self.0.reads.end_offsets(topic, ranges).await).map(target).collect()
     }
 
     /// Without a leader, what this node knows must do.

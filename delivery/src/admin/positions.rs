@@ -54,7 +54,7 @@ impl StoredPosition {
 impl Delivery {
     /// All of a group's positions in a topic.
     pub async fn stored_positions(&self, group: &str, topic: &str) -> Result<Vec<StoredPosition>> {
-        let topic = self.0.broker.topics.get(topic).await?.id;
+        let topic = self.0.topics.get(topic).await?.id;
         let request = ClassicPositionsRequest { group: group.to_owned(), all: true, ranges: Vec::new() };
         let positions = self.classic_positions(request).await?.into_iter().filter(|it| it.topic == topic.0);
         let stored = positions.filter_map(|ClassicPosition { range, offset, metadata, leader_epoch, .. }| {
@@ -77,7 +77,7 @@ impl Delivery {
         if positions.iter().any(|position| position.offset < 0) {
             metadata.require_level(FormatLevel::TWO, "a negative position")?;
         }
-        let topic = self.0.broker.topics.get(topic).await?;
+        let topic = self.0.topics.get(topic).await?;
         positions.iter().try_for_each(|position| position.check(&topic))?;
         if positions.is_empty() {
             return Ok(());

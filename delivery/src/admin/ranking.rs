@@ -11,11 +11,8 @@ use rangelog_protocol::{
 };
 use tokio::time::timeout;
 
-use super::lag::Estimate;
-use crate::{
-    Delivery, GroupKind, GroupSummary,
-    forward::{HOMES, Route},
-};
+use super::{answers::kind_of, lag::Estimate};
+use crate::{Delivery, GroupKind, GroupSummary, forward::Route};
 
 /// The most groups that a ranking holds.
 pub const MAX_RANKED_GROUPS: usize = 2000;
@@ -62,7 +59,7 @@ impl Delivery {
     }
 
     async fn ask_coordinators(&self, request: &RankGroupsRequest) -> Result<Ranking> {
-        let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
+        let homes = self.homes().await?;
         let asked = homes.map(async |home| {
             let request = RankGroupsRequest { home, ..request.clone() };
             let late =
@@ -105,7 +102,7 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
     // Groups whose lag needs more than a look at their table, each with the part of it that does not.
     let mut unsettled = Vec::<Ranked>::new();
     let mut estimates = Vec::new();
-    let surveyed = delivery.survey(request.home, |name, table, kind| {
+    let surveyed = delivery.0.coordinator.survey(request.home, |name, table, kind| {
         if !choice.has_group(name) {
             return;
         }
@@ -121,7 +118,7 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
             }
         }
         let members = kind.members(&metadata).len() as u32;
-        let group = (Reverse(lag), name.to_owned(), table.kind_number().unwrap_or_default(), members);
+        let group = (Reverse(lag), name.to_owned(), kind_of(table), members);
         if estimates.len() > estimates_before { unsettled.push(group) } else { keep(group) }
     });
     surveyed.await?;

@@ -16,10 +16,7 @@ use rangelog_peer::{
 use rangelog_protocol::{ErrorKind, Result, units::format_size};
 
 use super::PARKING;
-use crate::{
-    Delivery,
-    forward::{HOMES, Route, coordinator_at},
-};
+use crate::{Delivery, coordinator::coordinator_at, forward::Route};
 
 /// More than a group can store, and less than a call can carry.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -85,7 +82,7 @@ impl Delivery {
 
     /// The consumer groups whose coordinator, or lack of one, `is_wanted`.
     pub async fn classic_list(&self, is_wanted: impl Fn(Option<NodeId>) -> bool) -> Result<Vec<ClassicDescription>> {
-        let homes = if self.internal_topic(false).await?.is_some() { 0..HOMES } else { 0..0 };
+        let homes = self.homes().await?;
         let metadata = self.0.cluster.metadata();
         let homes =
             Vec::from_iter(homes.filter(|&home| is_wanted(coordinator_at(&metadata, home).map(|(node, _)| node))));

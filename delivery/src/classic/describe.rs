@@ -9,13 +9,17 @@ use rangelog_peer::messages::{
 use rangelog_protocol::Result;
 
 use super::{Classic, consumer};
-use crate::{Delivery, GroupKind, MemberInfo, forward::unknown_group, kinds::Kind, table::Table};
+use crate::{
+    Delivery, GroupKind, MemberInfo,
+    coordinator::{Kind, unknown_group},
+    table::Table,
+};
 
 /// The protocol, and each member's client id, of a native group.
 const NATIVE: &str = "rangelog";
 
 pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> Result<ClassicDescription> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let metadata = delivery.0.cluster.metadata();
     let description = group.inspect(|table, kind| match as_classic(kind) {
         Some(classic) => Some(classic.rebalancer.description()),
@@ -30,7 +34,7 @@ pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> 
 }
 
 pub(super) async fn list(delivery: Delivery, request: ClassicListRequest) -> Result<ClassicListReply> {
-    let groups = delivery.survey(request.home, |name, table, kind| {
+    let groups = delivery.0.coordinator.survey(request.home, |name, table, kind| {
         let summary = as_classic(kind).map(|it| it.rebalancer.summary()).or_else(|| native_summary(table, kind))?;
         Some(ClassicDescription { group: name.to_owned(), ..summary })
     });
@@ -43,7 +47,7 @@ fn as_classic(kind: &dyn Kind) -> Option<&Classic> {
 
 fn native_summary(table: &Table, kind: &dyn Kind) -> Option<ClassicDescription> {
     let phase = if kind.is_busy() { ClassicPhase::Stable } else { ClassicPhase::Empty };
-    (table.kind() == Some(GroupKind::Native)).then(|| ClassicDescription {
+    (GroupKind::of(table) == Some(GroupKind::Native)).then(|| ClassicDescription {
         phase: phase.into(),
         protocol_type: consumer::PROTOCOL_TYPE.to_owned(),
         ..Default::default()

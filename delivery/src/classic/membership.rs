@@ -15,7 +15,7 @@ use super::{
 use crate::{Delivery, coordinator::Group};
 
 pub(super) async fn join(delivery: Delivery, request: ClassicJoinRequest) -> Result<ClassicJoinReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let is_newcomer = request.member.is_empty();
     let promise = act(&group, is_newcomer, |classic, cx| {
         let promise = classic.rebalancer.join(cx.now, &request, |bytes| has_room(cx, bytes))?;
@@ -28,7 +28,7 @@ pub(super) async fn join(delivery: Delivery, request: ClassicJoinRequest) -> Res
 }
 
 pub(super) async fn sync(delivery: Delivery, request: ClassicSyncRequest) -> Result<ClassicSyncReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let promise = act(&group, false, |classic, cx| {
         let promise = classic.rebalancer.sync(cx.now, &request, |bytes| has_room(cx, bytes));
         classic.settle(cx);
@@ -40,14 +40,14 @@ pub(super) async fn sync(delivery: Delivery, request: ClassicSyncRequest) -> Res
 
 pub(super) async fn heartbeat(delivery: Delivery, request: ClassicHeartbeatRequest) -> Result<ClassicHeartbeatReply> {
     let ClassicHeartbeatRequest { group, member, instance, generation } = &request;
-    let group = delivery.group(group).await?;
+    let group = delivery.0.coordinator.group(group).await?;
     let sender = Sender { member, instance: instance.as_deref(), generation: *generation };
     let outcome = group.answer(act(&group, false, |classic, cx| classic.rebalancer.heartbeat(cx.now, sender))).await?;
     Ok(ClassicHeartbeatReply { verdict: verdict_of(&outcome) })
 }
 
 pub(super) async fn leave(delivery: Delivery, request: ClassicLeaveRequest) -> Result<ClassicLeaveReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let verdicts = act(&group, false, |classic, cx| {
         let outcomes = request.members.iter().map(|who| classic.rebalancer.leave(cx.now, who, &request.reason));
         let verdicts = outcomes.map(|outcome| verdict_of(&outcome)).collect();

@@ -20,8 +20,7 @@ use tokio::time::Instant;
 use self::rebalancer::Rebalancer;
 use crate::{
     Delivery, GroupKind, MemberInfo,
-    coordinator::{Context, Group},
-    kinds::Kind,
+    coordinator::{Context, Group, Kind},
     table::Table,
 };
 
@@ -30,15 +29,15 @@ use crate::{
 const PARKING: Duration = Duration::from_secs(3);
 
 pub(crate) fn serve(delivery: &Delivery) {
-    delivery.handle(|delivery, _, request| membership::join(delivery, request));
-    delivery.handle(|delivery, _, request| membership::sync(delivery, request));
-    delivery.handle(|delivery, _, request| membership::heartbeat(delivery, request));
-    delivery.handle(|delivery, _, request| membership::leave(delivery, request));
-    delivery.handle(|delivery, _, request| positions::commit(delivery, request));
-    delivery.handle(|delivery, _, request| positions::remove(delivery, request));
-    delivery.handle(|delivery, _, request| positions::read(delivery, request));
-    delivery.handle(|delivery, _, request| describe::one(delivery, request));
-    delivery.handle(|delivery, _, request| describe::list(delivery, request));
+    delivery.handle(membership::join);
+    delivery.handle(membership::sync);
+    delivery.handle(membership::heartbeat);
+    delivery.handle(membership::leave);
+    delivery.handle(positions::commit);
+    delivery.handle(positions::remove);
+    delivery.handle(positions::read);
+    delivery.handle(describe::one);
+    delivery.handle(describe::list);
 }
 
 pub(crate) struct Classic {
@@ -46,6 +45,12 @@ pub(crate) struct Classic {
 }
 
 impl Classic {
+    pub(crate) fn restore(cx: &mut Context) -> Result<Self> {
+        let mut group = Self { rebalancer: Rebalancer::restore(cx, cx.now)? };
+        group.settle(cx);
+        Ok(group)
+    }
+
     pub(crate) fn read(table: &Table) -> Result<Self> {
         Ok(Self { rebalancer: Rebalancer::restore(table, Instant::now())? })
     }
@@ -75,14 +80,8 @@ impl Classic {
 }
 
 impl Kind for Classic {
-    fn kind() -> GroupKind {
-        GroupKind::Classic
-    }
-
-    fn restore(cx: &mut Context) -> Result<Self> {
-        let mut group = Self { rebalancer: Rebalancer::restore(cx, cx.now)? };
-        group.settle(cx);
-        Ok(group)
+    fn number() -> u8 {
+        GroupKind::Classic as u8
     }
 
     fn is_busy(&self) -> bool {

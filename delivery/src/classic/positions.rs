@@ -11,8 +11,7 @@ use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 use super::{Classic, act, has_room, rebalancer::Sender, verdict_of};
 use crate::{
     Delivery, GroupKind,
-    coordinator::Context,
-    kinds::Kind,
+    coordinator::{Context, Kind},
     partitions,
     table::{Commit, POSITION_BYTES, Table},
 };
@@ -22,7 +21,7 @@ type Refused = BTreeSet<u64>;
 
 pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) -> Result<ClassicChangeReply> {
     let ClassicCommitRequest { group, member, instance, generation, positions } = request;
-    let group = delivery.group(&group).await?;
+    let group = delivery.0.coordinator.group(&group).await?;
     let outcome = act(&group, generation < 0, |classic, cx| {
         let sender = Sender { member: &member, instance: instance.as_deref(), generation };
         classic.rebalancer.allow_commit(cx.now, sender)?;
@@ -60,11 +59,11 @@ fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, V
 }
 
 pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) -> Result<ClassicChangeReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let outcome = match act(&group, false, |classic, cx| remove_unread(classic, cx, &request.ranges))? {
         // It may be a native group, which stays one.
         Err(Verdict::UnknownGroup) => group.with_idle(|_, cx| {
-            if cx.kind() == Some(GroupKind::Queue) {
+            if GroupKind::of(cx) == Some(GroupKind::Queue) {
                 return Ok(Err(Verdict::UnknownGroup));
             }
             forget(cx, &request.ranges);
@@ -106,7 +105,7 @@ fn forget(table: &mut Table, ranges: &[ClassicRange]) {
 }
 
 pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -> Result<ClassicPositionsReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let wanted = BTreeSet::from_iter(request.ranges.iter().map(|it| (TopicId(it.topic), it.range)));
     let to_wire = |(topic, range, at): (TopicId, u32, Commit)| ClassicPosition {
         topic: topic.0,

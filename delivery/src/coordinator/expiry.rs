@@ -11,10 +11,10 @@ use std::{
 };
 
 use rangelog_broker::ReadPath;
-use rangelog_cluster::{Metadata, Topic};
+use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_protocol::{Offset, Result, TopicId};
 
-use super::{Epoch, ledger::Tables};
+use super::{epoch::Epoch, ledger::Tables};
 use crate::{
     partitions::{committed, position_number},
     table::Table,
@@ -26,32 +26,25 @@ const MIN_IDLE: Duration = Duration::from_secs(7 * 86_400);
 const AFTERLIFE: Duration = Duration::from_secs(600);
 /// How far the cluster's clock advances between two looks at all the groups of a range.
 const INTERVAL_MS: i64 = 60_000;
-/// Stamps are rounded down to this, so that a group that commits all the time seldom rewrites its own.
-const STAMP_STEP_MS: i64 = 60_000;
-/// How much too early a stamp can be. It is rounded, and the cluster's clock may be a minute behind.
+/// How much too early a stored idle time can be. It is rounded down to a minute, and the cluster's clock may be a minute behind.
 const STAMP_ERROR: Duration = Duration::from_secs(120);
 
 /// The ends of topics' ranges and elastic partitions, by the numbers that positions in them are kept under. A topic has
 /// none if any of them could not be confirmed.
 type Ends = BTreeMap<TopicId, Option<BTreeMap<u32, Offset>>>;
 
-/// What to store for a group that becomes idle now. There is no clock before format level 2, and so nothing to store.
-pub(super) fn idle_stamp(metadata: &Metadata) -> Option<i64> {
-    metadata.clock_ms().map(|now| now - now.rem_euclid(STAMP_STEP_MS))
-}
-
-pub(super) async fn run(epoch: &Arc<Epoch>) -> Result<Infallible> {
+pub(super) async fn run(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<Infallible> {
     let mut changes = epoch.cluster.subscribe();
     loop {
         // Any time is later than `None`, so the first look after an upgrade comes at once.
         let next = changes.borrow().clock_ms().map(|now| now + INTERVAL_MS);
         let is_due = |metadata: &Arc<Metadata>| metadata.clock_ms().is_some() && metadata.clock_ms() >= next;
         changes.wait_for(is_due).await.map(drop).expect("the cluster outlives every epoch");
-        expire_all(epoch).await?;
+        expire_all(epoch, reads).await?;
     }
 }
 
-async fn expire_all(epoch: &Arc<Epoch>) -> Result<()> {
+async fn expire_all(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<()> {
     let mut after = Arc::default();
     let mut ends = Ends::new();
     loop {
@@ -68,7 +61,7 @@ async fn expire_all(epoch: &Arc<Epoch>) -> Result<()> {
             }
         })?;
         // A topic's retention may just have been raised. Without fresh metadata, the next look must do.
-        if !unasked.is_empty() && ask_ends(epoch, unasked, &mut ends).await.is_err() {
+        if !unasked.is_empty() && ask_ends(&epoch.cluster, reads, unasked, &mut ends).await.is_err() {
             return Ok(());
         }
         epoch.act(|roster, scene| {
@@ -90,11 +83,11 @@ async fn expire_all(epoch: &Arc<Epoch>) -> Result<()> {
     }
 }
 
-async fn ask_ends(epoch: &Epoch, topics: Vec<TopicId>, ends: &mut Ends) -> Result<()> {
-    let metadata = epoch.cluster.refresh().await?;
+async fn ask_ends(cluster: &Cluster, reads: &ReadPath, topics: Vec<TopicId>, ends: &mut Ends) -> Result<()> {
+    let metadata = cluster.refresh().await?;
     for topic in topics.into_iter().filter_map(|topic| metadata.topic_by_id(topic)) {
         if let Entry::Vacant(unknown) = ends.entry(topic.id) {
-            unknown.insert(ends_of(&epoch.broker.reads, topic).await.ok());
+            unknown.insert(ends_of(reads, topic).await.ok());
         }
     }
     Ok(())

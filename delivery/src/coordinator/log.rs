@@ -2,18 +2,19 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use rangelog_broker::{Broker, ReadPath, WritePath};
+use rangelog_broker::{ReadPath, WritePath};
 use rangelog_cluster::{Cluster, Range, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 use rangelog_runtime::Runtime;
 
 use super::{
-    Epoch,
+    epoch::{Epoch, Kinds},
     ledger::Replay,
-    record::{self, GroupChanges},
+    record,
+    record::GroupChanges,
 };
-use crate::{kinds, table::PackedTable};
+use crate::table::PackedTable;
 
 const READ_BYTES: usize = 4 << 20;
 /// A checkpoint is due when the log exceeds this plus three times the state, so checkpoints are a third of it at most.
@@ -36,46 +37,50 @@ pub(super) struct Log {
 }
 
 impl Log {
-    /// Reads the whole range, and gives the tables that it describes. It fails unless every row is understood (U2).
-    pub async fn read(
+    /// This run must be the primary of `home`.
+    pub fn new(
         runtime: &Runtime,
         cluster: &Cluster,
-        broker: &Broker,
-        topic: Arc<Topic>,
+        reads: &Arc<ReadPath>,
+        writes: &Arc<WritePath>,
         home: u32,
-    ) -> Result<(Self, BTreeMap<Arc<str>, PackedTable>)> {
-        let mut log = Self {
+    ) -> Self {
+        Self {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
-            reads: broker.reads.clone(),
-            writes: broker.writes.clone(),
-            topic,
+            reads: reads.clone(),
+            writes: writes.clone(),
+            topic: cluster.metadata().internal_topic().cloned().expect("this run leads one of its ranges"),
             home,
             end: Offset(0),
             checkpoint: Offset(0),
             bytes: 0,
-        };
-        log.end = log.confirmed_end().await?;
-        log.checkpoint = log.range()?.start;
+        }
+    }
+
+    /// Reads the whole range, and gives the tables that it describes. It fails unless every row is understood (U2).
+    pub async fn read(&mut self, kinds: &dyn Kinds) -> Result<BTreeMap<Arc<str>, PackedTable>> {
+        self.end = self.confirmed_end().await?;
+        self.checkpoint = self.range()?.start;
         let mut replay = Replay::default();
-        let mut next = log.checkpoint;
-        while next < log.end {
-            let read = log.reads.read_range(&log.topic, home, next, READ_BYTES).await?;
+        let mut next = self.checkpoint;
+        while next < self.end {
+            let read = self.reads.read_range(&self.topic, self.home, next, READ_BYTES).await?;
             if read.next <= next {
                 return Err(ErrorKind::Unavailable.error(format!("offset {next} cannot be read yet")));
             }
             for batch in &read.batches {
                 replay.apply(record::decode(batch)?);
-                log.bytes += batch.bytes().len();
+                self.bytes += batch.bytes().len();
             }
             next = read.next;
-            log.end = log.end.max(read.next);
+            self.end = self.end.max(read.next);
         }
         let tables = replay.finish();
         for (name, table) in &tables {
-            kinds::check(&table.unpack()).map_err(|error| error.context(format_args!("group {name:?}")))?;
+            kinds.check(&table.unpack()).map_err(|error| error.context(format_args!("group {name:?}")))?;
         }
-        Ok((log, tables))
+        Ok(tables)
     }
 
     /// Writes a record, so that from now on no earlier coordinator's round can succeed. Returns its offset.

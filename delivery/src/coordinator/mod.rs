@@ -1,50 +1,63 @@
-//! Owning groups: for each internal range that this run is the primary of, one task that keeps its groups.
+//! Keeps groups' state: one task for each range of the internal topic that this run is the primary of.
 //!
-//! A range that has never been used has no task, and one whose groups are idle has no timer.
+//! Such a range is the **home** of its groups. A home that has never been used has no task, and one whose groups are
+//! idle has no timer. What a group's rows mean is left to its [`Kind`].
 
-mod context;
 mod epoch;
 mod expiry;
 mod ledger;
 mod log;
 mod record;
-mod roster;
-mod slots;
 #[cfg(test)]
 mod tests;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-pub(crate) use context::Context;
-pub(crate) use epoch::Group;
-use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
-use rangelog_runtime::Backoff;
+pub use epoch::MemberInfo;
+pub(crate) use epoch::{Context, Group, Kind, Kinds, unknown_group};
+use rangelog_broker::{ReadPath, WritePath};
+use rangelog_cluster::{Cluster, Metadata};
+use rangelog_peer::{NodeId, RunId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, checksum};
+use rangelog_runtime::{Backoff, Runtime};
 use tokio::{
     sync::watch,
-    time::{Instant, timeout, timeout_at},
+    time::{timeout, timeout_at},
 };
 
 use self::{
-    context::{Scene, is_deleted},
-    epoch::Epoch,
+    epoch::{Epoch, Roster, Scene, is_deleted},
     ledger::Tables,
     log::Log,
-    roster::Roster,
 };
-use crate::{
-    Delivery, Inner,
-    forward::{HOMES, coordinator_at, home_of},
-    kinds::Kind,
-    table::Table,
-};
+use crate::table::Table;
 
+/// The ranges of the internal topic. With [`home_of`] it says where groups are stored, so it can never change.
+pub(crate) const HOMES: u32 = 16;
 /// How long a request waits for a rebuild before it is refused, and its frontend looks again.
 const REBUILD_WAIT: Duration = Duration::from_secs(2);
 
-/// This node's standing in each range of the internal topic.
-#[derive(Default)]
-pub(crate) struct Coordinators([watch::Sender<Standing>; HOMES as usize]);
+/// The number of the internal range that a group lives in.
+pub(crate) fn home_of(group: &str) -> u32 {
+    checksum(group.as_bytes()) % HOMES
+}
+
+/// The run that coordinates the groups of `home`.
+pub(crate) fn coordinator_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
+    let range = metadata.range_of(metadata.internal_topic()?, home)?;
+    range.active.as_ref().map(|active| (active.primary, active.run))
+}
+
+/// One node as the coordinator of whichever homes fall to it.
+pub(crate) struct Coordinator {
+    runtime: Runtime,
+    cluster: Cluster,
+    reads: Arc<ReadPath>,
+    writes: Arc<WritePath>,
+    kinds: Arc<dyn Kinds>,
+    homes: [watch::Sender<Standing>; HOMES as usize],
+    topic_changes: watch::Sender<()>,
+}
 
 #[derive(Default)]
 enum Standing {
@@ -56,27 +69,54 @@ enum Standing {
     Serving(Arc<Epoch>),
 }
 
-impl Delivery {
+impl Coordinator {
+    pub fn new(
+        runtime: &Runtime,
+        cluster: &Cluster,
+        reads: &Arc<ReadPath>,
+        writes: &Arc<WritePath>,
+        kinds: Arc<dyn Kinds>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            runtime: runtime.clone(),
+            cluster: cluster.clone(),
+            reads: reads.clone(),
+            writes: writes.clone(),
+            kinds,
+            homes: Default::default(),
+            topic_changes: watch::Sender::default(),
+        })
+    }
+
+    /// Changes when a topic is created, altered or deleted, which is far rarer than a change of metadata.
+    pub fn topic_changes(&self) -> watch::Receiver<()> {
+        self.topic_changes.subscribe()
+    }
+
     /// The handle of a group that this node owns, or would if it existed.
-    pub(crate) async fn group(&self, name: &str) -> Result<Group> {
-        Ok(Group { epoch: self.epoch(home_of(name)).await?, name: name.into() })
+    pub async fn group(self: &Arc<Self>, name: &str) -> Result<Group> {
+        Ok(self.epoch(home_of(name)).await?.group(name.into()))
     }
 
     /// Looks at every group of a range that this node owns, and answers once what it saw is safe to give.
-    pub(crate) async fn survey<T>(
-        &self,
+    pub async fn survey<T>(
+        self: &Arc<Self>,
         home: u32,
         mut look: impl FnMut(&str, &Table, &dyn Kind) -> T,
     ) -> Result<Vec<T>> {
         let epoch = self.epoch(home).await?;
         let mut seen = Vec::new();
-        epoch.walk(|roster, _, name| seen.extend(roster.groups.inspect(name, |it, kind| look(name, it, kind)))).await?;
+        epoch
+            .walk(|roster, _, name| {
+                seen.extend(roster.groups.inspect(&*self.kinds, name, |it, kind| look(name, it, kind)))
+            })
+            .await?;
         epoch.sync().await.map(|()| seen)
     }
 
     /// Looks at every group that this node believes that it owns. What it sees may be stale, or not yet durable.
-    pub(crate) fn glance(&self, mut look: impl FnMut(&str, &Table)) {
-        for standing in &self.0.coordinators.0 {
+    pub fn glance(&self, mut look: impl FnMut(&str, &Table)) {
+        for standing in &self.homes {
             let epoch = match &*standing.borrow() {
                 Standing::Serving(epoch) => epoch.clone(),
                 _ => continue,
@@ -90,13 +130,13 @@ impl Delivery {
     }
 
     /// Takes over the ranges that fall to this node, and tells those who care when topics change.
-    pub(crate) async fn follow_metadata(self) {
-        let mut changes = self.0.cluster.subscribe();
+    pub async fn follow_metadata(self: Arc<Self>) {
+        let mut changes = self.cluster.subscribe();
         let mut old = Arc::new(Metadata::default());
         loop {
             let new = changes.borrow_and_update().clone();
             if !new.changed_topics(&old).is_empty() {
-                self.0.topic_changes.send_replace(());
+                self.topic_changes.send_replace(());
             }
             let ranges =
                 new.internal_topic().into_iter().flat_map(|topic| topic.ranges.ids()).filter_map(|it| new.range(it));
@@ -110,14 +150,10 @@ impl Delivery {
         }
     }
 
-    async fn epoch(&self, home: u32) -> Result<Arc<Epoch>> {
-        let not_coordinator = || format!("node {} does not own the group", self.0.runtime.label());
-        let standing = self
-            .0
-            .coordinators
-            .0
-            .get(home as usize)
-            .ok_or_else(|| ErrorKind::InvalidArgument.error(not_coordinator()))?;
+    async fn epoch(self: &Arc<Self>, home: u32) -> Result<Arc<Epoch>> {
+        let not_coordinator = || format!("node {} does not own the group", self.runtime.label());
+        let standing =
+            self.homes.get(home as usize).ok_or_else(|| ErrorKind::InvalidArgument.error(not_coordinator()))?;
         if let Standing::Serving(epoch) = &*standing.borrow() {
             return Ok(epoch.clone());
         }
@@ -136,32 +172,31 @@ impl Delivery {
     }
 
     fn is_any_room_left(&self) -> bool {
-        self.0.cluster.metadata().members().any(|member| member.alive && !member.disk_full)
+        self.cluster.metadata().members().any(|member| member.alive && !member.disk_full)
     }
 
     fn leads(&self, metadata: &Metadata, home: u32) -> bool {
-        let cluster = &self.0.cluster;
-        coordinator_at(metadata, home) == Some((cluster.me(), cluster.run()))
+        coordinator_at(metadata, home) == Some((self.cluster.me(), self.cluster.run()))
     }
 
     /// Starts the range's task, if this run leads the range and there is none.
-    fn claim(&self, home: u32) {
-        let is_new = self.0.coordinators.0[home as usize].send_if_modified(|standing| {
-            let is_new = matches!(standing, Standing::Absent) && self.leads(&self.0.cluster.metadata(), home);
+    fn claim(self: &Arc<Self>, home: u32) {
+        let is_new = self.homes[home as usize].send_if_modified(|standing| {
+            let is_new = matches!(standing, Standing::Absent) && self.leads(&self.cluster.metadata(), home);
             if is_new {
                 *standing = Standing::Rebuilding(None);
             }
             is_new
         });
         if is_new {
-            self.0.runtime.spawn("group coordinator", self.clone().own(home));
+            self.runtime.spawn("group coordinator", self.clone().own(home));
         }
     }
 
     /// Serves one epoch after another, for as long as this run leads the range.
-    async fn own(self, home: u32) {
-        let standing = &self.0.coordinators.0[home as usize];
-        let mut changes = self.0.cluster.subscribe();
+    async fn own(self: Arc<Self>, home: u32) {
+        let standing = &self.homes[home as usize];
+        let mut changes = self.cluster.subscribe();
         let epochs = async {
             let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
@@ -196,24 +231,20 @@ impl Delivery {
             }
         }
 
-        let Inner { runtime, cluster, broker, .. } = &*self.0;
-        let topic = cluster.metadata().internal_topic().cloned().expect("this run leads one of its ranges");
-        let (mut log, tables) = Log::read(runtime, cluster, broker, topic, home).await?;
-        let ending = Ending(Epoch::new(runtime, cluster, broker, log.take_over().await?));
+        let Self { runtime, cluster, reads, writes, kinds, .. } = self;
+        let mut log = Log::new(runtime, cluster, reads, writes, home);
+        let tables = log.read(&**kinds).await?;
+        let ending = Ending(Epoch::new(runtime, cluster, kinds, log.take_over().await?));
         let epoch = &ending.0;
-        let topic_changes = self.0.topic_changes.subscribe();
+        let topic_changes = self.topic_changes();
         let metadata = cluster.metadata();
-        {
-            // Held from the start, since a task that a group spawns as it is restored will ask for it.
-            let mut roster = epoch.roster.lock();
-            *roster = Some(Roster::restore(Scene { now: Instant::now(), metadata: &metadata, epoch }, tables)?);
-        }
-        self.0.coordinators.0[home as usize].send_replace(Standing::Serving(epoch.clone()));
+        epoch.restore(&metadata, tables)?;
+        self.homes[home as usize].send_replace(Standing::Serving(epoch.clone()));
         tokio::select! {
             biased;
             failed = log.keep(epoch) => failed,
             failed = run_timers(epoch) => failed,
-            failed = expiry::run(epoch) => failed,
+            failed = expiry::run(epoch, reads) => failed,
             failed = follow_topics(epoch, topic_changes, metadata) => failed,
         }
     }

@@ -5,8 +5,6 @@
 //! after it was asked. An acknowledgement names its grant, so one from an earlier holder is refused.
 
 mod assign;
-mod holds;
-mod member;
 mod state;
 mod stored;
 mod untold;
@@ -14,7 +12,6 @@ mod untold;
 use std::time::Duration;
 
 pub(crate) use assign::MemberId;
-pub(crate) use member::Member;
 use rangelog_peer::messages::{
     Empty, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
     NativeLeaveRequest,
@@ -40,20 +37,22 @@ pub(crate) fn member_name(id: MemberId) -> String {
 }
 
 pub(crate) fn serve(delivery: &Delivery) {
-    delivery.handle(|delivery, _, request| join(delivery, request));
-    delivery.handle(|delivery, _, request| heartbeat(delivery, request));
-    delivery.handle(|delivery, _, request| commit(delivery, request));
-    delivery.handle(|delivery, _, request| leave(delivery, request));
+    delivery.handle(join);
+    delivery.handle(heartbeat);
+    delivery.handle(commit);
+    delivery.handle(leave);
 }
 
 async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     if request.replaces.is_none() && group.inspect(|table, _| table.has_topic(TopicId(request.topic))) != Ok(true) {
         // A group that is new to the topic would take a deletion that this node has yet to hear of for its own loss.
         _ = delivery.0.cluster.refresh().await;
     }
     // Joining would make the group a native one even if it were then refused.
-    if let Ok(refusal @ Err(_)) = group.consult(|cx| Ok(partitions::check_unused(cx, TopicId(request.topic)))) {
+    if let Ok(refusal @ Err(_)) =
+        group.consult(|cx| Ok(partitions::check_unused(cx, cx.name(), TopicId(request.topic))))
+    {
         group.answer(refusal).await?;
     }
     let join = |native: &mut Native, cx: &mut Context| native.join(cx, &request);
@@ -62,7 +61,7 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
 }
 
 async fn heartbeat(delivery: Delivery, request: NativeHeartbeatRequest) -> Result<Holdings> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let renewed = as_member(&group, |native, cx| Ok((native.renew(cx, request.member)?, cx.epoch())));
     if let Ok((mut version, epoch)) = renewed
         && epoch == request.epoch
@@ -73,13 +72,13 @@ async fn heartbeat(delivery: Delivery, request: NativeHeartbeatRequest) -> Resul
 }
 
 async fn commit(delivery: Delivery, request: NativeCommitRequest) -> Result<NativeCommitReply> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let refused = group.answer(as_member(&group, |native, cx| native.commit(cx, &request))).await?;
     Ok(NativeCommitReply { refused })
 }
 
 async fn leave(delivery: Delivery, request: NativeLeaveRequest) -> Result<Empty> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let left = as_member(&group, |native, cx| {
         native.leave(cx, request.member);
         Ok(Empty {})

@@ -19,8 +19,7 @@ use super::{
 };
 use crate::{
     GroupKind, MemberInfo, Position,
-    coordinator::Context,
-    kinds::Kind,
+    coordinator::{Context, Kind},
     partitions, removals,
     table::{POSITION_BYTES, Table},
 };
@@ -70,6 +69,24 @@ impl Member {
 }
 
 impl Native {
+    pub(crate) fn restore(cx: &mut Context) -> Result<Self> {
+        let mut group = Self::default();
+        for row in stored::rows(cx).collect::<Result<Vec<_>>>()? {
+            match row {
+                Row::LastGrant(grant) => group.last_grant = Some(grant),
+                Row::Member { id, topic, host } => _ = group.members.insert(id, Member::new(topic, host, cx)),
+                Row::Hold { topic, range, hold } if group.members.contains_key(&hold.member) => {
+                    group.holds.entry(topic).or_default().insert(range, hold);
+                }
+                // Members sort first. A hold can be without its member only after a loss that an operator accepted.
+                Row::Hold { topic, range, .. } => stored::remove_hold(cx, topic, range),
+                Row::Untold { .. } => {}
+            }
+        }
+        group.on_topics_changed(cx);
+        Ok(group)
+    }
+
     /// The state of a group whose table has been checked, if it has no members.
     pub(crate) fn at_rest(table: &Table) -> Option<Self> {
         let mut last_grant = None;
@@ -95,7 +112,7 @@ impl Native {
             None if cx.is_deleted(topic) => return Err(ErrorKind::UnknownTopic.error("the topic has been deleted")),
             None => return Err(ErrorKind::Unavailable.error("the group's coordinator has not heard of the topic yet")),
         };
-        partitions::check_unused(cx, topic)?;
+        partitions::check_unused(cx, cx.name(), topic)?;
         let replaced = request.replaces.filter(|old| self.members.get(old).is_some_and(|old| old.topic == topic));
         if self.members.len() >= MAX_MEMBERS && replaced.is_none() {
             let why = format!("group {:?} has {MAX_MEMBERS} members, and can have no more", cx.name());
@@ -207,7 +224,7 @@ impl Native {
 
     fn rebalance(&mut self, cx: &mut Context, topic: TopicId) {
         let metadata = cx.metadata;
-        metadata.topic_by_id(topic).into_iter().for_each(|topic| untold::gather(cx, topic));
+        metadata.topic_by_id(topic).into_iter().for_each(|topic| untold::gather(cx, metadata, topic));
         let members = Vec::from_iter(self.members.iter().filter(|(_, it)| it.topic == topic).map(|(&id, _)| id));
         if members.is_empty() {
             self.holds.remove(&topic);
@@ -265,26 +282,8 @@ impl Native {
 }
 
 impl Kind for Native {
-    fn kind() -> GroupKind {
-        GroupKind::Native
-    }
-
-    fn restore(cx: &mut Context) -> Result<Self> {
-        let mut group = Self::default();
-        for row in stored::rows(cx).collect::<Result<Vec<_>>>()? {
-            match row {
-                Row::LastGrant(grant) => group.last_grant = Some(grant),
-                Row::Member { id, topic, host } => _ = group.members.insert(id, Member::new(topic, host, cx)),
-                Row::Hold { topic, range, hold } if group.members.contains_key(&hold.member) => {
-                    group.holds.entry(topic).or_default().insert(range, hold);
-                }
-                // Members sort first. A hold can be without its member only after a loss that an operator accepted.
-                Row::Hold { topic, range, .. } => stored::remove_hold(cx, topic, range),
-                Row::Untold { .. } => {}
-            }
-        }
-        group.on_topics_changed(cx);
-        Ok(group)
+    fn number() -> u8 {
+        GroupKind::Native as u8
     }
 
     fn is_busy(&self) -> bool {

@@ -3,28 +3,23 @@
 //! Such a range is given out like any other, and its member passes over what is left of it. So the loss is reported by
 //! one member, and by the next if that one fails first.
 
-use rangelog_cluster::Topic;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{Offset, TopicId, elastic::Removals};
 
 use super::stored::{self, Row};
-use crate::{
-    coordinator::Context,
-    partitions,
-    removals::{self, Losses},
-    table::Table,
-};
+use crate::{partitions, removals, removals::Losses, table::Table};
 
 /// In one topic. Further losses are added to the last of these, so that their number is still told.
 const MAX_RANGES: usize = Removals::MAX_LISTED;
 
 /// Stores what the group has lost with the ranges that have been removed since this was last done.
-pub(super) fn gather(cx: &mut Context, topic: &Topic) {
-    partitions::place_in_successors(cx, topic);
-    let Losses { listed, unlisted } = removals::reckon(cx, topic);
+pub(super) fn gather(table: &mut Table, metadata: &Metadata, topic: &Topic) {
+    partitions::place_in_successors(table, metadata, topic);
+    let Losses { listed, unlisted } = removals::reckon(table, metadata, topic);
     if listed.is_empty() && unlisted == 0 {
         return;
     }
-    let mut untold = Vec::from_iter(stored::untold(cx, topic.id));
+    let mut untold = Vec::from_iter(stored::untold(table, topic.id));
     let mut listed = listed.into_iter();
     untold.extend(listed.by_ref().take(MAX_RANGES.saturating_sub(untold.len())));
     let more = unlisted + listed.map(|(_, offsets)| offsets.end.0 - offsets.start.0).sum::<u64>();
@@ -36,7 +31,7 @@ pub(super) fn gather(cx: &mut Context, topic: &Topic) {
     if let Some((_, offsets)) = untold.last_mut() {
         offsets.end = offsets.end + more;
     }
-    untold.into_iter().for_each(|(range, offsets)| Row::Untold { topic: topic.id, range, offsets }.put(cx));
+    untold.into_iter().for_each(|(range, offsets)| Row::Untold { topic: topic.id, range, offsets }.put(table));
 }
 
 /// Takes a member's word that it has come to `offset`. Says whether the range is one with an untold loss.

@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{Queue, claim::Claim, millis, range_queue::Verdict, state::Ticket, stock::account};
+use super::{Queue, account, claim::Claim, millis, range_queue::Verdict, state::Ticket};
 use crate::{
     Delivery,
     coordinator::{Context, Group},
@@ -26,21 +26,21 @@ const LOOK_TIMEOUT: Duration = Duration::from_secs(3);
 /// Without a leader, the ranges that this node knows of must do.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) fn serve(delivery: &Delivery) {
-    delivery.handle(|delivery, _, request| take(delivery, request));
-    delivery.handle(|delivery, _, request| settle(delivery, request));
-    delivery.handle(|delivery, _, request| abandon(delivery, request));
+pub(super) fn serve(delivery: &Delivery) {
+    delivery.handle(take);
+    delivery.handle(settle);
+    delivery.handle(abandon);
 }
 
 async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseRecordsReply> {
     let deadline = Instant::now() + millis(request.wait_ms);
     let mut topics = Vec::new();
     for name in &request.topics {
-        topics.push(delivery.0.broker.topics.get(name).await?);
+        topics.push(delivery.0.topics.get(name).await?);
     }
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let ids = Vec::from_iter(topics.iter().map(|topic| topic.id));
-    let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone(), &delivery.0.prefetched);
+    let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone());
     // A late acknowledgement must not bring back a deleted queue.
     let entered = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };
     let Ticket { arrival, claim, mut served, found_nothing, refused } = match entered {
@@ -53,7 +53,7 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
     let outcome = tokio::select! {
         biased;
         outcome = &mut served => outcome,
-        waited = wait_out(&group, arrival, &topics, found_nothing, deadline) => {
+        waited = wait_out(&delivery, &group, arrival, &topics, found_nothing, deadline) => {
             if presence.claim.give_up() {
                 Ok(waited.and(presence.leave()).map(|()| LeaseRecordsReply::default()))
             } else {
@@ -97,6 +97,7 @@ impl Drop for Presence<'_> {
 
 /// Returns once the wait is over and every topic has been found empty, which is what it takes to say so (R9).
 async fn wait_out(
+    delivery: &Delivery,
     group: &Group,
     arrival: u64,
     topics: &[Arc<Topic>],
@@ -110,7 +111,7 @@ async fn wait_out(
     let mut confirmed = 0;
     let look = async {
         let mut ends = FuturesOrdered::from_iter(
-            topics.iter().map(|topic| confirmed_ends(&group.broker().reads, group.cluster(), topic)),
+            topics.iter().map(|topic| confirmed_ends(&delivery.0.reads, &delivery.0.cluster, topic)),
         );
         while let Some(ends) = ends.next().await.transpose()? {
             group.with_same(|queue: &mut Queue, cx| {
@@ -155,14 +156,14 @@ async fn settle(delivery: Delivery, request: SettleLeasesRequest) -> Result<Sett
             return Err(ErrorKind::Unavailable.error("the queue's coordinator is too old for this call; upgrade it"));
         }
     };
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     let refused =
         group.with_same(|queue: &mut Queue, cx| Ok(queue.settle(cx, &request.leases, verdict, request.is_retry)));
     group.answer(refused).await.map(|refused| SettleLeasesReply { refused })
 }
 
 async fn abandon(delivery: Delivery, request: AbandonTakeRequest) -> Result<Empty> {
-    let group = delivery.group(&request.group).await?;
+    let group = delivery.0.coordinator.group(&request.group).await?;
     group.answer(abandon_now(&group, request.take.unwrap_or_default())).await.map(|()| Empty {})
 }
 

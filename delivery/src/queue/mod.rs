@@ -5,13 +5,12 @@
 //! across a failover; a take and the acknowledgements that it carries share one round with every other worker's.
 //!
 //! `requests` is the frontend's side of a call and `answers` the coordinator's. On the coordinator, `state` matches
-//! waiting takes with the `stock`, which is a `range_queue` for each range. The `feeder` and `dead_letter` tasks do the
-//! I/O. `state::retention` keeps what is owed from being deleted.
+//! waiting takes with the `stock`, which is a `range_queue` for each range. The tasks under `state` do the I/O: one
+//! reads records, one stores dead letters, and one keeps retention from deleting what is owed.
 
+mod account;
 mod answers;
 mod claim;
-mod dead_letter;
-mod feeder;
 mod range_queue;
 mod receipt;
 mod requests;
@@ -19,17 +18,39 @@ mod rows;
 mod state;
 mod stock;
 
-pub use receipt::queue_of;
-use std::time::Duration;
+use std::{
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
 
-pub(crate) use answers::serve;
-pub(crate) use feeder::Prefetched;
+use rangelog_broker::{ReadPath, Topics, WritePath};
+use rangelog_cluster::Cluster;
 use rangelog_protocol::TopicId;
+use rangelog_runtime::Runtime;
+pub use receipt::queue_of;
 pub(crate) use rows::check;
 pub(crate) use state::Queue;
 
+use crate::Delivery;
+
+/// What the tasks of a node's queues read and write with.
+pub(crate) struct QueueIo {
+    pub runtime: Runtime,
+    pub cluster: Cluster,
+    pub topics: Topics,
+    pub reads: Arc<ReadPath>,
+    pub writes: Arc<WritePath>,
+    /// What the records that all of the node's queues keep in memory are charged.
+    pub prefetched_bytes: AtomicUsize,
+}
+
 /// A range, by its topic and number.
 type Place = (TopicId, u32);
+
+pub(crate) fn serve(delivery: &Delivery) {
+    answers::serve(delivery);
+    state::retention::serve(delivery);
+}
 
 fn millis(milliseconds: u32) -> Duration {
     Duration::from_millis(milliseconds.into())

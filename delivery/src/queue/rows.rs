@@ -20,9 +20,8 @@ use rangelog_protocol::{FormatLevel, Offset, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{
-    Place, millis,
+    Place, account, millis,
     range_queue::{KeyQueue, Lease, RangeQueue, Slot, Status},
-    stock::account::Account,
 };
 use crate::{
     Position, removals,
@@ -31,7 +30,6 @@ use crate::{
 
 const ORDERED: u8 = 0;
 const RANGE_QUEUE: u8 = 1;
-const ACCOUNT: u8 = 2;
 /// [`RANGE_QUEUE`], a topic and a range.
 const RANGE_QUEUE_KEY_BYTES: usize = 13;
 
@@ -75,7 +73,6 @@ struct StoredKeyQueue {
 /// An entry, as it is read.
 enum Row {
     Ordered,
-    Account,
     Frontier(Offset),
     KeyQueue(Slot, StoredKeyQueue),
 }
@@ -91,7 +88,6 @@ impl Row {
                 number(offset).map(Offset).map(Slot::Record).and_then(key_queue)
             }
             ([RANGE_QUEUE, ..], Some([1, hash @ ..])) => number(hash).map(Slot::Key).and_then(key_queue),
-            ([ACCOUNT, topic @ ..], _) => number(topic).and(decode_whole::<Account>(value).ok()).map(|_| Self::Account),
             _ => None,
         };
         row.ok_or_else(|| unknown_entry(key))
@@ -100,7 +96,8 @@ impl Row {
 
 /// Refuses an entry that this release cannot read whole.
 pub(crate) fn check(table: &Table) -> Result<()> {
-    let mut entries = table.entries(&[]).filter(|(key, value)| !removals::is_entry(key, value));
+    let mut entries =
+        table.entries(&[]).filter(|(key, value)| !removals::is_entry(key, value) && !account::is_entry(key, value));
     entries.try_for_each(|(key, value)| Row::decode(key, value).map(drop))
 }
 
@@ -143,7 +140,7 @@ pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<RangeQ
         match Row::decode(key, value)? {
             Row::Frontier(stored) => frontier = stored,
             Row::KeyQueue(slot, stored) => key_queues.push((slot, restored(slot, stored, moment))),
-            Row::Ordered | Row::Account => unreachable!("its key is no range queue's"),
+            Row::Ordered => unreachable!("its key is no range queue's"),
         }
     }
     Ok(RangeQueue::new(is_ordered(table) == Some(true), frontier, key_queues))
@@ -155,11 +152,7 @@ pub(super) fn remove_range_queue(table: &mut Table, place: Place) {
 
 pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
     table.remove_all(&topic_key(topic));
-    table.remove(&account_key(topic));
-}
-
-pub(super) fn account_key(topic: TopicId) -> Vec<u8> {
-    [&[ACCOUNT][..], &topic.0.to_be_bytes()].concat()
+    table.remove(&account::key(topic));
 }
 
 fn stored(slot: Slot, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {

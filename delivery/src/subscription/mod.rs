@@ -7,6 +7,8 @@
 //! A node may have many thousands that are idle, so what is needed only now and then is boxed, and freed after use.
 
 mod feed;
+mod holds;
+mod member;
 mod terms;
 mod window;
 
@@ -20,15 +22,18 @@ use futures::{Stream, StreamExt, future::OptionFuture};
 use rangelog_broker::Grant;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
-pub use terms::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe};
+pub use terms::{Command, Event, HeldOffset, Joining, Share, Subscribe};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep},
 };
-pub use window::Window;
+pub use window::{Credit, Pushed, Window};
 
-use self::feed::{Fed, Feed, IfDeleted};
-use crate::{Delivery, native::Member};
+use self::{
+    feed::{Fed, Feed, IfDeleted},
+    member::Member,
+};
+use crate::Delivery;
 
 /// Events that may wait for a subscriber that does not read, beyond a few for each range.
 const MAX_UNREAD: usize = 1024;
@@ -64,7 +69,7 @@ pub struct Subscription {
 impl Delivery {
     /// Waits until there is a topic of this name.
     pub async fn await_topic(&self, name: &str) -> Result<Arc<Topic>> {
-        let mut changes = self.0.topic_changes.subscribe();
+        let mut changes = self.0.coordinator.topic_changes();
         let mut cut_off = self.0.cut_off.subscribe();
         loop {
             if let Some(topic) = self.0.cluster.metadata().topic(name) {
@@ -81,7 +86,7 @@ impl Delivery {
     /// Opens a subscription. In a group it is then a member, and leaves only by being [run](Subscription::run).
     pub async fn subscribe(&self, request: Subscribe) -> Result<Subscription> {
         let Subscribe { topic, start, share, window, wants_batches, reports_end } = request;
-        let mut topic_changes = self.0.topic_changes.subscribe();
+        let mut topic_changes = self.0.coordinator.topic_changes();
         let cut_off = self.0.cut_off.subscribe();
         // The topic may have changed since the caller looked it up.
         topic_changes.mark_changed();
@@ -89,15 +94,15 @@ impl Delivery {
             Share::Range(number) => vec![number],
             _ => topic.ranges.numbers().collect(),
         };
-        self.0.broker.reads.check_reach(&topic, numbers.iter().copied())?;
+        self.0.reads.check_reach(&topic, numbers.iter().copied())?;
         let mut ends = None;
         if reports_end {
-            let found = numbers.iter().zip(self.0.broker.reads.end_offsets(&topic, &numbers).await);
+            let found = numbers.iter().zip(self.0.reads.end_offsets(&topic, &numbers).await);
             ends = Some(found.map(|(&number, end)| Ok((number, end?))).collect::<Result<_>>()?);
         }
         let mut subscription = Subscription {
             delivery: self.clone(),
-            feed: Feed::new(&self.0.cluster, &self.0.broker.reads, topic.clone()),
+            feed: Feed::new(&self.0.cluster, &self.0.reads, topic.clone()),
             window,
             wants_batches,
             follows_new_ranges: matches!(share, Share::All),

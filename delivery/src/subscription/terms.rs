@@ -3,13 +3,9 @@
 use std::sync::Arc;
 
 use rangelog_cluster::Topic;
-use rangelog_protocol::{
-    Error, Offset,
-    batch::{Batch, Record},
-    cursor::Cursor,
-};
+use rangelog_protocol::{Error, Offset, cursor::Cursor};
 
-use super::Window;
+use super::{Credit, Pushed, Window};
 
 /// A request to follow a topic.
 #[derive(Debug)]
@@ -50,15 +46,6 @@ pub struct Joining {
     pub replaces: Option<String>,
     /// How far that stream had come, in the ranges that are taken over from it.
     pub resume: Vec<HeldOffset>,
-}
-
-/// An amount of a window.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Credit {
-    /// In records.
-    pub records: u64,
-    /// In bytes.
-    pub bytes: u64,
 }
 
 /// A place in a range, as one member holds it.
@@ -116,23 +103,4 @@ pub enum Event {
         /// The ranges that follow, and from where.
         entered: Vec<(u32, Offset)>,
     },
-}
-
-/// Consecutive records of one range.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Pushed {
-    /// The range's number.
-    pub range: u32,
-    /// The grant under which a member holds it.
-    pub grant: u64,
-    /// Where they begin, which may be inside the first batch.
-    pub from: Offset,
-    /// Where the next ones will.
-    pub next: Offset,
-    /// Empty unless batches were asked for.
-    pub batches: Vec<Batch>,
-    /// Empty if batches were asked for.
-    pub records: Vec<(Offset, Record)>,
-    /// What they take of the window.
-    pub cost: Credit,
 }

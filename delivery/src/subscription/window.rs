@@ -9,14 +9,40 @@ use rangelog_protocol::{
     units::format_size,
 };
 
-use super::{Credit, Pushed};
-
 const DEFAULT: Credit = Credit { records: 10_000, bytes: 1 << 20 };
 const LARGEST: Credit = Credit { records: 1_000_000, bytes: 64 << 20 };
 /// Decoded records stop here, well below what gRPC libraries accept in a message.
 const MESSAGE_BYTES: u64 = 1 << 20;
 /// What a record and each of its headers is charged beyond its bytes, which is about what it takes in memory.
 const PART_BYTES: usize = 64;
+
+/// An amount of a window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Credit {
+    /// In records.
+    pub records: u64,
+    /// In bytes.
+    pub bytes: u64,
+}
+
+/// Consecutive records of one range.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Pushed {
+    /// The range's number.
+    pub range: u32,
+    /// The grant under which a member holds it.
+    pub grant: u64,
+    /// Where they begin, which may be inside the first batch.
+    pub from: Offset,
+    /// Where the next ones will.
+    pub next: Offset,
+    /// Empty unless batches were asked for.
+    pub batches: Vec<Batch>,
+    /// Empty if batches were asked for.
+    pub records: Vec<(Offset, Record)>,
+    /// What they take of the window.
+    pub cost: Credit,
+}
 
 /// The limits on what may have been sent and not yet credited, and how much has.
 #[derive(Clone, Copy, Debug)]

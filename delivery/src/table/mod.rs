@@ -14,7 +14,6 @@ use rangelog_peer::decode_whole;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 
 pub(crate) use self::packed::PackedTable;
-use crate::GroupKind;
 
 /// The group's kind, as one byte.
 const KIND: u8 = 0;
@@ -170,38 +169,34 @@ impl Table {
 
 /// The table as its coordinator sees it: rows, whatever they mean.
 impl Table {
-    /// `None` until the group has been stored.
-    pub fn kind(&self) -> Option<GroupKind> {
-        GroupKind::from_number(self.kind_number()?).ok()
+    /// The number of the group's kind. `None` until the group has been stored.
+    pub fn kind(&self) -> Option<u8> {
+        self.row(&[KIND])?.first().copied()
     }
 
-    pub(crate) fn kind_number(&self) -> Option<u32> {
-        self.row(&[KIND])?.first().copied().map(u32::from)
-    }
-
-    pub(crate) fn set_kind(&mut self, kind: GroupKind) {
+    pub fn set_kind(&mut self, kind: u8) {
         if self.kind() != Some(kind) {
-            self.write(&[KIND], Some(vec![kind as u8].into()));
+            self.write(&[KIND], Some(vec![kind].into()));
         }
     }
 
-    pub(crate) fn idle_since_ms(&self) -> Option<i64> {
+    pub fn idle_since_ms(&self) -> Option<i64> {
         self.row(&[IDLE_SINCE])?.first_chunk().copied().map(i64::from_be_bytes)
     }
 
-    pub(crate) fn set_idle_since_ms(&mut self, since: Option<i64>) {
+    pub fn set_idle_since_ms(&mut self, since: Option<i64>) {
         self.write(&[IDLE_SINCE], since.map(|since| since.to_be_bytes().to_vec().into()));
     }
 
     /// Whether there is nothing here but what the coordinator keeps of every group.
-    pub(crate) fn is_blank(&self) -> bool {
+    pub fn is_blank(&self) -> bool {
         self.rows.keys().all(|key| matches!(key[..], [KIND | IDLE_SINCE]))
     }
 
     /// Refuses a row that this release does not know (U2). The entries are for the group's kind to check.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self, is_kind_known: bool) -> Result<()> {
         let is_known = |key: &[u8], value: &[u8]| match key {
-            [KIND] => matches!(value, &[kind] if GroupKind::from_number(kind.into()).is_ok()),
+            [KIND] => is_kind_known && value.len() == 1,
             [TOPIC, id @ ..] => id.len() == 8 && value.is_empty(),
             [POSITION, place @ ..] => place.len() == 12 && decode_whole::<Commit>(value).is_ok(),
             [ENTRY, ..] => true,
@@ -211,31 +206,31 @@ impl Table {
         self.rows.iter().find(|(key, value)| !is_known(key, value)).map_or(Ok(()), |(key, _)| Err(unknown_row(key)))
     }
 
-    pub(crate) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.remove_under(Vec::new());
     }
 
     /// What the table is charged against its limit.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// About what the table takes in a checkpoint.
-    pub(crate) fn logged_bytes(&self) -> usize {
+    pub fn logged_bytes(&self) -> usize {
         self.bytes - self.rows.len() * (ENTRY_OVERHEAD - LOGGED_OVERHEAD)
     }
 
-    pub(crate) fn row(&self, key: &[u8]) -> Option<&Bytes> {
+    pub fn row(&self, key: &[u8]) -> Option<&Bytes> {
         self.rows.get(key)
     }
 
     /// Each key after `after`, with what its row is charged.
-    pub(crate) fn keys_after<'a>(&'a self, after: &[u8]) -> impl Iterator<Item = (&'a Bytes, usize)> + use<'a> {
+    pub fn keys_after<'a>(&'a self, after: &[u8]) -> impl Iterator<Item = (&'a Bytes, usize)> + use<'a> {
         let rows = self.rows.range::<[u8], _>((Bound::Excluded(after), Bound::Unbounded));
         rows.map(|(key, value)| (key, charge(key, value)))
     }
 
-    pub(crate) fn write(&mut self, key: &[u8], value: Option<Bytes>) {
+    pub fn write(&mut self, key: &[u8], value: Option<Bytes>) {
         if self.row(key) == value.as_ref() {
             return;
         }
@@ -251,7 +246,7 @@ impl Table {
         self.changes.push((key, existed));
     }
 
-    pub(crate) fn take_changes(&mut self) -> Vec<(Bytes, bool)> {
+    pub fn take_changes(&mut self) -> Vec<(Bytes, bool)> {
         std::mem::take(&mut self.changes)
     }
 

@@ -5,7 +5,7 @@ use proptest::{
 };
 
 use super::*;
-use crate::kinds;
+use crate::{GroupKind, registry};
 
 const ORDERS: TopicId = TopicId(1);
 const REFUNDS: TopicId = TopicId(256);
@@ -25,9 +25,9 @@ pub(crate) fn rows_of(table: &Table) -> Vec<(&[u8], &[u8])> {
 
 /// Asserts that a table of these rows is read, and that it is refused with any one of `strangers` in it.
 pub(crate) fn assert_refuses(known: Rows, strangers: Rows) {
-    assert_eq!(kinds::check(&table_of(known)), Ok(()));
+    assert_eq!(registry::check(&table_of(known)), Ok(()));
     for &stranger in strangers {
-        let outcome = kinds::check(&table_of(&[known, &[stranger]].concat()));
+        let outcome = registry::check(&table_of(&[known, &[stranger]].concat()));
         assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::Damaged), "{stranger:?}");
     }
 }
@@ -43,7 +43,7 @@ const FIRST_RELEASE: Rows = &[
 fn rows_have_the_bytes_that_the_first_release_wrote() {
     let kafkas = Position { offset: Offset(300), metadata: Some("note".to_owned()), leader_epoch: Some(7) };
     let mut table = Table::default();
-    table.set_kind(GroupKind::Classic);
+    table.set_kind(GroupKind::Classic as u8);
     table.set_position(ORDERS, 0, Position::at(Offset(0)));
     table.set_position(ORDERS, 1, kafkas.clone());
     assert_eq!(rows_of(&table), FIRST_RELEASE);
@@ -59,7 +59,7 @@ fn the_second_level_adds_a_negative_offset_and_an_idle_time() {
         (b"\x02\0\0\0\0\0\0\0\x01\0\0\0\0", b"\x08\xfe\xff\xff\xff\xff\xff\xff\xff\xff\x01"),
         (b"\x04", b"\0\0\0\0\0\0\xea\x60"),
     ];
-    assert_eq!((&rows_of(&table)[2..], kinds::check(&table)), (added, Ok(())));
+    assert_eq!((&rows_of(&table)[2..], registry::check(&table)), (added, Ok(())));
     assert_eq!((table.position(ORDERS, 0), table.commit(ORDERS, 0).unwrap().offset), (None, -2));
 }
 
@@ -104,13 +104,13 @@ fn a_position_keeps_what_kafka_committed_and_leaves_with_its_topic() {
 #[test]
 fn a_kinds_entries_cannot_reach_positions_or_the_kind() {
     let mut table = Table::default();
-    table.set_kind(GroupKind::Native);
+    table.set_kind(7);
     table.set_position(ORDERS, 0, Position::at(Offset(1)));
     [&b""[..], b"ab", b"b"].into_iter().for_each(|key| table.put(key, "value"));
     assert_eq!(Vec::from_iter(table.entries(b"a").map(|(key, _)| key)), [b"ab"]);
 
     table.remove_all(b"");
-    assert_eq!((table.entries(b"").count(), table.positions().count(), table.kind()), (0, 1, Some(GroupKind::Native)));
+    assert_eq!((table.entries(b"").count(), table.positions().count(), table.kind()), (0, 1, Some(7)));
     table.clear();
     assert_eq!(table.bytes(), 0);
 }

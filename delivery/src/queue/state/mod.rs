@@ -4,7 +4,9 @@
 //! serve the n oldest (R11). A take passes over a topic only when a probe made after it arrived, and a read up to that
 //! end, have shown that the topic has nothing (R9, R10).
 
-mod retention;
+mod dead_letter;
+mod feeder;
+pub(super) mod retention;
 mod waiter;
 
 use std::{
@@ -25,22 +27,26 @@ use tokio::{
 pub(super) use self::waiter::Ticket;
 use self::waiter::{Arrival, Waiter};
 use super::{
+    QueueIo, account,
     claim::Claim,
-    dead_letter,
-    feeder::{self, Prefetched},
-    millis,
-    range_queue::{self, Lease, Slot, Supply, Verdict},
+    millis, range_queue,
+    range_queue::{Lease, Slot, Supply, Verdict},
     rows,
-    stock::{Stock, account, start_of, terms},
+    stock::{Stock, start_of, terms},
 };
-use crate::{GroupKind, MemberInfo, coordinator::Context, kinds::Kind, table::Table};
+use crate::{
+    GroupKind, MemberInfo,
+    coordinator::{Context, Kind},
+    table::Table,
+};
 
 const MAX_WAITERS: usize = 16_384;
 /// A queue that has had no take for this long stops reading, and lets go of what it has read.
 const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Queue {
-    pub(super) stock: Stock,
+    io: Arc<QueueIo>,
+    stock: Stock,
     waiters: BTreeMap<Arrival, Waiter>,
     by_topic: BTreeSet<(TopicId, Arrival)>,
     /// The takes that wait for a read to tell whether a topic has a record.
@@ -49,17 +55,33 @@ pub(crate) struct Queue {
     last_used: Instant,
     /// Wakes the feeder, and ends it when dropped.
     feeder: Option<watch::Sender<()>>,
-    pub(super) is_sending_dead_letters: bool,
+    is_sending_dead_letters: bool,
 }
 
 impl Queue {
+    pub(crate) fn restore(cx: &mut Context, io: Arc<QueueIo>) -> Result<Self> {
+        let mut queue = Self {
+            io,
+            stock: Stock::restore(cx)?,
+            waiters: BTreeMap::new(),
+            by_topic: BTreeSet::new(),
+            undecided: BTreeSet::new(),
+            // A take of a queue that was deleted must not be mistaken for one of this.
+            arrivals: cx.runtime.random() >> 1,
+            last_used: cx.now,
+            feeder: None,
+            is_sending_dead_letters: false,
+        };
+        queue.on_timer(cx);
+        Ok(queue)
+    }
+
     /// Registers a take for all of its topics in one step, or fails before anything has changed (R10).
     pub(super) fn enter(
         &mut self,
         cx: &mut Context,
         request: &LeaseRecordsRequest,
         topics: Vec<TopicId>,
-        prefetched: &Prefetched,
     ) -> Result<Ticket> {
         self.admit(cx, request, &topics)?;
         topics.iter().for_each(|&topic| account::note_use(cx, topic));
@@ -69,7 +91,7 @@ impl Queue {
             self.abandon(cx, TakeTry { number, ..take });
         }
         if self.feeder.is_none() {
-            self.feeder = Some(feeder::start(cx.group(), prefetched.clone()));
+            self.feeder = Some(feeder::start(cx.group(), &self.io));
         }
         cx.wake_at(cx.now + IDLE);
 
@@ -139,7 +161,7 @@ impl Queue {
     }
 
     /// Passes over what has been deleted from the start of any range.
-    pub(super) fn on_trimmed(&mut self, cx: &mut Context) {
+    fn on_trimmed(&mut self, cx: &mut Context) {
         self.stock.edit_all(|place, range_queue| range_queue.on_start(start_of(cx.metadata, place)));
         self.reconsider(cx);
     }
@@ -161,14 +183,14 @@ impl Queue {
     }
 
     /// Serves whoever can be served, after a change to any range queue.
-    pub(super) fn reconsider(&mut self, cx: &mut Context) {
+    fn reconsider(&mut self, cx: &mut Context) {
         self.serve(cx, Vec::from_iter(self.stock.topics()));
         mem::take(&mut self.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
         self.conclude(cx);
     }
 
     /// The topics that some take waits for a read of. No read helps while there is no room for another key queue.
-    pub(super) fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
+    fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
         if !self.stock.has_room(cx) {
             return BTreeSet::new();
         }
@@ -296,10 +318,10 @@ impl Queue {
     /// Ends a step: stores it, and sets to work the tasks that it calls for.
     fn conclude(&mut self, cx: &mut Context) {
         if self.stock.save(cx) && !mem::replace(&mut self.is_sending_dead_letters, true) {
-            dead_letter::start(cx.group());
+            dead_letter::start(cx.group(), &self.io);
         }
         for topic in mem::take(&mut self.stock.unannounced) {
-            retention::announce(cx.group(), topic);
+            retention::announce(cx.group(), &self.io, topic);
         }
         if mem::take(&mut self.stock.has_new_wants) {
             self.feeder.iter().for_each(|feeder| feeder.send_replace(()));
@@ -308,24 +330,8 @@ impl Queue {
 }
 
 impl Kind for Queue {
-    fn kind() -> GroupKind {
-        GroupKind::Queue
-    }
-
-    fn restore(cx: &mut Context) -> Result<Self> {
-        let mut queue = Self {
-            stock: Stock::restore(cx)?,
-            waiters: BTreeMap::new(),
-            by_topic: BTreeSet::new(),
-            undecided: BTreeSet::new(),
-            // A take of a queue that was deleted must not be mistaken for one of this.
-            arrivals: cx.runtime.random() >> 1,
-            last_used: cx.now,
-            feeder: None,
-            is_sending_dead_letters: false,
-        };
-        queue.on_timer(cx);
-        Ok(queue)
+    fn number() -> u8 {
+        GroupKind::Queue as u8
     }
 
     fn is_busy(&self) -> bool {

@@ -5,35 +5,37 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use rangelog_cluster::Metadata;
+use rangelog_cluster::{Cluster, Metadata};
 use rangelog_peer::messages::{OwedRange, OwedReply, OwedRequest};
 use rangelog_protocol::{Result, TopicId};
 use tokio::time::sleep;
 
 use super::Queue;
-use crate::{Delivery, GroupKind, coordinator::Group, forward::home_of, queue::stock::account::Account, table::Table};
+use crate::{
+    Delivery, GroupKind,
+    coordinator::{Group, home_of},
+    queue::{QueueIo, account::Account},
+    table::Table,
+};
 
 /// A queue has abandoned a topic once it has not taken from it for this long, and for the topic's retention.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
 const ANNOUNCE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
-impl Queue {
-    /// Answers the leader's questions, and follows what retention does, for all of a node's queues.
-    pub(crate) fn serve_retention(delivery: &Delivery) {
-        delivery.handle(|delivery, _, request| owed(delivery, request));
-        delivery.0.runtime.spawn("queue starts", follow_starts(delivery.clone()));
-    }
+/// Answers the leader's questions, and follows what retention does, for all of a node's queues.
+pub(in crate::queue) fn serve(delivery: &Delivery) {
+    delivery.handle(owed);
+    delivery.0.runtime.spawn("queue starts", follow_starts(delivery.clone()));
 }
 
 /// Starts a task that tells the leader that this queue reads `topic`, as soon as the cluster is able to hear it.
-pub(super) fn announce(group: Group, topic: TopicId) {
-    let runtime = group.runtime().clone();
-    runtime.spawn("queue announcement", async move { _ = announce_until_heard(&group, topic).await });
+pub(super) fn announce(group: Group, io: &QueueIo, topic: TopicId) {
+    let cluster = io.cluster.clone();
+    io.runtime.spawn("queue announcement", async move { _ = announce_until_heard(&group, &cluster, topic).await });
 }
 
-async fn announce_until_heard(group: &Group, topic: TopicId) -> Result<()> {
+async fn announce_until_heard(group: &Group, cluster: &Cluster, topic: TopicId) -> Result<()> {
     let home = home_of(group.name());
-    let cluster = group.cluster();
     loop {
         let is_read = group.with_same(|_: &mut Queue, cx| {
             // A queue from before format level 2 has no account, and counts as used when it gets one.
@@ -53,9 +55,9 @@ async fn announce_until_heard(group: &Group, topic: TopicId) -> Result<()> {
 
 async fn owed(delivery: Delivery, request: OwedRequest) -> Result<OwedReply> {
     let metadata = delivery.0.cluster.metadata();
-    let floors = delivery.survey(request.home, |_, table, _| {
+    let floors = delivery.0.coordinator.survey(request.home, |_, table, _| {
         let floors = request.ranges.iter().map(|range| floor(&metadata, table, range));
-        (table.kind() == Some(GroupKind::Queue)).then(|| Vec::from_iter(floors))
+        (GroupKind::of(table) == Some(GroupKind::Queue)).then(|| Vec::from_iter(floors))
     });
     let mut offsets = vec![u64::MAX; request.ranges.len()];
     for floors in floors.await?.into_iter().flatten() {
@@ -87,15 +89,17 @@ async fn follow_starts(delivery: Delivery) {
         seen = metadata;
         let mut queues = Vec::new();
         if !trimmed.is_empty() {
-            delivery.glance(|name, table| {
-                if table.kind() == Some(GroupKind::Queue) && table.topics().any(|topic| trimmed.contains(&topic)) {
+            delivery.0.coordinator.glance(|name, table| {
+                if GroupKind::of(table) == Some(GroupKind::Queue)
+                    && table.topics().any(|topic| trimmed.contains(&topic))
+                {
                     queues.push(name.to_owned());
                 }
             });
         }
         // If a queue has moved on meanwhile, its new coordinator looks at the starts as it restores it.
         for name in queues {
-            if let Ok(group) = delivery.group(&name).await {
+            if let Ok(group) = delivery.0.coordinator.group(&name).await {
                 _ = group.with_same(|queue: &mut Queue, cx| {
                     queue.on_trimmed(cx);
                     Ok(())

@@ -2,7 +2,6 @@
 //!
 //! Invariant: a range queue is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
 
-pub(super) mod account;
 mod range_queues;
 mod ranges;
 mod surroundings;
@@ -16,18 +15,18 @@ use std::{
 
 use rangelog_cluster::Topic;
 use rangelog_peer::messages::{LeaseRef, RecordOnLease};
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
+use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 use tokio::time::Instant;
 
 pub(super) use self::surroundings::{range_of, start_of, terms};
 use self::{range_queues::RangeQueues, surroundings::moment};
 use super::{
-    Place,
+    Place, account,
     claim::Claimed,
     range_queue::{Lease, RangeQueue, Supply},
     rows::{self, KEY_QUEUE_BYTES, RANGE_QUEUE_BYTES},
 };
-use crate::{Position, coordinator::Context, removals};
+use crate::{coordinator::Context, removals};
 
 /// The records that may be leased, delayed or dying at once. Past it, only those that come again are handed out.
 const MAX_KEY_QUEUES: usize = 32_768;
@@ -296,11 +295,7 @@ impl Stock {
         let metadata = cx.metadata;
         let Some(topic) = metadata.topic_by_id(topic).filter(|_| !self.topics.contains_key(&topic)) else { return };
         cx.add_topic(topic.id);
-        for range in topic.ranges.ids().filter_map(|id| metadata.range(id)).filter(|range| range.start > Offset(0)) {
-            if cx.position(topic.id, range.number).is_none() {
-                cx.set_position(topic.id, range.number, Position::at(range.start));
-            }
-        }
+        removals::place_at_starts(cx, metadata, topic);
     }
 
     fn add_range_queue(&mut self, cx: &Context, place: Place) -> Result<()> {

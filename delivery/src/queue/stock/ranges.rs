@@ -5,18 +5,19 @@ use std::mem;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{FormatLevel, Result};
 
-use super::{Stock, account};
+use super::Stock;
 use crate::{
     coordinator::Context,
-    queue::{Place, rows},
+    queue::{Place, account, rows},
     removals::{self, Losses},
 };
 
 impl Stock {
     /// Gives each of a topic's ranges a range queue, and empties those of ranges that retention has removed.
     pub(super) fn follow(&mut self, cx: &mut Context, topic: &Topic) -> Result<()> {
+        let metadata = cx.metadata;
         let Losses { listed, unlisted } =
-            if topic.lineage.is_some() { removals::reckon(cx, topic) } else { Losses::default() };
+            if topic.lineage.is_some() { removals::reckon(cx, metadata, topic) } else { Losses::default() };
         topic.ranges.numbers().try_for_each(|range| self.add_range_queue(cx, (topic.id, range)))?;
         let range_queues = self.topics.entry(topic.id).or_default();
         // A range queue counts for itself, since it knows which of its records are finished.

@@ -13,10 +13,12 @@ use std::{
 use rangelog_protocol::{ErrorKind, Result, units::format_size};
 use tokio::time::Instant;
 
-use super::{context::MAX_RANGE_BYTES, ledger::Tables};
+use super::{
+    context::MAX_RANGE_BYTES,
+    kind::{Kind, Kinds},
+};
 use crate::{
-    GroupKind,
-    kinds::{self, Kind},
+    coordinator::ledger::Tables,
     table::{PackedTable, Table},
 };
 
@@ -38,8 +40,9 @@ pub(super) struct Entry {
     pub wake_at: Option<Instant>,
 }
 
-/// A group that has just been opened has none. One that is left with none is dropped.
-pub(super) type State = Option<(GroupKind, Box<dyn Kind>)>;
+/// The number of a group's kind, and its state. A group that has just been opened has none, and is dropped unless it
+/// is given some.
+pub(super) type State = Option<(u8, Box<dyn Kind>)>;
 
 impl Entry {
     fn is_at_rest(&self) -> bool {
@@ -93,7 +96,7 @@ impl Totals {
 }
 
 #[derive(Default)]
-pub(super) struct Slots {
+pub(in crate::coordinator) struct Slots {
     slots: BTreeMap<Arc<str>, Slot>,
     /// The groups to be packed, in the order in which they came to rest. One may be in use again, or be gone.
     resting: VecDeque<Arc<str>>,
@@ -111,7 +114,7 @@ impl Slots {
     }
 
     /// Opens a group, or a blank one, for `edit`, which is also told what all the others are charged.
-    pub fn edit<T>(&mut self, name: &Arc<str>, edit: impl FnOnce(&mut Entry, usize) -> T) -> T {
+    pub(super) fn edit<T>(&mut self, name: &Arc<str>, edit: impl FnOnce(&mut Entry, usize) -> T) -> T {
         let slot = self.slots.entry(name.clone()).and_modify(|slot| self.totals.count(name, slot, -1));
         let slot = slot.or_insert_with(|| Slot::open(Table::default()));
         if let Slot::Packed(packed) = slot {
@@ -138,12 +141,12 @@ impl Slots {
         outcome
     }
 
-    pub fn inspect<T>(&self, name: &str, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Option<T> {
+    pub fn inspect<T>(&self, kinds: &dyn Kinds, name: &str, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Option<T> {
         match self.slots.get(name)? {
             Slot::Open { entry, .. } => Some(look(&entry.table, &*entry.state.as_ref()?.1)),
             Slot::Packed(packed) => {
                 let table = packed.unpack();
-                let (_, state) = kinds::at_rest(&table).expect("only a group at rest is packed");
+                let state = kinds.at_rest(&table).expect("only a group at rest is packed");
                 Some(look(&table, &*state))
             }
         }
@@ -212,7 +215,7 @@ mod tests {
     use rangelog_protocol::{Offset, TopicId};
 
     use super::*;
-    use crate::{Position, forward::HOMES};
+    use crate::{Position, coordinator::HOMES, native::Native};
 
     fn console_consumer(number: u32) -> Arc<str> {
         format!("console-consumer-{number:036}").into()
@@ -220,10 +223,10 @@ mod tests {
 
     fn commit(slots: &mut Slots, name: &Arc<str>, ranges: u32) {
         slots.edit(name, |entry, _| {
-            entry.table.set_kind(GroupKind::Native);
+            entry.table.set_kind(Native::number());
             (0..ranges).for_each(|range| entry.table.set_position(TopicId(1), range, Position::at(Offset(1 << 30))));
             entry.table.take_changes();
-            entry.state = kinds::at_rest(&entry.table);
+            entry.state = Some((Native::number(), Box::new(Native::default())));
         });
     }
 

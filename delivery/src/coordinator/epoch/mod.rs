@@ -5,36 +5,46 @@
 //! coordinator can neither commit nor answer from stale state. After any failure the epoch is over, and its memory is
 //! thrown away.
 
-use std::sync::Arc;
+mod context;
+mod kind;
+mod roster;
+mod slots;
+
+use std::{any::Any, collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
-use rangelog_broker::Broker;
-use rangelog_cluster::Cluster;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result};
+use rangelog_cluster::{Cluster, Metadata};
+use rangelog_protocol::{ErrorKind, Offset, Result};
 use rangelog_runtime::Runtime;
 use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
 
-use super::{
-    context::{Context, Scene},
-    ledger::Tables,
+pub use self::kind::MemberInfo;
+pub(crate) use self::{
+    context::Context,
+    kind::{Kind, Kinds},
+    roster::unknown_group,
+};
+pub(super) use self::{
+    context::{Scene, is_deleted},
     roster::Roster,
 };
-use crate::{forward::unknown_group, kinds::Kind, table::Table};
+use super::ledger::Tables;
+use crate::table::{PackedTable, Table};
 
 /// The groups that a walk takes under the lock at once, and so what it adds to a request's wait.
 const WALK_GROUPS: usize = 512;
 
 pub(super) struct Epoch {
-    pub runtime: Runtime,
+    runtime: Runtime,
     pub cluster: Cluster,
-    pub broker: Broker,
+    kinds: Arc<dyn Kinds>,
     /// The offset of the record with which this coordinator took over.
-    pub began: Offset,
+    began: Offset,
     /// `None` once the epoch is over.
-    pub roster: Mutex<Option<Roster>>,
+    roster: Mutex<Option<Roster>>,
     pub rounds: watch::Sender<Rounds>,
     /// There is something to write, or somebody waits for a round.
     pub has_work: Notify,
@@ -51,11 +61,11 @@ pub(super) struct Rounds {
 }
 
 impl Epoch {
-    pub fn new(runtime: &Runtime, cluster: &Cluster, broker: &Broker, began: Offset) -> Arc<Self> {
+    pub fn new(runtime: &Runtime, cluster: &Cluster, kinds: &Arc<dyn Kinds>, began: Offset) -> Arc<Self> {
         Arc::new(Self {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
-            broker: broker.clone(),
+            kinds: kinds.clone(),
             began,
             roster: Mutex::default(),
             rounds: watch::Sender::default(),
@@ -64,10 +74,23 @@ impl Epoch {
         })
     }
 
+    /// Takes in the groups that were read from the log.
+    pub fn restore(self: &Arc<Self>, metadata: &Metadata, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<()> {
+        // Held from the start, since a task that a group spawns as it is restored will ask for it.
+        let mut roster = self.roster.lock();
+        *roster = Some(Roster::restore(Scene { now: Instant::now(), metadata, epoch: self }, tables)?);
+        Ok(())
+    }
+
+    pub fn group(self: &Arc<Self>, name: Arc<str>) -> Group {
+        Group { epoch: self.clone(), name }
+    }
+
     /// Acts on the roster, and wakes whatever that gives work to.
     pub fn act<T>(self: &Arc<Self>, act: impl FnOnce(&mut Roster, Scene) -> Result<T>) -> Result<T> {
         let mut roster = self.roster.lock();
-        let roster = roster.as_mut().ok_or_else(no_longer_coordinator)?;
+        let roster =
+            roster.as_mut().ok_or_else(|| ErrorKind::Unavailable.error("this node no longer owns the group"))?;
         // Taken under the lock, so that a group never sees time or metadata go back.
         let now = Instant::now();
         let metadata = self.cluster.metadata();
@@ -143,8 +166,8 @@ impl Epoch {
 /// One group's name, on its coordinator, during one epoch. The group itself may come and go.
 #[derive(Clone)]
 pub(crate) struct Group {
-    pub(super) epoch: Arc<Epoch>,
-    pub(super) name: Arc<str>,
+    epoch: Arc<Epoch>,
+    name: Arc<str>,
 }
 
 impl Group {
@@ -152,33 +175,31 @@ impl Group {
         &self.name
     }
 
-    pub fn runtime(&self) -> &Runtime {
-        &self.epoch.runtime
-    }
-
-    pub fn cluster(&self) -> &Cluster {
-        &self.epoch.cluster
-    }
-
-    pub fn broker(&self) -> &Broker {
-        &self.epoch.broker
-    }
-
     /// Runs `act` on the group, which must exist, under a lock. All that it writes is stored together or not at all,
     /// and stays written even if it fails. Nothing that it found may be answered before a [`Group::sync`].
     pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
-        self.epoch.act(|roster, scene| roster.with(scene, &self.name, false, act))
+        self.with_kind(K::number(), false, downcast(act))
     }
 
     /// As [`Group::with`], but creates the group if need be.
     pub fn with_new<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
-        self.epoch.act(|roster, scene| roster.with(scene, &self.name, true, act))
+        self.with_kind(K::number(), true, downcast(act))
+    }
+
+    /// As [`Group::with`] or [`Group::with_new`], for a kind that is known only by its number.
+    pub fn with_kind<T>(
+        &self,
+        kind: u8,
+        create: bool,
+        act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
+    ) -> Result<T> {
+        self.epoch.act(|roster, scene| roster.with(scene, &self.name, kind, create, act))
     }
 
     /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
     pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
         self.epoch.act(|roster, scene| match roster.groups.table(&self.name).and_then(|table| table.kind()) {
-            Some(kind) if kind == K::kind() => roster.with(scene, &self.name, false, act),
+            Some(kind) if kind == K::number() => roster.with(scene, &self.name, kind, false, downcast(act)),
             _ => Err(unknown_group(&self.name)),
         })
     }
@@ -195,7 +216,8 @@ impl Group {
 
     /// Looks at a group of any kind.
     pub fn inspect<T>(&self, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Result<T> {
-        self.epoch.act(|roster, _| roster.groups.inspect(&self.name, look).ok_or_else(|| unknown_group(&self.name)))
+        let seen = self.epoch.act(|roster, _| Ok(roster.groups.inspect(&*self.epoch.kinds, &self.name, look)))?;
+        seen.ok_or_else(|| unknown_group(&self.name))
     }
 
     /// Succeeds once all that was written before the call is durable, and this node was still the coordinator after it.
@@ -212,6 +234,6 @@ impl Group {
     }
 }
 
-fn no_longer_coordinator() -> Error {
-    ErrorKind::Unavailable.error("this node no longer owns the group")
+fn downcast<K: Kind, T>(act: impl FnOnce(&mut K, &mut Context) -> T) -> impl FnOnce(&mut dyn Kind, &mut Context) -> T {
+    |state, cx| act((state as &mut dyn Any).downcast_mut().expect("each kind has one type"), cx)
 }

@@ -9,13 +9,13 @@ use rangelog_peer::messages::{GrantOffset, Holding, NativeCommitRequest};
 use rangelog_protocol::{ErrorKind, Offset};
 use tokio::time::Instant;
 
-use crate::{Event, HeldOffset};
+use super::{Event, HeldOffset};
 
 /// How long a member may keep a range that has been recalled, to finish the records that it was sent.
 const RECALL_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(crate) struct Holds {
+pub(super) struct Holds {
     held: BTreeMap<u32, Held>,
     /// The member is about to leave, which gives back every range at once.
     is_leaving: bool,

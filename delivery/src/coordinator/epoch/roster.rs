@@ -4,31 +4,32 @@
 //! keeps its timer, its idle time and the range's size up to date, and drops it once there is nothing left of it.
 
 use std::{
-    any::Any,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use rangelog_protocol::{ErrorKind, Result, TopicId};
+use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{
     context::{Context, Scene, is_deleted},
-    expiry,
-    ledger::{Ledger, Tables},
-    record::GroupChanges,
+    kind::Kind,
     slots::{Entry, Slots, State},
 };
 use crate::{
-    GroupKind,
-    forward::unknown_group,
-    kinds::{self, Kind},
+    coordinator::{
+        ledger::{Ledger, Tables},
+        record::GroupChanges,
+    },
     partitions,
     table::PackedTable,
 };
 
+/// Idle times are rounded down to this, so that a group that commits all the time seldom rewrites its own.
+const IDLE_STEP_MS: i64 = 60_000;
+
 #[derive(Default)]
-pub(super) struct Roster {
+pub(in crate::coordinator) struct Roster {
     pub groups: Slots,
     timers: BTreeSet<(Instant, Arc<str>)>,
     pub ledger: Ledger,
@@ -42,14 +43,15 @@ enum Visit {
 }
 
 impl Roster {
-    /// `tables` must have passed [`kinds::check`].
+    /// `tables` must have passed [`Kinds::check`](super::Kinds::check).
     pub fn restore(scene: Scene, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<Self> {
+        let kinds = &scene.epoch.kinds;
         let mut roster = Self::default();
         for (name, packed) in tables {
             let table = packed.unpack();
-            let is_at_rest = kinds::at_rest(&table).is_some();
+            let is_at_rest = kinds.at_rest(&table).is_some();
             // Only a loss that an operator accepted leaves a table without its kind. Its positions are still good.
-            let kind = table.kind().unwrap_or(GroupKind::Native);
+            let kind = table.kind().unwrap_or(kinds.fallback());
             let is_current = is_at_rest && !table.topics().any(|topic| is_deleted(scene.metadata, topic));
             roster.groups.insert(name.clone(), table, is_at_rest);
             if !is_at_rest {
@@ -57,7 +59,7 @@ impl Roster {
                     if cx.kind().is_none() {
                         cx.remove_all(&[]);
                     }
-                    *state = Some((kind, kinds::restore(kind, cx)?));
+                    *state = Some((kind, kinds.restore(kind, cx)?));
                     Ok(())
                 });
                 restored.map_err(|error| error.context(format_args!("group {name:?}")))?;
@@ -69,13 +71,14 @@ impl Roster {
         Ok(roster)
     }
 
-    /// Acts on the group as one of kind `K`, which it becomes if it may.
-    pub fn with<K: Kind, T>(
+    /// Acts on the group as one of this kind, which it becomes if it may.
+    pub fn with<T>(
         &mut self,
         scene: Scene,
         name: &Arc<str>,
+        kind: u8,
         create: bool,
-        act: impl FnOnce(&mut K, &mut Context) -> Result<T>,
+        act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
     ) -> Result<T> {
         match self.groups.contains(name) {
             true => {}
@@ -83,13 +86,15 @@ impl Roster {
             false => return Err(unknown_group(name)),
         }
         self.visit(scene, name, Visit::Use, |state, cx| {
-            if state.as_ref().is_none_or(|(kind, _)| *kind != K::kind()) {
-                state.as_ref().map_or(Ok(()), |(kind, state)| check_change(name, *kind, state.is_busy(), K::kind()))?;
-                cx.remove_all(&[]);
-                *state = Some((K::kind(), Box::new(K::restore(cx)?)));
+            let kinds = &scene.epoch.kinds;
+            match state {
+                Some((present, state)) if *present == kind => return act(&mut **state, cx),
+                Some((present, state)) => kinds.check_change(name, *present, state.is_busy(), kind)?,
+                None => {}
             }
-            let state = state.as_mut().and_then(|(_, state)| (&mut **state as &mut dyn Any).downcast_mut());
-            act(state.expect("each kind has one type"), cx)
+            cx.remove_all(&[]);
+            let (_, state) = state.insert((kind, kinds.restore(kind, cx)?));
+            act(&mut **state, cx)
         })
     }
 
@@ -162,7 +167,7 @@ impl Roster {
             state.iter_mut().for_each(|(_, state)| state.on_topics_changed(cx));
             // This comes last, since the positions in removed ranges tell the kind what it has lost.
             for topic in changed.into_iter().filter_map(|topic| scene.metadata.topic_by_id(topic)) {
-                partitions::prune(cx, topic);
+                partitions::prune(cx, scene.metadata, topic);
             }
         });
     }
@@ -185,7 +190,7 @@ impl Roster {
             let earlier_wake = *wake_at;
             let mut cx = Context { now, metadata, runtime, epoch, name, table, wake_at, others_bytes };
             if state.is_none() {
-                *state = kinds::at_rest(&cx);
+                *state = cx.kind().zip(epoch.kinds.at_rest(&cx));
             }
             let outcome = act(state, &mut cx);
 
@@ -193,7 +198,8 @@ impl Roster {
                 Some((kind, state)) if state.is_at_rest() => {
                     table.set_kind(*kind);
                     if visit == Visit::Use || table.idle_since_ms().is_none() {
-                        table.set_idle_since_ms(expiry::idle_stamp(metadata));
+                        // There is no clock before format level 2, and so nothing to store.
+                        table.set_idle_since_ms(metadata.clock_ms().map(|now| now - now.rem_euclid(IDLE_STEP_MS)));
                     }
                     *wake_at = None;
                 }
@@ -217,14 +223,6 @@ impl Roster {
     }
 }
 
-/// Native and classic groups have the same positions, so either may take over a group that the other has left.
-fn check_change(name: &str, present: GroupKind, is_busy: bool, wanted: GroupKind) -> Result<()> {
-    let why = match (present, wanted) {
-        (GroupKind::Queue, _) => "is a queue, and cannot also be a consumer group; use another name",
-        (_, GroupKind::Queue) => "is a consumer group, and cannot also be a queue; use another name",
-        _ if !is_busy => return Ok(()),
-        (GroupKind::Native, _) => "has native members, and cannot also have Kafka clients; stop them first",
-        (GroupKind::Classic, _) => "has Kafka clients, and cannot also have native members; stop them first",
-    };
-    Err(ErrorKind::Conflict.error(format!("group {name:?} {why}")))
+pub(crate) fn unknown_group(name: &str) -> Error {
+    ErrorKind::UnknownGroup.error(format!("group {name:?} does not exist; `rangelog group list` shows those that do"))
 }

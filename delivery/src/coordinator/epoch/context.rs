@@ -20,7 +20,7 @@ pub(super) const MAX_RANGE_BYTES: usize = 128 << 20;
 
 /// The moment at which groups are acted on.
 #[derive(Clone, Copy)]
-pub(super) struct Scene<'a> {
+pub(in crate::coordinator) struct Scene<'a> {
     pub now: Instant,
     pub metadata: &'a Metadata,
     pub epoch: &'a Arc<Epoch>,
@@ -51,7 +51,7 @@ impl Context<'_> {
 
     /// A handle for a task that works for this group.
     pub fn group(&self) -> Group {
-        Group { epoch: self.epoch.clone(), name: self.name.clone() }
+        self.epoch.group(self.name.clone())
     }
 
     /// A number that is higher in each later epoch of this group.
@@ -97,6 +97,6 @@ impl DerefMut for Context<'_> {
     }
 }
 
-pub(super) fn is_deleted(metadata: &Metadata, topic: TopicId) -> bool {
+pub fn is_deleted(metadata: &Metadata, topic: TopicId) -> bool {
     topic < metadata.next_topic_id() && metadata.topic_by_id(topic).is_none()
 }

@@ -16,12 +16,16 @@ use rangelog_peer::messages::{
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, cursor::Cursor};
 use tokio::time::{Instant, sleep_until};
 
-use super::{HEARTBEAT_WAIT, LEASE, MemberId, holds::Holds, member_name};
-use crate::{Delivery, Event, HeldOffset, Joining, forward::Route};
+use super::{Event, HeldOffset, Joining, holds::Holds};
+use crate::{
+    Delivery,
+    forward::Route,
+    native::{HEARTBEAT_WAIT, LEASE, MemberId, member_name},
+};
 
 const MAX_HOST_BYTES: usize = 255;
 
-pub(crate) struct Member {
+pub(super) struct Member {
     delivery: Delivery,
     group: String,
     id: MemberId,

@@ -16,8 +16,11 @@ use rangelog_protocol::{
     units::format_size,
 };
 
-use super::{Place, Queue, range_queue::Slot};
-use crate::coordinator::Group;
+use super::Queue;
+use crate::{
+    coordinator::Group,
+    queue::{Place, QueueIo, range_queue::Slot},
+};
 
 const LETTERS_AT_ONCE: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -35,12 +38,12 @@ enum Sent {
 }
 
 /// Starts a task that ends when the queue has no dying record left.
-pub(super) fn start(group: Group) {
-    let runtime = group.runtime().clone();
-    runtime.spawn("dead letters", async move { _ = send_all(&group).await });
+pub(super) fn start(group: Group, io: &Arc<QueueIo>) {
+    let shared = io.clone();
+    io.runtime.spawn("dead letters", async move { _ = send_all(&group, &shared).await });
 }
 
-async fn send_all(group: &Group) -> Result<()> {
+async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
     loop {
         let letters = group.with_same(|queue: &mut Queue, _| {
             let dying = queue.stock.range_queues().flat_map(|(place, range_queue)| {
@@ -60,7 +63,7 @@ async fn send_all(group: &Group) -> Result<()> {
         }
         // A deposed coordinator must not give up on a record that its successor has seen acknowledged.
         group.sync().await?;
-        let outcomes = join_all(letters.iter().map(|letter| send(group, letter))).await;
+        let outcomes = join_all(letters.iter().map(|letter| send(io, group.name(), letter))).await;
         group.with_same(|queue: &mut Queue, cx| {
             for (Letter { place, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
                 queue.stock.edit(place, |range_queue| match outcome {
@@ -78,16 +81,16 @@ async fn send_all(group: &Group) -> Result<()> {
     }
 }
 
-async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
+async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
     let (topic, range) = letter.place;
-    let origin = group.cluster().metadata().topic_by_id(topic).cloned();
+    let origin = io.cluster.metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
-    let Some(mut record) = read(&group.broker().reads, &origin, range, letter.offset).await? else {
+    let Some(mut record) = read(&io.reads, &origin, range, letter.offset).await? else {
         return Ok(Sent::RecordIsGone);
     };
 
     let headers = [
-        ("rangelog.queue", group.name().to_owned()),
+        ("rangelog.queue", queue.to_owned()),
         ("rangelog.topic", origin.name.clone()),
         ("rangelog.range", range.to_string()),
         ("rangelog.offset", letter.offset.to_string()),
@@ -96,9 +99,9 @@ async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
     ];
     record.headers.truncate(MAX_HEADERS - headers.len());
     record.headers.extend(headers.map(|(name, value)| Header { name: name.to_owned(), value: Some(value.into()) }));
-    record.timestamp = group.runtime().now_ms();
+    record.timestamp = io.runtime.now_ms();
 
-    let topic = dead_letter_topic(group, &origin).await?;
+    let topic = dead_letter_topic(io, queue, &origin).await?;
     let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.made()));
     let mut batch = BatchBuilder::with_capacity(0);
     batch.push(&record);
@@ -106,8 +109,8 @@ async fn send(group: &Group, letter: &Letter) -> Result<Sent> {
     let fits = batch.encoded_len() as u64 <= topic.settings.max_message_bytes;
     let batch = batch.finish_compressed(None, if fits { Compression::None } else { Compression::Zstd });
     let to = if topic.lineage.is_some() { Addressee::Topic } else { Addressee::Part(range) };
-    Session::new(&group.broker().writes).append(&topic, to, batch).await.await?;
-    group.runtime().counter("rangelog_queue_dead_letters_total").increment(1);
+    Session::new(&io.writes).append(&topic, to, batch).await.await?;
+    io.runtime.counter("rangelog_queue_dead_letters_total").increment(1);
     Ok(Sent::Stored)
 }
 
@@ -125,20 +128,20 @@ async fn read(reads: &ReadPath, topic: &Arc<Topic>, range: u32, offset: Offset) 
 }
 
 /// It is created whatever `topics.auto_create` says, since the record has nowhere else to go.
-async fn dead_letter_topic(group: &Group, origin: &Topic) -> Result<Arc<Topic>> {
+async fn dead_letter_topic(io: &QueueIo, queue: &str, origin: &Topic) -> Result<Arc<Topic>> {
     let name = dead_letter_name(&origin.name);
-    match group.broker().topics.get(&name).await {
+    match io.topics.get(&name).await {
         Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
         found => return found,
     }
     // The retention is spelt out for nodes of format level 1, and for a copy under another name.
     let settings = [("max.message.bytes", format_size(MAX_BATCH_BYTES as u64)), ("retention.ms", "-1".to_owned())];
     let settings = settings.map(|(key, value)| (key.to_owned(), value)).into();
-    let created = group.cluster().create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await;
+    let created = io.cluster.create_topic(NewTopic { name: name.clone(), settings, ..NewTopic::default() }).await;
     let outcome = created.as_ref().map_or_else(|error| error.kind().name(), |_| "done");
-    tracing::info!(target: AUDIT_TARGET, outcome, "create topic {name:?} for the dead letters of queue {:?}", group.name());
+    tracing::info!(target: AUDIT_TARGET, outcome, "create topic {name:?} for the dead letters of queue {queue:?}");
     match created {
-        Err(error) if error.kind() == ErrorKind::TopicExists => group.broker().topics.get(&name).await,
+        Err(error) if error.kind() == ErrorKind::TopicExists => io.topics.get(&name).await,
         created => created,
     }
 }

@@ -21,12 +21,15 @@ use rangelog_protocol::{
 };
 use tokio::sync::watch;
 
-use super::{
-    Place, Queue,
-    range_queue::{Chunk, Item, RangeQueue},
-    stock::range_of,
+use super::Queue;
+use crate::{
+    coordinator::{Context, Group},
+    queue::{
+        Place, QueueIo,
+        range_queue::{Chunk, Item, RangeQueue},
+        stock::range_of,
+    },
 };
-use crate::coordinator::{Context, Group};
 
 /// Past either, a queue reads only for takes that are waiting.
 const QUEUE_BYTES: usize = 32 << 20;
@@ -38,24 +41,22 @@ const CHUNK_BYTES: usize = 2 << 20;
 /// With the others of its take, a record must fit one message between nodes.
 const MAX_RECORD_BYTES: usize = 60 << 20;
 
-/// What the records that all of a node's queues keep in memory are charged.
-#[derive(Clone, Default)]
-pub(crate) struct Prefetched(Arc<AtomicUsize>);
+/// One queue's part of the bytes that the node's queues have prefetched. It is given back when dropped.
+struct Charge<'a> {
+    total: &'a AtomicUsize,
+    own: usize,
+}
 
-/// One queue's part of [`Prefetched`].
-struct Share(Prefetched, usize);
-
-impl Share {
-    /// Sets it, and says whether there is room for more.
+impl Charge<'_> {
+    /// Says whether there is room for more.
     fn set(&mut self, bytes: usize) -> bool {
-        let Self(Prefetched(total), held) = self;
-        total.fetch_add(bytes, Relaxed);
-        total.fetch_sub(std::mem::replace(held, bytes), Relaxed);
-        bytes < QUEUE_BYTES && total.load(Relaxed) < NODE_BYTES
+        self.total.fetch_add(bytes, Relaxed);
+        self.total.fetch_sub(std::mem::replace(&mut self.own, bytes), Relaxed);
+        bytes < QUEUE_BYTES && self.total.load(Relaxed) < NODE_BYTES
     }
 }
 
-impl Drop for Share {
+impl Drop for Charge<'_> {
     fn drop(&mut self) {
         self.set(0);
     }
@@ -65,21 +66,21 @@ impl Drop for Share {
 type Reads = BTreeMap<RangeId, (Place, Offset)>;
 
 /// Starts a feeder, which looks at the range queues again on each send, and ends when the sender is dropped.
-pub(super) fn start(group: Group, prefetched: Prefetched) -> watch::Sender<()> {
+pub(super) fn start(group: Group, io: &Arc<QueueIo>) -> watch::Sender<()> {
     let (wake, woken) = watch::channel(());
-    let runtime = group.runtime().clone();
-    runtime.spawn("queue feeder", async move { _ = feed(group, Share(prefetched, 0), woken).await });
+    let shared = io.clone();
+    io.runtime.spawn("queue feeder", async move { _ = feed(group, &shared, woken).await });
     wake
 }
 
-async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) -> Result<()> {
-    let reader =
-        |max_bytes| Reader { tail_reader: TailReader::new(&group.broker().reads), reads: Reads::new(), max_bytes };
+async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Result<()> {
+    let mut charge = Charge { total: &io.prefetched_bytes, own: 0 };
+    let reader = |max_bytes| Reader { tail_reader: TailReader::new(&io.reads), reads: Reads::new(), max_bytes };
     let mut ahead = reader(READ_AHEAD_BYTES);
     let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {
         woken.mark_unchanged();
-        let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut share)))?;
+        let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut charge)))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
         let ((place, fetched), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
@@ -91,7 +92,7 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
         let chunk = match fetched {
             Ok(fetched) => {
                 let batches = fetched.tailed.batches.clone();
-                group.broker().reads.memory.decode(&batches, move || fetched.decode(place.1)).await
+                io.reads.memory.decode(&batches, move || fetched.decode(place.1)).await
             }
             Err(error) => Err(error),
         };
@@ -119,8 +120,8 @@ async fn feed(group: Group, mut share: Share, mut woken: watch::Receiver<()>) ->
 }
 
 /// What to read ahead, unless that is to pause, and what to read again.
-fn plan(queue: &mut Queue, cx: &mut Context, share: &mut Share) -> (Option<Reads>, Reads) {
-    let has_room = share.set(queue.stock.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
+fn plan(queue: &mut Queue, cx: &mut Context, charge: &mut Charge) -> (Option<Reads>, Reads) {
+    let has_room = charge.set(queue.stock.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
     let awaited = (!has_room).then(|| queue.awaited(cx));
     let mut ahead = Reads::new();
     let mut behind = Reads::new();

@@ -9,8 +9,10 @@ use rangelog_cluster::Metadata;
 use rangelog_peer::decode_whole;
 use rangelog_protocol::TopicId;
 
-use crate::{GroupKind, coordinator::Context, queue::rows::account_key, table::Table};
+use crate::{GroupKind, coordinator::Context, table::Table};
 
+/// The first byte of an account's key, among those that `rows` lists.
+const ACCOUNT: u8 = 2;
 /// A take is noted only if the last one that was is this old, so that takes do not each cost a row.
 const NOTE_USE_AFTER_MS: i64 = 3_600_000;
 
@@ -34,7 +36,7 @@ pub struct Account {
 
 impl Account {
     pub fn of(table: &Table, topic: TopicId) -> Option<Self> {
-        Some(decode_whole(&table.get(&account_key(topic))?[..]).expect("the table has been checked"))
+        Some(decode_whole(&table.get(&key(topic))?[..]).expect("the table has been checked"))
     }
 
     /// Changes the account of one of the queue's topics, which is opened if need be.
@@ -44,7 +46,7 @@ impl Account {
         let mut account = before.clone().unwrap_or(Self { used_at_ms: now_ms, ..Self::default() });
         let outcome = change(&mut account);
         if before.as_ref() != Some(&account) {
-            cx.put(&account_key(topic), account.encode_to_vec());
+            cx.put(&key(topic), account.encode_to_vec());
         }
         Some(outcome)
     }
@@ -94,6 +96,14 @@ pub fn tell(cx: &mut Context, topics: &[TopicId], take: u64) -> u64 {
 
 /// How many records of its present topics a group has lost, if it is a queue.
 pub fn skipped(table: &Table) -> u64 {
-    let topics = table.topics().filter(|_| table.kind() == Some(GroupKind::Queue));
+    let topics = table.topics().filter(|_| GroupKind::of(table) == Some(GroupKind::Queue));
     topics.filter_map(|topic| Account::of(table, topic)).map(|account| account.skipped).sum()
+}
+
+pub fn is_entry(key: &[u8], value: &[u8]) -> bool {
+    matches!(key, [ACCOUNT, topic @ ..] if topic.len() == 8) && decode_whole::<Account>(value).is_ok()
+}
+
+pub fn key(topic: TopicId) -> Vec<u8> {
+    [&[ACCOUNT][..], &topic.0.to_be_bytes()].concat()
 }
