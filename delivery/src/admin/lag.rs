@@ -11,11 +11,14 @@ use rangelog_protocol::{
     Offset, Result,
     elastic::{Kin, PartitionOffsets},
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     Delivery, GroupKind,
-    partitions::{committed, inherited_positions, position_number},
+    partitions::{inherited_positions, partition_of, position_number},
     table::Table,
 };
 
@@ -73,11 +76,9 @@ impl Delivery {
         let horizons = &self.0.reads.horizons;
         table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
             let position = |number| Some(table.position(topic.id, number)?.offset);
-            let is_kafkas =
-                GroupKind::of(table) == Some(GroupKind::Classic) || committed(table, topic.id).next().is_some();
-            if topic.lineage.is_some() && is_kafkas {
-                let positions = table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
-                return (topic, Estimate::ByPartition(positions.collect()));
+            let positions = || table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
+            if is_read_by_partition(topic, GroupKind::of(table), positions().map(|(number, _)| number)) {
+                return (topic, Estimate::ByPartition(positions().collect()));
             }
             let ranges = topic.ranges.iter().map(|(range, id)| {
                 lag(position(range), metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
@@ -93,11 +94,14 @@ impl Delivery {
         estimates: Vec<(T, Arc<Topic>, Estimate)>,
     ) -> Vec<(T, Arc<Topic>, u64)> {
         let deadline = Instant::now() + PATIENCE;
+        // The groups of a topic share one tally of it.
+        let tallies = &BTreeMap::from_iter(estimates.iter().map(|(_, topic, _)| (topic.id, OnceCell::new())));
         let settle = |(whose, topic, estimate): (T, Arc<Topic>, Estimate)| async move {
             let records = match estimate {
                 Estimate::Records(records) => records,
                 Estimate::ByPartition(positions) => {
-                    _ = timeout_at(deadline, self.0.reads.tally_topic(metadata, &topic)).await;
+                    let tally = || timeout_at(deadline, self.0.reads.tally_topic(metadata, &topic));
+                    _ = tallies[&topic.id].get_or_init(tally).await;
                     let inherited = timeout_at(deadline, self.inherited(&topic, &positions)).await;
                     let inherited = inherited.ok().and_then(Result::ok).unwrap_or_default();
                     self.lags_by_partition(metadata, &topic, &positions, &inherited).into_values().sum()
@@ -112,10 +116,8 @@ impl Delivery {
     pub(super) async fn inherited(&self, topic: &Topic, positions: &Positions) -> Result<PartitionOffsets> {
         let partitions = 0..topic.settings.elasticity.partitions.count();
         let others = partitions.filter(|&partition| !positions.contains_key(&position_number(topic, partition)));
-        inherited_positions(&self.0.reads, &self.0.cluster.metadata(), topic, others, |range| {
-            positions.get(&range).copied()
-        })
-        .await
+        let position = |range| positions.get(&range).copied();
+        inherited_positions(&self.0.reads, &self.0.cluster.metadata(), topic, others, position).await
     }
 
     /// The lag in each range of an elastic topic as of the latest tallies, for a group with positions in its partitions.
@@ -139,6 +141,15 @@ impl Delivery {
         };
         topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect()
     }
+}
+
+/// Whether the topic is elastic, and Kafka's clients read it for a group that has positions under these numbers.
+pub(super) fn is_read_by_partition(
+    topic: &Topic,
+    kind: Option<GroupKind>,
+    mut numbers: impl Iterator<Item = u32>,
+) -> bool {
+    topic.lineage.is_some() && (kind == Some(GroupKind::Classic) || numbers.any(|it| partition_of(it).is_some()))
 }
 
 /// Records that retention has removed are not waiting for anybody.

@@ -10,7 +10,7 @@ use std::{
     sync::Arc,
 };
 
-use futures::future::{OptionFuture, join_all, try_join_all};
+use futures::future::{join_all, try_join_all};
 pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
 use rangelog_cluster::{Metadata, Topic};
@@ -20,12 +20,8 @@ use rangelog_peer::messages::{
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 
-use self::lag::{Positions, lag};
-use crate::{
-    Delivery, GroupKind, MemberInfo,
-    forward::Route,
-    partitions::{partition_of, position_number},
-};
+use self::lag::{Positions, is_read_by_partition, lag};
+use crate::{Delivery, GroupKind, MemberInfo, forward::Route, partitions::position_number};
 
 /// Topics asked for their ends at once. They share their probes.
 const QUESTIONS_AT_ONCE: usize = 64;
@@ -150,15 +146,9 @@ impl Delivery {
         topics.sort_by_key(|topic| &topic.name);
         let mut ranges = Vec::new();
         for topics in topics.chunks(QUESTIONS_AT_ONCE) {
-            let described = topics.iter().map(|topic| {
-                let own = positions.range((topic.id, 0)..=(topic.id, u32::MAX));
-                self.describe_ranges(
-                    &metadata,
-                    topic,
-                    kind,
-                    own.map(|(&(_, number), &offset)| (number, offset)).collect(),
-                )
-            });
+            let described = topics
+                .iter()
+                .map(|topic| self.describe_ranges(&metadata, topic, kind, positions_in(&positions, topic)));
             for (topic, described) in topics.iter().zip(join_all(described).await) {
                 let held = |it: GroupRange| GroupRange { holder: holders.get(&(topic.id, it.range)).copied(), ..it };
                 ranges.extend(described.into_iter().map(held));
@@ -182,8 +172,7 @@ impl Delivery {
             GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder: None }
         });
         let mut ranges = Vec::from_iter(ranges);
-        let is_kafkas = kind == GroupKind::Classic || positions.keys().any(|&number| partition_of(number).is_some());
-        if topic.lineage.is_some() && is_kafkas {
+        if is_read_by_partition(topic, Some(kind), positions.keys().copied()) {
             self.recount_by_partition(topic, &positions, &mut ranges).await;
         }
         ranges
@@ -231,18 +220,22 @@ impl Delivery {
         let request = ResetGroupRequest { positions, group, dry_run, is_whole: range.is_none(), create };
         let route = Route { create: create.is_some(), ..Route::READ };
         let shown = self.shown_positions(&request.group, &topic).await;
-        let mut earlier = by_range(self.forward(&request.group, &request, route).await?.earlier);
-        earlier.extend(shown);
-        let moved = |(range, to)| ResetRange { range, from: earlier.get(&(topic.id, range)).copied(), to };
+        let mut earlier = positions_in(&by_range(self.forward(&request.group, &request, route).await?.earlier), &topic);
+        earlier.extend(shown.into_iter().flatten());
+        let moved = |(range, to)| ResetRange { range, from: earlier.get(&range).copied(), to };
         Ok(ranges.into_iter().zip(targets).map(moved).collect())
     }
 
     /// Where a description shows a group of Kafka's clients in an elastic topic, since it stores no positions by range.
-    async fn shown_positions(&self, group: &str, topic: &Topic) -> Vec<((TopicId, u32), Offset)> {
-        let described = OptionFuture::from(topic.lineage.is_some().then(|| self.describe_group(group))).await;
-        let described = described.and_then(Result::ok).filter(|it| it.kind == GroupKind::Classic);
-        let ranges = described.into_iter().flat_map(|it| it.ranges).filter(|it| it.topic == topic.name);
-        ranges.filter_map(|it| Some(((topic.id, it.range), it.committed?))).collect()
+    async fn shown_positions(&self, group: &str, topic: &Topic) -> Option<Positions> {
+        topic.lineage.as_ref()?;
+        let reply = self.forward(group, &DescribeGroupRequest { group: group.to_owned() }, Route::READ).await;
+        let reply = reply.ok().filter(|it| it.kind == GroupKind::Classic as u32 && it.topics.contains(&topic.id.0))?;
+        let metadata = self.fresh_metadata().await;
+        let topic = metadata.topic_by_id(topic.id)?;
+        let positions = positions_in(&by_range(reply.positions), topic);
+        let ranges = self.describe_ranges(&metadata, topic, GroupKind::Classic, positions).await;
+        Some(ranges.into_iter().filter_map(|it| Some((it.range, it.committed?))).collect())
     }
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {
@@ -274,4 +267,8 @@ fn numbers(topic: &Topic) -> Vec<u32> {
 
 fn by_range(positions: Vec<GroupOffset>) -> BTreeMap<(TopicId, u32), Offset> {
     positions.into_iter().map(|it| ((TopicId(it.topic), it.range), Offset(it.offset))).collect()
+}
+
+fn positions_in(positions: &BTreeMap<(TopicId, u32), Offset>, topic: &Topic) -> Positions {
+    positions.range((topic.id, 0)..=(topic.id, u32::MAX)).map(|(&(_, number), &offset)| (number, offset)).collect()
 }
