@@ -34,7 +34,6 @@ use rangelog_cluster::Cluster;
 use rangelog_peer::Peers;
 use rangelog_runtime::Runtime;
 pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window};
-pub use table::Position;
 use tokio::sync::watch;
 
 use crate::{coordinator::Coordinator, queue::QueueIo, registry::Registry};

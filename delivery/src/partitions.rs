@@ -13,7 +13,7 @@ use rangelog_protocol::{
     elastic::{Lineage, PartitionOffsets},
 };
 
-use crate::{Position, removals, table::Table};
+use crate::{removals, table::Table};
 
 const PARTITION: u32 = 1 << 31;
 
@@ -60,7 +60,7 @@ pub async fn inherited_positions(
 /// The partitions of an elastic topic in which Kafka's clients have committed, each with its position.
 pub(crate) fn committed(table: &Table, topic: TopicId) -> impl Iterator<Item = (u32, Offset)> {
     let numbers = table.positions_from(topic, PARTITION);
-    numbers.filter_map(move |number| Some((partition_of(number)?, table.position(topic, number)?.offset)))
+    numbers.filter_map(move |number| Some((partition_of(number)?, table.position(topic, number)?)))
 }
 
 pub(crate) fn check_unused(table: &Table, group: &str, topic: TopicId) -> Result<()> {
@@ -91,7 +91,7 @@ pub(crate) fn successors(table: &Table, metadata: &Metadata, topic: &Topic) -> V
 
 pub(crate) fn place_in_successors(table: &mut Table, metadata: &Metadata, topic: &Topic) {
     for (range, offset) in successors(table, metadata, topic) {
-        table.set_position(topic.id, range, Position::at(offset));
+        table.set_position(topic.id, range, offset);
     }
 }
 

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{FormatLevel, Offset, TopicId, elastic::Removals};
 
-use crate::{Position, table::Table};
+use crate::table::Table;
 
 const RECKONED: u8 = 3;
 
@@ -41,7 +41,7 @@ pub(crate) fn reckon(table: &mut Table, metadata: &Metadata, topic: &Topic) -> L
     }
     let Some(lineage) = &topic.lineage else { return Losses::default() };
     let removed = Vec::from_iter(table.positions_from(topic.id, 0).filter(|&range| lineage.has_forgotten(range)));
-    let positions = removed.iter().filter_map(|&range| Some((range, table.position(topic.id, range)?.offset)));
+    let positions = removed.iter().filter_map(|&range| Some((range, table.position(topic.id, range)?)));
     let losses = losses(&lineage.removals, earlier, positions.collect());
     removed.into_iter().for_each(|range| table.remove_position(topic.id, range));
     losses
@@ -69,7 +69,7 @@ pub(crate) fn is_entry(key: &[u8], value: &[u8]) -> bool {
 pub(crate) fn place_at_starts(table: &mut Table, metadata: &Metadata, topic: &Topic) {
     for range in topic.ranges.ids().filter_map(|id| metadata.range(id)).filter(|range| range.start > Offset(0)) {
         if table.position(topic.id, range.number).is_none() {
-            table.set_position(topic.id, range.number, Position::at(range.start));
+            table.set_position(topic.id, range.number, range.start);
         }
     }
 }

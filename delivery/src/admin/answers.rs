@@ -7,9 +7,9 @@ use rangelog_peer::messages::{
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 
 use crate::{
-    Delivery, GroupKind, MemberInfo, Position,
+    Delivery, GroupKind, MemberInfo,
     coordinator::{Context, Kind},
-    partitions,
+    partitions, queue,
     queue::Queue,
     table::{POSITION_BYTES, Table},
 };
@@ -38,14 +38,13 @@ async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<D
         let (topics, ranges) = ranges.into_iter().map(|(topic, range)| (topic.0, range)).unzip();
         GroupMember { id, host, topics, ranges }
     };
-    let position =
-        |(topic, range, at): (TopicId, u32, Position)| GroupOffset { topic: topic.0, range, offset: at.offset.0 };
+    let position = |(topic, range, at): (TopicId, u32, Offset)| GroupOffset { topic: topic.0, range, offset: at.0 };
     let description = group.inspect(|table, kind| DescribeGroupReply {
         kind: kind_of(table),
         topics: table.topics().map(|topic| topic.0).collect(),
         positions: table.positions().map(position).collect(),
         members: kind.members(&metadata).into_iter().map(member).collect(),
-        skipped: Queue::skipped(table),
+        skipped: queue::skipped(table),
     });
     group.answer(description).await
 }
@@ -74,7 +73,7 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
             partitions::remove(cx, TopicId(first.topic));
         }
         for &GroupOffset { topic, range, offset } in &request.positions {
-            cx.set_position(TopicId(topic), range, Position::at(Offset(offset)));
+            cx.set_position(TopicId(topic), range, Offset(offset));
             kind.on_reset(cx, TopicId(topic), range);
         }
         Ok(reply)
@@ -94,7 +93,7 @@ fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupRe
         return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
     }
     let earlier = |wanted: &GroupOffset| {
-        cx.position(TopicId(wanted.topic), wanted.range).map(|at| GroupOffset { offset: at.offset.0, ..*wanted })
+        cx.position(TopicId(wanted.topic), wanted.range).map(|at| GroupOffset { offset: at.0, ..*wanted })
     };
     let earlier = Vec::from_iter(request.positions.iter().filter_map(earlier));
     cx.check_room((request.positions.len() - earlier.len()) * POSITION_BYTES)?;

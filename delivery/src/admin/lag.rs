@@ -75,7 +75,7 @@ impl Delivery {
     ) -> impl Iterator<Item = (&'a Arc<Topic>, Estimate)> {
         let horizons = &self.0.reads.horizons;
         table.topics().filter_map(|topic| metadata.topic_by_id(topic)).map(move |topic| {
-            let position = |number| Some(table.position(topic.id, number)?.offset);
+            let position = |number| table.position(topic.id, number);
             let positions = || table.positions_from(topic.id, 0).filter_map(|it| Some((it, position(it)?)));
             if is_read_by_partition(topic, GroupKind::of(table), positions().map(|(number, _)| number)) {
                 return (topic, Estimate::ByPartition(positions().collect()));

@@ -129,7 +129,7 @@ fn is_spent(table: &Table, metadata: &Metadata, ends: &Ends) -> bool {
             log.zip(end).is_some_and(|(log, &end)| position < log.floor() || log.start() >= end)
         };
         let is_spent_in_range = |range| {
-            let position = table.position(topic.id, range).map(|it| it.offset);
+            let position = table.position(topic.id, range);
             ends.get(&range).is_some_and(|&end| !is_usable(position, metadata.start_of(topic, range), end))
         };
         let mut partitions = committed(table, topic.id).peekable();

@@ -16,7 +16,7 @@ use rangelog_peer::messages::{
     Empty, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
     NativeLeaveRequest,
 };
-use rangelog_protocol::{ErrorKind, Result, TopicId};
+use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 pub(crate) use state::Native;
 pub(crate) use stored::check;
 use tokio::time::timeout;
@@ -88,10 +88,6 @@ async fn leave(delivery: Delivery, request: NativeLeaveRequest) -> Result<Empty>
 
 /// A member's late request must neither bring back a deleted group, nor take one back from Kafka's clients.
 fn as_member<T>(group: &Group, act: impl FnOnce(&mut Native, &mut Context) -> Result<T>) -> Result<T> {
-    group.with_same(act).map_err(|error| match error.kind() {
-        ErrorKind::UnknownGroup => {
-            ErrorKind::RangeLost.error(format!("the subscription is no longer a member of group {:?}", group.name()))
-        }
-        _ => error,
-    })
+    let is_gone = |error: &Error| error.kind() == ErrorKind::UnknownGroup;
+    group.with_same(act).map_err(|error| if is_gone(&error) { state::not_a_member(group.name()) } else { error })
 }

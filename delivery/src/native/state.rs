@@ -18,7 +18,7 @@ use super::{
     untold,
 };
 use crate::{
-    GroupKind, MemberInfo, Position,
+    GroupKind, MemberInfo,
     coordinator::{Context, Kind},
     partitions, removals,
     table::{POSITION_BYTES, Table},
@@ -124,7 +124,7 @@ impl Native {
 
         if !cx.has_topic(topic) {
             cx.add_topic(topic);
-            request.initial.iter().for_each(|it| cx.set_position(topic, it.range, Position::at(Offset(it.offset))));
+            request.initial.iter().for_each(|it| cx.set_position(topic, it.range, Offset(it.offset)));
         }
         Row::Member { id, topic, host: request.host.clone() }.put(cx);
         self.members.insert(id, Member::new(topic, request.host.clone(), cx));
@@ -140,18 +140,18 @@ impl Native {
 
     /// Extends a lease, and gives the means to wait for the member's holdings to change.
     pub(super) fn renew(&mut self, cx: &Context, id: MemberId) -> Result<watch::Receiver<u64>> {
-        let member = self.members.get_mut(&id).ok_or_else(|| not_a_member(cx))?;
+        let member = self.members.get_mut(&id).ok_or_else(|| not_a_member(cx.name()))?;
         member.expires = cx.now + LEASE + LEASE_MARGIN;
         member.last_heartbeat = Some(cx.now);
         Ok(member.version.subscribe())
     }
 
     pub(super) fn holdings(&self, cx: &Context, id: MemberId) -> Result<Holdings> {
-        let member = self.members.get(&id).ok_or_else(|| not_a_member(cx))?;
+        let member = self.members.get(&id).ok_or_else(|| not_a_member(cx.name()))?;
         let is_reckoned = cx.metadata.topic_by_id(member.topic).is_some_and(|topic| removals::is_reckoned(cx, topic));
         let holding = |(range, Hold { grant, is_recalled, .. })| {
             let untold = stored::untold_in(cx, member.topic, range);
-            let position = || cx.position(member.topic, range).map(|it| it.offset.0).or(is_reckoned.then_some(0));
+            let position = || cx.position(member.topic, range).map(|it| it.0).or(is_reckoned.then_some(0));
             let offset = untold.as_ref().map(|offsets| offsets.start.0).or_else(position);
             Holding { range, grant, is_recalled, offset, removed_end: untold.map(|offsets| offsets.end.0) }
         };
@@ -172,7 +172,7 @@ impl Native {
 
     /// Returns the acknowledged ranges that the member does not hold.
     pub(super) fn commit(&mut self, cx: &mut Context, request: &NativeCommitRequest) -> Result<Vec<u32>> {
-        let topic = self.members.get(&request.member).ok_or_else(|| not_a_member(cx))?.topic;
+        let topic = self.members.get(&request.member).ok_or_else(|| not_a_member(cx.name()))?.topic;
         let is_held = |it: &&GrantOffset| {
             let hold = self.holds.get(&topic).and_then(|holds| holds.get(&it.range));
             hold.is_some_and(|hold| (hold.member, hold.grant) == (request.member, it.grant))
@@ -187,9 +187,9 @@ impl Native {
         for &GrantOffset { range, offset, .. } in held {
             // A request that was given up on may still arrive after its successor.
             if !untold::commit(cx, topic, range, Offset(offset))
-                && cx.position(topic, range).is_none_or(|position| position.offset.0 < offset)
+                && cx.position(topic, range).is_none_or(|position| position.0 < offset)
             {
-                cx.set_position(topic, range, Position::at(Offset(offset)));
+                cx.set_position(topic, range, Offset(offset));
             }
         }
         if has_finished || !released.is_empty() {
@@ -336,7 +336,7 @@ fn due_ranges(cx: &Context, id: TopicId) -> Vec<u32> {
     };
     let is_reckoned = removals::is_reckoned(cx, topic);
     let mut due = lineage.ready(|range, kin| {
-        kin.is_drained && !is_reckoned || Some(cx.position(id, range).unwrap_or_default().offset) >= kin.end
+        kin.is_drained && !is_reckoned || Some(cx.position(id, range).unwrap_or_default()) >= kin.end
     });
     due.extend(stored::untold(cx, id).map(|(range, _)| range));
     due.sort_unstable();
@@ -344,6 +344,6 @@ fn due_ranges(cx: &Context, id: TopicId) -> Vec<u32> {
     due
 }
 
-fn not_a_member(cx: &Context) -> Error {
-    ErrorKind::RangeLost.error(format!("the subscription is no longer a member of group {:?}", cx.name()))
+pub(super) fn not_a_member(group: &str) -> Error {
+    ErrorKind::RangeLost.error(format!("the subscription is no longer a member of group {group:?}"))
 }

@@ -23,6 +23,7 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use account::skipped;
 use rangelog_broker::{ReadPath, Topics, WritePath};
 use rangelog_cluster::Cluster;
 use rangelog_protocol::TopicId;
@@ -44,8 +45,11 @@ pub(crate) struct QueueIo {
     pub prefetched_bytes: AtomicUsize,
 }
 
-/// A range, by its topic and number.
-type Place = (TopicId, u32);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct TopicRange {
+    topic: TopicId,
+    range: u32,
+}
 
 pub(crate) fn serve(delivery: &Delivery) {
     answers::serve(delivery);

@@ -13,18 +13,18 @@
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut};
+use bytes::Buf;
 use prost::Message;
 use rangelog_peer::{decode_whole, messages::TakeTry};
 use rangelog_protocol::{FormatLevel, Offset, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{
-    Place, account, millis,
+    TopicRange, account, millis,
     range_queue::{KeyQueue, Lease, RangeQueue, Slot, Status},
 };
 use crate::{
-    Position, removals,
+    removals,
     table::{Table, unknown_entry},
 };
 
@@ -102,9 +102,9 @@ pub(crate) fn check(table: &Table) -> Result<()> {
 }
 
 /// The ranges whose range queues have been saved. One that has been removed has no position, and may still have leases.
-pub(super) fn range_queues(table: &Table) -> impl Iterator<Item = Place> {
+pub(super) fn range_queues(table: &Table) -> impl Iterator<Item = TopicRange> {
     let keys = table.entries(&[RANGE_QUEUE]).map(|(key, _)| key).filter(|key| key.len() == RANGE_QUEUE_KEY_BYTES);
-    keys.map(|key| (TopicId((&key[1..]).get_u64()), (&key[9..]).get_u32()))
+    keys.map(|key| TopicRange { topic: TopicId((&key[1..]).get_u64()), range: (&key[9..]).get_u32() })
 }
 
 pub(super) fn is_ordered(table: &Table) -> Option<bool> {
@@ -115,28 +115,28 @@ pub(super) fn set_ordered(table: &mut Table, is_ordered: bool) {
     table.put(&[ORDERED], vec![u8::from(is_ordered)]);
 }
 
-pub(super) fn save(table: &mut Table, place: Place, range_queue: &mut RangeQueue, moment: Moment) {
-    range_queue.take_changes().for_each(|slot| save_key_queue(table, place, slot, range_queue.key_queue(slot), moment));
-    table.put(&range_queue_key(place), range_queue.frontier().0.to_be_bytes().to_vec());
-    table.set_position(place.0, place.1, Position::at(range_queue.floor()));
+pub(super) fn save(table: &mut Table, at: TopicRange, range_queue: &mut RangeQueue, moment: Moment) {
+    range_queue.take_changes().for_each(|slot| save_key_queue(table, at, slot, range_queue.key_queue(slot), moment));
+    table.put(&range_queue_key(at), range_queue.frontier().0.to_be_bytes().to_vec());
+    table.set_position(at.topic, at.range, range_queue.floor());
 }
 
-fn save_key_queue(table: &mut Table, place: Place, slot: Slot, key_queue: Option<&KeyQueue>, moment: Moment) {
+fn save_key_queue(table: &mut Table, at: TopicRange, slot: Slot, key_queue: Option<&KeyQueue>, moment: Moment) {
     let (tag, name) = match slot {
         Slot::Record(offset) => (0, offset.0),
         Slot::Key(key) => (1, key),
     };
-    let key = [&range_queue_key(place)[..], &[tag], &name.to_be_bytes()].concat();
+    let key = [&range_queue_key(at)[..], &[tag], &name.to_be_bytes()].concat();
     match key_queue {
         Some(key_queue) => table.put(&key, stored(slot, key_queue, moment).encode_to_vec()),
         None => table.remove(&key),
     }
 }
 
-pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<RangeQueue> {
-    let mut frontier = table.position(place.0, place.1).unwrap_or_default().offset;
+pub(super) fn load(table: &Table, at: TopicRange, moment: Moment) -> Result<RangeQueue> {
+    let mut frontier = table.position(at.topic, at.range).unwrap_or_default();
     let mut key_queues = Vec::new();
-    for (key, value) in table.entries(&range_queue_key(place)) {
+    for (key, value) in table.entries(&range_queue_key(at)) {
         match Row::decode(key, value)? {
             Row::Frontier(stored) => frontier = stored,
             Row::KeyQueue(slot, stored) => key_queues.push((slot, restored(slot, stored, moment))),
@@ -146,8 +146,8 @@ pub(super) fn load(table: &Table, place: Place, moment: Moment) -> Result<RangeQ
     Ok(RangeQueue::new(is_ordered(table) == Some(true), frontier, key_queues))
 }
 
-pub(super) fn remove_range_queue(table: &mut Table, place: Place) {
-    table.remove_all(&range_queue_key(place));
+pub(super) fn remove_range_queue(table: &mut Table, at: TopicRange) {
+    table.remove_all(&range_queue_key(at));
 }
 
 pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
@@ -199,15 +199,11 @@ fn restored(slot: Slot, stored: StoredKeyQueue, Moment { now, wall_ms, .. }: Mom
 }
 
 fn topic_key(topic: TopicId) -> Vec<u8> {
-    let mut key = vec![RANGE_QUEUE];
-    key.put_u64(topic.0);
-    key
+    [&[RANGE_QUEUE][..], &topic.0.to_be_bytes()].concat()
 }
 
-fn range_queue_key((topic, range): Place) -> Vec<u8> {
-    let mut key = topic_key(topic);
-    key.put_u32(range);
-    key
+fn range_queue_key(at: TopicRange) -> Vec<u8> {
+    [&[RANGE_QUEUE][..], &at.topic.0.to_be_bytes(), &at.range.to_be_bytes()].concat()
 }
 
 #[cfg(test)]
@@ -215,7 +211,7 @@ mod tests {
     use super::*;
     use crate::table::tests::{Rows, assert_refuses, rows_of, table_of};
 
-    const PLACE: Place = (TopicId(1), 1);
+    const RANGE: TopicRange = TopicRange { topic: TopicId(1), range: 1 };
     const DUE_MS: i64 = 1_798_686_068_698;
 
     /// A record that is delayed for an hour, and a key that is leased for 30 s.
@@ -238,7 +234,7 @@ mod tests {
     #[test]
     fn rows_have_the_bytes_that_the_first_release_wrote() {
         let moment = Moment { now: Instant::now(), wall_ms: DUE_MS - 3_600_000, level: FormatLevel::ONE };
-        let mut range_queue = load(&table_of(FIRST_RELEASE), PLACE, moment).unwrap();
+        let mut range_queue = load(&table_of(FIRST_RELEASE), RANGE, moment).unwrap();
         let [delayed, leased] = [Slot::Record(Offset(0)), Slot::Key(0xd4ee_8961_bcb4_10bb)];
         let take = TakeTry { id: 0xdf87_60d8_8868_e8de, number: 0 };
         let lease = Lease { nonce: 0x7a32_d413_d5dc_f794, take, length: millis(30_000) };
@@ -248,10 +244,10 @@ mod tests {
 
         let mut table = table_of(&FIRST_RELEASE[..1]);
         set_ordered(&mut table, true);
-        save(&mut table, PLACE, &mut range_queue, moment);
+        save(&mut table, RANGE, &mut range_queue, moment);
         [delayed, leased]
             .into_iter()
-            .for_each(|slot| save_key_queue(&mut table, PLACE, slot, range_queue.key_queue(slot), moment));
+            .for_each(|slot| save_key_queue(&mut table, RANGE, slot, range_queue.key_queue(slot), moment));
         assert_eq!(rows_of(&table), FIRST_RELEASE);
     }
 

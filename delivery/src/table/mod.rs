@@ -33,27 +33,9 @@ const LOGGED_OVERHEAD: usize = 8;
 /// The most that a position with no metadata is charged.
 pub(crate) const POSITION_BYTES: usize = ENTRY_OVERHEAD + 24;
 
-/// How far a group has come in one range.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Position {
-    /// The next record to deliver.
-    pub offset: Offset,
-    /// What a Kafka client committed with the offset.
-    pub metadata: Option<String>,
-    /// The leader epoch that a Kafka client committed with the offset.
-    pub leader_epoch: Option<i32>,
-}
-
-impl Position {
-    /// A position that is only an offset.
-    pub fn at(offset: Offset) -> Self {
-        Self { offset, ..Self::default() }
-    }
-}
-
 /// A position as it is stored. From format level 2, a Kafka client may commit a negative offset. That is given back
 /// to Kafka's clients, and to all others is no position.
-#[derive(Message)]
+#[derive(PartialEq, Message)]
 pub(crate) struct Commit {
     #[prost(int64, tag = "1")]
     pub offset: i64,
@@ -64,9 +46,8 @@ pub(crate) struct Commit {
 }
 
 impl Commit {
-    fn into_position(self) -> Option<Position> {
-        let Self { offset, metadata, leader_epoch } = self;
-        Some(Position { offset: Offset(offset.try_into().ok()?), metadata, leader_epoch })
+    fn position(&self) -> Option<Offset> {
+        self.offset.try_into().ok().map(Offset)
     }
 }
 
@@ -122,8 +103,9 @@ impl Table {
         self.remove_under(topic_key(POSITION, topic));
     }
 
-    pub fn position(&self, topic: TopicId, range: u32) -> Option<Position> {
-        self.commit(topic, range)?.into_position()
+    /// The next record to deliver.
+    pub fn position(&self, topic: TopicId, range: u32) -> Option<Offset> {
+        self.commit(topic, range)?.position()
     }
 
     pub fn commit(&self, topic: TopicId, range: u32) -> Option<Commit> {
@@ -131,8 +113,8 @@ impl Table {
     }
 
     /// By topic id and range number.
-    pub fn positions(&self) -> impl Iterator<Item = (TopicId, u32, Position)> + '_ {
-        self.commits().filter_map(|(topic, range, commit)| Some((topic, range, commit.into_position()?)))
+    pub fn positions(&self) -> impl Iterator<Item = (TopicId, u32, Offset)> + '_ {
+        self.commits().filter_map(|(topic, range, commit)| Some((topic, range, commit.position()?)))
     }
 
     /// By topic id and range number.
@@ -150,10 +132,9 @@ impl Table {
     }
 
     /// Adds the topic too.
-    pub fn set_position(&mut self, topic: TopicId, range: u32, position: Position) {
-        let Position { offset, metadata, leader_epoch } = position;
-        let offset = offset.0.try_into().unwrap_or(i64::MAX);
-        self.set_commit(topic, range, &Commit { offset, metadata, leader_epoch });
+    pub fn set_position(&mut self, topic: TopicId, range: u32, position: Offset) {
+        let offset = position.0.try_into().unwrap_or(i64::MAX);
+        self.set_commit(topic, range, &Commit { offset, ..Commit::default() });
     }
 
     /// Adds the topic too.

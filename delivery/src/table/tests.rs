@@ -41,13 +41,13 @@ const FIRST_RELEASE: Rows = &[
 
 #[test]
 fn rows_have_the_bytes_that_the_first_release_wrote() {
-    let kafkas = Position { offset: Offset(300), metadata: Some("note".to_owned()), leader_epoch: Some(7) };
+    let kafkas = Commit { offset: 300, metadata: Some("note".to_owned()), leader_epoch: Some(7) };
     let mut table = Table::default();
     table.set_kind(GroupKind::Classic as u8);
-    table.set_position(ORDERS, 0, Position::at(Offset(0)));
-    table.set_position(ORDERS, 1, kafkas.clone());
+    table.set_position(ORDERS, 0, Offset(0));
+    table.set_commit(ORDERS, 1, &kafkas);
     assert_eq!(rows_of(&table), FIRST_RELEASE);
-    assert_eq!(table_of(FIRST_RELEASE).position(ORDERS, 1), Some(kafkas));
+    assert_eq!(table_of(FIRST_RELEASE).commit(ORDERS, 1), Some(kafkas));
 }
 
 #[test]
@@ -91,21 +91,21 @@ proptest! {
 #[test]
 fn a_position_keeps_what_kafka_committed_and_leaves_with_its_topic() {
     let mut table = Table::default();
-    let kafkas = Position { offset: Offset(7), metadata: Some(String::new()), leader_epoch: Some(0) };
-    table.set_position(REFUNDS, 0, kafkas.clone());
-    table.set_position(ORDERS, 300, Position::at(Offset(0)));
+    let kafkas = Commit { offset: 7, metadata: Some(String::new()), leader_epoch: Some(0) };
+    table.set_commit(REFUNDS, 0, &kafkas);
+    table.set_position(ORDERS, 300, Offset(0));
     assert_eq!(Vec::from_iter(table.topics()), [ORDERS, REFUNDS]);
-    assert_eq!(table.position(ORDERS, 300), Some(Position::at(Offset(0))));
+    assert_eq!(table.position(ORDERS, 300), Some(Offset(0)));
 
     table.remove_topic(ORDERS);
-    assert_eq!(Vec::from_iter(table.positions()), [(REFUNDS, 0, kafkas)]);
+    assert_eq!(Vec::from_iter(table.commits()), [(REFUNDS, 0, kafkas)]);
 }
 
 #[test]
 fn a_kinds_entries_cannot_reach_positions_or_the_kind() {
     let mut table = Table::default();
     table.set_kind(7);
-    table.set_position(ORDERS, 0, Position::at(Offset(1)));
+    table.set_position(ORDERS, 0, Offset(1));
     [&b""[..], b"ab", b"b"].into_iter().for_each(|key| table.put(key, "value"));
     assert_eq!(Vec::from_iter(table.entries(b"a").map(|(key, _)| key)), [b"ab"]);
 

@@ -170,7 +170,9 @@ impl Rebalancer {
         }
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         let Some(first) = joined.first() else {
-            (self.phase, self.protocol, self.leader) = Default::default();
+            self.phase = Phase::Empty;
+            self.protocol.clear();
+            self.leader.clear();
             return;
         };
         if !joined.contains(&self.leader) {

@@ -215,7 +215,7 @@ mod tests {
     use rangelog_protocol::{Offset, TopicId};
 
     use super::*;
-    use crate::{Position, coordinator::HOMES, native::Native};
+    use crate::{coordinator::HOMES, native::Native};
 
     fn console_consumer(number: u32) -> Arc<str> {
         format!("console-consumer-{number:036}").into()
@@ -224,7 +224,7 @@ mod tests {
     fn commit(slots: &mut Slots, name: &Arc<str>, ranges: u32) {
         slots.edit(name, |entry, _| {
             entry.table.set_kind(Native::number());
-            (0..ranges).for_each(|range| entry.table.set_position(TopicId(1), range, Position::at(Offset(1 << 30))));
+            (0..ranges).for_each(|range| entry.table.set_position(TopicId(1), range, Offset(1 << 30)));
             entry.table.take_changes();
             entry.state = Some((Native::number(), Box::new(Native::default())));
         });

@@ -119,7 +119,10 @@ impl KeyQueue {
                 self.rest_bytes -= next.charge();
                 self.waiting = self.waiting.saturating_sub(1);
             }
-            None => (self.from, self.status) = (self.unread.filter(|&unread| unread < frontier)?, Status::Seeking),
+            None => {
+                self.from = self.unread.filter(|&unread| unread < frontier)?;
+                self.status = Status::Seeking;
+            }
         }
         Some(self)
     }

@@ -19,11 +19,7 @@ impl RangeQueue {
         }
         let behind = self.key_queues.all.iter().take_while(|&&(from, _)| from < start);
         for slot in Vec::from_iter(behind.map(|&(_, slot)| slot)) {
-            if self
-                .key_queues
-                .get(slot)
-                .is_some_and(|key_queue| key_queue.lease().is_none() && key_queue.status != Status::Dying)
-            {
+            if self.key_queues.get(slot).is_some_and(|it| it.lease().is_none() && it.status != Status::Dying) {
                 self.key_queues.change(slot, |key_queue| {
                     key_queue.unload();
                     key_queue.unread = key_queue.unread.map(|unread| unread.max(start));
@@ -48,17 +44,13 @@ impl RangeQueue {
     /// How many records are lost when the range is removed, once the range queue has been told that it starts at its
     /// end.
     pub fn into_skipped(self) -> u64 {
-        let in_key_queues = self
-            .key_queues
-            .iter()
-            .map(|(_, key_queue)| u64::from(key_queue.status != Status::Seeking) + key_queue.waiting);
+        let in_key_queues = self.key_queues.iter().map(|(_, it)| u64::from(it.status != Status::Seeking) + it.waiting);
         self.skipped + in_key_queues.sum::<u64>()
     }
 
     /// Finishes with a key queue's first record, which is gone.
     pub(super) fn lose(&mut self, slot: Slot) {
-        self.skipped +=
-            u64::from(self.key_queues.get(slot).is_some_and(|key_queue| key_queue.status != Status::Seeking));
+        self.skipped += u64::from(self.key_queues.get(slot).is_some_and(|it| it.status != Status::Seeking));
         self.finish(slot);
     }
 }

@@ -162,14 +162,8 @@ impl RangeQueue {
 
     pub fn wants(&self) -> Wants {
         let seeking = || self.key_queues.seeking.first().map(|&(from, _)| from);
-        Wants {
-            ahead: (self.fresh_bytes < LOW_WATER_BYTES).then_some(self.read_to),
-            behind: self
-                .front()
-                .filter(|key_queue| key_queue.head.is_none())
-                .map(|key_queue| key_queue.from)
-                .or_else(seeking),
-        }
+        let unloaded = self.front().filter(|front| front.head.is_none()).map(|front| front.from);
+        Wants { ahead: (self.fresh_bytes < LOW_WATER_BYTES).then_some(self.read_to), behind: unloaded.or_else(seeking) }
     }
 
     pub fn on_end(&mut self, end: Offset) {
@@ -267,9 +261,7 @@ impl RangeQueue {
     /// Puts back what a take's tries up to this one were served, with no attempt counted (R11). Says how many.
     pub fn abandon(&mut self, last: TakeTry) -> usize {
         let is_abandoned = |key_queue: &KeyQueue| key_queue.lease().is_some_and(|lease| ends(last, lease.take));
-        let slots = Vec::from_iter(
-            self.key_queues.iter().filter(|(_, key_queue)| is_abandoned(key_queue)).map(|(slot, _)| slot),
-        );
+        let slots = Vec::from_iter(self.key_queues.iter().filter(|(_, it)| is_abandoned(it)).map(|(slot, _)| slot));
         for &slot in &slots {
             self.key_queues.change(slot, |key_queue| {
                 key_queue.attempts = key_queue.attempts.saturating_sub(1);

@@ -40,9 +40,7 @@ impl RangeQueue {
         let mut full = BTreeSet::new();
         for item in items {
             let slot = self.slot_of(item);
-            let Some(key_queue) =
-                self.key_queues.get(slot).filter(|key_queue| has_reached(key_queue.unread, item.offset))
-            else {
+            let Some(key_queue) = self.key_queues.get(slot).filter(|it| has_reached(it.unread, item.offset)) else {
                 continue;
             };
             if key_queue.status == Status::Seeking {
@@ -63,10 +61,7 @@ impl RangeQueue {
             self.key_queues.set_unread(slot, Some(item.offset + 1));
         }
 
-        let through = self
-            .key_queues
-            .keyed()
-            .filter(|(slot, key_queue)| has_reached(key_queue.unread, to) && !full.contains(slot));
+        let through = self.key_queues.keyed().filter(|(slot, it)| has_reached(it.unread, to) && !full.contains(slot));
         for (slot, status) in Vec::from_iter(through.map(|(slot, key_queue)| (slot, key_queue.status))) {
             self.key_queues.set_unread(slot, (to < self.frontier).then_some(to));
             if status == Status::Seeking {

@@ -5,11 +5,14 @@ use rangelog_protocol::{FormatLevel, TopicId};
 
 use super::*;
 use crate::{
-    queue::rows::{self, Moment},
+    queue::{
+        TopicRange,
+        rows::{self, Moment},
+    },
     table::Table,
 };
 
-const PLACE: (TopicId, u32) = (TopicId(1), 0);
+const RANGE: TopicRange = TopicRange { topic: TopicId(1), range: 0 };
 const LEASE: Duration = Duration::from_secs(30);
 
 /// A range queue with its log, its table, and workers who check what they are given.
@@ -34,7 +37,6 @@ impl Bench {
         let mut table = Table::default();
         let terms = Terms { now: Instant::now(), max_attempts };
         rows::set_ordered(&mut table, is_ordered);
-        let (held, attempts, finished) = Default::default();
         let range_queue = RangeQueue::new(is_ordered, Offset(0), []);
         let mut bench = Self {
             range_queue,
@@ -45,9 +47,9 @@ impl Bench {
             cache_bytes,
             terms,
             takes: 0,
-            held,
-            attempts,
-            finished,
+            held: BTreeMap::new(),
+            attempts: BTreeMap::new(),
+            finished: BTreeSet::new(),
         };
         bench.fail_over();
         bench
@@ -55,9 +57,9 @@ impl Bench {
 
     fn fail_over(&mut self) {
         let moment = Moment { now: self.terms.now, wall_ms: 0, level: FormatLevel::NEWEST };
-        rows::save(&mut self.table, PLACE, &mut self.range_queue, moment);
+        rows::save(&mut self.table, RANGE, &mut self.range_queue, moment);
         self.skipped += self.range_queue.take_skipped();
-        self.range_queue = rows::load(&self.table, PLACE, moment).unwrap();
+        self.range_queue = rows::load(&self.table, RANGE, moment).unwrap();
         self.range_queue.limit_cache(self.cache_bytes);
         self.range_queue.on_end(Offset(self.log.len() as u64));
         self.range_queue.on_timer(self.terms);

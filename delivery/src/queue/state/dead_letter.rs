@@ -19,14 +19,14 @@ use rangelog_protocol::{
 use super::Queue;
 use crate::{
     coordinator::Group,
-    queue::{Place, QueueIo, range_queue::Slot},
+    queue::{QueueIo, TopicRange, range_queue::Slot},
 };
 
 const LETTERS_AT_ONCE: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 struct Letter {
-    place: Place,
+    source: TopicRange,
     slot: Slot,
     offset: Offset,
     attempts: u32,
@@ -46,9 +46,9 @@ pub(super) fn start(group: Group, io: &Arc<QueueIo>) {
 async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
     loop {
         let letters = group.with_same(|queue: &mut Queue, _| {
-            let dying = queue.stock.range_queues().flat_map(|(place, range_queue)| {
+            let dying = queue.stock.range_queues().flat_map(|(source, range_queue)| {
                 range_queue.dying().map(move |(slot, key_queue)| Letter {
-                    place,
+                    source,
                     slot,
                     offset: key_queue.from,
                     attempts: key_queue.attempts,
@@ -65,8 +65,8 @@ async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
         group.sync().await?;
         let outcomes = join_all(letters.iter().map(|letter| send(io, group.name(), letter))).await;
         group.with_same(|queue: &mut Queue, cx| {
-            for (Letter { place, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
-                queue.stock.edit(place, |range_queue| match outcome {
+            for (Letter { source, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
+                queue.stock.edit(source, |range_queue| match outcome {
                     Ok(Sent::Stored) => range_queue.on_dead_letter(slot, offset, None),
                     Ok(Sent::RecordIsGone) => range_queue.on_dead_letter_lost(slot, offset),
                     Err(error) => {
@@ -82,7 +82,7 @@ async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
 }
 
 async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
-    let (topic, range) = letter.place;
+    let TopicRange { topic, range } = letter.source;
     let origin = io.cluster.metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
     let Some(mut record) = read(&io.reads, &origin, range, letter.offset).await? else {

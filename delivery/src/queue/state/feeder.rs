@@ -25,9 +25,9 @@ use super::Queue;
 use crate::{
     coordinator::{Context, Group},
     queue::{
-        Place, QueueIo,
+        QueueIo, TopicRange,
         range_queue::{Chunk, Item, RangeQueue},
-        stock::range_of,
+        stock::{range_of, start_of},
     },
 };
 
@@ -63,7 +63,7 @@ impl Drop for Charge<'_> {
 }
 
 /// Where each range is to be read.
-type Reads = BTreeMap<RangeId, (Place, Offset)>;
+type Reads = BTreeMap<RangeId, (TopicRange, Offset)>;
 
 /// Starts a feeder, which looks at the range queues again on each send, and ends when the sender is dropped.
 pub(super) fn start(group: Group, io: &Arc<QueueIo>) -> watch::Sender<()> {
@@ -83,7 +83,7 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
         let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut charge)))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
-        let ((place, fetched), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
+        let ((at, fetched), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
             biased;
             read = behind.next() => (read, RangeQueue::on_reread),
             read = ahead.next_unless(is_paused) => (read, RangeQueue::on_read),
@@ -92,24 +92,23 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
         let chunk = match fetched {
             Ok(fetched) => {
                 let batches = fetched.tailed.batches.clone();
-                io.reads.memory.decode(&batches, move || fetched.decode(place.1)).await
+                io.reads.memory.decode(&batches, move || fetched.decode(at.range)).await
             }
             Err(error) => Err(error),
         };
         group.with_same(|queue: &mut Queue, cx| {
             match chunk {
                 Ok(chunk) => {
-                    let start = range_of(cx.metadata, place).map(|range| range.start).unwrap_or_default();
-                    queue.stock.edit(place, |range_queue| {
+                    queue.stock.edit(at, |range_queue| {
                         // This comes first, so that the range queue can tell a gap that retention made from any other.
-                        range_queue.on_start(start);
+                        range_queue.on_start(start_of(cx.metadata, at));
                         stock(range_queue, chunk);
                     });
                 }
                 Err(error) => {
-                    let topic = cx.metadata.topic_by_id(place.0).map_or("that was deleted", |topic| &topic.name);
-                    let error = error.in_range(topic, place.1);
-                    queue.stock.on_fault(cx, place, error);
+                    let topic = cx.metadata.topic_by_id(at.topic).map_or("that was deleted", |topic| &topic.name);
+                    let error = error.in_range(topic, at.range);
+                    queue.stock.on_fault(cx, at, error);
                 }
             }
             queue.reconsider(cx);
@@ -125,11 +124,11 @@ fn plan(queue: &mut Queue, cx: &mut Context, charge: &mut Charge) -> (Option<Rea
     let awaited = (!has_room).then(|| queue.awaited(cx));
     let mut ahead = Reads::new();
     let mut behind = Reads::new();
-    for (place, range_queue) in queue.stock.open_range_queues().filter(|&(place, _)| !queue.stock.is_faulty(place)) {
-        let (Some(range), wants) = (range_of(cx.metadata, place), range_queue.wants()) else { continue };
-        let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&place.0));
-        ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (place, from))));
-        behind.extend(wants.behind.map(|from| (range.id, (place, from))));
+    for (at, range_queue) in queue.stock.open_range_queues().filter(|&(at, _)| !queue.stock.is_faulty(at)) {
+        let (Some(range), wants) = (range_of(cx.metadata, at), range_queue.wants()) else { continue };
+        let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&at.topic));
+        ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (at, from))));
+        behind.extend(wants.behind.map(|from| (range.id, (at, from))));
     }
     // A pause keeps the fetches that are under way, so ranges that are slower to read still get their turn.
     ((has_room || !ahead.is_empty()).then_some(ahead), behind)
@@ -151,7 +150,7 @@ impl Reader {
     }
 
     /// While it is paused, it only gives up what it has fetched ahead, if other readers need the memory.
-    async fn next_unless(&mut self, is_paused: bool) -> (Place, Result<Fetched>) {
+    async fn next_unless(&mut self, is_paused: bool) -> (TopicRange, Result<Fetched>) {
         if is_paused {
             self.tail_reader.shed_when_short().await;
             return std::future::pending().await;
@@ -160,12 +159,12 @@ impl Reader {
     }
 
     /// Dropping the future loses nothing.
-    async fn next(&mut self) -> (Place, Result<Fetched>) {
+    async fn next(&mut self) -> (TopicRange, Result<Fetched>) {
         let (range, tailed) = self.tail_reader.next(self.max_bytes).await;
-        let (place, from) = self.reads.remove(&range).expect("it is followed");
+        let (at, from) = self.reads.remove(&range).expect("it is followed");
         let fetched = match tailed {
             Ok(tailed) => {
-                self.reads.insert(range, (place, tailed.next));
+                self.reads.insert(range, (at, tailed.next));
                 Ok(Fetched { from, tailed })
             }
             // To a queue, what retention has removed is a gap like any other.
@@ -174,7 +173,7 @@ impl Reader {
                 None => Err(error),
             },
         };
-        (place, fetched)
+        (at, fetched)
     }
 }
 

@@ -9,12 +9,7 @@ mod feeder;
 pub(super) mod retention;
 mod waiter;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use rangelog_cluster::Metadata;
 use rangelog_peer::messages::{LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, TakeTry};
@@ -25,9 +20,9 @@ use tokio::{
 };
 
 pub(super) use self::waiter::Ticket;
-use self::waiter::{Arrival, Waiter};
+use self::waiter::{Arrival, Waiter, Waiters};
 use super::{
-    QueueIo, account,
+    QueueIo, TopicRange, account,
     claim::Claim,
     millis, range_queue,
     range_queue::{Lease, Slot, Supply, Verdict},
@@ -37,7 +32,6 @@ use super::{
 use crate::{
     GroupKind, MemberInfo,
     coordinator::{Context, Kind},
-    table::Table,
 };
 
 const MAX_WAITERS: usize = 16_384;
@@ -47,10 +41,7 @@ const IDLE: Duration = Duration::from_secs(10);
 pub(crate) struct Queue {
     io: Arc<QueueIo>,
     stock: Stock,
-    waiters: BTreeMap<Arrival, Waiter>,
-    by_topic: BTreeSet<(TopicId, Arrival)>,
-    /// The takes that wait for a read to tell whether a topic has a record.
-    undecided: BTreeSet<Arrival>,
+    waiters: Waiters,
     arrivals: Arrival,
     last_used: Instant,
     /// Wakes the feeder, and ends it when dropped.
@@ -63,9 +54,7 @@ impl Queue {
         let mut queue = Self {
             io,
             stock: Stock::restore(cx)?,
-            waiters: BTreeMap::new(),
-            by_topic: BTreeSet::new(),
-            undecided: BTreeSet::new(),
+            waiters: Waiters::default(),
             // A take of a queue that was deleted must not be mistaken for one of this.
             arrivals: cx.runtime.random() >> 1,
             last_used: cx.now,
@@ -101,7 +90,6 @@ impl Queue {
         let found_nothing = oneshot::channel();
         self.arrivals = arrival + 1;
         self.last_used = cx.now;
-        self.by_topic.extend(topics.iter().map(|&topic| (topic, arrival)));
         let waiter = Waiter {
             take,
             topics,
@@ -120,21 +108,22 @@ impl Queue {
 
     /// Takes the ends of the ranges of a take's next topic, from a probe made after it arrived.
     pub(super) fn confirm(&mut self, cx: &mut Context, arrival: Arrival, ends: &[(u32, Offset)]) {
-        let Some(waiter) = self.waiters.get_mut(&arrival) else { return };
+        let Some(waiter) = self.waiters.by_arrival.get_mut(&arrival) else { return };
         let topic = waiter.topics[waiter.confirmed];
         waiter.confirmed += 1;
         if let Err(error) = self.follow_topic(cx, topic) {
-            return self.refuse(arrival, error);
+            return self.waiters.refuse(arrival, error);
         }
-        ends.iter()
-            .for_each(|&(range, end)| _ = self.stock.edit((topic, range), |range_queue| range_queue.on_end(end)));
+        for &(range, end) in ends {
+            self.stock.edit(TopicRange { topic, range }, |range_queue| range_queue.on_end(end));
+        }
         self.offer(cx, arrival);
         self.conclude(cx);
     }
 
     /// Forgets a take that has been given up. It fails if there may be records that the take could not be given.
     pub(super) fn leave(&mut self, cx: &mut Context, arrival: Arrival, topics: &[TopicId]) -> Result<()> {
-        self.remove(arrival);
+        self.waiters.remove(arrival);
         self.last_used = cx.now;
         self.stock.obstacle(cx, topics)
     }
@@ -148,10 +137,8 @@ impl Queue {
 
     /// Ends a take's tries up to `last`, and puts back what they were served.
     pub(super) fn abandon(&mut self, cx: &mut Context, last: TakeTry) {
-        self.refuse_all(
-            |waiter| range_queue::ends(last, waiter.take),
-            ErrorKind::Conflict.error("the take was cancelled"),
-        );
+        let cancelled = ErrorKind::Conflict.error("the take was cancelled");
+        self.waiters.refuse_all(|waiter| range_queue::ends(last, waiter.take), cancelled);
         let mut returned = 0;
         self.stock.edit_all(|_, range_queue| returned += range_queue.abandon(last));
         if returned > 0 {
@@ -162,13 +149,13 @@ impl Queue {
 
     /// Passes over what has been deleted from the start of any range.
     fn on_trimmed(&mut self, cx: &mut Context) {
-        self.stock.edit_all(|place, range_queue| range_queue.on_start(start_of(cx.metadata, place)));
+        self.stock.edit_all(|at, range_queue| range_queue.on_start(start_of(cx.metadata, at)));
         self.reconsider(cx);
     }
 
     /// Deletes the queue with its leases. A take that waits would only make it again, from the start of its topics.
     pub(crate) fn delete(&mut self, cx: &mut Context) -> Result<()> {
-        if !self.waiters.is_empty() {
+        if !self.waiters.by_arrival.is_empty() {
             let why = format!("queue {:?} has takes waiting; stop its workers first", cx.name());
             return Err(ErrorKind::Conflict.error(why));
         }
@@ -177,15 +164,10 @@ impl Queue {
         Ok(())
     }
 
-    /// How many records a group has lost, if it is a queue.
-    pub(crate) fn skipped(table: &Table) -> u64 {
-        account::skipped(table)
-    }
-
     /// Serves whoever can be served, after a change to any range queue.
     fn reconsider(&mut self, cx: &mut Context) {
         self.serve(cx, Vec::from_iter(self.stock.topics()));
-        mem::take(&mut self.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
+        mem::take(&mut self.waiters.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
         self.conclude(cx);
     }
 
@@ -194,7 +176,7 @@ impl Queue {
         if !self.stock.has_room(cx) {
             return BTreeSet::new();
         }
-        let topics = Vec::from_iter(self.stock.topics().filter(|&topic| self.next_waiter(topic, 0).is_some()));
+        let topics = Vec::from_iter(self.stock.topics().filter(|&topic| self.waiters.next(topic, 0).is_some()));
         let awaited = topics.into_iter().filter(|&topic| self.stock.supply(cx, topic) != Supply::Ready).collect();
         self.conclude(cx);
         awaited
@@ -208,7 +190,7 @@ impl Queue {
             let why = format!("queue {name:?} is {is}, and that cannot change; use another name, or delete the queue");
             return Err(ErrorKind::Conflict.error(why));
         }
-        if self.waiters.len() >= MAX_WAITERS {
+        if self.waiters.by_arrival.len() >= MAX_WAITERS {
             return Err(ErrorKind::Overloaded.error(format!("queue {name:?} has {MAX_WAITERS} takes waiting already")));
         }
         let metadata = cx.metadata;
@@ -234,7 +216,7 @@ impl Queue {
             let offset = Offset(lease.offset);
             let slot = Slot::new(offset, lease.key);
             let terms = terms(cx, topic);
-            let is_settled = self.stock.edit((topic, lease.range), |range_queue| {
+            let is_settled = self.stock.edit(TopicRange { topic, range: lease.range }, |range_queue| {
                 range_queue.settle(slot, offset, lease.nonce, verdict, terms)
                     || match verdict {
                         Verdict::Ack => is_retry && range_queue.is_finished(slot, offset),
@@ -258,7 +240,7 @@ impl Queue {
     fn serve(&mut self, cx: &mut Context, topics: impl IntoIterator<Item = TopicId>) {
         for topic in topics {
             let mut from = 0;
-            while let Some(arrival) = self.next_waiter(topic, from)
+            while let Some(arrival) = self.waiters.next(topic, from)
                 && self.stock.supply(cx, topic) == Supply::Ready
             {
                 self.offer(cx, arrival);
@@ -269,23 +251,25 @@ impl Queue {
 
     /// Serves a take from its first topic that has a record, if it is known which that is.
     fn offer(&mut self, cx: &mut Context, arrival: Arrival) {
-        let Some(waiter) = self.waiters.get_mut(&arrival) else { return };
+        let Some(waiter) = self.waiters.by_arrival.get_mut(&arrival) else { return };
         for (index, &topic) in waiter.topics.iter().enumerate() {
             match self.stock.supply(cx, topic) {
                 Supply::Empty if index < waiter.confirmed => continue,
                 Supply::Empty => {}
-                Supply::Loading => _ = self.undecided.insert(arrival),
+                Supply::Loading => _ = self.waiters.undecided.insert(arrival),
                 Supply::Ready => return self.hand_out(cx, arrival, index),
             }
             // A feeder that is short of memory reads only what is waited for.
-            self.stock.has_new_wants |= self.by_topic.range((topic, 0)..(topic, arrival)).next().is_none();
+            self.stock.has_new_wants |= self.waiters.next(topic, 0) == Some(arrival);
             return;
         }
         waiter.found_nothing.take().map(|found_nothing| found_nothing.send(()));
     }
 
     fn hand_out(&mut self, cx: &mut Context, arrival: Arrival, index: usize) {
-        let Some(Waiter { take, topics, max_records, lease, claim, served, .. }) = self.remove(arrival) else { return };
+        let Some(Waiter { take, topics, max_records, lease, claim, served, .. }) = self.waiters.remove(arrival) else {
+            return;
+        };
         // Records are picked under the claim, so a dead take leaves them where they are.
         claim.serve(|claimed| {
             let lease = Lease { nonce: cx.runtime.random(), take, length: lease };
@@ -293,26 +277,6 @@ impl Queue {
             // A take that is gone by now has found its token claimed, and abandons these.
             _ = served.send(Ok(LeaseRecordsReply { topic: index as u32, records, ..Default::default() }));
         });
-    }
-
-    fn refuse(&mut self, arrival: Arrival, error: Error) {
-        self.remove(arrival).and_then(|waiter| waiter.claim.serve(|_| waiter.served.send(Err(error))));
-    }
-
-    fn refuse_all(&mut self, is_refused: impl Fn(&Waiter) -> bool, error: Error) {
-        let refused = self.waiters.iter().filter(|(_, waiter)| is_refused(waiter)).map(|(&arrival, _)| arrival);
-        Vec::from_iter(refused).into_iter().for_each(|arrival| self.refuse(arrival, error.clone()));
-    }
-
-    fn remove(&mut self, arrival: Arrival) -> Option<Waiter> {
-        let waiter = self.waiters.remove(&arrival)?;
-        waiter.topics.iter().for_each(|&topic| _ = self.by_topic.remove(&(topic, arrival)));
-        self.undecided.remove(&arrival);
-        Some(waiter)
-    }
-
-    fn next_waiter(&self, topic: TopicId, from: Arrival) -> Option<Arrival> {
-        self.by_topic.range((topic, from)..=(topic, Arrival::MAX)).next().map(|&(_, arrival)| arrival)
     }
 
     /// Ends a step: stores it, and sets to work the tasks that it calls for.
@@ -335,20 +299,20 @@ impl Kind for Queue {
     }
 
     fn is_busy(&self) -> bool {
-        !self.waiters.is_empty() || self.stock.has_leases()
+        !self.waiters.by_arrival.is_empty() || self.stock.has_leases()
     }
 
     fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
         let holding =
             self.stock.range_queues().flat_map(|(_, range_queue)| range_queue.leases()).map(|lease| lease.take.id);
-        let takes = BTreeSet::from_iter(self.waiters.values().map(|waiter| waiter.take.id).chain(holding));
+        let takes = BTreeSet::from_iter(self.waiters.by_arrival.values().map(|waiter| waiter.take.id).chain(holding));
         takes.into_iter().map(|id| MemberInfo { id: format!("{id:016x}"), ..MemberInfo::default() }).collect()
     }
 
     fn on_timer(&mut self, cx: &mut Context) {
         self.stock.on_timer(cx);
         self.reconsider(cx);
-        if !self.waiters.is_empty() {
+        if !self.waiters.by_arrival.is_empty() {
             self.last_used = cx.now;
         }
         if self.feeder.take_if(|_| self.last_used + IDLE <= cx.now).is_some() {
@@ -359,7 +323,7 @@ impl Kind for Queue {
     }
 
     fn on_topics_changed(&mut self, cx: &mut Context) {
-        self.refuse_all(|waiter| waiter.topics.iter().any(|&topic| !cx.has_topic(topic)), deleted());
+        self.waiters.refuse_all(|waiter| waiter.topics.iter().any(|&topic| !cx.has_topic(topic)), deleted());
         self.stock.drop_deleted(cx);
         // Like any group, a queue goes with its last topic.
         if cx.topics().next().is_none() {
@@ -367,14 +331,14 @@ impl Kind for Queue {
         }
         for topic in Vec::from_iter(self.stock.topics()) {
             if let Err(error) = self.follow_topic(cx, topic) {
-                self.refuse_all(|waiter| waiter.topics.contains(&topic), error);
+                self.waiters.refuse_all(|waiter| waiter.topics.contains(&topic), error);
             }
         }
         self.reconsider(cx);
     }
 
     fn on_reset(&mut self, cx: &mut Context, topic: TopicId, range: u32) {
-        if let Err(error) = self.stock.reset(cx, (topic, range)) {
+        if let Err(error) = self.stock.reset(cx, TopicRange { topic, range }) {
             tracing::error!(queue = ?cx.name(), %error, "cannot reset a range");
         }
         self.conclude(cx);

@@ -70,7 +70,7 @@ async fn owed(delivery: Delivery, request: OwedRequest) -> Result<OwedReply> {
 fn floor(metadata: &Metadata, table: &Table, &OwedRange { topic, range }: &OwedRange) -> Option<u64> {
     let topic = TopicId(topic);
     let is_used = table.has_topic(topic) && !has_abandoned(metadata, table, topic);
-    is_used.then(|| table.position(topic, range).unwrap_or_default().offset.0)
+    is_used.then(|| table.position(topic, range).unwrap_or_default().0)
 }
 
 fn has_abandoned(metadata: &Metadata, table: &Table, topic: TopicId) -> bool {

@@ -21,7 +21,7 @@ use tokio::time::Instant;
 pub(super) use self::surroundings::{range_of, start_of, terms};
 use self::{range_queues::RangeQueues, surroundings::moment};
 use super::{
-    Place, account,
+    TopicRange, account,
     claim::Claimed,
     range_queue::{Lease, RangeQueue, Supply},
     rows::{self, KEY_QUEUE_BYTES, RANGE_QUEUE_BYTES},
@@ -44,9 +44,9 @@ pub(super) struct Stock {
     range_queue_count: usize,
     key_queues: usize,
     leases: usize,
-    unsaved: BTreeSet<Place>,
+    unsaved: BTreeSet<TopicRange>,
     /// The ranges that cannot be read, with why and until when.
-    faults: BTreeMap<Place, (Error, Instant)>,
+    faults: BTreeMap<TopicRange, (Error, Instant)>,
     /// The feeder should look again.
     pub has_new_wants: bool,
     /// The topics that retention has yet to be told of.
@@ -56,8 +56,8 @@ pub(super) struct Stock {
 impl Stock {
     pub fn restore(cx: &mut Context) -> Result<Self> {
         let mut stock = Self::default();
-        for place in cx.positions().map(|(topic, range, _)| (topic, range)).chain(rows::range_queues(cx)) {
-            stock.add_range_queue(cx, place)?;
+        for at in cx.positions().map(|(topic, range, _)| TopicRange { topic, range }).chain(rows::range_queues(cx)) {
+            stock.add_range_queue(cx, at)?;
         }
         let metadata = cx.metadata;
         for topic in Vec::from_iter(cx.topics().filter_map(|topic| metadata.topic_by_id(topic))) {
@@ -69,8 +69,8 @@ impl Stock {
     /// Makes sure that there is a range queue for each range of these topics: for all of them, or none.
     pub fn add_topics(&mut self, cx: &mut Context, topics: &[&Topic]) -> Result<()> {
         let is_seen = |topic: &Topic| {
-            self.topics.get(&topic.id).is_some_and(|RangeQueues { seen: (made, lineage), .. }| {
-                *made == topic.ranges.made()
+            self.topics.get(&topic.id).is_some_and(|RangeQueues { ranges_made, lineage, .. }| {
+                *ranges_made == topic.ranges.made()
                     && lineage.as_ref().map(Arc::as_ptr) == topic.lineage.as_ref().map(Arc::as_ptr)
             })
         };
@@ -78,8 +78,8 @@ impl Stock {
         if topics.is_empty() {
             return Ok(());
         }
-        let places = topics.iter().flat_map(|topic| topic.ranges.numbers().map(|range| (topic.id, range)));
-        let missing = places.filter(|&place| self.range_queue(place).is_none()).count();
+        let ranges = topics.iter().flat_map(|it| it.ranges.numbers().map(|range| TopicRange { topic: it.id, range }));
+        let missing = ranges.filter(|&at| self.range_queue(at).is_none()).count();
         if self.range_queue_count + missing > MAX_RANGE_QUEUES {
             let why =
                 format!("queue {:?} would read more than {MAX_RANGE_QUEUES} ranges; use several queues", cx.name());
@@ -100,19 +100,19 @@ impl Stock {
             rows::remove_topic(cx, topic);
         }
         removals::drop_deleted(cx);
-        self.faults.retain(|&(topic, _), _| cx.has_topic(topic));
+        self.faults.retain(|at, _| cx.has_topic(at.topic));
         self.has_new_wants = true;
     }
 
     /// Starts a range afresh from the group's position.
-    pub fn reset(&mut self, cx: &mut Context, place: Place) -> Result<()> {
-        self.begin(cx, place.0);
-        account::note_use(cx, place.0);
-        rows::remove_range_queue(cx, place);
-        let fresh = rows::load(cx, place, moment(cx))?;
-        self.edit(place, |range_queue| *range_queue = fresh);
-        self.faults.remove(&place);
-        self.add_range_queue(cx, place)?;
+    pub fn reset(&mut self, cx: &mut Context, at: TopicRange) -> Result<()> {
+        self.begin(cx, at.topic);
+        account::note_use(cx, at.topic);
+        rows::remove_range_queue(cx, at);
+        let fresh = rows::load(cx, at, moment(cx))?;
+        self.edit(at, |range_queue| *range_queue = fresh);
+        self.faults.remove(&at);
+        self.add_range_queue(cx, at)?;
         self.topics.values_mut().for_each(RangeQueues::reopen);
         Ok(())
     }
@@ -121,22 +121,23 @@ impl Stock {
         self.topics.keys().copied()
     }
 
-    pub fn range_queues(&self) -> impl Iterator<Item = (Place, &RangeQueue)> {
-        let topics = self.topics.iter();
-        topics
-            .flat_map(|(&topic, it)| it.by_range.iter().map(move |(&range, range_queue)| ((topic, range), range_queue)))
+    pub fn range_queues(&self) -> impl Iterator<Item = (TopicRange, &RangeQueue)> {
+        self.topics
+            .iter()
+            .flat_map(|(&topic, it)| it.by_range.iter().map(move |(&range, it)| (TopicRange { topic, range }, it)))
     }
 
     /// The range queues that may be served, and so are worth reading for.
-    pub fn open_range_queues(&self) -> impl Iterator<Item = (Place, &RangeQueue)> {
-        let places = self.topics.iter().flat_map(|(&topic, it)| it.open.iter().map(move |&range| (topic, range)));
-        places.filter_map(|place| Some((place, self.range_queue(place)?)))
+    pub fn open_range_queues(&self) -> impl Iterator<Item = (TopicRange, &RangeQueue)> {
+        let ranges =
+            self.topics.iter().flat_map(|(&topic, it)| it.open.iter().map(move |&range| TopicRange { topic, range }));
+        ranges.filter_map(|at| Some((at, self.range_queue(at)?)))
     }
 
-    pub fn edit<T>(&mut self, place: Place, act: impl FnOnce(&mut RangeQueue) -> T) -> Option<T> {
-        let range_queues = self.topics.get_mut(&place.0)?;
-        let was_finished = range_queues.is_finished(place.1);
-        let range_queue = range_queues.by_range.get_mut(&place.1)?;
+    pub fn edit<T>(&mut self, at: TopicRange, act: impl FnOnce(&mut RangeQueue) -> T) -> Option<T> {
+        let range_queues = self.topics.get_mut(&at.topic)?;
+        let was_finished = range_queues.is_finished(at.range);
+        let range_queue = range_queues.by_range.get_mut(&at.range)?;
         let key_queues = range_queue.key_queue_count();
         let leases = range_queue.lease_count();
         let wants = range_queue.wants();
@@ -145,17 +146,17 @@ impl Stock {
         self.key_queues = self.key_queues + range_queue.key_queue_count() - key_queues;
         self.leases = self.leases + range_queue.lease_count() - leases;
         self.has_new_wants |= range_queue.wants() != wants;
-        self.unsaved.extend(range_queue.has_changes().then_some(place));
-        if range_queues.is_finished(place.1) != was_finished {
+        self.unsaved.extend(range_queue.has_changes().then_some(at));
+        if range_queues.is_finished(at.range) != was_finished {
             range_queues.reopen();
             self.has_new_wants = true;
         }
         Some(outcome)
     }
 
-    pub fn edit_all(&mut self, mut act: impl FnMut(Place, &mut RangeQueue)) {
-        for place in Vec::from_iter(self.range_queues().map(|(place, _)| place)) {
-            self.edit(place, |range_queue| act(place, range_queue));
+    pub fn edit_all(&mut self, mut act: impl FnMut(TopicRange, &mut RangeQueue)) {
+        for at in Vec::from_iter(self.range_queues().map(|(at, _)| at)) {
+            self.edit(at, |range_queue| act(at, range_queue));
         }
     }
 
@@ -187,9 +188,10 @@ impl Stock {
                 continue;
             };
             from = range + 1;
-            let supply = self.edit((topic, range), |range_queue| {
+            let at = TopicRange { topic, range };
+            let supply = self.edit(at, |range_queue| {
                 if range_queue.bytes() > 0 {
-                    range_queue.on_start(start_of(cx.metadata, (topic, range)));
+                    range_queue.on_start(start_of(cx.metadata, at));
                 }
                 range_queue.supply(has_room)
             });
@@ -198,7 +200,7 @@ impl Stock {
                     self.topics.entry(topic).and_modify(|range_queues| range_queues.turn = range);
                     return Supply::Ready;
                 }
-                Some(Supply::Loading) if !self.is_faulty((topic, range)) => best = Supply::Loading,
+                Some(Supply::Loading) if !self.is_faulty(at) => best = Supply::Loading,
                 _ => {}
             }
         }
@@ -221,7 +223,7 @@ impl Stock {
             range_queues.turn += 1;
             while records.len() < most && bytes < TAKE_BYTES {
                 let has_room = self.has_room(cx);
-                let next = self.edit((topic, range), |range_queue| range_queue.hand_out(lease, cx.now, has_room));
+                let next = self.edit(TopicRange { topic, range }, |it| it.hand_out(lease, cx.now, has_room));
                 let Some((slot, attempt, item)) = next.flatten() else { break };
                 let offset = item.offset.0;
                 let key = slot.key();
@@ -234,18 +236,18 @@ impl Stock {
         records
     }
 
-    pub fn on_fault(&mut self, cx: &mut Context, place: Place, error: Error) {
-        self.faults.insert(place, (error, cx.now + FAULT_PAUSE));
+    pub fn on_fault(&mut self, cx: &mut Context, at: TopicRange, error: Error) {
+        self.faults.insert(at, (error, cx.now + FAULT_PAUSE));
         cx.wake_at(cx.now + FAULT_PAUSE);
     }
 
-    pub fn is_faulty(&self, place: Place) -> bool {
-        self.faults.contains_key(&place)
+    pub fn is_faulty(&self, at: TopicRange) -> bool {
+        self.faults.contains_key(&at)
     }
 
     /// Why these topics may seem empty though they are not.
     pub fn obstacle(&self, cx: &Context, topics: &[TopicId]) -> Result<()> {
-        if let Some((_, (error, _))) = self.faults.iter().find(|((topic, _), _)| topics.contains(topic)) {
+        if let Some((_, (error, _))) = self.faults.iter().find(|(at, _)| topics.contains(&at.topic)) {
             return Err(error.clone());
         }
         if self.key_queues >= MAX_KEY_QUEUES {
@@ -257,9 +259,9 @@ impl Stock {
 
     pub fn on_timer(&mut self, cx: &mut Context) {
         self.has_new_wants |= self.faults.extract_if(.., |_, (_, until)| *until <= cx.now).count() > 0;
-        self.edit_all(|place, range_queue| {
-            range_queue.on_timer(terms(cx, place.0));
-            range_queue.on_start(start_of(cx.metadata, place));
+        self.edit_all(|at, range_queue| {
+            range_queue.on_timer(terms(cx, at.topic));
+            range_queue.on_start(start_of(cx.metadata, at));
         });
         let faults = self.faults.values().map(|&(_, until)| until);
         if let Some(next) =
@@ -272,21 +274,21 @@ impl Stock {
     /// Writes what has changed to the table, and says whether any of it is bound for the dead-letter topic.
     pub fn save(&mut self, cx: &mut Context) -> bool {
         let mut has_dying = false;
-        for place @ (topic, range) in mem::take(&mut self.unsaved) {
+        for at @ TopicRange { topic, range } in mem::take(&mut self.unsaved) {
             let Some(range_queue) = self.topics.get_mut(&topic).and_then(|it| it.by_range.get_mut(&range)) else {
                 continue;
             };
             let moment = moment(cx);
-            rows::save(cx, place, range_queue, moment);
+            rows::save(cx, at, range_queue, moment);
             account::note_skipped(cx, topic, range_queue.take_skipped());
             range_queue.next_timer().inspect(|&next| cx.wake_at(next));
             has_dying |= range_queue.dying().next().is_some();
-            self.drop_if_removed(cx, place);
+            self.drop_if_removed(cx, at);
         }
         has_dying
     }
 
-    fn range_queue(&self, (topic, range): Place) -> Option<&RangeQueue> {
+    fn range_queue(&self, TopicRange { topic, range }: TopicRange) -> Option<&RangeQueue> {
         self.topics.get(&topic)?.by_range.get(&range)
     }
 
@@ -298,14 +300,14 @@ impl Stock {
         removals::place_at_starts(cx, metadata, topic);
     }
 
-    fn add_range_queue(&mut self, cx: &Context, place: Place) -> Result<()> {
-        if self.range_queue(place).is_none() {
-            let range_queue = rows::load(cx, place, moment(cx))?;
+    fn add_range_queue(&mut self, cx: &Context, at: TopicRange) -> Result<()> {
+        if self.range_queue(at).is_none() {
+            let range_queue = rows::load(cx, at, moment(cx))?;
             self.key_queues += range_queue.key_queue_count();
             self.leases += range_queue.lease_count();
             self.range_queue_count += 1;
-            self.unannounced.extend((!self.topics.contains_key(&place.0)).then_some(place.0));
-            self.topics.entry(place.0).or_default().by_range.insert(place.1, range_queue);
+            self.unannounced.extend((!self.topics.contains_key(&at.topic)).then_some(at.topic));
+            self.topics.entry(at.topic).or_default().by_range.insert(at.range, range_queue);
             self.has_new_wants = true;
         }
         Ok(())

@@ -18,15 +18,16 @@ pub(super) struct RangeQueues {
     pub removed: BTreeSet<u32>,
     /// The range that is served first.
     pub turn: u32,
-    /// How many ranges the topic had had when it was last looked at, and their lineage.
-    pub seen: (u32, Option<Arc<Lineage>>),
+    /// How many ranges the topic had ever had when it was last looked at, and their lineage then.
+    pub ranges_made: u32,
+    pub lineage: Option<Arc<Lineage>>,
 }
 
 impl RangeQueues {
     /// An ordered queue finishes with a range's parents before it starts on the range, or a key could be with two workers.
     pub fn reopen(&mut self) {
         let is_finished = |range| self.is_finished(range);
-        self.open = match &self.seen.1 {
+        self.open = match &self.lineage {
             Some(lineage) if self.by_range.values().any(RangeQueue::is_ordered) => {
                 // Descent is no longer known among removed ranges, so any later one may be a descendant.
                 let is_busy = |range| lineage.has_forgotten(range) && self.removed.range(..=range).next().is_some();
@@ -40,7 +41,7 @@ impl RangeQueues {
     }
 
     pub fn is_finished(&self, range: u32) -> bool {
-        let kin = self.seen.1.as_ref().and_then(|lineage| lineage.get(range));
+        let kin = self.lineage.as_ref().and_then(|lineage| lineage.get(range));
         kin.zip(self.by_range.get(&range)).is_some_and(|(kin, range_queue)| {
             kin.end.is_some_and(|end| range_queue.floor() >= end)
                 || kin.is_drained && range_queue.key_queue_count() == 0

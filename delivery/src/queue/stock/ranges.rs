@@ -8,7 +8,7 @@ use rangelog_protocol::{FormatLevel, Result};
 use super::Stock;
 use crate::{
     coordinator::Context,
-    queue::{Place, account, rows},
+    queue::{TopicRange, account, rows},
     removals::{self, Losses},
 };
 
@@ -18,7 +18,7 @@ impl Stock {
         let metadata = cx.metadata;
         let Losses { listed, unlisted } =
             if topic.lineage.is_some() { removals::reckon(cx, metadata, topic) } else { Losses::default() };
-        topic.ranges.numbers().try_for_each(|range| self.add_range_queue(cx, (topic.id, range)))?;
+        topic.ranges.numbers().try_for_each(|range| self.add_range_queue(cx, TopicRange { topic: topic.id, range }))?;
         let range_queues = self.topics.entry(topic.id).or_default();
         // A range queue counts for itself, since it knows which of its records are finished.
         let unseen = listed.into_iter().filter(|(range, _)| !range_queues.by_range.contains_key(range));
@@ -26,14 +26,16 @@ impl Stock {
 
         let is_removed = |range: &u32| topic.lineage.as_ref().is_some_and(|lineage| lineage.has_forgotten(*range));
         range_queues.removed = range_queues.by_range.keys().copied().filter(is_removed).collect();
-        let (_, earlier) = mem::replace(&mut range_queues.seen, (topic.ranges.made(), topic.lineage.clone()));
+        range_queues.ranges_made = topic.ranges.made();
+        let earlier = mem::replace(&mut range_queues.lineage, topic.lineage.clone());
         range_queues.reopen();
         for range in range_queues.removed.clone() {
             // Below format level 2, a topic lists no removals.
             let lineages = [topic.lineage.as_ref(), earlier.as_ref().filter(|_| unlisted == 0)];
             let end = lineages.into_iter().flatten().find_map(|lineage| lineage.end_of(range));
-            self.edit((topic.id, range), |range_queue| range_queue.on_start(end.unwrap_or_default()));
-            self.drop_if_removed(cx, (topic.id, range));
+            let at = TopicRange { topic: topic.id, range };
+            self.edit(at, |range_queue| range_queue.on_start(end.unwrap_or_default()));
+            self.drop_if_removed(cx, at);
         }
         self.has_new_wants = true;
         Ok(())
@@ -41,10 +43,11 @@ impl Stock {
 
     /// Drops the range queue of a removed range, unless it has leases: a record with a worker is lost only if that
     /// fails.
-    pub(super) fn drop_if_removed(&mut self, cx: &mut Context, place @ (topic, range): Place) {
+    pub(super) fn drop_if_removed(&mut self, cx: &mut Context, at: TopicRange) {
+        let TopicRange { topic, range } = at;
         // Release 0.1 would never find such a range queue's rows again.
         let may_stay = cx.metadata.format_level() >= FormatLevel::TWO;
-        let has_leases = may_stay && self.range_queue(place).is_some_and(|range_queue| range_queue.lease_count() > 0);
+        let has_leases = may_stay && self.range_queue(at).is_some_and(|range_queue| range_queue.lease_count() > 0);
         let Some(range_queues) = self.topics.get_mut(&topic) else { return };
         if has_leases || !range_queues.removed.remove(&range) {
             return;
@@ -54,9 +57,9 @@ impl Stock {
         range_queues.reopen();
         self.uncount(&range_queue);
         self.has_new_wants = true;
-        self.faults.remove(&place);
+        self.faults.remove(&at);
         account::note_skipped(cx, topic, range_queue.into_skipped());
-        rows::remove_range_queue(cx, place);
+        rows::remove_range_queue(cx, at);
         cx.remove_position(topic, range);
     }
 }

@@ -5,7 +5,7 @@ use rangelog_protocol::{Offset, TopicId};
 
 use crate::{
     coordinator::Context,
-    queue::{Place, range_queue::Terms, rows::Moment},
+    queue::{TopicRange, range_queue::Terms, rows::Moment},
 };
 
 /// Nothing dies by the settings of a topic that this node has not heard of yet.
@@ -13,12 +13,12 @@ pub(in crate::queue) fn terms(cx: &Context, topic: TopicId) -> Terms {
     Terms { now: cx.now, max_attempts: cx.metadata.topic_by_id(topic).and_then(|it| it.settings.queue_max_attempts) }
 }
 
-pub(in crate::queue) fn range_of(metadata: &Metadata, (topic, range): Place) -> Option<&Range> {
+pub(in crate::queue) fn range_of(metadata: &Metadata, TopicRange { topic, range }: TopicRange) -> Option<&Range> {
     metadata.range_of(metadata.topic_by_id(topic)?, range).map(|range| &**range)
 }
 
-pub(in crate::queue) fn start_of(metadata: &Metadata, place: Place) -> Offset {
-    range_of(metadata, place).map(|range| range.start).unwrap_or_default()
+pub(in crate::queue) fn start_of(metadata: &Metadata, at: TopicRange) -> Offset {
+    range_of(metadata, at).map(|range| range.start).unwrap_or_default()
 }
 
 /// A wall clock that the cluster knows to be wrong is corrected, or it would end delays early.

@@ -97,7 +97,8 @@ proptest! {
                 Step::Pass(milliseconds) => story.pass(milliseconds),
                 Step::FailOver => {
                     story.fail_over();
-                    (joins, syncs) = Default::default();
+                    joins.clear();
+                    syncs.clear();
                 }
             }
             let live = &story.group;
