@@ -70,7 +70,9 @@ impl Account {
 
     /// Notes that a request waits no longer.
     pub fn dequeue(&mut self, bytes: usize) {
-        self.queued -= bytes as u128 * PARTS_PER_BYTE;
+        let parts = bytes as u128 * PARTS_PER_BYTE;
+        assert!(parts <= self.queued, "{bytes} bytes leave a queue of {}", self.queued / PARTS_PER_BYTE);
+        self.queued -= parts;
     }
 
     /// Takes back a charge whose bytes never came.

@@ -96,6 +96,7 @@ impl Log {
             // Numbered before it is cut, so that whoever waits for it made their changes before that.
             epoch.rounds.send_if_modified(|rounds| {
                 rounds.cut += 1;
+                assert!(rounds.wanted <= rounds.cut, "round {} is awaited before {} is cut", rounds.wanted, rounds.cut);
                 is_wanted = rounds.wanted == rounds.cut;
                 false
             });
@@ -144,6 +145,7 @@ impl Log {
         let cluster = self.cluster.clone();
         let range = self.id();
         let start = self.checkpoint;
+        assert!(start <= self.end, "range {range} would be trimmed to {start}, past its end at {}", self.end);
         self.runtime.spawn("group trim", async move {
             if let Err(error) = cluster.advance_start(range, start).await {
                 tracing::debug!(%range, %error, "cannot trim the groups' log");

@@ -239,7 +239,8 @@ impl Coordinator {
         let topic_changes = self.topic_changes();
         let metadata = cluster.metadata();
         epoch.restore(&metadata, tables)?;
-        self.homes[home as usize].send_replace(Standing::Serving(epoch.clone()));
+        let before = self.homes[home as usize].send_replace(Standing::Serving(epoch.clone()));
+        assert!(matches!(before, Standing::Rebuilding(_)), "home {home} has two coordinator tasks");
         tokio::select! {
             biased;
             failed = log.keep(epoch) => failed,

@@ -256,6 +256,8 @@ impl Native {
     }
 
     fn give(&mut self, cx: &mut Context, topic: TopicId, range: u32, member: MemberId) {
+        let holder = self.holds.get(&topic).and_then(|holds| holds.get(&range));
+        assert!(holder.is_none(), "range {range} would be given to {member:x}, and is still held: {holder:?}");
         // Grants begin at random, so that one from a deleted group means nothing to a new one of the same name.
         let grant = self.last_grant.unwrap_or_else(|| cx.runtime.random() >> 16) + 1;
         self.last_grant = Some(grant);

@@ -119,6 +119,7 @@ impl Holds {
     /// Notes that a range has been sent up to `next`, and gives its grant.
     pub fn on_sent(&mut self, range: u32, next: Offset) -> u64 {
         let held = self.held.get_mut(&range).expect("only a range that is held is followed");
+        assert!(next >= held.sent, "range {range} had been sent up to {}, and now only to {next}", held.sent);
         held.sent = next;
         held.grant
     }
@@ -200,6 +201,8 @@ impl Holds {
     pub fn request(&self) -> Option<NativeCommitRequest> {
         let mut request = NativeCommitRequest::default();
         for (&range, held) in &self.held {
+            let offsets = [held.committed, held.acknowledged, held.sent];
+            assert!(offsets.is_sorted(), "range {range} is committed, acknowledged and sent up to {offsets:?}");
             let at = GrantOffset { range, grant: held.grant, offset: held.acknowledged.0 };
             match held.phase {
                 Phase::Released => {}

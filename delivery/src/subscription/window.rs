@@ -84,6 +84,7 @@ impl Window {
     }
 
     pub(super) fn charge(&mut self, cost: Credit) {
+        assert!(self.is_open(), "records were sent although the window was used up: {self:?}");
         self.used = Credit { records: self.used.records + cost.records, bytes: self.used.bytes + cost.bytes };
     }
 

@@ -147,6 +147,8 @@ impl Rebalancer {
                 self.end_joining(now);
             }
         }
+        let members = self.members.len();
+        assert_eq!(self.phase == Phase::Empty, members == 0, "the group is {:?} with {members} members", self.phase);
     }
 
     /// When [`Rebalancer::advance`] may next have something to do. Heartbeats and commits never make that earlier.

@@ -52,6 +52,7 @@ impl KeyQueues {
         self.bytes += key_queue.bytes();
         self.changed.insert(slot);
         assert!(self.by_slot.insert(slot, key_queue).is_none(), "{slot:?} has two key queues");
+        assert_eq!(self.all.len(), self.by_slot.len(), "a key queue was changed while it was in the orders");
     }
 
     pub fn remove(&mut self, slot: Slot) -> KeyQueue {

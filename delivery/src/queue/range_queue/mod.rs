@@ -156,6 +156,8 @@ impl RangeQueue {
 
     /// The key queues that must be stored, or removed from storage, together with the frontier.
     pub fn take_changes(&mut self) -> impl Iterator<Item = Slot> + use<> {
+        let offsets = [self.saved_frontier, self.frontier, self.read_to];
+        assert!(offsets.is_sorted(), "the stored frontier, the new one and the end of what is read are {offsets:?}");
         self.saved_frontier = self.frontier;
         mem::take(&mut self.key_queues.changed).into_iter()
     }

@@ -263,12 +263,12 @@ impl Stock {
             range_queue.on_timer(terms(cx, at.topic));
             range_queue.on_start(start_of(cx.metadata, at));
         });
+        let sum = |count: fn(&RangeQueue) -> usize| self.range_queues().map(|(_, it)| count(it)).sum::<usize>();
+        debug_assert_eq!(self.key_queues, sum(RangeQueue::key_queue_count), "the key queues do not add up");
+        debug_assert_eq!(self.leases, sum(RangeQueue::lease_count), "the leases do not add up");
         let faults = self.faults.values().map(|&(_, until)| until);
-        if let Some(next) =
-            self.range_queues().filter_map(|(_, range_queue)| range_queue.next_timer()).chain(faults).min()
-        {
-            cx.wake_at(next);
-        }
+        let next = self.range_queues().filter_map(|(_, it)| it.next_timer()).chain(faults).min();
+        next.inspect(|&next| cx.wake_at(next));
     }
 
     /// Writes what has changed to the table, and says whether any of it is bound for the dead-letter topic.
