@@ -17,6 +17,7 @@ mod quota;
 mod realm;
 mod scram;
 mod secret;
+mod throttling;
 mod token;
 mod users;
 
@@ -27,7 +28,7 @@ pub use authenticator::{Authenticator, LoginSettings, Logins, Policy};
 pub use certificate::NameRules;
 pub use need::Need;
 pub use principal::Principal;
-pub use quota::{ReadTurn, Reservation};
 pub use rangelog_cluster::Hash;
 pub use scram::Challenge;
+pub use throttling::{ReadTurn, Reservation};
 pub use token::{KeySource, TokenSettings};

@@ -32,11 +32,9 @@ impl Principal {
         let role = if is_administrator { "administrator" } else { "user" };
         let what = format!("add {role} {name:?}{}", if password.is_none() { " with no password" } else { "" });
         let change = async {
-            match password {
-                Some(password) if is_administrator => Change::AddAdministrator(self.realm().new_secret(password).await),
-                Some(password) => Change::Add(self.realm().new_secret(password).await),
-                None => Change::AddWithoutPassword(is_administrator),
-            }
+            let Some(password) = password else { return Change::AddWithoutPassword(is_administrator) };
+            let secret = self.realm().new_secret(password).await;
+            if is_administrator { Change::AddAdministrator(secret) } else { Change::Add(secret) }
         };
         self.change_user(need, what, name, change).await
     }

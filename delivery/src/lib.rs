@@ -18,7 +18,7 @@ mod removals;
 mod subscription;
 mod table;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub use admin::{
     GroupDescription, GroupRange, GroupSummary, Lag, MAX_METADATA_LEN, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange,
@@ -82,4 +82,8 @@ impl Delivery {
         runtime.spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery
     }
+}
+
+fn millis(count: u32) -> Duration {
+    Duration::from_millis(count.into())
 }

@@ -48,11 +48,8 @@ pub async fn inherited_positions(
     let mut inherited = Vec::new();
     for ((range, offset), partitions) in by_place {
         let offsets = reads.partition_offsets_at(topic, range, offset).await?;
-        inherited.extend(
-            partitions
-                .into_iter()
-                .filter_map(|partition| Some((partition, offsets.get(partition).max(floor(partition))?))),
-        );
+        let position_in = |partition| Some((partition, offsets.get(partition).max(floor(partition))?));
+        inherited.extend(partitions.into_iter().filter_map(position_in));
     }
     Ok(inherited.into_iter().collect())
 }

@@ -1,4 +1,5 @@
-//! A node's accounts. Only users who have a quota and have used the node get one, so the rest never take its lock.
+//! A node's quota accounts. All of a user's clients share one for each rate, whatever their protocol. A user with no
+//! quota has none, and so never takes their lock.
 
 mod account;
 

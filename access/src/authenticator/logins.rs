@@ -34,17 +34,14 @@ pub struct LoginSettings {
 
 /// [`LoginSettings`] in force.
 pub struct Logins {
-    certificate_names: NameRules,
+    pub(super) settings: LoginSettings,
     tokens: Option<Tokens>,
-    pub(super) mixed: bool,
-    max_session: Option<Duration>,
 }
 
 impl Logins {
     /// Reads the keys for tokens, and follows them until the runtime stops.
     pub async fn start(runtime: &Runtime, settings: LoginSettings) -> Result<Self> {
-        let LoginSettings { certificate_names, tokens, mixed, max_session } = settings;
-        Ok(Self { certificate_names, tokens: Tokens::start(runtime, tokens).await?, mixed, max_session })
+        Ok(Self { tokens: Tokens::start(runtime, settings.tokens.clone()).await?, settings })
     }
 }
 
@@ -56,13 +53,13 @@ impl Authenticator {
 
     /// The longest that a login by SASL lasts unless it is renewed.
     pub fn max_session(&self) -> Option<Duration> {
-        self.logins.max_session
+        self.logins.settings.max_session
     }
 
     /// Logs in by what the client has shown in its TLS handshake, for as long as that connection lasts.
     pub async fn log_in_by_certificate(&self, from: SocketAddr, certificate: &Certificate) -> Result<Principal> {
         let name = match certificate {
-            Certificate::Trusted(der) => certificate::name_of(der, &self.logins.certificate_names),
+            Certificate::Trusted(der) => certificate::name_of(der, &self.logins.settings.certificate_names),
             Certificate::Untrusted(why) => Err(why.clone()),
             Certificate::None => {
                 let why = "this node needs a login; give a user and a password (--user and --password-file), \

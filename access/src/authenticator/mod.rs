@@ -43,7 +43,7 @@ pub struct Authenticator {
 impl Authenticator {
     /// Serves until the runtime stops.
     pub fn start(runtime: &Runtime, cluster: &Cluster, policy: Policy, logins: Logins) -> Self {
-        let realm = Realm::new(runtime, cluster, logins.mixed);
+        let realm = Realm::new(runtime, cluster, logins.settings.mixed);
         let is_open = matches!(policy, Policy::Open);
         let authenticator = Self { realm, logins: logins.into(), delays: LoginDelays::new().into(), is_open };
         if let Policy::Users(first_password) = policy {

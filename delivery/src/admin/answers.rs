@@ -6,6 +6,7 @@ use rangelog_peer::messages::{
 };
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 
+use super::ranking::rank;
 use crate::{
     Delivery, GroupKind, MemberInfo,
     coordinator::{Context, Kind},
@@ -19,6 +20,7 @@ pub(crate) fn serve(delivery: &Delivery) {
     delivery.handle(describe);
     delivery.handle(delete);
     delivery.handle(reset);
+    delivery.handle(rank);
 }
 
 async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGroupsReply> {
@@ -51,12 +53,9 @@ async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<D
 
 async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty> {
     let group = delivery.0.coordinator.group(&request.group).await?;
-    let deleted = match group.with_same(Queue::delete) {
+    let deleted = match group.with_same(Queue::delete).flatten() {
         // An idle group with an empty table is no group.
-        Err(error) if error.kind() == ErrorKind::UnknownGroup => group.with_idle(|_, cx| {
-            cx.clear();
-            Ok(())
-        }),
+        Err(error) if error.kind() == ErrorKind::UnknownGroup => group.with_idle(|_, cx| cx.clear()),
         deleted => deleted,
     };
     group.answer(deleted).await.map(|()| Empty {})
@@ -65,9 +64,9 @@ async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty
 async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {
     let group = delivery.0.coordinator.group(&request.group).await?;
     if request.dry_run {
-        return group.answer(group.consult(|cx| check_reset(cx, &request))).await;
+        return group.answer(group.consult(|cx| check_reset(cx, &request)).flatten()).await;
     }
-    let reset = |kind: &mut dyn Kind, cx: &mut Context| {
+    let reset = |kind: &mut dyn Kind, cx: &mut Context| -> Result<_> {
         let reply = check_reset(cx, &request)?;
         if let Some(first) = request.positions.first().filter(|_| request.is_whole) {
             partitions::remove(cx, TopicId(first.topic));
@@ -84,7 +83,7 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
         }
         (moved, _) => moved,
     };
-    group.answer(moved).await
+    group.answer(moved.flatten()).await
 }
 
 /// The positions that a reset would replace, or why not even an idle group could take it.
@@ -103,6 +102,6 @@ fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupRe
     Ok(ResetGroupReply { earlier })
 }
 
-pub(super) fn kind_of(table: &Table) -> u32 {
+fn kind_of(table: &Table) -> u32 {
     table.kind().map_or(0, u32::from)
 }

@@ -10,6 +10,7 @@ use std::{
     sync::Arc,
 };
 
+pub(crate) use answers::serve;
 use futures::future::{join_all, try_join_all};
 pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
@@ -106,11 +107,6 @@ pub struct ResetRange {
     pub from: Option<Offset>,
     /// The position after.
     pub to: Offset,
-}
-
-pub(crate) fn serve(delivery: &Delivery) {
-    answers::serve(delivery);
-    delivery.handle(ranking::rank);
 }
 
 impl Delivery {

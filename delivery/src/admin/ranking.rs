@@ -11,7 +11,7 @@ use rangelog_protocol::{
 };
 use tokio::time::timeout;
 
-use super::{answers::kind_of, lag::Estimate};
+use super::lag::Estimate;
 use crate::{Delivery, GroupKind, GroupSummary, forward::Route};
 
 /// The most groups that a ranking holds.
@@ -118,7 +118,7 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
             }
         }
         let members = kind.members(&metadata).len() as u32;
-        let group = (Reverse(lag), name.to_owned(), kind_of(table), members);
+        let group = (Reverse(lag), name.to_owned(), table.kind().map_or(0, u32::from), members);
         if estimates.len() > estimates_before { unsettled.push(group) } else { keep(group) }
     });
     surveyed.await?;

@@ -135,7 +135,6 @@ fn act<T>(
     create: bool,
     act: impl FnOnce(&mut Classic, &mut Context) -> Result<T, Verdict>,
 ) -> Result<Result<T, Verdict>> {
-    let act = |classic: &mut Classic, cx: &mut Context| Ok(act(classic, cx));
     let outcome = if create { group.with_new(act) } else { group.with_same(act) };
     outcome.or_else(|error| match error.kind() {
         ErrorKind::UnknownGroup => Ok(Err(Verdict::UnknownGroup)),

@@ -64,10 +64,10 @@ pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) ->
         // It may be a native group, which stays one.
         Err(Verdict::UnknownGroup) => group.with_idle(|_, cx| {
             if GroupKind::of(cx) == Some(GroupKind::Queue) {
-                return Ok(Err(Verdict::UnknownGroup));
+                return Err(Verdict::UnknownGroup);
             }
             forget(cx, &request.ranges);
-            Ok(Ok(Refused::new()))
+            Ok(Refused::new())
         }),
         outcome => Ok(outcome),
     };

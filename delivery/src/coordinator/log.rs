@@ -2,18 +2,11 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use rangelog_broker::{ReadPath, WritePath};
-use rangelog_cluster::{Cluster, Range, Topic};
+use rangelog_cluster::{Range, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
-use rangelog_runtime::Runtime;
 
-use super::{
-    epoch::{Epoch, Kinds},
-    ledger::Replay,
-    record,
-    record::GroupChanges,
-};
+use super::{Coordinator, epoch::Epoch, ledger::Replay, record, record::GroupChanges};
 use crate::table::PackedTable;
 
 const READ_BYTES: usize = 4 << 20;
@@ -22,11 +15,8 @@ const MIN_LOG_BYTES: usize = 1 << 20;
 /// A quiet range grows by a small segment with every failover, so their number calls for a checkpoint too.
 const MAX_SEGMENTS: usize = 8;
 
-pub(super) struct Log {
-    runtime: Runtime,
-    cluster: Cluster,
-    reads: Arc<ReadPath>,
-    writes: Arc<WritePath>,
+pub(super) struct Log<'a> {
+    coordinator: &'a Coordinator,
     topic: Arc<Topic>,
     home: u32,
     /// Everything below has been read or written by this coordinator.
@@ -36,36 +26,21 @@ pub(super) struct Log {
     bytes: usize,
 }
 
-impl Log {
+impl<'a> Log<'a> {
     /// This run must be the primary of `home`.
-    pub fn new(
-        runtime: &Runtime,
-        cluster: &Cluster,
-        reads: &Arc<ReadPath>,
-        writes: &Arc<WritePath>,
-        home: u32,
-    ) -> Self {
-        Self {
-            runtime: runtime.clone(),
-            cluster: cluster.clone(),
-            reads: reads.clone(),
-            writes: writes.clone(),
-            topic: cluster.metadata().internal_topic().cloned().expect("this run leads one of its ranges"),
-            home,
-            end: Offset(0),
-            checkpoint: Offset(0),
-            bytes: 0,
-        }
+    pub fn new(coordinator: &'a Coordinator, home: u32) -> Self {
+        let topic = coordinator.cluster.metadata().internal_topic().cloned().expect("this run leads one of its ranges");
+        Self { coordinator, topic, home, end: Offset(0), checkpoint: Offset(0), bytes: 0 }
     }
 
     /// Reads the whole range, and gives the tables that it describes. It fails unless every row is understood (U2).
-    pub async fn read(&mut self, kinds: &dyn Kinds) -> Result<BTreeMap<Arc<str>, PackedTable>> {
+    pub async fn read(&mut self) -> Result<BTreeMap<Arc<str>, PackedTable>> {
         self.end = self.confirmed_end().await?;
         self.checkpoint = self.range()?.start;
         let mut replay = Replay::default();
         let mut next = self.checkpoint;
         while next < self.end {
-            let read = self.reads.read_range(&self.topic, self.home, next, READ_BYTES).await?;
+            let read = self.coordinator.reads.read_range(&self.topic, self.home, next, READ_BYTES).await?;
             if read.next <= next {
                 return Err(ErrorKind::Unavailable.error(format!("offset {next} cannot be read yet")));
             }
@@ -78,7 +53,8 @@ impl Log {
         }
         let tables = replay.finish();
         for (name, table) in &tables {
-            kinds.check(&table.unpack()).map_err(|error| error.context(format_args!("group {name:?}")))?;
+            let checked = self.coordinator.kinds.check(&table.unpack());
+            checked.map_err(|error| error.context(format_args!("group {name:?}")))?;
         }
         Ok(tables)
     }
@@ -108,7 +84,7 @@ impl Log {
                     self.bytes = 0;
                 }
                 let was_sweeping = roster.ledger.is_sweeping();
-                Ok((roster.cut(), was_sweeping && !roster.ledger.is_sweeping()))
+                Ok((roster.ledger.cut(&roster.groups), was_sweeping && !roster.ledger.is_sweeping()))
             })?;
 
             if records.is_empty() && is_wanted && self.confirmed_end().await? != self.end {
@@ -131,9 +107,9 @@ impl Log {
     }
 
     async fn append(&mut self, changes: Vec<GroupChanges>) -> Result<()> {
-        let batch = record::encode(self.end, changes, self.runtime.now_ms());
+        let batch = record::encode(self.end, changes, self.coordinator.runtime.now_ms());
         self.bytes += batch.bytes().len();
-        if self.writes.append_as_primary(self.id(), batch).await? != self.end {
+        if self.coordinator.writes.append_as_primary(self.id(), batch).await? != self.end {
             return Err(superseded());
         }
         self.end = self.end + 1;
@@ -142,11 +118,11 @@ impl Log {
 
     /// Commits must not wait for the control plane, so this goes on beside them. If it fails, the next one covers it.
     fn trim(&self) {
-        let cluster = self.cluster.clone();
+        let cluster = self.coordinator.cluster.clone();
         let range = self.id();
         let start = self.checkpoint;
         assert!(start <= self.end, "range {range} would be trimmed to {start}, past its end at {}", self.end);
-        self.runtime.spawn("group trim", async move {
+        self.coordinator.runtime.spawn("group trim", async move {
             if let Err(error) = cluster.advance_start(range, start).await {
                 tracing::debug!(%range, %error, "cannot trim the groups' log");
             }
@@ -154,7 +130,7 @@ impl Log {
     }
 
     async fn confirmed_end(&self) -> Result<Offset> {
-        self.reads.end_offsets(&self.topic, &[self.home]).await.remove(0)
+        self.coordinator.reads.end_offsets(&self.topic, &[self.home]).await.remove(0)
     }
 
     fn id(&self) -> RangeId {
@@ -163,7 +139,7 @@ impl Log {
 
     fn range(&self) -> Result<Arc<Range>> {
         let missing = || ErrorKind::Internal.error("the groups' range is missing from the metadata");
-        self.cluster.metadata().range(self.id()).cloned().ok_or_else(missing)
+        self.coordinator.cluster.metadata().range(self.id()).cloned().ok_or_else(missing)
     }
 }
 

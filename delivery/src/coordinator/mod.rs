@@ -231,9 +231,9 @@ impl Coordinator {
             }
         }
 
-        let Self { runtime, cluster, reads, writes, kinds, .. } = self;
-        let mut log = Log::new(runtime, cluster, reads, writes, home);
-        let tables = log.read(&**kinds).await?;
+        let Self { runtime, cluster, reads, kinds, .. } = self;
+        let mut log = Log::new(self, home);
+        let tables = log.read().await?;
         let ending = Ending(Epoch::new(runtime, cluster, kinds, log.take_over().await?));
         let epoch = &ending.0;
         let topic_changes = self.topic_changes();

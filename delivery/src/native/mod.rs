@@ -50,14 +50,13 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
         _ = delivery.0.cluster.refresh().await;
     }
     // Joining would make the group a native one even if it were then refused.
-    if let Ok(refusal @ Err(_)) =
-        group.consult(|cx| Ok(partitions::check_unused(cx, cx.name(), TopicId(request.topic))))
-    {
+    if let Ok(refusal @ Err(_)) = group.consult(|cx| partitions::check_unused(cx, cx.name(), TopicId(request.topic))) {
         group.answer(refusal).await?;
     }
     let join = |native: &mut Native, cx: &mut Context| native.join(cx, &request);
     // A subscriber that comes back only to repeat its acknowledgements must not bring back a deleted group.
-    group.answer(if request.replaces.is_some() { group.with(join) } else { group.with_new(join) }).await
+    let joined = if request.replaces.is_some() { group.with(join) } else { group.with_new(join) };
+    group.answer(joined.flatten()).await
 }
 
 async fn heartbeat(delivery: Delivery, request: NativeHeartbeatRequest) -> Result<Holdings> {
@@ -89,5 +88,5 @@ async fn leave(delivery: Delivery, request: NativeLeaveRequest) -> Result<Empty>
 /// A member's late request must neither bring back a deleted group, nor take one back from Kafka's clients.
 fn as_member<T>(group: &Group, act: impl FnOnce(&mut Native, &mut Context) -> Result<T>) -> Result<T> {
     let is_gone = |error: &Error| error.kind() == ErrorKind::UnknownGroup;
-    group.with_same(act).map_err(|error| if is_gone(&error) { state::not_a_member(group.name()) } else { error })
+    group.with_same(act).map_err(|error| if is_gone(&error) { state::not_a_member(group.name()) } else { error })?
 }

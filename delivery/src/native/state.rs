@@ -56,15 +56,8 @@ impl Member {
     fn new(topic: TopicId, host: String, cx: &mut Context) -> Self {
         let expires = cx.now + LEASE + LEASE_MARGIN;
         cx.wake_at(expires);
-        Self {
-            topic,
-            host,
-            expires,
-            joined: cx.now,
-            last_heartbeat: None,
-            is_short: false,
-            version: watch::Sender::new(0),
-        }
+        let version = watch::Sender::new(0);
+        Self { topic, host, expires, joined: cx.now, last_heartbeat: None, is_short: false, version }
     }
 }
 

@@ -15,10 +15,11 @@ use tokio::{
     time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{Queue, account, claim::Claim, millis, range_queue::Verdict, state::Ticket};
+use super::{Queue, account, claim::Claim, range_queue::Verdict, state::Ticket};
 use crate::{
     Delivery,
     coordinator::{Context, Group},
+    millis,
 };
 
 /// How long past its wait a take may spend on finding out whether its topics are empty.
@@ -43,7 +44,7 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
     let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone());
     // A late acknowledgement must not bring back a deleted queue.
     let entered = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };
-    let Ticket { arrival, claim, mut served, found_nothing, refused } = match entered {
+    let Ticket { arrival, claim, mut served, found_nothing, refused } = match entered.flatten() {
         Ok(ticket) => ticket,
         Err(refusal) => return group.answer(Err(refusal)).await,
     };
@@ -63,7 +64,7 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
     };
     let outcome = outcome.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the queue's coordinator was replaced")));
     let outcome = outcome.map(|reply| {
-        let skipped = group.with_same(|_: &mut Queue, cx| Ok(account::tell(cx, &ids, take.id)));
+        let skipped = group.with_same(|_: &mut Queue, cx| account::tell(cx, &ids, take.id));
         LeaseRecordsReply { skipped: skipped.unwrap_or(0), ..reply }
     });
     let reply = group.answer(outcome).await;
@@ -83,7 +84,7 @@ struct Presence<'a> {
 
 impl Presence<'_> {
     fn leave(&self) -> Result<()> {
-        self.group.with_same(|queue: &mut Queue, cx| queue.leave(cx, self.arrival, self.topics))
+        self.group.with_same(|queue: &mut Queue, cx| queue.leave(cx, self.arrival, self.topics))?
     }
 }
 
@@ -114,10 +115,7 @@ async fn wait_out(
             topics.iter().map(|topic| confirmed_ends(&delivery.0.reads, &delivery.0.cluster, topic)),
         );
         while let Some(ends) = ends.next().await.transpose()? {
-            group.with_same(|queue: &mut Queue, cx| {
-                queue.confirm(cx, arrival, &ends);
-                Ok(())
-            })?;
+            group.with_same(|queue: &mut Queue, cx| queue.confirm(cx, arrival, &ends))?;
             confirmed += 1;
         }
         found_nothing.await.map_err(|_| ErrorKind::Unavailable.error("the queue's coordinator was replaced"))
@@ -157,8 +155,7 @@ async fn settle(delivery: Delivery, request: SettleLeasesRequest) -> Result<Sett
         }
     };
     let group = delivery.0.coordinator.group(&request.group).await?;
-    let refused =
-        group.with_same(|queue: &mut Queue, cx| Ok(queue.settle(cx, &request.leases, verdict, request.is_retry)));
+    let refused = group.with_same(|queue: &mut Queue, cx| queue.settle(cx, &request.leases, verdict, request.is_retry));
     group.answer(refused).await.map(|refused| SettleLeasesReply { refused })
 }
 
@@ -168,10 +165,7 @@ async fn abandon(delivery: Delivery, request: AbandonTakeRequest) -> Result<Empt
 }
 
 fn abandon_now(group: &Group, take: TakeTry) -> Result<()> {
-    group.with_same(|queue: &mut Queue, cx| {
-        queue.abandon(cx, take);
-        Ok(())
-    })
+    group.with_same(|queue: &mut Queue, cx| queue.abandon(cx, take))
 }
 
 /// A take that has entered has acknowledged records and used up some of its wait, so it cannot just be sent again.

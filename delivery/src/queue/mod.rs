@@ -18,10 +18,7 @@ mod rows;
 mod state;
 mod stock;
 
-use std::{
-    sync::{Arc, atomic::AtomicUsize},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::AtomicUsize};
 
 pub(crate) use account::skipped;
 use rangelog_broker::{ReadPath, Topics, WritePath};
@@ -54,8 +51,4 @@ struct TopicRange {
 pub(crate) fn serve(delivery: &Delivery) {
     answers::serve(delivery);
     state::retention::serve(delivery);
-}
-
-fn millis(milliseconds: u32) -> Duration {
-    Duration::from_millis(milliseconds.into())
 }

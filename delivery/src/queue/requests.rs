@@ -13,8 +13,8 @@ use rangelog_protocol::{Error, ErrorKind, Result, api, topic::check_name, units:
 use rangelog_runtime::Backoff;
 use tokio::time::Instant;
 
-use super::{millis, receipt};
-use crate::{Delivery, check_group_name, forward::Route};
+use super::receipt;
+use crate::{Delivery, check_group_name, forward::Route, millis};
 
 const MAX_TOPICS: usize = 64;
 /// Of a take, and of the receipts of one call.
@@ -168,22 +168,14 @@ fn response(mut request: LeaseRecordsRequest, reply: LeaseRecordsReply) -> Resul
     let malformed = || ErrorKind::Internal.error("the queue's coordinator sent a malformed record");
     let leased = |RecordOnLease { lease, attempt, record }| {
         let record = Some(api::StoredRecord::decode(record).map_err(|_| malformed())?);
-        Ok(api::LeasedRecord {
-            record,
-            attempt,
-            receipt: receipt::write(&request.group, &lease.ok_or_else(malformed)?),
-        })
+        let receipt = receipt::write(&request.group, &lease.ok_or_else(malformed)?);
+        Ok(api::LeasedRecord { record, attempt, receipt })
     };
     let records: Vec<_> = reply.records.into_iter().map(leased).collect::<Result<_>>()?;
     let topic = request.topics.get_mut(reply.topic as usize).filter(|_| !records.is_empty()).map(std::mem::take);
     let refused = refusals(&request.acknowledged, reply.refused);
-    Ok(api::TakeResponse {
-        topic: topic.unwrap_or_default(),
-        records,
-        refused,
-        skipped: reply.skipped,
-        throttled: false,
-    })
+    let skipped = reply.skipped;
+    Ok(api::TakeResponse { topic: topic.unwrap_or_default(), records, refused, skipped, throttled: false })
 }
 
 fn refusals(leases: &[LeaseRef], refused: Vec<u32>) -> Vec<api::RefusedReceipt> {

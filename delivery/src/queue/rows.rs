@@ -20,11 +20,11 @@ use rangelog_protocol::{FormatLevel, Offset, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{
-    TopicRange, account, millis,
+    TopicRange, account,
     range_queue::{KeyQueue, Lease, RangeQueue, Slot, Status},
 };
 use crate::{
-    removals,
+    millis, removals,
     table::{Table, unknown_entry},
 };
 

@@ -91,15 +91,8 @@ impl Holds {
                     let committed = offset.map_or_else(|| start(range), Offset);
                     let sent = begin(HeldOffset { range, grant, offset: committed });
                     events.push(Event::Assigned(HeldOffset { range, grant, offset: sent }));
-                    Held {
-                        grant,
-                        sent,
-                        acknowledged: committed,
-                        committed,
-                        skipped_to: sent,
-                        told_to: sent,
-                        phase: Phase::Active,
-                    }
+                    let phase = Phase::Active;
+                    Held { grant, sent, acknowledged: committed, committed, skipped_to: sent, told_to: sent, phase }
                 }
             };
             if is_recalled && held.phase == Phase::Active {

@@ -13,7 +13,7 @@ use rangelog_peer::messages::{
     GroupOffset, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
     NativeLeaveRequest,
 };
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, cursor::Cursor};
+use rangelog_protocol::{ErrorKind, Offset, Result, cursor::Cursor};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Event, HeldOffset, Joining, holds::Holds};
@@ -37,8 +37,10 @@ pub(super) struct Member {
     /// Holdings wait here while acknowledgements are being stored, so that those are answered before a range is lost.
     unheeded: Option<Holdings>,
     heartbeating: BoxFuture<'static, Result<News>>,
-    committing: Option<BoxFuture<'static, (NativeCommitRequest, Result<NativeCommitReply>)>>,
+    committing: Option<Committing>,
 }
+
+type Committing = BoxFuture<'static, (NativeCommitRequest, Result<NativeCommitReply>)>;
 
 struct News {
     asked: Instant,
@@ -101,7 +103,10 @@ impl Member {
         let now = Instant::now();
         // Not left to the timer, which may not have fired yet in a process that was paused.
         if now >= self.lease_ends {
-            return Err(self.lease_ran_out());
+            let group = &self.group;
+            let why =
+                format!("this node has lost touch with the coordinator of group {group:?}; subscribe through another");
+            return Err(ErrorKind::Unavailable.error(why));
         }
         self.holds.expire(now);
         if self.committing.is_none() {
@@ -154,24 +159,13 @@ impl Member {
         self.holds.reconcile(&holdings.ranges, Instant::now(), |range| metadata.start_of(&self.topic, range), begin)
     }
 
-    fn commit(
-        &self,
-        request: NativeCommitRequest,
-    ) -> BoxFuture<'static, (NativeCommitRequest, Result<NativeCommitReply>)> {
+    fn commit(&self, request: NativeCommitRequest) -> Committing {
         let delivery = self.delivery.clone();
         let request = NativeCommitRequest { group: self.group.clone(), member: self.id, ..request };
         Box::pin(async move {
             let reply = delivery.forward(&request.group, &request, Route::READ).await;
             (request, reply)
         })
-    }
-
-    fn lease_ran_out(&self) -> Error {
-        let why = format!(
-            "this node has lost touch with the coordinator of group {:?}; subscribe through another",
-            self.group
-        );
-        ErrorKind::Unavailable.error(why)
     }
 }
 

@@ -8,8 +8,9 @@ use tokio::time::Instant;
 
 use super::{
     Phase, Rebalancer,
-    member::{Invitation, Profile, Promise, at_once, millis, refused_join},
+    member::{Invitation, Profile, Promise, at_once, refused_join},
 };
+use crate::millis;
 
 /// Invitations count too.
 pub(super) const MAX_MEMBERS: usize = 2048;
@@ -18,6 +19,8 @@ const MAX_PROTOCOLS: usize = 16;
 /// About what a member adds to the table beyond its id and profile, with room for the group's own row.
 const MEMBER_BYTES: usize = 256;
 
+type JoinPromise = Promise<ClassicJoinReply>;
+
 impl Rebalancer {
     /// `has_room` says whether the group's state may grow by so many bytes.
     pub fn join(
@@ -25,7 +28,7 @@ impl Rebalancer {
         now: Instant,
         request: &ClassicJoinRequest,
         has_room: impl FnOnce(usize) -> bool,
-    ) -> Result<Promise<ClassicJoinReply>, Verdict> {
+    ) -> Result<JoinPromise, Verdict> {
         let is_newcomer = request.member.is_empty();
         let id = if is_newcomer { &request.fresh_id } else { &request.member };
         // The member that the sender is already. A static one that has restarted had another id.
@@ -75,13 +78,7 @@ impl Rebalancer {
         if fits { Ok(()) } else { Err(Verdict::WrongProtocol) }
     }
 
-    fn admit(
-        &mut self,
-        now: Instant,
-        request: &ClassicJoinRequest,
-        id: &str,
-        profile: Profile,
-    ) -> Promise<ClassicJoinReply> {
+    fn admit(&mut self, now: Instant, request: &ClassicJoinRequest, id: &str, profile: Profile) -> JoinPromise {
         let is_first = self.phase == Phase::Empty;
         if is_first {
             self.protocol_type = request.protocol_type.clone();
@@ -98,13 +95,7 @@ impl Rebalancer {
         promise
     }
 
-    fn rejoin(
-        &mut self,
-        now: Instant,
-        request: &ClassicJoinRequest,
-        id: &str,
-        profile: Profile,
-    ) -> Promise<ClassicJoinReply> {
+    fn rejoin(&mut self, now: Instant, request: &ClassicJoinRequest, id: &str, profile: Profile) -> JoinPromise {
         let member = self.member(id);
         let is_same = member.profile.protocols == profile.protocols;
         member.profile = profile;
@@ -118,13 +109,7 @@ impl Rebalancer {
     }
 
     /// A static member takes the place and the assignment of its earlier self, and disturbs nobody if it can (KIP-345).
-    fn restart(
-        &mut self,
-        now: Instant,
-        request: &ClassicJoinRequest,
-        earlier: &str,
-        profile: Profile,
-    ) -> Promise<ClassicJoinReply> {
+    fn restart(&mut self, now: Instant, request: &ClassicJoinRequest, earlier: &str, profile: Profile) -> JoinPromise {
         let id = &request.fresh_id;
         let leader = self.leader.clone();
         self.remove(earlier, Verdict::Fenced);
@@ -145,13 +130,7 @@ impl Rebalancer {
         })
     }
 
-    fn await_generation(
-        &mut self,
-        now: Instant,
-        request: &ClassicJoinRequest,
-        id: &str,
-        what: &str,
-    ) -> Promise<ClassicJoinReply> {
+    fn await_generation(&mut self, now: Instant, request: &ClassicJoinRequest, id: &str, what: &str) -> JoinPromise {
         self.rebalance(now, || format!("{id:?} {what}, saying {:?}", request.reason));
         self.member(id).join.promise()
     }

@@ -1,11 +1,11 @@
 //! One member: what is stored of it, its deadlines, and the answers that it waits for.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use prost::Message;
 use rangelog_peer::messages::{ClassicJoinReply, ClassicJoinRequest, ClassicSyncReply, ClassicVerdict as Verdict};
 use tokio::{sync::watch, time::Instant};
+
+use crate::millis;
 
 /// An answer, now or once other members have acted. A request that is repeated meanwhile shares it.
 pub type Promise<T> = watch::Receiver<Option<T>>;
@@ -142,8 +142,4 @@ pub fn refused_join(member: &str, verdict: Verdict) -> ClassicJoinReply {
 
 pub fn refused_sync(verdict: Verdict) -> ClassicSyncReply {
     ClassicSyncReply { verdict: verdict.into(), ..Default::default() }
-}
-
-pub fn millis(count: u32) -> Duration {
-    Duration::from_millis(count.into())
 }

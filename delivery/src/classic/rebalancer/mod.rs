@@ -24,8 +24,9 @@ use rangelog_peer::messages::{
 };
 use tokio::time::Instant;
 
-use self::member::{Invitation, Member, Profile, millis};
+use self::member::{Invitation, Member, Profile};
 pub(super) use self::member::{Promise, at_once, refused_join, refused_sync};
+use crate::millis;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Phase {

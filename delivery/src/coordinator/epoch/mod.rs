@@ -31,6 +31,7 @@ pub(super) use self::{
     context::{Scene, is_deleted},
     roster::Roster,
 };
+use self::{roster::Visit, slots::State};
 use super::ledger::Tables;
 use crate::table::{PackedTable, Table};
 
@@ -176,13 +177,13 @@ impl Group {
     }
 
     /// Runs `act` on the group, which must exist, under a lock. All that it writes is stored together or not at all,
-    /// and stays written even if it fails. Nothing that it found may be answered before a [`Group::sync`].
-    pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+    /// whatever it returns. Nothing that it found may be answered before a [`Group::sync`].
+    pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
         self.with_kind(K::number(), false, downcast(act))
     }
 
     /// As [`Group::with`], but creates the group if need be.
-    pub fn with_new<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+    pub fn with_new<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
         self.with_kind(K::number(), true, downcast(act))
     }
 
@@ -191,13 +192,13 @@ impl Group {
         &self,
         kind: u8,
         create: bool,
-        act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
+        act: impl FnOnce(&mut dyn Kind, &mut Context) -> T,
     ) -> Result<T> {
         self.epoch.act(|roster, scene| roster.with(scene, &self.name, kind, create, act))
     }
 
     /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
-    pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> Result<T>) -> Result<T> {
+    pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
         self.epoch.act(|roster, scene| match roster.groups.table(&self.name).and_then(|table| table.kind()) {
             Some(kind) if kind == K::number() => roster.with(scene, &self.name, kind, false, downcast(act)),
             _ => Err(unknown_group(&self.name)),
@@ -205,13 +206,20 @@ impl Group {
     }
 
     /// As [`Group::with`], for a group of any kind, but only while nobody is using it.
-    pub fn with_idle<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>) -> Result<T> {
-        self.epoch.act(|roster, scene| roster.with_idle(scene, &self.name, act))
+    pub fn with_idle<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> T) -> Result<T> {
+        let in_use = || ErrorKind::Conflict.error(format!("group {:?} has active members; stop them first", self.name));
+        self.visit(Visit::Use, |state, cx| if state.is_busy() { Err(in_use()) } else { Ok(act(state, cx)) })?
     }
 
     /// As [`Group::with`], for a group of any kind, in use or not. Nothing can be changed.
-    pub fn consult<T>(&self, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
-        self.epoch.act(|roster, scene| roster.consult(scene, &self.name, look))
+    pub fn consult<T>(&self, look: impl FnOnce(&Context) -> T) -> Result<T> {
+        self.visit(Visit::Upkeep, |_, cx| look(cx))
+    }
+
+    fn visit<T>(&self, visit: Visit, act: impl FnOnce(&mut dyn Kind, &mut Context) -> T) -> Result<T> {
+        let act = |state: &mut State, cx: &mut Context| state.as_mut().map(|(_, state)| act(&mut **state, cx));
+        let outcome = self.epoch.act(|roster, scene| Ok(roster.visit(scene, &self.name, visit, act)))?;
+        outcome.ok_or_else(|| unknown_group(&self.name))
     }
 
     /// Looks at a group of any kind.

@@ -17,10 +17,7 @@ use super::{
     slots::{Entry, Slots, State},
 };
 use crate::{
-    coordinator::{
-        ledger::{Ledger, Tables},
-        record::GroupChanges,
-    },
+    coordinator::ledger::{Ledger, Tables},
     partitions,
     table::PackedTable,
 };
@@ -37,7 +34,7 @@ pub(in crate::coordinator) struct Roster {
 
 /// Whether a visit starts the group's idle time afresh.
 #[derive(Clone, Copy, PartialEq)]
-enum Visit {
+pub(super) enum Visit {
     Use,
     Upkeep,
 }
@@ -78,7 +75,7 @@ impl Roster {
         name: &Arc<str>,
         kind: u8,
         create: bool,
-        act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
+        act: impl FnOnce(&mut dyn Kind, &mut Context) -> T,
     ) -> Result<T> {
         match self.groups.contains(name) {
             true => {}
@@ -88,37 +85,13 @@ impl Roster {
         self.visit(scene, name, Visit::Use, |state, cx| {
             let kinds = &scene.epoch.kinds;
             match state {
-                Some((present, state)) if *present == kind => return act(&mut **state, cx),
+                Some((present, state)) if *present == kind => return Ok(act(&mut **state, cx)),
                 Some((present, state)) => kinds.check_change(name, *present, state.is_busy(), kind)?,
                 None => {}
             }
             cx.remove_all(&[]);
             let (_, state) = state.insert((kind, kinds.restore(kind, cx)?));
-            act(&mut **state, cx)
-        })
-    }
-
-    /// Acts on a group of any kind that nobody is using.
-    pub fn with_idle<T>(
-        &mut self,
-        scene: Scene,
-        name: &Arc<str>,
-        act: impl FnOnce(&mut dyn Kind, &mut Context) -> Result<T>,
-    ) -> Result<T> {
-        self.visit(scene, name, Visit::Use, |state, cx| match state {
-            None => Err(unknown_group(name)),
-            Some((_, state)) if state.is_busy() => {
-                Err(ErrorKind::Conflict.error(format!("group {name:?} has active members; stop them first")))
-            }
-            Some((_, state)) => act(&mut **state, cx),
-        })
-    }
-
-    /// Looks at a group of any kind, in use or not, with all that its kind would have at hand.
-    pub fn consult<T>(&mut self, scene: Scene, name: &Arc<str>, look: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
-        self.visit(scene, name, Visit::Upkeep, |state, cx| match state {
-            Some(_) => look(cx),
-            None => Err(unknown_group(name)),
+            Ok(act(&mut **state, cx))
         })
     }
 
@@ -172,11 +145,7 @@ impl Roster {
         });
     }
 
-    pub fn cut(&mut self) -> Vec<Vec<GroupChanges>> {
-        self.ledger.cut(&self.groups)
-    }
-
-    fn visit<T>(
+    pub(super) fn visit<T>(
         &mut self,
         scene: Scene,
         name: &Arc<str>,

@@ -47,16 +47,16 @@ async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
     loop {
         let letters = group.with_same(|queue: &mut Queue, _| {
             let dying = queue.stock.range_queues().flat_map(|(source, range_queue)| {
-                range_queue.dying().map(move |(slot, key_queue)| Letter {
+                range_queue.dying().map(move |(slot, it)| Letter {
                     source,
                     slot,
-                    offset: key_queue.from,
-                    attempts: key_queue.attempts,
+                    offset: it.from,
+                    attempts: it.attempts,
                 })
             });
             let letters = Vec::from_iter(dying.take(LETTERS_AT_ONCE));
             queue.is_sending_dead_letters = !letters.is_empty();
-            Ok(letters)
+            letters
         })?;
         if letters.is_empty() {
             return Ok(());
@@ -76,7 +76,6 @@ async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
                 });
             }
             queue.reconsider(cx);
-            Ok(())
         })?;
     }
 }

@@ -80,20 +80,17 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
     let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {
         woken.mark_unchanged();
-        let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| Ok(plan(queue, cx, &mut charge)))?;
+        let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| plan(queue, cx, &mut charge))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
-        let ((at, fetched), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
+        let ((at, from, tailed), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
             biased;
             read = behind.next() => (read, RangeQueue::on_reread),
             read = ahead.next_unless(is_paused) => (read, RangeQueue::on_read),
             _ = woken.changed() => continue,
         };
-        let chunk = match fetched {
-            Ok(fetched) => {
-                let batches = fetched.tailed.batches.clone();
-                io.reads.memory.decode(&batches, move || fetched.decode(at.range)).await
-            }
+        let chunk = match tailed {
+            Ok(tailed) => io.reads.memory.decode(&tailed.batches.clone(), move || chunk(at.range, from, tailed)).await,
             Err(error) => Err(error),
         };
         group.with_same(|queue: &mut Queue, cx| {
@@ -112,7 +109,6 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
                 }
             }
             queue.reconsider(cx);
-            Ok(())
         })?;
     }
     Ok(())
@@ -150,7 +146,7 @@ impl Reader {
     }
 
     /// While it is paused, it only gives up what it has fetched ahead, if other readers need the memory.
-    async fn next_unless(&mut self, is_paused: bool) -> (TopicRange, Result<Fetched>) {
+    async fn next_unless(&mut self, is_paused: bool) -> (TopicRange, Offset, Result<Tailed>) {
         if is_paused {
             self.tail_reader.shed_when_short().await;
             return std::future::pending().await;
@@ -158,54 +154,36 @@ impl Reader {
         self.next().await
     }
 
-    /// Dropping the future loses nothing.
-    async fn next(&mut self) -> (TopicRange, Result<Fetched>) {
+    /// What some range has next, and from which offset on. Dropping the future loses nothing.
+    async fn next(&mut self) -> (TopicRange, Offset, Result<Tailed>) {
         let (range, tailed) = self.tail_reader.next(self.max_bytes).await;
         let (at, from) = self.reads.remove(&range).expect("it is followed");
-        let fetched = match tailed {
-            Ok(tailed) => {
-                self.reads.insert(range, (at, tailed.next));
-                Ok(Fetched { from, tailed })
-            }
-            // To a queue, what retention has removed is a gap like any other.
-            Err(error) => match error.log_start() {
-                Some(start) => Ok(Fetched { from, tailed: Tailed { batches: Vec::new(), next: Offset(start) } }),
-                None => Err(error),
-            },
-        };
-        (at, fetched)
+        self.reads.extend(tailed.iter().map(|tailed| (range, (at, tailed.next))));
+        // To a queue, what retention has removed is a gap like any other.
+        let gap = |start| Tailed { batches: Vec::new(), next: Offset(start) };
+        (at, from, tailed.or_else(|error| error.log_start().map(gap).ok_or(error)))
     }
 }
 
-/// What a range holds from an offset on.
-struct Fetched {
-    from: Offset,
-    tailed: Tailed,
-}
-
-impl Fetched {
-    fn decode(self, range: u32) -> Result<Chunk> {
-        let Self { from, tailed: Tailed { batches, next } } = self;
-        let mut chunk = Chunk { from, to: next, items: Vec::new() };
-        let mut bytes = 0;
-        for record in Records::new(batches, from) {
-            match record.and_then(|(offset, record)| item(range, offset, record)) {
-                Ok(item) if bytes < CHUNK_BYTES => {
-                    bytes += item.charge();
-                    chunk.items.push(item);
-                }
-                Err(error) if chunk.items.is_empty() => {
-                    return Err(error.context(format_args!("cannot take the record at offset {from}")));
-                }
-                // What came before an error is good, and the next read meets the error again.
-                _ => {
-                    chunk.to = chunk.items.last().expect("one has fitted").offset + 1;
-                    break;
-                }
+fn chunk(range: u32, from: Offset, Tailed { batches, next }: Tailed) -> Result<Chunk> {
+    let mut items = Vec::new();
+    let mut bytes = 0;
+    let mut records = Records::new(batches, from);
+    while bytes < CHUNK_BYTES {
+        let Some(record) = records.next() else { return Ok(Chunk { from, to: next, items }) };
+        match record.and_then(|(offset, record)| item(range, offset, record)) {
+            Ok(item) => {
+                bytes += item.charge();
+                items.push(item);
             }
+            Err(error) if items.is_empty() => {
+                return Err(error.context(format_args!("cannot take the record at offset {from}")));
+            }
+            // What came before an error is good, and the next read meets the error again.
+            Err(_) => break,
         }
-        Ok(chunk)
     }
+    Ok(Chunk { from, to: items.last().expect("a record has been taken").offset + 1, items })
 }
 
 /// Encoding copies the record, so it keeps no batch alive, and is charged what it costs.

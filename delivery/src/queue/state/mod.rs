@@ -24,7 +24,7 @@ use self::waiter::{Arrival, Waiter, Waiters};
 use super::{
     QueueIo, TopicRange, account,
     claim::Claim,
-    millis, range_queue,
+    range_queue,
     range_queue::{Lease, Slot, Supply, Verdict},
     rows,
     stock::{Stock, start_of, terms},
@@ -32,6 +32,7 @@ use super::{
 use crate::{
     GroupKind, MemberInfo,
     coordinator::{Context, Kind},
+    millis,
 };
 
 const MAX_WAITERS: usize = 16_384;

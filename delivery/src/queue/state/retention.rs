@@ -40,7 +40,7 @@ async fn announce_until_heard(group: &Group, cluster: &Cluster, topic: TopicId) 
         let is_read = group.with_same(|_: &mut Queue, cx| {
             // A queue from before format level 2 has no account, and counts as used when it gets one.
             Account::update(cx, topic, |_| {});
-            Ok(cx.has_topic(topic))
+            cx.has_topic(topic)
         })?;
         let metadata = cluster.metadata();
         let has_clock = metadata.clock_ms().is_some();
@@ -100,10 +100,7 @@ async fn follow_starts(delivery: Delivery) {
         // If a queue has moved on meanwhile, its new coordinator looks at the starts as it restores it.
         for name in queues {
             if let Ok(group) = delivery.0.coordinator.group(&name).await {
-                _ = group.with_same(|queue: &mut Queue, cx| {
-                    queue.on_trimmed(cx);
-                    Ok(())
-                });
+                _ = group.with_same(|queue: &mut Queue, cx| queue.on_trimmed(cx));
             }
         }
     }

@@ -1,8 +1,4 @@
-//! Quotas: who may see and change them, and holding each user to its rates on this node.
-//!
-//! All of a user's clients share one account for each rate, whatever their protocol. Frontends go through `throttling`.
-
-mod throttling;
+//! Who may see and change quotas.
 
 use rangelog_protocol::{
     Result,
@@ -10,7 +6,6 @@ use rangelog_protocol::{
     quota::{Quota, QuotaChange, QuotaEntity},
 };
 
-pub use self::throttling::{ReadTurn, Reservation};
 use crate::{Need, Principal, Throttled};
 
 /// Kafka's name for a client that has not logged in.
@@ -55,7 +50,7 @@ impl Principal {
         throttled
     }
 
-    fn quota_name(&self) -> &str {
+    pub(crate) fn quota_name(&self) -> &str {
         self.name().unwrap_or(ANONYMOUS)
     }
 }
