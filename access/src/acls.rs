@@ -28,7 +28,7 @@ pub enum CredentialChange {
 }
 
 /// One user's command, with its lines for the audit log.
-struct Step {
+struct UserChange {
     user: String,
     change: Result<Change>,
     lines: Vec<String>,
@@ -52,36 +52,36 @@ impl Principal {
         change: fn(Grants) -> Change,
     ) -> Result<ByUser<Result<()>>> {
         self.check(Need::Cluster(Alter)).await?;
-        let step = |(user, grants): (String, Vec<Grant>)| Step {
+        let user_change = |(user, grants): (String, Vec<Grant>)| UserChange {
             change: Ok(change(Grants { grants: grants.iter().map(Into::into).collect() })),
             lines: grant_lines(verb, &user, &grants),
             user,
         };
-        Ok(self.take_steps(grants.into_iter().map(step).collect()).await)
+        Ok(self.apply_all(grants.into_iter().map(user_change).collect()).await)
     }
 
     /// Changes one credential of each user. That ends whatever was begun with the credential as it was.
     pub async fn change_credentials(&self, changes: ByUser<CredentialChange>) -> Result<ByUser<Result<()>>> {
         self.realm().catch_up().await;
         self.check_now(Need::Cluster(Alter))?;
-        let step = |(user, change): (String, CredentialChange)| {
+        let user_change = |(user, change): (String, CredentialChange)| {
             let (verb, hash, change) = match change {
                 CredentialChange::Set(credential) => ("set", credential.hash, Change::SetCredential(credential.into())),
                 CredentialChange::Delete(hash) => ("delete", hash, Change::DeleteCredential(hash as i32)),
             };
             let change = self.check_now(self.need_to_manage(&user)).map(|()| change);
-            Step { change, lines: vec![format!("{verb} the {hash} credential of {user:?}")], user }
+            UserChange { change, lines: vec![format!("{verb} the {hash} credential of {user:?}")], user }
         };
-        Ok(self.take_steps(changes.into_iter().map(step).collect()).await)
+        Ok(self.apply_all(changes.into_iter().map(user_change).collect()).await)
     }
 
-    /// The caller checks once for all of them, since one step may take away the very right to take the next.
-    async fn take_steps(&self, steps: Vec<Step>) -> ByUser<Result<()>> {
-        let outcomes = steps.into_iter().map(|step| self.take_step(step));
+    /// The caller checks once for all of them, since one change may take away the very right to make the next.
+    async fn apply_all(&self, changes: Vec<UserChange>) -> ByUser<Result<()>> {
+        let outcomes = changes.into_iter().map(|change| self.apply(change));
         stream::iter(Vec::from_iter(outcomes)).buffered(USERS_AT_ONCE).collect().await
     }
 
-    async fn take_step(&self, Step { user, change, lines }: Step) -> (String, Result<()>) {
+    async fn apply(&self, UserChange { user, change, lines }: UserChange) -> (String, Result<()>) {
         let change = match change {
             Ok(change) => change,
             Err(refusal) => return (user, Err(refusal)),

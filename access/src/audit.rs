@@ -12,7 +12,7 @@ pub use rangelog_protocol::access::AUDIT_TARGET;
 use rangelog_runtime::Runtime;
 use tokio::time::Instant;
 
-/// Anyone can provoke a refusal, and must not be able to fill the disk with them. The counter misses none.
+/// Anyone can provoke a refusal, and must not be able to fill the disk with them. The metric still counts them all.
 const REFUSALS_PER_SECOND: u64 = 100;
 /// HTTP logs in with every request, so each client that has an old password is named only this often.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);

@@ -5,7 +5,7 @@
 
 use rangelog_cluster::{Credential, Hash};
 
-/// Those that tools draw salts from, the smallest first. Any other salt is taken for random bytes.
+/// The alphabets that tools draw salts from, the smallest first. Any other salt is taken for random bytes.
 const ALPHABETS: [&[u8]; 4] = [
     b"0123456789abcdef",
     b"0123456789abcdefghijklmnopqrstuvwxyz",

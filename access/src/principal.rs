@@ -81,7 +81,7 @@ impl Principal {
         self.0.from
     }
 
-    /// For leaving things out of a list, so a no is not a refusal.
+    /// Whether the need is met. It is for leaving things out of a list, so a no is not logged as a refusal.
     pub fn may(&self, need: Need<'_>) -> bool {
         let Some(login) = &self.0.login else { return true };
         let metadata = self.realm().cluster.metadata();

@@ -74,9 +74,9 @@ impl Realm {
     }
 
     pub async fn hash<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        // The work keeps its turn, since it goes on even if the client hangs up.
-        let turn = self.hashing.clone().acquire_owned().await;
-        self.runtime.blocking(move || (work(), turn).0).await
+        // The permit moves into the work, since that goes on even if the client hangs up.
+        let permit = self.hashing.clone().acquire_owned().await;
+        self.runtime.blocking(move || (work(), permit).0).await
     }
 
     pub async fn watch_users(self: Arc<Self>) {

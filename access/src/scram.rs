@@ -6,7 +6,7 @@ use rangelog_peer::messages::control::ScramKeys;
 use subtle::ConstantTimeEq;
 
 /// A client's first message.
-pub(crate) struct Opening<'a> {
+pub(crate) struct ClientFirst<'a> {
     pub name: String,
     /// What says that there is no channel binding. The last message repeats it.
     header: &'a str,
@@ -14,7 +14,7 @@ pub(crate) struct Opening<'a> {
     nonce: &'a str,
 }
 
-impl<'a> Opening<'a> {
+impl<'a> ClientFirst<'a> {
     pub fn parse(message: &'a [u8]) -> Option<Self> {
         let message = str::from_utf8(message).ok()?;
         let (acting_as, bare) = message.strip_prefix("n,").or_else(|| message.strip_prefix("y,"))?.split_once(',')?;
@@ -34,8 +34,8 @@ impl<'a> Opening<'a> {
         let nonce = format!("{}{own_nonce}", self.nonce);
         let message = format!("r={nonce},s={},i={iterations}", BASE64_STANDARD.encode(salt));
         let binding = BASE64_STANDARD.encode(self.header);
-        let opening = self.bare.to_owned();
-        Challenge { name: self.name, keys, hash, binding, nonce, opening, message }
+        let client_first = self.bare.to_owned();
+        Challenge { name: self.name, keys, hash, binding, nonce, client_first, message }
     }
 }
 
@@ -46,7 +46,7 @@ pub struct Challenge {
     hash: Hash,
     binding: String,
     nonce: String,
-    opening: String,
+    client_first: String,
     message: String,
 }
 
@@ -70,7 +70,7 @@ impl Challenge {
         if binding != self.binding || !nonce.ends_with(&self.nonce) {
             return None;
         }
-        let transcript = [&self.opening, &self.message, signed].join(",");
+        let transcript = [&self.client_first, &self.message, signed].join(",");
         let mask = self.hash.sign(&keys.stored_key, transcript.as_bytes());
         let proof = BASE64_STANDARD.decode(proof).ok().filter(|proof| proof.len() == mask.as_ref().len())?;
         let client_key = Vec::from_iter(proof.iter().zip(mask.as_ref()).map(|(proof, mask)| proof ^ mask));
@@ -90,10 +90,10 @@ mod tests {
 
     fn challenge(password: &str, own_nonce: &str) -> Challenge {
         let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
-        let opening = Opening::parse(b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO").unwrap();
+        let client_first = ClientFirst::parse(b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO").unwrap();
         let keys = Hash::Sha256.derive(password.as_bytes(), &salt, 4096);
         let credential = Credential { hash: Hash::Sha256, salt: salt.into(), iterations: 4096, keys, old_keys: None };
-        opening.challenge(Hash::Sha256, &[credential], own_nonce)
+        client_first.challenge(Hash::Sha256, &[credential], own_nonce)
     }
 
     #[test]
@@ -115,10 +115,10 @@ mod tests {
 
     #[test]
     fn nobody_logs_in_on_behalf_of_another_or_with_what_is_not_supported() {
-        assert_eq!(Opening::parse(b"y,a=app,n=app,r=1,extension=x").unwrap().name, "app");
-        assert_eq!(Opening::parse(b"n,,n=CN=3Da=2CO=3D=3D2C,r=1").unwrap().name, "CN=a,O==2C");
+        assert_eq!(ClientFirst::parse(b"y,a=app,n=app,r=1,extension=x").unwrap().name, "app");
+        assert_eq!(ClientFirst::parse(b"n,,n=CN=3Da=2CO=3D=3D2C,r=1").unwrap().name, "CN=a,O==2C");
         for message in ["n,a=admin,n=app,r=1", "p=tls-unique,,n=app,r=1", "n,,m=must,n=app,r=1", "n,,n=app", ""] {
-            assert!(Opening::parse(message.as_bytes()).is_none(), "{message}");
+            assert!(ClientFirst::parse(message.as_bytes()).is_none(), "{message}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Holds clients to their user's rates. Whoever waits here has not yet taken any of the node's memory for the records.
 //!
 //! A produce states its size, so it is charged first and then waits for all that was charged before it. A read's size
-//! is known only afterwards, so it is the reader's next one that waits.
+//! is known only afterwards, so it is the reader's next read that waits.
 
 use std::time::Duration;
 
@@ -92,7 +92,7 @@ impl Drop for Reservation {
     }
 }
 
-/// One reader's place among its user's readers, which it keeps from one request to the next.
+/// One reader's turn among its user's readers, which it keeps from one request to the next.
 ///
 /// It waits for what was owed after its own last read, and not for what others have read since. So each reader gets
 /// its turn however busy the rest are. A new one starts behind all that is owed, so reconnecting gains nothing.
@@ -142,9 +142,9 @@ impl ReadTurn {
     }
 
     fn time_left(&self, account: &Account, id: AccountId) -> Duration {
-        let mut place = self.0.lock();
+        let mut turn = self.0.lock();
         // Calls on one connection may be of different users.
-        place.take_if(|(of, _)| *of != id);
-        account.time_until(place.get_or_insert((id, account.next_turn())).1)
+        turn.take_if(|(of, _)| *of != id);
+        account.time_until(turn.get_or_insert((id, account.next_turn())).1)
     }
 }

@@ -18,17 +18,17 @@ const MAX_NAME_BYTES: usize = 255;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Covers the coordinator's rebuild, and its round trip to its followers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a replaced coordinator may still answer. One that is alive does so at once, and so leaves no doubt.
-const LAST_WORD: Duration = Duration::from_millis(100);
+/// How long a replaced coordinator may still answer. If it is alive it answers at once, and the outcome is known.
+const HANDOVER_GRACE: Duration = Duration::from_millis(100);
 
 /// How a request may be forwarded.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
-    /// It may create a group, and so the internal topic.
+    /// The request may create a group, and so the internal topic.
     pub create: bool,
-    /// It does no harm to make it twice.
+    /// The request does no harm if it is made twice.
     pub repeatable: bool,
-    /// How long the coordinator may keep it waiting on purpose.
+    /// How long the coordinator may keep the request waiting on purpose.
     pub wait: Duration,
 }
 
@@ -47,7 +47,7 @@ pub fn check_group_name(name: &str) -> Result<()> {
 }
 
 impl Delivery {
-    /// The node that owns `group` or would, as far as this one knows. There is none until some group has been used.
+    /// The coordinator of `group`, existing or not, by this node's metadata. There is none until some group is used.
     pub fn coordinator_of(&self, group: &str) -> Option<NodeId> {
         coordinator_at(&self.0.cluster.metadata(), home_of(group)).map(|(node, _)| node)
     }
@@ -73,7 +73,7 @@ impl Delivery {
         Ok(0..self.internal_topic(false).await?.map_or(0, |_| HOMES))
     }
 
-    /// The internal topic. It is called absent only after fresh metadata says so.
+    /// The internal topic. It is reported absent only if fresh metadata lacks it too.
     pub(crate) async fn internal_topic(&self, create: bool) -> Result<Option<Arc<Topic>>> {
         let cluster = &self.0.cluster;
         if let Some(topic) = cluster.metadata().internal_topic() {
@@ -124,7 +124,7 @@ impl Delivery {
         let mut changes = self.0.cluster.subscribe();
         let replaced = async {
             _ = changes.wait_for(|metadata| coordinator_at(metadata, home) != coordinator).await;
-            sleep(LAST_WORD).await;
+            sleep(HANDOVER_GRACE).await;
         };
         tokio::select! {
             biased;

@@ -38,7 +38,7 @@ use tokio::sync::watch;
 
 use crate::{coordinator::Coordinator, queue::QueueIo, registry::Registry};
 
-/// One node's part in delivery: a frontend for every group, and the coordinator of some. Clones are the same one.
+/// One node's part in delivery: a frontend for every group, and the coordinator of some. Clones share it.
 #[derive(Clone)]
 pub struct Delivery(Arc<Inner>);
 
@@ -49,7 +49,7 @@ struct Inner {
     topics: Topics,
     reads: Arc<ReadPath>,
     coordinator: Arc<Coordinator>,
-    /// Changes again and again while this node has long been out of touch with its cluster.
+    /// Changes every second while this node has been out of touch with its cluster for longer than an election takes.
     cut_off: watch::Sender<()>,
 }
 

@@ -27,9 +27,10 @@ pub(crate) fn partition_of(number: u32) -> Option<u32> {
     number.checked_sub(PARTITION)
 }
 
-/// Where a group stands in these partitions of an elastic topic by its positions in ranges, for those that it has begun.
+/// Where a group stands in these partitions of an elastic topic by its positions in ranges, for those that it has
+/// begun.
 ///
-/// None lies before its partition's start. It cannot be told whether the group had read what was deleted there, and a
+/// No result lies before its partition's start. Whether the group had read the deleted records is not known, and a
 /// client that is told of a loss may skip to the end, past records that are kept.
 pub async fn inherited_positions(
     reads: &ReadPath,
@@ -38,15 +39,15 @@ pub async fn inherited_positions(
     partitions: impl Iterator<Item = u32>,
     position: impl Fn(u32) -> Option<Offset>,
 ) -> Result<PartitionOffsets> {
-    let mut by_place = BTreeMap::<(u32, Offset), Vec<u32>>::new();
+    let mut by_progress = BTreeMap::<(u32, Offset), Vec<u32>>::new();
     for partition in partitions {
         let span = topic.settings.elasticity.partitions.span(partition);
-        let place = topic.lineage.as_ref().and_then(|lineage| lineage.progress(span, &position));
-        place.into_iter().for_each(|place| by_place.entry(place).or_default().push(partition));
+        let progress = topic.lineage.as_ref().and_then(|lineage| lineage.progress(span, &position));
+        progress.into_iter().for_each(|progress| by_progress.entry(progress).or_default().push(partition));
     }
     let floor = |partition| Some(metadata.partition_log(topic.id, partition)?.floor());
     let mut inherited = Vec::new();
-    for ((range, offset), partitions) in by_place {
+    for ((range, offset), partitions) in by_progress {
         let offsets = reads.partition_offsets_at(topic, range, offset).await?;
         let position_in = |partition| Some((partition, offsets.get(partition).max(floor(partition))?));
         inherited.extend(partitions.into_iter().filter_map(position_in));
@@ -60,6 +61,7 @@ pub(crate) fn committed(table: &Table, topic: TopicId) -> impl Iterator<Item = (
     numbers.filter_map(move |number| Some((partition_of(number)?, table.position(topic, number)?)))
 }
 
+/// Refuses a topic in which the group has positions by partition, since they cannot be turned into positions by range.
 pub(crate) fn check_unused(table: &Table, group: &str, topic: TopicId) -> Result<()> {
     if table.positions_from(topic, PARTITION).next().is_none() {
         return Ok(());
@@ -74,16 +76,16 @@ pub(crate) fn remove(table: &mut Table, topic: TopicId) {
     Vec::from_iter(table.positions_from(topic, PARTITION)).into_iter().for_each(|it| table.remove_position(topic, it));
 }
 
-/// Where a group goes on if it has a position in a range that retention has removed: in the oldest ranges that are left.
-/// Without these it would seem to Kafka's clients, and to an export, never to have read the topic.
+/// Where a group goes on if it has a position in a range that retention has removed: in the oldest ranges that are
+/// left. Without these positions it would seem to Kafka's clients, and to an export, never to have read the topic.
 pub(crate) fn successors(table: &Table, metadata: &Metadata, topic: &Topic) -> Vec<(u32, Offset)> {
     let has_lost_a_range = |lineage: &&Lineage| table.positions_from(topic.id, 0).any(|it| lineage.has_forgotten(it));
     let Some(lineage) = topic.lineage.as_deref().filter(has_lost_a_range) else { return Vec::new() };
     let oldest =
         lineage.iter().filter(|(_, kin)| kin.parents.iter().any(|parent| lineage.has_forgotten(parent.number)));
     let unplaced = oldest.map(|(number, _)| number).filter(|&number| table.position(topic.id, number).is_none());
-    let is_reckoned = removals::is_reckoned(table, topic);
-    unplaced.map(|number| (number, if is_reckoned { Offset(0) } else { metadata.start_of(topic, number) })).collect()
+    let is_counted = removals::are_counted(table, topic);
+    unplaced.map(|number| (number, if is_counted { Offset(0) } else { metadata.start_of(topic, number) })).collect()
 }
 
 pub(crate) fn place_in_successors(table: &mut Table, metadata: &Metadata, topic: &Topic) {

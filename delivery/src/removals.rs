@@ -1,12 +1,12 @@
 //! What a native group or a queue has lost with the ranges that retention has removed (V3).
 //!
-//! Promise: each removed range is held against the group's position there once, before that position is dropped. The
+//! Promise: the end of each removed range is compared with the group's position once, before that is dropped. The
 //! topic remembers its removals, so this can wait for as long as the group is idle.
 //!
 //! Both kinds have one entry for it in each topic, which is a stored format of level 2:
 //!
 //! ```text
-//! 3 | topic    the total of the topic's removals at the last reckoning
+//! 3 | topic    the total of the topic's removals when losses were last counted
 //! ```
 
 use std::collections::BTreeMap;
@@ -16,9 +16,9 @@ use rangelog_protocol::{FormatLevel, Offset, TopicId, elastic::Removals};
 
 use crate::table::Table;
 
-const RECKONED: u8 = 3;
+const COUNTED: u8 = 3;
 
-/// The records that a group has lost since its last reckoning.
+/// The records that a group has lost since its losses were last counted.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Losses {
     /// By range, in the order of their removal.
@@ -28,8 +28,8 @@ pub(crate) struct Losses {
 }
 
 /// Finds what a group has lost in a topic since this was last asked, and drops its positions in removed ranges.
-pub(crate) fn reckon(table: &mut Table, metadata: &Metadata, topic: &Topic) -> Losses {
-    let earlier = reckoned(table, topic.id);
+pub(crate) fn count_losses(table: &mut Table, metadata: &Metadata, topic: &Topic) -> Losses {
+    let earlier = counted(table, topic.id);
     let total = total(topic);
     // A new coordinator's metadata may be older than its predecessor's.
     if metadata.format_level() < FormatLevel::TWO || !table.has_topic(topic.id) || earlier >= Some(total) {
@@ -47,21 +47,21 @@ pub(crate) fn reckon(table: &mut Table, metadata: &Metadata, topic: &Topic) -> L
     losses
 }
 
-/// Whether the group has been reckoned with, and by metadata no newer than this. It then stands at offset 0 of a range
+/// Whether the group's losses have been counted, by metadata no newer than this. It then stands at offset 0 of a range
 /// in which it has no position, and has lost whatever lies between its position and the range's start.
-pub(crate) fn is_reckoned(table: &Table, topic: &Topic) -> bool {
-    reckoned(table, topic.id).is_some_and(|reckoned| reckoned <= total(topic))
+pub(crate) fn are_counted(table: &Table, topic: &Topic) -> bool {
+    counted(table, topic.id).is_some_and(|counted| counted <= total(topic))
 }
 
 /// Removes the entries of the topics that have left the table.
 pub(crate) fn drop_deleted(table: &mut Table) {
-    let topics = table.entries(&[RECKONED]).filter_map(|(key, _)| key.last_chunk().copied().map(u64::from_be_bytes));
+    let topics = table.entries(&[COUNTED]).filter_map(|(key, _)| key.last_chunk().copied().map(u64::from_be_bytes));
     let deleted = Vec::from_iter(topics.map(TopicId).filter(|&topic| !table.has_topic(topic)));
     deleted.into_iter().for_each(|topic| table.remove(&key(topic)));
 }
 
 pub(crate) fn is_entry(key: &[u8], value: &[u8]) -> bool {
-    matches!(key, [RECKONED, topic @ ..] if topic.len() == 8) && value.len() == 8
+    matches!(key, [COUNTED, topic @ ..] if topic.len() == 8) && value.len() == 8
 }
 
 /// Gives the group a position at the start of each trimmed range in which it has none. What was deleted there may have
@@ -74,7 +74,7 @@ pub(crate) fn place_at_starts(table: &mut Table, metadata: &Metadata, topic: &To
     }
 }
 
-/// `positions` are the group's in removed ranges. Without an `earlier` reckoning, only they can show a loss.
+/// `positions` are the group's in removed ranges. Without an `earlier` count, only they can show a loss.
 fn losses(removals: &Removals, earlier: Option<u64>, mut positions: BTreeMap<u32, Offset>) -> Losses {
     let unread = removals.since(earlier.unwrap_or(0)).filter_map(|range| {
         let position = positions.remove(&range.number).or(earlier.map(|_| Offset(0)))?;
@@ -86,7 +86,7 @@ fn losses(removals: &Removals, earlier: Option<u64>, mut positions: BTreeMap<u32
     Losses { listed, unlisted }
 }
 
-fn reckoned(table: &Table, topic: TopicId) -> Option<u64> {
+fn counted(table: &Table, topic: TopicId) -> Option<u64> {
     table.get(&key(topic))?.first_chunk().copied().map(u64::from_be_bytes)
 }
 
@@ -95,7 +95,7 @@ fn total(topic: &Topic) -> u64 {
 }
 
 fn key(topic: TopicId) -> Vec<u8> {
-    [&[RECKONED][..], &topic.0.to_be_bytes()].concat()
+    [&[COUNTED][..], &topic.0.to_be_bytes()].concat()
 }
 
 #[cfg(test)]
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn only_ranges_that_were_removed_since_the_last_reckoning_count() {
+    fn only_ranges_that_were_removed_since_the_last_count_are_lost() {
         let positions = BTreeMap::from([(1, Offset(10)), (2, Offset(4))]);
         let known = (2, Offset(4)..Offset(10));
         assert_eq!(

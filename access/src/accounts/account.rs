@@ -15,7 +15,7 @@ const READ_SLICE: Duration = Duration::from_millis(250);
 /// to rounding, however often the account is brought up to date.
 const PARTS_PER_BYTE: u128 = 1_000_000_000;
 
-/// A place in an account's line. It has come once all that was charged before it has been earned.
+/// A position in an account's queue. A turn has come once all that was charged before it has been earned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Turn(u128);
 
@@ -25,7 +25,7 @@ pub(crate) struct Account {
     rate: u64,
     /// Debt is kept as an amount and not as a time, so that a new rate applies to it at once.
     earned: u128,
-    /// It includes what was earned and could not be saved up.
+    /// All that has been charged, and all that was earned beyond the burst and so could not be saved up.
     spent: u128,
     /// The part of `spent` that is for requests which are still waiting.
     queued: u128,
@@ -34,7 +34,7 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// One that has been idle.
+    /// An account with its whole burst saved up.
     pub fn new(rate: u64, now: Instant) -> Self {
         assert!(rate > 0, "a rate of 0 would never repay anything");
         Self { rate, earned: earnings(rate, BURST), spent: 0, queued: 0, updated: now, throttled: Duration::ZERO }
@@ -60,7 +60,7 @@ impl Account {
         self.spent += bytes as u128 * PARTS_PER_BYTE;
     }
 
-    /// Charges a request that will wait for its turn. Says how long those take that are waiting before it.
+    /// Charges a request that will wait for its turn. Gives the time to pay for the requests that wait before it.
     pub fn enqueue(&mut self, bytes: usize) -> Duration {
         let line = self.time_to_earn(self.queued);
         self.charge(bytes);
@@ -80,7 +80,7 @@ impl Account {
         self.spent = self.spent.saturating_sub(bytes as u128 * PARTS_PER_BYTE);
     }
 
-    /// How long it is until `turn`, at the present rate. After a refund, that may be past the end of the line.
+    /// How long it is until `turn`, at the present rate. After a refund, that may be past the end of the queue.
     pub fn time_until(&self, Turn(turn): Turn) -> Duration {
         self.time_to_earn(turn.min(self.spent).saturating_sub(self.earned))
     }
@@ -94,7 +94,7 @@ impl Account {
         self.time_until(self.next_turn())
     }
 
-    /// The bytes that a reader may ask for in its turn. A long line means many readers, and then each gets less.
+    /// The bytes that a reader may ask for in its turn. A long debt means many readers, and then each gets less.
     pub fn read_slice(&self) -> usize {
         let slice = earnings(self.rate, READ_SLICE) / PARTS_PER_BYTE / u128::from(self.debt().as_secs().max(1));
         slice.max(1).try_into().unwrap_or(usize::MAX)

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 pub(crate) use self::account::{Account, Turn};
 
 /// Beyond this, the account that has been unused for longest is forgotten with its debt. A client that waits looks at
-/// its account twice a second, so that is one whose clients have all gone.
+/// its account twice a second, so the forgotten account is one whose clients have all gone.
 const MAX_ACCOUNTS: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 /// How often the log names a user who stays throttled.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(300);
@@ -36,7 +36,7 @@ struct Entry {
     logged: Option<Instant>,
 }
 
-/// Tells an account from any other, and from one of the same user that has been forgotten.
+/// Unique to an account, so that a turn in a forgotten account means nothing in the same user's new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AccountId(u64);
 

@@ -1,4 +1,4 @@
-//! Logins. Whatever went wrong with one by password, the client hears the same and after the same time.
+//! Logins. Whatever is wrong with a login by password, the client gets the same error after the same time.
 
 mod logins;
 
@@ -17,7 +17,7 @@ use crate::{
     login_delays::LoginDelays,
     principal::Proof,
     realm::{FIRST_ADMINISTRATOR, Realm},
-    scram::Opening,
+    scram::ClientFirst,
     secret,
 };
 
@@ -31,7 +31,7 @@ pub enum Policy {
     Users(Option<Password>),
 }
 
-/// A node's one way in. Clones share it.
+/// Turns credentials into principals, for every protocol of a node. Clones share it.
 #[derive(Clone)]
 pub struct Authenticator {
     realm: Arc<Realm>,
@@ -108,9 +108,9 @@ impl Authenticator {
     /// Answers the first message of a SCRAM login.
     pub async fn challenge(&self, from: SocketAddr, hash: Hash, message: &[u8]) -> Result<Challenge> {
         let malformed = || self.turn_away(from, "the first SCRAM message is malformed, or asks for an extension");
-        let opening = Opening::parse(message).ok_or_else(malformed)?;
-        let credentials = self.credentials_of(&opening.name).await?;
-        Ok(opening.challenge(hash, &credentials, &BASE64_STANDARD.encode(secret::unpredictable())))
+        let client_first = ClientFirst::parse(message).ok_or_else(malformed)?;
+        let credentials = self.credentials_of(&client_first.name).await?;
+        Ok(client_first.challenge(hash, &credentials, &BASE64_STANDARD.encode(secret::unpredictable())))
     }
 
     /// Ends a SCRAM login, and gives the last message for the client.
@@ -126,7 +126,7 @@ impl Authenticator {
     ) -> Result<(Principal, T)> {
         let verify = async {
             let verified = verify.await;
-            // Before the delay, which the client need not wait for. A name that is nobody's may be a misplaced password.
+            // Logged before the delay, since the client may hang up. An unknown name is left out: it may be a password.
             if verified.is_none() {
                 self.realm.audit.refusal(
                     self.realm.cluster.metadata().user(name).map(|_| name),
@@ -148,12 +148,12 @@ impl Authenticator {
         }
     }
 
-    /// There is at least one, since an administrator has one that a decoy can imitate.
+    /// A name's credentials, or a decoy's. There is at least one, since a decoy can imitate an administrator.
     async fn credentials_of(&self, name: &str) -> Result<Vec<Credential>> {
         self.realm.catch_up().await;
         self.readiness()?;
         let metadata = self.realm.cluster.metadata();
-        // It is made for every name, or the time that it takes would tell who exists.
+        // A decoy is made for every name, or the time that this takes would tell who exists.
         let decoy = decoy(metadata.decoy_key(), name, &Vec::from_iter(metadata.users().map(|it| &it.credentials[..])));
         Ok(metadata.user(name).map(|user| user.credentials.clone()).filter(|real| !real.is_empty()).unwrap_or(decoy))
     }

@@ -14,7 +14,7 @@ use tokio::{
 
 use super::keys::KeySet;
 
-/// Unless the regular interval is shorter still.
+/// The least time between two reads, unless the regular interval is shorter still.
 const MIN_INTERVAL: Duration = Duration::from_secs(5);
 /// The longest interval after a read that failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::claims::Claims;
 
-/// The least is that of RFC 7518.
+/// RFC 7518 requires at least 2048.
 const RSA_BITS: std::ops::RangeInclusive<usize> = 2048..=8192;
 /// A token need not name its key, and must not cost a check with each of them.
 const MAX_KEYS_TRIED: usize = 4;

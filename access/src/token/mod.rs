@@ -16,11 +16,11 @@ pub(crate) use self::claims::Bearer;
 pub use self::source::KeySource;
 use self::{claims::Expected, keyring::Keyring, source::Reader};
 
-/// It must fit, with the rest of a login, in the 16 KiB that a stranger may send.
+/// A token must fit, with the rest of a login, in the 16 KiB that a stranger may send.
 const MAX_TOKEN_BYTES: usize = 12 << 10;
 /// Strangers can ask for signatures to be checked, and must not be able to take every core with that.
 const CHECKS_AT_ONCE: usize = 1;
-/// As for certificates.
+/// How often a file of keys is read, which is as often as the node's certificates are.
 const FILE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Whose tokens are logins.
@@ -84,10 +84,10 @@ impl Tokens {
     pub async fn verify(&self, token: &str) -> Result<Bearer> {
         let header = header_of(token).map_err(refusal)?;
         let keys = self.keyring.keys_for(header.kid.as_deref()).await?;
-        // The work keeps its turn, since it goes on even if the client hangs up.
-        let turn = self.checking.clone().acquire_owned().await;
+        // The permit moves into the work, since that goes on even if the client hangs up.
+        let permit = self.checking.clone().acquire_owned().await;
         let token = token.to_owned();
-        let claims = self.runtime.blocking(move || (keys.verify(&token, &header), turn).0).await;
+        let claims = self.runtime.blocking(move || (keys.verify(&token, &header), permit).0).await;
         claims.and_then(|claims| self.expected.judge(&claims, self.runtime.now_ms())).map_err(refusal)
     }
 }

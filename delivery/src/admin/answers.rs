@@ -25,7 +25,7 @@ pub(crate) fn serve(delivery: &Delivery) {
 
 async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGroupsReply> {
     let metadata = delivery.0.cluster.metadata();
-    let groups = delivery.0.coordinator.survey(request.home, |name, table, kind| ListedGroup {
+    let groups = delivery.0.coordinator.scan(request.home, |name, table, kind| ListedGroup {
         name: name.to_owned(),
         kind: kind_of(table),
         members: kind.members(&metadata).len() as u32,
@@ -64,7 +64,7 @@ async fn delete(delivery: Delivery, request: DeleteGroupRequest) -> Result<Empty
 async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGroupReply> {
     let group = delivery.0.coordinator.group(&request.group).await?;
     if request.dry_run {
-        return group.answer(group.consult(|cx| check_reset(cx, &request)).flatten()).await;
+        return group.answer(group.with_any(|cx| check_reset(cx, &request)).flatten()).await;
     }
     let reset = |kind: &mut dyn Kind, cx: &mut Context| -> Result<_> {
         let reply = check_reset(cx, &request)?;
@@ -86,7 +86,7 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
     group.answer(moved.flatten()).await
 }
 
-/// The positions that a reset would replace, or why not even an idle group could take it.
+/// The positions that a reset would replace, or why it would be refused even if the group were idle.
 fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupReply> {
     if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
         return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));

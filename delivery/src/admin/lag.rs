@@ -22,7 +22,7 @@ use crate::{
     table::Table,
 };
 
-/// How long a look at many groups waits to hear where partitions stand. After that it goes by what is known.
+/// How long the lags of many groups wait for fresh tallies of their partitions. After that, the last known are used.
 const PATIENCE: Duration = Duration::from_secs(2);
 const COUNTS_AT_ONCE: usize = 16;
 
@@ -43,24 +43,24 @@ pub(super) type Positions = BTreeMap<u32, Offset>;
 /// A group's lag in one topic, as far as a look at its table tells.
 pub(super) enum Estimate {
     Records(u64),
-    /// It has these positions, and Kafka's clients read from them by partition.
+    /// The group has these positions, and Kafka's clients read from them by partition.
     ByPartition(Positions),
 }
 
 /// Where a group stands in one partition, and where that ends.
 #[derive(Clone, Copy)]
-struct Reader<'a> {
+struct InPartition<'a> {
     log: PartitionLog<'a>,
     position: Offset,
     end: Offset,
 }
 
 impl Delivery {
-    /// The lag of the groups that this node owns, by its horizons. It may be a little low.
+    /// The lag of the groups that this node coordinates, by its horizons. It may be a little low.
     pub async fn lags(&self) -> Vec<Lag> {
         let metadata = self.0.cluster.metadata();
         let mut estimates = Vec::new();
-        self.0.coordinator.glance(|group, table| {
+        self.0.coordinator.scan_unsynced(|group, table| {
             estimates.extend(self.estimates(&metadata, table).map(|(topic, it)| (group.to_owned(), topic.clone(), it)));
         });
         let lags = self.settle_estimates(&metadata, estimates).await.into_iter();
@@ -112,7 +112,7 @@ impl Delivery {
         stream::iter(estimates).map(settle).buffered(COUNTS_AT_ONCE).collect().await
     }
 
-    /// Where a group stands in the partitions in which it has no position of their own.
+    /// Where a group stands in the partitions in which it has no position by partition.
     pub(super) async fn inherited(&self, topic: &Topic, positions: &Positions) -> Result<PartitionOffsets> {
         let partitions = 0..topic.settings.elasticity.partitions.count();
         let others = partitions.filter(|&partition| !positions.contains_key(&position_number(topic, partition)));
@@ -120,7 +120,8 @@ impl Delivery {
         inherited_positions(&self.0.reads, &self.0.cluster.metadata(), topic, others, position).await
     }
 
-    /// The lag in each range of an elastic topic as of the latest tallies, for a group with positions in its partitions.
+    /// The lag in each range of an elastic topic as of the latest tallies, for a group with positions in its
+    /// partitions.
     pub(super) fn lags_by_partition(
         &self,
         metadata: &Metadata,
@@ -133,7 +134,7 @@ impl Delivery {
         let readers = Vec::from_iter(logs.map(|log| {
             let own = positions.get(&position_number(topic, log.number())).copied();
             let position = own.or(inherited.get(log.number())).unwrap_or_default().max(log.floor());
-            Reader { log, position: log.past_last_gap(position), end: self.0.reads.known_partition_end(log) }
+            InPartition { log, position: log.past_last_gap(position), end: self.0.reads.known_partition_end(log) }
         }));
         let lag_in = |(number, kin): (u32, &Kin)| {
             let readers = Vec::from_iter(partitions.overlapping(kin.span).map(|partition| readers[partition as usize]));
@@ -158,13 +159,13 @@ pub(super) fn lag(committed: Option<Offset>, start: Offset, end: Offset) -> u64 
 }
 
 /// The records of a range that lie past the positions in its partitions. Unlabelled segments come before the others.
-fn unread(range: &Range, kin: &Kin, readers: &[Reader]) -> u64 {
+fn unread(range: &Range, kin: &Kin, readers: &[InPartition]) -> u64 {
     let start = range.start + kin.shift;
     let unlabelled = range.sealed.iter().take_while(|sealed| !sealed.is_labelled);
     let unlabelled = unlabelled.map(|sealed| unread_unlabelled(sealed, kin, start, readers));
 
     let first_labelled = range.sealed.after(|sealed| !sealed.is_labelled).next();
-    let rest = readers.iter().filter_map(|&Reader { log, position, end }| {
+    let rest = readers.iter().filter_map(|&InPartition { log, position, end }| {
         let active = range.active.as_ref().map(|active| log.base_in(kin, active)..end);
         let sealed = first_labelled.zip(range.sealed.last());
         let sealed = sealed.map(|(first, last)| log.bounds_in(kin, first).start..log.bounds_in(kin, last).end);
@@ -176,11 +177,12 @@ fn unread(range: &Range, kin: &Kin, readers: &[Reader]) -> u64 {
     unlabelled.sum::<u64>() + if is_shared { rest.max().unwrap_or(0) } else { rest.sum() }
 }
 
-/// It is exact after the segment's census, unless a position lies among its partition's records here. It is never low.
-fn unread_unlabelled(sealed: &SealedSegment, kin: &Kin, start: Offset, readers: &[Reader]) -> u64 {
+/// The unread records of a segment without labels. The count is never low. It is exact after the segment's census,
+/// unless a position lies among its partition's records in this segment.
+fn unread_unlabelled(sealed: &SealedSegment, kin: &Kin, start: Offset, readers: &[InPartition]) -> u64 {
     let mut records = 0;
     let mut earliest = sealed.end + kin.shift;
-    for Reader { log, position, .. } in readers {
+    for InPartition { log, position, .. } in readers {
         let holding = log.holding_in(kin, sealed);
         let from = start.max(holding.first).max(*position);
         if from < holding.end {

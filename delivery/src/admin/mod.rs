@@ -85,7 +85,7 @@ pub struct Reset {
     pub create: Option<GroupKind>,
 }
 
-/// A place in each range.
+/// An offset in each range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResetTo {
     /// The oldest record that is kept.
@@ -174,7 +174,7 @@ impl Delivery {
         ranges
     }
 
-    /// Kafka's clients have no one place in a range, so they are shown as far from its end as they have records to read.
+    /// Kafka's clients have no single offset in a range, so their position is shown as its end less their lag.
     async fn recount_by_partition(&self, topic: &Topic, positions: &Positions, ranges: &mut [GroupRange]) {
         // The probes for `ranges` have advanced the horizons, perhaps into segments that only this metadata has.
         let metadata = self.fresh_metadata().await;
@@ -250,7 +250,7 @@ impl Delivery {
         ranges.iter().zip(self.0.reads.end_offsets(topic, ranges).await).map(target).collect()
     }
 
-    /// Without a leader, what this node knows must do.
+    /// The leader's metadata, or this node's own if there is no leader.
     async fn fresh_metadata(&self) -> Arc<Metadata> {
         let cluster = &self.0.cluster;
         cluster.refresh().await.unwrap_or_else(|_| cluster.metadata())

@@ -40,8 +40,8 @@ impl StoredPosition {
         let Self { number, is_partition, metadata, .. } = self;
         let partitions = topic.lineage.as_ref().map_or(0, |_| topic.settings.elasticity.partitions.count());
         if *is_partition && *number >= partitions || !is_partition && *number >= topic.ranges.made() {
-            let place = if *is_partition { "elastic partition" } else { "range" };
-            return Err(ErrorKind::UnknownRange.error(format!("topic {} has no {place} {number}", topic.name)));
+            let what = if *is_partition { "elastic partition" } else { "range" };
+            return Err(ErrorKind::UnknownRange.error(format!("topic {} has no {what} {number}", topic.name)));
         }
         if metadata.as_ref().is_some_and(|text| text.encode_utf16().count() > MAX_METADATA_LEN) {
             let why = format!("a position's metadata has at most {MAX_METADATA_LEN} characters");

@@ -46,8 +46,8 @@ impl Delivery {
         };
         let metadata = self.0.cluster.metadata();
         let mut ranking = if metadata.format_level() < FormatLevel::TWO {
-            let choice = Choice::of(&request, &metadata)?;
-            let chosen = self.list_groups().await?.into_iter().filter(|group| choice.has_group(&group.name));
+            let selection = Selection::of(&request, &metadata)?;
+            let chosen = self.list_groups().await?.into_iter().filter(|group| selection.has_group(&group.name));
             let groups = Vec::from_iter(chosen.map(|group| (group, 0)));
             Ranking { total: groups.len() as u64, groups, ..Ranking::default() }
         } else {
@@ -88,7 +88,7 @@ type Ranked = (Reverse<u64>, String, u32, u32);
 /// The coordinator's side.
 pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Result<RankGroupsReply> {
     let metadata = delivery.0.cluster.metadata();
-    let choice = Choice::of(&request, &metadata)?;
+    let selection = Selection::of(&request, &metadata)?;
     let count = (request.count as usize).min(MAX_RANKED_GROUPS);
     // The top of the heap is the group that ranks last.
     let mut kept = BinaryHeap::<Ranked>::new();
@@ -99,18 +99,18 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
             kept.pop();
         }
     };
-    // Groups whose lag needs more than a look at their table, each with the part of it that does not.
+    // Groups whose lag needs a tally, each with its lag in the topics that need none.
     let mut unsettled = Vec::<Ranked>::new();
     let mut estimates = Vec::new();
-    let surveyed = delivery.0.coordinator.survey(request.home, |name, table, kind| {
-        if !choice.has_group(name) {
+    let scanned = delivery.0.coordinator.scan(request.home, |name, table, kind| {
+        if !selection.has_group(name) {
             return;
         }
         total += 1;
         let mut lag = 0_u64;
         let estimates_before = estimates.len();
         for (topic, estimate) in
-            delivery.estimates(&metadata, table).filter(|(it, _)| choice.sees(Scope::Topic, &it.name))
+            delivery.estimates(&metadata, table).filter(|(it, _)| selection.sees(Scope::Topic, &it.name))
         {
             match estimate {
                 Estimate::Records(records) => lag = lag.saturating_add(records),
@@ -121,7 +121,7 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
         let group = (Reverse(lag), name.to_owned(), table.kind().map_or(0, u32::from), members);
         if estimates.len() > estimates_before { unsettled.push(group) } else { keep(group) }
     });
-    surveyed.await?;
+    scanned.await?;
     for (index, _, records) in delivery.settle_estimates(&metadata, estimates).await {
         let (Reverse(lag), ..) = &mut unsettled[index];
         *lag = lag.saturating_add(records);
@@ -131,14 +131,14 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
     Ok(RankGroupsReply { groups: groups.collect(), total })
 }
 
-/// What a request is about.
-struct Choice<'a> {
+/// Which groups and topics a ranking covers.
+struct Selection<'a> {
     request: &'a RankGroupsRequest,
     metadata: &'a Metadata,
     from: IpAddr,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> Selection<'a> {
     fn of(request: &'a RankGroupsRequest, metadata: &'a Metadata) -> Result<Self> {
         let from = request.from.parse().map_err(|_| ErrorKind::InvalidArgument.error("a ranking needs an address"))?;
         Ok(Self { request, metadata, from })

@@ -22,7 +22,7 @@ use crate::{Delivery, coordinator::coordinator_at, forward::Route};
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 impl Delivery {
-    /// Makes the place where groups are kept, if need be, so that [`Delivery::coordinator_of`] has an answer.
+    /// Creates the internal topic, if need be, so that [`Delivery::coordinator_of`] has an answer.
     pub async fn prepare_groups(&self) -> Result<()> {
         self.internal_topic(true).await.map(drop)
     }
@@ -35,7 +35,7 @@ impl Delivery {
             if reply.verdict() != Verdict::Undecided {
                 return Ok(reply);
             }
-            // As a newcomer it would come back after being removed, or fence the static member that replaced it.
+            // Asking again without its id would bring a removed member back, or fence the member that replaced it.
             request.member = reply.member;
         }
     }

@@ -34,7 +34,7 @@ pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> 
 }
 
 pub(super) async fn list(delivery: Delivery, request: ClassicListRequest) -> Result<ClassicListReply> {
-    let groups = delivery.0.coordinator.survey(request.home, |name, table, kind| {
+    let groups = delivery.0.coordinator.scan(request.home, |name, table, kind| {
         let summary = as_classic(kind).map(|it| it.rebalancer.summary()).or_else(|| native_summary(table, kind))?;
         Some(ClassicDescription { group: name.to_owned(), ..summary })
     });

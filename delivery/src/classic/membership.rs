@@ -58,7 +58,7 @@ pub(super) async fn leave(delivery: Delivery, request: ClassicLeaveRequest) -> R
     Ok(ClassicLeaveReply { verdicts: verdicts.unwrap_or_else(|verdict| vec![verdict.into(); request.members.len()]) })
 }
 
-/// The promised answer once it is safe to give, or `None` if there is none for a while.
+/// The promised answer once it is safe to give, or `None` if there is none within [`PARKING`].
 async fn park<T: Clone>(group: &Group, mut promise: Promise<T>) -> Result<Option<T>> {
     let kept = async { promise.wait_for(Option::is_some).await.map(|answer| answer.clone()) };
     // Only the end of an epoch breaks a promise.

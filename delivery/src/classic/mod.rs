@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How long the coordinator keeps a join or a sync that is undecided. The frontend then asks again, if its client is
-/// there.
+/// still connected.
 const PARKING: Duration = Duration::from_secs(3);
 
 pub(crate) fn serve(delivery: &Delivery) {
@@ -55,7 +55,7 @@ impl Classic {
         Ok(Self { rebalancer: Rebalancer::restore(table, Instant::now())? })
     }
 
-    /// Follows whatever may have changed the members: does what is due, stores it, and sets the timer.
+    /// Called after anything that may have changed the members: does what is due, stores it, and sets the timer.
     fn settle(&mut self, cx: &mut Context) {
         self.rebalancer.advance(cx.now);
         self.rebalancer.store(cx);

@@ -26,7 +26,7 @@ pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) ->
         let sender = Sender { member: &member, instance: instance.as_deref(), generation };
         classic.rebalancer.allow_commit(cx.now, sender)?;
         let refused = write(cx, positions)?;
-        // Settling costs a look at every member, and has nothing to do while there are some.
+        // `settle` looks at every member, and after a commit it has work only in a group that has none.
         if !classic.is_busy() {
             classic.settle(cx);
         }

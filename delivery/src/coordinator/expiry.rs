@@ -14,7 +14,7 @@ use rangelog_broker::ReadPath;
 use rangelog_cluster::{Cluster, Metadata, Topic};
 use rangelog_protocol::{Offset, Result, TopicId};
 
-use super::{epoch::Epoch, ledger::Tables};
+use super::{changelog::Tables, epoch::Epoch};
 use crate::{
     partitions::{committed, position_number},
     table::Table,
@@ -23,10 +23,10 @@ use crate::{
 /// Kafka's `offsets.retention.minutes`.
 const MIN_IDLE: Duration = Duration::from_secs(7 * 86_400);
 /// How long a group with neither members nor positions is still listed. Clients with made-up names leave many.
-const AFTERLIFE: Duration = Duration::from_secs(600);
+const EMPTY_GROUP_RETENTION: Duration = Duration::from_secs(600);
 /// How far the cluster's clock advances between two looks at all the groups of a range.
 const INTERVAL_MS: i64 = 60_000;
-/// How much too early a stored idle time can be. It is rounded down to a minute, and the cluster's clock may be a minute behind.
+/// How much too early a stored idle time can be. It is rounded down to a minute, and the clock may lag by one.
 const STAMP_ERROR: Duration = Duration::from_secs(120);
 
 /// The ends of topics' ranges and elastic partitions, by the numbers that positions in them are kept under. A topic has
@@ -50,28 +50,28 @@ async fn expire_all(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<()> {
     loop {
         let mut overdue = Vec::new();
         let mut unasked = Vec::new();
-        let has_more = epoch.step(&mut after, |roster, scene, name| {
-            let Some(table) = roster.groups.table(name) else { return };
+        let has_more = epoch.step(&mut after, |shard, env, name| {
+            let Some(table) = shard.groups.table(name) else { return };
             if table.idle_since_ms().is_none() {
                 // It is in use, or it came to rest before the upgrade, and its idle time starts now.
-                roster.start_idle_time(scene, name);
-            } else if is_overdue(&table, scene.metadata) {
+                shard.start_idle_time(env, name);
+            } else if is_overdue(&table, env.metadata) {
                 unasked.extend(table.topics().filter(|topic| !ends.contains_key(topic)));
                 overdue.push(name.clone());
             }
         })?;
-        // A topic's retention may just have been raised. Without fresh metadata, the next look must do.
+        // A topic's retention may just have been raised. Without fresh metadata, nothing expires this time.
         if !unasked.is_empty() && ask_ends(&epoch.cluster, reads, unasked, &mut ends).await.is_err() {
             return Ok(());
         }
-        epoch.act(|roster, scene| {
+        epoch.act(|shard, env| {
             for name in overdue {
                 // It may have been used meanwhile.
                 let has_expired =
-                    |table: &Table| is_overdue(table, scene.metadata) && is_spent(table, scene.metadata, &ends);
-                if roster.groups.table(&name).is_some_and(|table| has_expired(&table)) {
+                    |table: &Table| is_overdue(table, env.metadata) && is_spent(table, env.metadata, &ends);
+                if shard.groups.table(&name).is_some_and(|table| has_expired(&table)) {
                     tracing::debug!(group = ?name, "removing an idle group");
-                    roster.expire(scene, &name);
+                    shard.expire(env, &name);
                 }
             }
             Ok(())
@@ -110,7 +110,7 @@ fn is_overdue(table: &Table, metadata: &Metadata) -> bool {
     let Some((since, now)) = table.idle_since_ms().zip(metadata.clock_ms()) else { return false };
     let idle = Duration::from_millis(now.saturating_sub(since).try_into().unwrap_or(0));
     if table.topics().next().is_none() {
-        return idle >= AFTERLIFE;
+        return idle >= EMPTY_GROUP_RETENTION;
     }
     let is_outlasted = |topic| {
         let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.retention_age);
@@ -144,8 +144,8 @@ fn is_spent(table: &Table, metadata: &Metadata, ends: &Ends) -> bool {
     })
 }
 
-/// Whether a position tells the kept records that were read from those that were not. A group with none in a range
-/// may have come to it from its parents, and then stands at 0.
+/// Whether a position lies among the kept records, and so says which of them were read. A group with no position in a
+/// range may have come to it from its parents, and then stands at 0.
 fn is_usable(position: Option<Offset>, start: Offset, end: Offset) -> bool {
     start < end && (start..=end).contains(&position.unwrap_or_default())
 }

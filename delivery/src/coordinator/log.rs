@@ -1,4 +1,4 @@
-//! A coordinator's I/O: reading its range, taking it over, and writing one round at a time.
+//! A coordinator's I/O: reading its range, taking it over, and writing one flush at a time.
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
@@ -6,7 +6,13 @@ use rangelog_cluster::{Range, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 
-use super::{Coordinator, epoch::Epoch, ledger::Replay, record, record::GroupChanges};
+use super::{
+    Coordinator,
+    changelog::Replay,
+    epoch::{Epoch, Flushes},
+    record,
+    record::GroupChanges,
+};
 use crate::table::PackedTable;
 
 const READ_BYTES: usize = 4 << 20;
@@ -59,32 +65,33 @@ impl<'a> Log<'a> {
         Ok(tables)
     }
 
-    /// Writes a record, so that from now on no earlier coordinator's round can succeed. Returns its offset.
+    /// Writes a record, so that from now on no earlier coordinator's flush can succeed. Returns its offset.
     pub async fn take_over(&mut self) -> Result<Offset> {
         let began = self.end;
         self.append(Vec::new()).await.map(|()| began)
     }
 
-    /// Writes rounds until one fails.
+    /// Writes flushes until one fails.
     pub async fn keep(mut self, epoch: &Arc<Epoch>) -> Result<Infallible> {
         loop {
             let mut is_wanted = false;
-            // Numbered before it is cut, so that whoever waits for it made their changes before that.
-            epoch.rounds.send_if_modified(|rounds| {
-                rounds.cut += 1;
-                assert!(rounds.wanted <= rounds.cut, "round {} is awaited before {} is cut", rounds.wanted, rounds.cut);
-                is_wanted = rounds.wanted == rounds.cut;
+            // A flush is numbered before its rows are taken, so it has the changes of all who wait for that number.
+            epoch.flushes.send_if_modified(|flushes| {
+                flushes.begun += 1;
+                let Flushes { wanted, begun, .. } = *flushes;
+                assert!(wanted <= begun, "flush {wanted} is awaited before flush {begun} has begun");
+                is_wanted = wanted == begun;
                 false
             });
             let range = self.range()?;
-            let (records, ends_checkpoint) = epoch.act(|roster, _| {
-                if !roster.ledger.is_sweeping() && self.needs_checkpoint(&range, roster.groups.logged_bytes()) {
-                    roster.ledger.begin_sweep();
+            let (records, ends_checkpoint) = epoch.act(|shard, _| {
+                if !shard.dirty_rows.is_sweeping() && self.needs_checkpoint(&range, shard.groups.logged_bytes()) {
+                    shard.dirty_rows.begin_sweep();
                     self.checkpoint = self.end;
                     self.bytes = 0;
                 }
-                let was_sweeping = roster.ledger.is_sweeping();
-                Ok((roster.ledger.cut(&roster.groups), was_sweeping && !roster.ledger.is_sweeping()))
+                let was_sweeping = shard.dirty_rows.is_sweeping();
+                Ok((shard.dirty_rows.cut(&shard.groups), was_sweeping && !shard.dirty_rows.is_sweeping()))
             })?;
 
             if records.is_empty() && is_wanted && self.confirmed_end().await? != self.end {
@@ -93,7 +100,7 @@ impl<'a> Log<'a> {
             for record in records {
                 self.append(record).await?;
             }
-            epoch.rounds.send_modify(|rounds| rounds.done = rounds.cut);
+            epoch.flushes.send_modify(|flushes| flushes.done = flushes.begun);
             if ends_checkpoint {
                 self.trim();
             }
@@ -116,7 +123,8 @@ impl<'a> Log<'a> {
         Ok(())
     }
 
-    /// Commits must not wait for the control plane, so this goes on beside them. If it fails, the next one covers it.
+    /// Commits must not wait for the control plane, so the trim has a task of its own. If it fails, the next trim
+    /// covers it.
     fn trim(&self) {
         let cluster = self.coordinator.cluster.clone();
         let range = self.id();

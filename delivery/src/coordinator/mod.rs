@@ -3,9 +3,9 @@
 //! Such a range is the **home** of its groups. A home that has never been used has no task, and one whose groups are
 //! idle has no timer. What a group's rows mean is left to its [`Kind`].
 
+mod changelog;
 mod epoch;
 mod expiry;
-mod ledger;
 mod log;
 mod record;
 #[cfg(test)]
@@ -26,8 +26,8 @@ use tokio::{
 };
 
 use self::{
-    epoch::{Epoch, Roster, Scene, is_deleted},
-    ledger::Tables,
+    changelog::Tables,
+    epoch::{Env, Epoch, Shard, is_deleted},
     log::Log,
 };
 use crate::table::Table;
@@ -55,18 +55,18 @@ pub(crate) struct Coordinator {
     reads: Arc<ReadPath>,
     writes: Arc<WritePath>,
     kinds: Arc<dyn Kinds>,
-    homes: [watch::Sender<Standing>; HOMES as usize],
+    homes: [watch::Sender<HomeState>; HOMES as usize],
     topic_changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
-enum Standing {
+enum HomeState {
     /// There is no task.
     #[default]
     Absent,
     /// With the reason why the last epoch ended, or could not begin.
-    Rebuilding(Option<Error>),
-    Serving(Arc<Epoch>),
+    Loading(Option<Error>),
+    Active(Arc<Epoch>),
 }
 
 impl Coordinator {
@@ -93,37 +93,36 @@ impl Coordinator {
         self.topic_changes.subscribe()
     }
 
-    /// The handle of a group that this node owns, or would if it existed.
+    /// The handle of a group, existing or not, that this node coordinates.
     pub async fn group(self: &Arc<Self>, name: &str) -> Result<Group> {
         Ok(self.epoch(home_of(name)).await?.group(name.into()))
     }
 
-    /// Looks at every group of a range that this node owns, and answers once what it saw is safe to give.
-    pub async fn survey<T>(
+    /// Looks at every group of a home that this node coordinates, and returns once what it saw is durable.
+    pub async fn scan<T>(
         self: &Arc<Self>,
         home: u32,
         mut look: impl FnMut(&str, &Table, &dyn Kind) -> T,
     ) -> Result<Vec<T>> {
         let epoch = self.epoch(home).await?;
         let mut seen = Vec::new();
-        epoch
-            .walk(|roster, _, name| {
-                seen.extend(roster.groups.inspect(&*self.kinds, name, |it, kind| look(name, it, kind)))
-            })
-            .await?;
+        let look_at = |shard: &mut Shard, _: Env, name: &Arc<str>| {
+            seen.extend(shard.groups.inspect(&*self.kinds, name, |table, kind| look(name, table, kind)));
+        };
+        epoch.walk(look_at).await?;
         epoch.sync().await.map(|()| seen)
     }
 
-    /// Looks at every group that this node believes that it owns. What it sees may be stale, or not yet durable.
-    pub fn glance(&self, mut look: impl FnMut(&str, &Table)) {
-        for standing in &self.homes {
-            let epoch = match &*standing.borrow() {
-                Standing::Serving(epoch) => epoch.clone(),
+    /// Looks at every group that this node believes that it coordinates. What it sees may be stale, or not yet durable.
+    pub fn scan_unsynced(&self, mut look: impl FnMut(&str, &Table)) {
+        for state in &self.homes {
+            let epoch = match &*state.borrow() {
+                HomeState::Active(epoch) => epoch.clone(),
                 _ => continue,
             };
             let mut after = Arc::default();
-            let mut look_at = |roster: &mut Roster, _: Scene, name: &Arc<str>| {
-                roster.groups.table(name).inspect(|table| look(name, table));
+            let mut look_at = |shard: &mut Shard, _: Env, name: &Arc<str>| {
+                shard.groups.table(name).inspect(|table| look(name, table));
             };
             while epoch.step(&mut after, &mut look_at) == Ok(true) {}
         }
@@ -141,7 +140,7 @@ impl Coordinator {
             let ranges =
                 new.internal_topic().into_iter().flat_map(|topic| topic.ranges.ids()).filter_map(|it| new.range(it));
             for range in ranges.filter(|range| range.active.as_ref().is_some_and(|it| it.segment.base > Offset(0))) {
-                self.claim(range.number);
+                self.start_if_primary(range.number);
             }
             old = new;
             if changes.changed().await.is_err() {
@@ -152,22 +151,21 @@ impl Coordinator {
 
     async fn epoch(self: &Arc<Self>, home: u32) -> Result<Arc<Epoch>> {
         let not_coordinator = || format!("node {} does not own the group", self.runtime.label());
-        let standing =
-            self.homes.get(home as usize).ok_or_else(|| ErrorKind::InvalidArgument.error(not_coordinator()))?;
-        if let Standing::Serving(epoch) = &*standing.borrow() {
+        let state = self.homes.get(home as usize).ok_or_else(|| ErrorKind::InvalidArgument.error(not_coordinator()))?;
+        if let HomeState::Active(epoch) = &*state.borrow() {
             return Ok(epoch.clone());
         }
-        self.claim(home);
-        _ = timeout(REBUILD_WAIT, standing.subscribe().wait_for(|it| !matches!(it, Standing::Rebuilding(_)))).await;
-        Err(ErrorKind::Unavailable.error(match &*standing.borrow() {
-            Standing::Serving(epoch) => return Ok(epoch.clone()),
-            // Unless a node with room can take the range over, to wait would only hide the cause.
-            Standing::Rebuilding(Some(error)) if error.kind() == ErrorKind::DiskFull && !self.is_any_room_left() => {
+        self.start_if_primary(home);
+        _ = timeout(REBUILD_WAIT, state.subscribe().wait_for(|it| !matches!(it, HomeState::Loading(_)))).await;
+        Err(ErrorKind::Unavailable.error(match &*state.borrow() {
+            HomeState::Active(epoch) => return Ok(epoch.clone()),
+            // If no node has room to take the range over, a retry would only hide that the disks are full.
+            HomeState::Loading(Some(error)) if error.kind() == ErrorKind::DiskFull && !self.is_any_room_left() => {
                 return Err(error.clone());
             }
-            Standing::Absent => not_coordinator(),
-            Standing::Rebuilding(None) => "the coordinator is still reading its groups".to_owned(),
-            Standing::Rebuilding(Some(error)) => format!("the coordinator cannot take over its groups: {error}"),
+            HomeState::Absent => not_coordinator(),
+            HomeState::Loading(None) => "the coordinator is still reading its groups".to_owned(),
+            HomeState::Loading(Some(error)) => format!("the coordinator cannot take over its groups: {error}"),
         }))
     }
 
@@ -180,34 +178,34 @@ impl Coordinator {
     }
 
     /// Starts the range's task, if this run leads the range and there is none.
-    fn claim(self: &Arc<Self>, home: u32) {
-        let is_new = self.homes[home as usize].send_if_modified(|standing| {
-            let is_new = matches!(standing, Standing::Absent) && self.leads(&self.cluster.metadata(), home);
+    fn start_if_primary(self: &Arc<Self>, home: u32) {
+        let is_new = self.homes[home as usize].send_if_modified(|state| {
+            let is_new = matches!(state, HomeState::Absent) && self.leads(&self.cluster.metadata(), home);
             if is_new {
-                *standing = Standing::Rebuilding(None);
+                *state = HomeState::Loading(None);
             }
             is_new
         });
         if is_new {
-            self.runtime.spawn("group coordinator", self.clone().own(home));
+            self.runtime.spawn("group coordinator", self.clone().coordinate(home));
         }
     }
 
     /// Serves one epoch after another, for as long as this run leads the range.
-    async fn own(self: Arc<Self>, home: u32) {
-        let standing = &self.homes[home as usize];
+    async fn coordinate(self: Arc<Self>, home: u32) {
+        let state = &self.homes[home as usize];
         let mut changes = self.cluster.subscribe();
         let epochs = async {
             let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
                 let Err(error) = self.serve_epoch(home).await;
-                let is_news = !matches!(&*standing.borrow(), Standing::Rebuilding(Some(last)) if *last == error);
+                let is_news = !matches!(&*state.borrow(), HomeState::Loading(Some(last)) if *last == error);
                 if error.kind() == ErrorKind::Damaged && is_news {
                     tracing::error!(home, %error, "cannot take over the groups of a range");
                 } else {
                     tracing::debug!(home, %error, "rebuilding the groups of a range");
                 }
-                if matches!(standing.send_replace(Standing::Rebuilding(Some(error))), Standing::Serving(_)) {
+                if matches!(state.send_replace(HomeState::Loading(Some(error))), HomeState::Active(_)) {
                     backoff.reset();
                 }
                 backoff.wait().await;
@@ -218,9 +216,9 @@ impl Coordinator {
             _ = changes.wait_for(|metadata| !self.leads(metadata, home)) => {}
             () = epochs => {}
         }
-        standing.send_replace(Standing::Absent);
-        // The range may have come back, and a claim have been turned away, while this task was ending.
-        self.claim(home);
+        state.send_replace(HomeState::Absent);
+        // The range may have come back, and no new task have been started for it, while this one was ending.
+        self.start_if_primary(home);
     }
 
     async fn serve_epoch(&self, home: u32) -> Result<Infallible> {
@@ -239,8 +237,8 @@ impl Coordinator {
         let topic_changes = self.topic_changes();
         let metadata = cluster.metadata();
         epoch.restore(&metadata, tables)?;
-        let before = self.homes[home as usize].send_replace(Standing::Serving(epoch.clone()));
-        assert!(matches!(before, Standing::Rebuilding(_)), "home {home} has two coordinator tasks");
+        let before = self.homes[home as usize].send_replace(HomeState::Active(epoch.clone()));
+        assert!(matches!(before, HomeState::Loading(_)), "home {home} has two coordinator tasks");
         tokio::select! {
             biased;
             failed = log.keep(epoch) => failed,
@@ -253,9 +251,9 @@ impl Coordinator {
 
 async fn run_timers(epoch: &Arc<Epoch>) -> Result<Infallible> {
     loop {
-        let next = epoch.act(|roster, scene| {
-            roster.on_timer(scene);
-            Ok(roster.next_timer())
+        let next = epoch.act(|shard, env| {
+            shard.on_timer(env);
+            Ok(shard.next_timer())
         })?;
         match next {
             Some(next) => _ = timeout_at(next, epoch.has_earlier_timer.notified()).await,
@@ -276,11 +274,11 @@ async fn follow_topics(
         // A topic that came and went between the two snapshots is in neither.
         let created = (old.next_topic_id().0..new.next_topic_id().0).map(TopicId);
         let has_deleted = changed.iter().copied().chain(created).any(|topic| is_deleted(&new, topic));
-        let follow = |roster: &mut Roster, scene: Scene, name: &Arc<str>| {
+        let follow = |shard: &mut Shard, env: Env, name: &Arc<str>| {
             // There may be a great many packed groups, and only a deletion matters to them.
-            if has_deleted || roster.groups.is_open(name) {
-                let has_changed = |topic| changed.binary_search(&topic).is_ok() || is_deleted(scene.metadata, topic);
-                roster.on_topics_changed(scene, name, has_changed);
+            if has_deleted || shard.groups.is_open(name) {
+                let has_changed = |topic| changed.binary_search(&topic).is_ok() || is_deleted(env.metadata, topic);
+                shard.on_topics_changed(env, name, has_changed);
             }
         };
         epoch.walk(follow).await?;

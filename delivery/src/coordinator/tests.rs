@@ -14,7 +14,7 @@ use rangelog_protocol::{
 };
 
 use super::{
-    ledger::{Ledger, Replay, Tables},
+    changelog::{DirtyRows, Replay, Tables},
     record::{self, GroupChanges, Row},
 };
 use crate::table::Table;
@@ -34,7 +34,7 @@ impl Tables for Groups {
 #[derive(Default)]
 struct Coordinator {
     groups: Groups,
-    ledger: Ledger,
+    dirty_rows: DirtyRows,
     log: Vec<Vec<GroupChanges>>,
 }
 
@@ -43,11 +43,11 @@ impl Coordinator {
         let name: Arc<str> = group.to_string().into();
         let table = self.groups.entry(name.clone()).or_default();
         table.write(&[key], value);
-        self.ledger.note(&name, table.take_changes());
+        self.dirty_rows.note(&name, table.take_changes());
     }
 
-    fn round(&mut self) {
-        self.log.extend(self.ledger.cut(&self.groups));
+    fn flush(&mut self) {
+        self.log.extend(self.dirty_rows.cut(&self.groups));
     }
 }
 
@@ -65,16 +65,16 @@ fn replayed(log: &[Vec<GroupChanges>]) -> Groups {
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// A group, a key, and what to fill the value with. Values are so large that a sweep takes several rounds.
+    /// A group, a key, and what to fill the value with. Values are so large that a sweep takes several flushes.
     Write(u8, u8, Option<u8>),
-    Round,
+    Flush,
     Checkpoint,
 }
 
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         6 => (0..3u8, 0..4u8, proptest::option::weighted(0.7, any::<u8>())).prop_map(|(g, k, v)| Step::Write(g, k, v)),
-        3 => Just(Step::Round),
+        3 => Just(Step::Flush),
         1 => Just(Step::Checkpoint),
     ]
 }
@@ -91,12 +91,12 @@ proptest! {
             match step {
                 Step::Write(group, key, fill) => coordinator.write(group, key, fill.map(|fill| vec![fill; 100_000].into())),
                 Step::Checkpoint => {
-                    coordinator.ledger.begin_sweep();
+                    coordinator.dirty_rows.begin_sweep();
                     sweep_began = Some(coordinator.log.len());
                 }
-                Step::Round => {
-                    coordinator.round();
-                    start = sweep_began.take_if(|_| !coordinator.ledger.is_sweeping()).unwrap_or(start);
+                Step::Flush => {
+                    coordinator.flush();
+                    start = sweep_began.take_if(|_| !coordinator.dirty_rows.is_sweeping()).unwrap_or(start);
                     for from in [0, start] {
                         let rebuilt = replayed(&coordinator.log[from..]);
                         prop_assert!(rows(&rebuilt) == rows(&coordinator.groups), "replayed from {from}");
@@ -108,19 +108,19 @@ proptest! {
 }
 
 #[test]
-fn a_row_that_comes_and_goes_within_a_round_is_never_written() {
+fn a_row_that_comes_and_goes_within_a_flush_is_never_written() {
     let mut coordinator = Coordinator::default();
     coordinator.write(0, 0, Some("lease".into()));
     coordinator.write(0, 0, None);
-    coordinator.round();
+    coordinator.flush();
     assert_eq!(coordinator.log.len(), 0);
 }
 
 #[test]
-fn a_large_round_is_divided_between_groups_and_never_within_one() {
+fn a_large_flush_is_divided_between_groups_and_never_within_one() {
     let mut coordinator = Coordinator::default();
     (0..3).for_each(|group| (0..5).for_each(|key| coordinator.write(group, key, Some(vec![0; 1 << 20].into()))));
-    coordinator.round();
+    coordinator.flush();
     let sizes = coordinator.log.iter().map(|record| Vec::from_iter(record.iter().map(|group| group.rows.len())));
     assert_eq!(Vec::from_iter(sizes), [[5], [5], [5]]);
 }

@@ -7,7 +7,7 @@
 mod assign;
 mod state;
 mod stored;
-mod untold;
+mod unreported;
 
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
         _ = delivery.0.cluster.refresh().await;
     }
     // Joining would make the group a native one even if it were then refused.
-    if let Ok(refusal @ Err(_)) = group.consult(|cx| partitions::check_unused(cx, cx.name(), TopicId(request.topic))) {
+    if let Ok(refusal @ Err(_)) = group.with_any(|cx| partitions::check_unused(cx, cx.name(), TopicId(request.topic))) {
         group.answer(refusal).await?;
     }
     let join = |native: &mut Native, cx: &mut Context| native.join(cx, &request);

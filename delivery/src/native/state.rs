@@ -15,7 +15,7 @@ use super::{
     LEASE,
     assign::{Hold, MemberId, plan},
     stored::{self, Row},
-    untold,
+    unreported,
 };
 use crate::{
     GroupKind, MemberInfo,
@@ -44,9 +44,10 @@ struct Member {
     topic: TopicId,
     host: String,
     expires: Instant,
-    /// When this coordinator first knew of it, and when its frontend has last sent a heartbeat since.
+    /// When this coordinator first knew of the member, and when the member's last heartbeat came.
     joined: Instant,
     last_heartbeat: Option<Instant>,
+    /// It has less than its share until recalled ranges come back.
     is_short: bool,
     /// Rises when its holdings change. It is closed when the member is gone.
     version: watch::Sender<u64>,
@@ -73,7 +74,7 @@ impl Native {
                 }
                 // Members sort first. A hold can be without its member only after a loss that an operator accepted.
                 Row::Hold { topic, range, .. } => stored::remove_hold(cx, topic, range),
-                Row::Untold { .. } => {}
+                Row::Unreported { .. } => {}
             }
         }
         group.on_topics_changed(cx);
@@ -87,7 +88,7 @@ impl Native {
             match row.expect("the table has been checked") {
                 Row::LastGrant(grant) => last_grant = Some(grant),
                 Row::Member { .. } | Row::Hold { .. } => return None,
-                Row::Untold { .. } => {}
+                Row::Unreported { .. } => {}
             }
         }
         Some(Self { last_grant, ..Self::default() })
@@ -141,12 +142,13 @@ impl Native {
 
     pub(super) fn holdings(&self, cx: &Context, id: MemberId) -> Result<Holdings> {
         let member = self.members.get(&id).ok_or_else(|| not_a_member(cx.name()))?;
-        let is_reckoned = cx.metadata.topic_by_id(member.topic).is_some_and(|topic| removals::is_reckoned(cx, topic));
+        let are_losses_counted =
+            cx.metadata.topic_by_id(member.topic).is_some_and(|topic| removals::are_counted(cx, topic));
         let holding = |(range, Hold { grant, is_recalled, .. })| {
-            let untold = stored::untold_in(cx, member.topic, range);
-            let position = || cx.position(member.topic, range).map(|it| it.0).or(is_reckoned.then_some(0));
-            let offset = untold.as_ref().map(|offsets| offsets.start.0).or_else(position);
-            Holding { range, grant, is_recalled, offset, removed_end: untold.map(|offsets| offsets.end.0) }
+            let unreported = stored::unreported_in(cx, member.topic, range);
+            let position = || cx.position(member.topic, range).map(|it| it.0).or(are_losses_counted.then_some(0));
+            let offset = unreported.as_ref().map(|offsets| offsets.start.0).or_else(position);
+            Holding { range, grant, is_recalled, offset, removed_end: unreported.map(|offsets| offsets.end.0) }
         };
         let version = *member.version.borrow();
         let ranges = self.held_by(id).map(holding).collect();
@@ -179,7 +181,7 @@ impl Native {
         let has_finished = held.iter().any(finishes);
         for &GrantOffset { range, offset, .. } in held {
             // A request that was given up on may still arrive after its successor.
-            if !untold::commit(cx, topic, range, Offset(offset))
+            if !unreported::commit(cx, topic, range, Offset(offset))
                 && cx.position(topic, range).is_none_or(|position| position.0 < offset)
             {
                 cx.set_position(topic, range, Offset(offset));
@@ -217,7 +219,7 @@ impl Native {
 
     fn rebalance(&mut self, cx: &mut Context, topic: TopicId) {
         let metadata = cx.metadata;
-        metadata.topic_by_id(topic).into_iter().for_each(|topic| untold::gather(cx, metadata, topic));
+        metadata.topic_by_id(topic).into_iter().for_each(|topic| unreported::gather(cx, metadata, topic));
         let members = Vec::from_iter(self.members.iter().filter(|(_, it)| it.topic == topic).map(|(&id, _)| id));
         if members.is_empty() {
             self.holds.remove(&topic);
@@ -225,8 +227,8 @@ impl Native {
         }
         let due = due_ranges(cx, topic);
         let holds = self.holds.entry(topic).or_default();
-        // A new coordinator's metadata may be older than its predecessor's, so a range that is news to it stays where
-        // it is.
+        // A new coordinator's metadata may be older than its predecessor's, so a range that it has yet to hear of keeps
+        // its holder.
         let made = cx.metadata.topic_by_id(topic).map_or(0, |topic| topic.ranges.made());
         let finished =
             holds.range(..made).filter(|(range, hold)| !hold.is_recalled && due.binary_search(range).is_err());
@@ -251,7 +253,7 @@ impl Native {
     fn give(&mut self, cx: &mut Context, topic: TopicId, range: u32, member: MemberId) {
         let holder = self.holds.get(&topic).and_then(|holds| holds.get(&range));
         assert!(holder.is_none(), "range {range} would be given to {member:x}, and is still held: {holder:?}");
-        // Grants begin at random, so that one from a deleted group means nothing to a new one of the same name.
+        // Grants begin at random, so that a deleted group's grant means nothing to a new group of that name.
         let grant = self.last_grant.unwrap_or_else(|| cx.runtime.random() >> 16) + 1;
         self.last_grant = Some(grant);
         Row::LastGrant(grant).put(cx);
@@ -321,19 +323,19 @@ impl Kind for Native {
 }
 
 /// The ranges that members should hold, in order. In an elastic topic, a range is due once the group has committed the
-/// ends of its parents, whoever held them, and until it has committed its own. One whose records have been deleted is due
-/// until a member has been told of those that the group had not read.
+/// ends of its parents, whoever held them, and until it has committed its own. One whose records have been deleted is
+/// due until a member has been told of those that the group had not read.
 fn due_ranges(cx: &Context, id: TopicId) -> Vec<u32> {
     let Some(topic) = cx.metadata.topic_by_id(id) else { return Vec::new() };
     let Some(lineage) = topic.lineage.as_ref().filter(|_| !cx.runtime.sabotaged(Sabotage::ChildrenBeforeParents))
     else {
         return topic.ranges.numbers().collect();
     };
-    let is_reckoned = removals::is_reckoned(cx, topic);
+    let are_losses_counted = removals::are_counted(cx, topic);
     let mut due = lineage.ready(|range, kin| {
-        kin.is_drained && !is_reckoned || Some(cx.position(id, range).unwrap_or_default()) >= kin.end
+        kin.is_drained && !are_losses_counted || Some(cx.position(id, range).unwrap_or_default()) >= kin.end
     });
-    due.extend(stored::untold(cx, id).map(|(range, _)| range));
+    due.extend(stored::unreported(cx, id).map(|(range, _)| range));
     due.sort_unstable();
     due.dedup();
     due

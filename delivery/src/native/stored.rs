@@ -24,7 +24,7 @@ use crate::{
 const LAST_GRANT: u8 = 0;
 const MEMBER: u8 = 1;
 const HOLD: u8 = 2;
-const UNTOLD: u8 = 4;
+const UNREPORTED: u8 = 4;
 
 #[derive(Message)]
 struct StoredMember {
@@ -57,7 +57,7 @@ pub(super) enum Row {
     LastGrant(u64),
     Member { id: MemberId, topic: TopicId, host: String },
     Hold { topic: TopicId, range: u32, hold: Hold },
-    Untold { topic: TopicId, range: u32, offsets: Range<Offset> },
+    Unreported { topic: TopicId, range: u32, offsets: Range<Offset> },
 }
 
 impl Row {
@@ -70,9 +70,9 @@ impl Row {
             Self::Hold { topic, range, hold: Hold { member, grant, is_recalled } } => {
                 table.put(&range_key(HOLD, topic, range), StoredHold { member, grant, is_recalled }.encode_to_vec());
             }
-            Self::Untold { topic, range, offsets } => {
+            Self::Unreported { topic, range, offsets } => {
                 let offsets = StoredOffsets { start: offsets.start.0, end: offsets.end.0 };
-                table.put(&range_key(UNTOLD, topic, range), offsets.encode_to_vec());
+                table.put(&range_key(UNREPORTED, topic, range), offsets.encode_to_vec());
             }
         }
     }
@@ -89,10 +89,10 @@ impl Row {
                 let topic = TopicId(key.try_get_u64().ok()?);
                 Self::Hold { topic, range: key.try_get_u32().ok()?, hold: Hold { member, grant, is_recalled } }
             }
-            UNTOLD => {
+            UNREPORTED => {
                 let StoredOffsets { start, end } = decode_whole(value).ok()?;
                 let topic = TopicId(key.try_get_u64().ok()?);
-                Self::Untold { topic, range: key.try_get_u32().ok()?, offsets: Offset(start)..Offset(end) }
+                Self::Unreported { topic, range: key.try_get_u32().ok()?, offsets: Offset(start)..Offset(end) }
             }
             _ => return None,
         };
@@ -106,18 +106,22 @@ pub(super) fn rows(table: &Table) -> impl Iterator<Item = Result<Row>> {
     entries.map(|(key, value)| Row::decode(key, value).ok_or_else(|| unknown_entry(key)))
 }
 
-/// A topic's untold losses, by range.
-pub(super) fn untold(table: &Table, topic: TopicId) -> impl Iterator<Item = (u32, Range<Offset>)> {
-    untold_under(table, &[&[UNTOLD][..], &topic.0.to_be_bytes()].concat()).map(|(_, range, offsets)| (range, offsets))
+/// A topic's unreported losses, by range.
+pub(super) fn unreported(table: &Table, topic: TopicId) -> impl Iterator<Item = (u32, Range<Offset>)> {
+    unreported_under(table, &[&[UNREPORTED][..], &topic.0.to_be_bytes()].concat())
+        .map(|(_, range, offsets)| (range, offsets))
 }
 
-pub(super) fn untold_in(table: &Table, topic: TopicId, range: u32) -> Option<Range<Offset>> {
-    untold_under(table, &range_key(UNTOLD, topic, range)).next().map(|(.., offsets)| offsets)
+pub(super) fn unreported_in(table: &Table, topic: TopicId, range: u32) -> Option<Range<Offset>> {
+    unreported_under(table, &range_key(UNREPORTED, topic, range)).next().map(|(.., offsets)| offsets)
 }
 
-fn untold_under<'a>(table: &'a Table, prefix: &[u8]) -> impl Iterator<Item = (TopicId, u32, Range<Offset>)> + use<'a> {
+fn unreported_under<'a>(
+    table: &'a Table,
+    prefix: &[u8],
+) -> impl Iterator<Item = (TopicId, u32, Range<Offset>)> + use<'a> {
     table.entries(prefix).map(|(key, value)| match Row::decode(key, value) {
-        Some(Row::Untold { topic, range, offsets }) => (topic, range, offsets),
+        Some(Row::Unreported { topic, range, offsets }) => (topic, range, offsets),
         _ => unreachable!("the table has been checked"),
     })
 }
@@ -135,14 +139,14 @@ pub(super) fn remove_hold(table: &mut Table, topic: TopicId, range: u32) {
     table.remove(&range_key(HOLD, topic, range));
 }
 
-pub(super) fn remove_untold(table: &mut Table, topic: TopicId, range: u32) {
-    table.remove(&range_key(UNTOLD, topic, range));
+pub(super) fn remove_unreported(table: &mut Table, topic: TopicId, range: u32) {
+    table.remove(&range_key(UNREPORTED, topic, range));
 }
 
 /// Removes what is known of losses in the topics that have left the table.
 pub(super) fn drop_deleted(table: &mut Table) {
-    let deleted = Vec::from_iter(untold_under(table, &[UNTOLD]).filter(|&(topic, ..)| !table.has_topic(topic)));
-    deleted.into_iter().for_each(|(topic, range, _)| remove_untold(table, topic, range));
+    let deleted = Vec::from_iter(unreported_under(table, &[UNREPORTED]).filter(|&(topic, ..)| !table.has_topic(topic)));
+    deleted.into_iter().for_each(|(topic, range, _)| remove_unreported(table, topic, range));
     removals::drop_deleted(table);
 }
 

@@ -13,7 +13,7 @@ use crate::{GroupKind, coordinator::Context, table::Table};
 
 /// The first byte of an account's key, among those that `rows` lists.
 const ACCOUNT: u8 = 2;
-/// A take is noted only if the last one that was is this old, so that takes do not each cost a row.
+/// The time of use is rewritten only once it is this old, so that takes do not each cost a row.
 const NOTE_USE_AFTER_MS: i64 = 3_600_000;
 
 #[derive(Clone, PartialEq, Message)]
@@ -24,10 +24,10 @@ pub struct Account {
     /// The records that were deleted before the queue had finished with them.
     #[prost(uint64, tag = "2")]
     skipped: u64,
-    /// How many of those no taker has been told of.
+    /// How many of those records no take has reported yet.
     #[prost(uint64, tag = "3")]
-    untold: u64,
-    /// The last take that was told of any, and of how many. If its answer is lost, its retry is told again.
+    unreported: u64,
+    /// The last take that reported any, and how many. If its answer is lost, its retry reports them again.
     #[prost(fixed64, tag = "4")]
     told_take: u64,
     #[prost(uint64, tag = "5")]
@@ -76,7 +76,7 @@ pub fn note_skipped(cx: &mut Context, topic: TopicId, records: u64) {
     cx.runtime.counter("rangelog_queue_skipped_records_total").increment(records);
     Account::update(cx, topic, |account| {
         account.skipped += records;
-        account.untold += records;
+        account.unreported += records;
     });
 }
 
@@ -84,7 +84,7 @@ pub fn note_skipped(cx: &mut Context, topic: TopicId, records: u64) {
 pub fn tell(cx: &mut Context, topics: &[TopicId], take: u64) -> u64 {
     let tell = |account: &mut Account| {
         let again = if account.told_take == take { account.told } else { 0 };
-        let told = again + std::mem::take(&mut account.untold);
+        let told = again + std::mem::take(&mut account.unreported);
         if told > 0 {
             account.told_take = take;
             account.told = told;

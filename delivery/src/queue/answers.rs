@@ -1,4 +1,4 @@
-//! The coordinator's side of a queue's calls. Nothing is answered before the round that stores it.
+//! The coordinator's side of a queue's calls. Nothing is answered before the flush that stores it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -24,7 +24,7 @@ use crate::{
 
 /// How long past its wait a take may spend on finding out whether its topics are empty.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(3);
-/// Without a leader, the ranges that this node knows of must do.
+/// After this, as when there is no leader, only the ranges that this node knows of are probed.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) fn serve(delivery: &Delivery) {
@@ -43,20 +43,20 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
     let ids = Vec::from_iter(topics.iter().map(|topic| topic.id));
     let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone());
     // A late acknowledgement must not bring back a deleted queue.
-    let entered = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };
-    let Ticket { arrival, claim, mut served, found_nothing, refused } = match entered.flatten() {
+    let ticket = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };
+    let Ticket { arrival, claim, mut served, found_nothing, refused } = match ticket.flatten() {
         Ok(ticket) => ticket,
         Err(refusal) => return group.answer(Err(refusal)).await,
     };
     let take = request.take.unwrap_or_default();
-    let mut presence = Presence { group: &group, arrival, claim, take, topics: &ids, is_answered: false };
+    let mut entered = EnteredTake { group: &group, arrival, claim, take, topics: &ids, is_answered: false };
 
     let outcome = tokio::select! {
         biased;
         outcome = &mut served => outcome,
         waited = wait_out(&delivery, &group, arrival, &topics, found_nothing, deadline) => {
-            if presence.claim.give_up() {
-                Ok(waited.and(presence.leave()).map(|()| LeaseRecordsReply::default()))
+            if entered.claim.give_up() {
+                Ok(waited.and(entered.leave()).map(|()| LeaseRecordsReply::default()))
             } else {
                 served.await
             }
@@ -68,12 +68,12 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
         LeaseRecordsReply { skipped: skipped.unwrap_or(0), ..reply }
     });
     let reply = group.answer(outcome).await;
-    presence.is_answered = true;
+    entered.is_answered = true;
     reply.map(|reply| LeaseRecordsReply { refused, ..reply }).map_err(in_doubt)
 }
 
 /// A take that has entered its queue. If it is dropped unanswered, its connection has closed (R11).
-struct Presence<'a> {
+struct EnteredTake<'a> {
     group: &'a Group,
     arrival: u64,
     claim: Arc<Claim>,
@@ -82,13 +82,13 @@ struct Presence<'a> {
     is_answered: bool,
 }
 
-impl Presence<'_> {
+impl EnteredTake<'_> {
     fn leave(&self) -> Result<()> {
         self.group.with_same(|queue: &mut Queue, cx| queue.leave(cx, self.arrival, self.topics))?
     }
 }
 
-impl Drop for Presence<'_> {
+impl Drop for EnteredTake<'_> {
     fn drop(&mut self) {
         if !self.is_answered {
             _ = if self.claim.give_up() { self.leave() } else { abandon_now(self.group, self.take) };
@@ -96,7 +96,7 @@ impl Drop for Presence<'_> {
     }
 }
 
-/// Returns once the wait is over and every topic has been found empty, which is what it takes to say so (R9).
+/// Returns once the wait is over and every topic has been found empty, since only then may a take return nothing (R9).
 async fn wait_out(
     delivery: &Delivery,
     group: &Group,

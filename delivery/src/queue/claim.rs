@@ -1,7 +1,8 @@
 //! The claim token, which settles the race between serving a take and giving it up (R11).
 //!
 //! Invariant: a token leaves `WAITING` once. Whoever serves must claim it first, and whoever gives up must kill it
-//! first, so records are never handed to a take that has left, and a take never leaves without knowing that it has some.
+//! first, so records are never handed to a take that has left, and a take never leaves without knowing that it has
+//! some.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 

@@ -2,21 +2,21 @@
 //!
 //! Promises: no record is skipped, and none comes again once its acknowledgement has been answered. A record, or in an
 //! ordered queue a key, is with one worker at a time. Leases are stored before they are answered, so all of this holds
-//! across a failover; a take and the acknowledgements that it carries share one round with every other worker's.
+//! across a failover; a take and the acknowledgements that it carries share one flush with every other worker's.
 //!
 //! `requests` is the frontend's side of a call and `answers` the coordinator's. On the coordinator, `state` matches
-//! waiting takes with the `stock`, which is a `range_queue` for each range. The tasks under `state` do the I/O: one
+//! waiting takes with the `backlog`, which is a `range_queue` for each range. The tasks under `state` do the I/O: one
 //! reads records, one stores dead letters, and one keeps retention from deleting what is owed.
 
 mod account;
 mod answers;
+mod backlog;
 mod claim;
 mod range_queue;
 mod receipt;
 mod requests;
 mod rows;
 mod state;
-mod stock;
 
 use std::sync::{Arc, atomic::AtomicUsize};
 

@@ -17,11 +17,11 @@ use super::receipt;
 use crate::{Delivery, check_group_name, forward::Route, millis};
 
 const MAX_TOPICS: usize = 64;
-/// Of a take, and of the receipts of one call.
+/// The most records of a take, and the most receipts of one call.
 const MAX_RECORDS: usize = 1000;
 const MAX_WAIT_MS: u32 = 60_000;
 const DEFAULT_LEASE_MS: u32 = 30_000;
-/// Of a lease, and of a delay.
+/// The longest lease, and the longest delay.
 const LONGEST_MS: u32 = 12 * 3_600_000;
 /// How long past its wait a take is tried again.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ impl Delivery {
         let lease_ms = lease_or_default(lease_ms)?;
         let acknowledged = if ack.is_empty() { Vec::new() } else { leases_of(&ack, Some(&group))?.1 };
         let id = if take_id == 0 { self.0.runtime.random() } else { take_id };
-        // Each of the client's tries has room below the next for those of its frontend.
+        // The high half of the number counts the client's tries, and the low half this frontend's.
         let mut take = TakeTry { id, number: u64::from(retries) << u32::BITS };
 
         let deadline = Instant::now() + millis(wait_ms.min(MAX_WAIT_MS));
@@ -60,7 +60,7 @@ impl Delivery {
         }
     }
 
-    /// For a take that must wait before it begins: makes its acknowledgements now, which it then no longer has, and
+    /// For a take that must wait before it begins: makes its acknowledgements now, removes them from `take`, and
     /// gives back what its earlier tries were served. It returns the receipts that were refused.
     pub async fn settle_ahead_of(&self, take: &mut api::TakeRequest) -> Result<Vec<api::RefusedReceipt>> {
         check_group_name(&take.group)?;
@@ -117,7 +117,7 @@ impl Delivery {
     }
 }
 
-/// One try of a take. Unless its outcome is seen and is beyond doubt, it is abandoned.
+/// One try of a take. If it is dropped with its outcome unknown, it gives back whatever it was served.
 struct Try<'a> {
     delivery: &'a Delivery,
     request: &'a LeaseRecordsRequest,

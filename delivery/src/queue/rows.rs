@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use super::{
     TopicRange, account,
-    range_queue::{KeyQueue, Lease, RangeQueue, Slot, Status},
+    range_queue::{KeyQueue, KeyQueueId, Lease, RangeQueue, Status},
 };
 use crate::{
     millis, removals,
@@ -33,7 +33,7 @@ const RANGE_QUEUE: u8 = 1;
 /// [`RANGE_QUEUE`], a topic and a range.
 const RANGE_QUEUE_KEY_BYTES: usize = 13;
 
-/// The most that a key queue's row is charged, and a range's two.
+/// The most that is charged for a key queue's row, and for a range's frontier and position together.
 pub(super) const KEY_QUEUE_BYTES: usize = 144;
 pub(super) const RANGE_QUEUE_BYTES: usize = 160;
 
@@ -74,20 +74,20 @@ struct StoredKeyQueue {
 enum Row {
     Ordered,
     Frontier(Offset),
-    KeyQueue(Slot, StoredKeyQueue),
+    KeyQueue(KeyQueueId, StoredKeyQueue),
 }
 
 impl Row {
     fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
         let number = |bytes: &[u8]| bytes.try_into().ok().map(u64::from_be_bytes);
-        let key_queue = |slot| Some(Self::KeyQueue(slot, decode_whole(value).ok()?));
+        let key_queue = |id| Some(Self::KeyQueue(id, decode_whole(value).ok()?));
         let row = match (key, key.get(RANGE_QUEUE_KEY_BYTES..)) {
             ([ORDERED], _) => matches!(value, [0 | 1]).then_some(Self::Ordered),
             ([RANGE_QUEUE, ..], Some([])) => number(value).map(Offset).map(Self::Frontier),
             ([RANGE_QUEUE, ..], Some([0, offset @ ..])) => {
-                number(offset).map(Offset).map(Slot::Record).and_then(key_queue)
+                number(offset).map(Offset).map(KeyQueueId::Record).and_then(key_queue)
             }
-            ([RANGE_QUEUE, ..], Some([1, hash @ ..])) => number(hash).map(Slot::Key).and_then(key_queue),
+            ([RANGE_QUEUE, ..], Some([1, hash @ ..])) => number(hash).map(KeyQueueId::Key).and_then(key_queue),
             _ => None,
         };
         row.ok_or_else(|| unknown_entry(key))
@@ -116,19 +116,19 @@ pub(super) fn set_ordered(table: &mut Table, is_ordered: bool) {
 }
 
 pub(super) fn save(table: &mut Table, at: TopicRange, range_queue: &mut RangeQueue, moment: Moment) {
-    range_queue.take_changes().for_each(|slot| save_key_queue(table, at, slot, range_queue.key_queue(slot), moment));
+    range_queue.take_changes().for_each(|id| save_key_queue(table, at, id, range_queue.key_queue(id), moment));
     table.put(&range_queue_key(at), range_queue.frontier().0.to_be_bytes().to_vec());
     table.set_position(at.topic, at.range, range_queue.floor());
 }
 
-fn save_key_queue(table: &mut Table, at: TopicRange, slot: Slot, key_queue: Option<&KeyQueue>, moment: Moment) {
-    let (tag, name) = match slot {
-        Slot::Record(offset) => (0, offset.0),
-        Slot::Key(key) => (1, key),
+fn save_key_queue(table: &mut Table, at: TopicRange, id: KeyQueueId, key_queue: Option<&KeyQueue>, moment: Moment) {
+    let (tag, name) = match id {
+        KeyQueueId::Record(offset) => (0, offset.0),
+        KeyQueueId::Key(key) => (1, key),
     };
     let key = [&range_queue_key(at)[..], &[tag], &name.to_be_bytes()].concat();
     match key_queue {
-        Some(key_queue) => table.put(&key, stored(slot, key_queue, moment).encode_to_vec()),
+        Some(key_queue) => table.put(&key, stored(id, key_queue, moment).encode_to_vec()),
         None => table.remove(&key),
     }
 }
@@ -139,7 +139,7 @@ pub(super) fn load(table: &Table, at: TopicRange, moment: Moment) -> Result<Rang
     for (key, value) in table.entries(&range_queue_key(at)) {
         match Row::decode(key, value)? {
             Row::Frontier(stored) => frontier = stored,
-            Row::KeyQueue(slot, stored) => key_queues.push((slot, restored(slot, stored, moment))),
+            Row::KeyQueue(id, stored) => key_queues.push((id, restored(id, stored, moment))),
             Row::Ordered => unreachable!("its key is no range queue's"),
         }
     }
@@ -155,12 +155,12 @@ pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
     table.remove(&account::key(topic));
 }
 
-fn stored(slot: Slot, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
+fn stored(id: KeyQueueId, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
     let mut stored =
         StoredKeyQueue { from: key_queue.from.0, attempts: key_queue.attempts, ..StoredKeyQueue::default() };
     if moment.level >= FormatLevel::TWO {
         // A key's first record that has not been tried is sought again after a restore, and so waits with the rest.
-        let is_sought_again = slot.key().is_some() && key_queue.status == Status::Ready && key_queue.attempts == 0;
+        let is_sought_again = id.key().is_some() && key_queue.status == Status::Ready && key_queue.attempts == 0;
         stored.waiting = key_queue.waiting + u64::from(is_sought_again);
     }
     match key_queue.status {
@@ -181,19 +181,19 @@ fn stored(slot: Slot, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
 
 /// A lease starts again, since no clock can say that it has run out. A delay that ends early breaks no promise, so it
 /// goes by the wall clock, or else failovers could put a long one off for ever.
-fn restored(slot: Slot, stored: StoredKeyQueue, Moment { now, wall_ms, .. }: Moment) -> KeyQueue {
+fn restored(id: KeyQueueId, stored: StoredKeyQueue, Moment { now, wall_ms, .. }: Moment) -> KeyQueue {
     let length = millis(stored.length_ms);
     let take = TakeTry { id: stored.take, number: stored.take_try };
-    let status = match (stored.nonce, stored.attempts, slot) {
+    let status = match (stored.nonce, stored.attempts, id) {
         (Some(nonce), ..) => Status::Leased(Lease { nonce, take, length }, now + length),
-        (None, 0, Slot::Key(_)) => Status::Seeking,
-        (None, 0, Slot::Record(_)) => Status::Ready,
+        (None, 0, KeyQueueId::Key(_)) => Status::Seeking,
+        (None, 0, KeyQueueId::Record(_)) => Status::Ready,
         (None, ..) => {
             let left = Duration::from_millis(stored.due_ms.saturating_sub(wall_ms).max(0).cast_unsigned());
             Status::Delayed(now + left.min(length))
         }
     };
-    let mut key_queue = KeyQueue::new(slot, Offset(stored.from), stored.attempts, status);
+    let mut key_queue = KeyQueue::new(id, Offset(stored.from), stored.attempts, status);
     key_queue.waiting = stored.waiting;
     key_queue
 }
@@ -235,7 +235,7 @@ mod tests {
     fn rows_have_the_bytes_that_the_first_release_wrote() {
         let moment = Moment { now: Instant::now(), wall_ms: DUE_MS - 3_600_000, level: FormatLevel::ONE };
         let mut range_queue = load(&table_of(FIRST_RELEASE), RANGE, moment).unwrap();
-        let [delayed, leased] = [Slot::Record(Offset(0)), Slot::Key(0xd4ee_8961_bcb4_10bb)];
+        let [delayed, leased] = [KeyQueueId::Record(Offset(0)), KeyQueueId::Key(0xd4ee_8961_bcb4_10bb)];
         let take = TakeTry { id: 0xdf87_60d8_8868_e8de, number: 0 };
         let lease = Lease { nonce: 0x7a32_d413_d5dc_f794, take, length: millis(30_000) };
         assert_eq!((range_queue.is_ordered(), range_queue.frontier()), (true, Offset(1)));
@@ -247,7 +247,7 @@ mod tests {
         save(&mut table, RANGE, &mut range_queue, moment);
         [delayed, leased]
             .into_iter()
-            .for_each(|slot| save_key_queue(&mut table, RANGE, slot, range_queue.key_queue(slot), moment));
+            .for_each(|id| save_key_queue(&mut table, RANGE, id, range_queue.key_queue(id), moment));
         assert_eq!(rows_of(&table), FIRST_RELEASE);
     }
 

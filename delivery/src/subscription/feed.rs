@@ -1,6 +1,6 @@
 //! The ranges that a subscription follows, and how far each has been sent.
 //!
-//! Invariant: it holds one fetch at most that has not been sent, and asks for no other until that has. It can drop
+//! Invariant: a feed holds at most one fetch that has not been sent, and asks for no other until then. It can drop
 //! all that it holds at any time, and fetch it again.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -22,9 +22,9 @@ pub(super) struct Feed {
     reads: Arc<ReadPath>,
     pub topic: Arc<Topic>,
     tail_reader: TailReader,
-    places: BTreeMap<RangeId, Place>,
+    followed: BTreeMap<RangeId, Followed>,
     unsent: Option<Unsent>,
-    /// If it finds its own way through an elastic topic. Ranges that wait for their other halves are here too.
+    /// Its offsets in an elastic topic that it follows outside a group, with finished ranges that wait to merge.
     frontier: Option<Frontier>,
     /// Whether the frontier may be able to move on.
     may_advance: bool,
@@ -34,7 +34,7 @@ struct Unsent {
     range: RangeId,
     /// Never empty.
     batches: Vec<Batch>,
-    /// The making of the next message. It is kept, so that it keeps its turn for the node's memory.
+    /// The future that makes the next message. It outlives a dropped call, to keep its turn for the node's memory.
     cutting: Option<BoxFuture<'static, Result<(Pushed, Grant)>>>,
 }
 
@@ -45,7 +45,8 @@ pub(super) enum Fed {
     News(Option<Event>),
 }
 
-struct Place {
+/// A range that is followed, and the next offset to send.
+struct Followed {
     number: u32,
     next: Offset,
     if_deleted: IfDeleted,
@@ -68,7 +69,7 @@ impl Feed {
             reads: reads.clone(),
             topic,
             tail_reader: TailReader::new(reads),
-            places: BTreeMap::new(),
+            followed: BTreeMap::new(),
             unsent: None,
             frontier: None,
             may_advance: false,
@@ -79,7 +80,7 @@ impl Feed {
         self.cluster.metadata().start_of(&self.topic, number)
     }
 
-    /// Follows all of the topic on the subscriber's own account. In an elastic one, [`Feed::advance`] begins that.
+    /// Follows all of the topic, outside a group. In an elastic topic, [`Feed::advance`] begins that.
     pub fn follow_all(&mut self, start: &Cursor) {
         self.frontier = start.frontier().cloned();
         self.may_advance = true;
@@ -108,10 +109,10 @@ impl Feed {
         lineage.advance(&mut frontier).map_err(|error| error.context(format_args!("topic {}", self.topic.name)))?;
 
         let has_more = |number: u32| frontier.get(&number).is_some_and(|&next| lineage.has_more(number, next));
-        let finished = Vec::from_iter(self.places.values().map(|place| place.number).filter(|&it| !has_more(it)));
+        let finished = Vec::from_iter(self.followed.values().map(|it| it.number).filter(|&it| !has_more(it)));
         finished.into_iter().for_each(|number| self.stop(number));
         for (&number, &next) in frontier.iter().filter(|(number, _)| has_more(**number)) {
-            if !self.places.contains_key(&self.topic.ranges[number]) {
+            if !self.followed.contains_key(&self.topic.ranges[number]) {
                 self.follow(number, next, if before.is_empty() { IfDeleted::BeginLater } else { IfDeleted::Fail });
             }
         }
@@ -129,7 +130,7 @@ impl Feed {
         }
     }
 
-    /// Follows a range on the subscriber's own account: from `position`, or else from its start.
+    /// Follows a range outside a group: from `position`, or else from its start.
     pub fn follow_alone(&mut self, number: u32, position: Option<Offset>) {
         match position {
             Some(next) => self.follow(number, next, IfDeleted::Fail),
@@ -143,20 +144,20 @@ impl Feed {
         let Some(id) = self.topic.ranges.get(number) else { return };
         self.unsent.take_if(|unsent| unsent.range == id);
         self.tail_reader.seek(id, next);
-        self.places.insert(id, Place { number, next, if_deleted });
+        self.followed.insert(id, Followed { number, next, if_deleted });
     }
 
     pub fn stop(&mut self, number: u32) {
-        let forgotten = || self.places.iter().find(|(_, place)| place.number == number).map(|(&id, _)| id);
+        let forgotten = || self.followed.iter().find(|(_, it)| it.number == number).map(|(&id, _)| id);
         let Some(id) = self.topic.ranges.get(number).or_else(forgotten) else { return };
         self.unsent.take_if(|unsent| unsent.range == id);
         self.tail_reader.remove(id);
-        self.places.remove(&id);
+        self.followed.remove(&id);
     }
 
     /// Stops following a range that the group's coordinator knows to have been removed, which this node may not yet.
     pub fn stop_if_before(&mut self, number: u32, end: Offset) {
-        if self.places.values().any(|place| place.number == number && place.next < end) {
+        if self.followed.values().any(|it| it.number == number && it.next < end) {
             self.stop(number);
         }
     }
@@ -186,16 +187,16 @@ impl Feed {
         self.reads.memory.shortage().await;
         self.unsent = None;
         self.tail_reader.shed();
-        self.tail_reader.seek(range, self.places[&range].next);
+        self.tail_reader.seek(range, self.followed[&range].next);
     }
 
     /// Whether everything below `ends`, which are by range number, has been sent. If it `goes_on` to children, that
     /// includes what they have.
     pub fn has_reached(&self, ends: &BTreeMap<u32, Offset>, goes_on: bool) -> bool {
-        self.places.values().all(|place| {
-            let kin = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(place.number)).filter(|_| goes_on);
+        self.followed.values().all(|it| {
+            let kin = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(it.number)).filter(|_| goes_on);
             !kin.is_some_and(|kin| kin.children.iter().any(|child| ends.contains_key(child)))
-                && ends.get(&place.number).is_none_or(|&end| place.next >= end)
+                && ends.get(&it.number).is_none_or(|&end| it.next >= end)
         })
     }
 
@@ -214,12 +215,12 @@ impl Feed {
 
     async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
         let (id, tailed) = self.tail_reader.next(max_bytes).await;
-        let &Place { number, next, if_deleted } = &self.places[&id];
+        let &Followed { number, next, if_deleted } = &self.followed[&id];
         let metadata = self.cluster.metadata();
-        let forgetful = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
+        let without_range = metadata.topic_by_id(self.topic.id).filter(|topic| topic.ranges.get(number).is_none());
         match tailed {
             Ok(Tailed { batches, next }) if batches.is_empty() => {
-                self.places.get_mut(&id).expect("it was just seen").next = next;
+                self.followed.get_mut(&id).expect("it was just seen").next = next;
                 self.note_progress(number, next);
             }
             Ok(Tailed { batches, .. }) => self.unsent = Some(Unsent { range: id, batches, cutting: None }),
@@ -228,10 +229,10 @@ impl Feed {
                 self.note_progress(number, start);
                 return Ok((if_deleted == IfDeleted::SkipAndTell).then_some(Event::Skipped(number, next..start)));
             }
-            Err(_) if let Some(topic) = forgetful.filter(|_| self.frontier.is_some()) => {
+            Err(_) if let Some(topic) = without_range.filter(|_| self.frontier.is_some()) => {
                 self.follow_changes(topic.clone())
             }
-            Err(_) if let Some(topic) = forgetful => {
+            Err(_) if let Some(topic) = without_range => {
                 self.stop(number);
                 let end = [topic, &self.topic].into_iter().find_map(|topic| topic.lineage.as_ref()?.end_of(number));
                 if if_deleted == IfDeleted::SkipAndTell {
@@ -250,17 +251,17 @@ impl Feed {
     /// Takes what `window` has room for, of what has been fetched.
     async fn cut(&mut self, window: Window, wants_batches: bool) -> Result<Fed> {
         let Unsent { range, batches, cutting } = self.unsent.as_mut().expect("the caller has looked");
-        let Place { number, next: from, .. } = self.places[range];
+        let Followed { number, next: from, .. } = self.followed[range];
         let begin = || message(self.reads.memory.clone(), batches.clone(), from, window, wants_batches).boxed();
         let cut = cutting.get_or_insert_with(begin).await;
         let Unsent { range: id, mut batches, .. } = self.unsent.take().expect("it was just seen");
         let (pushed, memory) = cut.map_err(|error| self.in_range(number, error))?;
         let pushed = Pushed { range: number, ..pushed };
 
-        let place = self.places.get_mut(&id).expect("it was just seen");
-        place.next = pushed.next;
-        if place.if_deleted == IfDeleted::BeginLater {
-            place.if_deleted = IfDeleted::Fail;
+        let followed = self.followed.get_mut(&id).expect("it was just seen");
+        followed.next = pushed.next;
+        if followed.if_deleted == IfDeleted::BeginLater {
+            followed.if_deleted = IfDeleted::Fail;
         }
         self.note_progress(number, pushed.next);
         batches.retain(|batch| batch.end_offset() > pushed.next);

@@ -49,7 +49,8 @@ impl Held {
         HeldOffset { range, grant: self.grant, offset }
     }
 
-    /// Moves the position past deleted records, so that they are reported once, unless earlier ones are still out.
+    /// Moves the position past deleted records, so that they are not reported again, if all before them is
+    /// acknowledged.
     fn pass_skipped(&mut self) {
         if self.acknowledged == self.sent && self.sent < self.told_to {
             self.sent = self.told_to;
@@ -124,8 +125,8 @@ impl Holds {
         }
     }
 
-    /// Notes that the subscriber has been sent word of that. Until then the position stays, so that the next member is
-    /// told if this one goes first.
+    /// Notes that the subscriber has been sent the event for those records. Until then the position stays, so that the
+    /// next member is told if this one goes first.
     pub fn on_told(&mut self, range: u32, start: Offset) {
         if let Some(held) =
             self.held.get_mut(&range).filter(|it| matches!(it.phase, Phase::Active | Phase::Recalled(_)))
@@ -187,7 +188,7 @@ impl Holds {
         self.held.values_mut().filter(|held| held.is_done(now)).for_each(|held| held.phase = Phase::Done);
     }
 
-    /// What there is to ask of the coordinator, but for the member's names.
+    /// The next request for the coordinator, if there is one. The caller fills in the group and the member.
     ///
     /// No request both acknowledges and releases one range: if it had to be repeated, the coordinator would refuse an
     /// acknowledgement that it had stored.
@@ -207,7 +208,7 @@ impl Holds {
         (request != NativeCommitRequest::default()).then_some(request)
     }
 
-    /// Takes in the answer to [`Holds::request`]. There may have been no [`Holds::reconcile`] in between.
+    /// Takes in the answer to [`Holds::request`]. [`Holds::reconcile`] must not have been called in between.
     pub fn on_answer(&mut self, request: &NativeCommitRequest, refused: &[u32]) -> Vec<Event> {
         let mut events = Vec::new();
         for &GrantOffset { range, offset, .. } in &request.acknowledged {

@@ -1,6 +1,7 @@
 //! A member of a native group, on its frontend: it keeps its lease, hears what it holds, and stores acknowledgements.
 //!
-//! One call waits at the coordinator for news, and one at a time carries whatever has been acknowledged since the last.
+//! One call waits at the coordinator for news, and one commit at a time carries all that has been acknowledged since
+//! the last.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -29,13 +30,13 @@ pub(super) struct Member {
     delivery: Delivery,
     group: String,
     id: MemberId,
-    /// It has every range that the member holds.
+    /// A state of the topic that has every range which the member holds.
     pub topic: Arc<Topic>,
     pub holds: Holds,
     lease_ends: Instant,
     awaits_more: bool,
     /// Holdings wait here while acknowledgements are being stored, so that those are answered before a range is lost.
-    unheeded: Option<Holdings>,
+    unapplied: Option<Holdings>,
     heartbeating: BoxFuture<'static, Result<News>>,
     committing: Option<Committing>,
 }
@@ -85,14 +86,14 @@ impl Member {
             holds: Holds::default(),
             lease_ends: asked + LEASE,
             awaits_more: false,
-            unheeded: None,
+            unapplied: None,
             committing: None,
         };
         let resume = BTreeMap::from_iter(resume.into_iter().map(|held| ((held.range, held.grant), held.offset)));
         let resumed = holdings.ranges.iter().filter(|it| resume.contains_key(&(it.range, it.grant))).map(|it| it.range);
         let mut events = vec![Event::Opened { member: Some(member_name(id)), resumed: resumed.collect() }];
         let begin = |at: HeldOffset| resume.get(&(at.range, at.grant)).map_or(at.offset, |&sent| sent.max(at.offset));
-        events.extend(member.heed(&holdings, begin));
+        events.extend(member.apply(&holdings, begin));
         Ok((member, events))
     }
 
@@ -110,8 +111,8 @@ impl Member {
         }
         self.holds.expire(now);
         if self.committing.is_none() {
-            if let Some(holdings) = self.unheeded.take() {
-                return Ok(self.heed(&holdings, |position| position.offset));
+            if let Some(holdings) = self.unapplied.take() {
+                return Ok(self.apply(&holdings, |position| position.offset));
             }
             self.committing = self.holds.request().map(|request| self.commit(request));
         }
@@ -127,7 +128,7 @@ impl Member {
                 self.heartbeating = heartbeat(&self.delivery, &self.group, self.id, &topic, &holdings);
                 self.lease_ends = asked + LEASE;
                 self.topic = topic;
-                self.unheeded = Some(holdings);
+                self.unapplied = Some(holdings);
             }
             () = sleep_until(wake_at) => {}
         }
@@ -153,7 +154,7 @@ impl Member {
         }
     }
 
-    fn heed(&mut self, holdings: &Holdings, begin: impl Fn(HeldOffset) -> Offset) -> Vec<Event> {
+    fn apply(&mut self, holdings: &Holdings, begin: impl Fn(HeldOffset) -> Offset) -> Vec<Event> {
         let metadata = self.delivery.0.cluster.metadata();
         self.awaits_more = holdings.awaits_more;
         self.holds.reconcile(&holdings.ranges, Instant::now(), |range| metadata.start_of(&self.topic, range), begin)

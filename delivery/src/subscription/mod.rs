@@ -1,15 +1,15 @@
 //! Subscriptions: pushing a topic's records to one subscriber, under its window.
 //!
-//! Promises: each range's records are sent in order, and none is left out unsaid. A subscription with nothing to send
-//! does no I/O and, outside a group, has no timer. One whose subscriber stalls stops fetching, and gives up what it
-//! has fetched as soon as another reader needs the memory.
+//! Promises: each range's records are sent in order, and none is skipped without an event that says so. A subscription
+//! with nothing to send does no I/O and, outside a group, has no timer. One whose subscriber stalls stops fetching, and
+//! gives up what it has fetched as soon as another reader needs the memory.
 //!
 //! A node may have many thousands that are idle, so what is needed only now and then is boxed, and freed after use.
 
 mod feed;
 mod holds;
 mod member;
-mod terms;
+mod messages;
 mod window;
 
 use std::{
@@ -19,10 +19,10 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, future::OptionFuture};
+pub use messages::{Command, Event, HeldOffset, Joining, Share, Subscribe};
 use rangelog_broker::Grant;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
-pub use terms::{Command, Event, HeldOffset, Joining, Share, Subscribe};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep},
@@ -54,11 +54,11 @@ pub struct Subscription {
     /// Where the ranges ended at first, until the subscriber has been told that it has reached that.
     ends: Option<BTreeMap<u32, Offset>>,
     unread: VecDeque<Event>,
-    /// For the records in `unread`, which can only be its first event.
+    /// The memory for the records in `unread`. Only its first event can have any.
     memory: Grant,
     /// Ranges that were assigned at an offset which they are not known to have reached.
     unchecked: Vec<HeldOffset>,
-    /// Whether the subscriber may still say something.
+    /// Whether the subscriber may still send commands.
     is_listening: bool,
     /// How the stream is to end, once that is decided. No more records are sent.
     ending: Option<Result<()>>,
@@ -147,8 +147,8 @@ impl Subscription {
     /// Obeys `commands`, and sends what `translate` makes of each event, until the stream is over. With an event comes
     /// the memory that it may take up, which is to be kept until the subscriber has taken it.
     ///
-    /// Before records are fetched or sent, `allowance` says how many bytes they may be, or how soon to ask it again. All
-    /// else goes on meanwhile, so a throttled member keeps its lease.
+    /// Before records are fetched or sent, `allowance` says how many bytes they may be, or how soon to ask it again.
+    /// All else goes on meanwhile, so a throttled member keeps its lease.
     ///
     /// After an error that may pass, or if the future is dropped, a member keeps its ranges for the rest of its lease,
     /// so that its subscriber can take them over on another stream. Otherwise it leaves its group.

@@ -179,7 +179,7 @@ impl Table {
         let is_known = |key: &[u8], value: &[u8]| match key {
             [KIND] => is_kind_known && value.len() == 1,
             [TOPIC, id @ ..] => id.len() == 8 && value.is_empty(),
-            [POSITION, place @ ..] => place.len() == 12 && decode_whole::<Commit>(value).is_ok(),
+            [POSITION, range @ ..] => range.len() == 12 && decode_whole::<Commit>(value).is_ok(),
             [ENTRY, ..] => true,
             [IDLE_SINCE] => value.len() == 8,
             _ => false,

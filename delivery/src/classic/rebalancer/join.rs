@@ -12,7 +12,7 @@ use super::{
 };
 use crate::millis;
 
-/// Invitations count too.
+/// Of members and invitations together.
 pub(super) const MAX_MEMBERS: usize = 2048;
 /// Clients offer a handful. Finding those in common costs the square of it, for each member.
 const MAX_PROTOCOLS: usize = 16;
@@ -31,7 +31,7 @@ impl Rebalancer {
     ) -> Result<JoinPromise, Verdict> {
         let is_newcomer = request.member.is_empty();
         let id = if is_newcomer { &request.fresh_id } else { &request.member };
-        // The member that the sender is already. A static one that has restarted had another id.
+        // The sender's id, if it is a member already. A static member that has restarted had another id.
         let earlier = request.instance.as_ref().and_then(|instance| self.instances.get(instance));
         let earlier = earlier.or(self.members.contains_key(id).then_some(id)).cloned();
         let is_invited = request.instance.is_none() && self.invitations.contains_key(id);
@@ -100,7 +100,7 @@ impl Rebalancer {
         let is_same = member.profile.protocols == profile.protocols;
         member.profile = profile;
         member.renew(now);
-        // One that has nothing new to say has only missed its answer. But this is also how a leader asks for a
+        // A member with unchanged protocols has only missed its answer. But this is also how a leader asks for a
         // rebalance, when it sees that a topic has gained partitions.
         if is_same && (self.phase == Phase::Syncing || self.phase == Phase::Stable && id != self.leader) {
             return at_once(self.welcome(id));
@@ -125,7 +125,7 @@ impl Rebalancer {
         at_once(match self.leader == *id {
             false => welcome,
             true if request.can_skip_assignment => ClassicJoinReply { skip_assignment: true, ..welcome },
-            // Nobody would hear of its assignments, so it is not told that it leads.
+            // No other member would get the assignments that it made, so it is not told that it leads.
             true => ClassicJoinReply { leader, members: Vec::new(), ..welcome },
         })
     }
@@ -135,7 +135,7 @@ impl Rebalancer {
         self.member(id).join.promise()
     }
 
-    /// Makes a generation of those who have joined. A static member that has not stays until its session ends.
+    /// Makes a generation of those who have joined. A static member that has not joined stays until its session ends.
     pub(super) fn end_joining(&mut self, now: Instant) {
         for id in self.ids(|member| !member.join.is_awaited() && member.profile.instance.is_none()) {
             self.remove(&id, Verdict::UnknownMember);

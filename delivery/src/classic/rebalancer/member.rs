@@ -33,7 +33,7 @@ impl<T> Awaited<T> {
     }
 }
 
-/// All that outlasts a coordinator. This is a stored format.
+/// What is kept of a member across a failover. This is a stored format.
 #[derive(Clone, PartialEq, Message)]
 pub struct Profile {
     #[prost(string, optional, tag = "1")]
@@ -48,7 +48,7 @@ pub struct Profile {
     pub rebalance_timeout_ms: u32,
     #[prost(message, repeated, tag = "6")]
     pub protocols: Vec<Protocol>,
-    /// The latest that it was given, which in a rebalance is that of the generation before.
+    /// The latest assignment, which in a rebalance is that of the generation before.
     #[prost(bytes = "bytes", tag = "7")]
     pub assignment: Bytes,
 }
@@ -62,7 +62,7 @@ pub struct Protocol {
 }
 
 impl Profile {
-    /// Of the sender of `request`, which was `earlier` if it is no newcomer.
+    /// That of the sender of `request`. `earlier` is the sender's last, unless it is a newcomer.
     pub fn of(request: &ClassicJoinRequest, earlier: Option<&Self>) -> Self {
         // Copied, since a slice would keep alive the whole buffer that the call arrived in.
         let protocols = request.protocols.iter().map(|it| (it.name.clone(), Bytes::copy_from_slice(&it.metadata)));
@@ -86,7 +86,7 @@ pub struct Member {
     pub profile: Profile,
     pub join: Awaited<ClassicJoinReply>,
     pub sync: Awaited<ClassicSyncReply>,
-    /// Until it has asked for its assignment. Heartbeats alone must not let a stuck member hold up or keep its share.
+    /// When it must have sent its sync, or a stuck member could keep its ranges by heartbeats alone.
     pub sync_by: Option<Instant>,
     last_heard: Instant,
 }
@@ -115,14 +115,14 @@ impl Member {
 }
 
 /// A client takes up its invitation at once, unless the answer was lost, as it may be when a node dies. Waiting out the
-/// session for such a guest would stop the whole group for that long.
+/// session for such a client would stop the whole group for that long.
 pub const EXPECTED_MS: u32 = 3000;
 
-/// An id that was given out, and has not been joined with yet.
+/// A member id that was given out, and has not been joined with yet. Kafka calls this a pending member.
 pub struct Invitation {
     pub timeout_ms: u32,
     pub expires: Instant,
-    /// While a rebalance would wait for the guest.
+    /// Until when a rebalance would wait for the invited client.
     pub expected_until: Option<Instant>,
 }
 

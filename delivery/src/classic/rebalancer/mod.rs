@@ -129,7 +129,7 @@ impl Rebalancer {
         Ok(())
     }
 
-    /// Does all that is due, and ends the joining if nothing is left to wait for. It follows each join and leave.
+    /// Does all that is due, and ends the joining if nothing is left to wait for. Call it after each join and leave.
     pub fn advance(&mut self, now: Instant) {
         let lapsed = self.invitations.extract_if(.., |_, invitation| invitation.expires <= now);
         self.unstored.extend(lapsed.map(|(id, _)| id));
@@ -168,17 +168,17 @@ impl Rebalancer {
         request: &ClassicSyncRequest,
         has_room: impl FnOnce(usize) -> bool,
     ) -> Result<(), Verdict> {
-        let shares = BTreeMap::from_iter(request.assignments.iter().map(|it| (&*it.member, &it.assignment[..])));
-        let share = |id: &str| shares.get(id).copied().unwrap_or_default();
+        let assignments = BTreeMap::from_iter(request.assignments.iter().map(|it| (&*it.member, &it.assignment[..])));
+        let assignment_of = |id: &str| assignments.get(id).copied().unwrap_or_default();
         let before: usize = self.members.values().map(|member| member.profile.assignment.len()).sum();
-        let after: usize = self.members.keys().map(|id| share(id).len()).sum();
+        let after: usize = self.members.keys().map(|id| assignment_of(id).len()).sum();
         if after > before && !has_room(after - before) {
             self.rebalance(now, || "its assignments are too large to store".to_owned());
             return Err(Verdict::Full);
         }
         self.phase = Phase::Stable;
         for id in self.ids(|_| true) {
-            self.member(&id).profile.assignment = Bytes::copy_from_slice(share(&id));
+            self.member(&id).profile.assignment = Bytes::copy_from_slice(assignment_of(&id));
             if self.members[&id].sync.is_awaited() {
                 self.hand_out(now, &id);
             }
@@ -277,7 +277,7 @@ impl Rebalancer {
         self.members.iter().map(|(id, member)| (id, &member.profile))
     }
 
-    /// Without its name, protocol and members.
+    /// The group's description, without its name, protocol and members.
     pub fn summary(&self) -> ClassicDescription {
         let phase = match self.phase {
             Phase::Empty => ClassicPhase::Empty,

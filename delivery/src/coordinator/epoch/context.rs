@@ -13,14 +13,14 @@ use tokio::time::Instant;
 use super::{Epoch, Group};
 use crate::table::Table;
 
-/// The removal of every row of one table and the writing of as many others must still fit one batch.
+/// Small enough that one batch can remove every row of a table, and write as many new ones.
 const MAX_GROUP_BYTES: usize = 8 << 20;
 /// The memory for all the groups of a range, open and packed.
 pub(super) const MAX_RANGE_BYTES: usize = 128 << 20;
 
-/// The moment at which groups are acted on.
+/// The time, the metadata and the epoch in which groups are acted on.
 #[derive(Clone, Copy)]
-pub(in crate::coordinator) struct Scene<'a> {
+pub(in crate::coordinator) struct Env<'a> {
     pub now: Instant,
     pub metadata: &'a Metadata,
     pub epoch: &'a Arc<Epoch>,

@@ -1,13 +1,13 @@
 //! One unbroken spell as the coordinator of a range's groups, and the handle through which a group is used during it.
 //!
-//! Promise: memory runs ahead of the log, but no answer does. [`Group::sync`] succeeds only after a round that was cut
-//! after it was called, and such a round succeeds only if nobody else has written to the range. So a deposed
+//! Promise: memory runs ahead of the log, but no answer does. [`Group::sync`] succeeds only after a flush that began
+//! after it was called, and such a flush succeeds only if nobody else has written to the range. So a deposed
 //! coordinator can neither commit nor answer from stale state. After any failure the epoch is over, and its memory is
 //! thrown away.
 
 mod context;
 mod kind;
-mod roster;
+mod shard;
 mod slots;
 
 use std::{any::Any, collections::BTreeMap, sync::Arc};
@@ -25,14 +25,14 @@ pub use self::kind::MemberInfo;
 pub(crate) use self::{
     context::Context,
     kind::{Kind, Kinds},
-    roster::unknown_group,
+    shard::unknown_group,
 };
 pub(super) use self::{
-    context::{Scene, is_deleted},
-    roster::Roster,
+    context::{Env, is_deleted},
+    shard::Shard,
 };
-use self::{roster::Visit, slots::State};
-use super::ledger::Tables;
+use self::{shard::Visit, slots::State};
+use super::changelog::Tables;
 use crate::table::{PackedTable, Table};
 
 /// The groups that a walk takes under the lock at once, and so what it adds to a request's wait.
@@ -45,18 +45,18 @@ pub(super) struct Epoch {
     /// The offset of the record with which this coordinator took over.
     began: Offset,
     /// `None` once the epoch is over.
-    roster: Mutex<Option<Roster>>,
-    pub rounds: watch::Sender<Rounds>,
-    /// There is something to write, or somebody waits for a round.
+    shard: Mutex<Option<Shard>>,
+    pub flushes: watch::Sender<Flushes>,
+    /// There is something to write, or somebody waits for a flush.
     pub has_work: Notify,
     pub has_earlier_timer: Notify,
 }
 
-/// Rounds are numbered from 1.
+/// The latest flush that is awaited, that has begun, and that is durable. They are numbered from 1.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Rounds {
+pub(super) struct Flushes {
     pub wanted: u64,
-    pub cut: u64,
+    pub begun: u64,
     pub done: u64,
     pub is_over: bool,
 }
@@ -68,8 +68,8 @@ impl Epoch {
             cluster: cluster.clone(),
             kinds: kinds.clone(),
             began,
-            roster: Mutex::default(),
-            rounds: watch::Sender::default(),
+            shard: Mutex::default(),
+            flushes: watch::Sender::default(),
             has_work: Notify::new(),
             has_earlier_timer: Notify::new(),
         })
@@ -77,9 +77,9 @@ impl Epoch {
 
     /// Takes in the groups that were read from the log.
     pub fn restore(self: &Arc<Self>, metadata: &Metadata, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<()> {
-        // Held from the start, since a task that a group spawns as it is restored will ask for it.
-        let mut roster = self.roster.lock();
-        *roster = Some(Roster::restore(Scene { now: Instant::now(), metadata, epoch: self }, tables)?);
+        // Locked first, since a task that a group spawns as it is restored would otherwise find the epoch over.
+        let mut shard = self.shard.lock();
+        *shard = Some(Shard::restore(Env { now: Instant::now(), metadata, epoch: self }, tables)?);
         Ok(())
     }
 
@@ -87,20 +87,19 @@ impl Epoch {
         Group { epoch: self.clone(), name }
     }
 
-    /// Acts on the roster, and wakes whatever that gives work to.
-    pub fn act<T>(self: &Arc<Self>, act: impl FnOnce(&mut Roster, Scene) -> Result<T>) -> Result<T> {
-        let mut roster = self.roster.lock();
-        let roster =
-            roster.as_mut().ok_or_else(|| ErrorKind::Unavailable.error("this node no longer owns the group"))?;
+    /// Acts on the shard, and wakes the writer and the timers if that gives them work.
+    pub fn act<T>(self: &Arc<Self>, act: impl FnOnce(&mut Shard, Env) -> Result<T>) -> Result<T> {
+        let mut shard = self.shard.lock();
+        let shard = shard.as_mut().ok_or_else(|| ErrorKind::Unavailable.error("this node no longer owns the group"))?;
         // Taken under the lock, so that a group never sees time or metadata go back.
         let now = Instant::now();
         let metadata = self.cluster.metadata();
-        let timer = roster.next_timer();
-        let outcome = act(roster, Scene { now, metadata: &metadata, epoch: self });
-        if roster.ledger.has_work() {
+        let timer = shard.next_timer();
+        let outcome = act(shard, Env { now, metadata: &metadata, epoch: self });
+        if shard.dirty_rows.has_work() {
             self.has_work.notify_one();
         }
-        if roster.next_timer().is_some_and(|next| timer.is_none_or(|timer| next < timer)) {
+        if shard.next_timer().is_some_and(|next| timer.is_none_or(|timer| next < timer)) {
             self.has_earlier_timer.notify_one();
         }
         outcome
@@ -110,11 +109,11 @@ impl Epoch {
     pub fn step(
         self: &Arc<Self>,
         after: &mut Arc<str>,
-        mut act: impl FnMut(&mut Roster, Scene, &Arc<str>),
+        mut act: impl FnMut(&mut Shard, Env, &Arc<str>),
     ) -> Result<bool> {
-        self.act(|roster, scene| {
-            let names = Vec::from_iter(roster.groups.names_after(after).take(WALK_GROUPS).cloned());
-            names.iter().for_each(|name| act(roster, scene, name));
+        self.act(|shard, env| {
+            let names = Vec::from_iter(shard.groups.names_after(after).take(WALK_GROUPS).cloned());
+            names.iter().for_each(|name| act(shard, env, name));
             names.last().inspect(|&last| *after = last.clone());
             Ok(names.len() == WALK_GROUPS)
         })
@@ -122,7 +121,7 @@ impl Epoch {
 
     /// Lets requests in between two steps, and keeps what waits to be written from piling up.
     pub async fn pause(self: &Arc<Self>) -> Result<()> {
-        if self.act(|roster, _| Ok(roster.ledger.has_work()))? {
+        if self.act(|shard, _| Ok(shard.dirty_rows.has_work()))? {
             return self.sync().await;
         }
         tokio::task::yield_now().await;
@@ -130,7 +129,7 @@ impl Epoch {
     }
 
     /// Acts on every group that exists throughout, a step at a time.
-    pub async fn walk(self: &Arc<Self>, mut act: impl FnMut(&mut Roster, Scene, &Arc<str>)) -> Result<()> {
+    pub async fn walk(self: &Arc<Self>, mut act: impl FnMut(&mut Shard, Env, &Arc<str>)) -> Result<()> {
         let mut after = Arc::default();
         while self.step(&mut after, &mut act)? {
             self.pause().await?;
@@ -139,17 +138,17 @@ impl Epoch {
     }
 
     pub fn sync(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let mut rounds = self.rounds.subscribe();
-        let mut round = 0;
-        self.rounds.send_if_modified(|rounds| {
-            round = rounds.cut + 1;
-            rounds.wanted = round;
+        let mut flushes = self.flushes.subscribe();
+        let mut flush = 0;
+        self.flushes.send_if_modified(|flushes| {
+            flush = flushes.begun + 1;
+            flushes.wanted = flush;
             false
         });
         self.has_work.notify_one();
         async move {
-            let seen = rounds.wait_for(|rounds| rounds.done >= round || rounds.is_over).await;
-            if seen.is_ok_and(|rounds| rounds.done >= round) {
+            let seen = flushes.wait_for(|flushes| flushes.done >= flush || flushes.is_over).await;
+            if seen.is_ok_and(|flushes| flushes.done >= flush) {
                 return Ok(());
             }
             Err(ErrorKind::OutcomeUnknown.error("the group's coordinator was replaced, or cannot reach a majority"))
@@ -158,9 +157,9 @@ impl Epoch {
 
     /// Drops every group's state, which also frees the handles that they hold.
     pub fn end(&self) {
-        let roster = self.roster.lock().take();
-        self.rounds.send_modify(|rounds| rounds.is_over = true);
-        drop(roster);
+        let shard = self.shard.lock().take();
+        self.flushes.send_modify(|flushes| flushes.is_over = true);
+        drop(shard);
     }
 }
 
@@ -194,13 +193,13 @@ impl Group {
         create: bool,
         act: impl FnOnce(&mut dyn Kind, &mut Context) -> T,
     ) -> Result<T> {
-        self.epoch.act(|roster, scene| roster.with(scene, &self.name, kind, create, act))
+        self.epoch.act(|shard, env| shard.with(env, &self.name, kind, create, act))
     }
 
     /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
     pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
-        self.epoch.act(|roster, scene| match roster.groups.table(&self.name).and_then(|table| table.kind()) {
-            Some(kind) if kind == K::number() => roster.with(scene, &self.name, kind, false, downcast(act)),
+        self.epoch.act(|shard, env| match shard.groups.table(&self.name).and_then(|table| table.kind()) {
+            Some(kind) if kind == K::number() => shard.with(env, &self.name, kind, false, downcast(act)),
             _ => Err(unknown_group(&self.name)),
         })
     }
@@ -212,19 +211,19 @@ impl Group {
     }
 
     /// As [`Group::with`], for a group of any kind, in use or not. Nothing can be changed.
-    pub fn consult<T>(&self, look: impl FnOnce(&Context) -> T) -> Result<T> {
+    pub fn with_any<T>(&self, look: impl FnOnce(&Context) -> T) -> Result<T> {
         self.visit(Visit::Upkeep, |_, cx| look(cx))
     }
 
     fn visit<T>(&self, visit: Visit, act: impl FnOnce(&mut dyn Kind, &mut Context) -> T) -> Result<T> {
         let act = |state: &mut State, cx: &mut Context| state.as_mut().map(|(_, state)| act(&mut **state, cx));
-        let outcome = self.epoch.act(|roster, scene| Ok(roster.visit(scene, &self.name, visit, act)))?;
+        let outcome = self.epoch.act(|shard, env| Ok(shard.visit(env, &self.name, visit, act)))?;
         outcome.ok_or_else(|| unknown_group(&self.name))
     }
 
     /// Looks at a group of any kind.
     pub fn inspect<T>(&self, look: impl FnOnce(&Table, &dyn Kind) -> T) -> Result<T> {
-        let seen = self.epoch.act(|roster, _| Ok(roster.groups.inspect(&*self.epoch.kinds, &self.name, look)))?;
+        let seen = self.epoch.act(|shard, _| Ok(shard.groups.inspect(&*self.epoch.kinds, &self.name, look)))?;
         seen.ok_or_else(|| unknown_group(&self.name))
     }
 

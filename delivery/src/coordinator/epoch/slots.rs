@@ -18,11 +18,11 @@ use super::{
     kind::{Kind, Kinds},
 };
 use crate::{
-    coordinator::ledger::Tables,
+    coordinator::changelog::Tables,
     table::{PackedTable, Table},
 };
 
-/// With this many in use, new groups are refused.
+/// With this many groups in use, new groups are refused.
 const MAX_GROUPS_IN_USE: usize = 4096;
 /// With this much packed, new groups are refused. The rest of the range's memory is left for those that exist.
 const MAX_PACKED_BYTES: usize = MAX_RANGE_BYTES / 2;
@@ -98,7 +98,7 @@ impl Totals {
 #[derive(Default)]
 pub(in crate::coordinator) struct Slots {
     slots: BTreeMap<Arc<str>, Slot>,
-    /// The groups to be packed, in the order in which they came to rest. One may be in use again, or be gone.
+    /// The groups to be packed, in the order in which they came to rest. Some may be in use again, or gone.
     resting: VecDeque<Arc<str>>,
     totals: Totals,
     logged_bytes: usize,

@@ -12,14 +12,14 @@ const ITEM_OVERHEAD: usize = 96;
 
 /// Names a key queue within its range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::queue) enum Slot {
+pub(in crate::queue) enum KeyQueueId {
     /// A record that waits for no other.
     Record(Offset),
     /// The records whose keys have this hash.
     Key(u64),
 }
 
-impl Slot {
+impl KeyQueueId {
     pub fn new(offset: Offset, key: Option<u64>) -> Self {
         key.map_or(Self::Record(offset), Self::Key)
     }
@@ -75,11 +75,11 @@ pub(in crate::queue) struct KeyQueue {
     /// How often the first record has been handed out.
     pub attempts: u32,
     pub status: Status,
-    /// How many records wait behind the first, or while `Seeking` how many there are. It tells how many were lost.
+    /// How many records wait behind the first, or while `Seeking` how many there are. It serves only to count losses.
     pub waiting: u64,
     /// The first record, if it is `Ready` and at hand.
     pub(super) head: Option<Item>,
-    /// The next ones, as far as there was room.
+    /// The records after the first, as far as there was room.
     pub(super) rest: VecDeque<Item>,
     pub(super) rest_bytes: usize,
     /// From here to the range queue's frontier, the log may have records of the key queue that are not in `rest`.
@@ -87,9 +87,9 @@ pub(in crate::queue) struct KeyQueue {
 }
 
 impl KeyQueue {
-    /// A key queue of which nothing is known but this.
-    pub fn new(slot: Slot, from: Offset, attempts: u32, status: Status) -> Self {
-        let unread = slot.key().map(|_| if status == Status::Seeking { from } else { from + 1 });
+    /// A key queue with no records in memory.
+    pub fn new(id: KeyQueueId, from: Offset, attempts: u32, status: Status) -> Self {
+        let unread = id.key().map(|_| if status == Status::Seeking { from } else { from + 1 });
         Self { from, attempts, status, waiting: 0, head: None, rest: VecDeque::new(), rest_bytes: 0, unread }
     }
 

@@ -8,68 +8,68 @@ use std::collections::{BTreeMap, BTreeSet};
 use rangelog_protocol::Offset;
 use tokio::time::Instant;
 
-use super::{Item, KeyQueue, Slot, Status};
+use super::{Item, KeyQueue, KeyQueueId, Status};
 
 /// No key queue keeps more than this fraction of a range queue's cache, so a stuck key leaves room for the others.
 const KEY_QUEUES_THAT_FILL_THE_CACHE: usize = 16;
 
-pub(super) type ByOffset = BTreeSet<(Offset, Slot)>;
+pub(super) type ByOffset = BTreeSet<(Offset, KeyQueueId)>;
 
 #[derive(Default)]
 pub(super) struct KeyQueues {
-    by_slot: BTreeMap<Slot, KeyQueue>,
+    by_id: BTreeMap<KeyQueueId, KeyQueue>,
     pub all: ByOffset,
     pub ready: ByOffset,
     pub seeking: ByOffset,
     pub dying: ByOffset,
-    pub timers: BTreeSet<(Instant, Slot)>,
+    pub timers: BTreeSet<(Instant, KeyQueueId)>,
     pub leases: usize,
     /// What the records that key queues keep in memory are charged.
     pub bytes: usize,
     pub cache_bytes: usize,
     /// The key queues that may differ from their rows.
-    pub changed: BTreeSet<Slot>,
+    pub changed: BTreeSet<KeyQueueId>,
 }
 
 impl KeyQueues {
-    pub fn get(&self, slot: Slot) -> Option<&KeyQueue> {
-        self.by_slot.get(&slot)
+    pub fn get(&self, id: KeyQueueId) -> Option<&KeyQueue> {
+        self.by_id.get(&id)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Slot, &KeyQueue)> {
-        self.by_slot.iter().map(|(&slot, key_queue)| (slot, key_queue))
+    pub fn iter(&self) -> impl Iterator<Item = (KeyQueueId, &KeyQueue)> {
+        self.by_id.iter().map(|(&id, key_queue)| (id, key_queue))
     }
 
-    pub fn keyed(&self) -> impl Iterator<Item = (Slot, &KeyQueue)> {
-        self.by_slot.range(Slot::Key(0)..).map(|(&slot, key_queue)| (slot, key_queue))
+    pub fn keyed(&self) -> impl Iterator<Item = (KeyQueueId, &KeyQueue)> {
+        self.by_id.range(KeyQueueId::Key(0)..).map(|(&id, key_queue)| (id, key_queue))
     }
 
-    pub fn insert(&mut self, slot: Slot, key_queue: KeyQueue) {
-        self.all.insert((key_queue.from, slot));
-        self.order_of(key_queue.status).map(|order| order.insert((key_queue.from, slot)));
-        self.timers.extend(key_queue.due().map(|due| (due, slot)));
+    pub fn insert(&mut self, id: KeyQueueId, key_queue: KeyQueue) {
+        self.all.insert((key_queue.from, id));
+        self.order_of(key_queue.status).map(|order| order.insert((key_queue.from, id)));
+        self.timers.extend(key_queue.due().map(|due| (due, id)));
         self.leases += usize::from(key_queue.lease().is_some());
         self.bytes += key_queue.bytes();
-        self.changed.insert(slot);
-        assert!(self.by_slot.insert(slot, key_queue).is_none(), "{slot:?} has two key queues");
-        assert_eq!(self.all.len(), self.by_slot.len(), "a key queue was changed while it was in the orders");
+        self.changed.insert(id);
+        assert!(self.by_id.insert(id, key_queue).is_none(), "{id:?} has two key queues");
+        assert_eq!(self.all.len(), self.by_id.len(), "a key queue was changed while it was in the orders");
     }
 
-    pub fn remove(&mut self, slot: Slot) -> KeyQueue {
-        let key_queue = self.by_slot.remove(&slot).expect("only a key queue that was just seen is removed");
-        self.all.remove(&(key_queue.from, slot));
-        self.order_of(key_queue.status).map(|order| order.remove(&(key_queue.from, slot)));
-        key_queue.due().map(|due| self.timers.remove(&(due, slot)));
+    pub fn remove(&mut self, id: KeyQueueId) -> KeyQueue {
+        let key_queue = self.by_id.remove(&id).expect("only a key queue that was just seen is removed");
+        self.all.remove(&(key_queue.from, id));
+        self.order_of(key_queue.status).map(|order| order.remove(&(key_queue.from, id)));
+        key_queue.due().map(|due| self.timers.remove(&(due, id)));
         self.leases -= usize::from(key_queue.lease().is_some());
         self.bytes -= key_queue.bytes();
-        self.changed.insert(slot);
+        self.changed.insert(id);
         key_queue
     }
 
-    pub fn change(&mut self, slot: Slot, change: impl FnOnce(&mut KeyQueue)) {
-        let mut key_queue = self.remove(slot);
+    pub fn change(&mut self, id: KeyQueueId, change: impl FnOnce(&mut KeyQueue)) {
+        let mut key_queue = self.remove(id);
         change(&mut key_queue);
-        self.insert(slot, key_queue);
+        self.insert(id, key_queue);
     }
 
     pub fn has_room_for(&self, item: &Item) -> bool {
@@ -77,10 +77,10 @@ impl KeyQueues {
     }
 
     /// Keeps a record at the end of its key queue, and says whether there was room. No order or row depends on this.
-    pub fn append(&mut self, slot: Slot, item: &Item) -> bool {
+    pub fn append(&mut self, id: KeyQueueId, item: &Item) -> bool {
         let has_room = self.has_room_for(item);
-        let share = self.cache_bytes / KEY_QUEUES_THAT_FILL_THE_CACHE;
-        let Some(key_queue) = self.by_slot.get_mut(&slot).filter(|key_queue| has_room && key_queue.rest_bytes < share)
+        let limit = self.cache_bytes / KEY_QUEUES_THAT_FILL_THE_CACHE;
+        let Some(key_queue) = self.by_id.get_mut(&id).filter(|key_queue| has_room && key_queue.rest_bytes < limit)
         else {
             return false;
         };
@@ -91,18 +91,18 @@ impl KeyQueues {
     }
 
     /// Counts a record that has joined the end of its key queue.
-    pub fn add_waiting(&mut self, slot: Slot) {
-        self.by_slot.entry(slot).and_modify(|key_queue| key_queue.waiting += 1);
-        self.changed.insert(slot);
+    pub fn add_waiting(&mut self, id: KeyQueueId) {
+        self.by_id.entry(id).and_modify(|key_queue| key_queue.waiting += 1);
+        self.changed.insert(id);
     }
 
-    /// No order or row depends on this.
-    pub fn set_unread(&mut self, slot: Slot, unread: Option<Offset>) {
-        self.by_slot.entry(slot).and_modify(|key_queue| key_queue.unread = unread);
+    /// No order or row depends on `unread`, so it is changed in place.
+    pub fn set_unread(&mut self, id: KeyQueueId, unread: Option<Offset>) {
+        self.by_id.entry(id).and_modify(|key_queue| key_queue.unread = unread);
     }
 
     pub fn unload(&mut self) {
-        self.by_slot.values_mut().for_each(KeyQueue::unload);
+        self.by_id.values_mut().for_each(KeyQueue::unload);
         self.bytes = 0;
     }
 

@@ -4,7 +4,7 @@ use std::mem;
 
 use rangelog_protocol::Offset;
 
-use super::{RangeQueue, Slot, Status};
+use super::{KeyQueueId, RangeQueue, Status};
 
 impl RangeQueue {
     /// The log now begins at `start`. A record that is with a worker, or dying, is not lost until that has failed.
@@ -18,21 +18,21 @@ impl RangeQueue {
             self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
         }
         let behind = self.key_queues.all.iter().take_while(|&&(from, _)| from < start);
-        for slot in Vec::from_iter(behind.map(|&(_, slot)| slot)) {
-            if self.key_queues.get(slot).is_some_and(|it| it.lease().is_none() && it.status != Status::Dying) {
-                self.key_queues.change(slot, |key_queue| {
+        for id in Vec::from_iter(behind.map(|&(_, id)| id)) {
+            if self.key_queues.get(id).is_some_and(|it| it.lease().is_none() && it.status != Status::Dying) {
+                self.key_queues.change(id, |key_queue| {
                     key_queue.unload();
                     key_queue.unread = key_queue.unread.map(|unread| unread.max(start));
                 });
-                self.lose(slot);
+                self.lose(id);
             }
         }
     }
 
     /// A dying record was no longer there to be copied.
-    pub fn on_dead_letter_lost(&mut self, slot: Slot, offset: Offset) {
-        if self.key_queues.dying.contains(&(offset, slot)) {
-            self.lose(slot);
+    pub fn on_dead_letter_lost(&mut self, id: KeyQueueId, offset: Offset) {
+        if self.key_queues.dying.contains(&(offset, id)) {
+            self.lose(id);
         }
     }
 
@@ -49,8 +49,8 @@ impl RangeQueue {
     }
 
     /// Finishes with a key queue's first record, which is gone.
-    pub(super) fn lose(&mut self, slot: Slot) {
-        self.skipped += u64::from(self.key_queues.get(slot).is_some_and(|it| it.status != Status::Seeking));
-        self.finish(slot);
+    pub(super) fn lose(&mut self, id: KeyQueueId) {
+        self.skipped += u64::from(self.key_queues.get(id).is_some_and(|it| it.status != Status::Seeking));
+        self.finish(id);
     }
 }

@@ -14,7 +14,7 @@ mod tests;
 
 use std::{collections::VecDeque, mem, time::Duration};
 
-pub(super) use key_queue::{Item, KeyQueue, Lease, Slot, Status};
+pub(super) use key_queue::{Item, KeyQueue, KeyQueueId, Lease, Status};
 use rangelog_peer::messages::TakeTry;
 use rangelog_protocol::Offset;
 use tokio::time::Instant;
@@ -95,10 +95,10 @@ pub(super) struct RangeQueue {
 }
 
 impl RangeQueue {
-    pub fn new(is_ordered: bool, frontier: Offset, stored: impl IntoIterator<Item = (Slot, KeyQueue)>) -> Self {
+    pub fn new(is_ordered: bool, frontier: Offset, stored: impl IntoIterator<Item = (KeyQueueId, KeyQueue)>) -> Self {
         let mut range_queue =
             Self { is_ordered, frontier, saved_frontier: frontier, read_to: frontier, ..Self::default() };
-        stored.into_iter().for_each(|(slot, key_queue)| range_queue.key_queues.insert(slot, key_queue));
+        stored.into_iter().for_each(|(id, key_queue)| range_queue.key_queues.insert(id, key_queue));
         range_queue.key_queues.changed.clear();
         range_queue
     }
@@ -121,8 +121,8 @@ impl RangeQueue {
         self.key_queues.all.first().map_or(self.frontier, |&(from, _)| from)
     }
 
-    pub fn key_queue(&self, slot: Slot) -> Option<&KeyQueue> {
-        self.key_queues.get(slot)
+    pub fn key_queue(&self, id: KeyQueueId) -> Option<&KeyQueue> {
+        self.key_queues.get(id)
     }
 
     pub fn key_queue_count(&self) -> usize {
@@ -146,8 +146,8 @@ impl RangeQueue {
         self.key_queues.timers.first().map(|&(due, _)| due)
     }
 
-    pub fn dying(&self) -> impl Iterator<Item = (Slot, &KeyQueue)> {
-        self.key_queues.dying.iter().filter_map(|&(_, slot)| Some((slot, self.key_queues.get(slot)?)))
+    pub fn dying(&self) -> impl Iterator<Item = (KeyQueueId, &KeyQueue)> {
+        self.key_queues.dying.iter().filter_map(|&(_, id)| Some((id, self.key_queues.get(id)?)))
     }
 
     pub fn has_changes(&self) -> bool {
@@ -155,7 +155,7 @@ impl RangeQueue {
     }
 
     /// The key queues that must be stored, or removed from storage, together with the frontier.
-    pub fn take_changes(&mut self) -> impl Iterator<Item = Slot> + use<> {
+    pub fn take_changes(&mut self) -> impl Iterator<Item = KeyQueueId> + use<> {
         let offsets = [self.saved_frontier, self.frontier, self.read_to];
         assert!(offsets.is_sorted(), "the stored frontier, the new one and the end of what is read are {offsets:?}");
         self.saved_frontier = self.frontier;
@@ -192,18 +192,18 @@ impl RangeQueue {
         self.key_queues.unload();
     }
 
-    /// Looks for the next record, passing over those whose keys are busy. A new one needs room for a key queue.
+    /// Looks for the next record, passing over those whose keys are busy. A new record needs room for a key queue.
     pub fn supply(&mut self, has_room: bool) -> Supply {
         if let Some(key_queue) = self.front() {
             return if key_queue.head.is_some() { Supply::Ready } else { Supply::Loading };
         }
-        while let Some(slot) = self.fresh.front().map(|next| self.slot_of(next))
-            && let Some(unread) = self.key_queues.get(slot).map(|key_queue| key_queue.unread)
+        while let Some(id) = self.fresh.front().map(|next| self.id_of(next))
+            && let Some(unread) = self.key_queues.get(id).map(|key_queue| key_queue.unread)
         {
             let item = self.pop_fresh().expect("it was just seen");
-            self.key_queues.add_waiting(slot);
-            if unread.is_none() && !self.key_queues.append(slot, &item) {
-                self.key_queues.set_unread(slot, Some(item.offset));
+            self.key_queues.add_waiting(id);
+            if unread.is_none() && !self.key_queues.append(id, &item) {
+                self.key_queues.set_unread(id, Some(item.offset));
             }
         }
         match self.fresh.is_empty() {
@@ -214,18 +214,18 @@ impl RangeQueue {
         }
     }
 
-    /// Leases the next record, if it is at hand. Gives its key queue and which attempt this is too.
-    pub fn hand_out(&mut self, lease: Lease, now: Instant, has_room: bool) -> Option<(Slot, u32, Item)> {
+    /// Leases the next record, if it is at hand. Gives its key queue's id and the attempt's number with it.
+    pub fn hand_out(&mut self, lease: Lease, now: Instant, has_room: bool) -> Option<(KeyQueueId, u32, Item)> {
         if self.supply(has_room) != Supply::Ready {
             return None;
         }
-        let (slot, mut key_queue) = match self.key_queues.ready.first() {
-            Some(&(_, slot)) => (slot, self.key_queues.remove(slot)),
+        let (id, mut key_queue) = match self.key_queues.ready.first() {
+            Some(&(_, id)) => (id, self.key_queues.remove(id)),
             None => {
                 let item = self.pop_fresh()?;
-                let slot = self.slot_of(&item);
+                let id = self.id_of(&item);
                 let from = item.offset;
-                (slot, KeyQueue { head: Some(item), unread: None, ..KeyQueue::new(slot, from, 0, Status::Ready) })
+                (id, KeyQueue { head: Some(item), unread: None, ..KeyQueue::new(id, from, 0, Status::Ready) })
             }
         };
         // The record is not kept: most are never needed again, and the log has the rest.
@@ -233,13 +233,13 @@ impl RangeQueue {
         let attempt = key_queue.attempts.saturating_add(1);
         key_queue.attempts = attempt;
         key_queue.status = Status::Leased(lease, now + lease.length);
-        self.key_queues.insert(slot, key_queue);
-        Some((slot, attempt, item))
+        self.key_queues.insert(id, key_queue);
+        Some((id, attempt, item))
     }
 
-    /// Acts on a worker's word, and says whether it held the lease.
-    pub fn settle(&mut self, slot: Slot, offset: Offset, nonce: u64, verdict: Verdict, terms: Terms) -> bool {
-        let Some(&KeyQueue { from, attempts, status: Status::Leased(lease, until), .. }) = self.key_queues.get(slot)
+    /// Applies a worker's ack, nack or extension, and says whether the worker held the lease.
+    pub fn settle(&mut self, id: KeyQueueId, offset: Offset, nonce: u64, verdict: Verdict, terms: Terms) -> bool {
+        let Some(&KeyQueue { from, attempts, status: Status::Leased(lease, until), .. }) = self.key_queues.get(id)
         else {
             return false;
         };
@@ -247,36 +247,36 @@ impl RangeQueue {
             return false;
         }
         match verdict {
-            Verdict::Ack => self.finish(slot),
-            Verdict::Nack(delay) => self.set_status(slot, terms.after_failure(attempts, delay)),
+            Verdict::Ack => self.finish(id),
+            Verdict::Nack(delay) => self.set_status(id, terms.after_failure(attempts, delay)),
             Verdict::Extend(length) => {
-                self.set_status(slot, Status::Leased(Lease { length, ..lease }, terms.now + length));
+                self.set_status(id, Status::Leased(Lease { length, ..lease }, terms.now + length));
             }
         }
         true
     }
 
-    pub fn is_finished(&self, slot: Slot, offset: Offset) -> bool {
-        offset < self.frontier && self.key_queues.get(slot).is_none_or(|key_queue| offset < key_queue.from)
+    pub fn is_finished(&self, id: KeyQueueId, offset: Offset) -> bool {
+        offset < self.frontier && self.key_queues.get(id).is_none_or(|key_queue| offset < key_queue.from)
     }
 
     /// Puts back what a take's tries up to this one were served, with no attempt counted (R11). Says how many.
     pub fn abandon(&mut self, last: TakeTry) -> usize {
         let is_abandoned = |key_queue: &KeyQueue| key_queue.lease().is_some_and(|lease| ends(last, lease.take));
-        let slots = Vec::from_iter(self.key_queues.iter().filter(|(_, it)| is_abandoned(it)).map(|(slot, _)| slot));
-        for &slot in &slots {
-            self.key_queues.change(slot, |key_queue| {
+        let ids = Vec::from_iter(self.key_queues.iter().filter(|(_, it)| is_abandoned(it)).map(|(id, _)| id));
+        for &id in &ids {
+            self.key_queues.change(id, |key_queue| {
                 key_queue.attempts = key_queue.attempts.saturating_sub(1);
                 key_queue.status = Status::Ready;
             });
         }
-        slots.len()
+        ids.len()
     }
 
     /// Ends the leases and delays that have run out.
     pub fn on_timer(&mut self, terms: Terms) {
-        while let Some(&(_, slot)) = self.key_queues.timers.first().filter(|&&(due, _)| due <= terms.now) {
-            self.key_queues.change(slot, |key_queue| {
+        while let Some(&(_, id)) = self.key_queues.timers.first().filter(|&&(due, _)| due <= terms.now) {
+            self.key_queues.change(id, |key_queue| {
                 let delay = matches!(key_queue.status, Status::Delayed(_)).then_some(Duration::ZERO);
                 key_queue.status = terms.after_failure(key_queue.attempts, delay);
             });
@@ -284,22 +284,22 @@ impl RangeQueue {
     }
 
     /// A dying record has reached the dead-letter topic, or else is to be tried again at `retry`.
-    pub fn on_dead_letter(&mut self, slot: Slot, offset: Offset, retry: Option<Instant>) {
-        if self.key_queues.dying.contains(&(offset, slot)) {
+    pub fn on_dead_letter(&mut self, id: KeyQueueId, offset: Offset, retry: Option<Instant>) {
+        if self.key_queues.dying.contains(&(offset, id)) {
             match retry {
-                Some(retry) => self.set_status(slot, Status::Delayed(retry)),
-                None => self.finish(slot),
+                Some(retry) => self.set_status(id, Status::Delayed(retry)),
+                None => self.finish(id),
             }
         }
     }
 
     /// The key queue that is served next. Whatever comes again goes before what is new, even if it must be read first.
     fn front(&self) -> Option<&KeyQueue> {
-        self.key_queues.ready.first().and_then(|&(_, slot)| self.key_queues.get(slot))
+        self.key_queues.ready.first().and_then(|&(_, id)| self.key_queues.get(id))
     }
 
-    fn slot_of(&self, item: &Item) -> Slot {
-        Slot::new(item.offset, item.key.filter(|_| self.is_ordered))
+    fn id_of(&self, item: &Item) -> KeyQueueId {
+        KeyQueueId::new(item.offset, item.key.filter(|_| self.is_ordered))
     }
 
     fn pop_fresh(&mut self) -> Option<Item> {
@@ -309,22 +309,22 @@ impl RangeQueue {
         Some(item)
     }
 
-    fn set_status(&mut self, slot: Slot, status: Status) {
-        self.key_queues.change(slot, |key_queue| key_queue.status = status);
+    fn set_status(&mut self, id: KeyQueueId, status: Status) {
+        self.key_queues.change(id, |key_queue| key_queue.status = status);
     }
 
-    fn finish(&mut self, slot: Slot) {
-        let key_queue = self.key_queues.remove(slot);
+    fn finish(&mut self, id: KeyQueueId) {
+        let key_queue = self.key_queues.remove(id);
         let waiting = key_queue.waiting;
         match key_queue.advanced(self.frontier) {
-            Some(key_queue) => self.key_queues.insert(slot, key_queue),
+            Some(key_queue) => self.key_queues.insert(id, key_queue),
             // The log has no more of this key queue, so any that still wait have been deleted.
             None => self.skipped += waiting,
         }
     }
 }
 
-/// Whether giving up `last` gives up `take` too.
+/// Whether `take` is the try `last` or an earlier one, and so is given up with it.
 pub(super) fn ends(last: TakeTry, take: TakeTry) -> bool {
     take.id == last.id && take.number <= last.number
 }

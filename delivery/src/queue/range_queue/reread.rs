@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use rangelog_protocol::Offset;
 
-use super::{Chunk, Item, RangeQueue, Slot, Status};
+use super::{Chunk, Item, KeyQueueId, RangeQueue, Status};
 
 impl RangeQueue {
     /// Takes what was read behind the frontier.
@@ -19,18 +19,18 @@ impl RangeQueue {
     }
 
     fn load_heads(&mut self, from: Offset, to: Offset, items: &[Item]) {
-        let least = Slot::Record(Offset(0));
-        for (offset, slot) in Vec::from_iter(self.key_queues.ready.range((from, least)..(to, least)).copied()) {
-            if self.key_queues.get(slot).is_some_and(|key_queue| key_queue.head.is_some()) {
+        let least = KeyQueueId::Record(Offset(0));
+        for (offset, id) in Vec::from_iter(self.key_queues.ready.range((from, least)..(to, least)).copied()) {
+            if self.key_queues.get(id).is_some_and(|key_queue| key_queue.head.is_some()) {
                 continue;
             }
-            let is_front = self.key_queues.ready.first() == Some(&(offset, slot));
+            let is_front = self.key_queues.ready.first() == Some(&(offset, id));
             match items.binary_search_by_key(&offset, |item| item.offset).map(|at| &items[at]) {
                 Ok(item) if is_front || self.key_queues.has_room_for(item) => {
-                    self.key_queues.change(slot, |key_queue| key_queue.head = Some(item.clone()));
+                    self.key_queues.change(id, |key_queue| key_queue.head = Some(item.clone()));
                 }
                 Ok(_) => {}
-                Err(_) => self.lose(slot),
+                Err(_) => self.lose(id),
             }
         }
     }
@@ -39,33 +39,33 @@ impl RangeQueue {
         let has_reached = |unread: Option<Offset>, at: Offset| unread.is_some_and(|it| (from..=at).contains(&it));
         let mut full = BTreeSet::new();
         for item in items {
-            let slot = self.slot_of(item);
-            let Some(key_queue) = self.key_queues.get(slot).filter(|it| has_reached(it.unread, item.offset)) else {
+            let id = self.id_of(item);
+            let Some(key_queue) = self.key_queues.get(id).filter(|it| has_reached(it.unread, item.offset)) else {
                 continue;
             };
             if key_queue.status == Status::Seeking {
                 let head = self.key_queues.has_room_for(item).then(|| item.clone());
-                self.key_queues.change(slot, |key_queue| {
+                self.key_queues.change(id, |key_queue| {
                     key_queue.from = item.offset;
                     key_queue.status = Status::Ready;
                     key_queue.head = head;
                     key_queue.waiting = key_queue.waiting.saturating_sub(1);
                 });
-            } else if full.contains(&slot) {
+            } else if full.contains(&id) {
                 continue;
-            } else if !self.key_queues.append(slot, item) {
-                self.key_queues.set_unread(slot, Some(item.offset));
-                full.insert(slot);
+            } else if !self.key_queues.append(id, item) {
+                self.key_queues.set_unread(id, Some(item.offset));
+                full.insert(id);
                 continue;
             }
-            self.key_queues.set_unread(slot, Some(item.offset + 1));
+            self.key_queues.set_unread(id, Some(item.offset + 1));
         }
 
-        let through = self.key_queues.keyed().filter(|(slot, it)| has_reached(it.unread, to) && !full.contains(slot));
-        for (slot, status) in Vec::from_iter(through.map(|(slot, key_queue)| (slot, key_queue.status))) {
-            self.key_queues.set_unread(slot, (to < self.frontier).then_some(to));
+        let through = self.key_queues.keyed().filter(|(id, it)| has_reached(it.unread, to) && !full.contains(id));
+        for (id, status) in Vec::from_iter(through.map(|(id, key_queue)| (id, key_queue.status))) {
+            self.key_queues.set_unread(id, (to < self.frontier).then_some(to));
             if status == Status::Seeking {
-                self.finish(slot);
+                self.finish(id);
             }
         }
     }

@@ -27,7 +27,7 @@ struct Bench {
     cache_bytes: usize,
     terms: Terms,
     takes: u64,
-    held: BTreeMap<Offset, (Slot, Lease, Instant)>,
+    held: BTreeMap<Offset, (KeyQueueId, Lease, Instant)>,
     attempts: BTreeMap<Offset, u32>,
     finished: BTreeSet<Offset>,
 }
@@ -82,10 +82,10 @@ impl Bench {
         self.takes += 1;
         self.range_queue.on_start(self.start);
         let lease = Lease { nonce: self.takes, take: TakeTry { id: self.takes, number: 0 }, length: LEASE };
-        let (slot, attempt, Item { offset, record, key }) = self.range_queue.hand_out(lease, self.terms.now, true)?;
+        let (id, attempt, Item { offset, record, key }) = self.range_queue.hand_out(lease, self.terms.now, true)?;
         assert_eq!(record, offset.to_string());
         assert!(!self.finished.contains(&offset), "{offset} came again");
-        let earlier = self.held.insert(offset, (slot, lease, self.terms.now + LEASE));
+        let earlier = self.held.insert(offset, (id, lease, self.terms.now + LEASE));
         assert!(earlier.is_none_or(|(.., until)| until <= self.terms.now), "{offset} has two workers");
         let attempts = self.attempts.entry(offset).or_default();
         *attempts += 1;
@@ -107,12 +107,12 @@ impl Bench {
     }
 
     fn settle(&mut self, offset: Offset, verdict: Verdict) -> bool {
-        let (slot, lease, until) = self.held.remove(&offset).unwrap();
-        let is_settled = self.range_queue.settle(slot, offset, lease.nonce, verdict, self.terms);
+        let (id, lease, until) = self.held.remove(&offset).unwrap();
+        let is_settled = self.range_queue.settle(id, offset, lease.nonce, verdict, self.terms);
         assert!(is_settled || until <= self.terms.now, "a good receipt was refused");
         match verdict {
             Verdict::Ack if is_settled => _ = self.finished.insert(offset),
-            Verdict::Extend(by) if is_settled => _ = self.held.insert(offset, (slot, lease, self.terms.now + by)),
+            Verdict::Extend(by) if is_settled => _ = self.held.insert(offset, (id, lease, self.terms.now + by)),
             _ => {}
         }
         is_settled
@@ -129,10 +129,10 @@ impl Bench {
         self.range_queue.on_timer(self.terms);
     }
 
-    fn bury(&mut self) {
-        for (slot, offset) in Vec::from_iter(self.range_queue.dying().map(|(slot, key_queue)| (slot, key_queue.from))) {
+    fn store_dead_letters(&mut self) {
+        for (id, offset) in Vec::from_iter(self.range_queue.dying().map(|(id, key_queue)| (id, key_queue.from))) {
             assert_eq!(Some(self.attempts[&offset]), self.terms.max_attempts);
-            self.range_queue.on_dead_letter(slot, offset, None);
+            self.range_queue.on_dead_letter(id, offset, None);
             self.finished.insert(offset);
         }
     }
@@ -172,13 +172,13 @@ proptest! {
                 (16, _) => bench.fail_over(),
                 (17, _) => bench.range_queue.unload(),
                 (18, _) if number < 3 => bench.start = (bench.start + 3 * number as u64).min(Offset(bench.log.len() as u64)),
-                _ => bench.bury(),
+                _ => bench.store_dead_letters(),
             }
             let first_open = (bench.start.0..).map(Offset).find(|offset| !bench.finished.contains(offset)).unwrap();
             prop_assert!(bench.range_queue.floor() <= first_open);
         }
         (0..2).for_each(|_| bench.pass(LEASE * 3));
-        bench.bury();
+        bench.store_dead_letters();
         bench.drain();
         prop_assert!((bench.start.0..bench.log.len() as u64).all(|at| bench.finished.contains(&Offset(at))));
         prop_assert_eq!(bench.skipped + bench.range_queue.take_skipped(), (bench.log.len() - bench.finished.len()) as u64);
@@ -228,11 +228,11 @@ fn the_pause_before_a_record_comes_again_doubles_up_to_a_minute() {
 fn a_receipt_counts_only_with_its_nonce_and_within_its_lease() {
     let mut bench = Bench::new(false, vec![None], 0, None);
     let offset = bench.take().unwrap();
-    let (slot, lease, _) = bench.held[&offset];
-    assert!(!bench.range_queue.settle(slot, offset, lease.nonce + 1, Verdict::Ack, bench.terms));
+    let (id, lease, _) = bench.held[&offset];
+    assert!(!bench.range_queue.settle(id, offset, lease.nonce + 1, Verdict::Ack, bench.terms));
     bench.terms.now += LEASE;
     assert!(!bench.settle(offset, Verdict::Ack));
-    assert!(!bench.range_queue.is_finished(slot, offset));
+    assert!(!bench.range_queue.is_finished(id, offset));
 }
 
 #[test]

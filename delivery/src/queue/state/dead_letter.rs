@@ -19,7 +19,7 @@ use rangelog_protocol::{
 use super::Queue;
 use crate::{
     coordinator::Group,
-    queue::{QueueIo, TopicRange, range_queue::Slot},
+    queue::{QueueIo, TopicRange, range_queue::KeyQueueId},
 };
 
 const LETTERS_AT_ONCE: usize = 8;
@@ -27,7 +27,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 struct Letter {
     source: TopicRange,
-    slot: Slot,
+    id: KeyQueueId,
     offset: Offset,
     attempts: u32,
 }
@@ -46,13 +46,8 @@ pub(super) fn start(group: Group, io: &Arc<QueueIo>) {
 async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
     loop {
         let letters = group.with_same(|queue: &mut Queue, _| {
-            let dying = queue.stock.range_queues().flat_map(|(source, range_queue)| {
-                range_queue.dying().map(move |(slot, it)| Letter {
-                    source,
-                    slot,
-                    offset: it.from,
-                    attempts: it.attempts,
-                })
+            let dying = queue.backlog.range_queues().flat_map(|(source, range_queue)| {
+                range_queue.dying().map(move |(id, it)| Letter { source, id, offset: it.from, attempts: it.attempts })
             });
             let letters = Vec::from_iter(dying.take(LETTERS_AT_ONCE));
             queue.is_sending_dead_letters = !letters.is_empty();
@@ -65,13 +60,13 @@ async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
         group.sync().await?;
         let outcomes = join_all(letters.iter().map(|letter| send(io, group.name(), letter))).await;
         group.with_same(|queue: &mut Queue, cx| {
-            for (Letter { source, slot, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
-                queue.stock.edit(source, |range_queue| match outcome {
-                    Ok(Sent::Stored) => range_queue.on_dead_letter(slot, offset, None),
-                    Ok(Sent::RecordIsGone) => range_queue.on_dead_letter_lost(slot, offset),
+            for (Letter { source, id, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
+                queue.backlog.edit(source, |range_queue| match outcome {
+                    Ok(Sent::Stored) => range_queue.on_dead_letter(id, offset, None),
+                    Ok(Sent::RecordIsGone) => range_queue.on_dead_letter_lost(id, offset),
                     Err(error) => {
                         tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
-                        range_queue.on_dead_letter(slot, offset, Some(cx.now + RETRY_PAUSE));
+                        range_queue.on_dead_letter(id, offset, Some(cx.now + RETRY_PAUSE));
                     }
                 });
             }

@@ -26,12 +26,12 @@ use crate::{
     coordinator::{Context, Group},
     queue::{
         QueueIo, TopicRange,
+        backlog::{range_of, start_of},
         range_queue::{Chunk, Item, RangeQueue},
-        stock::{range_of, start_of},
     },
 };
 
-/// Past either, a queue reads only for takes that are waiting.
+/// Once a queue or its node has prefetched this much, the queue reads only for takes that are waiting.
 const QUEUE_BYTES: usize = 32 << 20;
 const NODE_BYTES: usize = 128 << 20;
 const READ_AHEAD_BYTES: usize = 512 << 10;
@@ -83,7 +83,7 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
         let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| plan(queue, cx, &mut charge))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
-        let ((at, from, tailed), stock): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
+        let ((at, from, tailed), on_chunk): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
             biased;
             read = behind.next() => (read, RangeQueue::on_reread),
             read = ahead.next_unless(is_paused) => (read, RangeQueue::on_read),
@@ -96,16 +96,16 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
         group.with_same(|queue: &mut Queue, cx| {
             match chunk {
                 Ok(chunk) => {
-                    queue.stock.edit(at, |range_queue| {
+                    queue.backlog.edit(at, |range_queue| {
                         // This comes first, so that the range queue can tell a gap that retention made from any other.
                         range_queue.on_start(start_of(cx.metadata, at));
-                        stock(range_queue, chunk);
+                        on_chunk(range_queue, chunk);
                     });
                 }
                 Err(error) => {
                     let topic = cx.metadata.topic_by_id(at.topic).map_or("that was deleted", |topic| &topic.name);
                     let error = error.in_range(topic, at.range);
-                    queue.stock.on_fault(cx, at, error);
+                    queue.backlog.on_fault(cx, at, error);
                 }
             }
             queue.reconsider(cx);
@@ -116,11 +116,11 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
 
 /// What to read ahead, unless that is to pause, and what to read again.
 fn plan(queue: &mut Queue, cx: &mut Context, charge: &mut Charge) -> (Option<Reads>, Reads) {
-    let has_room = charge.set(queue.stock.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
+    let has_room = charge.set(queue.backlog.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
     let awaited = (!has_room).then(|| queue.awaited(cx));
     let mut ahead = Reads::new();
     let mut behind = Reads::new();
-    for (at, range_queue) in queue.stock.open_range_queues().filter(|&(at, _)| !queue.stock.is_faulty(at)) {
+    for (at, range_queue) in queue.backlog.open_range_queues().filter(|&(at, _)| !queue.backlog.is_faulty(at)) {
         let (Some(range), wants) = (range_of(cx.metadata, at), range_queue.wants()) else { continue };
         let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&at.topic));
         ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (at, from))));

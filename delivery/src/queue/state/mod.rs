@@ -23,11 +23,11 @@ pub(super) use self::waiter::Ticket;
 use self::waiter::{Arrival, Waiter, Waiters};
 use super::{
     QueueIo, TopicRange, account,
+    backlog::{Backlog, start_of, terms},
     claim::Claim,
     range_queue,
-    range_queue::{Lease, Slot, Supply, Verdict},
+    range_queue::{KeyQueueId, Lease, Supply, Verdict},
     rows,
-    stock::{Stock, start_of, terms},
 };
 use crate::{
     GroupKind, MemberInfo,
@@ -41,7 +41,7 @@ const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Queue {
     io: Arc<QueueIo>,
-    stock: Stock,
+    backlog: Backlog,
     waiters: Waiters,
     arrivals: Arrival,
     last_used: Instant,
@@ -54,9 +54,9 @@ impl Queue {
     pub(crate) fn restore(cx: &mut Context, io: Arc<QueueIo>) -> Result<Self> {
         let mut queue = Self {
             io,
-            stock: Stock::restore(cx)?,
+            backlog: Backlog::restore(cx)?,
             waiters: Waiters::default(),
-            // A take of a queue that was deleted must not be mistaken for one of this.
+            // A take of a queue that was deleted must not be mistaken for a take of this one.
             arrivals: cx.runtime.random() >> 1,
             last_used: cx.now,
             feeder: None,
@@ -116,7 +116,7 @@ impl Queue {
             return self.waiters.refuse(arrival, error);
         }
         for &(range, end) in ends {
-            self.stock.edit(TopicRange { topic, range }, |range_queue| range_queue.on_end(end));
+            self.backlog.edit(TopicRange { topic, range }, |range_queue| range_queue.on_end(end));
         }
         self.offer(cx, arrival);
         self.conclude(cx);
@@ -126,10 +126,10 @@ impl Queue {
     pub(super) fn leave(&mut self, cx: &mut Context, arrival: Arrival, topics: &[TopicId]) -> Result<()> {
         self.waiters.remove(arrival);
         self.last_used = cx.now;
-        self.stock.obstacle(cx, topics)
+        self.backlog.obstacle(cx, topics)
     }
 
-    /// Acts on a worker's word, and gives the indexes of the leases that it did not hold.
+    /// Applies a worker's ack, nack or extension, and gives the indexes of the leases that it did not hold.
     pub(super) fn settle(&mut self, cx: &mut Context, leases: &[LeaseRef], verdict: Verdict, retry: bool) -> Vec<u32> {
         let refused = self.apply(cx, leases, verdict, retry);
         self.conclude(cx);
@@ -141,7 +141,7 @@ impl Queue {
         let cancelled = ErrorKind::Conflict.error("the take was cancelled");
         self.waiters.refuse_all(|waiter| range_queue::ends(last, waiter.take), cancelled);
         let mut returned = 0;
-        self.stock.edit_all(|_, range_queue| returned += range_queue.abandon(last));
+        self.backlog.edit_all(|_, range_queue| returned += range_queue.abandon(last));
         if returned > 0 {
             cx.runtime.counter("rangelog_queue_returned_records_total").increment(returned as u64);
             self.reconsider(cx);
@@ -150,7 +150,7 @@ impl Queue {
 
     /// Passes over what has been deleted from the start of any range.
     fn on_trimmed(&mut self, cx: &mut Context) {
-        self.stock.edit_all(|at, range_queue| range_queue.on_start(start_of(cx.metadata, at)));
+        self.backlog.edit_all(|at, range_queue| range_queue.on_start(start_of(cx.metadata, at)));
         self.reconsider(cx);
     }
 
@@ -160,25 +160,25 @@ impl Queue {
             let why = format!("queue {:?} has takes waiting; stop its workers first", cx.name());
             return Err(ErrorKind::Conflict.error(why));
         }
-        self.stock = Stock::default();
+        self.backlog = Backlog::default();
         cx.clear();
         Ok(())
     }
 
     /// Serves whoever can be served, after a change to any range queue.
     fn reconsider(&mut self, cx: &mut Context) {
-        self.serve(cx, Vec::from_iter(self.stock.topics()));
+        self.serve(cx, Vec::from_iter(self.backlog.topics()));
         mem::take(&mut self.waiters.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
         self.conclude(cx);
     }
 
     /// The topics that some take waits for a read of. No read helps while there is no room for another key queue.
     fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
-        if !self.stock.has_room(cx) {
+        if !self.backlog.has_room(cx) {
             return BTreeSet::new();
         }
-        let topics = Vec::from_iter(self.stock.topics().filter(|&topic| self.waiters.next(topic, 0).is_some()));
-        let awaited = topics.into_iter().filter(|&topic| self.stock.supply(cx, topic) != Supply::Ready).collect();
+        let topics = Vec::from_iter(self.backlog.topics().filter(|&topic| self.waiters.next(topic, 0).is_some()));
+        let awaited = topics.into_iter().filter(|&topic| self.backlog.supply(cx, topic) != Supply::Ready).collect();
         self.conclude(cx);
         awaited
     }
@@ -198,29 +198,29 @@ impl Queue {
         let topics = topics.iter().map(|&topic| metadata.topic_by_id(topic).map(|it| &**it).ok_or_else(deleted));
         let topics = topics.collect::<Result<Vec<_>>>()?;
         if is_ordered.is_some() {
-            return self.stock.add_topics(cx, &topics);
+            return self.backlog.add_topics(cx, &topics);
         }
         rows::set_ordered(cx, request.ordered == Some(true));
-        self.stock.add_topics(cx, &topics).inspect_err(|_| cx.remove_all(&[]))
+        self.backlog.add_topics(cx, &topics).inspect_err(|_| cx.remove_all(&[]))
     }
 
     fn follow_topic(&mut self, cx: &mut Context, topic: TopicId) -> Result<()> {
         let metadata = cx.metadata;
-        self.stock.add_topics(cx, &[metadata.topic_by_id(topic).ok_or_else(deleted)?])
+        self.backlog.add_topics(cx, &[metadata.topic_by_id(topic).ok_or_else(deleted)?])
     }
 
     fn apply(&mut self, cx: &mut Context, leases: &[LeaseRef], verdict: Verdict, is_retry: bool) -> Vec<u32> {
-        let had_room = self.stock.has_room(cx);
+        let had_room = self.backlog.has_room(cx);
         let mut refused = Vec::new();
         for (index, lease) in (0..).zip(leases) {
             let topic = TopicId(lease.topic);
             let offset = Offset(lease.offset);
-            let slot = Slot::new(offset, lease.key);
+            let id = KeyQueueId::new(offset, lease.key);
             let terms = terms(cx, topic);
-            let is_settled = self.stock.edit(TopicRange { topic, range: lease.range }, |range_queue| {
-                range_queue.settle(slot, offset, lease.nonce, verdict, terms)
+            let is_settled = self.backlog.edit(TopicRange { topic, range: lease.range }, |range_queue| {
+                range_queue.settle(id, offset, lease.nonce, verdict, terms)
                     || match verdict {
-                        Verdict::Ack => is_retry && range_queue.is_finished(slot, offset),
+                        Verdict::Ack => is_retry && range_queue.is_finished(id, offset),
                         Verdict::Nack(_) => is_retry,
                         Verdict::Extend(_) => false,
                     }
@@ -230,7 +230,7 @@ impl Queue {
         if had_room {
             self.serve(cx, BTreeSet::from_iter(leases.iter().map(|lease| TopicId(lease.topic))));
         } else {
-            self.stock.has_new_wants = true;
+            self.backlog.has_new_wants = true;
             self.conclude(cx);
             self.reconsider(cx);
         }
@@ -242,7 +242,7 @@ impl Queue {
         for topic in topics {
             let mut from = 0;
             while let Some(arrival) = self.waiters.next(topic, from)
-                && self.stock.supply(cx, topic) == Supply::Ready
+                && self.backlog.supply(cx, topic) == Supply::Ready
             {
                 self.offer(cx, arrival);
                 from = arrival + 1;
@@ -254,14 +254,14 @@ impl Queue {
     fn offer(&mut self, cx: &mut Context, arrival: Arrival) {
         let Some(waiter) = self.waiters.by_arrival.get_mut(&arrival) else { return };
         for (index, &topic) in waiter.topics.iter().enumerate() {
-            match self.stock.supply(cx, topic) {
+            match self.backlog.supply(cx, topic) {
                 Supply::Empty if index < waiter.confirmed => continue,
                 Supply::Empty => {}
                 Supply::Loading => _ = self.waiters.undecided.insert(arrival),
                 Supply::Ready => return self.hand_out(cx, arrival, index),
             }
             // A feeder that is short of memory reads only what is waited for.
-            self.stock.has_new_wants |= self.waiters.next(topic, 0) == Some(arrival);
+            self.backlog.has_new_wants |= self.waiters.next(topic, 0) == Some(arrival);
             return;
         }
         waiter.found_nothing.take().map(|found_nothing| found_nothing.send(()));
@@ -274,21 +274,21 @@ impl Queue {
         // Records are picked under the claim, so a dead take leaves them where they are.
         claim.serve(|claimed| {
             let lease = Lease { nonce: cx.runtime.random(), take, length: lease };
-            let records = self.stock.hand_out(cx, claimed, topics[index], lease, max_records);
-            // A take that is gone by now has found its token claimed, and abandons these.
+            let records = self.backlog.hand_out(cx, claimed, topics[index], lease, max_records);
+            // If the take has gone meanwhile, it found its token claimed, and gives these records back.
             _ = served.send(Ok(LeaseRecordsReply { topic: index as u32, records, ..Default::default() }));
         });
     }
 
     /// Ends a step: stores it, and sets to work the tasks that it calls for.
     fn conclude(&mut self, cx: &mut Context) {
-        if self.stock.save(cx) && !mem::replace(&mut self.is_sending_dead_letters, true) {
+        if self.backlog.save(cx) && !mem::replace(&mut self.is_sending_dead_letters, true) {
             dead_letter::start(cx.group(), &self.io);
         }
-        for topic in mem::take(&mut self.stock.unannounced) {
+        for topic in mem::take(&mut self.backlog.unannounced) {
             retention::announce(cx.group(), &self.io, topic);
         }
-        if mem::take(&mut self.stock.has_new_wants) {
+        if mem::take(&mut self.backlog.has_new_wants) {
             self.feeder.iter().for_each(|feeder| feeder.send_replace(()));
         }
     }
@@ -300,24 +300,24 @@ impl Kind for Queue {
     }
 
     fn is_busy(&self) -> bool {
-        !self.waiters.by_arrival.is_empty() || self.stock.has_leases()
+        !self.waiters.by_arrival.is_empty() || self.backlog.has_leases()
     }
 
     fn members(&self, _: &Metadata) -> Vec<MemberInfo> {
         let holding =
-            self.stock.range_queues().flat_map(|(_, range_queue)| range_queue.leases()).map(|lease| lease.take.id);
+            self.backlog.range_queues().flat_map(|(_, range_queue)| range_queue.leases()).map(|lease| lease.take.id);
         let takes = BTreeSet::from_iter(self.waiters.by_arrival.values().map(|waiter| waiter.take.id).chain(holding));
         takes.into_iter().map(|id| MemberInfo { id: format!("{id:016x}"), ..MemberInfo::default() }).collect()
     }
 
     fn on_timer(&mut self, cx: &mut Context) {
-        self.stock.on_timer(cx);
+        self.backlog.on_timer(cx);
         self.reconsider(cx);
         if !self.waiters.by_arrival.is_empty() {
             self.last_used = cx.now;
         }
         if self.feeder.take_if(|_| self.last_used + IDLE <= cx.now).is_some() {
-            self.stock.edit_all(|_, range_queue| range_queue.unload());
+            self.backlog.edit_all(|_, range_queue| range_queue.unload());
         } else if self.feeder.is_some() {
             cx.wake_at(self.last_used + IDLE);
         }
@@ -325,12 +325,12 @@ impl Kind for Queue {
 
     fn on_topics_changed(&mut self, cx: &mut Context) {
         self.waiters.refuse_all(|waiter| waiter.topics.iter().any(|&topic| !cx.has_topic(topic)), deleted());
-        self.stock.drop_deleted(cx);
+        self.backlog.drop_deleted(cx);
         // Like any group, a queue goes with its last topic.
         if cx.topics().next().is_none() {
             cx.remove_all(&[]);
         }
-        for topic in Vec::from_iter(self.stock.topics()) {
+        for topic in Vec::from_iter(self.backlog.topics()) {
             if let Err(error) = self.follow_topic(cx, topic) {
                 self.waiters.refuse_all(|waiter| waiter.topics.contains(&topic), error);
             }
@@ -339,7 +339,7 @@ impl Kind for Queue {
     }
 
     fn on_reset(&mut self, cx: &mut Context, topic: TopicId, range: u32) {
-        if let Err(error) = self.stock.reset(cx, TopicRange { topic, range }) {
+        if let Err(error) = self.backlog.reset(cx, TopicRange { topic, range }) {
             tracing::error!(queue = ?cx.name(), %error, "cannot reset a range");
         }
         self.conclude(cx);

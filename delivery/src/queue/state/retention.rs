@@ -1,7 +1,8 @@
 //! How queues and retention deal with each other.
 //!
 //! Promise: age deletes nothing that a queue in use still owes. The leader asks before it deletes, in the topics that
-//! queues have announced. What is deleted all the same, by a size limit, by a trim or from an abandoned queue, is counted.
+//! queues have announced. What is deleted all the same, by a size limit, by a trim or from an abandoned queue, is
+//! counted.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -28,7 +29,7 @@ pub(in crate::queue) fn serve(delivery: &Delivery) {
     delivery.0.runtime.spawn("queue starts", follow_starts(delivery.clone()));
 }
 
-/// Starts a task that tells the leader that this queue reads `topic`, as soon as the cluster is able to hear it.
+/// Starts a task that tells the leader that this queue reads `topic`, as soon as the cluster's format level allows.
 pub(super) fn announce(group: Group, io: &QueueIo, topic: TopicId) {
     let cluster = io.cluster.clone();
     io.runtime.spawn("queue announcement", async move { _ = announce_until_heard(&group, &cluster, topic).await });
@@ -55,7 +56,7 @@ async fn announce_until_heard(group: &Group, cluster: &Cluster, topic: TopicId) 
 
 async fn owed(delivery: Delivery, request: OwedRequest) -> Result<OwedReply> {
     let metadata = delivery.0.cluster.metadata();
-    let floors = delivery.0.coordinator.survey(request.home, |_, table, _| {
+    let floors = delivery.0.coordinator.scan(request.home, |_, table, _| {
         let floors = request.ranges.iter().map(|range| floor(&metadata, table, range));
         (GroupKind::of(table) == Some(GroupKind::Queue)).then(|| Vec::from_iter(floors))
     });
@@ -79,7 +80,7 @@ fn has_abandoned(metadata: &Metadata, table: &Table, topic: TopicId) -> bool {
     idle > ABANDONED_AFTER && retention.is_some_and(|retention| idle > retention)
 }
 
-/// Has this node's queues count what they lose when they lose it. An abandoned one would never find out by itself.
+/// Tells this node's queues when a range is trimmed, so that even an abandoned queue counts what it has lost.
 async fn follow_starts(delivery: Delivery) {
     let mut changes = delivery.0.cluster.subscribe();
     let mut seen = changes.borrow_and_update().clone();
@@ -89,7 +90,7 @@ async fn follow_starts(delivery: Delivery) {
         seen = metadata;
         let mut queues = Vec::new();
         if !trimmed.is_empty() {
-            delivery.0.coordinator.glance(|name, table| {
+            delivery.0.coordinator.scan_unsynced(|name, table| {
                 if GroupKind::of(table) == Some(GroupKind::Queue)
                     && table.topics().any(|topic| trimmed.contains(&topic))
                 {

@@ -12,7 +12,7 @@ fn invited(name: &str) -> ClassicJoinRequest {
 }
 
 #[test]
-fn the_leader_alone_sees_the_members_and_each_gets_its_own_share() {
+fn the_leader_alone_sees_the_members_and_each_gets_its_own_assignment() {
     let mut story = Story::stable([newcomer("b")]);
     let a = story.join(newcomer("a"));
     assert!(waits(&a));
@@ -31,12 +31,12 @@ fn the_leader_alone_sees_the_members_and_each_gets_its_own_share() {
 }
 
 #[test]
-fn a_member_that_the_leader_leaves_out_gets_nothing_rather_than_its_old_share() {
+fn a_member_that_the_leader_leaves_out_gets_nothing_rather_than_its_old_assignment() {
     let mut story = Story::stable([newcomer("a"), newcomer("b")]);
     _ = (story.join(again("a")), story.join(again("b")));
     story.sync_with(ClassicSyncRequest { assignments: Vec::new(), ..story.sync_request("a") });
-    let share = answer(&story.sync("b"));
-    assert_eq!((share.verdict(), share.assignment.len()), (Verdict::Accepted, 0));
+    let assignment = answer(&story.sync("b"));
+    assert_eq!((assignment.verdict(), assignment.assignment.len()), (Verdict::Accepted, 0));
 }
 
 #[test]

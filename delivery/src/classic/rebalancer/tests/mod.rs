@@ -122,9 +122,9 @@ impl Story {
     /// Assigns each member its id and the generation, which counts only if `member` leads.
     fn sync_request(&self, member: &str) -> ClassicSyncRequest {
         let generation = self.group.generation;
-        let share =
+        let assign =
             |id: &String| ClassicAssignment { member: id.clone(), assignment: format!("{id}{generation}").into() };
-        let assignments = self.group.members.keys().map(share).collect();
+        let assignments = self.group.members.keys().map(assign).collect();
         ClassicSyncRequest { member: member.to_owned(), generation, assignments, ..Default::default() }
     }
 

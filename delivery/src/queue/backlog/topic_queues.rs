@@ -10,7 +10,7 @@ use rangelog_protocol::elastic::{Kin, Lineage};
 use crate::queue::range_queue::RangeQueue;
 
 #[derive(Default)]
-pub(super) struct RangeQueues {
+pub(super) struct TopicQueues {
     pub by_range: BTreeMap<u32, RangeQueue>,
     /// The ranges that may be served, in order.
     pub open: Vec<u32>,
@@ -23,8 +23,9 @@ pub(super) struct RangeQueues {
     pub lineage: Option<Arc<Lineage>>,
 }
 
-impl RangeQueues {
-    /// An ordered queue finishes with a range's parents before it starts on the range, or a key could be with two workers.
+impl TopicQueues {
+    /// An ordered queue finishes with a range's parents before it starts on the range, or a key could be with two
+    /// workers.
     pub fn reopen(&mut self) {
         let is_finished = |range| self.is_finished(range);
         self.open = match &self.lineage {

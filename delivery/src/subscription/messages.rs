@@ -48,7 +48,7 @@ pub struct Joining {
     pub resume: Vec<HeldOffset>,
 }
 
-/// A place in a range, as one member holds it.
+/// An offset in a range, with the grant under which a member holds that range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HeldOffset {
     /// The range's number.

@@ -5,31 +5,31 @@ use std::mem;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{FormatLevel, Result};
 
-use super::Stock;
+use super::Backlog;
 use crate::{
     coordinator::Context,
     queue::{TopicRange, account, rows},
     removals::{self, Losses},
 };
 
-impl Stock {
+impl Backlog {
     /// Gives each of a topic's ranges a range queue, and empties those of ranges that retention has removed.
     pub(super) fn follow(&mut self, cx: &mut Context, topic: &Topic) -> Result<()> {
         let metadata = cx.metadata;
         let Losses { listed, unlisted } =
-            if topic.lineage.is_some() { removals::reckon(cx, metadata, topic) } else { Losses::default() };
+            if topic.lineage.is_some() { removals::count_losses(cx, metadata, topic) } else { Losses::default() };
         topic.ranges.numbers().try_for_each(|range| self.add_range_queue(cx, TopicRange { topic: topic.id, range }))?;
-        let range_queues = self.topics.entry(topic.id).or_default();
+        let queues = self.topics.entry(topic.id).or_default();
         // A range queue counts for itself, since it knows which of its records are finished.
-        let unseen = listed.into_iter().filter(|(range, _)| !range_queues.by_range.contains_key(range));
+        let unseen = listed.into_iter().filter(|(range, _)| !queues.by_range.contains_key(range));
         account::note_skipped(cx, topic.id, unlisted + unseen.map(|(_, it)| it.end.0 - it.start.0).sum::<u64>());
 
         let is_removed = |range: &u32| topic.lineage.as_ref().is_some_and(|lineage| lineage.has_forgotten(*range));
-        range_queues.removed = range_queues.by_range.keys().copied().filter(is_removed).collect();
-        range_queues.ranges_made = topic.ranges.made();
-        let earlier = mem::replace(&mut range_queues.lineage, topic.lineage.clone());
-        range_queues.reopen();
-        for range in range_queues.removed.clone() {
+        queues.removed = queues.by_range.keys().copied().filter(is_removed).collect();
+        queues.ranges_made = topic.ranges.made();
+        let earlier = mem::replace(&mut queues.lineage, topic.lineage.clone());
+        queues.reopen();
+        for range in queues.removed.clone() {
             // Below format level 2, a topic lists no removals.
             let lineages = [topic.lineage.as_ref(), earlier.as_ref().filter(|_| unlisted == 0)];
             let end = lineages.into_iter().flatten().find_map(|lineage| lineage.end_of(range));
@@ -48,13 +48,12 @@ impl Stock {
         // Release 0.1 would never find such a range queue's rows again.
         let may_stay = cx.metadata.format_level() >= FormatLevel::TWO;
         let has_leases = may_stay && self.range_queue(at).is_some_and(|range_queue| range_queue.lease_count() > 0);
-        let Some(range_queues) = self.topics.get_mut(&topic) else { return };
-        if has_leases || !range_queues.removed.remove(&range) {
+        let Some(queues) = self.topics.get_mut(&topic) else { return };
+        if has_leases || !queues.removed.remove(&range) {
             return;
         }
-        let range_queue =
-            range_queues.by_range.remove(&range).expect("only a range with a range queue is noted as removed");
-        range_queues.reopen();
+        let range_queue = queues.by_range.remove(&range).expect("only a range with a range queue is noted as removed");
+        queues.reopen();
         self.uncount(&range_queue);
         self.has_new_wants = true;
         self.faults.remove(&at);

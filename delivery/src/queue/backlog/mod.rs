@@ -1,10 +1,11 @@
 //! A queue's range queues, one for each range of its topics, and the limits that they share.
 //!
-//! Invariant: a range queue is changed only through [`Stock::edit`], so [`Stock::save`] stores all of a step or none.
+//! Invariant: a range queue is changed only through [`Backlog::edit`], so [`Backlog::save`] stores all of a step or
+//! none.
 
-mod range_queues;
+mod lookups;
 mod ranges;
-mod surroundings;
+mod topic_queues;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,8 +19,8 @@ use rangelog_peer::messages::{LeaseRef, RecordOnLease};
 use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 use tokio::time::Instant;
 
-pub(super) use self::surroundings::{range_of, start_of, terms};
-use self::{range_queues::RangeQueues, surroundings::moment};
+pub(super) use self::lookups::{range_of, start_of, terms};
+use self::{lookups::moment, topic_queues::TopicQueues};
 use super::{
     TopicRange, account,
     claim::Claimed,
@@ -39,8 +40,8 @@ const TAKE_BYTES: usize = 1 << 20;
 const FAULT_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Stock {
-    topics: BTreeMap<TopicId, RangeQueues>,
+pub(super) struct Backlog {
+    topics: BTreeMap<TopicId, TopicQueues>,
     range_queue_count: usize,
     key_queues: usize,
     leases: usize,
@@ -53,23 +54,23 @@ pub(super) struct Stock {
     pub unannounced: Vec<TopicId>,
 }
 
-impl Stock {
+impl Backlog {
     pub fn restore(cx: &mut Context) -> Result<Self> {
-        let mut stock = Self::default();
+        let mut backlog = Self::default();
         for at in cx.positions().map(|(topic, range, _)| TopicRange { topic, range }).chain(rows::range_queues(cx)) {
-            stock.add_range_queue(cx, at)?;
+            backlog.add_range_queue(cx, at)?;
         }
         let metadata = cx.metadata;
         for topic in Vec::from_iter(cx.topics().filter_map(|topic| metadata.topic_by_id(topic))) {
-            stock.follow(cx, topic)?;
+            backlog.follow(cx, topic)?;
         }
-        Ok(stock)
+        Ok(backlog)
     }
 
     /// Makes sure that there is a range queue for each range of these topics: for all of them, or none.
     pub fn add_topics(&mut self, cx: &mut Context, topics: &[&Topic]) -> Result<()> {
         let is_seen = |topic: &Topic| {
-            self.topics.get(&topic.id).is_some_and(|RangeQueues { ranges_made, lineage, .. }| {
+            self.topics.get(&topic.id).is_some_and(|TopicQueues { ranges_made, lineage, .. }| {
                 *ranges_made == topic.ranges.made()
                     && lineage.as_ref().map(Arc::as_ptr) == topic.lineage.as_ref().map(Arc::as_ptr)
             })
@@ -95,8 +96,8 @@ impl Stock {
 
     /// Forgets the topics that have left the table.
     pub fn drop_deleted(&mut self, cx: &mut Context) {
-        for (topic, range_queues) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
-            range_queues.by_range.values().for_each(|range_queue| self.uncount(range_queue));
+        for (topic, queues) in Vec::from_iter(self.topics.extract_if(.., |&topic, _| !cx.has_topic(topic))) {
+            queues.by_range.values().for_each(|range_queue| self.uncount(range_queue));
             rows::remove_topic(cx, topic);
         }
         removals::drop_deleted(cx);
@@ -113,7 +114,7 @@ impl Stock {
         self.edit(at, |range_queue| *range_queue = fresh);
         self.faults.remove(&at);
         self.add_range_queue(cx, at)?;
-        self.topics.values_mut().for_each(RangeQueues::reopen);
+        self.topics.values_mut().for_each(TopicQueues::reopen);
         Ok(())
     }
 
@@ -135,9 +136,9 @@ impl Stock {
     }
 
     pub fn edit<T>(&mut self, at: TopicRange, act: impl FnOnce(&mut RangeQueue) -> T) -> Option<T> {
-        let range_queues = self.topics.get_mut(&at.topic)?;
-        let was_finished = range_queues.is_finished(at.range);
-        let range_queue = range_queues.by_range.get_mut(&at.range)?;
+        let queues = self.topics.get_mut(&at.topic)?;
+        let was_finished = queues.is_finished(at.range);
+        let range_queue = queues.by_range.get_mut(&at.range)?;
         let key_queues = range_queue.key_queue_count();
         let leases = range_queue.lease_count();
         let wants = range_queue.wants();
@@ -147,8 +148,8 @@ impl Stock {
         self.leases = self.leases + range_queue.lease_count() - leases;
         self.has_new_wants |= range_queue.wants() != wants;
         self.unsaved.extend(range_queue.has_changes().then_some(at));
-        if range_queues.is_finished(at.range) != was_finished {
-            range_queues.reopen();
+        if queues.is_finished(at.range) != was_finished {
+            queues.reopen();
             self.has_new_wants = true;
         }
         Some(outcome)
@@ -169,11 +170,11 @@ impl Stock {
         self.key_queues < MAX_KEY_QUEUES && cx.check_room(KEY_QUEUE_BYTES).is_ok()
     }
 
-    /// The best that any of a topic's ranges has. If that is a record, it is that range's turn.
+    /// The best supply of any of a topic's ranges. If a range has a record ready, it becomes that range's turn.
     pub fn supply(&mut self, cx: &Context, topic: TopicId) -> Supply {
         let has_room = self.has_room(cx);
         let mut best = Supply::Empty;
-        let Some(turn) = self.topics.get(&topic).map(|range_queues| range_queues.turn) else { return best };
+        let Some(turn) = self.topics.get(&topic).map(|queues| queues.turn) else { return best };
         // A look at one range may finish it and open its children, which have higher numbers.
         let mut from = turn;
         let mut has_wrapped = turn == 0;
@@ -197,7 +198,7 @@ impl Stock {
             });
             match supply {
                 Some(Supply::Ready) => {
-                    self.topics.entry(topic).and_modify(|range_queues| range_queues.turn = range);
+                    self.topics.entry(topic).and_modify(|queues| queues.turn = range);
                     return Supply::Ready;
                 }
                 Some(Supply::Loading) if !self.is_faulty(at) => best = Supply::Loading,
@@ -218,15 +219,15 @@ impl Stock {
         let mut records = Vec::new();
         let mut bytes = 0;
         while records.len() < most && bytes < TAKE_BYTES && self.supply(cx, topic) == Supply::Ready {
-            let range_queues = self.topics.get_mut(&topic).expect("it has a supply");
-            let range = range_queues.turn;
-            range_queues.turn += 1;
+            let queues = self.topics.get_mut(&topic).expect("it has a supply");
+            let range = queues.turn;
+            queues.turn += 1;
             while records.len() < most && bytes < TAKE_BYTES {
                 let has_room = self.has_room(cx);
                 let next = self.edit(TopicRange { topic, range }, |it| it.hand_out(lease, cx.now, has_room));
-                let Some((slot, attempt, item)) = next.flatten() else { break };
+                let Some((id, attempt, item)) = next.flatten() else { break };
                 let offset = item.offset.0;
-                let key = slot.key();
+                let key = id.key();
                 let nonce = lease.nonce;
                 bytes += item.record.len();
                 let lease = Some(LeaseRef { topic: topic.0, range, offset, key, nonce });
@@ -292,7 +293,7 @@ impl Stock {
         self.topics.get(&topic)?.by_range.get(&range)
     }
 
-    /// Adds a topic that is new to the queue. What it has lost already, the queue never owed.
+    /// Adds a topic that is new to the queue. Records that were deleted before then are no loss to the queue.
     fn begin(&self, cx: &mut Context, topic: TopicId) {
         let metadata = cx.metadata;
         let Some(topic) = metadata.topic_by_id(topic).filter(|_| !self.topics.contains_key(&topic)) else { return };

@@ -1,6 +1,6 @@
 //! The groups of one internal range, in memory, during one epoch.
 //!
-//! Invariant: whatever changes a group goes through [`Roster::visit`], which notes its changes for the next round,
+//! Invariant: whatever changes a group goes through [`Shard::visit`], which notes its changes for the next flush,
 //! keeps its timer, its idle time and the range's size up to date, and drops it once there is nothing left of it.
 
 use std::{
@@ -12,12 +12,12 @@ use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 use tokio::time::Instant;
 
 use super::{
-    context::{Context, Scene, is_deleted},
+    context::{Context, Env, is_deleted},
     kind::Kind,
     slots::{Entry, Slots, State},
 };
 use crate::{
-    coordinator::ledger::{Ledger, Tables},
+    coordinator::changelog::{DirtyRows, Tables},
     partitions,
     table::PackedTable,
 };
@@ -26,10 +26,10 @@ use crate::{
 const IDLE_STEP_MS: i64 = 60_000;
 
 #[derive(Default)]
-pub(in crate::coordinator) struct Roster {
+pub(in crate::coordinator) struct Shard {
     pub groups: Slots,
     timers: BTreeSet<(Instant, Arc<str>)>,
-    pub ledger: Ledger,
+    pub dirty_rows: DirtyRows,
 }
 
 /// Whether a visit starts the group's idle time afresh.
@@ -39,20 +39,20 @@ pub(super) enum Visit {
     Upkeep,
 }
 
-impl Roster {
+impl Shard {
     /// `tables` must have passed [`Kinds::check`](super::Kinds::check).
-    pub fn restore(scene: Scene, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<Self> {
-        let kinds = &scene.epoch.kinds;
-        let mut roster = Self::default();
+    pub fn restore(env: Env, tables: BTreeMap<Arc<str>, PackedTable>) -> Result<Self> {
+        let kinds = &env.epoch.kinds;
+        let mut shard = Self::default();
         for (name, packed) in tables {
             let table = packed.unpack();
             let is_at_rest = kinds.at_rest(&table).is_some();
             // Only a loss that an operator accepted leaves a table without its kind. Its positions are still good.
             let kind = table.kind().unwrap_or(kinds.fallback());
-            let is_current = is_at_rest && !table.topics().any(|topic| is_deleted(scene.metadata, topic));
-            roster.groups.insert(name.clone(), table, is_at_rest);
+            let is_current = is_at_rest && !table.topics().any(|topic| is_deleted(env.metadata, topic));
+            shard.groups.insert(name.clone(), table, is_at_rest);
             if !is_at_rest {
-                let restored: Result<()> = roster.visit(scene, &name, Visit::Upkeep, |state, cx| {
+                let restored: Result<()> = shard.visit(env, &name, Visit::Upkeep, |state, cx| {
                     if cx.kind().is_none() {
                         cx.remove_all(&[]);
                     }
@@ -62,16 +62,16 @@ impl Roster {
                 restored.map_err(|error| error.context(format_args!("group {name:?}")))?;
             }
             if !is_current {
-                roster.on_topics_changed(scene, &name, |topic| is_deleted(scene.metadata, topic));
+                shard.on_topics_changed(env, &name, |topic| is_deleted(env.metadata, topic));
             }
         }
-        Ok(roster)
+        Ok(shard)
     }
 
     /// Acts on the group as one of this kind, which it becomes if it may.
     pub fn with<T>(
         &mut self,
-        scene: Scene,
+        env: Env,
         name: &Arc<str>,
         kind: u8,
         create: bool,
@@ -82,8 +82,8 @@ impl Roster {
             false if create => self.groups.check_room_for(name)?,
             false => return Err(unknown_group(name)),
         }
-        self.visit(scene, name, Visit::Use, |state, cx| {
-            let kinds = &scene.epoch.kinds;
+        self.visit(env, name, Visit::Use, |state, cx| {
+            let kinds = &env.epoch.kinds;
             match state {
                 Some((present, state)) if *present == kind => return Ok(act(&mut **state, cx)),
                 Some((present, state)) => kinds.check_change(name, *present, state.is_busy(), kind)?,
@@ -97,15 +97,15 @@ impl Roster {
 
     /// Starts a group's idle time, if it is at rest and has none. Such a group is from before format level 2, so its
     /// kind also begins to count what retention takes from it.
-    pub fn start_idle_time(&mut self, scene: Scene, name: &Arc<str>) {
-        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+    pub fn start_idle_time(&mut self, env: Env, name: &Arc<str>) {
+        self.visit(env, name, Visit::Upkeep, |state, cx| {
             state.iter_mut().filter(|(_, state)| state.is_at_rest()).for_each(|(_, state)| state.on_topics_changed(cx));
         });
     }
 
     /// Removes a group that is at rest.
-    pub fn expire(&mut self, scene: Scene, name: &Arc<str>) {
-        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+    pub fn expire(&mut self, env: Env, name: &Arc<str>) {
+        self.visit(env, name, Visit::Upkeep, |state, cx| {
             assert!(state.as_ref().is_some_and(|(_, state)| state.is_at_rest()), "group {name:?} is in use");
             cx.clear();
         });
@@ -115,23 +115,23 @@ impl Roster {
         self.timers.first().map(|&(at, _)| at)
     }
 
-    pub fn on_timer(&mut self, scene: Scene) {
-        let due = self.timers.iter().take_while(|(at, _)| *at <= scene.now);
+    pub fn on_timer(&mut self, env: Env) {
+        let due = self.timers.iter().take_while(|(at, _)| *at <= env.now);
         for name in Vec::from_iter(due.map(|(_, name)| name.clone())) {
-            self.visit(scene, &name, Visit::Upkeep, |state, cx| {
+            self.visit(env, &name, Visit::Upkeep, |state, cx| {
                 *cx.wake_at = None;
                 state.iter_mut().for_each(|(_, state)| state.on_timer(cx));
             });
         }
     }
 
-    pub fn on_topics_changed(&mut self, scene: Scene, name: &Arc<str>, has_changed: impl Fn(TopicId) -> bool) {
+    pub fn on_topics_changed(&mut self, env: Env, name: &Arc<str>, has_changed: impl Fn(TopicId) -> bool) {
         let Some(table) = self.groups.table(name) else { return };
         let changed = Vec::from_iter(table.topics().filter(|&topic| has_changed(topic)));
         if changed.is_empty() {
             return;
         }
-        self.visit(scene, name, Visit::Upkeep, |state, cx| {
+        self.visit(env, name, Visit::Upkeep, |state, cx| {
             for &topic in &changed {
                 if cx.is_deleted(topic) {
                     cx.remove_topic(topic);
@@ -139,20 +139,20 @@ impl Roster {
             }
             state.iter_mut().for_each(|(_, state)| state.on_topics_changed(cx));
             // This comes last, since the positions in removed ranges tell the kind what it has lost.
-            for topic in changed.into_iter().filter_map(|topic| scene.metadata.topic_by_id(topic)) {
-                partitions::prune(cx, scene.metadata, topic);
+            for topic in changed.into_iter().filter_map(|topic| env.metadata.topic_by_id(topic)) {
+                partitions::prune(cx, env.metadata, topic);
             }
         });
     }
 
     pub(super) fn visit<T>(
         &mut self,
-        scene: Scene,
+        env: Env,
         name: &Arc<str>,
         visit: Visit,
         act: impl FnOnce(&mut State, &mut Context) -> T,
     ) -> T {
-        let Scene { now, metadata, epoch } = scene;
+        let Env { now, metadata, epoch } = env;
         let runtime = &epoch.runtime;
         self.groups.edit(name, |entry, others_bytes| {
             let Entry { table, state, wake_at } = entry;
@@ -182,7 +182,7 @@ impl Roster {
                     *wake_at = None;
                 }
             }
-            self.ledger.note(name, table.take_changes());
+            self.dirty_rows.note(name, table.take_changes());
             if *wake_at != earlier_wake {
                 earlier_wake.inspect(|&at| _ = self.timers.remove(&(at, name.clone())));
                 self.timers.extend(wake_at.map(|at| (at, name.clone())));

@@ -1,6 +1,6 @@
 //! Decides what a coordinator writes: the rows that have changed, and from time to time all of them.
 //!
-//! A checkpoint is a sweep that writes every row again, a chunk in each round, among the ordinary changes. Once it is
+//! A checkpoint is a sweep that writes every row again, a chunk in each flush, among the ordinary changes. Once it is
 //! through, every row has been written since the sweep began, so nothing before that offset is needed. It has no
 //! markers, and one that is cut short does no harm: replaying from any earlier offset gives the same tables.
 
@@ -12,7 +12,7 @@ use prost::Message;
 use super::record::{GroupChanges, Row};
 use crate::table::{PackedTable, Table};
 
-/// What a sweep adds to one round, and so what it adds to a commit's wait.
+/// What a sweep adds to one flush, and so what it adds to a commit's wait.
 const SWEEP_CHUNK_BYTES: usize = 256 << 10;
 /// A record takes no further group once it is this large. One group's changes are never divided.
 const RECORD_BYTES: usize = 4 << 20;
@@ -26,14 +26,14 @@ pub(super) trait Tables {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct DirtyRows {
     /// The keys to write, by group, each with whether the log may have a row for it.
     unwritten: BTreeMap<Arc<str>, BTreeMap<Bytes, bool>>,
     /// The last group and key that the sweep has taken, while there is one.
     sweep: Option<(Arc<str>, Bytes)>,
 }
 
-impl Ledger {
+impl DirtyRows {
     pub fn note(&mut self, name: &Arc<str>, changes: Vec<(Bytes, bool)>) {
         if !changes.is_empty() {
             let keys = self.unwritten.entry(name.clone()).or_default();
@@ -53,7 +53,7 @@ impl Ledger {
         self.is_sweeping() || !self.unwritten.is_empty()
     }
 
-    /// The records of the next round. A row that came and went since the last is in none.
+    /// The records of the next flush. A row that came and went since the last is in none.
     pub fn cut(&mut self, tables: &impl Tables) -> Vec<Vec<GroupChanges>> {
         self.advance_sweep(tables);
         let mut records = Vec::new();

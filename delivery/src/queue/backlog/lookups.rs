@@ -8,7 +8,7 @@ use crate::{
     queue::{TopicRange, range_queue::Terms, rows::Moment},
 };
 
-/// Nothing dies by the settings of a topic that this node has not heard of yet.
+/// Attempts are unlimited in a topic that this node has not heard of yet, so no record is given up by mistake.
 pub(in crate::queue) fn terms(cx: &Context, topic: TopicId) -> Terms {
     Terms { now: cx.now, max_attempts: cx.metadata.topic_by_id(topic).and_then(|it| it.settings.queue_max_attempts) }
 }
