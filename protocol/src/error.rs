@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Offset, api::ErrorFields};
+use crate::Offset;
 
 /// A result whose error is Rangelog's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -105,7 +105,16 @@ impl ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    pub(crate) fields: Option<Box<ErrorFields>>,
+    pub(crate) fields: Option<Box<Fields>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Fields {
+    pub topic: Option<String>,
+    pub range: Option<u32>,
+    pub log_start: Option<u64>,
+    pub log_end: Option<u64>,
+    pub max_bytes: Option<u64>,
 }
 
 impl Error {
@@ -182,7 +191,7 @@ impl Error {
         })
     }
 
-    fn with(mut self, set: impl FnOnce(&mut ErrorFields)) -> Self {
+    fn with(mut self, set: impl FnOnce(&mut Fields)) -> Self {
         set(self.fields.get_or_insert_default());
         self
     }

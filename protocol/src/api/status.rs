@@ -5,7 +5,7 @@ use std::{error::Error as _, iter};
 use prost::Message;
 use tonic::{Code, ConnectError, Status, metadata::MetadataValue};
 
-use crate::{Error, ErrorKind, api};
+use crate::{Error, ErrorKind, api, error::Fields};
 
 const KIND_TRAILER: &str = "rangelog-error-kind";
 const FIELDS_TRAILER: &str = "rangelog-error-fields-bin";
@@ -62,7 +62,10 @@ impl From<Error> for Status {
         let mut status = Self::new(code(error.kind()), shortened(error.message()));
         status.metadata_mut().insert(KIND_TRAILER, MetadataValue::from_static(error.kind().name()));
         if let Some(fields) = error.fields {
-            status.metadata_mut().insert_bin(FIELDS_TRAILER, MetadataValue::from_bytes(&fields.encode_to_vec()));
+            status.metadata_mut().insert_bin(
+                FIELDS_TRAILER,
+                MetadataValue::from_bytes(&api::ErrorFields::from(*fields).encode_to_vec()),
+            );
         }
         status
     }
@@ -93,15 +96,23 @@ impl From<Status> for Error {
 impl From<Error> for api::Error {
     fn from(error: Error) -> Self {
         let message = shortened(error.message()).to_owned();
-        Self { kind: error.kind().name().to_owned(), message, fields: error.fields.map(|fields| *fields) }
+        Self { kind: error.kind().name().to_owned(), message, fields: error.fields.map(|fields| (*fields).into()) }
     }
 }
 
 impl From<api::Error> for Error {
     fn from(error: api::Error) -> Self {
         let mut converted = ErrorKind::from_name(&error.kind).error(error.message);
-        converted.fields = error.fields.map(Box::new);
+        converted.fields = error.fields.map(|api::ErrorFields { topic, range, log_start, log_end, max_bytes }| {
+            Box::new(Fields { topic, range, log_start, log_end, max_bytes })
+        });
         converted
+    }
+}
+
+impl From<Fields> for api::ErrorFields {
+    fn from(Fields { topic, range, log_start, log_end, max_bytes }: Fields) -> Self {
+        Self { topic, range, log_start, log_end, max_bytes }
     }
 }
 
