@@ -81,8 +81,9 @@ impl TailReader {
     /// Follows `range` from `next`, in place of wherever it was followed from.
     pub fn seek(&mut self, range: RangeId, next: Offset) {
         self.seeks += 1;
+        let moved = self.tails.get(&range).map(|tail| tail.reader.moved_to(next));
         let tail = Tail {
-            reader: LogReader::of_range(range, next),
+            reader: moved.unwrap_or_else(|| LogReader::of_range(range, next)),
             since: self.seeks,
             is_fetching: false,
             is_backing_off: false,

@@ -32,7 +32,6 @@ pub(super) struct LogReader {
     from: Offset,
     /// Every record between `from` and this offset has been fetched.
     next: Offset,
-    has_fetched: bool,
     /// How far the log was committed at the last step.
     head: Option<Head>,
     end: End,
@@ -61,8 +60,11 @@ enum End {
     /// The probe failed. That does not stop the reader from fetching what is known to be committed.
     Unanswered(Error),
     Confirmed(HighWatermark),
-    /// An earlier reader confirmed it, and the range has been watched ever since.
-    Watched(HighWatermark),
+    /// An earlier reader confirmed it, and the range has been watched ever since. Unless this reader finds records, it
+    /// must probe for itself.
+    Inherited(HighWatermark),
+    /// This node is told of the commits in that segment, and the reader has no use for the end.
+    Watched(SegmentId),
 }
 
 impl LogReader {
@@ -78,12 +80,18 @@ impl LogReader {
 
     pub fn of_range(range: RangeId, from: Offset) -> Self {
         let log = Log::Range(range);
-        Self { log, range, from, next: from, has_fetched: false, head: None, end: End::Unasked, error: None }
+        Self { log, range, from, next: from, head: None, end: End::Unasked, error: None }
     }
 
     /// Goes on from a reader that had confirmed `end`. If there are new records, it needs no probe.
     pub fn after_watch(range: RangeId, from: Offset, end: HighWatermark) -> Self {
-        Self { end: End::Watched(end), ..Self::of_range(range, from) }
+        Self { end: End::Inherited(end), ..Self::of_range(range, from) }
+    }
+
+    /// A reader of the same range from another offset. Within what is known to be committed, it needs no new probe.
+    pub fn moved_to(&self, from: Offset) -> Self {
+        let watched = self.probed_segment().filter(|_| from <= self.known_end());
+        Self { head: self.head, end: watched.map_or(End::Unasked, End::Watched), ..Self::of_range(self.range, from) }
     }
 
     pub fn log(&self) -> Log {
@@ -169,7 +177,9 @@ impl LogReader {
             self.next
         );
         self.next = end;
-        self.has_fetched = true;
+        if let End::Inherited(end) = self.end {
+            self.end = End::Watched(end.segment);
+        }
     }
 
     /// A fetch has failed, or something else that the next step needs.
@@ -181,16 +191,19 @@ impl LogReader {
 
     /// Says whether to probe the range now. The primary of each new segment is asked, so that it learns of the reader.
     pub fn begin_probe(&mut self, metadata: &Metadata) -> bool {
-        let known = match self.end {
-            _ if self.error.is_some() => return false,
-            End::Asked(_) | End::Unanswered(_) => return false,
-            End::Unasked => None,
-            End::Watched(_) if !self.has_fetched => None,
-            End::Confirmed(end) | End::Watched(end) => Some(end.segment),
-        };
+        if self.error.is_some() || matches!(self.end, End::Asked(_) | End::Unanswered(_)) {
+            return false;
+        }
         let newest = metadata.range(self.range).map(|range| floor(range).segment);
-        let due = newest.filter(|&newest| known < Some(newest));
+        let due = newest.filter(|&newest| self.probed_segment() < Some(newest));
         due.inspect(|&segment| self.end = End::Asked(segment)).is_some()
+    }
+
+    fn probed_segment(&self) -> Option<SegmentId> {
+        match self.end {
+            End::Confirmed(HighWatermark { segment, .. }) | End::Watched(segment) => Some(segment),
+            _ => None,
+        }
     }
 
     /// Takes the answer to a probe of `range`, which the reader may have left meanwhile.

@@ -136,6 +136,17 @@ fn a_reader_that_goes_on_from_a_watch_probes_only_if_it_finds_nothing() {
 }
 
 #[test]
+fn a_reader_that_is_moved_probes_again_only_beyond_what_it_knows_to_be_committed() {
+    let stage = Stage::new();
+    let mut reader = stage.reader(10);
+    stage.probe(&mut reader, Ok(stage.watermark(0, 10)));
+    stage.fetch(&mut reader, stage.watermark(0, 20));
+    let probes = [0, 20, 21].map(|from| reader.moved_to(Offset(from)).begin_probe(&stage.metadata()));
+    assert_eq!(probes, [false, false, true]);
+    assert_eq!(stage.step(&mut reader.moved_to(Offset(20)), stage.watermark(0, 20)), Step::Wait);
+}
+
+#[test]
 fn a_fetch_that_lost_a_race_with_retention_is_reported_as_the_loss_that_it_is() {
     let mut stage = Stage::new();
     let mut reader = stage.reader(3);
