@@ -58,7 +58,7 @@ pub struct Reservation {
 
 impl Reservation {
     /// How long it takes to pay for the user's other requests that were waiting when this one came.
-    pub fn line(&self) -> Duration {
+    pub fn queueing_delay(&self) -> Duration {
         self.line
     }
 

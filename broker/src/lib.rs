@@ -106,7 +106,7 @@ impl Broker {
         let metadata = cluster.metadata();
         let horizons = Arc::new(Horizons::new(&metadata, config.sources));
 
-        let replica = Replica::start(runtime, peers, store);
+        let replica = Replica::start(peers, store);
         disk::start(runtime, cluster, store, &config.replica_manager);
         replica_manager::start(runtime, cluster, store, &replica, config.replica_manager);
         let control =

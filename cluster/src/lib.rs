@@ -32,8 +32,8 @@ pub use config::ClusterConfig;
 pub use credential::{Credential, Hash};
 pub use identity::Identity;
 pub use metadata::{
-    ActiveSegment, Assignment, Holding, Load, Member, Metadata, NewTopic, PartitionLog, Quotas, Range, Ranges,
-    SealedSegment, Segments, Sketch, Stretch, Topic, TopicChange, User,
+    ActiveSegment, Assignment, Holding, Load, Member, Metadata, MetadataBuilder, NewTopic, PartitionLog,
+    PartitionSlice, Quotas, Range, Ranges, SealedSegment, Segments, Topic, TopicChange, User,
 };
 pub use placement::Preference;
 pub use recovery::{Loss, Recovery, RecoveryReport};

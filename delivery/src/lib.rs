@@ -33,7 +33,7 @@ use rangelog_broker::{Broker, ReadPath, Topics};
 use rangelog_cluster::Cluster;
 use rangelog_peer::Peers;
 use rangelog_runtime::Runtime;
-pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window};
+pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Subscribe, Subscription, Target, Window};
 use tokio::sync::watch;
 
 use crate::{coordinator::Coordinator, queue::QueueIo, registry::Registry};

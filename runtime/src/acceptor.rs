@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Backoff, Runtime,
     network::{Certificate, Listener, Stream},
-    strangers::{Pass, Strangers},
+    strangers::{ConnectionSlot, Strangers},
     warning_limiter::WarningLimiter,
 };
 
@@ -17,7 +17,7 @@ const REFUSALS_AT_ONCE: usize = 64;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A connection that has been accepted.
-pub struct Visitor {
+pub struct Accepted {
     /// Its bytes.
     pub stream: Stream,
     /// Where it comes from.
@@ -64,20 +64,20 @@ impl Acceptor {
     }
 
     /// Runs `answer` for each connection to `listener`, until this is drained or the runtime stops.
-    pub fn serve<F>(&self, listener: Box<dyn Listener>, answer: impl Fn(Visitor) -> F + Send + Sync + 'static)
+    pub fn serve<F>(&self, listener: Box<dyn Listener>, answer: impl Fn(Accepted) -> F + Send + Sync + 'static)
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.serve_with_logins(listener, false, move |visitor, _| answer(visitor));
+        self.serve_with_logins(listener, false, move |accepted, _| answer(accepted));
     }
 
     /// As [`Acceptor::serve`]. With `needs_login`, a new connection may evict any that has yet to [log
-    /// in](Pass::welcome).
+    /// in](ConnectionSlot::welcome).
     pub fn serve_with_logins<F>(
         &self,
         listener: Box<dyn Listener>,
         needs_login: bool,
-        answer: impl Fn(Visitor, Pass) -> F + Send + Sync + 'static,
+        answer: impl Fn(Accepted, ConnectionSlot) -> F + Send + Sync + 'static,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -90,7 +90,7 @@ impl Acceptor {
         self,
         listener: Box<dyn Listener>,
         needs_login: bool,
-        answer: Arc<impl Fn(Visitor, Pass) -> F + Send + Sync + 'static>,
+        answer: Arc<impl Fn(Accepted, ConnectionSlot) -> F + Send + Sync + 'static>,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -119,12 +119,12 @@ impl Acceptor {
                 tracing::warn!(%from, "refusing {protocol} connections, of which there are {limit} already");
             }
             let Some(permit) = permit.or_else(|| refusals.clone().try_acquire_owned().ok()) else { continue };
-            let pass = strangers.admit(permit, needs_login && !is_refused);
+            let slot = strangers.admit(permit, needs_login && !is_refused);
             let handshake = listener.handshake(stream, from);
             let answer = answer.clone();
-            let visit = Box::pin(pass.clone().hold_during(async move {
+            let visit = Box::pin(slot.clone().hold_during(async move {
                 if let Ok((stream, certificate)) = handshake.await {
-                    answer(Visitor { stream, from, certificate, is_refused }, pass).await;
+                    answer(Accepted { stream, from, certificate, is_refused }, slot).await;
                 }
             }));
             if is_refused {

@@ -28,7 +28,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-pub use acceptor::{Acceptor, Visitor};
+pub use acceptor::{Accepted, Acceptor};
 pub use backoff::Backoff;
 pub use coalesce::Coalescer;
 pub use flights::Flights;
@@ -37,7 +37,7 @@ use parking_lot::Mutex;
 use rand::{RngExt, rngs::StdRng};
 use rangelog_protocol::{FormatLevel, NodeLabel};
 pub use sabotage::Sabotage;
-pub use strangers::Pass;
+pub use strangers::ConnectionSlot;
 pub use warning_limiter::WarningLimiter;
 pub use watchdog::Watchdog;
 

@@ -23,7 +23,7 @@ struct Slot {
 
 /// A connection's slot under its acceptor's limit. It can be evicted until it has logged in.
 #[derive(Clone)]
-pub struct Pass {
+pub struct ConnectionSlot {
     strangers: Strangers,
     slot: Arc<Slot>,
 }
@@ -46,14 +46,14 @@ impl Strangers {
     }
 
     /// Only a stranger, which is a connection that has yet to log in, can be evicted.
-    pub fn admit(&self, permit: OwnedSemaphorePermit, is_stranger: bool) -> Pass {
+    pub fn admit(&self, permit: OwnedSemaphorePermit, is_stranger: bool) -> ConnectionSlot {
         let slot = Arc::new(Slot { permit: Mutex::new(Some(permit)), evicted: CancellationToken::new() });
         self.0.lock().extend(is_stranger.then(|| slot.clone()));
-        Pass { strangers: self.clone(), slot }
+        ConnectionSlot { strangers: self.clone(), slot }
     }
 }
 
-impl Pass {
+impl ConnectionSlot {
     /// The connection has logged in, and can no longer be evicted.
     pub fn welcome(&self) {
         self.leave_strangers();

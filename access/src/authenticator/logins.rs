@@ -9,7 +9,7 @@ use rangelog_protocol::{
     ErrorKind, Result,
     access::{EVERYONE, check_user_name},
 };
-use rangelog_runtime::{Runtime, tls::Certificate};
+use rangelog_runtime::{Runtime, network::Certificate};
 use tokio::time::Instant;
 
 use super::Authenticator;

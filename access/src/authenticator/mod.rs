@@ -8,7 +8,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rangelog_cluster::{Cluster, Credential};
 use rangelog_peer::messages::control::{ScramKeys, user_command::Change};
 use rangelog_protocol::{Error, ErrorKind, Result, access::Password};
-use rangelog_runtime::{Backoff, Runtime, tls::Certificate};
+use rangelog_runtime::{Backoff, Runtime, network::Certificate};
 
 pub use self::logins::{LoginSettings, Logins};
 use crate::{

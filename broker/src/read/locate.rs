@@ -3,7 +3,7 @@
 //! Invariant: a span ends at a sealed end or a commit point of its own segment. A copy may hold more than that, but
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
-use rangelog_cluster::{ActiveSegment, Metadata, PartitionLog, Range, SealedSegment, Stretch};
+use rangelog_cluster::{ActiveSegment, Metadata, PartitionLog, PartitionSlice, Range, SealedSegment};
 use rangelog_peer::{HighWatermark, NodeId, SegmentRef};
 use rangelog_protocol::{ErrorKind, Offset, Result};
 
@@ -90,14 +90,19 @@ pub(super) fn locate_in_partition(
     if offset < log.floor() {
         return Ok(Location::BeforeStart(log.start()));
     }
-    let stretch = log.seek(offset);
-    let span = span_of(metadata, log, stretch, head)?;
-    Ok(span.map_or(Location::AtHorizon(stretch.from.min(head.end)), Location::Stored))
+    let slice = log.seek(offset);
+    let span = span_of(metadata, log, slice, head)?;
+    Ok(span.map_or(Location::AtHorizon(slice.from.min(head.end)), Location::Stored))
 }
 
-/// The committed records that a stretch has, unless it is the active one and has none up to `head`.
-pub(super) fn span_of(metadata: &Metadata, log: PartitionLog, stretch: Stretch, head: Head) -> Result<Option<Span>> {
-    let Stretch { range, kin, segment, sealed, is_labelled, from, end } = stretch;
+/// The committed records that a slice has, unless it is the active one and has none up to `head`.
+pub(super) fn span_of(
+    metadata: &Metadata,
+    log: PartitionLog,
+    slice: PartitionSlice,
+    head: Head,
+) -> Result<Option<Span>> {
+    let PartitionSlice { range, kin, segment, sealed, is_labelled, from, end } = slice;
     if !log.partitions().are_whole_in(kin.span) {
         return Err(ErrorKind::InvalidArgument.error(format!(
             "range {} is narrower than partition {}, which cannot be read there; merge it, and seek past it",

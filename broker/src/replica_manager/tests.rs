@@ -1,7 +1,7 @@
 //! The replica manager of node 1, with metadata that the test edits and a node 2 to fetch from.
 
 use bytes::BytesMut;
-use rangelog_cluster::Sketch;
+use rangelog_cluster::MetadataBuilder;
 use rangelog_peer::{Peers, SegmentId, messages::FenceRequest};
 use rangelog_protocol::{
     ErrorKind, Offset,
@@ -79,7 +79,7 @@ impl Node {
         let runtime = machine.boot();
         let store = Store::open(&runtime, StoreConfig::small()).await.unwrap();
         let peers = Peers::on_loopback(&runtime, 2).await;
-        Self { replica: Replica::start(&runtime, &peers, &store), machine, runtime, peers, store }
+        Self { replica: Replica::start(&peers, &store), machine, runtime, peers, store }
     }
 
     /// Appends `count` records of a KiB each.
@@ -96,7 +96,7 @@ impl Node {
 }
 
 struct World {
-    sketch: Sketch,
+    builder: MetadataBuilder,
     desk: Desk,
     me: Node,
     other: Node,
@@ -107,12 +107,12 @@ struct World {
 impl World {
     async fn new() -> Self {
         let network = Loopback::default();
-        let mut sketch = Sketch::new(2);
-        sketch.create_topic("orders", &[OTHER]);
-        let segment = active(&sketch);
+        let mut builder = MetadataBuilder::new(2);
+        builder.create_topic("orders", &[OTHER]);
+        let segment = active(&builder);
         let me = Node::on(network.machine(1)).await;
         let other = Node::on(network.machine(2)).await;
-        let world = Self { sketch, desk: Desk::default(), me, other, segment };
+        let world = Self { builder, desk: Desk::default(), me, other, segment };
         world.publish();
         world
     }
@@ -126,11 +126,11 @@ impl World {
     }
 
     fn publish(&self) {
-        self.desk.metadata.send_replace(self.sketch.metadata());
+        self.desk.metadata.send_replace(self.builder.metadata());
     }
 
     fn seal(&mut self, end: u64) {
-        self.sketch.seal(self.segment.range, Offset(end), OTHER);
+        self.builder.seal(self.segment.range, Offset(end), OTHER);
         self.publish();
     }
 
@@ -148,8 +148,8 @@ impl World {
     }
 }
 
-fn active(sketch: &Sketch) -> SegmentRef {
-    sketch.metadata().ranges().next().unwrap().active.as_ref().unwrap().segment
+fn active(builder: &MetadataBuilder) -> SegmentRef {
+    builder.metadata().ranges().next().unwrap().active.as_ref().unwrap().segment
 }
 
 #[test]
@@ -259,13 +259,13 @@ async fn a_segment_left_fenced_is_asked_to_be_sealed_until_it_is_and_then_its_ma
 #[tokio::test(start_paused = true)]
 async fn a_copy_outlives_metadata_that_is_too_old_to_mention_it() {
     let mut world = World::new().await;
-    world.desk.metadata.send_replace(Sketch::new(2).metadata());
+    world.desk.metadata.send_replace(MetadataBuilder::new(2).metadata());
     world.me.write(world.segment, 3).await.unwrap();
     world.start();
     sleep(A_WHILE).await;
     assert_eq!(world.copy(), Some((3, false)));
 
-    world.sketch.delete_topic("orders");
+    world.builder.delete_topic("orders");
     world.publish();
     sleep(A_WHILE).await;
     assert_eq!(world.copy(), None);
@@ -275,7 +275,7 @@ async fn a_copy_outlives_metadata_that_is_too_old_to_mention_it() {
 async fn a_topic_deleted_while_the_node_was_down_frees_its_disk() {
     let mut world = World::new().await;
     world.me.write(world.segment, 3).await.unwrap();
-    world.sketch.delete_topic("orders");
+    world.builder.delete_topic("orders");
     world.publish();
     world.restart().await;
     assert_eq!(world.me.segment_files().len(), 1);

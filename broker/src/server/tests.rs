@@ -9,7 +9,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
-use rangelog_cluster::Sketch;
+use rangelog_cluster::MetadataBuilder;
 use rangelog_peer::{HighWatermark, RangeId, SegmentId};
 use rangelog_protocol::{NodeLabel, Offset};
 use rangelog_runtime::simulation::Machine;
@@ -43,7 +43,7 @@ struct Call {
 
 struct Rig {
     runtime: Runtime,
-    sketch: Sketch,
+    builder: MetadataBuilder,
     publish: watch::Sender<Arc<Metadata>>,
     horizons: Arc<Horizons>,
     calls: Arc<Mutex<Vec<Call>>>,
@@ -56,14 +56,14 @@ impl Rig {
         primaries: &[NodeId],
         conduct: fn(&Call) -> Conduct,
     ) -> (Self, Vec<RangeId>) {
-        let mut sketch = Sketch::new(40);
-        let ranges = sketch.create_topic("t", primaries).ranges.ids().collect();
+        let mut builder = MetadataBuilder::new(40);
+        let ranges = builder.create_topic("t", primaries).ranges.ids().collect();
         let rig = Self {
             runtime: Machine::new(NodeLabel(1), 0).boot(),
-            publish: watch::Sender::new(sketch.metadata()),
-            horizons: Arc::new(Horizons::new(&sketch.metadata(), Sources::default())),
+            publish: watch::Sender::new(builder.metadata()),
+            horizons: Arc::new(Horizons::new(&builder.metadata(), Sources::default())),
             calls: Arc::default(),
-            sketch,
+            builder,
         };
         let calls = rig.calls.clone();
         let started = Instant::now();
@@ -79,14 +79,17 @@ impl Rig {
         let runtime = rig.runtime.clone();
         let metadata = rig.publish.subscribe();
         let horizons = rig.horizons.clone();
-        BrokerServer { runtime, config, me: ME, metadata, horizons, probe }.start(rig.sketch.metadata()).await.unwrap();
+        BrokerServer { runtime, config, me: ME, metadata, horizons, probe }
+            .start(rig.builder.metadata())
+            .await
+            .unwrap();
         sleep(MOMENT).await;
         (rig, ranges)
     }
 
-    fn change<T>(&mut self, change: impl FnOnce(&mut Sketch) -> T) -> T {
-        let result = change(&mut self.sketch);
-        self.publish.send_replace(self.sketch.metadata());
+    fn change<T>(&mut self, change: impl FnOnce(&mut MetadataBuilder) -> T) -> T {
+        let result = change(&mut self.builder);
+        self.publish.send_replace(self.builder.metadata());
         result
     }
 
@@ -139,11 +142,11 @@ async fn passes_never_overlap_and_the_ticks_that_they_outlast_are_not_made_up_fo
 #[tokio::test(start_paused = true)]
 async fn a_hung_primary_delays_neither_the_actor_nor_other_primaries_ranges() {
     let (mut rig, ranges) = Rig::start(CONFIG, &[B, C], b_hangs).await;
-    let doomed = rig.change(|sketch| sketch.create_topic("doomed", &[C])).ranges[0];
+    let doomed = rig.change(|builder| builder.create_topic("doomed", &[C])).ranges[0];
     sleep(TICK).await;
     assert!(!rig.has_news(ranges[0]) && rig.has_news(ranges[1]) && rig.has_news(doomed));
 
-    rig.change(|sketch| sketch.delete_topic("doomed"));
+    rig.change(|builder| builder.delete_topic("doomed"));
     sleep(MOMENT).await;
     assert_eq!(rig.horizons.get(doomed), None);
 }
@@ -182,10 +185,10 @@ async fn a_task_that_panics_costs_one_pass() {
 async fn a_deleted_range_wakes_its_readers_and_late_news_does_not_bring_it_back() {
     let (mut rig, ranges) = Rig::start(CONFIG, &[B], |_| Conduct::Answers).await;
     // This one comes and goes between two of the actor's looks, but a reader has heard of it.
-    let fleeting = rig.sketch.create_topic("fleeting", &[B]).ranges[0];
+    let fleeting = rig.builder.create_topic("fleeting", &[B]).ranges[0];
     let readers = [ranges[0], fleeting].map(|range| (range, Arc::<Signal>::default()));
     let _watches = readers.clone().map(|(range, signal)| rig.horizons.watch(signal, vec![range]));
-    rig.change(|sketch| ["t", "fleeting"].map(|topic| sketch.delete_topic(topic)));
+    rig.change(|builder| ["t", "fleeting"].map(|topic| builder.delete_topic(topic)));
     sleep(MOMENT).await;
     for (range, signal) in readers {
         assert_eq!(signal.raised().now_or_never(), Some(()));
@@ -197,7 +200,7 @@ async fn a_deleted_range_wakes_its_readers_and_late_news_does_not_bring_it_back(
 #[tokio::test(start_paused = true)]
 async fn a_seal_in_the_metadata_advances_the_horizon_without_a_probe() {
     let (mut rig, ranges) = Rig::start(CONFIG, &[B], |_| Conduct::Hangs).await;
-    rig.change(|sketch| sketch.seal(ranges[0], Offset(10), C));
+    rig.change(|builder| builder.seal(ranges[0], Offset(10), C));
     sleep(MOMENT).await;
     assert_eq!(rig.horizons.get(ranges[0]).map(|watermark| watermark.commit), Some(Offset(10)));
 }
@@ -216,21 +219,21 @@ proptest! {
     ) {
         let executor = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         executor.block_on(async {
-            let mut sketch = Sketch::new(2);
-            let range = sketch.create_topic("t", &[B]).ranges[0];
-            let horizons = Arc::new(Horizons::new(&sketch.metadata(), Sources::default()));
+            let mut builder = MetadataBuilder::new(2);
+            let range = builder.create_topic("t", &[B]).ranges[0];
+            let horizons = Arc::new(Horizons::new(&builder.metadata(), Sources::default()));
             let script = Mutex::new(answers.clone().into_iter());
             let server = BrokerServer {
                 runtime: Machine::new(NodeLabel(1), 0).boot(),
                 config: CONFIG,
                 me: ME,
-                metadata: watch::channel(sketch.metadata()).1,
+                metadata: watch::channel(builder.metadata()).1,
                 horizons: horizons.clone(),
                 probe: Arc::new(move |_, _| {
                     futures::future::ok(script.lock().next().map(|watermark| (range, watermark)).into_iter().collect()).boxed()
                 }),
             };
-            server.start(sketch.metadata()).await.unwrap();
+            server.start(builder.metadata()).await.unwrap();
             sleep(MOMENT).await;
             for heard in 1..=answers.len() {
                 sleep(TICK).await;
@@ -245,15 +248,15 @@ proptest! {
         churn in vec((0..12usize, 1..9usize), 64),
         limit in 1..7usize,
     ) {
-        let mut sketch = Sketch::new(2);
+        let mut builder = MetadataBuilder::new(2);
         let mut cycle = Cycle::default();
         let mut visited = Vec::new();
-        sizes.iter().enumerate().for_each(|(topic, &size)| _ = sketch.create_topic(&format!("old{topic}"), &vec![B; size]));
+        sizes.iter().enumerate().for_each(|(topic, &size)| _ = builder.create_topic(&format!("old{topic}"), &vec![B; size]));
         let ids = |metadata: &Metadata| BTreeSet::from_iter(metadata.ranges_from(RangeId(0)).map(|range| range.id));
-        let at_start = ids(&sketch.metadata());
+        let at_start = ids(&builder.metadata());
 
         for (step, (victim, size)) in churn.into_iter().enumerate() {
-            let metadata = sketch.metadata();
+            let metadata = builder.metadata();
             let batch = cycle.next_batch(&metadata, limit);
             prop_assert!(batch.ranges.len() <= limit);
             visited.extend(batch.ranges.iter().map(|range| range.id));
@@ -262,11 +265,11 @@ proptest! {
             }
             prop_assert!((step + 1) * limit < at_start.len(), "new ranges keep the cycle from ending");
             if metadata.topic(&format!("old{victim}")).is_some() {
-                sketch.delete_topic(&format!("old{victim}"));
+                builder.delete_topic(&format!("old{victim}"));
             }
-            sketch.create_topic(&format!("new{step}"), &vec![B; size]);
+            builder.create_topic(&format!("new{step}"), &vec![B; size]);
         }
         prop_assert!(visited.is_sorted_by(|earlier, later| earlier < later));
-        prop_assert!(ids(&sketch.metadata()).intersection(&at_start).all(|range| visited.contains(range)));
+        prop_assert!(ids(&builder.metadata()).intersection(&at_start).all(|range| visited.contains(range)));
     }
 }

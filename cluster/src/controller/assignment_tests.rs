@@ -12,7 +12,7 @@ use super::{
     upkeep::Upkeep,
 };
 use crate::{
-    Metadata, SealedSegment, Sketch,
+    Metadata, MetadataBuilder, SealedSegment,
     metadata::{
         command,
         tests::{assign, commit, create, reassign, register, roll},
@@ -57,7 +57,7 @@ fn an_assignment_may_not_crowd_a_rack_while_another_has_room() {
 
 #[test]
 fn a_topic_takes_the_replica_count_that_all_its_ranges_have_been_moved_to() {
-    let mut metadata = Sketch::new(4).0;
+    let mut metadata = MetadataBuilder::new(4).0;
     commit(&mut metadata, create("t", 2, 1)).unwrap();
     let counts = [0, 1].map(|range| {
         change(&mut metadata, range, assign(&[2, 3, 4])).unwrap();
@@ -70,7 +70,7 @@ fn a_topic_takes_the_replica_count_that_all_its_ranges_have_been_moved_to() {
 
 #[test]
 fn assigned_ranges_follow_a_new_replica_count_on_the_nodes_named_first() {
-    let mut metadata = Sketch::new(4).0;
+    let mut metadata = MetadataBuilder::new(4).0;
     commit(&mut metadata, create("t", 1, 3)).unwrap();
     roll(&mut metadata, RangeId(1), 10);
     change(&mut metadata, 0, assign(&[4, 3, 2])).unwrap();
@@ -84,7 +84,7 @@ fn assigned_ranges_follow_a_new_replica_count_on_the_nodes_named_first() {
 
 #[test]
 fn no_node_leaves_while_a_range_has_a_copy_on_every_one() {
-    let mut metadata = Sketch::new(4).0;
+    let mut metadata = MetadataBuilder::new(4).0;
     commit(&mut metadata, create("t", 2, 3)).unwrap();
     change(&mut metadata, 0, assign(&[1, 2, 3, 4])).unwrap();
     assert_eq!(metadata.apply(&command(Kind::Decommission(4))).unwrap_err().kind(), ErrorKind::Conflict);
@@ -94,7 +94,7 @@ fn no_node_leaves_while_a_range_has_a_copy_on_every_one() {
 
 #[test]
 fn a_segment_that_is_short_of_copies_is_completed_before_it_is_moved() {
-    let mut metadata = Sketch::new(6).0;
+    let mut metadata = MetadataBuilder::new(6).0;
     commit(&mut metadata, create("t", 1, 3)).unwrap();
     change(&mut metadata, 0, assign(&[1, 2, 3])).unwrap();
     come_to_rest(&mut metadata);

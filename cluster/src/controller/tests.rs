@@ -14,7 +14,7 @@ use super::{
     voters,
 };
 use crate::{
-    Load, Metadata, Sketch,
+    Load, Metadata, MetadataBuilder,
     metadata::{
         command,
         tests::{arbitrary, commit, create, register, roll, seal, seeded, status},
@@ -29,7 +29,7 @@ fn nodes(ids: &[u64]) -> BTreeSet<NodeId> {
 
 #[test]
 fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
-    let mut metadata = Sketch::new(1).0;
+    let mut metadata = MetadataBuilder::new(1).0;
     commit(&mut metadata, create("t", 1, 1)).unwrap();
     // Three segments of ten one-byte records. Their own timestamps are long past, missing and far ahead.
     for (max_timestamp, sealed_at) in [(0, 150), (-1, 200), (i64::MAX, 300)] {
@@ -55,7 +55,7 @@ fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
 
 #[test]
 fn a_replacement_votes_only_once_it_has_caught_up() {
-    let mut metadata = Sketch::new(3).0;
+    let mut metadata = MetadataBuilder::new(3).0;
     for command in [status(&metadata, NodeId(3), false, false), register(30, 3, None)] {
         metadata.apply(&command).unwrap();
     }
@@ -74,10 +74,10 @@ fn a_replacement_votes_only_once_it_has_caught_up() {
 
 #[test]
 fn segments_retire_a_part_at_a_time() {
-    let mut sketch = Sketch::new(2);
+    let mut builder = MetadataBuilder::new(2);
     let mut upkeep = Upkeep::default();
-    sketch.create_topic("t", &[NodeId(1); 2100]);
-    let mut metadata = sketch.0;
+    builder.create_topic("t", &[NodeId(1); 2100]);
+    let mut metadata = builder.0;
     let fills_up = status(&metadata, NodeId(1), true, true);
     metadata.apply(&fills_up).unwrap();
     let mut step = |metadata: &mut Metadata| {
@@ -114,7 +114,7 @@ proptest! {
         steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..60),
         healed: bool,
     ) {
-        let mut metadata = Sketch::new(4).0;
+        let mut metadata = MetadataBuilder::new(4).0;
         for step in steps {
             let command = arbitrary(&metadata, step);
             _ = commit(&mut metadata, command);
@@ -167,9 +167,9 @@ proptest! {
 
 #[test]
 fn a_leaving_member_is_not_removed_while_a_segment_names_it() {
-    let mut sketch = Sketch::new(4);
-    sketch.create_topic("t", &[NodeId(1)]);
-    let mut metadata = sketch.0;
+    let mut builder = MetadataBuilder::new(4);
+    builder.create_topic("t", &[NodeId(1)]);
+    let mut metadata = builder.0;
     for kind in [Kind::Decommission(2), Kind::Remove(2)] {
         metadata.apply(&command(kind)).unwrap();
     }

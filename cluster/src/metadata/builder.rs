@@ -15,9 +15,9 @@ use super::{Metadata, Topic, command, from_ids};
 /// Metadata that changes by the real commands, with primaries of the test's choosing. A refusal panics.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
-pub struct Sketch(pub(crate) Metadata);
+pub struct MetadataBuilder(pub(crate) Metadata);
 
-impl Sketch {
+impl MetadataBuilder {
     /// A cluster whose members have the ids and labels `1..=members`, each in its first run.
     pub fn new(members: u32) -> Self {
         let format = FormatLevel::NEWEST.0;

@@ -189,7 +189,7 @@ mod tests {
     use rangelog_protocol::Offset;
 
     use super::*;
-    use crate::{Sketch, metadata::tests::seeded};
+    use crate::{MetadataBuilder, metadata::tests::seeded};
 
     const DAY: i64 = 86_400_000;
 
@@ -201,7 +201,7 @@ mod tests {
 
     /// How far the clock has advanced after each tick but the first, and the nodes that it then calls wrong.
     fn history(members: u32, ticks: &[Tick]) -> Vec<(i64, Vec<u64>)> {
-        let mut metadata = Sketch::new(members).0;
+        let mut metadata = MetadataBuilder::new(members).0;
         metadata.tick(&ticks[0]);
         let start = metadata.clock_ms().unwrap();
         let step = |tick| {
@@ -233,10 +233,10 @@ mod tests {
     #[test]
     fn an_unwitnessed_start_makes_no_earlier_segment_older_nor_dates_it_in_the_future() {
         for (wall_ms, wanted) in [(30 * DAY, 0), (-30 * DAY, -30 * DAY)] {
-            let mut sketch = Sketch::new(1);
-            sketch.create_topic("t", &[NodeId(1)]);
-            sketch.seal(RangeId(1), Offset(10), NodeId(1));
-            let mut metadata = sketch.0;
+            let mut builder = MetadataBuilder::new(1);
+            builder.create_topic("t", &[NodeId(1)]);
+            builder.seal(RangeId(1), Offset(10), NodeId(1));
+            let mut metadata = builder.0;
             metadata.tick(&tick(1, 0, &[wall_ms]));
             assert_eq!(metadata.clock_ms(), Some(wanted));
             assert_eq!(metadata.range(RangeId(1)).unwrap().sealed.last().unwrap().stored_at, wanted);
@@ -255,7 +255,7 @@ mod tests {
                 2..30,
             ),
         ) {
-            let mut metadata = Sketch::new(members as u32).0;
+            let mut metadata = MetadataBuilder::new(members as u32).0;
             let mut real = 0;
             let mut run = 1;
             let mut earlier = None;

@@ -4,6 +4,7 @@
 //! applied the same entries has the same one. Copying a snapshot, and comparing two, cost what changed between them.
 
 mod assignments;
+mod builder;
 mod clock;
 mod codec;
 mod elastic;
@@ -22,7 +23,6 @@ mod quotas;
 mod ranges;
 mod segments;
 mod settings;
-mod sketch;
 mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -32,12 +32,13 @@ mod users;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+pub use builder::MetadataBuilder;
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Assignment, Load, Member, Range, Topic};
 pub use numbering::Ranges;
-pub use partition_log::{PartitionLog, Stretch};
+pub use partition_log::{PartitionLog, PartitionSlice};
 pub use quotas::Quotas;
 use rangelog_peer::{
     NodeId, RangeId, SegmentId, SegmentRef,
@@ -49,7 +50,6 @@ use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeLabel, Result, TopicId, elastic::PartitionOffsets,
 };
 pub use segments::{Holding, SealedSegment, Segments};
-pub use sketch::Sketch;
 pub use spec::{NewTopic, TopicChange};
 pub use users::User;
 

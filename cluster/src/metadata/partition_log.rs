@@ -23,7 +23,7 @@ pub struct PartitionLog<'a> {
 
 /// What one segment has of a partition, from some offset on.
 #[derive(Clone, Copy, Debug)]
-pub struct Stretch<'a> {
+pub struct PartitionSlice<'a> {
     /// The segment's range.
     pub range: &'a Range,
     /// That range's entry in the lineage.
@@ -87,7 +87,7 @@ impl<'a> PartitionLog<'a> {
     }
 
     /// The first segment that may have a record of it at `offset` or later. That is the active one if no other can.
-    pub fn seek(self, offset: Offset) -> Stretch<'a> {
+    pub fn seek(self, offset: Offset) -> PartitionSlice<'a> {
         let offset = offset.max(self.floor());
         let (newest, kin, active) = self.active();
         let first_base =
@@ -95,7 +95,7 @@ impl<'a> PartitionLog<'a> {
         let found = if offset >= first_base && self.partitions().are_whole_in(kin.span) {
             self.seek_in(newest, kin, offset)
         } else {
-            self.stretches_from(offset).next()
+            self.slices_from(offset).next()
         };
         found.expect("a partition has an active segment")
     }
@@ -103,32 +103,28 @@ impl<'a> PartitionLog<'a> {
     /// Moves a position over a gap in the offsets, if only the active segment follows the gap. A batch takes a reader
     /// over any other gap, but here there may be none yet.
     pub fn past_last_gap(self, position: Offset) -> Offset {
-        let stretch = self.seek(position);
-        if position >= self.floor() && stretch.sealed.is_none() && stretch.is_labelled {
-            stretch.from
-        } else {
-            position
-        }
+        let slice = self.seek(position);
+        if position >= self.floor() && slice.sealed.is_none() && slice.is_labelled { slice.from } else { position }
     }
 
     /// Each segment that may have a record of it at `offset` or later, in order. The last is the active one.
-    pub fn stretches_from(self, offset: Offset) -> impl Iterator<Item = Stretch<'a>> {
+    pub fn slices_from(self, offset: Offset) -> impl Iterator<Item = PartitionSlice<'a>> {
         let offset = offset.max(self.floor());
         self.lineage.chain(self.span()).flat_map(move |(number, kin)| {
             let first = self.metadata.range_of(self.topic, number).and_then(|range| self.seek_in(range, kin, offset));
-            std::iter::successors(first, move |stretch| self.seek_in(stretch.range, kin, stretch.end?))
+            std::iter::successors(first, move |slice| self.seek_in(slice.range, kin, slice.end?))
         })
     }
 
     /// As [`PartitionLog::seek`], within one range.
-    pub fn seek_in(self, range: &'a Range, kin: &'a Kin, offset: Offset) -> Option<Stretch<'a>> {
+    pub fn seek_in(self, range: &'a Range, kin: &'a Kin, offset: Offset) -> Option<PartitionSlice<'a>> {
         // A trim of a labelled segment has raised the floor. In an unlabelled one, the range's start must be applied.
         let kept = |is_labelled: bool| if is_labelled { offset } else { offset.max(range.start + kin.shift) };
         let mut candidates = range.sealed.after(|sealed| self.bounds_in(kin, sealed).end <= offset);
         let sealed = candidates.find_map(|sealed| {
             let Holding { first, end, .. } = self.holding_in(kin, sealed);
             let from = kept(sealed.is_labelled).max(first);
-            (from < end && sealed.end > range.start).then_some(Stretch {
+            (from < end && sealed.end > range.start).then_some(PartitionSlice {
                 range,
                 kin,
                 segment: sealed.segment,
@@ -142,7 +138,7 @@ impl<'a> PartitionLog<'a> {
             let active = range.active.as_ref()?;
             let is_labelled = active.partition_bases.is_some();
             let from = kept(is_labelled).max(self.base_in(kin, active));
-            Some(Stretch { range, kin, segment: active.segment, sealed: None, is_labelled, from, end: None })
+            Some(PartitionSlice { range, kin, segment: active.segment, sealed: None, is_labelled, from, end: None })
         })
     }
 

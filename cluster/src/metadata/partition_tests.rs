@@ -8,14 +8,14 @@ use rangelog_peer::{
 use rangelog_protocol::{Offset, elastic::PartitionOffsets};
 
 use super::{
-    Metadata, Sketch, command,
+    Metadata, MetadataBuilder, command,
     tests::{commit, create_elastic_in, reshaping, seal, seeded},
 };
 
 const PARTITIONS: u32 = 64;
 
 fn labelled(ranges: u32) -> Metadata {
-    let mut metadata = Sketch::new(3).0;
+    let mut metadata = MetadataBuilder::new(3).0;
     metadata.begin_labelling(0);
     create_elastic_in(metadata, ranges)
 }
@@ -56,9 +56,9 @@ proptest! {
         for (partition, end) in (0..).zip(ends) {
             let log = metadata.partition_log(topic.id, partition).unwrap();
             let mut next = log.floor();
-            for stretch in log.stretches_from(Offset(0)) {
-                prop_assert_eq!(stretch.from, next);
-                next = stretch.end.unwrap_or(next);
+            for slice in log.slices_from(Offset(0)) {
+                prop_assert_eq!(slice.from, next);
+                next = slice.end.unwrap_or(next);
             }
             prop_assert_eq!(next, end);
         }

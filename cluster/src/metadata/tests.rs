@@ -12,7 +12,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, Offset, Result};
 
-use super::{Metadata, Range, Sketch, command, from_ids};
+use super::{Metadata, MetadataBuilder, Range, command, from_ids};
 use crate::placement;
 
 pub(crate) fn seeded(cases: u32) -> ProptestConfig {
@@ -102,21 +102,21 @@ pub(crate) fn arbitrary(metadata: &Metadata, (kind, a, b): (u8, u8, u8)) -> Comm
 }
 
 fn one_sealed_segment() -> (Metadata, impl Fn(&mut Metadata, Change) -> Vec<u64>) {
-    let mut sketch = Sketch::new(4);
-    let range = sketch.create_topic("t", &[NodeId(1)]).ranges[0];
-    sketch.seal(range, Offset(10), NodeId(1));
-    let segment = sketch.0.ranges[&range].sealed[0].segment.id;
+    let mut builder = MetadataBuilder::new(4);
+    let range = builder.create_topic("t", &[NodeId(1)]).ranges[0];
+    builder.seal(range, Offset(10), NodeId(1));
+    let segment = builder.0.ranges[&range].sealed[0].segment.id;
     // Makes a change to the segment, and gives its holders.
     let change = move |metadata: &mut Metadata, change| {
         metadata.apply(&metadata.ranges[&range].command(segment, change)).unwrap();
         metadata.ranges[&range].sealed_segment(segment).map_or(Vec::new(), |sealed| from_ids(&sealed.holders))
     };
-    (sketch.0, change)
+    (builder.0, change)
 }
 
 #[test]
 fn the_first_seal_wins_and_an_empty_segment_leaves_no_trace() {
-    let mut metadata = Sketch::new(3).0;
+    let mut metadata = MetadataBuilder::new(3).0;
     commit(&mut metadata, create("t", 1, 3)).unwrap();
     let before = metadata.clone();
     let range = RangeId(1);
@@ -158,7 +158,7 @@ fn a_segment_is_dropped_only_for_the_reason_given() {
 
 #[test]
 fn a_late_retry_does_not_delete_a_later_topic_of_the_same_name() {
-    let mut metadata = Sketch::new(1).0;
+    let mut metadata = MetadataBuilder::new(1).0;
     let delete = Command { request: 7, ..command(Kind::DeleteTopic(DeleteTopic { name: "t".to_owned() })) };
     for command in [create("t", 1, 1), delete.clone(), create("t", 1, 1), delete] {
         commit(&mut metadata, command).unwrap();
@@ -168,7 +168,7 @@ fn a_late_retry_does_not_delete_a_later_topic_of_the_same_name() {
 
 #[test]
 fn a_refusal_names_its_remedy() {
-    let mut metadata = Sketch::new(3).0;
+    let mut metadata = MetadataBuilder::new(3).0;
     commit(&mut metadata, create("t", 4, 3)).unwrap();
     let alter = |name: &str, ranges, setting: &str| {
         let settings = vec![Setting { key: "retention.ms".to_owned(), value: setting.to_owned() }];
@@ -193,7 +193,7 @@ fn a_refusal_names_its_remedy() {
 
 #[test]
 fn a_placement_on_a_member_that_has_since_gone_is_refused() {
-    let mut metadata = Sketch::new(3).0;
+    let mut metadata = MetadataBuilder::new(3).0;
     let mut late = create("t", 1, 3);
     placement::complete(&metadata, &mut late, 0);
     for command in [status(&metadata, NodeId(3), false, false), register(30, 3, None)] {
@@ -203,7 +203,7 @@ fn a_placement_on_a_member_that_has_since_gone_is_refused() {
 }
 
 fn create_elastic(ranges: u32) -> Metadata {
-    create_elastic_in(Sketch::new(3).0, ranges)
+    create_elastic_in(MetadataBuilder::new(3).0, ranges)
 }
 
 pub(super) fn create_elastic_in(mut metadata: Metadata, ranges: u32) -> Metadata {
@@ -288,7 +288,7 @@ proptest! {
 
     #[test]
     fn every_history_keeps_the_invariants(steps in prop::collection::vec(any::<(u8, u8, u8)>(), 0..80)) {
-        let mut metadata = Sketch::new(3).0;
+        let mut metadata = MetadataBuilder::new(3).0;
         for step in steps {
             let before = metadata.clone();
             if commit(&mut metadata, arbitrary(&before, step)).is_err() {

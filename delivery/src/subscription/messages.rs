@@ -15,7 +15,7 @@ pub struct Subscribe {
     /// Where to begin. A group heeds it only if it is new to the topic.
     pub start: Cursor,
     /// Which of the topic's ranges.
-    pub share: Share,
+    pub target: Target,
     /// How much may be sent and not yet credited.
     pub window: Window,
     /// Whether to send batches as they are stored, in place of records.
@@ -26,7 +26,7 @@ pub struct Subscribe {
 
 /// The ranges that a subscription follows.
 #[derive(Debug)]
-pub enum Share {
+pub enum Target {
     /// All of them, those that are added later too.
     All,
     /// The one with this number.

@@ -19,7 +19,7 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, future::OptionFuture};
-pub use messages::{Command, Event, HeldOffset, Joining, Share, Subscribe};
+pub use messages::{Command, Event, HeldOffset, Joining, Subscribe, Target};
 use rangelog_broker::Grant;
 use rangelog_cluster::Topic;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
@@ -85,13 +85,13 @@ impl Delivery {
 
     /// Opens a subscription. In a group it is then a member, and leaves only by being [run](Subscription::run).
     pub async fn subscribe(&self, request: Subscribe) -> Result<Subscription> {
-        let Subscribe { topic, start, share, window, wants_batches, reports_end } = request;
+        let Subscribe { topic, start, target, window, wants_batches, reports_end } = request;
         let mut topic_changes = self.0.coordinator.topic_changes();
         let cut_off = self.0.cut_off.subscribe();
         // The topic may have changed since the caller looked it up.
         topic_changes.mark_changed();
-        let numbers = match share {
-            Share::Range(number) => vec![number],
+        let numbers = match target {
+            Target::Range(number) => vec![number],
             _ => topic.ranges.numbers().collect(),
         };
         self.0.reads.check_reach(&topic, numbers.iter().copied())?;
@@ -105,7 +105,7 @@ impl Delivery {
             feed: Feed::new(&self.0.cluster, &self.0.reads, topic.clone()),
             window,
             wants_batches,
-            follows_new_ranges: matches!(share, Share::All),
+            follows_new_ranges: matches!(target, Target::All),
             member: None,
             ends,
             unread: VecDeque::new(),
@@ -117,10 +117,10 @@ impl Delivery {
             cut_off,
         };
         let mut events = vec![Event::Opened { member: None, resumed: Vec::new() }];
-        match share {
-            Share::All => subscription.feed.follow_all(&start),
-            Share::Range(number) => subscription.feed.follow_alone(number, start.position(number)),
-            Share::Group(joining) => {
+        match target {
+            Target::All => subscription.feed.follow_all(&start),
+            Target::Range(number) => subscription.feed.follow_alone(number, start.position(number)),
+            Target::Group(joining) => {
                 let (member, first) = Member::join(self, &topic, &start, joining).await?;
                 subscription.member = Some(Box::new(member));
                 events = first;

@@ -17,9 +17,8 @@ use rangelog_access::{Authenticator, Need, Principal};
 use rangelog_broker::ReadMemory;
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{
-    Acceptor, Pass, Runtime, Visitor,
-    network::{Listener, Stream},
-    tls::Certificate,
+    Accepted, Acceptor, ConnectionSlot, Runtime,
+    network::{Certificate, Listener, Stream},
 };
 use subtle::ConstantTimeEq;
 use tokio::{
@@ -62,8 +61,8 @@ const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn Listener>, routes: Routes) {
     let frontend = frontend.clone();
     let requests = Budget::new(budget::REQUEST_BYTES);
-    acceptor.serve_with_logins(listener, frontend.authenticator.needs_login(), move |visitor, pass| {
-        let Visitor { stream, from, certificate, is_refused } = visitor;
+    acceptor.serve_with_logins(listener, frontend.authenticator.needs_login(), move |accepted, slot| {
+        let Accepted { stream, from, certificate, is_refused } = accepted;
         let anyone = frontend.authenticator.anonymous(from);
         let connection = Connection {
             activity: Arc::default(),
@@ -75,7 +74,7 @@ pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn 
             from,
             certificate,
             is_refused,
-            pass,
+            slot,
             unauthenticated: anyone.is_none().then(Unauthenticated::default),
             anyone,
             login: Mutex::default(),
@@ -95,7 +94,7 @@ struct Connection {
     from: SocketAddr,
     certificate: Certificate,
     is_refused: bool,
-    pass: Pass,
+    slot: ConnectionSlot,
     /// The connection's allowance until it has logged in, on a node that needs logins.
     unauthenticated: Option<Unauthenticated>,
     /// Whom every call is from, on an open node.
@@ -191,7 +190,7 @@ impl Connection {
             }
             if let Some(early_call) = &early_call {
                 early_call.on_login();
-                self.pass.welcome();
+                self.slot.welcome();
             }
         }
         let limit = match early_call {

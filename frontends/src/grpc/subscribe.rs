@@ -11,7 +11,7 @@ use prost::Message;
 use rangelog_access::{Need, Principal, ReadTurn};
 use rangelog_broker::Grant;
 use rangelog_delivery::{
-    Command, Credit, Event, HeldOffset, Joining, Pushed, Share, Subscribe, Subscription, Window, check_group_name,
+    Command, Credit, Event, HeldOffset, Joining, Pushed, Subscribe, Subscription, Target, Window, check_group_name,
 };
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result,
@@ -96,7 +96,7 @@ impl Frontend {
         out: &mpsc::Sender<Box<Encoded>>,
     ) -> Result<Option<(Box<Subscription>, Translator)>> {
         let window = Window::new(open.window_records, open.window_bytes)?;
-        let share = share(open.membership.take(), open.range, who)?;
+        let target = target(open.membership.take(), open.range, who)?;
         self.cluster.readiness()?;
 
         // A cursor can only be of a topic that has existed.
@@ -128,9 +128,9 @@ impl Frontend {
         }
 
         // In a group, the cursor follows the group's positions, which arrive as each range is assigned.
-        let cursor = if matches!(share, Share::Group(_)) { start.at_start() } else { start.clone() };
+        let cursor = if matches!(target, Target::Group(_)) { start.at_start() } else { start.clone() };
         let request =
-            Subscribe { topic, start, share, window, wants_batches: open.batches, reports_end: open.report_end };
+            Subscribe { topic, start, target, window, wants_batches: open.batches, reports_end: open.report_end };
         let subscription = Box::new(Box::pin(self.delivery.subscribe(request)).await?);
         Ok(Some((subscription, Translator { cursor, omits_cursors: open.omit_cursors })))
     }
@@ -150,9 +150,9 @@ fn encoded(event: Wire, memory: Grant) -> Box<Encoded> {
     Box::new(Encoded::new(&api::SubscribeResponse { event: Some(event) }, memory))
 }
 
-fn share(membership: Option<api::Membership>, range: Option<u32>, who: &Principal) -> Result<Share> {
+fn target(membership: Option<api::Membership>, range: Option<u32>, who: &Principal) -> Result<Target> {
     let Some(api::Membership { group, replaces, resume, host }) = membership else {
-        return Ok(range.map_or(Share::All, Share::Range));
+        return Ok(range.map_or(Target::All, Target::Range));
     };
     check_group_name(&group)?;
     if range.is_some() {
@@ -161,7 +161,7 @@ fn share(membership: Option<api::Membership>, range: Option<u32>, who: &Principa
     let host = if host.is_empty() { who.address().to_string() } else { host };
     let replaces = Some(replaces).filter(|name| !name.is_empty());
     let resume = resume.into_iter().map(held).collect();
-    Ok(Share::Group(Joining { group, host, replaces, resume }))
+    Ok(Target::Group(Joining { group, host, replaces, resume }))
 }
 
 fn command(api::SubscribeRequest { open, credit, acknowledge, release }: api::SubscribeRequest) -> Result<Command> {

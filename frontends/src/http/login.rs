@@ -13,7 +13,7 @@ use axum::{
 };
 use rangelog_access::Principal;
 use rangelog_protocol::{ErrorKind, Result, address::is_loopback};
-use rangelog_runtime::tls::Certificate;
+use rangelog_runtime::network::Certificate;
 
 use super::Observed;
 

@@ -32,7 +32,7 @@ use hyper_util::{
 };
 use rangelog_access::{Authenticator, Principal};
 use rangelog_protocol::{NodeLabel, Result};
-use rangelog_runtime::{Acceptor, Runtime, Visitor, network::Listener};
+use rangelog_runtime::{Accepted, Acceptor, Runtime, network::Listener};
 use tokio::time::timeout;
 use tower::Layer;
 
@@ -86,7 +86,7 @@ pub fn serve(runtime: &Runtime, listener: Box<dyn Listener>, node: impl Observed
         .fallback(async || (StatusCode::NOT_FOUND, format!("no such page; this node has:\n{ROUTES}")))
         .layer(from_fn_with_state(node, login::admit))
         .layer(map_response(confined));
-    Acceptor::new(runtime, "HTTP", MAX_CONNECTIONS).serve(listener, move |visitor| answer(visitor, routes.clone()));
+    Acceptor::new(runtime, "HTTP", MAX_CONNECTIONS).serve(listener, move |accepted| answer(accepted, routes.clone()));
 }
 
 /// What [`login::admit`] found.
@@ -113,7 +113,7 @@ async fn metrics(label: NodeLabel, node: Arc<dyn Observed>, who: Who) -> Respons
 }
 
 /// Answers one request. Probes and scrapes are seconds apart, so a connection kept alive would only hold a slot.
-async fn answer(Visitor { stream, from, certificate, is_refused }: Visitor, routes: Router) {
+async fn answer(Accepted { stream, from, certificate, is_refused }: Accepted, routes: Router) {
     let routes = Extension(Caller { from, certificate, is_refused }).layer(routes);
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())

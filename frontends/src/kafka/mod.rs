@@ -35,7 +35,7 @@ use rangelog_broker::{ReadPath, Session, Topics, WritePath};
 use rangelog_cluster::{Cluster, Metadata};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
-use rangelog_runtime::{Acceptor, Pass, Runtime, Visitor, WarningLimiter, network::Listener};
+use rangelog_runtime::{Accepted, Acceptor, ConnectionSlot, Runtime, WarningLimiter, network::Listener};
 use tokio_util::sync::CancellationToken;
 
 pub use self::groups::GroupSettings;
@@ -128,7 +128,7 @@ pub fn serve(
         let frontend = frontend.clone();
         let name = Arc::<str>::from(name);
         let needs_login = frontend.authenticator.needs_login();
-        let serve = move |visitor, pass| answer(frontend.clone(), name.clone(), visitor, pass);
+        let serve = move |accepted, slot| answer(frontend.clone(), name.clone(), accepted, slot);
         acceptor.serve_with_logins(listener, needs_login, serve);
     }
 }
@@ -136,8 +136,8 @@ pub fn serve(
 async fn answer(
     frontend: Arc<Frontend>,
     listener: Arc<str>,
-    Visitor { mut stream, from, certificate, is_refused }: Visitor,
-    pass: Pass,
+    Accepted { mut stream, from, certificate, is_refused }: Accepted,
+    slot: ConnectionSlot,
 ) {
     let serving = async {
         // The protocol has no way to say why.
@@ -145,7 +145,7 @@ async fn answer(
             return Err(Closed::Quietly);
         }
         let mut drain = Drain::default();
-        let arriving = Box::pin(connection::log_in(&frontend, &mut stream, from, &certificate, &pass, &mut drain));
+        let arriving = Box::pin(connection::log_in(&frontend, &mut stream, from, &certificate, &slot, &mut drain));
         let connection::Authenticated { who, login, head } = arriving.await?;
         let call = Call {
             frontend: frontend.clone(),

@@ -128,9 +128,9 @@ impl Peers {
             tls_warning: WarningLimiter::default(),
         }));
         let serving = Serving(peers.clone());
-        Acceptor::new(runtime, "peer", server::MAX_CONNECTIONS).serve(listener, move |visitor| {
+        Acceptor::new(runtime, "peer", server::MAX_CONNECTIONS).serve(listener, move |accepted| {
             let serving = &serving;
-            server::answer(serving.0.clone(), visitor)
+            server::answer(serving.0.clone(), accepted)
         });
         peers
     }

@@ -4,7 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt};
 use rangelog_protocol::{ClusterId, ErrorKind, FormatLevel, Result, VERSION};
-use rangelog_runtime::{Flights, Runtime, Sabotage, Visitor, network::Stream};
+use rangelog_runtime::{Accepted, Flights, Runtime, Sabotage, network::Stream};
 use tokio::{
     io::AsyncReadExt,
     sync::Notify,
@@ -28,7 +28,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each node has one for each lane, so this is room for hundreds of nodes.
 pub(super) const MAX_CONNECTIONS: u32 = 4096;
 
-pub(super) async fn answer(peers: Peers, Visitor { stream, from, is_refused, .. }: Visitor) {
+pub(super) async fn answer(peers: Peers, Accepted { stream, from, is_refused, .. }: Accepted) {
     if !is_refused && let Err(error) = serve(peers, stream).await {
         tracing::debug!(%from, %error, "a peer's connection ended");
     }

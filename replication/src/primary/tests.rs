@@ -59,7 +59,7 @@ impl Node {
         let script = Arc::<Script>::default();
         let peers = Peers::on_loopback(&runtime, 3).await;
         let store = Store::open(&runtime, StoreConfig { journal_bytes: 1 << 20, ..Default::default() }).await.unwrap();
-        let replica = Replica::start(&runtime, &peers, &store);
+        let replica = Replica::start(&peers, &store);
         let primary = Primary::start(&runtime, &peers, &store, &replica, script.clone(), AccumulateConfig::default());
         Self { machine, runtime, peers, store, script, primary }
     }

@@ -17,7 +17,6 @@ use rangelog_peer::{
     messages::{FetchReply, FetchRequest, LastTableRequest, SeekTimeRequest, SoughtReply},
 };
 use rangelog_protocol::{ErrorKind, Offset, Result};
-use rangelog_runtime::Runtime;
 
 pub use self::partitions::PartitionSpan;
 use self::sources::Sources;
@@ -79,7 +78,7 @@ impl Replica {
     }
 
     /// Starts to answer other nodes' calls to fence, copy and fetch.
-    pub fn start(_runtime: &Runtime, peers: &Peers, store: &Store) -> Self {
+    pub fn start(peers: &Peers, store: &Store) -> Self {
         let replica = Self { store: store.clone(), sources: Arc::new(Sources::new(peers)) };
         handlers::register(peers, &replica);
         replica

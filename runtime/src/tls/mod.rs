@@ -25,10 +25,9 @@ use self::{
     files::{Configs, Contents},
     plaintext::{OPENING_LEN, Opening},
 };
-pub use crate::network::Certificate;
 use crate::{
     Runtime,
-    network::{Listener, Network, Stream},
+    network::{Certificate, Listener, Network, Stream},
     warning_limiter::WarningLimiter,
 };
 

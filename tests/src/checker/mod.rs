@@ -122,8 +122,15 @@ impl<'a> Range<'a> {
             furthest = furthest.max(*length);
             *length = furthest;
         }
-        let (log, offsets) = Default::default();
-        Self { number, operations, produces: produces.collect(), log, offsets, known, violations }
+        Self {
+            number,
+            operations,
+            produces: produces.collect(),
+            log: Default::default(),
+            offsets: Default::default(),
+            known,
+            violations,
+        }
     }
 
     fn report(&mut self, anomaly: Anomaly, what: impl fmt::Display) {

@@ -91,8 +91,14 @@ struct Tap {
 
 impl Tap {
     fn on(stream: Stream, side: Side) -> Stream {
-        let (calls, answers) = Default::default();
-        Box::new(Self { stream, side, has_greeted: false, calls, answers, open: BTreeMap::new() })
+        Box::new(Self {
+            stream,
+            side,
+            has_greeted: false,
+            calls: Default::default(),
+            answers: Default::default(),
+            open: BTreeMap::new(),
+        })
     }
 
     fn see(&mut self, bytes: &[u8], is_from_caller: bool) {

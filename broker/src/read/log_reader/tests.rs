@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use rangelog_cluster::Sketch;
+use rangelog_cluster::MetadataBuilder;
 use rangelog_peer::NodeId;
 use rangelog_protocol::batch::Record;
 
@@ -8,20 +8,20 @@ use super::*;
 
 /// A range with one segment sealed at offset 10.
 struct Stage {
-    sketch: Sketch,
+    builder: MetadataBuilder,
     range: RangeId,
 }
 
 impl Stage {
     fn new() -> Self {
-        let mut sketch = Sketch::new(3);
-        let range = sketch.create_topic("t", &[NodeId(1)]).ranges[0];
-        sketch.seal(range, Offset(10), NodeId(2));
-        Self { sketch, range }
+        let mut builder = MetadataBuilder::new(3);
+        let range = builder.create_topic("t", &[NodeId(1)]).ranges[0];
+        builder.seal(range, Offset(10), NodeId(2));
+        Self { builder, range }
     }
 
     fn metadata(&self) -> Arc<Metadata> {
-        self.sketch.metadata()
+        self.builder.metadata()
     }
 
     fn reader(&self, from: u64) -> LogReader {
@@ -120,7 +120,7 @@ fn each_segments_primary_is_asked_and_the_answer_of_an_earlier_one_confirms_noth
     let mut reader = stage.reader(10);
     stage.probe(&mut reader, Ok(stage.watermark(0, 10)));
     assert!(!reader.begin_probe(&stage.metadata()));
-    stage.sketch.seal(stage.range, Offset(10), NodeId(3));
+    stage.builder.seal(stage.range, Offset(10), NodeId(3));
     stage.probe(&mut reader, Ok(stage.watermark(-1, 10)));
     assert!(reader.has_setback() && !reader.is_at_end());
 }
@@ -154,7 +154,7 @@ fn a_fetch_that_lost_a_race_with_retention_is_reported_as_the_loss_that_it_is() 
     assert_eq!(stage.step(&mut reader, stage.watermark(0, 10)), Step::Failed);
     assert!(reader.has_setback());
 
-    stage.sketch.advance_start(stage.range, Offset(10));
+    stage.builder.advance_start(stage.range, Offset(10));
     assert_eq!(stage.step(&mut reader, stage.watermark(0, 10)), Step::Failed);
     reader.retry();
     assert_eq!((reader.next(), reader.error().and_then(Error::log_start)), (Offset(3), Some(10)));

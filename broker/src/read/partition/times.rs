@@ -1,6 +1,6 @@
 //! Finds a partition's records by their timestamps.
 
-use rangelog_cluster::{Metadata, Stretch};
+use rangelog_cluster::{Metadata, PartitionSlice};
 use rangelog_protocol::{Offset, Result, TopicId};
 
 use crate::{
@@ -36,9 +36,9 @@ impl ReadPath {
         let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
         let mut next = Offset(0);
         loop {
-            let is_too_old = |it: &Stretch| it.sealed.is_some_and(|sealed| sealed.max_timestamp < time);
-            let stretch = log.stretches_from(next).find(|it| !is_too_old(it)).expect("the last is active");
-            let Some(span) = span_of(metadata, log, stretch, head)? else { return Ok(None) };
+            let is_too_old = |it: &PartitionSlice| it.sealed.is_some_and(|sealed| sealed.max_timestamp < time);
+            let slice = log.slices_from(next).find(|it| !is_too_old(it)).expect("the last is active");
+            let Some(span) = span_of(metadata, log, slice, head)? else { return Ok(None) };
             let selection = span.selection.expect("it is of a partition");
             let replica = &self.replica;
             let candidate = match selection.sieve {

@@ -71,6 +71,6 @@ fn is_deleted(metadata: &Metadata, topic: &Topic, range: &Range, kin: &Kin, reac
     reached.iter().all(|(partition, offset)| {
         let first_kept =
             metadata.partition_log(topic.id, partition).and_then(|log| log.seek_in(range, kin, log.floor()));
-        first_kept.is_none_or(|stretch| offset <= stretch.from)
+        first_kept.is_none_or(|slice| offset <= slice.from)
     })
 }

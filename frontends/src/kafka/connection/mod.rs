@@ -225,7 +225,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
         let Some(reservation) = size.and_then(|size| self.call.who.reserve(size)) else {
             return self.incoming.next().await;
         };
-        if reservation.line() > MAX_QUOTA_WAIT {
+        if reservation.queueing_delay() > MAX_QUOTA_WAIT {
             return Err(Closed::Fault("its user's quota keeps too many produces waiting".to_owned()));
         }
         let arrived = Instant::now();

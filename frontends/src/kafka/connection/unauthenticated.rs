@@ -8,7 +8,10 @@ use std::{net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
 use rangelog_access::{Authenticator, Principal};
-use rangelog_runtime::{Pass, network::Stream, tls::Certificate};
+use rangelog_runtime::{
+    ConnectionSlot,
+    network::{Certificate, Stream},
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     time::timeout,
@@ -45,7 +48,7 @@ pub(in crate::kafka) async fn log_in(
     stream: &mut Stream,
     from: SocketAddr,
     certificate: &Certificate,
-    pass: &Pass,
+    slot: &ConnectionSlot,
     drain: &mut Drain,
 ) -> Result<Authenticated, Closed> {
     if let Some(who) = frontend.authenticator.anonymous(from) {
@@ -55,11 +58,11 @@ pub(in crate::kafka) async fn log_in(
     // A client with a trusted certificate takes itself for logged in, and may have nothing to ask yet.
     if matches!(certificate, Certificate::Trusted(_)) {
         patience = IDLE_TIMEOUT;
-        pass.welcome();
+        slot.welcome();
     }
     let arriving = Unauthenticated { authenticator: &frontend.authenticator, stream, from, drain }.log_in(certificate);
     let arrival = frontend.draining.run_until_cancelled(timeout(patience, arriving)).await;
-    arrival.and_then(Result::ok).unwrap_or(Err(Closed::Quietly)).inspect(|_| pass.welcome())
+    arrival.and_then(Result::ok).unwrap_or(Err(Closed::Quietly)).inspect(|_| slot.welcome())
 }
 
 struct Unauthenticated<'a> {
