@@ -34,7 +34,7 @@ impl Control for ControlPlane {
         let seals = finished.into_iter().map(|Finished { segment, extent, partition_ends, holders, last_append }| {
             let Extent { end, bytes, max_timestamp } = extent;
             let idle = last_append.map(|at| at.elapsed()).unwrap_or_default();
-            // Leaving them out altogether would be refused.
+            // The sabotage zeroes the ends, because a seal without them would be refused.
             let forgotten = || partition_ends.iter().map(|(partition, _)| (partition, Offset(0))).collect();
             let partition_ends =
                 if self.runtime.sabotaged(Sabotage::ForgetPartitionEnds) { forgotten() } else { partition_ends };

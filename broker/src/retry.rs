@@ -7,7 +7,7 @@ use rangelog_peer::RangeId;
 use rangelog_runtime::Backoff;
 use tokio::{
     sync::watch,
-    time::{Instant, timeout},
+    time::{Instant, timeout_at},
 };
 
 /// How long a request waits for a range that is stuck. Clients try another node soon after, and would never hear why.
@@ -17,6 +17,8 @@ pub(crate) struct Retry {
     began: Instant,
     deadline: Instant,
     backoff: Backoff,
+    /// The end of a pause that was begun and dropped.
+    resume_at: Option<Instant>,
     cluster: Cluster,
     changes: watch::Receiver<Arc<Metadata>>,
 }
@@ -26,7 +28,14 @@ impl Retry {
     pub fn within(patience: Duration, cluster: &Cluster) -> Self {
         let backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let began = Instant::now();
-        Self { began, deadline: began + patience, backoff, cluster: cluster.clone(), changes: cluster.subscribe() }
+        Self {
+            began,
+            deadline: began + patience,
+            backoff,
+            resume_at: None,
+            cluster: cluster.clone(),
+            changes: cluster.subscribe(),
+        }
     }
 
     /// Whether to stop waiting for a range, because the cluster has found that it cannot fail over, or because this
@@ -39,8 +48,15 @@ impl Retry {
     }
 
     /// Waits for new metadata or for the backoff, whichever is first. Returns false, at once, if time has run out.
+    /// If the future is dropped, the next call goes on with the same pause.
     pub async fn pause(&mut self) -> bool {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        !left.is_zero() && !matches!(timeout(self.backoff.fail().min(left), self.changes.changed()).await, Ok(Err(_)))
+        let now = Instant::now();
+        if now >= self.deadline {
+            return false;
+        }
+        let resume_at = *self.resume_at.get_or_insert_with(|| self.deadline.min(now + self.backoff.fail()));
+        let is_stopping = matches!(timeout_at(resume_at, self.changes.changed()).await, Ok(Err(_)));
+        self.resume_at = None;
+        !is_stopping
     }
 }

@@ -47,9 +47,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// What a client sent a batch to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Addressee {
-    /// An elastic topic, whose keys choose the ranges. Its producer numbers requests, and may skip.
+    /// An elastic topic, whose keys choose the ranges. Sequence numbers count requests, and may have gaps.
     Topic,
-    /// A range of a partitioned topic, which is given its part of a request. The same holds of the producer.
+    /// One range's part of a request to a partitioned topic. Sequence numbers count requests here too.
     Part(u32),
     /// A range. In an elastic topic it need not be active any more, and its span has the batch's keys.
     Range {

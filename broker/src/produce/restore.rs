@@ -16,8 +16,8 @@ use crate::{
 };
 
 impl WritePath {
-    /// Appends batches to a range of an elastic topic, at the offsets in their partitions that they name. They share one
-    /// sequence, and their producer's next has any higher one.
+    /// Appends batches to a range of an elastic topic, at the offsets in their partitions that they name. All share one
+    /// sequence number, and the next call may use any higher one.
     pub async fn restore(self: &Arc<Self>, topic: &Topic, number: u32, parts: Vec<Part>) -> Result<()> {
         let range = range_id(topic, number)?;
         let content = Content::Parted(parts);

@@ -39,8 +39,8 @@ impl Claim {
         refusal.kind() == ErrorKind::UnknownProducer && self.failures.allows(self.number, self.sequence)
     }
 
-    /// Bars the batches behind this one. Being barred must not prolong the bar, or a client that goes on regardless
-    /// would never get through.
+    /// Stops later batches from resuming. A refusal that this has caused does not prolong it, or a client that keeps
+    /// sending would never get through.
     pub fn on_failure(&self, error: &Error) {
         if error.kind() != ErrorKind::UnknownProducer || self.overrules(error) {
             self.failures.on_failure(self.number, self.sequence);

@@ -119,7 +119,9 @@ impl Session {
         let room = self.reserve(batch.bytes().len()).await;
         let claim = self.claim(number, &batch);
         let stamp = self.stamp(topic);
-        let stamped = stamp.map_or_else(|| batch.clone(), |stamp| batch.stamped(stamp));
+        // Only a partition's batch can turn out to be the retry of a divided one.
+        let unstamped = log.is_partition().then(|| batch.clone());
+        let stamped = stamp.map(|stamp| batch.stamped(stamp)).unwrap_or(batch);
         let content = if log.is_partition() { Content::Whole(number, stamped) } else { Content::Unlabelled(stamped) };
         let submission = Submission::begin(&self.writes, self.send_queues.of(log), log, content, numbering);
         let submission = submission.claiming(claim);
@@ -143,6 +145,7 @@ impl Session {
                 }
                 Ok(Outcome::Divided) => {
                     let topic = current()?;
+                    let batch = unstamped.expect("it was sent to a partition");
                     let mut session = Self::new(&writes);
                     Box::pin(session.send_by_key(&topic, Addressee::Partition(number), batch, true)).await?.await
                 }

@@ -12,7 +12,7 @@ use rangelog_protocol::{Error, ErrorKind, Result, batch::Sequence};
 /// The answers of some of a topic's active ranges, by number.
 pub(super) type Answers = BTreeMap<u32, Option<NewestBatch>>;
 
-/// Why a batch may be sent. More answers can only make it greater.
+/// The evidence that lets a batch be sent, weakest first. More answers can only strengthen it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Precedent {
     /// It is its producer's first, or the one before it is wholly stored.

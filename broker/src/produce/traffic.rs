@@ -39,7 +39,7 @@ impl Traffic {
         });
     }
 
-    /// What is sent to a partition stays there, as a key's records do.
+    /// A partition's batch counts as keyed load, because its records cannot move to another partition.
     pub fn count_partition(&self, topic: &Topic, partition: u32, batch: &Batch) {
         self.update(topic, |traffic| traffic.keyed[partition as usize] += batch.bytes().len() as u64);
     }

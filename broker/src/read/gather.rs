@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{
     MAX_WAIT, PATIENCE, ReadPath,
-    gathering::{Gathering, Portion, Terms},
+    gathering::{Gathering, Policy, Portion},
     log_reader::LogReader,
     quiet::Quiet,
 };
@@ -72,8 +72,8 @@ impl ReadPath {
     pub async fn gather(&self, Gather { logs, mut quiet, min_bytes, max_bytes, wait }: Gather<'_>) -> Gathered {
         let metadata = self.cluster.metadata();
         let is_watching = (min_bytes > 0 && !wait.is_zero()) || quiet.is_some();
-        let terms = Terms { max_bytes, is_watching, is_internal: false, patience: MAX_WAIT + PATIENCE };
-        let mut gathering = Gathering::new(self, terms);
+        let policy = Policy { max_bytes, is_watching, is_internal: false, patience: MAX_WAIT + PATIENCE };
+        let mut gathering = Gathering::new(self, policy);
         gathering.add(logs.iter().map(|&Wanted { log, from, max_bytes }| {
             let mut reader = LogReader::new(log, from, &metadata);
             if log.is_partition() {
@@ -130,7 +130,7 @@ impl ReadPath {
             }
             tokio::select! {
                 biased;
-                () = gathering.wait(deadline) => {}
+                () = gathering.wait(deadline, true) => {}
                 Some(()) = OptionFuture::from(quiet.as_deref().map(Quiet::changed)) => {}
                 // To wait for more would be to hold memory that others need.
                 () = self.memory.shortage(), if has_records && now < due => due = now,

@@ -49,8 +49,8 @@ impl Portion {
     }
 }
 
-/// On whose behalf, and for how much.
-pub(super) struct Terms {
+/// A request's limits, and how it waits.
+pub(super) struct Policy {
     pub max_bytes: usize,
     /// Whether to be woken by commits, because the client is willing to wait or will come back.
     pub is_watching: bool,
@@ -66,7 +66,7 @@ type Answers = Vec<(usize, RangeId, Result<HighWatermark>)>;
 
 pub(super) struct Gathering<'a> {
     reads: &'a ReadPath,
-    terms: Terms,
+    policy: Policy,
     /// Earlier ones have first claim on the room.
     pub portions: Vec<Portion>,
     pub room: usize,
@@ -81,20 +81,20 @@ pub(super) struct Gathering<'a> {
 }
 
 impl<'a> Gathering<'a> {
-    pub fn new(reads: &'a ReadPath, terms: Terms) -> Self {
-        let limit = if terms.is_internal { MAX_BYTES } else { reads.memory.read_limit().min(MAX_BYTES) };
+    pub fn new(reads: &'a ReadPath, policy: Policy) -> Self {
+        let limit = if policy.is_internal { MAX_BYTES } else { reads.memory.read_limit().min(MAX_BYTES) };
         Self {
             reads,
             portions: Vec::new(),
-            room: terms.max_bytes.min(limit).max(1),
+            room: policy.max_bytes.min(limit).max(1),
             has_records: false,
-            retry: Retry::within(terms.patience, &reads.cluster),
+            retry: Retry::within(policy.patience, &reads.cluster),
             signal: Arc::default(),
             watches: Vec::new(),
             pauses: Pauses::default(),
             probes: FuturesUnordered::new(),
             untallied: Vec::new(),
-            terms,
+            policy,
         }
     }
 
@@ -121,7 +121,7 @@ impl<'a> Gathering<'a> {
             };
             first_unserved = first;
             self.fetch(spans).await;
-            if !self.terms.is_internal && !self.pauses.take().await {
+            if !self.policy.is_internal && !self.pauses.take().await {
                 self.room = 0;
             }
             if stale.is_empty() {
@@ -159,7 +159,7 @@ impl<'a> Gathering<'a> {
             return;
         }
         let asking = Arc::new(asking);
-        for call in self.reads.prober.probe(metadata, asking.keys().copied(), self.terms.is_watching) {
+        for call in self.reads.prober.probe(metadata, asking.keys().copied(), self.policy.is_watching) {
             let asking = asking.clone();
             let answers = call.map(move |ends| {
                 let askers =
@@ -171,21 +171,25 @@ impl<'a> Gathering<'a> {
     }
 
     /// Waits until there may be more to do, or until `deadline`. Dropping the future loses nothing.
-    pub async fn wait(&mut self, deadline: Instant) {
-        let has_setback = self.readers().any(LogReader::has_setback);
+    pub async fn wait(&mut self, deadline: Instant, may_retry: bool) {
+        let retries = may_retry && self.readers().any(LogReader::has_setback);
         tokio::select! {
             biased;
             Some(answers) = self.probes.next() => {
-                answers.into_iter().for_each(|(index, range, end)| self.portions[index].reader.on_probed(range, end));
+                // Each wake-up costs a look at every log, so it takes all the answers that have come.
+                let others = std::iter::from_fn(|| self.probes.next().now_or_never().flatten());
+                for (index, range, end) in answers.into_iter().chain(others.flatten()) {
+                    self.portions[index].reader.on_probed(range, end);
+                }
             }
             () = self.signal.raised() => {}
-            true = self.retry.pause(), if has_setback => self.portions.iter_mut().for_each(|it| it.reader.retry()),
+            true = self.retry.pause(), if retries => self.portions.iter_mut().for_each(|it| it.reader.retry()),
             () = sleep_until(deadline) => {}
         }
     }
 
     fn watch(&mut self, mut ranges: Vec<RangeId>) {
-        if self.terms.is_watching && !ranges.is_empty() {
+        if self.policy.is_watching && !ranges.is_empty() {
             // Neighbouring partitions often share a range.
             ranges.sort_unstable();
             ranges.dedup();
@@ -249,7 +253,7 @@ impl<'a> Gathering<'a> {
         let size = |index: usize| self.portions[index].room().min(even).max(1);
         let limited = Vec::from_iter(spans.iter().map(|(index, span)| (span, size(*index))));
         let charging = match self.has_records {
-            _ if self.terms.is_internal => Charging::Free,
+            _ if self.policy.is_internal => Charging::Free,
             true => Charging::IfThereIsRoom,
             false => Charging::WaitForRoom,
         };

@@ -31,7 +31,7 @@ pub struct Quiet {
     /// The ranges of each primary by their turns, so the first has gone longest without a probe.
     by_primary: BTreeMap<NodeId, BTreeMap<u64, RangeId>>,
     next_turn: u64,
-    /// Those of the current gather, each with the primary that it stands for.
+    /// The ranges that the current gather probes as samples, each with its primary.
     samples: BTreeMap<RangeId, NodeId>,
 }
 

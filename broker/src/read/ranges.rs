@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     MAX_WAIT, PATIENCE, ReadPath,
-    gathering::{Gathering, Portion, Terms},
+    gathering::{Gathering, Policy, Portion},
     log_reader::LogReader,
 };
 use crate::topics::{deleted, in_range, range_id};
@@ -61,8 +61,8 @@ impl ReadPath {
         let portions = positions.into_iter().map(portion).collect::<Result<Vec<_>>>()?;
         let wait = wait.min(MAX_WAIT);
         let is_watching = !wait.is_zero();
-        let terms = Terms { max_bytes, is_watching, is_internal: topic.is_internal(), patience: wait.max(PATIENCE) };
-        let mut gathering = Gathering::new(self, terms);
+        let policy = Policy { max_bytes, is_watching, is_internal: topic.is_internal(), patience: wait.max(PATIENCE) };
+        let mut gathering = Gathering::new(self, policy);
         gathering.add(portions);
         self.read_until_due(&mut gathering, &topic, wait).await?;
         self.answer(gathering.portions, &topic, is_watching).await
@@ -114,7 +114,8 @@ impl ReadPath {
             if Instant::now() >= deadline {
                 return Ok(());
             }
-            gathering.wait(deadline).await;
+            // If retries overlapped, some probe would always be under way, and no failure would be reported.
+            gathering.wait(deadline, !is_probing).await;
         }
     }
 

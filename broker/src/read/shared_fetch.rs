@@ -13,11 +13,11 @@ use rustc_hash::FxHashMap;
 
 use super::{ReadPath, span::Span};
 
-type Fetched = Shared<oneshot::Receiver<Result<Arc<[Batch]>>>>;
+type SharedFetch = Shared<oneshot::Receiver<Result<Arc<[Batch]>>>>;
 
 /// The fetches under way, by where they begin and by the magnitude of their size.
 #[derive(Default)]
-pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), Fetched>>);
+pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), SharedFetch>>);
 
 impl ReadPath {
     /// At least one batch, and more while they fit `max_bytes`. The fetch is a task, so that a tail reader that stalls

@@ -51,7 +51,7 @@ struct Search {
 }
 
 /// One segment to search, for the search with this index.
-struct Step {
+struct SegmentSearch {
     index: usize,
     span: Span,
     time: i64,
@@ -108,18 +108,18 @@ impl ReadPath {
         searches[0].outcome.take().unwrap_or(Ok(None))
     }
 
-    /// Takes each search to its outcome, or to its end. A second round is needed only where timestamps fall.
+    /// Takes each search to its outcome, or to its end. A second turn is needed only where timestamps fall.
     async fn search(&self, metadata: &Metadata, searches: &mut [Search]) {
         let me = self.peers.me();
         let may_delegate = metadata.format_level() >= FormatLevel::TWO;
         loop {
-            let mut steps = BTreeMap::<NodeId, Vec<Step>>::new();
+            let mut steps = BTreeMap::<NodeId, Vec<SegmentSearch>>::new();
             for (index, search) in searches.iter_mut().enumerate() {
                 let Some(span) = search.next_span(metadata) else { continue };
                 let holder = span.sources.iter().copied().find(|&node| !self.cluster.is_silent(node));
                 let node = holder.filter(|_| may_delegate && !span.sources.contains(&me)).unwrap_or(me);
                 search.next = span.until;
-                steps.entry(node).or_default().push(Step { index, span, time: search.time });
+                steps.entry(node).or_default().push(SegmentSearch { index, span, time: search.time });
             }
             if steps.is_empty() {
                 return;
@@ -132,7 +132,7 @@ impl ReadPath {
     }
 
     /// Whatever `node` cannot answer is searched from here, in any copy.
-    async fn search_on(&self, node: NodeId, steps: &[Step]) -> Vec<Result<Hit>> {
+    async fn search_on(&self, node: NodeId, steps: &[SegmentSearch]) -> Vec<Result<Hit>> {
         let mut hits = Vec::with_capacity(steps.len());
         for steps in steps.chunks(SEARCHES_PER_CALL) {
             let answers = if node == self.peers.me() { Vec::new() } else { self.ask(node, steps).await };
@@ -150,8 +150,8 @@ impl ReadPath {
         hits
     }
 
-    async fn ask(&self, node: NodeId, steps: &[Step]) -> Vec<FoundTime> {
-        let question = |Step { span, time, .. }: &Step| SeekTimeRequest {
+    async fn ask(&self, node: NodeId, steps: &[SegmentSearch]) -> Vec<FoundTime> {
+        let question = |SegmentSearch { span, time, .. }: &SegmentSearch| SeekTimeRequest {
             segment: Some(span.segment.into()),
             from: span.from.0,
             until: span.until.0,
@@ -185,7 +185,7 @@ impl ReadPath {
             let batches = self.fetch(&candidate, 1).await?.batches;
             let batch = batches[0].clone();
             let hit = self.memory.decode(&batches, move || first_since(&batch, from, time)).await?;
-            // Without a hit, its late records all lie before the range's start.
+            // Without a hit, the batch's matching records lie before `from`, so the next batch is tried.
             from = batches[0].end_offset();
             if hit.is_some() || from >= until {
                 return Ok(hit);

@@ -33,7 +33,7 @@ pub(super) struct Dispatch {
     /// The ranges that have said what their ancestors have.
     consulted: BTreeSet<u32>,
     is_new: bool,
-    /// Why some of it may be stored, beyond what is known to be.
+    /// The error of an attempt with an unknown outcome, which may have stored more than `stored` lists.
     doubt: Option<Error>,
 }
 
@@ -99,8 +99,8 @@ impl Dispatch {
         Ok(())
     }
 
-    /// Each round either stores something, or has met a range that is sealed, has begun to label its segments, or has not
-    /// been consulted before.
+    /// Sends the remaining parts until all are stored. The loop ends, because each turn stores a part or learns something
+    /// new of a range: that it is sealed, that it labels its segments, or what its ancestors have.
     pub async fn run(&mut self) -> Result<()> {
         while !self.is_done() {
             let metadata = self.writes.cluster.metadata();
@@ -115,11 +115,12 @@ impl Dispatch {
             let lineage = topic.lineage.clone().ok_or_else(deleted)?;
             let parts = self.next_parts(metadata, topic.clone()).await?;
             let sent = parts.into_iter().map(async |(number, part)| (number, self.send(&topic, number, part).await));
-            let mut round = Ok(());
+            let mut outcomes = Ok(());
             for (number, outcome) in join_all(sent).await {
-                round = round.and(self.note(number, lineage.get(number).expect("it was routed to").span, outcome));
+                outcomes =
+                    outcomes.and(self.note(number, lineage.get(number).expect("it was routed to").span, outcome));
             }
-            round?;
+            outcomes?;
         }
         Ok(())
     }
@@ -156,8 +157,8 @@ impl Dispatch {
         self.stamp.map(|stamp| content.stamped(stamp)).unwrap_or(content)
     }
 
-    /// Only a batch of which nothing is stored may be said to be refused, unless no retry could ever complete it
-    /// and this try has stored none of it. Its client then has had reason to doubt an earlier one.
+    /// Turns the error into `OutcomeUnknown` if any part may be stored. A refusal that no retry could overcome keeps its
+    /// kind if this attempt stored nothing, since the client already doubts the attempt that did.
     pub fn explain(&self, error: Error) -> Error {
         let is_final = matches!(error.kind(), ErrorKind::OutOfSequence | ErrorKind::ProducerFenced);
         if self.stored.is_empty() && self.doubt.is_none() || error.kind() == ErrorKind::OutcomeUnknown {

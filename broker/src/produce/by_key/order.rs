@@ -8,7 +8,7 @@ use rangelog_protocol::batch::Sequence;
 #[derive(Default)]
 pub(super) struct Order {
     tickets: u64,
-    /// The batches up to this one were waiting when another failed.
+    /// Tickets up to this one are refused, because they waited behind a batch that failed.
     refused_through: u64,
     /// What follows the last batch that this stream saw wholly stored.
     next: Option<Sequence>,

@@ -125,7 +125,7 @@ impl LogReader {
         match self.try_step(metadata, bound) {
             Ok(step) if self.error.is_none() => return step,
             Ok(_) => {}
-            // This replaces the failure of a fetch, which it explains.
+            // A lasting cause, such as retention, replaces the error of the fetch that it made fail.
             Err(error) => self.error = Some(error),
         }
         Step::Failed

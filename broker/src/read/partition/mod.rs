@@ -42,8 +42,8 @@ impl ReadPath {
         join_all(Vec::from_iter(tallies)).await.into_iter().flatten().collect()
     }
 
-    /// Where the partitions end that have records before `offset` in the labelled segment which it lies within, if it does.
-    /// The offset must be committed.
+    /// Each partition's end at `offset`, which must be committed. It is empty unless `offset` lies inside a labelled
+    /// segment, and names only the partitions that have records there.
     pub(super) async fn tally_at(
         &self,
         metadata: &Metadata,
