@@ -66,10 +66,8 @@ impl CommitPoints {
 
 impl FromIterator<(RangeId, HighWatermark)> for CommitPoints {
     fn from_iter<I: IntoIterator<Item = (RangeId, HighWatermark)>>(watermarks: I) -> Self {
-        let (ranges, segments, commits) = watermarks
-            .into_iter()
-            .map(|(range, watermark)| (range.0, watermark.segment.0, watermark.commit.0))
-            .collect();
+        let numbers = |(range, HighWatermark { segment, commit }): (RangeId, _)| (range.0, segment.0, commit.0);
+        let (ranges, segments, commits) = watermarks.into_iter().map(numbers).collect();
         Self { ranges, segments, commits }
     }
 }

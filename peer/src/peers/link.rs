@@ -8,7 +8,7 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rangelog_protocol::{Error, ErrorKind, Result};
-use rangelog_runtime::network::{Network, Stream};
+use rangelog_runtime::network::Stream;
 use rustc_hash::FxHashMap;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Witness,
+    Peers,
     wire::{self, MAX_BODY_LEN, Packet, PacketReader},
 };
 use crate::messages::Welcome;
@@ -105,8 +105,8 @@ impl Link {
     }
 
     /// Connects, and carries calls until the connection fails. Returns whether it had been established.
-    pub async fn run(&self, network: &dyn Network, address: &str, hello: Bytes, witness: &dyn Witness) -> bool {
-        let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(network, address, hello, witness)).await {
+    pub async fn run(&self, peers: &Peers, address: &str, hello: Bytes) -> bool {
+        let (established, cause) = match timeout(CONNECT_TIMEOUT, greet(peers, address, hello)).await {
             Ok(Ok((stream, welcome))) => {
                 self.state.lock().welcome = Some(welcome);
                 (true, self.carry(stream).await.to_string())
@@ -203,18 +203,13 @@ impl Drop for Pending {
     }
 }
 
-async fn greet(
-    network: &dyn Network,
-    address: &str,
-    hello: Bytes,
-    witness: &dyn Witness,
-) -> io::Result<(Stream, Welcome)> {
-    let mut stream = network.connect(address).await?;
+async fn greet(peers: &Peers, address: &str, hello: Bytes) -> io::Result<(Stream, Welcome)> {
+    let mut stream = peers.0.network.connect(address).await?;
     wire::write_all(&mut stream, [Bytes::from_static(&wire::MAGIC), hello].iter()).await?;
     // Nothing follows the answer until a call is made, so this reader has no bytes left when it is dropped.
     let answer = PacketReader::new(&mut stream).next(4096).await;
     let answer = answer.map_err(|error| io::Error::other(format!("{error}; is that a node's peer port?")))?;
     let welcome: Welcome = answer.decode_greeting().map_err(io::Error::other)?;
-    welcome.testimony.map_or(Ok(()), |testimony| witness.hear(testimony)).map_err(io::Error::other)?;
+    welcome.testimony.map_or(Ok(()), |testimony| peers.0.witness.hear(testimony)).map_err(io::Error::other)?;
     Ok((stream, welcome))
 }

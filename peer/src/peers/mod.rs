@@ -35,7 +35,7 @@ use tokio::{
 };
 
 pub use self::witness::Witness;
-use self::{link::Link, wire::Packet, witness::NoWitness};
+use self::{link::Link, wire::Packet};
 use crate::{
     NodeId,
     messages::{Call, Empty, Hello, Lane},
@@ -91,12 +91,8 @@ impl Drop for Peer {
 }
 
 impl Peers {
-    /// Starts to answer the calls that arrive on `listener`, until the runtime stops.
-    pub fn start(runtime: &Runtime, me: NodeId, listener: Box<dyn Listener>) -> Self {
-        Self::start_over(runtime, runtime.network().clone(), me, listener, Arc::new(NoWitness))
-    }
-
-    /// As [`Peers::start`], and makes its own connections over `network`. It takes part only as `witness` permits.
+    /// Starts to answer the calls that arrive on `listener`, until the runtime stops, and makes its own connections
+    /// over `network`. It takes part only as `witness` permits.
     pub fn start_over(
         runtime: &Runtime,
         network: Arc<dyn Network>,
@@ -232,8 +228,7 @@ impl Peers {
     pub async fn call_address<C: Call>(&self, address: &str, request: &C, timeout: Duration) -> Result<C::Reply> {
         let link = Arc::new(Link::default());
         let answer = link.send(C::METHOD, request)?.answer(Instant::now() + timeout);
-        let connection = link.run(&*self.0.network, address, self.hello(None, C::LANE), &*self.0.witness);
-        let connection = connection.then(|_| std::future::pending());
+        let connection = link.run(self, address, self.hello(None, C::LANE)).then(|_| std::future::pending());
         tokio::select! {
             biased;
             answer = answer => answer?.decode(),
@@ -255,12 +250,10 @@ impl Peers {
         drop(known);
 
         let running = link.clone();
-        let network = self.0.network.clone();
-        let witness = self.0.witness.clone();
-        let losses = self.0.losses.clone();
+        let peers = self.clone();
         self.0.runtime.spawn("peer link", async move {
-            if running.run(&*network, &address, hello, &*witness).await {
-                _ = losses.send(node);
+            if running.run(&peers, &address, hello).await {
+                _ = peers.0.losses.send(node);
             }
         });
         Ok(link)

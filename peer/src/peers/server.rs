@@ -45,12 +45,11 @@ async fn serve(peers: Peers, mut stream: Stream) -> io::Result<()> {
     wire::write_all(&mut stream, [Packet::encode_answer(0, verdict.clone())].iter()).await?;
     verdict.map_err(io::Error::other)?;
 
-    let caller = NodeId(hello.caller);
     if hello.callee.is_none() {
         return answer_calls(&peers, &hello, stream).await;
     }
     // A caller has one connection per lane. A new one ends the old, which may never get a TCP reset.
-    let key = (caller, hello.lane);
+    let key = (NodeId(hello.caller), hello.lane);
     let superseded = Arc::new(Notify::new());
     if let Some(earlier) = peers.0.callers.lock().insert(key, superseded.clone()) {
         earlier.notify_one();

@@ -17,20 +17,3 @@ pub trait Witness: Send + Sync {
     /// Whether this node may now make or answer the call with this method.
     fn permit(&self, method: u16) -> Result<()>;
 }
-
-/// For a node that stores nothing which it could forget.
-pub(super) struct NoWitness;
-
-impl Witness for NoWitness {
-    fn testify(&self, _: NodeId) -> Option<Testimony> {
-        None
-    }
-
-    fn hear(&self, _: Testimony) -> Result<()> {
-        Ok(())
-    }
-
-    fn permit(&self, _: u16) -> Result<()> {
-        Ok(())
-    }
-}
