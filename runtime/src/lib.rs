@@ -79,7 +79,6 @@ struct Parts {
     tasks: Tasks,
     format_level: AtomicU32,
     max_format_level: FormatLevel,
-    #[cfg_attr(not(feature = "simulation"), expect(dead_code))]
     sabotage: Option<Sabotage>,
 }
 

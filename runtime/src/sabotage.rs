@@ -56,16 +56,10 @@ pub enum Sabotage {
 }
 
 impl Runtime {
-    /// Whether this node was told to leave out a safeguard.
-    #[cfg(feature = "simulation")]
-    pub fn sabotaged(&self, sabotage: Sabotage) -> bool {
-        self.0.sabotage == Some(sabotage)
-    }
-
-    /// Always false outside the simulation's build, so the compiler removes every deliberate bug.
-    #[cfg(not(feature = "simulation"))]
+    /// Whether this node was told to leave out a safeguard. That is never so outside the simulation's build, so the
+    /// compiler removes every deliberate bug.
     #[inline(always)]
-    pub const fn sabotaged(&self, _: Sabotage) -> bool {
-        false
+    pub fn sabotaged(&self, sabotage: Sabotage) -> bool {
+        cfg!(feature = "simulation") && self.0.sabotage == Some(sabotage)
     }
 }

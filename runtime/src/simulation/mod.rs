@@ -44,8 +44,7 @@ pub struct Machine {
     pub sabotage: Option<Sabotage>,
     /// The newest format that its runs read. A lower one stands for an older release.
     pub max_format_level: FormatLevel,
-    skew_ms: Arc<AtomicI64>,
-    skipped_ms: Arc<AtomicU64>,
+    jumps: Arc<Jumps>,
     seeds: Arc<Mutex<StdRng>>,
 }
 
@@ -58,21 +57,20 @@ impl Machine {
             network: Arc::new(Turmoil),
             sabotage: None,
             max_format_level: FormatLevel::NEWEST,
-            skew_ms: Arc::default(),
-            skipped_ms: Arc::default(),
+            jumps: Arc::default(),
             seeds: Arc::new(Mutex::new(StdRng::seed_from_u64(seed))),
         }
     }
 
     /// Moves the wall clock, forwards or back.
     pub fn jump_clock(&self, by_ms: i64) {
-        self.skew_ms.fetch_add(by_ms, Ordering::Relaxed);
+        self.jumps.skew_ms.fetch_add(by_ms, Ordering::Relaxed);
     }
 
     /// Moves the wall clock and the uptime on together, as if that time had passed. Timers do not notice.
     pub fn skip_time(&self, ms: u64) {
         self.jump_clock(ms as i64);
-        self.skipped_ms.fetch_add(ms, Ordering::Relaxed);
+        self.jumps.skipped_ms.fetch_add(ms, Ordering::Relaxed);
     }
 
     /// The runtime of a new run. Call it on a turmoil host or, if no network is needed, in any tokio test.
@@ -87,12 +85,7 @@ impl Machine {
             label: self.label,
             disk: self.disk.mount(),
             network: self.network.clone(),
-            clock: Arc::new(SimClock {
-                booted: Instant::now(),
-                booted_ms,
-                skew_ms: self.skew_ms.clone(),
-                skipped_ms: self.skipped_ms.clone(),
-            }),
+            clock: Arc::new(SimClock { booted: Instant::now(), booted_ms, jumps: self.jumps.clone() }),
             random: Mutex::new(StdRng::from_rng(&mut *self.seeds.lock())),
             tasks: Tasks::default(),
             format_level: AtomicU32::new(FormatLevel::ONE.0),
@@ -102,20 +95,25 @@ impl Machine {
     }
 }
 
+#[derive(Default)]
+struct Jumps {
+    skew_ms: AtomicI64,
+    skipped_ms: AtomicU64,
+}
+
 struct SimClock {
     booted: Instant,
     booted_ms: i64,
-    skew_ms: Arc<AtomicI64>,
-    skipped_ms: Arc<AtomicU64>,
+    jumps: Arc<Jumps>,
 }
 
 impl Clock for SimClock {
     fn now_ms(&self) -> i64 {
-        self.booted_ms + self.booted.elapsed().as_millis() as i64 + self.skew_ms.load(Ordering::Relaxed)
+        self.booted_ms + self.booted.elapsed().as_millis() as i64 + self.jumps.skew_ms.load(Ordering::Relaxed)
     }
 
     fn uptime(&self) -> Duration {
-        self.booted.elapsed() + Duration::from_millis(self.skipped_ms.load(Ordering::Relaxed))
+        self.booted.elapsed() + Duration::from_millis(self.jumps.skipped_ms.load(Ordering::Relaxed))
     }
 }
 

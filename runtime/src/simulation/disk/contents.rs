@@ -81,8 +81,7 @@ impl Contents {
     }
 
     pub(super) fn power_cut(&mut self, luck: Luck, random: &mut StdRng) {
-        let cut = self.cut_to.take();
-        if let Some(size) = cut.filter(|_| luck.lands(random)) {
+        if let Some(size) = self.cut_to.take().filter(|_| luck.lands(random)) {
             self.disk.truncate(size);
         }
         // A file's length and its sectors travel apart, so a longer file may show zeros where data was written.

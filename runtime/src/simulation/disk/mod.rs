@@ -77,12 +77,12 @@ impl SimDisk {
         let mut state = self.0.lock();
         state.unmount();
         state.lost_power = false;
-        Arc::new(Mount::new(self.clone(), Some(state.mount)))
+        Arc::new(Mount { disk: self.clone(), number: Some(state.mount) })
     }
 
     /// The disk as a test sees it: this view ends no run, meets no fault and is not counted.
     pub fn inspect(&self) -> Arc<dyn Disk> {
-        Arc::new(Mount::new(self.clone(), None))
+        Arc::new(Mount { disk: self.clone(), number: None })
     }
 
     /// The process dies. Its handles stop working; what it did not sync stays in the page cache, still unsynced.

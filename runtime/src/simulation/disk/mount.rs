@@ -18,9 +18,9 @@ const BOUNDLESS: u64 = 1 << 36;
 
 #[derive(Clone)]
 pub(super) struct Mount {
-    disk: SimDisk,
+    pub disk: SimDisk,
     /// `None` for a test's own view.
-    number: Option<u64>,
+    pub number: Option<u64>,
 }
 
 struct Handle {
@@ -31,10 +31,6 @@ struct Handle {
 }
 
 impl Mount {
-    pub(super) fn new(disk: SimDisk, number: Option<u64>) -> Self {
-        Self { disk, number }
-    }
-
     fn state(&self) -> io::Result<MutexGuard<'_, State>> {
         let state = self.disk.0.lock();
         match self.number {
