@@ -11,5 +11,5 @@ pub use primary::{
     AccumulateConfig, Assignment, Assignments, BATCHES_REMEMBERED, Committed, Content, Control, Extent, Finished,
     Inheritance, Lag, Numbering, Part, Predecessor, Primary, Produce,
 };
-pub use replica::{Completion, PartitionSpan, Replica};
-pub use store::{Append, CopyStatus, Refusal, Scrubber, Store, StoreConfig};
+pub use replica::{Completion, Replica};
+pub use store::{Append, CopyStatus, PartitionSpan, Refusal, Scrubber, Store, StoreConfig};

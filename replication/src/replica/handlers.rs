@@ -10,8 +10,8 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{Offset, Result};
 
-use super::{Completion, Read, Replica, search_locally};
-use crate::store::{Health, Store, Summary};
+use super::{Completion, Replica, search_locally};
+use crate::store::{Health, PartitionSpan, Read, Store, Summary};
 
 /// How many of one request's segments are copied at a time. They share syncs, and each holds one fetch in memory.
 const CONCURRENT_COPIES: usize = 64;
@@ -45,8 +45,8 @@ async fn fetch(store: Store, request: FetchRequest) -> Result<FetchReply> {
     let max_bytes = request.max_bytes.try_into().unwrap_or(usize::MAX);
     let read = Read { segment, from, until, max_bytes, is_patient: request.is_patient };
     let found = match request.partition {
-        Some(partition) => store.read_partition(segment, partition, from, until, max_bytes).await,
-        None => read.locally(&store).await.map(|(slice, pause)| (slice.bytes, pause)),
+        Some(partition) => store.read_partition(PartitionSpan { segment, partition, from, until }, max_bytes).await,
+        None => store.read_as(read).await.map(|(slice, pause)| (slice.bytes, pause)),
     };
     Ok(match found {
         Ok((frames, pause)) => FetchReply { frames, failure: None, pause_micros: pause.as_micros() as u32 },

@@ -18,12 +18,10 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, Offset, Result};
 
-pub use self::partitions::PartitionSpan;
 use self::sources::Sources;
 use crate::{
-    frame,
-    frame::Frame,
-    store::{Boundary, Need, Slice, Store},
+    frame::{self, Frame},
+    store::{Boundary, Need, PartitionSpan, Read, Slice, Store},
 };
 
 /// How much of a copy is fetched at a time.
@@ -45,29 +43,10 @@ pub enum Completion {
     Advanced(usize),
 }
 
-/// One read, of whichever copy.
-#[derive(Clone, Copy)]
-struct Read {
-    segment: SegmentRef,
-    from: Offset,
-    until: Offset,
-    max_bytes: usize,
-    is_patient: bool,
-}
-
 impl Read {
     fn request(self, partition: Option<u32>) -> FetchRequest {
         let Self { segment, from: Offset(from), until: Offset(until), max_bytes, is_patient } = self;
         FetchRequest { segment: Some(segment.into()), from, until, max_bytes: max_bytes as u64, is_patient, partition }
-    }
-
-    async fn locally(self, store: &Store) -> Result<(Slice, Duration)> {
-        let Self { segment, from, until, max_bytes, is_patient } = self;
-        if is_patient {
-            store.read_patiently(segment, from, until, max_bytes).await
-        } else {
-            Ok((store.read_slice(segment, from, until, max_bytes).await?, Duration::ZERO))
-        }
     }
 }
 
@@ -111,7 +90,7 @@ impl Replica {
     }
 
     async fn read_as(&self, read: Read, sources: &[NodeId]) -> Result<(Vec<Frame>, Duration)> {
-        let (slice, pause) = self.fetch(read, sources, read.locally(&self.store).await).await?;
+        let (slice, pause) = self.fetch(read, sources, self.store.read_as(read).await).await?;
         Ok((slice.frames, pause))
     }
 
@@ -182,8 +161,8 @@ impl Replica {
 
 async fn search_locally(store: &Store, segment: SegmentRef, request: &SeekTimeRequest) -> Result<Option<Offset>> {
     let [from, until] = [request.from, request.until].map(Offset);
-    match request.partition {
-        Some(partition) => store.seek_partition_time(segment, partition, from, until, request.timestamp).await,
+    match request.partition.map(|partition| PartitionSpan { segment, partition, from, until }) {
+        Some(span) => store.seek_partition_time(span, request.timestamp).await,
         None => store.seek_time(segment, from, until, request.timestamp).await,
     }
 }

@@ -9,21 +9,11 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{Offset, Result, batch::Batch, elastic::PartitionOffsets};
 
-use super::{Read, Replica, verified};
-use crate::frame;
-
-/// What a labelled segment has of one partition, from some offset on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PartitionSpan {
-    /// The segment.
-    pub segment: SegmentRef,
-    /// The partition.
-    pub partition: u32,
-    /// An offset in the partition.
-    pub from: Offset,
-    /// An offset in the range, below which everything is committed.
-    pub until: Offset,
-}
+use super::{Replica, verified};
+use crate::{
+    frame,
+    store::{PartitionSpan, Read},
+};
 
 impl Replica {
     /// Where the partitions end that have records before `end` in a segment.
@@ -43,7 +33,7 @@ impl Replica {
         sources: &[NodeId],
     ) -> Result<(Vec<Batch>, Duration)> {
         let PartitionSpan { segment, partition, from, until } = span;
-        let local = self.store.read_partition(segment, partition, from, until, max_bytes).await;
+        let local = self.store.read_partition(span, max_bytes).await;
         let request = Read { segment, from, until, max_bytes, is_patient: true }.request(Some(partition));
         let accept = |reply| verified(reply, |frames| span.is_answered_by(&frames).then_some(frames));
         let fetched = self.sources.ask(sources, &request, local, accept).await;

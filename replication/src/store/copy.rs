@@ -75,12 +75,8 @@ impl Slice {
 
     /// How many of the first frames fit in `max_bytes`: at least one, if there is one.
     pub fn fitting(&self, max_bytes: usize) -> usize {
-        let mut bytes = 0;
-        let fits = |frame: &&Frame| {
-            bytes += frame.encoded_len();
-            bytes <= max_bytes
-        };
-        self.frames.iter().take_while(fits).count().max(1).min(self.frames.len())
+        let mut fits = fits_within(max_bytes);
+        self.frames.iter().take_while(|frame| fits(frame.encoded_len())).count()
     }
 
     /// Drops the frames that start at or past `until`.
@@ -90,6 +86,16 @@ impl Slice {
 
     pub fn max_timestamp(&self) -> i64 {
         self.frames.iter().map(|frame| frame.batch.max_timestamp()).max().unwrap_or(-1)
+    }
+}
+
+/// Given the sizes of frames in turn, says whether each still fits in `max_bytes`. The first always does.
+pub(super) fn fits_within(max_bytes: usize) -> impl FnMut(usize) -> bool {
+    let mut bytes = 0;
+    move |len| {
+        let is_first = bytes == 0;
+        bytes += len;
+        is_first || bytes <= max_bytes
     }
 }
 

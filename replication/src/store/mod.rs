@@ -48,9 +48,10 @@ use rangelog_protocol::{Error, ErrorKind, Offset, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::sync::{Notify, Semaphore, watch};
 
-pub use self::{config::StoreConfig, scrub::Scrubber, upkeep::CopyStatus};
+pub use self::{config::StoreConfig, partition_read::PartitionSpan, scrub::Scrubber, upkeep::CopyStatus};
 pub(crate) use self::{
     copy::{Boundary, Health, Slice, Summary},
+    read::Read,
     repair::Need,
 };
 use self::{files::Files, room::Purpose, state::State, stopwatch::Stopwatch, throttle::Throttle};

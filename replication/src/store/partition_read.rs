@@ -12,11 +12,25 @@ use tokio::time::Instant;
 
 use super::{
     Store,
+    copy::fits_within,
     index::Index,
     partition_index::{IndexedFrame, Tally},
     read::{MAX_READ_BYTES, absent, damaged},
 };
 use crate::frame::Frame;
+
+/// What a labelled segment has of one partition, from some offset on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PartitionSpan {
+    /// The segment.
+    pub segment: SegmentRef,
+    /// The partition.
+    pub partition: u32,
+    /// An offset in the partition.
+    pub from: Offset,
+    /// An offset in the range, below which everything is committed.
+    pub until: Offset,
+}
 
 impl Store {
     /// Where the partitions stand at `end`.
@@ -25,16 +39,9 @@ impl Store {
         self.with_index(segment, end, |index| index.partitions.tally(end)).await
     }
 
-    /// The offset in a partition of its first batch, from `from` on, that has a record at or after `timestamp`. Only
-    /// batches that start below `until` of the range count.
-    pub(crate) async fn seek_partition_time(
-        &self,
-        segment: SegmentRef,
-        partition: u32,
-        from: Offset,
-        until: Offset,
-        timestamp: i64,
-    ) -> Result<Option<Offset>> {
+    /// The offset in its partition of a span's first batch with a record at or after `timestamp`.
+    pub(crate) async fn seek_partition_time(&self, span: PartitionSpan, timestamp: i64) -> Result<Option<Offset>> {
+        let PartitionSpan { segment, partition, from, until } = span;
         self.reach(segment, until)?;
         let find = |index: &Index| {
             let mut frames = index.partitions.frames_of(partition, from, until);
@@ -43,24 +50,20 @@ impl Store {
         self.with_index(segment, until, find).await
     }
 
-    /// As [`Store::read_patiently`], of one partition. `from` is an offset in that, and `until` one in the range.
-    pub(crate) async fn read_partition(
-        &self,
-        segment: SegmentRef,
-        partition: u32,
-        from: Offset,
-        until: Offset,
-        max_bytes: usize,
-    ) -> Result<(Bytes, Duration)> {
+    /// As [`Store::read_as`], of one partition and for a patient reader.
+    pub(crate) async fn read_partition(&self, span: PartitionSpan, max_bytes: usize) -> Result<(Bytes, Duration)> {
+        let PartitionSpan { segment, partition, from, until } = span;
         let until = until.min(self.reach(segment, segment.base + 1)?);
         let max_bytes = self.0.throttle.lock().piece(max_bytes.min(MAX_READ_BYTES), Instant::now());
-        let choose = |index: &Index| fitting(index.partitions.frames_of(partition, from, until), max_bytes);
-        let entries = self.with_index(segment, until, choose).await?;
+        let mut fits = fits_within(max_bytes);
+        let fits = |entry: &IndexedFrame| fits(entry.len as usize);
+        let choose = |index: &Index| index.partitions.frames_of(partition, from, until).take_while(fits).collect();
+        let entries: Vec<IndexedFrame> = self.with_index(segment, until, choose).await?;
         let lacking = || format!("this copy of segment {} lacks offset {from} of partition {partition}", segment.id);
         let first = *entries.first().ok_or_else(|| ErrorKind::Unavailable.error(lacking()))?;
         self.0.state.lock().note_read(segment, first.at.position);
         if self.0.runtime.sabotaged(Sabotage::ReadOtherPartitions) {
-            self.read_slice(segment, first.at.offset, until, MAX_READ_BYTES).await?;
+            self.read_slice(segment, first.at.offset..until, MAX_READ_BYTES).await?;
         }
 
         let (frames, fetched) = self.collect(segment, &entries).await?;
@@ -100,17 +103,6 @@ impl Store {
         in_memory.iter().for_each(|frame| bytes.extend_from_slice(frame));
         Ok((bytes.into(), fetched))
     }
-}
-
-/// The first of these frames, and as many more as fit `max_bytes`.
-fn fitting(entries: impl Iterator<Item = IndexedFrame>, max_bytes: usize) -> Vec<IndexedFrame> {
-    let mut bytes = 0;
-    let fits = |entry: &IndexedFrame| {
-        let is_first = bytes == 0;
-        bytes += entry.len as usize;
-        is_first || bytes <= max_bytes
-    };
-    entries.take_while(fits).collect()
 }
 
 /// The position and the size of each group of neighbouring frames.

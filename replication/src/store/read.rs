@@ -3,7 +3,7 @@
 //! Invariant: every frame returned has just passed its checksum, is synced, and lies below the sealed end if there is
 //! one (R5). Damage is an error and marks the copy; it is never taken for the end.
 
-use std::{io, sync::atomic::Ordering, time::Duration};
+use std::{io, ops::Range, sync::atomic::Ordering, time::Duration};
 
 use bytes::{Buf, Bytes};
 use futures::future::OptionFuture;
@@ -26,53 +26,50 @@ pub(super) const SCAN_BYTES: usize = 1 << 20;
 /// An answer that is smaller gets a buffer of its own, so that it cannot keep a large one alive.
 const ZERO_COPY_FROM_BYTES: usize = 128 << 10;
 
+/// One read, of whichever copy.
+#[derive(Clone, Copy)]
+pub(crate) struct Read {
+    pub segment: SegmentRef,
+    pub from: Offset,
+    pub until: Offset,
+    pub max_bytes: usize,
+    /// The reader gives way to writes.
+    pub is_patient: bool,
+}
+
 impl Store {
     /// Verified, whole, synced frames of the local copy, from the one that contains `from`: only those that start
     /// below `until`, up to `max_bytes` but at least one.
     ///
     /// It fails with `Damaged`, or with `Unavailable` if the copy does not reach `from`. The answer is never empty.
     pub async fn read(&self, segment: SegmentRef, from: Offset, until: Offset, max_bytes: usize) -> Result<Bytes> {
-        Ok(self.read_slice(segment, from, until, max_bytes).await?.bytes)
+        Ok(self.read_slice(segment, from..until, max_bytes).await?.bytes)
     }
 
-    /// As [`Store::read`], for a reader that gives way to writes. It also returns the pause that the reader owes.
-    pub(crate) async fn read_patiently(
-        &self,
-        segment: SegmentRef,
-        from: Offset,
-        until: Offset,
-        max_bytes: usize,
-    ) -> Result<(Slice, Duration)> {
-        let max_bytes = self.0.throttle.lock().piece(max_bytes, Instant::now());
+    /// As [`Store::read`]. It also returns the pause that a patient reader owes.
+    pub(crate) async fn read_as(&self, read: Read) -> Result<(Slice, Duration)> {
+        if !read.is_patient {
+            return Ok((self.read_counting(read, &mut 0).await?, Duration::ZERO));
+        }
+        let max_bytes = self.0.throttle.lock().piece(read.max_bytes, Instant::now());
         let mut fetched = 0;
-        let slice = self.read_counting(segment, from, until, max_bytes, &mut fetched).await?;
+        let slice = self.read_counting(Read { max_bytes, ..read }, &mut fetched).await?;
         Ok((slice, self.0.throttle.lock().charge(fetched, Instant::now())))
     }
 
-    pub(crate) async fn read_slice(
-        &self,
-        segment: SegmentRef,
-        from: Offset,
-        until: Offset,
-        max: usize,
-    ) -> Result<Slice> {
-        self.read_counting(segment, from, until, max, &mut 0).await
+    pub(crate) async fn read_slice(&self, segment: SegmentRef, within: Range<Offset>, max: usize) -> Result<Slice> {
+        let read = Read { segment, from: within.start, until: within.end, max_bytes: max, is_patient: false };
+        self.read_counting(read, &mut 0).await
     }
 
-    async fn read_counting(
-        &self,
-        segment: SegmentRef,
-        from: Offset,
-        until: Offset,
-        max: usize,
-        fetched: &mut u64,
-    ) -> Result<Slice> {
+    async fn read_counting(&self, read: Read, fetched: &mut u64) -> Result<Slice> {
+        let Read { segment, from, until, .. } = read;
         if from < segment.base || from >= until {
             let why = format!("{from}..{until} is no part of segment {}, which starts at {}", segment.id, segment.base);
             return Err(ErrorKind::InvalidArgument.error(why));
         }
         let until = until.min(self.reach(segment, from + 1)?);
-        let max_bytes = max.min(MAX_READ_BYTES);
+        let max_bytes = read.max_bytes.min(MAX_READ_BYTES);
         let mut at = self.boundary_before(segment, from).await?;
         let mut past_damage = false;
         self.0.state.lock().note_read(segment, at.position);
@@ -124,7 +121,7 @@ impl Store {
             self.reach(segment, until)?;
             let candidate = self.with_index(segment, until, |index| index.first_candidate(from, timestamp)).await?;
             let Some(candidate) = candidate.filter(|&candidate| candidate < until) else { break };
-            let slice = self.read_slice(segment, candidate, until, SPAN_BYTES as usize).await?;
+            let slice = self.read_slice(segment, candidate..until, SPAN_BYTES as usize).await?;
             if let Some(frame) = slice.frames.iter().find(|frame| frame.batch.max_timestamp() >= timestamp) {
                 return Ok(Some(frame.batch.base_offset()));
             }

@@ -181,7 +181,7 @@ async fn read_stretches(store: Store, wanted: Vec<(SegmentRef, Offset, Offset)>)
             skipped.push((segment, Ok(Stretch { segment, at, end: at, frames: Bytes::new() })));
             continue;
         }
-        let stretch = store.read_slice(segment, at, until, room).await.map(|slice| {
+        let stretch = store.read_slice(segment, at..until, room).await.map(|slice| {
             room = room.saturating_sub(slice.bytes.len());
             Stretch { segment, at, end: slice.to.offset, frames: slice.bytes }
         });

@@ -103,7 +103,7 @@ impl Node {
         let mut at = offset(from);
         let mut bytes = BytesMut::new();
         while at < offset(to) {
-            let slice = self.store.read_slice(segment, at, offset(to), 64 << 10).await?;
+            let slice = self.store.read_slice(segment, at..offset(to), 64 << 10).await?;
             bytes.extend_from_slice(&slice.bytes);
             at = slice.to.offset;
         }
