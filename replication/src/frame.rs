@@ -116,8 +116,7 @@ impl Frame {
         out.put_slice(&batch.bytes()[8..12]);
         out.put_i32(-1);
         out.put_slice(&batch.bytes()[16..]);
-        let crc = checksum(&out[start + CHECKSUM_LEN..]);
-        (&mut out[start..]).put_u32_le(crc);
+        fill_in_checksum(&mut out[start..]);
     }
 
     /// Verifies the first frame of `bytes` and takes it off. On an error, `bytes` is left as it was.
@@ -145,6 +144,12 @@ impl Frame {
     pub fn encoded_len(&self) -> usize {
         HEADER_LEN + self.label.map_or(0, |_| LABEL_LEN) + self.table.len() + self.batch.bytes().len()
     }
+}
+
+/// Writes over the first bytes the checksum of all the others, as frames, rounds and envelopes have it.
+pub(crate) fn fill_in_checksum(mut bytes: &mut [u8]) {
+    let crc = checksum(&bytes[CHECKSUM_LEN..]);
+    bytes.put_u32_le(crc);
 }
 
 /// The batches of labelled frames that have been verified, each at its offset in its partition. Kafka's checksum leaves

@@ -3,7 +3,7 @@
 //! A flush writes what has gathered in memory to the files, which frees the memory. A checkpoint syncs the files and
 //! replaces the catalog, which frees the journal. They are apart so that thousands of syncs hold up no flush.
 
-use std::{io, mem, sync::Arc};
+use std::{io, mem, sync::Arc, time::Duration};
 
 use rangelog_peer::SegmentRef;
 use tokio::time::timeout;
@@ -12,11 +12,13 @@ use super::{Inner, catalog::Catalog, copy::Boundary, files::Change, journal::Rin
 
 /// An index is saved again once it covers this much more than the saved one. Less is quick to scan.
 const UNSAVED_INDEX_BYTES: u64 = 1 << 20;
+/// How often the free space is measured.
+const SPACE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Flushes when asked, and measures the free space at intervals, since other programs may use it up too.
 pub(super) async fn flush(store: Arc<Inner>) -> io::Result<()> {
     loop {
-        let wanted = timeout(store.config.space_interval, store.wants_flush.notified()).await.is_ok();
+        let wanted = timeout(SPACE_INTERVAL, store.wants_flush.notified()).await.is_ok();
         let (changes, intake) = {
             let mut state = store.state.lock();
             if wanted { (state.take_backlog(), state.intake) } else { (Vec::new(), store.flushed_intake()) }

@@ -1,7 +1,5 @@
 //! The store's settings.
 
-use std::time::Duration;
-
 use super::journal;
 
 const MIN_JOURNAL_BYTES: u64 = 8 << 10;
@@ -24,10 +22,6 @@ pub struct StoreConfig {
     pub read_bytes_per_second: u64,
     /// With less free than this, produces are refused. The rest is a reserve for groups, seals and repairs.
     pub min_free_bytes: u64,
-    /// How often the free space is measured.
-    pub space_interval: Duration,
-    /// After this long without a write, the memory is given back. After five times as long, the journal is emptied.
-    pub quiet_period: Duration,
 }
 
 impl Default for StoreConfig {
@@ -40,8 +34,6 @@ impl Default for StoreConfig {
             open_files: 256,
             read_bytes_per_second: 48 << 20,
             min_free_bytes: 512 << 20,
-            space_interval: Duration::from_secs(1),
-            quiet_period: Duration::from_secs(1),
         }
     }
 }

@@ -12,14 +12,9 @@ pub(super) enum Entry {
     /// The round carries these frames: an append, or a patch over damage.
     Write(Extent),
     /// The copy refuses its primary, and this is what is known against it.
-    Fence {
-        segment: SegmentRef,
-        health: Health,
-        damage: Option<Boundary>,
-    },
-    Delete {
-        segment: SegmentRef,
-    },
+    Fence { segment: SegmentRef, health: Health, damage: Option<Boundary> },
+    /// The copy is gone, and its fence with it (R7).
+    Delete { segment: SegmentRef },
     /// These frames bypassed the journal. They are in their segment file, which was synced with the round.
     Bypassed(Extent),
 }

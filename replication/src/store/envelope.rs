@@ -8,6 +8,8 @@
 use bytes::{Buf, BufMut};
 use rangelog_protocol::checksum;
 
+use crate::frame::fill_in_checksum;
+
 pub(super) const HEADER_LEN: usize = 20;
 
 /// One kind of file, at the version that this release writes.
@@ -32,8 +34,7 @@ impl Format {
         out.put_u32_le(self.version);
         out.put_u32_le(body.len() as u32);
         out.put_slice(body);
-        let crc = checksum(&out[4..]);
-        (&mut out[..]).put_u32_le(crc);
+        fill_in_checksum(&mut out);
         out
     }
 

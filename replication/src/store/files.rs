@@ -43,14 +43,12 @@ const MAX_FRAME_BYTES: usize = 2 * MAX_BATCH_BYTES;
 /// Something to be done to a copy's files. One copy's changes are made in order.
 pub(super) enum Change {
     /// At position zero, the header is written too.
-    Write {
-        position: u64,
-        bytes: Bytes,
-    },
-    Truncate {
-        position: u64,
-    },
+    Write { position: u64, bytes: Bytes },
+    /// Cuts off what lies past a sealed end.
+    Truncate { position: u64 },
+    /// Replaces the index file with these bytes.
     SaveIndex(Vec<u8>),
+    /// Removes the segment file and the index.
     Remove,
 }
 
@@ -77,10 +75,8 @@ pub(super) fn index_path(segment: SegmentRef) -> String {
 pub(super) fn parse_name(name: &str) -> Option<(SegmentRef, &str)> {
     let (stem, extension) = name.split_once('.')?;
     let mut numbers = stem.splitn(3, '-').map(|number| number.parse().ok());
-    let range = numbers.next()??;
-    let id = numbers.next()??;
-    let base = numbers.next()??;
-    Some((SegmentRef { range: RangeId(range), id: SegmentId(id), base: Offset(base) }, extension))
+    let mut next = || numbers.next().flatten();
+    Some((SegmentRef { range: RangeId(next()?), id: SegmentId(next()?), base: Offset(next()?) }, extension))
 }
 
 fn header(segment: SegmentRef) -> Vec<u8> {

@@ -21,6 +21,7 @@ use rangelog_protocol::checksum;
 use rangelog_runtime::disk::{File, unless_missing};
 
 use super::{entry::Entry, files::Files, stored};
+use crate::frame::fill_in_checksum;
 
 pub(super) const PATH: &str = "journal";
 /// Rounds start on a multiple of this, so that none rewrites a sector that holds acknowledged bytes.
@@ -123,8 +124,7 @@ impl Ring {
         out.put_u32_le(header.directory_len as u32);
         out.put_u32_le(header.frames_len as u32);
         out.put_slice(directory);
-        let crc = checksum(&out[4..]);
-        (&mut out[..]).put_u32_le(crc);
+        fill_in_checksum(out);
     }
 
     /// The header in `bytes`, if they claim to be the one at `position`. Its checksum is yet to be verified.

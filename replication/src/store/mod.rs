@@ -36,12 +36,12 @@ mod upkeep;
 mod writer;
 
 use std::{
-    io,
     sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
 use bytes::Bytes;
+use futures::future::{BoxFuture, try_join3};
 use parking_lot::Mutex;
 use rangelog_peer::SegmentRef;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
@@ -216,14 +216,9 @@ impl Inner {
         }
 
         let mut stopping = Stopping(self.clone(), "the node is stopping".to_owned());
-        let ring = journal.ring;
-        let ended: io::Result<_> = futures::future::try_join3(
-            writer::run(self.clone(), journal),
-            checkpoint::flush(self.clone()),
-            checkpoint::checkpoint(self.clone(), ring),
-        )
-        .await;
-        if let Err(error) = ended {
+        let flushes = checkpoint::flush(self.clone());
+        let checkpoints = checkpoint::checkpoint(self.clone(), journal.ring);
+        if let Err(error) = try_join3(writer::run(self.clone(), journal), flushes, checkpoints).await {
             stopping.1 =
                 format!("writing to the disk failed: {error}; check the disk, and restart the node to recover");
             tracing::error!("{}", stopping.1);
@@ -288,18 +283,22 @@ impl Inner {
 
     /// Waits until the segment files have been written up to an intake, or the store has stopped.
     async fn flushed(&self, intake: u64) {
-        if self.flushed_intake() < intake {
-            self.wants_flush.notify_one();
-            self.reached(|progress| progress.flushed >= intake).await;
-        }
+        self.urge(&self.wants_flush, |progress| progress.flushed >= intake).await;
     }
 
-    async fn reached(&self, goal: impl Fn(&Progress) -> bool) {
-        _ = self.progress.subscribe().wait_for(|progress| goal(progress) || progress.stopped.is_some()).await;
+    async fn checkpointed(&self, intake: u64) {
+        self.urge(&self.wants_checkpoint, |progress| progress.checkpointed >= intake).await;
+    }
+
+    async fn urge(&self, task: &Notify, goal: impl Fn(&Progress) -> bool) {
+        if !goal(&self.progress.borrow()) {
+            task.notify_one();
+            _ = self.progress.subscribe().wait_for(|progress| goal(progress) || progress.stopped.is_some()).await;
+        }
     }
 }
 
-type Synced = futures::future::BoxFuture<'static, Result<()>>;
+type Synced = BoxFuture<'static, Result<()>>;
 
 fn not_frames(segment: SegmentRef, at: Offset) -> Error {
     ErrorKind::CorruptBatch

@@ -8,13 +8,12 @@ use std::{io, sync::Arc};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Inner, Store, catalog,
-    catalog::Catalog,
+    Inner, Store,
+    catalog::{self, Catalog},
     copy::Slice,
     entry::Entry,
     files::Files,
-    journal,
-    journal::{Journal, Ring, SECTOR},
+    journal::{self, Journal, Ring, SECTOR},
     read::SCAN_BYTES,
 };
 
@@ -59,12 +58,10 @@ impl OwnFiles {
         };
         let head = self.store.state.lock().head;
         // Under load, a checkpoint frees these rounds before the next pass, and to read them would only slow the writes.
-        let rounds = if is_under_load { head..head } else { start..head };
+        let from = if is_under_load { head } else { start };
         // It is opened by name, because the writer's handle goes on working after the name is gone.
         let is_intact = match self.on_disk(move |files| Journal::open(files, ring)).await? {
-            Some(journal) => {
-                self.has_rounds(&journal, rounds.start, rounds.end).await? && self.has_stamp(journal).await?
-            }
+            Some(journal) => self.has_rounds(&journal, from, head).await? && self.has_stamp(journal).await?,
             None => false,
         };
         // After a checkpoint, the rounds that were being read may have been overwritten with good reason.
@@ -73,7 +70,7 @@ impl OwnFiles {
             self.store.state.lock().is_journal_damaged = true;
             self.store.queued.notify_one();
         }
-        Ok(catalog_bytes + rounds.end.saturating_sub(rounds.start))
+        Ok(catalog_bytes + head.saturating_sub(from))
     }
 
     async fn has_rounds(&self, journal: &Journal, mut from: u64, until: u64) -> io::Result<bool> {

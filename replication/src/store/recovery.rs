@@ -17,15 +17,12 @@ use rangelog_protocol::{Error, ErrorKind, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 
 use super::{
-    catalog,
-    catalog::{Catalog, Suspicion},
+    catalog::{self, Catalog, Suspicion},
     copy::{Boundary, Health, Slice, Summary},
     entry::{Entry, Extent},
     envelope::Unreadable,
-    files,
-    files::{Change, Files},
-    journal,
-    journal::{Journal, Ring},
+    files::{self, Change, Files},
+    journal::{self, Journal, Ring},
     replay::{Replay, Replayed},
 };
 
@@ -33,8 +30,10 @@ use super::{
 const BATCH_BYTES: usize = 8 << 20;
 
 pub(super) async fn recover(runtime: &Runtime, files: &Arc<Files>, capacity: u64) -> Result<(Catalog, Journal)> {
+    let health_after_cut =
+        if runtime.sabotaged(Sabotage::CutTailCountsAsSound) { Health::Sound } else { Health::Doubtful };
     let recovery = Recovery {
-        runtime: runtime.clone(),
+        health_after_cut,
         files: files.clone(),
         copies: BTreeMap::new(),
         suspicion: Suspicion::default(),
@@ -72,7 +71,7 @@ fn undecodable(what: &str) -> Error {
 }
 
 struct Recovery {
-    runtime: Runtime,
+    health_after_cut: Health,
     files: Arc<Files>,
     copies: BTreeMap<SegmentRef, Summary>,
     suspicion: Suspicion,
@@ -173,7 +172,7 @@ impl Recovery {
             match replayed {
                 Replayed::Gap(health) => {
                     tracing::warn!(?health, "a part of the journal is unreadable");
-                    lost = lost.max(if health == Health::Doubtful { self.health_after_cut() } else { health });
+                    lost = lost.max(if health == Health::Doubtful { self.health_after_cut } else { health });
                 }
                 Replayed::Round { entries, mut frames, synced } => {
                     gathered += frames.len();
@@ -203,7 +202,7 @@ impl Recovery {
                         bytes = bypassed;
                     }
                 }
-                let cut = self.health_after_cut();
+                let cut = self.health_after_cut;
                 let copy = self.copy(segment);
                 if !synced && (!intact || from > copy.end) {
                     if cut != Health::Sound {
@@ -253,10 +252,6 @@ impl Recovery {
         self.copies.insert(segment, copy);
         self.written.insert(segment);
         Ok(())
-    }
-
-    fn health_after_cut(&self) -> Health {
-        if self.runtime.sabotaged(Sabotage::CutTailCountsAsSound) { Health::Sound } else { Health::Doubtful }
     }
 
     fn copy(&mut self, segment: SegmentRef) -> &mut Summary {

@@ -10,8 +10,7 @@ use bytes::Bytes;
 use super::{
     copy::Health,
     entry::Entry,
-    journal,
-    journal::{HEADER_LEN, Header, Journal, SECTOR},
+    journal::{self, HEADER_LEN, Header, Journal, SECTOR},
     stored,
 };
 
@@ -50,7 +49,7 @@ impl Replay {
             }
             self.found = self.search(header.end())?;
         }
-        let synced = self.was_synced(expected);
+        let synced = self.found.as_ref().is_some_and(|(later, _)| later.synced > expected);
         if !synced && self.is_torn(expected)? {
             tracing::info!("the journal ends in a write that was cut short, and so was never acknowledged");
             return Ok(None);
@@ -79,10 +78,6 @@ impl Replay {
             Some(directory) => journal::entries(directory)?.is_some(),
             None => stored::is_start_of_directory(&landed[HEADER_LEN..]),
         })
-    }
-
-    fn was_synced(&self, position: u64) -> bool {
-        self.found.as_ref().is_some_and(|(later, _)| later.synced > position)
     }
 
     fn search(&self, mut position: u64) -> io::Result<Option<(Header, Vec<Entry>)>> {

@@ -14,8 +14,7 @@ use rangelog_runtime::disk::File;
 
 use super::{
     entry::Entry,
-    files,
-    files::Files,
+    files::{self, Files},
     journal::{Journal, Round, SECTOR},
     state::{Plan, Queued},
 };

@@ -4,7 +4,7 @@
 //! Invariant: an entry counts as synced only after its round's sync has succeeded (R3), and a round never reaches the
 //! part of the ring that the durable catalog still needs.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use rangelog_runtime::Watchdog;
 use tokio::{task::yield_now, time::Instant};
@@ -14,26 +14,26 @@ use super::{Inner, Progress, journal::Journal, round::Rounds, state::Queued};
 /// With this few files to sync a checkpoint is cheap. Making it early keeps it small, and so keeps the disk from
 /// being busy with it for long.
 const FEW_COPIES: usize = 64;
+/// After this long without a write, the memory is given back. After five times as long, the journal is emptied.
+const QUIET_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(store: Arc<Inner>, journal: Journal) -> io::Result<()> {
     let rounds = Rounds::new(store.files.clone(), journal);
-    let watchdog = Watchdog::default();
-    let mut writer = Writer { store, rounds, watchdog, intake: 0 };
-    let quiet = writer.store.config.quiet_period;
+    let mut writer = Writer { store, rounds, watchdog: Watchdog::default(), intake: 0 };
     loop {
         writer.store.queued.notified().await;
         loop {
             writer.drain().await?;
-            if !writer.stays_quiet(quiet / 20).await {
+            if !writer.stays_quiet(QUIET_PERIOD / 20).await {
                 continue;
             }
             writer.rounds.confirm_last_round().await?;
-            if !writer.stays_quiet(quiet).await {
+            if !writer.stays_quiet(QUIET_PERIOD).await {
                 continue;
             }
             writer.store.flushed(writer.intake).await;
             writer.store.state.lock().evict(writer.intake, 0);
-            if writer.stays_quiet(quiet * 4).await {
+            if writer.stays_quiet(QUIET_PERIOD * 4).await {
                 writer.store.wants_checkpoint.notify_one();
                 break;
             }
@@ -96,24 +96,16 @@ impl Writer {
 
     async fn wait_for_room(&self, room: u64) {
         self.store.flushed(self.intake.saturating_sub(self.store.config.memory_bytes)).await;
-        let needed = (self.intake + room).saturating_sub(self.store.config.capacity());
-        self.checkpointed(needed).await;
+        self.store.checkpointed((self.intake + room).saturating_sub(self.store.config.capacity())).await;
     }
 
     /// A checkpoint takes its data from memory, and leaves nothing in the journal that a start would need.
     async fn mend_journal(&mut self) -> io::Result<()> {
-        self.checkpointed(self.intake).await;
+        self.store.checkpointed(self.intake).await;
         self.rounds.begin_again().await
     }
 
-    async fn checkpointed(&self, intake: u64) {
-        if self.store.checkpointed_intake() < intake {
-            self.store.wants_checkpoint.notify_one();
-            self.store.reached(|progress| progress.checkpointed >= intake).await;
-        }
-    }
-
-    async fn stays_quiet(&mut self, period: std::time::Duration) -> bool {
+    async fn stays_quiet(&mut self, period: Duration) -> bool {
         self.watchdog.within(period, self.store.queued.notified()).await.is_none()
     }
 }

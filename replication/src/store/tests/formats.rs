@@ -1,11 +1,10 @@
 //! The exact bytes of every stored structure, as the release that brought it in wrote them, and what a reader makes of any others.
 
-use bytes::BufMut;
-use rangelog_protocol::{Error, checksum};
+use rangelog_protocol::Error;
 
 use super::*;
 use crate::{
-    frame::{Label, LabelKind},
+    frame::{Label, LabelKind, fill_in_checksum},
     store::{
         catalog::{Catalog, Suspicion},
         entry::{Entry, Extent},
@@ -112,12 +111,6 @@ async fn a_segment_files_header_keeps_its_bytes() {
     assert_eq!(hex(&node.machine.disk.inspect().read_whole(&log_path(SEGMENT)).unwrap().unwrap()), HEADER);
 }
 
-/// Makes the checksum at the front of `bytes` right again.
-fn reseal(bytes: &mut [u8]) {
-    let crc = checksum(&bytes[4..]);
-    (&mut bytes[..]).put_u32_le(crc);
-}
-
 async fn refusal(node: &Node) -> Error {
     Node::on(node.machine.clone(), StoreConfig::small()).await.err().expect("the store opened")
 }
@@ -141,7 +134,7 @@ async fn a_round_with_an_unknown_entry_or_trailing_bytes_stops_the_start() {
         let file = node.machine.disk.inspect().open(journal::PATH).unwrap();
         let mut round = file.read_up_to(0, journal::HEADER_LEN + 7).unwrap();
         round[position] = byte;
-        reseal(&mut round);
+        fill_in_checksum(&mut round);
         file.write_at(&round, 0).unwrap();
         assert!(refusal(&node).await.message().contains("the journal has a round"));
     }

@@ -1,14 +1,14 @@
 //! The journal's parser, given rounds that are wrong although their checksum is right.
 
-use bytes::BufMut;
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
-use rangelog_protocol::checksum;
 
 use super::*;
-use crate::store::{
-    copy::Boundary,
-    entry::{Entry, Extent},
-    journal::{HEADER_LEN, Ring},
+use crate::{
+    frame::fill_in_checksum,
+    store::{
+        entry::{Entry, Extent},
+        journal::{HEADER_LEN, Ring},
+    },
 };
 
 const RING: Ring = Ring { generation: 7, capacity: 1 << 20 };
@@ -40,8 +40,7 @@ proptest! {
     ) {
         let mut bytes = directory();
         changes.iter().for_each(|(position, byte)| *position.get_mut(&mut bytes) = *byte);
-        let crc = checksum(&bytes[4..]);
-        (&mut bytes[..]).put_u32_le(crc);
+        fill_in_checksum(&mut bytes);
         if let Some((header, entries)) = RING.claim(0, &bytes).zip(journal::entries(&bytes).ok().flatten()) {
             prop_assert!(header.end() <= RING.capacity);
             prop_assert_eq!(entries.iter().map(Entry::frames_len).sum::<usize>(), header.frames_len);
