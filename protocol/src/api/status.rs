@@ -62,10 +62,8 @@ impl From<Error> for Status {
         let mut status = Self::new(code(error.kind()), shortened(error.message()));
         status.metadata_mut().insert(KIND_TRAILER, MetadataValue::from_static(error.kind().name()));
         if let Some(fields) = error.fields {
-            status.metadata_mut().insert_bin(
-                FIELDS_TRAILER,
-                MetadataValue::from_bytes(&api::ErrorFields::from(*fields).encode_to_vec()),
-            );
+            let encoded = api::ErrorFields::from(*fields).encode_to_vec();
+            status.metadata_mut().insert_bin(FIELDS_TRAILER, MetadataValue::from_bytes(&encoded));
         }
         status
     }

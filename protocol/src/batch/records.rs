@@ -135,7 +135,7 @@ impl<I: Iterator<Item = Batch>> Iterator for Records<I> {
 
 impl OpenBatch {
     fn of(batch: &Batch) -> Result<Self> {
-        let is_control = u16::from_be_bytes(batch.field(at::ATTRIBUTES)) & attribute::CONTROL != 0;
+        let is_control = batch.attributes() & attribute::CONTROL != 0;
         let inflated = batch.compression()?.inflate(&batch.0[HEADER_LEN..])?;
         let is_inflated = inflated.is_some();
         let body = inflated.map_or_else(|| batch.0.slice(HEADER_LEN..), Bytes::from);

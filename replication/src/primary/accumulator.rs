@@ -29,8 +29,7 @@ impl Default for AccumulateConfig {
 
 /// What an append adds to a round.
 pub(super) trait Weighed {
-    fn records(&self) -> usize;
-    fn bytes(&self) -> usize;
+    fn load(&self) -> Load;
     fn arrived(&self) -> Instant;
 }
 
@@ -41,15 +40,15 @@ pub(super) struct Accumulator<T> {
 }
 
 #[derive(Default)]
-struct Load {
-    records: usize,
-    bytes: usize,
+pub(super) struct Load {
+    pub records: usize,
+    pub bytes: usize,
 }
 
 impl Load {
-    fn add(&mut self, append: &impl Weighed) {
-        self.records += append.records();
-        self.bytes += append.bytes();
+    fn add(&mut self, more: Self) {
+        self.records += more.records;
+        self.bytes += more.bytes;
     }
 
     fn fills_a_round(&self, config: &AccumulateConfig) -> bool {
@@ -63,14 +62,14 @@ impl<T: Weighed> Accumulator<T> {
     }
 
     pub fn push(&mut self, append: T) {
-        self.load.add(&append);
+        self.load.add(append.load());
         self.waiting.push_back(append);
     }
 
     /// Puts appends that were taken but could not be sequenced back, ahead of all that came after them.
     pub fn put_back(&mut self, appends: VecDeque<T>) {
         for append in appends.into_iter().rev() {
-            self.load.add(&append);
+            self.load.add(append.load());
             self.waiting.push_front(append);
         }
     }
@@ -94,7 +93,7 @@ impl<T: Weighed> Accumulator<T> {
         let mut round = Vec::new();
         let mut taken = Load::default();
         while let Some(append) = self.waiting.pop_front() {
-            taken.add(&append);
+            taken.add(append.load());
             round.push(append);
             if taken.fills_a_round(&self.config) {
                 break;
@@ -121,12 +120,8 @@ mod tests {
     struct Append(char, usize, usize, Instant);
 
     impl Weighed for Append {
-        fn records(&self) -> usize {
-            self.1
-        }
-
-        fn bytes(&self) -> usize {
-            self.2
+        fn load(&self) -> Load {
+            Load { records: self.1, bytes: self.2 }
         }
 
         fn arrived(&self) -> Instant {

@@ -174,11 +174,10 @@ impl ActiveSegment {
     }
 
     pub fn lags(&self) -> impl Iterator<Item = Lag> {
-        let segment = self.segment();
         let commit = self.quorum.commit();
         self.assignment.replicas.iter().filter_map(move |&replica| {
             let synced = self.quorum.synced(replica).filter(|&synced| synced < commit)?;
-            Some(Lag { segment, replica, synced, commit })
+            Some(Lag { segment: self.segment(), replica, synced, commit })
         })
     }
 

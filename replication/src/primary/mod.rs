@@ -181,9 +181,8 @@ impl Primary {
         let Context { runtime, peers, watermarks, pumps, .. } = &self.0.context;
         // Watched before the commit points are read, so that a commit in between is notified rather than missed.
         if caller != peers.me() {
-            pumps.watch(caller, request.watch.into_iter().map(RangeId), |range| {
-                watermarks.published.contains_key(&range)
-            });
+            let leads = |range| watermarks.published.contains_key(&range);
+            pumps.watch(caller, request.watch.into_iter().map(RangeId), leads);
         }
         let ranges = request.ranges.into_iter().map(RangeId);
         if request.confirm && !runtime.sabotaged(Sabotage::UnconfirmedProbe) {

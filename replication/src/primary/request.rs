@@ -7,7 +7,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Content, Numbering, accumulator::Weighed, producers::Location};
+use super::{
+    Content, Numbering,
+    accumulator::{Load, Weighed},
+    producers::Location,
+};
 
 /// A batch to append.
 #[derive(Clone, Debug)]
@@ -68,12 +72,8 @@ pub(super) fn refuse(requests: impl IntoIterator<Item = Request>, why: &Error) {
 }
 
 impl Weighed for Request {
-    fn records(&self) -> usize {
-        self.produce.content.records() as usize
-    }
-
-    fn bytes(&self) -> usize {
-        self.produce.content.bytes()
+    fn load(&self) -> Load {
+        Load { records: self.produce.content.records() as usize, bytes: self.produce.content.bytes() }
     }
 
     fn arrived(&self) -> Instant {

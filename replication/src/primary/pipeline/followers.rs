@@ -11,7 +11,7 @@ use rangelog_peer::{
 use rangelog_protocol::{Offset, Result};
 use tokio::time::Instant;
 
-use super::{Event, Pipeline, if_active};
+use super::{Event, Outcomes, Pipeline, if_active};
 use crate::{
     Refusal, Store, follower,
     primary::{active::Phase, replicator::NextOffset},
@@ -66,22 +66,15 @@ impl Pipeline {
             appends: stretches.iter().map(|stretch| (stretch.segment, stretch.frames.is_empty())).collect(),
         };
         self.replicators.entry(follower).or_default().on_sent(sent.bytes);
-        let appends = stretches.into_iter();
-        let appends =
-            appends.map(|it| SegmentAppend { segment: Some(it.segment.into()), at: it.at.0, frames: it.frames });
-        let reply = self.context.peers.call(follower, &AppendRequest { appends: appends.collect() }, APPEND_TIMEOUT);
+        let append = |it: Stretch| SegmentAppend { segment: Some(it.segment.into()), at: it.at.0, frames: it.frames };
+        let request = AppendRequest { appends: stretches.into_iter().map(append).collect() };
+        let reply = self.context.peers.call(follower, &request, APPEND_TIMEOUT);
         self.events.push(Box::pin(reply.map(move |it| Event::Replicated(follower, sent, it.map(follower::outcomes)))));
     }
 
-    pub(super) fn on_replicated(
-        &mut self,
-        follower: NodeId,
-        sent: Sent,
-        outcomes: Result<Vec<Result<Offset, Refusal>>>,
-        now: Instant,
-    ) {
-        let mut outcomes = outcomes.inspect_err(|error| tracing::debug!(%follower, %error, "an append failed")).ok();
-        let mut outcomes = outcomes.iter_mut().flat_map(|outcomes| outcomes.drain(..));
+    pub(super) fn on_replicated(&mut self, follower: NodeId, sent: Sent, outcomes: Result<Outcomes>, now: Instant) {
+        let outcomes = outcomes.inspect_err(|error| tracing::debug!(%follower, %error, "an append failed"));
+        let mut outcomes = outcomes.unwrap_or_default().into_iter();
         let mut failed = false;
         for (segment, asked) in sent.appends {
             let outcome = outcomes.next();

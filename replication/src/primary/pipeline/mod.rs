@@ -35,7 +35,7 @@ use tokio::{
 use self::followers::{Sent, Stretch};
 use super::{
     AccumulateConfig, Assignments, Control, Finished,
-    accumulator::{Accumulator, Weighed},
+    accumulator::Accumulator,
     active::{ActiveSegment, Lag, Phase},
     producers::ProducerTable,
     replicator::Replicator,
@@ -58,10 +58,13 @@ pub(super) enum Command {
     Recall(RecallRequest, oneshot::Sender<Vec<(SegmentId, Recalled)>>),
 }
 
+/// What a replica has said to each append of one call.
+type Outcomes = Vec<Result<Offset, Refusal>>;
+
 /// The outcome of work that the pipeline started.
 enum Event {
-    Written(Vec<SegmentRef>, Vec<Result<Offset, Refusal>>),
-    Replicated(NodeId, Sent, Result<Vec<Result<Offset, Refusal>>>),
+    Written(Vec<SegmentRef>, Outcomes),
+    Replicated(NodeId, Sent, Result<Outcomes>),
     ReadForCatchUp(NodeId, Vec<(SegmentRef, Result<Stretch>)>),
     TableRebuilt(SegmentRef, Result<ProducerTable>),
     SealProposed(Vec<SegmentRef>, Result<()>),
@@ -190,7 +193,7 @@ impl Pipeline {
         let mut requests = self.accumulator.take_round();
         // Stable, so each range keeps its order, and its frames come out in one piece.
         requests.sort_by_key(|request| request.produce.range);
-        self.buffer.reserve(requests.iter().map(Weighed::bytes).sum());
+        self.buffer.reserve(requests.iter().map(|request| request.produce.content.bytes()).sum());
 
         let mut round = Vec::new();
         let mut requests = requests.into_iter().peekable();
@@ -231,7 +234,7 @@ impl Pipeline {
         (at < end).then_some(Stretch { segment, at, end, frames })
     }
 
-    fn on_written(&mut self, segments: Vec<SegmentRef>, outcomes: Vec<Result<Offset, Refusal>>, now: Instant) {
+    fn on_written(&mut self, segments: Vec<SegmentRef>, outcomes: Outcomes, now: Instant) {
         self.writing.pop_front();
         for (segment, outcome) in segments.into_iter().zip(outcomes) {
             match outcome {
