@@ -17,6 +17,7 @@ use crate::{StoreConfig, frame};
 
 const RANGE: RangeId = RangeId(1);
 const FIRST: SegmentRef = SegmentRef { range: RANGE, id: SegmentId(1), base: Offset(0) };
+const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 const MOMENT: Duration = Duration::from_millis(50);
 const LONG: Duration = Duration::from_secs(30);
 
@@ -101,11 +102,10 @@ impl Node {
 }
 
 fn assignment(segment: SegmentRef) -> Assignment {
-    let replicas = [1, 2, 3].map(NodeId).into();
     Assignment {
         partition_bases: None,
         segment,
-        replicas,
+        replicas: NODES.into(),
         predecessor: None,
         inheritance: None,
         max_bytes: u64::MAX,
@@ -116,12 +116,8 @@ fn assignment(segment: SegmentRef) -> Assignment {
 
 /// The segment after [`FIRST`], which was sealed at `end`.
 fn successor(end: u64) -> Assignment {
-    let predecessor =
-        Predecessor { segment: FIRST, end: Offset(end), sources: [1, 2, 3].map(NodeId).into(), table: None };
-    Assignment {
-        predecessor: Some(predecessor),
-        ..assignment(SegmentRef { id: SegmentId(2), base: Offset(end), ..FIRST })
-    }
+    let predecessor = Some(Predecessor { segment: FIRST, end: Offset(end), sources: NODES.into(), table: None });
+    Assignment { predecessor, ..assignment(SegmentRef { id: SegmentId(2), base: Offset(end), ..FIRST }) }
 }
 
 /// Three nodes, the first of which has this assignment.
@@ -232,11 +228,8 @@ async fn producers_wait_through_a_roll_and_their_retries_are_still_known() {
     let [a, _b, _c] = cluster_with(Assignment { max_bytes: 1, ..assignment(FIRST) }).await;
     let answers = tokio::spawn(join_all([0, 0, 1].map(|first| a.append(FIRST, numbered(first)))));
     sleep(MOMENT).await;
-    let sealed = a.script.sealed.lock().clone();
-    assert_eq!(
-        sealed.iter().map(|it| (it.segment, it.extent.end, it.holders.len())).collect::<Vec<_>>(),
-        [(FIRST, Offset(1), 3)]
-    );
+    let sealed = Vec::from_iter(a.script.sealed.lock().iter().map(|it| (it.segment, it.extent.end, it.holders.len())));
+    assert_eq!(sealed, [(FIRST, Offset(1), 3)]);
     assert_eq!(a.probe(confirmed()).await, None, "a primary that has stopped cannot know of its successor's records");
 
     a.lead(successor(1)).await;

@@ -3,7 +3,7 @@
 use futures::future::{join, pending};
 use rangelog_peer::messages::{CopyOrder, CopyRequest, FenceRequest, Health};
 use rangelog_runtime::simulation::Loopback;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 use crate::store::{
@@ -122,10 +122,8 @@ async fn a_spare_copies_up_to_the_end_durably_and_is_fenced() {
 #[tokio::test(start_paused = true)]
 async fn two_sealers_may_copy_at_once_and_the_lower_end_truncates_nothing() {
     let [one, two, three] = cluster([60, 40, 5]).await;
-    assert_eq!(
-        join(one.order(&[A], 60, &ALL[..1]), two.order(&[A], 40, &ALL[1..])).await,
-        (vec![Ok(())], vec![Ok(())])
-    );
+    let outcomes = join(one.order(&[A], 60, &ALL[..1]), two.order(&[A], 40, &ALL[1..])).await;
+    assert_eq!(outcomes, (vec![Ok(())], vec![Ok(())]));
     assert_eq!(two.order(&[A], 40, &[]).await, [Ok(())]);
     three.node.assert_holds(A, 0, 60).await;
 }
@@ -135,9 +133,7 @@ async fn a_copy_that_is_dropped_at_any_moment_can_be_taken_up_again() {
     let [_, _, three] = cluster([3000, 0, 2]).await;
     three.node.fence(A).await;
     for patience in (0..).map(Duration::from_millis) {
-        if tokio::time::timeout(patience, three.replica.complete(A, offset(3000), &ALL)).await
-            == Ok(Ok(Completion::Done))
-        {
+        if timeout(patience, three.replica.complete(A, offset(3000), &ALL)).await == Ok(Ok(Completion::Done)) {
             break;
         }
     }

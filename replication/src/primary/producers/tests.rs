@@ -51,10 +51,8 @@ fn a_producers_numbers_in_a_partition_go_with_that_partition_through_a_split_and
         table.judge(&Content::Whole(partition, batch(7, 1, first)), Consecutive).map_err(|error| error.kind())
     };
     let inherited = |offset| Ok(Verdict::Duplicate(Location { offset: Offset(offset), ..Location::default() }));
-    assert_eq!(
-        [0, 2, 4].map(|first| send(&merged, 0, first)),
-        [inherited(30), Ok(Verdict::New), Err(ErrorKind::OutOfSequence)]
-    );
+    let gap = Err(ErrorKind::OutOfSequence);
+    assert_eq!([0, 2, 4].map(|first| send(&merged, 0, first)), [inherited(30), Ok(Verdict::New), gap]);
     assert_eq!([0, 2, 4].map(|first| send(&merged, 1, first)), [inherited(40), inherited(42), Ok(Verdict::New)]);
     assert_eq!(send(&child(lower), 1, 4), Err(ErrorKind::UnknownProducer));
 }
@@ -207,18 +205,15 @@ fn no_batch_is_stored_behind_a_table_too_large_to_read_back() {
     merged.inherit(KeySpan::ALL, (1, KeySpan::ALL), table([0], now));
     assert_eq!(merged.encode(now).len(), 1 + PRODUCER_BYTES + BATCH_BYTES);
     let parts = &mut merged.producers.get_mut(&Key { id: 7, partition: None }).unwrap().batches;
-    let part = parts[0];
-    parts.resize(MAX_STORED_BYTES / BATCH_BYTES + 1, part);
+    parts.resize(MAX_STORED_BYTES / BATCH_BYTES + 1, parts[0]);
 
     let mut sequencer =
         Sequencer::new(SegmentRef { range: RangeId(1), id: SegmentId(1), base: Offset(0) }, None, Some(merged));
     let content = Content::Unlabelled(batch(8, 0, 0));
     let outcomes = [CROWDED_EXPIRY / 2, CROWDED_EXPIRY].map(|idle| {
         sequencer.producers.as_mut().unwrap().expire(now + idle);
-        sequencer
-            .sequence(&content, Consecutive, &mut BytesMut::new(), now + idle)
-            .map(|(_, verdict)| verdict)
-            .map_err(|it| it.kind())
+        let sequenced = sequencer.sequence(&content, Consecutive, &mut BytesMut::new(), now + idle);
+        sequenced.map(|(_, verdict)| verdict).map_err(|error| error.kind())
     });
     assert_eq!(outcomes, [Err(ErrorKind::Overloaded), Ok(Verdict::New)]);
 }

@@ -55,10 +55,8 @@ async fn a_fence_counts_the_writes_in_flight_and_refuses_all_later_ones() {
     assert!(node.store.is_fenced(A));
     assert_eq!(node.try_write(A, 4, 4).now_or_never(), Some(Err(Refusal::Fenced)));
     let copy = fence.await.unwrap()[0];
-    assert_eq!(
-        (copy.end.offset, copy.end.position, copy.max_timestamp),
-        (offset(4), frames(A, 0, 4).len() as u64, 1003)
-    );
+    assert_eq!(copy.end, Boundary { position: frames(A, 0, 4).len() as u64, offset: offset(4) });
+    assert_eq!(copy.max_timestamp, 1003);
     assert_eq!(in_flight.await, [Ok(offset(4))]);
 }
 
@@ -75,7 +73,7 @@ async fn a_fence_on_a_segment_never_heard_of_outlives_the_power() {
 #[tokio::test(start_paused = true)]
 async fn far_more_than_the_journal_holds_goes_through_it_in_bounded_memory() {
     let config = StoreConfig { journal_bytes: 32 << 10, memory_bytes: 8 << 10, ..StoreConfig::small() };
-    let mut node = Node::on(Machine::new(NodeLabel(1), 1), config).await.unwrap();
+    let mut node = Node::with(1, config).await;
     node.write(A, 0, 1000).await;
     let held = |node: &Node| node.store.0.state.lock().copies[&A].recent.iter().map(|c| c.bytes.len()).sum::<usize>();
     assert!(held(&node) <= 16 << 10, "{} bytes are held", held(&node));
@@ -98,8 +96,7 @@ async fn a_batch_too_large_for_the_journal_is_refused_by_name() {
 
 #[tokio::test(start_paused = true)]
 async fn rounds_go_on_while_a_checkpoint_syncs_many_files() {
-    let config = StoreConfig { journal_bytes: 1 << 20, ..StoreConfig::small() };
-    let node = Node::on(Machine::new(NodeLabel(1), 1), config).await.unwrap();
+    let node = Node::with(1, StoreConfig { journal_bytes: 1 << 20, ..StoreConfig::small() }).await;
     node.store.append((10..2010).map(|id| append(segment(id), 0, 1)).collect()).await;
     node.store.0.wants_checkpoint.notify_one();
     let head = node.intake();

@@ -62,8 +62,7 @@ async fn damage_to_them_is_doubt_in_the_last_round_and_certain_before_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_round_syncs_a_bounded_number_of_files_however_many_copies_take_bulk() {
-    let config = StoreConfig { journal_bytes: 4 << 20, ..StoreConfig::small() };
-    let node = Node::on(Machine::new(NodeLabel(1), 7), config).await.unwrap();
+    let node = Node::with(7, StoreConfig { journal_bytes: 4 << 20, ..StoreConfig::small() }).await;
     let to_all = |from, to| node.store.append((1..=100).map(|id| append(segment(id), from, to)).collect());
     to_all(0, 1).await;
     node.rest().await;
@@ -76,10 +75,8 @@ async fn a_round_syncs_a_bounded_number_of_files_however_many_copies_take_bulk()
 fn the_cache_is_given_up_in_whole_steps_and_never_near_the_end() {
     const MIB: u64 = 1 << 20;
     assert!(files::left_behind(0, 7 * MIB).is_empty() && files::left_behind(8 * MIB, 11 * MIB).is_empty());
-    assert_eq!(
-        [files::left_behind(7 * MIB, 8 * MIB), files::left_behind(11 * MIB, 17 * MIB)],
-        [0..4 * MIB, 4 * MIB..12 * MIB]
-    );
+    assert_eq!(files::left_behind(7 * MIB, 8 * MIB), 0..4 * MIB);
+    assert_eq!(files::left_behind(11 * MIB, 17 * MIB), 4 * MIB..12 * MIB);
 }
 
 #[tokio::test(start_paused = true)]

@@ -155,7 +155,7 @@ async fn a_newer_format_is_refused_and_left_as_it_is() {
     let newer = Format { version: catalog::FORMAT.version + 1, ..catalog::FORMAT }.wrap(b"?");
     node.machine.disk.inspect().replace(catalog::PATH, &newer.repeat(2)).unwrap();
     let changes = node.machine.disk.counts().changes;
-    let error = Node::on(node.machine.clone(), StoreConfig::small()).await.err().unwrap();
+    let error = node.refusal_to_start().await;
     assert!(error.message().contains("newer release"), "{error}");
     assert_eq!(node.machine.disk.counts().changes, changes);
 }
@@ -175,7 +175,7 @@ async fn after_a_failed_sync_nothing_is_acknowledged_and_the_node_fails() {
 #[tokio::test(start_paused = true)]
 async fn what_recovery_keeps_after_a_failed_sync_is_really_on_disk() {
     for seed in 0..8 {
-        let mut node = Node::on(Machine::new(NodeLabel(1), seed), StoreConfig::small()).await.unwrap();
+        let mut node = Node::with(seed, StoreConfig::small()).await;
         node.write(A, 0, 20).await;
         node.machine.disk.fail_next_sync(files::DIRECTORY);
         node.rest().await;

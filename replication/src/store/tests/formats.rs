@@ -1,7 +1,5 @@
 //! The exact bytes of every stored structure, as the release that brought it in wrote them, and what a reader makes of any others.
 
-use rangelog_protocol::Error;
-
 use super::*;
 use crate::{
     frame::{Label, LabelKind, fill_in_checksum},
@@ -111,10 +109,6 @@ async fn a_segment_files_header_keeps_its_bytes() {
     assert_eq!(hex(&node.machine.disk.inspect().read_whole(&log_path(SEGMENT)).unwrap().unwrap()), HEADER);
 }
 
-async fn refusal(node: &Node) -> Error {
-    Node::on(node.machine.clone(), StoreConfig::small()).await.err().expect("the store opened")
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_catalog_with_trailing_bytes_stops_the_start() {
     let node = Node::new().await;
@@ -122,7 +116,7 @@ async fn a_catalog_with_trailing_bytes_stops_the_start() {
     let file = disk.read_whole(catalog::PATH).unwrap().unwrap();
     let longer = [&file[envelope::HEADER_LEN..file.len() / 2], &[1]].concat();
     disk.replace(catalog::PATH, &catalog::FORMAT.wrap(&longer).repeat(2)).unwrap();
-    assert!(refusal(&node).await.message().contains("cannot decode the catalog"));
+    assert!(node.refusal_to_start().await.message().contains("cannot decode the catalog"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -136,6 +130,6 @@ async fn a_round_with_an_unknown_entry_or_trailing_bytes_stops_the_start() {
         round[position] = byte;
         fill_in_checksum(&mut round);
         file.write_at(&round, 0).unwrap();
-        assert!(refusal(&node).await.message().contains("the journal has a round"));
+        assert!(node.refusal_to_start().await.message().contains("the journal has a round"));
     }
 }

@@ -66,7 +66,11 @@ pub(crate) struct Node {
 
 impl Node {
     pub async fn new() -> Self {
-        Self::on(Machine::new(NodeLabel(1), 7), StoreConfig::small()).await.unwrap()
+        Self::with(7, StoreConfig::small()).await
+    }
+
+    async fn with(seed: u64, config: StoreConfig) -> Self {
+        Self::on(Machine::new(NodeLabel(1), seed), config).await.unwrap()
     }
 
     pub async fn on(machine: Machine, config: StoreConfig) -> Result<Self> {
@@ -122,6 +126,10 @@ impl Node {
     /// Damages the body of one frame in its segment file.
     pub fn rot(&self, segment: SegmentRef, number: u64) {
         self.machine.disk.flip_bit(&log_path(segment), FILE_HEADER_LEN + frames(segment, 0, number).len() as u64 + 90);
+    }
+
+    async fn refusal_to_start(&self) -> Error {
+        Self::on(self.machine.clone(), StoreConfig::small()).await.err().expect("the store opened")
     }
 
     /// Where the next round will start.

@@ -148,7 +148,7 @@ async fn the_scrubber_mends_a_header_by_itself_and_notices_a_file_that_has_gone(
 #[tokio::test(start_paused = true)]
 async fn a_large_frame_that_does_not_fit_is_not_read_in_vain() {
     let config = StoreConfig { journal_bytes: 4 << 20, index_bytes: 1 << 20, ..StoreConfig::small() };
-    let node = Node::on(Machine::new(NodeLabel(1), 7), config).await.unwrap();
+    let node = Node::with(7, config).await;
     let batch = Batch::of([&Record { value: Some(vec![7; 200 << 10].into()), ..Record::default() }], None);
     let mut bytes = BytesMut::new();
     (0..3).for_each(|number| Frame::encode(&mut bytes, A.id, A.base + number, None, b"", &batch));

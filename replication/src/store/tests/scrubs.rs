@@ -65,8 +65,7 @@ async fn a_damaged_half_of_the_catalog_is_mended_before_the_other_goes_too() {
 
 #[tokio::test(start_paused = true)]
 async fn scrubbing_beside_writes_and_checkpoints_raises_no_false_alarm() {
-    let config = StoreConfig { journal_bytes: 16 << 10, ..StoreConfig::small() };
-    let node = Node::on(Machine::new(NodeLabel(1), 7), config).await.unwrap();
+    let node = Node::with(7, StoreConfig { journal_bytes: 16 << 10, ..StoreConfig::small() }).await;
     node.machine.disk.set_latency(Duration::ZERO..=Duration::from_millis(6));
     let write = async {
         for number in 0..300 {

@@ -6,7 +6,7 @@ use super::*;
 async fn tears_cast_no_doubt(config: StoreConfig, earlier_frames: u64, round: impl Fn(u64) -> Vec<Append>) {
     let mut torn = 0;
     for seed in 0..60 {
-        let mut node = Node::on(Machine::new(NodeLabel(1), seed), config.clone()).await.unwrap();
+        let mut node = Node::with(seed, config.clone()).await;
         for number in 0..earlier_frames {
             node.write(A, number, number + 1).await;
         }
@@ -60,7 +60,7 @@ async fn a_torn_write_that_bypassed_the_journal_leaves_every_copy_sound() {
 #[tokio::test(start_paused = true)]
 async fn no_flipped_bit_or_zeroed_sector_in_an_acknowledged_round_passes_for_a_tear() {
     let acknowledged = async || {
-        let node = Node::on(Machine::new(NodeLabel(1), 7), without_bypass()).await.unwrap();
+        let node = Node::with(7, without_bypass()).await;
         node.write(A, 0, 1).await;
         let start = node.head();
         node.write(A, 1, 4).await;
