@@ -81,7 +81,6 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
     let active =
         range.active.as_ref().filter(|active| (active.primary, active.run) == (me, run) && !active.is_held())?;
     let topic = metadata.topic_by_id(range.topic)?;
-    let settings = topic.settings;
     let span = |number| Some(topic.lineage.as_ref()?.get(number)?.span);
     let stored = |sealed: &Arc<SealedSegment>| predecessor(metadata, sealed);
     let donors = metadata.donors(range).into_iter();
@@ -93,8 +92,8 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         predecessor: range.sealed.last().map(stored),
         inheritance: span(range.number).filter(|_| !donors.is_empty()).map(|span| Inheritance { span, donors }),
         partition_bases: active.partition_bases.clone(),
-        max_bytes: settings.segment_bytes,
-        max_age: settings.roll_age(active.segment.id.0),
+        max_bytes: topic.settings.segment_bytes,
+        max_age: topic.settings.roll_age(active.segment.id.0),
         retiring: active.retiring || range.start > active.segment.base,
     })
 }

@@ -123,9 +123,8 @@ impl Horizons {
 
     /// How far a reader of `range` may go.
     pub(crate) fn bound(&self, range: RangeId) -> Bound {
-        let bound =
-            |horizon: &Horizon| Bound { watermark: horizon.watermark, tally: horizon.tally.as_deref().cloned() };
-        self.ranges.get(&range).map(|horizon| bound(&horizon)).unwrap_or_default()
+        let Some(horizon) = self.ranges.get(&range) else { return Bound::default() };
+        Bound { watermark: horizon.watermark, tally: horizon.tally.as_deref().cloned() }
     }
 
     pub(crate) fn advance_tally(&self, range: RangeId, watermark: HighWatermark, ends: PartitionOffsets) {

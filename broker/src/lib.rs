@@ -108,7 +108,7 @@ impl Broker {
 
         let replica = Replica::start(peers, store);
         disk::start(runtime, cluster, store, &config.replica_manager);
-        replica_manager::start(runtime, cluster, store, &replica, config.replica_manager);
+        replica_manager::start(runtime, cluster.clone(), store, &replica, config.replica_manager);
         let control =
             Arc::new(ControlPlane { runtime: runtime.clone(), cluster: cluster.clone(), horizons: horizons.clone() });
         let primary = Primary::start(runtime, peers, store, &replica, control, config.accumulate);

@@ -28,14 +28,8 @@ impl Retry {
     pub fn within(patience: Duration, cluster: &Cluster) -> Self {
         let backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let began = Instant::now();
-        Self {
-            began,
-            deadline: began + patience,
-            backoff,
-            resume_at: None,
-            cluster: cluster.clone(),
-            changes: cluster.subscribe(),
-        }
+        let deadline = began + patience;
+        Self { began, deadline, backoff, resume_at: None, cluster: cluster.clone(), changes: cluster.subscribe() }
     }
 
     /// Whether to stop waiting for a range, because the cluster has found that it cannot fail over, or because this

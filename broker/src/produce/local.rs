@@ -24,12 +24,8 @@ impl WritePath {
             else {
                 return Err(ErrorKind::Unavailable.error(format!("node {} is not the primary", self.runtime.label())));
             };
-            let produce = Produce {
-                range,
-                segment: active.segment.id,
-                content: Content::Unlabelled(batch.clone()),
-                numbering: Numbering::Sparse,
-            };
+            let content = Content::Unlabelled(batch.clone());
+            let produce = Produce { range, segment: active.segment.id, content, numbering: Numbering::Sparse };
             match self.primary.append(produce).await {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Overloaded)

@@ -22,7 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     Addressee, Appended, NODE_BYTES, Placement, WritePath,
-    by_key::{Admitted, Streams},
+    by_key::{Dispatch, Progress, Streams},
     meter, reserve,
     resumption::{Claim, Resumption},
     submission::{Outcome, SendQueues, Submission},
@@ -123,8 +123,8 @@ impl Session {
         let unstamped = log.is_partition().then(|| batch.clone());
         let stamped = stamp.map(|stamp| batch.stamped(stamp)).unwrap_or(batch);
         let content = if log.is_partition() { Content::Whole(number, stamped) } else { Content::Unlabelled(stamped) };
-        let submission = Submission::begin(&self.writes, self.send_queues.of(log), log, content, numbering);
-        let submission = submission.claiming(claim);
+        let mut submission = Submission::begin(&self.writes, self.send_queues.of(log), log, content, numbering);
+        submission.claim = claim;
         let writes = self.writes.clone();
         let topic = topic.id;
         async move {
@@ -170,8 +170,10 @@ impl Session {
         let claim = to.number().and_then(|number| self.claim(number, &batch));
         let keyed = self.writes.find_keys(topic, to, batch).await?;
         let room = self.reserve(keyed.size()).await;
-        let admitted = Admitted { to, keyed, is_retry, stamp: self.stamp(topic), claim, room };
-        self.streams.send(&self.writes, &mut self.send_queues, topic, admitted).await
+        let stamp = self.stamp(topic);
+        let writes = self.writes.clone();
+        let dispatch = Dispatch { writes, topic: topic.id, to, is_retry, keyed, stamp, progress: Progress::default() };
+        self.streams.send(&mut self.send_queues, topic, dispatch, claim, room).await
     }
 
     async fn reserve(&self, bytes: usize) -> [OwnedSemaphorePermit; 2] {

@@ -74,7 +74,7 @@ pub(super) struct Submission {
     /// Its producer's earlier batches may have been divided by key, and it has not been found out yet.
     may_follow_divided: bool,
     /// Present if its producer may begin in the middle of its numbering.
-    claim: Option<Claim>,
+    pub claim: Option<Claim>,
     first_attempt: Option<Attempt>,
     /// An attempt is in flight, or ended without saying that it stored nothing.
     maybe_stored: bool,
@@ -130,20 +130,14 @@ impl Submission {
         submission
     }
 
-    pub fn claiming(mut self, claim: Option<Claim>) -> Self {
-        self.claim = claim;
-        self
-    }
-
     pub async fn finish(mut self) -> Result<Outcome> {
         let mut retry = Retry::within(PATIENCE, &self.writes.cluster);
         let mut in_doubt: Option<Error> = None;
         if self.must_ask_first() {
             let precedent = self.precedent().await;
             // The batches behind it must not resume in its place.
-            if precedent.inspect_err(|error| self.claim.iter().for_each(|claim| claim.on_failure(error)))?
-                == Precedent::Retry
-            {
+            let precedent = precedent.inspect_err(|error| self.claim.iter().for_each(|it| it.on_failure(error)))?;
+            if precedent == Precedent::Retry {
                 return Ok(Outcome::Divided);
             }
         }
@@ -269,9 +263,8 @@ impl Submission {
         }
         let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
         if active.replicas.iter().filter(has_room).count() < majority(active.replicas.len()) {
-            return Err(
-                ErrorKind::DiskFull.error("its replicas' disks are nearly full; free some space, or add a node")
-            );
+            let why = "its replicas' disks are nearly full; free some space, or add a node";
+            return Err(ErrorKind::DiskFull.error(why));
         }
         Ok(active)
     }
@@ -280,11 +273,8 @@ impl Submission {
         let SegmentRef { range, id: segment, .. } = to.segment;
         let numbering = self.numbering;
         if to.primary == self.writes.peers.me() {
-            return self
-                .writes
-                .primary
-                .append(Produce { range, segment, content: self.content.clone(), numbering })
-                .boxed();
+            let produce = Produce { range, segment, content: self.content.clone(), numbering };
+            return self.writes.primary.append(produce).boxed();
         }
         let request = ForwardRequest {
             range: range.0,

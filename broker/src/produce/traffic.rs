@@ -19,10 +19,8 @@ impl Traffic {
         let asked = traffic.clone();
         peers.handle(move |_, TrafficRequest {}| {
             let (since, topics) = std::mem::replace(&mut *asked.0.lock(), (Instant::now(), BTreeMap::new()));
-            ready(Ok(TrafficReply {
-                elapsed_ms: since.elapsed().as_millis() as u64,
-                topics: topics.into_values().collect(),
-            }))
+            let elapsed_ms = since.elapsed().as_millis() as u64;
+            ready(Ok(TrafficReply { elapsed_ms, topics: topics.into_values().collect() }))
         });
         traffic
     }

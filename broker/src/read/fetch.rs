@@ -69,12 +69,9 @@ impl ReadPath {
     }
 
     async fn fetch_whole(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
-        let until =
-            if self.runtime.sabotaged(Sabotage::ServeDeadBytes) && self.cluster.metadata().is_closed(span.segment) {
-                Offset(u64::MAX)
-            } else {
-                span.until
-            };
+        let is_sabotaged = self.runtime.sabotaged(Sabotage::ServeDeadBytes);
+        let serves_dead_bytes = is_sabotaged && self.cluster.metadata().is_closed(span.segment);
+        let until = if serves_dead_bytes { Offset(u64::MAX) } else { span.until };
         let (frames, pause) =
             self.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
         Ok(Fetched::of(frames.into_iter().map(|frame| frame.batch).collect(), pause))

@@ -1,6 +1,6 @@
 //! Questions about offsets: where a range ends, where a time falls, and moving its start.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::StreamExt;
 use rangelog_cluster::Topic;
@@ -26,10 +26,14 @@ impl ReadPath {
         numbers.iter().map(|&number| Ok(end_of(range_id(topic, number)?)?.commit)).collect()
     }
 
+    /// As [`ReadPath::end_offsets`], but fails unless every end is known.
+    pub async fn ends_by_number(&self, topic: &Topic, numbers: &[u32]) -> Result<BTreeMap<u32, Offset>> {
+        numbers.iter().zip(self.end_offsets(topic, numbers).await).map(|(&number, end)| Ok((number, end?))).collect()
+    }
+
     /// The place in an elastic topic after every record that was acknowledged before the call, if `topic` is fresh.
     pub async fn frontier_at_end(&self, topic: &Topic, lineage: &Lineage) -> Result<Frontier> {
-        let active = Vec::from_iter(lineage.active().map(|(number, _)| number));
-        active.iter().zip(self.end_offsets(topic, &active).await).map(|(&number, end)| Ok((number, end?))).collect()
+        self.ends_by_number(topic, &Vec::from_iter(lineage.active().map(|(number, _)| number))).await
     }
 
     /// The place in an elastic topic before each key's first record with `timestamp` or a later one.

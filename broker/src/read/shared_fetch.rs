@@ -43,8 +43,7 @@ impl ReadPath {
             });
             fetched.shared()
         });
-        fetched
-            .clone()
-            .map(|fetched| fetched.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("the node is stopping"))))
+        let stopping = |_| Err(ErrorKind::Unavailable.error("the node is stopping"));
+        fetched.clone().map(move |fetched| fetched.unwrap_or_else(stopping))
     }
 }

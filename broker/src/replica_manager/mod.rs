@@ -66,7 +66,7 @@ impl Default for ReplicaManagerConfig {
 }
 
 /// What the replica manager needs of the control plane.
-trait Control: Clone + Send + Sync + 'static {
+pub(crate) trait Control: Clone + Send + Sync + 'static {
     fn me(&self) -> NodeId;
     fn subscribe(&self) -> watch::Receiver<Arc<Metadata>>;
     fn refresh(&self) -> impl Future<Output = Result<Arc<Metadata>>> + Send;
@@ -103,16 +103,6 @@ impl Control for Cluster {
 
 /// Starts the replica manager and the scrubber. They stop with the runtime.
 pub(crate) fn start(
-    runtime: &Runtime,
-    cluster: &Cluster,
-    store: &Store,
-    replica: &Replica,
-    config: ReplicaManagerConfig,
-) {
-    start_with(runtime, cluster.clone(), store, replica, config);
-}
-
-fn start_with(
     runtime: &Runtime,
     control: impl Control,
     store: &Store,
@@ -196,7 +186,10 @@ impl<C: Control> ReplicaManager<C> {
                 },
                 (segments, outcome) = &mut reporting, if !reporting.is_terminated() => {
                     self.follow(updates.borrow_and_update().clone());
-                    self.reported(segments, outcome);
+                    // An applied report shows in the metadata. A failed one is sent again after a pause.
+                    if let Err(error) = outcome {
+                        segments.into_iter().for_each(|segment| self.postpone(segment, &error));
+                    }
                 }
                 (segment, outcome) = self.repairs.next() => {
                     // The repair may have seen newer metadata, and must not be started again from the older.
@@ -277,8 +270,7 @@ impl<C: Control> ReplicaManager<C> {
     fn tick(&mut self) {
         self.control.set_disk_full(self.store.check_room().is_err());
 
-        let mut failed: Vec<(Instant, SegmentRef)> =
-            self.to_retry.iter().map(|(&segment, &at)| (at, segment)).collect();
+        let mut failed = Vec::from_iter(self.to_retry.iter().map(|(&segment, &at)| (at, segment)));
         failed.sort_unstable();
         let mut due: Vec<SegmentRef> = failed.into_iter().take(SWEEP_SEGMENTS).map(|(_, segment)| segment).collect();
         due.iter().for_each(|segment| _ = self.to_retry.remove(segment));
@@ -304,13 +296,6 @@ impl<C: Control> ReplicaManager<C> {
         let (segments, reports) = std::iter::from_fn(|| self.to_report.pop_first()).take(MAX_REPORTS).unzip();
         let control = self.control.clone();
         async move { (segments, control.report_copies(reports).await) }.boxed()
-    }
-
-    /// A report that was applied has changed the metadata. One that was not is made again after a pause.
-    fn reported(&mut self, segments: Vec<SegmentRef>, outcome: Result<()>) {
-        if let Err(error) = outcome {
-            segments.into_iter().for_each(|segment| self.postpone(segment, &error));
-        }
     }
 
     fn postpone(&mut self, segment: SegmentRef, error: &Error) {
@@ -340,12 +325,10 @@ async fn bound_suspicion(control: impl Control, store: Store) -> bool {
     }
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(100));
     loop {
-        match control.refresh().await {
-            Ok(fresh) => {
-                store.bound_suspicion(fresh.next_segment_id());
-                return true;
-            }
-            Err(_) => backoff.wait().await,
+        if let Ok(fresh) = control.refresh().await {
+            store.bound_suspicion(fresh.next_segment_id());
+            return true;
         }
+        backoff.wait().await;
     }
 }

@@ -83,13 +83,8 @@ pub(super) fn decide(fate: Fate, copy: Option<CopyStatus>, suspect: bool) -> Dut
         (Fate::Sealed(sealed), copy) if !sealed.is_replica && !sealed.is_holder => {
             if copy.is_some() && sealed.has_holders { Duty::Delete } else { Duty::Nothing }
         }
-        (Fate::Sealed(sealed), Some(copy)) if copy.is_final => {
-            if sealed.is_holder {
-                Duty::Nothing
-            } else {
-                Duty::Claim { revision: sealed.revision }
-            }
-        }
+        (Fate::Sealed(sealed), Some(copy)) if copy.is_final && sealed.is_holder => Duty::Nothing,
+        (Fate::Sealed(sealed), Some(copy)) if copy.is_final => Duty::Claim { revision: sealed.revision },
         (Fate::Sealed(sealed), copy) => {
             Duty::Finish { sealed, disclaim: sealed.is_holder && copy.is_none_or(|copy| copy.intact_end < sealed.end) }
         }

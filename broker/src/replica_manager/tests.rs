@@ -109,7 +109,7 @@ impl World {
         let network = Loopback::default();
         let mut builder = MetadataBuilder::new(2);
         builder.create_topic("orders", &[OTHER]);
-        let segment = active(&builder);
+        let segment = builder.metadata().ranges().next().unwrap().active.as_ref().unwrap().segment;
         let me = Node::on(network.machine(1)).await;
         let other = Node::on(network.machine(2)).await;
         let world = Self { builder, desk: Desk::default(), me, other, segment };
@@ -122,7 +122,7 @@ impl World {
     }
 
     fn start_with(&self, config: ReplicaManagerConfig) {
-        start_with(&self.me.runtime, self.desk.clone(), &self.me.store, &self.me.replica, config);
+        start(&self.me.runtime, self.desk.clone(), &self.me.store, &self.me.replica, config);
     }
 
     fn publish(&self) {
@@ -148,10 +148,6 @@ impl World {
     }
 }
 
-fn active(builder: &MetadataBuilder) -> SegmentRef {
-    builder.metadata().ranges().next().unwrap().active.as_ref().unwrap().segment
-}
-
 #[test]
 fn a_sealed_copy_is_claimed_disclaimed_kept_or_deleted_as_the_two_lists_say() {
     let copy = |end, is_final| {
@@ -160,17 +156,10 @@ fn a_sealed_copy_is_claimed_disclaimed_kept_or_deleted_as_the_two_lists_say() {
     let short = copy(4, false);
     let long = copy(12, false);
     let whole = copy(9, true);
-    let named = |is_replica, is_holder| Sealed {
-        end: Offset(9),
-        bytes: 1,
-        revision: 3,
-        is_replica,
-        is_holder,
-        has_holders: true,
-    };
-    let wanted = named(true, false);
-    let leaving = named(false, true);
-    let unwanted = named(false, false);
+    let wanted =
+        Sealed { end: Offset(9), bytes: 1, revision: 3, is_replica: true, is_holder: false, has_holders: true };
+    let unwanted = Sealed { is_replica: false, ..wanted };
+    let leaving = Sealed { is_holder: true, ..unwanted };
     for (sealed, copy, duty) in [
         (wanted, whole, Duty::Claim { revision: 3 }),
         (wanted, short, Duty::Finish { sealed: wanted, disclaim: false }),

@@ -62,7 +62,7 @@ enum Message {
 }
 
 /// A message, with the time at which it was mailed.
-struct Letter(Message, Instant);
+pub(crate) struct Letter(Message, Instant);
 
 #[derive(Clone)]
 struct Mailbox(ActorRef<Letter>);
@@ -83,7 +83,7 @@ pub(crate) struct BrokerServer {
     pub probe: Probe,
 }
 
-struct State {
+pub(crate) struct State {
     /// The metadata that the horizons reflect.
     metadata: Arc<Metadata>,
     cycle: Cycle,
@@ -116,7 +116,7 @@ impl BrokerServer {
         let runtime = self.runtime.clone();
         let changes = self.metadata.clone();
         // Unnamed, because names are global to a process, which may hold several nodes.
-        let spawned = Actor::spawn(None, Running(self), metadata).await;
+        let spawned = Actor::spawn(None, self, metadata).await;
         let (actor, exit) = spawned.map_err(|error| ErrorKind::Internal.error(format!("BrokerServer: {error}")))?;
         let actor = KillOnDrop(Mailbox(actor));
         runtime.clone().spawn("BrokerServer", async move {
@@ -130,7 +130,7 @@ impl BrokerServer {
         Ok(())
     }
 
-    fn handle(&self, mailbox: Mailbox, message: Message, state: &mut State) {
+    fn on_message(&self, mailbox: Mailbox, message: Message, state: &mut State) {
         match message {
             Message::Tick => {
                 let began = Instant::now();
@@ -209,32 +209,28 @@ async fn give_notice(mut changes: watch::Receiver<Arc<Metadata>>, mailbox: &Mail
     }
 }
 
-/// Keeps the actor's messages and state private to this module.
-struct Running(BrokerServer);
-
-impl Actor for Running {
+impl Actor for BrokerServer {
     type Msg = Letter;
     type State = State;
     type Arguments = Arc<Metadata>;
 
     async fn pre_start(&self, me: ActorRef<Letter>, metadata: Arc<Metadata>) -> Result<State, ActorProcessingErr> {
-        let Self(server) = self;
-        server.arm_tick(&Mailbox(me));
+        self.arm_tick(&Mailbox(me));
         Ok(State {
             metadata,
             cycle: Cycle::default(),
-            planner: Planner::new(server.me, server.config.interval),
+            planner: Planner::new(self.me, self.config.interval),
             pass: None,
             cycle_began: None,
             cycle_probing: Duration::ZERO,
-            meters: Meters::new(&server.runtime),
+            meters: Meters::new(&self.runtime),
         })
     }
 
     async fn handle(&self, me: ActorRef<Letter>, letter: Letter, state: &mut State) -> Result<(), ActorProcessingErr> {
         let Letter(message, mailed) = letter;
         state.meters.mailbox_delay.record(mailed.elapsed());
-        tracing::trace_span!(RECONCILE_SPAN).in_scope(|| self.0.handle(Mailbox(me), message, state));
+        tracing::trace_span!(RECONCILE_SPAN).in_scope(|| self.on_message(Mailbox(me), message, state));
         Ok(())
     }
 }

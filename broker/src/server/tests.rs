@@ -30,6 +30,7 @@ const NEWS: HighWatermark = HighWatermark { segment: SegmentId(1 << 40), commit:
 #[derive(Clone, Copy, PartialEq)]
 enum Conduct {
     Answers,
+    AnswersWith(HighWatermark),
     Hangs,
     Panics,
 }
@@ -54,37 +55,32 @@ impl Rig {
     async fn start(
         config: ReconcileConfig,
         primaries: &[NodeId],
-        conduct: fn(&Call) -> Conduct,
+        conduct: impl Fn(&Call) -> Conduct + Send + Sync + 'static,
     ) -> (Self, Vec<RangeId>) {
         let mut builder = MetadataBuilder::new(40);
         let ranges = builder.create_topic("t", primaries).ranges.ids().collect();
-        let rig = Self {
-            runtime: Machine::new(NodeLabel(1), 0).boot(),
-            publish: watch::Sender::new(builder.metadata()),
-            horizons: Arc::new(Horizons::new(&builder.metadata(), Sources::default())),
-            calls: Arc::default(),
-            builder,
-        };
-        let calls = rig.calls.clone();
+        let calls = Arc::<Mutex<Vec<Call>>>::default();
+        let noted = calls.clone();
         let started = Instant::now();
         let probe: Probe = Arc::new(move |primary, ranges| {
             let call = Call { primary, ranges, tick: started.elapsed().as_secs() };
-            calls.lock().push(call.clone());
+            noted.lock().push(call.clone());
+            let answer = |watermark| futures::future::ok(call.ranges.iter().map(|&it| (it, watermark)).collect());
             match conduct(&call) {
-                Conduct::Answers => futures::future::ok(call.ranges.iter().map(|&it| (it, NEWS)).collect()).boxed(),
+                Conduct::Answers => answer(NEWS).boxed(),
+                Conduct::AnswersWith(watermark) => answer(watermark).boxed(),
                 Conduct::Hangs => pending().boxed(),
                 Conduct::Panics => panic!("a bug in the pass"),
             }
         });
-        let runtime = rig.runtime.clone();
-        let metadata = rig.publish.subscribe();
-        let horizons = rig.horizons.clone();
-        BrokerServer { runtime, config, me: ME, metadata, horizons, probe }
-            .start(rig.builder.metadata())
-            .await
-            .unwrap();
+        let runtime = Machine::new(NodeLabel(1), 0).boot();
+        let (publish, metadata) = watch::channel(builder.metadata());
+        let horizons = Arc::new(Horizons::new(&builder.metadata(), Sources::default()));
+        let server =
+            BrokerServer { runtime: runtime.clone(), config, me: ME, metadata, horizons: horizons.clone(), probe };
+        server.start(builder.metadata()).await.unwrap();
         sleep(MOMENT).await;
-        (rig, ranges)
+        (Self { runtime, builder, publish, horizons, calls }, ranges)
     }
 
     fn change<T>(&mut self, change: impl FnOnce(&mut MetadataBuilder) -> T) -> T {
@@ -219,25 +215,12 @@ proptest! {
     ) {
         let executor = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         executor.block_on(async {
-            let mut builder = MetadataBuilder::new(2);
-            let range = builder.create_topic("t", &[B]).ranges[0];
-            let horizons = Arc::new(Horizons::new(&builder.metadata(), Sources::default()));
-            let script = Mutex::new(answers.clone().into_iter());
-            let server = BrokerServer {
-                runtime: Machine::new(NodeLabel(1), 0).boot(),
-                config: CONFIG,
-                me: ME,
-                metadata: watch::channel(builder.metadata()).1,
-                horizons: horizons.clone(),
-                probe: Arc::new(move |_, _| {
-                    futures::future::ok(script.lock().next().map(|watermark| (range, watermark)).into_iter().collect()).boxed()
-                }),
-            };
-            server.start(builder.metadata()).await.unwrap();
-            sleep(MOMENT).await;
+            let script = answers.clone();
+            let conduct = move |call: &Call| Conduct::AnswersWith(script[call.tick as usize - 1]);
+            let (rig, ranges) = Rig::start(CONFIG, &[B], conduct).await;
             for heard in 1..=answers.len() {
                 sleep(TICK).await;
-                assert_eq!(horizons.get(range), answers[..heard].iter().max().copied());
+                assert_eq!(rig.horizons.get(ranges[0]), answers[..heard].iter().max().copied());
             }
         });
     }

@@ -21,14 +21,19 @@ use crate::{
     topics::{deleted, in_range},
 };
 
-pub(super) struct Dispatch {
-    writes: Arc<WritePath>,
-    topic: TopicId,
-    to: Addressee,
-    /// A part of it was known to be stored before it came.
-    is_retry: bool,
-    keyed: Keyed,
-    stamp: Option<i64>,
+pub(in crate::produce) struct Dispatch {
+    pub writes: Arc<WritePath>,
+    pub topic: TopicId,
+    pub to: Addressee,
+    /// A part of the batch was known to be stored before this dispatch began.
+    pub is_retry: bool,
+    pub keyed: Keyed,
+    pub stamp: Option<i64>,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub(in crate::produce) struct Progress {
     stored: Vec<Piece>,
     /// The ranges that have said what their ancestors have.
     consulted: BTreeSet<u32>,
@@ -38,28 +43,6 @@ pub(super) struct Dispatch {
 }
 
 impl Dispatch {
-    pub fn new(
-        writes: &Arc<WritePath>,
-        topic: TopicId,
-        to: Addressee,
-        is_retry: bool,
-        keyed: Keyed,
-        stamp: Option<i64>,
-    ) -> Self {
-        Self {
-            writes: writes.clone(),
-            topic,
-            to,
-            is_retry,
-            keyed,
-            stamp,
-            stored: Vec::new(),
-            consulted: BTreeSet::new(),
-            is_new: false,
-            doubt: None,
-        }
-    }
-
     /// The batch, as the range `number` is to store it if that takes all of it.
     pub async fn whole(&self, topic: &Topic, number: u32) -> Result<Content> {
         let is_labelled = self.writes.cluster.metadata().labels(topic, number);
@@ -71,25 +54,25 @@ impl Dispatch {
     }
 
     pub fn is_done(&self) -> bool {
-        self.keyed.is_covered_by(&self.stored)
+        self.keyed.is_covered_by(&self.progress.stored)
     }
 
     /// Takes the outcome of sending a range its part.
     pub fn note(&mut self, range: u32, span: KeySpan, outcome: Result<Outcome>) -> Result<()> {
         match outcome {
             Ok(Outcome::Stored { offset, duplicate, is_parted }) => {
-                self.is_new |= !duplicate;
-                self.stored.push(Piece { range, span, offset, is_parted });
+                self.progress.is_new |= !duplicate;
+                self.progress.stored.push(Piece { range, span, offset, is_parted });
             }
             Ok(Outcome::Earlier(pieces)) => {
-                self.consulted.insert(range);
-                self.stored.extend(pieces);
+                self.progress.consulted.insert(range);
+                self.progress.stored.extend(pieces);
             }
-            Ok(Outcome::Gone(doubt)) => self.doubt = self.doubt.take().or(doubt),
+            Ok(Outcome::Gone(doubt)) => self.progress.doubt = self.progress.doubt.take().or(doubt),
             Ok(Outcome::Divided) => unreachable!("it was sent to a range"),
             Err(error) => {
                 if error.kind() == ErrorKind::OutcomeUnknown {
-                    self.doubt = Some(error.clone());
+                    self.progress.doubt = Some(error.clone());
                 }
                 let metadata = self.writes.cluster.metadata();
                 let id = metadata.topic_by_id(self.topic).and_then(|topic| topic.ranges.get(range));
@@ -105,11 +88,10 @@ impl Dispatch {
         while !self.is_done() {
             let metadata = self.writes.cluster.metadata();
             // Through another node, its producer may have stored it whole already.
-            let is_untouched = !self.is_retry && self.stored.is_empty() && self.doubt.is_none();
+            let is_untouched = !self.is_retry && self.progress.stored.is_empty() && self.progress.doubt.is_none();
             if is_untouched && metadata.is_labelling() && matches!(self.to, Addressee::Partition(_)) {
-                return Err(
-                    ErrorKind::Unavailable.error("the topic has just begun to store batches whole; send it again")
-                );
+                let why = "the topic has just begun to store batches whole; send it again";
+                return Err(ErrorKind::Unavailable.error(why));
             }
             let topic = metadata.topic_by_id(self.topic).cloned().ok_or_else(deleted)?;
             let lineage = topic.lineage.clone().ok_or_else(deleted)?;
@@ -128,7 +110,7 @@ impl Dispatch {
     async fn next_parts(&self, metadata: Arc<Metadata>, topic: Arc<Topic>) -> Result<Vec<(u32, Content)>> {
         let lineage = topic.lineage.clone().ok_or_else(deleted)?;
         let first = lineage.route(self.keyed.hashes[0]);
-        if self.stored.is_empty()
+        if self.progress.stored.is_empty()
             && lineage.get(first).is_some_and(|kin| self.keyed.lies_within(kin.span))
             && let Some(content) = self.keyed.undivided(metadata.labels(&topic, first))
         {
@@ -143,12 +125,13 @@ impl Dispatch {
 
     async fn divide(&self, route: impl Fn(u32) -> (u32, bool) + Send + 'static) -> Result<Vec<(u32, Content)>> {
         let keyed = self.keyed.clone();
-        let stored = self.stored.clone();
+        let stored = self.progress.stored.clone();
         self.writes.decoder.run(std::slice::from_ref(&self.keyed.batch), move || keyed.divide(route, &stored)).await
     }
 
     fn send(&self, topic: &Topic, number: u32, part: Content) -> impl Future<Output = Result<Outcome>> + use<> {
-        let numbering = if self.consulted.contains(&number) { Numbering::Remainder } else { Numbering::Sparse };
+        let is_consulted = self.progress.consulted.contains(&number);
+        let numbering = if is_consulted { Numbering::Remainder } else { Numbering::Sparse };
         let log = Log::Range(topic.ranges[number]);
         Submission::begin(&self.writes, Arc::default(), log, self.stamped(part), numbering).finish()
     }
@@ -160,16 +143,16 @@ impl Dispatch {
     /// Turns the error into `OutcomeUnknown` if any part may be stored. A refusal that no retry could overcome keeps its
     /// kind if this attempt stored nothing, since the client already doubts the attempt that did.
     pub fn explain(&self, error: Error) -> Error {
+        let Progress { stored, is_new, doubt, .. } = &self.progress;
         let is_final = matches!(error.kind(), ErrorKind::OutOfSequence | ErrorKind::ProducerFenced);
-        if self.stored.is_empty() && self.doubt.is_none() || error.kind() == ErrorKind::OutcomeUnknown {
+        if stored.is_empty() && doubt.is_none() || error.kind() == ErrorKind::OutcomeUnknown {
             return error;
         }
-        let kind =
-            if is_final && !self.is_new && self.doubt.is_none() { error.kind() } else { ErrorKind::OutcomeUnknown };
+        let kind = if is_final && !is_new && doubt.is_none() { error.kind() } else { ErrorKind::OutcomeUnknown };
         kind.error(format!("some of the records may be stored: {error}"))
     }
 
-    pub fn finish(mut self, outcome: Result<()>) -> Result<Appended> {
+    pub fn finish(self, outcome: Result<()>) -> Result<Appended> {
         let partition = if let Addressee::Partition(number) = self.to { Some(number) } else { None };
         outcome.map_err(|error| match self.explain(error) {
             // Told that it is out of sequence, Kafka's client would number it afresh and send it again, behind later ones.
@@ -178,13 +161,14 @@ impl Dispatch {
             }
             error => error,
         })?;
-        assert!(self.is_done(), "a batch was acknowledged with only these parts stored: {:?}", self.stored);
-        self.stored.sort_unstable();
-        self.stored.dedup();
-        let placed = Placed { keyed: self.keyed, pieces: self.stored };
+        let Progress { mut stored, is_new, .. } = self.progress;
+        assert!(self.keyed.is_covered_by(&stored), "a batch was acknowledged with only these parts stored: {stored:?}");
+        stored.sort_unstable();
+        stored.dedup();
+        let placed = Placed { keyed: self.keyed, pieces: stored };
         let offset =
             partition.and_then(|it| placed.offset_in(self.writes.cluster.metadata().topic_by_id(self.topic)?, it));
         let placement = offset.map_or(Placement::ByKey(placed), Placement::At);
-        Ok(Appended { placement, duplicate: !self.is_new, stamp: self.stamp.filter(|_| self.is_new) })
+        Ok(Appended { placement, duplicate: !is_new, stamp: self.stamp.filter(|_| is_new) })
     }
 }

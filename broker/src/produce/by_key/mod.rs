@@ -27,9 +27,9 @@ use rangelog_runtime::Sabotage;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
+pub(super) use self::dispatch::{Dispatch, Progress};
 pub use self::keyed::Placed;
 use self::{
-    dispatch::Dispatch,
     keyed::Keyed,
     order::{Order, Turn},
 };
@@ -42,17 +42,6 @@ use super::{
 use crate::Log;
 
 const STREAMS_KEPT: usize = 1024;
-
-/// A batch that has its room, and is about to take its place in its stream.
-pub(super) struct Admitted {
-    pub to: Addressee,
-    pub keyed: Keyed,
-    /// A part of it is known to be stored.
-    pub is_retry: bool,
-    pub stamp: Option<i64>,
-    pub claim: Option<Claim>,
-    pub room: [OwnedSemaphorePermit; 2],
-}
 
 /// A session's streams, by topic and by the number that they address.
 #[derive(Default)]
@@ -89,23 +78,25 @@ impl Streams {
     /// whatever has been split or merged in between.
     pub async fn send(
         &mut self,
-        writes: &Arc<WritePath>,
         send_queues: &mut SendQueues,
         topic: &Topic,
-        Admitted { to, keyed, is_retry, stamp, claim, room }: Admitted,
+        mut dispatch: Dispatch,
+        claim: Option<Claim>,
+        room: [OwnedSemaphorePermit; 2],
     ) -> Result<BoxFuture<'static, Result<Appended>>> {
+        let writes = dispatch.writes.clone();
+        let Dispatch { to, ref keyed, .. } = dispatch;
         writes.traffic.count(topic, &keyed.batch, &keyed.hashes, keyed.keyless);
         let sequence = to.number().zip(keyed.batch.sequence()).map(|(number, it)| own_sequence(number, it));
         let next = sequence.map(|sequence| sequence.after(keyed.batch.span()));
-        let mut dispatch = Dispatch::new(writes, topic.id, to, is_retry, keyed.renumbered(sequence), stamp);
+        dispatch.keyed = dispatch.keyed.renumbered(sequence);
         let mut direct = None;
         if let Some((number, kin)) = addressed_range(topic, to).filter(|(_, kin)| kin.end.is_none()) {
             let content = dispatch.whole(topic, number).await?;
             let log = Log::Range(topic.ranges[number]);
-            let submission = Submission::begin(writes, send_queues.of(log), log, content, Numbering::Consecutive);
+            let submission = Submission::begin(&writes, send_queues.of(log), log, content, Numbering::Consecutive);
             direct = Some((number, kin.span, submission));
         }
-        let writes = writes.clone();
         let topic = topic.id;
         let stream = self.of(topic, to.number());
         let (done, last) = oneshot::channel();

@@ -59,9 +59,8 @@ impl ReadPath {
                 }
             }
             if !retry.pause().await {
-                return Err(
-                    ErrorKind::Unavailable.error("cannot tell where the partitions end: their ranges keep changing")
-                );
+                let why = "cannot tell where the partitions end: their ranges keep changing";
+                return Err(ErrorKind::Unavailable.error(why));
             }
         }
     }

@@ -62,20 +62,17 @@ fn runs_of(frames: &[Frame], sieve: Sieve, from: Offset) -> Result<Vec<Run>> {
         }
         runs.len() < MAX_RUNS
     };
-    'adding: for Frame { label, batch, .. } in frames {
+    for Frame { label, batch, .. } in frames {
         if let Some(label) = label {
             let skipped = from.0.saturating_sub(batch.base_offset().0);
-            add(Run {
-                partition: label.partition,
-                offset: label.offset + skipped,
-                records: batch.span() - skipped as u32,
-            });
+            let records = batch.span() - skipped as u32;
+            add(Run { partition: label.partition, offset: label.offset + skipped, records });
             continue;
         }
         for placed in sieve.place(std::slice::from_ref(batch), from) {
             let (partition, offset, _) = placed?;
             if !add(Run { partition, offset, records: 1 }) {
-                break 'adding;
+                return Ok(runs);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Finds a partition's records by their timestamps.
 
-use rangelog_cluster::{Metadata, PartitionSlice};
+use rangelog_cluster::{Metadata, PartitionLog, PartitionSlice};
 use rangelog_protocol::{Offset, Result, TopicId};
 
 use crate::{
@@ -16,24 +16,18 @@ impl ReadPath {
     /// The offset and the timestamp of a partition's first record whose timestamp is at or after `time`.
     pub async fn partition_record_since(&self, topic: TopicId, partition: u32, time: i64) -> Result<Hit> {
         let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
-        self.search_partition(&metadata, topic, partition, heads[0], time).await
+        let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
+        self.search_partition(&metadata, log, heads[0], time).await
     }
 
     /// The offset and the timestamp of the first record that has a partition's highest timestamp.
     pub async fn newest_partition_record(&self, topic: TopicId, partition: u32) -> Result<Hit> {
         let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
-        newest(|time| self.search_partition(&metadata, topic, partition, heads[0], time)).await
+        let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
+        newest(|time| self.search_partition(&metadata, log, heads[0], time)).await
     }
 
-    async fn search_partition(
-        &self,
-        metadata: &Metadata,
-        topic: TopicId,
-        partition: u32,
-        head: Head,
-        time: i64,
-    ) -> Result<Hit> {
-        let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
+    async fn search_partition(&self, metadata: &Metadata, log: PartitionLog<'_>, head: Head, time: i64) -> Result<Hit> {
         let mut next = Offset(0);
         loop {
             let is_too_old = |it: &PartitionSlice| it.sealed.is_some_and(|sealed| sealed.max_timestamp < time);
