@@ -56,22 +56,19 @@ struct Inner {
 impl Delivery {
     /// Starts to answer other nodes' calls, and to coordinate the groups of the ranges that this node leads.
     pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, broker: Broker) -> Self {
-        let Broker { topics, reads, writes } = broker;
         let queue_io = Arc::new(QueueIo {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
-            topics: topics.clone(),
-            reads: reads.clone(),
-            writes: writes.clone(),
+            broker: broker.clone(),
             prefetched_bytes: Default::default(),
         });
         let delivery = Self(Arc::new(Inner {
             runtime: runtime.clone(),
             peers: peers.clone(),
             cluster: cluster.clone(),
-            coordinator: Coordinator::new(runtime, cluster, &reads, &writes, Arc::new(Registry { queue_io })),
-            topics,
-            reads,
+            coordinator: Coordinator::new(runtime, cluster, &broker, Arc::new(Registry { queue_io })),
+            topics: broker.topics,
+            reads: broker.reads,
             cut_off: watch::Sender::default(),
         }));
         admin::serve(&delivery);

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_protocol::{FormatLevel, Offset, TopicId, elastic::Removals};
 
-use crate::table::Table;
+use crate::table::{Table, topic_key};
 
 const COUNTED: u8 = 3;
 
@@ -35,7 +35,7 @@ pub(crate) fn count_losses(table: &mut Table, metadata: &Metadata, topic: &Topic
     if metadata.format_level() < FormatLevel::TWO || !table.has_topic(topic.id) || earlier >= Some(total) {
         return Losses::default();
     }
-    table.put(&key(topic.id), total.to_be_bytes().to_vec());
+    table.put(&topic_key(COUNTED, topic.id), total.to_be_bytes().to_vec());
     if earlier.is_none() {
         place_at_starts(table, metadata, topic);
     }
@@ -57,7 +57,7 @@ pub(crate) fn are_counted(table: &Table, topic: &Topic) -> bool {
 pub(crate) fn drop_deleted(table: &mut Table) {
     let topics = table.entries(&[COUNTED]).filter_map(|(key, _)| key.last_chunk().copied().map(u64::from_be_bytes));
     let deleted = Vec::from_iter(topics.map(TopicId).filter(|&topic| !table.has_topic(topic)));
-    deleted.into_iter().for_each(|topic| table.remove(&key(topic)));
+    deleted.into_iter().for_each(|topic| table.remove(&topic_key(COUNTED, topic)));
 }
 
 pub(crate) fn is_entry(key: &[u8], value: &[u8]) -> bool {
@@ -87,15 +87,11 @@ fn losses(removals: &Removals, earlier: Option<u64>, mut positions: BTreeMap<u32
 }
 
 fn counted(table: &Table, topic: TopicId) -> Option<u64> {
-    table.get(&key(topic))?.first_chunk().copied().map(u64::from_be_bytes)
+    table.get(&topic_key(COUNTED, topic))?.first_chunk().copied().map(u64::from_be_bytes)
 }
 
 fn total(topic: &Topic) -> u64 {
     topic.lineage.as_ref().map_or(0, |lineage| lineage.removals.total())
-}
-
-fn key(topic: TopicId) -> Vec<u8> {
-    [&[COUNTED][..], &topic.0.to_be_bytes()].concat()
 }
 
 #[cfg(test)]

@@ -160,7 +160,7 @@ impl Delivery {
         kind: GroupKind,
         positions: Positions,
     ) -> Vec<GroupRange> {
-        let ends = self.0.reads.end_offsets(topic, &numbers(topic)).await;
+        let ends = self.0.reads.end_offsets(topic, &Vec::from_iter(topic.ranges.numbers())).await;
         let ranges = topic.ranges.numbers().zip(ends).map(|(range, end)| {
             let committed = positions.get(&range).copied();
             let end = end.ok();
@@ -207,7 +207,7 @@ impl Delivery {
         let Reset { group, topic, range, to, dry_run, create } = reset;
         let metadata = self.fresh_metadata().await;
         let topic = self.0.topics.get(&topic).await?;
-        let ranges = range.map_or_else(|| numbers(&topic), |range| vec![range]);
+        let ranges = range.map_or_else(|| topic.ranges.numbers().collect(), |range| vec![range]);
         let targets = self.resolve(&metadata, &topic, &ranges, to).await?;
 
         let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
@@ -255,10 +255,6 @@ impl Delivery {
         let cluster = &self.0.cluster;
         cluster.refresh().await.unwrap_or_else(|_| cluster.metadata())
     }
-}
-
-fn numbers(topic: &Topic) -> Vec<u32> {
-    topic.ranges.numbers().collect()
 }
 
 fn by_range(positions: Vec<GroupOffset>) -> BTreeMap<(TopicId, u32), Offset> {

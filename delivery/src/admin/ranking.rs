@@ -109,9 +109,8 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
         total += 1;
         let mut lag = 0_u64;
         let estimates_before = estimates.len();
-        for (topic, estimate) in
-            delivery.estimates(&metadata, table).filter(|(it, _)| selection.sees(Scope::Topic, &it.name))
-        {
+        let visible = delivery.estimates(&metadata, table).filter(|(it, _)| selection.sees(Scope::Topic, &it.name));
+        for (topic, estimate) in visible {
             match estimate {
                 Estimate::Records(records) => lag = lag.saturating_add(records),
                 Estimate::ByPartition(_) => estimates.push((unsettled.len(), topic.clone(), estimate)),

@@ -135,7 +135,7 @@ fn act<T>(
     create: bool,
     act: impl FnOnce(&mut Classic, &mut Context) -> Result<T, Verdict>,
 ) -> Result<Result<T, Verdict>> {
-    let outcome = if create { group.with_new(act) } else { group.with_same(act) };
+    let outcome = if create { group.with(create, act) } else { group.with_same(act) };
     outcome.or_else(|error| match error.kind() {
         ErrorKind::UnknownGroup => Ok(Err(Verdict::UnknownGroup)),
         ErrorKind::Conflict => {

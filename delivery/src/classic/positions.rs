@@ -107,27 +107,16 @@ fn forget(table: &mut Table, ranges: &[ClassicRange]) {
 pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -> Result<ClassicPositionsReply> {
     let group = delivery.0.coordinator.group(&request.group).await?;
     let wanted = BTreeSet::from_iter(request.ranges.iter().map(|it| (TopicId(it.topic), it.range)));
-    let to_wire = |(topic, range, at): (TopicId, u32, Commit)| ClassicPosition {
-        topic: topic.0,
-        range,
-        offset: Some(at.offset),
-        metadata: at.metadata,
-        leader_epoch: at.leader_epoch,
-    };
     let metadata = delivery.0.cluster.metadata();
     let positions = group.inspect(|table, _| {
         if request.all {
             // An idle group is not visited as its topics change, so it may not have moved on from a removed range yet.
             let successors = table.topics().filter_map(|topic| metadata.topic_by_id(topic)).flat_map(|topic| {
-                let implied = |(range, offset): (u32, Offset)| ClassicPosition {
-                    topic: topic.id.0,
-                    range,
-                    offset: Some(offset.0 as i64),
-                    ..Default::default()
-                };
-                partitions::successors(table, &metadata, topic).into_iter().map(implied)
+                let implied = |at: Offset| Commit { offset: at.0 as i64, ..Commit::default() };
+                let successors = partitions::successors(table, &metadata, topic);
+                successors.into_iter().map(move |(range, at)| (topic.id, range, implied(at)))
             });
-            let mut all = Vec::from_iter(table.commits().map(to_wire).chain(successors));
+            let mut all = Vec::from_iter(table.commits().chain(successors).map(to_wire));
             all.sort_by_key(|position| (position.topic, position.range));
             return all;
         }
@@ -135,6 +124,10 @@ pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -
         found.map(to_wire).collect()
     });
     Ok(ClassicPositionsReply { positions: group.answer(positions).await? })
+}
+
+fn to_wire((topic, range, Commit { offset, metadata, leader_epoch }): (TopicId, u32, Commit)) -> ClassicPosition {
+    ClassicPosition { topic: topic.0, range, offset: Some(offset), metadata, leader_epoch }
 }
 
 fn reply(outcome: Result<Refused, Verdict>) -> ClassicChangeReply {

@@ -94,9 +94,7 @@ async fn ask_ends(cluster: &Cluster, reads: &ReadPath, topics: Vec<TopicId>, end
 }
 
 async fn ends_of(reads: &ReadPath, topic: &Topic) -> Result<BTreeMap<u32, Offset>> {
-    let numbers = Vec::from_iter(topic.ranges.numbers());
-    let found = numbers.iter().zip(reads.end_offsets(topic, &numbers).await);
-    let mut ends = found.map(|(&range, end)| Ok((range, end?))).collect::<Result<BTreeMap<_, _>>>()?;
+    let mut ends = reads.ends_by_number(topic, &Vec::from_iter(topic.ranges.numbers())).await?;
     if topic.lineage.is_some() {
         let partitions = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
         let found = reads.partition_ends(topic.id, &partitions).await?;

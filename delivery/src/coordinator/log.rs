@@ -10,8 +10,7 @@ use super::{
     Coordinator,
     changelog::Replay,
     epoch::{Epoch, Flushes},
-    record,
-    record::GroupChanges,
+    record::{self, GroupChanges},
 };
 use crate::table::PackedTable;
 

@@ -15,7 +15,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 pub use epoch::MemberInfo;
 pub(crate) use epoch::{Context, Group, Kind, Kinds, unknown_group};
-use rangelog_broker::{ReadPath, WritePath};
+use rangelog_broker::{Broker, ReadPath, WritePath};
 use rangelog_cluster::{Cluster, Metadata};
 use rangelog_peer::{NodeId, RunId};
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, checksum};
@@ -59,7 +59,7 @@ pub(crate) struct Coordinator {
     topic_changes: watch::Sender<()>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 enum HomeState {
     /// There is no task.
     #[default]
@@ -70,18 +70,12 @@ enum HomeState {
 }
 
 impl Coordinator {
-    pub fn new(
-        runtime: &Runtime,
-        cluster: &Cluster,
-        reads: &Arc<ReadPath>,
-        writes: &Arc<WritePath>,
-        kinds: Arc<dyn Kinds>,
-    ) -> Arc<Self> {
+    pub fn new(runtime: &Runtime, cluster: &Cluster, broker: &Broker, kinds: Arc<dyn Kinds>) -> Arc<Self> {
         Arc::new(Self {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
-            reads: reads.clone(),
-            writes: writes.clone(),
+            reads: broker.reads.clone(),
+            writes: broker.writes.clone(),
             kinds,
             homes: Default::default(),
             topic_changes: watch::Sender::default(),
@@ -116,10 +110,7 @@ impl Coordinator {
     /// Looks at every group that this node believes that it coordinates. What it sees may be stale, or not yet durable.
     pub fn scan_unsynced(&self, mut look: impl FnMut(&str, &Table)) {
         for state in &self.homes {
-            let epoch = match &*state.borrow() {
-                HomeState::Active(epoch) => epoch.clone(),
-                _ => continue,
-            };
+            let HomeState::Active(epoch) = state.borrow().clone() else { continue };
             let mut after = Arc::default();
             let mut look_at = |shard: &mut Shard, _: Env, name: &Arc<str>| {
                 shard.groups.table(name).inspect(|table| look(name, table));

@@ -53,9 +53,9 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
     if let Ok(refusal @ Err(_)) = group.with_any(|cx| partitions::check_unused(cx, cx.name(), TopicId(request.topic))) {
         group.answer(refusal).await?;
     }
-    let join = |native: &mut Native, cx: &mut Context| native.join(cx, &request);
     // A subscriber that comes back only to repeat its acknowledgements must not bring back a deleted group.
-    let joined = if request.replaces.is_some() { group.with(join) } else { group.with_new(join) };
+    let create = request.replaces.is_none();
+    let joined = group.with(create, |native: &mut Native, cx| native.join(cx, &request));
     group.answer(joined.flatten()).await
 }
 

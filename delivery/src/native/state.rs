@@ -3,7 +3,10 @@
 //! Members and holds are stored, so a new coordinator carries on where the last one stopped, and nobody pauses. Leases
 //! are not: each begins afresh with an epoch, which is later than any renewal that an earlier coordinator answered.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use rangelog_cluster::Metadata;
 use rangelog_peer::messages::{GrantOffset, Holding, Holdings, NativeCommitRequest, NativeJoinRequest};
@@ -209,12 +212,9 @@ impl Native {
         Some(topic)
     }
 
-    fn dismiss_all(&mut self, cx: &mut Context, is_gone: impl Fn(&Context, &Member) -> bool) -> Vec<TopicId> {
+    fn dismiss_all(&mut self, cx: &mut Context, is_gone: impl Fn(&Context, &Member) -> bool) -> BTreeSet<TopicId> {
         let gone = Vec::from_iter(self.members.iter().filter(|(_, member)| is_gone(cx, member)).map(|(&id, _)| id));
-        let mut topics = Vec::from_iter(gone.into_iter().filter_map(|id| self.dismiss(cx, id)));
-        topics.sort_unstable();
-        topics.dedup();
-        topics
+        gone.into_iter().filter_map(|id| self.dismiss(cx, id)).collect()
     }
 
     fn rebalance(&mut self, cx: &mut Context, topic: TopicId) {
@@ -233,9 +233,8 @@ impl Native {
         let finished =
             holds.range(..made).filter(|(range, hold)| !hold.is_recalled && due.binary_search(range).is_err());
         let mut recall = Vec::from_iter(finished.map(|(&range, _)| range));
-        let due = Vec::from_iter(
-            due.into_iter().filter(|&range| range < made).chain(holds.range(made..).map(|(&range, _)| range)),
-        );
+        let unheard_of = holds.range(made..).map(|(&range, _)| range);
+        let due = Vec::from_iter(due.into_iter().filter(|&range| range < made).chain(unheard_of));
         let plan = plan(&Vec::from_iter(due.iter().map(|range| holds.get(range).copied())), members.into_iter());
 
         recall.extend(plan.recall.into_iter().map(|index| due[index as usize]));

@@ -18,7 +18,7 @@ use rangelog_protocol::{Offset, Result, TopicId};
 use super::assign::{Hold, MemberId};
 use crate::{
     removals,
-    table::{Table, unknown_entry},
+    table::{Table, range_key, topic_key, unknown_entry},
 };
 
 const LAST_GRANT: u8 = 0;
@@ -108,8 +108,7 @@ pub(super) fn rows(table: &Table) -> impl Iterator<Item = Result<Row>> {
 
 /// A topic's unreported losses, by range.
 pub(super) fn unreported(table: &Table, topic: TopicId) -> impl Iterator<Item = (u32, Range<Offset>)> {
-    unreported_under(table, &[&[UNREPORTED][..], &topic.0.to_be_bytes()].concat())
-        .map(|(_, range, offsets)| (range, offsets))
+    unreported_under(table, &topic_key(UNREPORTED, topic)).map(|(_, range, offsets)| (range, offsets))
 }
 
 pub(super) fn unreported_in(table: &Table, topic: TopicId, range: u32) -> Option<Range<Offset>> {
@@ -152,10 +151,6 @@ pub(super) fn drop_deleted(table: &mut Table) {
 
 fn member_key(id: MemberId) -> Vec<u8> {
     [&[MEMBER][..], &id.to_be_bytes()].concat()
-}
-
-fn range_key(family: u8, topic: TopicId, range: u32) -> Vec<u8> {
-    [&[family][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
 }
 
 #[cfg(test)]

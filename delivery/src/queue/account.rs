@@ -9,10 +9,14 @@ use rangelog_cluster::Metadata;
 use rangelog_peer::decode_whole;
 use rangelog_protocol::TopicId;
 
-use crate::{GroupKind, coordinator::Context, table::Table};
+use crate::{
+    GroupKind,
+    coordinator::Context,
+    table::{Table, topic_key},
+};
 
 /// The first byte of an account's key, among those that `rows` lists.
-const ACCOUNT: u8 = 2;
+pub const ACCOUNT: u8 = 2;
 /// The time of use is rewritten only once it is this old, so that takes do not each cost a row.
 const NOTE_USE_AFTER_MS: i64 = 3_600_000;
 
@@ -36,7 +40,7 @@ pub struct Account {
 
 impl Account {
     pub fn of(table: &Table, topic: TopicId) -> Option<Self> {
-        Some(decode_whole(&table.get(&key(topic))?[..]).expect("the table has been checked"))
+        Some(decode_whole(&table.get(&topic_key(ACCOUNT, topic))?[..]).expect("the table has been checked"))
     }
 
     /// Changes the account of one of the queue's topics, which is opened if need be.
@@ -46,7 +50,7 @@ impl Account {
         let mut account = before.clone().unwrap_or(Self { used_at_ms: now_ms, ..Self::default() });
         let outcome = change(&mut account);
         if before.as_ref() != Some(&account) {
-            cx.put(&key(topic), account.encode_to_vec());
+            cx.put(&topic_key(ACCOUNT, topic), account.encode_to_vec());
         }
         Some(outcome)
     }
@@ -102,8 +106,4 @@ pub fn skipped(table: &Table) -> u64 {
 
 pub fn is_entry(key: &[u8], value: &[u8]) -> bool {
     matches!(key, [ACCOUNT, topic @ ..] if topic.len() == 8) && decode_whole::<Account>(value).is_ok()
-}
-
-pub fn key(topic: TopicId) -> Vec<u8> {
-    [&[ACCOUNT][..], &topic.0.to_be_bytes()].concat()
 }

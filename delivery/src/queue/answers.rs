@@ -3,8 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join, stream::FuturesOrdered};
-use rangelog_broker::ReadPath;
-use rangelog_cluster::{Cluster, Topic};
+use rangelog_cluster::Topic;
 use rangelog_peer::messages::{
     AbandonTakeRequest, Empty, LeaseRecordsReply, LeaseRecordsRequest, SettleLeasesReply, SettleLeasesRequest, TakeTry,
     settle_leases_request as settle,
@@ -16,11 +15,7 @@ use tokio::{
 };
 
 use super::{Queue, account, claim::Claim, range_queue::Verdict, state::Ticket};
-use crate::{
-    Delivery,
-    coordinator::{Context, Group},
-    millis,
-};
+use crate::{Delivery, Inner, coordinator::Group, millis};
 
 /// How long past its wait a take may spend on finding out whether its topics are empty.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,9 +36,9 @@ async fn take(delivery: Delivery, request: LeaseRecordsRequest) -> Result<LeaseR
     }
     let group = delivery.0.coordinator.group(&request.group).await?;
     let ids = Vec::from_iter(topics.iter().map(|topic| topic.id));
-    let enter = |queue: &mut Queue, cx: &mut Context| queue.enter(cx, &request, ids.clone());
     // A late acknowledgement must not bring back a deleted queue.
-    let ticket = if request.acknowledged.is_empty() { group.with_new(enter) } else { group.with(enter) };
+    let create = request.acknowledged.is_empty();
+    let ticket = group.with(create, |queue: &mut Queue, cx| queue.enter(cx, &request, ids.clone()));
     let Ticket { arrival, claim, mut served, found_nothing, refused } = match ticket.flatten() {
         Ok(ticket) => ticket,
         Err(refusal) => return group.answer(Err(refusal)).await,
@@ -111,9 +106,7 @@ async fn wait_out(
     }
     let mut confirmed = 0;
     let look = async {
-        let mut ends = FuturesOrdered::from_iter(
-            topics.iter().map(|topic| confirmed_ends(&delivery.0.reads, &delivery.0.cluster, topic)),
-        );
+        let mut ends = FuturesOrdered::from_iter(topics.iter().map(|topic| confirmed_ends(delivery, topic)));
         while let Some(ends) = ends.next().await.transpose()? {
             group.with_same(|queue: &mut Queue, cx| queue.confirm(cx, arrival, &ends))?;
             confirmed += 1;
@@ -131,7 +124,8 @@ async fn wait_out(
 }
 
 /// The ends of all the ranges that the topic had when this was called, some of which may be news to this node.
-async fn confirmed_ends(reads: &ReadPath, cluster: &Cluster, topic: &Arc<Topic>) -> Result<Vec<(u32, Offset)>> {
+async fn confirmed_ends(delivery: &Delivery, topic: &Topic) -> Result<Vec<(u32, Offset)>> {
+    let Inner { reads, cluster, .. } = &*delivery.0;
     reads.check_reach(topic, topic.ranges.numbers())?;
     let ends_from = async |topic: &Topic, first: u32| {
         let numbers = Vec::from_iter(topic.ranges.numbers().filter(|&number| number >= first));

@@ -18,10 +18,10 @@ mod requests;
 mod rows;
 mod state;
 
-use std::sync::{Arc, atomic::AtomicUsize};
+use std::sync::atomic::AtomicUsize;
 
 pub(crate) use account::skipped;
-use rangelog_broker::{ReadPath, Topics, WritePath};
+use rangelog_broker::Broker;
 use rangelog_cluster::Cluster;
 use rangelog_protocol::TopicId;
 use rangelog_runtime::Runtime;
@@ -35,9 +35,7 @@ use crate::Delivery;
 pub(crate) struct QueueIo {
     pub runtime: Runtime,
     pub cluster: Cluster,
-    pub topics: Topics,
-    pub reads: Arc<ReadPath>,
-    pub writes: Arc<WritePath>,
+    pub broker: Broker,
     /// What the records that all of the node's queues keep in memory are charged.
     pub prefetched_bytes: AtomicUsize,
 }

@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     millis, removals,
-    table::{Table, unknown_entry},
+    table::{Table, range_key, topic_key, unknown_entry},
 };
 
 const ORDERED: u8 = 0;
@@ -151,8 +151,8 @@ pub(super) fn remove_range_queue(table: &mut Table, at: TopicRange) {
 }
 
 pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
-    table.remove_all(&topic_key(topic));
-    table.remove(&account::key(topic));
+    table.remove_all(&topic_key(RANGE_QUEUE, topic));
+    table.remove(&topic_key(account::ACCOUNT, topic));
 }
 
 fn stored(id: KeyQueueId, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
@@ -198,12 +198,8 @@ fn restored(id: KeyQueueId, stored: StoredKeyQueue, Moment { now, wall_ms, .. }:
     key_queue
 }
 
-fn topic_key(topic: TopicId) -> Vec<u8> {
-    [&[RANGE_QUEUE][..], &topic.0.to_be_bytes()].concat()
-}
-
 fn range_queue_key(at: TopicRange) -> Vec<u8> {
-    [&[RANGE_QUEUE][..], &at.topic.0.to_be_bytes(), &at.range.to_be_bytes()].concat()
+    range_key(RANGE_QUEUE, at.topic, at.range)
 }
 
 #[cfg(test)]
@@ -245,9 +241,9 @@ mod tests {
         let mut table = table_of(&FIRST_RELEASE[..1]);
         set_ordered(&mut table, true);
         save(&mut table, RANGE, &mut range_queue, moment);
-        [delayed, leased]
-            .into_iter()
-            .for_each(|id| save_key_queue(&mut table, RANGE, id, range_queue.key_queue(id), moment));
+        for id in [delayed, leased] {
+            save_key_queue(&mut table, RANGE, id, range_queue.key_queue(id), moment);
+        }
         assert_eq!(rows_of(&table), FIRST_RELEASE);
     }
 

@@ -214,8 +214,8 @@ impl Holds {
         for &GrantOffset { range, offset, .. } in &request.acknowledged {
             let held = self.held.get_mut(&range).expect("it was held when the request was made");
             if refused.contains(&range) {
-                events
-                    .extend([lost(held.at(range, held.acknowledged)), Event::Revoked(held.at(range, held.committed))]);
+                events.push(lost(held.at(range, held.acknowledged)));
+                events.push(Event::Revoked(held.at(range, held.committed)));
                 held.acknowledged = held.committed;
                 held.phase = Phase::Released;
             } else {

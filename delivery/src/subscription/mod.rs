@@ -95,11 +95,7 @@ impl Delivery {
             _ => topic.ranges.numbers().collect(),
         };
         self.0.reads.check_reach(&topic, numbers.iter().copied())?;
-        let mut ends = None;
-        if reports_end {
-            let found = numbers.iter().zip(self.0.reads.end_offsets(&topic, &numbers).await);
-            ends = Some(found.map(|(&number, end)| Ok((number, end?))).collect::<Result<_>>()?);
-        }
+        let ends = if reports_end { Some(self.0.reads.ends_by_number(&topic, &numbers).await?) } else { None };
         let mut subscription = Subscription {
             delivery: self.clone(),
             feed: Feed::new(&self.0.cluster, &self.0.reads, topic.clone()),

@@ -109,7 +109,7 @@ impl Table {
     }
 
     pub fn commit(&self, topic: TopicId, range: u32) -> Option<Commit> {
-        self.row(&position_key(topic, range)).map(decode_commit)
+        self.row(&range_key(POSITION, topic, range)).map(decode_commit)
     }
 
     /// By topic id and range number.
@@ -140,11 +140,11 @@ impl Table {
     /// Adds the topic too.
     pub fn set_commit(&mut self, topic: TopicId, range: u32, commit: &Commit) {
         self.add_topic(topic);
-        self.write(&position_key(topic, range), Some(commit.encode_to_vec().into()));
+        self.write(&range_key(POSITION, topic, range), Some(commit.encode_to_vec().into()));
     }
 
     pub fn remove_position(&mut self, topic: TopicId, range: u32) {
-        self.write(&position_key(topic, range), None);
+        self.write(&range_key(POSITION, topic, range), None);
     }
 }
 
@@ -260,12 +260,13 @@ fn entry_key(key: &[u8]) -> Vec<u8> {
     [&[ENTRY], key].concat()
 }
 
-fn topic_key(family: u8, topic: TopicId) -> Vec<u8> {
+/// The key of something that is kept for each topic, among those whose first byte is `family`.
+pub(crate) fn topic_key(family: u8, topic: TopicId) -> Vec<u8> {
     [&[family][..], &topic.0.to_be_bytes()].concat()
 }
 
-fn position_key(topic: TopicId, range: u32) -> Vec<u8> {
-    [&[POSITION][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
+pub(crate) fn range_key(family: u8, topic: TopicId, range: u32) -> Vec<u8> {
+    [&[family][..], &topic.0.to_be_bytes(), &range.to_be_bytes()].concat()
 }
 
 fn decode_commit(value: &Bytes) -> Commit {

@@ -134,8 +134,7 @@ impl Rebalancer {
         let lapsed = self.invitations.extract_if(.., |_, invitation| invitation.expires <= now);
         self.unstored.extend(lapsed.map(|(id, _)| id));
         self.invitations.values_mut().for_each(|it| _ = it.expected_until.take_if(|until| *until <= now));
-        let silent = self.ids(|member| member.deadline().is_some_and(|deadline| deadline <= now));
-        for id in silent {
+        for id in self.ids(|member| member.deadline().is_some_and(|deadline| deadline <= now)) {
             self.remove(&id, Verdict::UnknownMember);
             self.rebalance(now, || format!("{id:?} timed out"));
         }

@@ -175,18 +175,13 @@ impl Group {
         &self.name
     }
 
-    /// Runs `act` on the group, which must exist, under a lock. All that it writes is stored together or not at all,
-    /// whatever it returns. Nothing that it found may be answered before a [`Group::sync`].
-    pub fn with<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
-        self.with_kind(K::number(), false, downcast(act))
+    /// Runs `act` on the group under a lock. Without `create`, the group must exist. All that `act` writes is stored
+    /// together or not at all, whatever it returns. Nothing that it found may be answered before a [`Group::sync`].
+    pub fn with<K: Kind, T>(&self, create: bool, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
+        self.with_kind(K::number(), create, downcast(act))
     }
 
-    /// As [`Group::with`], but creates the group if need be.
-    pub fn with_new<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
-        self.with_kind(K::number(), true, downcast(act))
-    }
-
-    /// As [`Group::with`] or [`Group::with_new`], for a kind that is known only by its number.
+    /// As [`Group::with`], for a kind that is known only by its number.
     pub fn with_kind<T>(
         &self,
         kind: u8,
@@ -196,7 +191,7 @@ impl Group {
         self.epoch.act(|shard, env| shard.with(env, &self.name, kind, create, act))
     }
 
-    /// As [`Group::with`], but a group of another kind is left as it is, and counts as unknown.
+    /// As [`Group::with`], but the group must exist. One of another kind is left as it is, and counts as unknown.
     pub fn with_same<K: Kind, T>(&self, act: impl FnOnce(&mut K, &mut Context) -> T) -> Result<T> {
         self.epoch.act(|shard, env| match shard.groups.table(&self.name).and_then(|table| table.kind()) {
             Some(kind) if kind == K::number() => shard.with(env, &self.name, kind, false, downcast(act)),
@@ -204,13 +199,13 @@ impl Group {
         })
     }
 
-    /// As [`Group::with`], for a group of any kind, but only while nobody is using it.
+    /// As [`Group::with`], for an existing group of any kind, but only while nobody is using it.
     pub fn with_idle<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> T) -> Result<T> {
         let in_use = || ErrorKind::Conflict.error(format!("group {:?} has active members; stop them first", self.name));
         self.visit(Visit::Use, |state, cx| if state.is_busy() { Err(in_use()) } else { Ok(act(state, cx)) })?
     }
 
-    /// As [`Group::with`], for a group of any kind, in use or not. Nothing can be changed.
+    /// As [`Group::with`], for an existing group of any kind, in use or not. Nothing can be changed.
     pub fn with_any<T>(&self, look: impl FnOnce(&Context) -> T) -> Result<T> {
         self.visit(Visit::Upkeep, |_, cx| look(cx))
     }

@@ -154,8 +154,7 @@ impl Shard {
     ) -> T {
         let Env { now, metadata, epoch } = env;
         let runtime = &epoch.runtime;
-        self.groups.edit(name, |entry, others_bytes| {
-            let Entry { table, state, wake_at } = entry;
+        self.groups.edit(name, |Entry { table, state, wake_at }, others_bytes| {
             let earlier_wake = *wake_at;
             let mut cx = Context { now, metadata, runtime, epoch, name, table, wake_at, others_bytes };
             if state.is_none() {

@@ -60,8 +60,7 @@ impl Backlog {
         for at in cx.positions().map(|(topic, range, _)| TopicRange { topic, range }).chain(rows::range_queues(cx)) {
             backlog.add_range_queue(cx, at)?;
         }
-        let metadata = cx.metadata;
-        for topic in Vec::from_iter(cx.topics().filter_map(|topic| metadata.topic_by_id(topic))) {
+        for topic in Vec::from_iter(cx.topics().filter_map(|topic| cx.metadata.topic_by_id(topic))) {
             backlog.follow(cx, topic)?;
         }
         Ok(backlog)
@@ -226,12 +225,10 @@ impl Backlog {
                 let has_room = self.has_room(cx);
                 let next = self.edit(TopicRange { topic, range }, |it| it.hand_out(lease, cx.now, has_room));
                 let Some((id, attempt, item)) = next.flatten() else { break };
-                let offset = item.offset.0;
-                let key = id.key();
-                let nonce = lease.nonce;
                 bytes += item.record.len();
-                let lease = Some(LeaseRef { topic: topic.0, range, offset, key, nonce });
-                records.push(RecordOnLease { lease, attempt, record: item.record });
+                let lease =
+                    LeaseRef { topic: topic.0, range, offset: item.offset.0, key: id.key(), nonce: lease.nonce };
+                records.push(RecordOnLease { lease: Some(lease), attempt, record: item.record });
             }
         }
         records

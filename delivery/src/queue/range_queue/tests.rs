@@ -35,17 +35,15 @@ struct Bench {
 impl Bench {
     fn new(is_ordered: bool, log: Vec<Option<u64>>, cache_bytes: usize, max_attempts: Option<u32>) -> Self {
         let mut table = Table::default();
-        let terms = Terms { now: Instant::now(), max_attempts };
         rows::set_ordered(&mut table, is_ordered);
-        let range_queue = RangeQueue::new(is_ordered, Offset(0), []);
         let mut bench = Self {
-            range_queue,
+            range_queue: RangeQueue::new(is_ordered, Offset(0), []),
             table,
             log,
             start: Offset(0),
             skipped: 0,
             cache_bytes,
-            terms,
+            terms: Terms { now: Instant::now(), max_attempts },
             takes: 0,
             held: BTreeMap::new(),
             attempts: BTreeMap::new(),

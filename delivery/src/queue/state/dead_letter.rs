@@ -79,7 +79,7 @@ async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
     let TopicRange { topic, range } = letter.source;
     let origin = io.cluster.metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
-    let Some(mut record) = read(&io.reads, &origin, range, letter.offset).await? else {
+    let Some(mut record) = read(&io.broker.reads, &origin, range, letter.offset).await? else {
         return Ok(Sent::RecordIsGone);
     };
 
@@ -103,7 +103,7 @@ async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
     let fits = batch.encoded_len() as u64 <= topic.settings.max_message_bytes;
     let batch = batch.finish_compressed(None, if fits { Compression::None } else { Compression::Zstd });
     let to = if topic.lineage.is_some() { Addressee::Topic } else { Addressee::Part(range) };
-    Session::new(&io.writes).append(&topic, to, batch).await.await?;
+    Session::new(&io.broker.writes).append(&topic, to, batch).await.await?;
     io.runtime.counter("rangelog_queue_dead_letters_total").increment(1);
     Ok(Sent::Stored)
 }
@@ -124,7 +124,7 @@ async fn read(reads: &ReadPath, topic: &Arc<Topic>, range: u32, offset: Offset) 
 /// It is created whatever `topics.auto_create` says, since the record has nowhere else to go.
 async fn dead_letter_topic(io: &QueueIo, queue: &str, origin: &Topic) -> Result<Arc<Topic>> {
     let name = dead_letter_name(&origin.name);
-    match io.topics.get(&name).await {
+    match io.broker.topics.get(&name).await {
         Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
         found => return found,
     }
@@ -135,7 +135,7 @@ async fn dead_letter_topic(io: &QueueIo, queue: &str, origin: &Topic) -> Result<
     let outcome = created.as_ref().map_or_else(|error| error.kind().name(), |_| "done");
     tracing::info!(target: AUDIT_TARGET, outcome, "create topic {name:?} for the dead letters of queue {queue:?}");
     match created {
-        Err(error) if error.kind() == ErrorKind::TopicExists => io.topics.get(&name).await,
+        Err(error) if error.kind() == ErrorKind::TopicExists => io.broker.topics.get(&name).await,
         created => created,
     }
 }

@@ -74,8 +74,9 @@ pub(super) fn start(group: Group, io: &Arc<QueueIo>) -> watch::Sender<()> {
 }
 
 async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Result<()> {
+    let memory = &io.broker.reads.memory;
     let mut charge = Charge { total: &io.prefetched_bytes, own: 0 };
-    let reader = |max_bytes| Reader { tail_reader: TailReader::new(&io.reads), reads: Reads::new(), max_bytes };
+    let reader = |max_bytes| Reader { tail_reader: TailReader::new(&io.broker.reads), reads: Reads::new(), max_bytes };
     let mut ahead = reader(READ_AHEAD_BYTES);
     let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {
@@ -90,7 +91,7 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
             _ = woken.changed() => continue,
         };
         let chunk = match tailed {
-            Ok(tailed) => io.reads.memory.decode(&tailed.batches.clone(), move || chunk(at.range, from, tailed)).await,
+            Ok(tailed) => memory.decode(&tailed.batches.clone(), move || chunk(at.range, from, tailed)).await,
             Err(error) => Err(error),
         };
         group.with_same(|queue: &mut Queue, cx| {

@@ -25,8 +25,7 @@ use super::{
     QueueIo, TopicRange, account,
     backlog::{Backlog, start_of, terms},
     claim::Claim,
-    range_queue,
-    range_queue::{KeyQueueId, Lease, Supply, Verdict},
+    range_queue::{self, KeyQueueId, Lease, Supply, Verdict},
     rows,
 };
 use crate::{
@@ -194,8 +193,7 @@ impl Queue {
         if self.waiters.by_arrival.len() >= MAX_WAITERS {
             return Err(ErrorKind::Overloaded.error(format!("queue {name:?} has {MAX_WAITERS} takes waiting already")));
         }
-        let metadata = cx.metadata;
-        let topics = topics.iter().map(|&topic| metadata.topic_by_id(topic).map(|it| &**it).ok_or_else(deleted));
+        let topics = topics.iter().map(|&topic| cx.metadata.topic_by_id(topic).map(|it| &**it).ok_or_else(deleted));
         let topics = topics.collect::<Result<Vec<_>>>()?;
         if is_ordered.is_some() {
             return self.backlog.add_topics(cx, &topics);
@@ -205,8 +203,7 @@ impl Queue {
     }
 
     fn follow_topic(&mut self, cx: &mut Context, topic: TopicId) -> Result<()> {
-        let metadata = cx.metadata;
-        self.backlog.add_topics(cx, &[metadata.topic_by_id(topic).ok_or_else(deleted)?])
+        self.backlog.add_topics(cx, &[cx.metadata.topic_by_id(topic).ok_or_else(deleted)?])
     }
 
     fn apply(&mut self, cx: &mut Context, leases: &[LeaseRef], verdict: Verdict, is_retry: bool) -> Vec<u32> {

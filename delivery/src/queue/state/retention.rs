@@ -44,11 +44,10 @@ async fn announce_until_heard(group: &Group, cluster: &Cluster, topic: TopicId) 
             cx.has_topic(topic)
         })?;
         let metadata = cluster.metadata();
-        let has_clock = metadata.clock_ms().is_some();
         if !is_read || metadata.queue_homes(topic).any(|known| known == home) {
             return Ok(());
         }
-        if !has_clock || cluster.add_queue_home(topic, home).await.is_err() {
+        if metadata.clock_ms().is_none() || cluster.add_queue_home(topic, home).await.is_err() {
             sleep(ANNOUNCE_AGAIN_AFTER).await;
         }
     }
@@ -91,9 +90,8 @@ async fn follow_starts(delivery: Delivery) {
         let mut queues = Vec::new();
         if !trimmed.is_empty() {
             delivery.0.coordinator.scan_unsynced(|name, table| {
-                if GroupKind::of(table) == Some(GroupKind::Queue)
-                    && table.topics().any(|topic| trimmed.contains(&topic))
-                {
+                let is_queue = GroupKind::of(table) == Some(GroupKind::Queue);
+                if is_queue && table.topics().any(|topic| trimmed.contains(&topic)) {
                     queues.push(name.to_owned());
                 }
             });
