@@ -6,7 +6,7 @@ use rangelog_protocol::batch::{Batch, Compression};
 use rangelog_runtime::Runtime;
 use tokio::sync::Semaphore;
 
-/// Going through the records of more than this would keep other tasks waiting.
+/// Batches larger than this are decoded off the async threads, so that they do not keep other tasks waiting.
 const IN_PLACE_BYTES: usize = 1 << 20;
 
 /// A batch's inflated size is known only afterwards, so the memory of inflations is bounded by their number.
@@ -20,7 +20,7 @@ impl Decoder {
         Self { runtime: runtime.clone(), turns: Arc::new(Semaphore::new(at_once)) }
     }
 
-    /// Does `work` on the records of these batches: at once if that is quick, and otherwise in its turn.
+    /// Does `work` in place if these batches are small and uncompressed, and otherwise on a blocking thread.
     pub async fn run<T: Send + 'static>(&self, batches: &[Batch], work: impl FnOnce() -> T + Send + 'static) -> T {
         let size: usize = batches.iter().map(|batch| batch.bytes().len()).sum();
         if size <= IN_PLACE_BYTES && batches.iter().all(|batch| batch.compression() == Ok(Compression::None)) {
@@ -30,7 +30,7 @@ impl Decoder {
     }
 
     pub async fn run_in_turn<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        // The work keeps its turn, since it goes on even if its caller does not.
+        // The closure holds the permit, because it goes on running even if its caller is cancelled.
         let turn = self.turns.clone().acquire_owned().await;
         self.runtime.blocking(move || (work(), turn).0).await
     }

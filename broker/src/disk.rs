@@ -10,9 +10,9 @@ use tokio::time::sleep;
 use crate::ReplicaManagerConfig;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-/// The fewest steps of the scrubber from one pass over the control plane's files to the next.
+/// Passes over the control plane's files are at least this many scrub intervals apart.
 const STEPS_PER_PASS: u64 = 5;
-/// Over time, those files add no more than this fraction to what the scrubber reads.
+/// Passes are also spaced so that those files add at most one part in this many to what the scrubber reads.
 const BUDGET_SHARE: u64 = 4;
 
 pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, store: &Store, config: &ReplicaManagerConfig) {

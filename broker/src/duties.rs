@@ -34,7 +34,7 @@ impl Control for ControlPlane {
         let seals = finished.into_iter().map(|Finished { segment, extent, partition_ends, holders, last_append }| {
             let Extent { end, bytes, max_timestamp } = extent;
             let idle = last_append.map(|at| at.elapsed()).unwrap_or_default();
-            // The sabotage zeroes the ends, because a seal without them would be refused.
+            // The sabotage zeroes the partitions' ends rather than omitting them, since that seal would be refused.
             let forgotten = || partition_ends.iter().map(|(partition, _)| (partition, Offset(0))).collect();
             let partition_ends =
                 if self.runtime.sabotaged(Sabotage::ForgetPartitionEnds) { forgotten() } else { partition_ends };
@@ -50,14 +50,14 @@ impl Control for ControlPlane {
     }
 }
 
-/// Keeps `primary` told of what this run leads, at the cost of what changes.
+/// Tells `primary` which segments this run leads. Each update costs only as much as the metadata has changed.
 pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
     let mut changes = cluster.subscribe();
     let mut old = Arc::new(Metadata::default());
     loop {
         let new = changes.borrow_and_update().clone();
         let changed = new.changed_ranges(&old);
-        // A sealed range's segments may have moved, and its heirs must know where to read them.
+        // A sealed range's segments may have moved, and its children must know where to read its producer table.
         let bereft = changed.iter().filter_map(|&id| new.range(id)).filter(|it| it.active.is_none()).map(|it| it.topic);
         let altered = BTreeSet::from_iter(bereft.chain(new.changed_topics(&old)));
         let altered = altered.into_iter().filter_map(|topic| new.topic_by_id(topic));

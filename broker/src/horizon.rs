@@ -79,10 +79,10 @@ pub(crate) struct Bound {
 #[derive(Default)]
 struct Horizon {
     watermark: HighWatermark,
-    /// Where the partitions of a labelled segment ended at this high watermark or an earlier one. It follows as readers
-    /// need it.
+    /// Where the partitions of a labelled segment ended, at this high watermark or an earlier one. It is brought up to
+    /// date only when a reader needs it.
     tally: Option<Box<(HighWatermark, PartitionOffsets)>>,
-    /// When a source other than the reconcile cycle last brought the primary's word.
+    /// When the primary last reported the commit point, other than to the reconcile cycle, which skips fresh ranges.
     refreshed: Option<Instant>,
     watches: FxHashMap<u64, Arc<Signal>>,
 }
@@ -169,7 +169,7 @@ impl Horizons {
         Watch { horizons: self.clone(), id, ranges }
     }
 
-    /// Takes in the step from `old` metadata to `new`, at the cost of what changed.
+    /// Updates the horizons from `old` metadata to `new`, visiting only the ranges that changed.
     pub(crate) fn follow(&self, old: &Metadata, new: &Metadata) {
         let changed = new.changed_ranges(old);
         for range in changed.iter().filter_map(|&range| new.range(range)) {
@@ -187,7 +187,8 @@ impl Horizons {
         altered.flat_map(|topic| topic.ranges.ids()).for_each(|range| self.wake(range));
     }
 
-    /// Some of `ids`, with all that have an entry. A recovery skips billions of ids, so it walks whichever are fewer.
+    /// Those of `ids` that have an entry, and perhaps others. A recovery skips billions of ids, so this walks either
+    /// the ids or the map, whichever is smaller.
     fn among(&self, ids: std::ops::Range<u64>) -> Vec<RangeId> {
         if ids.end.saturating_sub(ids.start) <= self.ranges.len() as u64 {
             return ids.map(RangeId).collect();
@@ -209,7 +210,7 @@ impl Horizons {
 pub(crate) fn floor(range: &Range) -> HighWatermark {
     let opened =
         range.active.as_ref().map(|active| HighWatermark { segment: active.segment.id, commit: active.segment.base });
-    // No segment will follow, so no news is later than this.
+    // A sealed range gets no further segment, so its watermark must outrank any news that is still to come.
     opened.unwrap_or_else(|| HighWatermark { segment: SegmentId(u64::MAX), commit: range.sealed_end() })
 }
 
@@ -222,7 +223,7 @@ pub(crate) struct Signal {
 }
 
 impl Signal {
-    /// One that remembers its ranges for [`Signal::take_ranges`].
+    /// A signal that remembers which ranges raised it, for [`Signal::take_ranges`].
     pub fn naming_ranges() -> Self {
         Self { notify: Notify::new(), ranges: Some(Mutex::default()) }
     }
@@ -245,7 +246,7 @@ impl Signal {
     }
 }
 
-/// A reader's armed wake-up.
+/// A reader's registration for the changes of some ranges. Dropping it ends the wake-ups.
 pub(crate) struct Watch {
     horizons: Arc<Horizons>,
     id: u64,

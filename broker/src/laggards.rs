@@ -14,7 +14,7 @@ use rangelog_protocol::Offset;
 use rangelog_replication::{Lag, Primary};
 use tokio::time::sleep;
 
-/// A replica lags if it lacks what was committed this long ago. A node that has died is known to be dead sooner.
+/// A replica lags if it lacks what was committed this long ago. A dead node is noticed sooner, so is not reported.
 const INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) async fn report(cluster: Cluster, primary: Primary) {
@@ -34,7 +34,7 @@ pub(crate) async fn report(cluster: Cluster, primary: Primary) {
         let led = active.filter(|active| (active.primary, active.run) == (cluster.me(), cluster.run()));
         let misjudged = led.filter(|active| active.lagging != lagging.contains(&active.segment));
         let changes = misjudged.map(|active| (active.segment, !active.lagging)).collect();
-        // A report that fails leaves the metadata wrong, and so is made again.
+        // A failed report leaves the metadata as it was, so the next turn of the loop sends it again.
         _ = cluster.report_lagging(changes).await;
     }
 }

@@ -141,7 +141,7 @@ impl Broker {
     }
 }
 
-/// A low answer cannot harm a horizon, so the reconcile cycle asks for no confirmation.
+/// The reconcile cycle asks for no majority's confirmation, because a stale answer cannot move a horizon back.
 fn reconcile_probe(peers: Peers, timeout: Duration) -> Probe {
     Arc::new(move |primary, ranges: Vec<RangeId>| {
         let request = ProbeRequest { ranges: ranges.into_iter().map(|range| range.0).collect(), ..Default::default() };

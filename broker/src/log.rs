@@ -16,7 +16,7 @@ pub enum Log {
 }
 
 impl Log {
-    /// The one that Kafka's clients know by this number.
+    /// The log that Kafka's clients know by this partition number.
     pub fn of_partition(topic: &Topic, number: u32) -> Option<Self> {
         match topic.lineage {
             Some(_) => {
@@ -31,7 +31,7 @@ impl Log {
         matches!(self, Self::Partition(..))
     }
 
-    /// The range that has its end, unless it has been deleted.
+    /// The range that holds the log's end, or `None` if the log has been deleted.
     pub fn newest_range(self, metadata: &Metadata) -> Option<&Arc<Range>> {
         match self {
             Self::Range(range) => metadata.range(range),
@@ -39,7 +39,7 @@ impl Log {
         }
     }
 
-    /// The offset of its first record, unless it has been deleted.
+    /// The offset of the log's first record, or `None` if the log has been deleted.
     pub fn start(self, metadata: &Metadata) -> Option<Offset> {
         match self {
             Self::Range(range) => metadata.range(range).map(|range| range.start),

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 
 use crate::horizon::{Horizons, Source, floor};
 
-/// Covers the primary's own round trip to its followers.
+/// How long a probe may take. It allows for the primary's own round trip to its followers.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Each range, and whether a reader wants to be notified of its later commits.
@@ -30,7 +30,7 @@ type Ends = Vec<(RangeId, Result<HighWatermark>)>;
 pub(crate) struct Prober {
     runtime: Runtime,
     peers: Peers,
-    /// Every answer advances them.
+    /// Every answer to a probe advances these horizons.
     pub horizons: Arc<Horizons>,
     primaries: Mutex<FxHashMap<NodeId, Coalescer<Question, Answer>>>,
 }

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-/// How long a request waits for a range that is stuck. Clients try another node soon after, and would never hear why.
+/// How long a request waits for a stuck range. It is short, so that clients hear why before they try another node.
 const PATIENCE_WHILE_STUCK: Duration = Duration::from_secs(1);
 
 pub(crate) struct Retry {
@@ -24,7 +24,7 @@ pub(crate) struct Retry {
 }
 
 impl Retry {
-    /// Made before the first attempt, so that a change during it is not missed.
+    /// Call this before the first attempt, so that a change of metadata during that attempt is not missed.
     pub fn within(patience: Duration, cluster: &Cluster) -> Self {
         let backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let began = Instant::now();

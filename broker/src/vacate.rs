@@ -1,8 +1,8 @@
 //! Frees the disks of segments that are kept only for their producer table.
 //!
-//! A range's last segment outlives its records until the next one has a table of its own (R6). A range that is idle, or
-//! whose disks are full, writes none. So one holder of the segment reads the table, and puts it into the metadata in the
-//! place of all the copies.
+//! A range's last sealed segment is kept after its records expire, until the next segment has a producer table of its
+//! own (R6). A range that is idle, or whose disks are full, writes none. So one holder reads the table and puts it into
+//! the metadata, after which all the copies can be deleted.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -14,11 +14,12 @@ use tokio::time::sleep;
 
 use crate::duties::predecessor;
 
-/// A segment is left alone for one of these, in which that of a busy range goes by itself.
+/// A spent segment is left alone for one interval, in which a busy range writes a new table and so frees it anyway.
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Every node keeps the metadata in memory, and a larger entry would hold up heartbeats. It is over 5,000 producers.
+/// The largest table that goes into the metadata, enough for over 5,000 producers. Every node keeps the metadata in
+/// memory, and a larger Raft entry would hold up heartbeats.
 const MAX_TABLE_BYTES: usize = 1 << 20;
-/// The most for all tables together, but for those that other nodes propose at the same moment.
+/// The limit for all tables together. Tables that other nodes propose at the same moment may overshoot it.
 const MAX_KEPT_BYTES: usize = 32 << 20;
 const SEGMENTS_PER_PROPOSAL: usize = 64;
 
@@ -50,9 +51,9 @@ pub(crate) async fn run(cluster: Cluster, primary: Primary) {
 #[derive(Default)]
 struct Survey {
     metadata: Arc<Metadata>,
-    /// Those that still have copies.
+    /// The spent segments that still have copies.
     spent: BTreeMap<RangeId, Spent>,
-    /// The size of the others' tables.
+    /// The total size of the tables that the metadata already holds.
     kept_bytes: usize,
 }
 

@@ -45,7 +45,7 @@ impl<T> Appends<T> {
         self.pending.push(appended.map(move |appended| (index, conclude(appended))).boxed());
     }
 
-    /// Stands in for a batch that its frontend has refused.
+    /// Records the outcome of a batch that its frontend has refused, so that the outcomes keep the request's order.
     pub fn push_refused(&mut self, outcome: T) {
         self.outcomes.push(Some(outcome));
     }

@@ -26,7 +26,7 @@ impl Meters {
     }
 }
 
-/// Starts the clock for a batch that has been admitted. What it returns is to be shown the outcome.
+/// Starts timing an admitted batch. The caller passes the batch's outcome to the closure, which records the metrics.
 pub(super) fn start(writes: &Arc<WritePath>, records: u32, bytes: usize) -> impl FnOnce(&Result<Appended>) + use<> {
     let writes = writes.clone();
     let admitted = Instant::now();

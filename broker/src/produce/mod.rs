@@ -36,7 +36,7 @@ pub use self::{appends::Appends, by_key::Placed, session::Session};
 use self::{meter::Meters, recall::Recall, traffic::Traffic};
 use crate::{decoder::Decoder, horizon::Horizons, probe::Prober};
 
-/// The unanswered batches of all of a node's clients. Past this, they are made to wait.
+/// The most bytes of unanswered batches, over all of a node's clients. Past this, they are made to wait.
 const NODE_BYTES: usize = 64 << 20;
 /// What a batch is charged beyond its size, which also bounds how many there can be.
 const BATCH_OVERHEAD: usize = 2048;
@@ -63,7 +63,7 @@ pub enum Addressee {
 }
 
 impl Addressee {
-    /// That of the range or the partition.
+    /// The number of the range or the partition, if one is addressed.
     fn number(self) -> Option<u32> {
         match self {
             Self::Topic => None,
@@ -75,7 +75,7 @@ impl Addressee {
 /// A batch that is stored.
 #[derive(Clone, Debug)]
 pub struct Appended {
-    /// Where.
+    /// Where its records are.
     pub placement: Placement,
     /// It had been stored before, and was not stored again.
     pub duplicate: bool,

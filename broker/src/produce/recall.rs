@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{duties::assignment, probe::Prober, retry::Retry, topics::deleted};
 
-/// Covers a primary's own round trip to its followers.
+/// How long a call may take. It allows for the primary's own round trip to its followers.
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// Bounds the memory of the tables being read.
@@ -67,7 +67,7 @@ impl Recall {
                 let number_of = |it: Recalled| Some((unheard.remove(&RangeId(it.range))?, it.newest));
                 answers.extend(recalled.into_iter().filter_map(number_of));
                 let verdict = judge(sequence, &answers);
-                // Proof needs no word from the other ranges, so one that is down holds up only those who wrote to it.
+                // Enough evidence ends the wait, so a range that is down delays only the producers that wrote to it.
                 if verdict.as_ref().is_ok_and(|&found| found >= enough) || unheard.is_empty() {
                     return verdict;
                 }

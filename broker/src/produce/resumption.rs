@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rangelog_protocol::{Error, ErrorKind, batch::Sequence};
 use tokio::time::Instant;
 
-/// Outlasts the batches that were sent before their client had heard of the failure.
+/// How long a failure bars later batches. It outlasts those that were sent before the client heard of the failure.
 const BARRED_FOR: Duration = Duration::from_secs(60);
 const FAILURES_KEPT: usize = 256;
 
@@ -26,7 +26,7 @@ struct Failure {
     sequence: Sequence,
 }
 
-/// One batch's claim to resume.
+/// What one batch needs in order to ask whether it may begin in the middle of its producer's numbering.
 pub(super) struct Claim {
     pub failures: Arc<Resumption>,
     pub number: u32,
@@ -39,8 +39,8 @@ impl Claim {
         refusal.kind() == ErrorKind::UnknownProducer && self.failures.allows(self.number, self.sequence)
     }
 
-    /// Stops later batches from resuming. A refusal that this has caused does not prolong it, or a client that keeps
-    /// sending would never get through.
+    /// Records a failure, which stops later batches from resuming. A refusal that an earlier failure caused is not
+    /// recorded, or a client that keeps sending would never get through.
     pub fn on_failure(&self, error: &Error) {
         if error.kind() != ErrorKind::UnknownProducer || self.overrules(error) {
             self.failures.on_failure(self.number, self.sequence);
@@ -63,7 +63,7 @@ impl Resumption {
         let precedes = |Failure { number: its, sequence, .. }: &Failure| {
             (*its, sequence.producer, sequence.epoch) == (number, producer, epoch) && sequence.first < first
         };
-        // A full list may have dropped the one that matters.
+        // A full list may have dropped a failure that bars this batch, so it bars every batch.
         failures.len() < FAILURES_KEPT && !failures.iter().any(precedes)
     }
 }

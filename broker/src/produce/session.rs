@@ -32,7 +32,7 @@ use crate::{
     topics::{deleted, in_range, range_id},
 };
 
-/// The unanswered batches of one client. Past this, it is made to wait.
+/// The most bytes of unanswered batches of one client. Past this, it is made to wait.
 const SESSION_BYTES: usize = 8 << 20;
 
 /// One client's ordered stream of batches.
@@ -46,7 +46,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// One that has sent nothing yet.
+    /// A session that has sent nothing yet.
     pub fn new(writes: &Arc<WritePath>) -> Self {
         Self {
             writes: writes.clone(),

@@ -28,13 +28,13 @@ use crate::{Log, horizon::Source, retry::Retry};
 
 /// How long a primary may take to answer. It gives up on a stalled segment sooner.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// Nearly every answer comes within this time, and so spares its batch the cost of watching the metadata.
+/// The metadata is watched for a failover only after this long. Nearly every answer comes sooner, and saves that cost.
 const PROMPT: Duration = Duration::from_millis(100);
 /// How long a replaced primary's answer is still waited for, where the batch could not safely be sent again.
 const LAST_WORD: Duration = Duration::from_secs(1);
 const SEND_QUEUES_KEPT: usize = 1024;
 
-/// Those of one session.
+/// One session's send queues, by log.
 #[derive(Default)]
 pub(super) struct SendQueues(FxHashMap<Log, Arc<SharedSendQueue>>);
 
@@ -71,7 +71,7 @@ pub(super) struct Submission {
     log: Log,
     content: Content,
     numbering: Numbering,
-    /// Its producer's earlier batches may have been divided by key, and it has not been found out yet.
+    /// Its producer's earlier batches may have been divided by key, so a refused sequence is checked with the ranges.
     may_follow_divided: bool,
     /// Present if its producer may begin in the middle of its numbering.
     pub claim: Option<Claim>,
@@ -86,7 +86,7 @@ pub(super) enum Outcome {
     Stored { offset: Offset, duplicate: bool, is_parted: bool },
     /// The range's ancestors have these parts of the batch, and it has stored nothing.
     Earlier(Vec<Piece>),
-    /// The log takes no more of this kind of content. It may have the batch only if there is this doubt.
+    /// The log takes no more content of this kind. Any error is that of an attempt that may have stored the batch.
     Gone(Option<Error>),
     /// It is the retry of a batch that was divided by key, and nothing more of it has been stored.
     Divided,
@@ -135,7 +135,7 @@ impl Submission {
         let mut in_doubt: Option<Error> = None;
         if self.must_ask_first() {
             let precedent = self.precedent().await;
-            // The batches behind it must not resume in its place.
+            // A failure is recorded, so that the producer's later batches cannot resume and leave a hole here.
             let precedent = precedent.inspect_err(|error| self.claim.iter().for_each(|it| it.on_failure(error)))?;
             if precedent == Precedent::Retry {
                 return Ok(Outcome::Divided);
@@ -194,7 +194,7 @@ impl Submission {
         }
     }
 
-    /// A partition takes any producer's first batch, and so would not notice that it is a retry.
+    /// A partition accepts any batch with sequence 0, so the ranges must first be asked if it was stored divided.
     fn must_ask_first(&self) -> bool {
         self.may_follow_divided && self.content.sequence().is_some_and(|sequence| sequence.first == 0)
     }

@@ -42,7 +42,7 @@ pub(super) fn judge(sequence: Sequence, answers: &Answers) -> Result<Precedent> 
     if known().any(|(_, newest)| newest.epoch > i32::from(sequence.epoch)) {
         return Err(ErrorKind::ProducerFenced.error(format!("a later epoch has replaced {}", sequence.epoch)));
     }
-    // Of an idle producer some ranges may have forgotten their parts, and then no retry could bring the proof.
+    // Some ranges may have forgotten an idle producer's parts, and then no retry could ever bring the proof.
     if known().all(|(_, newest)| newest.is_idle) {
         let why = format!("the topic has no batch of the producer that ends at {}; begin again at 0", sequence.first);
         return Err(ErrorKind::UnknownProducer.error(why));
@@ -55,8 +55,8 @@ pub(super) fn out_of_turn() -> Error {
     ErrorKind::Unavailable.error("a batch that was sent before this one has not been stored; send both again, in order")
 }
 
-/// A producer numbers each addressee's batches from 0, and those of several meet in one range. So each stream is a
-/// producer of its own there.
+/// Mixes the addressee into the producer's id. A producer numbers each addressee's batches from 0, and several
+/// addressees' batches meet in one range, which must therefore see them as different producers.
 pub(super) fn own_sequence(addressee: u32, sequence: Sequence) -> Sequence {
     let salt = (u64::from(addressee) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1;
     Sequence { producer: sequence.producer ^ salt as i64, ..sequence }

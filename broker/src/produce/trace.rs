@@ -1,7 +1,7 @@
 //! The spans of a forwarded batch, on its frontend and on its primary.
 //!
-//! Both name it by a checksum of its head, which holds that of its records. So they match with no id on the wire, and
-//! either node can be traced without the other.
+//! Both spans name the batch by a checksum of its header, which holds the checksum of its records. So they match with
+//! no id on the wire, and either node can be traced without the other.
 
 use rangelog_peer::{NodeId, RangeId};
 use rangelog_protocol::{Result, batch::Batch, checksum};

@@ -1,7 +1,7 @@
 //! Brings stored batches into memory, and charges them to the node's budget for readers.
 //!
 //! A batch's size is known only once it has been read. So a fetch takes its room afterwards, and if there is none it
-//! drops what it has read. Fetches that are under way are bounded apart, by source, so a hung peer takes no room.
+//! drops what it has read. Fetches under way have their own limit for each source, so a hung peer uses no budget.
 
 use futures::future::join_all;
 use rangelog_protocol::{Offset, Result};
@@ -16,7 +16,7 @@ use super::{
 /// What a fetch does about the budget.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Charging {
-    /// For a reader that holds no batches yet.
+    /// Only for a reader that holds no batches yet, so that no two readers wait for each other.
     WaitForRoom,
     IfThereIsRoom,
     /// For the node's own reads, which must not wait for clients.
@@ -29,7 +29,7 @@ impl ReadPath {
         self.fetch_all(&[(span, max_bytes)], Charging::WaitForRoom).await.swap_remove(0)
     }
 
-    /// Fetches side by side, each span within its limit. If it is to wait for room, it does so until one has fitted.
+    /// Fetches the spans concurrently, each within its limit. With `WaitForRoom`, if none has fitted, it waits for one.
     pub(super) async fn fetch_all(&self, spans: &[(&Span, usize)], charging: Charging) -> Vec<Result<Fetched>> {
         let tries = spans.iter().map(|&(span, max_bytes)| self.try_fetch(span, max_bytes, charging));
         let mut outcomes = join_all(tries).await;

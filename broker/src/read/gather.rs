@@ -121,7 +121,7 @@ impl ReadPath {
             let has_records = gathering.has_records;
             let deadline = match gathering.portions.iter().filter(|it| is_in_doubt(it)).count() {
                 0 => due,
-                // With nothing else to say, it is better to sit out a failover than to report it.
+                // If every log is in doubt and there are no records, waiting through a failover beats reporting it.
                 all if all == gathering.portions.len() && !has_records => (due + GRACE).max(arrived + PATIENCE),
                 _ => due + GRACE,
             };
@@ -139,7 +139,7 @@ impl ReadPath {
     }
 }
 
-/// An error that will not pass is reported at once, and more is not waited for where it would not fit.
+/// Whether to answer now: `min_bytes` are there, nothing more would fit, or a log has an error that will not pass.
 fn has_enough(Gathering { portions, room, .. }: &Gathering, min_bytes: usize) -> bool {
     // As in Kafka, a log counts for what is there to be read, up to its limit.
     let counted = |it: &Portion| if it.is_full { it.bytes.max(it.max_bytes) } else { it.bytes };

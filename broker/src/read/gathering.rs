@@ -25,7 +25,7 @@ use crate::{
 /// What one request may return.
 const MAX_BYTES: usize = 16 << 20;
 const FETCHES_AT_ONCE: usize = 8;
-/// How many chunks without a record of its own a partition goes through in one request. The next goes on from there.
+/// How many chunks that hold none of a partition's records one request reads. The next request goes on from there.
 const MAX_CROSSINGS: u32 = 16;
 
 /// One log's part of an answer.
@@ -76,7 +76,7 @@ pub(super) struct Gathering<'a> {
     watches: Vec<Watch>,
     pauses: Pauses,
     probes: FuturesUnordered<BoxFuture<'static, Answers>>,
-    /// The ranges whose partitions may be committed further than their heads show.
+    /// The ranges whose tallies failed, so that their partitions may be committed further than their heads show.
     untallied: Vec<(RangeId, Error)>,
 }
 
@@ -98,7 +98,7 @@ impl<'a> Gathering<'a> {
         }
     }
 
-    /// Their ranges are watched before they are first looked at, so that no commit is missed.
+    /// Adds portions. Their ranges are watched before they are first looked at, so that no commit is missed.
     pub fn add(&mut self, portions: impl IntoIterator<Item = Portion>) {
         let first = self.portions.len();
         self.portions.extend(portions);
@@ -236,8 +236,8 @@ impl<'a> Gathering<'a> {
                 Some(Step::Refresh) => stale.push(index),
                 Some(Step::Wait | Step::End | Step::Failed) | None => {}
             }
-            // A backlog may fill the answer alone, and whatever was fetched beside it would be thrown away. Finding
-            // that out costs no round trip if it is on this node.
+            // A log with a backlog may fill the answer alone, which would waste whatever was fetched beside it. So the
+            // first span is fetched alone if it is on this node, where that costs no round trip.
             let goes_alone = |(index, span): &(usize, Span)| {
                 self.portions[*index].room() >= self.room && span.sources.contains(&self.reads.cluster.me())
             };
@@ -274,8 +274,8 @@ impl<'a> Gathering<'a> {
         }
     }
 
-    /// Gives a portion what fits of a fetch. Returns the likely size of the span's next batch, which is that of its last:
-    /// to read it, only to find that it does not fit, would be wasted.
+    /// Gives a portion what fits of a fetch. Returns the likely size of the span's next batch, taken from its last one,
+    /// so that the caller need not read a batch only to find that it does not fit.
     fn take(&mut self, index: usize, span: &Span, Fetched { batches, gap_end, pause, .. }: Fetched) -> usize {
         let portion = &mut self.portions[index];
         self.pauses.owe(pause);

@@ -18,7 +18,7 @@ pub(super) enum Location {
     /// Retention has removed it; the log now begins here.
     BeforeStart(Offset),
     Stored(Span),
-    /// Nothing at or after it is known to be committed, and no record will ever lie between it and this offset.
+    /// No record at or after the position is known to be committed. The next one will have this offset or a later one.
     AtHorizon(Offset),
     /// The horizon names a segment that the metadata does not, so the active one has been sealed at an unknown end.
     MetadataIsStale,
@@ -34,7 +34,7 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// That of a partition. `None` if the bound lies in a later segment than the metadata has (R8).
+    /// The head of a partition. `None` if the bound lies in a later segment than the metadata has (R8).
     pub fn of(log: PartitionLog, bound: &Bound) -> Option<Self> {
         let opening = Self::at_opening(log);
         let (_, kin, active) = log.active();
@@ -123,7 +123,7 @@ pub(super) fn span_of(
     Ok((selection.from < selection.until).then_some(Span { segment, from, until, sources, selection: Some(selection) }))
 }
 
-/// Where a sealed segment can be read. A replica that is no holder has a part of it, which may be enough.
+/// The nodes to read a sealed segment from. Replicas with incomplete copies follow the holders, as a part may suffice.
 pub(crate) fn sources_of(metadata: &Metadata, sealed: &SealedSegment) -> Vec<NodeId> {
     best_first(metadata, &sealed.holders, &sealed.replicas)
 }

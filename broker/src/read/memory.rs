@@ -16,11 +16,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::decoder::Decoder;
 
-/// Of each stage, this fraction is kept for small amounts, so that they need not queue behind large ones.
+/// One part in this many of each stage is kept for small amounts, so that they need not queue behind large ones.
 const RESERVE_DIVISOR: usize = 8;
 /// An amount is small if the reserve has room for this many.
 const SMALL_AT_ONCE: usize = 8;
-/// One read asks for at most this fraction of what is free, so a few cannot take it all.
+/// One read asks for at most one part in this many of what is free, so that a few cannot take it all.
 const READ_DIVISOR: usize = 8;
 const INFLATIONS_AT_ONCE: usize = 2;
 

@@ -74,7 +74,7 @@ impl ReadPath {
         if start > end {
             return Err(named(Error::past_end(start, end)));
         }
-        // Fresh, so that it knows the segment that the probe named (R8).
+        // The metadata must be fresh, so that it has the segment that the probe named (R8).
         let metadata =
             if topic.lineage.is_some() { self.fresh_metadata(PATIENCE).await? } else { self.cluster.metadata() };
         match self.tally_at(&metadata, range, start).await.map_err(named)? {

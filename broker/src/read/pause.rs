@@ -7,7 +7,7 @@ use tokio::time::sleep;
 /// Once a request has paused for this long, it is answered with what it has.
 const ENOUGH: Duration = Duration::from_millis(100);
 
-/// Those of one request.
+/// The pauses of one request.
 #[derive(Default)]
 pub(super) struct Pauses {
     owed: Duration,
@@ -15,7 +15,7 @@ pub(super) struct Pauses {
 }
 
 impl Pauses {
-    /// Fetches that ran side by side pause side by side.
+    /// Notes a fetch's pause. Only the longest is owed, because the fetches ran concurrently.
     pub fn owe(&mut self, pause: Duration) {
         self.owed = self.owed.max(pause);
     }

@@ -28,7 +28,7 @@ pub struct Quiet {
     metadata: Arc<Metadata>,
     signal: Arc<Signal>,
     ranges: FxHashMap<RangeId, QuietRange>,
-    /// The ranges of each primary by their turns, so the first has gone longest without a probe.
+    /// Each primary's ranges in the order in which they became quiet, so the first has gone longest without a probe.
     by_primary: BTreeMap<NodeId, BTreeMap<u64, RangeId>>,
     next_turn: u64,
     /// The ranges that the current gather probes as samples, each with its primary.
@@ -45,7 +45,7 @@ struct QuietRange {
 }
 
 impl Quiet {
-    /// With no ranges yet.
+    /// An empty set.
     pub fn new(reads: &Arc<ReadPath>) -> Self {
         Self {
             reads: reads.clone(),
@@ -97,7 +97,7 @@ impl Quiet {
     /// Takes out the ranges that have changed, each with a reader that goes on where it stood.
     pub(super) fn take_changed(&mut self) -> Vec<Portion> {
         let mut changed = self.signal.take_ranges();
-        // Horizons follow the metadata a moment late, and do not move with a range's start.
+        // The metadata is compared too, since horizons follow it a moment late and do not move with a range's start.
         let metadata = self.reads.cluster.metadata();
         if !Arc::ptr_eq(&metadata, &self.metadata) {
             changed.extend(metadata.changed_ranges(&self.metadata));

@@ -86,7 +86,7 @@ impl ReadPath {
         let mut first_served = None;
         loop {
             let metadata = gathering.serve().await;
-            // The whole read fails, or the records of other ranges would hide for ever that one is silent.
+            // One unreachable range fails the whole read, or other ranges' records would hide its silence for ever.
             let mut unserved = gathering.portions.iter().filter(|it| it.batches.is_empty()).map(|it| &it.reader);
             if let Some(error) =
                 unserved.find_map(|reader| Some(in_range(self.obstacle(&metadata, reader)?, &metadata, reader.range())))
@@ -121,7 +121,7 @@ impl ReadPath {
 
     async fn answer(&self, portions: Vec<Portion>, topic: &Topic, is_watching: bool) -> Result<Read> {
         let has_records = portions.iter().any(|portion| !portion.batches.is_empty());
-        // A reader that is following will be back, and has no use for the end; to vouch for it costs a round trip.
+        // A client that waits for records will be back and does not need `at_end`, which costs a round trip.
         let is_following = has_records && is_watching;
         let mut vouches = !is_following && portions.iter().any(|portion| portion.reader.is_at_end());
         let mut metadata = self.cluster.metadata();
@@ -146,7 +146,7 @@ impl ReadPath {
         Ok(Read { ranges: ranges.collect(), topic })
     }
 
-    /// That this node is on the minority side says more than what then failed.
+    /// Names the range in `error`. If this node is cut off from the range's replicas, it reports that cause instead.
     fn explained(&self, error: &Error, metadata: &Metadata, reader: &LogReader) -> Error {
         let active = metadata.range(reader.range()).and_then(|range| range.active.as_ref());
         let cause = active.filter(|_| reader.has_setback()).and_then(|it| self.cluster.cut_off_from(&it.replicas));

@@ -19,7 +19,7 @@ use super::{
 use crate::{Horizons, topics::in_range};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// The leader takes fewer checks than this to declare a node dead.
+/// Checks that a node may miss before it counts as cut off. If it is dead, the leader declares that sooner.
 const CHECKS_FORGIVEN: u32 = 2;
 
 /// The nodes that this one is cut off from. Clones share them.
@@ -69,7 +69,8 @@ impl CutOff {
 }
 
 impl ReadPath {
-    /// Why a range's reader would wait in vain. A fetch is tried once, since any of its sources may do.
+    /// The error for a reader that would wait in vain, because this node is cut off from a node that it needs. A fetch
+    /// must have failed first, since another of its sources may answer.
     pub(super) fn obstacle(&self, metadata: &Metadata, reader: &LogReader) -> Option<Error> {
         if self.cut_off.is_empty() {
             return None;

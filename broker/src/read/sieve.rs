@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 64 << 10;
 /// Sifting stops once this much has come out, however little went in compressed.
 const SIFTED_BYTES: usize = 4 << 20;
 
-/// How the records of one range are shown.
+/// Assigns the unlabelled records of one range to partitions, and to offsets there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Sieve {
     partitions: Partitions,

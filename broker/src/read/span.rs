@@ -50,11 +50,11 @@ impl Selection {
 
 #[derive(Default)]
 pub(super) struct Fetched {
-    /// None, if there was no room for them or there is a `gap_end`.
+    /// Empty if there was no room for them, or if there is a `gap_end`.
     pub batches: Vec<Batch>,
     /// The selected partition has no record before this offset.
     pub gap_end: Option<Offset>,
-    /// To be taken before reading on, so that the disk is left to writes.
+    /// How long to pause before reading on, so that the disk is left to writes.
     pub pause: Duration,
     /// The size of what was read, whether or not there was room for it.
     pub bytes: usize,

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::horizon::{Signal, Watch};
 
-/// So that one slow range delays no other. They divide the caller's `max_bytes` among them.
+/// Several fetches run at once, so that one slow range delays no other. They share the caller's `max_bytes`.
 const FETCHES_AT_ONCE: usize = 4;
 const MAX_FETCH_BYTES: usize = 1 << 20;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
@@ -27,7 +27,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_mil
 /// Reads any ranges, of any topics, as they grow.
 pub struct TailReader {
     reads: Arc<ReadPath>,
-    /// Boxed, since a map makes room for eleven at once and most tail readers have one.
+    /// The tails are boxed, since a `BTreeMap` allocates room for eleven values at once and most readers have one.
     tails: BTreeMap<RangeId, Box<Tail>>,
     /// Shared by the watches of all ranges.
     signal: Arc<Signal>,
@@ -50,7 +50,7 @@ pub struct Tailed {
 
 struct Tail {
     reader: LogReader,
-    /// The count of seeks when it began. Work carries the count at which it was begun.
+    /// The value of `seeks` at this range's last seek. Work that was begun at a lower value is dropped.
     since: u64,
     is_fetching: bool,
     is_backing_off: bool,
@@ -65,7 +65,7 @@ enum Done {
 }
 
 impl TailReader {
-    /// One with no ranges yet.
+    /// A reader with no ranges yet.
     pub fn new(reads: &Arc<ReadPath>) -> Self {
         Self {
             reads: reads.clone(),

@@ -80,7 +80,7 @@ impl ReadPath {
             return Vec::new();
         }
         let ends = self.ends(questions.iter().map(|&(range, _)| range)).await;
-        // Fresh, so that it knows the segments that the probes named (R8).
+        // The metadata must be fresh, so that it has the segments that the probes named (R8).
         let metadata = match self.fresh_metadata(PATIENCE).await {
             Ok(metadata) => metadata,
             Err(error) => return vec![Err(error); questions.len()],
@@ -108,7 +108,8 @@ impl ReadPath {
         searches[0].outcome.take().unwrap_or(Ok(None))
     }
 
-    /// Takes each search to its outcome, or to its end. A second turn is needed only where timestamps fall.
+    /// Runs each search until it has an outcome or no segment is left. It searches a second segment only where
+    /// timestamps do not rise with offsets.
     async fn search(&self, metadata: &Metadata, searches: &mut [Search]) {
         let me = self.peers.me();
         let may_delegate = metadata.format_level() >= FormatLevel::TWO;

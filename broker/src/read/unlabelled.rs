@@ -1,7 +1,7 @@
 //! Serves a partition's unlabelled records, and crosses the gaps between them inside the node (E4).
 //!
-//! No client is sent an empty batch to move it on. So one that stands before a gap asks from there again and again, and
-//! the node remembers how far the gap is known to reach.
+//! Clients are never sent an empty batch to move them past a gap. So a client that stands before a gap asks from the
+//! same offset again and again, and the node remembers how far the gap is known to reach.
 
 use std::{collections::VecDeque, num::NonZero, sync::Arc, time::Duration};
 
@@ -18,7 +18,8 @@ use super::{
 };
 use crate::Log;
 
-/// How much is sifted at a time of all of a topic's ranges together. Each has its share, so one chunk of each can be kept.
+/// The size of one chunk from each of a topic's ranges, together. A range's share follows its part of the key space, so
+/// that a chunk of every range can be kept at once.
 const CHUNK_BYTES: usize = 2 << 20;
 const MIN_CHUNK_BYTES: usize = 64 << 10;
 const KEPT_BYTES: usize = 32 << 20;
@@ -90,7 +91,7 @@ impl ReadPath {
             let gap_end = if is_stuck { selection.from } else { sifted.offsets.end };
             return Ok(Fetched::gap(gap_end, pause));
         };
-        // The last takes its reader as far as is known to be empty: to the next chunk, or to the partition's end.
+        // The last batch is stretched over the gap after it, so its reader reaches the next chunk or the log's end.
         let metadata = self.cluster.metadata();
         let log = metadata.partition_log(selection.topic, selection.partition);
         let last = last.stretched_to(log.map_or(sifted.offsets.end, |log| log.seek(sifted.offsets.end).from));

@@ -1,8 +1,7 @@
 //! Makes this node's copies match the metadata: truncates, completes, repairs, reports and deletes them.
 //!
-//! It is level-triggered. Nothing here remembers a duty that cannot be worked out again from the metadata and the
-//! store, so a restart or a lost message costs only time. It looks at what has changed in either, and sweeps slowly
-//! through the rest in case something was missed.
+//! Every duty can be worked out again from the metadata and the store, so a restart or a lost message costs only time.
+//! The manager looks at what has changed in either, and sweeps slowly through the rest in case it missed something.
 
 mod plan;
 mod repair;
@@ -36,7 +35,7 @@ use self::{
     repair::{Repairs, Worker},
 };
 
-/// How many segments a tick sweeps, of the store's and of the metadata's, and how many failed repairs it tries again.
+/// A tick looks at this many segments of the store, as many of the metadata, and as many that failed earlier.
 const SWEEP_SEGMENTS: usize = 256;
 const MAX_REPORTS: usize = 4096;
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
@@ -44,7 +43,7 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
 /// The pace of the replica manager and the scrubber.
 #[derive(Clone, Debug)]
 pub struct ReplicaManagerConfig {
-    /// How often it repeats what has not worked yet, and sweeps on.
+    /// The time between ticks, each of which retries what has failed and sweeps a few more segments.
     pub interval: Duration,
     /// The pause between two steps of the scrubber.
     pub scrub_interval: Duration,
@@ -147,13 +146,13 @@ struct ReplicaManager<C> {
     runtime: Runtime,
     control: C,
     store: Store,
-    /// What every decision is made from. It only moves forwards.
+    /// The snapshot that every decision is made from. It is only ever replaced by a newer one.
     metadata: Arc<Metadata>,
     repairs: Repairs,
-    // Each of these names a segment at most once.
+    // These queues are keyed by segment, so none can grow beyond the number of segments.
     to_seal: BTreeSet<SegmentRef>,
     to_report: BTreeMap<SegmentRef, CopyChange>,
-    /// When each last failed.
+    /// The segments whose repair or report has failed, and when it last did.
     to_retry: BTreeMap<SegmentRef, Instant>,
     /// Where the sweep stands in the store, and in the metadata.
     swept_copy: Option<SegmentRef>,
@@ -209,7 +208,7 @@ impl<C: Control> ReplicaManager<C> {
         let fate = Fate::of(&self.metadata, self.control.me(), segment);
         let mut duty = self.decide(segment, fate);
         if let Duty::Finish { sealed, .. } = duty {
-            // Nearly always this is all that it takes.
+            // The copy nearly always has all its records, and needs only to be told where the segment ends.
             self.store.seal(segment, sealed.end);
             duty = self.decide(segment, fate);
         }
@@ -222,7 +221,7 @@ impl<C: Control> ReplicaManager<C> {
                 if disclaim {
                     self.to_report.insert(segment, CopyChange { segment, revision: sealed.revision, held: false });
                 }
-                // It has no status while an earlier copy is being deleted, and the store says when that is over.
+                // A segment has no status while an earlier copy is being deleted. The store reports when that is over.
                 if let Some(copy) = self.store.status(segment) {
                     self.repairs.add(segment, sealed.bytes.saturating_sub(copy.intact_bytes));
                 }
@@ -242,7 +241,7 @@ impl<C: Control> ReplicaManager<C> {
         {
             copy.is_final |= copy.intact_end > sealed.end;
         }
-        // Until the suspicion has a bound it covers new segments too, which need no seal.
+        // Until `bound_suspicion` is done the store suspects every segment, even new ones that need no seal.
         let suspect = copy.is_none() && !self.store.suspects_everything() && self.store.is_fenced(segment);
         plan::decide(fate, copy, suspect)
     }
@@ -261,7 +260,7 @@ impl<C: Control> ReplicaManager<C> {
             segments.extend(metadata.changed_segments(&before, range));
             segments.into_iter().for_each(|segment| self.examine(segment));
         }
-        // A death changes no range, but may turn a spare copy into one that is needed.
+        // A node's death changes no range, but a copy that was queued for a move may now be needed as a repair.
         if before.members().any(|was| was.alive && metadata.member(was.id).is_none_or(|is| !is.alive)) {
             self.repairs.spare().into_iter().for_each(|segment| self.examine(segment));
         }
@@ -291,7 +290,7 @@ impl<C: Control> ReplicaManager<C> {
         [copies, segments].concat()
     }
 
-    /// One report is under way at a time, so that they are applied in order and gather into batches.
+    /// Sends the queued reports. One call runs at a time, so that they are applied in order and gather into batches.
     fn report(&mut self) -> BoxFuture<'static, (Vec<SegmentRef>, Result<()>)> {
         let (segments, reports) = std::iter::from_fn(|| self.to_report.pop_first()).take(MAX_REPORTS).unzip();
         let control = self.control.clone();
@@ -318,7 +317,8 @@ fn segments_after(metadata: &Metadata, after: Option<SegmentRef>) -> impl Iterat
     })
 }
 
-/// After damage to the journal, tells the store which segments are too new to have been in it. Says whether it had to.
+/// After damage to its journal, the store suspects that it has lost a copy of any segment that it does not know. This
+/// tells it which segments are too new for that, and returns whether there was such a suspicion.
 async fn bound_suspicion(control: impl Control, store: Store) -> bool {
     if !store.suspects_everything() {
         return false;

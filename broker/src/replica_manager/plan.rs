@@ -11,13 +11,13 @@ use rangelog_replication::CopyStatus;
 /// What the metadata says of a segment, as far as it concerns one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
-    /// The metadata is too old to know.
+    /// This node's metadata is too old to have heard of the segment.
     Unheard,
     Active {
         is_replica: bool,
     },
     Sealed(Sealed),
-    /// It was empty, or it has expired or been vacated, or its topic is deleted.
+    /// No copy is needed: the segment was empty, has expired or been vacated, or its topic is deleted.
     Gone,
 }
 
@@ -58,14 +58,15 @@ impl Fate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Duty {
     Nothing,
-    /// The copy takes no appends, so the segment must make way for one that has all its replicas.
+    /// The copy of an active segment is fenced, so only a new segment can restore the range's full set of replicas.
     AskForSeal,
-    /// Make the copy exactly the sealed segment. If the metadata counts on it meanwhile, take that back.
+    /// Cut or complete the copy to the sealed end. With `disclaim`, also report that this node has no complete copy,
+    /// since the metadata lists it as a holder.
     Finish {
         sealed: Sealed,
         disclaim: bool,
     },
-    /// Say that the copy is complete.
+    /// Report that the copy is complete, so that the metadata lists this node as a holder.
     Claim {
         revision: u64,
     },

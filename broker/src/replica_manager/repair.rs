@@ -21,7 +21,7 @@ use tokio::{
 const QUICK_BYTES: u64 = 4 << 20;
 const QUICK_AT_ONCE: usize = 32;
 const BULK_AT_ONCE: usize = 2;
-/// How soon a copy that waits for a throttle notices that it has been changed.
+/// How often a throttled copy looks again at its throttle, which an operator may have changed.
 const THROTTLE_POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct Repairs {
@@ -44,9 +44,9 @@ pub(super) struct Worker {
     pub replica: Replica,
     pub metadata: watch::Receiver<Arc<Metadata>>,
     pub bytes_per_second: u64,
-    /// When the bytes moved so far will have been paid for.
+    /// The rate limit allows the next fetch at this time, given the bytes fetched so far.
     pub paid_until: Mutex<Instant>,
-    /// When a move's bytes were last fetched, and how many. They are paid for at whatever the rate is by then.
+    /// The time and size of a move's last fetch. The wait is computed from these, so a new throttle applies at once.
     pub last_throttled: Mutex<(Instant, usize)>,
     pub moved: metrics::Counter,
 }
@@ -68,9 +68,9 @@ impl Repairs {
         }
     }
 
-    /// Queues the copy, unless it is being seen to.
+    /// Queues the copy for repair, unless it is queued or running already.
     pub fn add(&mut self, segment: SegmentRef, missing_bytes: u64) {
-        // It may have lost a copy since it was queued, and so be a spare one no longer.
+        // The segment may have lost another copy since this one was queued for a move, which makes this one urgent.
         self.moves.waiting.remove(&segment);
         if self.quick.has(segment) || self.bulk.has(segment) || self.moves.has(segment) {
             return;
@@ -125,8 +125,7 @@ impl RepairQueue {
 }
 
 impl Worker {
-    /// It also ends, with the copy unfinished, once that belongs in another queue. The replica manager then queues it
-    /// again.
+    /// Completes one copy. It stops early if the copy now belongs in another queue, where the manager then puts it.
     async fn repair(self: Arc<Self>, segment: SegmentRef, pace: Pace) -> Result<()> {
         let Some(copy) = self.store.status(segment) else { return Ok(()) };
         let catching_up = pace == Pace::Quick && copy.intact_bytes > 0;
@@ -142,7 +141,7 @@ impl Worker {
             if !catching_up {
                 let paid_until = *self.paid_until.lock();
                 sleep_until(paid_until).await;
-                // Mending seldom takes more room; a new copy must not take what is left for producers' last rounds.
+                // A new copy must not use up the disk space left for produces. Mending a damaged one seldom takes more.
                 if !copy.damaged {
                     self.store.check_room_for(segment.range)?;
                 }

@@ -1,7 +1,7 @@
 //! The walk over all ranges, one batch at a time.
 //!
-//! Promise: a cycle visits, once, every range that exists from its start to its end. Ids only increase, so two of
-//! them are all its state: deletions cannot make it skip a range, and creations cannot keep it from ending.
+//! Promise: a cycle visits, once, every range that exists from its start to its end. Range ids only increase, so its
+//! whole state is the next id and the last: deletions cannot make it skip a range, nor creations keep it from ending.
 
 use rangelog_cluster::{Metadata, Range};
 use rangelog_peer::RangeId;

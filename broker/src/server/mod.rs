@@ -1,7 +1,7 @@
 //! `BrokerServer`: the actor that keeps this frontend's horizons in step with the cluster.
 //!
-//! On every tick, and on every notice of change, it takes the newest metadata. On every tick it also takes the next
-//! batch of a [`Cycle`] over all ranges, as a scrubber would, and hands it to one task, the [`pass`], which probes the
+//! On every tick, and whenever the metadata changes, it brings the horizons up to the newest metadata. On every tick it
+//! also takes the next batch of a [`Cycle`] over all ranges, and hands it to one task, the [`pass`], which probes the
 //! primaries and mails their answers back to be merged.
 //!
 //! Promises:
@@ -54,7 +54,7 @@ impl Default for ReconcileConfig {
 
 enum Message {
     Tick,
-    /// Answered once taken in. The next notice is sent only then, so any number of changes make one message.
+    /// Answered once the actor has read the metadata. The next notice waits for that, so many changes make one message.
     MetadataChanged(oneshot::Sender<()>),
     Probed(NodeId, Result<CommitPoints>),
     /// Sent however the pass ended, even by a panic.
@@ -105,7 +105,7 @@ struct Pass {
 impl BrokerServer {
     /// Runs the actor until the node stops. The horizons must reflect `metadata`.
     pub async fn start(self, metadata: Arc<Metadata>) -> Result<()> {
-        /// The actor's task is ractor's, so it must be told when the node's tasks end.
+        /// Kills the actor when the node's tasks end. Ractor spawned its task, so the node's runtime cannot stop it.
         struct KillOnDrop(Mailbox);
         impl Drop for KillOnDrop {
             fn drop(&mut self) {
@@ -115,7 +115,7 @@ impl BrokerServer {
 
         let runtime = self.runtime.clone();
         let changes = self.metadata.clone();
-        // Unnamed, because names are global to a process, which may hold several nodes.
+        // The actor has no name, because names are global to a process, which may hold several nodes.
         let spawned = Actor::spawn(None, self, metadata).await;
         let (actor, exit) = spawned.map_err(|error| ErrorKind::Internal.error(format!("BrokerServer: {error}")))?;
         let actor = KillOnDrop(Mailbox(actor));

@@ -33,7 +33,7 @@ impl Planner {
     pub fn plan(&self, batch: &[&Range], refreshed: impl Fn(RangeId) -> Option<Instant>, now: Instant) -> Calls {
         let mut calls = Calls::new();
         for range in batch {
-            // Without an active segment, the metadata already says where the range ends.
+            // A sealed range needs no probe, since the metadata already says where it ends.
             let Some(primary) = range.active.as_ref().map(|active| active.primary) else { continue };
             let is_mine = primary == self.me;
             let is_backed_off = || self.unreachable.get(&primary).is_some_and(|it| now < it.until);

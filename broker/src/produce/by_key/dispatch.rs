@@ -1,4 +1,4 @@
-//! Sees one batch into the ranges that its keys belong to, through any splits and merges on the way.
+//! Stores one batch in the ranges that its keys belong to, through any splits and merges on the way.
 //!
 //! Invariant (R6): a range is sent all of the batch's records in its span that no ancestor has. Its producer table then
 //! speaks for the whole span, so after any failure nothing more is sent: a later range would vouch for what is missing.
@@ -35,7 +35,7 @@ pub(in crate::produce) struct Dispatch {
 #[derive(Default)]
 pub(in crate::produce) struct Progress {
     stored: Vec<Piece>,
-    /// The ranges that have said what their ancestors have.
+    /// The ranges that have reported which parts of the batch their ancestors have stored.
     consulted: BTreeSet<u32>,
     is_new: bool,
     /// The error of an attempt with an unknown outcome, which may have stored more than `stored` lists.
@@ -43,7 +43,7 @@ pub(in crate::produce) struct Progress {
 }
 
 impl Dispatch {
-    /// The batch, as the range `number` is to store it if that takes all of it.
+    /// The whole batch in the form in which range `number` stores it. All of its keys must lie in that range.
     pub async fn whole(&self, topic: &Topic, number: u32) -> Result<Content> {
         let is_labelled = self.writes.cluster.metadata().labels(topic, number);
         let content = match self.keyed.undivided(is_labelled) {
@@ -87,7 +87,7 @@ impl Dispatch {
     pub async fn run(&mut self) -> Result<()> {
         while !self.is_done() {
             let metadata = self.writes.cluster.metadata();
-            // Through another node, its producer may have stored it whole already.
+            // Its producer may already have stored the batch whole through another node, so it must not be divided now.
             let is_untouched = !self.is_retry && self.progress.stored.is_empty() && self.progress.doubt.is_none();
             if is_untouched && metadata.is_labelling() && matches!(self.to, Addressee::Partition(_)) {
                 let why = "the topic has just begun to store batches whole; send it again";

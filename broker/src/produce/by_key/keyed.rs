@@ -32,12 +32,12 @@ impl Keyed {
         Ok(Self { batch, hashes, keyless, partitions, extent: KeySpan::between(first, last) })
     }
 
-    /// The same, to be stored under `sequence` if that is given.
+    /// This batch, renumbered to `sequence` if that is given.
     pub fn renumbered(self, sequence: Option<Sequence>) -> Self {
         Self { batch: sequence.map(|sequence| self.batch.renumbered(sequence)).unwrap_or(self.batch), ..self }
     }
 
-    /// What it and its parts take in memory.
+    /// The memory that the batch takes, with its hashes and the parts that it may be divided into.
     pub fn size(&self) -> usize {
         2 * self.batch.bytes().len() + size_of_val(&*self.hashes)
     }
@@ -50,7 +50,7 @@ impl Keyed {
         pieces.iter().any(|piece| self.lies_within(piece.span)) || self.hashes.iter().all(|&hash| has(pieces, hash))
     }
 
-    /// The batch as it is, if a range that takes all of it can store it so.
+    /// The batch as content for one range, or `None` if the range is labelled and the keys span several partitions.
     pub fn undivided(&self, is_labelled: bool) -> Option<Content> {
         if !is_labelled {
             return Some(Content::Unlabelled(self.batch.clone()));
@@ -115,12 +115,12 @@ pub struct Placed {
 }
 
 impl Placed {
-    /// The range and the offset of each, in the batch's order.
+    /// The range and the offset of each record, in the batch's order.
     pub fn positions(&self) -> Vec<(u32, Offset)> {
         self.keyed.positions(&self.pieces)
     }
 
-    /// Where the first is in `partition`, if all of them are shown there.
+    /// The first record's offset in `partition`, if all the records were stored together and appear in that partition.
     pub(super) fn offset_in(&self, topic: &Topic, partition: u32) -> Option<Offset> {
         let Keyed { hashes, keyless, partitions, .. } = &self.keyed;
         let [piece] = self.pieces[..] else { return None };

@@ -10,7 +10,7 @@ pub(super) struct Order {
     tickets: u64,
     /// Tickets up to this one are refused, because they waited behind a batch that failed.
     refused_through: u64,
-    /// What follows the last batch that this stream saw wholly stored.
+    /// The sequence that comes after the last batch which this stream saw wholly stored.
     next: Option<Sequence>,
 }
 
@@ -33,8 +33,8 @@ impl Order {
         Ticket(self.tickets)
     }
 
-    /// For a batch whose forerunners in the stream have their outcomes. It has a `sequence` if its producer counts
-    /// records.
+    /// Decides whether a batch may be sent, once all earlier ones of the stream have their outcomes. It has a
+    /// `sequence` if its producer counts records.
     pub fn turn(&self, ticket: Ticket, sequence: Option<Sequence>) -> Turn {
         match sequence {
             _ if ticket.0 <= self.refused_through => Turn::Refused,

@@ -125,7 +125,7 @@ impl LogReader {
         match self.try_step(metadata, bound) {
             Ok(step) if self.error.is_none() => return step,
             Ok(_) => {}
-            // A lasting cause, such as retention, replaces the error of the fetch that it made fail.
+            // A lasting cause, such as retention, replaces the error of a fetch that failed because of it.
             Err(error) => self.error = Some(error),
         }
         Step::Failed
@@ -274,7 +274,7 @@ impl LogReader {
         }
     }
 
-    /// Its caller has dropped the probe that was under way, if one was.
+    /// Notes that the caller has dropped any probe that was under way, so that another is sent.
     pub fn on_probe_dropped(&mut self) {
         if self.is_probing() {
             self.end = End::Unasked;
@@ -282,7 +282,7 @@ impl LogReader {
     }
 }
 
-/// A read has no effect, so there is no outcome to be in doubt about.
+/// Turns every transient error into `Unavailable`: a read changes nothing, so its outcome is never unknown.
 fn without_doubt(error: Error) -> Error {
     if error.kind().is_transient() { ErrorKind::Unavailable.error(error.message()) } else { error }
 }

@@ -1,7 +1,7 @@
-//! Finds out what each unlabelled segment holds of each partition, once, and puts that into the metadata (E4).
+//! The **census**: counts each partition's records in an unlabelled segment, once, for the metadata (E4).
 //!
-//! Until then a partition may have a record at any of the segment's offsets. Afterwards a reader skips the segments that
-//! have none of it, a lag counts only records, and a reader is told if retention has taken some.
+//! Before the census, a partition may have a record at any of the segment's offsets. After it, a reader skips the
+//! segments without its partition, a lag counts only real records, and a reader is told if retention has taken some.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,11 +17,11 @@ use tokio::time::sleep;
 use crate::read::{ReadPath, locate::sources_of, sieve::Sieve};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// A segment that cannot be read now is most likely damaged, and waits for its repair.
+/// The pause is long because an unreadable segment is most likely damaged, and must be repaired first.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 1 << 20;
 
-/// The segment, with the partitions of its range and how it shows them, if it needs a census.
+/// If the segment needs a census: the segment, its range's partitions, and the sieve that sorts records into them.
 fn uncounted(metadata: &Metadata, segment: SegmentRef) -> Option<(&SealedSegment, Vec<u32>, Sieve)> {
     let range = metadata.range(segment.range)?;
     let sealed = range.sealed_segment(segment.id).filter(|it| it.holdings.is_none() && it.end > range.start)?;
@@ -32,7 +32,7 @@ fn uncounted(metadata: &Metadata, segment: SegmentRef) -> Option<(&SealedSegment
 }
 
 impl ReadPath {
-    /// Takes the census of each segment of which this node is the first live holder.
+    /// Takes the census of each segment of which this node is the first live holder, so that only one node reads it.
     pub(in crate::read) async fn take_censuses(self: Arc<Self>) {
         let mut seen = Arc::<Metadata>::default();
         let mut due = BTreeSet::new();
@@ -77,7 +77,7 @@ impl ReadPath {
             next = batches.last().expect("a read is never empty").end_offset();
             let work = batches.clone();
             holdings = self.memory.decode(&batches, move || count(sieve, &work, holdings)).await?;
-            // It must leave its thread to other tasks even where it owes the disk nothing.
+            // The loop always sleeps a little, so that other tasks get to run even when the disk asks for no pause.
             sleep(pause.max(Duration::from_millis(1))).await;
         }
         self.cluster.report_census(segment, &Vec::from_iter(holdings.into_values())).await

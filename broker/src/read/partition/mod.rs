@@ -1,7 +1,8 @@
 //! Offsets in the partitions of an elastic topic.
 //!
-//! The metadata knows what each sealed segment holds of it. What the active one holds follows from the range's horizon,
-//! by a **tally** that any copy's index can make. So a partition's end is as exact, and as fresh, as its range's (E2).
+//! The metadata records each partition's offsets in every sealed segment. For the active segment, the index of any copy
+//! gives a **tally**: where each partition ends as of the range's horizon. So a partition's end is as exact, and as
+//! fresh, as its range's (E2).
 
 mod census;
 mod offsets;
@@ -42,8 +43,8 @@ impl ReadPath {
         join_all(Vec::from_iter(tallies)).await.into_iter().flatten().collect()
     }
 
-    /// Each partition's end at `offset`, which must be committed. It is empty unless `offset` lies inside a labelled
-    /// segment, and names only the partitions that have records there.
+    /// Where each partition ends as of the range's `offset`, which must be committed. The result is empty unless
+    /// `offset` lies inside a labelled segment, and names only the partitions with records in that segment before it.
     pub(super) async fn tally_at(
         &self,
         metadata: &Metadata,

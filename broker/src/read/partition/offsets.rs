@@ -19,7 +19,7 @@ impl ReadPath {
         Ok(partitions.iter().copied().zip(heads.into_iter().map(|head| head.end)).collect())
     }
 
-    /// Finds how far a topic's partitions have come at this node's horizons. Gives the ranges for which it cannot.
+    /// Brings the tallies of a topic's active ranges up to their horizons. Gives the ranges for which that failed.
     pub async fn tally_topic(&self, metadata: &Metadata, topic: &Topic) -> Vec<RangeId> {
         let active = topic.lineage.iter().flat_map(|lineage| lineage.active());
         let ranges = Vec::from_iter(active.map(|(number, _)| topic.ranges[number]));
@@ -28,7 +28,7 @@ impl ReadPath {
 
     /// Where a partition ends as of the latest tally, which may be a little low.
     pub fn known_partition_end(&self, log: PartitionLog) -> Offset {
-        // After a roll that the metadata does not show, its active segment is known to be committed no further.
+        // If the horizon is in a segment that the metadata lacks, only the known segment's base is surely committed.
         self.head_of(log).unwrap_or_else(|| Head::at_opening(log)).end
     }
 
@@ -36,7 +36,8 @@ impl ReadPath {
         Head::of(log, &self.horizons.bound(log.active_range().id))
     }
 
-    /// The heads of partitions, as of metadata in which their ranges were still active after they had been probed.
+    /// Probes the partitions' ranges, and gives each partition's head with the metadata that it was read from. It
+    /// begins again if a split or a merge has moved a partition meanwhile, since the probe then shows no end.
     pub(super) async fn confirmed_heads(
         &self,
         topic: TopicId,

@@ -21,14 +21,14 @@ const MAX_RUNS: usize = 65_536;
 pub struct Run {
     /// The partition.
     pub partition: u32,
-    /// The offset there of the first.
+    /// The first record's offset in the partition.
     pub offset: Offset,
     /// How many there are.
     pub records: u32,
 }
 
 impl ReadPath {
-    /// At least one run, of the records from `from` on in a range that holds whole partitions.
+    /// The runs of a range's records from `from` on: at least one. The range must hold whole partitions.
     pub async fn runs(&self, topic: &Topic, number: u32, from: Offset) -> Result<Vec<Run>> {
         let id = range_id(topic, number)?;
         let partitions = topic.settings.elasticity.partitions;

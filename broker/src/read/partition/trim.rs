@@ -1,7 +1,7 @@
 //! Deletes the first records of partitions.
 //!
-//! A partition's readers lose them at once. A range's start can only move past what all of its partitions have deleted,
-//! so a record that lies behind another partition's kept one stays in the range until that one goes.
+//! A partition's readers lose the records at once. But a range's start moves only past records that every one of its
+//! partitions has deleted, so a deleted record stays on disk while an earlier one of another partition is kept.
 
 use std::collections::BTreeSet;
 
@@ -38,7 +38,7 @@ impl ReadPath {
         Ok(())
     }
 
-    /// Says whether the range is left without records.
+    /// Trims one range as far as its partitions allow, and says whether that leaves it empty.
     async fn trim_range(&self, topic: TopicId, number: u32, kin: &Kin) -> Result<bool> {
         let metadata = self.cluster.metadata();
         let topic = metadata.topic_by_id(topic).ok_or_else(deleted)?;
@@ -66,7 +66,7 @@ impl ReadPath {
     }
 }
 
-/// Whether no partition has a kept record in the range before its offset in `reached`.
+/// Whether each partition has deleted all its records in this range that lie before its offset in `reached`.
 fn is_deleted(metadata: &Metadata, topic: &Topic, range: &Range, kin: &Kin, reached: &PartitionOffsets) -> bool {
     reached.iter().all(|(partition, offset)| {
         let first_kept =
