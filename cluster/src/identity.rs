@@ -8,7 +8,7 @@ use std::{io, sync::Arc};
 use prost::Message;
 use rangelog_peer::{
     NodeId, RunId,
-    messages::{control as stored, control::Charter},
+    messages::control::{self as stored, Charter},
 };
 use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use rangelog_runtime::{Runtime, Sabotage, disk::Disk};

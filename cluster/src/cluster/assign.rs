@@ -4,10 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use rangelog_peer::{
     RangeId,
-    messages::{
-        control as wire,
-        control::{Flag, Throttle, command::Kind, reassignment::Change},
-    },
+    messages::control::{self as wire, Flag, Throttle, command::Kind, reassignment::Change},
 };
 use rangelog_protocol::{ErrorKind, FormatLevel, NodeLabel, Result, TopicId};
 use tokio::time::timeout;

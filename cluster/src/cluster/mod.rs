@@ -13,10 +13,7 @@ use std::{
 
 use rangelog_peer::{
     NodeId, Peers, RangeId, RunId, SegmentId, SegmentRef,
-    messages::{
-        control as wire,
-        control::{Command, command::Kind, range_command::Change},
-    },
+    messages::control::{self as wire, Command, command::Kind, range_command::Change},
 };
 use rangelog_protocol::{
     ErrorKind, FormatLevel, NodeLabel, Offset, Result, TopicId, access::check_user_name, elastic::PartitionOffsets,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rangelog_peer::messages::{control as wire, control::command::Kind};
+use rangelog_peer::messages::control::{self as wire, command::Kind};
 use rangelog_protocol::{ErrorKind, Result, topic::check_name};
 
 use super::Cluster;

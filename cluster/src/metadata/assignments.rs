@@ -7,10 +7,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use rangelog_peer::{
     NodeId, RangeId,
-    messages::{
-        control as stored,
-        control::{Reassign, reassignment::Change},
-    },
+    messages::control::{self as stored, Reassign, reassignment::Change},
 };
 use rangelog_protocol::{ErrorKind, NodeLabel, Result, TopicId, kafka_settings::check_quorum};
 

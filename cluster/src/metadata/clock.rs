@@ -9,7 +9,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use rangelog_peer::{
     NodeId, RunId,
-    messages::{control as stored, control::Tick},
+    messages::control::{self as stored, Tick},
 };
 use rangelog_protocol::majority;
 

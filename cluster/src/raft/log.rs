@@ -17,8 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     log_file::{FILE, LogFile},
-    types,
-    types::{Entry, LogId, Types, Vote},
+    types::{self, Entry, LogId, Types, Vote},
 };
 use crate::files::{RAFT_DIRECTORY, count_syncs, on_disk, report_damage};
 

@@ -13,10 +13,7 @@ use openraft::{
 use prost::Message;
 use rangelog_peer::{
     NodeId, decode_whole,
-    messages::{
-        control as stored,
-        control::{Charter, Commands, Refusal, Refusals},
-    },
+    messages::control::{self as stored, Charter, Commands, Refusal, Refusals},
 };
 use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 use rangelog_runtime::{Runtime, disk::Disk};
@@ -24,8 +21,7 @@ use tokio::sync::{Mutex, watch};
 
 use super::{
     log::Log,
-    types,
-    types::{Encoded, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
+    types::{self, Encoded, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
 };
 use crate::{
     Metadata,

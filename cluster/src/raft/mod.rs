@@ -20,9 +20,8 @@ use openraft::{
 use prost::Message;
 use rangelog_peer::{
     NodeId, Peers,
-    messages::{
-        control as wire,
-        control::{Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload},
+    messages::control::{
+        self as wire, Charter, Command, Commands, Refusals, append_entries_reply::Outcome, entry::Payload,
     },
 };
 use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result};

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use rangelog_peer::{
     NodeId, Peers,
     messages::{
-        Call, control as wire,
-        control::{Done, append_entries_reply::Outcome},
+        Call,
+        control::{self as wire, Done, append_entries_reply::Outcome},
     },
 };
 use rangelog_protocol::{Error, ErrorKind, Result};

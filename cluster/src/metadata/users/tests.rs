@@ -1,9 +1,6 @@
 use std::net::Ipv4Addr;
 
-use rangelog_peer::messages::{
-    control as stored,
-    control::{Flag, ScramKeys},
-};
+use rangelog_peer::messages::control::{self as stored, Flag, ScramKeys};
 use rangelog_protocol::access::{Acl, Grant, Permission, Scope};
 
 use super::*;
