@@ -18,7 +18,7 @@ use rangelog_peer::{
 use crate::{
     ActiveSegment, Member, Metadata, Range, SealedSegment,
     metadata::{command, from_ids},
-    placement::{is_fit, next_replica},
+    placement::{fill, is_fit},
 };
 
 /// What the controller knows beyond the metadata.
@@ -133,39 +133,22 @@ pub(super) fn repair(
     // The order of preference: assigned nodes, present replicas with a copy, those without, and then any other node.
     let mut chosen: Vec<&Member> = assigned.filter(|it| kept.contains(it) || able(it)).collect();
     kept.retain(|member| !chosen.contains(member));
+    let preference = |member: &Member| (!holds(member), metadata.load(member.id).sealed);
     if chosen.len() + kept.len() > wanted {
-        fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied().filter(|member| holds(member)));
-        fill(metadata, sealed, &mut chosen, wanted, kept.iter().copied());
+        fill(&mut chosen, wanted, || kept.iter().copied().filter(|member| holds(member)), &[], preference);
+        fill(&mut chosen, wanted, || kept.iter().copied(), &[], preference);
     } else {
         chosen.extend(kept);
     }
-    fill(metadata, sealed, &mut chosen, wanted, metadata.members().filter(able));
+    fill(&mut chosen, wanted, || metadata.members().filter(able), &[], preference);
     // A replica that should go stays until another can take its place.
-    fill(metadata, sealed, &mut chosen, wanted, named());
+    fill(&mut chosen, wanted, named, &[], preference);
 
     let replicas: Vec<NodeId> = chosen.iter().map(|member| member.id).collect();
     let same = replicas.len() == sealed.replicas.len() && replicas.iter().all(|node| sealed.replicas.contains(node));
     let complete = chosen.len() == wanted && chosen.iter().all(|member| member.alive && holds(member));
     let release = complete && sealed.holders.len() > replicas.len();
     (!same || release).then(|| SetReplicas { revision: sealed.revision, replicas: from_ids(&replicas), release })
-}
-
-fn fill<'a>(
-    metadata: &Metadata,
-    sealed: &SealedSegment,
-    chosen: &mut Vec<&'a Member>,
-    wanted: usize,
-    candidates: impl Iterator<Item = &'a Member>,
-) {
-    if chosen.len() >= wanted {
-        return;
-    }
-    let candidates: Vec<&Member> = candidates.collect();
-    let preference = |member: &Member| (!sealed.holders.contains(&member.id), metadata.load(member.id).sealed);
-    while chosen.len() < wanted {
-        let Some(next) = next_replica(candidates.iter().copied(), &[], chosen, preference) else { return };
-        chosen.push(next);
-    }
 }
 
 /// How many replicas a range's segments can and should have.

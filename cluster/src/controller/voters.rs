@@ -11,7 +11,7 @@ use crate::{
     Member, Metadata,
     context::Context,
     metadata::MAX_VOTERS,
-    placement::next_replica,
+    placement::fill,
     raft::{Consensus, GroupChange, RaftGroup},
 };
 
@@ -52,19 +52,13 @@ pub(super) fn plan(
     let staying = || metadata.members().filter(|member| !member.leaving);
     let voting = |member: &&Member| group.voters.contains(&member.id);
     let able = |member: &&Member| member.alive && group.caught_up.contains(&member.id);
+    let is_present = |member: &&Member| voting(member) && !overdue.contains(&member.id);
+    let leader_first = |member: &Member| member.id != me;
     // Present voters come first, then learners that have caught up, then long-dead voters that nobody can replace.
-    let tiers: [Vec<&Member>; 3] = [
-        staying().filter(voting).filter(|member| !overdue.contains(&member.id)).collect(),
-        staying().filter(able).collect(),
-        staying().filter(voting).collect(),
-    ];
     let mut chosen = Vec::new();
-    for tier in &tiers {
-        while chosen.len() < MAX_VOTERS {
-            let Some(next) = next_replica(tier.iter().copied(), &[], &chosen, |member| member.id != me) else { break };
-            chosen.push(next);
-        }
-    }
+    fill(&mut chosen, MAX_VOTERS, || staying().filter(is_present), &[], leader_first);
+    fill(&mut chosen, MAX_VOTERS, || staying().filter(able), &[], leader_first);
+    fill(&mut chosen, MAX_VOTERS, || staying().filter(voting), &[], leader_first);
     let voters: BTreeSet<NodeId> = chosen.iter().map(|member| member.id).collect();
     if voters != group.voters || group.changing {
         // A change is committed by the new voters too, and blocks the log until it is.

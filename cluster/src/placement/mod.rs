@@ -118,19 +118,25 @@ fn rank(assigned: &[NodeLabel], member: &Member) -> usize {
     assigned.iter().position(|&label| label == member.label).unwrap_or(assigned.len())
 }
 
-/// The candidate that best joins `chosen`: the fittest, then an assigned one, then in the rack least used, then by
-/// `preference`.
-pub(crate) fn next_replica<'a, K: Ord>(
-    candidates: impl Iterator<Item = &'a Member>,
+/// Adds candidates to `chosen` until it has `wanted` members, or none is left. Each time it takes the fittest, then an
+/// assigned one, then one in the rack least used, and then goes by `preference`.
+pub(crate) fn fill<'a, I: Iterator<Item = &'a Member>, K: Ord>(
+    chosen: &mut Vec<&'a Member>,
+    wanted: usize,
+    candidates: impl Fn() -> I,
     assigned: &[NodeLabel],
-    chosen: &[&Member],
     preference: impl Fn(&Member) -> K,
-) -> Option<&'a Member> {
-    candidates.filter(|member| chosen.iter().all(|other| other.id != member.id)).min_by_key(|member| {
-        let fitness = (member.leaving, !member.alive, member.draining, member.disk_full);
-        let in_rack = chosen.iter().filter(|other| other.rack.is_some() && other.rack == member.rack).count();
-        (fitness, rank(assigned, member), in_rack, preference(member), member.label)
-    })
+) {
+    while chosen.len() < wanted {
+        let best =
+            candidates().filter(|member| chosen.iter().all(|other| other.id != member.id)).min_by_key(|member| {
+                let fitness = (member.leaving, !member.alive, member.draining, member.disk_full);
+                let in_rack = chosen.iter().filter(|other| other.rack.is_some() && other.rack == member.rack).count();
+                (fitness, rank(assigned, member), in_rack, preference(member), member.label)
+            });
+        let Some(best) = best else { return };
+        chosen.push(best);
+    }
 }
 
 /// Places one segment after another, and counts each against the next.
@@ -155,12 +161,8 @@ impl<'a> Placer<'a> {
             (fitness, preference(member, load), load.active, member.label)
         })?;
         let mut chosen = vec![primary];
-        while chosen.len() < replicas as usize {
-            let candidates = self.members.iter().map(|&(member, _)| member);
-            let by_load = |member: &Member| (self.load(member.id).active, !previous.contains(&member.id));
-            let Some(follower) = next_replica(candidates, assigned, &chosen, by_load) else { break };
-            chosen.push(follower);
-        }
+        let by_load = |member: &Member| (self.load(member.id).active, !previous.contains(&member.id));
+        fill(&mut chosen, replicas as usize, || self.members.iter().map(|&(member, _)| member), assigned, by_load);
         let chosen: Vec<NodeId> = chosen.iter().map(|member| member.id).collect();
         let due = (replicas as usize).clamp(1, self.members.len());
         assert_eq!(chosen.len(), due, "{replicas} replicas were asked of {} members", self.members.len());
