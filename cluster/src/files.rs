@@ -10,7 +10,7 @@ use rangelog_peer::decode_whole;
 use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result, checksum};
 use rangelog_runtime::{Runtime, disk::Disk};
 
-use crate::metadata::too_new;
+use crate::metadata::check_readable;
 
 pub(crate) const RAFT_DIRECTORY: &str = "raft";
 const HEADER_LEN: usize = 24;
@@ -45,9 +45,7 @@ impl Envelope {
         if sum != checksum(&bytes[4..HEADER_LEN + length]) || magic != self.magic {
             return Err(self.damaged("it fails its checksum"));
         }
-        if level > FormatLevel::NEWEST {
-            return Err(too_new(&format!("{} in the data directory", self.path), level, FormatLevel::NEWEST));
-        }
+        check_readable(format_args!("{} in the data directory", self.path), level, FormatLevel::NEWEST)?;
         Ok((level, body))
     }
 

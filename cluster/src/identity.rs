@@ -15,7 +15,7 @@ use rangelog_runtime::{Runtime, Sabotage, disk::Disk};
 
 use crate::{
     files::{Envelope, RAFT_DIRECTORY, count_syncs, on_disk},
-    metadata::too_new,
+    metadata::check_readable,
     run::{run_number, starts},
     witness::{Past, Witness},
 };
@@ -41,7 +41,7 @@ impl Identity {
         let label = runtime.label();
         let (level, found) = on_disk(runtime, read).await?.unzip();
         let level = level.unwrap_or_default();
-        check_readable(runtime, "the data directory", level)?;
+        check_readable("the data directory", level, runtime.max_format_level())?;
         runtime.raise_format_level(level);
         let (stored, past) = match found {
             Some(found) if found.label != label.0 => {
@@ -97,19 +97,13 @@ pub(crate) async fn raise_level(runtime: &Runtime, level: FormatLevel) -> Result
     if level <= runtime.format_level() {
         return Ok(());
     }
-    check_readable(runtime, "the cluster", level)?;
+    check_readable("the cluster", level, runtime.max_format_level())?;
     if let Some((_, identity)) = on_disk(runtime, read).await? {
         write(runtime, level, &identity).await?;
     }
     runtime.raise_format_level(level);
     tracing::info!(%level, "every member reads a new format level, and older releases are refused from now on");
     Ok(())
-}
-
-/// Fails if this node's release is too old for `what`, which is at `level`.
-pub(crate) fn check_readable(runtime: &Runtime, what: &str, level: FormatLevel) -> Result<()> {
-    let readable = runtime.max_format_level();
-    if level > readable { Err(too_new(what, level, readable)) } else { Ok(()) }
 }
 
 async fn write(runtime: &Runtime, level: FormatLevel, identity: &stored::Identity) -> Result<()> {

@@ -3,10 +3,12 @@
 //! Invariant: it never falls. It follows from the members alone, and a node that reads less cannot register. So it needs
 //! no command of its own, which a release that is still in the cluster would have to read.
 
-use rangelog_peer::messages::control::{Command, RangeCommand, command::Kind, range_command::Change};
-use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result};
+use std::fmt::Display;
 
-use super::{Member, Metadata, settings::level_of_settings, users::level_of_user};
+use rangelog_peer::messages::control::{Command, RangeCommand, command::Kind, range_command::Change};
+use rangelog_protocol::{ErrorKind, FormatLevel, Result};
+
+use super::{Metadata, settings::level_of_settings, users::level_of_user};
 
 impl Metadata {
     /// The newest level whose formats may be written, and whose features may be offered.
@@ -26,14 +28,6 @@ impl Metadata {
             "{feature} needs format level {level}, and the cluster is at level {}; upgrade or decommission node {behind}",
             self.format_level
         )))
-    }
-
-    /// Refuses a node that could not read what the cluster may have written.
-    pub(super) fn check_level_of(&self, arrival: &Member) -> Result<()> {
-        if arrival.max_format_level < self.format_level {
-            return Err(too_new("the cluster", self.format_level, arrival.max_format_level));
-        }
-        Ok(())
     }
 
     /// Updates the level after a change of members.
@@ -94,9 +88,12 @@ fn level_of_change(change: &Change) -> FormatLevel {
     }
 }
 
-/// The error of a node that reads up to `readable`, and has met `what` at `level`.
-pub(crate) fn too_new(what: &str, level: FormatLevel, readable: FormatLevel) -> Error {
-    ErrorKind::InvalidArgument.error(format!(
+/// Refuses a node that reads up to `readable`, and so could not read `what`, which is at `level`.
+pub(crate) fn check_readable(what: impl Display, level: FormatLevel, readable: FormatLevel) -> Result<()> {
+    if level <= readable {
+        return Ok(());
+    }
+    Err(ErrorKind::InvalidArgument.error(format!(
         "{what} is at format level {level}, and this node's release reads up to {readable}; run a newer release"
-    ))
+    )))
 }

@@ -10,7 +10,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{Error, ErrorKind, NodeLabel, Result};
 
-use super::{FormerMember, Load, Member, Metadata, model::LOSS_GAP};
+use super::{FormerMember, Load, Member, Metadata, check_readable, model::LOSS_GAP};
 use crate::run::starts;
 
 const MAX_MEMBERS: usize = 128;
@@ -34,7 +34,7 @@ impl Metadata {
         if let Some(former) = self.former_member(arrival.id) {
             return Err(ErrorKind::InvalidArgument.error(former.explain()));
         }
-        self.check_level_of(&arrival)?;
+        check_readable("the cluster", self.format_level, arrival.max_format_level)?;
         if let Some(known) = self.member(arrival.id) {
             if known.run == arrival.run {
                 return Ok(());

@@ -56,7 +56,7 @@ pub use users::User;
 pub(crate) use self::{
     assignments::to_labels,
     codec::{from_ids, store_holdings, to_ids, to_settings},
-    level::{level_of, too_new},
+    level::{check_readable, level_of},
     members::unknown_node,
     settings::{check_first_width, check_settings},
 };

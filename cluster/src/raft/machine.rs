@@ -27,7 +27,7 @@ use crate::{
     Metadata,
     files::{Envelope, count_syncs, on_disk},
     identity,
-    metadata::MAX_VOTERS,
+    metadata::{MAX_VOTERS, check_readable},
 };
 
 pub(super) const FILE: Envelope = Envelope { path: "raft/snapshot", magic: *b"RLSNAPSH" };
@@ -165,7 +165,7 @@ fn follow(metadata: &mut Metadata, meta: &SnapshotMeta) {
 fn apply(runtime: &Runtime, metadata: &mut Metadata, entry: &Encoded) -> Result<Refusals> {
     let unreadable = |error| ErrorKind::Internal.error(format!("a committed entry cannot be decoded: {error}"));
     let Commands { format, commands } = decode_whole(&*entry.0).map_err(unreadable)?;
-    identity::check_readable(runtime, "the cluster's log", FormatLevel(format))?;
+    check_readable("the cluster's log", FormatLevel(format), runtime.max_format_level())?;
     let refusals = commands.iter().zip(0..).filter_map(|(command, position)| {
         let error = metadata.apply(command).err()?;
         Some(Refusal { kind: error.kind().name().to_owned(), message: error.message().to_owned(), position })
