@@ -4,16 +4,22 @@
 //! and it stores only one. Only the founder with the lowest label writes a charter, and only when every other founder
 //! says that it has none, and no member of a cluster is looking for a node that used to be at this address.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rangelog_peer::messages::control::{Card, Charter, IntroduceReply, IntroduceRequest, command::Kind};
-use rangelog_protocol::{ClusterId, ErrorKind, NodeLabel, Result};
+use rangelog_protocol::{ClusterId, ErrorKind, Result};
 use rangelog_runtime::Backoff;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{
-    Identity, context::Context, controller, discovery, discovery::Answers, metadata::command, raft::Consensus, watchers,
+    ClusterConfig, Identity,
+    context::Context,
+    controller,
+    discovery::{self, Answers},
+    metadata::command,
+    raft::{self, Consensus},
+    watchers,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
@@ -68,7 +74,7 @@ async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option
     let began = Instant::now();
     let (charter, answers) = loop {
         let answers = discovery::ask_founders(context).await;
-        match choose(&context.card, &context.config.founders, &answers, context.runtime.random()) {
+        match choose(&context.card, &context.config, &answers, context.runtime.random()) {
             Ok(charter) if answers.values().flatten().any(|reply| reply.charter.is_some()) => break (charter, answers),
             Ok(_) if began.elapsed() < LISTEN => {
                 sleep_until(began + LISTEN).await;
@@ -81,7 +87,7 @@ async fn settle(context: &Arc<Context>, identity: Identity, known: &Mutex<Option
         }
         retry.wait().await;
     };
-    Consensus::create(&context.runtime).await?;
+    raft::create(&context.runtime).await?;
     Identity { charter: Some(charter.clone()), ..identity }.save(&context.runtime).await?;
     tracing::info!(cluster = %ClusterId(charter.cluster), "this node now belongs to a cluster");
     discovery::learn_addresses(context, ClusterId(charter.cluster), &answers);
@@ -101,12 +107,7 @@ async fn enter(context: &Arc<Context>, charter: &Charter) -> Result<()> {
 }
 
 /// The charter that an empty node should adopt, or what it is waiting for.
-fn choose(
-    me: &Card,
-    founders: &BTreeMap<NodeLabel, String>,
-    answers: &Answers,
-    random: u64,
-) -> Result<Charter, String> {
+fn choose(me: &Card, config: &ClusterConfig, answers: &Answers, random: u64) -> Result<Charter, String> {
     let charters: Vec<&Charter> = answers.values().flatten().filter_map(|reply| reply.charter.as_ref()).collect();
     let support = |charter: &Charter| charters.iter().filter(|other| other.cluster == charter.cluster).count();
     if let Some(&best) = charters.iter().max_by_key(|charter| support(charter)) {
@@ -117,7 +118,7 @@ fn choose(
     }
     let mut cards = vec![me.clone()];
     for (label, answer) in answers {
-        let address = &founders[label];
+        let address = &config.founders[label];
         match answer.as_ref().map(|reply| reply.card.clone().unwrap_or_default()) {
             Ok(card) if card.label == label.0 => cards.push(card),
             Ok(card) => return Err(format!("{address:?} is node {}, not node {label}; correct --peers", card.label)),
@@ -129,7 +130,7 @@ fn choose(
             }
         }
     }
-    match founders.keys().next() {
+    match config.founders.keys().next() {
         Some(lowest) if lowest.0 != me.label => Err(format!("node {lowest} has yet to found the cluster")),
         _ => Ok(Charter { cluster: random, founders: cards }),
     }

@@ -42,8 +42,8 @@ pub(crate) struct Context {
     pub peers: Peers,
     pub config: ClusterConfig,
     pub card: Card,
-    pub liveness: Liveness,
-    pub witness: Witness,
+    pub liveness: Arc<Liveness>,
+    pub witness: Arc<Witness>,
     pub published: watch::Sender<Arc<Metadata>>,
     pub leadership: watch::Sender<Leadership>,
     /// Set once the node has found its cluster.
@@ -73,7 +73,7 @@ impl Context {
         Arc::new(Self {
             runtime: runtime.clone(),
             peers: peers.clone(),
-            liveness: Liveness::start(runtime, peers, &card, &identity.witness, config.liveness_timeout),
+            liveness: Liveness::start(runtime, peers, &card, identity.witness.clone(), config.liveness_timeout),
             witness: identity.witness.clone(),
             registration: Mutex::new(Err(ErrorKind::Unavailable.error(format!("node {} is starting", card.label)))),
             config,

@@ -30,7 +30,7 @@ pub struct Identity {
     /// Higher than that of any earlier start on this directory.
     pub run: RunId,
     pub(crate) charter: Option<Charter>,
-    pub(crate) witness: Witness,
+    pub(crate) witness: Arc<Witness>,
 }
 
 impl Identity {
@@ -66,7 +66,7 @@ impl Identity {
 
     /// The witness for this node's connections. It exposes old copies of data directories in each handshake.
     pub fn witness(&self) -> Arc<dyn rangelog_peer::Witness> {
-        Arc::new(self.witness.clone())
+        self.witness.clone()
     }
 
     /// Whether the directory has joined a cluster, and so may have acknowledged records.

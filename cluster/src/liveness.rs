@@ -35,14 +35,11 @@ pub(crate) struct PeerStatus {
 
 pub(crate) type PeerStatuses = BTreeMap<NodeId, PeerStatus>;
 
-#[derive(Clone)]
-pub(crate) struct Liveness(Arc<Inner>);
-
-struct Inner {
+pub(crate) struct Liveness {
     runtime: Runtime,
     peers: Peers,
     ping: PingRequest,
-    witness: Witness,
+    witness: Arc<Witness>,
     timeout: Duration,
     contacts: Mutex<BTreeMap<NodeId, Contact>>,
     statuses: watch::Sender<PeerStatuses>,
@@ -57,16 +54,16 @@ struct Contact {
 }
 
 impl Liveness {
-    pub fn start(runtime: &Runtime, peers: &Peers, me: &Card, witness: &Witness, timeout: Duration) -> Self {
-        let liveness = Self(Arc::new(Inner {
+    pub fn start(runtime: &Runtime, peers: &Peers, me: &Card, witness: Arc<Witness>, timeout: Duration) -> Arc<Self> {
+        let liveness = Arc::new(Self {
             runtime: runtime.clone(),
             peers: peers.clone(),
             ping: PingRequest { run: me.run, peer_address: me.peer_address.clone(), tick: 0 },
-            witness: witness.clone(),
+            witness,
             timeout,
             contacts: Mutex::default(),
             statuses: watch::Sender::default(),
-        }));
+        });
         let checker = liveness.clone();
         let mut losses = peers.losses();
         runtime.spawn("connection watcher", async move {
@@ -82,43 +79,43 @@ impl Liveness {
     }
 
     /// Notes where a run of a node listens, unless a later run is known, and watches the node from now on.
-    pub fn track(&self, node: NodeId, run: RunId, address: &str) {
-        let mut contacts = self.0.contacts.lock();
+    pub fn track(self: &Arc<Self>, node: NodeId, run: RunId, address: &str) {
+        let mut contacts = self.contacts.lock();
         let known = contacts.get(&node).map(|contact| contact.run);
-        if node == self.0.peers.me() || known >= Some(run) {
+        if node == self.peers.me() || known >= Some(run) {
             return;
         }
         let contact = contacts.entry(node).or_default();
         contact.run = run;
         contact.wake.notify_one();
-        self.0.peers.learn(node, address);
-        self.0.statuses.send_if_modified(|statuses| statuses.remove(&node).is_some());
+        self.peers.learn(node, address);
+        self.statuses.send_if_modified(|statuses| statuses.remove(&node).is_some());
         if known.is_none() {
-            self.0.runtime.spawn("heartbeat", self.clone().beat(node));
+            self.runtime.spawn("heartbeat", self.clone().beat(node));
         }
     }
 
     pub fn forget(&self, node: NodeId) {
-        let mut contacts = self.0.contacts.lock();
+        let mut contacts = self.contacts.lock();
         if contacts.remove(&node).is_some() {
-            self.0.peers.forget(node);
-            self.0.statuses.send_if_modified(|statuses| statuses.remove(&node).is_some());
+            self.peers.forget(node);
+            self.statuses.send_if_modified(|statuses| statuses.remove(&node).is_some());
         }
     }
 
     /// Sends a node its next heartbeat now.
     pub fn check(&self, node: NodeId) {
-        if let Some(contact) = self.0.contacts.lock().get(&node) {
+        if let Some(contact) = self.contacts.lock().get(&node) {
             contact.wake.notify_one();
         }
     }
 
     pub fn subscribe(&self) -> watch::Receiver<PeerStatuses> {
-        self.0.statuses.subscribe()
+        self.statuses.subscribe()
     }
 
     pub fn is_down(&self, node: NodeId) -> bool {
-        is_down(&self.0.statuses.borrow(), node)
+        is_down(&self.statuses.borrow(), node)
     }
 
     /// Waits until a node is down.
@@ -128,22 +125,21 @@ impl Liveness {
 
     /// The other node that claims to lead in the highest term, and that term.
     pub fn claimed_leader(&self) -> Option<(u64, NodeId)> {
-        let statuses = self.0.statuses.borrow();
+        let statuses = self.statuses.borrow();
         statuses.iter().filter_map(|(&node, status)| Some((status.answer?.leading_term?, node))).max()
     }
 
     /// What the wall clocks of the nodes that answer show now. Each may be behind by a round trip.
     pub fn wall_clocks(&self) -> Vec<(NodeId, i64)> {
-        let contacts = self.0.contacts.lock();
+        let contacts = self.contacts.lock();
         let now = |(&node, contact): (&NodeId, &Contact)| {
-            let (wall_ms, heard) = contact.wall.filter(|(_, heard)| heard.elapsed() < self.0.timeout)?;
+            let (wall_ms, heard) = contact.wall.filter(|(_, heard)| heard.elapsed() < self.timeout)?;
             Some((node, wall_ms.saturating_add(heard.elapsed().as_millis() as i64)))
         };
         contacts.iter().filter_map(now).collect()
     }
 
-    async fn beat(self, node: NodeId) {
-        let limit = self.0.timeout;
+    async fn beat(self: Arc<Self>, node: NodeId) {
         let mut suspicion = Suspicion::default();
         let mut watched = RunId::default();
         while let Some(Contact { run, wake, .. }) = self.contact(node) {
@@ -151,31 +147,31 @@ impl Liveness {
                 suspicion = Suspicion::default();
             }
             let sent = Instant::now();
-            let ping = PingRequest { tick: self.0.witness.synced_tick(), ..self.0.ping.clone() };
-            let answer = self.0.peers.call(node, &ping, limit).await.ok();
+            let ping = PingRequest { tick: self.witness.synced_tick(), ..self.ping.clone() };
+            let answer = self.peers.call(node, &ping, self.timeout).await.ok();
             if answer.is_some() {
                 suspicion = Suspicion::default();
-            } else if !suspicion.confirmed_by(sent.elapsed(), limit) {
+            } else if !suspicion.confirmed_by(sent.elapsed(), self.timeout) {
                 sleep(STRIKE_DELAY).await;
                 continue;
             }
             self.record(node, PeerStatus { run, answer });
-            _ = timeout(limit / HEARTBEATS_PER_TIMEOUT, wake.notified()).await;
+            _ = timeout(self.timeout / HEARTBEATS_PER_TIMEOUT, wake.notified()).await;
         }
     }
 
     fn contact(&self, node: NodeId) -> Option<Contact> {
-        self.0.contacts.lock().get(&node).cloned()
+        self.contacts.lock().get(&node).cloned()
     }
 
     fn record(&self, node: NodeId, mut status: PeerStatus) {
-        let mut contacts = self.0.contacts.lock();
+        let mut contacts = self.contacts.lock();
         if let Some(contact) = contacts.get_mut(&node).filter(|contact| contact.run == status.run) {
             // The wall clock is kept out of the status, or every heartbeat would wake those who watch the statuses.
             if let Some(wall_ms) = status.answer.as_mut().and_then(|answer| answer.wall_ms.take()) {
                 contact.wall = Some((wall_ms, Instant::now()));
             }
-            self.0.statuses.send_if_modified(|statuses| statuses.insert(node, status) != Some(status));
+            self.statuses.send_if_modified(|statuses| statuses.insert(node, status) != Some(status));
         }
     }
 }

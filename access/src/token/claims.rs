@@ -4,20 +4,14 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
+use super::TokenSettings;
+
 /// How far the provider's clock may be ahead. Expiry has no such allowance, since clients renew well before it.
 const CLOCK_SKEW_SECONDS: f64 = 30.0;
 /// As good as for ever, and safe to add to an instant.
 const LONGEST_LIFETIME_SECONDS: f64 = 365.0 * 86_400.0;
 
 pub(super) type Claims = Map<String, Value>;
-
-/// What a token must say.
-pub(super) struct Expected {
-    pub issuer: String,
-    /// It must be for at least one of these.
-    pub audiences: Vec<String>,
-    pub name_claim: String,
-}
 
 /// Who holds a token, and for how much longer that counts.
 #[derive(Debug, PartialEq, Eq)]
@@ -26,9 +20,9 @@ pub(crate) struct Bearer {
     pub lifetime: Duration,
 }
 
-impl Expected {
+impl TokenSettings {
     /// The reasons quote claims, which the provider wrote and which are no secret.
-    pub fn judge(&self, claims: &Claims, now_ms: i64) -> Result<Bearer, String> {
+    pub(super) fn judge(&self, claims: &Claims, now_ms: i64) -> Result<Bearer, String> {
         let claim = |name: &str| claims.get(name).ok_or_else(|| format!("it lacks the claim {name:?}"));
         let seconds_until = |name: &str| match claim(name)?.as_f64() {
             Some(time) => Ok(time - now_ms as f64 / 1000.0),
@@ -67,11 +61,12 @@ mod tests {
     /// Judges good claims at second 1000, with these changes. A null removes a claim.
     fn judge(changes: Value) -> Result<Bearer, String> {
         let audiences = vec!["log".to_owned(), "kafka".to_owned()];
-        let expected = Expected { issuer: "idp".to_owned(), audiences, name_claim: "azp".to_owned() };
+        let settings =
+            TokenSettings { issuer: "idp".into(), audiences, name_claim: "azp".into(), ..Default::default() };
         let good = json!({"iss": "idp", "aud": "log", "exp": 1060, "azp": "app", "sub": "7"});
         let mut claims = Claims::from_iter([good, changes].into_iter().flat_map(|it| it.as_object().unwrap().clone()));
         claims.retain(|_, value| !value.is_null());
-        expected.judge(&claims, 1_000_000)
+        settings.judge(&claims, 1_000_000)
     }
 
     #[test]

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 
 pub(crate) use self::claims::Bearer;
 pub use self::source::KeySource;
-use self::{claims::Expected, keyring::Keyring, source::Reader};
+use self::{keyring::Keyring, source::Reader};
 
 /// A token must fit, with the rest of a login, in the 16 KiB that a stranger may send.
 const MAX_TOKEN_BYTES: usize = 12 << 10;
@@ -55,7 +55,7 @@ impl Default for TokenSettings {
 
 pub(crate) struct Tokens {
     runtime: Runtime,
-    expected: Expected,
+    settings: TokenSettings,
     keyring: Arc<Keyring>,
     checking: Arc<Semaphore>,
 }
@@ -63,21 +63,19 @@ pub(crate) struct Tokens {
 impl Tokens {
     /// Reads the keys, if the settings name any, and follows them until the runtime stops.
     pub async fn start(runtime: &Runtime, settings: TokenSettings) -> Result<Option<Self>> {
-        let TokenSettings { keys, authority, refresh_interval, issuer, audiences, name_claim } = settings;
-        let Some(source) = keys else { return Ok(None) };
+        let Some(source) = &settings.keys else { return Ok(None) };
         let unusable = |error: Error| error.context(format_args!("cannot use {source} for --oauth-jwks"));
-        let reader = Reader::new(runtime, &source, authority.as_deref()).map_err(unusable)?;
+        let reader = Reader::new(runtime, source, settings.authority.as_deref()).map_err(unusable)?;
         let keyring = Arc::new(Keyring::open(source.to_string(), reader.read()).await.map_err(unusable)?);
 
-        let interval = if matches!(source, KeySource::File(_)) { FILE_INTERVAL } else { refresh_interval };
+        let interval = if matches!(source, KeySource::File(_)) { FILE_INTERVAL } else { settings.refresh_interval };
         let failures = runtime.counter("rangelog_access_key_read_failures_total");
         failures.increment(keyring.is_failing().into());
         let followed = keyring.clone();
         runtime.spawn("token keys", async move {
             followed.follow(interval, || async { reader.read().await.inspect_err(|_| failures.increment(1)) }).await;
         });
-        let expected = Expected { issuer, audiences, name_claim };
-        Ok(Some(Self { runtime: runtime.clone(), expected, keyring, checking: Semaphore::new(CHECKS_AT_ONCE).into() }))
+        Ok(Some(Self { runtime: runtime.clone(), settings, keyring, checking: Semaphore::new(CHECKS_AT_ONCE).into() }))
     }
 
     /// A bad token gives `Unauthenticated`, with a reason that quotes nothing of it but what the provider has signed.
@@ -88,7 +86,7 @@ impl Tokens {
         let permit = self.checking.clone().acquire_owned().await;
         let token = token.to_owned();
         let claims = self.runtime.blocking(move || (keys.verify(&token, &header), permit).0).await;
-        claims.and_then(|claims| self.expected.judge(&claims, self.runtime.now_ms())).map_err(refusal)
+        claims.and_then(|claims| self.settings.judge(&claims, self.runtime.now_ms())).map_err(refusal)
     }
 }
 

@@ -24,11 +24,7 @@ const SAMPLE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a half's writes wait for the other half to be sealed.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(controller: &Controller) {
-    tokio::join!(biased; follow_load(controller), end_long_holds(controller));
-}
-
-async fn follow_load(controller: &Controller) {
+pub(super) async fn follow_load(controller: &Controller) {
     let context = &controller.context;
     let mut autoscalers = BTreeMap::<TopicId, Autoscaler>::new();
     let mut seen = Arc::<Metadata>::default();
@@ -83,7 +79,7 @@ fn is_at_rest(metadata: &Metadata, topic: &Topic) -> bool {
     active.all(|active| active.fate == Fate::Roll && !metadata.needs_fence(active))
 }
 
-async fn end_long_holds(controller: &Controller) {
+pub(super) async fn end_long_holds(controller: &Controller) {
     let mut published = controller.context.published.subscribe();
     let mut seen = Arc::<Metadata>::default();
     let mut held_since = BTreeMap::<RangeId, Instant>::new();

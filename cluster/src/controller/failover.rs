@@ -23,7 +23,7 @@ pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
     let mut published = context.published.subscribe();
     let mut driver = Driver::new(context.clone());
-    let mut pending = PendingSeals::new(2 * context.config.liveness_timeout);
+    let mut pending = PendingSeals { patience: 2 * context.config.liveness_timeout, ..PendingSeals::default() };
     let mut notices = FuturesUnordered::new();
     loop {
         let metadata = published.borrow_and_update().clone();
@@ -54,6 +54,7 @@ pub(super) async fn run(controller: &Controller) {
 }
 
 /// The full seals that are wanted.
+#[derive(Default)]
 struct PendingSeals {
     /// How long a primary has to seal a segment that is retiring.
     patience: Duration,
@@ -72,10 +73,6 @@ struct PendingSeal {
 }
 
 impl PendingSeals {
-    fn new(patience: Duration) -> Self {
-        Self { patience, seen: Arc::default(), seals: BTreeMap::new(), next: None }
-    }
-
     fn review(&mut self, metadata: Arc<Metadata>, now: Instant) {
         let before = std::mem::replace(&mut self.seen, metadata.clone());
         for range in to_review(&metadata, &before) {

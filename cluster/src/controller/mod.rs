@@ -94,7 +94,8 @@ impl Controller {
             upkeep::run(self),
             preferred::run(self),
             retention::run(self),
-            elastic::run(self),
+            elastic::follow_load(self),
+            elastic::end_long_holds(self),
             voters::run(self),
         );
     }

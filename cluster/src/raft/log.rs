@@ -44,18 +44,18 @@ struct State {
     file: Result<LogFile>,
 }
 
-impl Log {
-    /// Durably creates an empty log.
-    pub async fn create(runtime: &Runtime) -> Result<()> {
-        count_syncs(runtime, 3);
-        let create = move |disk: &dyn Disk| {
-            disk.create_dir(RAFT_DIRECTORY)?;
-            disk.sync_dir("")?;
-            LogFile::create(disk, Vec::new(), None).map(drop)
-        };
-        on_disk(runtime, create).await.map_err(|error| FILE.failed(error))
-    }
+/// Durably creates an empty log. From then on, a missing one is damage.
+pub(crate) async fn create(runtime: &Runtime) -> Result<()> {
+    count_syncs(runtime, 3);
+    let create = move |disk: &dyn Disk| {
+        disk.create_dir(RAFT_DIRECTORY)?;
+        disk.sync_dir("")?;
+        LogFile::create(disk, Vec::new(), None).map(drop)
+    };
+    on_disk(runtime, create).await.map_err(|error| FILE.failed(error))
+}
 
+impl Log {
     pub async fn open(runtime: &Runtime) -> Result<Self> {
         count_syncs(runtime, 2);
         let (file, steps) = on_disk(runtime, LogFile::open).await?;
@@ -166,13 +166,10 @@ impl State {
     }
 }
 
-async fn is_damaged(runtime: &Runtime) -> bool {
-    on_disk(runtime, LogFile::verify).await.is_err_and(|error| error.kind() == ErrorKind::Damaged)
-}
-
 async fn write(runtime: &Runtime, state: &Mutex<State>) -> Result<()> {
     let is_suspect = std::mem::take(&mut state.lock().is_suspect);
-    let is_damaged = is_suspect && is_damaged(runtime).await;
+    let is_damaged =
+        is_suspect && on_disk(runtime, LogFile::verify).await.is_err_and(|error| error.kind() == ErrorKind::Damaged);
     if is_damaged {
         report_damage(runtime, &FILE);
     }

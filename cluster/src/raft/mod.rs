@@ -28,7 +28,6 @@ use rangelog_protocol::{Error, ErrorKind, FormatLevel, Result};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::sync::watch;
 
-pub(crate) use self::machine::replay;
 use self::{
     log::Log,
     machine::StateMachine,
@@ -36,6 +35,7 @@ use self::{
     scrub::Scrubber,
     types::{Encoded, Types},
 };
+pub(crate) use self::{log::create, machine::replay};
 use crate::{ClusterConfig, Metadata, identity, metadata::level_of};
 
 /// A log with more than this many bytes of commands is cut, however few its entries.
@@ -83,11 +83,6 @@ pub(crate) enum GroupChange {
 }
 
 impl Consensus {
-    /// Durably creates an empty store. From then on, a missing one is damage.
-    pub async fn create(runtime: &Runtime) -> Result<()> {
-        Log::create(runtime).await
-    }
-
     /// Replays the store into `published`, and takes part from then on. A damaged store takes part in nothing.
     pub async fn start(
         runtime: &Runtime,

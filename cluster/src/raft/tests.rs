@@ -10,7 +10,7 @@ use rangelog_runtime::{Runtime, simulation};
 use tokio::sync::watch;
 
 use super::{
-    executor,
+    create, executor,
     log::Log,
     log_file::{FILE, RECORDS_AT},
     machine::StateMachine,
@@ -20,7 +20,7 @@ use super::{
 async fn fresh(seed: u64) -> (simulation::Machine, Runtime, Log) {
     let machine = simulation::Machine::new(NodeLabel(1), seed);
     let runtime = machine.boot();
-    Log::create(&runtime).await.unwrap();
+    create(&runtime).await.unwrap();
     let log = Log::open(&runtime).await.unwrap();
     (machine, runtime, log)
 }

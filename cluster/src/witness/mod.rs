@@ -44,11 +44,8 @@ use crate::{
 /// A copy made less than this long before the node stopped may pass for its current directory. Each tick costs a sync.
 const TICK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Testifies to how far other nodes have come, and checks what they testify about this one. Clones share it.
-#[derive(Clone)]
-pub(crate) struct Witness(Arc<Inner>);
-
-struct Inner {
+/// Testifies to how far other nodes have come, and checks what they testify about this one.
+pub(crate) struct Witness {
     runtime: Runtime,
     /// The ticks in it are on disk already. Its other changes are written with the next tick.
     history: Mutex<History>,
@@ -84,39 +81,39 @@ pub(crate) fn verify(disk: &dyn Disk) -> Result<()> {
 
 impl Witness {
     /// Durably adds `run` to the history, and ticks until the runtime stops. A new directory has no past.
-    pub async fn start(runtime: &Runtime, past: Option<Past>, run: RunId) -> Result<Self> {
+    pub async fn start(runtime: &Runtime, past: Option<Past>, run: RunId) -> Result<Arc<Self>> {
         let is_trusted = AtomicBool::new(past.is_none());
         let mut history = past.map(|past| past.0).unwrap_or_default();
         history.begin_run(run);
         let history = Mutex::new(history);
-        let witness = Self(Arc::new(Inner { runtime: runtime.clone(), history, is_trusted, urgent: Notify::new() }));
+        let witness = Arc::new(Self { runtime: runtime.clone(), history, is_trusted, urgent: Notify::new() });
         let file = witness.tick(None).await?;
         let ticker = witness.clone();
         runtime.spawn("history", async move {
             let Err(error) = ticker.keep_ticking(file).await;
-            ticker.0.runtime.fail(error.message());
+            ticker.runtime.fail(error.message());
         });
         Ok(witness)
     }
 
     /// The latest tick of this run that is synced, or 0.
     pub fn synced_tick(&self) -> u64 {
-        self.0.history.lock().latest().tick
+        self.history.lock().latest().tick
     }
 
     /// Notes how far another member has come.
     pub fn note(&self, node: NodeId, progress: Progress) {
-        let mut history = self.0.history.lock();
+        let mut history = self.history.lock();
         let seen = history.seen.entry(node).or_default();
         if progress.run > seen.run {
-            self.0.urgent.notify_one();
+            self.urgent.notify_one();
         }
         *seen = progress.max(*seen);
     }
 
     /// Notes the run that each other member has registered, and forgets those that have left.
     pub fn follow(&self, metadata: &Metadata, me: NodeId) {
-        self.0.history.lock().seen.retain(|&node, _| metadata.member(node).is_some());
+        self.history.lock().seen.retain(|&node, _| metadata.member(node).is_some());
         for member in metadata.members().filter(|member| member.id != me) {
             self.note(member.id, Progress { run: member.run, tick: 0 });
         }
@@ -124,21 +121,21 @@ impl Witness {
 
     /// Lets the node take part, unless testimony has shown its directory to be an old copy.
     pub fn end_probation(&self) {
-        let history = self.0.history.lock();
-        self.0.is_trusted.store(history.exposed_by.is_none(), Ordering::Release);
+        let history = self.history.lock();
+        self.is_trusted.store(history.exposed_by.is_none(), Ordering::Release);
     }
 
     async fn keep_ticking(&self, mut file: Option<HistoryFile>) -> Result<Infallible> {
         loop {
-            _ = timeout(TICK_INTERVAL, self.0.urgent.notified()).await;
+            _ = timeout(TICK_INTERVAL, self.urgent.notified()).await;
             file = self.tick(file).await?;
         }
     }
 
     /// Writes the next tick, unless there is no member to tell. Fails once the directory is exposed as an old copy.
     async fn tick(&self, file: Option<HistoryFile>) -> Result<Option<HistoryFile>> {
-        let runtime = &self.0.runtime;
-        let mut next = self.0.history.lock().clone();
+        let runtime = &self.runtime;
+        let mut next = self.history.lock().clone();
         // Testimony comes only from a cluster at level 2, though an old copy may not have heard of that level.
         let may_write = runtime.format_level() >= FormatLevel::TWO || next.exposed_by.is_some();
         let is_alone = next.seen.is_empty() && next.exposed_by.is_none();
@@ -154,7 +151,7 @@ impl Witness {
             None => HistoryFile::create(disk, &next),
         };
         let file = on_disk(runtime, write).await.map_err(|error| FILE.failed(error))?;
-        let mut history = self.0.history.lock();
+        let mut history = self.history.lock();
         history.tick();
         assert_eq!(history.latest(), synced, "heartbeats would announce a tick that is not synced");
         exposed_by.map_or(Ok(Some(file)), |witness| Err(old_copy(witness)))
@@ -163,36 +160,35 @@ impl Witness {
 
 impl rangelog_peer::Witness for Witness {
     fn testify(&self, node: NodeId) -> Option<Testimony> {
-        let runtime = &self.0.runtime;
-        let Progress { run, tick } = *self.0.history.lock().seen.get(&node)?;
+        let runtime = &self.runtime;
+        let Progress { run, tick } = *self.history.lock().seen.get(&node)?;
         (runtime.format_level() >= FormatLevel::TWO).then(|| Testimony { witness: runtime.label().0, run: run.0, tick })
     }
 
     fn hear(&self, Testimony { witness, run, tick }: Testimony) -> Result<()> {
-        let mut history = self.0.history.lock();
-        if !history.includes(Progress { run: RunId(run), tick }) && !self.0.runtime.sabotaged(Sabotage::TrustOldCopy) {
+        let mut history = self.history.lock();
+        if !history.includes(Progress { run: RunId(run), tick }) && !self.runtime.sabotaged(Sabotage::TrustOldCopy) {
             history.exposed_by.get_or_insert(NodeLabel(witness));
-            self.0.is_trusted.store(false, Ordering::Release);
-            self.0.urgent.notify_one();
+            self.is_trusted.store(false, Ordering::Release);
+            self.urgent.notify_one();
         }
         history.exposed_by.map_or(Ok(()), |witness| Err(old_copy(witness)))
     }
 
     fn permit(&self, method: u16) -> Result<()> {
         // Heartbeats and introductions promise nothing, and they open the connections on which members testify.
-        if self.0.is_trusted.load(Ordering::Acquire)
-            || [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method)
+        if self.is_trusted.load(Ordering::Acquire) || [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method)
         {
             return Ok(());
         }
-        let label = self.0.runtime.label();
+        let label = self.runtime.label();
         Err(ErrorKind::Unavailable.error(format!("node {label} has yet to hear that its data directory is current")))
     }
 }
 
 impl fmt::Debug for Witness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.history.fmt(f)
+        self.history.fmt(f)
     }
 }
 

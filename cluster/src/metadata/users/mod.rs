@@ -90,7 +90,8 @@ impl Metadata {
     /// What `change` makes of a user. One that is deleted becomes vacant.
     fn changed_user(&self, name: &str, change: &Change) -> Result<User> {
         let vacant = || User { name: name.to_owned(), is_implicit: true, ..User::default() };
-        let existing = || self.user(name).map(|user| User::clone(user)).ok_or_else(|| unknown(name));
+        let unknown = || ErrorKind::UnknownUser.error(format!("there is no user {name}; see `rangelog user list`"));
+        let existing = || self.user(name).map(|user| User::clone(user)).ok_or_else(unknown);
         let named = || existing().unwrap_or_else(|_| vacant());
         // ACLs may come before their user is added, and it then has them.
         let added = |is_administrator, secret: Option<&Secret>| match named() {
@@ -142,10 +143,6 @@ pub(super) fn level_of_user(UserCommand { name, change, spares_administrators, .
         ) => false,
     };
     if is_old_name && is_old_change && !spares_administrators { FormatLevel::ONE } else { FormatLevel::TWO }
-}
-
-fn unknown(name: &str) -> Error {
-    ErrorKind::UnknownUser.error(format!("there is no user {name}; see `rangelog user list`"))
 }
 
 fn conflict(message: String) -> Error {
