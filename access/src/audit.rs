@@ -7,8 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rangelog_protocol::Result;
-pub use rangelog_protocol::access::AUDIT_TARGET;
+use rangelog_protocol::{Result, access::AUDIT_TARGET};
 use rangelog_runtime::Runtime;
 use tokio::time::Instant;
 

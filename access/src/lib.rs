@@ -23,12 +23,12 @@ mod users;
 
 pub use accounts::Throttled;
 pub use acls::{ByUser, CredentialChange};
-pub use audit::AUDIT_TARGET;
 pub use authenticator::{Authenticator, LoginSettings, Logins, Policy};
 pub use certificate::NameRules;
 pub use need::Need;
 pub use principal::Principal;
 pub use rangelog_cluster::Hash;
+pub use rangelog_protocol::access::AUDIT_TARGET;
 pub use scram::Challenge;
 pub use throttling::{ReadTurn, Reservation};
 pub use token::{KeySource, TokenSettings};

@@ -78,14 +78,11 @@ impl<'a> Need<'a> {
                 .error(format!("user {user} is no administrator, and only those may do this"));
         };
         let name = &name[..name.floor_char_boundary(MAX_QUOTED_BYTES)];
+        let denied = |what| format!("an ACL denies user {user} {what} on {scope} {name:?}; see `rangelog acl list`");
         let remedy = "an administrator can add it with `rangelog acl grant`";
         ErrorKind::PermissionDenied.error(match (self.verdict(metadata, user, from), scope) {
-            (Verdict::Denied, _) => {
-                format!("an ACL denies user {user} {operation} on {scope} {name:?}; see `rangelog acl list`")
-            }
-            (Verdict::Allowed, _) => {
-                format!("an ACL denies user {user} describe on {scope} {name:?}; see `rangelog acl list`")
-            }
+            (Verdict::Denied, _) => denied(operation),
+            (Verdict::Allowed, _) => denied(Describe),
             (_, Scope::Cluster) => {
                 format!("user {user} is no administrator, and has no ACL for {operation} on the cluster")
             }

@@ -56,8 +56,7 @@ impl Principal {
 
     /// Ends the password from before a rotation.
     pub async fn retire_password(&self, name: &str) -> Result<()> {
-        let change = async { Change::RetireSecret(Flag {}) };
-        self.change_secret("retire the old password", name, change).await
+        self.change_secret("retire the old password", name, async { Change::RetireSecret(Flag {}) }).await
     }
 
     /// A user manages its own password only if it has shown one, or a short-lived token would buy a lasting login.

@@ -128,24 +128,18 @@ impl Authenticator {
             let verified = verify.await;
             // Logged before the delay, since the client may hang up. An unknown name is left out: it may be a password.
             if verified.is_none() {
-                self.realm.audit.refusal(
-                    self.realm.cluster.metadata().user(name).map(|_| name),
-                    from,
-                    "a login failed",
-                );
+                let known = self.realm.cluster.metadata().user(name).map(|_| name);
+                self.realm.audit.refusal(known, from, "a login failed");
             }
             verified
         };
-        match self.delays.attempt(from.ip(), name, verify).await? {
-            Some((keys, verified)) => {
-                let is_old = |credential: &Credential| credential.old_keys.as_ref() == Some(&keys);
-                if self.realm.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {
-                    self.realm.audit.old_password(name, from);
-                }
-                Ok((Principal::user(self.realm.clone(), from, name, Proof::Password(keys)), verified))
-            }
-            None => Err(ErrorKind::Unauthenticated.error("the user's name or password is wrong")),
+        let wrong = || ErrorKind::Unauthenticated.error("the user's name or password is wrong");
+        let (keys, verified) = self.delays.attempt(from.ip(), name, verify).await?.ok_or_else(wrong)?;
+        let is_old = |credential: &Credential| credential.old_keys.as_ref() == Some(&keys);
+        if self.realm.cluster.metadata().user(name).is_some_and(|user| user.credentials.iter().any(is_old)) {
+            self.realm.audit.old_password(name, from);
         }
+        Ok((Principal::user(self.realm.clone(), from, name, Proof::Password(keys)), verified))
     }
 
     /// A name's credentials, or a decoy's. There is at least one, since a decoy can imitate an administrator.
@@ -166,9 +160,7 @@ impl Authenticator {
                 Some(password) => {
                     let add = Change::AddFirstAdministrator(self.realm.new_secret(password).await);
                     match self.realm.change_user(FIRST_ADMINISTRATOR, add, false).await {
-                        Ok(()) => {
-                            tracing::info!(target: AUDIT_TARGET, "the cluster has its first administrator")
-                        }
+                        Ok(()) => tracing::info!(target: AUDIT_TARGET, "the cluster has its first administrator"),
                         Err(error) if error.kind().is_transient() => backoff.wait().await,
                         Err(error) => {
                             return self.realm.runtime.fail(format!("cannot add the first administrator ({error}); start without --auth, and run `rangelog user add --administrator`"));

@@ -64,15 +64,13 @@ impl Cluster {
         let topic = self.refresh().await?.existing(name)?.clone();
         let parent = topic.lineage.as_ref().and_then(|lineage| lineage.get(range)).filter(|kin| kin.end.is_none());
         if let Some([half, _]) = parent.filter(|_| fate == Fate::SplitByHand).and_then(|kin| kin.span.halves()) {
-            let named = |error: rangelog_protocol::Error| error.in_range(name, range);
-            topic.settings.elasticity.check_width(half).map_err(named)?;
+            topic.settings.elasticity.check_width(half).map_err(|error| error.in_range(name, range))?;
         }
-        let topic = topic.id;
-        self.propose_once(Kind::Reshape(Reshape { topic: topic.0, range, fate: fate.into() })).await?;
+        self.propose_once(Kind::Reshape(Reshape { topic: topic.id.0, range, fate: fate.into() })).await?;
         let mut changes = self.subscribe();
         let mut found = None;
         let is_settled = |metadata: &Arc<Metadata>| {
-            found = outcome(metadata, topic, range);
+            found = outcome(metadata, topic.id, range);
             found.is_some()
         };
         _ = timeout(PATIENCE, changes.wait_for(is_settled)).await;

@@ -114,10 +114,9 @@ impl Controller {
 
     /// Carries what heartbeats show into the metadata, on which every other loop acts.
     async fn record_statuses(&self) {
-        let context = &self.context;
         let mut statuses = self.context.liveness.subscribe();
         loop {
-            let metadata = context.metadata();
+            let metadata = self.context.metadata();
             let changes: Vec<SetStatus> = {
                 let statuses = statuses.borrow_and_update();
                 metadata.members().filter_map(|member| self.new_status(member, &statuses)).collect()

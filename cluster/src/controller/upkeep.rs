@@ -28,7 +28,7 @@ const DEPOSED_DELAY_FACTOR: u32 = 5;
 
 pub(super) async fn run(controller: &Controller) {
     let context = &controller.context;
-    let delay = controller.context.config.rebalance_delay;
+    let delay = context.config.rebalance_delay;
     let mut published = context.published.subscribe();
     let mut upkeep = Upkeep::default();
     let mut steady_since = Instant::now();

@@ -197,7 +197,7 @@ impl Metadata {
         };
         let Some(replicas) = settled_count(0).filter(|&replicas| replicas != topic.replicas) else { return };
         if (0..topic.ranges.made()).rev().all(|number| settled_count(number) == Some(replicas)) {
-            self.store_topic(Topic { replicas, ..topic.clone() }, [], &[]);
+            self.store_topic(Topic { replicas, ..topic.clone() }, &[], &[]);
         }
     }
 

@@ -49,8 +49,7 @@ impl MetadataBuilder {
         let range = self.0.range(range).expect("the range exists");
         let active = range.active.as_ref().expect("the range is active");
         let holders = from_ids(&active.replicas);
-        let next = Some(self.led_by(primary));
-        let seal = Seal { end: end.0, max_timestamp: -1, holders, next, ..Seal::default() };
+        let seal = Seal { end: end.0, max_timestamp: -1, holders, next: Some(self.led_by(primary)), ..Seal::default() };
         self.apply(range.command(active.segment.id, Change::Seal(seal)));
     }
 

@@ -75,11 +75,8 @@ impl Metadata {
     /// The ranges that are to be sealed.
     fn check_reshape(&self, topic: &Topic, request: &Reshape) -> Result<Vec<u32>> {
         let conflict = |why: String| Err(ErrorKind::Conflict.error(why));
-        let Some(lineage) = &topic.lineage else {
-            return conflict(
-                "it is partitioned, and only the ranges of one created with --elastic split and merge".into(),
-            );
-        };
+        let partitioned = "it is partitioned, and only the ranges of one created with --elastic split and merge";
+        let Some(lineage) = &topic.lineage else { return conflict(partitioned.to_owned()) };
         let parents = match request.fate() {
             Fate::Split | Fate::SplitByHand => lineage.check_split(request.range).map(|()| vec![request.range])?,
             Fate::Merge => vec![request.range, lineage.other_half(request.range)?],
@@ -125,7 +122,7 @@ impl Metadata {
         &mut self,
         range: &Range,
         reached: Reached,
-        placements: &[&Placement],
+        placements: &[Placement],
         fate: Fate,
         now_ms: i64,
     ) {
@@ -155,7 +152,7 @@ impl Metadata {
         for parent in parents.iter().filter(|it| it.start > Offset(0) && it.start == it.sealed_end()) {
             lineage.note_trimmed(parent.number, true);
         }
-        self.store_topic(topic, placements.iter().copied(), &[]);
+        self.store_topic(topic, placements, &[]);
         let partitions = reached.iter().flat_map(|(_, reached)| reached.partitions.iter()).collect();
         for child in children {
             self.label_first_segment(self.topics[&range.topic].ranges[child], &partitions);

@@ -20,10 +20,8 @@ use super::{
 impl Metadata {
     pub(super) fn change_range(&mut self, command: &RangeCommand) -> Result<()> {
         let change = command.change.as_ref().ok_or_else(meaningless_command)?;
-        let Some(before) = self.range(RangeId(command.range)).filter(|range| range.topic.0 == command.topic).cloned()
-        else {
-            return Ok(());
-        };
+        let named = self.range(RangeId(command.range)).filter(|range| range.topic.0 == command.topic);
+        let Some(before) = named.cloned() else { return Ok(()) };
         let mut range = Range::clone(&before);
         let segment = SegmentId(command.segment);
         let active = range.active.as_mut().filter(|active| active.segment.id == segment);
@@ -137,9 +135,9 @@ impl Metadata {
         let next = seal.next.as_ref().filter(|next| self.can_open(next)).ok_or_else(replan)?;
         let children = match active.fate {
             Fate::Split | Fate::SplitByHand => {
-                vec![next, seal.upper.as_ref().filter(|upper| self.can_open(upper)).ok_or_else(replan)?]
+                vec![next.clone(), seal.upper.clone().filter(|upper| self.can_open(upper)).ok_or_else(replan)?]
             }
-            Fate::Merge if self.completes_merge(range) => vec![next],
+            Fate::Merge if self.completes_merge(range) => vec![next.clone()],
             Fate::Roll | Fate::Merge | Fate::Held => Vec::new(),
         };
         let holdings = active.holdings(seal)?;

@@ -143,12 +143,7 @@ impl Metadata {
     }
 
     /// Stores `topic`, with one more range for each placement. One whose number is not in `starts` starts at 0.
-    pub(super) fn store_topic<'a>(
-        &mut self,
-        mut topic: Topic,
-        placements: impl IntoIterator<Item = &'a Placement>,
-        starts: &[u64],
-    ) {
+    pub(super) fn store_topic(&mut self, mut topic: Topic, placements: &[Placement], starts: &[u64]) {
         topic.settings = topic.settings.for_topic(&topic.name, &topic.overrides);
         for placement in placements {
             let id = self.next_range;
@@ -186,25 +181,20 @@ impl Metadata {
             let why = format!("a topic cannot have {wanted} ranges; use 1 to {MAX_RANGES_PER_TOPIC}");
             return Err(ErrorKind::InvalidArgument.error(why));
         }
-        let Some(added) = (wanted as usize).checked_sub(present) else {
-            let why = format!("the topic has {present} ranges, and can only gain more; for fewer, create a new topic");
-            return Err(ErrorKind::InvalidArgument.error(why));
-        };
+        let fewer = || format!("the topic has {present} ranges, and can only gain more; for fewer, create a new topic");
+        let added = (wanted as usize).checked_sub(present).ok_or_else(|| ErrorKind::InvalidArgument.error(fewer()))?;
         self.check_room(wanted as usize, added).map(|()| added)
     }
 
     /// Whether a topic may gain `added` ranges, and so have `total`.
     pub(super) fn check_room(&self, total: usize, added: usize) -> Result<()> {
-        let why = match self.ranges.len() {
-            used if used + added > MAX_RANGES => {
-                format!("the cluster has {used} of at most {MAX_RANGES} ranges; use fewer, or delete a topic")
-            }
-            _ if total > MAX_RANGES_PER_TOPIC as usize => {
-                format!(
-                    "a topic has at most {MAX_RANGES_PER_TOPIC} ranges, sealed ones included; shorten its retention"
-                )
-            }
-            _ => return Ok(()),
+        let used = self.ranges.len();
+        let why = if used + added > MAX_RANGES {
+            format!("the cluster has {used} of at most {MAX_RANGES} ranges; use fewer, or delete a topic")
+        } else if total > MAX_RANGES_PER_TOPIC as usize {
+            format!("a topic has at most {MAX_RANGES_PER_TOPIC} ranges, sealed ones included; shorten its retention")
+        } else {
+            return Ok(());
         };
         Err(ErrorKind::Conflict.error(why))
     }
@@ -217,9 +207,6 @@ impl Metadata {
 
 fn check_starts(CreateTopic { starts, ranges, elastic, .. }: &CreateTopic) -> Result<()> {
     let fit = !elastic && starts.len() == *ranges as usize && starts.iter().all(|&start| start <= MAX_START);
-    if fit || starts.is_empty() {
-        return Ok(());
-    }
     let why = "start offsets are for a partitioned topic; give one for each range, below 2^62, or give none";
-    Err(ErrorKind::InvalidArgument.error(why))
+    if fit || starts.is_empty() { Ok(()) } else { Err(ErrorKind::InvalidArgument.error(why)) }
 }

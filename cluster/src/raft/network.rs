@@ -40,6 +40,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 const SNAPSHOT_PART_LEN: usize = 1 << 20;
 const MAX_SNAPSHOT_LEN: usize = 2 << 30;
 
+type RpcResult<T> = Result<T, RPCError<Types>>;
+
 #[derive(Clone)]
 pub(super) struct Network {
     pub runtime: Runtime,
@@ -64,7 +66,7 @@ impl Connection {
         self.network.peers.call(self.target, &request, timeout).await.map_err(unreachable)
     }
 
-    async fn ask_vote(&self, request: VoteRequest<Types>, trial: bool) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    async fn ask_vote(&self, request: VoteRequest<Types>, trial: bool) -> RpcResult<VoteResponse<Types>> {
         let vote = Some(types::stored_vote(request.vote));
         let last = request.last_log_id.map(types::stored_log_id);
         let request = wire::VoteRequest { vote, last, trial, transfer: request.leadership_transfer };
@@ -100,7 +102,7 @@ impl RaftNetworkV2<Types> for Connection {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> RpcResult<AppendEntriesResponse<Types>> {
         let request = wire::AppendEntriesRequest {
             vote: Some(types::stored_vote(request.vote)),
             previous: request.prev_log_id.map(types::stored_log_id),
@@ -118,15 +120,11 @@ impl RaftNetworkV2<Types> for Connection {
         })
     }
 
-    async fn vote(&mut self, vote: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    async fn vote(&mut self, vote: VoteRequest<Types>, _: RPCOption) -> RpcResult<VoteResponse<Types>> {
         self.ask_vote(vote, false).await
     }
 
-    async fn pre_vote(
-        &mut self,
-        vote: VoteRequest<Types>,
-        _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    async fn pre_vote(&mut self, vote: VoteRequest<Types>, _: RPCOption) -> RpcResult<VoteResponse<Types>> {
         self.ask_vote(vote, true).await
     }
 
@@ -148,7 +146,7 @@ impl RaftNetworkV2<Types> for Connection {
         &mut self,
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
-    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+    ) -> RpcResult<TransferLeaderResponse<Types>> {
         let request = wire::TransferRequest {
             vote: Some(types::stored_vote(*request.from_leader())),
             successor: *request.to_node_id(),

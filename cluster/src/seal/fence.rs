@@ -98,7 +98,7 @@ pub(super) async fn decide_late(context: Arc<Context>, jobs: Vec<Job>, fences: F
     let mut outcome = StepOutcome::default();
     for job in jobs {
         let segment = job.active.segment;
-        let answers = fences.answers(job.active.segment.id);
+        let answers = fences.answers(segment.id);
         let living_heard = answers.iter().all(|(node, report)| report.is_some() || !metadata.is_alive(*node));
         let salvaged = || (job.active.forfeited && living_heard).then(|| salvage(segment.base, &answers));
         match decide(segment.base, &answers).or_else(salvaged) {

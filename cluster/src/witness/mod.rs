@@ -177,8 +177,8 @@ impl rangelog_peer::Witness for Witness {
 
     fn permit(&self, method: u16) -> Result<()> {
         // Heartbeats and introductions promise nothing, and they open the connections on which members testify.
-        if self.is_trusted.load(Ordering::Acquire) || [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method)
-        {
+        let is_harmless = [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method);
+        if self.is_trusted.load(Ordering::Acquire) || is_harmless {
             return Ok(());
         }
         let label = self.runtime.label();
