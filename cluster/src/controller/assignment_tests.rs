@@ -12,17 +12,16 @@ use super::{
     upkeep::Upkeep,
 };
 use crate::{
-    Metadata, MetadataBuilder, SealedSegment,
+    Metadata, SealedSegment,
     metadata::{
         command,
-        tests::{assign, commit, create, reassign, register, roll},
+        tests::{assign, commit, reassign, register, roll, with_topic},
     },
 };
 
 fn change(metadata: &mut Metadata, number: u32, change: Change) -> Result<()> {
     let range = metadata.range_of(metadata.topic("t").unwrap(), number).unwrap();
-    let command = reassign(range, change);
-    commit(metadata, command)
+    commit(metadata, reassign(range, change))
 }
 
 fn alter(metadata: &mut Metadata, replicas: Option<u32>, min_insync: &str) -> Result<()> {
@@ -57,8 +56,7 @@ fn an_assignment_may_not_crowd_a_rack_while_another_has_room() {
 
 #[test]
 fn a_topic_takes_the_replica_count_that_all_its_ranges_have_been_moved_to() {
-    let mut metadata = MetadataBuilder::new(4).0;
-    commit(&mut metadata, create("t", 2, 1)).unwrap();
+    let mut metadata = with_topic(4, 2, 1);
     let counts = [0, 1].map(|range| {
         change(&mut metadata, range, assign(&[2, 3, 4])).unwrap();
         assert!(alter(&mut metadata, None, "3").is_err(), "a majority of that range is two");
@@ -70,8 +68,7 @@ fn a_topic_takes_the_replica_count_that_all_its_ranges_have_been_moved_to() {
 
 #[test]
 fn assigned_ranges_follow_a_new_replica_count_on_the_nodes_named_first() {
-    let mut metadata = MetadataBuilder::new(4).0;
-    commit(&mut metadata, create("t", 1, 3)).unwrap();
+    let mut metadata = with_topic(4, 1, 3);
     roll(&mut metadata, RangeId(1), 10);
     change(&mut metadata, 0, assign(&[4, 3, 2])).unwrap();
     alter(&mut metadata, Some(2), "").unwrap();
@@ -84,8 +81,7 @@ fn assigned_ranges_follow_a_new_replica_count_on_the_nodes_named_first() {
 
 #[test]
 fn no_node_leaves_while_a_range_has_a_copy_on_every_one() {
-    let mut metadata = MetadataBuilder::new(4).0;
-    commit(&mut metadata, create("t", 2, 3)).unwrap();
+    let mut metadata = with_topic(4, 2, 3);
     change(&mut metadata, 0, assign(&[1, 2, 3, 4])).unwrap();
     assert_eq!(metadata.apply(&command(Kind::Decommission(4))).unwrap_err().kind(), ErrorKind::Conflict);
     change(&mut metadata, 0, Change::Remove(Flag {})).unwrap();
@@ -94,8 +90,7 @@ fn no_node_leaves_while_a_range_has_a_copy_on_every_one() {
 
 #[test]
 fn a_segment_that_is_short_of_copies_is_completed_before_it_is_moved() {
-    let mut metadata = MetadataBuilder::new(6).0;
-    commit(&mut metadata, create("t", 1, 3)).unwrap();
+    let mut metadata = with_topic(6, 1, 3);
     change(&mut metadata, 0, assign(&[1, 2, 3])).unwrap();
     come_to_rest(&mut metadata);
     roll(&mut metadata, RangeId(1), 10);

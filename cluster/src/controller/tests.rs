@@ -17,7 +17,7 @@ use crate::{
     Load, Metadata, MetadataBuilder,
     metadata::{
         command,
-        tests::{arbitrary, commit, create, register, roll, seal, seeded, status},
+        tests::{arbitrary, commit, register, roll, seal, seeded, status, with_primaries, with_topic},
     },
     placement::is_fit,
     raft::{GroupChange, RaftGroup},
@@ -29,8 +29,7 @@ fn nodes(ids: &[u64]) -> BTreeSet<NodeId> {
 
 #[test]
 fn retention_keeps_at_least_the_bytes_and_the_age_that_it_was_told_to() {
-    let mut metadata = MetadataBuilder::new(1).0;
-    commit(&mut metadata, create("t", 1, 1)).unwrap();
+    let mut metadata = with_topic(1, 1, 1);
     // Three segments of ten one-byte records. Their own timestamps are long past, missing and far ahead.
     for (max_timestamp, sealed_at) in [(0, 150), (-1, 200), (i64::MAX, 300)] {
         let mut command = seal(&metadata, RangeId(1), 10);
@@ -74,12 +73,9 @@ fn a_replacement_votes_only_once_it_has_caught_up() {
 
 #[test]
 fn segments_retire_a_part_at_a_time() {
-    let mut builder = MetadataBuilder::new(2);
+    let mut metadata = with_primaries(2, &[1; 2100]);
     let mut upkeep = Upkeep::default();
-    builder.create_topic("t", &[NodeId(1); 2100]);
-    let mut metadata = builder.0;
-    let fills_up = status(&metadata, NodeId(1), true, true);
-    metadata.apply(&fills_up).unwrap();
+    metadata.apply(&status(&metadata, NodeId(1), true, true)).unwrap();
     let mut step = |metadata: &mut Metadata| {
         upkeep.review(Arc::new(metadata.clone()), Conditions::default());
         upkeep.plan(false).iter().map(|command| metadata.apply(command).unwrap()).count()
@@ -121,8 +117,7 @@ proptest! {
         }
         let members: Vec<NodeId> = metadata.members().map(|member| member.id).collect();
         for &node in &members[..if healed { members.len() } else { 1 }] {
-            let returns = status(&metadata, node, true, false);
-            metadata.apply(&returns).unwrap();
+            metadata.apply(&status(&metadata, node, true, false)).unwrap();
         }
         let staying: Vec<NodeId> = metadata.members().filter(|at| !at.leaving).map(|at| at.id).collect();
         metadata.set_raft_state(0, staying.into_iter().take(5));
@@ -167,9 +162,7 @@ proptest! {
 
 #[test]
 fn a_leaving_member_is_not_removed_while_a_segment_names_it() {
-    let mut builder = MetadataBuilder::new(4);
-    builder.create_topic("t", &[NodeId(1)]);
-    let mut metadata = builder.0;
+    let mut metadata = with_primaries(4, &[1]);
     for kind in [Kind::Decommission(2), Kind::Remove(2)] {
         metadata.apply(&command(kind)).unwrap();
     }

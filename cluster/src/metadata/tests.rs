@@ -12,7 +12,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{ErrorKind, Offset, Result};
 
-use super::{Metadata, MetadataBuilder, Range, command, from_ids};
+use super::{Metadata, MetadataBuilder, Range, command, from_ids, to_ids};
 use crate::placement;
 
 pub(crate) fn seeded(cases: u32) -> ProptestConfig {
@@ -30,6 +30,20 @@ pub(crate) fn create(name: &str, ranges: u32, replicas: u32) -> Command {
     command(Kind::CreateTopic(create))
 }
 
+/// A cluster of that many members, with a topic `t`.
+pub(crate) fn with_topic(members: u32, ranges: u32, replicas: u32) -> Metadata {
+    let mut metadata = MetadataBuilder::new(members).0;
+    commit(&mut metadata, create("t", ranges, replicas)).unwrap();
+    metadata
+}
+
+/// The same, with one range on each of these primaries.
+pub(crate) fn with_primaries(members: u32, primaries: &[u64]) -> Metadata {
+    let mut builder = MetadataBuilder::new(members);
+    builder.create_topic("t", &to_ids(primaries));
+    builder.0
+}
+
 /// The seal, with that many records and on all its replicas, of a range's active segment.
 pub(crate) fn seal(metadata: &Metadata, range: RangeId, records: u64) -> Command {
     let range = metadata.range(range).unwrap();
@@ -41,8 +55,7 @@ pub(crate) fn seal(metadata: &Metadata, range: RangeId, records: u64) -> Command
 
 /// Commits a [`seal`].
 pub(crate) fn roll(metadata: &mut Metadata, range: RangeId, records: u64) {
-    let command = seal(metadata, range, records);
-    commit(metadata, command).unwrap();
+    commit(metadata, seal(metadata, range, records)).unwrap();
 }
 
 pub(crate) fn status(metadata: &Metadata, node: NodeId, alive: bool, disk_full: bool) -> Command {
@@ -116,8 +129,7 @@ fn one_sealed_segment() -> (Metadata, impl Fn(&mut Metadata, Change) -> Vec<u64>
 
 #[test]
 fn the_first_seal_wins_and_an_empty_segment_leaves_no_trace() {
-    let mut metadata = MetadataBuilder::new(3).0;
-    commit(&mut metadata, create("t", 1, 3)).unwrap();
+    let mut metadata = with_topic(3, 1, 3);
     let before = metadata.clone();
     let range = RangeId(1);
     let first = before.ranges[&range].active.as_ref().unwrap().segment;
@@ -168,8 +180,7 @@ fn a_late_retry_does_not_delete_a_later_topic_of_the_same_name() {
 
 #[test]
 fn a_refusal_names_its_remedy() {
-    let mut metadata = MetadataBuilder::new(3).0;
-    commit(&mut metadata, create("t", 4, 3)).unwrap();
+    let mut metadata = with_topic(3, 4, 3);
     let alter = |name: &str, ranges, setting: &str| {
         let settings = vec![Setting { key: "retention.ms".to_owned(), value: setting.to_owned() }];
         command(Kind::AlterTopic(AlterTopic { name: name.to_owned(), ranges, settings, ..AlterTopic::default() }))

@@ -9,7 +9,7 @@ use rangelog_peer::{
 use super::is_fit;
 use crate::{
     ActiveSegment, Metadata, MetadataBuilder,
-    metadata::tests::{arbitrary, commit, create, register, roll, seal, seeded, status},
+    metadata::tests::{arbitrary, commit, create, register, roll, seal, seeded, status, with_primaries, with_topic},
 };
 
 fn active(metadata: &Metadata, range: u64) -> ActiveSegment {
@@ -18,8 +18,7 @@ fn active(metadata: &Metadata, range: u64) -> ActiveSegment {
 
 #[test]
 fn ten_thousand_ranges_spread_evenly() {
-    let mut metadata = MetadataBuilder::new(5).0;
-    commit(&mut metadata, create("t", 10_000, 3)).unwrap();
+    let metadata = with_topic(5, 10_000, 3);
     assert!(metadata.members().map(|member| metadata.load(member.id)).all(|l| (l.primaries, l.active) == (2000, 6000)));
 }
 
@@ -38,9 +37,7 @@ fn replicas_go_to_different_racks_even_if_that_is_uneven() {
 
 #[test]
 fn a_roll_moves_the_primary_only_if_the_load_is_uneven() {
-    let mut builder = MetadataBuilder::new(3);
-    builder.create_topic("t", &[3, 3, 3, 2].map(NodeId));
-    let mut metadata = builder.0;
+    let mut metadata = with_primaries(3, &[3, 3, 3, 2]);
     let primaries = [1, 2, 3, 4].map(|range| {
         roll(&mut metadata, RangeId(range), 5);
         active(&metadata, range).primary.0
@@ -50,9 +47,7 @@ fn a_roll_moves_the_primary_only_if_the_load_is_uneven() {
 
 #[test]
 fn a_failover_goes_to_a_node_that_holds_the_segment_however_busy() {
-    let mut builder = MetadataBuilder::new(4);
-    builder.create_topic("t", &[1, 3, 3].map(NodeId));
-    let mut metadata = builder.0;
+    let mut metadata = with_primaries(4, &[1, 3, 3]);
     let dies = status(&metadata, NodeId(1), false, false);
     let mut seal = seal(&metadata, RangeId(1), 5);
     if let Some(Kind::Range(RangeCommand { change: Some(Change::Seal(seal)), .. })) = &mut seal.kind {

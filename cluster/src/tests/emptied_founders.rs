@@ -8,8 +8,7 @@ use crate::Recovery;
 /// Three founders, which are down and empty, and node 4, which is up and knows of a topic.
 async fn survivor_alone() -> World {
     let mut world = World::of(3).await;
-    world.start(4).await;
-    world.whole().await;
+    world.bring_in(4).await;
     world.create("orders", 1, 3).await;
     world.node(4).refresh().await.unwrap();
     for founder in 1..=3 {
@@ -20,9 +19,7 @@ async fn survivor_alone() -> World {
 
 async fn founders_waiting() -> World {
     let mut world = survivor_alone().await;
-    for founder in 1..=3 {
-        world.start(founder).await;
-    }
+    world.start_all(1..=3).await;
     pass(5).await;
     world
 }

@@ -10,12 +10,6 @@ use tokio::time::{Instant, sleep};
 use super::world::{World, named, pass};
 use crate::{ActiveSegment, TopicChange};
 
-async fn with_ranges(nodes: u32, ranges: u32, replicas: u32) -> World {
-    let world = World::of(nodes).await;
-    world.create("t", ranges, replicas).await;
-    world
-}
-
 async fn deposed(world: &World, label: u32) -> Duration {
     world.until("its ranges have other primaries", || world.led_by(label).is_empty()).await
 }
@@ -27,7 +21,7 @@ fn off_leader(world: &World) -> (ActiveSegment, u32) {
 
 #[tokio::test(start_paused = true)]
 async fn a_killed_primary_is_noticed_without_waiting_for_the_timeout() {
-    let mut world = with_ranges(3, 300, 3).await;
+    let mut world = World::with_ranges(3, 300, 3).await;
     let victim = world.follower();
     let before = world.metadata().index();
     world.kill(victim).await;
@@ -56,7 +50,7 @@ async fn a_killed_leader_is_replaced_within_a_second_and_a_cut_one_within_two() 
 
 #[tokio::test(start_paused = true)]
 async fn slow_disks_cause_no_failover_and_no_election() {
-    let world = with_ranges(3, 6, 3).await;
+    let world = World::with_ranges(3, 6, 3).await;
     // The cluster's clock takes an entry of its own once the wall clocks have been heard.
     pass(3).await;
     let before = world.metadata();
@@ -73,10 +67,8 @@ async fn slow_disks_cause_no_failover_and_no_election() {
 #[tokio::test(start_paused = true)]
 async fn a_leader_whose_disk_hangs_passes_on_the_lead() {
     let world = World::of(3).await;
-    let leader = world.leader();
-    let follower = world.follower();
-    world.disk(leader).stall(Duration::from_secs(600));
-    world.node(follower).create_topic(named("t")).await.unwrap();
+    world.disk(world.leader()).stall(Duration::from_secs(600));
+    world.node(world.follower()).create_topic(named("t")).await.unwrap();
 }
 
 async fn seal_with_a_lagging_follower(sabotage: Option<Sabotage>) {
@@ -107,7 +99,7 @@ async fn without_the_copy_step_it_is_not() {
 
 #[tokio::test(start_paused = true)]
 async fn a_spare_takes_the_copy_that_no_replica_can() {
-    let mut world = with_ranges(3, 3, 2).await;
+    let mut world = World::with_ranges(3, 3, 2).await;
     let (active, primary) = off_leader(&world);
     world.write(&active, &[5, 5]);
     world.kill(primary).await;
@@ -120,7 +112,7 @@ async fn a_spare_takes_the_copy_that_no_replica_can() {
 
 #[tokio::test(start_paused = true)]
 async fn a_range_with_too_few_sound_copies_waits_says_why_and_delays_no_other() {
-    let mut world = with_ranges(3, 9, 3).await;
+    let mut world = World::with_ranges(3, 9, 3).await;
     let primary = world.follower();
     let [doubted, slow, plain] = &world.led_by(primary)[..] else { panic!("the load is even") };
     world.write(doubted, &[8, 0, 3]);
@@ -143,7 +135,7 @@ async fn a_range_with_too_few_sound_copies_waits_says_why_and_delays_no_other() 
 #[tokio::test(start_paused = true)]
 async fn a_seal_is_finished_whenever_its_sealer_dies() {
     for millis in (30..66).step_by(6) {
-        let mut world = with_ranges(5, 5, 5).await;
+        let mut world = World::with_ranges(5, 5, 5).await;
         let leader = world.leader();
         let (active, primary) = off_leader(&world);
         world.write(&active, &[9, 6, 6, 2, 1]);
@@ -157,7 +149,7 @@ async fn a_seal_is_finished_whenever_its_sealer_dies() {
 
 #[tokio::test(start_paused = true)]
 async fn a_new_run_never_inherits_a_segment() {
-    let mut world = with_ranges(1, 1, 1).await;
+    let mut world = World::with_ranges(1, 1, 1).await;
     let before = world.active().remove(0);
     world.write(&before, &[3]);
     world.kill(1).await;
@@ -169,7 +161,7 @@ async fn a_new_run_never_inherits_a_segment() {
 
 #[tokio::test(start_paused = true)]
 async fn a_primary_that_asks_to_be_replaced_is() {
-    let world = with_ranges(3, 3, 3).await;
+    let world = World::with_ranges(3, 3, 3).await;
     let (active, primary) = off_leader(&world);
     world.node(primary).request_seal(vec![active.segment]);
     assert!(deposed(&world, primary).await < Duration::from_millis(50));
@@ -179,14 +171,13 @@ async fn a_primary_that_asks_to_be_replaced_is() {
 
 #[tokio::test(start_paused = true)]
 async fn primaries_even_out_after_a_return_even_if_one_will_not_let_go() {
-    let mut world = with_ranges(3, 30, 3).await;
+    let mut world = World::with_ranges(3, 30, 3).await;
     let absent = world.follower();
     let stubborn = world.node(world.leader()).me();
     world.kill(absent).await;
     deposed(&world, absent).await;
     world.copies.lock().stubborn.insert(stubborn);
-    world.start(absent).await;
-    world.whole().await;
+    world.bring_in(absent).await;
     world.copies.lock().stubborn.clear();
     world.until("the load is even", || [1, 2, 3].map(|label| world.led_by(label).len()) == [10; 3]).await;
 
@@ -197,19 +188,18 @@ async fn primaries_even_out_after_a_return_even_if_one_will_not_let_go() {
 
 #[tokio::test(start_paused = true)]
 async fn a_follower_that_was_away_counts_as_under_replicated_until_it_has_caught_up() {
-    let mut world = with_ranges(3, 1, 3).await;
+    let mut world = World::with_ranges(3, 1, 3).await;
     let active = world.active().remove(0);
     let absent = world.label(active.replicas[2]);
     world.kill(absent).await;
     world.write(&active, &[5, 5, 0]);
-    world.start(absent).await;
-    world.whole().await;
+    world.bring_in(absent).await;
     assert_eq!(world.copies.lock().end(active.replicas[2], active.segment).0, Offset(5));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_hand_over_passes_on_primaries_and_the_lead_without_a_fence() {
-    let world = with_ranges(3, 30, 3).await;
+    let world = World::with_ranges(3, 30, 3).await;
     let leaving = world.leader();
     let started = Instant::now();
     world.node(leaving).hand_over().await;
@@ -222,7 +212,7 @@ async fn a_hand_over_passes_on_primaries_and_the_lead_without_a_fence() {
 
 #[tokio::test(start_paused = true)]
 async fn a_whole_cluster_that_shuts_down_waits_for_nobody() {
-    let world = with_ranges(3, 30, 3).await;
+    let world = World::with_ranges(3, 30, 3).await;
     let started = Instant::now();
     tokio::join!(world.node(1).hand_over(), world.node(2).hand_over(), world.node(3).hand_over());
     assert!(started.elapsed() < Duration::from_millis(150));
@@ -230,7 +220,7 @@ async fn a_whole_cluster_that_shuts_down_waits_for_nobody() {
 
 #[tokio::test(start_paused = true)]
 async fn a_node_with_a_full_disk_is_relieved() {
-    let world = with_ranges(4, 8, 3).await;
+    let world = World::with_ranges(4, 8, 3).await;
     let full = world.node(world.follower());
     full.set_disk_full(true);
     world.until("it takes no writes", || world.metadata().load(full.me()).active == 0).await;

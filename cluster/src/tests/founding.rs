@@ -22,9 +22,7 @@ async fn a_lone_node_is_ready_without_waiting_for_an_election_timeout() {
 #[tokio::test(start_paused = true)]
 async fn a_wiped_founder_that_knows_no_other_member_founds_no_second_cluster() {
     let mut world = World::of(1).await;
-    for joiner in [2, 3] {
-        world.start(joiner).await;
-    }
+    world.start_all([2, 3]).await;
     world.whole().await;
     world.wipe(1).await;
     world.start(1).await;
@@ -64,14 +62,11 @@ async fn founders_may_start_in_any_order_and_are_all_counted_at_once() {
 async fn a_founder_may_lose_power_at_any_write() {
     for changes in (0..24).filter(|changes| *changes < 14 || changes % 4 == 0) {
         let mut world = World::seeded(3, changes);
-        world.start(2).await;
-        world.start(3).await;
-        world.start(1).await;
+        world.start_all([2, 3, 1]).await;
         world.disk(1).power_cut_after(changes);
         world.until("the power fails", || world.disk(1).lost_power() || world.reason(1).is_empty()).await;
         world.kill(1).await;
-        world.start(1).await;
-        world.whole().await;
+        world.bring_in(1).await;
         assert_eq!(world.metadata().members().count(), 3, "after {changes} changes");
     }
 }
@@ -80,13 +75,10 @@ async fn a_founder_may_lose_power_at_any_write() {
 async fn a_founder_that_is_wiped_half_way_founds_no_second_cluster() {
     for millis in (0..120).step_by(12) {
         let mut world = World::new(3);
-        for label in [2, 3, 1] {
-            world.start(label).await;
-        }
+        world.start_all([2, 3, 1]).await;
         sleep(LISTEN + Duration::from_millis(millis)).await;
         world.wipe(1).await;
-        world.start(1).await;
-        world.whole().await;
+        world.bring_in(1).await;
         assert!((1..=3).all(|label| world.node(label).metadata().cluster_id() == world.metadata().cluster_id()));
     }
 }
@@ -130,8 +122,7 @@ async fn a_node_that_missed_the_log_catches_up_from_a_snapshot() {
         world.create(&format!("t{number}"), 2, 3).await;
     }
     for _ in 0..2 {
-        world.start(absent).await;
-        world.whole().await;
+        world.bring_in(absent).await;
         pass(1).await;
         assert_eq!(world.node(absent).metadata(), world.node(world.leader()).metadata());
         world.kill(absent).await;
@@ -141,10 +132,9 @@ async fn a_node_that_missed_the_log_catches_up_from_a_snapshot() {
 #[tokio::test(start_paused = true)]
 async fn a_refresh_shows_what_any_node_has_been_told_is_done() {
     let world = World::of(3).await;
-    let leader = world.leader();
     let follower = world.follower();
     world.disk(follower).stall(Duration::from_millis(300));
-    world.node(leader).create_topic(named("t")).await.unwrap();
+    world.node(world.leader()).create_topic(named("t")).await.unwrap();
     assert!(world.node(follower).metadata().topic("t").is_none());
     assert!(world.node(follower).refresh().await.unwrap().topic("t").is_some());
 }
@@ -202,8 +192,7 @@ async fn nodes_find_each_other_at_new_addresses() {
     let mut world = World::of(3).await;
     world.kill(2).await;
     world.ports.insert(2, 1);
-    world.start(2).await;
-    world.whole().await;
+    world.bring_in(2).await;
     assert_eq!(world.metadata().member_labelled(NodeLabel(2)).unwrap().peer_address, "2:1");
 
     for label in 1..=3 {

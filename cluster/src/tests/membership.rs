@@ -14,8 +14,7 @@ fn voters(world: &World) -> usize {
 }
 
 async fn with_data(nodes: u32, replicas: u32) -> World {
-    let world = World::of(nodes).await;
-    world.create("t", 2 * nodes, replicas).await;
+    let world = World::with_ranges(nodes, 2 * nodes, replicas).await;
     world.roll().await;
     world
 }
@@ -29,11 +28,8 @@ fn holders(world: &World) -> Vec<usize> {
 
 #[tokio::test(start_paused = true)]
 async fn a_cluster_grows_from_one_node_to_five_voters_and_then_learners() {
-    let mut world = World::of(1).await;
-    world.create("t", 14, 1).await;
-    for label in 2..=7 {
-        world.start(label).await;
-    }
+    let mut world = World::with_ranges(1, 14, 1).await;
+    world.start_all(2..=7).await;
     world.whole().await;
     assert_eq!((world.metadata().members().count(), voters(&world)), (7, 5));
     world.until("all take writes", || (1..=7).all(|label| world.led_by(label).len() == 2)).await;
@@ -72,16 +68,14 @@ async fn a_sabotaged_node_is_taken_for_its_old_self() {
     let old = world.node(label).me();
     world.wipe(label).await;
     world.machines[&label].jump_clock(1000);
-    world.start(label).await;
-    world.whole().await;
+    world.bring_in(label).await;
     assert_eq!(world.node(label).me(), old);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_sole_founder_that_starts_afresh_does_not_stop_those_that_joined_it() {
     let mut world = World::of(1).await;
-    world.start(2).await;
-    world.start(3).await;
+    world.start_all([2, 3]).await;
     world.whole().await;
     world.wipe(1).await;
     world.kill(2).await;
@@ -115,9 +109,7 @@ async fn two_wiped_nodes_do_not_make_a_majority() {
     for label in [1, 2] {
         world.wipe(label).await;
     }
-    for label in [1, 2] {
-        world.start(label).await;
-    }
+    world.start_all([1, 2]).await;
     pass(10).await;
     assert!((1..=3).all(|label| world.node(label).readiness().is_err()));
     assert!(world.node(3).create_topic(named("u")).await.is_err());

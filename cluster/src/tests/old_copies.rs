@@ -16,8 +16,7 @@ async fn an_old_copy_is_refused_however_often_it_is_started() {
     let mut world = World::of(3).await;
     world.kill(3).await;
     let backup = world.disk(3).snapshot();
-    world.start(3).await;
-    world.whole().await;
+    world.bring_in(3).await;
     world.kill(3).await;
 
     world.disk(3).restore(&backup);
@@ -48,8 +47,7 @@ async fn the_current_directory_can_be_put_back_after_an_old_copy() {
     world.start(3).await;
     assert_exposed(&mut world, 3).await;
     world.disk(3).restore(&current);
-    world.start(3).await;
-    world.whole().await;
+    world.bring_in(3).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -62,8 +60,7 @@ async fn a_copy_from_before_an_upgrade_is_refused_after_it() {
     for label in 1..=3 {
         world.kill(label).await;
         world.machines.get_mut(&label).unwrap().max_format_level = FormatLevel::TWO;
-        world.start(label).await;
-        world.whole().await;
+        world.bring_in(label).await;
     }
     pass(2).await;
     assert!((1..=3).all(|label| world.failure(label).is_none()));
@@ -110,6 +107,5 @@ async fn a_power_cut_at_any_write_is_not_taken_for_an_old_copy() {
         assert!(world.failure(3).is_none_or(|why| !why.contains("an old copy")), "after {changes} changes");
     }
     world.kill(3).await;
-    world.start(3).await;
-    world.whole().await;
+    world.bring_in(3).await;
 }

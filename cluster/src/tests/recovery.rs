@@ -12,8 +12,7 @@ fn without(lost: &[u32], accept_loss: bool) -> Recovery {
 
 #[tokio::test(start_paused = true)]
 async fn a_survivor_that_was_behind_reuses_no_id_and_no_offset() {
-    let mut world = World::of(3).await;
-    world.create("t", 3, 3).await;
+    let mut world = World::with_ranges(3, 3, 3).await;
     world.roll().await;
     let survivor = world.follower();
     let lost: Vec<u32> = (1..=3).filter(|&label| label != survivor).collect();
@@ -43,9 +42,7 @@ async fn a_survivor_that_was_behind_reuses_no_id_and_no_offset() {
     let new = world.node(survivor).create_topic(named("new")).await.unwrap();
     assert!(new.id > latest.topic("later").unwrap().id && new.ranges[0] >= latest.next_range_id());
 
-    for &label in &lost {
-        world.start(label).await;
-    }
+    world.start_all(lost.clone()).await;
     world.until("the lost ones are turned away", || lost.iter().all(|&label| world.failure(label).is_some())).await;
     for &label in &lost {
         world.wipe(label).await;
@@ -67,8 +64,7 @@ async fn the_survivor_with_the_latest_log_is_the_one_that_counts() {
         world.kill(label).await;
     }
     world.kill(informed).await;
-    world.start(informed).await;
-    world.start(behind).await;
+    world.start_all([informed, behind]).await;
 
     world.node(behind).recover(without(&lost, true)).await.unwrap();
     world.ready().await;
@@ -106,8 +102,7 @@ async fn a_lost_minority_costs_only_what_it_alone_held() {
 
 #[tokio::test(start_paused = true)]
 async fn a_range_with_too_few_sound_copies_waits_until_its_loss_is_accepted_by_name() {
-    let world = World::of(3).await;
-    world.create("t", 2, 3).await;
+    let world = World::with_ranges(3, 2, 3).await;
     for active in world.active() {
         world.write(&active, &[0, 0, 6]);
         active.replicas[..2].iter().for_each(|&node| world.set_copy(node, active.segment, 0, Health::Unknown));

@@ -61,10 +61,15 @@ impl World {
         Self::new(founders).founded().await
     }
 
+    /// The same, with a topic `t`.
+    pub async fn with_ranges(founders: u32, ranges: u32, replicas: u32) -> Self {
+        let world = Self::of(founders).await;
+        world.create("t", ranges, replicas).await;
+        world
+    }
+
     pub async fn founded(mut self) -> Self {
-        for label in 1..=self.config.founders.len() as u32 {
-            self.start(label).await;
-        }
+        self.start_all(1..=self.config.founders.len() as u32).await;
         self.ready().await;
         self
     }
@@ -91,6 +96,18 @@ impl World {
 
     pub async fn start(&mut self, label: u32) {
         self.try_start(label).await.unwrap();
+    }
+
+    pub async fn start_all(&mut self, labels: impl IntoIterator<Item = u32>) {
+        for label in labels {
+            self.start(label).await;
+        }
+    }
+
+    /// Starts a node, and waits until the cluster is whole.
+    pub async fn bring_in(&mut self, label: u32) {
+        self.start(label).await;
+        self.whole().await;
     }
 
     /// Cuts a node's power.
