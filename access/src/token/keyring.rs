@@ -55,7 +55,7 @@ impl Keyring {
     pub async fn follow<F: Future<Output = Result<KeySet>>>(&self, interval: Duration, read: impl Fn() -> F) {
         loop {
             let last = self.state.borrow().read_at;
-            let pause = if self.state.borrow().failure.is_some() { interval.min(RETRY_INTERVAL) } else { interval };
+            let pause = if self.is_failing() { interval.min(RETRY_INTERVAL) } else { interval };
             sleep_until(last + interval.min(MIN_INTERVAL)).await;
             _ = timeout_at(last + pause, self.wanted.notified()).await;
             let began = Instant::now();

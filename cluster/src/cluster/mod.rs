@@ -253,7 +253,7 @@ impl Cluster {
 
     /// Verifies the identity and Raft's files, and writes any that is damaged again from memory. Returns their size.
     pub async fn scrub(&self) -> Result<u64> {
-        self.context.consensus()?.scrub().await
+        self.context.consensus()?.scrubber.pass().await
     }
 
     /// Reports what giving up the named nodes and ranges would lose and, if the request accepts that, gives them up.

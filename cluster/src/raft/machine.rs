@@ -64,11 +64,9 @@ impl StateMachine {
         self.log.flush().await?;
         count_syncs(&self.runtime, 2);
         let copy = snapshot.clone();
-        if let Err(error) = on_disk(&self.runtime, move |disk| disk.replace(FILE.path, &encode(&copy))).await {
-            let error = FILE.failed(error);
-            self.runtime.fail(error.message());
-            return Err(io::Error::other(error));
-        }
+        let replace = move |disk: &dyn Disk| disk.replace(FILE.path, &encode(&copy));
+        let replaced = on_disk(&self.runtime, replace).await.map_err(|error| FILE.failed(error));
+        replaced.inspect_err(|error| self.runtime.fail(error.message())).map_err(io::Error::other)?;
         *saved = Some(snapshot);
         Ok(())
     }

@@ -50,7 +50,7 @@ type Raft = openraft::Raft<Types, StateMachine>;
 pub(crate) struct Consensus {
     raft: Raft,
     log: Log,
-    scrubber: Arc<Scrubber>,
+    pub scrubber: Arc<Scrubber>,
     lease: Duration,
     runtime: Runtime,
 }
@@ -143,11 +143,6 @@ impl Consensus {
     /// How long the write to the log that is under way has been going on, or zero.
     pub fn disk_wait(&self) -> Duration {
         self.log.writing_since().map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
-    /// Verifies the control plane's files, and rewrites damaged ones from memory. Returns their size.
-    pub async fn scrub(&self) -> Result<u64> {
-        self.scrubber.pass().await
     }
 
     pub fn group(&self) -> RaftGroup {

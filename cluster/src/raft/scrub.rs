@@ -17,7 +17,7 @@ use crate::{
     identity,
 };
 
-pub(super) struct Scrubber {
+pub(crate) struct Scrubber {
     runtime: Runtime,
     log: Log,
     /// The state machine holds this lock while it writes the snapshot or the identity.
@@ -27,7 +27,7 @@ pub(super) struct Scrubber {
 
 impl Scrubber {
     /// Remembers the identity, so it must be called after the last change that this run makes to that file.
-    pub async fn new(runtime: &Runtime, log: Log, saved: Arc<Mutex<Option<Snapshot>>>) -> Result<Self> {
+    pub(super) async fn new(runtime: &Runtime, log: Log, saved: Arc<Mutex<Option<Snapshot>>>) -> Result<Self> {
         let found = on_disk(runtime, identity::read).await?;
         let (_, identity) = found.ok_or_else(|| identity::FILE.damaged("it is missing"))?;
         Ok(Self { runtime: runtime.clone(), log, saved, identity })
