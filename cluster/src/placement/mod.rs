@@ -128,12 +128,12 @@ pub(crate) fn fill<'a, I: Iterator<Item = &'a Member>, K: Ord>(
     preference: impl Fn(&Member) -> K,
 ) {
     while chosen.len() < wanted {
-        let best =
-            candidates().filter(|member| chosen.iter().all(|other| other.id != member.id)).min_by_key(|member| {
-                let fitness = (member.leaving, !member.alive, member.draining, member.disk_full);
-                let in_rack = chosen.iter().filter(|other| other.rack.is_some() && other.rack == member.rack).count();
-                (fitness, rank(assigned, member), in_rack, preference(member), member.label)
-            });
+        let others = candidates().filter(|member| chosen.iter().all(|other| other.id != member.id));
+        let best = others.min_by_key(|member| {
+            let fitness = (member.leaving, !member.alive, member.draining, member.disk_full);
+            let in_rack = chosen.iter().filter(|other| other.rack.is_some() && other.rack == member.rack).count();
+            (fitness, rank(assigned, member), in_rack, preference(member), member.label)
+        });
         let Some(best) = best else { return };
         chosen.push(best);
     }

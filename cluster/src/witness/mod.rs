@@ -176,9 +176,9 @@ impl rangelog_peer::Witness for Witness {
     }
 
     fn permit(&self, method: u16) -> Result<()> {
+        let is_trusted = self.is_trusted.load(Ordering::Acquire);
         // Heartbeats and introductions promise nothing, and they open the connections on which members testify.
-        let is_harmless = [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method);
-        if self.is_trusted.load(Ordering::Acquire) || is_harmless {
+        if is_trusted || [PingRequest::METHOD, IntroduceRequest::METHOD].contains(&method) {
             return Ok(());
         }
         let label = self.runtime.label();
