@@ -43,7 +43,7 @@ pub(super) struct Endpoints {
 
 impl Endpoints {
     pub fn new(call: &Call, metadata: &Metadata) -> Self {
-        let me = call.frontend.cluster.me();
+        let me = call.backend.cluster.me();
         let live = metadata.members().filter(|member| member.alive || member.id == me);
         Self { me, nodes: live.filter_map(|it| Some((it.id, Endpoint::of(it, &call.listener)?))).collect() }
     }
@@ -117,7 +117,7 @@ pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterReques
     brokers.sort_by_key(|broker| broker.id);
     DescribeClusterResponse {
         cluster_id: metadata.cluster_id().map(|id| id.to_string()).unwrap_or_default(),
-        controller: endpoints.controller(&call.frontend.cluster),
+        controller: endpoints.controller(&call.backend.cluster),
         brokers,
         operations: operations::on_cluster(&call.who, request.with_operations),
         ..Default::default()

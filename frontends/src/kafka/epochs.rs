@@ -8,12 +8,13 @@ use futures::{StreamExt, stream};
 use rangelog_protocol::access::Permission;
 
 use super::{
-    Call, Frontend,
+    Call,
     code::{Code, Refusal},
     names::{Name, Partition, View},
     offsets::{ENDS_AT_ONCE, LATEST, look_up},
     wire::messages,
 };
+use crate::Backend;
 
 messages! { Decode:
     struct EpochsRequest { _replica_id: i32 [3..], topics: Vec<AskedTopic> }
@@ -36,15 +37,15 @@ pub(super) async fn find_ends(call: &Call, request: EpochsRequest) -> EpochsResp
         for asked in partitions {
             questions.push((view.partition(&mut topic, asked.index).await, asked));
         }
-        let ends = stream::iter(questions).map(|(partition, asked)| end_of(&call.frontend, partition, asked));
+        let ends = stream::iter(questions).map(|(partition, asked)| end_of(&call.backend, partition, asked));
         topics.push(TopicEnds { name, partitions: ends.buffered(ENDS_AT_ONCE).collect().await });
     }
     EpochsResponse { throttle_ms: 0, topics }
 }
 
-async fn end_of(frontend: &Frontend, partition: Result<Partition, Refusal>, asked: AskedEpoch) -> EpochEnd {
+async fn end_of(backend: &Backend, partition: Result<Partition, Refusal>, asked: AskedEpoch) -> EpochEnd {
     let row = EpochEnd { index: asked.index, ..Default::default() };
-    match async { look_up(frontend, &partition?, LATEST).await }.await {
+    match async { look_up(backend, &partition?, LATEST).await }.await {
         Ok(Some((end, _))) if asked.epoch >= 0 => EpochEnd { epoch: asked.epoch, end, ..row },
         Ok(_) => row,
         Err(refusal) => EpochEnd { error: refusal.for_client(false).code, ..row },

@@ -71,7 +71,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
     let mut topics = Vec::new();
     // Version 0 has no null, so there an empty list asks for every topic.
     let names = request.topics.as_deref().filter(|topics| call.version > 0 || !topics.is_empty()).map(distinct);
-    let may_create = request.may_create && call.frontend.topics.auto_create;
+    let may_create = request.may_create && call.backend.topics.auto_create;
     let mut failures = Vec::new();
     if may_create && view.refresh().await.is_ok() {
         failures = create_missing(call, &mut view, names.as_deref().unwrap_or_default()).await;
@@ -121,7 +121,7 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
     MetadataResponse {
         brokers: endpoints.all().into_iter().map(broker_row).collect(),
         cluster_id: view.metadata.cluster_id().map(|id| id.to_string()),
-        controller: endpoints.controller(&call.frontend.cluster),
+        controller: endpoints.controller(&call.backend.cluster),
         topics,
         cluster_operations: operations::on_cluster(&call.who, request.with_cluster_operations),
         ..Default::default()
@@ -149,10 +149,10 @@ async fn create_missing<'a>(call: &Call, view: &mut View, names: &[Name<'a>]) ->
         Name::Text(text) if view.metadata.topic(text).is_none() && check_name(text).is_ok() => Some(text),
         _ => None,
     });
-    let create = |name| async move { (name, topic_or_new(&call.frontend.topics, &call.who, name).await) };
+    let create = |name| async move { (name, topic_or_new(&call.backend.topics, &call.who, name).await) };
     let creations: Vec<_> = missing.take(MAX_AUTO_CREATED).map(create).collect();
     let mut created: Vec<_> = stream::iter(creations).buffered(CREATIONS_AT_ONCE).collect().await;
-    view.metadata = call.frontend.cluster.metadata();
+    view.metadata = call.backend.cluster.metadata();
     created.retain(|(_, outcome)| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Conflict));
     created.into_iter().map(|(name, _)| name).collect()
 }

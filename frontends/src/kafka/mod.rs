@@ -31,11 +31,11 @@ mod wire;
 use std::sync::Arc;
 
 use rangelog_access::{Authenticator, Need, Principal, ReadTurn};
-use rangelog_broker::{ReadPath, Session, Topics, WritePath};
-use rangelog_cluster::{Cluster, Metadata};
+use rangelog_broker::Session;
+use rangelog_cluster::Metadata;
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{Result, access::Permission, batch::Batch};
-use rangelog_runtime::{Accepted, Acceptor, ConnectionSlot, Runtime, WarningLimiter, network::Listener};
+use rangelog_runtime::{Accepted, Acceptor, ConnectionSlot, WarningLimiter, network::Listener};
 use tokio_util::sync::CancellationToken;
 
 pub use self::groups::GroupSettings;
@@ -45,14 +45,8 @@ use self::{
 };
 use crate::Backend;
 
-/// What all of a node's connections share.
+/// What all of a node's Kafka connections share, beside the [`Backend`].
 struct Frontend {
-    runtime: Runtime,
-    cluster: Cluster,
-    topics: Topics,
-    reads: Arc<ReadPath>,
-    writes: Arc<WritePath>,
-    delivery: Delivery,
     authenticator: Authenticator,
     groups: GroupSettings,
     limits: Limits,
@@ -63,6 +57,7 @@ struct Frontend {
 
 /// The request being handled, and the connection that it came by.
 struct Call {
+    backend: Arc<Backend>,
     frontend: Arc<Frontend>,
     /// The name of the listener, which decides the addresses that the client is given.
     listener: Arc<str>,
@@ -80,20 +75,16 @@ struct Call {
 }
 
 impl Call {
-    fn delivery(&self) -> &Delivery {
-        &self.frontend.delivery
-    }
-
     /// The metadata with every change so far, if the client has `permission` on the cluster.
     async fn fresh_metadata(&self, permission: Permission) -> Result<Arc<Metadata>, Refusal> {
-        let fresh = self.frontend.cluster.refresh().await;
+        let fresh = self.backend.cluster.refresh().await;
         let permitted = self.who.check_now(Need::Cluster(permission)).and(fresh);
         permitted.map_err(Refusal::on_cluster)
     }
 
     /// The operations on groups, if the client has `permission` on this one.
     async fn group(&self, permission: Permission, group: &str) -> Result<&Delivery> {
-        self.who.check(Need::Group(permission, group)).await.map(|()| self.delivery())
+        self.who.check(Need::Group(permission, group)).await.map(|()| &self.backend.delivery)
     }
 }
 
@@ -106,34 +97,27 @@ pub fn serve(
     acceptor: &Acceptor,
     listeners: Vec<(String, Box<dyn Listener>)>,
 ) {
-    let Backend { runtime, cluster, topics, reads, writes, delivery } = backend;
-    let draining = acceptor.closing().clone();
-    let limits = Limits::new(&reads.memory);
-    let fetch_sessions = fetch::Sessions::start(&runtime);
+    let backend = Arc::new(backend);
+    let needs_login = authenticator.needs_login();
     let frontend = Arc::new(Frontend {
-        runtime,
-        cluster,
-        topics,
-        reads,
-        writes,
-        delivery,
         authenticator,
         groups,
-        limits,
-        fetch_sessions,
+        limits: Limits::new(&backend.reads.memory),
+        fetch_sessions: fetch::Sessions::start(&backend.runtime),
         unreadable_warning: WarningLimiter::default(),
-        draining,
+        draining: acceptor.closing().clone(),
     });
     for (name, listener) in listeners {
+        let backend = backend.clone();
         let frontend = frontend.clone();
         let name = Arc::<str>::from(name);
-        let needs_login = frontend.authenticator.needs_login();
-        let serve = move |accepted, slot| answer(frontend.clone(), name.clone(), accepted, slot);
+        let serve = move |accepted, slot| answer(backend.clone(), frontend.clone(), name.clone(), accepted, slot);
         acceptor.serve_with_logins(listener, needs_login, serve);
     }
 }
 
 async fn answer(
+    backend: Arc<Backend>,
     frontend: Arc<Frontend>,
     listener: Arc<str>,
     Accepted { mut stream, from, certificate, is_refused }: Accepted,
@@ -148,13 +132,14 @@ async fn answer(
         let arriving = Box::pin(connection::log_in(&frontend, &mut stream, from, &certificate, &slot, &mut drain));
         let connection::Authenticated { who, login, head } = arriving.await?;
         let call = Call {
+            backend: backend.clone(),
             frontend: frontend.clone(),
             listener,
             who,
             login,
             client_id: String::new(),
             version: 0,
-            session: Session::new(&frontend.writes),
+            session: Session::new(&backend.writes),
             gaps: Arc::default(),
             drain,
             fetches: fetch::History::default(),
@@ -164,7 +149,7 @@ async fn answer(
         connection::serve(call, head, stream).await
     };
     if let Err(Closed::Fault(why)) = serving.await {
-        frontend.runtime.counter("rangelog_kafka_dropped_connections_total").increment(1);
+        backend.runtime.counter("rangelog_kafka_dropped_connections_total").increment(1);
         tracing::info!(client = %from, "closed a Kafka connection: {why}");
     }
 }

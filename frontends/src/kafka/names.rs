@@ -37,7 +37,7 @@ pub(super) struct View {
 impl View {
     /// What this node knows, to be refreshed if something is missing.
     pub fn new(call: &Call, permission: Permission) -> Self {
-        let cluster = call.frontend.cluster.clone();
+        let cluster = call.backend.cluster.clone();
         Self { metadata: cluster.metadata(), cluster, who: call.who.clone(), permission, refreshed: None }
     }
 

@@ -7,12 +7,12 @@ use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, FormatLevel, Offset, access::Permission};
 
 use super::{
-    Call, Frontend,
+    Call,
     code::{Code, Refusal},
     names::{Name, Partition, View},
     wire::messages,
 };
-use crate::shared;
+use crate::{Backend, shared};
 
 /// What a client may ask for in place of a time.
 pub(super) const LATEST: i64 = -1;
@@ -73,7 +73,7 @@ pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffset
         }
     }
     let timed = Vec::from_iter(questions.iter().filter_map(|(asked, partition)| by_time(asked, partition)));
-    let mut found_by_time = call.frontend.reads.records_since(&timed).await.into_iter();
+    let mut found_by_time = call.backend.reads.records_since(&timed).await.into_iter();
     assert_eq!(found_by_time.len(), timed.len(), "each search by time must have one outcome");
     let is_slow = |time| time >= 0 || time == NEWEST_TIMESTAMP;
     let searches = questions.iter().any(|(asked, it)| is_slow(asked.timestamp) && by_time(asked, it).is_none());
@@ -121,7 +121,7 @@ async fn list_one(
         (Err(refusal), _) => Err(refusal.clone()),
         (_, Some(Ok(found))) => Ok(found.record.map(|(offset, timestamp)| (offset.0 as i64, timestamp))),
         (_, Some(Err(error))) => Err(error.into()),
-        (Ok(partition), None) => look_up(&call.frontend, partition, asked.timestamp).await,
+        (Ok(partition), None) => look_up(&call.backend, partition, asked.timestamp).await,
     };
     let row = ListedPartition { index: asked.index, ..Default::default() };
     match found {
@@ -138,20 +138,20 @@ async fn list_one(
 
 /// An offset, and the timestamp of its record or -1.
 pub(super) async fn look_up(
-    frontend: &Frontend,
+    backend: &Backend,
     partition: &Partition,
     time: i64,
 ) -> Result<Option<(i64, i64)>, Refusal> {
     let record = match (time, partition.log()) {
-        (LATEST, _) => Some((end_of(&frontend.reads, partition).await?, -1)),
+        (LATEST, _) => Some((end_of(&backend.reads, partition).await?, -1)),
         (EARLIEST | EARLIEST_LOCAL, log) => {
-            Some((log.start(&frontend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
+            Some((log.start(&backend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
-        (NEWEST_TIMESTAMP, Log::Range(range)) => frontend.reads.newest_record(range).await?,
+        (NEWEST_TIMESTAMP, Log::Range(range)) => backend.reads.newest_record(range).await?,
         (NEWEST_TIMESTAMP, Log::Partition(topic, number)) => {
-            frontend.reads.newest_partition_record(topic, number).await?
+            backend.reads.newest_partition_record(topic, number).await?
         }
-        (0.., Log::Partition(topic, number)) => frontend.reads.partition_record_since(topic, number, time).await?,
+        (0.., Log::Partition(topic, number)) => backend.reads.partition_record_since(topic, number, time).await?,
         (LATEST_TIERED | EARLIEST_PENDING_UPLOAD, _) => None,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
@@ -186,7 +186,7 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
         let has_trimmed = partitions.iter().any(|row| row.error == Code::None);
         // Native readers go by ranges, and must lose the records too. Told to try again, the client repeats all of it.
         if let Some(topic) = topic.ok().filter(|topic| topic.lineage.is_some() && has_trimmed)
-            && let Err(error) = call.frontend.reads.trim_to_partition_starts(topic.id).await
+            && let Err(error) = call.backend.reads.trim_to_partition_starts(topic.id).await
         {
             let code = Refusal::from(error).code;
             partitions.iter_mut().filter(|row| row.error == Code::None).for_each(|row| row.error = code);
@@ -197,23 +197,23 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
 }
 
 async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
-    let frontend = &call.frontend;
+    let backend = &call.backend;
     let partition = partition?;
     let start = match offset {
-        LATEST => end_of(&frontend.reads, &partition).await?,
+        LATEST => end_of(&backend.reads, &partition).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
     match partition.log() {
-        Log::Range(_) => shared::trim(&frontend.reads, &call.who, &partition.topic, partition.number, start).await?,
+        Log::Range(_) => shared::trim(&backend.reads, &call.who, &partition.topic, partition.number, start).await?,
         Log::Partition(topic, number) => {
             let name = &partition.topic.name;
-            let level = frontend.cluster.metadata().require_level(FormatLevel::TWO, "deleting a partition's records");
+            let level = backend.cluster.metadata().require_level(FormatLevel::TWO, "deleting a partition's records");
             level.map_err(|error| Code::PolicyViolation.because(error.message()))?;
             let starts = [(number, start)].into_iter().collect();
             let what = format!("trim partition {number} of topic {name:?} to offset {start}");
-            let trimming = frontend.reads.advance_partition_starts(topic, &starts);
+            let trimming = backend.reads.advance_partition_starts(topic, &starts);
             call.who.change(Need::Topic(Permission::Delete, name), what, trimming).await?;
         }
     }
-    Ok(partition.log_start(&frontend.cluster.metadata()))
+    Ok(partition.log_start(&backend.cluster.metadata()))
 }

@@ -86,7 +86,7 @@ pub(super) async fn admit(
     request: ProduceRequest,
     is_redirected: bool,
 ) -> BoxFuture<'static, ProduceResponse> {
-    let cluster = call.frontend.cluster.clone();
+    let cluster = call.backend.cluster.clone();
     let version = call.version;
     let mut view = View::new(call, Permission::Write);
     let allowed = request.check(version, is_redirected);
@@ -189,8 +189,8 @@ async fn check_batch(
     if rules.codec.is_some() && records.len() as u64 > partition.topic.settings.max_message_bytes {
         return Err(Code::MessageTooLarge.because("the batch is larger than the topic's max.message.bytes"));
     }
-    let now_ms = call.frontend.runtime.now_ms();
-    let adopted = call.frontend.writes.adopt(&unchecked, rules, now_ms).await;
+    let now_ms = call.backend.runtime.now_ms();
+    let adopted = call.backend.writes.adopt(&unchecked, rules, now_ms).await;
     adopted.map_err(|rejection| match rejection {
         // A batch that was damaged in transit may arrive whole next time, and clients retry only `CorruptMessage`.
         Rejection::Invalid(error) if error.kind() == ErrorKind::CorruptBatch && !unchecked.is_intact() => {
@@ -221,6 +221,6 @@ pub(super) async fn init_producer_id(call: &Call, request: InitProducerIdRequest
     if (request.producer_id == -1) != (request.producer_epoch == -1) {
         return refused(Code::InvalidRequest);
     }
-    let producer_id = (call.frontend.runtime.random() >> 1) as i64;
+    let producer_id = (call.backend.runtime.random() >> 1) as i64;
     InitProducerIdResponse { producer_id, epoch: 0, ..Default::default() }
 }

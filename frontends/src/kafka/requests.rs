@@ -193,11 +193,11 @@ messages! { Encode:
 
 async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     call.drain.on_api_versions(call.version);
-    match check_destination(&call.frontend.cluster, &request) {
+    match check_destination(&call.backend.cluster, &request) {
         Ok(()) => {
-            let (epoch, finalized) = features::finalized(&call.frontend.cluster.metadata());
+            let (epoch, finalized) = features::finalized(&call.backend.cluster.metadata());
             ApiVersionsResponse {
-                supported_features: Some(features::supported(&call.frontend.runtime)),
+                supported_features: Some(features::supported(&call.backend.runtime)),
                 features_epoch: Some(epoch),
                 finalized_features: Some(finalized),
                 ..listed_versions(call.version)

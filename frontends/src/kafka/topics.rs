@@ -71,7 +71,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
     let validate_only = request.validate_only;
     let mut descriptions = MAX_DESCRIBED;
     let creations = stream::iter(wanted).map(|(allowed, wanted)| {
-        let plan = allowed.and_then(|()| plan(&call.frontend.topics, &view.metadata, &wanted));
+        let plan = allowed.and_then(|()| plan(&call.backend.topics, &view.metadata, &wanted));
         let is_described =
             plan.is_ok() && descriptions > 0 && call.who.may(Need::Topic(Permission::DescribeConfigs, &wanted.name));
         descriptions -= usize::from(is_described);
@@ -141,7 +141,7 @@ async fn create_one(
     let settings = settings.collect();
     let mut created = Created { partitions, replicas: replicas as i16, settings, ..Default::default() };
     if !validate_only {
-        let topic = shared::create_topic(&call.frontend.cluster, &call.who, spec).await;
+        let topic = shared::create_topic(&call.backend.cluster, &call.who, spec).await;
         created.id = view.id_of(topic.map_err(if_invalid(Code::InvalidRequest))?.id);
     }
     Ok(created)
@@ -162,7 +162,7 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
     }
     let deletions = stream::iter(wanted).map(|(name, id, topic)| async move {
         let deleted = async {
-            shared::delete_topic(&call.frontend.cluster, &call.who, &topic?.name)
+            shared::delete_topic(&call.backend.cluster, &call.who, &topic?.name)
                 .await
                 .map_err(if_invalid(Code::InvalidRequest))
         };
@@ -183,7 +183,7 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
     let changes = stream::iter(plans).map(|(plan, name)| async move {
         let outcome = match plan {
             Ok(change) if !validate_only => {
-                let grown = shared::alter_topic(&call.frontend.cluster, &call.who, &name, change).await;
+                let grown = shared::alter_topic(&call.backend.cluster, &call.who, &name, change).await;
                 grown.map(drop).map_err(if_invalid(Code::InvalidPartitions))
             }
             plan => plan.map(drop),

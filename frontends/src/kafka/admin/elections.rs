@@ -54,7 +54,7 @@ async fn elect_all(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<Top
     let due = partitions.filter_map(|(name, index)| candidate(&before, request.kind, name, index).ok());
     let due = Vec::from_iter(BTreeSet::from_iter(due.map(|range| range.id)));
     let what = format!("elect the preferred primaries of {} ranges", due.len());
-    let electing = call.who.change(Need::Cluster(Permission::Alter), what, call.frontend.cluster.elect_preferred(&due));
+    let electing = call.who.change(Need::Cluster(Permission::Alter), what, call.backend.cluster.elect_preferred(&due));
     let after = electing.await.map_err(Refusal::on_cluster)?;
 
     let outcomes = |NamedPartitions { name, partitions }| {

@@ -10,7 +10,10 @@ use rangelog_protocol::access::Permission;
 use rangelog_runtime::disk::Disk;
 
 use super::{NamedPartitions, find_partition, selection};
-use crate::kafka::{Call, code::Code, names::View, wire::messages};
+use crate::{
+    Backend,
+    kafka::{Call, code::Code, names::View, wire::messages},
+};
 
 messages! { Decode:
     struct DescribeRequest { topics: Option<Vec<NamedPartitions>> }
@@ -42,24 +45,24 @@ fn path(disk: &dyn Disk) -> String {
 }
 
 pub(in crate::kafka) async fn describe(call: &Call, request: DescribeRequest) -> DescribeResponse {
-    let frontend = &call.frontend;
+    let Backend { runtime, cluster, reads, .. } = &*call.backend;
     let metadata = View::fresh(call, Permission::Describe).await.metadata;
     let is_wanted = selection(request.topics.as_deref());
     // Whoever may not describe the cluster is told of its own topics only, where Kafka would refuse.
     let sees_all = call.who.may(Need::Cluster(Permission::Describe));
     let describe = |topic: &Topic| {
-        let mut partitions = held_partitions(&frontend.reads, frontend.cluster.me(), &metadata, topic);
+        let mut partitions = held_partitions(reads, cluster.me(), &metadata, topic);
         partitions.retain(|held| is_wanted(&topic.name, held.index));
         (!partitions.is_empty()).then(|| HeldTopic { name: topic.name.clone(), partitions })
     };
     let seen = metadata.topics().filter(|topic| sees_all || call.who.sees_topic(&topic.name));
     let topics = seen.filter_map(|topic| describe(topic)).collect();
 
-    let disk = frontend.runtime.disk().clone();
+    let disk = runtime.disk().clone();
     let path = path(disk.as_ref());
-    let space = frontend.runtime.blocking(move || disk.space()).await;
+    let space = runtime.blocking(move || disk.space()).await;
     let (total_bytes, usable_bytes) = space.map_or((-1, -1), |space| (space.total as i64, space.free as i64));
-    let is_cordoned = metadata.member(frontend.cluster.me()).is_some_and(|me| me.leaving || me.disk_full);
+    let is_cordoned = metadata.member(cluster.me()).is_some_and(|me| me.leaving || me.disk_full);
     let directory = Directory { error: Code::None, path, topics, total_bytes, usable_bytes, is_cordoned };
     DescribeResponse { directories: vec![directory], ..Default::default() }
 }
@@ -101,9 +104,9 @@ fn copies<'a>(reads: &'a ReadPath, me: NodeId, range: &'a Range) -> impl Iterato
 
 /// A plan that names the directory that a replica is in anyway, as a plan for a rollback does, has nothing left to do.
 pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> AlterResponse {
-    let frontend = &call.frontend;
+    let Backend { runtime, cluster, reads, .. } = &*call.backend;
     let metadata = call.fresh_metadata(Permission::Alter).await;
-    let own_path = path(frontend.runtime.disk().as_ref());
+    let own_path = path(runtime.disk().as_ref());
     let check = |path: &str, name: &str, index| {
         let metadata = metadata.as_ref().map_err(|refusal| refusal.code)?;
         if path != own_path {
@@ -111,7 +114,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
         }
         let (topic, number) = find_partition(metadata, name, index).map_err(|refusal| refusal.code)?;
         let range = Log::of_partition(topic, number).and_then(|log| log.newest_range(metadata));
-        let is_here = range.is_some_and(|range| copies(&frontend.reads, frontend.cluster.me(), range).next().is_some());
+        let is_here = range.is_some_and(|range| copies(reads, cluster.me(), range).next().is_some());
         if is_here { Ok(()) } else { Err(Code::ReplicaNotAvailable) }
     };
     let mut topics = Vec::new();

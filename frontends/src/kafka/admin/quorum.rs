@@ -66,13 +66,13 @@ async fn answer(call: &Call, request: DescribeQuorumRequest) -> Result<DescribeQ
         let topics = request.topics.into_iter().map(refuse).collect();
         return Ok(DescribeQuorumResponse { topics, ..Default::default() });
     }
-    let cluster = &call.frontend.cluster;
+    let cluster = &call.backend.cluster;
     let reply = cluster.quorum().await.map_err(Refusal::on_cluster)?;
     let metadata = cluster.metadata();
     let voters = reply.nodes.iter().filter(|it| it.is_voter).filter_map(|it| metadata.member(NodeId(it.node)));
     let mut nodes = Vec::from_iter(voters.map(node));
     nodes.sort_by_key(|node| node.id);
-    let partitions = vec![quorum(&metadata, &reply, call.frontend.runtime.now_ms())];
+    let partitions = vec![quorum(&metadata, &reply, call.backend.runtime.now_ms())];
     let topics = vec![TopicQuorums { name: METADATA_TOPIC.to_owned(), partitions }];
     Ok(DescribeQuorumResponse { topics, nodes, ..Default::default() })
 }

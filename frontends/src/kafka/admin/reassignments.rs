@@ -59,14 +59,14 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
 /// Makes all of a topic's valid changes in one step.
 async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, may_resize: bool) -> Vec<Outcome> {
     let plan = |(target, once): (&Target, Result<(), Refusal>)| {
-        (target.index, once.and_then(|()| plan(&call.frontend.topics, metadata, &wanted.name, target, may_resize)))
+        (target.index, once.and_then(|()| plan(&call.backend.topics, metadata, &wanted.name, target, may_resize)))
     };
     let plans = Vec::from_iter(once_each(&wanted.partitions, |target| target.index).into_iter().map(plan));
     let changes = Vec::from_iter(plans.iter().filter_map(|(index, plan)| Some((*index as u32, plan.clone().ok()?))));
     let mut done = Ok(());
     if let Some(topic) = metadata.topic(&wanted.name).filter(|_| !changes.is_empty()) {
         let what = format!("reassign topic {:?}: {}", topic.name, summary(&changes));
-        let reassigning = call.frontend.cluster.reassign(topic.id, changes);
+        let reassigning = call.backend.cluster.reassign(topic.id, changes);
         let outcome = call.who.change(Need::Cluster(Permission::Alter), what, reassigning).await;
         done = outcome.map_err(|error| Refusal::on_cluster_with(error, Code::InvalidReplicaAssignment));
     }

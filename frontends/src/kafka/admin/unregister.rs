@@ -32,7 +32,7 @@ async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {
         let why = format!("node {node} is running; stop it first, or use `rangelog cluster decommission {node}`");
         return Err(invalid(why));
     }
-    let leaving = call.frontend.cluster.decommission(member.label);
+    let leaving = call.backend.cluster.decommission(member.label);
     let left = call.who.change(Need::Cluster(Permission::Alter), format!("decommission node {node}"), leaving).await;
     left.map_err(Refusal::on_cluster)
 }

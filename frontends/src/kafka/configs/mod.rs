@@ -177,12 +177,12 @@ fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>,
     }
     let replicas = metadata.default_replicas();
     let own = [
-        ("auto.create.topics.enable", call.frontend.topics.auto_create.to_string(), Type::Boolean),
+        ("auto.create.topics.enable", call.backend.topics.auto_create.to_string(), Type::Boolean),
         ("broker.id", name.to_owned(), Type::Int),
         ("default.replication.factor", replicas.to_string(), Type::Int),
         ("delete.topic.enable", true.to_string(), Type::Boolean),
         ("node.id", name.to_owned(), Type::Int),
-        ("num.partitions", call.frontend.topics.default_ranges.to_string(), Type::Int),
+        ("num.partitions", call.backend.topics.default_ranges.to_string(), Type::Int),
     ];
     let defaults = of_topic(&BTreeMap::new(), replicas, metadata.format_level()).into_iter().filter_map(|setting| {
         let name = match setting.name {
@@ -333,7 +333,7 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             }
             view.metadata.could_alter(&name, &change).map_err(if_invalid(Code::InvalidConfig))?;
             if !validate_only {
-                let altered = shared::alter_topic(&call.frontend.cluster, &call.who, &name, change).await;
+                let altered = shared::alter_topic(&call.backend.cluster, &call.who, &name, change).await;
                 altered.map_err(if_invalid(Code::InvalidConfig))?;
             }
             Ok(())

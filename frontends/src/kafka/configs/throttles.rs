@@ -64,7 +64,7 @@ pub(super) async fn alter(
     }
     let whose = node.map_or("every node".to_owned(), |label| format!("node {label}"));
     let what = format!("alter the throttles of {whose}: {settings:?}");
-    let altering = call.frontend.cluster.set_throttles(throttles);
+    let altering = call.backend.cluster.set_throttles(throttles);
     let altered = call.who.change(Need::Cluster(Permission::AlterConfigs), what, altering).await;
     altered.map_err(|error| Refusal::on_cluster_with(error, Code::InvalidConfig))
 }

@@ -291,7 +291,7 @@ impl<R: tokio::io::AsyncRead + Unpin> Requests<R> {
     fn stopping(&self) -> Stopping {
         if self.draining.is_cancelled() {
             Stopping::ThisNode
-        } else if self.call.frontend.cluster.metadata().members().any(|member| member.draining && member.alive) {
+        } else if self.call.backend.cluster.metadata().members().any(|member| member.draining && member.alive) {
             Stopping::Member
         } else {
             Stopping::Nobody

@@ -123,7 +123,7 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
 async fn incremental(call: &mut Call, request: FetchRequest, limits: Option<Limits>) -> Result<FetchResponse, Code> {
     let is_next = |session: &Session| session.check(request.session_epoch, uses_topic_ids(call.version));
     let (checkout, mut session) = call.frontend.fetch_sessions.check_out(&call.who, request.session_id, is_next)?;
-    let is_sabotaged = call.frontend.runtime.sabotaged(Sabotage::SessionKeepsOffset);
+    let is_sabotaged = call.backend.runtime.sabotaged(Sabotage::SessionKeepsOffset);
     let moved = if is_sabotaged { Vec::new() } else { request.wanted(call.version) };
     session.update(moved, request.forgotten(call.version));
     if session.is_empty() {
@@ -146,7 +146,7 @@ async fn in_session(
 ) -> Result<FetchResponse, Code> {
     let mut rows = Vec::new();
     if let Some(limits) = limits {
-        let due = session.due(call.frontend.cluster.metadata(), call.who.address());
+        let due = session.due(call.backend.cluster.metadata(), call.who.address());
         // A session that has lost its room in the cache must not live on in a fetch that waits.
         let reading = checkout.unless_closed(read(call, due, limits, Some(&mut session)));
         rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;

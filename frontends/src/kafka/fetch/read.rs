@@ -78,14 +78,14 @@ pub(super) async fn read(
         }
     }
 
-    let metadata = call.frontend.cluster.metadata();
+    let metadata = call.backend.cluster.metadata();
     let mut answers = asks.into_iter().zip(found);
     let row = |(key, refusal)| {
         if let Some(code) = refusal {
             return Row { key, partition: None, answer: Err(code) };
         }
         let (Ask { partition, from, .. }, found) = answers.next().expect("every ask has an answer");
-        let found = sabotaged(&call.frontend.runtime, found, Offset(from));
+        let found = sabotaged(&call.backend.runtime, found, Offset(from));
         // The permission may have been revoked during the wait.
         let allowed = call.who.check_now(Need::Topic(Permission::Read, &partition.topic.name));
         let answer = allowed.map_err(Refusal::from).and(Answer::of(found, &partition, &metadata));
@@ -143,7 +143,7 @@ async fn gather(
     let first = logs.iter().position(|wanted| Some(wanted.log) == first).unwrap_or(0);
     logs.rotate_left(first);
     let wait = deadline.saturating_duration_since(Instant::now());
-    let mut gathered = call.frontend.reads.gather(Gather { logs: &logs, quiet, min_bytes, max_bytes, wait }).await;
+    let mut gathered = call.backend.reads.gather(Gather { logs: &logs, quiet, min_bytes, max_bytes, wait }).await;
     call.fetches.passed_over = gathered.passed_over;
     let all = gathered.logs.iter().chain(gathered.woken.iter().map(|(_, found)| found));
     call.held.extend(all.flatten().flat_map(|found| found.batches.iter().cloned()));

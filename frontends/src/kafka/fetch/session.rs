@@ -57,9 +57,9 @@ impl Session {
             weight: OWN_WEIGHT,
             active: BTreeMap::new(),
             next_turn: 0,
-            quiet: Quiet::new(&call.frontend.reads),
+            quiet: Quiet::new(&call.backend.reads),
             quiet_partitions: BTreeMap::new(),
-            permitted_by: call.frontend.cluster.metadata(),
+            permitted_by: call.backend.cluster.metadata(),
             permitted_from: call.who.address(),
         }
     }

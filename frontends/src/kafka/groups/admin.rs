@@ -55,13 +55,13 @@ messages! { Encode:
 
 /// Clients ask every node and join the answers, so only one lists each group: its coordinator, or else the first node.
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
-    let cluster = &call.frontend.cluster;
+    let cluster = &call.backend.cluster;
     let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);
     let me = endpoints.get(cluster.me()).map(|it| it.id);
     let first = endpoints.all().first().map(|it| it.id);
     let is_mine =
         |coordinator: Option<NodeId>| coordinator.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
-    let groups = match call.delivery().classic_list(is_mine).await {
+    let groups = match call.backend.delivery.classic_list(is_mine).await {
         Ok(groups) => groups,
         Err(error) => return ListGroupsResponse { error: Codes::OPERATOR.of_error(&error), ..Default::default() },
     };
@@ -150,7 +150,7 @@ pub(in crate::kafka) async fn delete(call: &Call, request: DeleteGroupsRequest) 
     let mut results = Vec::new();
     for groups in groups.chunks(GROUPS_AT_ONCE) {
         let outcomes =
-            join_all(groups.iter().map(|group| shared::delete_group(call.delivery(), &call.who, group))).await;
+            join_all(groups.iter().map(|group| shared::delete_group(&call.backend.delivery, &call.who, group))).await;
         results.extend(groups.iter().zip(outcomes).map(|(group, outcome)| DeletedGroup {
             group: group.clone(),
             error: match &outcome {

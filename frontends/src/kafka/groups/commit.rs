@@ -115,7 +115,7 @@ pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) 
     let group = &request.group;
     let topics = Vec::from_iter(asked.iter().map(|topic| &topic.name));
     let what = format!("delete positions of group {group:?} in topics {topics:?}");
-    let removing = call.delivery().classic_remove(ClassicRemoveRequest { group: group.clone(), ranges });
+    let removing = call.backend.delivery.classic_remove(ClassicRemoveRequest { group: group.clone(), ranges });
     let reply = call.who.change(Need::PositionDeletion(group), what, removing).await;
     match refused_topics(Codes::OPERATOR, reply) {
         Err(error) => OffsetDeleteResponse { error, ..Default::default() },

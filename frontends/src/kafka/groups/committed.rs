@@ -7,13 +7,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangelog_cluster::Metadata;
-use rangelog_delivery::{Delivery, inherited_positions, position_number};
+use rangelog_delivery::{inherited_positions, position_number};
 use rangelog_peer::messages::{ClassicPosition, ClassicPositionsRequest, ClassicRange};
 use rangelog_protocol::{Offset, TopicId, access::Permission};
 
 use super::{Codes, RESPONSE_BYTES, is_absent, name_of};
 use crate::kafka::{
-    Call, Frontend,
+    Call,
     code::Code,
     names::{View, partition_count},
     wire::{Uuid, messages},
@@ -117,11 +117,11 @@ async fn fetch_group(
         ids.push(id);
     }
     let asked = BTreeSet::from_iter(ranges.iter().map(|it| (it.topic, it.range)));
-    let stored = positions(call.delivery(), ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
+    let stored = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
     let mut found = Vec::new();
     for of_topic in stored.chunk_by(|a, b| a.topic == b.topic) {
         let is_asked = |range| asked.contains(&(of_topic[0].topic, range));
-        found.extend(by_partition(&call.frontend, &view.metadata, of_topic, is_asked).await?);
+        found.extend(by_partition(call, &view.metadata, of_topic, is_asked).await?);
     }
     let found = BTreeMap::from_iter(found.iter().map(|it| ((it.topic, it.range as i32), it)));
 
@@ -140,7 +140,7 @@ async fn fetch_group(
 async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<FetchedTopic>, Code> {
     let request = ClassicPositionsRequest { group: group.to_owned(), all: true, ranges: Vec::new() };
     let mut topics = Vec::new();
-    for positions in positions(call.delivery(), request).await?.chunk_by(|a, b| a.topic == b.topic) {
+    for positions in positions(call, request).await?.chunk_by(|a, b| a.topic == b.topic) {
         let Some(topic) = view.metadata.topic_by_id(TopicId(positions[0].topic)) else {
             // It has been deleted, unless this node's metadata is old.
             view.refresh().await.map_err(|_| Codes::MEMBER.unreachable)?;
@@ -151,7 +151,7 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
         }
         let name = topic.name.clone();
         let id = view.id_of(topic.id);
-        let found = by_partition(&call.frontend, &view.metadata, positions, |_| true).await?;
+        let found = by_partition(call, &view.metadata, positions, |_| true).await?;
         topics.push(FetchedTopic { name, id, partitions: found.iter().map(row).collect() });
     }
     Ok(topics)
@@ -160,7 +160,7 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
 /// A group's positions in one topic, with those in an elastic one put as Kafka's clients see them. One that
 /// has to be worked out is left out unless it `is_asked` for.
 async fn by_partition(
-    frontend: &Frontend,
+    call: &Call,
     metadata: &Metadata,
     positions: &[ClassicPosition],
     is_asked: impl Fn(u32) -> bool,
@@ -172,7 +172,8 @@ async fn by_partition(
     let own = |partition| stored(position_number(topic, partition));
     let others = (0..partition_count(topic)).filter(|&partition| is_asked(partition) && own(partition).is_none());
     let in_range = |range| offset_of(stored(range)?);
-    let inherited = inherited_positions(&frontend.reads, &frontend.cluster.metadata(), topic, others, in_range).await;
+    let backend = &call.backend;
+    let inherited = inherited_positions(&backend.reads, &backend.cluster.metadata(), topic, others, in_range).await;
     let inherited = inherited.map_err(|_| Code::CoordinatorLoadInProgress)?;
 
     let position = |partition| {
@@ -188,8 +189,8 @@ async fn by_partition(
     Ok((0..partition_count(topic)).filter_map(position).collect())
 }
 
-async fn positions(delivery: &Delivery, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {
-    match delivery.classic_positions(request).await {
+async fn positions(call: &Call, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {
+    match call.backend.delivery.classic_positions(request).await {
         Err(error) if is_absent(&error) => Ok(Vec::new()),
         found => found.map_err(|error| Codes::MEMBER.of_error(&error)),
     }

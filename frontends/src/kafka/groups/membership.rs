@@ -122,7 +122,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
     let rebalance_timeout_ms = u32::try_from(request.rebalance_timeout_ms).ok().filter(|&ms| ms > 0);
     let protocols = request.protocols.into_iter().map(|Protocol { name, metadata }| ClassicProtocol { name, metadata });
     Ok(ClassicJoinRequest {
-        fresh_id: member_id(&call.frontend.runtime, request.instance.as_ref().unwrap_or(&call.client_id)),
+        fresh_id: member_id(&call.backend.runtime, request.instance.as_ref().unwrap_or(&call.client_id)),
         group: request.group,
         member: request.member,
         instance: request.instance,

@@ -35,7 +35,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
             Err(refusal) => Err(refusal.clone()),
             Ok(change) if mentions[change.entity()] > 1 => Err(invalid("the request names this entity twice")),
             Ok(change) if request.validate_only => {
-                call.frontend.cluster.metadata().could_alter_quota(change).map_err(refusal)
+                call.backend.cluster.metadata().could_alter_quota(change).map_err(refusal)
             }
             Ok(change) => call.who.alter_quota(change).await.map(drop).map_err(refusal),
         };
