@@ -6,7 +6,13 @@ use rangelog_cluster::{Cluster, Member, Metadata};
 use rangelog_peer::NodeId;
 use rangelog_protocol::{access::Permission, address::HostPort};
 
-use super::{Call, code::Code, names::View, operations, wire::messages};
+use super::{
+    Call,
+    code::{Code, Refusal},
+    names::View,
+    operations,
+    wire::messages,
+};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
@@ -86,8 +92,7 @@ messages! { Decode:
 messages! { Encode:
     struct DescribeClusterResponse {
         throttle_ms: i32,
-        error: Code,
-        message: Option<String>,
+        refusal: Refusal,
         endpoint_type: i8 [1..] = BROKER_ENDPOINTS,
         cluster_id: String,
         controller: i32 = -1,
@@ -99,12 +104,12 @@ messages! { Encode:
 
 pub(super) async fn describe_cluster(call: &Call, request: DescribeClusterRequest) -> DescribeClusterResponse {
     if request.endpoint_type != BROKER_ENDPOINTS {
-        let message = Some("there are no separate controllers; connect as to brokers".to_owned());
-        let error = match request.endpoint_type {
+        let code = match request.endpoint_type {
             CONTROLLER_ENDPOINTS => Code::MismatchedEndpointType,
             _ => Code::UnsupportedEndpointType,
         };
-        return DescribeClusterResponse { error, message, ..Default::default() };
+        let refusal = code.because("there are no separate controllers; connect as to brokers");
+        return DescribeClusterResponse { refusal, ..Default::default() };
     }
     let metadata = View::fresh(call, Permission::Describe).await.metadata;
     let endpoints = Endpoints::new(call, &metadata);

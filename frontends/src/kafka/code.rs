@@ -107,6 +107,14 @@ pub(super) struct Refusal {
     pub message: Option<String>,
 }
 
+/// For a response that carries both, one after the other, in every version.
+impl Encode for Refusal {
+    fn encode(&self, writer: &mut Writer) {
+        writer.write(&self.code);
+        writer.write(&self.message);
+    }
+}
+
 impl From<Code> for Refusal {
     fn from(code: Code) -> Self {
         Self { code, message: None }
@@ -141,10 +149,9 @@ impl From<Error> for Refusal {
 impl Refusal {
     /// For a produce or a fetch, which is wrong in itself only if the partition has been split.
     pub fn of_partition(error: Error) -> Self {
-        if error.kind() == ErrorKind::InvalidArgument {
-            Code::PolicyViolation.because(error.message())
-        } else {
-            error.into()
+        match error.kind() {
+            ErrorKind::InvalidArgument => Code::PolicyViolation.because(error.message()),
+            _ => error.into(),
         }
     }
 

@@ -13,6 +13,7 @@ use super::{
     code::Code,
     configs, epochs, fetch, groups, metadata, offsets, partitions, produce, quotas, sasl, security, topics,
     unsupported,
+    unsupported::always,
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 
@@ -99,8 +100,8 @@ apis! {
     75 DescribeTopicPartitions [0..=0] flexible 0 => partitions::describe;
 
     24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;
-    25 AddOffsetsToTxn [0..=4] flexible 3 => unsupported::transactions::end;
-    26 EndTxn [0..=5] flexible 3 => unsupported::transactions::end;
+    25 AddOffsetsToTxn [0..=4] flexible 3 => always::<unsupported::transactions::EndResponse>;
+    26 EndTxn [0..=5] flexible 3 => always::<unsupported::transactions::EndResponse>;
     27 WriteTxnMarkers [1..=2] flexible 1 => unsupported::transactions::write_markers;
     28 TxnOffsetCommit [0..=6] flexible 3 => unsupported::transactions::commit_offsets;
     38 CreateDelegationToken [1..=3] flexible 2 => unsupported::tokens::create;
@@ -114,8 +115,8 @@ apis! {
     69 ConsumerGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe;
     76 ShareGroupHeartbeat [1..=1] flexible 0 => unsupported::groups::share_heartbeat;
     77 ShareGroupDescribe [1..=1] flexible 0 => unsupported::groups::describe;
-    78 ShareFetch [1..=2] flexible 0 => unsupported::groups::share_fetch;
-    79 ShareAcknowledge [1..=2] flexible 0 => unsupported::groups::acknowledge;
+    78 ShareFetch [1..=2] flexible 0 => always::<unsupported::groups::ShareFetchResponse>;
+    79 ShareAcknowledge [1..=2] flexible 0 => always::<unsupported::groups::AcknowledgeResponse>;
     80 AddRaftVoter [0..=1] flexible 0 => unsupported::change_voters;
     81 RemoveRaftVoter [0..=0] flexible 0 => unsupported::change_voters;
     83 InitializeShareGroupState [0..=0] flexible 0 => unsupported::groups::initialize_state::refuse;
@@ -123,11 +124,11 @@ apis! {
     85 WriteShareGroupState [0..=1] flexible 0 => unsupported::groups::write_state::refuse;
     86 DeleteShareGroupState [0..=0] flexible 0 => unsupported::groups::delete_state::refuse;
     87 ReadShareGroupStateSummary [0..=1] flexible 0 => unsupported::groups::summarize_state::refuse;
-    88 StreamsGroupHeartbeat [0..=1] flexible 0 => unsupported::groups::streams_heartbeat;
+    88 StreamsGroupHeartbeat [0..=1] flexible 0 => always::<unsupported::groups::StreamsHeartbeatResponse>;
     89 StreamsGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe_streams;
     90 DescribeShareGroupOffsets [0..=1] flexible 0 => unsupported::groups::share_offsets;
-    91 AlterShareGroupOffsets [0..=0] flexible 0 => unsupported::groups::change_share_offsets;
-    92 DeleteShareGroupOffsets [0..=0] flexible 0 => unsupported::groups::change_share_offsets;
+    91 AlterShareGroupOffsets [0..=0] flexible 0 => always::<unsupported::groups::ChangeShareOffsetsResponse>;
+    92 DeleteShareGroupOffsets [0..=0] flexible 0 => always::<unsupported::groups::ChangeShareOffsetsResponse>;
     93 StreamsGroupTopologyDescriptionUpdate [0..=0] flexible 0 => unsupported::groups::update_topology;
     94 UnregisterController [0..=0] flexible 0 => unsupported::change_voters;
 }
@@ -193,17 +194,15 @@ messages! { Encode:
 
 async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
     call.drain.on_api_versions(call.version);
-    match check_destination(&call.backend.cluster, &request) {
-        Ok(()) => {
-            let (epoch, finalized) = features::finalized(&call.backend.cluster.metadata());
-            ApiVersionsResponse {
-                supported_features: Some(features::supported(&call.backend.runtime)),
-                features_epoch: Some(epoch),
-                finalized_features: Some(finalized),
-                ..listed_versions(call.version)
-            }
-        }
-        Err(error) => ApiVersionsResponse { error, ..Default::default() },
+    if let Err(error) = check_destination(&call.backend.cluster, &request) {
+        return ApiVersionsResponse { error, ..Default::default() };
+    }
+    let (epoch, finalized) = features::finalized(&call.backend.cluster.metadata());
+    ApiVersionsResponse {
+        supported_features: Some(features::supported(&call.backend.runtime)),
+        features_epoch: Some(epoch),
+        finalized_features: Some(finalized),
+        ..listed_versions(call.version)
     }
 }
 

@@ -58,7 +58,7 @@ messages! { Encode:
     struct Deleted { name: Option<String>, id: Uuid [6..], error: Code, message: Option<String> [5..] }
 
     struct CreatePartitionsResponse { throttle_ms: i32, topics: Vec<Grown> }
-    struct Grown { name: String, error: Code, message: Option<String> }
+    struct Grown { name: String, refusal: Refusal }
 }
 
 pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
@@ -68,7 +68,6 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
         wanted.push((once.and(view.permit(&topic.name).await), topic));
     }
     let view = &view;
-    let validate_only = request.validate_only;
     let mut descriptions = MAX_DESCRIBED;
     let creations = stream::iter(wanted).map(|(allowed, wanted)| {
         let plan = allowed.and_then(|()| plan(&call.backend.topics, &view.metadata, &wanted));
@@ -76,7 +75,7 @@ pub(super) async fn create(call: &Call, request: CreateTopicsRequest) -> CreateT
             plan.is_ok() && descriptions > 0 && call.who.may(Need::Topic(Permission::DescribeConfigs, &wanted.name));
         descriptions -= usize::from(is_described);
         async move {
-            let created = async { create_one(call, view, plan?, validate_only, is_described).await }.await;
+            let created = async { create_one(call, view, plan?, request.validate_only, is_described).await }.await;
             let refused = |Refusal { code, message }| Created { error: code, message, ..Default::default() };
             Created { name: wanted.name, ..created.unwrap_or_else(refused) }
         }
@@ -138,8 +137,8 @@ async fn create_one(
         value: setting.value,
         ..Default::default()
     });
-    let settings = settings.collect();
-    let mut created = Created { partitions, replicas: replicas as i16, settings, ..Default::default() };
+    let mut created =
+        Created { partitions, replicas: replicas as i16, settings: settings.collect(), ..Default::default() };
     if !validate_only {
         let topic = shared::create_topic(&call.backend.cluster, &call.who, spec).await;
         created.id = view.id_of(topic.map_err(if_invalid(Code::InvalidRequest))?.id);
@@ -162,9 +161,8 @@ pub(super) async fn delete(call: &Call, request: DeleteTopicsRequest) -> DeleteT
     }
     let deletions = stream::iter(wanted).map(|(name, id, topic)| async move {
         let deleted = async {
-            shared::delete_topic(&call.backend.cluster, &call.who, &topic?.name)
-                .await
-                .map_err(if_invalid(Code::InvalidRequest))
+            let deleted = shared::delete_topic(&call.backend.cluster, &call.who, &topic?.name).await;
+            deleted.map_err(if_invalid(Code::InvalidRequest))
         };
         let Refusal { code, message } = deleted.await.err().unwrap_or_default();
         Deleted { name, id, error: code, message }
@@ -179,17 +177,15 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
         let topic = once.and(view.topic(Name::Text(&growth.name)).await.map_err(Refusal::for_admin_client));
         plans.push((topic.and_then(|topic| plan_growth(&view.metadata, &topic, &growth)), growth.name));
     }
-    let validate_only = request.validate_only;
     let changes = stream::iter(plans).map(|(plan, name)| async move {
         let outcome = match plan {
-            Ok(change) if !validate_only => {
+            Ok(change) if !request.validate_only => {
                 let grown = shared::alter_topic(&call.backend.cluster, &call.who, &name, change).await;
                 grown.map(drop).map_err(if_invalid(Code::InvalidPartitions))
             }
             plan => plan.map(drop),
         };
-        let Refusal { code, message } = outcome.err().unwrap_or_default();
-        Grown { name, error: code, message }
+        Grown { name, refusal: outcome.err().unwrap_or_default() }
     });
     CreatePartitionsResponse { throttle_ms: 0, topics: changes.buffered(CHANGES_AT_ONCE).collect().await }
 }

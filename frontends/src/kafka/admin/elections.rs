@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use rangelog_access::Need;
 use rangelog_broker::Log;
-use rangelog_cluster::{Metadata, Preference, Range};
+use rangelog_cluster::{Metadata, Preference, Range, Topic};
 use rangelog_protocol::access::Permission;
 
 use super::{NamedPartitions, Outcome, TopicOutcomes, find_partition};
@@ -36,7 +36,7 @@ pub(in crate::kafka) async fn elect(call: &Call, request: ElectLeadersRequest) -
         Err(Refusal { code, .. }) => {
             let refuse = |topic: NamedPartitions| TopicOutcomes {
                 name: topic.name,
-                partitions: topic.partitions.into_iter().map(|index| Outcome::new(index, Err(code.into()))).collect(),
+                partitions: topic.partitions.into_iter().map(|index| Outcome { index, refusal: code.into() }).collect(),
             };
             let topics = request.topics.into_iter().flatten().map(refuse).collect();
             ElectLeadersResponse { throttle_ms: 0, error: code, topics }
@@ -59,21 +59,19 @@ async fn elect_all(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<Top
 
     let outcomes = |NamedPartitions { name, partitions }| {
         let outcome = |index| {
-            Outcome::new(index, candidate(&before, request.kind, &name, index).and_then(|range| result(&after, range)))
+            let elected = candidate(&before, request.kind, &name, index).and_then(|range| result(&after, range));
+            Outcome { index, refusal: elected.err().unwrap_or_default() }
         };
         // A request for every partition is not told of those that needed no election.
-        let is_told = |outcome: &Outcome| request.topics.is_some() || outcome.error != Code::ElectionNotNeeded;
+        let is_told = |outcome: &Outcome| request.topics.is_some() || outcome.refusal.code != Code::ElectionNotNeeded;
         TopicOutcomes { partitions: partitions.into_iter().map(outcome).filter(is_told).collect(), name }
     };
     Ok(asked.into_iter().map(outcomes).collect())
 }
 
 fn every_partition(metadata: &Metadata) -> Vec<NamedPartitions> {
-    let all = |count: u32| (0..count as i32).collect();
-    metadata
-        .topics()
-        .map(|it| NamedPartitions { name: it.name.clone(), partitions: all(partition_count(it)) })
-        .collect()
+    let all = |topic: &Topic| (0..partition_count(topic) as i32).collect();
+    metadata.topics().map(|topic| NamedPartitions { name: topic.name.clone(), partitions: all(topic) }).collect()
 }
 
 /// The partition's range, if it is to get another primary.

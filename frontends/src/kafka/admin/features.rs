@@ -32,8 +32,8 @@ messages! { Encode:
     struct Supported { name: String, min: i16, max: i16 }
     struct Finalized { name: String, max: i16, min: i16 }
 
-    struct UpdateFeaturesResponse { throttle_ms: i32, error: Code, message: Option<String>, results: Vec<Updated> [..=1] }
-    struct Updated { name: String, error: Code, message: Option<String> }
+    struct UpdateFeaturesResponse { throttle_ms: i32, refusal: Refusal, results: Vec<Updated> [..=1] }
+    struct Updated { name: String, refusal: Refusal }
 }
 
 pub(in crate::kafka) fn supported(runtime: &Runtime) -> Vec<Supported> {
@@ -55,7 +55,7 @@ pub(in crate::kafka) async fn update(call: &Call, request: UpdateFeaturesRequest
             let results = request.updates.into_iter().map(|it| Updated { name: it.name, ..Default::default() });
             UpdateFeaturesResponse { results: results.collect(), ..Default::default() }
         }
-        Err(Refusal { code, message }) => UpdateFeaturesResponse { error: code, message, ..Default::default() },
+        Err(refusal) => UpdateFeaturesResponse { refusal, ..Default::default() },
     }
 }
 

@@ -23,14 +23,7 @@ messages! { Decode:
 
 messages! { Encode:
     struct TopicOutcomes { name: String, partitions: Vec<Outcome> }
-    struct Outcome { index: i32, error: Code, message: Option<String> }
-}
-
-impl Outcome {
-    fn new(index: i32, result: Result<(), Refusal>) -> Self {
-        let Refusal { code, message } = result.err().unwrap_or_default();
-        Self { index, error: code, message }
-    }
+    struct Outcome { index: i32, refusal: Refusal }
 }
 
 /// The topic and the number of a partition that exists.

@@ -5,7 +5,6 @@
 use std::collections::BTreeSet;
 
 use rangelog_access::Need;
-use rangelog_broker::Topics;
 use rangelog_cluster::{Metadata, Range, Reassignment, Topic};
 use rangelog_protocol::{NodeLabel, access::Permission};
 
@@ -27,15 +26,9 @@ messages! { Decode:
 }
 
 messages! { Encode:
-    struct AlterResponse {
-        throttle_ms: i32,
-        may_resize: bool [1..],
-        error: Code,
-        message: Option<String>,
-        topics: Vec<TopicOutcomes>,
-    }
+    struct AlterResponse { throttle_ms: i32, may_resize: bool [1..], refusal: Refusal, topics: Vec<TopicOutcomes> }
 
-    struct ListResponse { throttle_ms: i32, error: Code, message: Option<String>, topics: Vec<TopicMoves> }
+    struct ListResponse { throttle_ms: i32, refusal: Refusal, topics: Vec<TopicMoves> }
     struct TopicMoves { name: String, partitions: Vec<Move> }
     struct Move { index: i32, replicas: Vec<i32>, adding: Vec<i32>, removing: Vec<i32> }
 }
@@ -46,20 +39,20 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
     for topic in request.topics {
         let partitions = match &metadata {
             Ok(metadata) => alter_topic(call, metadata, &topic, request.may_resize).await,
-            Err(refusal) => {
-                topic.partitions.iter().map(|it| Outcome::new(it.index, Err(refusal.code.into()))).collect()
+            Err(Refusal { code, .. }) => {
+                topic.partitions.iter().map(|it| Outcome { index: it.index, refusal: (*code).into() }).collect()
             }
         };
         topics.push(TopicOutcomes { name: topic.name, partitions });
     }
-    let Refusal { code, message } = metadata.err().unwrap_or_default();
-    AlterResponse { throttle_ms: 0, may_resize: request.may_resize, error: code, message, topics }
+    let refusal = metadata.err().unwrap_or_default();
+    AlterResponse { throttle_ms: 0, may_resize: request.may_resize, refusal, topics }
 }
 
 /// Makes all of a topic's valid changes in one step.
 async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, may_resize: bool) -> Vec<Outcome> {
     let plan = |(target, once): (&Target, Result<(), Refusal>)| {
-        (target.index, once.and_then(|()| plan(&call.backend.topics, metadata, &wanted.name, target, may_resize)))
+        (target.index, once.and_then(|()| plan(call, metadata, &wanted.name, target, may_resize)))
     };
     let plans = Vec::from_iter(once_each(&wanted.partitions, |target| target.index).into_iter().map(plan));
     let changes = Vec::from_iter(plans.iter().filter_map(|(index, plan)| Some((*index as u32, plan.clone().ok()?))));
@@ -70,11 +63,12 @@ async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, ma
         let outcome = call.who.change(Need::Cluster(Permission::Alter), what, reassigning).await;
         done = outcome.map_err(|error| Refusal::on_cluster_with(error, Code::InvalidReplicaAssignment));
     }
-    plans.into_iter().map(|(index, plan)| Outcome::new(index, plan.and(done.clone()))).collect()
+    let refusal = |plan: Result<_, _>| plan.and(done.clone()).err().unwrap_or_default();
+    plans.into_iter().map(|(index, plan)| Outcome { index, refusal: refusal(plan) }).collect()
 }
 
 fn plan(
-    topics: &Topics,
+    call: &Call,
     metadata: &Metadata,
     name: &str,
     target: &Target,
@@ -93,7 +87,7 @@ fn plan(
     }
     let nodes = assignments::to_labels(nodes)?;
     metadata.could_assign(topic, &nodes).map_err(if_invalid(Code::InvalidReplicaAssignment))?;
-    let floor = assignments::min_replicas(topics, metadata).min(present);
+    let floor = assignments::min_replicas(&call.backend.topics, metadata).min(present);
     if nodes.len() < floor as usize {
         let why = format!("name at least {floor} nodes, or lower the nodes' setting topics.min_replicas");
         return Err(Code::InvalidReplicaAssignment.because(why));
@@ -112,7 +106,7 @@ fn summary(changes: &[(u32, Reassignment)]) -> String {
 pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListResponse {
     let metadata = match call.fresh_metadata(Permission::Describe).await {
         Ok(metadata) => metadata,
-        Err(Refusal { code, message }) => return ListResponse { error: code, message, ..Default::default() },
+        Err(refusal) => return ListResponse { refusal, ..Default::default() },
     };
     let is_wanted = selection(request.topics.as_deref());
     let moves = |topic: &Topic| {

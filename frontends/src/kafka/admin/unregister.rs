@@ -14,12 +14,11 @@ messages! { Decode:
 }
 
 messages! { Encode:
-    struct UnregisterResponse { throttle_ms: i32, error: Code, message: Option<String> }
+    struct UnregisterResponse { throttle_ms: i32, refusal: Refusal }
 }
 
 pub(in crate::kafka) async fn unregister(call: &Call, request: UnregisterRequest) -> UnregisterResponse {
-    let Refusal { code, message } = decommission(call, request.node).await.err().unwrap_or_default();
-    UnregisterResponse { throttle_ms: 0, error: code, message }
+    UnregisterResponse { throttle_ms: 0, refusal: decommission(call, request.node).await.err().unwrap_or_default() }
 }
 
 async fn decommission(call: &Call, node: i32) -> Result<(), Refusal> {

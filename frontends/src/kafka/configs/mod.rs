@@ -76,7 +76,7 @@ messages! { Decode:
 
 messages! { Encode:
     struct DescribeConfigsResponse { throttle_ms: i32, resources: Vec<Described> }
-    struct Described { error: Code, message: Option<String>, kind: i8, name: String, settings: Vec<SettingRow> }
+    struct Described { refusal: Refusal, kind: i8, name: String, settings: Vec<SettingRow> }
     struct SettingRow {
         name: String,
         value: String,
@@ -91,7 +91,7 @@ messages! { Encode:
     struct Synonym { name: String, value: String, source: i8 }
 
     struct AlterConfigsResponse { throttle_ms: i32, resources: Vec<Altered> }
-    struct Altered { error: Code, message: Option<String>, kind: i8, name: String }
+    struct Altered { refusal: Refusal, kind: i8, name: String }
 }
 
 pub(super) struct Setting {
@@ -229,11 +229,11 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
             }
         };
         let is_wanted = |setting: &Setting| keys.is_empty() || keys.iter().any(|key| key == setting.name);
-        let (settings, Refusal { code, message }) = match found {
+        let (settings, refusal) = match found {
             Ok(settings) => (settings.into_iter().filter(is_wanted).map(row).collect(), Refusal::default()),
             Err(refusal) => (Vec::new(), refusal),
         };
-        resources.push(Described { error: code, message, kind, name, settings });
+        resources.push(Described { refusal, kind, name, settings });
     }
     DescribeConfigsResponse { throttle_ms: 0, resources }
 }
@@ -338,8 +338,8 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             }
             Ok(())
         };
-        let Refusal { code, message } = outcome.await.err().unwrap_or_default();
-        resources.push(Altered { error: code, message, kind, name });
+        let refusal = outcome.await.err().unwrap_or_default();
+        resources.push(Altered { refusal, kind, name });
     }
     AlterConfigsResponse { throttle_ms: 0, resources }
 }

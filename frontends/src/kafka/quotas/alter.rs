@@ -7,7 +7,7 @@ use rangelog_protocol::quota::{QuotaChange, QuotaEntity, Rate};
 use super::{Component, USER, refusal};
 use crate::kafka::{
     Call,
-    code::{Code, MAX_EXPLAINED, Refusal, invalid},
+    code::{MAX_EXPLAINED, Refusal, invalid},
     wire::messages,
 };
 
@@ -19,7 +19,7 @@ messages! { Decode:
 
 messages! { Encode:
     struct AlterResponse { throttle_ms: i32, entries: Vec<Outcome> }
-    struct Outcome { error: Code, message: Option<String>, entity: Vec<Component> }
+    struct Outcome { refusal: Refusal, entity: Vec<Component> }
 }
 
 pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> AlterResponse {
@@ -40,9 +40,9 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
             Ok(change) => call.who.alter_quota(change).await.map(drop).map_err(refusal),
         };
         refusals += usize::from(outcome.is_err());
-        let Refusal { code, message } = outcome.err().unwrap_or_default();
-        let message = message.filter(|_| refusals <= MAX_EXPLAINED);
-        response.entries.push(Outcome { error: code, message, entity: entry.entity });
+        let mut refusal = outcome.err().unwrap_or_default();
+        refusal.message.take_if(|_| refusals > MAX_EXPLAINED);
+        response.entries.push(Outcome { refusal, entity: entry.entity });
     }
     response
 }

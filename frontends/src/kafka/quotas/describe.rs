@@ -21,7 +21,7 @@ messages! { Decode:
 }
 
 messages! { Encode:
-    struct DescribeResponse { throttle_ms: i32, error: Code, message: Option<String>, entries: Option<Vec<Entry>> }
+    struct DescribeResponse { throttle_ms: i32, refusal: Refusal, entries: Option<Vec<Entry>> }
     struct Entry { entity: Vec<Component>, values: Vec<Value> }
     struct Value { key: String, value: f64 }
 }
@@ -35,7 +35,7 @@ enum Filter {
 pub(in crate::kafka) async fn describe(call: &Call, request: DescribeRequest) -> DescribeResponse {
     match entries(call, request).await {
         Ok(entries) => DescribeResponse { entries: Some(entries), ..Default::default() },
-        Err(Refusal { code, message }) => DescribeResponse { error: code, message, ..Default::default() },
+        Err(refusal) => DescribeResponse { refusal, ..Default::default() },
     }
 }
 

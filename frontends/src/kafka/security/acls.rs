@@ -22,18 +22,17 @@ messages! { Decode:
 }
 
 messages! { Encode:
-    struct DescribeAclsResponse { throttle_ms: i32, error: Code, message: Option<String>, resources: Vec<Resource> }
+    struct DescribeAclsResponse { throttle_ms: i32, refusal: Refusal, resources: Vec<Resource> }
     struct Resource { resource_type: i8, name: String, pattern: i8, entries: Vec<Entry> }
     struct Entry { principal: String, host: String, operation: i8, effect: i8 }
 
     struct CreateAclsResponse { throttle_ms: i32, results: Vec<Created> }
-    struct Created { error: Code, message: Option<String> }
+    struct Created { refusal: Refusal }
 
     struct DeleteAclsResponse { throttle_ms: i32, results: Vec<Filtered> }
-    struct Filtered { error: Code, message: Option<String>, matches: Vec<Deleted> }
+    struct Filtered { refusal: Refusal, matches: Vec<Deleted> }
     struct Deleted {
-        error: Code,
-        message: Option<String>,
+        refusal: Refusal,
         resource_type: i8,
         name: String,
         pattern: i8,
@@ -66,7 +65,7 @@ fn held_by(user: &Arc<User>) -> impl Iterator<Item = Held<'_>> {
 pub(in crate::kafka) async fn describe(call: &Call, filter: Filter) -> DescribeAclsResponse {
     let metadata = match permitted(call, Permission::Describe).await.and_then(|it| filter.check().map(|()| it)) {
         Ok(metadata) => metadata,
-        Err(Refusal { code, message }) => return DescribeAclsResponse { error: code, message, ..Default::default() },
+        Err(refusal) => return DescribeAclsResponse { refusal, ..Default::default() },
     };
     let users = metadata.users().filter(|user| filter.user().is_none_or(|name| name == user.name));
     let bindings = BTreeSet::from_iter(users.flat_map(held_by).map(|it| it.binding).filter(|it| filter.matches(it)));
@@ -86,10 +85,7 @@ pub(in crate::kafka) async fn describe(call: &Call, filter: Filter) -> DescribeA
 pub(in crate::kafka) async fn create(call: &Call, request: CreateAclsRequest) -> CreateAclsResponse {
     let outcomes = create_all(call, &request.bindings).await;
     let outcomes = outcomes.unwrap_or_else(|refusal| vec![Err(refusal); request.bindings.len()]);
-    let result = |outcome: Result<(), Refusal>| {
-        let Refusal { code, message } = outcome.err().unwrap_or_default();
-        Created { error: code, message }
-    };
+    let result = |outcome: Result<(), Refusal>| Created { refusal: outcome.err().unwrap_or_default() };
     CreateAclsResponse { throttle_ms: 0, results: outcomes.into_iter().map(result).collect() }
 }
 
@@ -110,7 +106,7 @@ pub(in crate::kafka) async fn delete(call: &Call, request: DeleteAclsRequest) ->
     let outcomes = outcomes.unwrap_or_else(|refusal| vec![Err(refusal); request.filters.len()]);
     let result = |outcome| match outcome {
         Ok(matches) => Filtered { matches, ..Default::default() },
-        Err(Refusal { code, message }) => Filtered { error: code, message, matches: Vec::new() },
+        Err(refusal) => Filtered { refusal, matches: Vec::new() },
     };
     DeleteAclsResponse { throttle_ms: 0, results: outcomes.into_iter().map(result).collect() }
 }
@@ -139,9 +135,9 @@ async fn delete_all(call: &Call, filters: &[Filter]) -> Result<Vec<Result<Vec<De
     }
     let outcomes = call.who.delete_acls(grants).await.map_err(Refusal::on_cluster)?;
     let row = |(binding, user): (&Binding, &str)| {
-        let Refusal { code, message } = outcomes[user].clone().err().map(Refusal::on_cluster).unwrap_or_default();
+        let refusal = outcomes[user].clone().err().map(Refusal::on_cluster).unwrap_or_default();
         let Binding { resource_type, name, pattern, principal, host, operation, effect } = binding.clone();
-        Deleted { error: code, message, resource_type, name, pattern, principal, host, operation, effect }
+        Deleted { refusal, resource_type, name, pattern, principal, host, operation, effect }
     };
     // A plain grant and the ACL that reads the same are one binding.
     let rows = |matches: Vec<&Held>| {

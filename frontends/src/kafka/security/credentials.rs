@@ -25,12 +25,12 @@ messages! { Decode:
 }
 
 messages! { Encode:
-    struct DescribeCredentialsResponse { throttle_ms: i32, error: Code, message: Option<String>, users: Vec<Described> }
-    struct Described { user: String, error: Code, message: Option<String>, credentials: Vec<Mechanism> }
+    struct DescribeCredentialsResponse { throttle_ms: i32, refusal: Refusal, users: Vec<Described> }
+    struct Described { user: String, refusal: Refusal, credentials: Vec<Mechanism> }
     struct Mechanism { mechanism: i8, iterations: i32 }
 
     struct AlterCredentialsResponse { throttle_ms: i32, users: Vec<Altered> }
-    struct Altered { user: String, error: Code, message: Option<String> }
+    struct Altered { user: String, refusal: Refusal }
 }
 
 /// With no names it describes every user that has a password.
@@ -40,14 +40,14 @@ pub(in crate::kafka) async fn describe(
 ) -> DescribeCredentialsResponse {
     let row = |(user, found): (String, Result<Vec<Mechanism>, Refusal>)| match found {
         Ok(credentials) => Described { user, credentials, ..Default::default() },
-        Err(Refusal { code, message }) => Described { user, error: code, message, credentials: Vec::new() },
+        Err(refusal) => Described { user, refusal, credentials: Vec::new() },
     };
     let names = request.users.into_iter().map(|named| named.user);
     let metadata = match call.fresh_metadata(Permission::Describe).await {
         Ok(metadata) => metadata,
-        Err(Refusal { code, message }) => {
-            let users = names.map(|name| row((name, Err(code.into())))).collect();
-            return DescribeCredentialsResponse { throttle_ms: 0, error: code, message, users };
+        Err(refusal) => {
+            let users = names.map(|name| row((name, Err(refusal.code.into())))).collect();
+            return DescribeCredentialsResponse { throttle_ms: 0, refusal, users };
         }
     };
     let mut found = once_each(names.map(|name| {
@@ -71,10 +71,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterCredentialsReques
         let names = request.deletions.iter().map(|it| &it.user).chain(request.upsertions.iter().map(|it| &it.user));
         names.map(|name| (name.clone(), Err(refusal.clone()))).collect()
     });
-    let row = |(user, outcome): (String, Result<(), Refusal>)| {
-        let Refusal { code, message } = outcome.err().unwrap_or_default();
-        Altered { user, error: code, message }
-    };
+    let row = |(user, outcome): (String, Result<(), _>)| Altered { user, refusal: outcome.err().unwrap_or_default() };
     AlterCredentialsResponse { throttle_ms: 0, users: outcomes.into_iter().map(row).collect() }
 }
 

@@ -113,10 +113,6 @@ pub(in crate::kafka) async fn share_heartbeat(_: &Call, _: ()) -> HeartbeatRespo
     HeartbeatResponse { message: NO_SHARE_GROUPS.to_owned(), ..Default::default() }
 }
 
-pub(in crate::kafka) async fn streams_heartbeat(_: &Call, _: ()) -> StreamsHeartbeatResponse {
-    StreamsHeartbeatResponse::default()
-}
-
 pub(in crate::kafka) async fn update_topology(_: &Call, _: ()) -> Refused {
     Refused { message: NO_STREAMS_GROUPS.to_owned(), ..Default::default() }
 }
@@ -132,22 +128,9 @@ pub(in crate::kafka) async fn describe_streams(_: &Call, groups: Vec<String>) ->
     DescribeStreamsResponse { throttle_ms: 0, groups: groups.collect() }
 }
 
-pub(in crate::kafka) async fn share_fetch(_: &Call, _: ()) -> ShareFetchResponse {
-    ShareFetchResponse::default()
-}
-
-pub(in crate::kafka) async fn acknowledge(_: &Call, _: ()) -> AcknowledgeResponse {
-    AcknowledgeResponse::default()
-}
-
 pub(in crate::kafka) async fn share_offsets(_: &Call, groups: Vec<AskedGroup>) -> ShareOffsetsResponse {
     let groups = groups.into_iter().map(|AskedGroup { group, .. }| RefusedGroup { group, ..Default::default() });
     ShareOffsetsResponse { throttle_ms: 0, groups: groups.collect() }
-}
-
-/// AlterShareGroupOffsets and DeleteShareGroupOffsets.
-pub(in crate::kafka) async fn change_share_offsets(_: &Call, _: ()) -> ChangeShareOffsetsResponse {
-    ChangeShareOffsetsResponse::default()
 }
 
 /// Kafka's brokers keep a share group's state with five requests that differ only in the fields of a partition.

@@ -19,6 +19,11 @@ messages! { Encode:
     struct Refused { throttle_ms: i32, error: Code = Code::UnsupportedVersion, message: String }
 }
 
+/// Answers a request whose response is always the same.
+pub(super) async fn always<Response: Default>(_: &Call, _: ()) -> Response {
+    Response::default()
+}
+
 /// AddRaftVoter, RemoveRaftVoter and UnregisterController.
 pub(super) async fn change_voters(_: &Call, _: ()) -> Refused {
     let message = "the cluster chooses its voters itself, from its nodes; see `rangelog cluster`".to_owned();

@@ -61,6 +61,7 @@ messages! { Encode:
     struct RefusedPartition { index: i32, error: Code }
 
     struct AddPartitionsResponse { throttle_ms: i32, error: Code [4..] = REFUSED, topics: Vec<RefusedTopic> }
+    /// For EndTxn, and for AddOffsetsToTxn, whose response is laid out in the same way.
     struct EndResponse { throttle_ms: i32, error: Code = REFUSED, producer: i64 [5..] = -1, epoch: i16 [5..] = -1 }
     struct MarkersResponse { markers: Vec<RefusedMarker> }
     struct RefusedMarker { producer: i64, topics: Vec<RefusedTopic> }
@@ -100,11 +101,6 @@ fn refuse_each(topics: Vec<NamedTopic>, error: Code) -> Vec<RefusedTopic> {
 
 pub(in crate::kafka) async fn add_partitions(_: &Call, request: AddPartitionsRequest) -> AddPartitionsResponse {
     AddPartitionsResponse { topics: refuse_each(request.topics, REFUSED), ..Default::default() }
-}
-
-/// EndTxn, and AddOffsetsToTxn, whose response is laid out in the same way.
-pub(in crate::kafka) async fn end(_: &Call, _: ()) -> EndResponse {
-    EndResponse::default()
 }
 
 pub(in crate::kafka) async fn write_markers(_: &Call, markers: Vec<Marker>) -> MarkersResponse {

@@ -81,8 +81,7 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(i8 => try_get_i8, i16 => try_get_i16, i32 => try_get_i32, i64 => try_get_i64);
-numbers!(u16 => try_get_u16, u128 => try_get_u128, f64 => try_get_f64);
+numbers!(i8 => try_get_i8, i16 => try_get_i16, i32 => try_get_i32, i64 => try_get_i64, f64 => try_get_f64);
 
 /// For a request whose answer does not depend on it.
 impl Decode for () {
@@ -99,7 +98,7 @@ impl Decode for bool {
 
 impl Decode for Uuid {
     fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
-        reader.read().map(Self)
+        reader.rest.try_get_u128().map(Self).map_err(|_| CUT_OFF)
     }
 }
 
@@ -110,13 +109,6 @@ impl Decode for Option<String> {
             return Err(Malformed("a string is longer than 32,767 bytes"));
         }
         Ok(Some(String::from_utf8_lossy(&reader.take(length)?).into_owned()))
-    }
-}
-
-/// The bytes share the request's buffer: copy those that outlive it.
-impl Decode for Option<Bytes> {
-    fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
-        reader.length::<i32>()?.map(|length| reader.take(length)).transpose()
     }
 }
 
@@ -137,9 +129,10 @@ impl Decode for String {
     }
 }
 
+/// The bytes share the request's buffer: copy those that outlive it.
 impl Decode for Bytes {
     fn decode(reader: &mut Reader) -> Result<Self, Malformed> {
-        reader.read().map(Option::<Self>::unwrap_or_default)
+        reader.length::<i32>()?.map_or(Ok(Self::new()), |length| reader.take(length))
     }
 }
 

@@ -148,8 +148,6 @@ impl Nullable for String {
     const WIDTH: usize = 2;
 }
 
-impl Nullable for Bytes {}
-
 impl<T: Encode> Nullable for Vec<T> {}
 
 impl<T: Nullable> Encode for Option<T> {
