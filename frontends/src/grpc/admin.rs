@@ -28,11 +28,8 @@ impl Admin for Frontend {
     async fn list_topics(&self, request: Request<api::ListTopicsRequest>) -> Answer<api::ListTopicsResponse> {
         let who = opened(request).0;
         let metadata = self.cluster.refresh().await?;
-        let mut topics: Vec<_> = metadata
-            .topics()
-            .filter(|topic| who.sees_topic(&topic.name))
-            .map(|topic| definition(&who, topic))
-            .collect();
+        let seen = metadata.topics().filter(|topic| who.sees_topic(&topic.name));
+        let mut topics = Vec::from_iter(seen.map(|topic| definition(&who, topic)));
         topics.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Response::new(api::ListTopicsResponse { topics }))
     }
@@ -57,8 +54,7 @@ impl Admin for Frontend {
             // A range that retention has emptied is kept only for its producer table, and is not shown.
             kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, range, kin, end))
         });
-        let ranges = ranges.collect();
-        Ok(Response::new(api::DescribeTopicResponse { topic: Some(definition(&who, topic)), ranges }))
+        Ok(Response::new(api::DescribeTopicResponse { ranges: ranges.collect(), topic: Some(definition(&who, topic)) }))
     }
 
     async fn alter_topic(&self, request: Request<api::AlterTopicRequest>) -> Answer<api::Topic> {

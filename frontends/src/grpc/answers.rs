@@ -26,7 +26,7 @@ use tokio::{sync::mpsc, time::sleep};
 use tonic::{Response, Status};
 
 use super::{
-    budget::{Budget, Charge, PREFIX_LEN, RESPONSE_BYTES},
+    budget::{Budget, Charge, PREFIX_LEN},
     unauthenticated::UnauthenticatedCall,
 };
 
@@ -91,8 +91,8 @@ pub(super) enum Limit {
 }
 
 /// One connection's answers.
+#[derive(Default)]
 pub(super) struct Outbox {
-    reads: Budget,
     /// The calls that hold memory for readers. Ended calls are dropped whenever the list is full.
     calls: Mutex<Vec<Weak<Progress>>>,
 }
@@ -104,22 +104,10 @@ struct Progress {
     written: AtomicU64,
 }
 
-impl Default for Outbox {
-    fn default() -> Self {
-        Self { reads: Budget::new(RESPONSE_BYTES), calls: Mutex::default() }
-    }
-}
-
 impl Outbox {
-    pub fn limit_for_reads(&self) -> Limit {
-        Limit::Reads(self.reads.clone())
-    }
-
     pub fn send(&self, mut response: hyper::Response<tonic::body::Body>, limit: Limit) -> hyper::Response<Outgoing> {
-        let attachment = response
-            .extensions_mut()
-            .remove()
-            .map(|SharedAttachment(attachment)| std::mem::take(&mut *attachment.lock()));
+        let shared = response.extensions_mut().remove();
+        let attachment = shared.map(|SharedAttachment(attachment)| std::mem::take(&mut *attachment.lock()));
         let progress = attachment.is_some().then(|| self.track());
         response.map(|body| Outgoing { attachment: attachment.unwrap_or_default(), body: Some(body), limit, progress })
     }

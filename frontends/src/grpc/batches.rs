@@ -6,7 +6,7 @@ use futures::{FutureExt, Stream, StreamExt, stream::BoxStream};
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{Addressee, Appended, Placement, Session};
 use rangelog_cluster::{Cluster, Metadata, Topic};
-use rangelog_protocol::{NodeLabel, Offset, Result, access::Permission::Write, api, elastic::Kin};
+use rangelog_protocol::{NodeLabel, Result, access::Permission::Write, api, elastic::Kin};
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 
@@ -30,12 +30,6 @@ pub(super) struct Answered {
     went_elsewhere: bool,
 }
 
-impl From<api::BatchResult> for Answered {
-    fn from(result: api::BatchResult) -> Self {
-        Self { result, went_elsewhere: false }
-    }
-}
-
 impl Frontend {
     pub(super) async fn admit_batches(
         self,
@@ -44,8 +38,7 @@ impl Frontend {
         mut requests: Streaming<api::ProduceBatchesRequest>,
         intake: Intake<Answer>,
     ) -> Result<(), Status> {
-        let name = first.topic;
-        let mut batches = first.batches;
+        let api::ProduceBatchesRequest { topic: name, mut batches } = first;
         let mut session = Session::new(&self.writes);
         loop {
             let allowed = who.check_now(Need::Topic(Write, &name));
@@ -82,9 +75,8 @@ impl Frontend {
         topic: String,
         answers: impl Stream<Item = Result<Answer, Status>> + Send + 'static,
     ) -> BoxStream<'static, Result<api::ProduceBatchesResponse, Status>> {
-        let node = self.runtime.label();
         let cluster = self.cluster.clone();
-        let mut news = RouteNews { node, cluster, topic, told: None, looked: None };
+        let mut news = RouteNews { node: self.runtime.label(), cluster, topic, told: None, looked: None };
         let responses = answers.ready_chunks(RESULTS_PER_RESPONSE).flat_map(move |mut answers| {
             // Only the last item of the stream can be an error.
             let failure = answers.pop_if(|answer| answer.is_err()).and_then(Result::err);
@@ -102,22 +94,22 @@ impl Frontend {
 }
 
 fn answered(request_id: u64, range: u32, appended: Result<Appended>) -> Answered {
-    let result = api::BatchResult { request_id, ..Default::default() };
-    let (result, positions) = match appended {
-        Ok(Appended { placement: Placement::At(Offset(offset)), duplicate, .. }) => {
-            return api::BatchResult { offset, duplicate, ..result }.into();
+    let duplicate = appended.as_ref().is_ok_and(|appended| appended.duplicate);
+    let mut result = api::BatchResult { request_id, duplicate, ..Default::default() };
+    match appended.map(|appended| appended.placement) {
+        Ok(Placement::At(offset)) => result.offset = offset.0,
+        Ok(Placement::ByKey(placed)) => {
+            let positions = positions(&placed);
+            let first = positions[0].offset;
+            if positions.iter().zip(first..).all(|(position, offset)| *position == api::Position { range, offset }) {
+                result.offset = first;
+            } else {
+                result.positions = positions;
+            }
         }
-        Ok(Appended { placement: Placement::ByKey(placed), duplicate, .. }) => {
-            (api::BatchResult { duplicate, ..result }, positions(&placed))
-        }
-        Err(error) => return api::BatchResult { error: Some(error.into()), ..result }.into(),
-    };
-    let first = positions[0].offset;
-    if positions.iter().zip(first..).all(|(position, offset)| *position == api::Position { range, offset }) {
-        return api::BatchResult { offset: first, ..result }.into();
+        Err(error) => result.error = Some(error.into()),
     }
-    let went_elsewhere = positions.iter().any(|position| position.range != range);
-    Answered { result: api::BatchResult { positions, ..result }, went_elsewhere }
+    Answered { went_elsewhere: result.positions.iter().any(|position| position.range != range), result }
 }
 
 /// What one stream has been told of its topic's routes.

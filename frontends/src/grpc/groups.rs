@@ -1,7 +1,7 @@
 //! The `Groups` service: the calls that manage groups of every kind.
 
 use rangelog_access::Need;
-use rangelog_delivery::{Delivery, GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
+use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
 use rangelog_protocol::{
     Offset, Result,
     access::Permission::{Describe, Read},
@@ -9,15 +9,11 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, invalid, opened};
+use super::{Answer, Frontend, invalid, opened};
 use crate::shared;
 
-pub(super) struct GroupsService {
-    pub delivery: Delivery,
-}
-
 #[tonic::async_trait]
-impl Groups for GroupsService {
+impl Groups for Frontend {
     async fn list_groups(&self, request: Request<api::ListGroupsRequest>) -> Answer<api::ListGroupsResponse> {
         let who = opened(request).0;
         let groups = self.delivery.list_groups().await?.into_iter().filter(|group| who.lists_group(&group.name));

@@ -14,7 +14,7 @@ use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server::Health,
 };
 
-use super::Frontend;
+use super::{Answer, Frontend};
 
 const SERVICES: &[&str] = &[
     "",
@@ -42,7 +42,7 @@ impl Frontend {
 
 #[tonic::async_trait]
 impl Health for Frontend {
-    async fn check(&self, request: Request<HealthCheckRequest>) -> Result<Response<HealthCheckResponse>, Status> {
+    async fn check(&self, request: Request<HealthCheckRequest>) -> Answer<HealthCheckResponse> {
         match self.health(&request.get_ref().service) {
             ServingStatus::ServiceUnknown => Err(Status::not_found("no such service; leave the name empty")),
             status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
@@ -51,7 +51,7 @@ impl Health for Frontend {
 
     type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
 
-    async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
+    async fn watch(&self, request: Request<HealthCheckRequest>) -> Answer<Self::WatchStream> {
         let watching = (self.clone(), request.into_inner().service, None);
         let changes = stream::unfold(watching, async |(frontend, service, told)| {
             loop {

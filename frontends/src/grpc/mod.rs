@@ -61,14 +61,14 @@ pub fn serve(backend: Backend, authenticator: Authenticator, acceptor: &Acceptor
     let routes = Routes::new(LogServer::new(frontend.clone()).max_decoding_message_size(api::MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(frontend.clone()))
         .add_service(SubscriptionsServer::new(frontend.clone()))
-        .add_service(GroupsServer::new(groups::GroupsService { delivery: frontend.delivery.clone() }))
+        .add_service(GroupsServer::new(frontend.clone()))
         .add_service(QueuesServer::new(frontend.clone()))
-        .add_service(UsersServer::new(users::UsersService))
-        .add_service(QuotasServer::new(quotas::QuotasService))
+        .add_service(UsersServer::new(frontend.clone()))
+        .add_service(QuotasServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
         .add_service(reflection().build_v1alpha().expect(sound).max_decoding_message_size(PUBLIC_REQUEST_BYTES));
-    server::start(&frontend, acceptor, listener, routes.prepare());
+    server::start(frontend, acceptor, listener, routes.prepare());
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -134,10 +134,8 @@ fn positions(placed: &Placed) -> Vec<api::Position> {
 }
 
 fn cluster_id(metadata: &Metadata) -> Result<ClusterId> {
-    metadata.cluster_id().ok_or_else(|| {
-        ErrorKind::Unavailable
-            .error("this node has not yet founded or joined a cluster; start the nodes of its --peers")
-    })
+    let why = "this node has not yet founded or joined a cluster; start the nodes of its --peers";
+    metadata.cluster_id().ok_or_else(|| ErrorKind::Unavailable.error(why))
 }
 
 fn shutting_down() -> Error {

@@ -6,12 +6,10 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, opened};
-
-pub(super) struct QuotasService;
+use super::{Answer, Frontend, opened};
 
 #[tonic::async_trait]
-impl Quotas for QuotasService {
+impl Quotas for Frontend {
     async fn alter_quota(&self, request: Request<api::AlterQuotaRequest>) -> Answer<api::Quota> {
         let (who, request) = opened(request);
         let change = QuotaChange::try_from(request)?;

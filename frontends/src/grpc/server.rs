@@ -58,8 +58,7 @@ const UNAUTHENTICATED_CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The services that need no login. Neither says anything of the cluster but whether this node is ready.
 const PUBLIC_SERVICES: [&str; 2] = ["/grpc.health.", "/grpc.reflection."];
 
-pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn Listener>, routes: Routes) {
-    let frontend = frontend.clone();
+pub(super) fn start(frontend: Frontend, acceptor: &Acceptor, listener: Box<dyn Listener>, routes: Routes) {
     let requests = Budget::new(budget::REQUEST_BYTES);
     acceptor.serve_with_logins(listener, frontend.authenticator.needs_login(), move |accepted, slot| {
         let Accepted { stream, from, certificate, is_refused } = accepted;
@@ -68,6 +67,7 @@ pub(super) fn start(frontend: &Frontend, acceptor: &Acceptor, listener: Box<dyn 
             activity: Arc::default(),
             routes: routes.clone(),
             requests: requests.clone(),
+            read_answers: Budget::new(budget::RESPONSE_BYTES),
             outbox: Outbox::default(),
             throttle: Throttle::new(frontend.draining.child_token()),
             authenticator: frontend.authenticator.clone(),
@@ -88,6 +88,7 @@ struct Connection {
     activity: Arc<Activity>,
     routes: Routes,
     requests: Budget,
+    read_answers: Budget,
     outbox: Outbox,
     throttle: Throttle,
     authenticator: Authenticator,
@@ -196,7 +197,7 @@ impl Connection {
         let limit = match early_call {
             Some(early_call) if is_public => Limit::Unauthenticated(early_call),
             // Only a read's answer may be refused: any other call has had its effect by then.
-            _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => self.outbox.limit_for_reads(),
+            _ if request.uri().path().starts_with("/rangelog.v1.Log/Read") => Limit::Reads(self.read_answers.clone()),
             _ => Limit::None,
         };
         let request = expiring::apply(self.throttle.apply(request));

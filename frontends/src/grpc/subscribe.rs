@@ -22,10 +22,10 @@ use rangelog_protocol::{
     cursor::Cursor,
 };
 use tokio::sync::{mpsc, oneshot};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Status, Streaming};
 
 use super::{
-    Frontend,
+    Answer, Frontend,
     answers::{self, Encoded},
     expiring, invalid, opened,
     read::stored,
@@ -36,10 +36,7 @@ use super::{
 impl Subscriptions for Frontend {
     type SubscribeStream = BoxStream<'static, Result<api::SubscribeResponse, Status>>;
 
-    async fn subscribe(
-        &self,
-        request: Request<Streaming<api::SubscribeRequest>>,
-    ) -> Result<Response<Self::SubscribeStream>, Status> {
+    async fn subscribe(&self, request: Request<Streaming<api::SubscribeRequest>>) -> Answer<Self::SubscribeStream> {
         let (who, requests) = opened(request);
         let requests = Box::new(requests);
         let frontend = self.clone();

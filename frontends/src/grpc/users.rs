@@ -3,17 +3,14 @@
 use rangelog_protocol::{
     Result,
     access::{Grant, Password},
-    api,
-    api::users_server::Users,
+    api::{self, users_server::Users},
 };
 use tonic::{Request, Response};
 
-use super::{Answer, invalid, opened};
-
-pub(super) struct UsersService;
+use super::{Answer, Frontend, invalid, opened};
 
 #[tonic::async_trait]
-impl Users for UsersService {
+impl Users for Frontend {
     async fn add_user(&self, request: Request<api::AddUserRequest>) -> Answer<api::UserChanged> {
         let (who, api::AddUserRequest { user, password, administrator, no_password }) = opened(request);
         if no_password && !password.is_empty() {

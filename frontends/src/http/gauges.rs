@@ -52,8 +52,7 @@ fn throttled(node: NodeLabel, mut users: Vec<Throttled>) -> String {
     let mut text = heading("rangelog_user_throttled_seconds");
     users.sort_by_key(|throttled| Reverse(throttled.time));
     for Throttled { user, rate, time } in users.iter().take(MAX_THROTTLED_SERIES) {
-        let user = escaped(user);
-        let labels = format!(r#"node="{node}",user="{user}",quota="{rate}""#);
+        let labels = format!(r#"node="{node}",user="{}",quota="{rate}""#, escaped(user));
         _ = writeln!(text, "rangelog_user_throttled_seconds{{{labels}}} {}", time.as_secs_f64());
     }
     text

@@ -112,10 +112,8 @@ async fn silent_connections_are_limited_and_lose_their_places() {
 
 #[tokio::test(start_paused = true)]
 async fn an_oversized_request_is_refused() {
-    assert_eq!(
-        Server::start().get(&format!("/healthz HTTP/1.1\r\nX: {}", "x".repeat(4 * MAX_HEAD_BYTES))).await.0,
-        431
-    );
+    let oversized = format!("/healthz HTTP/1.1\r\nX: {}", "x".repeat(4 * MAX_HEAD_BYTES));
+    assert_eq!(Server::start().get(&oversized).await.0, 431);
 }
 
 #[tokio::test(start_paused = true)]

@@ -78,39 +78,34 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
     }
 
     let endpoints = Endpoints::new(call, &view.metadata);
-    match names {
-        None => {
-            let seen = view.metadata.topics().filter(|topic| call.who.sees_topic(&topic.name));
-            topics.extend(seen.map(|topic| topic_row(&view, &endpoints, topic)));
-        }
-        Some(names) => {
-            for name in names {
-                let error = match (view.topic(name).await, name) {
-                    (Ok(topic), _) => {
-                        topics.push(topic_row(&view, &endpoints, &topic));
-                        continue;
-                    }
-                    (_, Name::Text(text)) if check_name(text).is_err() => Code::InvalidTopic,
-                    (Err(refusal), _) if refusal.code == Code::TopicAuthorizationFailed => refusal.code,
-                    (_, Name::Text(text)) if failures.contains(&text) => Code::PolicyViolation,
-                    (_, Name::Text(text)) if NEVER_AUTO_CREATED.contains(&text) => Code::UnknownTopicOrPartition,
-                    (Err(refusal), Name::Text(text))
-                        if refusal.code == Code::UnknownTopicOrPartition
-                            && !(may_create && is_creator(&call.who, text)) =>
-                    {
-                        refusal.code
-                    }
-                    (Err(refusal), Name::Id(_)) if refusal.code == Code::UnknownTopicId => refusal.code,
-                    // Consumers drop the partitions of an unknown topic, so doubt must not be reported as that.
-                    (Err(_), _) => Code::LeaderNotAvailable,
-                };
-                let (name, id) = match name {
-                    Name::Text(text) => (Some(text.to_owned()), Uuid::default()),
-                    Name::Id(id) => ((call.version < 12).then(String::new), id),
-                };
-                topics.push(TopicRow { error, name, id, ..Default::default() });
+    if names.is_none() {
+        let seen = view.metadata.topics().filter(|topic| call.who.sees_topic(&topic.name));
+        topics.extend(seen.map(|topic| topic_row(&view, &endpoints, topic)));
+    }
+    for name in names.into_iter().flatten() {
+        let error = match (view.topic(name).await, name) {
+            (Ok(topic), _) => {
+                topics.push(topic_row(&view, &endpoints, &topic));
+                continue;
             }
-        }
+            (_, Name::Text(text)) if check_name(text).is_err() => Code::InvalidTopic,
+            (Err(refusal), _) if refusal.code == Code::TopicAuthorizationFailed => refusal.code,
+            (_, Name::Text(text)) if failures.contains(&text) => Code::PolicyViolation,
+            (_, Name::Text(text)) if NEVER_AUTO_CREATED.contains(&text) => Code::UnknownTopicOrPartition,
+            (Err(refusal), Name::Text(text))
+                if refusal.code == Code::UnknownTopicOrPartition && !(may_create && is_creator(&call.who, text)) =>
+            {
+                refusal.code
+            }
+            (Err(refusal), Name::Id(_)) if refusal.code == Code::UnknownTopicId => refusal.code,
+            // Consumers drop the partitions of an unknown topic, so doubt must not be reported as that.
+            (Err(_), _) => Code::LeaderNotAvailable,
+        };
+        let (name, id) = match name {
+            Name::Text(text) => (Some(text.to_owned()), Uuid::default()),
+            Name::Id(id) => ((call.version < 12).then(String::new), id),
+        };
+        topics.push(TopicRow { error, name, id, ..Default::default() });
     }
     for TopicRow { name, operations, .. } in &mut topics {
         *operations =

@@ -12,8 +12,7 @@ use super::{
     brokers,
     code::Code,
     configs, epochs, fetch, groups, metadata, offsets, partitions, produce, quotas, sasl, security, topics,
-    unsupported,
-    unsupported::always,
+    unsupported::{self, always},
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
 

@@ -137,8 +137,8 @@ async fn create_one(
         value: setting.value,
         ..Default::default()
     });
-    let mut created =
-        Created { partitions, replicas: replicas as i16, settings: settings.collect(), ..Default::default() };
+    let settings = settings.collect();
+    let mut created = Created { partitions, replicas: replicas as i16, settings, ..Default::default() };
     if !validate_only {
         let topic = shared::create_topic(&call.backend.cluster, &call.who, spec).await;
         created.id = view.id_of(topic.map_err(if_invalid(Code::InvalidRequest))?.id);

@@ -75,8 +75,8 @@ impl Frontend {
     /// Finds the topic. A missing one is created only if it would then accept the request.
     async fn topic_to_take(&self, who: &Principal, name: &str, request: &Checked) -> Result<Arc<Topic>> {
         let ranges = self.topics.default_ranges;
-        match self.topic_with_range(name, request.range()).await {
-            Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range().unwrap_or(0) < ranges => {
+        match self.topic_with_range(name, request.range).await {
+            Err(unknown) if unknown.kind() == ErrorKind::UnknownTopic && request.range.unwrap_or(0) < ranges => {
                 request.divide(name, ranges, &TopicSettings::default())?;
                 Box::pin(topic_or_new(&self.topics, who, name)).await
             }
@@ -90,7 +90,7 @@ async fn admit_by_key(
     topic: &Topic,
     request: Checked,
 ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
-    if request.range().is_some() {
+    if request.range.is_some() {
         return Err(invalid(format!("topic {} is elastic, so keys choose the ranges; name none", topic.name)));
     }
     let (request_id, batch) = request.into_batch();

@@ -16,7 +16,7 @@ use crate::grpc::{check_range, invalid};
 pub(super) struct Checked {
     request_id: u64,
     records: Vec<Record>,
-    range: Option<u32>,
+    pub range: Option<u32>,
     sequence: Option<Sequence>,
     /// Chooses the range for keyless records if there is no sequence to do so.
     random: u64,
@@ -37,10 +37,6 @@ impl Checked {
         let records = records.collect::<Result<_>>()?;
         let sequence = sequence.map(checked_sequence).transpose()?;
         Ok(Self { request_id, records, range, sequence, random })
-    }
-
-    pub(super) fn range(&self) -> Option<u32> {
-        self.range
     }
 
     /// The request's id, and all of its records as one batch.
@@ -78,10 +74,8 @@ impl Checked {
             builder.push(record);
         }
         let batches = builders.into_iter().map(|(range, builder)| (range, builder.finish(self.sequence))).collect();
-        Ok((
-            batches,
-            PendingResponse(api::ProduceResponse { request_id: self.request_id, positions, ..Default::default() }),
-        ))
+        let response = api::ProduceResponse { request_id: self.request_id, positions, ..Default::default() };
+        Ok((batches, PendingResponse(response)))
     }
 }
 
@@ -100,9 +94,8 @@ fn checked_record(record: api::Record, now_ms: i64) -> Result<Record> {
 /// An id of 0 is refused because it is what a client sends that forgot to draw one, and all of those would collide.
 fn checked_sequence(api::Sequence { producer_id, number }: api::Sequence) -> Result<Sequence> {
     if producer_id < 1 || number < 0 {
-        return Err(invalid(
-            "a sequence needs a producer_id drawn at random from 1 to 2^63 - 1, and a number from 0 up",
-        ));
+        let why = "a sequence needs a producer_id drawn at random from 1 to 2^63 - 1, and a number from 0 up";
+        return Err(invalid(why));
     }
     Ok(Sequence { producer: producer_id, epoch: Sequence::DIVIDED_EPOCH, first: number })
 }

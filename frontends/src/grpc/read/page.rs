@@ -38,7 +38,7 @@ impl Page {
                 Err(error) => return Err(error),
             }
         }
-        if page.is_empty() && !page.at_end {
+        if page.parts.is_empty() && !page.at_end {
             // A client would ask again at once, and never time out.
             return Err(setback.unwrap_or_else(|| ErrorKind::Unavailable.error("a range's end cannot be confirmed")));
         }
@@ -52,11 +52,7 @@ impl Page {
 
     /// The same page, of a topic that turned out to have more ranges: not at the end, and worthless if empty.
     pub(super) fn with_ranges_unread(self) -> Option<Self> {
-        (!self.is_empty()).then_some(Self { at_end: false, ..self })
-    }
-
-    fn is_empty(&self) -> bool {
-        self.parts.is_empty()
+        (!self.parts.is_empty()).then_some(Self { at_end: false, ..self })
     }
 
     pub(super) fn batches(&self) -> Vec<Batch> {
@@ -133,10 +129,8 @@ mod tests {
         let mut cursor = start();
         let mut seen = Vec::new();
         loop {
-            let parts = cursor
-                .serving_order(0..2)
-                .into_iter()
-                .map(|range| three(range, cursor.position(range).unwrap_or_default().0));
+            let part = |range| three(range, cursor.position(range).unwrap_or_default().0);
+            let parts = cursor.serving_order(0..2).into_iter().map(part);
             let response = Page::new(cursor.clone(), parts).unwrap().to_records(1 << 20, 2).unwrap().0;
             seen.extend(response.records.iter().map(|record| (record.range, record.offset)));
             cursor = response.cursor.parse().unwrap();

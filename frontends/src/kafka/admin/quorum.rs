@@ -104,10 +104,6 @@ fn quorum(metadata: &Metadata, reply: &QuorumReply, now_ms: i64) -> Quorum {
 }
 
 fn node(member: &Member) -> Node {
-    let listener = HostPort::parse(&member.peer_address).map(|HostPort { host, port }| Listener {
-        name: LISTENER.to_owned(),
-        host: host.to_owned(),
-        port,
-    });
-    Node { id: member.label.0 as i32, listeners: listener.into_iter().collect() }
+    let listener = |HostPort { host, port }| Listener { name: LISTENER.to_owned(), host: host.to_owned(), port };
+    Node { id: member.label.0 as i32, listeners: Vec::from_iter(HostPort::parse(&member.peer_address).map(listener)) }
 }

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 
 use rangelog_access::Need;
+use rangelog_broker::Topics;
 use rangelog_cluster::{Metadata, Range, Reassignment, Topic};
 use rangelog_protocol::{NodeLabel, access::Permission};
 
@@ -52,7 +53,7 @@ pub(in crate::kafka) async fn alter(call: &Call, request: AlterRequest) -> Alter
 /// Makes all of a topic's valid changes in one step.
 async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, may_resize: bool) -> Vec<Outcome> {
     let plan = |(target, once): (&Target, Result<(), Refusal>)| {
-        (target.index, once.and_then(|()| plan(call, metadata, &wanted.name, target, may_resize)))
+        (target.index, once.and_then(|()| plan(&call.backend.topics, metadata, &wanted.name, target, may_resize)))
     };
     let plans = Vec::from_iter(once_each(&wanted.partitions, |target| target.index).into_iter().map(plan));
     let changes = Vec::from_iter(plans.iter().filter_map(|(index, plan)| Some((*index as u32, plan.clone().ok()?))));
@@ -68,7 +69,7 @@ async fn alter_topic(call: &Call, metadata: &Metadata, wanted: &TopicTargets, ma
 }
 
 fn plan(
-    call: &Call,
+    topics: &Topics,
     metadata: &Metadata,
     name: &str,
     target: &Target,
@@ -87,7 +88,7 @@ fn plan(
     }
     let nodes = assignments::to_labels(nodes)?;
     metadata.could_assign(topic, &nodes).map_err(if_invalid(Code::InvalidReplicaAssignment))?;
-    let floor = assignments::min_replicas(&call.backend.topics, metadata).min(present);
+    let floor = assignments::min_replicas(topics, metadata).min(present);
     if nodes.len() < floor as usize {
         let why = format!("name at least {floor} nodes, or lower the nodes' setting topics.min_replicas");
         return Err(Code::InvalidReplicaAssignment.because(why));

@@ -17,7 +17,6 @@ use rangelog_protocol::{
     topic::{TopicSettings, check_name},
 };
 
-use self::throttles::InForce;
 use super::{
     Call,
     code::{Code, Refusal, if_invalid, invalid},
@@ -168,10 +167,7 @@ fn of_existing(topic: &Topic, level: FormatLevel) -> Vec<Setting> {
 fn of_node(call: &Call, metadata: &Metadata, name: &str) -> Result<Vec<Setting>, Refusal> {
     call.who.check_now(Need::NodeSettings).map_err(|it| Code::ClusterAuthorizationFailed.because(it.message()))?;
     let node = throttles::node_named(metadata, name)?;
-    let throttles = throttles::in_force(metadata, node).map(|InForce { name, bytes_per_second, is_own }| {
-        let source = if is_own { source::NODE } else { source::EVERY_NODE };
-        Setting { name, value: bytes_per_second.to_string(), kind: Type::Long, source }
-    });
+    let throttles = throttles::in_force(metadata, node);
     if node.is_none() {
         return Ok(throttles.collect());
     }
@@ -212,19 +208,16 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
             resource::BROKER => of_node(call, &view.metadata, &name),
             _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic, view.metadata.format_level())),
         };
-        let row = |setting: Setting| {
-            let name = setting.name.to_owned();
-            let source = setting.source;
-            let synonym = || Synonym { name: name.clone(), value: setting.value.clone(), source };
+        let row = |Setting { name, value, kind: value_type, source }| {
+            let synonym = || Synonym { name: name.to_owned(), value: value.clone(), source };
             SettingRow {
                 synonyms: request.with_synonyms.then(synonym).into_iter().collect(),
-                name,
-                value: setting.value,
-                is_read_only: kind == resource::BROKER && source == source::DEFAULT
-                    || setting.name == Elasticity::PARTITIONS,
+                name: name.to_owned(),
+                value,
+                is_read_only: kind == resource::BROKER && source == source::DEFAULT || name == Elasticity::PARTITIONS,
                 is_default: source == source::DEFAULT,
                 source,
-                kind: setting.kind as i8,
+                kind: value_type as i8,
                 ..Default::default()
             }
         };
@@ -239,13 +232,11 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
 }
 
 async fn topic(view: &mut View, kind: i8, name: &str) -> Result<Arc<Topic>, Refusal> {
-    match kind {
-        resource::TOPIC => {
-            check_name(name).map_err(if_invalid(Code::InvalidTopic))?;
-            view.topic(Name::Text(name)).await.map_err(Refusal::for_admin_client)
-        }
-        _ => Err(invalid("only topics and brokers have settings")),
+    if kind != resource::TOPIC {
+        return Err(invalid("only topics and brokers have settings"));
     }
+    check_name(name).map_err(if_invalid(Code::InvalidTopic))?;
+    view.topic(Name::Text(name)).await.map_err(Refusal::for_admin_client)
 }
 
 /// The settings that a list gives values to.

@@ -7,6 +7,7 @@ use rangelog_cluster::Metadata;
 use rangelog_peer::messages::control::{Throttle, ThrottleKind};
 use rangelog_protocol::{NodeLabel, access::Permission};
 
+use super::{Setting, Type, source};
 use crate::kafka::{
     Call,
     code::{Code, Refusal, invalid},
@@ -18,14 +19,6 @@ const NAMES: [(&str, ThrottleKind); 3] = [
     ("replica.alter.log.dirs.io.max.bytes.per.second", ThrottleKind::LogDirs),
 ];
 
-/// A throttle that applies to a node.
-pub(super) struct InForce {
-    pub name: &'static str,
-    pub bytes_per_second: u64,
-    /// It is set for this node, and not for all.
-    pub is_own: bool,
-}
-
 /// The node that a broker resource names. The empty name stands for all of them.
 pub(super) fn node_named(metadata: &Metadata, name: &str) -> Result<Option<NodeLabel>, Refusal> {
     if name.is_empty() {
@@ -35,10 +28,12 @@ pub(super) fn node_named(metadata: &Metadata, name: &str) -> Result<Option<NodeL
     label.map(Some).ok_or_else(|| invalid("the cluster has no node with that id"))
 }
 
-pub(super) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -> impl Iterator<Item = InForce> {
+/// The throttles that apply to a node: its own, or else those that are set for all.
+pub(super) fn in_force(metadata: &Metadata, node: Option<NodeLabel>) -> impl Iterator<Item = Setting> {
     NAMES.into_iter().filter_map(move |(name, kind)| {
         let own = node.and_then(|_| metadata.throttle(node, kind));
-        Some(InForce { name, bytes_per_second: own.or(metadata.throttle(None, kind))?, is_own: own.is_some() })
+        let source = if own.is_some() { source::NODE } else { source::EVERY_NODE };
+        Some(Setting { name, value: own.or(metadata.throttle(None, kind))?.to_string(), kind: Type::Long, source })
     })
 }
 

@@ -123,14 +123,13 @@ type Outcome = Result<Reply, Closed>;
 pub(super) async fn serve(call: Call, head: Vec<u8>, stream: Stream) -> Result<(), Closed> {
     let frontend = call.frontend.clone();
     let (reading, writing) = tokio::io::split(stream);
-    let reading = Cursor::new(head).chain(reading);
     // Each item of this, and each outcome on its way here, holds some of `MAX_UNANSWERED`.
     let (replies, unsent) = mpsc::unbounded_channel();
     let stop_taking = CancellationToken::new();
     // A token of its own, so that connections do not contend for one at every request.
     let draining = frontend.draining.child_token();
 
-    let incoming = Incoming::new(reading, &frontend.limits);
+    let incoming = Incoming::new(Cursor::new(head).chain(reading), &frontend.limits);
     let room = Arc::new(Semaphore::new(MAX_UNANSWERED));
     let take = |outcomes| {
         stop_taking.run_until_cancelled(Requests { call, incoming, room, outcomes, taken: 0, draining }.take())

@@ -48,7 +48,7 @@ enum State {
 pub(super) struct Checkout {
     sessions: Sessions,
     client: Client,
-    id: i32,
+    pub id: i32,
     closed: CancellationToken,
 }
 
@@ -132,10 +132,6 @@ impl Sessions {
 }
 
 impl Checkout {
-    pub fn id(&self) -> i32 {
-        self.id
-    }
-
     /// Follows a change in the session's size, and says whether it is still in the cache.
     pub fn make_room_for(&self, session: &Session) -> bool {
         self.sessions.evicting(|slots, evicted| {

@@ -110,7 +110,7 @@ async fn full(call: &mut Call, request: FetchRequest, limits: Option<Limits>) ->
         let mut session = Session::new(call);
         session.update(wanted.iter().cloned(), []);
         if let Some(checkout) = sessions.open(&call.who, &session) {
-            call.fetches.opened.push_back(checkout.id());
+            call.fetches.opened.push_back(checkout.id);
             if call.fetches.opened.len() > SESSIONS_PER_CONNECTION {
                 sessions.close(&call.who, call.fetches.opened.pop_front().expect("there are too many"));
             }
@@ -152,7 +152,7 @@ async fn in_session(
         rows = reading.await.ok_or(Code::FetchSessionIdNotFound)?;
     }
     session.keep_news(&mut rows);
-    let id = checkout.id();
+    let id = checkout.id;
     checkout.give_back(session);
     Ok(response(id, rows))
 }

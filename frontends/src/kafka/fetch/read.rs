@@ -58,7 +58,7 @@ pub(super) async fn read(
     let logs = Vec::from_iter(asks.iter().map(wanted));
     // Earlier partitions have first claim on the room, and not every client takes turns by itself. A session does.
     let first = call.fetches.passed_over.filter(|_| session.is_none());
-    let gathered = gather(call, logs, first, limits, session.as_deref_mut().map(Session::quiet)).await;
+    let gathered = gather(call, logs, first, limits, session.as_deref_mut().map(|it| &mut it.quiet)).await;
     let mut found = gathered.logs;
     for (range, woken) in gathered.woken {
         let (key, ask) = session.as_deref_mut().expect("only a session has quiet ranges").on_woken(range);

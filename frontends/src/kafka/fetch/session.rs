@@ -30,7 +30,7 @@ pub(super) struct Session {
     /// The partitions that every fetch reads, by their turns.
     active: BTreeMap<u64, Key>,
     next_turn: u64,
-    quiet: Quiet,
+    pub quiet: Quiet,
     /// The partition that each quiet range is.
     quiet_partitions: BTreeMap<RangeId, (Key, Partition)>,
     /// The permissions on the quiet partitions hold for the users in this snapshot, and for a client at this address.
@@ -71,10 +71,6 @@ impl Session {
     /// The room that the session needs in the cache.
     pub fn weight(&self) -> usize {
         self.weight
-    }
-
-    pub fn quiet(&mut self) -> &mut Quiet {
-        &mut self.quiet
     }
 
     /// Whether a request may be the session's next.

@@ -48,11 +48,10 @@ messages! { Encode:
 pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) -> OffsetFetchResponse {
     // A topic may have been deleted and made again, and positions go by its id.
     let mut view = View::fresh(call, Permission::Describe).await;
-    let is_stable = request.require_stable;
     if call.version < 8 {
         let wanted = request.topics.as_deref();
         let found = fetch_group(call, &mut view, &request.group, wanted).await;
-        let (topics, error) = answer(found, wanted, call.version, is_stable);
+        let (topics, error) = answer(found, wanted, call.version, request.require_stable);
         return OffsetFetchResponse { topics, error, ..Default::default() };
     }
     let mut groups = Vec::new();
@@ -64,7 +63,7 @@ pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) ->
         };
         let partitions = found.iter().flatten().flat_map(|topic| &topic.partitions);
         bytes += partitions.map(|row| ROW_BYTES + row.metadata.len()).sum::<usize>();
-        let (topics, error) = answer(found, wanted.as_deref(), call.version, is_stable);
+        let (topics, error) = answer(found, wanted.as_deref(), call.version, request.require_stable);
         groups.push(FetchedGroup { group, topics, error });
     }
     OffsetFetchResponse { groups, ..Default::default() }
@@ -149,10 +148,9 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
         if !call.who.sees_topic(&topic.name) {
             continue;
         }
-        let name = topic.name.clone();
-        let id = view.id_of(topic.id);
         let found = by_partition(call, &view.metadata, positions, |_| true).await?;
-        topics.push(FetchedTopic { name, id, partitions: found.iter().map(row).collect() });
+        let partitions = found.iter().map(row).collect();
+        topics.push(FetchedTopic { name: topic.name.clone(), id: view.id_of(topic.id), partitions });
     }
     Ok(topics)
 }

@@ -30,20 +30,16 @@ messages! { Encode:
 }
 
 pub(in crate::kafka) async fn find(call: &Call, request: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let delivery = &call.backend.delivery;
     let served = match request.key_type {
-        GROUP => call
-            .backend
-            .delivery
-            .prepare_groups()
-            .await
-            .map_err(|it| Code::CoordinatorNotAvailable.because(it.message())),
+        GROUP => delivery.prepare_groups().await.map_err(|it| Code::CoordinatorNotAvailable.because(it.message())),
         // Of the codes that a transactional producer takes as final, this is the one that every client knows.
         TRANSACTION => Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported")),
         _ => Err(invalid("only consumer groups have coordinators")),
     };
     let endpoints = Endpoints::new(call, &call.backend.cluster.metadata());
     let find = |key: String| {
-        let endpoint = endpoints.or_this_node(call.backend.delivery.coordinator_of(&key)).cloned();
+        let endpoint = endpoints.or_this_node(delivery.coordinator_of(&key)).cloned();
         match served.clone().and(endpoint.ok_or(Code::CoordinatorNotAvailable.into())) {
             Ok(Endpoint { id, host, port, .. }) => Coordinator { key, node: id, host, port, ..Default::default() },
             Err(Refusal { code, message }) => Coordinator { key, error: code, message, ..Default::default() },

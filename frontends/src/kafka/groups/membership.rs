@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use rangelog_delivery::check_group_name;
 use rangelog_peer::messages::{
-    ClassicAssignment, ClassicHeartbeatRequest, ClassicIdentity, ClassicJoinReply, ClassicJoinRequest,
-    ClassicLeaveRequest, ClassicMember, ClassicProtocol, ClassicSyncRequest,
+    ClassicAssignment, ClassicHeartbeatRequest, ClassicIdentity, ClassicJoinRequest, ClassicLeaveRequest,
+    ClassicMember, ClassicProtocol, ClassicSyncRequest,
 };
 use rangelog_protocol::access::Permission::Read;
 use rangelog_runtime::Runtime;
@@ -84,31 +84,28 @@ pub(in crate::kafka) async fn join(call: &Call, request: JoinGroupRequest) -> Jo
         ..Default::default()
     };
     let claimed = request.member.clone();
-    let reply = match translate_join(call, request) {
-        Ok(request) => {
-            let reply = async { call.group(Read, &request.group).await?.classic_join(request).await };
-            reply.await.map_err(|error| Codes::MEMBER.of_error(&error))
-        }
-        Err(code) => Err(code),
+    let reply = async {
+        let request = translate_join(call, request)?;
+        let reply = async { call.group(Read, &request.group).await?.classic_join(request).await };
+        reply.await.map_err(|error| Codes::MEMBER.of_error(&error))
     };
-    let ClassicJoinReply { verdict, member, generation, protocol_type, protocol, leader, skip_assignment, members } =
-        match reply {
-            Ok(reply) => reply,
-            Err(code) => return refused(code, claimed),
-        };
+    let reply = match reply.await {
+        Ok(reply) => reply,
+        Err(code) => return refused(code, claimed),
+    };
     let joined = |ClassicMember { id, instance, metadata, .. }| JoinedMember { id, instance, metadata };
-    match Codes::MEMBER.of_verdict(verdict) {
+    match Codes::MEMBER.of_verdict(reply.verdict) {
         Code::None => JoinGroupResponse {
-            generation,
-            protocol_type: Some(protocol_type),
-            protocol: Some(protocol),
-            leader,
-            skip_assignment,
-            member,
-            members: members.into_iter().map(joined).collect(),
+            generation: reply.generation,
+            protocol_type: Some(reply.protocol_type),
+            protocol: Some(reply.protocol),
+            leader: reply.leader,
+            skip_assignment: reply.skip_assignment,
+            member: reply.member,
+            members: reply.members.into_iter().map(joined).collect(),
             ..Default::default()
         },
-        code => refused(code, member),
+        code => refused(code, reply.member),
     }
 }
 
@@ -156,9 +153,8 @@ pub(in crate::kafka) async fn sync(call: &Call, request: SyncGroupRequest) -> Sy
     if call.version >= 5 && (protocol_type.is_none() || protocol.is_none()) {
         return SyncGroupResponse { error: Code::InconsistentGroupProtocol, ..Default::default() };
     }
-    let assignments =
-        assignments.into_iter().map(|Assignment { member, assignment }| ClassicAssignment { member, assignment });
-    let assignments = assignments.collect();
+    let assignment = |Assignment { member, assignment }| ClassicAssignment { member, assignment };
+    let assignments = assignments.into_iter().map(assignment).collect();
     let request = ClassicSyncRequest { group, member, instance, generation, protocol_type, protocol, assignments };
     let codes = Codes { too_large: Code::UnknownServerError, ..Codes::MEMBER };
     let reply = async { call.group(Read, &request.group).await?.classic_sync(request).await };
@@ -185,14 +181,9 @@ pub(in crate::kafka) async fn leave(call: &Call, request: LeaveGroupRequest) -> 
     let LeaveGroupRequest { group, member, members } = request;
     let is_batch = call.version >= 3;
     let leavers = if is_batch { members } else { vec![LeavingMember { member, ..Default::default() }] };
-    let request = ClassicLeaveRequest {
-        group,
-        members: leavers
-            .iter()
-            .map(|it| ClassicIdentity { member: it.member.clone(), instance: it.instance.clone() })
-            .collect(),
-        reason: leavers.first().map_or("", |leaver| quote(&leaver.reason)).to_owned(),
-    };
+    let identity = |it: &LeavingMember| ClassicIdentity { member: it.member.clone(), instance: it.instance.clone() };
+    let reason = leavers.first().map_or("", |leaver| quote(&leaver.reason)).to_owned();
+    let request = ClassicLeaveRequest { group, members: leavers.iter().map(identity).collect(), reason };
     let reply = async { call.group(Read, &request.group).await?.classic_leave(request).await };
     let errors = match reply.await.map_err(|error| Codes::MEMBER.of_error(&error)) {
         Ok(reply) => reply.verdicts.into_iter().map(|verdict| Codes::MEMBER.of_verdict(verdict)).collect(),

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use rangelog_broker::ReadPath;
+use rangelog_broker::{RangeRead, ReadPath};
 use rangelog_cluster::Topic;
 use rangelog_protocol::{
     Offset, Result,
@@ -43,7 +43,7 @@ impl<'a> Scanner<'a> {
         while scanned.records.len() < count && !scanned.is_cut_short {
             let at = scanned.offsets.end;
             let room = count - scanned.records.len();
-            let (batches, next, at_end) = self.read(range, at).await?;
+            let RangeRead { batches, next, at_end } = self.read(range, at).await?;
             let records = self.decode(range, batches, at..next, Keep::First(room)).await?;
             let is_full = records.len() == room;
             scanned.offsets.end = records.back().filter(|_| is_full).map_or(next, |(last, _)| Offset(last.0 + 1));
@@ -97,7 +97,7 @@ impl<'a> Scanner<'a> {
             if self.is_spent() && !is_owed {
                 return Ok(None);
             }
-            let (batches, next, _) = self.read(range, at).await?;
+            let RangeRead { batches, next, .. } = self.read(range, at).await?;
             if next == at {
                 return Ok(None);
             }
@@ -114,11 +114,10 @@ impl<'a> Scanner<'a> {
         self.bytes_read >= ANSWER_BYTES
     }
 
-    /// Some batches, the offset after them, and whether that is the range's end.
-    async fn read(&mut self, range: u32, from: Offset) -> Result<(Vec<Batch>, Offset, bool)> {
+    async fn read(&mut self, range: u32, from: Offset) -> Result<RangeRead> {
         let read = self.reads.read_range(self.topic, range, from, READ_BYTES).await?;
         self.bytes_read += read.batches.iter().map(|batch| batch.bytes().len()).sum::<usize>();
-        Ok((read.batches, read.next, read.at_end))
+        Ok(read)
     }
 
     async fn decode(&self, range: u32, batches: Vec<Batch>, among: Range<Offset>, keep: Keep) -> Result<Decoded> {
