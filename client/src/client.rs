@@ -19,8 +19,7 @@ use tokio::{
 use tonic::{Response, Status};
 
 use crate::{
-    connection,
-    connection::{Connection, Connector},
+    connection::{self, Connection, Connector},
     credentials::Credentials,
     tls::{Identity, is_tls_mismatch, over_tls},
 };
@@ -177,9 +176,8 @@ impl Client {
 
     /// As [`Client::new`], with options.
     pub fn builder(addresses: impl IntoIterator<Item = impl AsRef<str>>) -> ClientBuilder {
-        let addresses = addresses.into_iter().map(|address| address.as_ref().trim().to_owned()).collect();
         ClientBuilder {
-            addresses,
+            addresses: addresses.into_iter().map(|address| address.as_ref().trim().to_owned()).collect(),
             timeout: DEFAULT_TIMEOUT,
             connector: connection::tcp(),
             authorities: None,
@@ -202,12 +200,12 @@ impl Client {
         self.0.random.lock().random()
     }
 
-    /// Makes a call that changes nothing, and that a node may hold for `wait` on purpose.
-    pub(crate) async fn query<T, F>(&self, wait: Duration, attempt: impl Fn(Connection) -> F) -> Result<T>
+    /// Makes a call that changes nothing.
+    pub(crate) async fn query<T, F>(&self, attempt: impl Fn(Connection) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        self.call(wait, attempt).await.result
+        self.call(Duration::ZERO, attempt).await.result
     }
 
     /// Makes a call that changes something, and that does no harm if it is made twice.
@@ -233,7 +231,8 @@ impl Client {
         }
     }
 
-    async fn call<T, F>(&self, wait: Duration, attempt: impl Fn(Connection) -> F) -> Called<T>
+    /// Makes a call that a node may hold for `wait` on purpose.
+    pub(crate) async fn call<T, F>(&self, wait: Duration, attempt: impl Fn(Connection) -> F) -> Called<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {

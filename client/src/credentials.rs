@@ -7,9 +7,8 @@ use rangelog_protocol::ErrorKind;
 use tonic::{Request, Status, metadata::AsciiMetadataValue, service::Interceptor};
 
 /// Where a call's `authorization` header comes from.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) enum Credentials {
-    #[default]
     None,
     Password(AsciiMetadataValue),
     /// It is asked at every call, since a token is soon replaced.

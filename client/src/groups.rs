@@ -1,6 +1,6 @@
 //! Managing groups of every kind. The results serialize to the JSON that the `rangelog` command prints.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use rangelog_protocol::{
     ErrorKind, Result,
@@ -13,7 +13,7 @@ use crate::{Client, client::Called, connection::attempt};
 impl Client {
     /// Every group, by name.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>> {
-        let response = self.query(Duration::ZERO, attempt!(groups.list_groups(api::ListGroupsRequest {}))).await?;
+        let response = self.query(attempt!(groups.list_groups(api::ListGroupsRequest {}))).await?;
         let summary =
             |it: api::GroupSummary| GroupSummary { kind: kind(it.kind()), group: it.group, members: it.members };
         Ok(response.groups.into_iter().map(summary).collect())
@@ -22,7 +22,7 @@ impl Client {
     /// A group's members, and its position and lag in every range of its topics.
     pub async fn describe_group(&self, group: &str) -> Result<GroupDescription> {
         let request = api::DescribeGroupRequest { group: group.to_owned() };
-        let response = self.query(Duration::ZERO, attempt!(groups.describe_group(request))).await?;
+        let response = self.query(attempt!(groups.describe_group(request))).await?;
         let member = |api::GroupMember { member, host }| GroupMember { member, host };
         let range = |api::GroupRange { topic, range, committed, end, lag, holder }| {
             let (member, host) = holder.map(|holder| (holder.member, holder.host)).unzip();

@@ -46,14 +46,14 @@ impl Client {
     /// Where each partition of an elastic topic starts and ends.
     pub async fn partitions(&self, topic: &str) -> Result<Vec<Partition>> {
         let request = api::GetPartitionsRequest { topic: topic.to_owned() };
-        let listed = self.query(Duration::ZERO, attempt!(admin.get_partitions(request))).await?.partitions.into_iter();
+        let listed = self.query(attempt!(admin.get_partitions(request))).await?.partitions.into_iter();
         Ok(listed.map(|api::Partition { partition, start, end }| Partition { partition, start, end }).collect())
     }
 
     /// Says where some of a range's records are in their partitions, from the one at `offset` on.
     pub async fn runs(&self, topic: &str, range: u32, offset: u64) -> Result<Vec<Run>> {
         let request = api::GetRunsRequest { topic: topic.to_owned(), range, offset };
-        let runs = self.query(Duration::ZERO, attempt!(admin.get_runs(request))).await?.runs.into_iter();
+        let runs = self.query(attempt!(admin.get_runs(request))).await?.runs.into_iter();
         Ok(runs.map(|api::Run { partition, offset, records }| Run { partition, offset, records }).collect())
     }
 

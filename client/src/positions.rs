@@ -1,7 +1,5 @@
 //! A group's positions exactly as they are stored, for backing them up and restoring them.
 
-use std::time::Duration;
-
 use rangelog_protocol::{ErrorKind, Result, api};
 
 use crate::{Client, GroupKind, connection::attempt};
@@ -10,7 +8,7 @@ impl Client {
     /// All the positions that a group has in a topic.
     pub async fn group_positions(&self, group: &str, topic: &str) -> Result<Vec<GroupPosition>> {
         let request = api::GetPositionsRequest { group: group.to_owned(), topic: topic.to_owned() };
-        let response = self.query(Duration::ZERO, attempt!(groups.get_positions(request))).await?;
+        let response = self.query(attempt!(groups.get_positions(request))).await?;
         response.positions.into_iter().map(GroupPosition::from_api).collect()
     }
 
@@ -62,12 +60,10 @@ impl GroupPosition {
     }
 
     fn from_api(api::GroupPosition { place, offset, metadata, leader_epoch }: api::GroupPosition) -> Result<Self> {
-        let place = match place {
-            Some(api::group_position::Place::Range(number)) => Place::Range(number),
-            Some(api::group_position::Place::Partition(number)) => Place::Partition(number),
-            None => {
-                return Err(ErrorKind::Internal.error("the group has a position of a newer kind; use a newer client"));
-            }
+        let newer = || ErrorKind::Internal.error("the group has a position of a newer kind; use a newer client");
+        let place = match place.ok_or_else(newer)? {
+            api::group_position::Place::Range(number) => Place::Range(number),
+            api::group_position::Place::Partition(number) => Place::Partition(number),
         };
         Ok(Self { place, offset, metadata, leader_epoch })
     }

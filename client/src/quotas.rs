@@ -1,7 +1,5 @@
 //! Managing quotas: the bytes a second that a user may produce and consume through each node.
 
-use std::time::Duration;
-
 use rangelog_protocol::{
     Result, api,
     quota::{Quota, QuotaChange, QuotaEntity, Rate},
@@ -23,7 +21,7 @@ impl Client {
 
     /// The default, and then the users' quotas by name. One who may not describe the cluster gets no other user's.
     pub async fn list_quotas(&self) -> Result<Vec<(QuotaEntity, Quota)>> {
-        let response = self.query(Duration::ZERO, attempt!(quotas.list_quotas(api::ListQuotasRequest {}))).await?;
+        let response = self.query(attempt!(quotas.list_quotas(api::ListQuotasRequest {}))).await?;
         let entity = |it: &api::Quota| QuotaEntity::named((!it.default).then(|| it.user.clone()));
         Ok(response.quotas.iter().map(|it| (entity(it), rates(it))).collect())
     }

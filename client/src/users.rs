@@ -1,8 +1,6 @@
 //! Managing users and their grants. That is for administrators and for those who may alter the cluster, except where
 //! a method says otherwise.
 
-use std::time::Duration;
-
 use rangelog_protocol::{ErrorKind, Result, access::Grant, api};
 use serde::Serialize;
 
@@ -49,7 +47,7 @@ impl Client {
 
     /// Every user, by name. One who may not describe the cluster gets only itself, and `*` if that has grants.
     pub async fn list_users(&self) -> Result<Vec<User>> {
-        let response = self.query(Duration::ZERO, attempt!(users.list_users(api::ListUsersRequest {}))).await?;
+        let response = self.query(attempt!(users.list_users(api::ListUsersRequest {}))).await?;
         let user = |api::User { user, administrator, grants, has_old_password, no_password }| User {
             no_password,
             user,

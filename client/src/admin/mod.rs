@@ -26,14 +26,14 @@ impl Client {
 
     /// Every topic, by name.
     pub async fn list_topics(&self) -> Result<Vec<Topic>> {
-        let response = self.query(Duration::ZERO, attempt!(admin.list_topics(api::ListTopicsRequest {}))).await?;
+        let response = self.query(attempt!(admin.list_topics(api::ListTopicsRequest {}))).await?;
         Ok(response.topics.into_iter().map(Topic::from_api).collect())
     }
 
     /// A topic with its ranges and their segments.
     pub async fn describe_topic(&self, name: &str) -> Result<TopicDescription> {
         let request = api::DescribeTopicRequest { topic: name.to_owned() };
-        self.query(Duration::ZERO, attempt!(admin.describe_topic(request))).await.map(TopicDescription::from_api)
+        self.query(attempt!(admin.describe_topic(request))).await.map(TopicDescription::from_api)
     }
 
     /// Changes what `options` names. The number of ranges can only rise, and keys then go to other ranges than before.
@@ -98,8 +98,9 @@ impl Client {
     /// Where each range of a topic starts and ends. The ends are past every record acknowledged before the call.
     pub async fn offsets(&self, topic: &str) -> Result<Vec<RangeOffsets>> {
         let request = api::GetOffsetsRequest { topic: topic.to_owned(), range: None };
-        let response = self.query(Duration::ZERO, attempt!(log.get_offsets(request))).await?;
-        Ok(response.ranges.into_iter().map(RangeOffsets::from_api).collect())
+        let response = self.query(attempt!(log.get_offsets(request))).await?;
+        let offsets = |api::RangeOffsets { range, start, end }| RangeOffsets { range, start, end };
+        Ok(response.ranges.into_iter().map(offsets).collect())
     }
 
     /// Deletes a range's records below `start` for good, and returns where the range starts now.
@@ -123,7 +124,7 @@ impl Client {
     /// The nodes and their health.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
         let attempt = attempt!(admin.get_cluster_status(api::GetClusterStatusRequest {}));
-        let mut status = self.query(Duration::ZERO, attempt).await?;
+        let mut status = self.query(attempt).await?;
         if status.leader.is_none() {
             // The node that answered may be the one that is cut off.
             let others = self.connections().iter().map(|to| tokio::time::timeout(SECOND_OPINION, attempt(to.clone())));

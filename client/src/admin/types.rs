@@ -211,12 +211,6 @@ pub struct RangeOffsets {
     pub end: u64,
 }
 
-impl RangeOffsets {
-    pub(super) fn from_api(api::RangeOffsets { range, start, end }: api::RangeOffsets) -> Self {
-        Self { range, start, end }
-    }
-}
-
 /// The cluster, as one node knows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]

@@ -103,7 +103,7 @@ impl Driver {
             // A node that lags must not take back ranges that another has shown, or keys would move to and fro.
             let routes = Routes(routes);
             if routes.version() >= self.routes.version() {
-                self.shared.outbox.lock().follow(routes.clone());
+                self.shared.outbox.lock().routes = routes.clone();
                 self.routes = routes;
                 self.forget_sealed_ranges();
             }
@@ -143,8 +143,7 @@ impl Driver {
     /// No record is routed to a sealed range again, so its send window is not needed once its batches are settled.
     fn forget_sealed_ranges(&mut self) {
         let outbox = self.shared.outbox.lock();
-        let routes = &self.routes;
-        let is_needed = |range| routes.is_active(range) || outbox.span(range).is_some();
+        let is_needed = |range| self.routes.is_active(range) || outbox.span(range).is_some();
         self.send_windows.retain(|&range, _| is_needed(range) || self.busy.contains(&range));
     }
 

@@ -15,7 +15,6 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use futures::FutureExt;
@@ -83,7 +82,7 @@ impl ProducerBuilder {
     /// Looks the topic up, and starts the producer.
     pub async fn open(self) -> Result<Producer> {
         let request = api::GetRoutesRequest { topic: self.topic.clone(), create: self.create };
-        let routes = Routes(self.client.query(Duration::ZERO, attempt!(log.get_routes(request))).await?);
+        let routes = Routes(self.client.query(attempt!(log.get_routes(request))).await?);
         let shared = Arc::new(Shared {
             outbox: Mutex::new(Outbox::new(routes.clone(), self.batch_bytes, self.client.random() as u32)),
             room: Semaphore::new(self.buffer_bytes as usize),

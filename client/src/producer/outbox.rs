@@ -8,8 +8,8 @@ use std::{
 
 use futures::{FutureExt, channel::oneshot, future::Shared};
 use rangelog_protocol::{
-    Error, Offset, Result, batch,
-    batch::{BatchBuilder, HEADER_LEN},
+    Error, Offset, Result,
+    batch::{self, BatchBuilder, HEADER_LEN},
     elastic::KeySpan,
 };
 
@@ -63,8 +63,9 @@ struct Open {
     outcome: Outcome,
 }
 
+#[derive(Default)]
 pub(super) struct Outbox {
-    routes: Routes,
+    pub(super) routes: Routes,
     batch_bytes: usize,
     /// Which of the ranges keyless records go to. It moves on with each batch, which spreads them without making batches small.
     keyless: u32,
@@ -82,37 +83,21 @@ pub(super) struct Outbox {
 
 impl Outbox {
     pub(super) fn new(routes: Routes, batch_bytes: usize, keyless: u32) -> Self {
-        Self {
-            routes,
-            spans: BTreeMap::new(),
-            batch_bytes,
-            keyless,
-            open: BTreeMap::new(),
-            ready: Vec::new(),
-            unsettled: BTreeMap::new(),
-            next_serial: 0,
-            failure: None,
-            closed: false,
-        }
-    }
-
-    pub(super) fn follow(&mut self, routes: Routes) {
-        self.routes = routes;
+        Self { routes, batch_bytes, keyless, ..Self::default() }
     }
 
     /// Refuses what the node would, so that a bad record fails alone.
     pub(super) fn check(&self, record: &Outgoing) -> Result<()> {
         record.range.map_or(Ok(()), |range| self.routes.check(range, record.record.key.is_some()))?;
-        match self.routes.max_batch_bytes() {
-            limit if record.len_alone > limit => {
-                let why = format!(
-                    "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",
-                    record.len_alone
-                );
-                Err(Error::too_large(why, limit as u64))
-            }
-            _ => Ok(()),
+        let limit = self.routes.max_batch_bytes();
+        if record.len_alone <= limit {
+            return Ok(());
         }
+        let why = format!(
+            "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",
+            record.len_alone
+        );
+        Err(Error::too_large(why, limit as u64))
     }
 
     /// The keys of a range of an elastic topic, while it has unsettled batches.

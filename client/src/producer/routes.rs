@@ -6,7 +6,7 @@ use rangelog_protocol::{
     routing::{key_hash, range_for_key},
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Routes(pub api::Routes);
 
 impl Routes {

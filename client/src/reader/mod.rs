@@ -141,7 +141,7 @@ impl Reader {
 
     fn fetching(&mut self) -> &mut AbortOnDropHandle<Result<Page>> {
         self.fetching.get_or_insert_with(|| {
-            self.request.from = Some(From::Cursor(self.page.end().to_string()));
+            self.request.from = Some(From::Cursor(self.page.end.to_string()));
             AbortOnDropHandle::new(tokio::spawn(fetch(self.client.clone(), self.request.clone())))
         })
     }
@@ -149,7 +149,7 @@ impl Reader {
 
 async fn fetch(client: Client, request: api::ReadRequest) -> Result<Page> {
     let wait = Duration::from_millis(request.wait_ms.into());
-    Page::new(client.query(wait, attempt!(log.read_batches(request))).await?)
+    Page::new(client.call(wait, attempt!(log.read_batches(request))).await.result?)
 }
 
 impl fmt::Debug for Reader {

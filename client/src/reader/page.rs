@@ -14,7 +14,7 @@ use crate::StoredRecord;
 pub(super) struct Page {
     unread: VecDeque<Unread>,
     /// The cursor after the whole page.
-    end: Cursor,
+    pub(super) end: Cursor,
     pub(super) at_end: bool,
 }
 
@@ -40,10 +40,6 @@ impl Page {
             self.unread.pop_front();
         }
         Ok(None)
-    }
-
-    pub(super) fn end(&self) -> &Cursor {
-        &self.end
     }
 
     /// The cursor just after the last record handed out.

@@ -33,7 +33,7 @@ pub(super) struct Call {
 /// Opens a stream, which counts only once the node has said something.
 pub(super) async fn connect(client: &Client, shared: &Shared) -> Result<Call> {
     let open = shared.state.lock().opening();
-    let (call, first) = client.query(Duration::ZERO, |to| attempt(to, open.clone())).await?;
+    let (call, first) = client.query(|to| attempt(to, open.clone())).await?;
     shared.receive(first).map(|()| call)
 }
 
@@ -78,7 +78,7 @@ async fn exchange(Call { mut requests, mut responses }: Call, shared: &Shared) -
     loop {
         let (has_news, is_closing) = {
             let state = shared.state.lock();
-            (state.has_news(), state.is_closing)
+            (state.has_news, state.is_closing)
         };
         requests.take_if(|_| is_closing && !has_news);
         let room = async { requests.as_ref()?.reserve().await.ok() };

@@ -164,7 +164,7 @@ impl Subscription {
     /// [`Subscription::commit`], it does not report a refusal whose records the group has committed since.
     pub async fn close(mut self) -> Result<()> {
         // A subscription that still waits for its topic has joined nothing.
-        if self.with(|state| state.is_member() && state.cursor().is_some()) {
+        if self.with(|state| state.is_member() && state.cursor.is_some()) {
             self.with(|state| state.is_closing = true);
             self.shared.wake_driver.notify_one();
             self.wait_for(|state| state.outcome.as_ref().map(drop)).await;
@@ -176,7 +176,7 @@ impl Subscription {
     /// Text from which [`Start::Cursor`] resumes just after the last record returned, in every range that this
     /// subscription has followed. There is none while it waits for its topic.
     pub fn cursor(&self) -> Option<String> {
-        self.shared.state.lock().cursor().map(ToString::to_string)
+        self.shared.state.lock().cursor.as_ref().map(ToString::to_string)
     }
 
     /// How many records this member has had to skip, because they were deleted before its group came to them.
@@ -203,9 +203,9 @@ impl Subscription {
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.shared.state.lock();
-        let had_news = state.has_news();
+        let had_news = state.has_news;
         let outcome = act(&mut state);
-        if !had_news && state.has_news() {
+        if !had_news && state.has_news {
             self.shared.wake_driver.notify_one();
         }
         outcome

@@ -17,16 +17,17 @@ use crate::{Position, StoredRecord, reader::Unread};
 /// Credit goes back once it is this fraction of the window.
 const CREDIT_STEPS: u64 = 4;
 
+#[derive(Default)]
 pub(super) struct State {
     /// As the user asked, until the subscription has opened.
     request: api::Subscription,
     inbox: VecDeque<Received>,
     /// Just after the records that were handed out.
-    cursor: Option<Cursor>,
+    pub cursor: Option<Cursor>,
     holds: BTreeMap<u32, Hold>,
     owed: api::Credit,
     /// Whether there may be credit, acknowledgements or releases to send.
-    is_dirty: bool,
+    pub has_news: bool,
     pub is_caught_up: bool,
     pub skipped: u64,
     /// The acknowledgements that may have failed, since the user was last told.
@@ -68,19 +69,7 @@ enum Phase {
 
 impl State {
     pub fn new(request: api::Subscription) -> Self {
-        Self {
-            request,
-            inbox: VecDeque::new(),
-            cursor: None,
-            holds: BTreeMap::new(),
-            owed: api::Credit::default(),
-            is_dirty: false,
-            is_caught_up: false,
-            skipped: 0,
-            doubts: Doubts::default(),
-            is_closing: false,
-            outcome: None,
-        }
+        Self { request, ..Self::default() }
     }
 
     pub fn is_member(&self) -> bool {
@@ -90,10 +79,6 @@ impl State {
     /// Empty unless it is a member.
     pub fn group(&self) -> &str {
         self.request.membership.as_ref().map_or("", |membership| &membership.group)
-    }
-
-    pub fn cursor(&self) -> Option<&Cursor> {
-        self.cursor.as_ref()
     }
 
     /// The first message of a new stream.
@@ -167,7 +152,7 @@ impl State {
             hold.reported = hold.committed;
             hold.phase = Phase::Active;
         }
-        self.is_dirty = true;
+        self.has_news = true;
         Ok(())
     }
 
@@ -208,7 +193,7 @@ impl State {
         match self.holds.get_mut(&range).filter(|hold| offset < hold.handed) {
             Some(hold) => {
                 hold.acknowledged = hold.acknowledged.max(offset + 1);
-                self.is_dirty = true;
+                self.has_news = true;
             }
             None if self.request.membership.is_some() => self.doubts.add(range, offset.saturating_add(1), lost(range)),
             None => {
@@ -227,10 +212,6 @@ impl State {
         Some(Err(ErrorKind::OutcomeUnknown.error(why)))
     }
 
-    pub fn has_news(&self) -> bool {
-        self.is_dirty
-    }
-
     /// All that the node has not been told yet.
     pub fn take_news(&mut self) -> Option<api::SubscribeRequest> {
         let credit = Some(std::mem::take(&mut self.owed)).filter(|credit| *credit != api::Credit::default());
@@ -245,7 +226,7 @@ impl State {
                 news.release.push(held);
             }
         }
-        self.is_dirty = false;
+        self.has_news = false;
         (news != api::SubscribeRequest::default()).then_some(news)
     }
 
@@ -256,13 +237,13 @@ impl State {
                 received => self.inbox.push_back(received),
             }
         }
-        self.is_dirty = true;
+        self.has_news = true;
     }
 
     fn owe(&mut self, cost: api::Credit) {
         self.owed = api::Credit { records: self.owed.records + cost.records, bytes: self.owed.bytes + cost.bytes };
         let is_due = |owed: u64, window: u32| owed * CREDIT_STEPS >= u64::from(window);
-        self.is_dirty |= is_due(self.owed.records, self.request.window_records())
+        self.has_news |= is_due(self.owed.records, self.request.window_records())
             || is_due(self.owed.bytes, self.request.window_bytes());
     }
 }

@@ -44,10 +44,8 @@ impl Story {
     }
 
     fn settled(&mut self) -> Vec<(char, Result<u64, ErrorKind>)> {
-        self.send_window
-            .take_settled()
-            .map(|(name, it)| (name, it.map(|at| at.0).map_err(|error| error.kind())))
-            .collect()
+        let settled = self.send_window.take_settled();
+        settled.map(|(name, it)| (name, it.map(|at| at.0).map_err(|error| error.kind()))).collect()
     }
 }
 
