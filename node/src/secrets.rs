@@ -36,14 +36,12 @@ impl Secrets {
         };
         let from_file = security.admin_password_file.as_deref().map(password_in).transpose()?;
         let first_password = from_file.or_else(|| security.admin_password.clone());
+        let clients = security.identity();
         let peers = security.peer_identity().filter(|_| security.tls_peer_ca.is_some());
         let between_peers = if security.tls_peer_optional { Plaintext::Allowed } else { Plaintext::Refused };
         Ok(Self {
             policy: if security.auth { Policy::Users(first_password) } else { Policy::Open },
-            for_clients: security
-                .identity()
-                .map(|identity| tls(identity, Role::Clients, Plaintext::Refused))
-                .transpose()?,
+            for_clients: clients.map(|identity| tls(identity, Role::Clients, Plaintext::Refused)).transpose()?,
             for_peers: peers.map(|identity| tls(identity, Role::Peers, between_peers)).transpose()?,
         })
     }

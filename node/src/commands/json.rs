@@ -110,20 +110,14 @@ struct Parsed {
     key_base64: Option<String>,
     headers: Option<Vec<(String, Option<HeaderValue>)>>,
     timestamp: Option<i64>,
-    #[serde(rename = "topic")]
-    _topic: IgnoredAny,
-    #[serde(rename = "range")]
-    _range: IgnoredAny,
-    #[serde(rename = "offset")]
-    _offset: IgnoredAny,
-    #[serde(rename = "cursor")]
-    _cursor: IgnoredAny,
-    #[serde(rename = "receipt")]
-    _receipt: IgnoredAny,
-    #[serde(rename = "attempt")]
-    _attempt: IgnoredAny,
-    #[serde(rename = "skipped")]
-    _skipped: IgnoredAny,
+    // What is written beside a record, and is not part of it.
+    topic: IgnoredAny,
+    range: IgnoredAny,
+    offset: IgnoredAny,
+    cursor: IgnoredAny,
+    receipt: IgnoredAny,
+    attempt: IgnoredAny,
+    skipped: IgnoredAny,
 }
 
 #[derive(Deserialize)]

@@ -106,7 +106,7 @@ impl Settings {
     /// Changes one setting, as `--set KEY=VALUE` does. If it fails, nothing is changed.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let setting = find(key)?;
-        setting.set(self, value).map_err(|error| error.context(setting.key))
+        (setting.set)(self, value).map_err(|error| error.context(setting.key))
     }
 
     /// Refuses settings that are each valid, but could not work together.

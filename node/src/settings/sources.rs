@@ -40,7 +40,7 @@ impl Override {
     /// Checking while flags are parsed makes a bad one a wrong call, reported as any other is.
     fn checked(key: &str, value: &str) -> Result<Self> {
         let setting = find(key)?;
-        setting.set(&mut Settings::default(), value)?;
+        (setting.set)(&mut Settings::default(), value)?;
         Ok(Self { key: setting.key, value: value.to_owned() })
     }
 }
@@ -66,7 +66,7 @@ impl Flags {
             let name = setting.variable();
             let Some(value) = variable(&name) else { continue };
             let text = value.to_str().ok_or_else(|| invalid(format!("{value:?} is not UTF-8")));
-            text.and_then(|text| setting.set(&mut settings, text)).map_err(|error| error.context(name))?;
+            text.and_then(|text| (setting.set)(&mut settings, text)).map_err(|error| error.context(name))?;
         }
         if let Some(value) = variable(ADMIN_PASSWORD) {
             let password = value.into_string().map_err(|_| invalid("it is not UTF-8")).and_then(Password::new);

@@ -30,14 +30,10 @@ pub(super) struct Setting {
     pub get: fn(&Settings) -> String,
     /// The values that it takes, for a person.
     pub accepts: fn() -> String,
-    set: fn(&mut Settings, &str) -> Result<()>,
+    pub set: fn(&mut Settings, &str) -> Result<()>,
 }
 
 impl Setting {
-    pub(super) fn set(&self, settings: &mut Settings, text: &str) -> Result<()> {
-        (self.set)(settings, text.trim())
-    }
-
     /// Whether its flag may be repeated, and the file may give it as an array or a table.
     pub(super) fn is_list(&self) -> bool {
         self.key.starts_with("kafka_") || self.key == "oauth_audience"
@@ -58,7 +54,7 @@ macro_rules! table {
             meaning: $meaning.trim_ascii(),
             get: |settings| $kind.format(&settings.$($field).+),
             accepts: || accepts(&$kind, |settings| &settings.$($field).+),
-            set: |settings, text| $kind.parse(text).map(|value| settings.$($field).+ = value),
+            set: |settings, text| $kind.parse(text.trim()).map(|value| settings.$($field).+ = value),
         }),*];
     };
 }

@@ -175,10 +175,8 @@ fn recovered(report: &RecoveryReport, is_named: bool) -> String {
             let end = loss.end.map_or_else(|| "unknown".to_owned(), |end| end.to_string());
             [loss.topic.clone(), loss.range.to_string(), loss.start.to_string(), end]
         });
-        text += &format!(
-            "Acknowledged records may be lost here:\n\n{}\n",
-            table(["TOPIC", "RANGE", "FROM", "UNTIL"], rows)
-        );
+        let losses = table(["TOPIC", "RANGE", "FROM", "UNTIL"], rows);
+        text += &format!("Acknowledged records may be lost here:\n\n{losses}\n");
     }
     text + match (report.applied, is_named) {
         (true, _) => "The cluster has been recovered.",

@@ -1,7 +1,7 @@
 //! `rangelog group`.
 
 use anyhow::bail;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use rangelog_client::{GroupDescription, GroupReset, GroupSummary, ResetRange, ResetTo, Start};
 use serde_json::json;
 
@@ -15,12 +15,7 @@ pub(crate) enum GroupCommand {
     List(Report),
     /// Show a group's members, and its position and lag in each range
     #[command(after_help = "Example:\n  rangelog group describe billing")]
-    Describe {
-        /// The group
-        group: String,
-        #[command(flatten)]
-        report: Report,
-    },
+    Describe(OneGroup),
     /// Move the positions of a group that has no members
     #[command(after_help = "Examples:
   rangelog group reset billing --topic orders --to 2h --dry-run
@@ -45,12 +40,15 @@ pub(crate) enum GroupCommand {
     },
     /// Delete a group that has no members, with its positions
     #[command(after_help = "Example:\n  rangelog group delete billing")]
-    Delete {
-        /// The group
-        group: String,
-        #[command(flatten)]
-        report: Report,
-    },
+    Delete(OneGroup),
+}
+
+#[derive(Args)]
+pub(crate) struct OneGroup {
+    /// The group
+    group: String,
+    #[command(flatten)]
+    report: Report,
 }
 
 fn destination(text: &str) -> anyhow::Result<ResetTo> {
@@ -69,7 +67,7 @@ impl GroupCommand {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::List(report) => report.print(&report.target.client()?.list_groups().await?, |groups| listing(groups)),
-            Self::Describe { group, report } => {
+            Self::Describe(OneGroup { group, report }) => {
                 report.print(&report.target.client()?.describe_group(&group).await?, description)
             }
             Self::Reset { group, topic, range, to, dry_run, report } => {
@@ -79,7 +77,7 @@ impl GroupCommand {
                 let note = if dry_run { "\nThis was a dry run, and changed nothing." } else { "" };
                 report.print(&done, |_| moves(&ranges) + note)
             }
-            Self::Delete { group, report } => {
+            Self::Delete(OneGroup { group, report }) => {
                 report.target.client()?.delete_group(&group).await?;
                 let deleted = json!({ "group": group, "deleted": true });
                 report.print(&deleted, |_| format!("Deleted group {}.", printable(&group)))

@@ -44,12 +44,7 @@ pub(crate) enum TopicCommand {
     List(Report),
     /// Show a topic's settings and ranges. With --json, its segments too
     #[command(after_help = "Example:\n  rangelog topic describe orders --json")]
-    Describe {
-        /// The topic
-        name: String,
-        #[command(flatten)]
-        report: Report,
-    },
+    Describe(OneTopic),
     /// Add ranges, or change the number of copies or a setting
     #[command(group = ArgGroup::new("change").required(true).multiple(true).args(["ranges", "replicas", "set"]))]
     #[command(after_help = format!("{SETTINGS}\n\nExample:\n  rangelog topic alter orders --replicas 5 --set retention.bytes=10GiB"))]
@@ -98,12 +93,15 @@ pub(crate) enum TopicCommand {
     Import(transfer::Import),
     /// Delete a topic and its records for good
     #[command(after_help = "Example:\n  rangelog topic delete orders")]
-    Delete {
-        /// The topic
-        name: String,
-        #[command(flatten)]
-        report: Report,
-    },
+    Delete(OneTopic),
+}
+
+#[derive(Args)]
+pub(crate) struct OneTopic {
+    /// The topic
+    name: String,
+    #[command(flatten)]
+    report: Report,
 }
 
 #[derive(Args)]
@@ -144,19 +142,15 @@ impl TopicCommand {
             Self::Create { name, elastic, options, report } => {
                 let topic =
                     report.target.client()?.create_topic(&name, TopicOptions::from(options).elastic(elastic)).await?;
-                report.print(&topic, |topic| {
-                    format!("Created topic {name}: {}.", shape(topic.elastic, topic.ranges, topic.replicas))
-                })
+                report.print(&topic, |topic| changed("Created", &name, topic))
             }
             Self::List(report) => report.print(&report.target.client()?.list_topics().await?, |topics| listing(topics)),
-            Self::Describe { name, report } => {
+            Self::Describe(OneTopic { name, report }) => {
                 report.print(&report.target.client()?.describe_topic(&name).await?, description)
             }
             Self::Alter { name, options, report } => {
                 let topic = report.target.client()?.alter_topic(&name, options.into()).await?;
-                report.print(&topic, |topic| {
-                    format!("Altered topic {name}: {}.", shape(topic.elastic, topic.ranges, topic.replicas))
-                })
+                report.print(&topic, |topic| changed("Altered", &name, topic))
             }
             Self::Split(Reshaping { name, range, report }) => {
                 let split = report.target.client()?.split_range(&name, range).await?;
@@ -181,12 +175,16 @@ impl TopicCommand {
             }
             Self::Export(export) => export.run().await,
             Self::Import(import) => import.run().await,
-            Self::Delete { name, report } => {
+            Self::Delete(OneTopic { name, report }) => {
                 report.target.client()?.delete_topic(&name).await?;
                 report.print(&json!({ "name": name, "deleted": true }), |_| format!("Deleted topic {name}."))
             }
         }
     }
+}
+
+fn changed(verb: &str, name: &str, topic: &Topic) -> String {
+    format!("{verb} topic {name}: {}.", shape(topic.elastic, topic.ranges, topic.replicas))
 }
 
 fn shape(elastic: bool, ranges: u32, replicas: u32) -> String {

@@ -45,40 +45,34 @@ pub(crate) enum UserCommand {
     #[command(after_help = "Example:
   rangelog user rotate billing --new-password-file billing.password
   rangelog user retire billing    once every client has the new password")]
-    Rotate {
-        /// The user
-        name: String,
-        #[command(flatten)]
-        password: NewPassword,
-        #[command(flatten)]
-        report: Report,
-    },
+    Rotate(PasswordChange),
     /// End the password from before a rotation, and all that was begun with it
     #[command(after_help = "Example:\n  rangelog user retire billing")]
-    Retire {
-        /// The user
-        name: String,
-        #[command(flatten)]
-        report: Report,
-    },
+    Retire(OneUser),
     /// Replace a password that is stolen or lost, and cut off the user's clients at once. See also `rotate`
     #[command(after_help = "Example:\n  rangelog user password billing --new-password-file billing.password")]
-    Password {
-        /// The user
-        name: String,
-        #[command(flatten)]
-        password: NewPassword,
-        #[command(flatten)]
-        report: Report,
-    },
+    Password(PasswordChange),
     /// Delete a user, with its grants
     #[command(after_help = "Example:\n  rangelog user delete billing")]
-    Delete {
-        /// The user
-        name: String,
-        #[command(flatten)]
-        report: Report,
-    },
+    Delete(OneUser),
+}
+
+#[derive(Args)]
+pub(crate) struct OneUser {
+    /// The user
+    name: String,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(Args)]
+pub(crate) struct PasswordChange {
+    /// The user
+    name: String,
+    #[command(flatten)]
+    password: NewPassword,
+    #[command(flatten)]
+    report: Report,
 }
 
 #[derive(Args)]
@@ -117,21 +111,21 @@ impl UserCommand {
                 report.print(&json!({ "added": name }), |_| format!("Added user {name}"))
             }
             Self::List(report) => report.print(&report.target.client()?.list_users().await?, |users| listing(users)),
-            Self::Rotate { name, password, report } => {
+            Self::Rotate(PasswordChange { name, password, report }) => {
                 report.target.client()?.rotate_password(&name, password.read()?.reveal()).await?;
                 report.print(&json!({ "rotated": name }), |_| {
                     format!("User {name} has a new password. The old one works until `rangelog user retire {name}`")
                 })
             }
-            Self::Retire { name, report } => {
+            Self::Retire(OneUser { name, report }) => {
                 report.target.client()?.retire_password(&name).await?;
                 report.print(&json!({ "retired": name }), |_| format!("Retired the old password of user {name}"))
             }
-            Self::Password { name, password, report } => {
+            Self::Password(PasswordChange { name, password, report }) => {
                 report.target.client()?.change_password(&name, password.read()?.reveal()).await?;
                 report.print(&json!({ "changed": name }), |_| format!("Changed the password of user {name}"))
             }
-            Self::Delete { name, report } => {
+            Self::Delete(OneUser { name, report }) => {
                 report.target.client()?.delete_user(&name).await?;
                 report.print(&json!({ "deleted": name }), |_| format!("Deleted user {name}"))
             }

@@ -89,8 +89,7 @@ impl Inspect {
         }
         drop(bar);
 
-        let node = stored.label;
-        let metadata = &stored.metadata;
+        let Stored { label: node, metadata, .. } = stored;
         let cluster = metadata.cluster_id().map(|id| id.to_string());
         let topics = Vec::from_iter(metadata.topics().map(|topic| &topic.name));
         let text = if self.json {

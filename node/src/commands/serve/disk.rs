@@ -41,10 +41,8 @@ impl<T: ?Sized> Watched<T> {
 
     /// A missing file or permission is an answer from a working disk, and would be the same after a restart.
     fn note<R>(&self, outcome: io::Result<R>) -> io::Result<R> {
-        if outcome
-            .as_ref()
-            .is_err_and(|error| !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied))
-        {
+        let is_fault = |error: &io::Error| !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied);
+        if outcome.as_ref().is_err_and(is_fault) {
             self.failed.store(true, Ordering::Relaxed);
         }
         outcome

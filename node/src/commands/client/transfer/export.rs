@@ -18,7 +18,7 @@ use super::{
     file::{Label, Writer},
     manifest::{Group, Manifest, SavedRange},
 };
-use crate::commands::{client::Report, json, process::StopRequests, progress, text::counted};
+use crate::commands::{client::Report, json, process::StopRequests, progress};
 
 const GROUPS_AT_ONCE: usize = 32;
 
@@ -59,11 +59,8 @@ impl Export {
         };
         keep().with_context(cannot_write)?;
 
-        let records = manifest.records();
-        let groups = manifest.groups.len() as u64;
-        self.report.print(&json!({ "name": self.name, "records": records, "groups": groups }), |_| {
-            format!("Exported {} and the positions of {}.", counted(records, "record"), counted(groups, "group"))
-        })
+        let exported = json!({ "name": self.name, "records": manifest.records(), "groups": manifest.groups.len() });
+        self.report.print(&exported, |_| format!("Exported {}.", manifest.contents()))
     }
 }
 
@@ -79,13 +76,8 @@ async fn copy(
     let mut line = Vec::new();
     for (range, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(move |run| (range, run))) {
         let number = range.number;
-        let mut labels = manifest.is_labelled(range).then(|| Labels {
-            client,
-            topic,
-            range: number,
-            runs: VecDeque::new(),
-            left: 0,
-        });
+        let labels = Labels { client, topic, range: number, runs: VecDeque::new(), left: 0 };
+        let mut labels = manifest.is_labelled(range).then_some(labels);
         let mut reader = client.reader(topic).range(number).start(Start::Offset(run.start)).open().await?;
         for offset in run.clone() {
             let found = reader.next().await?.filter(|record| record.offset == offset);

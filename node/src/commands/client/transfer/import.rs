@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{BufRead, BufReader},
+    ops::Range,
     path::PathBuf,
 };
 
@@ -22,7 +23,6 @@ use super::{
 use crate::commands::{
     client::{Report, setting},
     progress,
-    text::counted,
 };
 
 /// These hold until all is in place, because the topic's own could delete, refuse or restamp records on their way in.
@@ -100,14 +100,10 @@ impl Import {
         })?;
 
         let records = manifest.records();
-        let groups = manifest.groups.len() as u64;
+        let groups = manifest.groups.len();
         let report = json!({ "name": name, "records": records, "groups": groups, "groups_left_alone": left_alone });
         self.report.print(&report, |_| {
-            let mut text = format!(
-                "Imported topic {name}: {} and the positions of {}.",
-                counted(records, "record"),
-                counted(groups, "group")
-            );
+            let mut text = format!("Imported topic {name}: {}.", manifest.contents());
             if !left_alone.is_empty() {
                 let names = Vec::from_iter(left_alone.iter().map(|name| format!("{name:?}"))).join(", ");
                 text += &format!("\nLeft alone, since they exist here: {names}. --existing-groups includes them.");
@@ -163,12 +159,8 @@ impl Import {
         }
         reader.finish()?;
         if manifest.is_elastic() {
-            let saved = (0..).zip(&manifest.partitions).map(|(partition, it)| Partition {
-                partition,
-                start: it.start,
-                end: it.end,
-            });
-            restorer.advance(&Vec::from_iter(saved)).await?;
+            let saved = |(partition, &Range { start, end })| Partition { partition, start, end };
+            restorer.advance(&Vec::from_iter((0..).zip(&manifest.partitions).map(saved))).await?;
         }
 
         // Each record is stored once and in order, so only another producer could have moved one from its offset.
@@ -209,8 +201,6 @@ fn options(settings: &BTreeMap<String, String>) -> TopicOptions {
 }
 
 fn kind(group: &Group) -> GroupKind {
-    [GroupKind::Kafka, GroupKind::Queue]
-        .into_iter()
-        .find(|kind| kind.to_string() == group.kind)
-        .unwrap_or(GroupKind::Native)
+    let is_named = |kind: &GroupKind| kind.to_string() == group.kind;
+    [GroupKind::Kafka, GroupKind::Queue].into_iter().find(is_named).unwrap_or(GroupKind::Native)
 }

@@ -6,7 +6,9 @@ use rangelog_client::{GroupPosition, Place, RangeDescription};
 use rangelog_protocol::elastic::{KeySpan, Partitions};
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+use crate::commands::text::counted;
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Manifest {
     pub topic: String,
@@ -75,6 +77,12 @@ impl Manifest {
         runs.fold(0, |sum, run| sum.saturating_add(run.end.saturating_sub(run.start)))
     }
 
+    /// What the file holds, for a person.
+    pub fn contents(&self) -> String {
+        let groups = counted(self.groups.len() as u64, "group");
+        format!("{} and the positions of {groups}", counted(self.records(), "record"))
+    }
+
     pub fn is_elastic(&self) -> bool {
         self.ranges.iter().any(|range| range.lineage.is_some())
     }
@@ -98,8 +106,7 @@ impl SavedRange {
                 _ => runs.push(segment),
             }
         }
-        let lineage = range.lineage.as_ref();
-        let lineage = lineage.map(|it| SavedLineage { span: it.span, parents: it.parents.clone() });
+        let lineage = range.lineage.as_ref().map(|it| SavedLineage { span: it.span, parents: it.parents.clone() });
         Ok(Self { number: range.range, start: range.start, end, runs, lineage })
     }
 }

@@ -197,15 +197,7 @@ mod tests {
                 let lineage = Some(SavedLineage { span: [kin.span.first(), kin.span.last()], parents });
                 SavedRange { number, start: 0, end: if kin.end.is_some() { end } else { next }, runs, lineage }
             });
-            let ranges = saved.collect();
-            Manifest {
-                topic: "t".into(),
-                replicas: 1,
-                settings: BTreeMap::new(),
-                ranges,
-                partitions: Vec::new(),
-                groups: Vec::new(),
-            }
+            Manifest { ranges: saved.collect(), ..Manifest::default() }
         }
     }
 
