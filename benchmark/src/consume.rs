@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use rangelog_client::{ReaderBuilder, TopicOptions};
+use rangelog_client::{Client, TopicOptions};
 use tokio::time::Instant;
 
 use crate::{
@@ -43,7 +43,10 @@ impl Consume {
         for (size, replicas, record_bytes) in cases {
             let copies = if replicas.is_some() { ", one replica" } else { "" };
             bench.progress.step(format!("{size}-node cluster{copies}, records of {record_bytes} B"));
-            self.measure(&Cluster::open(bench, size).await?, replicas, record_bytes, report).await?;
+            let cluster = Cluster::open(bench, size).await?;
+            let client = cluster.client()?;
+            let options = replicas.into_iter().fold(TopicOptions::new().ranges(self.ranges), TopicOptions::replicas);
+            self.measure(&cluster, &client, Topic::create(&client, options, record_bytes).await?, report).await?;
         }
         report.note(
             "The one reader gets most of the records from the disk, and leaves them in the page cache for the others.",
@@ -52,24 +55,13 @@ impl Consume {
         Ok(())
     }
 
-    async fn measure(
-        &self,
-        cluster: &Cluster,
-        replicas: Option<u32>,
-        record_bytes: usize,
-        report: &mut Report,
-    ) -> Result<()> {
-        let client = cluster.client()?;
-        let options = TopicOptions::new().ranges(self.ranges);
-        let topic =
-            Topic::create(&client, replicas.into_iter().fold(options, TopicOptions::replicas), record_bytes).await?;
+    async fn measure(&self, cluster: &Cluster, client: &Client, topic: Topic, report: &mut Report) -> Result<()> {
         Flood::fill(cluster, &topic, self.bytes).await?;
         cluster.settle().await;
         let replicas = client.describe_topic(topic.name()).await?.replicas;
 
         let reader = || anyhow::Ok(cluster.nodes[0].client()?.reader(topic.name()));
-        let by_range: Vec<ReaderBuilder> =
-            (0..self.ranges).map(|range| Ok(reader()?.range(range))).collect::<Result<_>>()?;
+        let by_range = (0..self.ranges).map(|range| Ok(reader()?.range(range))).collect::<Result<Vec<_>>>()?;
         for readers in [vec![reader()?], by_range] {
             let usage = || [cluster.usage(), vec![Usage::of(std::process::id())]].concat();
             let count = readers.len();
@@ -84,10 +76,10 @@ impl Consume {
             let row = Row::default()
                 .figure("nodes", cluster.nodes.len() as u64)
                 .figure("replicas", replicas)
-                .figure("record", Figure::bytes(record_bytes as u64))
+                .figure("record", Figure::bytes(topic.record_bytes() as u64))
                 .figure("readers", count as u64)
                 .figure("records/s", Figure::new(Unit::Count, per_second))
-                .figure("throughput", Figure::new(Unit::BytesPerSecond, per_second * record_bytes as f64))
+                .figure("throughput", Figure::new(Unit::BytesPerSecond, per_second * topic.record_bytes() as f64))
                 .figures("CPU", cores)
                 .figure("client CPU", own);
             report.row("Consume", row);

@@ -73,9 +73,8 @@ impl Broker {
             let host = reply.string()?;
             let port = reply.i32()?;
             let _rack = reply.string()?;
-            layout
-                .brokers
-                .push((id, if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }));
+            let address = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+            layout.brokers.push((id, address));
         }
         let _cluster = reply.string()?;
         let _controller = reply.i32()?;

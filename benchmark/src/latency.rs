@@ -64,13 +64,7 @@ impl Latency {
         topic.sweep(&producer, 1).await?;
         topic.expect_no_errors()?;
 
-        let mut frontend = &cluster.nodes[0];
-        for node in &cluster.nodes {
-            let routes = node.routes(topic.name()).await?;
-            if routes.first_range(|primary| primary != routes.node).is_some() {
-                frontend = node;
-            }
-        }
+        let frontend = cluster.non_primary(topic.name()).await?;
         let mut reader = frontend.client()?.reader(topic.name()).follow(true).open().await?;
         reader.next().await?;
 

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::{BufMut, Bytes, BytesMut};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -120,13 +120,8 @@ impl Ledger {
         for range in self.acknowledged.0.keys().chain(read.0.keys()) {
             let [acknowledged, read] =
                 [&self.acknowledged, read].map(|it| it.0.get(range).copied().unwrap_or_default());
-            if acknowledged.records != read.records {
-                bail!(
-                    "range {range} acknowledged {} records, but {} were read back",
-                    acknowledged.records,
-                    read.records
-                );
-            }
+            let [expected, found] = [acknowledged, read].map(|tally| tally.records);
+            ensure!(expected == found, "range {range} acknowledged {expected} records, but {found} were read back");
             ensure!(acknowledged == read, "range {range} does not have its records at the offsets it acknowledged");
         }
         Ok(())

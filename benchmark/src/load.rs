@@ -86,7 +86,7 @@ impl Flood {
             let goes_on = sent < deadline && topic.sent() < max_records && !topic.is_hopeless();
             if goes_on && unanswered.len() < (self.in_flight / part) as usize {
                 range = (range + 1) % topic.ranges();
-                let answered = topic.send_to(&producer, (!self.is_keyed).then_some(range), part).await?;
+                let answered = topic.send(&producer, (!self.is_keyed).then_some(range), part).await?;
                 unanswered.push(async move { answered.await - sent });
             } else if let Some(waited) = unanswered.next().await {
                 latency.lock().record(waited);
@@ -184,7 +184,7 @@ async fn pace(
                     continue;
                 };
                 let sent = Instant::now();
-                let answered = topic.send(&producer, range, 1).await?;
+                let answered = topic.send(&producer, Some(range), 1).await?;
                 unanswered.push(async move {
                     let answered = answered.await;
                     (answered - due, answered - sent)

@@ -53,9 +53,8 @@ impl Produce {
         for size in sizes {
             for &(flood, record_bytes) in &shapes {
                 let Flood { producers, in_flight, .. } = flood;
-                bench
-                    .progress
-                    .step(format!("{size}-node cluster, {producers} × {in_flight} records of {record_bytes} B"));
+                let what = format!("{size}-node cluster, {producers} × {in_flight} records of {record_bytes} B");
+                bench.progress.step(what);
                 errors += self.measure(&Cluster::open(bench, size).await?, flood, record_bytes, report).await?;
             }
         }

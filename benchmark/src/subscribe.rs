@@ -105,10 +105,8 @@ impl Subscribe {
         let mut row = |active: u32, idle: u32, added: Option<u64>| {
             let each = Figure::new(Unit::Bytes, added.map(|bytes| bytes as f64 / f64::from(active + idle)));
             let row = Row::default().figure("active", active).figure("idle", idle);
-            report.row(
-                "Memory that subscribers add, on all nodes",
-                row.figure("peak", Figure::bytes(added)).figure("each", each),
-            );
+            let row = row.figure("peak", Figure::bytes(added)).figure("each", each);
+            report.row("Memory that subscribers add, on all nodes", row);
         };
 
         let idle = self.open_all(frontend, quiet.iter().cycle().take(self.idle as usize)).await?;
@@ -139,13 +137,7 @@ impl Subscribe {
         let topic = Topic::create(&client, TopicOptions::new(), self.record_bytes).await?;
         let producer = topic.producer(&client).await?;
         topic.sweep(&producer, 1).await?;
-        let mut frontend = &cluster.nodes[0];
-        for node in &cluster.nodes {
-            let routes = node.routes(topic.name()).await?;
-            if routes.first_range(|primary| primary != routes.node).is_some() {
-                frontend = node;
-            }
-        }
+        let frontend = cluster.non_primary(topic.name()).await?;
         Ok((topic, producer, frontend))
     }
 
@@ -184,7 +176,7 @@ async fn produce(topic: &Topic, producer: &Producer, rate: u32, records: u64) ->
             Some(answered) = unanswered.next() => produced.push(answered),
             Some(_) = ticks.recv(), if unsent > 0 => {
                 let sent = Instant::now();
-                let answer = topic.send(producer, 0, 1).await?;
+                let answer = topic.send(producer, Some(0), 1).await?;
                 unanswered.push_back(async move { Produced { sent, acknowledged: answer.await } });
                 unsent -= 1;
             }

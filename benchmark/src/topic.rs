@@ -1,11 +1,8 @@
 //! A topic made for one measurement. All that is written goes through it, so that all of it can be checked.
 
-use std::{
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -87,25 +84,16 @@ impl Topic {
         client.producer(self.name()).create_topic(false).open().await.context("cannot open a producer")
     }
 
-    /// Queues `records` records for `range`. The inner future says when the last of them was answered.
+    /// Queues `records` records for `range`. Without a range, each record has its id for a key, as little-endian bytes.
+    /// The inner future says when the last of them was answered.
     pub async fn send(
-        &self,
-        producer: &Producer,
-        range: u32,
-        records: u32,
-    ) -> Result<impl Future<Output = Instant> + Send + use<>> {
-        self.send_to(producer, Some(range), records).await
-    }
-
-    /// As [`Topic::send`]. Without a range, each record has its id for a key, as little-endian bytes.
-    pub async fn send_to(
         &self,
         producer: &Producer,
         range: Option<u32>,
         records: u32,
     ) -> Result<impl Future<Output = Instant> + Send + use<>> {
         let first = self.0.next_id.fetch_add(records.into(), Relaxed);
-        let ids: Range<u64> = first..first + u64::from(records);
+        let ids = first..first + u64::from(records);
         let records = self.0.values.make(ids.clone()).zip(ids.clone()).map(|(value, id)| match range {
             Some(range) => Record::new(value).range(range),
             None => Record::new(value).key(id.to_le_bytes().to_vec()),
@@ -137,7 +125,7 @@ impl Topic {
     pub async fn sweep(&self, producer: &Producer, records: u32) -> Result<()> {
         let mut answers = Vec::new();
         for range in 0..self.ranges() {
-            answers.push(self.send(producer, range, records).await?);
+            answers.push(self.send(producer, Some(range), records).await?);
         }
         join_all(answers).await;
         Ok(())

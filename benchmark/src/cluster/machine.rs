@@ -51,9 +51,8 @@ pub fn describe(options: &Options) -> Result<String> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let cpus = read("/proc/cpuinfo");
     parts.push(format!("{cores} cores of {}", field(&cpus, "model name").unwrap_or(std::env::consts::ARCH)));
-    parts.extend(
-        kibibytes(&read("/proc/meminfo"), "MemTotal").map(|bytes| format!("{} of memory", Figure::bytes(bytes))),
-    );
+    let memory = kibibytes(&read("/proc/meminfo"), "MemTotal");
+    parts.extend(memory.map(|bytes| format!("{} of memory", Figure::bytes(bytes))));
     if options.server.is_empty() {
         let dir = options.dir.canonicalize().with_context(|| format!("--dir {:?} cannot be used", options.dir))?;
         parts.extend(file_system(&read("/proc/mounts"), &dir).map(|kind| match kind {
@@ -98,10 +97,8 @@ mod tests {
     fn usage_is_user_plus_system_time_whatever_the_program_is_called() {
         let stat = "41 (a) b c) S 1 41 41 0 -1 4194304 900 0 7 0 120 35 8 9 20 0 5 0 100";
         let usage = Usage::parse(stat, "VmPeak:\t 9000 kB\nVmHWM:\t    2048 kB\nVmRSS:\t 1000 kB\n");
-        assert_eq!(
-            usage,
-            Some(Usage { cpu: Duration::from_millis(1550), resident_bytes: 1000 << 10, peak_resident_bytes: 2 << 20 })
-        );
+        let cpu = Duration::from_millis(1550);
+        assert_eq!(usage, Some(Usage { cpu, resident_bytes: 1000 << 10, peak_resident_bytes: 2 << 20 }));
     }
 
     #[test]

@@ -20,7 +20,7 @@ pub use scrape::Metrics;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
-use crate::Bench;
+use crate::{Bench, Options};
 
 const READY_TIMEOUT: Duration = Duration::from_secs(90);
 const READY_POLL: Duration = Duration::from_millis(2);
@@ -53,8 +53,7 @@ impl Cluster {
     }
 
     fn given(bench: &Bench) -> Result<Self> {
-        let servers = &bench.options.server;
-        let http = &bench.options.http;
+        let Options { server: servers, http, .. } = &bench.options;
         Client::new(servers)?;
         ensure!(http.is_empty() || http.len() == servers.len(), "give --http one address for each of --server");
         let node = |(index, grpc): (usize, &String)| {
@@ -75,7 +74,7 @@ impl Cluster {
         for id in 1..=size {
             let mut reserve = || reserve(&mut reserved);
             let [grpc, peer, http, kafka] = [reserve()?, reserve()?, reserve()?, reserve()?];
-            let advertised = if proxied { proxies.put_before(&peer)? } else { peer.clone() };
+            let advertised = if proxied { proxies.put_before(peer.clone())? } else { peer.clone() };
             founders.push(format!("{id}={advertised}"));
             let own = [
                 ("node_id", id.to_string()),
@@ -140,6 +139,17 @@ impl Cluster {
             .with_context(|| format!("node {id} is not a process of this program"))
     }
 
+    /// A node that is not the primary of a topic's one range. In a cluster that has no such node, the first.
+    pub async fn non_primary(&self, topic: &str) -> Result<&Node> {
+        let mut found = &self.nodes[0];
+        for node in &self.nodes {
+            if node.routes(topic).await?.first_remote_range().is_some() {
+                found = node;
+            }
+        }
+        Ok(found)
+    }
+
     pub async fn leader(&self) -> Result<u32> {
         self.client()?.cluster_status().await?.leader.context("the cluster has no leader")
     }
@@ -193,6 +203,11 @@ pub struct Routes {
 impl Routes {
     pub fn first_range(&self, is_wanted_primary: impl Fn(u32) -> bool) -> Option<u32> {
         self.primaries.iter().position(|primary| primary.is_some_and(&is_wanted_primary)).map(|range| range as u32)
+    }
+
+    /// The first range that another node leads than the one that was asked.
+    pub fn first_remote_range(&self) -> Option<u32> {
+        self.first_range(|primary| primary != self.node)
     }
 }
 

@@ -44,12 +44,11 @@ struct Conditions {
 
 impl Proxies {
     /// Starts a proxy for the next node, and returns its address.
-    pub(super) fn put_before(&mut self, node: &str) -> Result<String> {
+    pub(super) fn put_before(&mut self, node: String) -> Result<String> {
         let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         let listener = TcpListener::from_std(listener)?;
-        let node = node.to_owned();
         let identity = Arc::<OnceLock<u64>>::default();
         let conditions = self.conditions.clone();
         self.identities.push(identity.clone());

@@ -68,9 +68,8 @@ impl Metrics {
         let rank = self.sum(&format!("{histogram}_count")) * quantile;
         let buckets = format!("{histogram}_bucket");
         let reaching = self.named(&buckets).filter(|&(_, count)| count > 0.0 && count >= rank);
-        reaching
-            .filter_map(|(labels, _)| labels.split_once("le=\"")?.1.split('"').next()?.parse().ok())
-            .reduce(f64::min)
+        let bound = |labels: &str| labels.split_once("le=\"")?.1.split('"').next()?.parse::<f64>().ok();
+        reaching.filter_map(|(labels, _)| bound(labels)).reduce(f64::min)
     }
 
     fn named(&self, wanted: &str) -> impl Iterator<Item = (&str, f64)> {

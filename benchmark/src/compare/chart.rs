@@ -6,7 +6,7 @@ use super::{
     systems::System,
     workload::{BATCHED, BULK, LATENCY, SINGLE, Workload},
 };
-use crate::report::Figure;
+use crate::report::{Figure, svg};
 
 const WIDTH: f64 = 720.0;
 const LABELS: f64 = 190.0;
@@ -42,13 +42,5 @@ pub(super) fn draw(results: &Results) -> String {
             ]);
         }
     }
-    let height = y + LINE;
-    let parts = parts.join("\n");
-    format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#24292f">
-<rect width="{WIDTH}" height="{height}" fill="white"/>
-{parts}
-</svg>
-"##
-    )
+    svg(WIDTH, y + LINE, &parts)
 }

@@ -165,10 +165,4 @@ impl<L: Log> Generator<L> {
         }
         self.books.borrow().ledger.check(&read)
     }
-
-    /// Verifies the log and deletes it. One that fails is kept, as evidence.
-    pub async fn finish(self) -> Result<()> {
-        self.verify().await?;
-        self.log.delete().await
-    }
 }

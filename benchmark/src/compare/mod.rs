@@ -157,7 +157,7 @@ impl Session<'_> {
         let mut rates = Vec::new();
         let cases = [(BULK, Route::ToPrimary)];
         self.take_turns(&self.systems(), &cases, || limits::disk(dir, duration).map(|rate| rates.push(rate))).await?;
-        let limit = self.limit("three writers that overwrite and sync, each", &rates);
+        let limit = self.report_rates("The machine", ("limit", "three writers that overwrite and sync, each"), rates);
         self.hold((BULK, "throughput over the disk's limit"), Runs::throughput, |_, _| limit, Bound::AtLeast(0.6));
         Ok(())
     }
@@ -223,11 +223,9 @@ impl Session<'_> {
                 for (system, running) in &running {
                     settle_disk();
                     let run = running.measure(workload, route, self.span).await.context(system.name())?;
-                    results
-                        .entry((workload.name, *system))
-                        .or_insert(Runs { workload, runs: Vec::new() })
-                        .runs
-                        .push(run);
+                    let repeats =
+                        results.entry((workload.name, *system)).or_insert(Runs { workload, runs: Vec::new() });
+                    repeats.runs.push(run);
                 }
             }
             settle_disk();
@@ -249,12 +247,12 @@ impl Session<'_> {
         }
     }
 
-    /// Reports what the machine does without a broker, and returns the median.
-    fn limit(&mut self, what: &str, rates: &[f64]) -> Figure {
-        let limit = median(Unit::BytesPerSecond, rates.to_vec());
-        let row = Row::default().text("limit", what).figure("throughput", limit);
-        self.report.row("The machine", row.figure("spread", spread(rates.to_vec())));
-        limit
+    /// Reports the throughputs of some repeats, in a row that begins with `what` under `heading`. Returns the median.
+    fn report_rates(&mut self, table: &str, (heading, what): (&'static str, &str), rates: Vec<f64>) -> Figure {
+        let rate = median(Unit::BytesPerSecond, rates.clone());
+        let row = Row::default().text(heading, what).figure("throughput", rate);
+        self.report.row(table, row.figure("spread", spread(rates)));
+        rate
     }
 
     fn figure(&self, workload: Workload, system: System, of: impl Fn(&Runs) -> Figure) -> Figure {

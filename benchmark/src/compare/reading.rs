@@ -17,12 +17,7 @@ use super::{
     systems::{Route, Running, System, grpc, kafka},
     workload::{BULK, PACED, Workload},
 };
-use crate::{
-    cluster::Cluster,
-    load::Flood,
-    report::{Bound, Report, Row, Unit, median, spread},
-    topic::Topic,
-};
+use crate::{cluster::Cluster, load::Flood, report::Bound, topic::Topic};
 
 /// A virtual machine may hand freed memory back to its host, which stalls its disk too. That is no reader's doing.
 const AFTER_EVICTION: Duration = Duration::from_secs(3);
@@ -50,9 +45,9 @@ impl Session<'_> {
             rates[1].push(read_rate(&kafka).await?);
         }
         self.note_memory(&cluster);
-        let limit = self.limit("a cached file, copied to a loopback socket", &copies);
+        let limit = self.report_rates("The machine", ("limit", "a cached file, copied to a loopback socket"), copies);
         for (system, rates) in System::RANGELOG.into_iter().zip(rates) {
-            let rate = report_reading(self.report, "Reading a backlog", system, rates);
+            let rate = self.report_rates("Reading a backlog", ("system", system.name()), rates);
             let what = format!("backlog: throughput over a plain copy's ({})", system.name());
             self.report.target(what, rate.over(limit), Bound::AtLeast(0.5));
         }
@@ -68,10 +63,7 @@ impl Session<'_> {
 
     async fn cold_reader(&mut self) -> Result<()> {
         let cluster = Cluster::open(self.bench, 3).await?;
-        let backlog =
-            Topic::create(&cluster.client()?, TopicOptions::new().ranges(BULK.ranges), BULK.record_bytes).await?;
-        Flood::fill(&cluster, &backlog, self.args.backlog).await?;
-        backlog.verify().await?;
+        let backlog = stored_backlog(&cluster, self.args.backlog).await?;
         cluster.settle().await;
 
         let data = cluster.scratch().unwrap_or_default();
@@ -107,7 +99,7 @@ impl Session<'_> {
             rates.push(reader.join().expect("the reader does not panic")?);
             beside.runs.push(run?);
         }
-        report_reading(self.report, "Reading cold data beside those writes", System::Grpc, rates);
+        self.report_rates("Reading cold data beside those writes", ("system", System::Grpc.name()), rates);
         let workload = beside.workload;
         let p99 = |runs: &Runs| runs.latency(0.99);
         let base = p99(&alone);
@@ -123,11 +115,11 @@ async fn read_rate(generator: &Generator<impl Log>) -> Result<f64> {
     Ok(generator.written() as f64 / began.elapsed().as_secs_f64())
 }
 
-fn report_reading(report: &mut Report, table: &'static str, system: System, rates: Vec<f64>) -> crate::report::Figure {
-    let rate = median(Unit::BytesPerSecond, rates.clone());
-    let row = Row::default().text("system", system.name()).figure("throughput", rate);
-    report.row(table, row.figure("spread", spread(rates)));
-    rate
+/// A new topic with about `bytes` in it, all of which has been read back.
+pub(super) async fn stored_backlog(cluster: &Cluster, bytes: u64) -> Result<Topic> {
+    let backlog = Topic::create(&cluster.client()?, TopicOptions::new().ranges(BULK.ranges), BULK.record_bytes).await?;
+    Flood::fill(cluster, &backlog, bytes).await?;
+    backlog.verify().await.map(|()| backlog)
 }
 
 /// Reads the topic as fast as it can, over and over, emptying the cache in between. It ends only if it fails.

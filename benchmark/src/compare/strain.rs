@@ -6,6 +6,7 @@ use rustix::process::Signal;
 use super::{
     Session,
     generator::Generator,
+    reading::stored_backlog,
     settle_disk,
     summary::Runs,
     systems::{Route, Running, System, grpc},
@@ -13,9 +14,7 @@ use super::{
 };
 use crate::{
     cluster::Cluster,
-    load::Flood,
     report::{Bound, Figure, Unit},
-    topic::Topic,
 };
 
 const MAX_IDLE_BYTES: f64 = (40 << 20) as f64;
@@ -75,18 +74,14 @@ impl Session<'_> {
         self.hold_cost(many, few);
 
         let mut cases = Vec::new();
-        for (name, bytes) in
-            [("batched, beside a backlog", self.args.backlog / 10), ("batched, 10× stored", self.args.backlog)]
-        {
+        let backlog = self.args.backlog;
+        for (name, bytes) in [("batched, beside a backlog", backlog / 10), ("batched, 10× stored", backlog)] {
             let cluster = Cluster::open(self.bench, 3).await?;
             if cases.is_empty() {
                 let idle = cluster.usage().into_iter().flatten().map(|usage| usage.peak_resident_bytes).max();
                 self.report.target("an idle node's memory", Figure::bytes(idle), Bound::AtMost(MAX_IDLE_BYTES));
             }
-            let options = rangelog_client::TopicOptions::new().ranges(BULK.ranges);
-            let backlog = Topic::create(&cluster.client()?, options, BULK.record_bytes).await?;
-            Flood::fill(&cluster, &backlog, bytes).await?;
-            backlog.verify().await?;
+            stored_backlog(&cluster, bytes).await?;
             cases.push((Running::Grpc(cluster), Runs { workload: Workload { name, ..BATCHED }, runs: Vec::new() }));
         }
         for _ in 0..self.args.repeats {

@@ -1,7 +1,7 @@
 //! Draws the ramp: three panels over one axis of time.
 
 use super::ramp::Sample;
-use crate::report::Figure;
+use crate::report::{Figure, svg};
 
 const WIDTH: f64 = 720.0;
 const LEFT: f64 = 90.0;
@@ -39,15 +39,7 @@ pub(super) fn draw(samples: &[Sample]) -> String {
         ]);
     }
     let height = 3.0 * PANEL + 30.0;
-    parts.extend(
-        (1..=4).map(|part| label(LEFT + PLOT * f64::from(part) / 4.0, height - 10.0, Some(whole * part / 4).into())),
-    );
-    format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#24292f">
-<rect width="{WIDTH}" height="{height}" fill="white"/>
-{}
-</svg>
-"##,
-        parts.join("\n")
-    )
+    let quarter = |part: u32| label(LEFT + PLOT * f64::from(part) / 4.0, height - 10.0, Some(whole * part / 4).into());
+    parts.extend((1..=4).map(quarter));
+    svg(WIDTH, height, &parts)
 }

@@ -67,7 +67,7 @@ async fn offer(
 ) -> Result<Vec<Write>> {
     let producer = topic.producer(&cluster.client()?).await?;
     // The first record pays for the connections, so it is not timed.
-    topic.send_to(&producer, None, 1).await?.await;
+    topic.send(&producer, None, 1).await?.await;
     let mut ticks = Schedule::from_now(per_second).ticks();
     let mut unanswered = FuturesUnordered::new();
     let mut writes = Vec::new();
@@ -78,7 +78,7 @@ async fn offer(
             Some(due) = ticks.recv() => {
                 let Some(records) = records(due) else { break };
                 let first_id = topic.sent();
-                let answer = topic.send_to(&producer, None, records).await?;
+                let answer = topic.send(&producer, None, records).await?;
                 unanswered.push(async move { Write { first_id, records, due, answered: answer.await } });
             }
         }

@@ -51,19 +51,14 @@ pub(super) async fn measure(cluster: &Cluster, peak: u64, step: Duration, report
     let between = |from: Instant, until: Instant, ranges| {
         let answered = writes.iter().filter(|write| (from..until).contains(&write.answered));
         let bytes = answered.map(|write| write.records as usize * RECORD_BYTES).sum::<usize>() as f64;
+        let throughput = Figure::new(Unit::BytesPerSecond, bytes / (until - from).as_secs_f64());
         let due = writes.iter().filter(|write| write.records > 0 && (from..until).contains(&write.due));
         let p99 = Timings::from_iter(due.map(|write| write.answered - write.due)).p99().into();
-        Sample {
-            at: until - began,
-            throughput: Figure::new(Unit::BytesPerSecond, bytes / (until - from).as_secs_f64()),
-            p99,
-            ranges,
-        }
+        Sample { at: until - began, throughput, p99, ranges }
     };
     let samples = Vec::from_iter(ends.iter().zip(&counts).map(|(&end, &ranges)| between(end - stretch, end, ranges)));
-    for (&end, &ranges) in
-        ends.iter().zip(&counts).skip(SAMPLES_PER_STEP as usize - 1).step_by(SAMPLES_PER_STEP as usize)
-    {
+    let step_ends = ends.iter().zip(&counts).skip(SAMPLES_PER_STEP as usize - 1).step_by(SAMPLES_PER_STEP as usize);
+    for (&end, &ranges) in step_ends {
         let Sample { at, throughput, p99, ranges } = between(end - step, end, ranges);
         let row = Row::default().figure("until", Some(at)).figure("throughput", throughput);
         report.row("The ramp", row.figure("p99", p99).figure("ranges", ranges));

@@ -11,6 +11,7 @@ use rangelog_client::TopicOptions;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
+use super::Failover;
 use crate::{
     Bench,
     cluster::{Cluster, Routes},
@@ -77,29 +78,19 @@ impl Fault {
         }
     }
 
-    /// Whether to strike the Raft leader, for each case that is worth measuring.
-    fn cases(self) -> &'static [bool] {
-        if self == Self::None { &[false] } else { &[false, true] }
+    /// The victims that are worth measuring: each one's name in the report, and whether it is the Raft leader.
+    fn victims(self) -> &'static [(&'static str, bool)] {
+        if self == Self::None { &[("-", false)] } else { &[("Raft follower", false), ("Raft leader", true)] }
     }
 }
 
-pub(super) async fn run(
-    bench: &Bench,
-    faults: &[Fault],
-    sizes: &[u32],
-    trials: u32,
-    report: &mut Report,
-) -> Result<()> {
-    bench.progress.plan(sizes.len() * faults.iter().map(|it| it.cases().len()).sum::<usize>() * trials as usize);
+pub(super) async fn run(bench: &Bench, args: &Failover, report: &mut Report) -> Result<()> {
+    let Failover { ref faults, ranges: ref sizes, trials, .. } = *args;
+    bench.progress.plan(sizes.len() * faults.iter().map(|it| it.victims().len()).sum::<usize>() * trials as usize);
     let mut all_errors = 0;
     for (&ranges, &fault) in sizes.iter().flat_map(|ranges| faults.iter().map(move |fault| (ranges, fault))) {
         let mut worst = None;
-        for &of_leader in fault.cases() {
-            let victim = match (fault, of_leader) {
-                (Fault::None, _) => "-",
-                (_, true) => "Raft leader",
-                (_, false) => "Raft follower",
-            };
+        for &(victim, of_leader) in fault.victims() {
             let mut stalls = Timings::default();
             let mut errors = 0;
             for number in 1..=trials {
@@ -138,10 +129,8 @@ async fn trial(bench: &Bench, ranges: u32, fault: Fault, of_leader: bool) -> Res
     sleep(MARGIN).await;
     let leader = cluster.leader().await?;
     let victim = if of_leader { leader } else { leader % NODES + 1 };
-    ensure!(
-        routes.primaries.contains(&Some(victim)),
-        "node {victim} leads no range, so its failure would show nothing"
-    );
+    let is_primary = routes.primaries.contains(&Some(victim));
+    ensure!(is_primary, "node {victim} leads no range, so its failure would show nothing");
 
     let struck = Instant::now();
     fault.cause(&mut cluster, victim)?;

@@ -33,7 +33,7 @@ pub(super) async fn run(bench: &Bench, duration: Duration, report: &mut Report) 
     let mut upsets = 0;
     let flooded = tokio::select! {
         flooded = flood.run(&cluster, &topic) => flooded?,
-        error = count_upsets(&client, &mut upsets) => return Err(error.into()),
+        failed = count_upsets(&client, &mut upsets) => return failed,
     };
     let is_short = flooded.elapsed < duration;
     let failovers = failovers(&cluster).await.zip(before).map(|(after, before)| after - before);
@@ -49,17 +49,12 @@ pub(super) async fn run(bench: &Bench, duration: Duration, report: &mut Report) 
         .figure("errors", topic.errors());
     report.row("Full load", row);
     report.target("segments failed over at full load", failovers, Bound::AtMost(0.0));
-    report.target(
-        "changes of leader or liveness at full load",
-        Figure::from(upsets).cut_off(is_short),
-        Bound::AtMost(0.0),
-    );
+    let upsets = Figure::from(upsets).cut_off(is_short);
+    report.target("changes of leader or liveness at full load", upsets, Bound::AtMost(0.0));
     report.no_errors("errors at the client at full load", topic.errors());
     if is_short {
-        report.note(format!(
-            "The full load ended early: at its limit of {}, or on errors.",
-            Figure::bytes(flood.max_bytes)
-        ));
+        let limit = Figure::bytes(flood.max_bytes);
+        report.note(format!("The full load ended early: at its limit of {limit}, or on errors."));
     }
     topic.first_error().into_iter().for_each(|error| report.note(format!("A record failed: {error}")));
     topic.finish().await
@@ -71,13 +66,11 @@ async fn failovers(cluster: &Cluster) -> Option<f64> {
 }
 
 /// Counts the changes in who leads and who is alive. It returns only if it cannot tell.
-async fn count_upsets(client: &Client, upsets: &mut u64) -> rangelog_client::Error {
+async fn count_upsets(client: &Client, upsets: &mut u64) -> Result<()> {
     let mut earlier = None;
     loop {
-        let now = match client.cluster_status().await {
-            Ok(status) => (status.leader, Vec::from_iter(status.nodes.iter().map(|node| node.alive))),
-            Err(error) => return error,
-        };
+        let status = client.cluster_status().await?;
+        let now = (status.leader, Vec::from_iter(status.nodes.iter().map(|node| node.alive)));
         *upsets += u64::from(earlier.replace(now.clone()).is_some_and(|earlier| earlier != now));
         sleep(LOOK_INTERVAL).await;
     }

@@ -46,19 +46,14 @@ enum Part {
 
 impl Failover {
     pub async fn run(self, bench: &Bench, report: &mut Report) -> Result<()> {
-        let [faults, load, restart] = [Part::Faults, Part::Load, Part::Restart].map(|part| self.only.contains(&part));
-        match (faults, bench.is_remote()) {
-            (true, false) => faults::run(bench, &self.faults, &self.ranges, self.trials, report).await?,
-            (true, true) => faults::watch(bench, self.ranges[0], self.duration, report).await?,
-            (false, _) => {}
-        }
-        if load {
-            full_load::run(bench, self.duration, report).await?;
-        }
-        match (restart, bench.is_remote()) {
-            (true, false) => restart::run(bench, self.restart_bytes, self.trials, report).await?,
-            (true, true) => report.note("Restarts are timed only on nodes that this program starts."),
-            (false, _) => {}
+        for part in Part::value_variants().iter().filter(|part| self.only.contains(part)) {
+            match (part, bench.is_remote()) {
+                (Part::Faults, false) => faults::run(bench, &self, report).await?,
+                (Part::Faults, true) => faults::watch(bench, self.ranges[0], self.duration, report).await?,
+                (Part::Load, _) => full_load::run(bench, self.duration, report).await?,
+                (Part::Restart, false) => restart::run(bench, self.restart_bytes, self.trials, report).await?,
+                (Part::Restart, true) => report.note("Restarts are timed only on nodes that this program starts."),
+            }
         }
         Ok(())
     }

@@ -3,13 +3,7 @@
 //! It differs in nothing else. It has the same connections, probe, timeout and horizons, gets the same notices of
 //! change, leaves out the ranges that its own node leads, and arms a tick only when the last one is done.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use anyhow::Result;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -30,7 +24,6 @@ pub const CUT_OFF: Duration = Duration::from_secs(10);
 pub struct Baseline {
     /// Its own, since the node's idle `BrokerServer` still reports to those of the process.
     pub instruments: Instruments,
-    was_cut_off: Arc<AtomicBool>,
     actor: ActorRef<Letter>,
     _notices: AbortOnDropHandle<()>,
 }
@@ -48,17 +41,14 @@ struct Sequential {
     peers: Peers,
     config: ReconcileConfig,
     instruments: Instruments,
-    was_cut_off: Arc<AtomicBool>,
 }
 
 impl Baseline {
     /// Runs on the threads of the caller, which are to be the node's.
     pub async fn start(backend: Backend, peers: Peers, config: ReconcileConfig) -> Result<Self> {
         let instruments = Instruments::default();
-        let was_cut_off = Arc::<AtomicBool>::default();
         let mut changes = backend.cluster.subscribe();
-        let sequential =
-            Sequential { backend, peers, config, instruments: instruments.clone(), was_cut_off: was_cut_off.clone() };
+        let sequential = Sequential { backend, peers, config, instruments: instruments.clone() };
         let (actor, _) = Actor::spawn(None, sequential, ()).await?;
         let mailbox = actor.clone();
         let notices = tokio::spawn(async move {
@@ -68,11 +58,7 @@ impl Baseline {
                 _ = is_taken.await;
             }
         });
-        Ok(Self { instruments, was_cut_off, actor, _notices: AbortOnDropHandle::new(notices) })
-    }
-
-    pub fn was_cut_off(&self) -> bool {
-        self.was_cut_off.load(Relaxed)
+        Ok(Self { instruments, actor, _notices: AbortOnDropHandle::new(notices) })
     }
 }
 
@@ -120,7 +106,7 @@ impl Actor for Sequential {
         last: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         let Letter(message, mailed) = letter;
-        let Instruments { pass, cycle, probing, mailbox_delay, probed_ranges, .. } = &self.instruments;
+        let Instruments { pass, cycle, probing, mailbox_delay, probed_ranges, was_cut_off, .. } = &self.instruments;
         mailbox_delay.push(mailed.elapsed());
         match message {
             Message::MetadataChanged(taken) => _ = taken.send(()),
@@ -133,7 +119,7 @@ impl Actor for Sequential {
                 let began = Instant::now();
                 let mut probed = 0;
                 let is_cut_off = timeout(CUT_OFF, self.probe_every_range(&mut probed)).await.is_err();
-                self.was_cut_off.fetch_or(is_cut_off, Relaxed);
+                was_cut_off.fetch_or(is_cut_off, Relaxed);
                 *last = Some((began.elapsed(), probed));
                 me.send_after(self.config.interval, || Letter(Message::Tick, Instant::now()));
             }

@@ -89,17 +89,15 @@ fn panel(results: &Results, primaries: Primaries, left: f64, y: Axis) -> Vec<Str
         text(middle, bottom + 38.0, "middle", FAINT_INK, "ranges"),
     ];
     svg.extend(y.ticks().map(|tick| format!(r#"<path d="M{left} {:.1}H{right}" stroke="{GRID}"/>"#, y.at(tick))));
-    svg.extend(
-        x.ticks().map(|tick| text(x.at(tick), bottom + 20.0, "middle", FAINT_INK, Figure::new(Unit::Count, tick))),
-    );
+    let label = |tick| text(x.at(tick), bottom + 20.0, "middle", FAINT_INK, Figure::new(Unit::Count, tick));
+    svg.extend(x.ticks().map(label));
 
     for (design, label_offset) in [(Design::Baseline, -10.0), (Design::Rangelog, 19.0)] {
         let series = results.iter().filter(|&(&(of, _, by), _)| (of, by) == (primaries, design));
-        let points = series.filter_map(|(&(_, ranges, _), measured)| {
+        let points = Vec::from_iter(series.filter_map(|(&(_, ranges, _), measured)| {
             let seconds = measured.probing.value.filter(|&seconds| seconds > 0.0)?;
             Some((x.at(ranges.into()), y.at(seconds), measured.probing))
-        });
-        let points: Vec<_> = points.collect();
+        }));
         let path = Vec::from_iter(points.iter().map(|(x, y, _)| format!("{x:.1},{y:.1}"))).join(" ");
         svg.push(format!(r#"<polyline points="{path}" fill="none" stroke="{}" stroke-width="2"/>"#, colour(design)));
         svg.extend(points.iter().map(|&(x, y, figure)| point(x, y, design, figure.is_cut_off)));

@@ -7,7 +7,7 @@ use std::{
     cell::Cell,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -57,6 +57,8 @@ pub struct Instruments {
     pub mailbox_delay: Arc<Series>,
     pub probed_ranges: Arc<AtomicU64>,
     pub cpu_nanoseconds: Arc<AtomicU64>,
+    /// Whether a pass was stopped before its end, which happens only to the baseline.
+    pub was_cut_off: Arc<AtomicBool>,
 }
 
 impl Instruments {

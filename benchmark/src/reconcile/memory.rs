@@ -47,11 +47,8 @@ pub(super) async fn run(bench: &Bench, ranges: u32, report: &mut Report) -> Resu
         report.row("Peak memory of each node", row);
         if ranges == super::MANY {
             let highest = Figure::bytes(used.into_iter().max().flatten());
-            report.target(
-                format!("10,000 ranges: memory of a node in a cluster of {size}"),
-                highest,
-                Bound::AtMost(MAX_BYTES as f64),
-            );
+            let what = format!("10,000 ranges: memory of a node in a cluster of {size}");
+            report.target(what, highest, Bound::AtMost(MAX_BYTES as f64));
         }
     }
     Ok(())

@@ -98,8 +98,10 @@ impl Design {
     }
 }
 
-/// In the order in which they are shown.
-type Results = BTreeMap<(Primaries, u32, Design), Measured>;
+/// What one measurement is of: the state of the primaries, the number of ranges and the design.
+type Case = (Primaries, u32, Design);
+/// Cases sort in the order in which the report shows them.
+type Results = BTreeMap<Case, Measured>;
 
 impl Reconcile {
     pub async fn run(mut self, bench: &Bench, report: &mut Report) -> Result<()> {
@@ -145,11 +147,12 @@ impl Reconcile {
                 let mut trial = None;
                 for &primaries in states.iter().filter(|it| self.primaries.contains(it)) {
                     bench.progress.step(format!("{ranges} ranges, {}, {}", primaries.name(), design.name()));
+                    let case = (primaries, ranges, design);
                     let trial = match &mut trial {
                         Some(trial) => trial,
-                        None => trial.insert(Trial::set_up(bench, self, design, ranges, primaries).await?),
+                        None => trial.insert(Trial::set_up(bench, self, case).await?),
                     };
-                    results.insert((primaries, ranges, design), trial.measure(primaries, &instruments).await?);
+                    results.insert(case, trial.measure(primaries, &instruments).await?);
                 }
                 if let Some(trial) = trial {
                     trial.finish().await?;
@@ -200,13 +203,8 @@ fn judge(results: &Results, report: &mut Report) {
     }
     let healthy = (Healthy, MANY, Rangelog);
     let frozen = (Frozen, MANY, Rangelog);
-    ratio(
-        "CPU per tick, over that at 2,000",
-        |it| it.tick_cpu,
-        healthy,
-        (Healthy, FEWER, Rangelog),
-        Bound::AtMost(1.5),
-    );
+    let fewer = (Healthy, FEWER, Rangelog);
+    ratio("CPU per tick, over that at 2,000", |it| it.tick_cpu, healthy, fewer, Bound::AtMost(1.5));
     ratio("mailbox p99, one frozen over healthy", |it| it.mailbox_p99, frozen, healthy, Bound::AtMost(2.0));
     ratio("produce p99, one frozen over healthy", |it| it.produce_p99, frozen, healthy, Bound::AtMost(2.0));
 }

@@ -47,7 +47,7 @@ async fn measure(cluster: &Cluster, primaries: Primaries, duration: Duration, re
     let frontend = cluster.nodes.last().context("there is no node")?;
     let routes = frontend.routes(topic.name()).await?;
     let mut api = frontend.api().await?;
-    let Some(range) = routes.first_range(|primary| primary != routes.node) else {
+    let Some(range) = routes.first_remote_range() else {
         report.note("A probe on demand was not measured: the node leads every range, so it has no one to ask.");
         return topic.finish().await;
     };

@@ -30,7 +30,7 @@ pub(super) async fn run(bench: &Bench, sizes: &[u32], duration: Duration, report
         let topic = Topic::create(&client, TopicOptions::new().ranges(ranges), RECORD_BYTES).await?;
         topic.sweep(&topic.producer(&client).await?, 1).await?;
         let routes = frontend.routes(topic.name()).await?;
-        let range = routes.first_range(|primary| primary != routes.node).unwrap_or_default();
+        let range = routes.first_remote_range().unwrap_or_default();
         let producer = topic.producer(&frontend.client()?).await?;
 
         // From the end of one cycle to the end of another, so that only whole cycles over the new ranges count.

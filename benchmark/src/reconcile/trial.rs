@@ -11,7 +11,7 @@ use rangelog_protocol::units::format_duration;
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 
-use super::{Design, Primaries, Reconcile, baseline::CUT_OFF, frontend::Frontend, instruments::Instruments};
+use super::{Case, Design, Primaries, Reconcile, baseline::CUT_OFF, frontend::Frontend, instruments::Instruments};
 use crate::{
     Bench,
     cluster::Cluster,
@@ -57,15 +57,10 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub async fn set_up(
-        bench: &Bench,
-        args: &Reconcile,
-        design: Design,
-        ranges: u32,
-        first: Primaries,
-    ) -> Result<Self> {
+    /// Starts a cluster for the first case that is to be measured in it.
+    pub async fn set_up(bench: &Bench, args: &Reconcile, (primaries, ranges, design): Case) -> Result<Self> {
         let settings = [("liveness.timeout", format_duration(LIVENESS_TIMEOUT))];
-        let mut cluster = Cluster::lay_out(bench, 3, first == Primaries::Slow, &settings)?;
+        let mut cluster = Cluster::lay_out(bench, 3, primaries == Primaries::Slow, &settings)?;
         (0..FRONTEND).try_for_each(|index| cluster.spawn(index))?;
         let mut settings = cluster.nodes[FRONTEND].settings.clone();
         settings.push(("reconcile.interval".to_owned(), format_duration(args.interval)));
@@ -87,7 +82,7 @@ impl Trial {
         let routes = frontend.routes(self.topic.name()).await?;
         let range = routes.first_range(|primary| primary == self.healthy).context("the healthy node leads no range")?;
         let producer = self.topic.producer(&client).await?;
-        self.topic.send(&producer, range, 1).await?.await;
+        self.topic.send(&producer, Some(range), 1).await?.await;
         self.impose(primaries, true)?;
 
         let load = Paced::start(&self.topic, producer, vec![range], Schedule::from_now(PRODUCE_RATE));
@@ -103,10 +98,9 @@ impl Trial {
         let is_done = || began.elapsed() >= self.duration && instruments.cycle.count() > stale_cycles;
         tokio::select! {
             done = wait_until("a whole cycle", self.duration.max(CUT_OFF) + OVERTIME, is_done) => done?,
-            error = change_metadata(&client) => return Err(error).context("cannot change the metadata"),
+            failed = change_metadata(&client) => failed.context("cannot change the metadata")?,
         }
-        let is_cut_off = baseline.as_ref().is_some_and(|baseline| baseline.was_cut_off());
-        let mut measured = summarise(instruments, stale_cycles, is_cut_off);
+        let mut measured = summarise(instruments, stale_cycles);
         drop(baseline);
         measured.produce_p99 = load.stop().await?.since_due.p99().into();
 
@@ -134,7 +128,8 @@ impl Trial {
 }
 
 /// All but the producer's figure.
-fn summarise(instruments: &Instruments, stale_cycles: usize, is_cut_off: bool) -> Measured {
+fn summarise(instruments: &Instruments, stale_cycles: usize) -> Measured {
+    let is_cut_off = instruments.was_cut_off.load(Relaxed);
     let cpu = instruments.cpu_nanoseconds.load(Relaxed);
     let probed = instruments.probed_ranges.load(Relaxed);
     let passes = instruments.pass.take();
@@ -154,18 +149,13 @@ fn summarise(instruments: &Instruments, stale_cycles: usize, is_cut_off: bool) -
 }
 
 /// Creates and deletes a topic, in turns, until it is dropped or fails.
-async fn change_metadata(client: &Client) -> anyhow::Error {
+async fn change_metadata(client: &Client) -> Result<()> {
     loop {
         let name = fresh_name();
-        let round = async {
-            client.create_topic(&name, TopicOptions::new()).await?;
-            sleep(CHANGE_INTERVAL).await;
-            client.delete_topic(&name).await
-        };
-        match round.await {
-            Ok(()) => sleep(CHANGE_INTERVAL).await,
-            Err(error) => return error.into(),
-        }
+        client.create_topic(&name, TopicOptions::new()).await?;
+        sleep(CHANGE_INTERVAL).await;
+        client.delete_topic(&name).await?;
+        sleep(CHANGE_INTERVAL).await;
     }
 }
 

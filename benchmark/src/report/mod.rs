@@ -173,6 +173,18 @@ impl Target {
     }
 }
 
+/// An SVG picture of these elements, on white.
+pub fn svg(width: f64, height: f64, elements: &[String]) -> String {
+    let elements = elements.join("\n");
+    format!(
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#24292f">
+<rect width="{width}" height="{height}" fill="white"/>
+{elements}
+</svg>
+"##
+    )
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.machine)?;

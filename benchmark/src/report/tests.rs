@@ -85,8 +85,6 @@ fn json_has_plain_numbers_under_keys_that_name_their_units() {
         {"load": "heavy", "p99_9_seconds": 10.0, "p99_9_cut_off": true, "memory_bytes": [1]},
     ]);
     assert_eq!(report["tables"][0]["rows"], rows);
-    assert_eq!(
-        report["targets"][0],
-        json!({"target": "errors", "at_most": 0.0, "measured": 3, "cut_off": false, "met": false})
-    );
+    let target = json!({"target": "errors", "at_most": 0.0, "measured": 3, "cut_off": false, "met": false});
+    assert_eq!(report["targets"][0], target);
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
 use super::{Route, encode};
@@ -113,7 +113,7 @@ impl Connection for Producer {
 
     async fn receive(&mut self, records: u32, stored: &mut dyn FnMut(u64, u64)) -> Result<()> {
         let offset = self.broker.produced().await?;
-        let Some(first_id) = self.first_ids.pop_front() else { bail!("nothing was sent") };
+        let first_id = self.first_ids.pop_front().context("nothing was sent")?;
         (0..records.into()).for_each(|index: u64| stored(offset + index, first_id + index));
         Ok(())
     }

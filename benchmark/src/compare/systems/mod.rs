@@ -99,11 +99,13 @@ impl Running {
     async fn run(&self, log: impl Log, workload: Workload, span: Span) -> Result<Run> {
         let generator = Generator::new(log, workload);
         let run = generator.run(span, || self.usage()).await?;
-        generator.finish().await?;
+        // A log that fails its check is not deleted, since it is evidence.
+        generator.verify().await?;
+        generator.log.delete().await?;
         Ok(run)
     }
 
-    pub fn usage(&self) -> Vec<Option<Usage>> {
+    fn usage(&self) -> Vec<Option<Usage>> {
         match self {
             Self::Grpc(cluster) | Self::Kafka(cluster) => cluster.usage(),
             Self::Nats(nats) => nats.usage(),

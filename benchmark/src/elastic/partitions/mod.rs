@@ -153,9 +153,8 @@ impl Partitions {
 
         self.settle(cluster).await;
         let all = (0..CONSUMERS).map(|consumer| (0..PARTITIONS).filter(|it| it % CONSUMERS == consumer).collect());
-        for (clients, shares) in
-            [(Clients::Consumers, all.collect()), (Clients::LoneConsumer, vec![vec![LONE_PARTITION]])]
-        {
+        let lone = vec![vec![LONE_PARTITION]];
+        for (clients, shares) in [(Clients::Consumers, all.collect()), (Clients::LoneConsumer, lone)] {
             let sample = self.consume(cluster, load, &leaders, &shares, &acknowledged).await?;
             results.add(clients, load.name, shape, sample);
         }
@@ -179,9 +178,8 @@ impl Partitions {
         let mut fetched = 0;
         while passes == 0 || stopwatch.elapsed() < self.duration {
             let mut connections = JoinSet::new();
-            for (share, (address, led)) in
-                shares.iter().flat_map(|share| leaders.partitions.iter().map(move |it| (share, it)))
-            {
+            let pairs = shares.iter().flat_map(|share| leaders.partitions.iter().map(move |it| (share, it)));
+            for (share, (address, led)) in pairs {
                 let wanted = Vec::from_iter(led.iter().copied().filter(|it| share.contains(it)));
                 if !wanted.is_empty() {
                     let leader = Broker::connect(address).await?;
