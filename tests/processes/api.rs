@@ -112,10 +112,8 @@ async fn a_bad_request_names_its_kind_and_creates_no_topic() {
         (api::ProduceRequest { records: vec![large], ..keyed(0) }, Code::InvalidArgument, "RECORD_TOO_LARGE"),
     ] {
         let status = answer(async || log.produce(request.clone()).await).await.unwrap_err();
-        assert_eq!(
-            (status.code(), status.metadata().get("rangelog-error-kind").unwrap().to_str().unwrap()),
-            (code, kind)
-        );
+        let named = status.metadata().get("rangelog-error-kind").unwrap().to_str().unwrap();
+        assert_eq!((status.code(), named), (code, kind));
     }
     let mut admin = AdminClient::new(channel(&cluster, 1));
     assert_eq!(answer(async || admin.list_topics(api::ListTopicsRequest {}).await).await.unwrap().topics, []);

@@ -22,8 +22,7 @@ fn values(records: &[Value]) -> Vec<&str> {
 
 #[test]
 fn a_topic_is_created_altered_trimmed_and_deleted() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.run("topic create orders --set retention.ms=1h").success();
     cli.run("topic create orders").assert_failure(1, &["exists"]);
     cli.feed("produce orders", "a\nb\nc\n").success();
@@ -36,10 +35,8 @@ fn a_topic_is_created_altered_trimmed_and_deleted() {
     let added = json!({"range": 1, "state": "active", "primary": 1, "start": 0, "end": 0,
         "segments": [{"base": 0, "end": 0, "state": "active", "replicas": [1]}]});
     assert_eq!((&described["ranges"][0]["start"], &described["ranges"][1]), (&json!(1), &added));
-    assert_eq!(
-        cli.run("topic list").success(),
-        "TOPIC   RANGES  REPLICAS  KIND\norders  2       1         partitioned\n"
-    );
+    let listed = cli.run("topic list").success();
+    assert_eq!(listed, "TOPIC   RANGES  REPLICAS  KIND\norders  2       1         partitioned\n");
     assert_eq!(cli.run("consume orders").success(), "b\nc\n");
 
     cli.run("topic delete orders").success();
@@ -48,8 +45,7 @@ fn a_topic_is_created_altered_trimmed_and_deleted() {
 
 #[test]
 fn bad_input_is_explained_and_changes_nothing() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.run("topic create a/b").assert_failure(1, &["not a legal topic name"]);
     cli.run("topic create t --set retension.ms=1d").assert_failure(1, &["did you mean retention.ms"]);
     cli.feed("produce t --format json", "oops\n").assert_failure(1, &["line 1", "0 records were stored"]);
@@ -65,8 +61,7 @@ fn bad_input_is_explained_and_changes_nothing() {
 
 #[test]
 fn produce_stores_every_line_before_a_bad_one_and_none_after() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.run("topic create t --set max.message.bytes=1KiB").success();
     let input = "{\"value\":\"a\"}\n\n{\"value\":\"b\"}\n{\"value\":\n{\"value\":\"never\"}\n";
     cli.feed("produce t --format json", input).assert_failure(1, &["line 4", "2 records were stored"]);
@@ -77,8 +72,7 @@ fn produce_stores_every_line_before_a_bad_one_and_none_after() {
 
 #[test]
 fn produce_reads_what_consume_writes() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.feed("produce original --key k", b"\xef\xbb\xbftext\r\n\xff\xfe").success();
     let input =
         r#"{"key_base64":"/w==","value":null,"timestamp":7,"headers":[["a","\n"],["a",null],["b",{"base64":"/w=="}]]}"#;
@@ -100,17 +94,10 @@ fn produce_reads_what_consume_writes() {
 
 #[test]
 fn every_records_cursor_resumes_exactly_until_what_follows_is_deleted() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.run("topic create t --ranges 3").success();
-    let input: String = (0..9)
-        .map(|n| {
-            format!(
-                "{}\n",
-                json!({"key": n.to_string(), "value": n.to_string(), "timestamp": 1_000_000_000_000_i64 + i64::from(n)})
-            )
-        })
-        .collect();
+    let record = |n: i64| json!({"key": n.to_string(), "value": n.to_string(), "timestamp": 1_000_000_000_000 + n});
+    let input: String = (0..9).map(|n| format!("{}\n", record(n))).collect();
     cli.feed("produce t --format json", input).success();
     let all = records(&cli, "t");
     let cursor = |index: usize| all[index]["cursor"].as_str().unwrap();
@@ -134,8 +121,7 @@ fn every_records_cursor_resumes_exactly_until_what_follows_is_deleted() {
 
 #[test]
 fn a_typed_line_reaches_a_follower_which_ends_quietly_when_its_pipe_closes() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.run("topic create t").success();
     let mut producer = Process::spawn(&mut cli.command("produce t"));
     let mut follower = cli.command("consume t --follow").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();

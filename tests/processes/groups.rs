@@ -21,8 +21,7 @@ fn lines(numbers: std::ops::Range<u64>) -> String {
 }
 
 fn with_records(count: u64) -> (Cluster, Cli) {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (cluster, cli) = Cluster::of_one();
     cli.feed("produce orders", lines(0..count)).success();
     (cluster, cli)
 }
@@ -112,8 +111,7 @@ fn lines_that_all_fit_the_pipe_are_not_committed_if_its_reader_never_takes_them(
 
 #[test]
 fn a_follower_waits_for_its_topic_and_is_an_active_member_until_it_is_stopped() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     let mut follower = Process::spawn(&mut cli.command("consume orders --group billing --follow --wait-for-topic"));
     cli.feed("produce orders", lines(0..2)).success();
     follower.wait_for_line("record 1");

@@ -12,8 +12,7 @@ fn inspect(dir: &Path, args: &str) -> Output {
 
 #[test]
 fn what_a_killed_node_acknowledged_is_dumped_and_nothing_is_changed() {
-    let mut cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (mut cluster, cli) = Cluster::of_one();
     let dir = cluster.data_dir(1);
     cli.run("topic create orders --ranges 2").success();
     cli.feed("produce orders --range 1", "a\nb\nc\n").success();

@@ -25,11 +25,8 @@ fn the_quick_start_and_the_tour_work_word_for_word_from_a_release_archive() {
         let mut command = clean_command("bash");
         let path = format!("{}/bin:{}", home.path().display(), std::env::var("PATH").unwrap());
         let script = script.replace("127.0.0.1:9092", &ports.kafka[0].to_string());
-        command
-            .args(["-euo", "pipefail", "-c", &script])
-            .current_dir(&home)
-            .env("PATH", path)
-            .env("TMPDIR", home.path());
+        command.args(["-euo", "pipefail", "-c", &script]).current_dir(&home);
+        command.env("PATH", path).env("TMPDIR", home.path());
         command.env("RANGELOG_PORT_OFFSET", ports.to_string()).env("RANGELOG_SERVER", ports.nodes[0].0.to_string());
         command.env("RANGELOG_DISK_MIN_FREE", "1MiB");
         command
@@ -70,14 +67,9 @@ fn a_node_is_secured_word_for_word() {
         let mut command = clean_command("bash");
         command.args(["-euo", "pipefail", "-c", &script]).current_dir(&home).env("no_proxy", "*");
         command.env("PATH", format!("{}:{}", home.path().display(), std::env::var("PATH").unwrap()));
-        let addresses = [
-            ("SERVER", &grpc),
-            ("LISTEN", &grpc),
-            ("PEER_LISTEN", &peer),
-            ("HTTP_LISTEN", &http),
-            ("KAFKA_LISTEN", &kafka),
-        ];
-        command.envs(addresses.map(|(key, it)| (format!("RANGELOG_{key}"), it))).env("RANGELOG_DISK_MIN_FREE", "1MiB");
+        let listeners = [("LISTEN", &grpc), ("PEER_LISTEN", &peer), ("HTTP_LISTEN", &http), ("KAFKA_LISTEN", &kafka)];
+        command.envs(listeners.map(|(key, address)| (format!("RANGELOG_{key}"), address)));
+        command.env("RANGELOG_SERVER", &grpc).env("RANGELOG_DISK_MIN_FREE", "1MiB");
         command
     };
     let blocks = Vec::from_iter(sessions(include_str!("../../docs/security.md")));

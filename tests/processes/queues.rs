@@ -8,8 +8,7 @@ use crate::harness::{Cluster, eventually};
 
 #[test]
 fn a_worker_takes_fails_extends_and_acknowledges() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     let take = |args: &str| serde_json::from_str::<Value>(&cli.run(&format!("queue take w {args}")).success()).unwrap();
     let receipt = |job: &Value| job["receipt"].as_str().unwrap().to_owned();
     cli.run("topic create a").success();
@@ -39,8 +38,7 @@ fn a_worker_takes_fails_extends_and_acknowledges() {
 
 #[test]
 fn a_record_that_lies_unread_in_a_pipe_is_not_acknowledged() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     for (topic, records) in [("one", "A\n"), ("two", "A\nB\n")] {
         cli.feed(&format!("produce {topic}"), records).success();
         let mut command = cli.command(&format!("queue take w {topic} --count 2 --ack --lease 1s --wait 1m"));
@@ -58,8 +56,7 @@ fn a_record_that_lies_unread_in_a_pipe_is_not_acknowledged() {
 
 #[test]
 fn one_name_cannot_be_both_a_queue_and_a_consumer_group() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     cli.feed("produce t", "T1\nT2\n").success();
     cli.run("consume t --group readers --count 1").success();
     cli.run("queue take workers t --lease 1h --ack").success();

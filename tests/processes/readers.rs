@@ -20,8 +20,7 @@ fn resident_bytes(cluster: &mut Cluster) -> usize {
 
 #[test]
 fn a_node_keeps_no_copy_of_a_large_record_for_each_subscriber_that_has_stalled() {
-    let mut cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (mut cluster, cli) = Cluster::of_one();
     cli.feed("produce orders", vec![b'x'; RECORD_BYTES]).success();
     // Each ends by itself when its pipe is dropped.
     let stall = |_| -> Child {

@@ -21,10 +21,9 @@ fn contents(cli: &Cli) -> Value {
 
 #[test]
 fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_groups() {
-    let old = Cluster::start(1);
+    let (_old, from) = Cluster::of_one();
     let mut new = Cluster::start(3);
     let folder = TempDir::new().unwrap();
-    let from = old.cli();
     let to = new.cli();
     let file = folder.path().join("orders.export").display().to_string();
     from.run("topic create orders --ranges 3 --set retention.ms=30d --set message.timestamp.type=LogAppendTime")
@@ -39,10 +38,8 @@ fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_grou
     from.run("consume orders --group billing --count 150").success();
     from.run("queue take workers orders --ack").success();
 
-    assert_eq!(
-        from.json(&format!("topic export orders {file}")),
-        Ok(json!({"name": "orders", "records": 402, "groups": 2}))
-    );
+    let exported = from.json(&format!("topic export orders {file}"));
+    assert_eq!(exported, Ok(json!({"name": "orders", "records": 402, "groups": 2})));
     to.run(&format!("topic import {file} --replicas 3")).success();
     assert_eq!(contents(&to), contents(&from));
     assert_eq!(to.json("topic describe orders").unwrap()["settings"]["message.timestamp.type"], "LogAppendTime");
@@ -58,19 +55,16 @@ fn a_topic_arrives_in_another_cluster_with_its_offsets_its_settings_and_its_grou
 
 #[test]
 fn a_bad_file_creates_nothing_and_a_failed_export_replaces_nothing() {
-    let cluster = Cluster::start(1);
+    let (_cluster, cli) = Cluster::of_one();
     let folder = TempDir::new().unwrap();
-    let cli = cluster.cli();
     let file = folder.path().join("orders.export").display().to_string();
     cli.feed("produce orders", "one\ntwo\n").success();
     cli.run(&format!("topic export orders {file}")).success();
     let sound = std::fs::read_to_string(&file).unwrap();
 
     cli.run(&format!("topic export missing {file}")).assert_failure(1, &["does not exist"]);
-    assert_eq!(
-        (std::fs::read_to_string(&file).unwrap(), folder.path().read_dir().unwrap().count()),
-        (sound.clone(), 1)
-    );
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), sound);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
 
     for (text, words) in [
         (sound.replace("two", "too"), "fails its checksum"),
@@ -85,8 +79,7 @@ fn a_bad_file_creates_nothing_and_a_failed_export_replaces_nothing() {
 
 #[test]
 fn an_import_under_another_name_leaves_existing_groups_alone_unless_asked() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("orders.export").display().to_string();
     cli.feed("produce orders", "one\ntwo\nthree\n").success();
@@ -110,8 +103,7 @@ fn an_import_under_another_name_leaves_existing_groups_alone_unless_asked() {
 
 #[tokio::test]
 async fn the_gaps_that_a_recovery_leaves_are_made_again() {
-    let cluster = Cluster::start(1);
-    let cli = cluster.cli();
+    let (_cluster, cli) = Cluster::of_one();
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("orders.export").display().to_string();
     let client = Client::builder([cli.servers.clone()]).build().unwrap();

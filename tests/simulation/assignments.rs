@@ -7,7 +7,7 @@ use rangelog_cluster::{Preference, Reassignment};
 use rangelog_peer::messages::control::{Throttle, ThrottleKind};
 use rangelog_protocol::{ErrorKind, NodeLabel, Result};
 use rangelog_tests::{
-    simulation::{Release, Setup, Simulation, network::Host},
+    simulation::{Host, Release, Setup, Simulation},
     workload::{Load, Subject},
 };
 
@@ -159,8 +159,7 @@ fn segments_that_a_reassignment_leaves_short_of_copies_are_counted_until_they_ar
 
 #[test]
 fn preferred_primaries_take_over_when_elected_or_in_time_and_the_others_even_out_around_them() {
-    let mut sim = Setup::nodes(3).tick(ms(8)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new().ranges(9));
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(8)).start_with_topic("orders", TopicOptions::new().ranges(9));
     let strangers = Vec::from_iter((0..9).filter(|&range| sim.primary(&topic, range) != 1).take(5));
     strangers.iter().for_each(|&range| reassign(&mut sim, &topic, range, to(&[1, 2, 3])).unwrap());
 

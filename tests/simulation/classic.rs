@@ -7,9 +7,9 @@ use rangelog_peer::messages::{
     ClassicPosition, ClassicPositionsRequest, ClassicProtocol, ClassicSyncRequest, ClassicVerdict as Verdict,
 };
 use rangelog_protocol::{Result, checksum};
-use rangelog_tests::simulation::{Setup, Simulation, Task, network::Host};
+use rangelog_tests::simulation::{Host, Setup, Simulation, Task};
 
-use crate::support::{SECOND, ms};
+use crate::support::{SECOND, ms, power_cycle};
 
 const GROUP: &str = "billing";
 
@@ -48,8 +48,8 @@ fn sync(sim: &mut Simulation, node: Host, assigns: &'static str) -> String {
     let group = GROUP.to_owned();
     let member = "a".to_owned();
     let request = ClassicSyncRequest { group, member, generation: 1, assignments, ..Default::default() };
-    String::from_utf8(ask(sim, node, async move |it| it.classic_sync(request).await).unwrap().assignment.into())
-        .unwrap()
+    let reply = ask(sim, node, async move |it| it.classic_sync(request).await).unwrap();
+    String::from_utf8(reply.assignment.into()).unwrap()
 }
 
 fn heartbeat(sim: &mut Simulation, node: Host) -> Result<Verdict> {
@@ -84,9 +84,7 @@ fn a_commit_and_its_generation_outlast_a_power_cut_of_every_node_right_after_the
     let mut sim = Simulation::with_nodes(3);
     let coordinator = form_group(&mut sim);
     assert_eq!(commit(&mut sim, coordinator, 7), Ok(Verdict::Accepted));
-    sim.nodes().for_each(|node| sim.power_cut(node));
-    sim.nodes().for_each(|node| sim.start(node));
-    sim.run_until_healthy();
+    power_cycle(&mut sim);
 
     assert_eq!((committed(&mut sim, 1), heartbeat(&mut sim, 2)), (Some(7), Ok(Verdict::Accepted)));
     assert_eq!(sync(&mut sim, 3, "too late"), "all");

@@ -3,7 +3,7 @@
 use rangelog_client::{ErrorKind, Record, TopicOptions};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
-    simulation::{Setup, Simulation, network::Host},
+    simulation::{Host, Setup, Simulation},
     workload::Subject,
 };
 
@@ -14,8 +14,7 @@ const MONTH_MS: i64 = 30 * DAY_MS;
 
 /// A cluster with sealed segments in a topic of the default retention, and its leader.
 fn stage(setup: Setup) -> (Simulation, Subject, Host) {
-    let mut sim = setup.tick(ms(10)).start();
-    let topic = sim.create_topic("orders", rolling());
+    let (mut sim, topic) = setup.tick(ms(10)).start_with_topic("orders", rolling());
     sim.fill(&topic, 0, 100).unwrap();
     sim.run_for(SECOND * 2);
     let leader = sim.leader().unwrap();

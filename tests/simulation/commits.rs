@@ -1,11 +1,11 @@
 //! What a member is told of acknowledgements whose answers were lost, or that came after it had lost their range.
 
-use rangelog_client::{ErrorKind, Position, Record, Result, TopicOptions};
-use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
+use rangelog_client::{ErrorKind, Position, Record, TopicOptions};
+use rangelog_tests::simulation::{CLIENTS, Setup, Simulation};
 
 use crate::{
     subscribers::{Subscriber, offsets},
-    support::{SECOND, ms},
+    support::{SECOND, kind, ms, store},
 };
 
 const TOPIC: &str = "clicks";
@@ -26,12 +26,7 @@ fn join(sim: &mut Simulation) -> Subscriber {
 }
 
 fn write(sim: &mut Simulation) {
-    let written = sim.ask(|client| async move {
-        let producer = client.producer(TOPIC).open().await?;
-        producer.send_all((0..4).map(|key| Record::new("x").key(key.to_string()))).await?;
-        producer.flush().await
-    });
-    written.unwrap();
+    store(sim, TOPIC, (0..4).map(|key| Record::new("x").key(key.to_string())));
 }
 
 fn split(sim: &mut Simulation) {
@@ -59,10 +54,6 @@ fn lose_lease(sim: &mut Simulation, member: &mut Subscriber, handled: &[Position
     sim.heal();
 }
 
-fn kind(outcome: Result<()>) -> Result<(), ErrorKind> {
-    outcome.map_err(|error| error.kind())
-}
-
 #[test]
 fn the_acknowledgement_that_finished_a_range_counts_though_its_answer_was_lost() {
     let (mut sim, mut member, handled) = stage();
@@ -85,7 +76,7 @@ fn it_still_counts_once_retention_has_removed_the_range_and_its_position() {
 
 #[test]
 fn a_member_that_lost_its_lease_closes_without_an_error_only_if_what_came_again_was_committed() {
-    for (again, expected) in [(4, Ok(())), (3, Err(ErrorKind::OutcomeUnknown))] {
+    for (again, expected) in [(4, None), (3, Some(ErrorKind::OutcomeUnknown))] {
         let (mut sim, mut member, handled) = stage();
         lose_lease(&mut sim, &mut member, &handled);
         let handled = member.take(&mut sim, 4);
@@ -97,9 +88,8 @@ fn a_member_that_lost_its_lease_closes_without_an_error_only_if_what_came_again_
 
 #[test]
 fn a_refused_acknowledgement_fails_a_commit_but_fails_a_close_only_if_its_records_are_still_to_come() {
-    for (is_committed_by_other, closes, expected) in
-        [(true, false, Err(ErrorKind::RangeLost)), (true, true, Ok(())), (false, true, Err(ErrorKind::RangeLost))]
-    {
+    let lost = Some(ErrorKind::RangeLost);
+    for (is_committed_by_other, closes, expected) in [(true, false, lost), (true, true, None), (false, true, lost)] {
         let (mut sim, mut member, late) = stage();
         lose_lease(&mut sim, &mut member, &[]);
         let mut other = join(&mut sim);

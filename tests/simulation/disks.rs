@@ -4,7 +4,7 @@ use std::{cell::Cell, rc::Rc};
 
 use rangelog_client::{Client, ErrorKind, Result, TopicOptions};
 use rangelog_replication::StoreConfig;
-use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
+use rangelog_tests::simulation::{CLIENTS, Setup, Simulation};
 
 use crate::support::{Cast, SECOND, cast, ms, rolling, settle, stored};
 
@@ -50,8 +50,8 @@ fn nearly_full_disks_refuse_produces_but_not_reads_or_deletes_and_recover_by_the
 fn groups_queues_seals_and_reads_go_on_however_far_the_disks_are_below_their_reserve() {
     let min_free = Rc::new(Cell::new(StoreConfig::small().min_free_bytes));
     let setting = min_free.clone();
-    let mut sim = Setup::nodes(3).tick(ms(4)).configure(move |_, it| it.store.min_free_bytes = setting.get()).start();
-    let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
+    let setup = Setup::nodes(3).tick(ms(4)).configure(move |_, it| it.store.min_free_bytes = setting.get());
+    let (mut sim, topic, Cast { range, primary, leader, follower }) = cast(setup);
     // The seal will have to copy these records to the leader.
     let witness = sim.witness(&topic, &[primary]);
     let mut writer = sim.run(async move { witness.writer().await }).unwrap();
@@ -80,8 +80,7 @@ fn groups_queues_seals_and_reads_go_on_however_far_the_disks_are_below_their_res
 
 #[test]
 fn a_group_that_finds_even_the_reserve_used_up_is_told_of_the_disk() {
-    let mut sim = Setup::nodes(1).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", rolling());
+    let (mut sim, topic) = Setup::nodes(1).tick(ms(4)).start_with_topic("orders", rolling());
     sim.produce(&topic, 0).unwrap();
     fill_disks(&mut sim, 128 << 10);
 
@@ -93,8 +92,7 @@ fn a_group_that_finds_even_the_reserve_used_up_is_told_of_the_disk() {
 
 #[test]
 fn a_member_is_not_told_of_the_end_while_one_that_has_vanished_holds_the_records() {
-    let mut sim = Setup::nodes(3).tick(ms(10)).start();
-    let topic = sim.create_topic("orders", rolling());
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(10)).start_with_topic("orders", rolling());
     sim.fill(&topic, 0, 24).unwrap();
     let client = sim.client_of(&[1], SECOND);
     let _vanished = sim.run(async move { client.subscription("orders").group("billing").open().await }).unwrap();
@@ -107,8 +105,7 @@ fn a_member_is_not_told_of_the_end_while_one_that_has_vanished_holds_the_records
 
 #[test]
 fn retention_frees_a_full_disk_of_its_last_segment_and_still_recognises_a_retry() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new());
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(4)).start_with_topic("orders", TopicOptions::new());
     assert_eq!(sim.fill(&topic, 0, 512), Ok(63));
     let primary = sim.primary(&topic, 0);
     let patient = sim.writer(&topic, primary, SECOND * 100);
@@ -135,8 +132,8 @@ fn a_torn_write_on_one_node_and_the_death_of_another_do_not_stop_the_range() {
     for bypass_bytes in [1 << 10, usize::MAX] {
         for changes in 0..4 {
             let setup = Setup::nodes(3).seed(changes).tick(ms(4));
-            let mut sim = setup.configure(move |_, it| it.store.bypass_bytes = bypass_bytes).start();
-            let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
+            let setup = setup.configure(move |_, it| it.store.bypass_bytes = bypass_bytes);
+            let (mut sim, topic, Cast { range, primary, leader, follower }) = cast(setup);
             sim.produce(&topic, range).unwrap();
             sim.run_for(SECOND * 2);
 
@@ -179,8 +176,7 @@ fn a_node_whose_disk_hangs_is_given_no_range_until_the_disk_answers() {
 
 #[test]
 fn one_full_disk_of_three_stops_no_range() {
-    let mut sim = Setup::nodes(3).tick(ms(2)).start();
-    let (topic, Cast { range, primary, .. }) = cast(&mut sim);
+    let (mut sim, topic, Cast { range, primary, .. }) = cast(Setup::nodes(3).tick(ms(2)));
     sim.disk(primary).set_capacity(sim.disk(primary).used() + StoreConfig::small().min_free_bytes * 3 / 4);
     sim.run_for(SECOND * 3);
     assert_eq!(sim.produce(&topic, range), Ok(0));
@@ -209,8 +205,7 @@ fn a_node_whose_sync_fails_acknowledges_nothing_more_and_recovers_from_what_is_o
 
 #[test]
 fn a_node_with_a_damaged_raft_store_refuses_to_start_and_rejoins_once_it_is_emptied() {
-    let mut sim = Setup::nodes(3).tick(ms(2)).start();
-    let (topic, Cast { range, follower, .. }) = cast(&mut sim);
+    let (mut sim, topic, Cast { range, follower, .. }) = cast(Setup::nodes(3).tick(ms(2)));
     sim.produce(&topic, range).unwrap();
     sim.crash(follower);
     let disk = sim.disk(follower).clone();
@@ -220,11 +215,8 @@ fn a_node_with_a_damaged_raft_store_refuses_to_start_and_rejoins_once_it_is_empt
 
     sim.start(follower);
     sim.run_until("the node had refused", |sim| !sim.is_up(follower));
-    assert!(
-        matches!(sim.exit(follower), Some(Err(why)) if why.contains("move the directory aside")),
-        "{:?}",
-        sim.exit(follower)
-    );
+    let exit = sim.exit(follower);
+    assert!(matches!(exit, Some(Err(why)) if why.contains("move the directory aside")), "{exit:?}");
 
     sim.wipe(follower);
     sim.start(follower);

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use futures::future::join;
 use rangelog_client::{Client, ErrorKind, Record, Recovery, Result, Start, State, TopicOptions};
-use rangelog_protocol::{api, routing::key_hash};
+use rangelog_protocol::api;
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
     simulation::{Release, Setup, Simulation},
     workload::Subject,
 };
 
-use crate::support::{SECOND, ms};
+use crate::support::{SECOND, key_in_half, ms, send_all};
 
 const TOPIC: &str = "clicks";
 
@@ -20,21 +20,18 @@ fn by_hand() -> TopicOptions {
 }
 
 fn start(options: TopicOptions) -> (Simulation, Subject) {
-    let mut sim = Setup::nodes(3).tick(ms(2)).start();
-    let topic = sim.create_topic(TOPIC, options);
-    (sim, topic)
+    Setup::nodes(3).tick(ms(2)).start_with_topic(TOPIC, options)
 }
 
 /// A key in the lower half of all hashes, and one in the upper.
 fn two_keys() -> [String; 2] {
-    [0, 1].map(|half| (0..).map(|it: u32| it.to_string()).find(|it| key_hash(it.as_bytes()) >> 31 == half).unwrap())
+    [0, 1].map(key_in_half)
 }
 
 /// Stores `value` under both keys.
 async fn write(client: &Client, value: i64) -> Result<()> {
-    let producer = client.producer(TOPIC).open().await?;
-    producer.send_all(two_keys().map(|key| Record::new(value.to_string()).key(key).timestamp(value))).await?;
-    producer.flush().await
+    let records = two_keys().map(|key| Record::new(value.to_string()).key(key).timestamp(value));
+    send_all(client.producer(TOPIC), records.into()).await
 }
 
 /// The values from `start` on, sorted, and the cursor after them.
@@ -141,7 +138,7 @@ fn a_merge_is_called_off_rather_than_let_a_stuck_half_hold_up_the_other() {
         let producer = client.producer(TOPIC).open().await.unwrap();
         let write = async {
             tokio::time::sleep(ms(200)).await;
-            producer.send(Record::new("x").key(two_keys()[1 - stuck as usize].clone())).await?.await
+            producer.send(Record::new("x").key(key_in_half(1 - stuck))).await?.await
         };
         join(client.merge_range(TOPIC, 0), write).await
     });

@@ -13,8 +13,7 @@ use crate::support::{Cast, SECOND, cast, ms, run_until_sealed};
 
 /// Strikes a primary under load, and returns how long a producer then waited. No client may be told anything wrong.
 fn outage(strike: impl Fn(&mut Simulation, Cast)) -> Duration {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let (topic, cast) = cast(&mut sim);
+    let (mut sim, topic, cast) = cast(Setup::nodes(3).tick(ms(4)));
     let workload = sim.start_workload(&topic, &Load::default());
     sim.run_for(ms(300));
 
@@ -73,8 +72,7 @@ fn a_primary_that_is_told_to_stop_hands_over_at_once() {
 
 /// A range whose restarted primary needs a full seal, with a tail that the leader's replica lacks.
 fn about_to_seal() -> (Simulation, Subject, Cast) {
-    let mut sim = Setup::nodes(3).tick(ms(2)).start();
-    let (topic, cast) = cast(&mut sim);
+    let (mut sim, topic, cast) = cast(Setup::nodes(3).tick(ms(2)));
     sim.produce(&topic, cast.range).unwrap();
     sim.network().cut(cast.primary, cast.leader);
     sim.produce_through(&[cast.primary], &topic, cast.range).unwrap();
@@ -123,8 +121,7 @@ fn of_two_leaders_that_seal_at_once_only_one_succeeds() {
 
 #[test]
 fn a_node_on_the_minority_side_refuses_and_says_why() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let (topic, Cast { range, primary, leader, .. }) = cast(&mut sim);
+    let (mut sim, topic, Cast { range, primary, leader, .. }) = cast(Setup::nodes(3).tick(ms(4)));
     sim.isolate(primary);
     sim.produce_through(&[leader], &topic, range).unwrap();
     sim.run_until("it was no longer ready", |sim| !sim.is_ready(primary));
@@ -141,8 +138,7 @@ fn a_node_on_the_minority_side_refuses_and_says_why() {
 
 #[test]
 fn every_acknowledged_record_outlives_a_power_cut_of_all_nodes_in_mid_write() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let (topic, _) = cast(&mut sim);
+    let (mut sim, topic, _) = cast(Setup::nodes(3).tick(ms(4)));
     let workload = sim.start_workload(&topic, &Load::default());
     for changes in 0..6 {
         let before = topic.history.acknowledged();
@@ -158,8 +154,7 @@ fn every_acknowledged_record_outlives_a_power_cut_of_all_nodes_in_mid_write() {
 
 #[test]
 fn a_rolling_restart_shows_a_producer_no_error() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let (topic, _) = cast(&mut sim);
+    let (mut sim, topic, _) = cast(Setup::nodes(3).tick(ms(4)));
     let workload = sim.start_workload(&topic, &Load { producers: 1, ..Load::default() });
     for node in sim.nodes() {
         sim.terminate(node);

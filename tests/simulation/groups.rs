@@ -10,24 +10,20 @@ use rangelog_protocol::{
     checksum,
 };
 use rangelog_tests::{
-    simulation::{
-        Setup, Simulation,
-        network::{CLIENTS, Host},
-    },
+    simulation::{CLIENTS, Host, Setup, Simulation},
     workload::Subject,
 };
 
 use crate::{
     subscribers::{Bare, EVENTUALLY, PROMPTLY, Subscriber, offsets, produce, pushed},
-    support::{SECOND, ms},
+    support::{SECOND, kind, ms, power_cycle},
 };
 
 const GROUP: &str = "billing";
 
 /// Three nodes, and a topic with this many records in each of its ranges.
 fn stage(ranges: u32, records: usize) -> (Simulation, Subject) {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new().ranges(ranges));
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(4)).start_with_topic("orders", TopicOptions::new().ranges(ranges));
     produce(&mut sim, &topic, records);
     (sim, topic)
 }
@@ -65,10 +61,6 @@ fn coordinator_and_others(sim: &mut Simulation) -> (Host, [Host; 2]) {
     join(sim, &[1]).close(sim).unwrap();
     let coordinator = sim.label(home(sim).active.unwrap().primary);
     (coordinator, sim.others(&[coordinator]).try_into().unwrap())
-}
-
-fn kind<T>(outcome: Result<T>) -> Option<ErrorKind> {
-    outcome.err().map(|error| error.kind())
 }
 
 #[test]
@@ -270,10 +262,7 @@ fn a_dry_run_of_a_reset_shows_what_would_change_and_leaves_the_members_alone() {
 #[test]
 fn a_group_that_trimming_overtakes_goes_on_from_the_start_and_says_so() {
     let (mut sim, _) = stage(1, 6);
-    let mut member = join(&mut sim, &[1]);
-    let handled = member.take(&mut sim, 1);
-    member.commit(&mut sim, &handled).unwrap();
-    member.close(&mut sim).unwrap();
+    join(&mut sim, &[1]).commit_and_leave(&mut sim, 1);
     sim.ask(|client| async move { client.advance_start("orders", 0, 4).await }).unwrap();
 
     let mut member = join(&mut sim, &[1]);
@@ -302,10 +291,7 @@ fn a_position_past_the_end_is_refused_rather_than_waited_for() {
 #[test]
 fn positions_outlive_checkpoints_trimming_and_a_restart_of_every_node() {
     let (mut sim, _) = stage(1, 2);
-    let mut member = join(&mut sim, &[1]);
-    let handled = member.take(&mut sim, 1);
-    member.commit(&mut sim, &handled).unwrap();
-    member.close(&mut sim).unwrap();
+    join(&mut sim, &[1]).commit_and_leave(&mut sim, 1);
     let written =
         sim.metadata().range(home(&sim).id).map(|range| sim.backend(1).reads.horizons.get(range.id).unwrap().commit);
 
@@ -319,21 +305,15 @@ fn positions_outlive_checkpoints_trimming_and_a_restart_of_every_node() {
         describe(&mut sim).unwrap();
     }
     assert!(Some(home(&sim).start) > written, "the record of the commit was never trimmed");
-    sim.nodes().for_each(|node| sim.power_cut(node));
-    sim.nodes().for_each(|node| sim.start(node));
-    sim.run_until_healthy();
+    power_cycle(&mut sim);
     assert_eq!(committed(&mut sim), [Some(1)]);
 }
 
 #[test]
 fn the_internal_topic_is_hidden_and_gains_replicas_as_the_cluster_grows() {
-    let mut sim = Setup::nodes(1).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new());
+    let (mut sim, topic) = Setup::nodes(1).tick(ms(4)).start_with_topic("orders", TopicOptions::new());
     produce(&mut sim, &topic, 1);
-    let mut member = join(&mut sim, &[1]);
-    let handled = member.take(&mut sim, 1);
-    member.commit(&mut sim, &handled).unwrap();
-    member.close(&mut sim).unwrap();
+    join(&mut sim, &[1]).commit_and_leave(&mut sim, 1);
 
     let refusals = sim.ask(|client| async move {
         assert_eq!(client.list_topics().await.unwrap().len(), 1);

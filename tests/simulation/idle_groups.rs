@@ -1,14 +1,14 @@
 //! Groups that nobody uses: what they cost the others, and when they go.
 
 use futures::future::join_all;
-use rangelog_client::{Client, GroupKind, GroupPosition, Place, Record, TopicOptions};
+use rangelog_client::{GroupKind, GroupPosition, Place, Record, TopicOptions};
 use rangelog_peer::messages::{
     ClassicCommitRequest, ClassicJoinRequest, ClassicPosition, ClassicProtocol, ClassicVerdict as Verdict,
 };
 use rangelog_protocol::checksum;
 use rangelog_tests::simulation::{Release, Setup, Simulation};
 
-use crate::support::{SECOND, ms};
+use crate::support::{SECOND, group_names, ms, power_cycle, store};
 
 const DAY_MS: i64 = 86_400_000;
 
@@ -46,21 +46,15 @@ fn join(sim: &mut Simulation, group: &str, session_timeout_ms: u32) {
     assert_eq!(sim.on(1, async move |_| delivery.classic_join(request).await).unwrap().verdict(), Verdict::Accepted);
 }
 
-fn listed(sim: &mut Simulation) -> Vec<String> {
-    sim.ask(|client| async move { client.list_groups().await }).unwrap().into_iter().map(|it| it.group).collect()
-}
-
 /// The groups that are left once days have passed, and the coordinators have looked at theirs.
 fn listed_after_days(sim: &mut Simulation, days: i64) -> Vec<String> {
     sim.nodes().for_each(|node| sim.machine(node).skip_time((days * DAY_MS) as u64));
     sim.run_for(SECOND * 3);
-    listed(sim)
+    group_names(sim)
 }
 
 fn restart_all(sim: &mut Simulation) {
-    sim.nodes().for_each(|node| sim.power_cut(node));
-    sim.nodes().for_each(|node| sim.start(node));
-    sim.run_until_healthy();
+    power_cycle(sim);
     sim.run_for(SECOND * 3);
 }
 
@@ -79,7 +73,7 @@ fn more_idle_groups_than_may_be_in_use_refuse_nobody_and_outlast_a_restart() {
     join(&mut sim, &neighbours[0], 600_000);
 
     restart_all(&mut sim);
-    assert_eq!(listed(&mut sim).len(), neighbours.len());
+    assert_eq!(group_names(&mut sim).len(), neighbours.len());
     let oldest = neighbours[1].clone();
     let described = sim.ask(|client| async move { client.describe_group(&oldest).await }).unwrap();
     assert_eq!(described.ranges[0].committed, Some(0));
@@ -124,20 +118,16 @@ fn an_idle_group_stays_for_as_long_as_its_position_leads_to_a_record() {
 fn partitions_of_an_elastic_topic_that_nobody_writes_keep_no_group() {
     let mut sim = stage();
     sim.create_topic("clicks", kept_for("5d").elastic(true).set("kafka.partitions", "4"));
-    let write = |client: Client| async move {
-        let producer = client.producer("clicks").open().await?;
-        producer.send_all([Record::new("click").key("the only key")]).await?;
-        producer.flush().await
-    };
+    let write = |sim: &mut Simulation| store(sim, "clicks", [Record::new("click").key("the only key")]);
     let positions = Vec::from_iter((0..4).map(|partition| GroupPosition::new(Place::Partition(partition), 0)));
     sim.ask(|client| async move { client.set_group_positions("g", GroupKind::Kafka, "clicks", positions).await })
         .unwrap();
     assert_eq!(listed_after_days(&mut sim, 6), ["g"]);
-    sim.ask(write).unwrap();
+    write(&mut sim);
     assert_eq!(listed_after_days(&mut sim, 2), ["g"]);
 
     // The topic lives on, but the group's place in its one written partition is gone.
-    sim.ask(write).unwrap();
+    write(&mut sim);
     sim.ask(|client| async move { client.advance_start("clicks", 0, 2).await }).unwrap();
     assert_eq!(listed_after_days(&mut sim, 1), [""; 0]);
 }

@@ -29,8 +29,7 @@ fn every_segment_has_a_copy_in_each_rack() {
 
 #[test]
 fn primaries_even_out_after_a_node_returns() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new().ranges(9));
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(4)).start_with_topic("orders", TopicOptions::new().ranges(9));
     assert_eq!(primaries(&sim, &topic), [3, 3, 3]);
 
     sim.crash(2);
@@ -42,8 +41,7 @@ fn primaries_even_out_after_a_node_returns() {
 
 #[test]
 fn a_node_that_joins_takes_its_share_of_writes() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", TopicOptions::new().ranges(8));
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(4)).start_with_topic("orders", TopicOptions::new().ranges(8));
     sim.add_node();
     sim.run_until("it had its share", |sim| primaries(sim, &topic) == [2, 2, 2, 2]);
     sim.audit(&topic).unwrap();
@@ -51,8 +49,7 @@ fn a_node_that_joins_takes_its_share_of_writes() {
 
 #[test]
 fn altering_the_replica_count_applies_to_what_is_already_stored() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let topic = sim.create_topic("orders", rolling().replicas(1));
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(4)).start_with_topic("orders", rolling().replicas(1));
     sim.fill(&topic, 0, 200).unwrap();
     let alter = |sim: &mut Simulation, replicas| {
         let options = TopicOptions::new().replicas(replicas);
@@ -72,8 +69,7 @@ fn altering_the_replica_count_applies_to_what_is_already_stored() {
 
 #[test]
 fn a_decommissioned_node_is_emptied_under_load_before_it_leaves() {
-    let mut sim = Setup::nodes(4).tick(ms(2)).start();
-    let topic = sim.create_topic("orders", rolling().ranges(4));
+    let (mut sim, topic) = Setup::nodes(4).tick(ms(2)).start_with_topic("orders", rolling().ranges(4));
     sim.fill(&topic, 0, 200).unwrap();
     let workload = sim.start_workload(&topic, &Load::default());
     let leaver = sim.leader().unwrap();

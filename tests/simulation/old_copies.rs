@@ -17,8 +17,7 @@ enum Backup {
 
 /// Returns with the old copy started beside the one witness, which has restarted and lacks the last record.
 fn restore_beside_a_witness(sabotage: Option<Sabotage>, backup: Backup) -> (Simulation, Subject, Cast) {
-    let mut sim = Setup::nodes(3).tick(ms(2)).sabotage(sabotage).start();
-    let (topic, cast) = cast(&mut sim);
+    let (mut sim, topic, cast) = cast(Setup::nodes(3).tick(ms(2)).sabotage(sabotage));
     let Cast { range, leader: witness, follower, .. } = cast;
     sim.produce(&topic, range).unwrap();
     if let Backup::OfAStoppedNode = backup {

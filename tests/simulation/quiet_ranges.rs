@@ -8,7 +8,7 @@ use rangelog_client::TopicOptions;
 use rangelog_peer::RangeId;
 use rangelog_protocol::Offset;
 use rangelog_tests::{
-    simulation::{Setup, Simulation, Task, network::Host},
+    simulation::{Host, Setup, Simulation, Task},
     workload::Subject,
 };
 

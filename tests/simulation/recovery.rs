@@ -1,7 +1,8 @@
 //! Faults beyond the budget: a range stops and says why, until an operator accepts the loss by name.
 
-use rangelog_client::{Error, Recovery, RecoveryReport, TopicOptions};
+use rangelog_client::{Recovery, RecoveryReport, TopicOptions};
 use rangelog_tests::{
+    actors::read_all,
     checker::check,
     simulation::{Setup, Simulation},
     workload::Subject,
@@ -9,8 +10,8 @@ use rangelog_tests::{
 
 use crate::support::{Cast, SECOND, cast, ms, path_of, settle};
 
-fn cluster(nodes: u32) -> Simulation {
-    Setup::nodes(nodes).tick(ms(8)).start()
+fn cluster(nodes: u32) -> Setup {
+    Setup::nodes(nodes).tick(ms(8))
 }
 
 fn recover(sim: &mut Simulation, through: u32, recovery: Recovery) -> RecoveryReport {
@@ -20,15 +21,7 @@ fn recover(sim: &mut Simulation, through: u32, recovery: Recovery) -> RecoveryRe
 
 /// The offsets of all that a range still has. The checker is not asked, since an accepted loss leaves a gap.
 fn offsets(sim: &mut Simulation, range: u32) -> Vec<u64> {
-    let read = sim.ask(|client| async move {
-        let mut reader = client.reader("orders").range(range).open().await?;
-        let mut offsets = Vec::new();
-        while let Some(record) = reader.next().await? {
-            offsets.push(record.offset);
-        }
-        Ok::<_, Error>(offsets)
-    });
-    read.unwrap()
+    sim.ask(|client| read_all(client.reader("orders").range(range))).unwrap().iter().map(|it| it.offset).collect()
 }
 
 /// Waits until a range is given up, and returns what a reader is then told. No client has been told anything wrong.
@@ -41,8 +34,7 @@ fn refusal(sim: &mut Simulation, topic: &Subject, range: u32) -> String {
 
 #[test]
 fn a_range_whose_only_copy_is_wiped_says_why_and_goes_on_once_the_loss_is_accepted() {
-    let mut sim = cluster(3);
-    let topic = sim.create_topic("orders", TopicOptions::new().replicas(1));
+    let (mut sim, topic) = cluster(3).start_with_topic("orders", TopicOptions::new().replicas(1));
     sim.produce(&topic, 0).unwrap();
     let primary = sim.primary(&topic, 0);
     sim.wipe(primary);
@@ -62,8 +54,7 @@ fn a_range_whose_only_copy_is_wiped_says_why_and_goes_on_once_the_loss_is_accept
 
 #[test]
 fn a_record_whose_two_copies_are_both_lost_is_not_sealed_away_by_the_third() {
-    let mut sim = cluster(3);
-    let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
+    let (mut sim, topic, Cast { range, primary, leader, follower }) = cast(cluster(3));
     sim.network().cut(primary, leader);
     sim.produce_through(&[primary], &topic, range).unwrap();
     sim.network().reset(primary, leader);
@@ -80,8 +71,7 @@ fn a_record_whose_two_copies_are_both_lost_is_not_sealed_away_by_the_third() {
 
 #[test]
 fn a_node_that_kept_its_identity_but_lost_its_whole_store_does_not_vouch_for_an_empty_copy() {
-    let mut sim = cluster(1);
-    let topic = sim.create_topic("orders", TopicOptions::new());
+    let (mut sim, topic) = cluster(1).start_with_topic("orders", TopicOptions::new());
     sim.produce(&topic, 0).unwrap();
     sim.crash(1);
     let disk = sim.disk(1).clone();
@@ -98,8 +88,7 @@ fn a_node_that_kept_its_identity_but_lost_its_whole_store_does_not_vouch_for_an_
 
 #[test]
 fn accepting_the_loss_of_a_damaged_copy_keeps_the_records_before_the_damage() {
-    let mut sim = cluster(1);
-    let topic = sim.create_topic("orders", TopicOptions::new());
+    let (mut sim, topic) = cluster(1).start_with_topic("orders", TopicOptions::new());
     sim.fill(&topic, 0, 80).unwrap();
     settle(&mut sim);
     sim.disk(1).flip_bit(&path_of(sim.active(&topic, 0).segment), 30_000);
@@ -114,8 +103,7 @@ fn accepting_the_loss_of_a_damaged_copy_keeps_the_records_before_the_damage() {
 
 #[test]
 fn two_survivors_of_five_keep_all_that_either_holds_and_turn_the_lost_nodes_away() {
-    let mut sim = cluster(5);
-    let topic = sim.create_topic("orders", TopicOptions::new().replicas(5));
+    let (mut sim, topic) = cluster(5).start_with_topic("orders", TopicOptions::new().replicas(5));
     let primary = sim.primary(&topic, 0);
     let ahead = sim.others(&[primary])[0];
     let behind = sim.others(&[primary])[1];

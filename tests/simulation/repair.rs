@@ -22,8 +22,8 @@ fn with_a_sealed_segment(scrubs: bool) -> (Simulation, Subject, String) {
 
 #[test]
 fn a_follower_that_missed_more_than_memory_holds_catches_up_from_disk() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).configure(|_, it| it.cluster.liveness_timeout = SECOND * 60).start();
-    let (topic, Cast { range, primary, leader, follower }) = cast(&mut sim);
+    let setup = Setup::nodes(3).tick(ms(4)).configure(|_, it| it.cluster.liveness_timeout = SECOND * 60);
+    let (mut sim, topic, Cast { range, primary, leader, follower }) = cast(setup);
     let segment = sim.active(&topic, range).segment;
     sim.sever(primary, follower);
     sim.fill(&topic, range, 1024).unwrap();
@@ -142,8 +142,7 @@ fn with_no_good_copy_a_read_fails_and_names_the_place() {
 
 #[test]
 fn replacing_all_three_disks_one_after_another_loses_nothing() {
-    let mut sim = Setup::nodes(3).tick(ms(2)).start();
-    let topic = sim.create_topic("orders", rolling().ranges(2));
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(2)).start_with_topic("orders", rolling().ranges(2));
     for node in sim.nodes() {
         sim.fill(&topic, node % 2, 100).unwrap();
         let old = sim.backend(node).cluster.me();
@@ -157,8 +156,7 @@ fn replacing_all_three_disks_one_after_another_loses_nothing() {
 
 #[test]
 fn a_follower_that_looks_alive_but_gets_no_appends_counts_as_under_replicated() {
-    let mut sim = Setup::nodes(3).tick(ms(4)).start();
-    let (topic, Cast { range, primary, follower, .. }) = cast(&mut sim);
+    let (mut sim, topic, Cast { range, primary, follower, .. }) = cast(Setup::nodes(3).tick(ms(4)));
     sim.sever(primary, follower);
     sim.produce_through(&[primary], &topic, range).unwrap();
     assert!(sim.run_until_or(SECOND * 5, |sim| sim.metadata().under_replicated() == 1));

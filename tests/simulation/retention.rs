@@ -5,19 +5,19 @@ use rangelog_cluster::Segments;
 use rangelog_runtime::simulation::EPOCH_MS;
 use rangelog_tests::{
     history::Action,
-    simulation::{Setup, Simulation, network::CLIENTS},
+    simulation::{CLIENTS, Setup, Simulation},
+    workload::Subject,
 };
 
-use crate::support::{SECOND, ms, rolling, settle, stored};
+use crate::support::{SECOND, ms, rolling, settle, store, stored};
 
-fn cluster() -> Simulation {
-    Setup::nodes(3).tick(ms(4)).start()
+fn cluster(options: TopicOptions) -> (Simulation, Subject) {
+    Setup::nodes(3).tick(ms(4)).start_with_topic("orders", options)
 }
 
 #[test]
 fn records_are_kept_for_their_time_and_then_deleted() {
-    let mut sim = cluster();
-    let topic = sim.create_topic("orders", rolling().set("retention.ms", "10s"));
+    let (mut sim, topic) = cluster(rolling().set("retention.ms", "10s"));
     sim.fill(&topic, 0, 200).unwrap();
     sim.run_for(SECOND * 8);
     assert_eq!(sim.read(&topic, 0), Ok(25));
@@ -38,12 +38,7 @@ fn age_counts_from_when_a_record_was_stored_whatever_its_timestamp() {
     ] {
         let mut sim = Setup::nodes(1).tick(ms(10)).start();
         let topic = sim.create_topic("orders", options.set("retention.ms", "10s"));
-        let produced = sim.ask(|client| async move {
-            let producer = client.producer("orders").open().await?;
-            producer.send_all([Record::new("backfill").timestamp(timestamp)]).await?;
-            producer.flush().await
-        });
-        produced.unwrap();
+        store(&mut sim, "orders", [Record::new("backfill").timestamp(timestamp)]);
 
         sim.run_for(SECOND * 9);
         assert_eq!(sim.range(&topic, 0).start.0, 0, "dated {timestamp}");
@@ -73,8 +68,7 @@ fn a_roll_costs_the_same_however_many_segments_its_range_has() {
 
 #[test]
 fn a_range_is_cut_back_to_its_size_but_no_further() {
-    let mut sim = cluster();
-    let topic = sim.create_topic("orders", rolling().set("retention.bytes", "200KiB"));
+    let (mut sim, topic) = cluster(rolling().set("retention.bytes", "200KiB"));
     sim.fill(&topic, 0, 800).unwrap();
     settle(&mut sim);
 
@@ -87,8 +81,7 @@ fn a_range_is_cut_back_to_its_size_but_no_further() {
 
 #[test]
 fn a_cursor_behind_the_start_is_told_where_the_log_begins() {
-    let mut sim = cluster();
-    let topic = sim.create_topic("orders", rolling());
+    let (mut sim, topic) = cluster(rolling());
     sim.fill(&topic, 0, 200).unwrap();
 
     let resumed = sim.ask(|client| async move {
@@ -103,8 +96,7 @@ fn a_cursor_behind_the_start_is_told_where_the_log_begins() {
 
 #[test]
 fn a_retry_is_recognised_after_its_record_has_expired_and_its_primary_has_died() {
-    let mut sim = cluster();
-    let topic = sim.create_topic("orders", rolling().set("retention.ms", "1s"));
+    let (mut sim, topic) = cluster(rolling().set("retention.ms", "1s"));
     let primary = sim.primary(&topic, 0);
     let patient = sim.writer(&topic, primary, SECOND * 60);
     sim.network().cut(primary, CLIENTS);
@@ -122,8 +114,7 @@ fn a_retry_is_recognised_after_its_record_has_expired_and_its_primary_has_died()
 
 #[test]
 fn deleting_a_topic_frees_its_disk_also_on_a_node_that_was_down() {
-    let mut sim = cluster();
-    let topic = sim.create_topic("orders", rolling());
+    let (mut sim, topic) = cluster(rolling());
     sim.fill(&topic, 0, 200).unwrap();
     settle(&mut sim);
     sim.crash(3);

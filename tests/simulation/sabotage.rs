@@ -4,7 +4,7 @@ use rangelog_runtime::Sabotage;
 use rangelog_tests::{
     checker::Anomaly,
     history::Action,
-    simulation::{Setup, Simulation, network::CLIENTS},
+    simulation::{CLIENTS, Setup, Simulation},
     workload::Subject,
 };
 
@@ -13,8 +13,7 @@ use crate::support::{Cast, SECOND, cast, contents, ms, run_until_sealed};
 #[track_caller]
 fn catches(sabotage: Sabotage, anomaly: Anomaly, story: impl Fn(&mut Simulation, &Subject, Cast)) {
     let verdict = |sabotage| {
-        let mut sim = Setup::nodes(3).sabotage(sabotage).start();
-        let (topic, cast) = cast(&mut sim);
+        let (mut sim, topic, cast) = cast(Setup::nodes(3).sabotage(sabotage));
         story(&mut sim, &topic, cast);
         sim.set_tick(ms(10));
         sim.audit(&topic)

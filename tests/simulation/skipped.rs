@@ -2,16 +2,14 @@
 
 use std::time::Duration;
 
-use rangelog_client::{ErrorKind, GroupReset, Job, Queue, Record, ResetTo, Start, TopicOptions};
-use rangelog_protocol::{
-    api::{self, subscribe_response::Event},
-    routing::key_hash,
-};
+use rangelog_client::{ErrorKind, GroupReset, Queue, Record, ResetTo, Start, TopicOptions};
+use rangelog_protocol::api::{self, subscribe_response::Event};
 use rangelog_tests::simulation::{Release, Setup, Simulation};
 
 use crate::{
+    queues::{self, take},
     subscribers::{Bare, Subscriber},
-    support::{SECOND, let_days_pass, ms},
+    support::{SECOND, key_in_half, let_days_pass, ms, store},
 };
 
 const TOPIC: &str = "clicks";
@@ -31,14 +29,7 @@ fn stage_of(release: Release) -> Simulation {
 
 /// Stores two records in each half of the keys.
 fn write(sim: &mut Simulation) {
-    let key = |half| (0..).map(|it: u32| it.to_string()).find(|it| key_hash(it.as_bytes()) >> 31 == half).unwrap();
-    let records = [0, 0, 1, 1].map(|half| Record::new("x").key(key(half)));
-    let written = sim.ask(|client| async move {
-        let producer = client.producer(TOPIC).open().await?;
-        producer.send_all(records).await?;
-        producer.flush().await
-    });
-    written.unwrap();
+    store(sim, TOPIC, [0, 0, 1, 1].map(|half| Record::new("x").key(key_in_half(half))));
 }
 
 fn split(sim: &mut Simulation, range: u32) {
@@ -81,14 +72,6 @@ fn join(sim: &mut Simulation) -> Subscriber {
     Subscriber::open(sim, &[1], TOPIC, |it| it.group(GROUP)).unwrap()
 }
 
-/// A member commits so many records, and leaves.
-fn read(sim: &mut Simulation, records: usize) {
-    let mut member = join(sim);
-    let handled = member.take(sim, records);
-    member.commit(sim, &handled).unwrap();
-    member.close(sim).unwrap();
-}
-
 /// A member that does not follow reads to the end. Gives how many records it got, and how many it was told were skipped.
 fn finish(sim: &mut Simulation) -> (u64, u64) {
     let finished: rangelog_client::Result<_> = sim.ask(|client| async move {
@@ -107,7 +90,7 @@ fn finish(sim: &mut Simulation) -> (u64, u64) {
 #[test]
 fn a_group_is_told_once_of_a_sealed_range_that_was_trimmed_to_its_end() {
     let mut sim = stage();
-    read(&mut sim, 1);
+    join(&mut sim).commit_and_leave(&mut sim, 1);
     // Its children have no records, so it stays for their producers' sake.
     split(&mut sim, 0);
     trim(&mut sim, 0, 4);
@@ -117,7 +100,7 @@ fn a_group_is_told_once_of_a_sealed_range_that_was_trimmed_to_its_end() {
 #[test]
 fn a_group_that_was_idle_through_the_upgrade_is_told_of_ranges_that_it_never_saw() {
     let mut sim = stage_of(Release::Old);
-    read(&mut sim, 1);
+    join(&mut sim).commit_and_leave(&mut sim, 1);
     sim.install(1, Release::New);
     restart(&mut sim);
     let_days_pass(&mut sim, 1);
@@ -130,7 +113,7 @@ fn a_group_that_was_idle_through_the_upgrade_is_told_of_ranges_that_it_never_saw
 #[test]
 fn a_group_is_told_which_records_went_with_whole_generations_of_ranges() {
     let mut sim = stage();
-    read(&mut sim, 1);
+    join(&mut sim).commit_and_leave(&mut sim, 1);
     grow(&mut sim);
     restart(&mut sim);
     remove(&mut sim, &[0, 1, 2]);
@@ -171,7 +154,7 @@ fn a_group_that_had_finished_them_or_came_later_or_began_at_the_end_is_told_noth
 fn a_reset_moves_what_a_group_has_to_lose() {
     for (reads_first, to, expected) in [(true, ResetTo::Beginning, (4, 8)), (false, ResetTo::End, (0, 0))] {
         let mut sim = stage();
-        read(&mut sim, 1);
+        join(&mut sim).commit_and_leave(&mut sim, 1);
         grow(&mut sim);
         if reads_first {
             finish(&mut sim);
@@ -217,7 +200,7 @@ fn a_group_that_has_committed_nothing_in_a_fixed_topic_is_told_too() {
     sim.create_topic(TOPIC, TopicOptions::new().ranges(1));
     write(&mut sim);
     trim(&mut sim, 0, 1);
-    read(&mut sim, 0);
+    join(&mut sim).commit_and_leave(&mut sim, 0);
     trim(&mut sim, 0, 3);
     assert_eq!(finish(&mut sim), (1, 2));
 }
@@ -262,23 +245,10 @@ fn workers(sim: &mut Simulation, is_ordered: bool) -> Queue {
     sim.client().queue(GROUP, [TOPIC]).ordered(is_ordered)
 }
 
-fn take(sim: &mut Simulation, queue: &Queue) -> Option<Job> {
-    let queue = queue.clone();
-    sim.run(async move { queue.take(Duration::ZERO).await }).unwrap()
-}
-
 /// Finishes up to `most` records, and gives how many that were, and how many were reported as skipped.
-fn work(sim: &mut Simulation, queue: &Queue, most: u64) -> (u64, u64) {
-    let mut done = 0;
-    let mut skipped = 0;
-    while done < most
-        && let Some(job) = take(sim, queue)
-    {
-        done += 1;
-        skipped += job.skipped;
-        sim.ask(|client| async move { client.ack(&job.receipt).await }).unwrap();
-    }
-    (done, skipped)
+fn work(sim: &mut Simulation, queue: &Queue, most: usize) -> (usize, u64) {
+    let (offsets, skipped) = queues::work(sim, queue, most);
+    (offsets.len(), skipped)
 }
 
 #[test]
@@ -307,13 +277,13 @@ fn a_record_that_is_with_a_worker_when_its_range_is_removed_is_lost_only_if_the_
             let mut sim = stage();
             let queue = workers(&mut sim, is_ordered);
             work(&mut sim, &queue, 3);
-            let job = take(&mut sim, &queue).unwrap();
+            let job = take(&mut sim, &queue, Duration::ZERO).unwrap().unwrap();
             split(&mut sim, 0);
             write(&mut sim);
             remove(&mut sim, &[0]);
             restart(&mut sim);
             if is_ordered {
-                assert_eq!(take(&mut sim, &queue), None, "its key is still with the worker");
+                assert_eq!(take(&mut sim, &queue, Duration::ZERO), Ok(None), "its key is still with the worker");
             }
 
             let settled = sim.ask(|client| async move {

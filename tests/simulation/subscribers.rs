@@ -10,10 +10,7 @@ use rangelog_protocol::{
     api::{self, subscribe_response::Event, subscriptions_client::SubscriptionsClient},
 };
 use rangelog_tests::{
-    simulation::{
-        Simulation,
-        network::{CLIENTS, Host},
-    },
+    simulation::{CLIENTS, Host, Simulation},
     workload::Subject,
 };
 use tokio::time::timeout;
@@ -81,6 +78,14 @@ impl Subscriber {
 
     pub fn close(mut self, sim: &mut Simulation) -> Result<()> {
         sim.run(self.0.take().unwrap().close())
+    }
+
+    /// Waits for `count` records, commits them, and closes.
+    #[track_caller]
+    pub fn commit_and_leave(mut self, sim: &mut Simulation, count: usize) {
+        let handled = self.take(sim, count);
+        self.commit(sim, &handled).unwrap();
+        self.close(sim).unwrap();
     }
 
     pub fn client(&self) -> &Subscription {

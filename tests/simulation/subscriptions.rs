@@ -6,7 +6,7 @@ use rangelog_broker::Sources;
 use rangelog_client::{ErrorKind, Start, TopicOptions};
 use rangelog_protocol::api::{self, subscription::From};
 use rangelog_tests::{
-    simulation::{Setup, Simulation, network::Host},
+    simulation::{Host, Setup, Simulation},
     workload::Subject,
 };
 
@@ -172,32 +172,23 @@ fn each_bad_subscription_is_refused_with_its_cause() {
         api::Subscription { membership: Some(membership), ..orders() }
     };
     let from = |from| api::Subscription { from: Some(from), ..orders() };
+    let internal = api::Subscription { topic: "#groups".to_owned(), wait_for_topic: true, ..orders() };
+    let member_from_foreign = api::Subscription { from: Some(From::Cursor(foreign.clone())), ..member("g", "") };
+    let member_of_one_range = api::Subscription { range: Some(0), ..member("g", "") };
     for (open, kind, words) in [
         (api::Subscription { topic: "odrers".to_owned(), ..orders() }, ErrorKind::UnknownTopic, "odrers"),
-        (
-            api::Subscription { topic: "#groups".to_owned(), wait_for_topic: true, ..orders() },
-            ErrorKind::InvalidArgument,
-            "name",
-        ),
+        (internal, ErrorKind::InvalidArgument, "name"),
         (api::Subscription { window_records: Some(0), ..orders() }, ErrorKind::InvalidArgument, "0 records"),
         (api::Subscription { window_bytes: Some(0), ..orders() }, ErrorKind::InvalidArgument, "0 bytes"),
         (api::Subscription { window_records: Some(u32::MAX), ..orders() }, ErrorKind::InvalidArgument, "1 to 1000000"),
         (api::Subscription { window_bytes: Some(u32::MAX), ..orders() }, ErrorKind::InvalidArgument, "1 to 64MiB"),
         (api::Subscription { range: Some(1), ..orders() }, ErrorKind::UnknownRange, "no range 1"),
         (api::Subscription { range: Some(0), ..from(From::Offset(1)) }, ErrorKind::OffsetOutOfRange, "past the end"),
-        (from(From::Cursor(foreign.clone())), ErrorKind::InvalidCursor, "another topic"),
-        (
-            api::Subscription { from: Some(From::Cursor(foreign)), ..member("g", "") },
-            ErrorKind::InvalidCursor,
-            "another topic",
-        ),
+        (from(From::Cursor(foreign)), ErrorKind::InvalidCursor, "another topic"),
+        (member_from_foreign, ErrorKind::InvalidCursor, "another topic"),
         (member("", ""), ErrorKind::InvalidArgument, "0 bytes long"),
         (member("g", "nobody"), ErrorKind::InvalidArgument, "no member to replace"),
-        (
-            api::Subscription { range: Some(0), ..member("g", "") },
-            ErrorKind::InvalidArgument,
-            "either a range or a group",
-        ),
+        (member_of_one_range, ErrorKind::InvalidArgument, "either a range or a group"),
     ] {
         let error = Bare::open(&mut sim, 1, open).hear(&mut sim).unwrap_err();
         assert!(error.kind() == kind && error.message().contains(words), "{words}: {error:?}");

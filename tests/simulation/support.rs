@@ -1,15 +1,19 @@
 //! What several stories need.
 
-use std::time::Duration;
+use std::{io::Write, sync::Arc, time::Duration};
 
-use rangelog_client::TopicOptions;
+use rangelog_client::{ErrorKind, ProducerBuilder, Record, Result, TopicOptions};
 use rangelog_peer::SegmentRef;
+use rangelog_protocol::routing::key_hash;
+use rangelog_runtime::network::Network;
 use rangelog_tests::{
-    simulation::{Release, Simulation, network::Host},
+    simulation::{CLIENTS, Host, Release, Setup, Simulation},
     workload::Subject,
 };
+use tempfile::NamedTempFile;
 
 pub const SECOND: Duration = Duration::from_secs(1);
+pub const PASSWORD: &str = "open sesame";
 
 pub fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -18,6 +22,58 @@ pub fn ms(milliseconds: u64) -> Duration {
 /// A topic whose segments roll at 64 KiB.
 pub fn rolling() -> TopicOptions {
     TopicOptions::new().set("segment.bytes", "64KiB")
+}
+
+/// A key in the lower half of all hashes for 0, and in the upper half for 1.
+pub fn key_in_half(half: u32) -> String {
+    (0..).map(|it: u32| it.to_string()).find(|it| key_hash(it.as_bytes()) >> 31 == half).unwrap()
+}
+
+pub fn kind<T>(outcome: Result<T>) -> Option<ErrorKind> {
+    outcome.err().map(|error| error.kind())
+}
+
+/// The network as clients use it.
+pub fn network(sim: &Simulation) -> Arc<dyn Network> {
+    sim.network().interface(CLIENTS)
+}
+
+/// Sends these records through a new producer, and waits until all are stored.
+pub async fn send_all(producer: ProducerBuilder, records: Vec<Record>) -> Result<()> {
+    let producer = producer.open().await?;
+    producer.send_all(records).await?;
+    producer.flush().await
+}
+
+/// Stores these records through any node.
+#[track_caller]
+pub fn store(sim: &mut Simulation, topic: &str, records: impl IntoIterator<Item = Record>) {
+    sim.ask(|client| send_all(client.producer(topic), Vec::from_iter(records))).unwrap();
+}
+
+pub fn group_names(sim: &mut Simulation) -> Vec<String> {
+    sim.ask(|client| async move { client.list_groups().await }).unwrap().into_iter().map(|it| it.group).collect()
+}
+
+/// Starts a cluster that needs logins, in which `admin` has [`PASSWORD`].
+pub fn start_with_logins(setup: Setup) -> Simulation {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(PASSWORD.as_bytes()).unwrap();
+    let setup = setup.configure(move |_, settings| {
+        settings.security.auth = true;
+        settings.security.admin_password_file = Some(file.path().to_owned());
+    });
+    let mut sim = setup.start();
+    sim.run_until("there was an administrator", |sim| sim.metadata().has_administrator());
+    sim
+}
+
+/// Cuts every node's power at once, starts them again, and lets time pass until the cluster is healthy.
+#[track_caller]
+pub fn power_cycle(sim: &mut Simulation) {
+    sim.nodes().for_each(|node| sim.power_cut(node));
+    sim.nodes().for_each(|node| sim.start(node));
+    sim.run_until_healthy();
 }
 
 /// Who does what for a range on three nodes.
@@ -31,13 +87,14 @@ pub struct Cast {
     pub follower: Host,
 }
 
-/// A topic on three nodes, with a range whose primary is not the leader.
-pub fn cast(sim: &mut Simulation) -> (Subject, Cast) {
-    let topic = sim.create_topic("orders", TopicOptions::new().ranges(2));
+/// Starts a cluster of three nodes with a topic, and picks a range whose primary is not the leader.
+pub fn cast(setup: Setup) -> (Simulation, Subject, Cast) {
+    let (sim, topic) = setup.start_with_topic("orders", TopicOptions::new().ranges(2));
     let leader = sim.leader().expect("a healthy cluster has a leader");
     let range = (0..2).find(|range| sim.primary(&topic, *range) != leader).expect("primaries are spread");
     let primary = sim.primary(&topic, range);
-    (topic, Cast { range, primary, leader, follower: sim.others(&[primary, leader])[0] })
+    let follower = sim.others(&[primary, leader])[0];
+    (sim, topic, Cast { range, primary, leader, follower })
 }
 
 /// Lets time pass until the range's active segment is no longer `segment`.

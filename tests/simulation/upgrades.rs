@@ -6,7 +6,7 @@ use rangelog_client::{Acl, Grant, Permission, Scope};
 use rangelog_protocol::{ErrorKind, FormatLevel};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
-    simulation::{OLD_LEVEL, Release, Setup, Simulation, network::Host},
+    simulation::{Host, OLD_LEVEL, Release, Setup, Simulation},
     workload::Load,
 };
 

@@ -1,5 +1,6 @@
 //! Whole-cluster tests: processes, containers and simulation.
 
+pub mod actors;
 pub mod checker;
 pub mod history;
 pub mod kafka;

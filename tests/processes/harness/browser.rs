@@ -86,9 +86,8 @@ impl Browser {
                 .unwrap()
         };
         let target = self.post("element", json!({ "using": "xpath", "value": path })).unwrap();
-        act(
-            json!([{ "type": "pointerMove", "origin": target, "x": 0, "y": 0 }, { "type": "pointerDown", "button": 0 }]),
-        );
+        let approach = json!({ "type": "pointerMove", "origin": target, "x": 0, "y": 0 });
+        act(json!([approach, { "type": "pointerDown", "button": 0 }]));
         meanwhile();
         act(json!([{ "type": "pointerUp", "button": 0 }]));
     }

@@ -34,6 +34,13 @@ impl Cluster {
         cluster
     }
 
+    /// One node, ready, and a client of it. The node ends when the cluster is dropped.
+    pub fn of_one() -> (Self, Cli) {
+        let cluster = Self::start(1);
+        let cli = cluster.cli();
+        (cluster, cli)
+    }
+
     /// Nodes 1 to `founders`, none of them started.
     pub fn plan(founders: u32) -> Self {
         let root = TempDir::new().unwrap();

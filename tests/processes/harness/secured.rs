@@ -93,10 +93,7 @@ impl Secured {
 
     pub fn client(&self, user: &str, node: u32) -> Client {
         let builder = Client::builder([self.cluster.via(node).servers]).timeout(PATIENCE);
-        builder
-            .tls(fs::read(self.authority.path("ca.pem")).unwrap())
-            .credentials(user, &password_of(user))
-            .build()
-            .unwrap()
+        let authority = fs::read(self.authority.path("ca.pem")).unwrap();
+        builder.tls(authority).credentials(user, &password_of(user)).build().unwrap()
     }
 }

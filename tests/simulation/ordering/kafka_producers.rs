@@ -1,24 +1,18 @@
 //! What Kafka's producers are told when a batch is stored only in part, after a long silence, and as their node stops.
 
-use std::{io, sync::Arc};
+use std::io;
 
 use futures::future::try_join;
-use rangelog_client::{Start, TopicOptions};
-use rangelog_protocol::{
-    batch::{Batch, Record, Sequence},
-    routing::key_hash,
-};
-use rangelog_runtime::network::Network;
+use rangelog_client::{Start, StoredRecord, TopicOptions};
+use rangelog_protocol::batch::{Batch, Record, Sequence};
 use rangelog_tests::{
+    actors::read_all,
     kafka::{Connection, NOT_LEADER},
-    simulation::{
-        Release, Setup, Simulation,
-        network::{CLIENTS, Host},
-    },
+    simulation::{Host, Release, Setup, Simulation},
 };
 use tokio::time::{sleep, timeout};
 
-use crate::support::{SECOND, ms, upgrade};
+use crate::support::{SECOND, key_in_half, ms, network, upgrade};
 
 const TOPIC: &str = "clicks";
 
@@ -32,14 +26,10 @@ fn elastic() -> TopicOptions {
 
 /// A producer's batch with this number. It has a record for each of `halves` of the keys, whose value is the number.
 fn batch(number: i32, first: Option<i32>, halves: &[u32]) -> Batch {
-    let key = |half| (0..).map(|it: u32| it.to_string()).find(|it| key_hash(it.as_bytes()) >> 31 == half);
     let value = Some(number.to_string().into());
-    let record = |&half: &u32| Record { key: key(half).map(Into::into), value: value.clone(), ..Record::default() };
+    let record =
+        |&half: &u32| Record { key: Some(key_in_half(half).into()), value: value.clone(), ..Record::default() };
     Batch::of(&Vec::from_iter(halves.iter().map(record)), first.map(|first| Sequence { producer: 7, epoch: 0, first }))
-}
-
-fn network(sim: &Simulation) -> Arc<dyn Network> {
-    sim.network().interface(CLIENTS)
 }
 
 async fn exchange(connection: &mut Connection, batch: &Batch) -> io::Result<i16> {
@@ -55,14 +45,9 @@ fn send(sim: &mut Simulation, node: Host, batch: Batch) -> i16 {
 
 /// The stored values, sorted.
 fn stored(sim: &mut Simulation) -> Vec<i32> {
-    let mut values = sim.ask(|client| async move {
-        let mut reader = client.reader(TOPIC).start(Start::Beginning).open().await.unwrap();
-        let mut values = Vec::new();
-        while let Some(record) = reader.next().await.unwrap() {
-            values.push(str::from_utf8(&record.value.unwrap()).unwrap().parse().unwrap());
-        }
-        values
-    });
+    let records = sim.ask(|client| read_all(client.reader(TOPIC).start(Start::Beginning))).unwrap();
+    let number = |record: StoredRecord| str::from_utf8(&record.value.unwrap()).unwrap().parse().unwrap();
+    let mut values = Vec::from_iter(records.into_iter().map(number));
     values.sort_unstable();
     values
 }
@@ -110,8 +95,7 @@ fn a_batch_that_was_divided_and_is_stored_in_part_holds_back_the_next_on_every_n
 
 #[test]
 fn no_wall_clock_makes_a_range_forget_a_producer() {
-    let mut sim = Setup::nodes(3).tick(ms(10)).start();
-    let topic = sim.create_topic(TOPIC, partitioned());
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(10)).start_with_topic(TOPIC, partitioned());
     assert_eq!(send(&mut sim, 1, batch(0, Some(0), &[0])), 0);
     sim.nodes().for_each(|node| sim.machine(node).jump_clock(30 * 24 * 3_600_000));
     sim.restart(sim.primary(&topic, 0));

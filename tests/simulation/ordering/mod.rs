@@ -63,10 +63,8 @@ fn an_idempotent_producer_sees_no_error_through_a_crash_or_a_freeze() {
 fn a_plain_producer_is_told_which_batches_a_crash_left_in_doubt_and_the_rest_keep_their_order() {
     let outcomes = outcomes(false, Simulation::crash);
     let (stored, failed): (Vec<&Result<_, _>>, _) = outcomes.iter().partition(|outcome| outcome.is_ok());
-    assert!(
-        !failed.is_empty() && failed.iter().all(|&failure| *failure == Err(ErrorKind::OutcomeUnknown)),
-        "{failed:?}"
-    );
+    let are_in_doubt = failed.iter().all(|&failure| *failure == Err(ErrorKind::OutcomeUnknown));
+    assert!(!failed.is_empty() && are_in_doubt, "{failed:?}");
     assert!(stored.is_sorted_by_key(|offset| offset.unwrap()));
     assert!(outcomes.last().unwrap().is_ok_and(|last| last < BATCHES), "a batch was stored twice");
 }

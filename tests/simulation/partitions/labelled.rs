@@ -4,21 +4,20 @@ use rangelog_client::{Record, Start};
 use rangelog_protocol::{Offset, TopicId};
 use rangelog_runtime::Sabotage;
 use rangelog_tests::{
+    actors::read_all,
     kafka::Connection,
-    simulation::{Setup, Simulation, network::CLIENTS},
+    simulation::{Setup, Simulation},
     workload::Subject,
 };
 
 use super::{
-    OFFSET_OUT_OF_RANGE, PARTITIONS, TOPIC, batch, fetch, key_in, lag, offsets, options, produce, try_produce,
+    OFFSET_OUT_OF_RANGE, PARTITIONS, TOPIC, batch, errors, fetch, key_in, lag, offsets, options, produce, try_produce,
     write_natively,
 };
-use crate::support::{SECOND, contents, let_days_pass, ms, path_of, run_until_sealed, settle};
+use crate::support::{SECOND, contents, let_days_pass, ms, network, path_of, run_until_sealed, send_all, settle};
 
 fn start(nodes: u32, sabotage: Option<Sabotage>) -> (Simulation, Subject) {
-    let mut sim = Setup::nodes(nodes).tick(ms(4)).sabotage(sabotage).start();
-    let topic = sim.create_topic(TOPIC, options());
-    (sim, topic)
+    Setup::nodes(nodes).tick(ms(4)).sabotage(sabotage).start_with_topic(TOPIC, options())
 }
 
 fn topic_id(sim: &Simulation) -> TopicId {
@@ -26,14 +25,7 @@ fn topic_id(sim: &Simulation) -> TopicId {
 }
 
 fn native_count(sim: &mut Simulation) -> usize {
-    sim.ask(|client| async move {
-        let mut reader = client.reader(TOPIC).start(Start::Beginning).open().await.unwrap();
-        let mut count = 0;
-        while reader.next().await.unwrap().is_some() {
-            count += 1;
-        }
-        count
-    })
+    sim.ask(|client| read_all(client.reader(TOPIC).start(Start::Beginning))).unwrap().len()
 }
 
 #[test]
@@ -57,17 +49,12 @@ fn offsets_go_on_without_a_gap_through_a_split_a_failover_a_merge_and_the_expiry
     assert_eq!(fetch(&mut sim, 1, 1, 13).error, OFFSET_OUT_OF_RANGE);
     assert_eq!([lag(&mut sim, &[(1, 5)]), lag(&mut sim, &[(0, 4), (1, 12), (2, 4)])], [4 + 7 + 4, 0]);
 
-    sim.ask(
-        |client| async move { client.alter_topic(TOPIC, options().elastic(false).set("retention.ms", "1s")).await },
-    )
-    .unwrap();
+    let brief = options().elastic(false).set("retention.ms", "1s");
+    sim.ask(|client| async move { client.alter_topic(TOPIC, brief).await }).unwrap();
     sim.run_for(SECOND * 5);
     let_days_pass(&mut sim, 2);
     assert_eq!(native_count(&mut sim), 0);
-    assert_eq!(
-        [(1, 11), (1, 12), (3, 0)].map(|(it, at)| fetch(&mut sim, 1, it, at).error),
-        [OFFSET_OUT_OF_RANGE, 0, 0]
-    );
+    assert_eq!(errors(&mut sim, [(1, 11), (1, 12), (3, 0)]), [OFFSET_OUT_OF_RANGE, 0, 0]);
     assert_eq!([1, 3].map(|partition| produce(&mut sim, 1, partition, batch(&[0], 1))), [Some(12), Some(0)]);
 }
 
@@ -101,7 +88,7 @@ fn a_fetch_reads_only_what_its_partition_holds() {
         // The first fetch may have to load the index.
         settle(&mut sim);
         fetch(&mut sim, 1, 0, 0);
-        let network = sim.network().interface(CLIENTS);
+        let network = network(&sim);
         let mut connection = sim.run(async move { Connection::open(&*network, 1).await }).unwrap();
         // The least of several, since the scrubber reads too.
         let mut least = u64::MAX;
@@ -122,18 +109,13 @@ fn a_fetch_reads_only_what_its_partition_holds() {
 #[test]
 fn a_seal_keeps_all_the_parts_of_a_batch_or_none() {
     let stored = |sabotage| {
-        let mut sim = Setup::nodes(1).tick(ms(1)).sabotage(sabotage).start();
-        let topic = sim.create_topic(TOPIC, options());
+        let (mut sim, topic) = Setup::nodes(1).tick(ms(1)).sabotage(sabotage).start_with_topic(TOPIC, options());
         write_natively(&mut sim, &[0, 1], 1);
         let segment = sim.active(&topic, 0).segment;
         // It is larger than a round of the simulated journal, so its parts reach the disk one after another.
         let records = Vec::from_iter((0..PARTITIONS).map(|it| Record::new(vec![0; 40_000]).key(key_in(it))));
         let client = sim.client_of(&[1], ms(500));
-        let producing = sim.spawn(async move {
-            let producer = client.producer(TOPIC).batch_bytes(1 << 20).open().await?;
-            producer.send_all(records).await?;
-            producer.flush().await
-        });
+        let producing = sim.spawn(send_all(client.producer(TOPIC).batch_bytes(1 << 20), records));
         sim.run_until("a part was synced", |sim| sim.backend(1).reads.stored_bytes(segment) > 40_000);
         sim.power_cut(1);
         assert!(sim.wait(producing).is_err());
@@ -172,7 +154,6 @@ fn trimming_a_range_moves_its_partitions_starts_and_deleting_from_partitions_mov
     for partition in [0, 1, 0, 2, 1] {
         produce(&mut sim, 1, partition, batch(&[0, 0], 1));
     }
-    let errors = |sim: &mut Simulation, asked: [(u32, u64); 3]| asked.map(|(it, at)| fetch(sim, 1, it, at).error);
     sim.ask(|client| async move { client.advance_start(TOPIC, 0, 3).await }).unwrap();
     assert_eq!(errors(&mut sim, [(0, 1), (1, 0), (2, 0)]), [OFFSET_OUT_OF_RANGE, OFFSET_OUT_OF_RANGE, 0]);
     assert_eq!([offsets(&mut sim, 2, 0, 2), offsets(&mut sim, 2, 1, 1)], [vec![2, 3], vec![1, 2, 3]]);

@@ -3,18 +3,17 @@
 mod labelled;
 mod unlabelled;
 
-use rangelog_client::{Client, GroupKind, GroupPosition, Place, Record, TopicOptions};
+use rangelog_client::{GroupKind, GroupPosition, Place, Record, TopicOptions};
 use rangelog_protocol::{
     batch::{self, Batch},
     routing::range_for_key,
 };
 use rangelog_tests::{
     kafka::{Connection, FetchedPartition, Produced},
-    simulation::{
-        Simulation,
-        network::{CLIENTS, Host},
-    },
+    simulation::{Host, Simulation},
 };
+
+use crate::support::{SECOND, network, store};
 
 const TOPIC: &str = "clicks";
 const PARTITIONS: u32 = 4;
@@ -32,13 +31,7 @@ fn key_in(partition: u32) -> String {
 
 /// Stores one native batch, with a record of `size` bytes in each of these partitions.
 fn write_natively(sim: &mut Simulation, partitions: &[u32], size: usize) {
-    let records = Vec::from_iter(partitions.iter().map(|&it| Record::new(vec![b'x'; size]).key(key_in(it))));
-    let write = |client: Client| async move {
-        let producer = client.producer(TOPIC).open().await?;
-        producer.send_all(records).await?;
-        producer.flush().await
-    };
-    sim.ask(write).unwrap();
+    store(sim, TOPIC, partitions.iter().map(|&it| Record::new(vec![b'x'; size]).key(key_in(it))));
 }
 
 /// Records of `size` bytes with these timestamps, and keys that Java's client would spread over all partitions.
@@ -60,7 +53,7 @@ fn produce(sim: &mut Simulation, node: Host, partition: u32, batch: Batch) -> Op
 }
 
 fn try_produce(sim: &mut Simulation, node: Host, partition: u32, batch: Batch) -> Produced {
-    let network = sim.network().interface(CLIENTS);
+    let network = network(sim);
     let produced = sim.run(async move {
         let mut connection = Connection::open(&*network, node).await?;
         connection.produce_to(TOPIC, partition, &batch, -1).await?;
@@ -70,9 +63,14 @@ fn try_produce(sim: &mut Simulation, node: Host, partition: u32, batch: Batch) -
 }
 
 fn fetch(sim: &mut Simulation, node: Host, partition: u32, offset: u64) -> FetchedPartition {
-    let network = sim.network().interface(CLIENTS);
+    let network = network(sim);
     let fetching = async move { Connection::open(&*network, node).await?.fetch(TOPIC, &[(partition, offset)]).await };
     sim.run(fetching).unwrap().partitions.remove(0)
+}
+
+/// The error code of a fetch from each of these partitions and offsets.
+fn errors<const N: usize>(sim: &mut Simulation, asked: [(u32, u64); N]) -> [i16; N] {
+    asked.map(|(partition, offset)| fetch(sim, 1, partition, offset).error)
 }
 
 /// The offsets of a partition's records from `from` on, as a consumer finds them that goes on after its last record.
@@ -104,7 +102,7 @@ fn lag(sim: &mut Simulation, positions: &[(u32, i64)]) -> u64 {
     });
     let described = described.unwrap().ranges.iter().map(|range| range.lag.unwrap()).sum();
     // The coordinator goes by its horizons, which the reconcile cycle brings up to date.
-    sim.run_for(crate::support::SECOND * 3);
+    sim.run_for(SECOND * 3);
     let measured = sim.nodes().flat_map(|node| {
         let delivery = sim.backend(node).delivery.clone();
         sim.on(node, |_| async move { delivery.lags().await })

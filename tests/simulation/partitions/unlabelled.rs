@@ -3,11 +3,11 @@
 use rangelog_protocol::{Offset, batch::Sequence};
 use rangelog_tests::{
     kafka::{Connection, NOT_LEADER},
-    simulation::{Release, Setup, Simulation, network::CLIENTS},
+    simulation::{Release, Setup, Simulation},
 };
 
-use super::{OFFSET_OUT_OF_RANGE, TOPIC, batch, fetch, lag, offsets, options, produce, write_natively};
-use crate::support::{ms, upgrade};
+use super::{OFFSET_OUT_OF_RANGE, TOPIC, batch, errors, fetch, lag, offsets, options, produce, write_natively};
+use crate::support::{ms, network, upgrade};
 
 /// Range 0 has 0 to 3. Its lower half then has 4 to 6 of the even partitions, and its upper half has 4 of partition 1.
 fn old_topic() -> Simulation {
@@ -57,10 +57,8 @@ fn a_consumer_comes_to_the_end_of_a_partition_that_ends_in_a_gap_and_has_no_lag_
     let log = |partition| metadata.partition_log(metadata.topic(TOPIC).unwrap().id, partition).unwrap();
     assert_eq!([4, 5].map(|position| log(0).past_last_gap(Offset(position))), [Offset(4), Offset(7)]);
     assert_eq!([2, 3].map(|partition| log(partition).start()), [Offset(5), Offset(5)]);
-    assert_eq!(
-        [lag(&mut sim, &[(0, 0)]), lag(&mut sim, &[(0, 4)]), lag(&mut sim, &[(0, 5), (1, 5), (2, 7)])],
-        [8, 6, 0]
-    );
+    let lags = [lag(&mut sim, &[(0, 0)]), lag(&mut sim, &[(0, 4)]), lag(&mut sim, &[(0, 5), (1, 5), (2, 7)])];
+    assert_eq!(lags, [8, 6, 0]);
 }
 
 #[test]
@@ -69,8 +67,7 @@ fn only_a_partition_that_has_lost_records_to_retention_is_told_so() {
     upgrade_and_count(&mut sim);
     sim.ask(|client| async move { client.advance_start(TOPIC, 0, 4).await }).unwrap();
     sim.run_until_healthy();
-    let errors =
-        [(0, 3), (0, 4), (1, 2), (1, 3), (2, 0)].map(|(partition, at)| fetch(&mut sim, 1, partition, at).error);
+    let errors = errors(&mut sim, [(0, 3), (0, 4), (1, 2), (1, 3), (2, 0)]);
     assert_eq!(errors, [OFFSET_OUT_OF_RANGE, 0, OFFSET_OUT_OF_RANGE, 0, 0]);
     assert_eq!(offsets(&mut sim, 1, 2, 0), [5, 6]);
 }
@@ -106,7 +103,7 @@ fn a_producer_that_may_resume_does_not_pass_its_own_first_batch_while_a_range_ca
             (connection.produced().await.unwrap(), connection)
         })
     };
-    let network = sim.network().interface(CLIENTS);
+    let network = network(&sim);
     let connection = sim.run(async move { Connection::open(&*network, own).await }).unwrap();
 
     sim.crash(other);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::support::{SECOND, let_days_pass, ms};
+use crate::support::let_days_pass;
 
 fn fail_one(sim: &mut Simulation, topic: &str, value: &str) {
     produce(sim, topic, &[value]);

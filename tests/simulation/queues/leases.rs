@@ -3,7 +3,7 @@
 use rangelog_client::{GroupReset, ResetTo};
 
 use super::*;
-use crate::support::{SECOND, ms};
+use crate::support::power_cycle;
 
 #[test]
 fn a_record_comes_again_when_its_lease_runs_out_and_not_while_it_is_extended() {
@@ -34,10 +34,8 @@ fn after_its_last_attempt_a_record_is_in_the_dead_letter_topic_with_its_origin_a
     let header = |it: &rangelog_client::Header| format!("{}={}", it.name, it.value.as_ref().unwrap().escape_ascii());
     let timestamp = format!("rangelog.timestamp={}", first.record.timestamp);
     let origin = ["rangelog.queue=workers", "rangelog.topic=jobs", "rangelog.range=0", "rangelog.offset=0"];
-    assert_eq!(
-        Vec::from_iter(letter.headers.iter().map(header)),
-        [&origin[..], &[&timestamp, "rangelog.attempts=2"]].concat()
-    );
+    let expected = [&origin[..], &[&timestamp, "rangelog.attempts=2"]].concat();
+    assert_eq!(Vec::from_iter(letter.headers.iter().map(header)), expected);
     assert_eq!(letter.key, first.record.key);
 }
 
@@ -65,9 +63,7 @@ fn after_a_power_cut_of_every_node_acknowledged_records_stay_so_and_the_rest_com
     ack(&mut sim, &second.receipt).unwrap();
     nack(&mut sim, &third, Some(SECOND * 3600)).unwrap();
 
-    sim.nodes().for_each(|node| sim.power_cut(node));
-    sim.nodes().for_each(|node| sim.start(node));
-    sim.run_until_healthy();
+    power_cycle(&mut sim);
 
     ack(&mut sim, &fourth.receipt).unwrap();
     expect(&mut sim, &queue.clone().lease(SECOND * 60), NOW, "J5");
@@ -77,8 +73,7 @@ fn after_a_power_cut_of_every_node_acknowledged_records_stay_so_and_the_rest_com
 
 #[test]
 fn a_coordinator_that_is_cut_off_hands_out_nothing_that_its_successor_has_seen_acknowledged() {
-    let mut sim = stage(TopicOptions::new(), &["J1", "J2"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["J1", "J2"]);
     expect(&mut sim, &queue, NOW, "J1");
     let deposed = coordinator(&sim, "workers");
     sim.freeze(deposed);
@@ -93,8 +88,7 @@ fn a_coordinator_that_is_cut_off_hands_out_nothing_that_its_successor_has_seen_a
 
 #[test]
 fn a_waiting_take_outlasts_its_coordinator() {
-    let mut sim = stage(TopicOptions::new(), &[]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&[]);
     expect_none(&mut sim, &queue, NOW);
     let coordinator = coordinator(&sim, "workers");
     let queue = sim.client_of(&sim.others(&[coordinator])[..1], SECOND * 30).queue("workers", ["jobs"]);
@@ -114,9 +108,8 @@ fn a_reset_is_refused_while_a_lease_runs_and_then_serves_from_the_new_position()
     ack(&mut sim, &second.receipt).unwrap();
 
     let reset = |sim: &mut Simulation| {
-        sim.ask(
-            |client| async move { client.reset_group(GroupReset::new("workers", "jobs", ResetTo::Offset(1))).await },
-        )
+        let reset = GroupReset::new("workers", "jobs", ResetTo::Offset(1));
+        sim.ask(|client| async move { client.reset_group(reset).await })
     };
     assert_eq!(kind(reset(&mut sim)), Some(ErrorKind::Conflict));
     sim.run_for(SECOND);

@@ -12,7 +12,9 @@ use std::time::Duration;
 use rangelog_client::{ErrorKind, Job, Queue, Record, Result, TopicOptions};
 use rangelog_protocol::checksum;
 use rangelog_runtime::simulation::EPOCH_MS;
-use rangelog_tests::simulation::{Simulation, network::Host};
+use rangelog_tests::simulation::{Host, Simulation};
+
+use crate::support::{SECOND, kind, ms, store};
 
 const NOW: Duration = Duration::ZERO;
 
@@ -24,6 +26,13 @@ fn stage(options: TopicOptions, records: &[&str]) -> Simulation {
     sim
 }
 
+/// As [`stage`] with the default options, and the queue `workers` on that topic.
+fn queue_of(records: &[&str]) -> (Simulation, Queue) {
+    let mut sim = stage(TopicOptions::new(), records);
+    let queue = workers(&mut sim, &["jobs"]);
+    (sim, queue)
+}
+
 /// It is written `value` or `key:value`. Its time is the simulation's, so that every run sends the same bytes.
 fn record(text: &str) -> Record {
     let record = Record::new(text.to_owned()).timestamp(EPOCH_MS);
@@ -31,14 +40,7 @@ fn record(text: &str) -> Record {
 }
 
 fn produce(sim: &mut Simulation, topic: &str, records: &[&str]) {
-    let topic = topic.to_owned();
-    let records = Vec::from_iter(records.iter().copied().map(record));
-    let produced = sim.ask(|client| async move {
-        let producer = client.producer(topic).open().await?;
-        producer.send_all(records).await?;
-        producer.flush().await
-    });
-    produced.unwrap();
+    store(sim, topic, records.iter().copied().map(record));
 }
 
 /// The queue `workers`, through any node.
@@ -46,7 +48,7 @@ fn workers(sim: &mut Simulation, topics: &[&str]) -> Queue {
     sim.client().queue("workers", topics.iter().copied())
 }
 
-fn take(sim: &mut Simulation, queue: &Queue, wait: Duration) -> Result<Option<Job>> {
+pub fn take(sim: &mut Simulation, queue: &Queue, wait: Duration) -> Result<Option<Job>> {
     let queue = queue.clone();
     sim.run(async move { queue.take(wait).await })
 }
@@ -88,6 +90,16 @@ fn coordinator(sim: &Simulation, group: &str) -> Host {
     sim.label(home.active.as_ref().unwrap().primary)
 }
 
-fn kind<T>(outcome: Result<T>) -> Option<ErrorKind> {
-    outcome.err().map(|error| error.kind())
+/// Finishes up to `most` records, and gives their offsets and how many were reported as skipped.
+pub fn work(sim: &mut Simulation, queue: &Queue, most: usize) -> (Vec<u64>, u64) {
+    let mut offsets = Vec::new();
+    let mut skipped = 0;
+    while offsets.len() < most
+        && let Some(job) = take(sim, queue, NOW).unwrap()
+    {
+        ack(sim, &job.receipt).unwrap();
+        offsets.push(job.record.offset);
+        skipped += job.skipped;
+    }
+    (offsets, skipped)
 }

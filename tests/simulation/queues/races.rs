@@ -7,13 +7,10 @@ use std::{
 };
 
 use rangelog_client::{Position, Producer};
-use rangelog_tests::simulation::{Task, network::CLIENTS};
+use rangelog_tests::simulation::{CLIENTS, Task};
 
 use super::*;
-use crate::{
-    counters::Counters,
-    support::{SECOND, ms},
-};
+use crate::counters::Counters;
 
 struct Race {
     sim: Simulation,
@@ -34,13 +31,8 @@ impl Race {
         let coordinator = coordinator(&sim, "workers");
         let client = sim.client_of(&[coordinator], SECOND * 10);
         let producer = Arc::new(sim.run(client.producer("jobs").open()).unwrap());
-        Self {
-            frontend: sim.others(&[coordinator])[0],
-            heir: client.queue("workers", ["jobs"]),
-            sim,
-            coordinator,
-            producer,
-        }
+        let frontend = sim.others(&[coordinator])[0];
+        Self { sim, coordinator, frontend, producer, heir: client.queue("workers", ["jobs"]) }
     }
 
     fn start_take(&mut self, topics: &[&str], wait: Duration) -> Task<Result<Option<Job>>> {

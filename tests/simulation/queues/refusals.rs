@@ -1,11 +1,7 @@
 //! Bad input gets an error that names its cause, and loses nothing.
 
 use super::*;
-use crate::support::{SECOND, ms};
-
-fn groups(sim: &mut Simulation) -> Vec<String> {
-    sim.ask(|client| async move { client.list_groups().await }).unwrap().into_iter().map(|it| it.group).collect()
-}
+use crate::support::group_names;
 
 #[test]
 fn a_take_that_is_wrong_in_any_way_claims_nothing_and_makes_no_queue() {
@@ -26,14 +22,13 @@ fn a_take_that_is_wrong_in_any_way_claims_nothing_and_makes_no_queue() {
         let error = sim.run(async move { queue.take_up_to(most, NOW).await }).unwrap_err();
         assert!(error.kind() == wanted && error.message().contains(cause), "{error:?}");
     }
-    assert_eq!(groups(&mut sim), [""; 0]);
+    assert_eq!(group_names(&mut sim), [""; 0]);
     expect(&mut sim, &jobs(), NOW, "J1");
 }
 
 #[test]
 fn a_queue_stays_ordered_or_not() {
-    let mut sim = stage(TopicOptions::new(), &["k:1", "k:2"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["k:1", "k:2"]);
     expect(&mut sim, &queue.clone().ordered(true), NOW, "k:1");
     assert_eq!(kind(take(&mut sim, &queue.clone().ordered(false), NOW)), Some(ErrorKind::Conflict));
     expect_none(&mut sim, &queue, NOW);
@@ -41,18 +36,15 @@ fn a_queue_stays_ordered_or_not() {
 
 #[test]
 fn a_receipt_that_is_garbled_used_or_of_another_queue_is_refused_alone() {
-    let mut sim = stage(TopicOptions::new(), &["J1", "J2"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["J1", "J2"]);
     let other = sim.client().queue("other", ["jobs"]);
     let [first, second] = ["J1", "J2"].map(|wanted| expect(&mut sim, &queue, NOW, wanted).receipt);
     for garbled in ["", "receipt", &first[1..], &first[..first.len() - 1], &first.repeat(100)] {
         assert_eq!(kind(ack(&mut sim, garbled)), Some(ErrorKind::InvalidReceipt));
     }
     let stray = first.clone();
-    assert_eq!(
-        kind(sim.run(async move { other.ack_and_take([stray], 1, NOW).await })),
-        Some(ErrorKind::InvalidReceipt)
-    );
+    let taken = sim.run(async move { other.ack_and_take([stray], 1, NOW).await });
+    assert_eq!(kind(taken), Some(ErrorKind::InvalidReceipt));
 
     ack(&mut sim, &first).unwrap();
     let refused = sim.ask(|client| async move { client.ack_all([second, first]).await }).unwrap();
@@ -61,8 +53,7 @@ fn a_receipt_that_is_garbled_used_or_of_another_queue_is_refused_alone() {
 
 #[test]
 fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_successor() {
-    let mut sim = stage(TopicOptions::new(), &["J1"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["J1"]);
     let old = expect(&mut sim, &queue, NOW, "J1");
     let delete = |sim: &mut Simulation| sim.ask(|client| async move { client.delete_group("workers").await });
     delete(&mut sim).unwrap();
@@ -71,7 +62,7 @@ fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_
     let receipt = old.receipt.clone();
     let taken = sim.run(async move { worker.ack_and_take([receipt], 1, NOW).await });
     assert_eq!(kind(taken), Some(ErrorKind::UnknownGroup));
-    assert_eq!(groups(&mut sim), [""; 0]);
+    assert_eq!(group_names(&mut sim), [""; 0]);
 
     let new = expect(&mut sim, &queue, NOW, "J1");
     assert_eq!(kind(ack(&mut sim, &old.receipt)), Some(ErrorKind::LeaseExpired));
@@ -80,8 +71,7 @@ fn a_late_acknowledgement_neither_brings_back_a_deleted_queue_nor_counts_in_its_
 
 #[test]
 fn a_waiting_take_keeps_its_queue_from_being_deleted_and_fails_when_its_topic_is() {
-    let mut sim = stage(TopicOptions::new(), &["J1"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["J1"]);
     let old = expect(&mut sim, &queue, NOW, "J1");
     let waiter = queue.clone();
     nack(&mut sim, &old, Some(SECOND * 60)).unwrap();
@@ -91,7 +81,7 @@ fn a_waiting_take_keeps_its_queue_from_being_deleted_and_fails_when_its_topic_is
 
     sim.ask(|client| async move { client.delete_topic("jobs").await }).unwrap();
     assert_eq!(kind(sim.wait(waiting)), Some(ErrorKind::UnknownTopic));
-    assert_eq!(groups(&mut sim), [""; 0]);
+    assert_eq!(group_names(&mut sim), [""; 0]);
     sim.create_topic("jobs", TopicOptions::new());
     produce(&mut sim, "jobs", &["N1"]);
     expect(&mut sim, &queue, NOW, "N1");

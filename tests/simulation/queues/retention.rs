@@ -7,31 +7,16 @@ use rangelog_tests::{simulation::Setup, workload::Subject};
 use super::*;
 use crate::{
     counters::Counters,
-    support::{SECOND, let_days_pass, ms, rolling},
+    support::{let_days_pass, rolling},
 };
 
 /// A topic `jobs` of 25 records in four segments, and a queue that has finished the first record.
 fn stage(options: TopicOptions) -> (Simulation, Subject, Queue) {
-    let mut sim = Setup::nodes(3).tick(ms(10)).start();
-    let topic = sim.create_topic("jobs", options);
+    let (mut sim, topic) = Setup::nodes(3).tick(ms(10)).start_with_topic("jobs", options);
     sim.fill(&topic, 0, 200).unwrap();
     let queue = workers(&mut sim, &["jobs"]);
     assert_eq!(work(&mut sim, &queue, 1), (vec![0], 0));
     (sim, topic, queue)
-}
-
-/// Finishes up to `most` records, and gives their offsets and how many were reported as skipped.
-fn work(sim: &mut Simulation, queue: &Queue, most: usize) -> (Vec<u64>, u64) {
-    let mut offsets = Vec::new();
-    let mut skipped = 0;
-    while offsets.len() < most
-        && let Some(job) = take(sim, queue, NOW).unwrap()
-    {
-        ack(sim, &job.receipt).unwrap();
-        offsets.push(job.record.offset);
-        skipped += job.skipped;
-    }
-    (offsets, skipped)
 }
 
 fn described(sim: &mut Simulation, queue: &'static str) -> u64 {

@@ -3,7 +3,6 @@
 use futures::future::join_all;
 
 use super::*;
-use crate::support::{SECOND, ms};
 
 /// For each node, three topics whose only copy it holds.
 fn topics_by_primary(sim: &mut Simulation) -> [Vec<&'static str>; 3] {
@@ -55,8 +54,7 @@ fn a_take_of_a_b_b_c_gets_b1_and_leaves_the_rest_wherever_frontend_coordinator_a
 
 #[test]
 fn an_earlier_topic_wins_though_its_coordinator_has_yet_to_hear_of_the_record_and_has_a_later_one_at_hand() {
-    let mut sim = stage(TopicOptions::new(), &["J1", "J2", "J3"]);
-    let jobs = workers(&mut sim, &["jobs"]);
+    let (mut sim, jobs) = queue_of(&["J1", "J2", "J3"]);
     expect(&mut sim, &jobs, NOW, "J1");
     let coordinator = coordinator(&sim, "workers");
     let primary = sim.others(&[coordinator])[0];
@@ -70,12 +68,8 @@ fn an_earlier_topic_wins_though_its_coordinator_has_yet_to_hear_of_the_record_an
     let send = async move { client.producer(urgent).open().await?.send(record("U1")).await?.await };
     sim.run(send).unwrap();
     let range = sim.metadata().topic(urgent).unwrap().ranges[0];
-    assert_eq!(
-        sim.backend(coordinator).reads.horizons.get(range).unwrap().commit.0,
-        0,
-        "after {:?}",
-        sim.now() - began
-    );
+    let horizon = sim.backend(coordinator).reads.horizons.get(range).unwrap();
+    assert_eq!(horizon.commit.0, 0, "after {:?}", sim.now() - began);
 
     expect(&mut sim, &queue, NOW, "U1");
 }
@@ -137,8 +131,7 @@ fn an_ordered_queue_feeds_many_workers_from_one_range_and_a_key_to_one_at_a_time
 
 #[test]
 fn a_queue_follows_new_ranges_and_passes_over_what_was_trimmed() {
-    let mut sim = stage(TopicOptions::new(), &["J1", "J2", "J3"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["J1", "J2", "J3"]);
     let first = expect(&mut sim, &queue, NOW, "J1");
     nack(&mut sim, &first, Some(SECOND)).unwrap();
     sim.ask(|client| async move { client.advance_start("jobs", 0, 2).await }).unwrap();
@@ -155,8 +148,7 @@ fn a_queue_follows_new_ranges_and_passes_over_what_was_trimmed() {
 
 #[test]
 fn a_queue_that_was_left_idle_goes_on_where_it_was() {
-    let mut sim = stage(TopicOptions::new(), &["J1", "J2"]);
-    let queue = workers(&mut sim, &["jobs"]);
+    let (mut sim, queue) = queue_of(&["J1", "J2"]);
     expect(&mut sim, &queue, NOW, "J1");
     sim.run_for(SECOND * 11);
     expect(&mut sim, &queue, NOW, "J2");

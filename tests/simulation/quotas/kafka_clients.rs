@@ -6,20 +6,13 @@ use futures::future::{join_all, try_join_all};
 use rangelog_client::{QuotaEntity, Rate};
 use rangelog_protocol::batch::{Batch, Record};
 use rangelog_runtime::network::Network;
-use rangelog_tests::{
-    kafka::{Connection, Produced},
-    simulation::{Simulation, network::CLIENTS},
-};
+use rangelog_tests::kafka::{Connection, Produced};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 
 fn batch(bytes: usize) -> Batch {
     Batch::of(&[Record { value: Some(vec![7; bytes].into()), ..Record::default() }], None)
-}
-
-fn network(sim: &Simulation) -> Arc<dyn Network> {
-    sim.network().interface(CLIENTS)
 }
 
 /// A connection whose user owes this many seconds of its quota.

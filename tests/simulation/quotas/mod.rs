@@ -3,18 +3,17 @@
 mod kafka_clients;
 mod native_clients;
 
-use std::{io::Write, time::Duration};
+use std::time::Duration;
 
 use futures::future::join;
 use rangelog_client::{Client, ErrorKind, QuotaEntity, Rate, Record, TopicOptions};
 use rangelog_tests::{
-    simulation::{Release, Setup, Simulation, network::CLIENTS},
+    simulation::{Release, Setup, Simulation},
     workload::Subject,
 };
-use tempfile::NamedTempFile;
 use tokio::time::Instant;
 
-use crate::support::{SECOND, ms};
+use crate::support::{PASSWORD, SECOND, ms, network, send_all, start_with_logins};
 
 const TOPIC: &str = "orders";
 const RATE: usize = 32 << 10;
@@ -26,9 +25,7 @@ const RECORDS: usize = 64;
 
 fn stage() -> (Simulation, Subject) {
     let setup = Setup::nodes(1).tick(ms(5)).configure(|_, settings| settings.store.journal_bytes = 2 << 20);
-    let mut sim = setup.start();
-    let topic = sim.create_topic(TOPIC, TopicOptions::new());
-    (sim, topic)
+    setup.start_with_topic(TOPIC, TopicOptions::new())
 }
 
 /// A topic that has `records` batches of one record.
@@ -61,24 +58,15 @@ fn assert_took_its_time(what: &str, took: Duration, records: usize, ahead: usize
 
 async fn produce_all(client: Client, topic: &str, records: usize) -> Duration {
     let began = Instant::now();
-    let producer = client.producer(topic).batch_bytes(RECORD_BYTES).open().await.unwrap();
-    producer.send_all(vec![Record::new(vec![7; RECORD_BYTES]); records]).await.unwrap();
-    producer.flush().await.unwrap();
+    let records = vec![Record::new(vec![7; RECORD_BYTES]); records];
+    send_all(client.producer(topic).batch_bytes(RECORD_BYTES), records).await.unwrap();
     began.elapsed()
 }
 
 #[test]
 fn each_user_has_the_default_to_itself_unless_it_has_a_rate_of_its_own() {
-    const PASSWORD: &str = "open sesame";
-    let mut file = NamedTempFile::new().unwrap();
-    file.write_all(PASSWORD.as_bytes()).unwrap();
-    let setup = Setup::nodes(1).tick(ms(5)).configure(move |_, settings| {
-        settings.security.auth = true;
-        settings.security.admin_password_file = Some(file.path().to_owned());
-    });
-    let mut sim = setup.start();
-    sim.run_until("there was an administrator", |sim| sim.metadata().has_administrator());
-    let network = sim.network().interface(CLIENTS);
+    let mut sim = start_with_logins(Setup::nodes(1).tick(ms(5)));
+    let network = network(&sim);
     let log_in = move |user| {
         let network = network.clone();
         let connect = move |address: String| {

@@ -9,13 +9,14 @@ use futures::{
 };
 use hyper_util::rt::TokioIo;
 use rangelog_protocol::api::{self, log_client::LogClient};
+use rangelog_tests::actors::read_all;
 use tonic::transport::{Channel, Endpoint};
 
 use super::*;
 use crate::counters::Counters;
 
 fn log(sim: &mut Simulation) -> LogClient<Channel> {
-    let network = sim.network().interface(CLIENTS);
+    let network = network(sim);
     let connect = tower::service_fn(move |_| {
         let network = network.clone();
         async move { network.connect("node1:7400").await.map(TokioIo::new) }
@@ -121,15 +122,8 @@ fn readers_and_subscribers_draw_on_one_account_and_get_each_record_once() {
             }
         }
     });
-    let client = sim.client();
-    let batches = sim.spawn(async move {
-        let mut reader = client.reader(TOPIC).open().await.unwrap();
-        let mut offsets = Vec::new();
-        while let Some(record) = reader.next().await.unwrap() {
-            offsets.push(record.offset);
-        }
-        offsets
-    });
+    let reader = sim.client().reader(TOPIC);
+    let batches = sim.spawn(async { read_all(reader).await.unwrap().iter().map(|record| record.offset).collect() });
     let subscribers = [None, Some("billing")].map(|group| {
         let subscription = sim.client().subscription(TOPIC).follow(false);
         let subscription = group.into_iter().fold(subscription, |subscription, group| subscription.group(group));
@@ -195,14 +189,8 @@ fn producers_whose_waiting_requests_fill_their_connections_window_all_get_throug
     let (mut sim, _) = stage();
     set_default(&mut sim, Rate::Producer, 1 << 20);
     let client = sim.client_of(&[1], SECOND * 2);
-    let produce = move |_| {
-        let producer = client.producer(TOPIC).batch_bytes(BYTES);
-        async move {
-            let producer = producer.open().await?;
-            producer.send_all(vec![Record::new(vec![7; BYTES]); 5]).await?;
-            producer.flush().await
-        }
-    };
+    let records = vec![Record::new(vec![7; BYTES]); 5];
+    let produce = move |_| send_all(client.producer(TOPIC).batch_bytes(BYTES), records.clone());
     let began = sim.now();
     sim.run(try_join_all((0..PRODUCERS).map(produce))).unwrap();
     let took = sim.now() - began;

@@ -7,7 +7,7 @@ use rangelog_broker::ReadMemory;
 use rangelog_client::{Start, TopicOptions};
 use rangelog_protocol::api::{self, log_client::LogClient, subscriptions_client::SubscriptionsClient};
 use rangelog_tests::{
-    simulation::{Setup, Simulation, network::CLIENTS},
+    simulation::{CLIENTS, Setup, Simulation},
     workload::Subject,
 };
 
@@ -24,8 +24,7 @@ const RECORD_BYTES: usize = 100 << 10;
 
 fn stage() -> (Simulation, Subject, ReadMemory) {
     let setup = Setup::nodes(1).tick(ms(2)).configure(|_, settings| settings.broker.reader_memory = BUDGET);
-    let mut sim = setup.start();
-    let topic = sim.create_topic("orders", TopicOptions::new());
+    let (mut sim, topic) = setup.start_with_topic("orders", TopicOptions::new());
     let witness = topic.through(sim.client());
     sim.wait(sim.spawn_produce(witness, 0, RECORDS, RECORD_BYTES)).unwrap();
     let memory = sim.backend(1).reads.memory.clone();

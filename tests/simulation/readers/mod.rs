@@ -11,7 +11,7 @@ use std::sync::{
 };
 
 use hyper_util::rt::TokioIo;
-use rangelog_tests::simulation::{Simulation, network::CLIENTS};
+use rangelog_tests::simulation::{CLIENTS, Simulation};
 use tonic::transport::{Channel, Endpoint};
 
 /// A channel to node 1 whose calls take this much before they are read, and the count of its connections.

@@ -2,11 +2,12 @@
 
 use rangelog_client::{ErrorKind, TopicOptions};
 use rangelog_tests::{
-    simulation::{Setup, Simulation, network::Host},
+    simulation::{Host, Setup, Simulation},
     workload::Subject,
 };
 
 use crate::{
+    queues,
     subscribers::{EVENTUALLY, Subscriber},
     support::{SECOND, ms},
 };
@@ -116,10 +117,7 @@ fn a_queue_whose_coordinator_is_cut_off_from_a_primary_fails_its_takes_until_the
     let mut stage = Stage::new();
     let name = stage.group_owned_by(stage.frontend);
     let queue = stage.sim.client_of(&[stage.leader], EVENTUALLY / 2).queue(name, ["orders"]);
-    let take = |sim: &mut Simulation| {
-        let queue = queue.clone();
-        sim.run(async move { queue.take(SECOND).await })
-    };
+    let take = |sim: &mut Simulation| queues::take(sim, &queue, SECOND);
     assert_eq!(take(&mut stage.sim), Ok(None));
     stage.cut();
     stage.produce_on(stage.primary);

@@ -1,19 +1,17 @@
 //! Callers that have not logged in hold little, for a short time, and keep no user out.
 
-use std::{io::Write, sync::atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rangelog_protocol::api::{self, log_client::LogClient};
 use rangelog_runtime::network::Stream;
-use rangelog_tests::simulation::{Setup, Simulation, network::CLIENTS};
-use tempfile::NamedTempFile;
+use rangelog_tests::simulation::{CLIENTS, Setup, Simulation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic::{Code, Request, transport::Channel};
 
 use super::channel;
-use crate::support::{SECOND, ms};
+use crate::support::{PASSWORD, SECOND, ms, start_with_logins};
 
-const PASSWORD: &str = "open sesame";
 const GRPC: &str = "node1:7400";
 const KAFKA: &str = "node1:9092";
 const CONNECTIONS: u32 = 4;
@@ -21,18 +19,10 @@ const CONNECTIONS: u32 = 4;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 fn stage() -> Simulation {
-    let mut file = NamedTempFile::new().unwrap();
-    file.write_all(PASSWORD.as_bytes()).unwrap();
-    let setup = Setup::nodes(1).tick(ms(2)).configure(move |_, settings| {
-        settings.security.auth = true;
-        settings.security.admin_password_file = Some(file.path().to_owned());
+    start_with_logins(Setup::nodes(1).tick(ms(2)).configure(|_, settings| {
         settings.broker.auto_create_topics = true;
         settings.max_connections = CONNECTIONS;
-        settings.kafka_listen.insert("default".to_owned(), KAFKA.to_owned());
-    });
-    let mut sim = setup.start();
-    sim.run_until("there was an administrator", |sim| sim.metadata().has_administrator());
-    sim
+    }))
 }
 
 fn connect(sim: &mut Simulation, address: &'static str) -> Stream {

@@ -7,7 +7,7 @@ use rangelog_protocol::Offset;
 use rangelog_runtime::simulation::EPOCH_MS;
 use rangelog_tests::simulation::Simulation;
 
-use crate::support::ms;
+use crate::support::{ms, store};
 
 const RANGES: u32 = 200;
 const ROUND_TRIP: Duration = Duration::from_millis(100);
@@ -21,12 +21,7 @@ fn stage() -> Simulation {
         let times = [10, 20, 5].into_iter().take(range as usize % 4);
         times.map(move |time| Record::new("").range(range).timestamp(EPOCH_MS + time))
     });
-    let produced = sim.ask(|client| async move {
-        let producer = client.producer("orders").open().await?;
-        producer.send_all(Vec::from_iter(records)).await?;
-        producer.flush().await
-    });
-    produced.unwrap();
+    store(&mut sim, "orders", records);
     for (from, to) in [(1, 2), (2, 1), (1, 3), (3, 1), (2, 3), (3, 2)] {
         sim.network().delay(from, to, ROUND_TRIP / 2);
     }

@@ -112,25 +112,17 @@ struct Range<'a> {
 
 impl<'a> Range<'a> {
     fn new(number: u32, operations: &'a [Operation], violations: &'a mut Vec<(Anomaly, String)>) -> Self {
-        let produces = operations.iter().filter_map(|operation| match operation.action {
+        let produces = BTreeMap::from_iter(operations.iter().filter_map(|operation| match operation.action {
             Action::Produce(id, outcome) => Some((id, (operation, outcome))),
             _ => None,
-        });
+        }));
         let mut known: BTreeMap<_, _> = operations.iter().map(|op| (op.ended, proven_length(&op.action))).collect();
         let mut furthest = 0;
         for length in known.values_mut() {
             furthest = furthest.max(*length);
             *length = furthest;
         }
-        Self {
-            number,
-            operations,
-            produces: produces.collect(),
-            log: Default::default(),
-            offsets: Default::default(),
-            known,
-            violations,
-        }
+        Self { number, operations, produces, log: BTreeMap::new(), offsets: BTreeMap::new(), known, violations }
     }
 
     fn report(&mut self, anomaly: Anomaly, what: impl fmt::Display) {

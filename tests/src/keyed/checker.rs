@@ -32,7 +32,7 @@ impl Fate {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Step {
     Seen(RecordId, Place),
     Acknowledged(RecordId),
@@ -78,21 +78,15 @@ impl Diary {
         let mut count = 0;
         for (&view, steps) in &self.views {
             let mut seen = BTreeSet::new();
-            let mut acknowledged = BTreeSet::new();
-            let mut committed = BTreeSet::new();
+            let mut settled = BTreeSet::new();
             let places = if view == KAFKA { &mut in_partitions } else { &mut in_ranges };
             for &step in steps {
-                let (id, place) = match step {
-                    Step::Seen(id, place) => (id, place),
-                    Step::Acknowledged(id) => {
-                        acknowledged.insert(id);
-                        continue;
-                    }
-                    Step::Committed(id) => {
-                        committed.insert(id);
-                        continue;
-                    }
+                let Step::Seen(id, place) = step else {
+                    settled.insert(step);
+                    continue;
                 };
+                let is_acknowledged = |id| settled.contains(&Step::Acknowledged(id));
+                let is_committed = settled.contains(&Step::Committed(id));
                 count += 1;
                 let known = *places.entry(id).or_insert(place);
                 let is_repeat = !seen.insert(id);
@@ -102,9 +96,9 @@ impl Diary {
                         "was refused or never sent".to_owned()
                     }
                     _ if known != place => format!("is duplicated, at {known:?} too"),
-                    _ if is_repeat && (view != GROUP || committed.contains(&id)) => "came again".to_owned(),
+                    _ if is_repeat && (view != GROUP || is_committed) => "came again".to_owned(),
                     Some(before) if !seen.contains(before) => format!("overtook {before}"),
-                    Some(before) if view == GROUP && places[before].0 != place.0 && !acknowledged.contains(before) => {
+                    Some(before) if view == GROUP && places[before].0 != place.0 && !is_acknowledged(*before) => {
                         format!("overtook the acknowledgement of {before}")
                     }
                     _ if is_after_gap && !self.may_have_gaps => "follows a gap".to_owned(),
@@ -116,20 +110,16 @@ impl Diary {
         if broken.is_empty() {
             return Ok(count);
         }
-        Err(format!(
-            "the elastic topic broke {} promises:\n  {}",
-            broken.len(),
-            broken[..broken.len().min(SHOWN)].join("\n  ")
-        ))
+        let shown = broken[..broken.len().min(SHOWN)].join("\n  ");
+        Err(format!("the elastic topic broke {} promises:\n  {shown}", broken.len()))
     }
 
     /// An acknowledged record that one of these views has not seen yet.
     pub fn unseen(&self, views: &[&str]) -> Option<String> {
         views.iter().find_map(|view| {
             let steps = self.views.get(view).into_iter().flatten();
-            let seen = BTreeSet::from_iter(
-                steps.filter_map(|step| if let Step::Seen(id, _) = step { Some(id) } else { None }),
-            );
+            let seen = steps.filter_map(|step| if let Step::Seen(id, _) = step { Some(id) } else { None });
+            let seen = BTreeSet::from_iter(seen);
             let (id, (_, fate)) = self.sent.iter().find(|(id, it)| it.1.is_acknowledged() && !seen.contains(id))?;
             Some(format!("{view} never got {id}, {fate:?}"))
         })

@@ -20,11 +20,11 @@ use tokio::{
 use tonic::transport::Channel;
 
 use self::checker::{Diary, GROUP, KAFKA};
+use crate::actors::{RETRY_PAUSE, halt, milliseconds, one_of};
 
 const TOPIC: &str = "elastic";
 const CURSOR: &str = "the reader by cursor";
 const LONER: &str = "the lone subscriber";
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// More would only make each run slower.
 const MOST_RANGES: usize = 4;
 const PARTITIONS: u32 = 8;
@@ -55,9 +55,8 @@ impl Keyed {
         let mut random = StdRng::seed_from_u64(seed);
         let diary = Arc::<Mutex<Diary>>::default();
         let options = TopicOptions::new().elastic(true).replicas(replicas).set("retention.ms", "-1");
-        let options = options.set("segment.ms", *["700ms", "1h"].choose(&mut random).expect("there are choices"));
-        let options =
-            options.set("split.bytes_per_second", *["-1", "512"].choose(&mut random).expect("there are choices"));
+        let options = options.set("segment.ms", one_of(&mut random, &["700ms", "1h"]));
+        let options = options.set("split.bytes_per_second", one_of(&mut random, &["-1", "512"]));
         let options = options.set("split.after.ms", "1s").set("split.max_ranges", MOST_RANGES.to_string());
         clients[0].create_topic(TOPIC, options.set("kafka.partitions", PARTITIONS.to_string())).await?;
 
@@ -94,23 +93,16 @@ impl Keyed {
     /// Stops them, and judges what was read. Gives how many records that was. With a `limit`, which is for when the
     /// faults are over, every reader must first get every record.
     pub async fn stop(mut self, limit: Option<Duration>) -> Result<usize, String> {
-        halt(&mut self.writers).await;
+        halt(&mut self.writers, "an actor of the elastic topic").await;
         let deadline = limit.map(|limit| Instant::now() + limit);
         let diary = self.diary;
         let unseen = || deadline.and_then(|_| diary.lock().unseen(&[CURSOR, LONER, GROUP, KAFKA]));
         while unseen().is_some() && Some(Instant::now()) < deadline {
             sleep(RETRY_PAUSE * 3).await;
         }
-        halt(&mut self.readers).await;
+        halt(&mut self.readers, "an actor of the elastic topic").await;
         let seen = diary.lock().check()?;
         unseen().map_or(Ok(seen), Err)
-    }
-}
-
-async fn halt(actors: &mut JoinSet<()>) {
-    actors.abort_all();
-    while let Some(ended) = actors.join_next().await {
-        assert!(ended.is_err_and(|error| error.is_cancelled()), "an actor of the elastic topic died");
     }
 }
 
@@ -118,7 +110,7 @@ async fn halt(actors: &mut JoinSet<()>) {
 pub(crate) async fn reshape(client: Client, topic: &'static str, mut random: StdRng) {
     let mut requests = JoinSet::new();
     loop {
-        sleep(Duration::from_millis(*[0, 100, 600, 2500].choose(&mut random).expect("there are choices"))).await;
+        sleep(milliseconds(&mut random, &[0, 100, 600, 2500])).await;
         let Ok(described) = client.describe_topic(topic).await else { continue };
         let active = Vec::from_iter(described.ranges.iter().filter(|range| range.state == State::Active));
         let client = client.clone();

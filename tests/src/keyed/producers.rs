@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures::future::join_all;
 use rand::{RngExt, seq::IndexedRandom};
 use rangelog_client::{Client, ErrorKind, Record};
@@ -15,14 +16,16 @@ use rangelog_protocol::{
     batch::{self, Batch, Sequence},
 };
 use rangelog_runtime::network::Network;
-use tokio::{
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use tokio::{task::JoinSet, time::timeout};
 use tonic::transport::Channel;
 
-use super::{Actor, PARTITIONS, RETRY_PAUSE, TOPIC, checker::Fate};
-use crate::{Host, history::RecordId, kafka::Connection};
+use super::{Actor, PARTITIONS, TOPIC, checker::Fate};
+use crate::{
+    Host,
+    actors::{milliseconds, persist},
+    history::RecordId,
+    kafka::Connection,
+};
 
 const KEYS: u8 = 8;
 const MAX_UNANSWERED: usize = 24;
@@ -30,19 +33,14 @@ const BATCHES_IN_FLIGHT: usize = 5;
 
 impl Actor {
     /// Enters a new record in the diary, and gives its key and its value.
-    fn compose(&mut self, id: RecordId) -> (Vec<u8>, String) {
+    fn compose(&mut self, id: RecordId) -> (Bytes, Bytes) {
         let key = self.random.random_range(0..KEYS);
         self.diary.lock().sent.insert(id, (key, Fate::Unknown));
-        (vec![key], format!("{} {}", id.producer, id.number))
+        (vec![key].into(), format!("{} {}", id.producer, id.number).into())
     }
 
     pub(super) async fn produce(mut self, number: u32, client: Client) {
-        let producer = loop {
-            match client.producer(TOPIC).open().await {
-                Ok(producer) => break producer,
-                Err(_) => sleep(RETRY_PAUSE).await,
-            }
-        };
+        let producer = persist(|| client.producer(TOPIC).open()).await;
         let mut unanswered = JoinSet::new();
         for id in (0..).map(|serial| RecordId { producer: number, number: serial }) {
             if self.random.random_ratio(1, 3) {
@@ -55,12 +53,12 @@ impl Actor {
             let diary = self.diary.clone();
             let delivery = producer.send(Record::new(value).key(key).timestamp(0)).await.expect("it is a valid record");
             unanswered.spawn(async move {
-                let fate =
-                    match delivery.await.inspect_err(|error| tracing::debug!(%id, %error, "a keyed produce failed")) {
-                        Ok(position) => Fate::Stored((position.range, position.offset)),
-                        Err(error) if error.kind() == ErrorKind::OutcomeUnknown => Fate::Unknown,
-                        Err(_) => Fate::Refused,
-                    };
+                let stored = delivery.await.inspect_err(|error| tracing::debug!(%id, %error, "a keyed produce failed"));
+                let fate = match stored {
+                    Ok(position) => Fate::Stored((position.range, position.offset)),
+                    Err(error) if error.kind() == ErrorKind::OutcomeUnknown => Fate::Unknown,
+                    Err(_) => Fate::Refused,
+                };
                 diary.lock().sent.entry(id).and_modify(|sent| sent.1 = fate);
             });
         }
@@ -71,11 +69,7 @@ impl Actor {
         const RECORDS: u64 = 5;
         for number in 0.. {
             let ids = Vec::from_iter((0..RECORDS).map(|index| RecordId { producer, number: number * RECORDS + index }));
-            let record = |(key, value): (Vec<u8>, String)| api::Record {
-                key: Some(key.into()),
-                value: Some(value.into()),
-                ..Default::default()
-            };
+            let record = |(key, value)| api::Record { key: Some(key), value: Some(value), ..Default::default() };
             let records = ids.iter().map(|&id| record(self.compose(id))).collect();
             let sequence = Some(api::Sequence { producer_id: 77, number: number as i32 });
             let request = api::ProduceRequest { topic: TOPIC.to_owned(), records, sequence, ..Default::default() };
@@ -83,8 +77,7 @@ impl Actor {
             while answer.is_none() || self.random.random_ratio(1, 3) {
                 self.rest(500).await;
                 let mut node = nodes.choose(&mut self.random).expect("there are nodes").clone();
-                let patience =
-                    Duration::from_millis(*[15, 300, 2000, 2000].choose(&mut self.random).expect("there are choices"));
+                let patience = milliseconds(&mut self.random, &[15, 300, 2000, 2000]);
                 let Ok(Ok(response)) = timeout(patience, node.produce(request.clone())).await else { continue };
                 let places = Vec::from_iter(response.get_ref().positions.iter().map(|at| (at.range, at.offset)));
                 assert_eq!(places.len(), ids.len());
@@ -107,11 +100,7 @@ impl Actor {
             while unanswered.len() < BATCHES_IN_FLIGHT {
                 let numbers = (next.first as u64..).take(self.random.random_range(1..=3));
                 let ids = Vec::from_iter(numbers.map(|number| RecordId { producer, number }));
-                let record = |(key, value): (Vec<u8>, String)| batch::Record {
-                    key: Some(key.into()),
-                    value: Some(value.into()),
-                    ..Default::default()
-                };
+                let record = |(key, value)| batch::Record { key: Some(key), value: Some(value), ..Default::default() };
                 let records = Vec::from_iter(ids.iter().map(|&id| record(self.compose(id))));
                 unanswered.push_back((Batch::of(&records, Some(next)), ids));
                 next = next.after(records.len() as u32);
@@ -123,11 +112,9 @@ impl Actor {
                 runs.extend(self.random.random_ratio(1, 3).then(Vec::new));
             }
             runs.retain(|run| !run.is_empty() && self.random.random_ratio(7, 8));
-            let patience =
-                Duration::from_millis(*[30, 2000, 2000].choose(&mut self.random).expect("there are choices"));
-            let pipelines = runs
-                .iter()
-                .map(|run| pipeline(&*network, self.random.random_range(1..=nodes), partition, run, patience));
+            let patience = milliseconds(&mut self.random, &[30, 2000, 2000]);
+            let mut any_node = || self.random.random_range(1..=nodes);
+            let pipelines = runs.iter().map(|run| pipeline(&*network, any_node(), partition, run, patience));
             let acknowledged = BTreeMap::from_iter(join_all(pipelines).await.into_iter().flatten());
             let delivered = acknowledged.last_key_value().map_or(0, |(index, _)| index + 1);
             for (index, (_, ids)) in unanswered.drain(..delivered).enumerate() {

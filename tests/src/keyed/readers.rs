@@ -85,10 +85,8 @@ impl Actor {
             let fetching = async { Connection::open(&*network, node).await?.fetch(TOPIC, &positions).await };
             let Ok(Ok(fetched)) = timeout(FETCH_TIMEOUT, fetching).await else { continue };
             for ((partition, next), fetched) in positions.iter_mut().zip(fetched.partitions) {
-                assert_ne!(
-                    fetched.error, OFFSET_OUT_OF_RANGE,
-                    "offset {next} of partition {partition} is out of range"
-                );
+                let error = fetched.error;
+                assert_ne!(error, OFFSET_OUT_OF_RANGE, "offset {next} of partition {partition} is out of range");
                 for batch in fetched.batches {
                     let records = batch.records().map(|record| record.expect("it was valid"));
                     let from = *next;

@@ -6,10 +6,7 @@ use rand::RngExt;
 use rangelog_client::{Client, Result, TopicOptions};
 use rangelog_runtime::simulation::EPOCH_MS;
 
-use super::{
-    PATIENCE, Simulation, Task, client_address,
-    network::{CLIENTS, Host},
-};
+use super::{CLIENTS, Host, PATIENCE, Simulation, Task, client_address};
 use crate::{
     checker::Violations,
     workload::{Load, Subject, Witness, Workload, Writer, audit},

@@ -2,10 +2,7 @@
 
 use rangelog_runtime::simulation::{Machine, SimDisk};
 
-use super::{
-    Simulation,
-    network::{Host, SimNetwork},
-};
+use super::{Host, SimNetwork, Simulation};
 
 impl Simulation {
     /// The network, to cut, delay and heal single links.

@@ -7,7 +7,7 @@ use tracing_subscriber::{
     fmt::{format::Writer, time::FormatTime},
 };
 
-use super::network::Host;
+use super::Host;
 
 thread_local! {
     static RUNNING: Cell<(Duration, Host)> = const { Cell::new((Duration::ZERO, 0)) };

@@ -17,18 +17,15 @@
 //! ```
 
 mod clients;
-mod consumers;
 mod faults;
-mod kafka;
-mod keyed;
 mod logging;
-pub mod network;
+mod network;
 mod old_release;
 mod process;
 mod releases;
 pub mod storm;
 mod views;
-mod workers;
+mod workloads;
 
 use std::{
     collections::BTreeMap,
@@ -40,17 +37,20 @@ use std::{
 use futures::FutureExt;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog::{Backend, Node, Settings};
+use rangelog_client::TopicOptions;
 use rangelog_protocol::NodeLabel;
 use rangelog_replication::StoreConfig;
 use rangelog_runtime::{Runtime, Sabotage, simulation::Machine};
 use rustc_hash::FxHasher;
 use tokio::{sync::Notify, task::JoinHandle};
 
-use self::{
+use self::process::Process;
+pub use self::{
     network::{CLIENTS, Host, SimNetwork},
-    process::Process,
+    old_release::OLD_LEVEL,
+    releases::Release,
 };
-pub use self::{old_release::OLD_LEVEL, releases::Release};
+use crate::workload::Subject;
 
 /// How long a test waits for anything before it fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -73,14 +73,8 @@ pub struct Setup {
 impl Setup {
     /// Founders labelled from 1, with default settings but for a small store.
     pub fn nodes(nodes: u32) -> Self {
-        Self {
-            nodes,
-            seed: 0,
-            tick: Duration::from_millis(1),
-            sabotage: None,
-            release: Release::New,
-            configure: Vec::new(),
-        }
+        let tick = Duration::from_millis(1);
+        Self { nodes, seed: 0, tick, sabotage: None, release: Release::New, configure: Vec::new() }
     }
 
     /// Fixes every random choice.
@@ -126,6 +120,14 @@ impl Setup {
         let mut sim = self.boot();
         sim.run_until_healthy();
         sim
+    }
+
+    /// As [`Setup::start`], and then creates a topic.
+    #[track_caller]
+    pub fn start_with_topic(self, name: &'static str, options: TopicOptions) -> (Simulation, Subject) {
+        let mut sim = self.start();
+        let topic = sim.create_topic(name, options);
+        (sim, topic)
     }
 }
 

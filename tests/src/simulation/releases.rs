@@ -5,8 +5,7 @@ use std::sync::Arc;
 use rangelog_protocol::FormatLevel;
 
 use super::{
-    Simulation,
-    network::Host,
+    Host, Simulation,
     old_release::{Checked, OLD_LEVEL},
 };
 

@@ -6,7 +6,7 @@ use rangelog::Backend;
 use rangelog_cluster::{ActiveSegment, Metadata, Range};
 use rangelog_peer::NodeId;
 
-use super::{Simulation, network::Host};
+use super::{Host, Simulation};
 use crate::workload::Subject;
 
 impl Simulation {

@@ -10,8 +10,8 @@ mod tests;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use rangelog_client::{Client, ErrorKind, Job, Queue, Record, Result, StoredRecord, TopicOptions};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rangelog_client::{Client, ErrorKind, Job, Record, Result, StoredRecord, TopicOptions};
 use rangelog_protocol::topic::dead_letter_name;
 use tokio::{
     task::JoinSet,
@@ -19,12 +19,12 @@ use tokio::{
 };
 
 use self::checker::{Delivery, Diary, Entry, Logs, Place};
+use crate::actors::{RETRY_PAUSE, halt, milliseconds, one_of, persist, read_all};
 
 const GROUP: &str = "workers";
 const TOPICS: [&str; 2] = ["urgent", "routine"];
 const MAX_ATTEMPTS: u32 = 3;
 const KEYS: u8 = 4;
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Running workers. Dropping it stops them.
 pub struct Workers {
@@ -62,19 +62,13 @@ impl Workers {
         Ok(Self { client, diary, began, actors })
     }
 
-    /// Stops them, and judges what they were handed. No progress is asked of the cluster. Gives how many records that was.
-    pub async fn stop(mut self) -> Result<usize, String> {
-        self.halt().await;
-        self.diary.lock().check(None)
-    }
-
-    /// Call it once the faults are over. As [`Workers::stop`], but every record must first be finished with.
-    pub async fn finish(mut self, limit: Duration) -> Result<usize, String> {
-        self.halt().await;
-        let client = self.client.clone();
-        let diary = self.diary.clone();
+    /// Stops the workers, and judges what they were handed. Gives how many records that was. With a `limit`, which is
+    /// for when the faults are over, every record must first be finished with.
+    pub async fn stop(mut self, limit: Option<Duration>) -> Result<usize, String> {
+        halt(&mut self.actors, "a worker or its producer").await;
+        let Some(limit) = limit else { return self.diary.lock().check(None) };
         let random = StdRng::seed_from_u64(0);
-        let actor = Actor { client, diary, began: self.began, random };
+        let actor = Actor { client: self.client.clone(), diary: self.diary.clone(), began: self.began, random };
         let mut why = "there was no answer".to_owned();
         let drained = timeout(limit, async {
             loop {
@@ -88,13 +82,6 @@ impl Workers {
         });
         let logs = drained.await.map_err(|_| format!("the queue could not be drained: {why}"))?;
         self.diary.lock().check(Some(&logs))
-    }
-
-    async fn halt(&mut self) {
-        self.actors.abort_all();
-        while let Some(ended) = self.actors.join_next().await {
-            assert!(ended.is_err_and(|error| error.is_cancelled()), "a worker or its producer died");
-        }
     }
 }
 
@@ -113,22 +100,18 @@ impl Actor {
         self.began.elapsed()
     }
 
-    fn one_of(&mut self, milliseconds: &[u64]) -> Duration {
-        Duration::from_millis(*milliseconds.choose(&mut self.random).expect("there are choices"))
+    fn one_of(&mut self, choices: &[u64]) -> Duration {
+        milliseconds(&mut self.random, choices)
     }
 
     async fn produce(mut self, topic: &'static str) {
-        let producer = loop {
-            match self.client.producer(topic).open().await {
-                Ok(producer) => break producer,
-                Err(_) => sleep(RETRY_PAUSE).await,
-            }
-        };
+        let producer = persist(|| self.client.producer(topic).open()).await;
         for serial in (0_u64..).step_by(4) {
             sleep(self.one_of(&[20, 300, 900])).await;
             let records = (serial..serial + self.random.random_range(1..=4)).map(|serial| {
                 let record = Record::new(serial.to_string()).timestamp(0);
-                Some(self.random.random_range(0..=KEYS)).filter(|&key| key < KEYS).into_iter().fold(record, keyed)
+                let key = self.random.random_range(0..=KEYS);
+                if key < KEYS { record.key(vec![b'a' + key]) } else { record }
             });
             for delivery in producer.send_all(Vec::from_iter(records)).await.into_iter().flatten() {
                 _ = delivery.await;
@@ -141,7 +124,7 @@ impl Actor {
         loop {
             let lease = self.one_of(&[150, 600, 2500]);
             let wait = self.one_of(&[0, 200, 1000, 1000]);
-            let topics = *[&TOPICS[..], &TOPICS[..], &TOPICS[1..]].choose(&mut self.random).expect("there are choices");
+            let topics = one_of(&mut self.random, &[&TOPICS[..], &TOPICS[..], &TOPICS[1..]]);
             let most = self.random.random_range(1..=3);
             let patience = self.one_of(&[8, 40, 60_000, 60_000, 60_000]);
             let taken = timeout(patience, self.take(topics, lease, std::mem::take(&mut done), most, wait)).await;
@@ -196,7 +179,7 @@ impl Actor {
     ) -> Result<Vec<Held>> {
         let asked = self.now();
         let is_ordered = self.diary.lock().is_ordered;
-        let queue: Queue = self.client.queue(GROUP, topics.iter().copied()).lease(lease).ordered(is_ordered);
+        let queue = self.client.queue(GROUP, topics.iter().copied()).lease(lease).ordered(is_ordered);
         done.iter().for_each(|&(index, _)| self.diary.lock().deliveries[index].send_ack(asked));
         let taken = queue.ack_and_take(done.iter().map(|(_, job)| &job.receipt), most, wait).await?;
 
@@ -209,15 +192,8 @@ impl Actor {
             let entry = entry(&job.topic, &job.record);
             let attempt = job.attempt;
             let held_until = asked + lease;
-            diary.deliveries.push(Delivery {
-                entry,
-                attempt,
-                asked,
-                received,
-                held_until,
-                ack_sent: None,
-                acked: None,
-            });
+            let delivery = Delivery { entry, attempt, asked, received, held_until, ack_sent: None, acked: None };
+            diary.deliveries.push(delivery);
             (diary.deliveries.len() - 1, job)
         };
         Ok(taken.jobs.into_iter().map(note).collect())
@@ -225,16 +201,14 @@ impl Actor {
 
     /// Acknowledges all that can be taken. Gives the logs if the queue then says that it is through them, or else its lag.
     async fn drain(&self) -> Result<Result<Logs, Option<u64>>> {
-        let mut done = Vec::new();
-        loop {
-            done = self.take(&TOPICS, Duration::from_secs(5), done, 100, RETRY_PAUSE).await?;
-            if done.is_empty() {
-                break;
-            }
+        let take = |done| self.take(&TOPICS, Duration::from_secs(5), done, 100, RETRY_PAUSE);
+        let mut done = take(Vec::new()).await?;
+        while !done.is_empty() {
+            done = take(done).await?;
         }
         let mut entries = Vec::new();
         for topic in TOPICS {
-            entries.extend(self.read(topic).await?.iter().map(|record| entry(topic, record)));
+            entries.extend(read_all(self.client.reader(topic)).await?.iter().map(|record| entry(topic, record)));
         }
         let lag = self.client.describe_group(GROUP).await?.ranges.iter().map(|range| range.lag).sum();
         if lag != Some(0) {
@@ -242,26 +216,13 @@ impl Actor {
         }
         let mut dead = BTreeSet::new();
         for topic in TOPICS {
-            match self.read(&dead_letter_name(topic)).await {
+            match read_all(self.client.reader(dead_letter_name(topic))).await {
                 Err(error) if error.kind() == ErrorKind::UnknownTopic => {}
                 letters => dead.extend(letters?.iter().map(origin)),
             }
         }
         Ok(Ok(Logs { entries, dead }))
     }
-
-    async fn read(&self, topic: &str) -> Result<Vec<StoredRecord>> {
-        let mut reader = self.client.reader(topic).open().await?;
-        let mut records = Vec::new();
-        while let Some(record) = reader.next().await? {
-            records.push(record);
-        }
-        Ok(records)
-    }
-}
-
-fn keyed(record: Record, key: u8) -> Record {
-    record.key(vec![b'a' + key])
 }
 
 fn entry(topic: &str, record: &StoredRecord) -> Entry {

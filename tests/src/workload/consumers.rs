@@ -11,8 +11,9 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{RETRY_PAUSE, Subject, note_failure, witness::recognise};
+use super::{Subject, note_failure, witness::recognise};
 use crate::{
+    actors::{RETRY_PAUSE, halt},
     checker::{
         Violations,
         deliveries::{Deliveries, Step},
@@ -55,26 +56,20 @@ impl Consumers {
         Self { subject: subject.clone(), client: clients[0].clone(), group, loner, actors }
     }
 
-    /// Call it once the faults and the producers have stopped. Waits until every record has been delivered, and the
-    /// group has committed it, and then goes on as [`Consumers::stop`] does.
-    pub async fn finish(self, limit: Duration) -> Result<usize, Violations> {
-        let deadline = Instant::now() + limit;
-        while let Some(what) = self.unfinished().await {
+    /// Judges what was delivered, and says how many records that was. With a `limit`, which is for when the faults and
+    /// the producers have stopped, every record must first be delivered, and the group must commit it.
+    pub async fn stop(mut self, limit: Option<Duration>) -> Result<usize, Violations> {
+        let deadline = limit.map(|limit| Instant::now() + limit);
+        while let Some(deadline) = deadline
+            && let Some(what) = self.unfinished().await
+        {
             if Instant::now() >= deadline {
                 self.group.stalled(what);
                 break;
             }
             sleep(RETRY_PAUSE).await;
         }
-        self.stop().await
-    }
-
-    /// Judges what was delivered, and says how many records that was. No progress is asked of the cluster.
-    pub async fn stop(mut self) -> Result<usize, Violations> {
-        self.actors.abort_all();
-        while let Some(ended) = self.actors.join_next().await {
-            assert!(ended.is_err_and(|error| error.is_cancelled()), "a subscriber died");
-        }
+        halt(&mut self.actors, "a subscriber").await;
         self.group.verdict().and(self.loner.verdict()).map(|()| self.group.count() + self.loner.count())
     }
 

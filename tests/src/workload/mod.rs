@@ -18,13 +18,13 @@ use tokio::{
 pub use witness::{Subject, Witness, Writer};
 
 use crate::{
+    actors::{RETRY_PAUSE, halt, persist},
     checker::{Violations, check},
     history::Action,
 };
 
 /// Records of one producer and range that may await their answers. The other ranges go on while one is stuck.
 const MAX_UNANSWERED: usize = 24;
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// How hard a workload pushes.
 #[derive(Clone, Debug)]
@@ -77,10 +77,7 @@ impl Workload {
 
     /// Stops the load, and judges what the clients were told. No progress is asked of the cluster.
     pub async fn stop(&mut self) -> Result<(), Violations> {
-        self.actors.abort_all();
-        while let Some(ended) = self.actors.join_next().await {
-            assert!(ended.is_err_and(|error| error.is_cancelled()), "a producer or a reader died");
-        }
+        halt(&mut self.actors, "a producer or a reader").await;
         check(&self.witnesses[0].subject.history)
     }
 
@@ -144,12 +141,7 @@ impl Actor {
     }
 
     async fn produce(mut self) {
-        let mut writer = loop {
-            match self.witness.writer().await {
-                Ok(writer) => break writer,
-                Err(_) => sleep(RETRY_PAUSE).await,
-            }
-        };
+        let mut writer = persist(|| self.witness.writer()).await;
         let mut unanswered = vec![0; self.witness.subject.ranges as usize];
         let mut deliveries = FuturesUnordered::new();
         loop {

@@ -99,8 +99,7 @@ impl Witness {
         loop {
             match reader.next().await {
                 Ok(Some(record)) => {
-                    let range = record.range;
-                    let offset = record.offset;
+                    let StoredRecord { range, offset, .. } = record;
                     let from = due.insert(range, offset + 1).unwrap_or_else(|| offset.min(history.trimmed(range)));
                     let records = vec![(offset, recognise(&record))];
                     history.note(range, began, Action::Read { from, records, at_end: false });

@@ -9,7 +9,7 @@ use rand::{
 use rangelog_protocol::majority;
 
 use super::{Storm, departure::HAS_LEFT};
-use crate::simulation::{Simulation, network::Host};
+use crate::simulation::{CLIENTS, Host, Simulation};
 
 const MOST_VOTERS: usize = 5;
 
@@ -51,17 +51,15 @@ impl Storm {
             self.harass();
         }
         self.recover();
-        self.wait_until("the scrubber had mended the damage", |storm| {
-            rot.iter().all(|it| it.byte_now(&storm.sim) != it.byte)
-        });
+        let is_mended = |storm: &Self| rot.iter().all(|it| it.byte_now(&storm.sim) != it.byte);
+        self.wait_until("the scrubber had mended the damage", is_mended);
         self.recover();
         self.weather.is_damaged = false;
     }
 
     fn harass(&mut self) {
         for _ in 0..self.random.random_range(0..=2) {
-            let fault = *self.plan.faults.choose(&mut self.random).expect("every plan has faults");
-            self.strike(fault);
+            self.strike();
             self.pause();
         }
     }
@@ -105,7 +103,7 @@ impl Storm {
     fn settle(&mut self, node: Host) {
         self.calm();
         self.sim.isolate(node);
-        self.sim.sever(node, crate::simulation::network::CLIENTS);
+        self.sim.sever(node, CLIENTS);
         self.sim.run_for(SETTLING);
         self.sim.heal();
     }

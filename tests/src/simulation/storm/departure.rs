@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Storm;
-use crate::simulation::{Task, network::Host};
+use crate::simulation::{Host, Task};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 

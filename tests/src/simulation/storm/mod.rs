@@ -17,13 +17,13 @@ use std::{
 };
 
 pub use plan::Plan;
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_protocol::FormatLevel;
 use rustc_hash::FxHasher;
 
 use self::{departure::Departure, weather::Weather};
 use super::{PATIENCE, Simulation};
-use crate::{keyed::Keyed, workload::Subject};
+use crate::{actors::one_of, keyed::Keyed, workload::Subject};
 
 /// How a run that passed went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,8 +89,7 @@ impl Storm {
             if self.plan.damages && self.random.random_ratio(1, 5) {
                 self.damage();
             } else {
-                let fault = *self.plan.faults.choose(&mut self.random).expect("every plan has faults");
-                self.strike(fault);
+                self.strike();
             }
             if self.plan.has_moves() && self.random.random_ratio(1, 3) {
                 self.reassign();
@@ -133,7 +132,7 @@ impl Storm {
 
     /// Faults do most harm in each other's wake, so a pause is as likely to last milliseconds as seconds.
     fn span(&mut self, longest: Duration) -> Duration {
-        let scale = *[1, 1, 4, 32].choose(&mut self.random).expect("not empty");
+        let scale = one_of(&mut self.random, &[1, 1, 4, 32]);
         self.random.random_range(Duration::ZERO..longest / scale)
     }
 

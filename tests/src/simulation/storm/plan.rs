@@ -2,12 +2,14 @@
 
 use std::{fmt, time::Duration};
 
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use clap::ValueEnum;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_client::TopicOptions;
 
 use super::weather::Fault;
 use crate::{
-    simulation::{Release, Setup, Simulation, network::Host},
+    actors::{milliseconds, one_of},
+    simulation::{Host, Release, Setup, Simulation},
     workload::{Load, Subject},
 };
 
@@ -38,14 +40,6 @@ pub struct Plan {
     pub(super) faults: Vec<Fault>,
 }
 
-fn milliseconds(random: &mut StdRng, choices: &[u64]) -> Duration {
-    Duration::from_millis(one_of(random, choices))
-}
-
-fn one_of<T: Copy>(random: &mut StdRng, choices: &[T]) -> T {
-    *choices.choose(random).expect("there are choices")
-}
-
 impl Plan {
     /// The plan of a seed.
     pub fn of(seed: u64) -> Self {
@@ -53,7 +47,7 @@ impl Plan {
         let (nodes, replicas) = SHAPES[(seed % SHAPES.len() as u64) as usize];
         let reckless = seed % 8 == 7;
         let damages = reckless || (replicas >= 3 && random.random());
-        let mut faults: Vec<_> = Fault::ALL.into_iter().filter(|_| random.random()).collect();
+        let mut faults: Vec<_> = Fault::value_variants().iter().copied().filter(|_| random.random()).collect();
         faults.retain(|fault| *fault != Fault::AlterReplicas || !damages);
         faults.push(one_of(random, &[Fault::Crash, Fault::PowerCut, Fault::Partition]));
         let load = Load {
@@ -138,10 +132,7 @@ impl fmt::Display for Plan {
         let kafka = if self.has_kafka() { "Kafka's clients, " } else { "" };
         let moves = if self.has_moves() { "reassignments, " } else { "" };
         let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
-        write!(
-            f,
-            "{} nodes, {} replicas, {consumers}{keyed}{kafka}{moves}{upgrade}{damage}, {:?}",
-            self.nodes, self.replicas, self.faults
-        )
+        let Self { nodes, replicas, faults, .. } = self;
+        write!(f, "{nodes} nodes, {replicas} replicas, {consumers}{keyed}{kafka}{moves}{upgrade}{damage}, {faults:?}")
     }
 }

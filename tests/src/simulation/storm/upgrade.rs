@@ -4,7 +4,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use rangelog_protocol::FormatLevel;
 
 use super::Storm;
-use crate::simulation::{Release, network::Host};
+use crate::simulation::{Host, Release};
 
 impl Storm {
     /// The node that is upgraded last, while it has yet to be. It keeps the cluster at the old level.

@@ -2,23 +2,21 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use rand::{
-    RngExt,
-    seq::{IndexedRandom, IteratorRandom},
-};
+use rand::{RngExt, seq::IteratorRandom};
 use rangelog_client::TopicOptions;
 use rangelog_replication::StoreConfig;
 
 use super::Storm;
-use crate::simulation::{
-    Simulation,
-    network::{CLIENTS, Host},
+use crate::{
+    actors::one_of,
+    simulation::{CLIENTS, Host, Simulation},
 };
 
 const LONGEST_FAULT: Duration = Duration::from_secs(4);
 const MOST_NODES: u32 = 6;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// `ValueEnum` lists the variants, so that no plan can overlook a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Fault {
     Crash,
     PowerCut,
@@ -42,28 +40,6 @@ pub(super) enum Fault {
     Churn,
 }
 
-impl Fault {
-    pub const ALL: [Self; 17] = [
-        Self::Crash,
-        Self::PowerCut,
-        Self::TornWrite,
-        Self::DiskError,
-        Self::FullDisk,
-        Self::SlowDisk,
-        Self::Terminate,
-        Self::Freeze,
-        Self::Partition,
-        Self::OneWayCut,
-        Self::Delay,
-        Self::Reset,
-        Self::ClockJump,
-        Self::Join,
-        Self::Decommission,
-        Self::AlterReplicas,
-        Self::Churn,
-    ];
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Relief {
     Start(Host),
@@ -82,7 +58,9 @@ pub(super) struct Weather {
 }
 
 impl Storm {
-    pub(super) fn strike(&mut self, fault: Fault) {
+    /// Causes one of the plan's kinds of fault.
+    pub(super) fn strike(&mut self) {
+        let fault = one_of(&mut self.random, &self.plan.faults);
         let victims = self.victims();
         let until = self.sim.now() + self.span(LONGEST_FAULT);
         tracing::info!(?fault, ?victims, ?until, "strike");
@@ -129,7 +107,7 @@ impl Storm {
             Fault::PowerCut => self.sim.power_cut(node),
             Fault::TornWrite => disk.power_cut_after(self.random.random_range(0..40)),
             Fault::DiskError => {
-                let path = *["", "", "journal", "segments/", "catalog"].choose(&mut self.random).expect("not empty");
+                let path = one_of(&mut self.random, &["", "", "journal", "segments/", "catalog"]);
                 // A simulated write may fail within a sector. In the journal, that can look like a flipped bit.
                 let may_garble = self.weather.is_damaged && "journal".starts_with(path);
                 if self.random.random() || may_garble {
