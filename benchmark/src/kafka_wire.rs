@@ -29,9 +29,9 @@ const MAX_RESPONSE_BYTES: usize = 64 << 20;
 const BATCH_PREFIX: usize = 12;
 
 pub struct Layout {
-    /// Ids and addresses.
+    /// Each broker's id and address.
     pub brokers: Vec<(i32, String)>,
-    /// By partition.
+    /// The id of each partition's leader.
     pub leaders: BTreeMap<u32, i32>,
 }
 
@@ -92,7 +92,7 @@ impl Broker {
         Ok(layout)
     }
 
-    /// A write to the topic is acknowledged only when a majority of its replicas has it.
+    /// Creates a topic in which a write is acknowledged only when a majority of the replicas has it.
     pub async fn create_topic(&mut self, name: &str, partitions: u32, replicas: i16) -> Result<()> {
         let topic = Request::new(CREATE_TOPICS).i32(1).string(name).i32(partitions as i32).i16(replicas).i32(0);
         let topic = topic.i32(1).string("min.insync.replicas").string(&(replicas / 2 + 1).to_string());
@@ -206,12 +206,12 @@ impl Broker {
 struct Request(Vec<u8>);
 
 impl Request {
-    /// Its length is filled in when it is sent. Answers come in order, so they need no correlation id.
+    /// Begins a request. `send` fills in its length, and its correlation id is 0, since answers come in order.
     fn new([key, version]: [i16; 2]) -> Self {
         Self(Vec::with_capacity(128)).i32(0).i16(key).i16(version).i32(0).string("rangelog-bench")
     }
 
-    /// One with `acks=all` and no transaction, up to its first partition.
+    /// Begins a Produce request with `acks=all` and no transaction. The caller adds the partitions.
     fn produce(topic: &str, partitions: usize) -> Self {
         Self::new(PRODUCE).i16(-1).i16(-1).i32(TIMEOUT_MS).only_topic(topic, partitions)
     }
@@ -250,7 +250,7 @@ impl Request {
 struct Reply(Bytes);
 
 impl Reply {
-    /// Enters a list of one topic, and passes its name.
+    /// Skips the start of a list of one topic: the list's length and the topic's name.
     fn only_topic(&mut self) -> Result<&mut Self> {
         self.skip(4)?.string()?;
         Ok(self)

@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 pub const ID_BYTES: usize = size_of::<u64>();
 
-/// The number of places in the noise at which a value may begin.
+/// A value's filler is a slice of a buffer of random bytes, and begins at one of this many places in it.
 const NOISE_STARTS: usize = 1 << 20;
 
 /// Makes values of one size, and recognises them.
@@ -95,7 +95,7 @@ impl Tallies {
         }
     }
 
-    /// Those of these ranges.
+    /// A copy that has only the tallies of `ranges`.
     pub fn only(&self, ranges: &[u32]) -> Self {
         Self(ranges.iter().filter_map(|range| Some((*range, *self.0.get(range)?))).collect())
     }

@@ -18,7 +18,7 @@ use crate::{cluster::Cluster, timings::Timings, topic::Topic};
 
 /// A producer with many records in flight hands them over in this many parts, so that it is never idle.
 const PARTS_IN_FLIGHT: u32 = 8;
-/// A paced load with this many records unanswered waits. The wait still counts, from each record's intended time.
+/// A paced load pauses at this many unanswered records. The pause counts, as each is timed from when it was due.
 const MAX_UNANSWERED: usize = 1 << 18;
 const LONGEST_PACED_LOAD: Duration = Duration::from_secs(2 * 3600);
 
@@ -35,13 +35,13 @@ pub struct Flood {
 }
 
 pub struct Flooded {
-    /// From the first send to the last answer.
+    /// The time from the first send to the last answer.
     pub elapsed: Duration,
     pub latency: Timings,
 }
 
 impl Flood {
-    /// Enough in flight to keep a cluster busy: 4 MiB for each of four producers.
+    /// A flood with enough in flight to keep a cluster busy: 4 MiB for each of four producers.
     pub fn bulk(record_bytes: usize, duration: Duration, max_bytes: u64) -> Self {
         let in_flight = ((4 << 20) / record_bytes).clamp(1, 1 << 16) as u32;
         Self { producers: 4, in_flight, duration, max_bytes, is_keyed: false }
@@ -139,7 +139,7 @@ pub struct Paced {
 /// How long records waited for their answers.
 #[derive(Default)]
 pub struct Waits {
-    /// From when each should have been sent. A stall of the sender cannot hide in this.
+    /// The waits from when each record should have been sent, which include any stall of the sender.
     pub since_due: Timings,
     pub since_sent: Timings,
 }

@@ -131,7 +131,7 @@ fn main() -> ExitCode {
     rangelog_runtime::keep_freed_memory();
     let cli = Cli::parse();
     let mut executor = match cli.benchmark {
-        // On one thread the generator takes least from the brokers.
+        // These run on one thread, so that the load generator takes as little CPU from the brokers as it can.
         Benchmark::Compare(_) | Benchmark::Partitions(_) | Benchmark::Queue(_) => {
             tokio::runtime::Builder::new_current_thread()
         }

@@ -20,17 +20,17 @@ const PROGRAM: &str = "nats-server";
 const NODES: usize = 3;
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 const READY_POLL: Duration = Duration::from_millis(100);
-/// A request that meets an election is not answered at all.
+/// Each attempt has a timeout, since NATS never answers a request that arrives during an election.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Nats {
-    /// Such as `NATS 2.9.10`.
+    /// The server's name and version, such as `NATS 2.9.10`.
     pub version: String,
     /// Where clients reach each node.
     pub addresses: Vec<String>,
     pub jetstream: jetstream::Context,
     processes: Vec<Process>,
-    /// After `processes`, so that they have ended when it is removed.
+    /// The nodes' data. It is declared after `processes`, so that they end before it is removed.
     _scratch: TempDir,
 }
 
@@ -38,7 +38,7 @@ impl Nats {
     /// Fails, and says what to do, unless `nats-server` is installed.
     pub fn program() -> Result<PathBuf> {
         let path = std::env::var_os("PATH").unwrap_or_default();
-        // Debian puts it where an ordinary user's PATH does not look.
+        // Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
         let places = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
         let found = places.map(|place| place.join(PROGRAM)).find(|program| program.is_file());
         found.with_context(|| format!("{PROGRAM} is not installed; on Debian, run: apt-get install {PROGRAM}"))
@@ -92,7 +92,7 @@ impl Nats {
         created.await.with_context(|| format!("NATS cannot make stream {}", config.name))
     }
 
-    /// For each node, where the system tells.
+    /// Each node's CPU time and memory, where the system tells.
     pub fn usage(&self) -> Vec<Option<Usage>> {
         self.processes.iter().map(|process| Usage::of(process.id())).collect()
     }

@@ -15,7 +15,7 @@ use crate::{
     up_to,
 };
 
-/// This many producers of single records must share syncs, to at least the given degree.
+/// With `CROWD` producers of single records, a sync must cover `MIN_RECORDS_PER_SYNC` records on average.
 const CROWD: u32 = 128;
 const MIN_RECORDS_PER_SYNC: f64 = 10.0;
 

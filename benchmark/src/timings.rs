@@ -25,7 +25,7 @@ impl Timings {
         self.0.len()
     }
 
-    /// `None` without samples: nothing measured must not pass for a time of zero.
+    /// Gives `None` if there are no samples, so that an empty measurement does not pass for a time of zero.
     pub fn quantile(&self, quantile: f64) -> Option<Duration> {
         (!self.0.is_empty()).then(|| Duration::from_nanos(self.0.value_at_quantile(quantile)))
     }

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::harness::{Cli, Cluster, Process, eventually, http_get};
 
-/// Far more than a pipe holds.
+/// A number of records whose lines are far more than a pipe holds.
 const MANY: u64 = 40_000;
 
 fn lines(numbers: std::ops::Range<u64>) -> String {
@@ -119,7 +119,7 @@ fn a_follower_waits_for_its_topic_and_is_an_active_member_until_it_is_stopped() 
     assert!(host.as_str().is_some_and(|host| host.starts_with("127.0.0.1:")), "{host}");
     cli.run("group reset billing --topic orders --to start").assert_failure(1, &["active members"]);
 
-    // Two at once, as from `timeout`, are one request.
+    // Two signals that arrive together, as they do from `timeout`, must count as one request to stop.
     follower.signal(Signal::STOP);
     [Signal::TERM, Signal::INT, Signal::CONT].into_iter().for_each(|signal| follower.signal(signal));
     assert_eq!((follower.wait().success(), committed(&cli)), (lines(0..2), Ok(2)));

@@ -95,7 +95,7 @@ fn changes_and_refusals_are_audited_and_no_password_is_logged_or_stored() {
         |(line, [start, outcome]): (&&str, [&str; 2])| line.starts_with(start) && line.contains(outcome);
     assert!(audit.len() == expected.len() && audit.iter().zip(expected).all(is_as_expected), "{audit:#?}");
 
-    // As text, and as the start of the header that carries the administrator's.
+    // Looks for the passwords as text, and for the start of the administrator's login in Base64.
     let tells = |bytes: &[u8]| {
         ["ssword:1", "pässword", "YWRtaW46"].iter().any(|it| String::from_utf8_lossy(bytes).contains(it))
     };

@@ -13,7 +13,7 @@ use rangelog_tests::simulation::{Setup, Simulation};
 
 const TOPIC: &str = "orders";
 const NONE: Sources = Sources { acknowledgements: false, notifications: false, probes: false, reconcile: false };
-/// Many reconcile intervals.
+/// A wait that spans many reconcile intervals.
 const LONG: Duration = Duration::from_secs(5);
 
 /// A topic of one range, and the part that each node plays for it.

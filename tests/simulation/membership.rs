@@ -93,7 +93,7 @@ fn a_node_that_hears_of_its_decommission_while_it_registers_goes_on_saying_so() 
     sim.ask(|client| async move { client.decommission(leaver).await }).unwrap();
     sim.run_until("it had left", |sim| sim.metadata().remaining(NodeLabel(leaver)).is_none());
 
-    // So the news comes with the others' heartbeats, and its registration has no answer.
+    // With the leader cut off, the news comes in the others' heartbeats while its registration has no answer.
     sim.sever(leader, leaver);
     sim.start(leaver);
     let says_so = |sim: &Simulation| {

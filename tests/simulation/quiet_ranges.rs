@@ -21,7 +21,7 @@ const FOR_EVER: Duration = Duration::from_secs(200);
 struct Reader {
     quiet: Quiet,
     positions: BTreeMap<RangeId, Offset>,
-    /// Of the last gather: how many ranges it looked at, and which of them failed.
+    /// How many ranges the last gather looked at, and which of them failed.
     looked_at: usize,
     failed: Vec<RangeId>,
 }

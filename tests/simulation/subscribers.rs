@@ -18,9 +18,9 @@ use tonic::{Streaming, transport::Endpoint};
 
 use crate::support::{SECOND, ms};
 
-/// Far longer than a delivery takes, and shorter than any timer that could make up for a lost wake-up.
+/// A wait far longer than a delivery, and shorter than any timer that could make up for a lost wake-up.
 pub const PROMPTLY: Duration = Duration::from_millis(200);
-/// Longer than a lease.
+/// A wait that outlasts a lease.
 pub const EVENTUALLY: Duration = Duration::from_secs(30);
 
 /// Produces `records` records to each range, each in a batch of its own.

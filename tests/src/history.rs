@@ -33,7 +33,7 @@ pub enum Outcome {
     Acknowledged(u64),
     /// The record is not stored, and never will be.
     Refused,
-    /// Either, or no answer yet.
+    /// The record may be stored or not, or there is no answer yet.
     Unknown,
 }
 
@@ -55,7 +55,7 @@ pub enum Action {
     End(u64),
     /// Was told that this offset is out of range.
     OutOfRange(u64),
-    /// Gave leave to delete what lies below this offset.
+    /// Asked to delete what lies below this offset.
     Trim(u64),
     /// Ran out of time for something that must work once the faults are over, and this is what it was last told.
     GaveUp(String),
@@ -83,7 +83,7 @@ struct Log {
     clock: u64,
     operations: Vec<Operation>,
     acknowledged: usize,
-    /// By range.
+    /// For each range, the offset after its last acknowledged record.
     acknowledged_ends: BTreeMap<u32, u64>,
     trims: BTreeMap<u32, u64>,
     calm: Option<Moment>,

@@ -43,7 +43,7 @@ impl Usage {
     }
 }
 
-/// One line on what is being measured, without which figures cannot be compared.
+/// Describes the build and the machine in one line, since figures cannot be compared without that.
 pub fn describe(options: &Options) -> Result<String> {
     let read = |file| fs::read_to_string(file).unwrap_or_default();
     let build = if cfg!(debug_assertions) { "DEBUG build, whose figures mean nothing" } else { "release build" };

@@ -25,21 +25,21 @@ use crate::{Bench, Options};
 const READY_TIMEOUT: Duration = Duration::from_secs(90);
 const READY_POLL: Duration = Duration::from_millis(2);
 
-/// Below the ports that the system gives to outgoing connections, so that none takes that of a node that is down.
+/// Nodes listen below the ephemeral ports, so that no outgoing connection takes the port of a node that is down.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 
 pub struct Cluster {
     /// In a local cluster, node N is at index N - 1.
     pub nodes: Vec<Node>,
     pub proxies: Proxies,
-    /// After `nodes`, so that they have ended when it is removed.
+    /// The nodes' data. It is declared after `nodes`, so that their processes end before it is removed.
     scratch: Option<TempDir>,
 }
 
 pub struct Node {
     pub grpc: String,
     pub http: String,
-    /// Empty unless the node is a local one.
+    /// The Kafka address, which is known only for a local node.
     pub kafka: String,
     /// What a local node runs with, by key.
     pub settings: Vec<(String, String)>,
@@ -154,12 +154,12 @@ impl Cluster {
         self.client()?.cluster_status().await?.leader.context("the cluster has no leader")
     }
 
-    /// For each node that answers on its HTTP address.
+    /// Each node's metrics, or `None` if it does not answer on its HTTP address.
     pub async fn metrics(&self) -> Vec<Option<Metrics>> {
         futures::future::join_all(self.nodes.iter().map(|node| async { node.metrics().await.ok() })).await
     }
 
-    /// For each node that is a process of this program, where the system tells.
+    /// Each node's CPU time and memory, or `None` if the node is not local or the system does not tell.
     pub fn usage(&self) -> Vec<Option<Usage>> {
         self.nodes.iter().map(|node| Usage::of(node.process.as_ref()?.id())).collect()
     }
@@ -191,12 +191,12 @@ impl Cluster {
     }
 }
 
-/// Who leads what, as one node sees it.
+/// The primaries of a topic's ranges, as one node sees them.
 #[derive(PartialEq)]
 pub struct Routes {
     /// The id of the node that was asked.
     pub node: u32,
-    /// By range.
+    /// The id of each range's primary, in the order of the ranges.
     pub primaries: Vec<Option<u32>>,
 }
 
@@ -205,7 +205,7 @@ impl Routes {
         self.primaries.iter().position(|primary| primary.is_some_and(&is_wanted_primary)).map(|range| range as u32)
     }
 
-    /// The first range that another node leads than the one that was asked.
+    /// The first range whose primary is not the node that was asked.
     pub fn first_remote_range(&self) -> Option<u32> {
         self.first_range(|primary| primary != self.node)
     }

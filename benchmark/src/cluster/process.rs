@@ -22,14 +22,14 @@ const LOG_TAIL_LINES: usize = 20;
 
 /// What the child runs in place of a benchmark.
 pub fn be_a_node(program: &OsStr) -> ExitCode {
-    // This ends even a frozen node. It follows the thread that spawned us, which is the benchmark's main one.
+    // SIGKILL ends even a frozen node. Linux sends it when the spawning thread, the benchmark's main one, exits.
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
     if !program.is_empty() {
         eprintln!("cannot run {program:?}: {}", Command::new(program).args(std::env::args_os().skip(1)).exec());
         return ExitCode::FAILURE;
     }
-    // This covers other systems, and a parent that died before the line above.
+    // Exiting when the parent's pipe closes covers other systems, and a parent that died before the signal was set.
     thread::spawn(|| {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
         std::process::exit(1);
@@ -37,7 +37,7 @@ pub fn be_a_node(program: &OsStr) -> ExitCode {
     rangelog::main()
 }
 
-/// Dropping it is `kill -9`.
+/// A node's process. Dropping this kills it with SIGKILL.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -56,7 +56,7 @@ impl Process {
         Self::start(command.env(NODE_VARIABLE, ""), log)
     }
 
-    /// A node of another broker.
+    /// Starts a node of another broker, such as NATS.
     pub fn other(program: &Path, arguments: [&OsStr; 2], log: PathBuf) -> Result<Self> {
         Self::start(Command::new(std::env::current_exe()?).env(NODE_VARIABLE, program).args(arguments), log)
     }
@@ -72,7 +72,7 @@ impl Process {
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        // Once it has been waited for, its id may be another process's.
+        // The id of a process that has exited may have gone to another, which must not get the signal.
         ensure!(!self.has_exited(), "a node has exited by itself; its log ends:\n{}", self.log_tail());
         kill_process(Pid::from_child(&self.child), signal).context("cannot signal a node")
     }

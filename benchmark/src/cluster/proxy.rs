@@ -30,7 +30,7 @@ const MAX_CHUNKS_ON_THE_WAY: usize = 1024;
 
 #[derive(Default)]
 pub struct Proxies {
-    /// By node, the identity that its callers ask for. That is how the connections that it makes are told apart.
+    /// Each node's identity, learnt from its callers' `Hello`, so that the connections it opens can be cut too.
     identities: Vec<Arc<OnceLock<u64>>>,
     conditions: Arc<Mutex<Conditions>>,
     tasks: JoinSet<()>,

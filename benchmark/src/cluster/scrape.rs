@@ -53,7 +53,7 @@ impl Metrics {
         self
     }
 
-    /// A counter that has never been touched is absent, and so 0.
+    /// The sum of a metric over all its labels. A counter that has never been touched is absent, and so 0.
     pub fn sum(&self, name: &str) -> f64 {
         self.named(name).fold(0.0, |sum, (_, value)| sum + value)
     }

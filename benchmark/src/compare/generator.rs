@@ -16,7 +16,7 @@ use crate::{
 
 /// How long a system has to answer what is in flight when the load ends.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// More at once would overflow a listener's backlog.
+/// How many connections are opened at a time. More would overflow a listener's backlog.
 const CONNECTING_AT_ONCE: usize = 32;
 
 /// A topic, made for one run, in any of the systems.
@@ -53,7 +53,7 @@ pub struct Run {
     pub records: u64,
     pub elapsed: Duration,
     pub latency: Timings,
-    /// Of each of the system's processes: at the start, and at the end.
+    /// What each of the system's processes had used at the start of the run, and at its end.
     pub usage: Vec<Option<(Usage, Usage)>>,
     pub generator_cpu: Option<Duration>,
 }
@@ -70,7 +70,7 @@ pub struct Generator<L> {
 struct Books {
     next_id: u64,
     ledger: Ledger,
-    /// These three start again when the warm-up ends.
+    /// This count and the two fields below are reset when the warm-up ends, so that they leave it out.
     records: u64,
     latency: Timings,
     last_answer: Option<Instant>,
@@ -81,7 +81,7 @@ impl<L: Log> Generator<L> {
         Self { log, workload, values: Values::new(workload.record_bytes), books: RefCell::default() }
     }
 
-    /// `usage` looks at the system's processes.
+    /// Runs the load for `span`. `usage` is called to see what the system's processes have used.
     pub async fn run(&self, span: Span, usage: impl Fn() -> Vec<Option<Usage>>) -> Result<Run> {
         let ranges = (0..self.workload.connections).map(|number| number % self.workload.ranges);
         let connecting = stream::iter(ranges).map(async |range| anyhow::Ok((range, self.log.connect(range).await?)));

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 
 const BLOCK_BYTES: usize = 1 << 20;
 const FILE_BLOCKS: u64 = 64;
-/// One for each replica.
+/// There is a writer for each replica, since the three nodes of a local cluster share one disk.
 const WRITERS: usize = 3;
 
 /// What each of three writers gets when all three overwrite and sync blocks of 1 MiB.

@@ -97,7 +97,7 @@ struct Session<'a> {
     report: &'a mut Report,
     span: Span,
     results: Results,
-    /// The most that a node has used outside those, in bytes.
+    /// The most bytes of memory that a node has used in the runs that `results` does not hold.
     other_peak: Option<u64>,
 }
 
@@ -108,14 +108,14 @@ impl Compare {
             Nats::program().context("leave NATS out with --systems grpc,kafka, or install it")?;
         }
         if let Some(path) = &self.svg {
-            // Found out now, and not when all has been measured.
+            // The file is opened now, so that a wrong path fails before minutes of measuring.
             File::options().create(true).append(true).open(path).with_context(|| format!("cannot write {path:?}"))?;
         }
         if let Some(address) = &self.kafka {
             let replicas = kafka::replicas_at(address).await.context("cannot use the cluster of --kafka")?;
             report.note(format!("The number of replicas in the cluster of --kafka was {replicas}."));
         }
-        // Three copies, in three quarters of the free disk.
+        // A load may write a quarter of the free disk, so that its three copies leave a quarter free.
         let room = free_bytes(&bench.options.dir).map_or(u64::MAX, |free| free / 4);
         let span = Span { warm_up: self.warm_up, measured: self.duration, max_bytes: self.max_bytes.min(room) };
         let mut session = Session { args: &self, bench, report, span, results: Results::new(), other_peak: None };
@@ -201,7 +201,7 @@ impl Session<'_> {
         self.take_turns(systems, &cases, || Ok(())).await
     }
 
-    /// Starts the systems afresh, and in each repeat gives each a turn at each case, and `also` one too.
+    /// Starts the systems afresh. In each repeat, every system runs every case in turn, and then `also` is called.
     async fn take_turns(
         &mut self,
         systems: &[System],
@@ -223,14 +223,13 @@ impl Session<'_> {
                 for (system, running) in &running {
                     settle_disk();
                     let run = running.measure(workload, route, self.span).await.context(system.name())?;
-                    let repeats =
-                        results.entry((workload.name, *system)).or_insert(Runs { workload, runs: Vec::new() });
-                    repeats.runs.push(run);
+                    let empty = Runs { workload, runs: Vec::new() };
+                    results.entry((workload.name, *system)).or_insert(empty).runs.push(run);
                 }
             }
             settle_disk();
             also()?;
-            // No system is always the one that follows another's clearing up.
+            // The order rotates, so that the same system does not always run while the disk recovers from another.
             running.rotate_left(systems.len().min(1));
         }
         for (workload, _) in cases {
@@ -259,7 +258,7 @@ impl Session<'_> {
         self.results.get(&(workload.name, system)).map_or(Figure::new(Unit::Number, None), of)
     }
 
-    /// Holds a figure of each of Rangelog's protocols, over what `base` gives for that protocol, to a bound.
+    /// For each of Rangelog's protocols, sets the target that the figure `of`, divided by `base`, is within `bound`.
     fn hold(
         &mut self,
         (workload, what): (Workload, &str),
@@ -275,7 +274,7 @@ impl Session<'_> {
         }
     }
 
-    /// Holds a workload's rate to a share of that of `base` on the same protocol.
+    /// Sets the target that a workload's rate is at least `share` of that of `base` on the same protocol.
     fn hold_rate(&mut self, workload: Workload, base: Workload, share: f64) {
         let what = format!("rate over that of \"{}\"", base.name);
         let rate = Runs::records_per_second;

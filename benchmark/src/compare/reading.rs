@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{cluster::Cluster, load::Flood, report::Bound, topic::Topic};
 
-/// A virtual machine may hand freed memory back to its host, which stalls its disk too. That is no reader's doing.
+/// The pause after emptying the page cache, since a virtual machine's disk may stall as it gives that memory back.
 const AFTER_EVICTION: Duration = Duration::from_secs(3);
 
 impl Session<'_> {
@@ -28,7 +28,7 @@ impl Session<'_> {
         self.cold_reader().await
     }
 
-    /// The timed read is the check itself: every byte is compared.
+    /// Times the reading of a backlog. That read also checks it, since it compares every byte.
     async fn backlog(&mut self) -> Result<()> {
         let cluster = Cluster::open(self.bench, 3).await?;
         let grpc = self.filled(grpc::Topic::create(&cluster, BULK.ranges, Route::ToPrimary).await?).await?;
@@ -82,7 +82,7 @@ impl Session<'_> {
             let data = data.clone();
             let server = server.clone();
             let topic = backlog.name().to_owned();
-            // On the generator's thread, the reader would delay the very answers that are being timed.
+            // The reader has its own thread, since on the generator's it would delay the answers that are being timed.
             let reader = thread::spawn(move || {
                 tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
                     let began = Instant::now();

@@ -97,7 +97,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Holds each load after the first, which is the usual one, to a share of the best of them all.
+    /// Sets the target that each overload keeps most of the best rate of all `loads`. The first is the usual load.
     fn hold_to_peak(&mut self, loads: &[Workload]) {
         let peak = |session: &Self, system| {
             let rates = loads.iter().filter_map(|&load| session.figure(load, system, Runs::records_per_second).value);

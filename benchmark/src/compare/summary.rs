@@ -22,7 +22,7 @@ impl Runs {
         median(Unit::Seconds, self.runs.iter().filter_map(|run| Some(run.latency.quantile(quantile)?.as_secs_f64())))
     }
 
-    /// Of all nodes together.
+    /// The CPU time that all nodes together spent on a record.
     pub fn cpu_per_record(&self) -> Figure {
         let per_record = |run: &Run| {
             let spent = run.usage.iter().map(|usage| usage.map(|(from, to)| (to.cpu - from.cpu).as_secs_f64()));
@@ -31,7 +31,7 @@ impl Runs {
         median(Unit::Seconds, self.runs.iter().filter_map(per_record))
     }
 
-    /// Of the node that used most, in any of the repeats.
+    /// The most memory that any node used, in any of the repeats.
     pub fn peak_memory(&self) -> Figure {
         let usages = self.runs.iter().flat_map(|run| run.usage.iter().flatten());
         Figure::bytes(usages.map(|(_, to)| to.peak_resident_bytes).max())

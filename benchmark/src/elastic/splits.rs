@@ -17,7 +17,7 @@ use crate::{
 
 const RANGES: u32 = 4;
 const RECORDS_PER_SECOND: u32 = 2000;
-/// Writes count as meeting a split until this long after it is reported done: producers have yet to hear of it then.
+/// A split counts as going on for this long after it is reported done, since producers have yet to hear of it.
 const WAKE: Duration = Duration::from_millis(50);
 const REST: Duration = Duration::from_millis(300);
 
@@ -33,7 +33,7 @@ struct Cost {
     others: Figure,
 }
 
-/// A p99 of so few writes turns on whether one stall of the machine happens to meet a split, hence the repeats.
+/// Measures `repeats` times, since one stall of the machine during a split would decide the p99 of so few writes.
 pub(super) async fn measure(cluster: &Cluster, count: u32, repeats: u32, report: &mut Report) -> Result<()> {
     let mut splits = Vec::new();
     for _ in 0..repeats {
@@ -82,7 +82,7 @@ async fn measure_once(cluster: &Cluster, count: u32, report: &mut Report) -> Res
     topic.finish().await.map(|()| split)
 }
 
-/// Gives the splits, and the merges.
+/// Splits and merges `count` times, and gives the splits and then the merges.
 async fn reshape(client: &Client, topic: &str, count: u32) -> Result<[Vec<Change>; 2]> {
     let mut splits = Vec::new();
     let mut merges = Vec::new();

@@ -15,9 +15,9 @@ use crate::{
 };
 
 const RANGES: u32 = 12;
-/// Small enough to saturate the processors, and large enough to keep the disk busy too.
+/// Records are small enough to saturate the processors, and large enough to keep the disk busy too.
 const RECORD_BYTES: usize = 256;
-/// The limit where the free space is not known.
+/// The most that the load writes if the free disk space is not known.
 const MAX_BYTES: u64 = 16 << 30;
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -60,7 +60,7 @@ pub(super) async fn run(bench: &Bench, duration: Duration, report: &mut Report) 
     topic.finish().await
 }
 
-/// How many segments have been sealed over their primaries' heads, if every node tells.
+/// How many segments have been failed over to a new primary, or `None` if a node's metrics cannot be read.
 async fn failovers(cluster: &Cluster) -> Option<f64> {
     cluster.metrics().await.into_iter().map(|metrics| Some(metrics?.sum("rangelog_failovers_total"))).sum()
 }

@@ -17,7 +17,7 @@ use crate::{
 
 const RANGES: u32 = 6;
 const RECORD_BYTES: usize = 1 << 10;
-/// A restart that read the data would take ten times as long. The journal's fill at the kill varies by less than this.
+/// How much slower ten times the data may make a restart. This allows for a fuller journal, but not for reading data.
 const MAX_GROWTH: f64 = 2.0;
 
 pub(super) async fn run(bench: &Bench, bytes: u64, trials: u32, report: &mut Report) -> Result<()> {
@@ -49,7 +49,7 @@ async fn trial(bench: &Bench, bytes: u64) -> Result<(Duration, Duration)> {
     let mut cluster = Cluster::open(bench, 1).await?;
     let topic = Topic::create(&cluster.client()?, TopicOptions::new().ranges(RANGES), RECORD_BYTES).await?;
     Flood::fill(&cluster, &topic, bytes).await?;
-    // At once, while the journal still holds records that no segment file has.
+    // The node is killed at once, while its journal still holds records that no segment file has.
     drop(cluster.nodes[0].process.take());
 
     let began = Instant::now();

@@ -22,13 +22,13 @@ use crate::{cluster::Usage, ledger::Values, nats::Nats, topic::fresh_name};
 
 const CONSUMER: &str = "workers";
 const RECORDS_PER_SEND: u64 = 1000;
-/// Without one, a pull that others beat to the last messages is never answered, though it asked not to wait.
+/// A pull needs an expiry, or NATS never answers one whose messages went to other workers, even with `no_wait`.
 const PULL_EXPIRY: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct Filled<'a> {
     nats: &'a Nats,
-    /// Of the stream, and of its subject.
+    /// The stream's name, which is also its subject.
     name: String,
     consumer: PullConsumer,
     values: Arc<Values>,
@@ -45,7 +45,7 @@ impl<'a> Filled<'a> {
             durable_name: Some(CONSUMER.to_owned()),
             ack_policy: AckPolicy::Explicit,
             ack_wait: LEASE,
-            // Neither limit must be what holds the workers back.
+            // These two limits are lifted, so that neither is what holds the workers back.
             max_ack_pending: -1,
             max_waiting: 4096,
             ..Default::default()
@@ -96,7 +96,7 @@ pub struct Puller {
     answers: Subscriber,
     values: Arc<Values>,
     acks: Acks,
-    /// Where each message is acknowledged.
+    /// The messages that the worker holds, each as the subject to which its acknowledgement goes.
     held: Vec<Subject>,
 }
 

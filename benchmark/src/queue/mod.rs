@@ -23,7 +23,7 @@ use crate::{
     up_to,
 };
 
-/// Longer than any run, so that a record which comes twice is a fault.
+/// A lease outlasts any run, so a record that is handed out twice is a fault.
 const LEASE: Duration = Duration::from_secs(3600);
 const STALL: Duration = Duration::from_secs(30);
 
@@ -49,11 +49,11 @@ pub struct Queue {
 /// How a worker acknowledges.
 #[derive(Clone, Copy, PartialEq)]
 enum Acks {
-    /// With its next take, and it waits for both answers.
+    /// It sends the acknowledgements with its next take, and waits for both answers.
     WithTake,
-    /// It waits for the answer before it takes again.
+    /// It sends them on their own, and waits for the answer before it takes again.
     Apart,
-    /// It asks for no answer, which only NATS allows.
+    /// It asks for no answer to them, which only NATS allows.
     Unconfirmed,
 }
 
@@ -77,7 +77,7 @@ struct Tally {
     is_taken: Vec<bool>,
     left: usize,
     exchanges: Timings,
-    /// The clock stops here, so that how a broker says that it is empty does not count.
+    /// When a take last got records. Timing ends there, to leave out how long a broker takes to say that it is empty.
     last_served: Instant,
 }
 

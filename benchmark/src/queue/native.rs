@@ -13,7 +13,7 @@ use crate::{
 
 const RECORDS_PER_SEND: u32 = 1000;
 
-/// The queue has the name of its topic.
+/// A topic that is full of records, and a queue of the same name on it.
 pub struct Filled<'a> {
     cluster: &'a Cluster,
     topic: Topic,
@@ -41,7 +41,7 @@ impl Backlog for Filled<'_> {
     async fn worker(&self, number: usize, acks: Acks) -> Result<Taker> {
         let client = self.cluster.nodes[number % self.cluster.nodes.len()].client()?;
         let topic = self.topic.clone();
-        // So that it is connected before the clock starts.
+        // This call connects the worker, so that connecting is not timed.
         client.offsets(topic.name()).await?;
         let queue = client.queue(topic.name(), [topic.name()]).lease(LEASE);
         Ok(Taker { client, queue, topic, acks, held: Vec::new() })

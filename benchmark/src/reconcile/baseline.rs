@@ -22,7 +22,7 @@ pub const CUT_OFF: Duration = Duration::from_secs(10);
 
 /// A running baseline. Dropping it stops the actor.
 pub struct Baseline {
-    /// Its own, since the node's idle `BrokerServer` still reports to those of the process.
+    /// The baseline has instruments of its own, since the node's idle `BrokerServer` still reports to the global ones.
     pub instruments: Instruments,
     actor: ActorRef<Letter>,
     _notices: AbortOnDropHandle<()>,
@@ -44,7 +44,7 @@ struct Sequential {
 }
 
 impl Baseline {
-    /// Runs on the threads of the caller, which are to be the node's.
+    /// Starts the actor on the caller's executor, which must be the node's for the comparison to be fair.
     pub async fn start(backend: Backend, peers: Peers, config: ReconcileConfig) -> Result<Self> {
         let instruments = Instruments::default();
         let mut changes = backend.cluster.subscribe();
@@ -78,7 +78,7 @@ impl Sequential {
         for (range, primary) in remote.map(|(range, active)| (range, active.primary)).collect::<Vec<_>>() {
             let request = ProbeRequest { ranges: vec![range.0], ..Default::default() };
             if let Ok(points) = peers.call(primary, &request, self.config.probe_timeout).await {
-                // As `Local`, because the horizons of this node heed no reconcile cycle.
+                // The source is `Local`, since `Source::Reconcile` is switched off on the baseline's node.
                 points.watermarks().for_each(|(range, watermark)| {
                     self.backend.reads.horizons.advance(Source::Local, range, watermark)
                 });
@@ -111,7 +111,7 @@ impl Actor for Sequential {
         match message {
             Message::MetadataChanged(taken) => _ = taken.send(()),
             Message::Tick => {
-                // Only now has all that waited behind the last pass been handled, and so had its delay counted.
+                // The last pass is recorded only now, when the messages that it held up have had their delays counted.
                 if let Some((elapsed, probed)) = last.take() {
                     probed_ranges.fetch_add(probed, Relaxed);
                     [pass, probing, cycle].into_iter().for_each(|series| series.push(elapsed));

@@ -62,7 +62,7 @@ pub struct Instruments {
 }
 
 impl Instruments {
-    /// For the whole process, so only one node may run in it at a time.
+    /// Installs instruments for the whole process, so only one node may run in it at a time.
     pub fn install() -> Result<Self> {
         let instruments = Self::default();
         metrics::set_global_recorder(instruments.clone()).map_err(|_| anyhow!("a metrics recorder is in place"))?;

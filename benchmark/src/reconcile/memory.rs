@@ -10,7 +10,7 @@ use crate::{
     topic::Topic,
 };
 
-/// With 10,000 ranges, this is more than the default journal holds, so every range has come to have a file.
+/// How many records each range gets. At 10,000 ranges that overflows the journal, so every range comes to have a file.
 const ROUNDS: u32 = 16;
 const RECORD_BYTES: usize = 1 << 10;
 const MAX_BYTES: u64 = 200 << 20;

@@ -131,7 +131,7 @@ impl Reconcile {
         if designs.is_empty() {
             return Ok(());
         }
-        // Before the minutes of measuring, which a wrong path would waste.
+        // The file is opened now, so that a wrong path fails before minutes of measuring.
         if let Some(path) = &self.svg {
             let opened = std::fs::File::options().create(true).append(true).open(path);
             opened.with_context(|| format!("cannot write to {path:?}"))?;
@@ -215,7 +215,7 @@ fn interval(text: &str) -> Result<Duration> {
     Ok(interval)
 }
 
-/// A node can be kept frozen for only so long before it counts as dead.
+/// Parses `--duration`, which is limited because a node that stays frozen for too long counts as dead.
 fn window(text: &str) -> Result<Duration> {
     let window = crate::duration(text)?;
     anyhow::ensure!(window <= Duration::from_secs(120), "use at most 2m");

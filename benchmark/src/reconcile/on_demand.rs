@@ -62,7 +62,7 @@ async fn measure(cluster: &Cluster, primaries: Primaries, duration: Duration, re
         ensure!(page.at_end == to_the_end && page.ranges.len() == 1, "a read did not stop where it was meant to");
         Ok(elapsed)
     };
-    // This one brings the horizon up to the record.
+    // A first read, which is not timed, brings the horizon up to the record.
     read(true).await?;
     let mut below = Timings::default();
     let mut probing = Timings::default();

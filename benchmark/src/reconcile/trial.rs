@@ -25,13 +25,13 @@ pub const SLOWNESS: Duration = Duration::from_millis(5);
 pub const PRODUCE_RATE: u32 = 500;
 pub const RECORD_BYTES: usize = 100;
 
-/// The last of the nodes 1, 2 and 3, which is the least likely to lead Raft.
+/// The frontend's index. It is node 3, which is the least likely to lead Raft.
 const FRONTEND: usize = 2;
 const CHANGE_INTERVAL: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(25);
 /// How long a case may run over, for want of a whole cycle.
 const OVERTIME: Duration = Duration::from_secs(120);
-/// Longer than any case, so that a frozen node stays a primary.
+/// The liveness timeout outlasts any case, so that a frozen node stays a primary.
 const LIVENESS_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Measured {
@@ -45,7 +45,7 @@ pub struct Measured {
 }
 
 pub struct Trial {
-    /// Before `cluster`, which removes its directory.
+    /// The frontend is declared before `cluster`, so that it stops before its directory is removed.
     frontend: Frontend,
     cluster: Cluster,
     topic: Topic,
@@ -92,7 +92,7 @@ impl Trial {
         };
         of_process.reset();
         let instruments = baseline.as_ref().map_or(of_process, |baseline| &baseline.instruments);
-        // The baseline starts afresh. Rangelog's first cycle began before the primaries were made what they are.
+        // Rangelog's first cycle is left out, since it began before `impose`. The baseline has no such cycle.
         let stale_cycles = usize::from(baseline.is_none());
         let began = Instant::now();
         let is_done = || began.elapsed() >= self.duration && instruments.cycle.count() > stale_cycles;
@@ -127,7 +127,7 @@ impl Trial {
     }
 }
 
-/// All but the producer's figure.
+/// Makes every figure but `produce_p99`, which the caller fills in once the producer has stopped.
 fn summarise(instruments: &Instruments, stale_cycles: usize) -> Measured {
     let is_cut_off = instruments.was_cut_off.load(Relaxed);
     let cpu = instruments.cpu_nanoseconds.load(Relaxed);

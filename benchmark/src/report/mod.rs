@@ -34,7 +34,7 @@ pub struct Row(Vec<(&'static str, Cell)>);
 enum Cell {
     Text(String),
     Figure(Figure),
-    /// One for each node.
+    /// A figure for each node.
     Figures(Vec<Figure>),
 }
 
@@ -68,7 +68,7 @@ impl Report {
         self.targets.push(Target { what: what.into(), measured, bound });
     }
 
-    /// The target of no errors. Unlike a time, a slow machine is no excuse for missing it: see [`Report::outcome`].
+    /// Sets the target that no record failed. Unlike a missed time, missing it fails the run: see [`Report::outcome`].
     pub fn no_errors(&mut self, what: &str, failed_records: u64) {
         self.target(what, failed_records.into(), Bound::AtMost(0.0));
         self.failed_records += failed_records;
@@ -139,7 +139,7 @@ impl Row {
 }
 
 impl Target {
-    /// `None` if the measurement cannot tell.
+    /// Whether the figure is within its bound, or `None` if the measurement cannot tell.
     fn is_met(&self) -> Option<bool> {
         let measured = self.measured.value?;
         let may_be_more = self.measured.is_cut_off;

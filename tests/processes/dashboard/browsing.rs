@@ -119,7 +119,7 @@ fn a_large_record_hides_no_other(desk: &Desk) {
 }
 
 fn paging_back_reaches_every_record(desk: &Desk) {
-    // Fifty of the first are more than one answer may read.
+    // A page of fifty of the larger records is more than one answer may read.
     desk.produce("bulky", padded(0..45, 500_000).chain(padded(45..105, 100_000)));
     desk.open("records?topic=bulky&range=0&offset=100");
     let mut seen = BTreeSet::from_iter(desk.offsets(|offsets| offsets.first() == Some(&100)));

@@ -55,7 +55,7 @@ fn skip(lack: &str) {
 
 /// Says loudly that this test cannot run.
 fn warn_skipped(lack: &str) {
-    // Straight to the stream: the test runner would hide what `eprintln!` says in a test that passes.
+    // This writes straight to standard error, since the test runner hides `eprintln!` in a test that passes.
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     _ = writeln!(std::io::stderr(), "\n!!!!!!!! SKIPPED {test}: {lack} !!!!!!!!\n");
 }

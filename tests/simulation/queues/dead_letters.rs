@@ -21,7 +21,7 @@ fn one_attempt() -> TopicOptions {
 fn dead_letters_stay_unless_their_topic_is_given_a_retention() {
     let mut sim = stage(one_attempt(), &[]);
     sim.set_tick(ms(10));
-    // As a queue of format level 1 made it.
+    // This dead-letter topic has the settings that a queue gave it at format level 1.
     sim.create_topic("old.dead-letter", TopicOptions::new().set("max.message.bytes", "32MiB"));
     sim.create_topic("brief.dead-letter", TopicOptions::new().set("retention.ms", "7d"));
     sim.create_topic("old", one_attempt());

@@ -33,7 +33,7 @@ fn queue_of(records: &[&str]) -> (Simulation, Queue) {
     (sim, queue)
 }
 
-/// It is written `value` or `key:value`. Its time is the simulation's, so that every run sends the same bytes.
+/// A record from `value` or `key:value`. Its timestamp is fixed, so that every run sends the same bytes.
 fn record(text: &str) -> Record {
     let record = Record::new(text.to_owned()).timestamp(EPOCH_MS);
     text.split_once(':').into_iter().fold(record, |record, (key, _)| record.key(key.to_owned()))

@@ -77,7 +77,7 @@ fn a_produce_that_waits_is_not_read_and_goes_on_once_the_quota_is_raised_or_dele
     for is_deleted in [false, true] {
         let (mut sim, topic) = stage();
         let mut connection = in_debt(&mut sim, 20);
-        // It is twice what the network holds.
+        // The batch is twice what the network buffers, so the write ends only if the node reads it.
         let sending = sim.spawn(async move { connection.produce(TOPIC, &batch(512 << 10)).await.map(|()| connection) });
         assert!(!sim.run_until_or(SECOND * 3, |_| sending.is_finished()));
 

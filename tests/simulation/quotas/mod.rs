@@ -17,10 +17,10 @@ use crate::support::{PASSWORD, SECOND, ms, network, send_all, start_with_logins}
 
 const TOPIC: &str = "orders";
 const RATE: usize = 32 << 10;
-/// One at which a batch that the simulated store takes is a long debt.
+/// A rate so low that a batch which fits the simulated store puts its user many seconds in debt.
 const SLOW_RATE: usize = 1 << 10;
 const RECORD_BYTES: usize = 4 << 10;
-/// They take eight seconds of the quota.
+/// This many records take eight seconds at `RATE`.
 const RECORDS: usize = 64;
 
 fn stage() -> (Simulation, Subject) {

@@ -46,7 +46,7 @@ fn a_time_is_found_in_all_ranges_by_one_probe_and_one_search_of_each_node() {
     assert_eq!(search(&mut sim), Ok((0..RANGES).map(|range| Offset(expected(range))).collect()));
     let began = sim.now();
     search(&mut sim).unwrap();
-    // Fresh metadata takes up to two more.
+    // The probe and the search take a round trip each, and refreshing the metadata takes up to two more.
     assert!(sim.now() - began < ROUND_TRIP * 4 + ms(50), "{:?}", sim.now() - began);
 }
 

@@ -43,7 +43,7 @@ struct Judge {
 #[derive(Default)]
 struct Range {
     holder: Option<u32>,
-    /// The offset that would continue each member's latest spell.
+    /// For each member, the offset that would continue its latest spell.
     next: BTreeMap<u32, u64>,
     /// Where the next spell may begin, unless this is the first.
     positions: BTreeSet<u64>,

@@ -40,7 +40,7 @@ pub(super) fn check_fetch(asked: &Asked, partitions: &[FetchedPartition]) -> Res
     })
 }
 
-/// Gives the offset after the last.
+/// Checks that the records follow on from `from` with the right values, and gives the offset after the last.
 fn check_records(from: u64, batches: &[Batch]) -> Result<u64, String> {
     if batches.iter().any(|batch| batch.end_offset().0 <= from || !batch.is_intact()) {
         return Err("was given a batch with nothing new, or a damaged one".to_owned());

@@ -28,7 +28,7 @@ pub fn address(node: Host) -> String {
 pub struct Produced {
     /// Kafka's error code.
     pub error: i16,
-    /// That of the first record, unless the node did not say.
+    /// The offset of the first record, unless the node did not say.
     pub offset: Option<u64>,
     /// How long the client should wait before the next.
     pub throttle_time: Duration,
@@ -39,7 +39,7 @@ pub(super) struct Fetch<'a> {
     pub topic: &'a str,
     /// Partitions, each with its offset.
     pub positions: &'a [(u32, u64)],
-    /// For each partition, and for all together.
+    /// The limit for each partition, and also for all of them together.
     pub max_bytes: u32,
 }
 
@@ -134,7 +134,7 @@ impl Connection {
         self.fetch_in(&mut session, Fetch { topic, positions, max_bytes: 1 << 20 }).await
     }
 
-    /// If the node has no session afterwards, the next fetch asks for a new one.
+    /// Fetches within `session`, and moves that on. If the node has dropped it, the next fetch asks for a new one.
     pub(super) async fn fetch_in(&mut self, session: &mut Session, fetch: Fetch<'_>) -> io::Result<Fetched> {
         let Fetch { topic, positions, max_bytes } = fetch;
         let mut body = Vec::new();

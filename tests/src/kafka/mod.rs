@@ -56,7 +56,7 @@ struct Client {
 }
 
 impl KafkaClients {
-    /// Each talks to any of nodes 1 to `nodes`.
+    /// Starts the producers and consumers, each of which talks to any of nodes 1 to `nodes`.
     pub fn start(network: Arc<dyn Network>, nodes: Host, seed: u64) -> Self {
         let progress = Arc::<Mutex<Progress>>::default();
         let mut random = StdRng::seed_from_u64(seed);
@@ -128,7 +128,7 @@ impl Client {
         }
     }
 
-    /// Goes on until the connection fails, or for a while.
+    /// Fetches a random number of times, or until the connection fails, and then asks where a partition ends.
     async fn consume_through(&mut self, mut connection: Connection, has_session: bool) -> io::Result<()> {
         let mut session = if has_session { Session::WANTED } else { Session::NONE };
         let mut told = [None; PARTITIONS];

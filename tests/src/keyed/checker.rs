@@ -18,7 +18,7 @@ pub(super) type Place = (u32, u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
     Stored(Place),
-    /// At this place in a partition.
+    /// It is stored at this place in a partition, as a Kafka producer is told.
     StoredInPartition(Place),
     /// Its producer takes it for stored, and was not told where.
     Delivered,

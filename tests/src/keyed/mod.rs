@@ -25,7 +25,7 @@ use crate::actors::{RETRY_PAUSE, halt, milliseconds, one_of};
 const TOPIC: &str = "elastic";
 const CURSOR: &str = "the reader by cursor";
 const LONER: &str = "the lone subscriber";
-/// More would only make each run slower.
+/// The topic is kept to this many active ranges, since more would only make each run slower.
 const MOST_RANGES: usize = 4;
 const PARTITIONS: u32 = 8;
 const KAFKA_PRODUCER: u32 = 3;

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{Host, history::RecordId, kafka::Connection};
 
-/// With room for every range that is active at once, and none for their history.
+/// The longest that a cursor may be: enough for the ranges that are active at once, but not for their ancestors.
 const LONGEST_CURSOR: usize = 80;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 const OFFSET_OUT_OF_RANGE: i16 = 1;
@@ -125,7 +125,7 @@ impl Actor {
                 uncommitted.drain(..).filter(|_| is_committed).for_each(|id| self.note(GROUP, Step::Committed(id)));
             }
         }
-        // Otherwise it just goes away, as a process that is killed does.
+        // Half of the time it leaves without closing, as a process that is killed does.
         if self.random.random() { subscription.close().await } else { Ok(()) }
     }
 }

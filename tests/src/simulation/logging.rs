@@ -33,7 +33,7 @@ pub(super) fn start() {
     enter(Duration::ZERO, 0);
 }
 
-/// Notes whose turn it is.
+/// Notes the time and the host that runs next, with which its log lines are stamped.
 pub(super) fn enter(now: Duration, host: Host) {
     RUNNING.set((now, host));
 }

@@ -82,7 +82,7 @@ impl Setup {
         Self { seed, ..self }
     }
 
-    /// The whole milliseconds that pass at a time, which is also the least that a message takes. Longer runs faster.
+    /// Sets the whole milliseconds that pass in a step, and the least that a message takes. A longer tick runs faster.
     pub fn tick(self, tick: Duration) -> Self {
         Self { tick, ..self }
     }

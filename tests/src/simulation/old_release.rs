@@ -46,7 +46,7 @@ fn message(name: &str) -> MessageDescriptor {
     SCHEMA.all_messages().find(|message| message.name() == name).expect("the release has the message")
 }
 
-/// Wraps the network of such a node.
+/// Wraps the network of a node that stands for the last release, so that its peer connections are checked.
 pub(super) struct Checked<T>(pub T);
 
 impl Network for Checked<Arc<dyn Network>> {
@@ -131,7 +131,7 @@ fn check_bytes(descriptor: MessageDescriptor, bytes: Bytes) {
 }
 
 fn check_message(found: &DynamicMessage) {
-    // A node says this only once the level has risen, and the release then refuses the connection.
+    // A higher `oldest_version` is sent only once the level has risen, and the old release then refuses the connection.
     if found.get_field_by_name("oldest_version").is_some_and(|level| level.as_u32() > Some(OLD_LEVEL.0)) {
         return;
     }

@@ -76,12 +76,12 @@ impl Simulation {
         self.clients.enter(|| KafkaClients::start(self.network.interface(CLIENTS), *self.nodes().end(), seed))
     }
 
-    /// Stops Kafka's clients in a cluster that has healed. Gives how many records were acknowledged, or a broken promise.
+    /// Stops Kafka's clients in a healed cluster. Gives the count of acknowledged records, or a broken promise.
     pub fn stop_kafka(&mut self, clients: KafkaClients) -> Result<u64, String> {
         self.run(clients.finish(PATIENCE / 2))
     }
 
-    /// The second has the nodes in reverse order, so that each begins at another node.
+    /// Two clients of all nodes. The second has them in reverse order, so that each begins at another node.
     fn two_clients_of_all(&mut self) -> Vec<Client> {
         let backwards = Vec::from_iter(self.nodes().rev());
         vec![self.client(), self.client_of(&backwards, CLIENT_TIMEOUT)]

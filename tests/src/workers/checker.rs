@@ -36,7 +36,7 @@ pub(super) struct Delivery {
     pub attempt: u32,
     pub asked: Duration,
     pub received: Duration,
-    /// The least that its lease has lasted.
+    /// The time until which the worker is sure to have held its lease.
     pub held_until: Duration,
     pub ack_sent: Option<Duration>,
     pub acked: Option<Duration>,

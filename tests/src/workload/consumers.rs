@@ -154,7 +154,7 @@ impl Consumer {
                 self.note_commit(subscription.commit().await, std::mem::take(&mut acknowledged));
             }
         }
-        // Otherwise it just goes away, as a process that is killed does.
+        // Half of the time it leaves without closing, as a process that is killed does.
         if self.random.random() {
             self.note_commit(subscription.close().await, acknowledged);
         }

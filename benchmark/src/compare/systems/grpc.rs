@@ -79,7 +79,7 @@ impl Log for Topic {
 
 pub struct Stream {
     range: u32,
-    /// The generator bounds what is in flight.
+    /// This queue needs no bound, since the generator limits the batches in flight.
     requests: mpsc::UnboundedSender<api::ProduceBatchesRequest>,
     responses: Streaming<api::ProduceBatchesResponse>,
     results: Vec<api::BatchResult>,

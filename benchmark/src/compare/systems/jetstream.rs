@@ -27,7 +27,7 @@ const MESSAGES_PER_PULL: usize = 2048;
 
 pub struct Streams {
     jetstream: jetstream::Context,
-    /// By range, with the address of each one's leader. A stream's subject is its name.
+    /// Each range's stream, with the address of its leader. A stream's subject is its name.
     streams: Vec<(stream::Stream, String)>,
 }
 
@@ -122,7 +122,7 @@ fn acknowledged_id(line: &str) -> Option<u64> {
     line.strip_prefix("MSG ")?.split_once('.')?.1.split_once(' ')?.0.parse().ok()
 }
 
-/// A refusal has a sequence too, of 0.
+/// The sequence number in an acknowledgement. A refusal has the number 0, which gives `None`.
 fn sequence(answer: &str) -> Option<u64> {
     answer.rsplit_once("\"seq\":")?.1.strip_suffix('}')?.parse().ok().filter(|&sequence| sequence > 0)
 }

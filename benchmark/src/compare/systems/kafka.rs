@@ -19,12 +19,12 @@ const LEADERS_POLL: Duration = Duration::from_millis(50);
 pub struct Topic {
     bootstrap: String,
     name: String,
-    /// By partition.
+    /// The address of each partition's leader, which is read from. Writes go to its address in `frontends`.
     leaders: Vec<String>,
     frontends: Vec<String>,
 }
 
-/// Three, unless the cluster has fewer brokers.
+/// How many replicas a topic gets in this cluster: three, unless it has fewer brokers.
 pub async fn replicas_at(bootstrap: &str) -> Result<i16> {
     Ok(Broker::connect(bootstrap).await?.metadata(None).await?.brokers.len().min(3) as i16)
 }
@@ -54,7 +54,7 @@ impl Topic {
         }
     }
 
-    /// Kafka names a leader before that broker knows of the partition.
+    /// Fetches from each partition's leader, since Kafka names a leader before that broker knows of the partition.
     async fn check_leaders(&self) -> Result<()> {
         for (partition, leader) in (0..).zip(&self.leaders) {
             Broker::connect(leader).await?.fetch(&self.name, partition, 0).await?;
@@ -101,7 +101,7 @@ pub struct Producer {
     broker: Broker,
     topic: String,
     partition: u32,
-    /// Of the batches in flight, which are answered in order.
+    /// The first record id of each batch in flight. Answers come in order, so the next is for the one in front.
     first_ids: VecDeque<u64>,
 }
 

@@ -13,7 +13,7 @@ use crate::{
 #[derive(Default)]
 pub struct Read {
     pub tallies: Tallies,
-    /// Of batches, as they were sent.
+    /// The size of the batches as the broker sent them, which may be compressed.
     pub bytes: u64,
 }
 

@@ -35,11 +35,11 @@ use crate::{
 const PARTITIONS: u32 = 64;
 const RECORD_BYTES: usize = 256;
 const PRODUCERS: u64 = 4;
-/// They share the partitions, as the members of a group would.
+/// The consumers share the partitions, as the members of a group would.
 const CONSUMERS: u32 = 4;
 /// The partition of the consumer that reads only one.
 const LONE_PARTITION: u32 = 21;
-/// Smaller loads leave the nodes no work that is worth waiting for.
+/// The cluster is left to settle only around loads of this size, since smaller ones leave it too little to do.
 const SETTLE_FROM_BYTES: u64 = 16 << 20;
 const LEADERS_TIMEOUT: Duration = Duration::from_secs(60);
 const LEADERS_POLL: Duration = Duration::from_millis(10);
@@ -219,7 +219,7 @@ impl Partitions {
     }
 }
 
-/// Each producer has a connection to each leader.
+/// Sends the load's batches and times that. Each producer has a connection to each leader.
 async fn produce(cluster: &Cluster, load: &Load, leaders: &Leaders) -> Result<(Sample, Tallies)> {
     let mut connections = Vec::new();
     for script in &load.scripts {

@@ -67,7 +67,7 @@ impl Script {
         self.0[partition as usize].iter().map(|batch| batch.bytes.len() as u64).sum()
     }
 
-    /// Sends the batches of one leader's partitions, and gives what was acknowledged. A request has the next of each.
+    /// Sends the batches of one leader's partitions, one of each in a request, and gives what was acknowledged.
     pub async fn play(&self, mut leader: Broker, topic: &str, partitions: &[u32]) -> Result<Tallies> {
         let request = |index: usize| {
             let batches = partitions.iter().filter_map(|&it| Some((it, self.0[it as usize].get(index)?)));

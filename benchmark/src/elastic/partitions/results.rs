@@ -11,7 +11,7 @@ use crate::{
 };
 
 const MIN_RATIO: f64 = 0.9;
-/// A fetch may end in a part of a batch, which then comes again.
+/// Consumers may fetch a little more than was produced, since a batch that one fetch cuts short comes again.
 const MAX_FETCHED_SHARE: f64 = 1.05;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +37,7 @@ impl Clients {
 pub struct Sample {
     pub records: u64,
     pub elapsed: Duration,
-    /// Of all nodes together.
+    /// The CPU time that all nodes together spent.
     pub cpu: Option<Duration>,
     /// For consumers, the bytes of the batches that they fetched over those that were produced.
     pub fetched_share: Option<f64>,
@@ -72,7 +72,7 @@ impl<'a> Stopwatch<'a> {
     }
 }
 
-/// By clients and kind of batch, and then by topic. The samples are in the order of their turns.
+/// The samples by clients and kind of batch, and then by topic. Each list is in the order of the turns.
 #[derive(Default)]
 pub struct Results(BTreeMap<(Clients, &'static str), BTreeMap<Shape, Vec<Sample>>>);
 

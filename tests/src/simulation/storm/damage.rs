@@ -13,7 +13,7 @@ use crate::simulation::{CLIENTS, Host, Simulation};
 
 const MOST_VOTERS: usize = 5;
 
-/// Long enough for a node that is cut off to finish its last round, and to note in the journal that it was synced.
+/// How long a node that is cut off needs to finish its last round, and to note in the journal that it was synced.
 const SETTLING: Duration = Duration::from_millis(400);
 
 /// A byte of a segment file as it was damaged, which only the scrubber or a read will come upon.
@@ -81,7 +81,7 @@ impl Storm {
         if self.plan.reckless && path == "journal" {
             self.settle(node);
         }
-        // The node's own files are read only as it starts, so damage to them would otherwise outlast the budget's wait.
+        // A node reads these files only as it starts, so without a crash the damage would outlast the wait for repair.
         if vanishes || !path.starts_with("segments/") {
             self.sim.crash(node);
         }
@@ -98,8 +98,8 @@ impl Storm {
         rot.path.ends_with(".log").then(|| Rot { byte: rot.byte_now(&self.sim), ..rot })
     }
 
-    /// Damage to a round that nothing vouches for cannot be told from a torn write, by any means (R4). If it strikes
-    /// every copy of a record, that record is lost in silence, so even a reckless run does not ask for this.
+    /// Lets a node note that its last round was synced. Until then, damage to that round looks like a torn write (R4),
+    /// and on every copy it would lose a record in silence, which even a reckless run must not cause.
     fn settle(&mut self, node: Host) {
         self.calm();
         self.sim.isolate(node);

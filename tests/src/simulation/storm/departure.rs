@@ -12,7 +12,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// What a node says once it has left.
 pub(super) const HAS_LEFT: &str = "has been decommissioned";
 
-/// A run has one at most, so that the founders are never all empty at once: they would found another cluster.
+/// A decommission. A run has at most one, since founders that were all empty at once would found another cluster.
 pub(super) struct Departure {
     node: Host,
     request: Task<()>,

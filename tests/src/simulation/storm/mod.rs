@@ -130,7 +130,7 @@ impl Storm {
         })
     }
 
-    /// Faults do most harm in each other's wake, so a pause is as likely to last milliseconds as seconds.
+    /// A random duration, as likely to be milliseconds as seconds, since faults do most harm in each other's wake.
     fn span(&mut self, longest: Duration) -> Duration {
         let scale = one_of(&mut self.random, &[1, 1, 4, 32]);
         self.random.random_range(Duration::ZERO..longest / scale)
@@ -158,7 +158,7 @@ impl Storm {
         }
     }
 
-    /// Errors are allowed. What the reads do return enters the history.
+    /// Reads every range through every node. A read may fail, but what it does return enters the history.
     fn read_what_is_left(&mut self) {
         let mut reads = Vec::new();
         for node in self.sim.nodes() {

@@ -10,7 +10,7 @@ use rangelog_protocol::NodeLabel;
 use super::Storm;
 
 impl Storm {
-    /// It keeps the range's replica count, on which the budget of damage rests. It is not waited for, and may fail.
+    /// Asks to move a range, and does not wait. The replica count is kept, since the budget of damage rests on it.
     pub(super) fn reassign(&mut self) {
         let number = self.random.random_range(0..self.subject.ranges);
         let Some(through) = self.sim.nodes().filter(|&node| self.sim.is_serving(node)).choose(&mut self.random) else {

@@ -36,7 +36,7 @@ pub struct Plan {
     ranges: u32,
     pub(super) load: Load,
     pub(super) strikes: u32,
-    /// Leaving some kinds out lets the others pile up, which finds more than always mixing all of them.
+    /// The kinds of fault to cause. Leaving some out lets the others pile up, which finds more than mixing all of them.
     pub(super) faults: Vec<Fault>,
 }
 

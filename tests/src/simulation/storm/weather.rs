@@ -82,7 +82,7 @@ impl Storm {
         self.administer(fault, victims[0]);
     }
 
-    /// Most often one node, and then most often one that has a part to play.
+    /// Picks the nodes to strike: most often one, and then most often the leader or a primary.
     fn victims(&mut self) -> Vec<Host> {
         let nodes = self.sim.nodes();
         let metadata = self.sim.metadata();
