@@ -25,7 +25,7 @@ pub(crate) async fn report(cluster: Cluster, primary: Primary) {
         let metadata = cluster.metadata();
         let is_overdue = |lag: &&Lag| {
             owed.get(&(lag.segment, lag.replica)).is_some_and(|&commit| lag.synced < commit)
-                && metadata.member(lag.replica).is_some_and(|member| member.alive)
+                && metadata.is_alive(lag.replica)
         };
         let lagging: BTreeSet<SegmentRef> = lags.iter().filter(is_overdue).map(|lag| lag.segment).collect();
         owed = lags.iter().map(|lag| ((lag.segment, lag.replica), lag.commit)).collect();

@@ -93,8 +93,9 @@ impl Survey {
             let room = MAX_TABLE_BYTES.min(MAX_KEPT_BYTES.saturating_sub(self.kept_bytes + bytes));
             let Some(known) = self.spent.get_mut(&segment.range).filter(|it| it.segment == segment) else { continue };
             let sealed = spent(&self.metadata, segment.range).expect("the survey follows this metadata");
-            let is_alive = |&&holder: &&NodeId| self.metadata.member(holder).is_some_and(|member| member.alive);
-            if known.table_bytes > room || sealed.holders.iter().find(is_alive) != Some(&me) {
+            if known.table_bytes > room
+                || sealed.holders.iter().find(|&&holder| self.metadata.is_alive(holder)) != Some(&me)
+            {
                 continue;
             }
             match primary.read_table(&predecessor(&self.metadata, sealed)).await {

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{ReadPath, Topics};
-use rangelog_cluster::{Cluster, Metadata, NewTopic, Topic, TopicChange};
+use rangelog_cluster::{Cluster, NewTopic, Topic, TopicChange};
 use rangelog_delivery::Delivery;
-use rangelog_peer::NodeId;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     access::Permission::{Admin, Alter, AlterConfigs, Create, Delete},
@@ -62,8 +61,4 @@ pub(crate) async fn trim(reads: &ReadPath, who: &Principal, topic: &Topic, range
 
 pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {
     who.change(Need::Group(Delete, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
-}
-
-pub(crate) fn is_alive(metadata: &Metadata, node: NodeId) -> bool {
-    metadata.member(node).is_some_and(|member| member.alive)
 }

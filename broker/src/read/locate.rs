@@ -136,6 +136,6 @@ pub(super) fn active_sources_of(metadata: &Metadata, active: &ActiveSegment) -> 
 fn best_first(metadata: &Metadata, likely: &[NodeId], others: &[NodeId]) -> Vec<NodeId> {
     let mut nodes: Vec<NodeId> =
         likely.iter().chain(others.iter().filter(|it| !likely.contains(it))).copied().collect();
-    nodes.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
+    nodes.sort_by_key(|&node| !metadata.is_alive(node));
     nodes
 }

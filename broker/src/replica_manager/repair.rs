@@ -153,7 +153,7 @@ impl Worker {
             };
             // A replica that is no holder may still have the very frames that the holders have lost.
             let mut sources: Vec<NodeId> = sealed.holders.iter().chain(&sealed.replicas).copied().collect();
-            sources.sort_by_key(|&node| !metadata.member(node).is_some_and(|member| member.alive));
+            sources.sort_by_key(|&node| !metadata.is_alive(node));
             match self.replica.complete(segment, sealed.end, &sources).await? {
                 Completion::Done => return Ok(()),
                 Completion::Advanced(bytes) => self.charge(bytes, pace),

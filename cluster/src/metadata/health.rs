@@ -50,7 +50,8 @@ impl Metadata {
         (self.voters.len().max(self.staying().min(MAX_VOTERS)) - live) as u64
     }
 
-    pub(crate) fn is_alive(&self, node: NodeId) -> bool {
+    /// Whether a node is a member that the leader hears from.
+    pub fn is_alive(&self, node: NodeId) -> bool {
         self.member(node).is_some_and(|member| member.alive)
     }
 

@@ -18,7 +18,7 @@ use super::{
     operations,
     wire::{Uuid, messages},
 };
-use crate::shared::{is_alive, topic_or_new};
+use crate::shared::topic_or_new;
 
 /// The topics that one request creates. The client is told to ask again for the rest.
 const MAX_AUTO_CREATED: usize = 100;
@@ -179,7 +179,7 @@ pub(super) fn partition_rows(
 /// Whether a range takes writes, or will once a failover is over.
 pub(super) fn is_served(metadata: &Metadata, range: &Range) -> bool {
     let active = range.active.as_ref().filter(|active| active.stuck.is_none());
-    active.is_some_and(|active| active.replicas.iter().any(|&node| is_alive(metadata, node)))
+    active.is_some_and(|active| active.replicas.iter().any(|&node| metadata.is_alive(node)))
 }
 
 fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range, number: u32) -> PartitionRow {
@@ -194,8 +194,8 @@ fn partition_row(metadata: &Metadata, endpoints: &Endpoints, range: &Range, numb
         index: number as i32,
         leader: leader.map_or(-1, |leader| leader.id),
         replicas: replicas.iter().filter_map(label).collect(),
-        in_sync: replicas.iter().filter(|&&node| is_alive(metadata, node)).filter_map(label).collect(),
-        offline: replicas.iter().filter(|&&node| !is_alive(metadata, node)).filter_map(label).collect(),
+        in_sync: replicas.iter().filter(|&&node| metadata.is_alive(node)).filter_map(label).collect(),
+        offline: replicas.iter().filter(|&&node| !metadata.is_alive(node)).filter_map(label).collect(),
         ..Default::default()
     };
     if let Some(assignment) = &range.assignment {

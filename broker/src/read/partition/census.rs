@@ -62,8 +62,7 @@ impl ReadPath {
     async fn take_census(&self, segment: SegmentRef) -> Result<()> {
         let metadata = self.cluster.metadata();
         let Some((sealed, partitions, sieve)) = uncounted(&metadata, segment) else { return Ok(()) };
-        let is_alive = |&&holder: &&_| metadata.member(holder).is_some_and(|member| member.alive);
-        if sealed.holders.iter().find(is_alive) != Some(&self.cluster.me()) {
+        if sealed.holders.iter().find(|&&holder| metadata.is_alive(holder)) != Some(&self.cluster.me()) {
             return Ok(());
         }
         let base = segment.base + sieve.shift;

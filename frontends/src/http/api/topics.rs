@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::query::Page;
-use crate::{Backend, shared::is_alive};
+use crate::Backend;
 
 /// How long primaries have to bring the horizons up to date.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -99,7 +99,7 @@ fn primary(metadata: &Metadata, range: &Range) -> Option<u32> {
 fn state(metadata: &Metadata, range: &Range, has_leader: bool) -> &'static str {
     match &range.active {
         _ if !has_leader => "not known",
-        Some(active) if active.stuck.is_some() || !is_alive(metadata, active.primary) => "down",
+        Some(active) if active.stuck.is_some() || !metadata.is_alive(active.primary) => "down",
         _ if metadata.under_replicated_in(range) > 0 => "under-replicated",
         Some(_) => "active",
         None => "sealed",
@@ -108,7 +108,7 @@ fn state(metadata: &Metadata, range: &Range, has_leader: bool) -> &'static str {
 
 fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset, has_leader: bool) -> Value {
     let replicas = |nodes: &[NodeId], holders: &[NodeId]| {
-        let is_sound = |node| has_leader.then(|| is_alive(metadata, node) && holders.contains(&node));
+        let is_sound = |node| has_leader.then(|| metadata.is_alive(node) && holders.contains(&node));
         Vec::from_iter(nodes.iter().map(|&node| json!({ "node": metadata.label_of(node), "sound": is_sound(node) })))
     };
     let kept = Vec::from_iter(range.sealed.iter().filter(|sealed| sealed.end > range.start));
