@@ -72,9 +72,9 @@ stage() {
     local root=$1 binary=${RANGELOG_BINARY:-} bench target
     if [ -z "$binary" ]; then
         command -v cargo >/dev/null || fail "cargo is not installed; install Rust, or name a binary in RANGELOG_BINARY"
-        (cd "$source_dir" && cargo build --release --locked)
+        (cd "$source_dir" && cargo build --profile dist --locked)
         target=$(cd "$source_dir" && cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
-        binary=$target/release/rangelog
+        binary=$target/dist/rangelog
     fi
     bench=${RANGELOG_BENCH_BINARY:-$(dirname "$binary")/rangelog-bench}
     umask 022

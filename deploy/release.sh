@@ -11,9 +11,9 @@ source_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 destination=${1:-$source_dir/target/dist}
 binary=${RANGELOG_BINARY:-}
 if [ -z "$binary" ]; then
-    (cd "$source_dir" && cargo build --release --locked)
+    (cd "$source_dir" && cargo build --profile dist --locked)
     target=$(cd "$source_dir" && cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
-    binary=$target/release/rangelog
+    binary=$target/dist/rangelog
 fi
 version=$("$binary" --version) || { echo "error: $binary does not run; name a build of rangelog for this machine" >&2 && exit 1; }
 name=${version/ /-}-$(uname -m)-$(uname -s | tr '[:upper:]' '[:lower:]')
