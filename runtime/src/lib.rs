@@ -160,7 +160,7 @@ impl Runtime {
 
     /// Runs `task` until it ends or the node stops. If it panics, the node fails: see [`Runtime::failed`].
     pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.tasks.spawn(self.label(), name, task);
+        self.0.tasks.spawn(self.label(), name, Box::pin(task));
     }
 
     /// Declares that the node cannot go on. The first reason is kept.

@@ -11,7 +11,7 @@ use std::{
     task::Poll,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, future::BoxFuture};
 use rangelog_protocol::NodeLabel;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::TaskTracker;
@@ -34,11 +34,12 @@ struct Stop {
 }
 
 impl Tasks {
-    pub(crate) fn spawn(&self, node: NodeLabel, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+    /// The task is boxed, or each async layer below would keep room of its own for it, which triples its size. That also
+    /// spares the build a copy of the executor's code for each kind of task.
+    pub(crate) fn spawn(&self, node: NodeLabel, name: &'static str, task: BoxFuture<'static, ()>) {
         let stop = self.stop.clone();
         let failure = self.failure.clone();
-        // Each async layer below would otherwise keep room of its own for the task, which triples its size.
-        let mut task = AssertUnwindSafe(Box::pin(task)).catch_unwind();
+        let mut task = AssertUnwindSafe(task).catch_unwind();
         let supervised = async move {
             let mut woken = pin!(stop.wake.notified());
             let mut is_armed = false;
