@@ -100,5 +100,11 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
 
 pub(crate) fn predecessor(metadata: &Metadata, sealed: &SealedSegment) -> Predecessor {
     let sources = sources_of(metadata, sealed);
-    Predecessor { segment: sealed.segment, end: sealed.end, sources, table: sealed.producers.clone() }
+    Predecessor {
+        segment: sealed.segment,
+        end: sealed.end,
+        sources,
+        table: sealed.producers.clone(),
+        is_rewritten: sealed.rewritten.is_some(),
+    }
 }

@@ -3,6 +3,7 @@
 //! At the centre are the [`Horizons`], which say how far each range is known to be committed. Produces and reads
 //! consult and advance them; the `BrokerServer` actor (in `server`) keeps them in step when nothing else does.
 
+mod cleaner;
 mod decoder;
 mod disk;
 mod duties;
@@ -20,6 +21,7 @@ mod vacate;
 
 use std::{sync::Arc, time::Duration};
 
+pub use cleaner::CleanerConfig;
 use futures::{FutureExt, future::ready};
 pub use horizon::{Horizons, Source, Sources};
 pub use log::Log;
@@ -56,6 +58,8 @@ pub struct BrokerConfig {
     pub accumulate: AccumulateConfig,
     /// The pace of scrubbing and repair.
     pub replica_manager: ReplicaManagerConfig,
+    /// The limits of compaction.
+    pub cleaner: CleanerConfig,
     /// Whether a produce creates its topic.
     pub auto_create_topics: bool,
     /// How many ranges a new topic has, unless its creator says.
@@ -74,6 +78,7 @@ impl Default for BrokerConfig {
             reconcile: ReconcileConfig::default(),
             accumulate: AccumulateConfig::default(),
             replica_manager: ReplicaManagerConfig::default(),
+            cleaner: CleanerConfig::default(),
             auto_create_topics: true,
             default_ranges: 1,
             min_replicas: 3,
@@ -115,6 +120,7 @@ impl Broker {
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
         runtime.spawn("vacate", vacate::run(cluster.clone(), primary.clone()));
         runtime.spawn("laggards", laggards::report(cluster.clone(), primary.clone()));
+        cleaner::start(runtime, cluster, store, &replica, &primary, config.cleaner);
         let prober = Arc::new(Prober::new(runtime, peers, &horizons));
         let writes = WritePath::start(runtime, peers, cluster, primary, prober.clone());
         accept_notifications(peers, cluster, &horizons);

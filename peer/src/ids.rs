@@ -15,7 +15,8 @@ id!(
     RangeId(u64), "{}"
 );
 id!(
-    /// Unique in the cluster and never reused; later segments have higher ids.
+    /// Unique in the cluster and never reused. A range's active segments have rising ids, but a sealed one may have
+    /// replaced older ones, so offsets order those (X1).
     SegmentId(u64), "{}"
 );
 

@@ -8,9 +8,12 @@ use std::{collections::BTreeMap, str::FromStr, time::Duration};
 use crate::{
     FormatLevel, Result,
     batch::{BatchRules, Compression, MAX_INFLATED_BYTES},
+    cleanup::{CLEANUP_POLICY, CleanupPolicy, DELETE_RETENTION, DIRTY_RATIO, MAX_LAG, MIN_LAG},
     invalid, majority,
+    units::age,
 };
 
+const MAX_MS: u128 = i64::MAX as u128;
 const UNLIMITED: &str = "9223372036854775807";
 /// The setting that says whose clock dates a record.
 pub const TIMESTAMP_TYPE: &str = "message.timestamp.type";
@@ -53,6 +56,10 @@ pub enum Takes {
     Between(i64, i64),
     /// A number from 0 to 1.
     Ratio,
+    /// From this many milliseconds up, as a plain number or with a unit.
+    Age(u64),
+    /// A [`CleanupPolicy`].
+    Policy,
     /// Any text.
     Anything,
 }
@@ -70,12 +77,12 @@ const fn since_level_two(key: &'static str, default: &'static str, takes: Takes)
 
 /// Every such setting, by name.
 pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
-    setting("cleanup.policy", "delete", Takes::Default("compaction is not supported")),
+    setting(CLEANUP_POLICY, "delete", Takes::Policy),
     since_level_two(GZIP_LEVEL, "-1", Takes::Between(-1, 9)),
     since_level_two("compression.lz4.level", "9", Takes::Between(1, 17)),
     setting(CODEC, "producer", CODECS),
     since_level_two(ZSTD_LEVEL, "3", Takes::Between(-131_072, 22)),
-    setting("delete.retention.ms", "86400000", Takes::From(0)),
+    setting(DELETE_RETENTION, "86400000", Takes::Age(0)),
     since_level_two("errors.deadletterqueue.group.enable", "false", SWITCH),
     setting("file.delete.delay.ms", "60000", Takes::From(0)),
     setting("flush.messages", "1", Takes::From(1)),
@@ -85,7 +92,7 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     since_level_two("leader.replication.throttled.replicas", "", Takes::Anything),
     setting("local.retention.bytes", "-2", Takes::From(-2)),
     setting("local.retention.ms", "-2", Takes::From(-2)),
-    setting("max.compaction.lag.ms", UNLIMITED, Takes::From(1)),
+    setting(MAX_LAG, UNLIMITED, Takes::Age(1)),
     since_level_two(MAX_DECOMPRESSED, "2147483639", Takes::Between(1, 2_147_483_639)),
     setting("message.downconversion.enable", "false", SWITCH),
     setting("message.format.version", "3.0-IV1", Takes::Anything),
@@ -93,8 +100,8 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting(MAX_BEFORE, UNLIMITED, Takes::From(0)),
     setting(MAX_DIFFERENCE, UNLIMITED, Takes::From(0)),
     setting(TIMESTAMP_TYPE, "CreateTime", Takes::OneOf(&["CreateTime", LOG_APPEND_TIME])),
-    setting("min.cleanable.dirty.ratio", "0.5", Takes::Ratio),
-    setting("min.compaction.lag.ms", "0", Takes::From(0)),
+    setting(DIRTY_RATIO, "0.5", Takes::Ratio),
+    setting(MIN_LAG, "0", Takes::Age(0)),
     setting(MIN_INSYNC_REPLICAS, "1", Takes::From(1)),
     setting("preallocate", "false", SWITCH),
     since_level_two("remote.copy.lag.bytes", "-1", Takes::From(-1)),
@@ -118,9 +125,20 @@ impl KafkaSetting {
 
     /// The level from which every node takes `value` alike. An empty value asks for the default.
     pub fn level_of(&self, value: &str) -> FormatLevel {
-        let is_limit =
-            [MAX_AFTER, MAX_BEFORE, MAX_DIFFERENCE].contains(&self.key) && !["", UNLIMITED].contains(&value.trim());
-        if is_limit { FormatLevel::TWO } else { self.since }
+        let value = value.trim();
+        let is_new = match self.takes {
+            _ if value.is_empty() || value.eq_ignore_ascii_case(self.default) => false,
+            Takes::Policy => true,
+            Takes::Age(_) => value.parse::<i64>().is_err(),
+            _ => [MAX_AFTER, MAX_BEFORE, MAX_DIFFERENCE].contains(&self.key),
+        };
+        if is_new { FormatLevel::TWO } else { self.since }
+    }
+
+    /// A value that has been accepted, as Kafka's clients expect it: without a unit.
+    pub fn plain(&self, value: &str) -> String {
+        let age = age(value).ok().filter(|_| matches!(self.takes, Takes::Age(_)));
+        age.map_or_else(|| value.to_owned(), |age| age.as_millis().to_string())
     }
 
     pub(crate) fn check(&self, value: &str) -> Result<()> {
@@ -135,6 +153,10 @@ impl KafkaSetting {
             Takes::Between(least, most) if !value.parse().is_ok_and(|number| (least..=most).contains(&number)) => {
                 format!("use a whole number from {least} to {most}")
             }
+            Takes::Age(least) if !age(value).is_ok_and(|age| (least.into()..=MAX_MS).contains(&age.as_millis())) => {
+                format!("use a whole number of milliseconds from {least}, or a duration like 5s or 7d")
+            }
+            Takes::Policy => return value.parse::<CleanupPolicy>().map(drop),
             Takes::Ratio if !value.parse().is_ok_and(|ratio: f64| (0.0..=1.0).contains(&ratio)) => {
                 "use a number from 0 to 1".to_owned()
             }
@@ -151,7 +173,7 @@ impl KafkaSetting {
 pub fn check_quorum(overrides: &BTreeMap<String, String>, replicas: u32, level: FormatLevel) -> Result<()> {
     let most = majority(replicas as usize);
     let syncs_all = most == replicas as usize && level >= FormatLevel::TWO;
-    match number::<usize>(overrides, MIN_INSYNC_REPLICAS) {
+    match parsed::<usize>(overrides, MIN_INSYNC_REPLICAS) {
         Some(wanted) if wanted > most && !syncs_all => Err(invalid(format!(
             "topic setting {MIN_INSYNC_REPLICAS:?}: {wanted} is not accepted: a write is acknowledged once a majority \
              has synced it, which is {most} of {replicas}; use at most {most}, or more replicas"
@@ -166,7 +188,7 @@ pub(crate) fn stamps_records(overrides: &BTreeMap<String, String>) -> bool {
 }
 
 pub(crate) fn segment_jitter(overrides: &BTreeMap<String, String>) -> Duration {
-    Duration::from_millis(number(overrides, SEGMENT_JITTER).unwrap_or(0))
+    Duration::from_millis(parsed(overrides, SEGMENT_JITTER).unwrap_or(0))
 }
 
 pub(crate) fn batch_rules(overrides: &BTreeMap<String, String>) -> BatchRules {
@@ -174,22 +196,27 @@ pub(crate) fn batch_rules(overrides: &BTreeMap<String, String>) -> BatchRules {
         if name.eq_ignore_ascii_case("uncompressed") { Some(Compression::None) } else { name.parse().ok() }
     });
     let level = match codec {
-        Some(Compression::Gzip) => number(overrides, GZIP_LEVEL),
-        Some(Compression::Zstd) => number(overrides, ZSTD_LEVEL),
+        Some(Compression::Gzip) => parsed(overrides, GZIP_LEVEL),
+        Some(Compression::Zstd) => parsed(overrides, ZSTD_LEVEL),
         _ => None,
     };
     // A timestamp that is about to be replaced cannot be wrong.
-    let limit_ms = |key| number(overrides, key).filter(|&ms: &i64| ms < i64::MAX && !stamps_records(overrides));
+    let limit_ms = |key| parsed(overrides, key).filter(|&ms: &i64| ms < i64::MAX && !stamps_records(overrides));
     BatchRules {
         codec,
         level,
-        max_inflated_record_bytes: number(overrides, MAX_DECOMPRESSED).filter(|&bytes| bytes < MAX_INFLATED_BYTES),
+        max_inflated_record_bytes: parsed(overrides, MAX_DECOMPRESSED).filter(|&bytes| bytes < MAX_INFLATED_BYTES),
         max_before_ms: limit_ms(MAX_BEFORE).or(limit_ms(MAX_DIFFERENCE)),
         max_after_ms: limit_ms(MAX_AFTER).or(limit_ms(MAX_DIFFERENCE)),
+        needs_keys: cleanup_policy(overrides).compacts,
     }
 }
 
-fn number<T: FromStr>(overrides: &BTreeMap<String, String>, key: &str) -> Option<T> {
+pub(crate) fn cleanup_policy(overrides: &BTreeMap<String, String>) -> CleanupPolicy {
+    parsed(overrides, CLEANUP_POLICY).unwrap_or_default()
+}
+
+fn parsed<T: FromStr>(overrides: &BTreeMap<String, String>, key: &str) -> Option<T> {
     overrides.get(key)?.trim().parse().ok()
 }
 
@@ -212,8 +239,10 @@ mod tests {
     #[test]
     fn a_value_that_would_be_ignored_is_refused_by_name() {
         for (key, value) in [
-            ("cleanup.policy", "compact"),
-            ("cleanup.policy", "delete,compact"),
+            ("cleanup.policy", "compacted"),
+            ("cleanup.policy", "compact,"),
+            ("delete.retention.ms", "-1"),
+            ("max.compaction.lag.ms", "0s"),
             ("message.timestamp.before.max.ms", "-1"),
             ("max.decompressed.message.bytes", "0"),
             ("compression.lz4.level", "18"),

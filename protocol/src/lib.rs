@@ -6,6 +6,7 @@ pub mod access;
 pub mod address;
 pub mod api;
 pub mod batch;
+pub mod cleanup;
 pub mod cursor;
 pub mod elastic;
 mod error;

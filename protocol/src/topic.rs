@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    Result,
+    Error, Result,
     batch::BatchRules,
     checksum,
+    cleanup::{CleanupPolicy, Compaction},
     elastic::Elasticity,
     invalid,
-    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, batch_rules, segment_jitter, stamps_records},
+    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, batch_rules, cleanup_policy, segment_jitter, stamps_records},
     units::{age, format_duration, format_size, nearest, parse_size, positive_age, size_within},
 };
 
@@ -57,6 +58,11 @@ pub fn dead_letter_name(topic: &str) -> String {
     format!("{}{DEAD_LETTER}-{hash:032x}", &topic[..topic.floor_char_boundary(DEAD_LETTER_STEM_LEN)])
 }
 
+/// The refusal of a record without a key.
+pub fn keyless_refusal(topic: &str) -> Error {
+    invalid(format!("topic {topic} is compacted, and a record has no key; give each one a key"))
+}
+
 fn is_dead_letter_name(name: &str) -> bool {
     let hash = name.get(DEAD_LETTER_STEM_LEN..).and_then(|rest| rest.strip_prefix(DEAD_LETTER)?.strip_prefix('-'));
     name.ends_with(DEAD_LETTER) || hash.is_some_and(|hash| hash.len() == 32)
@@ -72,9 +78,13 @@ pub struct TopicSettings {
     pub segment_age: Duration,
     /// `segment.jitter.ms`: each segment rolls up to this much sooner.
     pub segment_jitter: Duration,
-    /// `retention.ms`, or `None` to keep records for ever.
+    /// `cleanup.policy`.
+    pub cleanup: CleanupPolicy,
+    /// Present if that policy compacts.
+    pub compaction: Option<Compaction>,
+    /// `retention.ms` as it is set, or `None` for no limit. See [`TopicSettings::age_limit`].
     pub retention_age: Option<Duration>,
-    /// `retention.bytes`, per range, or `None` for no limit.
+    /// `retention.bytes` as it is set, or `None` for no limit. See [`TopicSettings::size_limit`].
     pub retention_bytes: Option<u64>,
     /// `max.message.bytes`: the largest batch that a producer may send.
     pub max_message_bytes: u64,
@@ -94,6 +104,8 @@ impl Default for TopicSettings {
             segment_bytes: 256 << 20,
             segment_age: Duration::from_secs(6 * 3600),
             segment_jitter: Duration::ZERO,
+            cleanup: CleanupPolicy::default(),
+            compaction: None,
             retention_age: Some(Duration::from_secs(7 * 86_400)),
             retention_bytes: None,
             max_message_bytes: 8 << 20,
@@ -110,6 +122,7 @@ impl TopicSettings {
     pub fn from_overrides(overrides: &BTreeMap<String, String>) -> Result<Self> {
         let mut settings = Self {
             segment_jitter: segment_jitter(overrides),
+            cleanup: cleanup_policy(overrides),
             stamps_records: stamps_records(overrides),
             batch_rules: batch_rules(overrides),
             ..Self::default()
@@ -117,6 +130,7 @@ impl TopicSettings {
         for (key, value) in overrides {
             settings.set(key, value.trim()).map_err(|error| error.context(format_args!("topic setting {key:?}")))?;
         }
+        settings.compaction = settings.cleanup.compacts.then(|| Compaction::from_overrides(overrides)).transpose()?;
         let Elasticity { min_ranges, max_ranges, .. } = settings.elasticity;
         if min_ranges > max_ranges {
             let why = format!("split.min_ranges, {min_ranges}, is above split.max_ranges, {max_ranges}; change one");
@@ -131,10 +145,26 @@ impl TopicSettings {
         Self { retention_age: self.retention_age.filter(|_| !is_kept), ..self }
     }
 
+    /// The age at which retention deletes records, if it does.
+    pub fn age_limit(&self) -> Option<Duration> {
+        self.retention_age.filter(|_| self.cleanup.deletes)
+    }
+
+    /// The size that retention cuts each range back to, if it does.
+    pub fn size_limit(&self) -> Option<u64> {
+        self.retention_bytes.filter(|_| self.cleanup.deletes)
+    }
+
+    /// The longest that a segment stays open after its first record. Retention and compaction act only on sealed
+    /// segments, so it is no longer than either may wait.
+    pub fn longest_roll_age(&self) -> Duration {
+        let max_lag = self.compaction.map(|compaction| compaction.max_lag);
+        self.age_limit().into_iter().chain(max_lag).fold(self.segment_age, Duration::min)
+    }
+
     /// How long after its first record this segment rolls.
     pub fn roll_age(&self, segment_id: u64) -> Duration {
-        // Retention removes whole sealed segments, so one must not stay open for longer than records are kept.
-        let longest = self.retention_age.map_or(self.segment_age, |kept| kept.min(self.segment_age));
+        let longest = self.longest_roll_age();
         // The jitter follows from the id, so that it stays the same whenever the topic's settings are read again.
         let fraction = f64::from(checksum(&segment_id.to_le_bytes())) / 2_f64.powi(32);
         longest.saturating_sub(self.segment_jitter.min(longest).mul_f64(fraction))

@@ -8,7 +8,8 @@
 //!
 //! The primary computes the checksum once, and every later holder verifies it. It covers the rest of the frame, because
 //! Kafka's own leaves out the base offset. The segment id exposes bytes that landed in the wrong file. The producer
-//! table is usually absent; where present, it is the range's table as of just before this batch (R6). A table's first
+//! table is usually absent; where present, it is the range's table as of just before this batch (R6), or in
+//! a segment that has replaced others, as of the segment's end (X4). A table's first
 //! byte is its version, which no label's kind can equal.
 //!
 //! The journal, the segment file and the peer handshake that carry frames each state the format's version.
@@ -80,7 +81,7 @@ pub enum FrameError {
 /// One decoded frame. Its parts share the buffer that it was read from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
-    /// Either all of a segment's frames have one, or none has.
+    /// Either all of a segment's frames that hold records have one, or none has.
     pub label: Option<Label>,
     /// The encoded producer table, or empty.
     pub table: Bytes,

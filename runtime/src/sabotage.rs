@@ -45,6 +45,28 @@ pub enum Sabotage {
     FetchSkipsBegunBatch,
     /// A fetch session goes on reading a partition from the offset at which it was added (V1).
     SessionKeepsOffset,
+    /// A replacement claims its last input's offsets, and leaves out that input's records (X1).
+    ReplacementSkipsInput,
+    /// A replacement is swapped in while only its writer has it (X2).
+    SwapWithOneCopy,
+    /// A reader takes a segment that it cannot fetch, because it has been replaced, for a gap (X3).
+    ReplacedIsGap,
+    /// A replacement carries an empty producer table (X4).
+    ReplacementDropsProducers,
+    /// The survivors of a batch are given consecutive offsets (C1).
+    RenumberSurvivors,
+    /// The cleaner tells keys apart by four bits of their hashes (C2).
+    ShortKeyHash,
+    /// A tombstone goes in the pass that removes the older records of its key (C3).
+    PurgeTombstonesAtOnce,
+    /// A native reader is not told that it may have missed a tombstone (C4).
+    HideMissedTombstones,
+    /// A replacement is dated when it is written, and not as its inputs were (C5).
+    ReplacementRenewsAge,
+    /// The cleaner leaves a range's ancestors as they are (C5).
+    SkipAncestors,
+    /// The cleaner stays at a range that fails, and neither says why nor turns to another (C6).
+    CleanerStopsAtFailure,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

@@ -140,8 +140,13 @@ fn sequel(metadata: &Metadata, range: RangeId, end: HighWatermark) -> Option<Ass
     if end.commit == active.segment.base {
         return Some(current);
     }
-    let predecessor =
-        Predecessor { segment: active.segment, end: end.commit, sources: active.replicas.clone(), table: None };
+    let predecessor = Predecessor {
+        segment: active.segment,
+        end: end.commit,
+        sources: active.replicas.clone(),
+        table: None,
+        is_rewritten: false,
+    };
     Some(Assignment {
         segment: SegmentRef { base: end.commit, ..active.segment },
         predecessor: Some(predecessor),

@@ -14,6 +14,7 @@ use rangelog_cluster::Topic;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
     batch::{Batch, Sequence},
+    topic::keyless_refusal,
     units::format_size,
 };
 use rangelog_replication::{Content, Numbering};
@@ -88,6 +89,13 @@ impl Session {
         batch: Batch,
     ) -> Result<impl Future<Output = Result<Appended>> + use<>> {
         check_size(topic, &batch)?;
+        // The batches of Kafka's clients have been held to the topic's rules already.
+        if topic.settings.batch_rules.needs_keys && !matches!(to, Addressee::Partition(_)) {
+            let unchecked = batch.clone();
+            if !self.writes.decoder.run(std::slice::from_ref(&batch), move || unchecked.has_keys()).await? {
+                return Err(keyless_refusal(&topic.name));
+            }
+        }
         let (number, log, numbering) = match (to, topic.lineage.is_some()) {
             (Addressee::Part(number), false) => (number, Log::Range(range_id(topic, number)?), Numbering::Sparse),
             (Addressee::Range { number, .. } | Addressee::Partition(number), false) => {

@@ -3,6 +3,8 @@
 //! A batch's size is known only once it has been read. So a fetch takes its room afterwards, and if there is none it
 //! drops what it has read. Fetches under way have their own limit for each source, so a hung peer uses no budget.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 use rangelog_protocol::{Offset, Result};
 use rangelog_runtime::Sabotage;
@@ -24,7 +26,7 @@ pub(super) enum Charging {
 }
 
 impl ReadPath {
-    /// At least one batch, and more while they fit `max_bytes`. The caller must hold no other batches.
+    /// A gap, or at least one batch and more while they fit `max_bytes`. The caller must hold no other batches.
     pub(super) async fn fetch(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
         self.fetch_all(&[(span, max_bytes)], Charging::WaitForRoom).await.swap_remove(0)
     }
@@ -61,11 +63,21 @@ impl ReadPath {
         let _room = self.room.take(source, max_bytes).await;
         self.fetches.increment(1);
         let fetched = match span.selection {
-            Some(selection) => self.fetch_selection(span, selection, max_bytes).await?,
-            None => self.fetch_whole(span, max_bytes).await?,
+            Some(selection) => self.fetch_selection(span, selection, max_bytes).await,
+            None => self.fetch_whole(span, max_bytes).await,
         };
+        if fetched.is_err() && self.runtime.sabotaged(Sabotage::ReplacedIsGap) && self.is_gone(span).await {
+            return Ok(Fetched::gap(span.offsets().end, Duration::ZERO));
+        }
+        let fetched = fetched?;
         self.fetched_bytes.increment(fetched.bytes as u64);
         Ok(fetched)
+    }
+
+    async fn is_gone(&self, span: &Span) -> bool {
+        let metadata = self.cluster.refresh().await.unwrap_or_else(|_| self.cluster.metadata());
+        let sealed = metadata.range(span.segment.range).and_then(|range| range.sealed_segment(span.segment.id));
+        metadata.is_closed(span.segment) && sealed.is_none()
     }
 
     async fn fetch_whole(&self, span: &Span, max_bytes: usize) -> Result<Fetched> {
@@ -74,7 +86,9 @@ impl ReadPath {
         let until = if serves_dead_bytes { Offset(u64::MAX) } else { span.until };
         let (frames, pause) =
             self.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
-        Ok(Fetched::of(frames.into_iter().map(|frame| frame.batch).collect(), pause))
+        let end = frames.last().expect("a read is never empty").batch.end_offset();
+        let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch).filter(|batch| !batch.is_filler()));
+        Ok(if batches.is_empty() { Fetched::gap(end, pause) } else { Fetched::of(batches, pause) })
     }
 
     /// At least one of the selected batches, or else how far there are none.

@@ -279,11 +279,11 @@ impl<'a> Gathering<'a> {
     fn take(&mut self, index: usize, span: &Span, Fetched { batches, gap_end, pause, .. }: Fetched) -> usize {
         let portion = &mut self.portions[index];
         self.pauses.owe(pause);
-        if let Some(end) = gap_end {
+        gap_end.into_iter().for_each(|end| portion.reader.cross_gap(end));
+        if let Some(end) = gap_end.filter(|_| span.is_sifted()) {
             if portion.batches.is_empty() {
                 self.reads.unlabelled.note_gap(portion.reader.log(), portion.reader.from()..end);
             }
-            portion.reader.cross_gap(end);
             portion.crossings += 1;
             portion.is_full = portion.crossings == MAX_CROSSINGS;
         }

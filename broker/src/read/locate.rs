@@ -68,8 +68,8 @@ pub(super) fn locate(metadata: &Metadata, range: &Range, horizon: HighWatermark,
     let span = |segment, until, sources| {
         Location::Stored(Span { segment, from: first_in(segment), until, sources, selection: None })
     };
-    if let Some(sealed) = range.sealed.first_beyond(offset) {
-        return span(sealed.segment, sealed.end, sources_of(metadata, sealed));
+    if let Some(sealed) = range.sealed_with_records_from(offset) {
+        return span(sealed.segment, sealed.records_end(), sources_of(metadata, sealed));
     }
     match &range.active {
         Some(active) if horizon.segment > active.segment.id => Location::MetadataIsStale,
@@ -77,7 +77,7 @@ pub(super) fn locate(metadata: &Metadata, range: &Range, horizon: HighWatermark,
             span(active.segment, horizon.commit, active_sources_of(metadata, active))
         }
         Some(active) => Location::AtHorizon(first_in(active.segment)),
-        None => Location::AtHorizon(offset),
+        None => Location::AtHorizon(offset.max(range.sealed_end())),
     }
 }
 

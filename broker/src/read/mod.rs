@@ -6,6 +6,7 @@
 mod fetch;
 mod gather;
 mod gathering;
+mod last_gap;
 mod locate;
 mod log_reader;
 mod memory;
@@ -45,6 +46,8 @@ use crate::{horizon::Horizons, probe::Prober, retry::Retry};
 const MAX_WAIT: Duration = Duration::from_secs(300);
 /// How long a read with nothing to return waits for a failover, before it reports the failure.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How many replacements in a row one search outlasts.
+const MAX_REPLACEMENTS: usize = 4;
 
 /// Reads any log, wherever it is stored, and finds and trims its offsets.
 pub struct ReadPath {
@@ -104,6 +107,28 @@ impl ReadPath {
     /// The size of this node's copy of a segment.
     pub fn stored_bytes(&self, segment: SegmentRef) -> u64 {
         self.replica.stored_bytes(segment)
+    }
+
+    /// Makes `attempt` again if it `has_failed` because segments were replaced under it (X3). Walks of a log need none of
+    /// this, since they try again after any setback.
+    async fn across_replacements<T, F: Future<Output = T>>(
+        &self,
+        attempt: impl Fn() -> F,
+        has_failed: impl Fn(&T) -> bool,
+    ) -> T {
+        let mut retries = 0..MAX_REPLACEMENTS;
+        loop {
+            let before = self.cluster.metadata();
+            let outcome = attempt().await;
+            if !has_failed(&outcome) || self.cluster.leader().is_none() {
+                return outcome;
+            }
+            if !self.cluster.refresh().await.is_ok_and(|fresh| fresh.has_lost_segments(&before))
+                || retries.next().is_none()
+            {
+                return outcome;
+            }
+        }
     }
 
     async fn fresh_metadata(&self, patience: Duration) -> Result<Arc<Metadata>> {

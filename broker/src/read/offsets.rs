@@ -74,12 +74,21 @@ impl ReadPath {
         if start > end {
             return Err(named(Error::past_end(start, end)));
         }
+        if topic.lineage.is_none() {
+            return self.cluster.advance_start(range, start).await;
+        }
         // The metadata must be fresh, so that it has the segment that the probe named (R8).
-        let metadata =
-            if topic.lineage.is_some() { self.fresh_metadata(PATIENCE).await? } else { self.cluster.metadata() };
-        match self.tally_at(&metadata, range, start).await.map_err(named)? {
-            cut if cut.is_empty() => self.cluster.advance_start(range, start).await,
-            cut => self.cluster.trim(range, start, &cut).await,
+        self.fresh_metadata(PATIENCE).await?;
+        let mut applied = None;
+        // A merge may have taken in whole segments before `start` meanwhile, which leaves more to cut off.
+        loop {
+            match self.tally_at(range, start).await.map_err(named)? {
+                cut if applied.as_ref() == Some(&cut) => return Ok(()),
+                cut if cut.is_empty() => {
+                    self.cluster.advance_start(range, start).await.map(|()| applied = Some(cut))?
+                }
+                cut => self.cluster.trim(range, start, &cut).await.map(|()| applied = Some(cut))?,
+            }
         }
     }
 

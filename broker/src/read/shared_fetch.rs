@@ -8,25 +8,28 @@ use std::sync::Arc;
 use futures::{FutureExt, channel::oneshot, future::Shared};
 use parking_lot::Mutex;
 use rangelog_peer::SegmentId;
-use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
+use rangelog_protocol::{ErrorKind, Offset, Result};
 use rustc_hash::FxHashMap;
 
-use super::{ReadPath, span::Span};
+use super::{
+    ReadPath,
+    span::{Fetched, Span},
+};
 
-type SharedFetch = Shared<oneshot::Receiver<Result<Arc<[Batch]>>>>;
+type SharedFetch = Shared<oneshot::Receiver<Result<Arc<Fetched>>>>;
 
 /// The fetches under way, by where they begin and by the magnitude of their size.
 #[derive(Default)]
 pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), SharedFetch>>);
 
 impl ReadPath {
-    /// At least one batch, and more while they fit `max_bytes`. The fetch is a task, so that a tail reader that stalls
+    /// As [`ReadPath::fetch`]. The fetch is a task, so that a tail reader that stalls
     /// keeps none of the node's room for reads.
     pub(super) fn fetch_shared(
         self: &Arc<Self>,
         span: Span,
         max_bytes: usize,
-    ) -> impl Future<Output = Result<Arc<[Batch]>>> + use<> {
+    ) -> impl Future<Output = Result<Arc<Fetched>>> + use<> {
         let magnitude = max_bytes.max(1).ilog2();
         let key = (span.segment.id, span.from, magnitude);
         let mut fetches = self.shared_fetches.0.lock();
@@ -39,7 +42,7 @@ impl ReadPath {
                     tokio::time::sleep(pause).await;
                 }
                 reads.shared_fetches.0.lock().remove(&key);
-                _ = reply.send(fetched.map(|fetched| fetched.batches.into()));
+                _ = reply.send(fetched.map(Arc::new));
             });
             fetched.shared()
         });

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use rangelog_protocol::{
     Offset, Result,
-    batch::{Batch, BatchBuilder, Record, Records},
+    batch::{Batch, BatchBuilder, Compression, Record, Records},
     elastic::{KeySpan, Kin, Partitions},
     routing::key_hash,
 };
@@ -42,7 +42,7 @@ struct Open {
 
 impl Open {
     fn finish(self) -> Batch {
-        self.builder.finish_spanning(self.first, (self.last.0 - self.first.0) as u32 + 1)
+        self.builder.finish_spanning(self.first, (self.last.0 - self.first.0) as u32 + 1, Compression::None, None)
     }
 }
 
@@ -60,17 +60,22 @@ impl Sieve {
         })
     }
 
-    /// Sorts consecutive stored batches from `from` of the range on, as far as there is room. It takes at least one record.
+    /// Sorts consecutive stored batches from `from` of the range on, as far as there is room. It always gets past `from`.
     pub fn sift(self, batches: &[Batch], from: Offset) -> Result<Sifted> {
         let first = from + self.shift;
-        let mut sifted = Sifted { offsets: first..first, batches: BTreeMap::new(), bytes: 0 };
+        let end = batches.last().map_or(from, Batch::end_offset) + self.shift;
+        let mut sifted = Sifted { offsets: first..end, batches: BTreeMap::new(), bytes: 0 };
         let mut open = BTreeMap::<u32, Open>::new();
         for placed in self.place(batches, from) {
             let (partition, offset, record) = placed?;
             if sifted.bytes >= SIFTED_BYTES {
+                sifted.offsets.end = offset;
                 break;
             }
-            if open.get(&partition).is_some_and(|it| it.builder.len_with(&record) > BATCH_BYTES) {
+            let is_full = |it: &Open| {
+                it.builder.len_with(&record) > BATCH_BYTES || offset.0 - it.first.0 >= Batch::MAX_SPAN.into()
+            };
+            if open.get(&partition).is_some_and(is_full) {
                 sifted.batches.entry(partition).or_default().extend(open.remove(&partition).map(Open::finish));
             }
             let empty = || Open { builder: BatchBuilder::with_capacity(0), first: offset, last: offset };
@@ -79,7 +84,6 @@ impl Sieve {
             filling.builder.push_at((offset.0 - filling.first.0) as u32, &record);
             filling.last = offset;
             sifted.bytes += filling.builder.encoded_len() - len_before;
-            sifted.offsets.end = offset + 1;
         }
         open.into_iter().for_each(|(partition, it)| sifted.batches.entry(partition).or_default().push(it.finish()));
         Ok(sifted)

@@ -52,7 +52,7 @@ impl Selection {
 pub(super) struct Fetched {
     /// Empty if there was no room for them, or if there is a `gap_end`.
     pub batches: Vec<Batch>,
-    /// The selected partition has no record before this offset.
+    /// The log has no record before this offset.
     pub gap_end: Option<Offset>,
     /// How long to pause before reading on, so that the disk is left to writes.
     pub pause: Duration,

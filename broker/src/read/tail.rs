@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use super::{
     ReadPath,
     log_reader::{LogReader, Step},
+    span::Fetched,
 };
 use crate::horizon::{Signal, Watch};
 
@@ -59,7 +60,7 @@ struct Tail {
 }
 
 enum Done {
-    Fetched(u64, RangeId, Result<Arc<[Batch]>>),
+    Fetched(u64, RangeId, Result<Arc<Fetched>>),
     Probed(u64, Vec<(RangeId, Result<HighWatermark>)>),
     BackedOff(u64, RangeId),
 }
@@ -221,13 +222,16 @@ impl TailReader {
 }
 
 impl Tail {
-    fn on_fetched(&mut self, fetched: Result<Arc<[Batch]>>) -> Option<Tailed> {
+    fn on_fetched(&mut self, fetched: Result<Arc<Fetched>>) -> Option<Tailed> {
         self.is_fetching = false;
         let at = self.reader.next();
-        let batches =
+        let fetched =
             fetched.map_err(|error| self.reader.on_failed(error.context(format_args!("offset {at}")))).ok()?;
         self.backoff = RETRY;
-        self.reader.on_fetched(batches.last()?);
-        Some(Tailed { batches: batches.to_vec(), next: self.reader.next() })
+        match fetched.gap_end {
+            Some(end) => self.reader.cross_gap(end),
+            None => self.reader.on_fetched(fetched.batches.last()?),
+        }
+        Some(Tailed { batches: fetched.batches.clone(), next: self.reader.next() })
     }
 }

@@ -19,7 +19,7 @@ use rangelog_protocol::{
 use super::{
     PATIENCE, ReadPath,
     locate::{Location, locate},
-    span::Span,
+    span::{Fetched, Span},
 };
 use crate::topics::deleted;
 
@@ -79,6 +79,10 @@ impl ReadPath {
         if questions.is_empty() {
             return Vec::new();
         }
+        self.across_replacements(|| self.search_ranges(questions), |found| found.iter().any(Result::is_err)).await
+    }
+
+    async fn search_ranges(&self, questions: &[(RangeId, i64)]) -> Vec<Result<SinceTime>> {
         let ends = self.ends(questions.iter().map(|&(range, _)| range)).await;
         // The metadata must be fresh, so that it has the segments that the probes named (R8).
         let metadata = match self.fresh_metadata(PATIENCE).await {
@@ -97,9 +101,12 @@ impl ReadPath {
 
     /// The offset and the timestamp of the first record that has the range's highest timestamp.
     pub async fn newest_record(&self, range: RangeId) -> Result<Option<(Offset, i64)>> {
-        let end = self.end(range).await?;
-        let metadata = self.fresh_metadata(PATIENCE).await?;
-        newest(|time| self.search_one(&metadata, range, end, time)).await
+        let search = || async {
+            let end = self.end(range).await?;
+            let metadata = self.fresh_metadata(PATIENCE).await?;
+            newest(|time| self.search_one(&metadata, range, end, time)).await
+        };
+        self.across_replacements(search, Result::is_err).await
     }
 
     async fn search_one(&self, metadata: &Metadata, range: RangeId, end: HighWatermark, time: i64) -> Result<Hit> {
@@ -183,11 +190,11 @@ impl ReadPath {
         let Span { segment, mut from, until, ref sources, .. } = *span;
         while let Some(base) = self.replica.seek_time(segment, from, until, time, sources).await? {
             let candidate = Span { segment, from: base.max(from), until, sources: sources.clone(), selection: None };
-            let batches = self.fetch(&candidate, 1).await?.batches;
-            let batch = batches[0].clone();
-            let hit = self.memory.decode(&batches, move || first_since(&batch, from, time)).await?;
+            let Fetched { batches, gap_end, .. } = self.fetch(&candidate, 1).await?;
+            let work = batches.clone();
+            let hit = self.memory.decode(&batches, move || first_since(work, from, time)).await?;
             // Without a hit, the batch's matching records lie before `from`, so the next batch is tried.
-            from = batches[0].end_offset();
+            from = gap_end.unwrap_or_else(|| batches[0].end_offset());
             if hit.is_some() || from >= until {
                 return Ok(hit);
             }
@@ -211,8 +218,8 @@ pub(super) async fn newest<F: Future<Output = Result<Hit>>>(first_since: impl Fn
     Ok(newest)
 }
 
-pub(super) fn first_since(batch: &Batch, from: Offset, time: i64) -> Result<Hit> {
-    for record in Records::new([batch.clone()], from) {
+pub(super) fn first_since(batches: Vec<Batch>, from: Offset, time: i64) -> Result<Hit> {
+    for record in Records::new(batches, from) {
         let (offset, record) = record?;
         if record.timestamp >= time {
             return Ok(Some((offset, record.timestamp)));

@@ -248,7 +248,7 @@ impl<C: Control> ReplicaManager<C> {
 
     fn examine_all(&mut self) {
         let mut segments: BTreeSet<SegmentRef> = self.store.segments_after(None, usize::MAX).into_iter().collect();
-        segments.extend(segments_after(&self.metadata, None));
+        segments.extend(segments_after(&self.metadata, None, usize::MAX));
         segments.into_iter().for_each(|segment| self.examine(segment));
     }
 
@@ -284,7 +284,7 @@ impl<C: Control> ReplicaManager<C> {
 
     fn sweep(&mut self) -> Vec<SegmentRef> {
         let copies = self.store.segments_after(self.swept_copy, SWEEP_SEGMENTS);
-        let segments = Vec::from_iter(segments_after(&self.metadata, self.swept_segment).take(SWEEP_SEGMENTS));
+        let segments = segments_after(&self.metadata, self.swept_segment, SWEEP_SEGMENTS);
         self.swept_copy = copies.get(SWEEP_SEGMENTS - 1).copied();
         self.swept_segment = segments.get(SWEEP_SEGMENTS - 1).copied();
         [copies, segments].concat()
@@ -307,14 +307,17 @@ impl<C: Control> ReplicaManager<C> {
     }
 }
 
-/// The metadata's segments, by range and id.
-fn segments_after(metadata: &Metadata, after: Option<SegmentRef>) -> impl Iterator<Item = SegmentRef> {
-    metadata.ranges_from(after.map_or(RangeId(0), |after| after.range)).flat_map(move |range| {
+/// The next `limit` of the metadata's segments, by range and id.
+fn segments_after(metadata: &Metadata, after: Option<SegmentRef>, limit: usize) -> Vec<SegmentRef> {
+    let segments = metadata.ranges_from(after.map_or(RangeId(0), |after| after.range)).flat_map(move |range| {
         let first =
             after.filter(|after| after.range == range.id).map_or(SegmentId(0), |after| SegmentId(after.id.0 + 1));
-        let active = range.active.as_ref().map(|active| active.segment).filter(|active| active.id >= first);
-        range.sealed.iter_from(first).map(|sealed| sealed.segment).chain(active)
-    })
+        let active = range.active.as_ref().map(|active| active.segment);
+        let unsealed = active.into_iter().chain(range.replacement.as_ref().map(|it| it.output.segment));
+        let sealed = range.sealed.iter_from(first).map(|sealed| sealed.segment).take(limit);
+        BTreeSet::from_iter(unsealed.filter(|segment| segment.id >= first).chain(sealed))
+    });
+    segments.take(limit).collect()
 }
 
 /// After damage to its journal, the store suspects that it has lost a copy of any segment that it does not know. This

@@ -16,8 +16,11 @@ pub(super) enum Fate {
     Active {
         is_replica: bool,
     },
+    /// A replacement that is still being written.
+    Staged,
+    /// It is sealed, or is a replacement that has been written.
     Sealed(Sealed),
-    /// No copy is needed: the segment was empty, has expired or been vacated, or its topic is deleted.
+    /// No copy is needed: the segment was empty, has expired, been vacated, replaced or discarded, or its topic is deleted.
     Gone,
 }
 
@@ -36,7 +39,7 @@ impl Fate {
         let range = metadata.range(segment.range);
         if let Some(active) = range.and_then(|range| range.active_segment(segment.id)) {
             Self::Active { is_replica: active.replicas.contains(&me) }
-        } else if let Some(sealed) = range.and_then(|range| range.sealed_segment(segment.id))
+        } else if let Some(sealed) = range.and_then(|range| range.finished_segment(segment.id))
             && sealed.producers.is_none()
         {
             Self::Sealed(Sealed {
@@ -47,6 +50,8 @@ impl Fate {
                 is_holder: sealed.holders.contains(&me),
                 has_holders: !sealed.holders.is_empty(),
             })
+        } else if metadata.replacement_in(segment.range).is_some_and(|it| it.output.segment == segment) {
+            Self::Staged
         } else if metadata.is_closed(segment) {
             Self::Gone
         } else {
@@ -78,7 +83,7 @@ pub(super) fn decide(fate: Fate, copy: Option<CopyStatus>, suspect: bool) -> Dut
     match (fate, copy) {
         (Fate::Active { .. }, Some(copy)) if copy.fenced => Duty::AskForSeal,
         (Fate::Active { is_replica: true }, None) if suspect => Duty::AskForSeal,
-        (Fate::Unheard | Fate::Active { .. }, _) | (Fate::Gone, None) => Duty::Nothing,
+        (Fate::Unheard | Fate::Staged | Fate::Active { .. }, _) | (Fate::Gone, None) => Duty::Nothing,
         (Fate::Gone, Some(_)) => Duty::Delete,
         // While nobody has a whole copy, even an unwanted one may hold records that exist nowhere else.
         (Fate::Sealed(sealed), copy) if !sealed.is_replica && !sealed.is_holder => {

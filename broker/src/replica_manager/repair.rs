@@ -2,7 +2,8 @@
 //!
 //! A follower is often a few rounds short when its segment rolls. Such copies have a queue of their own and do not wait
 //! for the rate, so that a large repair cannot keep every new segment under-replicated. The copies that a move asks for
-//! have a queue too, so that a large or throttled move holds up no repair.
+//! have a queue too, so that a large or throttled move holds up no repair. A replacement is quick however large it is:
+//! its writer waits for it, and so sets its pace.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -77,7 +78,7 @@ impl Repairs {
         }
         let queue = if self.worker.is_spare(segment) {
             &mut self.moves
-        } else if missing_bytes <= QUICK_BYTES {
+        } else if missing_bytes <= QUICK_BYTES || self.worker.is_replacement(segment) {
             &mut self.quick
         } else {
             &mut self.bulk
@@ -128,6 +129,7 @@ impl Worker {
     /// Completes one copy. It stops early if the copy now belongs in another queue, where the manager then puts it.
     async fn repair(self: Arc<Self>, segment: SegmentRef, pace: Pace) -> Result<()> {
         let Some(copy) = self.store.status(segment) else { return Ok(()) };
+        let is_replacement = self.is_replacement(segment);
         let catching_up = pace == Pace::Quick && copy.intact_bytes > 0;
         loop {
             if self.is_spare(segment) != (pace == Pace::Move) {
@@ -138,16 +140,16 @@ impl Worker {
                 sleep(wait.min(THROTTLE_POLL)).await;
                 continue;
             }
-            if !catching_up {
+            if !catching_up && !is_replacement {
                 let paid_until = *self.paid_until.lock();
                 sleep_until(paid_until).await;
-                // A new copy must not use up the disk space left for produces. Mending a damaged one seldom takes more.
-                if !copy.damaged {
-                    self.store.check_room_for(segment.range)?;
-                }
+            }
+            // A new copy must not use up the disk space left for produces. Mending a damaged one seldom takes more.
+            if !catching_up && !copy.damaged {
+                self.store.check_room_for(segment.range)?;
             }
             let metadata = self.metadata.borrow().clone();
-            let sealed = metadata.range(segment.range).and_then(|range| range.sealed_segment(segment.id));
+            let sealed = metadata.range(segment.range).and_then(|range| range.finished_segment(segment.id));
             let Some(sealed) = sealed.filter(|s| s.replicas.contains(&self.me) || s.holders.contains(&self.me)) else {
                 return Ok(());
             };
@@ -156,9 +158,14 @@ impl Worker {
             sources.sort_by_key(|&node| !metadata.is_alive(node));
             match self.replica.complete(segment, sealed.end, &sources).await? {
                 Completion::Done => return Ok(()),
+                Completion::Advanced(_) if is_replacement => {}
                 Completion::Advanced(bytes) => self.charge(bytes, pace),
             }
         }
+    }
+
+    fn is_replacement(&self, segment: SegmentRef) -> bool {
+        self.metadata.borrow().replacement_in(segment.range).is_some_and(|it| it.output.segment == segment)
     }
 
     fn is_spare(&self, segment: SegmentRef) -> bool {

@@ -1,6 +1,7 @@
 //! The control plane, as the rest of a node sees it.
 
 mod assign;
+mod cleaning;
 mod partitions;
 mod reshape;
 mod topics;

@@ -69,6 +69,12 @@ pub(super) fn finish_move(metadata: &Metadata, range: &Range) -> Option<Command>
     })
 }
 
+/// Gives up a replacement whose writer has stopped, so that its copies are deleted and another node may begin again.
+pub(super) fn discard_orphan(metadata: &Metadata, range: &Range) -> Option<Command> {
+    let orphan = range.replacement.as_ref().filter(|it| !metadata.is_running(it.writer, it.run))?;
+    Some(range.command(orphan.output.segment.id, Change::Discard(Flag {})))
+}
+
 /// For each node, how many assigned ranges it is the primary of. Evening out leaves those alone.
 pub(super) type Pinned = BTreeMap<NodeId, u64>;
 

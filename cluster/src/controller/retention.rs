@@ -170,7 +170,7 @@ impl Family {
 
 fn is_too_old(time_ms: i64, settings: &TopicSettings, now_ms: i64) -> bool {
     let age = u64::try_from(now_ms.saturating_sub(time_ms)).map(Duration::from_millis);
-    settings.retention_age.is_some_and(|limit| age.is_ok_and(|age| age > limit))
+    settings.age_limit().is_some_and(|limit| age.is_ok_and(|age| age > limit))
 }
 
 /// A range's new start, if it should advance. `newer_bytes` is the size of its descendants, which counts towards the
@@ -186,7 +186,7 @@ pub(super) fn new_start(
         |sealed: &SealedSegment| sealed.end <= owed.max(range.start) && is_too_old(sealed.stored_at, settings, now_ms);
     // A segment goes only if the sealed ones after it fill the limit by themselves.
     let mut spare_bytes =
-        settings.retention_bytes.and_then(|limit| (range.sealed.bytes() + newer_bytes).checked_sub(limit));
+        settings.size_limit().and_then(|limit| (range.sealed.bytes() + newer_bytes).checked_sub(limit));
     let expired = range.sealed.iter().take_while(|sealed| {
         spare_bytes = spare_bytes.and_then(|spare| spare.checked_sub(sealed.bytes));
         spare_bytes.is_some() || too_old(sealed)

@@ -123,6 +123,7 @@ impl Upkeep {
                 self.off_assignment.insert(id);
             }
             commands.extend(plan::finish_move(metadata, range));
+            commands.extend(plan::discard_orphan(metadata, range));
             let segments = match scope {
                 Scope::All => Vec::from_iter(range.sealed.iter()),
                 Scope::Only(ids) => Vec::from_iter(ids.into_iter().filter_map(|id| range.sealed.get(id))),

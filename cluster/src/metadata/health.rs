@@ -1,6 +1,6 @@
 //! Judges whether everything has the copies that it should.
 
-use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_peer::{NodeId, RunId, SegmentRef};
 use rangelog_protocol::NodeLabel;
 
 use super::{ActiveSegment, MAX_VOTERS, Metadata, Range, SealedSegment};
@@ -32,7 +32,8 @@ impl Metadata {
         }
     }
 
-    fn is_whole(&self, range: &Range, sealed: &SealedSegment) -> bool {
+    /// Whether each of the replicas that a sealed segment should have is alive, and has a sound copy.
+    pub fn is_whole(&self, range: &Range, sealed: &SealedSegment) -> bool {
         (sealed.producers.is_some() || sealed.replicas.len() >= self.replicas_of(range) as usize)
             && sealed.replicas.iter().all(|&node| self.is_alive(node) && sealed.holders.contains(&node))
     }
@@ -55,10 +56,14 @@ impl Metadata {
         self.member(node).is_some_and(|member| member.alive)
     }
 
+    /// Whether a node is alive, and has not been restarted since `run`.
+    pub(crate) fn is_running(&self, node: NodeId, run: RunId) -> bool {
+        self.member(node).is_some_and(|member| member.alive && member.run == run)
+    }
+
     /// Whether only a full seal can end the segment, because the run that wrote it cannot (R2).
     pub(crate) fn needs_fence(&self, active: &ActiveSegment) -> bool {
-        let writing = self.member(active.primary).is_some_and(|primary| primary.alive && primary.run == active.run);
-        !writing || active.stuck.is_some() || active.forfeited
+        !self.is_running(active.primary, active.run) || active.stuck.is_some() || active.forfeited
     }
 
     /// Whether a replica has been away during the segment's life. Only a seal tells how much of it that replica has.

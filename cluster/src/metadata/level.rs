@@ -73,6 +73,12 @@ fn level_of_change(change: &Change) -> FormatLevel {
         | Change::AdvancePartitionEnds(_)
         | Change::AdvancePartitionStarts(_)
         | Change::Census(_)
+        | Change::Stage(_)
+        | Change::Offer(_)
+        | Change::Discard(_)
+        | Change::RecordPass(_)
+        | Change::RequestCleaning(_)
+        | Change::Obstacle(_)
         | Change::Trim(_) => FormatLevel::TWO,
         Change::Seal(_)
         | Change::Retire(_)

@@ -5,6 +5,7 @@
 
 mod assignments;
 mod builder;
+mod cleaning;
 mod clock;
 mod codec;
 mod elastic;
@@ -21,6 +22,7 @@ mod partitions;
 mod queues;
 mod quotas;
 mod ranges;
+mod replacement;
 mod segments;
 mod settings;
 mod spec;
@@ -33,6 +35,7 @@ mod users;
 use std::{collections::BTreeSet, sync::Arc};
 
 pub use builder::MetadataBuilder;
+pub use cleaning::{Cleaning, Purge, Tombstones};
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
 pub(crate) use internal::INTERNAL_TOPIC;
 pub(crate) use model::FormerMember;
@@ -49,13 +52,14 @@ use rangelog_peer::{
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeLabel, Result, TopicId, elastic::PartitionOffsets,
 };
-pub use segments::{Holding, SealedSegment, Segments};
+pub use replacement::Replacement;
+pub use segments::{Holding, Rewritten, SealedSegment, Segments};
 pub use spec::{NewTopic, TopicChange};
 pub use users::User;
 
 pub(crate) use self::{
     assignments::to_labels,
-    codec::{from_ids, store_holdings, to_ids, to_settings},
+    codec::{from_ids, store_holdings, store_offer, to_ids, to_settings},
     level::{check_readable, level_of},
     members::unknown_node,
     settings::{check_first_width, check_settings},
@@ -89,6 +93,7 @@ pub struct Metadata {
     throttles: OrdMap<(Option<NodeLabel>, ThrottleKind), u64>,
     labelling: Option<Labelling>,
     partition_floors: OrdMap<TopicId, PartitionOffsets>,
+    passes: OrdMap<TopicId, u64>,
     // These follow from the rest, and are not stored.
     format_level: FormatLevel,
     names: OrdMap<String, TopicId>,
@@ -183,12 +188,14 @@ impl Metadata {
     }
 
     /// A range's sealed segments that were added, changed or removed between `since` and this snapshot, and its active
-    /// segment in either. Each is named once.
+    /// segment and its replacement in either. Each is named once.
     pub fn changed_segments(&self, since: &Metadata, range: RangeId) -> impl Iterator<Item = SegmentRef> + use<> {
         let none = Segments::default();
         let [before, after] = [since, self].map(|it| it.range(range).map_or(&none, |range| &range.sealed));
         let active = [since, self].into_iter().filter_map(|it| Some(it.active_in(range)?.segment));
-        BTreeSet::from_iter(after.changed_since(before).map(|sealed| sealed.segment).chain(active)).into_iter()
+        let staged = [since, self].into_iter().filter_map(|it| Some(it.replacement_in(range)?.output.segment));
+        let changed = after.changed_since(before).map(|sealed| sealed.segment);
+        BTreeSet::from_iter(changed.chain(active).chain(staged)).into_iter()
     }
 
     /// The topics that were added, changed or removed between `since` and this snapshot, by id.

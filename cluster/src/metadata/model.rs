@@ -9,7 +9,7 @@ use rangelog_protocol::{
     topic::TopicSettings,
 };
 
-use super::{Ranges, SealedSegment, Segments};
+use super::{Cleaning, Ranges, Replacement, SealedSegment, Segments};
 
 pub(super) const MAX_RANGES_PER_TOPIC: u32 = 50_000;
 pub(super) const MAX_REPLICAS: u32 = 9;
@@ -116,9 +116,32 @@ pub struct Range {
     pub active: Option<ActiveSegment>,
     /// The nodes that it is to be on, if an operator has said.
     pub assignment: Option<Arc<Assignment>>,
+    /// The segment that is being made to take the place of sealed ones.
+    pub replacement: Option<Arc<Replacement>>,
+    /// Absent until the range has first been cleaned, or asked to be.
+    pub(super) cleaning: Option<Arc<Cleaning>>,
 }
 
 impl Range {
+    /// The sealed segment with this id, or the replacement once it has been written. Nodes keep copies of both alike.
+    pub fn finished_segment(&self, id: SegmentId) -> Option<&SealedSegment> {
+        let offered = || self.replacement.as_ref().filter(|it| it.is_written()).map(|it| &it.output);
+        self.sealed_segment(id).or_else(|| offered().filter(|output| output.segment.id == id))
+    }
+
+    /// The first sealed segment that may have a record at or after `offset`.
+    pub fn sealed_with_records_from(&self, offset: Offset) -> Option<&SealedSegment> {
+        let mut later = self.sealed.after(|sealed| sealed.end <= offset);
+        later.find(|sealed| offset.max(sealed.segment.base) < sealed.records_end())
+    }
+
+    /// Moves a position over a gap in the offsets, if no sealed record follows the gap (V1).
+    pub fn past_last_gap(&self, position: Offset) -> Offset {
+        let next = self.active.as_ref().map_or_else(|| self.sealed_end(), |active| active.segment.base);
+        let has_passed_all = position >= next || self.sealed_with_records_from(position).is_none();
+        if has_passed_all && position >= self.start { position.max(next) } else { position }
+    }
+
     /// The sealed segment with this id.
     pub fn sealed_segment(&self, id: SegmentId) -> Option<&SealedSegment> {
         self.sealed.get(id).map(|sealed| &**sealed)

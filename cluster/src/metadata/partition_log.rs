@@ -19,6 +19,8 @@ pub struct PartitionLog<'a> {
     topic: &'a Topic,
     lineage: &'a Lineage,
     number: u32,
+    /// Whether seeks go by the offsets that records once had, and not only by those that compaction has left.
+    counts_removed: bool,
 }
 
 /// What one segment has of a partition, from some offset on.
@@ -44,7 +46,7 @@ impl Metadata {
     /// `None` unless the topic is elastic and has such a partition.
     pub fn partition_log(&self, topic: TopicId, number: u32) -> Option<PartitionLog<'_>> {
         let topic = self.topic_by_id(topic).filter(|it| number < it.settings.elasticity.partitions.count())?;
-        Some(PartitionLog { metadata: self, topic, lineage: topic.lineage.as_ref()?, number })
+        Some(PartitionLog { metadata: self, topic, lineage: topic.lineage.as_ref()?, number, counts_removed: false })
     }
 }
 
@@ -81,9 +83,10 @@ impl<'a> PartitionLog<'a> {
         self.metadata.partition_floor(self.topic.id, self.number)
     }
 
-    /// The offset of its first record, as near as the metadata can tell, or its end if it has none.
+    /// The offset of its first record, as near as the metadata can tell, or its end if it has none. Compaction does not
+    /// move it (C1).
     pub fn start(self) -> Offset {
-        self.seek(Offset(0)).from
+        Self { counts_removed: true, ..self }.seek(Offset(0)).from
     }
 
     /// The first segment that may have a record of it at `offset` or later. That is the active one if no other can.
@@ -122,8 +125,9 @@ impl<'a> PartitionLog<'a> {
         let kept = |is_labelled: bool| if is_labelled { offset } else { offset.max(range.start + kin.shift) };
         let mut candidates = range.sealed.after(|sealed| self.bounds_in(kin, sealed).end <= offset);
         let sealed = candidates.find_map(|sealed| {
-            let Holding { first, end, .. } = self.holding_in(kin, sealed);
-            let from = kept(sealed.is_labelled).max(first);
+            let holding = self.holding_in(kin, sealed);
+            let from = kept(sealed.is_labelled).max(holding.first);
+            let end = if self.counts_removed { holding.end } else { holding.records_end };
             (from < end && sealed.end > range.start).then_some(PartitionSlice {
                 range,
                 kin,
@@ -144,9 +148,10 @@ impl<'a> PartitionLog<'a> {
 
     /// What a sealed segment holds of it. Until an unlabelled one has had its census, that may be any of its records.
     pub fn holding_in(self, kin: &Kin, sealed: &SealedSegment) -> Holding {
-        sealed.holding(self.number).unwrap_or_else(|| {
-            let std::ops::Range { start: first, end } = self.bounds_in(kin, sealed);
-            Holding { partition: self.number, first, end, records: end.0 - first.0 }
+        sealed.holding(self.number).unwrap_or_else(|| Holding {
+            records: sealed.records(),
+            records_end: sealed.records_end() + kin.shift,
+            ..Holding::full(self.number, self.bounds_in(kin, sealed))
         })
     }
 

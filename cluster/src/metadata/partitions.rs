@@ -106,8 +106,7 @@ impl ActiveSegment {
             return Err(ErrorKind::Internal.error(format!("the seal of segment {id} leaves out its partitions")));
         }
         let holding = |(partition, first): (u32, Offset)| {
-            let end = ends.get(partition).unwrap_or(first).max(first);
-            Holding { partition, first, end, records: end.0 - first.0 }
+            Holding::full(partition, first..ends.get(partition).unwrap_or(first).max(first))
         };
         Ok(Some(bases.iter().map(holding).collect()))
     }

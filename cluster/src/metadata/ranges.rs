@@ -45,7 +45,10 @@ impl Metadata {
             }
             Change::CallOffMerge(_) => {}
             Change::SetReplicas(set) => self.edit_sealed(&mut range, segment, |sealed| set_replicas(sealed, set)),
-            Change::ReportCopy(report) => self.edit_sealed(&mut range, segment, |sealed| report_copy(sealed, report)),
+            Change::ReportCopy(report) => match range.replacement_mut(segment) {
+                Some(replacement) => report_copy(&mut replacement.output, report),
+                None => self.edit_sealed(&mut range, segment, |sealed| report_copy(sealed, report)),
+            },
             Change::Expire(_) => {
                 let expired = range.sealed_segment(segment).is_some_and(|sealed| sealed.end <= range.start);
                 self.drop_sealed(&mut range, expired.then_some(segment));
@@ -65,6 +68,12 @@ impl Metadata {
             Change::AdvancePartitionStarts(starts) => {
                 self.raise_partition_floors(range.topic, PartitionOffsets::from(starts).iter());
             }
+            Change::Stage(stage) => self.stage(&mut range, segment, stage),
+            Change::Offer(offer) => range.offer(segment, offer)?,
+            Change::Discard(_) => _ = range.replacement.take_if(|it| it.output.segment.id == segment),
+            Change::RecordPass(pass) => self.record_pass(&mut range, pass),
+            Change::RequestCleaning(_) => range.request_cleaning(),
+            Change::Obstacle(why) => range.set_obstacle(why),
         }
         // The last segment is kept even if it lies before the start, for its producer table (R6).
         while range.sealed.len() > 1
@@ -72,6 +81,7 @@ impl Metadata {
         {
             self.drop_sealed(&mut range, Some(first));
         }
+        self.settle_replacement(&mut range);
         let range = Arc::new(range);
         if range != before {
             self.ranges.insert(range.id, range.clone());
@@ -102,9 +112,14 @@ impl Metadata {
         !nodes.is_empty() && nodes.iter().enumerate().all(fits)
     }
 
+    pub(super) fn name_segment(&mut self, range: RangeId, base: Offset) -> SegmentRef {
+        let id = self.next_segment;
+        self.next_segment = SegmentId(id.0 + 1);
+        SegmentRef { range, id, base }
+    }
+
     pub(super) fn open_segment(&mut self, range: RangeId, base: Offset, placement: &Placement) -> ActiveSegment {
-        let segment = SegmentRef { range, id: self.next_segment, base };
-        self.next_segment = SegmentId(segment.id.0 + 1);
+        let segment = self.name_segment(range, base);
         let replicas = to_ids(&placement.replicas);
         let active = ActiveSegment {
             segment,
@@ -162,16 +177,16 @@ impl Metadata {
                 bytes: seal.bytes,
                 max_timestamp: seal.max_timestamp,
                 stored_at: now_ms.saturating_sub_unsigned(seal.idle_ms),
-                generation: 0,
                 replicas: active.replicas,
                 holders,
                 revision: 0,
                 producers: None,
                 is_labelled: holdings.is_some(),
                 holdings,
+                rewritten: None,
             };
             self.loads.count_sealed(&sealed, 1);
-            range.sealed.push(sealed);
+            range.sealed.insert(sealed);
         }
         if !children.is_empty() {
             self.open_children(range, Reached { offset: next_base, partitions }, &children, active.fate, now_ms);
@@ -203,10 +218,11 @@ impl Metadata {
             holders: Vec::new(),
             revision: spent.revision + 1,
             holdings: spent.holdings.clone(),
+            rewritten: spent.rewritten.clone(),
             ..*spent
         };
         self.drop_sealed(range, Some(segment));
-        range.sealed.push(vacated);
+        range.sealed.insert(vacated);
     }
 
     fn edit_sealed(&mut self, range: &mut Range, segment: SegmentId, edit: impl FnOnce(&mut SealedSegment)) {
@@ -217,7 +233,7 @@ impl Metadata {
         range.sealed.update(sealed);
     }
 
-    fn drop_sealed(&mut self, range: &mut Range, segment: Option<SegmentId>) {
+    pub(super) fn drop_sealed(&mut self, range: &mut Range, segment: Option<SegmentId>) {
         if let Some(sealed) = segment.and_then(|segment| range.sealed.remove(segment)) {
             self.loads.count_sealed(&sealed, -1);
         }

@@ -23,8 +23,6 @@ pub struct SealedSegment {
     pub max_timestamp: i64,
     /// When its last record was stored, by the cluster's clock. After a failover that is taken to be when it was sealed.
     pub stored_at: i64,
-    /// Tells it from a rewritten segment that takes its place.
-    pub generation: u32,
     /// The nodes that should hold it.
     pub replicas: Vec<NodeId>,
     /// The nodes that have a complete, sound copy.
@@ -38,6 +36,19 @@ pub struct SealedSegment {
     pub is_labelled: bool,
     /// What it holds of each of its range's partitions, in order. An unlabelled segment gets them by a census.
     pub holdings: Option<Arc<[Holding]>>,
+    /// Present if it has replaced other segments. Its last frame then has the producer table as of its end (X4).
+    pub rewritten: Option<Arc<Rewritten>>,
+}
+
+/// What is known of a segment that has replaced others, and may have gaps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rewritten {
+    /// How many records it has.
+    pub records: u64,
+    /// The offset after the last of them, or its base if it has none.
+    pub records_end: Offset,
+    /// The earliest [`SealedSegment::stored_at`] of the segments that its records came from.
+    pub first_stored_at: i64,
 }
 
 /// What a sealed segment holds of one partition.
@@ -45,15 +56,45 @@ pub struct SealedSegment {
 pub struct Holding {
     /// The partition.
     pub partition: u32,
-    /// The offset there of the first record.
+    /// The offset there of the first record, counting those that compaction has removed.
     pub first: Offset,
-    /// The offset after the last. It is the same as `first` if there is none.
+    /// The offset after the last of the same. It is `first` if there never was one.
     pub end: Offset,
-    /// How many records there are. In an unlabelled segment there are gaps between them.
+    /// How many records there are. There may be gaps between them.
     pub records: u64,
+    /// The offset after the last record that is there, or else `first`.
+    pub records_end: Offset,
+}
+
+impl Holding {
+    /// A record at each of these offsets.
+    pub fn full(partition: u32, offsets: std::ops::Range<Offset>) -> Self {
+        let std::ops::Range { start: first, end } = offsets;
+        Self { partition, first, end, records: end.0 - first.0, records_end: end }
+    }
 }
 
 impl SealedSegment {
+    /// The offset after its last record, or its base if it has none.
+    pub fn records_end(&self) -> Offset {
+        self.rewritten.as_ref().map_or(self.end, |rewritten| rewritten.records_end)
+    }
+
+    /// How many records it has.
+    pub fn records(&self) -> u64 {
+        self.rewritten.as_ref().map_or(self.end.0 - self.segment.base.0, |rewritten| rewritten.records)
+    }
+
+    /// See [`Rewritten::first_stored_at`].
+    pub fn first_stored_at(&self) -> i64 {
+        self.rewritten.as_ref().map_or(self.stored_at, |rewritten| rewritten.first_stored_at)
+    }
+
+    /// Whether one segment could take the place of this one and `next`.
+    pub fn adjoins(&self, next: &Self) -> bool {
+        self.end == next.segment.base && self.is_labelled == next.is_labelled
+    }
+
     /// What it holds of a partition, if that is known.
     pub fn holding(&self, partition: u32) -> Option<Holding> {
         let holdings = self.holdings.as_ref()?;
@@ -118,6 +159,11 @@ impl Segments {
         (skipped..self.len()).map(|at| &self.in_order[at]).inspect(count_visit).map(|sealed| &**sealed)
     }
 
+    /// The segments that end at or before `offset`, newest first.
+    pub fn before(&self, offset: Offset) -> impl Iterator<Item = &SealedSegment> {
+        (0..self.ending_by(offset)).rev().map(|at| &self.in_order[at]).inspect(count_visit).map(|sealed| &**sealed)
+    }
+
     /// All of them, oldest first. Whatever runs after each change should use [`Segments::changed_since`] instead.
     pub fn iter(&self) -> Iter<'_> {
         self.in_order.iter().inspect(count_visit)
@@ -143,12 +189,15 @@ impl Segments {
         VISITS.get()
     }
 
-    pub(super) fn push(&mut self, sealed: SealedSegment) {
-        assert!(self.last().is_none_or(|last| last.end < sealed.end), "{:?} is out of order", sealed.segment);
+    /// Adds a segment at the place that its offsets give it.
+    pub(super) fn insert(&mut self, sealed: SealedSegment) {
+        let at = self.ending_by(sealed.segment.base);
+        let has_room = self.in_order.get(at).is_none_or(|next| sealed.end <= next.segment.base);
+        assert!(has_room, "{:?} overlaps another segment", sealed.segment);
         let sealed = Arc::new(sealed);
         self.bytes += sealed.bytes;
         self.by_id.insert(sealed.segment.id, sealed.clone());
-        self.in_order.push_back(sealed);
+        self.in_order.insert(at, sealed);
     }
 
     /// Stores a new state of a segment that is here.
@@ -199,7 +248,7 @@ impl<'a> IntoIterator for &'a Segments {
 impl FromIterator<SealedSegment> for Segments {
     fn from_iter<I: IntoIterator<Item = SealedSegment>>(sealed: I) -> Self {
         let mut segments = Self::default();
-        sealed.into_iter().for_each(|sealed| segments.push(sealed));
+        sealed.into_iter().for_each(|sealed| segments.insert(sealed));
         segments
     }
 }
@@ -229,13 +278,13 @@ mod tests {
             bytes: id,
             max_timestamp: -1,
             stored_at: 0,
-            generation: 0,
             replicas: Vec::new(),
             holders: Vec::new(),
             revision,
             producers: None,
             is_labelled: false,
             holdings: None,
+            rewritten: None,
         }
     }
 
@@ -255,7 +304,7 @@ mod tests {
                 let id = if kind == 3 { model.keys().copied().next().unwrap_or(0) } else { pick % count };
                 match kind {
                     0 => {
-                        segments.push(sealed(count + step, 0));
+                        segments.insert(sealed(count + step, 0));
                         model.insert(count + step, 0);
                     }
                     1 if model.contains_key(&id) => {

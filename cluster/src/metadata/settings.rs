@@ -100,6 +100,10 @@ mod tests {
             ("message.timestamp.before.max.ms", "3600000", FormatLevel::TWO),
             ("message.timestamp.difference.max.ms", "3600000", FormatLevel::TWO),
             ("max.decompressed.message.bytes", "1000", FormatLevel::TWO),
+            ("cleanup.policy", "delete", FormatLevel::ONE),
+            ("cleanup.policy", "compact", FormatLevel::TWO),
+            ("delete.retention.ms", "1000", FormatLevel::ONE),
+            ("delete.retention.ms", "1s", FormatLevel::TWO),
             ("compression.gzip.level", "-1", FormatLevel::TWO),
             ("leader.replication.throttled.replicas", "", FormatLevel::TWO),
         ] {

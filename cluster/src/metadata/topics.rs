@@ -119,6 +119,9 @@ impl Metadata {
         self.check_placements(&growth, &alter.placements)?;
         let topic = Topic::clone(self.existing(&alter.name)?);
         let (overrides, settings) = settings_with(topic.overrides, &alter.settings)?;
+        if (settings.cleanup, settings.compaction) != (topic.settings.cleanup, topic.settings.compaction) {
+            self.interrupt_cleaning(&topic.ranges);
+        }
         let topic = Topic { replicas: growth.replicas, settings, overrides, ..topic };
         let id = topic.id;
         if alter.replicas.is_some() {
@@ -136,6 +139,7 @@ impl Metadata {
         self.replica_counts.count(&topic, -1);
         self.forget_queue_homes(topic.id);
         self.partition_floors.remove(&topic.id);
+        self.passes.remove(&topic.id);
         for range in topic.ranges.ids().filter_map(|id| self.ranges.remove(&id)) {
             self.loads.count_range(&range, -1);
         }
@@ -151,8 +155,17 @@ impl Metadata {
             self.next_range = RangeId(id.0 + 1);
             let start = Offset(starts.get(number as usize).copied().unwrap_or(0));
             let active = Some(self.open_segment(id, start, placement));
-            let range =
-                Range { id, topic: topic.id, number, start, sealed: Segments::default(), active, assignment: None };
+            let range = Range {
+                id,
+                topic: topic.id,
+                number,
+                start,
+                sealed: Segments::default(),
+                active,
+                assignment: None,
+                replacement: None,
+                cleaning: None,
+            };
             self.ranges.insert(id, Arc::new(range));
             topic.ranges.listed.push((number, id));
             topic.ranges.made += 1;

@@ -3,6 +3,7 @@
 //! Invariant: a placement has as many replicas as its topic asks for, if the cluster has that many members, dead ones
 //! included. A node that is down is a follower that will catch up; one that was never named is a copy that is missing.
 
+mod replacement;
 #[cfg(test)]
 mod tests;
 

@@ -111,7 +111,7 @@ fn is_overdue(table: &Table, metadata: &Metadata) -> bool {
         return idle >= EMPTY_GROUP_RETENTION;
     }
     let is_outlasted = |topic| {
-        let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.retention_age);
+        let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.age_limit());
         retention.is_some_and(|retention| idle.saturating_sub(STAMP_ERROR) >= retention.max(MIN_IDLE))
     };
     table.topics().all(is_outlasted)

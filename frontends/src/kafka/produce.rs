@@ -7,6 +7,7 @@ use rangelog_protocol::{
     ErrorKind, Offset,
     access::Permission,
     batch::{Batch, Compression, Rejection},
+    topic::keyless_refusal,
 };
 
 use super::{
@@ -200,6 +201,12 @@ async fn check_batch(
         Rejection::Untimely(records) => {
             record_errors.extend(records.into_iter().map(|(index, timestamp)| untimely(index, timestamp, now_ms)));
             Code::InvalidTimestamp.because("the batch has records that are dated outside the topic's limits")
+        }
+        Rejection::Keyless(indexes) => {
+            let why = keyless_refusal(&partition.topic.name).to_string();
+            let keyless = |index: u32| RecordError { index: index as i32, message: Some(why.clone()) };
+            record_errors.extend(indexes.into_iter().map(keyless));
+            Code::InvalidRecord.because(&why)
         }
     })
 }

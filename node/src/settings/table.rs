@@ -128,6 +128,12 @@ table! {
     "accumulate.max_bytes" => broker.accumulate.max_bytes: Size(KIB, 32 * MIB);
     /// A round leaves at once when it holds this many records.
     "accumulate.max_records" => broker.accumulate.max_records: Count(1, 10_000_000);
+    /// How often an idle cleaner looks for ranges to compact and segments to merge.
+    "cleaner.interval" => broker.cleaner.interval: Time(10, HOUR);
+    /// The memory for the keys of one pass of compaction, at 32 bytes each. More keys take more passes.
+    "cleaner.memory_bytes" => broker.cleaner.memory_bytes: Size(KIB, 64 * GIB);
+    /// How long a small segment is left alone before it is merged with its neighbours.
+    "cleaner.merge_delay" => broker.cleaner.merge_delay: Time(0, 30 * DAY);
     /// The most gRPC connections, and the most Kafka connections. Further ones are refused.
     "connections.max" => max_connections: Count(1, 1_000_000);
     /// The longest that a Kafka client's login by SASL lasts, unless it re-authenticates.

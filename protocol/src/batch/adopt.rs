@@ -2,13 +2,11 @@
 
 use bytes::{BufMut, Bytes};
 
-use super::{Batch, Compression, HEADER_LEN, at, attribute, builder::with_sequence};
+use super::{Batch, Compression, HEADER_LEN, UNDATED, at, attribute, builder::with_sequence};
 use crate::{Error, ErrorKind, checksum};
 
-/// The timestamp of a record that has none.
-const UNDATED: i64 = -1;
 /// How many of a batch's records a [`Rejection`] names. A small compressed batch may hold millions.
-const MAX_UNTIMELY: usize = 1000;
+const MAX_NAMED: usize = 1000;
 
 /// What a topic asks of the batches that Kafka's clients produce. The default asks nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,6 +21,8 @@ pub struct BatchRules {
     pub max_before_ms: Option<i64>,
     /// How far after the node's clock a record may be dated.
     pub max_after_ms: Option<i64>,
+    /// Every record must have a key, since the topic is compacted.
+    pub needs_keys: bool,
 }
 
 impl BatchRules {
@@ -40,6 +40,8 @@ pub enum Rejection {
     Invalid(Error),
     /// Records are dated too far from the node's clock. These are the first of them: each one's index and timestamp.
     Untimely(Vec<(u32, i64)>),
+    /// Records lack keys. These are the indexes of the first of them.
+    Keyless(Vec<u32>),
 }
 
 impl From<Error> for Rejection {
@@ -53,10 +55,14 @@ impl Batch {
     /// it unset). A batch that needs no change is not copied.
     pub fn adopt(bytes: Bytes, rules: &BatchRules, now_ms: i64) -> Result<Self, Rejection> {
         let mut untimely = Vec::new();
+        let mut keyless = Vec::new();
         let mut largest_record = 0;
         let (batch, max_timestamp) = Self::inspect(bytes, |record| {
             largest_record = largest_record.max(record.bytes);
-            if !rules.is_timely(record.timestamp, now_ms) && untimely.len() < MAX_UNTIMELY {
+            if rules.needs_keys && !record.has_key && keyless.len() < MAX_NAMED {
+                keyless.push(record.index);
+            }
+            if !rules.is_timely(record.timestamp, now_ms) && untimely.len() < MAX_NAMED {
                 untimely.push((record.index, record.timestamp));
             }
         })?;
@@ -71,6 +77,9 @@ impl Batch {
         }
         if !untimely.is_empty() {
             return Err(Rejection::Untimely(untimely));
+        }
+        if !keyless.is_empty() {
+            return Err(Rejection::Keyless(keyless));
         }
 
         let wanted = rules.codec.unwrap_or(found);

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Batch, Compression, HEADER_LEN, MAGIC, Record, Sequence, at};
+use super::{Batch, Compression, EncodedRecord, HEADER_LEN, MAGIC, Record, Sequence, UNDATED, at};
 use crate::{Offset, checksum};
 
 /// Encodes records into one batch.
@@ -29,33 +29,45 @@ impl BatchBuilder {
 
     /// Adds a record that lies `offset_delta` after the batch's base. For [`BatchBuilder::finish_spanning`].
     pub fn push_at(&mut self, offset_delta: u32, record: &Record) {
-        if self.count == 0 {
-            self.base_timestamp = record.timestamp;
-        }
-        self.max_timestamp = self.max_timestamp.max(record.timestamp);
-        let timestamp_delta = record.timestamp.wrapping_sub(self.base_timestamp);
+        self.begin_record(offset_delta, record.timestamp, fields_len(record));
         let out = &mut self.buffer;
-        put_varint(out, body_len(record, timestamp_delta, offset_delta) as i64);
-        out.put_u8(0); // A record has no attributes of its own.
-        put_varint(out, timestamp_delta);
-        put_varint(out, offset_delta.into());
         put_field(out, record.key.as_deref());
         put_field(out, record.value.as_deref());
         put_varint(out, record.headers.len() as i64);
         header_fields(record).for_each(|field| put_field(out, field));
+    }
+
+    /// As [`BatchBuilder::push_at`], for a record of another batch.
+    pub fn push_encoded(&mut self, offset_delta: u32, record: &EncodedRecord) {
+        self.begin_record(offset_delta, record.timestamp, record.fields.len());
+        self.buffer.put_slice(record.fields);
+    }
+
+    /// Writes all of a record that comes before its key.
+    fn begin_record(&mut self, offset_delta: u32, timestamp: i64, fields_len: usize) {
+        if self.count == 0 {
+            self.base_timestamp = timestamp;
+        }
+        self.max_timestamp = self.max_timestamp.max(timestamp);
         self.count += 1;
+        let timestamp_delta = timestamp.wrapping_sub(self.base_timestamp);
+        let out = &mut self.buffer;
+        put_varint(out, (lead_len(timestamp_delta, offset_delta) + fields_len) as i64);
+        out.put_u8(0); // A record has no attributes of its own.
+        put_varint(out, timestamp_delta);
+        put_varint(out, offset_delta.into());
     }
 
     /// The size of a batch that holds only `record`.
     pub fn len_alone(record: &Record) -> usize {
-        let len = body_len(record, 0, 0);
+        let len = lead_len(0, 0) + fields_len(record);
         HEADER_LEN + varint_len(len as i64) + len
     }
 
     /// The size that the batch would have with `record` pushed.
     pub fn len_with(&self, record: &Record) -> usize {
         let timestamp_delta = if self.count == 0 { 0 } else { record.timestamp.wrapping_sub(self.base_timestamp) };
-        let len = body_len(record, timestamp_delta, self.count);
+        let len = lead_len(timestamp_delta, self.count) + fields_len(record);
         self.buffer.len() + varint_len(len as i64) + len
     }
 
@@ -79,28 +91,40 @@ impl BatchBuilder {
     }
 
     /// As [`BatchBuilder::finish`], compressed unless that would not make it smaller.
-    pub fn finish_compressed(mut self, sequence: Option<Sequence>, mut compression: Compression) -> Batch {
-        assert!(self.count > 0, "a batch needs a record");
-        match compression.deflate(&self.buffer[HEADER_LEN..], None) {
-            Some(deflated) if HEADER_LEN + deflated.len() < self.buffer.len() => {
-                self.buffer = [&self.buffer[..HEADER_LEN], &deflated].concat();
-            }
-            _ => compression = Compression::None,
-        }
+    pub fn finish_compressed(mut self, sequence: Option<Sequence>, compression: Compression) -> Batch {
+        let compression = self.deflate(compression, None);
         let span = self.count;
         self.close(span, compression, sequence)
     }
 
-    /// A batch that takes up `span` offsets from `base`, with records at only some of them, as compaction leaves it.
-    /// It is for readers only.
+    /// A batch that takes up `span` offsets from `base`, with records at only some of them, as compaction leaves it. It
+    /// is compressed unless that would not make it smaller.
     ///
     /// # Panics
     ///
     /// If no record was pushed: some clients repeat or stall on an empty batch (E2).
-    pub fn finish_spanning(mut self, base: Offset, span: u32) -> Batch {
-        assert!(self.count > 0, "a batch needs a record");
+    pub fn finish_spanning(mut self, base: Offset, span: u32, compression: Compression, level: Option<i32>) -> Batch {
+        let compression = self.deflate(compression, level);
+        (&mut self.buffer[at::BASE_OFFSET..]).put_u64(base.0);
+        self.close(span, compression, None)
+    }
+
+    pub(super) fn finish_empty(mut self, base: Offset, span: u32) -> Batch {
+        self.base_timestamp = UNDATED;
+        self.max_timestamp = UNDATED;
         (&mut self.buffer[at::BASE_OFFSET..]).put_u64(base.0);
         self.close(span, Compression::None, None)
+    }
+
+    /// Compresses the records if that makes them smaller, and says how they are compressed.
+    fn deflate(&mut self, compression: Compression, level: Option<i32>) -> Compression {
+        assert!(self.count > 0, "a batch needs a record");
+        let plain = &self.buffer[HEADER_LEN..];
+        let Some(deflated) = compression.deflate(plain, level).filter(|deflated| deflated.len() < plain.len()) else {
+            return Compression::None;
+        };
+        self.buffer = [&self.buffer[..HEADER_LEN], &deflated].concat();
+        compression
     }
 
     fn close(mut self, span: u32, compression: Compression, sequence: Option<Sequence>) -> Batch {
@@ -134,7 +158,7 @@ impl Batch {
 
     /// A copy that also takes up the offsets before `end`, or as many of them as a batch can. It is for readers only.
     pub fn stretched_to(&self, end: Offset) -> Self {
-        let span = (end.max(self.end_offset()).0 - self.base_offset().0).min(i32::MAX as u64);
+        let span = (end.max(self.end_offset()).0 - self.base_offset().0).min(Self::MAX_SPAN.into());
         let mut buffer = self.0.to_vec();
         (&mut buffer[at::LAST_OFFSET_DELTA..]).put_u32(span as u32 - 1);
         with_sequence(buffer, self.sequence())
@@ -157,11 +181,13 @@ fn header_fields(record: &Record) -> impl Iterator<Item = Option<&[u8]>> {
     record.headers.iter().flat_map(|header| [Some(header.name.as_bytes()), header.value.as_deref()])
 }
 
-/// The bytes of a record after its length.
-fn body_len(record: &Record, timestamp_delta: i64, offset_delta: u32) -> usize {
-    1 + varint_len(timestamp_delta)
-        + varint_len(offset_delta.into())
-        + field_len(record.key.as_deref())
+/// The bytes of a record between its length and its key.
+fn lead_len(timestamp_delta: i64, offset_delta: u32) -> usize {
+    1 + varint_len(timestamp_delta) + varint_len(offset_delta.into())
+}
+
+fn fields_len(record: &Record) -> usize {
+    field_len(record.key.as_deref())
         + field_len(record.value.as_deref())
         + varint_len(record.headers.len() as i64)
         + header_fields(record).map(field_len).sum::<usize>()

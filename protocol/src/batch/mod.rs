@@ -4,6 +4,7 @@ mod adopt;
 mod builder;
 mod compression;
 mod records;
+mod sparse;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ pub use builder::BatchBuilder;
 use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
 pub use records::{Header, MAX_HEADERS, Record, Records};
+pub use sparse::{EncodedRecord, Inflated};
 
 use crate::{Error, ErrorKind, Offset, Result};
 
@@ -19,6 +21,8 @@ use crate::{Error, ErrorKind, Offset, Result};
 pub const HEADER_LEN: usize = 61;
 
 const MAGIC: u8 = 2;
+/// The timestamp of a record that has none.
+const UNDATED: i64 = -1;
 
 /// Where each field of the header starts.
 mod at {

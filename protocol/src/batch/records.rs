@@ -172,6 +172,7 @@ impl OpenBatch {
 pub(super) struct Outline {
     pub index: u32,
     pub timestamp: i64,
+    pub has_key: bool,
     /// The size that the record's length field gives.
     pub bytes: usize,
 }
@@ -190,7 +191,7 @@ pub(super) fn validate(batch: &Batch, mut on_record: impl FnMut(Outline)) -> Res
             return Err(corrupt("its records' offsets are not consecutive"));
         }
         let timestamp = base_timestamp.wrapping_add(record.timestamp_delta);
-        on_record(Outline { index: count, timestamp, bytes: record.bytes });
+        on_record(Outline { index: count, timestamp, has_key: record.key.is_some(), bytes: record.bytes });
         max_timestamp = max_timestamp.max(timestamp);
         count += 1;
     }
@@ -200,23 +201,25 @@ pub(super) fn validate(batch: &Batch, mut on_record: impl FnMut(Outline)) -> Res
     Ok(max_timestamp)
 }
 
-fn malformed() -> Error {
+pub(super) fn malformed() -> Error {
     corrupt(format_args!("a record is malformed, or has more than {MAX_HEADERS} headers"))
 }
 
-struct Parsed<'a> {
+pub(super) struct Parsed<'a> {
     bytes: usize,
-    timestamp_delta: i64,
-    offset_delta: u32,
-    key: Option<&'a [u8]>,
-    value: Option<&'a [u8]>,
+    pub timestamp_delta: i64,
+    pub offset_delta: u32,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    /// The key, the value and the headers, still encoded.
+    pub fields: &'a [u8],
 }
 
 /// Takes fields off the front of a buffer. `None` means malformed.
-struct Fields<'a>(&'a [u8]);
+pub(super) struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn record(&mut self, mut on_header: impl FnMut(&'a [u8], Option<&'a [u8]>)) -> Option<Parsed<'a>> {
+    pub fn record(&mut self, mut on_header: impl FnMut(&'a [u8], Option<&'a [u8]>)) -> Option<Parsed<'a>> {
         let mut body = Fields(self.field()??);
         let bytes = body.0.len();
         body.0.split_off_first()?; // The record's attributes, which are unused.
@@ -224,6 +227,7 @@ impl<'a> Fields<'a> {
             bytes,
             timestamp_delta: body.varlong()?,
             offset_delta: u32::try_from(body.varint()?).ok()?,
+            fields: body.0,
             key: body.field()?,
             value: body.field()?,
         };

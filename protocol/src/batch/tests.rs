@@ -167,7 +167,7 @@ proptest! {
 fn sparse(base: u64, deltas: &[u32], span: u32) -> Batch {
     let mut builder = BatchBuilder::with_capacity(0);
     deltas.iter().for_each(|&delta| builder.push_at(delta, &Record::default()));
-    builder.finish_spanning(Offset(base), span)
+    builder.finish_spanning(Offset(base), span, Compression::None, None)
 }
 
 /// Each offset that is yielded with the position after it, and the position at the end.

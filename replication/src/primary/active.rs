@@ -70,6 +70,8 @@ pub struct Predecessor {
     pub sources: Vec<NodeId>,
     /// Its producer table as of that end, if the metadata keeps this in place of the segment.
     pub table: Option<Bytes>,
+    /// It has replaced other segments, so its last frame has the table as of its end, and nothing is replayed (X4).
+    pub is_rewritten: bool,
 }
 
 /// A segment that its primary has stopped for good, with everything committed.

@@ -40,6 +40,9 @@ pub(super) async fn read(runtime: &Runtime, replica: &Replica, from: &Predecesso
         return ProducerTable::decode(kept, Instant::now());
     }
     let mut next = replica.last_table(segment, end, sources).await?;
+    if from.is_rewritten {
+        return ProducerTable::decode(&replica.read(segment, next, end, 1, sources).await?[0].table, Instant::now());
+    }
     while next < end {
         next = replay(&mut table, replica.read(segment, next, end, READ_BYTES, sources).await?, next)?;
     }

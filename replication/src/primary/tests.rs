@@ -116,7 +116,8 @@ fn assignment(segment: SegmentRef) -> Assignment {
 
 /// The segment after [`FIRST`], which was sealed at `end`.
 fn successor(end: u64) -> Assignment {
-    let predecessor = Some(Predecessor { segment: FIRST, end: Offset(end), sources: NODES.into(), table: None });
+    let predecessor =
+        Some(Predecessor { segment: FIRST, end: Offset(end), sources: NODES.into(), table: None, is_rewritten: false });
     Assignment { predecessor, ..assignment(SegmentRef { id: SegmentId(2), base: Offset(end), ..FIRST }) }
 }
 

@@ -15,7 +15,7 @@ use super::{
     copy::fits_within,
     index::Index,
     partition_index::{IndexedFrame, Tally},
-    read::{MAX_READ_BYTES, absent, damaged},
+    read::{MAX_READ_BYTES, absent},
 };
 use crate::frame::Frame;
 
@@ -78,7 +78,7 @@ impl Store {
             good_bytes += entry.len as usize;
         }
         if good_bytes == 0 {
-            return Err(damaged(segment, first.at.offset));
+            return Err(self.unreadable(segment, first.at.offset));
         }
         Ok((frames.slice(..good_bytes), self.0.throttle.lock().charge(fetched, Instant::now())))
     }

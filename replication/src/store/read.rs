@@ -83,7 +83,7 @@ impl Store {
                 }
                 let next =
                     self.step_over(segment, at).await?.filter(|next| at.offset < next.offset && next.offset <= from);
-                at = next.ok_or_else(|| damaged(segment, from))?;
+                at = next.ok_or_else(|| self.unreadable(segment, from))?;
                 past_damage = true;
             } else if slice.to.offset <= from {
                 at = slice.to;
@@ -219,9 +219,15 @@ impl Store {
         let slice = self.scan(segment, at, wanted, &mut 0).await?;
         if slice.frames.is_empty() {
             self.0.found_damage(segment, at);
-            return Err(damaged(segment, at.offset));
+            return Err(self.unreadable(segment, at.offset));
         }
         Ok(slice)
+    }
+
+    /// The error for a frame that was not in its file. A copy that was deleted during the read is not damaged: its
+    /// segment may have been replaced, and the reader can go on in the new one (X3).
+    pub(super) fn unreadable(&self, segment: SegmentRef, offset: Offset) -> Error {
+        if self.0.state.lock().live(segment).is_some() { damaged(segment, offset) } else { absent(segment) }
     }
 
     /// About `wanted` bytes of good frames from `at`. There are none only if the first is bad. What had to come from
@@ -301,6 +307,6 @@ pub(super) fn absent(segment: SegmentRef) -> Error {
     ErrorKind::Unavailable.error(format!("this node has no copy of segment {}", segment.id))
 }
 
-pub(super) fn damaged(segment: SegmentRef, offset: Offset) -> Error {
+fn damaged(segment: SegmentRef, offset: Offset) -> Error {
     ErrorKind::Damaged.error(format!("this copy of segment {} is damaged at offset {offset}", segment.id))
 }

@@ -143,7 +143,7 @@ impl Ahead {
 fn stage(files: &Files, journal: &Journal, plan: Plan, ahead: Ahead) -> io::Result<Staged> {
     let mut queued = plan.queued;
     let mut bypassed = BTreeMap::new();
-    for Queued { entry, frames } in &mut queued {
+    for Queued { entry, frames, .. } in &mut queued {
         if let Entry::Bypassed(extent) = *entry {
             match files.write_through(extent.segment, extent.from.position, frames)? {
                 Some(file) => {

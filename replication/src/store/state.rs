@@ -23,10 +23,14 @@ use super::{
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 /// The most segment files that one round syncs. Frames for further copies go through the journal, however large.
 const MAX_BYPASSES: usize = 16;
+/// Only replacements can be newer than a range's active segment, so that is sought among this many of its copies.
+const NEWEST_COPIES: usize = 16;
 
 pub(super) struct Queued {
     pub entry: Entry,
     pub frames: Bytes,
+    /// How many records the frames have.
+    records: u64,
 }
 
 impl Queued {
@@ -153,7 +157,8 @@ impl State {
 
     fn push_write(&mut self, segment: SegmentRef, slice: Slice) {
         let extent = Extent { segment, from: slice.from, to: slice.to, max_timestamp: slice.max_timestamp() };
-        self.push(Entry::Write(extent), slice.bytes);
+        let records = slice.frames.iter().map(|frame| u64::from(frame.batch.count())).sum();
+        self.push(Entry::Write(extent), slice.bytes, records);
     }
 
     /// Refuses the primary from now on, and queues whatever makes that durable.
@@ -179,18 +184,18 @@ impl State {
     fn push_fence(&mut self, segment: SegmentRef) {
         let Summary { health, damage, .. } = self.copy(segment).summary;
         self.changed.insert(segment);
-        self.push(Entry::Fence { segment, health, damage }, Bytes::new());
+        self.push(Entry::Fence { segment, health, damage }, Bytes::new(), 0);
     }
 
     pub fn delete(&mut self, segment: SegmentRef) {
         if let Some(copy) = self.live(segment) {
             copy.is_deleting = true;
-            self.push(Entry::Delete { segment }, Bytes::new());
+            self.push(Entry::Delete { segment }, Bytes::new(), 0);
         }
     }
 
-    fn push(&mut self, entry: Entry, frames: Bytes) {
-        let queued = Queued { entry, frames };
+    fn push(&mut self, entry: Entry, frames: Bytes, records: u64) {
+        let queued = Queued { entry, frames, records };
         self.queued_bytes += queued.cost();
         self.queued_entries += 1;
         self.queue.push_back(queued);
@@ -237,14 +242,14 @@ impl State {
         let mut cached = CachedRound { start: self.intake, end, copies: Vec::new() };
         let mut records = 0;
         let mut urgent = false;
-        for Queued { entry, frames: bytes } in round {
+        for Queued { entry, frames: bytes, records: count } in round {
             match entry {
                 Entry::Write(extent) | Entry::Bypassed(extent) => {
                     let Extent { segment, from, to, max_timestamp } = extent;
                     let copy = self.copies.get_mut(&segment).expect("a copy outlives its queued writes");
                     if from == copy.summary.end && from < to && to <= copy.queued {
                         copy.summary.write(from, to, max_timestamp);
-                        records += to.offset.0 - from.offset.0;
+                        records += count;
                         copy.recent.push_back(Chunk { round: cached.end, from, bytes: bytes.clone() });
                         cached.copies.push(segment);
                     } else {
@@ -304,13 +309,13 @@ impl State {
         }
     }
 
-    /// Notes a read at `position`. A reader that needs the file will need that of the range's newest copy too.
+    /// Notes a read at `position`. A reader that needs the file will need that of the range's active segment too.
     pub fn note_read(&mut self, segment: SegmentRef, position: u64) {
-        let last = SegmentRef { id: SegmentId(u64::MAX), base: Offset(u64::MAX), ..segment };
-        if self.copies.get(&segment).is_some_and(|copy| position < copy.file_end())
-            && let Some((_, newest)) = self.copies.range_mut(segment..=last).next_back()
-        {
-            newest.has_late_readers = true;
+        if self.copies.get(&segment).is_some_and(|copy| position < copy.file_end()) {
+            let first = SegmentRef { id: SegmentId(0), base: Offset(0), ..segment };
+            let last = SegmentRef { id: SegmentId(u64::MAX), base: Offset(u64::MAX), ..segment };
+            let mut newest = self.copies.range_mut(first..=last).rev().take(NEWEST_COPIES);
+            newest.find(|(_, copy)| !copy.summary.fenced).into_iter().for_each(|(_, it)| it.has_late_readers = true);
         }
     }
 

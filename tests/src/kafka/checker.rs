@@ -71,7 +71,7 @@ mod tests {
     fn batch(base: u64, number: u64) -> Batch {
         let mut builder = BatchBuilder::with_capacity(0);
         builder.push(&Record { value: Some(number.to_string().into()), ..Record::default() });
-        builder.finish_spanning(Offset(base), 1)
+        builder.finish_spanning(Offset(base), 1, Default::default(), None)
     }
 
     #[test]

@@ -66,7 +66,7 @@ impl ReadPath {
             return Ok(());
         }
         let base = segment.base + sieve.shift;
-        let nothing = |partition| (partition, Holding { partition, first: base, end: base, records: 0 });
+        let nothing = |partition| (partition, Holding::full(partition, base..base));
         let mut holdings = BTreeMap::from_iter(partitions.into_iter().map(nothing));
         let sources = sources_of(&metadata, sealed);
         let mut next = segment.base;
@@ -91,6 +91,7 @@ fn count(sieve: Sieve, batches: &[Batch], mut holdings: BTreeMap<u32, Holding>) 
             holding.first = offset;
         }
         holding.end = offset + 1;
+        holding.records_end = holding.end;
         holding.records += 1;
     }
     Ok(holdings)

@@ -45,12 +45,12 @@ impl ReadPath {
 
     /// Where each partition ends as of the range's `offset`, which must be committed. The result is empty unless
     /// `offset` lies inside a labelled segment, and names only the partitions with records in that segment before it.
-    pub(super) async fn tally_at(
-        &self,
-        metadata: &Metadata,
-        range: RangeId,
-        offset: Offset,
-    ) -> Result<PartitionOffsets> {
+    pub(super) async fn tally_at(&self, range: RangeId, offset: Offset) -> Result<PartitionOffsets> {
+        self.across_replacements(|| self.try_tally_at(range, offset), Result::is_err).await
+    }
+
+    async fn try_tally_at(&self, range: RangeId, offset: Offset) -> Result<PartitionOffsets> {
+        let metadata = &*self.cluster.metadata();
         let Some(range) = metadata.range(range) else { return Ok(PartitionOffsets::default()) };
         let found = match range.sealed.first_beyond(offset) {
             Some(sealed) => sealed.is_labelled.then(|| (sealed.segment, sources_of(metadata, sealed))),

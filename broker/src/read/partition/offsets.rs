@@ -73,7 +73,7 @@ impl ReadPath {
         let range = metadata.range_of(topic, number).ok_or_else(deleted)?;
         let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(number)).ok_or_else(deleted)?;
         let offset = offset.max(range.start);
-        let passed = self.tally_at(&metadata, range.id, offset).await?;
+        let passed = self.tally_at(range.id, offset).await?;
         let at = |log: PartitionLog| match (range.sealed.first_beyond(offset), &range.active) {
             (Some(sealed), _) if sealed.is_labelled => log.bounds_in(kin, sealed).start,
             (None, Some(active)) if active.partition_bases.is_some() => log.base_in(kin, active),

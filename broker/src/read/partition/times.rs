@@ -15,16 +15,22 @@ use crate::{
 impl ReadPath {
     /// The offset and the timestamp of a partition's first record whose timestamp is at or after `time`.
     pub async fn partition_record_since(&self, topic: TopicId, partition: u32, time: i64) -> Result<Hit> {
-        let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
-        let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
-        self.search_partition(&metadata, log, heads[0], time).await
+        let search = || async {
+            let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
+            let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
+            self.search_partition(&metadata, log, heads[0], time).await
+        };
+        self.across_replacements(search, Result::is_err).await
     }
 
     /// The offset and the timestamp of the first record that has a partition's highest timestamp.
     pub async fn newest_partition_record(&self, topic: TopicId, partition: u32) -> Result<Hit> {
-        let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
-        let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
-        newest(|time| self.search_partition(&metadata, log, heads[0], time)).await
+        let search = || async {
+            let (metadata, heads) = self.confirmed_heads(topic, &[partition]).await?;
+            let log = metadata.partition_log(topic, partition).ok_or_else(deleted)?;
+            newest(|time| self.search_partition(&metadata, log, heads[0], time)).await
+        };
+        self.across_replacements(search, Result::is_err).await
     }
 
     async fn search_partition(&self, metadata: &Metadata, log: PartitionLog<'_>, head: Head, time: i64) -> Result<Hit> {
@@ -54,7 +60,7 @@ impl ReadPath {
                 continue;
             };
             let end = batch.end_offset();
-            let hit = self.memory.decode(&fetched.batches, move || first_since(&batch, next, time)).await?;
+            let hit = self.memory.decode(&fetched.batches, move || first_since(vec![batch], next, time)).await?;
             if hit.is_some() {
                 return Ok(hit);
             }

@@ -75,7 +75,7 @@ fn floor(metadata: &Metadata, table: &Table, &OwedRange { topic, range }: &OwedR
 
 fn has_abandoned(metadata: &Metadata, table: &Table, topic: TopicId) -> bool {
     let Some(idle) = Account::of(table, topic).and_then(|account| account.idle(metadata)) else { return false };
-    let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.retention_age);
+    let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.age_limit());
     idle > ABANDONED_AFTER && retention.is_some_and(|retention| idle > retention)
 }
 

@@ -7,7 +7,7 @@ use rangelog_protocol::{
     Error, ErrorKind, Result, api,
     batch::{Batch, BatchBuilder, Header, MAX_HEADERS, Record, Sequence},
     routing::{range_for_key, range_for_sequence},
-    topic::TopicSettings,
+    topic::{TopicSettings, keyless_refusal},
 };
 
 use crate::grpc::{check_range, invalid};
@@ -51,6 +51,10 @@ impl Checked {
         ranges: u32,
         settings: &TopicSettings,
     ) -> Result<(Vec<(u32, Batch)>, PendingResponse)> {
+        // Checked here too, so that no range stores its part of a request that another refuses.
+        if settings.batch_rules.needs_keys && self.records.iter().any(|record| record.key.is_none()) {
+            return Err(keyless_refusal(topic));
+        }
         let named = self.range.map(|range| check_range(topic, range, ranges)).transpose()?;
         let keyless = match self.sequence {
             Some(sequence) => range_for_sequence(sequence, ranges),

@@ -1,6 +1,7 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. Values are given as Kafka's plain numbers, however they
 //! were written. A node's settings are read-only, but for its throttles.
 
+mod policy;
 pub(super) mod resources;
 mod throttles;
 
@@ -11,6 +12,7 @@ use rangelog_cluster::{Metadata, Topic, TopicChange};
 use rangelog_protocol::{
     FormatLevel,
     access::Permission,
+    cleanup::CLEANUP_POLICY,
     elastic::Elasticity,
     kafka_settings::{KAFKA_SETTINGS, KafkaSetting, MIN_INSYNC_REPLICAS, Takes},
     majority,
@@ -56,9 +58,6 @@ enum Type {
     Double = 6,
     List = 7,
 }
-
-/// The one list that can be added to and taken from.
-const CLEANUP_POLICY: &str = "cleanup.policy";
 
 messages! { Decode:
     struct DescribeConfigsRequest { resources: Vec<Asked>, with_synonyms: bool [1..], _with_documentation: bool [3..] }
@@ -120,7 +119,7 @@ pub(super) fn of_topic(overrides: &BTreeMap<String, String>, replicas: u32, leve
         ("segment.ms", ms(settings.segment_age), Type::Long),
     ];
     let kafkas = KAFKA_SETTINGS.iter().filter(|setting| setting.since <= level).map(|setting| {
-        let value = overrides.get(setting.key).cloned().unwrap_or_else(|| match setting.key {
+        let value = overrides.get(setting.key).map(|value| setting.plain(value)).unwrap_or_else(|| match setting.key {
             MIN_INSYNC_REPLICAS => majority(replicas as usize).to_string(),
             _ => setting.default.to_owned(),
         });
@@ -280,14 +279,19 @@ pub(super) async fn replace(call: &Call, request: AlterConfigsRequest) -> AlterC
 
 /// IncrementalAlterConfigs.
 pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) -> AlterConfigsResponse {
-    let edited = |Edit { name, operation, value }: Edit| {
+    // What is added to a list, or taken from it, must meet the list as it is now.
+    let view = View::fresh(call, Permission::AlterConfigs).await;
+    let edited = |topic: &str, Edit { name, operation, value }: Edit| {
         if operation != operation::DELETE {
             check_not_null(&name, &value)?;
         }
         let value = match (operation, &*name) {
-            (operation::SET, _) | (operation::APPEND, CLEANUP_POLICY) => given(&name, &value)?,
+            (operation::SET, _) => given(&name, &value)?,
             (operation::DELETE, _) => String::new(),
-            (operation::SUBTRACT, CLEANUP_POLICY) if value.as_deref() == Some("compact") => "delete".to_owned(),
+            (operation::APPEND | operation::SUBTRACT, CLEANUP_POLICY) => {
+                let policy = view.metadata.topic(topic).map(|topic| topic.settings.cleanup).unwrap_or_default();
+                policy::edited(policy, &given(&name, &value)?, operation == operation::APPEND)?
+            }
             (operation::APPEND | operation::SUBTRACT, _) => {
                 return Err(Code::InvalidConfig.because(format!("topic setting {name:?} can only be set or deleted")));
             }
@@ -295,8 +299,10 @@ pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) 
         };
         Ok((name, value))
     };
-    let changes =
-        request.resources.into_iter().map(|it| (it.kind, it.name, distinct(it.edits.into_iter().map(edited))));
+    let changes = request.resources.into_iter().map(|Amendment { kind, name, edits }| {
+        let settings = distinct(edits.into_iter().map(|edit| edited(&name, edit)));
+        (kind, name, settings)
+    });
     alter(call, changes.collect(), request.validate_only, false).await
 }
 

@@ -1,5 +1,7 @@
 //! Turns metadata into its stored form, and back.
 
+mod segments;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_peer::{NodeId, RangeId, RunId, SegmentId, SegmentRef, messages::control as stored};
@@ -8,9 +10,11 @@ use rangelog_protocol::{
     elastic::{KeySpan, Kin, Lineage, Parent, PartitionOffsets, Removals},
 };
 
+pub(super) use self::segments::{load_holdings, load_offer};
+use self::segments::{load_sealed, store_sealed};
+pub(crate) use self::segments::{store_holdings, store_offer};
 use super::{
-    ActiveSegment, FormerMember, Holding, Member, Metadata, Quotas, Range, Ranges, SealedSegment, Topic, User,
-    settings::settings_with,
+    ActiveSegment, FormerMember, Member, Metadata, Quotas, Range, Ranges, Topic, User, settings::settings_with,
 };
 
 pub(crate) fn to_ids(nodes: &[u64]) -> Vec<NodeId> {
@@ -45,6 +49,7 @@ impl Metadata {
             ranges: topic.ranges.ids().map(|id| store_range(&self.ranges[&id], topic.lineage.as_deref())).collect(),
             next_number: topic.ranges.made(),
             partition_floors: self.partition_floors.get(&topic.id).map(Into::into),
+            passes: self.passes(topic.id),
         };
         let queue_home = |&(topic, home): &(TopicId, u32)| stored::QueueHome { topic: topic.0, home };
         stored::State {
@@ -99,6 +104,7 @@ impl Metadata {
         for topic in state.topics {
             let id = TopicId(topic.id);
             metadata.partition_floors.extend(topic.partition_floors.iter().map(|it| (id, PartitionOffsets::from(it))));
+            metadata.passes.extend((topic.passes > 0).then_some((id, topic.passes)));
             let made = topic.ranges.last().map_or(0, |last| last.number + 1).max(topic.next_number);
             let ranges = Ranges { listed: topic.ranges.iter().map(|it| (it.number, RangeId(it.id))).collect(), made };
             let kin = topic.ranges.iter().map(|range| Some((range.number, load_kin(range.kin.clone()?))));
@@ -124,21 +130,6 @@ impl Metadata {
 }
 
 fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
-    let sealed = |sealed: &Arc<SealedSegment>| stored::SealedSegment {
-        id: sealed.segment.id.0,
-        base: sealed.segment.base.0,
-        end: sealed.end.0,
-        bytes: sealed.bytes,
-        max_timestamp: sealed.max_timestamp,
-        stored_at: sealed.stored_at,
-        generation: sealed.generation,
-        replicas: from_ids(&sealed.replicas),
-        holders: from_ids(&sealed.holders),
-        revision: sealed.revision,
-        producers: sealed.producers.clone(),
-        labelled: sealed.is_labelled,
-        holdings: sealed.holdings.as_deref().map(store_holdings),
-    };
     let active = |active: &ActiveSegment| stored::ActiveSegment {
         id: active.segment.id.0,
         base: active.segment.base.0,
@@ -155,32 +146,18 @@ fn store_range(range: &Range, lineage: Option<&Lineage>) -> stored::Range {
     stored::Range {
         id: range.id.0,
         start: range.start.0,
-        sealed: range.sealed.iter().map(sealed).collect(),
+        sealed: range.sealed.iter().map(|sealed| store_sealed(sealed)).collect(),
         active: range.active.as_ref().map(active),
         number: range.number,
         assignment: range.assignment.as_deref().map(Into::into),
         kin: lineage.and_then(|lineage| lineage.get(range.number)).map(store_kin),
+        replacement: range.replacement.as_deref().map(|replacement| stored::Replacement {
+            writer: replacement.writer.0,
+            run: replacement.run.0,
+            offer: Some(store_offer(replacement)),
+        }),
+        cleaning: range.cleaning.as_deref().map(Into::into),
     }
-}
-
-pub(crate) fn store_holdings(holdings: &[Holding]) -> stored::Holdings {
-    stored::Holdings {
-        partitions: holdings.iter().map(|it| it.partition).collect(),
-        firsts: holdings.iter().map(|it| it.first.0).collect(),
-        lengths: holdings.iter().map(|it| it.end.0 - it.first.0).collect(),
-        records: holdings.iter().map(|it| it.records).collect(),
-    }
-}
-
-pub(super) fn load_holdings(holdings: &stored::Holdings) -> Arc<[Holding]> {
-    let columns = holdings.partitions.iter().zip(&holdings.firsts).zip(&holdings.lengths).zip(&holdings.records);
-    let holding = |(((&partition, &first), &length), &records)| Holding {
-        partition,
-        first: Offset(first),
-        end: Offset(first) + length,
-        records,
-    };
-    columns.map(holding).collect()
 }
 
 fn store_kin(kin: &Kin) -> stored::Kin {
@@ -223,20 +200,6 @@ fn load_kin(kin: stored::Kin) -> Kin {
 fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
     let id = RangeId(range.id);
     let segment = |segment, base| SegmentRef { range: id, id: SegmentId(segment), base: Offset(base) };
-    let sealed = |sealed: stored::SealedSegment| SealedSegment {
-        segment: segment(sealed.id, sealed.base),
-        end: Offset(sealed.end),
-        bytes: sealed.bytes,
-        max_timestamp: sealed.max_timestamp,
-        stored_at: sealed.stored_at,
-        generation: sealed.generation,
-        replicas: to_ids(&sealed.replicas),
-        holders: to_ids(&sealed.holders),
-        revision: sealed.revision,
-        producers: sealed.producers,
-        is_labelled: sealed.labelled,
-        holdings: sealed.holdings.as_ref().map(load_holdings),
-    };
     let active = |active: stored::ActiveSegment| {
         let fate = active.fate();
         let placement = active.placement.unwrap_or_default();
@@ -257,9 +220,20 @@ fn load_range(topic: TopicId, range: stored::Range) -> Result<Range> {
         })
     };
     let active: Result<_> = range.active.map(active).transpose();
-    let sealed = range.sealed.into_iter().map(sealed).collect();
-    let assignment = range.assignment.map(|assignment| Arc::new(assignment.into()));
-    Ok(Range { id, topic, number: range.number, start: Offset(range.start), sealed, active: active?, assignment })
+    let sealed = range.sealed.into_iter().map(|sealed| load_sealed(id, sealed)).collect();
+    let replacement =
+        |it: stored::Replacement| load_offer(id, NodeId(it.writer), RunId(it.run), it.offer.unwrap_or_default());
+    Ok(Range {
+        id,
+        topic,
+        number: range.number,
+        start: Offset(range.start),
+        sealed,
+        active: active?,
+        assignment: range.assignment.map(|assignment| Arc::new(assignment.into())),
+        replacement: range.replacement.map(replacement).map(Arc::new),
+        cleaning: range.cleaning.map(|cleaning| Arc::new(cleaning.into())),
+    })
 }
 
 impl From<&stored::Card> for Member {

@@ -1,0 +1,135 @@
+//! What the cleaner is to look at, and when. It follows what changes, so an idle range costs it nothing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use rangelog_cluster::{Metadata, Range};
+use rangelog_peer::{RangeId, SegmentRef};
+use rangelog_runtime::Backoff;
+use tokio::time::Instant;
+
+use super::plan::is_small;
+
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
+
+/// Things that each have a time. The one that has waited longest comes first, so none holds up the others (C6).
+pub(super) struct Schedule<K> {
+    times: BTreeMap<K, Instant>,
+    in_order: BTreeSet<(Instant, K)>,
+}
+
+impl<K> Default for Schedule<K> {
+    fn default() -> Self {
+        Self { times: BTreeMap::new(), in_order: BTreeSet::new() }
+    }
+}
+
+impl<K: Copy + Ord> Schedule<K> {
+    /// Has `key` come due at `time`, unless it will sooner.
+    pub fn add(&mut self, key: K, time: Instant) {
+        let kept = self.times.entry(key).or_insert(time);
+        self.in_order.remove(&(*kept, key));
+        *kept = time.min(*kept);
+        self.in_order.insert((*kept, key));
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> Option<K> {
+        self.in_order.first().filter(|&&(time, _)| time <= now)?;
+        let (_, key) = self.in_order.pop_first()?;
+        self.times.remove(&key);
+        Some(key)
+    }
+}
+
+/// A range's passes that have failed one after another.
+struct Failures {
+    count: u32,
+    backoff: Backoff,
+    retry_at: Instant,
+}
+
+pub(super) struct Agenda {
+    pub metadata: Arc<Metadata>,
+    /// When the cluster's clock was first seen to show what it does.
+    clock_seen: Instant,
+    merge_delay: Duration,
+    /// Ranges that may be due for a pass.
+    pub ranges: Schedule<RangeId>,
+    /// Small segments that may have others to merge with.
+    pub small_segments: Schedule<SegmentRef>,
+    failures: BTreeMap<RangeId, Failures>,
+}
+
+impl Agenda {
+    pub fn new(merge_delay: Duration, now: Instant) -> Self {
+        Self {
+            metadata: Arc::default(),
+            clock_seen: now,
+            merge_delay,
+            ranges: Schedule::default(),
+            small_segments: Schedule::default(),
+            failures: BTreeMap::new(),
+        }
+    }
+
+    /// The cluster's clock, carried forward from its last reading by this node's monotonic one.
+    pub fn clock_ms(&self, now: Instant) -> i64 {
+        self.metadata.clock_ms().unwrap_or_default().saturating_add((now - self.clock_seen).as_millis() as i64)
+    }
+
+    pub fn follow(&mut self, metadata: Arc<Metadata>, now: Instant) {
+        let before = std::mem::replace(&mut self.metadata, metadata.clone());
+        if before.clock_ms() != metadata.clock_ms() {
+            self.clock_seen = now;
+        }
+        // Other members or settings may make other nodes the writers, and may have removed an obstacle.
+        let renewed = match before.members().eq(metadata.members()) {
+            true => {
+                let altered = metadata.changed_topics(&before).into_iter().filter_map(|id| metadata.topic_by_id(id));
+                altered.flat_map(|topic| topic.ranges.ids()).collect()
+            }
+            false => Vec::from_iter(metadata.ranges().map(|range| range.id)),
+        };
+        for range in renewed.into_iter().filter_map(|id| metadata.range(id)) {
+            self.failures.remove(&range.id);
+            self.look_at(range, now);
+        }
+        for id in metadata.changed_ranges(&before) {
+            let had_obstacle = before.range(id).is_some_and(|range| range.cleaning().obstacle.is_some());
+            // An operator's request clears the obstacle, and is not made to wait for the next retry.
+            if metadata.range(id).is_none_or(|range| had_obstacle && range.cleaning().obstacle.is_none()) {
+                self.failures.remove(&id);
+            }
+            let Some(range) = metadata.range(id) else { continue };
+            self.look_at(range, now);
+            let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
+            let changed = metadata.changed_segments(&before, id).filter_map(|it| range.sealed_segment(it.id));
+            for small in changed.filter(|sealed| is_small(&topic.settings, sealed)) {
+                self.small_segments.add(small.segment, now + self.merge_delay);
+            }
+        }
+    }
+
+    /// Counts a failed pass and schedules the next. Returns how many have failed in a row.
+    pub fn on_failed(&mut self, range: RangeId, now: Instant) -> u32 {
+        let failures = self.failures.entry(range).or_insert(Failures { count: 0, backoff: RETRY, retry_at: now });
+        failures.count += 1;
+        failures.retry_at = now + failures.backoff.fail();
+        self.ranges.add(range, failures.retry_at);
+        failures.count
+    }
+
+    pub fn on_unhindered(&mut self, range: RangeId) {
+        self.failures.remove(&range);
+    }
+
+    fn look_at(&mut self, range: &Range, now: Instant) {
+        let compacts = self.metadata.topic_by_id(range.topic).is_some_and(|topic| topic.settings.compaction.is_some());
+        if compacts || range.replacement.is_some() || range.cleaning().obstacle.is_some() {
+            self.ranges.add(range.id, self.failures.get(&range.id).map_or(now, |failures| failures.retry_at));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Decides which records a pass removes.
+//!
+//! A record goes only if a later, sealed record has its key, or if it is a tombstone whose time has come. In an elastic
+//! topic the later record must be in the same partition, as in Kafka. Records without keys, which a topic may have from
+//! before it was compacted, are never removed.
+
+use std::sync::Arc;
+
+use rangelog_protocol::{
+    Offset, Result,
+    batch::{EncodedRecord, Inflated},
+    elastic::Partitions,
+    routing::key_hash,
+};
+use rangelog_replication::frame::Frame;
+
+use super::key_map::{KeyHash, KeyMap};
+
+/// Records are hashed this many at a time and then looked up, so that the lookups wait for memory side by side.
+const RECORDS_AT_ONCE: usize = 256;
+
+/// The keys of a range's dirty records, as far as there has been room for them.
+pub(super) struct DirtyKeys {
+    pub map: KeyMap,
+    /// Present if the topic is elastic.
+    partitions: Option<Partitions>,
+    /// The map has every dirty record before this offset, and none after it.
+    pub end: Offset,
+    pub is_full: bool,
+    pub has_tombstones: bool,
+    pub has_short_hashes: bool,
+}
+
+impl DirtyKeys {
+    pub fn new(map: KeyMap, partitions: Option<Partitions>, from: Offset) -> Self {
+        Self { map, partitions, end: from, is_full: false, has_tombstones: false, has_short_hashes: false }
+    }
+
+    /// Takes in the frame that comes next, or as much of it as there is room for.
+    pub fn add(&mut self, frame: &Frame) -> Result<()> {
+        if self.is_full {
+            return Ok(());
+        }
+        let inflated = frame.batch.inflate()?;
+        for records in groups(&inflated) {
+            let records = records?;
+            let hashes = self.hashes(frame, &records);
+            for (record, hash) in records.iter().zip(hashes).filter(|(record, _)| record.offset >= self.end) {
+                let Some(hash) = hash else { continue };
+                if !self.map.insert(hash, record.offset) {
+                    self.end = record.offset;
+                    self.is_full = true;
+                    return Ok(());
+                }
+                self.has_tombstones |= !record.has_value;
+            }
+        }
+        self.end = self.end.max(frame.batch.end_offset());
+        Ok(())
+    }
+
+    fn hashes(&self, frame: &Frame, records: &[EncodedRecord]) -> Vec<Option<KeyHash>> {
+        let hash = |key: &[u8]| {
+            let by_key = || self.partitions.map(|partitions| partitions.of_hash(key_hash(key)));
+            let hash = self.map.hash(frame.label.map(|label| label.partition).or_else(by_key).unwrap_or(0), key);
+            if self.has_short_hashes { hash.shortened() } else { hash }
+        };
+        records.iter().map(|record| record.key.map(hash)).collect()
+    }
+}
+
+/// What a pass removes from one range.
+#[derive(Clone)]
+pub(super) struct Filter {
+    pub keys: Arc<DirtyKeys>,
+    /// The range is an ancestor of the one that has the dirty records, so all its records are older than those.
+    pub is_ancestor: bool,
+    /// The tombstones before this offset have outlived the older records of their keys for long enough (C3).
+    pub purge_before: Offset,
+}
+
+/// What becomes of a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Kept,
+    /// A later record has its key.
+    Superseded,
+    /// It is a tombstone, and the last record of its key.
+    Purged,
+}
+
+impl Filter {
+    /// A verdict on each record of a frame, whose batch is `inflated`.
+    pub fn judge(&self, frame: &Frame, inflated: &Inflated) -> Result<Vec<Verdict>> {
+        let mut verdicts = Vec::new();
+        for records in groups(inflated) {
+            let records = records?;
+            let hashes = self.keys.hashes(frame, &records);
+            verdicts.extend(records.iter().zip(hashes).map(|(record, hash)| self.verdict(record, hash)));
+        }
+        Ok(verdicts)
+    }
+
+    /// Whether any record of these frames goes.
+    pub fn removes_any(&self, frames: &[Frame]) -> Result<bool> {
+        for frame in frames {
+            if self.judge(frame, &frame.batch.inflate()?)?.iter().any(|&verdict| verdict != Verdict::Kept) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn verdict(&self, record: &EncodedRecord, hash: Option<KeyHash>) -> Verdict {
+        let Some(hash) = hash else { return Verdict::Kept };
+        if self.keys.map.last_offset(hash).is_some_and(|last| self.is_ancestor || last > record.offset) {
+            Verdict::Superseded
+        } else if !record.has_value && record.offset < self.purge_before {
+            Verdict::Purged
+        } else {
+            Verdict::Kept
+        }
+    }
+}
+
+/// A batch's records, [`RECORDS_AT_ONCE`] at a time.
+fn groups<'a>(inflated: &'a Inflated) -> impl Iterator<Item = Result<Vec<EncodedRecord<'a>>>> {
+    let mut records = inflated.records().peekable();
+    std::iter::from_fn(move || records.peek().is_some().then(|| records.by_ref().take(RECORDS_AT_ONCE).collect()))
+}
