@@ -1,11 +1,13 @@
 //! What becomes of a topic's old records: Kafka's `cleanup.policy`, and the settings of compaction.
 
-use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
 use crate::{Error, Result, invalid, units::age};
 
 /// The name of the setting.
 pub const CLEANUP_POLICY: &str = "cleanup.policy";
+/// Stands for Kafka's empty list, since to the cluster an empty value means the default.
+pub const NO_CLEANUP: &str = "none";
 pub(crate) const DELETE_RETENTION: &str = "delete.retention.ms";
 pub(crate) const MIN_LAG: &str = "min.compaction.lag.ms";
 pub(crate) const MAX_LAG: &str = "max.compaction.lag.ms";
@@ -34,22 +36,31 @@ impl FromStr for CleanupPolicy {
 
     fn from_str(list: &str) -> Result<Self> {
         let mut policy = Self { compacts: false, deletes: false };
-        for word in list.split(',') {
-            match &*word.trim().to_ascii_lowercase() {
+        for word in words_of(list) {
+            match word {
                 "compact" => policy.compacts = true,
-                "delete" => policy.deletes = true,
-                _ => return Err(invalid(format!("{list:?} is not accepted: use compact, delete or compact,delete"))),
+                // Release 0.1 stored this word in any case.
+                _ if word.eq_ignore_ascii_case("delete") => policy.deletes = true,
+                _ => {
+                    return Err(invalid(format!(
+                        "{list:?} is not accepted: use delete, compact, both of them, or {NO_CLEANUP}"
+                    )));
+                }
             }
         }
         Ok(policy)
     }
 }
 
-impl fmt::Display for CleanupPolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = [self.compacts.then_some("compact"), self.deletes.then_some("delete")];
-        f.write_str(&Vec::from_iter(words.into_iter().flatten()).join(","))
+/// The words of a policy, each once.
+pub fn words_of(list: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    for word in list.split(',').map(str::trim).filter(|_| list.trim() != NO_CLEANUP) {
+        if !words.contains(&word) {
+            words.push(word);
+        }
     }
+    words
 }
 
 /// How a topic is compacted.
@@ -66,8 +77,8 @@ pub struct Compaction {
 }
 
 impl Compaction {
-    /// The settings in `overrides`, each of which has been checked by itself.
-    pub(crate) fn from_overrides(overrides: &BTreeMap<String, String>) -> Result<Self> {
+    /// The settings in `overrides`, each of which has been checked by itself. It fails if they contradict each other.
+    pub fn from_overrides(overrides: &BTreeMap<String, String>) -> Result<Self> {
         let given = |key| overrides.get(key).map(|value| value.trim());
         let age_or = |key, default| given(key).map_or(Ok(default), age);
         let ratio = given(DIRTY_RATIO).and_then(|ratio| ratio.parse().ok()).unwrap_or(0.5);
@@ -101,12 +112,14 @@ mod tests {
 
     #[test]
     fn a_policy_is_a_list_in_any_order_and_only_delete_lets_retention_act() {
-        for (list, written, has_age_limit) in
-            [("delete", "delete", true), ("Compact", "compact", false), (" delete, compact ", "compact,delete", true)]
-        {
+        for (list, compacts, has_age_limit) in [
+            ("DELETE", false, true),
+            ("compact", true, false),
+            (" delete, compact ", true, true),
+            ("none", false, false),
+        ] {
             let settings = with(&[(CLEANUP_POLICY, list), ("retention.bytes", "1")]).unwrap();
-            assert_eq!(list.parse::<CleanupPolicy>().unwrap().to_string(), written);
-            assert_eq!(settings.compaction.is_some(), written.contains("compact"));
+            assert_eq!(settings.compaction.is_some(), compacts);
             assert_eq!([settings.age_limit().is_some(), settings.size_limit().is_some()], [has_age_limit; 2]);
         }
     }

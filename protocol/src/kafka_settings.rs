@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, str::FromStr, time::Duration};
 use crate::{
     FormatLevel, Result,
     batch::{BatchRules, Compression, MAX_INFLATED_BYTES},
-    cleanup::{CLEANUP_POLICY, CleanupPolicy, DELETE_RETENTION, DIRTY_RATIO, MAX_LAG, MIN_LAG},
+    cleanup::{CLEANUP_POLICY, CleanupPolicy, DELETE_RETENTION, DIRTY_RATIO, MAX_LAG, MIN_LAG, words_of},
     invalid, majority,
     units::age,
 };
@@ -135,10 +135,13 @@ impl KafkaSetting {
         if is_new { FormatLevel::TWO } else { self.since }
     }
 
-    /// A value that has been accepted, as Kafka's clients expect it: without a unit.
+    /// A value that has been accepted, as Kafka's clients expect it.
     pub fn plain(&self, value: &str) -> String {
-        let age = age(value).ok().filter(|_| matches!(self.takes, Takes::Age(_)));
-        age.map_or_else(|| value.to_owned(), |age| age.as_millis().to_string())
+        match self.takes {
+            Takes::Age(_) if let Ok(age) = age(value) => age.as_millis().to_string(),
+            Takes::Policy => words_of(value).join(","),
+            _ => value.to_owned(),
+        }
     }
 
     pub(crate) fn check(&self, value: &str) -> Result<()> {

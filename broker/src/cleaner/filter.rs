@@ -3,13 +3,16 @@
 //! A record goes only if a later, sealed record has its key, or if it is a tombstone whose time has come. In an elastic
 //! topic the later record must be in the same partition, as in Kafka. Records without keys, which a topic may have from
 //! before it was compacted, are never removed.
+//!
+//! Nor is the last record of a log, just as Kafka never cleans its newest segment. Programs read until their position is
+//! at the end, and librdkafka's moves only with a record. kafka-go and KafkaJS cannot take an empty batch either (E2).
 
 use std::sync::Arc;
 
 use rangelog_protocol::{
     Offset, Result,
     batch::{EncodedRecord, Inflated},
-    elastic::Partitions,
+    elastic::{PartitionOffsets, Partitions},
     routing::key_hash,
 };
 use rangelog_replication::frame::Frame;
@@ -77,6 +80,23 @@ pub(super) struct Filter {
     pub is_ancestor: bool,
     /// The tombstones before this offset have outlived the older records of their keys for long enough (C3).
     pub purge_before: Offset,
+    pub last_records: LastRecords,
+}
+
+/// Where the sealed records of a range end, and those of its partitions in whichever range they are.
+#[derive(Clone, Default)]
+pub(super) struct LastRecords {
+    pub range_end: Offset,
+    pub partition_ends: PartitionOffsets,
+}
+
+impl LastRecords {
+    /// Whether a sealed record is known to follow `record` of `frame`, in the log that Kafka's clients read it from.
+    fn follow(&self, frame: &Frame, record: &EncodedRecord) -> bool {
+        let Some(label) = frame.label else { return record.offset + 1 < self.range_end };
+        let offset = label.offset + (record.offset.0 - frame.batch.base_offset().0);
+        self.partition_ends.get(label.partition).is_some_and(|end| offset + 1 < end)
+    }
 }
 
 /// What becomes of a record.
@@ -96,7 +116,7 @@ impl Filter {
         for records in groups(inflated) {
             let records = records?;
             let hashes = self.keys.hashes(frame, &records);
-            verdicts.extend(records.iter().zip(hashes).map(|(record, hash)| self.verdict(record, hash)));
+            verdicts.extend(records.iter().zip(hashes).map(|(record, hash)| self.verdict(frame, record, hash)));
         }
         Ok(verdicts)
     }
@@ -111,11 +131,11 @@ impl Filter {
         Ok(false)
     }
 
-    fn verdict(&self, record: &EncodedRecord, hash: Option<KeyHash>) -> Verdict {
+    fn verdict(&self, frame: &Frame, record: &EncodedRecord, hash: Option<KeyHash>) -> Verdict {
         let Some(hash) = hash else { return Verdict::Kept };
         if self.keys.map.last_offset(hash).is_some_and(|last| self.is_ancestor || last > record.offset) {
             Verdict::Superseded
-        } else if !record.has_value && record.offset < self.purge_before {
+        } else if !record.has_value && record.offset < self.purge_before && self.last_records.follow(frame, record) {
             Verdict::Purged
         } else {
             Verdict::Kept

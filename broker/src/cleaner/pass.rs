@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::{
     filter::{DirtyKeys, Filter},
     key_map::KeyMap,
-    plan::{Pass, ancestors},
+    plan::{Pass, ancestors, last_records},
     replace::{Purpose, Replacer, end_of},
 };
 use crate::topics::deleted;
@@ -31,18 +31,26 @@ impl Replacer {
         range.sealed.first_beyond(range.start).map_or(Ok(()), |it| metadata.place_replacement(range, it).map(drop))?;
         let keys = Arc::new(self.map_keys(topic, range.id, pass.dirty, memory_bytes).await?);
 
+        let filter = |range: &Range, purge: Option<Purge>| Filter {
+            keys: keys.clone(),
+            is_ancestor: false,
+            purge_before: purge.map(|purge| purge.end).unwrap_or_default(),
+            last_records: purge.map(|_| last_records(&metadata, range)).unwrap_or_default(),
+        };
         let has_keys = !keys.map.is_empty();
         let ancestors = ancestors(&metadata, range);
         for ancestor in ancestors.into_iter().filter(|_| has_keys && !self.runtime.sabotaged(Sabotage::SkipAncestors)) {
-            let filter = Filter { keys: keys.clone(), is_ancestor: true, purge_before: Offset(0) };
-            let cleaned = self.remove(topic.settings, ancestor.id, ancestor.sealed_end(), filter, None).await;
+            let expired = ancestor.cleaning().expired;
+            let filter = Filter { is_ancestor: true, ..filter(ancestor, expired) };
+            let cleaned = self.remove(topic.settings, ancestor.id, ancestor.sealed_end(), filter, expired).await;
             cleaned.map_err(|error| error.context(format_args!("its ancestor, range {}", ancestor.number)))?;
         }
 
         let purged_to = pass.purge.map(|purge| purge.end).unwrap_or_default();
-        let purge_before = if self.runtime.sabotaged(Sabotage::PurgeTombstonesAtOnce) { keys.end } else { purged_to };
-        let filter = Filter { keys: keys.clone(), is_ancestor: false, purge_before };
-        self.remove(topic.settings, range.id, if has_keys { keys.end } else { purged_to }, filter, pass.purge).await?;
+        let is_hasty = self.runtime.sabotaged(Sabotage::PurgeTombstonesAtOnce);
+        let purge = if is_hasty { Some(Purge { end: keys.end, pass: 0 }) } else { pass.purge };
+        let until = if has_keys { keys.end } else { purged_to };
+        self.remove(topic.settings, range.id, until, filter(range, purge), purge).await?;
         self.cluster.record_pass(range.id, keys.end, keys.has_tombstones, purged_to).await
     }
 

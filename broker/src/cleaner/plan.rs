@@ -1,7 +1,9 @@
 //! Decides when a range is cleaned, and which segments become one.
 
-use rangelog_cluster::{Metadata, Purge, Range, SealedSegment};
+use rangelog_cluster::{Metadata, Purge, Range, SealedSegment, Tombstones};
 use rangelog_protocol::{Offset, cleanup::Compaction, topic::TopicSettings};
+
+use super::filter::LastRecords;
 
 /// Bounds the size of the command that offers a replacement.
 const MAX_INPUTS: usize = 1024;
@@ -42,7 +44,6 @@ pub(super) fn due(metadata: &Metadata, range: &Range, settings: &TopicSettings, 
     let (cleanable, young) =
         dirty.split_at(dirty.iter().take_while(|it| it.cleanable_ms(compaction) <= now_ms).count());
     let expired = cleaning.tombstones.iter().take_while(|it| it.due_ms(compaction) <= now_ms).last();
-    let purge = expired.map(|tombstones| Purge { end: tombstones.end, pass: tombstones.pass });
 
     let overdue_ms = cleanable.first().map(|oldest| overdue_ms(oldest, settings, compaction));
     let from = range.dirty_from();
@@ -54,7 +55,8 @@ pub(super) fn due(metadata: &Metadata, range: &Range, settings: &TopicSettings, 
     };
     // A range that has been split or merged gets no dirtier by waiting.
     let is_urgent = from < cleaning.requested_to || range.active.is_none() || overdue_ms <= Some(now_ms);
-    if purge.is_some() || !cleanable.is_empty() && (is_urgent || is_worth_it()) {
+    if expired.is_some() || !cleanable.is_empty() && (is_urgent || is_worth_it()) {
+        let purge = expired.map(Tombstones::as_purge).or(cleaning.expired);
         return Due::Now(Pass { dirty: from..cleanable.last().map_or(from, |last| last.end), purge });
     }
     let next_purge_ms = cleaning.tombstones.first().map(|tombstones| tombstones.due_ms(compaction));
@@ -66,6 +68,17 @@ pub(super) fn due(metadata: &Metadata, range: &Range, settings: &TopicSettings, 
 fn overdue_ms(sealed: &SealedSegment, settings: &TopicSettings, compaction: &Compaction) -> i64 {
     let left = compaction.max_lag - settings.longest_roll_age();
     sealed.first_stored_at().saturating_add(left.as_millis().try_into().unwrap_or(i64::MAX))
+}
+
+/// The last sealed record of a range, and of each of its partitions.
+pub(super) fn last_records(metadata: &Metadata, range: &Range) -> LastRecords {
+    let last = range.sealed.before(range.sealed_end()).find(|sealed| sealed.records() > 0);
+    let holdings = range.sealed.last().and_then(|sealed| sealed.holdings.as_deref()).unwrap_or_default();
+    let logs = holdings.iter().filter_map(|holding| metadata.partition_log(range.topic, holding.partition));
+    LastRecords {
+        range_end: last.map(SealedSegment::records_end).unwrap_or_default(),
+        partition_ends: logs.filter_map(|log| Some((log.number(), log.sealed_records_end()?))).collect(),
+    }
 }
 
 /// A range's ancestors, oldest first.

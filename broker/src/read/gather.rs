@@ -85,7 +85,6 @@ impl ReadPath {
             gathering.readers().for_each(|reader| quiet.remove(reader.range()));
         }
         self.gather_until_due(&mut gathering, quiet.as_deref_mut(), min_bytes, wait.min(MAX_WAIT)).await;
-        self.cross_last_gaps(&mut gathering).await;
 
         // The quiet ranges take over their watches before those of the gathering are dropped.
         let mut portions = std::mem::take(&mut gathering.portions);

@@ -6,7 +6,6 @@
 mod fetch;
 mod gather;
 mod gathering;
-mod last_gap;
 mod locate;
 mod log_reader;
 mod memory;

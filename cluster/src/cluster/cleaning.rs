@@ -44,7 +44,7 @@ impl Cluster {
         self.change_segments([(output, Change::Discard(Flag {}))].into_iter()).await
     }
 
-    /// Records that no record before `end` has an older one of its key, and that no tombstone is left before `purged_to`.
+    /// Records that no record before `end` has an older one of its key, and that the tombstones before `purged_to` were due.
     pub async fn record_pass(
         &self,
         range: RangeId,

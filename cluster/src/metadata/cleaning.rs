@@ -13,8 +13,14 @@ use super::{Metadata, Range, Ranges, SealedSegment};
 /// Beyond this many, the passes that were nearest in time share an entry, so that some tombstones stay a little longer.
 const MAX_TOMBSTONE_ENTRIES: usize = 32;
 
-static UNCLEANED: Cleaning =
-    Cleaning { cleaned_to: Offset(0), requested_to: Offset(0), tombstones: Vec::new(), purge: None, obstacle: None };
+static UNCLEANED: Cleaning = Cleaning {
+    cleaned_to: Offset(0),
+    requested_to: Offset(0),
+    tombstones: Vec::new(),
+    expired: None,
+    purge: None,
+    obstacle: None,
+};
 
 /// The state of one range's compaction.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,8 +30,10 @@ pub struct Cleaning {
     pub cleaned_to: Offset,
     /// An operator wants the range cleaned up to here, however little there is to gain.
     pub requested_to: Offset,
-    /// The cleaned tombstones that are still there, oldest first.
+    /// The cleaned tombstones that no pass has found to be due yet, oldest first.
     pub tombstones: Vec<Tombstones>,
+    /// Those that one has. Any of them that is left ended its log then, and goes in a pass after it no longer does.
+    pub expired: Option<Purge>,
     /// The tombstones that have been removed.
     pub purge: Option<Purge>,
     /// Why it cannot be cleaned (C6).
@@ -43,7 +51,7 @@ pub struct Tombstones {
     pub since_ms: i64,
 }
 
-/// Tombstones that have been removed.
+/// Tombstones that have been removed, or may be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Purge {
     /// The offset after the last of them.
@@ -56,6 +64,11 @@ impl Tombstones {
     /// When they may go, by the cluster's clock.
     pub fn due_ms(&self, compaction: &Compaction) -> i64 {
         after(self.since_ms, compaction.tombstone_age)
+    }
+
+    /// Their removal.
+    pub fn as_purge(&self) -> Purge {
+        Purge { end: self.end, pass: self.pass }
     }
 }
 
@@ -140,7 +153,8 @@ impl Metadata {
         if pass.has_tombstones && end > cleaning.cleaned_to {
             cleaning.add_tombstones(Tombstones { end, pass: number, since_ms: self.clock_ms().unwrap_or_default() });
         }
-        cleaning.tombstones.retain(|tombstones| tombstones.end.0 > pass.purged_to);
+        let expired = cleaning.tombstones.extract_if(.., |tombstones| tombstones.end.0 <= pass.purged_to).last();
+        cleaning.expired = expired.as_ref().map(Tombstones::as_purge).or(cleaning.expired);
         cleaning.cleaned_to = cleaning.cleaned_to.max(end);
         cleaning.obstacle = None;
     }
@@ -176,6 +190,7 @@ impl From<&Cleaning> for stored::Cleaning {
             cleaned_to: cleaning.cleaned_to.0,
             requested_to: cleaning.requested_to.0,
             tombstones: cleaning.tombstones.iter().map(tombstones).collect(),
+            expired: cleaning.expired.map(Into::into),
             purge: cleaning.purge.map(Into::into),
             obstacle: cleaning.obstacle.as_deref().map(str::to_owned),
         }
@@ -189,6 +204,7 @@ impl From<stored::Cleaning> for Cleaning {
             cleaned_to: Offset(cleaning.cleaned_to),
             requested_to: Offset(cleaning.requested_to),
             tombstones: cleaning.tombstones.into_iter().map(tombstones).collect(),
+            expired: cleaning.expired.map(Into::into),
             purge: cleaning.purge.map(Into::into),
             obstacle: cleaning.obstacle.map(Arc::from),
         }

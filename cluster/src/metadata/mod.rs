@@ -23,6 +23,8 @@ mod queues;
 mod quotas;
 mod ranges;
 mod replacement;
+#[cfg(test)]
+mod replacement_tests;
 mod segments;
 mod settings;
 mod spec;

@@ -110,6 +110,11 @@ impl<'a> PartitionLog<'a> {
         if position >= self.floor() && slice.sealed.is_none() && slice.is_labelled { slice.from } else { position }
     }
 
+    /// The offset after its last record in a sealed segment, if it has one.
+    pub fn sealed_records_end(self) -> Option<Offset> {
+        self.slices_from(Offset(0)).filter_map(|slice| slice.end).last()
+    }
+
     /// Each segment that may have a record of it at `offset` or later, in order. The last is the active one.
     pub fn slices_from(self, offset: Offset) -> impl Iterator<Item = PartitionSlice<'a>> {
         let offset = offset.max(self.floor());

@@ -1,13 +1,14 @@
 //! Applies the commands that create, alter and delete topics.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_peer::{
     RangeId,
     messages::control::{AlterTopic, CreateTopic, Placement},
 };
 use rangelog_protocol::{
-    ErrorKind, Offset, Result, TopicId,
+    ErrorKind, FormatLevel, Offset, Result, TopicId,
+    cleanup::Compaction,
     elastic::{Lineage, PartitionOffsets},
     kafka_settings::check_quorum,
     topic::{MAX_START, check_name},
@@ -54,6 +55,7 @@ impl Metadata {
         let replicas = create.replicas.unwrap_or(default);
         self.check_replicas(replicas)?;
         check_quorum(&overrides, replicas, self.format_level)?;
+        self.check_lags(&overrides)?;
         check_starts(create)?;
         check_kind(&overrides, create.elastic)?;
         check_partitioned(create.elastic && !create.assignments.is_empty())?;
@@ -77,6 +79,7 @@ impl Metadata {
             }
         }
         check_kind(&overrides, topic.lineage.is_some())?;
+        self.check_lags(&overrides)?;
         let replicas = alter.replicas.unwrap_or(topic.replicas);
         check_quorum(&overrides, replicas, self.format_level)?;
         for range in topic.ranges.ids().map(|id| &self.ranges[&id]).filter(|_| alter.replicas.is_none()) {
@@ -174,6 +177,11 @@ impl Metadata {
         if let Some(earlier) = self.topics.insert(topic.id, Arc::new(topic)) {
             self.replica_counts.count(&earlier, -1);
         }
+    }
+
+    /// As in Kafka, the lags of compaction must agree whatever the policy. Release 0.1 did not compare them.
+    fn check_lags(&self, overrides: &BTreeMap<String, String>) -> Result<()> {
+        if self.format_level < FormatLevel::TWO { Ok(()) } else { Compaction::from_overrides(overrides).map(drop) }
     }
 
     fn check_replicas(&self, replicas: u32) -> Result<()> {

@@ -199,8 +199,9 @@ pub(super) async fn delete_records(call: &Call, request: DeleteRecordsRequest) -
 async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -> Result<i64, Refusal> {
     let backend = &call.backend;
     let partition = partition?;
-    if !partition.topic.settings.cleanup.deletes {
-        return Err(Code::PolicyViolation.because("the topic's cleanup.policy does not have delete"));
+    let cleanup = partition.topic.settings.cleanup;
+    if cleanup.compacts && !cleanup.deletes {
+        return Err(Code::PolicyViolation.because("the topic is compacted, and its cleanup.policy lacks delete"));
     }
     let start = match offset {
         LATEST => end_of(&backend.reads, &partition).await?,

@@ -258,6 +258,9 @@ fn distinct(
 
 /// To the cluster an empty value means the default. So a client may give one only where the default is empty too.
 fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
+    if let (CLEANUP_POLICY, Some(list)) = (name, value) {
+        return Ok(policy::stored(list));
+    }
     let may_be_empty = KafkaSetting::named(name).is_some_and(|setting| setting.default.is_empty());
     let value = value.clone().filter(|value| may_be_empty || !value.trim().is_empty());
     value.ok_or_else(|| Code::InvalidConfig.because(format!("setting {name:?} needs a value")))
@@ -289,8 +292,8 @@ pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) 
             (operation::SET, _) => given(&name, &value)?,
             (operation::DELETE, _) => String::new(),
             (operation::APPEND | operation::SUBTRACT, CLEANUP_POLICY) => {
-                let policy = view.metadata.topic(topic).map(|topic| topic.settings.cleanup).unwrap_or_default();
-                policy::edited(policy, &given(&name, &value)?, operation == operation::APPEND)?
+                let topic = view.metadata.topic(topic).map(|topic| &**topic);
+                policy::edited(topic, value.as_deref().unwrap_or_default(), operation == operation::APPEND)
             }
             (operation::APPEND | operation::SUBTRACT, _) => {
                 return Err(Code::InvalidConfig.because(format!("topic setting {name:?} can only be set or deleted")));

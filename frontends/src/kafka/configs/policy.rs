@@ -1,18 +1,21 @@
-//! `cleanup.policy`, the one list that can be added to and taken from.
+//! `cleanup.policy`, the one list that can be empty, be added to and be taken from.
 
-use rangelog_protocol::cleanup::CleanupPolicy;
+use rangelog_cluster::Topic;
+use rangelog_protocol::cleanup::{CLEANUP_POLICY, NO_CLEANUP, words_of};
 
-use crate::kafka::code::{Code, Refusal, if_invalid};
+/// The setting's value for a list that a client has given.
+pub(super) fn stored(list: &str) -> String {
+    if list.trim().is_empty() { NO_CLEANUP } else { list }.to_owned()
+}
 
-/// `policy` with the words of `list` added, or else taken away.
-pub(super) fn edited(policy: CleanupPolicy, list: &str, adds: bool) -> Result<String, Refusal> {
-    let named: CleanupPolicy = list.parse().map_err(if_invalid(Code::InvalidConfig))?;
-    let edited = CleanupPolicy {
-        compacts: if named.compacts { adds } else { policy.compacts },
-        deletes: if named.deletes { adds } else { policy.deletes },
-    };
-    if !edited.compacts && !edited.deletes {
-        return Err(Code::InvalidConfig.because("cleanup.policy cannot be empty; to keep all, set retention.ms to -1"));
+/// A topic's policy with the words of `list` added, or else taken away.
+pub(super) fn edited(topic: Option<&Topic>, list: &str, adds: bool) -> String {
+    let named = Vec::from_iter(words_of(list).into_iter().filter(|word| !word.is_empty()));
+    let mut words = words_of(topic.and_then(|topic| topic.overrides.get(CLEANUP_POLICY)).map_or("delete", |it| it));
+    if adds {
+        words.extend(named);
+    } else {
+        words.retain(|word| !named.contains(word));
     }
-    Ok(edited.to_string())
+    stored(&words_of(&words.join(",")).join(","))
 }
