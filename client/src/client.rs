@@ -27,7 +27,7 @@ use crate::{
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// As good as for ever, and safe to add to an instant.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 
 /// How long a node may take before another is asked. It doubles once all have been, so that slow calls finish.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);

@@ -43,8 +43,8 @@ mod tls;
 mod users;
 
 pub use admin::{
-    Assignment, ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery, RecoveryReport,
-    SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
+    Assignment, Cleaning, ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery,
+    RecoveryReport, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
 };
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;

@@ -158,6 +158,7 @@ GRPC = {
     "AlterTopic": ("admin topic", rpc(topic(ranges=2))),
     "SplitRange": ("admin elastic", rpc(lambda it: {"topic": it.elastic})),
     "MergeRange": ("admin elastic", rpc(split)),
+    "CompactTopic": ("admin topic", rpc(topic(), fails="CONFLICT")),
     "DeleteTopic": ("admin topic", rpc(topic())),
     "AdvanceStart": ("admin topic", rpc(topic(start=1))),
     "AdvanceEnd": ("admin topic", rpc(topic(end=100))),

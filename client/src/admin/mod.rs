@@ -1,13 +1,23 @@
 //! Managing topics and nodes.
 
-mod types;
+mod cluster;
+mod topics;
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
+pub use cluster::*;
 use rangelog_protocol::{ErrorKind, Result, api, topic::TopicSettings};
-pub use types::*;
+use tokio::time::Instant;
+pub use topics::*;
 
-use crate::{Client, client::Called, connection::attempt};
+use crate::{
+    Client,
+    client::{Called, LONGEST_TIMEOUT},
+    connection::attempt,
+};
 
 impl Client {
     /// Creates a topic. Fails with [`ErrorKind::TopicExists`] if the name is taken.
@@ -86,6 +96,30 @@ impl Client {
         }
     }
 
+    /// Rolls a compacted topic, and cleans all of it that `min.compaction.lag.ms` does not protect. It waits for that
+    /// however long it takes, through another node if one fails. The work goes on if the future is dropped.
+    ///
+    /// Fails with [`ErrorKind::Conflict`] if the topic is not compacted, or if a range has an [obstacle](Cleaning).
+    pub async fn compact_topic(&self, name: &str) -> Result<()> {
+        let request = api::CompactTopicRequest { topic: name.to_owned() };
+        let attempt = attempt!(admin.compact_topic(request));
+        let mut restarts = 0..MAX_COMPACT_RESTARTS;
+        loop {
+            // The time in which a node was at work must not count as time without progress.
+            let was_at_work = AtomicBool::new(false);
+            let timed = |to| async {
+                let began = Instant::now();
+                let answer = attempt(to).await;
+                was_at_work.fetch_or(began.elapsed() >= self.timeout() / 2, Relaxed);
+                answer
+            };
+            match self.slow_change(LONGEST_TIMEOUT, timed).await.result {
+                Err(error) if error.kind().is_transient() && was_at_work.into_inner() && restarts.next().is_some() => {}
+                result => return result.map(drop),
+            }
+        }
+    }
+
     /// Deletes a topic and its records for good.
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
         let request = api::DeleteTopicRequest { topic: name.to_owned() };
@@ -151,6 +185,9 @@ const SECOND_OPINION: Duration = Duration::from_millis(500);
 
 /// How long a node may wait for a range to be sealed before it counts as slow.
 const SEAL_TIME: Duration = Duration::from_secs(10);
+
+/// How often a long compaction is asked for again. That outlasts a rolling restart, but not a range that never rolls.
+const MAX_COMPACT_RESTARTS: u32 = 16;
 
 /// How long a node may work on a recovery before it counts as slow.
 const RECOVERY_TIME: Duration = Duration::from_secs(30);

@@ -18,7 +18,7 @@ use rangelog_cluster::{Metadata, Topic};
 use rangelog_peer::messages::{
     DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest,
 };
-use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
+use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId};
 pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 
 use self::lag::{Positions, is_read_by_partition, lag};
@@ -213,7 +213,9 @@ impl Delivery {
         let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
         let positions = ranges.iter().zip(&targets).map(position).collect();
         let create = create.filter(|_| !dry_run).map(|kind| kind as u32);
-        let request = ResetGroupRequest { positions, group, dry_run, is_whole: range.is_none(), create };
+        let is_whole = range.is_none();
+        let begins_again = ranges.len() == topic.ranges.iter().len() && metadata.format_level() >= FormatLevel::TWO;
+        let request = ResetGroupRequest { positions, group, dry_run, is_whole, create, begins_again };
         let route = Route { create: create.is_some(), ..Route::READ };
         let shown = self.shown_positions(&request.group, &topic).await;
         let mut earlier = positions_in(&by_range(self.forward(&request.group, &request, route).await?.earlier), &topic);

@@ -91,6 +91,7 @@ impl Delivery {
             positions: plain.into_iter().map(offset).collect(),
             create: create.map(|kind| kind as u32),
             is_whole: true,
+            begins_again: false,
             dry_run: false,
         };
         self.forward(group, &request, Route { create: create.is_some(), ..Route::READ }).await?;

@@ -156,7 +156,7 @@ impl Native {
         let version = *member.version.borrow();
         let ranges = self.held_by(id).map(holding).collect();
         let awaits_more = member.is_short || self.may_inherit(id, member);
-        Ok(Holdings { epoch: cx.epoch(), version, ranges, awaits_more })
+        Ok(Holdings { epoch: cx.epoch(), version, ranges, awaits_more, passes: 0 })
     }
 
     /// Whether the topic is shared with a member that has given no sign of life since this one joined. It may have been

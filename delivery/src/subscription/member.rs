@@ -71,8 +71,15 @@ impl Member {
         let initial =
             initial.into_iter().map(|(range, Offset(offset))| GroupOffset { topic: topic.id.0, range, offset });
         let id = delivery.0.runtime.random();
-        let request =
-            NativeJoinRequest { group, member: id, topic: topic.id.0, host, replaces, initial: initial.collect() };
+        let request = NativeJoinRequest {
+            group,
+            member: id,
+            topic: topic.id.0,
+            host,
+            replaces,
+            initial: initial.collect(),
+            passes: None,
+        };
 
         let asked = Instant::now();
         let holdings = delivery.forward(&request.group, &request, Route::WRITE).await?;

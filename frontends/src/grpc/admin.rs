@@ -11,7 +11,7 @@ use rangelog_protocol::{
 };
 use tonic::{Request, Response};
 
-use super::{Answer, Frontend, cluster_id, key_span, opened, selected_ranges};
+use super::{Answer, Frontend, cluster_id, key_span, opened, selected_ranges, shutting_down};
 use crate::shared;
 
 #[tonic::async_trait]
@@ -52,7 +52,7 @@ impl Admin for Frontend {
             let end = ends.remove(&range.number).unwrap_or(Ok(Offset(0)));
             let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
             // A range that retention has emptied is kept only for its producer table, and is not shown.
-            kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, range, kin, end))
+            kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, topic, range, kin, end))
         });
         Ok(Response::new(api::DescribeTopicResponse { ranges: ranges.collect(), topic: Some(definition(&who, topic)) }))
     }
@@ -78,6 +78,15 @@ impl Admin for Frontend {
         let what = format!("merge range {range} of topic {topic:?}");
         let Succession { parents, children } = who.change(need, what, self.cluster.merge(&topic, range)).await?;
         Ok(Response::new(api::Succession { parents, children }))
+    }
+
+    async fn compact_topic(&self, request: Request<api::CompactTopicRequest>) -> Answer<api::CompactTopicResponse> {
+        let (who, api::CompactTopicRequest { topic }) = opened(request);
+        let need = Need::Topic(Permission::Alter, &topic);
+        let compacting = who.change(need, format!("compact topic {topic:?}"), self.cluster.compact(&topic));
+        // The cleaners go on without this call, so it is not worth delaying a shutdown for.
+        self.draining.child_token().run_until_cancelled(compacting).await.unwrap_or_else(|| Err(shutting_down()))?;
+        Ok(Response::new(api::CompactTopicResponse {}))
     }
 
     async fn delete_topic(&self, request: Request<api::DeleteTopicRequest>) -> Answer<api::DeleteTopicResponse> {
@@ -193,7 +202,7 @@ fn definition(who: &Principal, topic: &Topic) -> api::Topic {
     }
 }
 
-fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<Offset>) -> api::Range {
+fn describe(metadata: &Metadata, topic: &Topic, range: &Range, kin: Option<&Kin>, end: Result<Offset>) -> api::Range {
     let label = |&id: &NodeId| Some(metadata.label_of(id)?.0);
     let labels = |ids: &[NodeId]| ids.iter().filter_map(label).collect();
     let sealed = range.sealed.iter().filter(|sealed| sealed.end > range.start).map(|sealed| api::Segment {
@@ -201,6 +210,8 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
         end: Some(sealed.end.0),
         sealed: true,
         replicas: labels(&sealed.replicas),
+        bytes: Some(sealed.bytes),
+        records: Some(sealed.records()),
     });
     // The range may have rolled since its end was probed.
     let end = match &range.active {
@@ -212,6 +223,8 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
         end: end.clone().ok(),
         sealed: false,
         replicas: labels(&active.replicas),
+        bytes: None,
+        records: end.as_ref().ok().map(|end| end - active.segment.base.0),
     });
     api::Range {
         range: range.number,
@@ -228,6 +241,10 @@ fn describe(metadata: &Metadata, range: &Range, kin: Option<&Kin>, end: Result<O
             moving: range.is_moving(),
         }),
         children: kin.map(|kin| kin.children.clone()).unwrap_or_default(),
+        cleaning: topic.settings.compaction.map(|_| api::Cleaning {
+            cleaned_to: range.dirty_from().0,
+            obstacle: range.cleaning().obstacle.as_deref().map(str::to_owned),
+        }),
     }
 }
 

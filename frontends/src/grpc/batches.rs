@@ -152,5 +152,6 @@ pub(super) fn routes(node: NodeLabel, metadata: &Metadata, topic: &Arc<Topic>) -
         primaries: listed.map(|number| primary(number).map_or(-1, i64::from)).collect(),
         spans: spans.map(span).collect(),
         max_batch_bytes: topic.settings.max_message_bytes as u32,
+        needs_keys: topic.settings.batch_rules.needs_keys,
     })
 }

@@ -3,7 +3,8 @@
 //! A cursor is either read exactly as it was written or refused: it never resumes somewhere else.
 //!
 //! The text is URL-safe base64 of a layout byte, a body, and the CRC-32C of both. A body is the cluster id and then
-//! varints: the topic id, the turn, and the positions, which `listed` and `lineal` lay out.
+//! varints: the topic id, the turn, and the positions, which `listed` and `lineal` lay out. If the cursor's passes are
+//! above 0, a zero byte and their varint come before the layout byte.
 
 mod lineal;
 mod listed;
@@ -18,6 +19,8 @@ use prost::encoding::{decode_varint, encode_varint};
 
 use crate::{ClusterId, Error, ErrorKind, Offset, Result, TopicId, checksum, elastic::Frontier};
 
+/// No layout byte may be above 3, so that the text begins with an `A`.
+const WITH_PASSES: u8 = 0;
 const LISTED: u8 = 1;
 const LINEAL: u8 = 2;
 const ALONE: u8 = 3;
@@ -35,6 +38,7 @@ pub struct Cursor {
     topic: TopicId,
     /// The range that the next read serves first.
     turn: u32,
+    passes: u64,
     positions: Positions,
 }
 
@@ -51,17 +55,17 @@ enum Positions {
 impl Cursor {
     /// A cursor at the start of every range of a partitioned topic.
     pub fn new(cluster: ClusterId, topic: TopicId) -> Self {
-        Self { cluster, topic, turn: 0, positions: Positions::Listed(Vec::new()) }
+        Self { cluster, topic, turn: 0, passes: 0, positions: Positions::Listed(Vec::new()) }
     }
 
     /// A cursor in an elastic topic: at its start, if the frontier is empty.
     pub fn lineal(cluster: ClusterId, topic: TopicId, frontier: Frontier) -> Self {
-        Self { cluster, topic, turn: 0, positions: Positions::Lineal(frontier) }
+        Self { cluster, topic, turn: 0, passes: 0, positions: Positions::Lineal(frontier) }
     }
 
     /// A cursor that can read only one range of an elastic topic.
     pub fn alone(cluster: ClusterId, topic: TopicId, range: u32, offset: Offset) -> Self {
-        Self { cluster, topic, turn: 0, positions: Positions::Alone(range, offset.min(MAX_OFFSET)) }
+        Self { cluster, topic, turn: 0, passes: 0, positions: Positions::Alone(range, offset.min(MAX_OFFSET)) }
     }
 
     /// A cursor at the start of the same topic.
@@ -71,6 +75,17 @@ impl Cursor {
             Positions::Listed(_) => Self::new(self.cluster, self.topic),
             _ => Self::lineal(self.cluster, self.topic, Frontier::new()),
         }
+    }
+
+    /// How many passes of compaction the topic had had when the reader began. The reader cannot have seen a record that
+    /// those removed, so it does not need their tombstones (C4).
+    pub fn passes(&self) -> u64 {
+        self.passes
+    }
+
+    /// Sets [`Cursor::passes`].
+    pub fn set_passes(&mut self, passes: u64) {
+        self.passes = passes;
     }
 
     /// The ranges that it is in, if it can read all of an elastic topic.
@@ -138,6 +153,17 @@ impl Cursor {
         }
     }
 
+    /// Checks that the cursor can have been made for a topic that has had this many passes of compaction.
+    pub fn check_passes(&self, passes: u64) -> Result<()> {
+        if self.passes > passes {
+            return Err(invalid(format_args!(
+                "is from after {} passes of compaction, of {passes} so far",
+                self.passes
+            )));
+        }
+        Ok(())
+    }
+
     /// Checks that the cursor can read one `range`, or else all, of a topic that is elastic or not.
     pub fn check_scope(&self, is_elastic: bool, range: Option<u32>) -> Result<()> {
         match (&self.positions, range) {
@@ -149,6 +175,12 @@ impl Cursor {
             (Positions::Lineal(_) | Positions::Alone(..), _) if is_elastic => Ok(()),
             _ => Err(invalid("is of another kind of topic")),
         }
+    }
+
+    fn decode_with_passes(mut bytes: &[u8]) -> Option<Self> {
+        let passes = decode_varint(&mut bytes).ok().filter(|&passes| passes > 0)?;
+        let layout = bytes.try_get_u8().ok().filter(|layout| (LISTED..=ALONE).contains(layout))?;
+        Some(Self { passes, ..Self::decode_body(layout, bytes)? })
     }
 
     fn decode_body(layout: u8, mut body: &[u8]) -> Option<Self> {
@@ -163,13 +195,17 @@ impl Cursor {
                 _ => return None,
             },
         };
-        Some(Self { cluster, topic, turn, positions })
+        Some(Self { cluster, topic, turn, passes: 0, positions })
     }
 }
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut bytes = Vec::with_capacity(64);
+        if self.passes > 0 {
+            bytes.put_u8(WITH_PASSES);
+            encode_varint(self.passes, &mut bytes);
+        }
         bytes.put_u8(match self.positions {
             Positions::Listed(_) => LISTED,
             Positions::Lineal(_) => LINEAL,
@@ -197,6 +233,7 @@ impl FromStr for Cursor {
         let (covered, crc) = bytes.split_last_chunk().ok_or_else(damaged)?;
         match covered.split_first() {
             _ if u32::from_be_bytes(*crc) != checksum(covered) => Err(damaged()),
+            Some((&WITH_PASSES, rest)) => Self::decode_with_passes(rest).ok_or_else(damaged),
             Some((layout @ LISTED..=ALONE, body)) => Self::decode_body(*layout, body).ok_or_else(damaged),
             Some(_) => Err(invalid("was made by a newer release of Rangelog")),
             None => Err(damaged()),

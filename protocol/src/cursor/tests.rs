@@ -15,8 +15,18 @@ fn text_of(mut bytes: Vec<u8>) -> String {
 }
 
 #[test]
-fn a_cursor_of_the_first_layout_reads_the_same_for_ever() {
-    assert_eq!("AQEjRWeJq83vAwZUAQIDAoKAgICAQPakp9g".parse(), Ok(cursor(&[(0, 41), (3, 0), (4, 0), (5, 1 << 40)])));
+fn a_cursor_of_the_first_layout_is_read_and_written_the_same_for_ever() {
+    let text = "AQEjRWeJq83vAwZUAQIDAoKAgICAQPakp9g";
+    let cursor = cursor(&[(0, 41), (3, 0), (4, 0), (5, 1 << 40)]);
+    assert_eq!(cursor.to_string(), text);
+    assert_eq!(text.parse(), Ok(cursor));
+}
+
+#[test]
+fn a_cursor_from_after_more_passes_than_its_topic_has_had_is_refused() {
+    let cursor = Cursor { passes: 3, ..cursor(&[(0, 41)]) };
+    assert_eq!(cursor.check_passes(3), Ok(()));
+    assert_eq!(cursor.check_passes(2).unwrap_err().kind(), ErrorKind::InvalidCursor);
 }
 
 #[test]
@@ -52,7 +62,9 @@ fn a_run_of_absurd_length_is_refused_before_it_is_allocated() {
 }
 
 fn any_cursor() -> impl Strategy<Value = Cursor> {
-    vec((0..20_u32, prop_oneof![0..3_u64, any::<u64>()]), 0..30).prop_map(|positions| cursor(&positions))
+    let number = || prop_oneof![0..3_u64, any::<u64>()];
+    (vec((0..20_u32, number()), 0..30), number())
+        .prop_map(|(positions, passes)| Cursor { passes, ..cursor(&positions) })
 }
 
 proptest! {
@@ -75,7 +87,7 @@ proptest! {
 
     #[test]
     fn a_forged_body_is_refused_or_is_a_cursor_like_any_other(body in vec(any::<u8>(), 0..24)) {
-        for cursor in (LISTED..=ALONE).flat_map(|layout| text_of([&[layout][..], &body].concat()).parse::<Cursor>()) {
+        for cursor in (WITH_PASSES..=ALONE).flat_map(|layout| text_of([&[layout][..], &body].concat()).parse::<Cursor>()) {
             prop_assert_eq!(cursor.serving_order(0..3).len(), 3);
             prop_assert_eq!(cursor.to_string().parse::<Cursor>()?, cursor);
         }

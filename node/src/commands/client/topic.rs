@@ -15,6 +15,13 @@ Settings, with their defaults:
   segment.bytes=256MiB    a segment rolls at this size
   max.message.bytes=8MiB  the largest batch of records
   queue.max_attempts=5    how often a queue hands out a record; -1 for no limit
+  cleanup.policy=delete   compact keeps each key's last record, and leaves gaps in the offsets; or compact,delete
+
+Of a compacted topic:
+  delete.retention.ms=1d         how long a tombstone outlives the older records of its key
+  min.compaction.lag.ms=0        a record is left alone for this long
+  max.compaction.lag.ms          a record is cleaned after this long; no limit unless given
+  min.cleanable.dirty.ratio=0.5  a range is cleaned once this share of its bytes is new
 
 Of an elastic topic:
   split.bytes_per_second=16MiB  a range that takes more is split; -1 to split and merge only by hand
@@ -62,6 +69,9 @@ pub(crate) enum TopicCommand {
     /// Merge a range of an elastic topic with its other half
     #[command(after_help = "Example:\n  rangelog topic merge clicks --range 1")]
     Merge(Reshaping),
+    /// Clean a compacted topic now, and wait until that is done. If interrupted, the work goes on
+    #[command(after_help = "Example:\n  rangelog topic compact prices")]
+    Compact(OneTopic),
     /// Advance a range's start, deleting the records before it for good
     #[command(after_help = "Example:\n  rangelog topic trim orders --range 0 --before 1000")]
     Trim {
@@ -162,6 +172,10 @@ impl TopicCommand {
                     format!("Merged ranges {} of topic {name} into {}.", both(parents), both(children))
                 })
             }
+            Self::Compact(OneTopic { name, report }) => {
+                report.target.client()?.compact_topic(&name).await?;
+                report.print(&json!({ "name": name, "compacted": true }), |_| format!("Compacted topic {name}."))
+            }
             Self::Trim { name, range, before, report } => {
                 let start = report.target.client()?.advance_start(&name, range, before).await?;
                 let trimmed = json!({ "name": name, "range": range, "start": start });
@@ -222,6 +236,10 @@ fn description(topic: &TopicDescription) -> String {
         let assignments = table(["RANGE", "ASSIGNED", "MOVING"], topic.ranges.iter().filter_map(assignment));
         ranges = format!("{ranges}\n{assignments}");
     }
+    if topic.ranges.iter().any(|range| range.cleaning.is_some()) {
+        let cleanings = table(["RANGE", "CLEANED TO", "RECORDS", "OBSTACLE"], topic.ranges.iter().filter_map(cleaning));
+        ranges = format!("{ranges}\n{cleanings}");
+    }
     let problems: String =
         topic.ranges.iter().filter_map(|range| Some(format!("{}\n", range.error.as_ref()?))).collect();
     let active = topic.ranges.iter().filter(|range| range.state == State::Active).count();
@@ -232,6 +250,17 @@ fn description(topic: &TopicDescription) -> String {
 fn assignment(range: &RangeDescription) -> Option<[String; 3]> {
     let assignment = range.assignment.as_ref()?;
     Some([range.range.to_string(), list(&assignment.nodes), if assignment.moving { "yes" } else { "no" }.to_owned()])
+}
+
+fn cleaning(range: &RangeDescription) -> Option<[String; 4]> {
+    let cleaning = range.cleaning.as_ref()?;
+    let records: Option<u64> = range.segments.iter().map(|segment| segment.records).sum();
+    Some([
+        range.range.to_string(),
+        cleaning.cleaned_to.to_string(),
+        or_dash(records),
+        or_dash(cleaning.obstacle.as_ref()),
+    ])
 }
 
 fn descent(range: &RangeDescription) -> Option<[String; 5]> {

@@ -1,4 +1,4 @@
-//! What the managing calls take and return. The results serialize to the JSON that the `rangelog` command prints.
+//! What the calls that manage topics take and return. The results serialize to the JSON that `rangelog topic` prints.
 
 use std::collections::BTreeMap;
 
@@ -130,21 +130,47 @@ pub struct RangeDescription {
     /// The nodes that it is to be on, if an operator has said.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub assignment: Option<Assignment>,
+    /// How far it has been compacted, if its topic is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cleaning: Option<Cleaning>,
     /// Oldest first.
     pub segments: Vec<SegmentDescription>,
 }
 
 impl RangeDescription {
     fn from_api(described: api::Range) -> Self {
-        let api::Range { range, primary, start, end, error, segments, sealed, span, parents, children, assignment } =
-            described;
+        let api::Range {
+            range,
+            primary,
+            start,
+            end,
+            error,
+            segments,
+            sealed,
+            span,
+            parents,
+            children,
+            assignment,
+            cleaning,
+        } = described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
         let state = if sealed { State::Sealed } else { State::Active };
         let error = error.map(|error| error.message);
         let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
         let assignment = assignment.map(|api::Assignment { nodes, moving }| Assignment { nodes, moving });
-        Self { range, state, primary, start, end, error, lineage, assignment, segments }
+        let cleaning = cleaning.map(|api::Cleaning { cleaned_to, obstacle }| Cleaning { cleaned_to, obstacle });
+        Self { range, state, primary, start, end, error, lineage, assignment, cleaning, segments }
     }
+}
+
+/// How far a range has been compacted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Cleaning {
+    /// No record before this offset has an older one of its key.
+    pub cleaned_to: u64,
+    /// Why the range cannot be cleaned, if it cannot.
+    pub obstacle: Option<String>,
 }
 
 /// The nodes that Kafka's clients or tools have assigned a range to.
@@ -183,19 +209,23 @@ pub struct Succession {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct SegmentDescription {
-    /// The offset of its first record.
+    /// Its first offset.
     pub base: u64,
-    /// The offset after its last record, if that is known.
+    /// The offset after its last, if that is known.
     pub end: Option<u64>,
     /// Whether it takes records.
     pub state: State,
     /// The nodes that should hold it.
     pub replicas: Vec<u32>,
+    /// Its size, once it is sealed.
+    pub bytes: Option<u64>,
+    /// How many records it has, if that is known. After compaction they are fewer than its offsets.
+    pub records: Option<u64>,
 }
 
 impl SegmentDescription {
-    fn from_api(api::Segment { base, end, sealed, replicas }: api::Segment) -> Self {
-        Self { base, end, state: if sealed { State::Sealed } else { State::Active }, replicas }
+    fn from_api(api::Segment { base, end, sealed, replicas, bytes, records }: api::Segment) -> Self {
+        Self { base, end, state: if sealed { State::Sealed } else { State::Active }, replicas, bytes, records }
     }
 }
 
@@ -209,141 +239,4 @@ pub struct RangeOffsets {
     pub start: u64,
     /// The offset after the newest record.
     pub end: u64,
-}
-
-/// The cluster, as one node knows it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct ClusterStatus {
-    /// Drawn at random when the cluster was founded.
-    pub cluster_id: String,
-    /// The node that leads the control plane. If there is none, the rest may be out of date.
-    pub leader: Option<u32>,
-    /// 0 only when every segment has all its copies and every voter is alive: then one node may be restarted.
-    pub under_replicated: u64,
-    /// The lowest `max_format_level` of any member. A release that reads less cannot run in this cluster any more.
-    pub format_level: u32,
-    /// By id.
-    pub nodes: Vec<NodeStatus>,
-}
-
-impl ClusterStatus {
-    pub(super) fn from_api(status: api::ClusterStatus) -> Self {
-        let api::ClusterStatus { cluster_id, leader, under_replicated, format_level, nodes } = status;
-        let nodes = nodes.into_iter().map(NodeStatus::from_api).collect();
-        // A node of release 0.1 states no level, and answers only in a cluster of the first.
-        Self { cluster_id, leader, under_replicated, format_level: format_level.max(1), nodes }
-    }
-}
-
-/// A member of the cluster.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct NodeStatus {
-    /// Its `--node-id`.
-    pub id: u32,
-    /// Whether the leader hears from it.
-    pub alive: bool,
-    /// Its `--rack`.
-    pub rack: Option<String>,
-    /// How many ranges it writes.
-    pub primaries: u64,
-    /// How many segments it holds, or should hold.
-    pub segments: u64,
-    /// The address that it advertises to clients.
-    pub address: String,
-    /// Whether it is being decommissioned.
-    pub leaving: bool,
-    /// Whether its disk is nearly full.
-    pub disk_full: bool,
-    /// The release that it runs, if the answering node can tell.
-    pub version: Option<String>,
-    /// The newest format level that it reads, if the answering node can tell.
-    pub max_format_level: Option<u32>,
-    /// If its wall clock is wrong, how many milliseconds it is ahead, or behind if negative.
-    pub clock_skew_ms: Option<i64>,
-}
-
-impl NodeStatus {
-    fn from_api(node: api::Node) -> Self {
-        Self {
-            id: node.id,
-            alive: node.alive,
-            rack: node.rack,
-            primaries: node.primaries,
-            segments: node.segments,
-            address: node.address,
-            leaving: node.leaving,
-            disk_full: node.disk_full,
-            version: node.version,
-            max_format_level: node.max_format_level,
-            clock_skew_ms: node.clock_skew_ms,
-        }
-    }
-}
-
-/// What is gone for good. With nothing named, a recovery reports which ranges need one.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[must_use]
-pub struct Recovery(pub(super) api::RecoverRequest);
-
-impl Recovery {
-    /// A recovery that names nothing, and only reports.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Names a node that will never return.
-    pub fn lost_node(mut self, node: u32) -> Self {
-        self.0.lost_nodes.push(node);
-        self
-    }
-
-    /// Names a range that has too few sound copies.
-    pub fn range(mut self, topic: impl Into<String>, range: u32) -> Self {
-        self.0.ranges.push(api::TopicRange { topic: topic.into(), range });
-        self
-    }
-
-    /// Whether to go ahead, giving up the records that the report lists.
-    pub fn accept_loss(mut self, accept: bool) -> Self {
-        self.0.accept_loss = accept;
-        self
-    }
-}
-
-/// What a recovery costs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct RecoveryReport {
-    /// Whether the recovery was carried out.
-    pub applied: bool,
-    /// The nodes that remain.
-    pub survivors: Vec<u32>,
-    /// Whether a majority of the voters is gone, and with it perhaps the latest changes to topics.
-    pub majority_lost: bool,
-    /// Acknowledged records that may be lost.
-    pub losses: Vec<Loss>,
-}
-
-impl RecoveryReport {
-    pub(super) fn from_api(response: api::RecoverResponse) -> Self {
-        let api::RecoverResponse { survivors, majority_lost, losses, applied } = response;
-        let losses = losses.into_iter().map(|api::Loss { topic, range, start, end }| Loss { topic, range, start, end });
-        Self { applied, survivors, majority_lost, losses: losses.collect() }
-    }
-}
-
-/// Offsets whose records may be lost.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Loss {
-    /// The topic's name.
-    pub topic: String,
-    /// The range's number.
-    pub range: u32,
-    /// The first such offset.
-    pub start: u64,
-    /// The offset after the last, or `None` if an unknown part of what followed `start` is lost.
-    pub end: Option<u64>,
 }
