@@ -40,8 +40,7 @@ def settings_of(admin, topic):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        pytest.param("cleanup.policy", "compact", marks=KAFKA_HONOURS_IT),
-        pytest.param("cleanup.policy", "compact,delete", marks=KAFKA_HONOURS_IT),
+        ("cleanup.policy", "burn"),
         pytest.param("min.insync.replicas", "3", marks=KAFKA_HONOURS_IT),
         ("retention.ms", "soon"),
         pytest.param("unclean.leader.election.enable", "true", marks=KAFKA_HONOURS_IT),

@@ -44,7 +44,7 @@ def batch(values, timestamps=None, producer=-1, epoch=-1, sequence=-1, claimed_c
     count = claimed_count or len(values)
     body = pack("hiqqqhii", 0, count - 1, timestamps[0], max(timestamps), producer, epoch, sequence, count)
     for index, (value, at) in enumerate(zip(values, timestamps)):
-        key = varint(len(keys[index])) + keys[index] if keys else varint(-1)
+        key = varint(len(keys[index])) + keys[index] if keys and keys[index] is not None else varint(-1)
         record = b"\0" + varint(at - timestamps[0]) + varint(index) + key + varint(len(value)) + value + b"\0"
         body += varint(len(record)) + record
     return pack("qiibI", 0, len(body) + 9, -1, 2, crc32c.crc32c(body)) + body

@@ -13,6 +13,7 @@ const SOAK: &[&str] = &["test_soak.py"];
 const CLIENTS: &[&str] = &["test_every_client.py"];
 const ELASTIC: &[&str] =
     &["test_elastic.py", "test_elastic_requests.py", "test_lag.py", "test_restarts.py", "test_sequences.py"];
+const COMPACTION: &[&str] = &["test_compacted_clients.py", "test_compaction.py", "test_connect.py", "test_streams.py"];
 const TOOLS: &[&str] = &[
     "test_differential.py",
     "test_tools_cluster.py",
@@ -54,6 +55,11 @@ fn a_partition_of_an_elastic_topic_is_as_one_of_a_fixed_topic() {
 }
 
 #[test]
+fn topics_are_compacted_and_streams_and_connect_run_on_them() {
+    assert_passes(COMPACTION);
+}
+
+#[test]
 fn kafkas_tools_work_and_replies_match_a_real_kafkas() {
     assert_passes(TOOLS);
 }
@@ -65,7 +71,7 @@ fn logins_permissions_and_quotas_hold() {
 
 #[test]
 fn all_other_cases_pass() {
-    let others = [SOAK, CLIENTS, ELASTIC, TOOLS, ACCESS].concat();
+    let others = [SOAK, CLIENTS, ELASTIC, COMPACTION, TOOLS, ACCESS].concat();
     assert_passes(&Vec::from_iter(others.iter().map(|file| format!("--ignore={file}"))));
 }
 

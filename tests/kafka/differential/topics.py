@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from .records import good_batch, produce
 from .sequence import ILLEGAL_TOPICS, UNKNOWN_ID, step
 
 TOPIC, BROKER = 2, 4
-SET, DELETE, APPEND = range(3)
+SET, DELETE, APPEND, SUBTRACT = range(4)
 DEFAULTS = dict(it.split("=") for it in (Path(__file__).parents[1] / "kafka_topic_settings.txt").read_text().split())
 # Those that both brokers take, and that leave the records of a sequence as they are.
 HARMLESS = {
@@ -131,6 +132,22 @@ def amend_settings(it):
 
     changes = [resource | {"Configs": edits(resource)} for resource in resources(it)]
     it.ask("IncrementalAlterConfigs", Resources=now_and_then_twice(it, changes), ValidateOnly=it.chance(0.3))
+
+
+@step("IncrementalAlterConfigs", "Produce", "DeleteRecords")
+def change_the_cleanup_policy(it):
+    """The topic never rolls, so nothing is cleaned. About half of the batches have no keys."""
+    # Kafka appends to and subtracts from the text as it was given, so odd spellings are left to test_compaction.py.
+    policies = ["compact", "delete", "compact,delete", "delete,compact"]
+    topic = it.create(it.scratch(), settings={"cleanup.policy": it.choice(policies)})
+    resource = {"ResourceType": TOPIC, "ResourceName": topic}
+    for _ in range(4):
+        produce(it, topic, 0, good_batch(it))
+        it.ask("DeleteRecords", Topics=[{"Name": topic, "Partitions": [{"Offset": -1}]}], TimeoutMs=60_000)
+        value = it.mostly(it.choice(policies), "burn", "Compact")
+        edit = {"Name": "cleanup.policy", "ConfigOperation": it.choice([SET, APPEND, SUBTRACT]), "Value": value}
+        it.ask("IncrementalAlterConfigs", Resources=[resource | {"Configs": [edit]}])
+        it.ask("DescribeConfigs", Resources=[resource | {"ConfigurationKeys": ["cleanup.policy"]}])
 
 
 @step("IncrementalAlterConfigs", times=6)

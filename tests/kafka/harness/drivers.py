@@ -14,7 +14,7 @@ A driver reads one order a line, and ends when its input does.
     committed GROUP TOPIC           delete-group GROUP          allow-reading PRINCIPAL TOPIC   readers TOPIC
 
 Every order but `send` is answered with `ok` and the words that were asked for, or with `error WHY`. `committed` gives
-the sum of the group's positions.
+the sum of the group's positions. A tombstone is read with the value `NULL`.
 """
 
 import functools
@@ -37,6 +37,7 @@ from .waiting import PATIENCE
 CLIENTS = ["java-4.4", "java-3.8", "librdkafka", "franz-go", "sarama", "kafka-go", "kafkajs"]
 # kafka-go has no idempotence, and sarama and KafkaJS leave it off.
 IDEMPOTENT = ["java-4.4", "java-3.8", "librdkafka", "franz-go"]
+NO_VALUE = "NULL"
 JAVA_PROJECTS = {"java-4.4": "kafka", "java-3.8": "older-client"}
 
 

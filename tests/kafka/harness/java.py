@@ -71,8 +71,8 @@ def command(main_class: str, *args: object, log_level: str = "warn") -> list[str
 
 
 def own_command(program: str, main_class: str, *args: object, project: str = "kafka") -> list[str]:
-    """Runs a class whose source is in `java/PROGRAM`."""
-    path = f"{jars(project)}/*:{classes(program, project)}"
+    """Runs a class with those whose sources are in `java/PROGRAM`, and with the resources there."""
+    path = f"{jars(project)}/*:{classes(program, project)}:{CASES / 'java' / program}"
     return [*launcher(project, "warn"), "-cp", path, main_class, *map(str, args)]
 
 

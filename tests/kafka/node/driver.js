@@ -41,7 +41,7 @@ async function join(groupId, topic) {
   member.on(member.events.CRASH, ({ payload }) => say(payload.restart ? "warning" : "fatal", payload.error));
   await member.connect();
   await member.subscribe({ topic, fromBeginning: true });
-  const eachMessage = async ({ partition, message }) => say("read", message.value, partition, message.offset);
+  const eachMessage = async ({ partition, message }) => say("read", message.value ?? "NULL", partition, message.offset);
   member.run({ eachMessage }).catch((error) => say("fatal", error));
 }
 

@@ -76,7 +76,7 @@ class Driver:
             if message.error():
                 say("warning", message.error())
             else:
-                say("read", message.value().decode(), message.partition(), message.offset())
+                say("read", (message.value() or b"NULL").decode(), message.partition(), message.offset())
         consumer.close()
 
     def leave(self) -> None:

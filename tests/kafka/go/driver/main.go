@@ -125,6 +125,9 @@ func settled(value []byte, partition int32, offset int64, err error) {
 }
 
 func read(value []byte, partition int32, offset int64) {
+	if len(value) == 0 {
+		value = []byte("NULL")
+	}
 	out.Printf("read %s %d %d", value, partition, offset)
 }
 

@@ -6,6 +6,7 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.List;
+import java.util.Objects;
 import java.util.Properties;
 import java.util.concurrent.ExecutionException;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
@@ -93,7 +94,8 @@ public final class Driver {
             consumer.subscribe(List.of(topic));
             while (!isLeaving) {
                 for (var record : consumer.poll(Duration.ofMillis(200))) {
-                    say("read " + record.value() + " " + record.partition() + " " + record.offset());
+                    var value = Objects.requireNonNullElse(record.value(), "NULL");
+                    say("read " + value + " " + record.partition() + " " + record.offset());
                 }
             }
         } catch (KafkaException error) {
