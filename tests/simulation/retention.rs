@@ -51,7 +51,10 @@ fn age_counts_from_when_a_record_was_stored_whatever_its_timestamp() {
 #[cfg(debug_assertions)]
 fn a_roll_costs_the_same_however_many_segments_its_range_has() {
     // The replica manager's sweep is left out, since it looks at a fixed number of segments in each interval.
-    let setup = Setup::nodes(2).configure(|_, settings| settings.broker.replica_manager.interval = SECOND * 3600);
+    let setup = Setup::nodes(2).configure(|_, settings| {
+        settings.broker.replica_manager.interval = SECOND * 3600;
+        settings.broker.cleaner.merge_delay = SECOND * 3600;
+    });
     let mut sim = setup.tick(ms(10)).start();
     let topic = sim.create_topic("orders", TopicOptions::new().set("segment.ms", "1ms").set("retention.bytes", "1GiB"));
     let mut visits_in = |rolls| {

@@ -105,7 +105,8 @@ impl Agenda {
             }
             let Some(range) = metadata.range(id) else { continue };
             self.look_at(range, now);
-            let Some(topic) = metadata.topic_by_id(range.topic) else { continue };
+            // The groups' coordinators shed their own small segments, with a checkpoint and a trim.
+            let Some(topic) = metadata.topic_by_id(range.topic).filter(|it| !it.is_internal()) else { continue };
             let changed = metadata.changed_segments(&before, id).filter_map(|it| range.sealed_segment(it.id));
             for small in changed.filter(|sealed| is_small(&topic.settings, sealed)) {
                 self.small_segments.add(small.segment, now + self.merge_delay);

@@ -19,7 +19,6 @@ pub struct PartitionLog<'a> {
     topic: &'a Topic,
     lineage: &'a Lineage,
     number: u32,
-    /// Whether seeks go by the offsets that records once had, and not only by those that compaction has left.
     counts_removed: bool,
 }
 
@@ -86,7 +85,13 @@ impl<'a> PartitionLog<'a> {
     /// The offset of its first record, as near as the metadata can tell, or its end if it has none. Compaction does not
     /// move it (C1).
     pub fn start(self) -> Offset {
-        Self { counts_removed: true, ..self }.seek(Offset(0)).from
+        self.counting_removed().seek(Offset(0)).from
+    }
+
+    /// The same log, in which seeks find the records that compaction has removed too.
+    #[must_use]
+    pub fn counting_removed(self) -> Self {
+        Self { counts_removed: true, ..self }
     }
 
     /// The first segment that may have a record of it at `offset` or later. That is the active one if no other can.

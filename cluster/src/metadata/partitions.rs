@@ -91,7 +91,8 @@ impl Metadata {
     pub(super) fn raise_floors_to_start(&mut self, range: &Range) {
         let expired = range.sealed.iter().take_while(|sealed| sealed.end <= range.start);
         let holdings = expired.flat_map(|sealed| sealed.holdings.iter().flat_map(|holdings| holdings.iter()));
-        let lost = holdings.filter(|holding| holding.records > 0).map(|holding| (holding.partition, holding.end));
+        let lost =
+            holdings.filter(|holding| holding.records > 0).map(|holding| (holding.partition, holding.records_end));
         self.raise_partition_floors(range.topic, lost);
     }
 }

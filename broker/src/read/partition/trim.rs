@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use rangelog_cluster::{Metadata, Range, Topic};
+use rangelog_cluster::{Metadata, PartitionLog, Range, Topic};
 use rangelog_protocol::{
     Error, Offset, Result, TopicId,
     elastic::{Kin, PartitionOffsets},
@@ -69,8 +69,9 @@ impl ReadPath {
 /// Whether each partition has deleted all its records in this range that lie before its offset in `reached`.
 fn is_deleted(metadata: &Metadata, topic: &Topic, range: &Range, kin: &Kin, reached: &PartitionOffsets) -> bool {
     reached.iter().all(|(partition, offset)| {
-        let first_kept =
-            metadata.partition_log(topic.id, partition).and_then(|log| log.seek_in(range, kin, log.floor()));
+        // A trim over a gap would move the partition's start beyond what was asked for.
+        let log = metadata.partition_log(topic.id, partition).map(PartitionLog::counting_removed);
+        let first_kept = log.and_then(|log| log.seek_in(range, kin, log.floor()));
         first_kept.is_none_or(|slice| offset <= slice.from)
     })
 }
