@@ -73,6 +73,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Node {{ $labels.node }} had damaged copies mended. If that recurs, replace its disk."
+      - alert: RangelogRangesUncleanable
+        expr: max by (job, namespace) (rangelog_uncleanable_ranges) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "A compacted topic cannot be cleaned, and keeps growing. `rangelog topic describe` says why."
       - alert: RangelogGroupFallsBehind
         expr: |
           max by (job, namespace, group, topic) (rangelog_group_lag) > 1000

@@ -66,3 +66,15 @@ tests:
       - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
         eval_time: 15m
         exp_samples: [{ labels: '{alertname="RangelogNodeDead",severity="warning"}', value: 1 }]
+
+  - name: a range that cannot be cleaned raises nothing through a restart, and then one warning for all nodes
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="rangelog",instance="1"}', values: 1x60 }
+      - { series: 'rangelog_uncleanable_ranges{job="rangelog",instance="1"}', values: 2x9 0x4 2x45 }
+      - { series: 'rangelog_uncleanable_ranges{job="rangelog",instance="2"}', values: 2x9 0x4 2x45 }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertstate="firing"}', eval_time: 40m, exp_samples: [] }
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples: [{ labels: '{alertname="RangelogRangesUncleanable",severity="warning"}', value: 1 }]

@@ -3,6 +3,7 @@
 mod api;
 mod chaos;
 mod commands;
+mod compaction;
 mod containers;
 mod dashboard;
 mod failures;

@@ -64,8 +64,13 @@ async fn topic(backend: &Backend) -> Arc<Topic> {
 
 /// The values read, and whether the read claimed to have reached the end.
 async fn read(backend: Backend, from: u64, wait: Duration) -> Result<(Vec<String>, bool), ErrorKind> {
-    let request =
-        ReadRequest { topic: topic(&backend).await, positions: vec![(0, Offset(from))], max_bytes: 1 << 20, wait };
+    let request = ReadRequest {
+        topic: topic(&backend).await,
+        positions: vec![(0, Offset(from))],
+        passes: None,
+        max_bytes: 1 << 20,
+        wait,
+    };
     let read =
         backend.reads.read(request).await.and_then(|mut read| read.ranges.remove(0)).map_err(|error| error.kind())?;
     let records = read.batches.iter().flat_map(|batch| batch.records()).map(|record| record.unwrap().1);

@@ -9,6 +9,7 @@ mod disks;
 mod elastic;
 mod failover;
 mod fetches;
+mod gaps;
 mod groups;
 mod horizon;
 mod idle_groups;

@@ -6,7 +6,9 @@
 use std::{sync::Arc, time::Duration};
 
 use rangelog_cluster::{Metadata, Topic};
+use rangelog_peer::RangeId;
 use rangelog_protocol::{Error, Offset, Result, batch::Batch};
+use rangelog_runtime::Sabotage;
 use tokio::time::Instant;
 
 use super::{
@@ -23,6 +25,8 @@ pub struct ReadRequest {
     pub topic: Arc<Topic>,
     /// Range numbers, each with the first offset wanted. Earlier ones have first claim on `max_bytes`.
     pub positions: Vec<(u32, Offset)>,
+    /// The reader's [passes](Metadata::passes), if it must not miss a tombstone (C4).
+    pub passes: Option<u64>,
     /// How much to return. One batch is returned even if it is larger.
     pub max_bytes: usize,
     /// How long to wait for a record when there is none.
@@ -52,12 +56,12 @@ pub struct RangeRead {
 impl ReadPath {
     /// Reads from any number of a topic's ranges.
     pub async fn read(&self, request: ReadRequest) -> Result<Read> {
-        let ReadRequest { mut topic, positions, max_bytes, wait } = request;
+        let ReadRequest { mut topic, positions, passes, max_bytes, wait } = request;
         if positions.iter().any(|&(number, _)| number >= topic.ranges.made()) {
             // The range may have been added through another node a moment ago.
             topic = self.cluster.refresh().await?.topic_by_id(topic.id).ok_or_else(deleted)?.clone();
         }
-        let portion = |(number, at)| Ok(Portion::new(LogReader::of_range(range_id(&topic, number)?, at), usize::MAX));
+        let portion = |(number, at)| Ok(Portion::new(self.reader(range_id(&topic, number)?, at, passes), usize::MAX));
         let portions = positions.into_iter().map(portion).collect::<Result<Vec<_>>>()?;
         let wait = wait.min(MAX_WAIT);
         let is_watching = !wait.is_zero();
@@ -77,8 +81,16 @@ impl ReadPath {
         max_bytes: usize,
     ) -> Result<RangeRead> {
         let positions = vec![(number, from)];
-        let request = ReadRequest { topic: topic.clone(), positions, max_bytes, wait: Duration::ZERO };
+        let request = ReadRequest { topic: topic.clone(), positions, passes: None, max_bytes, wait: Duration::ZERO };
         self.read(request).await?.ranges.swap_remove(0)
+    }
+
+    fn reader(&self, range: RangeId, from: Offset, passes: Option<u64>) -> LogReader {
+        LogReader::of_range(range, from).with_passes(self.unless_sabotaged(passes))
+    }
+
+    pub(super) fn unless_sabotaged(&self, passes: Option<u64>) -> Option<u64> {
+        passes.filter(|_| !self.runtime.sabotaged(Sabotage::HideMissedTombstones))
     }
 
     async fn read_until_due(&self, gathering: &mut Gathering<'_>, topic: &Topic, wait: Duration) -> Result<()> {
@@ -107,6 +119,7 @@ impl ReadPath {
                 // A probe has a time limit of its own.
                 (false, true) => Instant::now() + PATIENCE,
                 _ if gathering.readers().any(LogReader::has_failed) || has_changed(topic, &metadata) => return Ok(()),
+                _ if gathering.readers().any(|reader| has_finished_in_gap(reader, &metadata)) => return Ok(()),
                 _ if !wait.is_zero() && gathering.readers().any(LogReader::has_setback) => arrived + wait.max(PATIENCE),
                 _ if gathering.readers().any(may_recover) => arrived + PATIENCE,
                 _ => arrived + wait,
@@ -152,6 +165,11 @@ impl ReadPath {
         let cause = active.filter(|_| reader.has_setback()).and_then(|it| self.cluster.cut_off_from(&it.replicas));
         in_range(cause.unwrap_or_else(|| error.clone()), metadata, reader.range())
     }
+}
+
+/// Whether a gap has taken the reader to the end of a sealed range. It must not wait, as the children may have records.
+fn has_finished_in_gap(reader: &LogReader, metadata: &Metadata) -> bool {
+    reader.next() > reader.from() && metadata.range(reader.range()).is_some_and(|range| range.active.is_none())
 }
 
 fn has_changed(topic: &Topic, metadata: &Metadata) -> bool {

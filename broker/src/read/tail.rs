@@ -38,6 +38,7 @@ pub struct TailReader {
     fetches: usize,
     /// Counts seeks, so that work which was begun before a range's last one is dropped.
     seeks: u64,
+    passes: Option<u64>,
 }
 
 /// What a range has next.
@@ -76,7 +77,14 @@ impl TailReader {
             work: FuturesUnordered::new(),
             fetches: 0,
             seeks: 0,
+            passes: None,
         }
+    }
+
+    /// Makes the ranges that are sought from now on fail rather than miss a tombstone (C4). They must be of one topic,
+    /// which had had this many passes of compaction when the client began.
+    pub fn set_passes(&mut self, passes: u64) {
+        self.passes = self.reads.unless_sabotaged(Some(passes));
     }
 
     /// Follows `range` from `next`, in place of wherever it was followed from.
@@ -84,7 +92,7 @@ impl TailReader {
         self.seeks += 1;
         let moved = self.tails.get(&range).map(|tail| tail.reader.moved_to(next));
         let tail = Tail {
-            reader: moved.unwrap_or_else(|| LogReader::of_range(range, next)),
+            reader: moved.unwrap_or_else(|| LogReader::of_range(range, next)).with_passes(self.passes),
             since: self.seeks,
             is_fetching: false,
             is_backing_off: false,

@@ -8,7 +8,7 @@ use std::{
     future::poll_fn,
     mem,
     pin::pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
     time::Duration,
 };
@@ -103,6 +103,7 @@ impl Driver {
             // A node that lags must not take back ranges that another has shown, or keys would move to and fro.
             let routes = Routes(routes);
             if routes.version() >= self.routes.version() {
+                self.shared.needs_keys.store(routes.0.needs_keys, Relaxed);
                 self.shared.outbox.lock().routes = routes.clone();
                 self.routes = routes;
                 self.forget_sealed_ranges();

@@ -13,13 +13,16 @@ mod send_window;
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll},
 };
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use rangelog_protocol::{ErrorKind, Result, api, batch::Compression};
+use rangelog_protocol::{ErrorKind, Result, api, batch::Compression, topic::keyless_refusal};
 use tokio::sync::{Notify, Semaphore};
 
 use self::{
@@ -88,6 +91,8 @@ impl ProducerBuilder {
             room: Semaphore::new(self.buffer_bytes as usize),
             wake: Notify::new(),
             buffer_bytes: self.buffer_bytes,
+            needs_keys: AtomicBool::new(routes.0.needs_keys),
+            client: self.client.clone(),
             topic: self.topic,
         });
         tokio::spawn(Driver::new(&self.client, shared.clone(), routes, self.compression).run());
@@ -108,7 +113,10 @@ struct Handle(Arc<Shared>);
 
 /// What senders and the driver share.
 struct Shared {
+    client: Client,
     topic: String,
+    /// Whether the topic was compacted when it was last heard of.
+    needs_keys: AtomicBool,
     outbox: Mutex<Outbox>,
     /// A permit per byte of the buffer. The driver gives them back as batches are settled.
     room: Semaphore,
@@ -121,6 +129,7 @@ impl Producer {
     /// drop it and call [`Producer::flush`] later. An error here means that the record was not queued.
     pub async fn send(&self, record: Record) -> Result<Delivery> {
         let record = Outgoing::new(record)?;
+        self.check_keys(std::slice::from_ref(&record)).await?;
         let permits = self.reserve(record.cost()).await;
         let mut outbox = self.shared().outbox.lock();
         outbox.check(&record)?;
@@ -134,6 +143,7 @@ impl Producer {
     /// Queues records at one stroke, so that they share as few batches as they can. All are queued, or none is.
     pub async fn send_all(&self, records: impl IntoIterator<Item = Record>) -> Result<Vec<Delivery>> {
         let records = records.into_iter().map(Outgoing::new).collect::<Result<Vec<_>>>()?;
+        self.check_keys(&records).await?;
         let permits = self.reserve(records.iter().map(Outgoing::cost).sum()).await;
         let mut outbox = self.shared().outbox.lock();
         records.iter().try_for_each(|record| outbox.check(record))?;
@@ -159,6 +169,21 @@ impl Producer {
             flushed = flushed.and(settled(outcome.await).map(drop));
         }
         self.shared().outbox.lock().take_failure().map_or(flushed, Err)
+    }
+
+    /// Refuses a record without a key here, so that it does not fail the others of its batch. A node is asked first, since
+    /// a producer that sends nothing would never hear that the topic is no longer compacted.
+    async fn check_keys(&self, records: &[Outgoing]) -> Result<()> {
+        let Shared { client, topic, needs_keys, .. } = self.shared();
+        if !needs_keys.load(Relaxed) || records.iter().all(Outgoing::has_key) {
+            return Ok(());
+        }
+        let request = api::GetRoutesRequest { topic: topic.clone(), create: false };
+        if Box::pin(client.query(attempt!(log.get_routes(request)))).await?.needs_keys {
+            return Err(keyless_refusal(topic));
+        }
+        needs_keys.store(false, Relaxed);
+        Ok(())
     }
 
     /// Whatever is larger than the whole buffer waits until it has the buffer to itself.

@@ -42,6 +42,10 @@ impl Outgoing {
         Ok(Self { len_alone: BatchBuilder::len_alone(&record), record, range })
     }
 
+    pub(super) fn has_key(&self) -> bool {
+        self.record.key.is_some()
+    }
+
     /// About how much of the buffer it takes.
     pub(super) fn cost(&self) -> usize {
         self.len_alone - HEADER_LEN
@@ -88,7 +92,7 @@ impl Outbox {
 
     /// Refuses what the node would, so that a bad record fails alone.
     pub(super) fn check(&self, record: &Outgoing) -> Result<()> {
-        record.range.map_or(Ok(()), |range| self.routes.check(range, record.record.key.is_some()))?;
+        record.range.map_or(Ok(()), |range| self.routes.check(range, record.has_key()))?;
         let limit = self.routes.max_batch_bytes();
         if record.len_alone <= limit {
             return Ok(());

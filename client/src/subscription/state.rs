@@ -138,9 +138,10 @@ impl State {
     }
 
     fn on_opened(&mut self, api::Opened { cursor, member, resumed }: api::Opened) -> Result<()> {
-        if self.cursor.is_none() {
-            self.cursor = Some(cursor.parse()?);
-        }
+        // The node may have found that a cursor can go on with more passes.
+        let opened: Cursor = cursor.parse()?;
+        let passes = opened.passes();
+        self.cursor.get_or_insert(opened).set_passes(passes);
         self.request.membership.iter_mut().for_each(|membership| membership.replaces.clone_from(&member));
         let gone = self.holds.extract_if(.., |range, _| resumed.binary_search(range).is_err());
         for (range, hold) in gone.filter(|(_, hold)| hold.acknowledged > hold.committed) {

@@ -22,6 +22,7 @@ mod partitions;
 mod queues;
 mod quotas;
 mod ranges;
+mod reading;
 mod replacement;
 #[cfg(test)]
 mod replacement_tests;

@@ -75,6 +75,9 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
             cx.set_position(TopicId(topic), range, Offset(offset));
             kind.on_reset(cx, TopicId(topic), range);
         }
+        if let Some(first) = request.positions.first().filter(|_| request.is_whole || request.begins_again) {
+            kind.on_topic_reset(cx, TopicId(first.topic), request.begins_again);
+        }
         Ok(reply)
     };
     let moved = match (group.with_idle(reset), request.create) {

@@ -1,12 +1,14 @@
 //! Counts the records that a group has yet to read.
 //!
 //! In an elastic topic, Kafka's clients stand at an offset in each partition. A range's lag is then what its partitions
-//! have in it past those offsets, so the lags add up to what Kafka's own tools show.
+//! have in it past those offsets, so the lags add up to what Kafka's own tools show, unless there are gaps: those tools
+//! count offsets.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use rangelog_cluster::{Metadata, PartitionLog, Range, SealedSegment, Topic};
+use rangelog_cluster::{Holding, Metadata, PartitionLog, Range, SealedSegment, Topic};
+use rangelog_peer::RangeId;
 use rangelog_protocol::{
     Offset, Result,
     elastic::{Kin, PartitionOffsets},
@@ -80,9 +82,10 @@ impl Delivery {
             if is_read_by_partition(topic, GroupKind::of(table), positions().map(|(number, _)| number)) {
                 return (topic, Estimate::ByPartition(positions().collect()));
             }
-            let ranges = topic.ranges.iter().map(|(range, id)| {
-                lag(position(range), metadata.start_of(topic, range), horizons.get(id).unwrap_or_default().commit)
-            });
+            let ranges = topic
+                .ranges
+                .iter()
+                .map(|(range, id)| lag(metadata, id, position(range), horizons.get(id).unwrap_or_default().commit));
             (topic, Estimate::Records(ranges.sum()))
         })
     }
@@ -138,7 +141,7 @@ impl Delivery {
         }));
         let lag_in = |(number, kin): (u32, &Kin)| {
             let readers = Vec::from_iter(partitions.overlapping(kin.span).map(|partition| readers[partition as usize]));
-            Some((number, unread(metadata.range_of(topic, number)?, kin, &readers)))
+            Some((number, unread(metadata.range_of(topic, number)?, kin, &readers, metadata.may_have_gaps(topic))))
         };
         topic.lineage.iter().flat_map(|lineage| lineage.iter()).filter_map(lag_in).collect()
     }
@@ -153,13 +156,13 @@ pub(super) fn is_read_by_partition(
     topic.lineage.is_some() && (kind == Some(GroupKind::Classic) || numbers.any(|it| partition_of(it).is_some()))
 }
 
-/// Records that retention has removed are not waiting for anybody.
-pub(super) fn lag(committed: Option<Offset>, start: Offset, end: Offset) -> u64 {
-    end.0.saturating_sub(committed.unwrap_or(start).max(start).0)
+/// Records that retention or compaction has removed are not waiting for anybody.
+pub(super) fn lag(metadata: &Metadata, range: RangeId, committed: Option<Offset>, end: Offset) -> u64 {
+    metadata.range(range).map_or(0, |range| metadata.records_from(range, committed.unwrap_or_default(), end))
 }
 
 /// The records of a range that lie past the positions in its partitions. Unlabelled segments come before the others.
-fn unread(range: &Range, kin: &Kin, readers: &[InPartition]) -> u64 {
+fn unread(range: &Range, kin: &Kin, readers: &[InPartition], may_have_gaps: bool) -> u64 {
     let start = range.start + kin.shift;
     let unlabelled = range.sealed.iter().take_while(|sealed| !sealed.is_labelled);
     let unlabelled = unlabelled.map(|sealed| unread_unlabelled(sealed, kin, start, readers));
@@ -170,11 +173,26 @@ fn unread(range: &Range, kin: &Kin, readers: &[InPartition]) -> u64 {
         let sealed = first_labelled.zip(range.sealed.last());
         let sealed = sealed.map(|(first, last)| log.bounds_in(kin, first).start..log.bounds_in(kin, last).end);
         let from = sealed.as_ref().or(active.as_ref())?.start;
-        Some(lag(Some(position), from, active.or(sealed)?.end))
+        let offsets = active.or(sealed)?.end.0.saturating_sub(position.max(from).0);
+        Some(offsets.saturating_sub(if may_have_gaps { removed_after(range, kin, log, position) } else { 0 }))
     });
     // In an active segment without labels, all partitions share one series of offsets.
     let is_shared = range.active.as_ref().is_some_and(|active| active.partition_bases.is_none());
     unlabelled.sum::<u64>() + if is_shared { rest.max().unwrap_or(0) } else { rest.sum() }
+}
+
+/// How many of a partition's offsets from `position` on are known to have no record, in a range's labelled segments.
+fn removed_after(range: &Range, kin: &Kin, log: PartitionLog, position: Offset) -> u64 {
+    let later = range.sealed.after(|sealed| !sealed.is_labelled || log.bounds_in(kin, sealed).end <= position);
+    let removed = |holding: Holding| {
+        let from = holding.first.max(position);
+        holding.end.0.saturating_sub(from.0) - records_from(holding, from)
+    };
+    later.map(|sealed| removed(log.holding_in(kin, sealed))).sum()
+}
+
+fn records_from(holding: Holding, from: Offset) -> u64 {
+    holding.records.min(holding.records_end.0.saturating_sub(from.0))
 }
 
 /// The unread records of a segment without labels. The count is never low. It is exact after the segment's census,
@@ -185,10 +203,10 @@ fn unread_unlabelled(sealed: &SealedSegment, kin: &Kin, start: Offset, readers: 
     for InPartition { log, position, .. } in readers {
         let holding = log.holding_in(kin, sealed);
         let from = start.max(holding.first).max(*position);
-        if from < holding.end {
-            records += holding.records.min(holding.end.0 - from.0);
+        if from < holding.records_end {
+            records += records_from(holding, from);
             earliest = earliest.min(from);
         }
     }
-    records.min(sealed.end.0 + kin.shift - earliest.0)
+    records.min(sealed.end.0 + kin.shift - earliest.0).min(sealed.records())
 }

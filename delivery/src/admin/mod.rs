@@ -161,10 +161,10 @@ impl Delivery {
         positions: Positions,
     ) -> Vec<GroupRange> {
         let ends = self.0.reads.end_offsets(topic, &Vec::from_iter(topic.ranges.numbers())).await;
-        let ranges = topic.ranges.numbers().zip(ends).map(|(range, end)| {
+        let ranges = topic.ranges.iter().zip(ends).map(|((range, id), end)| {
             let committed = positions.get(&range).copied();
             let end = end.ok();
-            let lag = end.map(|end| lag(committed, metadata.start_of(topic, range), end));
+            let lag = end.map(|end| lag(metadata, id, committed, end));
             GroupRange { topic: topic.name.clone(), range, committed, end, lag, holder: None }
         });
         let mut ranges = Vec::from_iter(ranges);

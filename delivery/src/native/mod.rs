@@ -5,6 +5,7 @@
 //! after it was asked. An acknowledgement names its grant, so one from an earlier holder is refused.
 
 mod assign;
+mod passes;
 mod state;
 mod stored;
 mod unreported;

@@ -17,6 +17,7 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     LEASE,
     assign::{Hold, MemberId, plan},
+    passes,
     stored::{self, Row},
     unreported,
 };
@@ -77,7 +78,7 @@ impl Native {
                 }
                 // Members sort first. A hold can be without its member only after a loss that an operator accepted.
                 Row::Hold { topic, range, .. } => stored::remove_hold(cx, topic, range),
-                Row::Unreported { .. } => {}
+                Row::Unreported { .. } | Row::Passes { .. } => {}
             }
         }
         group.on_topics_changed(cx);
@@ -91,7 +92,7 @@ impl Native {
             match row.expect("the table has been checked") {
                 Row::LastGrant(grant) => last_grant = Some(grant),
                 Row::Member { .. } | Row::Hold { .. } => return None,
-                Row::Unreported { .. } => {}
+                Row::Unreported { .. } | Row::Passes { .. } => {}
             }
         }
         Some(Self { last_grant, ..Self::default() })
@@ -122,6 +123,12 @@ impl Native {
         if !cx.has_topic(topic) {
             cx.add_topic(topic);
             request.initial.iter().for_each(|it| cx.set_position(topic, it.range, Offset(it.offset)));
+            match request.passes {
+                Some(inherited) => passes::inherit(cx, topic, inherited),
+                None => passes::begin(cx, topic),
+            }
+        } else if request.replaces.is_none() && !self.members.values().any(|member| member.topic == topic) {
+            passes::renew(cx, topic);
         }
         Row::Member { id, topic, host: request.host.clone() }.put(cx);
         self.members.insert(id, Member::new(topic, request.host.clone(), cx));
@@ -156,7 +163,7 @@ impl Native {
         let version = *member.version.borrow();
         let ranges = self.held_by(id).map(holding).collect();
         let awaits_more = member.is_short || self.may_inherit(id, member);
-        Ok(Holdings { epoch: cx.epoch(), version, ranges, awaits_more, passes: 0 })
+        Ok(Holdings { epoch: cx.epoch(), version, ranges, awaits_more, passes: passes::of(cx, member.topic) })
     }
 
     /// Whether the topic is shared with a member that has given no sign of life since this one joined. It may have been
@@ -182,6 +189,9 @@ impl Native {
         let finishes =
             |it: &&GrantOffset| lineage.is_some_and(|lineage| !lineage.has_more(it.range, Offset(it.offset)));
         let has_finished = held.iter().any(finishes);
+        if !held.is_empty() {
+            passes::on_commit(cx, topic);
+        }
         for &GrantOffset { range, offset, .. } in held {
             // A request that was given up on may still arrive after its successor.
             if !unreported::commit(cx, topic, range, Offset(offset))
@@ -318,6 +328,10 @@ impl Kind for Native {
 
     fn on_reset(&mut self, cx: &mut Context, topic: TopicId, _: u32) {
         self.rebalance(cx, topic);
+    }
+
+    fn on_topic_reset(&mut self, cx: &mut Context, topic: TopicId, begins_again: bool) {
+        if begins_again { passes::begin(cx, topic) } else { passes::inherit(cx, topic, 0) }
     }
 }
 

@@ -6,6 +6,7 @@
 //! 2 | topic | range    who holds it
 //! 3 | topic            see `removals`
 //! 4 | topic | range    from format level 2: the offsets that were lost with a removed range, until a member is told
+//! 5 | topic            from format level 2: see `passes`
 //! ```
 
 use std::ops::Range;
@@ -25,6 +26,7 @@ const LAST_GRANT: u8 = 0;
 const MEMBER: u8 = 1;
 const HOLD: u8 = 2;
 const UNREPORTED: u8 = 4;
+const PASSES: u8 = 5;
 
 #[derive(Message)]
 struct StoredMember {
@@ -52,12 +54,22 @@ struct StoredOffsets {
     end: u64,
 }
 
+#[derive(Message)]
+struct StoredPasses {
+    #[prost(uint64, tag = "1")]
+    passes: u64,
+    /// No member has acknowledged anything since the group began the topic.
+    #[prost(bool, tag = "2")]
+    is_unread: bool,
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Row {
     LastGrant(u64),
     Member { id: MemberId, topic: TopicId, host: String },
     Hold { topic: TopicId, range: u32, hold: Hold },
     Unreported { topic: TopicId, range: u32, offsets: Range<Offset> },
+    Passes { topic: TopicId, passes: u64, is_unread: bool },
 }
 
 impl Row {
@@ -73,6 +85,9 @@ impl Row {
             Self::Unreported { topic, range, offsets } => {
                 let offsets = StoredOffsets { start: offsets.start.0, end: offsets.end.0 };
                 table.put(&range_key(UNREPORTED, topic, range), offsets.encode_to_vec());
+            }
+            Self::Passes { topic, passes, is_unread } => {
+                table.put(&topic_key(PASSES, topic), StoredPasses { passes, is_unread }.encode_to_vec());
             }
         }
     }
@@ -93,6 +108,10 @@ impl Row {
                 let StoredOffsets { start, end } = decode_whole(value).ok()?;
                 let topic = TopicId(key.try_get_u64().ok()?);
                 Self::Unreported { topic, range: key.try_get_u32().ok()?, offsets: Offset(start)..Offset(end) }
+            }
+            PASSES => {
+                let StoredPasses { passes, is_unread } = decode_whole(value).ok()?;
+                Self::Passes { topic: TopicId(key.try_get_u64().ok()?), passes, is_unread }
             }
             _ => return None,
         };
@@ -125,6 +144,17 @@ fn unreported_under<'a>(
     })
 }
 
+/// A topic's passes, and whether it is unread.
+pub(super) fn passes(table: &Table, topic: TopicId) -> Option<(u64, bool)> {
+    let stored = table.get(&topic_key(PASSES, topic))?;
+    let StoredPasses { passes, is_unread } = decode_whole(&stored[..]).expect("the table has been checked");
+    Some((passes, is_unread))
+}
+
+pub(super) fn remove_passes(table: &mut Table, topic: TopicId) {
+    table.remove(&topic_key(PASSES, topic));
+}
+
 /// Refuses an entry that this release cannot read whole.
 pub(crate) fn check(table: &Table) -> Result<()> {
     rows(table).try_for_each(|row| row.map(drop))
@@ -142,10 +172,13 @@ pub(super) fn remove_unreported(table: &mut Table, topic: TopicId, range: u32) {
     table.remove(&range_key(UNREPORTED, topic, range));
 }
 
-/// Removes what is known of losses in the topics that have left the table.
+/// Removes what is known of losses and passes in the topics that have left the table.
 pub(super) fn drop_deleted(table: &mut Table) {
     let deleted = Vec::from_iter(unreported_under(table, &[UNREPORTED]).filter(|&(topic, ..)| !table.has_topic(topic)));
     deleted.into_iter().for_each(|(topic, range, _)| remove_unreported(table, topic, range));
+    let topics = table.entries(&[PASSES]).filter_map(|(key, _)| key.last_chunk().copied().map(u64::from_be_bytes));
+    let deleted = Vec::from_iter(topics.map(TopicId).filter(|&topic| !table.has_topic(topic)));
+    deleted.into_iter().for_each(|topic| remove_passes(table, topic));
     removals::drop_deleted(table);
 }
 
@@ -189,6 +222,7 @@ mod tests {
             (b"\x03\x03", b""),
             (b"\x03\x03\0\0\0\0\0\0\0\x01", b"\0"),
             (b"\x03\x04\0\0\0\0\0\0\0\x01\0\0\0\0", b"\x18\x01"),
+            (b"\x03\x05\0\0\0\0\0\0\0\x01", b"\x18\x01"),
             (b"\x03\x00", b"\0\0\0\0\0\0\0\0\0"),
             (b"\x03\x01\0\0\0\0\0\0\0\0", b"\x18\x01"),
             (b"\x03\x01\0\0\0\0\0\0\0\0\0", b""),

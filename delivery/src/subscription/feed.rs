@@ -22,6 +22,7 @@ pub(super) struct Feed {
     reads: Arc<ReadPath>,
     pub topic: Arc<Topic>,
     tail_reader: TailReader,
+    passes: u64,
     followed: BTreeMap<RangeId, Followed>,
     unsent: Option<Unsent>,
     /// Its offsets in an elastic topic that it follows outside a group, with finished ranges that wait to merge.
@@ -42,6 +43,8 @@ struct Unsent {
 pub(super) enum Fed {
     /// With the memory that they may take up until they have been sent.
     Records(Pushed, Grant),
+    /// This range has no more records before this offset.
+    Gap(u32, Offset),
     News(Option<Event>),
 }
 
@@ -69,11 +72,23 @@ impl Feed {
             reads: reads.clone(),
             topic,
             tail_reader: TailReader::new(reads),
+            passes: 0,
             followed: BTreeMap::new(),
             unsent: None,
             frontier: None,
             may_advance: false,
         }
+    }
+
+    pub fn passes(&self) -> u64 {
+        self.passes
+    }
+
+    /// Says how many passes of compaction the topic had had when the subscriber, or its group, began it (C4).
+    pub fn set_passes(&mut self, passes: u64) {
+        assert!(self.followed.is_empty(), "ranges that are followed already would keep the earlier passes");
+        self.passes = passes;
+        self.tail_reader.set_passes(passes);
     }
 
     pub fn start_of(&self, number: u32) -> Offset {
@@ -121,6 +136,12 @@ impl Feed {
         let entered = Vec::from_iter(entered.map(|(&number, &next)| (number, next)));
         self.frontier = Some(frontier);
         Ok((!entered.is_empty()).then_some(Event::Moved { left, entered }))
+    }
+
+    /// Whether its frontier stands at the end of a sealed range.
+    pub fn has_finished(&self, number: u32) -> bool {
+        let next = self.frontier.as_ref().and_then(|frontier| frontier.get(&number));
+        next.zip(self.topic.lineage.as_ref()).is_some_and(|(&next, lineage)| !lineage.has_more(number, next))
     }
 
     fn note_progress(&mut self, number: u32, next: Offset) {
@@ -209,11 +230,11 @@ impl Feed {
         };
         match self.unsent {
             Some(_) => self.cut(window, wants_batches).await,
-            None => self.fetch(window.fetch_bytes()).await.map(Fed::News),
+            None => self.fetch(window.fetch_bytes()).await,
         }
     }
 
-    async fn fetch(&mut self, max_bytes: usize) -> Result<Option<Event>> {
+    async fn fetch(&mut self, max_bytes: usize) -> Result<Fed> {
         let (id, tailed) = self.tail_reader.next(max_bytes).await;
         let &Followed { number, next, if_deleted } = &self.followed[&id];
         let metadata = self.cluster.metadata();
@@ -222,12 +243,15 @@ impl Feed {
             Ok(Tailed { batches, next }) if batches.is_empty() => {
                 self.followed.get_mut(&id).expect("it was just seen").next = next;
                 self.note_progress(number, next);
+                return Ok(Fed::Gap(number, next));
             }
             Ok(Tailed { batches, .. }) => self.unsent = Some(Unsent { range: id, batches, cutting: None }),
             Err(error) if let Some(start) = error.log_start().map(Offset).filter(|_| if_deleted != IfDeleted::Fail) => {
                 self.follow(number, start, if_deleted);
                 self.note_progress(number, start);
-                return Ok((if_deleted == IfDeleted::SkipAndTell).then_some(Event::Skipped(number, next..start)));
+                return Ok(Fed::News(
+                    (if_deleted == IfDeleted::SkipAndTell).then_some(Event::Skipped(number, next..start)),
+                ));
             }
             Err(_) if let Some(topic) = without_range.filter(|_| self.frontier.is_some()) => {
                 self.follow_changes(topic.clone())
@@ -236,7 +260,7 @@ impl Feed {
                 self.stop(number);
                 let end = [topic, &self.topic].into_iter().find_map(|topic| topic.lineage.as_ref()?.end_of(number));
                 if if_deleted == IfDeleted::SkipAndTell {
-                    return Ok(end.filter(|&end| end > next).map(|end| Event::Skipped(number, next..end)));
+                    return Ok(Fed::News(end.filter(|&end| end > next).map(|end| Event::Skipped(number, next..end))));
                 }
                 if if_deleted == IfDeleted::Fail && end.is_none_or(|end| end > next) {
                     let why = format!("offset {next} has been removed, and so has the whole range");
@@ -245,7 +269,7 @@ impl Feed {
             }
             Err(error) => return Err(self.in_range(number, error)),
         }
-        Ok(None)
+        Ok(Fed::News(None))
     }
 
     /// Takes what `window` has room for, of what has been fetched.

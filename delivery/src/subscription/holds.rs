@@ -28,7 +28,7 @@ struct Held {
     committed: Offset,
     /// The records from `sent` up to here are gone, and an event that says so has been queued.
     skipped_to: Offset,
-    /// As `skipped_to`, for the events that have gone out.
+    /// As `skipped_to`, for the events that have gone out, and for gaps, which need none.
     told_to: Offset,
     phase: Phase,
 }
@@ -134,6 +134,13 @@ impl Holds {
             held.told_to = start.min(held.skipped_to);
             held.pass_skipped();
         }
+    }
+
+    /// Notes that there are no more records before `end`. The position goes there once all that was sent is acknowledged,
+    /// since the subscriber has no record to acknowledge it by (V1).
+    pub fn on_gap(&mut self, range: u32, end: Offset) {
+        self.on_skipped(range, end);
+        self.on_told(range, end);
     }
 
     /// Gives the answer, unless that must wait for the coordinator.
@@ -304,6 +311,19 @@ mod tests {
         assert_eq!(refusal(holds.acknowledge(at(11))), Some(ErrorKind::InvalidArgument));
         assert_eq!(refusal(holds.acknowledge(HeldOffset { grant: 6, ..at(5) })), Some(ErrorKind::RangeLost));
         assert_eq!(holds.request(), None);
+    }
+
+    #[test]
+    fn a_position_passes_a_gap_once_the_last_record_before_it_is_acknowledged() {
+        let now = Instant::now();
+        let mut holds = Holds::default();
+        hear(&mut holds, false, now);
+        holds.on_sent(0, Offset(10));
+        holds.on_gap(0, Offset(50));
+        for (acknowledged, committed) in [(9, 9), (10, 50)] {
+            assert_eq!(holds.acknowledge(at(acknowledged)), None);
+            assert_eq!(ask_coordinator(&mut holds, now), [Event::Committed(at(committed))]);
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use rangelog_peer::messages::{
     GroupOffset, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
     NativeLeaveRequest,
 };
-use rangelog_protocol::{ErrorKind, Offset, Result, cursor::Cursor};
+use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, cursor::Cursor};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Event, HeldOffset, Joining, holds::Holds};
@@ -33,6 +33,8 @@ pub(super) struct Member {
     /// A state of the topic that has every range which the member holds.
     pub topic: Arc<Topic>,
     pub holds: Holds,
+    /// The group's passes in the topic, which do not change while it has members there.
+    pub passes: u64,
     lease_ends: Instant,
     awaits_more: bool,
     /// Holdings wait here while acknowledgements are being stored, so that those are answered before a range is lost.
@@ -57,7 +59,7 @@ impl Member {
         start: &Cursor,
         joining: Joining,
     ) -> Result<(Self, Vec<Event>)> {
-        let Joining { group, host, replaces, resume } = joining;
+        let Joining { group, host, replaces, resume, has_cursor } = joining;
         if host.len() > MAX_HOST_BYTES {
             return Err(ErrorKind::InvalidArgument.error(format!("a host may have at most {MAX_HOST_BYTES} bytes")));
         }
@@ -71,6 +73,8 @@ impl Member {
         let initial =
             initial.into_iter().map(|(range, Offset(offset))| GroupOffset { topic: topic.id.0, range, offset });
         let id = delivery.0.runtime.random();
+        let may_send_passes = delivery.0.cluster.metadata().format_level() >= FormatLevel::TWO;
+        let passes = (has_cursor && may_send_passes).then_some(start.passes());
         let request = NativeJoinRequest {
             group,
             member: id,
@@ -78,7 +82,7 @@ impl Member {
             host,
             replaces,
             initial: initial.collect(),
-            passes: None,
+            passes,
         };
 
         let asked = Instant::now();
@@ -91,6 +95,7 @@ impl Member {
             id,
             topic,
             holds: Holds::default(),
+            passes: holdings.passes,
             lease_ends: asked + LEASE,
             awaits_more: false,
             unapplied: None,
@@ -197,9 +202,11 @@ fn heartbeat(
     .boxed()
 }
 
-/// The topic with every range of `holdings`. The coordinator may have heard of new ranges before this node.
+/// The topic with every range of `holdings`. The coordinator may have heard of new ranges before this node, or of
+/// passes, whose removed records the member must not be sent.
 async fn covering(delivery: &Delivery, topic: Arc<Topic>, holdings: &Holdings) -> Result<Arc<Topic>> {
-    if holdings.ranges.iter().all(|held| held.range < topic.ranges.made()) {
+    let has_passes = holdings.passes <= delivery.0.cluster.metadata().passes(topic.id);
+    if has_passes && holdings.ranges.iter().all(|held| held.range < topic.ranges.made()) {
         return Ok(topic);
     }
     let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));

@@ -46,6 +46,8 @@ pub struct Joining {
     pub replaces: Option<String>,
     /// How far that stream had come, in the ranges that are taken over from it.
     pub resume: Vec<HeldOffset>,
+    /// Whether the subscription's start goes on from an earlier reader, and is not a new beginning.
+    pub has_cursor: bool,
 }
 
 /// An offset in a range, with the grant under which a member holds that range.

@@ -112,12 +112,14 @@ impl Delivery {
             topic_changes,
             cut_off,
         };
+        subscription.feed.set_passes(start.passes());
         let mut events = vec![Event::Opened { member: None, resumed: Vec::new() }];
         match target {
             Target::All => subscription.feed.follow_all(&start),
             Target::Range(number) => subscription.feed.follow_alone(number, start.position(number)),
             Target::Group(joining) => {
                 let (member, first) = Member::join(self, &topic, &start, joining).await?;
+                subscription.feed.set_passes(member.passes);
                 subscription.member = Some(Box::new(member));
                 events = first;
             }
@@ -140,6 +142,11 @@ impl Delivery {
 }
 
 impl Subscription {
+    /// The passes that its cursors are to carry: those that it began with, or else its group's.
+    pub fn passes(&self) -> u64 {
+        self.feed.passes()
+    }
+
     /// Obeys `commands`, and sends what `translate` makes of each event, until the stream is over. With an event comes
     /// the memory that it may take up, which is to be kept until the subscriber has taken it.
     ///
@@ -203,6 +210,7 @@ impl Subscription {
                 Some(()) = OptionFuture::from(throttled) => {}
                 fed = self.feed.next(window, self.wants_batches) => match fed {
                     Ok(Fed::Records(pushed, memory)) => self.push(pushed, memory)?,
+                    Ok(Fed::Gap(range, end)) => self.pass_gap(range, end)?,
                     Ok(Fed::News(event)) => self.tell(event)?,
                     // Another node can go on from here.
                     Err(error) if error.kind().is_transient() => return Err(error),
@@ -246,6 +254,13 @@ impl Subscription {
             pushed.grant = member.holds.on_sent(pushed.range, pushed.next);
         }
         self.tell([Event::Pushed(pushed)])
+    }
+
+    /// A gap is not told of, except where a cursor needs it to finish a range that may stay in its frontier.
+    fn pass_gap(&mut self, range: u32, end: Offset) -> Result<()> {
+        self.member.iter_mut().for_each(|member| member.holds.on_gap(range, end));
+        let moved = || Event::Moved { left: vec![range], entered: vec![(range, end)] };
+        self.tell(self.feed.has_finished(range).then(moved))
     }
 
     fn obey(&mut self, Command { credit, acknowledge, release }: Command) -> Result<()> {

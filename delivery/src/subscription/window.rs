@@ -100,7 +100,8 @@ impl Window {
             if !self.has_room_after(pushed.cost) {
                 break;
             }
-            pushed.cost.records += batch.end_offset().0 - batch.base_offset().max(from).0;
+            // A batch with gaps would have to be inflated to tell how many of its records lie before `from`.
+            pushed.cost.records += (batch.end_offset().0 - batch.base_offset().max(from).0).min(batch.count().into());
             pushed.cost.bytes += batch.bytes().len() as u64;
             pushed.next = batch.end_offset();
             pushed.batches.push(batch.clone());
@@ -179,6 +180,15 @@ mod tests {
     fn a_batch_goes_whole_and_is_charged_for_the_records_that_are_wanted() {
         let pushed = Window::new(Some(1), None).unwrap().cut_batches(&batches(), Offset(1));
         assert_eq!((pushed.batches.len(), pushed.cost.records, pushed.next), (1, 2, Offset(3)));
+    }
+
+    #[test]
+    fn a_gap_in_a_batch_takes_nothing_of_the_window() {
+        let mut sparse = bytes_at(0);
+        sparse[23..27].copy_from_slice(&999_u32.to_be_bytes()); // The last offset's delta.
+        let batches = [sparse, bytes_at(1000)].map(|bytes| Batch::from_trusted(bytes.into()).unwrap());
+        let pushed = Window::new(Some(4), None).unwrap().cut_batches(&batches, Offset(0));
+        assert_eq!((pushed.cost.records, pushed.next), (6, Offset(1003)));
     }
 
     #[test]

@@ -93,11 +93,12 @@ impl Frontend {
         out: &mpsc::Sender<Box<Encoded>>,
     ) -> Result<Option<(Box<Subscription>, Translator)>> {
         let window = Window::new(open.window_records, open.window_bytes)?;
-        let target = target(open.membership.take(), open.range, who)?;
+        let has_cursor = matches!(open.from, Some(From::Cursor(_)));
+        let target = target(open.membership.take(), open.range, has_cursor, who)?;
         self.cluster.readiness()?;
 
         // A cursor can only be of a topic that has existed.
-        if open.wait_for_topic && !matches!(open.from, Some(From::Cursor(_))) && self.lacks(&open.topic).await? {
+        if open.wait_for_topic && !has_cursor && self.lacks(&open.topic).await? {
             _ = out.send(encoded(Wire::Waiting(api::Notice {}), Grant::default())).await;
             tokio::select! {
                 biased;
@@ -125,10 +126,11 @@ impl Frontend {
         }
 
         // In a group, the cursor follows the group's positions, which arrive as each range is assigned.
-        let cursor = if matches!(target, Target::Group(_)) { start.at_start() } else { start.clone() };
+        let mut cursor = if matches!(target, Target::Group(_)) { start.at_start() } else { start.clone() };
         let request =
             Subscribe { topic, start, target, window, wants_batches: open.batches, reports_end: open.report_end };
         let subscription = Box::new(Box::pin(self.delivery.subscribe(request)).await?);
+        cursor.set_passes(subscription.passes());
         Ok(Some((subscription, Translator { cursor, omits_cursors: open.omit_cursors })))
     }
 
@@ -147,7 +149,12 @@ fn encoded(event: Wire, memory: Grant) -> Box<Encoded> {
     Box::new(Encoded::new(&api::SubscribeResponse { event: Some(event) }, memory))
 }
 
-fn target(membership: Option<api::Membership>, range: Option<u32>, who: &Principal) -> Result<Target> {
+fn target(
+    membership: Option<api::Membership>,
+    range: Option<u32>,
+    has_cursor: bool,
+    who: &Principal,
+) -> Result<Target> {
     let Some(api::Membership { group, replaces, resume, host }) = membership else {
         return Ok(range.map_or(Target::All, Target::Range));
     };
@@ -158,7 +165,7 @@ fn target(membership: Option<api::Membership>, range: Option<u32>, who: &Princip
     let host = if host.is_empty() { who.address().to_string() } else { host };
     let replaces = Some(replaces).filter(|name| !name.is_empty());
     let resume = resume.into_iter().map(held).collect();
-    Ok(Target::Group(Joining { group, host, replaces, resume }))
+    Ok(Target::Group(Joining { group, host, replaces, resume, has_cursor }))
 }
 
 fn command(api::SubscribeRequest { open, credit, acknowledge, release }: api::SubscribeRequest) -> Result<Command> {

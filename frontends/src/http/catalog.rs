@@ -38,6 +38,7 @@ pub(super) const METRICS: &[(&str, &str)] = &[
     ("rangelog_cleaner_written_bytes_total", "The size of the segments that it has written to replace others."),
     ("rangelog_cleaner_keys", "Distinct keys in the node's latest pass of compaction."),
     ("rangelog_cleaner_memory_bytes", "The memory that those keys took."),
+    ("rangelog_uncleanable_ranges", "Ranges of compacted topics that cannot be cleaned."),
     ("rangelog_replaced_segments_total", "Segments that the node has replaced."),
     ("rangelog_scrub_bytes_total", "Bytes verified by the scrubber."),
     ("rangelog_scrub_repairs_total", "Damaged copies on the node that were mended."),

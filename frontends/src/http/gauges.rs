@@ -5,6 +5,7 @@ use std::{cmp::Reverse, fmt::Write};
 
 use rangelog_access::{Principal, Throttled};
 use rangelog_delivery::Lag;
+use rangelog_peer::RangeId;
 use rangelog_protocol::NodeLabel;
 
 use super::catalog;
@@ -21,6 +22,7 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
     let metadata = cluster.metadata();
     let me = cluster.me();
     let lags = delivery.lags().await;
+    let uncleanable = metadata.ranges_from(RangeId::default()).filter(|range| range.cleaning().obstacle.is_some());
     let is_seen = |lag: &Lag| who.sees_group(&lag.group) && who.sees_topic(&lag.topic);
     [
         ready,
@@ -28,6 +30,7 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
         gauge("rangelog_wrong_clock", metadata.clock_skew_ms(me).is_some().into()),
         gauge("rangelog_disk_full", metadata.member(me).is_some_and(|member| member.disk_full).into()),
         gauge("rangelog_primaries", metadata.load(me).primaries),
+        gauge("rangelog_uncleanable_ranges", uncleanable.count() as u64),
         lag(node, lags.into_iter().filter(is_seen).collect()),
         throttled(node, who.throttled_users()),
     ]

@@ -7,11 +7,12 @@
 //! - It only moves forward, and crosses gaps, so it reaches the end even if the last offsets hold no record (V1).
 //! - It is at the end, or past it, only by a probe that was sent after it began (R9).
 //! - If retention has removed its next record, it fails with the offsets that were lost, and never skips them (V3).
+//! - If it is given its passes, it fails rather than pass where a tombstone was whose key it may have seen (C4).
 
 #[cfg(test)]
 mod tests;
 
-use rangelog_cluster::Metadata;
+use rangelog_cluster::{Metadata, Range};
 use rangelog_peer::{HighWatermark, RangeId, SegmentId};
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch};
 
@@ -32,6 +33,8 @@ pub(super) struct LogReader {
     from: Offset,
     /// Every record between `from` and this offset has been fetched.
     next: Offset,
+    /// How many passes of compaction the topic had had when its client began, if that must see every tombstone.
+    passes: Option<u64>,
     /// How far the log was committed at the last step.
     head: Option<Head>,
     end: End,
@@ -80,7 +83,12 @@ impl LogReader {
 
     pub fn of_range(range: RangeId, from: Offset) -> Self {
         let log = Log::Range(range);
-        Self { log, range, from, next: from, head: None, end: End::Unasked, error: None }
+        Self { log, range, from, next: from, passes: None, head: None, end: End::Unasked, error: None }
+    }
+
+    /// The same reader of a range, for a client that began after this many passes.
+    pub fn with_passes(self, passes: Option<u64>) -> Self {
+        Self { passes, ..self }
     }
 
     /// Goes on from a reader that had confirmed `end`. If there are new records, it needs no probe.
@@ -135,7 +143,9 @@ impl LogReader {
         let location = match self.log {
             Log::Range(range) => {
                 self.head = Some(Head { watermark: bound.watermark, end: bound.watermark.commit });
-                locate(metadata, metadata.range(range).ok_or_else(deleted)?, bound.watermark, self.next)
+                let range = metadata.range(range).ok_or_else(deleted)?;
+                self.check_tombstones(range)?;
+                locate(metadata, range, bound.watermark, self.next)
             }
             Log::Partition(topic, number) => {
                 let log = metadata.partition_log(topic, number).ok_or_else(deleted)?;
@@ -161,6 +171,20 @@ impl LogReader {
                 }
             }
         }
+    }
+
+    /// A loss to retention is reported first, since a group goes on from the new start and may be past the purge there.
+    fn check_tombstones(&self, range: &Range) -> Result<()> {
+        let has_missed = |passes| self.next >= range.start && range.cleaning().has_purged_for(self.next, passes);
+        if !self.passes.is_some_and(has_missed) {
+            return Ok(());
+        }
+        Err(ErrorKind::OffsetOutOfRange.error(format!(
+            "compaction has removed tombstones at or after offset {}, so keys that were read may have been deleted \
+             unseen; rebuild from the start, in a group after `rangelog group reset` of the whole topic, and raise \
+             delete.retention.ms if it recurs",
+            self.next
+        )))
     }
 
     /// The log has no record between the reader's position and `end`.

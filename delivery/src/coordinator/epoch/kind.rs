@@ -47,6 +47,9 @@ pub(crate) trait Kind: Any + Send {
 
     /// An operator has moved the position of this range.
     fn on_reset(&mut self, _: &mut Context, _: TopicId, _: u32) {}
+
+    /// An operator has moved all the positions in this topic: to begin it again, or else to restore them.
+    fn on_topic_reset(&mut self, _: &mut Context, _: TopicId, _begins_again: bool) {}
 }
 
 /// All the kinds of group that one coordinator keeps.

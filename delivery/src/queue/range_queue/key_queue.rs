@@ -77,6 +77,8 @@ pub(in crate::queue) struct KeyQueue {
     pub status: Status,
     /// How many records wait behind the first, or while `Seeking` how many there are. It serves only to count losses.
     pub waiting: u64,
+    /// Retention has deleted some of its records.
+    pub(super) was_trimmed: bool,
     /// The first record, if it is `Ready` and at hand.
     pub(super) head: Option<Item>,
     /// The records after the first, as far as there was room.
@@ -90,7 +92,17 @@ impl KeyQueue {
     /// A key queue with no records in memory.
     pub fn new(id: KeyQueueId, from: Offset, attempts: u32, status: Status) -> Self {
         let unread = id.key().map(|_| if status == Status::Seeking { from } else { from + 1 });
-        Self { from, attempts, status, waiting: 0, head: None, rest: VecDeque::new(), rest_bytes: 0, unread }
+        Self {
+            from,
+            attempts,
+            status,
+            waiting: 0,
+            was_trimmed: false,
+            head: None,
+            rest: VecDeque::new(),
+            rest_bytes: 0,
+            unread,
+        }
     }
 
     pub(super) fn bytes(&self) -> usize {

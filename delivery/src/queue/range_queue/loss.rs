@@ -10,9 +10,11 @@ impl RangeQueue {
     /// The log now begins at `start`. A record that is with a worker, or dying, is not lost until that has failed.
     pub fn on_start(&mut self, start: Offset) {
         if start > self.frontier {
-            self.skipped += start.0 - self.frontier.0;
+            // Offsets that were never read may have been gaps, but that can no longer be found out.
+            self.skipped += start.0.saturating_sub(self.read_to.0);
             while self.fresh.front().is_some_and(|next| next.offset < start) {
                 self.pop_fresh();
+                self.skipped += 1;
             }
             self.read_to = self.read_to.max(start);
             self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
@@ -22,11 +24,17 @@ impl RangeQueue {
             if self.key_queues.get(id).is_some_and(|it| it.lease().is_none() && it.status != Status::Dying) {
                 self.key_queues.change(id, |key_queue| {
                     key_queue.unload();
+                    key_queue.was_trimmed = true;
                     key_queue.unread = key_queue.unread.map(|unread| unread.max(start));
                 });
                 self.lose(id);
             }
         }
+    }
+
+    /// Says whether compaction may have removed records from the log.
+    pub fn set_compacted(&mut self, is_compacted: bool) {
+        self.is_compacted = is_compacted;
     }
 
     /// A dying record was no longer there to be copied.

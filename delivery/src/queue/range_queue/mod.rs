@@ -92,6 +92,8 @@ pub(super) struct RangeQueue {
     end: Offset,
     /// Records that were deleted unfinished, and are yet to be reported.
     skipped: u64,
+    /// Compaction may have removed records that it has seen. A later record stands for each, so that is no loss.
+    is_compacted: bool,
 }
 
 impl RangeQueue {
@@ -315,11 +317,11 @@ impl RangeQueue {
 
     fn finish(&mut self, id: KeyQueueId) {
         let key_queue = self.key_queues.remove(id);
-        let waiting = key_queue.waiting;
+        let lost = if self.is_compacted && !key_queue.was_trimmed { 0 } else { key_queue.waiting };
         match key_queue.advanced(self.frontier) {
             Some(key_queue) => self.key_queues.insert(id, key_queue),
             // The log has no more of this key queue, so any that still wait have been deleted.
-            None => self.skipped += waiting,
+            None => self.skipped += lost,
         }
     }
 }

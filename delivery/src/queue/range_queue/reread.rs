@@ -30,6 +30,7 @@ impl RangeQueue {
                     self.key_queues.change(id, |key_queue| key_queue.head = Some(item.clone()));
                 }
                 Ok(_) => {}
+                Err(_) if self.is_compacted => self.finish(id),
                 Err(_) => self.lose(id),
             }
         }

@@ -23,6 +23,8 @@ struct Bench {
     log: Vec<Option<u64>>,
     /// The records before this have been deleted.
     start: Offset,
+    /// Compaction has removed these.
+    superseded: BTreeSet<u64>,
     skipped: u64,
     cache_bytes: usize,
     terms: Terms,
@@ -41,6 +43,7 @@ impl Bench {
             table,
             log,
             start: Offset(0),
+            superseded: BTreeSet::new(),
             skipped: 0,
             cache_bytes,
             terms: Terms { now: Instant::now(), max_attempts },
@@ -66,10 +69,15 @@ impl Bench {
     fn chunk(&self, from: Offset, records: u64) -> Chunk {
         let to = (from + records).min(Offset(self.log.len() as u64));
         let item = |at: u64| Item { offset: Offset(at), key: self.log[at as usize], record: at.to_string().into() };
-        Chunk { from, to, items: (from.max(self.start).0..to.0).map(item).collect() }
+        Chunk {
+            from,
+            to,
+            items: (from.max(self.start).0..to.0).filter(|at| !self.superseded.contains(at)).map(item).collect(),
+        }
     }
 
     fn read(&mut self, records: u64) {
+        self.range_queue.set_compacted(!self.superseded.is_empty());
         self.range_queue.on_start(self.start);
         let Wants { ahead, behind } = self.range_queue.wants();
         behind.inspect(|&from| self.range_queue.on_reread(self.chunk(from, records)));
@@ -90,7 +98,9 @@ impl Bench {
         assert_eq!(attempt, *attempts);
         assert!(self.terms.max_attempts.is_none_or(|most| attempt <= most));
         if self.range_queue.is_ordered && key.is_some() {
-            let is_open = |&at: &u64| self.log[at as usize] == key && !self.finished.contains(&Offset(at));
+            let is_open = |at: &u64| {
+                self.log[*at as usize] == key && !self.finished.contains(&Offset(*at)) && !self.superseded.contains(at)
+            };
             assert_eq!((self.start.0..offset.0).find(is_open), None, "{offset} overtook a record of its key");
         }
         Some(offset)
@@ -255,4 +265,18 @@ fn a_record_that_was_removed_while_it_waited_behind_its_key_is_not_served_from_m
     bench.range_queue.on_reread(Chunk { from: Offset(1), to: Offset(4), items: Vec::new() });
     bench.finished.extend((1..4).map(Offset));
     assert_eq!(bench.drain(), [4]);
+}
+
+#[test]
+fn records_that_are_compacted_away_while_they_wait_are_no_loss_but_those_that_retention_takes_are() {
+    for (start, superseded, skipped) in [(0, 0..3, 0), (3, 0..1, 3)] {
+        let mut bench = Bench::new(true, vec![Some(1); 4], 0, None);
+        let first = bench.take().unwrap();
+        assert_eq!(bench.take(), None);
+        bench.superseded = superseded.collect();
+        bench.start = Offset(start);
+        bench.settle(first, Verdict::Nack(Some(Duration::ZERO)));
+        assert_eq!(bench.drain(), [3]);
+        assert_eq!(bench.range_queue.take_skipped(), skipped);
+    }
 }

@@ -34,6 +34,8 @@ struct Letter {
 
 enum Sent {
     Stored,
+    /// Compaction has removed the record, since a later one has its key.
+    RecordIsSuperseded,
     RecordIsGone,
 }
 
@@ -62,7 +64,7 @@ async fn send_all(group: &Group, io: &QueueIo) -> Result<()> {
         group.with_same(|queue: &mut Queue, cx| {
             for (Letter { source, id, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
                 queue.backlog.edit(source, |range_queue| match outcome {
-                    Ok(Sent::Stored) => range_queue.on_dead_letter(id, offset, None),
+                    Ok(Sent::Stored | Sent::RecordIsSuperseded) => range_queue.on_dead_letter(id, offset, None),
                     Ok(Sent::RecordIsGone) => range_queue.on_dead_letter_lost(id, offset),
                     Err(error) => {
                         tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
@@ -80,7 +82,13 @@ async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
     let origin = io.cluster.metadata().topic_by_id(topic).cloned();
     let origin = origin.ok_or_else(|| ErrorKind::UnknownTopic.error("the record's topic has been deleted"))?;
     let Some(mut record) = read(&io.broker.reads, &origin, range, letter.offset).await? else {
-        return Ok(Sent::RecordIsGone);
+        let metadata = io.cluster.metadata();
+        let is_retained = metadata.range_of(&origin, range).is_some_and(|range| range.start <= letter.offset);
+        return Ok(if is_retained && metadata.may_have_gaps(&origin) {
+            Sent::RecordIsSuperseded
+        } else {
+            Sent::RecordIsGone
+        });
     };
 
     let headers = [
@@ -96,6 +104,10 @@ async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
     record.timestamp = io.runtime.now_ms();
 
     let topic = dead_letter_topic(io, queue, &origin).await?;
+    if topic.settings.batch_rules.needs_keys {
+        // It would be refused for ever. No other record has this key, so compaction keeps the letter.
+        record.key.get_or_insert_with(|| format!("{}/{range}/{}", origin.name, letter.offset).into());
+    }
     let range = record.key.as_deref().map_or(0, |key| range_for_key(key, topic.ranges.made()));
     let mut batch = BatchBuilder::with_capacity(0);
     batch.push(&record);
@@ -108,7 +120,7 @@ async fn send(io: &QueueIo, queue: &str, letter: &Letter) -> Result<Sent> {
     Ok(Sent::Stored)
 }
 
-/// The record, unless retention has removed it.
+/// The record, unless retention or compaction has removed it.
 async fn read(reads: &ReadPath, topic: &Arc<Topic>, range: u32, offset: Offset) -> Result<Option<Record>> {
     let read = match reads.read_range(topic, range, offset, 1).await {
         Err(error) if error.kind() == ErrorKind::OffsetOutOfRange => return Ok(None),

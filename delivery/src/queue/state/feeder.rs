@@ -97,7 +97,9 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
         group.with_same(|queue: &mut Queue, cx| {
             match chunk {
                 Ok(chunk) => {
+                    let topic = cx.metadata.topic_by_id(at.topic);
                     queue.backlog.edit(at, |range_queue| {
+                        range_queue.set_compacted(topic.is_some_and(|topic| cx.metadata.may_have_gaps(topic)));
                         // This comes first, so that the range queue can tell a gap that retention made from any other.
                         range_queue.on_start(start_of(cx.metadata, at));
                         on_chunk(range_queue, chunk);

@@ -58,13 +58,13 @@ impl Frontend {
     async fn fetch(&self, who: &Principal, turn: &ReadTurn, request: &api::ReadRequest) -> Result<(Page, usize)> {
         let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into()).min(MAX_WAIT);
         let fetching = async {
-            let (mut topic, cursor) = self.starting_cursor(request).await?;
+            let (mut topic, mut cursor) = self.starting_cursor(request).await?;
             let Some(allowance) = turn.wait(who, Some(giving_up(deadline))).await else {
                 return Ok((Page::throttled(cursor), 0));
             };
             let max_bytes = max_bytes(request).min(allowance);
             loop {
-                let (page, fresh) = self.fetch_once(request, &topic, &cursor, max_bytes, deadline).await?;
+                let (page, fresh) = self.fetch_once(request, &topic, &mut cursor, max_bytes, deadline).await?;
                 match page {
                     Some(page) => return Ok((page, max_bytes)),
                     None => topic = fresh,
@@ -74,19 +74,21 @@ impl Frontend {
         self.draining.child_token().run_until_cancelled(fetching).await.unwrap_or_else(|| Err(shutting_down()))
     }
 
-    /// One read, and the topic as it is afterwards. There is no page if a change to the topic calls for another read.
+    /// One read, and the topic as it is afterwards. There is no page if a change to the topic or to `cursor` calls for
+    /// another read.
     async fn fetch_once(
         &self,
         request: &api::ReadRequest,
         topic: &Arc<Topic>,
-        cursor: &Cursor,
+        cursor: &mut Cursor,
         max_bytes: usize,
         deadline: Instant,
     ) -> Result<(Option<Page>, Arc<Topic>)> {
         let Plan { cursor: advanced, positions, is_complete } =
             plan(&self.cluster.metadata(), topic, cursor, request.range)?;
         let wait = deadline.saturating_duration_since(Instant::now());
-        let read = ReadRequest { topic: topic.clone(), positions: positions.clone(), max_bytes, wait };
+        let passes = Some(cursor.passes());
+        let read = ReadRequest { topic: topic.clone(), positions: positions.clone(), passes, max_bytes, wait };
         let read = self.reads.read(read).await?;
         assert_eq!(read.ranges.len(), positions.len(), "a range with no outcome would count as read to its end");
 
@@ -97,9 +99,12 @@ impl Frontend {
             };
             outcome.as_ref().is_err_and(is_gone)
         });
-        if lost_a_race_with_retention {
+        let lost_a_race_with_compaction = read.ranges.iter().any(Result::is_err) && self.renew(&read.topic, cursor);
+        if lost_a_race_with_retention || lost_a_race_with_compaction {
             return Ok((None, read.topic));
         }
+        let mut outcomes = positions.iter().zip(&read.ranges);
+        let has_moved = outcomes.any(|(&(_, from), outcome)| outcome.as_ref().is_ok_and(|read| read.next > from));
         let has_grown = request.range.is_none() && read.topic.ranges.made() > topic.ranges.made();
         let parts = positions.into_iter().zip(read.ranges).map(|((range, from), read)| Part { range, from, read });
         let page = Page::new(advanced, parts)?;
@@ -107,8 +112,13 @@ impl Frontend {
             // Only a forged cursor stays short of the active ranges with nothing to read.
             let stuck = || ErrorKind::InvalidCursor.error("the cursor leaves out some keys; read from the start");
             return match page.with_ranges_unread() {
-                None if read.topic.lineage == topic.lineage && !has_grown => Err(stuck()),
-                page => Ok((page, read.topic)),
+                Ok(page) => Ok((Some(page), read.topic)),
+                Err(past_gaps) if has_moved => {
+                    *cursor = past_gaps;
+                    Ok((None, read.topic))
+                }
+                Err(_) if read.topic.lineage == topic.lineage && !has_grown => Err(stuck()),
+                Err(_) => Ok((None, read.topic)),
             };
         }
         Ok((Some(page), read.topic))
@@ -142,7 +152,7 @@ impl Frontend {
             _ => Frontier::new(),
         };
         let cluster = cluster_id(&metadata)?;
-        let cursor = match (topic.lineage.is_some(), request.range) {
+        let mut cursor = match (topic.lineage.is_some(), request.range) {
             (true, None) => Cursor::lineal(cluster, topic.id, positions),
             (true, Some(range)) => {
                 let next = positions.get(&range).copied().unwrap_or_else(|| metadata.start_of(&topic, range));
@@ -154,12 +164,15 @@ impl Frontend {
                 cursor
             }
         };
+        cursor.set_passes(metadata.passes(topic.id));
         Ok((topic, cursor))
     }
 
-    async fn resume(&self, request: &api::ReadRequest, cursor: Cursor) -> Result<(Arc<Topic>, Cursor)> {
+    async fn resume(&self, request: &api::ReadRequest, mut cursor: Cursor) -> Result<(Arc<Topic>, Cursor)> {
         let check = |topic: &Topic| {
-            cursor.check(cluster_id(&self.cluster.metadata())?, topic.id, &topic.name, topic.ranges.made() as usize)
+            let metadata = self.cluster.metadata();
+            cursor.check(cluster_id(&metadata)?, topic.id, &topic.name, topic.ranges.made() as usize)?;
+            cursor.check_passes(metadata.passes(topic.id))
         };
         let mut topic = self.topic_with_range(&request.topic, request.range).await?;
         if check(&topic).is_err() {
@@ -169,7 +182,25 @@ impl Frontend {
             check(&topic)?;
         }
         cursor.check_scope(topic.lineage.is_some(), request.range)?;
+        self.renew(&topic, &mut cursor);
         Ok((topic, cursor))
+    }
+
+    /// Raises a cursor's passes if it needs none of the tombstones that were cleaned since, and says whether it did.
+    fn renew(&self, topic: &Topic, cursor: &mut Cursor) -> bool {
+        let metadata = self.cluster.metadata();
+        let before = cursor.passes();
+        let Some(topic) = metadata.topic_by_id(topic.id).filter(|_| before < metadata.passes(topic.id)) else {
+            return false;
+        };
+        let finished = topic.lineage.as_ref().zip(cursor.frontier()).map(|(lineage, it)| lineage.positions(it));
+        let position = |range| cursor.position(range).or_else(|| finished.as_ref()?.get(&range).copied());
+        // A cursor that has no frontier yet has read nothing, even if retention has removed ranges.
+        let is_unused = cursor.frontier().is_some_and(Frontier::is_empty);
+        let passes =
+            if is_unused { metadata.passes(topic.id) } else { metadata.renewed_passes(topic.id, before, position) };
+        cursor.set_passes(passes);
+        passes > before
     }
 }
 

@@ -50,9 +50,10 @@ impl Page {
         Self { cursor, parts: Vec::new(), at_end: false }
     }
 
-    /// The same page, of a topic that turned out to have more ranges: not at the end, and worthless if empty.
-    pub(super) fn with_ranges_unread(self) -> Option<Self> {
-        (!self.parts.is_empty()).then_some(Self { at_end: false, ..self })
+    /// The same page, of a topic that turned out to have more ranges: not at the end. If it is empty, only its cursor
+    /// is of use, which may have passed gaps.
+    pub(super) fn with_ranges_unread(self) -> Result<Self, Cursor> {
+        if self.parts.is_empty() { Err(self.cursor) } else { Ok(Self { at_end: false, ..self }) }
     }
 
     pub(super) fn batches(&self) -> Vec<Batch> {

@@ -10,7 +10,7 @@ use rangelog_access::{Need, Principal};
 use rangelog_broker::ReadPath;
 use rangelog_cluster::{Cluster, Metadata, Range, Topic};
 use rangelog_peer::NodeId;
-use rangelog_protocol::{Offset, Result, access::Permission};
+use rangelog_protocol::{Offset, Result, access::Permission, kafka_settings::KafkaSetting};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -42,7 +42,7 @@ pub(super) async fn list(cluster: &Cluster, reads: &ReadPath, who: &Principal, f
             "replicas": topic.replicas,
             "elastic": topic.lineage.is_some(),
             "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
-            "records": ranges.iter().map(|range| end_of(reads, range).0 - range.start.0).fold(0, u64::saturating_add),
+            "records": ranges.iter().map(|range| metadata.records_from(range, range.start, end_of(reads, range))).fold(0, u64::saturating_add),
             "under_replicated": has_leader.then(|| under_replicated.sum::<u64>()),
         })
     });
@@ -59,12 +59,16 @@ pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, pag
     let states = ranges.iter().filter_map(|range| state(&metadata, range, has_leader).chars().next());
     let rows = shown.iter().map(|range| row(&metadata, &topic, range, end_of(&backend.reads, range), has_leader));
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
-    let settings = topic.settings.entries().into_iter().chain(elasticity);
+    // Kafka's own settings have no entries, and are shown where they were given.
+    let given = topic.overrides.iter().filter(|(key, _)| KafkaSetting::named(key).is_some());
+    let settings =
+        topic.settings.entries().into_iter().chain(elasticity).chain(given.map(|(key, it)| (&**key, it.clone())));
     let sees_settings = who.may(Need::Topic(Permission::DescribeConfigs, name));
     Ok(json!({
         "name": topic.name,
         "replicas": topic.replicas,
         "elastic": topic.lineage.is_some(),
+        "compacted": topic.settings.compaction.is_some(),
         "settings": BTreeMap::from_iter(settings.filter(|_| sees_settings)),
         "active_ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
         // A few bytes for each of all the ranges, from which the map is drawn.
@@ -114,7 +118,13 @@ fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset, has_leade
     let kept = Vec::from_iter(range.sealed.iter().filter(|sealed| sealed.end > range.start));
     let (older, newest) = kept.split_at(kept.len().saturating_sub(SEGMENTS_SHOWN));
     let sealed = newest.iter().map(|it| {
-        json!({ "base": it.segment.base, "end": it.end, "bytes": it.bytes, "replicas": replicas(&it.replicas, &it.holders) })
+        json!({
+            "base": it.segment.base,
+            "end": it.end,
+            "bytes": it.bytes,
+            "records": it.records(),
+            "replicas": replicas(&it.replicas, &it.holders),
+        })
     });
     let active = range.active.iter().map(|it| {
         json!({ "base": it.segment.base, "end": end, "active": true, "replicas": replicas(&it.replicas, &it.replicas) })
@@ -129,6 +139,8 @@ fn row(metadata: &Metadata, topic: &Topic, range: &Range, end: Offset, has_leade
         "primary": primary(metadata, range),
         "start": range.start,
         "end": end,
+        "cleaned_to": topic.settings.compaction.map(|_| range.dirty_from()),
+        "obstacle": range.cleaning().obstacle.as_deref(),
         "older_segments": older.len(),
         "segments": Vec::from_iter(sealed.chain(active)),
     })

@@ -47,10 +47,11 @@ function tail(topic, range) {
   };
   const draw = ({ records, ranges, passed_over, ranges_left_out }) => {
     const down = ranges.filter((it) => it.trouble);
-    const stored = ranges.reduce((sum, it) => sum + it.end - it.start, 0);
-    const earlier = ({ range, start, end }) => {
+    const stored = ranges.reduce((sum, it) => sum + it.records, 0);
+    const earlier = ({ range, start, end, records: kept }) => {
       const before = records.findLast((it) => it.range === range)?.offset ?? end;
-      return before > start && link("records", { topic, range, before }, ranges.length > 1 ? `range ${range}` : "Earlier");
+      const hasMore = before > start && kept > records.filter((it) => it.range === range).length;
+      return hasMore && link("records", { topic, range, before }, ranges.length > 1 ? `range ${range}` : "Earlier");
     };
     const ways = ranges.map(earlier).filter(Boolean);
     const live = down.length < ranges.length && el("span.live", down.length ? badge("warn", "partly live") : badge("good", "live"));

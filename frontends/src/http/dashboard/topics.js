@@ -40,7 +40,14 @@ export function topic(parameters) {
     ["Span of key hashes", keys],
     ["Followed by", (it) => it.children.join(", ") || null],
   ];
-  const columnsOf = (data) => (data.elastic ? [...columns.slice(0, 2), ...lineage, ...columns.slice(2)] : columns);
+  const cleaning = [["#Cleaned to", (it) => [whole(it.cleaned_to), it.obstacle && el("p.bad", it.obstacle)]]];
+  const columnsOf = ({ elastic, compacted }) => [
+    ...columns.slice(0, 2),
+    ...(elastic ? lineage : []),
+    ...columns.slice(2, -1),
+    ...(compacted ? cleaning : []),
+    columns.at(-1),
+  ];
   return {
     tab: "topics",
     head: [el("h1", topic), el("a.button", { href: address("records", { topic }) }, "Browse records")],
@@ -73,10 +80,10 @@ function keys({ span: [first, last] }) {
 
 function segments(range) {
   const replica = ({ node, sound }) => (sound ? chip(node) : el(sound == null ? "span.chip.faint" : "span.chip.lacking", node ?? "?"));
-  const segment = ({ base, end, bytes, active, replicas }) => {
-    const title = `Offsets ${whole(base)} to ${whole(end)}, ${active ? "active" : `sealed, ${size(bytes)}`}`;
+  const segment = ({ base, end, bytes, records, active, replicas }) => {
+    const title = `Offsets ${whole(base)} to ${whole(end)}, ${active ? "active" : `sealed, ${size(bytes)}, ${counted(records, "record")}`}`;
     const box = el(active ? "span.segment.active" : "span.segment", { title }, replicas.map(replica));
-    box.style.flexGrow = Math.max(1, end - base);
+    box.style.flexGrow = Math.max(1, records ?? end - base);
     return box;
   };
   const older = range.older_segments > 0 && el("span.faint", `${whole(range.older_segments)} older`);

@@ -40,6 +40,7 @@ Examples:
   echo hello | rangelog produce orders
   rangelog produce logs server.log --key web-1 --compression zstd
   echo '{"key":"k","value":"v","headers":[["h","1"]]}' | rangelog produce orders --format json
+  echo '{"key":"tea","value":null}' | rangelog produce prices --format json    # a tombstone
   rangelog consume orders --format json | rangelog produce copy --format json"#)]
 pub(crate) struct Produce {
     /// The topic

@@ -33,7 +33,7 @@ pub(super) async fn browse(backend: &Backend, name: &str, query: &Query) -> Resu
     let edge = match (query.number("offset")?, query.number("before")?) {
         (Some(offset), _) => Edge::From(Offset(offset)),
         (None, Some(offset)) => Edge::Before(Offset(offset)),
-        (None, None) => return Ok(tail::newest(&backend.reads, &topic, ranges, query.text("since")).await),
+        (None, None) => return Ok(tail::newest(backend, &topic, ranges, query.text("since")).await),
     };
     let [range] = &ranges[..] else {
         return Err(ErrorKind::InvalidArgument.error("an offset belongs to one range; name the range too"));

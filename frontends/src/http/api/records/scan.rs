@@ -72,8 +72,9 @@ impl<'a> Scanner<'a> {
                 break;
             };
             assert!(first < until, "a window that ends at {until} began at {first}");
-            // Only where offsets have gaps is a window wider than the number of records that are wanted.
-            let most = if records.is_empty() { u64::MAX } else { (room - records.len()) as u64 };
+            // The records that are still wanted are expected to lie as far apart as these did.
+            let spacing = (until.0 - first.0).checked_div(records.len() as u64).unwrap_or(u64::MAX);
+            let most = spacing.saturating_mul((room - records.len()) as u64);
             width = width.saturating_mul(2).min(most).max(2);
             scanned.offsets.start = first;
             records.into_iter().rev().for_each(|(_, record)| scanned.records.push_front(record));

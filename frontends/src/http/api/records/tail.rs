@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{RECORDS_SHOWN, end_of, scan::Scanner};
+use crate::Backend;
 
 /// A topic's newest records are sought in no more than this many of its ranges.
 const RANGES_READ: usize = 16;
@@ -21,9 +22,12 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const SCAN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// `since` is the cursor of the answer before, if the browser still has its records.
-pub(super) async fn newest(reads: &ReadPath, topic: &Arc<Topic>, mut ranges: Vec<Arc<Range>>, since: &str) -> Value {
+pub(super) async fn newest(backend: &Backend, topic: &Arc<Topic>, mut ranges: Vec<Arc<Range>>, since: &str) -> Value {
+    let reads = &*backend.reads;
+    let metadata = backend.cluster.metadata();
+    let kept = |range: &Range| metadata.records_from(range, range.start, end_of(reads, range));
     // Active ranges that are known to have records come first. The probe shows whether the other chosen ones have any.
-    ranges.sort_by_cached_key(|range| (range.active.is_none(), end_of(reads, range) == range.start));
+    ranges.sort_by_cached_key(|range| (range.active.is_none(), kept(range) == 0));
     let left_out = ranges.split_off(ranges.len().min(RANGES_READ)).len();
     ranges.sort_by_key(|range| range.number);
     let troubles = join_all(Vec::from_iter(ranges.iter().map(|range| trouble_of(reads, topic, range)))).await;
@@ -33,27 +37,38 @@ pub(super) async fn newest(reads: &ReadPath, topic: &Arc<Topic>, mut ranges: Vec
         let from = earlier.get(&range.number).map_or(range.start, |&seen| seen.max(range.start));
         from..if trouble.is_some() { from } else { end_of(reads, range).max(from) }
     }));
-    let quotas = fair_shares(RECORDS_SHOWN, &Vec::from_iter(unseen.iter().map(|it| it.end.0 - it.start.0)));
+    let wanted = |(range, unseen): (&Arc<Range>, &std::ops::Range<Offset>)| {
+        if unseen.is_empty() { 0 } else { metadata.records_from(range, unseen.start, unseen.end) }
+    };
+    let wants = Vec::from_iter(ranges.iter().zip(&unseen).map(wanted));
+    let quotas = fair_shares(RECORDS_SHOWN, &wants);
 
     let mut scanner = Scanner::new(reads, topic);
     let mut cursor = earlier.clone();
     let mut runs = Vec::new();
     let mut states = Vec::new();
     let mut passed_over = 0;
-    for (((range, mut trouble), unseen), quota) in ranges.iter().zip(troubles).zip(unseen).zip(quotas) {
+    let shares = quotas.into_iter().zip(wants);
+    for (((range, mut trouble), unseen), (quota, wanted)) in ranges.iter().zip(troubles).zip(unseen).zip(shares) {
         let scan = timeout(SCAN_TIMEOUT, scanner.backwards(range.number, unseen.clone(), quota));
         match scan.await.unwrap_or_else(|_| Err(ErrorKind::Unavailable.error("its records cannot be read in time"))) {
             Ok(_) if trouble.is_some() => {}
             Ok(scanned) => {
-                if cursor.insert(range.number, unseen.end).is_some() {
-                    passed_over += scanned.offsets.start.0 - unseen.start.0;
+                if cursor.insert(range.number, unseen.end).is_some() && scanned.offsets.start > unseen.start {
+                    passed_over += wanted.saturating_sub(scanned.records.len() as u64);
                 }
                 runs.push(scanned.records.into());
             }
             Err(error) => trouble = Some(error),
         }
         let trouble = trouble.as_ref().map(Error::message);
-        states.push(json!({ "range": range.number, "start": range.start, "end": unseen.end, "trouble": trouble }));
+        states.push(json!({
+            "range": range.number,
+            "start": range.start,
+            "end": unseen.end,
+            "records": metadata.records_from(range, range.start, unseen.end),
+            "trouble": trouble,
+        }));
     }
     cursor.retain(|number, _| ranges.iter().any(|range| range.number == *number));
     json!({
