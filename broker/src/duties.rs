@@ -57,8 +57,11 @@ pub(crate) async fn assign(cluster: Cluster, primary: Primary) {
     loop {
         let new = changes.borrow_and_update().clone();
         let changed = new.changed_ranges(&old);
-        // A sealed range's segments may have moved, and its children must know where to read its producer table.
-        let bereft = changed.iter().filter_map(|&id| new.range(id)).filter(|it| it.active.is_none()).map(|it| it.topic);
+        // A sealed range's last segment may have moved, and its children must know where to read its producer table.
+        let has_moved =
+            |range: &&Arc<Range>| old.range(range.id).is_none_or(|was| was.sealed.last() != range.sealed.last());
+        let sealed = changed.iter().filter_map(|&id| new.range(id)).filter(|range| range.active.is_none());
+        let bereft = sealed.filter(has_moved).map(|range| range.topic);
         let altered = BTreeSet::from_iter(bereft.chain(new.changed_topics(&old)));
         let altered = altered.into_iter().filter_map(|topic| new.topic_by_id(topic));
         let ranges = changed.into_iter().chain(altered.flat_map(|topic| topic.ranges.ids()));

@@ -36,6 +36,10 @@ impl<K: Copy + Ord> Schedule<K> {
         self.in_order.insert((*kept, key));
     }
 
+    pub fn remove(&mut self, key: K) {
+        self.times.remove(&key).into_iter().for_each(|time| _ = self.in_order.remove(&(time, key)));
+    }
+
     pub fn take_due(&mut self, now: Instant) -> Option<K> {
         self.in_order.first().filter(|&&(time, _)| time <= now)?;
         let (_, key) = self.in_order.pop_first()?;
@@ -85,7 +89,12 @@ impl Agenda {
         if before.clock_ms() != metadata.clock_ms() {
             self.clock_seen = now;
         }
-        // Other members or settings may make other nodes the writers, and may have removed an obstacle.
+        // A node that has come back may be what a range was waiting for. A disk that has room again is no such news,
+        // since the range's own replacement may be what filled it.
+        if metadata.members().any(|member| member.alive && !before.is_alive(member.id)) {
+            self.failures.values_mut().for_each(|failures| failures.retry_at = now);
+        }
+        // Other members or settings may make other nodes the writers, and other work due.
         let renewed = match before.members().eq(metadata.members()) {
             true => {
                 let altered = metadata.changed_topics(&before).into_iter().filter_map(|id| metadata.topic_by_id(id));
@@ -94,7 +103,6 @@ impl Agenda {
             false => Vec::from_iter(metadata.ranges().map(|range| range.id)),
         };
         for range in renewed.into_iter().filter_map(|id| metadata.range(id)) {
-            self.failures.remove(&range.id);
             self.look_at(range, now);
         }
         for id in metadata.changed_ranges(&before) {
@@ -108,7 +116,10 @@ impl Agenda {
             // The groups' coordinators shed their own small segments, with a checkpoint and a trim.
             let Some(topic) = metadata.topic_by_id(range.topic).filter(|it| !it.is_internal()) else { continue };
             let changed = metadata.changed_segments(&before, id).filter_map(|it| range.sealed_segment(it.id));
-            for small in changed.filter(|sealed| is_small(&topic.settings, sealed)) {
+            // Clean segments may be merged where dirty ones may not, and a pass need not change them.
+            let was_cleaned_to = before.range(id).map(|range| range.cleaning().cleaned_to).unwrap_or_default();
+            let cleaned = range.sealed.before(range.cleaning().cleaned_to).take_while(|it| it.end > was_cleaned_to);
+            for small in changed.chain(cleaned).filter(|sealed| is_small(&topic.settings, sealed)) {
                 self.small_segments.add(small.segment, now + self.merge_delay);
             }
         }

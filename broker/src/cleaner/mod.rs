@@ -162,6 +162,8 @@ impl Cleaner {
         };
         let inputs = plan::to_merge(range, &topic.settings, anchor);
         let (Some(first), Some(last)) = (inputs.first(), inputs.last()) else { return };
+        // One of them stands for all, however long they must wait.
+        inputs.iter().for_each(|input| self.agenda.small_segments.remove(input.segment));
         let is_ours = metadata.writer_for(first) == Some(self.cluster.me());
         if is_ours && range.replacement.is_none() && inputs.iter().all(|input| metadata.is_whole(range, input)) {
             let merged = self.replacer.replace(first, topic.settings, Purpose::Merge { end: last.end }).await;

@@ -99,12 +99,26 @@ impl Replacer {
             let Some(range) = metadata.range(range) else { return Ok(()) };
             let sealed = range.sealed_with_records_from(next.max(range.start));
             let Some(sealed) = sealed.filter(|sealed| sealed.segment.base < until) else { return Ok(()) };
-            next = if self.loses_any(sealed, &filter).await? {
-                self.replace(sealed, settings, Purpose::Clean { filter: filter.clone(), until, purge }).await?
-            } else {
-                sealed.end
+            let cleaning = async {
+                if !self.loses_any(sealed, &filter).await? {
+                    return Ok(sealed.end);
+                }
+                self.replace(sealed, settings, Purpose::Clean { filter: filter.clone(), until, purge }).await
             };
+            match cleaning.await {
+                Ok(end) => next = end,
+                Err(_) if self.was_forestalled(sealed) => {}
+                Err(error) => return Err(error),
+            }
         }
+    }
+
+    /// Whether `sealed` has gone, or another node has begun a replacement in its range. The pass then looks again.
+    fn was_forestalled(&self, sealed: &SealedSegment) -> bool {
+        self.cluster.metadata().range(sealed.segment.range).is_none_or(|range| {
+            range.sealed_segment(sealed.segment.id).is_none()
+                || range.replacement.as_ref().is_some_and(|staged| staged.writer != self.cluster.me())
+        })
     }
 
     /// Waits until a range has no replacement, so that this node can stage one.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Cluster, Holding, Metadata, Purge, Replacement, Rewritten, SealedSegment};
-use rangelog_peer::SegmentRef;
+use rangelog_peer::{NodeId, SegmentRef};
 use rangelog_protocol::{ErrorKind, Offset, Result, topic::TopicSettings};
 use rangelog_replication::{Append, Primary, Refusal, Replica, Store, frame::Frame};
 use rangelog_runtime::{Runtime, Sabotage};
@@ -152,15 +152,18 @@ impl Replacer {
         let Replacement { output, inputs, .. } = written;
         let patience = COPY_PATIENCE + Duration::from_secs(output.bytes / SLOWEST_COPY_BYTES_PER_SECOND);
         let is_settled = |metadata: &Arc<Metadata>| {
-            staged_in(metadata, output.segment).is_none() || output.replicas.iter().any(|&it| !metadata.is_alive(it))
+            let is_unable = |node| metadata.member(node).is_none_or(|member| !member.alive || member.disk_full);
+            staged_in(metadata, output.segment).is_none_or(|waiting| lacking(&waiting.output).any(is_unable))
         };
         _ = timeout(patience, self.cluster.subscribe().wait_for(is_settled)).await;
 
         let metadata = self.cluster.metadata();
         if let Some(waiting) = staged_in(&metadata, output.segment) {
-            let late = output.replicas.iter().filter(|node| !waiting.output.holders.contains(node));
-            let late = Vec::from_iter(late.filter_map(|&node| Some(metadata.label_of(node)?.to_string()))).join(", ");
-            return Err(ErrorKind::Unavailable.error(format!("node {late} did not fetch its new segment in time")));
+            let late = lacking(&waiting.output).filter_map(|node| metadata.member(node));
+            let late =
+                late.map(|it| format!("node {}{}", it.label, if it.disk_full { " (short of disk)" } else { "" }));
+            let late = Vec::from_iter(late).join(", ");
+            return Err(ErrorKind::Unavailable.error(format!("its new segment was not fetched by {late}")));
         }
         let range = metadata.range(output.segment.range).ok_or_else(deleted)?;
         range.sealed_segment(output.segment.id).ok_or_else(discarded)?;
@@ -183,6 +186,11 @@ impl Replacer {
 /// The offset after frames that have been read.
 pub(super) fn end_of(frames: &[Frame]) -> Offset {
     frames.last().expect("a read is never empty").batch.end_offset()
+}
+
+/// The replicas that have yet to fetch an output.
+fn lacking(output: &SealedSegment) -> impl Iterator<Item = NodeId> {
+    output.replicas.iter().copied().filter(|node| !output.holders.contains(node))
 }
 
 fn staged_in(metadata: &Metadata, output: SegmentRef) -> Option<&Replacement> {

@@ -130,7 +130,7 @@ impl Worker {
     async fn repair(self: Arc<Self>, segment: SegmentRef, pace: Pace) -> Result<()> {
         let Some(copy) = self.store.status(segment) else { return Ok(()) };
         let is_replacement = self.is_replacement(segment);
-        let catching_up = pace == Pace::Quick && copy.intact_bytes > 0;
+        let catching_up = pace == Pace::Quick && !is_replacement && copy.intact_bytes > 0;
         loop {
             if self.is_spare(segment) != (pace == Pace::Move) {
                 return Ok(());

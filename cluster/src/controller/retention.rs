@@ -119,7 +119,8 @@ fn advance(topic: &Topic, family: Option<&Family>, range: &Range, now_ms: i64, o
     }?;
     let end = range.sealed_end();
     assert!(start <= end, "retention would start range {} at {start}, past its sealed end {end}", range.id);
-    Some(range.command(SegmentId(0), Change::AdvanceStart(start.0)))
+    let last_expired = range.sealed.before(start).next().map(|sealed| sealed.segment.id);
+    Some(range.command(last_expired.unwrap_or_default(), Change::AdvanceStart(start.0)))
 }
 
 /// What the retention of an elastic topic's ranges depends on, beyond each range itself.

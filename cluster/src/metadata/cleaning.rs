@@ -129,6 +129,14 @@ impl Range {
         self.cleaning_mut().obstacle = (!why.is_empty()).then(|| why.into());
     }
 
+    /// A range that retention has left no sealed segment has nothing to wait for, and no node to clean it.
+    pub(super) fn settle_cleaning(&mut self) {
+        if let Some(cleaning) = self.cleaning.as_mut().filter(|_| self.sealed.is_empty()).map(Arc::make_mut) {
+            cleaning.tombstones.clear();
+            cleaning.obstacle = None;
+        }
+    }
+
     pub(super) fn note_purge(&mut self, purge: Purge) {
         let known = self.cleaning_mut().purge.get_or_insert(purge);
         *known = Purge { end: known.end.max(purge.end), pass: known.pass.max(purge.pass) };

@@ -10,7 +10,7 @@ use rangelog_peer::{
     NodeId, RangeId, RunId, SegmentId, SegmentRef,
     messages::control::{Fate, Placement, RangeCommand, ReportCopy, Seal, SetReplicas, range_command::Change},
 };
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, elastic::PartitionOffsets};
+use rangelog_protocol::{Error, ErrorKind, FormatLevel, Offset, Result, elastic::PartitionOffsets};
 
 use super::{
     ActiveSegment, Metadata, Range, SealedSegment, codec::load_holdings, elastic::Reached, meaningless_command,
@@ -61,6 +61,9 @@ impl Metadata {
             Change::Census(holdings) => self.edit_sealed(&mut range, segment, |sealed| {
                 sealed.holdings.get_or_insert_with(|| load_holdings(holdings));
             }),
+            // Retention names the last segment that has expired. If that has been replaced, the new start may lie within
+            // a segment, where the partitions' starts are not known.
+            Change::AdvanceStart(_) if self.was_replaced(&range, segment) => return Ok(()),
             Change::AdvanceStart(start) => self.advance_start(&mut range, Offset(*start), None)?,
             Change::Trim(trim) => {
                 self.advance_start(&mut range, Offset(trim.start), trim.partition_starts.as_ref().map(Into::into))?;
@@ -82,6 +85,7 @@ impl Metadata {
             self.drop_sealed(&mut range, Some(first));
         }
         self.settle_replacement(&mut range);
+        range.settle_cleaning();
         let range = Arc::new(range);
         if range != before {
             self.ranges.insert(range.id, range.clone());
@@ -94,6 +98,11 @@ impl Metadata {
             _ => {}
         }
         Ok(())
+    }
+
+    fn was_replaced(&self, range: &Range, segment: SegmentId) -> bool {
+        let is_there = range.sealed_segment(segment).is_some() || range.active_segment(segment).is_some();
+        self.format_level >= FormatLevel::TWO && segment != SegmentId::default() && !is_there
     }
 
     /// `cut` says where partitions start in the segment that `start` lies within.

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use prost::Message;
 use rangelog_peer::{
-    NodeId, RangeId,
+    NodeId, RangeId, SegmentId,
     messages::control::{
         AlterTopic, Flag, Pass, ReportCopy, Setting, Stage, State, command::Kind, range_command::Change,
     },
@@ -86,7 +86,7 @@ fn an_output_is_discarded_if_it_does_not_cover_its_inputs_or_loses_one_or_the_po
 
     let mut trimmed = three_segments();
     offer(&mut trimmed, 20);
-    change(&mut trimmed, Change::AdvanceStart(10));
+    trimmed.apply(&range(&trimmed).command(SegmentId(0), Change::AdvanceStart(10))).unwrap();
     assert_eq!((ends(&trimmed), trimmed.replacement_in(RANGE)), (vec![20, 30], None));
 
     let mut altered = three_segments();
@@ -125,4 +125,25 @@ fn a_late_pass_takes_nothing_back_and_many_passes_keep_few_entries() {
     let (_, entries) = (21..100).fold((0, Vec::new()), |_, end| pass(end, 0));
     assert_eq!((entries.len(), entries[0], entries[31]), (32, (20, 3), (99, 82)));
     assert_eq!(metadata.passes(TopicId(1)), 82);
+}
+
+#[test]
+fn retention_that_is_overtaken_by_a_replacement_moves_no_start_into_the_output() {
+    let mut metadata = three_segments();
+    let expiry = range(&metadata).command(range(&metadata).sealed[0].segment.id, Change::AdvanceStart(10));
+    offer(&mut metadata, 20);
+    [2, 3].into_iter().for_each(|node| change(&mut metadata, copied_by(node)));
+    metadata.apply(&expiry).unwrap();
+    assert_eq!((range(&metadata).start, ends(&metadata)), (Offset(0), vec![20, 30]));
+}
+
+#[test]
+fn a_range_that_has_lost_all_its_segments_waits_for_no_cleaner() {
+    let mut metadata = three_segments();
+    change(&mut metadata, Change::RecordPass(Pass { end: 30, has_tombstones: true, purged_to: 0 }));
+    change(&mut metadata, Change::Obstacle("node 2 is down".into()));
+    change(&mut metadata, Change::AdvanceStart(30));
+    change(&mut metadata, Change::Expire(Flag {}));
+    let cleaning = range(&metadata).cleaning();
+    assert_eq!((&cleaning.tombstones[..], &cleaning.obstacle), (&[][..], &None));
 }
