@@ -1,6 +1,6 @@
 """Feeding an application, and seeing how far it has got."""
 
-from confluent_kafka import ConsumerGroupTopicPartitions, Producer
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, Producer
 
 import compacted
 from harness import reading
@@ -33,7 +33,12 @@ def output(cluster, topic):
 
 def committed(admin, group, topic):
     """The group's position in each partition for which it has one."""
-    found = admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group].result(PATIENCE)
+    try:
+        found = admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group].result(PATIENCE)
+    except KafkaException as refusal:
+        # Kafka makes its topic of positions when the first group is asked about.
+        assert refusal.args[0].code() in (KafkaError.COORDINATOR_LOAD_IN_PROGRESS, KafkaError.NOT_COORDINATOR)
+        return {}
     return {it.partition: it.offset for it in found.topic_partitions if it.topic == topic and it.offset >= 0}
 
 

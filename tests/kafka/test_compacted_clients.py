@@ -119,6 +119,8 @@ class PythonMember:
 
 def with_kafka_python(member, topic, settings):
     with contextlib.closing(kafka.KafkaConsumer(topic, **settings)) as consumer:
+        # It can stall for good if a poll times out while it joins again, which it does once it knows the partitions.
+        member.take(consumer.poll(PATIENCE * 1000))
         while not member.is_leaving.is_set():
             member.take(consumer.poll(200))
 

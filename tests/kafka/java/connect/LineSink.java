@@ -58,7 +58,8 @@ public final class LineSink extends SinkConnector {
             try {
                 for (var record : records) {
                     var file = folder.resolve((String) record.key());
-                    Files.writeString(file, record.value() + "\n", StandardOpenOption.CREATE, StandardOpenOption.APPEND);
+                    var line = record.value() + "\n";
+                    Files.writeString(file, line, StandardOpenOption.CREATE, StandardOpenOption.APPEND);
                 }
             } catch (IOException error) {
                 throw new UncheckedIOException(error);
