@@ -70,6 +70,8 @@ pub(crate) fn start(
         read_bytes: runtime.counter("rangelog_cleaner_read_bytes_total"),
         written_bytes: runtime.counter("rangelog_cleaner_written_bytes_total"),
         replaced: runtime.counter("rangelog_replaced_segments_total"),
+        keys: runtime.gauge("rangelog_cleaner_keys"),
+        key_bytes: runtime.gauge("rangelog_cleaner_memory_bytes"),
     };
     let agenda = Agenda::new(config.merge_delay, Instant::now());
     runtime.spawn("cleaner", Cleaner { cluster: cluster.clone(), replacer, agenda, config }.run());

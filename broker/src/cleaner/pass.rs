@@ -78,8 +78,8 @@ impl Replacer {
             frames.retain(|frame| frame.batch.base_offset() < dirty.end);
             keys = self.runtime.blocking(move || frames.iter().try_for_each(|it| keys.add(it)).map(|()| keys)).await?;
         }
-        self.runtime.gauge("rangelog_cleaner_keys").set(keys.map.len() as f64);
-        self.runtime.gauge("rangelog_cleaner_memory_bytes").set(keys.map.memory() as f64);
+        self.keys.set(keys.map.len() as f64);
+        self.key_bytes.set(keys.map.memory() as f64);
         Ok(keys)
     }
 

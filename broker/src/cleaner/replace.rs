@@ -35,6 +35,8 @@ pub(super) struct Replacer {
     pub read_bytes: metrics::Counter,
     pub written_bytes: metrics::Counter,
     pub replaced: metrics::Counter,
+    pub keys: metrics::Gauge,
+    pub key_bytes: metrics::Gauge,
 }
 
 /// What a replacement is for.

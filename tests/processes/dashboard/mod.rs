@@ -84,6 +84,9 @@ fn an_operator_finds_a_lagging_group_tails_its_topic_and_sees_a_node_die() {
     browser.photograph("elastic");
     browser.click("//a[.='Browse records']");
     browser.wait_for(&["before", "after"]);
+    cli.run("topic alter clicks --set cleanup.policy=compact").success();
+    browser.click("//h1/a");
+    browser.wait_for(&["cleanup.policy", "Followed by", "Cleaned to"]);
 
     cluster.kill([3]);
     browser.prefer("dark");
