@@ -290,10 +290,7 @@ fn a_position_past_the_end_is_refused_rather_than_waited_for() {
 
 #[test]
 fn positions_outlive_checkpoints_trimming_and_a_restart_of_every_node() {
-    // Merges would keep the segments too few to call for a checkpoint.
-    let setup = Setup::nodes(3).tick(ms(4)).configure(|_, it| it.broker.cleaner.merge_delay = SECOND * 3600);
-    let (mut sim, topic) = setup.start_with_topic("orders", TopicOptions::new());
-    produce(&mut sim, &topic, 2);
+    let (mut sim, _) = stage(1, 2);
     join(&mut sim, &[1]).commit_and_leave(&mut sim, 1);
     let written =
         sim.metadata().range(home(&sim).id).map(|range| sim.backend(1).reads.horizons.get(range.id).unwrap().commit);
