@@ -32,7 +32,7 @@ use rangelog_peer::{
     messages::{NotifyReply, NotifyRequest, ProbeRequest},
 };
 use rangelog_protocol::Result;
-pub use rangelog_replication::{AccumulateConfig, Part};
+pub use rangelog_replication::{AccumulateConfig, Content, Part};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::Runtime;
 pub use read::{

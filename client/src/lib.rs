@@ -49,7 +49,7 @@ pub use admin::{
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
 pub use groups::{GroupDescription, GroupKind, GroupMember, GroupRange, GroupReset, GroupSummary, ResetRange, ResetTo};
-pub use partitions::{Partition, Restorer, Run};
+pub use partitions::{Partition, PartitionOffset, Restorer, Run, SavedRecord};
 pub use positions::{GroupPosition, Place};
 pub use producer::{Delivery, Producer, ProducerBuilder};
 pub use queue::{Job, Queue, RefusedReceipt, Taken};

@@ -105,6 +105,10 @@ def stored_run(it):
     return {"topic": it.elastic}
 
 
+def restored_run(it):
+    return {"topic": it.elastic, "runs": [{"partition": 0, "batch": batch([b"v"])}]}
+
+
 def partitions(it, rows, name="Name", key="Partitions"):
     return [{name: it.topic, key: rows}]
 
@@ -164,7 +168,7 @@ GRPC = {
     "AdvanceEnd": ("admin topic", rpc(topic(end=100))),
     "GetPartitions": ("describe elastic", rpc(lambda it: {"topic": it.elastic})),
     "GetRuns": ("read elastic", rpc(stored_run)),
-    "ProduceRuns": ("admin elastic", rpc(lambda it: {"topic": it.elastic, "runs": [{"batch": batch([b"v"])}]})),
+    "ProduceRuns": ("admin elastic", rpc(restored_run)),
     "RestorePartitions": ("admin elastic", rpc(lambda it: {"topic": it.elastic, "partitions": [{"end": 5}]})),
     "Unassign": (ADMINISTRATORS, rpc(topic())),
     "GetClusterStatus": (USER, rpc()),

@@ -1,6 +1,6 @@
 //! `rangelog topic export` and `import`.
 
-use rangelog_client::Client;
+use rangelog_client::{Client, State, TopicDescription};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -119,4 +119,60 @@ async fn the_gaps_that_a_recovery_leaves_are_made_again() {
     let records = cli.run("consume copy --format json").success();
     let offsets = records.lines().map(|line| line.parse::<Value>().unwrap()["offset"].as_u64().unwrap());
     assert_eq!(Vec::from_iter(offsets), [0, 1 << 32, 1 << 33]);
+}
+
+/// Each record of a topic or a group as JSON, without its topic and its cursor.
+fn records(cli: &Cli, args: &str) -> Vec<String> {
+    let text = cli.run(&format!("consume {args} --format json")).success();
+    let plain = |line: &str| line[line.find("\"range\"").unwrap()..line.find(",\"cursor\"").unwrap()].to_owned();
+    let mut records = Vec::from_iter(text.lines().map(plain));
+    records.sort_unstable();
+    records
+}
+
+#[tokio::test]
+async fn a_compacted_topic_keeps_its_offsets_its_tombstones_and_its_older_records_without_keys() {
+    let (_cluster, cli) = Cluster::of_one();
+    let folder = TempDir::new().unwrap();
+    let client = Client::builder([cli.servers.clone()]).build().unwrap();
+    // Each round writes the even keys of the one before again, and deletes one of them.
+    let round = |round: u32| {
+        let line = |key: u32| {
+            let key = if key.is_multiple_of(2) { key } else { key + 1000 * round };
+            format!("{}\n", json!({ "key": key.to_string(), "value": (key != 4).then(|| round.to_string()) }))
+        };
+        String::from_iter((0..200).map(line))
+    };
+    for (topic, shape) in [("fixed", "--ranges 2"), ("elastic", "--elastic --set kafka.partitions=4")] {
+        let file = folder.path().join(topic).display().to_string();
+        let copy = format!("{topic}-copy");
+        cli.run(&format!("topic create {topic} {shape}")).success();
+        cli.feed(&format!("produce {topic}"), "keyless\n").success();
+        cli.feed(&format!("produce {topic} --format json"), round(0) + "{\"key\":\"0\",\"value\":\"last\"}").success();
+        cli.run(&format!("consume {topic} --group {topic}")).success();
+        if topic == "elastic" {
+            client.split_range(topic, 0).await.unwrap();
+        }
+        cli.feed(&format!("produce {topic} --format json"), round(1) + &round(2)).success();
+        cli.run(&format!("topic alter {topic} --set cleanup.policy=compact")).success();
+        cli.run(&format!("topic compact {topic}")).success();
+
+        assert_eq!(cli.json(&format!("topic export {topic} {file}")).unwrap()["records"], 401);
+        cli.run(&format!("topic import {file} --name {copy} --existing-groups")).success();
+
+        assert_eq!(records(&cli, &copy), records(&cli, topic));
+        assert_eq!(records(&cli, &copy).iter().filter(|it| it.contains("\"value\":null")).count(), 1);
+        let unread = [&copy, topic].map(|name| records(&cli, &format!("{name} --group {topic}")));
+        assert_eq!((unread[0].len(), &unread[0]), (300, &unread[1]));
+        let [old, new] = [client.describe_topic(topic).await.unwrap(), client.describe_topic(&copy).await.unwrap()];
+        let ends = |it: &TopicDescription| {
+            Vec::from_iter(it.ranges.iter().filter(|range| range.state == State::Active).map(|range| range.end))
+        };
+        assert_eq!((&new.settings, ends(&new)), (&old.settings, ends(&old)));
+        assert!(new.ranges.iter().all(|range| range.segments.len() <= 3), "gaps have sealed segments: {new:?}");
+        if topic == "elastic" {
+            assert_eq!(client.partitions(&copy).await, client.partitions(topic).await);
+            assert_eq!(client.runs(&copy, 1, 0).await.unwrap(), client.runs(topic, 1, 0).await.unwrap());
+        }
+    }
 }

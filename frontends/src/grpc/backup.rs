@@ -1,15 +1,14 @@
-//! The calls with which a backup saves an elastic topic's partitions, and restores them with the same offsets.
+//! The calls with which a backup saves an elastic topic's partitions, and restores any topic with the same offsets.
 
 use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
-use rangelog_broker::{Part, Run};
+use rangelog_broker::{Content, Part, Run};
 use rangelog_cluster::{PartitionLog, Topic};
 use rangelog_protocol::{
     FormatLevel, Offset, Result,
     access::Permission,
     api,
-    batch::Batch,
     elastic::PartitionOffsets,
     topic::{MAX_BATCH_BYTES, MAX_START},
 };
@@ -21,7 +20,7 @@ const MAX_RUNS: usize = 65_536;
 
 impl Frontend {
     pub(super) async fn list_partitions(&self, who: &Principal, name: String) -> Result<api::PartitionList> {
-        let topic = self.elastic_topic(who, Permission::Describe, &name).await?;
+        let topic = self.current_topic(who, Permission::Describe, &name).await.and_then(elastic)?;
         let numbers = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
         let metadata = self.cluster.metadata();
         let ends = self.reads.partition_ends(topic.id, &numbers).await?;
@@ -37,9 +36,14 @@ impl Frontend {
         who: &Principal,
         request: api::GetRunsRequest,
     ) -> Result<api::GetRunsResponse> {
-        let topic = self.elastic_topic(who, Permission::Read, &request.topic).await?;
+        let topic = self.current_topic(who, Permission::Read, &request.topic).await.and_then(elastic)?;
         let runs = self.reads.runs(&topic, request.range, Offset(request.offset)).await?.into_iter();
-        let runs = runs.map(|Run { partition, offset, records }| api::Run { partition, offset: offset.0, records });
+        let runs = runs.map(|Run { range_offset, partition, offset, span }| api::Run {
+            range_offset: range_offset.0,
+            partition,
+            offset: offset.0,
+            span,
+        });
         Ok(api::GetRunsResponse { runs: runs.collect() })
     }
 
@@ -51,19 +55,37 @@ impl Frontend {
         {
             return Err(invalid("a request has at most 65,536 runs and 32 MiB; send fewer at a time"));
         }
-        let mut parts = Vec::with_capacity(request.runs.len());
-        for api::RestoredRun { partition, offset, batch } in request.runs {
-            parts.push(Part { partition, offset: Some(checked(offset)?), batch: self.writes.validate(batch).await? });
+        let content = self.content_of(request.runs).await?;
+        if content.batches().any(|batch| batch.sequence() != content.sequence()) {
+            return Err(invalid("all the runs of a request must have the same producer and sequence"));
         }
-        let sequences = || parts.iter().map(|part| &part.batch).map(Batch::sequence);
-        if parts.is_empty() || sequences().zip(sequences().skip(1)).any(|(one, next)| one != next) {
-            return Err(invalid("a request needs at least one run, and all must have the same producer and sequence"));
+        self.writes.restore(&topic, request.range, content).await
+    }
+
+    async fn content_of(&self, runs: Vec<api::RestoredRun>) -> Result<Content> {
+        let count = runs.len();
+        let mut parts = Vec::with_capacity(count);
+        for api::RestoredRun { range_offset, partition, offset, batch } in runs {
+            let range_offset = checked(range_offset)?;
+            let batch = self.writes.validate_restored(batch).await?;
+            match partition {
+                Some(partition) => {
+                    parts.push(Part {
+                        partition,
+                        offset: Some(checked(offset)?),
+                        range_offset: Some(range_offset),
+                        batch,
+                    });
+                }
+                None if count == 1 => return Ok(Content::Restored(range_offset, batch)),
+                None => return Err(invalid("a run without a partition must be the only one of its request")),
+            }
         }
-        self.writes.restore(&topic, request.range, parts).await
+        if parts.is_empty() { Err(invalid("a request needs at least one run")) } else { Ok(Content::Parted(parts)) }
     }
 
     pub(super) async fn advance_partitions(&self, who: &Principal, list: api::PartitionList) -> Result<()> {
-        let topic = self.topic_to_restore(who, &list.topic).await?;
+        let topic = self.topic_to_restore(who, &list.topic).await.and_then(elastic)?;
         who.check(Need::Topic(Permission::Delete, &topic.name)).await?;
         let count = topic.settings.elasticity.partitions.count();
         if let Some(wrong) = list.partitions.iter().find(|it| it.partition >= count || it.start > it.end) {
@@ -84,19 +106,22 @@ impl Frontend {
     /// A restore chooses offsets, so it needs the same permissions as `AdvanceEnd`.
     async fn topic_to_restore(&self, who: &Principal, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(Permission::Alter, name)).await?;
-        let topic = self.elastic_topic(who, Permission::Admin, name).await?;
-        self.cluster.metadata().require_level(FormatLevel::TWO, "restoring partitions").map(|()| topic)
+        let topic = self.current_topic(who, Permission::Admin, name).await?;
+        self.cluster.metadata().require_level(FormatLevel::TWO, "restoring a topic").map(|()| topic)
     }
 
-    async fn elastic_topic(&self, who: &Principal, permission: Permission, name: &str) -> Result<Arc<Topic>> {
+    async fn current_topic(&self, who: &Principal, permission: Permission, name: &str) -> Result<Arc<Topic>> {
         who.check(Need::Topic(permission, name)).await?;
         self.catch_up().await;
-        let topic = self.topics.get(name).await?;
-        if topic.lineage.is_none() {
-            return Err(invalid(format!("topic {name} is not elastic; its partitions are its ranges")));
-        }
-        Ok(topic)
+        self.topics.get(name).await
     }
+}
+
+fn elastic(topic: Arc<Topic>) -> Result<Arc<Topic>> {
+    if topic.lineage.is_none() {
+        return Err(invalid(format!("topic {} is not elastic; its partitions are its ranges", topic.name)));
+    }
+    Ok(topic)
 }
 
 fn checked(offset: u64) -> Result<Offset> {

@@ -112,8 +112,8 @@ struct Parsed {
     timestamp: Option<i64>,
     // What is written beside a record, and is not part of it.
     topic: IgnoredAny,
-    range: IgnoredAny,
-    offset: IgnoredAny,
+    range: Value,
+    offset: Value,
     cursor: IgnoredAny,
     receipt: IgnoredAny,
     attempt: IgnoredAny,
@@ -133,6 +133,11 @@ fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<String>>
 }
 
 pub(super) fn parse(line: &[u8]) -> anyhow::Result<Record> {
+    Ok(parse_placed(line)?.0)
+}
+
+/// The record, with the range and the offset that it had if the line says them.
+pub(super) fn parse_placed(line: &[u8]) -> anyhow::Result<(Record, Option<(u32, u64)>)> {
     let line = str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8; put other bytes in value_base64"))?;
     ensure!(line.trim_start().starts_with('{'), "it is not a JSON object; {SHAPE}");
     let parsed: Parsed = serde_json::from_str(line).map_err(|error| anyhow!("{}; {SHAPE}", fault(&error)))?;
@@ -150,7 +155,8 @@ pub(super) fn parse(line: &[u8]) -> anyhow::Result<Record> {
         };
         record.headers.push(Header { name, value });
     }
-    Ok(record)
+    let range = parsed.range.as_u64().and_then(|range| range.try_into().ok());
+    Ok((record, range.zip(parsed.offset.as_u64())))
 }
 
 /// The parser counts lines from the one it was given, and may quote input of any length, control characters included.

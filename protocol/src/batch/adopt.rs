@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, Bytes};
 
-use super::{Batch, Compression, HEADER_LEN, UNDATED, at, attribute, builder::with_sequence};
+use super::{Batch, Compression, HEADER_LEN, Spacing, UNDATED, at, attribute, builder::with_sequence};
 use crate::{Error, ErrorKind, checksum};
 
 /// How many of a batch's records a [`Rejection`] names. A small compressed batch may hold millions.
@@ -57,7 +57,7 @@ impl Batch {
         let mut untimely = Vec::new();
         let mut keyless = Vec::new();
         let mut largest_record = 0;
-        let (batch, max_timestamp) = Self::inspect(bytes, |record| {
+        let (batch, max_timestamp) = Self::inspect(bytes, Spacing::Consecutive, |record| {
             largest_record = largest_record.max(record.bytes);
             if rules.needs_keys && !record.has_key && keyless.len() < MAX_NAMED {
                 keyless.push(record.index);

@@ -15,6 +15,7 @@ pub use compression::{Compression, MAX_INFLATED_BYTES};
 pub use records::{Header, MAX_HEADERS, Record, Records};
 pub use sparse::{EncodedRecord, Inflated};
 
+use self::records::Spacing;
 use crate::{Error, ErrorKind, Offset, Result};
 
 /// The bytes of a batch before its first record.
@@ -105,7 +106,16 @@ impl Batch {
     /// Takes a producer's bytes, once all that the broker and its readers rely on has been checked: the checksum, the
     /// attributes, the sequence, every record, and what the header says about them. Only inflating allocates.
     pub fn validate(bytes: Bytes) -> Result<Self> {
-        let (batch, max_timestamp) = Self::inspect(bytes, |_| ())?;
+        Self::validate_spaced(bytes, Spacing::Consecutive)
+    }
+
+    /// As [`Batch::validate`], for a batch of a backup. It begins and ends with a record, but may have gaps between.
+    pub fn validate_restored(bytes: Bytes) -> Result<Self> {
+        Self::validate_spaced(bytes, Spacing::Rising)
+    }
+
+    fn validate_spaced(bytes: Bytes, spacing: Spacing) -> Result<Self> {
+        let (batch, max_timestamp) = Self::inspect(bytes, spacing, |_| ())?;
         // Retention and seeking by time trust the header, so a wrong one could delete or hide records.
         if max_timestamp != batch.max_timestamp() {
             return Err(corrupt("its max timestamp is not that of its newest record"));
@@ -114,7 +124,7 @@ impl Batch {
     }
 
     /// Checks all but the header's max timestamp, and gives the true one.
-    fn inspect(bytes: Bytes, on_record: impl FnMut(records::Outline)) -> Result<(Self, i64)> {
+    fn inspect(bytes: Bytes, spacing: Spacing, on_record: impl FnMut(records::Outline)) -> Result<(Self, i64)> {
         let batch = Self::from_trusted(bytes)?;
         if !batch.is_intact() {
             return Err(corrupt("its checksum does not match"));
@@ -130,7 +140,7 @@ impl Batch {
         if batch.sequence().is_some_and(|sequence| sequence.epoch < 0 || sequence.first < 0) {
             return Err(corrupt("it has a producer id, but a negative epoch or sequence"));
         }
-        records::validate(&batch, on_record).map(|max_timestamp| (batch, max_timestamp))
+        records::validate(&batch, spacing, on_record).map(|max_timestamp| (batch, max_timestamp))
     }
 
     /// The encoded batch.

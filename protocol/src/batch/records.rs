@@ -177,25 +177,35 @@ pub(super) struct Outline {
     pub bytes: usize,
 }
 
+/// How the offsets of a batch's records must follow its first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Spacing {
+    Consecutive,
+    Rising,
+}
+
 /// Checks that every record is well formed, and that the header counts them truly. Gives their newest timestamp.
-pub(super) fn validate(batch: &Batch, mut on_record: impl FnMut(Outline)) -> Result<i64> {
+pub(super) fn validate(batch: &Batch, spacing: Spacing, mut on_record: impl FnMut(Outline)) -> Result<i64> {
     let encoded = &batch.0[HEADER_LEN..];
     let inflated = batch.compression()?.inflate(encoded)?;
     let mut rest = Fields(inflated.as_deref().unwrap_or(encoded));
     let base_timestamp = i64::from_be_bytes(batch.field(at::BASE_TIMESTAMP));
     let mut count = 0;
+    let mut span = 0;
     let mut max_timestamp = i64::MIN;
     while !rest.0.is_empty() {
         let record = rest.record(|_, _| ()).ok_or_else(malformed)?;
-        if record.offset_delta != count {
+        let may_skip = spacing == Spacing::Rising && count > 0;
+        if record.offset_delta < span || record.offset_delta > span && !may_skip {
             return Err(corrupt("its records' offsets are not consecutive"));
         }
         let timestamp = base_timestamp.wrapping_add(record.timestamp_delta);
         on_record(Outline { index: count, timestamp, has_key: record.key.is_some(), bytes: record.bytes });
         max_timestamp = max_timestamp.max(timestamp);
         count += 1;
+        span = record.offset_delta + 1;
     }
-    if count != batch.span() || count != u32::from_be_bytes(batch.field(at::RECORD_COUNT)) {
+    if span != batch.span() || count != u32::from_be_bytes(batch.field(at::RECORD_COUNT)) {
         return Err(corrupt("its header does not count its records"));
     }
     Ok(max_timestamp)

@@ -55,6 +55,22 @@ fn a_header_that_is_untrue_or_unsupported_is_refused_by_name() {
 }
 
 #[test]
+fn only_a_restored_batch_may_have_gaps_and_only_between_its_records() {
+    let verdicts = |deltas: &[u32], span| {
+        let mut builder = BatchBuilder::with_capacity(0);
+        deltas.iter().for_each(|&delta| builder.push_at(delta, &Record::default()));
+        let bytes = builder.finish_spanning(Offset(0), span, Compression::None, None).0;
+        [Batch::validate(bytes.clone()).is_ok(), Batch::validate_restored(bytes).is_ok()]
+    };
+    assert_eq!(verdicts(&[0, 1, 2], 3), [true, true]);
+    assert_eq!(verdicts(&[0, 5, 9], 10), [false, true]);
+    for (deltas, span) in [(&[1, 2][..], 3), (&[0, 2], 4), (&[0, 2], 2), (&[0, 2, 2], 3), (&[0, 3, 2], 3)] {
+        assert_eq!(verdicts(deltas, span), [false, false], "{deltas:?} of {span}");
+    }
+    assert!(Batch::validate_restored(Batch::filler(Offset(0)..Offset(5)).0).is_err());
+}
+
+#[test]
 fn a_record_with_too_many_headers_is_refused() {
     let with = |count| Batch::of(&[Record { headers: vec![Header::default(); count], ..Record::default() }], None).0;
     assert!(Batch::validate(with(MAX_HEADERS)).is_ok());

@@ -3,7 +3,7 @@
 use rangelog_peer::messages::{ForwardRequest, ForwardedPart};
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    batch::{Batch, Sequence},
+    batch::{self, Batch, Sequence},
 };
 
 use crate::frame;
@@ -13,6 +13,8 @@ use crate::frame;
 pub enum Content {
     /// A batch for a segment without labels.
     Unlabelled(Batch),
+    /// The same, which a restore puts at this offset of the range.
+    Restored(Offset, Batch),
     /// A batch that was sent to this partition of an elastic topic.
     Whole(u32, Batch),
     /// A batch that has been parted by partition. There is at least one part, and all have the batch's sequence.
@@ -26,6 +28,8 @@ pub struct Part {
     pub partition: u32,
     /// Where to store them there, if not at its end.
     pub offset: Option<Offset>,
+    /// Where to store them in the range, if not at its end.
+    pub range_offset: Option<Offset>,
     /// The records.
     pub batch: Batch,
 }
@@ -33,14 +37,20 @@ pub struct Part {
 impl Content {
     /// Each batch that is to be stored, in order.
     pub fn batches(&self) -> impl Iterator<Item = &Batch> {
-        let (only, parts) = match self {
-            Self::Unlabelled(batch) | Self::Whole(_, batch) => (Some(batch), &[][..]),
-            Self::Parted(parts) => (None, &parts[..]),
-        };
-        only.into_iter().chain(parts.iter().map(|part| &part.batch))
+        self.placed_batches().map(|(_, batch)| batch)
     }
 
-    /// The first of them.
+    /// The same, each with the offset in the range that a restore has chosen for it.
+    pub(super) fn placed_batches(&self) -> impl Iterator<Item = (Option<Offset>, &Batch)> {
+        let (only, parts) = match self {
+            Self::Unlabelled(batch) | Self::Whole(_, batch) => (Some((None, batch)), &[][..]),
+            Self::Restored(offset, batch) => (Some((Some(*offset), batch)), &[][..]),
+            Self::Parted(parts) => (None, &parts[..]),
+        };
+        only.into_iter().chain(parts.iter().map(|part| (part.range_offset, &part.batch)))
+    }
+
+    /// The first batch.
     pub fn head(&self) -> &Batch {
         self.batches().next().expect("there is at least one part")
     }
@@ -50,19 +60,23 @@ impl Content {
         self.head().sequence()
     }
 
-    /// How many records it has.
+    /// How many offsets its batches take up. Only a restored batch has fewer records than that.
     pub fn records(&self) -> u32 {
         self.batches().map(Batch::span).fold(0, u32::saturating_add)
     }
 
     /// The most that its frames take up, but for a producer table.
     pub fn bytes(&self) -> usize {
-        self.batches().map(|batch| frame::HEADER_LEN + frame::LABEL_LEN + batch.bytes().len()).sum()
+        let bytes = |(offset, batch): (Option<Offset>, &Batch)| {
+            let filler = offset.map_or(0, |_| frame::HEADER_LEN + batch::HEADER_LEN);
+            filler + frame::HEADER_LEN + frame::LABEL_LEN + batch.bytes().len()
+        };
+        self.placed_batches().map(bytes).sum()
     }
 
     /// Whether it is for a labelled segment.
     pub fn is_labelled(&self) -> bool {
-        !matches!(self, Self::Unlabelled(_))
+        matches!(self, Self::Whole(..) | Self::Parted(_))
     }
 
     /// A copy in which every record has this timestamp.
@@ -70,6 +84,7 @@ impl Content {
     pub fn stamped(&self, timestamp: i64) -> Self {
         match self {
             Self::Unlabelled(batch) => Self::Unlabelled(batch.stamped(timestamp)),
+            Self::Restored(offset, batch) => Self::Restored(*offset, batch.stamped(timestamp)),
             Self::Whole(partition, batch) => Self::Whole(*partition, batch.stamped(timestamp)),
             Self::Parted(parts) => {
                 Self::Parted(parts.iter().map(|part| Part { batch: part.batch.stamped(timestamp), ..*part }).collect())
@@ -82,11 +97,15 @@ impl Content {
         let forwarded = |part: &Part| ForwardedPart {
             partition: part.partition,
             offset: part.offset.map(|offset| offset.0),
+            range_offset: part.range_offset.map(|offset| offset.0),
             batch: part.batch.bytes().clone(),
         };
         let empty = ForwardRequest::default();
         match self {
             Self::Unlabelled(batch) => ForwardRequest { batch: batch.bytes().clone(), ..empty },
+            Self::Restored(offset, batch) => {
+                ForwardRequest { batch: batch.bytes().clone(), range_offset: Some(offset.0), ..empty }
+            }
             Self::Whole(to, batch) => ForwardRequest { batch: batch.bytes().clone(), partition: Some(*to), ..empty },
             Self::Parted(parts) => ForwardRequest { parts: parts.iter().map(forwarded).collect(), ..empty },
         }
@@ -94,11 +113,15 @@ impl Content {
 
     /// What a frontend has forwarded.
     pub fn from_request(request: ForwardRequest) -> Result<Self> {
-        let part = |ForwardedPart { partition, offset, batch }| {
-            Ok(Part { partition, offset: offset.map(Offset), batch: Batch::from_trusted(batch)? })
+        let part = |ForwardedPart { partition, offset, range_offset, batch }| {
+            let batch = Batch::from_trusted(batch)?;
+            Ok(Part { partition, offset: offset.map(Offset), range_offset: range_offset.map(Offset), batch })
         };
         match (request.partition, request.parts.is_empty()) {
-            (None, true) => Batch::from_trusted(request.batch).map(Self::Unlabelled),
+            (None, true) => Batch::from_trusted(request.batch).map(|batch| match request.range_offset {
+                Some(offset) => Self::Restored(Offset(offset), batch),
+                None => Self::Unlabelled(batch),
+            }),
             (Some(partition), true) => Batch::from_trusted(request.batch).map(|batch| Self::Whole(partition, batch)),
             (None, false) => request.parts.into_iter().map(part).collect::<Result<_>>().map(Self::Parted),
             (Some(_), false) => Err(ErrorKind::InvalidArgument.error("a batch is either whole or parted")),

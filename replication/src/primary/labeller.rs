@@ -49,7 +49,7 @@ impl Labeller {
             Ok(Label { kind, partition, offset })
         };
         let labels = match content {
-            Content::Unlabelled(_) => unreachable!("the sequencer has refused it"),
+            Content::Unlabelled(_) | Content::Restored(..) => unreachable!("the sequencer has refused it"),
             Content::Whole(partition, batch) => vec![label(LabelKind::Whole, *partition, None, batch.span())?],
             Content::Parted(parts) => {
                 let kinds = std::iter::repeat_n(LabelKind::Part, parts.len() - 1).chain([LabelKind::LastPart]);
@@ -79,6 +79,7 @@ mod tests {
             let part = |&(partition, at): &(u32, Option<u64>)| Part {
                 partition,
                 offset: at.map(Offset),
+                range_offset: None,
                 batch: batch.clone(),
             };
             let labels = labeller.label(&Content::Parted(parts.iter().map(part).collect()));

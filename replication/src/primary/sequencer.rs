@@ -1,5 +1,7 @@
 //! Gives batches their offsets, and turns them into the one stream of frames that every copy is a prefix of (R2).
 
+use std::ops::Range;
+
 use bytes::BytesMut;
 use rangelog_peer::SegmentRef;
 use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch, elastic::PartitionOffsets};
@@ -63,6 +65,7 @@ impl Sequencer {
             verdict @ Verdict::Duplicate(location) => return Ok((location, verdict)),
             verdict @ Verdict::Earlier(_) => return Ok((Location::default(), verdict)),
         }
+        let offsets = self.offsets_for(content)?;
         let mut table = Vec::new();
         if self.extent.bytes >= self.next_table_at {
             producers.check_size()?;
@@ -72,11 +75,35 @@ impl Sequencer {
         if !table.is_empty() {
             self.next_table_at = self.extent.bytes + TABLE_SPACING.max(table.len() as u64 * SPACING_PER_TABLE_BYTE);
         }
-        let location = Location::of(labels.first().copied(), self.extent.end, content.records());
-        for (index, batch) in content.batches().enumerate() {
+        let location = Location::of(labels.first().copied(), offsets.start, (offsets.end.0 - offsets.start.0) as u32);
+        for (index, (wanted, batch)) in content.placed_batches().enumerate() {
+            // Frames take up every offset of their segment, so a gap is stored too.
+            if let Some(wanted) = wanted.filter(|&wanted| wanted > self.extent.end) {
+                self.write(&Batch::filler(self.extent.end..wanted), None, &std::mem::take(&mut table), out, now);
+            }
             self.write(batch, labels.get(index).copied(), &std::mem::take(&mut table), out, now);
         }
+        assert_eq!(self.extent.end, offsets.end, "{:?} has not stored a batch where it was to", self.segment);
         Ok((location, Verdict::New))
+    }
+
+    /// From where the first batch of `content` will begin to where its last will end.
+    fn offsets_for(&self, content: &Content) -> Result<Range<Offset>> {
+        let mut start = None;
+        let mut end = self.extent.end;
+        for (wanted, batch) in content.placed_batches() {
+            let offset = wanted.unwrap_or(end);
+            if offset < end {
+                return Err(ErrorKind::Conflict.error(format!("the range is past offset {offset} already")));
+            }
+            start.get_or_insert(offset);
+            end = offset + batch.span().into();
+        }
+        if end.0 - self.extent.end.0 > Batch::MAX_SPAN.into() {
+            let why = "the records must end less than 2^31 offsets after the range does; advance its end first";
+            return Err(ErrorKind::InvalidArgument.error(why));
+        }
+        Ok(start.expect("there is at least one batch")..end)
     }
 
     fn write(&mut self, batch: &Batch, label: Option<Label>, table: &[u8], out: &mut BytesMut, now: Instant) {
@@ -90,5 +117,64 @@ impl Sequencer {
             bytes: self.extent.bytes + (out.len() - len_before) as u64,
             max_timestamp: self.extent.max_timestamp.max(batch.max_timestamp()),
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rangelog_peer::{RangeId, SegmentId};
+    use rangelog_protocol::batch::{Record, Sequence};
+
+    use super::*;
+    use crate::{Part, frame::frames};
+
+    const SEGMENT: SegmentRef = SegmentRef { range: RangeId(1), id: SegmentId(1), base: Offset(10) };
+
+    fn pair(first: i32) -> Batch {
+        Batch::of(&[Record::default(), Record::default()], Some(Sequence { producer: 7, epoch: 0, first }))
+    }
+
+    /// A frame's offsets, and its offset in its partition if it has one.
+    type Outline = (Range<u64>, Option<u64>);
+
+    fn written(sequencer: &mut Sequencer, content: &Content) -> Result<Vec<Outline>, ErrorKind> {
+        let mut out = BytesMut::new();
+        sequencer.sequence(content, Numbering::Sparse, &mut out, Instant::now()).map_err(|error| error.kind())?;
+        let outline = |Frame { label, batch, .. }| {
+            (batch.base_offset().0..batch.end_offset().0, label.map(|label| label.offset.0))
+        };
+        Ok(frames(out.freeze(), SEGMENT.id).map(Result::unwrap).map(outline).collect())
+    }
+
+    #[test]
+    fn a_restored_batch_follows_a_filler_is_stored_once_and_never_goes_back() {
+        let mut sequencer = Sequencer::new(SEGMENT, None, Some(ProducerTable::default()));
+        let mut restore = |offset, first| written(&mut sequencer, &Content::Restored(Offset(offset), pair(first)));
+        assert_eq!(restore(15, 0), Ok(vec![(10..15, None), (15..17, None)]));
+        assert_eq!(restore(15, 0), Ok(vec![]));
+        assert_eq!(restore(16, 1), Err(ErrorKind::Conflict));
+        assert_eq!(restore(17 + u64::from(Batch::MAX_SPAN), 1), Err(ErrorKind::InvalidArgument));
+        assert_eq!(restore(17, 1), Ok(vec![(17..19, None)]));
+    }
+
+    #[test]
+    fn restored_parts_keep_both_their_offsets_and_are_stored_once_or_not_at_all() {
+        let bases = [(0, Offset(0))].into_iter().collect();
+        let mut sequencer = Sequencer::new(SEGMENT, Some(bases), Some(ProducerTable::default()));
+        let mut restore = |offsets: [(u64, u64); 2], first| {
+            let part = |(in_range, in_partition)| Part {
+                partition: 0,
+                offset: Some(Offset(in_partition)),
+                range_offset: Some(Offset(in_range)),
+                batch: pair(first),
+            };
+            written(&mut sequencer, &Content::Parted(offsets.map(part).into()))
+        };
+        let stored = vec![(10..12, None), (12..14, Some(1)), (14..30, None), (30..32, Some(5))];
+        assert_eq!(restore([(12, 1), (30, 5)], 0), Ok(stored));
+        assert_eq!(restore([(12, 1), (30, 5)], 0), Ok(vec![]));
+        assert_eq!(restore([(40, 7), (41, 9)], 1), Err(ErrorKind::Conflict));
+        assert_eq!(restore([(40, 7), (50, 8)], 1), Err(ErrorKind::Conflict));
+        assert_eq!(restore([(32, 7), (34, 9)], 1), Ok(vec![(32..34, Some(7)), (34..36, Some(9))]));
     }
 }

@@ -26,6 +26,12 @@ pub(super) struct IndexedFrame {
     pub max_timestamp: i64,
 }
 
+impl IndexedFrame {
+    fn end(&self) -> Boundary {
+        Boundary { position: self.at.position + u64::from(self.len), offset: self.at.offset + self.records.into() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Parted {
     pub from: Boundary,
@@ -38,7 +44,7 @@ pub(super) struct Parted {
 pub(crate) struct Tally {
     /// The end of each partition that has records before that offset.
     pub ends: PartitionOffsets,
-    /// If that offset lies among the parts of one batch: where the first of them begins.
+    /// If that offset lies among the parts of one batch, or after the filler that leads to one: where those begin.
     pub torn_from: Option<Boundary>,
 }
 
@@ -76,14 +82,21 @@ impl PartitionIndex {
         frames[passed..].iter().copied().take_while(move |entry| entry.at.offset < until)
     }
 
-    pub fn tally(&self, end: Offset) -> Tally {
-        let end_of = |(&partition, frames): (&u32, &Vec<IndexedFrame>)| {
-            let last = frames[..frames.partition_point(|entry| entry.at.offset < end)].last()?;
-            Some((partition, last.offset + (end.0 - last.at.offset.0).min(last.records.into())))
+    /// Where the partitions stand at `end` of the segment that begins at `start`.
+    pub fn tally(&self, start: Boundary, end: Offset) -> Tally {
+        let last_frames = || {
+            self.frames.iter().filter_map(|(&partition, frames)| {
+                Some((partition, frames[..frames.partition_point(|entry| entry.at.offset < end)].last()?))
+            })
         };
+        let end_of = |last: &IndexedFrame| last.offset + (end.0 - last.at.offset.0).min(last.records.into());
+        let ends = last_frames().map(|(partition, last)| (partition, end_of(last))).collect();
+
         let last_parted = self.parted[..self.parted.partition_point(|parted| parted.from.offset < end)].last();
         let torn = last_parted.filter(|parted| parted.end.is_none_or(|whole| end < whole));
-        Tally { ends: self.frames.iter().filter_map(end_of).collect(), torn_from: torn.map(|parted| parted.from) }
+        let labelled_to = last_frames().map(|(_, last)| last.end()).max_by_key(|it| it.offset).unwrap_or(start);
+        let filler = Some(labelled_to).filter(|labelled_to| labelled_to.offset < end);
+        Tally { ends, torn_from: torn.map(|parted| parted.from).or(filler) }
     }
 }
 
@@ -115,5 +128,36 @@ impl From<stored::PartitionIndex> for PartitionIndex {
         let frames = frames.into_iter().map(|(partition, its)| (partition, its.into_iter().map(frame).collect()));
         let parted = parted.into_iter().map(|(from, end)| Parted { from: from.into(), end: end.map(Offset) });
         Self { frames: frames.collect(), parted: parted.collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::{Bytes, BytesMut};
+    use rangelog_peer::SegmentId;
+    use rangelog_protocol::batch::{Batch, Record};
+
+    use super::*;
+    use crate::frame::Label;
+
+    #[test]
+    fn a_restore_that_is_cut_short_is_taken_back_with_its_fillers() {
+        let start = Boundary { position: 0, offset: Offset(0) };
+        let mut index = PartitionIndex::default();
+        let mut boundaries = vec![start];
+        for kind in [None, Some(LabelKind::Part), None, Some(LabelKind::LastPart), None] {
+            let at = *boundaries.last().unwrap();
+            let batch = kind.map_or(Batch::filler(Offset(0)..Offset(5)), |_| Batch::of(&[Record::default()], None));
+            let label = kind.map(|kind| Label { kind, partition: 0, offset: at.offset });
+            let mut encoded = BytesMut::new();
+            Frame::encode(&mut encoded, SegmentId(1), at.offset, label, &[], &batch);
+            let frame = Frame::take(&mut Bytes::from(encoded), SegmentId(1)).unwrap();
+            index.push(at, &frame);
+            boundaries.push(at.after(&frame));
+        }
+        let sealed_at =
+            |&end| std::iter::successors(Some(end), |end: &Boundary| index.tally(start, end.offset).torn_from);
+        let sealed = Vec::from_iter(boundaries.iter().map(|end| sealed_at(end).last().unwrap()));
+        assert_eq!(sealed, [0, 0, 0, 0, 4, 4].map(|at| boundaries[at]));
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::{
     Store,
-    copy::fits_within,
+    copy::{Boundary, fits_within},
     index::Index,
     partition_index::{IndexedFrame, Tally},
     read::{MAX_READ_BYTES, absent},
@@ -36,7 +36,7 @@ impl Store {
     /// Where the partitions stand at `end`.
     pub(crate) async fn tally(&self, segment: SegmentRef, end: Offset) -> Result<Tally> {
         self.reach(segment, end)?;
-        self.with_index(segment, end, |index| index.partitions.tally(end)).await
+        self.with_index(segment, end, |index| index.partitions.tally(Boundary::start(segment), end)).await
     }
 
     /// The offset in its partition of a span's first batch with a record at or after `timestamp`.

@@ -56,7 +56,8 @@ impl Keyed {
             return Some(Content::Unlabelled(self.batch.clone()));
         }
         let partition = self.partitions.of_hash(self.extent.first());
-        let only = || Content::Parted(vec![Part { partition, offset: None, batch: self.batch.clone() }]);
+        let only =
+            || Content::Parted(vec![Part { partition, offset: None, range_offset: None, batch: self.batch.clone() }]);
         self.lies_within(self.partitions.span(partition)).then(only)
     }
 
@@ -76,7 +77,7 @@ impl Keyed {
         let compression = self.batch.compression()?;
         let finish = |builder: BatchBuilder| builder.finish_compressed(self.batch.sequence(), compression);
         let part = |(partition, builder): (Option<u32>, _)| {
-            Some(Part { partition: partition?, offset: None, batch: finish(builder) })
+            Some(Part { partition: partition?, offset: None, range_offset: None, batch: finish(builder) })
         };
         let content = match builders.remove(&None) {
             Some(builder) => Content::Unlabelled(finish(builder)),
@@ -174,6 +175,7 @@ mod tests {
         let part = |partition, at: [usize; 2]| Part {
             partition,
             offset: None,
+            range_offset: None,
             batch: Batch::of(at.map(|it| &records[it]), None),
         };
         assert_eq!(keyed.undivided(true), None);

@@ -16,20 +16,34 @@ use crate::{
 const READ_BYTES: usize = 1 << 20;
 const MAX_RUNS: usize = 65_536;
 
-/// Records that follow one another both in a range and in a partition.
+/// Offsets that follow one another both in a range and in a partition. Some may have no record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Run {
+    /// The first offset in the range.
+    pub range_offset: Offset,
     /// The partition.
     pub partition: u32,
-    /// The first record's offset in the partition.
+    /// The first offset in the partition.
     pub offset: Offset,
-    /// How many there are.
-    pub records: u32,
+    /// How many offsets there are.
+    pub span: u64,
+}
+
+impl Run {
+    /// Whether `later` has the same partition, and is as far away there as it is in the range.
+    fn goes_on_with(&self, later: &Self) -> bool {
+        self.partition == later.partition && self.offset + (later.range_offset.0 - self.range_offset.0) == later.offset
+    }
 }
 
 impl ReadPath {
-    /// The runs of a range's records from `from` on: at least one. The range must hold whole partitions.
+    /// Some of the runs of a range from `from` on. If there is a record at `from`, the first run has it. The range must
+    /// hold whole partitions.
     pub async fn runs(&self, topic: &Topic, number: u32, from: Offset) -> Result<Vec<Run>> {
+        self.across_replacements(|| self.try_runs(topic, number, from), Result::is_err).await
+    }
+
+    async fn try_runs(&self, topic: &Topic, number: u32, from: Offset) -> Result<Vec<Run>> {
         let id = range_id(topic, number)?;
         let partitions = topic.settings.elasticity.partitions;
         let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(number));
@@ -40,10 +54,11 @@ impl ReadPath {
             let end = self.end(id).await?;
             let metadata = self.fresh_metadata(PATIENCE).await?;
             let span = match locate(&metadata, metadata.range(id).ok_or_else(deleted)?, end, from) {
-                Location::Stored(span) if span.from == from => span,
-                _ => return Err(ErrorKind::OffsetOutOfRange.error(format!("there is no record at offset {from}"))),
+                Location::Stored(span) => span,
+                Location::BeforeStart(_) | Location::AtHorizon(_) => return Ok(Vec::new()),
+                Location::MetadataIsStale => return Err(ErrorKind::Unavailable.error("it has just rolled")),
             };
-            let frames = self.replica.read(span.segment, from, span.until, READ_BYTES, &span.sources).await?;
+            let frames = self.replica.read(span.segment, span.from, span.until, READ_BYTES, &span.sources).await?;
             let batches = Vec::from_iter(frames.iter().map(|frame| frame.batch.clone()));
             let sieve = Sieve::of(partitions, kin);
             self.memory.decode(&batches, move || runs_of(&frames, sieve, from)).await
@@ -55,23 +70,22 @@ impl ReadPath {
 fn runs_of(frames: &[Frame], sieve: Sieve, from: Offset) -> Result<Vec<Run>> {
     let mut runs = Vec::<Run>::new();
     let mut add = |run: Run| {
-        match runs.last_mut().filter(|it| it.partition == run.partition && it.offset + it.records.into() == run.offset)
-        {
-            Some(last) => last.records += run.records,
+        match runs.last_mut().filter(|last| last.goes_on_with(&run)) {
+            Some(last) => last.span = run.offset.0 + run.span - last.offset.0,
             None => runs.push(run),
         }
         runs.len() < MAX_RUNS
     };
     for Frame { label, batch, .. } in frames {
         if let Some(label) = label {
-            let skipped = from.0.saturating_sub(batch.base_offset().0);
-            let records = batch.span() - skipped as u32;
-            add(Run { partition: label.partition, offset: label.offset + skipped, records });
+            let range_offset = from.max(batch.base_offset());
+            let offset = label.offset + (range_offset.0 - batch.base_offset().0);
+            add(Run { range_offset, partition: label.partition, offset, span: batch.end_offset().0 - range_offset.0 });
             continue;
         }
         for placed in sieve.place(std::slice::from_ref(batch), from) {
             let (partition, offset, _) = placed?;
-            if !add(Run { partition, offset, records: 1 }) {
+            if !add(Run { range_offset: Offset(offset.0 - sieve.shift), partition, offset, span: 1 }) {
                 return Ok(runs);
             }
         }

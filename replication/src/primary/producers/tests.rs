@@ -65,7 +65,8 @@ fn the_parts_of_a_batch_are_one_entry() {
     table.record(&batch(7, 1, 0), label(LabelKind::LastPart, 1, 40), Offset(102), now);
     let table = ProducerTable::decode(&table.encode(now), now).unwrap();
     let send = |first| {
-        let parts = [0, 1].map(|partition| Part { partition, offset: None, batch: batch(7, 1, first) });
+        let parts =
+            [0, 1].map(|partition| Part { partition, offset: None, range_offset: None, batch: batch(7, 1, first) });
         table.judge(&Content::Parted(parts.into()), Consecutive).map_err(|error| error.kind())
     };
     let both = Location { offset: Offset(100), end: Offset(104), is_parted: true };

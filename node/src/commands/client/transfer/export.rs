@@ -1,29 +1,31 @@
 //! `rangelog topic export`. The file appears only once it is whole and durable.
 
 use std::{
-    collections::VecDeque,
     fs::File,
     io::{BufWriter, Write},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
-use rangelog_client::{Client, ErrorKind, Run, Start, StoredRecord};
-use rangelog_protocol::{batch::BatchBuilder, topic::MAX_BATCH_BYTES};
+use rangelog_client::{Client, ErrorKind, RangeDescription, State};
 use serde_json::json;
 
 use super::{
-    file::{Label, Writer},
+    copier::Copier,
+    file::Writer,
     manifest::{Group, Manifest, SavedRange},
 };
-use crate::commands::{client::Report, json, process::StopRequests, progress};
+use crate::commands::{client::Report, process::StopRequests};
 
+/// Each round copies what was written during the one before, so they get shorter unless producers are the faster.
+const MAX_ROUNDS: usize = 20;
 const GROUPS_AT_ONCE: usize = 32;
 
 #[derive(Args)]
-#[command(after_help = "The topic may be in use. The file holds all that was acknowledged before the command began.
+#[command(after_help = "The topic may be in use. The file holds all that was acknowledged before the command began,
+or in a compacted topic, a later record of the same key.
 
 Example:
   rangelog topic export orders orders.export")]
@@ -48,9 +50,9 @@ impl Export {
         let mut stop = StopRequests::listen()?;
         let draft = tempfile::Builder::new().suffix(".partial").tempfile_in(folder).with_context(cannot_write)?;
 
-        let manifest = tokio::select! {
+        let (manifest, records) = tokio::select! {
             copied = copy(&client, &self.name, BufWriter::new(draft.as_file()), cannot_write) => copied?,
-            () = stop.next() => anyhow::bail!("stopped; {path:?} is unchanged"),
+            () = stop.next() => bail!("stopped; {path:?} is unchanged"),
         };
         let keep = || {
             draft.as_file().sync_all()?;
@@ -59,80 +61,51 @@ impl Export {
         };
         keep().with_context(cannot_write)?;
 
-        let exported = json!({ "name": self.name, "records": manifest.records(), "groups": manifest.groups.len() });
-        self.report.print(&exported, |_| format!("Exported {}.", manifest.contents()))
+        let exported = json!({ "name": self.name, "records": records, "groups": manifest.groups.len() });
+        self.report.print(&exported, |_| format!("Exported {}.", manifest.contents(records)))
     }
 }
 
+/// Gives the file's manifest, and how many records it has.
+///
+/// Compaction may remove a record before it is copied, because a sealed record past the manifest's ends has its key. So
+/// if a round meets a gap and there are such records by then, another round copies them too.
 async fn copy(
     client: &Client,
     topic: &str,
     out: impl Write,
     cannot_write: impl Fn() -> String,
-) -> anyhow::Result<Manifest> {
-    let manifest = survey(client, topic).await?;
+) -> anyhow::Result<(Manifest, u64)> {
+    super::check_level(client).await?;
+    let mut copier = Copier::begin(client, topic, &cannot_write).await?;
+    let mut manifest = survey(client, topic).await?;
     let mut writer = Writer::begin(out, &manifest).with_context(&cannot_write)?;
-    let bar = progress::of_count(manifest.records(), "records");
-    let mut line = Vec::new();
-    for (range, run) in manifest.ranges.iter().flat_map(|range| range.runs.iter().map(move |run| (range, run))) {
-        let number = range.number;
-        let labels = Labels { client, topic, range: number, runs: VecDeque::new(), left: 0 };
-        let mut labels = manifest.is_labelled(range).then_some(labels);
-        let mut reader = client.reader(topic).range(number).start(Start::Offset(run.start)).open().await?;
-        for offset in run.clone() {
-            let found = reader.next().await?.filter(|record| record.offset == offset);
-            let found =
-                found.with_context(|| format!("range {number} has lost offset {offset} meanwhile; try again"))?;
-            let StoredRecord { timestamp, key, value, headers, .. } = found;
-            let record = rangelog_protocol::batch::Record { timestamp, key, value, headers };
-            ensure!(
-                BatchBuilder::len_alone(&record) <= MAX_BATCH_BYTES,
-                "offset {offset} of range {number} is too large to be imported once inflated; to save the \
-                 records without their offsets, use `rangelog consume --format json`"
-            );
-            if let Some(labels) = &mut labels
-                && let Some(label) = labels.begun_by(offset).await?
-            {
-                writer.label(label).with_context(&cannot_write)?;
+    for round in 0..MAX_ROUNDS {
+        let has_gaps = copier.copy_to_ends(&manifest, &mut writer).await?;
+        let later = if has_gaps { client.describe_topic(topic).await?.ranges } else { Vec::new() };
+        if !later.iter().any(|range| is_sealed_beyond(&manifest, range)) {
+            if round > 0 {
+                writer.manifest(&manifest).with_context(&cannot_write)?;
             }
-            line.clear();
-            json::write_plain(&mut line, topic, number, offset, &record)?;
-            writer.line(&line).with_context(&cannot_write)?;
-            bar.inc(1);
+            writer.finish().with_context(&cannot_write)?;
+            return Ok((manifest, copier.records));
+        }
+        manifest.extend(later.iter().map(SavedRange::of).collect::<anyhow::Result<_>>()?)?;
+        if manifest.is_elastic() {
+            for (saved, partition) in manifest.partitions.iter_mut().zip(client.partitions(topic).await?) {
+                saved.end = partition.end;
+            }
         }
     }
-    writer.finish().with_context(&cannot_write)?;
-    Ok(manifest)
+    bail!("the topic is compacted faster than it can be exported; raise its min.compaction.lag.ms, and try again")
 }
 
-/// Follows the records of a range, one by one, through their partitions.
-struct Labels<'a> {
-    client: &'a Client,
-    topic: &'a str,
-    range: u32,
-    runs: VecDeque<Run>,
-    /// The records of the current run that are yet to come.
-    left: u32,
-}
-
-impl Labels<'_> {
-    /// The label of the next record, which has this offset. `None` if it follows from the label of the record before.
-    async fn begun_by(&mut self, offset: u64) -> anyhow::Result<Option<Label>> {
-        if let Some(left) = self.left.checked_sub(1) {
-            self.left = left;
-            return Ok(None);
-        }
-        if self.runs.is_empty() {
-            self.runs = self.client.runs(self.topic, self.range, offset).await?.into();
-        }
-        let Run { partition, offset, records } = self.runs.pop_front().context("the node named no partition")?;
-        self.left = records.saturating_sub(1);
-        Ok(Some(Label { partition, offset }))
-    }
+fn is_sealed_beyond(manifest: &Manifest, range: &RangeDescription) -> bool {
+    let copied_to = manifest.range(range.range).map_or(0, |saved| saved.end);
+    range.segments.iter().any(|segment| segment.state == State::Sealed && segment.end > Some(copied_to))
 }
 
 async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
-    super::check_level(client).await?;
     // Positions are taken before ends, so that none lies past the records in the file.
     let groups = stream::iter(client.list_groups().await?).map(async |listed| {
         let positions = match client.group_positions(&listed.group, name).await {
@@ -144,7 +117,7 @@ async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
     let groups = groups.buffered(GROUPS_AT_ONCE).try_filter(|group| std::future::ready(!group.positions.is_empty()));
     let groups = groups.try_collect().await?;
     let topic = client.describe_topic(name).await?;
-    let ranges = topic.ranges.iter().map(SavedRange::of).collect::<Result<_, _>>().map_err(|why| anyhow!(why))?;
+    let ranges = topic.ranges.iter().map(SavedRange::of).collect::<anyhow::Result<_>>()?;
     // And partitions after ranges, so that none ends before its records in the file.
     let is_elastic = topic.ranges.iter().any(|range| range.lineage.is_some());
     let partitions = if is_elastic { client.partitions(name).await? } else { Vec::new() };

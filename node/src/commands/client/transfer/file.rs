@@ -2,20 +2,23 @@
 //!
 //! ```text
 //! the manifest, which begins {"format":"rangelog-topic","version":2
-//! every record, by range and then by offset, as `consume --format json` writes it but without a cursor
+//! records, as `consume --format json` writes them but without a cursor
+//! the manifest again, if the export went on past the ends in the first
 //! {"checksum":N}
 //! ```
 //!
-//! In an elastic topic, the line `{"partition":P,"offset":O}` says that the records after it are those of that partition
-//! from that offset on. A range that is narrower than a partition has no such lines.
+//! A range's records are in order, and follow all those of its ancestors. Their offsets may have gaps.
 //!
-//! The manifest says which records follow, and the checksum chains through every line before it, so a file that is
-//! cut short or changed is always refused.
+//! In an elastic topic, the line `{"partition":P,"offset":O}` says where the next record is in its partition. Those
+//! after it in its range are as far from it there as they are in the range. A range that is narrower than a partition
+//! has no such lines.
+//!
+//! The checksum chains through every line before it, so a file that is cut short or changed is always refused.
 
 use std::io::{self, BufRead, Read, Write};
 
 use anyhow::{Context, bail, ensure};
-use rangelog_client::Record;
+use rangelog_client::{PartitionOffset, SavedRecord};
 use rangelog_protocol::{checksum, topic::MAX_BATCH_BYTES};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -25,6 +28,9 @@ use crate::commands::json;
 
 const FORMAT: &str = "rangelog-topic";
 const VERSION: u64 = 2;
+const MANIFEST_BEGINNING: &[u8] = br#"{"format":"#;
+const LABEL_BEGINNING: &[u8] = br#"{"partition":"#;
+const CHECKSUM_BEGINNING: &[u8] = br#"{"checksum":"#;
 /// JSON may spell one byte as six.
 const MAX_LINE_BYTES: u64 = 6 * MAX_BATCH_BYTES as u64 + 4096;
 
@@ -37,15 +43,27 @@ struct Head<'a> {
 }
 
 /// A record's partition in an elastic topic, and its offset there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Label {
-    pub partition: u32,
-    pub offset: u64,
+struct Label {
+    partition: u32,
+    offset: u64,
 }
 
-impl Label {
-    const BEGINNING: &[u8] = br#"{"partition":"#;
+/// The record that the last label was for.
+#[derive(Clone, Copy)]
+struct Labelled {
+    range: u32,
+    offset: u64,
+    in_partition: PartitionOffset,
+}
+
+impl Labelled {
+    /// What the label says of a later record.
+    fn locate(self, range: u32, offset: u64) -> Option<PartitionOffset> {
+        let distance = offset.checked_sub(self.offset).filter(|_| range == self.range)?;
+        Some(PartitionOffset { offset: self.in_partition.offset.checked_add(distance)?, ..self.in_partition })
+    }
 }
 
 fn chain(sum: u32, line: &[u8]) -> u32 {
@@ -55,14 +73,27 @@ fn chain(sum: u32, line: &[u8]) -> u32 {
 pub(super) struct Writer<W> {
     out: W,
     sum: u32,
+    labelled: Option<Labelled>,
 }
 
 impl<W: Write> Writer<W> {
     pub fn begin(out: W, manifest: &Manifest) -> io::Result<Self> {
-        let mut writer = Self { out, sum: 0 };
-        let head = Head { format: FORMAT, version: VERSION, manifest };
-        writer.line((serde_json::to_string(&head)? + "\n").as_bytes())?;
-        Ok(writer)
+        let mut writer = Self { out, sum: 0, labelled: None };
+        writer.manifest(manifest).map(|()| writer)
+    }
+
+    /// Writes a manifest, which takes the place of any earlier one.
+    pub fn manifest(&mut self, manifest: &Manifest) -> io::Result<()> {
+        self.json(&Head { format: FORMAT, version: VERSION, manifest })
+    }
+
+    /// Says where the next record, which has this range and offset, is in its partition.
+    pub fn label(&mut self, range: u32, offset: u64, in_partition: PartitionOffset) -> io::Result<()> {
+        if self.labelled.and_then(|labelled| labelled.locate(range, offset)) == Some(in_partition) {
+            return Ok(());
+        }
+        self.labelled = Some(Labelled { range, offset, in_partition });
+        self.json(&Label { partition: in_partition.partition, offset: in_partition.offset })
     }
 
     /// `line` includes its newline.
@@ -71,14 +102,13 @@ impl<W: Write> Writer<W> {
         self.out.write_all(line)
     }
 
-    /// Writes the label of the next record.
-    pub fn label(&mut self, label: Label) -> io::Result<()> {
-        self.line((serde_json::to_string(&label)? + "\n").as_bytes())
+    pub fn finish(mut self) -> io::Result<()> {
+        self.json(&json!({ "checksum": self.sum }))?;
+        self.out.flush()
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
-        writeln!(self.out, "{}", json!({ "checksum": self.sum }))?;
-        self.out.flush()
+    fn json(&mut self, value: &impl Serialize) -> io::Result<()> {
+        self.line((serde_json::to_string(value)? + "\n").as_bytes())
     }
 }
 
@@ -87,50 +117,72 @@ pub(super) struct Reader<R> {
     line: Vec<u8>,
     number: u64,
     sum: u32,
-    next_label: Option<Label>,
+    labelled: Option<Labelled>,
+    /// The last one so far.
+    pub manifest: Manifest,
 }
 
 impl<R: BufRead> Reader<R> {
-    pub fn begin(input: R) -> anyhow::Result<(Self, Manifest)> {
-        let mut reader = Self { input, line: Vec::new(), number: 0, sum: 0, next_label: None };
-        let mut head: Map<String, Value> = serde_json::from_slice(reader.line()?).unwrap_or_default();
+    pub fn begin(input: R) -> anyhow::Result<Self> {
+        let mut reader =
+            Self { input, line: Vec::new(), number: 0, sum: 0, labelled: None, manifest: Manifest::default() };
+        reader.line()?;
+        reader.manifest = reader.parse_manifest()?;
+        Ok(reader)
+    }
+
+    /// The next record, and its range. `None` says that the file has ended, and was whole.
+    pub fn next(&mut self) -> anyhow::Result<Option<(u32, SavedRecord)>> {
+        let mut label = None;
+        loop {
+            let sum = self.sum;
+            self.line()?;
+            if self.line.starts_with(LABEL_BEGINNING) {
+                label = Some(serde_json::from_slice(&self.line).ok().with_context(|| self.damaged())?);
+            } else if self.line.starts_with(MANIFEST_BEGINNING) {
+                self.manifest = self.parse_manifest()?;
+            } else if self.line.starts_with(CHECKSUM_BEGINNING) {
+                let is_whole =
+                    serde_json::from_slice::<Value>(&self.line).is_ok_and(|it| it == json!({ "checksum": sum }));
+                ensure!(is_whole && self.input.fill_buf()?.is_empty(), "it fails its checksum; use another copy");
+                return Ok(None);
+            } else {
+                return self.parse_record(label).with_context(|| self.damaged()).map(Some);
+            }
+        }
+    }
+
+    fn parse_manifest(&self) -> anyhow::Result<Manifest> {
+        let mut head: Map<String, Value> = serde_json::from_slice(&self.line).unwrap_or_default();
         let [format, version] = ["format", "version"].map(|key| head.remove(key).unwrap_or_default());
+        ensure!(format == FORMAT || self.number == 1, self.damaged());
         ensure!(format == FORMAT, "`topic export` did not write it; for plain records, use `rangelog produce`");
         let manifest = match version.as_u64() {
             Some(1) => serde_json::from_value::<FirstManifest>(head.into()).map(Manifest::from),
             Some(VERSION) => serde_json::from_value(head.into()),
             _ => bail!("it has version {version}, and this release reads up to {VERSION}; use a newer release"),
         };
-        Ok((reader, manifest.context("its first line is damaged; use another copy")?))
+        manifest.with_context(|| self.damaged())
     }
 
-    /// The next record, with its label if its range has labels.
-    pub fn record(&mut self) -> anyhow::Result<(Record, Option<Label>)> {
-        if self.line()?.starts_with(Label::BEGINNING) {
-            self.next_label = Some(serde_json::from_slice(&self.line).ok().with_context(|| self.damaged())?);
-            self.line()?;
+    fn parse_record(&mut self, label: Option<Label>) -> Option<(u32, SavedRecord)> {
+        let (record, place) = json::parse_placed(&self.line).ok()?;
+        let (range, offset) = place?;
+        if let Some(label) = label {
+            let in_partition = PartitionOffset { partition: label.partition, offset: label.offset };
+            self.labelled = Some(Labelled { range, offset, in_partition });
         }
-        let record = json::parse(&self.line).ok().with_context(|| self.damaged())?;
-        let label = self.next_label;
-        self.next_label = label.map(|label| Label { offset: label.offset.saturating_add(1), ..label });
-        Ok((record, label))
+        let in_partition = self.labelled.and_then(|labelled| labelled.locate(range, offset));
+        Some((range, SavedRecord { offset, in_partition, record }))
     }
 
-    /// To be called after the last record.
-    pub fn finish(mut self) -> anyhow::Result<()> {
-        let expected = json!({ "checksum": self.sum });
-        let is_whole = serde_json::from_slice::<Value>(self.line()?).is_ok_and(|found| found == expected);
-        ensure!(is_whole && self.input.fill_buf()?.is_empty(), "it fails its checksum; use another copy");
-        Ok(())
-    }
-
-    fn line(&mut self) -> anyhow::Result<&[u8]> {
+    fn line(&mut self) -> anyhow::Result<()> {
         self.line.clear();
         self.number += 1;
         (&mut self.input).take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line)?;
         ensure!(self.line.ends_with(b"\n"), self.damaged());
         self.sum = chain(self.sum, &self.line);
-        Ok(&self.line)
+        Ok(())
     }
 
     fn damaged(&self) -> String {
@@ -142,43 +194,64 @@ impl<R: BufRead> Reader<R> {
 mod tests {
     use super::*;
 
-    fn written() -> Vec<u8> {
+    /// The range, the offset, and the offset in partition 3.
+    const PLACES: [(u32, u64, Option<u64>); 5] =
+        [(0, 7, Some(2)), (0, 10, Some(5)), (0, 11, Some(9)), (1, 12, None), (0, 13, Some(11))];
+
+    fn manifest(end: u64) -> Manifest {
         let first = json!({
             "topic": "t", "replicas": 1, "settings": {},
-            "ranges": [{"start": 0, "end": 0}, {"start": 7, "end": 9}],
+            "ranges": [{"start": 7, "end": end}, {"start": 0, "end": 13}],
             "groups": [{"name": "g", "kind": "native", "positions": [[1, 8]]}],
         });
-        let manifest = serde_json::from_value::<FirstManifest>(first).unwrap().into();
+        serde_json::from_value::<FirstManifest>(first).unwrap().into()
+    }
+
+    fn written() -> Vec<u8> {
         let mut bytes = Vec::new();
-        let mut writer = Writer::begin(&mut bytes, &manifest).unwrap();
-        writer.line(b"{\"value\":\"a\"}\n").and_then(|()| writer.line(b"{\"value\":\"b\"}\n")).unwrap();
-        writer.finish().unwrap();
+        let mut writer = Writer::begin(&mut bytes, &manifest(12)).unwrap();
+        for (range, offset, in_partition) in PLACES {
+            if let Some(in_partition) = in_partition {
+                writer.label(range, offset, PartitionOffset { partition: 3, offset: in_partition }).unwrap();
+            }
+            writer.json(&json!({ "range": range, "offset": offset, "value": null })).unwrap();
+        }
+        writer.manifest(&manifest(14)).and_then(|()| writer.finish()).unwrap();
         bytes
     }
 
-    fn read(bytes: &[u8]) -> anyhow::Result<Vec<Record>> {
-        let (mut reader, manifest) = Reader::begin(bytes)?;
-        let records = (0..manifest.records()).map(|_| Ok(reader.record()?.0)).collect::<anyhow::Result<_>>()?;
-        reader.finish().map(|()| records)
+    fn read(bytes: &[u8]) -> anyhow::Result<(Vec<(u32, SavedRecord)>, Manifest)> {
+        let mut reader = Reader::begin(bytes)?;
+        let records = std::iter::from_fn(|| reader.next().transpose()).collect::<anyhow::Result<_>>()?;
+        Ok((records, reader.manifest))
     }
 
     #[test]
     fn the_manifest_is_spelt_as_its_version_says() {
         let expected = concat!(
             r#"{"format":"rangelog-topic","version":2,"topic":"t","replicas":1,"settings":{},"ranges":["#,
-            r#"{"number":0,"start":0,"end":0,"runs":[]},{"number":1,"start":7,"end":9,"runs":[{"start":7,"end":9}]}],"#,
+            r#"{"number":0,"start":7,"end":12},{"number":1,"start":0,"end":13}],"#,
             r#""groups":[{"name":"g","kind":"native","positions":[{"place":{"range":1},"offset":8}]}]}"#,
         );
         assert_eq!(String::from_utf8(written()).unwrap().lines().next(), Some(expected));
     }
 
     #[test]
+    fn a_label_holds_across_gaps_but_only_in_its_range_and_the_last_manifest_counts() {
+        let (records, last) = read(&written()).unwrap();
+        let place = |(range, it): &(u32, SavedRecord)| (*range, it.offset, it.in_partition.map(|it| it.offset));
+        assert_eq!(Vec::from_iter(records.iter().map(place)), PLACES);
+        assert_eq!(last, manifest(14));
+        assert_eq!(written().split(|&byte| byte == b'\n').filter(|it| it.starts_with(LABEL_BEGINNING)).count(), 2);
+    }
+
+    #[test]
     fn every_flipped_bit_and_every_cut_is_refused() {
-        assert_eq!(read(&written()).unwrap(), [Record::new("a"), Record::new("b")]);
-        for bit in 0..written().len() * 8 {
-            let mut bytes = written();
+        let sound = written();
+        for bit in 0..sound.len() * 8 {
+            let mut bytes = sound.clone();
             bytes[bit / 8] ^= 1 << (bit % 8);
-            assert!(read(&bytes).is_err() && read(&written()[..bit / 8]).is_err(), "bit {bit}");
+            assert!(read(&bytes).is_err() && read(&sound[..bit / 8]).is_err(), "bit {bit}");
         }
     }
 

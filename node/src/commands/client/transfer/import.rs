@@ -11,23 +11,28 @@ use std::{
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
 use rangelog_client::{Client, ErrorKind, GroupKind, GroupPosition, Partition, Place, TopicOptions};
-use rangelog_protocol::{elastic::Elasticity, kafka_settings::TIMESTAMP_TYPE};
+use rangelog_protocol::{cleanup::CLEANUP_POLICY, elastic::Elasticity, kafka_settings::TIMESTAMP_TYPE};
 use serde_json::json;
 
 use super::{
     file::Reader,
-    fill::{produce, restore},
+    fill::{CHANGED, produce, restore},
     manifest::{Group, Manifest, SavedPlace, SavedPosition, SavedRange},
-    plan::{Plan, Step},
+    plan::{Plan, Section, Step},
 };
 use crate::commands::{
     client::{Report, setting},
     progress,
 };
 
-/// These hold until all is in place, because the topic's own could delete, refuse or restamp records on their way in.
-const WHILE_IMPORTING: [(&str, &str); 4] =
-    [("retention.ms", "-1"), ("retention.bytes", "-1"), ("max.message.bytes", "32MiB"), (TIMESTAMP_TYPE, "")];
+/// These hold until all is in place, because the topic's own could remove, refuse or restamp records on their way in.
+const WHILE_IMPORTING: [(&str, &str); 5] = [
+    ("retention.ms", "-1"),
+    ("retention.bytes", "-1"),
+    ("max.message.bytes", "32MiB"),
+    (TIMESTAMP_TYPE, ""),
+    (CLEANUP_POLICY, ""),
+];
 /// An elastic topic must not follow the load of its own import, and may once have had narrower ranges than it allows now.
 const WHILE_IMPORTING_ELASTIC: [(&str, &str); 2] =
     [("split.bytes_per_second", "-1"), (Elasticity::WITHIN_PARTITIONS, "true")];
@@ -99,11 +104,11 @@ impl Import {
             format!("the import is incomplete; run `rangelog topic delete {name}`, and then import again. The cause")
         })?;
 
-        let records = manifest.records();
+        let records = plan.records;
         let groups = manifest.groups.len();
         let report = json!({ "name": name, "records": records, "groups": groups, "groups_left_alone": left_alone });
         self.report.print(&report, |_| {
-            let mut text = format!("Imported topic {name}: {}.", manifest.contents());
+            let mut text = format!("Imported topic {name}: {}.", manifest.contents(records));
             if !left_alone.is_empty() {
                 let names = Vec::from_iter(left_alone.iter().map(|name| format!("{name:?}"))).join(", ");
                 text += &format!("\nLeft alone, since they exist here: {names}. --existing-groups includes them.");
@@ -112,17 +117,19 @@ impl Import {
         })
     }
 
-    fn open(&self, doing: &'static str) -> anyhow::Result<(Reader<impl BufRead + use<>>, Manifest)> {
+    fn open(&self, doing: &'static str) -> anyhow::Result<Reader<impl BufRead + use<>>> {
         let found = self.file.metadata()?;
         ensure!(found.is_file(), "it is read twice, and so must be a regular file; save it as one");
         Reader::begin(BufReader::new(progress::of_bytes(found.len(), doing).wrap_read(File::open(&self.file)?)))
     }
 
     fn verify(&self) -> anyhow::Result<(Manifest, Plan)> {
-        let (mut reader, manifest) = self.open("verifying")?;
-        (0..manifest.records()).try_for_each(|_| reader.record().map(drop))?;
-        reader.finish()?;
-        Plan::of(&manifest).map(|plan| (manifest, plan))
+        let mut reader = self.open("verifying")?;
+        let mut sections = Vec::new();
+        while let Some((range, saved)) = reader.next()? {
+            Section::add(&mut sections, range, saved.offset, saved.in_partition.is_some());
+        }
+        Plan::of(&reader.manifest, &sections).map(|plan| (reader.manifest, plan))
     }
 
     fn interim_options(&self, manifest: &Manifest, plan: &Plan) -> TopicOptions {
@@ -140,16 +147,14 @@ impl Import {
 
     async fn fill(&self, client: &Client, manifest: &Manifest, plan: &Plan) -> anyhow::Result<()> {
         let name = &manifest.topic;
-        let (mut reader, _) = self.open("importing")?;
+        let mut reader = self.open("importing")?;
         let mut restorer = client.restorer(name);
-        let unlabelled =
-            |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| !it.is_labelled) } else { None };
-        for steps in plan.steps.chunk_by(|one, next| unlabelled(one).and(unlabelled(next)).is_some()) {
+        let plain = |step: &Step| if let Step::Fill(fill) = *step { Some(fill).filter(|it| it.is_plain) } else { None };
+        for steps in plan.steps.chunk_by(|one, next| plain(one).and(plain(next)).is_some()) {
             match steps[0] {
-                Step::Fill(fill) if fill.is_labelled => restore(&mut restorer, &mut reader, fill).await?,
+                Step::Fill(fill) if !fill.is_plain => restore(client, name, &mut restorer, &mut reader, fill).await?,
                 Step::Fill(_) => {
-                    produce(client, name, &mut reader, steps.iter().filter_map(unlabelled), manifest.is_elastic())
-                        .await?;
+                    produce(client, name, &mut reader, steps.iter().filter_map(plain), manifest.is_elastic()).await?;
                 }
                 Step::AdvanceStart { range, start } => _ = client.advance_start(name, range, start).await?,
                 Step::AdvanceEnd { range, end } => client.advance_end(name, range, end).await?,
@@ -157,34 +162,45 @@ impl Import {
                 Step::Merge(range) => _ = client.merge_range(name, range).await?,
             }
         }
-        reader.finish()?;
+        ensure!(reader.next()?.is_none(), CHANGED);
         if manifest.is_elastic() {
             let saved = |(partition, &Range { start, end })| Partition { partition, start, end };
             restorer.advance(&Vec::from_iter((0..).zip(&manifest.partitions).map(saved))).await?;
         }
 
-        // Each record is stored once and in order, so only another producer could have moved one from its offset.
-        let shape = |range: &SavedRange| (range.runs.clone(), range.lineage.as_ref().map(|it| it.span));
-        let described = client.describe_topic(name).await?.ranges;
-        for saved in &manifest.ranges {
-            let found = described.binary_search_by_key(&plan.numbers[&saved.number], |range| range.range);
-            let found = found.ok().map(|at| SavedRange::of(&described[at])).transpose().map_err(|why| anyhow!(why))?;
-            let is_same = found.is_some_and(|found| shape(&found) == shape(saved));
-            ensure!(is_same, "the offsets differ; stop whatever else writes to the topic");
-        }
+        check_ranges(client, manifest, plan).await?;
         set_positions(client, manifest, plan).await?;
         Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
     }
 }
 
+/// Each record is stored once and in order, so only another producer could have moved one from its offset.
+async fn check_ranges(client: &Client, manifest: &Manifest, plan: &Plan) -> anyhow::Result<()> {
+    let span = |range: &SavedRange| range.lineage.as_ref().map(|lineage| lineage.span);
+    let described = client.describe_topic(&manifest.topic).await?.ranges;
+    for saved in &manifest.ranges {
+        let remade = plan.ranges[&saved.number];
+        let is_same = match described.binary_search_by_key(&remade.number, |range| range.range) {
+            Ok(at) => SavedRange::of(&described[at]).map(|it| it.end == remade.end && span(&it) == span(saved))?,
+            // The cluster forgets a sealed range that has no records.
+            Err(_) => remade.is_sealed && remade.end == saved.start,
+        };
+        ensure!(is_same, "the offsets differ; stop whatever else writes to the topic");
+    }
+    Ok(())
+}
+
 async fn set_positions(client: &Client, manifest: &Manifest, plan: &Plan) -> rangelog_client::Result<()> {
     let restored = |saved: &SavedPosition| {
-        let place = match saved.place {
-            // A position in a range that retention has removed is needed no more.
-            SavedPlace::Range(number) => Place::Range(*plan.numbers.get(&number)?),
-            SavedPlace::Partition(number) => Place::Partition(number),
+        let mut position = match saved.place {
+            SavedPlace::Range(number) => {
+                // A position in a range that retention has removed is needed no more.
+                let remade = plan.ranges.get(&number)?;
+                let offset = if remade.is_sealed { saved.offset.min(remade.end as i64) } else { saved.offset };
+                GroupPosition::new(Place::Range(remade.number), offset)
+            }
+            SavedPlace::Partition(number) => GroupPosition::new(Place::Partition(number), saved.offset),
         };
-        let mut position = GroupPosition::new(place, saved.offset);
         position.metadata = saved.metadata.clone();
         position.leader_epoch = saved.leader_epoch;
         Some(position)

@@ -1,7 +1,8 @@
-//! What an exported file says of its topic, ahead of the records. These types are a stored format.
+//! What an exported file says of its topic, apart from the records. These types are a stored format.
 
 use std::{collections::BTreeMap, ops::Range};
 
+use anyhow::{anyhow, ensure};
 use rangelog_client::{GroupPosition, Place, RangeDescription};
 use rangelog_protocol::elastic::{KeySpan, Partitions};
 use serde::{Deserialize, Serialize};
@@ -28,8 +29,6 @@ pub(super) struct SavedRange {
     pub number: u32,
     pub start: u64,
     pub end: u64,
-    /// The offsets that have records. An accepted loss leaves a gap between two runs, or at either edge.
-    pub runs: Vec<Range<u64>>,
     /// Present if the topic is elastic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lineage: Option<SavedLineage>,
@@ -72,15 +71,31 @@ pub(super) enum SavedPlace {
 }
 
 impl Manifest {
-    pub fn records(&self) -> u64 {
-        let runs = self.ranges.iter().flat_map(|range| &range.runs);
-        runs.fold(0, |sum, run| sum.saturating_add(run.end.saturating_sub(run.start)))
+    /// What a file with this many records holds, for a person.
+    pub fn contents(&self, records: u64) -> String {
+        let groups = counted(self.groups.len() as u64, "group");
+        format!("{} and the positions of {groups}", counted(records, "record"))
     }
 
-    /// What the file holds, for a person.
-    pub fn contents(&self) -> String {
-        let groups = counted(self.groups.len() as u64, "group");
-        format!("{} and the positions of {groups}", counted(self.records(), "record"))
+    pub fn range(&self, number: u32) -> Option<&SavedRange> {
+        self.ranges.binary_search_by_key(&number, |range| range.number).ok().map(|at| &self.ranges[at])
+    }
+
+    /// Takes in the ends and the new ranges of a later look at the topic.
+    pub fn extend(&mut self, later: Vec<SavedRange>) -> anyhow::Result<()> {
+        let numbers = Vec::from_iter(later.iter().map(|range| range.number));
+        for range in later {
+            match self.ranges.binary_search_by_key(&range.number, |known| known.number) {
+                Ok(at) => self.ranges[at].end = self.ranges[at].end.max(range.end),
+                Err(at) => {
+                    let mut parents = range.lineage.iter().flat_map(|lineage| &lineage.parents);
+                    let is_whole = range.start == 0 && parents.all(|parent| numbers.binary_search(parent).is_ok());
+                    ensure!(is_whole, "records were deleted before they could be exported; try again");
+                    self.ranges.insert(at, range);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn is_elastic(&self) -> bool {
@@ -95,19 +110,11 @@ impl Manifest {
 }
 
 impl SavedRange {
-    /// Fails, with the reason, if the range's end is not known.
-    pub fn of(range: &RangeDescription) -> Result<Self, String> {
-        let end = range.end.ok_or_else(|| range.error.clone().unwrap_or_default())?;
-        let mut runs: Vec<Range<u64>> = Vec::new();
-        let segments = range.segments.iter().map(|it| it.base.max(range.start)..it.end.unwrap_or(end));
-        for segment in segments.filter(|offsets| !offsets.is_empty()) {
-            match runs.last_mut() {
-                Some(run) if run.end == segment.start => run.end = segment.end,
-                _ => runs.push(segment),
-            }
-        }
+    /// Fails if the range's end is not known.
+    pub fn of(range: &RangeDescription) -> anyhow::Result<Self> {
+        let end = range.end.ok_or_else(|| anyhow!(range.error.clone().unwrap_or_default()))?;
         let lineage = range.lineage.as_ref().map(|it| SavedLineage { span: it.span, parents: it.parents.clone() });
-        Ok(Self { number: range.range, start: range.start, end, runs, lineage })
+        Ok(Self { number: range.range, start: range.start, end, lineage })
     }
 }
 
@@ -152,7 +159,6 @@ impl From<FirstManifest> for Manifest {
             number,
             start: offsets.start,
             end: offsets.end,
-            runs: Vec::from_iter(Some(offsets).filter(|it| !it.is_empty())),
             lineage: None,
         };
         let position = |(range, offset)| SavedPosition {
@@ -169,5 +175,32 @@ impl From<FirstManifest> for Manifest {
         let ranges = (0..).zip(ranges).map(range).collect();
         let groups = groups.into_iter().map(group).collect();
         Self { topic, replicas, settings, ranges, partitions: Vec::new(), groups }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn range(number: u32, offsets: Range<u64>, parents: &[u32]) -> SavedRange {
+        let lineage = Some(SavedLineage { span: [0, u32::MAX], parents: parents.to_vec() });
+        SavedRange { number, start: offsets.start, end: offsets.end, lineage }
+    }
+
+    fn extended(later: Vec<SavedRange>) -> Option<Vec<SavedRange>> {
+        let mut manifest = Manifest { ranges: vec![range(0, 2..5, &[])], ..Manifest::default() };
+        manifest.extend(later).ok().map(|()| manifest.ranges)
+    }
+
+    #[test]
+    fn a_later_look_moves_ends_and_adds_children_but_leaves_the_start_of_what_was_copied() {
+        let expected = vec![range(0, 2..9, &[]), range(1, 0..3, &[0])];
+        assert_eq!(extended(vec![range(0, 4..9, &[]), range(1, 0..3, &[0])]), Some(expected));
+    }
+
+    #[test]
+    fn a_later_look_is_refused_if_retention_has_left_a_hole_before_a_new_range() {
+        assert_eq!(extended(vec![range(1, 0..3, &[0])]), None);
+        assert_eq!(extended(vec![range(0, 5..5, &[]), range(1, 2..3, &[0])]), None);
     }
 }

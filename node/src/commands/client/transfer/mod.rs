@@ -1,5 +1,6 @@
 //! `rangelog topic export` and `import`: a topic in one file, with its settings, its offsets and its groups' positions.
 
+mod copier;
 mod export;
 mod file;
 mod fill;
