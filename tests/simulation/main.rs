@@ -2,6 +2,7 @@
 
 mod assignments;
 mod classic;
+mod cleaner;
 mod clocks;
 mod commits;
 mod counters;

@@ -6,6 +6,7 @@ use rangelog_client::{ErrorKind, ProducerBuilder, Record, Result, TopicOptions};
 use rangelog_peer::SegmentRef;
 use rangelog_protocol::routing::key_hash;
 use rangelog_runtime::network::Network;
+pub use rangelog_tests::simulation::path_of;
 use rangelog_tests::{
     simulation::{CLIENTS, Host, Release, Setup, Simulation},
     workload::Subject,
@@ -101,10 +102,6 @@ pub fn cast(setup: Setup) -> (Simulation, Subject, Cast) {
 #[track_caller]
 pub fn run_until_sealed(sim: &mut Simulation, segment: SegmentRef) {
     sim.run_until("the segment was sealed", |sim| sim.metadata().is_closed(segment));
-}
-
-pub fn path_of(segment: SegmentRef) -> String {
-    format!("segments/{}-{}-{}.log", segment.range, segment.id, segment.base)
 }
 
 pub fn contents(sim: &Simulation, node: Host, path: &str) -> Option<Vec<u8>> {

@@ -2,6 +2,7 @@
 
 pub mod actors;
 pub mod checker;
+pub mod compacted;
 pub mod history;
 pub mod kafka;
 pub mod keyed;

@@ -17,6 +17,7 @@
 //! ```
 
 mod clients;
+mod copies;
 mod faults;
 mod logging;
 mod network;
@@ -46,6 +47,7 @@ use tokio::{sync::Notify, task::JoinHandle};
 
 use self::process::Process;
 pub use self::{
+    copies::path_of,
     network::{CLIENTS, Host, SimNetwork},
     old_release::OLD_LEVEL,
     releases::Release,

@@ -141,6 +141,12 @@ impl Simulation {
                 let holders = labels(&it.holders);
                 _ = write!(text, " #{} to {} for {replicas} on {holders};", it.segment.id, it.end);
             }
+            if let Some(it) = &range.replacement {
+                _ = write!(text, " #{} staged by {};", it.output.segment.id, label(&it.writer));
+            }
+            if let Some(why) = &range.cleaning().obstacle {
+                _ = write!(text, " not cleaned, since {why};");
+            }
             if let Some(it) = &range.active {
                 _ = write!(text, " #{} led by {} for {}", it.segment.id, label(&it.primary), labels(&it.replicas));
             }

@@ -1,5 +1,5 @@
 //! Starts and stops the workloads that have checkers of their own: subscribers, a queue's workers, an elastic topic's
-//! producers and readers, and Kafka's clients.
+//! producers and readers, a compacted topic's, and Kafka's clients.
 
 use hyper_util::rt::TokioIo;
 use rand::RngExt;
@@ -10,6 +10,7 @@ use tonic::transport::{Channel, Endpoint};
 use super::{CLIENTS, Host, PATIENCE, Simulation, client_address, clients::CLIENT_TIMEOUT};
 use crate::{
     checker::Violations,
+    compacted::Compacted,
     kafka::{self, KafkaClients},
     keyed::Keyed,
     workers::Workers,
@@ -66,6 +67,18 @@ impl Simulation {
     /// Judges what was read of the elastic topic. In a cluster that `has_healed`, each reader must first get all of it.
     pub fn stop_keyed(&mut self, keyed: Keyed, has_healed: bool) -> Result<usize, String> {
         self.run(keyed.stop(has_healed.then_some(PATIENCE / 2)))
+    }
+
+    /// Starts a compacted topic's producers and readers, native and Kafka's.
+    pub fn start_compacted(&mut self, replicas: u32) -> Compacted {
+        let (clients, seed) = self.three_clients_and_a_seed();
+        let starting = Compacted::start(clients, self.network.interface(CLIENTS), *self.nodes().end(), replicas, seed);
+        self.run(starting).expect("the cluster is healthy")
+    }
+
+    /// Judges the tables that were built from the compacted topic. A cluster that `has_healed` must first clean all of it.
+    pub fn stop_compacted(&mut self, compacted: Compacted, has_healed: bool) -> Result<usize, String> {
+        self.run(compacted.stop(has_healed.then_some(PATIENCE / 2)))
     }
 
     /// Creates a topic whose segments roll every few seconds, and starts Kafka's clients on it, through all nodes.

@@ -42,6 +42,8 @@ pub struct Report {
     pub keyed: usize,
     /// How many records were acknowledged to Kafka's producers, and read by its consumers.
     pub kafka: u64,
+    /// How many times a reader of the compacted topic came to its end, and had its table judged.
+    pub tables: usize,
     /// How many segments were opened.
     pub segments: u64,
 }
@@ -78,6 +80,7 @@ impl Storm {
         keyed.iter().filter(|_| self.plan.upgraded_last.is_some()).for_each(|keyed| keyed.begin_at_old_level(true));
         keyed.iter().filter(|_| self.plan.reckless).for_each(Keyed::allow_gaps);
         let kafka = self.plan.has_kafka().then(|| self.sim.start_kafka(self.plan.replicas));
+        let compacted = self.plan.has_compacted().then(|| self.sim.start_compacted(self.plan.replicas));
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for strike in 0..self.plan.strikes {
@@ -115,6 +118,11 @@ impl Storm {
         let keyed = keyed.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         let kafka = kafka.map_or(Ok(0), |clients| self.sim.stop_kafka(clients));
         let kafka = kafka.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        let tables = compacted.map_or(Ok(0), |compacted| self.sim.stop_compacted(compacted, !self.plan.reckless));
+        let tables = tables.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        if !self.plan.reckless && (self.plan.has_compacted() || self.plan.merges_soon()) {
+            self.sim.run_until_tidy().map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        }
 
         let mut digest = FxHasher::default();
         (self.sim.digest(), self.subject.history.operations()).hash(&mut digest);
@@ -126,6 +134,7 @@ impl Storm {
             jobs,
             keyed,
             kafka,
+            tables,
             segments: self.sim.metadata().next_segment_id().0,
         })
     }

@@ -4,6 +4,7 @@ use std::{fmt, time::Duration};
 
 use clap::ValueEnum;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rangelog_broker::CleanerConfig;
 use rangelog_client::TopicOptions;
 
 use super::weather::Fault;
@@ -80,6 +81,16 @@ impl Plan {
         self.seed % 3 == 2 && !(self.damages && self.replicas > 3)
     }
 
+    /// Whether a compacted topic is written and read.
+    pub fn has_compacted(&self) -> bool {
+        self.seed % 3 == 1
+    }
+
+    /// Whether small segments are merged in the midst of the faults that leave them, and not only some seconds later.
+    pub fn merges_soon(&self) -> bool {
+        self.seed % 13 % 3 == 2
+    }
+
     /// Whether ranges are reassigned between the faults.
     pub fn has_moves(&self) -> bool {
         self.seed % 4 == 1
@@ -95,6 +106,7 @@ impl Plan {
         let snapshot_entries = one_of(random, &[8, 40, 1024]);
         let racks = one_of(random, &[None, None, Some(2), Some(3)]);
         let setup = Setup::nodes(self.nodes).seed(self.seed).tick(milliseconds(random, &[2, 4, 4, 4]));
+        let cleaner = self.cleaner();
         let mut sim = setup
             .release(if self.upgraded_last.is_some() { Release::Old } else { Release::New })
             .configure(move |node, settings| {
@@ -103,6 +115,7 @@ impl Plan {
                 settings.store.memory_bytes = journal_bytes / 4;
                 settings.store.bypass_bytes = bypass_bytes;
                 settings.broker.accumulate.interval = accumulate;
+                settings.broker.cleaner = cleaner.clone();
                 settings.cluster.repair_grace = repair_grace;
                 settings.cluster.snapshot_entries = snapshot_entries;
             })
@@ -118,6 +131,17 @@ impl Plan {
         let subject = sim.create_topic("storm", options.set("max.message.bytes", (journal_bytes / 3).to_string()));
         (sim, subject)
     }
+
+    fn cleaner(&self) -> CleanerConfig {
+        let random = &mut StdRng::seed_from_u64(self.seed.rotate_left(16));
+        let usual = CleanerConfig::default();
+        CleanerConfig {
+            interval: milliseconds(random, &[50, 300, 1000]),
+            // With room for only a few keys, passes end inside segments and batches.
+            memory_bytes: one_of(random, &[128, 256, usual.memory_bytes]),
+            merge_delay: if self.merges_soon() { milliseconds(random, &[0, 300, 1500]) } else { usual.merge_delay },
+        }
+    }
 }
 
 impl fmt::Display for Plan {
@@ -130,9 +154,12 @@ impl fmt::Display for Plan {
         let consumers = if self.consumers { "consumers, " } else { "" };
         let keyed = if self.has_keyed() { "an elastic topic, " } else { "" };
         let kafka = if self.has_kafka() { "Kafka's clients, " } else { "" };
+        let compacted = if self.has_compacted() { "a compacted topic, " } else { "" };
+        let merges = if self.merges_soon() { "early merges, " } else { "" };
         let moves = if self.has_moves() { "reassignments, " } else { "" };
         let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
         let Self { nodes, replicas, faults, .. } = self;
-        write!(f, "{nodes} nodes, {replicas} replicas, {consumers}{keyed}{kafka}{moves}{upgrade}{damage}, {faults:?}")
+        write!(f, "{nodes} nodes, {replicas} replicas, {consumers}{keyed}{kafka}{compacted}{merges}")?;
+        write!(f, "{moves}{upgrade}{damage}, {faults:?}")
     }
 }
