@@ -24,6 +24,8 @@ const REGRESSIONS: &[u64] = &[
     1463595149, 4292350148,
     // A produce that had been given up was stored after the last read, and was taken for a lost one.
     2271180233, 498408472,
+    // A tombstone from before an upgrade was kept for ever, because it was the last record of a range that had split.
+    16,
 ];
 
 fn pass(seeds: impl IntoIterator<Item = u64>) {

@@ -64,11 +64,16 @@ impl DirtyKeys {
 
     fn hashes(&self, frame: &Frame, records: &[EncodedRecord]) -> Vec<Option<KeyHash>> {
         let hash = |key: &[u8]| {
-            let by_key = || self.partitions.map(|partitions| partitions.of_hash(key_hash(key)));
-            let hash = self.map.hash(frame.label.map(|label| label.partition).or_else(by_key).unwrap_or(0), key);
+            let hash = self.map.hash(self.partition_of(frame, key).unwrap_or(0), key);
             if self.has_short_hashes { hash.shortened() } else { hash }
         };
         records.iter().map(|record| record.key.map(hash)).collect()
+    }
+
+    /// The partition of a record with this key, if the topic is elastic.
+    fn partition_of(&self, frame: &Frame, key: &[u8]) -> Option<u32> {
+        let by_key = || self.partitions.map(|partitions| partitions.of_hash(key_hash(key)));
+        frame.label.map(|label| label.partition).or_else(by_key)
     }
 }
 
@@ -88,14 +93,19 @@ pub(super) struct Filter {
 pub(super) struct LastRecords {
     pub range_end: Offset,
     pub partition_ends: PartitionOffsets,
+    /// What to add to an unlabelled record's offset to get its offset in its partition.
+    pub shift: u64,
 }
 
 impl LastRecords {
     /// Whether a sealed record is known to follow `record` of `frame`, in the log that Kafka's clients read it from.
-    fn follow(&self, frame: &Frame, record: &EncodedRecord) -> bool {
-        let Some(label) = frame.label else { return record.offset + 1 < self.range_end };
-        let offset = label.offset + (record.offset.0 - frame.batch.base_offset().0);
-        self.partition_ends.get(label.partition).is_some_and(|end| offset + 1 < end)
+    fn follow(&self, frame: &Frame, record: &EncodedRecord, partition: Option<u32>) -> bool {
+        let Some(partition) = partition else { return record.offset + 1 < self.range_end };
+        let offset = match frame.label {
+            Some(label) => label.offset + (record.offset.0 - frame.batch.base_offset().0),
+            None => record.offset + self.shift,
+        };
+        self.partition_ends.get(partition).is_some_and(|end| offset + 1 < end)
     }
 }
 
@@ -132,10 +142,11 @@ impl Filter {
     }
 
     fn verdict(&self, frame: &Frame, record: &EncodedRecord, hash: Option<KeyHash>) -> Verdict {
-        let Some(hash) = hash else { return Verdict::Kept };
+        let Some((key, hash)) = record.key.zip(hash) else { return Verdict::Kept };
+        let is_followed = || self.last_records.follow(frame, record, self.keys.partition_of(frame, key));
         if self.keys.map.last_offset(hash).is_some_and(|last| self.is_ancestor || last > record.offset) {
             Verdict::Superseded
-        } else if !record.has_value && record.offset < self.purge_before && self.last_records.follow(frame, record) {
+        } else if !record.has_value && record.offset < self.purge_before && is_followed() {
             Verdict::Purged
         } else {
             Verdict::Kept

@@ -73,11 +73,14 @@ fn overdue_ms(sealed: &SealedSegment, settings: &TopicSettings, compaction: &Com
 /// The last sealed record of a range, and of each of its partitions.
 pub(super) fn last_records(metadata: &Metadata, range: &Range) -> LastRecords {
     let last = range.sealed.before(range.sealed_end()).find(|sealed| sealed.records() > 0);
-    let holdings = range.sealed.last().and_then(|sealed| sealed.holdings.as_deref()).unwrap_or_default();
-    let logs = holdings.iter().filter_map(|holding| metadata.partition_log(range.topic, holding.partition));
+    let topic = metadata.topic_by_id(range.topic);
+    let kin = topic.and_then(|topic| topic.lineage.as_ref()?.get(range.number));
+    let partitions = topic.zip(kin).map(|(topic, kin)| topic.settings.elasticity.partitions.overlapping(kin.span));
+    let logs = partitions.into_iter().flatten().filter_map(|partition| metadata.partition_log(range.topic, partition));
     LastRecords {
         range_end: last.map(SealedSegment::records_end).unwrap_or_default(),
         partition_ends: logs.filter_map(|log| Some((log.number(), log.sealed_records_end()?))).collect(),
+        shift: kin.map_or(0, |kin| kin.shift),
     }
 }
 

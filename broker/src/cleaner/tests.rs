@@ -82,7 +82,7 @@ impl Log {
 
     fn last_records(&self) -> LastRecords {
         let partition_ends = self.partition_ends.iter().map(|(&partition, &end)| (partition, end)).collect();
-        LastRecords { range_end: self.end, partition_ends }
+        LastRecords { range_end: self.end, partition_ends, shift: 0 }
     }
 
     fn records(&self) -> BTreeMap<Offset, Seen> {

@@ -1,11 +1,12 @@
 //! Which records a pass removes, and that it changes none of the others (C1, C2, C4, C5).
 
 use rangelog_client::{Compression, Start, TopicOptions};
+use rangelog_protocol::routing::key_hash;
 use rangelog_runtime::{Sabotage, simulation::EPOCH_MS};
-use rangelog_tests::actors::read_all;
+use rangelog_tests::{actors::read_all, simulation::Release};
 
 use super::{TOPIC, alter, catches, compact, compacted, compare, put, read, setup, table_of, tombstone};
-use crate::support::{SECOND, key_in_half, send_all, store};
+use crate::support::{SECOND, key_in_half, send_all, store, upgrade};
 
 #[test]
 fn each_keys_last_record_is_left_as_it_was_however_few_keys_fit_in_memory() {
@@ -63,6 +64,23 @@ fn a_key_that_is_deleted_in_a_descendant_does_not_return_from_an_ancestor() {
         compare(&read(&mut sim)?, &expected)?;
         sim.run_until_tidy()
     });
+}
+
+#[test]
+fn a_tombstone_from_before_an_upgrade_stays_if_it_ends_its_partition_and_not_if_it_only_ends_its_range() {
+    let options = TopicOptions::new().elastic(true).set("kafka.partitions", "2");
+    let (mut sim, _) = setup(1).release(Release::Old).start_with_topic(TOPIC, options);
+    let [low, high] = [0, 1].map(key_in_half);
+    let later = (0..).map(|it: u32| format!("later {it}")).find(|it| key_hash(it.as_bytes()) >> 31 == 1).unwrap();
+    store(&mut sim, TOPIC, [put(&low, "1"), put(&high, "1"), tombstone(&high)]);
+    sim.ask(|client| async move { client.split_range(TOPIC, 0).await }).unwrap();
+    store(&mut sim, TOPIC, [tombstone(later)]);
+    upgrade(&mut sim);
+    let records = read(&mut sim).unwrap();
+
+    alter(&mut sim, compacted().set("delete.retention.ms", "0"));
+    compact(&mut sim).unwrap();
+    assert_eq!(compare(&read(&mut sim).unwrap(), &[0, 3].map(|nth| records[nth].clone())), Ok(()));
 }
 
 #[test]

@@ -157,8 +157,10 @@ fn check_leftovers(diary: &mut Diary, by_range: &Scan, by_partition: &Scan) {
     }
     let last = Vec::from_iter(by_partition.reached.iter().filter_map(|(&log, end)| diary.record_at((log, end - 1))));
     for &id in &by_range.seen {
-        if !by_range.table.values().any(|&kept| kept == id) || diary.is_tombstone(id) && !last.contains(&id) {
-            diary.complain(format!("{id} has outlasted the last compaction"));
+        if !by_range.table.values().any(|&kept| kept == id) {
+            diary.complain(format!("{id} is superseded, and has outlasted the last compaction"));
+        } else if diary.is_tombstone(id) && !last.contains(&id) {
+            diary.complain(format!("{id} is a tombstone, and has outlasted the last compaction"));
         }
     }
 }
