@@ -18,7 +18,11 @@ fn a_tombstone_outlives_its_keys_records_by_its_time_whatever_its_date_and_then_
         let options = compacted().set("delete.retention.ms", "4s");
         let (mut sim, topic) = setup(3).sabotage(sabotage).start_with_topic(TOPIC, options);
         let dated = [tombstone("past").timestamp(0), tombstone("future").timestamp(EPOCH_MS + 30 * YEAR_MS)];
-        store(&mut sim, TOPIC, [put("past", "1"), put("future", "1")].into_iter().chain(dated).chain([put("kept", "1")]));
+        store(
+            &mut sim,
+            TOPIC,
+            [put("past", "1"), put("future", "1")].into_iter().chain(dated).chain([put("kept", "1")]),
+        );
         // The time for which they have been stored does not count either.
         sim.run_for(SECOND * 5);
         compact(&mut sim)?;

@@ -94,7 +94,8 @@ impl Actor {
     /// Gives the place of the batch's first record, if the node has said it.
     async fn deliver(&mut self, partition: u32, batch: &Batch) -> Option<Place> {
         loop {
-            if let Ok(Ok(Produced { error: 0, offset, .. })) = timeout(REQUEST_TIMEOUT, self.send(partition, batch)).await
+            if let Ok(Ok(Produced { error: 0, offset, .. })) =
+                timeout(REQUEST_TIMEOUT, self.send(partition, batch)).await
             {
                 return offset.map(|offset| (self.log_of(partition), offset));
             }

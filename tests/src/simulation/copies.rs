@@ -53,7 +53,8 @@ impl Simulation {
         }
         for node in self.nodes() {
             let mut files = self.disk(node).files().into_iter().map(|(path, _)| path);
-            let is_left = |path: &String| path.starts_with("segments/") && !paths.contains(&path.replace("index", "log"));
+            let is_left =
+                |path: &String| path.starts_with("segments/") && !paths.contains(&path.replace("index", "log"));
             if let Some(path) = files.find(is_left) {
                 return Err(format!("node {node} still has {path}"));
             }
