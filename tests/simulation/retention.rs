@@ -54,6 +54,8 @@ fn a_roll_costs_the_same_however_many_segments_its_range_has() {
     let setup = Setup::nodes(2).configure(|_, settings| {
         settings.broker.replica_manager.interval = SECOND * 3600;
         settings.broker.cleaner.merge_delay = SECOND * 3600;
+        // Otherwise the cleaner would look at one stretch's rolls during the next.
+        settings.broker.cleaner.interval = ms(10);
     });
     let mut sim = setup.tick(ms(10)).start();
     let topic = sim.create_topic("orders", TopicOptions::new().set("segment.ms", "1ms").set("retention.bytes", "1GiB"));

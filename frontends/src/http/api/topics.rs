@@ -37,12 +37,13 @@ pub(super) async fn list(cluster: &Cluster, reads: &ReadPath, who: &Principal, f
     let has_leader = cluster.leader().is_some();
     let rows = shown.iter().zip(&ranges).map(|(topic, ranges)| {
         let under_replicated = ranges.iter().map(|range| metadata.under_replicated_in(range));
+        let records = ranges.iter().map(|range| metadata.records_from(range, range.start, end_of(reads, range)));
         json!({
             "name": topic.name,
             "replicas": topic.replicas,
             "elastic": topic.lineage.is_some(),
             "ranges": ranges.iter().filter(|range| range.active.is_some()).count(),
-            "records": ranges.iter().map(|range| metadata.records_from(range, range.start, end_of(reads, range))).fold(0, u64::saturating_add),
+            "records": records.fold(0, u64::saturating_add),
             "under_replicated": has_leader.then(|| under_replicated.sum::<u64>()),
         })
     });
