@@ -6,7 +6,7 @@
 use std::{
     fs,
     io::{self, ErrorKind},
-    os::unix::fs::{DirBuilderExt, FileExt},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -45,6 +45,12 @@ pub trait File: Send + Sync {
     /// A hint that the system need not cache `len` bytes at `position`. It starts to write those that it has yet to,
     /// and drops the others. Nothing becomes durable by this, and a failure shows at the next sync.
     fn release(&self, _position: u64, _len: u64) {}
+
+    /// Frees the last `len` bytes of a file that has been removed, and returns whether there are more to free so. A
+    /// file that has a name, such as a backup's hard link, is left whole. What is left is freed when the file is closed.
+    fn shed(&self, _len: u64) -> bool {
+        false
+    }
 }
 
 /// How much of a file system is in use.
@@ -244,6 +250,11 @@ impl File for fs::File {
 
     fn resize(&self, size: u64) -> io::Result<()> {
         self.set_len(size)
+    }
+
+    fn shed(&self, len: u64) -> bool {
+        self.metadata()
+            .is_ok_and(|file| file.nlink() == 0 && file.len() > len && self.set_len(file.len() - len).is_ok())
     }
 
     #[cfg(target_os = "linux")]

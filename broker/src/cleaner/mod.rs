@@ -7,6 +7,7 @@ mod agenda;
 mod filter;
 mod key_map;
 mod pass;
+mod pieces;
 mod plan;
 mod replace;
 mod rewriter;
@@ -23,6 +24,7 @@ use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{Instant, sleep};
 
+pub(crate) use self::pieces::Pieces;
 use self::{
     agenda::Agenda,
     plan::Due,

@@ -13,14 +13,14 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     filter::Filter,
+    pieces::Pieces,
     plan::may_join,
     rewriter::{Contents, Rewriter},
 };
 use crate::{duties::predecessor, read::sources_of, topics::deleted};
 
-const READ_BYTES: usize = 1 << 20;
-/// Large enough to bypass the journal, and small enough to hold up no round for long.
-const WRITE_BYTES: usize = 512 << 10;
+/// Each piece is a stretch of work for a processor, which a produce may have to wait for.
+const READ_BYTES: usize = 128 << 10;
 /// The other replicas have this long to fetch an output, and longer by its size at this rate.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
 const SLOWEST_COPY_BYTES_PER_SECOND: u64 = 2 << 20;
@@ -134,7 +134,7 @@ impl Replacer {
             next = end_of(&frames);
             let push_all = move || frames.iter().try_for_each(|frame| rewriter.push(frame)).map(|()| rewriter);
             rewriter = self.runtime.blocking(push_all).await?;
-            if let Some((frames, end)) = rewriter.take(WRITE_BYTES) {
+            if let Some((frames, end)) = rewriter.take(output.pieces.bytes()) {
                 output.append(frames, end).await?;
             }
         }
@@ -242,12 +242,13 @@ struct Output {
     store: Store,
     segment: SegmentRef,
     end: Offset,
+    pieces: Pieces,
     unsynced: Option<BoxFuture<'static, Vec<Result<Offset, Refusal>>>>,
 }
 
 impl Output {
     fn new(store: &Store, segment: SegmentRef) -> Self {
-        Self { store: store.clone(), segment, end: segment.base, unsynced: None }
+        Self { store: store.clone(), segment, end: segment.base, pieces: Pieces::default(), unsynced: None }
     }
 
     async fn append(&mut self, frames: Bytes, end: Offset) -> Result<()> {
@@ -260,7 +261,7 @@ impl Output {
 
     async fn synced(&mut self) -> Result<()> {
         let Some(unsynced) = self.unsynced.take() else { return Ok(()) };
-        match unsynced.await.swap_remove(0) {
+        match self.pieces.time(unsynced).await.swap_remove(0) {
             Ok(end) => assert_eq!(end, self.end, "{:?} was written to another end", self.segment),
             Err(Refusal::Failed(error)) => return Err(error),
             Err(Refusal::Fenced | Refusal::EndsAt(_)) => return Err(discarded()),

@@ -18,6 +18,8 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+use crate::cleaner::Pieces;
+
 /// A copy that lacks no more than this goes in the quick queue.
 const QUICK_BYTES: u64 = 4 << 20;
 const QUICK_AT_ONCE: usize = 32;
@@ -131,6 +133,7 @@ impl Worker {
         let Some(copy) = self.store.status(segment) else { return Ok(()) };
         let is_replacement = self.is_replacement(segment);
         let catching_up = pace == Pace::Quick && !is_replacement && copy.intact_bytes > 0;
+        let mut pieces = Pieces::default();
         loop {
             if self.is_spare(segment) != (pace == Pace::Move) {
                 return Ok(());
@@ -156,7 +159,11 @@ impl Worker {
             // A replica that is no holder may still have the very frames that the holders have lost.
             let mut sources: Vec<NodeId> = sealed.holders.iter().chain(&sealed.replicas).copied().collect();
             sources.sort_by_key(|&node| !metadata.is_alive(node));
-            match self.replica.complete(segment, sealed.end, &sources).await? {
+            let completion = match is_replacement {
+                true => pieces.time(self.replica.complete_by(pieces.bytes(), segment, sealed.end, &sources)).await?,
+                false => self.replica.complete(segment, sealed.end, &sources).await?,
+            };
+            match completion {
                 Completion::Done => return Ok(()),
                 Completion::Advanced(_) if is_replacement => {}
                 Completion::Advanced(bytes) => self.charge(bytes, pace),

@@ -133,12 +133,23 @@ impl Replica {
     /// Takes one bounded step towards a local copy that is whole below `end`, fetching from `sources` what is missing
     /// or damaged. The copy must be fenced or sealed. It is safe to stop at any point, and to run several at once.
     pub async fn complete(&self, segment: SegmentRef, end: Offset, sources: &[NodeId]) -> Result<Completion> {
+        self.complete_by(COPY_BYTES, segment, end, sources).await
+    }
+
+    /// As [`Replica::complete`], in steps of about `max_bytes`.
+    pub async fn complete_by(
+        &self,
+        max_bytes: usize,
+        segment: SegmentRef,
+        end: Offset,
+        sources: &[NodeId],
+    ) -> Result<Completion> {
         match self.store.need(segment, end).await? {
             Need::Nothing => Ok(Completion::Done),
             Need::AnotherStep(verified) => Ok(Completion::Advanced(verified)),
             Need::Frames(at) => {
                 let local = Err(ErrorKind::Unavailable.error("this node lacks it"));
-                let read = Read { segment, from: at.offset, until: end, max_bytes: COPY_BYTES, is_patient: false };
+                let read = Read { segment, from: at.offset, until: end, max_bytes, is_patient: false };
                 let (slice, _) = self.fetch(read, sources, local).await?;
                 self.store.supply(segment, at, &slice.bytes).await?;
                 Ok(Completion::Advanced(slice.bytes.len()))

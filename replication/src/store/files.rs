@@ -19,6 +19,7 @@ use super::{
     copy::{Boundary, Slice},
     envelope::{self, Format},
     index::Index,
+    reclaim::Reclaimer,
     stored,
 };
 use crate::frame::{self, Frame, FrameError};
@@ -60,6 +61,7 @@ pub(super) struct Files {
     /// The system tells only one caller that a file could not be written. So a file's syncs take turns, by these locks,
     /// and each lock remembers a failure for later syncs (R4).
     failed: [Mutex<bool>; SYNC_LOCKS],
+    reclaimer: Reclaimer,
     syncs: metrics::Counter,
 }
 
@@ -99,11 +101,11 @@ pub(super) fn left_behind(from: u64, to: u64) -> Range<u64> {
 }
 
 impl Files {
-    pub fn new(runtime: &Runtime, open_files: usize) -> Self {
+    pub fn new(runtime: &Runtime, open_files: usize, reclaimer: Reclaimer) -> Self {
         let open = Mutex::new(LruCache::new(NonZeroUsize::new(open_files).unwrap_or(NonZeroUsize::MIN)));
         let failed = std::array::from_fn(|_| Mutex::new(false));
         let syncs = runtime.counter("rangelog_disk_syncs_total");
-        Self { runtime: runtime.clone(), disk: runtime.disk().clone(), open, failed, syncs }
+        Self { runtime: runtime.clone(), disk: runtime.disk().clone(), open, failed, reclaimer, syncs }
     }
 
     /// Runs `work` on a disk thread.
@@ -261,10 +263,13 @@ impl Files {
     fn remove(&self, segment: SegmentRef) -> io::Result<()> {
         unless_missing(self.disk.remove(&index_path(segment)))?;
         // Freeing a large file's blocks is slow. This handle puts that off until the lock has been released.
-        let _handle = self.open(segment)?;
+        let Some(file) = self.open(segment)? else { return Ok(()) };
         let mut open = self.open.lock();
         open.pop(&segment);
-        unless_missing(self.disk.remove(&log_path(segment))).map(drop)
+        unless_missing(self.disk.remove(&log_path(segment)))?;
+        drop(open);
+        self.reclaimer.take(file);
+        Ok(())
     }
 
     fn open(&self, segment: SegmentRef) -> io::Result<Option<Arc<dyn File>>> {

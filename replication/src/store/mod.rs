@@ -20,6 +20,7 @@ mod own_files;
 mod partition_index;
 mod partition_read;
 mod read;
+mod reclaim;
 mod recovery;
 mod repair;
 mod replay;
@@ -54,7 +55,7 @@ pub(crate) use self::{
     read::Read,
     repair::Need,
 };
-use self::{files::Files, room::Purpose, state::State, stopwatch::Stopwatch, throttle::Throttle};
+use self::{files::Files, reclaim::Reclaimer, room::Purpose, state::State, stopwatch::Stopwatch, throttle::Throttle};
 
 /// Reads of files beyond this many wait their turn, which bounds their threads and their buffers.
 const CONCURRENT_FILE_READS: usize = 16;
@@ -120,7 +121,8 @@ struct Progress {
 impl Store {
     /// Recovers what is on disk (R4) and syncs it. Changes nothing if it is in a newer format.
     pub async fn open(runtime: &Runtime, config: StoreConfig) -> Result<Self> {
-        let files = Arc::new(Files::new(runtime, config.open_files));
+        let (reclaimer, removed) = Reclaimer::new();
+        let files = Arc::new(Files::new(runtime, config.open_files, reclaimer));
         let (catalog, journal) = recovery::recover(runtime, &files, config.capacity()).await?;
         let mut state = State::new(catalog);
         state.free_bytes = files.blocking(|files| files.disk.space()).await.map_or(u64::MAX, |space| space.free);
@@ -142,6 +144,7 @@ impl Store {
             repairs: runtime.counter("rangelog_scrub_repairs_total"),
         });
         runtime.spawn("store", store.clone().work(journal));
+        runtime.spawn("reclaimer", reclaim::run(store.clone(), removed));
         Ok(Self(store))
     }
 

@@ -123,4 +123,8 @@ impl File for Watched<dyn File> {
     fn release(&self, position: u64, len: u64) {
         self.inner.release(position, len);
     }
+
+    fn shed(&self, len: u64) -> bool {
+        self.inner.shed(len)
+    }
 }

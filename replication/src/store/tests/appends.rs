@@ -173,3 +173,20 @@ async fn a_real_directory_keeps_what_was_acknowledged_even_if_the_journal_change
         runtime.stop().await;
     }
 }
+
+#[test]
+fn a_removed_file_is_freed_in_steps_unless_a_backup_links_to_it() {
+    use rangelog_runtime::disk::{Directory, Disk};
+
+    let directory = tempfile::tempdir().unwrap();
+    let disk = Directory::lock(directory.path()).unwrap();
+    let file = disk.create("copy").unwrap();
+    file.write_at(&[7; 250], 0).unwrap();
+    std::fs::hard_link(directory.path().join("copy"), directory.path().join("backup")).unwrap();
+    disk.remove("copy").unwrap();
+    assert!(!file.shed(100));
+    assert_eq!(disk.read_whole("backup").unwrap().unwrap(), [7; 250][..]);
+
+    disk.remove("backup").unwrap();
+    assert_eq!([(); 3].map(|()| (file.shed(100), file.size().unwrap())), [(true, 150), (true, 50), (false, 50)]);
+}
