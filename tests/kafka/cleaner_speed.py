@@ -1,6 +1,6 @@
 """Measures how fast three nodes compact one partition, with how much memory, and at what cost to other producers.
 
-RANGELOG_BINARY=target/release/rangelog tests/kafka/run -s cleaner_speed.py --broker rangelog --broker kafka
+RANGELOG_BINARY=$PWD/target/release/rangelog tests/kafka/run -s cleaner_speed.py --broker rangelog --broker kafka
 
 Both brokers are sent the same batches, and seal them all while the topic is not compacted. The time runs from the
 request that changes its policy until every replica is done: in Rangelog when the pass is recorded, which is after all
