@@ -8,6 +8,7 @@ use super::{Host, PATIENCE, Simulation};
 
 /// A check reads every file, which is too much for each tick.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
+const FILE_HEADER_LEN: usize = 44;
 
 /// Where a node keeps its copy of a segment.
 pub fn path_of(segment: SegmentRef) -> String {
@@ -43,7 +44,10 @@ impl Simulation {
             for sealed in &range.sealed {
                 let path = path_of(sealed.segment);
                 let nodes = self.labels(&sealed.replicas);
-                let read = |&node: &Host| self.disk(node).inspect().read_whole(&path).ok().flatten();
+                // A crash may leave an append that was never acknowledged in a file, past the segment's end (R5).
+                let live_len = FILE_HEADER_LEN + sealed.bytes as usize;
+                let read =
+                    |&node: &Host| Some(self.disk(node).inspect().read_whole(&path).ok()??.get(..live_len)?.to_vec());
                 let copies = BTreeSet::from_iter(nodes.iter().map(read));
                 if copies.len() > 1 || copies.contains(&None) {
                     return Err(format!("nodes {nodes:?} do not all have the same bytes in {path}"));
