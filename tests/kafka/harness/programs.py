@@ -1,6 +1,7 @@
 """Applications that run beside a cluster, unaware of which broker it is."""
 
 import functools
+import signal
 import subprocess
 import sys
 import uuid
@@ -41,6 +42,10 @@ class Program:
             return attempt()
 
         return until(f"{what} (see {self._log})", attempt_while_running)
+
+    def send_signal(self, number: signal.Signals) -> None:
+        self.check_running()
+        self._process.send_signal(number)
 
     def stop(self) -> None:
         """Lets it shut down in order."""

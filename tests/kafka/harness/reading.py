@@ -11,9 +11,10 @@ from .drivers import Record
 from .waiting import PATIENCE
 
 
-def messages(cluster: Cluster, topic: str) -> list[Any]:
+def messages(cluster: Cluster, topic: str, isolation: str = "read_committed") -> list[Any]:
     """All of them, by partition and then in the order in which they came."""
     settings = {"group.id": "unused", "enable.auto.commit": False, "enable.partition.eof": True, "check.crcs": True}
+    settings["isolation.level"] = isolation
     # The end of a partition is reported only when a fetch has waited in vain.
     consumer: Any = Consumer({**cluster.librdkafka_settings(), **settings, "fetch.wait.max.ms": 10, "log_level": 0})
     found = []

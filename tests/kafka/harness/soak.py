@@ -2,16 +2,15 @@
 
 import contextlib
 import random
-import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from . import reading
 from .cluster import Cluster
+from .faults import Faults
 from .ledger import Ledger
 from .load import PARTITIONS, Load
-from .machines import Namespaces
 from .topics import ELASTIC, KINDS, Topics
 from .waiting import PATIENCE, meanwhile, until
 
@@ -35,13 +34,13 @@ LONG = Pace(10, [1, 3, 3, 8, 15, 35, 50])
 
 
 class Soak:
-    """Must be made and used inside `machines.isolated`. Each fault is a context, in which it lasts."""
+    """Must be made and used inside `machines.isolated`."""
 
     def __init__(self, cluster: Cluster, pace: Pace, cleanup: contextlib.ExitStack) -> None:
         self.cluster = cluster
         self.pace = pace
         self.cleanup = cleanup
-        self.machines = cluster.machines = Namespaces({node: cluster.directory(node) for node in cluster.nodes})
+        self.faults = Faults(cluster, self._offer).by_name()
         self.loads: list[Load] = []
         self.topics = {it: cleanup.enter_context(contextlib.closing(Topics(it, RESHAPE_PAUSE_SECONDS))) for it in KINDS}
         cluster.start(cluster.nodes)
@@ -58,18 +57,9 @@ class Soak:
         for load in self.loads:
             load.longest_recovery = 0
 
-    def faults(self) -> dict[str, Callable[[int], contextlib.AbstractContextManager[None]]]:
-        return {
-            "kill -9": self._killed,
-            "freeze": self._frozen,
-            "cut from its peers": lambda node: self._cut(node, "peers"),
-            "cut from everyone": lambda node: self._cut(node, "peers", "clients"),
-            "full disk": self._full,
-        }
-
     def run_round(self, draw: random.Random) -> None:
         """Every fault once, and then a rolling restart."""
-        for name, fault in draw.sample(list(self.faults().items()), k=len(self.faults())):
+        for name, fault in draw.sample(list(self.faults.items()), k=len(self.faults)):
             node = draw.choice(self.cluster.nodes)
             seconds = draw.choice(self.pace.fault_lengths)
             print(f"{time.strftime('%T')} node {node}: {name}, for {seconds} s", flush=True)
@@ -97,40 +87,6 @@ class Soak:
         ends = [sum(it.partition == partition for it in stored) for partition in range(PARTITIONS)]
         until(f"the group of {load.client} has committed {ends}", lambda: load.committed() == ends)
         return load.ledger(stored)
-
-    @contextlib.contextmanager
-    def _killed(self, node: int) -> Iterator[None]:
-        self.cluster.stop(node, signal.SIGKILL)
-        yield
-        meanwhile(self._offer, self.cluster.start, [node])
-
-    @contextlib.contextmanager
-    def _frozen(self, node: int) -> Iterator[None]:
-        self.cluster.processes[node].send_signal(signal.SIGSTOP)
-        yield
-        self.cluster.processes[node].send_signal(signal.SIGCONT)
-
-    @contextlib.contextmanager
-    def _cut(self, node: int, *networks: str) -> Iterator[None]:
-        for network in networks:
-            self.machines.unplug(node, network)
-        yield
-        for network in networks:
-            self.machines.plug(node, network)
-
-    @contextlib.contextmanager
-    def _full(self, node: int) -> Iterator[None]:
-        self.machines.fill_disk(node)
-        yield
-        self.machines.free_disk(node)
-        # Kafka never uses a directory again after a failed write, until it is restarted.
-        if self.cluster.broker == "kafka":
-            self.cluster.processes[node].kill()
-            self.cluster.processes[node].wait()
-        # A node stops when a write fails, and its supervisor starts it again.
-        if self.cluster.processes[node].poll() is not None:
-            del self.cluster.processes[node]
-            meanwhile(self._offer, self.cluster.start, [node])
 
     def _recover(self, fault: str) -> None:
         changes = self.topics[ELASTIC].changes()
