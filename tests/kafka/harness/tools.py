@@ -26,6 +26,7 @@ CLASSES = {
     "producer-perf-test": "ProducerPerformance",
     "reassign-partitions": "reassign.ReassignPartitionsCommand",
     "topics": "TopicCommand",
+    "transactions": "TransactionsCommand",
     "verifiable-consumer": "VerifiableConsumer",
     "verifiable-producer": "VerifiableProducer",
 }
