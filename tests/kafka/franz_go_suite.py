@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Runs franz-go's own tests against a new cluster, and counts how they end. It exits with 1 if any fails.
+"""Runs franz-go's own tests against a new cluster, and counts how they end.
+
+It exits with 1 if a test fails that needs nothing that the broker lacks, or if one of transactions is skipped.
 
 The tests are those in its files that use a broker. They come with the Go module, and are not kept here. Each runs in
 a process of its own, so that one that hangs or panics takes no other with it.
@@ -24,6 +26,17 @@ PACKAGE = "github.com/twmb/franz-go/pkg/kgo"
 USES_A_BROKER = re.compile(r"\b(newTestClient|tmpTopic\w*)\(")
 # These need no broker, and dial a port that is not the cluster's.
 LEFT_OUT = {"TestGuardSessionChangeAfterClose", "TestMetadataErrReachesPolls"}
+# What Rangelog lacks for these. Every other test must pass or be skipped.
+LACKING = {
+    "Test848RegexBrokerResolves": "KIP-848",
+    "TestConsumeRegex": "the topic __consumer_offsets",
+    "TestConsumeRegexShareSkipsInternal": "share groups",
+    "TestShareGroup": "share groups",
+    "TestShareGroupAckOnClose": "share groups",
+    "TestShareGroupETL": "share groups",
+    "TestShareGroupOffsetsAdmin": "share groups",
+}
+OF_TRANSACTIONS = {"TestTxnEtl"}
 OUTCOMES = {"PASS": "passed", "FAIL": "failed", "SKIP": "skipped"}
 TESTS_AT_ONCE = 4
 
@@ -55,6 +68,12 @@ def run(command: list[str], name: str, variables: dict[str, str], log: Path) -> 
     return outcome
 
 
+def is_expected(broker: str, name: str, outcome: str) -> bool:
+    if outcome == "failed":
+        return broker == "rangelog" and name in LACKING
+    return outcome == "passed" or name not in OF_TRANSACTIONS
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="the tests to run; all by default")
@@ -79,10 +98,14 @@ def main() -> int:
             "KGO_TEST_RECORDS": str(options.records),
         }
         names = options.names or test_names()
-        counts = collections.Counter(pool.map(lambda name: run(command, name, variables, logs / f"{name}.log"), names))
+        outcomes = dict(zip(names, pool.map(lambda name: run(command, name, variables, logs / f"{name}.log"), names)))
         cluster.check_running()
+    counts = collections.Counter(outcomes.values())
     print(f"{options.broker}:", ", ".join(f"{counts[it]} {it}" for it in OUTCOMES.values()) + f". Logs are in {logs}")
-    return 1 if counts["failed"] else 0
+    unexpected = [name for name, outcome in outcomes.items() if not is_expected(options.broker, name, outcome)]
+    if unexpected:
+        print("These should have passed:", *unexpected)
+    return 1 if unexpected else 0
 
 
 if __name__ == "__main__":

@@ -60,7 +60,10 @@ def call(login, name, /, **fields):
 
 
 def grant(permission, scope, name):
-    return {"permission": f"PERMISSION_{permission.upper()}", "scope": f"SCOPE_{scope.upper()}", "name": name}
+    """On a transactional id there are only ACLs."""
+    allowed = f"PERMISSION_{permission.upper()}"
+    terms = {"acl": {"operation": allowed}} if scope == "transactional_id" else {"permission": allowed}
+    return terms | {"scope": f"SCOPE_{scope.upper()}", "name": name}
 
 
 def new_user(*grants):

@@ -12,6 +12,7 @@ import pytest
 
 import acls
 import secured
+import transactions
 import unsupported
 from secured import ADMINISTRATOR, SOURCE, call
 from wire import batch
@@ -57,7 +58,7 @@ def request(version, fields=lambda _: {}, *, shows=None, fails=0):
             assert isinstance(error, OSError) or "closed the connection" in str(error)
             return NO_LOGIN
         codes = {int(code) for code in re.findall(r"ErrorCode=(-?\d+)", answer)} - {0}
-        if codes & {29, 30, 31} or (shows and getattr(it, shows) not in answer):
+        if codes & {29, 30, 31, 53} or (shows and getattr(it, shows) not in answer):
             return REFUSED
         return DONE if codes == {fails} - {0} else codes
 
@@ -121,6 +122,18 @@ def outsider(it):
     return {"GroupId": it.group, "MemberId": "outsider"}
 
 
+def stranger(it, prefix=""):
+    """Its producer id is not that of the transactional id, so it begins no transaction."""
+    fields = {"TransactionalId": it.transactor, "ProducerId": NO_PRODUCER, "ProducerEpoch": 0}
+    return {prefix + name: value for name, value in fields.items()}
+
+
+def transactional_write(it):
+    rows = [{"Records": transactions.batch([b"v"], NO_PRODUCER, 0, 0)}]
+    return {"TransactionalId": it.transactor, "Acks": -1, "TopicData": partitions(it, rows, key="PartitionData")}
+
+
+NO_PRODUCER, WRONG_PRODUCER_ID = 1 << 60, 49
 RECORDS, SETTING = [{"value": b"v"}], [{"Name": "retention.ms", "Value": "100000"}]
 UNKNOWN_MEMBER, ILLEGAL_SASL_STATE, MEMBER_ID_REQUIRED = 25, 34, 79
 
@@ -211,6 +224,36 @@ KAFKA = {
         request(12, lambda it: {"Topics": [{"Name": it.missing}]}, shows="leader"),
     ),
     "InitProducerId": (USER, request(4, lambda _: {"TransactionalId": None})),
+    "InitProducerId of a transactional id": (
+        "write transactor",
+        request(4, lambda it: {"TransactionalId": it.transactor, "TransactionTimeoutMs": 60_000}),
+    ),
+    "AddPartitionsToTxn": (
+        "write transactor, write topic",
+        request(
+            3,
+            lambda it: stranger(it, "V3AndBelow") | {"V3AndBelowTopics": partitions(it, [0])},
+            fails=WRONG_PRODUCER_ID,
+        ),
+    ),
+    "Produce in a transaction": (
+        "write transactor, write topic",
+        request(12, transactional_write, fails=WRONG_PRODUCER_ID),
+    ),
+    "AddOffsetsToTxn": (
+        "write transactor, read group",
+        request(3, lambda it: stranger(it) | {"GroupId": it.group}, fails=WRONG_PRODUCER_ID),
+    ),
+    "TxnOffsetCommit": (
+        "write transactor, read group, read topic",
+        request(
+            5, lambda it: stranger(it) | {"GroupId": it.group, "Topics": partitions(it, [{}])}, fails=WRONG_PRODUCER_ID
+        ),
+    ),
+    "EndTxn": ("write transactor", request(5, stranger, fails=WRONG_PRODUCER_ID)),
+    "DescribeTransactions": ("describe transactor", request(0, lambda it: {"TransactionalIds": [it.transactor]})),
+    "ListTransactions": ("describe transactor", request(1, shows="transactor")),
+    "DescribeProducers": ("read topic", request(0, lambda it: {"Topics": partitions(it, [0], key="PartitionIndexes")})),
     "FindCoordinator": (USER, request(3, lambda it: {"Key": it.group})),
     "OffsetCommit": (
         "read group, read topic",
@@ -360,15 +403,20 @@ class Scene(SimpleNamespace):
             node = secured.Connection()
             node.log_in(ADMINISTRATOR)
             value = node.topic_id(self.topic)
+        elif name == "transactor":
+            node = secured.Connection()
+            node.log_in(ADMINISTRATOR)
+            started = transactions.Transactor([node])
+            assert started.init() == 0
+            value = started.name
         else:
             raise AttributeError(name)
         setattr(self, name, value)
         return value
 
     def grant(self, permission, what, suffix=""):
-        return secured.grant(
-            permission, "group" if what in ("group", "queue") else "topic", getattr(self, what) + suffix
-        )
+        scope = {"group": "group", "queue": "group", "transactor": "transactional_id"}.get(what, "topic")
+        return secured.grant(permission, scope, getattr(self, what) + suffix)
 
     def near_misses(self, permission, what):
         """All that comes close to a grant, and must not count for it."""

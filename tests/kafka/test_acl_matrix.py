@@ -5,19 +5,21 @@ import re
 import pytest
 
 import acls
-from acls import CLUSTER, DENY, GROUP, PREFIXED, TOPIC, Acl, fresh, of_user, session, upsertion
+import transactions
+from acls import CLUSTER, DENY, GROUP, PREFIXED, TOPIC, TRANSACTIONAL_ID, Acl, fresh, of_user, session, upsertion
 from harness.cluster import Login
 from harness.waiting import until
 from wire import batch
 
 pytestmark = [pytest.mark.secured, pytest.mark.parametrize("size", [1])]
 
-REFUSALS = {29, 30, 31}
+REFUSALS = {29, 30, 31, 53}
 # A request that would be allowed asks for nothing or for the impossible, so that one topic and one group serve all.
 NO_QUOTA = {
     "Entity": [{"EntityType": "user", "EntityName": "nobody"}],
     "Ops": [{"Key": "producer_byte_rate", "Remove": True}],
 }
+NO_PRODUCER = 1 << 60
 SETTING = [{"Name": "retention.ms", "Value": "100000000"}]
 
 
@@ -31,6 +33,17 @@ def settings(it, **more):
 
 def nobodys():
     return Acl("User:nobody", acls.READ, CLUSTER, "kafka-cluster")
+
+
+def stranger(it, prefix=""):
+    """Its producer id is not that of the transactional id, so it begins no transaction."""
+    fields = {"TransactionalId": it["id"], "ProducerId": NO_PRODUCER, "ProducerEpoch": 0}
+    return {prefix + name: value for name, value in fields.items()}
+
+
+def transactional_write(it):
+    rows = [{"Records": transactions.batch([b"v"], NO_PRODUCER, 0, 0)}]
+    return {"TransactionalId": it["id"], "Acks": -1, "TopicData": partitions(it, rows, key="PartitionData")}
 
 
 # By name: the request, its version, its fields, and what its answer must name if it is a list.
@@ -84,11 +97,30 @@ OPERATIONS = {
     "elect": ("ElectLeaders", 2, lambda it: {"TopicPartitions": partitions(it, [0], "Topic")}),
     "quotas": ("DescribeClientQuotas", 1, lambda _: {}),
     "set-quota": ("AlterClientQuotas", 1, lambda _: {"Entries": [NO_QUOTA], "ValidateOnly": True}),
+    "producers": ("DescribeProducers", 0, lambda it: {"Topics": partitions(it, [0], key="PartitionIndexes")}),
+    "start": ("InitProducerId", 4, lambda it: {"TransactionalId": it["id"], "TransactionTimeoutMs": 60_000}),
+    "add-partitions": (
+        "AddPartitionsToTxn",
+        3,
+        lambda it: stranger(it, "V3AndBelow") | {"V3AndBelowTopics": partitions(it, [0])},
+    ),
+    "transact": ("Produce", 12, transactional_write),
+    "add-group": ("AddOffsetsToTxn", 3, lambda it: stranger(it) | {"GroupId": it["group"]}),
+    "send-position": (
+        "TxnOffsetCommit",
+        5,
+        lambda it: stranger(it) | {"GroupId": it["group"], "Topics": partitions(it, [{}])},
+    ),
+    "end": ("EndTxn", 5, stranger),
+    "describe-transaction": ("DescribeTransactions", 0, lambda it: {"TransactionalIds": [it["id"]]}),
+    "list-transactions": ("ListTransactions", 1, lambda _: {}, "id"),
     "delete": ("DeleteTopics", 5, lambda it: {"TopicNames": [it["topic"]], "TimeoutMs": 30_000}),
 }
 
 SEE = "offsets metadata list-topics"
 SEE_GROUP = "describe-group list-groups"
+SEE_ID = "describe-transaction list-transactions"
+USE_ID = f"{SEE_ID} start end"
 ALL_ON_TOPIC = f"{SEE} produce fetch create grow trim settings set replace delete"
 SEE_CLUSTER = "acls users list-groups quorum reassignments"
 ALTER_CLUSTER = f"{SEE_CLUSTER} create-acls delete-acls alter-users reassign elect"
@@ -142,6 +174,17 @@ MATRIX = {
     "read topic block, write topic other_block": f"{SEE} fetch",
     "all topic, deny read topic everyone, deny write topic prefix": but(ALL_ON_TOPIC, "fetch produce"),
     "all topic, deny read topic here, deny write topic elsewhere": but(ALL_ON_TOPIC, "fetch"),
+    "describe id": SEE_ID,
+    "read id": SEE_ID,
+    "write id": USE_ID,
+    "write id prefix, write topic": f"{USE_ID} {SEE} produce add-partitions transact",
+    "write id longer, write topic": f"{SEE} produce",
+    "write id, read group": f"{USE_ID} {SEE_GROUP} heartbeat add-group",
+    "write id, describe group, read topic": f"{USE_ID} {SEE} {SEE_GROUP} fetch positions",
+    "all id, read group, read topic": (
+        f"{USE_ID} {SEE} {SEE_GROUP} fetch heartbeat positions commit add-group send-position"
+    ),
+    "all id, deny write id, write topic, read group": f"{SEE_ID} {SEE} {SEE_GROUP} produce heartbeat positions",
     "all topic prefix, deny write topic star, deny read topic block": but(ALL_ON_TOPIC, "fetch produce"),
 }
 
@@ -151,7 +194,7 @@ def parsed(text, user, names):
     is_denial = words[0] == "deny"
     operation, resource, *variant = words[is_denial:]
     name = names[resource]
-    kind = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER}[resource]
+    kind = {"topic": TOPIC, "group": GROUP, "cluster": CLUSTER, "id": TRANSACTIONAL_ID}[resource]
     acl = Acl(f"User:{user}", getattr(acls, operation.upper()), kind, name)
     variants = {
         "": {},
@@ -179,9 +222,10 @@ def is_allowed(client, names, api, version, fields, listed=None):
 @pytest.mark.parametrize("row", MATRIX)
 def test_acls_allow_what_they_do_in_kafka(cluster, row):
     root = session(cluster)
-    names = {"topic": fresh("topic"), "group": fresh("group"), "cluster": "kafka-cluster"}
+    names = {"topic": fresh("topic"), "group": fresh("group"), "cluster": "kafka-cluster", "id": fresh("id")}
     root.ask("FindCoordinator", 3, Key=names["group"])
-    for setup in ("create", "produce", "commit"):
+    root.ask("FindCoordinator", 3, Key=names["id"], KeyType=transactions.TRANSACTION_KEY)
+    for setup in ("create", "produce", "commit", "start"):
         api, version, fields = OPERATIONS[setup]
         until(f"{api} is done", lambda: codes(root.ask(api, version, **fields(names))) == {0})  # noqa: B023
 
@@ -191,7 +235,25 @@ def test_acls_allow_what_they_do_in_kafka(cluster, row):
     client = session(cluster, login)
     allowed = {name for name, operation in OPERATIONS.items() if is_allowed(client, names, *operation)}
     root.delete(of_user(f"{login.user}-other"), *held)
-    assert allowed == set(MATRIX[row].split())
+    # Describing a partition's producers needs just what a fetch does.
+    assert allowed == set(MATRIX[row].replace("fetch", "fetch producers").split())
+
+
+def test_a_transaction_is_described_without_the_topics_that_the_client_may_not_see(cluster):
+    root = session(cluster)
+    shown, hidden = fresh("topic"), fresh("topic")
+    for topic in (shown, hidden):
+        root.ask("CreateTopics", 7, **OPERATIONS["create"][2]({"topic": topic}))
+    transactor = transactions.Transactor([root])
+    assert transactor.init() == 0
+    until("both are added", lambda: not any(transactor.add({shown: [0], hidden: [0]}).values()))
+    login = root.new_user()
+    visible = [(TOPIC, shown), (TRANSACTIONAL_ID, transactor.name)]
+    root.create(*(Acl(f"User:{login.user}", acls.DESCRIBE, *it) for it in visible))
+
+    answer = session(cluster, login).ask("DescribeTransactions", 0, TransactionalIds=[transactor.name])
+
+    assert [it.Topic for it in answer.TransactionStates[0].Topics] == [shown]
 
 
 @pytest.mark.parametrize("operation", range(acls.ALL, acls.IDEMPOTENT_WRITE + 1))

@@ -201,10 +201,12 @@ def test_no_flag_invites_a_client_to_use_what_is_missing(node, cluster):
     level = cluster.ask("cluster", "status")["format_level"]
     for version in node.advertised()["ApiVersions"][3:]:
         reply = node.ask("ApiVersions", version, ClientSoftwareName="cases", ClientSoftwareVersion="1")
-        assert [(it.Name, it.MinVersion, it.MaxVersion) for it in reply.SupportedFeatures] == [
-            ("rangelog.format.level", 1, level)
-        ]
-        assert [(it.Name, it.MaxVersionLevel) for it in reply.FinalizedFeatures] == [("rangelog.format.level", level)]
+        supported = {it.Name: (it.MinVersion, it.MaxVersion) for it in reply.SupportedFeatures}
+        # Clients of version 3 fail on a feature that begins at 0, so Kafka shows them none.
+        transactions = {"transaction.version": (0, 2)} if version >= 4 else {}
+        assert supported == {"rangelog.format.level": (1, level)} | transactions
+        finalized = {it.Name: it.MaxVersionLevel for it in reply.FinalizedFeatures}
+        assert finalized == {"rangelog.format.level": level, "transaction.version": 2}
         assert reply.FinalizedFeaturesEpoch >= 0
 
 

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 import manual
 import specs
@@ -14,7 +14,6 @@ from harness.waiting import PATIENCE
 from wire import batch
 
 TOKENS_NEED_A_LOGIN = 64
-TRANSACTION = 1
 
 pytestmark = pytest.mark.any_node
 refused = pytest.mark.rangelog_only("Kafka supports it")
@@ -59,26 +58,11 @@ def test_every_version_of_each_is_refused_for_all_that_it_names(node):
 
 
 @refused
-def test_a_transactional_id_is_refused_wherever_it_is_first_named(node, topic):
-    found = node.ask("FindCoordinator", 6, KeyType=TRANSACTION, CoordinatorKeys=["payments"]).Coordinators[0]
-    given = node.ask("InitProducerId", 5, TransactionalId="payments")
-    data = [{"Name": topic, "PartitionData": [{"Records": batch([b"v"])}]}]
-    [stored] = (
-        node.ask("Produce", 9, TransactionalId="payments", Acks=-1, TopicData=data).Responses[0].PartitionResponses
-    )
-    assert [it.ErrorCode for it in (found, given, stored)] == [unsupported.TRANSACTIONS_REFUSED] * 3
-
-
-@refused
 def test_javas_clients_report_each_refusal(bootstrap, topic):
     printed = output(java.own_command("probe", "Probe", bootstrap, topic))
     assert dict(line.split() for line in printed.splitlines()) == {
-        "transaction": "TransactionalIdAuthorizationException",
         "consumer-protocol": "UnsupportedVersionException",
         "share-group": "UnsupportedVersionException",
-        "list-transactions": "[]",
-        "describe-transactions": "TransactionalIdAuthorizationException",
-        "describe-producers": "UnsupportedVersionException",
         "describe-share-groups": "GroupIdNotFoundException",
         "describe-streams-groups": "GroupIdNotFoundException",
         "create-token": "UnsupportedByAuthenticationException",
@@ -86,8 +70,7 @@ def test_javas_clients_report_each_refusal(bootstrap, topic):
 
 
 @refused
-def test_franz_go_reports_each_refusal(franz_go):
-    assert "TRANSACTIONAL_ID_AUTHORIZATION_FAILED" in franz_go("transaction")
+def test_franz_go_reports_the_refusal_of_a_share_group(franz_go):
     assert "UNSUPPORTED_VERSION" in franz_go("share-group")
 
 
@@ -98,11 +81,7 @@ def test_franz_go_reads_in_a_group_though_it_asked_for_the_new_protocol(franz_go
 
 
 @refused
-def test_librdkafka_takes_each_refusal_as_fatal(bootstrap, topic, group):
-    with pytest.raises(KafkaException) as raised:
-        Producer({"bootstrap.servers": bootstrap, "transactional.id": "payments"}).init_transactions(PATIENCE)
-    assert raised.value.args[0].fatal()
-
+def test_librdkafka_takes_the_refusal_of_the_new_protocol_as_fatal(bootstrap, topic, group):
     consumer = Consumer({"bootstrap.servers": bootstrap, "group.id": group, "group.protocol": "consumer"})
     consumer.subscribe([topic])
     error = consumer.poll(PATIENCE).error()

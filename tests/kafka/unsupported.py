@@ -5,10 +5,8 @@ from typing import NamedTuple
 import specs
 
 UNSUPPORTED_VERSION = 35
-TRANSACTIONS_REFUSED = 53
 TOKENS_DISABLED = 61
 GROUP_NOT_FOUND = 69
-TRANSACTION_NOT_FOUND = 105
 
 
 class Refused(NamedTuple):
@@ -23,23 +21,12 @@ def versions(api):
     return range(int(first), int(last or first) + 1)
 
 
-ADDED = [{"Name": "t", "Partitions": [0, 1]}]
 INDEXED = [{"Name": "t", "PartitionIndexes": [0, 1]}]
 NO_SUCH_GROUPS = Refused(GROUP_NOT_FOUND, {"GroupIds": ["a", "b"]}, 2)
 NO_STATE = Refused(UNSUPPORTED_VERSION, {"Topics": [{"Partitions": [{"Partition": 0}, {"Partition": 1}]}]}, 2)
 
 REQUESTS = {
-    "AddPartitionsToTxn": Refused(
-        TRANSACTIONS_REFUSED,
-        {"V3AndBelowTopics": [{"Name": "t", "Partitions": [0]}], "Transactions": [{"Topics": ADDED}]},
-    ),
-    "AddOffsetsToTxn": Refused(TRANSACTIONS_REFUSED),
-    "EndTxn": Refused(TRANSACTIONS_REFUSED),
-    "TxnOffsetCommit": Refused(TRANSACTIONS_REFUSED, {"Topics": [{"Partitions": [{}, {"PartitionIndex": 1}]}]}, 2),
     "WriteTxnMarkers": Refused(UNSUPPORTED_VERSION, {"Markers": [{"Topics": INDEXED}] * 2}, 4),
-    "DescribeProducers": Refused(UNSUPPORTED_VERSION, {"Topics": INDEXED}, 2),
-    "DescribeTransactions": Refused(TRANSACTION_NOT_FOUND, {"TransactionalIds": ["a", "b"]}, 2),
-    "ListTransactions": Refused(0),
     "ConsumerGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
     "ConsumerGroupDescribe": NO_SUCH_GROUPS,
     "StreamsGroupHeartbeat": Refused(UNSUPPORTED_VERSION),

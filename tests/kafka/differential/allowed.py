@@ -9,7 +9,7 @@ from .compare import ABSENT
 
 ANY = object()
 # Kafka has no such groups either, and refuses tokens too.
-ALIKE = ("ConsumerGroupDescribe", "ShareGroupDescribe", "StreamsGroupDescribe", "ListTransactions", "Token")
+ALIKE = ("ConsumerGroupDescribe", "ShareGroupDescribe", "StreamsGroupDescribe", "Token")
 REFUSED = "|".join(api for api in unsupported.REQUESTS if not api.endswith(ALIKE))
 SETTINGS = "CreateTopics|DescribeConfigs"
 CHANGE = "IncrementalAlterConfigs"
@@ -81,7 +81,6 @@ ALLOWED = [
     Allowed("Versions 0 to 2 are refused", "Produce", "ErrorCode", "closed", when=lambda it: it.version < 3),
     Allowed("A batch that is wrong in itself", "Produce", CODE, -1, 87, about="not gzip|unknown codec"),
     Allowed("A batch that is wrong in itself", "Produce", CODE, 2, 87, about="future magic"),
-    Allowed("A batch that is wrong in itself", "Produce", CODE, 53, 87, about="transactional"),
     Allowed("claims to have the broker's time", "Produce", CODE, 0, 87, about="claims append time"),
     Allowed("Is of a producer that the partition", "Produce", CODE, 0, 59, about="unknown producer"),
     Allowed("Neither has a limit by default", "Produce", CODE, 32, 0, about="dated tomorrow"),

@@ -37,4 +37,3 @@ def ask_for_what_is_not_supported(it):
     for api, example in unsupported.REQUESTS.items():
         fields = example.fields | ({"GroupIds": it.groups} if "GroupIds" in example.fields else {})
         it.ask(api, connection="unsupported", **fields)
-    it.ask("ListTransactions", StateFilters=["Ongoing", "unheard of"])

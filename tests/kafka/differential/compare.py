@@ -24,7 +24,7 @@ IGNORED = {
     "ThrottleTimeMs",
 }
 # Of a clock's reading or a new id, only whether there is one can be compared.
-SIGN_ONLY = {"LogAppendTimeMs", "ProducerId", "LastFetchTimestamp", "LastCaughtUpTimestamp"}
+SIGN_ONLY = {"LogAppendTimeMs", "ProducerId", "TransactionStartTimeMs", "LastFetchTimestamp", "LastCaughtUpTimestamp"}
 PARTITIONS = ("Partitions", "PartitionResponses", "PartitionResult")
 # Beside an error, clients read nothing else.
 READ_DESPITE_AN_ERROR = {"MemberId"}

@@ -1,7 +1,7 @@
 """A node of each broker, which are asked the same.
 
 Each makes up its own ids for the cluster, topics and members. Steps know only Kafka's: they are replaced by Rangelog's
-in what is sent to it, and put back in what it answers.
+in what is sent to it, and put back in what it answers. A transactional producer's id is only replaced.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import specs
+import transactions
 from harness.waiting import PATIENCE, until
 
 from .compare import differences
@@ -70,6 +71,7 @@ class Pair:
         kafkas, ours = (specs.Connection(*node.address).advertised() for node in self.nodes)
         self.versions = {api: [it for it in served if it in kafkas[api]] for api, served in ours.items()}
         self.our_ids, self.kafkas_ids = {}, {}
+        self.producer_ids = {}
         self.cluster_id = self.pair_ids(*(node.ask("DescribeCluster", 0).ClusterId for node in self.nodes))
         self._marker = {"ResourceType": TOPIC, "ResourceName": f"marker-{uuid.uuid4().hex}"}
         self._marks = itertools.count(1)
@@ -84,6 +86,8 @@ class Pair:
             return not any(it.ErrorCode for it in groups)
 
         until("Kafka has loaded its coordinators", are_loaded)
+        self.kafka.ask("FindCoordinator", 1, Key="any", KeyType=transactions.TRANSACTION_KEY)
+        transactions.settled(self.kafka, "DescribeTransactions", 0, TransactionalIds=[str(it) for it in range(50)])
         # It refuses to give a producer id until it has a block of them, and the first that it gives is 0.
         until(
             "Kafka has producer ids", lambda: self.kafka.ask("InitProducerId", 1, TransactionalId=None).ProducerId > 0
@@ -97,7 +101,8 @@ class Pair:
     def send(self, api, version, request, connection="main"):
         """Returns a function that waits for both replies."""
         kafkas_reply = self.kafka.send(api, version, request, connection)
-        our_reply = self.ours.send(api, version, translated(request, self.our_ids), connection)
+        ours = with_producer_ids(translated(request, self.our_ids), self.producer_ids)
+        our_reply = self.ours.send(api, version, ours, connection)
         return lambda: (kafkas_reply(), our_reply())
 
     def exchange(self, api, version, about, request, kafka, ours):
@@ -120,6 +125,12 @@ class Pair:
     def _shown_mark(self):
         asked = self._marker | {"ConfigurationKeys": ["retention.bytes"]}
         return [it.Value for it in self.kafka.ask("DescribeConfigs", 4, Resources=[asked]).Results[0].Configs]
+
+
+def with_producer_ids(request, ids):
+    if not request.get("TransactionalId", request.get("V3AndBelowTransactionalId")):
+        return request
+    return {name: ids.get(it, it) if name.endswith("ProducerId") else it for name, it in request.items()}
 
 
 def translated(value, ids):

@@ -77,6 +77,8 @@ class Sequence(random.Random):
                 self.learn_topic_ids([it["Name"] for it in request["Topics"]])
             if api == "JoinGroup":
                 self.pair.pair_ids(getattr(kafka, "MemberId", ""), getattr(ours, "MemberId", ""))
+            if api == "InitProducerId" and request["TransactionalId"] and kafka.ErrorCode == ours.ErrorCode == 0:
+                self.pair.producer_ids[kafka.ProducerId] = ours.ProducerId
             for reply in (kafka, ours):
                 self._drop_strangers(api, request, reply)
             self.exchanges.append(self.pair.exchange(api, version, about, request, kafka, ours))
@@ -98,6 +100,8 @@ class Sequence(random.Random):
             tables = [(directory.Topics, "Name") for directory in reply.Results]
         elif api in ("Metadata", "DescribeTopicPartitions") and not request["Topics"]:
             tables = [(reply.Topics, "Name")]
+        elif api == "ListTransactions":
+            reply.TransactionStates[:] = [it for it in reply.TransactionStates if self.prefix in it.TransactionalId]
         for rows, name in tables:
             rows[:] = [row for row in rows if getattr(row, name) in ["1", *self.topics, *self.groups]]
 

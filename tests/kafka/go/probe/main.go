@@ -1,6 +1,6 @@
 // Command probe prints what franz-go makes of a broker.
 //
-//	probe BOOTSTRAP release|transaction|consumer-protocol|share-group|resume TOPIC GROUP
+//	probe BOOTSTRAP release|consumer-protocol|share-group|resume TOPIC GROUP
 package main
 
 import (
@@ -27,8 +27,6 @@ func main() {
 			log.Fatal(err)
 		}
 		fmt.Println(kversion.FromApiVersionsResponse(listed).VersionGuess())
-	case "transaction":
-		fmt.Println(connect(kgo.TransactionalID(group)).BeginTransaction())
 	case "consumer-protocol":
 		poll(ctx, kgo.ConsumeTopics(topic), kgo.ConsumerGroup(group), kgo.ServerSideBalancer())
 	case "share-group":

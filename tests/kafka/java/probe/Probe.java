@@ -10,10 +10,7 @@ import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.consumer.ConsumerRecords;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.KafkaShareConsumer;
-import org.apache.kafka.clients.producer.KafkaProducer;
-import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.StringDeserializer;
-import org.apache.kafka.common.serialization.StringSerializer;
 
 /** Tries features that a broker may lack, and prints how each attempt ends. It takes a bootstrap list and a topic. */
 public final class Probe {
@@ -25,11 +22,6 @@ public final class Probe {
         var topics = List.of(args[1]);
         var text = new StringDeserializer();
         var admin = Admin.create(settings(args));
-        attempt("transaction", () -> {
-            var writer = new StringSerializer();
-            new KafkaProducer<>(settings(args, "transactional.id", "payments"), writer, writer).initTransactions();
-            return "begun";
-        });
         attempt("consumer-protocol", () -> {
             var settings = settings(args, "group.id", "new", "group.protocol", "consumer");
             var consumer = new KafkaConsumer<>(settings, text, text);
@@ -41,10 +33,6 @@ public final class Probe {
             consumer.subscribe(topics);
             return keepPolling(consumer::poll);
         });
-        attempt("list-transactions", () -> admin.listTransactions().all().get());
-        attempt("describe-transactions", () -> admin.describeTransactions(List.of("payments")).all().get());
-        var partitions = List.of(new TopicPartition(args[1], 0));
-        attempt("describe-producers", () -> admin.describeProducers(partitions).all().get());
         attempt("describe-share-groups", () -> admin.describeShareGroups(List.of("shared")).all().get());
         attempt("describe-streams-groups", () -> admin.describeStreamsGroups(List.of("streams")).all().get());
         attempt("create-token", () -> admin.createDelegationToken().delegationToken().get());
