@@ -39,7 +39,7 @@ public final class Transfers {
             var clients = new Transfers(Instance.of(args));
             try {
                 clients.run();
-            } catch (KafkaException error) {
+            } catch (KafkaException | IllegalStateException error) {
                 Instance.report(error);
                 clients.producer.close(Duration.ZERO);
                 clients.consumer.close();
