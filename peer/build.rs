@@ -10,6 +10,7 @@ const FILES: &[&str] = &[
     "data.proto",
     "groups.proto",
     "queues.proto",
+    "transactions.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -30,6 +30,8 @@ pub enum Need<'a> {
     GroupReset(&'a str),
     /// To delete positions of this group.
     PositionDeletion(&'a str),
+    /// A permission on this transactional id.
+    Transaction(Permission, &'a str),
     /// A permission on the cluster.
     Cluster(Permission),
     /// To see a node's settings, which any user may unless that is denied.
@@ -46,6 +48,7 @@ impl<'a> Need<'a> {
             Self::Group(operation, name) => Wanted::new(operation, Scope::Group, name),
             Self::GroupReset(name) => Wanted { plain: Write, ..Wanted::new(Read, Scope::Group, name) },
             Self::PositionDeletion(name) => Wanted { plain: Write, ..Wanted::new(Delete, Scope::Group, name) },
+            Self::Transaction(operation, id) => Wanted::new(operation, Scope::TransactionalId, id),
             Self::Cluster(operation) => Wanted::new(operation, Scope::Cluster, CLUSTER_NAME),
             Self::NodeSettings => Wanted::new(DescribeConfigs, Scope::Cluster, CLUSTER_NAME),
             Self::Login | Self::Administrator => return None,

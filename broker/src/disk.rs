@@ -16,18 +16,18 @@ const STEPS_PER_PASS: u64 = 5;
 const BUDGET_SHARE: u64 = 4;
 
 pub(crate) fn start(runtime: &Runtime, cluster: &Cluster, store: &Store, config: &ReplicaManagerConfig) {
-    runtime.spawn("disk reserve", reserve_for_groups(cluster.clone(), store.clone()));
+    runtime.spawn("disk reserve", reserve_for_coordinators(cluster.clone(), store.clone()));
     runtime.spawn("disk watch", watch(cluster.clone(), store.clone()));
     let scrubbed = runtime.counter("rangelog_scrub_bytes_total");
     runtime.spawn("control scrubber", scrub(cluster.clone(), config.scrub_interval, config.scrub_bytes, scrubbed));
 }
 
-async fn reserve_for_groups(cluster: Cluster, store: Store) {
+async fn reserve_for_coordinators(cluster: Cluster, store: Store) {
     let mut changes = cluster.subscribe();
-    let mut topic = None;
-    while let Ok(metadata) = changes.wait_for(|metadata| metadata.internal_topic() != topic.as_ref()).await {
-        topic = metadata.internal_topic().cloned();
-        store.reserve_for(topic.iter().flat_map(|topic| topic.ranges.ids()));
+    let mut topics = Vec::new();
+    while let Ok(metadata) = changes.wait_for(|metadata| metadata.internal_topics().ne(&topics)).await {
+        topics = metadata.internal_topics().cloned().collect();
+        store.reserve_for(topics.iter().flat_map(|topic| topic.ranges.ids()));
     }
 }
 

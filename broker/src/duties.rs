@@ -7,12 +7,12 @@ use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Cluster, Metadata, Range, Seal, SealedSegment};
 use rangelog_peer::{HighWatermark, NodeId, RangeId, RunId, SegmentRef};
 use rangelog_protocol::{Offset, Result};
-use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Predecessor, Primary};
+use rangelog_replication::{Assignment, Assignments, Control, Extent, Finished, Inheritance, Primary};
 use rangelog_runtime::{Runtime, Sabotage};
 
 use crate::{
     horizon::{Horizons, Source},
-    read::sources_of,
+    sources::predecessor,
 };
 
 pub(crate) struct ControlPlane {
@@ -97,17 +97,7 @@ pub(crate) fn assignment(metadata: &Metadata, range: &Range, me: NodeId, run: Ru
         partition_bases: active.partition_bases.clone(),
         max_bytes: topic.settings.segment_bytes,
         max_age: topic.settings.roll_age(active.segment.id.0),
+        has_transactions: topic.has_transactions,
         retiring: active.retiring || range.start > active.segment.base,
     })
-}
-
-pub(crate) fn predecessor(metadata: &Metadata, sealed: &SealedSegment) -> Predecessor {
-    let sources = sources_of(metadata, sealed);
-    Predecessor {
-        segment: sealed.segment,
-        end: sealed.end,
-        sources,
-        table: sealed.producers.clone(),
-        is_rewritten: sealed.rewritten.is_some(),
-    }
 }

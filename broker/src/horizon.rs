@@ -2,7 +2,7 @@
 //!
 //! Invariant: a horizon never moves back. Every source goes through the one `max` in [`Horizons::advance`], so news
 //! may come late, twice or out of order. And it holds only commit points and sealed ends, never a replica's local
-//! end (R8), so whatever lies below it can no longer be lost.
+//! end (R8), so whatever lies below it can no longer be lost. The stable offset travels with it (T4).
 //!
 //! Readers and producers consult it directly, never through the actor's mailbox.
 
@@ -18,7 +18,7 @@ use dashmap::{DashMap, Entry, mapref::one::RefMut};
 use parking_lot::Mutex;
 use rangelog_cluster::{Metadata, Range};
 use rangelog_peer::{HighWatermark, RangeId, SegmentId};
-use rangelog_protocol::elastic::PartitionOffsets;
+use rangelog_protocol::{Offset, elastic::PartitionOffsets};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tokio::{sync::Notify, time::Instant};
 
@@ -71,17 +71,24 @@ pub struct Horizons {
 #[derive(Default)]
 pub(crate) struct Bound {
     pub watermark: HighWatermark,
-    /// The latest high watermark at which the ends of the range's partitions are known, and the ends of those that have
-    /// records in its segment.
-    pub tally: Option<(HighWatermark, PartitionOffsets)>,
+    pub tally: Option<Tally>,
+}
+
+/// Where the partitions of a labelled segment stood at one commit point.
+#[derive(Clone)]
+pub(crate) struct Tally {
+    pub watermark: HighWatermark,
+    /// The ends of those that have records in the segment.
+    pub ends: PartitionOffsets,
+    /// The stable offsets of those that have a transaction open.
+    pub held: PartitionOffsets,
 }
 
 #[derive(Default)]
 struct Horizon {
     watermark: HighWatermark,
-    /// Where the partitions of a labelled segment ended, at this high watermark or an earlier one. It is brought up to
-    /// date only when a reader needs it.
-    tally: Option<Box<(HighWatermark, PartitionOffsets)>>,
+    /// As of this high watermark or an earlier one. It is brought up to date only when a reader needs it.
+    tally: Option<Box<Tally>>,
     /// When the primary last reported the commit point, other than to the reconcile cycle, which skips fresh ranges.
     refreshed: Option<Instant>,
     watches: FxHashMap<u64, Arc<Signal>>,
@@ -97,7 +104,9 @@ impl Horizons {
     pub(crate) fn new(metadata: &Metadata, sources: Sources) -> Self {
         let ranges = metadata.ranges_from(RangeId::default());
         Self {
-            ranges: ranges.map(|range| (range.id, Horizon { watermark: floor(range), ..Horizon::default() })).collect(),
+            ranges: ranges
+                .map(|range| (range.id, Horizon { watermark: floor(metadata, range), ..Horizon::default() }))
+                .collect(),
             seen_below: metadata.next_range_id().0.into(),
             next_watch: AtomicU64::default(),
             sources,
@@ -112,8 +121,9 @@ impl Horizons {
     /// Merges news of a commit point, and wakes the range's readers if it is an advance.
     pub fn advance(&self, source: Source, range: RangeId, watermark: HighWatermark) {
         let Some(mut horizon) = self.heeds(source).then(|| self.entry(range)).flatten() else { return };
-        if watermark > horizon.watermark {
-            horizon.watermark = watermark;
+        let merged = horizon.watermark.merged(watermark);
+        if merged != horizon.watermark {
+            horizon.watermark = merged;
             horizon.wake(range);
         }
         if matches!(source, Source::Acknowledgement | Source::Notification | Source::Probe) {
@@ -127,11 +137,11 @@ impl Horizons {
         Bound { watermark: horizon.watermark, tally: horizon.tally.as_deref().cloned() }
     }
 
-    pub(crate) fn advance_tally(&self, range: RangeId, watermark: HighWatermark, ends: PartitionOffsets) {
+    pub(crate) fn advance_tally(&self, range: RangeId, tally: Tally) {
         if let Some(mut horizon) = self.entry(range)
-            && horizon.tally.as_ref().is_none_or(|known| known.0 < watermark)
+            && horizon.tally.as_ref().is_none_or(|known| known.watermark.point() < tally.watermark.point())
         {
-            horizon.tally = Some(Box::new((watermark, ends)));
+            horizon.tally = Some(Box::new(tally));
         }
     }
 
@@ -173,7 +183,7 @@ impl Horizons {
     pub(crate) fn follow(&self, old: &Metadata, new: &Metadata) {
         let changed = new.changed_ranges(old);
         for range in changed.iter().filter_map(|&range| new.range(range)) {
-            self.advance(Source::Local, range.id, floor(range));
+            self.advance(Source::Local, range.id, floor(new, range));
         }
         self.seen_below.store(new.next_range_id().0, SeqCst);
 
@@ -206,12 +216,20 @@ impl Horizons {
     }
 }
 
-/// What the metadata alone proves to be committed.
-pub(crate) fn floor(range: &Range) -> HighWatermark {
-    let opened =
-        range.active.as_ref().map(|active| HighWatermark { segment: active.segment.id, commit: active.segment.base });
-    // A sealed range gets no further segment, so its watermark must outrank any news that is still to come.
-    opened.unwrap_or_else(|| HighWatermark { segment: SegmentId(u64::MAX), commit: range.sealed_end() })
+/// What the metadata alone proves to be committed. It cannot tell which transactions have ended.
+pub(crate) fn floor(metadata: &Metadata, range: &Range) -> HighWatermark {
+    let commit = range.active.as_ref().map_or_else(|| range.sealed_end(), |active| active.segment.base);
+    let plain = HighWatermark::plain(newest_segment(range), commit);
+    if metadata.has_transactions(range) {
+        HighWatermark { stable: Offset(0), is_settled: false, ..plain }
+    } else {
+        plain
+    }
+}
+
+/// A sealed range gets no further segment, so its watermark must outrank any news that is still to come.
+pub(crate) fn newest_segment(range: &Range) -> SegmentId {
+    range.active.as_ref().map_or(SegmentId(u64::MAX), |active| active.segment.id)
 }
 
 /// Wakes one reader.

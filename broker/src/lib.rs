@@ -16,7 +16,9 @@ mod read;
 mod replica_manager;
 mod retry;
 mod server;
+mod sources;
 mod topics;
+mod transactions;
 mod vacate;
 
 use std::{sync::Arc, time::Duration};
@@ -36,8 +38,8 @@ pub use rangelog_replication::{AccumulateConfig, Content, Part};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::Runtime;
 pub use read::{
-    Found, Gather, Gathered, Grant, Quiet, RangeRead, Read, ReadMemory, ReadPath, ReadRequest, Run, SinceTime,
-    TailReader, Tailed, Wanted,
+    Found, Gather, Gathered, Grant, LogProducer, Quiet, RangeRead, Read, ReadMemory, ReadPath, ReadRequest, Run,
+    SinceTime, TailReader, Tailed, Wanted,
 };
 pub use replica_manager::ReplicaManagerConfig;
 pub use server::{RECONCILE_SPAN, ReconcileConfig};
@@ -47,6 +49,7 @@ use crate::{
     duties::ControlPlane,
     probe::Prober,
     server::{BrokerServer, Probe},
+    transactions::TransactionIndex,
 };
 
 /// A broker's settings.
@@ -120,8 +123,10 @@ impl Broker {
         runtime.spawn("assignments", duties::assign(cluster.clone(), primary.clone()));
         runtime.spawn("vacate", vacate::run(cluster.clone(), primary.clone()));
         runtime.spawn("laggards", laggards::report(cluster.clone(), primary.clone()));
-        cleaner::start(runtime, cluster, store, &replica, &primary, config.cleaner);
-        let prober = Arc::new(Prober::new(runtime, peers, &horizons));
+
+        let index = TransactionIndex::start(runtime, peers, cluster, &primary, &horizons);
+        let prober = Arc::new(Prober::new(runtime, peers, &horizons, index));
+        cleaner::start(runtime, cluster, store, &replica, &primary, &prober, config.cleaner);
         let writes = WritePath::start(runtime, peers, cluster, primary, prober.clone());
         accept_notifications(peers, cluster, &horizons);
 

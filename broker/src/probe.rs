@@ -11,13 +11,16 @@ use futures::{
     stream::FuturesUnordered,
 };
 use parking_lot::Mutex;
-use rangelog_cluster::Metadata;
+use rangelog_cluster::{Metadata, Range};
 use rangelog_peer::{HighWatermark, NodeId, Peers, RangeId, messages::ProbeRequest};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{Coalescer, Runtime};
 use rustc_hash::FxHashMap;
 
-use crate::horizon::{Horizons, Source, floor};
+use crate::{
+    horizon::{Horizons, Source, floor},
+    transactions::TransactionIndex,
+};
 
 /// How long a probe may take. It allows for the primary's own round trip to its followers.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -32,30 +35,43 @@ pub(crate) struct Prober {
     peers: Peers,
     /// Every answer to a probe advances these horizons.
     pub horizons: Arc<Horizons>,
+    pub index: Arc<TransactionIndex>,
     primaries: Mutex<FxHashMap<NodeId, Coalescer<Question, Answer>>>,
 }
 
 impl Prober {
-    pub fn new(runtime: &Runtime, peers: &Peers, horizons: &Arc<Horizons>) -> Self {
-        Self { runtime: runtime.clone(), peers: peers.clone(), horizons: horizons.clone(), primaries: Mutex::default() }
+    pub fn new(runtime: &Runtime, peers: &Peers, horizons: &Arc<Horizons>, index: Arc<TransactionIndex>) -> Self {
+        Self {
+            runtime: runtime.clone(),
+            peers: peers.clone(),
+            horizons: horizons.clone(),
+            index,
+            primaries: Mutex::default(),
+        }
     }
 
     /// Yields, primary by primary as they answer, the end of each range or why it is not known. The horizons have
-    /// been advanced by then. A range that `metadata` lacks is left out, and a sealed one needs no call.
+    /// been advanced by then. A range that `metadata` lacks is left out, and a sealed one needs no call unless a
+    /// transaction may be open in it.
     pub fn probe(
         &self,
-        metadata: &Metadata,
+        metadata: &Arc<Metadata>,
         ranges: impl Iterator<Item = RangeId>,
         watch: bool,
     ) -> FuturesUnordered<BoxFuture<'static, Ends>> {
         let mut by_primary: BTreeMap<NodeId, Vec<RangeId>> = BTreeMap::new();
         let mut sealed = Ends::new();
+        let mut unsettled = Vec::new();
         for range in ranges.filter_map(|range| metadata.range(range)) {
             match &range.active {
                 Some(active) => by_primary.entry(active.primary).or_default().push(range.id),
                 None => {
-                    self.horizons.advance(Source::Local, range.id, floor(range));
-                    sealed.push((range.id, Ok(floor(range))));
+                    let floor = floor(metadata, range);
+                    self.horizons.advance(Source::Local, range.id, floor);
+                    match self.horizons.get(range.id).unwrap_or(floor) {
+                        known if known.is_settled => sealed.push((range.id, Ok(known))),
+                        _ => unsettled.push(self.settle(metadata.clone(), range.clone()).boxed()),
+                    }
                 }
             }
         }
@@ -66,7 +82,12 @@ impl Prober {
             let answer = shared.ask(|question| ranges.iter().for_each(|&it| *question.entry(it).or_default() |= watch));
             answer.map(move |answer| ranges.into_iter().map(|range| (range, end_of(range, &answer))).collect()).boxed()
         });
-        calls.chain((!sealed.is_empty()).then(|| ready(sealed).boxed())).collect()
+        calls.chain(unsettled).chain((!sealed.is_empty()).then(|| ready(sealed).boxed())).collect()
+    }
+
+    fn settle(&self, metadata: Arc<Metadata>, range: Arc<Range>) -> impl Future<Output = Ends> + use<> {
+        let index = self.index.clone();
+        async move { vec![(range.id, index.settle(&metadata, &range).await)] }
     }
 
     fn calls_to(&self, primary: NodeId) -> Coalescer<Question, Answer> {

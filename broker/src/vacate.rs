@@ -12,7 +12,7 @@ use rangelog_protocol::FormatLevel;
 use rangelog_replication::Primary;
 use tokio::time::sleep;
 
-use crate::duties::predecessor;
+use crate::sources::predecessor;
 
 /// A spent segment is left alone for one interval, in which a busy range writes a new table and so frees it anyway.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -98,7 +98,7 @@ impl Survey {
             {
                 continue;
             }
-            match primary.read_table(&predecessor(&self.metadata, sealed)).await {
+            match primary.read_table(&predecessor(&self.metadata, sealed), Vec::new()).await {
                 Ok(table) if table.len() > room => known.table_bytes = table.len(),
                 Ok(table) => {
                     bytes += table.len();

@@ -206,8 +206,8 @@ impl Scope {
             scope.lost.extend(nodes);
         }
         for (name, number) in &request.ranges {
-            // The internal topic's ranges can be stuck too and are named in reports, so its name is accepted here.
-            let internal = metadata.internal_topic().filter(|topic| topic.name == *name);
+            // An internal topic's ranges can be stuck too and are named in reports, so its name is accepted here.
+            let internal = metadata.internal_topics().find(|topic| topic.name == *name);
             let ranges = &internal.map_or_else(|| metadata.existing(name), Ok)?.ranges;
             let unknown = || format!("topic {name:?} has no range {number}; it has 0 to {}", ranges.made() - 1);
             scope.ranges.insert(ranges.get(*number).ok_or_else(|| ErrorKind::UnknownRange.error(unknown()))?);

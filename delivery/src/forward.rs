@@ -1,8 +1,8 @@
-//! Takes a request from any node to the coordinator of its group, and sees it through a failover.
+//! Takes a request from any node to the coordinator of its group or its transaction, and sees it through a failover.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use rangelog_cluster::Topic;
+use rangelog_cluster::{InternalTopic, Topic};
 use rangelog_peer::{NodeId, RunId, messages::Call};
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::Backoff;
@@ -24,6 +24,8 @@ const HANDOVER_GRACE: Duration = Duration::from_millis(100);
 /// How a request may be forwarded.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
+    /// Where its group is kept.
+    pub topic: InternalTopic,
     /// The request may create a group, and so the internal topic.
     pub create: bool,
     /// The request does no harm if it is made twice.
@@ -33,7 +35,7 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub const READ: Self = Self { create: false, repeatable: true, wait: Duration::ZERO };
+    pub const READ: Self = Self { topic: InternalTopic::Groups, create: false, repeatable: true, wait: Duration::ZERO };
     pub const WRITE: Self = Self { create: true, ..Self::READ };
 }
 
@@ -49,7 +51,7 @@ pub fn check_group_name(name: &str) -> Result<()> {
 impl Delivery {
     /// The coordinator of `group`, existing or not, by this node's metadata. There is none until some group is used.
     pub fn coordinator_of(&self, group: &str) -> Option<NodeId> {
-        coordinator_at(&self.0.cluster.metadata(), home_of(group)).map(|(node, _)| node)
+        coordinator_at(&self.0.cluster.metadata(), InternalTopic::Groups, home_of(group)).map(|(node, _)| node)
     }
 
     /// Answers calls of type `C`, from whichever node forwards them.
@@ -64,28 +66,30 @@ impl Delivery {
     /// Calls the coordinator of `group`, which may be this node.
     pub(crate) async fn forward<C: Call>(&self, group: &str, request: &C, route: Route) -> Result<C::Reply> {
         check_group_name(group)?;
-        self.internal_topic(route.create).await?.ok_or_else(|| unknown_group(group))?;
+        self.internal_topic(route.topic, route.create).await?.ok_or_else(|| unknown_group(group))?;
         self.forward_to(home_of(group), request, route).await
     }
 
     /// The homes that may have groups, which are none until there is an internal topic.
     pub(crate) async fn homes(&self) -> Result<Range<u32>> {
-        Ok(0..self.internal_topic(false).await?.map_or(0, |_| HOMES))
+        Ok(0..self.internal_topic(InternalTopic::Groups, false).await?.map_or(0, |_| HOMES))
     }
 
-    /// The internal topic. It is reported absent only if fresh metadata lacks it too.
-    pub(crate) async fn internal_topic(&self, create: bool) -> Result<Option<Arc<Topic>>> {
+    /// An internal topic. It is reported absent only if fresh metadata lacks it too.
+    pub(crate) async fn internal_topic(&self, which: InternalTopic, create: bool) -> Result<Option<Arc<Topic>>> {
         let cluster = &self.0.cluster;
-        if let Some(topic) = cluster.metadata().internal_topic() {
+        if let Some(topic) = cluster.metadata().internal_topic(which) {
             return Ok(Some(topic.clone()));
         }
         let found = if create {
-            cluster.create_internal_topic(HOMES).await.map(Some)
+            cluster.create_internal_topic(which, HOMES).await.map(Some)
         } else {
-            cluster.refresh().await.map(|fresh| fresh.internal_topic().cloned())
+            cluster.refresh().await.map(|fresh| fresh.internal_topic(which).cloned())
         };
         // Whatever became of the topic, the request has not been sent.
-        found.map_err(|error| ErrorKind::Unavailable.error(format!("cannot find where groups are kept: {error}")))
+        found.map_err(|error| {
+            ErrorKind::Unavailable.error(format!("cannot find where {}s are kept: {error}", noun(which)))
+        })
     }
 
     pub(crate) async fn forward_to<C: Call>(&self, home: u32, request: &C, route: Route) -> Result<C::Reply> {
@@ -94,8 +98,8 @@ impl Delivery {
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
         let mut is_in_doubt = false;
         loop {
-            let coordinator = coordinator_at(&changes.borrow_and_update(), home);
-            let error = match self.call_coordinator(home, coordinator, request, route.wait).await {
+            let coordinator = coordinator_at(&changes.borrow_and_update(), route.topic, home);
+            let error = match self.call_coordinator(home, coordinator, request, route).await {
                 Err(error) if error.kind() == ErrorKind::Unavailable => error,
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown && route.repeatable => {
                     is_in_doubt = true;
@@ -105,7 +109,7 @@ impl Delivery {
             };
             if Instant::now() >= deadline {
                 let kind = if is_in_doubt { ErrorKind::OutcomeUnknown } else { ErrorKind::Unavailable };
-                return Err(kind.error(format!("cannot reach the group's coordinator: {error}")));
+                return Err(kind.error(format!("cannot reach the {}'s coordinator: {error}", noun(route.topic))));
             }
             _ = timeout(backoff.fail(), changes.changed()).await;
         }
@@ -117,13 +121,13 @@ impl Delivery {
         home: u32,
         coordinator: Option<(NodeId, RunId)>,
         request: &C,
-        wait: Duration,
+        Route { topic, wait, .. }: Route,
     ) -> Result<C::Reply> {
-        let (node, _) =
-            coordinator.ok_or_else(|| ErrorKind::Unavailable.error("the group has no coordinator just now"))?;
+        let none = || ErrorKind::Unavailable.error(format!("the {} has no coordinator just now", noun(topic)));
+        let (node, _) = coordinator.ok_or_else(none)?;
         let mut changes = self.0.cluster.subscribe();
         let replaced = async {
-            _ = changes.wait_for(|metadata| coordinator_at(metadata, home) != coordinator).await;
+            _ = changes.wait_for(|metadata| coordinator_at(metadata, topic, home) != coordinator).await;
             sleep(HANDOVER_GRACE).await;
         };
         tokio::select! {
@@ -131,5 +135,12 @@ impl Delivery {
             answer = self.0.peers.call(node, request, wait + ANSWER_TIMEOUT) => answer,
             () = replaced => Err(ErrorKind::OutcomeUnknown.error("the coordinator was replaced before it answered")),
         }
+    }
+}
+
+fn noun(topic: InternalTopic) -> &'static str {
+    match topic {
+        InternalTopic::Groups => "group",
+        InternalTopic::Transactions => "transaction",
     }
 }

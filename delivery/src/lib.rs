@@ -4,6 +4,9 @@
 //! batched, replicated, fenced and failed over like any record. `coordinator` keeps that state, as one `table` per
 //! group, and `forward` takes a request to the coordinator from any node. The `native`, `classic` and `queue` kinds of
 //! group build on the two, and the coordinator knows them only through the `registry`.
+//!
+//! A `transaction`'s coordinator is the same code on a second internal topic. The positions that it sends to a group are
+//! `pending` there until it ends.
 
 mod admin;
 mod classic;
@@ -12,11 +15,13 @@ mod forward;
 mod kinds;
 mod native;
 mod partitions;
+mod pending;
 mod queue;
 mod registry;
 mod removals;
 mod subscription;
 mod table;
+mod transaction;
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,12 +34,13 @@ pub use forward::check_group_name;
 pub use kinds::GroupKind;
 pub use partitions::{inherited_positions, position_number};
 pub use queue::queue_of;
-use rangelog_broker::{Broker, ReadPath, Topics};
-use rangelog_cluster::Cluster;
+use rangelog_broker::{Broker, ReadPath, Topics, WritePath};
+use rangelog_cluster::{Cluster, InternalTopic};
 use rangelog_peer::Peers;
 use rangelog_runtime::Runtime;
 pub use subscription::{Command, Credit, Event, HeldOffset, Joining, Pushed, Subscribe, Subscription, Target, Window};
 use tokio::sync::watch;
+pub use transaction::{Instance, Producing};
 
 use crate::{coordinator::Coordinator, queue::QueueIo, registry::Registry};
 
@@ -48,7 +54,9 @@ struct Inner {
     cluster: Cluster,
     topics: Topics,
     reads: Arc<ReadPath>,
+    writes: Arc<WritePath>,
     coordinator: Arc<Coordinator>,
+    transactions: Arc<Coordinator>,
     /// Changes every second while this node has been out of touch with its cluster for longer than an election takes.
     cut_off: watch::Sender<()>,
 }
@@ -62,11 +70,25 @@ impl Delivery {
             broker: broker.clone(),
             prefetched_bytes: Default::default(),
         });
-        let delivery = Self(Arc::new(Inner {
+        let delivery = Self(Arc::new_cyclic(|delivery| Inner {
             runtime: runtime.clone(),
             peers: peers.clone(),
             cluster: cluster.clone(),
-            coordinator: Coordinator::new(runtime, cluster, &broker, Arc::new(Registry { queue_io })),
+            coordinator: Coordinator::new(
+                runtime,
+                cluster,
+                &broker,
+                InternalTopic::Groups,
+                Arc::new(Registry { queue_io }),
+            ),
+            transactions: Coordinator::new(
+                runtime,
+                cluster,
+                &broker,
+                InternalTopic::Transactions,
+                Arc::new(transaction::Registry(delivery.clone())),
+            ),
+            writes: broker.writes,
             topics: broker.topics,
             reads: broker.reads,
             cut_off: watch::Sender::default(),
@@ -75,6 +97,8 @@ impl Delivery {
         classic::serve(&delivery);
         native::serve(&delivery);
         queue::serve(&delivery);
+        delivery.handle(pending::settle);
+        transaction::serve(&delivery);
         runtime.spawn("group coordination", delivery.0.coordinator.clone().follow_metadata());
         runtime.spawn("subscribers' lookout", delivery.clone().watch_readiness());
         delivery

@@ -1,6 +1,6 @@
 //! Presents native groups, classic groups and queues to the coordinator.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use rangelog_protocol::{ErrorKind, Result};
 
@@ -54,6 +54,11 @@ impl Kinds for Registry {
 
     fn fallback(&self) -> u8 {
         Native::number()
+    }
+
+    /// Clients with made-up names leave many empty groups.
+    fn empty_retention(&self) -> Duration {
+        Duration::from_secs(600)
     }
 }
 

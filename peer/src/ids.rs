@@ -1,6 +1,6 @@
 //! How nodes name each other, and the places where records are stored.
 
-use rangelog_protocol::{Offset, elastic::KeySpan, id};
+use rangelog_protocol::{Offset, elastic::KeySpan, id, transaction::Isolation};
 
 id!(
     /// A node's identity, drawn at random with its data directory. A wiped node has a new one (R1).
@@ -40,6 +40,38 @@ pub struct HighWatermark {
     pub segment: SegmentId,
     /// Every offset below this one is synced on a majority.
     pub commit: Offset,
+    /// Every transaction with a record below this offset has ended (T4).
+    pub stable: Offset,
+    /// No transaction is open. One that began in an ancestor may be, although `stable` is at the commit point.
+    pub is_settled: bool,
+    /// How many transactions have been aborted in the segment. At 0, a reader need not ask which.
+    pub aborts: u32,
+}
+
+impl HighWatermark {
+    /// A commit point that no transaction bears on.
+    pub const fn plain(segment: SegmentId, commit: Offset) -> Self {
+        Self { segment, commit, stable: commit, is_settled: true, aborts: 0 }
+    }
+
+    /// The commit point alone, in the order of news.
+    pub fn point(self) -> (SegmentId, Offset) {
+        (self.segment, self.commit)
+    }
+
+    /// What two pieces of news say together. The later one may not know the stable offset yet, so that has its own `max`.
+    #[must_use]
+    pub fn merged(self, other: Self) -> Self {
+        Self { stable: self.stable.max(other.stable), ..self.max(other) }
+    }
+
+    /// How far a reader may go.
+    pub fn end(self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::Committed => self.stable,
+            Isolation::Uncommitted => self.commit,
+        }
+    }
 }
 
 /// Where a part of a batch is stored: those of its records whose keys lie in `span`, and that no range with a lower

@@ -7,7 +7,9 @@ mod decode;
 mod ids;
 pub mod messages;
 mod peers;
+mod transactions;
 
 pub use decode::{Undecodable, decode_whole};
 pub use ids::{HighWatermark, NodeId, Piece, RangeId, RunId, SegmentId, SegmentRef};
 pub use peers::{Peers, Seeker, Witness};
+pub use transactions::{AbortedTransaction, OpenTransaction, Transaction, Writer};

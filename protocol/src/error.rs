@@ -46,6 +46,8 @@ kinds! {
     UnknownRange = "UNKNOWN_RANGE",
     /// No group has that name.
     UnknownGroup = "UNKNOWN_GROUP",
+    /// No producer has that transactional id, or it is not the one that has.
+    UnknownTransaction = "UNKNOWN_TRANSACTION",
     /// No user has that name.
     UnknownUser = "UNKNOWN_USER",
     /// The node needs a user and a password, and these were missing or wrong. The request had no effect.
@@ -72,6 +74,8 @@ kinds! {
     UnknownProducer = "UNKNOWN_PRODUCER",
     /// The producer has since written with a higher epoch. The batch was not stored.
     ProducerFenced = "PRODUCER_FENCED",
+    /// The request does not fit the state of its transaction, which may have ended. It had no effect.
+    InvalidTransactionState = "INVALID_TRANSACTION_STATE",
     /// The cluster's state does not allow the change.
     Conflict = "CONFLICT",
     /// The request had no effect, and may succeed later or through another node.

@@ -16,6 +16,7 @@ pub mod kafka_settings;
 pub mod quota;
 pub mod routing;
 pub mod topic;
+pub mod transaction;
 pub mod units;
 
 pub use error::{Error, ErrorKind, Result};

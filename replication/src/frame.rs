@@ -2,20 +2,21 @@
 //!
 //! ```text
 //! frame   checksum u32 | lead length u32 | batch length u32 | segment id u64 | lead | batch         (little-endian)
-//! lead    label | producer table                                                                    (either may be absent)
+//! lead    label | tag | producer table                                                              (each may be absent)
 //! label   kind u8 | partition u32 | offset u64
+//! tag     0x90 | number u64 | began ms i64 | id length u8 | id
 //! ```
 //!
 //! The primary computes the checksum once, and every later holder verifies it. It covers the rest of the frame, because
 //! Kafka's own leaves out the base offset. The segment id exposes bytes that landed in the wrong file. The producer
 //! table is usually absent; where present, it is the range's table as of just before this batch (R6), or in
 //! a segment that has replaced others, as of the segment's end (X4). A table's first
-//! byte is its version, which no label's kind can equal.
+//! byte is its version, which no label or tag begins with. A tag names the transaction that its batch opens or ends.
 //!
 //! The journal, the segment file and the peer handshake that carry frames each state the format's version.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use rangelog_peer::SegmentId;
+use rangelog_peer::{SegmentId, Transaction};
 use rangelog_protocol::{Offset, batch::Batch, checksum};
 
 /// The bytes of a frame before its lead.
@@ -25,6 +26,9 @@ pub const HEADER_LEN: usize = 20;
 pub const LABEL_LEN: usize = 13;
 
 const CHECKSUM_LEN: usize = 4;
+const TAG_KIND: u8 = 0x90;
+/// The bytes of a tag before its id.
+const TAG_LEN: usize = 18;
 
 /// Where a batch of an elastic topic stands in its partition (E1).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +65,21 @@ impl Label {
     }
 }
 
+/// Takes the tag off the front of a lead, if it has one.
+fn take_tag(lead: &mut &[u8]) -> Option<Transaction> {
+    let mut fields = lead.strip_prefix(&[TAG_KIND])?;
+    let number = fields.try_get_u64_le().ok()?;
+    let began_ms = fields.try_get_i64_le().ok()?;
+    let id_len = fields.try_get_u8().ok()?;
+    let id = str::from_utf8(fields.split_off(..usize::from(id_len))?).ok()?;
+    *lead = fields;
+    Some(Transaction { id: id.into(), number, began_ms })
+}
+
+fn tag_len(transaction: Option<&Transaction>) -> usize {
+    transaction.map_or(0, |transaction| TAG_LEN + transaction.id.len())
+}
+
 /// Why bytes are not a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FrameError {
@@ -83,6 +102,8 @@ pub enum FrameError {
 pub struct Frame {
     /// Either all of a segment's frames that hold records have one, or none has.
     pub label: Option<Label>,
+    /// Present in a transaction's first frame in a log and in its marker, as the primary wrote them.
+    pub transaction: Option<Transaction>,
     /// The encoded producer table, or empty.
     pub table: Bytes,
     /// The batch, with its base offset filled in.
@@ -99,8 +120,21 @@ impl Frame {
         table: &[u8],
         batch: &Batch,
     ) {
+        Self::encode_tagged(out, segment, offset, label, None, table, batch);
+    }
+
+    /// As [`Frame::encode`], with a tag if `batch` opens or ends a `transaction`.
+    pub fn encode_tagged(
+        out: &mut BytesMut,
+        segment: SegmentId,
+        offset: Offset,
+        label: Option<Label>,
+        transaction: Option<&Transaction>,
+        table: &[u8],
+        batch: &Batch,
+    ) {
         let start = out.len();
-        let lead_len = label.map_or(0, |_| LABEL_LEN) + table.len();
+        let lead_len = label.map_or(0, |_| LABEL_LEN) + tag_len(transaction) + table.len();
         out.reserve(HEADER_LEN + lead_len + batch.bytes().len());
         out.put_u32_le(0);
         out.put_u32_le(lead_len as u32);
@@ -110,6 +144,13 @@ impl Frame {
             out.put_u8(label.kind as u8);
             out.put_u32_le(label.partition);
             out.put_u64_le(label.offset.0);
+        }
+        if let Some(Transaction { id, number, began_ms }) = transaction {
+            out.put_u8(TAG_KIND);
+            out.put_u64_le(*number);
+            out.put_i64_le(*began_ms);
+            out.put_u8(id.len().try_into().expect("its coordinator has checked the id"));
+            out.put_slice(id.as_bytes());
         }
         out.put_slice(table);
         out.put_u64(offset.0);
@@ -136,14 +177,21 @@ impl Frame {
         let batch = Batch::from_trusted(bytes.slice(batch_start..len)).map_err(|_| FrameError::Damaged)?;
         let mut lead = &bytes[HEADER_LEN..batch_start];
         let label = Label::take(&mut lead);
+        let transaction = take_tag(&mut lead);
         let table = bytes.slice_ref(lead);
         bytes.advance(len);
-        Ok(Self { label, table, batch })
+        Ok(Self { label, transaction, table, batch })
     }
 
     /// The bytes that the frame takes up.
     pub fn encoded_len(&self) -> usize {
-        HEADER_LEN + self.label.map_or(0, |_| LABEL_LEN) + self.table.len() + self.batch.bytes().len()
+        let lead_len = self.label.map_or(0, |_| LABEL_LEN) + tag_len(self.transaction.as_ref()) + self.table.len();
+        HEADER_LEN + lead_len + self.batch.bytes().len()
+    }
+
+    /// The offset of its batch in its log: in its partition if it has a label, and otherwise in the range.
+    pub fn log_offset(&self) -> Offset {
+        self.label.map_or(self.batch.base_offset(), |label| label.offset)
     }
 }
 
@@ -169,6 +217,11 @@ pub fn at_partition_offsets(frames: Bytes) -> Vec<Batch> {
         batches.push(Batch::from_trusted(batch.freeze()).expect("the frames were verified"));
     }
     batches
+}
+
+/// The offset after frames that have been read.
+pub fn end_of(frames: &[Frame]) -> Offset {
+    frames.last().expect("a read is never empty").batch.end_offset()
 }
 
 /// Verifies and yields each frame of `bytes`. The first error ends the iteration.
@@ -212,7 +265,10 @@ mod tests {
         assert_eq!(&out[HEADER_LEN..][..LABEL_LEN + 1], b"\x81\x05\0\0\0\x09\0\0\0\0\0\0\0\x01");
 
         let read = Vec::from_iter(frames(out.clone().freeze(), SEGMENT).map(Result::unwrap));
-        assert_eq!(read[0], Frame { label: Some(label), table: "\x01table".into(), batch: batch.clone() });
+        assert_eq!(
+            read[0],
+            Frame { transaction: None, label: Some(label), table: "\x01table".into(), batch: batch.clone() }
+        );
         assert_eq!(read.iter().map(Frame::encoded_len).sum::<usize>(), out.len());
         let served = at_partition_offsets(out.freeze());
         assert_eq!(Vec::from_iter(served.iter().map(Batch::base_offset)), [Offset(9); 2]);

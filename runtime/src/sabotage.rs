@@ -67,6 +67,32 @@ pub enum Sabotage {
     SkipAncestors,
     /// The cleaner stays at a range that fails, and neither says why nor turns to another (C6).
     CleanerStopsAtFailure,
+    /// The cleaner lets an aborted record replace a committed one (C1).
+    CleanAbortedAsCommitted,
+    /// A transaction's markers are written before its decision is durable (T1).
+    MarkBeforeDecision,
+    /// A new coordinator does not finish the transactions that were decided (T1).
+    ForgetDecided,
+    /// A range lets a late batch open a transaction that has ended there (T2).
+    LateBatchOpens,
+    /// A marker closes whichever transaction of its producer is open (T2).
+    LateMarkerCloses,
+    /// A late EndTxn ends whichever transaction of its producer is open (T2).
+    LateEndEnds,
+    /// A new primary's producer table lacks the open transactions (T3).
+    ForgetOpenTransactions,
+    /// The stable offset is the commit point, whatever is open (T4).
+    ReadPastStable,
+    /// A read looks for a transaction's abort only in the segment that it reads (T5).
+    MissLaterAbort,
+    /// A stable fetch of positions does not wait for those that are pending (T6).
+    IgnorePendingPositions,
+    /// A member of an older generation may send positions in a transaction (T6).
+    AcceptOldGeneration,
+    /// A transaction never times out (T7).
+    NeverTimeOut,
+    /// A new instance shares the epoch and the transaction of the old one (T7).
+    KeepZombie,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

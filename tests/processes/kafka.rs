@@ -14,6 +14,8 @@ const CLIENTS: &[&str] = &["test_every_client.py"];
 const ELASTIC: &[&str] =
     &["test_elastic.py", "test_elastic_requests.py", "test_lag.py", "test_restarts.py", "test_sequences.py"];
 const COMPACTION: &[&str] = &["test_compacted_clients.py", "test_compaction.py", "test_connect.py", "test_streams.py"];
+const EXACTLY_ONCE: &[&str] = &["test_exactly_once.py"];
+const TRANSACTIONS: &[&str] = &["test_tools_transactions.py", "test_transaction_requests.py", "test_transactions.py"];
 const TOOLS: &[&str] = &[
     "test_differential.py",
     "test_tools_cluster.py",
@@ -60,6 +62,16 @@ fn topics_are_compacted_and_streams_and_connect_run_on_them() {
 }
 
 #[test]
+fn transactions_are_whole_and_isolated_and_fence_old_producers() {
+    assert_passes(TRANSACTIONS);
+}
+
+#[test]
+fn four_clients_book_each_transfer_exactly_once_through_faults() {
+    assert_passes(EXACTLY_ONCE);
+}
+
+#[test]
 fn kafkas_tools_work_and_replies_match_a_real_kafkas() {
     assert_passes(TOOLS);
 }
@@ -71,7 +83,7 @@ fn logins_permissions_and_quotas_hold() {
 
 #[test]
 fn all_other_cases_pass() {
-    let others = [SOAK, CLIENTS, ELASTIC, COMPACTION, TOOLS, ACCESS].concat();
+    let others = [SOAK, CLIENTS, ELASTIC, COMPACTION, TRANSACTIONS, EXACTLY_ONCE, TOOLS, ACCESS].concat();
     assert_passes(&Vec::from_iter(others.iter().map(|file| format!("--ignore={file}"))));
 }
 

@@ -1,6 +1,7 @@
 //! Groups of Kafka clients, through failures of their coordinator. The protocol itself is tested with its rebalancer.
 
 use rangelog_client::TopicOptions;
+use rangelog_cluster::InternalTopic;
 use rangelog_delivery::Delivery;
 use rangelog_peer::messages::{
     ClassicAssignment, ClassicCommitRequest, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest,
@@ -62,13 +63,13 @@ fn commit(sim: &mut Simulation, node: Host, offset: i64) -> Result<Verdict> {
     let positions = vec![ClassicPosition { topic, offset: Some(offset), ..Default::default() }];
     let group = GROUP.to_owned();
     let member = "a".to_owned();
-    let request = ClassicCommitRequest { group, member, instance: None, generation: 1, positions };
+    let request = ClassicCommitRequest { pending_in: None, group, member, instance: None, generation: 1, positions };
     ask(sim, node, async move |it| Ok(it.classic_commit(request).await?.verdict()))
 }
 
 fn committed(sim: &mut Simulation, node: Host) -> Option<i64> {
     let request = ClassicPositionsRequest { group: GROUP.to_owned(), all: true, ranges: Vec::new() };
-    ask(sim, node, async move |it| it.classic_positions(request).await).unwrap().first()?.offset
+    ask(sim, node, async move |it| it.classic_positions(request).await).unwrap().positions.first()?.offset
 }
 
 /// Makes a the only member of a stable generation 1. Returns the group's coordinator.
@@ -115,7 +116,9 @@ fn a_group_outlasts_as_many_dead_nodes_as_its_topic_does() {
     sim.run_until_healthy();
 
     let metadata = sim.metadata();
-    let home = metadata.range_of(metadata.internal_topic().unwrap(), checksum(GROUP.as_bytes()) % 16).unwrap();
+    let home = metadata
+        .range_of(metadata.internal_topic(InternalTopic::Groups).unwrap(), checksum(GROUP.as_bytes()) % 16)
+        .unwrap();
     let dead = sim.labels(&home.active.as_ref().unwrap().replicas[..2]);
     dead.iter().for_each(|&node| sim.power_cut(node));
     let survivor = sim.others(&dead)[0];

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rangelog_client::{ErrorKind, GroupDescription, GroupReset, ResetTo, Result, Start, TopicOptions};
-use rangelog_cluster::Range;
+use rangelog_cluster::{InternalTopic, Range};
 use rangelog_protocol::{
     Offset,
     api::{self, subscribe_response::Event},
@@ -52,7 +52,7 @@ fn holders(sim: &mut Simulation) -> Vec<Option<String>> {
 /// The range of the internal topic that the group lives in. The rule is a stored format.
 fn home(sim: &Simulation) -> Range {
     let metadata = sim.metadata();
-    let id = metadata.internal_topic().unwrap().ranges[checksum(GROUP.as_bytes()) % 16];
+    let id = metadata.internal_topic(InternalTopic::Groups).unwrap().ranges[checksum(GROUP.as_bytes()) % 16];
     Range::clone(metadata.range(id).unwrap())
 }
 

@@ -65,6 +65,7 @@ async fn topic(backend: &Backend) -> Arc<Topic> {
 /// The values read, and whether the read claimed to have reached the end.
 async fn read(backend: Backend, from: u64, wait: Duration) -> Result<(Vec<String>, bool), ErrorKind> {
     let request = ReadRequest {
+        isolation: Default::default(),
         topic: topic(&backend).await,
         positions: vec![(0, Offset(from))],
         passes: None,

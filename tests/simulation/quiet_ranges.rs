@@ -33,7 +33,14 @@ impl Reader {
         let wanted = |(&range, &from)| Wanted { log: Log::Range(range), from, max_bytes: 1 << 20 };
         let ranges = Vec::from_iter(active.clone().map(|(&range, _)| range));
         let logs = Vec::from_iter(active.map(wanted));
-        let request = Gather { logs: &logs, quiet: Some(&mut self.quiet), min_bytes: 1, max_bytes: 1 << 20, wait };
+        let request = Gather {
+            isolation: Default::default(),
+            logs: &logs,
+            quiet: Some(&mut self.quiet),
+            min_bytes: 1,
+            max_bytes: 1 << 20,
+            wait,
+        };
         let gathered = backend.reads.gather(request).await;
         self.looked_at = gathered.logs.len() + gathered.woken.len();
         self.failed.clear();

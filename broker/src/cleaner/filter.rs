@@ -4,13 +4,16 @@
 //! topic the later record must be in the same partition, as in Kafka. Records without keys, which a topic may have from
 //! before it was compacted, are never removed.
 //!
-//! Nor is the last record of a log, just as Kafka never cleans its newest segment. Programs read until their position is
+//! Aborted records go, and supersede nothing (C1). Markers go too, since it is the producer table that tells what was
+//! aborted. An open transaction's batches stay as they are.
+//!
+//! The last record or marker of a log always stays, just as Kafka never cleans its newest segment. Programs read until their position is
 //! at the end, and librdkafka's moves only with a record. kafka-go and KafkaJS cannot take an empty batch either (E2).
 
 use std::sync::Arc;
 
 use rangelog_protocol::{
-    Offset, Result,
+    ErrorKind, Offset, Result,
     batch::{EncodedRecord, Inflated},
     elastic::{PartitionOffsets, Partitions},
     routing::key_hash,
@@ -18,6 +21,7 @@ use rangelog_protocol::{
 use rangelog_replication::frame::Frame;
 
 use super::key_map::{KeyHash, KeyMap};
+use crate::transactions::{Outcome, Outcomes};
 
 /// Records are hashed this many at a time and then looked up, so that the lookups wait for memory side by side.
 const RECORDS_AT_ONCE: usize = 256;
@@ -40,8 +44,17 @@ impl DirtyKeys {
     }
 
     /// Takes in the frame that comes next, or as much of it as there is room for.
-    pub fn add(&mut self, frame: &Frame) -> Result<()> {
+    pub fn add(&mut self, frame: &Frame, outcomes: &Outcomes) -> Result<()> {
         if self.is_full {
+            return Ok(());
+        }
+        let outcome = outcomes.of_frame(frame);
+        // Only a loss that an operator has accepted can open a transaction again below the stable offset.
+        if outcome == Outcome::Open {
+            return Err(ErrorKind::Unavailable.error("a transaction is open among the records to be cleaned"));
+        }
+        if frame.batch.is_marker() || outcome == Outcome::Aborted {
+            self.end = self.end.max(frame.batch.end_offset());
             return Ok(());
         }
         let inflated = frame.batch.inflate()?;
@@ -98,12 +111,12 @@ pub(super) struct LastRecords {
 }
 
 impl LastRecords {
-    /// Whether a sealed record is known to follow `record` of `frame`, in the log that Kafka's clients read it from.
-    fn follow(&self, frame: &Frame, record: &EncodedRecord, partition: Option<u32>) -> bool {
-        let Some(partition) = partition else { return record.offset + 1 < self.range_end };
+    /// Whether a sealed record is known to follow `offset` of `frame`, in the log that Kafka's clients read it from.
+    fn follow(&self, frame: &Frame, offset: Offset, partition: Option<u32>) -> bool {
+        let Some(partition) = partition else { return offset + 1 < self.range_end };
         let offset = match frame.label {
-            Some(label) => label.offset + (record.offset.0 - frame.batch.base_offset().0),
-            None => record.offset + self.shift,
+            Some(label) => label.offset + (offset.0 - frame.batch.base_offset().0),
+            None => offset + self.shift,
         };
         self.partition_ends.get(partition).is_some_and(|end| offset + 1 < end)
     }
@@ -113,7 +126,7 @@ impl LastRecords {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Kept,
-    /// A later record has its key.
+    /// A later record has its key, or it is a marker or was aborted.
     Superseded,
     /// It is a tombstone, and the last record of its key.
     Purged,
@@ -121,7 +134,18 @@ pub(super) enum Verdict {
 
 impl Filter {
     /// A verdict on each record of a frame, whose batch is `inflated`.
-    pub fn judge(&self, frame: &Frame, inflated: &Inflated) -> Result<Vec<Verdict>> {
+    pub fn judge(&self, frame: &Frame, inflated: &Inflated, outcomes: &Outcomes) -> Result<Vec<Verdict>> {
+        let all = |verdict| Ok(vec![verdict; frame.batch.count() as usize]);
+        match outcomes.of_frame(frame) {
+            Outcome::Aborted => return all(Verdict::Superseded),
+            Outcome::Open => return all(Verdict::Kept),
+            Outcome::Committed if frame.batch.is_marker() => {
+                let is_followed =
+                    self.last_records.follow(frame, frame.batch.base_offset(), frame.label.map(|it| it.partition));
+                return all(if is_followed { Verdict::Superseded } else { Verdict::Kept });
+            }
+            Outcome::Committed => {}
+        }
         let mut verdicts = Vec::new();
         for records in groups(inflated) {
             let records = records?;
@@ -132,9 +156,9 @@ impl Filter {
     }
 
     /// Whether any record of these frames goes.
-    pub fn removes_any(&self, frames: &[Frame]) -> Result<bool> {
+    pub fn removes_any(&self, frames: &[Frame], outcomes: &Outcomes) -> Result<bool> {
         for frame in frames {
-            if self.judge(frame, &frame.batch.inflate()?)?.iter().any(|&verdict| verdict != Verdict::Kept) {
+            if self.judge(frame, &frame.batch.inflate()?, outcomes)?.iter().any(|&verdict| verdict != Verdict::Kept) {
                 return Ok(true);
             }
         }
@@ -143,7 +167,7 @@ impl Filter {
 
     fn verdict(&self, frame: &Frame, record: &EncodedRecord, hash: Option<KeyHash>) -> Verdict {
         let Some((key, hash)) = record.key.zip(hash) else { return Verdict::Kept };
-        let is_followed = || self.last_records.follow(frame, record, self.keys.partition_of(frame, key));
+        let is_followed = || self.last_records.follow(frame, record.offset, self.keys.partition_of(frame, key));
         if self.keys.map.last_offset(hash).is_some_and(|last| self.is_ancestor || last > record.offset) {
             Verdict::Superseded
         } else if !record.has_value && record.offset < self.purge_before && is_followed() {

@@ -14,12 +14,12 @@ mod rewriter;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use futures::future::OptionFuture;
-use rangelog_cluster::{Cluster, Range};
+use futures::{StreamExt, future::OptionFuture};
+use rangelog_cluster::{Cluster, Metadata, Range};
 use rangelog_peer::{RangeId, SegmentRef};
-use rangelog_protocol::Error;
+use rangelog_protocol::{Error, Offset};
 use rangelog_replication::{Primary, Replica, Store};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{Instant, sleep};
@@ -30,6 +30,7 @@ use self::{
     plan::Due,
     replace::{Purpose, Replacer},
 };
+use crate::probe::Prober;
 
 /// A failover spoils a pass or two, and is no obstacle.
 const FAILURES_FORGIVEN: u32 = 2;
@@ -61,6 +62,7 @@ pub(crate) fn start(
     store: &Store,
     replica: &Replica,
     primary: &Primary,
+    prober: &Arc<Prober>,
     config: CleanerConfig,
 ) {
     let replacer = Replacer {
@@ -69,6 +71,7 @@ pub(crate) fn start(
         store: store.clone(),
         replica: replica.clone(),
         primary: primary.clone(),
+        prober: prober.clone(),
         read_bytes: runtime.counter("rangelog_cleaner_read_bytes_total"),
         written_bytes: runtime.counter("rangelog_cleaner_written_bytes_total"),
         replaced: runtime.counter("rangelog_replaced_segments_total"),
@@ -122,8 +125,12 @@ impl Cleaner {
         if oldest.and_then(|sealed| metadata.writer_for(sealed)) != Some(self.cluster.me()) {
             return self.agenda.on_unhindered(id);
         }
+        let stable = match topic.has_transactions && topic.settings.compaction.is_some() {
+            true => self.stable_offset(&metadata, range).await,
+            false => range.sealed_end(),
+        };
         let now_ms = self.agenda.clock_ms(Instant::now());
-        let outcome = match plan::due(&metadata, range, &topic.settings, now_ms) {
+        let outcome = match plan::due(&metadata, range, &topic.settings, stable, now_ms) {
             Due::Now(pass) => self.replacer.clean(topic, range, pass, self.config.memory_bytes).await,
             waiting => {
                 if let Due::At(due_ms) = waiting {
@@ -140,6 +147,16 @@ impl Cleaner {
             Ok(()) => self.agenda.on_unhindered(id),
             Err(error) => self.on_failed(&topic.name, range, &error).await,
         }
+    }
+
+    /// A range's stable offset as far as it is known, after a probe if that might let more be cleaned.
+    async fn stable_offset(&self, metadata: &Arc<Metadata>, range: &Range) -> Offset {
+        let prober = &self.replacer.prober;
+        let known = || prober.horizons.get(range.id).unwrap_or_default().stable;
+        if known() < range.sealed_end() {
+            prober.probe(metadata, [range.id].into_iter(), false).next().await;
+        }
+        known()
     }
 
     async fn on_failed(&mut self, topic: &str, range: &Range, error: &Error) {

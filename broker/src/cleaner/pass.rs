@@ -9,16 +9,17 @@ use std::{sync::Arc, time::Duration};
 use rangelog_cluster::{Metadata, Purge, Range, SealedSegment, Topic};
 use rangelog_peer::RangeId;
 use rangelog_protocol::{Offset, Result, topic::TopicSettings};
+use rangelog_replication::frame::end_of;
 use rangelog_runtime::Sabotage;
 use tokio::time::timeout;
 
 use super::{
-    filter::{DirtyKeys, Filter},
+    filter::{DirtyKeys, Filter, LastRecords},
     key_map::KeyMap,
     plan::{Pass, ancestors, last_records},
-    replace::{Purpose, Replacer, end_of},
+    replace::{Purpose, Replacer},
 };
-use crate::topics::deleted;
+use crate::{topics::deleted, transactions::Outcomes};
 
 /// How long a pass waits for another node's replacement in the same range. Two children share their ancestors.
 const TURN_PATIENCE: Duration = Duration::from_secs(30);
@@ -35,7 +36,10 @@ impl Replacer {
             keys: keys.clone(),
             is_ancestor: false,
             purge_before: purge.map(|purge| purge.end).unwrap_or_default(),
-            last_records: purge.map(|_| last_records(&metadata, range)).unwrap_or_default(),
+            last_records: match purge.is_some() || topic.has_transactions {
+                true => last_records(&metadata, range),
+                false => LastRecords::default(),
+            },
         };
         let has_keys = !keys.map.is_empty();
         let ancestors = ancestors(&metadata, range);
@@ -49,7 +53,7 @@ impl Replacer {
         let purged_to = pass.purge.map(|purge| purge.end).unwrap_or_default();
         let is_hasty = self.runtime.sabotaged(Sabotage::PurgeTombstonesAtOnce);
         let purge = if is_hasty { Some(Purge { end: keys.end, pass: 0 }) } else { pass.purge };
-        let until = if has_keys { keys.end } else { purged_to };
+        let until = if has_keys || topic.has_transactions { keys.end } else { purged_to };
         self.remove(topic.settings, range.id, until, filter(range, purge), purge).await?;
         self.cluster.record_pass(range.id, keys.end, keys.has_tombstones, purged_to).await
     }
@@ -73,10 +77,14 @@ impl Replacer {
                 keys.end = keys.end.max(dirty.end);
                 break;
             };
+            let outcomes = self.outcomes(&metadata, sealed).await?;
             let mut frames = self.read(sealed, from).await?;
             // A merge may have joined the last segment to one that is too young.
             frames.retain(|frame| frame.batch.base_offset() < dirty.end);
-            keys = self.runtime.blocking(move || frames.iter().try_for_each(|it| keys.add(it)).map(|()| keys)).await?;
+            keys = self
+                .runtime
+                .blocking(move || frames.iter().try_for_each(|it| keys.add(it, &outcomes)).map(|()| keys))
+                .await?;
         }
         self.keys.set(keys.map.len() as f64);
         self.key_bytes.set(keys.map.memory() as f64);
@@ -100,7 +108,7 @@ impl Replacer {
             let sealed = range.sealed_with_records_from(next.max(range.start));
             let Some(sealed) = sealed.filter(|sealed| sealed.segment.base < until) else { return Ok(()) };
             let cleaning = async {
-                if !self.loses_any(sealed, &filter).await? {
+                if !self.loses_any(sealed, &filter, self.outcomes(&metadata, sealed).await?).await? {
                     return Ok(sealed.end);
                 }
                 self.replace(sealed, settings, Purpose::Clean { filter: filter.clone(), until, purge }).await
@@ -129,13 +137,14 @@ impl Replacer {
     }
 
     /// A segment that would lose nothing is left as it is. Reading it is cheap beside writing it on every replica.
-    async fn loses_any(&self, sealed: &SealedSegment, filter: &Filter) -> Result<bool> {
+    async fn loses_any(&self, sealed: &SealedSegment, filter: &Filter, outcomes: Outcomes) -> Result<bool> {
         let mut next = sealed.segment.base;
         while next < sealed.records_end() {
             let frames = self.read(sealed, next).await?;
             next = end_of(&frames);
             let filter = filter.clone();
-            if self.runtime.blocking(move || filter.removes_any(&frames)).await? {
+            let outcomes = outcomes.clone();
+            if self.runtime.blocking(move || filter.removes_any(&frames, &outcomes)).await? {
                 return Ok(true);
             }
         }

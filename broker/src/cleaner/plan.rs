@@ -18,6 +18,8 @@ const CHEAP_BYTES: u64 = 1 << 20;
 const MIN_GROWTH: (u64, u64) = (1, 4);
 /// A merged segment is as old as its youngest input. The others outlive their retention by one part in this at most.
 const AGE_TOLERANCE: u32 = 100;
+/// How soon a range is looked at again if a transaction holds back its cleaning. No change of metadata tells of its end.
+const HELD_MS: i64 = 1000;
 
 /// What one pass over a range is to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,13 +38,15 @@ pub(super) enum Due {
     Never,
 }
 
-/// Whether a range is to be cleaned. Only sealed segments ever are (C1).
-pub(super) fn due(metadata: &Metadata, range: &Range, settings: &TopicSettings, now_ms: i64) -> Due {
+/// Whether a range is to be cleaned. Only sealed segments below its `stable` offset ever are (C1).
+pub(super) fn due(metadata: &Metadata, range: &Range, settings: &TopicSettings, stable: Offset, now_ms: i64) -> Due {
     let Some(compaction) = &settings.compaction else { return Due::Never };
     let cleaning = range.cleaning();
     let dirty = Vec::from_iter(range.dirty_segments());
-    let (cleanable, young) =
-        dirty.split_at(dirty.iter().take_while(|it| it.cleanable_ms(compaction) <= now_ms).count());
+    let cleanable_ms = |sealed: &SealedSegment| {
+        sealed.cleanable_ms(compaction).max(if sealed.end > stable { now_ms + HELD_MS } else { 0 })
+    };
+    let (cleanable, young) = dirty.split_at(dirty.iter().take_while(|it| cleanable_ms(it) <= now_ms).count());
     let expired = cleaning.tombstones.iter().take_while(|it| it.due_ms(compaction) <= now_ms).last();
 
     let overdue_ms = cleanable.first().map(|oldest| overdue_ms(oldest, settings, compaction));
@@ -60,7 +64,7 @@ pub(super) fn due(metadata: &Metadata, range: &Range, settings: &TopicSettings, 
         return Due::Now(Pass { dirty: from..cleanable.last().map_or(from, |last| last.end), purge });
     }
     let next_purge_ms = cleaning.tombstones.first().map(|tombstones| tombstones.due_ms(compaction));
-    let next_cleanable_ms = young.first().map(|sealed| sealed.cleanable_ms(compaction));
+    let next_cleanable_ms = young.first().map(|sealed| cleanable_ms(sealed));
     [overdue_ms, next_purge_ms, next_cleanable_ms].into_iter().flatten().min().map_or(Due::Never, Due::At)
 }
 

@@ -5,9 +5,12 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_cluster::{Cluster, Holding, Metadata, Purge, Replacement, Rewritten, SealedSegment};
-use rangelog_peer::{NodeId, SegmentRef};
+use rangelog_peer::{AbortedTransaction, NodeId, SegmentRef};
 use rangelog_protocol::{ErrorKind, Offset, Result, topic::TopicSettings};
-use rangelog_replication::{Append, Primary, Refusal, Replica, Store, frame::Frame};
+use rangelog_replication::{
+    Append, Primary, Refusal, Replica, Store,
+    frame::{Frame, end_of},
+};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{sleep, timeout};
 
@@ -17,7 +20,12 @@ use super::{
     plan::may_join,
     rewriter::{Contents, Rewriter},
 };
-use crate::{duties::predecessor, read::sources_of, topics::deleted};
+use crate::{
+    probe::Prober,
+    sources::{predecessor, sources_of},
+    topics::deleted,
+    transactions::{Inquiry, Outcomes},
+};
 
 /// Each piece is a stretch of work for a processor, which a produce may have to wait for.
 const READ_BYTES: usize = 128 << 10;
@@ -32,6 +40,7 @@ pub(super) struct Replacer {
     pub store: Store,
     pub replica: Replica,
     pub primary: Primary,
+    pub prober: Arc<Prober>,
     pub read_bytes: metrics::Counter,
     pub written_bytes: metrics::Counter,
     pub replaced: metrics::Counter,
@@ -58,6 +67,15 @@ impl Replacer {
             sleep(pause).await;
         }
         Ok(frames)
+    }
+
+    /// What became of the transactions in a sealed segment of `metadata`.
+    pub async fn outcomes(&self, metadata: &Metadata, sealed: &SealedSegment) -> Result<Outcomes> {
+        let has_transactions = metadata.range(sealed.segment.range).is_some_and(|it| metadata.has_transactions(it));
+        if !has_transactions || self.runtime.sabotaged(Sabotage::CleanAbortedAsCommitted) {
+            return Ok(Outcomes::default());
+        }
+        self.prober.index.outcomes(metadata, sealed.segment, Inquiry::ConfirmedOpen).await
     }
 
     /// Replaces `first`, and perhaps segments after it, in a topic that has these `settings`. Returns the offset after
@@ -100,6 +118,7 @@ impl Replacer {
 
         let mut inputs = Vec::<&SealedSegment>::new();
         let mut undated = 0;
+        let mut aborted = Vec::new();
         for input in
             Vec::from_iter(range.sealed.after(|it| it.end <= segment.base).take_while(|it| it.segment.base < until))
         {
@@ -108,13 +127,16 @@ impl Replacer {
             }
             undated = if rewriter.bytes() == 0 { inputs.len() } else { undated };
             let is_skipped = !inputs.is_empty() && self.runtime.sabotaged(Sabotage::ReplacementSkipsInput);
+            let outcomes = self.outcomes(&metadata, input).await?;
+            // An abort is remembered for as long as any of its records may be left, here or in earlier segments (C3).
+            aborted.extend(outcomes.aborted().filter(|it| is_merge || it.range_first <= segment.base));
             if !is_skipped {
-                rewriter = self.rewrite(input, rewriter, &mut output).await?;
+                rewriter = self.rewrite(input, outcomes, rewriter, &mut output).await?;
             }
             inputs.push(input);
         }
         let last = inputs.last().ok_or_else(discarded)?;
-        let (frames, contents) = rewriter.finish(last.end, &self.producer_table(&metadata, last).await?)?;
+        let (frames, contents) = rewriter.finish(last.end, &self.producer_table(&metadata, last, aborted).await?)?;
         output.append(frames, contents.end).await?;
         output.synced().await?;
         self.written_bytes.increment(contents.bytes);
@@ -124,6 +146,7 @@ impl Replacer {
     async fn rewrite(
         &self,
         input: &SealedSegment,
+        outcomes: Outcomes,
         mut rewriter: Box<Rewriter>,
         output: &mut Output,
     ) -> Result<Box<Rewriter>> {
@@ -132,7 +155,9 @@ impl Replacer {
             staged_in(&self.cluster.metadata(), output.segment).ok_or_else(discarded)?;
             let frames = self.read(input, next).await?;
             next = end_of(&frames);
-            let push_all = move || frames.iter().try_for_each(|frame| rewriter.push(frame)).map(|()| rewriter);
+            let outcomes = outcomes.clone();
+            let push_all =
+                move || frames.iter().try_for_each(|frame| rewriter.push(frame, &outcomes)).map(|()| rewriter);
             rewriter = self.runtime.blocking(push_all).await?;
             if let Some((frames, end)) = rewriter.take(output.pieces.bytes()) {
                 output.append(frames, end).await?;
@@ -141,11 +166,16 @@ impl Replacer {
         Ok(rewriter)
     }
 
-    async fn producer_table(&self, metadata: &Metadata, last: &SealedSegment) -> Result<Vec<u8>> {
-        let mut table = self.primary.read_table(&predecessor(metadata, last)).await?;
+    async fn producer_table(
+        &self,
+        metadata: &Metadata,
+        last: &SealedSegment,
+        aborted: Vec<AbortedTransaction>,
+    ) -> Result<Vec<u8>> {
+        let mut table = self.primary.read_table(&predecessor(metadata, last), aborted).await?;
         if self.runtime.sabotaged(Sabotage::ReplacementDropsProducers) {
-            // The first byte is the table's version.
-            table.truncate(1);
+            // A table of the first version, with no producers.
+            table = vec![1];
         }
         Ok(table)
     }
@@ -183,11 +213,6 @@ impl Replacer {
         }
         written
     }
-}
-
-/// The offset after frames that have been read.
-pub(super) fn end_of(frames: &[Frame]) -> Offset {
-    frames.last().expect("a read is never empty").batch.end_offset()
 }
 
 /// The replicas that have yet to fetch an output.

@@ -17,6 +17,7 @@ use rangelog_protocol::{
 use rangelog_replication::frame::{Frame, Label, LabelKind};
 
 use super::filter::{Filter, Verdict};
+use crate::transactions::{Outcome, Outcomes};
 
 /// Survivors are joined into batches of about this size before compression.
 const BATCH_BYTES: usize = 64 << 10;
@@ -127,18 +128,21 @@ impl Rewriter {
     }
 
     /// Takes in the inputs' next frame.
-    pub fn push(&mut self, frame: &Frame) -> Result<()> {
+    pub fn push(&mut self, frame: &Frame, outcomes: &Outcomes) -> Result<()> {
         if frame.batch.is_filler() || frame.batch.end_offset() <= self.start {
             return Ok(());
         }
         let kind = Kind::of(frame)?;
         let Some(filter) = &self.filter else { return self.copy(kind, &frame.batch) };
         let inflated = frame.batch.inflate()?;
-        let verdicts = filter.judge(frame, &inflated)?;
+        let verdicts = filter.judge(frame, &inflated, outcomes)?;
         if verdicts.iter().all(|&verdict| verdict == Verdict::Superseded) {
             return Ok(());
         }
-        if verdicts.iter().all(|&verdict| verdict == Verdict::Kept) && frame.batch.bytes().len() >= COPIED_FROM_BYTES {
+        // A joined batch has no producer, so it would count as committed.
+        let needs_producer = frame.batch.is_marker() || outcomes.of_frame(frame) == Outcome::Open;
+        let is_worth_copying = needs_producer || frame.batch.bytes().len() >= COPIED_FROM_BYTES;
+        if is_worth_copying && verdicts.iter().all(|&verdict| verdict == Verdict::Kept) {
             return self.copy(kind, &frame.batch);
         }
         for (record, verdict) in inflated.records().zip(verdicts) {

@@ -18,6 +18,7 @@ use super::{
     key_map::{BYTES_PER_KEY, KeyMap},
     rewriter::Rewriter,
 };
+use crate::transactions::Outcomes;
 
 const CODECS: [Compression; 5] =
     [Compression::None, Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd];
@@ -66,7 +67,7 @@ impl Log {
     fn clean(&mut self, max_keys: usize, purges: bool, joined: usize, replacements: usize) {
         let map = KeyMap::new([self.end.0, 1], max_keys * BYTES_PER_KEY);
         let mut keys = DirtyKeys::new(map, Partitions::new(4).filter(|_| self.is_labelled), self.cleaned_to);
-        self.segments.iter().flatten().for_each(|frame| keys.add(frame).unwrap());
+        self.segments.iter().flatten().for_each(|frame| keys.add(frame, &Outcomes::default()).unwrap());
         assert!(keys.map.len() <= max_keys);
         let end = keys.end;
         let purge_before = if purges { self.cleaned_to } else { Offset(0) };
@@ -105,7 +106,7 @@ fn rewritten(inputs: Vec<Frame>, filter: Option<Filter>) -> Vec<Frame> {
     let mut rewriter = Rewriter::new(segment, TopicSettings::default(), Offset(0), filter);
     let mut encoded = Vec::new();
     for frame in &inputs {
-        rewriter.push(frame).unwrap();
+        rewriter.push(frame, &Outcomes::default()).unwrap();
         encoded.extend(rewriter.take(500).into_iter().flat_map(|(bytes, _)| bytes));
     }
     let (rest, contents) = rewriter.finish(end, TABLE).unwrap();

@@ -4,6 +4,7 @@ use std::pin::pin;
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use rangelog_cluster::Topic;
+use rangelog_peer::Transaction;
 use rangelog_protocol::{Result, batch::Batch};
 use rangelog_runtime::Flights;
 
@@ -22,16 +23,17 @@ impl<T> Default for Appends<T> {
 }
 
 impl<T> Appends<T> {
-    /// As [`Session::append`]. `conclude` is given the batch's result as soon as there is one.
+    /// As [`Session::append_in`]. `conclude` is given the batch's result as soon as there is one.
     pub async fn push(
         &mut self,
         session: &mut Session,
+        transaction: Option<Transaction>,
         topic: &Topic,
         to: Addressee,
         batch: Batch,
         conclude: impl FnOnce(Result<Appended>) -> T + Send + 'static,
     ) {
-        let mut admission = pin!(session.append(topic, to, batch));
+        let mut admission = pin!(session.append_in(transaction, topic, to, batch));
         // The room that this batch waits for may be held by the request's own earlier ones.
         let appended = loop {
             tokio::select! {

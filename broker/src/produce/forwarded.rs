@@ -10,7 +10,8 @@ use super::trace;
 
 pub(super) fn accept(peers: &Peers, primary: &Primary) {
     let primary = primary.clone();
-    peers.handle(move |frontend, request: ForwardRequest| {
+    peers.handle(move |frontend, mut request: ForwardRequest| {
+        let transaction = request.transaction.take().map(Into::into);
         let range = RangeId(request.range);
         let segment = SegmentId(request.segment);
         let numbering = match (request.remainder, request.sparse) {
@@ -20,7 +21,7 @@ pub(super) fn accept(peers: &Peers, primary: &Primary) {
         };
         let queued = Content::from_request(request).map(|content| {
             let span = trace::receiving(content.head(), range, frontend);
-            trace::within(span, primary.append(Produce { range, segment, content, numbering }))
+            trace::within(span, primary.append(Produce { range, segment, content, numbering, transaction }))
         });
         async move {
             let Committed { offset, is_parted, duplicate, watermark, earlier } = queued?.await?;
@@ -30,6 +31,7 @@ pub(super) fn accept(peers: &Peers, primary: &Primary) {
                 duplicate,
                 segment: watermark.segment.0,
                 commit: watermark.commit.0,
+                stability: watermark.stability(),
                 earlier: earlier.into_iter().map(Into::into).collect(),
             })
         }

@@ -25,7 +25,8 @@ impl WritePath {
                 return Err(ErrorKind::Unavailable.error(format!("node {} is not the primary", self.runtime.label())));
             };
             let content = Content::Unlabelled(batch.clone());
-            let produce = Produce { range, segment: active.segment.id, content, numbering: Numbering::Sparse };
+            let produce =
+                Produce { range, segment: active.segment.id, content, numbering: Numbering::Sparse, transaction: None };
             match self.primary.append(produce).await {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Overloaded)

@@ -18,6 +18,7 @@ mod submission;
 mod succession;
 mod trace;
 mod traffic;
+mod transactions;
 
 use std::{sync::Arc, time::Duration};
 

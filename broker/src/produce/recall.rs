@@ -85,7 +85,7 @@ impl Recall {
     /// Yields the answers primary by primary. A range that cannot answer yet is left out.
     fn recall(
         &self,
-        metadata: &Metadata,
+        metadata: &Arc<Metadata>,
         ranges: impl Iterator<Item = RangeId>,
         producer: i64,
     ) -> FuturesUnordered<BoxFuture<'_, Vec<Recalled>>> {

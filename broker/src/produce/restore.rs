@@ -32,7 +32,7 @@ impl WritePath {
         };
         let _room = reserve(&self.room, NODE_BYTES, content.bytes()).await;
         let outcome =
-            Submission::begin(self, Arc::default(), Log::Range(range), content, Numbering::Sparse).finish().await;
+            Submission::begin(self, Arc::default(), Log::Range(range), content, Numbering::Sparse, None).finish().await;
         let stored = outcome.and_then(|outcome| match outcome {
             Outcome::Stored { .. } => Ok(()),
             Outcome::Gone(Some(doubt)) => Err(doubt),

@@ -11,6 +11,7 @@ use futures::{
     future::{BoxFuture, Either, ready},
 };
 use rangelog_cluster::Topic;
+use rangelog_peer::Transaction;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
     batch::{Batch, Sequence},
@@ -74,9 +75,20 @@ impl Session {
     /// waits through rolls, failovers, splits and merges. Poll it concurrently with the session's others, and with later
     /// calls, since those may wait for its room.
     pub async fn append(&mut self, topic: &Topic, to: Addressee, batch: Batch) -> BoxFuture<'static, Result<Appended>> {
+        self.append_in(None, topic, to, batch).await
+    }
+
+    /// As [`Session::append`], in a transaction that has enlisted the batch's [partitions](WritePath::partitions_of).
+    pub async fn append_in(
+        &mut self,
+        transaction: Option<Transaction>,
+        topic: &Topic,
+        to: Addressee,
+        batch: Batch,
+    ) -> BoxFuture<'static, Result<Appended>> {
         let records = batch.span();
         let bytes = batch.bytes().len();
-        match self.admit(topic, to, batch).await {
+        match self.admit(transaction, topic, to, batch).await {
             Ok(outcome) => outcome.inspect(meter::start(&self.writes, records, bytes)).boxed(),
             Err(refusal) => ready(Err(refusal)).boxed(),
         }
@@ -84,6 +96,7 @@ impl Session {
 
     async fn admit(
         &mut self,
+        transaction: Option<Transaction>,
         topic: &Topic,
         to: Addressee,
         batch: Batch,
@@ -108,16 +121,22 @@ impl Session {
                 let numbering = if is_lax { Numbering::Sparse } else { Numbering::Consecutive };
                 (number, Log::Partition(topic.id, number), numbering)
             }
+            (Addressee::Range { .. }, true) if transaction.is_some() => {
+                return Err(
+                    ErrorKind::InvalidArgument.error("in a transaction, keys choose the ranges of an elastic topic")
+                );
+            }
             (Addressee::Topic | Addressee::Range { .. } | Addressee::Partition(_), true) => {
-                return self.send_by_key(topic, to, batch, false).await.map(Either::Right);
+                return self.send_by_key(transaction, topic, to, batch, false).await.map(Either::Right);
             }
             (Addressee::Topic, false) | (Addressee::Part(_), true) => unreachable!("{to:?} of topic {}", topic.name),
         };
-        Ok(Either::Left(self.send_whole(topic, number, log, numbering, batch).await))
+        Ok(Either::Left(self.send_whole(transaction, topic, number, log, numbering, batch).await))
     }
 
     async fn send_whole(
         &mut self,
+        transaction: Option<Transaction>,
         topic: &Topic,
         number: u32,
         log: Log,
@@ -131,7 +150,9 @@ impl Session {
         let unstamped = log.is_partition().then(|| batch.clone());
         let stamped = stamp.map(|stamp| batch.stamped(stamp)).unwrap_or(batch);
         let content = if log.is_partition() { Content::Whole(number, stamped) } else { Content::Unlabelled(stamped) };
-        let mut submission = Submission::begin(&self.writes, self.send_queues.of(log), log, content, numbering);
+        let content = if transaction.is_some() { content.in_transaction() } else { content };
+        let mut submission =
+            Submission::begin(&self.writes, self.send_queues.of(log), log, content, numbering, transaction);
         submission.claim = claim;
         let writes = self.writes.clone();
         let topic = topic.id;
@@ -155,7 +176,7 @@ impl Session {
                     let topic = current()?;
                     let batch = unstamped.expect("it was sent to a partition");
                     let mut session = Self::new(&writes);
-                    Box::pin(session.send_by_key(&topic, Addressee::Partition(number), batch, true)).await?.await
+                    Box::pin(session.send_by_key(None, &topic, Addressee::Partition(number), batch, true)).await?.await
                 }
                 Ok(Outcome::Earlier(_)) => unreachable!("a whole batch has no pieces"),
                 Err(error) => {
@@ -170,6 +191,7 @@ impl Session {
     /// A batch `is_retry` if a part of it is known to have been stored by key.
     async fn send_by_key(
         &mut self,
+        transaction: Option<Transaction>,
         topic: &Topic,
         to: Addressee,
         batch: Batch,
@@ -180,7 +202,16 @@ impl Session {
         let room = self.reserve(keyed.size()).await;
         let stamp = self.stamp(topic);
         let writes = self.writes.clone();
-        let dispatch = Dispatch { writes, topic: topic.id, to, is_retry, keyed, stamp, progress: Progress::default() };
+        let dispatch = Dispatch {
+            writes,
+            topic: topic.id,
+            to,
+            is_retry,
+            keyed,
+            stamp,
+            transaction,
+            progress: Progress::default(),
+        };
         self.streams.send(&mut self.send_queues, topic, dispatch, claim, room).await
     }
 

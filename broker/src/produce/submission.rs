@@ -6,7 +6,7 @@ use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use rangelog_cluster::{ActiveSegment, Metadata};
 use rangelog_peer::{
-    HighWatermark, Piece, RangeId, SegmentId, SegmentRef,
+    HighWatermark, Piece, RangeId, SegmentRef, Transaction,
     messages::{ForwardReply, ForwardRequest},
 };
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, majority};
@@ -71,6 +71,7 @@ pub(super) struct Submission {
     log: Log,
     content: Content,
     numbering: Numbering,
+    transaction: Option<Transaction>,
     /// Its producer's earlier batches may have been divided by key, so a refused sequence is checked with the ranges.
     may_follow_divided: bool,
     /// Present if its producer may begin in the middle of its numbering.
@@ -107,9 +108,11 @@ impl Submission {
         log: Log,
         content: Content,
         numbering: Numbering,
+        transaction: Option<Transaction>,
     ) -> Self {
         let ticket = send_queue.send_queue.lock().enter();
-        let may_follow_divided = matches!(log, Log::Partition(topic, _)
+        let may_follow_divided = transaction.is_none()
+            && matches!(log, Log::Partition(topic, _)
             if content.sequence().is_some() && writes.cluster.metadata().may_have_divided_batches(topic));
         let mut submission = Self {
             writes: writes.clone(),
@@ -118,6 +121,7 @@ impl Submission {
             log,
             content,
             numbering,
+            transaction,
             may_follow_divided,
             claim: None,
             first_attempt: None,
@@ -262,7 +266,8 @@ impl Submission {
             return Err(refusal);
         }
         let has_room = |node: &&_| metadata.member(**node).is_none_or(|member| !member.disk_full);
-        if active.replicas.iter().filter(has_room).count() < majority(active.replicas.len()) {
+        let is_full = active.replicas.iter().filter(has_room).count() < majority(active.replicas.len());
+        if is_full && !self.content.head().is_marker() {
             let why = "its replicas' disks are nearly full; free some space, or add a node";
             return Err(ErrorKind::DiskFull.error(why));
         }
@@ -273,7 +278,13 @@ impl Submission {
         let SegmentRef { range, id: segment, .. } = to.segment;
         let numbering = self.numbering;
         if to.primary == self.writes.peers.me() {
-            let produce = Produce { range, segment, content: self.content.clone(), numbering };
+            let produce = Produce {
+                range,
+                segment,
+                content: self.content.clone(),
+                numbering,
+                transaction: self.transaction.clone(),
+            };
             return self.writes.primary.append(produce).boxed();
         }
         let request = ForwardRequest {
@@ -281,14 +292,15 @@ impl Submission {
             segment: segment.0,
             sparse: numbering != Numbering::Consecutive,
             remainder: numbering == Numbering::Remainder,
+            transaction: self.transaction.as_ref().map(Into::into),
             ..self.content.to_request()
         };
-        let committed = |ForwardReply { offset, duplicate, segment, commit, earlier, parted }| Committed {
+        let committed = |ForwardReply { offset, duplicate, segment, commit, earlier, parted, stability }| Committed {
             earlier: earlier.into_iter().map(Piece::from).collect(),
             offset: Offset(offset),
             is_parted: parted,
             duplicate,
-            watermark: HighWatermark { segment: SegmentId(segment), commit: Offset(commit) },
+            watermark: HighWatermark::from_wire(segment, commit, stability),
         };
         let call = self.writes.peers.call(to.primary, &request, ANSWER_TIMEOUT);
         trace::within(trace::sending(self.content.head(), range, to.primary), call).map_ok(committed).boxed()

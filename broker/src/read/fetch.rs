@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use rangelog_protocol::{Offset, Result};
+use rangelog_protocol::{Offset, Result, batch::Batch};
+use rangelog_replication::frame::end_of;
 use rangelog_runtime::Sabotage;
 
 use super::{
@@ -14,6 +15,7 @@ use super::{
     memory::{Stage, charged},
     span::{Fetched, Selection, Span},
 };
+use crate::transactions::{Inquiry, Outcome, has_transactional_records};
 
 /// What a fetch does about the budget.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,9 +88,10 @@ impl ReadPath {
         let until = if serves_dead_bytes { Offset(u64::MAX) } else { span.until };
         let (frames, pause) =
             self.replica.read_patiently(span.segment, span.from, until, max_bytes, &span.sources).await?;
-        let end = frames.last().expect("a read is never empty").batch.end_offset();
-        let batches = Vec::from_iter(frames.into_iter().map(|frame| frame.batch).filter(|batch| !batch.is_filler()));
-        Ok(if batches.is_empty() { Fetched::gap(end, pause) } else { Fetched::of(batches, pause) })
+        let end = end_of(&frames);
+        let frames = frames.into_iter().filter(|frame| !frame.batch.is_filler());
+        let placed = frames.map(|frame| (frame.label.map(|label| label.partition), frame.log_offset(), frame.batch));
+        self.admit(span, placed.collect(), end, pause).await
     }
 
     /// At least one of the selected batches, or else how far there are none.
@@ -97,6 +100,37 @@ impl ReadPath {
             return Box::pin(self.fetch_unlabelled(span, selection, sieve, max_bytes)).await;
         }
         let (batches, pause) = self.replica.read_partition(selection.within(span), max_bytes, &span.sources).await?;
-        Ok(Fetched::of(batches, pause))
+        let end = batches.last().expect("a read is never empty").end_offset();
+        let placed = batches.into_iter().map(|batch| (Some(selection.partition), batch.base_offset(), batch));
+        self.admit(span, placed.collect(), end, pause).await
+    }
+
+    /// What a span's reader may have of the batches that were read up to `end`. Each comes with its partition, if it has
+    /// one, and its offset there.
+    async fn admit(
+        &self,
+        span: &Span,
+        mut placed: Vec<(Option<u32>, Offset, Batch)>,
+        mut end: Offset,
+        pause: Duration,
+    ) -> Result<Fetched> {
+        let mut aborted = Vec::new();
+        if let Some(stable) = span.stable {
+            placed.retain(|(.., batch)| batch.base_offset() < stable);
+            end = end.min(stable);
+            if placed.iter().any(|(.., batch)| has_transactional_records(batch)) {
+                let metadata = self.cluster.metadata();
+                let outcomes = Box::pin(self.prober.index.outcomes(&metadata, span.segment, Inquiry::Aborts)).await?;
+                let is_aborted =
+                    |(partition, offset, batch): &&_| outcomes.of(batch, *partition, *offset) == Outcome::Aborted;
+                aborted.extend(placed.iter().filter(is_aborted).map(|(.., batch)| batch.base_offset()));
+            }
+        }
+        let batches = Vec::from_iter(placed.into_iter().map(|(.., batch)| batch));
+        Ok(if batches.is_empty() {
+            Fetched::gap(end, pause)
+        } else {
+            Fetched { aborted, ..Fetched::of(batches, pause) }
+        })
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use rangelog_peer::RangeId;
-use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch};
+use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch, transaction::Isolation};
 use tokio::time::Instant;
 
 use super::{
@@ -28,6 +28,8 @@ pub struct Gather<'a> {
     pub logs: &'a [Wanted],
     /// More ranges that are wanted, which cost nothing unless they change.
     pub quiet: Option<&'a mut Quiet>,
+    /// Which records are wanted. Aborted ones are returned either way, and a reader of committed ones is told which.
+    pub isolation: Isolation,
     /// How much is worth an answer before `wait` is over.
     pub min_bytes: usize,
     /// How much to return. The first batch is returned whatever its size.
@@ -65,14 +67,26 @@ pub struct Found {
     pub batches: Vec<Batch>,
     /// How far the log is known to be committed: never before the position, or the end of the batches.
     pub end: Offset,
+    /// Its stable offset, as far as that is known. It is never past `end`.
+    pub stable: Offset,
+    /// The base offsets of the batches that were aborted, in order, if only committed records are wanted.
+    pub aborted: Vec<Offset>,
 }
 
 impl ReadPath {
     /// Reads from any number of logs.
-    pub async fn gather(&self, Gather { logs, mut quiet, min_bytes, max_bytes, wait }: Gather<'_>) -> Gathered {
+    pub async fn gather(&self, request: Gather<'_>) -> Gathered {
+        let Gather { logs, mut quiet, isolation, min_bytes, max_bytes, wait } = request;
         let metadata = self.cluster.metadata();
         let is_watching = (min_bytes > 0 && !wait.is_zero()) || quiet.is_some();
-        let policy = Policy { max_bytes, is_watching, is_internal: false, patience: MAX_WAIT + PATIENCE };
+        let policy = Policy {
+            max_bytes,
+            isolation,
+            wants_records_only: false,
+            is_watching,
+            is_internal: false,
+            patience: MAX_WAIT + PATIENCE,
+        };
         let mut gathering = Gathering::new(self, policy);
         gathering.add(logs.iter().map(|&Wanted { log, from, max_bytes }| {
             let mut reader = LogReader::new(log, from, &metadata);
@@ -155,18 +169,22 @@ fn is_in_doubt(portion: &Portion) -> bool {
 }
 
 fn is_passed_over(Portion { reader, batches, is_full, .. }: &Portion) -> bool {
-    *is_full && batches.is_empty() && reader.known_end() > reader.from()
+    *is_full && batches.is_empty() && reader.had_more()
 }
 
 /// Records that came before an error are returned, and the next read meets the error again.
-fn found(Portion { reader, batches, .. }: Portion) -> Result<Found> {
+fn found(Portion { reader, batches, aborted, .. }: Portion) -> Result<Found> {
     let end = reader.known_end();
-    match reader.error() {
-        _ if !batches.is_empty() => Ok(Found { batches, end }),
-        Some(error) => Err(error.clone()),
+    let from = reader.from();
+    let (end, stable) = match reader.error() {
+        _ if !batches.is_empty() => (end, reader.known_stable()),
+        Some(error) => return Err(error.clone()),
         // A reader that has only a gap ahead is at the end, and no batch will ever take it further (V1).
-        None if reader.is_at_end() && reader.next() == end => Ok(Found { batches, end: reader.from() }),
-        None if end > reader.from() => Ok(Found { batches, end }),
-        None => Err(ErrorKind::Unavailable.error("cannot tell where the range ends: its primary has not answered")),
-    }
+        None if reader.is_at_end() => (if reader.next() == end { from } else { end }, reader.known_stable().min(from)),
+        None if reader.had_more() => (end, reader.known_stable()),
+        None => {
+            return Err(ErrorKind::Unavailable.error("cannot tell where the range ends: its primary has not answered"));
+        }
+    };
+    Ok(Found { batches, end, stable: stable.min(end), aborted })
 }

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_cluster::Metadata;
 use rangelog_peer::{HighWatermark, RangeId};
-use rangelog_protocol::{Error, Result, batch::Batch};
+use rangelog_protocol::{Error, Offset, Result, batch::Batch, transaction::Isolation};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -27,11 +27,15 @@ const MAX_BYTES: usize = 16 << 20;
 const FETCHES_AT_ONCE: usize = 8;
 /// How many chunks that hold none of a partition's records one request reads. The next request goes on from there.
 const MAX_CROSSINGS: u32 = 16;
+/// How much one request reads of aborted batches that it leaves out. The next request goes on from there.
+const MAX_HIDDEN_BYTES: usize = 64 << 20;
 
 /// One log's part of an answer.
 pub(super) struct Portion {
     pub reader: LogReader,
     pub batches: Vec<Batch>,
+    /// The base offsets of those of them that were aborted.
+    pub aborted: Vec<Offset>,
     pub bytes: usize,
     pub max_bytes: usize,
     /// The log has more records, for which there is no room.
@@ -41,7 +45,7 @@ pub(super) struct Portion {
 
 impl Portion {
     pub fn new(reader: LogReader, max_bytes: usize) -> Self {
-        Self { reader, batches: Vec::new(), bytes: 0, max_bytes, is_full: false, crossings: 0 }
+        Self { reader, batches: Vec::new(), aborted: Vec::new(), bytes: 0, max_bytes, is_full: false, crossings: 0 }
     }
 
     fn room(&self) -> usize {
@@ -52,6 +56,9 @@ impl Portion {
 /// A request's limits, and how it waits.
 pub(super) struct Policy {
     pub max_bytes: usize,
+    pub isolation: Isolation,
+    /// Whether markers and aborted batches are left out. Kafka's clients pass over them by themselves.
+    pub wants_records_only: bool,
     /// Whether to be woken by commits, because the client is willing to wait or will come back.
     pub is_watching: bool,
     /// The node's own reads wait neither for clients' memory nor for the disk: groups cannot commit until their new
@@ -71,6 +78,7 @@ pub(super) struct Gathering<'a> {
     pub portions: Vec<Portion>,
     pub room: usize,
     pub has_records: bool,
+    hidden_bytes: usize,
     pub retry: Retry,
     signal: Arc<Signal>,
     watches: Vec<Watch>,
@@ -88,6 +96,7 @@ impl<'a> Gathering<'a> {
             portions: Vec::new(),
             room: policy.max_bytes.min(limit).max(1),
             has_records: false,
+            hidden_bytes: 0,
             retry: Retry::within(policy.patience, &reads.cluster),
             signal: Arc::default(),
             watches: Vec::new(),
@@ -102,6 +111,7 @@ impl<'a> Gathering<'a> {
     pub fn add(&mut self, portions: impl IntoIterator<Item = Portion>) {
         let first = self.portions.len();
         self.portions.extend(portions);
+        self.portions[first..].iter_mut().for_each(|portion| portion.reader.isolate(self.policy.isolation));
         self.watch(self.portions[first..].iter().map(|portion| portion.reader.range()).collect());
     }
 
@@ -148,7 +158,7 @@ impl<'a> Gathering<'a> {
     }
 
     /// Asks about every range whose end is unconfirmed, with one call to each primary.
-    pub fn probe(&mut self, metadata: &Metadata) {
+    pub fn probe(&mut self, metadata: &Arc<Metadata>) {
         let mut asking: BTreeMap<RangeId, Vec<usize>> = BTreeMap::new();
         for (index, Portion { reader, is_full, .. }) in self.portions.iter_mut().enumerate() {
             if !*is_full && reader.begin_probe(metadata) {
@@ -262,6 +272,12 @@ impl<'a> Gathering<'a> {
         let mut largest_next = 0;
         for ((index, span), fetched) in spans.into_iter().zip(fetched) {
             match fetched {
+                Ok(fetched) if self.policy.wants_records_only => {
+                    let fetched = fetched.records_only();
+                    self.hidden_bytes +=
+                        if fetched.batches.is_empty() && fetched.gap_end.is_some() { fetched.bytes } else { 0 };
+                    largest_next = largest_next.max(self.take(index, &span, fetched));
+                }
                 Ok(fetched) => largest_next = largest_next.max(self.take(index, &span, fetched)),
                 Err(error) => {
                     let reader = &mut self.portions[index].reader;
@@ -269,17 +285,17 @@ impl<'a> Gathering<'a> {
                 }
             }
         }
-        if self.has_records && (is_short || largest_next > self.room) {
+        if self.has_records && (is_short || largest_next > self.room) || self.hidden_bytes > MAX_HIDDEN_BYTES {
             self.room = 0;
         }
     }
 
     /// Gives a portion what fits of a fetch. Returns the likely size of the span's next batch, taken from its last one,
     /// so that the caller need not read a batch only to find that it does not fit.
-    fn take(&mut self, index: usize, span: &Span, Fetched { batches, gap_end, pause, .. }: Fetched) -> usize {
+    fn take(&mut self, index: usize, span: &Span, Fetched { batches, aborted, gap_end, pause, .. }: Fetched) -> usize {
         let portion = &mut self.portions[index];
         self.pauses.owe(pause);
-        gap_end.into_iter().for_each(|end| portion.reader.cross_gap(end));
+        portion.aborted.extend(aborted);
         if let Some(end) = gap_end.filter(|_| span.is_sifted()) {
             if portion.batches.is_empty() {
                 self.reads.unlabelled.note_gap(portion.reader.log(), portion.reader.from()..end);
@@ -303,6 +319,7 @@ impl<'a> Gathering<'a> {
             portion.reader.on_fetched(&batch);
             portion.batches.push(batch);
         }
+        gap_end.into_iter().for_each(|end| portion.reader.cross_gap(end));
         let last = portion.batches.last().filter(|_| portion.reader.next() < span.offsets().end);
         let Some(next_size) = last.map(|last| last.bytes().len()) else { return 0 };
         // Unlabelled records go a chunk at a time, so that the partitions of one consumer keep in step and share each.

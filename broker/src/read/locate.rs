@@ -3,15 +3,18 @@
 //! Invariant: a span ends at a sealed end or a commit point of its own segment. A copy may hold more than that, but
 //! those bytes may yet be lost, or are already dead (R5, R8).
 
-use rangelog_cluster::{ActiveSegment, Metadata, PartitionLog, PartitionSlice, Range, SealedSegment};
-use rangelog_peer::{HighWatermark, NodeId, SegmentRef};
-use rangelog_protocol::{ErrorKind, Offset, Result};
+use rangelog_cluster::{Metadata, PartitionLog, PartitionSlice, Range};
+use rangelog_peer::{HighWatermark, SegmentRef};
+use rangelog_protocol::{ErrorKind, Offset, Result, transaction::Isolation};
 
 use super::{
     sieve::Sieve,
     span::{Selection, Span},
 };
-use crate::horizon::Bound;
+use crate::{
+    horizon::{Bound, Tally, floor},
+    sources::{active_sources_of, sources_of},
+};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Location {
@@ -31,6 +34,8 @@ pub(super) struct Head {
     pub watermark: HighWatermark,
     /// The log's end there.
     pub end: Offset,
+    /// Its stable offset, as far as that is known.
+    pub stable: Offset,
 }
 
 impl Head {
@@ -39,23 +44,30 @@ impl Head {
         let opening = Self::at_opening(log);
         let (_, kin, active) = log.active();
         let horizon = bound.watermark.max(opening.watermark);
-        let head = match bound.tally.as_ref().filter(|(watermark, _)| *watermark > opening.watermark) {
-            Some((watermark, ends)) => {
-                Self { watermark: *watermark, end: ends.get(log.number()).unwrap_or(opening.end) }
+        let untallied =
+            |watermark, end| Self { watermark, end, stable: if horizon.is_settled { end } else { Offset(0) } };
+        let head = match bound.tally.as_ref().filter(|tally| tally.watermark.segment >= active.segment.id) {
+            Some(Tally { watermark, ends, held }) => {
+                let end = ends.get(log.number()).unwrap_or(opening.end);
+                Self { watermark: *watermark, end, stable: held.get(log.number()).unwrap_or(end).min(end) }
             }
-            None if active.partition_bases.is_some() => opening,
-            None => Self { watermark: horizon, end: horizon.commit + kin.shift },
+            None if active.partition_bases.is_some() => untallied(opening.watermark, opening.end),
+            None => untallied(horizon, horizon.commit + kin.shift),
         };
         (horizon.max(head.watermark).segment == active.segment.id).then_some(head)
     }
 
     /// Where a partition stood when the active segment was opened.
     pub fn at_opening(log: PartitionLog) -> Self {
-        let (_, kin, active) = log.active();
-        Self {
-            watermark: HighWatermark { segment: active.segment.id, commit: active.segment.base },
-            end: log.base_in(kin, active),
-        }
+        let (range, kin, active) = log.active();
+        let watermark = floor(log.metadata(), range);
+        let end = log.base_in(kin, active);
+        Self { watermark, end, stable: if watermark.is_settled { end } else { Offset(0) } }
+    }
+
+    /// How far a reader may go.
+    pub fn end_for(self, isolation: Isolation) -> Offset {
+        if isolation == Isolation::Committed { self.stable } else { self.end }
     }
 }
 
@@ -66,7 +78,7 @@ pub(super) fn locate(metadata: &Metadata, range: &Range, horizon: HighWatermark,
     // Offsets may have gaps, so a read goes on at the next segment's base.
     let first_in = |segment: SegmentRef| offset.max(segment.base);
     let span = |segment, until, sources| {
-        Location::Stored(Span { segment, from: first_in(segment), until, sources, selection: None })
+        Location::Stored(Span { segment, from: first_in(segment), until, sources, selection: None, stable: None })
     };
     if let Some(sealed) = range.sealed_with_records_from(offset) {
         return span(sealed.segment, sealed.records_end(), sources_of(metadata, sealed));
@@ -120,22 +132,12 @@ pub(super) fn span_of(
     let selection =
         Selection { topic: range.topic, partition: log.number(), from, until: end.unwrap_or(head.end), sieve };
     let from = sieve.map_or(segment.base, |sieve| Offset(from.0 - sieve.shift));
-    Ok((selection.from < selection.until).then_some(Span { segment, from, until, sources, selection: Some(selection) }))
-}
-
-/// The nodes to read a sealed segment from. Replicas with incomplete copies follow the holders, as a part may suffice.
-pub(crate) fn sources_of(metadata: &Metadata, sealed: &SealedSegment) -> Vec<NodeId> {
-    best_first(metadata, &sealed.holders, &sealed.replicas)
-}
-
-pub(super) fn active_sources_of(metadata: &Metadata, active: &ActiveSegment) -> Vec<NodeId> {
-    best_first(metadata, &[active.primary], &active.replicas)
-}
-
-/// The `likely` nodes and then the `others`, but with those believed dead last.
-fn best_first(metadata: &Metadata, likely: &[NodeId], others: &[NodeId]) -> Vec<NodeId> {
-    let mut nodes: Vec<NodeId> =
-        likely.iter().chain(others.iter().filter(|it| !likely.contains(it))).copied().collect();
-    nodes.sort_by_key(|&node| !metadata.is_alive(node));
-    nodes
+    Ok((selection.from < selection.until).then_some(Span {
+        segment,
+        from,
+        until,
+        sources,
+        selection: Some(selection),
+        stable: None,
+    }))
 }

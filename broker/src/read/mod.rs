@@ -21,12 +21,12 @@ mod sieve;
 mod span;
 mod tail;
 mod times;
+mod transactions;
 mod unlabelled;
 
 use std::{sync::Arc, time::Duration};
 
 pub use gather::{Found, Gather, Gathered, Wanted};
-pub(crate) use locate::sources_of;
 pub use memory::{Grant, ReadMemory};
 pub use partition::Run;
 pub use quiet::Quiet;
@@ -38,6 +38,7 @@ use rangelog_runtime::Runtime;
 pub use ranges::{RangeRead, Read, ReadRequest};
 pub use tail::{TailReader, Tailed};
 pub use times::SinceTime;
+pub use transactions::LogProducer;
 
 use self::{reach::CutOff, room::ReadRoom, shared_fetch::SharedFetches, unlabelled::Unlabelled};
 use crate::{horizon::Horizons, probe::Prober, retry::Retry};

@@ -8,6 +8,7 @@ use rangelog_peer::{HighWatermark, RangeId};
 use rangelog_protocol::{
     Error, ErrorKind, Offset, Result,
     elastic::{Frontier, Lineage},
+    transaction::Isolation,
 };
 use rustc_hash::FxHashMap;
 
@@ -20,20 +21,44 @@ use crate::{
 impl ReadPath {
     /// Where each of these ranges ends. Every record acknowledged before the call lies below its answer (R9).
     pub async fn end_offsets(&self, topic: &Topic, numbers: &[u32]) -> Vec<Result<Offset>> {
+        self.visible_ends(topic, numbers, Isolation::Uncommitted).await
+    }
+
+    /// As [`ReadPath::end_offsets`], for a reader with this isolation.
+    pub async fn visible_ends(&self, topic: &Topic, numbers: &[u32], isolation: Isolation) -> Vec<Result<Offset>> {
+        self.watermarks(topic, numbers).await.into_iter().map(|watermark| Ok(watermark?.end(isolation))).collect()
+    }
+
+    /// As [`ReadPath::end_offsets`], with the stable offsets. None of those is before its range's start.
+    pub async fn watermarks(&self, topic: &Topic, numbers: &[u32]) -> Vec<Result<HighWatermark>> {
         let ends = self.ends(numbers.iter().filter_map(|&number| range_id(topic, number).ok())).await;
         let metadata = self.cluster.metadata();
         let end_of = |range| ends[&range].clone().map_err(|error| in_range(error, &metadata, range));
-        numbers.iter().map(|&number| Ok(end_of(range_id(topic, number)?)?.commit)).collect()
+        let watermark = |&number: &u32| {
+            let watermark = end_of(range_id(topic, number)?)?;
+            let stable = watermark.stable.max(metadata.start_of(topic, number)).min(watermark.commit);
+            Ok(HighWatermark { stable, ..watermark })
+        };
+        numbers.iter().map(watermark).collect()
     }
 
-    /// As [`ReadPath::end_offsets`], but fails unless every end is known.
-    pub async fn ends_by_number(&self, topic: &Topic, numbers: &[u32]) -> Result<BTreeMap<u32, Offset>> {
-        numbers.iter().zip(self.end_offsets(topic, numbers).await).map(|(&number, end)| Ok((number, end?))).collect()
+    /// As [`ReadPath::visible_ends`], but fails unless every end is known.
+    pub async fn ends_by_number(
+        &self,
+        topic: &Topic,
+        numbers: &[u32],
+        isolation: Isolation,
+    ) -> Result<BTreeMap<u32, Offset>> {
+        numbers
+            .iter()
+            .zip(self.visible_ends(topic, numbers, isolation).await)
+            .map(|(&number, end)| Ok((number, end?)))
+            .collect()
     }
 
     /// The place in an elastic topic after every record that was acknowledged before the call, if `topic` is fresh.
-    pub async fn frontier_at_end(&self, topic: &Topic, lineage: &Lineage) -> Result<Frontier> {
-        self.ends_by_number(topic, &Vec::from_iter(lineage.active().map(|(number, _)| number))).await
+    pub async fn frontier_at_end(&self, topic: &Topic, lineage: &Lineage, isolation: Isolation) -> Result<Frontier> {
+        self.ends_by_number(topic, &Vec::from_iter(lineage.active().map(|(number, _)| number)), isolation).await
     }
 
     /// The place in an elastic topic before each key's first record with `timestamp` or a later one.

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_peer::RangeId;
-use rangelog_protocol::{Error, Offset, Result, batch::Batch};
+use rangelog_protocol::{Error, Offset, Result, batch::Batch, transaction::Isolation};
 use rangelog_runtime::Sabotage;
 use tokio::time::Instant;
 
@@ -27,6 +27,8 @@ pub struct ReadRequest {
     pub positions: Vec<(u32, Offset)>,
     /// The reader's [passes](Metadata::passes), if it must not miss a tombstone (C4).
     pub passes: Option<u64>,
+    /// Which records are wanted.
+    pub isolation: Isolation,
     /// How much to return. One batch is returned even if it is larger.
     pub max_bytes: usize,
     /// How long to wait for a record when there is none.
@@ -49,14 +51,16 @@ pub struct RangeRead {
     pub batches: Vec<Batch>,
     /// Where to go on.
     pub next: Offset,
-    /// No record at or after `next` had been acknowledged when the request arrived.
+    /// No record at or after `next` had been acknowledged when the request arrived, but for those that wait for a transaction.
     pub at_end: bool,
+    /// It is at the end only because a transaction is open.
+    pub is_held: bool,
 }
 
 impl ReadPath {
     /// Reads from any number of a topic's ranges.
     pub async fn read(&self, request: ReadRequest) -> Result<Read> {
-        let ReadRequest { mut topic, positions, passes, max_bytes, wait } = request;
+        let ReadRequest { mut topic, positions, passes, isolation, max_bytes, wait } = request;
         if positions.iter().any(|&(number, _)| number >= topic.ranges.made()) {
             // The range may have been added through another node a moment ago.
             topic = self.cluster.refresh().await?.topic_by_id(topic.id).ok_or_else(deleted)?.clone();
@@ -65,14 +69,21 @@ impl ReadPath {
         let portions = positions.into_iter().map(portion).collect::<Result<Vec<_>>>()?;
         let wait = wait.min(MAX_WAIT);
         let is_watching = !wait.is_zero();
-        let policy = Policy { max_bytes, is_watching, is_internal: topic.is_internal(), patience: wait.max(PATIENCE) };
+        let policy = Policy {
+            max_bytes,
+            isolation,
+            wants_records_only: true,
+            is_watching,
+            is_internal: topic.is_internal(),
+            patience: wait.max(PATIENCE),
+        };
         let mut gathering = Gathering::new(self, policy);
         gathering.add(portions);
         self.read_until_due(&mut gathering, &topic, wait).await?;
         self.answer(gathering.portions, &topic, is_watching).await
     }
 
-    /// Reads from one range, and does not wait for records.
+    /// Reads committed records from one range, and does not wait for records.
     pub async fn read_range(
         &self,
         topic: &Arc<Topic>,
@@ -81,7 +92,14 @@ impl ReadPath {
         max_bytes: usize,
     ) -> Result<RangeRead> {
         let positions = vec![(number, from)];
-        let request = ReadRequest { topic: topic.clone(), positions, passes: None, max_bytes, wait: Duration::ZERO };
+        let request = ReadRequest {
+            topic: topic.clone(),
+            positions,
+            passes: None,
+            isolation: Isolation::Committed,
+            max_bytes,
+            wait: Duration::ZERO,
+        };
         self.read(request).await?.ranges.swap_remove(0)
     }
 
@@ -153,7 +171,11 @@ impl ReadPath {
             let is_excused = !batches.is_empty() || (has_records && reader.has_setback());
             match reader.error().filter(|_| !is_excused) {
                 Some(error) => Err(self.explained(error, &metadata, &reader)),
-                None => Ok(RangeRead { batches, next: reader.next(), at_end: vouches && reader.is_at_end() }),
+                None => {
+                    let at_end = vouches && reader.is_at_end();
+                    let is_held = at_end && reader.confirmed().is_some_and(|end| reader.next() < end.commit);
+                    Ok(RangeRead { batches, next: reader.next(), at_end, is_held })
+                }
             }
         });
         Ok(Read { ranges: ranges.collect(), topic })

@@ -18,9 +18,9 @@ use super::{
 
 type SharedFetch = Shared<oneshot::Receiver<Result<Arc<Fetched>>>>;
 
-/// The fetches under way, by where they begin and by the magnitude of their size.
+/// The fetches under way, by where they begin, the magnitude of their size, and whether they keep to a stable offset.
 #[derive(Default)]
-pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32), SharedFetch>>);
+pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32, bool), SharedFetch>>);
 
 impl ReadPath {
     /// As [`ReadPath::fetch`]. The fetch is a task, so that a tail reader that stalls
@@ -31,7 +31,7 @@ impl ReadPath {
         max_bytes: usize,
     ) -> impl Future<Output = Result<Arc<Fetched>>> + use<> {
         let magnitude = max_bytes.max(1).ilog2();
-        let key = (span.segment.id, span.from, magnitude);
+        let key = (span.segment.id, span.from, magnitude, span.stable.is_some());
         let mut fetches = self.shared_fetches.0.lock();
         let fetched = fetches.entry(key).or_insert_with(|| {
             let reads = self.clone();
@@ -42,7 +42,7 @@ impl ReadPath {
                     tokio::time::sleep(pause).await;
                 }
                 reads.shared_fetches.0.lock().remove(&key);
-                _ = reply.send(fetched.map(Arc::new));
+                _ = reply.send(fetched.map(|fetched| Arc::new(fetched.records_only())));
             });
             fetched.shared()
         });

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_peer::{HighWatermark, RangeId};
-use rangelog_protocol::{Offset, Result, batch::Batch};
+use rangelog_protocol::{Offset, Result, batch::Batch, transaction::Isolation};
 use rangelog_runtime::Backoff;
 use tokio::time::sleep;
 
@@ -39,6 +39,7 @@ pub struct TailReader {
     /// Counts seeks, so that work which was begun before a range's last one is dropped.
     seeks: u64,
     passes: Option<u64>,
+    isolation: Isolation,
 }
 
 /// What a range has next.
@@ -52,6 +53,8 @@ pub struct Tailed {
 
 struct Tail {
     reader: LogReader,
+    /// The end of a gap that follows the last batches. It is told by itself, as any other.
+    gap_end: Option<Offset>,
     /// The value of `seeks` at this range's last seek. Work that was begun at a lower value is dropped.
     since: u64,
     is_fetching: bool,
@@ -68,7 +71,7 @@ enum Done {
 
 impl TailReader {
     /// A reader with no ranges yet.
-    pub fn new(reads: &Arc<ReadPath>) -> Self {
+    pub fn new(reads: &Arc<ReadPath>, isolation: Isolation) -> Self {
         Self {
             reads: reads.clone(),
             tails: BTreeMap::new(),
@@ -78,6 +81,7 @@ impl TailReader {
             fetches: 0,
             seeks: 0,
             passes: None,
+            isolation,
         }
     }
 
@@ -91,8 +95,11 @@ impl TailReader {
     pub fn seek(&mut self, range: RangeId, next: Offset) {
         self.seeks += 1;
         let moved = self.tails.get(&range).map(|tail| tail.reader.moved_to(next));
+        let mut reader = moved.unwrap_or_else(|| LogReader::of_range(range, next)).with_passes(self.passes);
+        reader.isolate(self.isolation);
         let tail = Tail {
-            reader: moved.unwrap_or_else(|| LogReader::of_range(range, next)).with_passes(self.passes),
+            reader,
+            gap_end: None,
             since: self.seeks,
             is_fetching: false,
             is_backing_off: false,
@@ -156,6 +163,7 @@ impl TailReader {
         for (&range, tail) in self.tails.iter_mut().filter(|(_, tail)| !tail.is_fetching) {
             let reader = &mut tail.reader;
             let before = reader.next();
+            reader.cross_gap(tail.gap_end.take().unwrap_or(before));
             let step = reader.step(&metadata, &self.reads.horizons.bound(range));
             if reader.next() > before {
                 return Some((range, Ok(Tailed { batches: Vec::new(), next: reader.next() })));
@@ -236,10 +244,11 @@ impl Tail {
         let fetched =
             fetched.map_err(|error| self.reader.on_failed(error.context(format_args!("offset {at}")))).ok()?;
         self.backoff = RETRY;
-        match fetched.gap_end {
-            Some(end) => self.reader.cross_gap(end),
-            None => self.reader.on_fetched(fetched.batches.last()?),
+        match fetched.batches.last() {
+            Some(last) => self.reader.on_fetched(last),
+            None => self.reader.cross_gap(fetched.gap_end?),
         }
+        self.gap_end = fetched.gap_end;
         Some(Tailed { batches: fetched.batches.clone(), next: self.reader.next() })
     }
 }

@@ -175,7 +175,8 @@ impl ReadPath {
         let reads = &self;
         let search = move |SeekTimeRequest { segment, from, until, timestamp, .. }| async move {
             let [from, until] = [from, until].map(Offset);
-            let span = Span { segment: named(segment)?, from, until, sources: Vec::new(), selection: None };
+            let span =
+                Span { segment: named(segment)?, from, until, sources: Vec::new(), selection: None, stable: None };
             reads.search_span(&span, timestamp).await
         };
         let found = stream::iter(request.searches).map(search).buffered(SEARCHES_AT_ONCE).map(|hit| match hit {
@@ -189,7 +190,8 @@ impl ReadPath {
     async fn search_span(&self, span: &Span, time: i64) -> Result<Hit> {
         let Span { segment, mut from, until, ref sources, .. } = *span;
         while let Some(base) = self.replica.seek_time(segment, from, until, time, sources).await? {
-            let candidate = Span { segment, from: base.max(from), until, sources: sources.clone(), selection: None };
+            let candidate =
+                Span { segment, from: base.max(from), until, sources: sources.clone(), selection: None, stable: None };
             let Fetched { batches, gap_end, .. } = self.fetch(&candidate, 1).await?;
             let work = batches.clone();
             let hit = self.memory.decode(&batches, move || first_since(work, from, time)).await?;

@@ -25,7 +25,7 @@ const TICK: Duration = Duration::from_secs(1);
 const MOMENT: Duration = Duration::from_millis(10);
 const CONFIG: ReconcileConfig = ReconcileConfig { interval: TICK, batch: 4, probe_timeout: Duration::from_millis(250) };
 /// What a healthy primary answers for every range.
-const NEWS: HighWatermark = HighWatermark { segment: SegmentId(1 << 40), commit: Offset(7) };
+const NEWS: HighWatermark = HighWatermark::plain(SegmentId(1 << 40), Offset(7));
 
 #[derive(Clone, Copy, PartialEq)]
 enum Conduct {
@@ -202,8 +202,10 @@ async fn a_seal_in_the_metadata_advances_the_horizon_without_a_probe() {
 }
 
 fn watermark() -> impl Strategy<Value = HighWatermark> {
-    (100..104u64, 0..50u64)
-        .prop_map(|(segment, commit)| HighWatermark { segment: SegmentId(segment), commit: Offset(commit) })
+    (100..104u64, 0..50u64, 0..3u64).prop_map(|(segment, commit, held)| HighWatermark {
+        stable: Offset(commit.saturating_sub(held)),
+        ..HighWatermark::plain(SegmentId(segment), Offset(commit))
+    })
 }
 
 proptest! {
@@ -220,7 +222,9 @@ proptest! {
             let (rig, ranges) = Rig::start(CONFIG, &[B], conduct).await;
             for heard in 1..=answers.len() {
                 sleep(TICK).await;
-                assert_eq!(rig.horizons.get(ranges[0]), answers[..heard].iter().max().copied());
+                let horizon = rig.horizons.get(ranges[0]).unwrap();
+                assert_eq!(Some(horizon.point()), answers[..heard].iter().map(|it| it.point()).max());
+                assert_eq!(Some(horizon.stable), answers[..heard].iter().map(|it| it.stable).max());
             }
         });
     }

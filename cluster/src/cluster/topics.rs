@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use rangelog_peer::messages::control::{self as wire, command::Kind};
-use rangelog_protocol::{ErrorKind, Result, topic::check_name};
+use rangelog_protocol::{ErrorKind, Result, TopicId, topic::check_name};
 
 use super::Cluster;
 use crate::{
     NewTopic, Topic, TopicChange,
-    metadata::{INTERNAL_TOPIC, check_first_width, check_settings, to_settings},
+    metadata::{InternalTopic, check_first_width, check_settings, command, to_settings},
 };
 
 impl Cluster {
@@ -22,17 +22,17 @@ impl Cluster {
         self.changed_topic(&spec.name)
     }
 
-    /// The internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
-    pub async fn create_internal_topic(&self, ranges: u32) -> Result<Arc<Topic>> {
-        // Records that group coordinators trim are freed a segment at a time, so the segments are small.
+    /// An internal topic, which is created with this many ranges unless it exists. It keeps its records for ever.
+    pub async fn create_internal_topic(&self, which: InternalTopic, ranges: u32) -> Result<Arc<Topic>> {
+        // Records that coordinators trim are freed a segment at a time, so the segments are small.
         let settings = [("retention.ms", "-1"), ("segment.bytes", "32MiB")].map(|(k, v)| (k.to_owned(), v.to_owned()));
         let settings = to_settings(&settings.into());
-        let create = wire::CreateTopic { name: INTERNAL_TOPIC.to_owned(), ranges, settings, ..Default::default() };
+        let create = wire::CreateTopic { name: which.name().to_owned(), ranges, settings, ..Default::default() };
         let metadata = match self.propose_once(Kind::CreateTopic(create)).await {
             Err(error) if error.kind() == ErrorKind::TopicExists => self.refresh().await?,
             created => created.map(|()| self.metadata())?,
         };
-        let topic = metadata.internal_topic().cloned();
+        let topic = metadata.internal_topic(which).cloned();
         topic.ok_or_else(|| ErrorKind::Unavailable.error("its creation is not applied yet"))
     }
 
@@ -43,6 +43,11 @@ impl Cluster {
         check_settings(&alter.settings)?;
         self.propose_once(Kind::AlterTopic(alter)).await?;
         self.changed_topic(name)
+    }
+
+    /// Sets [`Topic::has_transactions`]. No transaction may write to the topic before this has returned.
+    pub async fn admit_transactions(&self, topic: TopicId) -> Result<()> {
+        self.context.propose(vec![command(Kind::AdmitTransactions(topic.0))]).await
     }
 
     /// Deletes a topic and its records.

@@ -12,7 +12,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::Offset;
 
-use crate::{Metadata, Range, context::Context};
+use crate::{InternalTopic, Metadata, Range, context::Context};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -34,7 +34,8 @@ pub(super) async fn owed_from(context: &Context, metadata: &Metadata, ranges: &[
 }
 
 async fn ask(context: &Context, metadata: &Metadata, home: u32, ranges: &[&Range]) -> Option<Vec<u64>> {
-    let coordinator = metadata.range_of(metadata.internal_topic()?, home)?.active.as_ref()?.primary;
+    let coordinator =
+        metadata.range_of(metadata.internal_topic(InternalTopic::Groups)?, home)?.active.as_ref()?.primary;
     let ranges = ranges.iter().map(|range| OwedRange { topic: range.topic.0, range: range.number }).collect();
     let reply = context.peers.call(coordinator, &OwedRequest { home, ranges }, ANSWER_TIMEOUT).await;
     reply.ok().map(|reply| reply.offsets)

@@ -1,8 +1,8 @@
-//! The internal topic, in which consumer groups are kept.
+//! The internal topics, in which consumer groups and transactions are kept.
 //!
-//! Invariant: no client can reach it by name. Its name is one that `check_name` refuses, and the lookups by name leave
+//! Invariant: no client can reach one by name. Its name is one that `check_name` refuses, and the lookups by name leave
 //! it out. However the cluster and its topics change, it has as many replicas as the most replicated topic, up to five,
-//! and no fewer than a new topic would get. So groups work wherever their topics do.
+//! and no fewer than a new topic would get. So groups and transactions work wherever their topics do.
 
 use std::sync::Arc;
 
@@ -10,7 +10,30 @@ use rangelog_protocol::{FormatLevel, TopicId};
 
 use super::{MAX_VOTERS, Metadata, Topic, model::MAX_REPLICAS};
 
-pub(crate) const INTERNAL_TOPIC: &str = "#groups";
+/// A topic that the cluster keeps for itself. Each is created when it is first needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InternalTopic {
+    /// The state of groups and queues.
+    Groups,
+    /// The state of transactional producers.
+    Transactions,
+}
+
+impl InternalTopic {
+    /// Its name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Groups => "#groups",
+            Self::Transactions => "#transactions",
+        }
+    }
+
+    const ALL: [Self; 2] = [Self::Groups, Self::Transactions];
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|it| it.name() == name)
+    }
+}
 
 /// How many of the users' topics have each number of replicas, so that no command need look at them all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,16 +53,21 @@ impl ReplicaCounts {
 }
 
 impl Topic {
-    /// Whether this is the topic of the groups, which must be refused to a client that names it by id.
+    /// Whether this is an internal topic, which must be refused to a client that names it by id.
     pub fn is_internal(&self) -> bool {
-        self.name == INTERNAL_TOPIC
+        InternalTopic::named(&self.name).is_some()
     }
 }
 
 impl Metadata {
-    /// The topic of the groups, once any group has been used.
-    pub fn internal_topic(&self) -> Option<&Arc<Topic>> {
-        self.topics.get(self.names.get(INTERNAL_TOPIC)?)
+    /// An internal topic, once it has been used.
+    pub fn internal_topic(&self, which: InternalTopic) -> Option<&Arc<Topic>> {
+        self.topics.get(self.names.get(which.name())?)
+    }
+
+    /// The internal topics that have been used.
+    pub fn internal_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        InternalTopic::ALL.into_iter().filter_map(|which| self.internal_topic(which))
     }
 
     /// Every topic so far has a lower id.
@@ -56,12 +84,11 @@ impl Metadata {
         self.default_replicas().max(wanted as u32)
     }
 
-    /// Updates the internal topic's replica count after a change of members or topics.
-    pub(super) fn fit_internal_topic(&mut self) {
-        let Some(topic) = self.internal_topic() else { return };
+    /// Updates the internal topics' replica count after a change of members or topics.
+    pub(super) fn fit_internal_topics(&mut self) {
         let replicas = self.internal_replicas();
-        if topic.replicas != replicas {
-            self.topics.insert(topic.id, Arc::new(Topic { replicas, ..Topic::clone(topic) }));
+        for topic in Vec::from_iter(self.internal_topics().filter(|it| it.replicas != replicas).cloned()) {
+            self.topics.insert(topic.id, Arc::new(Topic { replicas, ..Topic::clone(&topic) }));
         }
     }
 }
@@ -83,14 +110,14 @@ mod tests {
     fn cluster(members: u32, level: FormatLevel) -> Metadata {
         let founders = (1..=members).map(|label| card(label, 1, level)).collect();
         let mut metadata = Metadata::founded(&Charter { cluster: 1, founders });
-        let groups = CreateTopic { name: INTERNAL_TOPIC.to_owned(), ranges: 1, ..CreateTopic::default() };
+        let groups = CreateTopic { name: InternalTopic::Groups.name().to_owned(), ranges: 1, ..CreateTopic::default() };
         commit(&mut metadata, command(Kind::CreateTopic(groups))).unwrap();
         metadata
     }
 
     fn replicas_after(metadata: &mut Metadata, change: Command) -> u32 {
         commit(metadata, change).unwrap();
-        metadata.internal_topic().unwrap().replicas
+        metadata.internal_topic(InternalTopic::Groups).unwrap().replicas
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use rangelog_peer::messages::control::{Command, RangeCommand, command::Kind, range_command::Change};
 use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 
-use super::{Metadata, settings::level_of_settings, users::level_of_user};
+use super::{InternalTopic, Metadata, settings::level_of_settings, users::level_of_user};
 
 impl Metadata {
     /// The newest level whose formats may be written, and whose features may be offered.
@@ -45,7 +45,8 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
         Some(Kind::Range(RangeCommand { change: Some(change), .. })) => level_of_change(change),
         Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_)) => FormatLevel::TWO,
         Some(Kind::User(change)) => level_of_user(change),
-        Some(Kind::Reassign(_) | Kind::SetThrottles(_)) => FormatLevel::TWO,
+        Some(Kind::Reassign(_) | Kind::SetThrottles(_) | Kind::AdmitTransactions(_)) => FormatLevel::TWO,
+        Some(Kind::CreateTopic(create)) if create.name == InternalTopic::Transactions.name() => FormatLevel::TWO,
         Some(Kind::CreateTopic(create)) if !create.assignments.is_empty() => FormatLevel::TWO,
         Some(Kind::AlterTopic(alter)) if !alter.assignments.is_empty() => FormatLevel::TWO,
         Some(Kind::CreateTopic(create)) => level_of_settings(&create.settings),

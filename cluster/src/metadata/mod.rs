@@ -40,7 +40,7 @@ use std::{collections::BTreeSet, sync::Arc};
 pub use builder::MetadataBuilder;
 pub use cleaning::{Cleaning, Purge, Tombstones};
 use imbl::{OrdMap, OrdSet, Vector, ordmap::DiffItem};
-pub(crate) use internal::INTERNAL_TOPIC;
+pub use internal::InternalTopic;
 pub(crate) use model::FormerMember;
 pub use model::{ActiveSegment, Assignment, Load, Member, Range, Topic};
 pub use numbering::Ranges;
@@ -125,7 +125,7 @@ impl Metadata {
         self.topics.get(&id)
     }
 
-    /// Every topic but the internal one, by name.
+    /// Every topic but the internal ones, by name.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.names.values().map(|id| &self.topics[id]).filter(|topic| !topic.is_internal())
     }
@@ -275,10 +275,11 @@ impl Metadata {
             Kind::User(change) => self.change_user(change)?,
             Kind::Abandon(abandon) => self.abandon(abandon),
             Kind::Tick(tick) => self.tick(tick),
+            Kind::AdmitTransactions(topic) => self.admit_transactions(TopicId(*topic)),
             Kind::AddQueueHome(home) => self.add_queue_home(home),
             Kind::AlterQuota(change) => self.quotas.alter(&change.try_into()?)?,
         }
-        self.fit_internal_topic();
+        self.fit_internal_topics();
         if once {
             self.requests.push_back(command.request);
             if self.requests.len() > REQUESTS_KEPT {

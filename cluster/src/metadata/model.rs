@@ -88,6 +88,9 @@ pub struct Topic {
     pub settings: TopicSettings,
     /// The settings that were given, as they were given.
     pub overrides: BTreeMap<String, String>,
+    /// Set before a transaction first writes to it. Until then its stable offsets are its commit points, and nobody has
+    /// to read a producer table to know that.
+    pub has_transactions: bool,
 }
 
 impl Topic {

@@ -55,6 +55,11 @@ impl<'a> PartitionLog<'a> {
         self.number
     }
 
+    /// The snapshot that it is of.
+    pub fn metadata(self) -> &'a Metadata {
+        self.metadata
+    }
+
     /// All the partitions of its topic.
     pub fn partitions(self) -> Partitions {
         self.topic.settings.elasticity.partitions

@@ -6,7 +6,7 @@
 use rangelog_peer::messages::control::QueueHome;
 use rangelog_protocol::TopicId;
 
-use super::Metadata;
+use super::{InternalTopic, Metadata};
 
 impl Metadata {
     /// The ranges of the internal topic that hold, or once held, a queue that reads `topic`.
@@ -15,7 +15,8 @@ impl Metadata {
     }
 
     pub(super) fn add_queue_home(&mut self, &QueueHome { topic, home }: &QueueHome) {
-        let is_home = self.internal_topic().is_some_and(|internal| internal.ranges.get(home).is_some());
+        let is_home =
+            self.internal_topic(InternalTopic::Groups).is_some_and(|internal| internal.ranges.get(home).is_some());
         if is_home && self.topics.contains_key(&TopicId(topic)) {
             self.queue_homes.insert((TopicId(topic), home));
         }

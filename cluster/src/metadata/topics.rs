@@ -15,7 +15,7 @@ use rangelog_protocol::{
 };
 
 use super::{
-    INTERNAL_TOPIC, Metadata, Range, Ranges, Segments, Topic,
+    InternalTopic, Metadata, Range, Ranges, Segments, Topic,
     assignments::check_partitioned,
     model::{MAX_RANGES_PER_TOPIC, MAX_REPLICAS},
     ranges::replan,
@@ -38,9 +38,15 @@ impl Metadata {
         DEFAULT_REPLICAS.min(self.staying() as u32)
     }
 
+    /// See [`Topic::has_transactions`].
+    pub fn has_transactions(&self, range: &Range) -> bool {
+        self.topic_by_id(range.topic).is_some_and(|topic| topic.has_transactions)
+    }
+
     /// What creating a topic would add, or why it is refused.
     pub(crate) fn check_create(&self, create: &CreateTopic) -> Result<Growth> {
-        if create.name != INTERNAL_TOPIC {
+        let is_internal = InternalTopic::named(&create.name).is_some();
+        if !is_internal {
             check_name(&create.name)?;
         }
         let (overrides, _) = settings_with(implied_settings(create), &create.settings)?;
@@ -51,7 +57,7 @@ impl Metadata {
         if self.topics.len() >= MAX_TOPICS {
             return Err(ErrorKind::Conflict.error(format!("a cluster has at most {MAX_TOPICS} topics; delete some")));
         }
-        let default = if create.name == INTERNAL_TOPIC { self.internal_replicas() } else { self.default_replicas() };
+        let default = if is_internal { self.internal_replicas() } else { self.default_replicas() };
         let replicas = create.replicas.unwrap_or(default);
         self.check_replicas(replicas)?;
         check_quorum(&overrides, replicas, self.format_level)?;
@@ -108,7 +114,8 @@ impl Metadata {
         self.names.insert(name.clone(), id);
         let ranges = Ranges::default();
         let lineage = create.elastic.then(|| Arc::new(Lineage::new(create.ranges)));
-        let topic = Topic { id, name, replicas: growth.replicas, ranges, lineage, settings, overrides };
+        let replicas = growth.replicas;
+        let topic = Topic { id, name, replicas, ranges, lineage, settings, overrides, has_transactions: false };
         self.store_topic(topic, &create.placements, &create.starts);
         for range in self.topics[&id].clone().ranges.ids() {
             self.label_first_segment(range, &PartitionOffsets::default());
@@ -133,6 +140,12 @@ impl Metadata {
         self.store_topic(topic, &alter.placements, &[]);
         self.assign_new_ranges(id, &alter.assignments);
         Ok(())
+    }
+
+    pub(super) fn admit_transactions(&mut self, id: TopicId) {
+        if let Some(topic) = self.topics.get_mut(&id).filter(|topic| !topic.has_transactions) {
+            Arc::make_mut(topic).has_transactions = true;
+        }
     }
 
     pub(super) fn delete_topic(&mut self, name: &str) -> Result<()> {

@@ -95,7 +95,7 @@ pub fn start(runtime: &Runtime, peers: &Peers, cluster: &Cluster, shared: &Arc<M
         let copies = copies.lock();
         let asked = metadata.ranges().filter(|range| probe.ranges.contains(&range.id.0));
         let segments = asked.filter_map(|range| Some(range.active.as_ref()?.segment));
-        let watermark = |at: SegmentRef| (at.range, HighWatermark { segment: at.id, commit: copies.end(me, at).0 });
+        let watermark = |at: SegmentRef| (at.range, HighWatermark::plain(at.id, copies.end(me, at).0));
         ready(Ok(segments.map(watermark).collect()))
     });
     runtime.spawn("stand-in", follow(cluster.clone(), shared.clone()));

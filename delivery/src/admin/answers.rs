@@ -72,6 +72,7 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
             partitions::remove(cx, TopicId(first.topic));
         }
         for &GroupOffset { topic, range, offset } in &request.positions {
+            cx.overrule_pending(TopicId(topic), range);
             cx.set_position(TopicId(topic), range, Offset(offset));
             kind.on_reset(cx, TopicId(topic), range);
         }

@@ -56,7 +56,7 @@ impl Delivery {
     pub async fn stored_positions(&self, group: &str, topic: &str) -> Result<Vec<StoredPosition>> {
         let topic = self.0.topics.get(topic).await?.id;
         let request = ClassicPositionsRequest { group: group.to_owned(), all: true, ranges: Vec::new() };
-        let positions = self.classic_positions(request).await?.into_iter().filter(|it| it.topic == topic.0);
+        let positions = self.classic_positions(request).await?.positions.into_iter().filter(|it| it.topic == topic.0);
         let stored = positions.filter_map(|ClassicPosition { range, offset, metadata, leader_epoch, .. }| {
             let partition = partition_of(range);
             let number = partition.unwrap_or(range);

@@ -4,12 +4,13 @@
 //! A request fails with `UnknownGroup`, or is given that verdict, when there is no such group.
 
 use futures::future::try_join_all;
+use rangelog_cluster::InternalTopic;
 use rangelog_peer::{
     NodeId,
     messages::{
         Call, ClassicChangeReply, ClassicCommitRequest, ClassicDescribeRequest, ClassicDescription,
         ClassicHeartbeatReply, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest, ClassicLeaveReply,
-        ClassicLeaveRequest, ClassicListRequest, ClassicPosition, ClassicPositionsRequest, ClassicRemoveRequest,
+        ClassicLeaveRequest, ClassicListRequest, ClassicPositionsReply, ClassicPositionsRequest, ClassicRemoveRequest,
         ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
     },
 };
@@ -24,7 +25,7 @@ const MAX_REQUEST_BYTES: usize = 16 << 20;
 impl Delivery {
     /// Creates the internal topic, if need be, so that [`Delivery::coordinator_of`] has an answer.
     pub async fn prepare_groups(&self) -> Result<()> {
-        self.internal_topic(true).await.map(drop)
+        self.internal_topic(InternalTopic::Groups, true).await.map(drop)
     }
 
     /// Joins a group, and waits for its next generation.
@@ -71,8 +72,8 @@ impl Delivery {
     }
 
     /// The positions of a group of any kind, by topic and range.
-    pub async fn classic_positions(&self, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>> {
-        Ok(self.ask(&request.group, &request, Route::READ).await?.positions)
+    pub async fn classic_positions(&self, request: ClassicPositionsRequest) -> Result<ClassicPositionsReply> {
+        self.ask(&request.group, &request, Route::READ).await
     }
 
     /// A consumer group of either kind.
@@ -85,7 +86,9 @@ impl Delivery {
         let homes = self.homes().await?;
         let metadata = self.0.cluster.metadata();
         let homes =
-            Vec::from_iter(homes.filter(|&home| is_wanted(coordinator_at(&metadata, home).map(|(node, _)| node))));
+            Vec::from_iter(homes.filter(|&home| {
+                is_wanted(coordinator_at(&metadata, InternalTopic::Groups, home).map(|(node, _)| node))
+            }));
         let list = |home| async move { self.forward_to(home, &ClassicListRequest { home }, Route::READ).await };
         Ok(try_join_all(homes.into_iter().map(list)).await?.into_iter().flat_map(|reply| reply.groups).collect())
     }

@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 
 use rangelog_peer::messages::{
     ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest,
-    ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict,
+    ClassicRange, ClassicRemoveRequest, ClassicVerdict as Verdict, PendingIn,
 };
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
+use rangelog_runtime::Sabotage;
 
 use super::{Classic, act, has_room, rebalancer::Sender, verdict_of};
 use crate::{
     Delivery, GroupKind,
     coordinator::{Context, Kind},
     partitions,
+    pending::{self, TRANSACTION_BYTES},
     table::{Commit, POSITION_BYTES, Table},
 };
 
@@ -20,18 +22,28 @@ use crate::{
 type Refused = BTreeSet<u64>;
 
 pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) -> Result<ClassicChangeReply> {
-    let ClassicCommitRequest { group, member, instance, generation, positions } = request;
+    let ClassicCommitRequest { group, member, instance, generation, positions, pending_in } = request;
     let group = delivery.0.coordinator.group(&group).await?;
     let outcome = act(&group, generation < 0, |classic, cx| {
         let sender = Sender { member: &member, instance: instance.as_deref(), generation };
-        classic.rebalancer.allow_commit(cx.now, sender)?;
-        let refused = write(cx, positions)?;
+        let refused = match pending_in {
+            None => classic.rebalancer.allow_commit(cx.now, sender).and_then(|()| write(cx, positions)).map(Ok)?,
+            Some(pending_in) => {
+                if !cx.runtime.sabotaged(Sabotage::AcceptOldGeneration) {
+                    classic.rebalancer.allow_pending(sender)?;
+                }
+                write_pending(cx, pending_in, positions)?
+            }
+        };
         // `settle` looks at every member, and after a commit it has work only in a group that has none.
         if !classic.is_busy() {
             classic.settle(cx);
         }
         Ok(refused)
     });
+    // A transaction's refusal is an error, where the group's own is a verdict.
+    let outcome =
+        outcome.and_then(|verdict| verdict.map_or_else(|verdict| Ok(Err(verdict)), |written| written.map(Ok)));
     group.answer(outcome).await.map(reply)
 }
 
@@ -48,6 +60,7 @@ fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, V
     let mut deleted = Refused::new();
     let mut removed = Vec::new();
     for ClassicPosition { topic, range, offset, metadata, leader_epoch } in positions {
+        cx.overrule_pending(TopicId(topic), range);
         match offset {
             _ if cx.is_deleted(TopicId(topic)) => _ = deleted.insert(topic),
             Some(offset) => cx.set_commit(TopicId(topic), range, &Commit { offset, metadata, leader_epoch }),
@@ -56,6 +69,30 @@ fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, V
     }
     forget(cx, &removed);
     Ok(deleted)
+}
+
+fn write_pending(
+    cx: &mut Context,
+    pending_in: PendingIn,
+    positions: Vec<ClassicPosition>,
+) -> Result<Result<Refused>, Verdict> {
+    let size = |position: &ClassicPosition| POSITION_BYTES + position.metadata.as_ref().map_or(0, String::len);
+    if !has_room(cx, TRANSACTION_BYTES + positions.iter().map(size).sum::<usize>()) {
+        return Err(Verdict::Full);
+    }
+    let (producer, transaction) = pending::parts_of(pending_in);
+    Ok(cx.open_transaction(producer, &transaction).map(|()| {
+        let (deleted, kept): (Vec<_>, Vec<_>) = positions.into_iter().partition(|it| cx.is_deleted(TopicId(it.topic)));
+        for ClassicPosition { topic, range, offset, metadata, leader_epoch } in kept {
+            cx.set_pending(
+                producer,
+                TopicId(topic),
+                range,
+                &Commit { offset: offset.unwrap_or(-1), metadata, leader_epoch },
+            );
+        }
+        deleted.into_iter().map(|position| position.topic).collect()
+    }))
 }
 
 pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) -> Result<ClassicChangeReply> {
@@ -108,7 +145,7 @@ pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -
     let group = delivery.0.coordinator.group(&request.group).await?;
     let wanted = BTreeSet::from_iter(request.ranges.iter().map(|it| (TopicId(it.topic), it.range)));
     let metadata = delivery.0.cluster.metadata();
-    let positions = group.inspect(|table, _| {
+    let positions_in = |table: &Table| {
         if request.all {
             // An idle group is not visited as its topics change, so it may not have moved on from a removed range yet.
             let successors = table.topics().filter_map(|topic| metadata.topic_by_id(topic)).flat_map(|topic| {
@@ -120,10 +157,15 @@ pub(super) async fn read(delivery: Delivery, request: ClassicPositionsRequest) -
             all.sort_by_key(|position| (position.topic, position.range));
             return all;
         }
-        let found = wanted.into_iter().filter_map(|(topic, range)| Some((topic, range, table.commit(topic, range)?)));
+        let found = wanted.iter().filter_map(|&(topic, range)| Some((topic, range, table.commit(topic, range)?)));
         found.map(to_wire).collect()
+    };
+    let reply = group.inspect(|table, _| {
+        let pending = table.pending_ranges().map(|(topic, range)| ClassicRange { topic: topic.0, range });
+        ClassicPositionsReply { positions: positions_in(table), pending: pending.collect() }
     });
-    Ok(ClassicPositionsReply { positions: group.answer(positions).await? })
+    pending::check_overdue(&delivery, &group);
+    group.answer(reply).await
 }
 
 fn to_wire((topic, range, Commit { offset, metadata, leader_epoch }): (TopicId, u32, Commit)) -> ClassicPosition {

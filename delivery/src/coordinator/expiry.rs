@@ -12,7 +12,7 @@ use std::{
 
 use rangelog_broker::ReadPath;
 use rangelog_cluster::{Cluster, Metadata, Topic};
-use rangelog_protocol::{Offset, Result, TopicId};
+use rangelog_protocol::{Offset, Result, TopicId, transaction::Isolation};
 
 use super::{changelog::Tables, epoch::Epoch};
 use crate::{
@@ -22,8 +22,7 @@ use crate::{
 
 /// Kafka's `offsets.retention.minutes`.
 const MIN_IDLE: Duration = Duration::from_secs(7 * 86_400);
-/// How long a group with neither members nor positions is still listed. Clients with made-up names leave many.
-const EMPTY_GROUP_RETENTION: Duration = Duration::from_secs(600);
+
 /// How far the cluster's clock advances between two looks at all the groups of a range.
 const INTERVAL_MS: i64 = 60_000;
 /// How much too early a stored idle time can be. It is rounded down to a minute, and the clock may lag by one.
@@ -47,6 +46,7 @@ pub(super) async fn run(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<Infallib
 async fn expire_all(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<()> {
     let mut after = Arc::default();
     let mut ends = Ends::new();
+    let empty_retention = epoch.kinds.empty_retention();
     loop {
         let mut overdue = Vec::new();
         let mut unasked = Vec::new();
@@ -55,7 +55,7 @@ async fn expire_all(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<()> {
             if table.idle_since_ms().is_none() {
                 // It is in use, or it came to rest before the upgrade, and its idle time starts now.
                 shard.start_idle_time(env, name);
-            } else if is_overdue(&table, env.metadata) {
+            } else if is_overdue(&table, env.metadata, empty_retention) {
                 unasked.extend(table.topics().filter(|topic| !ends.contains_key(topic)));
                 overdue.push(name.clone());
             }
@@ -67,8 +67,9 @@ async fn expire_all(epoch: &Arc<Epoch>, reads: &ReadPath) -> Result<()> {
         epoch.act(|shard, env| {
             for name in overdue {
                 // It may have been used meanwhile.
-                let has_expired =
-                    |table: &Table| is_overdue(table, env.metadata) && is_spent(table, env.metadata, &ends);
+                let has_expired = |table: &Table| {
+                    is_overdue(table, env.metadata, empty_retention) && is_spent(table, env.metadata, &ends)
+                };
                 if shard.groups.table(&name).is_some_and(|table| has_expired(&table)) {
                     tracing::debug!(group = ?name, "removing an idle group");
                     shard.expire(env, &name);
@@ -94,7 +95,7 @@ async fn ask_ends(cluster: &Cluster, reads: &ReadPath, topics: Vec<TopicId>, end
 }
 
 async fn ends_of(reads: &ReadPath, topic: &Topic) -> Result<BTreeMap<u32, Offset>> {
-    let mut ends = reads.ends_by_number(topic, &Vec::from_iter(topic.ranges.numbers())).await?;
+    let mut ends = reads.ends_by_number(topic, &Vec::from_iter(topic.ranges.numbers()), Isolation::Uncommitted).await?;
     if topic.lineage.is_some() {
         let partitions = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
         let found = reads.partition_ends(topic.id, &partitions).await?;
@@ -104,11 +105,11 @@ async fn ends_of(reads: &ReadPath, topic: &Topic) -> Result<BTreeMap<u32, Offset
 }
 
 /// Whether the group has been idle for seven days and for the retention of each of its topics.
-fn is_overdue(table: &Table, metadata: &Metadata) -> bool {
+fn is_overdue(table: &Table, metadata: &Metadata, empty_retention: Duration) -> bool {
     let Some((since, now)) = table.idle_since_ms().zip(metadata.clock_ms()) else { return false };
     let idle = Duration::from_millis(now.saturating_sub(since).try_into().unwrap_or(0));
     if table.topics().next().is_none() {
-        return idle >= EMPTY_GROUP_RETENTION;
+        return idle >= empty_retention && table.pending_in().next().is_none();
     }
     let is_outlasted = |topic| {
         let retention = metadata.topic_by_id(topic).and_then(|topic| topic.settings.age_limit());

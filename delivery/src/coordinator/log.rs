@@ -34,7 +34,8 @@ pub(super) struct Log<'a> {
 impl<'a> Log<'a> {
     /// This run must be the primary of `home`.
     pub fn new(coordinator: &'a Coordinator, home: u32) -> Self {
-        let topic = coordinator.cluster.metadata().internal_topic().cloned().expect("this run leads one of its ranges");
+        let metadata = coordinator.cluster.metadata();
+        let topic = metadata.internal_topic(coordinator.topic).cloned().expect("this run leads one of its ranges");
         Self { coordinator, topic, home, end: Offset(0), checkpoint: Offset(0), bytes: 0 }
     }
 

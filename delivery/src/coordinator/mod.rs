@@ -1,4 +1,5 @@
-//! Keeps groups' state: one task for each range of the internal topic that this run is the primary of.
+//! Keeps groups' state: one task for each range of an internal topic that this run is the primary of. A transactional
+//! producer is kept in the same way, as a group of its own kind in a topic of its own.
 //!
 //! Such a range is the **home** of its groups. A home that has never been used has no task, and one whose groups are
 //! idle has no timer. What a group's rows mean is left to its [`Kind`].
@@ -16,7 +17,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 pub use epoch::MemberInfo;
 pub(crate) use epoch::{Context, Group, Kind, Kinds, unknown_group};
 use rangelog_broker::{Broker, ReadPath, WritePath};
-use rangelog_cluster::{Cluster, Metadata};
+use rangelog_cluster::{Cluster, InternalTopic, Metadata};
 use rangelog_peer::{NodeId, RunId};
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, checksum};
 use rangelog_runtime::{Backoff, Runtime};
@@ -32,7 +33,7 @@ use self::{
 };
 use crate::table::Table;
 
-/// The ranges of the internal topic. With [`home_of`] it says where groups are stored, so it can never change.
+/// The ranges of an internal topic. With [`home_of`] it says where groups are stored, so it can never change.
 pub(crate) const HOMES: u32 = 16;
 /// How long a request waits for a rebuild before it is refused, and its frontend looks again.
 const REBUILD_WAIT: Duration = Duration::from_secs(2);
@@ -43,8 +44,8 @@ pub(crate) fn home_of(group: &str) -> u32 {
 }
 
 /// The run that coordinates the groups of `home`.
-pub(crate) fn coordinator_at(metadata: &Metadata, home: u32) -> Option<(NodeId, RunId)> {
-    let range = metadata.range_of(metadata.internal_topic()?, home)?;
+pub(crate) fn coordinator_at(metadata: &Metadata, topic: InternalTopic, home: u32) -> Option<(NodeId, RunId)> {
+    let range = metadata.range_of(metadata.internal_topic(topic)?, home)?;
     range.active.as_ref().map(|active| (active.primary, active.run))
 }
 
@@ -54,6 +55,7 @@ pub(crate) struct Coordinator {
     cluster: Cluster,
     reads: Arc<ReadPath>,
     writes: Arc<WritePath>,
+    topic: InternalTopic,
     kinds: Arc<dyn Kinds>,
     homes: [watch::Sender<HomeState>; HOMES as usize],
     topic_changes: watch::Sender<()>,
@@ -70,12 +72,19 @@ enum HomeState {
 }
 
 impl Coordinator {
-    pub fn new(runtime: &Runtime, cluster: &Cluster, broker: &Broker, kinds: Arc<dyn Kinds>) -> Arc<Self> {
+    pub fn new(
+        runtime: &Runtime,
+        cluster: &Cluster,
+        broker: &Broker,
+        topic: InternalTopic,
+        kinds: Arc<dyn Kinds>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             runtime: runtime.clone(),
             cluster: cluster.clone(),
             reads: broker.reads.clone(),
             writes: broker.writes.clone(),
+            topic,
             kinds,
             homes: Default::default(),
             topic_changes: watch::Sender::default(),
@@ -107,6 +116,21 @@ impl Coordinator {
         epoch.sync().await.map(|()| seen)
     }
 
+    /// As [`Coordinator::scan`], of the next few groups by name. Also says whether there may be more.
+    pub async fn scan_after<T>(
+        self: &Arc<Self>,
+        home: u32,
+        after: &str,
+        mut look: impl FnMut(&str, &Table) -> T,
+    ) -> Result<(Vec<T>, bool)> {
+        let epoch = self.epoch(home).await?;
+        let mut seen = Vec::new();
+        let has_more = epoch.step(&mut after.into(), |shard, _, name| {
+            seen.extend(shard.groups.table(name).map(|table| look(name, &table)));
+        })?;
+        epoch.sync().await.map(|()| (seen, has_more))
+    }
+
     /// Looks at every group that this node believes that it coordinates. What it sees may be stale, or not yet durable.
     pub fn scan_unsynced(&self, mut look: impl FnMut(&str, &Table)) {
         for state in &self.homes {
@@ -128,8 +152,11 @@ impl Coordinator {
             if !new.changed_topics(&old).is_empty() {
                 self.topic_changes.send_replace(());
             }
-            let ranges =
-                new.internal_topic().into_iter().flat_map(|topic| topic.ranges.ids()).filter_map(|it| new.range(it));
+            let ranges = new
+                .internal_topic(self.topic)
+                .into_iter()
+                .flat_map(|topic| topic.ranges.ids())
+                .filter_map(|it| new.range(it));
             for range in ranges.filter(|range| range.active.as_ref().is_some_and(|it| it.segment.base > Offset(0))) {
                 self.start_if_primary(range.number);
             }
@@ -165,7 +192,7 @@ impl Coordinator {
     }
 
     fn leads(&self, metadata: &Metadata, home: u32) -> bool {
-        coordinator_at(metadata, home) == Some((self.cluster.me(), self.cluster.run()))
+        coordinator_at(metadata, self.topic, home) == Some((self.cluster.me(), self.cluster.run()))
     }
 
     /// Starts the range's task, if this run leads the range and there is none.

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub(crate) use assign::MemberId;
 use rangelog_peer::messages::{
     Empty, Holdings, NativeCommitReply, NativeCommitRequest, NativeHeartbeatRequest, NativeJoinRequest,
-    NativeLeaveRequest,
+    NativeLeaveRequest, NativeSendRequest,
 };
 use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 pub(crate) use state::Native;
@@ -25,7 +25,7 @@ use tokio::time::timeout;
 use crate::{
     Delivery,
     coordinator::{Context, Group},
-    partitions,
+    partitions, pending,
 };
 
 /// How long a member keeps its ranges without word from its frontend. It outlasts a failover of the coordinator.
@@ -42,6 +42,7 @@ pub(crate) fn serve(delivery: &Delivery) {
     delivery.handle(heartbeat);
     delivery.handle(commit);
     delivery.handle(leave);
+    delivery.handle(send);
 }
 
 async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings> {
@@ -62,6 +63,7 @@ async fn join(delivery: Delivery, request: NativeJoinRequest) -> Result<Holdings
 
 async fn heartbeat(delivery: Delivery, request: NativeHeartbeatRequest) -> Result<Holdings> {
     let group = delivery.0.coordinator.group(&request.group).await?;
+    pending::check_overdue(&delivery, &group);
     let renewed = as_member(&group, |native, cx| Ok((native.renew(cx, request.member)?, cx.epoch())));
     if let Ok((mut version, epoch)) = renewed
         && epoch == request.epoch
@@ -75,6 +77,15 @@ async fn commit(delivery: Delivery, request: NativeCommitRequest) -> Result<Nati
     let group = delivery.0.coordinator.group(&request.group).await?;
     let refused = group.answer(as_member(&group, |native, cx| native.commit(cx, &request))).await?;
     Ok(NativeCommitReply { refused })
+}
+
+async fn send(delivery: Delivery, request: NativeSendRequest) -> Result<Empty> {
+    let group = delivery.0.coordinator.group(&request.group).await?;
+    let sent = match request.positions.iter().all(|position| position.grant == 0) {
+        true => group.with(true, |native: &mut Native, cx| native.send(cx, request)).flatten(),
+        false => as_member(&group, |native, cx| native.send(cx, request)),
+    };
+    group.answer(sent).await.map(|()| Empty {})
 }
 
 async fn leave(delivery: Delivery, request: NativeLeaveRequest) -> Result<Empty> {

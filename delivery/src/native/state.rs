@@ -9,7 +9,9 @@ use std::{
 };
 
 use rangelog_cluster::Metadata;
-use rangelog_peer::messages::{GrantOffset, Holding, Holdings, NativeCommitRequest, NativeJoinRequest};
+use rangelog_peer::messages::{
+    GrantOffset, Holding, Holdings, NativeCommitRequest, NativeJoinRequest, NativeSendRequest,
+};
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 use rangelog_runtime::Sabotage;
 use tokio::{sync::watch, time::Instant};
@@ -24,8 +26,10 @@ use super::{
 use crate::{
     GroupKind, MemberInfo,
     coordinator::{Context, Kind},
-    partitions, removals,
-    table::{POSITION_BYTES, Table},
+    partitions,
+    pending::{self, TRANSACTION_BYTES},
+    removals,
+    table::{Commit, POSITION_BYTES, Table},
 };
 
 const MAX_MEMBERS: usize = 2048;
@@ -207,6 +211,33 @@ impl Native {
         Ok(lost.into_iter().map(|it| it.range).collect())
     }
 
+    /// Takes positions that count once their transaction commits: all of them, or none if one's range is not its sender's.
+    pub(super) fn send(&mut self, cx: &mut Context, request: NativeSendRequest) -> Result<()> {
+        let topic = TopicId(request.topic);
+        let holds = self.holds.get(&topic);
+        let is_lost = |it: &&GrantOffset| match holds {
+            Some(holds) => holds.get(&it.range).is_none_or(|hold| hold.grant != it.grant),
+            None => it.grant != 0,
+        };
+        if let Some(lost) = request.positions.iter().find(is_lost) {
+            let why = format!(
+                "range {} is not held under that grant in group {:?}; abort the transaction",
+                lost.range,
+                cx.name()
+            );
+            return Err(ErrorKind::RangeLost.error(why));
+        }
+        partitions::check_unused(cx, cx.name(), topic)?;
+        cx.check_room(TRANSACTION_BYTES + request.positions.len() * POSITION_BYTES)?;
+        let (producer, transaction) = pending::parts_of(request.pending_in.unwrap_or_default());
+        cx.open_transaction(producer, &transaction)?;
+        for GrantOffset { range, offset, .. } in request.positions {
+            let offset = offset.try_into().unwrap_or(i64::MAX);
+            cx.set_pending(producer, topic, range, &Commit { offset, ..Commit::default() });
+        }
+        Ok(())
+    }
+
     pub(super) fn leave(&mut self, cx: &mut Context, id: MemberId) {
         if let Some(topic) = self.dismiss(cx, id) {
             self.rebalance(cx, topic);
@@ -251,9 +282,14 @@ impl Native {
         for range in recall {
             self.set_hold(cx, topic, range, Some(Hold { is_recalled: true, ..self.holds[&topic][&range] }));
         }
-        plan.give.into_iter().for_each(|(index, member)| self.give(cx, topic, due[index as usize], member));
+        // A range's next holder must begin where the last one's transaction leaves it (T6).
+        let waits = !cx.runtime.sabotaged(Sabotage::IgnorePendingPositions);
+        let (pending, free): (Vec<_>, Vec<_>) =
+            plan.give.into_iter().partition(|&(index, _)| waits && cx.is_pending(topic, due[index as usize]));
+        free.into_iter().for_each(|(index, member)| self.give(cx, topic, due[index as usize], member));
         for (id, member) in self.members.iter_mut().filter(|(_, member)| member.topic == topic) {
-            if std::mem::replace(&mut member.is_short, plan.short.binary_search(id).is_ok()) != member.is_short {
+            let is_short = plan.short.binary_search(id).is_ok() || pending.iter().any(|(_, member)| member == id);
+            if std::mem::replace(&mut member.is_short, is_short) != is_short {
                 member.version.send_modify(|version| *version += 1);
             }
         }
@@ -327,6 +363,11 @@ impl Kind for Native {
     }
 
     fn on_reset(&mut self, cx: &mut Context, topic: TopicId, _: u32) {
+        self.rebalance(cx, topic);
+    }
+
+    fn on_settled(&mut self, cx: &mut Context, topic: TopicId) {
+        passes::on_commit(cx, topic);
         self.rebalance(cx, topic);
     }
 

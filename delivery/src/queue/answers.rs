@@ -8,7 +8,7 @@ use rangelog_peer::messages::{
     AbandonTakeRequest, Empty, LeaseRecordsReply, LeaseRecordsRequest, SettleLeasesReply, SettleLeasesRequest, TakeTry,
     settle_leases_request as settle,
 };
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId, transaction::Isolation};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until, timeout, timeout_at},
@@ -129,7 +129,7 @@ async fn confirmed_ends(delivery: &Delivery, topic: &Topic) -> Result<Vec<(u32, 
     reads.check_reach(topic, topic.ranges.numbers())?;
     let ends_from = async |topic: &Topic, first: u32| {
         let numbers = Vec::from_iter(topic.ranges.numbers().filter(|&number| number >= first));
-        Vec::from_iter(numbers.iter().copied().zip(reads.end_offsets(topic, &numbers).await))
+        Vec::from_iter(numbers.iter().copied().zip(reads.visible_ends(topic, &numbers, Isolation::Committed).await))
     };
     let (mut ends, _) = join(ends_from(topic, 0), timeout(REFRESH_TIMEOUT, cluster.refresh())).await;
     if let Some(newer) = cluster.metadata().topic_by_id(topic.id).cloned() {

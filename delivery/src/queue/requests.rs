@@ -127,7 +127,7 @@ struct Try<'a> {
 
 impl<'a> Try<'a> {
     fn start(delivery: &'a Delivery, request: &'a LeaseRecordsRequest) -> Self {
-        let route = Route { create: true, repeatable: false, wait: millis(request.wait_ms) };
+        let route = Route { create: true, repeatable: false, wait: millis(request.wait_ms), ..Route::READ };
         let forwarder = delivery.clone();
         let sent = request.clone();
         let call = async move { forwarder.forward(&sent.group, &sent, route).await };

@@ -9,7 +9,9 @@ use futures::{FutureExt, future::BoxFuture};
 use rangelog_broker::{Grant, ReadMemory, ReadPath, TailReader, Tailed};
 use rangelog_cluster::{Cluster, Topic};
 use rangelog_peer::RangeId;
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch, cursor::Cursor, elastic::Frontier};
+use rangelog_protocol::{
+    Error, ErrorKind, Offset, Result, batch::Batch, cursor::Cursor, elastic::Frontier, transaction::Isolation,
+};
 use tokio::time::timeout;
 
 use super::{Event, HeldOffset, Pushed, Window};
@@ -66,12 +68,12 @@ pub(super) enum IfDeleted {
 }
 
 impl Feed {
-    pub fn new(cluster: &Cluster, reads: &Arc<ReadPath>, topic: Arc<Topic>) -> Self {
+    pub fn new(cluster: &Cluster, reads: &Arc<ReadPath>, topic: Arc<Topic>, isolation: Isolation) -> Self {
         Self {
             cluster: cluster.clone(),
             reads: reads.clone(),
             topic,
-            tail_reader: TailReader::new(reads),
+            tail_reader: TailReader::new(reads, isolation),
             passes: 0,
             followed: BTreeMap::new(),
             unsent: None,

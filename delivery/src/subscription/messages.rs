@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rangelog_cluster::Topic;
-use rangelog_protocol::{Error, Offset, cursor::Cursor};
+use rangelog_protocol::{Error, Offset, cursor::Cursor, transaction::Isolation};
 
 use super::{Credit, Pushed, Window};
 
@@ -18,6 +18,8 @@ pub struct Subscribe {
     pub target: Target,
     /// How much may be sent and not yet credited.
     pub window: Window,
+    /// Which records to send.
+    pub isolation: Isolation,
     /// Whether to send batches as they are stored, in place of records.
     pub wants_batches: bool,
     /// Whether to send [`Event::CaughtUp`].

@@ -85,7 +85,7 @@ impl Delivery {
 
     /// Opens a subscription. In a group it is then a member, and leaves only by being [run](Subscription::run).
     pub async fn subscribe(&self, request: Subscribe) -> Result<Subscription> {
-        let Subscribe { topic, start, target, window, wants_batches, reports_end } = request;
+        let Subscribe { topic, start, target, window, isolation, wants_batches, reports_end } = request;
         let mut topic_changes = self.0.coordinator.topic_changes();
         let cut_off = self.0.cut_off.subscribe();
         // The topic may have changed since the caller looked it up.
@@ -95,10 +95,11 @@ impl Delivery {
             _ => topic.ranges.numbers().collect(),
         };
         self.0.reads.check_reach(&topic, numbers.iter().copied())?;
-        let ends = if reports_end { Some(self.0.reads.ends_by_number(&topic, &numbers).await?) } else { None };
+        let ends =
+            if reports_end { Some(self.0.reads.ends_by_number(&topic, &numbers, isolation).await?) } else { None };
         let mut subscription = Subscription {
             delivery: self.clone(),
-            feed: Feed::new(&self.0.cluster, &self.0.reads, topic.clone()),
+            feed: Feed::new(&self.0.cluster, &self.0.reads, topic.clone(), isolation),
             window,
             wants_batches,
             follows_new_ranges: matches!(target, Target::All),

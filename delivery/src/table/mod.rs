@@ -3,6 +3,7 @@
 //! A key's first byte says what it is, and the rest sorts as its numbers do. These keys are a stored format.
 
 mod packed;
+mod pending;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -13,7 +14,7 @@ use prost::Message;
 use rangelog_peer::decode_whole;
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
 
-pub(crate) use self::packed::PackedTable;
+pub(crate) use self::{packed::PackedTable, pending::Sent};
 
 /// The group's kind, as one byte.
 const KIND: u8 = 0;
@@ -25,6 +26,10 @@ const POSITION: u8 = 2;
 const ENTRY: u8 = 3;
 /// When the group was last used, by the cluster's clock. Only a group at rest has it, and only from format level 2.
 const IDLE_SINCE: u8 = 4;
+/// Followed by a producer's id: its latest transaction to involve the group. From format level 2, as is the next.
+const TRANSACTION: u8 = 5;
+/// Followed by a topic's id, a range's number and a producer's id: a position that counts once that transaction commits.
+const PENDING: u8 = 6;
 
 /// What an entry is charged beyond its key and value, which also bounds how many there can be.
 const ENTRY_OVERHEAD: usize = 48;
@@ -101,6 +106,7 @@ impl Table {
     pub fn remove_topic(&mut self, topic: TopicId) {
         self.write(&topic_key(TOPIC, topic), None);
         self.remove_under(topic_key(POSITION, topic));
+        self.remove_under(topic_key(PENDING, topic));
     }
 
     /// The next record to deliver.
@@ -182,6 +188,8 @@ impl Table {
             [POSITION, range @ ..] => range.len() == 12 && decode_whole::<Commit>(value).is_ok(),
             [ENTRY, ..] => true,
             [IDLE_SINCE] => value.len() == 8,
+            [TRANSACTION, producer @ ..] => producer.len() == 8 && decode_whole::<Sent>(value).is_ok(),
+            [PENDING, range @ ..] => range.len() == 20 && decode_whole::<Commit>(value).is_ok(),
             _ => false,
         };
         self.rows.iter().find(|(key, value)| !is_known(key, value)).map_or(Ok(()), |(key, _)| Err(unknown_row(key)))

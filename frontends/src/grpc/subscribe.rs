@@ -20,6 +20,7 @@ use rangelog_protocol::{
         self, read_request, subscribe_response::Event as Wire, subscription::From, subscriptions_server::Subscriptions,
     },
     cursor::Cursor,
+    transaction::Isolation,
 };
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Status, Streaming};
@@ -127,8 +128,15 @@ impl Frontend {
 
         // In a group, the cursor follows the group's positions, which arrive as each range is assigned.
         let mut cursor = if matches!(target, Target::Group(_)) { start.at_start() } else { start.clone() };
-        let request =
-            Subscribe { topic, start, target, window, wants_batches: open.batches, reports_end: open.report_end };
+        let request = Subscribe {
+            topic,
+            start,
+            target,
+            window,
+            isolation: Isolation::Committed,
+            wants_batches: open.batches,
+            reports_end: open.report_end,
+        };
         let subscription = Box::new(Box::pin(self.delivery.subscribe(request)).await?);
         cursor.set_passes(subscription.passes());
         Ok(Some((subscription, Translator { cursor, omits_cursors: open.omit_cursors })))

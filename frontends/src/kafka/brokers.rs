@@ -59,6 +59,14 @@ impl Endpoints {
         node.and_then(|node| self.nodes.get(&node)).or_else(|| self.nodes.get(&self.me))
     }
 
+    /// Whether this node lists what `coordinator` has. Clients ask every node that they can reach, and the first of those
+    /// speaks for the others.
+    pub fn is_listed_here(&self, coordinator: Option<NodeId>) -> bool {
+        let id_of = |node| self.get(node).map(|endpoint| endpoint.id);
+        let first = self.nodes.values().map(|endpoint| endpoint.id).min();
+        coordinator.and_then(id_of).or(first) == id_of(self.me)
+    }
+
     pub fn controller(&self, cluster: &Cluster) -> i32 {
         self.or_this_node(cluster.leader()).map_or(-1, |endpoint| endpoint.id)
     }

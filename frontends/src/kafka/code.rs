@@ -52,8 +52,13 @@ pub(super) enum Code {
     PolicyViolation = 44,
     OutOfOrderSequenceNumber = 45,
     InvalidProducerEpoch = 47,
+    InvalidTxnState = 48,
+    InvalidProducerIdMapping = 49,
+    InvalidTransactionTimeout = 50,
+    ConcurrentTransactions = 51,
     TransactionalIdAuthorizationFailed = 53,
     SecurityDisabled = 54,
+    OperationNotAttempted = 55,
     KafkaStorageError = 56,
     LogDirNotFound = 57,
     SaslAuthenticationFailed = 58,
@@ -75,6 +80,7 @@ pub(super) enum Code {
     GroupSubscribedToTopic = 86,
     InvalidRecord = 87,
     UnstableOffsetCommit = 88,
+    ProducerFenced = 90,
     ResourceNotFound = 91,
     DuplicateResource = 92,
     UnacceptableCredential = 93,
@@ -85,6 +91,8 @@ pub(super) enum Code {
     FetchSessionTopicIdError = 106,
     MismatchedEndpointType = 114,
     UnsupportedEndpointType = 115,
+    TransactionAbortable = 120,
+    InvalidRegularExpression = 128,
     RebootstrapRequired = 129,
 }
 
@@ -136,6 +144,7 @@ impl From<Error> for Refusal {
             ErrorKind::OutOfSequence => Code::OutOfOrderSequenceNumber,
             ErrorKind::UnknownProducer => Code::UnknownProducerId,
             ErrorKind::ProducerFenced => Code::InvalidProducerEpoch,
+            ErrorKind::InvalidTransactionState => Code::InvalidTxnState,
             // This code also makes the client ask for metadata, which may lead it to a node that is better off.
             ErrorKind::Unavailable | ErrorKind::Overloaded | ErrorKind::Conflict => Code::NotLeaderOrFollower,
             ErrorKind::OutcomeUnknown => Code::RequestTimedOut,

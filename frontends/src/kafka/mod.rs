@@ -25,6 +25,7 @@ mod requests;
 mod sasl;
 mod security;
 mod topics;
+mod transactions;
 mod unsupported;
 mod wire;
 
@@ -69,6 +70,7 @@ struct Call {
     gaps: Arc<gaps::Gaps>,
     drain: Drain,
     fetches: fetch::History,
+    transactions: transactions::Seen,
     read_turn: ReadTurn,
     /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
     held: Vec<Batch>,
@@ -143,6 +145,7 @@ async fn answer(
             gaps: Arc::default(),
             drain,
             fetches: fetch::History::default(),
+            transactions: transactions::Seen::default(),
             read_turn: ReadTurn::default(),
             held: Vec::new(),
         };

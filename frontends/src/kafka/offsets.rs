@@ -2,14 +2,15 @@
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
-use rangelog_broker::{Log, ReadPath, SinceTime};
+use rangelog_broker::{Log, SinceTime};
 use rangelog_peer::RangeId;
-use rangelog_protocol::{Error, FormatLevel, Offset, access::Permission};
+use rangelog_protocol::{Error, FormatLevel, Offset, access::Permission, transaction::Isolation};
 
 use super::{
     Call,
     code::{Code, Refusal},
     names::{Name, Partition, View},
+    transactions::isolation,
     wire::messages,
 };
 use crate::{Backend, shared};
@@ -29,7 +30,7 @@ const SEARCHES_AT_ONCE: usize = 16;
 messages! { Decode:
     struct ListOffsetsRequest {
         _replica_id: i32,
-        _isolation_level: i8 [2..],
+        isolation_level: i8 [2..],
         topics: Vec<AskedTopic>,
         _timeout_ms: i32 [10..],
     }
@@ -81,7 +82,7 @@ pub(super) async fn list(call: &Call, request: ListOffsetsRequest) -> ListOffset
     for questions in questions.chunks(if searches { SEARCHES_AT_ONCE } else { ENDS_AT_ONCE }) {
         let answers = questions.iter().map(|(asked, partition)| {
             let found = by_time(asked, partition).and_then(|_| found_by_time.next());
-            list_one(call, asked, partition, found)
+            list_one(call, isolation(request.isolation_level), asked, partition, found)
         });
         rows.extend(futures::future::join_all(answers).await);
     }
@@ -112,6 +113,7 @@ fn is_defined(time: i64, version: i16) -> bool {
 
 async fn list_one(
     call: &Call,
+    isolation: Isolation,
     asked: &AskedPartition,
     partition: &Result<Partition, Refusal>,
     found_by_time: Option<Result<SinceTime, Error>>,
@@ -121,7 +123,17 @@ async fn list_one(
         (Err(refusal), _) => Err(refusal.clone()),
         (_, Some(Ok(found))) => Ok(found.record.map(|(offset, timestamp)| (offset.0 as i64, timestamp))),
         (_, Some(Err(error))) => Err(error.into()),
+        (Ok(partition), None) if asked.timestamp == LATEST => {
+            end_of(&call.backend, partition, isolation).await.map(|end| Some((end.0 as i64, -1)))
+        }
         (Ok(partition), None) => look_up(&call.backend, partition, asked.timestamp).await,
+    };
+    let found = match (found, partition) {
+        (Ok(Some((offset, timestamp))), Ok(partition)) if timestamp >= 0 && isolation == Isolation::Committed => {
+            let is_stable = is_stable(&call.backend, partition, Offset(offset as u64)).await;
+            is_stable.map(|is_stable| is_stable.then_some((offset, timestamp)))
+        }
+        (found, _) => found,
     };
     let row = ListedPartition { index: asked.index, ..Default::default() };
     match found {
@@ -143,7 +155,7 @@ pub(super) async fn look_up(
     time: i64,
 ) -> Result<Option<(i64, i64)>, Refusal> {
     let record = match (time, partition.log()) {
-        (LATEST, _) => Some((end_of(&backend.reads, partition).await?, -1)),
+        (LATEST, _) => Some((end_of(backend, partition, Isolation::Uncommitted).await?, -1)),
         (EARLIEST | EARLIEST_LOCAL, log) => {
             Some((log.start(&backend.cluster.metadata()).ok_or(Code::UnknownTopicOrPartition)?, -1))
         }
@@ -158,12 +170,21 @@ pub(super) async fn look_up(
     Ok(record.map(|(offset, timestamp)| (offset.0 as i64, timestamp)))
 }
 
-async fn end_of(reads: &ReadPath, partition: &Partition) -> Result<Offset, Refusal> {
+async fn end_of(backend: &Backend, partition: &Partition, isolation: Isolation) -> Result<Offset, Refusal> {
+    let reads = &backend.reads;
     Ok(match partition.log() {
-        Log::Range(_) => reads.end_offsets(&partition.topic, &[partition.number]).await.swap_remove(0)?,
+        Log::Range(_) => reads.visible_ends(&partition.topic, &[partition.number], isolation).await.swap_remove(0)?,
         Log::Partition(topic, number) => {
-            reads.partition_ends(topic, &[number]).await?.get(number).expect("it was asked for")
+            reads.visible_partition_ends(topic, &[number], isolation).await?.get(number).expect("it was asked for")
         }
+    })
+}
+
+/// Whether a record that a search has just found lies below the stable offset. The search has refreshed the horizon.
+async fn is_stable(backend: &Backend, partition: &Partition, offset: Offset) -> Result<bool, Refusal> {
+    Ok(match partition.range().and_then(|range| backend.reads.horizons.get(range)) {
+        Some(horizon) if offset < horizon.stable => true,
+        _ => offset < end_of(backend, partition, Isolation::Committed).await?,
     })
 }
 
@@ -204,7 +225,7 @@ async fn trim(call: &Call, partition: Result<Partition, Refusal>, offset: i64) -
         return Err(Code::PolicyViolation.because("the topic is compacted, and its cleanup.policy lacks delete"));
     }
     let start = match offset {
-        LATEST => end_of(&backend.reads, &partition).await?,
+        LATEST => end_of(backend, &partition, Isolation::Uncommitted).await?,
         _ => Offset(offset.try_into().map_err(|_| Code::OffsetOutOfRange)?),
     };
     match partition.log() {

@@ -1,12 +1,14 @@
-//! Produce and InitProducerId. Batches are checked and passed on as they are, and every `acks` waits for a majority.
+//! Produce. Batches are checked and passed on as they are, and every `acks` waits for a majority.
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use rangelog_broker::{Addressee, Appended, Appends};
+use rangelog_delivery::{Instance, Producing};
+use rangelog_peer::Transaction;
 use rangelog_protocol::{
     ErrorKind, Offset,
     access::Permission,
-    batch::{Batch, Compression, Rejection},
+    batch::{Batch, Compression, Rejection, Sequence},
     topic::keyless_refusal,
 };
 
@@ -15,6 +17,7 @@ use super::{
     code::{Code, MAX_EXPLAINED, Refusal},
     gaps::Numbered,
     names::{Name, Partition, View},
+    transactions::Codes,
     wire::{Uuid, messages},
 };
 
@@ -27,13 +30,6 @@ messages! { Decode:
     }
     struct TopicData { name: String [..=12], id: Uuid [13..], partitions: Vec<PartitionData> }
     struct PartitionData { index: i32, records: Bytes }
-
-    struct InitProducerIdRequest {
-        transactional_id: Option<String>,
-        _timeout_ms: i32,
-        producer_id: i64 [3..] = -1,
-        producer_epoch: i16 [3..] = -1,
-    }
 }
 
 messages! { Encode:
@@ -49,8 +45,6 @@ messages! { Encode:
         message: Option<String> [8..],
     }
     struct RecordError { index: i32, message: Option<String> }
-
-    struct InitProducerIdResponse { throttle_ms: i32, error: Code, producer_id: i64 = -1, epoch: i16 = -1 }
 }
 
 impl ProduceRequest {
@@ -64,8 +58,6 @@ impl ProduceRequest {
             Err(Code::UnsupportedVersion.because("the formats before Kafka 0.11's are not stored; upgrade the client"))
         } else if !(-1..=1).contains(&self.acks) {
             Err(Code::InvalidRequiredAcks.because("acks is 0, 1 or all"))
-        } else if self.transactional_id.as_ref().is_some_and(|id| !id.is_empty()) {
-            Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported"))
         } else if is_redirected {
             Err(Code::NotLeaderOrFollower.because("this node is stopping"))
         } else {
@@ -130,6 +122,12 @@ pub(super) async fn admit(
         response.topics.push(TopicResult { name, id, partitions: rows });
     }
 
+    let transactional = Vec::from_iter(checked.iter().flatten().filter(|(_, batch)| batch.is_transactional()));
+    let transaction = match transactional.is_empty() {
+        true => Ok(None),
+        false => Box::pin(enlist(call, request.transactional_id.as_deref(), &transactional)).await,
+    };
+
     let mut appends = Appends::default();
     for checked in checked {
         let (partition, batch) = match checked {
@@ -140,13 +138,21 @@ pub(super) async fn admit(
             }
         };
         let numbered = Numbered::of(partition.number as i32, &batch);
+        let transaction = match if batch.is_transactional() { transaction.clone() } else { Ok(None) } {
+            Ok(transaction) => transaction,
+            Err(refusal) => {
+                batch.sequence().inspect(|&sequence| call.session.note_failure(partition.number, sequence));
+                appends.push_refused((None, Err(call.gaps.explain(numbered, refusal))));
+                continue;
+            }
+        };
         let gaps = call.gaps.clone();
         let topic = partition.topic.clone();
         let to = Addressee::Partition(partition.number);
         let conclude = move |appended: Result<Appended, _>| {
             (Some(partition), appended.map_err(|error| gaps.explain(numbered, Refusal::of_partition(error))))
         };
-        appends.push(&mut call.session, &topic, to, batch, conclude).await;
+        appends.push(&mut call.session, transaction, &topic, to, batch, conclude).await;
     }
 
     Box::pin(async move {
@@ -219,15 +225,24 @@ fn untimely(index: u32, timestamp: i64, now_ms: i64) -> RecordError {
     RecordError { index: index as i32, message: Some(why) }
 }
 
-/// An id is random, so it needs no agreement between nodes, and a producer that asks again gets a new one.
-pub(super) async fn init_producer_id(call: &Call, request: InitProducerIdRequest) -> InitProducerIdResponse {
-    let refused = |error| InitProducerIdResponse { error, ..Default::default() };
-    if let Some(id) = request.transactional_id {
-        return refused(if id.is_empty() { Code::InvalidRequest } else { Code::TransactionalIdAuthorizationFailed });
+/// Checks each transactional batch with its coordinator (T2), and gives the transaction of those that may be stored.
+async fn enlist(
+    call: &Call,
+    id: Option<&str>,
+    batches: &[&(Partition, Batch)],
+) -> Result<Option<Transaction>, Refusal> {
+    let sequences = Vec::from_iter(batches.iter().filter_map(|(_, batch)| batch.sequence()));
+    let Some(&Sequence { producer, epoch, .. }) = sequences.first() else { return Ok(None) };
+    if sequences.iter().any(|it| (it.producer, it.epoch) != (producer, epoch)) {
+        return Err(Code::InvalidRecord.because("a request's transactional batches must be of one producer and epoch"));
     }
-    if (request.producer_id == -1) != (request.producer_epoch == -1) {
-        return refused(Code::InvalidRequest);
-    }
-    let producer_id = (call.backend.runtime.random() >> 1) as i64;
-    InitProducerIdResponse { producer_id, epoch: 0, ..Default::default() }
+    let unnamed =
+        || Code::TransactionalIdAuthorizationFailed.because("a transactional batch needs its transactional id");
+    let id = id.ok_or_else(unnamed)?;
+    // This code makes a client send the batch again, and keeps its sequence.
+    let codes = Codes { unreachable: Code::NotLeaderOrFollower, ..Codes::of_write(call.version >= 11) };
+    let by = Producing { id, instance: Instance { producer, epoch }, may_add: call.version >= 12 };
+    let partitions = Vec::from_iter(batches.iter().map(|(partition, _)| (&*partition.topic, partition.number)));
+    let enlisting = async { call.transaction(Permission::Write, id).await?.enlist_partitions(by, &partitions).await };
+    enlisting.await.map(Some).map_err(|error| codes.refusal(&error))
 }

@@ -11,7 +11,7 @@ use super::{
     admin::{self, features},
     brokers,
     code::Code,
-    configs, epochs, fetch, groups, metadata, offsets, partitions, produce, quotas, sasl, security, topics,
+    configs, epochs, fetch, groups, metadata, offsets, partitions, quotas, sasl, security, topics, transactions,
     unsupported::{self, always},
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
@@ -70,8 +70,13 @@ apis! {
     19 CreateTopics [0..=7] flexible 5 => topics::create;
     20 DeleteTopics [0..=6] flexible 4 => topics::delete;
     21 DeleteRecords [0..=2] flexible 2 => offsets::delete_records;
-    22 InitProducerId [0..=5] flexible 2 => produce::init_producer_id;
+    22 InitProducerId [0..=5] flexible 2 => transactions::init::init_producer_id;
     23 OffsetForLeaderEpoch [2..=4] flexible 4 => epochs::find_ends;
+    24 AddPartitionsToTxn [0..=5] flexible 3 => transactions::enlist::add_partitions;
+    25 AddOffsetsToTxn [0..=4] flexible 3 => transactions::enlist::add_offsets;
+    26 EndTxn [0..=5] flexible 3 => transactions::end::end;
+    27 WriteTxnMarkers [1..=2] flexible 1 => transactions::producers::write_markers;
+    28 TxnOffsetCommit [0..=6] flexible 3 => groups::commit::commit_in_transaction;
     29 DescribeAcls [1..=3] flexible 2 => security::acls::describe;
     30 CreateAcls [1..=3] flexible 2 => security::acls::create;
     31 DeleteAcls [1..=3] flexible 2 => security::acls::delete;
@@ -94,22 +99,17 @@ apis! {
     55 DescribeQuorum [0..=2] flexible 0 => admin::quorum::describe;
     57 UpdateFeatures [0..=2] flexible 0 => admin::features::update;
     60 DescribeCluster [0..=2] flexible 0 => brokers::describe_cluster;
+    61 DescribeProducers [0..=0] flexible 0 => transactions::producers::describe;
     64 UnregisterBroker [0..=0] flexible 0 => admin::unregister::unregister;
+    65 DescribeTransactions [0..=0] flexible 0 => transactions::admin::describe;
+    66 ListTransactions [0..=2] flexible 0 => transactions::admin::list;
     74 ListConfigResources [0..=1] flexible 0 => configs::resources::list;
     75 DescribeTopicPartitions [0..=0] flexible 0 => partitions::describe;
 
-    24 AddPartitionsToTxn [0..=5] flexible 3 => unsupported::transactions::add_partitions;
-    25 AddOffsetsToTxn [0..=4] flexible 3 => always::<unsupported::transactions::EndResponse>;
-    26 EndTxn [0..=5] flexible 3 => always::<unsupported::transactions::EndResponse>;
-    27 WriteTxnMarkers [1..=2] flexible 1 => unsupported::transactions::write_markers;
-    28 TxnOffsetCommit [0..=6] flexible 3 => unsupported::transactions::commit_offsets;
     38 CreateDelegationToken [1..=3] flexible 2 => unsupported::tokens::create;
     39 RenewDelegationToken [1..=2] flexible 2 => unsupported::tokens::change_expiry;
     40 ExpireDelegationToken [1..=2] flexible 2 => unsupported::tokens::change_expiry;
     41 DescribeDelegationToken [1..=3] flexible 2 => unsupported::tokens::describe;
-    61 DescribeProducers [0..=0] flexible 0 => unsupported::transactions::describe_producers;
-    65 DescribeTransactions [0..=0] flexible 0 => unsupported::transactions::describe;
-    66 ListTransactions [0..=2] flexible 0 => unsupported::transactions::list;
     68 ConsumerGroupHeartbeat [0..=1] flexible 0 => unsupported::groups::consumer_heartbeat;
     69 ConsumerGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe;
     76 ShareGroupHeartbeat [1..=1] flexible 0 => unsupported::groups::share_heartbeat;
@@ -198,7 +198,7 @@ async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersio
     }
     let (epoch, finalized) = features::finalized(&call.backend.cluster.metadata());
     ApiVersionsResponse {
-        supported_features: Some(features::supported(&call.backend.runtime)),
+        supported_features: Some(features::supported(&call.backend.runtime, call.version)),
         features_epoch: Some(epoch),
         finalized_features: Some(finalized),
         ..listed_versions(call.version)

@@ -78,6 +78,7 @@ calls! {
     64: ForwardRequest -> ForwardReply on Forward;
     65: TrafficRequest -> TrafficReply on Query;
     66: RecallRequest -> RecallReply on Query;
+    67: SegmentTransactionsRequest -> SegmentTransactionsReply on Query;
 
     // To a group's coordinator: 80 to 99.
     80: ListGroupsRequest -> ListGroupsReply on Group;
@@ -89,6 +90,8 @@ calls! {
     86: NativeCommitRequest -> NativeCommitReply on Group;
     87: NativeLeaveRequest -> Empty on Group;
     89: RankGroupsRequest -> RankGroupsReply on Group;
+    90: NativeSendRequest -> Empty on Group;
+    91: SettlePositionsRequest -> Empty on Group;
 
     // To the coordinator of a group of Kafka's clients: 140 to 159.
     140: ClassicJoinRequest -> ClassicJoinReply on Parked;
@@ -106,4 +109,12 @@ calls! {
     161: SettleLeasesRequest -> SettleLeasesReply on Group;
     162: AbandonTakeRequest -> Empty on Group;
     163: OwedRequest -> OwedReply on Group;
+
+    // To a transaction's coordinator: 170 to 179.
+    170: InitProducerRequest -> ProducerEpoch on Parked;
+    171: EnlistRequest -> Transaction on Parked;
+    172: EndTransactionRequest -> EndTransactionReply on Parked;
+    173: AbortTransactionRequest -> Empty on Parked;
+    174: DescribeTransactionRequest -> TransactionDescription on Group;
+    175: ListTransactionsRequest -> ListTransactionsReply on Group;
 }

@@ -54,21 +54,43 @@ impl TallyReply {
     }
 }
 
+impl HighWatermark {
+    /// The high watermark that was sent as these fields.
+    pub fn from_wire(segment: u64, commit: u64, stability: Option<Stability>) -> Self {
+        let plain = Self::plain(SegmentId(segment), Offset(commit));
+        let Some(Stability { stable, is_settled, aborts }) = stability else { return plain };
+        Self { stable: Offset(stable), is_settled, aborts, ..plain }
+    }
+
+    /// What must be sent beside the commit point. There is nothing unless the range has had transactions.
+    pub fn stability(self) -> Option<Stability> {
+        let Self { segment, commit, stable, is_settled, aborts } = self;
+        (self != Self::plain(segment, commit)).then_some(Stability { stable: stable.0, is_settled, aborts })
+    }
+}
+
 impl CommitPoints {
     /// Each range, with its commit point.
     pub fn watermarks(&self) -> impl Iterator<Item = (RangeId, HighWatermark)> + '_ {
-        let watermarks = self.segments.iter().zip(&self.commits);
-        let watermarks =
-            watermarks.map(|(&segment, &commit)| HighWatermark { segment: SegmentId(segment), commit: Offset(commit) });
-        self.ranges.iter().copied().map(RangeId).zip(watermarks)
+        let mut stabilities = self.stabilities.iter().peekable();
+        let points = self.ranges.iter().zip(&self.segments).zip(&self.commits);
+        (0..).zip(points).map(move |(index, ((&range, &segment), &commit))| {
+            let stability = stabilities.next_if(|it| it.index == index).and_then(|it| it.stability);
+            (RangeId(range), HighWatermark::from_wire(segment, commit, stability))
+        })
     }
 }
 
 impl FromIterator<(RangeId, HighWatermark)> for CommitPoints {
     fn from_iter<I: IntoIterator<Item = (RangeId, HighWatermark)>>(watermarks: I) -> Self {
-        let numbers = |(range, HighWatermark { segment, commit }): (RangeId, _)| (range.0, segment.0, commit.0);
-        let (ranges, segments, commits) = watermarks.into_iter().map(numbers).collect();
-        Self { ranges, segments, commits }
+        let mut points = Self::default();
+        for (index, (range, watermark)) in (0..).zip(watermarks) {
+            points.ranges.push(range.0);
+            points.segments.push(watermark.segment.0);
+            points.commits.push(watermark.commit.0);
+            points.stabilities.extend(watermark.stability().map(|it| RangeStability { index, stability: Some(it) }));
+        }
+        points
     }
 }
 

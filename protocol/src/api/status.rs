@@ -18,14 +18,18 @@ fn code(kind: ErrorKind) -> Code {
     use ErrorKind::*;
     match kind {
         InvalidArgument | InvalidCursor | InvalidReceipt | RecordTooLarge | CorruptBatch => Code::InvalidArgument,
-        UnknownTopic | UnknownRange | UnknownGroup | UnknownUser => Code::NotFound,
+        UnknownTopic | UnknownRange | UnknownGroup | UnknownUser | UnknownTransaction => Code::NotFound,
         Unauthenticated => Code::Unauthenticated,
         PermissionDenied => Code::PermissionDenied,
         TopicExists => Code::AlreadyExists,
         OffsetOutOfRange => Code::OutOfRange,
-        OutOfSequence | UnknownProducer | ProducerFenced | Conflict | RangeLost | LeaseExpired => {
-            Code::FailedPrecondition
-        }
+        OutOfSequence
+        | UnknownProducer
+        | ProducerFenced
+        | Conflict
+        | RangeLost
+        | LeaseExpired
+        | InvalidTransactionState => Code::FailedPrecondition,
         Unavailable => Code::Unavailable,
         Overloaded | DiskFull => Code::ResourceExhausted,
         // Not `Unavailable`, which proxies and libraries repeat by themselves.

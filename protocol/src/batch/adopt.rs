@@ -99,7 +99,7 @@ impl Batch {
         };
         let length = (buffer.len() - at::LEADER_EPOCH) as u32;
         (&mut buffer[at::LENGTH..]).put_u32(length);
-        (&mut buffer[at::ATTRIBUTES..]).put_u16(codec as u16);
+        (&mut buffer[at::ATTRIBUTES..]).put_u16(codec as u16 | batch.attributes() & attribute::TRANSACTIONAL);
         (&mut buffer[at::MAX_TIMESTAMP..]).put_i64(max_timestamp);
         Ok(with_sequence(buffer, batch.sequence()))
     }

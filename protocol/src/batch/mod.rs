@@ -7,6 +7,7 @@ mod records;
 mod sparse;
 #[cfg(test)]
 mod tests;
+mod transactional;
 
 pub use adopt::{BatchRules, Rejection};
 pub use builder::BatchBuilder;
@@ -14,6 +15,7 @@ use bytes::Bytes;
 pub use compression::{Compression, MAX_INFLATED_BYTES};
 pub use records::{Header, MAX_HEADERS, Record, Records};
 pub use sparse::{EncodedRecord, Inflated};
+pub use transactional::Decision;
 
 use self::records::Spacing;
 use crate::{Error, ErrorKind, Offset, Result};
@@ -116,6 +118,9 @@ impl Batch {
 
     fn validate_spaced(bytes: Bytes, spacing: Spacing) -> Result<Self> {
         let (batch, max_timestamp) = Self::inspect(bytes, spacing, |_| ())?;
+        if batch.is_transactional() {
+            return Err(corrupt("it is marked as transactional, which is for the node to do"));
+        }
         // Retention and seeking by time trust the header, so a wrong one could delete or hide records.
         if max_timestamp != batch.max_timestamp() {
             return Err(corrupt("its max timestamp is not that of its newest record"));
@@ -129,10 +134,13 @@ impl Batch {
         if !batch.is_intact() {
             return Err(corrupt("its checksum does not match"));
         }
-        let supported = match batch.attributes() & !attribute::COMPRESSION {
+        let supported = match batch.attributes() & !(attribute::COMPRESSION | attribute::TRANSACTIONAL) {
+            0 if batch.is_transactional() && batch.sequence().is_none() => {
+                Err("it is transactional, but has no producer id")
+            }
             0 => Ok(()),
             bits if bits & attribute::CONTROL != 0 => Err("it is a control batch, which no producer may write"),
-            bits if bits & attribute::TRANSACTIONAL != 0 => Err("it is transactional; produce without transactions"),
+
             attribute::LOG_APPEND_TIME => Err("it asks for the broker's time; give each record a timestamp"),
             _ => Err("it has attributes that no producer may set"),
         };

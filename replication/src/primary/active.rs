@@ -5,11 +5,15 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
-use rangelog_peer::{HighWatermark, NodeId, SegmentRef};
+use rangelog_peer::{
+    HighWatermark, NodeId, OpenTransaction, SegmentRef,
+    messages::{SegmentTransactionsReply, SegmentTransactionsRequest},
+};
 use rangelog_protocol::{
     ErrorKind, Offset,
     elastic::{KeySpan, PartitionOffsets},
 };
+use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::Instant;
 
 use super::{
@@ -19,7 +23,7 @@ use super::{
     producers::{ProducerTable, Verdict},
     quorum::Quorum,
     replicator::NextOffset,
-    request::{Committed, Request},
+    request::{Committed, Produce, Request},
     sequencer::{Extent, Sequencer},
 };
 
@@ -42,6 +46,8 @@ pub struct Assignment {
     pub max_age: Duration,
     /// The segment is to be sealed now.
     pub retiring: bool,
+    /// Transactions may be open, so the stable offset is not known until the producer table is.
+    pub has_transactions: bool,
 }
 
 impl Assignment {
@@ -119,6 +125,8 @@ pub(super) struct ActiveSegment {
     pub sequencer: Sequencer,
     pub quorum: Quorum,
     pub committer: Committer,
+    /// `None` until it is known which transactions are open.
+    pub watermark: Option<HighWatermark>,
     /// One for each follower.
     pub next_offsets: Vec<(NodeId, NextOffset)>,
     /// Requests that wait for the producer table or for the next segment, oldest first.
@@ -138,7 +146,9 @@ impl ActiveSegment {
         let inherited = earlier.filter(|earlier| earlier.ends_where_starts(&assignment));
         let producers = inherited.and_then(|earlier| earlier.sequencer.producers.take());
         let followers = assignment.replicas.iter().filter(|&&replica| replica != me);
-        Self {
+        let may_have_open = assignment.has_transactions && assignment.has_earlier_producers();
+        let mut active = Self {
+            watermark: None,
             phase: Phase::Appending,
             sequencer: Sequencer::new(assignment.segment, assignment.partition_bases.clone(), producers),
             quorum: Quorum::new(&assignment.replicas, base),
@@ -151,7 +161,11 @@ impl ActiveSegment {
             first_append: None,
             last_append: None,
             assignment,
+        };
+        if active.update_watermark().is_none() && !may_have_open {
+            active.watermark = Some(HighWatermark::plain(active.segment().id, base));
         }
+        active
     }
 
     /// Whether all that was sequenced here, and nothing else, comes before `next`. Equal offsets do not prove it: this
@@ -171,8 +185,41 @@ impl ActiveSegment {
         self.sequencer.extent.end
     }
 
-    pub fn watermark(&self) -> HighWatermark {
-        HighWatermark { segment: self.segment().id, commit: self.quorum.commit() }
+    /// Called when the commit point has moved, or the producer table has been rebuilt.
+    pub fn update_watermark(&mut self) -> Option<HighWatermark> {
+        let id = self.segment().id;
+        if let Sequencer { producers: Some(table), closing, .. } = &mut self.sequencer {
+            let watermark = closing.advance(&table.transactions, id, self.quorum.commit());
+            let earlier = self.watermark.replace(watermark).unwrap_or_default();
+            assert!(
+                earlier.stable <= watermark.stable,
+                "the stable offset fell from {earlier:?} to {watermark:?} (T4)"
+            );
+        }
+        self.watermark
+    }
+
+    /// The transactions that are open as of the commit point.
+    pub fn open_transactions(&self) -> impl Iterator<Item = &OpenTransaction> {
+        self.sequencer.producers.iter().flat_map(|table| self.sequencer.closing.open(&table.transactions))
+    }
+
+    /// `None` until the producer table has been rebuilt.
+    pub fn describe_transactions(
+        &self,
+        request: &SegmentTransactionsRequest,
+        now: Instant,
+    ) -> Option<SegmentTransactionsReply> {
+        let watermark = self.watermark?;
+        let table = self.sequencer.producers.as_ref()?;
+        let aborted = self.sequencer.closing.aborted(&table.transactions);
+        Some(SegmentTransactionsReply {
+            commit: watermark.commit.0,
+            stability: watermark.stability(),
+            open: self.open_transactions().map(Into::into).collect(),
+            aborted: aborted.iter().skip(request.known_aborts as usize).map(Into::into).collect(),
+            producers: if request.wants_producers { table.describe(now) } else { Vec::new() },
+        })
     }
 
     pub fn lags(&self) -> impl Iterator<Item = Lag> {
@@ -198,16 +245,18 @@ impl ActiveSegment {
         }
         let Request { produce, answer, .. } = request;
         let end_before = self.end();
-        let (location, verdict) = match self.sequencer.sequence(&produce.content, produce.numbering, out, now) {
+        let Produce { content, numbering, transaction, .. } = produce;
+        let (location, verdict) = match self.sequencer.sequence(&content, numbering, transaction.as_ref(), out, now) {
             Ok(sequenced) => sequenced,
             Err(refusal) => return answer.send(Err(refusal)),
         };
         let duplicate = verdict != Verdict::New;
         if location.end <= self.quorum.commit() {
             let earlier = if let Verdict::Earlier(pieces) = verdict { pieces } else { Vec::new() };
-            return answer.send(Ok(Committed { earlier, ..Committed::at(location, duplicate, self.watermark()) }));
+            let watermark = self.watermark.expect("it is known once the producer table is");
+            return answer.send(Ok(Committed { earlier, ..Committed::at(location, duplicate, watermark) }));
         }
-        if !duplicate && matches!(produce.content, Content::Parted(_)) {
+        if !duplicate && matches!(content, Content::Parted(_)) {
             self.quorum.keep_together(end_before..location.end);
         }
         self.first_append.get_or_insert(now);
@@ -215,9 +264,22 @@ impl ActiveSegment {
         self.committer.wait(Waiter { location, duplicate, answer }, now);
     }
 
+    /// Outside a simulation, this changes nothing.
+    pub fn sabotage(&mut self, runtime: &Runtime, Produce { content, transaction, .. }: &mut Produce) {
+        let Some((table, transaction)) = self.sequencer.producers.as_mut().zip(transaction.as_mut()) else { return };
+        if runtime.sabotaged(Sabotage::LateBatchOpens) && !content.head().is_marker() {
+            table.transactions.forget_closed();
+        }
+        if runtime.sabotaged(Sabotage::LateMarkerCloses) && content.head().is_marker() {
+            let open = table.transactions.open().find(|open| open.transaction.id == transaction.id);
+            transaction.number = open.map_or(transaction.number, |open| open.transaction.number);
+        }
+    }
+
     pub fn is_due_to_roll(&self, now: Instant) -> bool {
         self.assignment.retiring
             || self.sequencer.extent.bytes >= self.assignment.max_bytes
+            || self.sequencer.producers.as_ref().is_some_and(|table| table.transactions.is_full())
             || self.sequencer.labeller.as_ref().is_some_and(Labeller::is_full)
             || self.first_append.is_some_and(|first| now - first >= self.assignment.max_age)
     }
@@ -244,6 +306,9 @@ impl ActiveSegment {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.phase == Phase::Appending && self.parked.is_empty() && self.committer.stalled_since.is_none()
+        self.phase == Phase::Appending
+            && self.watermark.is_some()
+            && self.parked.is_empty()
+            && self.committer.stalled_since.is_none()
     }
 }

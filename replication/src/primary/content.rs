@@ -50,6 +50,16 @@ impl Content {
         only.into_iter().chain(parts.iter().map(|part| (part.range_offset, &part.batch)))
     }
 
+    /// Each batch, with its partition if the segment is labelled.
+    pub(super) fn by_partition(&self) -> impl Iterator<Item = (Option<u32>, &Batch)> {
+        let partition = move |index: usize| match self {
+            Self::Unlabelled(_) | Self::Restored(..) => None,
+            Self::Whole(partition, _) => Some(*partition),
+            Self::Parted(parts) => Some(parts[index].partition),
+        };
+        self.batches().enumerate().map(move |(index, batch)| (partition(index), batch))
+    }
+
     /// The first batch.
     pub fn head(&self) -> &Batch {
         self.batches().next().expect("there is at least one part")
@@ -65,7 +75,7 @@ impl Content {
         self.batches().map(Batch::span).fold(0, u32::saturating_add)
     }
 
-    /// The most that its frames take up, but for a producer table.
+    /// The most that its frames take up, but for a producer table and the tags of a transaction.
     pub fn bytes(&self) -> usize {
         let bytes = |(offset, batch): (Option<Offset>, &Batch)| {
             let filler = offset.map_or(0, |_| frame::HEADER_LEN + batch::HEADER_LEN);
@@ -82,12 +92,22 @@ impl Content {
     /// A copy in which every record has this timestamp.
     #[must_use]
     pub fn stamped(&self, timestamp: i64) -> Self {
+        self.map(|batch| batch.stamped(timestamp))
+    }
+
+    /// A copy that belongs to its producer's transaction.
+    #[must_use]
+    pub fn in_transaction(&self) -> Self {
+        self.map(Batch::in_transaction)
+    }
+
+    fn map(&self, change: impl Fn(&Batch) -> Batch) -> Self {
         match self {
-            Self::Unlabelled(batch) => Self::Unlabelled(batch.stamped(timestamp)),
-            Self::Restored(offset, batch) => Self::Restored(*offset, batch.stamped(timestamp)),
-            Self::Whole(partition, batch) => Self::Whole(*partition, batch.stamped(timestamp)),
+            Self::Unlabelled(batch) => Self::Unlabelled(change(batch)),
+            Self::Restored(offset, batch) => Self::Restored(*offset, change(batch)),
+            Self::Whole(partition, batch) => Self::Whole(*partition, change(batch)),
             Self::Parted(parts) => {
-                Self::Parted(parts.iter().map(|part| Part { batch: part.batch.stamped(timestamp), ..*part }).collect())
+                Self::Parted(parts.iter().map(|part| Part { batch: change(&part.batch), ..*part }).collect())
             }
         }
     }

@@ -14,6 +14,7 @@ mod rebuild;
 mod replicator;
 mod request;
 mod sequencer;
+mod stability;
 #[cfg(test)]
 mod tests;
 mod watermarks;
@@ -26,8 +27,11 @@ pub use content::{Content, Part};
 use futures::{FutureExt, future::BoxFuture};
 pub use producers::{BATCHES_REMEMBERED, Numbering};
 use rangelog_peer::{
-    HighWatermark, NodeId, Peers, RangeId, SegmentId, SegmentRef,
-    messages::{CommitPoints, NewestBatch, ProbeRequest, RecallReply, RecallRequest},
+    AbortedTransaction, HighWatermark, NodeId, OpenTransaction, Peers, RangeId, SegmentId, SegmentRef,
+    messages::{
+        CommitPoints, NewestBatch, ProbeRequest, RecallReply, RecallRequest, SegmentTransactionsReply,
+        SegmentTransactionsRequest, named,
+    },
 };
 use rangelog_protocol::{ErrorKind, Result};
 use rangelog_runtime::{Runtime, Sabotage};
@@ -115,6 +119,8 @@ impl Primary {
         peers.handle(move |caller, request| probed.clone().answer_probe(caller, request).map(Ok));
         let asked = primary.clone();
         peers.handle(move |_, request| asked.clone().answer_recall(request).map(Ok));
+        let asked = primary.clone();
+        peers.handle(move |_, request| asked.clone().describe_transactions(request));
         primary
     }
 
@@ -128,6 +134,13 @@ impl Primary {
         let (reply, lags) = oneshot::channel();
         _ = self.0.commands.send(Command::Lags(reply)).await;
         lags.await.unwrap_or_default()
+    }
+
+    /// The transactions that are open in the ranges that this run leads.
+    pub async fn open_transactions(&self) -> Vec<(RangeId, OpenTransaction)> {
+        let (reply, open) = oneshot::channel();
+        _ = self.0.commands.send(Command::OpenTransactions(reply)).await;
+        open.await.unwrap_or_default()
     }
 
     /// Appends a batch. It is queued before this returns, so calls keep their order, and dropping the future
@@ -159,14 +172,28 @@ impl Primary {
         Ok(producers.iter().map(|&id| table.newest(id, assignment.segment.base, Instant::now())).collect())
     }
 
-    /// The producer table as of the end of a sealed segment, in the form that [`Predecessor::table`] takes.
-    pub async fn read_table(&self, sealed: &Predecessor) -> Result<Vec<u8>> {
-        let table = rebuild::read(&self.0.context.runtime, &self.0.context.replica, sealed).await?;
+    /// The producer table as of the end of a sealed segment, in the form that [`Predecessor::table`] takes. It
+    /// lists `aborted` in place of the transactions that this segment has aborted.
+    pub async fn read_table(&self, sealed: &Predecessor, aborted: Vec<AbortedTransaction>) -> Result<Vec<u8>> {
+        let mut table = rebuild::read(&self.0.context.runtime, &self.0.context.replica, sealed).await?;
+        table.transactions.aborted = aborted;
         Ok(table.encode(Instant::now()))
     }
 
+    /// The transactions that are open at the end of a sealed segment, and those that it has aborted.
+    pub async fn read_transactions(
+        &self,
+        sealed: &Predecessor,
+    ) -> Result<(Vec<OpenTransaction>, Vec<AbortedTransaction>)> {
+        let table = rebuild::read(&self.0.context.runtime, &self.0.context.replica, sealed).await?;
+        Ok((table.transactions.open().cloned().collect(), table.transactions.aborted))
+    }
+
     fn enqueue(&self, produce: Produce) -> Result<(SegmentId, oneshot::Receiver<Result<Committed>>)> {
-        self.0.context.store.check_room_for(produce.range)?;
+        // Readers wait for a marker, and no disk can be drained until they have it.
+        if !produce.content.head().is_marker() {
+            self.0.context.store.check_room_for(produce.range)?;
+        }
         let overloaded = || ErrorKind::Overloaded.error("the primary has too many unanswered writes; slow down");
         let charge = produce.content.bytes() + REQUEST_OVERHEAD;
         let room = self.0.room.clone().try_acquire_many_owned(charge as u32).map_err(|_| overloaded())?;
@@ -201,6 +228,19 @@ impl Primary {
         let current = BTreeMap::from_iter(confirmed.watermarks().map(|(range, it)| (range.0, it.segment)));
         let vouched = recalled.into_iter().filter(|(segment, it)| current.get(&it.range) == Some(segment));
         RecallReply { ranges: vouched.map(|(_, recalled)| recalled).collect() }
+    }
+
+    async fn describe_transactions(self, request: SegmentTransactionsRequest) -> Result<SegmentTransactionsReply> {
+        let unknown =
+            || ErrorKind::Unavailable.error("the primary has changed, or is still reading its producer table");
+        let segment = named(request.segment)?;
+        if request.confirm {
+            let confirmed = self.confirm([segment.range].into_iter()).await;
+            confirmed.watermarks().find(|(_, watermark)| watermark.segment == segment.id).ok_or_else(unknown)?;
+        }
+        let (reply, described) = oneshot::channel();
+        _ = self.0.commands.try_send(Command::DescribeTransactions(request, reply));
+        described.await.ok().flatten().ok_or_else(unknown)
     }
 
     async fn confirm(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     active::{Assignment, Inheritance, Predecessor},
-    producers::ProducerTable,
+    producers::{ProducerTable, Transactions},
 };
 use crate::{Replica, frame::Frame};
 
@@ -17,7 +17,11 @@ const READ_BYTES: usize = 1 << 20;
 
 pub(super) async fn rebuild(runtime: &Runtime, replica: &Replica, assignment: &Assignment) -> Result<ProducerTable> {
     if let Some(predecessor) = &assignment.predecessor {
-        return read(runtime, replica, predecessor).await;
+        let mut table = read(runtime, replica, predecessor).await?;
+        if runtime.sabotaged(Sabotage::ForgetOpenTransactions) {
+            table.transactions = Transactions::default();
+        }
+        return Ok(table);
     }
     let mut table = ProducerTable::default();
     if let Some(Inheritance { span, donors }) = &assignment.inheritance
@@ -61,6 +65,9 @@ fn replay(table: &mut ProducerTable, frames: Vec<Frame>, mut next: Offset) -> Re
             *table = ProducerTable::decode(&frame.table, now)?;
         }
         table.record(&frame.batch, frame.label, frame.batch.base_offset(), now);
+        if let Some(transaction) = &frame.transaction {
+            table.transactions.record(&frame.batch, frame.label, frame.batch.base_offset(), transaction, now);
+        }
         next = frame.batch.end_offset();
     }
     Ok(next)

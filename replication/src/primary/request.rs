@@ -1,6 +1,6 @@
 //! A producer's batch on its way through the primary, and the answer that it is owed.
 
-use rangelog_peer::{HighWatermark, Piece, RangeId, SegmentId};
+use rangelog_peer::{HighWatermark, Piece, RangeId, SegmentId, Transaction};
 use rangelog_protocol::{Error, Offset, Result};
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
@@ -24,6 +24,8 @@ pub struct Produce {
     pub content: Content,
     /// How its producer numbers batches, if it is idempotent.
     pub numbering: Numbering,
+    /// The transaction that it belongs to, or that it ends.
+    pub transaction: Option<Transaction>,
 }
 
 /// A batch that a majority has synced.

@@ -3,14 +3,15 @@
 use std::ops::Range;
 
 use bytes::BytesMut;
-use rangelog_peer::SegmentRef;
+use rangelog_peer::{SegmentRef, Transaction};
 use rangelog_protocol::{ErrorKind, Offset, Result, batch::Batch, elastic::PartitionOffsets};
 use tokio::time::Instant;
 
 use super::{
     content::Content,
     labeller::Labeller,
-    producers::{Location, Numbering, ProducerTable, Verdict},
+    producers::{Effect, Location, Numbering, ProducerTable, Verdict},
+    stability::Closing,
 };
 use crate::frame::{Frame, Label};
 
@@ -35,6 +36,7 @@ pub(super) struct Sequencer {
     pub extent: Extent,
     /// `None` until it has been rebuilt as of the segment's base. Nothing can be sequenced before.
     pub producers: Option<ProducerTable>,
+    pub closing: Closing,
     /// Present if the segment is labelled.
     pub labeller: Option<Labeller>,
     /// The size at which the next table is due. At 0, the first frame carries one (R6).
@@ -44,7 +46,17 @@ pub(super) struct Sequencer {
 impl Sequencer {
     pub fn new(segment: SegmentRef, partitions: Option<PartitionOffsets>, producers: Option<ProducerTable>) -> Self {
         let extent = Extent { end: segment.base, bytes: 0, max_timestamp: -1 };
-        Self { segment, extent, producers, labeller: partitions.map(Labeller::new), next_table_at: 0 }
+        let labeller = partitions.map(Labeller::new);
+        let mut sequencer =
+            Self { segment, extent, producers: None, closing: Closing::default(), labeller, next_table_at: 0 };
+        producers.into_iter().for_each(|table| sequencer.begin_with(table));
+        sequencer
+    }
+
+    /// Takes the table as of the segment's base, unless it has one. What earlier segments aborted is theirs to tell.
+    pub fn begin_with(&mut self, mut table: ProducerTable) {
+        table.transactions.aborted = Vec::new();
+        self.producers.get_or_insert(table);
     }
 
     /// Appends the frames of `content` to `out`, unless it is refused or was stored before. Returns its location, and
@@ -53,6 +65,7 @@ impl Sequencer {
         &mut self,
         content: &Content,
         numbering: Numbering,
+        transaction: Option<&Transaction>,
         out: &mut BytesMut,
         now: Instant,
     ) -> Result<(Location, Verdict)> {
@@ -60,7 +73,17 @@ impl Sequencer {
             return Err(ErrorKind::Unavailable.error("the range is changing over to labelled batches"));
         }
         let producers = self.producers.as_ref().expect("requests are parked until the table is rebuilt");
-        match producers.judge(content, numbering)? {
+        let mut effect = Effect::Adds;
+        for (partition, batch) in content.by_partition() {
+            effect = producers.transactions.judge(batch, partition, transaction)?;
+        }
+        let verdict = match effect {
+            Effect::Ends => Verdict::New,
+            // The earlier marker lies somewhere before the end.
+            Effect::EndedBefore => Verdict::Duplicate(Location { end: self.extent.end, ..Location::default() }),
+            Effect::Adds => producers.judge(content, numbering)?,
+        };
+        match verdict {
             Verdict::New => {}
             verdict @ Verdict::Duplicate(location) => return Ok((location, verdict)),
             verdict @ Verdict::Earlier(_) => return Ok((Location::default(), verdict)),
@@ -79,9 +102,9 @@ impl Sequencer {
         for (index, (wanted, batch)) in content.placed_batches().enumerate() {
             // Frames take up every offset of their segment, so a gap is stored too.
             if let Some(wanted) = wanted.filter(|&wanted| wanted > self.extent.end) {
-                self.write(&Batch::filler(self.extent.end..wanted), None, &std::mem::take(&mut table), out, now);
+                self.write(&Batch::filler(self.extent.end..wanted), None, None, &std::mem::take(&mut table), out, now);
             }
-            self.write(batch, labels.get(index).copied(), &std::mem::take(&mut table), out, now);
+            self.write(batch, labels.get(index).copied(), transaction, &std::mem::take(&mut table), out, now);
         }
         assert_eq!(self.extent.end, offsets.end, "{:?} has not stored a batch where it was to", self.segment);
         Ok((location, Verdict::New))
@@ -106,12 +129,26 @@ impl Sequencer {
         Ok(start.expect("there is at least one batch")..end)
     }
 
-    fn write(&mut self, batch: &Batch, label: Option<Label>, table: &[u8], out: &mut BytesMut, now: Instant) {
+    fn write(
+        &mut self,
+        batch: &Batch,
+        label: Option<Label>,
+        transaction: Option<&Transaction>,
+        table: &[u8],
+        out: &mut BytesMut,
+        now: Instant,
+    ) {
         let offset = self.extent.end;
         assert!(self.extent.bytes > 0 || !table.is_empty(), "{:?} would begin with no table (R6)", self.segment);
         let len_before = out.len();
-        Frame::encode(out, self.segment.id, offset, label, table, batch);
-        self.producers.as_mut().expect("it has judged the batch").record(batch, label, offset, now);
+        let producers = self.producers.as_mut().expect("it has judged the batch");
+        let tag = transaction.filter(|_| !producers.transactions.continues(batch, label));
+        Frame::encode_tagged(out, self.segment.id, offset, label, tag, table, batch);
+        producers.record(batch, label, offset, now);
+        let closed = tag.and_then(|tag| producers.transactions.record(batch, label, offset, tag, now));
+        if let Some((closed, decision)) = closed.zip(batch.decision()) {
+            self.closing.push(offset, decision, closed);
+        }
         self.extent = Extent {
             end: offset + batch.span().into(),
             bytes: self.extent.bytes + (out.len() - len_before) as u64,
@@ -139,7 +176,7 @@ mod tests {
 
     fn written(sequencer: &mut Sequencer, content: &Content) -> Result<Vec<Outline>, ErrorKind> {
         let mut out = BytesMut::new();
-        sequencer.sequence(content, Numbering::Sparse, &mut out, Instant::now()).map_err(|error| error.kind())?;
+        sequencer.sequence(content, Numbering::Sparse, None, &mut out, Instant::now()).map_err(|error| error.kind())?;
         let outline = |Frame { label, batch, .. }| {
             (batch.base_offset().0..batch.end_offset().0, label.map(|label| label.offset.0))
         };

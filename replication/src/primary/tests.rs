@@ -78,6 +78,7 @@ impl Node {
         batch: Batch,
     ) -> impl Future<Output = Result<(u64, bool), ErrorKind>> + use<> {
         let produce = Produce {
+            transaction: None,
             range: segment.range,
             segment: segment.id,
             content: Content::Unlabelled(batch),
@@ -111,6 +112,7 @@ fn assignment(segment: SegmentRef) -> Assignment {
         max_bytes: u64::MAX,
         max_age: Duration::MAX,
         retiring: false,
+        has_transactions: false,
     }
 }
 

@@ -13,7 +13,7 @@ use rangelog_peer::{
     HighWatermark, NodeId, Peers, RangeId, SegmentId, SegmentRef,
     messages::{CommitPoints, ConfirmRequest},
 };
-use rangelog_protocol::{Offset, majority};
+use rangelog_protocol::majority;
 use rangelog_runtime::{Coalescer, Runtime};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -23,14 +23,9 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_millis(750);
 pub(super) struct Published {
     pub segment: SegmentRef,
     pub replicas: Arc<[NodeId]>,
-    pub commit: Offset,
+    /// `None` until the stable offset is known. No probe is answered meanwhile.
+    pub watermark: Option<HighWatermark>,
     pub appending: bool,
-}
-
-impl Published {
-    fn watermark(&self) -> HighWatermark {
-        HighWatermark { segment: self.segment.id, commit: self.commit }
-    }
 }
 
 /// The segments that a replica has fenced, of those that it was asked about, or `None` if it did not answer.
@@ -74,14 +69,14 @@ impl WatermarkTable {
     /// Publishes a new commit point of the range's active segment.
     pub fn advance(&self, range: RangeId, to: HighWatermark) {
         let mut published = self.published.get_mut(&range).expect("an active segment is published");
-        let from = published.watermark();
-        assert!(from.segment == to.segment && from < to, "range {range} would move from {from:?} to {to:?}");
-        published.commit = to.commit;
+        let from = published.watermark.replace(to);
+        let is_later = published.segment.id == to.segment && from.is_none_or(|from| from.commit < to.commit);
+        assert!(is_later, "range {range} would move from {from:?} to {to:?}");
     }
 
     /// Commit points that were true, though a successor may have passed them.
     pub fn unconfirmed(&self, ranges: impl Iterator<Item = RangeId>) -> CommitPoints {
-        ranges.filter_map(|range| Some((range, self.published.get(&range)?.watermark()))).collect()
+        ranges.filter_map(|range| Some((range, self.published.get(&range)?.watermark?))).collect()
     }
 
     /// The latest commit points, of those ranges for which that can be confirmed. Also names the fenced segments met.
@@ -111,7 +106,7 @@ impl WatermarkTable {
             }
         }
         let confirmed = votes.iter().filter(|vote| vote.is_confirmed());
-        (confirmed.map(|vote| (vote.on.segment.range, vote.on.watermark())).collect(), met)
+        (confirmed.filter_map(|vote| Some((vote.on.segment.range, vote.on.watermark?))).collect(), met)
     }
 
     /// Forgets the replicas that have left the cluster.

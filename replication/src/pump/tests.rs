@@ -37,7 +37,7 @@ impl Rig {
     }
 
     fn commit(&self, range: RangeId, commit: u64) {
-        self.pumps.committed(range, HighWatermark { segment: SegmentId(1), commit: Offset(commit) });
+        self.pumps.committed(range, HighWatermark::plain(SegmentId(1), Offset(commit)));
     }
 
     async fn next(&mut self) -> Notification {

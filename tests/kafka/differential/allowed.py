@@ -77,7 +77,7 @@ ALLOWED = [
         "Leader epochs are -1 everywhere", "Metadata|ListOffsets|DescribeTopicPartitions", ".*LeaderEpoch", ours=-1
     ),
     Allowed("Versions that Kafka 4 has dropped", "ApiVersions", "ApiKeys.MinVersion", ours=0, row="2|8|9|19|20|32|35"),
-    Allowed("The only feature flag is", "ApiVersions", "(Supported|Finalized)Features(Epoch)?"),
+    Allowed("The only feature flags are", "ApiVersions", "(Supported|Finalized)Features(Epoch)?"),
     Allowed("Versions 0 to 2 are refused", "Produce", "ErrorCode", "closed", when=lambda it: it.version < 3),
     Allowed("A batch that is wrong in itself", "Produce", CODE, -1, 87, about="not gzip|unknown codec"),
     Allowed("A batch that is wrong in itself", "Produce", CODE, 2, 87, about="future magic"),

@@ -10,6 +10,7 @@ mod takes;
 use std::time::Duration;
 
 use rangelog_client::{ErrorKind, Job, Queue, Record, Result, TopicOptions};
+use rangelog_cluster::InternalTopic;
 use rangelog_protocol::checksum;
 use rangelog_runtime::simulation::EPOCH_MS;
 use rangelog_tests::simulation::{Host, Simulation};
@@ -85,7 +86,7 @@ fn expect_none(sim: &mut Simulation, queue: &Queue, wait: Duration) {
 /// The node that owns a group, or would. Some group must have been used.
 fn coordinator(sim: &Simulation, group: &str) -> Host {
     let metadata = sim.metadata();
-    let homes = &metadata.internal_topic().expect("a group has been used").ranges;
+    let homes = &metadata.internal_topic(InternalTopic::Groups).expect("a group has been used").ranges;
     let home = metadata.range(homes[checksum(group.as_bytes()) % homes.made()]).unwrap();
     sim.label(home.active.as_ref().unwrap().primary)
 }

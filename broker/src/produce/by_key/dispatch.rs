@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::join_all;
 use rangelog_cluster::{Metadata, Topic};
-use rangelog_peer::Piece;
+use rangelog_peer::{Piece, Transaction};
 use rangelog_protocol::{Error, ErrorKind, Result, TopicId, elastic::KeySpan};
 use rangelog_replication::{Content, Numbering};
 
@@ -29,6 +29,7 @@ pub(in crate::produce) struct Dispatch {
     pub is_retry: bool,
     pub keyed: Keyed,
     pub stamp: Option<i64>,
+    pub transaction: Option<Transaction>,
     pub progress: Progress,
 }
 
@@ -96,6 +97,10 @@ impl Dispatch {
             let topic = metadata.topic_by_id(self.topic).cloned().ok_or_else(deleted)?;
             let lineage = topic.lineage.clone().ok_or_else(deleted)?;
             let parts = self.next_parts(metadata, topic.clone()).await?;
+            if self.transaction.is_some() && parts.iter().any(|(_, part)| !part.is_labelled()) {
+                let why = "a range that is narrower than a partition takes no transaction; merge it";
+                return Err(ErrorKind::InvalidArgument.error(why));
+            }
             let sent = parts.into_iter().map(async |(number, part)| (number, self.send(&topic, number, part).await));
             let mut outcomes = Ok(());
             for (number, outcome) in join_all(sent).await {
@@ -133,7 +138,9 @@ impl Dispatch {
         let is_consulted = self.progress.consulted.contains(&number);
         let numbering = if is_consulted { Numbering::Remainder } else { Numbering::Sparse };
         let log = Log::Range(topic.ranges[number]);
-        Submission::begin(&self.writes, Arc::default(), log, self.stamped(part), numbering).finish()
+        let part = if self.transaction.is_some() { part.in_transaction() } else { part };
+        Submission::begin(&self.writes, Arc::default(), log, self.stamped(part), numbering, self.transaction.clone())
+            .finish()
     }
 
     fn stamped(&self, content: Content) -> Content {

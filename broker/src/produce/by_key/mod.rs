@@ -94,7 +94,8 @@ impl Streams {
         if let Some((number, kin)) = addressed_range(topic, to).filter(|(_, kin)| kin.end.is_none()) {
             let content = dispatch.whole(topic, number).await?;
             let log = Log::Range(topic.ranges[number]);
-            let submission = Submission::begin(&writes, send_queues.of(log), log, content, Numbering::Consecutive);
+            let submission =
+                Submission::begin(&writes, send_queues.of(log), log, content, Numbering::Consecutive, None);
             direct = Some((number, kin.span, submission));
         }
         let topic = topic.id;

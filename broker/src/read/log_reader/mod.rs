@@ -3,7 +3,7 @@
 //! It has no clock and does no I/O. Its caller gives it the metadata and the bound, does what it asks for, and tells it
 //! how that went. It promises:
 //!
-//! - Nothing beyond the bound is fetched (R8).
+//! - Nothing beyond the bound is fetched (R8), which for a reader of committed records is the stable offset (T4).
 //! - It only moves forward, and crosses gaps, so it reaches the end even if the last offsets hold no record (V1).
 //! - It is at the end, or past it, only by a probe that was sent after it began (R9).
 //! - If retention has removed its next record, it fails with the offsets that were lost, and never skips them (V3).
@@ -14,7 +14,7 @@ mod tests;
 
 use rangelog_cluster::{Metadata, Range};
 use rangelog_peer::{HighWatermark, RangeId, SegmentId};
-use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch};
+use rangelog_protocol::{Error, ErrorKind, Offset, Result, batch::Batch, transaction::Isolation};
 
 use super::{
     locate::{Head, Location, locate, locate_in_partition},
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Log,
-    horizon::{Bound, floor},
+    horizon::{Bound, newest_segment},
     topics::deleted,
 };
 
@@ -35,6 +35,7 @@ pub(super) struct LogReader {
     next: Offset,
     /// How many passes of compaction the topic had had when its client began, if that must see every tombstone.
     passes: Option<u64>,
+    isolation: Isolation,
     /// How far the log was committed at the last step.
     head: Option<Head>,
     end: End,
@@ -83,12 +84,27 @@ impl LogReader {
 
     pub fn of_range(range: RangeId, from: Offset) -> Self {
         let log = Log::Range(range);
-        Self { log, range, from, next: from, passes: None, head: None, end: End::Unasked, error: None }
+        Self {
+            log,
+            range,
+            from,
+            next: from,
+            passes: None,
+            isolation: Isolation::Committed,
+            head: None,
+            end: End::Unasked,
+            error: None,
+        }
     }
 
     /// The same reader of a range, for a client that began after this many passes.
     pub fn with_passes(self, passes: Option<u64>) -> Self {
         Self { passes, ..self }
+    }
+
+    /// A reader that has not stepped yet is of committed records, unless it is told otherwise.
+    pub fn isolate(&mut self, isolation: Isolation) {
+        self.isolation = isolation;
     }
 
     /// Goes on from a reader that had confirmed `end`. If there are new records, it needs no probe.
@@ -142,7 +158,11 @@ impl LogReader {
     fn try_step(&mut self, metadata: &Metadata, bound: &Bound) -> Result<Step> {
         let location = match self.log {
             Log::Range(range) => {
-                self.head = Some(Head { watermark: bound.watermark, end: bound.watermark.commit });
+                self.head = Some(Head {
+                    watermark: bound.watermark,
+                    end: bound.watermark.commit,
+                    stable: bound.watermark.stable,
+                });
                 let range = metadata.range(range).ok_or_else(deleted)?;
                 self.check_tombstones(range)?;
                 locate(metadata, range, bound.watermark, self.next)
@@ -160,16 +180,31 @@ impl LogReader {
             Location::MetadataIsStale => Ok(Step::Refresh),
             Location::Stored(span) => {
                 self.cross_gap(span.offsets().start);
-                Ok(Step::Fetch(span))
+                self.isolated(span).map_or_else(|| self.step_at_bound(), |span| Ok(Step::Fetch(span)))
             }
             Location::AtHorizon(gap_end) => {
                 self.cross_gap(gap_end);
-                match self.confirmed_end() {
-                    Some(end) if self.from > end => Err(Error::past_end(self.from, end)),
-                    Some(end) if self.next >= end => Ok(Step::End),
-                    _ => Ok(Step::Wait),
-                }
+                self.step_at_bound()
             }
+        }
+    }
+
+    /// What this reader may have of a span that begins at its position, if anything.
+    fn isolated(&self, span: Span) -> Option<Span> {
+        let Some(Head { watermark, stable, .. }) = self.head.filter(|_| self.isolation == Isolation::Committed) else {
+            return Some(span);
+        };
+        // Compaction joins batches, so only in the active segment is the stable offset sure to lie between two.
+        let is_exact = span.selection.is_none() && span.segment.id == watermark.segment;
+        let until = if is_exact { span.until.min(stable) } else { span.until };
+        (self.next < stable).then_some(Span { until, stable: Some(stable), ..span })
+    }
+
+    fn step_at_bound(&self) -> Result<Step> {
+        match self.confirmed_head() {
+            Some(head) if self.from > head.end => Err(Error::past_end(self.from, head.end)),
+            Some(head) if self.next >= head.end_for(self.isolation) => Ok(Step::End),
+            _ => Ok(Step::Wait),
         }
     }
 
@@ -218,7 +253,7 @@ impl LogReader {
         if self.error.is_some() || matches!(self.end, End::Asked(_) | End::Unanswered(_)) {
             return false;
         }
-        let newest = metadata.range(self.range).map(|range| floor(range).segment);
+        let newest = metadata.range(self.range).map(|range| newest_segment(range));
         let due = newest.filter(|&newest| self.probed_segment() < Some(newest));
         due.inspect(|&segment| self.end = End::Asked(segment)).is_some()
     }
@@ -251,11 +286,11 @@ impl LogReader {
     }
 
     /// A partition's end is known only once its head has caught up with the probe.
-    fn confirmed_end(&self) -> Option<Offset> {
-        let confirmed = self.confirmed()?;
+    fn confirmed_head(&self) -> Option<Head> {
+        let watermark = self.confirmed()?;
         match self.log {
-            Log::Range(_) => Some(confirmed.commit),
-            Log::Partition(..) => self.head.filter(|head| head.watermark >= confirmed).map(|head| head.end),
+            Log::Range(_) => Some(Head { watermark, end: watermark.commit, stable: watermark.stable }),
+            Log::Partition(..) => self.head.filter(|head| head.watermark.point() >= watermark.point()),
         }
     }
 
@@ -264,9 +299,19 @@ impl LogReader {
         self.head.map_or(self.next, |head| head.end.max(self.next))
     }
 
-    /// Whether it has fetched every record that was acknowledged before it began.
+    /// The log's stable offset, as far as that is known.
+    pub fn known_stable(&self) -> Offset {
+        self.head.map(|head| head.stable).unwrap_or_default()
+    }
+
+    /// Whether it is known that it may read on from where it began.
+    pub fn had_more(&self) -> bool {
+        self.next > self.from || self.head.is_some_and(|head| head.end_for(self.isolation) > self.from)
+    }
+
+    /// Whether it has fetched every record that was acknowledged before it began, and that it may have.
     pub fn is_at_end(&self) -> bool {
-        self.error.is_none() && self.confirmed_end().is_some_and(|end| (self.from..=self.next).contains(&end))
+        self.error.is_none() && self.step_at_bound() == Ok(Step::End)
     }
 
     /// Whether it may have missed records that were acknowledged before it began, and can still find out.

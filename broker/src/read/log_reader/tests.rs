@@ -30,8 +30,8 @@ impl Stage {
 
     /// A commit point in the segment that is `ahead` of the active one.
     fn watermark(&self, ahead: i64, commit: u64) -> HighWatermark {
-        let active = floor(self.metadata().range(self.range).unwrap()).segment;
-        HighWatermark { segment: SegmentId(active.0.strict_add_signed(ahead)), commit: Offset(commit) }
+        let active = newest_segment(self.metadata().range(self.range).unwrap());
+        HighWatermark::plain(SegmentId(active.0.strict_add_signed(ahead)), Offset(commit))
     }
 
     fn step(&self, reader: &mut LogReader, watermark: HighWatermark) -> Step {

@@ -14,7 +14,10 @@ use rangelog_peer::SegmentRef;
 use rangelog_protocol::{FormatLevel, Offset, Result, batch::Batch};
 use tokio::time::sleep;
 
-use crate::read::{ReadPath, locate::sources_of, sieve::Sieve};
+use crate::{
+    read::{ReadPath, sieve::Sieve},
+    sources::sources_of,
+};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The pause is long because an unreadable segment is most likely damaged, and must be repaired first.

@@ -10,17 +10,20 @@ mod runs;
 mod times;
 mod trim;
 
+use std::collections::BTreeMap;
+
 use futures::future::join_all;
-use rangelog_cluster::Metadata;
-use rangelog_peer::RangeId;
+use rangelog_cluster::{ActiveSegment, Metadata};
+use rangelog_peer::{HighWatermark, RangeId};
 use rangelog_protocol::{Error, Offset, Result, elastic::PartitionOffsets};
 pub use runs::Run;
 
-use super::{
-    ReadPath,
-    locate::{active_sources_of, sources_of},
+use super::ReadPath;
+use crate::{
+    horizon::{Bound, Tally},
+    sources::{active_sources_of, sources_of},
+    transactions::Inquiry,
 };
-use crate::horizon::Bound;
 
 impl ReadPath {
     /// Brings the tallies of these ranges up to their horizons. Gives the ranges for which that failed.
@@ -32,15 +35,35 @@ impl ReadPath {
         let due = ranges.filter_map(|range| {
             let active = metadata.range(range)?.active.as_ref().filter(|active| active.partition_bases.is_some())?;
             let Bound { watermark: horizon, tally } = self.horizons.bound(range);
-            let is_behind = horizon.segment == active.segment.id && tally.is_none_or(|(tallied, _)| tallied < horizon);
-            (is_behind && horizon.commit > active.segment.base).then_some((active, horizon))
+            let is_behind =
+                horizon.segment == active.segment.id && tally.is_none_or(|it| it.watermark.point() < horizon.point());
+            (is_behind && (horizon.commit > active.segment.base || !horizon.is_settled)).then_some((active, horizon))
         });
         let tallies = due.map(async |(active, horizon)| {
             let range = active.segment.range;
-            let ends = self.replica.tally(active.segment, horizon.commit, &active_sources_of(metadata, active)).await;
-            ends.map(|ends| self.horizons.advance_tally(range, horizon, ends)).err().map(|error| (range, error))
+            let tally = self.tally(metadata, active, horizon).await;
+            tally.map(|tally| self.horizons.advance_tally(range, tally)).err().map(|error| (range, error))
         });
         join_all(Vec::from_iter(tallies)).await.into_iter().flatten().collect()
+    }
+
+    /// A tally at `horizon` or later. Only the primary knows which partitions an open transaction holds back.
+    async fn tally(&self, metadata: &Metadata, active: &ActiveSegment, horizon: HighWatermark) -> Result<Tally> {
+        let mut watermark = horizon;
+        let mut held = BTreeMap::new();
+        if !horizon.is_settled {
+            let transactions = Box::pin(self.prober.index.ask(active, Inquiry::Open)).await?;
+            watermark = transactions.watermark;
+            for open in transactions.open {
+                let stable = held.entry(open.writer.partition.unwrap_or_default()).or_insert(open.first);
+                *stable = open.first.min(*stable);
+            }
+        }
+        let ends = match watermark.commit > active.segment.base {
+            true => self.replica.tally(active.segment, watermark.commit, &active_sources_of(metadata, active)).await?,
+            false => PartitionOffsets::default(),
+        };
+        Ok(Tally { watermark, ends, held: held.into_iter().collect() })
     }
 
     /// Where each partition ends as of the range's `offset`, which must be committed. The result is empty unless

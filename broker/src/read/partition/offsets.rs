@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use rangelog_cluster::{Metadata, PartitionLog, Topic};
 use rangelog_peer::RangeId;
-use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets};
+use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, elastic::PartitionOffsets, transaction::Isolation};
 
 use crate::{
     read::{PATIENCE, ReadPath, locate::Head},
@@ -15,8 +15,23 @@ use crate::{
 impl ReadPath {
     /// Where these partitions of an elastic topic end. Every record acknowledged before the call lies below (R9).
     pub async fn partition_ends(&self, topic: TopicId, partitions: &[u32]) -> Result<PartitionOffsets> {
-        let (_, heads) = self.confirmed_heads(topic, partitions).await?;
-        Ok(partitions.iter().copied().zip(heads.into_iter().map(|head| head.end)).collect())
+        self.visible_partition_ends(topic, partitions, Isolation::Uncommitted).await
+    }
+
+    /// As [`ReadPath::partition_ends`], for a reader with this isolation.
+    pub async fn visible_partition_ends(
+        &self,
+        topic: TopicId,
+        partitions: &[u32],
+        isolation: Isolation,
+    ) -> Result<PartitionOffsets> {
+        let (metadata, heads) = self.confirmed_heads(topic, partitions).await?;
+        // Retention does not wait for an open transaction.
+        let end = |(&number, head): (&u32, Head)| {
+            let floor = metadata.partition_log(topic, number).map(PartitionLog::floor).unwrap_or_default();
+            (number, head.end_for(isolation).max(floor).min(head.end))
+        };
+        Ok(partitions.iter().zip(heads).map(end).collect())
     }
 
     /// Brings the tallies of a topic's active ranges up to their horizons. Gives the ranges for which that failed.

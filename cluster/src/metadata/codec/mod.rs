@@ -50,6 +50,7 @@ impl Metadata {
             next_number: topic.ranges.made(),
             partition_floors: self.partition_floors.get(&topic.id).map(Into::into),
             passes: self.passes(topic.id),
+            has_transactions: topic.has_transactions,
         };
         let queue_home = |&(topic, home): &(TopicId, u32)| stored::QueueHome { topic: topic.0, home };
         stored::State {
@@ -121,7 +122,8 @@ impl Metadata {
             let (overrides, settings) = settings_with(BTreeMap::new(), &topic.settings)?;
             let settings = settings.for_topic(&topic.name, &overrides);
             metadata.names.insert(topic.name.clone(), id);
-            let topic = Topic { id, name: topic.name, replicas: topic.replicas, ranges, lineage, settings, overrides };
+            let stored::Topic { name, replicas, has_transactions, .. } = topic;
+            let topic = Topic { id, name, replicas, ranges, lineage, settings, overrides, has_transactions };
             metadata.replica_counts.count(&topic, 1);
             metadata.topics.insert(id, Arc::new(topic));
         }

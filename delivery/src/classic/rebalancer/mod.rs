@@ -114,6 +114,16 @@ impl Rebalancer {
         Ok(())
     }
 
+    /// A member of an older generation may have lost its partitions (KIP-447). Older clients do not say who they are.
+    pub fn allow_pending(&mut self, sender: Sender) -> Result<(), Verdict> {
+        let is_anonymous = sender.generation < 0 && sender.member.is_empty() && sender.instance.is_none();
+        if is_anonymous || sender.generation < 0 && self.phase == Phase::Empty {
+            Ok(())
+        } else {
+            self.check_sender(sender)
+        }
+    }
+
     /// An operator removes a static member by its instance id alone.
     pub fn leave(&mut self, now: Instant, who: &ClassicIdentity, reason: &str) -> Result<(), Verdict> {
         let id = match &who.instance {

@@ -1,6 +1,6 @@
 //! What a coordinator needs of the code that uses it. It knows a kind of group only by a number and by these traits.
 
-use std::any::Any;
+use std::{any::Any, time::Duration};
 
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{Result, TopicId};
@@ -48,6 +48,9 @@ pub(crate) trait Kind: Any + Send {
     /// An operator has moved the position of this range.
     fn on_reset(&mut self, _: &mut Context, _: TopicId, _: u32) {}
 
+    /// A transaction that had sent positions in this topic has ended.
+    fn on_settled(&mut self, _: &mut Context, _: TopicId) {}
+
     /// An operator has moved all the positions in this topic: to begin it again, or else to restore them.
     fn on_topic_reset(&mut self, _: &mut Context, _: TopicId, _begins_again: bool) {}
 }
@@ -68,4 +71,7 @@ pub(crate) trait Kinds: Send + Sync {
 
     /// The kind to give a table that has lost its own, in a loss that an operator accepted.
     fn fallback(&self) -> u8;
+
+    /// How long a group that is at rest and has no positions is kept.
+    fn empty_retention(&self) -> Duration;
 }

@@ -41,7 +41,7 @@ const WALK_GROUPS: usize = 512;
 pub(super) struct Epoch {
     runtime: Runtime,
     pub cluster: Cluster,
-    kinds: Arc<dyn Kinds>,
+    pub kinds: Arc<dyn Kinds>,
     /// The offset of the record with which this coordinator took over.
     began: Offset,
     /// `None` once the epoch is over.
@@ -203,6 +203,11 @@ impl Group {
     pub fn with_idle<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> T) -> Result<T> {
         let in_use = || ErrorKind::Conflict.error(format!("group {:?} has active members; stop them first", self.name));
         self.visit(Visit::Use, |state, cx| if state.is_busy() { Err(in_use()) } else { Ok(act(state, cx)) })?
+    }
+
+    /// As [`Group::with`], for an existing group of any kind, in use or not.
+    pub fn with_present<T>(&self, act: impl FnOnce(&mut dyn Kind, &mut Context) -> T) -> Result<T> {
+        self.visit(Visit::Use, act)
     }
 
     /// As [`Group::with`], for an existing group of any kind, in use or not. Nothing can be changed.

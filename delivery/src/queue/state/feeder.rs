@@ -17,6 +17,7 @@ use rangelog_peer::RangeId;
 use rangelog_protocol::{
     ErrorKind, Offset, Result, api,
     batch::{Header, Record, Records},
+    transaction::Isolation,
     units::format_size,
 };
 use tokio::sync::watch;
@@ -76,7 +77,11 @@ pub(super) fn start(group: Group, io: &Arc<QueueIo>) -> watch::Sender<()> {
 async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Result<()> {
     let memory = &io.broker.reads.memory;
     let mut charge = Charge { total: &io.prefetched_bytes, own: 0 };
-    let reader = |max_bytes| Reader { tail_reader: TailReader::new(&io.broker.reads), reads: Reads::new(), max_bytes };
+    let reader = |max_bytes| Reader {
+        tail_reader: TailReader::new(&io.broker.reads, Isolation::Committed),
+        reads: Reads::new(),
+        max_bytes,
+    };
     let mut ahead = reader(READ_AHEAD_BYTES);
     let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {

@@ -67,7 +67,7 @@ impl Frontend {
 
         let mut appends = Appends::default();
         for (range, batch) in batches {
-            appends.push(session, &topic, Addressee::Part(range), batch, move |appended| (range, appended)).await;
+            appends.push(session, None, &topic, Addressee::Part(range), batch, move |appended| (range, appended)).await;
         }
         Ok(appends.finish().map(|outcomes| pending.complete(outcomes.collect())).boxed())
     }

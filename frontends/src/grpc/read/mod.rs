@@ -13,6 +13,7 @@ use rangelog_protocol::{
     api::{self, read_request::From},
     cursor::Cursor,
     elastic::Frontier,
+    transaction::Isolation,
 };
 use tokio::time::Instant;
 use tonic::Response;
@@ -88,7 +89,14 @@ impl Frontend {
             plan(&self.cluster.metadata(), topic, cursor, request.range)?;
         let wait = deadline.saturating_duration_since(Instant::now());
         let passes = Some(cursor.passes());
-        let read = ReadRequest { topic: topic.clone(), positions: positions.clone(), passes, max_bytes, wait };
+        let read = ReadRequest {
+            topic: topic.clone(),
+            positions: positions.clone(),
+            passes,
+            isolation: Isolation::Committed,
+            max_bytes,
+            wait,
+        };
         let read = self.reads.read(read).await?;
         assert_eq!(read.ranges.len(), positions.len(), "a range with no outcome would count as read to its end");
 
@@ -105,6 +113,8 @@ impl Frontend {
         }
         let mut outcomes = positions.iter().zip(&read.ranges);
         let has_moved = outcomes.any(|(&(_, from), outcome)| outcome.as_ref().is_ok_and(|read| read.next > from));
+        // The children of a range that an open transaction holds back have nothing for a reader yet.
+        let is_complete = is_complete || read.ranges.iter().flatten().any(|read| read.is_held);
         let has_grown = request.range.is_none() && read.topic.ranges.made() > topic.ranges.made();
         let parts = positions.into_iter().zip(read.ranges).map(|((range, from), read)| Part { range, from, read });
         let page = Page::new(advanced, parts)?;
@@ -140,8 +150,13 @@ impl Frontend {
                 return Err(invalid(format!("edge {edge} is unknown; use EDGE_START or EDGE_END")));
             }
             (&Some(From::Edge(edge)), lineage) if edge == api::Edge::End as i32 => match lineage {
-                Some(lineage) => self.reads.frontier_at_end(&topic, lineage).await?,
-                None => at(self.reads.end_offsets(&topic, &ranges).await.into_iter().collect::<Result<_>>()?),
+                Some(lineage) => self.reads.frontier_at_end(&topic, lineage, Isolation::Committed).await?,
+                None => at(self
+                    .reads
+                    .visible_ends(&topic, &ranges, Isolation::Committed)
+                    .await
+                    .into_iter()
+                    .collect::<Result<_>>()?),
             },
             (&Some(From::Timestamp(time)), Some(lineage)) => self.reads.frontier_at_time(&topic, lineage, time).await?,
             (&Some(From::Timestamp(time)), None) => at(self.reads.offsets_for_time(&topic, &ranges, time).await?),

@@ -28,8 +28,10 @@ impl Page {
     pub(super) fn new(cursor: Cursor, parts: impl Iterator<Item = Part<Result<RangeRead>>>) -> Result<Self> {
         let mut page = Self { cursor, parts: Vec::new(), at_end: true };
         let mut setback = None;
+        let mut has_moved = false;
         for Part { range, from, read } in parts {
             page.cursor.set_position(range, from);
+            has_moved |= read.as_ref().is_ok_and(|read| read.next > from);
             page.at_end &= read.as_ref().is_ok_and(|read| read.at_end);
             match read {
                 Ok(read) if read.batches.is_empty() => page.cursor.set_position(range, read.next),
@@ -38,7 +40,7 @@ impl Page {
                 Err(error) => return Err(error),
             }
         }
-        if page.parts.is_empty() && !page.at_end {
+        if page.parts.is_empty() && !page.at_end && !has_moved {
             // A client would ask again at once, and never time out.
             return Err(setback.unwrap_or_else(|| ErrorKind::Unavailable.error("a range's end cannot be confirmed")));
         }
@@ -114,7 +116,11 @@ mod tests {
     /// A range of three records in one batch, read to its end.
     fn three(range: u32, from: u64) -> Part<Result<RangeRead>> {
         let batches = if from < 3 { vec![Batch::of(&vec![Record::default(); 3], None)] } else { Vec::new() };
-        Part { range, from: Offset(from), read: Ok(RangeRead { batches, next: Offset(3), at_end: true }) }
+        Part {
+            range,
+            from: Offset(from),
+            read: Ok(RangeRead { is_held: false, batches, next: Offset(3), at_end: true }),
+        }
     }
 
     fn failed(range: u32, kind: ErrorKind) -> Part<Result<RangeRead>> {

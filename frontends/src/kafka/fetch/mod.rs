@@ -3,6 +3,7 @@
 //! A full fetch names all its partitions, is answered for all, and may open a session. An incremental one names only
 //! those that the client has added or moved, and is answered for those that have records, an error or new bounds.
 
+mod aborted;
 mod cache;
 mod partition;
 mod read;
@@ -17,6 +18,7 @@ use tokio::time::Instant;
 
 pub(super) use self::cache::Sessions;
 use self::{
+    aborted::Aborted,
     cache::Checkout,
     partition::{Answer, Key, Position, Row, TopicKey},
     read::{Limits, read},
@@ -26,6 +28,7 @@ use super::{
     Call,
     code::Code,
     quotas,
+    transactions::isolation,
     wire::{Records, Uuid, messages},
 };
 
@@ -43,7 +46,7 @@ messages! { Decode:
         max_wait_ms: i32,
         min_bytes: i32,
         max_bytes: i32,
-        _isolation_level: i8,
+        isolation_level: i8,
         session_id: i32 [7..],
         session_epoch: i32 [7..] = FINAL_EPOCH,
         topics: Vec<WantedTopic>,
@@ -71,7 +74,7 @@ messages! { Encode:
         high_watermark: i64 = -1,
         last_stable_offset: i64 = -1,
         log_start: i64 [5..] = -1,
-        aborted_transactions: Vec<i64>,
+        aborted_transactions: Vec<Aborted>,
         preferred_replica: i32 [11..] = -1,
         records: Records,
     }
@@ -187,7 +190,12 @@ impl FetchRequest {
 
     fn limits(&self) -> Limits {
         let deadline = Instant::now() + Duration::from_millis(size(self.max_wait_ms) as u64);
-        Limits { min_bytes: size(self.min_bytes), max_bytes: size(self.max_bytes), deadline }
+        Limits {
+            min_bytes: size(self.min_bytes),
+            max_bytes: size(self.max_bytes),
+            deadline,
+            isolation: isolation(self.isolation_level),
+        }
     }
 }
 
@@ -220,10 +228,11 @@ impl FetchedPartition {
     fn of(row: &Row) -> Self {
         let index = row.key.index;
         match &row.answer {
-            Ok(Answer { batches, start, end }) => Self {
+            Ok(Answer { batches, start, end, stable, aborted }) => Self {
                 index,
                 high_watermark: *end,
-                last_stable_offset: *end,
+                last_stable_offset: *stable,
+                aborted_transactions: aborted.clone(),
                 log_start: *start.min(end),
                 records: Records(batches.iter().map(|batch| batch.bytes().clone()).collect()),
                 ..Default::default()

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rangelog_protocol::batch::Batch;
 
+use super::aborted::Aborted;
 use crate::kafka::{code::Code, names::Partition, wire::Uuid};
 
 /// A partition, as the client names it.
@@ -38,6 +39,8 @@ pub(super) struct Answer {
     pub batches: Vec<Batch>,
     pub start: i64,
     pub end: i64,
+    pub stable: i64,
+    pub aborted: Vec<Aborted>,
 }
 
 pub(super) struct Row {

@@ -5,11 +5,12 @@ use std::{collections::BTreeMap, time::Duration};
 use rangelog_access::Need;
 use rangelog_broker::{Found, Gather, Gathered, Log, Quiet, Wanted};
 use rangelog_cluster::Metadata;
-use rangelog_protocol::{Error, ErrorKind, Offset, access::Permission};
+use rangelog_protocol::{Error, ErrorKind, Offset, access::Permission, transaction::Isolation};
 use rangelog_runtime::{Runtime, Sabotage};
 use tokio::time::{Instant, sleep};
 
 use super::{
+    aborted,
     partition::{Answer, Ask, Key, Position, Row, TopicKey},
     session::Session,
 };
@@ -28,12 +29,16 @@ pub(super) struct Limits {
     pub min_bytes: usize,
     pub max_bytes: usize,
     pub deadline: Instant,
+    pub isolation: Isolation,
 }
 
 impl Answer {
     fn of(found: Result<Found, Error>, partition: &Partition, metadata: &Metadata) -> Result<Self, Refusal> {
-        let Found { batches, end } = found.map_err(Refusal::of_partition)?;
-        Ok(Self { batches, start: partition.log_start(metadata), end: end.0 as i64 })
+        let Found { mut batches, end, stable, aborted } = found.map_err(Refusal::of_partition)?;
+        let aborted = aborted::list(&mut batches, &aborted);
+        let start = partition.log_start(metadata);
+        let [end, stable] = [end, stable].map(|offset| offset.0 as i64);
+        Ok(Self { batches, start, end, stable: stable.max(start).min(end), aborted })
     }
 }
 
@@ -98,7 +103,9 @@ pub(super) async fn read(
 /// Outside a simulation, this changes nothing.
 fn sabotaged(runtime: &Runtime, found: Result<Found, Error>, from: Offset) -> Result<Found, Error> {
     match found {
-        Err(_) if runtime.sabotaged(Sabotage::FetchHidesFailure) => Ok(Found { batches: Vec::new(), end: from }),
+        Err(_) if runtime.sabotaged(Sabotage::FetchHidesFailure) => {
+            Ok(Found { batches: Vec::new(), end: from, stable: from, aborted: Vec::new() })
+        }
         Ok(mut found) if runtime.sabotaged(Sabotage::FetchSkipsBegunBatch) => {
             found.batches.retain(|batch| batch.base_offset() >= from);
             Ok(found)
@@ -137,13 +144,14 @@ async fn gather(
     call: &mut Call,
     mut logs: Vec<Wanted>,
     first: Option<Log>,
-    Limits { min_bytes, max_bytes, deadline }: Limits,
+    Limits { min_bytes, max_bytes, deadline, isolation }: Limits,
     quiet: Option<&mut Quiet>,
 ) -> Gathered {
     let first = logs.iter().position(|wanted| Some(wanted.log) == first).unwrap_or(0);
     logs.rotate_left(first);
     let wait = deadline.saturating_duration_since(Instant::now());
-    let mut gathered = call.backend.reads.gather(Gather { logs: &logs, quiet, min_bytes, max_bytes, wait }).await;
+    let mut gathered =
+        call.backend.reads.gather(Gather { logs: &logs, quiet, isolation, min_bytes, max_bytes, wait }).await;
     call.fetches.passed_over = gathered.passed_over;
     let all = gathered.logs.iter().chain(gathered.woken.iter().map(|(_, found)| found));
     call.held.extend(all.flatten().flat_map(|found| found.batches.iter().cloned()));

@@ -42,8 +42,8 @@ struct Cached {
     position: Position,
     /// The lowest turn has first claim on a response's room.
     turn: u64,
-    /// The log start and the high watermark that the client was last given, unless that was an error.
-    told: Option<(i64, i64)>,
+    /// The log start, the stable offset and the high watermark that the client was last given, unless that was an error.
+    told: Option<[i64; 3]>,
     /// `None` while the partition is active.
     quiet_range: Option<RangeId>,
 }
@@ -147,7 +147,7 @@ impl Session {
             self.stop_watching(range);
             return true;
         };
-        let bounds = (answer.start, answer.end);
+        let bounds = [answer.start, answer.stable, answer.end];
         let has_moved = cached.told.replace(bounds) != Some(bounds);
         if let Some(range) = range.filter(|&range| self.quiet.contains(range)) {
             self.active.remove(&cached.turn);

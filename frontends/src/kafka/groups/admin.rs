@@ -5,10 +5,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use futures::future::join_all;
 use prost::Message;
-use rangelog_peer::{
-    NodeId,
-    messages::{ClassicDescription, ClassicMember, ClassicPhase},
-};
+use rangelog_peer::messages::{ClassicDescription, ClassicMember, ClassicPhase};
 use rangelog_protocol::access::Permission;
 
 use super::{Codes, GROUPS_AT_ONCE, RESPONSE_BYTES, is_absent};
@@ -55,13 +52,9 @@ messages! { Encode:
 
 /// Clients ask every node and join the answers, so only one lists each group: its coordinator, or else the first node.
 pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> ListGroupsResponse {
-    let cluster = &call.backend.cluster;
     let endpoints = Endpoints::new(call, &View::fresh(call, Permission::Describe).await.metadata);
-    let me = endpoints.get(cluster.me()).map(|it| it.id);
-    let first = endpoints.all().first().map(|it| it.id);
-    let is_mine =
-        |coordinator: Option<NodeId>| coordinator.and_then(|it| endpoints.get(it)).map(|it| it.id).or(first) == me;
-    let groups = match call.backend.delivery.classic_list(is_mine).await {
+
+    let groups = match call.backend.delivery.classic_list(|node| endpoints.is_listed_here(node)).await {
         Ok(groups) => groups,
         Err(error) => return ListGroupsResponse { error: Codes::OPERATOR.of_error(&error), ..Default::default() },
     };

@@ -1,17 +1,18 @@
-//! OffsetCommit and OffsetDelete. A partition that does not exist is refused alone, before the group is asked.
+//! OffsetCommit, TxnOffsetCommit and OffsetDelete. A partition that does not exist is refused alone, before the group is asked.
 
 use rangelog_access::Need;
-use rangelog_delivery::{MAX_METADATA_LEN, position_number};
+use rangelog_delivery::{Instance, MAX_METADATA_LEN, Producing, check_group_name, position_number};
 use rangelog_peer::messages::{
     ClassicChangeReply, ClassicCommitRequest, ClassicPosition, ClassicRange, ClassicRemoveRequest,
 };
 use rangelog_protocol::{Error, FormatLevel, TopicId, access::Permission};
 
-use super::{Codes, name_of};
+use super::Codes;
 use crate::kafka::{
     Call,
     code::Code,
     names::{Name, View},
+    transactions,
     wire::{Uuid, messages},
 };
 
@@ -27,6 +28,19 @@ messages! { Decode:
     struct CommitTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<CommitPartition> }
     struct CommitPartition { index: i32, offset: i64, leader_epoch: i32 [6..] = -1, _timestamp: i64 [1..=1], metadata: String }
 
+    struct TxnOffsetCommitRequest {
+        id: String,
+        group: String,
+        producer: i64,
+        epoch: i16,
+        generation: i32 [3..] = -1,
+        member: String [3..],
+        instance: Option<String> [3..],
+        topics: Vec<PendingTopic>,
+    }
+    struct PendingTopic { name: String [..=5], id: Uuid [6..], partitions: Vec<PendingPartition> }
+    struct PendingPartition { index: i32, offset: i64, leader_epoch: i32 [2..] = -1, metadata: String }
+
     struct OffsetDeleteRequest { group: String, topics: Vec<DeleteTopic> }
     struct DeleteTopic { name: String, partitions: Vec<i32> }
 }
@@ -36,6 +50,9 @@ messages! { Encode:
     struct OffsetDeleteResponse { error: Code, throttle_ms: i32, topics: Vec<ChangedTopic> }
     struct ChangedTopic { name: String [..=9], id: Uuid [10..], partitions: Vec<ChangedPartition> }
     struct ChangedPartition { index: i32, error: Code }
+
+    struct TxnOffsetCommitResponse { throttle_ms: i32, topics: Vec<SentTopic> }
+    struct SentTopic { name: String [..=5], id: Uuid [6..], partitions: Vec<ChangedPartition> }
 }
 
 /// One topic of a request, while the group is being asked.
@@ -54,11 +71,62 @@ enum Status {
 
 pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let OffsetCommitRequest { group, generation, member, instance, topics, .. } = request;
+    let has_ids = call.version >= 10;
+    let (asked, positions) = find(call, topics, has_ids).await;
+    let codes = commit_codes(call.version >= 9);
+    let request = ClassicCommitRequest { group, member, instance, generation, positions, pending_in: None };
+    let reply = async { call.group(Permission::Read, &request.group).await?.classic_commit(request).await };
+    OffsetCommitResponse {
+        throttle_ms: 0,
+        topics: rows(asked, &refused_topics(codes, reply.await), deleted_code(has_ids)),
+    }
+}
+
+pub(in crate::kafka) async fn commit_in_transaction(
+    call: &Call,
+    request: TxnOffsetCommitRequest,
+) -> TxnOffsetCommitResponse {
+    let TxnOffsetCommitRequest { id, group, producer, epoch, generation, member, instance, topics } = request;
+    let has_ids = call.version >= 6;
+    let (asked, positions) = find(call, topics.into_iter().map(Into::into).collect(), has_ids).await;
+    let by = Producing { id: &id, instance: Instance { producer, epoch }, may_add: call.version >= 5 };
+    let request = ClassicCommitRequest { group, member, instance, generation, positions, pending_in: None };
+    let topics = rows(asked, &send(call, by, request).await, deleted_code(has_ids)).into_iter();
+    let topics = topics.map(|ChangedTopic { name, id, partitions }| SentTopic { name, id, partitions });
+    TxnOffsetCommitResponse { throttle_ms: 0, topics: topics.collect() }
+}
+
+/// Gives the topics that the group left alone.
+async fn send(call: &Call, by: Producing<'_>, request: ClassicCommitRequest) -> Result<Vec<u64>, Code> {
+    let of_transaction = |error| transactions::Codes::of_write(call.version >= 4).code(&error);
+    let codes = commit_codes(false);
+    let delivery = call.transaction(Permission::Write, by.id).await.map_err(of_transaction)?;
+    let allowed = call.group(Permission::Read, &request.group).await.and(check_group_name(&request.group));
+    allowed.map_err(|error| codes.of_error(&error))?;
+    let pending_in = Some(delivery.enlist_group(by, &request.group).await.map_err(of_transaction)?);
+    refused_topics(codes, delivery.classic_commit(ClassicCommitRequest { pending_in, ..request }).await)
+}
+
+impl From<PendingTopic> for CommitTopic {
+    fn from(PendingTopic { name, id, partitions }: PendingTopic) -> Self {
+        let partition = |PendingPartition { index, offset, leader_epoch, metadata }| CommitPartition {
+            index,
+            offset,
+            leader_epoch,
+            metadata,
+            ..Default::default()
+        };
+        Self { name, id, partitions: partitions.into_iter().map(partition).collect() }
+    }
+}
+
+/// What is to be said of each partition, and the positions of those that exist.
+async fn find(call: &Call, topics: Vec<CommitTopic>, has_ids: bool) -> (Vec<Asked>, Vec<ClassicPosition>) {
     let mut view = View::new(call, Permission::Read);
     let mut asked = Vec::new();
     let mut positions = Vec::new();
     for CommitTopic { name, id, partitions } in topics {
-        let mut topic = view.topic(name_of(call.version, &name, id)).await;
+        let mut topic = view.topic(if has_ids { Name::Id(id) } else { Name::Text(&name) }).await;
         let mut statuses = Vec::new();
         for CommitPartition { index, offset, leader_epoch, metadata, .. } in partitions {
             let status = match view.partition(&mut topic, index).await {
@@ -79,17 +147,21 @@ pub(in crate::kafka) async fn commit(call: &Call, request: OffsetCommitRequest) 
         }
         asked.push(Asked { name, id, partitions: statuses });
     }
-    let codes = Codes {
-        unknown_group: if call.version >= 9 { Code::GroupIdNotFound } else { Code::IllegalGeneration },
+    (asked, positions)
+}
+
+fn commit_codes(knows_group_not_found: bool) -> Codes {
+    Codes {
+        unknown_group: if knows_group_not_found { Code::GroupIdNotFound } else { Code::IllegalGeneration },
         // What Kafka says to an outsider that commits for a group with members.
         other_kind: Code::UnknownMemberId,
         too_large: Code::InvalidCommitOffsetSize,
         ..Codes::MEMBER
-    };
-    let request = ClassicCommitRequest { group, member, instance, generation, positions };
-    let reply = async { call.group(Permission::Read, &request.group).await?.classic_commit(request).await };
-    let deleted = if call.version >= 10 { Code::UnknownTopicId } else { Code::UnknownTopicOrPartition };
-    OffsetCommitResponse { throttle_ms: 0, topics: rows(asked, &refused_topics(codes, reply.await), deleted) }
+    }
+}
+
+fn deleted_code(has_ids: bool) -> Code {
+    if has_ids { Code::UnknownTopicId } else { Code::UnknownTopicOrPartition }
 }
 
 pub(in crate::kafka) async fn delete(call: &Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse {

@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rangelog_cluster::Metadata;
 use rangelog_delivery::{inherited_positions, position_number};
-use rangelog_peer::messages::{ClassicPosition, ClassicPositionsRequest, ClassicRange};
+use rangelog_peer::messages::{ClassicPosition, ClassicPositionsReply, ClassicPositionsRequest, ClassicRange};
 use rangelog_protocol::{Offset, TopicId, access::Permission};
+use rangelog_runtime::Sabotage;
 
 use super::{Codes, RESPONSE_BYTES, is_absent, name_of};
 use crate::kafka::{
@@ -48,9 +49,10 @@ messages! { Encode:
 pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) -> OffsetFetchResponse {
     // A topic may have been deleted and made again, and positions go by its id.
     let mut view = View::fresh(call, Permission::Describe).await;
+    let is_stable = request.require_stable && !call.backend.runtime.sabotaged(Sabotage::IgnorePendingPositions);
     if call.version < 8 {
         let wanted = request.topics.as_deref();
-        let found = fetch_group(call, &mut view, &request.group, wanted).await;
+        let found = fetch_group(call, &mut view, &request.group, wanted, is_stable).await;
         let (topics, error) = answer(found, wanted, call.version, request.require_stable);
         return OffsetFetchResponse { topics, error, ..Default::default() };
     }
@@ -58,7 +60,7 @@ pub(in crate::kafka) async fn fetch(call: &Call, request: OffsetFetchRequest) ->
     let mut bytes = 0;
     for WantedGroup { group, topics: wanted, .. } in request.groups {
         let found = match bytes {
-            ..RESPONSE_BYTES => fetch_group(call, &mut view, &group, wanted.as_deref()).await,
+            ..RESPONSE_BYTES => fetch_group(call, &mut view, &group, wanted.as_deref(), is_stable).await,
             _ => Err(Code::CoordinatorLoadInProgress),
         };
         let partitions = found.iter().flatten().flat_map(|topic| &topic.partitions);
@@ -93,9 +95,10 @@ async fn fetch_group(
     view: &mut View,
     group: &str,
     wanted: Option<&[WantedTopic]>,
+    is_stable: bool,
 ) -> Result<Vec<FetchedTopic>, Code> {
     call.group(Permission::Describe, group).await.map_err(|error| Codes::MEMBER.of_error(&error))?;
-    let Some(wanted) = wanted else { return fetch_all(call, view, group).await };
+    let Some(wanted) = wanted else { return fetch_all(call, view, group, is_stable).await };
     let mut ids = Vec::new();
     let mut ranges = Vec::new();
     let mut all = false;
@@ -116,7 +119,8 @@ async fn fetch_group(
         ids.push(id);
     }
     let asked = BTreeSet::from_iter(ranges.iter().map(|it| (it.topic, it.range)));
-    let stored = positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }).await?;
+    let (stored, pending) =
+        positions(call, ClassicPositionsRequest { group: group.to_owned(), all, ranges }, is_stable).await?;
     let mut found = Vec::new();
     for of_topic in stored.chunk_by(|a, b| a.topic == b.topic) {
         let is_asked = |range| asked.contains(&(of_topic[0].topic, range));
@@ -128,6 +132,7 @@ async fn fetch_group(
     let topics = wanted.iter().zip(ids).map(|(topic, id)| {
         let error = id.err().unwrap_or_default();
         rows(topic, |index| match id.ok().and_then(|id| found.get_key_value(&(id, index))) {
+            _ if id.is_ok_and(|id| pending.has(&view.metadata, id, index as u32)) => Some(unstable(index)),
             // Once only, or naming a partition over and over would multiply its metadata.
             Some((key, position)) => given.insert(key).then(|| row(position)),
             None => Some(FetchedPartition { index, error, ..Default::default() }),
@@ -136,10 +141,11 @@ async fn fetch_group(
     Ok(topics.collect())
 }
 
-async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<FetchedTopic>, Code> {
+async fn fetch_all(call: &Call, view: &mut View, group: &str, is_stable: bool) -> Result<Vec<FetchedTopic>, Code> {
     let request = ClassicPositionsRequest { group: group.to_owned(), all: true, ranges: Vec::new() };
     let mut topics = Vec::new();
-    for positions in positions(call, request).await?.chunk_by(|a, b| a.topic == b.topic) {
+    let (stored, pending) = positions(call, request, is_stable).await?;
+    for positions in stored.chunk_by(|a, b| a.topic == b.topic) {
         let Some(topic) = view.metadata.topic_by_id(TopicId(positions[0].topic)) else {
             // It has been deleted, unless this node's metadata is old.
             view.refresh().await.map_err(|_| Codes::MEMBER.unreachable)?;
@@ -149,7 +155,9 @@ async fn fetch_all(call: &Call, view: &mut View, group: &str) -> Result<Vec<Fetc
             continue;
         }
         let found = by_partition(call, &view.metadata, positions, |_| true).await?;
-        let partitions = found.iter().map(row).collect();
+        let is_pending = |it: &ClassicPosition| pending.has(&view.metadata, it.topic, it.range);
+        let partitions =
+            found.iter().map(|it| if is_pending(it) { unstable(it.range as i32) } else { row(it) }).collect();
         topics.push(FetchedTopic { name: topic.name.clone(), id: view.id_of(topic.id), partitions });
     }
     Ok(topics)
@@ -187,11 +195,32 @@ async fn by_partition(
     Ok((0..partition_count(topic)).filter_map(position).collect())
 }
 
-async fn positions(call: &Call, request: ClassicPositionsRequest) -> Result<Vec<ClassicPosition>, Code> {
-    match call.backend.delivery.classic_positions(request).await {
-        Err(error) if is_absent(&error) => Ok(Vec::new()),
-        found => found.map_err(|error| Codes::MEMBER.of_error(&error)),
+/// The stored positions, and those that a fetch must wait for if it `is_stable` (T6).
+async fn positions(
+    call: &Call,
+    request: ClassicPositionsRequest,
+    is_stable: bool,
+) -> Result<(Vec<ClassicPosition>, Pending), Code> {
+    let reply = match call.backend.delivery.classic_positions(request).await {
+        Err(error) if is_absent(&error) => ClassicPositionsReply::default(),
+        found => found.map_err(|error| Codes::MEMBER.of_error(&error))?,
+    };
+    let pending = reply.pending.into_iter().filter(|_| is_stable).map(|it| (it.topic, it.range));
+    Ok((reply.positions, Pending(pending.collect())))
+}
+
+/// Topics' ids, and the numbers that pending positions are kept under.
+struct Pending(BTreeSet<(u64, u32)>);
+
+impl Pending {
+    fn has(&self, metadata: &Metadata, topic: u64, partition: u32) -> bool {
+        let topic = metadata.topic_by_id(TopicId(topic)).filter(|topic| partition < partition_count(topic));
+        topic.is_some_and(|topic| self.0.contains(&(topic.id.0, position_number(topic, partition))))
     }
+}
+
+fn unstable(index: i32) -> FetchedPartition {
+    FetchedPartition { index, error: Code::UnstableOffsetCommit, ..Default::default() }
 }
 
 fn rows(topic: &WantedTopic, row: impl FnMut(i32) -> Option<FetchedPartition>) -> FetchedTopic {

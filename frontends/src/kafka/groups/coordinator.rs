@@ -1,9 +1,13 @@
 //! FindCoordinator.
 
+use rangelog_access::Need;
+use rangelog_protocol::access::Permission;
+
 use crate::kafka::{
     Call,
     brokers::{Endpoint, Endpoints},
     code::{Code, Refusal, invalid},
+    transactions::Codes,
     wire::messages,
 };
 
@@ -33,14 +37,25 @@ pub(in crate::kafka) async fn find(call: &Call, request: FindCoordinatorRequest)
     let delivery = &call.backend.delivery;
     let served = match request.key_type {
         GROUP => delivery.prepare_groups().await.map_err(|it| Code::CoordinatorNotAvailable.because(it.message())),
-        // Of the codes that a transactional producer takes as final, this is the one that every client knows.
-        TRANSACTION => Err(Code::TransactionalIdAuthorizationFailed.because("transactions are not supported")),
-        _ => Err(invalid("only consumer groups have coordinators")),
+        TRANSACTION => delivery.prepare_transactions().await.map_err(|it| Codes::of_coordinator(true).refusal(&it)),
+        _ => Err(invalid("only consumer groups and transactions have coordinators")),
     };
+    if let (TRANSACTION, id) = (request.key_type, request.keys.first().unwrap_or(&request.key)) {
+        // The grant may have been made through another node a moment ago, and this looks again if it is missing.
+        _ = call.transaction(Permission::Describe, id).await;
+    }
     let endpoints = Endpoints::new(call, &call.backend.cluster.metadata());
     let find = |key: String| {
-        let endpoint = endpoints.or_this_node(delivery.coordinator_of(&key)).cloned();
-        match served.clone().and(endpoint.ok_or(Code::CoordinatorNotAvailable.into())) {
+        let (coordinator, allowed) = match request.key_type {
+            TRANSACTION => (
+                delivery.transaction_coordinator_of(&key),
+                call.who.check_now(Need::Transaction(Permission::Describe, &key)),
+            ),
+            _ => (delivery.coordinator_of(&key), Ok(())),
+        };
+        let allowed = allowed.map_err(|error| Code::TransactionalIdAuthorizationFailed.because(error.message()));
+        let endpoint = endpoints.or_this_node(coordinator).cloned();
+        match allowed.and(served.clone()).and(endpoint.ok_or(Code::CoordinatorNotAvailable.into())) {
             Ok(Endpoint { id, host, port, .. }) => Coordinator { key, node: id, host, port, ..Default::default() },
             Err(Refusal { code, message }) => Coordinator { key, error: code, message, ..Default::default() },
         }

@@ -8,7 +8,6 @@
 
 pub(super) mod groups;
 pub(super) mod tokens;
-pub(super) mod transactions;
 
 use super::{Call, code::Code, wire::messages};
 

@@ -21,11 +21,11 @@ use std::{
 use bytes::BytesMut;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rangelog_peer::{
-    NodeId, Peers, RangeId, SegmentId, SegmentRef,
-    messages::{RecallRequest, Recalled},
+    HighWatermark, NodeId, OpenTransaction, Peers, RangeId, SegmentId, SegmentRef,
+    messages::{RecallRequest, Recalled, SegmentTransactionsReply, SegmentTransactionsRequest},
 };
 use rangelog_protocol::{Error, ErrorKind, Offset, Result};
-use rangelog_runtime::Runtime;
+use rangelog_runtime::{Runtime, Sabotage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::{
     sync::{mpsc, oneshot},
@@ -56,6 +56,8 @@ pub(super) enum Command {
     Lags(oneshot::Sender<Vec<Lag>>),
     /// Each answer comes with the segment whose table gave it.
     Recall(RecallRequest, oneshot::Sender<Vec<(SegmentId, Recalled)>>),
+    DescribeTransactions(SegmentTransactionsRequest, oneshot::Sender<Option<SegmentTransactionsReply>>),
+    OpenTransactions(oneshot::Sender<Vec<(RangeId, OpenTransaction)>>),
 }
 
 /// What a replica has said to each append of one call.
@@ -80,6 +82,17 @@ pub(super) struct Context {
     pub control: Arc<dyn Control>,
     pub watermarks: Arc<WatermarkTable>,
     pub pumps: Pumps,
+}
+
+impl Context {
+    fn publish(&self, range: RangeId, mut watermark: HighWatermark) {
+        if self.runtime.sabotaged(Sabotage::ReadPastStable) {
+            watermark.stable = watermark.commit;
+        }
+        self.watermarks.advance(range, watermark);
+        self.control.committed(range, watermark);
+        self.pumps.committed(range, watermark);
+    }
 }
 
 pub(super) struct Pipeline {
@@ -172,6 +185,14 @@ impl Pipeline {
             Command::Assign(assignments) => self.on_assignments(assignments, now),
             Command::Fenced(segments) => segments.into_iter().for_each(|segment| self.depose(segment, "it was fenced")),
             Command::Lags(reply) => _ = reply.send(self.ranges.values().flat_map(ActiveSegment::lags).collect()),
+            Command::DescribeTransactions(request, reply) => _ = reply.send(self.describe_transactions(&request, now)),
+            Command::OpenTransactions(reply) => {
+                let open = self
+                    .ranges
+                    .iter()
+                    .flat_map(|(&range, it)| it.open_transactions().map(move |open| (range, open.clone())));
+                _ = reply.send(open.collect());
+            }
             Command::Recall(RecallRequest { ranges, producer }, reply) => {
                 _ = reply.send(ranges.iter().filter_map(|&it| self.recall(RangeId(it), producer, now)).collect());
             }
@@ -216,10 +237,13 @@ impl Pipeline {
     fn sequence(&mut self, range: RangeId, requests: impl Iterator<Item = Request>, now: Instant) -> Option<Stretch> {
         let mut active = self.ranges.get_mut(&range);
         let at = active.as_ref().map(|active| active.end());
-        for request in requests {
+        for mut request in requests {
             match &mut active {
                 _ if request.produce.segment >= self.next_segment => self.early.push_back(request),
-                Some(active) => active.admit(request, &mut self.buffer, now),
+                Some(active) => {
+                    active.sabotage(&self.context.runtime, &mut request.produce);
+                    active.admit(request, &mut self.buffer, now);
+                }
                 None => request.answer.send(Err(not_primary(&self.context.runtime))),
             }
         }
@@ -253,11 +277,9 @@ impl Pipeline {
         let Some(active) = if_active(&mut self.ranges, segment) else { return };
         assert!(end <= active.end(), "{replica} acknowledged {end} of {segment:?}, which ends at {}", active.end());
         if active.quorum.on_synced(replica, end) {
-            let watermark = active.watermark();
+            let watermark = active.update_watermark().expect("nothing is sequenced without a producer table");
             // Published before any producer is answered, so that no probe can miss an acknowledged record.
-            self.context.watermarks.advance(segment.range, watermark);
-            self.context.control.committed(segment.range, watermark);
-            self.context.pumps.committed(segment.range, watermark);
+            self.context.publish(segment.range, watermark);
             active.committer.answer_up_to(watermark, now);
         }
         self.seal_if_finished(segment.range, false);

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use rangelog_peer::{NodeId, RangeId, SegmentId, SegmentRef, messages::Recalled};
+use rangelog_peer::{
+    NodeId, RangeId, SegmentId, SegmentRef,
+    messages::{Recalled, SegmentTransactionsReply, SegmentTransactionsRequest},
+};
 use rangelog_protocol::{ErrorKind, Result, majority};
 use tokio::time::Instant;
 
@@ -59,10 +62,18 @@ impl Pipeline {
             self.context.pumps.forget(range);
             return refuse(parked.unwrap_or_default(), &not_primary(&self.context.runtime));
         };
-        let Assignment { segment, ref replicas, .. } = assignment;
-        let published = Published { segment, replicas: replicas.clone(), commit: segment.base, appending: true };
+        let mut active = ActiveSegment::new(assignment, self.context.peers.me(), earlier.as_mut());
+        let Assignment { segment, ref replicas, .. } = active.assignment;
+        let published = Published { segment, replicas: replicas.clone(), watermark: active.watermark, appending: true };
         self.context.watermarks.published.insert(range, published);
-        self.ranges.insert(range, ActiveSegment::new(assignment, self.context.peers.me(), earlier.as_mut()));
+        match active.watermark {
+            Some(watermark) => self.context.control.committed(range, watermark),
+            None => {
+                active.is_table_wanted = true;
+                self.busy.insert(range);
+            }
+        }
+        self.ranges.insert(range, active);
         self.accumulator.put_back(parked.unwrap_or_default());
     }
 
@@ -102,6 +113,18 @@ impl Pipeline {
         Some((active.segment().id, Recalled { range: range.0, newest }))
     }
 
+    /// As [`Pipeline::recall`], for the transactions of an active segment.
+    pub(super) fn describe_transactions(
+        &mut self,
+        request: &SegmentTransactionsRequest,
+        now: Instant,
+    ) -> Option<SegmentTransactionsReply> {
+        let segment = SegmentRef::from(request.segment?);
+        if_active(&mut self.ranges, segment)?.is_table_wanted = true;
+        self.start_due_work(segment.range, now);
+        self.ranges[&segment.range].describe_transactions(request, now)
+    }
+
     pub(super) fn on_table_rebuilt(&mut self, segment: SegmentRef, table: Result<ProducerTable>, now: Instant) {
         self.tables_being_rebuilt -= 1;
         if let Some(active) = if_active(&mut self.ranges, segment) {
@@ -110,7 +133,10 @@ impl Pipeline {
             let parked = std::mem::take(&mut active.parked);
             match table {
                 Ok(table) => {
-                    active.sequencer.producers.get_or_insert(table);
+                    active.sequencer.begin_with(table);
+                    if active.watermark.is_none() {
+                        self.context.publish(segment.range, active.update_watermark().expect("it has its table now"));
+                    }
                     self.accumulator.put_back(parked);
                 }
                 Err(error) => {
@@ -224,6 +250,7 @@ impl Pipeline {
             // All go together, so that none overtakes an earlier one that its frontend is about to send again.
             refuse(active.parked.drain(..), &ErrorKind::Unavailable.error(why));
         }
+        active.is_table_wanted |= sweep && active.watermark.is_none();
         let segment = active.segment();
         if sweep && matches!(active.phase, Phase::Deposed(_)) {
             self.deposed.push(segment);

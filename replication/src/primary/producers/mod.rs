@@ -10,12 +10,13 @@
 mod stored;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::{cmp::min_by_key, collections::VecDeque, time::Duration};
 
 use rangelog_peer::{
-    Piece,
-    messages::{BatchPart, NewestBatch},
+    Piece, Writer,
+    messages::{BatchPart, KnownProducer, NewestBatch},
 };
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
@@ -27,6 +28,7 @@ use rangelog_protocol::{
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
+pub(super) use self::transactions::{Effect, Transactions};
 use super::content::Content;
 use crate::frame::{Label, LabelKind};
 
@@ -83,6 +85,7 @@ impl Location {
 #[derive(Default)]
 pub(super) struct ProducerTable {
     producers: FxHashMap<Key, Producer>,
+    pub transactions: Transactions,
 }
 
 /// Names one series of sequence numbers.
@@ -244,9 +247,30 @@ impl ProducerTable {
         })
     }
 
+    /// Every producer, for an operator.
+    pub fn describe(&self, now: Instant) -> Vec<KnownProducer> {
+        let describe = |(&Key { id, partition }, producer): (&Key, &Producer)| {
+            let last = producer.batches.back().expect("a producer is recorded with a batch");
+            let sequence = Sequence { producer: id, epoch: producer.epoch, first: last.first };
+            let marked = self.transactions.marked_epoch(Writer { producer: id, partition });
+            let bumped = marked.filter(|&epoch| epoch > producer.epoch);
+            KnownProducer {
+                producer: id,
+                partition,
+                epoch: bumped.unwrap_or(producer.epoch).into(),
+                last_sequence: bumped.map_or(sequence.after(last.span - 1).first, |_| -1),
+                idle_ms: producer.idleness.at(now).as_millis() as u64,
+            }
+        };
+        self.producers.iter().map(describe).collect()
+    }
+
     /// Notes that `batch` stands at `offset` of the range.
     pub fn record(&mut self, batch: &Batch, label: Option<Label>, offset: Offset, now: Instant) {
-        let Some(Sequence { producer: id, epoch, first }) = batch.sequence() else { return };
+        // A marker has no sequence, and leaves its producer's as it is.
+        let Some(Sequence { producer: id, epoch, first }) = batch.sequence().filter(|_| !batch.is_marker()) else {
+            return;
+        };
         let partition = label.filter(|label| label.kind == LabelKind::Whole).map(|label| label.partition);
         let idleness = Idleness { measured: now, idle: Duration::ZERO };
         let producer = self.producers.entry(Key { id, partition }).or_insert(Producer::new(epoch, idleness));
@@ -270,6 +294,7 @@ impl ProducerTable {
 
     /// Takes in what the table of an ancestor, which has this number and span, says of the keys in `own`.
     pub fn inherit(&mut self, own: KeySpan, ancestor: (u32, KeySpan), table: Self) {
+        self.transactions.inherit(own, table.transactions);
         for (key, Producer { epoch, idleness, mut batches }) in table.producers {
             batches.retain_mut(|batch| batch.origin.get_or_insert(ancestor).1.overlaps(own));
             if batches.is_empty() || key.partition.is_some_and(|partition| !own.has_partition(partition)) {
@@ -297,6 +322,7 @@ impl ProducerTable {
 
     /// Forgets the producers that have been idle for too long, and in a crowded table those idle longest.
     pub fn expire(&mut self, now: Instant) {
+        self.transactions.expire(now);
         self.forget_idle(PRODUCER_EXPIRY, ALWAYS_KEPT, now);
         self.forget_idle(CROWDED_EXPIRY, if self.check_size().is_ok() { CROWDED } else { 0 }, now);
     }

@@ -213,7 +213,7 @@ fn no_batch_is_stored_behind_a_table_too_large_to_read_back() {
     let content = Content::Unlabelled(batch(8, 0, 0));
     let outcomes = [CROWDED_EXPIRY / 2, CROWDED_EXPIRY].map(|idle| {
         sequencer.producers.as_mut().unwrap().expire(now + idle);
-        let sequenced = sequencer.sequence(&content, Consecutive, &mut BytesMut::new(), now + idle);
+        let sequenced = sequencer.sequence(&content, Consecutive, None, &mut BytesMut::new(), now + idle);
         sequenced.map(|(_, verdict)| verdict).map_err(|error| error.kind())
     });
     assert_eq!(outcomes, [Err(ErrorKind::Overloaded), Ok(Verdict::New)]);

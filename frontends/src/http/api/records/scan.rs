@@ -43,7 +43,7 @@ impl<'a> Scanner<'a> {
         while scanned.records.len() < count && !scanned.is_cut_short {
             let at = scanned.offsets.end;
             let room = count - scanned.records.len();
-            let RangeRead { batches, next, at_end } = self.read(range, at).await?;
+            let RangeRead { batches, next, at_end, .. } = self.read(range, at).await?;
             let records = self.decode(range, batches, at..next, Keep::First(room)).await?;
             let is_full = records.len() == room;
             scanned.offsets.end = records.back().filter(|_| is_full).map_or(next, |(last, _)| Offset(last.0 + 1));
