@@ -81,6 +81,16 @@ impl Endpoints {
         reachable.min_by_key(|(_, endpoint)| endpoint.is_stopping).map(|(node, _)| node)
     }
 
+    /// The members that are down, each at the address of one that is not.
+    ///
+    /// librdkafka keeps sending a transaction's positions to the broker that it first took for the group's coordinator, and
+    /// hangs for good if that leaves the list. If only its address changes, it goes on at once, since any node forwards.
+    pub fn stand_ins(&self, metadata: &Metadata) -> Vec<Endpoint> {
+        let Some(live) = self.nodes.values().min_by_key(|it| (it.is_stopping, it.id)) else { return Vec::new() };
+        let down = metadata.members().filter(|member| !member.alive && member.id != self.me);
+        down.map(|member| Endpoint { id: member.label.0 as i32, ..live.clone() }).collect()
+    }
+
     /// Every endpoint, by id.
     pub fn all(&self) -> Vec<Endpoint> {
         let mut all: Vec<_> = self.nodes.values().cloned().collect();

@@ -82,9 +82,11 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
         let seen = view.metadata.topics().filter(|topic| call.who.sees_topic(&topic.name));
         topics.extend(seen.map(|topic| topic_row(&view, &endpoints, topic)));
     }
+    let mut has_transactions = false;
     for name in names.into_iter().flatten() {
         let error = match (view.topic(name).await, name) {
             (Ok(topic), _) => {
+                has_transactions |= topic.has_transactions;
                 topics.push(topic_row(&view, &endpoints, &topic));
                 continue;
             }
@@ -112,9 +114,13 @@ pub(super) async fn describe(call: &Call, request: MetadataRequest) -> MetadataR
             operations::on_topic(&call.who, request.with_topic_operations, name.as_deref().unwrap_or_default());
     }
 
+    let mut brokers = endpoints.all();
+    if has_transactions && call.drain.is_librdkafka() {
+        brokers.extend(endpoints.stand_ins(&view.metadata));
+    }
     let broker_row = |Endpoint { id, host, port, rack, .. }| BrokerRow { id, host, port, rack };
     MetadataResponse {
-        brokers: endpoints.all().into_iter().map(broker_row).collect(),
+        brokers: brokers.into_iter().map(broker_row).collect(),
         cluster_id: view.metadata.cluster_id().map(|id| id.to_string()),
         controller: endpoints.controller(&call.backend.cluster),
         topics,

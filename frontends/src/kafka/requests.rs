@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use rangelog_cluster::Cluster;
+use rangelog_protocol::NodeLabel;
 
 use super::{
     Call,
@@ -172,7 +172,7 @@ impl Request {
 
 messages! { Decode:
     struct ApiVersionsRequest {
-        _software_name: String [3..],
+        software_name: String [3..],
         _software_version: String [3..],
         cluster_id: Option<String> [5..],
         node: i32 [5..] = -1,
@@ -192,8 +192,8 @@ messages! { Encode:
 }
 
 async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersionsResponse {
-    call.drain.on_api_versions(call.version);
-    if let Err(error) = check_destination(&call.backend.cluster, &request) {
+    call.drain.on_api_versions(call.version, &request.software_name);
+    if let Err(error) = check_destination(call, &request) {
         return ApiVersionsResponse { error, ..Default::default() };
     }
     let (epoch, finalized) = features::finalized(&call.backend.cluster.metadata());
@@ -206,15 +206,18 @@ async fn api_versions(call: &mut Call, request: ApiVersionsRequest) -> ApiVersio
 }
 
 /// A client may say whom it means to reach, since an address can pass to another node or cluster (KIP-1242).
-fn check_destination(cluster: &Cluster, request: &ApiVersionsRequest) -> Result<(), Code> {
+fn check_destination(call: &Call, request: &ApiVersionsRequest) -> Result<(), Code> {
     if request.cluster_id.is_none() != (request.node == -1) {
         return Err(Code::InvalidRequest);
     }
+    let cluster = &call.backend.cluster;
     let metadata = cluster.metadata();
+    // Any node may have been named to librdkafka in place of one that is down.
+    let is_meant = |label: NodeLabel| request.node == label.0 as i32 || call.drain.is_librdkafka();
     // A node that has not joined yet cannot tell.
     let me = metadata.cluster_id().zip(metadata.label_of(cluster.me()));
     match (&request.cluster_id, me) {
-        (Some(meant), Some((id, label))) if *meant != id.to_string() || request.node != label.0 as i32 => {
+        (Some(meant), Some((id, label))) if *meant != id.to_string() || !is_meant(label) => {
             Err(Code::RebootstrapRequired)
         }
         _ => Ok(()),

@@ -31,6 +31,7 @@ const FIRST_RECENT_PRODUCE: i16 = 8;
 #[derive(Default)]
 pub(in crate::kafka) struct Drain {
     is_recent: bool,
+    is_librdkafka: bool,
     stage: Stage,
     /// When the first produce came to the stopping node.
     busy_since: Option<Instant>,
@@ -68,8 +69,14 @@ pub(super) enum Action {
 }
 
 impl Drain {
-    pub fn on_api_versions(&mut self, version: i16) {
+    pub fn on_api_versions(&mut self, version: i16, software: &str) {
         self.is_recent |= version >= FIRST_NAMED_API_VERSIONS;
+        self.is_librdkafka |= software.contains("rdkafka") || software.starts_with("confluent-kafka");
+    }
+
+    /// Whether the client has named itself as librdkafka, or as one of the libraries that wrap it.
+    pub fn is_librdkafka(&self) -> bool {
+        self.is_librdkafka
     }
 
     /// Whether the client is one like librdkafka or Java's, which can be redirected, and can take a new producer epoch.

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::kafka::{
     Frontend,
-    requests::{API_VERSIONS, Request, listed_versions},
+    requests::{API_VERSIONS, ApiVersionsRequest, Request, listed_versions},
     sasl::{
         Login, SASL_AUTHENTICATE, SASL_HANDSHAKE, SaslAuthenticateRequest, SaslAuthenticateResponse, accepted, choose,
         exchange::{Exchange, MAX_MESSAGE_BYTES, Progress},
@@ -87,11 +87,12 @@ impl Unauthenticated<'_> {
                 }
             }
             let frame = self.frame(size, start).await?;
-            let request = self.open(frame, &BEFORE_LOGIN)?;
+            let mut request = self.open(frame, &BEFORE_LOGIN)?;
             if request.api.key == SASL_HANDSHAKE {
                 return self.log_in_by_sasl(request).await;
             }
-            self.drain.on_api_versions(request.version);
+            let software = request.body.read::<ApiVersionsRequest>().unwrap_or_default().software_name;
+            self.drain.on_api_versions(request.version, &software);
             self.respond(request.response, &listed_versions(request.version)).await?;
         }
     }
