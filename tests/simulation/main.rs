@@ -31,5 +31,6 @@ mod skipped;
 mod subscribers;
 mod subscriptions;
 mod support;
+mod transactions;
 mod under_turmoil;
 mod upgrades;

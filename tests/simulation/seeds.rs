@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
+use rangelog_runtime::Sabotage;
 use rangelog_tests::{
-    simulation::{Simulation, storm},
+    simulation::{
+        Simulation,
+        storm::{self, Plan},
+    },
     workload::Load,
 };
 
@@ -42,6 +46,35 @@ fn the_even_fixed_seeds_keep_every_promise() {
 #[test]
 fn the_odd_fixed_seeds_keep_every_promise() {
     pass((3..11).step_by(2));
+}
+
+#[test]
+fn the_fixed_seeds_of_transactions_keep_every_promise() {
+    let run = |seed| storm::run_plan(&Plan::of_transactions(seed)).unwrap_or_else(|failure| panic!("{failure}"));
+    let commits: usize = (0..7).map(|seed| run(seed).commits).sum();
+    assert!(commits > 50, "only {commits} transactions were committed, so little was checked");
+}
+
+/// The other faults of transactions need a rarer moment than a few seeds have, and are left to their stories.
+#[test]
+fn storms_of_transactions_notice_planted_faults() {
+    for (sabotage, reason) in [
+        (Sabotage::ForgetDecided, "a stable offset stood still"),
+        (Sabotage::LateEndEnds, "transactions broke"),
+        (Sabotage::ForgetOpenTransactions, "transactions broke"),
+        (Sabotage::ReadPastStable, "transactions broke"),
+        (Sabotage::MissLaterAbort, "transactions broke"),
+        (Sabotage::NeverTimeOut, "a stable offset stood still"),
+        (Sabotage::KeepZombie, "transactions broke"),
+        (Sabotage::CleanAbortedAsCommitted, "transactions broke"),
+    ] {
+        let notices = |seed| {
+            let mut plan = Plan::of_transactions(seed);
+            plan.sabotage = Some(sabotage);
+            storm::run_plan(&plan).is_err_and(|why| why.contains(reason))
+        };
+        assert!((0..30).any(notices), "{sabotage:?} went unnoticed");
+    }
 }
 
 #[test]

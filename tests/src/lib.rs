@@ -7,6 +7,7 @@ pub mod history;
 pub mod kafka;
 pub mod keyed;
 pub mod simulation;
+pub mod transactional;
 pub mod workers;
 pub mod workload;
 

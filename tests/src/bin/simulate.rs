@@ -20,6 +20,9 @@ struct Arguments {
     /// Runs this many seeds from a random place.
     #[arg(long, value_name = "COUNT")]
     fresh: Option<u32>,
+    /// Runs short storms whose only workload is transactions.
+    #[arg(long)]
+    transactions: bool,
     /// Runs each seed twice, and fails it if the runs differ.
     #[arg(long)]
     replay: bool,
@@ -38,7 +41,7 @@ fn span(text: &str) -> Result<Range<u64>, String> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { mut seeds, fresh, replay, verbose } = Arguments::parse();
+    let Arguments { mut seeds, fresh, transactions, replay, verbose } = Arguments::parse();
     if let Some(count) = fresh {
         let first = u64::from(rand::random::<u32>());
         println!("fresh seeds: {first}..{}", first + u64::from(count));
@@ -49,19 +52,22 @@ fn main() -> ExitCode {
     let mut runs = 0;
     let mut simulated = Duration::ZERO;
     let mut records = 0;
+    let mut commits = 0;
     let mut segments = 0;
     for seed in seeds.into_iter().flatten() {
-        match storm::run(seed) {
-            Ok(report) if replay && storm::run(seed) != Ok(report) => {
+        let plan = if transactions { Plan::of_transactions(seed) } else { Plan::of(seed) };
+        match storm::run_plan(&plan) {
+            Ok(report) if replay && storm::run_plan(&plan) != Ok(report) => {
                 println!("seed {seed} did not replay");
                 failed.push(seed);
             }
             Ok(report) => {
                 if verbose {
-                    println!("seed {seed} passed ({}): {report:?}", Plan::of(seed));
+                    println!("seed {seed} passed ({plan}): {report:?}");
                 }
                 simulated += report.elapsed;
                 records += report.acknowledged;
+                commits += report.commits;
                 segments += report.segments;
             }
             Err(failure) => {
@@ -75,7 +81,8 @@ fn main() -> ExitCode {
         }
     }
     println!(
-        "{} of {runs} seeds passed in {:.0?}: {simulated:.0?} simulated, {records} records, {segments} segments",
+        "{} of {runs} seeds passed in {:.0?}: {simulated:.0?} simulated, {records} records, {commits} commits, \
+         {segments} segments",
         runs - failed.len(),
         began.elapsed()
     );

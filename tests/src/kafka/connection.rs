@@ -12,8 +12,8 @@ use crate::Host;
 /// The error code that sends a client to another node, and has it try again.
 pub const NOT_LEADER: i16 = 6;
 
-const PRODUCE: i16 = 0;
-const FETCH: i16 = 1;
+pub(super) const PRODUCE: i16 = 0;
+pub(super) const FETCH: i16 = 1;
 const LIST_OFFSETS: i16 = 2;
 const METADATA: i16 = 3;
 const API_VERSIONS: i16 = 18;
@@ -201,7 +201,7 @@ impl Connection {
         Ok(answer.get_u32())
     }
 
-    async fn send(&mut self, key: i16, version: i16, body: &[u8]) -> io::Result<()> {
+    pub(super) async fn send(&mut self, key: i16, version: i16, body: &[u8]) -> io::Result<()> {
         let mut frame = Vec::new();
         frame.put_u32(10 + body.len() as u32);
         frame.put_i16(key);
@@ -212,7 +212,7 @@ impl Connection {
         self.0.write_all(&frame).await
     }
 
-    async fn receive(&mut self) -> io::Result<Bytes> {
+    pub(super) async fn receive(&mut self) -> io::Result<Bytes> {
         let mut frame = vec![0; self.0.read_u32().await? as usize];
         self.0.read_exact(&mut frame).await?;
         Ok(Bytes::from(frame).slice(4..))
@@ -225,13 +225,16 @@ fn take_partition(answer: &mut Bytes) -> FetchedPartition {
     let end = answer.get_i64();
     answer.advance(20);
     let len = answer.get_u32();
-    let mut records = answer.split_to(len as usize);
+    FetchedPartition { index, error, end, batches: batches_in(answer.split_to(len as usize)) }
+}
+
+pub(super) fn batches_in(mut records: Bytes) -> Vec<Batch> {
     let mut batches = Vec::new();
     while !records.is_empty() {
         let len = 12 + (&records[8..]).get_u32() as usize;
         batches.push(Batch::from_trusted(records.split_to(len)).expect("a node sends whole batches"));
     }
-    FetchedPartition { index, error, end, batches }
+    batches
 }
 
 fn put_only_topic(body: &mut Vec<u8>, topic: &str) {

@@ -4,7 +4,12 @@
 //! `n` belongs at offset `n`, and any loss, repeat or reordering shows as a record at another.
 
 mod checker;
+mod committed;
 mod connection;
+mod line;
+mod request;
+mod transactions;
+mod transactor;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -17,10 +22,17 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-pub use self::connection::{Connection, Fetched, FetchedPartition, NOT_LEADER, Produced, address};
 use self::{
     checker::{Asked, check_end, check_fetch},
     connection::{Fetch, Session},
+};
+pub use self::{
+    committed::{Committed, CommittedPartitions, fetch_committed},
+    connection::{Connection, Fetched, FetchedPartition, NOT_LEADER, Produced, address},
+    line::{Line, SILENCE},
+    request::{Code, Request},
+    transactions::{Bookmark, Dialect, Identity, Member, produce_plainly},
+    transactor::Transactor,
 };
 use crate::Host;
 

@@ -1,5 +1,5 @@
 //! Starts and stops the workloads that have checkers of their own: subscribers, a queue's workers, an elastic topic's
-//! producers and readers, a compacted topic's, and Kafka's clients.
+//! producers and readers, a compacted topic's, Kafka's clients, and transactions.
 
 use hyper_util::rt::TokioIo;
 use rand::RngExt;
@@ -13,6 +13,7 @@ use crate::{
     compacted::Compacted,
     kafka::{self, KafkaClients},
     keyed::Keyed,
+    transactional::Transactional,
     workers::Workers,
     workload::{Consumers, Subject},
 };
@@ -92,6 +93,19 @@ impl Simulation {
     /// Stops Kafka's clients in a healed cluster. Gives the count of acknowledged records, or a broken promise.
     pub fn stop_kafka(&mut self, clients: KafkaClients) -> Result<u64, String> {
         self.run(clients.finish(PATIENCE / 2))
+    }
+
+    /// Starts Kafka's transactional producers, and readers of what they commit, native and Kafka's.
+    pub fn start_transactional(&mut self, replicas: u32) -> Transactional {
+        let (clients, seed) = self.three_clients_and_a_seed();
+        let network = self.network.interface(CLIENTS);
+        let starting = Transactional::start(clients, network, *self.nodes().end(), replicas, seed);
+        self.run(starting).expect("the cluster is healthy")
+    }
+
+    /// Judges what was read of the transactions, in a healed cluster. Gives the count of commits, or a broken promise.
+    pub fn stop_transactional(&mut self, transactional: Transactional) -> Result<usize, String> {
+        self.run(transactional.stop(PATIENCE / 2))
     }
 
     /// Two clients of all nodes. The second has them in reverse order, so that each begins at another node.

@@ -7,6 +7,7 @@ mod damage;
 mod departure;
 mod moves;
 mod plan;
+mod transactions;
 mod upgrade;
 mod weather;
 
@@ -26,7 +27,7 @@ use super::{PATIENCE, Simulation};
 use crate::{actors::one_of, keyed::Keyed, workload::Subject};
 
 /// How a run that passed went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     /// A hash of every message, write and answer.
     pub digest: u64,
@@ -44,6 +45,8 @@ pub struct Report {
     pub kafka: u64,
     /// How many times a reader of the compacted topic came to its end, and had its table judged.
     pub tables: usize,
+    /// How many transactions were committed.
+    pub commits: usize,
     /// How many segments were opened.
     pub segments: u64,
 }
@@ -59,19 +62,26 @@ struct Storm {
 
 /// Runs a seed. A failure says what went wrong, be it a broken promise or a panic.
 pub fn run(seed: u64) -> Result<Report, String> {
+    run_plan(&Plan::of(seed))
+}
+
+/// As [`run`], for any plan.
+pub fn run_plan(plan: &Plan) -> Result<Report, String> {
     let panicked = |panic: Box<dyn std::any::Any + Send>| match panic.downcast::<String>() {
         Ok(message) => *message,
         Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
     };
-    let outcome = catch_unwind(AssertUnwindSafe(|| Storm::new(seed).run())).unwrap_or_else(|it| Err(panicked(it)));
-    outcome.map_err(|why| format!("seed {seed} failed ({}): {why}", Plan::of(seed)))
+    let run = if plan.only_transactions { Storm::run_transactions } else { Storm::run };
+    let outcome =
+        catch_unwind(AssertUnwindSafe(|| run(Storm::new(plan.clone())))).unwrap_or_else(|it| Err(panicked(it)));
+    outcome.map_err(|why| format!("seed {} failed ({plan}): {why}", plan.seed))
 }
 
 impl Storm {
-    fn new(seed: u64) -> Self {
-        let plan = Plan::of(seed);
+    fn new(plan: Plan) -> Self {
+        let random = StdRng::seed_from_u64(!plan.seed);
         let (sim, subject) = plan.start();
-        Self { sim, plan, subject, random: StdRng::seed_from_u64(!seed), weather: Weather::default(), departure: None }
+        Self { sim, plan, subject, random, weather: Weather::default(), departure: None }
     }
 
     fn run(mut self) -> Result<Report, String> {
@@ -81,6 +91,7 @@ impl Storm {
         keyed.iter().filter(|_| self.plan.reckless).for_each(Keyed::allow_gaps);
         let kafka = self.plan.has_kafka().then(|| self.sim.start_kafka(self.plan.replicas));
         let compacted = self.plan.has_compacted().then(|| self.sim.start_compacted(self.plan.replicas));
+        let transactional = self.plan.has_transactions().then(|| self.start_transactional());
         let workload = self.sim.start_workload(&self.subject, &self.plan.load);
         let consumers = self.plan.consumers.then(|| self.sim.start_consumers(&self.subject));
         for strike in 0..self.plan.strikes {
@@ -120,6 +131,8 @@ impl Storm {
         let kafka = kafka.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         let tables = compacted.map_or(Ok(0), |compacted| self.sim.stop_compacted(compacted, !self.plan.reckless));
         let tables = tables.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
+        let commits = transactional.map_or(Ok(0), |transactional| self.sim.stop_transactional(transactional));
+        let commits = commits.map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         if !self.plan.reckless && (self.plan.has_compacted() || self.plan.merges_soon()) {
             self.sim.run_until_tidy().map_err(|why| format!("{why}\n{}", self.sim.describe()))?;
         }
@@ -135,6 +148,7 @@ impl Storm {
             keyed,
             kafka,
             tables,
+            commits,
             segments: self.sim.metadata().next_segment_id().0,
         })
     }

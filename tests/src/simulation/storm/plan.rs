@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_broker::CleanerConfig;
 use rangelog_client::TopicOptions;
+use rangelog_runtime::Sabotage;
 
 use super::weather::Fault;
 use crate::{
@@ -18,10 +19,13 @@ use crate::{
 const SHAPES: [(u32, u32); 11] =
     [(3, 3), (1, 1), (5, 5), (2, 2), (4, 3), (3, 3), (3, 1), (5, 3), (3, 2), (3, 3), (6, 5)];
 
+/// The same for storms of transactions alone, which are kept small so that thousands can be run.
+const SMALL_SHAPES: [(u32, u32); 7] = [(3, 3), (3, 3), (1, 1), (3, 3), (3, 1), (3, 3), (4, 3)];
+
 /// The cluster, the load and the kinds of fault of one seed.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    seed: u64,
+    pub(super) seed: u64,
     /// How many nodes found the cluster.
     pub nodes: u32,
     /// How many copies a segment has.
@@ -34,6 +38,10 @@ pub struct Plan {
     pub consumers: bool,
     /// If the cluster begins on the last release and is upgraded during the run, the node that is upgraded last.
     pub upgraded_last: Option<Host>,
+    /// A safeguard that the nodes leave out, to show that the storm would notice.
+    pub sabotage: Option<Sabotage>,
+    /// Whether transactions are the only workload.
+    pub(super) only_transactions: bool,
     ranges: u32,
     pub(super) load: Load,
     pub(super) strikes: u32,
@@ -63,7 +71,45 @@ impl Plan {
         // Groups have three copies, so the damage that five can stand is beyond their budget.
         let consumers = random.random() && !(damages && replicas > 3);
         let upgraded_last = (seed % 7 % 3 == 2).then(|| random.random_range(1..=nodes));
-        Self { seed, nodes, replicas, damages, reckless, consumers, upgraded_last, ranges, load, strikes, faults }
+        Self {
+            seed,
+            nodes,
+            replicas,
+            damages,
+            reckless,
+            consumers,
+            upgraded_last,
+            sabotage: None,
+            only_transactions: false,
+            ranges,
+            load,
+            strikes,
+            faults,
+        }
+    }
+
+    /// The plan of a seed for a short storm, whose only workload is transactions.
+    pub fn of_transactions(seed: u64) -> Self {
+        use Fault::{Crash, Delay, Freeze, OneWayCut, Partition, PowerCut, Reset, SlowDisk, Terminate, TornWrite};
+        let random = &mut StdRng::seed_from_u64(seed);
+        let (nodes, replicas) = SMALL_SHAPES[(seed % SMALL_SHAPES.len() as u64) as usize];
+        let mut faults = vec![Crash, PowerCut, Freeze, Partition];
+        faults.retain(|_| random.random());
+        faults.push(one_of(random, &[Crash, PowerCut, Freeze, Partition]));
+        faults.push(one_of(random, &[TornWrite, SlowDisk, Terminate, OneWayCut, Delay, Reset]));
+        Self {
+            nodes,
+            replicas,
+            damages: false,
+            reckless: false,
+            consumers: false,
+            upgraded_last: None,
+            only_transactions: true,
+            ranges: 1,
+            strikes: random.random_range(4..=6),
+            faults,
+            ..Self::of(seed)
+        }
     }
 
     /// Whether a queue has workers. It has three copies, so the damage that five can stand is beyond its budget.
@@ -86,9 +132,15 @@ impl Plan {
         self.seed % 3 == 1
     }
 
+    /// Whether transactions are written and read. They need the newest format level, and may lose nothing.
+    pub fn has_transactions(&self) -> bool {
+        let may_lose = self.reckless || self.damages && self.replicas > 3;
+        self.only_transactions || self.seed % 5 % 2 == 1 && !may_lose && self.upgraded_last.is_none()
+    }
+
     /// Whether small segments are merged in the midst of the faults that leave them, and not only some seconds later.
     pub fn merges_soon(&self) -> bool {
-        self.seed % 13 % 3 == 2
+        self.seed % 13 % 3 == 2 || self.only_transactions && self.seed.is_multiple_of(2)
     }
 
     /// Whether ranges are reassigned between the faults.
@@ -105,7 +157,8 @@ impl Plan {
         let repair_grace = milliseconds(random, &[500, 2000, 60_000]);
         let snapshot_entries = one_of(random, &[8, 40, 1024]);
         let racks = one_of(random, &[None, None, Some(2), Some(3)]);
-        let setup = Setup::nodes(self.nodes).seed(self.seed).tick(milliseconds(random, &[2, 4, 4, 4]));
+        let tick = milliseconds(random, if self.only_transactions { &[4, 5, 8] } else { &[2, 4, 4, 4] });
+        let setup = Setup::nodes(self.nodes).seed(self.seed).tick(tick).sabotage(self.sabotage);
         let cleaner = self.cleaner();
         let mut sim = setup
             .release(if self.upgraded_last.is_some() { Release::Old } else { Release::New })
@@ -120,7 +173,9 @@ impl Plan {
                 settings.cluster.snapshot_entries = snapshot_entries;
             })
             .boot();
-        sim.network().set_latency(Duration::ZERO..=milliseconds(random, &[0, 3, 15]));
+        // A transaction takes dozens of round trips, so a short storm on a slow network would see few.
+        let latencies: &[u64] = if self.only_transactions { &[0, 3] } else { &[0, 3, 15] };
+        sim.network().set_latency(Duration::ZERO..=milliseconds(random, latencies));
         for node in sim.nodes() {
             sim.disk(node).set_latency(Duration::ZERO..=milliseconds(random, &[1, 1, 4, 12]));
         }
@@ -146,6 +201,11 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { nodes, replicas, faults, .. } = self;
+        let merges = if self.merges_soon() { "early merges, " } else { "" };
+        if self.only_transactions {
+            return write!(f, "{nodes} nodes, {replicas} replicas, only transactions, {merges}{faults:?}");
+        }
         let damage = match (self.reckless, self.damages) {
             (true, _) => "reckless damage",
             (false, true) => "damage within budget",
@@ -155,11 +215,10 @@ impl fmt::Display for Plan {
         let keyed = if self.has_keyed() { "an elastic topic, " } else { "" };
         let kafka = if self.has_kafka() { "Kafka's clients, " } else { "" };
         let compacted = if self.has_compacted() { "a compacted topic, " } else { "" };
-        let merges = if self.merges_soon() { "early merges, " } else { "" };
+        let transactions = if self.has_transactions() { "transactions, " } else { "" };
         let moves = if self.has_moves() { "reassignments, " } else { "" };
         let upgrade = if self.upgraded_last.is_some() { "an upgrade, " } else { "" };
-        let Self { nodes, replicas, faults, .. } = self;
         write!(f, "{nodes} nodes, {replicas} replicas, {consumers}{keyed}{kafka}{compacted}{merges}")?;
-        write!(f, "{moves}{upgrade}{damage}, {faults:?}")
+        write!(f, "{transactions}{moves}{upgrade}{damage}, {faults:?}")
     }
 }
