@@ -87,6 +87,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A group is behind in {{ $labels.topic }}, and is not catching up. See `rangelog group describe`."
+      - alert: RangelogTransactionHoldsReaders
+        expr: max by (job, namespace, topic) (rangelog_open_transaction_age_seconds) > 900
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "A transaction holds back the readers of {{ $labels.topic }}. `rangelog topic describe` says which."
       - alert: RangelogDeadLetters
         expr: increase(rangelog_queue_dead_letters_total[15m]) > 0
         labels: { severity: info }

@@ -78,3 +78,18 @@ tests:
       - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
         eval_time: 50m
         exp_samples: [{ labels: '{alertname="RangelogRangesUncleanable",severity="warning"}', value: 1 }]
+
+  - name: short transactions raise nothing, and one that stays open is one warning for its topic, through a failover
+    interval: 1m
+    input_series:
+      - { series: 'rangelog_ready{job="rangelog",instance="1"}', values: 1x30 }
+      - { series: 'rangelog_open_transaction_age_seconds{job="rangelog",instance="1",topic="busy"}', values: 2x30 }
+      - series: 'rangelog_open_transaction_age_seconds{job="rangelog",instance="1",topic="stuck"}'
+        values: 0+60x19 stale
+      - series: 'rangelog_open_transaction_age_seconds{job="rangelog",instance="2",topic="stuck"}'
+        values: _x20 1200+60x10
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 15m, exp_samples: [] }
+      - expr: count by (alertname, topic) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{ labels: '{alertname="RangelogTransactionHoldsReaders",topic="stuck"}', value: 1 }]

@@ -9,7 +9,8 @@ use rangelog_protocol::{
     address::HostPort,
     api::{
         admin_client::AdminClient, groups_client::GroupsClient, log_client::LogClient, queues_client::QueuesClient,
-        quotas_client::QuotasClient, subscriptions_client::SubscriptionsClient, users_client::UsersClient,
+        quotas_client::QuotasClient, subscriptions_client::SubscriptionsClient,
+        transactions_client::TransactionsClient, users_client::UsersClient,
     },
 };
 use tokio::{
@@ -95,6 +96,7 @@ stubs! {
     queues: QueuesClient,
     quotas: QuotasClient,
     subscriptions: SubscriptionsClient,
+    transactions: TransactionsClient,
     users: UsersClient,
 }
 

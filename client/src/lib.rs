@@ -1,7 +1,7 @@
 //! The Rust client for Rangelog.
 //!
 //! A [`Client`] knows the addresses of some nodes and fails over among them. It manages topics and nodes, and makes
-//! [`Producer`]s, [`Reader`]s and [`Subscription`]s. All of them need a Tokio runtime.
+//! [`Producer`]s, [`TransactionalProducer`]s, [`Reader`]s and [`Subscription`]s. All of them need a Tokio runtime.
 //!
 //! ```no_run
 //! use rangelog_client::{Client, Record};
@@ -40,11 +40,12 @@ mod subscription;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod transaction;
 mod users;
 
 pub use admin::{
-    Assignment, Cleaning, ClusterStatus, Lineage, Loss, NodeStatus, RangeDescription, RangeOffsets, Recovery,
-    RecoveryReport, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
+    Assignment, Cleaning, ClusterStatus, Lineage, Loss, NodeStatus, OpenTransaction, RangeDescription, RangeOffsets,
+    Recovery, RecoveryReport, SegmentDescription, State, Succession, Topic, TopicDescription, TopicOptions,
 };
 pub use client::{Client, ClientBuilder};
 pub use connection::check_address;
@@ -62,4 +63,8 @@ pub use rangelog_protocol::{
 pub use reader::{Reader, ReaderBuilder, Start};
 pub use record::{Position, Record, StoredRecord};
 pub use subscription::{Subscription, SubscriptionBuilder};
+pub use transaction::{
+    Transaction, TransactionDescription, TransactionState, TransactionSummary, TransactionTopic, TransactionalProducer,
+    TransactionalProducerBuilder,
+};
 pub use users::User;

@@ -78,7 +78,16 @@ pub struct Restorer {
 impl Client {
     /// Where each partition of an elastic topic starts and ends.
     pub async fn partitions(&self, topic: &str) -> Result<Vec<Partition>> {
-        let request = api::GetPartitionsRequest { topic: topic.to_owned() };
+        self.list_partitions(topic, false).await
+    }
+
+    /// As [`Client::partitions`], but each ends where its oldest open transaction begins.
+    pub async fn stable_partitions(&self, topic: &str) -> Result<Vec<Partition>> {
+        self.list_partitions(topic, true).await
+    }
+
+    async fn list_partitions(&self, topic: &str, stable: bool) -> Result<Vec<Partition>> {
+        let request = api::GetPartitionsRequest { topic: topic.to_owned(), stable };
         let listed = self.query(attempt!(admin.get_partitions(request))).await?.partitions.into_iter();
         Ok(listed.map(|api::Partition { partition, start, end }| Partition { partition, start, end }).collect())
     }

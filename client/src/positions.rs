@@ -1,4 +1,4 @@
-//! A group's positions exactly as they are stored, for backing them up and restoring them.
+//! A group's positions exactly as they are stored, for a backup or for a producer that keeps its place in them.
 
 use rangelog_protocol::{ErrorKind, Result, api};
 
@@ -7,7 +7,20 @@ use crate::{Client, GroupKind, connection::attempt};
 impl Client {
     /// All the positions that a group has in a topic.
     pub async fn group_positions(&self, group: &str, topic: &str) -> Result<Vec<GroupPosition>> {
-        let request = api::GetPositionsRequest { group: group.to_owned(), topic: topic.to_owned() };
+        self.positions(group, topic, false).await
+    }
+
+    /// Where a producer that [sends positions](crate::Transaction::send_positions) is to go on. It waits for any open
+    /// transaction that has sent some. A group that does not exist yet has none.
+    pub async fn settled_positions(&self, group: &str, topic: &str) -> Result<Vec<GroupPosition>> {
+        match self.positions(group, topic, true).await {
+            Err(error) if error.kind() == ErrorKind::UnknownGroup => Ok(Vec::new()),
+            positions => positions,
+        }
+    }
+
+    async fn positions(&self, group: &str, topic: &str, settled: bool) -> Result<Vec<GroupPosition>> {
+        let request = api::GetPositionsRequest { group: group.to_owned(), topic: topic.to_owned(), settled };
         let response = self.query(attempt!(groups.get_positions(request))).await?;
         response.positions.into_iter().map(GroupPosition::from_api).collect()
     }

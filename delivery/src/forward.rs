@@ -105,6 +105,13 @@ impl Delivery {
                     is_in_doubt = true;
                     error
                 }
+                // An earlier try may have committed, before another producer took the id.
+                Err(error)
+                    if is_in_doubt
+                        && matches!(error.kind(), ErrorKind::ProducerFenced | ErrorKind::UnknownTransaction) =>
+                {
+                    return Err(ErrorKind::OutcomeUnknown.error(error.message()));
+                }
                 outcome => return outcome,
             };
             if Instant::now() >= deadline {

@@ -1,15 +1,21 @@
 //! The steps that more than one frontend takes on a client's behalf.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{ReadPath, Topics};
-use rangelog_cluster::{Cluster, NewTopic, Topic, TopicChange};
+use rangelog_cluster::{Cluster, NewTopic, Range, Topic, TopicChange};
 use rangelog_delivery::Delivery;
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
-    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete},
+    access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe},
+    api,
 };
+use tokio::time::timeout;
+
+/// A description is still wanted when a primary hangs, so it does not wait long to hear of a transaction.
+const INQUIRY_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) async fn create_topic(cluster: &Cluster, who: &Principal, spec: NewTopic) -> Result<Arc<Topic>> {
     let name = spec.name.clone();
@@ -61,4 +67,25 @@ pub(crate) async fn trim(reads: &ReadPath, who: &Principal, topic: &Topic, range
 
 pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {
     who.change(Need::Group(Delete, name), format!("delete group {name:?}"), delivery.delete_group(name)).await
+}
+
+/// The transaction that holds back the readers of each of these ranges, by range number. A range that has none, or that
+/// cannot say in time, is left out.
+pub(crate) async fn oldest_transactions(
+    reads: &ReadPath,
+    who: &Principal,
+    ranges: &[Arc<Range>],
+    now_ms: i64,
+) -> BTreeMap<u32, api::OpenTransaction> {
+    let oldest = async |range: &Arc<Range>| {
+        let open = timeout(INQUIRY_TIMEOUT, reads.oldest_open_transaction(range)).await.ok()?.ok()??.transaction;
+        let id = who.may(Need::Transaction(Describe, &open.id)).then(|| open.id.to_string());
+        Some((range.number, api::OpenTransaction { id, age_ms: age_ms(open.began_ms, now_ms) }))
+    };
+    join_all(Vec::from_iter(ranges.iter().map(oldest))).await.into_iter().flatten().collect()
+}
+
+/// Another node's clock has dated a transaction, so it may seem to have begun in the future.
+pub(crate) fn age_ms(began_ms: i64, now_ms: i64) -> u64 {
+    now_ms.saturating_sub(began_ms).try_into().unwrap_or(0)
 }

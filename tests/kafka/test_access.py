@@ -128,6 +128,22 @@ def stranger(it, prefix=""):
     return {prefix + name: value for name, value in fields.items()}
 
 
+def native_stranger(it):
+    return {"id": it.transactor, "producer_id": NO_PRODUCER}
+
+
+def native_write(it):
+    return {"topic": it.topic, "records": RECORDS, "sequence": {"number": 1}, "transactor": native_stranger(it)}
+
+
+def native_positions(it):
+    return {"transactor": native_stranger(it), "group": it.group, "topic": it.topic, "positions": [{"range": 0}]}
+
+
+def transactional_id(it):
+    return {"id": it.transactor}
+
+
 def transactional_write(it):
     rows = [{"Records": transactions.batch([b"v"], NO_PRODUCER, 0, 0)}]
     return {"TransactionalId": it.transactor, "Acks": -1, "TopicData": partitions(it, rows, key="PartitionData")}
@@ -169,6 +185,15 @@ GRPC = {
     "Nack": ("read queue", rpc(receipts)),
     "Extend": ("read queue", rpc(receipts)),
     "CancelTake": ("read queue", rpc(lambda it: {"group": it.queue, "take_id": 1}, fails="UNKNOWN_GROUP")),
+    "ClaimTransactionalId": ("write transactor", rpc(transactional_id)),
+    "BeginTransaction": ("write transactor", rpc(native_stranger, fails="UNKNOWN_TRANSACTION")),
+    "Produce with a transactor": ("write transactor, write topic", rpc(native_write, fails="UNKNOWN_TRANSACTION")),
+    "SendPositions": ("write transactor, read group, read topic", rpc(native_positions, fails="UNKNOWN_TRANSACTION")),
+    "CommitTransaction": ("write transactor", rpc(native_stranger, fails="UNKNOWN_TRANSACTION")),
+    "AbortTransaction": ("write transactor", rpc(native_stranger, fails="UNKNOWN_TRANSACTION")),
+    "ListTransactions": ("describe transactor", rpc(shows="transactor")),
+    "DescribeTransaction": ("describe transactor", rpc(transactional_id)),
+    "ForceAbort": ("write transactor", rpc(transactional_id, fails="INVALID_TRANSACTION_STATE")),
     "CreateTopic": ("admin missing", rpc(lambda it: {"topic": it.missing})),
     "ListTopics": ("describe topic", rpc(shows="topic")),
     "DescribeTopic": ("describe topic", rpc(topic())),

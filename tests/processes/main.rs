@@ -21,4 +21,5 @@ mod refusals;
 mod releases;
 mod security;
 mod serving;
+mod transactions;
 mod transfer;

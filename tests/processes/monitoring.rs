@@ -29,6 +29,7 @@ fn scrape() -> String {
     let cluster = Cluster::start(1);
     cluster.cli().feed("produce orders", "one\ntwo\n").success();
     cluster.cli().run("consume orders --count 1 --group a\"b\\").success();
+    crate::transactions::leave_open(&cluster.cli(), "stuck", "bills");
     for (name, least) in [
         ("rangelog_produce_seconds_count", 1.0),
         ("rangelog_produced_records_total", 2.0),

@@ -121,6 +121,11 @@ pub struct RangeDescription {
     pub start: u64,
     /// The offset after the newest record, unless there is an `error`.
     pub end: Option<u64>,
+    /// Where readers of committed records stop, unless there is an `error`.
+    pub stable: Option<u64>,
+    /// The transaction that holds them back, if one does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oldest_transaction: Option<OpenTransaction>,
     /// Why the end could not be found out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -152,6 +157,8 @@ impl RangeDescription {
             children,
             assignment,
             cleaning,
+            stable,
+            oldest_transaction,
         } = described;
         let segments = segments.into_iter().map(SegmentDescription::from_api).collect();
         let state = if sealed { State::Sealed } else { State::Active };
@@ -159,8 +166,35 @@ impl RangeDescription {
         let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
         let assignment = assignment.map(|api::Assignment { nodes, moving }| Assignment { nodes, moving });
         let cleaning = cleaning.map(|api::Cleaning { cleaned_to, obstacle }| Cleaning { cleaned_to, obstacle });
-        Self { range, state, primary, start, end, error, lineage, assignment, cleaning, segments }
+        // A node of release 0.1 has no transactions, and names no stable offset.
+        let stable = stable.or(end).filter(|_| error.is_none());
+        let oldest_transaction =
+            oldest_transaction.map(|api::OpenTransaction { id, age_ms }| OpenTransaction { id, age_ms });
+        Self {
+            range,
+            state,
+            primary,
+            start,
+            end,
+            stable,
+            oldest_transaction,
+            error,
+            lineage,
+            assignment,
+            cleaning,
+            segments,
+        }
     }
+}
+
+/// A transaction that is open in a range.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct OpenTransaction {
+    /// Its transactional id, if the user may describe that.
+    pub id: Option<String>,
+    /// How long ago it began.
+    pub age_ms: u64,
 }
 
 /// How far a range has been compacted.

@@ -25,10 +25,10 @@ use parking_lot::Mutex;
 use rangelog_protocol::{ErrorKind, Result, api, batch::Compression, topic::keyless_refusal};
 use tokio::sync::{Notify, Semaphore};
 
+pub(crate) use self::routes::Routes;
 use self::{
     driver::Driver,
     outbox::{Outbox, Outcome, Outgoing, Stored},
-    routes::Routes,
 };
 use crate::{Client, Position, Record, connection::attempt};
 

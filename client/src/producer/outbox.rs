@@ -93,15 +93,7 @@ impl Outbox {
     /// Refuses what the node would, so that a bad record fails alone.
     pub(super) fn check(&self, record: &Outgoing) -> Result<()> {
         record.range.map_or(Ok(()), |range| self.routes.check(range, record.has_key()))?;
-        let limit = self.routes.max_batch_bytes();
-        if record.len_alone <= limit {
-            return Ok(());
-        }
-        let why = format!(
-            "the record takes {} bytes, and the topic's max.message.bytes is {limit}; raise that or send less",
-            record.len_alone
-        );
-        Err(Error::too_large(why, limit as u64))
+        self.routes.check_size(record.len_alone)
     }
 
     /// The keys of a range of an elastic topic, while it has unsettled batches.

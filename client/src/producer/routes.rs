@@ -1,13 +1,13 @@
 //! Which range takes a record, and which node writes it, as far as the producer has been told.
 
 use rangelog_protocol::{
-    ErrorKind, Result, api,
+    Error, ErrorKind, Result, api,
     elastic::KeySpan,
     routing::{key_hash, range_for_key},
 };
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Routes(pub api::Routes);
+pub(crate) struct Routes(pub api::Routes);
 
 impl Routes {
     pub fn cluster(&self) -> &str {
@@ -16,6 +16,22 @@ impl Routes {
 
     pub fn max_batch_bytes(&self) -> usize {
         self.0.max_batch_bytes as usize
+    }
+
+    /// Refuses a record that would take `len_alone` bytes in a batch of its own, if the topic would.
+    pub fn check_size(&self, len_alone: usize) -> Result<()> {
+        let limit = self.max_batch_bytes();
+        if len_alone <= limit {
+            return Ok(());
+        }
+        let why = format!(
+            "the record takes {len_alone} bytes, and the topic's max.message.bytes is {limit}; raise that or send less"
+        );
+        Err(Error::too_large(why, limit as u64))
+    }
+
+    pub fn is_elastic(&self) -> bool {
+        !self.0.spans.is_empty()
     }
 
     /// Rises with each change of the topic's ranges, so that stale routes can be told from newer ones.
@@ -59,7 +75,7 @@ impl Routes {
 
     /// Whether a record may name this range.
     pub fn check(&self, range: u32, has_key: bool) -> Result<()> {
-        let is_elastic = !self.0.spans.is_empty();
+        let is_elastic = self.is_elastic();
         if is_elastic && has_key {
             Err(ErrorKind::InvalidArgument.error("the topic is elastic, so keys choose the ranges; name none"))
         } else if self.is_active(range) {

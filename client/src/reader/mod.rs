@@ -70,6 +70,12 @@ impl ReaderBuilder {
         self
     }
 
+    /// Whether to read the records of open and aborted transactions too. By default a range ends at its stable offset.
+    pub fn uncommitted(mut self, uncommitted: bool) -> Self {
+        self.request.uncommitted = uncommitted;
+        self
+    }
+
     /// Whether to wait at the end for more records. The default is to stop there.
     pub fn follow(self, follow: bool) -> Self {
         Self { follow, ..self }

@@ -3,6 +3,7 @@
 mod doubts;
 mod driver;
 mod state;
+mod transacted;
 
 use std::{fmt, sync::Arc};
 
@@ -62,6 +63,12 @@ impl SubscriptionBuilder {
         self
     }
 
+    /// Whether to follow the records of open and aborted transactions too. A member of a group cannot.
+    pub fn uncommitted(mut self, uncommitted: bool) -> Self {
+        self.request.uncommitted = uncommitted;
+        self
+    }
+
     /// How far the node may run ahead of [`Subscription::next`]: 10,000 records and 1 MiB by default, and at most
     /// 1,000,000 and 64 MiB. One batch may overdraw it.
     pub fn window(mut self, records: u32, bytes: u32) -> Self {
@@ -85,12 +92,11 @@ impl SubscriptionBuilder {
     /// Fixes the starting place and joins the group, unless the topic must be waited for.
     pub async fn open(self) -> Result<Subscription> {
         let Self { client, request } = self;
-        let topic = request.topic.clone();
-        let state = Mutex::new(State::new(request));
+        let state = Mutex::new(State::new(request.clone()));
         let shared = Arc::new(Shared { state, wake_user: Notify::new(), wake_driver: Notify::new() });
         let stream = driver::connect(&client, &shared).await?;
         let _driver = AbortOnDropHandle::new(tokio::spawn(driver::drive(client.clone(), shared.clone(), stream)));
-        Ok(Subscription { client, topic, shared, doubts: Doubts::default(), _driver })
+        Ok(Subscription { client, request, shared, doubts: Doubts::default(), must_rewind: false, _driver })
     }
 }
 
@@ -112,10 +118,13 @@ impl SubscriptionBuilder {
 /// ```
 pub struct Subscription {
     client: Client,
-    topic: String,
+    /// As the user asked.
+    request: api::Subscription,
     shared: Arc<Shared>,
     /// Acknowledgements in doubt. They stay here if a commit is cancelled, so that the next one reports them.
     doubts: Doubts,
+    /// It has returned records to a transaction that has not committed.
+    must_rewind: bool,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -125,17 +134,20 @@ impl Subscription {
     ///
     /// An error is final, and names the record's place if that cannot be decoded. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<StoredRecord>> {
+        if self.must_rewind {
+            Box::pin(self.rewind()).await?;
+        }
         self.wait_for(|state| match state.take() {
             Ok(None) if state.is_caught_up => Some(Ok(None)),
             Ok(None) => state.outcome.clone().map(|outcome| outcome.map(|()| None)),
-            taken => Some(taken.map_err(|error| error.context(format_args!("topic {:?}", self.topic)))),
+            taken => Some(taken.map_err(|error| error.context(format_args!("topic {:?}", self.topic())))),
         })
         .await
     }
 
     /// As [`Subscription::next`], but `None` if it would have to wait: the moment to flush whatever you buffer.
     pub fn next_buffered(&mut self) -> Result<Option<StoredRecord>> {
-        self.with(State::take).map_err(|error| error.context(format_args!("topic {:?}", self.topic)))
+        if self.must_rewind { Ok(None) } else { self.take() }
     }
 
     /// Tells the group, without waiting, that this record and those before it in its range have been handled.
@@ -165,9 +177,7 @@ impl Subscription {
     pub async fn close(mut self) -> Result<()> {
         // A subscription that still waits for its topic has joined nothing.
         if self.with(|state| state.is_member() && state.cursor.is_some()) {
-            self.with(|state| state.is_closing = true);
-            self.shared.wake_driver.notify_one();
-            self.wait_for(|state| state.outcome.as_ref().map(drop)).await;
+            self.leave().await;
         }
         self.await_answers().await?;
         self.resolve_doubts().await
@@ -184,6 +194,20 @@ impl Subscription {
         self.shared.state.lock().skipped
     }
 
+    fn topic(&self) -> &str {
+        &self.request.topic
+    }
+
+    pub(crate) fn take(&mut self) -> Result<Option<StoredRecord>> {
+        self.with(State::take).map_err(|error| error.context(format_args!("topic {:?}", self.topic())))
+    }
+
+    async fn leave(&self) {
+        self.with(|state| state.is_closing = true);
+        self.shared.wake_driver.notify_one();
+        self.wait_for(|state| state.outcome.as_ref().map(drop)).await;
+    }
+
     async fn await_answers(&mut self) -> Result<()> {
         self.wait_for(|state| state.verdict()).await?;
         let doubts = self.with(|state| std::mem::take(&mut state.doubts));
@@ -196,7 +220,7 @@ impl Subscription {
             return Ok(());
         }
         let group = self.with(|state| state.group().to_owned());
-        let verdict = Box::pin(self.doubts.clone().resolve(&self.client, &group, &self.topic)).await;
+        let verdict = Box::pin(self.doubts.clone().resolve(&self.client, &group, self.topic())).await;
         self.doubts = Doubts::default();
         verdict
     }
@@ -223,6 +247,6 @@ impl Subscription {
 
 impl fmt::Debug for Subscription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription").field("topic", &self.topic).finish_non_exhaustive()
+        f.debug_struct("Subscription").field("topic", &self.topic()).finish_non_exhaustive()
     }
 }

@@ -214,12 +214,13 @@ impl Feed {
     }
 
     /// Whether everything below `ends`, which are by range number, has been sent. If it `goes_on` to children, that
-    /// includes what they have.
+    /// includes what they have, unless an open transaction holds their parent back.
     pub fn has_reached(&self, ends: &BTreeMap<u32, Offset>, goes_on: bool) -> bool {
         self.followed.values().all(|it| {
             let kin = self.topic.lineage.as_ref().and_then(|lineage| lineage.get(it.number)).filter(|_| goes_on);
-            !kin.is_some_and(|kin| kin.children.iter().any(|child| ends.contains_key(child)))
-                && ends.get(&it.number).is_none_or(|&end| it.next >= end)
+            let end = ends.get(&it.number).copied();
+            !kin.is_some_and(|kin| end >= kin.end && kin.children.iter().any(|child| ends.contains_key(child)))
+                && end.is_none_or(|end| it.next >= end)
         })
     }
 

@@ -56,13 +56,24 @@ impl Delivery {
     /// Aborts the id's open transaction, and gives a new epoch: to `current`, or else to a new instance that fences all
     /// others (T7).
     pub async fn init_producer(&self, id: &str, timeout: Duration, current: Option<Instance>) -> Result<Instance> {
+        self.init_producer_once(id, timeout, current, self.0.runtime.random()).await
+    }
+
+    /// As [`Delivery::init_producer`], for a client whose tries share a `nonce`, so that a late one cannot fence it.
+    pub async fn init_producer_once(
+        &self,
+        id: &str,
+        timeout: Duration,
+        current: Option<Instance>,
+        nonce: u64,
+    ) -> Result<Instance> {
         check_id(id).and(check_timeout(timeout))?;
         self.prepare_transactions().await?;
         let request = InitProducerRequest {
             id: id.to_owned(),
             timeout_ms: timeout.as_millis() as u32,
             current: current.map(Into::into),
-            nonce: self.0.runtime.random(),
+            nonce,
         };
         self.ask_about(id, &request).await.map(Into::into)
     }

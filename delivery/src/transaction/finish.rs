@@ -35,11 +35,11 @@ impl Markers {
             }
             self.write(&delivery).await;
             id.with_same(|state: &mut Transactional, cx| state.finish(cx))??;
-            let name = match self.decision {
-                Decision::Commit => "rangelog_transactions_committed_total",
-                Decision::Abort => "rangelog_transactions_aborted_total",
+            let ended = match self.decision {
+                Decision::Commit => delivery.0.runtime.counter("rangelog_transactions_committed_total"),
+                Decision::Abort => delivery.0.runtime.counter("rangelog_transactions_aborted_total"),
             };
-            delivery.0.runtime.counter(name).increment(1);
+            ended.increment(1);
             Result::<()>::Ok(())
         };
         tokio::select! {

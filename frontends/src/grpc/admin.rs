@@ -1,10 +1,10 @@
 //! The `Admin` service: the calls that manage topics and nodes.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use rangelog_access::{Need, Principal};
 use rangelog_cluster::{Cluster, Member, Metadata, NewTopic, Range, Recovery, Succession, Topic, TopicChange};
-use rangelog_peer::NodeId;
+use rangelog_peer::{HighWatermark, NodeId};
 use rangelog_protocol::{
     ErrorKind, NodeLabel, Offset, Result, access::Permission, api, api::admin_server::Admin, elastic::Kin,
     kafka_settings::KafkaSetting,
@@ -42,17 +42,24 @@ impl Admin for Frontend {
         // The call goes on without a leader too, which is when an operator most needs it.
         self.catch_up().await;
         let topic = self.topics.get(&request.topic).await?;
-        let ends = self.reads.end_offsets(&topic, &selected_ranges(&topic, None)?).await;
+        let watermarks = self.reads.watermarks(&topic, &selected_ranges(&topic, None)?).await;
         let metadata = self.cluster.metadata();
         let deleted = || ErrorKind::UnknownTopic.error(format!("topic {} has been deleted", topic.name));
-        let mut ends = BTreeMap::from_iter(topic.ranges.numbers().zip(ends));
+        let mut watermarks = BTreeMap::from_iter(topic.ranges.numbers().zip(watermarks));
         let topic = metadata.topic_by_id(topic.id).ok_or_else(deleted)?;
-        let ranges = topic.ranges.ids().filter_map(|id| metadata.range(id)).filter_map(|range| {
+        let ranges = || topic.ranges.ids().filter_map(|id| metadata.range(id));
+        let is_held = |range: &&Arc<Range>| matches!(watermarks.get(&range.number), Some(Ok(it)) if !it.is_settled);
+        let held = Vec::from_iter(ranges().filter(is_held).cloned());
+        let mut oldest = shared::oldest_transactions(&self.reads, &who, &held, self.runtime.now_ms()).await;
+        let ranges = ranges().filter_map(|range| {
             // A range that was made meanwhile had no records when the call began.
-            let end = ends.remove(&range.number).unwrap_or(Ok(Offset(0)));
+            let watermark = watermarks.remove(&range.number).unwrap_or(Ok(HighWatermark::default()));
             let kin = topic.lineage.as_ref().and_then(|lineage| lineage.get(range.number));
             // A range that retention has emptied is kept only for its producer table, and is not shown.
-            kin.is_none_or(|kin| !kin.is_drained).then(|| describe(&metadata, topic, range, kin, end))
+            kin.is_none_or(|kin| !kin.is_drained).then(|| api::Range {
+                oldest_transaction: oldest.remove(&range.number),
+                ..describe(&metadata, topic, range, kin, watermark)
+            })
         });
         Ok(Response::new(api::DescribeTopicResponse { ranges: ranges.collect(), topic: Some(definition(&who, topic)) }))
     }
@@ -118,7 +125,7 @@ impl Admin for Frontend {
 
     async fn get_partitions(&self, request: Request<api::GetPartitionsRequest>) -> Answer<api::PartitionList> {
         let (who, request) = opened(request);
-        Ok(Response::new(self.list_partitions(&who, request.topic).await?))
+        Ok(Response::new(self.list_partitions(&who, request).await?))
     }
 
     async fn get_runs(&self, request: Request<api::GetRunsRequest>) -> Answer<api::GetRunsResponse> {
@@ -202,7 +209,13 @@ fn definition(who: &Principal, topic: &Topic) -> api::Topic {
     }
 }
 
-fn describe(metadata: &Metadata, topic: &Topic, range: &Range, kin: Option<&Kin>, end: Result<Offset>) -> api::Range {
+fn describe(
+    metadata: &Metadata,
+    topic: &Topic,
+    range: &Range,
+    kin: Option<&Kin>,
+    watermark: Result<HighWatermark>,
+) -> api::Range {
     let label = |&id: &NodeId| Some(metadata.label_of(id)?.0);
     let labels = |ids: &[NodeId]| ids.iter().filter_map(label).collect();
     let sealed = range.sealed.iter().filter(|sealed| sealed.end > range.start).map(|sealed| api::Segment {
@@ -215,7 +228,7 @@ fn describe(metadata: &Metadata, topic: &Topic, range: &Range, kin: Option<&Kin>
     });
     // The range may have rolled since its end was probed.
     let end = match &range.active {
-        Some(active) => end.map(|end| end.max(active.segment.base).max(range.start).0),
+        Some(active) => watermark.clone().map(|it| it.commit.max(active.segment.base).max(range.start).0),
         None => Ok(range.sealed_end().0),
     };
     let active = range.active.as_ref().map(|active| api::Segment {
@@ -230,8 +243,10 @@ fn describe(metadata: &Metadata, topic: &Topic, range: &Range, kin: Option<&Kin>
         range: range.number,
         primary: range.active.as_ref().and_then(|active| label(&active.primary)),
         start: range.start.0,
-        end: end.clone().ok(),
-        error: end.err().map(Into::into),
+        end: end.ok(),
+        stable: watermark.as_ref().ok().map(|it| it.stable.max(range.start).0),
+        oldest_transaction: None,
+        error: watermark.err().map(Into::into),
         segments: sealed.chain(active).collect(),
         sealed: range.active.is_none(),
         span: kin.map(|kin| key_span(kin.span)),

@@ -13,17 +13,22 @@ use rangelog_protocol::{
     topic::{MAX_BATCH_BYTES, MAX_START},
 };
 
-use super::{Frontend, invalid};
+use super::{Frontend, invalid, isolation};
 
 /// The most runs in a request. Each becomes a frame, and takes an entry in its segment's index.
 const MAX_RUNS: usize = 65_536;
 
 impl Frontend {
-    pub(super) async fn list_partitions(&self, who: &Principal, name: String) -> Result<api::PartitionList> {
+    pub(super) async fn list_partitions(
+        &self,
+        who: &Principal,
+        request: api::GetPartitionsRequest,
+    ) -> Result<api::PartitionList> {
+        let api::GetPartitionsRequest { topic: name, stable } = request;
         let topic = self.current_topic(who, Permission::Describe, &name).await.and_then(elastic)?;
         let numbers = Vec::from_iter(0..topic.settings.elasticity.partitions.count());
         let metadata = self.cluster.metadata();
-        let ends = self.reads.partition_ends(topic.id, &numbers).await?;
+        let ends = self.reads.visible_partition_ends(topic.id, &numbers, isolation(!stable)).await?;
         let partitions = ends.iter().map(|(partition, end)| {
             let start = metadata.partition_log(topic.id, partition).map(PartitionLog::floor).unwrap_or_default();
             api::Partition { partition, start: start.0, end: end.0 }

@@ -62,9 +62,12 @@ impl Groups for Frontend {
     }
 
     async fn get_positions(&self, request: Request<api::GetPositionsRequest>) -> Answer<api::GetPositionsResponse> {
-        let (who, api::GetPositionsRequest { group, topic }) = opened(request);
+        let (who, api::GetPositionsRequest { group, topic, settled }) = opened(request);
         who.check(Need::Group(Describe, &group)).await?;
         who.check(Need::Topic(Describe, &topic)).await?;
+        if settled {
+            self.await_pending_positions(&group, &topic).await?;
+        }
         let positions = self.delivery.stored_positions(&group, &topic).await?.into_iter().map(|stored| {
             let StoredPosition { number, is_partition, offset, metadata, leader_epoch } = stored;
             let place = Some(if is_partition { Place::Partition(number) } else { Place::Range(number) });

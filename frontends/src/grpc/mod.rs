@@ -19,6 +19,7 @@ mod read;
 mod server;
 mod subscribe;
 mod throttled;
+mod transactions;
 mod unauthenticated;
 mod users;
 
@@ -33,9 +34,10 @@ use rangelog_protocol::{
     api::{
         self, admin_server::AdminServer, groups_server::GroupsServer, log_server::LogServer,
         queues_server::QueuesServer, quotas_server::QuotasServer, subscriptions_server::SubscriptionsServer,
-        users_server::UsersServer,
+        transactions_server::TransactionsServer, users_server::UsersServer,
     },
     elastic::KeySpan,
+    transaction::Isolation,
 };
 use rangelog_runtime::{Acceptor, Runtime, network::Listener};
 use tokio_util::sync::CancellationToken;
@@ -63,6 +65,7 @@ pub fn serve(backend: Backend, authenticator: Authenticator, acceptor: &Acceptor
         .add_service(SubscriptionsServer::new(frontend.clone()))
         .add_service(GroupsServer::new(frontend.clone()))
         .add_service(QueuesServer::new(frontend.clone()))
+        .add_service(TransactionsServer::new(frontend.clone()))
         .add_service(UsersServer::new(frontend.clone()))
         .add_service(QuotasServer::new(frontend.clone()))
         .add_service(HealthServer::new(frontend.clone()).max_decoding_message_size(PUBLIC_REQUEST_BYTES))
@@ -123,6 +126,10 @@ fn selected_ranges(topic: &Topic, range: Option<u32>) -> Result<Vec<u32>> {
         Some(range) => range_id(topic, range).map(|_| vec![range]),
         None => Ok(topic.ranges.numbers().collect()),
     }
+}
+
+fn isolation(uncommitted: bool) -> Isolation {
+    if uncommitted { Isolation::Uncommitted } else { Isolation::Committed }
 }
 
 fn key_span(span: KeySpan) -> api::KeySpan {

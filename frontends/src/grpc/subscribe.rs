@@ -20,7 +20,6 @@ use rangelog_protocol::{
         self, read_request, subscribe_response::Event as Wire, subscription::From, subscriptions_server::Subscriptions,
     },
     cursor::Cursor,
-    transaction::Isolation,
 };
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Status, Streaming};
@@ -28,7 +27,7 @@ use tonic::{Request, Status, Streaming};
 use super::{
     Answer, Frontend,
     answers::{self, Encoded},
-    expiring, invalid, opened,
+    expiring, invalid, isolation, opened,
     read::stored,
     shutting_down,
 };
@@ -96,6 +95,9 @@ impl Frontend {
         let window = Window::new(open.window_records, open.window_bytes)?;
         let has_cursor = matches!(open.from, Some(From::Cursor(_)));
         let target = target(open.membership.take(), open.range, has_cursor, who)?;
+        if open.uncommitted && matches!(target, Target::Group(_)) {
+            return Err(invalid("a group reads only committed records; ask for either `uncommitted` or a group"));
+        }
         self.cluster.readiness()?;
 
         // A cursor can only be of a topic that has existed.
@@ -114,7 +116,13 @@ impl Frontend {
             From::Timestamp(timestamp) => read_request::From::Timestamp(timestamp),
             From::Offset(offset) => read_request::From::Offset(offset),
         });
-        let read = api::ReadRequest { topic: open.topic, from, range: open.range, ..Default::default() };
+        let read = api::ReadRequest {
+            topic: open.topic,
+            from,
+            range: open.range,
+            uncommitted: open.uncommitted,
+            ..Default::default()
+        };
         let (topic, start) = Box::pin(self.starting_cursor(&read)).await?;
         if let Some(range) = open.range {
             rangelog_broker::range_id(&topic, range)?;
@@ -133,7 +141,7 @@ impl Frontend {
             start,
             target,
             window,
-            isolation: Isolation::Committed,
+            isolation: isolation(open.uncommitted),
             wants_batches: open.batches,
             reports_end: open.report_end,
         };
@@ -185,7 +193,7 @@ fn command(api::SubscribeRequest { open, credit, acknowledge, release }: api::Su
     Ok(Command { credit: Credit { records, bytes }, acknowledge, release })
 }
 
-fn held(api::HeldOffset { range, grant, offset }: api::HeldOffset) -> HeldOffset {
+pub(super) fn held(api::HeldOffset { range, grant, offset }: api::HeldOffset) -> HeldOffset {
     HeldOffset { range, grant, offset: Offset(offset) }
 }
 

@@ -22,6 +22,13 @@ pub(super) const METRICS: &[(&str, &str)] = &[
     ("rangelog_queue_dead_letters_total", "Records that a queue moved to a dead-letter topic."),
     ("rangelog_queue_skipped_records_total", "Records that were deleted before their queue had finished with them."),
     ("rangelog_queue_returned_records_total", "Records that went back to a queue because their taker had gone."),
+    ("rangelog_transactions_committed_total", "Transactions that the node, as their coordinator, has committed."),
+    ("rangelog_transactions_aborted_total", "Transactions that it has aborted, for any reason."),
+    ("rangelog_transaction_timeouts_total", "Transactions that it has aborted because they timed out."),
+    (
+        "rangelog_open_transaction_age_seconds",
+        "The age of the oldest open transaction in a range that the node writes.",
+    ),
     ("rangelog_kafka_fetch_sessions", "Fetch sessions that the node holds for Kafka's consumers."),
     ("rangelog_kafka_incremental_fetches_total", "Kafka fetches that named only what had changed in their session."),
     ("rangelog_kafka_fetch_session_evictions_total", "Fetch sessions that were closed or refused for lack of room."),

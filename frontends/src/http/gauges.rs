@@ -1,7 +1,7 @@
 //! The gauges that are written out afresh for each scrape. The recorder can never forget a series, and a group that is
 //! deleted, or has moved to another coordinator, must leave none behind.
 
-use std::{cmp::Reverse, fmt::Write};
+use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
 
 use rangelog_access::{Principal, Throttled};
 use rangelog_delivery::Lag;
@@ -9,16 +9,17 @@ use rangelog_peer::RangeId;
 use rangelog_protocol::NodeLabel;
 
 use super::catalog;
-use crate::Backend;
+use crate::{Backend, shared::age_ms};
 
 /// Clients choose how many groups there are, and must not be able to swamp the monitoring.
 const MAX_LAG_SERIES: usize = 2000;
 const MAX_THROTTLED_SERIES: usize = 2000;
+const MAX_TRANSACTION_SERIES: usize = 2000;
 
 pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Backend, &Principal)>) -> String {
     let gauge = |name, value: u64| format!("{}{name}{{node=\"{node}\"}} {value}\n", heading(name));
     let ready = gauge("rangelog_ready", is_ready.into());
-    let Some((Backend { cluster, delivery, .. }, who)) = serving else { return ready };
+    let Some((backend @ Backend { cluster, delivery, .. }, who)) = serving else { return ready };
     let metadata = cluster.metadata();
     let me = cluster.me();
     let lags = delivery.lags().await;
@@ -33,6 +34,7 @@ pub(super) async fn render(node: NodeLabel, is_ready: bool, serving: Option<(&Ba
         gauge("rangelog_uncleanable_ranges", uncleanable.count() as u64),
         lag(node, lags.into_iter().filter(is_seen).collect()),
         throttled(node, who.throttled_users()),
+        transaction_ages(node, backend, who).await,
     ]
     .concat()
 }
@@ -57,6 +59,29 @@ fn throttled(node: NodeLabel, mut users: Vec<Throttled>) -> String {
     for Throttled { user, rate, time } in users.iter().take(MAX_THROTTLED_SERIES) {
         let labels = format!(r#"node="{node}",user="{}",quota="{rate}""#, escaped(user));
         _ = writeln!(text, "rangelog_user_throttled_seconds{{{labels}}} {}", time.as_secs_f64());
+    }
+    text
+}
+
+/// A transaction's id is no label, since clients choose it and each new one would leave a series in the monitoring.
+async fn transaction_ages(node: NodeLabel, backend: &Backend, who: &Principal) -> String {
+    let metadata = backend.cluster.metadata();
+    let now_ms = backend.runtime.now_ms();
+    let mut oldest = BTreeMap::<RangeId, u64>::new();
+    for (range, open) in backend.writes.open_transactions().await {
+        let age = oldest.entry(range).or_default();
+        *age = age_ms(open.transaction.began_ms, now_ms).max(*age);
+    }
+    let mut ages = Vec::from_iter(oldest.into_iter().filter_map(|(range, age)| {
+        let range = metadata.range(range)?;
+        let topic = metadata.topic_by_id(range.topic).filter(|topic| who.sees_topic(&topic.name))?;
+        Some((&topic.name, range.number, age))
+    }));
+    ages.sort_by_key(|&(.., age)| Reverse(age));
+    let mut text = heading("rangelog_open_transaction_age_seconds");
+    for (topic, range, age) in ages.into_iter().take(MAX_TRANSACTION_SERIES) {
+        let labels = format!(r#"node="{node}",topic="{topic}",range="{range}""#);
+        _ = writeln!(text, "rangelog_open_transaction_age_seconds{{{labels}}} {}", age as f64 / 1000.0);
     }
     text
 }

@@ -28,6 +28,11 @@ pub(super) fn list(numbers: &[u32]) -> String {
     numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
 }
 
+/// "0.4s", "95.0s".
+pub(super) fn age(ms: u64) -> String {
+    format!("{:.1}s", ms as f64 / 1000.0)
+}
+
 /// "1 range", "2 ranges".
 pub(super) fn counted(count: impl Into<u64>, noun: &str) -> String {
     let count = count.into();

@@ -2,12 +2,13 @@
 
 mod plan;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{Addressee, Appended, Appends, Placement, Session};
 use rangelog_cluster::Topic;
+use rangelog_peer::Transaction;
 use rangelog_protocol::{
     Error, ErrorKind, Result,
     access::Permission::Write,
@@ -21,6 +22,7 @@ use super::{
     Frontend, invalid,
     pipeline::{Intake, RECORDS_PER_WEIGHT},
     positions,
+    transactions::producing,
 };
 use crate::shared::topic_or_new;
 
@@ -56,18 +58,29 @@ impl Frontend {
         let name = std::mem::take(&mut request.topic);
         check_name(&name)?;
         who.check(Need::Topic(Write, &name)).await?;
+        let transactor = request.transactor.clone();
+        if let Some(transactor) = &transactor {
+            who.check(Need::Transaction(Write, &transactor.id)).await?;
+        }
         let checked = Checked::new(request, self.runtime.now_ms(), self.runtime.random())?;
         let topic = self.topic_to_take(who, &name, &checked).await?;
         if topic.lineage.is_some() {
-            return admit_by_key(session, &topic, checked).await;
+            return self.admit_by_key(session, transactor, &topic, checked).await;
         }
         let (batches, pending) = checked.divide(&name, topic.ranges.made(), &topic.settings)?;
         // The batches may have to wait for room, and the request need not be kept meanwhile.
         drop(checked);
 
+        let transaction = match &transactor {
+            Some(transactor) => {
+                Some(self.enlist(transactor, &topic, batches.iter().map(|&(range, _)| range).collect()).await?)
+            }
+            None => None,
+        };
         let mut appends = Appends::default();
         for (range, batch) in batches {
-            appends.push(session, None, &topic, Addressee::Part(range), batch, move |appended| (range, appended)).await;
+            let conclude = move |appended| (range, appended);
+            appends.push(session, transaction.clone(), &topic, Addressee::Part(range), batch, conclude).await;
         }
         Ok(appends.finish().map(|outcomes| pending.complete(outcomes.collect())).boxed())
     }
@@ -83,20 +96,35 @@ impl Frontend {
             found => found,
         }
     }
-}
 
-async fn admit_by_key(
-    session: &mut Session,
-    topic: &Topic,
-    request: Checked,
-) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
-    if request.range.is_some() {
-        return Err(invalid(format!("topic {} is elastic, so keys choose the ranges; name none", topic.name)));
+    async fn admit_by_key(
+        &self,
+        session: &mut Session,
+        transactor: Option<api::Transactor>,
+        topic: &Topic,
+        request: Checked,
+    ) -> Result<BoxFuture<'static, Result<api::ProduceResponse>>> {
+        if request.range.is_some() {
+            return Err(invalid(format!("topic {} is elastic, so keys choose the ranges; name none", topic.name)));
+        }
+        let (request_id, batch) = request.into_batch();
+        let transaction = match &transactor {
+            Some(transactor) => {
+                Some(self.enlist(transactor, topic, self.writes.partitions_of(topic, &batch).await?).await?)
+            }
+            None => None,
+        };
+        let answer = move |Appended { placement, duplicate, .. }| {
+            let Placement::ByKey(placed) = placement else { unreachable!("it was sent to the topic") };
+            api::ProduceResponse { request_id, positions: positions(&placed), duplicate, error: None }
+        };
+        let appending = session.append_in(transaction, topic, Addressee::Topic, batch).await;
+        Ok(appending.map(move |appended| appended.map(answer)).boxed())
     }
-    let (request_id, batch) = request.into_batch();
-    let answer = move |Appended { placement, duplicate, .. }| {
-        let Placement::ByKey(placed) = placement else { unreachable!("it was sent to the topic") };
-        api::ProduceResponse { request_id, positions: positions(&placed), duplicate, error: None }
-    };
-    Ok(session.append(topic, Addressee::Topic, batch).await.map(move |appended| appended.map(answer)).boxed())
+
+    async fn enlist(&self, by: &api::Transactor, topic: &Topic, partitions: BTreeSet<u32>) -> Result<Transaction> {
+        let partitions = Vec::from_iter(partitions.into_iter().map(|partition| (topic, partition)));
+        // Boxed, so that a request outside any transaction does not carry this future's memory.
+        Box::pin(self.delivery.enlist_partitions(producing(by)?, &partitions)).await
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use rangelog_broker::Appended;
+use rangelog_delivery::Instance;
 use rangelog_protocol::{
     Error, ErrorKind, Result, api,
     batch::{Batch, BatchBuilder, Header, MAX_HEADERS, Record, Sequence},
@@ -10,7 +11,7 @@ use rangelog_protocol::{
     topic::{TopicSettings, keyless_refusal},
 };
 
-use crate::grpc::{check_range, invalid};
+use crate::grpc::{check_range, invalid, transactions::instance_of};
 
 /// A request with nothing wrong in itself.
 pub(super) struct Checked {
@@ -27,7 +28,7 @@ pub(super) struct PendingResponse(api::ProduceResponse);
 
 impl Checked {
     pub(super) fn new(request: api::ProduceRequest, now_ms: i64, random: u64) -> Result<Self> {
-        let api::ProduceRequest { topic: _, records, range, sequence, request_id } = request;
+        let api::ProduceRequest { topic: _, records, range, sequence, request_id, transactor } = request;
         if records.is_empty() {
             return Err(invalid("the request has no records; send at least one"));
         }
@@ -35,7 +36,10 @@ impl Checked {
             checked_record(record, now_ms).map_err(|error| error.context(format_args!("records[{index}]")))
         });
         let records = records.collect::<Result<_>>()?;
-        let sequence = sequence.map(checked_sequence).transpose()?;
+        let sequence = match transactor {
+            Some(transactor) => Some(sequence_in_transaction(instance_of(&transactor)?, sequence)?),
+            None => sequence.map(checked_sequence).transpose()?,
+        };
         Ok(Self { request_id, records, range, sequence, random })
     }
 
@@ -102,6 +106,16 @@ fn checked_sequence(api::Sequence { producer_id, number }: api::Sequence) -> Res
         return Err(invalid(why));
     }
     Ok(Sequence { producer: producer_id, epoch: Sequence::DIVIDED_EPOCH, first: number })
+}
+
+/// The id must be 0, so that a node which is too old to know `transactor` refuses the request, and does not store it.
+fn sequence_in_transaction(Instance { producer, epoch }: Instance, given: Option<api::Sequence>) -> Result<Sequence> {
+    match given {
+        Some(api::Sequence { producer_id: 0, number: first @ 0.. }) => Ok(Sequence { producer, epoch, first }),
+        _ => {
+            Err(invalid("in a transaction, a request needs a sequence with a producer_id of 0, and a number from 0 up"))
+        }
+    }
 }
 
 impl PendingResponse {

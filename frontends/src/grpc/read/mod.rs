@@ -13,14 +13,13 @@ use rangelog_protocol::{
     api::{self, read_request::From},
     cursor::Cursor,
     elastic::Frontier,
-    transaction::Isolation,
 };
 use tokio::time::Instant;
 use tonic::Response;
 
 pub(super) use self::page::stored;
 use self::page::{Page, Part};
-use super::{Frontend, answers, cluster_id, invalid, selected_ranges, shutting_down, throttled::giving_up};
+use super::{Frontend, answers, cluster_id, invalid, isolation, selected_ranges, shutting_down, throttled::giving_up};
 
 const DEFAULT_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 16 << 20;
@@ -93,7 +92,7 @@ impl Frontend {
             topic: topic.clone(),
             positions: positions.clone(),
             passes,
-            isolation: Isolation::Committed,
+            isolation: isolation(request.uncommitted),
             max_bytes,
             wait,
         };
@@ -145,18 +144,14 @@ impl Frontend {
         let ranges = selected_ranges(&topic, request.range)?;
         let lineage = topic.lineage.as_ref().filter(|_| request.range.is_none());
         let at = |offsets: Vec<Offset>| Frontier::from_iter(ranges.iter().copied().zip(offsets));
+        let isolation = isolation(request.uncommitted);
         let positions = match (&request.from, lineage) {
             (&Some(From::Edge(edge)), _) if api::Edge::try_from(edge).is_err() => {
                 return Err(invalid(format!("edge {edge} is unknown; use EDGE_START or EDGE_END")));
             }
             (&Some(From::Edge(edge)), lineage) if edge == api::Edge::End as i32 => match lineage {
-                Some(lineage) => self.reads.frontier_at_end(&topic, lineage, Isolation::Committed).await?,
-                None => at(self
-                    .reads
-                    .visible_ends(&topic, &ranges, Isolation::Committed)
-                    .await
-                    .into_iter()
-                    .collect::<Result<_>>()?),
+                Some(lineage) => self.reads.frontier_at_end(&topic, lineage, isolation).await?,
+                None => self.reads.ends_by_number(&topic, &ranges, isolation).await?,
             },
             (&Some(From::Timestamp(time)), Some(lineage)) => self.reads.frontier_at_time(&topic, lineage, time).await?,
             (&Some(From::Timestamp(time)), None) => at(self.reads.offsets_for_time(&topic, &ranges, time).await?),

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::query::Page;
-use crate::Backend;
+use crate::{Backend, shared::oldest_transactions};
 
 /// How long primaries have to bring the horizons up to date.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -56,9 +56,16 @@ pub(super) async fn describe(backend: &Backend, who: &Principal, name: &str, pag
     let ranges = ranges_of(&metadata, &topic);
     let (shown, paging) = page.of(&ranges);
     probe(&backend.reads, &topic, shown).await;
+    let oldest = oldest_transactions(&backend.reads, who, shown, backend.runtime.now_ms()).await;
     let has_leader = backend.cluster.leader().is_some();
     let states = ranges.iter().filter_map(|range| state(&metadata, range, has_leader).chars().next());
-    let rows = shown.iter().map(|range| row(&metadata, &topic, range, end_of(&backend.reads, range), has_leader));
+    let rows = shown.iter().map(|range| {
+        let mut row = row(&metadata, &topic, range, end_of(&backend.reads, range), has_leader);
+        row["stable"] = json!(stable_of(&backend.reads, range));
+        row["oldest_transaction"] =
+            json!(oldest.get(&range.number).map(|it| json!({ "id": it.id, "age_ms": it.age_ms })));
+        row
+    });
     let elasticity = topic.lineage.iter().flat_map(|_| topic.settings.elasticity.entries());
     // Kafka's own settings have no entries, and are shown where they were given.
     let given = topic.overrides.iter().filter(|(key, _)| KafkaSetting::named(key).is_some());
@@ -94,6 +101,14 @@ async fn probe(reads: &ReadPath, topic: &Topic, ranges: &[Arc<Range>]) {
 pub(super) fn end_of(reads: &ReadPath, range: &Range) -> Offset {
     let base = range.active.as_ref().map_or(range.sealed_end(), |active| active.segment.base);
     reads.horizons.get(range.id).unwrap_or_default().commit.max(base).max(range.start)
+}
+
+/// Where a reader of committed records stops.
+pub(super) fn stable_of(reads: &ReadPath, range: &Range) -> Offset {
+    match reads.horizons.get(range.id) {
+        Some(horizon) if !horizon.is_settled => horizon.stable.max(range.start),
+        _ => end_of(reads, range),
+    }
 }
 
 fn primary(metadata: &Metadata, range: &Range) -> Option<u32> {

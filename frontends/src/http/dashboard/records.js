@@ -60,6 +60,7 @@ function tail(topic, range) {
         null,
         el("p.status", live, stored > records.length && `${whole(records.length)} of ${counted(stored, "record")}, the newest first.`),
         down.map((it) => note("bad", `The newest records of range ${it.range} cannot be shown: ${it.trouble}.`)),
+        note("faint", ranges.some((it) => it.is_held) && "Later records wait for an open transaction."),
         note("faint", ranges_left_out > 0 && `This leaves out ${counted(ranges_left_out, "range")}. Name a range to see it.`),
         note("faint", passed_over > 0 && `${counted(passed_over, "record")} came too fast to be shown. Click an offset to read on from it.`),
         listing(topic, records, down.length ? "No records can be shown." : "No records here yet."),

@@ -1,7 +1,7 @@
 // The list of topics, and one topic: a map of all its ranges, and a page of them with their segments and replicas.
 
 import { address, api, badge, card, chip, colourOf, counted, el, form, link } from "./parts.js";
-import { meter, pager, size, table, tiles, whole } from "./parts.js";
+import { duration, meter, pager, size, table, tiles, visible, whole } from "./parts.js";
 
 const MOODS = { active: "good", sealed: "plain", "under-replicated": "warn", down: "bad", "not known": "warn" };
 
@@ -34,6 +34,7 @@ export function topic(parameters) {
     ["Primary", (it) => chip(it.primary)],
     ["#Start", (it) => whole(it.start)],
     ["#End", (it) => whole(it.end)],
+    ["#Stable", (it) => whole(it.stable)],
     ["Segments and their replicas, oldest first", segments],
   ];
   const lineage = [
@@ -41,10 +42,12 @@ export function topic(parameters) {
     ["Followed by", (it) => it.children.join(", ") || null],
   ];
   const cleaning = [["#Cleaned to", (it) => [whole(it.cleaned_to), it.obstacle && el("p.bad", it.obstacle)]]];
-  const columnsOf = ({ elastic, compacted }) => [
+  const transactions = [["Oldest open transaction", (it) => it.oldest_transaction && transaction(it.oldest_transaction)]];
+  const columnsOf = ({ elastic, compacted, ranges }) => [
     ...columns.slice(0, 2),
     ...(elastic ? lineage : []),
     ...columns.slice(2, -1),
+    ...(ranges.some((it) => it.oldest_transaction) ? transactions : []),
     ...(compacted ? cleaning : []),
     columns.at(-1),
   ];
@@ -76,6 +79,11 @@ function keys({ span: [first, last] }) {
   Object.assign(bar.firstChild.style, { marginLeft: `${(100 * first) / 2 ** 32}%`, minWidth: "2px" });
   const text = [first, last].map((hash) => hash.toString(16).padStart(8, "0")).join("-");
   return el("span.keys", el("code", text), bar);
+}
+
+/** The id is missing if the user may not describe it. */
+function transaction({ id, age_ms }) {
+  return [id != null && el("code", visible(id)), el("span.faint", ` open for ${duration(age_ms)}`)];
 }
 
 function segments(range) {

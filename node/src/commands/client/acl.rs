@@ -21,6 +21,7 @@ pub(crate) enum AclCommand {
   rangelog acl grant prometheus --describe --topic-prefix= --group-prefix=    on all of them
   rangelog acl grant '*' --read --topic news    to every user
   rangelog acl grant shop --operation create --topic-prefix orders.
+  rangelog acl grant billing --operation write --transactional-id-prefix billing-
   rangelog acl grant shop --deny --operation all --topic orders.audit --host 10.1.0.0/16")]
     Grant(Box<Change>),
     /// Take grants back, named as they were given. That reaches streams that are open, too

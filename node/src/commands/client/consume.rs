@@ -48,6 +48,9 @@ pub(crate) struct Consume {
     /// Share the topic with this group's other members, and commit what is printed. Only a new group heeds --from
     #[arg(long, short, conflicts_with = "range")]
     group: Option<String>,
+    /// Also print the records of open and aborted transactions
+    #[arg(long, conflicts_with = "group")]
+    uncommitted: bool,
     /// At the end, wait for more
     #[arg(long, short)]
     follow: bool,
@@ -97,13 +100,14 @@ impl Consume {
         let start = self.offset.map_or_else(|| self.from.clone(), Start::Offset);
         if !self.follow && self.group.is_none() {
             let builder = self.range.into_iter().fold(client.reader(&self.topic), |it, range| it.range(range));
-            return Ok(Source::Read(Box::new(builder.start(start).open().await?)));
+            return Ok(Source::Read(Box::new(builder.start(start).uncommitted(self.uncommitted).open().await?)));
         }
         let builder = client.subscription(&self.topic).start(start).window(WINDOW_RECORDS, WINDOW_BYTES);
         let builder = self.range.into_iter().fold(builder, |builder, range| builder.range(range));
         let builder = self.group.iter().fold(builder, |builder, group| builder.group(group));
+        let builder = builder.uncommitted(self.uncommitted);
         let subscription = builder.follow(self.follow).wait_for_topic(self.wait_for_topic).open().await?;
-        Ok(Source::Pushed { subscription, acknowledges: self.group.is_some(), skips_told: 0 })
+        Ok(Source::Pushed { subscription: Box::new(subscription), acknowledges: self.group.is_some(), skips_told: 0 })
     }
 
     async fn copy(&self, source: &mut Source, sink: &mut Sink) -> anyhow::Result<()> {
@@ -148,7 +152,7 @@ async fn stop_insisted(stops: &mut Option<StopRequests>) {
 
 enum Source {
     Read(Box<Reader>),
-    Pushed { subscription: Subscription, acknowledges: bool, skips_told: u64 },
+    Pushed { subscription: Box<Subscription>, acknowledges: bool, skips_told: u64 },
 }
 
 impl Source {

@@ -12,6 +12,7 @@ mod quota;
 mod sink;
 mod start;
 mod topic;
+mod transaction;
 mod transfer;
 mod user;
 
@@ -41,6 +42,9 @@ pub(crate) enum ClientCommand {
     /// Take records as a worker of a queue, and acknowledge them
     #[command(subcommand)]
     Queue(queue::QueueCommand),
+    /// List, describe and abort transactions
+    #[command(subcommand)]
+    Transaction(transaction::TransactionCommand),
     /// See the nodes, remove one, or recover from losing most of them
     #[command(subcommand)]
     Cluster(cluster::ClusterCommand),
@@ -63,6 +67,7 @@ impl ClientCommand {
             Self::Consume(command) => command.run().await,
             Self::Group(command) => command.run().await,
             Self::Queue(command) => return command.run().await,
+            Self::Transaction(command) => command.run().await,
             Self::Cluster(command) => command.run().await,
             Self::User(command) => command.run().await,
             Self::Acl(command) => command.run().await,

@@ -5,7 +5,7 @@ use rangelog_client::{RangeDescription, State, Succession, Topic, TopicDescripti
 use serde_json::json;
 
 use super::{Report, setting, transfer};
-use crate::commands::text::{counted, list, or_dash, table};
+use crate::commands::text::{age, counted, list, or_dash, table};
 
 const SETTINGS: &str = "\
 Settings, with their defaults:
@@ -224,10 +224,11 @@ fn description(topic: &TopicDescription) -> String {
             or_dash(range.segments.last().map(|newest| list(&newest.replicas))),
             range.start.to_string(),
             or_dash(range.end),
+            or_dash(range.stable),
             range.segments.len().to_string(),
         ]
     });
-    let mut ranges = table(["RANGE", "PRIMARY", "REPLICAS", "START", "END", "SEGMENTS"], ranges);
+    let mut ranges = table(["RANGE", "PRIMARY", "REPLICAS", "START", "END", "STABLE", "SEGMENTS"], ranges);
     if topic.elastic {
         let lineage = table(["RANGE", "STATE", "SPAN", "PARENTS", "CHILDREN"], topic.ranges.iter().filter_map(descent));
         ranges = format!("{ranges}\n{lineage}");
@@ -239,6 +240,10 @@ fn description(topic: &TopicDescription) -> String {
     if topic.ranges.iter().any(|range| range.cleaning.is_some()) {
         let cleanings = table(["RANGE", "CLEANED TO", "RECORDS", "OBSTACLE"], topic.ranges.iter().filter_map(cleaning));
         ranges = format!("{ranges}\n{cleanings}");
+    }
+    if topic.ranges.iter().any(|range| range.oldest_transaction.is_some()) {
+        let open = table(["RANGE", "OLDEST OPEN TRANSACTION", "AGE"], topic.ranges.iter().filter_map(transaction));
+        ranges = format!("{ranges}\n{open}");
     }
     let problems: String =
         topic.ranges.iter().filter_map(|range| Some(format!("{}\n", range.error.as_ref()?))).collect();
@@ -261,6 +266,11 @@ fn cleaning(range: &RangeDescription) -> Option<[String; 4]> {
         or_dash(records),
         or_dash(cleaning.obstacle.as_ref()),
     ])
+}
+
+fn transaction(range: &RangeDescription) -> Option<[String; 3]> {
+    let open = range.oldest_transaction.as_ref()?;
+    Some([range.range.to_string(), or_dash(open.id.as_ref()), age(open.age_ms)])
 }
 
 fn descent(range: &RangeDescription) -> Option<[String; 5]> {

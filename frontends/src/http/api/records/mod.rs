@@ -1,4 +1,4 @@
-//! A screenful of records: a page of one range, or the newest of a topic.
+//! A screenful of committed records: a page of one range, or the newest of a topic.
 //!
 //! Promise: a page has no holes, and names its own bounds. So paging either way from it reaches every record.
 
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::scan::Scanner;
 use super::{
     query::Query,
-    topics::{end_of, ranges_of},
+    topics::{end_of, ranges_of, stable_of},
 };
 use crate::Backend;
 
@@ -51,7 +51,7 @@ enum Edge {
 
 async fn page(reads: &ReadPath, topic: &Arc<Topic>, range: &Range, edge: Edge, rows: usize) -> Result<Value> {
     let trouble = tail::trouble_of(reads, topic, range).await;
-    let end = end_of(reads, range);
+    let end = stable_of(reads, range);
     let mut scanner = Scanner::new(reads, topic);
     let scanned = match edge {
         Edge::From(offset) => scanner.forwards(range.number, offset.max(range.start), rows).await?,

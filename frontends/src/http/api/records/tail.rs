@@ -11,7 +11,7 @@ use rangelog_protocol::{Error, ErrorKind, Offset, TopicId};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{RECORDS_SHOWN, end_of, scan::Scanner};
+use super::{RECORDS_SHOWN, end_of, scan::Scanner, stable_of};
 use crate::Backend;
 
 /// A topic's newest records are sought in no more than this many of its ranges.
@@ -35,7 +35,7 @@ pub(super) async fn newest(backend: &Backend, topic: &Arc<Topic>, mut ranges: Ve
     let earlier = parse_cursor(since, topic.id);
     let unseen = Vec::from_iter(ranges.iter().zip(&troubles).map(|(range, trouble)| {
         let from = earlier.get(&range.number).map_or(range.start, |&seen| seen.max(range.start));
-        from..if trouble.is_some() { from } else { end_of(reads, range).max(from) }
+        from..if trouble.is_some() { from } else { stable_of(reads, range).max(from) }
     }));
     let wanted = |(range, unseen): (&Arc<Range>, &std::ops::Range<Offset>)| {
         if unseen.is_empty() { 0 } else { metadata.records_from(range, unseen.start, unseen.end) }
@@ -67,6 +67,7 @@ pub(super) async fn newest(backend: &Backend, topic: &Arc<Topic>, mut ranges: Ve
             "start": range.start,
             "end": unseen.end,
             "records": metadata.records_from(range, range.start, unseen.end),
+            "is_held": stable_of(reads, range) < end_of(reads, range),
             "trouble": trouble,
         }));
     }

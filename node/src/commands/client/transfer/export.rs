@@ -25,7 +25,8 @@ const GROUPS_AT_ONCE: usize = 32;
 
 #[derive(Args)]
 #[command(after_help = "The topic may be in use. The file holds all that was acknowledged before the command began,
-or in a compacted topic, a later record of the same key.
+or in a compacted topic, a later record of the same key. It has only committed records, and ends where a reader would:
+at each range's oldest open transaction.
 
 Example:
   rangelog topic export orders orders.export")]
@@ -83,16 +84,17 @@ async fn copy(
     for round in 0..MAX_ROUNDS {
         let has_gaps = copier.copy_to_ends(&manifest, &mut writer).await?;
         let later = if has_gaps { client.describe_topic(topic).await?.ranges } else { Vec::new() };
-        if !later.iter().any(|range| is_sealed_beyond(&manifest, range)) {
+        let reach = SavedRange::all_of(&later)?;
+        if !later.iter().zip(&reach).any(|(range, reach)| is_sealed_beyond(&manifest, range, reach.end)) {
             if round > 0 {
                 writer.manifest(&manifest).with_context(&cannot_write)?;
             }
             writer.finish().with_context(&cannot_write)?;
             return Ok((manifest, copier.records));
         }
-        manifest.extend(later.iter().map(SavedRange::of).collect::<anyhow::Result<_>>()?)?;
+        manifest.extend(reach)?;
         if manifest.is_elastic() {
-            for (saved, partition) in manifest.partitions.iter_mut().zip(client.partitions(topic).await?) {
+            for (saved, partition) in manifest.partitions.iter_mut().zip(client.stable_partitions(topic).await?) {
                 saved.end = partition.end;
             }
         }
@@ -100,9 +102,11 @@ async fn copy(
     bail!("the topic is compacted faster than it can be exported; raise its min.compaction.lag.ms, and try again")
 }
 
-fn is_sealed_beyond(manifest: &Manifest, range: &RangeDescription) -> bool {
+/// The cleaner stops at the stable offset too, so only what can be read up to `reach` may have displaced a record.
+fn is_sealed_beyond(manifest: &Manifest, range: &RangeDescription, reach: u64) -> bool {
     let copied_to = manifest.range(range.range).map_or(0, |saved| saved.end);
-    range.segments.iter().any(|segment| segment.state == State::Sealed && segment.end > Some(copied_to))
+    reach > copied_to
+        && range.segments.iter().any(|segment| segment.state == State::Sealed && segment.end > Some(copied_to))
 }
 
 async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
@@ -117,10 +121,15 @@ async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
     let groups = groups.buffered(GROUPS_AT_ONCE).try_filter(|group| std::future::ready(!group.positions.is_empty()));
     let groups = groups.try_collect().await?;
     let topic = client.describe_topic(name).await?;
-    let ranges = topic.ranges.iter().map(SavedRange::of).collect::<anyhow::Result<_>>()?;
+    let ranges = SavedRange::all_of(&topic.ranges)?;
     // And partitions after ranges, so that none ends before its records in the file.
     let is_elastic = topic.ranges.iter().any(|range| range.lineage.is_some());
-    let partitions = if is_elastic { client.partitions(name).await? } else { Vec::new() };
+    let partitions = if is_elastic { client.stable_partitions(name).await? } else { Vec::new() };
     let partitions = partitions.into_iter().map(|partition| partition.start..partition.end).collect();
-    Ok(Manifest { topic: topic.name, replicas: topic.replicas, settings: topic.settings, ranges, partitions, groups })
+    let mut manifest =
+        Manifest { topic: topic.name, replicas: topic.replicas, settings: topic.settings, ranges, partitions, groups };
+    if topic.ranges.iter().any(|range| range.stable < range.end) {
+        manifest.clamp_positions();
+    }
+    Ok(manifest)
 }

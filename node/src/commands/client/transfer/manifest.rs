@@ -1,6 +1,9 @@
 //! What an exported file says of its topic, apart from the records. These types are a stored format.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use anyhow::{anyhow, ensure};
 use rangelog_client::{GroupPosition, Place, RangeDescription};
@@ -98,6 +101,20 @@ impl Manifest {
         Ok(())
     }
 
+    /// Moves back the positions that lie past the file's ends. Those of Kafka's clients may, if they read uncommitted
+    /// records, and in the copy they would skip new ones.
+    pub fn clamp_positions(&mut self) {
+        let mut groups = std::mem::take(&mut self.groups);
+        for position in groups.iter_mut().flat_map(|group| &mut group.positions) {
+            let end = match position.place {
+                SavedPlace::Range(number) => self.range(number).map(|range| range.end),
+                SavedPlace::Partition(number) => self.partitions.get(number as usize).map(|offsets| offsets.end),
+            };
+            position.offset = end.map_or(position.offset, |end| position.offset.min(end as i64));
+        }
+        self.groups = groups;
+    }
+
     pub fn is_elastic(&self) -> bool {
         self.ranges.iter().any(|range| range.lineage.is_some())
     }
@@ -110,9 +127,24 @@ impl Manifest {
 }
 
 impl SavedRange {
-    /// Fails if the range's end is not known.
+    /// A topic's ranges, as far as a reader of committed records can go. It does not get to the children of a range
+    /// that an open transaction holds back, whose records would follow a hole in their keys' history.
+    pub fn all_of(ranges: &[RangeDescription]) -> anyhow::Result<Vec<Self>> {
+        let mut held = BTreeSet::new();
+        let saved = |range: &RangeDescription| {
+            let saved = Self::of(range)?;
+            let is_out_of_reach = saved.lineage.iter().flat_map(|it| &it.parents).any(|parent| held.contains(parent));
+            if is_out_of_reach || range.stable < range.end {
+                held.insert(range.range);
+            }
+            Ok(if is_out_of_reach { Self { end: saved.start, ..saved } } else { saved })
+        };
+        ranges.iter().map(saved).collect()
+    }
+
+    /// A range up to its stable offset. Fails if that is not known.
     pub fn of(range: &RangeDescription) -> anyhow::Result<Self> {
-        let end = range.end.ok_or_else(|| anyhow!(range.error.clone().unwrap_or_default()))?;
+        let end = range.stable.ok_or_else(|| anyhow!(range.error.clone().unwrap_or_default()))?;
         let lineage = range.lineage.as_ref().map(|it| SavedLineage { span: it.span, parents: it.parents.clone() });
         Ok(Self { number: range.range, start: range.start, end, lineage })
     }

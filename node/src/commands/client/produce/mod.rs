@@ -3,6 +3,8 @@
 //! Three stages overlap, joined by bounded queues: a thread parses the input, `send` queues the records, and `count`
 //! awaits their outcomes.
 
+mod whole;
+
 use std::{
     ffi::OsString,
     fs::File,
@@ -10,6 +12,7 @@ use std::{
     mem,
     path::PathBuf,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, bail};
@@ -23,7 +26,7 @@ use rangelog_protocol::{
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::{Format, Target, input::Input};
+use super::{Format, Target, input::Input, positive_duration};
 use crate::commands::{progress, text::counted};
 
 /// Records move between the stages in chunks of at most this many.
@@ -41,6 +44,7 @@ Examples:
   rangelog produce logs server.log --key web-1 --compression zstd
   echo '{"key":"k","value":"v","headers":[["h","1"]]}' | rangelog produce orders --format json
   echo '{"key":"tea","value":null}' | rangelog produce prices --format json    # a tombstone
+  rangelog produce orders today.txt --transaction
   rangelog consume orders --format json | rangelog produce copy --format json"#)]
 pub(crate) struct Produce {
     /// The topic
@@ -59,6 +63,15 @@ pub(crate) struct Produce {
     /// none, gzip, snappy, lz4 or zstd
     #[arg(long, value_name = "CODEC", default_value = "none")]
     compression: Compression,
+    /// Store all of the input or none of it. A pipe is first read to its end, into a temporary file
+    #[arg(long, conflicts_with = "compression")]
+    transaction: bool,
+    /// The id to use, which aborts the transaction of any other producer that has it. The default is produce-RANDOM
+    #[arg(long, value_name = "ID", requires = "transaction")]
+    transactional_id: Option<String>,
+    /// How long storing may take. The default is a minute, and a second more for each MiB of input
+    #[arg(long, value_name = "DURATION", requires = "transaction", value_parser = positive_duration)]
+    transaction_timeout: Option<Duration>,
     #[command(flatten)]
     target: Target,
 }
@@ -75,6 +88,9 @@ impl Produce {
     pub(super) async fn run(self) -> anyhow::Result<()> {
         check_name(&self.topic)?;
         let client = self.target.client()?;
+        if self.transaction {
+            return self.store_whole(&client).await;
+        }
         let input = Input::new(self.open_input()?, self.format);
         let (parsed, chunks) = mpsc::channel(1);
         thread::spawn(move || parse(input, &parsed));
@@ -96,17 +112,30 @@ impl Produce {
         }
     }
 
+    /// `None` stands for standard input.
+    fn open_file(&self) -> anyhow::Result<Option<File>> {
+        let path = self.file.as_ref().filter(|path| path.as_os_str() != "-");
+        path.map(|path| File::open(path).with_context(|| format!("cannot open {path:?}"))).transpose()
+    }
+
     fn open_input(&self) -> anyhow::Result<Box<dyn Read + Send>> {
-        Ok(match self.file.as_ref().filter(|path| path.as_os_str() != "-") {
-            Some(path) => {
-                let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
-                match file.metadata().ok().filter(|found| found.is_file()) {
-                    Some(found) => Box::new(progress::of_bytes(found.len(), "producing").wrap_read(file)),
-                    None => Box::new(file),
-                }
-            }
+        Ok(match self.open_file()? {
+            Some(file) => match file.metadata().ok().filter(|found| found.is_file()) {
+                Some(found) => Box::new(progress::of_bytes(found.len(), "producing").wrap_read(file)),
+                None => Box::new(file),
+            },
             None => Box::new(io::stdin()),
         })
+    }
+
+    /// Gives a record the key and the range that the flags name.
+    fn addresser(&self) -> impl Fn(Record) -> Record {
+        let key = self.key.clone().map(|key| Bytes::from(key.into_encoded_bytes()));
+        move |mut record| {
+            record.key = record.key.or_else(|| key.clone());
+            record.range = self.range;
+            record
+        }
     }
 
     /// However it stops, every record that it has queued is passed on to be counted.
@@ -117,7 +146,7 @@ impl Produce {
         sent: mpsc::Sender<Vec<(u64, Delivery)>>,
         failed: &CancellationToken,
     ) -> anyhow::Result<()> {
-        let key = self.key.clone().map(|key| Bytes::from(key.into_encoded_bytes()));
+        let address = self.addresser();
         // A missing topic is left for the first good record to create, so that bad input changes nothing.
         let mut producer = match self.open_producer(client, false).await {
             Err(error) if error.kind() == ErrorKind::UnknownTopic && self.range.unwrap_or(0) == 0 => None,
@@ -126,10 +155,8 @@ impl Produce {
         while let Some((records, input)) = failed.run_until_cancelled(chunks.recv()).await.flatten() {
             let mut deliveries = Vec::with_capacity(records.len());
             let sending = async {
-                for (line, mut record) in records {
-                    record.key = record.key.or_else(|| key.clone());
-                    record.range = self.range;
-                    let delivery = self.send_one(client, &mut producer, record).await;
+                for (line, record) in records {
+                    let delivery = self.send_one(client, &mut producer, address(record)).await;
                     deliveries.push((line, delivery.with_context(|| format!("line {line}"))?));
                 }
                 input

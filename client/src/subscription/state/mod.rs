@@ -32,6 +32,8 @@ pub(super) struct State {
     pub skipped: u64,
     /// The acknowledgements that may have failed, since the user was last told.
     pub doubts: Doubts,
+    /// A range that was lost with records that had been handed out and not acknowledged. They come again.
+    forfeited: Option<u32>,
     pub is_closing: bool,
     /// How the last stream ended, if there will be no other.
     pub outcome: Option<Result<()>>,
@@ -57,6 +59,11 @@ struct Hold {
 impl Hold {
     fn at(grant: u64, offset: u64) -> Self {
         Self { grant, handed: offset, acknowledged: offset, reported: offset, committed: offset, phase: Phase::Active }
+    }
+
+    /// Whether a record has been handed out and not acknowledged.
+    fn is_owed(&self) -> bool {
+        self.handed > self.acknowledged
     }
 }
 
@@ -115,8 +122,11 @@ impl State {
                 self.discard(held.range);
             }
             Event::Revoked(held) => {
-                if let Some(hold) = self.holds.remove(&held.range).filter(|hold| hold.acknowledged > held.offset) {
-                    self.doubts.add(held.range, hold.acknowledged, lost(held.range));
+                if let Some(hold) = self.holds.remove(&held.range) {
+                    self.forfeited = hold.is_owed().then_some(held.range).or(self.forfeited);
+                    if hold.acknowledged > held.offset {
+                        self.doubts.add(held.range, hold.acknowledged, lost(held.range));
+                    }
                 }
                 self.discard(held.range);
             }
@@ -143,8 +153,9 @@ impl State {
         let passes = opened.passes();
         self.cursor.get_or_insert(opened).set_passes(passes);
         self.request.membership.iter_mut().for_each(|membership| membership.replaces.clone_from(&member));
-        let gone = self.holds.extract_if(.., |range, _| resumed.binary_search(range).is_err());
-        for (range, hold) in gone.filter(|(_, hold)| hold.acknowledged > hold.committed) {
+        let gone = Vec::from_iter(self.holds.extract_if(.., |range, _| resumed.binary_search(range).is_err()));
+        self.forfeited = gone.iter().find(|(_, hold)| hold.is_owed()).map(|&(range, _)| range).or(self.forfeited);
+        for (range, hold) in gone.into_iter().filter(|(_, hold)| hold.acknowledged > hold.committed) {
             let why =
                 format!("range {range} was lost with its stream; what was acknowledged last may be delivered again");
             self.doubts.add(range, hold.acknowledged, ErrorKind::OutcomeUnknown.error(why));
@@ -203,6 +214,20 @@ impl State {
         }
     }
 
+    /// The positions that would acknowledge all that has been handed out. It fails if some of that comes again anyway.
+    pub fn owed_positions(&self) -> Result<Vec<api::HeldOffset>> {
+        self.forfeited.map_or(Ok(()), |range| Err(lost(range)))?;
+        let owed = self.holds.iter().filter(|(_, hold)| hold.is_owed());
+        Ok(owed.map(|(&range, hold)| api::HeldOffset { range, grant: hold.grant, offset: hold.handed }).collect())
+    }
+
+    /// A transaction has committed the [owed positions](State::owed_positions), also those of ranges lost since.
+    pub fn acknowledge_all(&mut self) {
+        self.holds.values_mut().for_each(|hold| hold.acknowledged = hold.handed);
+        self.forfeited = None;
+        self.has_news = true;
+    }
+
     /// What has come of the acknowledgements in the ranges that are held, once that is known.
     pub fn verdict(&self) -> Option<Result<()>> {
         if self.holds.values().all(|hold| hold.committed >= hold.acknowledged) {
@@ -255,71 +280,4 @@ fn lost(range: u32) -> Error {
 }
 
 #[cfg(test)]
-mod tests {
-    use rangelog_protocol::{
-        ClusterId, TopicId,
-        batch::{Batch, Record},
-    };
-
-    use super::*;
-
-    fn held(offset: u64) -> api::HeldOffset {
-        api::HeldOffset { range: 0, grant: 7, offset }
-    }
-
-    fn opened(resumed: Vec<u32>) -> Event {
-        let cursor = Cursor::new(ClusterId(1), TopicId(1)).to_string();
-        Event::Opened(api::Opened { cursor, member: "m".to_owned(), resumed })
-    }
-
-    /// A member that has been sent three records, which `edit` may have changed, and has handed out the first.
-    fn member(edit: impl FnOnce(&mut Vec<u8>)) -> State {
-        let mut batch = Batch::of(&vec![Record::default(); 3], None).bytes().to_vec();
-        edit(&mut batch);
-        let mut state = State::new(api::Subscription { membership: Some(Default::default()), ..Default::default() });
-        let records = Event::Records(api::Pushed { batches: vec![batch.into()], ..Default::default() });
-        [opened(vec![]), Event::Assigned(held(0)), records].into_iter().for_each(|it| state.on_event(it).unwrap());
-        assert_eq!(state.take().unwrap().unwrap().offset, 0);
-        state
-    }
-
-    const FIRST: Position = Position { range: 0, offset: 0 };
-
-    #[test]
-    fn a_recalled_range_yields_nothing_more_and_is_released_once_its_records_are_acknowledged() {
-        let mut state = member(|_| ());
-        state.on_event(Event::Recalled(held(3))).unwrap();
-        assert_eq!((state.take(), state.take_news()), (Ok(None), None));
-        state.acknowledge(FIRST);
-        let news = state.take_news().unwrap();
-        assert_eq!((news.acknowledge, news.release), (vec![held(1)], vec![held(1)]));
-    }
-
-    #[test]
-    fn an_unanswered_acknowledgement_is_repeated_on_the_next_stream_or_else_left_in_doubt() {
-        for resumed in [vec![0], vec![]] {
-            let mut state = member(|_| ());
-            state.acknowledge(FIRST);
-            state.take_news();
-            state.on_broken();
-            assert_eq!((state.take(), state.opening().membership.unwrap().resume), (Ok(None), vec![held(1)]));
-            state.on_event(opened(resumed.clone())).unwrap();
-            let expected = match resumed.len() {
-                0 => (None, Some(Ok(())), false),
-                _ => (Some(vec![held(1)]), None, true),
-            };
-            let repeated = state.take_news().map(|news| news.acknowledge);
-            assert_eq!((repeated, state.verdict(), state.doubts.is_empty()), expected);
-        }
-    }
-
-    #[test]
-    fn a_record_that_cannot_be_decoded_names_its_place_and_is_never_skipped() {
-        // The third record now claims headers that it lacks.
-        let mut state = member(|batch| *batch.last_mut().unwrap() = 0x7e);
-        assert_eq!(state.take().unwrap().unwrap().offset, 1);
-        for _ in 0..2 {
-            assert!(state.take().unwrap_err().message().contains("range 0: cannot decode the record at offset 2"));
-        }
-    }
-}
+mod tests;
