@@ -126,6 +126,8 @@ class Job:
         try:
             group = self._admin.describe_consumer_groups([self.name], request_timeout=2)[self.name].result()
         except KafkaException:
+            # librdkafka's admin client keeps asking a coordinator that has left the list of brokers.
+            self._admin = AdminClient(self.cluster.librdkafka_settings() | {"log_level": 0})
             return False
         # Kafka Streams adds the name of its thread to a client id.
         busy = [re.sub("-StreamThread.*", "", it.client_id) for it in group.members if it.assignment.topic_partitions]
