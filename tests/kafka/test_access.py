@@ -204,6 +204,7 @@ GRPC = {
     "DeleteTopic": ("admin topic", rpc(topic())),
     "AdvanceStart": ("admin topic", rpc(topic(start=1))),
     "AdvanceEnd": ("admin topic", rpc(topic(end=100))),
+    "AdvancePurge": ("admin topic", rpc(topic(purged_to=0))),
     "GetPartitions": ("describe elastic", rpc(lambda it: {"topic": it.elastic})),
     "GetRuns": ("read elastic", rpc(stored_run)),
     "ProduceRuns": ("admin elastic", rpc(restored_run)),

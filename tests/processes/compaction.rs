@@ -32,7 +32,7 @@ fn a_topic_is_compacted_on_request_and_every_command_copes_with_its_gaps_and_tom
     let kept = KEYS + 3;
     let end = KEYS * ROUNDS + 3;
     let range = &cli.json("topic describe prices").unwrap()["ranges"][0];
-    assert_eq!(range["cleaning"], json!({ "cleaned_to": end, "obstacle": null }));
+    assert_eq!(range["cleaning"], json!({ "cleaned_to": end, "obstacle": null, "purged_to": 0 }));
     assert_eq!(range["segments"][0]["records"], kept);
     let described = cli.run("topic describe prices").success();
     assert!(
@@ -58,6 +58,13 @@ fn a_topic_is_compacted_on_request_and_every_command_copes_with_its_gaps_and_tom
     for slow in [&resume, "consume prices --group slow"] {
         cli.run(slow).assert_failure(1, &["removed tombstones", "rebuild from the start"]);
     }
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("prices.export");
+    cli.run(&format!("topic export prices {}", file.display())).success();
+    cli.run(&format!("topic import {} --name restored --existing-groups", file.display())).success();
+    cli.run("consume restored --group slow").assert_failure(1, &["removed tombstones"]);
+    assert_eq!(cli.run("consume restored --group new").success().lines().count() as u64, kept - 1);
+
     cli.run("group reset slow --topic prices --to start").success();
     assert_eq!(cli.run("consume prices --group slow").success().lines().count() as u64, kept - 1);
 }

@@ -152,7 +152,7 @@ impl Replacer {
     ) -> Result<Box<Rewriter>> {
         let mut next = input.segment.base;
         while next < input.records_end() {
-            staged_in(&self.cluster.metadata(), output.segment).ok_or_else(discarded)?;
+            self.cluster.metadata().replacement_by(output.segment).ok_or_else(discarded)?;
             let frames = self.read(input, next).await?;
             next = end_of(&frames);
             let outcomes = outcomes.clone();
@@ -185,12 +185,12 @@ impl Replacer {
         let patience = COPY_PATIENCE + Duration::from_secs(output.bytes / SLOWEST_COPY_BYTES_PER_SECOND);
         let is_settled = |metadata: &Arc<Metadata>| {
             let is_unable = |node| metadata.member(node).is_none_or(|member| !member.alive || member.disk_full);
-            staged_in(metadata, output.segment).is_none_or(|waiting| lacking(&waiting.output).any(is_unable))
+            metadata.replacement_by(output.segment).is_none_or(|waiting| lacking(&waiting.output).any(is_unable))
         };
         _ = timeout(patience, self.cluster.subscribe().wait_for(is_settled)).await;
 
         let metadata = self.cluster.metadata();
-        if let Some(waiting) = staged_in(&metadata, output.segment) {
+        if let Some(waiting) = metadata.replacement_by(output.segment) {
             let late = lacking(&waiting.output).filter_map(|node| metadata.member(node));
             let late =
                 late.map(|it| format!("node {}{}", it.label, if it.disk_full { " (short of disk)" } else { "" }));
@@ -218,10 +218,6 @@ impl Replacer {
 /// The replicas that have yet to fetch an output.
 fn lacking(output: &SealedSegment) -> impl Iterator<Item = NodeId> {
     output.replicas.iter().copied().filter(|node| !output.holders.contains(node))
-}
-
-fn staged_in(metadata: &Metadata, output: SegmentRef) -> Option<&Replacement> {
-    metadata.replacement_in(output.range).filter(|replacement| replacement.output.segment == output)
 }
 
 fn discarded() -> rangelog_protocol::Error {

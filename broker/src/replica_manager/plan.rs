@@ -50,7 +50,7 @@ impl Fate {
                 is_holder: sealed.holders.contains(&me),
                 has_holders: !sealed.holders.is_empty(),
             })
-        } else if metadata.replacement_in(segment.range).is_some_and(|it| it.output.segment == segment) {
+        } else if metadata.replacement_by(segment).is_some() {
             Self::Staged
         } else if metadata.is_closed(segment) {
             Self::Gone

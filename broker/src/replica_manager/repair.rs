@@ -172,7 +172,7 @@ impl Worker {
     }
 
     fn is_replacement(&self, segment: SegmentRef) -> bool {
-        self.metadata.borrow().replacement_in(segment.range).is_some_and(|it| it.output.segment == segment)
+        self.metadata.borrow().replacement_by(segment).is_some()
     }
 
     fn is_spare(&self, segment: SegmentRef) -> bool {

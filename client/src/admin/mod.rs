@@ -149,6 +149,12 @@ impl Client {
         self.change(attempt!(admin.advance_end(request))).await.result.map(drop)
     }
 
+    /// For restoring a compacted topic: says that a range had lost the tombstones before `purged_to`.
+    pub async fn advance_purge(&self, topic: &str, range: u32, purged_to: u64) -> Result<()> {
+        let request = api::AdvancePurgeRequest { topic: topic.to_owned(), range, purged_to };
+        self.change(attempt!(admin.advance_purge(request))).await.result.map(drop)
+    }
+
     /// Removes the assignment of one range of a topic, or of every range, and returns those that had one.
     pub async fn unassign(&self, topic: &str, range: Option<u32>) -> Result<Vec<u32>> {
         let request = api::UnassignRequest { topic: topic.to_owned(), range };

@@ -165,7 +165,11 @@ impl RangeDescription {
         let error = error.map(|error| error.message);
         let lineage = span.map(|span| Lineage { span: [span.first, span.last], parents, children });
         let assignment = assignment.map(|api::Assignment { nodes, moving }| Assignment { nodes, moving });
-        let cleaning = cleaning.map(|api::Cleaning { cleaned_to, obstacle }| Cleaning { cleaned_to, obstacle });
+        let cleaning = cleaning.map(|api::Cleaning { cleaned_to, obstacle, purged_to }| Cleaning {
+            cleaned_to,
+            obstacle,
+            purged_to,
+        });
         // A node of release 0.1 has no transactions, and names no stable offset.
         let stable = stable.or(end).filter(|_| error.is_none());
         let oldest_transaction =
@@ -205,6 +209,8 @@ pub struct Cleaning {
     pub cleaned_to: u64,
     /// Why the range cannot be cleaned, if it cannot.
     pub obstacle: Option<String>,
+    /// The offset after the last tombstone that has been removed, or 0.
+    pub purged_to: u64,
 }
 
 /// The nodes that Kafka's clients or tools have assigned a range to.

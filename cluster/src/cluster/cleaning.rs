@@ -55,6 +55,11 @@ impl Cluster {
         self.change_range(range, Change::RecordPass(Pass { end: end.0, has_tombstones, purged_to: purged_to.0 })).await
     }
 
+    /// For a restore: notes that the tombstones before `end` had been removed from a range (C4).
+    pub async fn advance_purge(&self, range: RangeId, end: Offset) -> Result<()> {
+        self.change_range(range, Change::AdvancePurge(end.0)).await
+    }
+
     /// Says why a range cannot be cleaned or, with no text, that nothing is in the way any more.
     pub async fn report_obstacle(&self, range: RangeId, why: &str) -> Result<()> {
         self.change_range(range, Change::Obstacle(why.to_owned())).await

@@ -90,6 +90,11 @@ impl Cleaning {
         self.purge.is_some_and(|purge| position < purge.end && passes < purge.pass)
     }
 
+    /// The offset after the last tombstone that has been removed.
+    pub fn purged_to(&self) -> Offset {
+        self.purge.map(|purge| purge.end).unwrap_or_default()
+    }
+
     fn add_tombstones(&mut self, tombstones: Tombstones) {
         self.tombstones.push(tombstones);
         if self.tombstones.len() > MAX_TOMBSTONE_ENTRIES {
@@ -165,6 +170,15 @@ impl Metadata {
         cleaning.expired = expired.as_ref().map(Tombstones::as_purge).or(cleaning.expired);
         cleaning.cleaned_to = cleaning.cleaned_to.max(end);
         cleaning.obstacle = None;
+    }
+
+    /// Counts as a pass, so that only readers who begin after it may go through what it names.
+    pub(super) fn advance_purge(&mut self, range: &mut Range, end: Offset) {
+        if range.cleaning().purged_to() < end {
+            let pass = self.passes(range.topic) + 1;
+            self.passes.insert(range.topic, pass);
+            range.note_purge(Purge { end, pass });
+        }
     }
 
     /// Discards what is being made under settings that no longer hold. It may lack records that the new ones keep.

@@ -80,6 +80,7 @@ fn level_of_change(change: &Change) -> FormatLevel {
         | Change::RecordPass(_)
         | Change::RequestCleaning(_)
         | Change::Obstacle(_)
+        | Change::AdvancePurge(_)
         | Change::Trim(_) => FormatLevel::TWO,
         Change::Seal(_)
         | Change::Retire(_)

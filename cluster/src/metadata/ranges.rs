@@ -75,6 +75,7 @@ impl Metadata {
             Change::Offer(offer) => range.offer(segment, offer)?,
             Change::Discard(_) => _ = range.replacement.take_if(|it| it.output.segment.id == segment),
             Change::RecordPass(pass) => self.record_pass(&mut range, pass),
+            Change::AdvancePurge(end) => self.advance_purge(&mut range, Offset(*end)),
             Change::RequestCleaning(_) => range.request_cleaning(),
             Change::Obstacle(why) => range.set_obstacle(why),
         }

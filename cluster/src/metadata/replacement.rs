@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use rangelog_peer::{
-    NodeId, RangeId, RunId, SegmentId,
+    NodeId, RangeId, RunId, SegmentId, SegmentRef,
     messages::control::{Offer, Stage},
 };
 use rangelog_protocol::{ErrorKind, Result};
@@ -70,6 +70,11 @@ impl Metadata {
     /// The segment that is being made to replace some of a range's sealed ones.
     pub fn replacement_in(&self, range: RangeId) -> Option<&Replacement> {
         self.range(range)?.replacement.as_deref()
+    }
+
+    /// The replacement that has this output, until that is swapped in or discarded.
+    pub fn replacement_by(&self, output: SegmentRef) -> Option<&Replacement> {
+        self.replacement_in(output.range).filter(|replacement| replacement.output.segment == output)
     }
 
     /// Whether any range has lost a sealed segment between `since` and this snapshot, as a replacement makes it do.

@@ -123,6 +123,12 @@ impl Admin for Frontend {
         Ok(Response::new(api::AdvanceEndResponse {}))
     }
 
+    async fn advance_purge(&self, request: Request<api::AdvancePurgeRequest>) -> Answer<api::AdvancePurgeResponse> {
+        let (who, request) = opened(request);
+        self.restore_purge(&who, request).await?;
+        Ok(Response::new(api::AdvancePurgeResponse {}))
+    }
+
     async fn get_partitions(&self, request: Request<api::GetPartitionsRequest>) -> Answer<api::PartitionList> {
         let (who, request) = opened(request);
         Ok(Response::new(self.list_partitions(&who, request).await?))
@@ -258,6 +264,7 @@ fn describe(
         children: kin.map(|kin| kin.children.clone()).unwrap_or_default(),
         cleaning: topic.settings.compaction.map(|_| api::Cleaning {
             cleaned_to: range.dirty_from().0,
+            purged_to: range.cleaning().purged_to().0,
             obstacle: range.cleaning().obstacle.as_deref().map(str::to_owned),
         }),
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rangelog_access::{Need, Principal};
-use rangelog_broker::{Content, Part, Run};
+use rangelog_broker::{Content, Part, Run, range_id};
 use rangelog_cluster::{PartitionLog, Topic};
 use rangelog_protocol::{
     FormatLevel, Offset, Result,
@@ -105,6 +105,14 @@ impl Frontend {
             self.reads.advance_partition_starts(topic.id, &starts).await
         };
         let what = format!("advance the starts and ends of the partitions of topic {:?}", topic.name);
+        who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
+    }
+
+    pub(super) async fn restore_purge(&self, who: &Principal, request: api::AdvancePurgeRequest) -> Result<()> {
+        let api::AdvancePurgeRequest { topic, range, purged_to } = request;
+        let topic = self.topic_to_restore(who, &topic).await?;
+        let advancing = self.cluster.advance_purge(range_id(&topic, range)?, checked(purged_to)?);
+        let what = format!("note tombstones as removed from range {range} of topic {:?} up to {purged_to}", topic.name);
         who.change(Need::Topic(Permission::Admin, &topic.name), what, advancing).await
     }
 

@@ -169,6 +169,7 @@ impl Import {
         }
 
         check_ranges(client, manifest, plan).await?;
+        set_purges(client, manifest, plan).await?;
         set_positions(client, manifest, plan).await?;
         Ok(client.alter_topic(name, options(&manifest.settings)).await.map(drop)?)
     }
@@ -186,6 +187,18 @@ async fn check_ranges(client: &Client, manifest: &Manifest, plan: &Plan) -> anyh
             Err(_) => remade.is_sealed && remade.end == saved.start,
         };
         ensure!(is_same, "the offsets differ; stop whatever else writes to the topic");
+    }
+    Ok(())
+}
+
+/// A group that had missed a tombstone must be told so in the copy too, or it would keep the deleted key.
+async fn set_purges(client: &Client, manifest: &Manifest, plan: &Plan) -> rangelog_client::Result<()> {
+    for saved in &manifest.ranges {
+        let remade = plan.ranges[&saved.number];
+        let Some(purged_to) = saved.purged_to.map(|end| end.min(remade.end)).filter(|&end| end > saved.start) else {
+            continue;
+        };
+        client.advance_purge(&manifest.topic, remade.number, purged_to).await?;
     }
     Ok(())
 }

@@ -35,6 +35,9 @@ pub(super) struct SavedRange {
     /// Present if the topic is elastic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lineage: Option<SavedLineage>,
+    /// Present if compaction had removed tombstones: the offset after the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub purged_to: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -89,7 +92,11 @@ impl Manifest {
         let numbers = Vec::from_iter(later.iter().map(|range| range.number));
         for range in later {
             match self.ranges.binary_search_by_key(&range.number, |known| known.number) {
-                Ok(at) => self.ranges[at].end = self.ranges[at].end.max(range.end),
+                Ok(at) => {
+                    let known = &mut self.ranges[at];
+                    known.end = known.end.max(range.end);
+                    known.purged_to = known.purged_to.max(range.purged_to);
+                }
                 Err(at) => {
                     let mut parents = range.lineage.iter().flat_map(|lineage| &lineage.parents);
                     let is_whole = range.start == 0 && parents.all(|parent| numbers.binary_search(parent).is_ok());
@@ -146,7 +153,8 @@ impl SavedRange {
     pub fn of(range: &RangeDescription) -> anyhow::Result<Self> {
         let end = range.stable.ok_or_else(|| anyhow!(range.error.clone().unwrap_or_default()))?;
         let lineage = range.lineage.as_ref().map(|it| SavedLineage { span: it.span, parents: it.parents.clone() });
-        Ok(Self { number: range.range, start: range.start, end, lineage })
+        let purged_to = range.cleaning.as_ref().map(|cleaning| cleaning.purged_to).filter(|&end| end > 0);
+        Ok(Self { number: range.range, start: range.start, end, lineage, purged_to })
     }
 }
 
@@ -188,6 +196,7 @@ struct FirstGroup {
 impl From<FirstManifest> for Manifest {
     fn from(FirstManifest { topic, replicas, settings, ranges, groups }: FirstManifest) -> Self {
         let range = |(number, offsets): (u32, Range<u64>)| SavedRange {
+            purged_to: None,
             number,
             start: offsets.start,
             end: offsets.end,
@@ -216,7 +225,7 @@ mod tests {
 
     fn range(number: u32, offsets: Range<u64>, parents: &[u32]) -> SavedRange {
         let lineage = Some(SavedLineage { span: [0, u32::MAX], parents: parents.to_vec() });
-        SavedRange { number, start: offsets.start, end: offsets.end, lineage }
+        SavedRange { number, start: offsets.start, end: offsets.end, lineage, purged_to: None }
     }
 
     fn extended(later: Vec<SavedRange>) -> Option<Vec<SavedRange>> {

@@ -57,7 +57,7 @@ impl Model {
         let saved = self.lineage.iter().filter(|(_, kin)| !kin.is_drained).map(|(number, kin)| {
             let parents = kin.parents.iter().map(|parent| parent.number).collect();
             let lineage = Some(SavedLineage { span: [kin.span.first(), kin.span.last()], parents });
-            SavedRange { number, start: 0, end: self.end(number), lineage }
+            SavedRange { number, start: 0, end: self.end(number), lineage, purged_to: None }
         });
         Manifest { ranges: saved.collect(), ..Manifest::default() }
     }
@@ -113,7 +113,7 @@ fn any_history_is_repeated_with_the_same_offsets_whatever_was_removed_and_in_how
 
 #[test]
 fn a_million_gaps_take_one_step_and_records_out_of_place_are_refused() {
-    let range = SavedRange { number: 0, start: 5, end: 3_000_000, lineage: None };
+    let range = SavedRange { number: 0, start: 5, end: 3_000_000, lineage: None, purged_to: None };
     let manifest = Manifest { ranges: vec![range], ..Manifest::default() };
     let plan = Plan::of(&manifest, &sections((0..1_000_000).map(|at| (0, 10 + 2 * at)))).unwrap();
     let fill = Fill { range: 0, from: 5, records: 1_000_000, is_labelled: false, is_plain: false };
