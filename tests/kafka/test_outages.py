@@ -5,6 +5,7 @@ $KAFKA_KILLS makes the run longer.
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -152,3 +153,42 @@ def test_kills_of_the_primary_and_of_the_groups_owner_lose_double_and_reorder_no
     assert [consumer.get_watermark_offsets(it, PATIENCE) for it in partitions] == [(0, sent) for sent in run.sent]
     for member in run.members:
         member.consumer.close()
+
+
+@pytest.mark.rangelog_only("librdkafka hangs for good once Kafka has dropped the coordinator from its brokers")
+def test_a_transactional_producer_goes_on_sending_positions_when_the_groups_coordinator_dies(own_cluster, topics):
+    cluster = own_cluster(3)
+    cluster.start(cluster.nodes)
+    topics.create(cluster, TOPIC, 3)
+    settings = CLIENT | {"bootstrap.servers": cluster.bootstrap, "topic.metadata.refresh.interval.ms": 100}
+    producer = Producer(settings | {"transactional.id": "billing-1"})
+    consumer = Consumer(settings | {"group.id": GROUP})
+    producer.init_transactions(PATIENCE)
+
+    def book(position):
+        producer.begin_transaction()
+        for partition in range(3):
+            producer.produce(TOPIC, b"bill", partition=partition)
+        producer.flush(PATIENCE)
+        positions = [TopicPartition(TOPIC, 0, position)]
+        producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata(), PATIENCE)
+        producer.commit_transaction(PATIENCE)
+
+    def ask(node):
+        return wire.Connection(*cluster.address("kafka", node).rsplit(":", 1))
+
+    book(1)
+    victim = ask(1).call(wire.FIND_COORDINATOR, 0, wire.string(GROUP)).take("hi")[1]
+    cluster.stop(victim, signal.SIGKILL)
+
+    def has_noticed():
+        brokers = producer.list_topics(TOPIC, PATIENCE).brokers.values()
+        return cluster.address("kafka", victim) not in [f"{it.host}:{it.port}" for it in brokers]
+
+    until("the producer has heard that the node is down", has_noticed)
+    # The hang ignores the call's own timeout.
+    booking = threading.Thread(target=book, args=[2], daemon=True)
+    booking.start()
+    until("the second transaction is committed", lambda: not booking.is_alive())
+    assert consumer.committed([TopicPartition(TOPIC, 0)], PATIENCE)[0].offset == 2
+    consumer.close()

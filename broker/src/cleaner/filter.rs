@@ -138,6 +138,10 @@ impl Filter {
         let all = |verdict| Ok(vec![verdict; frame.batch.count() as usize]);
         match outcomes.of_frame(frame) {
             Outcome::Aborted => return all(Verdict::Superseded),
+            // No later pass would come back for it. Only a range narrower than a partition is stable ahead of such a batch.
+            Outcome::Open if self.is_ancestor && self.has_dirty_key(frame, inflated)? => {
+                return Err(ErrorKind::Unavailable.error("an open transaction has an older record of one of its keys"));
+            }
             Outcome::Open => return all(Verdict::Kept),
             Outcome::Committed if frame.batch.is_marker() => {
                 let is_followed =
@@ -163,6 +167,13 @@ impl Filter {
             }
         }
         Ok(false)
+    }
+
+    fn has_dirty_key(&self, frame: &Frame, inflated: &Inflated) -> Result<bool> {
+        groups(inflated).try_fold(false, |has, records| {
+            let mut hashes = self.keys.hashes(frame, &records?).into_iter().flatten();
+            Ok(has || hashes.any(|hash| self.keys.map.last_offset(hash).is_some()))
+        })
     }
 
     fn verdict(&self, frame: &Frame, record: &EncodedRecord, hash: Option<KeyHash>) -> Verdict {

@@ -44,15 +44,16 @@ impl Head {
         let opening = Self::at_opening(log);
         let (_, kin, active) = log.active();
         let horizon = bound.watermark.max(opening.watermark);
-        let untallied =
-            |watermark, end| Self { watermark, end, stable: if horizon.is_settled { end } else { Offset(0) } };
+
         let head = match bound.tally.as_ref().filter(|tally| tally.watermark.segment >= active.segment.id) {
             Some(Tally { watermark, ends, held }) => {
                 let end = ends.get(log.number()).unwrap_or(opening.end);
                 Self { watermark: *watermark, end, stable: held.get(log.number()).unwrap_or(end).min(end) }
             }
-            None if active.partition_bases.is_some() => untallied(opening.watermark, opening.end),
-            None => untallied(horizon, horizon.commit + kin.shift),
+            None if active.partition_bases.is_some() => {
+                Self::untallied(opening.watermark, opening.end, horizon.is_settled)
+            }
+            None => Self::untallied(horizon, horizon.commit + kin.shift, horizon.is_settled),
         };
         (horizon.max(head.watermark).segment == active.segment.id).then_some(head)
     }
@@ -61,8 +62,16 @@ impl Head {
     pub fn at_opening(log: PartitionLog) -> Self {
         let (range, kin, active) = log.active();
         let watermark = floor(log.metadata(), range);
-        let end = log.base_in(kin, active);
-        Self { watermark, end, stable: if watermark.is_settled { end } else { Offset(0) } }
+        Self::untallied(watermark, log.base_in(kin, active), watermark.is_settled)
+    }
+
+    pub fn of_range(watermark: HighWatermark) -> Self {
+        Self { watermark, end: watermark.commit, stable: watermark.stable }
+    }
+
+    /// Without a tally, a partition's stable offset is known only if its range has no transaction open.
+    fn untallied(watermark: HighWatermark, end: Offset, is_settled: bool) -> Self {
+        Self { watermark, end, stable: if is_settled { end } else { Offset(0) } }
     }
 
     /// How far a reader may go.

@@ -56,26 +56,25 @@ impl ReadPath {
             .collect()
     }
 
-    /// The place in an elastic topic after every record that was acknowledged before the call, if `topic` is fresh.
+    /// The place in an elastic topic after every record that was acknowledged before the call, if `topic` is fresh. For a
+    /// reader of committed records, it is before the whole of each open transaction.
     pub async fn frontier_at_end(&self, topic: &Topic, lineage: &Lineage, isolation: Isolation) -> Result<Frontier> {
-        self.ends_by_number(topic, &Vec::from_iter(lineage.active().map(|(number, _)| number)), isolation).await
+        let active = Vec::from_iter(lineage.active().map(|(number, _)| number));
+        let ends = self.watermarks(topic, &active).await.into_iter().collect::<Result<Vec<_>>>()?;
+        let may_have_inherited = |end: &HighWatermark| !end.is_settled && end.stable == Offset(0);
+        if isolation == Isolation::Uncommitted || !ends.iter().any(may_have_inherited) {
+            return Ok(active.into_iter().zip(ends.into_iter().map(|end| end.end(isolation))).collect());
+        }
+        frontier_by(topic, lineage, |numbers| async move {
+            self.visible_ends(topic, &numbers, isolation).await.into_iter().collect()
+        })
+        .await
     }
 
     /// The place in an elastic topic before each key's first record with `timestamp` or a later one.
     pub async fn frontier_at_time(&self, topic: &Topic, lineage: &Lineage, timestamp: i64) -> Result<Frontier> {
-        let mut frontier = lineage.beginning(|_| Offset(0));
-        let mut sought = BTreeSet::new();
-        loop {
-            let unsought =
-                frontier.keys().copied().filter(|&number| topic.ranges.get(number).is_some() && sought.insert(number));
-            let numbers = Vec::from_iter(unsought);
-            if numbers.is_empty() {
-                return Ok(frontier);
-            }
-            let found = self.offsets_for_time(topic, &numbers, timestamp).await?;
-            frontier.extend(numbers.into_iter().zip(found));
-            lineage.advance(&mut frontier)?;
-        }
+        frontier_by(topic, lineage, |numbers| async move { self.offsets_for_time(topic, &numbers, timestamp).await })
+            .await
     }
 
     /// For each of these ranges, the offset of the first record that is not older than `timestamp`, or else its end.
@@ -141,5 +140,26 @@ impl ReadPath {
                 return ends;
             }
         }
+    }
+}
+
+/// Walks a lineage from its beginning. It goes on to a range's children if the offset that is found there is its end.
+async fn frontier_by<F: Future<Output = Result<Vec<Offset>>>>(
+    topic: &Topic,
+    lineage: &Lineage,
+    find: impl Fn(Vec<u32>) -> F,
+) -> Result<Frontier> {
+    let mut frontier = lineage.beginning(|_| Offset(0));
+    let mut sought = BTreeSet::new();
+    loop {
+        let unsought =
+            frontier.keys().copied().filter(|&number| topic.ranges.get(number).is_some() && sought.insert(number));
+        let numbers = Vec::from_iter(unsought);
+        if numbers.is_empty() {
+            return Ok(frontier);
+        }
+        let found = find(numbers.clone()).await?;
+        frontier.extend(numbers.into_iter().zip(found));
+        lineage.advance(&mut frontier)?;
     }
 }

@@ -2,7 +2,7 @@
 
 use rangelog_cluster::Range;
 use rangelog_peer::{OpenTransaction, messages::KnownProducer};
-use rangelog_protocol::Result;
+use rangelog_protocol::{FormatLevel, Result};
 
 use super::{PATIENCE, ReadPath};
 use crate::{Log, retry::Retry, topics::deleted, transactions::Inquiry};
@@ -35,6 +35,7 @@ impl ReadPath {
 
     /// The idempotent and transactional producers that a log remembers, by id.
     pub async fn producers(&self, log: Log) -> Result<Vec<LogProducer>> {
+        self.cluster.metadata().require_level(FormatLevel::TWO, "describing producers")?;
         let partition = if let Log::Partition(_, number) = log { Some(number) } else { None };
         let mut retry = Retry::within(PATIENCE, &self.cluster);
         let active = loop {

@@ -10,7 +10,11 @@
 mod outcomes;
 mod summaries;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -36,6 +40,8 @@ use crate::{
 };
 
 const ASK_TIMEOUT: Duration = Duration::from_secs(1);
+/// For a question that a whole fetch waits for, and that the primary answers by itself.
+const QUICK_ASK_TIMEOUT: Duration = Duration::from_millis(300);
 /// Each read of a table holds a few MiB.
 const TABLES_AT_ONCE: usize = 16;
 /// How often a range that was split or merged under an open transaction is looked at. It has no primary to notify us.
@@ -109,14 +115,19 @@ impl TransactionIndex {
         let sealed = range.sealed_segment(segment.id).ok_or_else(|| changing("has been replaced"))?;
         let mut outcomes = Outcomes { own: self.summary_of_sealed(metadata, sealed).await?, ..Outcomes::default() };
         // Transactions of one partition go the same way, and share what is asked on it.
-        let partitions = BTreeSet::from_iter(outcomes.own.open.iter().map(|open| open.writer.partition));
-        let mut asked = Vec::new();
+        let partitions = BTreeSet::from_iter(outcomes.own.open.keys().map(|writer| writer.partition));
+        let mut asked = BTreeMap::new();
         for partition in partitions.into_iter().filter(|_| !self.runtime.sabotaged(Sabotage::MissLaterAbort)) {
-            let mut open = Vec::from_iter(outcomes.own.open.iter().filter(|it| it.writer.partition == partition));
+            let mut open = Vec::from_iter(outcomes.own.open.values().filter(|it| it.writer.partition == partition));
             for later in segments_after(metadata, range, sealed, partition) {
                 let summary = match later {
                     Later::Sealed(sealed) => self.summary_of_sealed(metadata, sealed).await?,
-                    Later::Active(active) => self.once(&mut asked, active, inquiry).await?,
+                    Later::Active(active) => match asked.entry(active.segment.id) {
+                        Entry::Occupied(known) => Arc::clone(known.get()),
+                        Entry::Vacant(unknown) => {
+                            unknown.insert(self.summary_of_active(active, inquiry).await?).clone()
+                        }
+                    },
                 };
                 open.retain(|open| {
                     let outcome = summary.outcome_of(open);
@@ -157,7 +168,8 @@ impl TransactionIndex {
             confirm: inquiry == Inquiry::ConfirmedOpen,
             wants_producers: inquiry == Inquiry::Producers,
         };
-        let reply = self.peers.call(active.primary, &request, ASK_TIMEOUT).await;
+        let timeout = if inquiry == Inquiry::Open { QUICK_ASK_TIMEOUT } else { ASK_TIMEOUT };
+        let reply = self.peers.call(active.primary, &request, timeout).await;
         let reply = reply.map_err(|error| changing(format_args!("cannot be asked ({error})")))?;
         let watermark = HighWatermark::from_wire(id.0, reply.commit, reply.stability);
         self.horizons.advance(Source::Local, active.segment.range, watermark);
@@ -170,24 +182,10 @@ impl TransactionIndex {
         })
     }
 
-    async fn once(
-        &self,
-        asked: &mut Vec<(RangeId, Arc<Summary>)>,
-        active: &ActiveSegment,
-        inquiry: Inquiry,
-    ) -> Result<Arc<Summary>> {
-        if let Some((_, summary)) = asked.iter().find(|(range, _)| *range == active.segment.range) {
-            return Ok(summary.clone());
-        }
-        let summary = self.summary_of_active(active, inquiry).await?;
-        asked.push((active.segment.range, summary.clone()));
-        Ok(summary)
-    }
-
     async fn summary_of_active(&self, active: &ActiveSegment, inquiry: Inquiry) -> Result<Arc<Summary>> {
         if inquiry != Inquiry::Aborts {
             let Active { open, aborts, .. } = self.ask(active, inquiry).await?;
-            return Ok(Arc::new(Summary { open, aborted: aborts.aborted.clone() }));
+            return Ok(Arc::new(Summary::of(open, aborts.aborted.values().copied())));
         }
         // Whatever told this node that a transaction has ended went through the horizon of its marker's range.
         let horizon = self.horizons.get(active.segment.range).unwrap_or_default();
@@ -209,9 +207,7 @@ impl TransactionIndex {
             return Ok(summary);
         }
         let (open, aborted) = self.primary.read_transactions(&predecessor(metadata, sealed)).await?;
-        let mut summary = Summary { open, ..Summary::default() };
-        summary.add_aborted(aborted);
-        let summary = Arc::new(summary);
+        let summary = Arc::new(Summary::of(open, aborted));
         self.summaries.lock().put(covered, summary.clone());
         Ok(summary)
     }

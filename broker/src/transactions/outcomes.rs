@@ -9,12 +9,18 @@ use rangelog_replication::frame::Frame;
 /// What a segment's producer table says, as of the segment's end or of a commit point in it.
 #[derive(Clone, Default)]
 pub(super) struct Summary {
-    pub open: Vec<OpenTransaction>,
+    pub open: BTreeMap<Writer, OpenTransaction>,
     /// Those whose markers are in the segment, by their first offsets.
     pub aborted: BTreeMap<(Writer, Offset), AbortedTransaction>,
 }
 
 impl Summary {
+    pub fn of(open: Vec<OpenTransaction>, aborted: impl IntoIterator<Item = AbortedTransaction>) -> Self {
+        let mut summary = Self { open: open.into_iter().map(|open| (open.writer, open)).collect(), ..Self::default() };
+        summary.add_aborted(aborted);
+        summary
+    }
+
     pub fn add_aborted(&mut self, aborted: impl IntoIterator<Item = AbortedTransaction>) {
         self.aborted.extend(aborted.into_iter().map(|it| ((it.writer, it.first), it)));
     }
@@ -27,7 +33,7 @@ impl Summary {
     pub fn outcome_of(&self, earlier: &OpenTransaction) -> Outcome {
         if self.aborted.contains_key(&(earlier.writer, earlier.first)) {
             Outcome::Aborted
-        } else if self.open.iter().any(|open| (open.writer, open.first) == (earlier.writer, earlier.first)) {
+        } else if self.open.get(&earlier.writer).is_some_and(|open| open.first == earlier.first) {
             Outcome::Open
         } else {
             Outcome::Committed
@@ -78,7 +84,7 @@ impl Outcomes {
     /// The transactions that were open at the segment's end, and still are.
     pub fn open(&self) -> impl Iterator<Item = &OpenTransaction> {
         let is_open = |open: &&OpenTransaction| self.later.get(&open.writer).is_some_and(|it| it.1 == Outcome::Open);
-        self.own.open.iter().filter(is_open)
+        self.own.open.values().filter(is_open)
     }
 }
 

@@ -61,7 +61,7 @@ impl Assignment {
 pub struct Inheritance {
     /// The range's span.
     pub span: KeySpan,
-    /// Its nearest ancestors that have had records: each one's number and span, and its last segment.
+    /// Its nearest ancestors that have had records, newest first: each one's number and span, and its last segment.
     pub donors: Vec<((u32, KeySpan), Predecessor)>,
 }
 

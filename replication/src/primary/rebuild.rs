@@ -27,8 +27,13 @@ pub(super) async fn rebuild(runtime: &Runtime, replica: &Replica, assignment: &A
     if let Some(Inheritance { span, donors }) = &assignment.inheritance
         && !runtime.sabotaged(Sabotage::InheritNoProducers)
     {
-        for (ancestor, last) in donors {
-            table.inherit(*span, *ancestor, read(runtime, replica, last).await?);
+        for (at, (ancestor, last)) in donors.iter().enumerate() {
+            let mut inherited = read(runtime, replica, last).await?;
+            // A donor may be the ancestor of a newer one, in which its transactions have ended since.
+            let has_newer = |partition| donors[..at].iter().any(|((_, newer), _)| newer.has_partition(partition));
+            let came_from_it = |partition| span.has_partition(partition) && !has_newer(partition);
+            table.transactions.inherit(std::mem::take(&mut inherited.transactions), came_from_it);
+            table.inherit(*span, *ancestor, inherited);
         }
     }
     Ok(table)

@@ -158,11 +158,7 @@ impl LogReader {
     fn try_step(&mut self, metadata: &Metadata, bound: &Bound) -> Result<Step> {
         let location = match self.log {
             Log::Range(range) => {
-                self.head = Some(Head {
-                    watermark: bound.watermark,
-                    end: bound.watermark.commit,
-                    stable: bound.watermark.stable,
-                });
+                self.head = Some(Head::of_range(bound.watermark));
                 let range = metadata.range(range).ok_or_else(deleted)?;
                 self.check_tombstones(range)?;
                 locate(metadata, range, bound.watermark, self.next)
@@ -289,7 +285,7 @@ impl LogReader {
     fn confirmed_head(&self) -> Option<Head> {
         let watermark = self.confirmed()?;
         match self.log {
-            Log::Range(_) => Some(Head { watermark, end: watermark.commit, stable: watermark.stable }),
+            Log::Range(_) => Some(Head::of_range(watermark)),
             Log::Partition(..) => self.head.filter(|head| head.watermark.point() >= watermark.point()),
         }
     }

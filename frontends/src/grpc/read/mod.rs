@@ -113,7 +113,10 @@ impl Frontend {
         let mut outcomes = positions.iter().zip(&read.ranges);
         let has_moved = outcomes.any(|(&(_, from), outcome)| outcome.as_ref().is_ok_and(|read| read.next > from));
         // The children of a range that an open transaction holds back have nothing for a reader yet.
-        let is_complete = is_complete || read.ranges.iter().flatten().any(|read| read.is_held);
+        let is_sealed = |range| topic.lineage.as_ref().is_some_and(|lineage| lineage.end_of(range).is_some());
+        let mut sealed = positions.iter().zip(&read.ranges).filter(|((range, _), _)| is_sealed(*range)).peekable();
+        let is_held = sealed.peek().is_some() && sealed.all(|(_, read)| read.as_ref().is_ok_and(|read| read.is_held));
+        let is_complete = is_complete || is_held;
         let has_grown = request.range.is_none() && read.topic.ranges.made() > topic.ranges.made();
         let parts = positions.into_iter().zip(read.ranges).map(|((range, from), read)| Part { range, from, read });
         let page = Page::new(advanced, parts)?;

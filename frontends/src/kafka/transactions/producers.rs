@@ -68,12 +68,19 @@ async fn describe_one(call: &Call, index: i32, partition: Result<Partition, Refu
         coordinator_epoch: 0,
         open_from: open.map_or(-1, |open| open.first.0 as i64),
     };
-    match async { Ok(call.backend.reads.producers(partition?.log()).await?) }.await {
+    match async { producers_of(call, &partition?).await }.await {
         Ok(found) => {
             ProducersOfPartition { index, producers: found.into_iter().map(row).collect(), ..Default::default() }
         }
         Err(refusal) => ProducersOfPartition { index, refusal, ..Default::default() },
     }
+}
+
+async fn producers_of(call: &Call, partition: &Partition) -> Result<Vec<LogProducer>, Refusal> {
+    call.backend.reads.producers(partition.log()).await.map_err(|error| match error.kind() {
+        ErrorKind::Conflict => Code::UnsupportedVersion.because(error.message()),
+        _ => error.into(),
+    })
 }
 
 pub(in crate::kafka) async fn write_markers(call: &Call, asked: Vec<Marker>) -> MarkersResponse {
@@ -106,7 +113,7 @@ async fn abort(call: &Call, need: Need<'_>, marker: &Marker, partition: Partitio
     if marker.commits {
         return Err(Code::InvalidRequest.into());
     }
-    let producers = call.backend.reads.producers(partition.log()).await?;
+    let producers = producers_of(call, &partition).await?;
     let Some(open) = producers.into_iter().filter_map(|it| it.open).find(|it| it.writer.producer == marker.producer)
     else {
         return Ok(());

@@ -294,7 +294,6 @@ impl ProducerTable {
 
     /// Takes in what the table of an ancestor, which has this number and span, says of the keys in `own`.
     pub fn inherit(&mut self, own: KeySpan, ancestor: (u32, KeySpan), table: Self) {
-        self.transactions.inherit(own, table.transactions);
         for (key, Producer { epoch, idleness, mut batches }) in table.producers {
             batches.retain_mut(|batch| batch.origin.get_or_insert(ancestor).1.overlaps(own));
             if batches.is_empty() || key.partition.is_some_and(|partition| !own.has_partition(partition)) {

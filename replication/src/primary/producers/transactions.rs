@@ -12,20 +12,21 @@ use rangelog_peer::{
 use rangelog_protocol::{
     ErrorKind, Offset, Result,
     batch::{Batch, Decision},
-    elastic::KeySpan,
 };
 use tokio::time::Instant;
 
 use super::Idleness;
 use crate::frame::Label;
 
-/// With the longest ids, these take a third of the room that a table has.
+/// With the longest ids these take 5 MiB of a stored table, and the aborted and the closed ones 2 MiB more.
 const MAX_OPEN: usize = 16_384;
 /// A segment rolls once it has aborted this many, since each of its tables lists them all.
 const MAX_ABORTED: usize = 16_384;
 /// A frontend gives up on a batch long before this. One that was frozen for longer can open a transaction that has
 /// ended, which stays open until the primary next checks with the coordinator.
 const CLOSED_EXPIRY: Duration = Duration::from_secs(300);
+/// With this many markers remembered, the older half is forgotten early. A marker cannot be refused.
+const MAX_CLOSED: usize = 65_536;
 
 #[derive(Default)]
 pub(in crate::primary) struct Transactions {
@@ -123,6 +124,9 @@ impl Transactions {
             self.open.insert(writer, open);
             return None;
         };
+        if self.closed.len() >= MAX_CLOSED {
+            self.forget_older_half(now);
+        }
         let idleness = Idleness { measured: now, idle: Duration::ZERO };
         self.closed.insert(writer, Closed { number: transaction.number, epoch, idleness });
         let open = self.open.remove(&writer)?;
@@ -142,26 +146,22 @@ impl Transactions {
         Some(self.open.range(named..=last).next().map_or(named, |(&writer, _)| writer))
     }
 
-    /// Takes in what an ancestor knows of the partitions in `own`. Two ancestors may know one partition at different
-    /// times, and the later knowledge wins.
-    pub fn inherit(&mut self, own: KeySpan, ancestor: Self) {
-        let is_own = |writer: &Writer| writer.partition.is_some_and(|partition| own.has_partition(partition));
-        for (writer, closed) in ancestor.closed.into_iter().filter(|(writer, _)| is_own(writer)) {
-            if self.closed.get(&writer).is_none_or(|known| known.number < closed.number) {
-                self.closed.insert(writer, closed);
-            }
-        }
-        for (writer, open) in ancestor.open.into_iter().filter(|(writer, _)| is_own(writer)) {
-            if self.open.get(&writer).is_none_or(|known| known.transaction.number < open.transaction.number) {
-                self.open.insert(writer, OpenTransaction { range_first: Offset(0), ..open });
-            }
-        }
-        let closed = &self.closed;
-        self.open.retain(|writer, open| closed.get(writer).is_none_or(|it| it.number < open.transaction.number));
+    /// Takes in what an ancestor knows of the partitions that `came_from_it`.
+    pub fn inherit(&mut self, ancestor: Self, came_from_it: impl Fn(u32) -> bool) {
+        let is_inherited = |writer: &Writer| writer.partition.is_some_and(&came_from_it);
+        self.closed.extend(ancestor.closed.into_iter().filter(|(writer, _)| is_inherited(writer)));
+        let open = ancestor.open.into_iter().filter(|(writer, _)| is_inherited(writer));
+        self.open.extend(open.map(|(writer, open)| (writer, OpenTransaction { range_first: Offset(0), ..open })));
     }
 
     pub fn expire(&mut self, now: Instant) {
         self.closed.retain(|_, closed| closed.idleness.at(now) < CLOSED_EXPIRY);
+    }
+
+    fn forget_older_half(&mut self, now: Instant) {
+        let mut by_age = Vec::from_iter(self.closed.iter().map(|(&writer, closed)| (closed.idleness.at(now), writer)));
+        by_age.sort_unstable();
+        by_age[MAX_CLOSED / 2..].iter().for_each(|(_, writer)| _ = self.closed.remove(writer));
     }
 
     /// For a sabotage.
@@ -257,21 +257,16 @@ mod tests {
     }
 
     #[test]
-    fn a_merge_goes_by_the_later_of_what_two_ancestors_know() {
-        let ancestor = |ends: bool| {
-            let mut table = Transactions::default();
-            store(&mut table, &records(), Some(0), 1, 10).unwrap();
-            store(&mut table, &records(), Some(1), 1, 20).unwrap();
-            if ends {
-                store(&mut table, &marker(Decision::Commit), Some(0), 1, 11).unwrap();
-            }
-            table
-        };
-        for order in [[false, true], [true, false]] {
-            let mut child = Transactions::default();
-            order.into_iter().for_each(|ends| child.inherit(KeySpan::ALL, ancestor(ends)));
-            assert_eq!(firsts(&child), [(Some(1), 20)]);
+    fn only_so_many_markers_are_remembered_and_the_latest_are() {
+        let mut table = Transactions::default();
+        let transaction = Transaction { id: "bank".into(), number: 1, began_ms: 1 };
+        let began = Instant::now();
+        for producer in 0..=MAX_CLOSED as i64 {
+            let marker = Batch::marker(producer, 0, Decision::Commit, 0);
+            table.record(&marker, None, Offset(0), &transaction, began + Duration::from_micros(producer as u64));
         }
+        let remembered = table.closed.keys().map(|writer| writer.producer as usize);
+        assert!(remembered.eq(MAX_CLOSED / 2..=MAX_CLOSED));
     }
 
     #[test]
@@ -279,7 +274,7 @@ mod tests {
         let mut parent = Transactions::default();
         store(&mut parent, &records(), Some(0), 1, 10).unwrap();
         let mut child = Transactions::default();
-        child.inherit(KeySpan::around(0, 20), parent);
+        child.inherit(parent, |partition| partition == 0);
         assert_eq!(store(&mut child, &marker(Decision::Abort), None, 1, 0), Ok(Effect::Ends));
         assert_eq!((firsts(&child), child.aborted[0].first), (vec![], Offset(10)));
     }
