@@ -84,9 +84,10 @@ pub(super) async fn abort(delivery: Delivery, request: AbortTransactionRequest) 
                 Ok(())
             }
             Phase::Ending(Decision::Abort, _) | Phase::Ended(Decision::Abort) => Ok(()),
-            Phase::Ending(Decision::Commit, _) => Err(ErrorKind::InvalidTransactionState
-                .error("the transaction is committed, and its markers are being written")),
-            Phase::Empty | Phase::Ended(Decision::Commit) => Err(not_open()),
+            Phase::Ending(Decision::Commit, _) | Phase::Ended(Decision::Commit) => {
+                Err(ErrorKind::InvalidTransactionState.error("the transaction has been committed"))
+            }
+            Phase::Empty => Err(not_open()),
         })?;
         Ok(state.finishing())
     });

@@ -15,9 +15,10 @@ pub(super) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<
     rows.iter().map(line).collect()
 }
 
-/// Keeps text that came from elsewhere from breaking a line or steering the terminal.
+/// Keeps text that came from elsewhere from breaking a line, turning it around or steering the terminal.
 pub(super) fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
 pub(super) fn or_dash(value: Option<impl Display>) -> String {
@@ -48,5 +49,6 @@ mod tests {
         let rows = [["1", "é", "x"], ["1000", "a\n\x1b", "y"]].map(|row| row.map(str::to_owned));
         let lines = ["ID    RACK       Z", "1     é          x", r"1000  a\n\u{1b}  y"];
         assert_eq!(Vec::from_iter(table(["ID", "RACK", "Z"], rows).lines()), lines);
+        assert_eq!(printable("नमस्ते\u{202e}"), r"नमस्ते\u{202e}");
     }
 }

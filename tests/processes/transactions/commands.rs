@@ -23,6 +23,7 @@ fn a_bad_line_or_a_signal_leaves_nothing_and_holds_no_reader_back() {
     let (_cluster, cli) = Cluster::of_one();
     // Small batches make for many requests.
     cli.run("topic create t --set max.message.bytes=1KiB").success();
+    cli.run("produce t . --transaction").assert_failure(1, &["is a directory"]);
     let bad = "{\"value\":\"v\"}\n".repeat(5000) + "oops\n";
     cli.feed("produce t --transaction --format json", bad).assert_failure(1, &["line 5001", "no record was stored"]);
     assert!(cli.committed("t").unwrap() > 0, "the bad line came before anything was sent");
@@ -99,12 +100,16 @@ async fn an_export_has_the_committed_records_that_a_reader_gets_at_their_offsets
             cli.feed("produce elastic --format json", &behind).success();
         }
 
-        assert_eq!(cli.json(&format!("topic export {topic} {file}")).unwrap()["records"], 3);
+        assert_eq!(cli.json(&format!("topic export {topic} {file} --no-wait")).unwrap()["records"], 3);
+        assert!(cli.run(&format!("consume {topic}")).stderr.contains("an open transaction holds back records"));
         cli.run(&format!("topic import {file} --name {topic}-copy")).success();
         assert_eq!(placed(&format!("{topic}-copy")), placed(topic));
 
+        let mut exporting = Process::spawn(&mut cli.command(&format!("topic export {topic} {file}")));
+        exporting.wait_for_line("waiting, because an open transaction");
         open.commit().await.unwrap();
-        cli.run(&format!("topic export {topic} {file}")).success();
+        exporting.wait().success();
+        assert_eq!(cli.run(&format!("consume {topic}")).stderr, "");
         cli.run(&format!("topic import {file} --name {topic}-whole")).success();
         assert_eq!(placed(&format!("{topic}-whole")), placed(topic));
     }

@@ -39,6 +39,9 @@ async fn an_operator_sees_what_holds_readers_back_and_aborts_it() {
     assert_eq!(values(api(&format!("records?topic=t&since={since}"))), json!(["c"]));
     assert_eq!(values(api("records?topic=t&range=0&before=9")), json!(["a", "c"]));
     assert_eq!((age(), cluster.metric(1, "rangelog_transactions_aborted_total")), (None, Some(1.0)));
+
+    cli.feed("produce t --transaction --transactional-id done", "d\n").success();
+    cli.run("transaction abort done").assert_failure(1, &["\"done\"", "has been committed"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, bail};
 use clap::Args;
-use rangelog_client::{Position, Reader, Start, StoredRecord, Subscription};
+use rangelog_client::{Client, Position, Reader, Start, StoredRecord, Subscription};
 use tokio::time::timeout;
 
-use super::{Format, Target, sink, start};
+use super::{Format, Target, held, sink, start};
 use crate::commands::{json, process::StopRequests, text::counted};
 
 const WRITING: &str = "cannot write to standard output";
@@ -69,7 +69,8 @@ pub(crate) struct Consume {
 
 impl Consume {
     pub(super) async fn run(self) -> anyhow::Result<()> {
-        let mut source = self.open().await?;
+        let client = self.target.client()?;
+        let mut source = self.open(&client).await?;
         let mut sink = Sink::open().context(WRITING)?;
         // Nothing has been printed yet. Without a group there is nothing to commit, and a signal may end the process.
         let mut stops = self.group.as_ref().map(|_| StopRequests::listen()).transpose()?;
@@ -92,11 +93,13 @@ impl Consume {
             closed = source.close() => closed.context("not all that was printed has been committed")?,
             () = stop_insisted(&mut stops) => bail!("stopped before the last commit; some records may come again"),
         }
+        if copied.is_ok() && !self.follow && !self.uncommitted && self.count.is_none() {
+            held::warn(&client, &self.topic, self.range).await;
+        }
         copied
     }
 
-    async fn open(&self) -> anyhow::Result<Source> {
-        let client = self.target.client()?;
+    async fn open(&self, client: &Client) -> anyhow::Result<Source> {
         let start = self.offset.map_or_else(|| self.from.clone(), Start::Offset);
         if !self.follow && self.group.is_none() {
             let builder = self.range.into_iter().fold(client.reader(&self.topic), |it, range| it.range(range));

@@ -4,6 +4,7 @@ mod acl;
 mod cluster;
 mod consume;
 mod group;
+mod held;
 mod input;
 mod login;
 mod produce;

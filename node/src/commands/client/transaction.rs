@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::{Args, Subcommand};
 use rangelog_client::{TransactionDescription, TransactionSummary};
 use rangelog_protocol::units::format_duration;
@@ -39,9 +40,10 @@ impl TransactionCommand {
                 report.print(&report.target.client()?.describe_transaction(&id).await?, description)
             }
             Self::Abort(OneTransaction { id, report }) => {
-                report.target.client()?.abort_transaction(&id).await?;
+                let client = report.target.client()?;
+                client.abort_transaction(&id).await.with_context(|| format!("cannot abort {id:?}"))?;
                 let aborted = json!({ "id": id, "aborted": true });
-                report.print(&aborted, |_| format!("Aborted the transaction of {}.", printable(&id)))
+                report.print(&aborted, |_| format!("The latest transaction of {} is aborted.", printable(&id)))
             }
         }
     }

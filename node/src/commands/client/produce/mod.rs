@@ -115,7 +115,9 @@ impl Produce {
     /// `None` stands for standard input.
     fn open_file(&self) -> anyhow::Result<Option<File>> {
         let path = self.file.as_ref().filter(|path| path.as_os_str() != "-");
-        path.map(|path| File::open(path).with_context(|| format!("cannot open {path:?}"))).transpose()
+        let Some(path) = path else { return Ok(None) };
+        anyhow::ensure!(!path.is_dir(), "{path:?} is a directory; name a file");
+        File::open(path).map(Some).with_context(|| format!("cannot open {path:?}"))
     }
 
     fn open_input(&self) -> anyhow::Result<Box<dyn Read + Send>> {

@@ -4,6 +4,7 @@
 //! which is how long a command that has been killed does, can be short.
 
 use std::{
+    env,
     fs::File,
     hash::{BuildHasher, RandomState},
     io::{self, Read, Seek},
@@ -25,6 +26,7 @@ const LEAST_BYTES_PER_SECOND: u64 = 1 << 20;
 /// An abort only spares readers the wait for the timeout, so it is not worth keeping the user waiting for long.
 const ABORT_PATIENCE: Duration = Duration::from_secs(10);
 const NOTHING_STORED: &str = "no record was stored";
+const MORE_TIME: &str = "if it timed out, raise --transaction-timeout";
 
 impl Produce {
     pub(super) async fn store_whole(&self, client: &Client) -> anyhow::Result<()> {
@@ -51,6 +53,7 @@ impl Produce {
         };
         if let Err(cause) = sent {
             match timeout(ABORT_PATIENCE, transaction.abort()).await {
+                _ if cause.downcast_ref().is_some_and(is_fencing) => bail!("{cause:#}\n{NOTHING_STORED}; {MORE_TIME}"),
                 Ok(Ok(())) => bail!("{cause:#}\n{NOTHING_STORED}"),
                 _ => {
                     bail!("{cause:#}\n{NOTHING_STORED}; if {id:?} holds readers back, see `rangelog transaction abort`")
@@ -62,6 +65,7 @@ impl Produce {
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => {
                 bail!("{error}\nall records were stored or none; `rangelog transaction describe {id:?}` says which")
             }
+            Err(error) if is_fencing(&error) => bail!("{error}\n{NOTHING_STORED}; {MORE_TIME}"),
             Err(error) => bail!("{error}\n{NOTHING_STORED}"),
         }
     }
@@ -90,7 +94,14 @@ fn spooled(mut pipe: impl Read) -> anyhow::Result<File> {
         io::copy(&mut pipe, &mut file)?;
         file.rewind().map(|()| file)
     };
-    spool().context("cannot copy the input to a temporary file; name a file, or set TMPDIR to a directory with room")
+    let folder = env::temp_dir();
+    spool().with_context(|| {
+        format!("cannot copy the input to {folder:?}; name a file, or set TMPDIR to a directory with room")
+    })
+}
+
+fn is_fencing(error: &rangelog_client::Error) -> bool {
+    error.kind() == ErrorKind::ProducerFenced
 }
 
 fn random_id() -> String {

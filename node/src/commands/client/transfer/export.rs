@@ -17,7 +17,10 @@ use super::{
     file::Writer,
     manifest::{Group, Manifest, SavedRange},
 };
-use crate::commands::{client::Report, process::StopRequests};
+use crate::commands::{
+    client::{Report, held},
+    process::StopRequests,
+};
 
 /// Each round copies what was written during the one before, so they get shorter unless producers are the faster.
 const MAX_ROUNDS: usize = 20;
@@ -25,8 +28,8 @@ const GROUPS_AT_ONCE: usize = 32;
 
 #[derive(Args)]
 #[command(after_help = "The topic may be in use. The file holds all that was acknowledged before the command began,
-or in a compacted topic, a later record of the same key. It has only committed records, and ends where a reader would:
-at each range's oldest open transaction.
+or in a compacted topic, a later record of the same key. It has only committed records, so the command first waits for
+the transactions that are open.
 
 Example:
   rangelog topic export orders orders.export")]
@@ -35,6 +38,9 @@ pub(crate) struct Export {
     name: String,
     /// The file to write. One that exists is replaced, once the new one is whole
     file: PathBuf,
+    /// Do not wait for open transactions, and leave out the records that they hold back
+    #[arg(long)]
+    no_wait: bool,
     #[command(flatten)]
     report: Report,
 }
@@ -51,8 +57,17 @@ impl Export {
         let mut stop = StopRequests::listen()?;
         let draft = tempfile::Builder::new().suffix(".partial").tempfile_in(folder).with_context(cannot_write)?;
 
+        let copying = async {
+            super::check_level(&client).await?;
+            if self.no_wait {
+                held::warn(&client, &self.name, None).await;
+            } else {
+                held::wait(&client, &self.name).await?;
+            }
+            copy(&client, &self.name, BufWriter::new(draft.as_file()), cannot_write).await
+        };
         let (manifest, records) = tokio::select! {
-            copied = copy(&client, &self.name, BufWriter::new(draft.as_file()), cannot_write) => copied?,
+            copied = copying => copied?,
             () = stop.next() => bail!("stopped; {path:?} is unchanged"),
         };
         let keep = || {
@@ -77,7 +92,6 @@ async fn copy(
     out: impl Write,
     cannot_write: impl Fn() -> String,
 ) -> anyhow::Result<(Manifest, u64)> {
-    super::check_level(client).await?;
     let mut copier = Copier::begin(client, topic, &cannot_write).await?;
     let mut manifest = survey(client, topic).await?;
     let mut writer = Writer::begin(out, &manifest).with_context(&cannot_write)?;
