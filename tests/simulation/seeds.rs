@@ -32,6 +32,17 @@ const REGRESSIONS: &[u64] = &[
     16,
 ];
 
+/// The same for the storms that have only transactions.
+#[rustfmt::skip]
+const TRANSACTION_REGRESSIONS: &[u64] = &[
+    // A position that came before the last transaction's marker was refused for good, and not for now.
+    1022,
+    // A made-up position lay in a gap of an elastic topic, and was moved over it.
+    1259,
+    // A plain batch that had been given up was stored after the last read, and was taken for a lost one.
+    1345,
+];
+
 fn pass(seeds: impl IntoIterator<Item = u64>) {
     let failures: Vec<String> = seeds.into_iter().filter_map(|seed| storm::run(seed).err()).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
@@ -51,7 +62,7 @@ fn the_odd_fixed_seeds_keep_every_promise() {
 #[test]
 fn the_fixed_seeds_of_transactions_keep_every_promise() {
     let run = |seed| storm::run_plan(&Plan::of_transactions(seed)).unwrap_or_else(|failure| panic!("{failure}"));
-    let commits: usize = (0..7).map(|seed| run(seed).commits).sum();
+    let commits: usize = (0..7).chain(TRANSACTION_REGRESSIONS.iter().copied()).map(|seed| run(seed).commits).sum();
     assert!(commits > 50, "only {commits} transactions were committed, so little was checked");
 }
 

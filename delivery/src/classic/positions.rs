@@ -9,7 +9,7 @@ use rangelog_peer::messages::{
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 use rangelog_runtime::Sabotage;
 
-use super::{Classic, act, has_room, log_refusal, rebalancer::Sender, verdict_of};
+use super::{Classic, act, has_room, rebalancer::Sender, verdict_of};
 use crate::{
     Delivery, GroupKind,
     coordinator::{Context, Kind},
@@ -27,7 +27,7 @@ pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) ->
     let outcome = act(&group, generation < 0, |classic, cx| {
         let sender = Sender { member: &member, instance: instance.as_deref(), generation };
         let refused = match pending_in {
-            None => classic.rebalancer.allow_commit(cx.now, sender).and_then(|()| write(cx, positions))?,
+            None => classic.rebalancer.allow_commit(cx.now, sender).and_then(|()| write(cx, positions)).map(Ok)?,
             Some(pending_in) => {
                 if !cx.runtime.sabotaged(Sabotage::AcceptOldGeneration) {
                     classic.rebalancer.allow_pending(sender)?;
@@ -41,6 +41,9 @@ pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) ->
         }
         Ok(refused)
     });
+    // The group's refusal is a verdict. A transaction's may pass, so it is an error on which the client asks again.
+    let outcome =
+        outcome.and_then(|verdict| verdict.map_or_else(|verdict| Ok(Err(verdict)), |written| written.map(Ok)));
     group.answer(outcome).await.map(reply)
 }
 
@@ -68,20 +71,28 @@ fn write(cx: &mut Context, positions: Vec<ClassicPosition>) -> Result<Refused, V
     Ok(deleted)
 }
 
-fn write_pending(cx: &mut Context, pending_in: PendingIn, positions: Vec<ClassicPosition>) -> Result<Refused, Verdict> {
+fn write_pending(
+    cx: &mut Context,
+    pending_in: PendingIn,
+    positions: Vec<ClassicPosition>,
+) -> Result<Result<Refused>, Verdict> {
     let size = |position: &ClassicPosition| POSITION_BYTES + position.metadata.as_ref().map_or(0, String::len);
     if !has_room(cx, TRANSACTION_BYTES + positions.iter().map(size).sum::<usize>()) {
         return Err(Verdict::Full);
     }
     let (producer, transaction) = pending::parts_of(pending_in);
-    // Every client answers this verdict by aborting.
-    cx.open_transaction(producer, &transaction).inspect_err(log_refusal).map_err(|_| Verdict::WrongGeneration)?;
-    let (deleted, kept): (Vec<_>, Vec<_>) = positions.into_iter().partition(|it| cx.is_deleted(TopicId(it.topic)));
-    for ClassicPosition { topic, range, offset, metadata, leader_epoch } in kept {
-        let commit = Commit { offset: offset.unwrap_or(-1), metadata, leader_epoch };
-        cx.set_pending(producer, TopicId(topic), range, &commit);
-    }
-    Ok(deleted.into_iter().map(|position| position.topic).collect())
+    Ok(cx.open_transaction(producer, &transaction).map(|()| {
+        let (deleted, kept): (Vec<_>, Vec<_>) = positions.into_iter().partition(|it| cx.is_deleted(TopicId(it.topic)));
+        for ClassicPosition { topic, range, offset, metadata, leader_epoch } in kept {
+            cx.set_pending(
+                producer,
+                TopicId(topic),
+                range,
+                &Commit { offset: offset.unwrap_or(-1), metadata, leader_epoch },
+            );
+        }
+        deleted.into_iter().map(|position| position.topic).collect()
+    }))
 }
 
 pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) -> Result<ClassicChangeReply> {

@@ -122,7 +122,8 @@ impl Diary {
     /// A reader has come to the end of every topic, and every transaction had ended before it set out.
     pub fn on_end(&mut self, reader: Reader) {
         for lane in Vec::from_iter(self.sent.keys().cloned()) {
-            Vec::from_iter(self.unread(reader, &lane)).into_iter().for_each(|id| self.on_missed(reader, &lane, id));
+            let missed = Vec::from_iter(self.unread(reader, &lane).filter(|id| !self.may_yet_arrive(id.0)));
+            missed.into_iter().for_each(|id| self.on_missed(reader, &lane, id));
         }
     }
 
@@ -190,6 +191,12 @@ impl Diary {
 
     fn is_committed(&self, serial: Serial) -> bool {
         matches!(self.transactions[serial].fate, Fate::Committed(_))
+    }
+
+    /// No timeout ends a plain batch that got no answer, so it may still be on its way over a link that was cut.
+    fn may_yet_arrive(&self, serial: Serial) -> bool {
+        let Transaction { by, fate, .. } = &self.transactions[serial];
+        by.producer == PLAIN && matches!(fate, Fate::Unknown)
     }
 
     fn has_position(&self, serial: Serial, producer: usize) -> bool {

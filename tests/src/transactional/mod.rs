@@ -41,6 +41,8 @@ const BOOKMARKS: [Bookmark; 4] = [
     Bookmark { group: "bank", topic: COMPACTED, partition: 0 },
     Bookmark { group: "branch", topic: PARTITIONED, partition: 0 },
 ];
+/// A transaction's position is this plus its serial. A position among real offsets could be moved over a gap.
+const FIRST_POSITION: u64 = 1 << 20;
 /// The number of the producer that has no transactions.
 const PLAIN: usize = BOOKMARKS.len();
 /// By then the last late request has arrived, and what it began has timed out. It is too soon for a range to ask about

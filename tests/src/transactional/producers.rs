@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    Actor, BOOKMARKS, PARTITIONS, PLAIN, TOPICS,
+    Actor, BOOKMARKS, FIRST_POSITION, PARTITIONS, PLAIN, TOPICS,
     checker::{Instance, Serial},
 };
 use crate::{
@@ -68,7 +68,7 @@ impl Actor {
         }
         if self.random.random() {
             self.diary.lock().on_position_sent(serial);
-            transactor.send_position(&Member::OUTSIDER, BOOKMARKS[by.producer], serial as u64).await?;
+            transactor.send_position(&Member::OUTSIDER, BOOKMARKS[by.producer], FIRST_POSITION + serial as u64).await?;
         }
         match self.random.random_range(0..24) {
             // Its end then races with its timeout, or comes well after it.

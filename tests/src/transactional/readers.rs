@@ -5,7 +5,7 @@ use rangelog_client::{Client, Result, Start, StoredRecord};
 use tokio::time::timeout;
 
 use super::{
-    Actor, BOOKMARKS, PARTITIONS,
+    Actor, BOOKMARKS, FIRST_POSITION, PARTITIONS,
     checker::{Reader, Serial},
 };
 use crate::{
@@ -146,7 +146,11 @@ impl Actor {
     pub(super) async fn fetch_position(&self, line: &mut Line, producer: usize) -> bool {
         let floor = self.diary.lock().position(producer);
         let Ok(given) = line.attempt(&BOOKMARKS[producer].fetch_stable()).await else { return false };
-        self.diary.lock().on_position(producer, floor, given.map(|offset| offset as Serial));
+        self.diary.lock().on_position(
+            producer,
+            floor,
+            given.map(|offset| offset.wrapping_sub(FIRST_POSITION) as Serial),
+        );
         true
     }
 
