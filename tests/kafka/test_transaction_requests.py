@@ -35,6 +35,7 @@ from transactions import (
 UNKNOWN_TOPIC, INVALID_TOPIC, ILLEGAL_GENERATION, INVALID_GROUP, UNKNOWN_MEMBER = 3, 17, 22, 24, 25
 INVALID_REQUEST, OUT_OF_ORDER, STALE_EPOCH, INVALID_STATE, WRONG_PRODUCER_ID, INVALID_TIMEOUT = 42, 45, 47, 48, 49, 50
 ID_REFUSED, NOT_ATTEMPTED, UNSTABLE, FENCED, NOT_FOUND, ABORTABLE, INVALID_PATTERN = 53, 55, 88, 90, 105, 120, 128
+TRY_AGAIN = 51
 NO_PARTITION = 99
 NEWEST = -3
 # Long enough for a busy machine to begin a transaction that is then left to expire.
@@ -376,6 +377,18 @@ def test_a_transaction_that_has_timed_out_cannot_be_committed(node, start, topic
     transactor.write(topic, [b"next"])
     transactor.finish(COMMIT)
     assert until_stable(node, topic) == [b"next"]
+
+
+@pytest.mark.rangelog_only("Kafka refuses it at once, which is fatal to Java's producer")
+def test_a_commit_that_overtakes_its_batches_is_to_be_repeated(node, start, topic):
+    transactor = start(NEW)
+
+    def commit():
+        return node.ask("EndTxn", NEW.end, **transactor.identity(), Committed=COMMIT).ErrorCode
+
+    assert [commit(), commit()] == [TRY_AGAIN, INVALID_STATE]
+    transactor.write(topic, [b"overtaken"])
+    assert commit() == 0
 
 
 def test_a_producer_that_runs_out_of_epochs_gets_a_new_id(node, start, topic, pytestconfig):
