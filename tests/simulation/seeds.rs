@@ -40,7 +40,7 @@ const TRANSACTION_REGRESSIONS: &[u64] = &[
     // A made-up position lay in a gap of an elastic topic, and was moved over it.
     1259,
     // A plain batch that had been given up was stored after the last read, and was taken for a lost one.
-    1345,
+        1345, 2340,
 ];
 
 fn pass(seeds: impl IntoIterator<Item = u64>) {

@@ -61,6 +61,8 @@ pub(super) struct Diary {
     reached: BTreeMap<(Reader, Lane), RecordId>,
     /// Clocks may jump by months, after which idle groups and transactional ids are rightly forgotten.
     pub allows_expiry: bool,
+    /// No more is to be written.
+    pub is_closing: bool,
     broken: Vec<String>,
 }
 
@@ -122,8 +124,7 @@ impl Diary {
     /// A reader has come to the end of every topic, and every transaction had ended before it set out.
     pub fn on_end(&mut self, reader: Reader) {
         for lane in Vec::from_iter(self.sent.keys().cloned()) {
-            let missed = Vec::from_iter(self.unread(reader, &lane).filter(|id| !self.may_yet_arrive(id.0)));
-            missed.into_iter().for_each(|id| self.on_missed(reader, &lane, id));
+            Vec::from_iter(self.unread(reader, &lane)).into_iter().for_each(|id| self.on_missed(reader, &lane, id));
         }
     }
 
@@ -191,12 +192,6 @@ impl Diary {
 
     fn is_committed(&self, serial: Serial) -> bool {
         matches!(self.transactions[serial].fate, Fate::Committed(_))
-    }
-
-    /// No timeout ends a plain batch that got no answer, so it may still be on its way over a link that was cut.
-    fn may_yet_arrive(&self, serial: Serial) -> bool {
-        let Transaction { by, fate, .. } = &self.transactions[serial];
-        by.producer == PLAIN && matches!(fate, Fate::Unknown)
     }
 
     fn has_position(&self, serial: Serial, producer: usize) -> bool {

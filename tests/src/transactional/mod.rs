@@ -57,6 +57,8 @@ pub struct Transactional {
     /// Makes the last reads.
     auditor: Actor,
     writers: JoinSet<()>,
+    /// It is left to finish its last batch, which no timeout would end, and which could arrive after the last read.
+    plain_writer: JoinSet<()>,
     readers: JoinSet<()>,
 }
 
@@ -96,8 +98,9 @@ impl Transactional {
             writers.spawn(auditor.another().keep_producing(producer));
             readers.spawn(auditor.another().watch_position(producer));
         }
-        writers.spawn(auditor.another().produce_plainly());
-        Ok(Self { client, auditor, writers, readers })
+        let mut plain_writer = JoinSet::new();
+        plain_writer.spawn(auditor.another().produce_plainly());
+        Ok(Self { client, auditor, writers, plain_writer, readers })
     }
 
     /// How many transactions are known to be committed so far.
@@ -124,7 +127,11 @@ impl Transactional {
 
     /// Sets `stage` to what it waits for.
     async fn audit(&mut self, stage: &mut String) -> Result<(), String> {
-        let Self { client, auditor, .. } = self;
+        let Self { client, auditor, plain_writer, .. } = self;
+        *stage = "the last plain batch was sent".to_owned();
+        auditor.diary.lock().is_closing = true;
+        std::mem::take(plain_writer).join_all().await;
+
         let settling = timeout(SETTLING, auditor.consume_until(Progress::Settled, stage)).await;
         settling.map_err(|_| format!("a stable offset stood still past every timeout, while {stage}"))?;
 

@@ -88,7 +88,7 @@ impl Actor {
         let by = Instance { producer: PLAIN, nth: 0 };
         let mut line = self.line().unreliable();
         let mut sequences = BTreeMap::new();
-        loop {
+        while !self.diary.lock().is_closing {
             self.rest(600).await;
             let serial = self.diary.lock().begin(by);
             let (topic, partition, records) = self.compose(by, serial);
