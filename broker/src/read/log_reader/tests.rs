@@ -64,8 +64,17 @@ fn unavailable() -> Error {
 fn a_sealed_segment_is_read_to_its_sealed_end_whatever_the_bound() {
     let stage = Stage::new();
     for (ahead, commit) in [(-1, 3), (0, 20), (1, 30)] {
-        assert_eq!(stage.fetch(&mut stage.reader(9), stage.watermark(ahead, commit)), 9..10);
+        let mut reader = stage.reader(9);
+        reader.isolate(Isolation::Uncommitted);
+        assert_eq!(stage.fetch(&mut reader, stage.watermark(ahead, commit)), 9..10);
     }
+}
+
+#[test]
+fn a_reader_of_committed_records_waits_for_the_stable_offset_in_a_sealed_segment_too() {
+    let stage = Stage::new();
+    assert_eq!(stage.step(&mut stage.reader(9), stage.watermark(-1, 3)), Step::Wait);
+    assert_eq!(stage.fetch(&mut stage.reader(9), stage.watermark(0, 20)), 9..10);
 }
 
 #[test]
