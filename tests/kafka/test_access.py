@@ -280,6 +280,10 @@ KAFKA = {
     "DescribeTransactions": ("describe transactor", request(0, lambda it: {"TransactionalIds": [it.transactor]})),
     "ListTransactions": ("describe transactor", request(1, shows="transactor")),
     "DescribeProducers": ("read topic", request(0, lambda it: {"Topics": partitions(it, [0], key="PartitionIndexes")})),
+    "WriteTxnMarkers": (
+        ADMINISTRATORS,
+        request(1, lambda it: {"Markers": [{"Topics": partitions(it, [0], key="PartitionIndexes")}]}),
+    ),
     "FindCoordinator": (USER, request(3, lambda it: {"Key": it.group})),
     "OffsetCommit": (
         "read group, read topic",

@@ -63,7 +63,7 @@ class Connect:
         file = java.write_properties(
             self.home / f"{worker}.properties", self.cluster.java_settings() | SETTINGS | listener
         )
-        return java.own_command("connect", "org.apache.kafka.connect.cli.ConnectDistributed", file)
+        return java.own_command("connect", "Worker", file)
 
     def until(self, what, attempt):
         return self.workers[0].until(what, lambda: self.workers[-1].check_running() or attempt())

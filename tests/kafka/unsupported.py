@@ -21,12 +21,10 @@ def versions(api):
     return range(int(first), int(last or first) + 1)
 
 
-INDEXED = [{"Name": "t", "PartitionIndexes": [0, 1]}]
 NO_SUCH_GROUPS = Refused(GROUP_NOT_FOUND, {"GroupIds": ["a", "b"]}, 2)
 NO_STATE = Refused(UNSUPPORTED_VERSION, {"Topics": [{"Partitions": [{"Partition": 0}, {"Partition": 1}]}]}, 2)
 
 REQUESTS = {
-    "WriteTxnMarkers": Refused(UNSUPPORTED_VERSION, {"Markers": [{"Topics": INDEXED}] * 2}, 4),
     "ConsumerGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
     "ConsumerGroupDescribe": NO_SUCH_GROUPS,
     "StreamsGroupHeartbeat": Refused(UNSUPPORTED_VERSION),

@@ -66,6 +66,9 @@ ALLOWED = [
     Allowed("An unknown partition in a Fetch", "Fetch", "Responses", ours=ABSENT, when=has_unknown_partition),
     Allowed("An unknown partition in a Fetch", "Fetch", "Responses.Partitions", ABSENT, when=has_unknown_partition),
     Allowed("which of two faults in one row", "CreateTopics", CODE, 38, 37),
+    Allowed("which of two faults in one row", "AlterReplicaLogDirs", CODE, 17, 57),
+    Allowed("so does a commit with no open transaction", "EndTxn", CODE, 48, 51, when=lambda it: it.version >= 5),
+    Allowed("An abort with nothing open has no start time", "DescribeTransactions", ".*StartTimeMs", 1, -1),
     Allowed(
         "A reassignment of no partitions",
         "AlterPartitionReassignments",
@@ -81,6 +84,7 @@ ALLOWED = [
     Allowed("Versions 0 to 2 are refused", "Produce", "ErrorCode", "closed", when=lambda it: it.version < 3),
     Allowed("A batch that is wrong in itself", "Produce", CODE, -1, 87, about="not gzip|unknown codec"),
     Allowed("A batch that is wrong in itself", "Produce", CODE, 2, 87, about="future magic"),
+    Allowed("A batch that is wrong in itself", "Produce", CODE, 53, 87, about="transactional"),
     Allowed("claims to have the broker's time", "Produce", CODE, 0, 87, about="claims append time"),
     Allowed("Is of a producer that the partition", "Produce", CODE, 0, 59, about="unknown producer"),
     Allowed("Neither has a limit by default", "Produce", CODE, 32, 0, about="dated tomorrow"),

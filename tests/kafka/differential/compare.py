@@ -65,6 +65,8 @@ def normal(name, value):
         return min(value, 1)
     if name == "Records":
         return without_leader_epochs(value or b"")
+    if name == "Partitions" and isinstance(value, list) and not is_table(value):
+        return sorted(value)
     if is_table(value):
         # Kafka mostly leaves out a topic that was named with no partitions.
         return [

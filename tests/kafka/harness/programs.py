@@ -32,7 +32,8 @@ class Program:
         return self._log.read_text(errors="replace")
 
     def check_running(self) -> None:
-        assert self._process.poll() is None, f"the program has exited:\n{self.output[-4000:]}"
+        status = self._process.poll()
+        assert status is None, f"{self._process.args!r} has exited with {status}:\n{self.output[-4000:]}"
 
     def until(self, what: str, attempt: Callable[[], T | None]) -> T:
         """Gives up as soon as the program exits."""
