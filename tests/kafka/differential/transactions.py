@@ -60,14 +60,10 @@ def transact(it):
             end(current)
 
 
-@step("DescribeProducers")
+@step("DescribeProducers", "WriteTxnMarkers")
 def describe_producers(it):
     """No step writes to these topics with a producer id."""
     it.ask("DescribeProducers", Topics=it.by_topic(lambda _, index: index, rows="PartitionIndexes"))
-
-
-@step("WriteTxnMarkers")
-def write_markers(it):
-    """The topic does not exist, since Kafka would store a marker even where no transaction is open."""
-    topics = [{"Name": it.scratch(), "PartitionIndexes": [0, 1]}]
+    # Kafka would store a marker in a topic that exists, even with no transaction open.
+    topics = [{"Name": "never-created", "PartitionIndexes": [0, 1]}]
     it.ask("WriteTxnMarkers", Markers=[{"ProducerId": NO_PRODUCER, "Topics": topics}])
