@@ -92,7 +92,6 @@ impl Transactions {
                 Err(ErrorKind::Unavailable.error("an earlier transaction of the producer has yet to be closed here"))
             }
             _ if batch.is_marker() => Ok(Effect::Ends),
-
             None if self.open.len() >= MAX_OPEN => {
                 Err(ErrorKind::Overloaded.error(format!("the range has {MAX_OPEN} open transactions")))
             }
