@@ -7,8 +7,9 @@ use rangelog_access::{Need, Principal};
 use rangelog_broker::{ReadPath, Topics};
 use rangelog_cluster::{Cluster, NewTopic, Range, Topic, TopicChange};
 use rangelog_delivery::Delivery;
+use rangelog_peer::messages::TransactionDescription;
 use rangelog_protocol::{
-    ErrorKind, Offset, Result,
+    ErrorKind, Offset, Result, TopicId,
     access::Permission::{Admin, Alter, AlterConfigs, Create, Delete, Describe},
     api,
 };
@@ -83,6 +84,21 @@ pub(crate) async fn oldest_transactions(
         Some((range.number, api::OpenTransaction { id, age_ms: age_ms(open.began_ms, now_ms) }))
     };
     join_all(Vec::from_iter(ranges.iter().map(oldest))).await.into_iter().flatten().collect()
+}
+
+/// The partitions that a transaction writes to, in each of the topics that `who` may see.
+pub(crate) fn enlisted_topics(
+    cluster: &Cluster,
+    who: &Principal,
+    of: &TransactionDescription,
+) -> Vec<api::TransactionTopic> {
+    let metadata = cluster.metadata();
+    let topics = of.partitions.chunk_by(|one, next| one.topic == next.topic).filter_map(|partitions| {
+        let topic = metadata.topic_by_id(TopicId(partitions[0].topic)).filter(|it| who.sees_topic(&it.name))?;
+        let partitions = partitions.iter().map(|it| it.partition).collect();
+        Some(api::TransactionTopic { topic: topic.name.clone(), partitions })
+    });
+    topics.collect()
 }
 
 /// Another node's clock has dated a transaction, so it may seem to have begun in the future.

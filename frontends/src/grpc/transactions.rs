@@ -6,7 +6,7 @@ use rangelog_access::{Need, Principal};
 use rangelog_delivery::{Instance, Producing};
 use rangelog_peer::messages::{ClassicPositionsRequest, TransactionDescription, TransactionPhase};
 use rangelog_protocol::{
-    ErrorKind, Result, TopicId,
+    ErrorKind, Result,
     access::Permission::{Describe, Read, Write},
     api::{self, TransactionState, transactions_server::Transactions},
     batch::Decision,
@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use tonic::{Request, Response};
 
 use super::{Answer, Frontend, check_range, invalid, opened, subscribe::held};
-use crate::shared::age_ms;
+use crate::shared::{age_ms, enlisted_topics};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a call waits for pending positions. A client would take a node that is silent for much longer to be down.
@@ -93,13 +93,7 @@ impl Transactions for Frontend {
         let (who, api::DescribeTransactionRequest { id }) = opened(request);
         who.check(Need::Transaction(Describe, &id)).await?;
         let found = self.delivery.describe_transaction(&id).await?;
-        let metadata = self.cluster.metadata();
-        let topics = found.partitions.chunk_by(|one, next| one.topic == next.topic).filter_map(|partitions| {
-            let topic = metadata.topic_by_id(TopicId(partitions[0].topic)).filter(|it| who.sees_topic(&it.name))?;
-            let partitions = partitions.iter().map(|it| it.partition).collect();
-            Some(api::TransactionTopic { topic: topic.name.clone(), partitions })
-        });
-        let mut topics = Vec::from_iter(topics);
+        let mut topics = enlisted_topics(&self.cluster, &who, &found);
         topics.sort_by(|a, b| a.topic.cmp(&b.topic));
         let groups = found.groups.iter().filter(|group| who.sees_group(group)).cloned().collect();
         let summary = Some(summary(found, self.runtime.now_ms()));

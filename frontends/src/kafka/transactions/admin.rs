@@ -5,11 +5,14 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
 use rangelog_peer::messages::{TransactionDescription, TransactionPhase};
-use rangelog_protocol::{TopicId, access::Permission};
+use rangelog_protocol::access::Permission;
 use regex::Regex;
 
 use super::Codes;
-use crate::kafka::{Call, brokers::Endpoints, code::Code, names::View, wire::messages};
+use crate::{
+    kafka::{Call, brokers::Endpoints, code::Code, names::View, wire::messages},
+    shared::enlisted_topics,
+};
 
 const IDS_AT_ONCE: usize = 8;
 const STATES: [(TransactionPhase, &str); 6] = [
@@ -103,11 +106,9 @@ async fn describe_one(call: &Call, id: String) -> Described {
         Ok(found) => found,
         Err(error) => return Described { error: codes.code(&error), id, ..Default::default() },
     };
-    let metadata = call.backend.cluster.metadata();
-    let topics = found.partitions.chunk_by(|one, next| one.topic == next.topic).filter_map(|partitions| {
-        let topic = metadata.topic_by_id(TopicId(partitions[0].topic)).filter(|it| call.who.sees_topic(&it.name))?;
-        let partitions = partitions.iter().map(|it| it.partition as i32).collect();
-        Some(DescribedTopic { name: topic.name.clone(), partitions })
+    let topics = enlisted_topics(&call.backend.cluster, &call.who, &found).into_iter().map(|it| DescribedTopic {
+        name: it.topic,
+        partitions: it.partitions.into_iter().map(|partition| partition as i32).collect(),
     });
     let instance = found.instance.unwrap_or_default();
     Described {

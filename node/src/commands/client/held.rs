@@ -7,11 +7,11 @@ use std::{
 };
 
 use rangelog_client::{Client, RangeDescription};
+use rangelog_runtime::Backoff;
 
 use crate::commands::text::counted;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const POLL: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
 
 /// Says so if a read of one range, or else of all, has ended before records that are stored.
 pub(super) async fn warn(client: &Client, topic: &str, only: Option<u32>) {
@@ -32,13 +32,12 @@ pub(super) async fn wait(client: &Client, topic: &str) -> anyhow::Result<()> {
         ends.insert(range.range, range.end.ok_or_else(|| anyhow::anyhow!(range.error.clone().unwrap_or_default()))?);
     }
     let is_held = |range: &&RangeDescription| ends.get(&range.range).is_some_and(|&end| range.stable < Some(end));
-    let mut pause = FIRST_PAUSE;
-    while let held @ 1.. = ranges.iter().filter(is_held).count() {
-        if pause == FIRST_PAUSE {
-            _ = writeln!(io::stderr(), "waiting, because {}", holding(topic, held));
-        }
-        tokio::time::sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
+    if let held @ 1.. = ranges.iter().filter(is_held).count() {
+        _ = writeln!(io::stderr(), "waiting, because {}", holding(topic, held));
+    }
+    let mut backoff = POLL;
+    while ranges.iter().any(|range| is_held(&range)) {
+        backoff.wait().await;
         ranges = client.describe_topic(topic).await?.ranges;
     }
     Ok(())
