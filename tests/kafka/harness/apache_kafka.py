@@ -61,6 +61,10 @@ class Kafka(Cluster):
             "share.coordinator.state.topic.replication.factor": replicas,
             "share.coordinator.state.topic.min.isr": majority,
             "group.initial.rebalance.delay.ms": 0,
+            # A case may then give its group the quick settings that Rangelog allows.
+            **{f"group.{kind}.min.heartbeat.interval.ms": 100 for kind in ("consumer", "share")},
+            **{f"group.{kind}.min.session.timeout.ms": 1000 for kind in ("consumer", "share")},
+            "group.share.min.record.lock.duration.ms": 1000,
         }
 
     def _security(self) -> dict[str, object]:
