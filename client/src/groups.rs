@@ -1,6 +1,6 @@
 //! Managing groups of every kind. The results serialize to the JSON that the `rangelog` command prints.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use rangelog_protocol::{
     ErrorKind, Result,
@@ -33,8 +33,21 @@ impl Client {
             kind: kind(response.kind()),
             members: response.members.into_iter().map(member).collect(),
             skipped: response.skipped,
+            settings: response.settings.into_iter().collect(),
             ranges: response.ranges.into_iter().map(range).collect(),
         })
+    }
+
+    /// Changes some of a group's settings, and gives them all. An empty value stands for the default. The group need not
+    /// exist.
+    pub async fn alter_group(
+        &self,
+        group: &str,
+        settings: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<BTreeMap<String, String>> {
+        let settings = settings.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        let request = api::AlterGroupRequest { group: group.to_owned(), settings };
+        Ok(self.change(attempt!(groups.alter_group(request))).await.result?.settings.into_iter().collect())
     }
 
     /// Moves a group's positions in one topic. Fails with [`ErrorKind::Conflict`] while the group has members.
@@ -62,12 +75,16 @@ impl Client {
 pub enum GroupKind {
     /// Its members are subscriptions.
     Native,
-    /// Its members are Kafka's clients.
+    /// Its members are Kafka's clients, in the classic protocol.
     Kafka,
     /// Workers take single records from it.
     Queue,
     /// A kind of a later release.
     Unknown,
+    /// Its members are Kafka's clients, and some have `group.protocol=consumer`.
+    Consumer,
+    /// Its members are Kafka's share consumers.
+    Share,
 }
 
 fn kind(kind: api::GroupKind) -> GroupKind {
@@ -75,6 +92,8 @@ fn kind(kind: api::GroupKind) -> GroupKind {
         api::GroupKind::Native => GroupKind::Native,
         api::GroupKind::Kafka => GroupKind::Kafka,
         api::GroupKind::Queue => GroupKind::Queue,
+        api::GroupKind::Consumer => GroupKind::Consumer,
+        api::GroupKind::Share => GroupKind::Share,
         api::GroupKind::Unspecified => GroupKind::Unknown,
     }
 }
@@ -85,6 +104,8 @@ impl GroupKind {
             Self::Native => api::GroupKind::Native,
             Self::Kafka => api::GroupKind::Kafka,
             Self::Queue => api::GroupKind::Queue,
+            Self::Consumer => api::GroupKind::Consumer,
+            Self::Share => api::GroupKind::Share,
             Self::Unknown => api::GroupKind::Unspecified,
         }
     }
@@ -96,6 +117,8 @@ impl fmt::Display for GroupKind {
             Self::Native => "native",
             Self::Kafka => "kafka",
             Self::Queue => "queue",
+            Self::Consumer => "consumer",
+            Self::Share => "share",
             Self::Unknown => "unknown",
         })
     }
@@ -125,8 +148,10 @@ pub struct GroupDescription {
     pub members: Vec<GroupMember>,
     /// Every range of its topics, by topic and number.
     pub ranges: Vec<GroupRange>,
-    /// For a queue, how many records were deleted before it had finished with them.
+    /// For a queue or a share group, how many records were deleted before it had finished with them.
     pub skipped: u64,
+    /// The settings that have been given a value.
+    pub settings: BTreeMap<String, String>,
 }
 
 /// A member of a group.

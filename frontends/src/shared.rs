@@ -6,7 +6,7 @@ use futures::future::join_all;
 use rangelog_access::{Need, Principal};
 use rangelog_broker::{ReadPath, Topics};
 use rangelog_cluster::{Cluster, NewTopic, Range, Topic, TopicChange};
-use rangelog_delivery::Delivery;
+use rangelog_delivery::{Delivery, check_group_name};
 use rangelog_peer::messages::TransactionDescription;
 use rangelog_protocol::{
     ErrorKind, Offset, Result, TopicId,
@@ -64,6 +64,18 @@ pub(crate) async fn delete_topic(cluster: &Cluster, who: &Principal, name: &str)
 pub(crate) async fn trim(reads: &ReadPath, who: &Principal, topic: &Topic, range: u32, start: Offset) -> Result<()> {
     let what = format!("trim range {range} of topic {:?} to offset {start}", topic.name);
     who.change(Need::Topic(Delete, &topic.name), what, reads.advance_start(topic, range, start)).await
+}
+
+pub(crate) async fn alter_group(
+    cluster: &Cluster,
+    who: &Principal,
+    name: &str,
+    settings: &BTreeMap<String, String>,
+    validate_only: bool,
+) -> Result<()> {
+    let verb = if validate_only { "rehearse altering" } else { "alter" };
+    let altering = async { check_group_name(name).map(|()| cluster.alter_group(name, settings, validate_only))?.await };
+    who.change(Need::Group(AlterConfigs, name), format!("{verb} group {name:?}: settings {settings:?}"), altering).await
 }
 
 pub(crate) async fn delete_group(delivery: &Delivery, who: &Principal, name: &str) -> Result<()> {

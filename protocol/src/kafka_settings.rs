@@ -17,6 +17,8 @@ const MAX_MS: u128 = i64::MAX as u128;
 const UNLIMITED: &str = "9223372036854775807";
 /// The setting that says whose clock dates a record.
 pub const TIMESTAMP_TYPE: &str = "message.timestamp.type";
+/// The setting by which a topic lets share groups report their dead letters in it.
+pub const TAKES_DEAD_LETTERS: &str = "errors.deadletterqueue.group.enable";
 const MAX_AFTER: &str = "message.timestamp.after.max.ms";
 const MAX_BEFORE: &str = "message.timestamp.before.max.ms";
 /// What Kafka had before 4.0 for both of the above.
@@ -34,7 +36,7 @@ const LOG_APPEND_TIME: &str = "LogAppendTime";
 pub struct KafkaSetting {
     /// Its name.
     pub key: &'static str,
-    /// Its value where a topic gives none.
+    /// Its value where none is given.
     pub default: &'static str,
     /// The values that are accepted.
     pub takes: Takes,
@@ -64,14 +66,15 @@ pub enum Takes {
     Anything,
 }
 
-const SWITCH: Takes = Takes::OneOf(&["true", "false"]);
+/// What a setting takes that is either on or off.
+pub const SWITCH: Takes = Takes::OneOf(&["true", "false"]);
 const CODECS: Takes = Takes::OneOf(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]);
 
 const fn setting(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
     KafkaSetting { key, default, takes, since: FormatLevel::ONE }
 }
 
-const fn since_level_two(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
+pub(crate) const fn since_level_two(key: &'static str, default: &'static str, takes: Takes) -> KafkaSetting {
     KafkaSetting { key, default, takes, since: FormatLevel::TWO }
 }
 
@@ -83,7 +86,7 @@ pub const KAFKA_SETTINGS: &[KafkaSetting] = &[
     setting(CODEC, "producer", CODECS),
     since_level_two(ZSTD_LEVEL, "3", Takes::Between(-131_072, 22)),
     setting(DELETE_RETENTION, "86400000", Takes::Age(0)),
-    since_level_two("errors.deadletterqueue.group.enable", "false", SWITCH),
+    since_level_two(TAKES_DEAD_LETTERS, "false", SWITCH),
     setting("file.delete.delay.ms", "60000", Takes::From(0)),
     setting("flush.messages", "1", Takes::From(1)),
     setting("flush.ms", "0", Takes::From(0)),

@@ -11,6 +11,7 @@ pub mod cursor;
 pub mod elastic;
 mod error;
 mod format;
+pub mod group;
 mod ids;
 pub mod kafka_settings;
 pub mod quota;

@@ -6,6 +6,9 @@ mod partitions;
 mod reshape;
 mod topics;
 
+use crate::metadata::to_settings;
+use rangelog_peer::messages::control::GroupSettings;
+use std::collections::BTreeMap;
 use std::{
     collections::BTreeMap,
     sync::{Arc, atomic::Ordering},
@@ -191,6 +194,19 @@ impl Cluster {
     pub async fn alter_quota(&self, change: &QuotaChange) -> Result<()> {
         self.refresh().await?.could_alter_quota(change)?;
         self.propose_once(Kind::AlterQuota(change.into())).await
+    }
+
+    /// Changes some of a group's settings, or with `validate_only` only says whether that could be done. An empty value
+    /// stands for the default.
+    pub async fn alter_group(
+        &self,
+        group: &str,
+        settings: &BTreeMap<String, String>,
+        validate_only: bool,
+    ) -> Result<()> {
+        let change = GroupSettings { group: group.to_owned(), settings: to_settings(settings) };
+        self.refresh().await?.could_alter_group(&change)?;
+        if validate_only { Ok(()) } else { self.propose_once(Kind::AlterGroup(change)).await }
     }
 
     /// Starts to move everything off a node, which is then removed. [`Metadata::remaining`] shows the progress.

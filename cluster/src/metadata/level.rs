@@ -43,7 +43,7 @@ pub(crate) fn level_of(command: &Command) -> FormatLevel {
     // No arm is a wildcard, so that a new kind of command cannot be added without its level.
     match &command.kind {
         Some(Kind::Range(RangeCommand { change: Some(change), .. })) => level_of_change(change),
-        Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_)) => FormatLevel::TWO,
+        Some(Kind::Tick(_) | Kind::AddQueueHome(_) | Kind::AlterQuota(_) | Kind::AlterGroup(_)) => FormatLevel::TWO,
         Some(Kind::User(change)) => level_of_user(change),
         Some(Kind::Reassign(_) | Kind::SetThrottles(_) | Kind::AdmitTransactions(_)) => FormatLevel::TWO,
         Some(Kind::CreateTopic(create)) if create.name == InternalTopic::Transactions.name() => FormatLevel::TWO,

@@ -9,6 +9,7 @@ mod cleaning;
 mod clock;
 mod codec;
 mod elastic;
+mod groups;
 mod health;
 mod internal;
 mod level;
@@ -54,6 +55,7 @@ use rangelog_peer::{
 };
 use rangelog_protocol::{
     ClusterId, Error, ErrorKind, FormatLevel, NodeLabel, Result, TopicId, elastic::PartitionOffsets,
+    group::GroupSettings,
 };
 pub use replacement::Replacement;
 pub use segments::{Holding, Rewritten, SealedSegment, Segments};
@@ -93,6 +95,7 @@ pub struct Metadata {
     clock: Option<clock::Clock>,
     queue_homes: OrdSet<(TopicId, u32)>,
     quotas: Quotas,
+    groups: OrdMap<String, Arc<GroupSettings>>,
     throttles: OrdMap<(Option<NodeLabel>, ThrottleKind), u64>,
     labelling: Option<Labelling>,
     partition_floors: OrdMap<TopicId, PartitionOffsets>,
@@ -277,6 +280,7 @@ impl Metadata {
             Kind::Tick(tick) => self.tick(tick),
             Kind::AdmitTransactions(topic) => self.admit_transactions(TopicId(*topic)),
             Kind::AddQueueHome(home) => self.add_queue_home(home),
+            Kind::AlterGroup(change) => self.alter_group(change)?,
             Kind::AlterQuota(change) => self.quotas.alter(&change.try_into()?)?,
         }
         self.fit_internal_topics();

@@ -4,7 +4,7 @@ use rangelog_access::Need;
 use rangelog_delivery::{GroupKind, MemberInfo, Reset, ResetTo, StoredPosition};
 use rangelog_protocol::{
     Offset, Result,
-    access::Permission::{Describe, Read},
+    access::Permission::{Describe, DescribeConfigs, Read},
     api::{self, group_position::Place, groups_server::Groups, reset_group_request::To},
 };
 use tonic::{Request, Response};
@@ -36,7 +36,10 @@ impl Groups for Frontend {
             lag: range.lag,
             holder: range.holder.map(|index| members[index].clone()),
         }));
+        let settings = self.cluster.metadata().group_settings(&request.group).overrides.clone();
+        let may_see_settings = who.may(Need::Group(DescribeConfigs, &request.group));
         Ok(Response::new(api::DescribeGroupResponse {
+            settings: settings.into_iter().filter(|_| may_see_settings).collect(),
             kind: kind(group.kind),
             members,
             ranges,
@@ -90,6 +93,14 @@ impl Groups for Frontend {
         let setting = self.delivery.store_positions(&group, &topic, positions, kind_numbered(create));
         who.change(Need::GroupReset(&group), what, setting).await?;
         Ok(Response::new(api::SetPositionsResponse {}))
+    }
+
+    async fn alter_group(&self, request: Request<api::AlterGroupRequest>) -> Answer<api::AlterGroupResponse> {
+        let (who, api::AlterGroupRequest { group, settings }) = opened(request);
+        shared::alter_group(&self.cluster, &who, &group, &settings.into_iter().collect(), false).await?;
+        let metadata = self.cluster.metadata();
+        let settings = metadata.group_settings(&group).values().map(|(setting, value)| (setting.key.to_owned(), value));
+        Ok(Response::new(api::AlterGroupResponse { settings: settings.collect() }))
     }
 
     async fn delete_group(&self, request: Request<api::DeleteGroupRequest>) -> Answer<api::DeleteGroupResponse> {

@@ -39,7 +39,7 @@ use rangelog_protocol::{Result, access::Permission, batch::Batch};
 use rangelog_runtime::{Accepted, Acceptor, ConnectionSlot, WarningLimiter, network::Listener};
 use tokio_util::sync::CancellationToken;
 
-pub use self::groups::GroupSettings;
+pub use self::groups::ClassicSettings;
 use self::{
     code::Refusal,
     connection::{Closed, Drain, Limits},
@@ -49,7 +49,7 @@ use crate::Backend;
 /// What all of a node's Kafka connections share, beside the [`Backend`].
 struct Frontend {
     authenticator: Authenticator,
-    groups: GroupSettings,
+    groups: ClassicSettings,
     limits: Limits,
     fetch_sessions: fetch::Sessions,
     unreadable_warning: WarningLimiter,
@@ -95,7 +95,7 @@ impl Call {
 pub fn serve(
     backend: Backend,
     authenticator: Authenticator,
-    groups: GroupSettings,
+    groups: ClassicSettings,
     acceptor: &Acceptor,
     listeners: Vec<(String, Box<dyn Listener>)>,
 ) {

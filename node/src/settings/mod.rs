@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use rangelog_broker::BrokerConfig;
 use rangelog_cluster::ClusterConfig;
-use rangelog_frontends::kafka::GroupSettings;
+use rangelog_frontends::kafka::ClassicSettings;
 use rangelog_protocol::{
     Error, ErrorKind, NodeLabel, Result, address::is_wildcard, topic::TopicSettings, units::nearest,
 };
@@ -49,7 +49,7 @@ pub struct Settings {
     /// The addresses by which Kafka's clients reach those listeners, where they are not the listening ones.
     pub kafka_advertise: BTreeMap<String, String>,
     /// What the members of Kafka's consumer groups are allowed.
-    pub kafka_groups: GroupSettings,
+    pub kafka_groups: ClassicSettings,
     /// The founders' peer addresses. With none, a node with an empty disk founds a cluster by itself.
     pub peers: BTreeMap<NodeLabel, String>,
     /// Who may use the node, and how its connections are protected.
@@ -90,7 +90,7 @@ impl Default for Settings {
             peer_advertise: None,
             kafka_listen: [(listeners::UNNAMED.to_owned(), "127.0.0.1:9092".to_owned())].into(),
             kafka_advertise: BTreeMap::new(),
-            kafka_groups: GroupSettings::default(),
+            kafka_groups: ClassicSettings::default(),
             peers: BTreeMap::new(),
             security: Security::default(),
             max_connections: 10_000,

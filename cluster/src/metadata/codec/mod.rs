@@ -65,6 +65,7 @@ impl Metadata {
             users: self.users().map(|user| user.to_stored()).collect(),
             decoy_key: self.decoy_key.to_vec().into(),
             quotas: self.quotas.to_stored(),
+            groups: self.stored_groups(),
             clock: self.clock.as_ref().map(Into::into),
             throttles: self.stored_throttles(),
             labelling: self.labelling,
@@ -99,6 +100,7 @@ impl Metadata {
             ..Self::default()
         };
         metadata.fit_format_level();
+        state.groups.iter().try_for_each(|group| metadata.alter_group(group))?;
         for user in state.users {
             metadata.users.insert(user.name.clone(), Arc::new(User::from_stored(user)?));
         }

@@ -1,6 +1,7 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. Values are given as Kafka's plain numbers, however they
 //! were written. A node's settings are read-only, but for its throttles.
 
+mod groups;
 mod policy;
 pub(super) mod resources;
 mod throttles;
@@ -14,7 +15,8 @@ use rangelog_protocol::{
     access::Permission,
     cleanup::CLEANUP_POLICY,
     elastic::Elasticity,
-    kafka_settings::{KAFKA_SETTINGS, KafkaSetting, MIN_INSYNC_REPLICAS, Takes},
+    group::GROUP_SETTINGS,
+    kafka_settings::{KAFKA_SETTINGS, MIN_INSYNC_REPLICAS, Takes},
     majority,
     topic::{TopicSettings, check_name},
 };
@@ -33,6 +35,7 @@ const MAX_DESCRIBED: usize = 20_000;
 mod resource {
     pub const TOPIC: i8 = 2;
     pub const BROKER: i8 = 4;
+    pub const GROUP: i8 = 32;
 }
 
 mod source {
@@ -40,6 +43,7 @@ mod source {
     pub const NODE: i8 = 2;
     pub const EVERY_NODE: i8 = 3;
     pub const DEFAULT: i8 = 5;
+    pub const GROUP: i8 = 8;
 }
 
 mod operation {
@@ -205,6 +209,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
         let found = match kind {
             _ if resources.len() >= MAX_DESCRIBED => Err(invalid("ask for fewer at a time")),
             resource::BROKER => of_node(call, &view.metadata, &name),
+            resource::GROUP => groups::describe(call, &view.metadata, &name),
             _ => topic(&mut view, kind, &name).await.map(|topic| of_existing(&topic, view.metadata.format_level())),
         };
         let row = |Setting { name, value, kind: value_type, source }| {
@@ -232,7 +237,7 @@ pub(super) async fn describe(call: &Call, request: DescribeConfigsRequest) -> De
 
 async fn topic(view: &mut View, kind: i8, name: &str) -> Result<Arc<Topic>, Refusal> {
     if kind != resource::TOPIC {
-        return Err(invalid("only topics and brokers have settings"));
+        return Err(invalid("only topics, groups and brokers have settings"));
     }
     check_name(name).map_err(if_invalid(Code::InvalidTopic))?;
     view.topic(Name::Text(name)).await.map_err(Refusal::for_admin_client)
@@ -261,7 +266,7 @@ fn given(name: &str, value: &Option<String>) -> Result<String, Refusal> {
     if let (CLEANUP_POLICY, Some(list)) = (name, value) {
         return Ok(policy::stored(list));
     }
-    let may_be_empty = KafkaSetting::named(name).is_some_and(|setting| setting.default.is_empty());
+    let may_be_empty = KAFKA_SETTINGS.iter().chain(GROUP_SETTINGS).any(|it| it.key == name && it.default.is_empty());
     let value = value.clone().filter(|value| may_be_empty || !value.trim().is_empty());
     value.ok_or_else(|| Code::InvalidConfig.because(format!("setting {name:?} needs a value")))
 }
@@ -296,7 +301,7 @@ pub(super) async fn amend(call: &Call, request: IncrementalAlterConfigsRequest) 
                 policy::edited(topic, value.as_deref().unwrap_or_default(), operation == operation::APPEND)
             }
             (operation::APPEND | operation::SUBTRACT, _) => {
-                return Err(Code::InvalidConfig.because(format!("topic setting {name:?} can only be set or deleted")));
+                return Err(Code::InvalidConfig.because(format!("setting {name:?} can only be set or deleted")));
             }
             _ => return Err(invalid(format!("there is no operation {operation}"))),
         };
@@ -319,6 +324,9 @@ async fn alter(call: &Call, changes: Vec<Change>, validate_only: bool, resets_ot
             once?;
             if kind == resource::BROKER {
                 return throttles::alter(call, &name, settings?, validate_only, resets_others).await;
+            }
+            if kind == resource::GROUP {
+                return groups::alter(call, &name, settings?, validate_only, resets_others).await;
             }
             if name.is_empty() {
                 return Err(invalid("only brokers have a default; name a topic"));

@@ -1,13 +1,12 @@
-//! ListConfigResources: the names of all that has settings, which is topics and brokers.
+//! ListConfigResources: the names of all that has settings, which is topics, brokers and some groups.
 
 use rangelog_protocol::access::Permission;
 
-use super::resource::{BROKER, TOPIC};
+use super::resource::{BROKER, GROUP, TOPIC};
 use crate::kafka::{Call, code::Code, wire::messages};
 
 const BROKER_LOGGER: i8 = 8;
 const CLIENT_METRICS: i8 = 16;
-const GROUP: i8 = 32;
 const KINDS: [i8; 5] = [TOPIC, BROKER, BROKER_LOGGER, CLIENT_METRICS, GROUP];
 
 messages! { Decode:
@@ -34,6 +33,9 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListRes
     }
     if is_wanted(TOPIC) {
         resources.extend(metadata.topics().map(|topic| Resource { name: topic.name.clone(), kind: TOPIC }));
+    }
+    if is_wanted(GROUP) {
+        resources.extend(metadata.groups_with_settings().map(|name| Resource { name: name.clone(), kind: GROUP }));
     }
     ListResponse { resources, ..Default::default() }
 }

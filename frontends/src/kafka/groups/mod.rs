@@ -22,9 +22,9 @@ const GROUPS_AT_ONCE: usize = 8;
 /// Groups that come after this much of a response are told to ask again. A few bytes can name a large group.
 const RESPONSE_BYTES: usize = 32 << 20;
 
-/// What a node allows the members of Kafka's groups that join through it.
+/// What a node allows the members of classic groups that join through it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct GroupSettings {
+pub struct ClassicSettings {
     /// How long an empty group waits after each newcomer for another, before it forms a generation.
     pub initial_rebalance_delay: Duration,
     /// The shortest session that a member may ask for.
@@ -34,7 +34,7 @@ pub struct GroupSettings {
 }
 
 /// Kafka's defaults.
-impl Default for GroupSettings {
+impl Default for ClassicSettings {
     fn default() -> Self {
         Self {
             initial_rebalance_delay: Duration::from_secs(3),

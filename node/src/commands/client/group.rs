@@ -1,12 +1,22 @@
 //! `rangelog group`.
 
+use std::collections::BTreeMap;
+
 use anyhow::bail;
 use clap::{Args, Subcommand};
 use rangelog_client::{GroupDescription, GroupReset, GroupSummary, ResetRange, ResetTo, Start};
 use serde_json::json;
 
-use super::{Report, start};
+use super::{Report, setting, start};
 use crate::commands::text::{counted, or_dash, printable, table};
+
+const SETTINGS: &str = "Settings of a share group:
+  share.key.ordered              Deliver each key's records in order, one at a time (false)
+  share.dead.letter              Copy a record that is given up on to TOPIC.dead-letter (false)
+  share.auto.offset.reset        Where to begin a topic: earliest, latest or by_duration:PT2H (latest)
+  share.delivery.count.limit     How often a record is delivered at most (5)
+  share.record.lock.duration.ms  How long a member has a record to itself (30s)
+Kafka's other settings of share groups and consumer groups are taken too.";
 
 #[derive(Subcommand)]
 pub(crate) enum GroupCommand {
@@ -16,6 +26,17 @@ pub(crate) enum GroupCommand {
     /// Show a group's members, and its position and lag in each range
     #[command(after_help = "Example:\n  rangelog group describe billing")]
     Describe(OneGroup),
+    /// Change a group's settings. It need not exist yet
+    #[command(after_help = format!("{SETTINGS}\n\nExample:\n  rangelog group alter mailers --set share.key.ordered=true"))]
+    Alter {
+        /// The group
+        group: String,
+        /// A setting. May be repeated. An empty value brings back the default
+        #[arg(long, value_name = "KEY=VALUE", value_parser = setting, required = true)]
+        set: Vec<(String, String)>,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Move the positions of a group that has no members
     #[command(after_help = "Examples:
   rangelog group reset billing --topic orders --to 2h --dry-run
@@ -70,6 +91,12 @@ impl GroupCommand {
             Self::Describe(OneGroup { group, report }) => {
                 report.print(&report.target.client()?.describe_group(&group).await?, description)
             }
+            Self::Alter { group, set, report } => {
+                let settings = report.target.client()?.alter_group(&group, set).await?;
+                report.print(&json!({ "group": group, "settings": settings }), |_| {
+                    format!("Altered group {}.\n\n{}", printable(&group), settings_table(&settings))
+                })
+            }
             Self::Reset { group, topic, range, to, dry_run, report } => {
                 let reset = range.into_iter().fold(GroupReset::new(&group, &topic, to), GroupReset::range);
                 let ranges = report.target.client()?.reset_group(reset.dry_run(dry_run)).await?;
@@ -108,7 +135,12 @@ fn description(group: &GroupDescription) -> String {
     let lag = or_dash(group.ranges.iter().map(|range| range.lag).sum::<Option<u64>>());
     let skipped =
         if group.skipped > 0 { format!(", {} skipped", counted(group.skipped, "record")) } else { String::new() };
-    format!("Group {}: {}, {members}, lag {lag}{skipped}\n\n{ranges}", printable(&group.group), group.kind)
+    let settings = if group.settings.is_empty() { String::new() } else { settings_table(&group.settings) + "\n" };
+    format!("Group {}: {}, {members}, lag {lag}{skipped}\n\n{settings}{ranges}", printable(&group.group), group.kind)
+}
+
+fn settings_table(settings: &BTreeMap<String, String>) -> String {
+    table(["SETTING", "VALUE"], settings.clone().into_iter().map(Into::into))
 }
 
 fn moves(ranges: &[ResetRange]) -> String {
