@@ -56,21 +56,11 @@ def until_read(driver, count):
     until(f"{count} records are read", lambda: driver.check_running() or len(driver.read) >= count)
 
 
-@PLAIN_AND_SECURED
-def test_a_topic_and_its_group_from_creation_to_deletion(new_driver, cluster, topics, name, group, _):
-    driver = new_driver()
-
-    create(driver, cluster, topics, name, 4)
-    until_answered(driver, f"partitions {name}", "4")
-    assert answer(driver, "create-topic", name, 4) is None
-    driver.ask("set-config", name, "retention.ms", 86_400_000)
-    until_answered(driver, f"config {name} retention.ms", "86400000")
-
-    # A client that has cached the cluster's topics may not know the new one yet, so another one uses it.
-    user = new_driver()
+def use_and_delete_a_group(driver, user, name, group, *terms):
+    """The topic has four partitions. `driver` administers, and `user` produces and joins on these terms."""
     for done in (100, 200):
         produce(user, name, range(done - 100, done))
-        user.ask("join", group, name)
+        user.ask("join", group, name, *terms)
         until_read(user, done)
         assert driver.ask("members", group) == "1"
         user.ask("leave")
@@ -84,6 +74,20 @@ def test_a_topic_and_its_group_from_creation_to_deletion(new_driver, cluster, to
     assert group in driver.ask("groups").split()
     driver.ask("delete-group", group)
     assert group not in driver.ask("groups").split()
+
+
+@PLAIN_AND_SECURED
+def test_a_topic_and_its_group_from_creation_to_deletion(new_driver, cluster, topics, name, group, _):
+    driver = new_driver()
+
+    create(driver, cluster, topics, name, 4)
+    until_answered(driver, f"partitions {name}", "4")
+    assert answer(driver, "create-topic", name, 4) is None
+    driver.ask("set-config", name, "retention.ms", 86_400_000)
+    until_answered(driver, f"config {name} retention.ms", "86400000")
+
+    # A client that has cached the cluster's topics may not know the new one yet, so another one uses it.
+    use_and_delete_a_group(driver, new_driver(), name, group)
     if topics.kind == FIXED:
         driver.ask("add-partitions", name, 5)
         until_answered(driver, f"partitions {name}", "5")

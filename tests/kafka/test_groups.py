@@ -1,7 +1,10 @@
-"""Real clients in groups, and those groups as an admin client sees them."""
+"""Real clients in groups of both protocols, and those groups as an admin client sees them."""
+
+import contextlib
 
 import pytest
 from confluent_kafka import (
+    Consumer,
     ConsumerGroupState,
     ConsumerGroupTopicPartitions,
     KafkaError,
@@ -9,15 +12,35 @@ from confluent_kafka import (
     TopicPartition,
 )
 
+from consumer_groups import QUICK, Group
+
+
+@pytest.fixture(params=["classic", "consumer"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def new_consumer(new_consumer, protocol, bootstrap, group):
+    """With `group.protocol=consumer`, librdkafka refuses the settings that have become the broker's."""
+    if protocol == "classic":
+        yield new_consumer
+        return
+    Group(bootstrap, group).configure(QUICK)
+    base = {"bootstrap.servers": bootstrap, "group.id": group, "group.protocol": protocol, "enable.auto.commit": False}
+    with contextlib.ExitStack() as cleanup:
+        yield lambda settings: cleanup.enter_context(contextlib.closing(Consumer(base | settings)))
+
 
 def partitions(consumer):
     consumer.poll(0.05)
     return sorted(it.partition for it in consumer.assignment())
 
 
-def test_a_cooperative_member_gives_up_only_what_moves(new_topic, new_consumer, eventually):
+def test_a_cooperative_member_gives_up_only_what_moves(new_topic, new_consumer, protocol, eventually):
     topic, revoked = new_topic(4), []
-    first, second = (new_consumer({"partition.assignment.strategy": "cooperative-sticky"}) for _ in range(2))
+    cooperative = {"partition.assignment.strategy": "cooperative-sticky"} if protocol == "classic" else {}
+    first, second = (new_consumer(cooperative) for _ in range(2))
     first.subscribe([topic], on_revoke=lambda _, lost: revoked.extend(it.partition for it in lost))
     eventually(lambda: len(partitions(first)) == 4)
     second.subscribe([topic])
@@ -30,11 +53,12 @@ def test_a_static_member_restarts_without_disturbing_the_other(new_topic, new_co
     first, second, restarted = (new_consumer({"group.instance.id": name}) for name in "aba")
     first.subscribe([topic])
     second.subscribe([topic], on_revoke=lambda _, lost: revoked.extend(lost))
-    eventually(lambda: [partitions(first), partitions(second)] == [[0], [1]])
+    eventually(lambda: sorted([partitions(first), partitions(second)]) == [[0], [1]])
+    shares = [partitions(first), partitions(second)]
     revoked.clear()
     first.close()
     restarted.subscribe([topic])
-    eventually(lambda: [partitions(restarted), partitions(second)] == [[0], [1]])
+    eventually(lambda: [partitions(restarted), partitions(second)] == shares)
     assert revoked == []
 
 

@@ -7,6 +7,9 @@ An instance of a job is a program with the arguments `BOOTSTRAP JOB TRANSACTIONA
 payer as key and `NUMBER AMOUNT` with the payee, and Kafka Streams adds the account's balance to each. Its session
 lasts 6 s and its transactions 10 s. It never exits, and prints `survived WHY` for an error that it has got over.
 
+Given a last argument `consumer`, any instance but that of Kafka Streams joins by the protocol of KIP-848. The length of
+its session is then a setting of the group.
+
 Traps let a fault strike in the middle of a transaction. The instance passes `written` when its entries are stored, and
 `positioned` when it has sent its positions too. If `HOME` has a file of that name, it prints `trapped` and waits until
 the file is gone.

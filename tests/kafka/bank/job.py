@@ -71,7 +71,7 @@ class Instance:
     def _start(self):
         self.client_id = f"{self._name}-life-{next(self._lives)}"
         arguments = [self._job.cluster.bootstrap, self._job.name, self._name, self.client_id, str(self._home)]
-        self.program = Program(self._job.cluster, COMMANDS[self._job.name]() + arguments)
+        self.program = Program(self._job.cluster, self._job.command + arguments + self._job.terms)
 
     def _clear_traps(self):
         for trap in (WRITTEN, POSITIONED):
@@ -81,8 +81,11 @@ class Instance:
 class Job:
     """Its topics must exist. Transfer number N goes to partition N modulo `PARTITIONS`."""
 
-    def __init__(self, name, cluster):
+    def __init__(self, name, cluster, program=None, terms=()):
+        """It is named after its program, unless it is given another. `terms` are its instances' last arguments."""
         self.name = name
+        self.command = COMMANDS[program or name]()
+        self.terms = list(terms)
         self.cluster = cluster
         self.transfers = []
         self.watched = []

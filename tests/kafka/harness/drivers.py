@@ -15,6 +15,14 @@ A driver reads one order a line, and ends when its input does.
 
 Every order but `send` is answered with `ok` and the words that were asked for, or with `error WHY`. `committed` gives
 the sum of the group's positions. A tombstone is read with the value `NULL`.
+
+A driver that is one of `INCREMENTAL` also takes this order, with the `group.protocol` `consumer` or `classic`:
+
+    join GROUP TOPIC PROTOCOL [INSTANCE_ID]
+
+Its member then commits, ends a fetch and sends a classic heartbeat every 100 ms, and takes a `TOPIC` that begins with
+`^` for a regular expression. It reports `assigned MOMENT TOPIC:PARTITION...` before it reads from those, and likewise
+`revoked` before it lets go of them or once it has lost them. The moment is in microseconds since 1970.
 """
 
 import functools
@@ -37,6 +45,8 @@ from .waiting import PATIENCE
 CLIENTS = ["java-4.4", "java-3.8", "librdkafka", "franz-go", "sarama", "kafka-go", "kafkajs"]
 # kafka-go has no idempotence, and sarama and KafkaJS leave it off.
 IDEMPOTENT = ["java-4.4", "java-3.8", "librdkafka", "franz-go"]
+# Those that can join a consumer group of KIP-848.
+INCREMENTAL = ["java-4.4", "librdkafka", "franz-go"]
 NO_VALUE = "NULL"
 JAVA_PROJECTS = {"java-4.4": "kafka", "java-3.8": "older-client"}
 
@@ -45,6 +55,14 @@ class Record(NamedTuple):
     value: str
     partition: int
     offset: int
+
+
+class Change(NamedTuple):
+    """A member has been given these partitions, or has them no longer."""
+
+    moment: int
+    is_gain: bool
+    partitions: frozenset[tuple[str, int]]
 
 
 class Refused(Exception):
@@ -68,6 +86,7 @@ class Driver:
         self.delivered: list[Record] = []
         self.failed: dict[str, str] = {}
         self.read: list[Record] = []
+        self.changes: list[Change] = []
         self.warnings: list[str] = []
         self.longest_delivery = 0.0
         self.log = cluster.home / f"{client}-{uuid.uuid4().hex[:8]}.log"
@@ -93,6 +112,13 @@ class Driver:
     def unsettled(self) -> int:
         """How many records are neither delivered nor failed."""
         return len(self.sent) - len(self.delivered) - len(self.failed)
+
+    @property
+    def owned(self) -> frozenset[tuple[str, int]]:
+        owned: frozenset[tuple[str, int]] = frozenset()
+        for change in self.changes:
+            owned = owned | change.partitions if change.is_gain else owned - change.partitions
+        return owned
 
     def send(self, topic: str, key: str, value: str) -> None:
         assert value not in self.sent, "a record is known by its value"
@@ -129,6 +155,9 @@ class Driver:
                     self.failed[value] = " ".join(why)
                 case ["read", value, partition, offset]:
                     self.read.append(Record(value, int(partition), int(offset)))
+                case ["assigned" | "revoked" as kind, moment, *names]:
+                    partitions = frozenset((topic, int(number)) for topic, number in (it.split(":") for it in names))
+                    self.changes.append(Change(int(moment), kind == "assigned", partitions))
                 case ["warning", *why]:
                     self.warnings.append(" ".join(why))
                 case ["ok" | "error", *_] as answer:

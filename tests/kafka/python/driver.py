@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import threading
+import time
 from typing import Any
 
 from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, KafkaException, Producer, TopicCollection
@@ -25,6 +26,19 @@ def say(*words: object) -> None:
 def on_error(error: Any) -> None:
     if error.fatal():
         say("fatal", error)
+
+
+def report(change: str, _: object, partitions: Any) -> None:
+    say(change, time.time_ns() // 1000, *(f"{it.topic}:{it.partition}" for it in partitions))
+
+
+def quick_settings(protocol: str, instance: str | None = None) -> dict[str, object]:
+    settings: dict[str, object] = {"group.protocol": protocol, "auto.commit.interval.ms": 100, "fetch.wait.max.ms": 100}
+    if protocol == "classic":
+        settings["heartbeat.interval.ms"] = 100
+    if instance:
+        settings["group.instance.id"] = instance
+    return settings
 
 
 def only(futures: Any) -> Any:
@@ -62,14 +76,20 @@ class Driver:
 
         self.producer.produce(topic, value, key, on_delivery=on_delivery)
 
-    def join(self, group: str, topic: str) -> None:
+    def join(self, group: str, topic: str, *terms: str) -> None:
         self.is_leaving.clear()
-        self.member = threading.Thread(target=self._consume, args=(group, topic))
+        self.member = threading.Thread(target=self._consume, args=(group, topic, *terms))
         self.member.start()
 
-    def _consume(self, group: str, topic: str) -> None:
-        consumer: Any = Consumer(SETTINGS | {"group.id": group, "auto.offset.reset": "earliest", "error_cb": on_error})
-        consumer.subscribe([topic])
+    def _consume(self, group: str, topic: str, *terms: str) -> None:
+        settings = SETTINGS | {"group.id": group, "auto.offset.reset": "earliest", "error_cb": on_error}
+        listeners = {}
+        if terms:
+            settings |= quick_settings(*terms)
+            listeners["on_assign"] = functools.partial(report, "assigned")
+            listeners["on_revoke"] = functools.partial(report, "revoked")
+        consumer: Any = Consumer(settings)
+        consumer.subscribe([topic], **listeners)
         while not self.is_leaving.is_set():
             if (message := consumer.poll(0.2)) is None:
                 continue

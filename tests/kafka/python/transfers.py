@@ -15,7 +15,9 @@ PATIENCE = 30
 class Job:
     """A producer and a consumer, which are replaced together when either cannot go on."""
 
-    def __init__(self, bootstrap: str, job: str, transactional_id: str, client_id: str, home: str) -> None:
+    def __init__(
+        self, bootstrap: str, job: str, transactional_id: str, client_id: str, home: str, protocol: str = "classic"
+    ) -> None:
         self.job = job
         self.home = Path(home)
         common = {"bootstrap.servers": bootstrap, "client.id": client_id}
@@ -25,9 +27,10 @@ class Job:
             "isolation.level": "read_committed",
             "auto.offset.reset": "earliest",
             "enable.auto.commit": False,
-            "session.timeout.ms": 6000,
-            "heartbeat.interval.ms": 500,
+            "group.protocol": protocol,
         }
+        if protocol == "classic":
+            reading |= {"session.timeout.ms": 6000, "heartbeat.interval.ms": 500}
         self.producer: Any = Producer({**common, **writing})
         self.consumer: Any = Consumer({**common, **reading})
         self.transfers: list[Any] = []
@@ -48,8 +51,9 @@ class Job:
         # Taken any later, it might be of a generation in which another member has these partitions.
         self.membership = self.consumer.consumer_group_metadata()
 
-    def on_revoke(self, *_: object) -> None:
-        self.transfers.clear()
+    def on_revoke(self, _: object, partitions: Any) -> None:
+        revoked = {it.partition for it in partitions}
+        self.transfers = [it for it in self.transfers if it.partition() not in revoked]
 
     def transact(self) -> None:
         self.producer.begin_transaction()

@@ -3,6 +3,9 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -12,13 +15,15 @@ import (
 type franz struct {
 	producer *kgo.Client
 	admin    *kadm.Client
+	// membership has a member's options beyond its group and its topic.
+	membership []kgo.Opt
 }
 
 var background = context.Background()
 
 func newFranz() client {
 	producer := franzClient()
-	return franz{producer, kadm.NewClient(producer)}
+	return franz{producer: producer, admin: kadm.NewClient(producer)}
 }
 
 func franzClient(options ...kgo.Opt) *kgo.Client {
@@ -37,8 +42,49 @@ func (f franz) send(topic, key, value string) {
 	})
 }
 
+// on gives a copy that joins on these terms, which are the protocol and perhaps an instance id.
+func (f franz) on(terms []string, topic string) franz {
+	const often = 100 * time.Millisecond
+	f.membership = []kgo.Opt{
+		kgo.AutoCommitInterval(often),
+		kgo.FetchMaxWait(often),
+		kgo.HeartbeatInterval(often),
+		kgo.OnPartitionsAssigned(reporter("assigned")),
+		kgo.OnPartitionsLost(reporter("revoked")),
+		kgo.OnPartitionsRevoked(func(ctx context.Context, consumer *kgo.Client, topics map[string][]int32) {
+			// This takes the place of the library's own commit.
+			if err := consumer.CommitUncommittedOffsets(background); err != nil {
+				warn(err)
+			}
+			reporter("revoked")(ctx, consumer, topics)
+		}),
+	}
+	if terms[0] == "consumer" {
+		f.membership = append(f.membership, kgo.ServerSideBalancer())
+	}
+	if len(terms) > 1 {
+		f.membership = append(f.membership, kgo.InstanceID(terms[1]))
+	}
+	if strings.HasPrefix(topic, "^") {
+		f.membership = append(f.membership, kgo.ConsumeRegex())
+	}
+	return f
+}
+
+func reporter(change string) func(context.Context, *kgo.Client, map[string][]int32) {
+	return func(_ context.Context, _ *kgo.Client, topics map[string][]int32) {
+		words := []any{change, time.Now().UnixMicro()}
+		for topic, partitions := range topics {
+			for _, partition := range partitions {
+				words = append(words, fmt.Sprintf("%s:%d", topic, partition))
+			}
+		}
+		out.Println(words...)
+	}
+}
+
 func (f franz) consume(ctx context.Context, group, topic string) error {
-	consumer := franzClient(kgo.ConsumerGroup(group), kgo.ConsumeTopics(topic))
+	consumer := franzClient(append(f.membership, kgo.ConsumerGroup(group), kgo.ConsumeTopics(topic))...)
 	defer consumer.Close()
 	for ctx.Err() == nil {
 		fetches := consumer.PollFetches(ctx)
@@ -100,6 +146,10 @@ func (f franz) groups() ([]string, error) {
 }
 
 func (f franz) members(group string) (int, error) {
+	// Each of the two calls knows one type of group.
+	if groups, err := f.admin.DescribeConsumerGroups(background, group); err == nil && groups[group].Err == nil {
+		return len(groups[group].Members), nil
+	}
 	groups, err := f.admin.DescribeGroups(background, group)
 	return len(groups[group].Members), errors.Join(err, groups.Error())
 }

@@ -68,7 +68,7 @@ type driver struct {
 func (d *driver) obey(verb string, args []string) (any, error) {
 	switch verb {
 	case "join":
-		d.join(args[0], args[1])
+		d.join(args[0], args[1], args[2:])
 		return "", nil
 	case "leave":
 		d.leave()
@@ -101,12 +101,16 @@ func (d *driver) obey(verb string, args []string) (any, error) {
 	panic("no such order: " + verb)
 }
 
-func (d *driver) join(group, topic string) {
+func (d *driver) join(group, topic string, terms []string) {
+	member := d.client
+	if len(terms) > 0 {
+		member = member.(franz).on(terms, topic)
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	left := make(chan struct{})
 	go func() {
 		defer close(left)
-		if err := d.consume(ctx, group, topic); err != nil {
+		if err := member.consume(ctx, group, topic); err != nil {
 			out.Printf("fatal %q", err)
 		}
 	}()

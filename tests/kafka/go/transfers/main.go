@@ -7,6 +7,7 @@ import (
 	"log"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,10 +17,11 @@ import (
 
 type instance struct {
 	bootstrap, job, transactionalID, clientID, home string
+	isIncremental                                   bool
 }
 
 func main() {
-	it := instance{os.Args[1], os.Args[2], os.Args[3], os.Args[4], os.Args[5]}
+	it := instance{os.Args[1], os.Args[2], os.Args[3], os.Args[4], os.Args[5], slices.Contains(os.Args[6:], "consumer")}
 	for {
 		fmt.Println("survived", it.run())
 	}
@@ -27,20 +29,24 @@ func main() {
 
 // run returns when its session cannot go on. The session itself aborts and rewinds after a rebalance.
 func (it instance) run() error {
-	session, err := kgo.NewGroupTransactSession(
+	options := []kgo.Opt{
 		kgo.SeedBrokers(strings.Split(it.bootstrap, ",")...),
 		kgo.ClientID(it.clientID),
 		kgo.TransactionalID(it.transactionalID),
-		kgo.TransactionTimeout(10*time.Second),
-		kgo.DefaultProduceTopic(it.job+"-entries"),
+		kgo.TransactionTimeout(10 * time.Second),
+		kgo.DefaultProduceTopic(it.job + "-entries"),
 		kgo.ConsumerGroup(it.job),
-		kgo.ConsumeTopics(it.job+"-transfers"),
+		kgo.ConsumeTopics(it.job + "-transfers"),
 		kgo.FetchIsolationLevel(kgo.ReadCommitted()),
-		kgo.SessionTimeout(6*time.Second),
-		kgo.HeartbeatInterval(500*time.Millisecond),
+		kgo.SessionTimeout(6 * time.Second),
+		kgo.HeartbeatInterval(500 * time.Millisecond),
 		kgo.WithHooks(it),
 		kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)),
-	)
+	}
+	if it.isIncremental {
+		options = append(options, kgo.ServerSideBalancer())
+	}
+	session, err := kgo.NewGroupTransactSession(options...)
 	if err != nil {
 		log.Fatal(err)
 	}

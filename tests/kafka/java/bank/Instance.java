@@ -7,9 +7,9 @@ import java.util.Properties;
 import java.util.concurrent.locks.LockSupport;
 
 /** What the bank's two jobs in Java have in common. bank/__init__.py describes their arguments, records and traps. */
-record Instance(String bootstrap, String job, String transactionalId, String clientId, Path home) {
+record Instance(String bootstrap, String job, String transactionalId, String clientId, Path home, String protocol) {
     static Instance of(String[] args) {
-        return new Instance(args[0], args[1], args[2], args[3], Path.of(args[4]));
+        return new Instance(args[0], args[1], args[2], args[3], Path.of(args[4]), args.length > 5 ? args[5] : "classic");
     }
 
     /** The debit and the credit of a transfer, each with its account. */

@@ -29,8 +29,11 @@ public final class Transfers {
         reading.put("isolation.level", "read_committed");
         reading.put("auto.offset.reset", "earliest");
         reading.put("enable.auto.commit", false);
-        reading.put("session.timeout.ms", 6000);
-        reading.put("heartbeat.interval.ms", 500);
+        reading.put("group.protocol", instance.protocol());
+        if (instance.protocol().equals("classic")) {
+            reading.put("session.timeout.ms", 6000);
+            reading.put("heartbeat.interval.ms", 500);
+        }
         consumer = new KafkaConsumer<>(reading, new StringDeserializer(), new StringDeserializer());
     }
 

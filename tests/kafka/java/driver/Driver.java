@@ -5,6 +5,7 @@ import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
+import java.util.Arrays;
 import java.util.List;
 import java.util.Objects;
 import java.util.Properties;
@@ -49,7 +50,7 @@ public final class Driver {
         try {
             switch (words[0]) {
                 case "send" -> send(words[1], words[2], words[3]);
-                case "join" -> join(words[1], words[2]);
+                case "join" -> join(words[1], words[2], Arrays.asList(words).subList(3, words.length));
                 case "leave" -> leave();
                 default -> say("ok " + administration.obey(words));
             }
@@ -71,9 +72,9 @@ public final class Driver {
         });
     }
 
-    private void join(String group, String topic) {
+    private void join(String group, String topic, List<String> terms) {
         isLeaving = false;
-        member = new Thread(() -> consume(group, topic));
+        member = new Thread(() -> consume(group, topic, terms));
         member.start();
         say("ok");
     }
@@ -85,25 +86,32 @@ public final class Driver {
     }
 
     /** Few applications survive an exception from `poll`, so any is fatal here. */
-    private void consume(String group, String topic) {
+    private void consume(String group, String topic, List<String> terms) {
         var own = new Properties();
         own.putAll(settings);
         own.put("group.id", group);
         own.put("auto.offset.reset", "earliest");
+        if (!terms.isEmpty()) {
+            own.putAll(Membership.settings(terms));
+        }
         try (var consumer = new KafkaConsumer<>(own, new StringDeserializer(), new StringDeserializer())) {
-            consumer.subscribe(List.of(topic));
+            if (terms.isEmpty()) {
+                consumer.subscribe(List.of(topic));
+            } else {
+                Membership.subscribe(consumer, topic);
+            }
             while (!isLeaving) {
                 for (var record : consumer.poll(Duration.ofMillis(200))) {
                     var value = Objects.requireNonNullElse(record.value(), "NULL");
                     say("read " + value + " " + record.partition() + " " + record.offset());
                 }
             }
-        } catch (KafkaException error) {
+        } catch (KafkaException | ReflectiveOperationException error) {
             say("fatal " + error);
         }
     }
 
-    private static void say(String line) {
+    static void say(String line) {
         System.out.println(line.replace('\n', ' '));
     }
 }
