@@ -363,9 +363,9 @@ def test_each_record_is_accepted_once_while_ranges_split_and_merge(cluster, work
     workers.until_lag(0)
 
 
-@pytest.mark.rangelog_only("it saves up only a second of a rate")
+@pytest.mark.rangelog_only("Kafka takes far longer than the rate demands")
 def test_a_member_over_its_quota_is_slowed_down_and_loses_nothing(own_cluster, topics, group, launch):
-    cluster, rate = own_cluster(1, kafka={"quota.window.num": 2}), 100_000
+    cluster, rate = own_cluster(1), 100_000
     cluster.start(cluster.nodes)
     topics.create(cluster, "jobs", 1)
     workers, writer = Group(cluster.bootstrap, group).configure(QUICK | EARLIEST), Writer(cluster, "jobs")
