@@ -9,7 +9,9 @@ const FILES: &[&str] = &[
     "copies.proto",
     "data.proto",
     "groups.proto",
+    "members.proto",
     "queues.proto",
+    "shares.proto",
     "transactions.proto",
 ];
 

@@ -15,6 +15,12 @@ pub enum Log {
     Partition(TopicId, u32),
 }
 
+impl From<RangeId> for Log {
+    fn from(range: RangeId) -> Self {
+        Self::Range(range)
+    }
+}
+
 impl Log {
     /// The log that Kafka's clients know by this partition number.
     pub fn of_partition(topic: &Topic, number: u32) -> Option<Self> {

@@ -2,14 +2,15 @@
 //!
 //! A group lives in one range of an internal topic, and that range's primary is its coordinator. So a group's state is
 //! batched, replicated, fenced and failed over like any record. `coordinator` keeps that state, as one `table` per
-//! group, and `forward` takes a request to the coordinator from any node. The `native`, `classic` and `queue` kinds of
+//! group, and `forward` takes a request to the coordinator from any node. The `native`, `consumers` and `queue` kinds of
 //! group build on the two, and the coordinator knows them only through the `registry`.
 //!
 //! A `transaction`'s coordinator is the same code on a second internal topic. The positions that it sends to a group are
 //! `pending` there until it ends.
 
 mod admin;
-mod classic;
+mod assignment;
+mod consumers;
 mod coordinator;
 mod forward;
 mod kinds;
@@ -29,11 +30,13 @@ pub use admin::{
     GroupDescription, GroupRange, GroupSummary, Lag, MAX_METADATA_LEN, MAX_RANKED_GROUPS, Ranking, Reset, ResetRange,
     ResetTo, StoredPosition,
 };
+pub use assignment::{AWAY_EPOCH, JOINING_EPOCH, LEAVING_EPOCH};
+pub use consumers::{Assignor, whole_match};
 pub use coordinator::MemberInfo;
 pub use forward::check_group_name;
 pub use kinds::GroupKind;
 pub use partitions::{inherited_positions, position_number};
-pub use queue::queue_of;
+pub use queue::{ShareOffset, queue_of};
 use rangelog_broker::{Broker, ReadPath, Topics, WritePath};
 use rangelog_cluster::{Cluster, InternalTopic};
 use rangelog_peer::Peers;
@@ -94,7 +97,7 @@ impl Delivery {
             cut_off: watch::Sender::default(),
         }));
         admin::serve(&delivery);
-        classic::serve(&delivery);
+        consumers::serve(&delivery);
         native::serve(&delivery);
         queue::serve(&delivery);
         delivery.handle(pending::settle);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, str::FromStr, time::Duration};
 use crate::{
     Result, invalid,
     kafka_settings::{KafkaSetting, SWITCH, Takes, since_level_two as setting},
-    topic::{check_name, dead_letter_name},
+    topic::check_name,
     units::{age, nearest, parse_duration},
 };
 
@@ -119,17 +119,6 @@ pub enum DeadLetters {
     },
 }
 
-impl DeadLetters {
-    /// The topic that gets those of `source`.
-    pub fn topic_for(&self, source: &str) -> Option<String> {
-        match self {
-            Self::Dropped => None,
-            Self::Beside => Some(dead_letter_name(source)),
-            Self::Reported { topic, .. } => Some(topic.clone()),
-        }
-    }
-}
-
 impl GroupSettings {
     /// The settings with these changes made. An empty value stands for the default.
     pub fn altered<'a>(&self, changes: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
@@ -229,6 +218,7 @@ fn check(setting: &KafkaSetting, value: &str) -> Result<()> {
     setting.check(value)?;
     match (setting.key, setting.takes) {
         (START, _) => value.parse::<ShareStart>().map(drop),
+        (DEAD_LETTER_TOPIC, _) if value.starts_with("__") => Err(invalid("such a name is for Kafka's internal topics")),
         (DEAD_LETTER_TOPIC, _) => check_name(value),
         (_, Takes::Age(_)) if age(value)? > MAX_TIME => Err(invalid(format!("{value:?} is too long; use at most 1d"))),
         _ => Ok(()),
@@ -236,7 +226,7 @@ fn check(setting: &KafkaSetting, value: &str) -> Result<()> {
 }
 
 fn value_in<'a>(overrides: &'a BTreeMap<String, String>, key: &str) -> &'a str {
-    overrides.get(key).map_or_else(|| named(key).expect("the key is one of ours").default, |value| value)
+    overrides.get(key).map_or(named(key).expect("the key is one of ours").default, String::as_str)
 }
 
 #[cfg(test)]

@@ -93,6 +93,14 @@ pub enum Sabotage {
     NeverTimeOut,
     /// A new instance shares the epoch and the transaction of the old one (T7).
     KeepZombie,
+    /// A partition is given to a member while another has yet to release it (G1).
+    AssignBeforeRelease,
+    /// A new coordinator has forgotten what members were told to release (G1).
+    ForgetRevocations,
+    /// A share group confirms an acknowledgement before it is durable (Q1).
+    ConfirmBeforeDurable,
+    /// A share group takes a released record for an accepted one (Q1).
+    ReleaseAccepts,
     /// A group is given a range before it has finished the parents.
     ChildrenBeforeParents,
     /// The leader takes its own wall clock for every member's.

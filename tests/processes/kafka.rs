@@ -16,6 +16,8 @@ const ELASTIC: &[&str] =
 const COMPACTION: &[&str] = &["test_compacted_clients.py", "test_compaction.py", "test_connect.py", "test_streams.py"];
 const EXACTLY_ONCE: &[&str] = &["test_exactly_once.py"];
 const TRANSACTIONS: &[&str] = &["test_tools_transactions.py", "test_transaction_requests.py", "test_transactions.py"];
+const CONSUMER_GROUPS: &[&str] = &["test_consumer_group_requests.py", "test_consumer_groups.py"];
+const SHARE_GROUPS: &[&str] = &["test_share_groups.py", "test_share_requests.py"];
 const TOOLS: &[&str] = &[
     "test_differential.py",
     "test_tools_cluster.py",
@@ -72,6 +74,16 @@ fn four_clients_book_each_transfer_exactly_once_through_faults() {
 }
 
 #[test]
+fn consumer_groups_rebalance_incrementally_and_convert_while_they_run() {
+    assert_passes(CONSUMER_GROUPS);
+}
+
+#[test]
+fn share_groups_deliver_each_record_until_it_is_acknowledged() {
+    assert_passes(SHARE_GROUPS);
+}
+
+#[test]
 fn kafkas_tools_work_and_replies_match_a_real_kafkas() {
     assert_passes(TOOLS);
 }
@@ -83,7 +95,8 @@ fn logins_permissions_and_quotas_hold() {
 
 #[test]
 fn all_other_cases_pass() {
-    let others = [SOAK, CLIENTS, ELASTIC, COMPACTION, TRANSACTIONS, EXACTLY_ONCE, TOOLS, ACCESS].concat();
+    let groups = [CONSUMER_GROUPS, SHARE_GROUPS].concat();
+    let others = [SOAK, CLIENTS, ELASTIC, COMPACTION, TRANSACTIONS, EXACTLY_ONCE, &groups, TOOLS, ACCESS].concat();
     assert_passes(&Vec::from_iter(others.iter().map(|file| format!("--ignore={file}"))));
 }
 

@@ -75,7 +75,8 @@ impl ReadPath {
         if self.cut_off.is_empty() {
             return None;
         }
-        let range = metadata.range(reader.range())?;
+        // Only a coordinator follows partitions, and it cannot send its reader elsewhere.
+        let range = metadata.range(reader.range()).filter(|_| !reader.log().is_partition())?;
         match locate(metadata, range, self.horizons.get(range.id).unwrap_or_default(), reader.next()) {
             Location::AtHorizon(_) => self.cut_off.at_horizon(metadata, range),
             Location::Stored(span) if reader.cannot_fetch() => {

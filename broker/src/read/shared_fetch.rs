@@ -18,9 +18,13 @@ use super::{
 
 type SharedFetch = Shared<oneshot::Receiver<Result<Arc<Fetched>>>>;
 
-/// The fetches under way, by where they begin, the magnitude of their size, and whether they keep to a stable offset.
+/// Where a fetch begins, which partition it selects and from where, the magnitude of its size, and whether it keeps to a
+/// stable offset.
+type Key = (SegmentId, Offset, Option<(u32, Offset)>, u32, bool);
+
+/// The fetches under way.
 #[derive(Default)]
-pub(super) struct SharedFetches(Mutex<FxHashMap<(SegmentId, Offset, u32, bool), SharedFetch>>);
+pub(super) struct SharedFetches(Mutex<FxHashMap<Key, SharedFetch>>);
 
 impl ReadPath {
     /// As [`ReadPath::fetch`]. The fetch is a task, so that a tail reader that stalls
@@ -31,7 +35,8 @@ impl ReadPath {
         max_bytes: usize,
     ) -> impl Future<Output = Result<Arc<Fetched>>> + use<> {
         let magnitude = max_bytes.max(1).ilog2();
-        let key = (span.segment.id, span.from, magnitude, span.stable.is_some());
+        let selected = span.selection.as_ref().map(|selection| (selection.partition, selection.from));
+        let key = (span.segment.id, span.from, selected, magnitude, span.stable.is_some());
         let mut fetches = self.shared_fetches.0.lock();
         let fetched = fetches.entry(key).or_insert_with(|| {
             let reads = self.clone();

@@ -5,11 +5,16 @@
 //! tail reader with nothing to read does no I/O and has no timer, and is told if its node can no longer hear of
 //! commits.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use rangelog_cluster::Metadata;
 use rangelog_peer::{HighWatermark, RangeId};
-use rangelog_protocol::{Offset, Result, batch::Batch, transaction::Isolation};
+use rangelog_protocol::{Error, Offset, Result, batch::Batch, transaction::Isolation};
 use rangelog_runtime::Backoff;
 use tokio::time::sleep;
 
@@ -18,31 +23,36 @@ use super::{
     log_reader::{LogReader, Step},
     span::Fetched,
 };
-use crate::horizon::{Signal, Watch};
+use crate::{
+    Log,
+    horizon::{Signal, Watch},
+};
 
 /// Several fetches run at once, so that one slow range delays no other. They share the caller's `max_bytes`.
 const FETCHES_AT_ONCE: usize = 4;
 const MAX_FETCH_BYTES: usize = 1 << 20;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
 
-/// Reads any ranges, of any topics, as they grow.
-pub struct TailReader {
+/// Reads any logs, of any topics, as they grow. Its user names them as `L`.
+pub struct TailReader<L = RangeId> {
     reads: Arc<ReadPath>,
     /// The tails are boxed, since a `BTreeMap` allocates room for eleven values at once and most readers have one.
-    tails: BTreeMap<RangeId, Box<Tail>>,
+    tails: BTreeMap<L, Box<Tail>>,
     /// Shared by the watches of all ranges.
     signal: Arc<Signal>,
-    /// The range that is served first.
-    turn: RangeId,
-    work: FuturesUnordered<BoxFuture<'static, Done>>,
+    /// The log that was served last.
+    turn: Option<L>,
+    work: FuturesUnordered<BoxFuture<'static, Done<L>>>,
     fetches: usize,
-    /// Counts seeks, so that work which was begun before a range's last one is dropped.
+    /// The ranges whose partitions are being tallied.
+    tallying: BTreeSet<RangeId>,
+    /// Counts seeks, so that work which was begun before a log's last one is dropped.
     seeks: u64,
     passes: Option<u64>,
     isolation: Isolation,
 }
 
-/// What a range has next.
+/// What a log has next.
 #[derive(Debug)]
 pub struct Tailed {
     /// Whole batches, so the first may begin before the position. There are none if the reader has crossed a gap.
@@ -55,30 +65,33 @@ struct Tail {
     reader: LogReader,
     /// The end of a gap that follows the last batches. It is told by itself, as any other.
     gap_end: Option<Offset>,
-    /// The value of `seeks` at this range's last seek. Work that was begun at a lower value is dropped.
+    /// The value of `seeks` at this log's last seek. Work that was begun at a lower value is dropped.
     since: u64,
     is_fetching: bool,
     is_backing_off: bool,
     backoff: Backoff,
+    /// Of the range that has the log's end.
     _watch: Watch,
 }
 
-enum Done {
-    Fetched(u64, RangeId, Result<Arc<Fetched>>),
-    Probed(u64, Vec<(RangeId, Result<HighWatermark>)>),
-    BackedOff(u64, RangeId),
+enum Done<L> {
+    Fetched(u64, L, Result<Arc<Fetched>>),
+    Probed(u64, Vec<(L, RangeId, Result<HighWatermark>)>),
+    Tallied(RangeId, Option<Error>),
+    BackedOff(u64, L),
 }
 
-impl TailReader {
-    /// A reader with no ranges yet.
+impl<L: Copy + Ord + Into<Log> + Send + Sync + 'static> TailReader<L> {
+    /// A reader with no logs yet.
     pub fn new(reads: &Arc<ReadPath>, isolation: Isolation) -> Self {
         Self {
             reads: reads.clone(),
             tails: BTreeMap::new(),
             signal: Arc::default(),
-            turn: RangeId::default(),
+            turn: None,
             work: FuturesUnordered::new(),
             fetches: 0,
+            tallying: BTreeSet::new(),
             seeks: 0,
             passes: None,
             isolation,
@@ -91,27 +104,28 @@ impl TailReader {
         self.passes = self.reads.unless_sabotaged(Some(passes));
     }
 
-    /// Follows `range` from `next`, in place of wherever it was followed from.
-    pub fn seek(&mut self, range: RangeId, next: Offset) {
+    /// Follows `log` from `next`, in place of wherever it was followed from.
+    pub fn seek(&mut self, log: L, next: Offset) {
         self.seeks += 1;
-        let moved = self.tails.get(&range).map(|tail| tail.reader.moved_to(next));
-        let mut reader = moved.unwrap_or_else(|| LogReader::of_range(range, next)).with_passes(self.passes);
+        let moved = self.tails.get(&log).map(|tail| tail.reader.moved_to(next));
+        let reader = moved.unwrap_or_else(|| LogReader::new(log.into(), next, &self.reads.cluster.metadata()));
+        let mut reader = reader.with_passes(self.passes);
         reader.isolate(self.isolation);
         let tail = Tail {
+            _watch: self.reads.horizons.watch(self.signal.clone(), vec![reader.range()]),
             reader,
             gap_end: None,
             since: self.seeks,
             is_fetching: false,
             is_backing_off: false,
             backoff: RETRY,
-            _watch: self.reads.horizons.watch(self.signal.clone(), vec![range]),
         };
-        self.tails.insert(range, Box::new(tail));
+        self.tails.insert(log, Box::new(tail));
     }
 
-    /// Stops following `range`.
-    pub fn remove(&mut self, range: RangeId) {
-        self.tails.remove(&range);
+    /// Stops following `log`.
+    pub fn remove(&mut self, log: L) {
+        self.tails.remove(&log);
     }
 
     /// Waits until other readers need the memory of what it has fetched ahead, and then drops that. It is for the times
@@ -128,6 +142,7 @@ impl TailReader {
     pub fn shed(&mut self) {
         self.work.clear();
         self.fetches = 0;
+        self.tallying.clear();
         for tail in self.tails.values_mut() {
             tail.is_fetching = false;
             tail.is_backing_off = false;
@@ -135,20 +150,20 @@ impl TailReader {
         }
     }
 
-    /// Waits for the next batches of any range, in turn: one, or as many as fit `max_bytes`. It waits out whatever may
-    /// pass, so an error is lasting, or is `Unavailable` because another node could do better. Either way, its range is
+    /// Waits for the next batches of any log, in turn: one, or as many as fit `max_bytes`. It waits out whatever may
+    /// pass, so an error is lasting, or is `Unavailable` because another node could do better. Either way, its log is
     /// no longer followed.
     ///
     /// Dropping the future loses nothing.
-    pub async fn next(&mut self, max_bytes: usize) -> (RangeId, Result<Tailed>) {
+    pub async fn next(&mut self, max_bytes: usize) -> (L, Result<Tailed>) {
         loop {
-            if let Some((range, outcome)) = self.begin_work(max_bytes) {
-                return (range, outcome.inspect_err(|_| self.remove(range)));
+            if let Some((log, outcome)) = self.begin_work(max_bytes) {
+                return (log, outcome.inspect_err(|_| self.remove(log)));
             }
             tokio::select! {
                 biased;
-                Some(done) = self.work.next() => if let Some((range, tailed)) = self.on_done(done) {
-                    return (range, Ok(tailed));
+                Some(done) = self.work.next() => if let Some((log, tailed)) = self.on_done(done) {
+                    return (log, Ok(tailed));
                 },
                 () = self.signal.raised() => {}
             }
@@ -156,36 +171,50 @@ impl TailReader {
     }
 
     /// Starts what the readers ask for, unless one of them has crossed a gap or failed.
-    fn begin_work(&mut self, max_bytes: usize) -> Option<(RangeId, Result<Tailed>)> {
+    fn begin_work(&mut self, max_bytes: usize) -> Option<(L, Result<Tailed>)> {
         let metadata = self.reads.cluster.metadata();
         let began = self.seeks;
         let mut readable = Vec::new();
-        for (&range, tail) in self.tails.iter_mut().filter(|(_, tail)| !tail.is_fetching) {
+        let mut waiting_in = BTreeSet::new();
+        for (&log, tail) in self.tails.iter_mut().filter(|(_, tail)| !tail.is_fetching) {
             let reader = &mut tail.reader;
+            let is_partition = reader.log().is_partition();
+            if is_partition && reader.follow(&metadata) {
+                tail._watch = self.reads.horizons.watch(self.signal.clone(), vec![reader.range()]);
+            }
             let before = reader.next();
             reader.cross_gap(tail.gap_end.take().unwrap_or(before));
-            let step = reader.step(&metadata, &self.reads.horizons.bound(range));
+            let step = reader.step(&metadata, &self.reads.horizons.bound(reader.range()));
             if reader.next() > before {
-                return Some((range, Ok(Tailed { batches: Vec::new(), next: reader.next() })));
+                return Some((log, Ok(Tailed { batches: Vec::new(), next: reader.next() })));
             }
             let failure = reader.error().filter(|_| reader.has_failed()).cloned();
             if let Some(error) = failure.or_else(|| self.reads.obstacle(&metadata, reader)) {
-                return Some((range, Err(error)));
+                return Some((log, Err(error)));
             }
             if reader.has_setback() && !std::mem::replace(&mut tail.is_backing_off, true) {
-                self.work.push(sleep(tail.backoff.fail()).map(move |()| Done::BackedOff(began, range)).boxed());
+                self.work.push(sleep(tail.backoff.fail()).map(move |()| Done::BackedOff(began, log)).boxed());
             }
-            if matches!(step, Step::Fetch(_) | Step::Refresh) {
-                readable.push((range, step));
+            match step {
+                Step::Fetch(_) | Step::Refresh => readable.push((log, step)),
+                Step::Wait | Step::End if is_partition => _ = waiting_in.insert(reader.range()),
+                Step::Wait | Step::End | Step::Failed => {}
             }
         }
+        self.begin_fetches(readable, max_bytes);
+        self.begin_tallies(&metadata, waiting_in);
+        self.begin_probes(&metadata);
+        None
+    }
 
+    fn begin_fetches(&mut self, mut readable: Vec<(L, Step)>, max_bytes: usize) {
+        let began = self.seeks;
         let size = (max_bytes / self.tails.len().clamp(1, FETCHES_AT_ONCE)).min(MAX_FETCH_BYTES);
-        let first = readable.partition_point(|&(range, _)| range < self.turn);
+        let first = readable.partition_point(|&(log, _)| Some(log) <= self.turn);
         readable.rotate_left(first);
-        for (range, step) in readable.into_iter().take(FETCHES_AT_ONCE - self.fetches) {
-            self.tails.get_mut(&range).expect("it was just seen").is_fetching = true;
-            self.turn = RangeId(range.0 + 1);
+        for (log, step) in readable.into_iter().take(FETCHES_AT_ONCE - self.fetches) {
+            self.tails.get_mut(&log).expect("it was just seen").is_fetching = true;
+            self.turn = Some(log);
             self.fetches += 1;
             let fetched = match step {
                 Step::Fetch(span) => self.reads.fetch_shared(span, size).boxed(),
@@ -194,36 +223,66 @@ impl TailReader {
                     async move { cluster.refresh().await.map(|_| Arc::default()) }.boxed()
                 }
             };
-            self.work.push(fetched.map(move |batches| Done::Fetched(began, range, batches)).boxed());
+            self.work.push(fetched.map(move |batches| Done::Fetched(began, log, batches)).boxed());
         }
-
-        let due =
-            self.tails.iter_mut().filter_map(|(&range, tail)| tail.reader.begin_probe(&metadata).then_some(range));
-        let due = Vec::from_iter(due);
-        if !due.is_empty() {
-            let calls = self.reads.prober.probe(&metadata, due.into_iter(), true);
-            self.work.extend(calls.into_iter().map(|call| call.map(move |ends| Done::Probed(began, ends)).boxed()));
-        }
-        None
     }
 
-    fn on_done(&mut self, done: Done) -> Option<(RangeId, Tailed)> {
+    /// A commit says only that a range has grown. A tally says which of its partitions have.
+    fn begin_tallies(&mut self, metadata: &Arc<Metadata>, ranges: BTreeSet<RangeId>) {
+        for range in ranges {
+            if self.reads.due_tally(metadata, range).is_some() && self.tallying.insert(range) {
+                let (reads, metadata) = (self.reads.clone(), metadata.clone());
+                let failure = async move { reads.tally_horizons(&metadata, [range].into_iter()).await.pop() };
+                self.work.push(failure.map(move |it| Done::Tallied(range, it.map(|(_, error)| error))).boxed());
+            }
+        }
+    }
+
+    fn begin_probes(&mut self, metadata: &Arc<Metadata>) {
+        let mut asking = BTreeMap::<RangeId, Vec<L>>::new();
+        for (&log, tail) in &mut self.tails {
+            if tail.reader.begin_probe(metadata) {
+                asking.entry(tail.reader.range()).or_default().push(log);
+            }
+        }
+        if asking.is_empty() {
+            return;
+        }
+        let (began, asking) = (self.seeks, Arc::new(asking));
+        for call in self.reads.prober.probe(metadata, asking.keys().copied(), true) {
+            let asking = asking.clone();
+            let answers = call.map(move |ends| {
+                let askers =
+                    ends.iter().flat_map(|(range, end)| asking[range].iter().map(|&it| (it, *range, end.clone())));
+                Done::Probed(began, askers.collect())
+            });
+            self.work.push(answers.boxed());
+        }
+    }
+
+    fn on_done(&mut self, done: Done<L>) -> Option<(L, Tailed)> {
         match done {
-            Done::Fetched(began, range, fetched) => {
+            Done::Fetched(began, log, fetched) => {
                 self.fetches -= 1;
-                return self.tail(began, range)?.on_fetched(fetched).map(|tailed| (range, tailed));
+                return self.tail(began, log)?.on_fetched(fetched).map(|tailed| (log, tailed));
             }
             Done::Probed(began, ends) => {
-                for (range, end) in ends {
-                    let Some(tail) = self.tail(began, range) else { continue };
+                for (log, range, end) in ends {
+                    let Some(tail) = self.tail(began, log) else { continue };
                     tail.reader.on_probed(range, end);
                     if !tail.reader.has_setback() {
                         tail.backoff = RETRY;
                     }
                 }
             }
-            Done::BackedOff(began, range) => {
-                let tail = self.tail(began, range)?;
+            Done::Tallied(range, failure) => {
+                self.tallying.remove(&range);
+                let error = failure?;
+                let waiting = self.tails.values_mut().filter(|tail| tail.reader.range() == range && !tail.is_fetching);
+                waiting.for_each(|tail| tail.reader.on_failed(error.clone()));
+            }
+            Done::BackedOff(began, log) => {
+                let tail = self.tail(began, log)?;
                 tail.is_backing_off = false;
                 tail.reader.retry();
             }
@@ -231,9 +290,9 @@ impl TailReader {
         None
     }
 
-    /// The range's tail, unless it has been removed or replaced since the work `began`.
-    fn tail(&mut self, began: u64, range: RangeId) -> Option<&mut Tail> {
-        self.tails.get_mut(&range).map(Box::as_mut).filter(|tail| tail.since <= began)
+    /// The log's tail, unless it has been removed or replaced since the work `began`.
+    fn tail(&mut self, began: u64, log: L) -> Option<&mut Tail> {
+        self.tails.get_mut(&log).map(Box::as_mut).filter(|tail| tail.since <= began)
     }
 }
 

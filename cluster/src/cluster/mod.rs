@@ -6,9 +6,6 @@ mod partitions;
 mod reshape;
 mod topics;
 
-use crate::metadata::to_settings;
-use rangelog_peer::messages::control::GroupSettings;
-use std::collections::BTreeMap;
 use std::{
     collections::BTreeMap,
     sync::{Arc, atomic::Ordering},
@@ -17,7 +14,7 @@ use std::{
 
 use rangelog_peer::{
     NodeId, Peers, RangeId, RunId, SegmentId, SegmentRef,
-    messages::control::{self as wire, Command, command::Kind, range_command::Change},
+    messages::control::{self as wire, Command, GroupSettings, command::Kind, range_command::Change},
 };
 use rangelog_protocol::{
     ErrorKind, FormatLevel, NodeLabel, Offset, Result, TopicId, access::check_user_name, elastic::PartitionOffsets,
@@ -34,7 +31,7 @@ use crate::{
     ClusterConfig, Identity, Metadata, Recovery, RecoveryReport, bootstrap,
     context::Context,
     controller, hung_disk, leader,
-    metadata::{command, from_ids},
+    metadata::{command, from_ids, to_settings},
     placement::is_fit,
     recovery, watchers,
 };

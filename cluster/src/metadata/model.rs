@@ -94,6 +94,11 @@ pub struct Topic {
 }
 
 impl Topic {
+    /// How many partitions Kafka's clients see.
+    pub fn partition_count(&self) -> u32 {
+        if self.lineage.is_some() { self.settings.elasticity.partitions.count() } else { self.ranges.made() }
+    }
+
     /// Whether its ranges split and merge by themselves.
     pub fn follows_load(&self) -> bool {
         self.lineage.is_some() && self.settings.elasticity.hot_bytes_per_second.is_some()

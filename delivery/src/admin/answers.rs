@@ -12,7 +12,7 @@ use crate::{
     coordinator::{Context, Kind},
     partitions, queue,
     queue::Queue,
-    table::{POSITION_BYTES, Table},
+    table::POSITION_BYTES,
 };
 
 pub(crate) fn serve(delivery: &Delivery) {
@@ -27,7 +27,7 @@ async fn list(delivery: Delivery, request: ListGroupsRequest) -> Result<ListGrou
     let metadata = delivery.0.cluster.metadata();
     let groups = delivery.0.coordinator.scan(request.home, |name, table, kind| ListedGroup {
         name: name.to_owned(),
-        kind: kind_of(table),
+        kind: GroupKind::number_of(table),
         members: kind.members(&metadata).len() as u32,
     });
     Ok(ListGroupsReply { groups: groups.await? })
@@ -42,7 +42,7 @@ async fn describe(delivery: Delivery, request: DescribeGroupRequest) -> Result<D
     };
     let position = |(topic, range, at): (TopicId, u32, Offset)| GroupOffset { topic: topic.0, range, offset: at.0 };
     let description = group.inspect(|table, kind| DescribeGroupReply {
-        kind: kind_of(table),
+        kind: GroupKind::number_of(table),
         topics: table.topics().map(|topic| topic.0).collect(),
         positions: table.positions().map(position).collect(),
         members: kind.members(&metadata).into_iter().map(member).collect(),
@@ -83,7 +83,7 @@ async fn reset(delivery: Delivery, request: ResetGroupRequest) -> Result<ResetGr
     };
     let moved = match (group.with_idle(reset), request.create) {
         (Err(error), Some(kind)) if error.kind() == ErrorKind::UnknownGroup => {
-            group.with_kind(GroupKind::from_number(kind)? as u8, true, reset)
+            group.with_kind(GroupKind::from_number(kind)?.stored(), true, reset)
         }
         (moved, _) => moved,
     };
@@ -95,6 +95,12 @@ fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupRe
     if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
         return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
     }
+    let is_elastic =
+        |it: &GroupOffset| cx.metadata.topic_by_id(TopicId(it.topic)).is_some_and(|it| it.lineage.is_some());
+    if GroupKind::of(cx) == Some(GroupKind::Share) && request.positions.iter().any(is_elastic) {
+        let why = format!("group {:?} is a share group, and has no positions in an elastic topic's ranges", cx.name());
+        return Err(ErrorKind::Conflict.error(why));
+    }
     let earlier = |wanted: &GroupOffset| {
         cx.position(TopicId(wanted.topic), wanted.range).map(|at| GroupOffset { offset: at.0, ..*wanted })
     };
@@ -104,8 +110,4 @@ fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupRe
         partitions::check_unused(cx, cx.name(), TopicId(first.topic))?;
     }
     Ok(ResetGroupReply { earlier })
-}
-
-fn kind_of(table: &Table) -> u32 {
-    table.kind().map_or(0, u32::from)
 }

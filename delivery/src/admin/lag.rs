@@ -153,7 +153,8 @@ pub(super) fn is_read_by_partition(
     kind: Option<GroupKind>,
     mut numbers: impl Iterator<Item = u32>,
 ) -> bool {
-    topic.lineage.is_some() && (kind == Some(GroupKind::Classic) || numbers.any(|it| partition_of(it).is_some()))
+    topic.lineage.is_some()
+        && (kind.is_some_and(GroupKind::reads_partitions) || numbers.any(|it| partition_of(it).is_some()))
 }
 
 /// Records that retention or compaction has removed are not waiting for anybody.

@@ -14,11 +14,12 @@ pub(crate) use answers::serve;
 use futures::future::{join_all, try_join_all};
 pub use lag::Lag;
 pub use positions::{MAX_METADATA_LEN, StoredPosition};
+use rangelog_broker::Log;
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_peer::messages::{
-    DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest,
+    DeleteGroupRequest, DescribeGroupRequest, GroupOffset, ListGroupsRequest, ResetGroupRequest, ShareStartAt,
 };
-use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId};
+use rangelog_protocol::{ErrorKind, FormatLevel, Offset, Result, TopicId, transaction::Isolation};
 pub use ranking::{MAX_RANKED_GROUPS, Ranking};
 
 use self::lag::{Positions, is_read_by_partition, lag};
@@ -47,7 +48,7 @@ pub struct GroupDescription {
     pub members: Vec<MemberInfo>,
     /// Every range of its topics, by topic name and number.
     pub ranges: Vec<GroupRange>,
-    /// For a queue, how many records were deleted before it had finished with them.
+    /// For a queue or a share group, how many records were deleted before it had finished with them.
     pub skipped: u64,
 }
 
@@ -206,34 +207,81 @@ impl Delivery {
     pub async fn reset_group(&self, reset: Reset) -> Result<Vec<ResetRange>> {
         let Reset { group, topic, range, to, dry_run, create } = reset;
         let metadata = self.fresh_metadata().await;
+        if create == Some(GroupKind::Share) {
+            metadata.require_level(FormatLevel::TWO, "a share group")?;
+        }
         let topic = self.0.topics.get(&topic).await?;
         let ranges = range.map_or_else(|| topic.ranges.numbers().collect(), |range| vec![range]);
         let targets = self.resolve(&metadata, &topic, &ranges, to).await?;
 
         let position = |(&range, to): (&u32, &Offset)| GroupOffset { topic: topic.id.0, range, offset: to.0 };
         let positions = ranges.iter().zip(&targets).map(position).collect();
-        let create = create.filter(|_| !dry_run).map(|kind| kind as u32);
+        let create = create.filter(|_| !dry_run).map(|kind| kind.stored().into());
         let is_whole = range.is_none();
         let begins_again = ranges.len() == topic.ranges.iter().len() && metadata.format_level() >= FormatLevel::TWO;
         let request = ResetGroupRequest { positions, group, dry_run, is_whole, create, begins_again };
         let route = Route { create: create.is_some(), ..Route::READ };
-        let shown = self.shown_positions(&request.group, &topic).await;
-        let mut earlier = positions_in(&by_range(self.forward(&request.group, &request, route).await?.earlier), &topic);
+        let (kind, shown) = self.shown_positions(&request.group, &topic).await.unzip();
+        let mut earlier = Positions::new();
+        if topic.lineage.is_some() && kind.or(reset.create) == Some(GroupKind::Share) {
+            self.reset_by_partition(&request, &topic, to).await?;
+        } else {
+            earlier = positions_in(&by_range(self.forward(&request.group, &request, route).await?.earlier), &topic);
+        }
         earlier.extend(shown.into_iter().flatten());
         let moved = |(range, to)| ResetRange { range, from: earlier.get(&range).copied(), to };
         Ok(ranges.into_iter().zip(targets).map(moved).collect())
     }
 
-    /// Where a description shows a group of Kafka's clients in an elastic topic, since it stores no positions by range.
-    async fn shown_positions(&self, group: &str, topic: &Topic) -> Option<Positions> {
+    /// A share group has no positions in an elastic topic's ranges, so it is moved in all of the partitions.
+    async fn reset_by_partition(&self, request: &ResetGroupRequest, topic: &Topic, to: ResetTo) -> Result<()> {
+        if !request.is_whole || matches!(to, ResetTo::Offset(_)) {
+            let why =
+                "a share group reads an elastic topic by partition; reset all of it to its start, its end or a time";
+            return Err(ErrorKind::InvalidArgument.error(why));
+        }
+        let start =
+            |(partition, offset): (u32, Offset)| ShareStartAt { topic: topic.id.0, partition, offset: offset.0 };
+        let starts = (0..).zip(self.partition_offsets(topic, to).await?).map(start).collect();
+        if request.dry_run { Ok(()) } else { self.move_share_group(&request.group, starts).await }
+    }
+
+    /// The kind of a group of Kafka's clients, and where a description shows it in an elastic topic, since it stores no
+    /// positions by range.
+    async fn shown_positions(&self, group: &str, topic: &Topic) -> Option<(GroupKind, Positions)> {
         topic.lineage.as_ref()?;
-        let reply = self.forward(group, &DescribeGroupRequest { group: group.to_owned() }, Route::READ).await;
-        let reply = reply.ok().filter(|it| it.kind == GroupKind::Classic as u32 && it.topics.contains(&topic.id.0))?;
+        let reply = self.forward(group, &DescribeGroupRequest { group: group.to_owned() }, Route::READ).await.ok()?;
+        let kind = GroupKind::from_number(reply.kind).ok().filter(|kind| kind.reads_partitions())?;
         let metadata = self.fresh_metadata().await;
-        let topic = metadata.topic_by_id(topic.id)?;
+        let Some(topic) = metadata.topic_by_id(topic.id).filter(|_| reply.topics.contains(&topic.id.0)) else {
+            return Some((kind, Positions::new()));
+        };
         let positions = positions_in(&by_range(reply.positions), topic);
-        let ranges = self.describe_ranges(&metadata, topic, GroupKind::Classic, positions).await;
-        Some(ranges.into_iter().filter_map(|it| Some((it.range, it.committed?))).collect())
+        let ranges = self.describe_ranges(&metadata, topic, kind, positions).await;
+        Some((kind, ranges.into_iter().filter_map(|it| Some((it.range, it.committed?))).collect()))
+    }
+
+    /// An offset in each of the partitions that Kafka's clients see.
+    pub(crate) async fn partition_offsets(&self, topic: &Topic, to: ResetTo) -> Result<Vec<Offset>> {
+        let (metadata, reads) = (self.0.cluster.metadata(), &self.0.reads);
+        let partitions = Vec::from_iter(0..topic.partition_count());
+        if to == ResetTo::Start {
+            let start = |&partition: &u32| Log::of_partition(topic, partition).and_then(|log| log.start(&metadata));
+            return Ok(partitions.iter().map(|partition| start(partition).unwrap_or_default()).collect());
+        }
+        if topic.lineage.is_none() {
+            return self.resolve(&metadata, topic, &partitions, to).await;
+        }
+        let ends = reads.visible_partition_ends(topic.id, &partitions, Isolation::Uncommitted).await?;
+        let mut offsets = Vec::new();
+        for partition in partitions {
+            let found = match to {
+                ResetTo::Time(time) => reads.partition_record_since(topic.id, partition, time).await?,
+                _ => None,
+            };
+            offsets.push(found.map(|(offset, _)| offset).or(ends.get(partition)).expect("it was asked for"));
+        }
+        Ok(offsets)
     }
 
     async fn resolve(&self, metadata: &Metadata, topic: &Topic, ranges: &[u32], to: ResetTo) -> Result<Vec<Offset>> {
@@ -253,7 +301,7 @@ impl Delivery {
     }
 
     /// The leader's metadata, or this node's own if there is no leader.
-    async fn fresh_metadata(&self) -> Arc<Metadata> {
+    pub(crate) async fn fresh_metadata(&self) -> Arc<Metadata> {
         let cluster = &self.0.cluster;
         cluster.refresh().await.unwrap_or_else(|_| cluster.metadata())
     }

@@ -3,6 +3,7 @@
 use rangelog_cluster::Topic;
 use rangelog_peer::messages::{
     ClassicCommitRequest, ClassicPosition, ClassicPositionsRequest, ClassicVerdict, GroupOffset, ResetGroupRequest,
+    ShareStartAt,
 };
 use rangelog_protocol::{ErrorKind, FormatLevel, Result};
 
@@ -82,6 +83,14 @@ impl Delivery {
         if positions.is_empty() {
             return Ok(());
         }
+        if create == Some(GroupKind::Share) {
+            let start = |it: StoredPosition| ShareStartAt {
+                topic: topic.id.0,
+                partition: it.number,
+                offset: it.offset.max(0) as u64,
+            };
+            return self.move_share_group(group, positions.into_iter().map(start).collect()).await;
+        }
         let (kafkas, plain): (Vec<_>, Vec<_>) = positions.into_iter().partition(StoredPosition::is_kafkas);
 
         // This also refuses a group that is in use, or missing.
@@ -89,7 +98,7 @@ impl Delivery {
         let request = ResetGroupRequest {
             group: group.to_owned(),
             positions: plain.into_iter().map(offset).collect(),
-            create: create.map(|kind| kind as u32),
+            create: create.map(|kind| kind.stored().into()),
             is_whole: true,
             begins_again: false,
             dry_run: false,

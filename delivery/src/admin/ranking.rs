@@ -117,7 +117,7 @@ pub(super) async fn rank(delivery: Delivery, request: RankGroupsRequest) -> Resu
             }
         }
         let members = kind.members(&metadata).len() as u32;
-        let group = (Reverse(lag), name.to_owned(), table.kind().map_or(0, u32::from), members);
+        let group = (Reverse(lag), name.to_owned(), GroupKind::number_of(table), members);
         if estimates.len() > estimates_before { unsettled.push(group) } else { keep(group) }
     });
     scanned.await?;

@@ -98,9 +98,9 @@ pub fn tell(cx: &mut Context, topics: &[TopicId], take: u64) -> u64 {
     topics.iter().filter_map(|&topic| Account::update(cx, topic, tell)).sum()
 }
 
-/// How many records of its present topics a group has lost, if it is a queue.
+/// How many records of its present topics a group has lost, if it is a queue or a share group.
 pub fn skipped(table: &Table) -> u64 {
-    let topics = table.topics().filter(|_| GroupKind::of(table) == Some(GroupKind::Queue));
+    let topics = table.topics().filter(|_| GroupKind::of(table).is_some_and(GroupKind::leases_records));
     topics.filter_map(|topic| Account::of(table, topic)).map(|account| account.skipped).sum()
 }
 

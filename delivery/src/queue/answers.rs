@@ -163,6 +163,6 @@ fn abandon_now(group: &Group, take: TakeTry) -> Result<()> {
 }
 
 /// A take that has entered has acknowledged records and used up some of its wait, so it cannot just be sent again.
-fn in_doubt(error: Error) -> Error {
+pub(super) fn in_doubt(error: Error) -> Error {
     if error.kind() == ErrorKind::Unavailable { ErrorKind::OutcomeUnknown.error(error.message()) } else { error }
 }

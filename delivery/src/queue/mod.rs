@@ -5,8 +5,10 @@
 //! across a failover; a take and the acknowledgements that it carries share one flush with every other worker's.
 //!
 //! `requests` is the frontend's side of a call and `answers` the coordinator's. On the coordinator, `state` matches
-//! waiting takes with the `backlog`, which is a `range_queue` for each range. The tasks under `state` do the I/O: one
-//! reads records, one stores dead letters, and one keeps retention from deleting what is owed.
+//! waiting takes with the `backlog`, which is a `range_queue` for each range. The `tasks` do the I/O, and
+//! `state::retention` keeps retention from deleting what is owed.
+//!
+//! A `share` group is the same backlog and the same tasks, served to Kafka's share consumers (Q1).
 
 mod account;
 mod answers;
@@ -16,7 +18,9 @@ mod range_queue;
 mod receipt;
 mod requests;
 mod rows;
+mod share;
 mod state;
+mod tasks;
 
 use std::sync::atomic::AtomicUsize;
 
@@ -27,9 +31,11 @@ use rangelog_protocol::TopicId;
 use rangelog_runtime::Runtime;
 pub use receipt::queue_of;
 pub(crate) use rows::check;
+pub(crate) use share::Share;
+pub use share::ShareOffset;
 pub(crate) use state::Queue;
 
-use crate::Delivery;
+use crate::{Delivery, partitions::partition_of};
 
 /// What the tasks of a node's queues read and write with.
 pub(crate) struct QueueIo {
@@ -46,7 +52,15 @@ struct TopicRange {
     range: u32,
 }
 
+impl TopicRange {
+    /// The number that clients know it by, as a range or as a partition.
+    fn number(self) -> u32 {
+        partition_of(self.range).unwrap_or(self.range)
+    }
+}
+
 pub(crate) fn serve(delivery: &Delivery) {
+    share::serve(delivery);
     answers::serve(delivery);
     state::retention::serve(delivery);
 }

@@ -7,6 +7,7 @@
 //! 1 | topic | range | 1 | key's hash   the key queue of a key
 //! 2 | topic                            the topic's account, from format level 2 on
 //! 3 | topic                            see `removals`
+//! 4, 5 | member                        a share group's epoch and members: see `share::members`
 //! ```
 //!
 //! The group's position in a range is the range queue's floor, so that lag and resets mean what they do for any group.
@@ -68,6 +69,11 @@ struct StoredKeyQueue {
     /// From format level 2 on.
     #[prost(uint64, tag = "8")]
     waiting: u64,
+    /// Only a share group has these two.
+    #[prost(uint32, tag = "9")]
+    run: u32,
+    #[prost(bool, tag = "10")]
+    is_rejected: bool,
 }
 
 /// An entry, as it is read.
@@ -96,9 +102,15 @@ impl Row {
 
 /// Refuses an entry that this release cannot read whole.
 pub(crate) fn check(table: &Table) -> Result<()> {
-    let mut entries =
-        table.entries(&[]).filter(|(key, value)| !removals::is_entry(key, value) && !account::is_entry(key, value));
-    entries.try_for_each(|(key, value)| Row::decode(key, value).map(drop))
+    table.entries(&[]).try_for_each(|(key, value)| check_entry(key, value))
+}
+
+pub(super) fn check_entry(key: &[u8], value: &[u8]) -> Result<()> {
+    if removals::is_entry(key, value) || account::is_entry(key, value) {
+        Ok(())
+    } else {
+        Row::decode(key, value).map(drop)
+    }
 }
 
 /// The ranges whose range queues have been saved. One that has been removed has no position, and may still have leases.
@@ -156,8 +168,8 @@ pub(super) fn remove_topic(table: &mut Table, topic: TopicId) {
 }
 
 fn stored(id: KeyQueueId, key_queue: &KeyQueue, moment: Moment) -> StoredKeyQueue {
-    let mut stored =
-        StoredKeyQueue { from: key_queue.from.0, attempts: key_queue.attempts, ..StoredKeyQueue::default() };
+    let KeyQueue { from: Offset(from), attempts, run, is_rejected, .. } = *key_queue;
+    let mut stored = StoredKeyQueue { from, attempts, run, is_rejected, ..StoredKeyQueue::default() };
     if moment.level >= FormatLevel::TWO {
         // A key's first record that has not been tried is sought again after a restore, and so waits with the rest.
         let is_sought_again = id.key().is_some() && key_queue.status == Status::Ready && key_queue.attempts == 0;
@@ -195,6 +207,8 @@ fn restored(id: KeyQueueId, stored: StoredKeyQueue, Moment { now, wall_ms, .. }:
     };
     let mut key_queue = KeyQueue::new(id, Offset(stored.from), stored.attempts, status);
     key_queue.waiting = stored.waiting;
+    key_queue.run = stored.run;
+    key_queue.is_rejected = stored.is_rejected;
     key_queue
 }
 

@@ -115,11 +115,13 @@ fn kind(kind: GroupKind) -> i32 {
         GroupKind::Native => api::GroupKind::Native,
         GroupKind::Classic => api::GroupKind::Kafka,
         GroupKind::Queue => api::GroupKind::Queue,
+        GroupKind::Consumer => api::GroupKind::Consumer,
+        GroupKind::Share => api::GroupKind::Share,
     })
 }
 
 fn kind_numbered(number: i32) -> Option<GroupKind> {
-    [GroupKind::Native, GroupKind::Classic, GroupKind::Queue].into_iter().find(|&it| kind(it) == number)
+    GroupKind::ALL.into_iter().find(|&it| kind(it) == number)
 }
 
 /// A reset has no default, since a forgotten field would deliver a whole topic again.

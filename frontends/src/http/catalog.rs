@@ -22,6 +22,7 @@ pub(super) const METRICS: &[(&str, &str)] = &[
     ("rangelog_queue_dead_letters_total", "Records that a queue moved to a dead-letter topic."),
     ("rangelog_queue_skipped_records_total", "Records that were deleted before their queue had finished with them."),
     ("rangelog_queue_returned_records_total", "Records that went back to a queue because their taker had gone."),
+    ("rangelog_share_dropped_records_total", "Records that a share group gave up on, with no dead letter."),
     ("rangelog_transactions_committed_total", "Transactions that the node, as their coordinator, has committed."),
     ("rangelog_transactions_aborted_total", "Transactions that it has aborted, for any reason."),
     ("rangelog_transaction_timeouts_total", "Transactions that it has aborted because they timed out."),

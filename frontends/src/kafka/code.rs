@@ -89,11 +89,19 @@ pub(super) enum Code {
     BrokerIdNotRegistered = 102,
     TransactionalIdNotFound = 105,
     FetchSessionTopicIdError = 106,
+    FencedMemberEpoch = 110,
+    UnreleasedInstanceId = 111,
+    UnsupportedAssignor = 112,
+    StaleMemberEpoch = 113,
     MismatchedEndpointType = 114,
     UnsupportedEndpointType = 115,
     TransactionAbortable = 120,
+    InvalidRecordState = 121,
+    ShareSessionNotFound = 122,
+    InvalidShareSessionEpoch = 123,
     InvalidRegularExpression = 128,
     RebootstrapRequired = 129,
+    ShareSessionLimitReached = 133,
 }
 
 impl Code {

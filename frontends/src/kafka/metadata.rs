@@ -14,7 +14,7 @@ use super::{
     assignments::to_ids,
     brokers::{Endpoint, Endpoints},
     code::Code,
-    names::{Name, View, partition_count},
+    names::{Name, View},
     operations,
     wire::{Uuid, messages},
 };
@@ -162,7 +162,7 @@ fn topic_row(view: &View, endpoints: &Endpoints, topic: &Topic) -> TopicRow {
     TopicRow {
         name: Some(topic.name.clone()),
         id: view.id_of(topic.id),
-        partitions: partition_rows(&view.metadata, endpoints, topic, 0..partition_count(topic)),
+        partitions: partition_rows(&view.metadata, endpoints, topic, 0..topic.partition_count()),
         ..Default::default()
     }
 }

@@ -24,6 +24,7 @@ mod quotas;
 mod requests;
 mod sasl;
 mod security;
+mod share;
 mod topics;
 mod transactions;
 mod unsupported;
@@ -52,6 +53,7 @@ struct Frontend {
     groups: ClassicSettings,
     limits: Limits,
     fetch_sessions: fetch::Sessions,
+    share_sessions: share::Sessions,
     unreadable_warning: WarningLimiter,
     draining: CancellationToken,
 }
@@ -70,6 +72,7 @@ struct Call {
     gaps: Arc<gaps::Gaps>,
     drain: Drain,
     fetches: fetch::History,
+    shares: share::Opener,
     transactions: transactions::Seen,
     read_turn: ReadTurn,
     /// What was fetched for the response. It is charged to the node's memory for readers until that has been sent.
@@ -106,6 +109,7 @@ pub fn serve(
         groups,
         limits: Limits::new(&backend.reads.memory),
         fetch_sessions: fetch::Sessions::start(&backend.runtime),
+        share_sessions: share::Sessions::default(),
         unreadable_warning: WarningLimiter::default(),
         draining: acceptor.closing().clone(),
     });
@@ -145,6 +149,7 @@ async fn answer(
             gaps: Arc::default(),
             drain,
             fetches: fetch::History::default(),
+            shares: share::Opener::new(&frontend.share_sessions, &backend.delivery),
             transactions: transactions::Seen::default(),
             read_turn: ReadTurn::default(),
             held: Vec::new(),

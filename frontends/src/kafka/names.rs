@@ -102,11 +102,11 @@ impl View {
     pub async fn partition(&mut self, topic: &mut Found, index: i32) -> Result<Partition, Refusal> {
         let topic = topic.as_mut().map_err(|refusal| refusal.clone())?;
         let number = u32::try_from(index).map_err(|_| Code::UnknownTopicOrPartition)?;
-        if number >= partition_count(topic) {
+        if number >= topic.partition_count() {
             self.refresh().await?;
             *topic = self.metadata.topic_by_id(topic.id).unwrap_or(topic).clone();
         }
-        let is_known = number < partition_count(topic);
+        let is_known = number < topic.partition_count();
         is_known.then(|| Partition { topic: topic.clone(), number }).ok_or(Code::UnknownTopicOrPartition.into())
     }
 
@@ -148,10 +148,6 @@ impl Partition {
     pub fn log_start(&self, metadata: &Metadata) -> i64 {
         self.log().start(metadata).map_or(-1, |start| start.0 as i64)
     }
-}
-
-pub(super) fn partition_count(topic: &Topic) -> u32 {
-    if topic.lineage.is_some() { topic.settings.elasticity.partitions.count() } else { topic.ranges.made() }
 }
 
 /// The first item with each key. It is refused if there are others, since it is not clear which was meant.

@@ -9,7 +9,7 @@ use super::{
     brokers::Endpoints,
     code::Code,
     metadata::{PartitionRow, partition_rows},
-    names::{Name, View, partition_count},
+    names::{Name, View},
     operations,
     wire::{Decode, Encode, Malformed, Reader, Uuid, Writer, messages},
 };
@@ -92,7 +92,7 @@ pub(super) async fn describe(call: &Call, request: DescribeRequest) -> DescribeR
                 continue;
             }
         };
-        let count = partition_count(&topic);
+        let count = topic.partition_count();
         let first = if name == cursor.topic { count.min(cursor.partition as u32) } else { 0 };
         let end = count.min(first + room);
         room -= end - first;

@@ -11,7 +11,7 @@ use super::{
     admin::{self, features},
     brokers,
     code::Code,
-    configs, epochs, fetch, groups, metadata, offsets, partitions, quotas, sasl, security, topics, transactions,
+    configs, epochs, fetch, groups, metadata, offsets, partitions, quotas, sasl, security, share, topics, transactions,
     unsupported::{self, always},
     wire::{Layout, Malformed, Reader, Writer, messages},
 };
@@ -103,19 +103,22 @@ apis! {
     64 UnregisterBroker [0..=0] flexible 0 => admin::unregister::unregister;
     65 DescribeTransactions [0..=0] flexible 0 => transactions::admin::describe;
     66 ListTransactions [0..=2] flexible 0 => transactions::admin::list;
+    68 ConsumerGroupHeartbeat [0..=1] flexible 0 => groups::heartbeats::consumer;
+    69 ConsumerGroupDescribe [0..=1] flexible 0 => groups::assigned::describe_consumers;
     74 ListConfigResources [0..=1] flexible 0 => configs::resources::list;
     75 DescribeTopicPartitions [0..=0] flexible 0 => partitions::describe;
+    76 ShareGroupHeartbeat [1..=1] flexible 0 => groups::heartbeats::share;
+    77 ShareGroupDescribe [1..=1] flexible 0 => groups::assigned::describe_shares;
+    78 ShareFetch [1..=2] flexible 0 => share::fetch;
+    79 ShareAcknowledge [1..=2] flexible 0 => share::acknowledge;
+    90 DescribeShareGroupOffsets [0..=1] flexible 0 => groups::share_offsets::describe;
+    91 AlterShareGroupOffsets [0..=0] flexible 0 => groups::share_offsets::alter;
+    92 DeleteShareGroupOffsets [0..=0] flexible 0 => groups::share_offsets::delete;
 
     38 CreateDelegationToken [1..=3] flexible 2 => unsupported::tokens::create;
     39 RenewDelegationToken [1..=2] flexible 2 => unsupported::tokens::change_expiry;
     40 ExpireDelegationToken [1..=2] flexible 2 => unsupported::tokens::change_expiry;
     41 DescribeDelegationToken [1..=3] flexible 2 => unsupported::tokens::describe;
-    68 ConsumerGroupHeartbeat [0..=1] flexible 0 => unsupported::groups::consumer_heartbeat;
-    69 ConsumerGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe;
-    76 ShareGroupHeartbeat [1..=1] flexible 0 => unsupported::groups::share_heartbeat;
-    77 ShareGroupDescribe [1..=1] flexible 0 => unsupported::groups::describe;
-    78 ShareFetch [1..=2] flexible 0 => always::<unsupported::groups::ShareFetchResponse>;
-    79 ShareAcknowledge [1..=2] flexible 0 => always::<unsupported::groups::AcknowledgeResponse>;
     80 AddRaftVoter [0..=1] flexible 0 => unsupported::change_voters;
     81 RemoveRaftVoter [0..=0] flexible 0 => unsupported::change_voters;
     83 InitializeShareGroupState [0..=0] flexible 0 => unsupported::groups::initialize_state::refuse;
@@ -125,9 +128,6 @@ apis! {
     87 ReadShareGroupStateSummary [0..=1] flexible 0 => unsupported::groups::summarize_state::refuse;
     88 StreamsGroupHeartbeat [0..=1] flexible 0 => always::<unsupported::groups::StreamsHeartbeatResponse>;
     89 StreamsGroupDescribe [0..=1] flexible 0 => unsupported::groups::describe_streams;
-    90 DescribeShareGroupOffsets [0..=1] flexible 0 => unsupported::groups::share_offsets;
-    91 AlterShareGroupOffsets [0..=0] flexible 0 => always::<unsupported::groups::ChangeShareOffsetsResponse>;
-    92 DeleteShareGroupOffsets [0..=0] flexible 0 => always::<unsupported::groups::ChangeShareOffsetsResponse>;
     93 StreamsGroupTopologyDescriptionUpdate [0..=0] flexible 0 => unsupported::groups::update_topology;
     94 UnregisterController [0..=0] flexible 0 => unsupported::change_voters;
 }

@@ -12,7 +12,7 @@ use super::{
     Call, assignments,
     code::{Code, Refusal, if_invalid, invalid},
     configs::{self, ConfigEntry},
-    names::{Name, View, once_each, partition_count},
+    names::{Name, View, once_each},
     wire::{Uuid, messages},
 };
 use crate::shared;
@@ -191,7 +191,7 @@ pub(super) async fn add_partitions(call: &Call, request: CreatePartitionsRequest
 }
 
 fn plan_growth(metadata: &Metadata, topic: &Topic, growth: &Growth) -> Result<TopicChange, Refusal> {
-    let present = partition_count(topic) as usize;
+    let present = topic.partition_count() as usize;
     let wanted = growth.count.max(0) as usize;
     if wanted <= present {
         let why = format!("topic {} already has {present} partitions; ask for more", topic.name);

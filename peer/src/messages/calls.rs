@@ -103,12 +103,19 @@ calls! {
     146: ClassicPositionsRequest -> ClassicPositionsReply on Group;
     147: ClassicDescribeRequest -> ClassicDescription on Group;
     148: ClassicListRequest -> ClassicListReply on Group;
+    149: ConsumerHeartbeatRequest -> MemberHeartbeatReply on Group;
+    150: DescribeMembersRequest -> DescribeMembersReply on Group;
 
-    // To a queue's coordinator: 160 to 169.
+    // To the coordinator of a queue or a share group: 160 to 169.
     160: LeaseRecordsRequest -> LeaseRecordsReply on Parked;
     161: SettleLeasesRequest -> SettleLeasesReply on Group;
     162: AbandonTakeRequest -> Empty on Group;
     163: OwedRequest -> OwedReply on Group;
+    164: ShareHeartbeatRequest -> MemberHeartbeatReply on Group;
+    165: ShareFetchRequest -> ShareFetchReply on Parked;
+    166: ShareReleaseRequest -> Empty on Parked;
+    167: ShareOffsetsRequest -> ShareOffsetsReply on Group;
+    168: ShareResetRequest -> ClassicChangeReply on Group;
 
     // To a transaction's coordinator: 170 to 179.
     170: InitProducerRequest -> ProducerEpoch on Parked;

@@ -112,10 +112,11 @@ impl LogReader {
         Self { end: End::Inherited(end), ..Self::of_range(range, from) }
     }
 
-    /// A reader of the same range from another offset. Within what is known to be committed, it needs no new probe.
+    /// A reader of the same log from another offset. Within what is known to be committed, it needs no new probe.
     pub fn moved_to(&self, from: Offset) -> Self {
         let watched = self.probed_segment().filter(|_| from <= self.known_end());
-        Self { head: self.head, end: watched.map_or(End::Unasked, End::Watched), ..Self::of_range(self.range, from) }
+        let end = watched.map_or(End::Unasked, End::Watched);
+        Self { log: self.log, head: self.head, end, ..Self::of_range(self.range, from) }
     }
 
     pub fn log(&self) -> Log {

@@ -32,19 +32,26 @@ impl ReadPath {
         metadata: &Metadata,
         ranges: impl Iterator<Item = RangeId>,
     ) -> Vec<(RangeId, Error)> {
-        let due = ranges.filter_map(|range| {
-            let active = metadata.range(range)?.active.as_ref().filter(|active| active.partition_bases.is_some())?;
-            let Bound { watermark: horizon, tally } = self.horizons.bound(range);
-            let is_behind =
-                horizon.segment == active.segment.id && tally.is_none_or(|it| it.watermark.point() < horizon.point());
-            (is_behind && (horizon.commit > active.segment.base || !horizon.is_settled)).then_some((active, horizon))
-        });
+        let due = ranges.filter_map(|range| self.due_tally(metadata, range));
         let tallies = due.map(async |(active, horizon)| {
             let range = active.segment.range;
             let tally = self.tally(metadata, active, horizon).await;
             tally.map(|tally| self.horizons.advance_tally(range, tally)).err().map(|error| (range, error))
         });
         join_all(Vec::from_iter(tallies)).await.into_iter().flatten().collect()
+    }
+
+    /// The range's active segment and its horizon, if its partitions have not been tallied that far.
+    pub(super) fn due_tally<'a>(
+        &self,
+        metadata: &'a Metadata,
+        range: RangeId,
+    ) -> Option<(&'a ActiveSegment, HighWatermark)> {
+        let active = metadata.range(range)?.active.as_ref().filter(|active| active.partition_bases.is_some())?;
+        let Bound { watermark: horizon, tally } = self.horizons.bound(range);
+        let is_behind =
+            horizon.segment == active.segment.id && tally.is_none_or(|it| it.watermark.point() < horizon.point());
+        (is_behind && (horizon.commit > active.segment.base || !horizon.is_settled)).then_some((active, horizon))
     }
 
     /// A tally at `horizon` or later. Only the primary knows which partitions an open transaction holds back.

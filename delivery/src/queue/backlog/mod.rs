@@ -15,11 +15,11 @@ use std::{
 };
 
 use rangelog_cluster::Topic;
-use rangelog_peer::messages::{LeaseRef, RecordOnLease};
+use rangelog_peer::messages::{LeaseRef, RecordOnLease, TakeTry};
 use rangelog_protocol::{Error, ErrorKind, Result, TopicId};
 use tokio::time::Instant;
 
-pub(super) use self::lookups::{range_of, start_of, terms};
+pub(super) use self::lookups::{Takers, log_of, sharing, start_of};
 use self::{lookups::moment, topic_queues::TopicQueues};
 use super::{
     TopicRange, account,
@@ -30,17 +30,18 @@ use super::{
 use crate::{coordinator::Context, removals};
 
 /// The records that may be leased, delayed or dying at once. Past it, only those that come again are handed out.
-const MAX_KEY_QUEUES: usize = 32_768;
+pub(super) const MAX_KEY_QUEUES: usize = 32_768;
 const MAX_RANGE_QUEUES: usize = 16_384;
 /// What all key queues together keep in memory.
 const CACHE_BYTES: usize = 8 << 20;
 /// A take is given no further record once it has this much.
-const TAKE_BYTES: usize = 1 << 20;
+pub(super) const TAKE_BYTES: usize = 1 << 20;
 /// How long a range that cannot be read is left alone.
 const FAULT_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Backlog {
+    pub takers: Takers,
     topics: BTreeMap<TopicId, TopicQueues>,
     range_queue_count: usize,
     key_queues: usize,
@@ -50,13 +51,17 @@ pub(super) struct Backlog {
     faults: BTreeMap<TopicRange, (Error, Instant)>,
     /// The feeder should look again.
     pub has_new_wants: bool,
-    /// The topics that retention has yet to be told of.
+    /// The topics that retention has yet to be told of. As in Kafka, it does not wait for a share group.
     pub unannounced: Vec<TopicId>,
 }
 
 impl Backlog {
-    pub fn restore(cx: &mut Context) -> Result<Self> {
-        let mut backlog = Self::default();
+    pub fn empty(takers: Takers) -> Self {
+        Self { takers, ..Self::default() }
+    }
+
+    pub fn restore(cx: &mut Context, takers: Takers) -> Result<Self> {
+        let mut backlog = Self::empty(takers);
         for at in cx.positions().map(|(topic, range, _)| TopicRange { topic, range }).chain(rows::range_queues(cx)) {
             backlog.add_range_queue(cx, at)?;
         }
@@ -71,14 +76,17 @@ impl Backlog {
         let is_seen = |topic: &Topic| {
             self.topics.get(&topic.id).is_some_and(|TopicQueues { ranges_made, lineage, .. }| {
                 *ranges_made == topic.ranges.made()
-                    && lineage.as_ref().map(Arc::as_ptr) == topic.lineage.as_ref().map(Arc::as_ptr)
+                    && (!self.takers.follows_lineage(topic)
+                        || lineage.as_ref().map(Arc::as_ptr) == topic.lineage.as_ref().map(Arc::as_ptr))
             })
         };
         let topics = Vec::from_iter(topics.iter().filter(|topic| !is_seen(topic)));
         if topics.is_empty() {
             return Ok(());
         }
-        let ranges = topics.iter().flat_map(|it| it.ranges.numbers().map(|range| TopicRange { topic: it.id, range }));
+        let ranges = topics
+            .iter()
+            .flat_map(|it| self.takers.numbers(it).into_iter().map(|range| TopicRange { topic: it.id, range }));
         let missing = ranges.filter(|&at| self.range_queue(at).is_none()).count();
         if self.range_queue_count + missing > MAX_RANGE_QUEUES {
             let why =
@@ -169,6 +177,15 @@ impl Backlog {
         self.key_queues < MAX_KEY_QUEUES && cx.check_room(KEY_QUEUE_BYTES).is_ok()
     }
 
+    /// How many more key queues there may be.
+    pub fn room(&self, cx: &Context) -> usize {
+        if self.has_room(cx) { MAX_KEY_QUEUES - self.key_queues } else { 0 }
+    }
+
+    pub fn has_unfinished(&self) -> bool {
+        self.key_queues > 0
+    }
+
     /// The best supply of any of a topic's ranges. If a range has a record ready, it becomes that range's turn.
     pub fn supply(&mut self, cx: &Context, topic: TopicId) -> Supply {
         let has_room = self.has_room(cx);
@@ -200,10 +217,20 @@ impl Backlog {
                     self.topics.entry(topic).and_modify(|queues| queues.turn = range);
                     return Supply::Ready;
                 }
-                Some(Supply::Loading) if !self.is_faulty(at) => best = Supply::Loading,
+                Some(Supply::Loading) if self.fault(at).is_none() => best = Supply::Loading,
                 _ => {}
             }
         }
+    }
+
+    /// Puts back the records of leases that nobody was told of, and says whether there were any.
+    pub fn abandon(&mut self, cx: &Context, is_abandoned: impl Fn(TakeTry) -> bool) -> bool {
+        let mut returned = 0;
+        self.edit_all(|_, range_queue| returned += range_queue.abandon(&is_abandoned));
+        if returned > 0 {
+            cx.runtime.counter("rangelog_queue_returned_records_total").increment(returned as u64);
+        }
+        returned > 0
     }
 
     /// Leases up to `most` of the records that are at hand. Ranges take turns, so a busy one starves no other.
@@ -239,8 +266,8 @@ impl Backlog {
         cx.wake_at(cx.now + FAULT_PAUSE);
     }
 
-    pub fn is_faulty(&self, at: TopicRange) -> bool {
-        self.faults.contains_key(&at)
+    pub fn fault(&self, at: TopicRange) -> Option<&Error> {
+        self.faults.get(&at).map(|(error, _)| error)
     }
 
     /// Why these topics may seem empty though they are not.
@@ -257,8 +284,9 @@ impl Backlog {
 
     pub fn on_timer(&mut self, cx: &mut Context) {
         self.has_new_wants |= self.faults.extract_if(.., |_, (_, until)| *until <= cx.now).count() > 0;
+        let takers = self.takers;
         self.edit_all(|at, range_queue| {
-            range_queue.on_timer(terms(cx, at.topic));
+            range_queue.on_timer(takers.terms(cx, at.topic));
             range_queue.on_start(start_of(cx.metadata, at));
         });
         let sum = |count: fn(&RangeQueue) -> usize| self.range_queues().map(|(_, it)| count(it)).sum::<usize>();
@@ -279,6 +307,9 @@ impl Backlog {
             let moment = moment(cx);
             rows::save(cx, at, range_queue, moment);
             account::note_skipped(cx, topic, range_queue.take_skipped());
+            if let dropped @ 1.. = range_queue.take_dropped() {
+                cx.runtime.counter("rangelog_share_dropped_records_total").increment(dropped);
+            }
             range_queue.next_timer().inspect(|&next| cx.wake_at(next));
             has_dying |= range_queue.dying().next().is_some();
             self.drop_if_removed(cx, at);
@@ -286,7 +317,7 @@ impl Backlog {
         has_dying
     }
 
-    fn range_queue(&self, TopicRange { topic, range }: TopicRange) -> Option<&RangeQueue> {
+    pub fn range_queue(&self, TopicRange { topic, range }: TopicRange) -> Option<&RangeQueue> {
         self.topics.get(&topic)?.by_range.get(&range)
     }
 
@@ -295,7 +326,9 @@ impl Backlog {
         let metadata = cx.metadata;
         let Some(topic) = metadata.topic_by_id(topic).filter(|_| !self.topics.contains_key(&topic)) else { return };
         cx.add_topic(topic.id);
-        removals::place_at_starts(cx, metadata, topic);
+        if self.takers == Takers::Workers {
+            removals::place_at_starts(cx, metadata, topic);
+        }
     }
 
     fn add_range_queue(&mut self, cx: &Context, at: TopicRange) -> Result<()> {
@@ -304,7 +337,8 @@ impl Backlog {
             self.key_queues += range_queue.key_queue_count();
             self.leases += range_queue.lease_count();
             self.range_queue_count += 1;
-            self.unannounced.extend((!self.topics.contains_key(&at.topic)).then_some(at.topic));
+            let is_news = self.takers == Takers::Workers && !self.topics.contains_key(&at.topic);
+            self.unannounced.extend(is_news.then_some(at.topic));
             self.topics.entry(at.topic).or_default().by_range.insert(at.range, range_queue);
             self.has_new_wants = true;
         }

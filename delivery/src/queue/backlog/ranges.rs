@@ -16,22 +16,26 @@ impl Backlog {
     /// Gives each of a topic's ranges a range queue, and empties those of ranges that retention has removed.
     pub(super) fn follow(&mut self, cx: &mut Context, topic: &Topic) -> Result<()> {
         let metadata = cx.metadata;
+        let lineage = topic.lineage.as_ref().filter(|_| self.takers.follows_lineage(topic));
         let Losses { listed, unlisted } =
-            if topic.lineage.is_some() { removals::count_losses(cx, metadata, topic) } else { Losses::default() };
-        topic.ranges.numbers().try_for_each(|range| self.add_range_queue(cx, TopicRange { topic: topic.id, range }))?;
+            if lineage.is_some() { removals::count_losses(cx, metadata, topic) } else { Losses::default() };
+        self.takers
+            .numbers(topic)
+            .into_iter()
+            .try_for_each(|range| self.add_range_queue(cx, TopicRange { topic: topic.id, range }))?;
         let queues = self.topics.entry(topic.id).or_default();
         // A range queue counts for itself, since it knows which of its records are finished.
         let unseen = listed.into_iter().filter(|(range, _)| !queues.by_range.contains_key(range));
         account::note_skipped(cx, topic.id, unlisted + unseen.map(|(_, it)| it.end.0 - it.start.0).sum::<u64>());
 
-        let is_removed = |range: &u32| topic.lineage.as_ref().is_some_and(|lineage| lineage.has_forgotten(*range));
+        let is_removed = |range: &u32| lineage.is_some_and(|lineage| lineage.has_forgotten(*range));
         queues.removed = queues.by_range.keys().copied().filter(is_removed).collect();
         queues.ranges_made = topic.ranges.made();
-        let earlier = mem::replace(&mut queues.lineage, topic.lineage.clone());
+        let earlier = mem::replace(&mut queues.lineage, lineage.cloned());
         queues.reopen();
         for range in queues.removed.clone() {
             // Below format level 2, a topic lists no removals.
-            let lineages = [topic.lineage.as_ref(), earlier.as_ref().filter(|_| unlisted == 0)];
+            let lineages = [lineage, earlier.as_ref().filter(|_| unlisted == 0)];
             let end = lineages.into_iter().flatten().find_map(|lineage| lineage.end_of(range));
             let at = TopicRange { topic: topic.id, range };
             self.edit(at, |range_queue| range_queue.on_start(end.unwrap_or_default()));

@@ -1,6 +1,6 @@
 //! A key queue: records that are served one at a time and in order, of which only the first can be with a worker.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use bytes::Bytes;
 use rangelog_peer::messages::TakeTry;
@@ -75,6 +75,11 @@ pub(in crate::queue) struct KeyQueue {
     /// How often the first record has been handed out.
     pub attempts: u32,
     pub status: Status,
+    /// How many of the offsets right after the first record are leased with it, as one run. Only a record that waits for
+    /// no other has a run, and only while it is leased.
+    pub run: u32,
+    /// The first record is not to be tried again, whatever attempts it has left.
+    pub is_rejected: bool,
     /// How many records wait behind the first, or while `Seeking` how many there are. It serves only to count losses.
     pub waiting: u64,
     /// Retention has deleted some of its records.
@@ -96,12 +101,32 @@ impl KeyQueue {
             from,
             attempts,
             status,
+            run: 0,
+            is_rejected: false,
             waiting: 0,
             was_trimmed: false,
             head: None,
             rest: VecDeque::new(),
             rest_bytes: 0,
             unread,
+        }
+    }
+
+    /// The offsets of the first record and its run.
+    pub(super) fn offsets(&self) -> Range<Offset> {
+        self.from..self.from + self.weight() as u64
+    }
+
+    /// How many key queues it would be if its run were parted.
+    pub(super) fn weight(&self) -> usize {
+        1 + self.run as usize
+    }
+
+    /// A key queue in the same state, for one record of its run.
+    pub(super) fn parted_at(&self, offset: Offset) -> Self {
+        Self {
+            is_rejected: self.is_rejected,
+            ..Self::new(KeyQueueId::Record(offset), offset, self.attempts, self.status)
         }
     }
 
@@ -123,6 +148,7 @@ impl KeyQueue {
     /// The key queue without its first record, unless that leaves none below `frontier`.
     pub(super) fn advanced(mut self, frontier: Offset) -> Option<Self> {
         self.attempts = 0;
+        self.is_rejected = false;
         self.head = self.rest.pop_front();
         match &self.head {
             Some(next) => {

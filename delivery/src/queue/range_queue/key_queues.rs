@@ -23,6 +23,8 @@ pub(super) struct KeyQueues {
     pub seeking: ByOffset,
     pub dying: ByOffset,
     pub timers: BTreeSet<(Instant, KeyQueueId)>,
+    /// Both count each record of a run.
+    pub count: usize,
     pub leases: usize,
     /// What the records that key queues keep in memory are charged.
     pub bytes: usize,
@@ -44,11 +46,18 @@ impl KeyQueues {
         self.by_id.range(KeyQueueId::Key(0)..).map(|(&id, key_queue)| (id, key_queue))
     }
 
-    pub fn insert(&mut self, id: KeyQueueId, key_queue: KeyQueue) {
+    /// A run that is no longer leased is parted, since each of its records now has a fate of its own.
+    pub fn insert(&mut self, id: KeyQueueId, mut key_queue: KeyQueue) {
+        if key_queue.lease().is_none() {
+            for offset in (1..=std::mem::take(&mut key_queue.run)).map(|nth| key_queue.from + nth.into()) {
+                self.insert(KeyQueueId::Record(offset), key_queue.parted_at(offset));
+            }
+        }
         self.all.insert((key_queue.from, id));
         self.order_of(key_queue.status).map(|order| order.insert((key_queue.from, id)));
         self.timers.extend(key_queue.due().map(|due| (due, id)));
-        self.leases += usize::from(key_queue.lease().is_some());
+        self.count += key_queue.weight();
+        self.leases += key_queue.lease().map_or(0, |_| key_queue.weight());
         self.bytes += key_queue.bytes();
         self.changed.insert(id);
         assert!(self.by_id.insert(id, key_queue).is_none(), "{id:?} has two key queues");
@@ -60,7 +69,8 @@ impl KeyQueues {
         self.all.remove(&(key_queue.from, id));
         self.order_of(key_queue.status).map(|order| order.remove(&(key_queue.from, id)));
         key_queue.due().map(|due| self.timers.remove(&(due, id)));
-        self.leases -= usize::from(key_queue.lease().is_some());
+        self.count -= key_queue.weight();
+        self.leases -= key_queue.lease().map_or(0, |_| key_queue.weight());
         self.bytes -= key_queue.bytes();
         self.changed.insert(id);
         key_queue

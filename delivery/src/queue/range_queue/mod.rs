@@ -9,6 +9,7 @@ mod key_queue;
 mod key_queues;
 mod loss;
 mod reread;
+mod runs;
 #[cfg(test)]
 mod tests;
 
@@ -57,24 +58,31 @@ pub(super) struct Wants {
 pub(super) enum Verdict {
     Ack,
     Nack(Option<Duration>),
+    /// No further attempt would help.
+    Reject,
     Extend(Duration),
 }
 
-/// The time, and the topic's `queue.max_attempts`.
+/// The time, and what is to become of records that fail.
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
     pub now: Instant,
     pub max_attempts: Option<u32>,
+    /// Whether a record that has failed waits before it comes again, and longer each time.
+    pub backs_off: bool,
+    /// Whether a record that is given up on is simply passed over.
+    pub drops_dead: bool,
 }
 
 impl Terms {
-    fn after_failure(self, attempts: u32, delay: Option<Duration>) -> Status {
+    fn fail(self, key_queue: &mut KeyQueue, delay: Option<Duration>) {
+        let attempts = key_queue.attempts;
         let backoff = || FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(attempts.saturating_sub(1)));
-        match delay.unwrap_or_else(|| backoff().min(LONGEST_BACKOFF)) {
-            _ if self.max_attempts.is_some_and(|most| attempts >= most) => Status::Dying,
-            Duration::ZERO => Status::Ready,
-            delay => Status::Delayed(self.now + delay),
-        }
+        key_queue.status = match delay.or_else(|| self.backs_off.then(|| backoff().min(LONGEST_BACKOFF))) {
+            _ if key_queue.is_rejected || self.max_attempts.is_some_and(|most| attempts >= most) => Status::Dying,
+            None | Some(Duration::ZERO) => Status::Ready,
+            Some(delay) => Status::Delayed(self.now + delay),
+        };
     }
 }
 
@@ -92,6 +100,8 @@ pub(super) struct RangeQueue {
     end: Offset,
     /// Records that were deleted unfinished, and are yet to be reported.
     skipped: u64,
+    /// Records that were given up on without a dead letter, and are yet to be counted.
+    dropped: u64,
     /// Compaction may have removed records that it has seen. A later record stands for each, so that is no loss.
     is_compacted: bool,
 }
@@ -114,6 +124,14 @@ impl RangeQueue {
         self.is_ordered
     }
 
+    /// # Panics
+    ///
+    /// If any record is unfinished, since key queues of the two sorts cannot be served side by side.
+    pub fn set_ordered(&mut self, is_ordered: bool) {
+        assert_eq!(self.key_queue_count(), 0, "the order changes while records are unfinished");
+        self.is_ordered = is_ordered;
+    }
+
     pub fn frontier(&self) -> Offset {
         self.frontier
     }
@@ -128,7 +146,7 @@ impl RangeQueue {
     }
 
     pub fn key_queue_count(&self) -> usize {
-        self.key_queues.all.len()
+        self.key_queues.count
     }
 
     pub fn lease_count(&self) -> usize {
@@ -241,8 +259,7 @@ impl RangeQueue {
 
     /// Applies a worker's ack, nack or extension, and says whether the worker held the lease.
     pub fn settle(&mut self, id: KeyQueueId, offset: Offset, nonce: u64, verdict: Verdict, terms: Terms) -> bool {
-        let Some(&KeyQueue { from, attempts, status: Status::Leased(lease, until), .. }) = self.key_queues.get(id)
-        else {
+        let Some(&KeyQueue { from, status: Status::Leased(lease, until), .. }) = self.key_queues.get(id) else {
             return false;
         };
         if (from, lease.nonce) != (offset, nonce) || until <= terms.now {
@@ -250,7 +267,11 @@ impl RangeQueue {
         }
         match verdict {
             Verdict::Ack => self.finish(id),
-            Verdict::Nack(delay) => self.set_status(id, terms.after_failure(attempts, delay)),
+            Verdict::Nack(delay) => self.fail(id, delay, terms),
+            Verdict::Reject => {
+                self.key_queues.change(id, |key_queue| key_queue.is_rejected = true);
+                self.fail(id, None, terms);
+            }
             Verdict::Extend(length) => {
                 self.set_status(id, Status::Leased(Lease { length, ..lease }, terms.now + length));
             }
@@ -262,27 +283,34 @@ impl RangeQueue {
         offset < self.frontier && self.key_queues.get(id).is_none_or(|key_queue| offset < key_queue.from)
     }
 
-    /// Puts back what a take's tries up to this one were served, with no attempt counted (R11). Says how many.
-    pub fn abandon(&mut self, last: TakeTry) -> usize {
-        let is_abandoned = |key_queue: &KeyQueue| key_queue.lease().is_some_and(|lease| ends(last, lease.take));
-        let ids = Vec::from_iter(self.key_queues.iter().filter(|(_, it)| is_abandoned(it)).map(|(id, _)| id));
-        for &id in &ids {
+    /// Puts back the records of leases that nobody was told of, with no attempt counted (R11). Says how many.
+    pub fn abandon(&mut self, is_abandoned: impl Fn(TakeTry) -> bool) -> usize {
+        let leases = self.lease_count();
+        for id in self.leased_to(is_abandoned) {
             self.key_queues.change(id, |key_queue| {
                 key_queue.attempts = key_queue.attempts.saturating_sub(1);
                 key_queue.status = Status::Ready;
             });
         }
-        ids.len()
+        leases - self.lease_count()
+    }
+
+    /// Ends leases now, as if they had run out.
+    pub fn revoke(&mut self, is_revoked: impl Fn(TakeTry) -> bool, terms: Terms) {
+        self.leased_to(is_revoked).into_iter().for_each(|id| self.fail(id, None, terms));
     }
 
     /// Ends the leases and delays that have run out.
     pub fn on_timer(&mut self, terms: Terms) {
         while let Some(&(_, id)) = self.key_queues.timers.first().filter(|&&(due, _)| due <= terms.now) {
-            self.key_queues.change(id, |key_queue| {
-                let delay = matches!(key_queue.status, Status::Delayed(_)).then_some(Duration::ZERO);
-                key_queue.status = terms.after_failure(key_queue.attempts, delay);
-            });
+            let was_delayed = self.key_queues.get(id).is_some_and(|it| matches!(it.status, Status::Delayed(_)));
+            self.fail(id, was_delayed.then_some(Duration::ZERO), terms);
         }
+    }
+
+    /// How many records have been given up on without a dead letter since this was last asked.
+    pub fn take_dropped(&mut self) -> u64 {
+        mem::take(&mut self.dropped)
     }
 
     /// A dying record has reached the dead-letter topic, or else is to be tried again at `retry`.
@@ -309,6 +337,19 @@ impl RangeQueue {
         self.fresh_bytes -= item.charge();
         self.frontier = self.fresh.front().map_or(self.read_to, |next| next.offset);
         Some(item)
+    }
+
+    fn leased_to(&self, is_wanted: impl Fn(TakeTry) -> bool) -> Vec<KeyQueueId> {
+        let leased = self.key_queues.iter().filter(|(_, it)| it.lease().is_some_and(|lease| is_wanted(lease.take)));
+        leased.map(|(id, _)| id).collect()
+    }
+
+    fn fail(&mut self, id: KeyQueueId, delay: Option<Duration>, terms: Terms) {
+        self.key_queues.change(id, |key_queue| terms.fail(key_queue, delay));
+        while let Some(&(_, id)) = self.key_queues.dying.first().filter(|_| terms.drops_dead) {
+            self.finish(id);
+            self.dropped += 1;
+        }
     }
 
     fn set_status(&mut self, id: KeyQueueId, status: Status) {

@@ -46,7 +46,7 @@ impl Bench {
             superseded: BTreeSet::new(),
             skipped: 0,
             cache_bytes,
-            terms: Terms { now: Instant::now(), max_attempts },
+            terms: Terms { now: Instant::now(), max_attempts, backs_off: true, drops_dead: false },
             takes: 0,
             held: BTreeMap::new(),
             attempts: BTreeMap::new(),
@@ -127,7 +127,8 @@ impl Bench {
     }
 
     fn abandon(&mut self, offset: Offset) {
-        if self.range_queue.abandon(self.held.remove(&offset).unwrap().1.take) > 0 {
+        let last = self.held.remove(&offset).unwrap().1.take;
+        if self.range_queue.abandon(|take| ends(last, take)) > 0 {
             *self.attempts.get_mut(&offset).unwrap() -= 1;
         }
     }

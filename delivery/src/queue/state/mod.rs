@@ -4,29 +4,25 @@
 //! serve the n oldest (R11). A take passes over a topic only when a probe made after it arrived, and a read up to that
 //! end, have shown that the topic has nothing (R9, R10).
 
-mod dead_letter;
-mod feeder;
 pub(super) mod retention;
 mod waiter;
 
-use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, mem, sync::Arc};
 
 use rangelog_cluster::Metadata;
 use rangelog_peer::messages::{LeaseRecordsReply, LeaseRecordsRequest, LeaseRef, TakeTry};
 use rangelog_protocol::{Error, ErrorKind, Offset, Result, TopicId};
-use tokio::{
-    sync::{oneshot, watch},
-    time::Instant,
-};
+use tokio::sync::oneshot;
 
 pub(super) use self::waiter::Ticket;
 use self::waiter::{Arrival, Waiter, Waiters};
 use super::{
     QueueIo, TopicRange, account,
-    backlog::{Backlog, start_of, terms},
+    backlog::{Backlog, Takers, start_of},
     claim::Claim,
     range_queue::{self, KeyQueueId, Lease, Supply, Verdict},
     rows,
+    tasks::{Server, Tasks},
 };
 use crate::{
     GroupKind, MemberInfo,
@@ -35,31 +31,22 @@ use crate::{
 };
 
 const MAX_WAITERS: usize = 16_384;
-/// A queue that has had no take for this long stops reading, and lets go of what it has read.
-const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Queue {
-    io: Arc<QueueIo>,
     backlog: Backlog,
+    tasks: Tasks,
     waiters: Waiters,
     arrivals: Arrival,
-    last_used: Instant,
-    /// Wakes the feeder, and ends it when dropped.
-    feeder: Option<watch::Sender<()>>,
-    is_sending_dead_letters: bool,
 }
 
 impl Queue {
     pub(crate) fn restore(cx: &mut Context, io: Arc<QueueIo>) -> Result<Self> {
         let mut queue = Self {
-            io,
-            backlog: Backlog::restore(cx)?,
+            backlog: Backlog::restore(cx, Takers::Workers)?,
+            tasks: Tasks::new(io, cx.now),
             waiters: Waiters::default(),
             // A take of a queue that was deleted must not be mistaken for a take of this one.
             arrivals: cx.runtime.random() >> 1,
-            last_used: cx.now,
-            feeder: None,
-            is_sending_dead_letters: false,
         };
         queue.on_timer(cx);
         Ok(queue)
@@ -79,17 +66,13 @@ impl Queue {
         if let Some(number) = take.number.checked_sub(1) {
             self.abandon(cx, TakeTry { number, ..take });
         }
-        if self.feeder.is_none() {
-            self.feeder = Some(feeder::start(cx.group(), &self.io));
-        }
-        cx.wake_at(cx.now + IDLE);
+        self.tasks.on_take::<Self>(cx, &mut self.backlog);
 
         let arrival = self.arrivals;
         let claim = Arc::<Claim>::default();
         let served = oneshot::channel();
         let found_nothing = oneshot::channel();
         self.arrivals = arrival + 1;
-        self.last_used = cx.now;
         let waiter = Waiter {
             take,
             topics,
@@ -124,7 +107,7 @@ impl Queue {
     /// Forgets a take that has been given up. It fails if there may be records that the take could not be given.
     pub(super) fn leave(&mut self, cx: &mut Context, arrival: Arrival, topics: &[TopicId]) -> Result<()> {
         self.waiters.remove(arrival);
-        self.last_used = cx.now;
+        self.tasks.last_used = cx.now;
         self.backlog.obstacle(cx, topics)
     }
 
@@ -139,10 +122,7 @@ impl Queue {
     pub(super) fn abandon(&mut self, cx: &mut Context, last: TakeTry) {
         let cancelled = ErrorKind::Conflict.error("the take was cancelled");
         self.waiters.refuse_all(|waiter| range_queue::ends(last, waiter.take), cancelled);
-        let mut returned = 0;
-        self.backlog.edit_all(|_, range_queue| returned += range_queue.abandon(last));
-        if returned > 0 {
-            cx.runtime.counter("rangelog_queue_returned_records_total").increment(returned as u64);
+        if self.backlog.abandon(cx, |take| range_queue::ends(last, take)) {
             self.reconsider(cx);
         }
     }
@@ -162,24 +142,6 @@ impl Queue {
         self.backlog = Backlog::default();
         cx.clear();
         Ok(())
-    }
-
-    /// Serves whoever can be served, after a change to any range queue.
-    fn reconsider(&mut self, cx: &mut Context) {
-        self.serve(cx, Vec::from_iter(self.backlog.topics()));
-        mem::take(&mut self.waiters.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
-        self.conclude(cx);
-    }
-
-    /// The topics that some take waits for a read of. No read helps while there is no room for another key queue.
-    fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicId> {
-        if !self.backlog.has_room(cx) {
-            return BTreeSet::new();
-        }
-        let topics = Vec::from_iter(self.backlog.topics().filter(|&topic| self.waiters.next(topic, 0).is_some()));
-        let awaited = topics.into_iter().filter(|&topic| self.backlog.supply(cx, topic) != Supply::Ready).collect();
-        self.conclude(cx);
-        awaited
     }
 
     fn admit(&mut self, cx: &mut Context, request: &LeaseRecordsRequest, topics: &[TopicId]) -> Result<()> {
@@ -213,12 +175,12 @@ impl Queue {
             let topic = TopicId(lease.topic);
             let offset = Offset(lease.offset);
             let id = KeyQueueId::new(offset, lease.key);
-            let terms = terms(cx, topic);
+            let terms = Takers::Workers.terms(cx, topic);
             let is_settled = self.backlog.edit(TopicRange { topic, range: lease.range }, |range_queue| {
                 range_queue.settle(id, offset, lease.nonce, verdict, terms)
                     || match verdict {
                         Verdict::Ack => is_retry && range_queue.is_finished(id, offset),
-                        Verdict::Nack(_) => is_retry,
+                        Verdict::Nack(_) | Verdict::Reject => is_retry,
                         Verdict::Extend(_) => false,
                     }
             });
@@ -277,17 +239,38 @@ impl Queue {
         });
     }
 
-    /// Ends a step: stores it, and sets to work the tasks that it calls for.
     fn conclude(&mut self, cx: &mut Context) {
-        if self.backlog.save(cx) && !mem::replace(&mut self.is_sending_dead_letters, true) {
-            dead_letter::start(cx.group(), &self.io);
-        }
+        self.tasks.conclude::<Self>(cx, &mut self.backlog);
         for topic in mem::take(&mut self.backlog.unannounced) {
-            retention::announce(cx.group(), &self.io, topic);
+            retention::announce(cx.group(), &self.tasks.io, topic);
         }
-        if mem::take(&mut self.backlog.has_new_wants) {
-            self.feeder.iter().for_each(|feeder| feeder.send_replace(()));
+    }
+}
+
+impl Server for Queue {
+    fn backlog(&mut self) -> &mut Backlog {
+        &mut self.backlog
+    }
+
+    fn tasks(&mut self) -> &mut Tasks {
+        &mut self.tasks
+    }
+
+    fn reconsider(&mut self, cx: &mut Context) {
+        self.serve(cx, Vec::from_iter(self.backlog.topics()));
+        mem::take(&mut self.waiters.undecided).into_iter().for_each(|arrival| self.offer(cx, arrival));
+        self.conclude(cx);
+    }
+
+    /// No read helps while there is no room for another key queue.
+    fn awaited(&mut self, cx: &mut Context) -> BTreeSet<TopicRange> {
+        if !self.backlog.has_room(cx) {
+            return BTreeSet::new();
         }
+        let mut topics = BTreeSet::from_iter(self.backlog.topics().filter(|&it| self.waiters.next(it, 0).is_some()));
+        topics.retain(|&topic| self.backlog.supply(cx, topic) != Supply::Ready);
+        self.conclude(cx);
+        self.backlog.open_range_queues().map(|(at, _)| at).filter(|at| topics.contains(&at.topic)).collect()
     }
 }
 
@@ -310,14 +293,7 @@ impl Kind for Queue {
     fn on_timer(&mut self, cx: &mut Context) {
         self.backlog.on_timer(cx);
         self.reconsider(cx);
-        if !self.waiters.by_arrival.is_empty() {
-            self.last_used = cx.now;
-        }
-        if self.feeder.take_if(|_| self.last_used + IDLE <= cx.now).is_some() {
-            self.backlog.edit_all(|_, range_queue| range_queue.unload());
-        } else if self.feeder.is_some() {
-            cx.wake_at(self.last_used + IDLE);
-        }
+        self.tasks.on_timer(cx, &mut self.backlog, !self.waiters.by_arrival.is_empty());
     }
 
     fn on_topics_changed(&mut self, cx: &mut Context) {

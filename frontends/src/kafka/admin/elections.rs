@@ -14,7 +14,6 @@ use crate::kafka::{
     Call,
     code::{Code, Refusal},
     metadata::is_served,
-    names::partition_count,
     wire::messages,
 };
 
@@ -70,7 +69,7 @@ async fn elect_all(call: &Call, request: &ElectLeadersRequest) -> Result<Vec<Top
 }
 
 fn every_partition(metadata: &Metadata) -> Vec<NamedPartitions> {
-    let all = |topic: &Topic| (0..partition_count(topic) as i32).collect();
+    let all = |topic: &Topic| (0..topic.partition_count() as i32).collect();
     metadata.topics().map(|topic| NamedPartitions { name: topic.name.clone(), partitions: all(topic) }).collect()
 }
 

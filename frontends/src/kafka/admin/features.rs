@@ -1,8 +1,7 @@
-//! Feature flags, which ApiVersions lists, and UpdateFeatures. There are two: the cluster's format level, and the version
-//! of transactions that comes with it.
+//! Feature flags, which ApiVersions lists, and UpdateFeatures. One is the cluster's format level, and the others come
+//! with its second.
 //!
-//! Kafka's other features are left out, which to a client means that they are off. So no client chooses the new consumer
-//! groups or share groups on our word.
+//! Kafka's other features are left out, which to a client means that they are off.
 
 use rangelog_cluster::Metadata;
 use rangelog_protocol::{FormatLevel, access::Permission};
@@ -15,17 +14,10 @@ use crate::kafka::{
 };
 
 const FORMAT_LEVEL: &str = "rangelog.format.level";
-const TRANSACTION_VERSION: &str = "transaction.version";
-/// That of KIP-890.
-const TRANSACTION_LEVEL: i16 = 2;
-const KAFKAS_FEATURES: [&str; 6] = [
-    "eligible.leader.replicas.version",
-    "group.version",
-    "kraft.version",
-    "share.version",
-    "streams.version",
-    TRANSACTION_VERSION,
-];
+/// Kafka's, each with its level: the groups of KIP-848 and of KIP-932, and the transactions of KIP-890.
+const SECOND_LEVEL_FEATURES: [(&str, i16); 3] =
+    [("group.version", 1), ("share.version", 1), ("transaction.version", 2)];
+const ABSENT_FEATURES: [&str; 3] = ["eligible.leader.replicas.version", "kraft.version", "streams.version"];
 
 messages! { Decode:
     struct UpdateFeaturesRequest { _timeout_ms: i32, updates: Vec<Update>, _validate_only: bool [1..] }
@@ -43,25 +35,23 @@ messages! { Encode:
 pub(in crate::kafka) fn supported(runtime: &Runtime, version: i16) -> Vec<Supported> {
     let max = runtime.max_format_level().0 as i16;
     let format = Supported { name: FORMAT_LEVEL.to_owned(), min: FormatLevel::ONE.0 as i16, max };
-    let transactions = Supported { name: TRANSACTION_VERSION.to_owned(), min: 0, max: TRANSACTION_LEVEL };
+    let kafkas = SECOND_LEVEL_FEATURES.map(|(name, max)| Supported { name: name.to_owned(), min: 0, max });
     // Java's clients before version 4 of the request fail on a feature that may be at 0 (KAFKA-17011).
-    [format].into_iter().chain((version >= 4).then_some(transactions)).collect()
+    [format].into_iter().chain(kafkas.into_iter().filter(|_| version >= 4)).collect()
 }
 
 /// The finalized features and their epoch, which must rise with each change. The level never falls, so it is both.
 pub(in crate::kafka) fn finalized(metadata: &Metadata) -> (i64, Vec<Finalized>) {
     let level = metadata.format_level().0 as i16;
-    let levels = [FORMAT_LEVEL, TRANSACTION_VERSION].map(|name| (name, level_of(metadata, name)));
-    let features = levels.into_iter().filter(|&(_, level)| level > 0);
+    let features = features(metadata).filter(|&(_, level)| level > 0);
     (level.into(), features.map(|(name, level)| Finalized { name: name.to_owned(), max: level, min: level }).collect())
 }
 
-fn level_of(metadata: &Metadata, feature: &str) -> i16 {
-    match feature {
-        FORMAT_LEVEL => metadata.format_level().0 as i16,
-        TRANSACTION_VERSION if metadata.format_level() >= FormatLevel::TWO => TRANSACTION_LEVEL,
-        _ => 0,
-    }
+/// Those that this release has, each with its present level.
+fn features(metadata: &Metadata) -> impl Iterator<Item = (&'static str, i16)> {
+    let level = metadata.format_level();
+    let kafkas = SECOND_LEVEL_FEATURES.map(|(name, theirs)| (name, if level >= FormatLevel::TWO { theirs } else { 0 }));
+    [(FORMAT_LEVEL, level.0 as i16)].into_iter().chain(kafkas)
 }
 
 /// No feature can be changed, so a request succeeds only if it asks for what is so already.
@@ -77,14 +67,13 @@ pub(in crate::kafka) async fn update(call: &Call, request: UpdateFeaturesRequest
 }
 
 fn check(metadata: &Metadata, Update { name, level, .. }: &Update) -> Result<(), Refusal> {
-    let present = level_of(metadata, name);
-    let why = match &**name {
-        name if *level == present && (name == FORMAT_LEVEL || KAFKAS_FEATURES.contains(&name)) => return Ok(()),
-        FORMAT_LEVEL | TRANSACTION_VERSION => {
+    let why = match features(metadata).find(|(known, _)| known == name) {
+        Some((_, present)) if present == *level => return Ok(()),
+        Some((_, present)) => {
             format!("{name} is {present}; it rises by itself once every node is upgraded, and never falls")
         }
-
-        _ => format!("Rangelog does not have the feature {name}"),
+        None if *level == 0 && ABSENT_FEATURES.contains(&&**name) => return Ok(()),
+        None => format!("Rangelog does not have the feature {name}"),
     };
     Err(Code::InvalidUpdateVersion.because(why))
 }

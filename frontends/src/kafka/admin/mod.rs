@@ -13,7 +13,6 @@ use rangelog_cluster::{Metadata, Topic};
 
 use super::{
     code::{Code, Refusal},
-    names::partition_count,
     wire::messages,
 };
 
@@ -30,7 +29,7 @@ messages! { Encode:
 fn find_partition<'a>(metadata: &'a Metadata, name: &str, index: i32) -> Result<(&'a Topic, u32), Refusal> {
     // The name is not quoted, since it may be long and each of the request's partitions gets the message.
     let topic = metadata.topic(name).ok_or_else(|| Code::UnknownTopicOrPartition.because("there is no such topic"))?;
-    let number = u32::try_from(index).ok().filter(|&number| number < partition_count(topic));
+    let number = u32::try_from(index).ok().filter(|&number| number < topic.partition_count());
     Ok((topic, number.ok_or_else(|| Code::UnknownTopicOrPartition.because("the topic has no such partition"))?))
 }
 

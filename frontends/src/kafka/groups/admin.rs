@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use futures::future::join_all;
 use prost::Message;
+use rangelog_delivery::GroupKind;
 use rangelog_peer::messages::{ClassicDescription, ClassicMember, ClassicPhase};
 use rangelog_protocol::access::Permission;
 
@@ -13,8 +14,6 @@ use crate::{
     kafka::{Call, brokers::Endpoints, code::Code, names::View, operations, wire::messages},
     shared,
 };
-
-const GROUP_TYPE: &str = "classic";
 
 messages! { Decode:
     struct ListGroupsRequest { states: Vec<String> [4..], types: Vec<String> [5..] }
@@ -58,17 +57,16 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListGroupsRequest) -> L
         Ok(groups) => groups,
         Err(error) => return ListGroupsResponse { error: Codes::OPERATOR.of_error(&error), ..Default::default() },
     };
-    let passes = |filter: &[String], name: &str| {
-        filter.is_empty() || filter.iter().any(|it| it.trim().eq_ignore_ascii_case(name))
-    };
-    let mut phases = vec![ClassicPhase::Empty, ClassicPhase::Joining, ClassicPhase::Syncing, ClassicPhase::Stable];
-    phases.retain(|&phase| passes(&request.types, GROUP_TYPE) && passes(&request.states, state(phase)));
-    let listed = groups.into_iter().filter(|it| phases.contains(&it.phase()) && call.who.lists_group(&it.group));
-    let listed = listed.map(|it| ListedGroup {
+    let [states, types] = [request.states, request.types].map(|names| {
+        let names = BTreeSet::from_iter(names.iter().map(|name| name.trim().to_ascii_lowercase()));
+        move |name: &str| names.is_empty() || names.contains(&name.to_ascii_lowercase())
+    });
+    let listed = groups.into_iter().filter(|it| states(state(it.phase())) && types(type_of(it)));
+    let listed = listed.filter(|it| call.who.lists_group(&it.group)).map(|it| ListedGroup {
         state: state(it.phase()).to_owned(),
+        group_type: type_of(&it).to_owned(),
         group: it.group,
         protocol_type: it.protocol_type,
-        group_type: GROUP_TYPE.to_owned(),
     });
     ListGroupsResponse { groups: listed.collect(), ..Default::default() }
 }
@@ -123,16 +121,25 @@ fn described(description: ClassicDescription, blank: DescribedGroup) -> Describe
 /// That a group does not exist is an error only from version 6 on (KIP-1043).
 fn dead(version: i16, blank: DescribedGroup) -> DescribedGroup {
     let error = if version >= 6 { Code::GroupIdNotFound } else { Code::None };
-    let message = Some("there is no such consumer group".to_owned());
+    let message = Some("there is no such classic group".to_owned());
     DescribedGroup { error, message, state: "Dead".to_owned(), ..blank }
 }
 
-fn state(phase: ClassicPhase) -> &'static str {
+fn type_of(group: &ClassicDescription) -> &'static str {
+    match group.kind {
+        None => "classic",
+        Some(kind) if kind == GroupKind::Share as u32 => "share",
+        Some(_) => "consumer",
+    }
+}
+
+pub(super) fn state(phase: ClassicPhase) -> &'static str {
     match phase {
         ClassicPhase::Empty => "Empty",
         ClassicPhase::Joining => "PreparingRebalance",
         ClassicPhase::Syncing => "CompletingRebalance",
         ClassicPhase::Stable => "Stable",
+        ClassicPhase::Reconciling => "Reconciling",
     }
 }
 

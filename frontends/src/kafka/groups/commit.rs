@@ -104,7 +104,9 @@ async fn send(call: &Call, by: Producing<'_>, request: ClassicCommitRequest) -> 
     let allowed = call.group(Permission::Read, &request.group).await.and(check_group_name(&request.group));
     allowed.map_err(|error| codes.of_error(&error))?;
     let pending_in = Some(delivery.enlist_group(by, &request.group).await.map_err(of_transaction)?);
-    refused_topics(codes, delivery.classic_commit(ClassicCommitRequest { pending_in, ..request }).await)
+    let sent = refused_topics(codes, delivery.classic_commit(ClassicCommitRequest { pending_in, ..request }).await);
+    // Before version 6, a producer knows no other code for a member that has lost its partitions.
+    sent.map_err(|code| if code == Code::StaleMemberEpoch && call.version < 6 { Code::IllegalGeneration } else { code })
 }
 
 impl From<PendingTopic> for CommitTopic {

@@ -16,7 +16,7 @@ use super::{Codes, RESPONSE_BYTES, is_absent, name_of};
 use crate::kafka::{
     Call,
     code::Code,
-    names::{View, partition_count},
+    names::View,
     wire::{Uuid, messages},
 };
 
@@ -176,7 +176,7 @@ async fn by_partition(
     let stored = |number| positions.binary_search_by_key(&number, |it| it.range).ok().map(|at| &positions[at]);
     let offset_of = |position: &ClassicPosition| position.offset?.try_into().ok().map(Offset);
     let own = |partition| stored(position_number(topic, partition));
-    let others = (0..partition_count(topic)).filter(|&partition| is_asked(partition) && own(partition).is_none());
+    let others = (0..topic.partition_count()).filter(|&partition| is_asked(partition) && own(partition).is_none());
     let in_range = |range| offset_of(stored(range)?);
     let backend = &call.backend;
     let inherited = inherited_positions(&backend.reads, &backend.cluster.metadata(), topic, others, in_range).await;
@@ -192,7 +192,7 @@ async fn by_partition(
         let offset = offset.map(|offset| log.past_last_gap(offset).0 as i64).or(position.offset);
         Some(ClassicPosition { range: partition, offset, ..position })
     };
-    Ok((0..partition_count(topic)).filter_map(position).collect())
+    Ok((0..topic.partition_count()).filter_map(position).collect())
 }
 
 /// The stored positions, and those that a fetch must wait for if it `is_stable` (T6).
@@ -214,7 +214,7 @@ struct Pending(BTreeSet<(u64, u32)>);
 
 impl Pending {
     fn has(&self, metadata: &Metadata, topic: u64, partition: u32) -> bool {
-        let topic = metadata.topic_by_id(TopicId(topic)).filter(|topic| partition < partition_count(topic));
+        let topic = metadata.topic_by_id(TopicId(topic)).filter(|topic| partition < topic.partition_count());
         topic.is_some_and(|topic| self.0.contains(&(topic.id.0, position_number(topic, partition))))
     }
 }

@@ -138,7 +138,7 @@ fn translate_join(call: &Call, request: JoinGroupRequest) -> Result<ClassicJoinR
 }
 
 /// A new id, shaped as Kafka's are. Assignors sort members by id, so people name their clients to decide the order.
-fn member_id(runtime: &Runtime, name: &str) -> String {
+pub(super) fn member_id(runtime: &Runtime, name: &str) -> String {
     let hex = format!("{:016x}{:016x}", runtime.random(), runtime.random());
     [quote(name), &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }

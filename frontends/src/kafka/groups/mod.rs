@@ -1,17 +1,21 @@
-//! Consumer groups, in Kafka's classic protocol. Any node forwards to a group's coordinator.
+//! Consumer groups of both protocols, and the members of share groups. Any node forwards to a group's coordinator.
 
 pub(super) mod admin;
+pub(super) mod assigned;
 pub(super) mod commit;
 pub(super) mod committed;
 pub(super) mod coordinator;
+pub(super) mod heartbeats;
 pub(super) mod membership;
+pub(super) mod share_offsets;
 
 use std::time::Duration;
 
 use rangelog_peer::messages::ClassicVerdict as Verdict;
-use rangelog_protocol::{Error, ErrorKind};
+use rangelog_protocol::{Error, ErrorKind, FormatLevel};
 
 use super::{
+    Call,
     code::{Code, Refusal},
     names::Name,
     wire::Uuid,
@@ -48,7 +52,7 @@ impl Default for ClassicSettings {
 #[derive(Clone, Copy)]
 struct Codes {
     unknown_group: Code,
-    /// The group is a queue, or has native members.
+    /// The group is of a kind that cannot serve the request.
     other_kind: Code,
     too_large: Code,
     /// The group's coordinator is out of reach for now.
@@ -85,6 +89,9 @@ impl Codes {
             Ok(Verdict::Full) => self.too_large,
             Ok(Verdict::OtherKind) => self.other_kind,
             Ok(Verdict::InUse) => Code::NonEmptyGroup,
+            Ok(Verdict::FencedEpoch) => Code::FencedMemberEpoch,
+            Ok(Verdict::StaleEpoch) => Code::StaleMemberEpoch,
+            Ok(Verdict::UnreleasedInstance) => Code::UnreleasedInstanceId,
             // A newer coordinator's refusal must not pass for consent.
             Err(_) => Code::UnknownServerError,
         }
@@ -118,6 +125,12 @@ impl Codes {
             _ => self.unreachable,
         }
     }
+}
+
+/// Refuses the groups whose coordinator assigns, until every node knows them. Clients take this code for final.
+pub(super) fn check_level(call: &Call) -> Result<(), Refusal> {
+    let level = call.backend.cluster.metadata().require_level(FormatLevel::TWO, "this kind of group");
+    level.map_err(|error| Code::UnsupportedVersion.because(error.message()))
 }
 
 /// Whether a group does not exist. A request that only asks about a group treats an illegal name as an unknown one.

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use futures::{StreamExt, stream};
 use rangelog_access::Need;
+use rangelog_delivery::whole_match;
 use rangelog_peer::messages::{TransactionDescription, TransactionPhase};
 use rangelog_protocol::access::Permission;
-use regex::Regex;
 
 use super::Codes;
 use crate::{
@@ -55,8 +55,7 @@ fn state_of(transaction: &TransactionDescription) -> &'static str {
 /// Clients ask every broker, so each lists the ids that it would name itself the coordinator of.
 pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListResponse {
     let ListRequest { states, producers, min_age_ms, pattern } = request;
-    let pattern =
-        (!pattern.is_empty()).then(|| Regex::new(&pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$"))));
+    let pattern = (!pattern.is_empty()).then(|| whole_match(&pattern));
     let Ok(pattern) = pattern.transpose() else {
         return ListResponse { error: Code::InvalidRegularExpression, ..Default::default() };
     };

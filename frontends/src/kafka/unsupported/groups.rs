@@ -1,7 +1,6 @@
-//! The newer kinds of group: consumer groups of KIP-848, share groups and streams groups.
+//! Streams groups, and the requests by which Kafka's brokers keep a share group's state among themselves.
 //!
-//! A way into one is refused as by a Kafka that has it turned off. To a question, there is no such group, after which
-//! admin clients ask again in the classic protocol.
+//! A way into a streams group is refused as by a Kafka that has them turned off. To a question, there is no such group.
 
 use super::{NoRows, Refused};
 use crate::kafka::{
@@ -11,27 +10,11 @@ use crate::kafka::{
     wire::{Uuid, messages},
 };
 
-const NO_CONSUMER_GROUPS: &str = "the consumer group protocol is not supported; set group.protocol=classic";
-const NO_SHARE_GROUPS: &str = "share groups are not supported";
 const NO_STREAMS_GROUPS: &str = "the streams group protocol is not supported; set group.protocol=classic";
 const REFUSED: Code = Code::UnsupportedVersion;
 const NULL_STRUCT: i8 = -1;
 
-messages! { Decode:
-    struct AskedGroup { group: String, _topics: Vec<AskedTopic> }
-    struct AskedTopic { _name: String, _partitions: Vec<i32> }
-}
-
 messages! { Encode:
-    struct HeartbeatResponse {
-        throttle_ms: i32,
-        error: Code = REFUSED,
-        message: String,
-        member: Option<String>,
-        epoch: i32,
-        heartbeat_interval_ms: i32,
-        assignment: i8 = NULL_STRUCT,
-    }
     struct StreamsHeartbeatResponse {
         throttle_ms: i32,
         error: Code = REFUSED,
@@ -51,18 +34,6 @@ messages! { Encode:
         endpoints: Option<NoRows>,
     }
 
-    struct DescribeResponse { throttle_ms: i32, groups: Vec<AbsentGroup> }
-    struct AbsentGroup {
-        error: Code = Code::GroupIdNotFound,
-        message: Option<String>,
-        group: String,
-        state: String,
-        epoch: i32,
-        assignment_epoch: i32,
-        assignor: String,
-        members: NoRows,
-        operations: i32 = operations::OMITTED,
-    }
     struct DescribeStreamsResponse { throttle_ms: i32, groups: Vec<AbsentStreamsGroup> }
     struct AbsentStreamsGroup {
         error: Code = Code::GroupIdNotFound,
@@ -78,59 +49,15 @@ messages! { Encode:
         description_status: i8 [1..],
         assignor: Option<String> [1..],
     }
-
-    struct ShareFetchResponse {
-        throttle_ms: i32,
-        error: Code = REFUSED,
-        message: String = NO_SHARE_GROUPS.to_owned(),
-        lock_timeout_ms: i32,
-        topics: NoRows,
-        nodes: NoRows,
-    }
-    struct AcknowledgeResponse {
-        throttle_ms: i32,
-        error: Code = REFUSED,
-        message: String = NO_SHARE_GROUPS.to_owned(),
-        lock_timeout_ms: i32 [2..],
-        topics: NoRows,
-        nodes: NoRows,
-    }
-    struct ShareOffsetsResponse { throttle_ms: i32, groups: Vec<RefusedGroup> }
-    struct RefusedGroup { group: String, topics: NoRows, error: Code = REFUSED, message: Option<String> }
-    struct ChangeShareOffsetsResponse {
-        throttle_ms: i32,
-        error: Code = REFUSED,
-        message: String = NO_SHARE_GROUPS.to_owned(),
-        topics: NoRows,
-    }
-}
-
-pub(in crate::kafka) async fn consumer_heartbeat(_: &Call, _: ()) -> HeartbeatResponse {
-    HeartbeatResponse { message: NO_CONSUMER_GROUPS.to_owned(), ..Default::default() }
-}
-
-pub(in crate::kafka) async fn share_heartbeat(_: &Call, _: ()) -> HeartbeatResponse {
-    HeartbeatResponse { message: NO_SHARE_GROUPS.to_owned(), ..Default::default() }
 }
 
 pub(in crate::kafka) async fn update_topology(_: &Call, _: ()) -> Refused {
     Refused { message: NO_STREAMS_GROUPS.to_owned(), ..Default::default() }
 }
 
-/// ConsumerGroupDescribe and ShareGroupDescribe.
-pub(in crate::kafka) async fn describe(_: &Call, groups: Vec<String>) -> DescribeResponse {
-    let groups = groups.into_iter().map(|group| AbsentGroup { group, ..Default::default() });
-    DescribeResponse { throttle_ms: 0, groups: groups.collect() }
-}
-
 pub(in crate::kafka) async fn describe_streams(_: &Call, groups: Vec<String>) -> DescribeStreamsResponse {
     let groups = groups.into_iter().map(|group| AbsentStreamsGroup { group, ..Default::default() });
     DescribeStreamsResponse { throttle_ms: 0, groups: groups.collect() }
-}
-
-pub(in crate::kafka) async fn share_offsets(_: &Call, groups: Vec<AskedGroup>) -> ShareOffsetsResponse {
-    let groups = groups.into_iter().map(|AskedGroup { group, .. }| RefusedGroup { group, ..Default::default() });
-    ShareOffsetsResponse { throttle_ms: 0, groups: groups.collect() }
 }
 
 /// Kafka's brokers keep a share group's state with five requests that differ only in the fields of a partition.

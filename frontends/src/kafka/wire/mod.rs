@@ -30,6 +30,10 @@ pub(super) struct Uuid(pub u128);
 #[derive(Clone, Debug, Default)]
 pub(super) struct Records(pub Vec<Bytes>);
 
+/// A struct that may be null.
+#[derive(Clone, Debug, Default)]
+pub(super) struct OrNull<T>(pub Option<T>);
+
 /// Declares the structs of a request (`Decode:`) or of a response (`Encode:`), with fields in their order on the wire.
 ///
 /// `name: Type [3..] = default` is carried from version 3 on, and is `default` before. `Option` means nullable.

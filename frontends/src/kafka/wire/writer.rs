@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::{Layout, MAX_STRING_BYTES, Records, Uuid};
+use super::{Layout, MAX_STRING_BYTES, OrNull, Records, Uuid};
 
 /// Smaller batches are cheaper to copy than to hand to the kernel one by one.
 const SHARED_FROM_BYTES: usize = 8 << 10;
@@ -136,6 +136,13 @@ impl<T: Encode> Encode for Vec<T> {
     fn encode(&self, writer: &mut Writer) {
         writer.length(Some(self.len()), 4);
         self.iter().for_each(|element| writer.write(element));
+    }
+}
+
+impl<T: Encode> Encode for OrNull<T> {
+    fn encode(&self, writer: &mut Writer) {
+        writer.open.put_i8(if self.0.is_some() { 1 } else { -1 });
+        self.0.iter().for_each(|value| writer.write(value));
     }
 }
 

@@ -231,5 +231,8 @@ fn options(settings: &BTreeMap<String, String>) -> TopicOptions {
 
 fn kind(group: &Group) -> GroupKind {
     let is_named = |kind: &GroupKind| kind.to_string() == group.kind;
-    [GroupKind::Kafka, GroupKind::Queue].into_iter().find(is_named).unwrap_or(GroupKind::Native)
+    [GroupKind::Kafka, GroupKind::Queue, GroupKind::Consumer, GroupKind::Share]
+        .into_iter()
+        .find(is_named)
+        .unwrap_or(GroupKind::Native)
 }

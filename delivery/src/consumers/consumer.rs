@@ -1,7 +1,7 @@
 //! What consumers write inside the metadata and the assignments, which are opaque to the protocol itself.
 //!
-//! It is read only to show who holds what, and to guard the positions of topics in use. Each version begins as the
-//! first did, so all are read alike.
+//! It is read to show who holds what, to guard the positions of topics in use, and to assign to classic members of a
+//! group whose coordinator assigns. Each version begins as the one before did.
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -13,9 +13,26 @@ pub(super) fn subscription(metadata: &[u8]) -> Option<Vec<&str>> {
     array(&mut metadata.get(2..)?, string)
 }
 
+/// The partitions that a member's metadata says it owns, unless it is malformed. The first version names none.
+pub(super) fn owned(mut metadata: &[u8]) -> Option<Vec<(&str, Vec<u32>)>> {
+    let rest = &mut metadata;
+    if rest.try_get_i16().ok()? == 0 {
+        return Some(Vec::new());
+    }
+    array(rest, string)?;
+    user_data(rest)?;
+    partitions(rest)
+}
+
 /// The topics and partitions of an assignment, unless it is malformed.
 pub(super) fn assignment(assignment: &[u8]) -> Option<Vec<(&str, Vec<u32>)>> {
-    array(&mut assignment.get(2..)?, |rest| Some((string(rest)?, array(rest, |rest| rest.try_get_u32().ok())?)))
+    partitions(&mut assignment.get(2..)?)
+}
+
+/// Whether an assignment has more in it than partitions.
+pub(super) fn has_user_data(assignment: &[u8]) -> bool {
+    let rest = &mut assignment.get(2..).unwrap_or_default();
+    partitions(rest).and_then(|_| user_data(rest)).is_some_and(|data| !data.is_empty())
 }
 
 /// The metadata and the assignment of a member that holds these partitions.
@@ -37,6 +54,15 @@ pub(super) fn encode(held: &[(&str, Vec<u32>)]) -> [Bytes; 2] {
     })
 }
 
+fn partitions<'a>(rest: &mut &'a [u8]) -> Option<Vec<(&'a str, Vec<u32>)>> {
+    array(rest, |rest| Some((string(rest)?, array(rest, |rest| rest.try_get_u32().ok())?)))
+}
+
+fn user_data<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = usize::try_from(rest.try_get_i32().ok()?).unwrap_or(0);
+    rest.split_off(..length)
+}
+
 /// Grows only as elements are read, whatever the count claims.
 fn array<'a, T>(rest: &mut &'a [u8], element: impl Fn(&mut &'a [u8]) -> Option<T>) -> Option<Vec<T>> {
     (0..rest.try_get_u32().ok()?).map(|_| element(rest)).collect()
@@ -56,6 +82,15 @@ mod tests {
         assert_eq!(subscription(b"\0\x09\0\0\0\x02\0\x01a\0\x02bc and more"), Some(vec!["a", "bc"]));
         let bytes = b"\0\x03\0\0\0\x01\0\x01a\0\0\0\x02\0\0\0\x07\0\0\0\x01 and more";
         assert_eq!(assignment(bytes), Some(vec![("a", vec![7, 1])]));
+    }
+
+    #[test]
+    fn what_is_owned_comes_after_the_user_data_from_the_second_version_on() {
+        let metadata = b"\0\x01\0\0\0\x01\0\x01a\0\0\0\x02xy\0\0\0\x01\0\x01a\0\0\0\x01\0\0\0\x07";
+        assert_eq!(owned(metadata), Some(vec![("a", vec![7])]));
+        let [first_version, assignment] = encode(&[("a", vec![7])]);
+        assert_eq!((owned(&first_version), has_user_data(&assignment)), (Some(vec![]), false));
+        assert!(has_user_data(b"\0\0\0\0\0\0\0\0\0\x01x"));
     }
 
     #[test]

@@ -10,14 +10,13 @@ use super::{
     Phase, Rebalancer,
     member::{Invitation, Profile, Promise, at_once, refused_join},
 };
-use crate::millis;
+use crate::{
+    consumers::{MAX_MEMBERS, MEMBER_BYTES},
+    millis,
+};
 
-/// Of members and invitations together.
-pub(super) const MAX_MEMBERS: usize = 2048;
 /// Clients offer a handful. Finding those in common costs the square of it, for each member.
-const MAX_PROTOCOLS: usize = 16;
-/// About what a member adds to the table beyond its id and profile, with room for the group's own row.
-const MEMBER_BYTES: usize = 256;
+pub const MAX_PROTOCOLS: usize = 16;
 
 type JoinPromise = Promise<ClassicJoinReply>;
 
@@ -169,7 +168,7 @@ impl Rebalancer {
     }
 
     /// Each member votes for its favourite among the protocols that all have, and the leader breaks a tie.
-    fn vote(&self) -> String {
+    pub(super) fn vote(&self) -> String {
         let mut common = Vec::from_iter(self.members[&self.leader].profile.protocols.iter().map(|it| &it.name));
         common.retain(|name| self.profiles().all(|(_, profile)| profile.metadata(name).is_some()));
         let mut votes = vec![0; common.len()];

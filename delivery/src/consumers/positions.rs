@@ -9,7 +9,7 @@ use rangelog_peer::messages::{
 use rangelog_protocol::{ErrorKind, Offset, Result, TopicId};
 use rangelog_runtime::Sabotage;
 
-use super::{Classic, act, has_room, rebalancer::Sender, verdict_of};
+use super::{Consumers, Protocol, Sender, act, has_room, verdict_of};
 use crate::{
     Delivery, GroupKind,
     coordinator::{Context, Kind},
@@ -24,20 +24,23 @@ type Refused = BTreeSet<u64>;
 pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) -> Result<ClassicChangeReply> {
     let ClassicCommitRequest { group, member, instance, generation, positions, pending_in } = request;
     let group = delivery.0.coordinator.group(&group).await?;
-    let outcome = act(&group, generation < 0, |classic, cx| {
+    let outcome = act(&group, generation < 0, |consumers: &mut Consumers, cx| {
         let sender = Sender { member: &member, instance: instance.as_deref(), generation };
+        let partition =
+            |it: &ClassicPosition| (TopicId(it.topic), partitions::partition_of(it.range).unwrap_or(it.range));
+        match (&mut consumers.protocol, &pending_in) {
+            (_, Some(_)) if sender.is_anonymous() || cx.runtime.sabotaged(Sabotage::AcceptOldGeneration) => {}
+            (Protocol::Classic(group), None) => group.allow_commit(cx.now, sender)?,
+            (Protocol::Classic(group), Some(_)) => group.allow_pending(sender)?,
+            (Protocol::Incremental(group), _) => group.allow_commit(sender, positions.iter().map(partition))?,
+        }
         let refused = match pending_in {
-            None => classic.rebalancer.allow_commit(cx.now, sender).and_then(|()| write(cx, positions)).map(Ok)?,
-            Some(pending_in) => {
-                if !cx.runtime.sabotaged(Sabotage::AcceptOldGeneration) {
-                    classic.rebalancer.allow_pending(sender)?;
-                }
-                write_pending(cx, pending_in, positions)?
-            }
+            None => Ok(write(cx, positions)?),
+            Some(pending_in) => write_pending(cx, pending_in, positions)?,
         };
         // `settle` looks at every member, and after a commit it has work only in a group that has none.
-        if !classic.is_busy() {
-            classic.settle(cx);
+        if !consumers.is_busy() {
+            consumers.settle(cx);
         }
         Ok(refused)
     });
@@ -97,10 +100,10 @@ fn write_pending(
 
 pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) -> Result<ClassicChangeReply> {
     let group = delivery.0.coordinator.group(&request.group).await?;
-    let outcome = match act(&group, false, |classic, cx| remove_unread(classic, cx, &request.ranges))? {
+    let outcome = match act(&group, false, |consumers, cx| remove_unread(consumers, cx, &request.ranges))? {
         // It may be a native group, which stays one.
         Err(Verdict::UnknownGroup) => group.with_idle(|_, cx| {
-            if GroupKind::of(cx) == Some(GroupKind::Queue) {
+            if GroupKind::of(cx).is_some_and(GroupKind::leases_records) {
                 return Err(Verdict::UnknownGroup);
             }
             forget(cx, &request.ranges);
@@ -115,18 +118,18 @@ pub(super) async fn remove(delivery: Delivery, request: ClassicRemoveRequest) ->
     group.answer(outcome).await.map(reply)
 }
 
-fn remove_unread(classic: &mut Classic, cx: &mut Context, ranges: &[ClassicRange]) -> Result<Refused, Verdict> {
-    if classic.is_busy() && !classic.has_consumers() {
+fn remove_unread(consumers: &mut Consumers, cx: &mut Context, ranges: &[ClassicRange]) -> Result<Refused, Verdict> {
+    if consumers.is_busy() && !consumers.has_consumers() {
         return Err(Verdict::InUse);
     }
-    let subscriptions = classic.subscriptions();
-    let is_read = |range: &&ClassicRange| match (&subscriptions, cx.metadata.topic_by_id(TopicId(range.topic))) {
-        (Some(subscriptions), Some(topic)) => subscriptions.contains(&*topic.name),
-        _ => classic.is_busy(),
+    let in_use = consumers.topics_in_use(cx);
+    let is_read = |range: &&ClassicRange| match (&in_use, cx.metadata.topic_by_id(TopicId(range.topic))) {
+        (Some(in_use), Some(topic)) => in_use.contains(&topic.id),
+        _ => consumers.is_busy(),
     };
     let (read, unread): (Vec<ClassicRange>, Vec<_>) = ranges.iter().partition(is_read);
     forget(cx, &unread);
-    classic.settle(cx);
+    consumers.settle(cx);
     Ok(read.iter().map(|range| range.topic).collect())
 }
 

@@ -24,8 +24,12 @@ use rangelog_peer::messages::{
 };
 use tokio::time::Instant;
 
-use self::member::{Invitation, Member, Profile};
-pub(super) use self::member::{Promise, at_once, refused_join, refused_sync};
+use self::member::{Invitation, Member};
+pub(super) use self::{
+    join::MAX_PROTOCOLS,
+    member::{Profile, Promise, Protocol, at_once, refused_join, refused_sync},
+};
+use super::Sender;
 use crate::millis;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,15 +62,33 @@ pub(super) struct Rebalancer {
     pub cause: Option<String>,
 }
 
-/// Who a request says that it is from.
-#[derive(Clone, Copy)]
-pub(super) struct Sender<'a> {
-    pub member: &'a str,
-    pub instance: Option<&'a str>,
-    pub generation: i32,
-}
-
 impl Rebalancer {
+    /// A group of members that a coordinator has been assigning to. They rebalance at once, since none knows that it
+    /// leads, and only a leader watches the topics.
+    pub fn of_consumers(
+        now: Instant,
+        generation: i32,
+        protocol_type: &str,
+        members: impl Iterator<Item = (String, Profile)>,
+    ) -> Self {
+        let mut group = Self { generation, protocol_type: protocol_type.to_owned(), ..Self::default() };
+        for (id, profile) in members {
+            group.insert(&id, profile, now);
+            group.unstored.insert(id);
+        }
+        if let Some(first) = group.members.keys().next() {
+            group.leader = first.clone();
+            group.protocol = group.vote();
+            group.rebalance(now, || "only classic members are left".to_owned());
+        }
+        group
+    }
+
+    /// Has the joins and syncs that are waiting made again, of whatever takes this rebalancer's place.
+    pub fn dissolve(&mut self) {
+        self.members.iter_mut().for_each(|(id, member)| member.turn_away(id, Verdict::Undecided));
+    }
+
     /// `has_room` says whether the group's state may grow by so many bytes.
     pub fn sync(
         &mut self,
@@ -114,14 +136,9 @@ impl Rebalancer {
         Ok(())
     }
 
-    /// A member of an older generation may have lost its partitions (KIP-447). Older clients do not say who they are.
+    /// A member of an older generation may have lost its partitions (KIP-447).
     pub fn allow_pending(&mut self, sender: Sender) -> Result<(), Verdict> {
-        let is_anonymous = sender.generation < 0 && sender.member.is_empty() && sender.instance.is_none();
-        if is_anonymous || sender.generation < 0 && self.phase == Phase::Empty {
-            Ok(())
-        } else {
-            self.check_sender(sender)
-        }
+        if sender.generation < 0 && self.phase == Phase::Empty { Ok(()) } else { self.check_sender(sender) }
     }
 
     /// An operator removes a static member by its instance id alone.
@@ -276,6 +293,10 @@ impl Rebalancer {
 
     pub fn expects_members(&self) -> bool {
         !self.invitations.is_empty()
+    }
+
+    pub fn generation(&self) -> i32 {
+        self.generation
     }
 
     pub fn protocol_type(&self) -> &str {

@@ -12,8 +12,7 @@ use std::{
 };
 
 use prost::Message;
-use rangelog_broker::{TailReader, Tailed};
-use rangelog_peer::RangeId;
+use rangelog_broker::{Log, TailReader, Tailed};
 use rangelog_protocol::{
     ErrorKind, Offset, Result, api,
     batch::{Header, Record, Records},
@@ -22,12 +21,12 @@ use rangelog_protocol::{
 };
 use tokio::sync::watch;
 
-use super::Queue;
+use super::Server;
 use crate::{
     coordinator::{Context, Group},
     queue::{
         QueueIo, TopicRange,
-        backlog::{range_of, start_of},
+        backlog::{log_of, start_of},
         range_queue::{Chunk, Item, RangeQueue},
     },
 };
@@ -64,21 +63,26 @@ impl Drop for Charge<'_> {
 }
 
 /// Where each range is to be read.
-type Reads = BTreeMap<RangeId, (TopicRange, Offset)>;
+type Reads = BTreeMap<Log, (TopicRange, Offset)>;
 
 /// Starts a feeder, which looks at the range queues again on each send, and ends when the sender is dropped.
-pub(super) fn start(group: Group, io: &Arc<QueueIo>) -> watch::Sender<()> {
+pub(super) fn start<S: Server>(group: Group, io: &Arc<QueueIo>, isolation: Isolation) -> watch::Sender<()> {
     let (wake, woken) = watch::channel(());
     let shared = io.clone();
-    io.runtime.spawn("queue feeder", async move { _ = feed(group, &shared, woken).await });
+    io.runtime.spawn("queue feeder", async move { _ = feed::<S>(group, &shared, isolation, woken).await });
     wake
 }
 
-async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Result<()> {
+async fn feed<S: Server>(
+    group: Group,
+    io: &QueueIo,
+    isolation: Isolation,
+    mut woken: watch::Receiver<()>,
+) -> Result<()> {
     let memory = &io.broker.reads.memory;
     let mut charge = Charge { total: &io.prefetched_bytes, own: 0 };
     let reader = |max_bytes| Reader {
-        tail_reader: TailReader::new(&io.broker.reads, Isolation::Committed),
+        tail_reader: TailReader::new(&io.broker.reads, isolation),
         reads: Reads::new(),
         max_bytes,
     };
@@ -86,7 +90,7 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
     let mut behind = reader(READ_AGAIN_BYTES);
     while woken.has_changed().is_ok() {
         woken.mark_unchanged();
-        let (reads, rereads) = group.with_same(|queue: &mut Queue, cx| plan(queue, cx, &mut charge))?;
+        let (reads, rereads) = group.with_same(|queue: &mut S, cx| plan(queue, cx, &mut charge))?;
         let is_paused = reads.map(|reads| ahead.aim(reads)).is_none();
         behind.aim(rereads);
         let ((at, from, tailed), on_chunk): (_, fn(&mut RangeQueue, Chunk)) = tokio::select! {
@@ -96,14 +100,14 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
             _ = woken.changed() => continue,
         };
         let chunk = match tailed {
-            Ok(tailed) => memory.decode(&tailed.batches.clone(), move || chunk(at.range, from, tailed)).await,
+            Ok(tailed) => memory.decode(&tailed.batches.clone(), move || chunk(at.number(), from, tailed)).await,
             Err(error) => Err(error),
         };
-        group.with_same(|queue: &mut Queue, cx| {
+        group.with_same(|queue: &mut S, cx| {
             match chunk {
                 Ok(chunk) => {
                     let topic = cx.metadata.topic_by_id(at.topic);
-                    queue.backlog.edit(at, |range_queue| {
+                    queue.backlog().edit(at, |range_queue| {
                         range_queue.set_compacted(topic.is_some_and(|topic| cx.metadata.may_have_gaps(topic)));
                         // This comes first, so that the range queue can tell a gap that retention made from any other.
                         range_queue.on_start(start_of(cx.metadata, at));
@@ -112,8 +116,8 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
                 }
                 Err(error) => {
                     let topic = cx.metadata.topic_by_id(at.topic).map_or("that was deleted", |topic| &topic.name);
-                    let error = error.in_range(topic, at.range);
-                    queue.backlog.on_fault(cx, at, error);
+                    let error = error.in_range(topic, at.number());
+                    queue.backlog().on_fault(cx, at, error);
                 }
             }
             queue.reconsider(cx);
@@ -123,23 +127,24 @@ async fn feed(group: Group, io: &QueueIo, mut woken: watch::Receiver<()>) -> Res
 }
 
 /// What to read ahead, unless that is to pause, and what to read again.
-fn plan(queue: &mut Queue, cx: &mut Context, charge: &mut Charge) -> (Option<Reads>, Reads) {
-    let has_room = charge.set(queue.backlog.range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
+fn plan(queue: &mut impl Server, cx: &mut Context, charge: &mut Charge) -> (Option<Reads>, Reads) {
+    let has_room = charge.set(queue.backlog().range_queues().map(|(_, range_queue)| range_queue.bytes()).sum());
     let awaited = (!has_room).then(|| queue.awaited(cx));
+    let backlog = &*queue.backlog();
     let mut ahead = Reads::new();
     let mut behind = Reads::new();
-    for (at, range_queue) in queue.backlog.open_range_queues().filter(|&(at, _)| !queue.backlog.is_faulty(at)) {
-        let (Some(range), wants) = (range_of(cx.metadata, at), range_queue.wants()) else { continue };
-        let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&at.topic));
-        ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (range.id, (at, from))));
-        behind.extend(wants.behind.map(|from| (range.id, (at, from))));
+    for (at, range_queue) in backlog.open_range_queues().filter(|&(at, _)| backlog.fault(at).is_none()) {
+        let (Some(log), wants) = (log_of(cx.metadata, at), range_queue.wants()) else { continue };
+        let may_read = awaited.as_ref().is_none_or(|awaited| awaited.contains(&at));
+        ahead.extend(wants.ahead.filter(|_| may_read).map(|from| (log, (at, from))));
+        behind.extend(wants.behind.map(|from| (log, (at, from))));
     }
     // A pause keeps the fetches that are under way, so ranges that are slower to read still get their turn.
     ((has_room || !ahead.is_empty()).then_some(ahead), behind)
 }
 
 struct Reader {
-    tail_reader: TailReader,
+    tail_reader: TailReader<Log>,
     reads: Reads,
     max_bytes: usize,
 }

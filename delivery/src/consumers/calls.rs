@@ -11,13 +11,14 @@ use rangelog_peer::{
         Call, ClassicChangeReply, ClassicCommitRequest, ClassicDescribeRequest, ClassicDescription,
         ClassicHeartbeatReply, ClassicHeartbeatRequest, ClassicJoinReply, ClassicJoinRequest, ClassicLeaveReply,
         ClassicLeaveRequest, ClassicListRequest, ClassicPositionsReply, ClassicPositionsRequest, ClassicRemoveRequest,
-        ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict,
+        ClassicSyncReply, ClassicSyncRequest, ClassicVerdict as Verdict, ConsumerHeartbeatRequest,
+        DescribeMembersReply, DescribeMembersRequest, MemberHeartbeat, MemberHeartbeatReply,
     },
 };
 use rangelog_protocol::{ErrorKind, Result, units::format_size};
 
 use super::PARKING;
-use crate::{Delivery, coordinator::coordinator_at, forward::Route};
+use crate::{Delivery, assignment::JOINING_EPOCH, coordinator::coordinator_at, forward::Route};
 
 /// More than a group can store, and less than a call can carry.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -61,6 +62,21 @@ impl Delivery {
         self.ask(&request.group, &request, Route::READ).await
     }
 
+    /// The one request of a member whose coordinator assigns.
+    pub async fn consumer_heartbeat(&self, request: ConsumerHeartbeatRequest) -> Result<MemberHeartbeatReply> {
+        self.send_heartbeat(request.heartbeat.as_ref(), &request).await
+    }
+
+    pub(crate) async fn send_heartbeat<C: Call>(&self, of: Option<&MemberHeartbeat>, request: &C) -> Result<C::Reply> {
+        let (group, create) = of.map(|it| (&*it.group, it.epoch == JOINING_EPOCH)).unwrap_or_default();
+        self.ask(group, request, Route { create, ..Route::READ }).await
+    }
+
+    /// The members of a group whose coordinator assigns, or else only the group's kind.
+    pub async fn describe_members(&self, group: &str) -> Result<DescribeMembersReply> {
+        self.ask(group, &DescribeMembersRequest { group: group.to_owned() }, Route::READ).await
+    }
+
     /// Sets positions, forward or back. They are durable when this returns.
     pub async fn classic_commit(&self, request: ClassicCommitRequest) -> Result<ClassicChangeReply> {
         self.ask(&request.group, &request, Route { create: request.generation < 0, ..Route::READ }).await
@@ -76,12 +92,12 @@ impl Delivery {
         self.ask(&request.group, &request, Route::READ).await
     }
 
-    /// A consumer group of either kind.
+    /// A classic group, or a native one.
     pub async fn classic_describe(&self, group: &str) -> Result<ClassicDescription> {
         self.ask(group, &ClassicDescribeRequest { group: group.to_owned() }, Route::READ).await
     }
 
-    /// The consumer groups whose coordinator, or lack of one, `is_wanted`.
+    /// All groups but queues, whose coordinator, or lack of one, `is_wanted`.
     pub async fn classic_list(&self, is_wanted: impl Fn(Option<NodeId>) -> bool) -> Result<Vec<ClassicDescription>> {
         let homes = self.homes().await?;
         let metadata = self.0.cluster.metadata();
@@ -93,7 +109,7 @@ impl Delivery {
         Ok(try_join_all(homes.into_iter().map(list)).await?.into_iter().flat_map(|reply| reply.groups).collect())
     }
 
-    async fn ask<C: Call>(&self, group: &str, request: &C, route: Route) -> Result<C::Reply> {
+    pub(crate) async fn ask<C: Call>(&self, group: &str, request: &C, route: Route) -> Result<C::Reply> {
         if request.encoded_len() > MAX_REQUEST_BYTES {
             let limit = format_size(MAX_REQUEST_BYTES as u64);
             return Err(ErrorKind::RecordTooLarge.error(format!("a request to a group cannot be over {limit}")));

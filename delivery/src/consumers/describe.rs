@@ -5,25 +5,28 @@ use std::{any::Any, collections::BTreeSet};
 use rangelog_cluster::{Metadata, Topic};
 use rangelog_peer::messages::{
     ClassicDescribeRequest, ClassicDescription, ClassicListReply, ClassicListRequest, ClassicMember, ClassicPhase,
+    DescribeMembersReply, DescribeMembersRequest,
 };
 use rangelog_protocol::Result;
 
-use super::{Classic, consumer};
+use super::{Consumers, Protocol, consumer};
 use crate::{
     Delivery, GroupKind, MemberInfo,
     coordinator::{Kind, unknown_group},
+    queue::Share,
     table::Table,
 };
 
 /// The protocol, and each member's client id, of a native group.
 const NATIVE: &str = "rangelog";
 
+/// A group whose coordinator assigns is unknown to this request, as it is in Kafka.
 pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> Result<ClassicDescription> {
     let group = delivery.0.coordinator.group(&request.group).await?;
     let metadata = delivery.0.cluster.metadata();
-    let description = group.inspect(|table, kind| match as_classic(kind) {
-        Some(classic) => Some(classic.rebalancer.description()),
-        None => native_summary(table, kind).map(|summary| ClassicDescription {
+    let description = group.inspect(|table, kind| match protocol_of(kind) {
+        Some(Protocol::Classic(group)) => Some(group.description()),
+        _ => native_summary(table, kind).map(|summary| ClassicDescription {
             protocol: if kind.is_busy() { NATIVE.to_owned() } else { String::new() },
             members: kind.members(&metadata).into_iter().map(|member| native_member(member, &metadata)).collect(),
             ..summary
@@ -33,22 +36,50 @@ pub(super) async fn one(delivery: Delivery, request: ClassicDescribeRequest) -> 
     Ok(ClassicDescription { group: request.group, ..description })
 }
 
+pub(super) async fn members(delivery: Delivery, request: DescribeMembersRequest) -> Result<DescribeMembersReply> {
+    let group = delivery.0.coordinator.group(&request.group).await?;
+    let metadata = delivery.0.cluster.metadata();
+    let description = group.inspect(|table, kind| {
+        let description = match protocol_of(kind) {
+            Some(Protocol::Incremental(group)) => Some(group.description()),
+            _ => (kind as &dyn Any).downcast_ref::<Share>().map(|share| share.description(&metadata)),
+        };
+        DescribeMembersReply { kind: GroupKind::number_of(table), ..description.unwrap_or_default() }
+    });
+    group.answer(description).await
+}
+
 pub(super) async fn list(delivery: Delivery, request: ClassicListRequest) -> Result<ClassicListReply> {
     let groups = delivery.0.coordinator.scan(request.home, |name, table, kind| {
-        let summary = as_classic(kind).map(|it| it.rebalancer.summary()).or_else(|| native_summary(table, kind))?;
+        let assigned = |protocol_type: &str, phase: ClassicPhase| ClassicDescription {
+            kind: Some(GroupKind::number_of(table)),
+            phase: phase.into(),
+            protocol_type: protocol_type.to_owned(),
+            ..Default::default()
+        };
+        let summary = match protocol_of(kind) {
+            Some(Protocol::Classic(group)) => group.summary(),
+            Some(Protocol::Incremental(group)) => assigned(consumer::PROTOCOL_TYPE, group.phase()),
+            None if GroupKind::of(table) == Some(GroupKind::Share) => assigned("share", plain_phase(kind)),
+            None => native_summary(table, kind)?,
+        };
         Some(ClassicDescription { group: name.to_owned(), ..summary })
     });
     Ok(ClassicListReply { groups: groups.await?.into_iter().flatten().collect() })
 }
 
-fn as_classic(kind: &dyn Kind) -> Option<&Classic> {
-    (kind as &dyn Any).downcast_ref()
+fn protocol_of(kind: &dyn Kind) -> Option<&Protocol> {
+    (kind as &dyn Any).downcast_ref().map(|consumers: &Consumers| &consumers.protocol)
+}
+
+/// The phase of a group that has no rebalances to show.
+fn plain_phase(kind: &dyn Kind) -> ClassicPhase {
+    if kind.is_busy() { ClassicPhase::Stable } else { ClassicPhase::Empty }
 }
 
 fn native_summary(table: &Table, kind: &dyn Kind) -> Option<ClassicDescription> {
-    let phase = if kind.is_busy() { ClassicPhase::Stable } else { ClassicPhase::Empty };
     (GroupKind::of(table) == Some(GroupKind::Native)).then(|| ClassicDescription {
-        phase: phase.into(),
+        phase: plain_phase(kind).into(),
         protocol_type: consumer::PROTOCOL_TYPE.to_owned(),
         ..Default::default()
     })

@@ -2,10 +2,8 @@
 
 use ClassicPhase::{Empty, Joining, Stable, Syncing};
 
-use super::{
-    super::{join::MAX_MEMBERS, member::EXPECTED_MS},
-    *,
-};
+use super::{super::member::EXPECTED_MS, *};
+use crate::consumers::MAX_MEMBERS;
 
 fn invited(name: &str) -> ClassicJoinRequest {
     ClassicJoinRequest { takes_invitation: true, ..newcomer(name) }

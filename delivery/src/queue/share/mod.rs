@@ -1,0 +1,23 @@
+//! Share groups (KIP-932): a queue's backlog, served to Kafka's share consumers.
+//!
+//! A queue's promises hold. Kafka keeps a partition's share state on its leader and forgets who holds what when that
+//! fails. Here all of a group's state is on its coordinator, which any node forwards to, and leases are stored too.
+//!
+//! `requests` is the frontend's side of a call and `answers` the coordinator's. There, `state` keeps the `members` and
+//! matches waiting `fetches` with the backlog.
+
+mod answers;
+mod fetches;
+mod members;
+mod requests;
+mod state;
+
+pub(super) use answers::serve;
+use rangelog_peer::messages::TakeTry;
+pub use requests::ShareOffset;
+pub(crate) use state::Share;
+
+/// Whether `other` is an earlier try of the same fetch.
+fn is_earlier_try(other: TakeTry, take: TakeTry) -> bool {
+    other.id == take.id && other.number >> u32::BITS == take.number >> u32::BITS && other.number < take.number
+}
