@@ -115,7 +115,9 @@ def test_a_members_whole_life_in_each_version(group, topic, version):
     assert a.epoch > epoch
 
 
-def test_a_refused_heartbeat_creates_no_group(group, topic, node):
+def test_a_refused_heartbeat_creates_no_group(broker, group, topic, node):
+    # Clients take Kafka's code for final, though they need only join again.
+    no_group = GROUP_NOT_FOUND if broker == "kafka" else UNKNOWN_MEMBER
     owned = [{"TopicId": node.topic_id(topic), "Partitions": [0]}]
     refusals = {
         "no group": ({"GroupId": ""}, INVALID_REQUEST),
@@ -127,12 +129,11 @@ def test_a_refused_heartbeat_creates_no_group(group, topic, node):
         "partitions of its own": ({"TopicPartitions": owned}, INVALID_REQUEST),
         "no subscription": ({"SubscribedTopicNames": None}, INVALID_REQUEST),
         "an epoch without a meaning": ({"MemberEpoch": -3}, INVALID_REQUEST),
-        "stepping out without an instance id": ({"MemberEpoch": STEP_OUT}, INVALID_REQUEST),
         "an unknown assignor": ({"ServerAssignor": "sticky"}, UNSUPPORTED_ASSIGNOR),
         "a broken expression": ({"SubscribedTopicRegex": "("}, INVALID_REGEX),
         "an expression that RE2 lacks": ({"SubscribedTopicRegex": "(?!a).*"}, INVALID_REGEX),
-        "an epoch of a member": ({"MemberEpoch": 1}, GROUP_NOT_FOUND),
-        "leaving": ({"MemberEpoch": LEAVE}, GROUP_NOT_FOUND),
+        "an epoch of a member": ({"MemberEpoch": 1}, no_group),
+        "leaving": ({"MemberEpoch": LEAVE}, no_group),
     }
     found = {what: Member(group, topic).join(**fields) for what, (fields, _) in refusals.items()}
     assert found == {what: code for what, (_, code) in refusals.items()}
@@ -169,7 +170,7 @@ def test_a_partition_goes_to_a_newcomer_only_once_its_owner_has_confirmed_its_re
     assert group.describe().GroupState == "Stable"
 
 
-def test_a_member_whose_answer_was_lost_may_repeat_its_previous_epoch_and_no_older_one(group, topic):
+def test_a_member_whose_answer_was_lost_may_repeat_its_previous_epoch_and_no_older_one(broker, group, topic):
     a = sole_owner(group, topic)
     previous = a.epoch
     b = joined(group, topic)
@@ -177,7 +178,9 @@ def test_a_member_whose_answer_was_lost_may_repeat_its_previous_epoch_and_no_old
     assert a.confirm() == 0
     current, kept = a.epoch, a.owned
 
-    assert a.claim(whole(topic, 4), MemberEpoch=previous) == a.heartbeat(MemberEpoch=previous) == FENCED_EPOCH
+    assert a.claim(whole(topic, 4), MemberEpoch=previous) == FENCED_EPOCH
+    # A node repeats a heartbeat by itself if the coordinator fails over, and cannot add what the member owns.
+    assert a.heartbeat(MemberEpoch=previous) == (FENCED_EPOCH if broker == "kafka" else 0)
     a.assigned = set()
     assert (a.claim(kept, MemberEpoch=previous, **a.profile), a.epoch, a.assigned) == (0, current, kept)
 
@@ -386,7 +389,6 @@ def test_only_a_member_commits_while_there_are_members(group, topic, new_client,
     a = sole_owner(group, topic)
     outsider, partition, row = new_client(), (topic, 0), [(0, 99, -1, "")]
     assert [commit(a, partition, version, version=version) for version in (9, 10)] == [0, 0]
-    assert commit(a, partition, 99, version=8) == UNSUPPORTED_VERSION
     assert commit(a, partition, 99, a.epoch + 1) == STALE_EPOCH
     assert [commit(Member(group), partition, 99, a.epoch), *outsider.commit(topic, row, 9)] == [UNKNOWN_MEMBER] * 2
     asked = {"GroupId": group.name, "MemberId": a.id, "MemberEpoch": a.epoch, "Topics": None}

@@ -189,9 +189,9 @@ def test_the_broker_matches_an_expression_against_present_and_later_topics(team,
     team.check_history()
 
 
-def test_a_static_member_returns_to_its_partitions_and_nobody_else_notices(team, library, new_topic, group):
-    if library == "franz-go":
-        pytest.skip("franz-go 1.22.3 steps out without its instance id, which is refused, so it waits out its session")
+def test_a_static_member_returns_to_its_partitions_and_nobody_else_notices(broker, team, library, new_topic, group):
+    if (broker, library) == ("kafka", "franz-go"):
+        pytest.skip("franz-go 1.22.3 steps out without its instance id, which Kafka refuses")
     topic = new_topic(4)
     partitions = whole(topic, 4)
     member, other = team.join(library, topic, CONSUMER, "pod-0"), team.join(PARTNER, topic)

@@ -235,7 +235,7 @@ def test_a_killed_members_records_come_back_and_it_is_removed(cluster, workers, 
 def give_up(cluster, workers, join, topic):
     """Of three records, the first is accepted, the second is rejected, and the third runs out of its two attempts."""
 
-    def run(settings):
+    def run(settings, lag=0):
         workers.configure({ATTEMPTS: 2} | settings)
         writer, a = Writer(cluster, topic), join()
         outcomes = {"accepted": "ACCEPT", "rejected": "REJECT", "failing": "RELEASE"}
@@ -248,7 +248,7 @@ def give_up(cluster, workers, join, topic):
             assert a.commit(**{value: outcomes[value] for value in polled}) == []
             taken += polled
         assert sorted(taken) == ["accepted", "failing", "failing", "rejected"]
-        workers.until_lag(0)
+        workers.until_lag(lag)
 
     return run
 
@@ -281,12 +281,17 @@ def test_a_record_that_is_given_up_is_reported_in_the_groups_dead_letter_topic(
 
 
 @pytest.mark.parametrize("exists", [False, True], ids=["missing", "not-enabled"])
-def test_a_dead_letter_topic_that_is_missing_or_not_enabled_gets_nothing_and_holds_nothing_up(
-    cluster, node, new_topic, topic, give_up, exists
+def test_a_dead_letter_topic_that_is_missing_or_not_enabled_gets_nothing(
+    broker, cluster, node, workers, new_topic, topic, give_up, exists
 ):
+    """Kafka drops the records. Rangelog keeps them until their letters can be stored."""
     letters = new_topic(name=f"dlq.{topic}") if exists else f"dlq.{topic}"
-    give_up({DEAD_LETTER_TOPIC: letters})
+    give_up({DEAD_LETTER_TOPIC: letters}, lag=0 if broker == "kafka" else 2)
     assert reading.messages(cluster, letters) == [] if exists else letters not in node.metadata(None).topics
+    if broker == "rangelog" and not exists:
+        new_topic(name=letters, config=TAKES_DEAD_LETTERS)
+        assert len(dead_letters(cluster, letters, "__dlq.errors.offset")) == 2
+        workers.until_lag(0)
 
 
 @pytest.mark.rangelog_only("share.dead.letter")

@@ -89,6 +89,30 @@ fn storms_of_transactions_notice_planted_faults() {
 }
 
 #[test]
+fn the_fixed_seeds_of_members_keep_every_promise() {
+    let run = |seed| storm::run_plan(&Plan::of_members(seed)).unwrap_or_else(|failure| panic!("{failure}"));
+    let (gains, jobs) = (0..7).map(run).fold((0, 0), |(gains, jobs), it| (gains + it.gains, jobs + it.jobs));
+    assert!(gains > 100 && jobs > 500, "only {gains} partitions and {jobs} records changed hands");
+}
+
+#[test]
+fn storms_of_members_notice_planted_faults() {
+    for (sabotage, reason) in [
+        (Sabotage::AssignBeforeRelease, "two owners"),
+        (Sabotage::ForgetRevocations, "two owners"),
+        (Sabotage::ConfirmBeforeDurable, "after its acceptance was confirmed"),
+        (Sabotage::ReleaseAccepts, "these records are lost"),
+    ] {
+        let notices = |seed| {
+            let mut plan = Plan::of_members(seed);
+            plan.sabotage = Some(sabotage);
+            storm::run_plan(&plan).is_err_and(|why| why.contains(reason))
+        };
+        assert!((0..30).any(notices), "{sabotage:?} went unnoticed");
+    }
+}
+
+#[test]
 fn the_seeds_that_once_failed_keep_every_promise() {
     pass(REGRESSIONS.iter().copied());
 }

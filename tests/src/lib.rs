@@ -6,6 +6,7 @@ pub mod compacted;
 pub mod history;
 pub mod kafka;
 pub mod keyed;
+pub mod members;
 pub mod simulation;
 pub mod transactional;
 pub mod workers;

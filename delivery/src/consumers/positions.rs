@@ -44,6 +44,9 @@ pub(super) async fn commit(delivery: Delivery, request: ClassicCommitRequest) ->
         }
         Ok(refused)
     });
+    let is_share = || group.inspect(|table, _| GroupKind::of(table) == Some(GroupKind::Share)).unwrap_or(false);
+    // As in Kafka, a share group is no consumer group at all, and not one that is in use.
+    let outcome = outcome.map(|verdict| verdict.map_err(|it| if is_share() { Verdict::UnknownGroup } else { it }));
     // The group's refusal is a verdict. A transaction's may pass, so it is an error on which the client asks again.
     let outcome =
         outcome.and_then(|verdict| verdict.map_or_else(|verdict| Ok(Err(verdict)), |written| written.map(Ok)));

@@ -23,6 +23,9 @@ struct Arguments {
     /// Runs short storms whose only workload is transactions.
     #[arg(long)]
     transactions: bool,
+    /// Runs short storms whose only workload is a consumer group and a share group.
+    #[arg(long, conflicts_with = "transactions")]
+    members: bool,
     /// Runs each seed twice, and fails it if the runs differ.
     #[arg(long)]
     replay: bool,
@@ -41,7 +44,7 @@ fn span(text: &str) -> Result<Range<u64>, String> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { mut seeds, fresh, transactions, replay, verbose } = Arguments::parse();
+    let Arguments { mut seeds, fresh, transactions, members, replay, verbose } = Arguments::parse();
     if let Some(count) = fresh {
         let first = u64::from(rand::random::<u32>());
         println!("fresh seeds: {first}..{}", first + u64::from(count));
@@ -55,7 +58,11 @@ fn main() -> ExitCode {
     let mut commits = 0;
     let mut segments = 0;
     for seed in seeds.into_iter().flatten() {
-        let plan = if transactions { Plan::of_transactions(seed) } else { Plan::of(seed) };
+        let plan = match (transactions, members) {
+            (true, _) => Plan::of_transactions(seed),
+            (_, true) => Plan::of_members(seed),
+            _ => Plan::of(seed),
+        };
         match storm::run_plan(&plan) {
             Ok(report) if replay && storm::run_plan(&plan) != Ok(report) => {
                 println!("seed {seed} did not replay");

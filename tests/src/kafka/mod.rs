@@ -7,6 +7,7 @@ mod checker;
 mod committed;
 mod connection;
 mod line;
+pub(crate) mod members;
 mod request;
 mod transactions;
 mod transactor;

@@ -53,6 +53,10 @@ impl Body {
         self.raw(&value.to_be_bytes())
     }
 
+    pub fn uuid(self, value: u128) -> Self {
+        self.raw(&value.to_be_bytes())
+    }
+
     pub fn bytes(self, value: impl AsRef<[u8]>) -> Self {
         self.count(value.as_ref().len()).raw(value.as_ref())
     }

@@ -42,16 +42,17 @@ impl Reconciler {
         group
     }
 
-    /// The group's generation and its members, once they are all classic and none is between two epochs.
+    /// The group's generation and its members, once they are all classic, of one epoch, and have nothing to release.
     pub fn as_classic(&self) -> Option<(i32, Vec<Convert>)> {
-        let is_ready = |it: &Member| it.is_classic() && it.epoch == self.epoch && it.revoking.is_empty();
+        let epoch = self.members.values().next().map_or(self.epoch, |member| member.epoch);
+        let is_ready = |it: &Member| it.is_classic() && it.epoch == epoch && it.revoking.is_empty();
         let convert = |(id, member): (&String, &Member)| Convert {
             id: id.clone(),
             profile: member.profile.clone(),
             assigned: member.assigned.keys().copied().collect(),
             owned: Partitions::new(),
         };
-        self.members.values().all(is_ready).then(|| (self.epoch, self.members.iter().map(convert).collect()))
+        self.members.values().all(is_ready).then(|| (epoch, self.members.iter().map(convert).collect()))
     }
 
     /// Gives the member's id and its epoch.

@@ -99,7 +99,8 @@ impl Profile {
 pub struct Member {
     pub profile: Profile,
     pub epoch: i32,
-    /// The epoch that it spoke in when it was last given a higher one. It may never have got that answer.
+    /// The epoch that it last spoke in, since it may never have got the answer. A heartbeat of an older one has been
+    /// overtaken, and what that says of its partitions is no longer true.
     pub previous_epoch: i32,
     pub assigned: Holds,
     /// What it has been told to release, and holds until it says that it has.

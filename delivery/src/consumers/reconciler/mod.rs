@@ -179,7 +179,8 @@ impl Reconciler {
         let member = self.members.get_mut(id).expect("the id has been checked");
         member.last_heard = now;
         member.is_away = false;
-        let before = (member.epoch, member.assigned.len(), member.revoking.len());
+        let summary = |it: &Member| (it.epoch, it.previous_epoch, it.assigned.len(), it.revoking.len());
+        let before = summary(member);
 
         let mut epoch = member.epoch;
         loop {
@@ -203,10 +204,8 @@ impl Reconciler {
                 break;
             }
         }
-        if epoch != member.epoch {
-            (member.previous_epoch, member.epoch) = (spoken, epoch);
-        }
-        if before != (member.epoch, member.assigned.len(), member.revoking.len()) || spoken == 0 {
+        (member.previous_epoch, member.epoch) = (spoken, epoch);
+        if before != summary(member) || spoken == 0 {
             self.unstored.insert(id.to_owned());
         }
     }

@@ -143,6 +143,8 @@ fn a_newcomer_gets_a_partition_only_once_its_owner_has_released_it() {
     assert_eq!((story.owned("b"), story.group.phase()), (vec![1], ClassicPhase::Stable));
     assert_eq!([0, 1].map(|partition| story.commit("a", 1, partition)), [Ok(()), Err(Verdict::StaleEpoch)]);
     assert_eq!(story.commit("a", 3, 0), Err(Verdict::StaleEpoch));
+    story.beat("a").unwrap();
+    assert_eq!(story.send("a", Some(1)), Err(Verdict::FencedEpoch), "that heartbeat has been overtaken");
 }
 
 #[test]
@@ -182,7 +184,7 @@ fn rows_have_the_bytes_of_level_two_and_an_unknown_one_is_refused() {
         (b"\x03\x03", b"\0\0\0\x01"),
         (
             b"\x03\x04a",
-            b"\x0a\x09\x28\xe0\xd4\x03\x32\x03\x0a\x01t\x10\x01\x2a\x0a\x08\x01\x12\x06\x08\x01\x12\x02\0\x01\x3a\x06\x08\x01\x12\x02\0\x01",
+            b"\x0a\x09\x28\xe0\xd4\x03\x32\x03\x0a\x01t\x10\x01\x18\x01\x2a\x0a\x08\x01\x12\x06\x08\x01\x12\x02\0\x01\x3a\x06\x08\x01\x12\x02\0\x01",
         ),
     ];
     assert_eq!(rows_of(&Story::settled(2, &["a"]).table), LEVEL_TWO);

@@ -111,6 +111,9 @@ async fn members_of(call: &Call, group: &str, kind: GroupKind) -> Result<Describ
         |error| if is_absent(&error) { absent() } else { Codes::OPERATOR.of_error(&error).because(error.message()) };
     let delivery = call.group(Permission::Describe, group).await.map_err(refusal)?;
     check_level(call).map_err(|_| absent())?;
+    if group.is_empty() {
+        return Err(Code::InvalidGroupId.into());
+    }
     Some(delivery.describe_members(group).await.map_err(refusal)?)
         .filter(|it| it.kind == kind as u32)
         .ok_or_else(absent)

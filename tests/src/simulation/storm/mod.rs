@@ -5,6 +5,7 @@
 
 mod damage;
 mod departure;
+mod members;
 mod moves;
 mod plan;
 mod transactions;
@@ -22,7 +23,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rangelog_protocol::FormatLevel;
 use rustc_hash::FxHasher;
 
-use self::{departure::Departure, weather::Weather};
+use self::{departure::Departure, plan::Only, weather::Weather};
 use super::{PATIENCE, Simulation};
 use crate::{actors::one_of, keyed::Keyed, workload::Subject};
 
@@ -37,8 +38,10 @@ pub struct Report {
     pub acknowledged: usize,
     /// How many were handed to subscribers.
     pub delivered: usize,
-    /// How many times a record was handed to a queue's worker.
+    /// How many times a record was handed to a queue's worker, or accepted in a share group.
     pub jobs: usize,
+    /// How many times a member of a consumer group gained a partition.
+    pub gains: usize,
     /// How many times a record of the elastic topic was read.
     pub keyed: usize,
     /// How many records were acknowledged to Kafka's producers, and read by its consumers.
@@ -71,7 +74,11 @@ pub fn run_plan(plan: &Plan) -> Result<Report, String> {
         Ok(message) => *message,
         Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
     };
-    let run = if plan.only_transactions { Storm::run_transactions } else { Storm::run };
+    let run = match plan.only {
+        None => Storm::run,
+        Some(Only::Transactions) => Storm::run_transactions,
+        Some(Only::Members) => Storm::run_members,
+    };
     let outcome =
         catch_unwind(AssertUnwindSafe(|| run(Storm::new(plan.clone())))).unwrap_or_else(|it| Err(panicked(it)));
     outcome.map_err(|why| format!("seed {} failed ({plan}): {why}", plan.seed))
@@ -145,6 +152,7 @@ impl Storm {
             acknowledged: self.subject.history.acknowledged(),
             delivered,
             jobs,
+            gains: 0,
             keyed,
             kafka,
             tables,

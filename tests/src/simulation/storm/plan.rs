@@ -19,8 +19,15 @@ use crate::{
 const SHAPES: [(u32, u32); 11] =
     [(3, 3), (1, 1), (5, 5), (2, 2), (4, 3), (3, 3), (3, 1), (5, 3), (3, 2), (3, 3), (6, 5)];
 
-/// The same for storms of transactions alone, which are kept small so that thousands can be run.
+/// The same for storms of one workload, which are kept small so that thousands can be run.
 const SMALL_SHAPES: [(u32, u32); 7] = [(3, 3), (3, 3), (1, 1), (3, 3), (3, 1), (3, 3), (4, 3)];
+
+/// The one workload of a short storm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Only {
+    Transactions,
+    Members,
+}
 
 /// The cluster, the load and the kinds of fault of one seed.
 #[derive(Clone, Debug)]
@@ -40,8 +47,7 @@ pub struct Plan {
     pub upgraded_last: Option<Host>,
     /// A safeguard that the nodes leave out, to show that the storm would notice.
     pub sabotage: Option<Sabotage>,
-    /// Whether transactions are the only workload.
-    pub(super) only_transactions: bool,
+    pub(super) only: Option<Only>,
     ranges: u32,
     pub(super) load: Load,
     pub(super) strikes: u32,
@@ -80,7 +86,7 @@ impl Plan {
             consumers,
             upgraded_last,
             sabotage: None,
-            only_transactions: false,
+            only: None,
             ranges,
             load,
             strikes,
@@ -104,12 +110,17 @@ impl Plan {
             reckless: false,
             consumers: false,
             upgraded_last: None,
-            only_transactions: true,
+            only: Some(Only::Transactions),
             ranges: 1,
             strikes: random.random_range(4..=6),
             faults,
             ..Self::of(seed)
         }
+    }
+
+    /// The same for one whose only workload is the members of Kafka's newer groups.
+    pub fn of_members(seed: u64) -> Self {
+        Self { only: Some(Only::Members), ..Self::of_transactions(seed) }
     }
 
     /// Whether a queue has workers. It has three copies, so the damage that five can stand is beyond its budget.
@@ -135,12 +146,12 @@ impl Plan {
     /// Whether transactions are written and read. They need the newest format level, and may lose nothing.
     pub fn has_transactions(&self) -> bool {
         let may_lose = self.reckless || self.damages && self.replicas > 3;
-        self.only_transactions || self.seed % 5 % 2 == 1 && !may_lose && self.upgraded_last.is_none()
+        self.only.is_none() && self.seed % 5 % 2 == 1 && !may_lose && self.upgraded_last.is_none()
     }
 
     /// Whether small segments are merged in the midst of the faults that leave them, and not only some seconds later.
     pub fn merges_soon(&self) -> bool {
-        self.seed % 13 % 3 == 2 || self.only_transactions && self.seed.is_multiple_of(2)
+        self.seed % 13 % 3 == 2 || self.only.is_some() && self.seed.is_multiple_of(2)
     }
 
     /// Whether ranges are reassigned between the faults.
@@ -157,7 +168,7 @@ impl Plan {
         let repair_grace = milliseconds(random, &[500, 2000, 60_000]);
         let snapshot_entries = one_of(random, &[8, 40, 1024]);
         let racks = one_of(random, &[None, None, Some(2), Some(3)]);
-        let tick = milliseconds(random, if self.only_transactions { &[4, 5, 8] } else { &[2, 4, 4, 4] });
+        let tick = milliseconds(random, if self.only.is_some() { &[4, 5, 8] } else { &[2, 4, 4, 4] });
         let setup = Setup::nodes(self.nodes).seed(self.seed).tick(tick).sabotage(self.sabotage);
         let cleaner = self.cleaner();
         let mut sim = setup
@@ -174,7 +185,7 @@ impl Plan {
             })
             .boot();
         // A transaction takes dozens of round trips, so a short storm on a slow network would see few.
-        let latencies: &[u64] = if self.only_transactions { &[0, 3] } else { &[0, 3, 15] };
+        let latencies: &[u64] = if self.only.is_some() { &[0, 3] } else { &[0, 3, 15] };
         sim.network().set_latency(Duration::ZERO..=milliseconds(random, latencies));
         for node in sim.nodes() {
             sim.disk(node).set_latency(Duration::ZERO..=milliseconds(random, &[1, 1, 4, 12]));
@@ -203,8 +214,8 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { nodes, replicas, faults, .. } = self;
         let merges = if self.merges_soon() { "early merges, " } else { "" };
-        if self.only_transactions {
-            return write!(f, "{nodes} nodes, {replicas} replicas, only transactions, {merges}{faults:?}");
+        if let Some(only) = self.only {
+            return write!(f, "{nodes} nodes, {replicas} replicas, only {only:?}, {merges}{faults:?}");
         }
         let damage = match (self.reckless, self.damages) {
             (true, _) => "reckless damage",
