@@ -10,12 +10,14 @@ use serde_json::json;
 use super::{Report, setting, start};
 use crate::commands::text::{counted, or_dash, printable, table};
 
-const SETTINGS: &str = "Settings of a share group:
-  share.key.ordered              Deliver each key's records in order, one at a time (false)
-  share.dead.letter              Copy a record that is given up on to TOPIC.dead-letter (false)
-  share.auto.offset.reset        Where to begin a topic: earliest, latest or by_duration:PT2H (latest)
-  share.delivery.count.limit     How often a record is delivered at most (5)
-  share.record.lock.duration.ms  How long a member has a record to itself (30s)
+const SETTINGS: &str = "\
+Settings of a share group, with their defaults:
+  share.key.ordered=false            whether a key's records are delivered in order, one at a time
+  share.dead.letter=false            whether a record that is given up on is copied to TOPIC.dead-letter
+  share.auto.offset.reset=latest     where a topic is begun; or earliest, or by_duration:PT2H
+  share.delivery.count.limit=5       how often a record is delivered at most
+  share.record.lock.duration.ms=30s  how long a member has a record to itself
+
 Kafka's other settings of share groups and consumer groups are taken too.";
 
 #[derive(Subcommand)]
