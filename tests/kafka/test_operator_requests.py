@@ -196,17 +196,18 @@ def test_a_feature_can_be_set_to_the_level_that_it_has_unless_it_is_unknown(node
             assert node.ask("UpdateFeatures", version, FeatureUpdates=[update]).ErrorCode == code, (version, update)
 
 
-@pytest.mark.rangelog_only("it lacks Kafka's features")
+@pytest.mark.rangelog_only("it lacks some of Kafka's features")
 def test_no_flag_invites_a_client_to_use_what_is_missing(node, cluster):
     level = cluster.ask("cluster", "status")["format_level"]
+    kafkas = {"group.version": 1, "share.version": 1, "transaction.version": 2}
     for version in node.advertised()["ApiVersions"][3:]:
         reply = node.ask("ApiVersions", version, ClientSoftwareName="cases", ClientSoftwareVersion="1")
         supported = {it.Name: (it.MinVersion, it.MaxVersion) for it in reply.SupportedFeatures}
         # Clients of version 3 fail on a feature that begins at 0, so Kafka shows them none.
-        transactions = {"transaction.version": (0, 2)} if version >= 4 else {}
-        assert supported == {"rangelog.format.level": (1, level)} | transactions
+        shown = {name: (0, newest) for name, newest in kafkas.items()} if version >= 4 else {}
+        assert supported == {"rangelog.format.level": (1, level)} | shown
         finalized = {it.Name: it.MaxVersionLevel for it in reply.FinalizedFeatures}
-        assert finalized == {"rangelog.format.level": level, "transaction.version": 2}
+        assert finalized == {"rangelog.format.level": level} | kafkas
         assert reply.FinalizedFeaturesEpoch >= 0
 
 

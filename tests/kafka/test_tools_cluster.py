@@ -55,6 +55,8 @@ def test_features(operator, broker):
     assert re.search(
         rf"Feature: {feature}\s+SupportedMinVersion: \d\s+SupportedMaxVersion: 2\s+FinalizedVersionLevel: 2", described
     )
+    for name in ("group.version", "share.version"):
+        assert re.search(rf"Feature: {name}\s.*FinalizedVersionLevel: [1-9]", described), name
     assert f"{feature} can be upgraded to 2" in operator.tools.run(
         "features", "upgrade", "--feature", f"{feature}=2", "--dry-run"
     )

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from confluent_kafka import Consumer, KafkaError, TopicPartition
+from confluent_kafka import TopicPartition
 
 import manual
 import specs
@@ -58,34 +58,12 @@ def test_every_version_of_each_is_refused_for_all_that_it_names(node):
 
 
 @refused
-def test_javas_clients_report_each_refusal(bootstrap, topic):
-    printed = output(java.own_command("probe", "Probe", bootstrap, topic))
+def test_javas_clients_report_each_refusal(bootstrap):
+    printed = output(java.own_command("probe", "Probe", bootstrap))
     assert dict(line.split() for line in printed.splitlines()) == {
-        "consumer-protocol": "UnsupportedVersionException",
-        "share-group": "UnsupportedVersionException",
-        "describe-share-groups": "GroupIdNotFoundException",
         "describe-streams-groups": "GroupIdNotFoundException",
         "create-token": "UnsupportedByAuthenticationException",
     }
-
-
-@refused
-def test_franz_go_reports_the_refusal_of_a_share_group(franz_go):
-    assert "UNSUPPORTED_VERSION" in franz_go("share-group")
-
-
-def test_franz_go_reads_in_a_group_though_it_asked_for_the_new_protocol(franz_go, node, topic):
-    """On Rangelog it falls back to the classic one."""
-    node.produce(topic, batch([b"v"]))
-    assert franz_go("consumer-protocol") == "offset 0"
-
-
-@refused
-def test_librdkafka_takes_the_refusal_of_the_new_protocol_as_fatal(bootstrap, topic, group):
-    consumer = Consumer({"bootstrap.servers": bootstrap, "group.id": group, "group.protocol": "consumer"})
-    consumer.subscribe([topic])
-    error = consumer.poll(PATIENCE).error()
-    assert (error.code(), "not supported" in error.str()) == (KafkaError._FATAL, True)
 
 
 def test_a_position_that_has_a_leader_epoch_is_resumed_from(broker, franz_go, node, topic, group, new_consumer, poll):

@@ -21,24 +21,12 @@ def versions(api):
     return range(int(first), int(last or first) + 1)
 
 
-NO_SUCH_GROUPS = Refused(GROUP_NOT_FOUND, {"GroupIds": ["a", "b"]}, 2)
 NO_STATE = Refused(UNSUPPORTED_VERSION, {"Topics": [{"Partitions": [{"Partition": 0}, {"Partition": 1}]}]}, 2)
 
 REQUESTS = {
-    "ConsumerGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
-    "ConsumerGroupDescribe": NO_SUCH_GROUPS,
     "StreamsGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
-    "StreamsGroupDescribe": NO_SUCH_GROUPS,
+    "StreamsGroupDescribe": Refused(GROUP_NOT_FOUND, {"GroupIds": ["a", "b"]}, 2),
     "StreamsGroupTopologyDescriptionUpdate": Refused(UNSUPPORTED_VERSION),
-    "ShareGroupHeartbeat": Refused(UNSUPPORTED_VERSION),
-    "ShareGroupDescribe": NO_SUCH_GROUPS,
-    "ShareFetch": Refused(UNSUPPORTED_VERSION),
-    "ShareAcknowledge": Refused(UNSUPPORTED_VERSION),
-    "DescribeShareGroupOffsets": Refused(
-        UNSUPPORTED_VERSION, {"Groups": [{"Topics": None}, {"Topics": [{"Partitions": [0]}]}]}, 2
-    ),
-    "AlterShareGroupOffsets": Refused(UNSUPPORTED_VERSION),
-    "DeleteShareGroupOffsets": Refused(UNSUPPORTED_VERSION),
     "InitializeShareGroupState": NO_STATE,
     "ReadShareGroupState": NO_STATE,
     "WriteShareGroupState": Refused(

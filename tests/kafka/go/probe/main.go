@@ -1,6 +1,6 @@
 // Command probe prints what franz-go makes of a broker.
 //
-//	probe BOOTSTRAP release|consumer-protocol|share-group|resume TOPIC GROUP
+//	probe BOOTSTRAP release|resume TOPIC GROUP
 package main
 
 import (
@@ -27,10 +27,6 @@ func main() {
 			log.Fatal(err)
 		}
 		fmt.Println(kversion.FromApiVersionsResponse(listed).VersionGuess())
-	case "consumer-protocol":
-		poll(ctx, kgo.ConsumeTopics(topic), kgo.ConsumerGroup(group), kgo.ServerSideBalancer())
-	case "share-group":
-		poll(ctx, kgo.ConsumeTopics(topic), kgo.ShareGroup(group))
 	case "resume":
 		poll(ctx, kgo.ConsumeTopics(topic), kgo.ConsumerGroup(group))
 	default:
