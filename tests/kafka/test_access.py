@@ -12,6 +12,7 @@ import pytest
 
 import acls
 import secured
+import shares
 import transactions
 import unsupported
 from secured import ADMINISTRATOR, SOURCE, call
@@ -27,7 +28,7 @@ pytestmark = [
 DONE, REFUSED, NO_LOGIN = "done", "refused", "no login"
 ANYONE, USER, ADMINISTRATORS = "anyone", "", "administrator"
 PERMISSIONS = ["describe", "read", "write", "admin"]
-TOPIC = 2
+TOPIC, GROUP = 2, 32
 
 
 def rpc(fields=lambda _: {}, *, shows=None, fails=None):
@@ -47,12 +48,13 @@ def rpc(fields=lambda _: {}, *, shows=None, fails=None):
     return attempt
 
 
-def request(version, fields=lambda _: {}, *, shows=None, fails=0):
+def request(version, fields=lambda _: {}, *, shows=None, fails=0, first=lambda node, it: None):
     def attempt(name, login, it):
         node = secured.Connection()
         if login and (code := node.log_in(login)):
             assert code == 58
         try:
+            first(node, it)
             answer = str(node.ask(name, version, **fields(it)))
         except (AssertionError, OSError) as error:
             assert isinstance(error, OSError) or "closed the connection" in str(error)
@@ -118,6 +120,39 @@ def resources(it, **more):
     return {"Resources": [{"ResourceType": TOPIC, "ResourceName": it.topic} | more]}
 
 
+def group_resources(it, **more):
+    return {"Resources": [{"ResourceType": GROUP, "ResourceName": it.group} | more]}
+
+
+def joining(it, group):
+    return {"GroupId": group, "MemberId": it.tag, "SubscribedTopicNames": [it.topic]}
+
+
+def joining_consumers(it, group):
+    return joining(it, group) | {"RebalanceTimeoutMs": 60_000, "TopicPartitions": []}
+
+
+def in_share_session(it, **row):
+    return {"GroupId": it.sharers, "MemberId": it.tag, "Topics": [{"TopicId": it.id, "Partitions": [row]}]}
+
+
+def share_fetch(it):
+    return in_share_session(it) | {"MaxWaitMs": 20_000, "MinBytes": 1, "MaxRecords": 2, "BatchSize": 2}
+
+
+def open_share_session(node, it):
+    node.ask("ShareFetch", 2, **share_fetch(it))
+
+
+def acceptance(it):
+    of_offset_0 = {"AcknowledgeTypes": [shares.ACCEPT]}
+    return in_share_session(it, AcknowledgementBatches=[of_offset_0]) | {"ShareSessionEpoch": 1}
+
+
+def share_start(it, group):
+    return {"GroupId": group, "Topics": partitions(it, [{"StartOffset": 0}], "TopicName")}
+
+
 def outsider(it):
     return {"GroupId": it.group, "MemberId": "outsider"}
 
@@ -151,6 +186,7 @@ def transactional_write(it):
 
 NO_PRODUCER, WRONG_PRODUCER_ID = 1 << 60, 49
 RECORDS, SETTING = [{"value": b"v"}], [{"Name": "retention.ms", "Value": "100000"}]
+GROUP_SETTING = [{"Name": shares.START, "Value": "earliest"}]
 UNKNOWN_MEMBER, ILLEGAL_SASL_STATE, MEMBER_ID_REQUIRED = 25, 34, 79
 
 GRPC = {
@@ -176,6 +212,7 @@ GRPC = {
         "write group, read topic",
         rpc(lambda it: {"group": it.group, "topic": it.topic, "positions": [{"range": 0}]}),
     ),
+    "AlterGroup": ("admin group", rpc(lambda it: {"group": it.group, "settings": shares.EARLIEST})),
     "DeleteGroup": ("admin group", rpc(lambda it: {"group": it.group})),
     "Take": (
         "read queue, read topic, read elastic",
@@ -320,6 +357,32 @@ KAFKA = {
     "ListGroups": ("describe group", request(4, shows="group")),
     "DescribeGroups": ("describe group", request(5, lambda it: {"Groups": [it.group]})),
     "DeleteGroups": ("admin group", request(2, lambda it: {"GroupsNames": [it.group]})),
+    "ConsumerGroupHeartbeat": ("read group, describe topic", request(1, lambda it: joining_consumers(it, it.group))),
+    "ConsumerGroupDescribe": (
+        "describe consumers, describe topic",
+        request(1, lambda it: {"GroupIds": [it.consumers]}, shows="topic"),
+    ),
+    "ShareGroupHeartbeat": ("read queue, describe topic", request(1, lambda it: joining(it, it.queue))),
+    "ShareGroupDescribe": (
+        "describe sharers, describe topic",
+        request(1, lambda it: {"GroupIds": [it.sharers]}, shows="topic"),
+    ),
+    "ShareFetch": ("read sharers, read topic", request(2, share_fetch, shows="first_delivery")),
+    "ShareAcknowledge": ("read sharers, read topic", request(2, acceptance, first=open_share_session)),
+    "ShareFetch that acknowledges": ("read sharers, read topic", request(2, acceptance, first=open_share_session)),
+    "DescribeShareGroupOffsets": (
+        "describe idle, describe topic",
+        request(1, lambda it: {"Groups": [{"GroupId": it.idle, "Topics": partitions(it, [0], "TopicName")}]}),
+    ),
+    "DescribeShareGroupOffsets of all": (
+        "describe idle, describe topic",
+        request(1, lambda it: {"Groups": [{"GroupId": it.idle, "Topics": None}]}, shows="topic"),
+    ),
+    "AlterShareGroupOffsets": ("write idle, read topic", request(0, lambda it: share_start(it, it.idle))),
+    "DeleteShareGroupOffsets": (
+        "write idle, read topic",
+        request(0, lambda it: {"GroupId": it.idle, "Topics": [{"TopicName": it.topic}]}),
+    ),
     "CreateTopics": (
         "admin missing",
         request(7, lambda it: {"Topics": [{"Name": it.missing, "NumPartitions": 1, "ReplicationFactor": 1}]}),
@@ -341,6 +404,12 @@ KAFKA = {
     "DescribeConfigs": ("describe topic", request(4, resources)),
     "AlterConfigs": ("admin topic", request(2, lambda it: resources(it, Configs=SETTING))),
     "IncrementalAlterConfigs": ("admin topic", request(1, lambda it: resources(it, Configs=SETTING))),
+    "DescribeConfigs of a group": ("describe group", request(4, group_resources)),
+    "AlterConfigs of a group": ("admin group", request(2, lambda it: group_resources(it, Configs=GROUP_SETTING))),
+    "IncrementalAlterConfigs of a group": (
+        "admin group",
+        request(1, lambda it: group_resources(it, Configs=GROUP_SETTING)),
+    ),
     "DescribeLogDirs": ("describe topic", request(4, lambda _: {"Topics": None}, shows="topic")),
     "DescribeAcls": (ADMINISTRATORS, request(3, lambda it: acls.of_user(it.user).filter())),
     "CreateAcls": (
@@ -411,11 +480,17 @@ def test_every_operation_has_a_row():
     assert operations(HTTP) == set(re.findall(r'\(\s*"(/[^"]*)",', sources))
 
 
+def administrator():
+    node = secured.Connection()
+    node.log_in(ADMINISTRATOR)
+    return node
+
+
 class Scene(SimpleNamespace):
     """What one row works on: a topic with two records, a group that has a position in it, and the rest on demand."""
 
     def __init__(self):
-        super().__init__(tag=uuid.uuid4().hex[:12], leader="LeaderId")
+        super().__init__(tag=uuid.uuid4().hex[:12], leader="LeaderId", first_delivery="DeliveryCount=1")
         self.topic, self.group, self.queue, self.missing = (f"{it}-{self.tag}" for it in "tgqm")
         call(ADMINISTRATOR, "Produce", topic=self.topic, records=RECORDS * 2)
         call(ADMINISTRATOR, "ResetGroup", group=self.group, topic=self.topic, offset=1, create="GROUP_KIND_KAFKA")
@@ -430,13 +505,20 @@ class Scene(SimpleNamespace):
         elif name == "user":
             value = secured.new_user()[0]
         elif name == "id":
-            node = secured.Connection()
-            node.log_in(ADMINISTRATOR)
-            value = node.topic_id(self.topic)
+            value = administrator().topic_id(self.topic)
+        elif name == "consumers":
+            value = f"c-{self.tag}"
+            assert administrator().ask("ConsumerGroupHeartbeat", 1, **joining_consumers(self, value)).ErrorCode == 0
+        elif name == "sharers":
+            value = f"s-{self.tag}"
+            call(ADMINISTRATOR, "AlterGroup", group=value, settings=shares.EARLIEST)
+            assert administrator().ask("ShareGroupHeartbeat", 1, **joining(self, value)).ErrorCode == 0
+        elif name == "idle":
+            # A share group with a start and no members.
+            value = f"i-{self.tag}"
+            assert administrator().ask("AlterShareGroupOffsets", 0, **share_start(self, value)).ErrorCode == 0
         elif name == "transactor":
-            node = secured.Connection()
-            node.log_in(ADMINISTRATOR)
-            started = transactions.Transactor([node])
+            started = transactions.Transactor([administrator()])
             assert started.init() == 0
             value = started.name
         else:
@@ -445,7 +527,8 @@ class Scene(SimpleNamespace):
         return value
 
     def grant(self, permission, what, suffix=""):
-        scope = {"group": "group", "queue": "group", "transactor": "transactional_id"}.get(what, "topic")
+        groups = dict.fromkeys(["group", "queue", "consumers", "sharers", "idle"], "group")
+        scope = (groups | {"transactor": "transactional_id"}).get(what, "topic")
         return secured.grant(permission, scope, getattr(self, what) + suffix)
 
     def near_misses(self, permission, what):

@@ -5,8 +5,10 @@ import re
 import pytest
 
 import acls
+import shares
 import transactions
 from acls import CLUSTER, DENY, GROUP, PREFIXED, TOPIC, TRANSACTIONAL_ID, Acl, fresh, of_user, session, upsertion
+from consumer_groups import new_member_id
 from harness.cluster import Login
 from harness.waiting import until
 from wire import batch
@@ -21,6 +23,7 @@ NO_QUOTA = {
 }
 NO_PRODUCER = 1 << 60
 SETTING = [{"Name": "retention.ms", "Value": "100000000"}]
+GROUP_SETTING = [{"Name": shares.START, "Value": "earliest"}]
 
 
 def partitions(it, rows, name="Name", key="Partitions"):
@@ -189,6 +192,67 @@ MATRIX = {
 }
 
 
+def heartbeat(it):
+    return {"GroupId": it["group"], "MemberId": it["member"], "MemberEpoch": 1, "SubscribedTopicNames": [it["topic"]]}
+
+
+def in_share_session(it, epoch, **row):
+    topics = [{"TopicId": it["topic id"], "Partitions": [row]}]
+    return {"GroupId": it["group"], "MemberId": it["member"], "ShareSessionEpoch": epoch, "Topics": topics}
+
+
+def group_settings(it, **more):
+    return {"Resources": [{"ResourceType": shares.GROUP_RESOURCE, "ResourceName": it["group"]} | more]}
+
+
+# Those of KIP-848 and KIP-932 have a matrix of their own, in which the group is a share group with no members.
+NEWER_OPERATIONS = {
+    "consumer-heartbeat": ("ConsumerGroupHeartbeat", 1, heartbeat),
+    "share-heartbeat": ("ShareGroupHeartbeat", 1, heartbeat),
+    "describe-consumers": ("ConsumerGroupDescribe", 1, lambda it: {"GroupIds": [it["group"]]}),
+    "describe-sharers": ("ShareGroupDescribe", 1, lambda it: {"GroupIds": [it["group"]]}),
+    "share-fetch": ("ShareFetch", 2, lambda it: in_share_session(it, shares.FIRST_EPOCH) | {"MaxRecords": 1}),
+    "acknowledge": (
+        "ShareAcknowledge",
+        2,
+        lambda it: in_share_session(it, 1, AcknowledgementBatches=[{"AcknowledgeTypes": [shares.ACCEPT]}]),
+    ),
+    "starts": (
+        "DescribeShareGroupOffsets",
+        1,
+        lambda it: {"Groups": [{"GroupId": it["group"], "Topics": partitions(it, [0], "TopicName")}]},
+    ),
+    "move-start": (
+        "AlterShareGroupOffsets",
+        0,
+        lambda it: {"GroupId": it["group"], "Topics": partitions(it, [{}], "TopicName")},
+    ),
+    "forget-start": (
+        "DeleteShareGroupOffsets",
+        0,
+        lambda it: {"GroupId": it["group"], "Topics": [{"TopicName": it["topic"]}]},
+    ),
+    "settings": ("DescribeConfigs", 4, lambda it: group_settings(it, ConfigurationKeys=[shares.START])),
+    "set": ("IncrementalAlterConfigs", 1, lambda it: group_settings(it, Configs=GROUP_SETTING)),
+}
+
+SEE_MEMBERS = "describe-consumers describe-sharers"
+BE_MEMBER = f"{SEE_MEMBERS} starts consumer-heartbeat share-heartbeat"
+NEWER_MATRIX = {
+    "all topic": "",
+    "read group": SEE_MEMBERS,
+    "describe group, read topic": f"{SEE_MEMBERS} starts",
+    "write group, read topic": f"{SEE_MEMBERS} starts",
+    "read group, describe topic": BE_MEMBER,
+    "read group, read topic": f"{BE_MEMBER} share-fetch acknowledge move-start",
+    "delete group, read topic": f"{SEE_MEMBERS} starts forget-start",
+    "describe_configs group": "settings",
+    "alter_configs group": "settings set",
+    "all group, all topic, deny read topic": f"{BE_MEMBER} settings set",
+    "all group, all topic, deny read group": f"{SEE_MEMBERS} starts forget-start settings set",
+}
+
+
 def parsed(text, user, names):
     words = text.split()
     is_denial = words[0] == "deny"
@@ -219,6 +283,21 @@ def is_allowed(client, names, api, version, fields, listed=None):
     return names[listed] in str(answer) if listed else not codes(answer) & REFUSALS
 
 
+def carry_out(root, names, api, version, fields):
+    until(f"{api} is done", lambda: codes(root.ask(api, version, **fields(names))) == {0})
+
+
+def allowed_by(row, operations, root, names):
+    """Those of the operations that a new user may do, who has the ACLs of this row."""
+    login = root.new_user()
+    held = [parsed(text, login.user, names) for text in row.split(", ") if text]
+    root.create(*held or [nobodys()._replace(principal=f"User:{login.user}-other")])
+    client = session(root.cluster, login)
+    allowed = {name for name, operation in operations.items() if is_allowed(client, names, *operation)}
+    root.delete(of_user(f"{login.user}-other"), *held)
+    return allowed
+
+
 @pytest.mark.parametrize("row", MATRIX)
 def test_acls_allow_what_they_do_in_kafka(cluster, row):
     root = session(cluster)
@@ -226,17 +305,57 @@ def test_acls_allow_what_they_do_in_kafka(cluster, row):
     root.ask("FindCoordinator", 3, Key=names["group"])
     root.ask("FindCoordinator", 3, Key=names["id"], KeyType=transactions.TRANSACTION_KEY)
     for setup in ("create", "produce", "commit", "start"):
-        api, version, fields = OPERATIONS[setup]
-        until(f"{api} is done", lambda: codes(root.ask(api, version, **fields(names))) == {0})  # noqa: B023
+        carry_out(root, names, *OPERATIONS[setup])
 
-    login = root.new_user()
-    held = [parsed(text, login.user, names) for text in row.split(", ") if text]
-    root.create(*held or [nobodys()._replace(principal=f"User:{login.user}-other")])
-    client = session(cluster, login)
-    allowed = {name for name, operation in OPERATIONS.items() if is_allowed(client, names, *operation)}
-    root.delete(of_user(f"{login.user}-other"), *held)
     # Describing a partition's producers needs just what a fetch does.
-    assert allowed == set(MATRIX[row].replace("fetch", "fetch producers").split())
+    assert allowed_by(row, OPERATIONS, root, names) == set(MATRIX[row].replace("fetch", "fetch producers").split())
+
+
+@pytest.mark.parametrize("row", NEWER_MATRIX)
+def test_acls_allow_the_newer_kinds_of_group_what_they_do_in_kafka(cluster, row):
+    root = session(cluster)
+    names = {"topic": fresh("topic"), "group": fresh("group"), "member": new_member_id()}
+    root.ask("FindCoordinator", 3, Key=names["group"])
+    for setup in (OPERATIONS["create"], OPERATIONS["produce"], NEWER_OPERATIONS["move-start"]):
+        carry_out(root, names, *setup)
+    names["topic id"] = root.topic_id(names["topic"])
+
+    assert allowed_by(row, NEWER_OPERATIONS, root, names) == set(NEWER_MATRIX[row].split())
+
+
+def test_an_expression_matches_only_the_topics_that_the_member_may_describe(broker, cluster):
+    root, group = session(cluster), fresh("group")
+    shown, hidden = topics = [f"{group}-{it}" for it in ("shown", "hidden")]
+    root.ask("FindCoordinator", 3, Key=group)
+    for topic in topics:
+        carry_out(root, {"topic": topic}, *OPERATIONS["create"])
+        carry_out(root, {"topic": topic}, *OPERATIONS["produce"])
+    names = {root.topic_id(topic): topic for topic in topics}
+    quick = [{"Name": "consumer.assignment.interval.ms", "Value": "0"}]
+    carry_out(root, {"group": group}, "IncrementalAlterConfigs", 1, lambda it: group_settings(it, Configs=quick))
+    login = root.new_user()
+    sight = {topic: Acl(f"User:{login.user}", acls.DESCRIBE, TOPIC, topic) for topic in topics}
+    root.create(Acl(f"User:{login.user}", acls.READ, GROUP, group), sight[shown])
+    client = session(cluster, login)
+    member = {"GroupId": group, "MemberId": new_member_id(), "MemberEpoch": 0, "RebalanceTimeoutMs": 60_000}
+
+    def assigned():
+        """A heartbeat that has every field is told the assignment, changed or not."""
+        reply = client.ask(
+            "ConsumerGroupHeartbeat", 1, **member, SubscribedTopicRegex=f"{group}-.*", TopicPartitions=[]
+        )
+        if reply.ErrorCode in transactions.RETRIED:
+            return set()
+        assert reply.ErrorCode == 0, reply.ErrorMessage
+        member["MemberEpoch"] = reply.MemberEpoch
+        return {names[it.TopicId] for it in reply.Assignment.TopicPartitions}
+
+    assert until("it is assigned something", assigned) == {shown}
+    # Kafka matches again only after minutes, unless a topic is created.
+    if broker == "rangelog":
+        root.create(sight[hidden])
+        root.delete(sight[shown])
+        until("the assignment follows the ACLs", lambda: assigned() == {hidden})
 
 
 def test_a_transaction_is_described_without_the_topics_that_the_client_may_not_see(cluster):
