@@ -4,6 +4,6 @@
 `allowed` lists the differences that are meant.
 """
 
-from . import admin, cluster, groups, records, topics, transactions
+from . import admin, cluster, groups, members, records, topics, transactions
 
-__all__ = ["admin", "cluster", "groups", "records", "topics", "transactions"]
+__all__ = ["admin", "cluster", "groups", "members", "records", "topics", "transactions"]

@@ -3,13 +3,16 @@
 import re
 from typing import Any, NamedTuple
 
+from aiokafka.record.default_records import DefaultRecordBatch
+
 import unsupported
+from transactions import raw_batches
 
 from .compare import ABSENT
 
 ANY = object()
 # Kafka has no such groups either, and refuses tokens too.
-ALIKE = ("ConsumerGroupDescribe", "ShareGroupDescribe", "StreamsGroupDescribe", "Token")
+ALIKE = ("StreamsGroupDescribe", "Token")
 REFUSED = "|".join(api for api in unsupported.REQUESTS if not api.endswith(ALIKE))
 SETTINGS = "CreateTopics|DescribeConfigs"
 CHANGE = "IncrementalAlterConfigs"
@@ -18,6 +21,8 @@ WIDER = [
     r"(retention|segment)\.ms",
     r"min\.insync\.replicas",
 ]
+HEARTBEATS = "(Consumer|Share)GroupHeartbeat"
+STARTS = "DescribeShareGroupOffsets"
 CODE = r"(.*\.)?ErrorCode"
 
 
@@ -61,6 +66,21 @@ def has_unknown_partition(exchange):
     return any(row.ErrorCode == 3 for topic in exchange.kafka.Responses for row in topic.Partitions)
 
 
+def acquired_records(reply):
+    return [
+        (record.offset, record.timestamp, record.key, record.value)
+        for topic in reply.Responses
+        for row in topic.Partitions
+        for raw in raw_batches(row.Records)
+        for record in DefaultRecordBatch(raw)
+        if any(span.FirstOffset <= record.offset <= span.LastOffset for span in row.AcquiredRecords)
+    ]
+
+
+def acquires_alike(exchange):
+    return acquired_records(exchange.kafka) == acquired_records(exchange.ours)
+
+
 ALLOWED = [
     Allowed("An unknown operation in IncrementalAlterConfigs", CHANGE, CODE, -1, when=has_unknown_operation),
     Allowed("An unknown partition in a Fetch", "Fetch", "Responses", ours=ABSENT, when=has_unknown_partition),
@@ -68,6 +88,23 @@ ALLOWED = [
     Allowed("which of two faults in one row", "CreateTopics", CODE, 38, 37),
     Allowed("which of two faults in one row", "AlterReplicaLogDirs", CODE, 17, 57),
     Allowed("so does a commit with no open transaction", "EndTxn", CODE, 48, 51, when=lambda it: it.version >= 5),
+    Allowed(
+        "one on a connection that has not seen the transaction",
+        "EndTxn",
+        CODE,
+        0,
+        51,
+        about="no group added",
+        when=lambda it: it.version < 5,
+    ),
+    Allowed("A static member that returns with other topics", "OffsetDelete", CODE, 86, 0, about="static member"),
+    Allowed(
+        "Several topics with neither name nor id",
+        "DeleteTopics",
+        "Responses",
+        ours=ABSENT,
+        row=r"\(b'(\\x00){16}', \d\)",
+    ),
     Allowed("An abort with nothing open has no start time", "DescribeTransactions", ".*StartTimeMs", 1, -1),
     Allowed(
         "A reassignment of no partitions",
@@ -77,10 +114,36 @@ ALLOWED = [
     ),
     Allowed("listed at Kafka's versions only to be answered at once", REFUSED, ".*"),
     Allowed(
-        "Leader epochs are -1 everywhere", "Metadata|ListOffsets|DescribeTopicPartitions", ".*LeaderEpoch", ours=-1
+        "Leader epochs are -1 everywhere",
+        f"Metadata|ListOffsets|DescribeTopicPartitions|ShareFetch|ShareAcknowledge|{STARTS}",
+        ".*LeaderEpoch",
+        ours=-1,
+    ),
+    Allowed("A member of a group that no longer exists", HEARTBEATS, CODE, 69, 25, about="no group"),
+    Allowed("Every answer has the assignment", HEARTBEATS, "Assignment", None, about="unchanged"),
+    Allowed(
+        "The first answer to a share group's member", "ShareGroupHeartbeat", r"Assignment\..*", ABSENT, about="joining"
+    ),
+    Allowed("need not repeat its instance id", "ConsumerGroupHeartbeat", CODE, 42, 0, about="no instance"),
+    Allowed("may commit at any version", "OffsetCommit", CODE, 35, 0, about="new member"),
+    Allowed("The member and its epoch are not checked", "OffsetFetch", CODE, 25, 0, about="stranger"),
+    Allowed("Only acquired records are sent", "ShareFetch", r".*\.Records", when=acquires_alike),
+    Allowed("An offset that was never handed out", "ShareAcknowledge", CODE, 42, 121, about="never handed out"),
+    Allowed("A leader that has not changed", "ShareFetch|ShareAcknowledge", r".*\.CurrentLeader\.LeaderId", 0, -1),
+    Allowed("The other partitions of a topic", STARTS, r".*\.(StartOffset|Lag)", -1, row="1", about="one moved"),
+    Allowed("The other partitions of a topic", STARTS, r".*\.Partitions", ABSENT, row="1", about="one moved"),
+    Allowed("A group's setting past Kafka's limits", CHANGE, CODE, 40, 0, about="wider"),
+    Allowed("A group's `streams.*` settings", "DescribeConfigs", "Results.Configs", ours=ABSENT, row=r"streams\..*"),
+    Allowed(
+        "`share.key.ordered` and `share.dead.letter`",
+        "DescribeConfigs",
+        "Results.Configs",
+        ABSENT,
+        row=r"share\.(key\.ordered|dead\.letter)",
     ),
     Allowed("Versions that Kafka 4 has dropped", "ApiVersions", "ApiKeys.MinVersion", ours=0, row="2|8|9|19|20|32|35"),
     Allowed("The only feature flags are", "ApiVersions", "(Supported|Finalized)Features(Epoch)?"),
+    Allowed("`share.version` (1)", "ApiVersions", r".*Features\.M..Version(Level)?", 2, 1, r"share\.version"),
     Allowed("Versions 0 to 2 are refused", "Produce", "ErrorCode", "closed", when=lambda it: it.version < 3),
     Allowed("A batch that is wrong in itself", "Produce", CODE, -1, 87, about="not gzip|unknown codec"),
     Allowed("A batch that is wrong in itself", "Produce", CODE, 2, 87, about="future magic"),

@@ -2,6 +2,7 @@
 
 import unsupported
 
+from .records import good_batch
 from .sequence import step
 
 
@@ -29,6 +30,13 @@ def describe_cluster(it):
 @step("DescribeLogDirs", times=2)
 def describe_log_dirs(it):
     it.ask("DescribeLogDirs", Topics=it.mostly(it.by_topic(lambda _, index: index, "Topic"), None))
+
+
+@step("Produce")
+def produce_in_an_old_format(it):
+    """Few of the other steps' turns fall on these versions."""
+    data = [{"Name": it.topics[0], "PartitionData": [{"Records": good_batch(it)}]}]
+    it.ask("Produce", it.number % 3, connection="old", Acks=-1, TimeoutMs=60_000, TopicData=data)
 
 
 @step(*unsupported.REQUESTS)

@@ -23,8 +23,9 @@ IGNORED = {
     "UsableBytes",
     "ThrottleTimeMs",
 }
-# Of a clock's reading or a new id, only whether there is one can be compared.
+# Of a clock's reading, a new id or an epoch in a group, only whether there is one can be compared.
 SIGN_ONLY = {"LogAppendTimeMs", "ProducerId", "TransactionStartTimeMs", "LastFetchTimestamp", "LastCaughtUpTimestamp"}
+SIGN_ONLY |= {"MemberEpoch", "GroupEpoch", "AssignmentEpoch"}
 PARTITIONS = ("Partitions", "PartitionResponses", "PartitionResult")
 # Beside an error, clients read nothing else.
 READ_DESPITE_AN_ERROR = {"MemberId"}
@@ -72,6 +73,8 @@ def normal(name, value):
         return [
             row for row in value if all(getattr(row, it, None) != [] for it in PARTITIONS) or hasattr(row, "ErrorCode")
         ]
+    if name == "SubscribedTopicRegex":
+        return value or None
     # To every client, a null list is an empty one.
     return [] if value is None and name in ("AbortedTransactions", "Configs") else value
 

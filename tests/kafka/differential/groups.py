@@ -189,7 +189,9 @@ def fetch_positions(it):
 
 @step("OffsetDelete", times=2)
 def delete_positions(it):
-    it.ask("OffsetDelete", GroupId=group(it), Topics=it.by_topic(lambda _, index: {"PartitionIndex": index}))
+    name = group(it)
+    about = "static member" if any(member["GroupInstanceId"] for member in members(it, name)) else ""
+    it.ask("OffsetDelete", about=about, GroupId=name, Topics=it.by_topic(lambda _, index: {"PartitionIndex": index}))
 
 
 @step("FindCoordinator", times=2)

@@ -32,6 +32,13 @@ class Exchange(NamedTuple):
         return list(differences(self.kafka, self.ours))
 
 
+class PerBroker(NamedTuple):
+    """The value of a request's field, where each broker must be sent its own."""
+
+    kafka: Any
+    ours: Any
+
+
 class Node:
     """Its connections have names, so that one request can wait while others are answered."""
 
@@ -100,8 +107,8 @@ class Pair:
 
     def send(self, api, version, request, connection="main"):
         """Returns a function that waits for both replies."""
-        kafkas_reply = self.kafka.send(api, version, request, connection)
-        ours = with_producer_ids(translated(request, self.our_ids), self.producer_ids)
+        kafkas_reply = self.kafka.send(api, version, meant_for("kafka", request), connection)
+        ours = with_producer_ids(translated(meant_for("ours", request), self.our_ids), self.producer_ids)
         our_reply = self.ours.send(api, version, ours, connection)
         return lambda: (kafkas_reply(), our_reply())
 
@@ -125,6 +132,10 @@ class Pair:
     def _shown_mark(self):
         asked = self._marker | {"ConfigurationKeys": ["retention.bytes"]}
         return [it.Value for it in self.kafka.ask("DescribeConfigs", 4, Resources=[asked]).Results[0].Configs]
+
+
+def meant_for(broker, request):
+    return {name: getattr(it, broker) if isinstance(it, PerBroker) else it for name, it in request.items()}
 
 
 def with_producer_ids(request, ids):

@@ -36,6 +36,7 @@ class Sequence(random.Random):
         self.prefix = f"s{seed}-{uuid.uuid4().hex[:6]}-"
         self.topics = [self.prefix + name for name in "abc"]
         self.groups = [self.prefix + name for name in "gh"]
+        self.newer_groups = []
         self.now_ms = int(time.time() * 1000)
         self.topic_ids = {}
         self.memory = collections.defaultdict(dict)
@@ -103,7 +104,9 @@ class Sequence(random.Random):
         elif api == "ListTransactions":
             reply.TransactionStates[:] = [it for it in reply.TransactionStates if self.prefix in it.TransactionalId]
         for rows, name in tables:
-            rows[:] = [row for row in rows if getattr(row, name) in ["1", *self.topics, *self.groups]]
+            rows[:] = [
+                row for row in rows if getattr(row, name) in ["1", *self.topics, *self.groups, *self.newer_groups]
+            ]
 
     def learn_topic_ids(self, names):
         for name in set(names) - set(ILLEGAL_TOPICS):

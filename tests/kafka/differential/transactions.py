@@ -41,8 +41,8 @@ def transact(it):
         others = [{"ProducerId": NO_PRODUCER}, {"ProducerEpoch": current["ProducerEpoch"] + 5}]
         return current | it.mostly({}, *others)
 
-    def end(fields):
-        ended = it.ask("EndTxn", **fields, Committed=it.chance(0.5))
+    def end(fields, about):
+        ended = it.ask("EndTxn", about=about, **fields, Committed=it.chance(0.5))
         if ended.ErrorCode == 0:
             current["ProducerEpoch"] = getattr(ended, "ProducerEpoch", current["ProducerEpoch"])
         await_markers(it, name)
@@ -53,11 +53,11 @@ def transact(it):
         # No group has been added, which Kafka would show as a partition of its own topic of positions.
         it.ask("DescribeTransactions", TransactionalIds=[name, it.scratch()])
         it.ask("ListTransactions", StateFilters=it.choice([[], ["Ongoing", "unheard of"], ["Empty"]]))
-        it.ask("AddOffsetsToTxn", **identity(), GroupId=group)
+        about = "no group added" if it.ask("AddOffsetsToTxn", **identity(), GroupId=group).ErrorCode else ""
         position = [it.named(topic) | {"Partitions": [{"CommittedOffset": it.randrange(9)}]}]
         it.ask("TxnOffsetCommit", **identity(), GroupId=group, Topics=position)
-        if end(identity()):
-            end(current)
+        if end(identity(), about):
+            end(current, about)
 
 
 @step("DescribeProducers", "WriteTxnMarkers")
