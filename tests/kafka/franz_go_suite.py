@@ -28,13 +28,9 @@ USES_A_BROKER = re.compile(r"\b(newTestClient|tmpTopic\w*)\(")
 LEFT_OUT = {"TestGuardSessionChangeAfterClose", "TestMetadataErrReachesPolls"}
 # What Rangelog lacks for these. Every other test must pass or be skipped.
 LACKING = {
-    "Test848RegexBrokerResolves": "KIP-848",
+    "Test848RegexBrokerResolves": "the topic __consumer_offsets",
     "TestConsumeRegex": "the topic __consumer_offsets",
-    "TestConsumeRegexShareSkipsInternal": "share groups",
-    "TestShareGroup": "share groups",
-    "TestShareGroupAckOnClose": "share groups",
-    "TestShareGroupETL": "share groups",
-    "TestShareGroupOffsetsAdmin": "share groups",
+    "TestConsumeRegexShareSkipsInternal": "the topic __consumer_offsets",
 }
 OF_TRANSACTIONS = {"TestTxnEtl"}
 OUTCOMES = {"PASS": "passed", "FAIL": "failed", "SKIP": "skipped"}
