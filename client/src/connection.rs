@@ -23,7 +23,7 @@ use tonic::{
     transport::{self, Endpoint},
 };
 
-use crate::credentials::Credentials;
+use crate::{credentials::Credentials, queue::IdleStreams};
 
 type Channel = InterceptedService<transport::Channel, Credentials>;
 
@@ -60,6 +60,7 @@ pub(crate) fn tcp() -> Connector {
 pub(crate) struct Connection {
     pub(crate) address: Arc<str>,
     channel: Channel,
+    pub(crate) idle_takes: IdleStreams,
 }
 
 impl Connection {
@@ -75,7 +76,11 @@ impl Connection {
             let connecting = timeout(CONNECT_TIMEOUT, connector(target.clone()));
             async move { connecting.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map(TokioIo::new) }
         }));
-        Ok(Self { address: address.into(), channel: Channel::new(channel, credentials) })
+        Ok(Self {
+            address: address.into(),
+            channel: Channel::new(channel, credentials),
+            idle_takes: IdleStreams::default(),
+        })
     }
 }
 

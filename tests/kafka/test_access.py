@@ -218,6 +218,7 @@ GRPC = {
         "read queue, read topic, read elastic",
         rpc(lambda it: {"group": it.queue, "topics": [it.topic, it.elastic]}),
     ),
+    "TakeEach": ("read queue, read topic", rpc(lambda it: {"group": it.queue, "topics": [it.topic]})),
     "Ack": ("read queue", rpc(receipts)),
     "Nack": ("read queue", rpc(receipts)),
     "Extend": ("read queue", rpc(receipts)),

@@ -199,7 +199,7 @@ def test_a_feature_can_be_set_to_the_level_that_it_has_unless_it_is_unknown(node
 @pytest.mark.rangelog_only("it lacks some of Kafka's features")
 def test_no_flag_invites_a_client_to_use_what_is_missing(node, cluster):
     level = cluster.ask("cluster", "status")["format_level"]
-    kafkas = {"group.version": 1, "share.version": 1, "transaction.version": 2}
+    kafkas = {"group.version": 1, "share.version": 2, "transaction.version": 2}
     for version in node.advertised()["ApiVersions"][3:]:
         reply = node.ask("ApiVersions", version, ClientSoftwareName="cases", ClientSoftwareVersion="1")
         supported = {it.Name: (it.MinVersion, it.MaxVersion) for it in reply.SupportedFeatures}

@@ -14,6 +14,7 @@ use std::{
 };
 
 use bytes::{Buf, BufMut, Bytes};
+use futures::{FutureExt, StreamExt, stream::BoxStream};
 use hyper::{
     HeaderMap,
     body::{Body, Frame},
@@ -21,8 +22,12 @@ use hyper::{
 use parking_lot::Mutex;
 use prost::Message;
 use rangelog_broker::{Grant, ReadMemory};
-use rangelog_protocol::ErrorKind;
-use tokio::{sync::mpsc, time::sleep};
+use rangelog_protocol::{Error, ErrorKind};
+use rangelog_runtime::Runtime;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::sleep,
+};
 use tonic::{Response, Status};
 
 use super::{
@@ -76,11 +81,22 @@ pub(super) fn charged<T>(message: T, memory: Grant) -> Response<T> {
     with_attachment(message, Attachment { memory, messages: None })
 }
 
-/// A response of `messages`, after which `ending` may give an error.
+/// What is left to tonic of a response that is [`streamed`]: its error, if it has one.
+pub(super) type Ending<T> = BoxStream<'static, Result<T, Status>>;
+
+/// A response of the messages that a task sends, after which comes the task's error.
 ///
 /// tonic would encode them all in one buffer, and keep that at its largest size for as long as the stream lasts.
-pub(super) fn streamed<T>(messages: mpsc::Receiver<Box<Encoded>>, ending: T) -> Response<T> {
-    with_attachment(ending, Attachment { memory: Grant::default(), messages: Some(messages) })
+pub(super) fn streamed<T: Send + 'static, F: Future<Output = Result<(), Error>> + Send + 'static>(
+    runtime: &Runtime,
+    name: &'static str,
+    task: impl FnOnce(mpsc::Sender<Box<Encoded>>) -> F + Send + 'static,
+) -> Response<Ending<T>> {
+    let (out, messages) = mpsc::channel(1);
+    let (finish, outcome) = oneshot::channel();
+    runtime.spawn(name, async move { _ = finish.send(task(out).await) });
+    let ending = outcome.into_stream().filter_map(async |ended| ended.ok()?.err().map(|error| Err(error.into())));
+    with_attachment(ending.boxed(), Attachment { memory: Grant::default(), messages: Some(messages) })
 }
 
 /// What may make a call's answer be refused.

@@ -4,33 +4,52 @@ use std::{pin::pin, time::Duration};
 
 use prost::Message;
 use rangelog_access::{Need, Principal, ReadTurn};
+use rangelog_broker::Grant;
 use rangelog_delivery::{Delivery, queue_of};
 use rangelog_protocol::{
     ErrorKind, Result,
     access::Permission::Read,
     api::{self, queues_server::Queues},
 };
-use tokio::time::Instant;
-use tonic::{Request, Response};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout},
+};
+use tonic::{Request, Response, Streaming};
 
-use super::{Answer, Frontend, answers, opened, read::MAX_WAIT, shutting_down, throttled};
+use super::{
+    Answer, Frontend, answers,
+    answers::{Encoded, Ending},
+    opened,
+    read::MAX_WAIT,
+    shutting_down, throttled,
+};
+
+/// A stream of takes must not keep a connection open that is otherwise idle.
+const IDLE_STREAM: Duration = Duration::from_secs(10);
 
 #[tonic::async_trait]
 impl Queues for Frontend {
+    type TakeEachStream = Ending<api::TakeResponse>;
+
     async fn take(&self, request: Request<api::TakeRequest>) -> Answer<api::TakeResponse> {
         let turn = throttled::read_turn(&request);
         let (who, request) = opened(request);
-        let group = request.group.clone();
-        let topics = request.topics.clone();
-        // R10: one forbidden topic fails the take before anything is claimed.
-        let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
-        let taking = pin!(take_in_turn(&self.delivery, &who, &turn, request));
-        let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
-        // The acknowledgements that the take carried may have been made.
-        let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
-        let memory = self.reads.memory.for_answer(taken.encoded_len()).await;
-        turn.charge(&who, || taken.records.iter().map(Message::encoded_len).sum());
+        let (taken, memory) = self.take_for(&who, &turn, request).await?;
         Ok(answers::charged(taken, memory))
+    }
+
+    async fn take_each(&self, request: Request<Streaming<api::TakeRequest>>) -> Answer<Self::TakeEachStream> {
+        let turn = throttled::read_turn(&request);
+        let (who, requests) = opened(request);
+        let frontend = self.clone();
+        Ok(answers::streamed(&self.runtime, "takes", async move |out| {
+            tokio::select! {
+                biased;
+                ended = frontend.serve_takes(&who, &turn, requests, &out) => ended,
+                () = out.closed() => Ok(()),
+            }
+        }))
     }
 
     async fn ack(&self, request: Request<api::AckRequest>) -> Answer<api::SettleResponse> {
@@ -56,6 +75,43 @@ impl Queues for Frontend {
         who.check(Need::Group(Read, &request.group)).await?;
         self.delivery.cancel_take(request).await?;
         Ok(Response::new(api::CancelTakeResponse {}))
+    }
+}
+
+impl Frontend {
+    async fn serve_takes(
+        &self,
+        who: &Principal,
+        turn: &ReadTurn,
+        mut requests: Streaming<api::TakeRequest>,
+        out: &mpsc::Sender<Box<Encoded>>,
+    ) -> Result<()> {
+        loop {
+            let next = self.draining.run_until_cancelled(timeout(IDLE_STREAM, requests.message())).await;
+            let Some(request) = next.ok_or_else(shutting_down)?.unwrap_or(Ok(None))? else { return Ok(()) };
+            let (taken, memory) = self.take_for(who, turn, request).await?;
+            _ = out.send(Box::new(Encoded::new(&taken, memory))).await;
+        }
+    }
+
+    /// The answer, and its part of the node's memory for readers.
+    async fn take_for(
+        &self,
+        who: &Principal,
+        turn: &ReadTurn,
+        request: api::TakeRequest,
+    ) -> Result<(api::TakeResponse, Grant)> {
+        let group = request.group.clone();
+        let topics = request.topics.clone();
+        // R10: one forbidden topic fails the take before anything is claimed.
+        let needs = Vec::from_iter(topics.iter().map(|it| Need::Topic(Read, it)).chain([Need::Group(Read, &group)]));
+        let taking = pin!(take_in_turn(&self.delivery, who, turn, request));
+        let taken = self.draining.run_until_cancelled(who.while_allowed(&needs, taking)).await;
+        // The acknowledgements that the take carried may have been made.
+        let taken = taken.ok_or_else(|| ErrorKind::OutcomeUnknown.error(shutting_down().message()))??;
+        let memory = self.reads.memory.for_answer(taken.encoded_len()).await;
+        turn.charge(who, || taken.records.iter().map(Message::encoded_len).sum());
+        Ok((taken, memory))
     }
 }
 

@@ -3,10 +3,7 @@
 
 use std::pin::pin;
 
-use futures::{
-    FutureExt, StreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{StreamExt, stream};
 use prost::Message;
 use rangelog_access::{Need, Principal, ReadTurn};
 use rangelog_broker::Grant;
@@ -21,8 +18,8 @@ use rangelog_protocol::{
     },
     cursor::Cursor,
 };
-use tokio::sync::{mpsc, oneshot};
-use tonic::{Request, Status, Streaming};
+use tokio::sync::mpsc;
+use tonic::{Request, Streaming};
 
 use super::{
     Answer, Frontend,
@@ -34,26 +31,21 @@ use super::{
 
 #[tonic::async_trait]
 impl Subscriptions for Frontend {
-    type SubscribeStream = BoxStream<'static, Result<api::SubscribeResponse, Status>>;
+    type SubscribeStream = answers::Ending<api::SubscribeResponse>;
 
     async fn subscribe(&self, request: Request<Streaming<api::SubscribeRequest>>) -> Answer<Self::SubscribeStream> {
         let (who, requests) = opened(request);
         let requests = Box::new(requests);
         let frontend = self.clone();
-        let (out, messages) = mpsc::channel(1);
-        let (finish, outcome) = oneshot::channel();
-        self.runtime.spawn("subscription", async move {
+        Ok(answers::streamed(&self.runtime, "subscription", async move |out| {
             let draining = frontend.draining.child_token();
-            let ended = tokio::select! {
+            tokio::select! {
                 biased;
                 () = draining.cancelled() => Err(shutting_down()),
                 expired = expiring::expiry(&who) => Err(expired),
                 ended = frontend.serve_subscription(requests, &who, &out) => ended,
-            };
-            _ = finish.send(ended);
-        });
-        let failure = outcome.into_stream().filter_map(async |ended| ended.ok()?.err().map(|error| Err(error.into())));
-        Ok(answers::streamed(messages, failure.boxed()))
+            }
+        }))
     }
 }
 

@@ -143,7 +143,6 @@ ALLOWED = [
     ),
     Allowed("Versions that Kafka 4 has dropped", "ApiVersions", "ApiKeys.MinVersion", ours=0, row="2|8|9|19|20|32|35"),
     Allowed("The only feature flags are", "ApiVersions", "(Supported|Finalized)Features(Epoch)?"),
-    Allowed("`share.version` (1)", "ApiVersions", r".*Features\.M..Version(Level)?", 2, 1, r"share\.version"),
     Allowed("Versions 0 to 2 are refused", "Produce", "ErrorCode", "closed", when=lambda it: it.version < 3),
     Allowed("A batch that is wrong in itself", "Produce", CODE, -1, 87, about="not gzip|unknown codec"),
     Allowed("A batch that is wrong in itself", "Produce", CODE, 2, 87, about="future magic"),

@@ -211,7 +211,7 @@ impl Members {
         self.raise_epoch(table);
     }
 
-    fn raise_epoch(&mut self, table: &mut Table) {
+    pub fn raise_epoch(&mut self, table: &mut Table) {
         self.header.epoch = self.header.epoch.saturating_add(1);
         table.put(&[HEADER], self.header.encode_to_vec());
     }

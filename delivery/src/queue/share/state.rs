@@ -192,7 +192,9 @@ impl Share {
         for (partition, &start) in (0..).zip(starts) {
             cx.set_position(topic.id, position_number(topic, partition), start);
         }
-        self.backlog.add_topics(cx, &[topic]).inspect_err(|_| cx.remove_topic(topic.id))
+        self.backlog.add_topics(cx, &[topic]).inspect_err(|_| cx.remove_topic(topic.id))?;
+        self.members.raise_epoch(cx);
+        Ok(())
     }
 
     pub(super) fn reset(&mut self, cx: &mut Context, partition: Partition, start: Offset) {

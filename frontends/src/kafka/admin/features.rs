@@ -14,9 +14,9 @@ use crate::kafka::{
 };
 
 const FORMAT_LEVEL: &str = "rangelog.format.level";
-/// Kafka's, each with its level: the groups of KIP-848 and of KIP-932, and the transactions of KIP-890.
+/// Kafka's, each with its level: the groups of KIP-848, share groups with dead letters, and the transactions of KIP-890.
 const SECOND_LEVEL_FEATURES: [(&str, i16); 3] =
-    [("group.version", 1), ("share.version", 1), ("transaction.version", 2)];
+    [("group.version", 1), ("share.version", 2), ("transaction.version", 2)];
 const ABSENT_FEATURES: [&str; 3] = ["eligible.leader.replicas.version", "kraft.version", "streams.version"];
 
 messages! { Decode:

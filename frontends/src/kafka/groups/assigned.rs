@@ -39,7 +39,7 @@ messages! { Encode:
         client_id: String,
         host: String,
         topics: Vec<String>,
-        regex: Option<String>,
+        regex: String,
         assignment: Assignment,
         target: Assignment,
         is_not_classic: bool [1..],
@@ -139,7 +139,8 @@ fn described(
     };
     let state = state(group.phase()).to_owned();
     let members = group.members.into_iter().map(|member| {
-        let MemberDescription { id, instance, rack, epoch, client_id, topics, regex, .. } = member;
+        let MemberDescription { id, instance, rack, epoch, client_id, topics, .. } = member;
+        let regex = member.regex.unwrap_or_default();
         let (host, target, assignment) =
             (format!("/{}", member.host), assignment(member.target)?, assignment(member.assignment)?);
         let is_not_classic = !member.is_classic;

@@ -1,5 +1,7 @@
 //! Work queues: taking records under a lease, and saying what became of them.
 
+mod streams;
+
 use std::{
     sync::{
         Arc,
@@ -12,6 +14,7 @@ use rangelog_protocol::{Error, ErrorKind, Result, api, batch::Header};
 use tokio::{runtime::Handle, time::Instant};
 use tonic::Status;
 
+pub(crate) use self::streams::IdleStreams;
 use crate::{Client, StoredRecord, connection::attempt};
 
 /// The longest that one call waits. A longer wait is made of several.
@@ -199,7 +202,7 @@ impl Queue {
         let mut unanswered = Unanswered(Some((self, request.take_id)));
         let called = self.client.slow_change(wait, |to| async move {
             let wait_ms = millis(deadline.saturating_duration_since(Instant::now()));
-            tries.make(to.queues().take(api::TakeRequest { wait_ms, retries: tries.count(), ..request.clone() })).await
+            tries.make(to.take(api::TakeRequest { wait_ms, retries: tries.count(), ..request.clone() })).await
         });
         let called = called.await;
         unanswered.0.take_if(|_| called.result.is_ok() || !called.in_doubt);
