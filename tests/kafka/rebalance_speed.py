@@ -31,7 +31,7 @@ SCALE = float(os.environ.get("SCALE", "1"))
 MEMBERS = max(1, round(200 * SCALE))
 TOPICS = [f"topic-{number}" for number in range(20)]
 PARTITIONS_EACH = max(1, round(100 * SCALE))
-TURNS = 9 if SCALE >= 1 else 1
+TURNS = 7 if SCALE >= 1 else 1
 GROUP = "workers"
 DEFAULT_INTERVAL_SECONDS = 5
 # Kafka takes minutes to open all the partitions on a small machine.

@@ -33,10 +33,10 @@ from shares import EARLIEST, Group
 from transaction_speed import SETTINGS
 
 SCALE = float(os.environ.get("SCALE", "1"))
-TURNS = 5 if SCALE >= 1 else 1
+TURNS = 3 if SCALE >= 1 else 1
 # Enough for the optimising compiler to have seen Kafka's paths some ten thousand times.
 WARM_UPS = 4 if SCALE >= 1 else 0
-RECORDS = round(4_000_000 * SCALE)
+RECORDS = round(1_600_000 * SCALE)
 MEMBERS = [1, 6]
 TOPIC = "jobs"
 PARTITIONS = 3

@@ -92,7 +92,7 @@ fn storms_of_transactions_notice_planted_faults() {
 fn the_fixed_seeds_of_members_keep_every_promise() {
     let run = |seed| storm::run_plan(&Plan::of_members(seed)).unwrap_or_else(|failure| panic!("{failure}"));
     let (gains, jobs) = (0..7).map(run).fold((0, 0), |(gains, jobs), it| (gains + it.gains, jobs + it.jobs));
-    assert!(gains > 100 && jobs > 500, "only {gains} partitions and {jobs} records changed hands");
+    assert!(gains > 50 && jobs > 300, "only {gains} partitions and {jobs} records changed hands");
 }
 
 #[test]

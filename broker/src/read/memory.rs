@@ -135,6 +135,12 @@ impl ReadMemory {
         self.take(Stage::Answer, bytes).await
     }
 
+    /// Waits for room for an answer of these batches. The room is kept for as long as what is returned.
+    pub async fn charge_answer(&self, batches: Vec<Batch>) -> Vec<Batch> {
+        let grant = self.for_answer(batches.iter().map(|batch| batch.bytes().len()).sum()).await;
+        charged(batches, grant)
+    }
+
     /// Does `work` on the records of these batches, off the threads that run tasks if that may take long. What it
     /// returns must keep no inflated batch alive.
     pub async fn decode<T: Send + 'static>(&self, batches: &[Batch], work: impl FnOnce() -> T + Send + 'static) -> T {

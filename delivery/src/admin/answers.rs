@@ -95,10 +95,11 @@ fn check_reset(cx: &Context, request: &ResetGroupRequest) -> Result<ResetGroupRe
     if request.positions.iter().any(|wanted| cx.is_deleted(TopicId(wanted.topic))) {
         return Err(ErrorKind::UnknownTopic.error("the topic has been deleted"));
     }
-    let is_elastic =
-        |it: &GroupOffset| cx.metadata.topic_by_id(TopicId(it.topic)).is_some_and(|it| it.lineage.is_some());
-    if GroupKind::of(cx) == Some(GroupKind::Share) && request.positions.iter().any(is_elastic) {
-        let why = format!("group {:?} is a share group, and has no positions in an elastic topic's ranges", cx.name());
+    if let Some(topic) = request.positions.first().and_then(|first| cx.metadata.topic_by_id(TopicId(first.topic)))
+        && GroupKind::of(cx) == Some(GroupKind::Share)
+        && (topic.lineage.is_some() || !cx.has_topic(topic.id) && request.positions.len() < topic.ranges.iter().len())
+    {
+        let why = format!("share group {:?} has no positions in these ranges; reset the whole topic", cx.name());
         return Err(ErrorKind::Conflict.error(why));
     }
     let earlier = |wanted: &GroupOffset| {

@@ -99,14 +99,14 @@ pub(super) async fn consumer_heartbeat(
 ) -> Result<MemberHeartbeatReply> {
     let (group, is_joining) = delivery.group_of_heartbeat(request.heartbeat.as_ref()).await?;
     let outcome = act(&group, is_joining, |consumers: &mut Consumers, cx: &mut Context| {
-        let interval = cx.metadata.group_settings(cx.name()).consumer.heartbeat_interval;
+        let liveness = cx.metadata.group_settings(cx.name()).consumer;
         let mut world = consumers.subscriptions.world(cx);
         let reply = match &mut consumers.protocol {
-            Protocol::Incremental(group) => group.heartbeat(cx.now, &request, interval, &mut world)?,
+            Protocol::Incremental(group) => group.heartbeat(cx.now, &request, liveness, &mut world)?,
             Protocol::Classic(_) if !is_joining => return Err(Verdict::UnknownMember),
             Protocol::Classic(classic) => {
                 let mut group = conversion::upgraded(classic, cx.now, cx.metadata).ok_or(Verdict::WrongProtocol)?;
-                let reply = group.heartbeat(cx.now, &request, interval, &mut world)?;
+                let reply = group.heartbeat(cx.now, &request, liveness, &mut world)?;
                 consumers.change_over(cx, Protocol::Incremental(group));
                 reply
             }

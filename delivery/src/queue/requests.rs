@@ -37,8 +37,7 @@ impl Delivery {
         let lease_ms = lease_or_default(lease_ms)?;
         let acknowledged = if ack.is_empty() { Vec::new() } else { leases_of(&ack, Some(&group))?.1 };
         let id = if take_id == 0 { self.0.runtime.random() } else { take_id };
-        // The high half of the number counts the client's tries, and the low half this frontend's.
-        let mut take = TakeTry { id, number: u64::from(retries) << u32::BITS };
+        let mut take = TakeTry::first(id, retries);
 
         let deadline = Instant::now() + millis(wait_ms.min(MAX_WAIT_MS));
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
@@ -50,7 +49,7 @@ impl Delivery {
             match Try::start(self, &request).outcome().await {
                 Ok(reply) => return response(request, reply),
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown && Instant::now() < deadline + PATIENCE => {}
-                Err(error) if error.kind() == ErrorKind::Unavailable && take.number as u32 > 0 => {
+                Err(error) if error.kind() == ErrorKind::Unavailable && take.is_retry() => {
                     return Err(ErrorKind::OutcomeUnknown.error(error.message()));
                 }
                 Err(error) => return Err(error),
@@ -64,7 +63,7 @@ impl Delivery {
     /// gives back what its earlier tries were served. It returns the receipts that were refused.
     pub async fn settle_ahead_of(&self, take: &mut api::TakeRequest) -> Result<Vec<api::RefusedReceipt>> {
         check_group_name(&take.group)?;
-        if let Some(number) = (u64::from(take.retries) << u32::BITS).checked_sub(1) {
+        if let Some(number) = TakeTry::first(take.take_id, take.retries).number.checked_sub(1) {
             // There may be no such queue yet. Any other failure only leaves those leases to the take, or to run out.
             _ = self.abandon(take.group.clone(), TakeTry { id: take.take_id, number }).await;
         }

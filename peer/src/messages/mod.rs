@@ -35,6 +35,24 @@ pub fn named(segment: Option<Segment>) -> Result<SegmentRef, Error> {
     segment.map(SegmentRef::from).ok_or_else(|| ErrorKind::InvalidArgument.error("the peer's call names no segment"))
 }
 
+/// The high half of a try's number says which request it is of, and the low half counts a frontend's tries of that.
+impl TakeTry {
+    /// A frontend's first try of a request.
+    pub fn first(id: u64, request: u32) -> Self {
+        Self { id, number: u64::from(request) << u32::BITS }
+    }
+
+    /// Whether the frontend has tried this request before.
+    pub fn is_retry(self) -> bool {
+        self.number as u32 > 0
+    }
+
+    /// Whether both are tries of one request.
+    pub fn is_of_same_request(self, other: Self) -> bool {
+        self.id == other.id && self.number >> u32::BITS == other.number >> u32::BITS
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self { kind: error.kind().name().to_owned(), message: error.message().to_owned() }

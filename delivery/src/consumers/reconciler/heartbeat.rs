@@ -5,6 +5,7 @@ use std::time::Duration;
 use rangelog_peer::messages::{
     ClassicVerdict as Verdict, ConsumerHeartbeatRequest, MemberHeartbeat, MemberHeartbeatReply, PartitionList,
 };
+use rangelog_protocol::group::Liveness;
 use tokio::time::Instant;
 
 use super::{Profile, Reconciler, World};
@@ -20,7 +21,7 @@ impl Reconciler {
         &mut self,
         now: Instant,
         request: &ConsumerHeartbeatRequest,
-        interval: Duration,
+        liveness: Liveness,
         world: &mut impl World,
     ) -> Result<MemberHeartbeatReply, Verdict> {
         let heartbeat = request.heartbeat.as_ref().ok_or(Verdict::UnknownMember)?;
@@ -45,7 +46,9 @@ impl Reconciler {
         }
         self.reconcile(now, id, heartbeat.epoch, owns.as_ref(), world);
 
-        let member = &self.members[id];
+        let member = self.members.get_mut(id).expect("the id has been checked");
+        member.session_timeout = Some(liveness.session_timeout);
+        let interval = liveness.heartbeat_interval;
         let is_awaiting = member.awaited().next().is_some();
         Ok(MemberHeartbeatReply {
             verdict: Verdict::Accepted.into(),

@@ -109,6 +109,8 @@ pub struct Member {
     /// It is static and has stopped. Its partitions wait for it until its session ends.
     pub is_away: bool,
     pub last_heard: Instant,
+    /// The group's when the member was last told how often to send heartbeats. A shorter one counts only from the next.
+    pub session_timeout: Option<Duration>,
     /// When it must have done what it was told, or a stuck member could keep its partitions by heartbeats alone.
     pub due_by: Option<Instant>,
 }
@@ -124,6 +126,7 @@ impl Member {
             target: Partitions::new(),
             is_away: false,
             last_heard: now,
+            session_timeout: None,
             due_by: None,
         }
     }
@@ -152,7 +155,13 @@ impl Member {
 
     /// When it is to be removed. A classic member has chosen its own session timeout.
     pub fn deadline(&self, session_timeout: Duration) -> Instant {
-        let session_timeout = self.profile.classic.as_ref().map_or(session_timeout, |it| millis(it.session_timeout_ms));
+        let session_timeout = self
+            .profile
+            .classic
+            .as_ref()
+            .map(|it| millis(it.session_timeout_ms))
+            .or(self.session_timeout)
+            .unwrap_or(session_timeout);
         self.due_by.into_iter().fold(self.last_heard + session_timeout, Instant::min)
     }
 

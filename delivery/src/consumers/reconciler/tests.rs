@@ -6,7 +6,7 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use rangelog_peer::messages::{ConsumerHeartbeatRequest, MemberHeartbeat, PartitionList, TopicNames};
-use rangelog_protocol::TopicId;
+use rangelog_protocol::{TopicId, group::GroupSettings};
 
 use super::*;
 use crate::{
@@ -91,7 +91,7 @@ impl Story {
             owned: Some(PartitionList { topics: by_topic(client.owns.iter().copied()) }),
             ..Default::default()
         };
-        let reply = self.group.heartbeat(self.now, &request, INTERVAL, &mut self.world);
+        let reply = self.group.heartbeat(self.now, &request, GroupSettings::default().consumer, &mut self.world);
         self.pass(Duration::ZERO);
         reply.map(|reply| (reply.epoch, each_of(&reply.assignment.unwrap_or_default().topics).collect()))
     }
@@ -157,6 +157,13 @@ fn a_member_that_sends_heartbeats_and_never_releases_is_removed_in_its_rebalance
     }
     story.beat("b").unwrap();
     assert_eq!((story.owned("b"), story.beat("a")), (vec![0, 1], Err(Verdict::UnknownMember)));
+}
+
+#[test]
+fn a_shorter_session_timeout_counts_only_from_a_members_next_heartbeat() {
+    let mut story = Story::settled(2, &["a"]);
+    story.group.advance(story.now + INTERVAL, INTERVAL / 2, &mut story.world);
+    assert_eq!(story.beat("a"), Ok(()));
 }
 
 #[test]

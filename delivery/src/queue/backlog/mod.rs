@@ -121,7 +121,9 @@ impl Backlog {
         self.edit(at, |range_queue| *range_queue = fresh);
         self.faults.remove(&at);
         self.add_range_queue(cx, at)?;
-        self.topics.values_mut().for_each(TopicQueues::reopen);
+        // Without a lineage, a range that is open stays so. A reset of many must not look at all the others for each.
+        let may_differ = |it: &&mut TopicQueues| it.lineage.is_some() || it.open.binary_search(&at.range).is_err();
+        self.topics.get_mut(&at.topic).into_iter().filter(may_differ).for_each(TopicQueues::reopen);
         Ok(())
     }
 

@@ -170,6 +170,10 @@ impl RangeQueue {
         self.key_queues.dying.iter().filter_map(|&(_, id)| Some((id, self.key_queues.get(id)?)))
     }
 
+    pub fn dying_count(&self) -> usize {
+        self.key_queues.dying.len()
+    }
+
     pub fn has_changes(&self) -> bool {
         self.frontier != self.saved_frontier || !self.key_queues.changed.is_empty() || self.skipped > 0
     }

@@ -39,8 +39,8 @@ impl RangeQueue {
         Some((attempt, items))
     }
 
-    /// Whether `verdict` may be given on these offsets under the lease with this nonce. Those that are finished with
-    /// need none. On a retry, a failure may have been recorded already.
+    /// Whether `verdict` may be given on these offsets under the lease with this nonce. As in Kafka, those below the floor
+    /// need no lease. A retry may find that its first try has been made, and that a released record is another's by now.
     pub fn may_settle(
         &self,
         offsets: Range<Offset>,
@@ -51,17 +51,19 @@ impl RangeQueue {
     ) -> bool {
         let is_held =
             |it: &KeyQueue| matches!(it.status, Status::Leased(lease, until) if lease.nonce == nonce && until > now);
-        let mut unfinished = self.overlapping(offsets.clone()).map(|(_, key_queue)| key_queue);
-        match verdict {
+        let unfinished = || self.overlapping(offsets.clone()).map(|(_, key_queue)| key_queue);
+        let within = |it: Range<Offset>| it.end.min(offsets.end).0.saturating_sub(it.start.max(offsets.start).0);
+        let holds_from = |first| {
+            unfinished().filter(|it| is_held(it)).map(|it| within(it.offsets())).sum::<u64>()
+                == within(first..offsets.end)
+        };
+        match (verdict, is_retry) {
             _ if offsets.end > self.frontier => false,
-            Verdict::Nack(_) if is_retry => true,
-            Verdict::Reject if is_retry => unfinished.all(|it| is_held(it) || it.is_rejected),
-            Verdict::Extend(_) => {
-                let within = |it: Range<Offset>| it.end.min(offsets.end).0 - it.start.max(offsets.start).0;
-                let held = unfinished.filter(|it| is_held(it)).map(|it| within(it.offsets()));
-                held.sum::<u64>() == offsets.end.0 - offsets.start.0
-            }
-            Verdict::Ack | Verdict::Nack(_) | Verdict::Reject => unfinished.all(is_held),
+            (Verdict::Extend(_), _) => holds_from(offsets.start),
+            (_, false) => holds_from(self.floor()),
+            (Verdict::Ack, true) => unfinished().all(is_held),
+            (Verdict::Reject, true) => unfinished().all(|it| is_held(it) || it.is_rejected),
+            (Verdict::Nack(_), true) => true,
         }
     }
 
@@ -165,7 +167,7 @@ mod tests {
                 let verdict = [Verdict::Ack, Verdict::Nack(None), Verdict::Reject][usize::from(step % 3)];
                 match step {
                     0..3 => {
-                        let is_held = model.range(from..from + count).all(|(_, &(_, holder))| holder == Some(member));
+                        let is_held = (from.max(range_queue.floor().0)..from + count).all(|it| model.get(&it).is_some_and(|(_, holder)| *holder == Some(member)));
                         let is_allowed = range_queue.may_settle(offsets.clone(), member, verdict, false, now);
                         prop_assert_eq!(is_allowed, is_held && offsets.end <= range_queue.frontier());
                         if is_allowed {

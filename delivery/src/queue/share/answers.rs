@@ -1,6 +1,11 @@
 //! The coordinator's side of a share group's calls. No lease and no acknowledgement is answered before it is stored.
 
-use std::{any::Any, collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::{join_all, try_join_all};
 use rangelog_cluster::Topic;
@@ -13,7 +18,7 @@ use rangelog_protocol::{ErrorKind, Offset, Result, TopicId, group::ShareStart};
 use rangelog_runtime::Sabotage;
 use tokio::time::timeout;
 
-use super::{Share, is_earlier_try, state::Ticket};
+use super::{Share, state::Ticket};
 use crate::{
     Delivery, ResetTo,
     assignment::by_topic,
@@ -46,24 +51,18 @@ async fn heartbeat(delivery: Delivery, request: ShareHeartbeatRequest) -> Result
     Ok(group.answer(outcome).await?.unwrap_or_else(refused_heartbeat))
 }
 
-/// The member's topics that the group has not begun, each with where it is to. One that was made after the member
-/// subscribed is begun at its start, since all its records are newer than the subscription.
+/// The member's topics that the group has not begun, each with where it is to.
 fn unbegun(delivery: &Delivery, group: &Group, heartbeat: &MemberHeartbeat) -> Vec<(Arc<Topic>, ResetTo)> {
     let metadata = delivery.0.cluster.metadata();
-    let choose = |known: Option<(&[String], TopicId)>, has_begun: &dyn Fn(TopicId) -> bool| {
-        let names = heartbeat.topics.as_ref().map(|it| &it.names[..]).or(known.map(|(names, _)| names));
-        let topics = BTreeSet::from_iter(names.unwrap_or_default()).into_iter().filter_map(|name| metadata.topic(name));
-        let start = |topic: &Topic| match known {
-            Some((names, next_topic)) if topic.id >= next_topic && names.contains(&topic.name) => ResetTo::Start,
-            _ => default_start(delivery, group),
-        };
-        Vec::from_iter(topics.filter(|topic| !has_begun(topic.id)).map(|topic| (topic.clone(), start(topic))))
-    };
-    let chosen = group.inspect(|table, kind| {
-        let share = (kind as &dyn Any).downcast_ref::<Share>();
-        choose(share.and_then(|share| share.subscription(&heartbeat.member)), &|topic| table.has_topic(topic))
+    let known =
+        group.inspect(|_, kind| (kind as &dyn Any).downcast_ref().map(|it: &Share| it.unbegun(&metadata, heartbeat)));
+    let topics = known.ok().flatten().unwrap_or_else(|| {
+        let names = BTreeSet::from_iter(heartbeat.topics.iter().flat_map(|it| &it.names));
+        names.into_iter().filter_map(|name| Some((metadata.topic(name)?.clone(), false))).collect()
     });
-    chosen.unwrap_or_else(|_| choose(None, &|_| false))
+    // All the records of a topic that was awaited are newer than the subscription.
+    let start = |was_awaited| if was_awaited { ResetTo::Start } else { default_start(delivery, group) };
+    topics.into_iter().map(|(topic, was_awaited)| (topic, start(was_awaited))).collect()
 }
 
 fn default_start(delivery: &Delivery, group: &Group) -> ResetTo {
@@ -124,7 +123,7 @@ async fn release(delivery: Delivery, request: ShareReleaseRequest) -> Result<Emp
     let released = group.with_same(|share: &mut Share, cx| {
         match request.is_disconnected {
             true => share.on_disconnected(cx, take.id),
-            false => share.abandon(cx, |other| other == take || is_earlier_try(other, take)),
+            false => share.abandon(cx, |other| other.is_of_same_request(take)),
         }
         share.reconsider(cx);
     });
@@ -140,7 +139,9 @@ async fn offsets(delivery: Delivery, request: ShareOffsetsRequest) -> Result<Sha
 
 async fn reset(delivery: Delivery, request: ShareResetRequest) -> Result<ClassicChangeReply> {
     let group = delivery.0.coordinator.group(&request.group).await?;
-    let topics = BTreeSet::from_iter(request.starts.iter().map(|start| TopicId(start.topic)));
+    let start = |&ShareStartAt { topic, partition, offset }| ((TopicId(topic), partition), Offset(offset));
+    let starts = BTreeMap::from_iter(request.starts.iter().map(start));
+    let topics = BTreeSet::from_iter(starts.keys().map(|&(topic, _)| topic));
     // The partitions that are not named begin where they would have.
     let metadata = delivery.0.cluster.refresh().await?;
     let unbegun = topics.iter().filter(|&&topic| !group.inspect(|table, _| table.has_topic(topic)).unwrap_or(false));
@@ -156,9 +157,7 @@ async fn reset(delivery: Delivery, request: ShareResetRequest) -> Result<Classic
         for (topic, starts) in &defaults {
             share.begin(cx, *topic, starts).map_err(|_| ClassicVerdict::Full)?;
         }
-        for &ShareStartAt { topic, partition, offset } in &request.starts {
-            share.reset(cx, (TopicId(topic), partition), Offset(offset));
-        }
+        starts.iter().for_each(|(&partition, &start)| share.reset(cx, partition, start));
         let unread = Vec::from_iter(request.removed.iter().copied().filter(|&topic| !cx.has_topic(TopicId(topic))));
         request.removed.iter().for_each(|&topic| cx.remove_topic(TopicId(topic)));
         share.on_topics_changed(cx);

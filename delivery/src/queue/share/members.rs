@@ -3,10 +3,10 @@
 //! An assignment only spreads the fetches. Leases are what keep a record with one member, so nothing is ever revoked,
 //! and an assignment follows from the members alone and is not stored.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use prost::Message;
-use rangelog_cluster::Metadata;
+use rangelog_cluster::{Metadata, Topic};
 use rangelog_peer::{
     decode_whole,
     messages::{ClassicVerdict as Verdict, MemberDescription, MemberHeartbeat, TopicPartitions},
@@ -25,6 +25,8 @@ pub const HEADER: u8 = 4;
 /// Followed by the member's id.
 pub const MEMBER: u8 = 5;
 
+/// The topics that all members together subscribe to. A name takes far more room here than in the table.
+const MAX_NAMES: usize = 16_384;
 /// A member fetches at least this many partitions of a topic, so that none idles while another has a backlog. More would
 /// only make each fetch longer.
 const LEAST_WINDOW: u32 = 16;
@@ -63,16 +65,17 @@ struct Profile {
 #[derive(Default)]
 pub(super) struct Members {
     header: Header,
+    /// Each with the end of its session, which goes by the settings that it was last answered under.
     members: BTreeMap<String, (Profile, Instant)>,
     /// The ids of each topic's subscribers, in order.
-    subscribers: BTreeMap<String, Vec<String>>,
+    subscribers: BTreeMap<String, Vec<Arc<str>>>,
 }
 
 impl Members {
-    pub fn restore(table: &Table, now: Instant) -> Result<Self> {
+    pub fn restore(table: &Table, sessions_end: Instant) -> Result<Self> {
         let mut members = Self::default();
         for (key, value) in table.entries(&[HEADER]).chain(table.entries(&[MEMBER])) {
-            members.restore_row(key, value, now).ok_or_else(|| unknown_entry(key))?;
+            members.restore_row(key, value, sessions_end).ok_or_else(|| unknown_entry(key))?;
         }
         Ok(members)
     }
@@ -85,16 +88,21 @@ impl Members {
         self.members.len()
     }
 
-    /// The topics that a member subscribes to, and the id from which on a topic was made after it did.
-    pub fn subscription(&self, id: &str) -> Option<(&[String], TopicId)> {
-        self.members.get(id).map(|(profile, _)| (&profile.topics[..], TopicId(profile.next_topic)))
+    pub fn subscription(&self, id: &str) -> &[String] {
+        self.members.get(id).map_or(&[], |(profile, _)| &profile.topics)
+    }
+
+    /// Whether some member subscribed to the topic before it was made.
+    pub fn have_awaited(&self, topic: &Topic) -> bool {
+        let mut subscribers = self.subscribers.get(&topic.name).into_iter().flatten();
+        subscribers.any(|id| self.members[&**id].0.next_topic <= topic.id.0)
     }
 
     /// Takes in what a member says of itself. Without `has_room`, the group's state may not grow.
     pub fn hear(
         &mut self,
         table: &mut Table,
-        now: Instant,
+        session_end: Instant,
         heartbeat: &MemberHeartbeat,
         next_topic: TopicId,
         has_room: bool,
@@ -120,7 +128,10 @@ impl Members {
                 (profile.topics, profile.next_topic) = (names, next_topic.0);
             }
         }
-        if !has_room && before.is_none_or(|before| profile.encoded_len() > before.encoded_len()) {
+        let new_names = profile.topics.iter().filter(|&name| !self.subscribers.contains_key(name)).count();
+        if self.subscribers.len() + new_names > MAX_NAMES
+            || !has_room && before.is_none_or(|before| profile.encoded_len() > before.encoded_len())
+        {
             return Err(Verdict::Full);
         }
         if before.is_none_or(|before| before.topics != profile.topics) {
@@ -128,7 +139,7 @@ impl Members {
             self.index(&id, &profile);
         }
         table.put(&member_key(&id), profile.encode_to_vec());
-        self.members.insert(id, (profile, now));
+        self.members.insert(id, (profile, session_end));
         Ok(())
     }
 
@@ -147,10 +158,10 @@ impl Members {
     }
 
     /// Removes the members whose sessions have ended, and says when the next one's will.
-    pub fn expire(&mut self, table: &mut Table, now: Instant, session_timeout: Duration) -> Option<Instant> {
-        let late = self.members.iter().filter(|(_, (_, last_heard))| *last_heard + session_timeout <= now);
+    pub fn expire(&mut self, table: &mut Table, now: Instant) -> Option<Instant> {
+        let late = self.members.iter().filter(|(_, (_, session_end))| *session_end <= now);
         Vec::from_iter(late.map(|(id, _)| id.clone())).iter().for_each(|id| self.remove(table, id));
-        self.members.values().map(|&(_, last_heard)| last_heard + session_timeout).min()
+        self.members.values().map(|&(_, session_end)| session_end).min()
     }
 
     /// A member's partitions, of the topics that the group `has_begun`.
@@ -160,7 +171,7 @@ impl Members {
         metadata: &Metadata,
         has_begun: impl Fn(TopicId) -> bool,
     ) -> Vec<TopicPartitions> {
-        let names = self.subscription(id).into_iter().flat_map(|(names, _)| names);
+        let names = self.subscription(id).iter();
         let topics = names.filter_map(|name| metadata.topic(name)).filter(|topic| has_begun(topic.id));
         let windows = topics.map(|topic| {
             let subscribers = &self.subscribers[&topic.name];
@@ -178,13 +189,13 @@ impl Members {
         })
     }
 
-    fn restore_row(&mut self, key: &[u8], value: &[u8], now: Instant) -> Option<()> {
+    fn restore_row(&mut self, key: &[u8], value: &[u8], session_end: Instant) -> Option<()> {
         match key {
             [HEADER] => self.header = decode_whole(value).ok()?,
             [MEMBER, id @ ..] => {
                 let (id, profile) = (str::from_utf8(id).ok()?, decode_whole(value).ok()?);
                 self.index(id, &profile);
-                self.members.insert(id.to_owned(), (profile, now));
+                self.members.insert(id.to_owned(), (profile, session_end));
             }
             _ => return None,
         }
@@ -192,9 +203,10 @@ impl Members {
     }
 
     fn index(&mut self, id: &str, profile: &Profile) {
+        let shared = Arc::<str>::from(id);
         for topic in &profile.topics {
             let subscribers = self.subscribers.entry(topic.clone()).or_default();
-            subscribers.insert(subscribers.partition_point(|other| **other < *id), id.to_owned());
+            subscribers.insert(subscribers.partition_point(|other| **other < *id), shared.clone());
         }
     }
 
@@ -202,7 +214,7 @@ impl Members {
     fn remove(&mut self, table: &mut Table, id: &str) {
         for topic in self.members.remove(id).into_iter().flat_map(|(profile, _)| profile.topics) {
             let subscribers = self.subscribers.get_mut(&topic).expect("each subscription is indexed");
-            subscribers.retain(|other| other != id);
+            subscribers.retain(|other| **other != *id);
             if subscribers.is_empty() {
                 self.subscribers.remove(&topic);
             }

@@ -13,11 +13,5 @@ mod requests;
 mod state;
 
 pub(super) use answers::serve;
-use rangelog_peer::messages::TakeTry;
 pub use requests::ShareOffset;
 pub(crate) use state::Share;
-
-/// Whether `other` is an earlier try of the same fetch.
-fn is_earlier_try(other: TakeTry, take: TakeTry) -> bool {
-    other.id == take.id && other.number >> u32::BITS == take.number >> u32::BITS && other.number < take.number
-}

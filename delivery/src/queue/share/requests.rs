@@ -40,14 +40,13 @@ impl Delivery {
     pub async fn share_fetch(&self, mut request: ShareFetchRequest) -> Result<ShareFetchReply> {
         let deadline = Instant::now() + millis(request.wait_ms);
         let mut take = request.take.unwrap_or_default();
-        let last_try = TakeTry { number: take.number | u64::from(u32::MAX), ..take };
-        let mut in_doubt = InDoubt(Some((self, request.group.clone(), last_try)));
+        let mut in_doubt = InDoubt(Some((self, request.group.clone(), take)));
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
         loop {
             let route = Route { repeatable: false, wait: millis(request.wait_ms), ..Route::READ };
             match self.ask(&request.group, &request, route).await {
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown && Instant::now() < deadline + PATIENCE => {}
-                Err(error) if error.kind() == ErrorKind::OutcomeUnknown || take.number as u32 > 0 => {
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown || take.is_retry() => {
                     return Err(ErrorKind::OutcomeUnknown.error(error.message()));
                 }
                 outcome => {

@@ -14,7 +14,6 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     fetches::{Allowance, Arrival, Fetch, Fetches, Source},
-    is_earlier_try,
     members::{self, Members},
 };
 use crate::{
@@ -26,7 +25,7 @@ use crate::{
     queue::{
         QueueIo, TopicRange,
         backlog::{Backlog, MAX_KEY_QUEUES, TAKE_BYTES, Takers, sharing},
-        range_queue::{Lease, Verdict},
+        range_queue::{Lease, RangeQueue, Verdict},
         rows,
         tasks::{Server, Tasks},
     },
@@ -59,7 +58,9 @@ impl Share {
             backlog: Backlog::restore(cx, Takers::ShareConsumers)?,
             // A fetch of a group that was deleted must not be mistaken for a fetch of this one.
             arrivals: cx.runtime.random() >> 1,
-            ..Self::without_topics(cx, io, cx.now)?
+            members: Members::restore(cx, cx.now + cx.metadata.group_settings(cx.name()).share.session_timeout)?,
+            tasks: Tasks::new(io, cx.now),
+            fetches: Fetches::default(),
         };
         share.on_timer(cx);
         Ok(share)
@@ -82,8 +83,12 @@ impl Share {
         others.try_for_each(|(key, value)| rows::check_entry(key, value))
     }
 
-    pub(super) fn subscription(&self, member: &str) -> Option<(&[String], TopicId)> {
-        self.members.subscription(member)
+    /// The member's topics that the group has not begun, each with whether a member subscribed before it was made.
+    pub(super) fn unbegun(&self, metadata: &Metadata, heartbeat: &MemberHeartbeat) -> Vec<(Arc<Topic>, bool)> {
+        let names = heartbeat.topics.as_ref().map_or(self.members.subscription(&heartbeat.member), |it| &it.names);
+        let begun = BTreeSet::from_iter(self.backlog.topics());
+        let topics = BTreeSet::from_iter(names).into_iter().filter_map(|name| metadata.topic(name));
+        topics.filter(|it| !begun.contains(&it.id)).map(|it| (it.clone(), self.members.have_awaited(it))).collect()
     }
 
     /// `starts` say where to begin the member's topics that are new to the group, in each of their partitions.
@@ -95,11 +100,11 @@ impl Share {
     ) -> Result<MemberHeartbeatReply, ClassicVerdict> {
         let (id, metadata, now) = (&heartbeat.member, cx.metadata, cx.now);
         let has_room = has_room(cx, members::bytes_for(heartbeat));
-        self.members.hear(cx, now, heartbeat, metadata.next_topic_id(), has_room)?;
+        let liveness = metadata.group_settings(cx.name()).share;
+        self.members.hear(cx, now + liveness.session_timeout, heartbeat, metadata.next_topic_id(), has_room)?;
         if heartbeat.epoch == LEAVING_EPOCH {
             return Ok(MemberHeartbeatReply { epoch: LEAVING_EPOCH, ..Default::default() });
         }
-        let liveness = metadata.group_settings(cx.name()).share;
         cx.wake_at(now + liveness.session_timeout);
         for (topic, starts) in starts {
             if let Err(error) = self.begin(cx, topic.id, starts) {
@@ -109,7 +114,7 @@ impl Share {
         }
         let epoch = self.members.catch_up(cx, metadata, id, heartbeat.epoch);
         let topics = self.members.assignment(id, metadata, |topic| cx.has_topic(topic));
-        let names = self.members.subscription(id).into_iter().flat_map(|(names, _)| names);
+        let names = self.members.subscription(id).iter();
         let has_all = names.filter(|name| metadata.topic(name).is_some()).count() == topics.len();
         let interval = liveness.heartbeat_interval.min(if has_all { Duration::MAX } else { UNBEGUN_INTERVAL });
         let assignment = Some(PartitionList { topics });
@@ -129,12 +134,10 @@ impl Share {
         let take = request.take.unwrap_or_default();
         // The nonce is the member's, since it may acknowledge through another session than it fetched through.
         let lease = Lease { nonce: crc_fast::crc64_nvme(request.member.as_bytes()), take, length: sharing(cx).lease };
-        let is_retry = take.number as u32 > 0;
-        if is_retry {
-            self.abandon(cx, |other| is_earlier_try(other, take));
+        if take.is_retry() {
+            self.abandon(cx, |other| other.is_of_same_request(take));
         }
-        let outcomes =
-            (0..).zip(&request.acks).map(|(index, acks)| (index, self.acknowledge(cx, acks, lease, is_retry)));
+        let outcomes = (0..).zip(&request.acks).map(|(index, acks)| (index, self.acknowledge(cx, acks, lease)));
         let refused = outcomes.filter(|(_, is_made)| !is_made).map(|(index, _)| index).collect();
         if request.closes_session {
             self.end_session(cx, take.id);
@@ -236,7 +239,7 @@ impl Share {
     }
 
     /// Says whether the member held all that it acknowledges in the partition. If not, nothing is done.
-    fn acknowledge(&mut self, cx: &Context, of: &PartitionAcks, lease: Lease, is_retry: bool) -> bool {
+    fn acknowledge(&mut self, cx: &Context, of: &PartitionAcks, lease: Lease) -> bool {
         let Some(at) = self.range_queue_of(cx.metadata, (TopicId(of.topic), of.partition)) else { return false };
         let verdict = |ack: &ShareAck| match ack.verdict() {
             ShareVerdict::Accept => Verdict::Ack,
@@ -245,25 +248,21 @@ impl Share {
             ShareVerdict::Reject => Verdict::Reject,
             ShareVerdict::Renew => Verdict::Extend(lease.length),
         };
-        let mut acks = of
-            .acks
-            .iter()
-            .map(|ack| (Offset(ack.first)..Offset(ack.last.max(ack.first).saturating_add(1)), verdict(ack)));
-        if !sharing(cx).allows_renewal && of.acks.iter().any(|ack| ack.verdict() == ShareVerdict::Renew) {
+        let offsets = |ack: &ShareAck| Offset(ack.first)..Offset(ack.last.max(ack.first).saturating_add(1));
+        let is_allowed = |ack: &ShareAck| {
+            let is_held =
+                |it: &RangeQueue| it.may_settle(offsets(ack), lease.nonce, verdict(ack), lease.take.is_retry(), cx.now);
+            (ack.verdict() != ShareVerdict::Renew || sharing(cx).allows_renewal)
+                && self.backlog.range_queue(at).is_some_and(is_held)
+        };
+        if !of.acks.iter().all(is_allowed) {
             return false;
         }
         let terms = Takers::ShareConsumers.terms(cx, at.topic);
-        let is_made = self.backlog.edit(at, |range_queue| {
-            let mut checked = acks.clone();
-            let is_held = checked
-                .all(|(offsets, verdict)| range_queue.may_settle(offsets, lease.nonce, verdict, is_retry, cx.now));
-            if is_held {
-                acks.by_ref()
-                    .for_each(|(offsets, verdict)| range_queue.settle_all(offsets, lease.nonce, verdict, terms));
-            }
-            is_held
+        self.backlog.edit(at, |it| {
+            of.acks.iter().for_each(|ack| it.settle_all(offsets(ack), lease.nonce, verdict(ack), terms))
         });
-        is_made == Some(true)
+        true
     }
 
     fn wait(
@@ -274,8 +273,8 @@ impl Share {
         mut partitions: Vec<TopicRange>,
     ) -> Ticket {
         self.tasks.on_take::<Self>(cx, &mut self.backlog);
-        // Each fetch of a session begins with another partition, so that a busy one starves no other.
-        let turn = lease.take.id.wrapping_add(lease.take.number >> u32::BITS) % partitions.len() as u64;
+        // Any partition may come first, so that a busy one starves no other.
+        let turn = cx.runtime.random() % partitions.len() as u64;
         partitions.rotate_left(turn as usize);
         let fair_share = MAX_KEY_QUEUES / (FETCHES_PER_MEMBER * self.members.count().max(1));
         let records = (request.max_records as usize).clamp(1, fair_share);
@@ -346,8 +345,8 @@ impl Kind for Share {
     }
 
     fn on_timer(&mut self, cx: &mut Context) {
-        let (now, session_timeout) = (cx.now, cx.metadata.group_settings(cx.name()).share.session_timeout);
-        self.members.expire(cx, now, session_timeout).inspect(|&next| cx.wake_at(next));
+        let now = cx.now;
+        self.members.expire(cx, now).inspect(|&next| cx.wake_at(next));
         self.backlog.on_timer(cx);
         self.reconsider(cx);
         self.tasks.on_timer(cx, &mut self.backlog, self.fetches.count() > 0);

@@ -18,7 +18,8 @@ use rangelog_protocol::{
     transaction::Isolation,
     units::format_size,
 };
-use tokio::time::timeout;
+use rangelog_runtime::WarningLimiter;
+use tokio::time::{sleep, timeout};
 
 use super::Server;
 use crate::{
@@ -32,6 +33,8 @@ use crate::{
 
 const LETTERS_AT_ONCE: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// After a round in which no letter could be stored, since thousands may be failing for one reason.
+const ROUND_PAUSE: Duration = Duration::from_millis(50);
 /// A record that cannot be read must not hold up the other letters for longer.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -57,6 +60,7 @@ pub(super) fn start<S: Server>(group: Group, io: &Arc<QueueIo>) {
 }
 
 async fn send_all<S: Server>(group: &Group, io: &QueueIo) -> Result<()> {
+    let warnings = WarningLimiter::default();
     loop {
         let (letters, policy) = group.with_same(|queue: &mut S, cx| {
             let dying = queue.backlog().range_queues().flat_map(|(source, range_queue)| {
@@ -78,19 +82,26 @@ async fn send_all<S: Server>(group: &Group, io: &QueueIo) -> Result<()> {
         // A deposed coordinator must not give up on a record that its successor has seen acknowledged.
         group.sync().await?;
         let outcomes = join_all(letters.iter().map(|letter| send(io, group.name(), &policy, letter))).await;
+        if let Some(error) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()).filter(|_| warnings.is_due()) {
+            tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
+        }
+        let have_all_failed = outcomes.iter().all(Result::is_err);
         group.with_same(|queue: &mut S, cx| {
+            // A letter that has failed waits until all the others have had their turn.
+            let dying: usize = queue.backlog().range_queues().map(|(_, it)| it.dying_count()).sum();
+            let retry = cx.now + RETRY_PAUSE + ROUND_PAUSE * (dying / LETTERS_AT_ONCE) as u32;
             for (Letter { source, id, offset, .. }, outcome) in letters.into_iter().zip(outcomes) {
                 queue.backlog().edit(source, |range_queue| match outcome {
                     Ok(Sent::Stored | Sent::Needless) => range_queue.on_dead_letter(id, offset, None),
                     Ok(Sent::RecordIsGone) => range_queue.on_dead_letter_lost(id, offset),
-                    Err(error) => {
-                        tracing::warn!(queue = ?group.name(), %error, "cannot store a dead letter; it will be tried again");
-                        range_queue.on_dead_letter(id, offset, Some(cx.now + RETRY_PAUSE));
-                    }
+                    Err(_) => range_queue.on_dead_letter(id, offset, Some(retry)),
                 });
             }
             queue.reconsider(cx);
         })?;
+        if have_all_failed {
+            sleep(ROUND_PAUSE).await;
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use rangelog_peer::messages::{
 };
 use rangelog_protocol::{Error, TopicId, access::Permission};
 
-use super::{Codes, check_level, membership::member_id};
+use super::{Codes, check_level, check_member_id, membership::member_id};
 use crate::kafka::{
     Call,
     code::{Code, Refusal, invalid},
@@ -55,11 +55,12 @@ pub(in crate::kafka) async fn consumer(call: &Call, mut request: ConsumerHeartbe
     if call.version == 0 && request.epoch == JOINING_EPOCH && request.member.is_empty() {
         request.member = member_id(&call.backend.runtime, request.instance.as_ref().unwrap_or(&call.client_id));
     }
-    let checked = check_consumer(&request);
-    let ConsumerHeartbeatRequest { group, member, epoch, instance, rack, topics, regex, assignor, owned, .. } = request;
+    let member = request.member.clone();
     let reply = async {
-        let common = ShareHeartbeatRequest { group, member: member.clone(), epoch, rack, topics };
-        let heartbeat = Some(admit(call, common, checked).await?);
+        let ConsumerHeartbeatRequest { group, member, epoch, rack, topics, .. } = request.clone();
+        let common = ShareHeartbeatRequest { group, member, epoch, rack, topics };
+        let heartbeat = Some(admit(call, common, || check_consumer(&request)).await?);
+        let ConsumerHeartbeatRequest { instance, rebalance_timeout_ms, regex, assignor, owned, .. } = request;
         let owned_topic = |OwnedTopic { id, partitions }| peer::TopicPartitions {
             topic: id.0 as u64,
             partitions: partitions.into_iter().map(i32::cast_unsigned).collect(),
@@ -67,7 +68,7 @@ pub(in crate::kafka) async fn consumer(call: &Call, mut request: ConsumerHeartbe
         let request = peer::ConsumerHeartbeatRequest {
             heartbeat,
             instance,
-            rebalance_timeout_ms: request.rebalance_timeout_ms.try_into().ok(),
+            rebalance_timeout_ms: rebalance_timeout_ms.try_into().ok(),
             user: regex.as_ref().and(call.who.name()).map(str::to_owned),
             regex,
             assignor,
@@ -75,8 +76,7 @@ pub(in crate::kafka) async fn consumer(call: &Call, mut request: ConsumerHeartbe
         };
         accepted(call.backend.delivery.consumer_heartbeat(request).await)
     };
-    let reply = reply.await;
-    response(call, member, reply)
+    response(call, member, reply.await)
 }
 
 pub(in crate::kafka) async fn share(call: &Call, request: ShareHeartbeatRequest) -> HeartbeatResponse {
@@ -89,7 +89,7 @@ pub(in crate::kafka) async fn share(call: &Call, request: ShareHeartbeatRequest)
     };
     let member = request.member.clone();
     let reply = async {
-        let heartbeat = Some(admit(call, request, checked).await?);
+        let heartbeat = Some(admit(call, request, || checked).await?);
         accepted(call.backend.delivery.share_heartbeat(peer::ShareHeartbeatRequest { heartbeat }).await)
     };
     response(call, member, reply.await)
@@ -119,17 +119,18 @@ fn check_consumer(request: &ConsumerHeartbeatRequest) -> Result<(), Refusal> {
 async fn admit(
     call: &Call,
     request: ShareHeartbeatRequest,
-    checked: Result<(), Refusal>,
+    check_rest: impl FnOnce() -> Result<(), Refusal>,
 ) -> Result<MemberHeartbeat, Refusal> {
     let ShareHeartbeatRequest { group, member, epoch, rack, topics } = request;
     check_level(call)?;
     call.group(Permission::Read, &group).await.map_err(refusal)?;
-    for (field, value) in [("GroupId", Some(&group)), ("MemberId", Some(&member)), ("RackId", rack.as_ref())] {
+    for (field, value) in [("GroupId", Some(&group)), ("RackId", rack.as_ref())] {
         if value.is_some_and(|value| value.trim().is_empty()) {
             return Err(invalid(format!("{field} is empty")));
         }
     }
-    checked?;
+    check_member_id(&member)?;
+    check_rest()?;
     for topic in topics.iter().flatten() {
         call.who.check(Need::Topic(Permission::Describe, topic)).await?;
     }

@@ -26,6 +26,9 @@ const GROUPS_AT_ONCE: usize = 8;
 /// Groups that come after this much of a response are told to ask again. A few bytes can name a large group.
 const RESPONSE_BYTES: usize = 32 << 20;
 
+/// Room for those that a node makes up, which begin with a client's id.
+const MAX_MEMBER_ID_BYTES: usize = 512;
+
 /// What a node allows the members of classic groups that join through it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClassicSettings {
@@ -131,6 +134,13 @@ impl Codes {
 pub(super) fn check_level(call: &Call) -> Result<(), Refusal> {
     let level = call.backend.cluster.metadata().require_level(FormatLevel::TWO, "this kind of group");
     level.map_err(|error| Code::UnsupportedVersion.because(error.message()))
+}
+
+pub(super) fn check_member_id(id: &str) -> Result<(), Refusal> {
+    let is_legal = !id.trim().is_empty() && id.len() <= MAX_MEMBER_ID_BYTES;
+    is_legal
+        .then_some(())
+        .ok_or_else(|| Code::InvalidRequest.because(format!("MemberId is 1 to {MAX_MEMBER_ID_BYTES} bytes")))
 }
 
 /// Whether a group does not exist. A request that only asks about a group treats an illegal name as an unknown one.

@@ -17,12 +17,11 @@ use super::{
 use crate::kafka::{
     Call,
     code::{Code, Refusal, invalid},
-    groups::check_level,
+    groups::{check_level, check_member_id},
     names::{Name, Partition, View},
     quotas,
 };
 
-const MAX_MEMBER_BYTES: usize = 255;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
@@ -32,7 +31,7 @@ pub(super) struct Exchange {
     pub member: String,
     pub epoch: i32,
     pub may_renew: bool,
-    pub acks: Vec<(Named, Vec<AckBatch>)>,
+    pub acks: BTreeMap<Named, Vec<AckBatch>>,
     pub added: Vec<Named>,
     pub forgotten: Vec<Named>,
     /// `None` if no records are wanted.
@@ -66,9 +65,7 @@ impl Exchange {
             .await
             .map_err(|it| Code::GroupAuthorizationFailed.because(it.message()))?;
         check_group_name(&group).map_err(|error| invalid(error.message()))?;
-        if !(1..=MAX_MEMBER_BYTES).contains(&member.len()) {
-            return Err(invalid(format!("a member's id is 1 to {MAX_MEMBER_BYTES} bytes")));
-        }
+        check_member_id(&member)?;
         let key = Key { user: call.who.name().map(str::to_owned), group: group.clone(), member: member.clone() };
         let step = Step { epoch, added: &added, forgotten: &forgotten, fresh_id: call.backend.runtime.random() };
         let (take, in_session) = call.shares.step(key, step)?;

@@ -5,7 +5,7 @@ mod batches;
 mod exchange;
 mod sessions;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 pub(super) use self::sessions::{Opener, Sessions};
 use self::{
@@ -68,14 +68,15 @@ messages! { Encode:
     struct NoLeader { id: i32 = -1, epoch: i32 = -1 }
 }
 
-pub(super) async fn fetch(call: &Call, request: ShareFetchRequest) -> ShareFetchResponse {
+pub(super) async fn fetch(call: &mut Call, request: ShareFetchRequest) -> ShareFetchResponse {
     let lease_ms = lease_ms(call, &request.group);
     let rows = match async { exchange_of(request)?.run(call).await }.await {
         Ok(rows) => rows,
         Err(refusal) => return ShareFetchResponse { refusal, ..Default::default() },
     };
-    let bytes = || rows.values().flat_map(|row| &row.batches).map(|batch| batch.bytes().len()).sum();
-    let throttle_ms = quotas::charge_fetch(call, bytes);
+    let batches = Vec::from_iter(rows.values().flat_map(|row| &row.batches).cloned());
+    let throttle_ms = quotas::charge_fetch(call, || batches.iter().map(|batch| batch.bytes().len()).sum());
+    call.held = call.backend.reads.memory.charge_answer(batches).await;
     let topics = by_topic(rows, |index, Row { error, ack_error, batches, acquired }| FetchedPartition {
         index,
         refusal: error.into(),
@@ -126,14 +127,17 @@ pub(super) async fn acknowledge(call: &Call, request: ShareAcknowledgeRequest) -
     }
 }
 
-/// The partitions that a request names, and the acknowledgements of those that have any.
-fn named(topics: Vec<NamedTopic>) -> (Vec<Named>, Vec<(Named, Vec<AckBatch>)>) {
-    let partitions = topics.into_iter().flat_map(|NamedTopic { id, partitions }| {
-        partitions.into_iter().map(move |NamedPartition { index, acks }| ((id, index), acks))
-    });
-    let mut partitions = Vec::from_iter(partitions);
-    let all = partitions.iter().map(|&(named, _)| named).collect();
-    partitions.retain(|(_, acks)| !acks.is_empty());
+/// The partitions that a request names, and the acknowledgements of those that have any. Those of a partition
+/// that is named twice are joined.
+fn named(topics: Vec<NamedTopic>) -> (Vec<Named>, BTreeMap<Named, Vec<AckBatch>>) {
+    let mut partitions = BTreeMap::<Named, Vec<AckBatch>>::new();
+    for NamedTopic { id, partitions: named } in topics {
+        named
+            .into_iter()
+            .for_each(|NamedPartition { index, acks }| partitions.entry((id, index)).or_default().extend(acks));
+    }
+    let all = partitions.keys().copied().collect();
+    partitions.retain(|_, acks| !acks.is_empty());
     (all, partitions)
 }
 

@@ -20,6 +20,8 @@ pub(super) const OPENING_EPOCH: i32 = 0;
 pub(super) const CLOSING_EPOCH: i32 = -1;
 
 const MAX_SESSIONS: usize = 20_000;
+/// As many as a group can read.
+const MAX_SESSION_PARTITIONS: usize = 16_384;
 /// Of all of a node's sessions together.
 const MAX_PARTITIONS: usize = 1 << 20;
 
@@ -37,7 +39,7 @@ struct Session {
     /// What its leases are known by. It outlasts a reopening, so that closing releases those from before too.
     id: u64,
     /// How many requests it has had under that id.
-    requests: u64,
+    requests: u32,
     /// The connection that last opened it.
     connection: u64,
     next_epoch: i32,
@@ -107,13 +109,18 @@ impl Table {
             (epoch, Some(session)) if epoch != session.next_epoch => return Err(Code::InvalidShareSessionEpoch),
             _ => {}
         }
-        if step.epoch != CLOSING_EPOCH && self.partitions + step.added.len() > MAX_PARTITIONS {
+        let had = self.sessions.get(&key).map(|session| &session.partitions);
+        let kept = had.filter(|_| step.epoch != OPENING_EPOCH);
+        let new = step.added.iter().filter(|partition| kept.is_none_or(|kept| !kept.contains(partition))).count();
+        let own = kept.map_or(0, BTreeSet::len) + new;
+        let others = self.partitions - had.map_or(0, BTreeSet::len);
+        if step.epoch != CLOSING_EPOCH && (own > MAX_SESSION_PARTITIONS || others + own > MAX_PARTITIONS) {
             return Err(Code::ShareSessionLimitReached);
         }
         let fresh = Session { id: step.fresh_id, requests: 0, connection, next_epoch: 0, partitions: BTreeSet::new() };
         let mut session = self.remove(&key).unwrap_or(fresh);
-        session.requests += 1;
-        let take = TakeTry { id: session.id, number: session.requests << u32::BITS };
+        session.requests = session.requests.wrapping_add(1);
+        let take = TakeTry::first(session.id, session.requests);
         match step.epoch {
             CLOSING_EPOCH => return Ok((take, Vec::new())),
             OPENING_EPOCH => (session.connection, session.partitions) = (connection, BTreeSet::new()),

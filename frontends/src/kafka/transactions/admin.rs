@@ -65,7 +65,7 @@ pub(in crate::kafka) async fn list(call: &Call, request: ListRequest) -> ListRes
             (states.is_empty() || states.iter().any(|state| state == state_of(it)))
                 && (producers.is_empty() || producers.contains(&instance.producer))
                 && (min_age_ms < 0 || now_ms - transaction.began_ms > min_age_ms)
-                && pattern.as_ref().is_none_or(|pattern| pattern.is_match(&transaction.id))
+                && pattern.as_ref().is_none_or(|pattern| pattern.is_match(transaction.id.as_bytes()))
                 && call.who.may(Need::Transaction(Permission::Describe, &transaction.id))
         })
     };

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
-use rangelog_client::{Client, ErrorKind, RangeDescription, State};
+use rangelog_client::{Client, ErrorKind, GroupKind, RangeDescription, State};
 use serde_json::json;
 
 use super::{
@@ -130,7 +130,9 @@ async fn survey(client: &Client, name: &str) -> anyhow::Result<Manifest> {
             Err(error) if error.kind() == ErrorKind::UnknownGroup => Vec::new(),
             positions => positions?.into_iter().map(Into::into).collect(),
         };
-        anyhow::Ok(Group { name: listed.group, kind: listed.kind.to_string(), positions })
+        let has_settings = matches!(listed.kind, GroupKind::Consumer | GroupKind::Share) && !positions.is_empty();
+        let settings = if has_settings { client.describe_group(&listed.group).await?.settings } else { [].into() };
+        anyhow::Ok(Group { name: listed.group, kind: listed.kind.to_string(), positions, settings })
     });
     let groups = groups.buffered(GROUPS_AT_ONCE).try_filter(|group| std::future::ready(!group.positions.is_empty()));
     let groups = groups.try_collect().await?;

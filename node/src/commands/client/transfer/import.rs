@@ -95,7 +95,15 @@ impl Import {
         }
         // A user who may not set a group's positions must hear of it before all the records have been copied.
         for group in &manifest.groups {
-            if let Err(refusal) = client.set_group_positions(&group.name, kind(group), name, []).await {
+            let prepared = async {
+                client.set_group_positions(&group.name, kind(group), name, []).await?;
+                if group.settings.is_empty() {
+                    Ok(())
+                } else {
+                    client.alter_group(&group.name, &group.settings).await.map(drop)
+                }
+            };
+            if let Err(refusal) = prepared.await {
                 client.delete_topic(name).await?;
                 bail!("cannot restore the groups' positions: {refusal}; or import with --no-groups");
             }

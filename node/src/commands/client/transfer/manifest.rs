@@ -55,6 +55,8 @@ pub(super) struct Group {
     /// As `group list` shows it.
     pub kind: String,
     pub positions: Vec<SavedPosition>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: BTreeMap<String, String>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -212,6 +214,7 @@ impl From<FirstManifest> for Manifest {
             name,
             kind,
             positions: positions.into_iter().map(position).collect(),
+            settings: BTreeMap::new(),
         };
         let ranges = (0..).zip(ranges).map(range).collect();
         let groups = groups.into_iter().map(group).collect();
