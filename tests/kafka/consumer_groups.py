@@ -49,18 +49,15 @@ def named(assignment):
     return {(it.TopicName, number) for it in assignment.TopicPartitions for number in it.Partitions}
 
 
-class Group:
+class AnyGroup:
     """Each request goes to the next node, until one answers it for good."""
 
     def __init__(self, bootstrap, name):
         self.name = name
         self.nodes = [connect(address) for address in bootstrap.split(",")]
-        self.topic_ids = {}
         self._turns = itertools.cycle(self.nodes)
-        self._resource = {"ResourceType": GROUP_RESOURCE, "ResourceName": name}
-        # Kafka makes its topic of groups when it is first asked for a coordinator, and then has to load it.
+        # Kafka makes its topic of groups when it is first asked for a coordinator.
         self.coordinator()
-        self.describe()
 
     def ask(self, api, version, /, **request):
         def attempt():
@@ -71,6 +68,15 @@ class Group:
 
     def coordinator(self):
         return self.ask("FindCoordinator", 3, Key=self.name).NodeId
+
+
+class Group(AnyGroup):
+    def __init__(self, bootstrap, name):
+        super().__init__(bootstrap, name)
+        self.topic_ids = {}
+        self._resource = {"ResourceType": GROUP_RESOURCE, "ResourceName": name}
+        # Kafka has to load its topic of groups.
+        self.describe()
 
     def alter(self, settings, **request):
         """Returns the code. `None` brings back a default."""

@@ -1,47 +1,21 @@
 """Java's `KafkaShareConsumer`, unmodified: called step by step, or left to work. The programs are in `java/share`."""
 
 import re
-import select
-import subprocess
 from typing import NamedTuple
 
 from harness import java
-from harness.cluster import environment
-from harness.waiting import PATIENCE, until
+from harness.waiting import until
 from shares import Delivery
-from transactional_clients import Failure
+from transactional_clients import Jvm
 
 
-class Consumers:
-    """One JVM. `Consumers.java` describes its orders."""
+class Consumers(Jvm):
+    """`Consumers.java` describes its orders."""
 
     def __init__(self, cluster):
-        self.log = cluster.home / "share-consumers.log"
-        command = java.own_command("share", "Consumers", cluster.bootstrap)
-        with open(self.log, "ab") as log:
-            self._process = subprocess.Popen(
-                command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-            )
-
-    def ask(self, *order):
-        print(*order, file=self._process.stdin, flush=True)
-        if not select.select([self._process.stdout], [], [], PATIENCE)[0]:
-            # A late answer would be taken for that of the next order.
-            self.close()
-        match self._process.stdout.readline().split():
-            case ["ok", *words]:
-                return words
-            case ["error", name]:
-                raise Failure(name)
-        raise AssertionError(f"there is no answer to {order}:\n{self.log.read_text()[-3000:]}")
-
-    @property
-    def is_running(self):
-        return self._process.poll() is None
-
-    def close(self):
-        self._process.kill()
-        self._process.wait()
+        super().__init__(
+            java.own_command("share", "Consumers", cluster.bootstrap), cluster.home / "share-consumers.log"
+        )
 
 
 class Consumer:

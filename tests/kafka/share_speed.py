@@ -15,22 +15,15 @@ durability: Rangelog syncs every write on a majority, and Kafka syncs no acknowl
 With `--broker` given once, only that broker is measured.
 """
 
-import contextlib
 import os
-import signal
-import statistics
-import subprocess
 import uuid
 
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from harness import java
-from harness.cluster import environment
-from harness.plugin import BROKERS
+from contenders import Contender, compare
 from harness.waiting import PATIENCE, until
 from shares import EARLIEST, Group
-from transaction_speed import SETTINGS
 
 SCALE = float(os.environ.get("SCALE", "1"))
 TURNS = 3 if SCALE >= 1 else 1
@@ -59,30 +52,14 @@ def fill(cluster):
         assert producer.flush(PATIENCE) == 0 and failures == []
 
 
-class Contender:
-    """A cluster and its client."""
+class Taker(Contender):
+    PROGRAMS = "share"
 
-    def __init__(self, broker, home, cleanup):
-        self.cluster = cleanup.enter_context(contextlib.closing(BROKERS[broker](home, 3, False, SETTINGS[broker])))
-        self.cluster.start(self.cluster.nodes)
+    def prepare(self):
         fill(self.cluster)
-        command = java.own_command("share", "Takes", self.cluster.bootstrap)
-        self.client = subprocess.Popen(
-            command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        cleanup.callback(self.client.wait)
-        cleanup.callback(self.client.kill)
-        self.turns = []
-
-    def ask(self, *order):
-        print(*order, file=self.client.stdin, flush=True)
-        answer = self.client.stdout.readline()
-        assert answer, "the client has failed"
-        return [float(it) for it in answer.split()]
-
-    def signal(self, number):
-        for process in [*self.cluster.processes.values(), self.client]:
-            process.send_signal(number)
+        self.start_client("Takes")
+        for _ in range(WARM_UPS):
+            self.rate(max(MEMBERS))
 
     def rate(self, members):
         group = Group(self.cluster.bootstrap, f"group-{uuid.uuid4().hex[:12]}").configure(EARLIEST)
@@ -97,39 +74,9 @@ class Contender:
         until("all that was taken is finished", is_recorded)
         return taken / seconds
 
-    def take_turn(self):
-        # What fell due during the freeze is done before the clock starts.
-        until("the cluster is whole", self.cluster.is_whole)
-        figures = {f"records/s, {it} at once": self.rate(it) for it in MEMBERS}
-        self.turns.append(figures)
-        shown = "; ".join(f"{value:.0f} {name}" for name, value in figures.items())
-        print(f"{self.cluster.broker}: {shown}", flush=True)
-
-    def median(self, figure):
-        return statistics.median(turn[figure] for turn in self.turns)
+    def measure(self):
+        return {f"records/s, {it} at once": self.rate(it) for it in MEMBERS}
 
 
 def test_share_speed(pytestconfig, tmp_path_factory, monkeypatch):
-    # The harness's options suit short runs, and would deny Java the optimising compiler and its usual collector.
-    java.class_archive()
-    java.classes("share", "kafka")
-    monkeypatch.setattr(java, "QUICK_START", ["-XX:+UseG1GC"])
-    contenders = {}
-    print()
-    with contextlib.ExitStack() as cleanup:
-        for broker in pytestconfig.getoption("--broker") or BROKERS:
-            contender = contenders[broker] = Contender(broker, tmp_path_factory.mktemp(broker), cleanup)
-            for _ in range(WARM_UPS):
-                contender.rate(max(MEMBERS))
-            contender.signal(signal.SIGSTOP)
-        for _ in range(TURNS):
-            for contender in contenders.values():
-                contender.signal(signal.SIGCONT)
-                contender.take_turn()
-                contender.signal(signal.SIGSTOP)
-
-    print(f"\nThe medians of {TURNS} turns:")
-    for figure in contender.turns[0]:
-        medians = {broker: it.median(figure) for broker, it in contenders.items()}
-        ratio = f"; Rangelog's is {medians['rangelog'] / medians['kafka']:.2f} of Kafka's" if len(medians) > 1 else ""
-        print(f"  {figure}: " + ", ".join(f"{broker} {value:.0f}" for broker, value in medians.items()) + ratio)
+    compare(Taker, TURNS, pytestconfig, tmp_path_factory, monkeypatch)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from aiokafka.record.default_records import DefaultRecordBatch
 
-import specs
-from harness.waiting import PATIENCE, until
-from transactions import RETRIED, codes, raw_batches
+from consumer_groups import AnyGroup, connect
+from harness.waiting import until
+from transactions import codes, raw_batches
 
 GAP, ACCEPT, RELEASE, REJECT, RENEW = range(5)
 # The epochs with which a member joins and leaves, and a session opens and closes.
@@ -34,32 +34,10 @@ class Delivery(NamedTuple):
     partition: int = 0
 
 
-def connect(address):
-    node = specs.Connection(*address.rsplit(":", 1))
-    node.socket.settimeout(PATIENCE)
-    return node
-
-
-class Group:
-    """Each request goes to the next node, until one answers it for good."""
-
+class Group(AnyGroup):
     def __init__(self, bootstrap, name):
-        self.name = name
+        super().__init__(bootstrap, name)
         self.addresses = itertools.cycle(bootstrap.split(","))
-        self.nodes = [connect(address) for address in bootstrap.split(",")]
-        self._turns = itertools.cycle(self.nodes)
-        # Kafka makes its topic of groups when it is first asked for a coordinator.
-        self.coordinator()
-
-    def ask(self, api, version, /, **request):
-        def attempt():
-            reply = next(self._turns).ask(api, version, **request)
-            return None if RETRIED.intersection(codes(reply)) else reply
-
-        return until(f"{api} is answered for good", attempt)
-
-    def coordinator(self):
-        return self.ask("FindCoordinator", 3, Key=self.name).NodeId
 
     def configure(self, settings):
         """Returns once every node shows them."""

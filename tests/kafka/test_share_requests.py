@@ -579,3 +579,53 @@ def test_an_empty_group_goes_on_where_it_was_unless_that_is_deleted(workers, joi
     assert workers.starts() == {}
     workers.configure(QUICK | EARLIEST)
     assert counts(join().take(3)) == [(0, 1), (1, 1), (2, 1)]
+
+
+def test_no_partition_starves_when_fetches_and_acknowledgements_alternate(workers, new_topic, write):
+    topic = new_topic(2)
+    for partition in (0, 1) * 40:
+        write("x", topic, partition)
+    a = Member(workers, topic).join()
+    taken = a.poll(Topics=a.naming([0, 1]), MaxRecords=1, BatchSize=1)
+    for _ in range(35):
+        [one, *_] = a.take(1, MaxRecords=1, BatchSize=1)
+        assert a.acknowledge((one.offset, one.offset, ACCEPT), partition=one.partition) == 0
+        taken.append(one)
+    assert {it.partition for it in taken[5:]} == {0, 1}
+
+
+@pytest.mark.rangelog_only("Kafka begins it at its end")
+def test_a_topic_that_any_member_has_awaited_is_read_from_its_start(bootstrap, group, topic, new_topic, write):
+    workers, late = Group(bootstrap, group).configure(QUICK), f"{topic}-late"
+    assert Member(workers, topic).heartbeat(SubscribedTopicNames=[late]).ErrorCode == 0
+    write("ab", new_topic(name=late))
+    assert values(Member(workers, late).join().take(2)) == values([Delivery(0, 1, "a", 0), Delivery(1, 1, "b", 0)])
+
+
+@pytest.mark.rangelog_only("its limits")
+def test_a_long_id_and_a_partition_that_is_acknowledged_twice_over_are_refused(join, write):
+    write("a")
+    a = join()
+    a.take(1)
+    assert a.heartbeat(MemberId="x" * 513, MemberEpoch=FIRST_EPOCH).ErrorCode == INVALID_REQUEST
+    assert only_row(a.ask("ShareAcknowledge", Topics=a.naming([0, 0], [(0, 0, ACCEPT)]))).ErrorCode == INVALID_REQUEST
+
+
+@pytest.mark.rangelog_only("its commands")
+@pytest.mark.fixed_only("it names a range")
+def test_a_share_group_is_reset_in_a_whole_topic_and_is_exported_with_its_settings(
+    cluster, workers, join, topic, new_topic, write, tmp_path
+):
+    write("abc")
+    join().leave()
+    unread = ["group", "reset", workers.name, "--topic", new_topic(2), "--to", "start", "--range", 1]
+    assert "reset the whole topic" in cluster.attempt(*unread).stderr
+    cluster.run("group", "reset", workers.name, "--topic", topic, "--to", 2)
+    cluster.run("group", "alter", workers.name, "--set", "share.key.ordered=true")
+    cluster.run("topic", "export", topic, tmp_path / "export")
+    cluster.run("group", "delete", workers.name)
+    cluster.run("group", "alter", workers.name, "--set", "share.key.ordered=")
+
+    cluster.run("topic", "import", tmp_path / "export", "--name", f"{topic}-copy")
+    assert workers.starts() == {(f"{topic}-copy", 0): 2}
+    assert cluster.ask("group", "describe", workers.name)["settings"]["share.key.ordered"] == "true"

@@ -35,6 +35,37 @@ class Failure(Exception):
     """The library gave an error. This has the name of Java's exception, or of librdkafka's code."""
 
 
+class Jvm:
+    """A program that takes one order a line, and answers `ok` with any words, or `error` with an exception's name."""
+
+    def __init__(self, command, log):
+        self.log = log
+        with open(log, "ab") as errors:
+            self._process = subprocess.Popen(
+                command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True
+            )
+
+    def ask(self, *order):
+        print(*order, file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], PATIENCE)[0]:
+            # A late answer would be taken for that of the next order.
+            self.close()
+        match self._process.stdout.readline().split():
+            case ["ok", *words]:
+                return words
+            case ["error", name]:
+                raise Failure(name)
+        raise AssertionError(f"there is no answer to {order}:\n{self.log.read_text()[-3000:]}")
+
+    @property
+    def is_running(self):
+        return self._process.poll() is None
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+
 class Library:
     """What the cases call."""
 
@@ -79,37 +110,13 @@ class Instance:
         self.library.ask("abort", self.number)
 
 
-class Java(Library):
+class Java(Jvm, Library):
     """One JVM, which runs `java/transactor`."""
 
     def __init__(self, client, cluster):
         self.name = client
-        self.log = cluster.home / f"transactor-{client}.log"
         command = java.own_command("transactor", "Transactor", cluster.bootstrap, project=JAVA_PROJECTS[client])
-        with open(self.log, "ab") as log:
-            self._process = subprocess.Popen(
-                command, env=environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-            )
-
-    def ask(self, *order):
-        print(*order, file=self._process.stdin, flush=True)
-        if not select.select([self._process.stdout], [], [], PATIENCE)[0]:
-            # A late answer would be taken for that of the next order.
-            self.close()
-        match self._process.stdout.readline().split():
-            case ["ok", *words]:
-                return words
-            case ["error", name]:
-                raise Failure(name)
-        raise AssertionError(f"there is no answer to {order}:\n{self.log.read_text()[-3000:]}")
-
-    @property
-    def is_running(self):
-        return self._process.poll() is None
-
-    def close(self):
-        self._process.kill()
-        self._process.wait()
+        super().__init__(command, cluster.home / f"transactor-{client}.log")
 
 
 class Librdkafka(Library):
